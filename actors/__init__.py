@@ -1,0 +1,1 @@
+"""Ray shells around the core, and the code that starts them."""

@@ -1,0 +1,62 @@
+"""How a CPU kernel is declared, and bound to its arguments.
+
+A kernel is a C function `(first, last, thread, *arguments)` that does work units `first` to `last - 1`. Every argument
+is a 64-bit integer or a pointer, so one native loop can call any kernel from a table of numbers.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, get_type_hints
+
+import numpy as np
+from numba import cfunc, types
+from numpy.typing import NDArray
+
+from warmslot.kernels.cpu.compile_cache import compile_cache
+
+MAX_ARGUMENTS = 17
+
+Floats = Annotated[Any, types.CPointer(types.float32)]
+Halves = Annotated[Any, types.CPointer(types.uint16)]
+Bytes = Annotated[Any, types.CPointer(types.uint8)]
+Ints = Annotated[Any, types.CPointer(types.int32)]
+Longs = Annotated[Any, types.CPointer(types.int64)]
+Opaque = Annotated[Any, types.voidptr]  # for `numba.carray(pointer, shape, dtype)`
+
+Argument = int | NDArray[Any] | None
+"""An array is passed by its address, and None as a null pointer."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    kernel: "Kernel"
+    arguments: tuple[Argument, ...]
+
+
+class Kernel:
+    """Decorates a function whose parameters are annotated with `int` or a pointer type above. Compiles on first use."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+        hints = get_type_hints(function, include_extras=True)
+        self._parameters = {
+            name: types.int64 if hint is int else hint.__metadata__[0]
+            for name, hint in hints.items()
+            if name != "return"
+        }
+
+    @cached_property
+    def compiled(self) -> Any:
+        signature = types.void(*self._parameters.values())
+        with compile_cache():
+            return cfunc(signature, cache=True, error_model="numpy")(self._function)
+
+    def stage(self, **arguments: Argument) -> Stage:
+        names = list(self._parameters)[3:]
+        assert arguments.keys() == set(names) and len(names) <= MAX_ARGUMENTS
+        return Stage(self, tuple(arguments[name] for name in names))
+
+
+def as_word(argument: Argument) -> int:
+    return argument.ctypes.data if isinstance(argument, np.ndarray) else argument or 0

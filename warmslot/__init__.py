@@ -1,0 +1,1 @@
+"""Warmslot, an LLM inference server."""

@@ -1,0 +1,1 @@
+"""The batched step loop of one device."""

@@ -1,0 +1,15 @@
+"""The right to command one KV region."""
+
+from typing import NamedTuple
+
+
+class Lease(NamedTuple):
+    """Of two leases on one slot, the greater is the newer."""
+
+    slot_id: int
+    incarnation: int  # of the slot's actor
+    counter: int  # one for each job
+
+
+class StaleLeaseError(Exception):
+    """The lease has ended, or a newer one has been seen. The command changed nothing."""

@@ -1,0 +1,74 @@
+"""What the front end asks of the slots, and what comes back. Slot actors import this, so it stays light."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+SAMPLERS = ("penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature")
+MAX_TOP_LOGPROBS = 1024
+
+Finish = Literal["eos", "limit", "context", "halted"]
+"""A stop token, `max_tokens`, a full context, or the receiver hanging up."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """llama-server's sampling settings, under its names and with its defaults."""
+
+    seed: int = -1  # -1 asks for a random one; the front end picks it, so a job's seed is never negative
+    temperature: float = 0.8
+    dynatemp_range: float = 0.0
+    dynatemp_exponent: float = 1.0
+    top_k: int = 40
+    top_p: float = 0.95
+    min_p: float = 0.05
+    typical_p: float = 1.0
+    top_n_sigma: float = -1.0
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
+    min_keep: int = 0
+    repeat_last_n: int = 64
+    repeat_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_penalty_last_n: int = -1
+    dry_sequence_breakers: tuple[str, ...] = ("\n", ":", '"', "*")
+    mirostat: int = 0
+    mirostat_tau: float = 5.0
+    mirostat_eta: float = 0.1
+    samplers: tuple[str, ...] = SAMPLERS
+    logit_bias: tuple[tuple[int, float], ...] = ()  # -inf bans a token
+    ignore_eos: bool = False  # bans the job's stop tokens
+
+
+@dataclass(frozen=True)
+class Job:
+    """One sequence to generate. A request with `n` choices is `n` jobs."""
+
+    id: int  # unique within its front end
+    prompt: list[int]  # not empty, and shorter than a slot's context
+    sampling: Sampling
+    max_tokens: int = -1  # -1: until the context is full; 0: only read the prompt
+    stop_tokens: frozenset[int] = frozenset()
+    dry_breakers: tuple[tuple[int, ...], ...] = ()  # `dry_sequence_breakers` as token sequences
+    top_logprobs: int | None = None  # None: no logprobs at all; 0: the sampled token's alone
+    post_sampling: bool = False  # report the distribution that the samplers leave, not the model's
+    cache_prompt: bool = True
+    slot_id: int | None = None
+
+
+class Output(NamedTuple):
+    """What one step did for one job. It travels as a msgpack array."""
+
+    job_id: int
+    slot_id: int
+    cached_tokens: int  # of the prompt, found in the cache
+    read_tokens: int  # of the prompt, cached or computed so far
+    prompt_ms: float
+    predicted_ms: float
+    token: int | None  # None while the prompt is being read; a stop token is delivered too
+    logprob: float | None
+    top: tuple[tuple[int, float], ...]  # (token, logprob), likeliest first
+    finish: Finish | None

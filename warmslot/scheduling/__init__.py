@@ -1,0 +1,1 @@
+"""Queueing and slot choice, as plain policy."""

@@ -1,0 +1,34 @@
+"""Everything that a server is started with."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str = ""  # a GGUF file, a folder or a hub name
+    hf_repo: str = ""  # repo[:quant]
+    hf_file: str = ""
+    hf_token: str = field(default="", repr=False)
+    quantize: Literal["q8_0", "q4_0"] | None = None
+    aliases: tuple[str, ...] = ()
+    chat_template: str | None = None  # Jinja source, in place of the model's
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    host: str = "127.0.0.1"
+    port: int = 8080  # 0: any free port
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    timeout_s: int = 600  # for reading a request, and for a client that stops reading
+    slots_endpoint: bool = True
+
+    slots: int = 4
+    kv_unified: bool = True  # every slot may use the whole pool
+    context_tokens: int = 0  # of the whole pool; 0: the model's, or as much of it as fits in memory
+    batch_tokens: int = 512  # the most that one step computes
+    threads: int = 0  # 0: one for each physical core
+    slot_prompt_similarity: float = 0.1
+    cache_prompt: bool = True
+
+    max_tokens: int = -1
+    sampling: dict[str, Any] = field(default_factory=dict)  # the `Sampling` fields that were given
+    verbose: bool = False
