@@ -1,0 +1,98 @@
+"""Runs `warmslot serve` as a user would: a process of its own, on a free loopback port."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+import urllib.error
+import urllib.request
+
+import psutil
+
+START_TIMEOUT_S = 600  # a first start compiles the kernels, and may download a model
+
+
+def wait_until(condition, timeout_s=60):
+    """Polls until `condition()` is true, and answers with its value."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {timeout_s} s"
+        time.sleep(0.01)
+    return value
+
+
+class Server:
+    """`with Server("-m", path) as server:` waits until it is ready, and leaves none of its processes behind."""
+
+    def __init__(self, *args, env=None):
+        self.url = ""
+        self.log = []  # the lines of stderr so far
+        self.headers = {}  # sent by `call`
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "warmslot", "serve", "--port", "0", *map(str, args)],
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            errors="replace",
+            env={name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")} | (env or {}),
+        )
+        self._reader = threading.Thread(target=self._read_log, daemon=True)
+        self._reader.start()
+
+    def __enter__(self):
+        try:
+            wait_until(lambda: self.url or self.process.poll() is not None, START_TIMEOUT_S)
+            if not self.url:
+                self._reader.join(5)
+                raise RuntimeError("the server did not start:\n" + "".join(self.log))
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
+
+    def stop(self):
+        """Sends SIGTERM and answers with the exit status."""
+        if self.process.poll() is None:
+            family = psutil.Process(self.process.pid).children(recursive=True)
+            self.process.terminate()
+            try:
+                self.process.wait(60)
+            except subprocess.TimeoutExpired:
+                self.process.kill()
+                for process in family:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        process.kill()
+                raise
+        self._reader.join(5)
+        return self.process.returncode
+
+    def call(self, path, body=None, *, method=None, headers=None):
+        """The status and decoded JSON of a GET or, given a body (bytes, or a value to encode), a POST."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        headers = self.headers if headers is None else headers
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
+        try:
+            response = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=120)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            return response.status, json.load(response)
+
+    def json(self, path, body=None):
+        """Like `call`, for a request that must succeed."""
+        status, answer = self.call(path, body)
+        assert status == 200, answer
+        return answer
+
+    def _read_log(self):
+        with self.process.stderr as lines:
+            for line in lines:
+                self.log.append(line)
+                if not self.url and (match := re.search(r"listening on (http://\S+)$", line)):
+                    self.url = match[1]
