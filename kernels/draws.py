@@ -1,0 +1,168 @@
+"""What a device needs to sample one row, what it answers, and both as flat arrays. docs/sampling.md has the rules."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from hashlib import blake2b
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_STEPS = 64
+LOGIT_LIMIT = 2.0**100  # logits stay within this either way, so their differences are finite; only a ban is -inf
+MIN_TEMPERATURE = 1e-10  # anything colder is greedy
+MIN_REPORTED_LOGPROB = -100.0  # after sampling, a less likely token counts as removed
+MIROSTAT_FIT_TOKENS = 100
+
+
+class Step(IntEnum):
+    """A link of the chain. The first three apply the draw's edits of the same index."""
+
+    BIAS = 0
+    PENALTIES = 1
+    DRY = 2
+    TOP_N_SIGMA = 3
+    TOP_K = 4
+    TYP_P = 5
+    TOP_P = 6
+    MIN_P = 7
+    XTC = 8
+    TEMPERATURE = 9
+    MIROSTAT_1 = 10
+    MIROSTAT_2 = 11
+
+
+class Purpose(IntEnum):
+    TOKEN = 0
+    XTC = 1
+
+
+class Edits(NamedTuple):
+    """Amounts to add to some logits; -inf bans. Tokens are distinct and within the vocabulary."""
+
+    tokens: NDArray[np.int32]
+    amounts: NDArray[np.float32]
+
+
+NO_EDITS = Edits(np.empty(0, np.int32), np.empty(0, np.float32))
+
+_INTEGERS = ("top_k", "min_keep", "top_logprobs", "post_sampling")
+_REALS = (
+    "repeat_penalty",
+    "top_n_sigma",
+    "typical_p",
+    "top_p",
+    "min_p",
+    "xtc_threshold",
+    "temperature",
+    "dynatemp_range",
+    "dynatemp_exponent",
+)
+RECIPE = np.dtype(
+    [(name, np.int64) for name in _INTEGERS]
+    + [(name, np.float64) for name in _REALS]
+    + [("step_count", np.int64), ("steps", np.uint8, MAX_STEPS)]
+)
+TURN = np.dtype(
+    [
+        ("chance", np.float64),
+        ("xtc_fires", np.int64),
+        ("mu", np.float64),
+        ("edit_bounds", np.int64, 4),  # the edits of step `s` lie from bound `s` to bound `s + 1`
+        ("top_start", np.int64),
+    ]
+)
+ANSWER = np.dtype([("token", np.int64), ("logprob", np.float64), ("surprise", np.float64), ("top_count", np.int64)])
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The settings that last for a whole job. One matters only if its step is in `steps`; the defaults are greedy."""
+
+    steps: tuple[Step, ...] = (Step.TEMPERATURE,)
+    seed: int = 0
+    repeat_penalty: float = 1.0
+    top_n_sigma: float = 1.0
+    top_k: int = 1
+    typical_p: float = 1.0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
+    temperature: float = 0.0
+    dynatemp_range: float = 0.0
+    dynatemp_exponent: float = 1.0
+    min_keep: int = 1  # at least 1
+    top_logprobs: int = -1  # -1: no logprobs at all; at most the vocabulary's size
+    post_sampling: bool = False
+
+    @cached_property
+    def record(self) -> np.void:
+        steps = self.steps + (0,) * (MAX_STEPS - len(self.steps))
+        return np.array([(*(getattr(self, name) for name in _INTEGERS + _REALS), len(self.steps), steps)], RECIPE)[0]
+
+
+class Draw(NamedTuple):
+    """How to sample the token at one position. `Draw()` is greedy."""
+
+    recipe: Recipe = Recipe()
+    position: int = 0
+    edits: tuple[Edits, Edits, Edits] = (NO_EDITS, NO_EDITS, NO_EDITS)  # the bias must leave a token unbanned
+    mu: float = 0.0  # mirostat's bound on surprise, in bits
+
+    def chance(self, purpose: Purpose) -> float:
+        """Uniform in [0, 1), and a function of the seed, the position and the purpose alone."""
+        digest = blake2b(struct.pack("<QQB", self.recipe.seed, self.position, purpose), digest_size=8).digest()
+        return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+    @property
+    def xtc_fires(self) -> bool:
+        return self.recipe.xtc_probability > 0 and self.chance(Purpose.XTC) < self.recipe.xtc_probability
+
+
+class Drawn(NamedTuple):
+    token: int
+    logprob: float | None = None
+    top: tuple[tuple[int, float], ...] = ()  # (token, logprob), likeliest first
+    surprise: float = 0.0  # of the token among those that the chain left, in bits
+
+
+class PackedDraws:
+    """A batch's draws and answers at fixed addresses. Lists are packed from the front, so most pages stay untouched."""
+
+    def __init__(self, max_rows: int, vocab_size: int) -> None:
+        self.recipes = np.zeros(max_rows, RECIPE)
+        self.turns = np.zeros(max_rows, TURN)
+        self.edit_tokens = np.empty(max_rows * 3 * vocab_size, np.int32)
+        self.edit_amounts = np.empty(max_rows * 3 * vocab_size, np.float32)
+        self.answers = np.zeros(max_rows, ANSWER)  # a `top_count` of -1 means no logprobs
+        self.top_tokens = np.empty(max_rows * vocab_size, np.int32)
+        self.top_logprobs = np.empty(max_rows * vocab_size, np.float64)
+
+    def load(self, draws: Sequence[Draw]) -> None:
+        edit_end = top_start = 0
+        for row, draw in enumerate(draws):
+            bounds = [edit_end]
+            for tokens, amounts in draw.edits:
+                if len(tokens):
+                    edit_end += len(tokens)
+                    self.edit_tokens[bounds[-1] : edit_end] = tokens
+                    self.edit_amounts[bounds[-1] : edit_end] = amounts
+                bounds.append(edit_end)
+            self.recipes[row] = draw.recipe.record
+            self.turns[row] = (draw.chance(Purpose.TOKEN), draw.xtc_fires, draw.mu, bounds, top_start)
+            top_start += max(draw.recipe.top_logprobs, 0)
+
+    def results(self, count: int) -> list[Drawn]:
+        return [
+            Drawn(token, None, (), surprise) if top_count < 0 else Drawn(token, logprob, self._top(row), surprise)
+            for row, (token, logprob, surprise, top_count) in enumerate(self.answers[:count].tolist())
+        ]
+
+    def _top(self, row: int) -> tuple[tuple[int, float], ...]:
+        start = self.turns["top_start"][row]
+        top = slice(start, start + self.answers["top_count"][row])
+        return tuple(zip(self.top_tokens[top].tolist(), self.top_logprobs[top].tolist(), strict=True))

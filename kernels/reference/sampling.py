@@ -1,0 +1,124 @@
+"""Sampling in plain torch. The whole row is kept throughout, with -inf for a token that is out."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from warmslot.kernels.draws import (
+    LOGIT_LIMIT,
+    MIN_REPORTED_LOGPROB,
+    MIN_TEMPERATURE,
+    MIROSTAT_FIT_TOKENS,
+    Draw,
+    Drawn,
+    Edits,
+    Purpose,
+    Recipe,
+    Step,
+)
+
+
+def sample(logits: Tensor, draw: Draw) -> Drawn:
+    """`logits` is one row, as long as the vocabulary."""
+    recipe = draw.recipe
+    raw = left = _limited(logits.cpu())
+    for step in recipe.steps:
+        left = _apply(step, left, draw)
+    cumulative = left.softmax(0).cumsum(0)
+    token = int((cumulative <= draw.chance(Purpose.TOKEN) * cumulative[-1]).sum())
+    surprise = -float(left.log_softmax(0)[token]) / math.log(2)
+    if recipe.top_logprobs < 0:
+        return Drawn(token, None, (), surprise)
+    reported = left if recipe.post_sampling else raw
+    logprobs = reported.log_softmax(0)
+    top = [(index, float(logprobs[index])) for index in _ranking(reported)[: recipe.top_logprobs].tolist()]
+    if recipe.post_sampling:
+        top = [entry for entry in top if entry[1] >= MIN_REPORTED_LOGPROB]
+    return Drawn(token, float(logprobs[token]), tuple(top), surprise)
+
+
+def _apply(step: Step, logits: Tensor, draw: Draw) -> Tensor:
+    recipe = draw.recipe
+    probabilities = logits.softmax(0)
+    match step:
+        case Step.BIAS | Step.DRY:
+            return _edited(logits, draw.edits[step], 1.0)
+        case Step.PENALTIES:
+            return _edited(logits, draw.edits[step], recipe.repeat_penalty)
+        case Step.TEMPERATURE:
+            return _tempered(logits, recipe)
+        case Step.XTC:
+            return _without_top_choices(logits, recipe) if draw.xtc_fires else logits
+        case Step.TYP_P:
+            mean = (probabilities * logits).nansum().float()
+            order = _ranking(-(logits.float() - mean).abs())
+            count = int((probabilities[order].cumsum(0) <= recipe.typical_p).sum()) + 1
+            return _only(logits, order[: max(count, recipe.min_keep)])
+        case Step.TOP_N_SIGMA:
+            ordinary = logits[logits > -LOGIT_LIMIT]
+            deviation = float(ordinary.std(correction=0)) if len(ordinary) else 0.0
+            count = int((logits >= logits.max() - recipe.top_n_sigma * deviation).sum())
+        case Step.TOP_K:
+            count = recipe.top_k
+        case Step.TOP_P:
+            count = max(int((probabilities[_ranking(logits)].cumsum(0) < recipe.top_p).sum()) + 1, recipe.min_keep)
+        case Step.MIN_P:
+            count = max(int((probabilities >= recipe.min_p * probabilities.max()).sum()), recipe.min_keep)
+        case Step.MIROSTAT_1:
+            count = _mirostat_count(logits, draw.mu)
+        case Step.MIROSTAT_2:
+            count = int((-logits.log_softmax(0) / math.log(2) <= draw.mu).sum())
+    return _only(logits, _ranking(logits)[: max(count, 1)])
+
+
+def _limited(logits: Tensor) -> Tensor:
+    """Logits are rounded to float32 after every step; probabilities are worked out in float64."""
+    return logits.double().nan_to_num(-LOGIT_LIMIT).clamp(-LOGIT_LIMIT, LOGIT_LIMIT).float().double()
+
+
+def _ranking(keys: Tensor) -> Tensor:
+    return keys.argsort(descending=True, stable=True)
+
+
+def _only(logits: Tensor, tokens: Tensor) -> Tensor:
+    kept = torch.full_like(logits, -math.inf)
+    kept[tokens] = logits[tokens]
+    return kept
+
+
+def _edited(logits: Tensor, edits: Edits, penalty: float) -> Tensor:
+    tokens, amounts = torch.tensor(edits.tokens, dtype=torch.int64), torch.tensor(edits.amounts)
+    before = logits[tokens]
+    after = _limited(torch.where(before > 0, before / penalty, before * penalty) + amounts)
+    return logits.index_put((tokens,), after.masked_fill(before.isneginf() | amounts.isneginf(), -math.inf))
+
+
+def _tempered(logits: Tensor, recipe: Recipe) -> Tensor:
+    temperature = recipe.temperature
+    count = int(logits.isfinite().sum())
+    if recipe.dynatemp_range > 0 and count > 1:
+        coldest, hottest = max(0.0, temperature - recipe.dynatemp_range), temperature + recipe.dynatemp_range
+        evenness = torch.special.entr(logits.softmax(0)).sum() / math.log(count)
+        temperature = coldest + (hottest - coldest) * float(evenness**recipe.dynatemp_exponent)
+    if temperature >= MIN_TEMPERATURE:
+        return _limited(logits / temperature).masked_fill(logits.isneginf(), -math.inf)
+    return _only(logits, _ranking(logits)[:1])
+
+
+def _without_top_choices(logits: Tensor, recipe: Recipe) -> Tensor:
+    live = logits.isfinite()
+    removed = int((logits.softmax(0)[live] >= recipe.xtc_threshold).sum()) - 1
+    if removed < 1 or int(live.sum()) - removed < recipe.min_keep:
+        return logits
+    return _only(logits, _ranking(logits)[removed:])
+
+
+def _mirostat_count(logits: Tensor, mu: float) -> int:
+    """Fits Zipf's law to the likeliest tokens, and finds how many to keep for a surprise of `mu`."""
+    best = logits[logits.isfinite()].sort(descending=True).values[:MIROSTAT_FIT_TOKENS]
+    rank_gaps = torch.arange(1, len(best) + 1, dtype=torch.float64).log().diff()
+    slope = (rank_gaps * -best.diff()).sum() / rank_gaps.square().sum()
+    excess = slope - 1
+    count = (excess * torch.tensor(mu, dtype=torch.float64).exp2() / (1 - len(logits) ** -excess)) ** (1 / slope)
+    return int(count.nan_to_num(1).clamp(1, len(logits)))

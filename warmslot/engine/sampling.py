@@ -1,0 +1,97 @@
+"""The host's half of sampling: a job's settings and history become one `Draw` for each position."""
+
+import math
+from collections import defaultdict
+
+from warmslot.engine.repetition import Dry, History, as_edits, window_penalties
+from warmslot.jobs import MAX_TOP_LOGPROBS, Job, Sampling
+from warmslot.kernels.draws import MAX_STEPS, NO_EDITS, Draw, Drawn, Edits, Recipe, Step
+
+MAX_SAMPLERS = MAX_STEPS - 1  # the bias takes a step too
+
+_KEEP_THE_LIKELIEST = (Step.TOP_N_SIGMA, Step.TOP_K, Step.TOP_P, Step.MIN_P)
+
+
+class JobSampler:
+    def __init__(self, job: Job, vocab_size: int) -> None:
+        self._sampling = job.sampling
+        self._bias = _bias(job, vocab_size)
+        steps = _steps(job.sampling)
+        self._recipe = _recipe(job, (Step.BIAS, *steps) if len(self._bias.tokens) else steps, vocab_size)
+        self._penalizes = Step.PENALTIES in steps
+        self._dry = Dry(job.sampling, job.dry_breakers) if Step.DRY in steps else None
+        self._history = History()
+        self._mu = 2 * job.sampling.mirostat_tau
+
+    def draw(self, tokens: list[int]) -> Draw:
+        """`tokens` is the prompt and the reply so far. It may only grow from one call to the next."""
+        penalties = window_penalties(self._history.of(tokens), self._sampling) if self._penalizes else NO_EDITS
+        dry = self._dry.penalties(self._history.of(tokens)) if self._dry else NO_EDITS
+        return Draw(self._recipe, len(tokens), (self._bias, penalties, dry), self._mu)
+
+    def accept(self, drawn: Drawn) -> None:
+        if self._sampling.mirostat:
+            self._mu -= self._sampling.mirostat_eta * (drawn.surprise - self._sampling.mirostat_tau)
+
+
+def _bias(job: Job, vocab_size: int) -> Edits:
+    totals: defaultdict[int, float] = defaultdict(float)
+    banned = set(job.stop_tokens if job.sampling.ignore_eos else ())
+    for token, amount in job.sampling.logit_bias:
+        totals[token] += amount
+        if amount == -math.inf:
+            banned.add(token)
+    tokens = [token for token in totals.keys() | banned if 0 <= token < vocab_size]
+    bans = [index for index, token in enumerate(tokens) if token in banned]
+    if not tokens or len(bans) == vocab_size:
+        return NO_EDITS
+    edits = as_edits(tokens, [totals[token] for token in tokens])
+    edits.amounts[bans] = -math.inf
+    return edits
+
+
+def _steps(sampling: Sampling) -> tuple[Step, ...]:
+    """The chain, without the links that cannot change the result."""
+    if sampling.mirostat:
+        return (Step.TEMPERATURE, Step.MIROSTAT_1 if sampling.mirostat == 1 else Step.MIROSTAT_2)
+    penalties = (sampling.repeat_penalty, sampling.frequency_penalty, sampling.presence_penalty)
+    active = {
+        "penalties": sampling.repeat_last_n != 0 and penalties != (1, 0, 0),
+        "dry": sampling.dry_multiplier != 0 and sampling.dry_base >= 1 and sampling.dry_penalty_last_n != 0,
+        "top_n_sigma": sampling.top_n_sigma > 0,
+        "top_k": sampling.top_k > 0,
+        "typ_p": sampling.typical_p < 1,
+        "top_p": sampling.top_p < 1,
+        "min_p": sampling.min_p > 0,
+        "xtc": sampling.xtc_probability > 0 and sampling.xtc_threshold <= 0.5,
+        "temperature": sampling.temperature != 1 or sampling.dynatemp_range > 0,
+    }
+    steps = [Step[name.upper()] for name in sampling.samplers[:MAX_SAMPLERS] if active[name]]
+    if Step.TEMPERATURE in steps and sampling.temperature <= 0 and sampling.dynatemp_range <= 0:
+        del steps[steps.index(Step.TEMPERATURE) :]
+        while steps and steps[-1] in _KEEP_THE_LIKELIEST:
+            steps.pop()
+        steps.append(Step.TEMPERATURE)
+    return tuple(steps)
+
+
+def _recipe(job: Job, steps: tuple[Step, ...], vocab_size: int) -> Recipe:
+    sampling = job.sampling
+    return Recipe(
+        steps=steps,
+        seed=sampling.seed % 2**64,
+        repeat_penalty=sampling.repeat_penalty,
+        top_n_sigma=sampling.top_n_sigma,
+        top_k=max(1, min(sampling.top_k, vocab_size)),
+        typical_p=sampling.typical_p,
+        top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        xtc_probability=sampling.xtc_probability,
+        xtc_threshold=sampling.xtc_threshold,
+        temperature=sampling.temperature,
+        dynatemp_range=0.0 if sampling.mirostat else sampling.dynatemp_range,
+        dynatemp_exponent=sampling.dynatemp_exponent,
+        min_keep=max(1, min(sampling.min_keep, vocab_size)),
+        top_logprobs=-1 if job.top_logprobs is None else min(job.top_logprobs, MAX_TOP_LOGPROBS, vocab_size),
+        post_sampling=job.post_sampling,
+    )
