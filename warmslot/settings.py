@@ -10,6 +10,7 @@ class Settings:
     hf_repo: str = ""  # repo[:quant]
     hf_file: str = ""
     hf_token: str = field(default="", repr=False)
+    offline: bool = False
     quantize: Literal["q8_0", "q4_0"] | None = None
     aliases: tuple[str, ...] = ()
     chat_template: str | None = None  # Jinja source, in place of the model's
@@ -32,3 +33,4 @@ class Settings:
     max_tokens: int = -1
     sampling: dict[str, Any] = field(default_factory=dict)  # the `Sampling` fields that were given
     verbose: bool = False
+    stop_on_eof: bool = False  # of standard input

@@ -1,0 +1,1 @@
+"""llama-server's flags and environment variables."""

@@ -1,0 +1,126 @@
+"""The rest of llama-server's flags. To support one, move it to `options`."""
+
+from warmslot.flags.kinds import Ignored, Refused
+
+# Without these, every reply is the same and nothing is exposed that the user meant to protect.
+_IGNORED = {
+    "Warmslot always does this its own way": """
+        -fa --flash-attn [MODE] $; --jinja !--no-jinja $; -cb --cont-batching !-nocb !--no-cont-batching $;
+        --warmup !--no-warmup; --perf !--no-perf $; --repack !-nr !--no-repack $; --check-tensors;
+        --mlock $; --mmap !--no-mmap $; -dio --direct-io !-ndio !--no-direct-io $DIO;
+        -lm --load-mode MODE $; -lzm --lazy-mode MODE $; -fit --fit [MODE] $; -fitt --fit-target MIB $;
+        -fitc --fit-ctx N $; -bs --backend-sampling $; -dt --defrag-thold N $; --swa-full $
+    """,
+    "Warmslot places its own threads": """
+        -tb --threads-batch N; --threads-http N $; -C --cpu-mask MASK; -Cr --cpu-range RANGE; --cpu-strict N;
+        --prio N; --poll N; -Cb --cpu-mask-batch MASK; -Crb --cpu-range-batch RANGE; --cpu-strict-batch N;
+        --prio-batch N; --poll-batch N; --numa TYPE $
+    """,
+    "the model runs on this machine's CPU": """
+        -ngl --gpu-layers --n-gpu-layers N $N_GPU_LAYERS; -dev --device LIST $; -sm --split-mode MODE $;
+        -ts --tensor-split LIST $; -mg --main-gpu N $; -ot --override-tensor LIST $; -cmoe --cpu-moe $;
+        -ncmoe --n-cpu-moe N $; -ncffn --n-cpu-ffn N $; --moe-cache-mib N $; --moe-cache-cpu-share X $;
+        -kvo --kv-offload !-nkvo !--no-kv-offload $; --op-offload !--no-op-offload; --no-host $; --rpc LIST $
+    """,
+    "the KV pool is the only cache": """
+        -cram --cache-ram MIB $; --cache-idle-slots !--no-cache-idle-slots $; --slot-save-path PATH $;
+        -ctxcp --ctx-checkpoints --swa-checkpoints N $; -cms --checkpoint-min-step N $CHECKPOINT_MIN_SPACING_NT;
+        -cpent --checkpoint-every-n-tokens N $CHECKPOINT_EVERY_NT
+    """,
+    "there is no speculative decoding, which changes only the speed": """
+        -md --spec-draft-model --model-draft FILE $;
+        -hfd -hfrd --spec-draft-hf --hf-repo-draft REPO $SPEC_DRAFT_HF_REPO;
+        --spec-type LIST $; --spec-default; --spec-draft-n-max N $; --spec-draft-n-min N $; --spec-draft-n-ubatch N $;
+        --draft --draft-n --draft-max N $DRAFT_MAX; --draft-min --draft-n-min N $; --spec-draft-sampling MODE $;
+        --spec-draft-p-split --draft-p-split X $; --spec-draft-p-min --draft-p-min X $;
+        --spec-draft-backend-sampling !--no-spec-draft-backend-sampling $;
+        -ctkd --spec-draft-type-k --cache-type-k-draft TYPE $SPEC_DRAFT_CACHE_TYPE_K;
+        -ctvd --spec-draft-type-v --cache-type-v-draft TYPE $SPEC_DRAFT_CACHE_TYPE_V;
+        -td --spec-draft-threads --threads-draft N; -tbd --spec-draft-threads-batch --threads-batch-draft N;
+        -Cd --spec-draft-cpu-mask --cpu-mask-draft MASK; -Crd --spec-draft-cpu-range --cpu-range-draft RANGE;
+        --spec-draft-cpu-strict --cpu-strict-draft N; --spec-draft-prio --prio-draft N;
+        --spec-draft-poll --poll-draft N; -Cbd --spec-draft-cpu-mask-batch --cpu-mask-batch-draft MASK;
+        --spec-draft-cpu-strict-batch --cpu-strict-batch-draft N; --spec-draft-prio-batch --prio-batch-draft N;
+        --spec-draft-poll-batch --poll-batch-draft N; -otd --spec-draft-override-tensor --override-tensor-draft LIST;
+        -cmoed --spec-draft-cpu-moe --cpu-moe-draft $; -devd --spec-draft-device --device-draft LIST;
+        -ncmoed --spec-draft-n-cpu-moe --spec-draft-ncmoe --n-cpu-moe-draft N $;
+        -ngld --spec-draft-ngl --gpu-layers-draft --n-gpu-layers-draft N $N_GPU_LAYERS_DRAFT;
+        --spec-ngram-mod-n-min N; --spec-ngram-mod-n-max N; --spec-ngram-mod-n-match N;
+        --spec-ngram-simple-size-n N; --spec-ngram-simple-size-m N; --spec-ngram-simple-min-hits N;
+        --spec-ngram-map-k-size-n N; --spec-ngram-map-k-size-m N; --spec-ngram-map-k-min-hits N;
+        --spec-ngram-map-k4v-size-n N; --spec-ngram-map-k4v-size-m N; --spec-ngram-map-k4v-min-hits N;
+        --spec-ngram-size-n N; --spec-ngram-size-m N; --spec-ngram-min-hits N;
+        -lcs --lookup-cache-static FILE; -lcd --lookup-cache-dynamic FILE
+    """,
+    "there is no web page": """
+        --ui --webui !--no-ui !--no-webui $ $WEBUI; --ui-config --webui-config JSON $;
+        --ui-config-file --webui-config-file FILE $; --path PATH $STATIC_PATH;
+        --ui-mcp-proxy --webui-mcp-proxy !--no-ui-mcp-proxy !--no-webui-mcp-proxy $; --ui-mcp-proxy-allow-private-urls $
+    """,
+    "the log is plain text on standard error, with more under -v": """
+        --log-disable; --log-file FILE $; --log-jsonl !--no-log-jsonl $; --log-colors [MODE] $; --log-prompts-dir PATH;
+        -lv --verbosity --log-verbosity N $LOG_VERBOSITY; --log-prefix !--no-log-prefix $;
+        --log-timestamps !--no-log-timestamps $
+    """,
+    "it belongs to a feature that Warmslot lacks": """
+        --metrics $ENDPOINT_METRICS; --props $ENDPOINT_PROPS; --keep N; --tags LIST $; --sse-ping-interval N $;
+        --sleep-idle-seconds N; --reuse-port $; --spm-infill; --pooling TYPE $; --embd-normalize N; --adaptive-decay X;
+        --mmproj-auto !--no-mmproj !--no-mmproj-auto $; --mmproj-offload !--no-mmproj-offload $;
+        -mmdev --mmproj-device NAME; --image-min-tokens N $; --image-max-tokens N $; --mtmd-batch-max-tokens N $;
+        --video-fps X $; --video-timestamp-interval N $; --video-ffmpeg-dir PATH $; --media-path PATH;
+        --media-allow-private-urls $; --models-max N $; --models-memory-margin N $; --lora-init-without-apply;
+        --models-autoload !--no-models-autoload $; --allow-unauthenticated-tools $; --tools-runtime NAME $;
+        --reasoning-budget-message TEXT $THINK_BUDGET_MESSAGE; --skip-chat-parsing !--no-skip-chat-parsing $;
+        --tts-lang CODE; --tts-voice NAME
+    """,
+}
+
+# Dropping one of these would change replies, serve another model or weaken the server's protection.
+_REFUSED = {
+    "adapters or control vectors": """
+        --lora FILE; --lora-scaled LIST; --control-vector FILE; --control-vector-scaled LIST;
+        --control-vector-layer-range START END
+    """,
+    "constrained output": "--grammar GBNF; --grammar-file FILE; -j --json-schema JSON; -jf --json-schema-file FILE",
+    "overrides of a model's RoPE or metadata": """
+        --rope-scaling TYPE $ROPE_SCALING_TYPE; --rope-scale X $ =1; --rope-freq-base X $ =0;
+        --rope-freq-scale X $ =0 =1; --yarn-orig-ctx N $ =0; --yarn-ext-factor X $ =-1; --yarn-attn-factor X $ =-1;
+        --yarn-beta-slow X $ =-1; --yarn-beta-fast X $ =-1; --override-kv LIST
+    """,
+    "KV types other than f16": """
+        -ctk --cache-type-k TYPE $ =f16; -ctv --cache-type-v TYPE $ =f16; --kv-tail-tokens N $ =0;
+        --kv-tail-type TYPE $ =f16
+    """,
+    "shifting of the KV cache": "--context-shift !--no-context-shift $ =off; --cache-reuse N $ =0",
+    "slot limits apart from -c and -np": "--kv-unified-per-slot N $",
+    "images or audio": "-mm --mmproj FILE $; -mmu --mmproj-url URL $",
+    "embeddings or reranking": "--embedding --embeddings $EMBEDDINGS =off; --rerank --reranking $RERANKING =off",
+    "control of reasoning beyond --chat-template-kwargs": """
+        -rea --reasoning [MODE] $ =auto; --reasoning-format FORMAT $THINK =auto =none;
+        --reasoning-effort LEVEL $ =default; --reasoning-budget N $THINK_BUDGET =-1;
+        --reasoning-preserve !--no-reasoning-preserve $ =on
+    """,
+    "this change to prompts or replies": """
+        --prefill-assistant !--no-prefill-assistant $ =on; -e --escape !--no-escape =on; -r --reverse-prompt TEXT;
+        -sp --special; --adaptive-target X =-1; --spec-synth-len X $; --spec-synth-rates LIST $
+    """,
+    "TLS (put a reverse proxy in front)": "--ssl-key-file FILE $; --ssl-cert-file FILE $",
+    "route prefixes or CORS rules (put a reverse proxy in front)": """
+        --api-prefix PATH $; --cors-origins LIST $ =*; --cors-methods LIST $; --cors-headers LIST $ =*;
+        --cors-credentials !--no-cors-credentials $ =on
+    """,
+    "built-in tools or tunnels": """
+        --tools LIST $; -ag --agent !-no-ag !--no-agent $ =off; --mcp-servers-config FILE $; --mcp-servers-json JSON $;
+        --connect $ =off; --connect-code CODE $
+    """,
+    "other ways to name a model than -m and -hf": """
+        -mu --model-url URL $; -dr --docker-repo REPO $; --shard --ple LIST $; --models-dir PATH $;
+        --models-preset FILE $; --embd-gemma-default; --fim-qwen-1.5b-default; --fim-qwen-3b-default;
+        --fim-qwen-7b-default; --fim-qwen-7b-spec; --fim-qwen-14b-spec; --fim-qwen-30b-default; --gpt-oss-20b-default;
+        --gpt-oss-120b-default; --vision-gemma-4b-default; --vision-gemma-12b-default
+    """,
+    "this listing": "-cl --cache-list; --list-devices; --completion-bash",
+}
+
+IGNORED = tuple(Ignored(spec, reason) for reason, specs in _IGNORED.items() for spec in specs.split(";"))
+REFUSED = tuple(Refused(spec, lacking) for lacking, specs in _REFUSED.items() for spec in specs.split(";"))

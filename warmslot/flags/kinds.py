@@ -1,0 +1,72 @@
+"""The three things that a flag can be: used, ignored or refused."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+ENV_PREFIX = "LLAMA_ARG_"
+
+
+@dataclass(frozen=True)
+class Flag:
+    """`spec` is made of these words:
+
+    -c --ctx-size    names
+    !--no-slots      a name that turns a switch off
+    N, [MODE]        a value, an optional value
+    $BATCH           the variable, less LLAMA_ARG_ unless it starts with LLAMA_; `$` alone follows the first long name
+    =f16             for a refused flag, a value that changes nothing and so passes
+    """
+
+    spec: str
+
+    def _marked(self, mark: str) -> list[str]:
+        return [word.removeprefix(mark) for word in self.spec.split() if word.startswith(mark)]
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [*(f"-{name}" for name in self._marked("-")), *self.negations]
+
+    @cached_property
+    def negations(self) -> list[str]:
+        return self._marked("!")
+
+    @cached_property
+    def long_name(self) -> str:
+        return next(name for name in self.names if name.startswith("--"))
+
+    @cached_property
+    def placeholders(self) -> list[str]:
+        return [word for word in self.spec.split() if word[0] not in "-!$="]
+
+    @cached_property
+    def variables(self) -> list[str]:
+        names = [name or self.long_name[2:].replace("-", "_").upper() for name in self._marked("$")]
+        return [name if name.startswith("LLAMA_") else ENV_PREFIX + name for name in names]
+
+    @property
+    def usage(self) -> str:
+        return " ".join([", ".join(self.names), *self.placeholders])
+
+
+@dataclass(frozen=True)
+class Option(Flag):
+    key: str  # a field of Settings or Sampling, or an input to one that `parsing` derives
+    parse: Callable[[str], Any]  # raises ValueError; a switch is given "on" or "off"
+    help: str
+    repeats: bool = False  # `parse` returns a tuple, and the tuples of all uses are joined
+
+
+@dataclass(frozen=True)
+class Ignored(Flag):
+    reason: str
+
+
+@dataclass(frozen=True)
+class Refused(Flag):
+    lacking: str
+
+    @property
+    def neutral_values(self) -> list[str]:
+        return self._marked("=")

@@ -1,0 +1,110 @@
+"""The flags that Warmslot acts on. `--help` and docs/flags.md list them in this order."""
+
+from warmslot.flags import values
+from warmslot.flags.kinds import Option
+from warmslot.flags.values import choice, comma_list, filled, integer, number, switch
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+MAX_SLOTS = 256
+
+_MODEL = (
+    Option("-m --model PATH $", "model", filled, f"GGUF file, folder or hub name (default: {DEFAULT_MODEL})"),
+    Option("-hf -hfr --hf-repo REPO[:QUANT] $", "hf_repo", filled, "Hugging Face repository to serve"),
+    Option("-hff --hf-file FILE $", "hf_file", filled, "GGUF file in that repository"),
+    Option("-hft --hf-token TOKEN", "hf_token", filled, "Hugging Face token (default: HF_TOKEN or the saved login)"),
+    Option("--offline $", "offline", switch, "use only models that are already downloaded"),
+    Option("--quantize TYPE $", "quantize", choice("q8_0", "q4_0"), "quantise at load, to q8_0 or q4_0"),
+    Option("-a --alias NAMES $", "aliases", comma_list, "model names for the API, comma-separated", repeats=True),
+    Option("--chat-template JINJA $", "chat_template", values.template, "chat template in place of the model's"),
+    Option("--chat-template-file FILE $", "chat_template", values.template_file, "the same, from a file"),
+    Option(
+        "--chat-template-kwargs JSON $ $LLAMA_CHAT_TEMPLATE_KWARGS",
+        "chat_template_kwargs",
+        values.json_object,
+        "variables for the chat template, as a JSON object",
+    ),
+)
+
+_SERVER = (
+    Option("--host HOST $", "host", filled, "address to listen on (default: 127.0.0.1)"),
+    Option("--port PORT $", "port", integer(0, 65535), "port to listen on; 0 takes a free one (default: 8080)"),
+    Option("--api-key KEYS $LLAMA_API_KEY", "api_keys", comma_list, "keys to require, comma-separated", repeats=True),
+    Option("--api-key-file FILE $", "api_keys", values.key_file, "keys, one a line; # starts a comment", repeats=True),
+    Option("-to --timeout N $", "timeout_s", integer(1), "seconds to wait for a stalled client (default: 600)"),
+    Option("--slots !--no-slots $ENDPOINT_SLOTS", "slots_endpoint", switch, "serve /slots (default: on)"),
+    Option("-v --verbose --log-verbose", "verbose", switch, "log debug messages"),
+    Option("--stop-on-eof", "stop_on_eof", switch, "stop when standard input ends, as it does when a parent dies"),
+)
+
+_SLOTS = (
+    Option("-np --parallel N $N_PARALLEL", "slots", integer(-1, MAX_SLOTS), "slots (default: -1, which is 4, unified)"),
+    Option(
+        "-c --ctx-size N $",
+        "context_tokens",
+        integer(0),
+        "tokens in the KV pool (default: 0, the model's context or as much as fits in memory)",
+    ),
+    Option(
+        "-kvu --kv-unified !-no-kvu !--no-kv-unified $",
+        "kv_unified",
+        switch,
+        "let each slot use the whole pool, not an equal share (default: on unless -np is given)",
+    ),
+    Option("-n --predict --n-predict N $N_PREDICT", "max_tokens", integer(-2), "tokens in a reply (default: -1, any)"),
+    Option("-b --batch-size N $BATCH", "batch", integer(1), "most tokens in one step (default: 2048)"),
+    Option("-ub --ubatch-size N $UBATCH", "ubatch", integer(1), "the same; the smaller one counts (default: 512)"),
+    Option("-t --threads N $", "threads", integer(-1, 1024), "compute threads (default: -1, one a physical core)"),
+    Option(
+        "-sps --slot-prompt-similarity SHARE",
+        "slot_prompt_similarity",
+        number(0, 1),
+        "share of a prompt that a slot must hold to be preferred; 0 is off (default: 0.1)",
+    ),
+    Option("--cache-prompt !--no-cache-prompt $", "cache_prompt", switch, "reuse cached prefixes (default: on)"),
+)
+
+# Their ranges are those of a request's fields, and are checked by the same code.
+SAMPLING = (
+    Option("-s --seed N", "seed", integer(), "seed; -1 draws one for each request"),
+    Option("--samplers NAMES", "samplers", values.sampler_names, "samplers in order, separated by semicolons"),
+    Option("--sampler-seq --sampling-seq LETTERS", "samplers", str, "the same in letters, such as edskypmxt"),
+    Option("--temp --temperature X $TEMPERATURE", "temperature", number(), "temperature; 0 is greedy"),
+    Option("--dynatemp-range X", "dynatemp_range", number(), "how far entropy moves the temperature"),
+    Option("--dynatemp-exp X", "dynatemp_exponent", number(), "exponent of that entropy"),
+    Option("--top-k N $", "top_k", integer(), "keep the N likeliest tokens; 0 is off"),
+    Option("--top-p X $", "top_p", number(), "keep this much probability; 1 is off"),
+    Option("--min-p X $", "min_p", number(), "keep tokens at least this share as likely as the best"),
+    Option("--typical --typical-p X", "typical_p", number(), "locally typical sampling; 1 is off"),
+    Option("--top-nsigma --top-n-sigma X", "top_n_sigma", number(), "keep logits within X deviations of the best"),
+    Option("--xtc-probability X", "xtc_probability", number(), "chance of excluding the top choices"),
+    Option("--xtc-threshold X", "xtc_threshold", number(), "probability that makes a token a top choice"),
+    Option("--repeat-last-n N", "repeat_last_n", integer(), "tokens that penalties look back on; -1 is all"),
+    Option("--repeat-penalty X $", "repeat_penalty", number(), "scales the logits of seen tokens; 1 is off"),
+    Option("--presence-penalty X $", "presence_penalty", number(), "subtracted once from a seen token"),
+    Option("--frequency-penalty X $", "frequency_penalty", number(), "subtracted for each time a token was seen"),
+    Option("--dry-multiplier X", "dry_multiplier", number(), "penalty for repeated sequences (DRY); 0 is off"),
+    Option("--dry-base X", "dry_base", number(), "its growth with each token of the repeat"),
+    Option("--dry-allowed-length N", "dry_allowed_length", integer(), "length of a repeat that goes free"),
+    Option("--dry-penalty-last-n N", "dry_penalty_last_n", integer(), "tokens that DRY looks back on; -1 is all"),
+    Option(
+        "--dry-sequence-breaker TEXT",
+        "dry_sequence_breakers",
+        values.sequence_breaker,
+        "text that ends a repeat, in place of the default ones, or none; may be repeated",
+        repeats=True,
+    ),
+    Option("--mirostat N", "mirostat", integer(), "Mirostat version 1 or 2; 0 is off"),
+    Option("--mirostat-lr X", "mirostat_eta", number(), "its learning rate"),
+    Option("--mirostat-ent X", "mirostat_tau", number(), "its target entropy"),
+    Option(
+        "-l --logit-bias ID+BIAS",
+        "logit_bias",
+        values.logit_bias,
+        "add to a token's logit, as in 15043+1 or 15043-inf; may be repeated",
+        repeats=True,
+    ),
+    Option("--ignore-eos", "ignore_eos", switch, "never sample an end-of-generation token"),
+)
+
+SECTIONS = {"Model": _MODEL, "Server": _SERVER, "Slots and speed": _SLOTS, "Sampling": SAMPLING}
+OPTIONS = tuple(option for section in SECTIONS.values() for option in section)

@@ -1,0 +1,130 @@
+"""From a command line and an environment to `Settings`."""
+
+import difflib
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from warmslot.api.sampling import check_sampling
+from warmslot.errors import InvalidRequestError, StartupError
+from warmslot.flags.foreign import IGNORED, REFUSED
+from warmslot.flags.kinds import ENV_PREFIX, Flag, Ignored, Option, Refused
+from warmslot.flags.options import DEFAULT_MODEL, OPTIONS, SAMPLING
+from warmslot.flags.values import switch
+from warmslot.settings import Settings
+
+FLAGS = (*OPTIONS, *IGNORED, *REFUSED)
+_BY_NAME = {name: flag for flag in FLAGS for name in flag.names}
+_MODEL_FLAGS = {_BY_NAME[name] for name in ("--model", "--hf-repo")}
+
+
+class _Use(NamedTuple):
+    flag: Flag
+    name: str  # of the flag or variable, as the user gave it
+    text: str
+
+
+def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple[Settings, list[str]]:
+    """Returns the settings and a line to log for each ignored flag. Raises StartupError."""
+    given: dict[str, Any] = {}
+    notes: dict[Flag, str] = {}
+    for flag, name, text in _uses(arguments, environment):
+        try:
+            if isinstance(flag, Option):
+                value = flag.parse(text)
+                given[flag.key] = given.get(flag.key, ()) + value if flag.repeats else value
+                if flag in SAMPLING:
+                    given[flag.key] = check_sampling({flag.key: given[flag.key]})[flag.key]
+            elif isinstance(flag, Ignored):
+                notes[flag] = f"ignoring {name}: {flag.reason}"
+            elif isinstance(flag, Refused):
+                _require_neutral(flag, text)
+        except (ValueError, InvalidRequestError) as error:
+            raise StartupError(f"{name}: {error}") from None
+    return _settings(given), list(notes.values())
+
+
+def _uses(arguments: Sequence[str], environment: Mapping[str, str]) -> list[_Use]:
+    """The variables that the command line does not override, then the command line."""
+    typed = list(_read_arguments(deque(arguments)))
+    overridden = {use.flag for use in typed}
+    if overridden & _MODEL_FLAGS:
+        overridden |= _MODEL_FLAGS
+    if _BY_NAME["--model"] in {use.flag for use in typed}:
+        overridden.add(_BY_NAME["--hf-file"])
+    return [use for use in _read_environment(environment) if use.flag not in overridden] + typed
+
+
+def _read_environment(environment: Mapping[str, str]) -> Iterator[_Use]:
+    for flag in FLAGS:
+        for variable in flag.variables:
+            negation = variable.replace(ENV_PREFIX, f"{ENV_PREFIX}NO_")
+            if flag.negations and environment.get(negation):
+                yield _Use(flag, negation, "off")
+            elif environment.get(variable):
+                yield _Use(flag, variable, environment[variable])
+
+
+def _read_arguments(words: deque[str]) -> Iterator[_Use]:
+    while words:
+        name, attached = _split(words.popleft())
+        flag = _BY_NAME.get(name)
+        if flag is None:
+            raise StartupError(_unknown(name))
+        if attached is not None and name in flag.negations:
+            raise StartupError(f"{name}: takes no value")
+        if attached is not None:
+            yield _Use(flag, name, attached)
+        elif flag.placeholders:
+            yield _Use(flag, name, " ".join(_take_value(words, name, place) for place in flag.placeholders))
+        else:
+            yield _Use(flag, name, "off" if name in flag.negations else "on")
+
+
+def _split(word: str) -> tuple[str, str | None]:
+    if not word.startswith("--"):
+        return word, None
+    name, equals, value = word.partition("=")
+    return name.replace("_", "-"), value if equals else None
+
+
+def _take_value(words: deque[str], name: str, placeholder: str) -> str:
+    if placeholder.startswith("["):
+        return words.popleft() if words and not words[0].startswith("-") else "on"
+    if not words or _split(words[0])[0] in _BY_NAME:
+        raise StartupError(f"{name}: needs a value, as in {name} {placeholder}")
+    return words.popleft()
+
+
+def _unknown(name: str) -> str:
+    if not name.startswith("-"):
+        return f"unexpected argument {name!r}; a model is given with -m"
+    close = difflib.get_close_matches(name, _BY_NAME, n=1, cutoff=0.75)
+    return f"unknown flag {name!r}; " + (f"did you mean {close[0]}?" if close else "see warmslot serve --help")
+
+
+def _require_neutral(flag: Refused, text: str) -> None:
+    spellings = {text.lower()}
+    with suppress(ValueError):
+        spellings.add(f"{float(text):g}" if flag.placeholders else "on" if switch(text) else "off")
+    if spellings.isdisjoint(flag.neutral_values):
+        allowed = f"; it can only be {' or '.join(flag.neutral_values)}" if flag.neutral_values else ""
+        raise ValueError(f"Warmslot does not support {flag.lacking}{allowed}")
+
+
+def _settings(given: dict[str, Any]) -> Settings:
+    sampling = {option.key: given.pop(option.key) for option in SAMPLING if option.key in given}
+    if given.get("slots") == 0:
+        raise StartupError("--parallel: a server needs at least one slot")
+    if given.get("slots") == -1:
+        del given["slots"]
+    if "hf_file" in given and "hf_repo" not in given:
+        raise StartupError("--hf-file: needs --hf-repo")
+    if "hf_repo" not in given:
+        given.setdefault("model", DEFAULT_MODEL)
+    given.setdefault("kv_unified", "slots" not in given)
+    given["batch_tokens"] = min(given.pop("batch", 2048), given.pop("ubatch", Settings.batch_tokens))
+    given["threads"] = max(given.get("threads", 0), 0)
+    given["max_tokens"] = max(given.get("max_tokens", -1), -1)  # llama-server's -2, "until the context is full"
+    return Settings(**given, sampling=sampling)

@@ -1,0 +1,31 @@
+"""The text of `warmslot serve --help`."""
+
+import textwrap
+
+from warmslot.flags.kinds import Option
+from warmslot.flags.options import SAMPLING, SECTIONS
+from warmslot.jobs import Sampling
+
+_COLUMN = 36
+_OPENING = """usage: warmslot serve [FLAG ...]
+
+Serves a model over llama-server's routes. A flag beats its environment variable.
+llama-server's other flags are ignored with a log line, or refused if replies or safety depend on them."""
+
+
+def describe(option: Option) -> str:
+    default = getattr(Sampling, option.key) if option in SAMPLING else None
+    return f"{option.help} (default: {default:g})" if type(default) in (int, float) else option.help
+
+
+def _entry(option: Option) -> str:
+    text = " ".join([describe(option), *(f"[{variable}]" for variable in option.variables)])
+    indent = " " * _COLUMN
+    body = textwrap.fill(text, 110, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False)
+    head = f"  {option.usage}"
+    return head + body[len(head) :] if len(head) < _COLUMN - 1 else f"{head}\n{body}"
+
+
+def serve_help() -> str:
+    sections = ("\n".join([f"{title}:", *map(_entry, options)]) for title, options in SECTIONS.items())
+    return "\n\n".join([_OPENING, *sections])

@@ -1,0 +1,113 @@
+"""From a flag's text to its value. Each parser raises ValueError with a message that follows the flag's name."""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+_SWITCH = dict.fromkeys(("on", "true", "enabled", "1"), True) | dict.fromkeys(("off", "false", "disabled", "0"), False)
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
+_INT_MAX = 2**31 - 1
+
+
+def switch(text: str) -> bool:
+    if text.lower() not in _SWITCH:
+        raise ValueError(f"expected one of {', '.join(_SWITCH)}, got {text!r}")
+    return _SWITCH[text.lower()]
+
+
+def _numeric(kind: Callable[[str], float], name: str, low: float | None, high: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = kind(text)
+        except ValueError:
+            raise ValueError(f"expected {name}, got {text!r}") from None
+        if low is not None and not low <= value <= high:
+            raise ValueError(f"expected {name} from {low} to {high}, got {text!r}")
+        return value
+
+    return parse
+
+
+def integer(low: int | None = None, high: int = _INT_MAX) -> Callable[[str], float]:
+    return _numeric(int, "an integer", low, high)
+
+
+def number(low: float | None = None, high: float = _INT_MAX) -> Callable[[str], float]:
+    return _numeric(float, "a number", low, high)
+
+
+def choice(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"expected {' or '.join(choices)}, got {text!r}")
+        return text.lower()
+
+    return parse
+
+
+def filled(text: str) -> str:
+    if not text.strip():
+        raise ValueError("the value is empty")
+    return text
+
+
+def comma_list(text: str) -> tuple[str, ...]:
+    filled(text.replace(",", ""))
+    return tuple(item.strip() for item in text.split(",") if item.strip())
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"expected a JSON object: {error}") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"expected a JSON object, got {text!r}")
+    return value
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ValueError(f"cannot read {path!r}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ValueError(f"{path!r} is not UTF-8 text") from None
+
+
+def key_file(path: str) -> tuple[str, ...]:
+    lines = (line.strip() for line in _read(path).splitlines())
+    keys = tuple(line for line in lines if line and not line.startswith("#"))
+    if not keys:
+        raise ValueError(f"{path!r} holds no key, which would leave the server open")
+    return keys
+
+
+def template(text: str) -> str:
+    if "{{" not in text and "{%" not in text:
+        raise ValueError("expected Jinja source; llama-server's built-in template names are not supported")
+    return text
+
+
+def template_file(path: str) -> str:
+    """Blank lines around the source would end up in every prompt."""
+    return template(re.sub(r"\A\s*\n|\n\s*\Z", "", _read(path)))
+
+
+def sampler_names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(";") if name.strip()]
+
+
+def sequence_breaker(text: str) -> tuple[str, ...]:
+    if text == "none":
+        return ()
+    return (re.sub(r"""\\([nrt'"\\])""", lambda match: _ESCAPES.get(match[1], match[1]), text),)
+
+
+def logit_bias(text: str) -> tuple[tuple[int, float], ...]:
+    match = re.fullmatch(r"(\d+)([+-][\d.][\d.e+-]*|-inf)", text.lower())
+    if not match:
+        raise ValueError(f"expected a token id and a signed bias, such as 15043+1 or 15043-inf, got {text!r}")
+    return ((int(match[1]), number()(match[2])),)
