@@ -1,0 +1,38 @@
+"""Finds the token sequences that spell the DRY sampler's `dry_sequence_breakers`."""
+
+from collections.abc import Iterable
+from functools import cached_property, lru_cache
+
+from warmslot.text.tokenizer import Tokenizer
+
+_MAX_TAIL_TOKENS = 20
+
+
+class BreakerIndex:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._cached_spellings = lru_cache(maxsize=128)(self._spellings)
+
+    def sequences(self, breakers: Iterable[str]) -> tuple[tuple[int, ...], ...]:
+        """Each breaker not seen lately costs a scan of the vocabulary, so call this off the event loop."""
+        return tuple(sorted({tokens for breaker in breakers if breaker for tokens in self._cached_spellings(breaker)}))
+
+    @cached_property
+    def _pieces(self) -> list[bytes]:
+        return [self._tokenizer.piece(token) for token in range(self._tokenizer.size)]
+
+    def _spellings(self, breaker: str) -> list[tuple[int, ...]]:
+        """Every token that contains the breaker; and every token that ends with its start, followed by the rest."""
+        whole = breaker.encode()
+        tails = {breaker[:cut].encode(): self._tail(breaker[cut:]) for cut in range(1, len(breaker))}
+        starts = tuple(tails)
+        spellings: list[tuple[int, ...]] = []
+        for token, piece in enumerate(self._pieces):
+            if whole in piece:
+                spellings.append((token,))
+            elif piece.endswith(starts):
+                spellings += [(token, *tail) for start, tail in tails.items() if piece.endswith(start)]
+        return spellings
+
+    def _tail(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special=False, parse_special=False)[:_MAX_TAIL_TOKENS]

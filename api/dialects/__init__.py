@@ -1,0 +1,1 @@
+"""One module for each API dialect: its request body, and its `Reply`."""

@@ -1,0 +1,123 @@
+"""OpenAI's chat completions, and /apply-template, which shows the prompt that they would use."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from warmslot.api.dialects.openai import FINISH_REASONS, OpenAIReply
+from warmslot.api.events import Event
+from warmslot.api.exchange import Exchange
+from warmslot.api.fields import GenerationFields, TopCount
+from warmslot.api.generation import generate
+from warmslot.api.messages import MAX_MESSAGES, Message, RenderedChat, render_chat
+from warmslot.api.request import Prompt
+from warmslot.api.service import Service
+from warmslot.errors import InvalidRequestError
+
+_ToolChoice = Literal["none", "auto", "required"] | dict[str, Any] | None
+
+
+class ChatBody(GenerationFields, kw_only=True):
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    logprobs: bool | None = None
+    top_logprobs: TopCount | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | Literal["content"] | None = None
+
+    tools: list[Any] | None = None
+    tool_choice: _ToolChoice = None
+    functions: list[Any] | None = None
+    function_call: _ToolChoice = None
+    modalities: list[str] | None = None
+    thinking_budget_tokens: int | None = None
+    reasoning_budget_tokens: int | None = None
+
+    def top_logprobs_wanted(self) -> int | None:
+        if self.logprobs:
+            return self.top_logprobs or self.n_probs or 0
+        if self.top_logprobs:
+            raise InvalidRequestError("invalid top_logprobs: it requires logprobs to be true")
+        return super().top_logprobs_wanted()
+
+    def unsupported_features(self) -> dict[str, object]:
+        return super().unsupported_features() | {
+            'tools, unless tool_choice is "none",': self.tools and self.tool_choice != "none",
+            "a tool_choice that forces a call": self.tool_choice not in (None, "none", "auto"),
+            "functions": self.functions and self.function_call != "none",
+            "modalities other than text": set(self.modalities or ()) - {"text"},
+            "thinking_budget_tokens": self.thinking_budget_tokens not in (None, -1),
+            "reasoning_budget_tokens": self.reasoning_budget_tokens not in (None, -1),
+        }
+
+
+def _render(service: Service, body: ChatBody) -> RenderedChat:
+    body.refuse_unsupported()
+    variables = dict(service.settings.chat_template_kwargs)
+    if body.reasoning_effort == "none":
+        variables["enable_thinking"] = False
+    elif body.reasoning_effort:
+        variables["reasoning_effort"] = body.reasoning_effort
+    variables |= body.chat_template_kwargs or {}
+    return render_chat(
+        service.model.template,
+        body.messages,
+        variables,
+        open_reply=body.add_generation_prompt is not False,
+        resume=bool(body.continue_final_message) or body.messages[-1].role == "assistant",
+    )
+
+
+class ChatReply(OpenAIReply):
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, service: Service, body: ChatBody) -> None:
+        chat = _render(service, body)
+        super().__init__(service, body, [Prompt(service.encoder.chat(chat.prompt), chat.prefill if body.echo else "")])
+
+    def chunks(self, event: Event) -> bytes:
+        choice = event.choice
+        data = b""
+        if self.reports_progress(event):
+            data += self.chunk(_opening(choice.index), prompt_progress=choice.progress())
+        elif event.ends_prompt:
+            data += self.chunk(_opening(choice.index))
+        logprobs = self._logprobs(event)
+        if event.text or logprobs:
+            data += self.chunk(_delta(choice.index, {"content": event.text}, logprobs), self.token_timings(event))
+        if event.finish:
+            data += self.chunk(_delta(choice.index, {}, None, FINISH_REASONS[event.finish]), choice.timings())
+        return data
+
+    def whole_choice(self, result: Event) -> dict[str, Any]:
+        return {
+            "index": result.choice.index,
+            "message": {"role": "assistant", "content": result.text},
+            "logprobs": self._logprobs(result),
+            "finish_reason": FINISH_REASONS[result.finish],
+        }
+
+    def _logprobs(self, event: Event) -> dict[str, Any] | None:
+        if self.request.top_logprobs is None or not event.tokens:
+            return None
+        return {"content": self.probabilities(event.tokens)}
+
+
+def _opening(index: int) -> dict[str, Any]:
+    return _delta(index, {"role": "assistant", "content": None})
+
+
+def _delta(
+    index: int, delta: dict[str, Any], logprobs: dict[str, Any] | None = None, finish_reason: str | None = None
+) -> dict[str, Any]:
+    return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}
+
+
+async def chat_completions(service: Service, exchange: Exchange) -> None:
+    await generate(await exchange.parse(ChatBody, lambda body: ChatReply(service, body)), exchange)
+
+
+async def apply_template(service: Service, exchange: Exchange) -> None:
+    await exchange.send_json({"prompt": await exchange.parse(ChatBody, lambda body: _render(service, body).prompt)})

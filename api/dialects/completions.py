@@ -1,0 +1,93 @@
+"""OpenAI's text completions: /v1/completions."""
+
+from typing import Any
+
+from warmslot.api.dialects.openai import FINISH_REASONS, OpenAIReply
+from warmslot.api.events import Event
+from warmslot.api.exchange import Exchange
+from warmslot.api.fields import GenerationFields, TopCount
+from warmslot.api.generation import generate
+from warmslot.api.prompts import Mixed, Prompts, split_prompts
+from warmslot.api.request import Prompt
+from warmslot.api.service import Service
+
+
+class CompletionsBody(GenerationFields, kw_only=True):
+    prompt: Prompts
+    logprobs: TopCount | bool | None = None
+    suffix: str | None = None
+    best_of: int | None = None
+
+    def top_logprobs_wanted(self) -> int | None:
+        if self.n_probs or self.logprobs is False:
+            return super().top_logprobs_wanted()
+        return None if self.logprobs is None else int(self.logprobs)
+
+    def unsupported_features(self) -> dict[str, object]:
+        return super().unsupported_features() | {
+            "suffix": self.suffix,
+            "best_of above n": (self.best_of or 1) > (self.n_cmpl or self.n or 1),
+            "echo with logprobs (the prompt's logprobs)": self.echo and self.top_logprobs_wanted() is not None,
+        }
+
+
+class CompletionsReply(OpenAIReply):
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, service: Service, body: CompletionsBody) -> None:
+        body.refuse_unsupported()
+        prompts = [_prompt(service, prompt, bool(body.echo)) for prompt in split_prompts(body.prompt)]
+        super().__init__(service, body, prompts)
+        self._unfinished = len(prompts) * self.request.choices_per_prompt
+
+    def chunks(self, event: Event) -> bytes:
+        choice = event.choice
+        data = b""
+        if self.reports_progress(event):
+            data += self.chunk(self.whole_choice(Event(choice, "", (), None)), prompt_progress=choice.progress())
+        if event.text or (event.tokens and self.request.top_logprobs is not None):
+            added = event._replace(finish=None) if event.finish else event
+            data += self.chunk(self.whole_choice(added), self.token_timings(event))
+        if event.finish:
+            self._unfinished -= 1
+            usage = {} if self._unfinished or self.includes_usage else {"usage": self.usage()}
+            data += self.chunk(self.whole_choice(Event(choice, "", (), event.finish)), choice.timings(), **usage)
+        return data
+
+    def whole_choice(self, result: Event) -> dict[str, Any]:
+        return {
+            "index": result.choice.index,
+            "text": result.text,
+            "logprobs": self._logprobs(result) if result.tokens and self.request.top_logprobs is not None else None,
+            "finish_reason": FINISH_REASONS[result.finish],
+        }
+
+    def _logprobs(self, event: Event) -> dict[str, Any]:
+        """llama-server's `content`, beside OpenAI's four lists."""
+        entries = self.probabilities(event.tokens)
+        return {
+            "content": entries,
+            "tokens": [entry["token"] for entry in entries],
+            "token_logprobs": [entry["logprob"] for entry in entries],
+            "top_logprobs": [_by_text([*entry[self.top_key], entry]) for entry in entries],
+            "text_offset": [sampled.text_offset for sampled in event.tokens],
+        }
+
+
+def _by_text(entries: list[dict[str, Any]]) -> dict[str, float]:
+    """Of tokens that read alike, the first and likeliest wins."""
+    logprobs: dict[str, float] = {}
+    for entry in entries:
+        logprobs.setdefault(entry["token"], entry["logprob"])
+    return logprobs
+
+
+def _prompt(service: Service, prompt: Mixed, echo: bool) -> Prompt:
+    tokens = service.encoder.prompt(prompt)
+    if not echo:
+        return Prompt(tokens)
+    return Prompt(tokens, prompt if isinstance(prompt, str) else service.model.tokenizer.decode(tokens))
+
+
+async def completions(service: Service, exchange: Exchange) -> None:
+    await generate(await exchange.parse(CompletionsBody, lambda body: CompletionsReply(service, body)), exchange)

@@ -1,0 +1,107 @@
+"""llama-server's own dialect: /completion."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from warmslot.api.events import Event
+from warmslot.api.exchange import Exchange, sse
+from warmslot.api.fields import GenerationFields
+from warmslot.api.generation import Reply, generate
+from warmslot.api.prompts import Prompts, split_prompts
+from warmslot.api.request import Prompt, sampling_params
+from warmslot.api.service import Service
+
+_STOP_TYPES = {"eos": "eos", "word": "word"}
+
+
+class NativeBody(GenerationFields, kw_only=True):
+    prompt: Prompts
+    return_tokens: bool | None = None
+    response_fields: Annotated[list[Annotated[str, Meta(max_length=128)]], Meta(max_length=128)] | None = None
+
+
+class NativeReply(Reply):
+    def __init__(self, service: Service, body: NativeBody) -> None:
+        body.refuse_unsupported()
+        prompts = [Prompt(service.encoder.prompt(prompt)) for prompt in split_prompts(body.prompt)]
+        super().__init__(service, body, prompts)
+        self._prompt_texts = [service.model.tokenizer.decode(prompt.tokens) for prompt in prompts]
+        self._returns_tokens = body.return_tokens
+        self._response_fields = body.response_fields
+        self._with_new_line: set[int] = set()
+
+    def chunks(self, event: Event) -> bytes:
+        choice = event.choice
+        if "\n" in event.text:
+            self._with_new_line.add(choice.index)
+        data = b""
+        if self.reports_progress(event):
+            data += sse(self._partial(Event(choice, "", (), None)) | {"prompt_progress": choice.progress()})
+        if event.tokens:
+            data += sse(self._partial(event))
+        if event.finish:
+            data += sse(self._final(Event(choice, "", (), event.finish), choice.index in self._with_new_line))
+        return data
+
+    def whole(self, results: list[Event]) -> object:
+        finals = [self._final(result, "\n" in result.text) for result in results]
+        return finals if len(finals) > 1 else finals[0]
+
+    def _partial(self, event: Event) -> dict[str, Any]:
+        choice = event.choice
+        chunk = {
+            "index": choice.index,
+            "content": event.text,
+            "tokens": [sampled.token for sampled in event.tokens],
+            "stop": False,
+            "id_slot": choice.latest.slot_id,
+            "tokens_predicted": choice.decoded_tokens,
+            "tokens_evaluated": len(choice.job.prompt),
+        }
+        if event.tokens and self.request.top_logprobs is not None:
+            chunk["completion_probabilities"] = self.probabilities(event.tokens)
+        if self.request.timings_per_token:
+            chunk["timings"] = choice.timings()
+        return chunk
+
+    def _final(self, event: Event, has_new_line: bool) -> dict[str, Any]:
+        choice, request = event.choice, self.request
+        final = self._partial(event) | {
+            "stop": True,
+            "model": self.service.names[0],
+            "prompt": self._prompt_texts[choice.index // request.choices_per_prompt],
+            "generation_settings": sampling_params(choice.job.sampling, request.max_tokens)
+            | {
+                "stop": request.stop_strings,
+                "stream": request.stream,
+                "n_probs": request.top_logprobs or 0,
+                "post_sampling_probs": request.post_sampling,
+                "timings_per_token": request.timings_per_token,
+            },
+            "has_new_line": has_new_line,
+            "truncated": event.finish == "context",
+            "stop_type": _STOP_TYPES.get(event.finish or "", "limit"),
+            "stopping_word": choice.text.stop_string or "",
+            "tokens_cached": len(choice.job.prompt) + max(choice.decoded_tokens - 1, 0),
+            "timings": choice.timings(),
+        }
+        if not self._returns_tokens:
+            final["tokens"] = []
+        return _selected(final, self._response_fields) if self._response_fields else final
+
+
+def _selected(answer: dict[str, Any], paths: list[str]) -> dict[str, Any]:
+    """The values at paths such as "timings/prompt_n", under those names. Paths that lead nowhere are left out."""
+    selected = {}
+    for path in paths:
+        value: Any = answer
+        for key in path.split("/"):
+            value = value.get(key) if isinstance(value, dict) else None
+        if value is not None:
+            selected[path] = value
+    return selected
+
+
+async def completion(service: Service, exchange: Exchange) -> None:
+    await generate(await exchange.parse(NativeBody, lambda body: NativeReply(service, body)), exchange)

@@ -1,0 +1,36 @@
+"""How each failure is told to a client: llama-server's error object, whose code is the HTTP status."""
+
+from typing import Any
+
+from warmslot.errors import InvalidRequestError, WarmslotError
+
+_TYPES = {401: "authentication", 404: "not_found", 429: "rate_limit", 500: "server", 501: "not_supported"}
+
+
+class ApiError(WarmslotError):
+    def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.headers = headers
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "unavailable" if self.status > 500 else "invalid_request")
+        return {"error": {"code": self.status, "message": str(self), "type": f"{kind}_error"}}
+
+
+class ContextOverflowError(ApiError):
+    def __init__(self, prompt_tokens: int, context_tokens: int, *, is_estimate: bool = False) -> None:
+        size = f"about {prompt_tokens}" if is_estimate else prompt_tokens
+        super().__init__(
+            400,
+            f"request ({size} tokens) exceeds the available context size ({context_tokens} tokens): "
+            "shorten the prompt or raise --ctx-size",
+        )
+        self._sizes = {"n_prompt_tokens": prompt_tokens, "n_ctx": context_tokens}
+
+    def body(self) -> dict[str, Any]:
+        return {"error": super().body()["error"] | {"type": "exceed_context_size_error"} | self._sizes}
+
+
+def unsupported(feature: str) -> InvalidRequestError:
+    return InvalidRequestError(f"{feature} is not supported by this server")

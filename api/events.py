@@ -1,0 +1,94 @@
+"""Turns a job's outputs into text events, from which every dialect builds its chunks and its whole answer."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+from warmslot.jobs import Finish, Job, Output
+from warmslot.text.stream import TextStream
+from warmslot.text.tokenizer import Tokenizer
+
+
+class Sampled(NamedTuple):
+    token: int
+    logprob: float | None
+    top: tuple[tuple[int, float], ...]
+    text_offset: int  # in characters, in the choice's whole text
+
+
+class Event(NamedTuple):
+    """What was added to one choice. The event with no tokens and no `finish` reports progress on the prompt."""
+
+    choice: "Choice"
+    text: str
+    tokens: Sequence[Sampled]
+    finish: Finish | Literal["word"] | None
+
+    @property
+    def ends_prompt(self) -> bool:
+        """Whether this is the choice's first event that is more than progress."""
+        return self.choice.decoded_tokens == 1 or (not self.tokens and self.finish is not None)
+
+
+class Choice:
+    """One job's reply so far."""
+
+    latest: Output  # set before its first event
+
+    def __init__(self, index: int, job: Job, echo: str, stop_strings: Sequence[str], tokenizer: Tokenizer) -> None:
+        self.index = index
+        self.job = job
+        self.decoded_tokens = 0
+        self.text = TextStream(stop_strings)
+        self._unsent_echo = echo
+        self._echo_chars = len(echo)
+        self._piece = tokenizer.piece
+
+    def advance(self, output: Output) -> Event:
+        self.latest = output
+        token, finish = output.token, output.finish
+        if token is None:
+            if finish is None:
+                return Event(self, "", (), None)
+            piece, tokens = b"", []
+        else:
+            self.decoded_tokens += 1
+            piece = b"" if finish == "eos" else self._piece(token, special=False)
+            tokens = [Sampled(token, output.logprob, output.top, self._echo_chars + self.text.decoded_chars)]
+        text = self._unsent_echo + self.text.feed(piece, last=finish is not None)
+        self._unsent_echo = ""
+        return Event(self, text, tokens, finish if self.text.stop_string is None else "word")
+
+    def progress(self) -> dict[str, Any]:
+        latest = self.latest
+        return {
+            "total": len(self.job.prompt),
+            "cache": latest.cached_tokens,
+            "processed": latest.read_tokens,
+            "time_ms": round(latest.prompt_ms),
+        }
+
+    def timings(self) -> dict[str, Any]:
+        latest = self.latest
+        computed_tokens = latest.read_tokens - latest.cached_tokens
+        return {
+            "cache_n": latest.cached_tokens,
+            **_rates("prompt", computed_tokens, computed_tokens, latest.prompt_ms),
+            # The first token comes out of the prompt's last step.
+            **_rates("predicted", self.decoded_tokens, self.decoded_tokens - 1, latest.predicted_ms),
+        }
+
+
+def merge(events: Sequence[Event]) -> Event:
+    """All the events of one choice, as one."""
+    tokens = [token for event in events for token in event.tokens]
+    return Event(events[-1].choice, "".join(event.text for event in events), tokens, events[-1].finish)
+
+
+def _rates(phase: str, tokens: int, timed_tokens: int, time_ms: float) -> dict[str, Any]:
+    is_timed = timed_tokens > 0 and time_ms > 0
+    return {
+        f"{phase}_n": tokens,
+        f"{phase}_ms": round(time_ms, 3),
+        f"{phase}_per_token_ms": time_ms / timed_tokens if is_timed else 0.0,
+        f"{phase}_per_second": timed_tokens / time_ms * 1000 if is_timed else 0.0,
+    }

@@ -1,0 +1,98 @@
+"""One HTTP request and its response, with bounds on size and on how long a client may stall."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import TypeVar
+
+import msgspec
+from aiohttp import web
+
+from warmslot.api.errors import ApiError
+from warmslot.api.fields import Body, decode_body
+
+MAX_BODY_BYTES = 64 * 2**20
+WRITE_BYTES = 2**16  # asyncio's high-water mark: with no more than this buffered, a write never waits
+_INLINE_BODY_BYTES = 2**12  # parsed and tokenised in about a millisecond
+
+Result = TypeVar("Result")
+
+encode_json = msgspec.json.Encoder().encode
+
+
+def sse(data: object) -> bytes:
+    return b"data: %b\n\n" % encode_json(data)
+
+
+class Exchange:
+    def __init__(self, request: web.Request, timeout_s: float, workers: Executor) -> None:
+        self.request = request
+        self.response = web.StreamResponse()
+        self.summary = ""  # for the log line; never the user's text
+        self._timeout_s = timeout_s
+        self._workers = workers
+
+    async def parse(self, body_type: type[Body], interpret: Callable[[Body], Result]) -> Result:
+        """Reads and decodes the body, and calls `interpret` on it: in a thread if it is big enough to stall others."""
+        data = await self._read()
+        if len(data) <= _INLINE_BODY_BYTES:
+            return interpret(decode_body(data, body_type))
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._workers, lambda: interpret(decode_body(data, body_type)))
+
+    async def send_json(self, answer: object, status: int = 200, headers: dict[str, str] | None = None) -> None:
+        data = encode_json(answer)
+        self.response = web.Response(body=data, status=status, headers=headers, content_type="application/json")
+        if len(data) > WRITE_BYTES and self.request.method != "HEAD":  # aiohttp would send it with no timeout
+            self.response = web.StreamResponse(status=status, headers=self.response.headers)
+            self.response.content_length = len(data)
+            await self.response.prepare(self.request)
+            await self._write(data)
+
+    async def send_events(self, data: bytes) -> None:
+        """Sends server-sent events, preceded the first time by the headers."""
+        if not self.response.prepared:
+            headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+            self.response.headers.update(headers)
+            await self.response.prepare(self.request)
+        await self._write(data)
+
+    async def send_error(self, error: ApiError) -> None:
+        if not self.response.prepared:
+            await self.send_json(error.body(), error.status, error.headers)
+        elif self.response.content_length is None:
+            await self.send_events(sse(error.body()))
+        else:
+            self._drop()
+
+    async def _read(self) -> bytes:
+        if (size := self.request.content_length or 0) > MAX_BODY_BYTES:
+            raise ApiError(413, f"the body has {size} bytes; the limit is {MAX_BODY_BYTES}")
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                return await self.request.read()
+        except TimeoutError:
+            raise ApiError(408, f"the body did not arrive within {self._timeout_s} s") from None
+        except web.HTTPRequestEntityTooLarge:
+            raise ApiError(413, f"the body is over the limit of {MAX_BODY_BYTES} bytes") from None
+        except web.RequestPayloadError:
+            raise ApiError(400, "the body does not match its Content-Encoding or Transfer-Encoding") from None
+
+    async def _write(self, data: bytes) -> None:
+        transport = self.request.transport
+        if transport and len(data) < WRITE_BYTES // 2 and not transport.get_write_buffer_size():
+            await self.response.write(data)  # cannot wait, so it needs no timer
+            return
+        try:
+            for start in range(0, len(data), WRITE_BYTES):
+                async with asyncio.timeout(self._timeout_s):
+                    await self.response.write(data[start : start + WRITE_BYTES])
+                    await self.request.writer.drain()
+        except TimeoutError:
+            self.summary = f"it read nothing for {self._timeout_s} s"
+            self._drop()
+
+    def _drop(self) -> None:
+        if transport := self.request.transport:
+            transport.abort()
+        raise ConnectionResetError

@@ -1,0 +1,94 @@
+"""Decoding of request bodies, and the fields that every generation route takes."""
+
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from warmslot.api.errors import unsupported
+from warmslot.api.sampling import CountOrAll, SamplingFields, invalid_field
+from warmslot.errors import InvalidRequestError
+from warmslot.jobs import MAX_TOP_LOGPROBS
+
+MAX_CHOICES = 128  # of one request: prompts times `n`
+MAX_JSON_MARKS = 2**21
+
+Body = TypeVar("Body")
+TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+_ChoiceCount = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
+_StopString = Annotated[str, Meta(max_length=1024)]
+
+
+def decode_body(data: bytes, body_type: type[Body]) -> Body:
+    # The decoder holds the GIL, for seconds if a body is millions of empty arrays.
+    if len(data) > MAX_JSON_MARKS and (marks := sum(map(data.count, (b",", b"[", b"{")))) > MAX_JSON_MARKS:
+        raise InvalidRequestError(f"the body has {marks} commas and opening brackets; the limit is {MAX_JSON_MARKS}")
+    try:
+        return msgspec.json.decode(data.decode("utf-8-sig"), type=body_type)
+    except msgspec.ValidationError as error:
+        raise invalid_field(error) from None
+    except UnicodeDecodeError as error:
+        raise InvalidRequestError(f"the body is not UTF-8: {error.reason} at byte {error.start}") from None
+    except msgspec.DecodeError as error:
+        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
+    except RecursionError:
+        raise InvalidRequestError("the body's JSON is nested too deeply") from None
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class _ResponseFormat(msgspec.Struct):
+    type: Annotated[str, Meta(max_length=64)] | None = None
+
+
+class GenerationFields(SamplingFields, kw_only=True):
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    n_predict: CountOrAll | None = None
+    max_completion_tokens: CountOrAll | None = None
+    max_tokens: CountOrAll | None = None
+    n_cmpl: _ChoiceCount | None = None
+    n: _ChoiceCount | None = None
+    stop: _StopString | Annotated[list[_StopString], Meta(max_length=256)] | None = None
+    id_slot: CountOrAll | None = None
+    cache_prompt: bool | None = None
+    n_probs: TopCount | None = None
+    post_sampling_probs: bool | None = None
+    return_progress: bool | None = None
+    timings_per_token: bool | None = None
+    echo: bool | None = None
+
+    # These would change the result, so `refuse_unsupported` lets only their neutral values pass.
+    grammar: str | None = None
+    json_schema: Any = None
+    response_format: _ResponseFormat | None = None
+    lora: list[dict[str, float]] | None = None
+    image_data: list[Any] | None = None
+    n_indent: int | None = None
+    t_max_predict_ms: int | None = None
+    adaptive_target: float | None = None
+
+    def top_logprobs_wanted(self) -> int | None:
+        """As in `Job.top_logprobs`."""
+        return self.n_probs or None
+
+    def unsupported_features(self) -> dict[str, object]:
+        """Features that this server lacks, each with a value that is true if the request asks for it."""
+        response_type = self.response_format and self.response_format.type
+        return {
+            "grammar": self.grammar,
+            "json_schema": self.json_schema not in (None, ""),  # {} asks for any JSON object
+            f"response_format of type {response_type!r}": response_type and response_type != "text",
+            "lora": any(adapter.get("scale") for adapter in self.lora or ()),
+            "image_data": self.image_data,
+            "n_indent": self.n_indent,
+            "t_max_predict_ms": (self.t_max_predict_ms or 0) > 0,
+            "adaptive_target": self.adaptive_target is not None and self.adaptive_target >= 0,
+        }
+
+    def refuse_unsupported(self) -> None:
+        for feature, is_asked_for in self.unsupported_features().items():
+            if is_asked_for:
+                raise unsupported(feature)

@@ -1,0 +1,67 @@
+"""The one request that every dialect is translated to."""
+
+import dataclasses
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from warmslot.api.sampling import MAX_SEED
+from warmslot.jobs import Job, Sampling
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    echo: str = ""  # sent to the client ahead of the generated text
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    """Validated, with every default applied. Fields that `Job` has too mean the same."""
+
+    prompts: list[Prompt]
+    choices_per_prompt: int
+    sampling: Sampling
+    max_tokens: int
+    stop_strings: tuple[str, ...]
+    top_logprobs: int | None
+    post_sampling: bool
+    cache_prompt: bool
+    slot_id: int | None
+    stream: bool
+    reports_progress: bool
+    timings_per_token: bool
+
+    @property
+    def uses_dry(self) -> bool:
+        sampling = self.sampling
+        return bool(sampling.dry_multiplier and sampling.dry_penalty_last_n and "dry" in sampling.samplers)
+
+    def jobs(
+        self, new_id: Callable[[], int], stop_tokens: frozenset[int], dry_breakers: tuple[tuple[int, ...], ...]
+    ) -> list[Job]:
+        """One for each choice, prompt by prompt. A prompt's choice i samples with the seed plus i."""
+        seed = self.sampling.seed if self.sampling.seed >= 0 else secrets.randbits(31)
+        return [
+            Job(
+                id=new_id(),
+                prompt=prompt.tokens,
+                sampling=dataclasses.replace(self.sampling, seed=(seed + choice) & MAX_SEED),
+                max_tokens=self.max_tokens,
+                stop_tokens=stop_tokens,
+                dry_breakers=dry_breakers,
+                top_logprobs=self.top_logprobs,
+                post_sampling=self.post_sampling,
+                cache_prompt=self.cache_prompt,
+                slot_id=self.slot_id,
+            )
+            for prompt in self.prompts
+            for choice in range(self.choices_per_prompt)
+        ]
+
+
+def sampling_params(sampling: Sampling, max_tokens: int) -> dict[str, Any]:
+    """Generation settings as llama-server reports them. A ban's bias, -inf, is encoded as null."""
+    biases = [{"token": token, "bias": bias} for token, bias in sampling.logit_bias]
+    return vars(sampling) | {"logit_bias": biases, "n_predict": max_tokens, "max_tokens": max_tokens}

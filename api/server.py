@@ -1,0 +1,198 @@
+"""The listening socket, the routes, and what every request goes through: key, readiness, errors and the log."""
+
+import asyncio
+import contextlib
+import hmac
+import logging
+import os
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from warmslot.actors.runtime import Runtime
+from warmslot.api import status, tokens
+from warmslot.api.dialects import chat, completions, native
+from warmslot.api.errors import ApiError
+from warmslot.api.exchange import MAX_BODY_BYTES, Exchange
+from warmslot.api.service import Service
+from warmslot.errors import GenerationError, InvalidRequestError, StartupError
+from warmslot.kernels.interface import Capacity
+from warmslot.models.model import Model
+from warmslot.scheduling.status import QueueFullError
+from warmslot.settings import Settings
+
+log = logging.getLogger("warmslot.http")
+
+Handler = Callable[[Service, Exchange], Awaitable[None]]
+
+_ROUTES: dict[str, tuple[str, Handler]] = {
+    "/v1/chat/completions": ("POST", chat.chat_completions),
+    "/chat/completions": ("POST", chat.chat_completions),
+    "/apply-template": ("POST", chat.apply_template),
+    "/v1/completions": ("POST", completions.completions),
+    "/completion": ("POST", native.completion),
+    "/completions": ("POST", native.completion),
+    "/tokenize": ("POST", tokens.tokenize),
+    "/detokenize": ("POST", tokens.detokenize),
+    "/health": ("GET", status.health),
+    "/v1/health": ("GET", status.health),
+    "/props": ("GET", status.props),
+    "/slots": ("GET", status.slots),
+    "/models": ("GET", status.models),
+    "/v1/models": ("GET", status.models),
+    "/v1/models/{name:.+}": ("GET", status.model),
+}
+_CLOSE_TIMEOUT_S = 1.0
+_BACKLOG = 1024
+
+
+class HttpServer:
+    """Answers 503 from `bind` until `ready`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.url = ""
+        self._settings = settings
+        self._service: Service | None = None
+        self._open_requests: set[asyncio.Timeout] = set()
+        self._is_closing = False
+        self._workers = ThreadPoolExecutor(2, "warmslot-parse")  # bounds the CPU and memory that big bodies take
+
+        app = web.Application(client_max_size=MAX_BODY_BYTES)
+        for path, (method, handler) in _ROUTES.items():
+            app.router.add_route("*", path, self._endpoint(method, handler))
+        app.router.add_route("*", "/{path:(?s:.*)}", self._endpoint(None, _not_found))
+        log.addFilter(_without_client_bytes)
+        self._runner = web.AppRunner(
+            app,
+            handler_cancellation=True,
+            access_log=None,
+            logger=log,
+            keepalive_timeout=settings.timeout_s,
+            shutdown_timeout=_CLOSE_TIMEOUT_S,
+        )
+
+    @classmethod
+    async def bind(cls, settings: Settings) -> "HttpServer":
+        server = cls(settings)
+        await server._runner.setup()
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        try:
+            await web.TCPSite(server._runner, settings.host, settings.port, backlog=_BACKLOG).start()
+        except (OSError, UnicodeError) as error:
+            await server.close()
+            raise StartupError(f"cannot listen on {host}:{settings.port}: {_cause(error)}") from None
+        server.url = f"http://{host}:{server._runner.addresses[0][1]}"
+        return server
+
+    def ready(self, model: Model, capacity: Capacity, runtime: Runtime) -> None:
+        try:
+            self._service = Service(self._settings, model, capacity, runtime)
+        except InvalidRequestError as error:  # in the default sampling settings
+            raise StartupError(str(error)) from None
+
+    async def close(self) -> None:
+        """Ends the open requests with a 503, and stops listening."""
+        self._is_closing = True
+        while self._open_requests:
+            self._open_requests.pop().reschedule(0)
+        await self._runner.cleanup()
+        self._workers.shutdown(wait=False, cancel_futures=True)
+
+    def _endpoint(self, method: str | None, handler: Handler) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
+        async def endpoint(request: web.Request) -> web.StreamResponse:
+            exchange = Exchange(request, self._settings.timeout_s, self._workers)
+            started_at = time.perf_counter()
+            outcome = "cancelled"
+            try:
+                outcome = str(await self._answer(exchange, method, handler))
+            except ConnectionError:
+                pass  # aiohttp finds the connection closed when it finishes the response
+            finally:
+                level = logging.DEBUG if handler is status.health else logging.INFO
+                summary = f": {exchange.summary}" if exchange.summary else ""
+                elapsed_s = time.perf_counter() - started_at
+                path = ascii(request.rel_url.raw_path[:100])[1:-1]
+                log.log(level, "%s %s %s in %.3f s%s", request.method, path, outcome, elapsed_s, summary)
+            return exchange.response
+
+        return endpoint
+
+    async def _answer(self, exchange: Exchange, method: str | None, handler: Handler) -> int:
+        request = exchange.request
+        try:
+            if handler is not status.health:
+                self._check_key(request)
+            if method and method != request.method.replace("HEAD", "GET"):
+                raise ApiError(405, f"this route takes {method}, not {request.method}", {"Allow": method})
+            if self._service is None:
+                raise ApiError(503, "Loading model")
+            async with self._until_closed():
+                await handler(self._service, exchange)
+        except ConnectionError:
+            raise
+        except Exception as error:
+            failure = _as_api_error(error)
+            await exchange.send_error(failure)
+            return failure.status
+        return exchange.response.status
+
+    @contextlib.asynccontextmanager
+    async def _until_closed(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(0 if self._is_closing else None) as interruption:
+                self._open_requests.add(interruption)
+                try:
+                    yield
+                finally:
+                    self._open_requests.discard(interruption)
+        except TimeoutError:
+            if not self._is_closing:
+                raise
+            raise ApiError(503, "the server is shutting down") from None
+
+    def _check_key(self, request: web.Request) -> None:
+        if not self._settings.api_keys:
+            return
+        scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+        offered = (bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", ""))
+        matches = [
+            hmac.compare_digest(offer.encode(errors="surrogateescape"), key.encode(errors="surrogateescape"))
+            for offer in offered
+            if offer
+            for key in self._settings.api_keys
+        ]
+        if not any(matches):
+            raise ApiError(401, "Invalid API Key", {"WWW-Authenticate": "Bearer"})
+
+
+async def _not_found(service: Service, exchange: Exchange) -> None:
+    raise ApiError(404, f"no such route: {exchange.request.rel_url.raw_path[:100]!a}")
+
+
+def _as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, InvalidRequestError):
+        return ApiError(400, str(error))
+    if isinstance(error, QueueFullError):
+        return ApiError(429, str(error), {"Retry-After": "1"})
+    if isinstance(error, GenerationError):
+        return ApiError(500, str(error))
+    log.error("a request failed unexpectedly", exc_info=error)
+    return ApiError(500, f"internal error ({type(error).__name__}); the server's log has the details")
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno) if error.errno > 0 else str(error.strerror)  # a resolver's codes are negative
+    return str(error)
+
+
+def _without_client_bytes(record: logging.LogRecord) -> bool:
+    """aiohttp logs malformed HTTP with a traceback that quotes it."""
+    if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError):
+        record.msg, record.args, record.exc_info = "malformed HTTP request", (), None
+    return True

@@ -1,0 +1,87 @@
+"""The loaded model and its runtime, as the routes see them."""
+
+import asyncio
+import dataclasses
+import importlib.metadata
+import time
+from typing import Any, TypeVar
+
+from warmslot.actors.runtime import Runtime
+from warmslot.api.breakers import BreakerIndex
+from warmslot.api.fields import MAX_CHOICES, GenerationFields
+from warmslot.api.prompts import PromptEncoder
+from warmslot.api.request import GenerationRequest, Prompt
+from warmslot.api.sampling import check_sampling, given_sampling
+from warmslot.errors import InvalidRequestError
+from warmslot.jobs import Job, Sampling
+from warmslot.kernels.interface import Capacity
+from warmslot.models.model import Model
+from warmslot.settings import Settings
+
+MAX_BIAS_TEXT_CHARS = 2**16
+
+Value = TypeVar("Value")
+
+
+class Service:
+    def __init__(self, settings: Settings, model: Model, capacity: Capacity, runtime: Runtime) -> None:
+        self.settings = settings
+        self.model = model
+        self.capacity = capacity
+        self.runtime = runtime
+        self.names = settings.aliases or (model.name,)
+        self.build = f"warmslot-{importlib.metadata.version('warmslot')}"
+        self.created = int(time.time())
+        self.encoder = PromptEncoder(model, capacity.context_tokens)
+        self.default_sampling = self._overridden(Sampling(**model.sampling_defaults), check_sampling(settings.sampling))
+        self._breakers = BreakerIndex(model.tokenizer)
+
+    def request(self, fields: GenerationFields, prompts: list[Prompt]) -> GenerationRequest:
+        choices_per_prompt = fields.n_cmpl or fields.n or 1
+        if len(prompts) * choices_per_prompt > MAX_CHOICES:
+            raise InvalidRequestError(
+                f"invalid n: {choices_per_prompt} for each of {len(prompts)} prompts is over {MAX_CHOICES} choices"
+            )
+        max_tokens = _first_given(fields.n_predict, fields.max_completion_tokens, fields.max_tokens, default=-1)
+        slot_id = _first_given(fields.id_slot, default=-1)
+        return GenerationRequest(
+            prompts=prompts,
+            choices_per_prompt=choices_per_prompt,
+            sampling=self._overridden(self.default_sampling, given_sampling(fields)),
+            max_tokens=self.settings.max_tokens if max_tokens < 0 else max_tokens,
+            stop_strings=(fields.stop,) if isinstance(fields.stop, str) else tuple(fields.stop or ()),
+            top_logprobs=fields.top_logprobs_wanted(),
+            post_sampling=bool(fields.post_sampling_probs),
+            cache_prompt=_first_given(fields.cache_prompt, default=self.settings.cache_prompt),
+            slot_id=None if slot_id < 0 else slot_id % self.capacity.sequences,
+            stream=bool(fields.stream),
+            reports_progress=bool(fields.return_progress),
+            timings_per_token=bool(fields.timings_per_token),
+        )
+
+    async def jobs(self, request: GenerationRequest) -> list[Job]:
+        breakers = request.sampling.dry_sequence_breakers
+        sequences = await asyncio.to_thread(self._breakers.sequences, breakers) if request.uses_dry else ()
+        return request.jobs(self.runtime.new_job_id, self.model.tokenizer.stop_tokens, sequences)
+
+    def _overridden(self, sampling: Sampling, given: dict[str, Any]) -> Sampling:
+        if "logit_bias" in given:
+            given = given | {"logit_bias": self._token_biases(given["logit_bias"])}
+        return dataclasses.replace(sampling, **given)
+
+    def _token_biases(self, biases: tuple[tuple[int | str, float], ...]) -> tuple[tuple[int, float], ...]:
+        """A bias on text applies to each of its tokens."""
+        if (chars := sum(len(target) for target, _ in biases if isinstance(target, str))) > MAX_BIAS_TEXT_CHARS:
+            raise InvalidRequestError(
+                f"invalid logit_bias: it has {chars} characters of text; the limit is {MAX_BIAS_TEXT_CHARS}"
+            )
+        return tuple(
+            (token, bias)
+            for target, bias in biases
+            if target != ""
+            for token in self.encoder.mixed([target], "logit_bias", add_special=False, parse_special=False)
+        )
+
+
+def _first_given(*values: Value | None, default: Value) -> Value:
+    return next((value for value in values if value is not None), default)

@@ -1,0 +1,55 @@
+"""/tokenize and /detokenize."""
+
+import msgspec
+
+from warmslot.api.exchange import Exchange
+from warmslot.api.prompts import Mixed
+from warmslot.api.service import Service
+from warmslot.errors import InvalidRequestError
+
+MAX_TOKENIZE_CHARS = 2**22
+
+
+class _TokenizeBody(msgspec.Struct):
+    content: Mixed | None = None
+    add_special: bool | None = None
+    parse_special: bool | None = None
+    with_pieces: bool | None = None
+
+
+class _DetokenizeBody(msgspec.Struct):
+    tokens: list[int] | None = None
+
+
+async def tokenize(service: Service, exchange: Exchange) -> None:
+    await exchange.send_json({"tokens": await exchange.parse(_TokenizeBody, lambda body: _tokens(service, body))})
+
+
+async def detokenize(service: Service, exchange: Exchange) -> None:
+    await exchange.send_json({"content": await exchange.parse(_DetokenizeBody, lambda body: _text(service, body))})
+
+
+def _tokens(service: Service, body: _TokenizeBody) -> object:
+    parts = [body.content] if isinstance(body.content, str) else body.content or []
+    if (chars := sum(len(part) for part in parts if isinstance(part, str))) > MAX_TOKENIZE_CHARS:
+        raise InvalidRequestError(f"invalid content: it has {chars} characters; the limit is {MAX_TOKENIZE_CHARS}")
+    tokens = service.encoder.mixed(
+        parts, "content", add_special=bool(body.add_special), parse_special=body.parse_special is not False
+    )
+    if not body.with_pieces:
+        return tokens
+    entries = {token: {"id": token, "piece": _printable(service.model.tokenizer.piece(token))} for token in set(tokens)}
+    return [entries[token] for token in tokens]
+
+
+def _printable(piece: bytes) -> str | list[int]:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return list(piece)
+
+
+def _text(service: Service, body: _DetokenizeBody) -> str:
+    tokens = body.tokens or []
+    service.encoder.check_ids(tokens, "tokens")
+    return service.model.tokenizer.decode(tokens)

@@ -1,0 +1,43 @@
+"""Turns the bytes of a reply's tokens into text that never has to be taken back."""
+
+import codecs
+from bisect import bisect_left
+from collections.abc import Iterable
+
+
+class TextStream:
+    """Holds back an unfinished character, and text that may become a stop string. Invalid bytes give U+FFFD."""
+
+    def __init__(self, stop_strings: Iterable[str] = ()) -> None:
+        self.stop_string: str | None = None  # the one that ended the text
+        self.decoded_chars = 0  # released or not
+        self._stop_strings = sorted(set(stop_strings) - {""})
+        self._initials = frozenset(stop[0] for stop in self._stop_strings)
+        self._partial_character = b""
+        self._held = ""
+
+    def feed(self, piece: bytes, *, last: bool = False) -> str:
+        """The text that `piece` releases. Nothing may follow a stop string, or the last piece, which releases all."""
+        data = self._partial_character + piece
+        text, used_bytes = codecs.utf_8_decode(data, "replace", last)
+        self._partial_character = data[used_bytes:]
+        self.decoded_chars += len(text)
+        if not self._held and self._initials.isdisjoint(text):
+            return text
+
+        text = self._held + text
+        if found := [(start, stop) for stop in self._stop_strings if (start := text.find(stop)) >= 0]:
+            start, self.stop_string = min(found)
+            return text[:start]
+        start = len(text) if last else self._possible_stop_start(text)
+        self._held = text[start:]
+        return text[:start]
+
+    def _possible_stop_start(self, text: str) -> int:
+        for start, char in enumerate(text):
+            if char in self._initials:
+                tail = text[start:]
+                at = bisect_left(self._stop_strings, tail)  # those that begin with `tail` sort right after it
+                if at < len(self._stop_strings) and self._stop_strings[at].startswith(tail):
+                    return start
+        return len(text)
