@@ -1,0 +1,1 @@
+"""Measures a llama-server-compatible URL with the client's own clock."""

@@ -1,0 +1,58 @@
+"""`warmslot bench`."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from statistics import median
+
+from warmslot.bench.endpoint import Endpoint
+from warmslot.bench.workloads import REPLY_TOKENS, WORKLOADS, measure
+
+_JSON_VERSION = 1
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def add_workload_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-w", "--workload", action="append", choices=WORKLOADS, help="may be repeated (default: all)")
+    parser.add_argument("-r", "--repeats", type=positive, default=3, help="timed runs of each (default: 3)")
+    parser.add_argument(
+        "-n", "--tokens", type=positive, default=REPLY_TOKENS, help=f"in each reply (default: {REPLY_TOKENS})"
+    )
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "warmslot bench", description="Measures a llama-server-compatible server, in tokens/s.", allow_abbrev=False
+    )
+    parser.add_argument("url", nargs="?", default="http://127.0.0.1:8080", help="(default: %(default)s)")
+    add_workload_flags(parser)
+    parser.add_argument("--api-key", default=os.environ.get("LLAMA_API_KEY", "").split(",")[0], help="[LLAMA_API_KEY]")
+    parser.add_argument("--json", action="store_true", help="print JSON, with every run's figure")
+    return parser.parse_args(arguments)
+
+
+def bench(arguments: Sequence[str]) -> None:
+    options = _parse(arguments)
+    endpoint = Endpoint(options.url, options.api_key)
+    slots = endpoint.json("/props").get("total_slots")
+    results = {}
+    if not options.json:
+        print(f"{'Work':<36}{'tokens/s':>10}{'lowest':>10}{'highest':>10}", flush=True)
+    for name in options.workload or WORKLOADS:
+        workload = WORKLOADS[name]
+        if slots and slots < workload.streams:
+            print(f"note: the server has {slots} slots, so some of {workload.streams} streams wait", file=sys.stderr)
+        rates = measure(endpoint, workload, options.repeats, options.tokens)
+        results[name] = {"tokens_per_s": median(rates), "runs": rates}
+        if not options.json:
+            print(f"{workload.title:<36}{median(rates):>10.1f}{min(rates):>10.1f}{max(rates):>10.1f}", flush=True)
+    if options.json:
+        report = {"version": _JSON_VERSION, "url": options.url, "slots": slots, "reply_tokens": options.tokens}
+        print(json.dumps(report | {"workloads": results}, indent=2))
