@@ -1,0 +1,118 @@
+"""Vector operations as LLVM IR.
+
+A vector has 16 lanes on every CPU, and LLVM splits it over narrower registers. So sums are grouped the same way
+on all of them.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from warmslot.kernels.cpu.isa import CONVERTS_HALVES
+
+LANES = 16
+LINE_BYTES = 64
+LARGEST_HALF = 65504.0
+
+I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+Value = Any  # llvmlite has no type annotations
+
+
+def vector(element: Value, count: int = LANES) -> Value:
+    return ir.VectorType(element, count)
+
+
+FLOATS, INTS, SHORTS = vector(F32), vector(I32), vector(I16)
+
+
+def constant(kind: Value, value: float) -> Value:
+    return ir.Constant(kind, [value] * kind.count)
+
+
+class Emitter:
+    """An IR builder with a few more words. Offsets are in bytes, as Python or IR integers."""
+
+    def __init__(self, builder: Value) -> None:
+        self.b = builder
+
+    def at(self, pointer: Value, offset: Value) -> Value:
+        offset = I64(offset) if isinstance(offset, int) else offset
+        return self.b.gep(self.b.bitcast(pointer, I8.as_pointer()), [offset])
+
+    def load(self, kind: Value, pointer: Value, offset: Value = 0) -> Value:
+        return self.b.load(self.b.bitcast(self.at(pointer, offset), kind.as_pointer()), align=1, typ=kind)
+
+    def store(self, value: Value, pointer: Value, offset: Value = 0) -> None:
+        self.b.store(value, self.b.bitcast(self.at(pointer, offset), value.type.as_pointer()), align=1)
+
+    def call(self, name: str, result: Value, *operands: Value) -> Value:
+        signature = ir.FunctionType(result, [operand.type for operand in operands])
+        return self.b.call(cgutils.get_or_insert_function(self.b.module, signature, name), operands)
+
+    def prefetch(self, pointer: Value, offset: Value = 0) -> None:
+        """For reading, into the second-level cache. It never faults, so it may point past the end."""
+        self.call("llvm.prefetch.p0", ir.VoidType(), self.at(pointer, offset), I32(0), I32(2), I32(1))
+
+    def shuffle(self, a: Value, b: Value, order: Any) -> Value:
+        order = list(order)
+        return self.b.shuffle_vector(a, b, ir.Constant(vector(I32, len(order)), order))
+
+    def splat(self, scalar: Value, count: int = LANES) -> Value:
+        empty = vector(scalar.type, count)(None)
+        return self.shuffle(self.b.insert_element(empty, scalar, I32(0)), empty, [0] * count)
+
+    def fma(self, a: Value, b: Value, c: Value) -> Value:
+        """Fused wherever the CPU can, and nowhere if it cannot."""
+        return self.call("llvm.fmuladd.v16f32", FLOATS, a, b, c)
+
+    def maximum(self, a: Value, b: Value) -> Value:
+        """`b` if either is NaN."""
+        return self.b.select(self.b.fcmp_ordered(">", a, b), a, b)
+
+    def minimum(self, a: Value, b: Value) -> Value:
+        return self.b.select(self.b.fcmp_ordered("<", a, b), a, b)
+
+    def absolute(self, a: Value) -> Value:
+        return self.call("llvm.fabs.v16f32", FLOATS, a)
+
+    def reduce(self, lanes: Value, combine: Any) -> Value:
+        while (half := lanes.type.count // 2) > 0:
+            lanes = combine(self.shuffle(lanes, lanes, range(half)), self.shuffle(lanes, lanes, range(half, 2 * half)))
+        return self.b.extract_element(lanes, I32(0))
+
+    def round(self, lanes: Value) -> tuple[Value, Value]:
+        """To the nearest even, as floats and as integers: adding 1.5 * 2**23 pushes the fraction out."""
+        shifted = self.b.fadd(lanes, constant(FLOATS, 1.5 * 2**23))
+        integers = self.b.sub(self.b.bitcast(shifted, INTS), constant(INTS, 0x4B400000))
+        return self.b.fsub(shifted, constant(FLOATS, 1.5 * 2**23)), integers
+
+    def load_floats(self, kind: str, pointer: Value, offset: Value = 0) -> Value:
+        if kind == "f32":
+            return self.load(FLOATS, pointer, offset)
+        return self.widen(kind, self.load(SHORTS, pointer, offset))
+
+    def widen(self, kind: str, shorts: Value) -> Value:
+        b = self.b
+        if kind == "f16" and CONVERTS_HALVES:
+            return b.fpext(b.bitcast(shorts, vector(ir.HalfType())), FLOATS)
+        high = b.shl(b.zext(shorts, INTS), constant(INTS, 16))
+        if kind == "bf16":
+            return b.bitcast(high, FLOATS)
+        placed = b.and_(b.ashr(high, constant(INTS, 3)), constant(INTS, 0x8FFFFFFF))
+        return b.fmul(b.bitcast(placed, FLOATS), constant(FLOATS, 2.0**112))
+
+    def to_halves(self, lanes: Value) -> Value:
+        """Rounds to the nearest even. The result is always finite, so that a masked value times zero is zero."""
+        b = self.b
+        lanes = self.minimum(self.maximum(lanes, constant(FLOATS, -LARGEST_HALF)), constant(FLOATS, LARGEST_HALF))
+        if CONVERTS_HALVES:
+            return b.bitcast(b.fptrunc(lanes, vector(ir.HalfType())), SHORTS)
+        size = self.absolute(lanes)
+        bits = b.bitcast(size, INTS)
+        odd = b.and_(b.lshr(bits, constant(INTS, 13)), constant(INTS, 1))
+        normal = b.lshr(b.add(b.add(bits, odd), constant(INTS, 0xFFF - (112 << 23))), constant(INTS, 13))
+        _, subnormal = self.round(b.fmul(size, constant(FLOATS, 2.0**24)))
+        unsigned = b.select(b.fcmp_ordered("<", size, constant(FLOATS, 2.0**-14)), subnormal, normal)
+        sign = b.and_(b.lshr(b.bitcast(lanes, INTS), constant(INTS, 16)), constant(INTS, 0x8000))
+        return b.trunc(b.or_(unsigned, sign), SHORTS)
