@@ -1,0 +1,185 @@
+"""Tiny models with seeded random weights, as Hugging Face folders and as GGUF files."""
+
+import json
+from pathlib import Path
+
+import gguf
+import numpy as np
+import tokenizers
+from tokenizers import decoders, pre_tokenizers
+
+FAMILIES = {
+    "llama": {"model_type": "llama"},
+    "llama3": {
+        "model_type": "llama",
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 5000.0,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        },
+    },
+    "mistral": {"model_type": "mistral", "sliding_window": 24, "head_dim": 32},
+    "qwen2": {"model_type": "qwen2"},
+    "qwen3": {"model_type": "qwen3", "head_dim": 32},
+}
+CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # ids 0 to 2; the last is EOS
+VOCAB_SIZE = 320
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message['role'] }}\n{{ message['content'] }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_MERGED_WORDS = (
+    "the and that with this from have user assistant system hello world once upon time there was little story"
+)
+
+
+def write_tiny_model(
+    folder: Path, family="llama", *, dtype="float32", sharded=False, tied=False, context=2048, seed=0, **config
+) -> Path:
+    """Further keywords go into the transformers configuration."""
+    import torch  # here, so that importing this module stays quick
+    import transformers
+
+    sizes = {
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": context,
+        "tie_word_embeddings": tied,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    settings = json.loads(json.dumps(sizes | FAMILIES[family] | config))  # a copy: transformers edits nested values
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings))
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if parameter.ndim == 2:  # keeps activations near 1, so that attention is sharp and positions matter
+            parameter.data = noise / parameter.shape[1] ** 0.5
+        else:
+            parameter.data = 0.3 * noise + ("norm" in name)
+    transformers.logging.disable_progress_bar()
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size="60KB" if sharded else "1GB")
+    _write_tokenizer(folder)
+    return folder
+
+
+def _write_tokenizer(folder):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=VOCAB_SIZE,
+        special_tokens=CONTROL_TOKENS,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([_MERGED_WORDS], trainer)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": CONTROL_TOKENS[1], "eos_token": CONTROL_TOKENS[2], "chat_template": CHAT_TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def write_gguf(folder: Path, path: Path, weight_type="f16", *, metadata=None, tensor_types=None, edit=None) -> Path:
+    """Converts a folder written above, or SmolLM2's.
+
+    `metadata` replaces keys (None removes one), `tensor_types` gives single tensors another type, and `edit` may
+    change the dictionary of tensors. An array of bytes is written as it is, as blocks of its type.
+    """
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(folder)
+    architecture = "llama" if config.model_type == "mistral" else config.model_type
+    keys = {f"{architecture}.{key}": value for key, value in _size_keys(config).items()} | _tokenizer_keys(folder)
+    keys |= metadata or {}
+    writer = gguf.GGUFWriter(path, keys.pop("general.architecture", architecture))
+    for key, value in keys.items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    tensors = _tensors(folder, config, architecture)
+    if edit:
+        edit(tensors)
+    for name, values in tensors.items():
+        type_name = (tensor_types or {}).get(name, weight_type if values.ndim == 2 else "f32")
+        kind = gguf.GGMLQuantizationType[type_name.upper()]
+        writer.add_tensor(name, values if values.dtype == np.uint8 else gguf.quantize(values, kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def _head_size(config):
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def _size_keys(config):
+    rope = config.rope_parameters
+    keys = {
+        "block_count": config.num_hidden_layers,
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": config.num_key_value_heads,
+        "attention.key_length": _head_size(config),
+        "attention.value_length": _head_size(config),
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "attention.sliding_window": getattr(config, "sliding_window", None),
+        "rope.freq_base": float(rope["rope_theta"]),
+    }
+    if rope["rope_type"] in ("linear", "yarn"):
+        keys["rope.scaling.type"] = rope["rope_type"]
+        keys["rope.scaling.factor"] = rope["factor"]
+        keys["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
+    return keys
+
+
+def _tokenizer_keys(folder):
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    ids = tokenizer["model"]["vocab"]
+    tokens = sorted(ids, key=ids.get)
+    control = {entry["content"] for entry in tokenizer["added_tokens"]}
+    types = [gguf.TokenType.CONTROL if token in control else gguf.TokenType.NORMAL for token in tokens]
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "smollm",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": [int(kind) for kind in types],
+        "tokenizer.ggml.merges": [m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]],
+        "tokenizer.ggml.bos_token_id": ids[settings["bos_token"]],
+        "tokenizer.ggml.eos_token_id": ids[settings["eos_token"]],
+        "tokenizer.chat_template": settings["chat_template"],
+    }
+
+
+def _tensors(folder, config, architecture):
+    from safetensors.torch import load_file
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    [arch_id] = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
+    names = gguf.get_tensor_name_map(arch_id, config.num_hidden_layers)
+    head_size, tensors = _head_size(config), {}
+    for file in sorted(folder.glob("*.safetensors")):
+        for name, tensor in load_file(file).items():
+            values = tensor.float().numpy()
+            if architecture == "llama" and (".q_proj." in name or ".k_proj." in name):
+                # Row i of each head's first half is followed by row i of its second half.
+                within_head = np.arange(head_size) // 2 + np.arange(head_size) % 2 * (head_size // 2)
+                values = values[(np.arange(0, len(values), head_size)[:, None] + within_head).ravel()]
+            tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = values
+    if config.rope_parameters["rope_type"] == "llama3":
+        plain = config.rope_parameters["rope_theta"] ** (-np.arange(0, head_size, 2) / head_size)
+        scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](config, "cpu")
+        tensors["rope_freqs.weight"] = (plain / scaled.numpy()).astype(np.float32)
+    return tensors

@@ -1,0 +1,66 @@
+"""Reading a model's small files, with errors that name the file and the field."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from warmslot.errors import StartupError
+
+T = TypeVar("T")
+
+Count = Annotated[int, msgspec.Meta(ge=1, le=2**30)]
+SmallCount = Annotated[int, msgspec.Meta(ge=1, le=4096)]
+Index = Annotated[int, msgspec.Meta(ge=0, le=2**30)]
+Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
+
+_MAX_MESSAGE_LENGTH = 1000
+
+
+@contextmanager
+def failing_as(summary: str) -> Iterator[None]:
+    """Reports a failure as one printable line of bounded length, whatever a file or a library put into it."""
+    try:
+        yield
+    except (StartupError, OSError) as error:
+        cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
+        line = " ".join(f"{summary}: {cause}".split())[:_MAX_MESSAGE_LENGTH]
+        raise StartupError("".join(char if char.isprintable() else "?" for char in line)) from error
+
+
+def refuse_placeholder(path: Path) -> None:
+    """Names the two things that a failed download or clone leaves in a file's place."""
+    with path.open("rb") as file:
+        start = file.read(64)
+    if not start:
+        raise StartupError(f"{path.name} is empty")
+    if start.startswith(b"version https://git-lfs"):
+        raise StartupError(f"{path.name} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+
+
+def read_text(path: Path) -> str:
+    refuse_placeholder(path)
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise StartupError(f"{path.name} is not UTF-8 text: {error}") from error
+
+
+def read_json(path: Path, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(read_text(path), type=shape)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise StartupError(f"{path.name}: {error}") from error
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path, dict[str, Any]) if path.exists() else {}
+
+
+def typed(values: dict[str, Any], shape: type[T], origin: str) -> T:
+    try:
+        return msgspec.convert(values, shape)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"{origin}: {error}") from error

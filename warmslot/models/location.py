@@ -1,0 +1,64 @@
+"""From what the user typed to a GGUF file or a safetensors folder on this machine."""
+
+import os
+import re
+from pathlib import Path
+
+from warmslot.errors import StartupError
+from warmslot.models.gguf_names import is_model_gguf, refuse_split
+from warmslot.models.hub import HubRequest, fetch
+from warmslot.models.safetensors_files import weight_files
+from warmslot.settings import Settings
+
+_HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[\w.-]+))?", re.ASCII)
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json")
+
+
+def locate(settings: Settings) -> tuple[str, Path]:
+    """The model's name and its absolute path."""
+    if settings.hf_repo:
+        return settings.hf_repo, _from_hub(settings.hf_repo, settings, prefer_gguf=True)
+    if not settings.model:
+        raise StartupError("no model was given; pass -m or -hf")
+    path = Path(os.path.abspath(os.path.expanduser(settings.model)))  # noqa: PTH100, PTH111 - keeps links; never raises
+    if path.exists():
+        if settings.hf_file:
+            raise StartupError("--hf-file picks a file from a hub repository, and this is a local path")
+        found = _in_folder(path) if path.is_dir() else _file_or_its_folder(path)
+        return found.name, found
+    if not _HUB_NAME.fullmatch(settings.model) or settings.model.lower().endswith(_FILE_SUFFIXES):
+        raise StartupError("no such file or folder")
+    if path.parent.is_dir():
+        raise StartupError(f"no such file or folder in {path.parent} (for a hub repository of this name, use -hf)")
+    try:
+        return settings.model, _from_hub(settings.model, settings, prefer_gguf=False)
+    except StartupError as error:
+        raise StartupError(f"it is no local file or folder, and as a hub name: {error}") from error
+
+
+def _from_hub(name: str, settings: Settings, *, prefer_gguf: bool) -> Path:
+    if not (match := _HUB_NAME.fullmatch(name)):
+        raise StartupError("a hub name has the form owner/repository[:quant]")
+    request = HubRequest(match["repo"], match["quant"] or "", settings.hf_file, prefer_gguf)
+    return fetch(request, settings.hf_token or None)
+
+
+def _file_or_its_folder(path: Path) -> Path:
+    if not path.is_file():
+        raise StartupError("it is not a regular file")
+    return path.parent if path.suffix == ".safetensors" and path in weight_files(path.parent) else path
+
+
+def _in_folder(folder: Path) -> Path:
+    names = sorted(path.name for path in folder.iterdir())
+    if any(path.exists() for path in weight_files(folder)):
+        return folder
+    match [name for name in names if is_model_gguf(name)]:
+        case [only]:
+            return folder / only
+        case [first, *_] as several:
+            refuse_split(first)
+            raise StartupError(f"the folder holds several GGUF files; pass one of {', '.join(several)}")
+    if pickled := [name for name in names if name.endswith((".bin", ".pth", ".pt"))]:
+        raise StartupError(f"PyTorch checkpoints such as {pickled[0]} are not supported; use safetensors or GGUF")
+    raise StartupError(f"the folder holds neither {weight_files(folder)[0].name} nor a GGUF file")

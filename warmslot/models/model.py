@@ -1,0 +1,48 @@
+"""Opening a model: all that the front end needs of it, without reading a matrix."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from warmslot.models.config import ModelWeights
+from warmslot.models.files import failing_as
+from warmslot.models.folder_reader import read_folder
+from warmslot.models.gguf_reader import read_gguf
+from warmslot.models.location import locate
+from warmslot.settings import Settings
+from warmslot.text.template import CHATML, ChatTemplate, override_source
+from warmslot.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    path: str
+    weights: ModelWeights
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    sampling_defaults: dict[str, Any]  # the `Sampling` fields that the model's files set
+
+    @property
+    def parameter_count(self) -> int:
+        in_matrices = sum(matrix.rows * matrix.columns for matrix in self.weights.matrices.values())
+        return in_matrices + sum(vector.size for vector in self.weights.vectors.values())
+
+    def encode_chat(self, prompt: str) -> list[int]:
+        """Tokenises a rendered template, which may or may not have written the BOS token itself."""
+        tokens = self.tokenizer.encode(prompt, add_special=False)
+        prefix = self.tokenizer.prefix
+        return tokens if tokens[: len(prefix)] == prefix else prefix + tokens
+
+
+def open_model(settings: Settings) -> Model:
+    """Blocks while it downloads. Every failure is a StartupError."""
+    override = override_source(settings.chat_template) if settings.chat_template else None
+    with failing_as(f"cannot load {settings.hf_repo or settings.model}"):
+        name, path = locate(settings)
+        contents = (read_folder if path.is_dir() else read_gguf)(path, settings.quantize)
+    tokenizer = contents.tokenizer
+    bos, eos = ("" if token is None else tokenizer.decode([token]) for token in (tokenizer.bos_id, tokenizer.eos_id))
+    with failing_as("the given chat template is broken" if override else f"the chat template of {name} is broken"):
+        template = ChatTemplate(override or contents.template_source or CHATML, bos_token=bos, eos_token=eos)
+        template.check(settings.chat_template_kwargs)
+    return Model(name, str(path), contents.weights, tokenizer, template, contents.sampling_defaults)

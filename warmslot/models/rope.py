@@ -1,0 +1,81 @@
+"""RoPE's frequencies under each kind of scaling."""
+
+import math
+from typing import Annotated, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from warmslot.errors import StartupError
+from warmslot.models.files import Count, Positive
+
+
+class Rope(NamedTuple):
+    frequencies: tuple[float, ...]
+    gain: float
+    context: int  # that the model reaches with this scaling
+
+
+class RopeSettings(msgspec.Struct):
+    """Under the names that config.json uses."""
+
+    rope_type: str = "default"
+    rope_theta: Annotated[float, msgspec.Meta(gt=1, le=1e30)] = 10000.0
+    partial_rotary_factor: float = 1.0
+    factor: Positive | None = None
+    original_max_position_embeddings: Count | None = None
+    low_freq_factor: Positive = 1.0  # llama3
+    high_freq_factor: Positive = 4.0
+    attention_factor: Positive | None = None  # yarn, from here on
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
+    truncate: bool = True
+
+
+def build_rope(settings: RopeSettings, head_size: int, context: int) -> Rope:
+    if settings.partial_rotary_factor != 1:
+        raise StartupError(f"RoPE on part of each head ({settings.partial_rotary_factor:g} of it) is not supported")
+    plain = settings.rope_theta ** (-np.arange(0, head_size, 2) / head_size)
+    original = settings.original_max_position_embeddings or context
+    factor, gain = settings.factor or context / original, 1.0
+    match settings.rope_type:
+        case "default":
+            slowed = np.zeros_like(plain)
+        case "linear":
+            slowed = np.ones_like(plain)
+        case "llama3":
+            turns = original * plain / (2 * math.pi)
+            slowed = 1 - _ramp(turns, settings.low_freq_factor, settings.high_freq_factor)
+        case "yarn":
+            slowed = _ramp(np.arange(len(plain), dtype=np.float64), *_yarn_pairs(settings, head_size, original))
+            gain, context = _yarn_gain(settings, factor), max(context, round(original * factor))
+        case other:
+            raise StartupError(f"RoPE scaling {other!r} is not supported (supported: linear, llama3, yarn)")
+    return Rope(tuple((plain * (1 - slowed + slowed / factor)).tolist()), gain, context)
+
+
+def _ramp(x: NDArray[np.float64], low: float, high: float) -> NDArray[np.float64]:
+    return np.clip((x - low) / max(high - low, 1e-3), 0, 1)
+
+
+def _yarn_pairs(settings: RopeSettings, head_size: int, original_context: int) -> tuple[float, float]:
+    """The pairs that turn `beta_fast` and `beta_slow` times over the original context."""
+    low, high = (
+        head_size / 2 * math.log(original_context / (2 * math.pi * turns), settings.rope_theta)
+        for turns in (settings.beta_fast, settings.beta_slow)
+    )
+    if settings.truncate:
+        low, high = math.floor(low), math.ceil(high)
+    return max(low, 0), min(high, head_size - 1)
+
+
+def _yarn_gain(settings: RopeSettings, factor: float) -> float:
+    if settings.attention_factor is not None:
+        return settings.attention_factor
+    growth = 0.1 * math.log(max(factor, 1))
+    if settings.mscale > 0 and settings.mscale_all_dim > 0:
+        return (1 + settings.mscale * growth) / (1 + settings.mscale_all_dim * growth)
+    return 1 + growth

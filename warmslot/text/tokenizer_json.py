@@ -1,0 +1,51 @@
+"""An encoder from tokenizer.json."""
+
+import re
+
+import msgspec
+import tokenizers
+
+from warmslot.errors import StartupError
+from warmslot.text.tokenizer import VocabType
+
+_CONTROL_SPELLING = re.compile(r"<[|\uff5c].*[|\uff5c]>")
+
+
+class _Decoder(msgspec.Struct):
+    type: str
+    decoders: list["_Decoder"] = []
+
+
+class _Outline(msgspec.Struct):
+    decoder: _Decoder | None = None
+
+
+def parse_tokenizer_json(text: str) -> tuple[tokenizers.Tokenizer, VocabType]:
+    try:
+        encoder = tokenizers.Tokenizer.from_str(text)
+        decoder = msgspec.json.decode(text, type=_Outline).decoder
+    except Exception as error:  # the library raises nothing narrower
+        raise StartupError(f"tokenizer.json: {error}") from error
+    encoder.no_truncation()
+    encoder.no_padding()
+    # Qwen and DeepSeek leave some control tokens unmarked. llama.cpp's converter goes by their spelling too.
+    added = encoder.get_added_tokens_decoder().values()
+    encoder.add_special_tokens([entry for entry in added if _CONTROL_SPELLING.fullmatch(entry.content)])
+    return encoder, _vocab_type(decoder)
+
+
+def wrapping_tokens(encoder: tokenizers.Tokenizer) -> tuple[int | None, int | None]:
+    """The token that the file's post-processor puts before a text, and the one that it puts after."""
+    encoding = encoder.encode("a")
+    ids, is_added = encoding.ids, encoding.special_tokens_mask
+    leading, trailing = (ids[end] if ids and is_added[end] else None for end in (0, -1))
+    return leading, trailing
+
+
+def _vocab_type(decoder: _Decoder | None) -> VocabType:
+    steps = [step.type for step in decoder.decoders or [decoder]] if decoder else []
+    if "ByteLevel" in steps:
+        return VocabType.BYTE_LEVEL
+    if "ByteFallback" in steps or "Metaspace" in steps:
+        return VocabType.SENTENCEPIECE
+    raise StartupError(f"tokenizer.json: the decoder {steps} is not supported (supported: byte-level, SentencePiece)")
