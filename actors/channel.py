@@ -1,0 +1,136 @@
+"""The Unix socket between the device and the front end, which carries msgpack frames.
+
+To the front end: an array of one step's outputs, or a map that fails jobs.
+To the device: [job id, tokens that its reader has taken], where nil tokens halt the job.
+"""
+
+import asyncio
+import os
+import select
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Self, TextIO, cast
+
+import msgpack
+
+from warmslot.jobs import Output
+
+READ_BYTES = 65536
+STDERR = 2
+
+Receipt = tuple[int, int | None]
+
+
+class DeviceEnd:
+    """Never waits to write. The backlog is bounded, because a job pauses when it runs too far ahead of its receipts."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._backlog = bytearray()
+        self._packer = msgpack.Packer()
+        self._unpacker = msgpack.Unpacker(use_list=False)
+        self._bell, self._bell_pull = socket.socketpair()
+        self._bell_pull.setblocking(False)
+        self._poll = select.poll()
+        self._poll.register(self._bell, select.POLLIN)
+        self._poll.register(connection, select.POLLIN)
+        self._awaits_room = False
+
+    @classmethod
+    def connect(cls, path: str) -> Self:
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(path)
+        return cls(connection)
+
+    def receive_stderr(self) -> TextIO:
+        """The front end's own, so a progress bar can tell that it is on a terminal."""
+        _, descriptors, _, _ = socket.recv_fds(self._socket, 1, 1)
+        return os.fdopen(descriptors[0], "w", buffering=1, errors="backslashreplace")
+
+    def queue_outputs(self, outputs: list[Output]) -> None:
+        self._backlog += self._packer.pack(outputs)
+
+    def queue_failure(self, job_ids: list[int], cause: str) -> None:
+        self._backlog += self._packer.pack({"job_ids": job_ids, "cause": cause})
+
+    def wake(self) -> None:
+        """Ends the wait in `exchange`, from any thread."""
+        with suppress(BlockingIOError):
+            self._bell_pull.send(b"!")
+
+    def exchange(self, *, wait: bool) -> list[Receipt]:
+        """Sends what fits and answers with what has arrived. Raises ConnectionError once the front end has gone."""
+        if self._backlog:
+            self._flush()
+        receipts: list[Receipt] = []
+        for descriptor, events in self._poll.poll(None if wait else 0):
+            if descriptor == self._bell.fileno():
+                self._bell.recv(READ_BYTES)
+            elif events != select.POLLOUT:
+                receipts = self._read()
+        return receipts
+
+    def _flush(self) -> None:
+        with suppress(BlockingIOError):
+            del self._backlog[: self._socket.send(self._backlog, socket.MSG_DONTWAIT)]
+        if self._awaits_room != bool(self._backlog):
+            self._awaits_room = not self._awaits_room
+            self._poll.modify(self._socket, select.POLLIN | (select.POLLOUT if self._awaits_room else 0))
+
+    def _read(self) -> list[Receipt]:
+        data = self._socket.recv(READ_BYTES)
+        if not data:
+            raise ConnectionResetError
+        self._unpacker.feed(data)
+        return list(self._unpacker)
+
+
+class FrontEnd(asyncio.BufferedProtocol):
+    """Calls back straight from the event loop's read. With a plain Protocol, every read would allocate 256 KiB."""
+
+    def __init__(self, on_output: Callable[[Output], None], on_failure: Callable[[Sequence[int], str], None]) -> None:
+        self._on_output = on_output
+        self._on_failure = on_failure
+        self._buffer = memoryview(bytearray(READ_BYTES))
+        self._unpacker = msgpack.Unpacker(use_list=False)
+        self._transport: asyncio.Transport | None = None
+        self.closed = asyncio.Event()
+
+    async def accept(self, listener: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        connection, _ = await loop.sock_accept(listener)
+        socket.send_fds(connection, [b"!"], [STDERR])
+        await loop.connect_accepted_socket(lambda: self, connection)
+
+    def acknowledge(self, job_id: int, taken_tokens: int) -> None:
+        self._send((job_id, taken_tokens))
+
+    def halt(self, job_id: int) -> None:
+        self._send((job_id, None))
+
+    def close(self) -> None:
+        if self._transport:
+            self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._unpacker.feed(self._buffer[:nbytes])
+        for frame in self._unpacker:
+            if isinstance(frame, dict):
+                self._on_failure(frame["job_ids"], frame["cause"])
+            else:
+                for fields in frame:
+                    self._on_output(Output._make(fields))
+
+    def _send(self, receipt: Receipt) -> None:
+        if self._transport and not self._transport.is_closing():
+            self._transport.write(msgpack.packb(receipt))

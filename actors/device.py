@@ -1,0 +1,55 @@
+"""The actor that owns the weights, the page pool and the step loop.
+
+Whoever holds a handle to an actor imports its module. Slots do, so the engine is imported only when it is loaded.
+"""
+
+import logging
+import sys
+from typing import TYPE_CHECKING
+
+import ray
+
+from warmslot.actors.channel import DeviceEnd
+from warmslot.actors.step_loop import StepLoop
+from warmslot.engine.leases import Lease
+from warmslot.scheduling.messages import Ticket
+from warmslot.settings import Settings
+
+if TYPE_CHECKING:
+    from warmslot.engine.engine import RegionStatus
+    from warmslot.kernels.interface import Capacity
+    from warmslot.models.config import ModelWeights
+
+
+@ray.remote(num_cpus=0, concurrency_groups={"steps": 1, "answers": 1})
+class DeviceActor:
+    """Each group is a thread. Calls that wait for the end of a step have their own, so they hold up no command."""
+
+    @ray.method(concurrency_group="steps")
+    def load(self, weights: "ModelWeights", capacity: "Capacity", settings: Settings, socket_path: str) -> None:
+        from warmslot.engine.loading import load_engine
+
+        channel = DeviceEnd.connect(socket_path)
+        sys.stderr = channel.receive_stderr()  # Python's alone: what Ray writes to descriptor 2 stays in its logs
+        logger = logging.getLogger("warmslot")
+        logger.addHandler(logging.StreamHandler())
+        logger.setLevel(logging.DEBUG if settings.verbose else logging.INFO)
+        self._loop = StepLoop(load_engine(weights, capacity, settings), channel)
+
+    @ray.method(concurrency_group="steps")
+    def run(self) -> None:
+        self._loop.run()
+
+    def begin(self, lease: Lease, ticket: Ticket, keep_tokens: int) -> None:
+        self._loop.begin(lease, ticket.unpack(), keep_tokens)
+
+    def end(self, lease: Lease, keep_tokens: int) -> None:
+        self._loop.end(lease, keep_tokens)
+
+    @ray.method(concurrency_group="answers")
+    def reap(self, slot_id: int, incarnation: int) -> int | None:
+        return self._loop.reap(slot_id, incarnation).result()
+
+    @ray.method(concurrency_group="answers")
+    def regions(self) -> list["RegionStatus"]:
+        return self._loop.regions().result()

@@ -1,0 +1,167 @@
+"""A private Ray on this machine's loopback, and this process's connection to it."""
+
+import asyncio
+import logging
+import os
+import secrets
+import shutil
+import signal
+import site
+import sys
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+from warmslot.errors import StartupError
+
+T = TypeVar("T")
+
+MAX_TEMP_PATH_BYTES = 64
+"""Leaves room for our folder and a name in the 104 bytes that a Unix socket's path may have."""
+
+HEAD_EXIT_TIMEOUT_S = 20
+
+
+class LocalRay:
+    """The head runs in a session of its own, out of Ctrl-C's reach, and ends all of Ray when its stdin closes."""
+
+    folder: Path  # private to the user, and removed on closing
+    _in_use = False
+
+    def __init__(self) -> None:
+        if LocalRay._in_use or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+            raise StartupError("this process is already connected to a Ray, so it cannot start a server of its own")
+        self.folder = _private_folder()
+        LocalRay._in_use = True
+        self._head: asyncio.subprocess.Process | None = None
+        self._thread = ThreadPoolExecutor(1, "ray-driver")
+        self._users_variables = _replace_ray_variables(_driver_variables())
+
+    async def start(self) -> None:
+        log = self.folder / "head.log"
+        with log.open("wb") as stderr:
+            self._head = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "warmslot.actors.head", self.folder),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=stderr,
+                env=_head_environment(self.folder),
+                start_new_session=True,
+            )
+        await self.in_thread(_import_ray)
+        assert self._head.stdout
+        address = (await self._head.stdout.readline()).decode().strip()
+        if not address:
+            last_words = log.read_text(errors="replace").strip().rpartition("\n")[2]
+            raise StartupError(f"Ray did not start: {last_words or 'its head was killed'}")
+        await self.in_thread(lambda: _connect(address))
+
+    async def in_thread(self, work: Callable[[], T]) -> T:
+        """For Ray's blocking calls. There is one thread, so closing waits for a call whose caller was cancelled."""
+        return await asyncio.wrap_future(self._thread.submit(work))
+
+    async def close(self) -> None:
+        try:
+            await self.in_thread(_disconnect)
+        finally:
+            if self._head:
+                await _end_head(self._head)
+            self._thread.shutdown()
+            shutil.rmtree(self.folder, ignore_errors=True)
+            _replace_ray_variables(self._users_variables)
+            LocalRay._in_use = False
+
+
+def _private_folder() -> Path:
+    try:
+        parent = tempfile.gettempdir()
+        is_short = len(os.fsencode(parent)) <= MAX_TEMP_PATH_BYTES
+        folder = Path(tempfile.mkdtemp(prefix="warmslot-", dir=parent if is_short else "/tmp"))
+        (folder / "ray_bootstrap_config.yaml").write_text("{}\n")  # in Ray's home, stops its probe for cloud metadata
+    except OSError as error:
+        raise StartupError(f"cannot make a temporary folder for Ray: {error}") from error
+    return folder
+
+
+@cache
+def _token() -> str:
+    """Ray reads the token once in a process's life, so every Ray that the process starts gets the same."""
+    return secrets.token_hex(32)
+
+
+def _driver_variables() -> dict[str, str]:
+    return {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # selects the loopback, on Linux too
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": _token(),
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_ENABLE_AUTO_CONNECT": "0",  # a call after closing must not start another Ray
+        "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it would print a stack on SIGTERM
+        "RAY_IGNORE_UNHANDLED_ERRORS": "1",
+        "RAY_BACKEND_LOG_LEVEL": "fatal",
+    }
+
+
+def _replace_ray_variables(variables: dict[str, str]) -> dict[str, str]:
+    """Answers with the old ones. A user's are meant for their own cluster, and could lead us to it."""
+    replaced = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("RAY_")}
+    os.environ.update(variables)
+    return replaced
+
+
+def _head_environment(folder: Path) -> dict[str, str]:
+    """Actors inherit it. Their home is private, but they must find the user's caches (Hugging Face's too) and code."""
+    return {
+        **os.environ,
+        "HOME": str(folder),
+        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "RAY_BACKEND_LOG_LEVEL": "warning",
+    }
+
+
+def _import_ray() -> None:
+    hook = sys.excepthook
+    from ray._private import ray_constants
+
+    sys.excepthook = hook
+    ray_constants.ENABLE_RAY_CLUSTER = False  # in case Ray was imported before its variable was set
+
+
+def _connect(address: str) -> None:
+    """Off the main thread, `ray.init` leaves the signal handlers alone."""
+    import ray
+    from ray._private.worker import global_worker
+    from ray.job_config import JobConfig
+
+    # Any other kind of job puts the current folder first on its actors' import path.
+    job_config = JobConfig(_client_job=True)
+    try:
+        ray.init(address, job_config=job_config, logging_level=logging.CRITICAL, log_to_driver=False)
+    except (OSError, RuntimeError) as error:
+        raise StartupError(f"cannot connect to the local Ray: {error!r}") from error
+    # Ends the thread that prints Ray's own report of each dead actor.
+    global_worker.threads_stopped.set()
+    global_worker.gcs_error_subscriber.close()
+
+
+def _disconnect() -> None:
+    if ray := sys.modules.get("ray"):
+        ray.shutdown()
+
+
+async def _end_head(head: asyncio.subprocess.Process) -> None:
+    assert head.stdin
+    head.stdin.close()
+    try:
+        await asyncio.wait_for(head.wait(), HEAD_EXIT_TIMEOUT_S)
+    except TimeoutError:
+        with suppress(ProcessLookupError):
+            os.killpg(head.pid, signal.SIGKILL)
+        await head.wait()

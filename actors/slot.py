@@ -1,0 +1,24 @@
+"""The actor that holds the lease on one KV region. There is one process for each, so its imports stay light."""
+
+import ray
+from ray.actor import ActorHandle
+
+from warmslot.actors.lifeline import Watched
+from warmslot.scheduling.messages import Ticket
+from warmslot.scheduling.slot import Slot
+
+
+@ray.remote(num_cpus=0, concurrency_groups={"lifeline": 1})
+class SlotActor(Watched):
+    """It does not wait for the device, so one job's end and the next one's beginning can fall between the same steps."""
+
+    def __init__(self, slot_id: int, incarnation: int, device: ActorHandle) -> None:
+        self._slot = Slot(slot_id, incarnation)
+        self._device = device
+
+    def begin(self, ticket: Ticket, keep_tokens: int) -> None:
+        self._device.begin.remote(self._slot.begin(ticket.job.id), ticket, keep_tokens)
+
+    def end(self, job_id: int, keep_tokens: int) -> None:
+        if lease := self._slot.end(job_id):
+            self._device.end.remote(lease, keep_tokens)

@@ -1,0 +1,102 @@
+"""The outputs of one request, as its reader takes them."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, Self
+
+from warmslot.actors.channel import FrontEnd
+from warmslot.errors import GenerationError
+from warmslot.jobs import Output
+from warmslot.scheduling.messages import Release, token_array
+
+ACKNOWLEDGE_EVERY_TOKENS = 32
+"""Well within the lead that the device allows, so a reader that keeps up never pauses its job."""
+
+
+class Loss(NamedTuple):
+    job_id: int
+    cause: str
+
+
+class _Taken:
+    """What the reader has seen of one job."""
+
+    def __init__(self) -> None:
+        self.read_tokens = 0
+        self.reply = token_array()
+
+    def release(self, job_id: int) -> Release:
+        """The last token of a reply was drawn but need not have been computed, so it is never kept."""
+        return Release(job_id, self.read_tokens + max(0, len(self.reply) - 1), self.reply)
+
+
+class Stream:
+    """A job holds its slot until its reader takes its last output, stops it or leaves. Each releases it, once."""
+
+    def __init__(self, job_ids: Iterable[int], channel: FrontEnd, release: Callable[[list[Release]], None]) -> None:
+        self._channel = channel
+        self._release = release
+        self._open = {job_id: _Taken() for job_id in job_ids}
+        self._arrived: deque[Output | Loss] = deque()
+        self._waiter: asyncio.Future[None] | None = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Output:
+        while not self.ready():
+            if not self._open:
+                raise StopAsyncIteration
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        output = self._arrived.popleft()
+        if isinstance(output, Loss):
+            self.cancel()
+            raise GenerationError(output.cause)
+        self._take(output)
+        return output
+
+    def ready(self) -> bool:
+        """Whether the next output is there without waiting."""
+        arrived = self._arrived
+        while arrived and arrived[0].job_id not in self._open:
+            arrived.popleft()
+        return bool(arrived)
+
+    def stop(self, job_id: int) -> None:
+        """Ends a job as a success. Its slot keeps what the reader has taken, as if the job had finished there."""
+        if job_id in self._open:
+            self._channel.halt(job_id)
+            self._finish(job_id)
+            self._wake()
+
+    def cancel(self) -> None:
+        """Ends every unfinished job and clears its slot."""
+        job_ids, self._open = list(self._open), {}
+        for job_id in job_ids:
+            self._channel.halt(job_id)
+        if job_ids:
+            self._release([Release(job_id) for job_id in job_ids])
+        self._wake()
+
+    def deliver(self, news: Output | Loss) -> None:
+        self._arrived.append(news)
+        self._wake()
+
+    def _take(self, output: Output) -> None:
+        taken = self._open[output.job_id]
+        taken.read_tokens = output.read_tokens
+        if output.token is not None:
+            taken.reply.append(output.token)
+            if not len(taken.reply) % ACKNOWLEDGE_EVERY_TOKENS:
+                self._channel.acknowledge(output.job_id, len(taken.reply))
+        if output.finish:
+            self._finish(output.job_id)
+
+    def _finish(self, job_id: int) -> None:
+        self._release([self._open.pop(job_id).release(job_id)])
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)

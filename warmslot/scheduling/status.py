@@ -1,0 +1,23 @@
+"""What the scheduler tells a front end."""
+
+from dataclasses import dataclass
+
+from warmslot.errors import WarmslotError
+from warmslot.jobs import Sampling
+
+
+class QueueFullError(WarmslotError):
+    """None of the request's jobs was queued."""
+
+
+@dataclass(frozen=True)
+class SlotStatus:
+    """An idle slot still describes its last job, unless it was cleared."""
+
+    id: int
+    is_processing: bool
+    cached_tokens: int
+    job_id: int | None = None
+    sampling: Sampling | None = None
+    max_tokens: int = -1
+    decoded_tokens: int = 0
