@@ -8,6 +8,7 @@ import numpy as np
 from numba import carray
 from numpy.typing import NDArray
 
+from warmslot.kernels.cpu.memory import reserve_floats
 from warmslot.kernels.cpu.sampling_select import (
     BLOCK,
     Row,
@@ -38,7 +39,7 @@ class Sampler:
             stride=stride,
             vocab_size=vocab_size,
             room=room,
-            floats=np.empty((threads, 4, room), np.float32),
+            floats=reserve_floats(threads * 4, room),
             ints=np.empty((threads, room), np.int32),
             longs=np.empty((threads, 3, room), np.int64),
             recipes=packed.recipes,
