@@ -100,7 +100,7 @@ _REFUSED = {
         --reasoning-effort LEVEL $ =default; --reasoning-budget N $THINK_BUDGET =-1;
         --reasoning-preserve !--no-reasoning-preserve $ =on
     """,
-    "this change to prompts or replies": """
+    "server-wide changes to how prompts and replies are built": """
         --prefill-assistant !--no-prefill-assistant $ =on; -e --escape !--no-escape =on; -r --reverse-prompt TEXT;
         -sp --special; --adaptive-target X =-1; --spec-synth-len X $; --spec-synth-rates LIST $
     """,
@@ -119,7 +119,7 @@ _REFUSED = {
         --fim-qwen-7b-default; --fim-qwen-7b-spec; --fim-qwen-14b-spec; --fim-qwen-30b-default; --gpt-oss-20b-default;
         --gpt-oss-120b-default; --vision-gemma-4b-default; --vision-gemma-12b-default
     """,
-    "this listing": "-cl --cache-list; --list-devices; --completion-bash",
+    "listings of devices, cached models or completions": "-cl --cache-list; --list-devices; --completion-bash",
 }
 
 IGNORED = tuple(Ignored(spec, reason) for reason, specs in _IGNORED.items() for spec in specs.split(";"))

@@ -35,7 +35,7 @@ def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> tup
                 value = flag.parse(text)
                 given[flag.key] = given.get(flag.key, ()) + value if flag.repeats else value
                 if flag in SAMPLING:
-                    given[flag.key] = check_sampling({flag.key: given[flag.key]})[flag.key]
+                    given |= check_sampling({flag.key: given.pop(flag.key)})
             elif isinstance(flag, Ignored):
                 notes[flag] = f"ignoring {name}: {flag.reason}"
             elif isinstance(flag, Refused):

@@ -85,15 +85,12 @@ def key_file(path: str) -> tuple[str, ...]:
     return keys
 
 
-def template(text: str) -> str:
-    if "{{" not in text and "{%" not in text:
-        raise ValueError("expected Jinja source; llama-server's built-in template names are not supported")
-    return text
-
-
 def template_file(path: str) -> str:
-    """Blank lines around the source would end up in every prompt."""
-    return template(re.sub(r"\A\s*\n|\n\s*\Z", "", _read(path)))
+    """Blank lines before the source, or after its last tag, would end up in every prompt."""
+    source = re.sub(r"\A\s*\n|(?<=[%#}]})\s+\Z", "", _read(path))
+    if not source.strip():
+        raise ValueError(f"{path!r} is empty")
+    return source
 
 
 def sampler_names(text: str) -> list[str]:

@@ -1,0 +1,219 @@
+import math
+import re
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from warmslot.errors import StartupError
+from warmslot.flags.foreign import IGNORED, REFUSED
+from warmslot.flags.options import OPTIONS
+from warmslot.flags.parsing import FLAGS, parse_flags
+from warmslot.flags.usage import describe, serve_help
+from warmslot.jobs import Sampling
+from warmslot.settings import Settings
+
+DOC = (Path(__file__).parents[2] / "docs/flags.md").read_text(encoding="utf-8")
+
+
+def settings(line="", **environment):
+    return parse_flags(line.split(), environment)[0]
+
+
+def test_no_flags_serve_the_default_model_on_8080():
+    assert parse_flags([], {}) == (Settings(model="HuggingFaceTB/SmolLM2-360M-Instruct"), [])
+    assert (settings().host, settings().port) == ("127.0.0.1", 8080)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("-m a.gguf -m b.gguf", {"model": "b.gguf"}),
+        ("-hf u/r:Q8_0 -hff f -hft t", {"model": "", "hf_repo": "u/r:Q8_0", "hf_file": "f", "hf_token": "t"}),
+        ("--quantize Q4_0 --offline", {"quantize": "q4_0", "offline": True}),
+        ("-a x,y --alias z", {"aliases": ("x", "y", "z")}),
+        ("--host :: --port=0 -to 5 -v", {"host": "::", "port": 0, "timeout_s": 5, "verbose": True}),
+        ("--ctx_size 4096 -n 9 -t 3", {"context_tokens": 4096, "max_tokens": 9, "threads": 3}),
+        ("-n -1 -t -1", {"max_tokens": -1, "threads": 0}),
+        ("-n -2", {"max_tokens": -1}),
+        ("-np -1", {"slots": 4, "kv_unified": True}),
+        ("-np 4", {"slots": 4, "kv_unified": False}),
+        ("-kvu -np 2", {"slots": 2, "kv_unified": True}),
+        ("--no-kv-unified", {"slots": 4, "kv_unified": False}),
+        ("-b 100", {"batch_tokens": 100}),
+        ("-b 4096", {"batch_tokens": 512}),
+        ("-ub 4096", {"batch_tokens": 2048}),
+        ("-sps 0.5 --no-slots", {"slot_prompt_similarity": 0.5, "slots_endpoint": False}),
+        ("--cache-prompt --no_cache_prompt", {"cache_prompt": False}),
+        ("--api-key=a_b=,c --api-key d", {"api_keys": ("a_b=", "c", "d")}),
+        ('--chat-template chatml --chat-template-kwargs {"a":1}', {"chat_template_kwargs": {"a": 1}}),
+        ("--temp 0 -s -1 --ignore-eos", {"sampling": {"temperature": 0, "seed": -1, "ignore_eos": True}}),
+        ("--samplers top-k;temp", {"sampling": {"samplers": ("top_k", "temperature")}}),
+        ("--sampler-seq mt", {"sampling": {"samplers": ("min_p", "temperature")}}),
+        ("-l 5+1.5 -l 6-inf", {"sampling": {"logit_bias": ((5, 1.5), (6, -math.inf))}}),
+        (r"--dry-sequence-breaker \n --dry-sequence-breaker -", {"sampling": {"dry_sequence_breakers": ("\n", "-")}}),
+        ("--dry-sequence-breaker none --dry-base 0.5", {"sampling": {"dry_sequence_breakers": ()}}),
+    ],
+)
+def test_flags_reach_the_settings(line, expected):
+    parsed = settings(line)
+    assert {name: getattr(parsed, name) for name in expected} == expected
+
+
+def test_every_sampling_field_of_llama_servers_command_line_has_a_flag():
+    assert set(vars(Sampling())) - {option.key for option in OPTIONS} == {"min_keep"}
+
+
+def test_variables_mean_the_same_as_flags():
+    assert settings(
+        LLAMA_ARG_MODEL="m",
+        LLAMA_ARG_N_PARALLEL="2",
+        LLAMA_ARG_KV_UNIFIED="true",
+        LLAMA_ARG_UBATCH="64",
+        LLAMA_ARG_N_PREDICT="7",
+        LLAMA_ARG_ENDPOINT_SLOTS="0",
+        LLAMA_ARG_NO_CACHE_PROMPT="1",
+        LLAMA_ARG_TOP_K="3",
+        LLAMA_ARG_HOST="",
+        LLAMA_API_KEY="k",
+        LLAMA_CHAT_TEMPLATE_KWARGS='{"a":1}',
+    ) == settings(
+        '-m m -np 2 -kvu -ub 64 -n 7 --no-slots --no-cache-prompt --top-k 3 --api-key k --chat-template-kwargs {"a":1}'
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "environment"),
+    [
+        ("--port 1", {"LLAMA_ARG_PORT": "not even a number"}),
+        ("--cache-prompt", {"LLAMA_ARG_NO_CACHE_PROMPT": "1"}),
+        ("--api-key new", {"LLAMA_API_KEY": "old"}),
+        ("-m file.gguf", {"LLAMA_ARG_HF_REPO": "u/r", "LLAMA_ARG_HF_FILE": "f"}),
+        ("-hf u/r", {"LLAMA_ARG_MODEL": "file.gguf"}),
+        ("-ctk f16", {"LLAMA_ARG_CACHE_TYPE_K": "q8_0"}),
+    ],
+)
+def test_the_command_line_beats_the_environment(line, environment):
+    assert settings(line, **environment) == settings(line)
+
+
+def test_each_ignored_flag_gives_one_line_and_changes_nothing():
+    line = "-fa --jinja -ngl 99 --flash-attn on --mlock --no-mmap -cram -1 --no-webui"
+    parsed, notes = parse_flags(line.split(), {"LLAMA_ARG_THREADS_HTTP": "2"})
+    assert parsed == settings()
+    named = [re.match(r"ignoring (\S+): \w", note)[1] for note in notes]
+    assert " ".join(named) == "LLAMA_ARG_THREADS_HTTP --flash-attn --jinja -ngl --mlock --no-mmap -cram --no-webui"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--lora a.gguf",
+        "--grammar x",
+        "--rope-scale 2",
+        "-ctk q8_0",
+        "--context-shift",
+        "--mmproj p.gguf",
+        "--cache-reuse 256",
+        "--ssl-key-file k.pem",
+        "--no-prefill-assistant",
+        "--control-vector-layer-range 1 2",
+    ],
+)
+def test_a_flag_that_would_change_results_is_refused_by_name(line):
+    with pytest.raises(StartupError, match=f"^{line.split()[0]}: Warmslot does not support"):
+        settings(line)
+
+
+@pytest.mark.parametrize("variable", ["CONTEXT_SHIFT", "CACHE_REUSE", "SSL_CERT_FILE", "NO_PREFILL_ASSISTANT"])
+def test_so_is_its_variable(variable):
+    with pytest.raises(StartupError, match=f"^LLAMA_ARG_{variable}: Warmslot does not support"):
+        settings(**{f"LLAMA_ARG_{variable}": "1"})
+
+
+def test_neutral_values_pass():
+    line = "-ctk f16 -ctv F16 --cache-reuse 0 --no-context-shift --rope-scale 1.0 --reasoning-budget -1"
+    assert parse_flags(line.split(), {"LLAMA_ARG_EMBEDDINGS": "false"}) == parse_flags([], {})
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--ctx 5", "unknown flag '--ctx'"),
+        ("--paralel 2", "did you mean --parallel"),
+        ("model.gguf", "a model is given with -m"),
+        ("-m", "-m: needs a value"),
+        ("--api-key --port 1", "--api-key: needs a value"),
+        ("--api-key ,", "--api-key: the value is empty"),
+        ("--host=", "--host: the value is empty"),
+        ("--no-slots=1", "--no-slots: takes no value"),
+        ("--port 70000", "--port: expected an integer from 0 to 65535"),
+        ("-c 4k", "-c: expected an integer, got '4k'"),
+        ("-np 0", "at least one slot"),
+        ("-sps nan", "-sps: expected a number from 0 to 1"),
+        ("--top-p 1.5", "--top-p: invalid top_p"),
+        ("--temp inf", "--temp: invalid temperature"),
+        ("--samplers top_k;best", "'best' is not one of"),
+        ("-l 5", "-l: expected a token id and a signed bias"),
+        ("--quantize q5_k", "expected q8_0 or q4_0"),
+        ("--chat-template-kwargs [1]", "expected a JSON object"),
+        ("--api-key-file /no/such/file", "cannot read '/no/such/file'"),
+        ("-hff f.gguf", "needs --hf-repo"),
+    ],
+)
+def test_a_bad_flag_is_named(line, message):
+    with pytest.raises(StartupError, match=re.escape(message)):
+        settings(line)
+
+
+def from_file(tmp_path, flag, data):
+    (tmp_path / "file").write_bytes(data)
+    return parse_flags([flag, str(tmp_path / "file")], {})[0]
+
+
+@pytest.mark.parametrize(
+    ("start", "newline", "end"), [("", "\n", ""), ("\ufeff", "\r\n", "\n"), ("\n \n", "\n", "\n\n")]
+)
+def test_files_read_the_same_however_they_were_saved(tmp_path, start, newline, end):
+    def saved(text):
+        return (start + text + end).replace("\n", newline).encode()
+
+    assert from_file(tmp_path, "--api-key-file", saved("one\n\n# old\ntwo")).api_keys == ("one", "two")
+    template = "{{ a }}\n\n{{ b }}"
+    assert from_file(tmp_path, "--chat-template-file", saved(template)).chat_template == template
+
+
+@pytest.mark.parametrize(
+    ("flag", "data", "message"),
+    [
+        ("--api-key-file", b"\xef\xbb\xbf\r\n# none yet\r\n", "holds no key"),
+        ("--api-key-file", "key".encode("utf-16"), "is not UTF-8"),
+        ("--chat-template-file", b"\n", "is empty"),
+    ],
+)
+def test_an_unusable_file_is_an_error(tmp_path, flag, data, message):
+    with pytest.raises(StartupError, match=message):
+        from_file(tmp_path, flag, data)
+
+
+def test_no_name_or_variable_is_in_the_table_twice():
+    counts = Counter(name for flag in FLAGS for name in (*flag.names, *flag.variables))
+    assert [name for name, count in counts.items() if count > 1] == []
+
+
+def test_help_and_docs_list_every_option():
+    for option in OPTIONS:
+        variables = ", ".join(f"`{variable}`" for variable in option.variables)
+        assert f"| `{option.usage}` | {describe(option)} | {variables} |" in DOC
+        assert option.usage in serve_help()
+
+
+def test_docs_put_the_other_flags_under_the_right_heading():
+    def listed(heading):
+        section = DOC.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+        return set(re.findall(r"`(-[a-z-][^` ]*)", section))
+
+    assert listed("Refused flags") - {"--chat-template-kwargs", "-c", "-np", "-m", "-hf"} == {
+        flag.long_name for flag in REFUSED
+    }
+    assert listed("Ignored flags") <= {name for flag in IGNORED for name in flag.names}
