@@ -1,0 +1,50 @@
+"""The pieces in which a reply arrives."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt
+    completion_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """A choice's last chunk, and no other, has a `finish_reason`. It has `usage` too, unless it was replaced."""
+
+    text: str = ""
+    tokens: tuple[int, ...] = ()
+    logprobs: tuple[float, ...] = ()  # one for each of `tokens`, if asked for
+    top_logprobs: tuple[dict[int, float], ...] = ()  # for each of `tokens`, the likeliest ones by id
+    index: int = 0  # of the choice, when `n` is above 1
+    finish_reason: Literal["stop", "length", "replaced"] | None = None
+    usage: Usage | None = None
+
+
+def read_chunk(event: dict[str, Any]) -> Chunk:
+    """From one event of a streamed chat or text completion."""
+    (choice,) = event["choices"]
+    entries = choice["logprobs"]["content"] if choice["logprobs"] else ()
+    return Chunk(
+        text=choice.get("text") or choice.get("delta", {}).get("content") or "",
+        tokens=tuple(choice.get("tokens", ())),
+        logprobs=tuple(entry["logprob"] for entry in entries),
+        top_logprobs=tuple(_alternatives(entry) for entry in entries),
+        index=choice["index"],
+        finish_reason=choice["finish_reason"],
+        usage=_usage(event["timings"]) if choice["finish_reason"] else None,
+    )
+
+
+def _usage(timings: dict[str, Any]) -> Usage:
+    cached = timings["cache_n"]
+    return Usage(
+        prompt_tokens=cached + timings["prompt_n"], cached_tokens=cached, completion_tokens=timings["predicted_n"]
+    )
+
+
+def _alternatives(entry: dict[str, Any]) -> dict[int, float]:
+    return {top["id"]: top["logprob"] for top in entry.get("top_logprobs") or entry.get("top_probs", ())}

@@ -1,0 +1,179 @@
+"""`start`, `connect` and the client that they give."""
+
+import asyncio
+import copy
+import json
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Hashable, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, Self
+
+import aiohttp
+
+from warmslot.client.child import ChildServer
+from warmslot.client.chunks import Chunk, read_chunk
+from warmslot.client.generation import Generation, Transfer
+from warmslot.errors import GenerationError, InvalidRequestError, WarmslotError
+from warmslot.flags.parsing import parse_flags
+
+Prompt = str | Sequence[int] | Sequence[dict[str, Any]]
+
+_CONNECT_TIMEOUT_S = 30
+_LOADING_POLL_S = 0.1
+
+
+class Client:
+    """Made by `start` or `connect`. It belongs to the event loop that made it."""
+
+    def __init__(self, url: str, api_key: str | None, child: ChildServer | None = None) -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self._child = child
+        self._transfers: dict[Transfer, Hashable] = {}  # those under way, with their conversations
+        self._session = aiohttp.ClientSession(
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S),
+        )
+
+    def generate(
+        self, prompt: Prompt, *, conversation: Hashable = None, logprobs: int = 0, **options: Any
+    ) -> Generation:
+        """Starts a reply to text, token ids or chat messages. `options` are the request's other fields.
+
+        An unfinished reply in the same `conversation` is cancelled, and ends with finish_reason "replaced".
+        """
+        if self._session.closed:
+            raise GenerationError("the client is closed")
+        is_chat = isinstance(prompt, list | tuple) and any(isinstance(part, dict) for part in prompt[:1])
+        fields = {"messages" if is_chat else "prompt": prompt, "stream": True, "return_tokens": True}
+        body = copy.deepcopy({"n_probs": int(logprobs)} | options | fields)  # the caller may go on to edit its messages
+        replaced = [old for old, its in self._transfers.items() if conversation is not None and its == conversation]
+        for old in replaced:
+            old.interrupt(Chunk(finish_reason="replaced"))
+        transfer = Transfer(partial(self._complete, body, [old.task for old in replaced]))
+        self._transfers[transfer] = conversation
+        transfer.task.add_done_callback(lambda _: self._transfers.pop(transfer))
+        return Generation(transfer)
+
+    async def close(self) -> None:
+        """Stops this client's generations, and the server if `start` made it."""
+        for transfer in self._transfers:
+            transfer.interrupt(GenerationError("the client was closed"))
+        try:
+            await self._session.close()
+        finally:
+            if self._child:
+                await self._child.stop()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _complete(
+        self, body: dict[str, Any], replaced: list[asyncio.Task[None]], deliver: Callable[[Chunk], None]
+    ) -> None:
+        if replaced:
+            await asyncio.wait(replaced)  # so that the server hears of the cancellation first
+        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        async with self._request("POST", path, body) as response:
+            async for event in _events(response):
+                if "error" in event:
+                    raise _error(event["error"])
+                if event["choices"] and ((chunk := read_chunk(event)).text or chunk.tokens or chunk.finish_reason):
+                    deliver(chunk)
+
+    @asynccontextmanager
+    async def _request(self, method: str, path: str, body: object = None) -> AsyncIterator[aiohttp.ClientResponse]:
+        try:
+            async with self._session.request(method, self.url + path, json=body) as response:
+                if not response.ok:
+                    raise await _refusal(response)
+                yield response
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise GenerationError(f"no answer from {self.url}: {error}") from error
+
+    async def _wait_until_ready(self) -> None:
+        try:
+            while await self._health() == 503:  # noqa: ASYNC110
+                await asyncio.sleep(_LOADING_POLL_S)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise WarmslotError(f"cannot reach {self.url}: {error}") from error
+        async with self._request("GET", "/props"):  # unlike /health, it checks the key
+            pass
+
+    async def _health(self) -> int:
+        async with self._session.get(f"{self.url}/health") as response:
+            return response.status
+
+
+async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
+    """Not by aiohttp's lines, whose length is limited."""
+    unread = b""
+    async for data in response.content.iter_any():
+        *lines, unread = (unread + data).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data: {"):
+                yield json.loads(line.removeprefix(b"data:"))
+
+
+async def _refusal(response: aiohttp.ClientResponse) -> WarmslotError:
+    try:
+        return _error(json.loads(await response.read())["error"])
+    except (ValueError, KeyError, TypeError):  # from a proxy, perhaps
+        return _error({"code": response.status, "message": f"{response.url} answered {response.status}"})
+
+
+def _error(error: dict[str, Any]) -> WarmslotError:
+    is_requests_fault = error["code"] < 500 and error["code"] != 429
+    return (InvalidRequestError if is_requests_fault else GenerationError)(error["message"])
+
+
+class Opening:
+    """Gives a `Client`, to `await` or to `async with`."""
+
+    def __init__(self, open_client: Callable[[], Awaitable[Client]]) -> None:
+        self._open = open_client
+
+    def __await__(self) -> Generator[Any, None, Client]:
+        return self._open().__await__()
+
+    async def __aenter__(self) -> Client:
+        self._client = await self._open()
+        return self._client
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._client.close()
+
+
+def connect(url: str = "http://127.0.0.1:8080", *, api_key: str | None = None) -> Opening:
+    """Attaches to a running server, waiting while it loads its model."""
+
+    async def attach() -> Client:
+        client = Client(url, api_key)
+        try:
+            await client._wait_until_ready()
+        except BaseException:
+            await client.close()
+            raise
+        return client
+
+    return Opening(attach)
+
+
+def start(model: str | os.PathLike[str] | None = None, *flags: str | int | float | os.PathLike[str]) -> Opening:
+    """Starts a server on a free loopback port, with `warmslot serve`'s flags. Raises StartupError."""
+    arguments = [str(word) for word in (flags if model is None else ("--model", model, *flags))]
+
+    async def launch() -> Client:
+        settings, _ = parse_flags(arguments, os.environ)
+        child = ChildServer(arguments)
+        try:
+            return Client(await child.url(), next(iter(settings.api_keys), None), child)
+        except BaseException:
+            await child.stop()
+            raise
+
+    return Opening(launch)
