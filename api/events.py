@@ -28,6 +28,9 @@ class Event(NamedTuple):
         """Whether this is the choice's first event that is more than progress."""
         return self.choice.decoded_tokens == 1 or (not self.tokens and self.finish is not None)
 
+    def emptied(self) -> "Event":
+        return Event(self.choice, "", (), self.finish)
+
 
 class Choice:
     """One job's reply so far."""

@@ -56,6 +56,7 @@ class GenerationFields(SamplingFields, kw_only=True):
     cache_prompt: bool | None = None
     n_probs: TopCount | None = None
     post_sampling_probs: bool | None = None
+    return_tokens: bool | None = None
     return_progress: bool | None = None
     timings_per_token: bool | None = None
     echo: bool | None = None

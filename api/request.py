@@ -30,6 +30,7 @@ class GenerationRequest:
     cache_prompt: bool
     slot_id: int | None
     stream: bool
+    returns_tokens: bool
     reports_progress: bool
     timings_per_token: bool
 

@@ -55,6 +55,7 @@ class Service:
             cache_prompt=_first_given(fields.cache_prompt, default=self.settings.cache_prompt),
             slot_id=None if slot_id < 0 else slot_id % self.capacity.sequences,
             stream=bool(fields.stream),
+            returns_tokens=bool(fields.return_tokens),
             reports_progress=bool(fields.return_progress),
             timings_per_token=bool(fields.timings_per_token),
         )

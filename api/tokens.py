@@ -30,7 +30,7 @@ async def detokenize(service: Service, exchange: Exchange) -> None:
 
 
 def _tokens(service: Service, body: _TokenizeBody) -> object:
-    parts = [body.content] if isinstance(body.content, str) else body.content or []
+    parts: list[int | str] = [body.content] if isinstance(body.content, str) else body.content or []
     if (chars := sum(len(part) for part in parts if isinstance(part, str))) > MAX_TOKENIZE_CHARS:
         raise InvalidRequestError(f"invalid content: it has {chars} characters; the limit is {MAX_TOKENIZE_CHARS}")
     tokens = service.encoder.mixed(

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from warmslot.api.dialects.openai import FINISH_REASONS, OpenAIReply
+from warmslot.api.dialects.openai import OpenAIReply
 from warmslot.api.events import Event
 from warmslot.api.exchange import Exchange
 from warmslot.api.fields import GenerationFields, TopCount
@@ -78,41 +78,18 @@ class ChatReply(OpenAIReply):
         super().__init__(service, body, [Prompt(service.encoder.chat(chat.prompt), chat.prefill if body.echo else "")])
 
     def chunks(self, event: Event) -> bytes:
-        choice = event.choice
-        data = b""
-        if self.reports_progress(event):
-            data += self.chunk(_opening(choice.index), prompt_progress=choice.progress())
-        elif event.ends_prompt:
-            data += self.chunk(_opening(choice.index))
-        logprobs = self._logprobs(event)
-        if event.text or logprobs:
-            data += self.chunk(_delta(choice.index, {"content": event.text}, logprobs), self.token_timings(event))
+        data = self.adding_chunk(event, {"delta": {"content": event.text}})
+        if event.ends_prompt or self.reports_progress(event):
+            data = self.opening_chunk(event, {"delta": {"role": "assistant", "content": None}}) + data
         if event.finish:
-            data += self.chunk(_delta(choice.index, {}, None, FINISH_REASONS[event.finish]), choice.timings())
+            data += self.closing_chunk(event, {"delta": {}})
         return data
 
-    def whole_choice(self, result: Event) -> dict[str, Any]:
-        return {
-            "index": result.choice.index,
-            "message": {"role": "assistant", "content": result.text},
-            "logprobs": self._logprobs(result),
-            "finish_reason": FINISH_REASONS[result.finish],
-        }
+    def whole_text(self, text: str) -> dict[str, Any]:
+        return {"message": {"role": "assistant", "content": text}}
 
-    def _logprobs(self, event: Event) -> dict[str, Any] | None:
-        if self.request.top_logprobs is None or not event.tokens:
-            return None
+    def logprobs(self, event: Event) -> dict[str, Any]:
         return {"content": self.probabilities(event.tokens)}
-
-
-def _opening(index: int) -> dict[str, Any]:
-    return _delta(index, {"role": "assistant", "content": None})
-
-
-def _delta(
-    index: int, delta: dict[str, Any], logprobs: dict[str, Any] | None = None, finish_reason: str | None = None
-) -> dict[str, Any]:
-    return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}
 
 
 async def chat_completions(service: Service, exchange: Exchange) -> None:

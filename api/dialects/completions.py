@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from warmslot.api.dialects.openai import FINISH_REASONS, OpenAIReply
+from warmslot.api.dialects.openai import OpenAIReply
 from warmslot.api.events import Event
 from warmslot.api.exchange import Exchange
 from warmslot.api.fields import GenerationFields, TopCount
@@ -41,28 +41,19 @@ class CompletionsReply(OpenAIReply):
         self._unfinished = len(prompts) * self.request.choices_per_prompt
 
     def chunks(self, event: Event) -> bytes:
-        choice = event.choice
-        data = b""
+        data = self.adding_chunk(event, {"text": event.text})
         if self.reports_progress(event):
-            data += self.chunk(self.whole_choice(Event(choice, "", (), None)), prompt_progress=choice.progress())
-        if event.text or (event.tokens and self.request.top_logprobs is not None):
-            added = event._replace(finish=None) if event.finish else event
-            data += self.chunk(self.whole_choice(added), self.token_timings(event))
+            data = self.opening_chunk(event, {"text": ""}) + data
         if event.finish:
             self._unfinished -= 1
             usage = {} if self._unfinished or self.includes_usage else {"usage": self.usage()}
-            data += self.chunk(self.whole_choice(Event(choice, "", (), event.finish)), choice.timings(), **usage)
+            data += self.closing_chunk(event, {"text": ""}, **usage)
         return data
 
-    def whole_choice(self, result: Event) -> dict[str, Any]:
-        return {
-            "index": result.choice.index,
-            "text": result.text,
-            "logprobs": self._logprobs(result) if result.tokens and self.request.top_logprobs is not None else None,
-            "finish_reason": FINISH_REASONS[result.finish],
-        }
+    def whole_text(self, text: str) -> dict[str, Any]:
+        return {"text": text}
 
-    def _logprobs(self, event: Event) -> dict[str, Any]:
+    def logprobs(self, event: Event) -> dict[str, Any]:
         """llama-server's `content`, beside OpenAI's four lists."""
         entries = self.probabilities(event.tokens)
         return {

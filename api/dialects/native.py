@@ -17,7 +17,6 @@ _STOP_TYPES = {"eos": "eos", "word": "word"}
 
 class NativeBody(GenerationFields, kw_only=True):
     prompt: Prompts
-    return_tokens: bool | None = None
     response_fields: Annotated[list[Annotated[str, Meta(max_length=128)]], Meta(max_length=128)] | None = None
 
 
@@ -27,7 +26,6 @@ class NativeReply(Reply):
         prompts = [Prompt(service.encoder.prompt(prompt)) for prompt in split_prompts(body.prompt)]
         super().__init__(service, body, prompts)
         self._prompt_texts = [service.model.tokenizer.decode(prompt.tokens) for prompt in prompts]
-        self._returns_tokens = body.return_tokens
         self._response_fields = body.response_fields
         self._with_new_line: set[int] = set()
 
@@ -37,11 +35,11 @@ class NativeReply(Reply):
             self._with_new_line.add(choice.index)
         data = b""
         if self.reports_progress(event):
-            data += sse(self._partial(Event(choice, "", (), None)) | {"prompt_progress": choice.progress()})
+            data += sse(self._partial(event.emptied()) | {"prompt_progress": choice.progress()})
         if event.tokens:
             data += sse(self._partial(event))
         if event.finish:
-            data += sse(self._final(Event(choice, "", (), event.finish), choice.index in self._with_new_line))
+            data += sse(self._final(event.emptied(), choice.index in self._with_new_line))
         return data
 
     def whole(self, results: list[Event]) -> object:
@@ -86,7 +84,7 @@ class NativeReply(Reply):
             "tokens_cached": len(choice.job.prompt) + max(choice.decoded_tokens - 1, 0),
             "timings": choice.timings(),
         }
-        if not self._returns_tokens:
+        if not request.returns_tokens:
             final["tokens"] = []
         return _selected(final, self._response_fields) if self._response_fields else final
 

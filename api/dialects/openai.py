@@ -12,16 +12,19 @@ from warmslot.api.generation import Reply
 from warmslot.api.request import Prompt
 from warmslot.api.service import Service
 
-FINISH_REASONS = {None: None, "eos": "stop", "word": "stop", "limit": "length", "context": "length", "halted": "length"}
+_FINISH_REASONS = {None: None, "eos": "stop", "word": "stop"}
 
 
 class OpenAIReply(Reply):
+    """A choice streams as chunks that open it, chunks that add to it, and an empty one with its `finish_reason`."""
+
     whole_object: str
     chunk_object: str
 
     def __init__(self, service: Service, body: GenerationFields, prompts: list[Prompt]) -> None:
         super().__init__(service, body, prompts)
         self.includes_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._shows_every_token = self.request.returns_tokens or self.request.top_logprobs is not None
         self._envelope = {
             "id": f"chatcmpl-{secrets.token_hex(16)}",
             "object": self.chunk_object if body.stream else self.whole_object,
@@ -31,21 +34,46 @@ class OpenAIReply(Reply):
         }
 
     @abstractmethod
-    def whole_choice(self, result: Event) -> dict[str, Any]: ...
+    def logprobs(self, event: Event) -> dict[str, Any]: ...
 
-    def chunk(self, choice: dict[str, Any], timings: dict[str, Any] | None = None, **extra: Any) -> bytes:
-        if timings:
-            extra["timings"] = timings
-        return sse({"choices": (choice,), **self._envelope, **extra})
-
-    def token_timings(self, event: Event) -> dict[str, Any] | None:
-        return event.choice.timings() if self.request.timings_per_token else None
+    @abstractmethod
+    def whole_text(self, text: str) -> dict[str, Any]:
+        """The fields of an unstreamed choice that hold its text."""
 
     def whole(self, results: list[Event]) -> object:
-        return self._with_totals([self.whole_choice(result) for result in results])
+        choices = [self._choice(result, self.whole_text(result.text), result.finish) for result in results]
+        return self._with_totals(choices)
 
     def ending(self) -> bytes:
         return (sse(self._with_totals([])) if self.includes_usage else b"") + b"data: [DONE]\n\n"
 
+    def opening_chunk(self, event: Event, text_fields: dict[str, Any]) -> bytes:
+        extra = {"prompt_progress": event.choice.progress()} if self.reports_progress(event) else {}
+        return self._chunk(self._choice(event.emptied(), text_fields, None), extra)
+
+    def adding_chunk(self, event: Event, text_fields: dict[str, Any]) -> bytes:
+        if not (event.text or (event.tokens and self._shows_every_token)):
+            return b""
+        extra = {"timings": event.choice.timings()} if self.request.timings_per_token else {}
+        return self._chunk(self._choice(event, text_fields, None), extra)
+
+    def closing_chunk(self, event: Event, text_fields: dict[str, Any], **extra: Any) -> bytes:
+        choice = self._choice(event.emptied(), text_fields, event.finish)
+        return self._chunk(choice, extra | {"timings": event.choice.timings()})
+
+    def _choice(self, event: Event, text_fields: dict[str, Any], finish: str | None) -> dict[str, Any]:
+        choice = {
+            "index": event.choice.index,
+            **text_fields,
+            "logprobs": self.logprobs(event) if event.tokens and self.request.top_logprobs is not None else None,
+            "finish_reason": _FINISH_REASONS.get(finish, "length"),
+        }
+        if self.request.returns_tokens:
+            choice["tokens"] = [sampled.token for sampled in event.tokens]
+        return choice
+
+    def _chunk(self, choice: dict[str, Any], extra: dict[str, Any]) -> bytes:
+        return sse({**self._envelope, "choices": (choice,), **extra})
+
     def _with_totals(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
-        return {"choices": choices, **self._envelope, "usage": self.usage(), "timings": self.choices[0].timings()}
+        return {**self._envelope, "choices": choices, "usage": self.usage(), "timings": self.choices[0].timings()}
