@@ -17,7 +17,9 @@ def _folder() -> Path:
     digest = hashlib.sha256()
     for source in sorted([*here.glob("*.py"), *here.parent.glob("*.py")]):
         digest.update(source.read_bytes())
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "warmslot/kernels" / digest.hexdigest()[:16]
+    return (
+        Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "warmslot/kernels" / digest.hexdigest()[:16]
+    )
 
 
 @contextmanager

@@ -53,9 +53,9 @@ class Engine:
         found = common_prefix_length(region.tokens, job.prompt)
         self._close(tenancy, lease, min(keep_tokens, found, len(job.prompt) - 1))
         tenancy.is_open = True
-        self._idle.remove(region)
         context_tokens = self._capacity.context_tokens
         self._runs[job.id] = Run(job, lease.slot_id, region, self._vocab_size, context_tokens, time.perf_counter())
+        self._idle.remove(region)
         return len(region.tokens)
 
     def end(self, lease: Lease, keep_tokens: int) -> list[int]:

@@ -1,0 +1,112 @@
+"""Kernels that read panels: the matrix product, and the embedding look-up that may share its weights."""
+
+from functools import cache
+from typing import Any
+
+from numba import types
+from numba.extending import overload
+
+from warmslot.kernels.cpu.emit import F32, I16, I32, LANES, Emitter, Value
+from warmslot.kernels.cpu.isa import ISA
+from warmslot.kernels.cpu.panels import PANEL_ROWS, SCALES_BYTES
+from warmslot.kernels.cpu.simd import MEMORY, at, operation
+from warmslot.kernels.cpu.stage import Bytes, Floats, Ints, Kernel, Longs
+from warmslot.kernels.cpu.tiles import PANEL_VECTORS, float_tile, quantised_tile
+from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, WeightType
+
+FLOAT_TILE_ROWS = {"avx512-vnni": 8, "avx2": 3, "portable": 1}[ISA]
+QUANTISED_TILE_ROWS = {"avx512-vnni": 4, "avx2": 2, "portable": 1}[ISA]
+PREFETCH_BYTES = 4096
+
+
+def _product(kind: str, *arguments: Any) -> None:
+    """The tile for a weight type that is known at compile time."""
+
+
+@overload(_product, prefer_literal=True, jit_options={"forceinline": True})
+def _choose_product(kind, *arguments):  # type: ignore[no-untyped-def]
+    name = kind.literal_value
+    if name in QUANTISED:
+        tile = quantised_tile(name, QUANTISED_TILE_ROWS)
+    else:
+        tile = float_tile(name, FLOAT_TILE_ROWS, PANEL_VECTORS)
+    return lambda kind, *arguments: tile(*arguments)
+
+
+@cache
+def matmul_kernel(kind: WeightType) -> Kernel:
+    """Work units are panels. `x` is the output of `quantise` for the quantised types, and float32 otherwise."""
+    tile_rows = QUANTISED_TILE_ROWS if kind in QUANTISED else FLOAT_TILE_ROWS
+    term_columns = BLOCK if kind in QUANTISED else 1
+    term_bytes = PANEL_ROWS * BLOCK_BYTES[kind] * term_columns // BLOCK
+
+    def matmul(
+        first: int,
+        last: int,
+        thread: int,
+        weights: Bytes,
+        columns: int,
+        x: Bytes,
+        x_stride: int,
+        row_count: Longs,
+        out: Floats,
+        out_stride: int,
+        residual: int,
+    ) -> None:
+        rows, terms = row_count[0], columns // term_columns
+        panel_bytes = terms * term_bytes
+        tiles = (rows + tile_rows - 1) // tile_rows
+        # One tile streams a panel from memory. Several take turns to fetch the next, so that none of them stalls.
+        lead = PREFETCH_BYTES if tiles == 1 else panel_bytes
+        step = (term_bytes + tiles - 1) // tiles
+        for panel in range(first, last):
+            packed = at(weights, panel * panel_bytes)
+            for index in range(tiles):
+                row = index * tile_rows
+                target = at(out, row * out_stride + panel * PANEL_ROWS)
+                ahead = at(packed, lead + index * step * terms)
+                count, inputs = min(tile_rows, rows - row), at(x, row * x_stride)
+                _product(
+                    kind, count, inputs, x_stride, packed, term_bytes, terms, target, out_stride, residual, ahead, step
+                )
+
+    return Kernel(matmul)
+
+
+@operation(types.float32, MEMORY, types.boolean)
+def _read_half(e: Emitter, pointer: Value, is_brain_float: Value) -> Value:
+    shorts = e.splat(e.load(I16, pointer), LANES)
+    return e.b.extract_element(e.b.select(is_brain_float, e.widen("bf16", shorts), e.widen("f16", shorts)), I32(0))
+
+
+@operation(types.float32, MEMORY)
+def _read_float(e: Emitter, pointer: Value) -> Value:
+    return e.load(F32, pointer)
+
+
+@cache
+def embed_kernel(kind: WeightType) -> Kernel:
+    """Work units are rows."""
+    block_bytes = PANEL_ROWS * BLOCK_BYTES[kind]
+    is_q8, is_q4, is_f32, is_bf16 = (kind == name for name in ("q8_0", "q4_0", "f32", "bf16"))
+
+    def embed(
+        first: int, last: int, thread: int, table: Bytes, blocks: int, tokens: Ints, out: Floats, out_stride: int
+    ) -> None:
+        for row in range(first, last):
+            panel, lane = tokens[row] // PANEL_ROWS, tokens[row] % PANEL_ROWS
+            for index in range(blocks):
+                block = at(table, (panel * blocks + index) * block_bytes)
+                target = at(out, row * out_stride + index * BLOCK)
+                for column in range(BLOCK):
+                    if is_q8 or is_q4:
+                        stored = column if is_q8 else column % 16
+                        byte = int(block[SCALES_BYTES + (stored // 4 * PANEL_ROWS + lane) * 4 + stored % 4])
+                        value = byte - 128 if is_q8 else (byte >> (column // 16 * 4) & 15) - 8
+                        target[column] = _read_half(at(block, 2 * lane), False) * value
+                    elif is_f32:
+                        target[column] = _read_float(at(block, 4 * (column * PANEL_ROWS + lane)))
+                    else:
+                        target[column] = _read_half(at(block, 2 * (column * PANEL_ROWS + lane)), is_bf16)
+
+    return Kernel(embed)

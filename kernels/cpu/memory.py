@@ -1,0 +1,20 @@
+"""Large allocations."""
+
+import mmap
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def reserve_bytes(count: int) -> NDArray[np.uint8]:
+    """Zeroed and page-aligned. It takes memory only where it is touched, in huge pages where the system has them."""
+    mapping = mmap.mmap(-1, max(1, count), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if hasattr(mmap, "MADV_HUGEPAGE") and count >= 4 << 20:
+        with suppress(OSError):  # a kernel built without them
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapping, np.uint8)
+
+
+def reserve_floats(rows: int, columns: int) -> NDArray[np.float32]:
+    return reserve_bytes(rows * columns * 4).view(np.float32).reshape(rows, columns)

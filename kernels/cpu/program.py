@@ -1,0 +1,44 @@
+"""The CPU backend."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from warmslot.kernels.cpu.lowering import Lowering, pack_weights
+from warmslot.kernels.cpu.workers import Workers
+from warmslot.kernels.draws import Drawn
+from warmslot.kernels.interface import Capacity, KvShape, Segment
+from warmslot.kernels.ops import Buffer, Op
+
+
+class CpuProgram:
+    def __init__(
+        self, ops: Sequence[Op], kv: KvShape, capacity: Capacity, threads: int, show_progress: bool = False
+    ) -> None:
+        self._lowering = lowering = Lowering(pack_weights(ops, show_progress), kv, capacity, threads)
+        for op in ops:
+            lowering.add(op)
+        kernels = {stage.kernel: None for phase in lowering.phases for stage in phase.stages}
+        for kernel in tqdm(kernels, "Compiling kernels", disable=not show_progress, delay=1, unit="kernel"):
+            _ = kernel.compiled
+        self._workers = Workers(lowering.phases, lowering.inputs.counts, threads)
+
+    def run(self, batch: Sequence[Segment]) -> list[Drawn]:
+        sampler = self._lowering.sampler
+        draws = [segment.draw for segment in batch if segment.draw]
+        self._lowering.inputs.load(batch)
+        if sampler:
+            sampler.load(draws)
+        self._workers.run()
+        return sampler.results(len(draws)) if sampler else []
+
+    def read(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:
+        return self._lowering.array(buffer)[:rows, : buffer.width].copy()
+
+    def write(self, buffer: Buffer, values: NDArray[np.float32]) -> None:
+        self._lowering.array(buffer)[: len(values), : buffer.width] = values
+
+    def close(self) -> None:
+        self._workers.close()

@@ -1,0 +1,127 @@
+"""Kernels that work on one row of activations at a time. Their work units are rows."""
+
+import math
+
+import numpy as np
+
+from warmslot.kernels.cpu.emit import LANES
+from warmslot.kernels.cpu.simd import (
+    at,
+    exp,
+    fma,
+    helper,
+    is_given,
+    load,
+    scatter_halves,
+    splat,
+    store,
+    store_first,
+    store_halves,
+    sum_lanes,
+)
+from warmslot.kernels.cpu.stage import Floats, Halves, Ints, Kernel
+from warmslot.kernels.interface import PAGE_TOKENS
+
+
+@helper
+def _normalise(x: Floats, weight: Floats, width: int, eps: float, out: Floats) -> None:
+    squares = splat(0)
+    for i in range(0, width, LANES):
+        squares = fma(load(x, i), load(x, i), squares)
+    scale = splat(1 / math.sqrt(sum_lanes(squares) / width + eps))
+    for i in range(0, width, LANES):
+        store(out, i, load(x, i) * scale * load(weight, i))
+
+
+@Kernel
+def rms_norm(
+    first: int, last: int, thread: int, x: Floats, weight: Floats, width: int, stride: int, eps: Floats, out: Floats
+) -> None:
+    for row in range(first, last):
+        _normalise(at(x, row * stride), weight, width, eps[0], at(out, row * stride))
+
+
+@Kernel
+def add_bias(first: int, last: int, thread: int, x: Floats, bias: Floats, width: int, stride: int) -> None:
+    for row in range(first, last):
+        for i in range(width):
+            x[row * stride + i] += bias[i]
+
+
+@Kernel
+def gate(first: int, last: int, thread: int, x: Floats, x_stride: int, width: int, out: Floats, stride: int) -> None:
+    for row in range(first, last):
+        for i in range(0, width, LANES):
+            opener, value = load(x, row * x_stride + i), load(x, row * x_stride + width + i)
+            store(out, row * stride + i, opener / (splat(1) + exp(splat(0) - opener)) * value)
+
+
+@Kernel
+def select_rows(first: int, last: int, thread: int, x: Floats, sources: Ints, stride: int, out: Floats) -> None:
+    for row in range(first, last):
+        for i in range(0, stride, LANES):
+            store(out, row * stride + i, load(x, sources[row] * stride + i))
+
+
+@Kernel
+def rope_angles(
+    first: int,
+    last: int,
+    thread: int,
+    positions: Ints,
+    frequencies: Floats,
+    pairs: int,
+    gain: Floats,
+    out: Floats,
+    stride: int,
+) -> None:
+    for row in range(first, last):
+        for i in range(pairs):
+            angle = np.float64(np.float32(positions[row]) * frequencies[i])  # rounded as models were trained
+            out[row * stride + i] = math.cos(angle) * gain[0]
+            out[row * stride + pairs + i] = math.sin(angle) * gain[0]
+
+
+@helper
+def _rotate(head: Floats, angles: Floats, pairs: int) -> None:
+    for i in range(0, pairs, LANES):
+        a, b, cos, sin = load(head, i), load(head, pairs + i), load(angles, i), load(angles, pairs + i)
+        store_first(head, i, a * cos - b * sin, pairs - i)
+        store_first(head, pairs + i, b * cos + a * sin, pairs - i)
+
+
+@Kernel
+def rope_store(
+    first: int,
+    last: int,
+    thread: int,
+    qkv: Floats,
+    qkv_stride: int,
+    angles: Floats,
+    angles_stride: int,
+    heads: int,
+    kv_heads: int,
+    head_size: int,
+    query_norm: Floats,
+    key_norm: Floats,
+    eps: Floats,
+    positions: Ints,
+    row_pages: Ints,
+    layer_kv: Halves,
+    page_stride: int,
+) -> None:
+    """In a page, each KV head has its keys as (head_size, tokens), then its values as (tokens, head_size)."""
+    for row in range(first, last):
+        for index in range(heads + kv_heads):
+            head = at(qkv, row * qkv_stride + index * head_size)
+            norm = query_norm if index < heads else key_norm
+            if is_given(norm):
+                _normalise(head, norm, head_size, eps[0], head)
+            _rotate(head, at(angles, row * angles_stride), head_size // 2)
+        token = positions[row] % PAGE_TOKENS
+        for index in range(kv_heads):
+            key = at(qkv, row * qkv_stride + (heads + index) * head_size)
+            keys = at(layer_kv, row_pages[row] * page_stride + index * 2 * PAGE_TOKENS * head_size)
+            for i in range(0, head_size, LANES):
+                scatter_halves(keys, i * PAGE_TOKENS + token, PAGE_TOKENS, load(key, i))
+                store_halves(keys, (PAGE_TOKENS + token) * head_size + i, load(key, kv_heads * head_size + i))

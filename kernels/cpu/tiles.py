@@ -1,0 +1,108 @@
+"""Small matrix products whose sums stay in registers.
+
+Each output adds its terms one after another, in its own lane. So the shape of the tile that it falls in, which
+varies with the batch and the CPU, cannot change its bits.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+
+from warmslot.kernels.cpu.emit import F32, FLOATS, I64, LANES, LINE_BYTES, Emitter, Value
+from warmslot.kernels.cpu.integer_dot import block_dots
+from warmslot.kernels.cpu.panels import PANEL_ROWS
+from warmslot.kernels.cpu.quantise import INPUT_BLOCK_BYTES, INPUT_SCALE_AT
+from warmslot.kernels.cpu.simd import MEMORY, operation
+from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, WeightType
+
+VECTOR_BYTES = LANES * 4
+PANEL_VECTORS = PANEL_ROWS // LANES
+
+Cell = tuple[int, int]  # (row, vector)
+AddTerm = Callable[[Emitter, list[Value], Value, Value, dict[Cell, Value]], dict[Cell, Value]]
+"""(emitter, the rows of A, the index of the term, its part of B, the sums) -> the new sums"""
+
+
+def float_tile(kind: WeightType, max_rows: int, vectors: int) -> Any:
+    """A term is a column of float32 A times a row of B."""
+    loaded_bytes = LANES * BLOCK_BYTES[kind] // BLOCK
+
+    def add_term(e: Emitter, a_rows: list[Value], k: Value, b: Value, sums: dict[Cell, Value]) -> dict[Cell, Value]:
+        right = [e.load_floats(kind, b, v * loaded_bytes) for v in range(vectors)]
+        left = [e.splat(e.load(F32, row, e.b.mul(k, I64(4)))) for row in a_rows]
+        return {(r, v): e.fma(left[r], right[v], total) for (r, v), total in sums.items()}
+
+    return _tile(add_term, max_rows, vectors, vectors * loaded_bytes)
+
+
+def quantised_tile(kind: WeightType, max_rows: int) -> Any:
+    """A term is a block of quantised A times a block of a panel: an exact integer sum, then the two scales."""
+
+    def add_term(e: Emitter, a_rows: list[Value], k: Value, b: Value, sums: dict[Cell, Value]) -> dict[Cell, Value]:
+        inputs = [e.at(row, e.b.mul(k, I64(INPUT_BLOCK_BYTES))) for row in a_rows]
+        dots = block_dots(e, kind, inputs, b)
+        right = [e.load_floats("f16", b, v * LANES * 2) for v in range(PANEL_VECTORS)]
+        left = [e.splat(e.load(F32, block, INPUT_SCALE_AT)) for block in inputs]
+        return {
+            (r, v): e.fma(e.b.sitofp(dots[r, v], FLOATS), e.b.fmul(left[r], right[v]), total)
+            for (r, v), total in sums.items()
+        }
+
+    return _tile(add_term, max_rows, PANEL_VECTORS, PANEL_ROWS * BLOCK_BYTES[kind])
+
+
+def _tile(add_term: AddTerm, max_rows: int, vectors: int, term_bytes: int) -> Any:
+    number = types.int64
+
+    @operation(types.none, number, MEMORY, number, MEMORY, number, number, MEMORY, number, number, MEMORY, number)
+    def tile(
+        e: Emitter,
+        rows: Value,
+        a: Value,
+        a_stride: Value,
+        b: Value,
+        b_stride: Value,
+        terms: Value,
+        out: Value,
+        out_stride: Value,
+        adds: Value,
+        ahead: Value,
+        ahead_step: Value,
+    ) -> None:
+        """out = a @ b, or out += if `adds`. Each term prefetches the next `ahead_step` bytes from `ahead` on."""
+
+        def emit_rows(count: int) -> None:
+            a_rows = [e.b.gep(a, [e.b.mul(a_stride, I64(r))]) for r in range(count)]
+            cells = [(r, v) for r in range(count) for v in range(vectors)]
+            sums = {cell: cgutils.alloca_once(e.b, FLOATS) for cell in cells}
+            for total in sums.values():
+                e.b.store(FLOATS(None), total)
+            with cgutils.for_range(e.b, terms) as loop:
+                _prefetch(e, e.at(ahead, e.b.mul(loop.index, ahead_step)), ahead_step, term_bytes)
+                term = e.b.gep(b, [e.b.mul(loop.index, b_stride)])
+                before = {cell: e.b.load(total) for cell, total in sums.items()}
+                for cell, value in add_term(e, a_rows, loop.index, term, before).items():
+                    e.b.store(value, sums[cell])
+            out_rows = [e.b.gep(out, [e.b.mul(out_stride, I64(r))]) for r in range(count)]
+            with e.b.if_then(e.b.icmp_signed("!=", adds, I64(0))):
+                for (r, v), total in sums.items():
+                    e.b.store(e.b.fadd(e.b.load(total), e.load(FLOATS, out_rows[r], v * VECTOR_BYTES)), total)
+            for (r, v), total in sums.items():
+                e.store(e.b.load(total), out_rows[r], v * VECTOR_BYTES)
+
+        for count in range(1, max_rows + 1):
+            with e.b.if_then(e.b.icmp_signed("==", rows, I64(count))):
+                emit_rows(count)
+
+    return tile
+
+
+def _prefetch(e: Emitter, pointer: Value, count: Value, most: int) -> None:
+    if most <= 2 * LINE_BYTES:  # a loop would cost more than a spare prefetch
+        for offset in range(0, most, LINE_BYTES):
+            e.prefetch(pointer, offset)
+        return
+    with cgutils.for_range_slice(e.b, I64(0), count, I64(LINE_BYTES)) as (offset, _):
+        e.prefetch(pointer, offset)

@@ -1,0 +1,137 @@
+"""The reference backend: each operation in a few lines of torch."""
+
+from collections.abc import Sequence
+from functools import singledispatchmethod
+
+import gguf
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from warmslot.kernels import ops
+from warmslot.kernels.draws import Drawn
+from warmslot.kernels.interface import PAGE_TOKENS, KvShape, Segment
+from warmslot.kernels.reference.sampling import sample
+from warmslot.kernels.weights import BLOCK, QUANTISED, Weight
+
+
+def dequantise(weight: Weight) -> torch.Tensor:
+    return torch.tensor(gguf.dequantize(weight.read(), gguf.GGMLQuantizationType[weight.type.upper()]))
+
+
+def round_to_int8_blocks(x: torch.Tensor) -> torch.Tensor:
+    """What a quantised matmul makes of its input."""
+    blocks = x.unflatten(-1, (-1, BLOCK))
+    largest = blocks.abs().amax(-1, keepdim=True)
+    inverse = torch.tensor(127.0) / largest.clamp(min=1e-30)
+    return ((blocks * inverse).round() * largest / 127).flatten(-2)
+
+
+def rms_norm(x: torch.Tensor, weight: ops.Vector | None, eps: float) -> torch.Tensor:
+    return x if weight is None else x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps) * torch.tensor(weight)
+
+
+def rotate(heads: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
+    (a, b), (cos, sin) = heads.chunk(2, -1), angles[:, None].chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+class ReferenceProgram:
+    def __init__(self, program: Sequence[ops.Op], kv: KvShape) -> None:
+        self._program, self._kv = program, kv
+        self._pages: dict[int, torch.Tensor] = {}
+        self._values: dict[ops.Buffer, torch.Tensor] = {}
+        self._batch: Sequence[Segment] = ()
+        self._drawn: list[Drawn] = []
+
+    def run(self, batch: Sequence[Segment]) -> list[Drawn]:
+        self._batch, self._drawn = batch, []
+        for op in self._program:
+            self._apply(op)
+        return self._drawn
+
+    def read(self, buffer: ops.Buffer, rows: int) -> NDArray[np.float32]:
+        return self._values[buffer][:rows].numpy().copy()
+
+    def write(self, buffer: ops.Buffer, values: NDArray[np.float32]) -> None:
+        self._values[buffer] = torch.tensor(values)
+
+    def close(self) -> None:
+        self._pages.clear()
+
+    def _rows(self) -> list[tuple[Segment, int]]:
+        return [(segment, segment.position + i) for segment in self._batch for i in range(len(segment.tokens))]
+
+    def _page(self, number: int) -> torch.Tensor:
+        shape = self._kv.layers, PAGE_TOKENS, 2, self._kv.kv_heads, self._kv.head_size
+        if number not in self._pages:
+            self._pages[number] = torch.zeros(shape, dtype=torch.float16)
+        return self._pages[number]
+
+    @singledispatchmethod
+    def _apply(self, op: ops.Op) -> None:
+        raise TypeError(f"no twin for {type(op).__name__}")
+
+    @_apply.register
+    def _embed(self, op: ops.Embed) -> None:
+        self._values[op.out] = dequantise(op.table)[[token for segment in self._batch for token in segment.tokens]]
+
+    @_apply.register
+    def _rms_norm(self, op: ops.RmsNorm) -> None:
+        self._values[op.out] = rms_norm(self._values[op.x], op.weight, op.eps)
+
+    @_apply.register
+    def _matmul(self, op: ops.Matmul) -> None:
+        x = self._values[op.x]
+        out = torch.cat(
+            [(round_to_int8_blocks(x) if w.type in QUANTISED else x) @ dequantise(w).T for w in op.weights], 1
+        )
+        if op.residual:
+            out += self._values[op.out]
+        self._values[op.out] = out if op.bias is None else out + torch.tensor(op.bias)
+
+    @_apply.register
+    def _gate(self, op: ops.Gate) -> None:
+        opener, value = self._values[op.x].chunk(2, 1)
+        self._values[op.out] = torch.nn.functional.silu(opener) * value
+
+    @_apply.register
+    def _rope_angles(self, op: ops.RopeAngles) -> None:
+        angles = torch.tensor([[float(position)] for _, position in self._rows()]) * torch.tensor(op.frequencies)
+        self._values[op.out] = torch.cat([angles.cos(), angles.sin()], 1) * op.gain
+
+    @_apply.register
+    def _rope_store(self, op: ops.RopeStore) -> None:
+        heads, angles = self._values[op.qkv].unflatten(1, (-1, self._kv.head_size)), self._values[op.angles]
+        queries, keys, values = heads.split([op.heads, self._kv.kv_heads, self._kv.kv_heads], 1)
+        queries[:] = rotate(rms_norm(queries, op.query_norm, op.eps), angles)
+        keys = rotate(rms_norm(keys, op.key_norm, op.eps), angles)
+        largest = torch.finfo(torch.float16).max
+        for entry, (segment, position) in zip(torch.stack([keys, values], 1), self._rows(), strict=True):
+            page = self._page(segment.pages[position // PAGE_TOKENS])
+            page[op.layer, position % PAGE_TOKENS] = entry.clamp(-largest, largest)
+
+    @_apply.register
+    def _attention(self, op: ops.Attention) -> None:
+        queries = self._values[op.qkv].unflatten(1, (-1, self._kv.head_size))[:, : op.heads]
+        out = []
+        for segment, own in zip(self._batch, queries.split([len(s.tokens) for s in self._batch]), strict=True):
+            end = segment.position + len(own)
+            entries = torch.cat([self._page(page)[op.layer] for page in segment.pages])[:end].float()
+            keys, values = entries.repeat_interleave(op.heads // self._kv.kv_heads, 2).unbind(1)
+            distance = torch.arange(segment.position, end)[:, None] - torch.arange(end)
+            scores = torch.einsum("qhd,khd->hqk", own, keys) / self._kv.head_size**0.5
+            scores.masked_fill_((distance < 0) | (distance >= (op.window or end)), -torch.inf)
+            out.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1))
+        self._values[op.out] = torch.cat(out)
+
+    @_apply.register
+    def _select_sampled(self, op: ops.SelectSampled) -> None:
+        ends = np.cumsum([len(segment.tokens) for segment in self._batch])
+        rows = [int(end) - 1 for end, segment in zip(ends, self._batch, strict=True) if segment.draw]
+        self._values[op.out] = self._values[op.x][rows]
+
+    @_apply.register
+    def _sample(self, op: ops.Sample) -> None:
+        draws = [segment.draw for segment in self._batch if segment.draw]
+        self._drawn = [sample(logits, draw) for logits, draw in zip(self._values[op.logits], draws, strict=True)]

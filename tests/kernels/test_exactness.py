@@ -1,0 +1,51 @@
+"""A token's logits depend on the tokens before it, and on nothing else."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from tests.kernels.parts import random_model
+from tests.logits import any_draw, logits_of
+from warmslot.kernels.cpu.program import CpuProgram
+from warmslot.kernels.interface import Capacity, Segment
+from warmslot.kernels.reference.program import ReferenceProgram
+from warmslot.models.architecture import build_ops, kv_shape
+
+LENGTH, SEQUENCES, PAGES_EACH = 600, 3, 10
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape"),
+    [
+        ("q8_0", {"heads": 9, "kv_heads": 3, "head_size": 64}),
+        ("q4_0", {"heads": 8, "kv_heads": 1, "window": 270}),
+        ("f16", {"heads": 2, "kv_heads": 2, "head_size": 80, "window": 5}),
+    ],
+)
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_logits_ignore_chunks_neighbours_pages_and_threads(kind, shape, threads):
+    rng, weights = np.random.default_rng(threads), random_model(kind, **shape)
+    *ops, sample = build_ops(weights)
+    draw, capacity = any_draw(8), Capacity(SEQUENCES * 300, SEQUENCES, LENGTH, SEQUENCES * PAGES_EACH)
+    with closing(CpuProgram(ops, kv_shape(weights.config), capacity, threads)) as program:
+        for _ in range(2):  # the second round finds the first one's KV in its pages
+            texts = rng.integers(weights.config.vocab_size, size=(SEQUENCES, LENGTH)).tolist()
+            expected = [logits_of(weights, text) for text in texts]
+            pages, done = rng.permutation(capacity.pages).reshape(SEQUENCES, -1).tolist(), [0] * SEQUENCES
+            while live := [i for i in rng.permutation(SEQUENCES) if done[i] < LENGTH]:
+                chunks = [texts[i][done[i] : done[i] + rng.choice([1, 1, 2, 7, 33, 64, 300])] for i in live]
+                program.run([Segment(chunk, done[i], pages[i], draw) for i, chunk in zip(live, chunks, strict=True)])
+                for i, chunk, logits in zip(live, chunks, program.read(sample.logits, len(live)), strict=True):
+                    done[i] += len(chunk)
+                    assert logits.tobytes() == expected[i][done[i] - 1].tobytes()
+
+
+def test_a_whole_model_matches_its_twin():
+    weights, tokens = random_model("f32", window=20), list(range(70))
+    ops = build_ops(weights)
+    reference = ReferenceProgram(ops, kv_shape(weights.config))
+    [drawn] = reference.run([Segment(tokens, 0, [3, 1], any_draw(weights.config.vocab_size))])
+    logits = logits_of(weights, tokens)[-1]
+    np.testing.assert_allclose(logits, reference.read(ops[-1].logits, 1)[0], atol=5e-3)
+    assert drawn.token == logits.argmax()

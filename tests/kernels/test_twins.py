@@ -1,0 +1,134 @@
+"""Each CPU kernel against its torch twin, on awkward sizes."""
+
+from contextlib import closing, contextmanager
+
+import numpy as np
+import pytest
+
+from tests.kernels.parts import TYPES, floats, random_weight
+from tests.logits import any_draw
+from warmslot.kernels import ops
+from warmslot.kernels.cpu.program import CpuProgram
+from warmslot.kernels.interface import Capacity, KvShape, Segment
+from warmslot.kernels.ops import Buffer
+from warmslot.kernels.reference.program import ReferenceProgram
+from warmslot.kernels.weights import Weight
+
+ANY_KV = KvShape(1, 1, 16)
+CAPACITY = Capacity(batch_tokens=700, sequences=4, context_tokens=1024, pages=40)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@contextmanager
+def twins(program, kv=ANY_KV):
+    with closing(CpuProgram(program, kv, CAPACITY, threads=3)) as cpu:
+
+        def compare(batch, inputs, out, tolerance=1e-5):
+            rows = sum(bool(s.draw) if out.sampled_only else len(s.tokens) for s in batch)
+            for backend in cpu, reference:
+                for buffer, values in inputs.items():
+                    backend.write(buffer, values)
+                backend.run(batch)
+            np.testing.assert_allclose(cpu.read(out, rows), reference.read(out, rows), rtol=tolerance, atol=tolerance)
+
+        reference = ReferenceProgram(program, kv)
+        yield compare
+
+
+def rows_of(count, position=0):
+    return [Segment([0] * count, position, range(16))]
+
+
+@pytest.mark.parametrize("kind", TYPES)
+def test_embed(rng, kind):
+    out = Buffer(96)
+    with twins([ops.Embed(random_weight(rng, kind, 77, 96), out)]) as compare:
+        compare([Segment(range(77), 0, [0, 1])], {}, out, tolerance=0)
+
+
+@pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.parametrize(("rows", "columns"), [(1, 32), (77, 96), (320, 1056)])
+def test_matmul(rng, kind, rows, columns):
+    x, out = Buffer(columns), Buffer(rows)
+    with twins([ops.Matmul(x, (random_weight(rng, kind, rows, columns),), out)]) as compare:
+        for tokens in [*range(1, 14), 37]:
+            compare(rows_of(tokens), {x: floats(rng, tokens, columns)}, out)
+
+
+@pytest.mark.parametrize("residual", [False, True])
+def test_matmul_of_mixed_types_with_a_bias(rng, residual):
+    x, out = Buffer(64), Buffer(16 + 48 + 16 + 40)
+    kinds = [("q8_0", 16), ("q8_0", 48), ("f16", 16), ("q4_0", 40)]
+    weights = tuple(random_weight(rng, kind, rows, 64) for kind, rows in kinds)
+    with twins([ops.Matmul(x, weights, out, floats(rng, out.width), residual)]) as compare:
+        compare(rows_of(7), {x: floats(rng, 7, 64), out: floats(rng, 7, out.width)}, out)
+
+
+@pytest.mark.parametrize(("kind", "byte"), [("q8_0", 0x80), ("q8_0", 0x7F), ("q4_0", 0xFF), ("q4_0", 0x00)])
+def test_extreme_quantised_products_do_not_saturate(kind, byte):
+    data = np.full((32, 34 if kind == "q8_0" else 18), byte, np.uint8)
+    data[:, :2] = np.array([1], np.float16).view(np.uint8)
+    x, out = Buffer(32), Buffer(32)
+    with twins([ops.Matmul(x, (Weight(kind, 32, 32, lambda: data),), out)]) as compare:
+        compare(rows_of(3), {x: np.repeat(np.float32([[1], [-1], [0]]), 32, 1)}, out)
+
+
+def test_rms_norm(rng):
+    x, out = Buffer(96), Buffer(96)
+    with twins([ops.RmsNorm(x, floats(rng, 96), 1e-5, out)]) as compare:
+        compare(rows_of(4), {x: floats(rng, 4, 96) * np.float32([[0], [1e-3], [1], [1e4]])}, out)
+
+
+def test_gate(rng):
+    x, out = Buffer(192), Buffer(96)
+    with twins([ops.Gate(x, out)]) as compare:
+        compare(rows_of(4), {x: floats(rng, 4, 192) * np.float32([[0], [1], [10], [200]])}, out)
+
+
+def test_rope_angles(rng):
+    out = Buffer(48)
+    with twins([ops.RopeAngles(rng.random(24, np.float32), 1.2, out)]) as compare:
+        compare(rows_of(5) + rows_of(1, 1000), {}, out)
+
+
+def test_select_sampled(rng):
+    x, out, draw = Buffer(96), Buffer(96, sampled_only=True), any_draw(8)
+    batch = [Segment([0] * 3, 0, [0], draw), Segment([0] * 2, 0, [1]), Segment([0], 0, [2], draw)]
+    with twins([ops.SelectSampled(x, out)]) as compare:
+        compare(batch, {x: floats(rng, 6, 96)}, out, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "window", "normed"),
+    [(9, 3, 64, 0, False), (2, 2, 16, 0, True), (7, 1, 80, 100, False), (4, 2, 128, 300, True), (2, 1, 48, 1, False)],
+)
+def test_rope_and_paged_attention(rng, heads, kv_heads, head_size, window, normed):
+    qkv, angles, out = Buffer((heads + 2 * kv_heads) * head_size), Buffer(head_size), Buffer(heads * head_size)
+    norms = [1 + floats(rng, head_size) / 4 if normed else None for _ in "qk"]
+    program = [
+        ops.RopeAngles(rng.random(head_size // 2, np.float32), 1.0, angles),
+        ops.RopeStore(qkv, angles, 1, heads, *norms, 1e-6),
+        ops.Attention(qkv, 1, heads, out, window),
+    ]
+    pages, lengths = rng.permutation(40).reshape(4, 10).tolist(), [0, 0, 0, 0]
+    with twins(program, KvShape(2, kv_heads, head_size)) as compare:
+        for step in [(1, 63, 255, 300), (1, 1, 1, 1), (17, 1, 1, 211), (1, 2, 270, 1), (1, 1, 1, 1)]:
+            batch = [Segment([0] * count, *where) for count, *where in zip(step, lengths, pages, strict=True)]
+            # A key that differs in its last bit may round to the other f16.
+            compare(batch, {qkv: floats(rng, sum(step), qkv.width)}, out, tolerance=2e-3)
+            lengths = [length + count for length, count in zip(lengths, step, strict=True)]
+
+
+def test_values_round_to_f16_as_torch_rounds_them(rng):
+    """With a window of one, attention returns the token's own value."""
+    qkv, angles, out = Buffer(48), Buffer(16), Buffer(16)
+    program = [ops.RopeStore(qkv, angles, 0, 1), ops.Attention(qkv, 0, 1, out, window=1)]
+    values = np.zeros((200, 48), np.float32)
+    values[:, 32:] = floats(rng, 200, 16) * np.logspace(-9, 6, 200, dtype=np.float32)[:, None]
+    values[0, 32:36] = 1 + 2**-11, 1 + 3 * 2**-11, 2**-25, 3 * 2**-25
+    with twins(program) as compare:
+        compare(rows_of(200), {qkv: values, angles: np.zeros((200, 16), np.float32)}, out, tolerance=0)
