@@ -23,11 +23,6 @@ class Event(NamedTuple):
     tokens: Sequence[Sampled]
     finish: Finish | Literal["word"] | None
 
-    @property
-    def ends_prompt(self) -> bool:
-        """Whether this is the choice's first event that is more than progress."""
-        return self.choice.decoded_tokens == 1 or (not self.tokens and self.finish is not None)
-
     def emptied(self) -> "Event":
         return Event(self.choice, "", (), self.finish)
 

@@ -76,13 +76,19 @@ class ChatReply(OpenAIReply):
     def __init__(self, service: Service, body: ChatBody) -> None:
         chat = _render(service, body)
         super().__init__(service, body, [Prompt(service.encoder.chat(chat.prompt), chat.prefill if body.echo else "")])
+        self._has_opened = False
 
     def chunks(self, event: Event) -> bytes:
         data = self.adding_chunk(event, {"delta": {"content": event.text}})
-        if event.ends_prompt or self.reports_progress(event):
-            data = self.opening_chunk(event, {"delta": {"role": "assistant", "content": None}}) + data
+        if self.reports_progress(event):
+            data = self.empty_chunk(event.choice, {"delta": {}}, prompt_progress=event.choice.progress()) + data
         if event.finish:
             data += self.closing_chunk(event, {"delta": {}})
+        if data and not self._has_opened:
+            self._has_opened = True
+            # All at once: OpenAI's streaming helper needs to meet the choices in order, and each role only once.
+            role = {"delta": {"role": "assistant", "content": None}}
+            data = b"".join(self.empty_chunk(choice, role) for choice in self.choices) + data
         return data
 
     def whole_text(self, text: str) -> dict[str, Any]:

@@ -43,7 +43,7 @@ class CompletionsReply(OpenAIReply):
     def chunks(self, event: Event) -> bytes:
         data = self.adding_chunk(event, {"text": event.text})
         if self.reports_progress(event):
-            data = self.opening_chunk(event, {"text": ""}) + data
+            data = self.empty_chunk(event.choice, {"text": ""}, prompt_progress=event.choice.progress()) + data
         if event.finish:
             self._unfinished -= 1
             usage = {} if self._unfinished or self.includes_usage else {"usage": self.usage()}

@@ -5,7 +5,7 @@ import time
 from abc import abstractmethod
 from typing import Any
 
-from warmslot.api.events import Event
+from warmslot.api.events import Choice, Event
 from warmslot.api.exchange import sse
 from warmslot.api.fields import GenerationFields
 from warmslot.api.generation import Reply
@@ -16,7 +16,7 @@ _FINISH_REASONS = {None: None, "eos": "stop", "word": "stop"}
 
 
 class OpenAIReply(Reply):
-    """A choice streams as chunks that open it, chunks that add to it, and an empty one with its `finish_reason`."""
+    """A choice streams as chunks that add to it, and then an empty one with its `finish_reason`."""
 
     whole_object: str
     chunk_object: str
@@ -47,9 +47,8 @@ class OpenAIReply(Reply):
     def ending(self) -> bytes:
         return (sse(self._with_totals([])) if self.includes_usage else b"") + b"data: [DONE]\n\n"
 
-    def opening_chunk(self, event: Event, text_fields: dict[str, Any]) -> bytes:
-        extra = {"prompt_progress": event.choice.progress()} if self.reports_progress(event) else {}
-        return self._chunk(self._choice(event.emptied(), text_fields, None), extra)
+    def empty_chunk(self, choice: Choice, text_fields: dict[str, Any], **extra: Any) -> bytes:
+        return self._chunk(self._choice(Event(choice, "", (), None), text_fields, None), extra)
 
     def adding_chunk(self, event: Event, text_fields: dict[str, Any]) -> bytes:
         if not (event.text or (event.tokens and self._shows_every_token)):

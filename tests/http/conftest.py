@@ -1,0 +1,32 @@
+import openai
+import pytest
+
+from tests.http.wire import SMOL, TINY_KEY
+from tests.server import Server
+from tests.tiny_models import write_tiny_model
+
+
+@pytest.fixture(scope="package")
+def smol():
+    with Server("-m", SMOL, "--quantize", "q8_0", "-c", 8192) as server:
+        yield server
+
+
+@pytest.fixture
+def client(smol):
+    with openai.OpenAI(base_url=f"{smol.url}/v1", api_key="unused", max_retries=0) as client:
+        yield client
+
+
+@pytest.fixture(scope="package")
+def tiny_model(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="package")
+def tiny(tiny_model):
+    """Random weights over bytes, so its replies are full of invalid and split UTF-8."""
+    flags = ["-np", 2, "-t", 1, "-n", 24, "--timeout", 3, "--top-k", 200, "--temp", 5, "-a", "team/tiny,small"]
+    with Server("-m", tiny_model, *flags, "--api-key", f"other,{TINY_KEY}") as server:
+        server.headers = {"Authorization": f"Bearer {TINY_KEY}"}
+        yield server
