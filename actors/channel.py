@@ -81,7 +81,7 @@ class DeviceEnd:
     def _read(self) -> list[Receipt]:
         data = self._socket.recv(READ_BYTES)
         if not data:
-            raise ConnectionResetError
+            raise ConnectionResetError("the front end hung up")
         self._unpacker.feed(data)
         return list(self._unpacker)
 
@@ -95,7 +95,6 @@ class FrontEnd(asyncio.BufferedProtocol):
         self._buffer = memoryview(bytearray(READ_BYTES))
         self._unpacker = msgpack.Unpacker(use_list=False)
         self._transport: asyncio.Transport | None = None
-        self.closed = asyncio.Event()
 
     async def accept(self, listener: socket.socket) -> None:
         loop = asyncio.get_running_loop()
@@ -104,10 +103,10 @@ class FrontEnd(asyncio.BufferedProtocol):
         await loop.connect_accepted_socket(lambda: self, connection)
 
     def acknowledge(self, job_id: int, taken_tokens: int) -> None:
-        self._send((job_id, taken_tokens))
+        self._send([(job_id, taken_tokens)])
 
-    def halt(self, job_id: int) -> None:
-        self._send((job_id, None))
+    def halt(self, job_ids: list[int]) -> None:
+        self._send([(job_id, None) for job_id in job_ids])
 
     def close(self) -> None:
         if self._transport:
@@ -115,9 +114,6 @@ class FrontEnd(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self.closed.set()
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._buffer
@@ -131,6 +127,6 @@ class FrontEnd(asyncio.BufferedProtocol):
                 for fields in frame:
                     self._on_output(Output._make(fields))
 
-    def _send(self, receipt: Receipt) -> None:
+    def _send(self, receipts: list[Receipt]) -> None:
         if self._transport and not self._transport.is_closing():
-            self._transport.write(msgpack.packb(receipt))
+            self._transport.write(b"".join(map(msgpack.packb, receipts)))

@@ -11,6 +11,7 @@ import ray
 
 from warmslot.actors.channel import DeviceEnd
 from warmslot.actors.step_loop import StepLoop
+from warmslot.actors.timers import slow_ray_timers
 from warmslot.engine.leases import Lease
 from warmslot.scheduling.messages import Ticket
 from warmslot.settings import Settings
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
 @ray.remote(num_cpus=0, concurrency_groups={"steps": 1, "answers": 1})
 class DeviceActor:
     """Each group is a thread. Calls that wait for the end of a step have their own, so they hold up no command."""
+
+    def __init__(self) -> None:
+        slow_ray_timers()
 
     @ray.method(concurrency_group="steps")
     def load(self, weights: "ModelWeights", capacity: "Capacity", settings: Settings, socket_path: str) -> None:

@@ -17,6 +17,7 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 
 HOUR_MS = 3_600_000
+WEEK_MS = 168 * HOUR_MS
 OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray accepts; it stays untouched
 NO_PORT = -1
 AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port", "runtime_env_agent_port")
@@ -50,11 +51,17 @@ SYSTEM_CONFIG = {
     "local_fs_monitor_interval_ms": 60_000,
     "report_worker_backlog_interval_ms": 60_000,
     "io_context_event_loop_lag_collection_interval_ms": -1,
+    "io_context_monitor_probe_interval_ms": HOUR_MS,
+    "core_worker_internal_heartbeat_ms": 10_000,
+    "raylet_check_for_unexpected_worker_disconnect_interval_ms": 10_000,
     "metrics_report_interval_ms": HOUR_MS,
     "local_gc_interval_s": HOUR_MS // 1000,
-    # The node is this machine: being slow, swapped out or suspended does not make it dead.
-    "health_check_period_ms": HOUR_MS,
-    "health_check_timeout_ms": HOUR_MS,
+    # On one machine a death closes a socket. A process that is only slow, or stopped by Ctrl-Z, is not dead.
+    "health_check_period_ms": WEEK_MS,
+    "health_check_timeout_ms": WEEK_MS,
+    "grpc_keepalive_time_ms": WEEK_MS,
+    "grpc_client_keepalive_time_ms": WEEK_MS,
+    "subscriber_timeout_ms": WEEK_MS,
 }
 
 

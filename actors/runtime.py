@@ -3,9 +3,9 @@
 import asyncio
 import itertools
 import socket
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from warmslot.actors.channel import FrontEnd
 from warmslot.actors.local_ray import LocalRay
@@ -20,6 +20,8 @@ from warmslot.settings import Settings
 
 if TYPE_CHECKING:
     from warmslot.actors.replica import Replica
+
+T = TypeVar("T")
 
 
 class Runtime:
@@ -37,7 +39,7 @@ class Runtime:
 
     @classmethod
     async def start(cls, weights: ModelWeights, capacity: Capacity, settings: Settings) -> Self:
-        """Starts a local Ray and the actors, and returns when they are ready. Failing or cancelled, it leaves nothing."""
+        """Starts a local Ray and the actors, and returns when they are ready. Otherwise it leaves nothing behind."""
         runtime = cls()
         try:
             await runtime._start(weights, capacity, settings)
@@ -63,7 +65,7 @@ class Runtime:
 
     async def slots(self) -> list[SlotStatus]:
         self._require_alive()
-        return await self.replica.statuses()
+        return await self._unless_lost(self.replica.statuses())
 
     @asynccontextmanager
     async def generate(self, jobs: list[Job]) -> AsyncIterator[Stream]:
@@ -74,7 +76,7 @@ class Runtime:
         stream = Stream(job_ids, self._channel, self._release)
         self._streams.update(dict.fromkeys(job_ids, stream))
         try:
-            await self.replica.submit(tickets)
+            await self._unless_lost(self.replica.submit(tickets))
             yield stream
         finally:
             stream.cancel()
@@ -96,6 +98,17 @@ class Runtime:
         from warmslot.actors.replica import Replica
 
         return Replica(settings, self._lose, self._fail)
+
+    async def _unless_lost(self, call: Coroutine[Any, Any, T]) -> T:
+        """A Ray that has died or been closed answers no call, not even with an error."""
+        task = asyncio.create_task(call)
+        try:
+            await asyncio.wait([task, self._failure], return_when=asyncio.FIRST_COMPLETED)
+            if not task.done():
+                raise GenerationError(self._failure.result())
+            return task.result()
+        finally:
+            task.cancel()
 
     def _require_alive(self) -> None:
         if self._failure.done():

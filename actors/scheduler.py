@@ -4,6 +4,7 @@ import ray
 from ray.actor import ActorHandle
 
 from warmslot.actors.lifeline import Watched
+from warmslot.actors.timers import slow_ray_timers
 from warmslot.scheduling.messages import Release, Ticket
 from warmslot.scheduling.placement import Placement
 from warmslot.scheduling.scheduler import Scheduler
@@ -15,6 +16,7 @@ class SchedulerActor(Watched):
     """It waits for no other actor. A method that can start jobs answers with their placements."""
 
     def __init__(self, slots: int, min_similarity: float) -> None:
+        slow_ray_timers()
         self._scheduler = Scheduler(slots, min_similarity)
         self._slots: dict[int, ActorHandle] = {}
 

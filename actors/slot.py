@@ -4,15 +4,17 @@ import ray
 from ray.actor import ActorHandle
 
 from warmslot.actors.lifeline import Watched
+from warmslot.actors.timers import slow_ray_timers
 from warmslot.scheduling.messages import Ticket
 from warmslot.scheduling.slot import Slot
 
 
 @ray.remote(num_cpus=0, concurrency_groups={"lifeline": 1})
 class SlotActor(Watched):
-    """It does not wait for the device, so one job's end and the next one's beginning can fall between the same steps."""
+    """It never waits for the device, so one job can end and the next begin between the same two steps."""
 
     def __init__(self, slot_id: int, incarnation: int, device: ActorHandle) -> None:
+        slow_ray_timers()
         self._slot = Slot(slot_id, incarnation)
         self._device = device
 

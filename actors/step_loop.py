@@ -29,18 +29,17 @@ class StepLoop:
         self._last_begun: dict[int, int] = {}  # job id by slot id
 
     def run(self) -> None:
-        """Returns when the front end hangs up."""
+        """Ends only with a ConnectionError, when the front end hangs up."""
         advanced = False
-        with suppress(ConnectionError):
-            while True:
-                for job_id, taken_tokens in self._channel.exchange(wait=not advanced):
-                    if taken_tokens is None:
-                        self._engine.halt(job_id)
-                    else:
-                        self._engine.acknowledge(job_id, taken_tokens)
-                while self._commands:
-                    self._commands.popleft()()
-                advanced = self._step()
+        while True:
+            for job_id, taken_tokens in self._channel.exchange(wait=not advanced):
+                if taken_tokens is None:
+                    self._engine.halt(job_id)
+                else:
+                    self._engine.acknowledge(job_id, taken_tokens)
+            while self._commands:
+                self._commands.popleft()()
+            advanced = self._step()
 
     def begin(self, lease: Lease, job: Job, keep_tokens: int) -> None:
         self._post(lambda: self._begin(lease, job, keep_tokens))

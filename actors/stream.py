@@ -67,18 +67,17 @@ class Stream:
     def stop(self, job_id: int) -> None:
         """Ends a job as a success. Its slot keeps what the reader has taken, as if the job had finished there."""
         if job_id in self._open:
-            self._channel.halt(job_id)
+            self._channel.halt([job_id])
             self._finish(job_id)
             self._wake()
 
     def cancel(self) -> None:
         """Ends every unfinished job and clears its slot."""
-        job_ids, self._open = list(self._open), {}
-        for job_id in job_ids:
-            self._channel.halt(job_id)
-        if job_ids:
+        if job_ids := list(self._open):
+            self._open.clear()
+            self._channel.halt(job_ids)
             self._release([Release(job_id) for job_id in job_ids])
-        self._wake()
+            self._wake()
 
     def deliver(self, news: Output | Loss) -> None:
         self._arrived.append(news)

@@ -1,4 +1,4 @@
-"""How a job enters the scheduler and leaves it. Tokens are arrays: a ninth of a list's memory, and pickled as one copy."""
+"""How a job enters the scheduler and leaves it. Tokens are arrays, which take a ninth of a list's memory."""
 
 from array import array
 from collections.abc import Iterable, Sequence

@@ -12,7 +12,7 @@ MAX_QUEUED_JOBS = 8192
 
 
 class Scheduler:
-    """A job is queued, then placed, until its front end releases it or its slot is lost. Call `dispatch` after a change.
+    """A job is queued, then placed, until its front end releases it or its slot is lost. `dispatch` places jobs.
 
     A release frees the slot at once and says what stays cached. So the next turn of a conversation, which comes behind
     it, finds that slot without anyone waiting for the device.

@@ -1,0 +1,43 @@
+"""Slows the timers that Ray runs in every actor's process, and that no setting reaches.
+
+One looks for signals every 10 ms, another for lost objects every 100 ms. Each wake-up takes a core from a kernel thread
+that the others then wait for, and with 16 slots that made a step a fifth longer. No call waits on these timers.
+"""
+
+import ctypes
+import os
+import struct
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+PERIOD_S = 1
+AWAKE_S = 0.005
+"""Long enough for what is overdue to run, and too short for it to fall due again."""
+
+
+def slow_ray_timers() -> None:
+    """Call it in an actor's constructor, before anything but Ray can have made a timer."""
+    if sys.platform == "linux":
+        threading.Thread(target=_keep_postponing, args=(_timer_descriptors(),), name="timers", daemon=True).start()
+
+
+def _timer_descriptors() -> list[int]:
+    timers = []
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):
+            if os.fspath(link.readlink()) == "anon_inode:[timerfd]":
+                timers.append(int(link.name))
+    return timers
+
+
+def _keep_postponing(timers: list[int]) -> None:
+    """An event loop sets its timer again each time that it fires, so it has to be pushed back each time."""
+    set_timer = ctypes.CDLL(None).timerfd_settime
+    once_in_a_period = struct.pack("4l", 0, 0, PERIOD_S, 0)
+    while True:
+        for timer in timers:
+            set_timer(timer, 0, once_in_a_period, None)
+        time.sleep(PERIOD_S + AWAKE_S)
