@@ -1,4 +1,4 @@
-"""Llama, Mistral, Qwen2 and Qwen3 as operations. They are one decoder, and differ in which biases and norms they have."""
+"""Llama, Mistral, Qwen2 and Qwen3 as operations: one decoder, with or without certain biases and norms."""
 
 import numpy as np
 
