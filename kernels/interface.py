@@ -1,8 +1,10 @@
-"""What every backend offers: it builds a `Program` from operations, and runs it on one batch at a time."""
+"""What every backend offers: it builds a `Program` from operations, and runs it on batch after batch."""
 
+import time
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,7 +43,11 @@ class Capacity:
 
 
 class Segment(NamedTuple):
-    """Consecutive tokens of one sequence. Decoding is a segment of one token."""
+    """Consecutive tokens of one sequence. Decoding is a segment of one token.
+
+    That one token may be negative: `~i` stands for the token of draw `i` of the step submitted just before, which the
+    host has not seen yet. Only a program with two steps in flight is given such a token.
+    """
 
     tokens: Sequence[int]
     position: int  # of the first of them
@@ -49,14 +55,52 @@ class Segment(NamedTuple):
     draw: Draw | None = None  # how to sample the token that follows, if it is wanted
 
 
-class Program(Protocol):
-    def run(self, batch: Sequence[Segment]) -> list[Drawn]:
-        """Writes the segments' KV and answers their draws, in order."""
+class Program(ABC):
+    """Steps run in the order in which they are submitted. A `submit` or `collect` that raises leaves its step over."""
 
+    steps_in_flight: int
+    """How many steps may be submitted and not yet collected: 1 or 2."""
+
+    last_step_s: float
+    """How long the device worked on the step last collected, without the time that it queued or lay finished."""
+
+    @abstractmethod
+    def submit(self, batch: Sequence[Segment]) -> None:
+        """Starts a step that writes the segments' KV. It keeps no reference to them, as their lists go on changing."""
+
+    @abstractmethod
+    def collect(self) -> list[Drawn]:
+        """Waits for the oldest step in flight, and answers its draws, in order."""
+
+    def run(self, batch: Sequence[Segment]) -> list[Drawn]:
+        """A whole step, with no other in flight."""
+        self.submit(batch)
+        return self.collect()
+
+    @abstractmethod
     def read(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:
         """A copy of the first rows, as the last run left them."""
 
+    @abstractmethod
     def write(self, buffer: Buffer, values: NDArray[np.float32]) -> None:
         """Fills the first rows, so that an operation can be checked on its own."""
 
+    @abstractmethod
     def close(self) -> None: ...
+
+
+class BlockingProgram(Program):
+    """One that computes on the caller's time, so that nothing is gained by submitting ahead."""
+
+    steps_in_flight = 1
+
+    @abstractmethod
+    def compute(self, batch: Sequence[Segment]) -> list[Drawn]: ...
+
+    def submit(self, batch: Sequence[Segment]) -> None:
+        started_at = time.perf_counter()
+        self._answers = self.compute(batch)
+        self.last_step_s = time.perf_counter() - started_at
+
+    def collect(self) -> list[Drawn]:
+        return self._answers

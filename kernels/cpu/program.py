@@ -9,11 +9,11 @@ from tqdm import tqdm
 from warmslot.kernels.cpu.lowering import Lowering, pack_weights
 from warmslot.kernels.cpu.workers import Workers
 from warmslot.kernels.draws import Drawn
-from warmslot.kernels.interface import Capacity, KvShape, Segment
+from warmslot.kernels.interface import BlockingProgram, Capacity, KvShape, Segment
 from warmslot.kernels.ops import Buffer, Op
 
 
-class CpuProgram:
+class CpuProgram(BlockingProgram):
     def __init__(
         self, ops: Sequence[Op], kv: KvShape, capacity: Capacity, threads: int, show_progress: bool = False
     ) -> None:
@@ -25,7 +25,7 @@ class CpuProgram:
             _ = kernel.compiled
         self._workers = Workers(lowering.phases, lowering.inputs.counts, threads)
 
-    def run(self, batch: Sequence[Segment]) -> list[Drawn]:
+    def compute(self, batch: Sequence[Segment]) -> list[Drawn]:
         sampler = self._lowering.sampler
         draws = [segment.draw for segment in batch if segment.draw]
         self._lowering.inputs.load(batch)

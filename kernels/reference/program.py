@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from warmslot.kernels import ops
 from warmslot.kernels.draws import Drawn
-from warmslot.kernels.interface import PAGE_TOKENS, KvShape, Segment
+from warmslot.kernels.interface import PAGE_TOKENS, BlockingProgram, KvShape, Segment
 from warmslot.kernels.reference.sampling import sample
 from warmslot.kernels.weights import BLOCK, QUANTISED, Weight
 
@@ -36,7 +36,7 @@ def rotate(heads: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
 
-class ReferenceProgram:
+class ReferenceProgram(BlockingProgram):
     def __init__(self, program: Sequence[ops.Op], kv: KvShape) -> None:
         self._program, self._kv = program, kv
         self._pages: dict[int, torch.Tensor] = {}
@@ -44,7 +44,7 @@ class ReferenceProgram:
         self._batch: Sequence[Segment] = ()
         self._drawn: list[Drawn] = []
 
-    def run(self, batch: Sequence[Segment]) -> list[Drawn]:
+    def compute(self, batch: Sequence[Segment]) -> list[Drawn]:
         self._batch, self._drawn = batch, []
         for op in self._program:
             self._apply(op)
