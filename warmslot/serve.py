@@ -8,8 +8,8 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from warmslot.errors import WarmslotError
@@ -30,26 +30,33 @@ def serve(settings: Settings) -> None:
 
 async def _serve_until_stopped(settings: Settings) -> None:
     stop = asyncio.Event()
-    _on_stop_request(settings, stop.set)
-    # The stack belongs to this task, which nothing cancels, so a second Ctrl-C cannot cut the cleanup short.
+    if settings.stop_on_eof:
+        threading.Thread(target=_terminate_on_eof, daemon=True).start()
+    # The stack belongs to this task, which nothing cancels, so a stop cannot cut the cleanup short.
     async with AsyncExitStack() as cleanup:
         serving = asyncio.create_task(_serve(settings, cleanup))
         serving.add_done_callback(lambda _: stop.set())
-        await stop.wait()
+        with _signals_call(stop.set):
+            await stop.wait()
         if serving.cancel():
             log.info("stopping")
         with suppress(asyncio.CancelledError):
             await serving
 
 
-def _on_stop_request(settings: Settings, stop: Callable[[], None]) -> None:
+@contextmanager
+def _signals_call(stop: Callable[[], None]) -> Iterator[None]:
+    """After the block they are ignored, so that a second Ctrl-C does not disturb the exit."""
     loop = asyncio.get_running_loop()
-    loop.add_signal_handler(signal.SIGINT, stop)
-    loop.add_signal_handler(signal.SIGTERM, stop)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-        loop.add_signal_handler(signal.SIGHUP, stop)
-    if settings.stop_on_eof:
-        threading.Thread(target=_terminate_on_eof, daemon=True).start()
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
+    for number in numbers:
+        loop.add_signal_handler(number, stop)
+    yield
+    for number in numbers:
+        loop.remove_signal_handler(number)
+        signal.signal(number, signal.SIG_IGN)
 
 
 def _terminate_on_eof() -> None:
