@@ -102,7 +102,9 @@ def write_gguf(folder: Path, path: Path, weight_type="f16", *, metadata=None, te
     keys |= metadata or {}
     writer = gguf.GGUFWriter(path, keys.pop("general.architecture", architecture))
     for key, value in keys.items():
-        if value is not None:
+        if type(value) is int and value >= 0:
+            writer.add_uint32(key, value)
+        elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     tensors = _tensors(folder, config, architecture)
     if edit:

@@ -126,11 +126,14 @@ def _rope(header: GgufHeader, architecture: str, sizes: _Sizes, head_size: int) 
     rope = build_rope(settings, head_size, sizes.context_length)
     if unknown := sorted(stored.keys() - _ROPE_KEYS.keys() - set(_OTHER_ROPE_KEYS)):
         raise StartupError(f"the RoPE setting {architecture}.rope.{unknown[0]} is not supported")
-    if divisors := header.tensors.get(_ROPE_DIVISORS):
-        if divisors.shape != (len(rope.frequencies),):
-            raise StartupError(f"tensor {divisors.name} has shape {divisors.shape}, but a head has size {head_size}")
-        return rope._replace(frequencies=tuple((rope.frequencies / divisors.read_vector()).tolist()))
-    return rope
+    return _divided(rope, header.tensors[_ROPE_DIVISORS]) if _ROPE_DIVISORS in header.tensors else rope
+
+
+def _divided(rope: Rope, tensor: StoredTensor) -> Rope:
+    pairs = len(rope.frequencies)
+    if tensor.shape != (pairs,) or not all((divisors := tensor.read_vector()) > 0):
+        raise StartupError(f"tensor {tensor.name} must hold {pairs} positive numbers")
+    return rope._replace(frequencies=tuple((rope.frequencies / divisors).tolist()))
 
 
 def _with_row_order(tensor: StoredTensor, config: ModelConfig) -> StoredTensor:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download
+from tqdm import tqdm
 
 from warmslot.errors import StartupError
 from warmslot.models.assembly import SUPPORTED_TYPE_NAMES, SUPPORTED_TYPES
@@ -117,8 +118,8 @@ def _download_folder(repo: str, files: Collection[str], token: str | None) -> Pa
 
 
 def _download(repo: str, file: str, token: str | None, commit: str | None = None) -> Path:
-    with _hub_errors():
-        return Path(hf_hub_download(repo, file, revision=commit, token=token))
+    with _hub_errors():  # the hub's own progress bar would stay silent when stderr is a log
+        return Path(hf_hub_download(repo, file, revision=commit, token=token, tqdm_class=tqdm))
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from warmslot.jobs import SAMPLERS
-from warmslot.models.files import Positive, typed
+from warmslot.models.files import typed
 
 logger = logging.getLogger("warmslot.models")
 
@@ -21,7 +21,9 @@ class _Recommended(msgspec.Struct):
     samplers: str | None = msgspec.field(default=None, name="sequence")
     temperature: _NotNegative | None = msgspec.field(default=None, name="temp")
     repeat_last_n: _CountOrAll | None = msgspec.field(default=None, name="penalty_last_n")
-    repeat_penalty: Positive | None = msgspec.field(default=None, name="penalty_repeat")
+    repeat_penalty: Annotated[float, msgspec.Meta(ge=1e-6, le=1e30)] | None = msgspec.field(
+        default=None, name="penalty_repeat"
+    )
     top_k: _CountOrAll | None = None
     top_p: _Share | None = None
     min_p: _Share | None = None
@@ -38,6 +40,8 @@ def sampling_defaults(values: dict[str, Any], origin: str) -> dict[str, Any]:
     given = msgspec.structs.asdict(typed(renamed, _Recommended, origin))
     # Rounding turns the float32 nearest to 0.6 back into 0.6.
     defaults = {name: round(value, 6) for name, value in given.items() if isinstance(value, int | float)}
+    if given["top_k"] == -1:  # another way to say that it is off
+        defaults["top_k"] = 0
     if given["samplers"]:
         return defaults | {"samplers": _sampler_chain(given["samplers"])}
     return defaults

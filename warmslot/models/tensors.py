@@ -39,8 +39,8 @@ class StoredTensor:
             with Path(self.path).open("rb") as file:
                 file.seek(self.offset + start * rows.shape[1])
                 complete = file.readinto(rows.data) == rows.nbytes
-        except OSError as error:
-            raise StartupError(f"cannot read {self.path}: {error.strerror}") from error
+        except (OSError, ValueError) as error:  # ValueError: an offset beyond any file
+            raise StartupError(f"cannot read {self.name} from {self.path}: {error}") from error
         if not complete:
             raise StartupError(f"{self.path} is truncated: it ends inside {self.name}")
         return rows

@@ -52,7 +52,7 @@ class ChatTemplate:
     def check(self, variables: dict[str, Any]) -> None:
         """Raises StartupError if the simplest conversation crashes the template. It may reject it on purpose."""
         try:
-            self.render([{"role": "user", "content": "Hello"}], variables=variables)
+            self.render([{"role": "user", "content": "Hello"}], variables={"tools": []} | variables)
         except InvalidRequestError as error:
             if not isinstance(error.__cause__, _RefusalError):
                 raise StartupError(f"it fails on a single user message: {error.__cause__}") from error
