@@ -12,14 +12,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
-from warmslot.models.model import open_model
-
 from benchmarks.bandwidth import add_threads_flag, read_bandwidth
 from benchmarks.servers import WARMSLOT, running
 from warmslot.bench.command import add_workload_flags, positive
 from warmslot.bench.workloads import WORKLOADS, measure
 from warmslot.errors import WarmslotError
 from warmslot.models.config import ModelWeights
+from warmslot.models.model import open_model
 from warmslot.settings import Settings
 
 Q8_0_TARGETS = {"decode": 1.2, "prefill": 3.0, "batch": 3.0, "depth": 1.5}  # other types must be level
@@ -102,6 +101,8 @@ def _step_bytes(weights: ModelWeights) -> int:
 
 def _report(model: str, options: argparse.Namespace) -> None:
     weights = open_model(Settings(model=model)).weights
+    decodes = "decode" in (options.workload or WORKLOADS)
+    bandwidth = read_bandwidth(options.threads) if decodes else 0.0
     rates, peer_flags = _rounds(model, options)
     print(f"\n### {Path(model).name}, {options.threads} threads\n")
     print("| Work | Warmslot, tokens/s | llama-server, tokens/s | Ratio | Target | llama-server's flags |")
@@ -111,8 +112,9 @@ def _report(model: str, options: argparse.Namespace) -> None:
         target = Q8_0_TARGETS[name] if weights.matrices["blk.0.attn_q.weight"].type == "q8_0" else 1.0
         verdict = f"{target:g}x, {'met' if ours >= target * theirs else 'missed'}"
         print(f"| {WORKLOADS[name].title} | {ours:.0f} | {theirs:.0f} | {ours / theirs:.2f}x | {verdict} | `{flags}` |")
-    if "decode" in peer_flags:
-        bandwidth, size = read_bandwidth(options.threads), _step_bytes(weights)
+    if decodes:
+        bandwidth = max(bandwidth, read_bandwidth(options.threads))  # a disturbed pass would flatter both servers
+        size = _step_bytes(weights)
         ours, theirs = (median(rates[label]["decode"]) * size / bandwidth for label in ("warmslot", "peer"))
         print(f"\nA token reads {size / 1e6:.0f} MB of matrices, and memory reads at {bandwidth / 1e9:.1f} GB/s.")
         print(f"One stream reaches {ours:.0%} of that with Warmslot and {theirs:.0%} with llama-server.")

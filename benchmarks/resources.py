@@ -1,0 +1,110 @@
+"""Measures a server of 4 slots: its second start, its memory, and how soon it is free again after a cancel."""
+
+import argparse
+import itertools
+import random
+import sys
+import time
+from statistics import median
+from typing import Any
+
+import psutil
+
+from benchmarks.servers import WARMSLOT, Running, running
+from warmslot.bench.command import positive
+from warmslot.bench.endpoint import BenchError, Endpoint
+from warmslot.bench.workloads import Requests
+from warmslot.engine.loading import plan_capacity
+from warmslot.errors import WarmslotError
+from warmslot.kernels.interface import PAGE_TOKENS
+from warmslot.models.architecture import kv_shape
+from warmslot.models.model import open_model
+from warmslot.settings import Settings
+
+_CONTEXT_TOKENS = 4096
+_SLOTS = 4
+_PROMPT_TOKENS = PAGE_TOKENS + 8  # each request leaves a full page in the cache
+_REPLY_TOKENS = 4
+_MB = 1e6
+
+_seeds = itertools.count()
+
+
+def _memory(server: Running) -> tuple[int, int, int]:
+    """Processes, and their summed RSS and PSS. RSS counts a shared library once for each process, PSS once in all."""
+    front_end = psutil.Process(server.pid)
+    sizes = [process.memory_full_info() for process in (front_end, *front_end.children(recursive=True))]
+    return len(sizes), sum(size.rss for size in sizes), sum(size.pss for size in sizes)
+
+
+def _send_requests(endpoint: Endpoint, count: int) -> None:
+    requests = Requests(endpoint)
+    for sent in range(0, count, _SLOTS):
+        seeds = itertools.islice(_seeds, min(_SLOTS, count - sent))
+        endpoint.complete([requests.make(seed, _PROMPT_TOKENS, _REPLY_TOKENS, cached=True) for seed in seeds])
+
+
+def _report_memory(server: Running, model: str, count: int) -> None:
+    settings = Settings(model=model, context_tokens=_CONTEXT_TOKENS)
+    weights = open_model(settings).weights
+    pages = plan_capacity(weights, settings).pages
+    kv_bytes = pages * kv_shape(weights.config).page_bytes
+    _send_requests(server.endpoint, 2 * pages)
+    processes, *full = _memory(server)
+    _send_requests(server.endpoint, count)
+    _, *after = _memory(server)
+    print(f"| Weights, and a full KV pool | {weights.nbytes / _MB:.0f} MB, {kv_bytes / _MB:.0f} MB |")
+    for name, before, now in zip(("RSS", "PSS"), full, after, strict=True):
+        beyond = (before - weights.nbytes - kv_bytes) / _MB
+        print(f"| {name} of {processes} processes | {before / _MB:.0f} MB, {beyond:.0f} MB beyond weights and KV |")
+        print(f"| {name} growth over {count:,} more requests | {(now - before) / _MB:+.1f} MB |", flush=True)
+
+
+def _next_token_delay_s(endpoint: Endpoint, requests: Requests) -> float:
+    """An upper bound on when the next request starts: it includes that request's own step."""
+    began = time.perf_counter()
+    (stream,) = endpoint.complete([requests.make(next(_seeds), 1, 1) | {"id_slot": 0}])
+    return stream.first_s - began
+
+
+def _delay_after_cancel_s(endpoint: Endpoint, requests: Requests, prompt_tokens: int, *, decoding: bool) -> float:
+    with endpoint.abandoned(requests.make(next(_seeds), prompt_tokens, -1) | {"id_slot": 0}):
+        time.sleep(random.uniform(0.2, 0.4))  # so that cancels land all over a step
+        slot: dict[str, Any] = endpoint.json("/slots")[0]
+        if not slot["is_processing"] or bool(slot["next_token"][0]["n_decoded"]) != decoding:
+            raise BenchError(f"the request to cancel is not in the phase to measure: {slot}")
+    return _next_token_delay_s(endpoint, requests)
+
+
+def _report_cancels(endpoint: Endpoint, repeats: int) -> None:
+    requests = Requests(endpoint)
+    cases = {
+        "on an idle server": lambda: _next_token_delay_s(endpoint, requests),
+        "after a cancel in prefill": lambda: _delay_after_cancel_s(endpoint, requests, 4000, decoding=False),
+        "after a cancel in decoding": lambda: _delay_after_cancel_s(endpoint, requests, 1, decoding=True),
+    }
+    for name, delay_s in cases.items():
+        delays = [1000 * delay_s() for _ in range(repeats)]
+        print(f"| First token {name} | {median(delays):.0f} ms, at worst {max(delays):.0f} ms |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.resources", description=__doc__)
+    parser.add_argument("model", help="a GGUF file, a folder or a hub name")
+    parser.add_argument("--requests", type=positive, default=1000, help="once the cache is full (default: 1000)")
+    parser.add_argument("--cancels", type=positive, default=20, help="in each phase (default: 20)")
+    options = parser.parse_args()
+    command = [*WARMSLOT, "-m", options.model, "-c", str(_CONTEXT_TOKENS)]
+    try:
+        with running(command):
+            pass  # compiles the kernels, if need be
+        with running(command) as server:
+            print(f"| Measure | Result |\n|---|---|\n| Second start | {server.start_s:.1f} s |", flush=True)
+            _report_cancels(server.endpoint, options.cancels)
+            _report_memory(server, options.model, options.requests)
+    except WarmslotError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
