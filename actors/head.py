@@ -8,6 +8,7 @@ import ctypes
 import os
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +83,8 @@ def _idle_agent(*_: Any) -> list[str]:
 
 
 def start_node(folder: Path) -> Node:
+    """Ray opens the folder to all users, so it must lie within a private one."""
+    folder.mkdir()
     parameters = RayParams(
         node_ip_address="127.0.0.1",
         num_cpus=os.cpu_count(),  # how many actors may start at once
@@ -106,10 +109,12 @@ def main(folder: Path) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so the keeper can wait for orphaned actors
     try:
-        print(start_node(folder).gcs_address, flush=True)
+        address = start_node(folder / "ray").gcs_address
     except Exception:
         traceback.print_exc()
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # tells the front end that no address is coming
+        address = ""
+    with suppress(BrokenPipeError):  # the front end has died meanwhile
+        print(address, flush=True)
     os.execv(sys.executable, [sys.executable, "-P", str(Path(__file__).with_name("keeper.py")), str(folder)])
 
 

@@ -1,4 +1,4 @@
-"""Waits for the front end to close our stdin, which its death does too, then ends Ray and removes Ray's folder.
+"""Ends Ray and removes its folder when the front end closes our stdin, or dies. Closes stdout if Ray dies first.
 
 The head replaces itself with this script: it keeps its children, and sheds the memory that importing Ray took.
 """
@@ -7,9 +7,16 @@ import os
 import shutil
 import signal
 import sys
+import threading
 from contextlib import suppress
 
 import psutil
+
+
+def report_first_death() -> None:
+    with suppress(ChildProcessError):
+        os.wait()
+    os.close(sys.stdout.fileno())
 
 
 def end_descendants() -> None:
@@ -18,11 +25,13 @@ def end_descendants() -> None:
         for process in descendants:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-        os.wait()
+        with suppress(ChildProcessError):
+            os.wait()
 
 
 def main(folder: str) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    threading.Thread(target=report_first_death, daemon=True).start()
     with suppress(KeyboardInterrupt):
         sys.stdin.read()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -60,6 +60,11 @@ class LocalRay:
             raise StartupError(f"Ray did not start: {last_words or 'its head was killed'}")
         await self.in_thread(lambda: _connect(address))
 
+    async def lost(self) -> None:
+        """Returns if one of Ray's own processes dies. Ray would take that for a slow network, and wait."""
+        assert self._head and self._head.stdout
+        await self._head.stdout.read()
+
     async def in_thread(self, work: Callable[[], T]) -> T:
         """For Ray's blocking calls. There is one thread, so closing waits for a call whose caller was cancelled."""
         return await asyncio.wrap_future(self._thread.submit(work))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from warmslot.actors.channel import FrontEnd
 from warmslot.actors.local_ray import LocalRay
 from warmslot.actors.stream import Loss, Stream
-from warmslot.errors import GenerationError
+from warmslot.errors import GenerationError, StartupError, WarmslotError
 from warmslot.jobs import Job, Output
 from warmslot.kernels.interface import Capacity
 from warmslot.models.config import ModelWeights
@@ -83,13 +83,15 @@ class Runtime:
 
     async def _start(self, weights: ModelWeights, capacity: Capacity, settings: Settings) -> None:
         await self._ray.start()
+        self._watching_ray = asyncio.create_task(self._ray.lost())
+        self._watching_ray.add_done_callback(lambda _: self._fail("a process of the local Ray died"))
         self.replica = await self._ray.in_thread(lambda: self._new_replica(settings))
         socket_path = str(self._ray.folder / "tokens")
         with socket.create_server(socket_path, family=socket.AF_UNIX) as listener:  # type: ignore[arg-type]
             listener.setblocking(False)
             accepting = asyncio.create_task(self._channel.accept(listener))
             try:
-                await self.replica.start(weights, capacity, socket_path)
+                await self._unless_lost(self.replica.start(weights, capacity, socket_path), StartupError)
             finally:
                 accepting.cancel()
                 await asyncio.wait([accepting])
@@ -99,13 +101,13 @@ class Runtime:
 
         return Replica(settings, self._lose, self._fail)
 
-    async def _unless_lost(self, call: Coroutine[Any, Any, T]) -> T:
+    async def _unless_lost(self, call: Coroutine[Any, Any, T], error: type[WarmslotError] = GenerationError) -> T:
         """A Ray that has died or been closed answers no call, not even with an error."""
         task = asyncio.create_task(call)
         try:
             await asyncio.wait([task, self._failure], return_when=asyncio.FIRST_COMPLETED)
             if not task.done():
-                raise GenerationError(self._failure.result())
+                raise error(self._failure.result())
             return task.result()
         finally:
             task.cancel()

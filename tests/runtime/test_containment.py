@@ -1,0 +1,125 @@
+"""What a fault costs, and whom."""
+
+import asyncio
+
+import pytest
+
+from tests.runtime.harness import ENDLESS, drawn, eventually, process_of, prompt, suspended, take_tokens
+from warmslot.engine.leases import Lease
+from warmslot.engine.run import MAX_LEAD_TOKENS
+from warmslot.errors import GenerationError
+from warmslot.jobs import Job, Sampling
+from warmslot.scheduling.messages import issue_tickets
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+
+async def lease_of(slot):
+    return await slot.__ray_call__.remote(lambda actor: actor._slot._lease)
+
+
+async def free_pages(rig):
+    return await rig.replica.device.__ray_call__.remote(lambda actor: actor._loop._engine.pool.free_count)
+
+
+async def assert_powerless(rig, lease):
+    before = await rig.settled_regions()
+    await rig.replica.device.begin.remote(lease, *issue_tickets([rig.job(prompt(8))]), 0)
+    await rig.replica.device.end.remote(lease, 0)
+    assert await rig.regions() == before
+
+
+async def test_an_old_lease_can_neither_write_nor_clear(rig):
+    await rig.run(rig.job(prompt(0), slot_id=0))
+    ended = await lease_of(rig.replica.slots[0])
+    await assert_powerless(rig, ended)
+
+    job = rig.job(prompt(0), 2 * MAX_LEAD_TOKENS, slot_id=0)
+    async with rig.runtime.generate([job]) as stream:
+        await eventually(rig.regions, lambda regions: regions[0].decoded_tokens == MAX_LEAD_TOKENS)
+        await assert_powerless(rig, ended)
+        assert drawn([output async for output in stream]) == rig.cold(job)
+
+
+async def test_killing_a_busy_slot_costs_its_job_and_its_pages_alone(rig):
+    await rig.run(rig.job(prompt(2, 100), slot_id=2))
+    doomed, bystander = rig.job(prompt(0, 200), ENDLESS, slot_id=0), rig.job(prompt(1), 300, slot_id=1)
+    queued = rig.job(prompt(0, 200), 2 * MAX_LEAD_TOKENS, slot_id=0)
+    async with rig.runtime.generate([doomed]) as lost, rig.runtime.generate([bystander]) as unharmed:
+        before = await eventually(rig.regions, lambda r: r[0].decoded_tokens == r[1].decoded_tokens == MAX_LEAD_TOKENS)
+        old_lease, free_before = await lease_of(rig.replica.slots[0]), await free_pages(rig)
+
+        (await process_of(rig.replica.slots[0])).kill()
+        after = await eventually(rig.regions, lambda regions: not regions[0].pages)
+        assert after[1:] == before[1:] and await free_pages(rig) == free_before + len(before[0].pages)
+        with pytest.raises(GenerationError, match=r"^the actor of slot 0 died$"):
+            await take_tokens(lost, MAX_LEAD_TOKENS + 1)
+        assert drawn([output async for output in unharmed]) == rig.cold(bystander)
+
+    outputs = await rig.run(queued)
+    assert drawn(outputs) == rig.cold(queued) and outputs[-1].cached_tokens == 0
+    assert (await lease_of(rig.replica.slots[0])).incarnation == old_lease.incarnation + 1
+    await assert_powerless(rig, Lease(0, old_lease.incarnation, 10**6))
+
+
+async def test_killing_an_idle_slot_frees_its_cache_each_time(rig):
+    await rig.run(rig.job(prompt(2), slot_id=2))
+    for _ in range(2):
+        assert (await rig.run(rig.job(prompt(1), slot_id=1)))[-1].cached_tokens == 0
+        before = await rig.settled_regions()
+        (await process_of(rig.replica.slots[1])).kill()
+        after = await eventually(rig.regions, lambda regions: not regions[1].pages)
+        assert after[2] == before[2] and after[2].pages
+
+
+async def test_a_job_that_a_dying_slot_never_began_runs_elsewhere(rig):
+    slot, job = await process_of(rig.replica.slots[0]), rig.job(prompt(0))
+    with suspended(slot):
+        async with rig.runtime.generate([job]) as stream:
+            assert (await rig.runtime.slots())[0].job_id == job.id
+            slot.kill()
+            outputs = [output async for output in stream]
+    assert outputs[-1].slot_id == 1 and drawn(outputs) == rig.cold(job)
+
+
+async def test_a_failing_step_fails_its_jobs_and_the_device_goes_on(rig):
+    def break_one_step(actor):
+        program = actor._loop._engine._program
+
+        def fail(batch):
+            del program.run
+            raise MemoryError("no room")
+
+        program.run = fail
+
+    await rig.replica.device.__ray_call__.remote(break_one_step)
+    with pytest.raises(GenerationError, match="no room"):
+        await rig.run(rig.job(prompt(0)))
+    job = rig.job(prompt(0))
+    assert drawn(await rig.run(job)) == rig.cold(job)
+
+
+async def test_a_job_that_cannot_begin_fails_alone(rig):
+    running = rig.job(prompt(1), 300, slot_id=1)
+    unusable = Job(rig.runtime.new_job_id(), prompt(0), Sampling(samplers=("unheard_of",)), slot_id=0)
+    async with rig.runtime.generate([running]) as stream:
+        with pytest.raises(GenerationError, match="unheard_of"):
+            await rig.run(unusable)
+        assert drawn([output async for output in stream]) == rig.cold(running)
+    job = rig.job(prompt(0), slot_id=0)
+    assert drawn(await rig.run(job)) == rig.cold(job)
+
+
+async def test_slots_and_scheduler_import_nothing_heavy(rig):
+    for actor in (rig.replica.scheduler, *rig.replica.slots):
+        libraries = " ".join(region.path for region in (await process_of(actor)).memory_maps())
+        assert "_raylet" in libraries
+        assert not [name for name in ("/torch/", "/numba/", "/numpy/") if name in libraries]
+
+
+async def test_an_idle_actor_seldom_wakes(rig):
+    slot = await process_of(rig.replica.slots[2])
+    before, started_at = slot.num_ctx_switches().voluntary, asyncio.get_running_loop().time()
+    await asyncio.sleep(1)
+    wakes_per_s = (slot.num_ctx_switches().voluntary - before) / (asyncio.get_running_loop().time() - started_at)
+    assert wakes_per_s < 20  # of the main thread, which Ray would wake 100 times a second

@@ -1,0 +1,217 @@
+"""Queueing, reuse, cancellation and back-pressure, through real actors."""
+
+import asyncio
+import time
+
+import psutil
+import pytest
+
+from tests.runtime.harness import ENDLESS, SLOTS, drawn, eventually, process_of, prompt, suspended, take_tokens, tokens
+from warmslot.engine.run import MAX_LEAD_TOKENS
+from warmslot.scheduling.scheduler import MAX_QUEUED_JOBS
+from warmslot.scheduling.status import QueueFullError, SlotStatus
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+CLEARED = [SlotStatus(slot_id, is_processing=False, cached_tokens=0) for slot_id in range(SLOTS)]
+
+
+async def assert_cleared_and_usable(rig):
+    assert await rig.runtime.slots() == CLEARED
+    assert [tuple(region) for region in await rig.settled_regions()] == [(0, (), 0)] * SLOTS
+    job = rig.job(prompt(0))
+    outputs = await rig.run(job)
+    assert drawn(outputs) == rig.cold(job) and outputs[-1].cached_tokens == 0
+
+
+async def test_a_job_reports_its_prefill_and_then_its_tokens(rig):
+    job = rig.job(prompt(0, 40), 3 * MAX_LEAD_TOKENS)
+    outputs = await rig.run(job)
+    assert [(output.read_tokens, output.token) for output in outputs[:2]] == [(16, None), (32, None)]
+    assert drawn(outputs) == rig.cold(job)
+    assert [output.finish for output in outputs] == [None] * (len(outputs) - 1) + ["limit"]
+
+
+async def test_jobs_beyond_the_slots_queue_in_order_and_equal_lone_runs(rig):
+    jobs = [rig.job(prompt(seed % 4, 20 + 9 * seed), 30, seed) for seed in range(4 * SLOTS)]
+    outputs = await rig.run(*jobs)
+    for job in jobs:
+        assert drawn(output for output in outputs if output.job_id == job.id) == rig.cold(job)
+    started, finished = set(), 0
+    for output in outputs:
+        assert output.job_id - jobs[0].id < SLOTS + finished
+        started.add(output.slot_id)
+        finished += bool(output.finish)
+    assert started == set(range(SLOTS))
+
+
+@pytest.mark.parametrize("ending", ["finish", "stop"])
+async def test_a_turn_sent_at_once_finds_its_slot_and_its_cache(rig, ending):
+    history = prompt(0)
+    history += tokens(await rig.run(rig.job(history, slot_id=1)))
+    turns = []
+    for turn in range(25):
+        job = rig.job(history + prompt(turn, 3), 4 if ending == "finish" else ENDLESS)
+        async with rig.runtime.generate([job]) as stream:
+            outputs = await take_tokens(stream, 4)
+            stream.stop(job.id)
+            assert [output async for output in stream] == []
+        assert (outputs[-1].slot_id, outputs[-1].cached_tokens) == (1, len(history) - 1)
+        history = job.prompt + tokens(outputs)
+        turns.append(drawn(outputs))
+    assert turns[-1] == rig.cold(rig.job(job.prompt, 4))
+    assert (await rig.settled_regions())[1].cached_tokens == len(history) - 1
+
+
+async def test_conversations_keep_their_slots_until_the_oldest_is_evicted(rig):
+    async def place(tokens, **fields):
+        last = (await rig.run(rig.job(tokens, **fields)))[-1]
+        return last.slot_id, last.cached_tokens
+
+    assert [await place(prompt(seed)) for seed in range(SLOTS)] == [(0, 0), (1, 0), (2, 0)]
+    assert await place(prompt(0)[:30] + prompt(9)) == (0, 30)
+    assert await place(prompt(7)) == (1, 0)
+    assert await place(prompt(2), cache_prompt=False) == (2, 0)
+    assert await place(prompt(2)) == (2, 39)
+
+
+async def test_a_pinned_job_waits_for_its_slot(rig):
+    holder, pinned = rig.job(prompt(0), ENDLESS, slot_id=2), rig.job(prompt(0), slot_id=2)
+    async with rig.runtime.generate([holder]) as holding, rig.runtime.generate([pinned]) as waiting:
+        await take_tokens(holding, 1)
+        assert (await rig.run(rig.job(prompt(1))))[-1].slot_id == 0
+        assert not waiting.ready()
+        holding.stop(holder.id)
+        outputs = [output async for output in waiting]
+    assert (outputs[-1].slot_id, outputs[-1].cached_tokens) == (2, 39) and drawn(outputs) == rig.cold(pinned)
+
+
+async def test_reading_a_prompt_without_a_reply_caches_all_of_it(rig):
+    assert tokens(await rig.run(rig.job(prompt(0), 0))) == []
+    assert (await rig.run(rig.job([*prompt(0), 5, 6])))[-1].cached_tokens == 40
+
+
+async def test_stopping_one_job_leaves_the_others_running(rig):
+    stopped, other = rig.job(prompt(0), ENDLESS), rig.job(prompt(1), 200)
+    outputs = []
+    async with rig.runtime.generate([stopped, other]) as stream:
+        async for output in stream:
+            outputs.append(output)
+            if output.job_id == stopped.id and output.token is not None:
+                stream.stop(stopped.id)
+    assert len(tokens(output for output in outputs if output.job_id == stopped.id)) == 1
+    assert drawn(output for output in outputs if output.job_id == other.id) == rig.cold(other)
+
+
+async def test_a_job_pauses_for_its_reader_and_holds_up_no_other(rig):
+    unread = rig.job(prompt(0), 2 * MAX_LEAD_TOKENS)
+    async with rig.runtime.generate([unread]) as stream:
+        await eventually(rig.runtime.slots, lambda slots: slots[0].decoded_tokens == MAX_LEAD_TOKENS)
+        await rig.run(rig.job(prompt(1), 50))
+        assert (await rig.runtime.slots())[0] == SlotStatus(
+            0, True, 40 + MAX_LEAD_TOKENS - 1, unread.id, unread.sampling, unread.max_tokens, MAX_LEAD_TOKENS
+        )
+        assert drawn([output async for output in stream]) == rig.cold(unread)
+
+
+async def test_the_device_steps_on_while_the_front_end_reads_nothing(rig):
+    def block_the_event_loop_until_all_pause():
+        deadline = time.monotonic() + 60
+        while any(r.decoded_tokens < MAX_LEAD_TOKENS for r in rig.replica.device.regions.remote().future().result(60)):
+            assert time.monotonic() < deadline
+
+    # Over a megabyte of frames, which is more than the socket holds.
+    jobs = [rig.job(prompt(seed), MAX_LEAD_TOKENS + 1, top_logprobs=320) for seed in range(SLOTS)]
+    async with rig.runtime.generate(jobs) as stream:
+        block_the_event_loop_until_all_pause()
+        outputs = [output async for output in stream]
+    assert drawn(output for output in outputs if output.job_id == jobs[0].id) == rig.cold(jobs[0])
+
+
+async def test_a_full_queue_refuses_and_a_long_one_can_be_cancelled(rig):
+    shared = prompt(0)
+    async with rig.runtime.generate([rig.job(shared, ENDLESS) for _ in range(MAX_QUEUED_JOBS)]):
+        with pytest.raises(QueueFullError, match=r"^the queue is full"):
+            await rig.run(*[rig.job(shared) for _ in range(SLOTS + 1)])
+    await assert_cleared_and_usable(rig)
+
+
+async def test_cancelling_before_the_scheduler_has_heard(rig):
+    with suspended(await process_of(rig.replica.scheduler)), pytest.raises(TimeoutError):
+        await asyncio.wait_for(rig.run(rig.job(prompt(0), ENDLESS)), 0.05)
+    await assert_cleared_and_usable(rig)
+
+
+async def test_cancelling_in_the_queue_leaves_the_running_job_alone(rig):
+    running = rig.job(prompt(0), 2 * MAX_LEAD_TOKENS, slot_id=0)
+    async with rig.runtime.generate([running]) as stream:
+        async with rig.runtime.generate([rig.job(prompt(1), slot_id=0)]):
+            pass
+        assert drawn([output async for output in stream]) == rig.cold(running)
+    assert (await rig.settled_regions())[0].cached_tokens == 40 + running.max_tokens - 1
+
+
+async def test_cancelling_when_placed_but_not_begun(rig):
+    await rig.run(rig.job(prompt(0)))
+    with suspended(await process_of(rig.replica.slots[0])):
+        async with rig.runtime.generate([rig.job(prompt(0), ENDLESS)]):
+            assert (await rig.runtime.slots())[0].is_processing
+    await assert_cleared_and_usable(rig)
+
+
+async def test_cancelling_in_prefill(rig):
+    async with rig.runtime.generate([rig.job(prompt(0, 2000))]) as stream:
+        assert (await anext(stream)).token is None
+    await assert_cleared_and_usable(rig)
+
+
+async def test_cancelling_while_decoding_clears_running_and_queued_choices(rig):
+    async with rig.runtime.generate([rig.job(prompt(0), ENDLESS, seed) for seed in range(2 * SLOTS)]) as stream:
+        await take_tokens(stream, 50)
+    await assert_cleared_and_usable(rig)
+
+
+async def test_cancelling_when_finished_but_unread(rig):
+    async with rig.runtime.generate([rig.job(prompt(0), 8)]):
+        await eventually(rig.regions, lambda regions: regions[0].cached_tokens == 40 + 7)
+    await assert_cleared_and_usable(rig)
+
+
+async def test_work_stops_without_waiting_for_ray(rig):
+    scheduler = await process_of(rig.replica.scheduler)
+    job = rig.job(prompt(0), ENDLESS)
+    async with rig.runtime.generate([job]) as stream:
+        await take_tokens(stream, 1)
+        with suspended(scheduler):
+            stream.cancel()
+            regions = await eventually(rig.regions, lambda regions: not regions[0].decoded_tokens)
+            assert regions[0].pages  # halted, but only its slot may clear it
+    await assert_cleared_and_usable(rig)
+
+
+async def test_cancellations_at_any_moment_cost_the_others_nothing(rig):
+    async def impatient(seed):
+        for attempt in range(15):
+            with pytest.raises(TimeoutError):
+                async with asyncio.timeout(attempt / 1000), rig.runtime.generate([rig.job(prompt(seed), ENDLESS)]):
+                    await asyncio.Future()
+
+    async def patient(job):
+        assert drawn(await rig.run(job)) == expected[job.id]
+
+    jobs = [rig.job(prompt(seed % 3), 40, seed) for seed in range(8)]
+    expected = {job.id: rig.cold(job) for job in jobs}
+    await asyncio.gather(*map(impatient, range(4)), *map(patient, jobs))
+
+
+async def test_nothing_grows_over_many_requests(rig):
+    async def measure_after(requests):
+        for first in range(0, requests, 10):
+            await asyncio.gather(*[rig.run(rig.job(prompt(n % 200, 100), 2)) for n in range(first, first + 10)])
+        files = [path for path in rig.runtime._ray.folder.rglob("*") if path.is_file()]
+        return sum(process.memory_info().rss for process in processes), sum(path.stat().st_size for path in files)
+
+    processes = psutil.Process().children(recursive=True)
+    memory, disk = await measure_after(200)
+    later_memory, later_disk = await measure_after(1000)
+    assert later_memory - memory < 3_000_000 and later_disk - disk < 10_000

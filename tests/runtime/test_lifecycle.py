@@ -1,0 +1,157 @@
+"""Starting and ending Ray. Each test has a runtime of its own."""
+
+import asyncio
+import ipaddress
+import os
+import signal
+import socket
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.runtime.harness import ENDLESS, Rig, eventually, process_of, prompt, take_tokens
+from tests.server import Server, wait_until
+from warmslot.actors import local_ray
+from warmslot.actors.runtime import Runtime
+from warmslot.errors import GenerationError, StartupError
+
+
+def family(process=None):
+    return set((process or psutil.Process()).children(recursive=True))
+
+
+def living(processes):
+    def is_alive(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return set(filter(is_alive, processes))
+
+
+def named(processes, name):
+    return next(process for process in processes if process.name() == name)
+
+
+def folder_of(processes):
+    return Path(named(processes, "raylet").environ()["HOME"])
+
+
+@pytest.fixture
+def others(monkeypatch):
+    """The processes that are not the test's. Afterwards, they are the only ones, and no folder or variable is left."""
+    folders, before = [], family()
+    make_folder = local_ray._private_folder
+    monkeypatch.setattr(local_ray, "_private_folder", lambda: folders.append(make_folder()) or folders[-1])
+    yield before
+    assert family() <= before
+    assert folders and not any(folder.exists() for folder in folders)
+    assert "RAY_AUTH_TOKEN" not in os.environ
+
+
+async def test_ray_is_private_and_leaves_the_process_as_it_was(model_folder, others, monkeypatch, tmp_path):
+    (tmp_path / "numba.py").write_text("raise SystemExit('the current folder was searched')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("tempfile.tempdir", str(long_folder := tmp_path / ("long" * 30)))
+    long_folder.mkdir()
+    handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
+    with socket.create_server(("127.0.0.1", 0)) as users_cluster:
+        address = f"127.0.0.1:{users_cluster.getsockname()[1]}"
+        monkeypatch.setenv("RAY_ADDRESS", address)
+        monkeypatch.setenv("RAY_REDIS_ADDRESS", address)
+        async with Rig(model_folder, slots=1) as rig:
+            await rig.run(rig.job(prompt(0)))
+            ours = family() - others
+            assert_only_on_loopback(ours)
+            assert_least_ray(ours)
+            device = await process_of(rig.replica.device)
+            assert device.nice() == psutil.Process().nice()
+            cache = await rig.replica.device.__ray_call__.remote(lambda _: os.environ["XDG_CACHE_HOME"])
+            assert cache == (os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"))
+            assert (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)) == handlers
+            with pytest.raises(StartupError, match="already connected"):
+                await Runtime.start(rig.weights, rig.capacity, rig.settings)
+        users_cluster.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            users_cluster.accept()
+    assert os.environ["RAY_ADDRESS"] == address
+
+
+def assert_only_on_loopback(processes):
+    sockets = [each for process in processes for each in process.net_connections()]
+    sockets += [each for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN]
+    assert sum(each.status == psutil.CONN_LISTEN for each in sockets) >= 7  # GCS, two of the raylet, actors, driver
+    for address in [end for each in sockets for end in (each.laddr, each.raddr) if end]:
+        assert ipaddress.ip_address(address.ip.removeprefix("::ffff:")).is_loopback
+
+
+def assert_least_ray(processes):
+    names = sorted(process.name().partition(".")[0] for process in processes if "python" not in process.name())
+    assert names == ["gcs_server", "ray::DeviceActor", "ray::SchedulerActor", "ray::SlotActor", "raylet", "sh", "sh"]
+    assert len(processes) == len(names) + 1  # the keeper
+    home = folder_of(processes)
+    assert (home / "ray_bootstrap_config.yaml").exists() and home.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize(
+    ("victim", "cause"),
+    [
+        ("ray::Device", "device actor died"),
+        ("ray::Scheduler", "scheduler actor died"),
+        ("raylet", "Ray died"),
+        ("gcs_server", "Ray died"),
+    ],
+)
+async def test_losing_a_vital_process_fails_every_stream(model_folder, others, victim, cause):
+    async with asyncio.timeout(120), Rig(model_folder, slots=1) as rig:
+        generate = rig.runtime.generate
+        async with generate([rig.job(prompt(0), ENDLESS)]) as running, generate([rig.job(prompt(1))]) as queued:
+            await take_tokens(running, 1)
+            next(process for process in family() - others if process.name().startswith(victim)).kill()
+            assert cause in await rig.runtime.failure()
+            for stream in (running, queued):
+                with pytest.raises(GenerationError, match=cause):
+                    await take_tokens(stream, 1000)
+        with pytest.raises(GenerationError, match=cause):
+            await rig.run(rig.job(prompt(0)))
+
+
+@pytest.mark.parametrize("processes_started", [1, 6])
+async def test_a_cancelled_start_leaves_nothing(model_folder, others, processes_started):
+    rig = Rig(model_folder)
+    starting = asyncio.create_task(Runtime.start(rig.weights, rig.capacity, rig.settings))
+    await eventually(lambda: asyncio.to_thread(family), lambda now: len(now - others) >= processes_started)
+    starting.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await starting
+
+
+async def test_a_startup_error_in_the_device_arrives_as_its_line(model_folder, others, capfd):
+    def read():
+        print("reading a matrix", file=sys.stderr)
+        raise StartupError("the file is cut short")
+
+    rig = Rig(model_folder, slots=1)
+    matrices = {name: replace(matrix, read=read) for name, matrix in rig.weights.matrices.items()}
+    with pytest.raises(StartupError, match=r"^the file is cut short$"):
+        await Runtime.start(replace(rig.weights, matrices=matrices), rig.capacity, rig.settings)
+    assert "reading a matrix" in capfd.readouterr().err
+
+
+def test_two_servers_run_side_by_side_and_take_their_ray_along_when_killed(model_folder):
+    first, second = (Server("-m", model_folder, "-np", 1) for _ in range(2))
+    with first, second:
+        for server, kill_keeper_too in ((first, False), (second, True)):
+            assert server.json("/completion", {"prompt": "hello", "n_predict": 2, "ignore_eos": True})["stop"]
+            front_end = psutil.Process(server.process.pid)
+            processes, (keeper,) = family(front_end), front_end.children()
+            folder = folder_of(processes)
+            if kill_keeper_too:
+                keeper.kill()
+            front_end.kill()
+            wait_until(lambda processes=processes: not living(processes))
+            assert kill_keeper_too or not folder.exists()
