@@ -14,6 +14,7 @@ from warmslot.api.fields import Body, decode_body
 MAX_BODY_BYTES = 64 * 2**20
 WRITE_BYTES = 2**16  # asyncio's high-water mark: with no more than this buffered, a write never waits
 _INLINE_BODY_BYTES = 2**12  # parsed and tokenised in about a millisecond
+_HUGE_BODY_BYTES = 2**20
 
 Result = TypeVar("Result")
 
@@ -25,20 +26,20 @@ def sse(data: object) -> bytes:
 
 
 class Exchange:
-    def __init__(self, request: web.Request, timeout_s: float, workers: Executor) -> None:
+    def __init__(self, request: web.Request, timeout_s: float, huge_body_worker: Executor) -> None:
         self.request = request
         self.response = web.StreamResponse()
         self.summary = ""  # for the log line; never the user's text
         self._timeout_s = timeout_s
-        self._workers = workers
+        self._huge_body_worker = huge_body_worker
 
     async def parse(self, body_type: type[Body], interpret: Callable[[Body], Result]) -> Result:
         """Reads and decodes the body, and calls `interpret` on it: in a thread if it is big enough to stall others."""
         data = await self._read()
         if len(data) <= _INLINE_BODY_BYTES:
             return interpret(decode_body(data, body_type))
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._workers, lambda: interpret(decode_body(data, body_type)))
+        worker = self._huge_body_worker if len(data) > _HUGE_BODY_BYTES else None
+        return await asyncio.get_running_loop().run_in_executor(worker, lambda: interpret(decode_body(data, body_type)))
 
     async def send_json(self, answer: object, status: int = 200, headers: dict[str, str] | None = None) -> None:
         data = encode_json(answer)
@@ -65,18 +66,22 @@ class Exchange:
         else:
             self._drop()
 
-    async def _read(self) -> bytes:
+    async def _read(self) -> bytearray:
+        """aiohttp's own `read` would keep a copy for as long as the request runs."""
         if (size := self.request.content_length or 0) > MAX_BODY_BYTES:
             raise ApiError(413, f"the body has {size} bytes; the limit is {MAX_BODY_BYTES}")
+        data = bytearray()
         try:
             async with asyncio.timeout(self._timeout_s):
-                return await self.request.read()
+                async for part in self.request.content.iter_any():
+                    data += part
+                    if len(data) > MAX_BODY_BYTES:
+                        raise ApiError(413, f"the body is over the limit of {MAX_BODY_BYTES} bytes")
         except TimeoutError:
             raise ApiError(408, f"the body did not arrive within {self._timeout_s} s") from None
-        except web.HTTPRequestEntityTooLarge:
-            raise ApiError(413, f"the body is over the limit of {MAX_BODY_BYTES} bytes") from None
         except web.RequestPayloadError:
             raise ApiError(400, "the body does not match its Content-Encoding or Transfer-Encoding") from None
+        return data
 
     async def _write(self, data: bytes) -> None:
         transport = self.request.transport

@@ -19,7 +19,7 @@ _ChoiceCount = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
 _StopString = Annotated[str, Meta(max_length=1024)]
 
 
-def decode_body(data: bytes, body_type: type[Body]) -> Body:
+def decode_body(data: bytes | bytearray, body_type: type[Body]) -> Body:
     # The decoder holds the GIL, for seconds if a body is millions of empty arrays.
     if len(data) > MAX_JSON_MARKS and (marks := sum(map(data.count, (b",", b"[", b"{")))) > MAX_JSON_MARKS:
         raise InvalidRequestError(f"the body has {marks} commas and opening brackets; the limit is {MAX_JSON_MARKS}")

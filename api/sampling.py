@@ -13,7 +13,7 @@ from warmslot.jobs import SAMPLERS
 MAX_INT32 = 2**31 - 1
 MAX_SEED = 2**63 - 1
 MAX_FLOAT = 1e30  # leaves float32 room for sums of them
-MAX_BIASES = 2**18
+MAX_BIASES = 2**17
 
 Count = Annotated[int, Meta(ge=0, le=MAX_INT32)]
 CountOrAll = Annotated[int, Meta(ge=-1, le=MAX_INT32)]

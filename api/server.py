@@ -16,7 +16,7 @@ from warmslot.actors.runtime import Runtime
 from warmslot.api import status, tokens
 from warmslot.api.dialects import chat, completions, native
 from warmslot.api.errors import ApiError
-from warmslot.api.exchange import MAX_BODY_BYTES, Exchange
+from warmslot.api.exchange import Exchange
 from warmslot.api.service import Service
 from warmslot.errors import GenerationError, InvalidRequestError, StartupError
 from warmslot.kernels.interface import Capacity
@@ -58,9 +58,9 @@ class HttpServer:
         self._service: Service | None = None
         self._open_requests: set[asyncio.Timeout] = set()
         self._is_closing = False
-        self._workers = ThreadPoolExecutor(2, "warmslot-parse")  # bounds the CPU and memory that big bodies take
+        self._huge_body_worker = ThreadPoolExecutor(1)  # they wait for each other, and no ordinary request for them
 
-        app = web.Application(client_max_size=MAX_BODY_BYTES)
+        app = web.Application()
         for path, (method, handler) in _ROUTES.items():
             app.router.add_route("*", path, self._endpoint(method, handler))
         app.router.add_route("*", "/{path:(?s:.*)}", self._endpoint(None, _not_found))
@@ -99,11 +99,11 @@ class HttpServer:
         while self._open_requests:
             self._open_requests.pop().reschedule(0)
         await self._runner.cleanup()
-        self._workers.shutdown(wait=False, cancel_futures=True)
+        self._huge_body_worker.shutdown(wait=False, cancel_futures=True)
 
     def _endpoint(self, method: str | None, handler: Handler) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
         async def endpoint(request: web.Request) -> web.StreamResponse:
-            exchange = Exchange(request, self._settings.timeout_s, self._workers)
+            exchange = Exchange(request, self._settings.timeout_s, self._huge_body_worker)
             started_at = time.perf_counter()
             outcome = "cancelled"
             try:
@@ -135,6 +135,7 @@ class HttpServer:
             raise
         except Exception as error:
             failure = _as_api_error(error)
+            error.__traceback__ = None  # a cycle through this frame would keep the body until a full collection
             await exchange.send_error(failure)
             return failure.status
         return exchange.response.status

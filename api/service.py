@@ -11,7 +11,7 @@ from warmslot.api.breakers import BreakerIndex
 from warmslot.api.fields import MAX_CHOICES, GenerationFields
 from warmslot.api.prompts import PromptEncoder
 from warmslot.api.request import GenerationRequest, Prompt
-from warmslot.api.sampling import check_sampling, given_sampling
+from warmslot.api.sampling import MAX_BIASES, check_sampling, given_sampling
 from warmslot.errors import InvalidRequestError
 from warmslot.jobs import Job, Sampling
 from warmslot.kernels.interface import Capacity
@@ -38,16 +38,21 @@ class Service:
 
     def request(self, fields: GenerationFields, prompts: list[Prompt]) -> GenerationRequest:
         choices_per_prompt = fields.n_cmpl or fields.n or 1
-        if len(prompts) * choices_per_prompt > MAX_CHOICES:
+        if (choices := len(prompts) * choices_per_prompt) > MAX_CHOICES:
             raise InvalidRequestError(
                 f"invalid n: {choices_per_prompt} for each of {len(prompts)} prompts is over {MAX_CHOICES} choices"
+            )
+        sampling = self._overridden(self.default_sampling, given_sampling(fields))
+        if (biases := len(sampling.logit_bias)) * choices > MAX_BIASES:
+            raise InvalidRequestError(
+                f"invalid logit_bias: {biases} tokens times {choices} choices is over {MAX_BIASES}"
             )
         max_tokens = _first_given(fields.n_predict, fields.max_completion_tokens, fields.max_tokens, default=-1)
         slot_id = _first_given(fields.id_slot, default=-1)
         return GenerationRequest(
             prompts=prompts,
             choices_per_prompt=choices_per_prompt,
-            sampling=self._overridden(self.default_sampling, given_sampling(fields)),
+            sampling=sampling,
             max_tokens=self.settings.max_tokens if max_tokens < 0 else max_tokens,
             stop_strings=(fields.stop,) if isinstance(fields.stop, str) else tuple(fields.stop or ()),
             top_logprobs=fields.top_logprobs_wanted(),

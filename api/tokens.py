@@ -7,7 +7,7 @@ from warmslot.api.prompts import Mixed
 from warmslot.api.service import Service
 from warmslot.errors import InvalidRequestError
 
-MAX_TOKENIZE_CHARS = 2**22
+MAX_TOKENIZE_CHARS = 2**21
 
 
 class _TokenizeBody(msgspec.Struct):

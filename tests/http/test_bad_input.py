@@ -79,6 +79,7 @@ BAD_REQUESTS = [
     ("/completion", {"prompt": ["a" + " a" * 8191, "b"]}, 400, "(8192 tokens) exceeds"),
     ("/completion", {"prompt": ["a", "b"], "n": 65}, 400, "128 choices"),
     ("/completion", {"prompt": [1, *["a"] * 5000]}, 400, "5000 strings"),
+    ("/completion", {"prompt": "a", "n": 100, "logit_bias": [[5, 1]] * 2000}, 400, "2000 tokens times 100 choices"),
     ("/v1/completions", VALID | {"suffix": "x"}, 400, "suffix"),
     ("/v1/completions", VALID | {"best_of": 2}, 400, "best_of"),
     ("/v1/completions", VALID | {"echo": True, "logprobs": 1}, 400, "echo with logprobs"),

@@ -3,6 +3,7 @@ import json
 import select
 
 import aiohttp
+import psutil
 import pytest
 
 from tests.http.wire import (
@@ -12,7 +13,6 @@ from tests.http.wire import (
     events,
     post,
     response,
-    wait_for_decoding,
     wait_for_idle,
     wait_for_log,
 )
@@ -91,7 +91,7 @@ def templated(tiny_model):
         "{% endfor %}"
     )
     flags = ["--chat-template", template, "--chat-template-kwargs", '{"mood": "calm", "place": "here"}']
-    with Server("-m", tiny_model, "-np", 1, "-t", 1, *flags) as server:
+    with Server("-m", tiny_model, "-np", 1, "-t", 1, "--no-slots", *flags) as server:
         yield server
 
 
@@ -109,12 +109,28 @@ def test_earlier_tool_calls_reach_the_template_decoded(templated):
     assert templated.json("/apply-template", {"messages": messages}) == {"prompt": "calm here assistant:f(7);tool:8;"}
 
 
+def test_slots_can_be_hidden(templated):
+    assert templated.call("/slots")[1]["error"]["type"] == "not_supported_error"
+    assert templated.json("/props")["endpoint_slots"] is False
+
+
+def test_a_lost_slot_ends_its_stream_with_an_error(templated):
+    family = psutil.Process(templated.process.pid).children(recursive=True)
+    (slot,) = [process for process in family if "ray::Slot" in " ".join(process.cmdline())]
+    with post(templated, "/v1/completions", ENDLESS | {"n": MAX_CHOICES, "stream": True}) as connection:
+        answer = response(connection)
+        slot.kill()
+        error = events(answer)[-1]["error"]
+    assert (error["code"], error["type"]) == (500, "server_error")
+    assert templated.json("/completion", {"prompt": "a", "n_predict": 1})["tokens_predicted"] == 1
+
+
 def test_stopping_the_server_ends_open_requests_with_an_error(templated):
     body = ENDLESS | {"n": MAX_CHOICES}
     with post(templated, "/v1/completions", body | {"stream": True}) as running:
         answer = response(running)
         with post(templated, "/completion", body) as queued:
-            wait_for_decoding(templated)
+            templated.json("/health")  # answered only after that request has been taken in
             templated.process.terminate()
             error = {"error": {"code": 503, "message": "the server is shutting down", "type": "unavailable_error"}}
             assert events(answer)[-1] == error
