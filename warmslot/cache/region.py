@@ -11,6 +11,11 @@ class Region:
         self._pool = pool
         self.tokens: list[int] = []
         self.pages: list[int] = []
+        self.last_step = 0  # that was submitted with its pages
+
+    @property
+    def is_in_flight(self) -> bool:
+        return self.last_step > self._pool.finished_step
 
     def missing_pages(self, length: int) -> int:
         return max(0, pages_for(length) - len(self.pages))
@@ -21,7 +26,7 @@ class Region:
     def truncate(self, length: int) -> None:
         del self.tokens[length:]
         kept = pages_for(len(self.tokens))
-        self._pool.give_back(self.pages[kept:])
+        self._pool.give_back(self.pages[kept:], self.last_step)
         del self.pages[kept:]
 
     def give_up_pages(self, count: int) -> None:

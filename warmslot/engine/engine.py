@@ -1,6 +1,8 @@
 """Runs batched steps for all the regions of one device. It is not thread-safe: one thread commands and steps it."""
 
 import time
+from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,10 +11,11 @@ from warmslot.cache.prefix import common_prefix_length
 from warmslot.cache.region import Region
 from warmslot.engine.leases import Lease, StaleLeaseError
 from warmslot.engine.pacing import Pacer
-from warmslot.engine.planning import plan_step
+from warmslot.engine.planning import StepPlan, plan_step
 from warmslot.engine.run import Run
 from warmslot.jobs import Job, Output
-from warmslot.kernels.interface import Capacity, Program
+from warmslot.kernels.draws import Drawn
+from warmslot.kernels.interface import Capacity, Program, Segment
 
 
 class RegionStatus(NamedTuple):
@@ -28,6 +31,12 @@ class _Tenancy:
     is_open: bool = False
 
 
+class _Step(NamedTuple):
+    number: int
+    plan: StepPlan
+    batch: list[Segment]
+
+
 class Engine:
     """A job's life: `begin`, steps until an output has a `finish` (or `halt`), then `end`."""
 
@@ -40,6 +49,8 @@ class Engine:
         self._tenancies = [_Tenancy(Region(self.pool), Lease(i, -1, 0)) for i in range(capacity.sequences)]
         self._runs: dict[int, Run] = {}  # by job id, oldest first
         self._idle = [tenancy.region for tenancy in self._tenancies]  # with no run, least recently used first
+        self._in_flight: deque[_Step] = deque()
+        self._submitted_steps = 0
 
     def begin(self, lease: Lease, job: Job, keep_tokens: int) -> int:
         """Opens a lease, which ends any older one, and starts a job under it.
@@ -76,7 +87,7 @@ class Engine:
             self._close(tenancy, Lease(slot_id, incarnation + 1, -1), 0)
 
     def halt(self, job_id: int) -> Output | None:
-        """Stops computing for a receiver that has hung up. The region stays as it is until its slot ends the lease."""
+        """Stops computing for a receiver that has hung up. The region keeps its tokens until the lease ends."""
         run = self._runs.get(job_id)
         if run is None:
             return None
@@ -89,23 +100,22 @@ class Engine:
             run.acknowledged_tokens = decoded_tokens
 
     def step(self) -> list[Output]:
-        """One output for each job that advanced. None at all means that nothing can until the next command."""
-        plan = plan_step(list(self._runs.values()), self._idle, self.pool, self._pacer, self._capacity.batch_tokens)
-        if not plan.lengths:
-            return []
-        batch = [run.segment(length) for run, length in plan.lengths.items()]
+        """One output for each job that advanced. None at all means that nothing can until the next command.
 
-        started_at = time.perf_counter()
-        drawn = iter(self._program.run(batch))
-        now = time.perf_counter()
-
-        if plan.prefill_work:
-            self._pacer.observe(plan.prefill_work, now - started_at)
-        outputs = []
-        for run, segment in zip(plan.lengths, batch, strict=True):
-            outputs.append(run.commit(segment, next(drawn) if segment.draw else None, now))
-            if outputs[-1].finish:
-                self._retire(run)
+        Where the program allows it, the next step is submitted before this one is awaited, and is still in flight on
+        return. After an exception none is, and each job stands at its last output.
+        """
+        outputs: list[Output] = []
+        try:
+            while not outputs:
+                while len(self._in_flight) < self._program.steps_in_flight and (plan := self._plan()).lengths:
+                    self._submit(plan)
+                if not self._in_flight:
+                    break
+                outputs = self._commit(self._in_flight.popleft(), self._program.collect())
+        except Exception:
+            self._abandon_steps()
+            raise
         return outputs
 
     def regions(self) -> list[RegionStatus]:
@@ -116,7 +126,45 @@ class Engine:
         ]
 
     def close(self) -> None:
+        self._abandon_steps()
         self._program.close()
+
+    def _plan(self) -> StepPlan:
+        return plan_step(list(self._runs.values()), self._idle, self.pool, self._pacer, self._capacity.batch_tokens)
+
+    def _submit(self, plan: StepPlan) -> None:
+        self._submitted_steps += 1
+        batch, draws = [], 0
+        for run, length in plan.lengths.items():
+            run.region.last_step = self._submitted_steps
+            batch.append(segment := run.advance(length, draws))
+            draws += segment.draw is not None
+        self._program.submit(batch)
+        self._in_flight.append(_Step(self._submitted_steps, plan, batch))
+
+    def _commit(self, step: _Step, answers: list[Drawn]) -> list[Output]:
+        """What the step did for a run that has ended meanwhile is dropped. That KV lies past its region's tokens."""
+        now, drawn = time.perf_counter(), iter(answers)
+        self.pool.finish_step(step.number)
+        if step.plan.prefill_work:
+            self._pacer.observe(step.plan.prefill_work, self._program.last_step_s)
+        outputs = []
+        for run, segment in zip(step.plan.lengths, step.batch, strict=True):
+            answer = next(drawn) if segment.draw else None
+            if not run.is_over:
+                outputs.append(output := run.commit(segment, answer, now))
+                if output.finish:
+                    self._retire(run)
+        return outputs
+
+    def _abandon_steps(self) -> None:
+        while self._in_flight:
+            self._in_flight.popleft()
+            with suppress(Exception):  # it may have been built on the step that failed
+                self._program.collect()
+        self.pool.finish_step(self._submitted_steps)
+        for run in self._runs.values():
+            run.abandon_steps()
 
     def _close(self, tenancy: _Tenancy, lease: Lease, keep_tokens: int) -> None:
         for run in [run for run in self._runs.values() if run.region is tenancy.region]:
@@ -126,4 +174,6 @@ class Engine:
 
     def _retire(self, run: Run) -> None:
         del self._runs[run.job.id]
+        run.is_over = True
+        run.region.truncate(len(run.region.tokens))  # gives back the pages reserved beyond them
         self._idle.append(run.region)

@@ -22,12 +22,16 @@ class JobSampler:
         self._dry = Dry(job.sampling, job.dry_breakers) if Step.DRY in steps else None
         self._history = History()
         self._mu = 2 * job.sampling.mirostat_tau
+        self.looks_back = bool(self._penalizes or self._dry or job.sampling.mirostat)
 
-    def draw(self, tokens: list[int]) -> Draw:
-        """`tokens` is the prompt and the reply so far. It may only grow from one call to the next."""
+    def draw(self, tokens: list[int], unseen_tokens: int = 0) -> Draw:
+        """`tokens` is the prompt and the reply so far. It may only grow from one call to the next.
+
+        Unless the sampler `looks_back`, tokens that the host has not seen yet may follow them.
+        """
         penalties = window_penalties(self._history.of(tokens), self._sampling) if self._penalizes else NO_EDITS
         dry = self._dry.penalties(self._history.of(tokens)) if self._dry else NO_EDITS
-        return Draw(self._recipe, len(tokens), (self._bias, penalties, dry), self._mu)
+        return Draw(self._recipe, len(tokens) + unseen_tokens, (self._bias, penalties, dry), self._mu)
 
     def accept(self, drawn: Drawn) -> None:
         if self._sampling.mirostat:

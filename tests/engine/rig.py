@@ -1,0 +1,102 @@
+"""An engine with the bookkeeping that slots and readers do for it."""
+
+import itertools
+import random
+from collections import defaultdict
+
+from tests.engine.programs import VOCAB_SIZE, Deferred, PagedHash
+from warmslot.engine.engine import Engine
+from warmslot.engine.leases import Lease
+from warmslot.engine.pacing import Pacer
+from warmslot.jobs import Job, Sampling
+from warmslot.kernels.interface import Capacity
+
+ROOMY = Capacity(batch_tokens=32, sequences=3, context_tokens=512, pages=24)
+LOOKING_BACK = [
+    Sampling(seed=3, repeat_penalty=1.3, frequency_penalty=0.4),
+    Sampling(seed=4, dry_multiplier=2, dry_allowed_length=1),
+    Sampling(seed=5, mirostat=2, mirostat_eta=0.5),
+]
+PLAIN = [Sampling(seed=0, temperature=0), Sampling(seed=1, temperature=1.5)]
+
+_job_ids = itertools.count()
+
+
+class SteadyPacer(Pacer):
+    """Leaves the size of a step to the batch alone, so that a test does not depend on the clock."""
+
+    def __init__(self):
+        super().__init__(1, 0)
+        self.observed = []
+
+    def affordable_tokens(self, position, work_planned):
+        return 1 << 20
+
+    def observe(self, work, seconds):
+        self.observed.append((work, seconds))
+
+
+def prompt(seed, length=40):
+    return random.Random(seed).choices(range(VOCAB_SIZE), k=length)
+
+
+def job(tokens, max_tokens=8, sampling=PLAIN[1], **fields):
+    return Job(next(_job_ids), tokens, sampling, max_tokens, top_logprobs=3, **fields)
+
+
+def drawn(outputs):
+    """Without the clock and the cache: what must never vary."""
+    return [(o.token, o.logprob, o.top, o.finish) for o in outputs if o.token is not None or o.finish]
+
+
+class Rig:
+    def __init__(self, steps_in_flight, capacity=ROOMY, program=None, vocab_size=VOCAB_SIZE):
+        self.program = Deferred(program or PagedHash(), steps_in_flight)
+        self.pacer = SteadyPacer()
+        self.engine = Engine(self.program, capacity, vocab_size, self.pacer)
+        self.leases = [Lease(slot_id, 0, 0) for slot_id in range(capacity.sequences)]
+        self.outputs = defaultdict(list)  # by job id
+
+    def begin(self, slot_id, job, keep_tokens=0, reads=True):
+        self.leases[slot_id] = self.leases[slot_id]._replace(counter=self.leases[slot_id].counter + 1)
+        found = self.engine.begin(self.leases[slot_id], job, keep_tokens)
+        if reads:
+            self.engine.acknowledge(job.id, 1 << 20)
+        return found
+
+    def end(self, slot_id, keep_tokens=0):
+        return self.engine.end(self.leases[slot_id], keep_tokens)
+
+    def step(self, count=1):
+        for _ in range(count):
+            outputs = self.engine.step()
+            for output in outputs:
+                self.outputs[output.job_id].append(output)
+        return outputs
+
+    def settle(self):
+        for _ in range(10_000):
+            if not self.step():
+                return
+        raise AssertionError("the engine never comes to rest")
+
+    def run(self, *jobs, keep_tokens=0):
+        for slot_id, each in enumerate(jobs):
+            self.begin(slot_id, each, keep_tokens)
+        self.settle()
+        return [self.result(each) for each in jobs]
+
+    def result(self, job):
+        return drawn(self.outputs[job.id])
+
+    def tokens(self, job):
+        return [output.token for output in self.outputs[job.id] if output.token is not None]
+
+    @property
+    def computed_tokens(self):
+        return sum(len(segment.tokens) for batch in self.program.submitted for segment in batch)
+
+
+def cold(job, context_tokens=ROOMY.context_tokens):
+    """What the hash model draws for a job alone, with nothing cached and one step at a time."""
+    return Rig(1, Capacity(512, 1, context_tokens, 8)).run(job)[0]

@@ -1,0 +1,62 @@
+"""On the real kernels, nothing that the engine does changes a bit of a job's tokens or logprobs."""
+
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+import pytest
+
+from tests.engine.rig import LOOKING_BACK, PLAIN, ROOMY, Rig, job, prompt
+from tests.kernels.parts import random_model
+from warmslot.kernels.cpu.program import CpuProgram
+from warmslot.models.architecture import build_ops, kv_shape
+
+WEIGHTS = random_model("q8_0", window=90)
+
+
+@contextmanager
+def real_rig(steps_in_flight, **limits):
+    capacity = replace(ROOMY, **limits)
+    program = CpuProgram(build_ops(WEIGHTS), kv_shape(WEIGHTS.config), capacity, threads=1)
+    rig = Rig(steps_in_flight, capacity, program, WEIGHTS.config.vocab_size)
+    with closing(rig.engine):
+        yield rig
+
+
+def cold(job):
+    with real_rig(1, batch_tokens=512) as rig:
+        return rig.run(job)[0]
+
+
+@pytest.fixture(scope="module", params=PLAIN + LOOKING_BACK, ids=["greedy", "seeded", "penalties", "dry", "mirostat"])
+def case(request):
+    """Three jobs, and what each draws alone. Their samplers differ, as they do in a real batch."""
+    jobs = [job(prompt(0, 100), 70, request.param), job(prompt(1, 7), 90), job(prompt(2, 63), 80, request.param)]
+    expected = [cold(each) for each in jobs]
+    assert all(len({logprob for _, logprob, *_ in result}) > 30 for result in expected)
+    return jobs, expected
+
+
+@pytest.mark.parametrize("batch_tokens", [3, 17, 512])
+def test_batched_and_chunked(steps_in_flight, case, batch_tokens):
+    jobs, expected = case
+    with real_rig(steps_in_flight, batch_tokens=batch_tokens) as rig:
+        assert rig.run(*jobs) == expected
+
+
+def test_preempted(steps_in_flight, case):
+    jobs, expected = case
+    with real_rig(steps_in_flight, context_tokens=256, pages=4) as rig:
+        assert rig.run(*jobs) == expected
+        assert rig.computed_tokens > sum(len(each.prompt) + each.max_tokens for each in jobs)
+
+
+def test_cached(steps_in_flight, case):
+    [first, *_], [expected, *_] = case
+    with real_rig(steps_in_flight) as rig:
+        rig.run(first)
+        next_turn = job(first.prompt + rig.tokens(first) + prompt(5, 9), 20, first.sampling)
+        again = job(first.prompt, 70, first.sampling)
+        edited = job([*first.prompt[:70], 100, 101], 20, first.sampling)
+        for each, cached_tokens in (next_turn, 169), (again, 99), (edited, 70):
+            assert rig.run(each, keep_tokens=1000) == [expected if each is again else cold(each)]
+            assert rig.outputs[each.id][-1].cached_tokens == cached_tokens
