@@ -4,6 +4,7 @@ A vector has 16 lanes on every CPU, and LLVM splits it over narrower registers. 
 on all of them.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -49,6 +50,19 @@ class Emitter:
     def call(self, name: str, result: Value, *operands: Value) -> Value:
         signature = ir.FunctionType(result, [operand.type for operand in operands])
         return self.b.call(cgutils.get_or_insert_function(self.b.module, signature, name), operands)
+
+    def call_new_function(self, name: str, operands: Sequence[Value]) -> tuple["Emitter", Sequence[Value]]:
+        """Answers with an emitter for its body, and its parameters.
+
+        LLVM may neither inline it nor unroll its loops: either would push sums out of the registers.
+        """
+        signature = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
+        function = ir.Function(self.b.module, signature, self.b.module.get_unique_name(name))
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        function.attributes.add("optsize")
+        self.b.call(function, operands)
+        return Emitter(ir.IRBuilder(function.append_basic_block())), function.args
 
     def prefetch(self, pointer: Value, offset: Value = 0) -> None:
         """For reading, into the second-level cache. It never faults, so it may point past the end."""

@@ -24,7 +24,7 @@ from warmslot.kernels.weights import BLOCK, QUANTISED, Weight
 Stack = tuple[Weight, ...]
 TASK_BYTES = 1 << 19
 MATMUL_TASKS_PER_THREAD = 1
-ATTENTION_TASKS_PER_THREAD = 4
+ATTENTION_TASKS_PER_THREAD = 16
 
 
 def _stacks(op: ops.Op) -> Iterator[Stack]:

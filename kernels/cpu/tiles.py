@@ -4,6 +4,7 @@ Each output adds its terms one after another, in its own lane. So the shape of t
 varies with the batch and the CPU, cannot change its bits.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -34,7 +35,7 @@ def float_tile(kind: WeightType, max_rows: int, vectors: int) -> Any:
         left = [e.splat(e.load(F32, row, e.b.mul(k, I64(4)))) for row in a_rows]
         return {(r, v): e.fma(left[r], right[v], total) for (r, v), total in sums.items()}
 
-    return _tile(add_term, max_rows, vectors, vectors * loaded_bytes)
+    return _tile(kind, add_term, max_rows, vectors, vectors * loaded_bytes)
 
 
 def quantised_tile(kind: WeightType, max_rows: int) -> Any:
@@ -50,16 +51,13 @@ def quantised_tile(kind: WeightType, max_rows: int) -> Any:
             for (r, v), total in sums.items()
         }
 
-    return _tile(add_term, max_rows, PANEL_VECTORS, PANEL_ROWS * BLOCK_BYTES[kind])
+    return _tile(kind, add_term, max_rows, PANEL_VECTORS, PANEL_ROWS * BLOCK_BYTES[kind])
 
 
-def _tile(add_term: AddTerm, max_rows: int, vectors: int, term_bytes: int) -> Any:
-    number = types.int64
-
-    @operation(types.none, number, MEMORY, number, MEMORY, number, number, MEMORY, number, number, MEMORY, number)
-    def tile(
+def _tile(name: str, add_term: AddTerm, max_rows: int, vectors: int, term_bytes: int) -> Any:
+    def emit_tile(
         e: Emitter,
-        rows: Value,
+        rows: int,
         a: Value,
         a_stride: Value,
         b: Value,
@@ -72,31 +70,33 @@ def _tile(add_term: AddTerm, max_rows: int, vectors: int, term_bytes: int) -> An
         ahead_step: Value,
     ) -> None:
         """out = a @ b, or out += if `adds`. Each term prefetches the next `ahead_step` bytes from `ahead` on."""
-
-        def emit_rows(count: int) -> None:
-            a_rows = [e.b.gep(a, [e.b.mul(a_stride, I64(r))]) for r in range(count)]
-            cells = [(r, v) for r in range(count) for v in range(vectors)]
-            sums = {cell: cgutils.alloca_once(e.b, FLOATS) for cell in cells}
-            for total in sums.values():
-                e.b.store(FLOATS(None), total)
-            with cgutils.for_range(e.b, terms) as loop:
-                _prefetch(e, e.at(ahead, e.b.mul(loop.index, ahead_step)), ahead_step, term_bytes)
-                term = e.b.gep(b, [e.b.mul(loop.index, b_stride)])
-                before = {cell: e.b.load(total) for cell, total in sums.items()}
-                for cell, value in add_term(e, a_rows, loop.index, term, before).items():
-                    e.b.store(value, sums[cell])
-            out_rows = [e.b.gep(out, [e.b.mul(out_stride, I64(r))]) for r in range(count)]
-            with e.b.if_then(e.b.icmp_signed("!=", adds, I64(0))):
-                for (r, v), total in sums.items():
-                    e.b.store(e.b.fadd(e.b.load(total), e.load(FLOATS, out_rows[r], v * VECTOR_BYTES)), total)
+        a_rows = [e.b.gep(a, [e.b.mul(a_stride, I64(r))]) for r in range(rows)]
+        sums = {(r, v): cgutils.alloca_once_value(e.b, FLOATS(None)) for r in range(rows) for v in range(vectors)}
+        with cgutils.for_range(e.b, terms) as loop:
+            _prefetch(e, e.at(ahead, e.b.mul(loop.index, ahead_step)), ahead_step, term_bytes)
+            term = e.b.gep(b, [e.b.mul(loop.index, b_stride)])
+            before = {cell: e.b.load(total) for cell, total in sums.items()}
+            for cell, value in add_term(e, a_rows, loop.index, term, before).items():
+                e.b.store(value, sums[cell])
+        out_rows = [e.b.gep(out, [e.b.mul(out_stride, I64(r))]) for r in range(rows)]
+        with e.b.if_then(e.b.icmp_signed("!=", adds, I64(0))):
             for (r, v), total in sums.items():
-                e.store(e.b.load(total), out_rows[r], v * VECTOR_BYTES)
+                e.b.store(e.b.fadd(e.b.load(total), e.load(FLOATS, out_rows[r], v * VECTOR_BYTES)), total)
+        for (r, v), total in sums.items():
+            e.store(e.b.load(total), out_rows[r], v * VECTOR_BYTES)
 
+    def tile(e: Emitter, rows: Value, *arguments: Value) -> None:
         for count in range(1, max_rows + 1):
             with e.b.if_then(e.b.icmp_signed("==", rows, I64(count))):
-                emit_rows(count)
+                inner, parameters = e.call_new_function(f"tile_{name}_{count}x{vectors}", arguments)
+                emit_tile(inner, count, *parameters)
+                inner.b.ret_void()
 
-    return tile
+    tile.__signature__ = inspect.signature(emit_tile)  # type: ignore[attr-defined]
+    number = types.int64
+    return operation(
+        types.none, number, MEMORY, number, MEMORY, number, number, MEMORY, number, number, MEMORY, number
+    )(tile)
 
 
 def _prefetch(e: Emitter, pointer: Value, count: Value, most: int) -> None:
