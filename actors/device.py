@@ -3,7 +3,6 @@
 Whoever holds a handle to an actor imports its module. Slots do, so the engine is imported only when it is loaded.
 """
 
-import logging
 import sys
 from typing import TYPE_CHECKING
 
@@ -13,6 +12,7 @@ from warmslot.actors.channel import DeviceEnd
 from warmslot.actors.step_loop import StepLoop
 from warmslot.actors.timers import slow_ray_timers
 from warmslot.engine.leases import Lease
+from warmslot.logs import start_logging
 from warmslot.scheduling.messages import Ticket
 from warmslot.settings import Settings
 
@@ -22,9 +22,10 @@ if TYPE_CHECKING:
     from warmslot.models.config import ModelWeights
 
 
-@ray.remote(num_cpus=0, concurrency_groups={"steps": 1, "answers": 1})
 class DeviceActor:
-    """Each group is a thread. Calls that wait for the end of a step have their own, so they hold up no command."""
+    """Calls that wait for the end of a step have a thread of their own, so they hold up no command."""
+
+    THREADS = ("steps", "answers")
 
     def __init__(self) -> None:
         slow_ray_timers()
@@ -35,9 +36,7 @@ class DeviceActor:
 
         channel = DeviceEnd.connect(socket_path)
         sys.stderr = channel.receive_stderr()  # Python's alone: what Ray writes to descriptor 2 stays in its logs
-        logger = logging.getLogger("warmslot")
-        logger.addHandler(logging.StreamHandler())
-        logger.setLevel(logging.DEBUG if settings.verbose else logging.INFO)
+        start_logging(settings.verbose)
         self._loop = StepLoop(load_engine(weights, capacity, settings), channel)
 
     @ray.method(concurrency_group="steps")

@@ -24,7 +24,7 @@ NO_PORT = -1
 AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port", "runtime_env_agent_port")
 PR_SET_CHILD_SUBREAPER = 36
 
-SYSTEM_CONFIG = {
+SYSTEM_CONFIG: dict[str, Any] = {
     # Actors run at the front end's priority, and only they get a process.
     "worker_niceness": 0,
     "enable_worker_prestart": False,
@@ -73,7 +73,7 @@ class BareNode(Node):
     def start_raylet(self, *arguments: Any, **options: Any) -> None:
         services._build_python_executable_command_memory_profileable = _idle_agent  # type: ignore[assignment]
         for name in AGENT_PORTS:  # the raylet waits until its agents have written these
-            _raylet.persist_port(self.get_session_dir_path(), self.node_id, name, NO_PORT)
+            _raylet.persist_port(self.get_session_dir_path(), self.node_id, name, NO_PORT)  # type: ignore[attr-defined]
         super().start_raylet(*arguments, **options)
 
 
@@ -97,7 +97,7 @@ def start_node(folder: Path) -> Node:
         plasma_store_socket_name=str(folder / "store"),
         raylet_socket_name=str(folder / "raylet"),
         include_dashboard=False,
-        include_log_monitor=False,
+        include_log_monitor=False,  # type: ignore[arg-type]
         no_monitor=True,
         _system_config=dict(SYSTEM_CONFIG),
     )

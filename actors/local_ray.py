@@ -152,7 +152,7 @@ def _connect(address: str) -> None:
         raise StartupError(f"cannot connect to the local Ray: {error!r}") from error
     # Ends the thread that prints Ray's own report of each dead actor.
     global_worker.threads_stopped.set()
-    global_worker.gcs_error_subscriber.close()
+    global_worker.gcs_error_subscriber.close()  # type: ignore[attr-defined]
 
 
 def _disconnect() -> None:

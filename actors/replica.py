@@ -4,9 +4,10 @@ import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
-from ray.actor import ActorHandle
+import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from warmslot.actors.device import DeviceActor
@@ -37,8 +38,8 @@ class Replica:
         self._on_loss = on_loss
         self._on_failure = on_failure
         self._tasks: set[asyncio.Task[None]] = set()
-        self.device: ActorHandle = DeviceActor.remote()  # first, so that it loads while the others start
-        self.scheduler: ActorHandle = SchedulerActor.remote(settings.slots, settings.slot_prompt_similarity)
+        self.device = _remote(DeviceActor).remote()  # first, so that it loads while the others start
+        self.scheduler = _remote(SchedulerActor).remote(settings.slots, settings.slot_prompt_similarity)
         self.slots = [self._new_slot(slot_id, 0) for slot_id in range(settings.slots)]
 
     async def start(self, weights: ModelWeights, capacity: Capacity, socket_path: str) -> None:
@@ -74,8 +75,8 @@ class Replica:
             for status, region in zip(statuses, regions, strict=True)
         ]
 
-    def _new_slot(self, slot_id: int, incarnation: int) -> ActorHandle:
-        return SlotActor.remote(slot_id, incarnation, self.device)
+    def _new_slot(self, slot_id: int, incarnation: int) -> Any:
+        return _remote(SlotActor).remote(slot_id, incarnation, self.device)
 
     async def _keep_slot_alive(self, slot_id: int) -> None:
         incarnation = 0
@@ -113,6 +114,13 @@ class Replica:
         self._tasks.remove(task)
         if not task.cancelled() and (error := task.exception()):
             self._on_failure(str(error))
+
+
+@cache
+def _remote(actor_class: Any) -> Any:
+    """Each of the class's `THREADS` is a concurrency group beside the default one."""
+    options: dict[str, Any] = {"num_cpus": 0, "concurrency_groups": dict.fromkeys(actor_class.THREADS, 1)}
+    return ray.remote(**options)(actor_class)
 
 
 async def _answer(call: Any, failure: type[WarmslotError], cause_of_death: str) -> Any:

@@ -87,7 +87,7 @@ class Runtime:
         self._watching_ray.add_done_callback(lambda _: self._fail("a process of the local Ray died"))
         self.replica = await self._ray.in_thread(lambda: self._new_replica(settings))
         socket_path = str(self._ray.folder / "tokens")
-        with socket.create_server(socket_path, family=socket.AF_UNIX) as listener:  # type: ignore[arg-type]
+        with socket.create_server(socket_path, family=socket.AF_UNIX) as listener:
             listener.setblocking(False)
             accepting = asyncio.create_task(self._channel.accept(listener))
             try:
@@ -104,8 +104,9 @@ class Runtime:
     async def _unless_lost(self, call: Coroutine[Any, Any, T], error: type[WarmslotError] = GenerationError) -> T:
         """A Ray that has died or been closed answers no call, not even with an error."""
         task = asyncio.create_task(call)
+        either: list[asyncio.Future[Any]] = [task, self._failure]
         try:
-            await asyncio.wait([task, self._failure], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if not task.done():
                 raise error(self._failure.result())
             return task.result()

@@ -1,6 +1,5 @@
 """The actor that queues jobs and hands them to slots."""
 
-import ray
 from ray.actor import ActorHandle
 
 from warmslot.actors.lifeline import Watched
@@ -11,7 +10,6 @@ from warmslot.scheduling.scheduler import Scheduler
 from warmslot.scheduling.status import SlotStatus
 
 
-@ray.remote(num_cpus=0, concurrency_groups={"lifeline": 1})
 class SchedulerActor(Watched):
     """It waits for no other actor. A method that can start jobs answers with their placements."""
 

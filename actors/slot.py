@@ -1,6 +1,5 @@
 """The actor that holds the lease on one KV region. There is one process for each, so its imports stay light."""
 
-import ray
 from ray.actor import ActorHandle
 
 from warmslot.actors.lifeline import Watched
@@ -9,7 +8,6 @@ from warmslot.scheduling.messages import Ticket
 from warmslot.scheduling.slot import Slot
 
 
-@ray.remote(num_cpus=0, concurrency_groups={"lifeline": 1})
 class SlotActor(Watched):
     """It never waits for the device, so one job can end and the next begin between the same two steps."""
 

@@ -1,7 +1,7 @@
 """Slows the timers that Ray runs in every actor's process, and that no setting reaches.
 
 One looks for signals every 10 ms, another for lost objects every 100 ms. Each wake-up takes a core from a kernel thread
-that the others then wait for, and with 16 slots that made a step a fifth longer. No call waits on these timers.
+that the others then wait for, and with 16 slots that adds a fifth or more to a step. No call waits on these timers.
 """
 
 import ctypes

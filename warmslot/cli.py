@@ -1,12 +1,12 @@
 """The `warmslot` command. Each branch imports what it needs, so that help and bad flags are answered at once."""
 
-import logging
 import os
 import signal
 import sys
 from collections.abc import Sequence
 
 from warmslot.errors import StartupError, WarmslotError
+from warmslot.logs import start_logging
 
 ERROR_PREFIX = "warmslot: error: "
 _HELP_FLAGS = {"-h", "--help", "--usage"}
@@ -56,17 +56,10 @@ def _serve(flags: Sequence[str]) -> None:
         print(serve_help())
         return
     settings, notes = parse_flags(flags, os.environ)
-    log = _start_logging(settings.verbose)
+    log = start_logging(settings.verbose)
     for note in notes:
         log.warning("%s", note)
 
     from warmslot.serve import serve
 
     serve(settings)
-
-
-def _start_logging(verbose: bool) -> logging.Logger:
-    logging.basicConfig(format="%(asctime)s %(levelname).1s %(message)s", datefmt="%H:%M:%S")
-    log = logging.getLogger("warmslot")
-    log.setLevel(logging.DEBUG if verbose else logging.INFO)
-    return log

@@ -87,10 +87,10 @@ async def test_a_failing_step_fails_its_jobs_and_the_device_goes_on(rig):
         program = actor._loop._engine._program
 
         def fail(batch):
-            del program.run
+            del program.compute
             raise MemoryError("no room")
 
-        program.run = fail
+        program.compute = fail
 
     await rig.replica.device.__ray_call__.remote(break_one_step)
     with pytest.raises(GenerationError, match="no room"):

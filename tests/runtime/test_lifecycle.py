@@ -2,10 +2,10 @@
 
 import asyncio
 import ipaddress
+import logging
 import os
 import signal
 import socket
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -68,6 +68,7 @@ async def test_ray_is_private_and_leaves_the_process_as_it_was(model_folder, oth
             ours = family() - others
             assert_only_on_loopback(ours)
             assert_least_ray(ours)
+            assert os.getsid(0) not in {os.getsid(process.pid) for process in ours}  # so Ctrl-C reaches none of them
             device = await process_of(rig.replica.device)
             assert device.nice() == psutil.Process().nice()
             cache = await rig.replica.device.__ray_call__.remote(lambda _: os.environ["XDG_CACHE_HOME"])
@@ -132,14 +133,14 @@ async def test_a_cancelled_start_leaves_nothing(model_folder, others, processes_
 
 async def test_a_startup_error_in_the_device_arrives_as_its_line(model_folder, others, capfd):
     def read():
-        print("reading a matrix", file=sys.stderr)
+        logging.getLogger("warmslot.models").info("reading a matrix")
         raise StartupError("the file is cut short")
 
     rig = Rig(model_folder, slots=1)
     matrices = {name: replace(matrix, read=read) for name, matrix in rig.weights.matrices.items()}
     with pytest.raises(StartupError, match=r"^the file is cut short$"):
         await Runtime.start(replace(rig.weights, matrices=matrices), rig.capacity, rig.settings)
-    assert "reading a matrix" in capfd.readouterr().err
+    assert " I reading a matrix\n" in capfd.readouterr().err
 
 
 def test_two_servers_run_side_by_side_and_take_their_ray_along_when_killed(model_folder):

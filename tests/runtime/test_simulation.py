@@ -12,7 +12,7 @@ from warmslot.engine.leases import StaleLeaseError
 from warmslot.engine.pacing import Pacer
 from warmslot.jobs import Job, Sampling
 from warmslot.kernels.draws import Drawn
-from warmslot.kernels.interface import PAGE_TOKENS, Capacity
+from warmslot.kernels.interface import PAGE_TOKENS, BlockingProgram, Capacity
 from warmslot.scheduling.messages import Release, issue_tickets
 from warmslot.scheduling.scheduler import Scheduler
 from warmslot.scheduling.slot import Slot
@@ -25,13 +25,15 @@ def next_token(tokens):
     return hash(tuple(tokens)) % VOCAB_SIZE
 
 
-class PagedHash:
+class PagedHash(BlockingProgram):
     """A model whose KV is its tokens, so a wrong or overwritten page changes the reply."""
+
+    read = write = close = None
 
     def __init__(self):
         self.cells = {}
 
-    def run(self, batch):
+    def compute(self, batch):
         drawn = []
         for tokens, position, pages, draw in batch:
             cells = [(pages[i // PAGE_TOKENS], i % PAGE_TOKENS) for i in range(position + len(tokens))]
