@@ -4,6 +4,7 @@ import asyncio
 import ipaddress
 import logging
 import os
+import shutil
 import signal
 import socket
 from dataclasses import replace
@@ -155,4 +156,5 @@ def test_two_servers_run_side_by_side_and_take_their_ray_along_when_killed(model
                 keeper.kill()
             front_end.kill()
             wait_until(lambda processes=processes: not living(processes))
-            assert kill_keeper_too or not folder.exists()
+            assert folder.exists() == kill_keeper_too
+            shutil.rmtree(folder, ignore_errors=True)
