@@ -56,6 +56,13 @@ def test_dry_matches_its_definition():
     assert penalised > 1000
 
 
+@pytest.mark.parametrize(("length", "penalised"), [(64, [3]), (65, [])])
+def test_dry_looks_back_64_tokens_by_default(length, penalised):
+    tokens = [1, 2, 3, *range(10, 5 + length), 1, 2]
+    sampler = JobSampler(Job(0, tokens, Sampling(dry_multiplier=1.0)), 100)
+    assert list(edits_at(sampler, tokens, Step.DRY)) == penalised
+
+
 @pytest.mark.parametrize("window", [-1, 0, 1, 7, 10**18])
 def test_penalties_count_the_window(window):
     sampling = Sampling(frequency_penalty=0.25, presence_penalty=2.0, repeat_last_n=window)
@@ -68,7 +75,8 @@ def test_penalties_count_the_window(window):
 @pytest.mark.parametrize("period", [1, 2, 1000])
 def test_a_long_repetitive_history(period):
     tokens = [index % period for index in range(100_000)]
-    sampler = JobSampler(Job(0, tokens, Sampling(dry_multiplier=1.0, frequency_penalty=1.0, repeat_last_n=-1)), 1000)
+    sampling = Sampling(dry_multiplier=1.0, dry_penalty_last_n=-1, frequency_penalty=1.0, repeat_last_n=-1)
+    sampler = JobSampler(Job(0, tokens, sampling), 1000)
     for _ in range(10):
         following = len(tokens) % period
         assert edits_at(sampler, tokens, Step.DRY) == {following: -LOGIT_LIMIT}

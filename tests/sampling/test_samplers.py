@@ -113,7 +113,7 @@ def test_dry(backend):
 
 
 def test_dry_with_a_huge_exponent_is_no_ban(backend):
-    settings = {"tokens": [0] * 5000, "dry_multiplier": 1.0, "dry_base": 100.0}
+    settings = {"tokens": [0] * 5000, "dry_multiplier": 1.0, "dry_base": 100.0, "dry_penalty_last_n": -1}
     assert_leaves(backend, [9, 0], [0, 1], **settings)
     assert_leaves(backend, [9, 0], [1, 0], logit_bias=((1, BAN),), **settings)
 
