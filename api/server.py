@@ -87,9 +87,10 @@ class HttpServer:
         server.url = f"http://{host}:{server._runner.addresses[0][1]}"
         return server
 
-    def ready(self, model: Model, capacity: Capacity, runtime: Runtime) -> None:
+    def ready(self, settings: Settings, model: Model, capacity: Capacity, runtime: Runtime) -> None:
+        """`settings` are those of `bind`, with the device chosen."""
         try:
-            self._service = Service(self._settings, model, capacity, runtime)
+            self._service = Service(settings, model, capacity, runtime)
         except InvalidRequestError as error:  # in the default sampling settings
             raise StartupError(str(error)) from None
 

@@ -74,15 +74,15 @@ async def _serve(settings: Settings, cleanup: AsyncExitStack) -> None:
     cleanup.push_async_callback(server.close)
     model = await _open_model(settings)
 
-    from warmslot.engine.loading import plan_capacity
+    from warmslot.devices import choose_device
 
-    capacity = plan_capacity(model.weights, settings)
+    settings, capacity = await choose_device(model.weights, settings)
 
     from warmslot.actors.runtime import Runtime
 
     runtime = await Runtime.start(model.weights, capacity, settings)
     backend.push_async_callback(runtime.close)
-    server.ready(model, capacity, runtime)
+    server.ready(settings, model, capacity, runtime)
     log.info("listening on %s", server.url)
     raise WarmslotError(await runtime.failure())
 

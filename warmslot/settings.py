@@ -22,10 +22,16 @@ class Settings:
     timeout_s: int = 600  # for reading a request, and for a client that stops reading
     slots_endpoint: bool = True
 
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    gpu_index: int = 0  # among the visible ones
+    gpu_layers: int = 0  # as many as were asked for, if any; a model is never split
+    fast_prefill: bool = False
+
     slots: int = 4
     kv_unified: bool = True  # every slot may use the whole pool
     context_tokens: int = 0  # of the whole pool; 0: the model's, or as much of it as fits in memory
-    batch_tokens: int = 512  # the most that one step computes
+    batch_tokens: int = 2048  # the most that one step computes
+    ubatch_tokens: int = 0  # the same, and the smaller counts; 0: what suits the device
     threads: int = 0  # 0: one for each physical core
     slot_prompt_similarity: float = 0.1
     cache_prompt: bool = True

@@ -41,8 +41,12 @@ def test_no_flags_serve_the_default_model_on_8080():
         ("-kvu -np 2", {"slots": 2, "kv_unified": True}),
         ("--no-kv-unified", {"slots": 4, "kv_unified": False}),
         ("-b 100", {"batch_tokens": 100}),
-        ("-b 4096", {"batch_tokens": 512}),
-        ("-ub 4096", {"batch_tokens": 2048}),
+        ("-ub 4096", {"batch_tokens": 2048, "ubatch_tokens": 4096}),
+        ("--device cuda --fast-prefill", {"device": "cuda", "gpu_index": 0, "fast_prefill": True}),
+        ("-dev CUDA1 -ngl 20", {"device": "cuda", "gpu_index": 1, "gpu_layers": 20}),
+        ("-dev none -ngl all", {"device": "cpu"}),
+        ("-dev CUDA0 -ngl 0", {"device": "cpu"}),
+        ("-ngl auto", {"device": "auto", "gpu_layers": 0}),
         ("-sps 0.5 --no-slots", {"slot_prompt_similarity": 0.5, "slots_endpoint": False}),
         ("--cache-prompt --no_cache_prompt", {"cache_prompt": False}),
         ("--api-key=a_b=,c --api-key d", {"api_keys": ("a_b=", "c", "d")}),
@@ -75,10 +79,12 @@ def test_variables_mean_the_same_as_flags():
         LLAMA_ARG_NO_CACHE_PROMPT="1",
         LLAMA_ARG_TOP_K="3",
         LLAMA_ARG_HOST="",
+        LLAMA_ARG_DEVICE="none",
         LLAMA_API_KEY="k",
         LLAMA_CHAT_TEMPLATE_KWARGS='{"a":1}',
     ) == settings(
         '-m m -np 2 -kvu -ub 64 -n 7 --no-slots --no-cache-prompt --top-k 3 --api-key k --chat-template-kwargs {"a":1}'
+        " --device cpu"
     )
 
 
@@ -98,11 +104,11 @@ def test_the_command_line_beats_the_environment(line, environment):
 
 
 def test_each_ignored_flag_gives_one_line_and_changes_nothing():
-    line = "-fa --jinja -ngl 99 --flash-attn on --mlock --no-mmap -cram -1 --no-webui"
+    line = "-fa --jinja -sm row --flash-attn on --mlock --no-mmap -cram -1 --no-webui"
     parsed, notes = parse_flags(line.split(), {"LLAMA_ARG_THREADS_HTTP": "2"})
     assert parsed == settings()
     named = [re.match(r"ignoring (\S+): \w", note)[1] for note in notes]
-    assert " ".join(named) == "LLAMA_ARG_THREADS_HTTP --flash-attn --jinja -ngl --mlock --no-mmap -cram --no-webui"
+    assert " ".join(named) == "LLAMA_ARG_THREADS_HTTP --flash-attn --jinja -sm --mlock --no-mmap -cram --no-webui"
 
 
 @pytest.mark.parametrize(
@@ -158,6 +164,8 @@ def test_neutral_values_pass():
         ("--quantize q5_k", "expected q8_0 or q4_0"),
         ("--chat-template-kwargs [1]", "expected a JSON object"),
         ("--api-key-file /no/such/file", "cannot read '/no/such/file'"),
+        ("-dev CUDA0,CUDA1", "one GPU such as CUDA0, got 'CUDA0,CUDA1'"),
+        ("-ngl many", "-ngl: expected an integer"),
         ("-hff f.gguf", "needs --hf-repo"),
     ],
 )

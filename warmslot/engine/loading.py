@@ -1,12 +1,15 @@
 """Sizes an engine for a model and this machine, and builds it."""
 
 import logging
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from warmslot.engine.engine import Engine
 from warmslot.engine.machine import available_memory_bytes, usable_cores
 from warmslot.engine.pacing import Pacer
 from warmslot.errors import StartupError
-from warmslot.kernels.interface import PAGE_TOKENS, Capacity, pages_for
+from warmslot.kernels.interface import PAGE_TOKENS, Capacity, KvShape, Program, pages_for
+from warmslot.kernels.ops import Op
 from warmslot.models.architecture import build_ops, kv_shape
 from warmslot.models.config import ModelWeights
 from warmslot.settings import Settings
@@ -15,36 +18,72 @@ log = logging.getLogger("warmslot.engine")
 
 BASE_PROCESS_BYTES = 700 << 20
 SLOT_PROCESS_BYTES = 50 << 20
+GPU_RESERVE_BYTES = 512 << 20  # for the kernels' code, the graphs and the allocator's rounding
+CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 512, 2048
 SPLIT_GRAIN_TOKENS = 256
 MIN_FITTED_TOKENS = 4096
 FITTED_SHARE = 0.8
 """Of the memory left beside the weights, what a context that the user did not size may take."""
 
 
-def plan_capacity(weights: ModelWeights, settings: Settings) -> Capacity:
-    trained, page_bytes = weights.config.trained_context, kv_shape(weights.config).page_bytes
-    available = available_memory_bytes()
-    fixed_bytes = weights.nbytes + BASE_PROCESS_BYTES + settings.slots * SLOT_PROCESS_BYTES
+class Memory(NamedTuple):
+    """Where the weights and the pool go."""
 
-    wanted = settings.context_tokens or trained * (1 if settings.kv_unified else settings.slots)
-    pool_tokens = wanted
-    if not settings.context_tokens:
-        fitting = int((available - fixed_bytes) * FITTED_SHARE) // page_bytes * PAGE_TOKENS
-        pool_tokens = min(wanted, max(fitting, MIN_FITTED_TOKENS))
+    name: str
+    available_bytes: int
+    working_bytes: Callable[[Capacity], int]  # what is needed there beside them
+    worker: str  # what needs those bytes
+
+
+def host_memory(settings: Settings) -> Memory:
+    process_bytes = BASE_PROCESS_BYTES + settings.slots * SLOT_PROCESS_BYTES
+    return Memory(
+        "memory", available_memory_bytes(), lambda _: process_bytes, f"the processes of {settings.slots} slots"
+    )
+
+
+def gpu_memory(weights: ModelWeights, settings: Settings, free_bytes: int) -> Memory:
+    from warmslot.kernels.cuda.program import device_bytes
+
+    def working_bytes(capacity: Capacity) -> int:
+        program_bytes = device_bytes(build_ops(weights), kv_shape(weights.config), capacity, settings.fast_prefill)
+        return program_bytes - weights.nbytes + GPU_RESERVE_BYTES
+
+    return Memory("GPU memory", free_bytes, working_bytes, "the buffers of a step")
+
+
+def plan_capacity(weights: ModelWeights, settings: Settings, memory: Memory | None = None) -> Capacity:
+    """For the host's memory, unless another is given."""
+    memory = memory or host_memory(settings)
+    trained, page_bytes = weights.config.trained_context, kv_shape(weights.config).page_bytes
+    pool_tokens = settings.context_tokens or _fitted_tokens(weights, settings, memory)
     capacity = _divide(pool_tokens, trained, settings)
 
-    kv_bytes = capacity.pages * page_bytes
-    if fixed_bytes + kv_bytes > available:
+    kv_bytes, working_bytes = capacity.pages * page_bytes, memory.working_bytes(capacity)
+    if (needed_bytes := weights.nbytes + kv_bytes + working_bytes) > memory.available_bytes:
         raise StartupError(
-            f"not enough memory: {_gigabytes(fixed_bytes + kv_bytes)} needed ({_gigabytes(weights.nbytes)} of weights, "
-            f"{_gigabytes(kv_bytes)} of KV for {capacity.pages * PAGE_TOKENS} tokens, and the processes of "
-            f"{settings.slots} slots), {_gigabytes(available)} available; lower -c or -np, or quantise the model"
+            f"not enough {memory.name}: {_gigabytes(needed_bytes)} needed ({_gigabytes(weights.nbytes)} of weights, "
+            f"{_gigabytes(kv_bytes)} of KV for {capacity.pages * PAGE_TOKENS} tokens, and {memory.worker}), "
+            f"{_gigabytes(memory.available_bytes)} available; lower -c or -np, or quantise the model"
         )
-    if pool_tokens < wanted:
-        log.warning("the context is cut from %d to %d tokens to fit in memory; -c sets it", wanted, pool_tokens)
-    elif pool_tokens > capacity.pages * PAGE_TOKENS or (settings.kv_unified and pool_tokens > trained):
+    whole = trained * (1 if settings.kv_unified else settings.slots)
+    if not settings.context_tokens and pool_tokens < whole:
+        log.warning("the context is cut from %d to %d tokens to fit in %s; -c sets it", whole, pool_tokens, memory.name)
+    elif settings.context_tokens > whole:
         log.warning("a slot's context is capped at the %d tokens that the model was trained on", trained)
     return capacity
+
+
+def _fitted_tokens(weights: ModelWeights, settings: Settings, memory: Memory) -> int:
+    """A GPU's memory is of no use to the rest of the machine, so there even a unified pool grows to fill all slots."""
+    trained, page_bytes = weights.config.trained_context, kv_shape(weights.config).page_bytes
+    wanted = trained * (1 if settings.kv_unified and settings.device != "cuda" else settings.slots)
+
+    def fitting(spare_bytes: int) -> int:
+        return min(wanted, max(int(spare_bytes * FITTED_SHARE) // page_bytes * PAGE_TOKENS, MIN_FITTED_TOKENS))
+
+    spare_bytes = memory.available_bytes - weights.nbytes
+    return fitting(spare_bytes - memory.working_bytes(_divide(fitting(spare_bytes), trained, settings)))
 
 
 def _divide(pool_tokens: int, trained_context: int, settings: Settings) -> Capacity:
@@ -55,7 +94,9 @@ def _divide(pool_tokens: int, trained_context: int, settings: Settings) -> Capac
         share = -(-pool_tokens // (settings.slots * SPLIT_GRAIN_TOKENS)) * SPLIT_GRAIN_TOKENS
         context_tokens = min(share, trained_context)
         pages = settings.slots * pages_for(context_tokens)
-    return Capacity(max(settings.batch_tokens, settings.slots), settings.slots, context_tokens, pages)
+    suited_tokens = GPU_BATCH_TOKENS if settings.device == "cuda" else CPU_BATCH_TOKENS
+    batch_tokens = min(settings.batch_tokens, settings.ubatch_tokens or suited_tokens)
+    return Capacity(max(batch_tokens, settings.slots), settings.slots, context_tokens, pages)
 
 
 def _gigabytes(count: int) -> str:
@@ -63,11 +104,23 @@ def _gigabytes(count: int) -> str:
 
 
 def load_engine(weights: ModelWeights, capacity: Capacity, settings: Settings) -> Engine:
-    from warmslot.kernels.cpu.program import CpuProgram  # the front end sizes the engine too, and needs no numba
-
+    """On the CPU, unless the device is "cuda"."""
     config = weights.config
-    threads = settings.threads or usable_cores()
-    program = CpuProgram(build_ops(weights), kv_shape(config), capacity, threads, show_progress=True)
     block_weights = sum(m.rows * m.columns for name, m in weights.matrices.items() if name.startswith("blk."))
     pacer = Pacer(block_weights, 2 * config.layers * config.heads * config.head_size)
+    program = build_program(build_ops(weights), kv_shape(config), capacity, settings, show_progress=True)
     return Engine(program, capacity, config.vocab_size, pacer)
+
+
+def build_program(
+    ops: Sequence[Op], kv: KvShape, capacity: Capacity, settings: Settings, show_progress: bool = False
+) -> Program:
+    """A backend is imported only here: the front end needs neither, and a CPU server no torch."""
+    if settings.device == "cuda":
+        from warmslot.kernels.cuda.program import CudaProgram
+
+        return CudaProgram(ops, kv, capacity, fast_prefill=settings.fast_prefill, show_progress=show_progress)
+
+    from warmslot.kernels.cpu.program import CpuProgram
+
+    return CpuProgram(ops, kv, capacity, settings.threads or usable_cores(), show_progress)

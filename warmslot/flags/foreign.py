@@ -16,8 +16,8 @@ _IGNORED = {
         --prio N; --poll N; -Cb --cpu-mask-batch MASK; -Crb --cpu-range-batch RANGE; --cpu-strict-batch N;
         --prio-batch N; --poll-batch N; --numa TYPE $
     """,
-    "the model runs on this machine's CPU": """
-        -ngl --gpu-layers --n-gpu-layers N $N_GPU_LAYERS; -dev --device LIST $; -sm --split-mode MODE $;
+    "the whole model runs on the one device that --device chooses": """
+        -sm --split-mode MODE $;
         -ts --tensor-split LIST $; -mg --main-gpu N $; -ot --override-tensor LIST $; -cmoe --cpu-moe $;
         -ncmoe --n-cpu-moe N $; -ncffn --n-cpu-ffn N $; --moe-cache-mib N $; --moe-cache-cpu-share X $;
         -kvo --kv-offload !-nkvo !--no-kv-offload $; --op-offload !--no-op-offload; --no-host $; --rpc LIST $

@@ -36,6 +36,19 @@ _SERVER = (
     Option("--stop-on-eof", "stop_on_eof", switch, "stop when standard input ends, as it does when a parent dies"),
 )
 
+_DEVICE = (
+    Option(
+        "-dev --device NAME $", "device", values.device, "auto, cpu (or none), cuda, or CUDA0, CUDA1... (default: auto)"
+    ),
+    Option(
+        "-ngl --gpu-layers --n-gpu-layers N $N_GPU_LAYERS",
+        "gpu_layers",
+        values.gpu_layers,
+        "0 means the CPU; otherwise a GPU takes every layer",
+    ),
+    Option("--fast-prefill $", "fast_prefill", switch, "read prompts with torch's kernels on a GPU; not exact"),
+)
+
 _SLOTS = (
     Option("-np --parallel N $N_PARALLEL", "slots", integer(-1, MAX_SLOTS), "slots (default: -1, which is 4, unified)"),
     Option(
@@ -51,8 +64,13 @@ _SLOTS = (
         "let each slot use the whole pool, not an equal share (default: on unless -np is given)",
     ),
     Option("-n --predict --n-predict N $N_PREDICT", "max_tokens", integer(-2), "tokens in a reply (default: -1, any)"),
-    Option("-b --batch-size N $BATCH", "batch", integer(1), "most tokens in one step (default: 2048)"),
-    Option("-ub --ubatch-size N $UBATCH", "ubatch", integer(1), "the same; the smaller one counts (default: 512)"),
+    Option("-b --batch-size N $BATCH", "batch_tokens", integer(1), "most tokens in one step (default: 2048)"),
+    Option(
+        "-ub --ubatch-size N $UBATCH",
+        "ubatch_tokens",
+        integer(1),
+        "the same; the smaller one counts (default: 512, or 2048 on a GPU)",
+    ),
     Option("-t --threads N $", "threads", integer(-1, 1024), "compute threads (default: -1, one a physical core)"),
     Option(
         "-sps --slot-prompt-similarity SHARE",
@@ -106,5 +124,5 @@ SAMPLING = (
     Option("--ignore-eos", "ignore_eos", switch, "never sample an end-of-generation token"),
 )
 
-SECTIONS = {"Model": _MODEL, "Server": _SERVER, "Slots and speed": _SLOTS, "Sampling": SAMPLING}
+SECTIONS = {"Model": _MODEL, "Server": _SERVER, "Device": _DEVICE, "Slots and speed": _SLOTS, "Sampling": SAMPLING}
 OPTIONS = tuple(option for section in SECTIONS.values() for option in section)

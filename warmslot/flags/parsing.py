@@ -124,7 +124,10 @@ def _settings(given: dict[str, Any]) -> Settings:
     if "hf_repo" not in given:
         given.setdefault("model", DEFAULT_MODEL)
     given.setdefault("kv_unified", "slots" not in given)
-    given["batch_tokens"] = min(given.pop("batch", 2048), given.pop("ubatch", Settings.batch_tokens))
+    given["device"], given["gpu_index"] = given.get("device", ("auto", 0))
+    if given.get("gpu_layers") == 0:
+        given["device"] = "cpu"
+    given["gpu_layers"] = max(given.get("gpu_layers", 0), 0)
     given["threads"] = max(given.get("threads", 0), 0)
     given["max_tokens"] = max(given.get("max_tokens", -1), -1)  # llama-server's -2, "until the context is full"
     return Settings(**given, sampling=sampling)

@@ -47,6 +47,20 @@ def choice(*choices: str) -> Callable[[str], str]:
     return parse
 
 
+def device(text: str) -> tuple[str, int]:
+    """The kind, and the GPU's index."""
+    name = text.strip().lower()
+    if gpu := re.fullmatch(r"cuda([0-9]{0,3})", name):
+        return "cuda", int(gpu[1] or 0)
+    if name not in ("auto", "cpu", "none"):
+        raise ValueError(f"expected auto, cpu, none, cuda or one GPU such as CUDA0, got {text!r}")
+    return "auto" if name == "auto" else "cpu", 0
+
+
+def gpu_layers(text: str) -> float:
+    return integer()({"auto": "-1", "all": str(_INT_MAX)}.get(text.lower(), text))
+
+
 def filled(text: str) -> str:
     if not text.strip():
         raise ValueError("the value is empty")

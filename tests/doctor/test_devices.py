@@ -1,0 +1,121 @@
+"""Choosing the device, on machines that a stand-in for NVIDIA's driver describes."""
+
+import asyncio
+import os
+
+import pytest
+
+from tests.kernels.parts import random_model
+from warmslot import devices
+from warmslot.engine import gpu
+from warmslot.engine.loading import plan_capacity
+from warmslot.errors import StartupError
+from warmslot.flags.parsing import parse_flags
+
+WEIGHTS = random_model("f16")
+
+
+class Driver:
+    def __init__(self, status=0, capability=(9, 0), version=13000):
+        self._status, self._attributes, self._version = status, dict(zip((75, 76), capability, strict=True)), version
+
+    def cuInit(self, flags):
+        return self._status
+
+    def cuDeviceGet(self, handle, index):
+        return 0
+
+    def cuDeviceGetName(self, name, size, handle):
+        name.value = b"Tesla T4"
+        return 0
+
+    def cuDeviceGetAttribute(self, value, attribute, handle):
+        value[0] = self._attributes[attribute]
+        return 0
+
+    def cuDriverGetVersion(self, version):
+        version[0] = self._version
+        return 0
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    """The child process's work is done in this one. With `usable`, the GPU is taken to be sound."""
+
+    def choose(line, driver, usable=False):
+        async def admit(weights, settings):
+            return plan_capacity(weights, settings) if usable else gpu.open_gpu()
+
+        monkeypatch.setattr(devices, "_admit", admit)
+        for module in devices, gpu:
+            monkeypatch.setattr(module, "load_driver", lambda: driver)
+        return asyncio.run(devices.choose_device(WEIGHTS, parse_flags(line.split(), {})[0]))[0]
+
+    variables = {name: value for name, value in os.environ.items() if "CUDA" not in name}
+    monkeypatch.setattr(os, "environ", variables)
+    monkeypatch.setattr(gpu, "find_spec", lambda name: None)
+    return choose
+
+
+@pytest.mark.parametrize("driver", [None, Driver(status=100)])
+def test_with_no_gpu_the_cpu_is_taken_in_silence_unless_a_gpu_was_asked_for(choose, caplog, driver):
+    assert choose("", driver).device == "cpu" and not caplog.messages
+    assert choose("-ngl 99", driver).device == "cpu"
+    assert caplog.messages == ["running on the CPU: no NVIDIA GPU was found"]
+    with pytest.raises(StartupError, match="no NVIDIA GPU was found"):
+        choose("--device cuda", driver)
+
+
+@pytest.mark.parametrize(
+    ("driver", "cause"),
+    [
+        (Driver(), "the GPU needs the cuda extra"),
+        (Driver(capability=(7, 5)), "the Tesla T4 is sm_75; the kernels need sm_80 or newer"),
+        (Driver(version=12040), "the NVIDIA driver runs CUDA 12; the kernels need CUDA 13"),
+        (Driver(status=803), "the NVIDIA driver fails with CUDA error 803"),
+    ],
+)
+def test_an_unusable_gpu_gets_one_line(choose, caplog, driver, cause):
+    assert choose("", driver).device == "cpu"
+    [message] = caplog.messages
+    assert message.startswith(f"running on the CPU: {cause}")
+    with pytest.raises(StartupError, match=cause):
+        choose("--device cuda", driver)
+
+
+@pytest.mark.parametrize(
+    ("line", "device", "message"),
+    [
+        ("", "cuda", ""),
+        ("-ngl 2", "cuda", ""),
+        ("-ngl 0", "cpu", ""),
+        ("-dev none", "cpu", ""),
+        ("-ngl 1", "cuda", "ignoring -ngl 1: a model is never split, so all 2 layers are on the GPU"),
+        (
+            "--fast-prefill",
+            "cuda",
+            "--fast-prefill is not exact: a reply may depend on the cache and on other requests",
+        ),
+        ("--fast-prefill --device cpu", "cpu", "ignoring --fast-prefill: the model runs on the CPU"),
+    ],
+)
+def test_flags_beside_a_sound_gpu(choose, caplog, line, device, message):
+    settings = choose(line, Driver(), usable=True)
+    assert (settings.device, settings.fast_prefill) == (device, line == "--fast-prefill")
+    assert "\n".join(caplog.messages) == message
+
+
+def test_the_simulator_is_never_chosen_unasked(choose):
+    os.environ["NUMBA_ENABLE_CUDASIM"] = "1"
+    assert [choose(line, None, usable=True).device for line in ("", "--device cuda")] == ["cpu", "cuda"]
+
+
+@pytest.mark.parametrize(
+    ("visible", "name", "shown"),
+    [(None, "CUDA2", "2"), ("3,GPU-ab", "CUDA1", "GPU-ab"), ("3,1", "auto", "3"), ("3", "CUDA1", "")],
+)
+def test_a_gpus_number_counts_among_the_visible_ones(choose, visible, name, shown):
+    if visible:
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible
+    choose(f"--device {name}", Driver(), usable=True)
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == shown

@@ -1,0 +1,89 @@
+"""How the flags and the memory size an engine."""
+
+from dataclasses import astuple, replace
+
+import pytest
+
+from warmslot.engine import loading
+from warmslot.engine.loading import Memory, plan_capacity
+from warmslot.errors import StartupError
+from warmslot.flags.parsing import parse_flags
+from warmslot.kernels.weights import Weight
+from warmslot.models.config import ModelConfig, ModelWeights
+
+GB = 10**9
+TOKEN_BYTES = 131_072
+WEIGHTS = ModelWeights(
+    ModelConfig("llama", 32, 4096, 14336, 32, 8, 128, 128_256, 32_768, 1e-5, (), 1.0, ()),
+    {"all": Weight("f16", 2_000_000, 4000, None)},  # 16 GB
+    {},
+)
+
+
+def plan(line, gigabytes=1000, working_bytes=lambda capacity: GB, weights=WEIGHTS):
+    memory = Memory("GPU memory", int(gigabytes * GB), working_bytes, "the buffers")
+    return plan_capacity(weights, parse_flags(line.split(), {})[0], memory)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("", (512, 4, 32_768, 512)),
+        ("-c 1000", (512, 4, 1000, 16)),
+        ("-np 2", (512, 2, 32_768, 1024)),
+        ("-np 4 -c 8192", (512, 4, 2048, 128)),
+        ("-np 3 -c 1000", (512, 3, 512, 24)),
+        ("-np 8 -kvu -c 8192", (512, 8, 8192, 128)),
+        ("-b 100", (100, 4, 32_768, 512)),
+        ("-b 4096", (512, 4, 32_768, 512)),
+        ("-ub 4096", (2048, 4, 32_768, 512)),
+        ("-b 2 -np 16 -kvu", (16, 16, 32_768, 512)),
+        ("--device cuda", (2048, 4, 32_768, 2048)),
+        ("--device cuda -ub 256 -c 1000", (256, 4, 1000, 16)),
+    ],
+)
+def test_flags_size_the_batch_the_slots_and_the_pool(line, expected, caplog):
+    assert astuple(plan(line)) == expected
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(("line", "pages"), [("-c 65536", 1024), ("-c 1000000", 2048), ("-np 2 -c 1000000", 1024)])
+def test_a_slot_never_exceeds_the_trained_context(line, pages, caplog):
+    capacity = plan(line)
+    assert (capacity.context_tokens, capacity.pages) == (32_768, pages)
+    assert caplog.messages == ["a slot's context is capped at the 32768 tokens that the model was trained on"]
+
+
+@pytest.mark.parametrize("line", ["", "-np 4", "--device cuda"])
+def test_an_unsized_pool_takes_most_of_what_is_left(line, caplog):
+    assert plan(line, 20).pages * 64 * TOKEN_BYTES == pytest.approx(0.8 * 3 * GB, rel=0.02)
+    [message] = caplog.messages
+    assert "the context is cut from" in message and "to fit in GPU memory" in message
+
+
+def test_a_gpus_pool_may_hold_more_than_one_context_and_less_than_all(caplog):
+    capacity = plan("--device cuda", 30)
+    assert capacity.context_tokens == 32_768 and 512 < capacity.pages < 2048 and not caplog.messages
+
+
+def test_buffers_that_grow_with_the_context_do_not_crowd_out_the_pool():
+    endless = replace(WEIGHTS, config=replace(WEIGHTS.config, trained_context=10**7))
+    capacity = plan("", 20, lambda capacity: 10_000 * capacity.context_tokens, endless)
+    assert 20_000 < capacity.context_tokens < 4 * GB / (TOKEN_BYTES + 10_000)
+
+
+@pytest.mark.parametrize(
+    ("line", "gigabytes", "needed"), [("", 12, "17.5"), ("", 17.2, "17.5"), ("-c 32768", 20, "21.3")]
+)
+def test_what_does_not_fit_is_refused_with_both_sizes(line, gigabytes, needed):
+    with pytest.raises(
+        StartupError, match=rf"^not enough GPU memory: {needed} GB needed .* {gigabytes:.1f} GB available"
+    ):
+        plan(line, gigabytes)
+
+
+def test_on_the_host_every_slots_process_counts(monkeypatch):
+    monkeypatch.setattr(loading, "available_memory_bytes", lambda: 18 * GB)
+    assert plan_capacity(WEIGHTS, parse_flags(["-c", "4096"], {})[0]).pages == 64
+    with pytest.raises(StartupError, match=r"^not enough memory: 20.6 GB .* the processes of 64 slots\), 18.0 GB"):
+        plan_capacity(WEIGHTS, parse_flags(["-c", "4096", "-np", "64", "-kvu"], {})[0])
