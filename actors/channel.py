@@ -8,6 +8,7 @@ import asyncio
 import os
 import select
 import socket
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Self, TextIO, cast
@@ -18,6 +19,9 @@ from warmslot.jobs import Output
 
 READ_BYTES = 65536
 STDERR = 2
+GATHER_S = 0.02
+"""Frames of quick steps are sent together: waking the front end and its client costs a tenth of such a step.
+A job's progress, first token and end are sent at once."""
 
 Receipt = tuple[int, int | None]
 
@@ -36,6 +40,7 @@ class DeviceEnd:
         self._poll.register(self._bell, select.POLLIN)
         self._poll.register(connection, select.POLLIN)
         self._awaits_room = False
+        self._send_at = 0.0
 
     @classmethod
     def connect(cls, path: str) -> Self:
@@ -50,6 +55,8 @@ class DeviceEnd:
 
     def queue_outputs(self, outputs: list[Output]) -> None:
         self._backlog += self._packer.pack(outputs)
+        if any(output.finish or not output.predicted_ms for output in outputs):
+            self._send_at = 0.0
 
     def queue_failure(self, job_ids: list[int], cause: str) -> None:
         self._backlog += self._packer.pack({"job_ids": job_ids, "cause": cause})
@@ -61,7 +68,8 @@ class DeviceEnd:
 
     def exchange(self, *, wait: bool) -> list[Receipt]:
         """Sends what fits and answers with what has arrived. Raises ConnectionError once the front end has gone."""
-        if self._backlog:
+        if self._backlog and (wait or self._awaits_room or time.monotonic() >= self._send_at):
+            self._send_at = time.monotonic() + GATHER_S
             self._flush()
         receipts: list[Receipt] = []
         for descriptor, events in self._poll.poll(None if wait else 0):

@@ -139,9 +139,20 @@ class Workers:
         ]
         for thread in self._helpers:
             thread.start()
+        # With no CPU to spare, Linux tends to wake a helper on its leader's, and leaves the two there for milliseconds.
+        self._cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+        self._pins = len(self._cpus) == threads > 1
+        if self._pins:
+            for cpu, thread in zip(self._cpus[1:], self._helpers, strict=True):
+                os.sched_setaffinity(thread.native_id or 0, [cpu])
 
     def run(self) -> None:
+        """The caller leads, and is pinned only meanwhile: threads and processes that it starts would inherit that."""
+        if self._pins:
+            os.sched_setaffinity(0, self._cpus[:1])
         self._step()
+        if self._pins:
+            os.sched_setaffinity(0, self._cpus)
 
     def close(self) -> None:
         os.close(self._alarm_in)
