@@ -23,7 +23,6 @@ from warmslot.kernels.weights import BLOCK, QUANTISED, Weight
 
 Stack = tuple[Weight, ...]
 TASK_BYTES = 1 << 19
-MATMUL_TASKS_PER_THREAD = 1
 ATTENTION_TASKS_PER_THREAD = 16
 
 
@@ -130,8 +129,8 @@ class Lowering:
                 out_stride=out.shape[1],
                 residual=op.residual,
             )
-            tasks = self._threads * max(MATMUL_TASKS_PER_THREAD, panels.data.nbytes // TASK_BYTES // self._threads)
-            self.phases.append(Phase(any_rows, len(panels.data), tasks, [stage], panels.data))
+            tasks = self._threads * max(1, panels.data.nbytes // TASK_BYTES // self._threads)
+            self.phases.append(Phase(any_rows, len(panels.data), tasks, [stage]))
             column += sum(weight.rows for weight in stack)
         if op.bias is not None:
             self._by_rows(op.out, rows.add_bias.stage(x=out, bias=op.bias, width=op.out.width, stride=out.shape[1]))

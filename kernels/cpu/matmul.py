@@ -16,7 +16,6 @@ from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, WeightType
 
 FLOAT_TILE_ROWS = {"avx512-vnni": 8, "avx2": 3, "portable": 1}[ISA]
 QUANTISED_TILE_ROWS = {"avx512-vnni": 4, "avx2": 2, "portable": 1}[ISA]
-PREFETCH_BYTES = 4096
 
 
 def _product(kind: str, *arguments: Any) -> None:
@@ -56,15 +55,15 @@ def matmul_kernel(kind: WeightType) -> Kernel:
         rows, terms = row_count[0], columns // term_columns
         panel_bytes = terms * term_bytes
         tiles = (rows + tile_rows - 1) // tile_rows
-        # One tile streams a panel from memory. Several take turns to fetch the next, so that none of them stalls.
-        lead = PREFETCH_BYTES if tiles == 1 else panel_bytes
-        step = (term_bytes + tiles - 1) // tiles
+        # Several tiles take turns to prefetch the next panel, so that none of them stalls. A lone one reads a plain
+        # stream, which the hardware fetches a seventh faster when it is left to itself.
+        step = (term_bytes + tiles - 1) // tiles if tiles > 1 else 0
         for panel in range(first, last):
             packed = at(weights, panel * panel_bytes)
             for index in range(tiles):
                 row = index * tile_rows
                 target = at(out, row * out_stride + panel * PANEL_ROWS)
-                ahead = at(packed, lead + index * step * terms)
+                ahead = at(packed, panel_bytes + index * step * terms if step else 0)
                 count, inputs = min(tile_rows, rows - row), at(x, row * x_stride)
                 _product(
                     kind, count, inputs, x_stride, packed, term_bytes, terms, target, out_stride, residual, ahead, step

@@ -3,7 +3,7 @@
 from llvmlite import ir
 from numba import types
 
-from warmslot.kernels.cpu.emit import I8, I32, I64, Emitter, Value
+from warmslot.kernels.cpu.emit import I32, I64, Emitter, Value
 from warmslot.kernels.cpu.isa import IS_X86
 from warmslot.kernels.cpu.simd import MEMORY, operation
 from warmslot.kernels.cpu.stage import MAX_ARGUMENTS
@@ -30,11 +30,6 @@ def replace_shared(e: Emitter, words: Value, index: Value, old: Value, new: Valu
 def relax(e: Emitter) -> None:
     if IS_X86:
         e.call("llvm.x86.sse2.pause", ir.VoidType())
-
-
-@operation(types.none, number)
-def prefetch(e: Emitter, address: Value) -> None:
-    e.prefetch(e.b.inttoptr(address, I8.as_pointer()))
 
 
 @operation(types.none, number, number, number, number, MEMORY)

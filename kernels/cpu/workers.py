@@ -16,13 +16,11 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from warmslot.kernels.cpu.emit import LINE_BYTES
 from warmslot.kernels.cpu.memory import reserve_bytes
 from warmslot.kernels.cpu.native import (
     add_shared,
     call_kernel,
     load_shared,
-    prefetch,
     read_pipe,
     relax,
     replace_shared,
@@ -38,10 +36,9 @@ from warmslot.kernels.cpu.stage import MAX_ARGUMENTS, Argument, Kernel, Longs, S
 TAKEN, DONE, OFFERED, SLEEPERS, SPARE = range(0, 80, 16)
 
 # A row of the phase table. The last three are filled in for each step.
-FIRST_STAGE, END_STAGE, COUNTER, FACTOR, MAX_TASKS, STREAM, UNIT_BYTES, UNITS, FIRST_TASK, END_TASK = range(10)
-PHASE_WORDS, STAGE_WORDS = 10, 1 + MAX_ARGUMENTS
+FIRST_STAGE, END_STAGE, COUNTER, FACTOR, MAX_TASKS, UNITS, FIRST_TASK, END_TASK = range(8)
+PHASE_WORDS, STAGE_WORDS = 8, 1 + MAX_ARGUMENTS
 
-MAX_PREFETCH_BYTES = 1 << 18
 SPINS_BEFORE_YIELD, SPINS_BEFORE_SLEEP = 1000, 2000
 
 
@@ -53,20 +50,14 @@ class Phase:
     factor: int
     max_tasks: int
     stages: list[Stage] = field(default_factory=list)
-    stream: NDArray[np.uint8] | None = None  # (units, bytes): what each unit reads from memory
 
 
 @helper
-def _wait(shared: Longs, done: int, stream: int, stream_end: int) -> None:
-    """Memory is the bottleneck, so the wait is spent on fetching what the task will read."""
+def _wait(shared: Longs, done: int) -> None:
     spins = 0
     while load_shared(shared, DONE) < done:
         spins += 1
-        if stream < stream_end:
-            for line in range(8):
-                prefetch(stream + line * LINE_BYTES)
-            stream += 8 * LINE_BYTES
-        elif spins < SPINS_BEFORE_YIELD:
+        if spins < SPINS_BEFORE_YIELD:
             relax()
         elif spins < SPINS_BEFORE_SLEEP:
             yield_core()
@@ -89,8 +80,7 @@ def _take_tasks(thread: int, shared: Longs, phases: Longs, stages: Longs) -> Non
             phase = at(phase, PHASE_WORDS)
         index, tasks = task - phase[FIRST_TASK], phase[END_TASK] - phase[FIRST_TASK]
         first, last = phase[UNITS] * index // tasks, phase[UNITS] * (index + 1) // tasks
-        stream = phase[STREAM] + first * phase[UNIT_BYTES]
-        _wait(shared, phase[FIRST_TASK], stream, stream + min((last - first) * phase[UNIT_BYTES], MAX_PREFETCH_BYTES))
+        _wait(shared, phase[FIRST_TASK])
         for stage in range(phase[FIRST_STAGE], phase[END_STAGE]):
             call_kernel(stages[stage * STAGE_WORDS], first, last, thread, at(stages, stage * STAGE_WORDS + 1))
         add_shared(shared, DONE, 1)
@@ -110,7 +100,7 @@ def _lead(shared: Longs, phases: Longs, stages: Longs, phase_count: int, counts:
     if sleepers:
         add_shared(shared, SLEEPERS, -max(0, write_pipe(alarm, at(shared, SPARE), sleepers)))
     _take_tasks(0, shared, phases, stages)
-    _wait(shared, end, 0, 0)
+    _wait(shared, end)
 
 
 @Kernel
@@ -167,8 +157,6 @@ def _tabulate(phases: Sequence[Phase]) -> tuple[NDArray[np.int64], NDArray[np.in
     for row, phase in zip(phase_table, phases, strict=True):
         row[[FIRST_STAGE, END_STAGE]] = len(stages), len(stages) + len(phase.stages)
         row[[COUNTER, FACTOR, MAX_TASKS]] = phase.counter, phase.factor, phase.max_tasks
-        if phase.stream is not None:
-            row[[STREAM, UNIT_BYTES]] = as_word(phase.stream), phase.stream.shape[1]
         stages += phase.stages
     stage_table = np.zeros((len(stages), STAGE_WORDS), np.int64)
     for row, stage in zip(stage_table, stages, strict=True):
