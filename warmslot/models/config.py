@@ -39,4 +39,4 @@ class ModelWeights:
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in (*self.matrices.values(), *self.vectors.values()))
+        return sum(m.nbytes for m in self.matrices.values()) + sum(v.nbytes for v in self.vectors.values())
