@@ -23,6 +23,8 @@ from warmslot.kernels.weights import BLOCK, QUANTISED, Weight
 
 Stack = tuple[Weight, ...]
 TASK_BYTES = 1 << 19
+"""Of weights. Each task starts a new stream from memory, so smaller ones cost more than they even out."""
+
 ATTENTION_TASKS_PER_THREAD = 16
 
 

@@ -2,6 +2,7 @@
 
 A kernel is a C function `(first, last, thread, *arguments)` that does work units `first` to `last - 1`. Every argument
 is a 64-bit integer or a pointer, so one native loop can call any kernel from a table of numbers.
+The thread pool's own entry points are compiled the same way, with parameters of their own.
 """
 
 from collections.abc import Callable

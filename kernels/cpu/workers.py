@@ -32,7 +32,7 @@ from warmslot.kernels.cpu.simd import at, helper
 from warmslot.kernels.cpu.stage import MAX_ARGUMENTS, Argument, Kernel, Longs, Stage, as_word
 
 # Words shared between threads, each in a cache line of its own. The first three only ever grow, so a helper that wakes
-# late cannot mistake one step's task for another's.
+# late cannot mistake one step's task for another's. SPARE is room for the bytes that wake helpers through the pipe.
 TAKEN, DONE, OFFERED, SLEEPERS, SPARE = range(0, 80, 16)
 
 # A row of the phase table. The last three are filled in for each step.
