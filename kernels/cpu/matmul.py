@@ -14,7 +14,7 @@ from warmslot.kernels.cpu.stage import Bytes, Floats, Ints, Kernel, Longs
 from warmslot.kernels.cpu.tiles import PANEL_VECTORS, float_tile, quantised_tile
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, WeightType
 
-FLOAT_TILE_ROWS = {"avx512-vnni": 8, "avx2": 3, "portable": 1}[ISA]
+FLOAT_TILE_ROWS = {"avx512-vnni": 8, "avx2": 2, "portable": 1}[ISA]
 QUANTISED_TILE_ROWS = {"avx512-vnni": 4, "avx2": 2, "portable": 1}[ISA]
 
 
