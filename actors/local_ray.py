@@ -108,6 +108,7 @@ def _driver_variables() -> dict[str, str]:
         "RAY_ENABLE_AUTO_CONNECT": "0",  # a call after closing must not start another Ray
         "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it would print a stack on SIGTERM
         "RAY_IGNORE_UNHANDLED_ERRORS": "1",
+        "RAY_BACKEND_LOG_LEVEL": "fatal",  # its errors go to stderr, as when a stop cuts an actor's creation short
     }
 
 

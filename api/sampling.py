@@ -1,6 +1,7 @@
 """The sampling fields and their ranges, for requests and flags alike."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -22,8 +23,17 @@ NonNegative = Annotated[float, Meta(ge=0, le=MAX_FLOAT)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 _Breaker = Annotated[str, Meta(max_length=40)]
 _SamplerName = Annotated[str, Meta(max_length=32)]
+
+
+class _ReportedBias(msgspec.Struct):
+    """As /props and `generation_settings` give it, which clients send back. JSON turns a ban's -inf into null."""
+
+    token: int
+    bias: float | None
+
+
 _Biases = (
-    Annotated[list[tuple[int | str, float | bool]], Meta(max_length=MAX_BIASES)]
+    Annotated[list[tuple[int | str, float | bool] | _ReportedBias], Meta(max_length=MAX_BIASES)]
     | Annotated[dict[str, float | bool], Meta(max_length=MAX_BIASES)]
 )
 
@@ -115,19 +125,17 @@ def _sampler_order(samplers: str | tuple[str, ...]) -> tuple[str, ...]:
 def _bias_pairs(biases: _Biases) -> tuple[tuple[int | str, float], ...]:
     if isinstance(biases, dict):
         return tuple((_bias_target(key), _bias(value)) for key, value in biases.items())
-    return tuple((target, _bias(value)) for target, value in biases)
+    pairs = ((entry.token, entry.bias) if isinstance(entry, _ReportedBias) else entry for entry in biases)
+    return tuple((target, _bias(value)) for target, value in pairs)
 
 
 def _bias_target(key: str) -> int | str:
     """An object's keys are always strings: those that spell a number are token ids."""
-    try:
-        return int(key)
-    except ValueError:
-        return key
+    return int(key) if re.fullmatch(r"-?[0-9]{1,18}", key) else key
 
 
-def _bias(value: float | bool) -> float:
-    if value is False or value < -MAX_FLOAT:
+def _bias(value: float | bool | None) -> float:
+    if value is None or value is False or value < -MAX_FLOAT:
         return -math.inf
     if value is True or not value <= MAX_FLOAT:
         raise InvalidRequestError(f"invalid logit_bias: expected false or a number up to {MAX_FLOAT}, got {value}")

@@ -158,8 +158,9 @@ class HttpServer:
     def _check_key(self, request: web.Request) -> None:
         if not self._settings.api_keys:
             return
-        scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
-        offered = (bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", ""))
+        authorization = request.headers.get("Authorization", "")
+        scheme, _, bearer = authorization.partition(" ")
+        offered = (bearer.strip() if scheme.lower() == "bearer" else authorization, request.headers.get("X-Api-Key"))
         matches = [
             hmac.compare_digest(offer.encode(errors="surrogateescape"), key.encode(errors="surrogateescape"))
             for offer in offered

@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from warmslot.api.events import Event
 from warmslot.api.exchange import Exchange, sse
-from warmslot.api.fields import GenerationFields
+from warmslot.api.fields import GenerationFields, TopCount
 from warmslot.api.generation import Reply, generate
 from warmslot.api.prompts import Prompts, split_prompts
 from warmslot.api.request import Prompt, sampling_params
@@ -17,7 +17,11 @@ _STOP_TYPES = {"eos": "eos", "word": "word"}
 
 class NativeBody(GenerationFields, kw_only=True):
     prompt: Prompts
+    logprobs: TopCount | bool | None = None  # llama-server's other name for n_probs
     response_fields: Annotated[list[Annotated[str, Meta(max_length=128)]], Meta(max_length=128)] | None = None
+
+    def top_logprobs_wanted(self) -> int | None:
+        return super().top_logprobs_wanted() or int(self.logprobs or 0) or None
 
 
 class NativeReply(Reply):

@@ -1,9 +1,11 @@
 import asyncio
 import gc
+import math
 import socket
 import subprocess
 import sys
 
+import numpy as np
 import psutil
 import pytest
 
@@ -69,6 +71,31 @@ async def test_messages_give_what_the_chat_route_gives(client, server):
     assert text_of(chunks) == whole["choices"][0]["message"]["content"]
     assert len(tokens_of(chunks)) == 12
     assert chunks[-1].usage.cached_tokens == whole["usage"]["prompt_tokens"] - 1
+
+
+async def test_pythons_own_types_mean_the_same_as_plain_ones(client):
+    options = SHORT | {"cache_prompt": False}
+    (first, *_) = tokens_of(await read(client.generate([40, 41, 42], **options)))
+    plain = await read(client.generate([40, 41, 42], logprobs=3, logit_bias={first: False}, stop=["zz"], **options))
+    assert first not in tokens_of(plain)
+    options |= {"logprobs": True, "top_logprobs": 3, "logit_bias": {np.int64(first): -math.inf}, "stop": {"zz"}}
+    for prompt in (np.arange(40, 43), list(np.arange(40, 43)), range(40, 43)):
+        assert await read(client.generate(prompt, **options)) == plain
+
+
+@pytest.mark.parametrize(
+    ("field", "value"), [("prompt", b"hello"), ("prompt", "\ud83d"), ("top_p", math.nan), ("stop", object())]
+)
+async def test_a_value_that_json_cannot_hold_is_named_and_replaces_nothing(client, field, value):
+    running = client.generate("hello", conversation=1, **SHORT)
+    with pytest.raises(warmslot.InvalidRequestError, match=f"^invalid {field}: "):
+        client.generate(conversation=1, **{"prompt": "hello", field: value})
+    assert (await read(running))[-1].finish_reason == "length"
+
+
+async def test_connect_asks_for_a_whole_url():
+    with pytest.raises(warmslot.WarmslotError, match="expected a URL such as http://"):
+        await warmslot.connect("127.0.0.1:8080")
 
 
 async def test_choices_are_told_apart(client):

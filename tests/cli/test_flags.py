@@ -56,6 +56,7 @@ def test_no_flags_serve_the_default_model_on_8080():
         ("--sampler-seq mt", {"sampling": {"samplers": ("min_p", "temperature")}}),
         ("-l 5+1.5 -l 6-inf", {"sampling": {"logit_bias": ((5, 1.5), (6, -math.inf))}}),
         (r"--dry-sequence-breaker \n --dry-sequence-breaker -", {"sampling": {"dry_sequence_breakers": ("\n", "-")}}),
+        ("--dry-sequence-breaker : --dry-sequence-breaker none", {"sampling": {"dry_sequence_breakers": ()}}),
         ("--dry-sequence-breaker none --dry-base 0.5", {"sampling": {"dry_sequence_breakers": ()}}),
     ],
 )
@@ -103,6 +104,19 @@ def test_the_command_line_beats_the_environment(line, environment):
     assert settings(line, **environment) == settings(line)
 
 
+@pytest.mark.parametrize("variable", ["LLAMA_API_KEY", "LLAMA_ARG_API_KEY"])
+def test_either_name_of_the_key_variable_protects_the_server(variable):
+    assert settings(**{variable: "a,b"}).api_keys == ("a", "b")
+
+
+def test_a_variable_that_no_flag_has_is_named_without_its_value():
+    unknown = {"LLAMA_ARG_CTX": "secret", "LLAMA_ARG_NO_PORT": "secret"}
+    parsed, notes = parse_flags([], unknown | {"LLAMA_ARG_SEED": "", "LLAMA_ARG_NO_KV_UNIFIED": "1", "HOME": "/"})
+    assert parsed == settings("--no-kv-unified")
+    assert [note.partition(":")[0] for note in notes] == [f"ignoring {name!r}" for name in unknown]
+    assert "secret" not in "".join(notes)
+
+
 def test_each_ignored_flag_gives_one_line_and_changes_nothing():
     line = "-fa --jinja -sm row --flash-attn on --mlock --no-mmap -cram -1 --no-webui"
     parsed, notes = parse_flags(line.split(), {"LLAMA_ARG_THREADS_HTTP": "2"})
@@ -122,6 +136,7 @@ def test_each_ignored_flag_gives_one_line_and_changes_nothing():
         "--mmproj p.gguf",
         "--cache-reuse 256",
         "--ssl-key-file k.pem",
+        "--cors-origins *",
         "--no-prefill-assistant",
         "--control-vector-layer-range 1 2",
     ],

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
@@ -50,6 +50,7 @@ def test_a_bad_command_or_flag_is_one_line():
 
 def test_a_missing_model_is_one_line(tmp_path):
     assert "gone.gguf" in error_line("serve", "--port", "0", "-m", tmp_path / "gone.gguf")
+    assert "File name too long" in error_line("serve", "--port", "0", "-m", "a" * 5000)
 
 
 @pytest.fixture
@@ -93,7 +94,7 @@ def stopped_cleanly(server, signal_number):
         status = server.stop()
     assert status == 0
     assert [process for process in family if process.is_running()] == []
-    assert "Traceback" not in "".join(server.log)
+    assert [line for line in server.log if "Traceback" in line or ".cc:" in line] == []
 
 
 def test_ctrl_c_ends_a_stalled_download(silent_hub):
@@ -105,6 +106,19 @@ def test_sigterm_while_ray_starts(model):
     server = Server("-m", model)
     with stopped_cleanly(server, signal.SIGTERM):
         wait_until(lambda: len(psutil.Process(server.process.pid).children(recursive=True)) > 1)
+    assert not server.url
+
+
+def test_ctrl_c_while_actors_are_created(model):
+    server = Server("-m", model, "-np", "12")
+
+    def has_an_actor():
+        family = psutil.Process(server.process.pid).children(recursive=True)
+        with suppress(psutil.NoSuchProcess):
+            return any(word.endswith("default_worker.py") for child in family for word in child.cmdline()[1:3])
+
+    with stopped_cleanly(server, signal.SIGINT):
+        wait_until(has_an_actor)
     assert not server.url
 
 

@@ -97,6 +97,23 @@ def test_forms_of_logit_bias(smol, bias):
     assert smol.json("/completion", COUNTING | {"logit_bias": bias})["content"] == " Paris" * 3
 
 
+@pytest.mark.parametrize("text", [" 7", "1_0", "\u0667"])
+def test_a_bias_key_is_an_id_only_if_it_is_plain_digits(smol, text):
+    biases = smol.json("/completion", COUNTING | {"logit_bias": {text: 1}})["generation_settings"]["logit_bias"]
+    assert [bias["token"] for bias in biases] == smol.json("/tokenize", {"content": text})["tokens"]
+
+
+def test_reported_settings_can_be_sent_back(smol):
+    first = smol.json("/completion", {"prompt": "1, 2,", "n_predict": 6, "logit_bias": [[216, False], [7042, 2]]})
+    again = smol.json("/completion", first["generation_settings"] | {"prompt": "1, 2,"})
+    assert (again["content"], again["generation_settings"]) == (first["content"], first["generation_settings"])
+
+
+def test_logprobs_is_another_name_for_n_probs(smol):
+    named, other = (smol.json("/completion", COUNTING | {field: 2}) for field in ("n_probs", "logprobs"))
+    assert other["completion_probabilities"] == named["completion_probabilities"]
+
+
 def test_false_bans_a_token(smol):
     assert (
         216 not in smol.json("/completion", COUNTING | {"logit_bias": [[216, False]], "return_tokens": True})["tokens"]

@@ -45,7 +45,9 @@ async def test_every_route_answers_503_while_loading_and_the_port_is_taken():
     [
         ({"Authorization": f"Bearer {TINY_KEY}"}, 200),
         ({"Authorization": "bearer other"}, 200),
+        ({"Authorization": TINY_KEY}, 200),
         ({"X-Api-Key": TINY_KEY}, 200),
+        ({"Authorization": f"Basic {TINY_KEY}"}, 401),
         ({}, 401),
         ({"Authorization": "Bearer "}, 401),
         ({"Authorization": f"Bearer {TINY_KEY[:-1]}"}, 401),

@@ -1,23 +1,21 @@
 """`start`, `connect` and the client that they give."""
 
 import asyncio
-import copy
 import json
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Hashable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Hashable
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, Self
 
 import aiohttp
 
+from warmslot.client.body import Prompt, build_request
 from warmslot.client.child import ChildServer
 from warmslot.client.chunks import Chunk, read_chunk
 from warmslot.client.generation import Generation, Transfer
 from warmslot.errors import GenerationError, InvalidRequestError, WarmslotError
 from warmslot.flags.parsing import parse_flags
-
-Prompt = str | Sequence[int] | Sequence[dict[str, Any]]
 
 _CONNECT_TIMEOUT_S = 30
 _LOADING_POLL_S = 0.1
@@ -45,13 +43,11 @@ class Client:
         """
         if self._session.closed:
             raise GenerationError("the client is closed")
-        is_chat = isinstance(prompt, list | tuple) and any(isinstance(part, dict) for part in prompt[:1])
-        fields = {"messages" if is_chat else "prompt": prompt, "stream": True, "return_tokens": True}
-        body = copy.deepcopy({"n_probs": int(logprobs)} | options | fields)  # the caller may go on to edit its messages
+        path, body = build_request(prompt, logprobs, options)
         replaced = [old for old, its in self._transfers.items() if conversation is not None and its == conversation]
         for old in replaced:
             old.interrupt(Chunk(finish_reason="replaced"))
-        transfer = Transfer(partial(self._complete, body, [old.task for old in replaced]))
+        transfer = Transfer(partial(self._complete, path, body, [old.task for old in replaced]))
         self._transfers[transfer] = conversation
         transfer.task.add_done_callback(lambda _: self._transfers.pop(transfer))
         return Generation(transfer)
@@ -73,11 +69,10 @@ class Client:
         await self.close()
 
     async def _complete(
-        self, body: dict[str, Any], replaced: list[asyncio.Task[None]], deliver: Callable[[Chunk], None]
+        self, path: str, body: bytes, replaced: list[asyncio.Task[None]], deliver: Callable[[Chunk], None]
     ) -> None:
         if replaced:
             await asyncio.wait(replaced)  # so that the server hears of the cancellation first
-        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         async with self._request("POST", path, body) as response:
             async for event in _events(response):
                 if "error" in event:
@@ -86,9 +81,10 @@ class Client:
                     deliver(chunk)
 
     @asynccontextmanager
-    async def _request(self, method: str, path: str, body: object = None) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _request(self, method: str, path: str, body: bytes | None) -> AsyncIterator[aiohttp.ClientResponse]:
+        headers = {"Content-Type": "application/json"}
         try:
-            async with self._session.request(method, self.url + path, json=body) as response:
+            async with self._session.request(method, self.url + path, data=body, headers=headers) as response:
                 if not response.ok:
                     raise await _refusal(response)
                 yield response
@@ -101,7 +97,7 @@ class Client:
                 await asyncio.sleep(_LOADING_POLL_S)
         except (aiohttp.ClientError, TimeoutError) as error:
             raise WarmslotError(f"cannot reach {self.url}: {error}") from error
-        async with self._request("GET", "/props"):  # unlike /health, it checks the key
+        async with self._request("GET", "/props", None):  # unlike /health, it checks the key
             pass
 
     async def _health(self) -> int:
@@ -152,6 +148,8 @@ def connect(url: str = "http://127.0.0.1:8080", *, api_key: str | None = None) -
     """Attaches to a running server, waiting while it loads its model."""
 
     async def attach() -> Client:
+        if not url.lower().startswith(("http://", "https://")):
+            raise WarmslotError(f"expected a URL such as http://127.0.0.1:8080, got {url!r}")
         client = Client(url, api_key)
         try:
             await client._wait_until_ready()

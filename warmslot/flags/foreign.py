@@ -106,7 +106,7 @@ _REFUSED = {
     """,
     "TLS (put a reverse proxy in front)": "--ssl-key-file FILE $; --ssl-cert-file FILE $",
     "route prefixes or CORS rules (put a reverse proxy in front)": """
-        --api-prefix PATH $; --cors-origins LIST $ =*; --cors-methods LIST $; --cors-headers LIST $ =*;
+        --api-prefix PATH $; --cors-origins LIST $; --cors-methods LIST $; --cors-headers LIST $ =*;
         --cors-credentials !--no-cors-credentials $ =on
     """,
     "built-in tools or tunnels": """

@@ -45,6 +45,10 @@ class Flag:
         names = [name or self.long_name[2:].replace("-", "_").upper() for name in self._marked("$")]
         return [name if name.startswith("LLAMA_") else ENV_PREFIX + name for name in names]
 
+    @cached_property
+    def negating_variables(self) -> list[str]:
+        return [name.replace(ENV_PREFIX, f"{ENV_PREFIX}NO_") for name in self.variables] if self.negations else []
+
     @property
     def usage(self) -> str:
         return " ".join([", ".join(self.names), *self.placeholders])
@@ -55,7 +59,7 @@ class Option(Flag):
     key: str  # a field of Settings or Sampling, or an input to one that `parsing` derives
     parse: Callable[[str], Any]  # raises ValueError; a switch is given "on" or "off"
     help: str
-    repeats: bool = False  # `parse` returns a tuple, and the tuples of all uses are joined
+    repeats: bool = False  # `parse` returns a tuple, and the tuples of all uses are joined; () starts over
 
 
 @dataclass(frozen=True)

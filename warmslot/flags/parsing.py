@@ -16,6 +16,7 @@ from warmslot.settings import Settings
 
 FLAGS = (*OPTIONS, *IGNORED, *REFUSED)
 _BY_NAME = {name: flag for flag in FLAGS for name in flag.names}
+_VARIABLES = {name for flag in FLAGS for name in (*flag.variables, *flag.negating_variables)}
 _MODEL_FLAGS = {_BY_NAME[name] for name in ("--model", "--hf-repo")}
 
 
@@ -26,14 +27,14 @@ class _Use(NamedTuple):
 
 
 def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple[Settings, list[str]]:
-    """Returns the settings and a line to log for each ignored flag. Raises StartupError."""
+    """Returns the settings and a line to log for each ignored flag or variable. Raises StartupError."""
     given: dict[str, Any] = {}
     notes: dict[Flag, str] = {}
     for flag, name, text in _uses(arguments, environment):
         try:
             if isinstance(flag, Option):
                 value = flag.parse(text)
-                given[flag.key] = given.get(flag.key, ()) + value if flag.repeats else value
+                given[flag.key] = given.get(flag.key, ()) + value if flag.repeats and value else value
                 if flag in SAMPLING:
                     given |= check_sampling({flag.key: given.pop(flag.key)})
             elif isinstance(flag, Ignored):
@@ -42,7 +43,7 @@ def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> tup
                 _require_neutral(flag, text)
         except (ValueError, InvalidRequestError) as error:
             raise StartupError(f"{name}: {error}") from None
-    return _settings(given), list(notes.values())
+    return _settings(given), [*notes.values(), *_unknown_variables(environment)]
 
 
 def _uses(arguments: Sequence[str], environment: Mapping[str, str]) -> list[_Use]:
@@ -58,12 +59,14 @@ def _uses(arguments: Sequence[str], environment: Mapping[str, str]) -> list[_Use
 
 def _read_environment(environment: Mapping[str, str]) -> Iterator[_Use]:
     for flag in FLAGS:
-        for variable in flag.variables:
-            negation = variable.replace(ENV_PREFIX, f"{ENV_PREFIX}NO_")
-            if flag.negations and environment.get(negation):
-                yield _Use(flag, negation, "off")
-            elif environment.get(variable):
-                yield _Use(flag, variable, environment[variable])
+        negated = [_Use(flag, name, "off") for name in flag.negating_variables if environment.get(name)]
+        yield from negated or [_Use(flag, name, environment[name]) for name in flag.variables if environment.get(name)]
+
+
+def _unknown_variables(environment: Mapping[str, str]) -> Iterator[str]:
+    for name in sorted(environment):
+        if name.startswith(ENV_PREFIX) and environment[name] and name not in _VARIABLES:
+            yield f"ignoring {name!r}: no flag has this variable; see warmslot serve --help"
 
 
 def _read_arguments(words: deque[str]) -> Iterator[_Use]:

@@ -25,8 +25,8 @@ def failing_as(summary: str) -> Iterator[None]:
     try:
         yield
     except (StartupError, OSError) as error:
-        cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
-        line = " ".join(f"{summary}: {cause}".split())[:_MAX_MESSAGE_LENGTH]
+        cause = f"{error.strerror}: {error.filename}" if isinstance(error, OSError) and error.filename else error
+        line = " ".join(f"{summary[: _MAX_MESSAGE_LENGTH // 2]}: {cause}".split())[:_MAX_MESSAGE_LENGTH]
         raise StartupError("".join(char if char.isprintable() else "?" for char in line)) from error
 
 
