@@ -178,10 +178,11 @@ def _load_shared(gives: str) -> Callable[[Lanes], Any]:
 shared_float, shared_word, shared_2_words, shared_4_words = map(_load_shared, ["f", "r", "rr", "rrrr"])
 
 
-@ptx("st.shared.b32 [$0], $1;", takes="r f")
-def share_float(address: Lanes, value: Lanes) -> None:
+@ptx(_if_live(2, "@live st.shared.b32 [$0], $1;"), takes="r f r")
+def share_float(address: Lanes, value: Lanes, live: Lanes) -> None:
     shared = current.block.shared
-    shared[simulator.places(shared, address, 4)[1]] = stack([value], np.float32).view(np.uint8)
+    chosen, elements = simulator.places(shared, address, 4, live)
+    shared[elements] = stack([value], np.float32)[chosen].view(np.uint8)
 
 
 @ptx(
@@ -286,7 +287,19 @@ def inverse_root(value: Lanes) -> Lanes:
 
 @ptx("{ .reg .pred first; setp.ne.u32 first, $1, 0; selp.f32 $0, $2, $3, first; }", "f", "r f f", pure=True)
 def choose(first: Lanes, a: Lanes, b: Lanes) -> Lanes:
-    return np.where(first, a, b)
+    return np.where(first, a, b)[()]
+
+
+@ptx("mov.b64 $0, $1;", "l", "l")
+def opaque(index: Lanes) -> Lanes:
+    """Keeps what is derived from the index from being computed before a loop, and held in registers throughout."""
+    return index
+
+
+@ptx("{ .reg .u32 q; div.u32 q, $1, $2; cvt.u64.u32 $0, q; }", "l", "r r", pure=True)
+def quotient(dividend: Lanes, divisor: int) -> Lanes:
+    """Of numbers from 0 to 2**32."""
+    return dividend // divisor
 
 
 @ptx("mov.b32 $0, $1;", "r", "f", pure=True)

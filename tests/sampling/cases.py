@@ -1,0 +1,100 @@
+"""Seeded batches of logits and draws, and what any backend's answers to them must satisfy."""
+
+import math
+import random
+
+import msgpack
+import numpy as np
+import pytest
+
+from tests.sampling.harness import job_draw, on_twin
+from warmslot.jobs import SAMPLERS
+
+ORDINARY = {
+    "temperature": [0.0, -1.0, 0.3, 1.0, 1.7],
+    "dynatemp_range": [0.4, 1.5],
+    "dynatemp_exponent": [0.5, 2.0],
+    "top_k": [0, 0, 0, 1, 3, 100, 3000, 10**9],
+    "top_p": [0.0, 0.313, 0.871, 1.0, 1.0],
+    "min_p": [0.0, 0.0, 0.002, 0.3, 1.0],
+    "typical_p": [0.0, 0.217, 0.913],
+    "top_n_sigma": [0.5, 2.5],
+    "xtc_probability": [0.5, 1.0],
+    "xtc_threshold": [0.0, 0.0113, 0.21, 0.6],
+    "min_keep": [2, 7, 200],
+    "repeat_last_n": [-1, 0, 5],
+    "repeat_penalty": [0.7, 1.3],
+    "presence_penalty": [-1.0, 0.6],
+    "frequency_penalty": [-0.2, 0.4],
+    "dry_multiplier": [0.8],
+    "dry_allowed_length": [0, 1],
+    "mirostat": [0, 0, 0, 1, 2],
+    "mirostat_tau": [0.7, 3.1],
+}
+EXTREME = [0.0, 5e-324, 1e-30, 1e-9, 1.0, 1e9, 1e38, 1e308, -1.0, -1e308, math.inf, math.nan]
+ODD_LOGITS = [math.nan, math.inf, -math.inf, 3e38, -3e38]
+ARRANGEMENTS = [np.sort, lambda row: np.sort(row)[::-1].copy(), np.zeros_like]
+
+
+def random_logits(rng, vocab_size):
+    logits = np.random.default_rng(rng.getrandbits(32)).normal(rng.choice([-20, 0, 5]), rng.choice([2, 4]), vocab_size)
+    return (logits.round() if rng.random() < 0.3 else logits).astype(np.float32)  # rounding makes many ties
+
+
+def random_draw(rng, logits, **fixed):
+    settings = {name: rng.choice(values) for name, values in ORDINARY.items() if rng.random() < 0.45}
+    if rng.random() < 0.5:
+        settings["samplers"] = tuple(rng.choices(SAMPLERS, k=rng.randrange(10)))
+    likely = np.argsort(-logits)[:6].tolist()
+    biased = rng.choices([*likely, rng.randrange(len(logits)), len(logits) - 1], k=rng.choice([0, 1, 5]))
+    settings["logit_bias"] = tuple((token, rng.choice([-math.inf, -2.5, 4.0])) for token in biased)
+    job = {"top_logprobs": rng.choice([None, 0, 1, 20, 1024]), "post_sampling": rng.random() < 0.6}
+    history = rng.choices(likely, k=rng.randrange(1, 40))
+    return job_draw(len(logits), history, job, seed=rng.getrandbits(64), **settings | fixed)
+
+
+def random_batch(seed, vocab_size, count):
+    rng = random.Random(seed)
+    rows = [random_logits(rng, vocab_size) for _ in range(count)]
+    return rows, [random_draw(rng, row) for row in rows]
+
+
+def arranged_batch(arrange, vocab_size, count):
+    rng = random.Random(0)
+    rows = [arrange(random_logits(rng, vocab_size)) for _ in range(count)]
+    return rows, [random_draw(rng, row) for row in rows]
+
+
+def odd_batch(odd, share, vocab_size, count):
+    """That share of each row's logits is `odd`."""
+    rng = random.Random(0)
+    rows = [random_logits(rng, vocab_size) for _ in range(count)]
+    draws = [random_draw(rng, row) for row in rows]
+    for row in rows:
+        row[rng.sample(range(vocab_size), round(vocab_size * share))] = odd
+    return rows, draws
+
+
+def extreme_batch(vocab_size, count):
+    rng = random.Random(0)
+    reals = [name for name, values in ORDINARY.items() if isinstance(values[0], float)] + ["dry_base"]
+    rows = [random_logits(rng, vocab_size) for _ in range(count)]
+    extremes = ({name: rng.choice(EXTREME) for name in rng.sample(reals, 5)} for _ in rows)
+    return rows, [random_draw(rng, row, **fixed) for row, fixed in zip(rows, extremes, strict=True)]
+
+
+def assert_allowed_and_finite(backend, rows, draws):
+    for row, draw, drawn in zip(rows, draws, backend(rows, draws), strict=True):
+        bias = draw.edits[0]
+        assert 0 <= drawn.token < len(row) and drawn.token not in bias.tokens[np.isneginf(bias.amounts)], draw
+        assert np.isfinite([drawn.logprob or 0, drawn.surprise, *dict(drawn.top).values()]).all(), draw
+        assert msgpack.unpackb(msgpack.packb(drawn), use_list=False) == drawn
+
+
+def assert_agree(backend, rows, draws):
+    for draw, actual, expected in zip(draws, backend(rows, draws), on_twin(rows, draws), strict=True):
+        assert actual.token == expected.token, draw
+        assert actual.logprob == pytest.approx(expected.logprob, abs=1e-4), draw
+        assert actual.surprise == pytest.approx(expected.surprise, abs=1e-4), draw
+        assert [token for token, _ in actual.top] == [token for token, _ in expected.top], draw
+        np.testing.assert_allclose(actual.top, expected.top, rtol=1e-6, atol=1e-4, err_msg=str(draw))
