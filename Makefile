@@ -2,11 +2,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e
+# The cuda extra takes gigabytes, so it is installed only beside a GPU that can use it: sm_80 or newer.
+GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -E '^([89]|[1-9][0-9])\.')
 
-.PHONY: serve bench test lint
+.PHONY: serve doctor bench test lint gpu-check
 
-serve: .venv/.installed
+serve: .venv/.installed$(if $(GPU),-cuda)
 	@exec $(BIN)/warmslot serve $(ARGS)
+
+doctor: .venv/.installed-cuda
+	@exec $(BIN)/warmslot doctor $(ARGS)
 
 bench: .venv/.installed
 	@exec $(BIN)/warmslot bench $(ARGS)
@@ -19,6 +24,9 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
+gpu-check: .venv/.installed-dev
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
+
 # pip comes last into a new environment, so an interrupted setup is done again.
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
@@ -29,6 +37,10 @@ $(BIN)/pip:
 	$(INSTALL) .
 	@touch $@
 
+.venv/.installed-cuda: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) '.[cuda]'
+	@touch $@ .venv/.installed
+
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) '.[dev]'
-	@touch $@ .venv/.installed
+	@touch $@ .venv/.installed .venv/.installed-cuda

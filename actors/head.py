@@ -88,7 +88,7 @@ def start_node(folder: Path) -> Node:
     parameters = RayParams(
         node_ip_address="127.0.0.1",
         num_cpus=os.cpu_count(),  # how many actors may start at once
-        num_gpus=0,
+        num_gpus=0,  # so Ray leaves CUDA_VISIBLE_DEVICES alone, and the device actor sees the GPU that was chosen
         resources={"TPU": 0},  # Ray would ask the cloud's metadata server about any that it found
         memory=OBJECT_STORE_BYTES,
         object_store_memory=OBJECT_STORE_BYTES,

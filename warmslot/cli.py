@@ -13,6 +13,7 @@ _HELP_FLAGS = {"-h", "--help", "--usage"}
 _USAGE = """usage: warmslot COMMAND [FLAG ...]
 
   serve      serve a model, with llama-server's flags and routes
+  doctor     check the hardware, the kernels or a whole server
   bench      measure the speed of a llama-server-compatible URL
   --version  print the version
 
@@ -38,12 +39,16 @@ def _dispatch(arguments: Sequence[str]) -> None:
             print("warmslot", version("warmslot"))
         case ["serve", *flags]:
             _serve(flags)
+        case ["doctor", *flags]:
+            from warmslot.doctor.command import doctor
+
+            doctor(flags)
         case ["bench", *flags]:
             from warmslot.bench.command import bench
 
             bench(flags)
         case [command, *_] if command not in _HELP_FLAGS:
-            raise StartupError(f"unknown command {command!r}; expected serve or bench")
+            raise StartupError(f"unknown command {command!r}; expected serve, doctor or bench")
         case _:
             print(_USAGE)
 

@@ -1,0 +1,103 @@
+"""Everything that needs a real GPU, in under ten minutes: the checks side by side, then the benchmark alone.
+
+It needs neither Ray nor a download, and runs from a checkout that is not installed.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from warmslot.engine.gpu import open_gpu
+from warmslot.errors import StartupError
+
+ROOT = Path(__file__).parents[1]
+CHECKS_LIMIT_S, BENCHMARK_LIMIT_S = 270, 300
+SHOWN_LINES = 25
+
+
+class Stage(NamedTuple):
+    name: str
+    command: list[str]
+    limit_s: int = CHECKS_LIMIT_S
+    variables: tuple[tuple[str, str], ...] = ()
+
+
+def stages(toy: bool) -> list[Stage]:
+    python, sizes = [sys.executable, "-m"], ["--toy"] * toy
+    tests = [*python, "pytest", "-q", "-p", "no:cacheprovider", "tests/cuda", "-k"]
+    sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
+    # The driver's bindings probe for entry points, which is no error; and torch's cache would hide overruns.
+    sanitized = [sanitizer, "--error-exitcode", "1", "--report-api-errors", "no", *tests, "quick"]
+    return [
+        Stage("doctor", [*python, "warmslot", "doctor", "--device", "cuda"]),
+        Stage("tests", [*tests, "quick" if toy else "not compile"]),
+        Stage("sanitizer", sanitized, variables=(("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),)),
+        Stage("reuse", [*python, "benchmarks.gpu_reuse", *sizes]),
+        Stage("benchmark", [*python, "benchmarks.gpu_speed", *sizes], BENCHMARK_LIMIT_S),
+    ]
+
+
+def _fault_of(stage: Stage, log: Path, toy: bool) -> str:
+    variables = os.environ | dict(stage.variables) | {"NUMBA_ENABLE_CUDASIM": str(int(toy))}
+    with log.open("wb") as output:
+        try:
+            process = subprocess.Popen(stage.command, cwd=ROOT, env=variables, stdout=output, stderr=output)
+        except FileNotFoundError:
+            return f"{Path(stage.command[0]).name} is not installed"
+    try:
+        return f"exit status {status}" if (status := process.wait(stage.limit_s)) else ""
+    except subprocess.TimeoutExpired:
+        for each in *psutil.Process(process.pid).children(recursive=True), process:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+        process.wait()
+        return f"not done in {stage.limit_s} s"
+
+
+def run(stage: Stage, folder: Path, toy: bool) -> bool:
+    started_at, log = time.monotonic(), folder / f"{stage.name}.log"
+    fault = _fault_of(stage, log, toy)
+    lines = log.read_text(errors="replace").splitlines()
+    shown = lines[-SHOWN_LINES:] if fault or stage.name == "benchmark" else lines[-1:]
+    verdict = f"FAILED, {fault}" if fault else "passed"
+    print("\n".join([f"== {stage.name}: {verdict} ({time.monotonic() - started_at:.0f} s)", *shown]), flush=True)
+    return not fault
+
+
+def main() -> int | str:
+    names = [stage.name for stage in stages(False)]
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--only", choices=names, action="append", help="may be repeated (default: all)")
+    parser.add_argument("--logs", type=Path, help="the folder for each stage's output (default: a new temporary one)")
+    parser.add_argument("--toy", action="store_true", help="rehearse on the simulator; the figures mean nothing")
+    options = parser.parse_args()
+    if not options.toy:
+        os.environ["NUMBA_ENABLE_CUDASIM"] = "0"
+        try:
+            print(f"Checking the {open_gpu().name}.")
+        except StartupError as error:
+            return str(error)
+    folder = options.logs or Path(tempfile.mkdtemp(prefix="warmslot-gpu-check-"))
+    folder.mkdir(parents=True, exist_ok=True)
+    print(f"The whole output goes to {folder}.", flush=True)
+
+    chosen = [stage for stage in stages(options.toy) if stage.name in (options.only or names)]
+    checks = [stage for stage in chosen if stage.name != "benchmark"]
+    with ThreadPoolExecutor(len(names)) as pool:
+        passed = list(pool.map(lambda stage: run(stage, folder, options.toy), checks))
+    passed += [run(stage, folder, options.toy) for stage in chosen if stage not in checks]
+    return not all(passed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

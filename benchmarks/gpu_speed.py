@@ -1,0 +1,178 @@
+"""Measures the CUDA engine on random weights in the shape of Llama-3.1-8B, beside its peers, against its targets."""
+
+import argparse
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from warmslot.kernels.cuda.program import CudaProgram
+
+from benchmarks import gpu_peers
+from benchmarks.gpu_models import Driver, driving, llama, random_prompt, random_weights
+from warmslot.engine.gpu import driver_release, open_gpu
+from warmslot.engine.loading import GPU_BATCH_TOKENS
+from warmslot.kernels import ops
+from warmslot.kernels.cuda.device import DEVICE
+from warmslot.kernels.interface import PAGE_TOKENS, Capacity, KvShape, Segment, pages_for
+from warmslot.models.architecture import kv_shape
+from warmslot.models.config import ModelConfig, ModelWeights
+
+
+class Sizes(NamedTuple):
+    model: ModelConfig = llama(32, 4096, 14336, 32, 8, 128, 128_256)
+    streams: int = 32
+    prompt_tokens: int = 64  # of each stream
+    reply_tokens: int = 128
+    attended_tokens: int = 8192
+    attention_layers: int = 8
+    prefill_tokens: int = 32_768
+    batch_tokens: int = GPU_BATCH_TOKENS
+    copy_bytes: int = 2 << 30
+    repeats: int = 3
+
+
+TOY = Sizes(llama(1, 32, 32, 1, 1, 32, 32), 2, 1, 2, 3, 1, 3, 4, 1 << 16, 1)
+
+
+class Row(NamedTuple):
+    work: str
+    measured: str
+    ratio: float
+    peer: str
+    target: float
+
+    def __str__(self) -> str:
+        verdict = "met" if self.ratio >= self.target else "missed"
+        return f"| {self.work} | {self.measured} | {self.ratio:.2f} of {self.peer} | {self.target:g} | {verdict} |"
+
+
+def decode_rate(driver: Driver, sizes: Sizes, streams: int) -> float:
+    """Tokens/s of all streams together, from the step in which the last has begun to reply. The host's work counts."""
+    rates = []
+    for _ in range(sizes.repeats + 1):
+        for slot_id in range(streams):
+            driver.begin(slot_id, random_prompt(sizes.model, sizes.prompt_tokens, slot_id), -1)
+        while sum(output.token is not None for output in driver.engine.step()) < streams:
+            pass
+        started_at = time.perf_counter()
+        tokens = sum(len(driver.engine.step()) for _ in range(sizes.reply_tokens))
+        rates.append(tokens / (time.perf_counter() - started_at))
+        assert tokens == streams * sizes.reply_tokens
+        for slot_id in range(streams):
+            driver.cancel(slot_id)
+    return median(rates[1:])
+
+
+def prefill_rate(driver: Driver, sizes: Sizes) -> float:
+    """Up to the first token of the reply."""
+    prompt = random_prompt(sizes.model, sizes.prefill_tokens)
+
+    def read() -> None:
+        driver.begin(0, prompt, 1)
+        *_, last = driver.outputs()
+        assert last.token is not None and not last.cached_tokens
+
+    return len(prompt) / gpu_peers.median_seconds(read, sizes.repeats)
+
+
+def bytes_per_token(weights: ModelWeights, sizes: Sizes) -> float:
+    """The least that one stream's step reads: no more than a row of the embeddings, and on average this much KV."""
+    kv_bytes = (sizes.prompt_tokens + sizes.reply_tokens / 2) * kv_shape(weights.config).page_bytes / PAGE_TOKENS
+    return weights.nbytes - weights.matrices["token_embd.weight"].nbytes + kv_bytes
+
+
+def attention_seconds(sizes: Sizes) -> float:
+    """By the device's clock. It includes rotating and storing each new token, which torch's figure does not."""
+    config, length, rng = sizes.model, sizes.attended_tokens, np.random.default_rng(0)
+    qkv = ops.Buffer((config.heads + 2 * config.kv_heads) * config.head_size)
+    angles, out = ops.Buffer(config.head_size), ops.Buffer(config.heads * config.head_size)
+    program: list[ops.Op] = [ops.RopeAngles(np.array(config.rope_frequencies, np.float32), 1.0, angles)]
+    for layer in range(sizes.attention_layers):
+        program += ops.RopeStore(qkv, angles, layer, config.heads), ops.Attention(qkv, layer, config.heads, out)
+    capacity = Capacity(sizes.batch_tokens, sizes.streams, length, sizes.streams * pages_for(length))
+    tables = rng.permutation(capacity.pages).reshape(sizes.streams, -1).tolist()
+    noise = rng.standard_normal((sizes.batch_tokens, qkv.width), np.float32)
+    kv = KvShape(sizes.attention_layers, config.kv_heads, config.head_size)
+    with closing(CudaProgram(program, kv, capacity)) as backend:
+        for pages in tables:
+            for position in range(0, length, sizes.batch_tokens):
+                backend.write(qkv, noise)
+                backend.run([Segment([0] * min(sizes.batch_tokens, length - position), position, pages)])
+        seconds = []
+        for _ in range(3 * sizes.repeats):
+            backend.run([Segment([0], length - 1, pages) for pages in tables])
+            seconds.append(backend.last_step_s)
+    return median(seconds[1:])
+
+
+def attention_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
+    config, layers = sizes.model, sizes.attention_layers
+    kv_bytes = layers * sizes.streams * sizes.attended_tokens * 2 * config.kv_heads * config.head_size * 2
+    ours = kv_bytes / attention_seconds(sizes)
+    fused = kv_bytes / gpu_peers.attention_seconds(
+        config, layers, sizes.streams, sizes.attended_tokens, sizes.repeats, DEVICE
+    )
+    work, measured = (
+        f"Attention, {sizes.streams} sequences of {sizes.attended_tokens:,} tokens",
+        f"{ours / 1e9:,.0f} GB/s",
+    )
+    yield Row(work, measured, ours / bandwidth, "copy bandwidth", 0.75)
+    yield Row(work, measured, ours / fused, f"torch's fused attention ({fused / 1e9:,.0f} GB/s)", 1)
+
+
+def eager_rates(sizes: Sizes) -> tuple[float, float]:
+    """Tokens/s of prefill and of one stream."""
+    context_tokens = max(sizes.prefill_tokens, sizes.prompt_tokens + sizes.reply_tokens)
+    eager = gpu_peers.EagerLlama(random_weights(sizes.model, "bf16"), context_tokens, DEVICE)
+    prompt = torch.tensor(random_prompt(sizes.model, sizes.prefill_tokens), device=DEVICE)
+    prefill_s = gpu_peers.fused_seconds(lambda: eager.logits(prompt, 0), sizes.repeats)
+    decode_s = gpu_peers.median_seconds(lambda: eager.decode(sizes.prompt_tokens, sizes.reply_tokens), sizes.repeats)
+    return sizes.prefill_tokens / prefill_s, sizes.reply_tokens / decode_s
+
+
+def model_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
+    eager_prefill, eager_decode = eager_rates(sizes)
+    # The first stream runs ahead by at most a step for each token that the others have to read.
+    stream_tokens = (sizes.streams + 1) * sizes.prompt_tokens + sizes.reply_tokens + 3
+    context_tokens = max(sizes.prefill_tokens + 1, stream_tokens)
+    pages = max(pages_for(context_tokens), sizes.streams * pages_for(stream_tokens))
+    capacity = Capacity(sizes.batch_tokens, sizes.streams, context_tokens, pages)
+
+    def prefill_row(driver: Driver, name: str, target: float) -> Row:
+        rate, peer = prefill_rate(driver, sizes), f"torch in bf16 ({eager_prefill:,.0f} tokens/s)"
+        work = f"Prefill of {sizes.prefill_tokens:,} tokens, {name}"
+        return Row(work, f"{rate:,.0f} tokens/s", rate / eager_prefill, peer, target)
+
+    for kind, name, share in ("bf16", "bf16", 0.75), ("q4_0", "Q4_0", 0.6):
+        weights = random_weights(sizes.model, kind)
+        with driving(weights, capacity) as driver:
+            one, many = decode_rate(driver, sizes, 1), decode_rate(driver, sizes, sizes.streams)
+            work, measured = f"One stream, {name}", f"{one:,.1f} tokens/s"
+            yield Row(work, measured, one * bytes_per_token(weights, sizes) / bandwidth, "copy bandwidth", share)
+            if kind == "bf16":
+                yield Row(work, measured, one / eager_decode, f"eager torch ({eager_decode:,.1f} tokens/s)", 1.5)
+            yield Row(f"{sizes.streams} streams, {name}", f"{many:,.0f} tokens/s", many / one, "one stream", 20)
+            yield prefill_row(driver, name, 0.5)
+        with driving(weights, capacity, fast_prefill=True) as driver:
+            yield prefill_row(driver, f"{name}, --fast-prefill", 0.85)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--toy", action="store_true", help="sizes for the simulator, whose figures mean nothing")
+    sizes = TOY if parser.parse_args().toy else Sizes()
+    gpu = open_gpu()
+    bandwidth = gpu_peers.copy_bytes_per_s(sizes.copy_bytes, sizes.repeats, DEVICE)
+    print(f"{gpu.name}; driver {driver_release()}; torch {torch.__version__}; a copy moves {bandwidth / 1e9:,.0f} GB/s")
+    print("\n| Work | Measured | Ratio | Target on an H100 | |\n|---|---|---|---|---|", flush=True)
+    for rows in attention_rows, model_rows:
+        for row in rows(sizes, bandwidth):
+            print(row, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+"""The command for a machine with a GPU, rehearsed on the simulator."""
+
+import os
+import re
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks import gpu_check, gpu_reuse
+from benchmarks.gpu_models import llama, random_prompt, random_weights
+from benchmarks.gpu_peers import EagerLlama
+from tests.logits import logits_of
+from warmslot.kernels.interface import pages_for
+from warmslot.models.architecture import kv_shape
+
+ABSENT = ["ray", "gguf", "pytest_asyncio", "msgspec"]
+STAND_IN_SANITIZER = '#!/bin/sh\nshift 4\nexec "$@" --collect-only\n'
+
+
+def test_every_stage_runs_without_ray_gguf_or_pytest_asyncio(python, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))\n")
+    (tmp_path / "compute-sanitizer").write_text(STAND_IN_SANITIZER)
+    (tmp_path / "compute-sanitizer").chmod(0o755)
+    variables = {
+        "PYTHONPATH": str(tmp_path),
+        "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        "XDG_CACHE_HOME": str(tmp_path),
+    }
+    status, output = python("benchmarks.gpu_check", "--toy", "--logs", tmp_path, **variables)
+    assert status == 0, output
+    assert sorted(re.findall(r"== (\w+): passed", output)) == ["benchmark", "doctor", "reuse", "sanitizer", "tests"]
+    assert len(re.findall(r"(?m)\| (met|missed) \|$", output)) == 11
+    assert (tmp_path / "reuse.log").read_text().count("ok  ") == 4
+
+
+@pytest.mark.parametrize(
+    ("command", "fault"),
+    [
+        ([sys.executable, "-c", "print('the cause'); raise SystemExit(3)"], "exit status 3 .*\nthe cause"),
+        ([sys.executable, "-c", "import signal; signal.pause()"], "not done in 1 s"),
+        (["/no/such/sanitizer"], "sanitizer is not installed"),
+    ],
+)
+def test_a_stage_that_fails_hangs_or_cannot_start_is_a_failure(command, fault, tmp_path, capsys):
+    assert not gpu_check.run(gpu_check.Stage("it", command, 1 if "done" in fault else 60), tmp_path, toy=True)
+    assert re.match(f"== it: FAILED, {fault}", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("context_tokens", gpu_reuse.CONTEXTS)
+def test_a_long_context_spans_more_than_2_to_the_31_elements(context_tokens):
+    assert 2**31 < pages_for(context_tokens) * kv_shape(gpu_reuse.wide_model(context_tokens)).page_bytes // 2 < 2**32
+
+
+@pytest.mark.parametrize("kind", ["bf16", "q4_0"])
+def test_random_weights_give_logits_of_an_ordinary_spread(kind):
+    config = llama(2, 128, 256, 4, 2, 32, 300)
+    assert 0.5 < logits_of(random_weights(config, kind), random_prompt(config, 9)).std() < 2
+
+
+def test_the_eager_peer_is_the_same_model():
+    config = llama(2, 128, 256, 4, 2, 32, 300)
+    weights, prompt = random_weights(config, "bf16"), random_prompt(config, 9)
+    eager = EagerLlama(weights, len(prompt), torch.device("cpu"))
+    found = [eager.logits(torch.tensor(prompt[:-1]), 0), eager.logits(torch.tensor(prompt[-1:]), 8)]
+    np.testing.assert_allclose(torch.stack(found).float(), logits_of(weights, prompt)[-2:], atol=0.1)

@@ -1,0 +1,103 @@
+"""A server on the CUDA engine, through real Ray, with numba's simulator for a GPU."""
+
+import json
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.doctor.conftest import ROOT
+from tests.runtime.harness import Rig
+from tests.server import Server
+from warmslot.engine.leases import Lease
+from warmslot.engine.loading import load_engine, plan_capacity
+from warmslot.jobs import Job, Sampling
+from warmslot.models.model import open_model
+from warmslot.settings import Settings
+
+PROMPT, OTHER_PROMPT = [5, 80, 31, 200, 7], [9, 10]
+CHECKING = "comparing the kernels with their twins"
+
+
+@pytest.fixture(scope="module")
+def server(toy_model, simulated):
+    with Server("-m", toy_model, "--device", "cuda", "-np", "2", "-c", "512", "-b", "4", env=simulated) as server:
+        yield server
+
+
+def complete(server, prompt, **fields):
+    """Each token with its logprob and the likeliest ones, and how much of the prompt was cached."""
+    request = {"prompt": prompt, "n_predict": 3, "n_probs": 3, "temperature": 0, "cache_prompt": False}
+    answer = server.json("/completion", request | fields)
+    drawn = [
+        (entry["id"], entry["logprob"], [(top["id"], top["logprob"]) for top in entry["top_logprobs"]])
+        for entry in answer["completion_probabilities"]
+    ]
+    return drawn, answer["timings"]["cache_n"]
+
+
+@pytest.fixture(scope="module")
+def cold(server):
+    return complete(server, PROMPT, id_slot=0)[0]
+
+
+def test_cached_and_batched_replies_equal_the_cold_one(server, cold):
+    assert complete(server, PROMPT, id_slot=0, cache_prompt=True) == (cold, len(PROMPT) - 1)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(complete, server, OTHER_PROMPT, id_slot=0, temperature=1)
+        assert complete(server, PROMPT, id_slot=1) == (cold, 0)
+
+
+def test_its_logprobs_are_the_cpus(toy_model, cold):
+    settings = Settings(model=str(toy_model), context_tokens=64, threads=1)
+    weights = open_model(settings).weights
+    with closing(load_engine(weights, plan_capacity(weights, settings), settings)) as engine:
+        engine.begin(Lease(0, 0, 0), Job(0, PROMPT, Sampling(seed=0, temperature=0), 3, top_logprobs=0), 0)
+        expected = [output for outputs in iter(engine.step, []) for output in outputs]
+    assert [token for token, *_ in cold] == [output.token for output in expected]
+    assert [logprob for _, logprob, _ in cold] == pytest.approx([output.logprob for output in expected], abs=0.01)
+
+
+def test_props_name_the_device_and_only_its_actor_has_torch(server):
+    props = server.json("/props")
+    assert (props["device"], props["fast_prefill"], props["exact"]) == ("cuda", False, True)
+    front_end = psutil.Process(server.process.pid)
+    [user] = [
+        process
+        for process in (front_end, *front_end.children(recursive=True))
+        if any("libtorch" in area.path or "cuda/bindings" in area.path for area in process.memory_maps())
+    ]
+    assert "DeviceActor" in " ".join(user.cmdline())
+
+
+def test_the_first_start_checks_the_kernels_and_the_next_does_not(server, toy_model, simulated):
+    assert CHECKING in "".join(server.log)
+    [path] = Path(simulated["XDG_CACHE_HOME"]).glob("warmslot/checked/*")
+    assert json.loads(path.read_bytes())["version"] == 1
+
+    with Server("-m", toy_model, "-dev", "CUDA0", "--fast-prefill", "-np", "1", "-c", "64", env=simulated) as fast:
+        assert fast.json("/props")["exact"] is False
+        assert len(complete(fast, PROMPT, n_predict=1)[0]) == 1
+    assert CHECKING not in "".join(fast.log) and "--fast-prefill is not exact" in "".join(fast.log)
+
+
+def test_kernels_that_have_changed_and_are_wrong_are_refused(server, toy_model, simulated, python, tmp_path):
+    shutil.copytree(ROOT / "warmslot", tmp_path / "warmslot", ignore=shutil.ignore_patterns("__pycache__"))
+    with (tmp_path / "warmslot/kernels/cuda/primitives.py").open("a") as primitives:
+        primitives.write("\ndef shuffle_xor(value, mask):\n    return value\n")
+    flags = "-m", toy_model, "--device", "cuda", "--port", "0"
+    status, output = python("warmslot", "serve", *flags, cwd=tmp_path, **simulated)
+    assert status == 1 and "listening" not in output
+    assert output.splitlines()[-1].startswith("warmslot: error: refusing to serve wrong numbers"), output
+    assert len(list(Path(simulated["XDG_CACHE_HOME"]).glob("warmslot/checked/*"))) == 1
+
+
+async def test_ray_shows_the_device_actor_the_chosen_gpu(toy_model, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    async with Rig(toy_model, slots=1) as rig:
+        seen = await rig.replica.device.__ray_call__.remote(lambda _: os.getenv("CUDA_VISIBLE_DEVICES"))
+    assert seen == "3"

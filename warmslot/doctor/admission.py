@@ -1,0 +1,53 @@
+"""A server's child process: it sizes the engine for the GPU, and checks the kernels there unless that has been done.
+
+It reads the pickled weights and settings, and writes the pickled Capacity or StartupError.
+"""
+
+import logging
+import os
+import pickle
+import sys
+
+from warmslot.doctor import record
+from warmslot.doctor.kernels import compare_kernels
+from warmslot.engine.gpu import open_gpu
+from warmslot.engine.loading import gpu_memory, plan_capacity
+from warmslot.errors import StartupError
+from warmslot.kernels.interface import PAGE_TOKENS, Capacity
+from warmslot.logs import start_logging
+from warmslot.models.config import ModelWeights
+from warmslot.settings import Settings
+
+log = logging.getLogger("warmslot.doctor")
+
+
+def admit(weights: ModelWeights, settings: Settings) -> Capacity:
+    gpu = open_gpu()
+    capacity = plan_capacity(weights, settings, gpu_memory(weights, settings, gpu.free_bytes))
+    facts = record.facts(gpu)
+    if not record.has_passed(facts):
+        log.info("comparing the kernels with their twins, once for this GPU")
+        for name, fault in compare_kernels("cuda", thorough=False):
+            if fault:
+                raise StartupError(
+                    f"refusing to serve wrong numbers: on the {gpu.name}, the check of {name} fails ({fault}); "
+                    "`warmslot doctor` runs every check, and --device cpu avoids the GPU"
+                )
+        record.note_pass(facts)
+    log.info("running on %s, with KV for %d tokens", gpu.name, capacity.pages * PAGE_TOKENS)
+    return capacity
+
+
+def main() -> None:
+    with os.fdopen(os.dup(1), "wb") as answer:
+        os.dup2(2, 1)  # whatever a library prints stays out of the answer
+        weights, settings = pickle.load(sys.stdin.buffer)
+        start_logging(settings.verbose)
+        try:
+            pickle.dump(admit(weights, settings), answer)
+        except StartupError as error:
+            pickle.dump(error, answer)
+
+
+if __name__ == "__main__":
+    main()

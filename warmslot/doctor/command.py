@@ -1,0 +1,121 @@
+"""`warmslot doctor`."""
+
+import argparse
+import asyncio
+import logging
+import os
+import platform
+import re
+import tempfile
+from collections.abc import Iterable, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from warmslot.doctor import record
+from warmslot.doctor.kernels import compare_kernels
+from warmslot.engine.gpu import OLDEST_ARCHITECTURE, UnusableGpuError, driver_release, is_simulated, open_gpu
+from warmslot.engine.machine import available_memory_bytes, usable_cores
+from warmslot.errors import StartupError, WarmslotError
+
+
+def _architecture(text: str) -> int:
+    if not (match := re.fullmatch(r"sm_([0-9]{2,3})", text)) or int(match[1]) < OLDEST_ARCHITECTURE:
+        raise argparse.ArgumentTypeError(f"expected sm_{OLDEST_ARCHITECTURE} or newer, such as sm_90, got {text!r}")
+    return int(match[1])
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "warmslot doctor",
+        description="Reports the hardware, and compares each kernel with its twin in torch on the device.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="(default: auto)")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--serve", action="store_true", help="check a whole server instead")
+    mode.add_argument(
+        "--compile-for",
+        type=_architecture,
+        nargs="+",
+        action="extend",
+        metavar="sm_NN",
+        help="instead, compile every CUDA kernel, with no GPU; fails on spills and on float64 in a hot loop",
+    )
+    parser.add_argument("-m", "--model", help="for --serve (default: a small one with random weights)")
+    options = parser.parse_args(arguments)
+    if options.model and not options.serve:
+        parser.error("--model needs --serve")
+    return options
+
+
+def doctor(arguments: Sequence[str]) -> None:
+    options = _parse(arguments)
+    if options.compile_for:
+        faults = _compile(options.compile_for)
+    elif options.serve:
+        faults = asyncio.run(_check_server(options.model, options.device))
+    else:
+        faults = _check_kernels(options.device)
+    if failures := sum(map(bool, faults)):
+        raise WarmslotError(f"{failures} of {len(faults)} checks failed")
+    print(f"All {len(faults)} checks passed.")
+
+
+def _show(name: str, fault: str) -> str:
+    print(f"FAILED  {name}: {fault}" if fault else f"ok      {name}", flush=True)
+    return fault
+
+
+def _require(packages: Iterable[str], purpose: str) -> None:
+    if missing := [package for package in packages if not find_spec(package.replace("-", "_"))]:
+        raise StartupError(f"{purpose} needs {' and '.join(missing)}, which the cuda and dev extras install")
+
+
+def _check_kernels(device: str) -> list[str]:
+    memory = f"{available_memory_bytes() / 1e9:.1f} GB of memory available"
+    print(f"CPU: {platform.machine()}, {usable_cores()} cores, {memory}")
+    print("Libraries:", ", ".join(f"{name} {version}" for name, version in record.libraries().items()))
+    gpu = None
+    if device == "cuda" or (device == "auto" and not is_simulated()):
+        try:
+            gpu = open_gpu()
+        except UnusableGpuError as error:
+            if device == "cuda":
+                raise
+            print(f"GPU: {error}")
+    if gpu:
+        memory = f"{gpu.free_bytes / 1e9:.1f} of {gpu.total_bytes / 1e9:.1f} GB free"
+        print(f"GPU: {gpu.name}, sm_{gpu.capability[0]}{gpu.capability[1]}, {memory}; driver {driver_release()}")
+    _require(["torch"], "comparing kernels with their twins")
+    print(f"Kernels on the {'GPU' if gpu else 'CPU'}:", flush=True)
+    faults = [_show(*result) for result in compare_kernels("cuda" if gpu else "cpu", thorough=True)]
+    if gpu:
+        (record.forget if any(faults) else record.note_pass)(record.facts(gpu))
+    return faults
+
+
+async def _check_server(model: str | None, device: str) -> list[str]:
+    from warmslot.doctor.serving import check_server
+    from warmslot.doctor.small_model import write_small_model
+
+    logging.basicConfig(format="server: %(message)s")
+    logging.getLogger("warmslot.server").setLevel(logging.INFO)
+    is_toy = device == "cuda" and is_simulated()
+    with tempfile.TemporaryDirectory() as folder:
+        model = model or str(write_small_model(Path(folder), is_toy))
+        return [_show(*result) async for result in check_server(model, device, *((3, 2) if is_toy else (1500, 48)))]
+
+
+def _compile(architectures: list[int]) -> list[str]:
+    _require(["numba-cuda", "torch"], "compiling for a GPU")
+    os.environ["NUMBA_ENABLE_CUDASIM"] = "0"
+
+    from warmslot.kernels.cuda.compile_check import check
+
+    try:
+        return [
+            _show(f"{report.kernel}, sm_{report.architecture}, {report.registers} registers", ", ".join(report.faults))
+            for report in check(architectures)
+        ]
+    except RuntimeError as error:
+        raise WarmslotError(str(error)) from error

@@ -1,0 +1,65 @@
+"""Remembers that the kernels passed their check: a file for each combination of GPU, driver, libraries and sources."""
+
+import hashlib
+import json
+import logging
+import os
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from warmslot.engine.gpu import driver_release
+from warmslot.kernels import interface
+
+if TYPE_CHECKING:
+    from warmslot.kernels.cuda.device import DeviceInfo
+
+log = logging.getLogger("warmslot.doctor")
+
+FORMAT_VERSION = 1
+_LIBRARY_PREFIXES = ("cuda-", "llvmlite", "numba", "nvidia-", "torch")
+
+
+def libraries() -> dict[str, str]:
+    """The versions of those that have a hand in what a kernel computes."""
+    found = {package.name or "": package.version for package in distributions()}
+    return {name: found[name] for name in sorted(found) if name.startswith(_LIBRARY_PREFIXES)}
+
+
+def facts(gpu: "DeviceInfo") -> dict[str, Any]:
+    kernels, sources = Path(interface.__file__).parent, hashlib.sha256()
+    for source in sorted([*kernels.glob("*.py"), *kernels.glob("cuda/*.py"), *kernels.glob("reference/*.py")]):
+        sources.update(source.read_bytes())
+    return {
+        "version": FORMAT_VERSION,
+        "gpu": gpu.name,
+        "capability": list(gpu.capability),
+        "driver": driver_release(),
+        "libraries": libraries(),
+        "sources": sources.hexdigest(),
+    }
+
+
+def has_passed(facts: dict[str, Any]) -> bool:
+    try:
+        return json.loads(_path(facts).read_bytes()) == facts
+    except (OSError, ValueError):
+        return False
+
+
+def note_pass(facts: dict[str, Any]) -> None:
+    path = _path(facts)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(facts, indent=2) + "\n")
+    except OSError as error:
+        log.warning("the check will run again at the next start, as it cannot be recorded: %s", error)
+
+
+def forget(facts: dict[str, Any]) -> None:
+    _path(facts).unlink(missing_ok=True)
+
+
+def _path(facts: dict[str, Any]) -> Path:
+    name = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "warmslot/checked" / f"{name}.json"
