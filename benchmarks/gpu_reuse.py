@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from benchmarks.gpu_models import Driver, driving, llama, random_prompt, random_weights
 from warmslot.engine.gpu import open_gpu
-from warmslot.kernels.interface import Capacity, pages_for
+from warmslot.kernels.interface import Capacity
+from warmslot.kernels.paging import pages_for
 from warmslot.models.architecture import kv_shape
 from warmslot.models.config import ModelConfig
 

@@ -17,7 +17,8 @@ from warmslot.engine.gpu import driver_release, open_gpu
 from warmslot.engine.loading import GPU_BATCH_TOKENS
 from warmslot.kernels import ops
 from warmslot.kernels.cuda.device import DEVICE
-from warmslot.kernels.interface import PAGE_TOKENS, Capacity, KvShape, Segment, pages_for
+from warmslot.kernels.interface import Capacity, KvShape, Segment
+from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.models.architecture import kv_shape
 from warmslot.models.config import ModelConfig, ModelWeights
 

@@ -16,7 +16,7 @@ from warmslot.bench.endpoint import BenchError, Endpoint
 from warmslot.bench.workloads import Requests
 from warmslot.engine.loading import plan_capacity
 from warmslot.errors import WarmslotError
-from warmslot.kernels.interface import PAGE_TOKENS
+from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.models.architecture import kv_shape
 from warmslot.models.model import open_model
 from warmslot.settings import Settings

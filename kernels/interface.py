@@ -11,12 +11,7 @@ from numpy.typing import NDArray
 
 from warmslot.kernels.draws import Draw, Drawn
 from warmslot.kernels.ops import Buffer
-
-PAGE_TOKENS = 64
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+from warmslot.kernels.paging import PAGE_TOKENS
 
 
 @dataclass(frozen=True)
@@ -28,8 +23,12 @@ class KvShape:
     head_size: int
 
     @property
+    def token_bytes(self) -> int:
+        return self.layers * 2 * self.kv_heads * self.head_size * 2
+
+    @property
     def page_bytes(self) -> int:
-        return self.layers * self.kv_heads * 2 * PAGE_TOKENS * self.head_size * 2
+        return PAGE_TOKENS * self.token_bytes
 
 
 @dataclass(frozen=True)
@@ -55,8 +54,18 @@ class Segment(NamedTuple):
     draw: Draw | None = None  # how to sample the token that follows, if it is wanted
 
 
+Image = bytes | memoryview
+"""KV outside the pool, alike on every backend: little-endian f16, as [token][layer][key, value][head][channel]."""
+
+
 class Program(ABC):
-    """Steps run in the order in which they are submitted. A `submit` or `collect` that raises leaves its step over."""
+    """Steps, and the calls that read or write pages, take effect in the order in which they are made.
+
+    A `submit` or `collect` that raises leaves its step over.
+    """
+
+    numerics: str
+    """Names the arithmetic: programs that agree in it compute the same KV from the same weights and tokens."""
 
     steps_in_flight: int
     """How many steps may be submitted and not yet collected: 1 or 2."""
@@ -76,6 +85,20 @@ class Program(ABC):
         """A whole step, with no other in flight."""
         self.submit(batch)
         return self.collect()
+
+    def copy_page(self, source: int, target: int) -> None:
+        raise NotImplementedError
+
+    def read_rows(self, page: int, count: int) -> bytes:
+        """The image of the page's first tokens."""
+        raise NotImplementedError
+
+    def write_rows(self, page: int, offset: int, image: Image, shift: int = 0) -> None:
+        """Writes the image's tokens from `offset` on, and keeps no reference to it.
+
+        Their keys are rotated to lie `shift` positions later than they were computed for; 0 keeps every bit.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def read(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:

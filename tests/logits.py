@@ -7,7 +7,8 @@ import numpy as np
 from warmslot.engine.sampling import JobSampler
 from warmslot.jobs import Job, Sampling
 from warmslot.kernels.cpu.program import CpuProgram
-from warmslot.kernels.interface import Capacity, Segment, pages_for
+from warmslot.kernels.interface import Capacity, Segment
+from warmslot.kernels.paging import pages_for
 from warmslot.models.architecture import build_ops, kv_shape
 
 ROWS = 32

@@ -43,6 +43,13 @@ class Sampling:
     ignore_eos: bool = False  # bans the job's stop tokens
 
 
+class ContextShift(NamedTuple):
+    """What to drop when a reply fills the context."""
+
+    keep_tokens: int  # at the start; at most the context less 4 are kept
+    discard_tokens: int = 0  # after them; 0: half of the rest
+
+
 @dataclass(frozen=True)
 class Job:
     """One sequence to generate. A request with `n` choices is `n` jobs."""
@@ -57,6 +64,10 @@ class Job:
     post_sampling: bool = False  # report the distribution that the samplers leave, not the model's
     cache_prompt: bool = True
     slot_id: int | None = None
+    tenant: bytes = b""  # a digest; jobs of different tenants share nothing
+    anchor_tokens: int = 0  # of a chat's prompt, those that other chats are likely to start with too
+    cache_reuse: int = 0  # the shortest run of the slot's tokens to shift into place; 0: none
+    context_shift: ContextShift | None = None
 
 
 class Output(NamedTuple):
@@ -72,3 +83,5 @@ class Output(NamedTuple):
     logprob: float | None
     top: tuple[tuple[int, float], ...]  # (token, logprob), likeliest first
     finish: Finish | None
+    is_approximate: bool = False  # it has read shifted KV
+    is_truncated: bool = False  # a context shift has dropped tokens

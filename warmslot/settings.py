@@ -5,6 +5,17 @@ from typing import Any, Literal
 
 
 @dataclass(frozen=True)
+class DiskSettings:
+    folder: str = ""  # "": no disk tier
+    space_mb: int | None = None  # None: derived from the free space
+    min_tokens: int = 512  # a shorter sequence is not saved
+    cold_max_tokens: int = 1 << 20  # a longer prompt gets no cold save; 0: none does
+    continued_interval_tokens: int = 2048  # rounded up to `boundary_align_tokens`; 0: no continued saves
+    boundary_trim_tokens: int = 32
+    boundary_align_tokens: int = 2048
+
+
+@dataclass(frozen=True)
 class Settings:
     model: str = ""  # a GGUF file, a folder or a hub name
     hf_repo: str = ""  # repo[:quant]
@@ -35,6 +46,13 @@ class Settings:
     threads: int = 0  # 0: one for each physical core
     slot_prompt_similarity: float = 0.1
     cache_prompt: bool = True
+    cache_ram_mb: int | None = None  # None: derived from the free memory; 0: no RAM tier; -1: no limit
+    cache_idle_slots: bool = True  # if not, an idle slot's pages are the last to leave the device
+    disk: DiskSettings = DiskSettings()
+    slot_save_path: str = ""
+    cache_reuse: int = 0
+    context_shift: bool = False
+    keep_tokens: int = 0  # in a context shift; -1: the whole prompt
 
     max_tokens: int = -1
     sampling: dict[str, Any] = field(default_factory=dict)  # the `Sampling` fields that were given

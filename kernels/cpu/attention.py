@@ -27,7 +27,7 @@ from warmslot.kernels.cpu.simd import (
 )
 from warmslot.kernels.cpu.stage import Floats, Halves, Ints, Kernel, Longs
 from warmslot.kernels.cpu.tiles import float_tile
-from warmslot.kernels.interface import PAGE_TOKENS
+from warmslot.kernels.paging import PAGE_TOKENS
 
 SPAN_PAGES = 4
 SPAN_TOKENS = SPAN_PAGES * PAGE_TOKENS

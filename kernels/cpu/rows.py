@@ -20,7 +20,7 @@ from warmslot.kernels.cpu.simd import (
     sum_lanes,
 )
 from warmslot.kernels.cpu.stage import Floats, Halves, Ints, Kernel
-from warmslot.kernels.interface import PAGE_TOKENS
+from warmslot.kernels.paging import PAGE_TOKENS
 
 
 @helper

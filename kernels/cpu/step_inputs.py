@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from warmslot.kernels.cpu.attention import PIECE_FIELDS, PIECE_TOKENS, SPAN_TOKENS
-from warmslot.kernels.interface import PAGE_TOKENS, Capacity, Segment, pages_for
+from warmslot.kernels.interface import Capacity, Segment
+from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 
 TOKENS, SAMPLED, PIECES, ANY_TOKENS, ANY_SAMPLED = range(5)
 """Indices into `StepInputs.counts`."""

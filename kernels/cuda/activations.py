@@ -60,7 +60,12 @@ def add_times(sums: Any, four: Any, factor: Any) -> Any:
 
 @device_function
 def _add_plane(a: Any, b: Any) -> Any:
-    return p.add_flushing(a[0], b[0]), p.add_flushing(a[1], b[1]), p.add_flushing(a[2], b[2]), p.add_flushing(a[3], b[3])
+    return (
+        p.add_flushing(a[0], b[0]),
+        p.add_flushing(a[1], b[1]),
+        p.add_flushing(a[2], b[2]),
+        p.add_flushing(a[3], b[3]),
+    )
 
 
 @device_function

@@ -27,7 +27,7 @@ from warmslot.kernels.cuda.step_inputs import (
     SPAN_TOKENS,
     WIDE,
 )
-from warmslot.kernels.interface import PAGE_TOKENS
+from warmslot.kernels.paging import PAGE_TOKENS
 
 NO_WINDOW = 1 << 30
 FOLD_BATCH = 8  # shares whose loads are in flight together
@@ -205,7 +205,9 @@ def queries_of(qkv: torch.Tensor, group: int, head_size: int) -> Queries:
     return Queries(qkv, qkv.shape[1], group, _LOG2_E / math.sqrt(head_size))
 
 
-def attend(kind: int, pieces: int, work: torch.Tensor, queries: Queries, keys: Keys, shares: Shares, out: Target) -> None:
+def attend(
+    kind: int, pieces: int, work: torch.Tensor, queries: Queries, keys: Keys, shares: Shares, out: Target
+) -> None:
     """There are only as many narrow blocks as fit on the GPU at once, so a graph's size ignores the context."""
     heads = head_class(keys.head_size)
     slices, shared_bytes = -(-keys.head_size // heads.value_size), 2 * heads.stage_bytes

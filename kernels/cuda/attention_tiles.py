@@ -8,7 +8,7 @@ from warmslot.kernels.cuda import primitives as p
 from warmslot.kernels.cuda.activations import ZERO, ZEROS, products
 from warmslot.kernels.cuda.compiler import device_function, registers
 from warmslot.kernels.cuda.kernel import Halves
-from warmslot.kernels.interface import PAGE_TOKENS
+from warmslot.kernels.paging import PAGE_TOKENS
 
 ROW_PADDING_BYTES = 16  # puts the eight rows of a matrix in different banks
 HIDDEN, NO_PEAK = np.float32(-np.inf), np.float32(-1e30)  # finite, so that two of them differ by zero

@@ -6,8 +6,8 @@ numba's own launcher cannot give a block more than 48 KB of shared memory, nor l
 from typing import Any
 
 import torch
-from cuda.bindings import driver
 
+from cuda.bindings import driver
 from warmslot.kernels.cuda import device
 
 _Attribute = driver.CUfunction_attribute

@@ -70,7 +70,10 @@ def pack(stack: Stack, units: torch.Tensor) -> Iterator[int]:
 def _as_units(kind: WeightType, rows: torch.Tensor) -> torch.Tensor:
     """A row is 8 * h + g of tile T, and a column 16 * s + 8 * c + 2 * t + e of block B. The lane is 4 * g + t."""
     if kind == "f32":
-        kind, rows = "f16", rows.view(torch.float32).clamp(-float(LARGEST_F16), float(LARGEST_F16)).half().view(torch.uint8)
+        kind, rows = (
+            "f16",
+            rows.view(torch.float32).clamp(-float(LARGEST_F16), float(LARGEST_F16)).half().view(torch.uint8),
+        )
     blocks = rows.view(len(rows) // TILE_ROWS, 2, 8, -1, BLOCK_BYTES[kind])
     if kind in ("f16", "bf16"):
         return _reordered(blocks, "TBsgtche")

@@ -10,7 +10,7 @@ from warmslot.kernels.cuda.activations import ONE, ZERO, Source, Target, fetch, 
 from warmslot.kernels.cuda.compiler import device_function, shared_start
 from warmslot.kernels.cuda.kernel import Floats, Ints, Words, kernel
 from warmslot.kernels.cuda.step_inputs import PAGE, POSITION, ROW_FIELDS
-from warmslot.kernels.interface import PAGE_TOKENS
+from warmslot.kernels.paging import PAGE_TOKENS
 
 THREADS, NORM_THREADS, HEADS_PER_BLOCK = 256, 1024, 4
 NORM_SHARED_BYTES = NORM_THREADS // 32 * 4

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from warmslot.kernels.cuda import device
-from warmslot.kernels.interface import PAGE_TOKENS, Capacity, Segment, pages_for
+from warmslot.kernels.interface import Capacity, Segment
+from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 
 SPAN_TOKENS = 256
 """Attention starts afresh at each multiple of this position, and folds the spans' results in order."""

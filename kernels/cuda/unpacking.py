@@ -65,7 +65,9 @@ def _kernels(kind: WeightType) -> tuple[Kernel, Kernel]:
             left, right = read_unit(units + block * unit_bytes, lane)
             words, at = left + right, (tile * TILE_ROWS + (lane >> 2)) * stride + (first + block) * (BLOCK // 2)
             for i in range(8):
-                p.store_word(out, at + (i & 1) * 8 * stride + (i >> 1) * 4 + (lane & 3), words[i], first + block < blocks)
+                p.store_word(
+                    out, at + (i & 1) * 8 * stride + (i >> 1) * 4 + (lane & 3), words[i], first + block < blocks
+                )
 
     return embed, unpack
 

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from warmslot.kernels import ops
 from warmslot.kernels.draws import Drawn
-from warmslot.kernels.interface import PAGE_TOKENS, BlockingProgram, KvShape, Segment
+from warmslot.kernels.interface import BlockingProgram, KvShape, Segment
+from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.kernels.reference.sampling import sample
 from warmslot.kernels.weights import BLOCK, QUANTISED, Weight
 

@@ -12,7 +12,7 @@ from benchmarks import gpu_check, gpu_reuse
 from benchmarks.gpu_models import llama, random_prompt, random_weights
 from benchmarks.gpu_peers import EagerLlama
 from tests.logits import logits_of
-from warmslot.kernels.interface import pages_for
+from warmslot.kernels.paging import pages_for
 from warmslot.models.architecture import kv_shape
 
 ABSENT = ["ray", "gguf", "pytest_asyncio", "msgspec"]

@@ -3,7 +3,8 @@
 from collections import deque
 
 from warmslot.kernels.draws import Drawn
-from warmslot.kernels.interface import PAGE_TOKENS, BlockingProgram, Program
+from warmslot.kernels.interface import BlockingProgram, Program
+from warmslot.kernels.paging import PAGE_TOKENS
 
 VOCAB_SIZE = 50
 

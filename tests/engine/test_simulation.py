@@ -7,7 +7,8 @@ import pytest
 
 from tests.engine.rig import LOOKING_BACK, PLAIN, Rig, cold, job, prompt
 from warmslot.engine.leases import Lease, StaleLeaseError
-from warmslot.kernels.interface import Capacity, pages_for
+from warmslot.kernels.interface import Capacity
+from warmslot.kernels.paging import pages_for
 
 CAPACITY = Capacity(batch_tokens=48, sequences=4, context_tokens=256, pages=7)
 

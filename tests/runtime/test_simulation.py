@@ -12,7 +12,8 @@ from warmslot.engine.leases import StaleLeaseError
 from warmslot.engine.pacing import Pacer
 from warmslot.jobs import Job, Sampling
 from warmslot.kernels.draws import Drawn
-from warmslot.kernels.interface import PAGE_TOKENS, BlockingProgram, Capacity
+from warmslot.kernels.interface import BlockingProgram, Capacity
+from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.scheduling.messages import Release, issue_tickets
 from warmslot.scheduling.scheduler import Scheduler
 from warmslot.scheduling.slot import Slot

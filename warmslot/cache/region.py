@@ -1,7 +1,7 @@
 """One slot's share of the pool."""
 
 from warmslot.cache.pages import PagePool
-from warmslot.kernels.interface import PAGE_TOKENS, pages_for
+from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 
 
 class Region:

@@ -13,7 +13,8 @@ from warmslot.doctor.kernels import compare_kernels
 from warmslot.engine.gpu import open_gpu
 from warmslot.engine.loading import gpu_memory, plan_capacity
 from warmslot.errors import StartupError
-from warmslot.kernels.interface import PAGE_TOKENS, Capacity
+from warmslot.kernels.interface import Capacity
+from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.logs import start_logging
 from warmslot.models.config import ModelWeights
 from warmslot.settings import Settings

@@ -8,8 +8,9 @@ from warmslot.engine.engine import Engine
 from warmslot.engine.machine import available_memory_bytes, usable_cores
 from warmslot.engine.pacing import Pacer
 from warmslot.errors import StartupError
-from warmslot.kernels.interface import PAGE_TOKENS, Capacity, KvShape, Program, pages_for
+from warmslot.kernels.interface import Capacity, KvShape, Program
 from warmslot.kernels.ops import Op
+from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.models.architecture import build_ops, kv_shape
 from warmslot.models.config import ModelWeights
 from warmslot.settings import Settings

@@ -1,0 +1,54 @@
+"""What a sealed page is called, in every tier. Slot actors import this, so it stays light."""
+
+import hashlib
+from array import array
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from warmslot.cache.prefix import common_prefix_length
+from warmslot.kernels.paging import PAGE_TOKENS
+
+TOKEN_BYTES = 4
+FULL_PAGE = PAGE_TOKENS * TOKEN_BYTES  # the length of its packed tokens
+
+
+class Identity(NamedTuple):
+    """All that determines a page's bytes, beside its tenant and the tokens up to its end."""
+
+    weights: bytes = b""  # a digest; left empty by a server that keeps nothing on disk
+    numerics: bytes = b""  # a digest of the arithmetic and the KV type
+
+    def root(self, tenant: bytes) -> bytes:
+        """The parent of a tenant's first pages."""
+        return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in (*self, tenant))).digest()
+
+
+class PageKey(NamedTuple):
+    name: bytes
+    parent: bytes  # the name of the page before it, or a root
+    tokens: bytes  # packed; only the last page of a sequence is short
+
+
+def pack(tokens: Iterable[int]) -> bytes:
+    return array("i", tokens).tobytes()
+
+
+def unpack(packed: bytes) -> list[int]:
+    return array("i", packed).tolist()
+
+
+def page_key(parent: bytes, tokens: bytes) -> PageKey:
+    return PageKey(hashlib.sha256(parent + tokens).digest(), parent, tokens)
+
+
+def chain(root: bytes, packed: bytes) -> Iterator[PageKey]:
+    """The pages of a sequence."""
+    parent = root
+    for start in range(0, len(packed), FULL_PAGE):
+        key = page_key(parent, packed[start : start + FULL_PAGE])
+        parent = key.name
+        yield key
+
+
+def shared_tokens(a: bytes, b: bytes) -> int:
+    return common_prefix_length(a, b) // TOKEN_BYTES
