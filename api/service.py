@@ -53,7 +53,7 @@ class Service:
             prompts=prompts,
             choices_per_prompt=choices_per_prompt,
             sampling=sampling,
-            max_tokens=self.settings.max_tokens if max_tokens < 0 else max_tokens,
+            max_tokens=max(self.settings.max_tokens, -1) if max_tokens < 0 else max_tokens,
             stop_strings=(fields.stop,) if isinstance(fields.stop, str) else tuple(fields.stop or ()),
             top_logprobs=fields.top_logprobs_wanted(),
             post_sampling=bool(fields.post_sampling_probs),

@@ -18,7 +18,7 @@ async def props(service: Service, exchange: Exchange) -> None:
     await exchange.send_json(
         {
             "default_generation_settings": {
-                "params": sampling_params(service.default_sampling, service.settings.max_tokens),
+                "params": sampling_params(service.default_sampling, max(service.settings.max_tokens, -1)),
                 "n_ctx": service.capacity.context_tokens,
             },
             "total_slots": service.capacity.sequences,

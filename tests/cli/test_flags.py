@@ -11,7 +11,7 @@ from warmslot.flags.options import OPTIONS
 from warmslot.flags.parsing import FLAGS, parse_flags
 from warmslot.flags.usage import describe, serve_help
 from warmslot.jobs import Sampling
-from warmslot.settings import Settings
+from warmslot.settings import DiskSettings, Settings
 
 DOC = (Path(__file__).parents[2] / "docs/flags.md").read_text(encoding="utf-8")
 
@@ -35,7 +35,15 @@ def test_no_flags_serve_the_default_model_on_8080():
         ("--host :: --port=0 -to 5 -v", {"host": "::", "port": 0, "timeout_s": 5, "verbose": True}),
         ("--ctx_size 4096 -n 9 -t 3", {"context_tokens": 4096, "max_tokens": 9, "threads": 3}),
         ("-n -1 -t -1", {"max_tokens": -1, "threads": 0}),
-        ("-n -2", {"max_tokens": -1}),
+        ("-cram -1 --no-cache-idle-slots", {"cache_ram_mb": -1, "cache_idle_slots": False}),
+        ("--cache-reuse 256 --context-shift --keep -1", {"cache_reuse": 256, "context_shift": True, "keep_tokens": -1}),
+        ("--slot-save-path .", {"slot_save_path": str(Path.cwd())}),
+        ("--kv-disk-dir ~/kv --kv-disk-space-mb 9", {"disk": DiskSettings(str(Path.home() / "kv"), 9)}),
+        (
+            "--kv-cache-min-tokens 2 --kv-cache-cold-max-tokens 3 --kv-cache-continued-interval-tokens 4"
+            " --kv-cache-boundary-trim-tokens 5 --kv-cache-boundary-align-tokens 0",
+            {"disk": DiskSettings("", None, 2, 3, 4, 5, 1)},
+        ),
         ("-np -1", {"slots": 4, "kv_unified": True}),
         ("-np 4", {"slots": 4, "kv_unified": False}),
         ("-kvu -np 2", {"slots": 2, "kv_unified": True}),
@@ -81,11 +89,14 @@ def test_variables_mean_the_same_as_flags():
         LLAMA_ARG_TOP_K="3",
         LLAMA_ARG_HOST="",
         LLAMA_ARG_DEVICE="none",
+        LLAMA_ARG_CACHE_RAM="0",
+        LLAMA_ARG_CONTEXT_SHIFT="1",
+        LLAMA_ARG_KV_DISK_DIR="kv",
         LLAMA_API_KEY="k",
         LLAMA_CHAT_TEMPLATE_KWARGS='{"a":1}',
     ) == settings(
         '-m m -np 2 -kvu -ub 64 -n 7 --no-slots --no-cache-prompt --top-k 3 --api-key k --chat-template-kwargs {"a":1}'
-        " --device cpu"
+        " --device cpu -cram 0 --context-shift --kv-disk-dir kv"
     )
 
 
@@ -118,11 +129,11 @@ def test_a_variable_that_no_flag_has_is_named_without_its_value():
 
 
 def test_each_ignored_flag_gives_one_line_and_changes_nothing():
-    line = "-fa --jinja -sm row --flash-attn on --mlock --no-mmap -cram -1 --no-webui"
+    line = "-fa --jinja -sm row --flash-attn on --mlock --no-mmap -ctxcp 8 --no-webui"
     parsed, notes = parse_flags(line.split(), {"LLAMA_ARG_THREADS_HTTP": "2"})
     assert parsed == settings()
     named = [re.match(r"ignoring (\S+): \w", note)[1] for note in notes]
-    assert " ".join(named) == "LLAMA_ARG_THREADS_HTTP --flash-attn --jinja -sm --mlock --no-mmap -cram --no-webui"
+    assert " ".join(named) == "LLAMA_ARG_THREADS_HTTP --flash-attn --jinja -sm --mlock --no-mmap -ctxcp --no-webui"
 
 
 @pytest.mark.parametrize(
@@ -132,9 +143,7 @@ def test_each_ignored_flag_gives_one_line_and_changes_nothing():
         "--grammar x",
         "--rope-scale 2",
         "-ctk q8_0",
-        "--context-shift",
         "--mmproj p.gguf",
-        "--cache-reuse 256",
         "--ssl-key-file k.pem",
         "--cors-origins *",
         "--no-prefill-assistant",
@@ -146,14 +155,14 @@ def test_a_flag_that_would_change_results_is_refused_by_name(line):
         settings(line)
 
 
-@pytest.mark.parametrize("variable", ["CONTEXT_SHIFT", "CACHE_REUSE", "SSL_CERT_FILE", "NO_PREFILL_ASSISTANT"])
+@pytest.mark.parametrize("variable", ["EMBEDDINGS", "SSL_CERT_FILE", "NO_PREFILL_ASSISTANT"])
 def test_so_is_its_variable(variable):
     with pytest.raises(StartupError, match=f"^LLAMA_ARG_{variable}: Warmslot does not support"):
         settings(**{f"LLAMA_ARG_{variable}": "1"})
 
 
 def test_neutral_values_pass():
-    line = "-ctk f16 -ctv F16 --cache-reuse 0 --no-context-shift --rope-scale 1.0 --reasoning-budget -1"
+    line = "-ctk f16 -ctv F16 --no-agent --rope-scale 1.0 --reasoning-budget -1"
     assert parse_flags(line.split(), {"LLAMA_ARG_EMBEDDINGS": "false"}) == parse_flags([], {})
 
 
@@ -181,6 +190,10 @@ def test_neutral_values_pass():
         ("--api-key-file /no/such/file", "cannot read '/no/such/file'"),
         ("-dev CUDA0,CUDA1", "one GPU such as CUDA0, got 'CUDA0,CUDA1'"),
         ("-ngl many", "-ngl: expected an integer"),
+        ("-cram -2", "-cram: expected an integer from -1"),
+        ("--slot-save-path /no/such/folder", "'/no/such/folder' is not a folder"),
+        ("--kv-disk-dir=", "--kv-disk-dir: the value is empty"),
+        ("--kv-disk-space-mb 0", "--kv-disk-space-mb: expected an integer from 1"),
         ("-hff f.gguf", "needs --hf-repo"),
     ],
 )

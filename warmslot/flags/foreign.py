@@ -9,7 +9,8 @@ _IGNORED = {
         --warmup !--no-warmup; --perf !--no-perf $; --repack !-nr !--no-repack $; --check-tensors;
         --mlock $; --mmap !--no-mmap $; -dio --direct-io !-ndio !--no-direct-io $DIO;
         -lm --load-mode MODE $; -lzm --lazy-mode MODE $; -fit --fit [MODE] $; -fitt --fit-target MIB $;
-        -fitc --fit-ctx N $; -bs --backend-sampling $; -dt --defrag-thold N $; --swa-full $
+        -fitc --fit-ctx N $; -bs --backend-sampling $; -dt --defrag-thold N $; --swa-full $;
+        --kv-cache-reject-different-quant
     """,
     "Warmslot places its own threads": """
         -tb --threads-batch N; --threads-http N $; -C --cpu-mask MASK; -Cr --cpu-range RANGE; --cpu-strict N;
@@ -22,8 +23,7 @@ _IGNORED = {
         -ncmoe --n-cpu-moe N $; -ncffn --n-cpu-ffn N $; --moe-cache-mib N $; --moe-cache-cpu-share X $;
         -kvo --kv-offload !-nkvo !--no-kv-offload $; --op-offload !--no-op-offload; --no-host $; --rpc LIST $
     """,
-    "the KV pool is the only cache": """
-        -cram --cache-ram MIB $; --cache-idle-slots !--no-cache-idle-slots $; --slot-save-path PATH $;
+    "the cache resumes at any token, without checkpoints": """
         -ctxcp --ctx-checkpoints --swa-checkpoints N $; -cms --checkpoint-min-step N $CHECKPOINT_MIN_SPACING_NT;
         -cpent --checkpoint-every-n-tokens N $CHECKPOINT_EVERY_NT
     """,
@@ -63,7 +63,7 @@ _IGNORED = {
         --log-timestamps !--no-log-timestamps $
     """,
     "it belongs to a feature that Warmslot lacks": """
-        --metrics $ENDPOINT_METRICS; --props $ENDPOINT_PROPS; --keep N; --tags LIST $; --sse-ping-interval N $;
+        --metrics $ENDPOINT_METRICS; --props $ENDPOINT_PROPS; --tags LIST $; --sse-ping-interval N $;
         --sleep-idle-seconds N; --reuse-port $; --spm-infill; --pooling TYPE $; --embd-normalize N; --adaptive-decay X;
         --mmproj-auto !--no-mmproj !--no-mmproj-auto $; --mmproj-offload !--no-mmproj-offload $;
         -mmdev --mmproj-device NAME; --image-min-tokens N $; --image-max-tokens N $; --mtmd-batch-max-tokens N $;
@@ -91,7 +91,6 @@ _REFUSED = {
         -ctk --cache-type-k TYPE $ =f16; -ctv --cache-type-v TYPE $ =f16; --kv-tail-tokens N $ =0;
         --kv-tail-type TYPE $ =f16
     """,
-    "shifting of the KV cache": "--context-shift !--no-context-shift $ =off; --cache-reuse N $ =0",
     "slot limits apart from -c and -np": "--kv-unified-per-slot N $",
     "images or audio": "-mm --mmproj FILE $; -mmu --mmproj-url URL $",
     "embeddings or reranking": "--embedding --embeddings $EMBEDDINGS =off; --rerank --reranking $RERANKING =off",

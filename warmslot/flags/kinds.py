@@ -56,7 +56,7 @@ class Flag:
 
 @dataclass(frozen=True)
 class Option(Flag):
-    key: str  # a field of Settings or Sampling, or an input to one that `parsing` derives
+    key: str  # a field of Settings, DiskSettings or Sampling, or an input to one that `parsing` derives
     parse: Callable[[str], Any]  # raises ValueError; a switch is given "on" or "off"
     help: str
     repeats: bool = False  # `parse` returns a tuple, and the tuples of all uses are joined; () starts over

@@ -78,7 +78,62 @@ _SLOTS = (
         number(0, 1),
         "share of a prompt that a slot must hold to be preferred; 0 is off (default: 0.1)",
     ),
+)
+
+_CACHE = (
     Option("--cache-prompt !--no-cache-prompt $", "cache_prompt", switch, "reuse cached prefixes (default: on)"),
+    Option(
+        "-cram --cache-ram MIB $",
+        "cache_ram_mb",
+        integer(-1),
+        "RAM for pages that leave the KV pool; 0 is none, -1 no limit (default: from the free memory)",
+    ),
+    Option(
+        "--cache-idle-slots !--no-cache-idle-slots $",
+        "cache_idle_slots",
+        switch,
+        "let an idle slot's pages leave the pool like any others, not last (default: on)",
+    ),
+    Option("--slot-save-path FOLDER $", "slot_save_path", values.folder, "allow POST /slots/ID, with its files here"),
+    Option(
+        "--cache-reuse N $",
+        "cache_reuse",
+        integer(0),
+        "shift runs of N or more tokens into place after an edit; not exact (default: 0, off)",
+    ),
+    Option(
+        "--context-shift !--no-context-shift $",
+        "context_shift",
+        switch,
+        "drop old tokens when a reply fills the context; not exact (default: off)",
+    ),
+    Option("--keep N", "keep_tokens", integer(-1), "first tokens that it keeps; -1 is the whole prompt (default: 0)"),
+)
+
+# ds4's flags. Their keys are fields of `DiskSettings`.
+DISK = (
+    Option("--kv-disk-dir FOLDER $", "folder", values.path, "keep pages on disk too, in this folder (default: off)"),
+    Option("--kv-disk-space-mb MIB $", "space_mb", integer(1), "its budget (default: from the free space)"),
+    Option("--kv-cache-min-tokens N $", "min_tokens", integer(0), "save no shorter sequence"),
+    Option("--kv-cache-cold-max-tokens N $", "cold_max_tokens", integer(0), "longest prompt for a cold save; 0 is off"),
+    Option(
+        "--kv-cache-continued-interval-tokens N $",
+        "continued_interval_tokens",
+        integer(0),
+        "save again each time a sequence grows by this much; 0 is off",
+    ),
+    Option(
+        "--kv-cache-boundary-trim-tokens N $",
+        "boundary_trim_tokens",
+        integer(0),
+        "leave this much of a prompt's end out of a cold save that has no anchor",
+    ),
+    Option(
+        "--kv-cache-boundary-align-tokens N $",
+        "boundary_align_tokens",
+        values.alignment,
+        "round that save down, and the interval up, to a multiple of this; 0 is off",
+    ),
 )
 
 # Their ranges are those of a request's fields, and are checked by the same code.
@@ -124,5 +179,13 @@ SAMPLING = (
     Option("--ignore-eos", "ignore_eos", switch, "never sample an end-of-generation token"),
 )
 
-SECTIONS = {"Model": _MODEL, "Server": _SERVER, "Device": _DEVICE, "Slots and speed": _SLOTS, "Sampling": SAMPLING}
+SECTIONS = {
+    "Model": _MODEL,
+    "Server": _SERVER,
+    "Device": _DEVICE,
+    "Slots and speed": _SLOTS,
+    "Cache": _CACHE,
+    "Disk cache": DISK,
+    "Sampling": SAMPLING,
+}
 OPTIONS = tuple(option for section in SECTIONS.values() for option in section)

@@ -10,9 +10,9 @@ from warmslot.api.sampling import check_sampling
 from warmslot.errors import InvalidRequestError, StartupError
 from warmslot.flags.foreign import IGNORED, REFUSED
 from warmslot.flags.kinds import ENV_PREFIX, Flag, Ignored, Option, Refused
-from warmslot.flags.options import DEFAULT_MODEL, OPTIONS, SAMPLING
+from warmslot.flags.options import DEFAULT_MODEL, DISK, OPTIONS, SAMPLING
 from warmslot.flags.values import switch
-from warmslot.settings import Settings
+from warmslot.settings import DiskSettings, Settings
 
 FLAGS = (*OPTIONS, *IGNORED, *REFUSED)
 _BY_NAME = {name: flag for flag in FLAGS for name in flag.names}
@@ -118,6 +118,7 @@ def _require_neutral(flag: Refused, text: str) -> None:
 
 def _settings(given: dict[str, Any]) -> Settings:
     sampling = {option.key: given.pop(option.key) for option in SAMPLING if option.key in given}
+    disk = {option.key: given.pop(option.key) for option in DISK if option.key in given}
     if given.get("slots") == 0:
         raise StartupError("--parallel: a server needs at least one slot")
     if given.get("slots") == -1:
@@ -132,5 +133,4 @@ def _settings(given: dict[str, Any]) -> Settings:
         given["device"] = "cpu"
     given["gpu_layers"] = max(given.get("gpu_layers", 0), 0)
     given["threads"] = max(given.get("threads", 0), 0)
-    given["max_tokens"] = max(given.get("max_tokens", -1), -1)  # llama-server's -2, "until the context is full"
-    return Settings(**given, sampling=sampling)
+    return Settings(**given, sampling=sampling, disk=DiskSettings(**disk))

@@ -3,8 +3,9 @@
 import textwrap
 
 from warmslot.flags.kinds import Option
-from warmslot.flags.options import SAMPLING, SECTIONS
+from warmslot.flags.options import DISK, SAMPLING, SECTIONS
 from warmslot.jobs import Sampling
+from warmslot.settings import DiskSettings
 
 _COLUMN = 36
 _OPENING = """usage: warmslot serve [FLAG ...]
@@ -14,8 +15,9 @@ llama-server's other flags are ignored with a log line, or refused if replies or
 
 
 def describe(option: Option) -> str:
-    default = getattr(Sampling, option.key) if option in SAMPLING else None
-    return f"{option.help} (default: {default:g})" if type(default) in (int, float) else option.help
+    defaults = Sampling if option in SAMPLING else DiskSettings if option in DISK else None
+    default = getattr(defaults, option.key, None)
+    return f"{option.help} (default: {default:.10g})" if type(default) in (int, float) else option.help
 
 
 def _entry(option: Option) -> str:

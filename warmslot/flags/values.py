@@ -1,6 +1,7 @@
 """From a flag's text to its value. Each parser raises ValueError with a message that follows the flag's name."""
 
 import json
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -65,6 +66,21 @@ def filled(text: str) -> str:
     if not text.strip():
         raise ValueError("the value is empty")
     return text
+
+
+def alignment(text: str) -> float:
+    return integer(0)(text) or 1
+
+
+def path(text: str) -> str:
+    """Absolute, since the actors have a home and a working directory of their own."""
+    return os.path.abspath(os.path.expanduser(filled(text)))  # noqa: PTH100, PTH111 - Path's raises on an unknown ~user
+
+
+def folder(text: str) -> str:
+    if not os.path.isdir(absolute := path(text)):  # noqa: PTH112 - Path's raises on a long name
+        raise ValueError(f"{text!r} is not a folder")
+    return absolute
 
 
 def comma_list(text: str) -> tuple[str, ...]:
