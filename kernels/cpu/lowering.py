@@ -13,6 +13,7 @@ from warmslot.kernels.cpu import attention, rows
 from warmslot.kernels.cpu.matmul import embed_kernel, matmul_kernel
 from warmslot.kernels.cpu.memory import reserve_bytes, reserve_floats
 from warmslot.kernels.cpu.panels import PANEL_ROWS, ZERO_POINT, Panels, pack, packed_bytes
+from warmslot.kernels.cpu.pool import Pool
 from warmslot.kernels.cpu.quantise import INPUT_BLOCK_BYTES, quantise
 from warmslot.kernels.cpu.sampling import Sampler
 from warmslot.kernels.cpu.stage import Argument, Stage
@@ -56,11 +57,10 @@ class Lowering:
 
     def __init__(self, packed: dict[Stack, Panels], kv: KvShape, capacity: Capacity, threads: int) -> None:
         self._packed, self._kv, self._capacity, self._threads = packed, kv, capacity, threads
-        self._pool = (
-            reserve_bytes(capacity.pages * kv.page_bytes).view(np.uint16).reshape(capacity.pages, kv.layers, -1)
-        )
+        self._frequencies: dict[ops.Buffer, ops.Vector] = {}
         self._buffers: dict[ops.Buffer, NDArray[np.float32]] = {}
         self._scratch: dict[tuple[str, int, int], NDArray[np.float32]] = {}
+        self.pool = Pool(kv, capacity.pages)
         self.inputs = StepInputs(capacity)
         self.phases: list[Phase] = []
         self.sampler: Sampler | None = None
@@ -159,6 +159,7 @@ class Lowering:
 
     @add.register
     def _rope_angles(self, op: ops.RopeAngles) -> None:
+        self._frequencies[op.out] = op.frequencies
         stage = rows.rope_angles.stage(
             positions=self.inputs.positions,
             frequencies=op.frequencies,
@@ -171,6 +172,7 @@ class Lowering:
 
     @add.register
     def _rope_store(self, op: ops.RopeStore) -> None:
+        self.pool.frequencies[op.layer] = self._frequencies.get(op.angles, 0)
         stage = rows.rope_store.stage(
             qkv=self.array(op.qkv),
             qkv_stride=self._stride(op.qkv),
@@ -184,8 +186,8 @@ class Lowering:
             eps=_scalar(op.eps),
             positions=self.inputs.positions,
             row_pages=self.inputs.row_pages,
-            layer_kv=self._pool[0, op.layer],
-            page_stride=self._pool[0].size,
+            layer_kv=self.pool.pages[0, op.layer],
+            page_stride=self.pool.pages[0].size,
         )
         self._by_rows(op.qkv, stage)
 
@@ -212,8 +214,8 @@ class Lowering:
             page_table=inputs.page_table,
             qkv=self.array(op.qkv),
             qkv_stride=self._stride(op.qkv),
-            layer_kv=self._pool[0, op.layer],
-            page_stride=self._pool[0].size,
+            layer_kv=self.pool.pages[0, op.layer],
+            page_stride=self.pool.pages[0].size,
             group=group,
             **common,
         )

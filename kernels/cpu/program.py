@@ -6,21 +6,31 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from warmslot.kernels.cpu.isa import ISA
 from warmslot.kernels.cpu.lowering import Lowering, pack_weights
+from warmslot.kernels.cpu.pool import Pool
 from warmslot.kernels.cpu.workers import Workers
 from warmslot.kernels.draws import Drawn
-from warmslot.kernels.interface import BlockingProgram, Capacity, KvShape, Segment
+from warmslot.kernels.interface import BlockingProgram, Capacity, Image, KvShape, Segment
 from warmslot.kernels.ops import Buffer, Op
+
+NUMERICS_VERSION = 1
+"""Raise it with any change that can alter a bit of KV: another rounding, order of a sum, span length or approximation.
+
+Stored pages are named after it, so otherwise old KV would mix with new, and answers would depend on the cache.
+"""
 
 
 class CpuProgram(BlockingProgram):
+    numerics = f"cpu/{ISA}/{NUMERICS_VERSION}"
+
     def __init__(
         self, ops: Sequence[Op], kv: KvShape, capacity: Capacity, threads: int, show_progress: bool = False
     ) -> None:
         self._lowering = lowering = Lowering(pack_weights(ops, show_progress), kv, capacity, threads)
         for op in ops:
             lowering.add(op)
-        kernels = {stage.kernel: None for phase in lowering.phases for stage in phase.stages}
+        kernels = dict.fromkeys([*(stage.kernel for phase in lowering.phases for stage in phase.stages), *Pool.KERNELS])
         for kernel in tqdm(kernels, "Compiling kernels", disable=not show_progress, delay=1, unit="kernel"):
             _ = kernel.compiled
         self._workers = Workers(lowering.phases, lowering.inputs.counts, threads)
@@ -33,6 +43,16 @@ class CpuProgram(BlockingProgram):
             sampler.load(draws)
         self._workers.run()
         return sampler.results(len(draws)) if sampler else []
+
+    def copy_page(self, source: int, target: int) -> None:
+        pages = self._lowering.pool.pages
+        pages[target] = pages[source]
+
+    def read_rows(self, page: int, count: int) -> bytes:
+        return self._lowering.pool.read_rows(page, count)
+
+    def write_rows(self, page: int, offset: int, image: Image, shift: int = 0) -> None:
+        self._lowering.pool.write_rows(page, offset, image, shift)
 
     def read(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:
         return self._lowering.array(buffer)[:rows, : buffer.width].copy()

@@ -110,7 +110,6 @@ def rope_store(
     layer_kv: Halves,
     page_stride: int,
 ) -> None:
-    """In a page, each KV head has its keys as (head_size, tokens), then its values as (tokens, head_size)."""
     for row in range(first, last):
         for index in range(heads + kv_heads):
             head = at(qkv, row * qkv_stride + index * head_size)

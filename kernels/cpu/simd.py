@@ -93,7 +93,7 @@ def store(e: Emitter, floats: Value, index: Value, lanes: Value) -> None:
     e.store(lanes, e.b.gep(floats, [index]))
 
 
-def _lanes_below(e: Emitter, count: Value) -> Value:
+def lanes_below(e: Emitter, count: Value) -> Value:
     return e.b.icmp_signed("<", ir.Constant(INTS, list(range(LANES))), e.splat(e.b.trunc(count, I32)))
 
 
@@ -101,7 +101,7 @@ def _lanes_below(e: Emitter, count: Value) -> Value:
 def store_first(e: Emitter, floats: Value, index: Value, lanes: Value, count: Value) -> None:
     """Writes the other lanes' memory back as it was."""
     target = e.b.gep(floats, [index])
-    e.store(e.b.select(_lanes_below(e, count), lanes, e.load(FLOATS, target)), target)
+    e.store(e.b.select(lanes_below(e, count), lanes, e.load(FLOATS, target)), target)
 
 
 @operation(types.none, MEMORY, types.int64, lanes_type)
@@ -135,7 +135,7 @@ def maximum(e: Emitter, a: Value, b: Value) -> Value:
 
 @operation(lanes_type, lanes_type, types.int64, types.int64, types.float32)
 def keep_between(e: Emitter, lanes: Value, first: Value, end: Value, fill: Value) -> Value:
-    return e.b.select(e.b.and_(e.b.not_(_lanes_below(e, first)), _lanes_below(e, end)), lanes, e.splat(fill))
+    return e.b.select(e.b.and_(e.b.not_(lanes_below(e, first)), lanes_below(e, end)), lanes, e.splat(fill))
 
 
 @operation(types.float32, lanes_type)

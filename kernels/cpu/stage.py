@@ -2,12 +2,13 @@
 
 A kernel is a C function `(first, last, thread, *arguments)` that does work units `first` to `last - 1`. Every argument
 is a 64-bit integer or a pointer, so one native loop can call any kernel from a table of numbers.
-The thread pool's own entry points are compiled the same way, with parameters of their own.
+What Python calls directly is compiled the same way, with parameters of its own.
 """
 
+import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Annotated, Any, get_type_hints
 
 import numpy as np
@@ -57,6 +58,11 @@ class Kernel:
         names = list(self._parameters)[3:]
         assert arguments.keys() == set(names) and len(names) <= MAX_ARGUMENTS
         return Stage(self, tuple(arguments[name] for name in names))
+
+    def bind(self, *arguments: Argument) -> Callable[[], None]:
+        """The call releases the GIL. The caller keeps the arrays alive."""
+        function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))(self.compiled.address)
+        return partial(function, *map(as_word, arguments))
 
 
 def as_word(argument: Argument) -> int:

@@ -6,12 +6,10 @@ that is late or shares its core simply takes fewer tasks. Between steps the help
 front end.
 """
 
-import ctypes
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,7 +27,7 @@ from warmslot.kernels.cpu.native import (
     yield_core,
 )
 from warmslot.kernels.cpu.simd import at, helper
-from warmslot.kernels.cpu.stage import MAX_ARGUMENTS, Argument, Kernel, Longs, Stage, as_word
+from warmslot.kernels.cpu.stage import MAX_ARGUMENTS, Kernel, Longs, Stage, as_word
 
 # Words shared between threads, each in a cache line of its own. The first three only ever grow, so a helper that wakes
 # late cannot mistake one step's task for another's. SPARE is room for the bytes that wake helpers through the pipe.
@@ -118,10 +116,10 @@ class Workers:
         self._phases = phases  # they own the arrays that the tables point into
         self._tables = shared, phase_table, stage_table = reserve_bytes(8 * SPARE + threads), *_tabulate(phases)
         self._alarm_out, self._alarm_in = os.pipe()
-        self._step = _bind(_lead, shared, phase_table, stage_table, len(phases), counts, self._alarm_in)
+        self._step = _lead.bind(shared, phase_table, stage_table, len(phases), counts, self._alarm_in)
         self._helpers = [
             threading.Thread(
-                target=_bind(_follow, thread, shared, phase_table, stage_table, self._alarm_out),
+                target=_follow.bind(thread, shared, phase_table, stage_table, self._alarm_out),
                 name=f"warmslot-kernels-{thread}",
                 daemon=True,
             )
@@ -162,9 +160,3 @@ def _tabulate(phases: Sequence[Phase]) -> tuple[NDArray[np.int64], NDArray[np.in
     for row, stage in zip(stage_table, stages, strict=True):
         row[: 1 + len(stage.arguments)] = stage.kernel.compiled.address, *map(as_word, stage.arguments)
     return phase_table, stage_table
-
-
-def _bind(kernel: Kernel, *arguments: Argument) -> Callable[[], None]:
-    """A ctypes call releases the GIL."""
-    function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))(kernel.compiled.address)
-    return partial(function, *map(as_word, arguments))

@@ -10,10 +10,13 @@ from numpy.typing import NDArray
 
 from warmslot.kernels import ops
 from warmslot.kernels.draws import Drawn
-from warmslot.kernels.interface import BlockingProgram, KvShape, Segment
+from warmslot.kernels.interface import BlockingProgram, Image, KvShape, Segment
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.kernels.reference.sampling import sample
 from warmslot.kernels.weights import BLOCK, QUANTISED, Weight
+
+NUMERICS_VERSION = 1
+"""Raise it with any change that can alter a bit of KV, since stored pages are named after it."""
 
 
 def dequantise(weight: Weight) -> torch.Tensor:
@@ -37,7 +40,14 @@ def rotate(heads: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
 
+def to_halves(x: torch.Tensor) -> torch.Tensor:
+    largest = torch.finfo(torch.float16).max
+    return x.clamp(-largest, largest).half()
+
+
 class ReferenceProgram(BlockingProgram):
+    numerics = f"reference/{torch.backends.cpu.get_cpu_capability().lower()}/{NUMERICS_VERSION}"
+
     def __init__(self, program: Sequence[ops.Op], kv: KvShape) -> None:
         self._program, self._kv = program, kv
         self._pages: dict[int, torch.Tensor] = {}
@@ -50,6 +60,23 @@ class ReferenceProgram(BlockingProgram):
         for op in self._program:
             self._apply(op)
         return self._drawn
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._pages[target] = self._page(source).clone()
+
+    def read_rows(self, page: int, count: int) -> bytes:
+        return self._page(page)[:, :count].transpose(0, 1).numpy().tobytes()
+
+    def write_rows(self, page: int, offset: int, image: Image, shift: int = 0) -> None:
+        kv = self._kv
+        entries = torch.tensor(np.frombuffer(image, np.float16).reshape(-1, kv.layers, 2, kv.kv_heads, kv.head_size))
+        if shift:
+            frequencies = {op.out: op.frequencies for op in self._program if isinstance(op, ops.RopeAngles)}
+            for op in self._program:
+                if isinstance(op, ops.RopeStore):
+                    turns, keys = shift * torch.tensor(frequencies[op.angles]).double(), entries[:, op.layer, 0]
+                    keys[:] = to_halves(rotate(keys.float(), torch.cat([turns.cos(), turns.sin()])[None].float()))
+        self._page(page)[:, offset : offset + len(entries)] = entries.transpose(0, 1)
 
     def read(self, buffer: ops.Buffer, rows: int) -> NDArray[np.float32]:
         return self._values[buffer][:rows].numpy().copy()
@@ -107,10 +134,9 @@ class ReferenceProgram(BlockingProgram):
         queries, keys, values = heads.split([op.heads, self._kv.kv_heads, self._kv.kv_heads], 1)
         queries[:] = rotate(rms_norm(queries, op.query_norm, op.eps), angles)
         keys = rotate(rms_norm(keys, op.key_norm, op.eps), angles)
-        largest = torch.finfo(torch.float16).max
         for entry, (segment, position) in zip(torch.stack([keys, values], 1), self._rows(), strict=True):
             page = self._page(segment.pages[position // PAGE_TOKENS])
-            page[op.layer, position % PAGE_TOKENS] = entry.clamp(-largest, largest)
+            page[op.layer, position % PAGE_TOKENS] = to_halves(entry)
 
     @_apply.register
     def _attention(self, op: ops.Attention) -> None:
