@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType as TensorType
 from warmslot.errors import StartupError
 from warmslot.kernels.weights import BLOCK, QUANTISED, Weight, WeightType
 from warmslot.models.config import ModelConfig, ModelWeights
-from warmslot.models.tensors import StoredTensor
+from warmslot.models.tensors import StoredTensor, StoredWeight
 
 logger = logging.getLogger("warmslot.models")
 
@@ -51,7 +51,7 @@ def assemble(config: ModelConfig, tensors: Tensors, quantize: WeightType | None)
 
 def _weight(tensor: StoredTensor, kind: WeightType) -> Weight:
     rows, columns = tensor.shape
-    return Weight(kind, rows, columns, partial(tensor.read_matrix, TensorType[kind.upper()]))
+    return StoredWeight(kind, rows, columns, partial(tensor.read_matrix, TensorType[kind.upper()]), tensor)
 
 
 def _check_sizes(config: ModelConfig) -> None:

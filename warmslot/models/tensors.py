@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType as TensorType
 from numpy.typing import NDArray
 
 from warmslot.errors import StartupError
+from warmslot.kernels.weights import Weight
 
 _CHUNK_VALUES = 1 << 20  # converted at a time: 4 MB as float32
 
@@ -65,3 +66,8 @@ class StoredTensor:
         if not self.interleaved_heads:
             return rows
         return rows.reshape(self.interleaved_heads, -1, 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class StoredWeight(Weight):
+    tensor: StoredTensor  # what `read` reads, and may convert

@@ -1,0 +1,62 @@
+import dataclasses
+import pickle
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as TensorType
+
+from warmslot.kernels.weights import Weight
+from warmslot.models import identity
+from warmslot.models.assembly import _expected_shapes, assemble
+from warmslot.models.config import ModelConfig
+from warmslot.models.identity import weights_digest
+from warmslot.models.tensors import StoredTensor
+
+CONFIG = ModelConfig("llama", 1, 32, 64, 2, 1, 16, 50, 128, 1e-5, (1.0,) * 8, 1.0, (0,))
+
+
+def write_tensors(path):
+    tensors, rng = {}, np.random.default_rng(0)
+    with path.open("wb") as file:
+        for name, shape in _expected_shapes(CONFIG)[0].items():
+            tensors[name] = StoredTensor(name, str(path), file.tell(), TensorType.F16, shape)
+            file.write(rng.normal(size=shape).astype(np.float16).tobytes())
+    return tensors
+
+
+@pytest.fixture
+def tensors(tmp_path):
+    return write_tensors(tmp_path / "a")
+
+
+def test_a_copy_elsewhere_has_the_same_digest(tensors, tmp_path):
+    copy = pickle.loads(pickle.dumps(assemble(CONFIG, write_tensors(tmp_path / "b"), None)))
+    assert weights_digest(copy) == weights_digest(assemble(CONFIG, tensors, None))
+
+
+def test_the_first_and_last_bit_of_every_tensor_count(tensors, tmp_path, monkeypatch):
+    monkeypatch.setattr(identity, "_CHUNK_BYTES", 200)
+    sound = (tmp_path / "a").read_bytes()
+    places = [at for tensor in tensors.values() for at in (tensor.offset, tensor.offset + tensor.nbytes - 1)]
+    digests = {weights_digest(assemble(CONFIG, tensors, None))}
+    for at in places:
+        (tmp_path / "a").write_bytes(sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :])
+        digests.add(weights_digest(assemble(CONFIG, tensors, None)))
+    assert len(digests) == len(places) + 1
+
+
+def test_the_configuration_the_quantisation_and_the_row_order_count(tensors):
+    weights = assemble(CONFIG, tensors, None)
+    changes = [{"norm_eps": 1e-6}, {"rope_gain": 1.1}, {"rope_frequencies": (0.5,) * 8}, {"windows": (64,)}]
+    keys = dataclasses.replace(tensors["blk.0.attn_k.weight"], interleaved_heads=1)
+    variants = [
+        weights,
+        *(dataclasses.replace(weights, config=dataclasses.replace(CONFIG, **change)) for change in changes),
+        *(assemble(CONFIG, tensors, quantize) for quantize in ("q8_0", "q4_0")),
+        assemble(CONFIG, tensors | {keys.name: keys}, None),
+        *(
+            dataclasses.replace(weights, matrices={"a": Weight("f16", 1, 32, np.full((1, 64), byte, np.uint8).copy)})
+            for byte in (0, 1)
+        ),
+    ]
+    assert len({weights_digest(variant) for variant in variants}) == len(variants)

@@ -1,0 +1,38 @@
+"""Telling one model's weights from another's, so that stored KV is only ever used with the weights that made it."""
+
+import dataclasses
+import hashlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+
+from xxhash import xxh3_128, xxh3_128_hexdigest
+
+from warmslot.kernels.weights import Weight
+from warmslot.models.config import ModelWeights
+from warmslot.models.tensors import StoredWeight
+
+_CHUNK_BYTES = 1 << 20  # hashed while it is still in the CPU's cache
+_THREADS = 8
+
+
+def weights_digest(weights: ModelWeights) -> bytes:
+    """Covers every weight, the type that it is loaded in and the configuration, but no file's name or time."""
+    with ThreadPoolExecutor(_THREADS) as pool:
+        matrices = dict(zip(weights.matrices, pool.map(_describe, weights.matrices.values()), strict=True))
+    vectors = {name: xxh3_128_hexdigest(vector.tobytes()) for name, vector in weights.vectors.items()}
+    description = json.dumps([dataclasses.asdict(weights.config), matrices, vectors], sort_keys=True)
+    return hashlib.sha256(description.encode()).digest()
+
+
+def _describe(weight: Weight) -> list[str | int]:
+    loaded: list[str | int] = [weight.type, weight.rows, weight.columns]
+    if not isinstance(weight, StoredWeight):
+        return [*loaded, xxh3_128_hexdigest(weight.read().tobytes())]
+    # Converting takes far longer than reading, so this hashes what the file holds, and names the converter.
+    tensor, digest = weight.tensor, xxh3_128()
+    step = max(1, _CHUNK_BYTES * weight.rows // tensor.nbytes)
+    for start in range(0, weight.rows, step):
+        digest.update(tensor.read_rows(start, min(start + step, weight.rows)).data)
+    converter = "" if tensor.type.name.lower() == weight.type else version("gguf")
+    return [*loaded, digest.hexdigest(), tensor.type.name, tensor.interleaved_heads, converter]
