@@ -49,6 +49,17 @@ class ContextShift(NamedTuple):
     keep_tokens: int  # at the start; at most the context less 4 are kept
     discard_tokens: int = 0  # after them; 0: half of the rest
 
+    def cut(self, context_tokens: int) -> tuple[int, int]:
+        """How many tokens a shift keeps, and how many it then drops. The one just drawn has no KV, and is neither."""
+        keep = max(0, min(self.keep_tokens, context_tokens - 4))
+        rest = context_tokens - 1 - keep
+        return keep, min(rest, self.discard_tokens or max(1, rest // 2))
+
+    def held_tokens(self, computed_tokens: int, context_tokens: int) -> int:
+        """How many are left in the context once that many have been computed."""
+        _, discard = self.cut(context_tokens)
+        return computed_tokens - max(0, -((context_tokens - 1 - computed_tokens) // discard)) * discard
+
 
 @dataclass(frozen=True)
 class Job:

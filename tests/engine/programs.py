@@ -1,68 +1,106 @@
 """Programs for testing the engine alone."""
 
-from collections import deque
+import struct
+import zlib
+from collections import Counter, defaultdict, deque
 
 from warmslot.kernels.draws import Drawn
 from warmslot.kernels.interface import BlockingProgram, Program
 from warmslot.kernels.paging import PAGE_TOKENS
 
 VOCAB_SIZE = 50
+ROW = struct.Struct("<HH")  # the token, and how far it was shifted; both read as finite f16
 
 
 class PagedHash(BlockingProgram):
     """A model whose KV is its tokens. A wrong or overwritten page changes the reply, and so does a wrong draw."""
 
     read = write = None
+    numerics = "hash"
 
     def __init__(self):
-        self._cells = {}
+        self._pages = defaultdict(lambda: bytearray(PAGE_TOKENS * ROW.size))
 
     def compute(self, batch):
         drawn = []
         for tokens, position, pages, draw in batch:
-            cells = [(pages[i // PAGE_TOKENS], i % PAGE_TOKENS) for i in range(position + len(tokens))]
-            self._cells.update(zip(cells[position:], tokens, strict=True))
+            for i, token in enumerate(tokens, position):
+                ROW.pack_into(self._pages[pages[i // PAGE_TOKENS]], i % PAGE_TOKENS * ROW.size, token, 0)
             if draw:
+                rows = b"".join(self._pages[page] for page in pages)[: (position + len(tokens)) * ROW.size]
                 edits = [tuple(column.tolist()) for edit in draw.edits for column in edit]
-                digest = hash((*(self._cells[cell] for cell in cells), draw.position, draw.mu, *edits))
+                digest = hash((zlib.crc32(rows), draw.position, draw.mu, *edits))
                 drawn.append(Drawn(digest % VOCAB_SIZE, -(digest % 997) / 100, (), digest % 11))
         return drawn
 
+    def copy_page(self, source, target):
+        self._pages[target][:] = self._pages[source]
+
+    def read_rows(self, page, count):
+        return bytes(self._pages[page][: count * ROW.size])
+
+    def write_rows(self, page, offset, image, shift=0):
+        for i, (token, shifted) in enumerate(ROW.iter_unpack(image), offset):
+            ROW.pack_into(self._pages[page], i * ROW.size, token, (shifted + shift) % 10_000)
+
     def close(self):
-        self._cells.clear()
+        self._pages.clear()
 
 
 class Deferred(Program):
-    """Does a step's work as late as a device could, in `collect`, and refuses to share a page between sequences."""
+    """Does a step's work as late as a device could, and refuses to let a sequence write a page that another lists."""
 
     read = write = None
 
     def __init__(self, program, steps_in_flight=2):
         self.steps_in_flight = steps_in_flight
         self.program = program
-        self.queue = deque()
+        self.queue = deque()  # of the steps that have not been collected
         self.submitted = []
         self.overlapped_steps = 0
+        self.copied_pages = 0
+        self._results = deque()  # of those that have had to run
         self._last_drawn = []
 
     def submit(self, batch):
         assert len(self.queue) < self.steps_in_flight
-        pages = [page for segment in batch for page in segment.pages]
-        assert len(set(pages)) == len(pages)
+        listed = Counter(page for segment in batch for page in segment.pages)
+        assert all(listed[page] == 1 for s in batch for page in s.pages[s.position // PAGE_TOKENS :])
         self.overlapped_steps += bool(self.queue)
         self.queue.append([s._replace(tokens=list(s.tokens), pages=list(s.pages)) for s in batch])
         self.submitted.append(self.queue[-1])
 
     def collect(self):
-        batch = [s._replace(tokens=[self._fetch(token) for token in s.tokens]) for s in self.queue.popleft()]
-        self._last_drawn = []
-        self._last_drawn = self.program.run(batch)
-        self.last_step_s = self.program.last_step_s
-        return self._last_drawn
+        batch = self.queue.popleft()
+        return self._results.popleft() if self._results else self._run(batch)
+
+    def copy_page(self, source, target):
+        self._catch_up()
+        self.copied_pages += 1
+        self.program.copy_page(source, target)
+
+    def read_rows(self, page, count):
+        self._catch_up()
+        return self.program.read_rows(page, count)
+
+    def write_rows(self, page, offset, image, shift=0):
+        self._catch_up()
+        self.program.write_rows(page, offset, image, shift)
 
     def close(self):
         assert not self.queue
         self.program.close()
+
+    def _catch_up(self):
+        while len(self._results) < len(self.queue):
+            self._results.append(self._run(self.queue[len(self._results)]))
+
+    def _run(self, batch):
+        batch = [s._replace(tokens=[self._fetch(token) for token in s.tokens]) for s in batch]
+        self._last_drawn = []
+        self._last_drawn = self.program.run(batch)
+        self.last_step_s = self.program.last_step_s
+        return self._last_drawn
 
     def _fetch(self, token):
         return token if token >= 0 else self._last_drawn[~token].token

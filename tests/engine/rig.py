@@ -4,12 +4,14 @@ import itertools
 import random
 from collections import defaultdict
 
-from tests.engine.programs import VOCAB_SIZE, Deferred, PagedHash
-from warmslot.engine.engine import Engine
+from tests.engine.programs import ROW, VOCAB_SIZE, Deferred, PagedHash
+from warmslot.cache.names import pack
+from warmslot.engine.engine import CacheSettings, Engine
 from warmslot.engine.leases import Lease
 from warmslot.engine.pacing import Pacer
 from warmslot.jobs import Job, Sampling
 from warmslot.kernels.interface import Capacity
+from warmslot.kernels.paging import pages_for
 
 ROOMY = Capacity(batch_tokens=32, sequences=3, context_tokens=512, pages=24)
 LOOKING_BACK = [
@@ -50,16 +52,21 @@ def drawn(outputs):
 
 
 class Rig:
-    def __init__(self, steps_in_flight, capacity=ROOMY, program=None, vocab_size=VOCAB_SIZE):
+    def __init__(
+        self, steps_in_flight, capacity=ROOMY, program=None, vocab_size=VOCAB_SIZE, token_bytes=ROW.size, **cache
+    ):
         self.program = Deferred(program or PagedHash(), steps_in_flight)
         self.pacer = SteadyPacer()
-        self.engine = Engine(self.program, capacity, vocab_size, self.pacer)
+        self.engine = Engine(self.program, capacity, vocab_size, self.pacer, CacheSettings(token_bytes, **cache))
         self.leases = [Lease(slot_id, 0, 0) for slot_id in range(capacity.sequences)]
         self.outputs = defaultdict(list)  # by job id
 
-    def begin(self, slot_id, job, keep_tokens=0, reads=True):
+    def new_lease(self, slot_id):
         self.leases[slot_id] = self.leases[slot_id]._replace(counter=self.leases[slot_id].counter + 1)
-        found = self.engine.begin(self.leases[slot_id], job, keep_tokens)
+        return self.leases[slot_id]
+
+    def begin(self, slot_id, job, reads=True):
+        found = self.engine.begin(self.new_lease(slot_id), job)
         if reads:
             self.engine.acknowledge(job.id, 1 << 20)
         return found
@@ -80,11 +87,21 @@ class Rig:
                 return
         raise AssertionError("the engine never comes to rest")
 
-    def run(self, *jobs, keep_tokens=0):
+    def run(self, *jobs):
         for slot_id, each in enumerate(jobs):
-            self.begin(slot_id, each, keep_tokens)
+            self.begin(slot_id, each)
         self.settle()
         return [self.result(each) for each in jobs]
+
+    def serve(self, job, slot_id=0):
+        """From begin to end. Answers with the last output."""
+        self.begin(slot_id, job)
+        self.settle()
+        self.end(slot_id, 1 << 20)
+        return self.outputs[job.id][-1]
+
+    def cached(self, tokens, tenant=b""):
+        return self.engine.find(tenant, pack(tokens))
 
     def result(self, job):
         return drawn(self.outputs[job.id])
@@ -99,4 +116,4 @@ class Rig:
 
 def cold(job, context_tokens=ROOMY.context_tokens):
     """What the hash model draws for a job alone, with nothing cached and one step at a time."""
-    return Rig(1, Capacity(512, 1, context_tokens, 8)).run(job)[0]
+    return Rig(1, Capacity(512, 1, context_tokens, pages_for(context_tokens))).run(job)[0]

@@ -41,7 +41,7 @@ def test_a_step_past_a_stop_token_leaves_no_trace(rig):
     assert rig.engine.regions()[0] == (64, (0,), 0) and rig.engine.pool.free_count == ROOMY.pages - 1
 
     follow_up = job([*stopping.prompt, *reply[:-1], (reply[-1] + 1) % 50, 7])
-    assert rig.run(follow_up, keep_tokens=1000) == [cold(follow_up)]
+    assert rig.run(follow_up) == [cold(follow_up)]
     assert rig.outputs[follow_up.id][0].cached_tokens == 64
 
 
@@ -55,7 +55,7 @@ def test_a_halted_job_keeps_what_it_has_reported_and_no_more(rig, steps):
     assert last.finish == "halted" and rig.engine.halt(halted.id) is None and rig.step() == []
     assert rig.end(0, 1000) == halted.prompt[: last.read_tokens] + rig.tokens(halted)[:-1]
     again = job(halted.prompt, 50)
-    assert rig.run(again, keep_tokens=1000) == [cold(again)]
+    assert rig.run(again) == [cold(again)]
 
 
 def test_a_job_waits_for_a_lagging_reader_and_the_others_do_not(rig):

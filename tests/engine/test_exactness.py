@@ -11,13 +11,14 @@ from warmslot.kernels.cpu.program import CpuProgram
 from warmslot.models.architecture import build_ops, kv_shape
 
 WEIGHTS = random_model("q8_0", window=90)
+KV = kv_shape(WEIGHTS.config)
 
 
 @contextmanager
-def real_rig(steps_in_flight, **limits):
+def real_rig(steps_in_flight, ram_bytes=0, **limits):
     capacity = replace(ROOMY, **limits)
-    program = CpuProgram(build_ops(WEIGHTS), kv_shape(WEIGHTS.config), capacity, threads=1)
-    rig = Rig(steps_in_flight, capacity, program, WEIGHTS.config.vocab_size)
+    program = CpuProgram(build_ops(WEIGHTS), KV, capacity, threads=1)
+    rig = Rig(steps_in_flight, capacity, program, WEIGHTS.config.vocab_size, KV.token_bytes, ram_bytes=ram_bytes)
     with closing(rig.engine):
         yield rig
 
@@ -50,6 +51,21 @@ def test_preempted(steps_in_flight, case):
         assert rig.computed_tokens > sum(len(each.prompt) + each.max_tokens for each in jobs)
 
 
+def test_paused_through_ram(steps_in_flight, case):
+    jobs, expected = case
+    with real_rig(steps_in_flight, None, context_tokens=256, pages=4) as rig:
+        assert rig.run(*jobs) == expected
+        assert rig.computed_tokens == sum(len(each.prompt) + each.max_tokens - 1 for each in jobs)
+
+
+def test_shared_while_it_is_computed(steps_in_flight, case):
+    [first, *_], [expected, *_] = case
+    same, branch = job(first.prompt, 70, first.sampling), job([*first.prompt[:90], 100, 101], 20)
+    with real_rig(steps_in_flight) as rig:
+        assert rig.run(first, same, branch) == [expected, expected, cold(branch)]
+        assert [rig.outputs[each.id][-1].cached_tokens for each in (first, same, branch)] == [0, 99, 90]
+
+
 def test_cached(steps_in_flight, case):
     [first, *_], [expected, *_] = case
     with real_rig(steps_in_flight) as rig:
@@ -58,5 +74,5 @@ def test_cached(steps_in_flight, case):
         again = job(first.prompt, 70, first.sampling)
         edited = job([*first.prompt[:70], 100, 101], 20, first.sampling)
         for each, cached_tokens in (next_turn, 169), (again, 99), (edited, 70):
-            assert rig.run(each, keep_tokens=1000) == [expected if each is again else cold(each)]
+            assert rig.run(each) == [expected if each is again else cold(each)]
             assert rig.outputs[each.id][-1].cached_tokens == cached_tokens

@@ -18,7 +18,7 @@ def test_an_old_lease_cannot_write(rig):
     before = rig.engine.regions()
     for lease in old, rig.leases[0]:
         with pytest.raises(StaleLeaseError):
-            rig.engine.begin(lease, job(prompt(2)), 0)
+            rig.engine.begin(lease, job(prompt(2)))
     with pytest.raises(StaleLeaseError):
         rig.engine.end(old, 0)
     assert rig.engine.regions() == before
@@ -37,7 +37,7 @@ def test_a_lease_ends_once(rig):
 def test_an_end_that_overtakes_its_begin_cancels_it(rig):
     rig.engine.end(Lease(0, 0, 1), 0)
     with pytest.raises(StaleLeaseError):
-        rig.engine.begin(Lease(0, 0, 1), job(prompt(0)), 0)
+        rig.engine.begin(Lease(0, 0, 1), job(prompt(0)))
     assert rig.step() == []
 
 
@@ -61,10 +61,10 @@ def test_a_dead_slots_commands_are_refused_and_its_successors_are_not(rig, death
         rig.engine.reap(0, incarnation)
     late = Lease(0, deaths - 1, 10**9)
     with pytest.raises(StaleLeaseError):
-        rig.engine.begin(late, job(prompt(0)), 0)
+        rig.engine.begin(late, job(prompt(0)))
     with pytest.raises(StaleLeaseError):
         rig.engine.end(late, 0)
-    rig.engine.begin(Lease(0, deaths, 0), successor := job(prompt(1)), 0)
+    rig.engine.begin(Lease(0, deaths, 0), successor := job(prompt(1)))
     rig.step(3)
     rig.engine.reap(0, deaths - 1)  # heard twice, or late
     rig.settle()

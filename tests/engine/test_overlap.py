@@ -29,7 +29,7 @@ def test_a_cancelled_jobs_pages_wait_for_the_step_in_flight():
     assert rig.program.queue and rig.engine.pool.free_count == ROOMY.pages - len(in_use)
     assert rig.run(successor) == [cold(successor)]
     assert in_use.isdisjoint(rig.engine.regions()[0].pages)
-    assert rig.engine.pool.free_count == ROOMY.pages - 1
+    assert rig.engine.pool.free_count == ROOMY.pages - 2  # its first page stays cached
 
 
 def test_waiting_for_such_pages_spares_another_slots_cache():

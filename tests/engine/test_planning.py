@@ -32,7 +32,7 @@ def test_a_stream_of_short_prompts_does_not_starve_a_long_one(rig):
     assert rig.result(long) == cold(long)
 
 
-def test_a_full_pool_evicts_the_least_recently_used_cache_from_its_end(steps_in_flight):
+def test_a_full_pool_takes_from_the_least_recently_used_slot_from_its_end(steps_in_flight):
     rig = Rig(steps_in_flight, TIGHT)
     for slot_id, length in (1, 100), (2, 100), (0, 40):
         rig.begin(slot_id, job(prompt(slot_id, length), 1))

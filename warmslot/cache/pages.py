@@ -14,7 +14,7 @@ class PagePool:
         self.size = size
         self.finished_step = 0
         self._free = list(range(size))
-        self._held: deque[tuple[int, list[int]]] = deque()
+        self._held: deque[tuple[int, int]] = deque()  # (last step, page)
 
     @property
     def free_count(self) -> int:
@@ -22,14 +22,18 @@ class PagePool:
 
     @property
     def held_count(self) -> int:
-        return sum(len(pages) for _, pages in self._held)
+        return len(self._held)
+
+    @property
+    def next_free(self) -> int:
+        return self._free[0]
 
     def take(self, count: int) -> list[int]:
         return [heapq.heappop(self._free) for _ in range(count)]
 
     def give_back(self, pages: list[int], last_step: int) -> None:
         if last_step > self.finished_step:
-            self._held.append((last_step, pages))
+            self._held.extend((last_step, page) for page in pages)
         else:
             for page in pages:
                 heapq.heappush(self._free, page)
@@ -37,5 +41,5 @@ class PagePool:
     def finish_step(self, step: int) -> None:
         self.finished_step = step
         for _ in range(len(self._held)):
-            last_step, pages = self._held.popleft()
-            self.give_back(pages, last_step)
+            last_step, page = self._held.popleft()
+            self.give_back([page], last_step)

@@ -2,25 +2,41 @@
 
 import time
 from collections import deque
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from warmslot.cache.pages import PagePool
-from warmslot.cache.prefix import common_prefix_length
+from warmslot.cache.loading import load_pages
+from warmslot.cache.messages import IndexChanges, Save, Tier
+from warmslot.cache.names import Identity, PageKey
 from warmslot.cache.region import Region
+from warmslot.cache.saves import Saves
+from warmslot.cache.tiers import PageCache
 from warmslot.engine.leases import Lease, StaleLeaseError
 from warmslot.engine.pacing import Pacer
 from warmslot.engine.planning import StepPlan, plan_step
+from warmslot.engine.reuse import open_region, pair_twins
 from warmslot.engine.run import Run
+from warmslot.engine.sampling import JobSampler
 from warmslot.jobs import Job, Output
 from warmslot.kernels.draws import Drawn
-from warmslot.kernels.interface import Capacity, Program, Segment
+from warmslot.kernels.interface import Capacity, Image, Program, Segment
+from warmslot.kernels.paging import PAGE_TOKENS
+from warmslot.settings import DiskSettings
+
+
+class CacheSettings(NamedTuple):
+    token_bytes: int
+    ram_bytes: int | None = 0  # None: no limit
+    identity: Identity = Identity()
+    keeps_idle_pages: bool = False  # on the device, for as long as any other page can go
+    disk: DiskSettings = DiskSettings()
 
 
 class RegionStatus(NamedTuple):
     cached_tokens: int
-    pages: tuple[int, ...]
+    pages: tuple[int, ...]  # that it holds; an idle slot has usually left them to the cache
     decoded_tokens: int  # of the job running in it, or 0
 
 
@@ -29,6 +45,7 @@ class _Tenancy:
     region: Region
     lease: Lease  # the newest seen
     is_open: bool = False
+    run: Run | None = None  # under that lease; it may be over
 
 
 class _Step(NamedTuple):
@@ -40,51 +57,63 @@ class _Step(NamedTuple):
 class Engine:
     """A job's life: `begin`, steps until an output has a `finish` (or `halt`), then `end`."""
 
-    def __init__(self, program: Program, capacity: Capacity, vocab_size: int, pacer: Pacer) -> None:
+    def __init__(
+        self, program: Program, capacity: Capacity, vocab_size: int, pacer: Pacer, settings: CacheSettings
+    ) -> None:
         self._program = program
         self._capacity = capacity
         self._vocab_size = vocab_size
         self._pacer = pacer
-        self.pool = PagePool(capacity.pages)
-        self._tenancies = [_Tenancy(Region(self.pool), Lease(i, -1, 0)) for i in range(capacity.sequences)]
+        self._keeps_idle_pages = settings.keeps_idle_pages
+        self.identity, self.token_bytes = settings.identity, settings.token_bytes
+        self.cache = PageCache(program, capacity.pages, settings.token_bytes, settings.ram_bytes)
+        self.pool = self.cache.pool
+        self._saves = Saves(self.cache, settings.disk)
+        self._tenancies = [_Tenancy(Region(self.cache), Lease(i, -1, 0)) for i in range(capacity.sequences)]
         self._runs: dict[int, Run] = {}  # by job id, oldest first
         self._idle = [tenancy.region for tenancy in self._tenancies]  # with no run, least recently used first
         self._in_flight: deque[_Step] = deque()
         self._submitted_steps = 0
 
-    def begin(self, lease: Lease, job: Job, keep_tokens: int) -> int:
-        """Opens a lease, which ends any older one, and starts a job under it.
-
-        Up to `keep_tokens` of the region are kept. That is a hint: the answer is how many really match the prompt.
-        """
-        tenancy = self._tenancies[lease.slot_id]
-        if lease <= tenancy.lease:
-            raise StaleLeaseError(lease)
-        region = tenancy.region
-        found = common_prefix_length(region.tokens, job.prompt)
-        self._close(tenancy, lease, min(keep_tokens, found, len(job.prompt) - 1))
+    def begin(self, lease: Lease, job: Job, _hint: int = 0) -> int:
+        """Opens a lease, which ends any older one, and starts a job under it. Answers with the tokens found cached."""
+        tenancy = self._require_new(lease)
+        self._close(tenancy, lease, None)
         tenancy.is_open = True
         context_tokens = self._capacity.context_tokens
-        self._runs[job.id] = Run(job, lease.slot_id, region, self._vocab_size, context_tokens, time.perf_counter())
-        self._idle.remove(region)
-        return len(region.tokens)
+        if not 0 < len(job.prompt) < context_tokens:
+            raise ValueError(f"a prompt of {len(job.prompt)} tokens does not suit a context of {context_tokens}")
+        sampler = JobSampler(job, self._vocab_size)
+        region, moves, found_tokens = open_region(tenancy.region, self.identity.root(job.tenant), job)
+        run = Run(job, lease.slot_id, region, sampler, context_tokens, time.perf_counter())
+        run.moves += moves
+        if (cold_point := self._saves.cold_point(len(job.prompt), job.anchor_tokens)) > found_tokens:
+            run.cold_point = cold_point
+        pair_twins(run, self._runs.values(), found_tokens)
+        self._idle.remove(tenancy.region)
+        tenancy.region, tenancy.run = region, run
+        self._runs[job.id] = run
+        self._saves.spare_slot_id = lease.slot_id
+        return found_tokens
 
     def end(self, lease: Lease, keep_tokens: int) -> list[int]:
-        """Ends a lease, stopping its job in silence, and answers with the tokens that stay cached: 0 clears the region.
+        """Ends a lease, stopping its job in silence, and answers with the tokens that the slot keeps.
 
-        A lease may end before it has begun; the late `begin` is then refused.
+        `keep_tokens` counts the prompt and the reply. 0 clears the slot, though its full pages stay in the cache. A
+        lease may end before it has begun; the late `begin` is then refused.
         """
         tenancy = self._tenancies[lease.slot_id]
         if lease < tenancy.lease or (lease == tenancy.lease and not tenancy.is_open):
             raise StaleLeaseError(lease)
         self._close(tenancy, lease, keep_tokens)
-        return list(tenancy.region.tokens)
+        return tenancy.region.tokens.tolist()
 
     def reap(self, slot_id: int, incarnation: int) -> None:
         """Clears the region of a dead slot actor, and refuses its commands that are still on their way."""
         tenancy = self._tenancies[slot_id]
         if incarnation >= tenancy.lease.incarnation:
             self._close(tenancy, Lease(slot_id, incarnation + 1, -1), 0)
+            self._saves.abandon(slot_id)
 
     def halt(self, job_id: int) -> Output | None:
         """Stops computing for a receiver that has hung up. The region keeps its tokens until the lease ends."""
@@ -108,11 +137,13 @@ class Engine:
         outputs: list[Output] = []
         try:
             while not outputs:
-                while len(self._in_flight) < self._program.steps_in_flight and (plan := self._plan()).lengths:
-                    self._submit(plan)
-                if not self._in_flight:
-                    break
-                outputs = self._commit(self._in_flight.popleft(), self._program.collect())
+                starts = {run: run.region.length for run in self._runs.values()}
+                is_copying = self._fill_pipeline()
+                if self._in_flight:
+                    outputs = self._commit(self._in_flight.popleft(), self._program.collect())
+                elif not is_copying:
+                    return self._report_reuse(starts, outputs)
+                outputs += self._report_reuse(starts, outputs)
         except Exception:
             self._abandon_steps()
             raise
@@ -121,16 +152,71 @@ class Engine:
     def regions(self) -> list[RegionStatus]:
         decoded = {run.slot_id: run.decoded_tokens for run in self._runs.values()}
         return [
-            RegionStatus(len(tenancy.region.tokens), tuple(tenancy.region.pages), decoded.get(slot_id, 0))
+            RegionStatus(_cached_tokens(tenancy), tuple(tenancy.region.pages), decoded.get(slot_id, 0))
             for slot_id, tenancy in enumerate(self._tenancies)
         ]
+
+    def tier_tokens(self) -> dict[Tier, int | None]:
+        """How many each can hold; None for no limit."""
+        ram_bytes = self.cache.ram_limit_bytes
+        return {"device": self.pool.size * PAGE_TOKENS, "ram": ram_bytes and ram_bytes // self.token_bytes}
+
+    def take_index_changes(self) -> IndexChanges:
+        return self.cache.take_index_changes()
+
+    def find(self, tenant: bytes, packed: bytes) -> int:
+        return self.cache.tree.match(self.identity.root(tenant), packed).tokens
+
+    def load(
+        self, lease: Lease, tenant: bytes, keys: Sequence[PageKey], images: Sequence[Image], from_disk_tier: bool
+    ) -> int:
+        """Caches consecutive pages for a lease that is about to begin, and answers how many had room."""
+        self._require_new(lease)
+        return load_pages(self.cache, self.identity.root(tenant), keys, images, from_disk_tier)
+
+    def take_saves(self) -> list[Save]:
+        return self._saves.take_due()
+
+    def save_slot(self, lease: Lease, tenant: bytes, packed: bytes) -> Save:
+        """Of as many of the tokens as are cached exactly. It ends the lease."""
+        self._close(self._require_new(lease), lease, None)
+        regions = [tenancy.region for tenancy in self._tenancies]
+        return self._saves.start(lease.slot_id, "slot", self.identity.root(tenant), packed, regions)
+
+    def export(self, save_id: int, page_indexes: Iterable[int]) -> list[bytes]:
+        """Stops at a page that is gone."""
+        return self._saves.export(save_id, page_indexes)
+
+    def finish_save(self, save_id: int, is_stored: bool) -> None:
+        self._saves.finish(save_id, is_stored)
+
+    def erase(self, lease: Lease, tenant: bytes, packed: bytes) -> None:
+        """Clears the slot, and drops those of the tokens' pages that no other sequence needs. It ends the lease."""
+        self._close(self._require_new(lease), lease, 0)
+        self._saves.abandon(lease.slot_id)  # or they would write the sequence out again
+        self.cache.erase(self.identity.root(tenant), packed)
+
+    def drain(self) -> None:
+        """Halts every job, and makes all that is unsaved due."""
+        for run in list(self._runs.values()):
+            self._retire(run)
+        for region in self._idle:
+            region.release()
+        self._saves.offer_the_rest()
 
     def close(self) -> None:
         self._abandon_steps()
         self._program.close()
 
-    def _plan(self) -> StepPlan:
-        return plan_step(list(self._runs.values()), self._idle, self.pool, self._pacer, self._capacity.batch_tokens)
+    def _fill_pipeline(self) -> bool:
+        """Answers whether a run has more to copy."""
+        runs, batch_tokens = list(self._runs.values()), self._capacity.batch_tokens
+        while len(self._in_flight) < self._program.steps_in_flight:
+            plan = plan_step(runs, self._idle, self.cache, self._pacer, batch_tokens)
+            if not plan.lengths:
+                return plan.is_copying
+            self._submit(plan)
+        return False
 
     def _submit(self, plan: StepPlan) -> None:
         self._submitted_steps += 1
@@ -143,7 +229,7 @@ class Engine:
         self._in_flight.append(_Step(self._submitted_steps, plan, batch))
 
     def _commit(self, step: _Step, answers: list[Drawn]) -> list[Output]:
-        """What the step did for a run that has ended meanwhile is dropped. That KV lies past its region's tokens."""
+        """What the step did for a run that has ended meanwhile is dropped. That KV lies past its region's length."""
         now, drawn = time.perf_counter(), iter(answers)
         self.pool.finish_step(step.number)
         if step.plan.prefill_work:
@@ -151,11 +237,25 @@ class Engine:
         outputs = []
         for run, segment in zip(step.plan.lengths, step.batch, strict=True):
             answer = next(drawn) if segment.draw else None
-            if not run.is_over:
-                outputs.append(output := run.commit(segment, answer, now))
-                if output.finish:
-                    self._retire(run)
+            if run.is_over:
+                continue
+            reached_tokens = run.reached_tokens
+            outputs.append(output := run.commit(segment, answer, now))
+            if run.job.cache_prompt:
+                self._saves.follow(run.slot_id, run.region, reached_tokens, run.cold_point)
+            if output.finish:
+                self._retire(run)
+            else:
+                run.shift_if_full()
         return outputs
+
+    def _report_reuse(self, starts: dict[Run, int], outputs: list[Output]) -> list[Output]:
+        """For the runs that advanced only by taking cached KV."""
+        if len(outputs) == len(starts):
+            return []
+        now, reported = time.perf_counter(), {output.job_id for output in outputs}
+        grown = [run for run, start in starts.items() if run.region.length > start]
+        return [run.output(now, None, None) for run in grown if run.job.id not in reported]
 
     def _abandon_steps(self) -> None:
         while self._in_flight:
@@ -166,14 +266,44 @@ class Engine:
         for run in self._runs.values():
             run.abandon_steps()
 
-    def _close(self, tenancy: _Tenancy, lease: Lease, keep_tokens: int) -> None:
-        for run in [run for run in self._runs.values() if run.region is tenancy.region]:
+    def _require_new(self, lease: Lease) -> _Tenancy:
+        tenancy = self._tenancies[lease.slot_id]
+        if lease <= tenancy.lease:
+            raise StaleLeaseError(lease)
+        return tenancy
+
+    def _close(self, tenancy: _Tenancy, lease: Lease, keep_tokens: int | None) -> None:
+        """With None, the slot keeps all that it has."""
+        region, run = tenancy.region, tenancy.run
+        if run and not run.is_over:
             self._retire(run)
-        tenancy.region.truncate(keep_tokens)
-        tenancy.lease, tenancy.is_open = lease, False
+        if keep_tokens == 0:
+            if run:
+                self._saves.offer(lease.slot_id, "finished", region, region.sealed_tokens)
+            region.truncate(0)
+            region.rewind(0)
+        elif run:
+            kept = run.reached_tokens if keep_tokens is None else max(0, keep_tokens - run.dropped_tokens)
+            region.rewind(min(kept, run.reached_tokens))
+            if not region.is_approximate and not self._keeps_idle_pages:
+                region.release()
+            self._saves.offer(lease.slot_id, "finished", region, min(len(region.tokens), region.exact_limit))
+        tenancy.lease, tenancy.is_open, tenancy.run = lease, False, None
 
     def _retire(self, run: Run) -> None:
         del self._runs[run.job.id]
         run.is_over = True
-        run.region.truncate(len(run.region.tokens))  # gives back the pages reserved beyond them
+        run.moves.clear()
+        for twin in run.twins:
+            del twin.twins[run]
+        run.twins.clear()
+        run.region.truncate(run.region.length)  # gives back the pages reserved beyond it
+        run.region.seal()
         self._idle.append(run.region)
+
+
+def _cached_tokens(tenancy: _Tenancy) -> int:
+    region = tenancy.region
+    if tenancy.run and not tenancy.run.is_over:
+        return tenancy.run.reached_tokens
+    return max(region.length, region.cached().tokens)

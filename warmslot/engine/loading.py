@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from warmslot.engine.caching import cache_settings
 from warmslot.engine.engine import Engine
 from warmslot.engine.machine import available_memory_bytes, usable_cores
 from warmslot.engine.pacing import Pacer
@@ -110,7 +111,11 @@ def load_engine(weights: ModelWeights, capacity: Capacity, settings: Settings) -
     block_weights = sum(m.rows * m.columns for name, m in weights.matrices.items() if name.startswith("blk."))
     pacer = Pacer(block_weights, 2 * config.layers * config.heads * config.head_size)
     program = build_program(build_ops(weights), kv_shape(config), capacity, settings, show_progress=True)
-    return Engine(program, capacity, config.vocab_size, pacer)
+    engine = Engine(program, capacity, config.vocab_size, pacer, cache_settings(weights, program, capacity, settings))
+    tiers = engine.tier_tokens()
+    in_ram = "any number" if tiers["ram"] is None else f"{tiers['ram']:,}"
+    log.info("the cache holds %s tokens in the KV pool, and %s more in RAM", f"{tiers['device']:,}", in_ram)
+    return engine
 
 
 def build_program(

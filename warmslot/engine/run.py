@@ -1,108 +1,174 @@
 """A job's progress on the device."""
 
+import sys
+from collections import deque
+
+from warmslot.cache.moves import Move, Stretch, as_moves
 from warmslot.cache.region import Region
 from warmslot.engine.sampling import JobSampler
-from warmslot.jobs import Finish, Job, Output
+from warmslot.jobs import ContextShift, Finish, Job, Output
 from warmslot.kernels.draws import Drawn
 from warmslot.kernels.interface import Segment
+from warmslot.kernels.paging import PAGE_TOKENS
 
 MAX_LEAD_TOKENS = 128
 """How far a job may run past the last token that its receiver has acknowledged."""
 
 
 class Run:
-    """`tokens` is the prompt and the reply so far. The region holds a prefix of it.
+    """`region.tokens` is the prompt and the reply so far, less what context shifts have dropped.
 
-    Steps in flight compute the tokens after that prefix, and may draw a token beyond `tokens`. The rest is pending.
+    The region has the KV of a prefix of them. Steps in flight compute the tokens after that prefix, and may draw a
+    token beyond them all. The rest is pending.
     """
 
-    def __init__(self, job: Job, slot_id: int, region: Region, vocab_size: int, context_tokens: int, now: float):
-        if not 0 < len(job.prompt) < context_tokens:
-            raise ValueError(f"a prompt of {len(job.prompt)} tokens does not suit a context of {context_tokens}")
+    def __init__(self, job: Job, slot_id: int, region: Region, sampler: JobSampler, context_tokens: int, now: float):
         self.job = job
         self.slot_id = slot_id
         self.region = region
-        self.tokens = list(job.prompt)
-        self.length = len(self.tokens)  # once the draws in flight have been answered
+        self.length = len(job.prompt)  # once the draws in flight have been answered
+        self.moves: deque[Move] = deque()
+        self.twins: dict[Run, int] = {}  # that read the same tokens at the same time, with how many
+        self.reached_tokens = region.length  # the most that the region has had; a pause takes some away
+        self.dropped_tokens = 0
+        self.tokens_in_flight = 0
+        self.cold_point = 0
         self.acknowledged_tokens = 0
         self.passed_over_steps = 0  # in a row, that read other prompts and nothing of this one
         self.is_over = False
-        self._sampler = JobSampler(job, vocab_size)
+        self._sampler = sampler
+        self._history = list(job.prompt)  # with the dropped tokens, so that a shift does not disturb sampling
         self._prompt_tokens = len(job.prompt)
-        self._limit = self._prompt_tokens + job.max_tokens if job.max_tokens >= 0 else -1
-        self._last_length = min(self._limit, context_tokens) if job.max_tokens > 0 else context_tokens
-        self._cached_tokens = len(region.tokens)
-        self._tokens_in_flight = 0
+        self._limit = self._prompt_tokens + job.max_tokens if job.max_tokens > 0 else sys.maxsize
+        self._context_tokens = context_tokens
+        self._cached_tokens = region.length
         self._draw_index = 0  # of its newest draw, among that step's
         self._started_at = self._prompt_read_at = now
 
     @property
     def decoded_tokens(self) -> int:
-        return len(self.tokens) - self._prompt_tokens
+        return len(self._history) - self._prompt_tokens
 
     @property
     def position(self) -> int:
         """Of the first pending token."""
-        return len(self.region.tokens) + self._tokens_in_flight
+        return self.region.length + self.tokens_in_flight
 
     @property
     def pending_tokens(self) -> int:
-        """0 once the last step is in flight."""
-        return self.length - self.position if self.length < self._last_length else 0
+        """0 once the last step is in flight, or the last before a context shift."""
+        goes_on = self.length < self._context_tokens and self.length + self.dropped_tokens < self._limit
+        return self.length - self.position if goes_on else 0
+
+    @property
+    def computable_tokens(self) -> int:
+        """Of the pending ones, those before the next move."""
+        return self.moves[0].position - self.position if self.moves else self.pending_tokens
+
+    @property
+    def exact_horizon(self) -> int:
+        """Up to here its KV is, or will be, that of any other job with the same tokens."""
+        return min(self.region.exact_limit, self.moves[0].position if self.moves else sys.maxsize)
+
+    @property
+    def reuse_limit(self) -> int:
+        """How far cached KV may take it. The last token is computed, since a draw needs its logits."""
+        wanted = len(self.region.tokens) - 1
+        return min(wanted if self.job.cache_prompt else min(wanted, self.reached_tokens), self.exact_horizon)
 
     @property
     def waits_for_receiver(self) -> bool:
-        return self.length - self._prompt_tokens - self.acknowledged_tokens >= MAX_LEAD_TOKENS
+        return self.length + self.dropped_tokens - self._prompt_tokens - self.acknowledged_tokens >= MAX_LEAD_TOKENS
 
     @property
     def needs_token_in_flight(self) -> bool:
         """Whether the host must see the token that is being drawn before it can describe the next draw."""
-        return self._sampler.looks_back and self.length > len(self.tokens)
+        return self._sampler.looks_back and self.length > len(self.region.tokens)
 
     def advance(self, length: int, draw_index: int) -> Segment:
         """Puts the next pending tokens in flight. `draw_index` is how many draws precede them in their step."""
-        position, unseen_tokens = self.position, self.length - len(self.tokens)
-        tokens = [~self._draw_index] if unseen_tokens else self.tokens[position : position + length]
-        self._tokens_in_flight += length
+        region, position = self.region, self.position
+        unseen_tokens = self.length - len(region.tokens)
+        tokens = [~self._draw_index] if unseen_tokens else region.tokens[position : position + length].tolist()
+        self.tokens_in_flight += length
         if position + length < self.length or self.job.max_tokens == 0:
-            return Segment(tokens, position, self.region.pages)
+            return Segment(tokens, position, region.pages)
         self.length += 1
         self._draw_index = draw_index
-        return Segment(tokens, position, self.region.pages, self._sampler.draw(self.tokens, unseen_tokens))
+        return Segment(tokens, position, region.pages, self._sampler.draw(self._history, unseen_tokens))
 
     def commit(self, segment: Segment, drawn: Drawn | None, now: float) -> Output:
-        length = len(segment.tokens)
-        self.region.tokens += self.tokens[segment.position : segment.position + length]
-        self._tokens_in_flight -= length
-        if len(self.tokens) == self._prompt_tokens:
+        region = self.region
+        region.length += len(segment.tokens)
+        self.tokens_in_flight -= len(segment.tokens)
+        self.reached_tokens = max(self.reached_tokens, region.length)
+        if self.job.cache_prompt:  # if not, it must not be given a cached page in exchange for its own
+            region.seal()
+        if not self.decoded_tokens:
             self._prompt_read_at = now
         if drawn is None:
-            return self.output(now, None, "limit" if len(self.region.tokens) == self._limit else None)
+            is_read = self.job.max_tokens == 0 and region.length == self._prompt_tokens
+            return self.output(now, None, "limit" if is_read else None)
         self._sampler.accept(drawn)
-        self.tokens.append(drawn.token)
+        self._history.append(drawn.token)
+        region.tokens.append(drawn.token)
         return self.output(now, drawn, self._finish(drawn.token))
+
+    def count_reuse(self) -> None:
+        """The region has grown without computing."""
+        self._cached_tokens += max(0, self.region.length - self.reached_tokens)
+        self.reached_tokens = max(self.reached_tokens, self.region.length)
 
     def abandon_steps(self) -> None:
         """What was in flight is pending again."""
-        self.length, self._tokens_in_flight = len(self.tokens), 0
+        self.length, self.tokens_in_flight = len(self.region.tokens), 0
+
+    def give_up_page(self) -> None:
+        """Shifted KV cannot be computed again, so it is swapped out."""
+        region = self.region
+        start = max(region.exact_limit, (len(region.pages) - 1) * PAGE_TOKENS)
+        if start < region.length:
+            self.moves.extendleft(self._copied(Stretch(start, start, region.length - start)))
+        region.give_up_page()
+
+    def shift_if_full(self) -> None:
+        if self.job.context_shift and len(self.region.tokens) == self._context_tokens:
+            self._shift(self.job.context_shift)
 
     def output(self, now: float, drawn: Drawn | None, finish: Finish | None) -> Output:
         return Output(
             job_id=self.job.id,
             slot_id=self.slot_id,
             cached_tokens=self._cached_tokens,
-            read_tokens=self._prompt_tokens if len(self.tokens) > self._prompt_tokens else len(self.region.tokens),
-            prompt_ms=(self._prompt_read_at - self._started_at) * 1000,
-            predicted_ms=(now - self._prompt_read_at) * 1000,
+            read_tokens=self._prompt_tokens if self.decoded_tokens else self.reached_tokens,
+            prompt_ms=((self._prompt_read_at if self.decoded_tokens else now) - self._started_at) * 1000,
+            predicted_ms=(now - self._prompt_read_at) * 1000 if self.decoded_tokens else 0.0,
             token=drawn.token if drawn else None,
             logprob=drawn.logprob if drawn else None,
             top=drawn.top if drawn else (),
             finish=finish,
+            is_approximate=self.region.is_approximate,
+            is_truncated=bool(self.dropped_tokens),
         )
+
+    def _shift(self, shift: ContextShift) -> None:
+        region = self.region
+        keep, discard = shift.cut(self._context_tokens)
+        self.moves = deque(self._copied(Stretch(keep + discard, keep, region.length - keep - discard)))
+        region.seal()
+        region.truncate(keep)
+        del region.tokens[keep : keep + discard]
+        self.length -= discard
+        self.reached_tokens -= discard
+        self.dropped_tokens += discard
+
+    def _copied(self, stretch: Stretch) -> list[Move]:
+        """Moves that need nothing of the region, or of the cache, any more."""
+        return list(as_moves(stretch, self.region.image))
 
     def _finish(self, token: int) -> Finish | None:
         if token in self.job.stop_tokens:
             return "eos"
-        if len(self.tokens) < self._last_length:
-            return None
-        return "limit" if len(self.tokens) == self._limit else "context"
+        if len(self._history) == self._limit:
+            return "limit"
+        return "context" if len(self.region.tokens) == self._context_tokens and not self.job.context_shift else None

@@ -1,0 +1,44 @@
+"""Sizes an engine's cache, and names what its pages depend on."""
+
+import hashlib
+
+from warmslot.cache.names import Identity
+from warmslot.engine.engine import CacheSettings
+from warmslot.engine.machine import available_memory_bytes
+from warmslot.kernels.interface import Capacity, Program, Segment
+from warmslot.models.architecture import kv_shape
+from warmslot.models.config import ModelWeights
+from warmslot.settings import Settings
+
+RAM_TIER_SHARE = 0.5
+"""Of the memory that is free once the model is loaded and a CPU's pool is full."""
+
+
+def cache_settings(weights: ModelWeights, program: Program, capacity: Capacity, settings: Settings) -> CacheSettings:
+    kv = kv_shape(weights.config)
+    pool_bytes = 0 if settings.device == "cuda" else capacity.pages * kv.page_bytes
+    outlives_process = settings.disk.folder or settings.slot_save_path
+    return CacheSettings(
+        token_bytes=kv.token_bytes,
+        ram_bytes=ram_tier_bytes(settings.cache_ram_mb, available_memory_bytes() - pool_bytes),
+        identity=_identify(weights, program, settings) if outlives_process else Identity(),
+        keeps_idle_pages=not settings.cache_idle_slots,
+        disk=settings.disk,
+    )
+
+
+def ram_tier_bytes(cache_ram_mb: int | None, spare_bytes: int) -> int | None:
+    if cache_ram_mb is None:
+        return max(0, int(spare_bytes * RAM_TIER_SHARE))
+    return None if cache_ram_mb < 0 else cache_ram_mb << 20
+
+
+def _identify(weights: ModelWeights, program: Program, settings: Settings) -> Identity:
+    """The KV of two tokens is part of it, in case a compiler or a library rounds otherwise under the same name."""
+    from warmslot.models.identity import weights_digest
+
+    for position, token in enumerate((1, weights.config.vocab_size // 2)):
+        program.run([Segment([token], position, [0])])
+    is_fast = settings.fast_prefill and settings.device == "cuda"
+    description = f"{program.numerics} kv=f16 fast_prefill={is_fast}".encode()
+    return Identity(weights_digest(weights), hashlib.sha256(description + program.read_rows(0, 2)).digest())
