@@ -17,6 +17,7 @@ from warmslot.kernels.cuda.activations import ZERO, ZEROS, Target, add_times, fi
 from warmslot.kernels.cuda.attention_tiles import HEAD_CLASSES, UNSEEN, HeadClass, Keys, quad_sum, tile_functions
 from warmslot.kernels.cuda.compiler import device_function, registers, shared_start
 from warmslot.kernels.cuda.kernel import Floats, Ints, Kernel, kernel
+from warmslot.kernels.cuda.rows import threads_for
 from warmslot.kernels.cuda.step_inputs import (
     FIRST_SHARE,
     NARROW,
@@ -29,7 +30,6 @@ from warmslot.kernels.cuda.step_inputs import (
 )
 from warmslot.kernels.paging import PAGE_TOKENS
 
-NO_WINDOW = 1 << 30
 FOLD_BATCH = 8  # shares whose loads are in flight together
 _LOG2_E = math.log2(math.e)
 
@@ -93,6 +93,7 @@ def _load_queries(words: Any, steps: Any, queries: Any, head_size: Any, row: Any
 def _kernel(heads: HeadClass, kind: int) -> Kernel:
     piece_queries, tile_keys, stage_bytes = PIECE_QUERIES[kind], heads.tile_keys, heads.stage_bytes
     steps, results, folds = heads.size // 16, heads.value_size // 8, kind == WIDE
+    query_words = 4 * steps
     copy_tile, attend_tile = tile_functions(heads, 2 * piece_queries)
 
     @device_function
@@ -130,7 +131,7 @@ def _kernel(heads: HeadClass, kind: int) -> Kernel:
         copy_tile(ring, keys, p.load_int(work, table + start // PAGE_TOKENS), start, low, end)
         next_page = p.load_int(work, min(table + (start + tile_keys) // PAGE_TOKENS, last_page))
 
-        upper, words = first + p.warp_index() * 16 + (p.thread_index() >> 2 & 7), registers(4 * steps, np.uint32(0))
+        upper, words = first + p.warp_index() * 16 + (p.thread_index() >> 2 & 7), registers(query_words, np.uint32(0))
         _load_queries(words, steps, queries, keys.head_size, row, upper, count)
         positions = position + p.quotient(upper, queries.group), position + p.quotient(upper + 8, queries.group)
         is_busy, stage = first + p.warp_index() * 16 < count, 0
@@ -223,3 +224,8 @@ def attend(
         shares=shares,
         out=out,
     )
+
+
+def fold(count: int, rows: torch.Tensor, shares: Shares, heads: int, keys: Keys, out: Target) -> None:
+    sizes = {"heads": heads, "head_size": keys.head_size, "window": keys.window}
+    fold_shares.launch((count, heads), threads_for(keys.head_size), rows=rows, shares=shares, out=out, **sizes)

@@ -165,7 +165,7 @@ def to_ptx(function: Callable[..., None], kinds: Sequence[Any], threads: int, un
             abi="numba",
             launch_bounds=(threads, 1),
         )
-    modules = library.llvm_strs
+    modules = list(dict.fromkeys(library.llvm_strs))  # one for each call of a device function
     if unroll:
         modules = [
             re.sub(r"(?m)^ *br label .*$", r"\g<0>, !llvm.loop !900000", text) + "\n" + _UNROLL for text in modules

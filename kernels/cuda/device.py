@@ -7,12 +7,17 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import psutil
 import torch
+from numpy.typing import NDArray
 
 from warmslot.kernels.cuda.compiler import SIMULATED
 
 DEVICE = torch.device("cpu" if SIMULATED else "cuda")
+
+Allocate = Callable[..., torch.Tensor]
+"""`zeros`, or something that only counts what it would take."""
 
 
 class DeviceInfo(NamedTuple):
@@ -60,8 +65,40 @@ def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
 
 
 def pinned(*shape: int, dtype: torch.dtype) -> torch.Tensor:
-    """Zeroed host memory for `copy_(..., non_blocking=True)` in either direction."""
-    return zeros(*shape, dtype=dtype) if SIMULATED else torch.zeros(shape, dtype=dtype, pin_memory=True)
+    """Host memory for a queued copy in either direction. torch does not hand it out again until the copy is done."""
+    return torch.empty(shape, dtype=dtype, pin_memory=not SIMULATED)
+
+
+def _staged(values: NDArray[Any]) -> torch.Tensor:
+    tensor = pinned(*values.shape, dtype=getattr(torch, values.dtype.name))
+    np.copyto(tensor.numpy(), values)
+    return tensor
+
+
+def upload(target: torch.Tensor, values: NDArray[Any]) -> None:
+    """Queues a copy to the start of `target`, without waiting for the device."""
+    target[: len(values)].copy_(_staged(values), non_blocking=True)
+
+
+def to_device(values: NDArray[Any]) -> torch.Tensor:
+    return _staged(values).to(DEVICE, non_blocking=True)
+
+
+def multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+    """Of 16-bit matrices, to float32. torch has that only on a GPU."""
+    if SIMULATED:
+        torch.mm(a.float(), b.float(), out=out)
+    else:
+        torch.mm(a, b, torch.float32, out=out)
+
+
+def attend_causally(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """The queries belong to the last keys, and several heads of them may share a head of keys."""
+    if SIMULATED:
+        visible = torch.ones(queries.shape[2], keys.shape[2], dtype=torch.bool).tril(keys.shape[2] - queries.shape[2])
+        return torch.nn.functional.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
+    # What torch's `causal_lower_right` comes down to. That would import torch's compiler, and allocate a mask.
+    return torch.ops.aten._scaled_dot_product_flash_attention(queries, keys, values, is_causal=True)[0]
 
 
 class Moment:
@@ -83,7 +120,7 @@ class Moment:
 
 
 def capture(launches: Callable[[], None]) -> Callable[[], None]:
-    """Records the launches as a CUDA graph, and returns what replays it. They also run once, to load their kernels."""
+    """Runs the launches once, records them as a CUDA graph, and returns what replays it."""
     if SIMULATED:
         return launches
     launches()

@@ -65,6 +65,11 @@ class Kernel:
         overlaps = self.lockstep and architecture >= toolchain.OVERLAP_ARCHITECTURE
         return LoadedKernel(cubin, toolchain.entry_name(ptx), tuple(kinds), overlaps)
 
+    def prepare(self) -> None:
+        """Compiles and loads it now, rather than in the middle of a request."""
+        if not compiler.SIMULATED:
+            _ = self.loaded
+
     def launch(self, grid: tuple[int, ...], threads: int = 0, shared_bytes: int = 0, **arguments: Any) -> None:
         """Queues it on torch's current stream. A pointer is given as a contiguous tensor of any dtype, or None."""
         threads, grid = threads or self.threads, (*grid, 1, 1)[:3]

@@ -78,6 +78,12 @@ def spans_of(rows: int, columns: int, tokens: int) -> Spans:
     return Spans(each, -(-blocks // each) if tokens <= SPLIT_TOKENS else 1)
 
 
+def plane_rows(rows: int, columns: int, most_tokens: int) -> int:
+    """The most rows that a batch fills, over all its planes."""
+    split_tokens = min(most_tokens, SPLIT_TOKENS)
+    return max(split_tokens * spans_of(rows, columns, split_tokens).planes, most_tokens)
+
+
 class Operands(NamedTuple):
     rows: int
     blocks: int
@@ -205,6 +211,10 @@ KERNELS = {(kind, tile): _kernel(kind, tile) for kind in PACKED_TYPES for tile i
 def tile_for(kind: WeightType, tokens: int) -> Tile:
     narrow, medium, wide = TILES[kind]
     return narrow if tokens <= narrow.tokens else medium if tokens <= 2 * medium.tokens else wide
+
+
+def kernels_for(kind: WeightType, most_tokens: int) -> list[Kernel]:
+    return [KERNELS[kind, tile] for tile in TILES[kind] if tile.tokens <= tile_for(kind, most_tokens).tokens]
 
 
 def multiply(packed: Packed, x: torch.Tensor, tokens: int, spans: Spans, out: torch.Tensor, out_stride: int) -> None:

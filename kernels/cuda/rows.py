@@ -1,12 +1,14 @@
 """Kernels that treat each row on its own. A thread has four neighbouring values at a time."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from warmslot.kernels.cuda import primitives as p
 from warmslot.kernels.cuda.activations import ONE, ZERO, Source, Target, fetch, finite_f16, products, put_4, times
+from warmslot.kernels.cuda.attention_tiles import Keys
 from warmslot.kernels.cuda.compiler import device_function, shared_start
 from warmslot.kernels.cuda.kernel import Floats, Ints, Words, kernel
 from warmslot.kernels.cuda.step_inputs import PAGE, POSITION, ROW_FIELDS
@@ -24,6 +26,11 @@ def threads_for(width: int, most: int = THREADS) -> int:
     return min(-(-width // 128) * 32, most)
 
 
+def _by_parts(count: int, width: int) -> tuple[tuple[int, int], int]:
+    """The grid and the block in which `_place` finds its place."""
+    return (count, -(-width // (4 * THREADS))), threads_for(width)
+
+
 @device_function
 def _place(width: Any) -> Any:
     """In a grid of rows and of parts of a row."""
@@ -39,6 +46,10 @@ def copy_rows(x: Source, width: int, out: Target, chosen: Ints, chooses: int) ->
     put_4(out, row, column, fetch(x, p.load_int(chosen, row) if chooses else row, column, live), live)
 
 
+def copy(count: int, x: Source, width: int, out: Target, chosen: torch.Tensor | None = None) -> None:
+    copy_rows.launch(*_by_parts(count, width), x=x, width=width, out=out, chosen=chosen, chooses=int(chosen is not None))
+
+
 @device_function
 def _silu(value: Any) -> Any:
     return p.mul(value, p.reciprocal(ONE + p.exp2(p.mul(value, _MINUS_LOG2_E))))
@@ -50,6 +61,10 @@ def gate(x: Source, width: int, out: Target) -> None:
     row, column, live = _place(width)
     (a, b, c, d), values = fetch(x, row, column, live), fetch(x, row, width + column, live)
     put_4(out, row, column, products((_silu(a), _silu(b), _silu(c), _silu(d)), values), live)
+
+
+def open_gates(count: int, x: Source, width: int, out: Target) -> None:
+    gate.launch(*_by_parts(count, width), x=x, width=width, out=out)
 
 
 @device_function
@@ -93,6 +108,13 @@ def rms_norm(x: Source, width: int, stream: Floats, weight: Floats, eps: float, 
         put_4(out, row, column, products(times(four, factor), weights), live)
 
 
+def normalise(
+    count: int, x: Source, width: int, stream: torch.Tensor, weight: torch.Tensor, eps: float, out: Target
+) -> None:
+    threads = threads_for(width, NORM_THREADS)  # it orders the sum, so it may not follow the batch
+    rms_norm.launch((count,), threads, NORM_SHARED_BYTES, x=x, width=width, stream=stream, weight=weight, eps=eps, out=out)
+
+
 @kernel(THREADS, lockstep=True)
 def rope_angles(rows: Ints, frequencies: Floats, pairs: int, gain: float, out: Floats, stride: int) -> None:
     p.follow_previous_kernel()
@@ -103,6 +125,25 @@ def rope_angles(rows: Ints, frequencies: Floats, pairs: int, gain: float, out: F
     angle = p.fma(-turns, _TURN_REST, p.fma(-turns, _TURN, angle))
     p.store_float(out, row * stride + pair, p.mul(p.small_cos(angle), gain), live)
     p.store_float(out, row * stride + pairs + pair, p.mul(p.small_sin(angle), gain), live)
+
+
+def find_angles(
+    count: int, rows: torch.Tensor, frequencies: torch.Tensor, pairs: int, gain: float, out: torch.Tensor
+) -> None:
+    arguments = {"rows": rows, "frequencies": frequencies, "pairs": pairs, "gain": gain}
+    rope_angles.launch((count,), threads_for(4 * pairs), out=out, stride=out.shape[1], **arguments)
+
+
+class HeadNorms(NamedTuple):
+    query: Floats
+    has_query: int
+    key: Floats
+    has_key: int
+    eps: float
+
+    @classmethod
+    def of(cls, query: torch.Tensor | None, key: torch.Tensor | None, eps: float) -> "HeadNorms":
+        return cls(query, int(query is not None), key, int(key is not None), eps)
 
 
 @device_function
@@ -134,11 +175,7 @@ def rope_store(
     heads: int,
     kv_heads: int,
     pairs: int,
-    query_norm: Floats,
-    norms_queries: int,
-    key_norm: Floats,
-    norms_keys: int,
-    eps: float,
+    norms: HeadNorms,
     rows: Ints,
     layer_kv: Words,
     page_stride: int,
@@ -155,8 +192,8 @@ def rope_store(
     sin = p.load_4_floats(angles, row * angles_stride + pairs + pair, live)
     low, high = fetch(x, row, column, live), fetch(x, row, column + pairs, live)
     if not is_value:
-        if norms_queries if is_query else norms_keys:
-            low, high = _normed(low, high, query_norm if is_query else key_norm, pairs, pair, eps)
+        if norms.has_query if is_query else norms.has_key:
+            low, high = _normed(low, high, norms.query if is_query else norms.key, pairs, pair, norms.eps)
         low, high = _turned(low, high, cos, times(sin, -ONE)), _turned(high, low, cos, sin)
     if is_query:
         p.store_4_floats(qkv, row * x.stride + column, low, live)
@@ -165,3 +202,29 @@ def rope_store(
         at = page * page_stride + ((head - heads) * PAGE_TOKENS + position % PAGE_TOKENS) * 2 * pairs + pair
         _store_halves(layer_kv, at, low, live)
         _store_halves(layer_kv, at + pairs, high, live)
+
+
+def rotate_and_store(
+    count: int,
+    x: Source,
+    qkv: torch.Tensor,
+    angles: torch.Tensor,
+    heads: int,
+    norms: HeadNorms,
+    rows: torch.Tensor,
+    keys: Keys,
+) -> None:
+    rope_store.launch(
+        (count, -(-(heads + 2 * keys.kv_heads) // HEADS_PER_BLOCK)),
+        x=x,
+        qkv=qkv,
+        angles=angles,
+        angles_stride=angles.shape[1],
+        heads=heads,
+        kv_heads=keys.kv_heads,
+        pairs=keys.head_size // 2,
+        norms=norms,
+        rows=rows,
+        layer_kv=keys.layer_kv,
+        page_stride=keys.page_stride,
+    )

@@ -61,10 +61,6 @@ def _buffer_words(max_rows: int, vocab_size: int) -> tuple[int, ...]:
     return logits, lists, most_request_words(max_rows, vocab_size), most_answer_words(max_rows), max_rows
 
 
-def sampler_bytes(max_rows: int, vocab_size: int) -> int:
-    return 4 * sum(_buffer_words(max_rows, vocab_size))
-
-
 class Sampler:
     """Samples the first rows of `logits`, which it leaves unchanged. A step is `load`, `launch` and `fetch`.
 
@@ -72,21 +68,19 @@ class Sampler:
     in a graph. It also leaves each row's token in `tokens`.
     """
 
-    def __init__(self, logits: torch.Tensor, vocab_size: int) -> None:
+    def __init__(self, logits: torch.Tensor, vocab_size: int, allocate: device.Allocate = device.zeros) -> None:
         max_rows, stride = logits.shape
         assert stride % 4 == 0 and stride >= vocab_size
         if vocab_size > 1 << TOKEN_BITS:
             raise ValueError(f"the GPU samples from at most {1 << TOKEN_BITS} tokens, not {vocab_size}")
         self._logits, self._vocab_size = logits, vocab_size
-        buffers = [device.zeros(words, dtype=torch.int32) for words in _buffer_words(max_rows, vocab_size)]
+        buffers = [allocate(words, dtype=torch.int32) for words in _buffer_words(max_rows, vocab_size)]
         self._copies, self._lists, self._request, self._answers, self.tokens = buffers
         self._packed = PackedDraws(max_rows, vocab_size)
         self._draws: Sequence[Draw] = ()
 
     def load(self, draws: Sequence[Draw]) -> None:
-        words = torch.from_numpy(request_words(draws, self._packed))
-        staged = device.pinned(len(words), dtype=torch.int32).copy_(words)  # torch keeps it until the copy is done
-        self._request[: len(words)].copy_(staged, non_blocking=True)
+        device.upload(self._request, request_words(draws, self._packed))
         self._draws = tuple(draws)
 
     def launch(self, rows: int) -> None:
@@ -208,3 +202,6 @@ def _report(row: Row, candidates: Candidates, wanted: Any, answer: Record) -> tu
     if thread_index() == 0:
         answer.words[answer.start + Answer.TOP_COUNT] = count
     return peak, log_mass
+
+
+KERNELS = _copy_logits, _sample_rows

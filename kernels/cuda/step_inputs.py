@@ -1,7 +1,6 @@
 """A batch as the tables that kernels read, and their way to the device."""
 
-from collections.abc import Callable, Sequence
-from itertools import cycle
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -48,24 +47,36 @@ def _spans_for(tokens: int) -> int:
     return -(-tokens // SPAN_TOKENS)
 
 
+def _graph_rows(capacity: Capacity) -> list[int]:
+    """Enough for every sequence to decode, or for a short piece of a prompt."""
+    most = min(max(capacity.sequences, MAX_NARROW_TOKENS), capacity.batch_tokens)
+    return [*(rows for rows in (1, 2, 4, 8, 16, 24, *range(32, most, 16)) if rows < most), most]
+
+
 class StepInputs:
     """`work` holds the counts of narrow and of wide pieces, the page tables' end, the page tables, then the pieces."""
 
-    def __init__(self, capacity: Capacity, group: int, allocate: Callable[..., torch.Tensor]) -> None:
+    def __init__(self, capacity: Capacity, group: int, allocate: device.Allocate) -> None:
         self._group = group
         spans = _spans_for(capacity.context_tokens)
         self._spare_shares = min(SPARE_SHARES, capacity.batch_tokens * spans)
         self.max_shares = capacity.sequences * spans + self._spare_shares
-        self.pieces_per_token = spans * -(-group // PIECE_QUERIES[NARROW])
+        pieces_per_token = spans * -(-group // PIECE_QUERIES[NARROW])
         pieces = (self.max_shares + capacity.batch_tokens) * -(-group // PIECE_QUERIES[NARROW])
         work = 3 + capacity.sequences * pages_for(capacity.context_tokens) + pieces * PIECE_FIELDS
         self._sizes = [capacity.batch_tokens * ROW_FIELDS, capacity.sequences, work]
         self._words = allocate(sum(self._sizes), dtype=torch.int32)
         self.rows, self.sampled_rows, self.work = self._words.split(self._sizes)
-        self._staging = cycle(device.pinned(len(self._words), dtype=torch.int32) for _ in range(2))
+        self.graph_steps = [
+            Step(rows, min(rows, capacity.sequences), rows * pieces_per_token) for rows in _graph_rows(capacity)
+        ]
 
-    def load(self, batch: Sequence[Segment], least_rows: int = 0) -> Step:
-        """Queues one copy. The step before the last must have ended, as its host memory is used again."""
+    def clear(self) -> None:
+        """Makes every row padding, so that any graph can run and change no page."""
+        self._upload([PADDING_ROW] * self.graph_steps[-1].rows, [], [0, 0, 0])
+
+    def load(self, batch: Sequence[Segment]) -> Step:
+        """Queues one copy. A batch that one of `graph_steps` can serve is padded to the smallest such."""
         rows: list[tuple[int, int, int, int]] = []
         sampled_rows: list[int] = []
         pieces: tuple[list[int], list[int]] = [], []
@@ -90,8 +101,10 @@ class StepInputs:
         narrow, wide = (len(fields) // PIECE_FIELDS for fields in pieces)
         step = Step(len(rows), len(sampled_rows), narrow, wide, tuple(wide_segments))
         work[:3] = narrow, wide, len(work)
-        rows += [PADDING_ROW] * (least_rows - len(rows))
-        self._upload(rows, sampled_rows + [0] * (least_rows - len(sampled_rows)), work + pieces[NARROW] + pieces[WIDE])
+        if not wide:
+            step = next((graph for graph in self.graph_steps if graph.rows >= len(rows)), step)
+        rows += [PADDING_ROW] * (step.rows - len(rows))
+        self._upload(rows, sampled_rows, work + pieces[NARROW] + pieces[WIDE])
         return step
 
     def _cut(self, pieces: Sequence[list[int]], kind: int, placed: Placed, spans: Sequence[int], share: int) -> None:
@@ -102,9 +115,8 @@ class StepInputs:
                 fields += placed.row, placed.position, placed.table, first, queries, span, share + span, len(spans)
 
     def _upload(self, rows: Sequence[Sequence[int]], sampled_rows: list[int], work: list[int]) -> None:
-        staged = next(self._staging)
-        for section, values in zip(staged.split(self._sizes), (rows, sampled_rows, work), strict=True):
-            words = np.ravel(values)
-            section.numpy()[: len(words)] = words
-        used = sum(self._sizes[:2]) + len(work)
-        self._words[:used].copy_(staged[:used], non_blocking=True)
+        sampled_at, work_at = self._sizes[0], self._sizes[0] + self._sizes[1]
+        words = np.zeros(work_at + len(work), np.int32)
+        words[: len(rows) * ROW_FIELDS].reshape(-1, ROW_FIELDS)[:] = rows
+        words[sampled_at:][: len(sampled_rows)], words[work_at:] = sampled_rows, work
+        device.upload(self._words, words)

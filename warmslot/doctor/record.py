@@ -28,7 +28,7 @@ def libraries() -> dict[str, str]:
 
 def facts(gpu: "DeviceInfo") -> dict[str, Any]:
     kernels, sources = Path(interface.__file__).parent, hashlib.sha256()
-    for source in sorted([*kernels.glob("*.py"), *kernels.glob("cuda/*.py"), *kernels.glob("reference/*.py")]):
+    for source in sorted([*kernels.glob("*.py"), *kernels.glob("cuda/*.py"), *kernels.glob("reference/**/*.py")]):
         sources.update(source.read_bytes())
     return {
         "version": FORMAT_VERSION,

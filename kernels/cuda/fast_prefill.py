@@ -1,0 +1,66 @@
+"""--fast-prefill: torch's matrix product and attention in place of ours, for steps that read much of a prompt."""
+
+import torch
+
+from warmslot.kernels.cuda import device, unpacking
+from warmslot.kernels.cuda.activations import BF16, F16, F32, INPUT_SCALE, Target
+from warmslot.kernels.cuda.packing import TILE_ROWS, Packed, input_form
+from warmslot.kernels.cuda.pool import Pool
+from warmslot.kernels.cuda.step_inputs import Placed
+from warmslot.kernels.interface import Capacity, KvShape
+from warmslot.kernels.paging import PAGE_TOKENS, pages_for
+from warmslot.kernels.weights import BLOCK
+
+LEAST_ROWS = 256
+"""With fewer, unpacking the weights costs more than torch's product saves."""
+
+UNPACKED_BYTES = 256 << 20
+"""A larger matrix is unpacked and multiplied in slices."""
+
+_MOST_TILES = (1 << 16) - 1  # in one launch
+_DTYPES = {F32: torch.float32, F16: torch.float16, BF16: torch.bfloat16}
+
+
+def _tile_elements(packed: Packed) -> int:
+    return TILE_ROWS * packed.blocks * BLOCK
+
+
+def _slice_tiles(packed: Packed) -> int:
+    return min(max(UNPACKED_BYTES // (2 * _tile_elements(packed)), 1), len(packed.data), _MOST_TILES)
+
+
+def unpacked_elements(packed: Packed) -> int:
+    return _slice_tiles(packed) * _tile_elements(packed)
+
+
+def gathered_elements(kv: KvShape, capacity: Capacity) -> int:
+    return pages_for(capacity.context_tokens) * PAGE_TOKENS * 2 * kv.kv_heads * kv.head_size
+
+
+def multiply(packed: Packed, x: torch.Tensor, out: torch.Tensor, scratch: torch.Tensor) -> None:
+    """`x` holds 16-bit rows, and `out` as many rows of floats."""
+    dtype, columns, step = _DTYPES[input_form(packed.type)], packed.blocks * BLOCK, _slice_tiles(packed)
+    for tile in range(0, len(packed.data), step):
+        unpacking.unpack(packed, packed.data[tile : tile + step], scratch)
+        first, end = tile * TILE_ROWS, min((tile + step) * TILE_ROWS, packed.rows)
+        weights = scratch[: (end - first) * columns].view(dtype).view(-1, columns)
+        device.multiply(x.view(dtype), weights.T, out[:, first:end])
+
+
+def attend(
+    segment: Placed,
+    work: torch.Tensor,
+    qkv: torch.Tensor,
+    heads: int,
+    pool: Pool,
+    layer: int,
+    out: Target,
+    scratch: torch.Tensor,
+) -> None:
+    rows, end = slice(segment.row, segment.row + segment.length), segment.position + segment.length
+    width = heads * pool.kv.head_size
+    keys, values = pool.gather(layer, work[segment.table :][: pages_for(end)], scratch)[:, None, :, :end]
+    queries = qkv[rows, :width].half().unflatten(1, (heads, -1)).transpose(0, 1)[None]
+    mixed = device.attend_causally(queries, keys, values)[0].transpose(0, 1)
+    target = out.data.view(_DTYPES[out.form])[rows, :width].unflatten(1, (heads, -1))
+    torch.mul(mixed, 1.0 if out.form == F32 else float(INPUT_SCALE), out=target)

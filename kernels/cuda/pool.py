@@ -1,0 +1,51 @@
+"""The KV pages on the device, and moving them within it and to and from the host."""
+
+import numpy as np
+import torch
+
+from warmslot.kernels.cuda import device
+from warmslot.kernels.cuda.activations import LARGEST_F16
+from warmslot.kernels.cuda.attention_tiles import Keys
+from warmslot.kernels.interface import Image, KvShape
+from warmslot.kernels.paging import PAGE_TOKENS
+
+NO_WINDOW = 1 << 30
+
+
+class Pool:
+    def __init__(self, kv: KvShape, pages: int, allocate: device.Allocate) -> None:
+        self.kv = kv
+        self._pages = allocate(pages, kv.layers, 2, kv.kv_heads, PAGE_TOKENS, kv.head_size, dtype=torch.float16)
+
+    def keys(self, layer: int, window: int = 0) -> Keys:
+        layer_kv = self._pages.view(-1)[layer * self._pages.stride(1) :]
+        return Keys(layer_kv, self._pages.stride(0), self.kv.kv_heads, self.kv.head_size, window or NO_WINDOW)
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._pages[target].copy_(self._pages[source])
+
+    def read_rows(self, page: int, count: int) -> bytes:
+        return self._rows(page, 0, count).contiguous().cpu().numpy().tobytes()
+
+    def write_rows(self, page: int, offset: int, image: Image, angles: np.ndarray | None) -> None:
+        """Each pair of a key's channels is turned by its angle."""
+        rows = self._rows(page, offset, memoryview(image).nbytes // self.kv.token_bytes)
+        values = device.to_device(np.frombuffer(image, np.float16).reshape(rows.shape))
+        if angles is not None:
+            cos, sin = device.to_device(np.stack([np.cos(angles), np.sin(angles)]).astype(np.float32))
+            low, high = values[:, :, 0].float().chunk(2, -1)
+            turned = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+            values[:, :, 0] = turned.clamp(-float(LARGEST_F16), float(LARGEST_F16))
+        rows.copy_(values)
+
+    def gather(self, layer: int, pages: torch.Tensor, scratch: torch.Tensor) -> torch.Tensor:
+        """One layer of the pages in a row, as [key, value][head][token][channel]."""
+        source = self._pages[:, layer].permute(1, 2, 0, 3, 4).view(torch.int64)  # four channels at a time
+        shape = 2, self.kv.kv_heads, len(pages), *source.shape[3:]
+        gathered = scratch.view(torch.int64)[: len(pages) * source[:, :, 0].numel()].view(shape)
+        torch.gather(source, 2, pages.long()[:, None, None].expand(shape), out=gathered)
+        return gathered.view(torch.float16).flatten(2, 3)
+
+    def _rows(self, page: int, offset: int, count: int) -> torch.Tensor:
+        """In the order of an image."""
+        return self._pages[page].narrow(3, offset, count).permute(3, 0, 1, 2, 4)

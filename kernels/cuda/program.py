@@ -1,0 +1,103 @@
+"""The CUDA backend. All its work is queued on one stream, so it takes effect in the order of the calls."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from warmslot.kernels.cuda import device, toolchain
+from warmslot.kernels.cuda.compiler import SIMULATED
+from warmslot.kernels.cuda.lowering import Lowering
+from warmslot.kernels.draws import Drawn
+from warmslot.kernels.interface import Capacity, Image, KvShape, Program, Segment
+from warmslot.kernels.ops import Buffer, Op, RopeAngles
+
+
+def device_bytes(ops: Sequence[Op], kv: KvShape, capacity: Capacity, fast_prefill: bool = False) -> int:
+    """What the program would take beside its pool, weights included. Asking takes no memory and reads no weights."""
+    sizes = []
+
+    def allocate(*shape: int, dtype: torch.dtype) -> torch.Tensor:
+        sizes.append((tensor := torch.empty(shape, dtype=dtype, device="meta")).nbytes)
+        return tensor
+
+    Lowering(ops, kv, capacity, fast_prefill, allocate)
+    return sum(sizes) - capacity.pages * kv.page_bytes
+
+
+class _Submitted(NamedTuple):
+    start: device.Moment
+    end: device.Moment
+    read_answers: Callable[[], list[Drawn]]
+
+
+class CudaProgram(Program):
+    steps_in_flight = 2
+
+    def __init__(
+        self,
+        ops: Sequence[Op],
+        kv: KvShape,
+        capacity: Capacity,
+        fast_prefill: bool = False,
+        show_progress: bool = False,
+    ) -> None:
+        hardware = "simulator" if SIMULATED else f"sm_{device.architecture()}"
+        self.numerics = f"cuda {hardware} {toolchain.fingerprint()}" + " fast-prefill" * fast_prefill
+        self._frequencies = [op.frequencies.astype(np.float64) for op in ops if isinstance(op, RopeAngles)]
+        self._lowering = lowering = Lowering(ops, kv, capacity, fast_prefill, device.zeros)
+        lowering.storage.upload(show_progress)
+        kernels = sorted(lowering.kernels, key=attrgetter("name"))
+        for kernel in tqdm(kernels, "Compiling kernels", disable=not show_progress, delay=1, unit="kernel"):
+            kernel.prepare()
+        lowering.inputs.clear()
+        device.Moment().wait()  # a kernel may read its weights before the work ahead of it has ended
+        self._graphs = {step: device.capture(partial(lowering.launch, step)) for step in lowering.inputs.graph_steps}
+        self._submitted: deque[_Submitted] = deque()
+
+    def submit(self, batch: Sequence[Segment]) -> None:
+        lowering, sampler = self._lowering, self._lowering.sampler
+        step = lowering.inputs.load(batch)
+        if sampler:
+            sampler.load([segment.draw for segment in batch if segment.draw])
+        start = device.Moment()
+        if replay := self._graphs.get(step):
+            replay()
+        else:
+            lowering.launch(step)
+        read_answers = sampler.fetch() if sampler else list
+        self._submitted.append(_Submitted(start, device.Moment(), read_answers))
+
+    def collect(self) -> list[Drawn]:
+        start, end, read_answers = self._submitted.popleft()
+        end.wait()
+        self.last_step_s = end.seconds_since(start)
+        return read_answers()
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._lowering.pool.copy_page(source, target)
+
+    def read_rows(self, page: int, count: int) -> bytes:
+        return self._lowering.pool.read_rows(page, count)
+
+    def write_rows(self, page: int, offset: int, image: Image, shift: int = 0) -> None:
+        self._lowering.pool.write_rows(page, offset, image, shift * self._frequencies[0] if shift else None)
+
+    def read(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:
+        return self._lowering.storage.rows(buffer)[:rows, : buffer.width].cpu().numpy().copy()
+
+    def write(self, buffer: Buffer, values: NDArray[np.float32]) -> None:
+        self._lowering.storage.rows(buffer)[: len(values), : buffer.width] = torch.tensor(values)
+
+    def close(self) -> None:
+        """Frees the device's memory now, for the next program."""
+        device.Moment().wait()
+        self._graphs.clear()
+        self._submitted.clear()
+        vars(self._lowering).clear()

@@ -1,0 +1,95 @@
+"""The backend under comparison, its twin, and random things to feed them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import cache
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from warmslot.kernels import ops
+from warmslot.kernels.draws import Drawn
+from warmslot.kernels.interface import Capacity, KvShape, Program, Segment
+from warmslot.kernels.ops import Buffer, Op
+from warmslot.kernels.reference.program import ReferenceProgram, dequantise
+from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, Weight, WeightType
+
+Build = Callable[[Sequence[Op], KvShape, Capacity], Program]
+Floats = NDArray[np.float32]
+
+_NO_KV = KvShape(1, 1, 16)
+
+
+def floats(rng: np.random.Generator, *shape: int) -> Floats:
+    return rng.standard_normal(shape, np.float32)
+
+
+def random_weight(rng: np.random.Generator, kind: WeightType, rows: int, columns: int) -> Weight:
+    """Its product with ordinary numbers is ordinary. The quantised types use every code, and scales of both signs."""
+    if kind in QUANTISED:
+        data = rng.integers(256, size=(rows, columns // BLOCK, BLOCK_BYTES[kind]), dtype=np.uint8)
+        scales = floats(rng, *data.shape[:2], 1) * columns**-0.5 / (74 if kind == "q8_0" else 4.6)
+        data[..., :2] = scales.astype(np.float16).view(np.uint8)
+    else:
+        dtype = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}[kind]
+        data = torch.tensor(floats(rng, rows, columns) * columns**-0.5).to(dtype).view(torch.uint8).numpy()
+    return Weight(kind, rows, columns, lambda: data.reshape(rows, -1))
+
+
+def require_close(found: NDArray[np.floating], expected: NDArray[np.floating], tolerance: float) -> None:
+    """NaN is close to nothing."""
+    if found.shape != expected.shape:
+        raise AssertionError(f"the shape is {found.shape}, not {expected.shape}")
+    wrong = np.argwhere(~(np.abs(found - expected) <= tolerance * (1 + np.abs(expected))))
+    if len(wrong):
+        at = tuple(wrong[0].tolist())
+        raise AssertionError(f"{len(wrong)} of {found.size} values are off, as at {at}: {found[at]}, not {expected[at]}")
+
+
+def require_equal(found: object, expected: object, what: str) -> None:
+    if found != expected:
+        raise AssertionError(f"{what} differ")
+
+
+class Twins(NamedTuple):
+    tested: Program
+    reference: Program
+
+    def run(self, batch: Sequence[Segment], inputs: Mapping[Buffer, Floats]) -> list[list[Drawn]]:
+        for program in self:
+            for buffer, values in inputs.items():
+                program.write(buffer, values)
+        return [program.run(batch) for program in self]
+
+    def compare(self, batch: Sequence[Segment], inputs: Mapping[Buffer, Floats], out: Buffer, tolerance: float) -> None:
+        self.run(batch, inputs)
+        rows = sum(bool(segment.draw) if out.sampled_only else len(segment.tokens) for segment in batch)
+        require_close(self.tested.read(out, rows), self.reference.read(out, rows), tolerance)
+
+
+class Backend(NamedTuple):
+    build: Build
+    device: Literal["cpu", "cuda"]
+
+    @property
+    def multiplies_halves(self) -> bool:
+        """A GPU rounds both sides of a product to 16 bits. A CPU rounds only the input of quantised weights, to 8."""
+        return self.device == "cuda"
+
+    @contextmanager
+    def twins(self, program: Sequence[Op], capacity: Capacity, kv: KvShape = _NO_KV) -> Iterator[Twins]:
+        twin = [_in_floats(op) for op in program] if self.multiplies_halves else program
+        with closing(self.build(program, kv, capacity)) as tested:
+            yield Twins(tested, ReferenceProgram(twin, kv))
+
+
+def _in_floats(op: Op) -> Op:
+    """So that the twin leaves the input as it is."""
+
+    def widened(weight: Weight) -> Weight:
+        return Weight("f32", weight.rows, weight.columns, cache(lambda: dequantise(weight).numpy().view(np.uint8)))
+
+    return replace(op, weights=tuple(map(widened, op.weights))) if isinstance(op, ops.Matmul) else op

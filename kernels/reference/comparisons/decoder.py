@@ -1,0 +1,124 @@
+"""The operations together, as a backend fuses them: against the twin, and against the backend itself in other batches."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from itertools import cycle
+from typing import NamedTuple
+
+import numpy as np
+
+from warmslot.kernels import ops
+from warmslot.kernels.draws import Draw, Recipe, Step
+from warmslot.kernels.interface import Capacity, KvShape, Segment
+from warmslot.kernels.ops import Buffer, Op
+from warmslot.kernels.paging import PAGE_TOKENS, pages_for
+from warmslot.kernels.reference.comparisons.backend import Backend, floats, random_weight, require_equal
+from warmslot.kernels.reference.comparisons.operations import Heads
+from warmslot.kernels.weights import WeightType
+
+VOCAB_SIZE = 77
+
+
+class Shape(NamedTuple):
+    kind: WeightType
+    heads: Heads
+    hidden_size: int
+    ffn_size: int
+    layers: int = 2
+
+
+def decoder_ops(shape: Shape) -> tuple[list[Op], KvShape, Buffer]:
+    """Also the logits, which no operation samples."""
+    rng, (kind, heads, hidden_size, ffn_size, layers) = np.random.default_rng(0), shape
+    stream, angles = Buffer(hidden_size), Buffer(heads.size)
+    program: list[Op] = [ops.Embed(random_weight(rng, kind, VOCAB_SIZE, hidden_size), stream)]
+    program.append(ops.RopeAngles(rng.random(heads.size // 2, np.float32), 1.0, angles))
+
+    def project(x: Buffer, width: int, onto: Buffer | None = None) -> Buffer:
+        out, weight = onto or Buffer(width, x.sampled_only), random_weight(rng, kind, width, x.width)
+        program.append(ops.Matmul(x, (weight,), out, None if onto else floats(rng, width) / 4, bool(onto)))
+        return out
+
+    def normed(x: Buffer) -> Buffer:
+        program.append(ops.RmsNorm(x, 1 + floats(rng, x.width) / 4, 1e-5, out := Buffer(x.width, x.sampled_only)))
+        return out
+
+    for layer in range(layers):
+        qkv, mixed = project(normed(stream), heads.qkv_width), Buffer(heads.queries * heads.size)
+        program.append(ops.RopeStore(qkv, angles, layer, heads.queries))
+        program.append(ops.Attention(qkv, layer, heads.queries, mixed, heads.window))
+        project(mixed, hidden_size, stream)
+        if layer == layers - 1:
+            program.append(ops.SelectSampled(stream, stream := Buffer(hidden_size, sampled_only=True)))
+        program.append(ops.Gate(project(normed(stream), 2 * ffn_size), gated := Buffer(ffn_size, stream.sampled_only)))
+        project(gated, hidden_size, stream)
+    logits = project(normed(stream), VOCAB_SIZE)
+    return program, KvShape(layers, heads.keys, heads.size), logits
+
+
+def _text(length: int, seed: int = 0) -> list[int]:
+    return np.random.default_rng(seed).integers(VOCAB_SIZE, size=length).tolist()
+
+
+def matches_twin(backend: Backend, shape: Shape, length: int) -> None:
+    (program, kv, logits), pages = decoder_ops(shape), list(reversed(range(pages_for(length + 1))))
+    tolerance = 0.05 if shape.kind == "bf16" else 0.01
+    with backend.twins(program, Capacity(length, 1, length + 1, len(pages)), kv) as twins:
+        twins.compare([Segment(_text(length), 0, pages, Draw())], {}, logits, tolerance)
+        twins.compare([Segment([5], length, pages, Draw())], {}, logits, tolerance)
+
+
+def is_exact(backend: Backend, shape: Shape, alone: Sequence[int], together: Sequence[tuple[int, int]]) -> None:
+    """A text's KV and last logits are the same bits in chunks of the `alone` sizes as in other pages beside another.
+
+    `together` has the size of its chunk and of the other text's, for step after step, over and over.
+    """
+    (program, kv, logits), text = decoder_ops(shape), _text(sum(alone))
+    context = len(text) * max(other for _, other in together)
+    tables = np.random.default_rng(0).permutation(3 * pages_for(context)).reshape(3, -1).tolist()
+    capacity = Capacity(max(*alone, *map(sum, together)), 2, context, 3 * pages_for(context))
+    with closing(backend.build(program, kv, capacity)) as tested:
+
+        def outcome(sizes: Sequence[tuple[int, int]], pages: list[int]) -> tuple[bytes, list[bytes]]:
+            done, others_done, steps = 0, 0, cycle(sizes)
+            while done < len(text):
+                size, other = next(steps)
+                beside = [Segment(_text(other, done), others_done, tables[2], Draw())] if other else []
+                tested.run([*beside, Segment(text[done : done + size], done, pages, Draw())])
+                done, others_done = done + size, others_done + other
+            counts = (min(PAGE_TOKENS, len(text) - first) for first in range(0, len(text), PAGE_TOKENS))
+            images = [tested.read_rows(page, count) for page, count in zip(pages, counts, strict=False)]
+            last_logits = tested.read(logits, len(beside) + 1)[-1]
+            if not last_logits.std() > 0:
+                raise AssertionError("the logits are all alike, or NaN")
+            return last_logits.tobytes(), images
+
+        lone, batched = outcome([(size, 0) for size in alone], tables[0]), outcome(together, tables[1])
+    require_equal(batched[1], lone[1], "the KV of a lone and of a batched run")
+    require_equal(batched[0], lone[0], "the logits of a lone and of a batched run")
+
+
+def passes_tokens_on(backend: Backend, shape: Shape, steps: int) -> None:
+    """Submitting ahead, as far as the backend allows, changes no draw. Two sequences swap places at every step."""
+    program, kv, logits = decoder_ops(shape)
+    recipe, starts = Recipe((Step.TEMPERATURE,), temperature=1.0, top_logprobs=1), (3, 50)
+    with closing(backend.build([*program, ops.Sample(logits)], kv, Capacity(2, 2, steps, 2))) as tested:
+
+        def batch(step: int, tokens: Sequence[int]) -> list[Segment]:
+            """`tokens` are in the order of the step before."""
+            return [Segment([tokens[1 - i]], step, [(step + i) % 2], Draw(recipe, 2 * step + i)) for i in range(2)]
+
+        expected = [tested.run(batch(0, starts))]
+        for step in range(1, steps):
+            expected.append(tested.run(batch(step, [drawn.token for drawn in expected[-1]])))
+
+        found = []
+        tested.submit(batch(0, starts))
+        for step in range(1, steps):
+            if tested.steps_in_flight > 1:
+                tested.submit(batch(step, [~0, ~1]))
+                found.append(tested.collect())
+            else:
+                found.append(tested.collect())
+                tested.submit(batch(step, [drawn.token for drawn in found[-1]]))
+        require_equal([*found, tested.collect()], expected, "the draws of overlapped and of separate steps")

@@ -1,0 +1,164 @@
+"""Each operation on its own, against its twin."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from warmslot.kernels import ops
+from warmslot.kernels.draws import NO_EDITS, Draw, Edits, Recipe, Step
+from warmslot.kernels.interface import Capacity, KvShape, Segment
+from warmslot.kernels.ops import Buffer, Op
+from warmslot.kernels.paging import PAGE_TOKENS, pages_for
+from warmslot.kernels.reference.comparisons.backend import (
+    Backend,
+    floats,
+    random_weight,
+    require_close,
+    require_equal,
+)
+from warmslot.kernels.weights import WeightType
+
+F16_TOLERANCE = 4e-3
+"""Wherever a value passes through f16."""
+
+
+class Heads(NamedTuple):
+    queries: int
+    keys: int
+    size: int
+    window: int = 0
+    is_normed: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.queries} on {self.keys} heads of {self.size}" + f", window {self.window}" * bool(self.window)
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.queries + 2 * self.keys) * self.size
+
+
+def _rows(count: int, position: int = 0) -> list[Segment]:
+    return [Segment([0] * count, position, [0] * pages_for(position + count))]
+
+
+def _room_for(rows: int) -> Capacity:
+    return Capacity(rows, 1, rows, 1)
+
+
+def embed(backend: Backend, kind: WeightType, width: int) -> None:
+    rng, out, tokens = np.random.default_rng(0), Buffer(width), [0, 7, 8, 29, 76]
+    with backend.twins([ops.Embed(random_weight(rng, kind, 77, width), out)], _room_for(len(tokens))) as twins:
+        twins.compare([Segment(tokens, 0, [0])], {}, out, 5e-4 * backend.multiplies_halves)
+
+
+def rms_norm(backend: Backend, width: int) -> None:
+    rng, x, out = np.random.default_rng(0), Buffer(width), Buffer(width)
+    with backend.twins([ops.RmsNorm(x, floats(rng, width), 1e-5, out)], _room_for(4)) as twins:
+        twins.compare(_rows(4), {x: floats(rng, 4, width) * np.array([[0], [1e-3], [1], [1e4]], "f")}, out, 1e-5)
+
+
+def gate(backend: Backend, width: int) -> None:
+    rng, x, out = np.random.default_rng(0), Buffer(2 * width), Buffer(width)
+    with backend.twins([ops.Gate(x, out)], _room_for(4)) as twins:
+        twins.compare(_rows(4), {x: floats(rng, 4, x.width) * np.array([[0], [1], [10], [200]], "f")}, out, 1e-5)
+
+
+def rope_angles(backend: Backend, head_size: int) -> None:
+    rng, out = np.random.default_rng(0), Buffer(head_size)
+    program = [ops.RopeAngles(rng.random(head_size // 2, np.float32), 1.2, out)]
+    with backend.twins(program, Capacity(4, 2, 1 << 18, 1)) as twins:
+        twins.compare(_rows(2) + _rows(1, (1 << 18) - 1), {}, out, 1e-5)
+
+
+def select_sampled(backend: Backend, width: int) -> None:
+    x, out = Buffer(width), Buffer(width, sampled_only=True)
+    batch = [Segment([0] * 3, 0, [0], Draw()), Segment([0] * 2, 0, [1]), Segment([0], 0, [2], Draw())]
+    with backend.twins([ops.SelectSampled(x, out)], Capacity(6, 3, 3, 3)) as twins:
+        twins.compare(batch, {x: floats(np.random.default_rng(0), 6, width)}, out, 0)
+
+
+def matmul(
+    backend: Backend,
+    parts: Sequence[tuple[WeightType, int]],
+    columns: int,
+    token_counts: Sequence[int],
+    adds: bool = False,
+) -> None:
+    """`parts` has the type and the rows of each stacked weight. With `adds` there are a bias and a residual."""
+    rng, x, out = np.random.default_rng(0), Buffer(columns), Buffer(sum(rows for _, rows in parts))
+    weights = tuple(random_weight(rng, kind, rows, columns) for kind, rows in parts)
+    op = ops.Matmul(x, weights, out, floats(rng, out.width) if adds else None, residual=adds)
+    with backend.twins([op], _room_for(max(token_counts))) as twins:
+        for count in token_counts:
+            values = floats(rng, count, columns)
+            if backend.multiplies_halves:  # so that bf16's coarse rounding cannot hide a fault
+                values = torch.tensor(values).bfloat16().float().numpy()
+            inputs = {x: values, out: floats(rng, count, out.width)}
+            twins.compare(_rows(count), inputs, out, F16_TOLERANCE if backend.multiplies_halves else 1e-4)
+
+
+def attention_ops(rng: np.random.Generator, heads: Heads) -> tuple[list[Op], KvShape, Buffer, Buffer]:
+    """In the second of two layers. Also the input and the output."""
+    qkv, angles, out = Buffer(heads.qkv_width), Buffer(heads.size), Buffer(heads.queries * heads.size)
+    query_norm, key_norm = (1 + floats(rng, heads.size) / 4 if heads.is_normed else None for _ in "qk")
+    program: list[Op] = [ops.RopeAngles(rng.random(heads.size // 2, np.float32), 1.1, angles)]
+    program += [ops.RopeStore(qkv, angles, 1, heads.queries, query_norm, key_norm, 1e-6)]
+    program += [ops.Attention(qkv, 1, heads.queries, out, heads.window)]
+    return program, KvShape(2, heads.keys, heads.size), qkv, out
+
+
+def attention(backend: Backend, heads: Heads, steps: Sequence[Sequence[int]], first_page: int = 0) -> None:
+    """Each step adds so many tokens to each sequence. Their pages are shuffled."""
+    rng = np.random.default_rng(0)
+    program, kv, qkv, out = attention_ops(rng, heads)
+    lengths, context = [0] * len(steps[0]), max(map(sum, zip(*steps, strict=True)))
+    tables = first_page + rng.permutation(len(lengths) * pages_for(context)).reshape(len(lengths), -1)
+    with backend.twins(program, Capacity(max(map(sum, steps)), len(lengths), context, first_page + tables.size), kv) as twins:
+        for step in steps:
+            batch = [Segment([0] * count, *where) for count, *where in zip(step, lengths, tables.tolist(), strict=True)]
+            twins.compare(batch, {qkv: floats(rng, sum(step), qkv.width)}, out, F16_TOLERANCE)
+            lengths = [length + count for length, count in zip(lengths, step, strict=True)]
+
+
+def moving_pages(backend: Backend, heads: Heads, first_page: int = 0) -> None:
+    """Rows that were written, copied and shifted read back as the twin's do, and are attended to alike."""
+    rng = np.random.default_rng(0)
+    program, kv, qkv, out = attention_ops(rng, heads)
+    program += [replace(op, qkv=Buffer(qkv.width), layer=0) for op in program if isinstance(op, ops.RopeStore)]
+    image = floats(rng, PAGE_TOKENS * kv.token_bytes // 2).astype(np.float16).tobytes()
+    written, copied, shifted = first_page + 2, first_page, first_page + 1
+    with backend.twins(program, Capacity(1, 1, 3 * PAGE_TOKENS, first_page + 3), kv) as twins:
+        for each in twins:
+            each.write_rows(written, 0, image[: 5 * kv.token_bytes])
+            each.write_rows(written, 5, memoryview(image)[5 * kv.token_bytes :])
+            each.copy_page(written, copied)
+            each.write_rows(shifted, 0, image[: 3 * kv.token_bytes], 100_003)
+            each.write_rows(shifted, 3, image[: 4 * kv.token_bytes], -7)
+        require_equal(twins.tested.read_rows(copied, PAGE_TOKENS), image, "a page and the image that it was made of")
+        inputs = {op.qkv: floats(rng, 1, qkv.width) for op in program if isinstance(op, ops.RopeStore)}
+        twins.compare([Segment([0], PAGE_TOKENS + 7, [copied, shifted])], inputs, out, F16_TOLERANCE)
+        found, expected = (np.frombuffer(each.read_rows(shifted, 8), np.float16).astype(np.float32) for each in twins)
+        require_close(found, expected, F16_TOLERANCE)
+
+
+def sampling(backend: Backend, vocab_size: int) -> None:
+    rng, logits = np.random.default_rng(0), Buffer(vocab_size, sampled_only=True)
+    edited = rng.permutation(vocab_size)[:9].astype(np.int32)
+    edits = Edits(edited[:2], np.array([-math.inf, 2], "f")), Edits(edited, floats(rng, 9)), NO_EDITS
+    filters = Step.BIAS, Step.PENALTIES, Step.TOP_N_SIGMA, Step.TOP_K, Step.TYP_P, Step.TOP_P, Step.MIN_P, Step.XTC
+    draws = [
+        Draw(Recipe(top_logprobs=5)),
+        Draw(Recipe((Step.TEMPERATURE,), 1, temperature=0.7, top_logprobs=0)),
+        Draw(Recipe((Step.MIROSTAT_2,), 2, top_logprobs=3, post_sampling=True), mu=7.0),
+        Draw(Recipe(filters, 3, 1.3, 4.0, 30, 0.99, 0.97, 1e-3, 1.0, 0.05, top_logprobs=20, post_sampling=True), 1, edits),
+    ]
+    batch = [Segment([0], 0, [page], draw) for page, draw in enumerate(draws)]
+    with backend.twins([ops.Sample(logits)], Capacity(len(batch), len(batch), 1, len(batch))) as twins:
+        for pair in zip(*twins.run(batch, {logits: 3 * floats(rng, len(batch), vocab_size)}), strict=True):
+            found, expected = (np.array([(drawn.token, drawn.logprob), *drawn.top]) for drawn in pair)
+            require_equal(found[:, 0].tolist(), expected[:, 0].tolist(), "the sampled or the likeliest tokens")
+            require_close(found[:, 1], expected[:, 1], 1e-4)
