@@ -6,6 +6,7 @@ them is used, and an SQL index can keep it.
 
 import math
 import sqlite3
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -64,6 +65,10 @@ class Entry(NamedTuple):
     def worth(self) -> float:
         return self.heat + self.saving
 
+    @property
+    def is_consistent(self) -> bool:
+        return page_key(self.parent, self.tokens).name == self.name
+
 
 def new_entry(key: PageKey, depth: int, image_bytes: int, heat: float) -> Entry:
     size = math.ceil((HEADER_BYTES + image_bytes) / _BLOCK_BYTES) * _BLOCK_BYTES + _ROW_BYTES
@@ -101,10 +106,11 @@ class Index:
     def check(self) -> None:
         """Reads all of it."""
         entries = self.entries()
+        children = Counter(entry.parent for entry in entries)
         if (
             self._db.execute("PRAGMA integrity_check(1)").fetchall() != [("ok",)]
             or self.total_size() != sum(entry.size for entry in entries)
-            or any(page_key(entry.parent, entry.tokens).name != entry.name for entry in entries)
+            or not all(entry.is_consistent and entry.children == children[entry.name] for entry in entries)
         ):
             raise sqlite3.DatabaseError("the index contradicts itself")
 
@@ -129,13 +135,16 @@ class Index:
             *self._select("WHERE parent = ? AND tokens >= ? ORDER BY tokens LIMIT 1", key.parent, key.tokens),
             *self._select("WHERE parent = ? AND tokens < ? ORDER BY tokens DESC LIMIT 1", key.parent, key.tokens),
         ]
-        if any(page_key(key.parent, entry.tokens).name != entry.name for entry in found):
+        if not all(entry.is_consistent and entry.parent == key.parent for entry in found):
             raise sqlite3.DatabaseError("the index contradicts itself")
         return found
 
     def cheapest_leaf(self, but: Sequence[bytes]) -> Entry | None:
         leaves = self._select("WHERE children = 0 ORDER BY heat + saving LIMIT ?", len(but) + 1)
-        return next((leaf for leaf in leaves if leaf.name not in but), None)
+        leaf = next((leaf for leaf in leaves if leaf.name not in but), None)
+        if leaf and (leaf != self.get(leaf.name) or not leaf.is_consistent):
+            raise sqlite3.DatabaseError("the index contradicts itself")  # removing it might make no room, for ever
+        return leaf
 
     def subtree(self, name: bytes) -> list[bytes]:
         """The page and all that continue from it, children before their parents."""

@@ -1,0 +1,30 @@
+"""Files as released versions wrote them. A change of format adds fixtures, and changes none."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from warmslot.cache.disk import DiskStore
+from warmslot.cache.names import Identity, pack
+from warmslot.cache.slot_files import SlotFile
+
+FIXTURES = Path(__file__).parent / "fixtures"
+IDENTITY = Identity(b"weights", b"numerics")
+TOKENS = pack(range(70))
+IMAGES = [bytes(range(128)), bytes(range(12))]
+
+
+@pytest.mark.parametrize("ignored", ["nothing", "index.sqlite"])
+def test_pages_of_version_1_are_read(tmp_path, caplog, ignored):
+    name = "warmslot-pages-v1"
+    shutil.copytree(FIXTURES / name, tmp_path / name, ignore=shutil.ignore_patterns(ignored))
+    store, buffer = DiskStore(tmp_path, 1 << 20), memoryview(bytearray(128))
+    found = store.find(IDENTITY.root(b"tenant"), TOKENS)
+    assert [bytes(buffer[: store.read(key, buffer)]) for key in found.keys] == IMAGES
+    assert not caplog.records
+
+
+def test_a_slot_file_of_version_1_is_read():
+    file = SlotFile(FIXTURES / "slot-v1.bin")
+    assert (file.identity, file.tokens, list(file.images())) == (IDENTITY, TOKENS, IMAGES)
