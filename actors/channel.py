@@ -1,6 +1,6 @@
 """The Unix socket between the device and the front end, which carries msgpack frames.
 
-To the front end: an array of one step's outputs, or a map that fails jobs.
+To the front end: an array of one step's outputs, or a map that fails a job or ends an errand.
 To the device: [job id, tokens that its reader has taken], where nil tokens halt the job.
 """
 
@@ -9,13 +9,14 @@ import os
 import select
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Self, TextIO, cast
 
 import msgpack
 
 from warmslot.jobs import Output
+from warmslot.scheduling.messages import Done, Loss
 
 READ_BYTES = 65536
 STDERR = 2
@@ -32,7 +33,7 @@ class DeviceEnd:
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
         self._backlog = bytearray()
-        self._packer = msgpack.Packer()
+        self._packer = msgpack.Packer(unicode_errors="backslashreplace")
         self._unpacker = msgpack.Unpacker(use_list=False)
         self._bell, self._bell_pull = socket.socketpair()
         self._bell_pull.setblocking(False)
@@ -58,8 +59,9 @@ class DeviceEnd:
         if any(output.finish or not output.predicted_ms for output in outputs):
             self._send_at = 0.0
 
-    def queue_failure(self, job_ids: list[int], cause: str) -> None:
-        self._backlog += self._packer.pack({"job_ids": job_ids, "cause": cause})
+    def queue_news(self, news: Loss | Done) -> None:
+        self._backlog += self._packer.pack(news._asdict())
+        self._send_at = 0.0
 
     def wake(self) -> None:
         """Ends the wait in `exchange`, from any thread."""
@@ -97,9 +99,8 @@ class DeviceEnd:
 class FrontEnd(asyncio.BufferedProtocol):
     """Calls back straight from the event loop's read. With a plain Protocol, every read would allocate 256 KiB."""
 
-    def __init__(self, on_output: Callable[[Output], None], on_failure: Callable[[Sequence[int], str], None]) -> None:
-        self._on_output = on_output
-        self._on_failure = on_failure
+    def __init__(self, deliver: Callable[[Output | Loss | Done], None]) -> None:
+        self._deliver = deliver
         self._buffer = memoryview(bytearray(READ_BYTES))
         self._unpacker = msgpack.Unpacker(use_list=False)
         self._transport: asyncio.Transport | None = None
@@ -130,10 +131,10 @@ class FrontEnd(asyncio.BufferedProtocol):
         self._unpacker.feed(self._buffer[:nbytes])
         for frame in self._unpacker:
             if isinstance(frame, dict):
-                self._on_failure(frame["job_ids"], frame["cause"])
+                self._deliver(Loss(**frame) if "cause" in frame else Done(**frame))
             else:
                 for fields in frame:
-                    self._on_output(Output._make(fields))
+                    self._deliver(Output._make(fields))
 
     def _send(self, receipts: list[Receipt]) -> None:
         if self._transport and not self._transport.is_closing():

@@ -3,17 +3,22 @@
 Whoever holds a handle to an actor imports its module. Slots do, so the engine is imported only when it is loaded.
 """
 
+import logging
 import sys
-from typing import TYPE_CHECKING
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import ray
+from ray.actor import ActorHandle
 
 from warmslot.actors.channel import DeviceEnd
+from warmslot.actors.shared_buffer import BufferAddress
 from warmslot.actors.step_loop import StepLoop
 from warmslot.actors.timers import slow_ray_timers
-from warmslot.engine.leases import Lease
 from warmslot.logs import start_logging
-from warmslot.scheduling.messages import Ticket
+from warmslot.scheduling.calls import CacheFacts, Call
+from warmslot.scheduling.desk import Loaded
 from warmslot.settings import Settings
 
 if TYPE_CHECKING:
@@ -21,33 +26,68 @@ if TYPE_CHECKING:
     from warmslot.kernels.interface import Capacity
     from warmslot.models.config import ModelWeights
 
+WARNING_INTERVAL_S = 60
+
 
 class DeviceActor:
-    """Calls that wait for the end of a step have a thread of their own, so they hold up no command."""
+    """Calls that wait for the end of a step have threads of their own, so they hold up no command.
 
-    THREADS = ("steps", "answers")
+    With one thread for each direction, at most two bufferfuls of pages are copied between two steps.
+    """
+
+    THREADS: ClassVar = {"steps": 1, "answers": 16, "fills": 1, "exports": 1}
 
     def __init__(self) -> None:
         slow_ray_timers()
+        self._quiet_until: dict[str, float] = {}  # by logger
 
     @ray.method(concurrency_group="steps")
-    def load(self, weights: "ModelWeights", capacity: "Capacity", settings: Settings, socket_path: str) -> None:
+    def load(
+        self,
+        weights: "ModelWeights",
+        capacity: "Capacity",
+        settings: Settings,
+        socket_path: str,
+        scheduler: ActorHandle,
+    ) -> CacheFacts:
         from warmslot.engine.loading import load_engine
 
         channel = DeviceEnd.connect(socket_path)
         sys.stderr = channel.receive_stderr()  # Python's alone: what Ray writes to descriptor 2 stays in its logs
         start_logging(settings.verbose)
-        self._loop = StepLoop(load_engine(weights, capacity, settings), channel)
+        engine = load_engine(weights, capacity, settings)
+        self._loop = StepLoop(engine, channel, lambda changes: scheduler.update_index.remote(changes))
+        return CacheFacts(engine.identity, engine.token_bytes, capacity.context_tokens)
 
     @ray.method(concurrency_group="steps")
     def run(self) -> None:
         self._loop.run()
 
-    def begin(self, lease: Lease, ticket: Ticket, keep_tokens: int) -> None:
-        self._loop.begin(lease, ticket.unpack(), keep_tokens)
+    def add_slot(self, slot_id: int, slot: ActorHandle) -> None:
+        self._loop.add_slot(slot_id, lambda save: slot.save.remote(save))
 
-    def end(self, lease: Lease, keep_tokens: int) -> None:
-        self._loop.end(lease, keep_tokens)
+    def tell(self, call: Call) -> None:
+        self._loop.tell(call)
+
+    def log(self, name: str, level: int, message: str) -> None:
+        """For the slots. A failing disk fails for them all, and is worth one line."""
+        if level >= logging.WARNING:
+            if time.monotonic() < self._quiet_until.get(name, 0):
+                return
+            self._quiet_until[name] = time.monotonic() + WARNING_INTERVAL_S
+        logging.getLogger(name).log(level, "%s", message)
+
+    @ray.method(concurrency_group="answers")
+    def ask(self, call: Call) -> Any:
+        return self._loop.ask(call).result()
+
+    @ray.method(concurrency_group="fills")
+    def fill(self, call: Call, buffer: BufferAddress, sizes: Sequence[int]) -> Loaded:
+        return self._loop.ask(call._replace(arguments=(*call.arguments, buffer.read(sizes)))).result()
+
+    @ray.method(concurrency_group="exports")
+    def export(self, call: Call, buffer: BufferAddress) -> list[int]:
+        return buffer.write(self._loop.ask(call).result())
 
     @ray.method(concurrency_group="answers")
     def reap(self, slot_id: int, incarnation: int) -> int | None:
@@ -56,3 +96,7 @@ class DeviceActor:
     @ray.method(concurrency_group="answers")
     def regions(self) -> list["RegionStatus"]:
         return self._loop.regions().result()
+
+    @ray.method(concurrency_group="answers")
+    def drain(self) -> None:
+        self._loop.drain()

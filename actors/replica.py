@@ -16,7 +16,8 @@ from warmslot.actors.slot import SlotActor
 from warmslot.errors import GenerationError, StartupError, WarmslotError
 from warmslot.kernels.interface import Capacity
 from warmslot.models.config import ModelWeights
-from warmslot.scheduling.messages import Release, Ticket
+from warmslot.scheduling.calls import CacheFacts
+from warmslot.scheduling.messages import Release, Work
 from warmslot.scheduling.placement import Placement
 from warmslot.scheduling.status import SlotStatus
 from warmslot.settings import Settings
@@ -31,10 +32,17 @@ SLOT_START_ATTEMPTS = 3
 class Replica:
     """One device with its slots and their scheduler. Making it blocks until Ray has registered them all."""
 
+    facts: CacheFacts
+
     def __init__(
-        self, settings: Settings, on_loss: Callable[[Sequence[int], str], None], on_failure: Callable[[str], None]
+        self,
+        settings: Settings,
+        disk_budget_bytes: int,
+        on_loss: Callable[[Sequence[int], str], None],
+        on_failure: Callable[[str], None],
     ) -> None:
         self._settings = settings
+        self._disk_budget_bytes = disk_budget_bytes
         self._on_loss = on_loss
         self._on_failure = on_failure
         self._tasks: set[asyncio.Task[None]] = set()
@@ -43,10 +51,11 @@ class Replica:
         self.slots = [self._new_slot(slot_id, 0) for slot_id in range(settings.slots)]
 
     async def start(self, weights: ModelWeights, capacity: Capacity, socket_path: str) -> None:
-        loaded = self.device.load.remote(weights, capacity, self._settings, socket_path)
-        await _answer(loaded, StartupError, DEVICE_DIED)
+        loaded = self.device.load.remote(weights, capacity, self._settings, socket_path, self.scheduler)
+        self.facts = await _answer(loaded, StartupError, DEVICE_DIED)
         for slot_id, slot in enumerate(self.slots):
-            await _answer(slot.__ray_ready__.remote(), StartupError, f"the actor of slot {slot_id} did not start")
+            await _answer(slot.open.remote(self.facts), StartupError, f"the actor of slot {slot_id} did not start")
+            self.device.add_slot.remote(slot_id, slot)
             await _answer(self.scheduler.add_slot.remote(slot_id, slot), StartupError, SCHEDULER_DIED)
             self._supervise(self._keep_slot_alive(slot_id))
         self._supervise(_answer(self.device.run.remote(), GenerationError, DEVICE_DIED))
@@ -56,8 +65,11 @@ class Replica:
         for task in self._tasks:
             task.cancel()
 
-    async def submit(self, tickets: list[Ticket]) -> None:
-        await _log_placements(self.scheduler.submit.remote(tickets))
+    async def submit(self, request: Sequence[Work]) -> None:
+        await _log_placements(self.scheduler.submit.remote(request))
+
+    async def drain(self) -> None:
+        await _answer(self.device.drain.remote(), GenerationError, DEVICE_DIED)
 
     def release(self, releases: list[Release]) -> None:
         """Sent before this returns, so it reaches the scheduler ahead of any later job."""
@@ -76,7 +88,7 @@ class Replica:
         ]
 
     def _new_slot(self, slot_id: int, incarnation: int) -> Any:
-        return _remote(SlotActor).remote(slot_id, incarnation, self.device)
+        return _remote(SlotActor).remote(slot_id, incarnation, self.device, self._settings, self._disk_budget_bytes)
 
     async def _keep_slot_alive(self, slot_id: int) -> None:
         incarnation = 0
@@ -99,7 +111,8 @@ class Replica:
     async def _revive_slot(self, slot_id: int, incarnation: int) -> None:
         for _ in range(SLOT_START_ATTEMPTS):
             slot = self.slots[slot_id] = self._new_slot(slot_id, incarnation)
-            if await _survives(slot.__ray_ready__.remote()):
+            if await _survives(slot.open.remote(self.facts)):
+                self.device.add_slot.remote(slot_id, slot)
                 await _log_placements(self.scheduler.add_slot.remote(slot_id, slot))
                 return
         raise GenerationError(f"the actor of slot {slot_id} died, and {SLOT_START_ATTEMPTS} new ones did not start")
@@ -118,8 +131,8 @@ class Replica:
 
 @cache
 def _remote(actor_class: Any) -> Any:
-    """Each of the class's `THREADS` is a concurrency group beside the default one."""
-    options: dict[str, Any] = {"num_cpus": 0, "concurrency_groups": dict.fromkeys(actor_class.THREADS, 1)}
+    """The class's `THREADS` are the sizes of its concurrency groups, beside the default one."""
+    options: dict[str, Any] = {"num_cpus": 0, "concurrency_groups": dict(actor_class.THREADS)}
     return ray.remote(**options)(actor_class)
 
 

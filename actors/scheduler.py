@@ -4,7 +4,8 @@ from ray.actor import ActorHandle
 
 from warmslot.actors.lifeline import Watched
 from warmslot.actors.timers import slow_ray_timers
-from warmslot.scheduling.messages import Release, Ticket
+from warmslot.cache.messages import IndexChanges
+from warmslot.scheduling.messages import Release, Work
 from warmslot.scheduling.placement import Placement
 from warmslot.scheduling.scheduler import Scheduler
 from warmslot.scheduling.status import SlotStatus
@@ -27,8 +28,8 @@ class SchedulerActor(Watched):
         del self._slots[slot_id]
         return self._scheduler.lose_slot(slot_id, begun_job_id), self._dispatch()
 
-    def submit(self, tickets: list[Ticket]) -> list[Placement]:
-        self._scheduler.submit(tickets)
+    def submit(self, request: list[Work]) -> list[Placement]:
+        self._scheduler.submit(request)
         return self._dispatch()
 
     def release(self, releases: list[Release]) -> list[Placement]:
@@ -38,11 +39,14 @@ class SchedulerActor(Watched):
                 self._slots[slot_id].end.remote(release.job_id, release.keep_tokens)
         return self._dispatch()
 
+    def update_index(self, changes: IndexChanges) -> None:
+        self._scheduler.update_index(changes)
+
     def statuses(self) -> list[SlotStatus]:
         return self._scheduler.statuses()
 
     def _dispatch(self) -> list[Placement]:
         placed = self._scheduler.dispatch()
-        for placement, ticket in placed:
-            self._slots[placement.slot_id].begin.remote(ticket, placement.reused_tokens)
+        for placement, work in placed:
+            self._slots[placement.slot_id].begin.remote(work)
         return [placement for placement, _ in placed]

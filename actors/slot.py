@@ -1,24 +1,61 @@
 """The actor that holds the lease on one KV region. There is one process for each, so its imports stay light."""
 
+import logging
+
 from ray.actor import ActorHandle
 
+from warmslot.actors.lane import DeviceLink, ThreadLane
 from warmslot.actors.lifeline import Watched
 from warmslot.actors.timers import slow_ray_timers
-from warmslot.scheduling.messages import Ticket
+from warmslot.cache.disk import DiskStore
+from warmslot.cache.messages import Save
+from warmslot.scheduling.calls import CacheFacts
+from warmslot.scheduling.messages import Work
 from warmslot.scheduling.slot import Slot
+from warmslot.settings import Settings
 
 
 class SlotActor(Watched):
-    """It never waits for the device, so one job can end and the next begin between the same two steps."""
+    """Its methods never wait, so one job can end and the next begin between the same two steps."""
 
-    def __init__(self, slot_id: int, incarnation: int, device: ActorHandle) -> None:
+    def __init__(
+        self, slot_id: int, incarnation: int, device: ActorHandle, settings: Settings, disk_budget_bytes: int
+    ) -> None:
         slow_ray_timers()
-        self._slot = Slot(slot_id, incarnation)
-        self._device = device
+        self._slot_id = slot_id
+        self._incarnation = incarnation
+        self._link = DeviceLink(device)
+        self._disk_folder = settings.disk.folder
+        self._disk_budget_bytes = disk_budget_bytes
+        logger = logging.getLogger("warmslot")
+        logger.setLevel(logging.DEBUG if settings.verbose else logging.INFO)
+        logger.addHandler(_ToDevice(device))
 
-    def begin(self, ticket: Ticket, keep_tokens: int) -> None:
-        self._device.begin.remote(self._slot.begin(ticket.job.id), ticket, keep_tokens)
+    def open(self, facts: CacheFacts) -> None:
+        """Apart from the constructor, so that the actor can start while the device loads."""
+        self._lanes = [self._new_lane(name, facts) for name in ("requests", "saves")]
+        self._slot = Slot(self._slot_id, self._incarnation, facts, self._link.send, *self._lanes)
+
+    def begin(self, work: Work) -> None:
+        self._slot.begin(work)
 
     def end(self, job_id: int, keep_tokens: int) -> None:
-        if lease := self._slot.end(job_id):
-            self._device.end.remote(lease, keep_tokens)
+        self._slot.end(job_id, keep_tokens)
+
+    def save(self, save: Save) -> None:
+        self._slot.save(save)
+
+    def _new_lane(self, name: str, facts: CacheFacts) -> ThreadLane:
+        store = DiskStore(self._disk_folder, self._disk_budget_bytes) if self._disk_folder else None
+        return ThreadLane(name, self._link, store, facts.page_bytes)
+
+
+class _ToDevice(logging.Handler):
+    """The device has the server's stderr."""
+
+    def __init__(self, device: ActorHandle) -> None:
+        super().__init__()
+        self._device = device
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._device.log.remote(record.name, record.levelno, self.format(record))

@@ -1,38 +1,46 @@
 """The one thread that touches the engine."""
 
-import logging
+import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from warmslot.actors.channel import DeviceEnd
-from warmslot.engine.leases import Lease, StaleLeaseError
-from warmslot.jobs import Job
+from warmslot.cache.messages import IndexChanges, Save
+from warmslot.scheduling.calls import Call
+from warmslot.scheduling.desk import Desk
 
 if TYPE_CHECKING:
     from warmslot.engine.engine import Engine, RegionStatus
 
-logger = logging.getLogger("warmslot.device")
-
 T = TypeVar("T")
+
+INDEX_INTERVAL_S = 5
+"""The scheduler hears of pages when a lease ends, and this often during long jobs."""
 
 
 class StepLoop:
     """`run` steps the engine. The other methods are for other threads, and take effect between steps, in order."""
 
-    def __init__(self, engine: "Engine", channel: DeviceEnd) -> None:
+    def __init__(self, engine: "Engine", channel: DeviceEnd, push_index: Callable[[IndexChanges], object]) -> None:
         self._engine = engine
         self._channel = channel
-        self._commands: deque[Callable[[], None]] = deque()
-        self._last_begun: dict[int, int] = {}  # job id by slot id
+        self._desk = Desk(engine, channel.queue_news)
+        self._commands: deque[Callable[[], object]] = deque()
+        self._push_index = push_index
+        self._index_due_at = 0.0
+        self._push_save: dict[int, Callable[[Save], object]] = {}  # by the id of each slot that has an actor
+        self._unpushed: list[Save] = []
+        self._drained: threading.Event | None = None
 
     def run(self) -> None:
         """Ends only with a ConnectionError, when the front end hangs up."""
         advanced = False
         while True:
-            for job_id, taken_tokens in self._channel.exchange(wait=not advanced):
+            receipts = self._channel.exchange(wait=not advanced)
+            for job_id, taken_tokens in receipts:
                 if taken_tokens is None:
                     self._engine.halt(job_id)
                 else:
@@ -40,12 +48,16 @@ class StepLoop:
             while self._commands:
                 self._commands.popleft()()
             advanced = self._step()
+            self._push_news()
 
-    def begin(self, lease: Lease, job: Job, keep_tokens: int) -> None:
-        self._post(lambda: self._begin(lease, job, keep_tokens))
+    def add_slot(self, slot_id: int, push_save: Callable[[Save], object]) -> None:
+        self._post(lambda: self._push_save.update({slot_id: push_save}))
 
-    def end(self, lease: Lease, keep_tokens: int) -> None:
-        self._post(lambda: self._end(lease, keep_tokens))
+    def tell(self, call: Call) -> None:
+        self._post(lambda: self._apply(call))
+
+    def ask(self, call: Call) -> Future[Any]:
+        return self._ask(lambda: self._apply(call))
 
     def reap(self, slot_id: int, incarnation: int) -> Future[int | None]:
         """Answers with the last job that the dead actor began."""
@@ -54,44 +66,58 @@ class StepLoop:
     def regions(self) -> Future[list["RegionStatus"]]:
         return self._ask(self._engine.regions)
 
-    def _post(self, command: Callable[[], None]) -> None:
+    def drain(self) -> None:
+        """Halts every job, and returns when the slots have saved all that is worth it."""
+        self._ask(self._start_draining).result().wait()
+
+    def _post(self, command: Callable[[], object]) -> None:
         self._commands.append(command)
         self._channel.wake()
 
     def _ask(self, question: Callable[[], T]) -> Future[T]:
         answer: Future[T] = Future()
-        self._post(lambda: answer.set_result(question()))
+
+        def command() -> None:
+            try:
+                answer.set_result(question())
+            except Exception as error:
+                answer.set_exception(error)
+
+        self._post(command)
         return answer
 
-    def _begin(self, lease: Lease, job: Job, keep_tokens: int) -> None:
-        try:
-            self._engine.begin(lease, job, keep_tokens)
-        except StaleLeaseError:
-            return
-        except Exception as error:
-            self._fail([job.id], error)
-        self._last_begun[lease.slot_id] = job.id
-
-    def _end(self, lease: Lease, keep_tokens: int) -> None:
-        with suppress(StaleLeaseError):
-            self._engine.end(lease, keep_tokens)
+    def _apply(self, call: Call) -> Any:
+        if call.method in ("end", "erase"):
+            self._index_due_at = 0.0
+        return call.apply(self._desk)
 
     def _reap(self, slot_id: int, incarnation: int) -> int | None:
-        self._engine.reap(slot_id, incarnation)
-        return self._last_begun.pop(slot_id, None)
+        self._index_due_at = 0.0
+        self._push_save.pop(slot_id, None)
+        self._unpushed = [save for save in self._unpushed if save.slot_id != slot_id]
+        return self._desk.reap(slot_id, incarnation)
+
+    def _start_draining(self) -> threading.Event:
+        self._engine.drain()
+        self._drained = threading.Event()
+        return self._drained
 
     def _step(self) -> bool:
         try:
             if outputs := self._engine.step():
                 self._channel.queue_outputs(outputs)
         except Exception as error:
-            self._fail(list(self._last_begun.values()), error)
+            self._desk.fail_all(error)
             return False
         return bool(outputs)
 
-    def _fail(self, job_ids: list[int], error: Exception) -> None:
-        """The front end ignores the news for a job whose last output it already has."""
-        logger.error("the device failed", exc_info=error)
-        for job_id in job_ids:
-            self._engine.halt(job_id)
-        self._channel.queue_failure(job_ids, f"the device failed: {error!r}")
+    def _push_news(self) -> None:
+        saves, self._unpushed = self._unpushed + self._desk.take_saves(), []
+        for save in saves:
+            self._push_save.get(save.slot_id, self._unpushed.append)(save)
+        if self._drained and not self._desk.is_saving:
+            self._drained.set()
+        if (now := time.monotonic()) >= self._index_due_at:
+            self._index_due_at = now + INDEX_INTERVAL_S
+            if changes := self._engine.take_index_changes():
+                self._push_index(changes)

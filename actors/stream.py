@@ -1,22 +1,17 @@
 """The outputs of one request, as its reader takes them."""
 
 import asyncio
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, Self
+from typing import Self
 
 from warmslot.actors.channel import FrontEnd
-from warmslot.errors import GenerationError
 from warmslot.jobs import Output
-from warmslot.scheduling.messages import Release, token_array
+from warmslot.scheduling.messages import Loss, Release
 
 ACKNOWLEDGE_EVERY_TOKENS = 32
 """Well within the lead that the device allows, so a reader that keeps up never pauses its job."""
-
-
-class Loss(NamedTuple):
-    job_id: int
-    cause: str
 
 
 class _Taken:
@@ -24,11 +19,12 @@ class _Taken:
 
     def __init__(self) -> None:
         self.read_tokens = 0
-        self.reply = token_array()
+        self.reply = array("i")
+        self.is_shifted = False
 
     def release(self, job_id: int) -> Release:
         """The last token of a reply was drawn but need not have been computed, so it is never kept."""
-        return Release(job_id, self.read_tokens + max(0, len(self.reply) - 1), self.reply)
+        return Release(job_id, self.read_tokens + max(0, len(self.reply) - 1), self.reply, self.is_shifted)
 
 
 class Stream:
@@ -53,7 +49,7 @@ class Stream:
         output = self._arrived.popleft()
         if isinstance(output, Loss):
             self.cancel()
-            raise GenerationError(output.cause)
+            raise output.error()
         self._take(output)
         return output
 
@@ -86,6 +82,7 @@ class Stream:
     def _take(self, output: Output) -> None:
         taken = self._open[output.job_id]
         taken.read_tokens = output.read_tokens
+        taken.is_shifted = output.is_approximate or output.is_truncated
         if output.token is not None:
             taken.reply.append(output.token)
             if not len(taken.reply) % ACKNOWLEDGE_EVERY_TOKENS:

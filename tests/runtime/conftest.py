@@ -18,8 +18,8 @@ async def shared_rig(model_folder):
 
 @pytest_asyncio.fixture(loop_scope="module")
 async def rig(shared_rig):
-    """With every slot empty. Afterwards, no job may be left anywhere."""
-    await shared_rig.clear_slots()
+    """With nothing in memory. Afterwards, no job may be left anywhere."""
+    await shared_rig.clear_memory()
     yield shared_rig
     assert not shared_rig.runtime._streams
     assert not any(status.is_processing for status in await shared_rig.runtime.slots())

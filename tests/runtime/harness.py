@@ -5,6 +5,7 @@ import itertools
 import os
 import random
 from contextlib import contextmanager
+from dataclasses import replace
 
 import psutil
 
@@ -13,7 +14,7 @@ from warmslot.engine.leases import Lease
 from warmslot.engine.loading import load_engine, plan_capacity
 from warmslot.jobs import Job, Sampling
 from warmslot.models.model import open_model
-from warmslot.settings import Settings
+from warmslot.settings import DiskSettings, Settings
 
 SLOTS = 3
 ENDLESS = -1
@@ -63,8 +64,9 @@ def suspended(process):
 
 
 class Rig:
-    def __init__(self, model_folder, slots=SLOTS):
-        self.settings = Settings(model=str(model_folder), slots=slots, context_tokens=8192, batch_tokens=16, threads=1)
+    def __init__(self, model_folder, slots=SLOTS, **settings):
+        settings = {"context_tokens": 8192, "batch_tokens": 16, "threads": 1, "cache_ram_mb": 0} | settings
+        self.settings = Settings(model=str(model_folder), slots=slots, **settings)
         self.weights = open_model(self.settings).weights
         self.capacity = plan_capacity(self.weights, self.settings)
         self._engine = None
@@ -79,6 +81,7 @@ class Rig:
         await self.runtime.close()
         if self._engine:
             self._engine.close()
+            self._engine = None
 
     def job(self, prompt, max_tokens=8, seed=1, top_logprobs=2, **fields):
         sampling = Sampling(seed=seed)
@@ -90,8 +93,10 @@ class Rig:
 
     def cold(self, job):
         """What the job draws with no cache, no other job and no Ray."""
-        self._engine = self._engine or load_engine(self.weights, self.capacity, self.settings)
-        self._engine.begin(next(self._leases), job, 0)
+        self._engine = self._engine or load_engine(
+            self.weights, self.capacity, replace(self.settings, disk=DiskSettings())
+        )
+        self._engine.begin(next(self._leases), replace(job, cache_prompt=False))
         self._engine.acknowledge(job.id, self.capacity.context_tokens)
         return drawn(output for outputs in iter(self._engine.step, []) for output in outputs)
 
@@ -105,14 +110,40 @@ class Rig:
             import ray
 
             for slot in scheduler._slots.values():
-                ray.get(slot.__ray_call__.remote(lambda actor: ray.get(actor._device.__ray_ready__.remote())))
+                ray.get(slot.__ray_call__.remote(lambda actor: actor._link.flush()))
 
         await self.replica.scheduler.__ray_call__.remote(follow_the_commands)
         return await self.regions()
 
-    async def clear_slots(self):
+    async def on_engine(self, question):
+        """Asks between two steps."""
+
+        def ask(device):
+            return device._loop._ask(lambda: question(device._loop._engine)).result()
+
+        return await self.replica.device.__ray_call__.remote(ask)
+
+    async def saved(self):
+        """Waits until no save is due or under way."""
+        await self.settled_regions()
+
+        def is_saving(device):
+            desk = device._loop._desk
+            return device._loop._ask(lambda: desk._collect_saves() or desk.is_saving).result()
+
+        await eventually(lambda: self.replica.device.__ray_call__.remote(is_saving), lambda answer: not answer)
+
+    async def clear_memory(self):
+        """Empties the slots and the cache, after which every page must be free."""
         for slot_id in range(self.settings.slots):
             async with asyncio.timeout(120), self.runtime.generate([self.job([1], slot_id=slot_id)]) as stream:
                 await anext(stream)
-        regions = await self.settled_regions()
-        assert not any(region.pages for region in regions), regions
+        await self.saved()
+
+        def evict_all(engine):
+            while engine.cache.evict():
+                pass
+            return engine.pool.free_count
+
+        assert await self.on_engine(evict_all) == self.capacity.pages
+        await self.saved()

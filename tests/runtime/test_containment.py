@@ -9,6 +9,8 @@ from warmslot.engine.leases import Lease
 from warmslot.engine.run import MAX_LEAD_TOKENS
 from warmslot.errors import GenerationError
 from warmslot.jobs import Job, Sampling
+from warmslot.scheduling.calls import call
+from warmslot.scheduling.desk import Desk
 from warmslot.scheduling.messages import issue_tickets
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -18,14 +20,16 @@ async def lease_of(slot):
     return await slot.__ray_call__.remote(lambda actor: actor._slot._lease)
 
 
-async def free_pages(rig):
-    return await rig.replica.device.__ray_call__.remote(lambda actor: actor._loop._engine.pool.free_count)
+async def pages_in_use(rig):
+    """By slots: the others are free, or cached and free to take."""
+    return await rig.on_engine(lambda e: e.pool.size - e.pool.free_count - e.cache.device_pages + e.cache.held_pages)
 
 
 async def assert_powerless(rig, lease):
     before = await rig.settled_regions()
-    await rig.replica.device.begin.remote(lease, *issue_tickets([rig.job(prompt(8))]), 0)
-    await rig.replica.device.end.remote(lease, 0)
+    (ticket,) = issue_tickets([rig.job(prompt(8))], rig.replica.facts.identity)
+    for command in (call(Desk.begin, lease, ticket), call(Desk.end, lease, 0), call(Desk.erase, lease, b"", b"")):
+        await rig.replica.device.tell.remote(command)
     assert await rig.regions() == before
 
 
@@ -47,29 +51,30 @@ async def test_killing_a_busy_slot_costs_its_job_and_its_pages_alone(rig):
     queued = rig.job(prompt(0, 200), 2 * MAX_LEAD_TOKENS, slot_id=0)
     async with rig.runtime.generate([doomed]) as lost, rig.runtime.generate([bystander]) as unharmed:
         before = await eventually(rig.regions, lambda r: r[0].decoded_tokens == r[1].decoded_tokens == MAX_LEAD_TOKENS)
-        old_lease, free_before = await lease_of(rig.replica.slots[0]), await free_pages(rig)
+        old_lease, used_before = await lease_of(rig.replica.slots[0]), await pages_in_use(rig)
 
         (await process_of(rig.replica.slots[0])).kill()
         after = await eventually(rig.regions, lambda regions: not regions[0].pages)
-        assert after[1:] == before[1:] and await free_pages(rig) == free_before + len(before[0].pages)
+        assert after[1:] == before[1:] and await pages_in_use(rig) == used_before - len(before[0].pages)
         with pytest.raises(GenerationError, match=r"^the actor of slot 0 died$"):
             await take_tokens(lost, MAX_LEAD_TOKENS + 1)
         assert drawn([output async for output in unharmed]) == rig.cold(bystander)
 
     outputs = await rig.run(queued)
-    assert drawn(outputs) == rig.cold(queued) and outputs[-1].cached_tokens == 0
+    assert drawn(outputs) == rig.cold(queued) and outputs[-1].cached_tokens >= 192  # its full pages stay cached
     assert (await lease_of(rig.replica.slots[0])).incarnation == old_lease.incarnation + 1
     await assert_powerless(rig, Lease(0, old_lease.incarnation, 10**6))
 
 
-async def test_killing_an_idle_slot_frees_its_cache_each_time(rig):
+async def test_killing_an_idle_slot_empties_it_each_time_and_loses_no_cache(rig):
     await rig.run(rig.job(prompt(2), slot_id=2))
-    for _ in range(2):
-        assert (await rig.run(rig.job(prompt(1), slot_id=1)))[-1].cached_tokens == 0
+    for cached_tokens in (0, 39):
+        assert (await rig.run(rig.job(prompt(1), slot_id=1)))[-1].cached_tokens == cached_tokens
         before = await rig.settled_regions()
         (await process_of(rig.replica.slots[1])).kill()
-        after = await eventually(rig.regions, lambda regions: not regions[1].pages)
-        assert after[2] == before[2] and after[2].pages
+        after = await eventually(rig.regions, lambda regions: not regions[1].cached_tokens)
+        assert after[2] == before[2] and after[2].cached_tokens
+    await rig.run(rig.job(prompt(1), slot_id=1))
 
 
 async def test_a_job_that_a_dying_slot_never_began_runs_elsewhere(rig):

@@ -1,6 +1,7 @@
 """Queueing, reuse, cancellation and back-pressure, through real actors."""
 
 import asyncio
+import logging
 import time
 
 import psutil
@@ -8,6 +9,7 @@ import pytest
 
 from tests.runtime.harness import ENDLESS, SLOTS, drawn, eventually, process_of, prompt, suspended, take_tokens, tokens
 from warmslot.engine.run import MAX_LEAD_TOKENS
+from warmslot.scheduling.placement import Placement
 from warmslot.scheduling.scheduler import MAX_QUEUED_JOBS
 from warmslot.scheduling.status import QueueFullError, SlotStatus
 
@@ -21,7 +23,7 @@ async def assert_cleared_and_usable(rig):
     assert [tuple(region) for region in await rig.settled_regions()] == [(0, (), 0)] * SLOTS
     job = rig.job(prompt(0))
     outputs = await rig.run(job)
-    assert drawn(outputs) == rig.cold(job) and outputs[-1].cached_tokens == 0
+    assert drawn(outputs) == rig.cold(job)
 
 
 async def test_a_job_reports_its_prefill_and_then_its_tokens(rig):
@@ -63,16 +65,41 @@ async def test_a_turn_sent_at_once_finds_its_slot_and_its_cache(rig, ending):
     assert (await rig.settled_regions())[1].cached_tokens == len(history) - 1
 
 
-async def test_conversations_keep_their_slots_until_the_oldest_is_evicted(rig):
+async def test_any_slot_reuses_any_prefix_of_its_own_tenant(rig):
     async def place(tokens, **fields):
-        last = (await rig.run(rig.job(tokens, **fields)))[-1]
-        return last.slot_id, last.cached_tokens
+        outputs = await rig.run(job := rig.job(tokens, **fields))
+        assert drawn(outputs) == rig.cold(job)
+        return outputs[-1].slot_id, outputs[-1].cached_tokens
 
-    assert [await place(prompt(seed)) for seed in range(SLOTS)] == [(0, 0), (1, 0), (2, 0)]
-    assert await place(prompt(0)[:30] + prompt(9)) == (0, 30)
+    assert [await place(prompt(seed, length)) for seed, length in enumerate((200, 90, 150))] == [(0, 0), (1, 0), (2, 0)]
+    assert await place(prompt(0, 200)[:170] + prompt(9)) == (0, 170)
     assert await place(prompt(7)) == (1, 0)
-    assert await place(prompt(2), cache_prompt=False) == (2, 0)
-    assert await place(prompt(2)) == (2, 39)
+    assert await place(prompt(1, 90), slot_id=0) == (0, 89)
+    assert await place(prompt(2, 150), cache_prompt=False) == (2, 0)
+    assert await place(prompt(2, 150), tenant=b"other") == (1, 0)
+    assert [status.tenant for status in await rig.runtime.slots()] == [b"", b"other", b""]
+
+
+async def test_the_scheduler_s_index_follows_the_device(rig, caplog):
+    def indexed_pages():
+        return rig.replica.scheduler.__ray_call__.remote(lambda actor: len(actor._scheduler.index))
+
+    await rig.run(rig.job(prompt(0, 200), slot_id=0))
+    await eventually(indexed_pages, lambda pages: pages == 3)
+    with caplog.at_level(logging.DEBUG, "warmslot.runtime"):
+        await rig.run(job := rig.job(prompt(0, 200), slot_id=1))
+    assert caplog.messages == [str(Placement(job.id, 1, "pinned", 192, "device"))]
+    await rig.runtime.erase_slot(1, b"")
+    await eventually(indexed_pages, lambda pages: pages == 0)
+
+
+async def test_choices_share_one_prefill(rig):
+    shared = prompt(0, 300)
+    jobs = [rig.job(shared, seed=seed) for seed in range(2 * SLOTS)]
+    outputs = await rig.run(*jobs)
+    assert sum(300 - output.cached_tokens for output in outputs if output.finish) < 300 + len(jobs)
+    for job in jobs:
+        assert drawn(output for output in outputs if output.job_id == job.id) == rig.cold(job)
 
 
 async def test_a_pinned_job_waits_for_its_slot(rig):
@@ -159,10 +186,14 @@ async def test_cancelling_when_placed_but_not_begun(rig):
     await assert_cleared_and_usable(rig)
 
 
-async def test_cancelling_in_prefill(rig):
+async def test_cancelling_in_prefill_lets_a_retry_resume(rig):
     async with rig.runtime.generate([rig.job(prompt(0, 2000))]) as stream:
-        assert (await anext(stream)).token is None
+        while (await anext(stream)).read_tokens < 200:
+            pass
     await assert_cleared_and_usable(rig)
+    retry = rig.job(prompt(0, 2000), slot_id=2)
+    outputs = await rig.run(retry)
+    assert outputs[-1].cached_tokens >= 192 and drawn(outputs) == rig.cold(retry)
 
 
 async def test_cancelling_while_decoding_clears_running_and_queued_choices(rig):
@@ -208,6 +239,7 @@ async def test_nothing_grows_over_many_requests(rig):
     async def measure_after(requests):
         for first in range(0, requests, 10):
             await asyncio.gather(*[rig.run(rig.job(prompt(n % 200, 100), 2)) for n in range(first, first + 10)])
+        await rig.clear_memory()
         files = [path for path in rig.runtime._ray.folder.rglob("*") if path.is_file()]
         return sum(process.memory_info().rss for process in processes), sum(path.stat().st_size for path in files)
 

@@ -18,6 +18,7 @@ from tests.server import Server, wait_until
 from warmslot.actors import local_ray
 from warmslot.actors.runtime import Runtime
 from warmslot.errors import GenerationError, StartupError
+from warmslot.settings import DiskSettings
 
 
 def family(process=None):
@@ -130,6 +131,13 @@ async def test_a_cancelled_start_leaves_nothing(model_folder, others, processes_
     starting.cancel()
     with pytest.raises(asyncio.CancelledError):
         await starting
+
+
+async def test_an_unusable_disk_folder_is_refused_before_ray_starts(model_folder, others, tmp_path):
+    (tmp_path / "file").touch()
+    rig = Rig(model_folder, disk=DiskSettings(str(tmp_path / "file")))
+    with pytest.raises(StartupError, match=r"^cannot use --kv-disk-dir [^\n]*$"):
+        await Runtime.start(rig.weights, rig.capacity, rig.settings)
 
 
 async def test_a_startup_error_in_the_device_arrives_as_its_line(model_folder, others, capfd):

@@ -1,28 +1,31 @@
+import random
 import subprocess
 import sys
 
 import pytest
 
-from warmslot.engine.leases import Lease
+from warmslot.cache.names import Identity, pack
+from warmslot.cache.prefix import common_prefix_length
 from warmslot.jobs import Job, Sampling
-from warmslot.scheduling.messages import Release, issue_tickets
-from warmslot.scheduling.placement import Placement, choose_slot
+from warmslot.scheduling.index import PageNames
+from warmslot.scheduling.messages import Errand, Release, issue_tickets
+from warmslot.scheduling.placement import HALF_LIFE_RELEASES, Placement
 from warmslot.scheduling.scheduler import Scheduler
-from warmslot.scheduling.slot import Slot
 from warmslot.scheduling.status import QueueFullError, SlotStatus
 
 PROMPT = list(range(10))
+LONG = list(range(2000))
 
 
-def new_scheduler(slots, **options):
-    scheduler = Scheduler(slots, 0.1, **options)
+def new_scheduler(slots, similarity=0.1, **options):
+    scheduler = Scheduler(slots, similarity, **options)
     for slot_id in range(slots):
         scheduler.add_slot(slot_id)
     return scheduler
 
 
 def submit(scheduler, *job_ids, prompt=PROMPT, **fields):
-    scheduler.submit(issue_tickets([Job(job_id, prompt, Sampling(), **fields) for job_id in job_ids]))
+    scheduler.submit(issue_tickets([Job(job_id, prompt, Sampling(), **fields) for job_id in job_ids], Identity()))
     return dispatch(scheduler)
 
 
@@ -35,20 +38,104 @@ def dispatch(scheduler):
     return [placement for placement, _ in scheduler.dispatch()]
 
 
+def fill(scheduler, slot_id, tokens, is_shifted=False, **fields):
+    submit(scheduler, -1, prompt=tokens, slot_id=slot_id, **fields)
+    release(scheduler, -1, len(tokens), (), is_shifted)
+
+
+def choice(scheduler, prompt, **fields):
+    (placement,) = submit(scheduler, 0, prompt=prompt, **fields)
+    return placement.slot_id, placement.reason
+
+
+def names(tokens):
+    names = PageNames.of(Identity().root(b""), pack(tokens))
+    return [names[page] for page in range(len(names))]
+
+
+def order_of_service(scheduler, running):
+    """With one slot."""
+    order = []
+    while placed := release(scheduler, running):
+        order.append(running := placed[0].job_id)
+    return order
+
+
 @pytest.mark.parametrize(
-    ("idle", "threshold", "choice"),
+    ("held", "threshold", "prompt", "expected"),
     [
-        ({0: [0, 1], 1: [0, 1, 2, 99], 2: []}, 0.1, (1, "prefix")),
-        ({2: [0, 1, 7], 1: [0, 1, 8]}, 0.1, (1, "prefix")),  # a tie
-        ({0: [0, 1, *[99] * 500], 1: []}, 0.1, (0, "prefix")),  # the share is of the new prompt
-        ({0: [0], 2: [], 1: []}, 0.1, (1, "empty")),  # exactly at the threshold
-        ({0: PROMPT, 1: []}, 0, (1, "empty")),
-        ({2: [99], 0: [0], 1: [98]}, 0.1, (2, "evicted")),
-        ({1: [99], 0: PROMPT}, 0, (1, "evicted")),
+        ({0: [0, 1], 1: [0, 1, 2, 99]}, 0.1, PROMPT, (1, "prefix")),
+        ({2: [0, 1, 7], 1: [0, 1, 8]}, 0.1, PROMPT, (1, "prefix")),  # a tie
+        ({1: [0, 1, *[99] * 500]}, 0.1, PROMPT, (1, "prefix")),  # the share is of the new prompt
+        ({0: [0]}, 0.1, PROMPT, (1, "empty")),  # exactly at the threshold
+        ({0: PROMPT}, 0, PROMPT, (1, "empty")),
+        ({2: [99], 0: [97], 1: [98]}, 0.1, PROMPT, (2, "cheapest")),  # the oldest
+        ({0: [7] * 300, 1: [8] * 20, 2: [9] * 90}, 0.1, PROMPT, (1, "cheapest")),
+        ({0: LONG}, 0.1, [*LONG[:300], 7], (1, "empty")),  # a side request with the same system prompt
+        ({0: LONG, 1: [8] * 900, 2: LONG[::-1]}, 0.1, [*LONG[:300], 7], (1, "cheapest")),
+        ({1: LONG}, 0.1, [*LONG[:1500], 7], (1, "prefix")),  # an edited turn
     ],
 )
-def test_choice_of_slot(idle, threshold, choice):
-    assert choose_slot(PROMPT, idle, threshold) == choice
+def test_choice_of_slot(held, threshold, prompt, expected):
+    scheduler = new_scheduler(3, threshold)
+    for slot_id, tokens in held.items():
+        fill(scheduler, slot_id, tokens)
+    assert choice(scheduler, prompt) == expected
+
+
+def test_another_tenant_s_slot_is_not_similar():
+    scheduler = new_scheduler(2)
+    fill(scheduler, 0, PROMPT, tenant=b"a")
+    assert scheduler.statuses()[0].tenant == b"a"
+    assert submit(scheduler, 0, 1, tenant=b"b") == [Placement(0, 1, "empty"), Placement(1, 0, "cheapest")]
+
+
+def test_shifted_kv_is_dear():
+    scheduler = new_scheduler(2)
+    fill(scheduler, 0, [7] * 100, is_shifted=True)
+    fill(scheduler, 1, LONG)
+    assert choice(scheduler, [5]) == (1, "cheapest")
+
+
+def test_a_conversation_that_has_left_memory_is_cheap():
+    scheduler = new_scheduler(2)
+    fill(scheduler, 0, [7] * 200)
+    fill(scheduler, 1, LONG)
+    scheduler.update_index(dict.fromkeys(names(LONG)[10:]))
+    scheduler.update_index(dict.fromkeys(names(LONG)[2:10]))
+    assert choice(scheduler, [5]) == (1, "cheapest")
+
+
+def test_an_abandoned_conversation_gives_way_in_the_end():
+    scheduler = new_scheduler(2)
+    fill(scheduler, 0, LONG)
+    for _ in range(5 * HALF_LIFE_RELEASES):
+        fill(scheduler, 1, [7] * 100)
+    assert choice(scheduler, [5]) == (0, "cheapest")
+
+
+def test_the_plan_names_the_slowest_tier_that_it_needs():
+    scheduler = new_scheduler(4)
+    scheduler.update_index(dict.fromkeys(names(LONG)[:5], "device") | dict.fromkeys(names(LONG)[5:8], "ram"))
+    assert submit(scheduler, 0, prompt=LONG) == [Placement(0, 0, "empty", 8 * 64, "ram")]
+    assert submit(scheduler, 1, prompt=LONG[:128]) == [Placement(1, 1, "empty", 127, "device")]
+    assert submit(scheduler, 2, prompt=LONG, tenant=b"other") == [Placement(2, 2, "empty", 0, None)]
+    scheduler.update_index(dict.fromkeys(names(LONG)[3:]))
+    assert submit(scheduler, 3, prompt=LONG) == [Placement(3, 3, "empty", 3 * 64, "device")]
+    assert len(scheduler.index) == 3
+
+
+def test_the_planned_reuse_of_a_slot_is_exact_to_the_token():
+    rng, scheduler = random.Random(0), new_scheduler(1)
+    for _ in range(300):
+        prompt_tokens, reply_tokens, shared = rng.randint(1, 200), rng.randint(0, 200), rng.randint(0, 420)
+        keep_tokens = rng.randint(1, prompt_tokens + reply_tokens)
+        submit(scheduler, 0, prompt=LONG[:prompt_tokens])
+        release(scheduler, 0, keep_tokens, LONG[prompt_tokens : prompt_tokens + reply_tokens])
+        prompt = LONG[:shared] + [9999] * rng.randint(1, 100)
+        (placement,) = submit(scheduler, 1, prompt=prompt)
+        assert placement.reused_tokens == common_prefix_length(LONG[:keep_tokens], prompt)
+        release(scheduler, 1)
 
 
 def test_the_next_turn_reuses_the_prompt_and_the_reply():
@@ -56,51 +143,55 @@ def test_the_next_turn_reuses_the_prompt_and_the_reply():
     submit(scheduler, 0, slot_id=1)
     release(scheduler, 0, 12, [50, 51, 52])
     assert scheduler.statuses()[1] == SlotStatus(1, False, 12, 0, Sampling(), -1, 3)
-    assert submit(scheduler, 1, prompt=[*PROMPT, 50, 51, 52, 7]) == [Placement(1, 1, 12, "prefix")]
+    assert submit(scheduler, 1, prompt=[*PROMPT, 50, 51, 52, 7]) == [Placement(1, 1, "prefix", 12, "slot")]
 
 
-@pytest.mark.parametrize(("cache_prompt", "reused_tokens"), [(True, 9), (False, 0)])
-def test_a_repeated_prompt(cache_prompt, reused_tokens):
+@pytest.mark.parametrize(("cache_prompt", "reuse"), [(True, (9, "slot")), (False, (0, None))])
+def test_a_repeated_prompt(cache_prompt, reuse):
     scheduler = new_scheduler(2)
-    submit(scheduler, 0)
-    release(scheduler, 0, 10)
-    assert submit(scheduler, 1, cache_prompt=cache_prompt) == [Placement(1, 0, reused_tokens, "prefix")]
+    fill(scheduler, 0, PROMPT)
+    assert submit(scheduler, 1, cache_prompt=cache_prompt) == [Placement(1, 0, "prefix", *reuse)]
 
 
-def test_a_busy_slot_lends_nothing_and_a_cancelled_one_keeps_nothing():
+def test_a_cancelled_slot_is_empty():
     scheduler = new_scheduler(2)
-    assert submit(scheduler, 0, 1) == [Placement(0, 0, 0, "empty"), Placement(1, 1, 0, "empty")]
+    submit(scheduler, 0, 1)
     release(scheduler, 1)
     assert scheduler.statuses()[1] == SlotStatus(1, is_processing=False, cached_tokens=0)
-    assert submit(scheduler, 2) == [Placement(2, 1, 0, "empty")]
+    assert submit(scheduler, 2) == [Placement(2, 1, "empty")]
 
 
-def test_the_least_recently_released_slot_is_evicted():
-    scheduler = new_scheduler(3)
-    submit(scheduler, 0, 1, 2)
-    for job_id in (1, 2, 0):
-        release(scheduler, job_id, 10)
-    assert [placement.slot_id for placement in submit(scheduler, 3, 4, 5, prompt=[77, 78])] == [1, 2, 0]
-
-
-def test_the_queue_is_first_in_first_out_without_the_cancelled():
+def test_requests_are_served_in_order_whether_pinned_or_not_without_the_cancelled():
     scheduler = new_scheduler(1)
-    submit(scheduler, 0, 1, 2)
-    submit(scheduler, 3)
-    assert release(scheduler, 2) == []
-    assert [release(scheduler, job_id)[0].job_id for job_id in (0, 1)] == [1, 3]
-    assert release(scheduler, 0) == []  # a second release must not free the slot of job 3
-    assert scheduler.statuses()[0].job_id == 3
+    for job_id, slot_id in enumerate([None, None, 0, 0, None, None, 0]):
+        submit(scheduler, job_id, slot_id=slot_id)
+    assert release(scheduler, 4) == release(scheduler, 4) == []
+    assert order_of_service(scheduler, running=0) == [1, 2, 3, 5, 6]
 
 
-def test_a_pinned_job_waits_for_its_slot_blocks_nobody_and_goes_first():
+@pytest.mark.parametrize(("first_pin", "second_pin"), [(None, None), (None, 0), (0, None)])
+def test_a_request_with_many_choices_takes_turns_with_later_ones(first_pin, second_pin):
+    scheduler = new_scheduler(1)
+    submit(scheduler, *range(6), slot_id=first_pin)
+    submit(scheduler, 10, 11, slot_id=second_pin)
+    submit(scheduler, 20)
+    assert order_of_service(scheduler, running=0) == [1, 10, 20, 2, 11, 3, 4, 5]
+
+
+def test_a_pinned_job_waits_for_its_slot_and_blocks_nobody():
     scheduler = new_scheduler(2)
-    assert submit(scheduler, 0, slot_id=5) == [Placement(0, 1, 0, "pinned")]
+    assert submit(scheduler, 0, slot_id=5) == [Placement(0, 1, "pinned")]
     assert submit(scheduler, 1, slot_id=1) == []
-    assert submit(scheduler, 2, 3) == [Placement(2, 0, 0, "empty")]
-    submit(scheduler, 4, slot_id=0)
-    assert release(scheduler, 2) == [Placement(4, 0, 0, "pinned")]
-    assert release(scheduler, 0, 10) == [Placement(1, 1, 9, "pinned")]
+    assert submit(scheduler, 2) == [Placement(2, 0, "empty")]
+    assert release(scheduler, 0, 10) == [Placement(1, 1, "pinned", 9, "slot")]
+
+
+def test_of_two_slots_that_come_free_a_job_leaves_the_one_that_another_needs():
+    scheduler = new_scheduler(2)
+    submit(scheduler, 0, 1, 2)
+    submit(scheduler, 3, slot_id=0)
+    scheduler.release(Release(0))
+    assert release(scheduler, 1) == [Placement(2, 1, "empty"), Placement(3, 0, "pinned")]
 
 
 def test_a_full_queue_refuses_a_whole_request():
@@ -112,29 +203,38 @@ def test_a_full_queue_refuses_a_whole_request():
     assert scheduler.queued_jobs == 3
 
 
-def test_a_lost_slot_takes_a_begun_job_with_it_and_returns_any_other():
+def test_the_queue_is_bounded_in_tokens_and_choices_count_once():
+    scheduler = new_scheduler(1, max_queued_tokens=25)
+    submit(scheduler, 0, prompt=LONG)  # it would never fit, so an empty queue takes it
+    submit(scheduler, 1, 2, 3)
+    submit(scheduler, 4)
+    with pytest.raises(QueueFullError, match="20 prompt tokens wait, the request adds 10, and the limit is 25"):
+        submit(scheduler, 5)
+    release(scheduler, 4)
+    submit(scheduler, 5)
+    assert scheduler.queued_jobs == 4
+
+
+def test_a_lost_slot_takes_a_begun_job_or_an_errand_with_it_and_returns_any_other():
     scheduler = new_scheduler(1)
-    submit(scheduler, 0, 1, 2)
+    submit(scheduler, 0, 1)
+    scheduler.submit([Errand(2, 0, "save", b"")])
     assert scheduler.lose_slot(0, begun_job_id=0) == 0
     assert dispatch(scheduler) == []
+    for _ in range(2):
+        scheduler.add_slot(0)
+        assert dispatch(scheduler) == [Placement(1, 0, "empty")]
+        assert scheduler.lose_slot(0, begun_job_id=None) is None
+    release(scheduler, 1)
     scheduler.add_slot(0)
-    assert dispatch(scheduler) == [Placement(1, 0, 0, "empty")]
-    assert scheduler.lose_slot(0, begun_job_id=None) is None
-    scheduler.add_slot(0)
-    assert dispatch(scheduler) == [Placement(1, 0, 0, "empty")]
-
-
-def test_a_slot_ends_only_its_running_job_and_only_once():
-    slot = Slot(slot_id=3, incarnation=2)
-    first, second = slot.begin(10), slot.begin(11)
-    assert Lease(3, 1, 1000) < first < second
-    assert [slot.end(10), slot.end(11), slot.end(11)] == [None, second, None]
+    assert dispatch(scheduler) == [Placement(2, 0, "pinned")]
+    assert scheduler.lose_slot(0, begun_job_id=None) == 2
 
 
 def test_tickets_share_a_prompt_and_give_the_jobs_back():
-    jobs = [Job(0, PROMPT, Sampling(seed=1)), Job(1, PROMPT, Sampling(seed=2)), Job(2, [151_000], Sampling())]
-    tickets = issue_tickets(jobs)
-    assert tickets[0].prompt is tickets[1].prompt
+    jobs = [Job(0, LONG, Sampling(seed=1)), Job(1, LONG, Sampling(seed=2)), Job(2, [151_000], Sampling())]
+    tickets = issue_tickets(jobs, Identity())
+    assert tickets[0].prompt is tickets[1].prompt and tickets[0].names is tickets[1].names
     assert [ticket.unpack() for ticket in tickets] == jobs
 
 

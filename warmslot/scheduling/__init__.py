@@ -1,1 +1,1 @@
-"""Queueing and slot choice, as plain policy."""
+"""What the scheduler, the slots and the device decide, without Ray."""

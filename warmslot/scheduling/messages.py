@@ -1,37 +1,92 @@
-"""How a job enters the scheduler and leaves it. Tokens are arrays, which take a ninth of a list's memory."""
+"""How work enters the scheduler and leaves it. Tokens are packed, which takes a ninth of a list's memory."""
 
-from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from pathlib import Path
+from typing import Literal, NamedTuple
 
-from warmslot.jobs import Job
-
-
-def token_array(tokens: Iterable[int] = ()) -> "array[int]":
-    return array("i", tokens)
+from warmslot.cache.names import TOKEN_BYTES, Identity, pack, unpack
+from warmslot.errors import GenerationError, InvalidRequestError, WarmslotError
+from warmslot.jobs import ContextShift, Job
+from warmslot.scheduling.index import PageNames
 
 
 class Ticket(NamedTuple):
     """A job on its way to the device."""
 
     job: Job  # with an empty prompt
-    prompt: "array[int]"
+    prompt: bytes
+    names: PageNames
+    slot_file: Path | None = None  # has the prompt's pages
+
+    @property
+    def id(self) -> int:
+        return self.job.id
+
+    @property
+    def slot_id(self) -> int | None:
+        return self.job.slot_id
 
     def unpack(self) -> Job:
-        return replace(self.job, prompt=self.prompt.tolist())
+        return replace(self.job, prompt=unpack(self.prompt))
 
 
-def issue_tickets(jobs: Sequence[Job]) -> list[Ticket]:
+class Errand(NamedTuple):
+    """Work on what a slot holds. It waits for its slot like a pinned job, and ends with `Done` or `Loss`."""
+
+    id: int  # from the same series as job ids
+    slot_id: int
+    action: Literal["save", "erase", "clear"]
+    tenant: bytes
+    path: Path | None = None
+    tokens: bytes = b""  # the tenant's in that slot, which the scheduler fills in
+    shift: ContextShift | None = None  # of the job that left them
+
+    def held_tokens(self, context_tokens: int) -> bytes:
+        """Without those that context shifts have dropped."""
+        if self.shift is None:
+            return self.tokens
+        count, (keep, _) = len(self.tokens) // TOKEN_BYTES, self.shift.cut(context_tokens)
+        dropped = count - self.shift.held_tokens(count, context_tokens)
+        return self.tokens[: keep * TOKEN_BYTES] + self.tokens[(keep + dropped) * TOKEN_BYTES :]
+
+
+Work = Ticket | Errand
+
+
+def issue_tickets(jobs: Sequence[Job], identity: Identity) -> list[Ticket]:
     """The choices of one request share their prompt, and so do their tickets."""
-    prompts = {id(job.prompt): job.prompt for job in jobs}
-    packed = {key: token_array(prompt) for key, prompt in prompts.items()}
-    return [Ticket(replace(job, prompt=[]), packed[id(job.prompt)]) for job in jobs]
+    prompts: dict[tuple[int, bytes], tuple[bytes, PageNames]] = {}
+    tickets = []
+    for job in jobs:
+        if (key := (id(job.prompt), job.tenant)) not in prompts:
+            packed = pack(job.prompt)
+            prompts[key] = packed, PageNames.of(identity.root(job.tenant), packed)
+        tickets.append(Ticket(replace(job, prompt=[]), *prompts[key]))
+    return tickets
 
 
 class Release(NamedTuple):
-    """The end of a job, as its reader saw it. A job id alone is a cancellation, which keeps nothing."""
+    """The end of a job, as its reader saw it. A job id alone is a cancellation, which leaves the slot empty."""
 
     job_id: int
     keep_tokens: int = 0  # of the prompt followed by the reply
     reply: Sequence[int] = ()
+    is_shifted: bool = False
+
+
+class Loss(NamedTuple):
+    job_id: int
+    cause: str
+    is_invalid: bool = False  # the request is at fault
+
+    def error(self) -> WarmslotError:
+        return (InvalidRequestError if self.is_invalid else GenerationError)(self.cause)
+
+
+class Done(NamedTuple):
+    """The result of an errand."""
+
+    job_id: int
+    tokens: int
+    bytes: int = 0

@@ -1,108 +1,132 @@
-"""The queue, and the record of what each slot holds."""
+"""Hands queued work to idle slots, and records what each slot holds."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from warmslot.scheduling.messages import Release, Ticket, token_array
-from warmslot.scheduling.placement import Placement, Reason, choose_slot, reusable_tokens
-from warmslot.scheduling.status import QueueFullError, SlotStatus
-
-MAX_QUEUED_JOBS = 8192
+from warmslot.cache.messages import IndexChanges
+from warmslot.cache.names import TOKEN_BYTES, pack
+from warmslot.kernels.paging import PAGE_TOKENS
+from warmslot.scheduling.index import PrefixIndex
+from warmslot.scheduling.messages import Errand, Release, Ticket, Work
+from warmslot.scheduling.placement import Holding, Placement, Reason, choose_slot, plan_reuse
+from warmslot.scheduling.status import SlotStatus
+from warmslot.scheduling.waiting import MAX_QUEUED_JOBS, MAX_QUEUED_TOKENS, Queue
 
 
 class Scheduler:
-    """A job is queued, then placed, until its front end releases it or its slot is lost. `dispatch` places jobs.
+    """Work is queued, then placed, until its front end releases it or its slot is lost. `dispatch` places it.
 
-    A release frees the slot at once and says what stays cached. So the next turn of a conversation, which comes behind
-    it, finds that slot without anyone waiting for the device.
+    A release frees the slot at once and says what the slot holds. So the next turn of a conversation, which comes
+    behind it, finds that slot without anyone waiting for the device.
     """
 
-    def __init__(self, slots: int, min_similarity: float, max_queued: int = MAX_QUEUED_JOBS) -> None:
+    def __init__(
+        self,
+        slots: int,
+        min_similarity: float,
+        max_queued: int = MAX_QUEUED_JOBS,
+        max_queued_tokens: int = MAX_QUEUED_TOKENS,
+    ) -> None:
+        self.index = PrefixIndex()
         self._min_similarity = min_similarity
-        self._max_queued = max_queued
-        self._shared_queue: OrderedDict[int, Ticket] = OrderedDict()
-        self._pinned_queues: list[OrderedDict[int, Ticket]] = [OrderedDict() for _ in range(slots)]
-        self._idle: dict[int, Sequence[int]] = {}  # cached tokens by slot id, least recently used first
-        self._busy: dict[int, Ticket] = {}  # by slot id; a slot that is neither idle nor busy has no actor
-        self._statuses = [_cleared(slot_id) for slot_id in range(slots)]
+        self._queue = Queue(slots, max_queued, max_queued_tokens)
+        self._idle: set[int] = set()
+        self._busy: dict[int, Work] = {}  # by slot id; a slot that is neither idle nor busy has no actor
+        self._holdings = [Holding() for _ in range(slots)]
+        self._statuses = [SlotStatus(slot_id, False, 0) for slot_id in range(slots)]
+        self._releases = 0
 
     @property
     def queued_jobs(self) -> int:
-        return sum(map(len, self._queues()))
+        return len(self._queue)
 
     def statuses(self) -> list[SlotStatus]:
-        return list(self._statuses)
+        return [replace(status, is_processing=status.id in self._busy) for status in self._statuses]
+
+    def update_index(self, changes: IndexChanges) -> None:
+        self.index.update(changes)
+        for held in self._holdings:
+            held.note_evictions(changes)
 
     def add_slot(self, slot_id: int) -> None:
-        self._idle[slot_id] = token_array()
+        self._idle.add(slot_id)
 
     def lose_slot(self, slot_id: int, begun_job_id: int | None) -> int | None:
-        """Answers with the job that is lost too. One that the device never began returns to the head of its queue."""
-        self._idle.pop(slot_id, None)
-        self._statuses[slot_id] = _cleared(slot_id)
-        ticket = self._busy.pop(slot_id, None)
-        if ticket is None:
+        """Answers with the work that is lost too. A job that the device never began is queued again, first."""
+        self._idle.discard(slot_id)
+        self._clear(slot_id)
+        work = self._busy.pop(slot_id, None)
+        if work is None:
             return None
-        if ticket.job.id == begun_job_id:
-            return begun_job_id
-        queue = self._queue_for(ticket)
-        queue[ticket.job.id] = ticket
-        queue.move_to_end(ticket.job.id, last=False)
+        if work.id == begun_job_id or isinstance(work, Errand):
+            return work.id
+        self._queue.put_back(work)
         return None
 
-    def submit(self, tickets: Sequence[Ticket]) -> None:
-        if self.queued_jobs + len(tickets) > self._max_queued:
-            raise QueueFullError(
-                f"the queue is full: {self.queued_jobs} jobs wait, the request adds {len(tickets)},"
-                f" and the limit is {self._max_queued}"
-            )
-        for ticket in tickets:
-            self._queue_for(ticket)[ticket.job.id] = ticket
+    def submit(self, request: Sequence[Work]) -> None:
+        self._queue.add(request)
 
     def release(self, release: Release) -> int | None:
-        """Answers with the slot that held the job, if one did. Releasing an unknown job changes nothing."""
-        for slot_id, ticket in self._busy.items():
-            if ticket.job.id == release.job_id:
-                self._vacate(slot_id, release)
+        """Answers with the slot that held the work, if one did. Releasing unknown work changes nothing."""
+        for slot_id, work in self._busy.items():
+            if work.id == release.job_id:
+                del self._busy[slot_id]
+                self._idle.add(slot_id)
+                if isinstance(work, Ticket):
+                    self._keep(slot_id, work, release)
                 return slot_id
-        for queue in self._queues():
-            queue.pop(release.job_id, None)
+        self._queue.remove(release.job_id)
         return None
 
-    def dispatch(self) -> list[tuple[Placement, Ticket]]:
-        """Fills the idle slots: each first takes a job pinned to it, and the rest take the oldest unpinned ones."""
-        placed = []
-        for slot_id in list(self._idle):
-            if queue := self._pinned_queues[slot_id]:
-                placed.append(self._occupy(queue.popitem(last=False)[1], slot_id, "pinned"))
-        while self._idle and self._shared_queue:
-            _, ticket = self._shared_queue.popitem(last=False)
-            placed.append(self._occupy(ticket, *choose_slot(ticket.prompt, self._idle, self._min_similarity)))
+    def dispatch(self) -> list[tuple[Placement, Work]]:
+        placed: list[tuple[Placement, Work]] = []
+        while self._idle and (taken := self._queue.take(self._idle)):
+            work, pin = taken
+            if isinstance(work, Errand):
+                assert pin is not None
+                placement, work = Placement(work.id, pin, "pinned"), self._start_errand(work, pin)
+            else:
+                placement = self._start_job(work, *(self._choose(work) if pin is None else (pin, "pinned")))
+            self._idle.remove(placement.slot_id)
+            self._busy[placement.slot_id] = work
+            placed.append((placement, work))
         return placed
 
-    def _occupy(self, ticket: Ticket, slot_id: int, reason: Reason) -> tuple[Placement, Ticket]:
-        job, cached = ticket.job, self._idle.pop(slot_id)
-        reused_tokens = reusable_tokens(ticket.prompt, cached) if job.cache_prompt else 0
-        self._busy[slot_id] = ticket
-        self._statuses[slot_id] = SlotStatus(slot_id, True, reused_tokens, job.id, job.sampling, job.max_tokens)
-        return Placement(job.id, slot_id, reused_tokens, reason), ticket
+    def _choose(self, ticket: Ticket) -> tuple[int, Reason]:
+        unwanted = [slot_id for slot_id in self._idle if not self._queue.is_waiting_for(slot_id)]
+        idle = {slot_id: self._holdings[slot_id] for slot_id in unwanted or self._idle}
+        return choose_slot(ticket, idle, self._min_similarity, self._releases)
 
-    def _vacate(self, slot_id: int, release: Release) -> None:
-        cached = (self._busy.pop(slot_id).prompt + token_array(release.reply))[: release.keep_tokens]
-        self._idle[slot_id] = cached
-        finished = replace(
-            self._statuses[slot_id], is_processing=False, cached_tokens=len(cached), decoded_tokens=len(release.reply)
+    def _start_job(self, ticket: Ticket, slot_id: int, reason: Reason) -> Placement:
+        job = ticket.job
+        tokens, source = plan_reuse(ticket, self._holdings[slot_id], self.index)
+        self._holdings[slot_id] = Holding()
+        self._statuses[slot_id] = SlotStatus(
+            slot_id, True, tokens, job.id, job.sampling, job.max_tokens, tenant=job.tenant
         )
-        self._statuses[slot_id] = finished if cached else _cleared(slot_id)
+        return Placement(job.id, slot_id, reason, tokens, source)
 
-    def _queue_for(self, ticket: Ticket) -> OrderedDict[int, Ticket]:
-        pin = ticket.job.slot_id
-        return self._shared_queue if pin is None else self._pinned_queues[pin % len(self._pinned_queues)]
+    def _start_errand(self, errand: Errand, slot_id: int) -> Errand:
+        """Another tenant's slot looks empty to it."""
+        held = self._holdings[slot_id]
+        is_own = held.tenant == errand.tenant
+        if errand.action == "clear" or (errand.action == "erase" and is_own):
+            self._clear(slot_id)
+        return errand._replace(tokens=held.packed if is_own else b"", shift=held.shift)
 
-    def _queues(self) -> list[OrderedDict[int, Ticket]]:
-        return [self._shared_queue, *self._pinned_queues]
+    def _keep(self, slot_id: int, ticket: Ticket, release: Release) -> None:
+        self._releases += 1
+        packed = (ticket.prompt + pack(release.reply))[: release.keep_tokens * TOKEN_BYTES]
+        if not packed:
+            self._clear(slot_id)
+            return
+        names = ticket.names.first(release.keep_tokens // PAGE_TOKENS)
+        held = Holding(ticket.job.tenant, packed, names, release.is_shifted, self._releases, ticket.job.context_shift)
+        self._holdings[slot_id] = held
+        self._statuses[slot_id] = replace(
+            self._statuses[slot_id], cached_tokens=held.tokens, decoded_tokens=len(release.reply)
+        )
 
-
-def _cleared(slot_id: int) -> SlotStatus:
-    return SlotStatus(slot_id, is_processing=False, cached_tokens=0)
+    def _clear(self, slot_id: int) -> None:
+        self._holdings[slot_id] = Holding()
+        self._statuses[slot_id] = SlotStatus(slot_id, False, 0)

@@ -1,24 +1,63 @@
 """The state machine of one slot."""
 
+from collections.abc import Callable
+
+from warmslot.cache.messages import Save
 from warmslot.engine.leases import Lease
+from warmslot.scheduling.calls import CacheFacts, Call, Lane, call
+from warmslot.scheduling.desk import Desk
+from warmslot.scheduling.errands import run_errand
+from warmslot.scheduling.messages import Errand, Work
+from warmslot.scheduling.restoring import Restore
+from warmslot.scheduling.saving import write_save
 
 
 class Slot:
-    """Idle, or running one job under a lease. Every lease that it gives out is newer than those before it."""
+    """Idle, or doing one piece of work under a lease. Every lease that it gives out is newer than those before it.
 
-    def __init__(self, slot_id: int, incarnation: int) -> None:
+    No method waits. Whatever touches the disk runs in a lane, and saves have their own, so they delay no request.
+    """
+
+    def __init__(
+        self,
+        slot_id: int,
+        incarnation: int,
+        facts: CacheFacts,
+        send: Callable[[Call], None],
+        requests: Lane,
+        saves: Lane,
+    ) -> None:
         self._lease = Lease(slot_id, incarnation, 0)
-        self._job_id: int | None = None
+        self._facts = facts
+        self._send = send
+        self._requests = requests
+        self._saves = saves
+        self._work: Work | None = None
 
-    def begin(self, job_id: int) -> Lease:
+    def begin(self, work: Work) -> None:
         """Replaces the running job, if there is one: on the device, the new lease ends the old."""
-        self._lease = self._lease._replace(counter=self._lease.counter + 1)
-        self._job_id = job_id
-        return self._lease
+        lease = self._lease = self._lease._replace(counter=self._lease.counter + 1)
+        self._work = work
 
-    def end(self, job_id: int) -> Lease | None:
-        """The lease to end, or None if that job is not the one running."""
-        if job_id != self._job_id:
-            return None
-        self._job_id = None
-        return self._lease
+        def is_wanted() -> bool:
+            return self._work is work
+
+        if isinstance(work, Errand):
+            self._requests.run(run_errand(self._requests, self._facts, lease, work, is_wanted))
+        elif work.slot_file:
+            self._requests.run(Restore(self._requests, self._facts, lease, work, is_wanted).from_file(work.slot_file))
+        elif self._requests.store is not None and work.job.cache_prompt:
+            self._requests.run(Restore(self._requests, self._facts, lease, work, is_wanted).from_disk(self._saves))
+        else:
+            self._send(call(Desk.begin, lease, work))
+
+    def end(self, job_id: int, keep_tokens: int) -> None:
+        """An errand ends its own lease. A job's may end before it has begun, which cuts its restore short."""
+        work = self._work
+        if work is not None and work.id == job_id:
+            self._work = None
+            if not isinstance(work, Errand):
+                self._send(call(Desk.end, self._lease, keep_tokens))
+
+    def save(self, save: Save) -> None:
+        self._saves.run(write_save(self._saves, self._facts, save))

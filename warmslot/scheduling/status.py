@@ -1,6 +1,7 @@
 """What the scheduler tells a front end."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from warmslot.errors import WarmslotError
 from warmslot.jobs import Sampling
@@ -21,3 +22,11 @@ class SlotStatus:
     sampling: Sampling | None = None
     max_tokens: int = -1
     decoded_tokens: int = 0
+    tenant: bytes = b""
+
+
+class SlotTransfer(NamedTuple):
+    """What went into a slot file, or came out of one."""
+
+    tokens: int
+    bytes: int

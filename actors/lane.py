@@ -1,0 +1,91 @@
+"""Carries a slot's calls to the device, from its command thread and from the threads that use the disk."""
+
+import logging
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any
+
+import ray
+from ray.actor import ActorHandle
+from ray.exceptions import RayTaskError
+
+from warmslot.actors.shared_buffer import SharedBuffer
+from warmslot.cache.disk import DiskStore
+from warmslot.scheduling.calls import Call, Procedure
+
+logger = logging.getLogger("warmslot.slot")
+
+PAUSE_S = 0.05
+
+
+class DeviceLink:
+    def __init__(self, device: ActorHandle) -> None:
+        self.device = device
+        self._last_command: ray.ObjectRef | None = None
+
+    def send(self, call: Call) -> None:
+        self._last_command = self.device.tell.remote(call)
+
+    def flush(self) -> None:
+        """Waits until the device has queued the commands. Ray keeps no order between concurrency groups."""
+        if self._last_command:
+            ray.get(self._last_command)
+
+
+class ThreadLane:
+    """A `Lane`. Its thread and its buffer are made when first needed."""
+
+    def __init__(self, name: str, link: DeviceLink, store: DiskStore | None, page_bytes: int) -> None:
+        self.store = store
+        self._link = link
+        self._page_bytes = page_bytes
+        self._thread = ThreadPoolExecutor(1, name)
+
+    @cached_property
+    def _shared(self) -> SharedBuffer:
+        return SharedBuffer(self._page_bytes)
+
+    @property
+    def buffer(self) -> memoryview:
+        return self._shared.view
+
+    def run(self, procedure: Procedure) -> None:
+        self._thread.submit(self._drive, procedure)
+
+    def ask(self, call: Call) -> Any:
+        self._link.flush()
+        device = self._link.device
+        try:
+            if call.method == "export":
+                return self._shared.images(ray.get(device.export.remote(call, self._shared.address)))
+            if call.method == "load":
+                *arguments, images = call.arguments
+                bare = call._replace(arguments=tuple(arguments))
+                return ray.get(device.fill.remote(bare, self._shared.address, list(map(len, images))))
+            return ray.get(device.ask.remote(call))
+        except RayTaskError as error:
+            raise error.cause from None
+
+    def _answer(self, call: Call | None) -> Any:
+        if call:
+            return self.ask(call)
+        time.sleep(PAUSE_S)
+        return None
+
+    def _drive(self, procedure: Procedure) -> None:
+        try:
+            call = next(procedure)
+            while True:
+                try:
+                    answer = self._answer(call)
+                except Exception as error:
+                    call = procedure.throw(error)
+                else:
+                    call = procedure.send(answer)
+        except StopIteration:
+            pass
+        except Exception:
+            logger.exception("a slot's transfer failed")
+        if "_shared" in vars(self):
+            self._shared.free_memory()

@@ -1,0 +1,57 @@
+"""How a slot's logic reaches the device and the disk, so that it runs alike in an actor and in a simulation."""
+
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from warmslot.cache.names import Identity
+from warmslot.kernels.paging import PAGE_TOKENS
+
+if TYPE_CHECKING:
+    from warmslot.cache.disk import DiskStore
+    from warmslot.scheduling.desk import Desk
+
+
+class CacheFacts(NamedTuple):
+    """What is known once the device has loaded."""
+
+    identity: Identity
+    token_bytes: int
+    context_tokens: int
+
+    @property
+    def page_bytes(self) -> int:
+        return PAGE_TOKENS * self.token_bytes
+
+
+class Call(NamedTuple):
+    """Of a method of the device's `Desk`."""
+
+    method: str
+    arguments: tuple[Any, ...]
+
+    def apply(self, desk: "Desk") -> Any:
+        return getattr(desk, self.method)(*self.arguments)
+
+
+def call(method: Callable[..., object], *arguments: object) -> Call:
+    return Call(method.__name__, arguments)
+
+
+Procedure = Generator[Call | None, Any, None]
+"""Yields a call and is sent its answer, or yields None to be resumed a little later."""
+
+
+class Lane(Protocol):
+    """Runs procedures one at a time and in order. Their calls arrive after the commands that the slot has sent."""
+
+    @property
+    def store(self) -> "DiskStore | None": ...
+
+    @property
+    def buffer(self) -> memoryview:
+        """Has room for a page at least. The images of a `load` lie back to back from its start."""
+
+    def run(self, procedure: Procedure) -> None: ...
+
+    def ask(self, call: Call) -> Any:
+        """For a procedure that cannot yield where it stands."""

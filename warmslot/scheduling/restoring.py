@@ -1,0 +1,117 @@
+"""Brings a prompt's pages from the disk tier or a slot file into memory, and then begins its job."""
+
+import logging
+import time
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from warmslot.cache.names import TOKEN_BYTES, PageKey, chain
+from warmslot.cache.slot_files import SlotFile
+from warmslot.engine.leases import Lease
+from warmslot.errors import InvalidRequestError
+from warmslot.kernels.paging import PAGE_TOKENS
+from warmslot.scheduling.calls import CacheFacts, Call, Lane, Procedure, call
+from warmslot.scheduling.desk import Desk, Loaded
+from warmslot.scheduling.messages import Loss, Ticket
+from warmslot.scheduling.saving import record_hit
+
+logger = logging.getLogger("warmslot.slot")
+
+MIN_RESTORED_TOKENS = 32
+"""Fewer are computed sooner than they are fetched."""
+
+Reader = Callable[[PageKey, memoryview], int | None]
+
+
+@dataclass
+class Restore:
+    """A restore only saves time. Whatever it does not bring, the job computes."""
+
+    lane: Lane
+    facts: CacheFacts
+    lease: Lease
+    ticket: Ticket
+    is_wanted: Callable[[], bool]
+
+    def from_disk(self, saves: Lane) -> Procedure:
+        is_over = False
+        try:
+            is_over = self.is_wanted() and (yield from self._fetch(saves))
+        except Exception as error:
+            logger.warning("cannot restore from the disk cache, so prompts are computed: %r", error)
+        if not is_over:
+            yield from self._begin()
+
+    def from_file(self, path: Path) -> Procedure:
+        try:
+            file = SlotFile(path)
+            if file.identity == self.facts.identity:
+                images = file.images()
+
+                def read(_: PageKey, into: memoryview) -> int | None:
+                    image = next(images, b"")
+                    into[: len(image)] = image
+                    return len(image) or None
+
+                keys = list(chain(self._root, file.tokens[: file.image_tokens * TOKEN_BYTES]))
+                yield from self._load(keys, read, from_disk_tier=False)
+        except InvalidRequestError as error:
+            yield call(Desk.report, Loss(self.ticket.id, str(error), is_invalid=True))
+            return
+        except Exception as error:
+            logger.warning("cannot load a slot file's pages, so its tokens are computed: %r", error)
+        yield from self._begin()
+
+    @property
+    def _root(self) -> bytes:
+        return self.facts.identity.root(self.ticket.job.tenant)
+
+    def _begin(self) -> Procedure:
+        if self.is_wanted():
+            yield call(Desk.begin, self.lease, self.ticket)
+
+    def _fetch(self, saves: Lane) -> Generator[Call | None, Any, bool]:
+        """True if the job has begun or ended meanwhile."""
+        store, started_at = self.lane.store, time.perf_counter()
+        assert store is not None
+        found = store.find(self._root, self.ticket.prompt)
+        if found.tokens < MIN_RESTORED_TOKENS:
+            return False
+        wanted_tokens = found.tokens - MIN_RESTORED_TOKENS + 1
+        while (in_memory := (yield call(Desk.begin_if_warm, self.lease, self.ticket, wanted_tokens))) == "wait":
+            yield None
+        if in_memory != "over":
+            keys = found.keys[in_memory // PAGE_TOKENS :]
+            loaded = yield from self._load(keys, store.read, from_disk_tier=True)
+            if loaded.is_next_unusable:
+                logger.warning("an entry of the disk cache was unusable, and is discarded")
+                store.discard(keys[loaded.pages])
+            milliseconds = (time.perf_counter() - started_at) * 1000
+            logger.debug("job %d: %d pages from the disk in %.0f ms", self.ticket.id, loaded.pages, milliseconds)
+        # Chats that part within a page share its first tokens, which is no hit for that page.
+        is_last_whole = found.tokens == (len(found.keys) - 1) * PAGE_TOKENS + len(found.keys[-1].tokens) // TOKEN_BYTES
+        saves.run(record_hit(saves, found.keys if is_last_whole else found.keys[:-1]))
+        return in_memory == "over"
+
+    def _load(self, keys: Sequence[PageKey], read: Reader, from_disk_tier: bool) -> Generator[Call, Any, Loaded]:
+        batch_pages, tenant = len(self.lane.buffer) // self.facts.page_bytes, self.ticket.job.tenant
+        for start in range(0, len(keys), batch_pages):
+            batch, loaded = keys[start : start + batch_pages], Loaded(0)
+            if images := self._read(batch, read):
+                loaded = yield call(Desk.load, self.lease, tenant, batch[: len(images)], from_disk_tier, images)
+            if loaded.pages < len(batch):
+                return loaded._replace(pages=start + loaded.pages)
+        return Loaded(len(keys))
+
+    def _read(self, keys: Sequence[PageKey], read: Reader) -> list[memoryview]:
+        images, rest = [], self.lane.buffer
+        for key in keys:
+            if not self.is_wanted():
+                return []
+            if (size := read(key, rest[: self.facts.page_bytes])) is None:
+                break
+            images.append(rest[:size])
+            rest = rest[size:]
+        return images

@@ -1,0 +1,45 @@
+"""What a slot writes to the disk tier, behind its requests' backs."""
+
+import logging
+from collections.abc import Generator, Sequence
+from typing import Any
+
+from warmslot.cache.messages import Save
+from warmslot.cache.names import PageKey, chain
+from warmslot.scheduling.calls import CacheFacts, Call, Lane, Procedure, call
+from warmslot.scheduling.desk import Desk
+
+logger = logging.getLogger("warmslot.slot")
+
+
+def write_save(lane: Lane, facts: CacheFacts, save: Save) -> Procedure:
+    """A save that fails keeps the pages that it has written, and has no bearing on the next."""
+    is_stored = False
+    try:
+        is_stored = yield from _write_pages(lane, facts, save)
+    except Exception as error:
+        logger.warning("cannot save to the disk cache: %r", error)
+    is_wanted = yield call(Desk.finish_save, save.id, is_stored)
+    if not is_wanted and lane.store is not None:  # its slot was erased meanwhile
+        lane.store.forget(save.root, save.tokens)
+
+
+def record_hit(lane: Lane, keys: Sequence[PageKey]) -> Procedure:
+    if lane.store is not None and keys:
+        lane.store.touch(keys)
+    yield from ()
+
+
+def _write_pages(lane: Lane, facts: CacheFacts, save: Save) -> Generator[Call, Any, bool]:
+    store, keys = lane.store, list(chain(save.root, save.tokens))
+    assert store is not None
+    missing = store.missing(keys)
+    batch_pages = len(lane.buffer) // facts.page_bytes
+    for start in range(0, len(missing), batch_pages):
+        pages = missing[start : start + batch_pages]
+        images = yield call(Desk.export, save.id, pages)
+        written = all(store.write(keys[page], image) for page, image in zip(pages, images, strict=False))
+        if not written or len(images) < len(pages):
+            return False
+    logger.debug("%s save: %d of %d pages were new", save.reason, len(missing), len(keys))
+    return True
