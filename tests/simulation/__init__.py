@@ -1,0 +1,1 @@
+"""A seeded simulation of a whole server. Only Ray, the sockets, the threads and the model are stand-ins."""

@@ -1,0 +1,109 @@
+"""What must hold of a server's state. This reads private attributes, to count for itself what they claim."""
+
+import os
+from collections import Counter
+
+from tests.simulation.clients import TENANTS, owner_of
+from tests.simulation.model import PAGE_BYTES, exact_rows, require
+from warmslot.cache.disk_index import BASE_BYTES
+from warmslot.cache.names import unpack
+from warmslot.jobs import Output
+
+DISK_PAGE_BYTES = 8192  # of the budget
+MAX_STEPS_WITHOUT_PROGRESS = 12
+
+
+class DeviceAudit:
+    def __init__(self, server, seen):
+        self._server, self._engine, self._seen = server, server.engine, seen
+        identity = server.facts.identity
+        self._owners = {identity.root(tenant): owner_of(identity, tenant) for tenant in TENANTS}
+        self._images = {}  # what each node must hold
+        self._finished, self._runs = set(), {}
+        self._waiting = None, 0  # the oldest run that could go on, and the step in which it last did
+
+    def check(self):
+        regions = [tenancy.region for tenancy in self._engine._tenancies]
+        nodes = list(self._engine.cache.tree)
+        self._check_pages(regions, nodes)
+        self._check_tree(regions, nodes)
+        self._check_jobs()
+
+    def check_at_rest(self):
+        engine, scheduler = self._engine, self._server.scheduler
+        is_busy = scheduler.queued_jobs or any(status.is_processing for status in scheduler.statuses())
+        require(not is_busy and not engine._runs, "nothing is left of a request that has ended")
+        is_saving = engine._saves._unfinished or engine._saves._rescued or self._server.device.loop._desk.is_saving
+        require(not is_saving and not any(node.savers for node in engine.cache.tree), "every save ends")
+        require(not engine.pool.held_count, "no page is leaked", "held for a step")
+        for region in (tenancy.region for tenancy in engine._tenancies):
+            may_hold = region.is_approximate or self._server.setup.keeps_idle_pages
+            require(may_hold or not region.pages, "no page is leaked", "held by an idle slot")
+        scheduler.update_index(engine.take_index_changes())
+        tiers = {node.key.name: "ram" if node.image else "device" for node in engine.cache.tree if node.is_full}
+        require(scheduler.index._tiers == tiers, "the scheduler's index catches up")
+
+    def _check_pages(self, regions, nodes):
+        pool = self._engine.pool
+        pages = pool._free + [page for _, page in pool._held] + [node.page for node in nodes if node.page is not None]
+        for region in regions:
+            sealed = len(region.sealed)
+            require(region.pages[:sealed] == [node.page for node in region.sealed], "a held page stays in place")
+            pages += region.pages[sealed:]
+        require(len(set(pages)) == len(pages), "a page has one owner", pages)
+        require(len(pages) == pool.size, "no page is leaked", pages)
+
+    def _check_tree(self, regions, nodes):
+        cache, memory = self._engine.cache, self._server.program.program.pages
+        holders = Counter(node for region in regions for node in region.sealed)
+        ram_bytes = device_pages = 0
+        for node in nodes:
+            image = self._images.get(node) or self._expected_image(node)
+            if node.page is None:
+                ram_bytes += len(image)
+                is_intact = node.image == image
+            else:
+                device_pages += 1
+                is_intact = memory[node.page].startswith(image) and (not node.parent or node.parent.page is not None)
+            require(is_intact, "a sealed page holds the KV that its name says", node.depth, node.count, node.page)
+            require(node.holders == holders.get(node, 0), "no page is leaked", "it counts a holder that is gone")
+            require(not node.parent or node.parent in cache.tree, "a cached page has all before it")
+        counts = (cache.ram_bytes, cache.device_pages, cache.held_pages)
+        require(counts == (ram_bytes, device_pages, len(holders)), "the tiers' counts are right", counts)
+        limit = self._server.setup.ram_bytes
+        require(limit is None or ram_bytes <= limit, "the RAM tier keeps its budget", ram_bytes)
+        self._seen["page in RAM"] += ram_bytes > 0
+
+    def _expected_image(self, node):
+        lineage = node.lineage()
+        tokens = unpack(b"".join(each.key.tokens for each in lineage))
+        owner = self._owners.get(lineage[0].key.parent)
+        require(owner is not None, "a page belongs to a tenant")
+        self._images[node] = exact_rows(owner, tokens)[(len(lineage) - 1) * PAGE_BYTES :]
+        return self._images[node]
+
+    def _check_jobs(self):
+        advanced = set()
+        for output in self._server.news:
+            if isinstance(output, Output):
+                require(output.job_id not in self._finished, "a request ends exactly once", output)
+                advanced.add(output.job_id)
+                if output.finish:
+                    self._finished.add(output.job_id)
+        self._server.news.clear()
+        runs, step = self._engine._runs.values(), self._engine._submitted_steps
+        for run in runs:
+            require(self._runs.setdefault(run.job.id, run) is run, "a job begins at most once", run.job.id)
+            self._seen["job paused"] += run.region.length < run.reached_tokens and not run.dropped_tokens
+            self._seen["reader lags"] += run.waits_for_receiver
+        oldest = next((run for run in runs if not run.waits_for_receiver), None)
+        # One that waits for a twin advances when that does.
+        if not oldest or oldest is not self._waiting[0] or any(r.job.id in advanced for r in (oldest, *oldest.twins)):
+            self._waiting = oldest, step
+        require(step - self._waiting[1] <= MAX_STEPS_WITHOUT_PROGRESS, "no job starves on the device")
+
+
+def check_disk_budget(folder, budget_bytes):
+    pages = sum(not name.startswith("index") for name in os.listdir(folder))  # noqa: PTH208 (it is hot)
+    require(BASE_BYTES + pages * DISK_PAGE_BYTES <= budget_bytes, "the disk tier keeps its budget", pages)
+    return pages

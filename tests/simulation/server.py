@@ -1,0 +1,152 @@
+"""One life of a server: the real engine, step loop, scheduler, slots and disk stores, wired as the actors wire them."""
+
+from tests.simulation.model import ROW_BYTES, VOCAB_SIZE, Device, require
+from tests.simulation.transport import DeviceThread, Lane, Mailbox, Tasks
+from warmslot.actors.step_loop import StepLoop
+from warmslot.cache.disk import DiskStore
+from warmslot.engine.engine import CacheSettings, Engine
+from warmslot.engine.pacing import Pacer
+from warmslot.jobs import Output
+from warmslot.scheduling.calls import CacheFacts
+from warmslot.scheduling.messages import Loss
+from warmslot.scheduling.scheduler import Scheduler
+from warmslot.scheduling.slot import Slot
+from warmslot.scheduling.status import QueueFullError
+
+
+class SlotProcess:
+    def __init__(self, server, slot_id, incarnation):
+        setup, self.id, self.incarnation = server.setup, slot_id, incarnation
+        self.from_scheduler, self.from_device = Mailbox("scheduler to slot"), Mailbox("device to slot")
+        self.commands = Mailbox("slot to device")
+        self.lanes = [
+            Lane(name, server.open_store(), setup.buffer_pages, self.commands, server.device)
+            for name in ("request lane", "save lane")
+        ]
+        tell = server.device.loop.tell
+        self.slot = Slot(slot_id, incarnation, server.facts, lambda call: self.commands.post(tell, call), *self.lanes)
+        self.outgoing = [self.commands, *(lane.calls for lane in self.lanes)]
+        self.parts = [self.from_scheduler, self.from_device, *self.lanes, *self.outgoing]
+
+    def close(self):
+        for lane in self.lanes:
+            if lane.store:
+                lane.store.close()
+
+
+class Server:
+    def __init__(self, setup, identity, scripts, now_s, deliver):
+        """`deliver` is the front end's ear."""
+        capacity = setup.capacity
+        self.setup, self.facts = setup, CacheFacts(identity, ROW_BYTES, capacity.context_tokens)
+        self._now_s, self._deliver = now_s, deliver
+        self.program = Device(capacity.pages, setup.steps_in_flight, scripts)
+        settings = CacheSettings(ROW_BYTES, setup.ram_bytes, identity, setup.keeps_idle_pages, setup.disk)
+        self.engine = self.program.engine = Engine(self.program, capacity, VOCAB_SIZE, Pacer(1000, 1), settings)
+        self.scheduler = Scheduler(capacity.sequences, setup.similarity, setup.max_queued)
+        self.to_scheduler, self.from_scheduler = Mailbox("front to scheduler"), Mailbox("scheduler to front")
+        self.receipts, self.frames, self.index = Mailbox("receipts"), Mailbox("frames"), Mailbox("index")
+        self.to_device, self.supervisor = Mailbox("front to device"), Tasks("supervisor")
+        self.device = DeviceThread(self._emit)
+        self.device.loop = StepLoop(
+            self.engine, self.device, lambda changes: self.index.post(self.scheduler.update_index, changes)
+        )
+        mailboxes = [self.to_scheduler, self.from_scheduler, self.receipts, self.frames, self.index, self.to_device]
+        self.parts = [self.device, self.supervisor, *mailboxes]
+        self.news, self.unplaced = [], {}  # for the audits
+        self.slots, self._routes, self._frame = {}, {}, []
+        for slot_id in range(capacity.sequences):
+            self._start_slot(slot_id, 0)
+
+    def open_store(self):
+        disk = self.setup.disk
+        return DiskStore(disk.folder, self.setup.disk_bytes, self._now_s) if disk.folder else None
+
+    def submit(self, request):
+        self.to_scheduler.post(self._submit, request)
+
+    def release(self, releases):
+        self.to_scheduler.post(self._release, releases)
+
+    def acknowledge(self, job_id, taken_tokens):
+        self.receipts.post(lambda: self.device.receipts.append((job_id, taken_tokens)))
+
+    def halt(self, job_ids):
+        self.receipts.post(lambda: self.device.receipts.extend((job_id, None) for job_id in job_ids))
+
+    def kill_slot(self, slot_id, rng):
+        """What it has sent may be lost, or arrive long after its successor has started."""
+        process = self.slots.pop(slot_id)
+        process.close()
+        self.parts = [part for part in self.parts if part not in process.parts]
+        if rng.random() < 0.5:
+            self.parts += [mailbox for mailbox in process.outgoing if mailbox.messages]
+        self.supervisor.tasks.append(self._replace_slot(process))
+
+    def close(self):
+        for process in self.slots.values():
+            process.close()
+
+    def _emit(self, news):
+        self.news.append(news)
+        if not (isinstance(news, Output) and self.frames.messages and len(self._frame) < 8):
+            self._frame = []
+            self.frames.post(self._deliver, self._frame)
+        self._frame.append(news)
+
+    def _start_slot(self, slot_id, incarnation):
+        process = self.slots[slot_id] = SlotProcess(self, slot_id, incarnation)
+        self.parts += process.parts
+        self.to_device.post(
+            self.device.loop.add_slot, slot_id, lambda save: process.from_device.post(process.slot.save, save)
+        )
+        self.to_scheduler.post(self._add_slot, process)
+
+    def _replace_slot(self, dead):
+        reaped, buried = [], []
+        self.to_device.post(lambda: reaped.append(self.device.loop.reap(dead.id, dead.incarnation)))
+        yield lambda: reaped and reaped[0].done()
+
+        def lose():
+            del self._routes[dead.id]
+            self.from_scheduler.post(buried.append, self.scheduler.lose_slot(dead.id, reaped[0].result()))
+            self._dispatch()
+
+        self.to_scheduler.post(lose)
+        yield lambda: buried
+        if buried[0] is not None:
+            self._deliver([Loss(buried[0], "its slot died")])
+        yield None
+        self._start_slot(dead.id, dead.incarnation + 1)
+
+    def _add_slot(self, process):
+        self._routes[process.id] = process
+        self.scheduler.add_slot(process.id)
+        self._dispatch()
+
+    def _submit(self, request):
+        try:
+            self.scheduler.submit(request)
+        except QueueFullError:
+            self.from_scheduler.post(self._deliver, [Loss(request[0].id, "the queue is full")])
+            return
+        self.unplaced[request[0].id] = request[0].slot_id
+        self._dispatch()
+
+    def _release(self, releases):
+        for release in releases:
+            self.unplaced.pop(release.job_id, None)
+            if (slot_id := self.scheduler.release(release)) is not None:
+                process = self._routes[slot_id]
+                process.from_scheduler.post(process.slot.end, release.job_id, release.keep_tokens)
+        self._dispatch()
+
+    def _dispatch(self):
+        for placement, work in self.scheduler.dispatch():
+            require(work.slot_id in (None, placement.slot_id), "pinned work gets its slot", placement)
+            if work.id in self.unplaced:
+                first = next(id for id, pin in self.unplaced.items() if pin in (None, placement.slot_id))
+                require(first == work.id, "no request starves in the queue", first)
+                del self.unplaced[work.id]
+            process = self._routes[placement.slot_id]
+            process.from_scheduler.post(process.slot.begin, work)

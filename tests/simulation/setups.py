@@ -1,0 +1,63 @@
+"""What a seed decides before its first event. Each has only some features, since faults can hide one another."""
+
+from typing import NamedTuple
+
+from tests.simulation.audits import DISK_PAGE_BYTES
+from tests.simulation.model import PAGE_BYTES
+from warmslot.cache.disk_index import BASE_BYTES
+from warmslot.kernels.interface import Capacity
+from warmslot.kernels.paging import pages_for
+from warmslot.settings import DiskSettings
+
+FEATURES = ("tenants", "pins", "reuse", "shifts", "cancels", "slot actions", "deaths", "restarts", "disk faults")
+ROOMY_DISK_PAGES = 10_000
+SMALL_LIMITS = {
+    "warmslot.engine.reuse.MAX_COPIED_BYTES": PAGE_BYTES,
+    "warmslot.engine.run.MAX_LEAD_TOKENS": 34,
+    "warmslot.cache.saves.MAX_UNFINISHED_SAVES": 3,
+    "warmslot.cache.saves.MAX_RESCUED_BYTES": 2 * PAGE_BYTES,
+    "warmslot.scheduling.desk.MAX_WAITING_SAVES": 2,
+}
+"""Limits that a model of this size would never reach."""
+
+
+class Setup(NamedTuple):
+    features: tuple[str, ...]
+    limits: dict[str, int]
+    capacity: Capacity
+    steps_in_flight: int
+    ram_bytes: int | None
+    keeps_idle_pages: bool
+    disk: DiskSettings
+    disk_bytes: int
+    slot_folder: str
+    buffer_pages: int
+    similarity: float
+    max_queued: int
+
+
+def choose_setup(rng, folder):
+    slots, context_tokens = rng.choice((1, 2, 3, 4)), rng.choice((100, 192, 256, 330))
+    disk = DiskSettings(
+        folder=str(folder / "disk") if rng.random() < 0.6 else "",
+        min_tokens=rng.choice((1, 40, 100)),
+        cold_max_tokens=rng.choice((0, 200, 1000)),
+        continued_interval_tokens=rng.choice((0, 50, 128)),
+        boundary_trim_tokens=8,
+        boundary_align_tokens=rng.choice((1, 32, 64)),
+    )
+    pages = pages_for(context_tokens) + rng.choice((0, 0, 1, 3, 6, 16))
+    return Setup(
+        features=tuple(feature for feature in FEATURES if rng.random() < 0.55),
+        limits={name: value for name, value in SMALL_LIMITS.items() if rng.random() < 0.35},
+        capacity=Capacity(rng.choice((16, 50, 64, 256)), slots, context_tokens, pages),
+        steps_in_flight=rng.choice((1, 2)),
+        ram_bytes=rng.choice((0, 0, PAGE_BYTES, 3 * PAGE_BYTES + 100, 10 * PAGE_BYTES, None)),
+        keeps_idle_pages=rng.random() < 0.3,
+        disk=disk,
+        disk_bytes=BASE_BYTES + rng.choice((3, 8, 20, ROOMY_DISK_PAGES)) * DISK_PAGE_BYTES,
+        slot_folder=str(folder / "slots"),
+        buffer_pages=rng.choice((1, 2, 8)),
+        similarity=rng.choice((0, 0.1, 0.5)),
+        max_queued=rng.choice((5, 100)),
+    )

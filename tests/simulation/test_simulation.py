@@ -1,0 +1,109 @@
+import itertools
+import random
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.simulation.model import Violation
+from tests.simulation.setups import choose_setup
+from tests.simulation.world import simulate
+from warmslot.cache import disk_index
+from warmslot.cache.pages import PagePool
+from warmslot.cache.region import Region
+from warmslot.cache.saves import Saves
+from warmslot.cache.tiers import PageCache
+from warmslot.engine import engine, reuse
+from warmslot.scheduling.scheduler import Scheduler
+from warmslot.scheduling.waiting import Queue
+
+MUST_HAPPEN = [
+    *(f"cancel: {phase}" for phase in ("queued", "starting", "prefill", "decoding")),
+    *(f"finish: {reason}" for reason in ("eos", "limit", "context")),
+    *(f"slot {action}" for action in ("save", "restore", "erase", "death")),
+    *(f"disk: {fault}" for fault in ("full", "kill", "index lost", "page lost", "page damaged", "page unusable")),
+    *("cache hit", "page in RAM", "disk hit", "disk eviction", "cache reuse", "context shift"),
+    *("job paused", "reader lags", "loss: the queue is full", "loss: InjectedError", "shutdown", "crash"),
+]
+
+
+def test_no_invariant_breaks_in_100_000_events():
+    seen, seeds = Counter(), itertools.count()
+    while seen["events"] < 100_000:
+        seen.update(simulate(next(seeds)))
+    assert [kind for kind in MUST_HAPPEN if not seen[kind]] == []
+
+
+def test_a_seed_replays_exactly():
+    first, second = [], []
+    assert simulate(1, first.append) == simulate(1, second.append)
+    assert first[1:] == second[1:]  # the setups differ in their folders
+
+
+def has_every_tier_and_trouble(seed):
+    setup = choose_setup(random.Random(seed), Path())
+    has_small_tiers = setup.ram_bytes and setup.disk.folder and setup.disk_bytes < 1 << 20
+    return has_small_tiers and {"tenants", "reuse", "deaths"} <= set(setup.features)
+
+
+def nothing(*_):
+    pass
+
+
+# What is replaced, by what (given the original first), and the claim that must break.
+PLANTED = {
+    "a page is not given back": (
+        (PagePool, "give_back"),
+        lambda real, pool, pages, step: real(pool, pages[:1], step),
+        "no page is leaked",
+    ),
+    "a cancelled job keeps its hold": ((PageCache, "let_go"), nothing, "no page is leaked"),
+    "a page is handed out twice": (
+        (PagePool, "take"),
+        lambda real, pool, count: real(pool, count) if pool.free_count != 2 else pool._free[:count],
+        "a page has one (writer|owner)",
+    ),
+    "shifted KV is published": (
+        (Region, "seal"),
+        lambda real, region: (setattr(region, "exact_limit", 1 << 63), real(region)),
+        "a sealed page holds the KV that its name says",
+    ),
+    "tenants share": (
+        (engine, "open_region"),
+        lambda real, old, root, job: real(old, old.root or root, job),
+        "a sealed page holds|reads the KV of its own tokens",
+    ),
+    "a copy takes a token too many": (
+        (reuse.Copier, "_source"),
+        lambda real, *rest: (lambda source, count: (source, count + (0 < count < 9)))(*real(*rest)),
+        "reads the KV of its own tokens",
+    ),
+    "RAM is never trimmed": ((PageCache, "_trim_ram"), nothing, "the RAM tier keeps its budget"),
+    "the disk evicts nothing": ((disk_index.Index, "total_size"), lambda *_: 0, "the disk tier keeps its budget"),
+    "a finish is sent twice": (
+        (engine.Engine, "step"),
+        lambda real, self: (lambda outputs: outputs + [output for output in outputs if output.finish])(real(self)),
+        "a request ends exactly once",
+    ),
+    "a dead slot's job is forgotten": (
+        (Scheduler, "lose_slot"),
+        lambda real, *rest: nothing(real(*rest)),
+        "every request ends",
+    ),
+    "a newcomer jumps the queue": (
+        (Queue, "_enter"),
+        lambda real, queue, part, turn: real(queue, part, -turn),
+        "no request starves",
+    ),
+    "a save is never finished": ((Saves, "finish"), nothing, "every save ends"),
+}
+
+
+@pytest.mark.parametrize("fault", PLANTED)
+def test_a_planted_fault_is_caught(monkeypatch, fault):
+    (owner, name), faulty, claim = PLANTED[fault]
+    real = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments, **named: faulty(real, *arguments, *named.values()))
+    with pytest.raises(Violation, match=claim):
+        for seed in filter(has_every_tier_and_trouble, range(2000)):
+            simulate(seed)
