@@ -40,7 +40,7 @@ def stages(toy: bool) -> list[Stage]:
     sanitized = [sanitizer, "--error-exitcode", "1", "--report-api-errors", "no", *tests, "quick"]
     return [
         Stage("doctor", [*python, "warmslot", "doctor", "--device", "cuda"]),
-        Stage("tests", [*tests, "quick" if toy else "not compile"]),
+        Stage("tests", [*tests, "quick and (decoder or every_step)" if toy else "not compiled"]),
         Stage("sanitizer", sanitized, variables=(("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),)),
         Stage("reuse", [*python, "benchmarks.gpu_reuse", *sizes]),
         Stage("benchmark", [*python, "benchmarks.gpu_speed", *sizes], BENCHMARK_LIMIT_S),

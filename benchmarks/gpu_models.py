@@ -1,6 +1,5 @@
 """Random models of any size, made in a moment, and an engine to run them on without a server."""
 
-import gc
 import itertools
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -77,9 +76,11 @@ class Driver:
         self, slot_id: int, prompt: list[int], max_tokens: int, cached: bool = False, logprobs: int | None = None
     ) -> int:
         """Answers with the job's id. It samples with the server's default chain."""
-        job = Job(next(self._ids), prompt, Sampling(seed=len(prompt)), max_tokens, top_logprobs=logprobs)
+        job = Job(
+            next(self._ids), prompt, Sampling(seed=len(prompt)), max_tokens, top_logprobs=logprobs, cache_prompt=cached
+        )
         self._leases[slot_id] = Lease(slot_id, 0, job.id)
-        self.engine.begin(self._leases[slot_id], job, len(prompt) if cached else 0)
+        self.engine.begin(self._leases[slot_id], job)
         self.engine.acknowledge(job.id, 1 << 30)
         return job.id
 
@@ -92,9 +93,7 @@ class Driver:
 
 
 @contextmanager
-def driving(weights: ModelWeights, capacity: Capacity, fast_prefill: bool = False) -> Iterator[Driver]:
-    with closing(load_engine(weights, capacity, Settings(device="cuda", fast_prefill=fast_prefill))) as engine:
-        driver = Driver(engine)
-        yield driver
-    del engine, driver.engine  # the next model needs the memory
-    gc.collect()
+def driving(weights: ModelWeights, capacity: Capacity, fast_prefill: bool = False, ram_mb: int = 0) -> Iterator[Driver]:
+    settings = Settings(device="cuda", fast_prefill=fast_prefill, cache_ram_mb=ram_mb)
+    with closing(load_engine(weights, capacity, settings)) as engine:
+        yield Driver(engine)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from benchmarks.gpu_models import Driver, driving, llama, random_prompt, random_weights
+from warmslot.cache.names import pack
 from warmslot.engine.gpu import open_gpu
 from warmslot.kernels.interface import Capacity
 from warmslot.kernels.paging import pages_for
@@ -46,8 +47,9 @@ def check(config: ModelConfig, context_tokens: int, reply_tokens: int, batch_tok
         cold_long = _replies(driver)[first]
         yield "a reply up to the context's end", len(cold_long) == len(cold_short) == reply_tokens
 
+        is_cached = driver.engine.find(b"", pack(long)) == len(long)
         again = begin(0, long, cached=True)
-        yield "the same from the cache", _replies(driver)[again] == cold_long
+        yield "the same from the cache", _replies(driver)[again] == cold_long and is_cached
 
         driver.cancel(1)
         begin(0, doomed)

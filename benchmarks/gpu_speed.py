@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from warmslot.kernels.cuda.program import CudaProgram
 
 from benchmarks import gpu_peers
 from benchmarks.gpu_models import Driver, driving, llama, random_prompt, random_weights
@@ -17,6 +16,7 @@ from warmslot.engine.gpu import driver_release, open_gpu
 from warmslot.engine.loading import GPU_BATCH_TOKENS
 from warmslot.kernels import ops
 from warmslot.kernels.cuda.device import DEVICE
+from warmslot.kernels.cuda.program import CudaProgram
 from warmslot.kernels.interface import Capacity, KvShape, Segment
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.models.architecture import kv_shape

@@ -29,7 +29,7 @@ class Report(NamedTuple):
 def shipped_kernels() -> list[Kernel]:
     for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
         importlib.import_module(f"{__package__}.{module.name}")
-    return [kernel for kernel in DECLARED if kernel.function.__module__.startswith(f"{__package__}.")]
+    return [kernel for kernel in DECLARED if kernel.is_shipped]
 
 
 def check(architectures: Iterable[int], kernels: Iterable[Kernel] | None = None) -> Iterator[Report]:

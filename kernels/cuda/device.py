@@ -4,6 +4,7 @@ import math
 import mmap
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -82,6 +83,17 @@ def upload(target: torch.Tensor, values: NDArray[Any]) -> None:
 
 def to_device(values: NDArray[Any]) -> torch.Tensor:
     return _staged(values).to(DEVICE, non_blocking=True)
+
+
+def read_aside(source: torch.Tensor) -> NDArray[Any]:
+    """Copies to the host at once, on a stream of its own. Nothing that is still queued may write the source."""
+    with nullcontext() if SIMULATED else torch.cuda.stream(_side_stream()):
+        return pinned(*source.shape, dtype=source.dtype).copy_(source).numpy()
+
+
+@cache
+def _side_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
 
 
 def multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:

@@ -51,12 +51,16 @@ class Kernel:
         DECLARED.append(self)
 
     def to_ptx(self) -> str:
-        return compiler.to_ptx(self.function, list(self._kinds.values()), self.threads, self.lockstep)
+        compile_ = partial(compiler.to_ptx, self.function, list(self._kinds.values()), self.threads, self.lockstep)
+        return toolchain.cached_ptx(self.name, compile_) if self.is_shipped else compile_()
+
+    @property
+    def is_shipped(self) -> bool:
+        return self.function.__module__.startswith(f"{__package__}.")
 
     @cached_property
     def loaded(self) -> LoadedKernel:
-        architecture = device.architecture()
-        ptx = toolchain.cached_ptx(self.name, self.to_ptx)
+        architecture, ptx = device.architecture(), self.to_ptx()
         kinds = [
             ctypes.c_int64 if kind is int else ctypes.c_float if kind is float else ctypes.c_void_p
             for kind in _flatten(self._kinds.values())

@@ -41,6 +41,7 @@ class Lowering:
         self.launches: list[tuple[Buffer, Launch]] = []
         self.kernels: set[Kernel] = set()
         self._in_planes: dict[Buffer, Callable[[Step, int], Source]] = {}
+        self._frequencies: dict[Buffer, ops.Vector] = {}
         self._forms: dict[Buffer, int] = {}  # in which each was last written
         for index, op in enumerate(program):
             self._add(op, program[index + 1 :])
@@ -148,6 +149,7 @@ class Lowering:
 
     @_add.register
     def _rope_angles(self, op: ops.RopeAngles, later: Sequence[Op]) -> None:
+        self._frequencies[op.out] = op.frequencies
         frequencies, out = self.storage.vector(op.frequencies), self._target(op.out, F32).data
 
         def launch(step: Step, count: int) -> None:
@@ -157,6 +159,7 @@ class Lowering:
 
     @_add.register
     def _rope_store(self, op: ops.RopeStore, later: Sequence[Op]) -> None:
+        self.pool.frequencies[op.layer] = self._frequencies.get(op.angles, 0)
         x, qkv, angles = self._source(op.qkv), self.storage.rows(op.qkv), self.storage.rows(op.angles)
         query_norm, key_norm = (None if v is None else self.storage.vector(v) for v in (op.query_norm, op.key_norm))
         norms, keys = rows.HeadNorms.of(query_norm, key_norm, op.eps), self.pool.keys(op.layer)

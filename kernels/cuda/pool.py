@@ -1,5 +1,7 @@
 """The KV pages on the device, and moving them within it and to and from the host."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 
@@ -16,27 +18,37 @@ class Pool:
     def __init__(self, kv: KvShape, pages: int, allocate: device.Allocate) -> None:
         self.kv = kv
         self._pages = allocate(pages, kv.layers, 2, kv.kv_heads, PAGE_TOKENS, kv.head_size, dtype=torch.float16)
+        self._written_at: dict[int, device.Moment] = {}
+        self.frequencies = np.zeros((kv.layers, kv.head_size // 2))  # of each layer's keys
 
     def keys(self, layer: int, window: int = 0) -> Keys:
         layer_kv = self._pages.view(-1)[layer * self._pages.stride(1) :]
         return Keys(layer_kv, self._pages.stride(0), self.kv.kv_heads, self.kv.head_size, window or NO_WINDOW)
 
+    def note_writes(self, pages: Iterable[int], end: device.Moment) -> None:
+        self._written_at.update(dict.fromkeys(pages, end))
+
     def copy_page(self, source: int, target: int) -> None:
         self._pages[target].copy_(self._pages[source])
+        self.note_writes([target], device.Moment())
 
     def read_rows(self, page: int, count: int) -> bytes:
-        return self._rows(page, 0, count).contiguous().cpu().numpy().tobytes()
+        """Waits only for what writes this page, so that evicting one does not leave the GPU idle."""
+        if moment := self._written_at.get(page):
+            moment.wait()
+        return device.read_aside(self._rows(page, 0, count)).tobytes()
 
-    def write_rows(self, page: int, offset: int, image: Image, angles: np.ndarray | None) -> None:
-        """Each pair of a key's channels is turned by its angle."""
-        rows = self._rows(page, offset, memoryview(image).nbytes // self.kv.token_bytes)
-        values = device.to_device(np.frombuffer(image, np.float16).reshape(rows.shape))
-        if angles is not None:
-            cos, sin = device.to_device(np.stack([np.cos(angles), np.sin(angles)]).astype(np.float32))
+    def write_rows(self, page: int, offset: int, image: Image, shift: int) -> None:
+        halves = np.frombuffer(image, np.float16).reshape(-1, self.kv.layers, 2, self.kv.kv_heads, self.kv.head_size)
+        rows, values = self._rows(page, offset, len(halves)), device.to_device(halves)
+        if shift:
+            turns = shift * self.frequencies[:, None]
+            cos, sin = device.to_device(np.array([np.cos(turns), np.sin(turns)], np.float32))
             low, high = values[:, :, 0].float().chunk(2, -1)
             turned = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
             values[:, :, 0] = turned.clamp(-float(LARGEST_F16), float(LARGEST_F16))
         rows.copy_(values)
+        self.note_writes([page], device.Moment())
 
     def gather(self, layer: int, pages: torch.Tensor, scratch: torch.Tensor) -> torch.Tensor:
         """One layer of the pages in a row, as [key, value][head][token][channel]."""
@@ -48,4 +60,6 @@ class Pool:
 
     def _rows(self, page: int, offset: int, count: int) -> torch.Tensor:
         """In the order of an image."""
+        if not 0 <= offset <= offset + count <= PAGE_TOKENS:
+            raise ValueError(f"{count} rows from row {offset} on do not lie in a page of {PAGE_TOKENS}")
         return self._pages[page].narrow(3, offset, count).permute(3, 0, 1, 2, 4)

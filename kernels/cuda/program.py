@@ -1,4 +1,4 @@
-"""The CUDA backend. All its work is queued on one stream, so it takes effect in the order of the calls."""
+"""The CUDA backend. All that writes is queued on one stream, so it takes effect in the order of the calls."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,12 +11,16 @@ import torch
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from warmslot.kernels.cuda import device, toolchain
+from warmslot.kernels.cuda import device
 from warmslot.kernels.cuda.compiler import SIMULATED
 from warmslot.kernels.cuda.lowering import Lowering
 from warmslot.kernels.draws import Drawn
 from warmslot.kernels.interface import Capacity, Image, KvShape, Program, Segment
-from warmslot.kernels.ops import Buffer, Op, RopeAngles
+from warmslot.kernels.ops import Buffer, Op
+from warmslot.kernels.paging import PAGE_TOKENS, pages_for
+
+NUMERICS_VERSION = 1
+"""Raise it with any change that can alter a bit of KV, since stored pages are named after it."""
 
 
 def device_bytes(ops: Sequence[Op], kv: KvShape, capacity: Capacity, fast_prefill: bool = False) -> int:
@@ -49,8 +53,7 @@ class CudaProgram(Program):
         show_progress: bool = False,
     ) -> None:
         hardware = "simulator" if SIMULATED else f"sm_{device.architecture()}"
-        self.numerics = f"cuda {hardware} {toolchain.fingerprint()}" + " fast-prefill" * fast_prefill
-        self._frequencies = [op.frequencies.astype(np.float64) for op in ops if isinstance(op, RopeAngles)]
+        self.numerics = f"cuda/{hardware}/{NUMERICS_VERSION}" + "/fast-prefill" * fast_prefill
         self._lowering = lowering = Lowering(ops, kv, capacity, fast_prefill, device.zeros)
         lowering.storage.upload(show_progress)
         kernels = sorted(lowering.kernels, key=attrgetter("name"))
@@ -72,7 +75,9 @@ class CudaProgram(Program):
         else:
             lowering.launch(step)
         read_answers = sampler.fetch() if sampler else list
-        self._submitted.append(_Submitted(start, device.Moment(), read_answers))
+        self._submitted.append(_Submitted(start, end := device.Moment(), read_answers))
+        for tokens, position, pages, _ in batch:
+            lowering.pool.note_writes(pages[position // PAGE_TOKENS : pages_for(position + len(tokens))], end)
 
     def collect(self) -> list[Drawn]:
         start, end, read_answers = self._submitted.popleft()
@@ -87,7 +92,7 @@ class CudaProgram(Program):
         return self._lowering.pool.read_rows(page, count)
 
     def write_rows(self, page: int, offset: int, image: Image, shift: int = 0) -> None:
-        self._lowering.pool.write_rows(page, offset, image, shift * self._frequencies[0] if shift else None)
+        self._lowering.pool.write_rows(page, offset, image, shift)
 
     def read(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:
         return self._lowering.storage.rows(buffer)[:rows, : buffer.width].cpu().numpy().copy()

@@ -47,7 +47,9 @@ def copy_rows(x: Source, width: int, out: Target, chosen: Ints, chooses: int) ->
 
 
 def copy(count: int, x: Source, width: int, out: Target, chosen: torch.Tensor | None = None) -> None:
-    copy_rows.launch(*_by_parts(count, width), x=x, width=width, out=out, chosen=chosen, chooses=int(chosen is not None))
+    copy_rows.launch(
+        *_by_parts(count, width), x=x, width=width, out=out, chosen=chosen, chooses=int(chosen is not None)
+    )
 
 
 @device_function
@@ -112,7 +114,9 @@ def normalise(
     count: int, x: Source, width: int, stream: torch.Tensor, weight: torch.Tensor, eps: float, out: Target
 ) -> None:
     threads = threads_for(width, NORM_THREADS)  # it orders the sum, so it may not follow the batch
-    rms_norm.launch((count,), threads, NORM_SHARED_BYTES, x=x, width=width, stream=stream, weight=weight, eps=eps, out=out)
+    rms_norm.launch(
+        (count,), threads, NORM_SHARED_BYTES, x=x, width=width, stream=stream, weight=weight, eps=eps, out=out
+    )
 
 
 @kernel(THREADS, lockstep=True)

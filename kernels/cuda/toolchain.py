@@ -46,17 +46,12 @@ def _output(linker: int, name: str) -> bytes:
 
 
 @cache
-def fingerprint() -> str:
-    """Of the compilers and the sources, which together decide the machine code."""
+def _folder() -> Path:
     here = Path(__file__).parent
     digest = hashlib.sha256(f"{version('numba-cuda')} {nvjitlink.version()}".encode())
     for source in sorted([*here.glob("*.py"), *here.parent.glob("*.py")]):
         digest.update(source.read_bytes())
-    return digest.hexdigest()[:16]
-
-
-def _folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "warmslot/cuda" / fingerprint()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "warmslot/cuda" / digest.hexdigest()[:16]
 
 
 def _cached(name: str, make: Callable[[], bytes]) -> bytes:

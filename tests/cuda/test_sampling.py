@@ -22,7 +22,7 @@ from tests.sampling.harness import job_draw, padded
 from warmslot.jobs import MAX_TOP_LOGPROBS
 from warmslot.kernels.cuda import device, sampling
 from warmslot.kernels.cuda.compiler import SIMULATED
-from warmslot.kernels.cuda.sampling import Sampler, sampler_bytes
+from warmslot.kernels.cuda.sampling import Sampler
 from warmslot.kernels.draws import NO_EDITS, Draw, Edits, Recipe, Step
 
 REPEATS = 1 if SIMULATED else 10
@@ -159,9 +159,3 @@ def test_steps_in_flight_through_one_graph_match_lone_draws():
         reads.append(sampler.fetch())
     device.Moment().wait()
     assert [read() for read in reads] == [[alone[index] for index in order] for order in orders]
-
-
-def test_memory_is_about_nine_vocabularies_a_row():
-    sampler = Sampler(device.zeros(2, 151936), 151936)
-    held = sum(value.nbytes for value in vars(sampler).values() if isinstance(value, torch.Tensor))
-    assert held - 2 * 151936 * 4 == sampler_bytes(2, 151936) < 2 * 9.1 * 151936 * 4

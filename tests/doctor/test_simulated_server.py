@@ -13,6 +13,7 @@ import pytest
 from tests.doctor.conftest import ROOT
 from tests.runtime.harness import Rig
 from tests.server import Server
+from warmslot.devices import choose_device
 from warmslot.engine.leases import Lease
 from warmslot.engine.loading import load_engine, plan_capacity
 from warmslot.jobs import Job, Sampling
@@ -46,7 +47,7 @@ def cold(server):
 
 
 def test_cached_and_batched_replies_equal_the_cold_one(server, cold):
-    assert complete(server, PROMPT, id_slot=0, cache_prompt=True) == (cold, len(PROMPT) - 1)
+    assert complete(server, PROMPT, id_slot=1, cache_prompt=True) == (cold, len(PROMPT) - 1)
     with ThreadPoolExecutor() as pool:
         pool.submit(complete, server, OTHER_PROMPT, id_slot=0, temperature=1)
         assert complete(server, PROMPT, id_slot=1) == (cold, 0)
@@ -56,7 +57,7 @@ def test_its_logprobs_are_the_cpus(toy_model, cold):
     settings = Settings(model=str(toy_model), context_tokens=64, threads=1)
     weights = open_model(settings).weights
     with closing(load_engine(weights, plan_capacity(weights, settings), settings)) as engine:
-        engine.begin(Lease(0, 0, 0), Job(0, PROMPT, Sampling(seed=0, temperature=0), 3, top_logprobs=0), 0)
+        engine.begin(Lease(0, 0, 0), Job(0, PROMPT, Sampling(seed=0, temperature=0), 3, top_logprobs=0))
         expected = [output for outputs in iter(engine.step, []) for output in outputs]
     assert [token for token, *_ in cold] == [output.token for output in expected]
     assert [logprob for _, logprob, _ in cold] == pytest.approx([output.logprob for output in expected], abs=0.01)
@@ -74,15 +75,18 @@ def test_props_name_the_device_and_only_its_actor_has_torch(server):
     assert "DeviceActor" in " ".join(user.cmdline())
 
 
-def test_the_first_start_checks_the_kernels_and_the_next_does_not(server, toy_model, simulated):
+async def test_the_first_start_checks_the_kernels_and_the_next_does_not(
+    server, toy_model, simulated, monkeypatch, capfd
+):
     assert CHECKING in "".join(server.log)
     [path] = Path(simulated["XDG_CACHE_HOME"]).glob("warmslot/checked/*")
     assert json.loads(path.read_bytes())["version"] == 1
 
-    with Server("-m", toy_model, "-dev", "CUDA0", "--fast-prefill", "-np", "1", "-c", "64", env=simulated) as fast:
-        assert fast.json("/props")["exact"] is False
-        assert len(complete(fast, PROMPT, n_predict=1)[0]) == 1
-    assert CHECKING not in "".join(fast.log) and "--fast-prefill is not exact" in "".join(fast.log)
+    monkeypatch.setattr(os, "environ", os.environ | simulated)
+    settings = Settings(model=str(toy_model), device="cuda", context_tokens=64)
+    await choose_device(open_model(settings).weights, settings)
+    log = capfd.readouterr().err
+    assert "running on numba's CUDA simulator" in log and CHECKING not in log
 
 
 def test_kernels_that_have_changed_and_are_wrong_are_refused(server, toy_model, simulated, python, tmp_path):

@@ -59,7 +59,7 @@ async def check_replies(requests: Requests, reply_tokens: int) -> AsyncIterator[
     is_sound = all(len(reply.drawn) == reply_tokens and not reply.cached_tokens for reply in cold)
     yield "cold replies", "" if is_sound else "a reply is cut short, or came from the cache"
 
-    cached = [await requests.reply(i, i, cached=True) for i in everyone]
+    cached = [await requests.reply(i, (i + 2) % SLOTS, cached=True) for i in everyone]
     was_cached = [reply.cached_tokens for reply in cached] == [len(prompt) - 1 for prompt in requests.prompts]
     yield "cached replies", _difference(cached, cold) or ("" if was_cached else "the cache was not used")
 

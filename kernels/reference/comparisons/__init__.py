@@ -60,5 +60,11 @@ def _ordinary(is_full: bool) -> Iterator[tuple]:
     yield "a whole decoder", decoder.matches_twin, Shape("f16", Heads(4, 2, 64, 50), 128, 320), 90
     for kind in ("bf16", "q8_0", "q4_0") if is_full else ("q4_0",):
         shape = Shape(kind, Heads(8, 2, 128), 1024, 1056)
-        yield f"exactness in any batch, {kind}", decoder.is_exact, shape, [600, 1, 1], [(1, 1), (7, 3), (33, 1), (300, 70)]
+        yield (
+            f"exactness in any batch, {kind}",
+            decoder.is_exact,
+            shape,
+            [600, 1, 1],
+            [(1, 1), (7, 3), (33, 1), (300, 70)],
+        )
     yield "steps in flight", decoder.passes_tokens_on, Shape("f16", Heads(4, 2, 64), 128, 320), 8

@@ -46,7 +46,9 @@ def require_close(found: NDArray[np.floating], expected: NDArray[np.floating], t
     wrong = np.argwhere(~(np.abs(found - expected) <= tolerance * (1 + np.abs(expected))))
     if len(wrong):
         at = tuple(wrong[0].tolist())
-        raise AssertionError(f"{len(wrong)} of {found.size} values are off, as at {at}: {found[at]}, not {expected[at]}")
+        raise AssertionError(
+            f"{len(wrong)} of {found.size} values are off, as at {at}: {found[at]}, not {expected[at]}"
+        )
 
 
 def require_equal(found: object, expected: object, what: str) -> None:

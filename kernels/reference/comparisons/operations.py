@@ -117,7 +117,9 @@ def attention(backend: Backend, heads: Heads, steps: Sequence[Sequence[int]], fi
     program, kv, qkv, out = attention_ops(rng, heads)
     lengths, context = [0] * len(steps[0]), max(map(sum, zip(*steps, strict=True)))
     tables = first_page + rng.permutation(len(lengths) * pages_for(context)).reshape(len(lengths), -1)
-    with backend.twins(program, Capacity(max(map(sum, steps)), len(lengths), context, first_page + tables.size), kv) as twins:
+    with backend.twins(
+        program, Capacity(max(map(sum, steps)), len(lengths), context, first_page + tables.size), kv
+    ) as twins:
         for step in steps:
             batch = [Segment([0] * count, *where) for count, *where in zip(step, lengths, tables.tolist(), strict=True)]
             twins.compare(batch, {qkv: floats(rng, sum(step), qkv.width)}, out, F16_TOLERANCE)
@@ -154,7 +156,9 @@ def sampling(backend: Backend, vocab_size: int) -> None:
         Draw(Recipe(top_logprobs=5)),
         Draw(Recipe((Step.TEMPERATURE,), 1, temperature=0.7, top_logprobs=0)),
         Draw(Recipe((Step.MIROSTAT_2,), 2, top_logprobs=3, post_sampling=True), mu=7.0),
-        Draw(Recipe(filters, 3, 1.3, 4.0, 30, 0.99, 0.97, 1e-3, 1.0, 0.05, top_logprobs=20, post_sampling=True), 1, edits),
+        Draw(
+            Recipe(filters, 3, 1.3, 4.0, 30, 0.99, 0.97, 1e-3, 1.0, 0.05, top_logprobs=20, post_sampling=True), 1, edits
+        ),
     ]
     batch = [Segment([0], 0, [page], draw) for page, draw in enumerate(draws)]
     with backend.twins([ops.Sample(logits)], Capacity(len(batch), len(batch), 1, len(batch))) as twins:

@@ -1,0 +1,75 @@
+"""Tests that need a process without the simulator. ../test_compiled.py runs them. They compile one kernel of each kind."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+
+from tests.cuda.parts import CUDA, FAST
+from warmslot.kernels.cuda import compile_check, fast_prefill, step_inputs, toolchain
+from warmslot.kernels.cuda.compiler import registers
+from warmslot.kernels.cuda.kernel import DECLARED, Floats, kernel
+from warmslot.kernels.cuda.primitives import thread_index
+from warmslot.kernels.reference.comparisons import decoder, operations
+from warmslot.kernels.reference.comparisons.decoder import Shape
+from warmslot.kernels.reference.comparisons.operations import Heads
+
+SHAPE = Shape("q4_0", Heads(2, 1, 48, window=40), 32, 32, layers=1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def assembling_once():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(toolchain, "assemble", cache(toolchain.assemble))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def few_graphs(monkeypatch):
+    """Capturing one runs a whole step."""
+    monkeypatch.setattr(step_inputs, "_graph_rows", lambda capacity: [min(2, capacity.batch_tokens)])
+
+
+def test_a_decoder_matches_its_twin():
+    decoder.matches_twin(CUDA, SHAPE, 66)
+
+
+def test_a_decoder_is_exact():
+    decoder.is_exact(CUDA, SHAPE, [66], [(1, 1), (60, 0), (5, 1)])
+
+
+def test_fast_prefill(monkeypatch):
+    monkeypatch.setattr(fast_prefill, "LEAST_ROWS", 66)
+    decoder.matches_twin(FAST, SHAPE._replace(heads=Heads(2, 1, 48)), 66)
+
+
+def test_pages_past_2_to_the_32_elements():
+    operations.moving_pages(CUDA, Heads(2, 1, 16), first_page=1 << 20)
+
+
+def test_sampling():
+    operations.sampling(CUDA, 259)
+
+
+def test_the_kernels_that_ran_have_no_spills_and_no_float64():
+    ran = [kernel for kernel in DECLARED if "loaded" in vars(kernel)]
+    names = {kernel.function.__name__ for kernel in ran}
+    assert names == {kernel.function.__name__ for kernel in compile_check.shipped_kernels()}
+    assert [report for report in compile_check.check([90], ran) if report.faults] == []
+
+
+def test_the_compile_check_finds_both_faults():
+    @kernel(32)
+    def in_float64(out: Floats, count: int):
+        for index in range(count):
+            out[index] = out[index] * 0.1
+
+    @kernel(32)
+    def in_local_memory(out: Floats, index: int):
+        values = registers(64, np.float32(1))
+        values[thread_index()] = out[0]
+        out[1] = values[index]
+
+    reports = list(compile_check.check([80, 120], [in_float64, in_local_memory]))
+    assert [(bool(r.hot_float64), bool(r.spilled_bytes), len(r.faults)) for r in reports[::2]] == [(1, 0, 1), (0, 1, 1)]
+    assert [report.architecture for report in reports if report.faults] == [80, 120, 80, 120]
