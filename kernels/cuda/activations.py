@@ -1,4 +1,4 @@
-"""Where a kernel's rows come from and go to, so that the steps on either side of a matmul need no launch of their own."""
+"""Where a kernel's rows come from and go to, so that what precedes and follows a matmul needs no launch."""
 
 from typing import Any, NamedTuple
 

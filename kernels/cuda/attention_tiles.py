@@ -17,7 +17,7 @@ UNSEEN = NO_PEAK, ZERO, NO_PEAK, ZERO
 
 
 class HeadClass(NamedTuple):
-    """A smaller head is padded with zeros to `size`. A block has only `value_size` of each value, to spare registers."""
+    """A smaller head is padded with zeros to `size`. A block has `value_size` of each value, to spare registers."""
 
     size: int
     value_size: int

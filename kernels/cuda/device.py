@@ -3,8 +3,8 @@
 import math
 import mmap
 import time
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from warmslot.kernels.cuda.compiler import SIMULATED
+from warmslot.kernels.faults import DeviceLostError
 
 DEVICE = torch.device("cpu" if SIMULATED else "cuda")
 
@@ -129,6 +130,20 @@ class Moment:
 
     def seconds_since(self, earlier: "Moment") -> float:
         return self._time_s - earlier._time_s if SIMULATED else earlier._event.elapsed_time(self._event) / 1e3
+
+
+@contextmanager
+def noticing_loss() -> Iterator[None]:
+    """A fault in a kernel spoils the context for good, and then even waiting fails. Other errors pass as they are."""
+    try:
+        yield
+    except RuntimeError as error:
+        try:
+            Moment().wait()
+        except RuntimeError:
+            cause = str(error).partition("\n")[0]
+            raise DeviceLostError(f"the GPU has failed ({cause}); `warmslot doctor` checks it") from error
+        raise
 
 
 def capture(launches: Callable[[], None]) -> Callable[[], None]:

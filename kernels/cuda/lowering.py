@@ -1,8 +1,8 @@
 """Turns operations into launches on memory of a fixed place and size.
 
-A matmul leaves planes of partial sums. The kernel after it adds those, the bias and the residual as it reads, and writes
-16-bit rows if a matmul is next. So a decoder block is ten launches, and a buffer between two fused operations is never
-filled.
+A matmul leaves planes of partial sums. The kernel after it adds those, the bias and the residual as it reads, and
+writes 16-bit rows if a matmul is next. So a decoder block is ten launches, and a buffer between two fused operations
+is never filled.
 """
 
 from collections.abc import Callable, Sequence

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
@@ -64,6 +65,7 @@ class CudaProgram(Program):
         self._graphs = {step: device.capture(partial(lowering.launch, step)) for step in lowering.inputs.graph_steps}
         self._submitted: deque[_Submitted] = deque()
 
+    @device.noticing_loss()
     def submit(self, batch: Sequence[Segment]) -> None:
         lowering, sampler = self._lowering, self._lowering.sampler
         step = lowering.inputs.load(batch)
@@ -79,18 +81,22 @@ class CudaProgram(Program):
         for tokens, position, pages, _ in batch:
             lowering.pool.note_writes(pages[position // PAGE_TOKENS : pages_for(position + len(tokens))], end)
 
+    @device.noticing_loss()
     def collect(self) -> list[Drawn]:
         start, end, read_answers = self._submitted.popleft()
         end.wait()
         self.last_step_s = end.seconds_since(start)
         return read_answers()
 
+    @device.noticing_loss()
     def copy_page(self, source: int, target: int) -> None:
         self._lowering.pool.copy_page(source, target)
 
+    @device.noticing_loss()
     def read_rows(self, page: int, count: int) -> bytes:
         return self._lowering.pool.read_rows(page, count)
 
+    @device.noticing_loss()
     def write_rows(self, page: int, offset: int, image: Image, shift: int = 0) -> None:
         self._lowering.pool.write_rows(page, offset, image, shift)
 
@@ -102,7 +108,8 @@ class CudaProgram(Program):
 
     def close(self) -> None:
         """Frees the device's memory now, for the next program."""
-        device.Moment().wait()
+        with suppress(RuntimeError):  # whoever met a fault has reported it
+            device.Moment().wait()
         self._graphs.clear()
         self._submitted.clear()
         vars(self._lowering).clear()

@@ -14,6 +14,7 @@ from warmslot.kernels.cuda import device, fast_prefill, step_inputs
 from warmslot.kernels.cuda.kernel import Kernel
 from warmslot.kernels.cuda.program import CudaProgram, device_bytes
 from warmslot.kernels.draws import Draw
+from warmslot.kernels.faults import DeviceLostError
 from warmslot.kernels.interface import Capacity, KvShape, Segment
 from warmslot.kernels.reference.comparisons import decoder, operations
 from warmslot.kernels.reference.comparisons.decoder import Shape
@@ -103,6 +104,19 @@ def test_reading_a_page_waits_for_its_last_write_and_for_no_other(launched, monk
         waited.clear()
         program.collect(), program.collect()
         assert found[:3] == [[], waited[:1], waited[1:]] and len({*found[2], *found[3], *found[4]}) == 3
+
+
+def test_an_error_after_which_the_gpu_fails_again_is_its_loss(launched, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("an illegal memory access\nand much advice")
+
+    with closing(small_program(Capacity(8, 2, 64, 1))) as program:
+        monkeypatch.setattr(Kernel, "launch", fail)
+        with pytest.raises(RuntimeError, match=r"^an illegal"):
+            program.run([Segment([1], 0, [0])])
+        monkeypatch.setattr(device.Moment, "wait", fail)
+        with pytest.raises(DeviceLostError, match=r"the GPU has failed \(an illegal memory access\)"):
+            program.run([Segment([1], 0, [0])])
 
 
 def test_rows_past_the_end_of_a_page_are_refused():

@@ -1,5 +1,6 @@
 """A server on the CUDA engine, through real Ray, with numba's simulator for a GPU."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -75,16 +76,14 @@ def test_props_name_the_device_and_only_its_actor_has_torch(server):
     assert "DeviceActor" in " ".join(user.cmdline())
 
 
-async def test_the_first_start_checks_the_kernels_and_the_next_does_not(
-    server, toy_model, simulated, monkeypatch, capfd
-):
+def test_the_first_start_checks_the_kernels_and_the_next_does_not(server, toy_model, simulated, monkeypatch, capfd):
     assert CHECKING in "".join(server.log)
     [path] = Path(simulated["XDG_CACHE_HOME"]).glob("warmslot/checked/*")
     assert json.loads(path.read_bytes())["version"] == 1
 
     monkeypatch.setattr(os, "environ", os.environ | simulated)
     settings = Settings(model=str(toy_model), device="cuda", context_tokens=64)
-    await choose_device(open_model(settings).weights, settings)
+    asyncio.run(choose_device(open_model(settings).weights, settings))
     log = capfd.readouterr().err
     assert "running on numba's CUDA simulator" in log and CHECKING not in log
 

@@ -1,4 +1,4 @@
-"""The operations together, as a backend fuses them: against the twin, and against the backend itself in other batches."""
+"""The operations together, as a backend fuses them: against the twin, and against itself in other batches."""
 
 from collections.abc import Sequence
 from contextlib import closing

@@ -1,4 +1,4 @@
-"""Tests that need a process without the simulator. ../test_compiled.py runs them. They compile one kernel of each kind."""
+"""Tests that compile one kernel of each kind. ../test_compiled.py runs them in a process without the simulator."""
 
 from functools import cache
 

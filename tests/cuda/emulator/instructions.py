@@ -34,7 +34,7 @@ def decode(opcode, operands):
 def _reader(text, dtype):
     if re.fullmatch(r"0f[0-9A-F]{8}|-?\d+|0x[0-9A-Fa-f]+", text):
         bits = np.array([int(text.replace("0f", "0x"), 0) % 2**64], np.uint64)
-        constant = bits != 0 if dtype == bool else bits.astype(f"u{dtype.itemsize}").view(dtype)
+        constant = bits != 0 if dtype.kind == "b" else bits.astype(f"u{dtype.itemsize}").view(dtype)
         return lambda launch: constant
 
     def read(launch):
