@@ -37,6 +37,7 @@ class Choice:
         self.job = job
         self.decoded_tokens = 0
         self.text = TextStream(stop_strings)
+        self._reported_tokens = -1
         self._unsent_echo = echo
         self._echo_chars = len(echo)
         self._piece = tokenizer.piece
@@ -56,24 +57,27 @@ class Choice:
         self._unsent_echo = ""
         return Event(self, text, tokens, finish if self.text.stop_string is None else "word")
 
-    def progress(self) -> dict[str, Any]:
-        latest = self.latest
-        return {
-            "total": len(self.job.prompt),
-            "cache": latest.cached_tokens,
-            "processed": latest.read_tokens,
-            "time_ms": round(latest.prompt_ms),
-        }
+    def take_progress(self) -> list[dict[str, int]]:
+        """What is new about the prompt. As llama-server's, the first report has only the cached tokens processed."""
+        latest, reports = self.latest, []
+        for processed, time_ms in ((latest.cached_tokens, 0), (latest.read_tokens, round(latest.prompt_ms))):
+            if processed > self._reported_tokens:
+                self._reported_tokens = processed
+                sizes = {"total": len(self.job.prompt), "cache": latest.cached_tokens, "processed": processed}
+                reports.append(sizes | {"time_ms": time_ms})
+        return reports
 
     def timings(self) -> dict[str, Any]:
+        return self.prompt_timings() | self.reply_timings()
+
+    def prompt_timings(self) -> dict[str, Any]:
         latest = self.latest
         computed_tokens = latest.read_tokens - latest.cached_tokens
-        return {
-            "cache_n": latest.cached_tokens,
-            **_rates("prompt", computed_tokens, computed_tokens, latest.prompt_ms),
-            # The first token comes out of the prompt's last step.
-            **_rates("predicted", self.decoded_tokens, self.decoded_tokens - 1, latest.predicted_ms),
-        }
+        return {"cache_n": latest.cached_tokens} | _rates("prompt", computed_tokens, computed_tokens, latest.prompt_ms)
+
+    def reply_timings(self) -> dict[str, Any]:
+        """The first token comes out of the prompt's last step."""
+        return _rates("predicted", self.decoded_tokens, self.decoded_tokens - 1, self.latest.predicted_ms)
 
 
 def merge(events: Sequence[Event]) -> Event:

@@ -29,6 +29,7 @@ class Exchange:
     def __init__(self, request: web.Request, timeout_s: float, huge_body_worker: Executor) -> None:
         self.request = request
         self.response = web.StreamResponse()
+        self.api_key = ""  # set once it has been accepted
         self.summary = ""  # for the log line; never the user's text
         self._timeout_s = timeout_s
         self._huge_body_worker = huge_body_worker

@@ -6,7 +6,8 @@ import msgspec
 from msgspec import Meta
 
 from warmslot.api.errors import unsupported
-from warmslot.api.sampling import CountOrAll, SamplingFields, invalid_field
+from warmslot.api.sampling import Count, CountOrAll, SamplingFields, invalid_field
+from warmslot.api.tenants import Salt
 from warmslot.errors import InvalidRequestError
 from warmslot.jobs import MAX_TOP_LOGPROBS
 
@@ -54,6 +55,10 @@ class GenerationFields(SamplingFields, kw_only=True):
     stop: _StopString | Annotated[list[_StopString], Meta(max_length=256)] | None = None
     id_slot: CountOrAll | None = None
     cache_prompt: bool | None = None
+    cache_salt: Salt | None = None
+    n_cache_reuse: Count | None = None
+    n_keep: CountOrAll | None = None
+    n_discard: Count | None = None
     n_probs: TopCount | None = None
     post_sampling_probs: bool | None = None
     return_tokens: bool | None = None

@@ -38,20 +38,31 @@ class Reply(ABC):
         """What follows the last chunk."""
         return b""
 
-    def reports_progress(self, event: Event) -> bool:
-        return self.request.reports_progress and event.choice.decoded_tokens <= 1
+    def progress(self, event: Event) -> list[dict[str, int]]:
+        """The values of `prompt_progress` to send ahead of the event."""
+        return event.choice.take_progress() if self.request.reports_progress else []
 
     def usage(self) -> dict[str, Any]:
         """Each prompt counts once, however many choices it has."""
-        firsts = self.choices[:: self.request.choices_per_prompt]
-        prompt_tokens = sum(len(choice.job.prompt) for choice in firsts)
+        readers = self._prompt_readers()
+        prompt_tokens = sum(len(choice.job.prompt) for choice in readers)
         completion_tokens = sum(choice.decoded_tokens for choice in self.choices)
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(choice.latest.cached_tokens for choice in firsts)},
+            "prompt_tokens_details": {"cached_tokens": sum(choice.latest.cached_tokens for choice in readers)},
         }
+
+    def timings(self) -> dict[str, Any]:
+        """Of the first prompt, and of the first choice's reply."""
+        return self._prompt_readers()[0].prompt_timings() | self.choices[0].reply_timings()
+
+    def _prompt_readers(self) -> list[Choice]:
+        """For each prompt, the choice that computed it. That can be any, and to the others its work looks cached."""
+        size = self.request.choices_per_prompt
+        siblings = (self.choices[start : start + size] for start in range(0, len(self.choices), size))
+        return [min(choices, key=lambda choice: choice.latest.cached_tokens) for choices in siblings]
 
     def probabilities(self, tokens: Sequence[Sampled]) -> list[dict[str, Any]]:
         return [
@@ -116,7 +127,7 @@ class _Unstreamed:
 async def generate(reply: Reply, exchange: Exchange) -> None:
     """Any exception, such as the cancellation that a lost connection causes, cancels all of the request's jobs."""
     service, request = reply.service, reply.request
-    jobs = await service.jobs(request)
+    jobs = await service.jobs(request, exchange.api_key)
     for index, job in enumerate(jobs):
         echo = request.prompts[index // request.choices_per_prompt].echo
         reply.choices.append(Choice(index, job, echo, request.stop_strings, service.model.tokenizer))

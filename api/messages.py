@@ -1,6 +1,7 @@
 """Chat messages in OpenAI's form, and the prompt that the model's template makes of them."""
 
 import contextlib
+import itertools
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -8,7 +9,9 @@ from msgspec import Meta
 
 from warmslot.api.errors import unsupported
 from warmslot.api.fields import decode_body
+from warmslot.cache.prefix import common_prefix_length
 from warmslot.errors import InvalidRequestError
+from warmslot.models.model import Model
 from warmslot.text.template import ChatTemplate
 
 MAX_MESSAGES = 16384
@@ -59,6 +62,24 @@ def render_chat(
         raise InvalidRequestError("invalid messages: they end with two assistant messages")
     prefill = plain.pop()["content"]
     return RenderedChat(template.render(plain, add_generation_prompt=True, variables=variables) + prefill, prefill)
+
+
+def find_anchor(model: Model, messages: list[Message], variables: dict[str, Any], tokens: list[int]) -> int:
+    """How many of a chat's `tokens` precede the text of the last user message before the first reply; 0 if none does.
+
+    They are those that it shares with a chat that asks something else there, so this needs no markers of the template.
+    """
+    opening = itertools.takewhile(lambda message: message.role != "assistant", messages)
+    index = max((index for index, message in enumerate(opening) if message.role == "user"), default=None)
+    if index is None:
+        return 0
+    starts_with_zero = _text(messages[index].content or "", "content").lstrip().startswith("0")
+    other = [*messages[:index], msgspec.structs.replace(messages[index], content="1" if starts_with_zero else "0")]
+    try:
+        prompt = render_chat(model.template, other, variables, open_reply=True, resume=False).prompt
+    except InvalidRequestError:
+        return 0
+    return common_prefix_length(tokens, model.encode_chat(prompt))
 
 
 def _plain(message: Message, field: str, knows_developer: bool) -> dict[str, Any]:

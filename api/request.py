@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from warmslot.api.sampling import MAX_SEED
-from warmslot.jobs import Job, Sampling
+from warmslot.jobs import ContextShift, Job, Sampling
+from warmslot.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class Prompt:
     tokens: list[int]
     echo: str = ""  # sent to the client ahead of the generated text
+    anchor_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,11 @@ class GenerationRequest:
     top_logprobs: int | None
     post_sampling: bool
     cache_prompt: bool
+    cache_salt: str
+    cache_reuse: int
+    shifts_context: bool
+    keep_tokens: int  # as users give it: -1 is the whole prompt, and BOS is not counted
+    discard_tokens: int
     slot_id: int | None
     stream: bool
     returns_tokens: bool
@@ -40,7 +47,7 @@ class GenerationRequest:
         return bool(sampling.dry_multiplier and sampling.dry_penalty_last_n and "dry" in sampling.samplers)
 
     def jobs(
-        self, new_id: Callable[[], int], stop_tokens: frozenset[int], dry_breakers: tuple[tuple[int, ...], ...]
+        self, new_id: Callable[[], int], tokenizer: Tokenizer, tenant: bytes, dry_breakers: tuple[tuple[int, ...], ...]
     ) -> list[Job]:
         """One for each choice, prompt by prompt. A prompt's choice i samples with the seed plus i."""
         seed = self.sampling.seed if self.sampling.seed >= 0 else secrets.randbits(31)
@@ -50,16 +57,24 @@ class GenerationRequest:
                 prompt=prompt.tokens,
                 sampling=dataclasses.replace(self.sampling, seed=(seed + choice) & MAX_SEED),
                 max_tokens=self.max_tokens,
-                stop_tokens=stop_tokens,
+                stop_tokens=tokenizer.stop_tokens,
                 dry_breakers=dry_breakers,
                 top_logprobs=self.top_logprobs,
                 post_sampling=self.post_sampling,
                 cache_prompt=self.cache_prompt,
                 slot_id=self.slot_id,
+                tenant=tenant,
+                anchor_tokens=prompt.anchor_tokens,
+                cache_reuse=self.cache_reuse if self.cache_prompt else 0,
+                context_shift=self._context_shift(prompt, len(tokenizer.prefix)),
             )
             for prompt in self.prompts
             for choice in range(self.choices_per_prompt)
         ]
+
+    def _context_shift(self, prompt: Prompt, bos_tokens: int) -> ContextShift | None:
+        keep_tokens = len(prompt.tokens) if self.keep_tokens < 0 else self.keep_tokens
+        return ContextShift(keep_tokens + bos_tokens, self.discard_tokens) if self.shifts_context else None
 
 
 def sampling_params(sampling: Sampling, max_tokens: int) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hmac
 import logging
 import os
 import time
@@ -13,11 +12,12 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from warmslot.actors.runtime import Runtime
-from warmslot.api import status, tokens
+from warmslot.api import slots, status, tokens
 from warmslot.api.dialects import chat, completions, native
 from warmslot.api.errors import ApiError
 from warmslot.api.exchange import Exchange
 from warmslot.api.service import Service
+from warmslot.api.tenants import accepted_key
 from warmslot.errors import GenerationError, InvalidRequestError, StartupError
 from warmslot.kernels.interface import Capacity
 from warmslot.models.model import Model
@@ -40,7 +40,8 @@ _ROUTES: dict[str, tuple[str, Handler]] = {
     "/health": ("GET", status.health),
     "/v1/health": ("GET", status.health),
     "/props": ("GET", status.props),
-    "/slots": ("GET", status.slots),
+    "/slots": ("GET", slots.slots),
+    "/slots/{id}": ("POST", slots.slot_action),
     "/models": ("GET", status.models),
     "/v1/models": ("GET", status.models),
     "/v1/models/{name:.+}": ("GET", status.model),
@@ -125,7 +126,7 @@ class HttpServer:
         request = exchange.request
         try:
             if handler is not status.health:
-                self._check_key(request)
+                exchange.api_key = accepted_key(request.headers, self._settings.api_keys)
             if method and method != request.method.replace("HEAD", "GET"):
                 raise ApiError(405, f"this route takes {method}, not {request.method}", {"Allow": method})
             if self._service is None:
@@ -154,21 +155,6 @@ class HttpServer:
             if not self._is_closing:
                 raise
             raise ApiError(503, "the server is shutting down") from None
-
-    def _check_key(self, request: web.Request) -> None:
-        if not self._settings.api_keys:
-            return
-        authorization = request.headers.get("Authorization", "")
-        scheme, _, bearer = authorization.partition(" ")
-        offered = (bearer.strip() if scheme.lower() == "bearer" else authorization, request.headers.get("X-Api-Key"))
-        matches = [
-            hmac.compare_digest(offer.encode(errors="surrogateescape"), key.encode(errors="surrogateescape"))
-            for offer in offered
-            if offer
-            for key in self._settings.api_keys
-        ]
-        if not any(matches):
-            raise ApiError(401, "Invalid API Key", {"WWW-Authenticate": "Bearer"})
 
 
 async def _not_found(service: Service, exchange: Exchange) -> None:

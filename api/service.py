@@ -12,6 +12,7 @@ from warmslot.api.fields import MAX_CHOICES, GenerationFields
 from warmslot.api.prompts import PromptEncoder
 from warmslot.api.request import GenerationRequest, Prompt
 from warmslot.api.sampling import MAX_BIASES, check_sampling, given_sampling
+from warmslot.api.tenants import tenant_of
 from warmslot.errors import InvalidRequestError
 from warmslot.jobs import Job, Sampling
 from warmslot.kernels.interface import Capacity
@@ -19,6 +20,8 @@ from warmslot.models.model import Model
 from warmslot.settings import Settings
 
 MAX_BIAS_TEXT_CHARS = 2**16
+MAX_UNSTREAMED_SHIFTED_TOKENS = 2**20  # of one choice, which is held in memory and has no context to end it
+_UNTIL_CONTEXT_IS_FULL = -2  # a value of -n
 
 Value = TypeVar("Value")
 
@@ -47,17 +50,22 @@ class Service:
             raise InvalidRequestError(
                 f"invalid logit_bias: {biases} tokens times {choices} choices is over {MAX_BIASES}"
             )
-        max_tokens = _first_given(fields.n_predict, fields.max_completion_tokens, fields.max_tokens, default=-1)
+        max_tokens, shifts_context = self._length(fields)
         slot_id = _first_given(fields.id_slot, default=-1)
         return GenerationRequest(
             prompts=prompts,
             choices_per_prompt=choices_per_prompt,
             sampling=sampling,
-            max_tokens=max(self.settings.max_tokens, -1) if max_tokens < 0 else max_tokens,
+            max_tokens=max_tokens,
             stop_strings=(fields.stop,) if isinstance(fields.stop, str) else tuple(fields.stop or ()),
             top_logprobs=fields.top_logprobs_wanted(),
             post_sampling=bool(fields.post_sampling_probs),
             cache_prompt=_first_given(fields.cache_prompt, default=self.settings.cache_prompt),
+            cache_salt=fields.cache_salt or "",
+            cache_reuse=_first_given(fields.n_cache_reuse, default=self.settings.cache_reuse),
+            shifts_context=shifts_context,
+            keep_tokens=_first_given(fields.n_keep, default=self.settings.keep_tokens),
+            discard_tokens=fields.n_discard or 0,
             slot_id=None if slot_id < 0 else slot_id % self.capacity.sequences,
             stream=bool(fields.stream),
             returns_tokens=bool(fields.return_tokens),
@@ -65,10 +73,21 @@ class Service:
             timings_per_token=bool(fields.timings_per_token),
         )
 
-    async def jobs(self, request: GenerationRequest) -> list[Job]:
+    async def jobs(self, request: GenerationRequest, api_key: str) -> list[Job]:
         breakers = request.sampling.dry_sequence_breakers
         sequences = await asyncio.to_thread(self._breakers.sequences, breakers) if request.uses_dry else ()
-        return request.jobs(self.runtime.new_job_id, self.model.tokenizer.stop_tokens, sequences)
+        tenant = tenant_of(api_key, request.cache_salt)
+        return request.jobs(self.runtime.new_job_id, self.model.tokenizer, tenant, sequences)
+
+    def _length(self, fields: GenerationFields) -> tuple[int, bool]:
+        """A job's `max_tokens`, and whether it goes on when its context is full."""
+        asked = _first_given(fields.n_predict, fields.max_completion_tokens, fields.max_tokens, default=-1)
+        max_tokens = self.settings.max_tokens if asked < 0 else asked
+        if not self.settings.context_shift or max_tokens == _UNTIL_CONTEXT_IS_FULL:
+            return max(max_tokens, -1), False
+        if not fields.stream and not 0 <= max_tokens <= MAX_UNSTREAMED_SHIFTED_TOKENS:
+            return MAX_UNSTREAMED_SHIFTED_TOKENS, True
+        return max_tokens, True
 
     def _overridden(self, sampling: Sampling, given: dict[str, Any]) -> Sampling:
         if "logit_bias" in given:

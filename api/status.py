@@ -1,4 +1,4 @@
-"""The routes that describe the server: /health, /props, /slots and /v1/models."""
+"""The routes that describe the server: /health, /props and /v1/models."""
 
 from typing import Any
 
@@ -6,7 +6,6 @@ from warmslot.api.errors import ApiError
 from warmslot.api.exchange import Exchange
 from warmslot.api.request import sampling_params
 from warmslot.api.service import Service
-from warmslot.scheduling.status import SlotStatus
 
 
 async def health(service: Service, exchange: Exchange) -> None:
@@ -41,16 +40,6 @@ async def props(service: Service, exchange: Exchange) -> None:
     )
 
 
-async def slots(service: Service, exchange: Exchange) -> None:
-    if not service.settings.slots_endpoint:
-        raise ApiError(501, "/slots is turned off by --no-slots")
-    statuses = await service.runtime.slots()
-    wants_idle_slot = exchange.request.query.get("fail_on_no_slot", "") not in ("", "0", "false")
-    if wants_idle_slot and all(status.is_processing for status in statuses):
-        raise ApiError(503, "no slot available")
-    await exchange.send_json([_slot(service, status) for status in statuses])
-
-
 async def models(service: Service, exchange: Exchange) -> None:
     name = service.names[0]
     ollama_entry = {"name": name, "model": name, "type": "model", "capabilities": ["completion"]}
@@ -61,26 +50,6 @@ async def model(service: Service, exchange: Exchange) -> None:
     if exchange.request.match_info["name"] not in service.names:
         raise ApiError(404, f"no such model: this server has {service.names[0]}")
     await exchange.send_json(_model(service))
-
-
-def _slot(service: Service, status: SlotStatus) -> dict[str, Any]:
-    slot = {
-        "id": status.id,
-        "n_ctx": service.capacity.context_tokens,
-        "speculative": False,
-        "is_processing": status.is_processing,
-        "n_prompt_tokens": status.cached_tokens,
-    }
-    if status.sampling is None:
-        return slot
-    next_token = {
-        "has_next_token": status.is_processing,
-        "n_remain": -1 if status.max_tokens < 0 else status.max_tokens - status.decoded_tokens,
-        "n_decoded": status.decoded_tokens,
-    }
-    params = sampling_params(status.sampling, status.max_tokens)
-    del params["logit_bias"], params["dry_sequence_breakers"]  # may quote another user's text
-    return slot | {"id_task": status.job_id, "params": params, "next_token": [next_token]}
 
 
 def _model(service: Service) -> dict[str, Any]:

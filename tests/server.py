@@ -1,6 +1,7 @@
 """Runs `warmslot serve` as a user would: a process of its own, on a free loopback port."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -29,9 +30,13 @@ class Server:
     """`with Server("-m", path) as server:` waits until it is ready, and leaves none of its processes behind."""
 
     def __init__(self, *args, env=None):
+        self.headers = {}  # sent by `call`
+        self._start = functools.partial(self._spawn, args, env)
+        self._start()
+
+    def _spawn(self, args, env):
         self.url = ""
         self.log = []  # the lines of stderr so far
-        self.headers = {}  # sent by `call`
         self.process = subprocess.Popen(
             [sys.executable, "-m", "warmslot", "serve", "--port", "0", *map(str, args)],
             stderr=subprocess.PIPE,
@@ -55,6 +60,11 @@ class Server:
 
     def __exit__(self, *exception):
         self.stop()
+
+    def restart(self):
+        assert self.stop() == 0
+        self._start()
+        self.__enter__()
 
     def stop(self):
         """Sends SIGTERM and answers with the exit status."""

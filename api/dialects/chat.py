@@ -9,7 +9,7 @@ from warmslot.api.events import Event
 from warmslot.api.exchange import Exchange
 from warmslot.api.fields import GenerationFields, TopCount
 from warmslot.api.generation import generate
-from warmslot.api.messages import MAX_MESSAGES, Message, RenderedChat, render_chat
+from warmslot.api.messages import MAX_MESSAGES, Message, RenderedChat, find_anchor, render_chat
 from warmslot.api.request import Prompt
 from warmslot.api.service import Service
 from warmslot.errors import InvalidRequestError
@@ -52,18 +52,21 @@ class ChatBody(GenerationFields, kw_only=True):
         }
 
 
-def _render(service: Service, body: ChatBody) -> RenderedChat:
-    body.refuse_unsupported()
+def _template_variables(service: Service, body: ChatBody) -> dict[str, Any]:
     variables = dict(service.settings.chat_template_kwargs)
     if body.reasoning_effort == "none":
         variables["enable_thinking"] = False
     elif body.reasoning_effort:
         variables["reasoning_effort"] = body.reasoning_effort
-    variables |= body.chat_template_kwargs or {}
+    return variables | (body.chat_template_kwargs or {})
+
+
+def _render(service: Service, body: ChatBody) -> RenderedChat:
+    body.refuse_unsupported()
     return render_chat(
         service.model.template,
         body.messages,
-        variables,
+        _template_variables(service, body),
         open_reply=body.add_generation_prompt is not False,
         resume=bool(body.continue_final_message) or body.messages[-1].role == "assistant",
     )
@@ -75,13 +78,15 @@ class ChatReply(OpenAIReply):
 
     def __init__(self, service: Service, body: ChatBody) -> None:
         chat = _render(service, body)
-        super().__init__(service, body, [Prompt(service.encoder.chat(chat.prompt), chat.prefill if body.echo else "")])
+        tokens = service.encoder.chat(chat.prompt)
+        anchor_tokens = 0
+        if service.settings.disk.folder:
+            anchor_tokens = find_anchor(service.model, body.messages, _template_variables(service, body), tokens)
+        super().__init__(service, body, [Prompt(tokens, chat.prefill if body.echo else "", anchor_tokens)])
         self._has_opened = False
 
     def chunks(self, event: Event) -> bytes:
-        data = self.adding_chunk(event, {"delta": {"content": event.text}})
-        if self.reports_progress(event):
-            data = self.empty_chunk(event.choice, {"delta": {}}, prompt_progress=event.choice.progress()) + data
+        data = self.progress_chunks(event, {"delta": {}}) + self.adding_chunk(event, {"delta": {"content": event.text}})
         if event.finish:
             data += self.closing_chunk(event, {"delta": {}})
         if data and not self._has_opened:

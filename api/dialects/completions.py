@@ -41,9 +41,7 @@ class CompletionsReply(OpenAIReply):
         self._unfinished = len(prompts) * self.request.choices_per_prompt
 
     def chunks(self, event: Event) -> bytes:
-        data = self.adding_chunk(event, {"text": event.text})
-        if self.reports_progress(event):
-            data = self.empty_chunk(event.choice, {"text": ""}, prompt_progress=event.choice.progress()) + data
+        data = self.progress_chunks(event, {"text": ""}) + self.adding_chunk(event, {"text": event.text})
         if event.finish:
             self._unfinished -= 1
             usage = {} if self._unfinished or self.includes_usage else {"usage": self.usage()}

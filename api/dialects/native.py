@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from warmslot.api.events import Event
+from warmslot.api.events import Choice, Event
 from warmslot.api.exchange import Exchange, sse
 from warmslot.api.fields import GenerationFields, TopCount
 from warmslot.api.generation import Reply, generate
@@ -37,9 +37,7 @@ class NativeReply(Reply):
         choice = event.choice
         if "\n" in event.text:
             self._with_new_line.add(choice.index)
-        data = b""
-        if self.reports_progress(event):
-            data += sse(self._partial(event.emptied()) | {"prompt_progress": choice.progress()})
+        data = b"".join(sse(self._partial(event.emptied()) | {"prompt_progress": at}) for at in self.progress(event))
         if event.tokens:
             data += sse(self._partial(event))
         if event.finish:
@@ -77,20 +75,27 @@ class NativeReply(Reply):
             | {
                 "stop": request.stop_strings,
                 "stream": request.stream,
+                "n_keep": request.keep_tokens,
+                "n_discard": request.discard_tokens,
                 "n_probs": request.top_logprobs or 0,
                 "post_sampling_probs": request.post_sampling,
                 "timings_per_token": request.timings_per_token,
             },
             "has_new_line": has_new_line,
-            "truncated": event.finish == "context",
+            "truncated": event.finish == "context" or choice.latest.is_truncated,
+            "approximate": choice.latest.is_approximate,
             "stop_type": _STOP_TYPES.get(event.finish or "", "limit"),
             "stopping_word": choice.text.stop_string or "",
-            "tokens_cached": len(choice.job.prompt) + max(choice.decoded_tokens - 1, 0),
+            "tokens_cached": self._held_tokens(choice),
             "timings": choice.timings(),
         }
         if not request.returns_tokens:
             final["tokens"] = []
         return _selected(final, self._response_fields) if self._response_fields else final
+
+    def _held_tokens(self, choice: Choice) -> int:
+        tokens, shift = len(choice.job.prompt) + max(choice.decoded_tokens - 1, 0), choice.job.context_shift
+        return shift.held_tokens(tokens, self.service.capacity.context_tokens) if shift else tokens
 
 
 def _selected(answer: dict[str, Any], paths: list[str]) -> dict[str, Any]:

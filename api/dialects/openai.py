@@ -50,6 +50,9 @@ class OpenAIReply(Reply):
     def empty_chunk(self, choice: Choice, text_fields: dict[str, Any], **extra: Any) -> bytes:
         return self._chunk(self._choice(Event(choice, "", (), None), text_fields, None), extra)
 
+    def progress_chunks(self, event: Event, text_fields: dict[str, Any]) -> bytes:
+        return b"".join(self.empty_chunk(event.choice, text_fields, prompt_progress=at) for at in self.progress(event))
+
     def adding_chunk(self, event: Event, text_fields: dict[str, Any]) -> bytes:
         if not (event.text or (event.tokens and self._shows_every_token)):
             return b""
@@ -69,10 +72,12 @@ class OpenAIReply(Reply):
         }
         if self.request.returns_tokens:
             choice["tokens"] = [sampled.token for sampled in event.tokens]
+        if finish and event.choice.latest.is_approximate:
+            choice |= {"approximate": True, "truncated": event.choice.latest.is_truncated}
         return choice
 
     def _chunk(self, choice: dict[str, Any], extra: dict[str, Any]) -> bytes:
         return sse({**self._envelope, "choices": (choice,), **extra})
 
     def _with_totals(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
-        return {**self._envelope, "choices": choices, "usage": self.usage(), "timings": self.choices[0].timings()}
+        return {**self._envelope, "choices": choices, "usage": self.usage(), "timings": self.timings()}

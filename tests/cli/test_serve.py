@@ -1,12 +1,10 @@
 """The command, as a process: its errors, and what it leaves behind."""
 
-import json
 import select
 import signal
 import socket
 import subprocess
 import sys
-import urllib.request
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -127,13 +125,3 @@ def test_ctrl_c_while_kernels_compile(model, tmp_path):
     with stopped_cleanly(server, signal.SIGINT):
         wait_until(lambda: any("ompil" in line for line in server.log), START_TIMEOUT_S)
     assert not server.url
-
-
-def test_sigterm_in_mid_stream(model):
-    body = json.dumps({"prompt": "hello", "ignore_eos": True, "stream": True}).encode()
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with Server("-m", model, "-np", "1", "-t", "1") as server, stopped_cleanly(server, signal.SIGTERM):
-        response = opener.open(f"{server.url}/completion", body)
-        assert response.readline().startswith(b"data:")
-    with response:
-        assert b"shutting down" in response.read()

@@ -1,7 +1,7 @@
 import openai
 import pytest
 
-from tests.http.wire import SMOL, TINY_KEY
+from tests.http.wire import CRAMPED_DISK_MIN_TOKENS, CRAMPED_KEYS, CRAMPED_POOL_TOKENS, SMOL, TINY_KEY, key
 from tests.server import Server
 from tests.tiny_models import write_tiny_model
 
@@ -9,6 +9,24 @@ from tests.tiny_models import write_tiny_model
 @pytest.fixture(scope="package")
 def smol():
     with Server("-m", SMOL, "--quantize", "q8_0", "-c", 8192) as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def slot_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cramped") / "slots"
+    folder.mkdir()
+    return folder
+
+
+@pytest.fixture(scope="package")
+def cramped(slot_folder):
+    """Two slots on a small pool, with every tier, several tenants and context shift."""
+    flags = ["-np", 2, "-kvu", "-c", CRAMPED_POOL_TOKENS, "--cache-ram", 256, "--context-shift"]
+    flags += ["--kv-disk-dir", slot_folder.parent / "disk", "--kv-cache-min-tokens", CRAMPED_DISK_MIN_TOKENS]
+    flags += ["--slot-save-path", slot_folder, "--api-key", ",".join(CRAMPED_KEYS)]
+    with Server("-m", SMOL, "--quantize", "q8_0", *flags) as server:
+        server.headers = key(CRAMPED_KEYS[0])
         yield server
 
 
@@ -28,5 +46,5 @@ def tiny(tiny_model):
     """Random weights over bytes, so its replies are full of invalid and split UTF-8."""
     flags = ["-np", 2, "-t", 1, "-n", 24, "--timeout", 3, "--top-k", 200, "--temp", 5, "-a", "team/tiny,small"]
     with Server("-m", tiny_model, *flags, "--api-key", f"other,{TINY_KEY}") as server:
-        server.headers = {"Authorization": f"Bearer {TINY_KEY}"}
+        server.headers = key(TINY_KEY)
         yield server

@@ -23,16 +23,16 @@ streamed_or_not = pytest.mark.parametrize("streamed", [True, False])
 
 @pytest.fixture(scope="module")
 def cold(smol):
-    return sampled(smol, PROBE | {"cache_prompt": False})
+    return sampled(smol, PROBE | {"cache_prompt": False})[0]
 
 
 def assert_cleared(server, slots, cold):
-    """The abandoned prompts begin like the probe's, so anything left of them would be a cache hit."""
+    """The abandoned prompts begin like the probe's, which may read the pages that they left."""
     wait_for_idle(server)
     after = server.json("/slots")
     for slot in slots:
         assert after[slot["id"]]["n_prompt_tokens"] == 0
-        assert sampled(server, PROBE | {"id_slot": slot["id"]}) == cold
+        assert sampled(server, PROBE | {"id_slot": slot["id"]})[0] == cold
 
 
 @streamed_or_not
@@ -54,7 +54,7 @@ def test_a_reset_in_mid_stream(smol, cold):
 
 @streamed_or_not
 def test_leaving_during_prefill(smol, cold, streamed):
-    body = {"prompt": ENDLESS["prompt"] + " again" * 8000, "n_predict": 1, "stream": streamed}
+    body = {"prompt": ENDLESS["prompt"] + f" {streamed}" * 8000, "n_predict": 1, "stream": streamed}
     with post(smol, "/v1/completions", body):
         slots = wait_until(lambda: [slot for slot in busy_slots(smol) if 20 < slot["n_prompt_tokens"] < 8000])
     assert_cleared(smol, slots, cold)

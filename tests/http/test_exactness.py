@@ -3,20 +3,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.http.wire import HELLO, sampled, stream
+from tests.http.wire import HELLO, fresh_salt, sampled, stream
 
 STORY = "The lighthouse keeper counted the ships that passed, and wrote each name in a small green book. " * 8
 
 
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"seed": 7, "temperature": 1.2, "repeat_penalty": 1.1}])
 def test_cold_cached_and_batched_answers_are_identical(smol, sampling):
-    body = {"prompt": STORY + "One night", "id_slot": 0} | sampling
-    cold, cached_tokens = sampled(smol, body | {"cache_prompt": False})
+    body = {"prompt": STORY + "One night", "id_slot": 0} | sampling | fresh_salt()
+    cold, cached_tokens = sampled(smol, body)
     assert cached_tokens == 0
 
     warm, whole_prefix = sampled(smol, body)
-    sampled(smol, body | {"prompt": STORY[:333] + " elephants"})
-    rewound, part_of_it = sampled(smol, body)
+    elsewhere = fresh_salt()
+    sampled(smol, body | {"prompt": STORY[:333] + " elephants"} | elsewhere)
+    rewound, part_of_it = sampled(smol, body | elsewhere)
     assert 0 < part_of_it < whole_prefix
     assert warm == rewound == cold
 

@@ -155,7 +155,8 @@ def test_progress_and_timings_in_streams(smol, path):
     chunks = chunks if path == "/completion" else chunks[:-1]
     progress = [chunk["prompt_progress"] for chunk in chunks if "prompt_progress" in chunk]
     processed = [report["processed"] for report in progress]
-    assert len(processed) > 1
+    assert len(processed) > 2
+    assert processed[0] == progress[-1]["cache"] == 0
     assert processed == sorted(set(processed))
     assert processed[-1] == progress[-1]["total"] > 600
     assert [chunk["timings"]["predicted_n"] for chunk in chunks if "timings" in chunk][-3:] == [1, 2, 2]

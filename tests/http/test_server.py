@@ -6,6 +6,7 @@ import aiohttp
 import psutil
 import pytest
 
+import warmslot
 from tests.http.wire import (
     ENDLESS,
     HELLO,
@@ -93,7 +94,7 @@ def templated(tiny_model):
         "{% endfor %}"
     )
     flags = ["--chat-template", template, "--chat-template-kwargs", '{"mood": "calm", "place": "here"}']
-    with Server("-m", tiny_model, "-np", 1, "-t", 1, "--no-slots", *flags) as server:
+    with Server("-m", tiny_model, "-np", 1, "-c", 256, "-t", 1, "--no-slots", "--context-shift", *flags) as server:
         yield server
 
 
@@ -109,6 +110,13 @@ def test_earlier_tool_calls_reach_the_template_decoded(templated):
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"x": 7}'}}
     messages = [{"role": "assistant", "content": None, "tool_calls": [call]}, {"role": "tool", "content": "8"}]
     assert templated.json("/apply-template", {"messages": messages}) == {"prompt": "calm here assistant:f(7);tool:8;"}
+
+
+async def test_the_python_client_reads_a_reply_of_several_contexts(templated):
+    async with warmslot.connect(templated.url) as client:
+        chunks = [chunk async for chunk in client.generate("a", max_tokens=700, ignore_eos=True, n_keep=-1)]
+    assert sum(len(chunk.tokens) for chunk in chunks) == chunks[-1].usage.completion_tokens == 700
+    assert (chunks[-1].finish_reason, chunks[-1].approximate) == ("length", True)
 
 
 def test_slots_can_be_hidden(templated):
@@ -127,7 +135,8 @@ def test_a_lost_slot_ends_its_stream_with_an_error(templated):
     assert templated.json("/completion", {"prompt": "a", "n_predict": 1})["tokens_predicted"] == 1
 
 
-def test_stopping_the_server_ends_open_requests_with_an_error(templated):
+def test_stopping_the_server_ends_open_requests_with_an_error_and_leaves_no_process(templated):
+    family = psutil.Process(templated.process.pid).children(recursive=True)
     body = ENDLESS | {"n": MAX_CHOICES}
     with post(templated, "/v1/completions", body | {"stream": True}) as running:
         answer = response(running)
@@ -138,4 +147,5 @@ def test_stopping_the_server_ends_open_requests_with_an_error(templated):
             assert events(answer)[-1] == error
             assert json.load(response(queued)) == error
     assert templated.process.wait(60) == 0
+    assert [process for process in family if process.is_running()] == []
     assert not any("Traceback" in line for line in templated.log)

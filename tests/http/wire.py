@@ -2,6 +2,8 @@
 
 import http.client
 import json
+import random
+import secrets
 import socket
 from urllib.parse import urlsplit
 
@@ -11,6 +13,23 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_KEY = "sesame"
 HELLO = [{"role": "user", "content": "Hello!"}]
 ENDLESS = {"prompt": "Once upon a time", "n_predict": 10**6, "ignore_eos": True}
+
+CRAMPED_KEYS = ["first", "second", "third", "fourth"]
+CRAMPED_POOL_TOKENS = 512
+CRAMPED_DISK_MIN_TOKENS = 260
+
+
+def key(text):
+    return {"Authorization": f"Bearer {text}"}
+
+
+def fresh_salt():
+    """Makes a request cold, and leaves what it computes to those with the same salt."""
+    return {"cache_salt": secrets.token_hex(8)}
+
+
+def random_tokens(seed, count):
+    return random.Random(seed).choices(range(1000, 40000), k=count)
 
 
 def connect(server, receive_buffer_bytes=None):

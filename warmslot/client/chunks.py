@@ -22,6 +22,7 @@ class Chunk:
     index: int = 0  # of the choice, when `n` is above 1
     finish_reason: Literal["stop", "length", "replaced"] | None = None
     usage: Usage | None = None
+    approximate: bool = False  # with `usage`: the reply came from shifted KV
 
 
 def read_chunk(event: dict[str, Any]) -> Chunk:
@@ -36,6 +37,7 @@ def read_chunk(event: dict[str, Any]) -> Chunk:
         index=choice["index"],
         finish_reason=choice["finish_reason"],
         usage=_usage(event["timings"]) if choice["finish_reason"] else None,
+        approximate=choice.get("approximate", False),
     )
 
 

@@ -1,0 +1,89 @@
+"""GET /slots, and POST /slots/{id}?action=save|restore|erase. Both show a tenant only its own work."""
+
+import time
+from typing import Any
+
+import msgspec
+
+from warmslot.api.errors import ApiError
+from warmslot.api.exchange import Exchange
+from warmslot.api.request import sampling_params
+from warmslot.api.service import Service
+from warmslot.api.tenants import Salt, tenant_of
+from warmslot.cache.slot_files import slot_file_path
+from warmslot.errors import InvalidRequestError
+from warmslot.scheduling.status import SlotStatus
+
+_COUNT_NAMES = {"save": ("n_saved", "n_written"), "restore": ("n_restored", "n_read")}  # of tokens, of bytes
+
+
+class _ActionBody(msgspec.Struct):
+    filename: str | None = None
+    cache_salt: Salt | None = None
+
+
+async def slots(service: Service, exchange: Exchange) -> None:
+    if not service.settings.slots_endpoint:
+        raise ApiError(501, "/slots is turned off by --no-slots")
+    statuses = await service.runtime.slots()
+    wants_idle_slot = exchange.request.query.get("fail_on_no_slot", "") not in ("", "0", "false")
+    if wants_idle_slot and all(status.is_processing for status in statuses):
+        raise ApiError(503, "no slot available")
+    tenant = _tenant(exchange)
+    await exchange.send_json([_slot(service, status, is_own=status.tenant == tenant) for status in statuses])
+
+
+async def slot_action(service: Service, exchange: Exchange) -> None:
+    if not service.settings.slot_save_path:
+        raise ApiError(501, "slot actions are off: start the server with --slot-save-path")
+    request = exchange.request
+    slot_id = _slot_id(request.match_info["id"], service.capacity.sequences)
+    if (action := request.query.get("action")) not in ("save", "restore", "erase"):
+        raise InvalidRequestError("Invalid action: expected ?action=save, restore or erase")
+    body = await exchange.parse(_ActionBody, lambda body: body) if request.body_exists else _ActionBody()
+    tenant = _tenant(exchange, body.cache_salt)
+    if action == "erase":
+        answer = {"n_erased": await service.runtime.erase_slot(slot_id, tenant)}
+    else:
+        answer = await _transfer(service, action, slot_id, tenant, body.filename or "")
+    await exchange.send_json({"id_slot": slot_id} | answer)
+
+
+async def _transfer(service: Service, action: str, slot_id: int, tenant: bytes, filename: str) -> dict[str, Any]:
+    path = slot_file_path(service.settings.slot_save_path, tenant, filename)
+    transfer = service.runtime.save_slot if action == "save" else service.runtime.restore_slot
+    started_at = time.perf_counter()
+    moved = await transfer(slot_id, tenant, path)
+    timings = {f"{action}_ms": round((time.perf_counter() - started_at) * 1000, 3)}
+    tokens_name, bytes_name = _COUNT_NAMES[action]
+    return {"filename": filename, tokens_name: moved.tokens, bytes_name: moved.bytes, "timings": timings}
+
+
+def _tenant(exchange: Exchange, salt: str | None = None) -> bytes:
+    return tenant_of(exchange.api_key, salt or exchange.request.query.get("cache_salt", ""))
+
+
+def _slot_id(text: str, slot_count: int) -> int:
+    if text not in map(str, range(slot_count)):
+        raise InvalidRequestError(f"Invalid slot ID: expected 0 to {slot_count - 1}")
+    return int(text)
+
+
+def _slot(service: Service, status: SlotStatus, *, is_own: bool) -> dict[str, Any]:
+    slot = {
+        "id": status.id,
+        "n_ctx": service.capacity.context_tokens,
+        "speculative": False,
+        "is_processing": status.is_processing,
+        "n_prompt_tokens": status.cached_tokens if is_own else 0,
+    }
+    if status.sampling is None or not is_own:
+        return slot
+    next_token = {
+        "has_next_token": status.is_processing,
+        "n_remain": -1 if status.max_tokens < 0 else status.max_tokens - status.decoded_tokens,
+        "n_decoded": status.decoded_tokens,
+    }
+    params = sampling_params(status.sampling, status.max_tokens)
+    del params["logit_bias"], params["dry_sequence_breakers"]  # may quote another user of the same key
+    return slot | {"id_task": status.job_id, "params": params, "next_token": [next_token]}
