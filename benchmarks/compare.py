@@ -1,20 +1,27 @@
 """Runs Warmslot and llama-server in turn on the same GGUF files and threads, and prints a Markdown table.
 
-For each workload the peer first tries a few sets of flags, and its fastest set goes into the timed rounds.
+For each rate the peer first tries a few flags in short trials, and its fastest ones go into the timed rounds. In the
+agent's session both servers keep their default cache and batch settings.
 Only one server is alive at a time, and the one that goes first alternates from round to round.
 """
 
 import argparse
 import shlex
 import sys
+import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 from benchmarks.bandwidth import add_threads_flag, read_bandwidth
 from benchmarks.servers import WARMSLOT, running
-from warmslot.bench.command import add_workload_flags, positive
+from warmslot.bench import agent
+from warmslot.bench.command import AGENT, add_workload_flags, positive
+from warmslot.bench.endpoint import Endpoint
 from warmslot.bench.workloads import WORKLOADS, measure
 from warmslot.errors import WarmslotError
 from warmslot.models.config import ModelWeights
@@ -24,20 +31,33 @@ from warmslot.settings import Settings
 Q8_0_TARGETS = {"decode": 1.2, "prefill": 3.0, "batch": 3.0, "depth": 1.5}  # other types must be level
 OUR_FLAGS = {"decode": "", "prefill": "", "batch": "-np 16", "depth": ""}
 PEER_ALWAYS = "-np 1 --cache-ram 0"  # it would otherwise copy slots to RAM between requests; later flags win
-PEER_CANDIDATES = {
-    "decode": ["-fa on", "-fa off"],
-    "prefill": [f"-fa {mode} -ub {size}" for mode in ("on", "off") for size in (128, 512, 1024)],
-    "batch": [f"-fa {mode} -np 16 {pool}" for mode in ("on", "off") for pool in ("-kvu", "-no-kvu")],
-    "depth": ["-fa on", "-fa off"],
+_ATTENTION = ("-fa on", "-fa off")
+PEER_CHOICES: dict[str, list[tuple[str, ...]]] = {  # settled one after the other
+    "decode": [_ATTENTION],
+    "prefill": [_ATTENTION, ("-ub 512", "-ub 128", "-ub 1024")],
+    "batch": [_ATTENTION, ("-np 16 -kvu", "-np 16 -no-kvu")],
+    "depth": [_ATTENTION],
 }
+TRIAL_PROMPT_TOKENS, TRIAL_REPLY_TOKENS = 1024, 24
+AGENT_TARGET = 5.0
+AGENT_CONTEXT_TOKENS = 32768  # four slots fit without sharing, so that the peer fails no request
 
 Rates = dict[str, list[float]]
 
 
+class Turn(NamedTuple):
+    label: str
+    command: Sequence[str]
+    flags: dict[str, str]  # by workload
+    slot_folder: Path | None = None
+
+
 def _peer_choice(text: str) -> tuple[str, str]:
     name, _, flags = text.partition("=")
-    if name not in WORKLOADS:
-        raise argparse.ArgumentTypeError(f"expected WORKLOAD=FLAGS, with a workload from {', '.join(WORKLOADS)}")
+    if name not in (*WORKLOADS, AGENT):
+        raise argparse.ArgumentTypeError(
+            f"expected WORKLOAD=FLAGS, with a workload from {', '.join(WORKLOADS)}, {AGENT}"
+        )
     return name, flags
 
 
@@ -48,6 +68,7 @@ def _parse() -> argparse.Namespace:
     add_workload_flags(parser)
     add_threads_flag(parser)
     parser.add_argument("--rounds", type=positive, default=3, help="starts of each server (default: 3)")
+    parser.add_argument("--trial-repeats", type=positive, default=2, help="timed runs of each trial (default: 2)")
     parser.add_argument(
         "--peer-flags",
         action="append",
@@ -59,37 +80,68 @@ def _parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _run(label: str, command: Sequence[str], flags: dict[str, str], options: argparse.Namespace) -> Rates:
+def _measure(endpoint: Endpoint, name: str, options: argparse.Namespace, slot_folder: Path | None) -> list[float]:
+    """With a `slot_folder`, a prompt that is not timed is read once, and later starts restore it from a slot file."""
+    keeps_prompt = slot_folder and WORKLOADS[name].cached
+    is_saved = slot_folder and (slot_folder / name).exists()
+    if is_saved:
+        endpoint.json("/slots/0?action=restore", {"filename": name})
+    rates = measure(endpoint, WORKLOADS[name], options.repeats, options.tokens)
+    if keeps_prompt and not is_saved:
+        endpoint.json("/slots/0?action=save", {"filename": name})
+    return rates
+
+
+def _log(label: str, name: str, flags: str, figures: Sequence[float]) -> None:
+    print(f"{label} {name} [{flags}]:", *(f"{figure:.1f}" for figure in figures), file=sys.stderr, flush=True)
+
+
+def _run(turn: Turn, options: argparse.Namespace) -> Rates:
     """Measures each workload under its flags. Workloads with the same flags share a server."""
     rates = {}
-    for shared in dict.fromkeys(flags.values()):
-        with running([*command, *shlex.split(shared)]) as server:
-            for name in (name for name in flags if flags[name] == shared):
-                rates[name] = measure(server.endpoint, WORKLOADS[name], options.repeats, options.tokens)
-                figures = " ".join(f"{rate:.1f}" for rate in rates[name])
-                print(f"{label} {name} [{shared}]: {figures}", file=sys.stderr, flush=True)
+    for shared in dict.fromkeys(turn.flags.values()):
+        with running([*turn.command, *shlex.split(shared)]) as server:
+            for name in (name for name in turn.flags if turn.flags[name] == shared):
+                rates[name] = _measure(server.endpoint, name, options, turn.slot_folder)
+                _log(turn.label, name, shared, rates[name])
     return rates
 
 
 def _best_peer_flags(peer: Sequence[str], name: str, options: argparse.Namespace) -> str:
     if (fixed := dict(options.peer_flags).get(name)) is not None:
         return fixed
-    return max(PEER_CANDIDATES[name], key=lambda flags: max(_run("trial", peer, {name: flags}, options)[name]))
+    workload = replace(WORKLOADS[name], prompt_tokens=min(WORKLOADS[name].prompt_tokens, TRIAL_PROMPT_TOKENS))
+
+    @cache
+    def trial(flags: str) -> float:
+        with running([*peer, *shlex.split(flags)]) as server:
+            rates = measure(server.endpoint, workload, options.trial_repeats, min(options.tokens, TRIAL_REPLY_TOKENS))
+        _log("trial", name, flags, rates)
+        return max(rates)
+
+    best = [choices[0] for choices in PEER_CHOICES[name]]
+    for index, choices in enumerate(PEER_CHOICES[name]):
+        candidates = ([*best[:index], choice, *best[index + 1 :]] for choice in choices)
+        best = max(candidates, key=lambda flags: trial(" ".join(flags)))
+    return " ".join(best)
 
 
-def _rounds(model: str, options: argparse.Namespace) -> tuple[dict[str, Rates], dict[str, str]]:
+def _rounds(model: str, names: list[str], options: argparse.Namespace) -> tuple[dict[str, Rates], dict[str, str]]:
     """Every timed run of "warmslot" and of "peer", and the peer's flags."""
-    names = options.workload or list(WORKLOADS)
     common = ["-m", model, "-t", str(options.threads), "-c", "8192"]
     peer = [options.peer, *common, *PEER_ALWAYS.split()]
     peer_flags = {name: _best_peer_flags(peer, name, options) for name in names}
-    turns = [("warmslot", [*WARMSLOT, *common], {name: OUR_FLAGS[name] for name in names}), ("peer", peer, peer_flags)]
-    rates: dict[str, Rates] = {label: defaultdict(list) for label, _, _ in turns}
-    for _ in range(options.rounds):
-        for label, command, flags in turns:
-            for name, runs in _run(label, command, flags, options).items():
-                rates[label][name] += runs
-        turns.reverse()
+    rates: dict[str, Rates] = {label: defaultdict(list) for label in ("warmslot", "peer")}
+    with tempfile.TemporaryDirectory() as folder:
+        turns = [
+            Turn("warmslot", [*WARMSLOT, *common], {name: OUR_FLAGS[name] for name in names}),
+            Turn("peer", [*peer, "--slot-save-path", folder], peer_flags, Path(folder)),
+        ]
+        for _ in range(options.rounds):
+            for turn in turns:
+                for name, runs in _run(turn, options).items():
+                    rates[turn.label][name] += runs
+            turns.reverse()
     return rates, peer_flags
 
 
@@ -99,12 +151,11 @@ def _step_bytes(weights: ModelWeights) -> int:
     return sum(matrix.nbytes for matrix in weights.matrices.values()) - unread
 
 
-def _report(model: str, options: argparse.Namespace) -> None:
+def _report_rates(model: str, names: list[str], options: argparse.Namespace) -> None:
     weights = open_model(Settings(model=model)).weights
-    decodes = "decode" in (options.workload or WORKLOADS)
+    decodes = "decode" in names
     bandwidth = read_bandwidth(options.threads) if decodes else 0.0
-    rates, peer_flags = _rounds(model, options)
-    print(f"\n### {Path(model).name}, {options.threads} threads\n")
+    rates, peer_flags = _rounds(model, names, options)
     print("| Work | Warmslot, tokens/s | llama-server, tokens/s | Ratio | Target | llama-server's flags |")
     print("|---|---:|---:|---:|---|---|")
     for name, flags in peer_flags.items():
@@ -118,14 +169,42 @@ def _report(model: str, options: argparse.Namespace) -> None:
         ours, theirs = (median(rates[label]["decode"]) * size / bandwidth for label in ("warmslot", "peer"))
         print(f"\nA token reads {size / 1e6:.0f} MB of matrices, and memory reads at {bandwidth / 1e9:.1f} GB/s.")
         print(f"One stream reaches {ours:.0%} of that with Warmslot and {theirs:.0%} with llama-server.")
-    sys.stdout.flush()
+    print(flush=True)
+
+
+def _report_agent(model: str, options: argparse.Namespace) -> None:
+    common = ["-m", model, "-t", str(options.threads), "-c", str(AGENT_CONTEXT_TOKENS)]
+    peer_flags = shlex.split(dict(options.peer_flags).get(AGENT, ""))
+    turns = [("Warmslot", [*WARMSLOT, *common]), ("llama-server", [options.peer, *common, *peer_flags])]
+    runs = defaultdict(list)
+    for _ in range(options.rounds):
+        for label, command in turns:
+            with running(command) as server:
+                runs[label].append(agent.run_agent(server.endpoint))
+            print(label, runs[label][-1], file=sys.stderr, flush=True)
+        turns.reverse()
+    seconds = {label: median(run.seconds for run in its_runs) for label, its_runs in runs.items()}
+    print(f"| {agent.TITLE} | Seconds | Prompt tokens computed | Necessary |\n|---|---:|---:|---:|")
+    for label, its_runs in runs.items():
+        computed = median(run.computed_tokens for run in its_runs)
+        necessary = median(run.necessary_tokens for run in its_runs)
+        print(f"| {label} | {seconds[label]:.1f} | {computed:,.0f} | {necessary:,.0f} |")
+    ratio = seconds["llama-server"] / seconds["Warmslot"]
+    print(
+        f"\nRatio {ratio:.2f}x; target {AGENT_TARGET:g}x, {'met' if ratio >= AGENT_TARGET else 'missed'}.", flush=True
+    )
 
 
 def main() -> None:
     options = _parse()
+    names = options.workload or list(WORKLOADS)
     try:
         for model in options.models:
-            _report(model, options)
+            print(f"\n### {Path(model).name}, {options.threads} threads\n", flush=True)
+            if rated_names := [name for name in names if name != AGENT]:
+                _report_rates(model, rated_names, options)
+            if AGENT in names:
+                _report_agent(model, options)
     except (WarmslotError, OSError) as error:
         sys.exit(f"error: {error}")
 

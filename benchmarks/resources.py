@@ -44,16 +44,27 @@ def _send_requests(endpoint: Endpoint, count: int) -> None:
         endpoint.complete([requests.make(seed, _PROMPT_TOKENS, _REPLY_TOKENS, cached=True) for seed in seeds])
 
 
-def _report_memory(server: Running, model: str, count: int) -> None:
+def _fill_cache(endpoint: Endpoint, pages: int) -> None:
+    """Sends twice what the pool and the RAM tier hold, and checks that this pushed the first request out of both."""
+    first = Requests(endpoint).make(next(_seeds), _PROMPT_TOKENS, _REPLY_TOKENS, cached=True)
+    endpoint.complete([first])
+    _send_requests(endpoint, 2 * pages)
+    if endpoint.complete([first])[0].timings["cache_n"] >= PAGE_TOKENS:
+        raise BenchError(f"the cache is not full after {2 * pages} pages")
+
+
+def _report_memory(server: Running, model: str, cache_ram_bytes: int, count: int) -> None:
     settings = Settings(model=model, context_tokens=_CONTEXT_TOKENS)
     weights = open_model(settings).weights
-    pages = plan_capacity(weights, settings).pages
-    kv_bytes = pages * kv_shape(weights.config).page_bytes
-    _send_requests(server.endpoint, 2 * pages)
+    page_bytes = kv_shape(weights.config).page_bytes
+    pool_bytes = plan_capacity(weights, settings).pages * page_bytes
+    kv_bytes = pool_bytes + cache_ram_bytes
+    _fill_cache(server.endpoint, kv_bytes // page_bytes)
     processes, *full = _memory(server)
     _send_requests(server.endpoint, count)
     _, *after = _memory(server)
-    print(f"| Weights, and a full KV pool | {weights.nbytes / _MB:.0f} MB, {kv_bytes / _MB:.0f} MB |")
+    sizes = ", ".join(f"{size / _MB:.0f} MB" for size in (weights.nbytes, pool_bytes, cache_ram_bytes))
+    print(f"| Weights, a full KV pool and a full RAM tier (`--cache-ram {cache_ram_bytes >> 20}`) | {sizes} |")
     for name, before, now in zip(("RSS", "PSS"), full, after, strict=True):
         beyond = (before - weights.nbytes - kv_bytes) / _MB
         print(f"| {name} of {processes} processes | {before / _MB:.0f} MB, {beyond:.0f} MB beyond weights and KV |")
@@ -93,15 +104,16 @@ def main() -> None:
     parser.add_argument("model", help="a GGUF file, a folder or a hub name")
     parser.add_argument("--requests", type=positive, default=1000, help="once the cache is full (default: 1000)")
     parser.add_argument("--cancels", type=positive, default=20, help="in each phase (default: 20)")
+    parser.add_argument("--cache-ram", type=positive, default=64, metavar="MIB", help="the RAM tier (default: 64)")
     options = parser.parse_args()
-    command = [*WARMSLOT, "-m", options.model, "-c", str(_CONTEXT_TOKENS)]
+    command = [*WARMSLOT, "-m", options.model, "-c", str(_CONTEXT_TOKENS), "--cache-ram", str(options.cache_ram)]
     try:
         with running(command):
             pass  # compiles the kernels, if need be
         with running(command) as server:
             print(f"| Measure | Result |\n|---|---|\n| Second start | {server.start_s:.1f} s |", flush=True)
             _report_cancels(server.endpoint, options.cancels)
-            _report_memory(server, options.model, options.requests)
+            _report_memory(server, options.model, options.cache_ram << 20, options.requests)
     except WarmslotError as error:
         sys.exit(f"error: {error}")
 

@@ -25,6 +25,14 @@ def test_every_workload_is_measured_on_a_real_server(server, capsys):
     assert float(depth.split()[-1]) > 0
 
 
+def test_the_agents_session_computes_only_what_is_necessary_and_is_cold_each_time(server, capsys):
+    for _ in range(2):
+        bench([server.url, "--api-key", API_KEY, "--json", "-w", "agent"])
+        run = json.loads(capsys.readouterr().out)["workloads"]["agent"]
+        assert run["requests"] == 30
+        assert 5000 < run["computed_tokens"] == pytest.approx(run["necessary_tokens"], rel=0.01)
+
+
 def test_rates_come_from_the_clients_clock():
     timings = {"prompt_n": 1024, "predicted_n": 102, "predicted_per_second": 1e9}
     stream = Stream(sent_s=10, first_s=12, first_tokens=2, last_s=16, timings=timings)

@@ -8,6 +8,7 @@ import io
 import json
 import re
 import selectors
+import socket
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -57,10 +58,10 @@ class Endpoint:
             return json.loads(_body(connection.getresponse(), path))
 
     @contextmanager
-    def abandoned(self, body: dict[str, Any]) -> Iterator[None]:
-        """Sends a completion, reads nothing, and hangs up at the end of the block."""
-        with closing(self._send("/completion", body | {"stream": True})):
-            yield
+    def abandoned(self, body: dict[str, Any]) -> Iterator[socket.socket]:
+        """Sends a completion, gives its unread socket, and hangs up at the end of the block."""
+        with closing(self._send("/completion", body | {"stream": True})) as connection:
+            yield connection.sock
 
     def complete(self, bodies: Sequence[dict[str, Any]]) -> list[Stream]:
         """Runs the completions together."""

@@ -8,7 +8,7 @@ from typing import Any
 from warmslot.bench.endpoint import BenchError, Endpoint, Stream
 
 REPLY_TOKENS = 128
-_WARM_UP_TOKENS = 8
+_WARM_UP_PROMPT_TOKENS, _WARM_UP_REPLY_TOKENS = 128, 8
 _WORDS = (
     " the river and a road run past our old town where people work in small shops by day then walk home to eat read"
     " talk or sleep while rain falls on green fields near one long bridge that children cross each morning for school"
@@ -54,11 +54,11 @@ class Requests:
     """Seeded requests with prompts of common words, the same for every server that has the same tokenizer."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self._words = endpoint.json("/tokenize", {"content": _WORDS})["tokens"]
+        self.words = endpoint.json("/tokenize", {"content": _WORDS})["tokens"]
 
     def make(self, seed: int, prompt_tokens: int, reply_tokens: int, *, cached: bool = False) -> dict[str, Any]:
         return {
-            "prompt": random.Random(seed).choices(self._words, k=prompt_tokens),
+            "prompt": random.Random(seed).choices(self.words, k=prompt_tokens),
             "n_predict": reply_tokens,
             "ignore_eos": True,
             "cache_prompt": cached,
@@ -70,22 +70,24 @@ def measure(endpoint: Endpoint, workload: Workload, repeats: int, reply_tokens: 
     """Tokens/s of each repeat, after a run to warm up."""
     requests = Requests(endpoint)
 
-    def run(number: int, tokens: int) -> list[Stream]:
+    def run(number: int, prompt_tokens: int, tokens: int) -> list[Stream]:
         first_seed = 0 if workload.cached else number * workload.streams
         bodies = [
-            requests.make(seed, workload.prompt_tokens, tokens if workload.replies else 1, cached=workload.cached)
+            requests.make(seed, prompt_tokens, tokens if workload.replies else 1, cached=workload.cached)
             for seed in range(first_seed, first_seed + workload.streams)
         ]
         streams = endpoint.complete(bodies)
         for body, stream in zip(bodies, streams, strict=True):
-            _check_work(body, stream.timings)
+            check_work(body, stream.timings)
         return streams
 
-    run(0, _WARM_UP_TOKENS)
-    return [workload.rate(run(number, reply_tokens)) for number in range(1, repeats + 1)]
+    warm_up_tokens = workload.prompt_tokens if workload.cached else min(workload.prompt_tokens, _WARM_UP_PROMPT_TOKENS)
+    run(0, warm_up_tokens, _WARM_UP_REPLY_TOKENS)
+    return [workload.rate(run(number, workload.prompt_tokens, reply_tokens)) for number in range(1, repeats + 1)]
 
 
-def _check_work(body: dict[str, Any], timings: dict[str, Any]) -> None:
+def check_work(body: dict[str, Any], timings: dict[str, Any]) -> None:
+    """Without `cache_prompt`, a server that takes any of the prompt from a cache fails."""
     read = timings.get("prompt_n", 0) + (timings.get("cache_n", 0) if body["cache_prompt"] else 0)
     if read != len(body["prompt"]):
         raise BenchError(f"the server computed {read} of a prompt's {len(body['prompt'])} tokens")
