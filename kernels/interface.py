@@ -86,19 +86,19 @@ class Program(ABC):
         self.submit(batch)
         return self.collect()
 
-    def copy_page(self, source: int, target: int) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def copy_page(self, source: int, target: int) -> None: ...
 
+    @abstractmethod
     def read_rows(self, page: int, count: int) -> bytes:
         """The image of the page's first tokens."""
-        raise NotImplementedError
 
+    @abstractmethod
     def write_rows(self, page: int, offset: int, image: Image, shift: int = 0) -> None:
         """Writes the image's tokens from `offset` on, and keeps no reference to it.
 
         Their keys are rotated to lie `shift` positions later than they were computed for; 0 keeps every bit.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def read(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:

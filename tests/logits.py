@@ -25,7 +25,7 @@ def logits_of(weights, tokens):
     segments = [Segment([token], position, pages, draw) for position, token in enumerate(tokens)]
     logits = []
     with closing(
-        CpuProgram(ops, kv_shape(weights.config), Capacity(ROWS, ROWS, len(tokens), len(pages)), 2)
+        CpuProgram(ops, kv_shape(weights.config), Capacity(ROWS, ROWS, len(tokens), len(pages)), 1)
     ) as program:
         for first in range(0, len(tokens), ROWS):
             batch = segments[first : first + ROWS]

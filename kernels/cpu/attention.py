@@ -38,7 +38,7 @@ PIECE_FIELDS = 5
 Prefill pieces cover every span, and have -1 for the last two. A decoding piece covers one span, and leaves its shares.
 """
 
-TILE_ROWS, TILE_VECTORS = {"avx512-vnni": (6, 4), "avx2": (6, 1), "portable": (3, 1)}[ISA]
+TILE_ROWS, TILE_VECTORS = {"avx512-vnni": (6, 4), "avx512": (6, 4), "avx2": (6, 1), "portable": (3, 1)}[ISA]
 TILE_COLUMNS = TILE_VECTORS * LANES
 NO_SCORE = -1e30
 

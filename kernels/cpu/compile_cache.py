@@ -1,9 +1,10 @@
 """Where compiled kernels are kept between runs."""
 
+import fcntl
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -23,9 +24,12 @@ def _folder() -> Path:
 
 
 @contextmanager
-def compile_cache() -> Iterator[None]:
-    before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_folder())
-    try:
+def compile_cache(name: str) -> Iterator[None]:
+    """One process at a time for each kernel: two that add variants to numba's index at once can get each other's."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # numba finds another place if it cannot write here
+            _folder().mkdir(parents=True, exist_ok=True)
+            fcntl.flock(stack.enter_context((_folder() / f"{name}.lock").open("w")), fcntl.LOCK_EX)
+        stack.callback(setattr, numba.config, "CACHE_DIR", numba.config.CACHE_DIR)
+        numba.config.CACHE_DIR = str(_folder())
         yield
-    finally:
-        numba.config.CACHE_DIR = before

@@ -15,6 +15,8 @@ from warmslot.kernels.cpu.isa import CONVERTS_HALVES
 LANES = 16
 LINE_BYTES = 64
 LARGEST_HALF = 65504.0
+ROUNDER, ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+"""The floats near this one are the integers, and their bits count up with them."""
 
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 Value = Any  # llvmlite has no type annotations
@@ -64,9 +66,13 @@ class Emitter:
         self.b.call(function, operands)
         return Emitter(ir.IRBuilder(function.append_basic_block())), function.args
 
-    def prefetch(self, pointer: Value, offset: Value = 0) -> None:
-        """For reading, into the second-level cache. It never faults, so it may point past the end."""
-        self.call("llvm.prefetch.p0", ir.VoidType(), self.at(pointer, offset), I32(0), I32(2), I32(1))
+    def prefetch(self, pointer: Value, offset: Value = 0, is_near: bool = False) -> None:
+        """For reading, into the first cache if `is_near`, else the second. It may point anywhere."""
+        self.call("llvm.prefetch.p0", ir.VoidType(), self.at(pointer, offset), I32(0), I32(3 if is_near else 2), I32(1))
+
+    def opaque(self, pointer: Value) -> Value:
+        """The same pointer in a register of its own, so that LLVM does not derive it from another in every round."""
+        return self.b.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False)
 
     def shuffle(self, a: Value, b: Value, order: Any) -> Value:
         order = list(order)
@@ -96,10 +102,10 @@ class Emitter:
         return self.b.extract_element(lanes, I32(0))
 
     def round(self, lanes: Value) -> tuple[Value, Value]:
-        """To the nearest even, as floats and as integers: adding 1.5 * 2**23 pushes the fraction out."""
-        shifted = self.b.fadd(lanes, constant(FLOATS, 1.5 * 2**23))
-        integers = self.b.sub(self.b.bitcast(shifted, INTS), constant(INTS, 0x4B400000))
-        return self.b.fsub(shifted, constant(FLOATS, 1.5 * 2**23)), integers
+        """To the nearest even, as floats and as integers: adding ROUNDER pushes the fraction out."""
+        shifted = self.b.fadd(lanes, constant(FLOATS, ROUNDER))
+        integers = self.b.sub(self.b.bitcast(shifted, INTS), constant(INTS, ROUNDER_BITS))
+        return self.b.fsub(shifted, constant(FLOATS, ROUNDER)), integers
 
     def load_floats(self, kind: str, pointer: Value, offset: Value = 0) -> Value:
         if kind == "f32":

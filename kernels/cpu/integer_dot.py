@@ -1,4 +1,4 @@
-"""The exact integer products of one block of a panel, for each instruction set."""
+"""The exact integer products of one block of a panel, where sums are 32 bits wide."""
 
 from warmslot.kernels.cpu.emit import I8, I16, I32, INTS, LANES, LINE_BYTES, Emitter, Value, constant, vector
 from warmslot.kernels.cpu.isa import ISA
@@ -12,19 +12,19 @@ BYTES = vector(I8, 4 * LANES)
 
 def block_dots(e: Emitter, kind: WeightType, inputs: list[Value], block: Value) -> dict[tuple[int, int], Value]:
     """For each input block and each 16 rows of the panel, the sums over the block's 32 columns."""
-    dot = {"avx512-vnni": _Vnni, "avx2": _Avx2Q8 if kind == "q8_0" else _Avx2Q4, "portable": _Portable}[ISA]
+    dot = {"avx512-vnni": _Vnni, "portable": _Portable}[ISA]
     vectors = range(PANEL_ROWS // LANES)
     sums = {(r, v): dot(e, x) for r, x in enumerate(inputs) for v in vectors}
     for quad in range(QUADS) if kind == "q8_0" else (0, 4, 1, 5, 2, 6, 3, 7):
-        weights = [_unsigned_weights(e, kind, block, quad, v) for v in vectors]
+        weights = [unsigned_weights(e, kind, block, quad, v) for v in vectors]
         for r, x in enumerate(inputs):
             values = e.b.bitcast(e.splat(e.load(I32, x, 4 * quad)), BYTES)
             for v in vectors:
                 sums[r, v].add(weights[v], values)
-    return {cell: total.result() for cell, total in sums.items()}
+    return {cell: dot.total for cell, dot in sums.items()}
 
 
-def _unsigned_weights(e: Emitter, kind: WeightType, block: Value, quad: int, v: int) -> Value:
+def unsigned_weights(e: Emitter, kind: WeightType, block: Value, quad: int, v: int) -> Value:
     """Four columns of 16 rows. A Q4_0 byte holds column i in its low half, and i + 16 in its high one."""
     stored = quad if kind == "q8_0" else quad % (QUADS // 2)
     words = e.load(INTS, block, SCALES_BYTES + stored * PANEL_ROWS * 4 + v * LINE_BYTES)
@@ -43,51 +43,11 @@ class _Dot:
     def add(self, weights: Value, values: Value) -> None:
         raise NotImplementedError
 
-    def result(self) -> Value:
-        return self.total
-
-    def avx2(self, name: str, element: Value, a: Value, b: Value) -> Value:
-        """A 256-bit instruction on both halves of 512-bit operands."""
-        e, half, count = self.e, a.type.count // 2, 256 // element.width
-        parts = [
-            e.call(f"llvm.x86.avx2.{name}", vector(element, count), e.shuffle(a, a, part), e.shuffle(b, b, part))
-            for part in (range(half), range(half, 2 * half))
-        ]
-        return e.shuffle(parts[0], parts[1], range(2 * count))
-
-    def add_pairs(self, shorts: Value) -> Value:
-        return self.e.b.add(self.total, self.avx2("pmadd.wd", I32, shorts, constant(shorts.type, 1)))
-
 
 class _Vnni(_Dot):
     def add(self, weights: Value, values: Value) -> None:
         operands = (self.e.b.bitcast(operand, INTS) for operand in (weights, values))
         self.total = self.e.call("llvm.x86.avx512.vpdpbusd.512", INTS, self.total, *operands)
-
-
-class _Avx2Q8(_Dot):
-    """Two products of 255 and 127 overflow 16 bits, so the weights are made signed and lend their sign to the input."""
-
-    def __init__(self, e: Emitter, input_block: Value) -> None:
-        self.e, self.total = e, INTS(None)
-
-    def add(self, weights: Value, values: Value) -> None:
-        b = self.e.b
-        signed = b.xor(weights, constant(BYTES, -128))
-        sizes = b.select(b.icmp_signed("<", signed, BYTES(None)), b.neg(signed), signed)
-        self.total = self.add_pairs(self.avx2("pmadd.ub.sw", I16, sizes, self.avx2("psign.b", I8, values, signed)))
-
-
-class _Avx2Q4(_Dot):
-    """Sixteen products of 15 and 127 fit in 16 bits, so a block is widened only once."""
-
-    shorts = vector(I16, 2 * LANES)(None)
-
-    def add(self, weights: Value, values: Value) -> None:
-        self.shorts = self.e.b.add(self.shorts, self.avx2("pmadd.ub.sw", I16, weights, values))
-
-    def result(self) -> Value:
-        return self.add_pairs(self.shorts)
 
 
 class _Portable(_Dot):

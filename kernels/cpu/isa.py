@@ -5,18 +5,24 @@ from typing import Literal
 
 from numba.core.registry import cpu_target
 
-Isa = Literal["avx512-vnni", "avx2", "portable"]
+Isa = Literal["avx512-vnni", "avx512", "avx2", "portable"]
 
 _triple, _, _feature_list = cpu_target.target_context.codegen().magic_tuple()
-_features = {feature[1:] for feature in _feature_list.split(",") if feature.startswith("+")}
+FEATURES = {feature[1:] for feature in _feature_list.split(",") if feature.startswith("+")}
 
 
 def choose_isa(features: set[str]) -> Isa:
     if not {"avx2", "fma", "f16c"} <= features:
         return "portable"
-    return "avx512-vnni" if {"avx512f", "avx512bw", "avx512vnni"} <= features else "avx2"
+    if not {"avx512f", "avx512bw"} <= features:
+        return "avx2"
+    return "avx512-vnni" if "avx512vnni" in features else "avx512"
 
 
-ISA = choose_isa(_features)
+ISA = choose_isa(FEATURES)
+HAS_SHORT_SUMS = ISA in ("avx512", "avx2")
+PREFETCHES_STREAMS = HAS_SHORT_SUMS
+"""Prefetching a plain stream reads it 50% faster on a Skylake Xeon, but a seventh slower on an EPYC with VNNI."""
+
 IS_X86 = _triple.startswith("x86")
-CONVERTS_HALVES = not IS_X86 or "f16c" in _features
+CONVERTS_HALVES = not IS_X86 or "f16c" in FEATURES

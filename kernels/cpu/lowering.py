@@ -10,11 +10,12 @@ from tqdm import tqdm
 
 from warmslot.kernels import ops
 from warmslot.kernels.cpu import attention, rows
+from warmslot.kernels.cpu.isa import HAS_SHORT_SUMS
 from warmslot.kernels.cpu.matmul import embed_kernel, matmul_kernel
 from warmslot.kernels.cpu.memory import reserve_bytes, reserve_floats
-from warmslot.kernels.cpu.panels import PANEL_ROWS, ZERO_POINT, Panels, pack, packed_bytes
+from warmslot.kernels.cpu.panels import PANEL_ROWS, Panels, pack, packed_bytes
 from warmslot.kernels.cpu.pool import Pool
-from warmslot.kernels.cpu.quantise import INPUT_BLOCK_BYTES, quantise
+from warmslot.kernels.cpu.quantise import input_block_bytes, quantise
 from warmslot.kernels.cpu.sampling import Sampler
 from warmslot.kernels.cpu.stage import Argument, Stage
 from warmslot.kernels.cpu.step_inputs import ANY_SAMPLED, ANY_TOKENS, PIECES, SAMPLED, TOKENS, StepInputs
@@ -138,10 +139,16 @@ class Lowering:
             self._by_rows(op.out, rows.add_bias.stage(x=out, bias=op.bias, width=op.out.width, stride=out.shape[1]))
 
     def _quantised(self, x: ops.Buffer, panels: Panels) -> NDArray[np.float32]:
-        blocks = x.width // BLOCK
-        out = self._shared_scratch("quantised", len(self.array(x)), blocks * INPUT_BLOCK_BYTES // 4)
+        """Its first axis is the one that the matmul strides over: blocks where sums are short, and rows otherwise."""
+        count, blocks, floats = len(self.array(x)), x.width // BLOCK, input_block_bytes(panels.type) // 4
+        if HAS_SHORT_SUMS:  # an odd count keeps a row's blocks out of each other's sets in the cache
+            out = self._shared_scratch("quantised", blocks, (count | 1) * floats)
+            steps = {"row_step": 4 * floats, "block_step": out.strides[0]}
+        else:
+            out = self._shared_scratch("quantised", count, blocks * floats)
+            steps = {"row_step": out.strides[0], "block_step": 4 * floats}
         stage = quantise.stage(
-            x=self.array(x), x_stride=self._stride(x), blocks=blocks, zero_point=ZERO_POINT[panels.type], out=out
+            x=self.array(x), x_stride=self._stride(x), blocks=blocks, is_q8=panels.type == "q8_0", out=out, **steps
         )
         self._by_rows(x, stage)
         return out

@@ -7,15 +7,20 @@ from numba import types
 from numba.extending import overload
 
 from warmslot.kernels.cpu.emit import F32, I16, I32, LANES, Emitter, Value
-from warmslot.kernels.cpu.isa import ISA
-from warmslot.kernels.cpu.panels import PANEL_ROWS, SCALES_BYTES
+from warmslot.kernels.cpu.isa import HAS_SHORT_SUMS, ISA, PREFETCHES_STREAMS
+from warmslot.kernels.cpu.panels import PANEL_ROWS, PANEL_VECTORS, SCALES_BYTES
+from warmslot.kernels.cpu.quantise import input_block_bytes
+from warmslot.kernels.cpu.short_sums import PASS_ROWS, panel_product
 from warmslot.kernels.cpu.simd import MEMORY, at, operation
 from warmslot.kernels.cpu.stage import Bytes, Floats, Ints, Kernel, Longs
-from warmslot.kernels.cpu.tiles import PANEL_VECTORS, float_tile, quantised_tile
+from warmslot.kernels.cpu.tiles import float_tile, quantised_tile
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, WeightType
 
-FLOAT_TILE_ROWS = {"avx512-vnni": 8, "avx2": 2, "portable": 1}[ISA]
-QUANTISED_TILE_ROWS = {"avx512-vnni": 4, "avx2": 2, "portable": 1}[ISA]
+FLOAT_TILE_ROWS = {"avx512-vnni": 8, "avx512": 12, "avx2": 2, "portable": 1}[ISA]
+QUANTISED_TILE_ROWS = 4 if ISA == "avx512-vnni" else 1
+STREAM_AHEAD_BYTES = 4096
+STREAMS = 4
+"""Few rows wait for memory, which answers faster when it is read at several places at once."""
 
 
 def _product(kind: str, *arguments: Any) -> None:
@@ -25,7 +30,9 @@ def _product(kind: str, *arguments: Any) -> None:
 @overload(_product, prefer_literal=True, jit_options={"forceinline": True})
 def _choose_product(kind, *arguments):  # type: ignore[no-untyped-def]
     name = kind.literal_value
-    if name in QUANTISED:
+    if name in QUANTISED and HAS_SHORT_SUMS:
+        tile = panel_product(name)
+    elif name in QUANTISED:
         tile = quantised_tile(name, QUANTISED_TILE_ROWS)
     else:
         tile = float_tile(name, FLOAT_TILE_ROWS, PANEL_VECTORS)
@@ -35,6 +42,44 @@ def _choose_product(kind, *arguments):  # type: ignore[no-untyped-def]
 @cache
 def matmul_kernel(kind: WeightType) -> Kernel:
     """Work units are panels. `x` is the output of `quantise` for the quantised types, and float32 otherwise."""
+    return _matmul_in_passes(kind) if kind in QUANTISED and HAS_SHORT_SUMS else _matmul_in_tiles(kind)
+
+
+def _matmul_in_passes(kind: WeightType) -> Kernel:
+    """`x` lies block by block, and `x_stride` leads from one to the next."""
+    block_bytes, input_bytes = PANEL_ROWS * BLOCK_BYTES[kind], input_block_bytes(kind)
+
+    def matmul(
+        first: int,
+        last: int,
+        thread: int,
+        weights: Bytes,
+        columns: int,
+        x: Bytes,
+        x_stride: int,
+        row_count: Longs,
+        out: Floats,
+        out_stride: int,
+        residual: int,
+    ) -> None:
+        rows, blocks = row_count[0], columns // BLOCK
+        passes = (rows + PASS_ROWS - 1) // PASS_ROWS
+        for index in range(passes):
+            row, end = rows * index // passes, rows * (index + 1) // passes
+            streams = max(1, min(STREAMS, PASS_ROWS // 2 // (end - row)))
+            gap, inputs = (last - first + streams - 1) // streams, at(x, row * input_bytes)
+            for panel in range(first, first + gap):
+                packed, target = (
+                    at(weights, panel * blocks * block_bytes),
+                    at(out, row * out_stride + panel * PANEL_ROWS),
+                )
+                panels = (last - panel + gap - 1) // gap
+                _product(kind, end - row, inputs, x_stride, packed, panels, gap, blocks, target, out_stride, residual)
+
+    return Kernel(matmul)
+
+
+def _matmul_in_tiles(kind: WeightType) -> Kernel:
     tile_rows = QUANTISED_TILE_ROWS if kind in QUANTISED else FLOAT_TILE_ROWS
     term_columns = BLOCK if kind in QUANTISED else 1
     term_bytes = PANEL_ROWS * BLOCK_BYTES[kind] * term_columns // BLOCK
@@ -55,16 +100,18 @@ def matmul_kernel(kind: WeightType) -> Kernel:
         rows, terms = row_count[0], columns // term_columns
         panel_bytes = terms * term_bytes
         tiles = (rows + tile_rows - 1) // tile_rows
-        # Several tiles take turns to prefetch the next panel, so that none of them stalls. A lone one reads a plain
-        # stream, which the hardware fetches a seventh faster when it is left to itself.
-        step = (term_bytes + tiles - 1) // tiles if tiles > 1 else 0
+        # Several tiles take turns to prefetch the next panel, so that none of them stalls. A lone one reads a stream.
+        step, distance = (term_bytes + tiles - 1) // tiles, panel_bytes
+        if tiles == 1:
+            step, distance = (term_bytes, STREAM_AHEAD_BYTES) if PREFETCHES_STREAMS else (0, 0)
+        height = (rows + tiles - 1) // tiles
         for panel in range(first, last):
             packed = at(weights, panel * panel_bytes)
             for index in range(tiles):
-                row = index * tile_rows
+                row = index * height
                 target = at(out, row * out_stride + panel * PANEL_ROWS)
-                ahead = at(packed, panel_bytes + index * step * terms if step else 0)
-                count, inputs = min(tile_rows, rows - row), at(x, row * x_stride)
+                ahead = at(packed, distance + index * step * terms)
+                count, inputs = min(height, rows - row), at(x, row * x_stride)
                 _product(
                     kind, count, inputs, x_stride, packed, term_bytes, terms, target, out_stride, residual, ahead, step
                 )

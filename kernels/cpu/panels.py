@@ -15,9 +15,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from warmslot.kernels.cpu.emit import LANES
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, Weight, WeightType
 
 PANEL_ROWS = 32
+PANEL_VECTORS = PANEL_ROWS // LANES
 SCALES_BYTES = PANEL_ROWS * 2
 ZERO_POINT: dict[WeightType, int] = {"q8_0": 128, "q4_0": 8}
 

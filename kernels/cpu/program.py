@@ -14,7 +14,7 @@ from warmslot.kernels.draws import Drawn
 from warmslot.kernels.interface import BlockingProgram, Capacity, Image, KvShape, Segment
 from warmslot.kernels.ops import Buffer, Op
 
-NUMERICS_VERSION = 1
+NUMERICS_VERSION = 2
 """Raise it with any change that can alter a bit of KV: another rounding, order of a sum, span length or approximation.
 
 Stored pages are named after it, so otherwise old KV would mix with new, and answers would depend on the cache.

@@ -51,7 +51,7 @@ class Kernel:
     @cached_property
     def compiled(self) -> Any:
         signature = types.void(*self._parameters.values())
-        with compile_cache():
+        with compile_cache(self._function.__name__):
             return cfunc(signature, cache=True, error_model="numpy")(self._function)
 
     def stage(self, **arguments: Argument) -> Stage:

@@ -13,13 +13,13 @@ from numba.core import cgutils
 
 from warmslot.kernels.cpu.emit import F32, FLOATS, I64, LANES, LINE_BYTES, Emitter, Value
 from warmslot.kernels.cpu.integer_dot import block_dots
-from warmslot.kernels.cpu.panels import PANEL_ROWS
-from warmslot.kernels.cpu.quantise import INPUT_BLOCK_BYTES, INPUT_SCALE_AT
+from warmslot.kernels.cpu.isa import PREFETCHES_STREAMS
+from warmslot.kernels.cpu.panels import PANEL_ROWS, PANEL_VECTORS
+from warmslot.kernels.cpu.quantise import INPUT_SCALE_AT, input_block_bytes
 from warmslot.kernels.cpu.simd import MEMORY, operation
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, WeightType
 
 VECTOR_BYTES = LANES * 4
-PANEL_VECTORS = PANEL_ROWS // LANES
 
 Cell = tuple[int, int]  # (row, vector)
 AddTerm = Callable[[Emitter, list[Value], Value, Value, dict[Cell, Value]], dict[Cell, Value]]
@@ -42,7 +42,7 @@ def quantised_tile(kind: WeightType, max_rows: int) -> Any:
     """A term is a block of quantised A times a block of a panel: an exact integer sum, then the two scales."""
 
     def add_term(e: Emitter, a_rows: list[Value], k: Value, b: Value, sums: dict[Cell, Value]) -> dict[Cell, Value]:
-        inputs = [e.at(row, e.b.mul(k, I64(INPUT_BLOCK_BYTES))) for row in a_rows]
+        inputs = [e.at(row, e.b.mul(k, I64(input_block_bytes(kind)))) for row in a_rows]
         dots = block_dots(e, kind, inputs, b)
         right = [e.load_floats("f16", b, v * LANES * 2) for v in range(PANEL_VECTORS)]
         left = [e.splat(e.load(F32, block, INPUT_SCALE_AT)) for block in inputs]
@@ -70,10 +70,11 @@ def _tile(name: str, add_term: AddTerm, max_rows: int, vectors: int, term_bytes:
         ahead_step: Value,
     ) -> None:
         """out = a @ b, or out += if `adds`. Each term prefetches the next `ahead_step` bytes from `ahead` on."""
-        a_rows = [e.b.gep(a, [e.b.mul(a_stride, I64(r))]) for r in range(rows)]
+        a_rows = [e.opaque(e.b.gep(a, [e.b.mul(a_stride, I64(r))])) for r in range(rows)]
         sums = {(r, v): cgutils.alloca_once_value(e.b, FLOATS(None)) for r in range(rows) for v in range(vectors)}
+        is_near = PREFETCHES_STREAMS and rows <= 3  # so few rows wait for memory, and soon reach what they prefetch
         with cgutils.for_range(e.b, terms) as loop:
-            _prefetch(e, e.at(ahead, e.b.mul(loop.index, ahead_step)), ahead_step, term_bytes)
+            _prefetch(e, e.at(ahead, e.b.mul(loop.index, ahead_step)), ahead_step, term_bytes, is_near)
             term = e.b.gep(b, [e.b.mul(loop.index, b_stride)])
             before = {cell: e.b.load(total) for cell, total in sums.items()}
             for cell, value in add_term(e, a_rows, loop.index, term, before).items():
@@ -99,10 +100,10 @@ def _tile(name: str, add_term: AddTerm, max_rows: int, vectors: int, term_bytes:
     )(tile)
 
 
-def _prefetch(e: Emitter, pointer: Value, count: Value, most: int) -> None:
+def _prefetch(e: Emitter, pointer: Value, count: Value, most: int, is_near: bool) -> None:
     if most <= 2 * LINE_BYTES:  # a loop would cost more than a spare prefetch
         for offset in range(0, most, LINE_BYTES):
-            e.prefetch(pointer, offset)
+            e.prefetch(pointer, offset, is_near)
         return
     with cgutils.for_range_slice(e.b, I64(0), count, I64(LINE_BYTES)) as (offset, _):
-        e.prefetch(pointer, offset)
+        e.prefetch(pointer, offset, is_near)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import singledispatchmethod
 
-import gguf
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -13,14 +12,20 @@ from warmslot.kernels.draws import Drawn
 from warmslot.kernels.interface import BlockingProgram, Image, KvShape, Segment
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.kernels.reference.sampling import sample
-from warmslot.kernels.weights import BLOCK, QUANTISED, Weight
+from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, Weight
 
 NUMERICS_VERSION = 1
 """Raise it with any change that can alter a bit of KV, since stored pages are named after it."""
 
 
 def dequantise(weight: Weight) -> torch.Tensor:
-    return torch.tensor(gguf.dequantize(weight.read(), gguf.GGMLQuantizationType[weight.type.upper()]))
+    data = torch.tensor(weight.read())
+    if weight.type not in QUANTISED:
+        return data.view({"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}[weight.type]).float()
+    blocks = data.unflatten(1, (-1, BLOCK_BYTES[weight.type]))
+    scales, stored = blocks[..., :2].contiguous().view(torch.float16).float(), blocks[..., 2:].view(torch.int8)
+    values = stored if weight.type == "q8_0" else torch.cat([stored & 15, stored >> 4 & 15], -1) - 8
+    return (scales * values).flatten(1)
 
 
 def round_to_int8_blocks(x: torch.Tensor) -> torch.Tensor:
@@ -29,6 +34,19 @@ def round_to_int8_blocks(x: torch.Tensor) -> torch.Tensor:
     largest = blocks.abs().amax(-1, keepdim=True)
     inverse = torch.tensor(127.0) / largest.clamp(min=1e-30)
     return ((blocks * inverse).round() * largest / 127).flatten(-2)
+
+
+def round_to_int8_groups(x: torch.Tensor) -> torch.Tensor:
+    """What a Q8_0 matmul with 16-bit sums makes of its input; `cpu/quantise.py` says why, and adds in this order."""
+
+    def over_groups(values: torch.Tensor) -> torch.Tensor:
+        return values.sum(-4, keepdim=True).sum(-3, keepdim=True).sum(-1, keepdim=True)
+
+    blocks = x.unflatten(-1, (-1, 2, 2, 4, 2))
+    doubled = over_groups(blocks.abs()) + over_groups(blocks).abs()
+    units = torch.tensor(30.875) / doubled.amax(-2, keepdim=True).clamp(min=1e-30)
+    inverse = units * (2 * 124.875) / (doubled * units + (0.5 + 2**-10)).round()
+    return ((blocks * inverse).round() / inverse).flatten(-5)
 
 
 def rms_norm(x: torch.Tensor, weight: ops.Vector | None, eps: float) -> torch.Tensor:
@@ -46,9 +64,12 @@ def to_halves(x: torch.Tensor) -> torch.Tensor:
 
 
 class ReferenceProgram(BlockingProgram):
-    numerics = f"reference/{torch.backends.cpu.get_cpu_capability().lower()}/{NUMERICS_VERSION}"
-
-    def __init__(self, program: Sequence[ops.Op], kv: KvShape) -> None:
+    def __init__(self, program: Sequence[ops.Op], kv: KvShape, *, has_short_sums: bool = False) -> None:
+        isa, sums = torch.backends.cpu.get_cpu_capability().lower(), "short" if has_short_sums else "long"
+        self.numerics = f"reference/{isa}/{sums}/{NUMERICS_VERSION}"
+        self._roundings = dict.fromkeys(QUANTISED, round_to_int8_blocks)
+        if has_short_sums:
+            self._roundings["q8_0"] = round_to_int8_groups
         self._program, self._kv = program, kv
         self._pages: dict[int, torch.Tensor] = {}
         self._values: dict[ops.Buffer, torch.Tensor] = {}
@@ -112,7 +133,7 @@ class ReferenceProgram(BlockingProgram):
     def _matmul(self, op: ops.Matmul) -> None:
         x = self._values[op.x]
         out = torch.cat(
-            [(round_to_int8_blocks(x) if w.type in QUANTISED else x) @ dequantise(w).T for w in op.weights], 1
+            [(self._roundings[w.type](x) if w.type in QUANTISED else x) @ dequantise(w).T for w in op.weights], 1
         )
         if op.residual:
             out += self._values[op.out]

@@ -23,7 +23,7 @@ LENGTH, SEQUENCES, PAGES_EACH = 600, 3, 10
         ("f16", {"heads": 2, "kv_heads": 2, "head_size": 80, "window": 5}),
     ],
 )
-@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("threads", [1, 2, 5], ids="{}threads".format)
 def test_logits_ignore_chunks_neighbours_pages_and_threads(kind, shape, threads):
     rng, weights = np.random.default_rng(threads), random_model(kind, **shape)
     *ops, sample = build_ops(weights)

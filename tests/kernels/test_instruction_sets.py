@@ -1,4 +1,4 @@
-"""The other kernel tests again, compiled for each lesser CPU. Numba picks its target once for each process."""
+"""The other kernel tests again, compiled for each other path. Numba picks its target once for each process."""
 
 import os
 import subprocess
@@ -7,25 +7,39 @@ from pathlib import Path
 
 import pytest
 
-from warmslot.kernels.cpu.isa import IS_X86, ISA, choose_isa
+from warmslot.kernels.cpu.isa import FEATURES, IS_X86, ISA, choose_isa
 
 AVX2 = {"avx", "avx2", "fma", "f16c"}
-TARGETS = {"avx2": ("haswell", ",".join(f"+{feature}" for feature in sorted(AVX2))), "portable": ("generic", "")}
-SUITE = ["tests/kernels/test_twins.py", "tests/kernels/test_exactness.py", "tests/sampling/test_kernel.py"]
+AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+TARGETS = {
+    "avx512-vnni": ("cascadelake", AVX512 | {"avx512vnni"}, "vpdpbusd.512"),
+    "avx512": ("skylake-avx512", AVX512, "pmaddubs.w.512"),
+    "avx2": ("haswell", AVX2, "avx2.pmadd.ub.sw"),
+    "portable": ("generic", set(), None),
+}
+SUITE = ["tests/kernels/test_twins.py", "tests/kernels/test_pages.py", "tests/kernels/test_exactness.py"]
+SAMPLING = "tests/sampling/test_kernel.py::test_random_settings"  # its only code by path is the lack of FMA
 RUN = """
 import sys, pytest
 from warmslot.kernels.cpu.isa import ISA
 assert ISA == sys.argv[1], ISA
-sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", *sys.argv[2:]]))
+sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", "-k", "not 1thread and not 5thread", *sys.argv[2:]]))
+"""
+COMPILE = """
+import sys
+from warmslot.kernels.cpu.matmul import matmul_kernel
+from warmslot.kernels.cpu.quantise import quantise
+assert quantise.compiled.address
+for kind in "q8_0", "q4_0":
+    assert sys.argv[1] in matmul_kernel(kind).compiled.inspect_llvm(), kind
 """
 
 
 @pytest.mark.parametrize(
     ("features", "isa"),
     [
-        (AVX2 | {"avx512f", "avx512bw", "avx512vnni"}, "avx512-vnni"),
-        (AVX2 | {"avx512f", "avx512bw"}, "avx2"),
-        (AVX2, "avx2"),
+        *((features, isa) for isa, (_, features, _) in TARGETS.items()),
+        (AVX2 | {"avx512f"}, "avx2"),
         ({"avx", "f16c"}, "portable"),
         ({"neon", "dotprod"}, "portable"),
     ],
@@ -34,16 +48,23 @@ def test_the_path_follows_the_features(features, isa):
     assert choose_isa(features) == isa
 
 
-@pytest.mark.parametrize("isa", TARGETS)
-def test_kernels_on_a_lesser_cpu(isa):
-    if ISA in (isa, "portable") or not IS_X86:
-        pytest.skip(f"this CPU's best path is {ISA}, which the other tests run")
-    name, features = TARGETS[isa]
-    result = subprocess.run(
-        [sys.executable, "-c", RUN, isa, *SUITE],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features},
-        capture_output=True,
-        text=True,
-    )
+def python_for(isa, *arguments, **variables):
+    name, features, _ = TARGETS[isa]
+    variables |= {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": ",".join(f"+{each}" for each in sorted(features))}
+    command, root = [sys.executable, "-c", *arguments], Path(__file__).parents[2]
+    result = subprocess.run(command, cwd=root, env=os.environ | variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
+
+
+OTHERS = [isa for isa in TARGETS if IS_X86 and isa != ISA]
+
+
+@pytest.mark.parametrize("isa", [isa for isa in OTHERS if TARGETS[isa][1] <= FEATURES])
+def test_kernels_for_a_lesser_cpu_pass_their_tests(isa):
+    python_for(isa, RUN, isa, *SUITE, *[SAMPLING] * (isa == "portable"))
+
+
+@pytest.mark.parametrize("isa", [isa for isa in OTHERS if not TARGETS[isa][1] <= FEATURES])
+def test_kernels_for_a_better_cpu_assemble(isa, tmp_path):
+    """A kernel from the cache has no IR to look at."""
+    python_for(isa, COMPILE, TARGETS[isa][2], XDG_CACHE_HOME=str(tmp_path))

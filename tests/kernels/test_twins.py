@@ -2,16 +2,19 @@
 
 from contextlib import closing, contextmanager
 
+import gguf
 import numpy as np
 import pytest
+import torch
 
 from tests.kernels.parts import TYPES, floats, random_weight
 from tests.logits import any_draw
 from warmslot.kernels import ops
+from warmslot.kernels.cpu.isa import HAS_SHORT_SUMS
 from warmslot.kernels.cpu.program import CpuProgram
 from warmslot.kernels.interface import Capacity, KvShape, Segment
 from warmslot.kernels.ops import Buffer
-from warmslot.kernels.reference.program import ReferenceProgram
+from warmslot.kernels.reference.program import ReferenceProgram, dequantise, round_to_int8_blocks, round_to_int8_groups
 from warmslot.kernels.weights import Weight
 
 ANY_KV = KvShape(1, 1, 16)
@@ -35,7 +38,7 @@ def twins(program, kv=ANY_KV):
                 backend.run(batch)
             np.testing.assert_allclose(cpu.read(out, rows), reference.read(out, rows), rtol=tolerance, atol=tolerance)
 
-        reference = ReferenceProgram(program, kv)
+        reference = ReferenceProgram(program, kv, has_short_sums=HAS_SHORT_SUMS)
         yield compare
 
 
@@ -55,7 +58,7 @@ def test_embed(rng, kind):
 def test_matmul(rng, kind, rows, columns):
     x, out = Buffer(columns), Buffer(rows)
     with twins([ops.Matmul(x, (random_weight(rng, kind, rows, columns),), out)]) as compare:
-        for tokens in [*range(1, 14), 37]:
+        for tokens in [*range(1, 14), 23, 37, 128, 259]:
             compare(rows_of(tokens), {x: floats(rng, tokens, columns)}, out)
 
 
@@ -69,12 +72,32 @@ def test_matmul_of_mixed_types_with_a_bias(rng, residual):
 
 
 @pytest.mark.parametrize(("kind", "byte"), [("q8_0", 0x80), ("q8_0", 0x7F), ("q4_0", 0xFF), ("q4_0", 0x00)])
-def test_extreme_quantised_products_do_not_saturate(kind, byte):
+def test_extreme_quantised_products_do_not_saturate(rng, kind, byte):
     data = np.full((32, 34 if kind == "q8_0" else 18), byte, np.uint8)
     data[:, :2] = np.array([1], np.float16).view(np.uint8)
     x, out = Buffer(32), Buffer(32)
     with twins([ops.Matmul(x, (Weight(kind, 32, 32, lambda: data),), out)]) as compare:
         compare(rows_of(3), {x: np.repeat(np.float32([[1], [-1], [0]]), 32, 1)}, out)
+        # Values of one sign, some of which all round upwards, and which lie in one group or in all.
+        near_ties = 15.5 + rng.random((600, 32), np.float32) / 8
+        near_ties[200:] *= rng.random((400, 32)) < np.repeat([0.2, 0.7], 200)[:, None]
+        for sign in 1, -1:
+            compare(rows_of(600), {x: sign * near_ties}, out)
+
+
+@pytest.mark.parametrize(("outliers", "most"), [(1, 2.1), (30, 0.75)])
+def test_rounding_in_groups_against_rounding_in_blocks(rng, outliers, most):
+    """It is coarser on normal noise, and finer where a block has an outlier."""
+    x = torch.tensor(floats(rng, 500, 32))
+    x[:, 5] *= outliers
+    assert (round_to_int8_groups(x) - x).norm() < most * (round_to_int8_blocks(x) - x).norm()
+
+
+@pytest.mark.parametrize("kind", TYPES)
+def test_the_twin_reads_weights_as_gguf_does(rng, kind):
+    weight = random_weight(rng, kind, 5, 64)
+    expected = gguf.dequantize(weight.read(), gguf.GGMLQuantizationType[kind.upper()])
+    np.testing.assert_array_equal(dequantise(weight), expected)
 
 
 def test_rms_norm(rng):

@@ -1,14 +1,11 @@
 """Runs the CPU kernel and its twin on rows of logits."""
 
-import ctypes
-
 import numpy as np
 import torch
 
 from warmslot.engine.sampling import JobSampler
 from warmslot.jobs import Job, Sampling
 from warmslot.kernels.cpu.sampling import Sampler
-from warmslot.kernels.cpu.stage import as_word
 from warmslot.kernels.reference.sampling import sample
 
 
@@ -27,8 +24,7 @@ def padded(rows):
 
 
 def run_stage(stage, first, last, thread):
-    words = (first, last, thread, *map(as_word, stage.arguments))
-    ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(words))(stage.kernel.compiled.address)(*words)
+    stage.kernel.bind(first, last, thread, *stage.arguments)()
 
 
 def on_kernel(rows, draws):
