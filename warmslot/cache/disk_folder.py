@@ -88,7 +88,8 @@ class Folder:
 
     def repair(self, index: Index, room_bytes: int) -> None:
         with self.lock():
-            index.check()
+            with index.large_cache():
+                index.check()
             self._reconcile(index)
             with index.transaction():
                 while index.total_size() > room_bytes and (leaf := index.cheapest_leaf(but=())):
@@ -102,8 +103,8 @@ class Folder:
     def _reconcile(self, index: Index) -> None:
         """Under the lock: leaves in the index and the folder exactly the pages that can be reached from a root."""
         self.incoming_path.unlink(missing_ok=True)
-        files = {bytes.fromhex(path.stem) for path in self.path.iterdir() if _PAGE_FILE.fullmatch(path.name)}
-        with index.transaction():
+        files = {bytes.fromhex(file[:64]) for file in os.listdir(self.path) if _PAGE_FILE.fullmatch(file)}  # noqa: PTH208
+        with index.large_cache(), index.transaction():
             clock = index.advance_clock(self._now_s())
             indexed = {entry.name: entry for entry in index.entries()}
             entries = (indexed.get(name) or self._entry_from_file(name, clock) for name in files)

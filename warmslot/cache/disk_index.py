@@ -25,6 +25,7 @@ _BLOCK_BYTES = 4096
 _ROW_BYTES = 4096  # a page's share of the index, of a journal as large as the index, and of the directory
 _ATTENTION_TOKENS = 32768  # about where a token's attention costs as much as the rest of it
 _BUSY_TIMEOUT_S = 2
+_LARGE_CACHE_KIB = 128 << 10
 
 _SCHEMA = """
 PRAGMA auto_vacuum = FULL;
@@ -119,6 +120,16 @@ class Index:
         self._db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
         with self._db:
             yield
+
+    @contextmanager
+    def large_cache(self) -> Iterator[None]:
+        """For work on all the rows, which lie in no useful order."""
+        (usual,) = self._db.execute("PRAGMA cache_size").fetchone()
+        self._db.execute(f"PRAGMA cache_size = -{_LARGE_CACHE_KIB}")
+        try:
+            yield
+        finally:
+            self._db.execute(f"PRAGMA cache_size = {usual}")
 
     def total_size(self) -> int:
         return int(self._db.execute("SELECT size FROM totals").fetchone()[0])
