@@ -4,92 +4,21 @@ import asyncio
 import logging
 import os
 import signal
-import threading
-from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
 import pytest_asyncio
 
-from tests.runtime.harness import ENDLESS, SLOTS, Rig, drawn, eventually, process_of, prompt, take_tokens, tokens
+from tests.runtime.disk_rig import BUDGET_MB, DiskRig
+from tests.runtime.harness import ENDLESS, SLOTS, drawn, eventually, process_of, prompt, take_tokens, tokens
 from warmslot.actors import runtime
-from warmslot.cache.disk import DiskStore
-from warmslot.cache.names import Identity, chain, pack
+from warmslot.cache.names import Identity, pack
 from warmslot.cache.slot_files import SlotFile, write_slot_file
 from warmslot.errors import GenerationError, InvalidRequestError
 from warmslot.jobs import ContextShift
-from warmslot.settings import DiskSettings
+from warmslot.scheduling.desk import MAX_WAITING_SAVES
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
-
-BUDGET_MB = 64
-BUFFER_PAGES = 3
-
-
-class DiskRig(Rig):
-    def __init__(self, model_folder, folder):
-        disk = DiskSettings(str(folder), BUDGET_MB, 100, continued_interval_tokens=512, boundary_align_tokens=128)
-        super().__init__(model_folder, disk=disk, slot_save_path=str(folder), batch_tokens=64)
-        self.store = DiskStore(folder, BUDGET_MB << 20)
-
-    async def start(self):
-        def shrink_buffers(slot):  # so that a transfer takes several calls
-            from warmslot.actors import shared_buffer
-
-            shared_buffer.BUFFER_BYTES = BUFFER_PAGES * slot._slot._facts.page_bytes
-
-        await self.__aenter__()
-        await asyncio.gather(*[slot.__ray_call__.remote(shrink_buffers) for slot in self.replica.slots])
-
-    def keys(self, tokens):
-        return list(chain(self.replica.facts.identity.root(b""), pack(tokens)))
-
-    def stored_tokens(self, tokens):
-        return self.store.find(self.replica.facts.identity.root(b""), pack(tokens)).tokens
-
-    async def cached_tokens(self, tokens, **fields):
-        outputs = await self.run(job := self.job(tokens, **fields))
-        assert drawn(outputs) == self.cold(job)
-        return outputs[-1].cached_tokens
-
-    async def put_on_disk_alone(self, tokens):
-        await self.run(self.job(tokens))
-        await self.clear_memory()
-        assert self.stored_tokens(tokens) == len(tokens)
-
-    @asynccontextmanager
-    async def intercepted(self, method, before=lambda count: None, slot_ids=range(SLOTS)):
-        """Calls `before` ahead of that method of the slots' stores. Gives a function that counts the calls."""
-
-        def install(slot):
-            def intercept(*arguments, original):
-                slot.counts[method] += 1
-                answer = before(slot.counts[method])
-                return original(*arguments) if answer is None else slot.gate.wait() if answer == "hang" else answer
-
-            slot.counts, slot.gate = vars(slot).get("counts", {}) | {method: 0}, threading.Event()
-            for lane in slot._lanes:
-                original = getattr(lane.store, method)
-                setattr(lane.store, method, lambda *each, original=original: intercept(*each, original=original))
-
-        def remove(slot):
-            for lane in slot._lanes:
-                vars(lane.store).pop(method, None)
-            slot.gate.set()
-
-        async def on_slots(action):
-            return await asyncio.gather(*[slot.__ray_call__.remote(action) for slot in slots], return_exceptions=True)
-
-        async def count():
-            return sum(await on_slots(lambda slot: slot.counts[method]))
-
-        slots = [self.replica.slots[slot_id] for slot_id in slot_ids]
-        await on_slots(install)
-        try:
-            yield count
-        finally:
-            if not self.runtime._closing:
-                await on_slots(remove)
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -188,13 +117,15 @@ async def test_a_cancel_cuts_a_restore_short(rig):
     assert await rig.cached_tokens(prompt(6, 900), slot_id=1) == 899
 
 
-async def test_a_stuck_save_delays_no_request_in_its_slot(rig):
+async def test_a_stuck_save_delays_no_request_and_the_backlog_is_bounded(rig):
     await rig.put_on_disk_alone(prompt(8, 300))
     async with rig.intercepted("write", lambda count: "hang") as writes:
         await rig.run(rig.job(prompt(9, 300), slot_id=0))
         await eventually(writes, bool)
         assert await rig.cached_tokens(prompt(8, 300), slot_id=0) == 299
-        assert await writes() == 1
+        await rig.run(*[rig.job(prompt(100 + seed, 100), 1) for seed in range(MAX_WAITING_SAVES + 10)])
+        backlog = await rig.replica.device.__ray_call__.remote(lambda device: len(device._loop._desk._saves))
+        assert await writes() <= SLOTS and backlog <= MAX_WAITING_SAVES + SLOTS
 
 
 async def test_a_failed_cold_save_does_not_stop_the_continued_one(rig):

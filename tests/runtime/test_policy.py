@@ -1,16 +1,20 @@
 import random
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from warmslot.cache.names import Identity, pack
 from warmslot.cache.prefix import common_prefix_length
+from warmslot.engine.leases import Lease
 from warmslot.jobs import Job, Sampling
+from warmslot.scheduling.calls import CacheFacts
 from warmslot.scheduling.index import PageNames
 from warmslot.scheduling.messages import Errand, Release, issue_tickets
 from warmslot.scheduling.placement import HALF_LIFE_RELEASES, Placement
 from warmslot.scheduling.scheduler import Scheduler
+from warmslot.scheduling.slot import Slot
 from warmslot.scheduling.status import QueueFullError, SlotStatus
 
 PROMPT = list(range(10))
@@ -225,10 +229,24 @@ def test_a_lost_slot_takes_a_begun_job_or_an_errand_with_it_and_returns_any_othe
         scheduler.add_slot(0)
         assert dispatch(scheduler) == [Placement(1, 0, "empty")]
         assert scheduler.lose_slot(0, begun_job_id=None) is None
-    release(scheduler, 1)
+    scheduler.add_slot(0)
+    dispatch(scheduler)
+    assert scheduler.lose_slot(0, begun_job_id=None) == 1  # it may be what kills them
     scheduler.add_slot(0)
     assert dispatch(scheduler) == [Placement(2, 0, "pinned")]
     assert scheduler.lose_slot(0, begun_job_id=None) == 2
+
+
+def test_without_a_disk_a_slot_sends_one_command_to_begin_and_one_to_end_only_its_running_job():
+    sent, lane_that_cannot_run = [], SimpleNamespace(store=None)
+    slot = Slot(3, 2, CacheFacts(Identity(), 8, 256), sent.append, lane_that_cannot_run, lane_that_cannot_run)
+    first, second = issue_tickets([Job(job_id, PROMPT, Sampling()) for job_id in (10, 11)], Identity())
+    slot.begin(first)
+    slot.begin(second)
+    for job_id in (10, 11, 11):
+        slot.end(job_id, 5)
+    older, newer = Lease(3, 2, 1), Lease(3, 2, 2)
+    assert sent == [("begin", (older, first)), ("begin", (newer, second)), ("end", (newer, 5))]
 
 
 def test_tickets_share_a_prompt_and_give_the_jobs_back():

@@ -75,7 +75,7 @@ class Engine:
         self._in_flight: deque[_Step] = deque()
         self._submitted_steps = 0
 
-    def begin(self, lease: Lease, job: Job, _hint: int = 0) -> int:
+    def begin(self, lease: Lease, job: Job) -> int:
         """Opens a lease, which ends any older one, and starts a job under it. Answers with the tokens found cached."""
         tenancy = self._require_new(lease)
         self._close(tenancy, lease, None)

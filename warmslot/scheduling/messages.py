@@ -18,6 +18,7 @@ class Ticket(NamedTuple):
     prompt: bytes
     names: PageNames
     slot_file: Path | None = None  # has the prompt's pages
+    dead_slots: int = 0  # that it was placed in and that never began it
 
     @property
     def id(self) -> int:

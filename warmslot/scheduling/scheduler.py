@@ -12,6 +12,9 @@ from warmslot.scheduling.placement import Holding, Placement, Reason, choose_slo
 from warmslot.scheduling.status import SlotStatus
 from warmslot.scheduling.waiting import MAX_QUEUED_JOBS, MAX_QUEUED_TOKENS, Queue
 
+MAX_RETRIES = 2
+"""It may be the job itself, or its restore, that kills slots."""
+
 
 class Scheduler:
     """Work is queued, then placed, until its front end releases it or its slot is lost. `dispatch` places it.
@@ -58,9 +61,9 @@ class Scheduler:
         work = self._busy.pop(slot_id, None)
         if work is None:
             return None
-        if work.id == begun_job_id or isinstance(work, Errand):
+        if work.id == begun_job_id or isinstance(work, Errand) or work.dead_slots == MAX_RETRIES:
             return work.id
-        self._queue.put_back(work)
+        self._queue.put_back(work._replace(dead_slots=work.dead_slots + 1))
         return None
 
     def submit(self, request: Sequence[Work]) -> None:
