@@ -287,7 +287,8 @@ def inverse_root(value: Lanes) -> Lanes:
 
 @ptx("{ .reg .pred first; setp.ne.u32 first, $1, 0; selp.f32 $0, $2, $3, first; }", "f", "r f f", pure=True)
 def choose(first: Lanes, a: Lanes, b: Lanes) -> Lanes:
-    return np.where(first, a, b)[()]
+    chosen: Lanes = np.where(first, a, b)
+    return chosen[()]
 
 
 @ptx("mov.b64 $0, $1;", "l", "l")

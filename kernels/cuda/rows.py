@@ -134,7 +134,7 @@ def rope_angles(rows: Ints, frequencies: Floats, pairs: int, gain: float, out: F
 def find_angles(
     count: int, rows: torch.Tensor, frequencies: torch.Tensor, pairs: int, gain: float, out: torch.Tensor
 ) -> None:
-    arguments = {"rows": rows, "frequencies": frequencies, "pairs": pairs, "gain": gain}
+    arguments: dict[str, Any] = {"rows": rows, "frequencies": frequencies, "pairs": pairs, "gain": gain}
     rope_angles.launch((count,), threads_for(4 * pairs), out=out, stride=out.shape[1], **arguments)
 
 

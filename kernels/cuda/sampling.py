@@ -86,7 +86,7 @@ class Sampler:
     def launch(self, rows: int) -> None:
         """Serves any number of draws up to `rows`."""
         room, threads = _room(self._vocab_size), block_threads(self._vocab_size)
-        shared = {
+        shared: dict[str, Any] = {
             "logits": self._logits,
             "stride": self._logits.shape[1],
             "vocab_size": self._vocab_size,

@@ -37,12 +37,12 @@ def _group_count() -> Any:
 
 
 @device_function
-def _combine(a: Any, b: Any, greatest: bool) -> Any:
+def _combine(a: Any, b: Any, greatest: np.bool_) -> Any:
     return max(a, b) if greatest else a + b
 
 
 @device_function
-def _gather(values: Any, groups: Any, value: Any, greatest: bool) -> None:
+def _gather(values: Any, groups: Any, value: Any, greatest: np.bool_) -> None:
     """Shares each thread's value, and the sum or the greatest of each group's."""
     thread = thread_index()
     values[thread + thread // _GROUP] = value
@@ -56,7 +56,7 @@ def _gather(values: Any, groups: Any, value: Any, greatest: bool) -> None:
 
 
 @device_function
-def _reduce(value: Any, greatest: bool) -> Any:
+def _reduce(value: Any, greatest: np.bool_) -> Any:
     values = shared_array(_VALUES, np.int64)
     groups = shared_array(_MAX_GROUPS, np.int64)
     _gather(values, groups, value, greatest)

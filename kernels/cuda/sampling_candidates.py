@@ -50,13 +50,13 @@ class Candidates(NamedTuple):
     """Some tokens of a row, or its chunks with their peaks for logits. Those that are OUT do not count."""
 
     logits_at: int
-    list_at: int  # UNLISTED: they are 0, 1, 2 and so on
-    size: int
+    list_at: Any  # UNLISTED: they are 0, 1, 2 and so on
+    size: Any
 
 
 class Order(NamedTuple):
-    kind: int
-    centre: float  # the logit that BY_NEARNESS ranks first
+    kind: Any
+    centre: Any  # the logit that BY_NEARNESS ranks first
 
 
 @device_function

@@ -66,7 +66,7 @@ def _add(histogram: _Histogram, place: Any, mass: Any) -> None:
 
 
 @device_function
-def _amount(histogram: _Histogram, place: Any, by_mass: bool) -> Any:
+def _amount(histogram: _Histogram, place: Any, by_mass: np.bool_) -> Any:
     count = histogram.counts[place]
     if by_mass and count:
         return np.int64(histogram.highs[place]) << 32 | np.int64(histogram.lows[place])
@@ -74,7 +74,7 @@ def _amount(histogram: _Histogram, place: Any, by_mass: bool) -> Any:
 
 
 @device_function
-def _bin_reaching(histogram: _Histogram, by_mass: bool, wanted: Any) -> tuple[Any, Any]:
+def _bin_reaching(histogram: _Histogram, by_mass: np.bool_, wanted: Any) -> tuple[Any, Any]:
     """The bin at which the amounts add up to `wanted`, else the last, and how much is wanted of it."""
     span, total = _BINS // thread_count(), np.int64(0)
     for place in range(thread_index() * span, (thread_index() + 1) * span):
@@ -88,7 +88,7 @@ def _bin_reaching(histogram: _Histogram, by_mass: bool, wanted: Any) -> tuple[An
 
 
 @device_function
-def _cut(row: Row, candidates: Candidates, order: Order, by_mass: bool, peak: Any, wanted: Any) -> Any:
+def _cut(row: Row, candidates: Candidates, order: Order, by_mass: np.bool_, peak: Any, wanted: Any) -> Any:
     """A rank that parts the fewest best that amount to `wanted` from the rest. BY_TOKEN, it is the last one's own."""
     counts = shared_array(_BINS, np.uint32)
     lows = shared_array(_BINS, np.uint32)

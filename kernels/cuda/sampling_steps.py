@@ -157,7 +157,7 @@ def _deviation(row: Row, candidates: Candidates, peak: Any) -> Any:
 
 
 @device_function
-def _moment(row: Row, candidates: Candidates, peak: Any, unit: Any, centre: Any, squared: bool) -> Any:
+def _moment(row: Row, candidates: Candidates, peak: Any, unit: Any, centre: Any, squared: np.bool_) -> Any:
     total = np.int64(0)
     for start in my_quads(candidates):
         for _, logit in quad(row, candidates, start):

@@ -88,7 +88,7 @@ def request_words(draws: Sequence[Draw], packed: PackedDraws) -> NDArray[np.int3
     words[0] = len(draws)
 
     headers = words[1:edits_at].reshape(-1, HEADER_WORDS)
-    fields = np.transpose([(turns if name in turns.dtype.names else recipes)[name] for name in _COPIED_NAMES])
+    fields = np.transpose([(turns if name in (turns.dtype.names or ()) else recipes)[name] for name in _COPIED_NAMES])
     headers[:, _INTEGERS] = fields[:, _INTEGERS]
     headers[:, _SHARES] = np.fmax(np.fmin(fields[:, _SHARES], 1 - 2.0**-SHARE_BITS), 0) * 2**SHARE_BITS
     headers.view(np.float32)[:, _REALS] = fields[:, _REALS].clip(-_LARGEST_REAL, _LARGEST_REAL)

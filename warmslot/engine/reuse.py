@@ -153,4 +153,4 @@ class Copier:
 
     def _cached_rows(self, key: PageKey, count: int) -> bytes | None:
         node = self._cache.tree.covering(key)
-        return node and self._cache.rows(node, count)
+        return self._cache.rows(node, count) if node else None

@@ -23,8 +23,8 @@ Floats = NDArray[np.float32]
 _NO_KV = KvShape(1, 1, 16)
 
 
-def floats(rng: np.random.Generator, *shape: int) -> Floats:
-    return rng.standard_normal(shape, np.float32)
+def floats(rng: np.random.Generator, *shape: int, mean: float = 0, deviation: float = 1) -> Floats:
+    return np.float32(mean) + np.float32(deviation) * rng.standard_normal(shape, np.float32)
 
 
 def random_weight(rng: np.random.Generator, kind: WeightType, rows: int, columns: int) -> Weight:

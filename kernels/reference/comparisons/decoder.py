@@ -36,11 +36,12 @@ def decoder_ops(shape: Shape) -> tuple[list[Op], KvShape, Buffer]:
 
     def project(x: Buffer, width: int, onto: Buffer | None = None) -> Buffer:
         out, weight = onto or Buffer(width, x.sampled_only), random_weight(rng, kind, width, x.width)
-        program.append(ops.Matmul(x, (weight,), out, None if onto else floats(rng, width) / 4, bool(onto)))
+        program.append(ops.Matmul(x, (weight,), out, None if onto else floats(rng, width, deviation=0.25), bool(onto)))
         return out
 
     def normed(x: Buffer) -> Buffer:
-        program.append(ops.RmsNorm(x, 1 + floats(rng, x.width) / 4, 1e-5, out := Buffer(x.width, x.sampled_only)))
+        weight = floats(rng, x.width, mean=1, deviation=0.25)
+        program.append(ops.RmsNorm(x, weight, 1e-5, out := Buffer(x.width, x.sampled_only)))
         return out
 
     for layer in range(layers):

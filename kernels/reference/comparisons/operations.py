@@ -104,7 +104,7 @@ def matmul(
 def attention_ops(rng: np.random.Generator, heads: Heads) -> tuple[list[Op], KvShape, Buffer, Buffer]:
     """In the second of two layers. Also the input and the output."""
     qkv, angles, out = Buffer(heads.qkv_width), Buffer(heads.size), Buffer(heads.queries * heads.size)
-    query_norm, key_norm = (1 + floats(rng, heads.size) / 4 if heads.is_normed else None for _ in "qk")
+    query_norm, key_norm = (floats(rng, heads.size, mean=1, deviation=0.25) if heads.is_normed else None for _ in "qk")
     program: list[Op] = [ops.RopeAngles(rng.random(heads.size // 2, np.float32), 1.1, angles)]
     program += [ops.RopeStore(qkv, angles, 1, heads.queries, query_norm, key_norm, 1e-6)]
     program += [ops.Attention(qkv, 1, heads.queries, out, heads.window)]
@@ -121,7 +121,7 @@ def attention(backend: Backend, heads: Heads, steps: Sequence[Sequence[int]], fi
         program, Capacity(max(map(sum, steps)), len(lengths), context, first_page + tables.size), kv
     ) as twins:
         for step in steps:
-            batch = [Segment([0] * count, *where) for count, *where in zip(step, lengths, tables.tolist(), strict=True)]
+            batch = list(map(Segment, ([0] * count for count in step), lengths, tables.tolist()))
             twins.compare(batch, {qkv: floats(rng, sum(step), qkv.width)}, out, F16_TOLERANCE)
             lengths = [length + count for length, count in zip(lengths, step, strict=True)]
 
