@@ -27,4 +27,11 @@ def usable_cores() -> int:
 
 
 def available_memory_bytes() -> int:
-    return min([psutil.virtual_memory().available, *_limits("memory.max")])
+    return min([psutil.virtual_memory().available, *(limit - _used_bytes() for limit in _limits("memory.max"))])
+
+
+def _used_bytes() -> int:
+    """By the cgroup, without the page cache, which gives way."""
+    path = CGROUP / "memory.stat"
+    lines = path.read_text().splitlines() if path.exists() else []
+    return sum(int(count) for name, count in map(str.split, lines) if name in ("anon", "shmem"))
