@@ -45,7 +45,7 @@ class StepLoop:
                     self._engine.halt(job_id)
                 else:
                     self._engine.acknowledge(job_id, taken_tokens)
-            while self._commands:
+            for _ in range(len(self._commands)):  # not those that arrive meanwhile, or transfers could keep out steps
                 self._commands.popleft()()
             advanced = self._step()
             self._push_news()

@@ -8,7 +8,7 @@ from tests.engine.programs import ROW
 from tests.engine.rig import ROOMY, Rig, cold, job, prompt
 from warmslot.cache import saves
 from warmslot.cache.names import Identity, chain, pack, unpack
-from warmslot.engine import reuse
+from warmslot.engine import machine, reuse
 from warmslot.engine.caching import ram_tier_bytes
 from warmslot.engine.leases import StaleLeaseError
 from warmslot.settings import DiskSettings
@@ -45,7 +45,7 @@ def test_ram_keeps_the_longest_prefix_that_fits(steps_in_flight, ram_pages, cach
     assert rig.cached(prompt(0, 400)) == cached and rig.engine.cache.ram_bytes == cached * ROW.size
     rig.serve(again := job([*prompt(0, 400), 1]))
     assert rig.result(again) == cold(again) and rig.engine.cache.ram_bytes <= ram_pages * PAGE_BYTES
-    assert rig.outputs[again.id][-1].cached_tokens >= cached - 64
+    assert rig.outputs[again.id][-1].cached_tokens == cached
 
 
 def test_a_long_return_from_ram_does_not_hold_up_a_reply(steps_in_flight, monkeypatch):
@@ -105,6 +105,13 @@ def test_the_index_follows_full_pages(steps_in_flight):
 )
 def test_the_size_of_the_ram_tier(flag, spare, expected):
     assert ram_tier_bytes(flag, spare) == expected
+
+
+def test_in_a_container_the_loaded_weights_are_not_free_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
+    (tmp_path / "memory.max").write_text("1000\n")
+    (tmp_path / "memory.stat").write_text("anon 600\nfile 350\nshmem 50\n")
+    assert machine.available_memory_bytes() == 350
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,6 @@ ROOMY_DISK_PAGES = 10_000
 SMALL_LIMITS = {
     "warmslot.engine.reuse.MAX_COPIED_BYTES": PAGE_BYTES,
     "warmslot.engine.run.MAX_LEAD_TOKENS": 34,
-    "warmslot.cache.saves.MAX_UNFINISHED_SAVES": 3,
     "warmslot.cache.saves.MAX_RESCUED_BYTES": 2 * PAGE_BYTES,
     "warmslot.scheduling.desk.MAX_WAITING_SAVES": 2,
 }

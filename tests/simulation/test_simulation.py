@@ -76,7 +76,7 @@ PLANTED = {
     "a copy takes a token too many": (
         (reuse.Copier, "_source"),
         lambda real, *rest: (lambda source, count: (source, count + (0 < count < 9)))(*real(*rest)),
-        "reads the KV of its own tokens",
+        "reads the KV of its own tokens|no job starves",  # the latter if it was the last of the prompt
     ),
     "RAM is never trimmed": ((PageCache, "_trim_ram"), nothing, "the RAM tier keeps its budget"),
     "the disk evicts nothing": ((disk_index.Index, "total_size"), lambda *_: 0, "the disk tier keeps its budget"),

@@ -17,7 +17,6 @@ from tests.simulation.server import Server
 from tests.simulation.setups import ROOMY_DISK_PAGES, choose_setup
 from tests.simulation.transport import Lane
 from warmslot.cache.names import Identity, pack
-from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.scheduling.restoring import MIN_RESTORED_TOKENS
 
 ROUNDS = 5  # of arrivals, each followed by a rest or a restart
@@ -161,13 +160,10 @@ class World:
         in_memory, on_disk = self.server.engine.find(job.tenant, pack(job.prompt)), 0
         if self.setup.disk.folder and "disk faults" not in self.setup.features:
             on_disk = self.server.slots[0].lanes[0].store.find(root(job.tenant), pack(job.prompt)).tokens
-        has_room = self.server.engine.pool.free_count > pages_for(len(job.prompt))
         reader = send()
         self._rest()
         if reader.replies[job.id]:
             expected = min(len(job.prompt) - 1, max(in_memory, on_disk - MIN_RESTORED_TOKENS + 1))
-            if not has_room:  # a page that matches in part may be evicted to make room for its own copy
-                expected -= expected % PAGE_TOKENS
             computed = self.front.scripts[job.id].computed_tokens
             require(computed <= len(job.prompt) - expected, "a prefix is computed once", computed, in_memory, on_disk)
             self.seen["disk hit"] += reader.last_output.cached_tokens > in_memory

@@ -146,3 +146,10 @@ class Region:
         self.cache.hold(node)
         self.sealed.append(node)
         return node.page
+
+
+def give_up_idle_page(idle: Iterable[Region]) -> bool:
+    """Of the first region that has any. False if none has."""
+    if region := next((region for region in idle if region.pages), None):
+        region.give_up_page()
+    return region is not None

@@ -12,9 +12,8 @@ from warmslot.cache.tree import Node
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.settings import DiskSettings
 
-MAX_UNFINISHED_SAVES = 64
 MAX_RESCUED_BYTES = 256 << 20
-"""A disk that falls further behind than these loses saves. It never holds up a job."""
+"""A disk that falls further behind than this loses saves. It never holds up a job."""
 
 
 class _Unfinished(NamedTuple):
@@ -58,7 +57,7 @@ class Saves:
 
     def offer(self, slot_id: int, reason: SaveReason, region: Region, length: int) -> None:
         if self._disk.folder and length >= max(1, self._disk.min_tokens):
-            self._queue(self.start(slot_id, reason, region.root, region.tokens[:length].tobytes(), [region]))
+            self._due.append(self.start(slot_id, reason, region.root, region.tokens[:length].tobytes(), [region]))
 
     def offer_the_rest(self) -> None:
         for node in [node for node in self._cache.tree if self._cache.tree.is_leaf(node)]:
@@ -118,18 +117,12 @@ class Saves:
             if save.slot_id == slot_id:
                 self.finish(save.id, False)
 
-    def _queue(self, save: Save) -> None:
-        self._due.append(save)
-        waiting = [other.id for other, _, _ in self._unfinished.values() if other.reason not in ("slot", "shutdown")]
-        if len(waiting) > MAX_UNFINISHED_SAVES:
-            self.finish(waiting[0], False)
-
     def _offer_leaf(self, node: Node, reason: SaveReason) -> None:
         length = (node.depth - 1) * PAGE_TOKENS + node.count
         if self._disk.folder and not node.is_offered and length >= self._disk.min_tokens:
             lineage = node.lineage()
             packed = b"".join(each.key.tokens for each in lineage)
-            self._queue(self.start(self.spare_slot_id, reason, lineage[0].key.parent, packed, ()))
+            self._due.append(self.start(self.spare_slot_id, reason, lineage[0].key.parent, packed, ()))
 
     def _rescue(self, node: Node) -> None:
         """Sequences are lost from their end, so of too many pages the last ones rescued are those worth keeping."""

@@ -1,6 +1,7 @@
 """Moves sealed pages between the pool and host RAM, and drops them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from warmslot.cache.messages import IndexChanges, Tier
 from warmslot.cache.names import PageKey
@@ -29,6 +30,7 @@ class PageCache:
         """Sees a page that is about to be dropped for lack of room."""
         self._device_victims, self._ram_victims = Victims(pages), Victims(ram_pages)
         self._clock = 0
+        self._is_swapping = False
         self._changes: IndexChanges = {}
 
     def take_index_changes(self) -> IndexChanges:
@@ -80,18 +82,21 @@ class PageCache:
         self._remove(node)
         return True
 
-    def load(self, key: PageKey, parent: Node | None, image: Image) -> Node | None:
-        """Adds a page from outside, to the device if no region has to make way. None if no tier has room."""
-        if node := self.tree.covering(key):
+    def load(self, key: PageKey, parent: Node | None, image: Image, make_room: Callable[[], bool]) -> Node | None:
+        """Adds a page from outside, to the device if it can, even if RAM has it. None if no tier has room.
+
+        `make_room` has a region give up a page once none is left to evict, and answers whether one did.
+        """
+        if (node := self.tree.covering(key)) and (node.page is not None or node.key != key):
             return node
         if parent is None or parent.page is not None:
-            while not self.pool.free_count and self.evict(spared=parent):
+            while not self.pool.free_count and (self.evict(spared=parent) or make_room()):
                 pass
             if self.pool.free_count:
                 self.program.write_rows(self.pool.next_free, 0, image)
                 return self.seal(key, parent, self.pool.take(1)[0], 0)
-        if self.ram_limit_bytes == 0:
-            return None
+        if (node := self.tree.covering(key)) or self.ram_limit_bytes == 0:
+            return node
         self._place(node := self._add(key, parent), image=bytes(image))
         self._trim_ram()
         return node if node in self.tree else None
@@ -105,7 +110,7 @@ class PageCache:
             self._rank(spared)
         if node is None:
             return False
-        if self.ram_limit_bytes == 0:
+        if self.ram_limit_bytes == 0 and not self._is_swapping:
             self.before_loss(node)
             self._drop(node)
         else:
@@ -114,6 +119,16 @@ class PageCache:
             self._place(node, image=image)
             self._trim_ram()
         return True
+
+    @contextmanager
+    def swapping(self) -> Iterator[None]:
+        """What is evicted meanwhile stays in RAM until the end, so making room for a page's copy cannot drop it."""
+        self._is_swapping = True
+        try:
+            yield
+        finally:
+            self._is_swapping = False
+            self._trim_ram()
 
     def erase(self, root: bytes, packed: bytes) -> None:
         """Drops a sequence from its end, up to a page that another one holds or continues from."""
@@ -132,7 +147,7 @@ class PageCache:
         return node
 
     def _trim_ram(self) -> None:
-        while self.ram_limit_bytes is not None and self.ram_bytes > self.ram_limit_bytes:
+        while not self._is_swapping and self.ram_limit_bytes is not None and self.ram_bytes > self.ram_limit_bytes:
             node = self._ram_victims.first()
             assert node, "the pages in RAM are the ends of their sequences"
             self.before_loss(node)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from warmslot.cache.loading import load_pages
 from warmslot.cache.messages import IndexChanges, Save, Tier
-from warmslot.cache.names import Identity, PageKey
+from warmslot.cache.names import TOKEN_BYTES, Identity, PageKey
 from warmslot.cache.region import Region
 from warmslot.cache.saves import Saves
 from warmslot.cache.tiers import PageCache
@@ -22,7 +22,7 @@ from warmslot.engine.sampling import JobSampler
 from warmslot.jobs import Job, Output
 from warmslot.kernels.draws import Drawn
 from warmslot.kernels.interface import Capacity, Image, Program, Segment
-from warmslot.kernels.paging import PAGE_TOKENS
+from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.settings import DiskSettings
 
 
@@ -167,12 +167,23 @@ class Engine:
     def find(self, tenant: bytes, packed: bytes) -> int:
         return self.cache.tree.match(self.identity.root(tenant), packed).tokens
 
+    def load_point(self, job_id: int, tenant: bytes, packed: bytes) -> int | None:
+        """The prompt's first page that is not in the pool. None while earlier jobs leave no room there for them all.
+
+        Pages in RAM are loaded again, since those that follow them could only go to RAM too, and might not fit.
+        """
+        nodes, tokens = self.cache.tree.match(self.identity.root(tenant), packed)
+        own = {node.page for node in nodes[: tokens // PAGE_TOKENS] if node.page is not None}
+        earlier = (run for run in self._runs.values() if run.job.id < job_id and not run.waits_for_receiver)
+        taken = {page for run in earlier for page in run.region.pages} - own
+        return len(own) if len(taken) + pages_for(len(packed) // TOKEN_BYTES) <= self.pool.size else None
+
     def load(
         self, lease: Lease, tenant: bytes, keys: Sequence[PageKey], images: Sequence[Image], from_disk_tier: bool
     ) -> int:
         """Caches consecutive pages for a lease that is about to begin, and answers how many had room."""
         self._require_new(lease)
-        return load_pages(self.cache, self.identity.root(tenant), keys, images, from_disk_tier)
+        return load_pages(self.cache, self._idle, self.identity.root(tenant), keys, images, from_disk_tier)
 
     def take_saves(self) -> list[Save]:
         return self._saves.take_due()
@@ -193,7 +204,6 @@ class Engine:
     def erase(self, lease: Lease, tenant: bytes, packed: bytes) -> None:
         """Clears the slot, and drops those of the tokens' pages that no other sequence needs. It ends the lease."""
         self._close(self._require_new(lease), lease, 0)
-        self._saves.abandon(lease.slot_id)  # or they would write the sequence out again
         self.cache.erase(self.identity.root(tenant), packed)
 
     def drain(self) -> None:

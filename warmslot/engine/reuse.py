@@ -106,7 +106,8 @@ class Copier:
             if self._copied_bytes >= MAX_COPIED_BYTES:
                 return False
             if run.region.length < run.reuse_limit:
-                self._copy_page(run)
+                with self._cache.swapping():
+                    self._copy_page(run)
             else:
                 self._move(run)
             adopt_pages(run)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from warmslot.cache.region import Region
+from warmslot.cache.region import Region, give_up_idle_page
 from warmslot.cache.tiers import PageCache
 from warmslot.engine.run import Run
 from warmslot.kernels.paging import pages_for
@@ -41,8 +41,7 @@ class Seating:
             region.reserve(length)
 
     def _take_page(self) -> None:
-        if region := next((region for region in self._idle if region.pages), None):
-            region.give_up_page()
+        if give_up_idle_page(self._idle):
             return
         paused = [run for run in self._runs if run.region.pages and run not in self.seated]
         donor = max(reversed(paused), key=lambda run: run.waits_for_receiver)

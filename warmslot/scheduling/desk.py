@@ -54,7 +54,10 @@ class Desk:
         self._last_begun[lease.slot_id] = ticket.id
 
     def begin_if_warm(self, lease: Lease, ticket: Ticket, wanted_tokens: int) -> int | Literal["over", "wait"]:
-        """With fewer tokens in memory, it answers how many, or "wait" while another slot restores the next page."""
+        """With fewer tokens in memory, it answers the first page to load.
+
+        Or "wait", while another slot restores the next page, or earlier jobs leave the pool no room for the prompt.
+        """
         if lease <= self._newest.get(lease.slot_id, ()):
             return "over"
         found = self._engine.find(ticket.job.tenant, ticket.prompt)
@@ -64,8 +67,11 @@ class Desk:
         page = found // PAGE_TOKENS
         if (name := ticket.names[page]) and any(names[page] == name for names in self._restoring.values()):
             return "wait"
+        first_page = self._engine.load_point(ticket.id, ticket.job.tenant, ticket.prompt)
+        if first_page is None:
+            return "wait"
         self._restoring[lease] = ticket.names.first(wanted_tokens // PAGE_TOKENS)
-        return found
+        return first_page
 
     def end(self, lease: Lease, keep_tokens: int) -> None:
         self._pass(lease)
@@ -156,9 +162,11 @@ class Desk:
         for save in self._engine.take_saves():
             self._saves[save.id] = save
             self._has_save_news = True
-            if save.reason != "shutdown" and len(self._saves) > MAX_WAITING_SAVES + len(self._handed_out):
-                waiting = (each for each in self._saves.values() if each.id not in self._handed_out)
-                self.finish_save(next(each.id for each in waiting if each.reason != "slot"), False)
+            if save.reason != "shutdown":
+                droppable = (each.id for each in self._saves.values() if each.reason not in ("slot", "shutdown"))
+                waiting = [save_id for save_id in droppable if save_id not in self._handed_out]
+                if len(waiting) > MAX_WAITING_SAVES:
+                    self.finish_save(waiting[0], False)
 
     def _pass(self, lease: Lease) -> None:
         """Nothing is restored any more under this lease or an older one."""

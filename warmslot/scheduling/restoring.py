@@ -80,10 +80,10 @@ class Restore:
         if found.tokens < MIN_RESTORED_TOKENS:
             return False
         wanted_tokens = found.tokens - MIN_RESTORED_TOKENS + 1
-        while (in_memory := (yield call(Desk.begin_if_warm, self.lease, self.ticket, wanted_tokens))) == "wait":
+        while (first_page := (yield call(Desk.begin_if_warm, self.lease, self.ticket, wanted_tokens))) == "wait":
             yield None
-        if in_memory != "over":
-            keys = found.keys[in_memory // PAGE_TOKENS :]
+        if first_page != "over":
+            keys = found.keys[first_page:]
             loaded = yield from self._load(keys, store.read, from_disk_tier=True)
             if loaded.is_next_unusable:
                 logger.warning("an entry of the disk cache was unusable, and is discarded")
@@ -93,7 +93,7 @@ class Restore:
         # Chats that part within a page share its first tokens, which is no hit for that page.
         is_last_whole = found.tokens == (len(found.keys) - 1) * PAGE_TOKENS + len(found.keys[-1].tokens) // TOKEN_BYTES
         saves.run(record_hit(saves, found.keys if is_last_whole else found.keys[:-1]))
-        return in_memory == "over"
+        return first_page == "over"
 
     def _load(self, keys: Sequence[PageKey], read: Reader, from_disk_tier: bool) -> Generator[Call, Any, Loaded]:
         batch_pages, tenant = len(self.lane.buffer) // self.facts.page_bytes, self.ticket.job.tenant
