@@ -59,8 +59,8 @@ def _fold_factors(peak: Any, mass: Any, span_peak: Any, span_mass: Any) -> Any:
 @device_function
 def _fold_span(totals: Any, sums: Any, count: Any, whole: Any, span: Any) -> Any:
     """`whole` and `span` are the peak and mass of a lane's upper query, then of its lower one."""
-    peak, mass, old, new = _fold_factors(whole[0], whole[1], span[0], quad_sum(span[1]))
-    low_peak, low_mass, low_old, low_new = _fold_factors(whole[2], whole[3], span[2], quad_sum(span[3]))
+    peak, mass, old, new = _fold_factors(whole[0], whole[1], span[0], span[1])
+    low_peak, low_mass, low_old, low_new = _fold_factors(whole[2], whole[3], span[2], span[3])
     for i in range(count):
         total, part = totals[i], sums[i]
         totals[i] = (
@@ -148,8 +148,11 @@ def _kernel(heads: HeadClass, kind: int) -> Kernel:
                 is_cut = following > earliest + 1 or start <= latest - keys.window
                 ages = positions[0] - start, positions[1] - start
                 state = attend_tile(sums, state, words, ring + stage, is_cut, ages, keys.window)
-                if folds and (following % SPAN_TOKENS == 0 or following >= end):
-                    whole, state = _fold_span(totals, sums, results, whole, state), UNSEEN
+                if folds:
+                    # Before sm_90, shuffles behind the next branch become calls, around which registers spill.
+                    so_far = state[0], quad_sum(state[1]), state[2], quad_sum(state[3])
+                    if following & (SPAN_TOKENS - 1) == 0 or following >= end:
+                        whole, state = _fold_span(totals, sums, results, whole, so_far), UNSEEN
             start, stage = following, stage_bytes - stage
         piece = row, upper, count, p.load_int(work, at + 6), p.load_int(work, at + 7)
         if is_busy:

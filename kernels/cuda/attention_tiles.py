@@ -116,7 +116,7 @@ def tile_functions(heads: HeadClass, threads: int) -> tuple[Any, Any]:
     @device_function
     def copy_tile(stage: Any, keys: Any, page: Any, start: Any, low: Any, end: Any) -> None:
         head, _, part = p.block_index()
-        at = page * keys.page_stride + (head * PAGE_TOKENS + start % PAGE_TOKENS) * keys.head_size
+        at = page * keys.page_stride + (head * PAGE_TOKENS + (start & PAGE_TOKENS - 1)) * keys.head_size
         copy_keys(stage, keys, at, keys.head_size, low - start, end - start)
         at += keys.kv_heads * PAGE_TOKENS * keys.head_size + part * value_size
         columns = keys.head_size - part * value_size

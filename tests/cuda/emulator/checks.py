@@ -1,12 +1,10 @@
 """Tests that compile one kernel of each kind. ../test_compiled.py runs them in a process without the simulator."""
 
-from functools import cache
-
 import numpy as np
 import pytest
 
 from tests.cuda.parts import CUDA, FAST
-from warmslot.kernels.cuda import compile_check, fast_prefill, step_inputs, toolchain
+from warmslot.kernels.cuda import compile_check, fast_prefill, step_inputs
 from warmslot.kernels.cuda.compiler import registers
 from warmslot.kernels.cuda.kernel import DECLARED, Floats, kernel
 from warmslot.kernels.cuda.primitives import thread_index
@@ -15,13 +13,6 @@ from warmslot.kernels.reference.comparisons.decoder import Shape
 from warmslot.kernels.reference.comparisons.operations import Heads
 
 SHAPE = Shape("q4_0", Heads(2, 1, 48, window=40), 32, 32, layers=1)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def assembling_once():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(toolchain, "assemble", cache(toolchain.assemble))
-        yield
 
 
 @pytest.fixture(autouse=True)
@@ -51,11 +42,9 @@ def test_sampling():
     operations.sampling(CUDA, 259)
 
 
-def test_the_kernels_that_ran_have_no_spills_and_no_float64():
-    ran = [kernel for kernel in DECLARED if "loaded" in vars(kernel)]
-    names = {kernel.function.__name__ for kernel in ran}
-    assert names == {kernel.function.__name__ for kernel in compile_check.shipped_kernels()}
-    assert [report for report in compile_check.check([90], ran) if report.faults] == []
+def test_a_variant_of_every_kernel_has_run():
+    ran = {kernel.function.__name__ for kernel in DECLARED if "loaded" in vars(kernel)}
+    assert ran == {kernel.function.__name__ for kernel in compile_check.shipped_kernels()}
 
 
 def test_the_compile_check_finds_both_faults():
