@@ -3,11 +3,11 @@
 import argparse
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from benchmarks.gpu_models import Driver, driving, llama, random_prompt, random_weights
-from warmslot.cache.names import pack
+from benchmarks.gpu_models import driving, llama, random_prompt, random_weights
 from warmslot.engine.gpu import open_gpu
+from warmslot.jobs import Output
 from warmslot.kernels.interface import Capacity
 from warmslot.kernels.paging import pages_for
 from warmslot.models.architecture import kv_shape
@@ -23,9 +23,9 @@ def wide_model(context_tokens: int) -> ModelConfig:
     return llama(WIDE_BYTES // layer_bytes + 2, 1024, 2048, 16, 8, 128, 4096)
 
 
-def _replies(driver: Driver) -> dict[int, list[tuple[object, ...]]]:
+def _replies(outputs: Iterable[Output]) -> dict[int, list[tuple[object, ...]]]:
     replies = defaultdict(list)
-    for output in driver.outputs():
+    for output in outputs:
         if output.token is not None:
             replies[output.job_id].append((output.token, output.logprob, output.top, output.finish))
     return replies
@@ -34,7 +34,7 @@ def _replies(driver: Driver) -> dict[int, list[tuple[object, ...]]]:
 def check(config: ModelConfig, context_tokens: int, reply_tokens: int, batch_tokens: int) -> Iterator[tuple[str, bool]]:
     """The pool has room for one long job and one short. Whichever begins second gets the high pages."""
     long, doomed = (random_prompt(config, context_tokens - reply_tokens, seed) for seed in (0, 1))
-    short = random_prompt(config, 3)
+    short = random_prompt(config, 3, 2)
     capacity = Capacity(batch_tokens, 2, context_tokens, pages_for(context_tokens) + 1)
     with driving(random_weights(config, "bf16"), capacity) as driver:
 
@@ -42,28 +42,28 @@ def check(config: ModelConfig, context_tokens: int, reply_tokens: int, batch_tok
             return driver.begin(slot_id, prompt, reply_tokens, cached, logprobs=4)
 
         first = begin(1, short)
-        cold_short = _replies(driver)[first]
+        cold_short = _replies(driver.outputs())[first]
         first = begin(0, long)
-        cold_long = _replies(driver)[first]
+        cold_long = _replies(driver.outputs())[first]
         yield "a reply up to the context's end", len(cold_long) == len(cold_short) == reply_tokens
 
-        is_cached = driver.engine.find(b"", pack(long)) == len(long)
-        again = begin(0, long, cached=True)
-        yield "the same from the cache", _replies(driver)[again] == cold_long and is_cached
+        driver.cancel(1)  # the last page of the prompt is copied, which takes this one's
+        again, outputs = begin(0, long, cached=True), list(driver.outputs())
+        is_cached = outputs[-1].cached_tokens == len(long) - 1
+        yield "the same from the cache", _replies(outputs)[again] == cold_long and is_cached
 
-        driver.cancel(1)
         begin(0, doomed)
         next(output for output in driver.outputs() if output.token is not None)
         driver.cancel(0)
         reusing, beside = begin(0, long), begin(1, short)
-        replies = _replies(driver)
+        replies = _replies(driver.outputs())
         yield "after a cancel while decoding", [replies[reusing], replies[beside]] == [cold_long, cold_short]
 
         begin(0, doomed)
         next(output for output in driver.outputs() if output.read_tokens >= len(doomed) // 3)
         driver.cancel(0)
         reusing = begin(0, short)
-        yield "after a cancel while reading the prompt", _replies(driver)[reusing] == cold_short
+        yield "after a cancel while reading the prompt", _replies(driver.outputs())[reusing] == cold_short
 
 
 def main() -> int:
