@@ -7,6 +7,8 @@ import pytest
 
 from benchmarks.gpu_models import llama, random_weights
 from tests.cuda.parts import FAST
+from warmslot.doctor.admission import admit
+from warmslot.engine import gpu
 from warmslot.engine.loading import gpu_memory, plan_capacity
 from warmslot.errors import StartupError
 from warmslot.kernels import ops
@@ -84,6 +86,19 @@ def test_a_large_model_is_sized_for_the_free_memory_or_refused_with_both_sizes()
     assert 45e9 < capacity.pages * kv_shape(LLAMA_8B).page_bytes < 52e9 and memory.working_bytes(capacity) < 3e9
     with pytest.raises(StartupError, match=r"not enough GPU memory: 1[78]\.\d GB needed .* 16\.0 GB available"):
         plan_capacity(weights, settings, gpu_memory(weights, settings, 16 * 10**9))
+
+
+def test_a_gpu_that_cannot_take_the_model_or_be_opened_is_unusable_in_one_line(monkeypatch):
+    def fail():
+        raise RuntimeError("CUDA error: out of memory\nand much advice")
+
+    monkeypatch.setattr(gpu, "is_simulated", lambda: True)  # so that no driver is asked
+    weights, settings = random_weights(llama(1, 32, 32, 1, 1, 288, 32), "bf16"), Settings(device="cuda")
+    with pytest.raises(gpu.UnusableGpuError, match="heads of at most 256 values, not 288"):
+        admit(weights, settings)
+    monkeypatch.setattr(device, "describe", fail)
+    with pytest.raises(gpu.UnusableGpuError, match=r"cannot be opened \(CUDA error: out of memory\)"):
+        admit(weights, settings)
 
 
 def test_reading_a_page_waits_for_its_last_write_and_for_no_other(launched, monkeypatch):

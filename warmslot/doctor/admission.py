@@ -10,7 +10,7 @@ import sys
 
 from warmslot.doctor import record
 from warmslot.doctor.kernels import compare_kernels
-from warmslot.engine.gpu import open_gpu
+from warmslot.engine.gpu import UnusableGpuError, open_gpu
 from warmslot.engine.loading import gpu_memory, plan_capacity
 from warmslot.errors import StartupError
 from warmslot.kernels.interface import Capacity
@@ -24,7 +24,10 @@ log = logging.getLogger("warmslot.doctor")
 
 def admit(weights: ModelWeights, settings: Settings) -> Capacity:
     gpu = open_gpu()
-    capacity = plan_capacity(weights, settings, gpu_memory(weights, settings, gpu.free_bytes))
+    try:
+        capacity = plan_capacity(weights, settings, gpu_memory(weights, settings, gpu.free_bytes))
+    except ValueError as error:  # no kernel takes the model's shape
+        raise UnusableGpuError(str(error)) from error
     facts = record.facts(gpu)
     if not record.has_passed(facts):
         log.info("comparing the kernels with their twins, once for this GPU")

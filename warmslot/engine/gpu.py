@@ -62,8 +62,12 @@ def open_gpu() -> "DeviceInfo":
 
     from warmslot.kernels.cuda.device import describe
 
-    if gpu := describe():
-        return gpu
+    try:
+        if gpu := describe():
+            return gpu
+    except RuntimeError as error:  # it is full, or another process has it exclusively
+        cause = str(error).partition("\n")[0]
+        raise UnusableGpuError(f"the GPU cannot be opened ({cause}); see what nvidia-smi says") from error
     raise UnusableGpuError(f"the installed torch cannot use the GPU: install its build for CUDA {CUDA_MAJOR}")
 
 
