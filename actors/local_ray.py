@@ -1,6 +1,7 @@
 """A private Ray on this machine's loopback, and this process's connection to it."""
 
 import asyncio
+import ctypes
 import logging
 import os
 import secrets
@@ -108,7 +109,6 @@ def _driver_variables() -> dict[str, str]:
         "RAY_ENABLE_AUTO_CONNECT": "0",  # a call after closing must not start another Ray
         "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it would print a stack on SIGTERM
         "RAY_IGNORE_UNHANDLED_ERRORS": "1",
-        "RAY_BACKEND_LOG_LEVEL": "fatal",  # its errors go to stderr, as when a stop cuts an actor's creation short
     }
 
 
@@ -127,7 +127,6 @@ def _head_environment(folder: Path) -> dict[str, str]:
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
         "PYTHONUSERBASE": site.getuserbase(),
         "PYTHONPATH": os.pathsep.join(sys.path),
-        "RAY_BACKEND_LOG_LEVEL": "warning",
     }
 
 
@@ -154,6 +153,16 @@ def _connect(address: str) -> None:
     # Ends the thread that prints Ray's own report of each dead actor.
     global_worker.threads_stopped.set()
     global_worker.gcs_error_subscriber.close()  # type: ignore[attr-defined]
+    _silence_core_errors()
+
+
+def _silence_core_errors() -> None:
+    """They go to stderr, as when a stop cuts an actor's creation short. Ray's variable for this logs a line itself."""
+    from ray import _raylet
+
+    fatal_level = 3
+    with suppress(AttributeError):  # a build need not export it
+        ctypes.CDLL(_raylet.__file__)._ZN3ray6RayLog21InitSeverityThresholdENS_11RayLogLevelE(fatal_level)
 
 
 def _disconnect() -> None:

@@ -55,7 +55,7 @@ def test_the_first_token_is_timed_and_not_the_headers():
     ("final", "message"),
     [
         ({"stop": True, "timings": {"prompt_n": 1, "cache_n": 1023, "predicted_n": 1}}, "computed 1 of"),
-        ({"stop": True, "timings": {"prompt_n": 1024, "predicted_n": 0}}, "generated 0 tokens, not 1"),
+        ({"stop": True, "timings": {"prompt_n": 128, "predicted_n": 0}}, "generated 0 tokens, not 1"),
         ({"error": {"message": "out of pages"}}, "out of pages"),
     ],
 )

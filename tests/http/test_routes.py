@@ -30,6 +30,7 @@ def test_completion(smol):
         "prompt": "1, 2, 3, 4,",
         "has_new_line": False,
         "truncated": False,
+        "approximate": False,
         "stop_type": "limit",
         "stopping_word": "",
         "tokens_cached": 13,
