@@ -38,13 +38,14 @@ def stages(toy: bool) -> list[Stage]:
     sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
     # The driver's bindings probe for entry points, which is no error; and torch's cache would hide overruns.
     sanitized = [sanitizer, "--error-exitcode", "1", "--report-api-errors", "no", *tests, "quick"]
-    return [
+    every = [
         Stage("doctor", [*python, "warmslot", "doctor", "--device", "cuda"]),
         Stage("tests", [*tests, "quick and (decoder or every_step)" if toy else "not compiled"]),
         Stage("sanitizer", sanitized, variables=(("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),)),
         Stage("reuse", [*python, "benchmarks.gpu_reuse", *sizes]),
         Stage("benchmark", [*python, "benchmarks.gpu_speed", *sizes], BENCHMARK_LIMIT_S),
     ]
+    return [stage for stage in every if not (toy and stage.name == "sanitizer")]  # it has no GPU to watch
 
 
 def _fault_of(stage: Stage, log: Path, toy: bool) -> str:
@@ -81,6 +82,8 @@ def main() -> int | str:
     parser.add_argument("--logs", type=Path, help="the folder for each stage's output (default: a new temporary one)")
     parser.add_argument("--toy", action="store_true", help="rehearse on the simulator; the figures mean nothing")
     options = parser.parse_args()
+    if options.toy and "sanitizer" in (options.only or ()):
+        parser.error("the sanitizer needs a GPU, so --toy has no such stage")
     if not options.toy:
         os.environ["NUMBA_ENABLE_CUDASIM"] = "0"
         try:

@@ -1,6 +1,5 @@
 """The command for a machine with a GPU, rehearsed on the simulator."""
 
-import os
 import re
 import sys
 
@@ -16,22 +15,18 @@ from warmslot.kernels.paging import pages_for
 from warmslot.models.architecture import kv_shape
 
 ABSENT = ["ray", "gguf", "pytest_asyncio", "msgspec"]
-STAND_IN_SANITIZER = '#!/bin/sh\nshift 4\nexec "$@" --collect-only\n'
 
 
 def test_every_stage_runs_without_ray_gguf_or_pytest_asyncio(python, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))\n")
-    (tmp_path / "compute-sanitizer").write_text(STAND_IN_SANITIZER)
-    (tmp_path / "compute-sanitizer").chmod(0o755)
     variables = {
         "PYTHONPATH": str(tmp_path),
-        "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "XDG_CACHE_HOME": str(tmp_path),
     }
     status, output = python("benchmarks.gpu_check", "--toy", "--logs", tmp_path, **variables)
     assert status == 0, output
-    assert sorted(re.findall(r"== (\w+): passed", output)) == ["benchmark", "doctor", "reuse", "sanitizer", "tests"]
+    assert sorted(re.findall(r"== (\w+): passed", output)) == ["benchmark", "doctor", "reuse", "tests"]
     assert len(re.findall(r"(?m)\| (met|missed) \|$", output)) == 11
     assert (tmp_path / "reuse.log").read_text().count("ok  ") == 4
 
