@@ -193,6 +193,7 @@ def test_neutral_values_pass():
         ("-cram -2", "-cram: expected an integer from -1"),
         ("--slot-save-path /no/such/folder", "'/no/such/folder' is not a folder"),
         ("--kv-disk-dir=", "--kv-disk-dir: the value is empty"),
+        ("--kv-disk-dir /dev/null", "--kv-disk-dir: '/dev/null' is not a folder"),
         ("--kv-disk-space-mb 0", "--kv-disk-space-mb: expected an integer from 1"),
         ("-hff f.gguf", "needs --hf-repo"),
     ],
@@ -200,6 +201,12 @@ def test_neutral_values_pass():
 def test_a_bad_flag_is_named(line, message):
     with pytest.raises(StartupError, match=re.escape(message)):
         settings(line)
+
+
+def test_disk_flags_without_a_folder_say_that_they_do_nothing():
+    flags = ["--kv-disk-space-mb", "9"]
+    assert parse_flags(flags, {})[1] == ["ignoring --kv-disk-space-mb: it needs --kv-disk-dir"]
+    assert parse_flags(flags, {"LLAMA_ARG_KV_DISK_DIR": "kv"})[1] == []
 
 
 def from_file(tmp_path, flag, data):

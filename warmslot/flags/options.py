@@ -112,7 +112,12 @@ _CACHE = (
 
 # ds4's flags. Their keys are fields of `DiskSettings`.
 DISK = (
-    Option("--kv-disk-dir FOLDER $", "folder", values.path, "keep pages on disk too, in this folder (default: off)"),
+    Option(
+        "--kv-disk-dir FOLDER $",
+        "folder",
+        values.future_folder,
+        "keep pages on disk too, in this folder (default: off)",
+    ),
     Option("--kv-disk-space-mb MIB $", "space_mb", integer(1), "its budget (default: from the free space)"),
     Option("--kv-cache-min-tokens N $", "min_tokens", integer(0), "save no shorter sequence"),
     Option("--kv-cache-cold-max-tokens N $", "cold_max_tokens", integer(0), "longest prompt for a cold save; 0 is off"),

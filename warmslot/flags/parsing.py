@@ -30,7 +30,8 @@ def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> tup
     """Returns the settings and a line to log for each ignored flag or variable. Raises StartupError."""
     given: dict[str, Any] = {}
     notes: dict[Flag, str] = {}
-    for flag, name, text in _uses(arguments, environment):
+    uses = _uses(arguments, environment)
+    for flag, name, text in uses:
         try:
             if isinstance(flag, Option):
                 value = flag.parse(text)
@@ -43,6 +44,8 @@ def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> tup
                 _require_neutral(flag, text)
         except (ValueError, InvalidRequestError) as error:
             raise StartupError(f"{name}: {error}") from None
+    if "folder" not in given:
+        notes |= {flag: f"ignoring {name}: it needs --kv-disk-dir" for flag, name, _ in uses if flag in DISK}
     return _settings(given), [*notes.values(), *_unknown_variables(environment)]
 
 

@@ -83,6 +83,11 @@ def folder(text: str) -> str:
     return absolute
 
 
+def future_folder(text: str) -> str:
+    """One that is made if it is missing."""
+    return folder(text) if os.path.exists(path(text)) else path(text)  # noqa: PTH110 - as above
+
+
 def comma_list(text: str) -> tuple[str, ...]:
     filled(text.replace(",", ""))
     return tuple(item.strip() for item in text.split(",") if item.strip())
