@@ -10,6 +10,7 @@ from aiohttp import web
 
 from warmslot.api.errors import ApiError
 from warmslot.api.fields import Body, decode_body
+from warmslot.api.tenants import only_salt, tenant_of
 
 MAX_BODY_BYTES = 64 * 2**20
 WRITE_BYTES = 2**16  # asyncio's high-water mark: with no more than this buffered, a write never waits
@@ -34,9 +35,12 @@ class Exchange:
         self._timeout_s = timeout_s
         self._huge_body_worker = huge_body_worker
 
-    async def parse(self, body_type: type[Body], interpret: Callable[[Body], Result]) -> Result:
+    def tenant(self, body_salt: str | None = None) -> bytes:
+        return tenant_of(self.api_key, only_salt([body_salt, *self.request.query.getall("cache_salt", ())]))
+
+    async def parse(self, body_type: type[Body], interpret: Callable[[Body], Result], *, absent: bytes = b"") -> Result:
         """Reads and decodes the body, and calls `interpret` on it: in a thread if it is big enough to stall others."""
-        data = await self._read()
+        data = await self._read() or absent
         if len(data) <= _INLINE_BODY_BYTES:
             return interpret(decode_body(data, body_type))
         worker = self._huge_body_worker if len(data) > _HUGE_BODY_BYTES else None

@@ -75,6 +75,7 @@ class GenerationFields(SamplingFields, kw_only=True):
     n_indent: int | None = None
     t_max_predict_ms: int | None = None
     adaptive_target: float | None = None
+    preserved_tokens: list[Any] | None = None
 
     def top_logprobs_wanted(self) -> int | None:
         """As in `Job.top_logprobs`."""
@@ -92,6 +93,7 @@ class GenerationFields(SamplingFields, kw_only=True):
             "n_indent": self.n_indent,
             "t_max_predict_ms": (self.t_max_predict_ms or 0) > 0,
             "adaptive_target": self.adaptive_target is not None and self.adaptive_target >= 0,
+            "preserved_tokens": self.preserved_tokens,
         }
 
     def refuse_unsupported(self) -> None:

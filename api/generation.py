@@ -127,7 +127,7 @@ class _Unstreamed:
 async def generate(reply: Reply, exchange: Exchange) -> None:
     """Any exception, such as the cancellation that a lost connection causes, cancels all of the request's jobs."""
     service, request = reply.service, reply.request
-    jobs = await service.jobs(request, exchange.api_key)
+    jobs = await service.jobs(request, exchange.tenant(request.cache_salt))
     for index, job in enumerate(jobs):
         echo = request.prompts[index // request.choices_per_prompt].echo
         reply.choices.append(Choice(index, job, echo, request.stop_strings, service.model.tokenizer))

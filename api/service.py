@@ -12,7 +12,6 @@ from warmslot.api.fields import MAX_CHOICES, GenerationFields
 from warmslot.api.prompts import PromptEncoder
 from warmslot.api.request import GenerationRequest, Prompt
 from warmslot.api.sampling import MAX_BIASES, check_sampling, given_sampling
-from warmslot.api.tenants import tenant_of
 from warmslot.errors import InvalidRequestError
 from warmslot.jobs import Job, Sampling
 from warmslot.kernels.interface import Capacity
@@ -73,10 +72,9 @@ class Service:
             timings_per_token=bool(fields.timings_per_token),
         )
 
-    async def jobs(self, request: GenerationRequest, api_key: str) -> list[Job]:
+    async def jobs(self, request: GenerationRequest, tenant: bytes) -> list[Job]:
         breakers = request.sampling.dry_sequence_breakers
         sequences = await asyncio.to_thread(self._breakers.sequences, breakers) if request.uses_dry else ()
-        tenant = tenant_of(api_key, request.cache_salt)
         return request.jobs(self.runtime.new_job_id, self.model.tokenizer, tenant, sequences)
 
     def _length(self, fields: GenerationFields) -> tuple[int, bool]:

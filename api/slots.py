@@ -9,7 +9,7 @@ from warmslot.api.errors import ApiError
 from warmslot.api.exchange import Exchange
 from warmslot.api.request import sampling_params
 from warmslot.api.service import Service
-from warmslot.api.tenants import Salt, tenant_of
+from warmslot.api.tenants import Salt
 from warmslot.cache.slot_files import slot_file_path
 from warmslot.errors import InvalidRequestError
 from warmslot.scheduling.status import SlotStatus
@@ -29,7 +29,7 @@ async def slots(service: Service, exchange: Exchange) -> None:
     wants_idle_slot = exchange.request.query.get("fail_on_no_slot", "") not in ("", "0", "false")
     if wants_idle_slot and all(status.is_processing for status in statuses):
         raise ApiError(503, "no slot available")
-    tenant = _tenant(exchange)
+    tenant = exchange.tenant()
     await exchange.send_json([_slot(service, status, is_own=status.tenant == tenant) for status in statuses])
 
 
@@ -40,8 +40,8 @@ async def slot_action(service: Service, exchange: Exchange) -> None:
     slot_id = _slot_id(request.match_info["id"], service.capacity.sequences)
     if (action := request.query.get("action")) not in ("save", "restore", "erase"):
         raise InvalidRequestError("Invalid action: expected ?action=save, restore or erase")
-    body = await exchange.parse(_ActionBody, lambda body: body) if request.body_exists else _ActionBody()
-    tenant = _tenant(exchange, body.cache_salt)
+    body = await exchange.parse(_ActionBody, lambda body: body, absent=b"{}")
+    tenant = exchange.tenant(body.cache_salt)
     if action == "erase":
         answer = {"n_erased": await service.runtime.erase_slot(slot_id, tenant)}
     else:
@@ -57,10 +57,6 @@ async def _transfer(service: Service, action: str, slot_id: int, tenant: bytes, 
     timings = {f"{action}_ms": round((time.perf_counter() - started_at) * 1000, 3)}
     tokens_name, bytes_name = _COUNT_NAMES[action]
     return {"filename": filename, tokens_name: moved.tokens, bytes_name: moved.bytes, "timings": timings}
-
-
-def _tenant(exchange: Exchange, salt: str | None = None) -> bytes:
-    return tenant_of(exchange.api_key, salt or exchange.request.query.get("cache_salt", ""))
 
 
 def _slot_id(text: str, slot_count: int) -> int:

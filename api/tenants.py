@@ -2,14 +2,16 @@
 
 import hashlib
 import hmac
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated
 
 from msgspec import Meta
 
 from warmslot.api.errors import ApiError
 
-Salt = Annotated[str, Meta(max_length=1024)]
+MAX_SALT_CHARS = 1024
+
+Salt = Annotated[str, Meta(max_length=MAX_SALT_CHARS)]
 
 
 def accepted_key(headers: Mapping[str, str], keys: Sequence[str]) -> str:
@@ -23,6 +25,16 @@ def accepted_key(headers: Mapping[str, str], keys: Sequence[str]) -> str:
     if not matches:
         raise ApiError(401, "Invalid API Key", {"WWW-Authenticate": "Bearer"})
     return matches[0]
+
+
+def only_salt(given: Iterable[str | None]) -> str:
+    """To pass over a salt would put the request with a tenant that it did not ask for."""
+    salt, *others = set(filter(None, given)) or {""}
+    if others:
+        raise ApiError(400, "invalid cache_salt: the request has two different ones")
+    if len(salt) > MAX_SALT_CHARS:
+        raise ApiError(400, f"invalid cache_salt: it has {len(salt)} characters; the limit is {MAX_SALT_CHARS}")
+    return salt
 
 
 def tenant_of(api_key: str, salt: str) -> bytes:

@@ -30,7 +30,9 @@ class ChatBody(GenerationFields, kw_only=True):
     tool_choice: _ToolChoice = None
     functions: list[Any] | None = None
     function_call: _ToolChoice = None
+    web_search_options: dict[str, Any] | None = None
     modalities: list[str] | None = None
+    reasoning_format: str | None = None
     thinking_budget_tokens: int | None = None
     reasoning_budget_tokens: int | None = None
 
@@ -46,6 +48,9 @@ class ChatBody(GenerationFields, kw_only=True):
             'tools, unless tool_choice is "none",': self.tools and self.tool_choice != "none",
             "a tool_choice that forces a call": self.tool_choice not in (None, "none", "auto"),
             "functions": self.functions and self.function_call != "none",
+            "a function_call that forces a call": self.function_call not in (None, "none", "auto"),
+            "web_search_options": self.web_search_options is not None,
+            "a reasoning_format other than auto or none": self.reasoning_format not in (None, "auto", "none"),
             "modalities other than text": set(self.modalities or ()) - {"text"},
             "thinking_budget_tokens": self.thinking_budget_tokens not in (None, -1),
             "reasoning_budget_tokens": self.reasoning_budget_tokens not in (None, -1),

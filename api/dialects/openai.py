@@ -72,8 +72,9 @@ class OpenAIReply(Reply):
         }
         if self.request.returns_tokens:
             choice["tokens"] = [sampled.token for sampled in event.tokens]
-        if finish and event.choice.latest.is_approximate:
-            choice |= {"approximate": True, "truncated": event.choice.latest.is_truncated}
+        latest = event.choice.latest if finish else None
+        if latest and (latest.is_approximate or latest.is_truncated):
+            choice |= {"approximate": latest.is_approximate, "truncated": latest.is_truncated}
         return choice
 
     def _chunk(self, choice: dict[str, Any], extra: dict[str, Any]) -> bytes:

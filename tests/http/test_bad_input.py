@@ -54,6 +54,10 @@ BAD_VALUES = {
     "response_format": [{"type": "json_object"}, "json"],
     "lora": [[{"id": 0, "scale": 1}]],
     "n_indent": [2],
+    "preserved_tokens": [["<|im_start|>"]],
+    "function_call": [{"name": "f"}],
+    "web_search_options": [{}],
+    "reasoning_format": ["deepseek"],
 }
 BAD_PROMPTS = ["", [], [[]], ["a", ""], None, 5, {"a": 1}, [1.5], [-1], [49152], [2**70], [1, [2]], ["a"] * 129]
 BAD_MESSAGES = [
@@ -127,6 +131,9 @@ def test_neutral_values_of_unsupported_fields_pass(smol):
         "lora": [{"id": 0, "scale": 0}],
         "modalities": ["text"],
         "n_indent": 0,
+        "preserved_tokens": [],
+        "function_call": "auto",
+        "reasoning_format": "auto",
         "t_max_predict_ms": -1,
         "adaptive_target": -1,
         "suffix": "",

@@ -35,7 +35,7 @@ def reply_to(tiny_model, body, **settings):
 
 
 async def jobs_of(reply):
-    return await reply.service.jobs(reply.request, "")
+    return await reply.service.jobs(reply.request, b"")
 
 
 @pytest.mark.parametrize(

@@ -88,6 +88,12 @@ def test_openai_choices_shift_alike_and_say_so(cramped, counting):
         assert (choice["finish_reason"], choice["approximate"], choice["truncated"]) == ("length", True, True)
 
 
+def test_a_shift_that_moves_nothing_is_still_reported(cramped, counting):
+    body = counting[0] | {"max_tokens": 12, "n_keep": 4, "n_discard": CRAMPED_POOL_TOKENS}
+    (choice,) = cramped.json("/v1/completions", body)["choices"]
+    assert (choice["approximate"], choice["truncated"]) == (False, True)
+
+
 def test_a_reply_without_a_limit_outlasts_the_context(cramped, counting):
     body, continuation = counting
     with post(cramped, "/completion", body | {"stream": True}) as connection, response(connection) as answer:

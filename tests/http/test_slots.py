@@ -8,7 +8,9 @@ import pytest
 from tests.http.wire import (
     CRAMPED_KEYS,
     ENDLESS,
+    connect,
     fresh_salt,
+    head,
     key,
     post,
     random_tokens,
@@ -61,6 +63,9 @@ def test_save_erase_and_restore(cramped, slot_folder):
         ("/slots/0", {}, "Invalid action"),
         ("/slots/0?action=load", {"filename": "a"}, "Invalid action"),
         ("/slots/0?action=restore", {"filename": "absent"}, "absent"),
+        ("/slots/0?action=erase&cache_salt=a", {"cache_salt": "b"}, "cache_salt"),
+        ("/slots/0?action=erase&cache_salt=a&cache_salt=b", {}, "cache_salt"),
+        pytest.param(f"/slots/0?action=erase&cache_salt={'a' * 1025}", {}, "cache_salt", id="long salt"),
         ("/slots/0?action=save", {}, "filename"),
         *(
             ("/slots/0?action=save", {"filename": name}, "filename")
@@ -108,6 +113,19 @@ def test_another_tenant_can_neither_see_nor_save_nor_erase_nor_restore(cramped):
     assert held_tokens(cramped, query)[0] == 70
     assert sampled(cramped, body) == (cold, 69)
     assert cramped.json(f"/slots/1{query}&action=restore", {"filename": "mine"})["n_restored"] == 70
+
+
+def test_a_salt_in_the_url_holds_for_generation_too(cramped):
+    salt = fresh_salt()
+    body = {"prompt": random_tokens("url", 20), "n_predict": 1}
+    cramped.json(f"/completion?cache_salt={salt['cache_salt']}", body)
+    assert [sampled(cramped, body | its_salt)[1] for its_salt in ({}, salt)] == [0, 19]
+
+
+def test_erase_takes_an_empty_chunked_body(cramped):
+    with connect(cramped) as connection:
+        connection.sendall(head(cramped, "/slots/0?action=erase", {"Transfer-Encoding": "chunked"}) + b"0\r\n\r\n")
+        assert "n_erased" in json.load(response(connection))
 
 
 def test_an_action_waits_for_a_busy_slot_and_cancels_nothing(cramped):
