@@ -30,7 +30,8 @@ LARGE = 151936
 
 
 def to_device(rows):
-    return torch.from_numpy(padded(rows)).to(device.DEVICE)
+    values = torch.from_numpy(padded(rows))
+    return device.zeros(*values.shape).copy_(values)  # the emulator knows no other memory
 
 
 def on_gpu(rows, draws):
@@ -146,7 +147,7 @@ def test_steps_in_flight_through_one_graph_match_lone_draws():
     rows, draws = random_batch(0, size, most)
     alone = [on_gpu([row], [draw])[0] for row, draw in zip(rows, draws, strict=True)]
     source = to_device(rows)
-    logits = torch.zeros_like(source)
+    logits = device.zeros(*source.shape)
     sampler = Sampler(logits, size)
     replay = device.capture(lambda: sampler.launch(most))
     orders = [random.Random(count).sample(range(most), count) for count in (most, 2, 0, most - 1)]
