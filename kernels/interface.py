@@ -67,6 +67,9 @@ class Program(ABC):
     numerics: str
     """Names the arithmetic: programs that agree in it compute the same KV from the same weights and tokens."""
 
+    has_short_sums = False
+    """Whether it rounds the input of a Q8_0 matmul for 16-bit sums, which its twin must then do too."""
+
     steps_in_flight: int
     """How many steps may be submitted and not yet collected: 1 or 2."""
 

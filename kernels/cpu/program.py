@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from warmslot.kernels.cpu.isa import ISA
+from warmslot.kernels.cpu.isa import HAS_SHORT_SUMS, ISA
 from warmslot.kernels.cpu.lowering import Lowering, pack_weights
 from warmslot.kernels.cpu.pool import Pool
 from warmslot.kernels.cpu.workers import Workers
@@ -23,6 +23,7 @@ Stored pages are named after it, so otherwise old KV would mix with new, and ans
 
 class CpuProgram(BlockingProgram):
     numerics = f"cpu/{ISA}/{NUMERICS_VERSION}"
+    has_short_sums = HAS_SHORT_SUMS
 
     def __init__(
         self, ops: Sequence[Op], kv: KvShape, capacity: Capacity, threads: int, show_progress: bool = False

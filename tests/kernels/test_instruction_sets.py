@@ -64,6 +64,11 @@ def test_kernels_for_a_lesser_cpu_pass_their_tests(isa):
     python_for(isa, RUN, isa, *SUITE, *[SAMPLING] * (isa == "portable"))
 
 
+@pytest.mark.skipif(not TARGETS["avx2"][1] <= FEATURES, reason="needs AVX2")
+def test_the_doctor_passes_kernels_with_short_sums():
+    python_for("avx2", "from warmslot.doctor.command import doctor; doctor(['--device', 'cpu'])")
+
+
 @pytest.mark.parametrize("isa", [isa for isa in OTHERS if not TARGETS[isa][1] <= FEATURES])
 def test_kernels_for_a_better_cpu_assemble(isa, tmp_path):
     """A kernel from the cache has no IR to look at."""

@@ -10,7 +10,6 @@ import torch
 from tests.kernels.parts import TYPES, floats, random_weight
 from tests.logits import any_draw
 from warmslot.kernels import ops
-from warmslot.kernels.cpu.isa import HAS_SHORT_SUMS
 from warmslot.kernels.cpu.program import CpuProgram
 from warmslot.kernels.interface import Capacity, KvShape, Segment
 from warmslot.kernels.ops import Buffer
@@ -38,7 +37,7 @@ def twins(program, kv=ANY_KV):
                 backend.run(batch)
             np.testing.assert_allclose(cpu.read(out, rows), reference.read(out, rows), rtol=tolerance, atol=tolerance)
 
-        reference = ReferenceProgram(program, kv, has_short_sums=HAS_SHORT_SUMS)
+        reference = ReferenceProgram(program, kv, has_short_sums=cpu.has_short_sums)
         yield compare
 
 

@@ -85,7 +85,7 @@ class Backend(NamedTuple):
     def twins(self, program: Sequence[Op], capacity: Capacity, kv: KvShape = _NO_KV) -> Iterator[Twins]:
         twin = [_in_floats(op) for op in program] if self.multiplies_halves else program
         with closing(self.build(program, kv, capacity)) as tested:
-            yield Twins(tested, ReferenceProgram(twin, kv))
+            yield Twins(tested, ReferenceProgram(twin, kv, has_short_sums=tested.has_short_sums))
 
 
 def _in_floats(op: Op) -> Op:
