@@ -1,6 +1,6 @@
 """Runs Warmslot and llama-server in turn on the same GGUF files and threads, and prints a Markdown table.
 
-For each rate the peer first tries a few flags in short trials, and its fastest ones go into the timed rounds. In the
+For each rate the peer first tries a few flags in trials, and its fastest ones go into the timed rounds. In the
 agent's session both servers keep their default cache and batch settings.
 Only one server is alive at a time, and the one that goes first alternates from round to round.
 """
@@ -11,8 +11,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import cache
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -32,13 +31,13 @@ Q8_0_TARGETS = {"decode": 1.2, "prefill": 3.0, "batch": 3.0, "depth": 1.5}  # ot
 OUR_FLAGS = {"decode": "", "prefill": "", "batch": "-np 16", "depth": ""}
 PEER_ALWAYS = "-np 1 --cache-ram 0"  # it would otherwise copy slots to RAM between requests; later flags win
 _ATTENTION = ("-fa on", "-fa off")
-PEER_CHOICES: dict[str, list[tuple[str, ...]]] = {  # settled one after the other
+PEER_CHOICES: dict[str, list[tuple[str, ...]]] = {  # every combination is tried
     "decode": [_ATTENTION],
     "prefill": [_ATTENTION, ("-ub 512", "-ub 128", "-ub 1024")],
     "batch": [_ATTENTION, ("-np 16 -kvu", "-np 16 -no-kvu")],
     "depth": [_ATTENTION],
 }
-TRIAL_PROMPT_TOKENS, TRIAL_REPLY_TOKENS = 1024, 24
+TRIAL_REPLY_TOKENS = 64
 AGENT_TARGET = 5.0
 AGENT_CONTEXT_TOKENS = 32768  # four slots fit without sharing, so that the peer fails no request
 
@@ -110,20 +109,14 @@ def _run(turn: Turn, options: argparse.Namespace) -> Rates:
 def _best_peer_flags(peer: Sequence[str], name: str, options: argparse.Namespace) -> str:
     if (fixed := dict(options.peer_flags).get(name)) is not None:
         return fixed
-    workload = replace(WORKLOADS[name], prompt_tokens=min(WORKLOADS[name].prompt_tokens, TRIAL_PROMPT_TOKENS))
 
-    @cache
     def trial(flags: str) -> float:
         with running([*peer, *shlex.split(flags)]) as server:
-            rates = measure(server.endpoint, workload, options.trial_repeats, min(options.tokens, TRIAL_REPLY_TOKENS))
+            rates = measure(server.endpoint, WORKLOADS[name], options.trial_repeats, TRIAL_REPLY_TOKENS)
         _log("trial", name, flags, rates)
         return max(rates)
 
-    best = [choices[0] for choices in PEER_CHOICES[name]]
-    for index, choices in enumerate(PEER_CHOICES[name]):
-        candidates = ([*best[:index], choice, *best[index + 1 :]] for choice in choices)
-        best = max(candidates, key=lambda flags: trial(" ".join(flags)))
-    return " ".join(best)
+    return max(map(" ".join, product(*PEER_CHOICES[name])), key=trial)
 
 
 def _rounds(model: str, names: list[str], options: argparse.Namespace) -> tuple[dict[str, Rates], dict[str, str]]:
