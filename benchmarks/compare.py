@@ -1,17 +1,17 @@
 """Runs Warmslot and llama-server in turn on the same GGUF files and threads, and prints a Markdown table.
 
-For each rate the peer first tries a few flags in trials, and its fastest ones go into the timed rounds. In the
-agent's session both servers keep their default cache and batch settings.
-Only one server is alive at a time, and the one that goes first alternates from round to round.
+For each rate the peer first tries a few flags in trials, and its fastest ones go into the timed runs. In the
+agent's session both servers keep their default cache and batch settings. While one server runs, the other is suspended.
 """
 
 import argparse
 import shlex
 import sys
-import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import ExitStack
 from itertools import product
+from operator import truediv
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -20,8 +20,7 @@ from benchmarks.bandwidth import add_threads_flag, read_bandwidth
 from benchmarks.servers import WARMSLOT, running
 from warmslot.bench import agent
 from warmslot.bench.command import AGENT, add_workload_flags, positive
-from warmslot.bench.endpoint import Endpoint
-from warmslot.bench.workloads import WORKLOADS, measure
+from warmslot.bench.workloads import WORKLOADS, timed_runs
 from warmslot.errors import WarmslotError
 from warmslot.models.config import ModelWeights
 from warmslot.models.model import open_model
@@ -44,11 +43,11 @@ AGENT_CONTEXT_TOKENS = 32768  # four slots fit without sharing, so that the peer
 Rates = dict[str, list[float]]
 
 
-class Turn(NamedTuple):
-    label: str
-    command: Sequence[str]
-    flags: dict[str, str]  # by workload
-    slot_folder: Path | None = None
+class Comparison(NamedTuple):
+    ours: float
+    theirs: float
+    ratios: list[float]  # of each pair of neighbouring runs
+    peer_flags: str
 
 
 def _peer_choice(text: str) -> tuple[str, str]:
@@ -66,8 +65,9 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("models", nargs="+", metavar="gguf")
     add_workload_flags(parser)
     add_threads_flag(parser)
-    parser.add_argument("--rounds", type=positive, default=3, help="starts of each server (default: 3)")
-    parser.add_argument("--trial-repeats", type=positive, default=2, help="timed runs of each trial (default: 2)")
+    parser.set_defaults(repeats=9)
+    parser.add_argument("--sessions", type=positive, default=3, help="of the agent, on each server (default: 3)")
+    parser.add_argument("--trial-repeats", type=positive, default=3, help="timed runs of each trial (default: 3)")
     parser.add_argument(
         "--peer-flags",
         action="append",
@@ -79,63 +79,42 @@ def _parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _measure(endpoint: Endpoint, name: str, options: argparse.Namespace, slot_folder: Path | None) -> list[float]:
-    """With a `slot_folder`, a prompt that is not timed is read once, and later starts restore it from a slot file."""
-    keeps_prompt = slot_folder and WORKLOADS[name].cached
-    is_saved = slot_folder and (slot_folder / name).exists()
-    if is_saved:
-        endpoint.json("/slots/0?action=restore", {"filename": name})
-    rates = measure(endpoint, WORKLOADS[name], options.repeats, options.tokens)
-    if keeps_prompt and not is_saved:
-        endpoint.json("/slots/0?action=save", {"filename": name})
-    return rates
-
-
-def _log(label: str, name: str, flags: str, figures: Sequence[float]) -> None:
-    print(f"{label} {name} [{flags}]:", *(f"{figure:.1f}" for figure in figures), file=sys.stderr, flush=True)
-
-
-def _run(turn: Turn, options: argparse.Namespace) -> Rates:
-    """Measures each workload under its flags. Workloads with the same flags share a server."""
-    rates = {}
-    for shared in dict.fromkeys(turn.flags.values()):
-        with running([*turn.command, *shlex.split(shared)]) as server:
-            for name in (name for name in turn.flags if turn.flags[name] == shared):
-                rates[name] = _measure(server.endpoint, name, options, turn.slot_folder)
-                _log(turn.label, name, shared, rates[name])
+def _in_turns(commands: dict[str, Sequence[str]], name: str, repeats: int, reply_tokens: int) -> Rates:
+    """Each server's runs. They alternate run by run, so that a machine whose speed drifts treats all alike."""
+    rates: Rates = {label: [] for label in commands}
+    with ExitStack() as stack:
+        turns = []
+        for label, command in commands.items():
+            server = stack.enter_context(running(command))
+            turns.append((label, server, timed_runs(server.endpoint, WORKLOADS[name], reply_tokens)))
+            stack.callback(server.resume)
+            server.suspend()
+        for _ in range(repeats):
+            for label, server, runs in turns:
+                server.resume()
+                rates[label].append(next(runs))
+                server.suspend()
+            turns.reverse()
+    for label, figures in rates.items():
+        print(f"{name} [{label}]:", *(f"{figure:.1f}" for figure in figures), file=sys.stderr, flush=True)
     return rates
 
 
 def _best_peer_flags(peer: Sequence[str], name: str, options: argparse.Namespace) -> str:
     if (fixed := dict(options.peer_flags).get(name)) is not None:
         return fixed
-
-    def trial(flags: str) -> float:
-        with running([*peer, *shlex.split(flags)]) as server:
-            rates = measure(server.endpoint, WORKLOADS[name], options.trial_repeats, TRIAL_REPLY_TOKENS)
-        _log("trial", name, flags, rates)
-        return max(rates)
-
-    return max(map(" ".join, product(*PEER_CHOICES[name])), key=trial)
+    commands = {flags: [*peer, *flags.split()] for flags in map(" ".join, product(*PEER_CHOICES[name]))}
+    rates = _in_turns(commands, name, options.trial_repeats, TRIAL_REPLY_TOKENS)
+    return max(rates, key=lambda flags: median(rates[flags]))
 
 
-def _rounds(model: str, names: list[str], options: argparse.Namespace) -> tuple[dict[str, Rates], dict[str, str]]:
-    """Every timed run of "warmslot" and of "peer", and the peer's flags."""
+def _compare(model: str, name: str, options: argparse.Namespace) -> Comparison:
     common = ["-m", model, "-t", str(options.threads), "-c", "8192"]
     peer = [options.peer, *common, *PEER_ALWAYS.split()]
-    peer_flags = {name: _best_peer_flags(peer, name, options) for name in names}
-    rates: dict[str, Rates] = {label: defaultdict(list) for label in ("warmslot", "peer")}
-    with tempfile.TemporaryDirectory() as folder:
-        turns = [
-            Turn("warmslot", [*WARMSLOT, *common], {name: OUR_FLAGS[name] for name in names}),
-            Turn("peer", [*peer, "--slot-save-path", folder], peer_flags, Path(folder)),
-        ]
-        for _ in range(options.rounds):
-            for turn in turns:
-                for name, runs in _run(turn, options).items():
-                    rates[turn.label][name] += runs
-            turns.reverse()
-    return rates, peer_flags
+    flags = _best_peer_flags(peer, name, options)
+    commands = {"Warmslot": [*WARMSLOT, *common, *OUR_FLAGS[name].split()], "peer": [*peer, *shlex.split(flags)]}
+    ours, theirs = _in_turns(commands, name, options.repeats, options.tokens).values()
+    return Comparison(median(ours), median(theirs), list(map(truediv, ours, theirs)), flags)
 
 
 def _step_bytes(weights: ModelWeights) -> int:
@@ -148,18 +127,18 @@ def _report_rates(model: str, names: list[str], options: argparse.Namespace) -> 
     weights = open_model(Settings(model=model)).weights
     decodes = "decode" in names
     bandwidth = read_bandwidth(options.threads) if decodes else 0.0
-    rates, peer_flags = _rounds(model, names, options)
-    print("| Work | Warmslot, tokens/s | llama-server, tokens/s | Ratio | Target | llama-server's flags |")
+    results = {name: _compare(model, name, options) for name in names}
+    print("| Work | Warmslot, tokens/s | llama-server, tokens/s | Ratio (range) | Target | llama-server's flags |")
     print("|---|---:|---:|---:|---|---|")
-    for name, flags in peer_flags.items():
-        ours, theirs = median(rates["warmslot"][name]), median(rates["peer"][name])
+    for name, (ours, theirs, ratios, flags) in results.items():
         target = Q8_0_TARGETS[name] if weights.matrices["blk.0.attn_q.weight"].type == "q8_0" else 1.0
-        verdict = f"{target:g}x, {'met' if ours >= target * theirs else 'missed'}"
-        print(f"| {WORKLOADS[name].title} | {ours:.0f} | {theirs:.0f} | {ours / theirs:.2f}x | {verdict} | `{flags}` |")
+        ratio = f"{median(ratios):.2f}x ({min(ratios):.1f} to {max(ratios):.1f})"
+        verdict = f"{target:g}x, {'met' if median(ratios) >= target else 'missed'}"
+        print(f"| {WORKLOADS[name].title} | {ours:.0f} | {theirs:.0f} | {ratio} | {verdict} | `{flags}` |")
     if decodes:
         bandwidth = max(bandwidth, read_bandwidth(options.threads))  # a disturbed pass would flatter both servers
         size = _step_bytes(weights)
-        ours, theirs = (median(rates[label]["decode"]) * size / bandwidth for label in ("warmslot", "peer"))
+        ours, theirs = (rate * size / bandwidth for rate in (results["decode"].ours, results["decode"].theirs))
         print(f"\nA token reads {size / 1e6:.0f} MB of matrices, and memory reads at {bandwidth / 1e9:.1f} GB/s.")
         print(f"One stream reaches {ours:.0%} of that with Warmslot and {theirs:.0%} with llama-server.")
     print(flush=True)
@@ -170,7 +149,7 @@ def _report_agent(model: str, options: argparse.Namespace) -> None:
     peer_flags = shlex.split(dict(options.peer_flags).get(AGENT, ""))
     turns = [("Warmslot", [*WARMSLOT, *common]), ("llama-server", [options.peer, *common, *peer_flags])]
     runs = defaultdict(list)
-    for _ in range(options.rounds):
+    for _ in range(options.sessions):
         for label, command in turns:
             with running(command) as server:
                 runs[label].append(agent.run_agent(server.endpoint))

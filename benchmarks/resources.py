@@ -8,8 +8,6 @@ import time
 from statistics import median
 from typing import Any
 
-import psutil
-
 from benchmarks.servers import WARMSLOT, Running, running
 from warmslot.bench.command import positive
 from warmslot.bench.endpoint import BenchError, Endpoint
@@ -32,8 +30,7 @@ _seeds = itertools.count()
 
 def _memory(server: Running) -> tuple[int, int, int]:
     """Processes, and their summed RSS and PSS. RSS counts a shared library once for each process, PSS once in all."""
-    front_end = psutil.Process(server.pid)
-    sizes = [process.memory_full_info() for process in (front_end, *front_end.children(recursive=True))]
+    sizes = [process.memory_full_info() for process in server.processes()]
     return len(sizes), sum(size.rss for size in sizes), sum(size.pss for size in sizes)
 
 

@@ -11,6 +11,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+import psutil
+
 from warmslot.bench.endpoint import BenchError, Endpoint
 
 WARMSLOT = (sys.executable, "-m", "warmslot", "serve")
@@ -21,6 +23,19 @@ class Running:
     endpoint: Endpoint
     pid: int
     start_s: float  # from the command to the first good /health
+
+    def processes(self) -> list[psutil.Process]:
+        first = psutil.Process(self.pid)
+        return [first, *first.children(recursive=True)]
+
+    def suspend(self) -> None:
+        for process in self.processes():
+            process.suspend()
+
+    def resume(self) -> None:
+        for process in self.processes():
+            process.resume()
+        time.sleep(0.3)  # for its overdue timers
 
 
 @contextmanager

@@ -30,7 +30,7 @@ def add_workload_flags(parser: argparse.ArgumentParser) -> None:
         choices=[*WORKLOADS, AGENT],
         help=f"may be repeated (default: all but {AGENT}, a long session that runs once and is timed whole)",
     )
-    parser.add_argument("-r", "--repeats", type=positive, default=3, help="timed runs of each (default: 3)")
+    parser.add_argument("-r", "--repeats", type=positive, default=3, help="timed runs of each (default: %(default)s)")
     parser.add_argument(
         "-n", "--tokens", type=positive, default=REPLY_TOKENS, help=f"in each reply (default: {REPLY_TOKENS})"
     )

@@ -1,8 +1,9 @@
 """What is measured, and the checks that the server really did that work."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count, islice
 from typing import Any
 
 from warmslot.bench.endpoint import BenchError, Endpoint, Stream
@@ -67,7 +68,11 @@ class Requests:
 
 
 def measure(endpoint: Endpoint, workload: Workload, repeats: int, reply_tokens: int = REPLY_TOKENS) -> list[float]:
-    """Tokens/s of each repeat, after a run to warm up."""
+    return list(islice(timed_runs(endpoint, workload, reply_tokens), repeats))
+
+
+def timed_runs(endpoint: Endpoint, workload: Workload, reply_tokens: int) -> Iterator[float]:
+    """Warms up now. Each item is the tokens/s of one more run."""
     requests = Requests(endpoint)
 
     def run(number: int, prompt_tokens: int, tokens: int) -> list[Stream]:
@@ -83,7 +88,7 @@ def measure(endpoint: Endpoint, workload: Workload, repeats: int, reply_tokens: 
 
     warm_up_tokens = workload.prompt_tokens if workload.cached else min(workload.prompt_tokens, _WARM_UP_PROMPT_TOKENS)
     run(0, warm_up_tokens, _WARM_UP_REPLY_TOKENS)
-    return [workload.rate(run(number, workload.prompt_tokens, reply_tokens)) for number in range(1, repeats + 1)]
+    return (workload.rate(run(number, workload.prompt_tokens, reply_tokens)) for number in count(1))
 
 
 def check_work(body: dict[str, Any], timings: dict[str, Any]) -> None:
