@@ -49,7 +49,8 @@ def _first_token(endpoint: Endpoint, prompt: list[int]) -> tuple[float, int]:
     return stream.first_s - stream.sent_s, stream.timings["cache_n"]
 
 
-def _speed_up(cold_s: float, warm_s: float, cached_tokens: int) -> str:
+def _speed_up(cold_s: float, hits: list[tuple[float, int]]) -> str:
+    warm_s, cached_tokens = median(seconds for seconds, _ in hits), min(tokens for _, tokens in hits)
     return f"{cold_s / warm_s:.1f}x ({warm_s:.3f} s for {cold_s:.2f} s; {cached_tokens:,} cached)"
 
 
@@ -77,7 +78,7 @@ def _hit(contender: Contender) -> str:
         prefix = session.text(4096)
         cold_s, _ = _first_token(endpoint, prefix + session.text(_NEW_TOKENS))
         hits = [_first_token(endpoint, prefix + session.text(_NEW_TOKENS)) for _ in range(5)]
-    return _speed_up(cold_s, median(seconds for seconds, _ in hits), min(tokens for _, tokens in hits))
+    return _speed_up(cold_s, hits)
 
 
 def _restart(contender: Contender) -> str:
@@ -86,10 +87,12 @@ def _restart(contender: Contender) -> str:
         flags = ["-c", "8192", *(["--kv-disk-dir", folder] if contender.has_disk_tier else [])]
         with contender.serving(*flags) as endpoint:
             session = Session(endpoint)
-            conversation = session.text(2000)
-            cold_s, _ = _first_token(endpoint, conversation)
+            conversations = [session.text(2000) for _ in range(3)]
+            cold_s = median(_first_token(endpoint, each)[0] for each in conversations)
         with contender.serving(*flags) as endpoint:
-            return _speed_up(cold_s, *_first_token(endpoint, conversation + session.text(_NEW_TOKENS)))
+            return _speed_up(
+                cold_s, [_first_token(endpoint, each + session.text(_NEW_TOKENS)) for each in conversations]
+            )
 
 
 def _pause(contender: Contender) -> str:

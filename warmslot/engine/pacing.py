@@ -1,7 +1,10 @@
 """How much prefill goes into one step."""
 
-STEP_TARGET_S = 0.1
-"""Cancellations and running streams wait for the step in progress, so this bounds their delay."""
+STEP_TARGET_S = 0.07
+"""Cancellations and running streams wait for the step in progress, so this bounds their delay.
+
+It keeps them under 0.25 s even if a shared machine slows to a third in mid-step.
+"""
 
 GRAIN_TOKENS = 8
 MIN_PREFILL_TOKENS = 16

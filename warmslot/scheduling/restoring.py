@@ -22,6 +22,9 @@ logger = logging.getLogger("warmslot.slot")
 MIN_RESTORED_TOKENS = 32
 """Fewer are computed sooner than they are fetched."""
 
+BATCHES, MIN_BATCH_BYTES = 8, 6 << 20
+"""A short restore uses the start of its buffer again and again: fresh memory costs more than a call to the device."""
+
 Reader = Callable[[PageKey, memoryview], int | None]
 
 
@@ -96,7 +99,9 @@ class Restore:
         return first_page == "over"
 
     def _load(self, keys: Sequence[PageKey], read: Reader, from_disk_tier: bool) -> Generator[Call, Any, Loaded]:
-        batch_pages, tenant = len(self.lane.buffer) // self.facts.page_bytes, self.ticket.job.tenant
+        page_bytes, tenant = self.facts.page_bytes, self.ticket.job.tenant
+        batch_bytes = max(MIN_BATCH_BYTES, page_bytes, len(keys) * page_bytes // BATCHES)
+        batch_pages = min(batch_bytes, len(self.lane.buffer)) // page_bytes
         for start in range(0, len(keys), batch_pages):
             batch, loaded = keys[start : start + batch_pages], Loaded(0)
             if images := self._read(batch, read):
