@@ -74,6 +74,11 @@ class Emitter:
         """The same pointer in a register of its own, so that LLVM does not derive it from another in every round."""
         return self.b.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False)
 
+    def pinned(self, value: Value) -> Value:
+        """The same pointer or x86 vector, in a register at this very point. LLVM knows nothing more about it."""
+        register = "=x,0" if isinstance(value.type, ir.VectorType) else "=r,0"
+        return self.b.asm(ir.FunctionType(value.type, [value.type]), "", register, [value], side_effect=True)
+
     def shuffle(self, a: Value, b: Value, order: Any) -> Value:
         order = list(order)
         return self.b.shuffle_vector(a, b, ir.Constant(vector(I32, len(order)), order))
