@@ -21,8 +21,6 @@ def choose_isa(features: set[str]) -> Isa:
 
 ISA = choose_isa(FEATURES)
 HAS_SHORT_SUMS = ISA in ("avx512", "avx2")
-PREFETCHES_STREAMS = HAS_SHORT_SUMS
-"""Prefetching a plain stream reads it 50% faster on a Skylake Xeon, but a seventh slower on an EPYC with VNNI."""
 
 IS_X86 = _triple.startswith("x86")
 CONVERTS_HALVES = not IS_X86 or "f16c" in FEATURES

@@ -13,13 +13,15 @@ from numba.core import cgutils
 
 from warmslot.kernels.cpu.emit import F32, FLOATS, I64, LANES, LINE_BYTES, Emitter, Value
 from warmslot.kernels.cpu.integer_dot import block_dots
-from warmslot.kernels.cpu.isa import PREFETCHES_STREAMS
+from warmslot.kernels.cpu.isa import ISA
 from warmslot.kernels.cpu.panels import PANEL_ROWS, PANEL_VECTORS
 from warmslot.kernels.cpu.quantise import INPUT_SCALE_AT, input_block_bytes
 from warmslot.kernels.cpu.simd import MEMORY, operation
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, WeightType
 
 VECTOR_BYTES = LANES * 4
+NEAR_PREFETCH_ROWS = 3 if ISA in ("avx512", "avx2") else 0
+"""So few rows wait for memory and soon reach what they prefetch, so it goes into the first cache."""
 
 Cell = tuple[int, int]  # (row, vector)
 AddTerm = Callable[[Emitter, list[Value], Value, Value, dict[Cell, Value]], dict[Cell, Value]]
@@ -72,7 +74,7 @@ def _tile(name: str, add_term: AddTerm, max_rows: int, vectors: int, term_bytes:
         """out = a @ b, or out += if `adds`. Each term prefetches the next `ahead_step` bytes from `ahead` on."""
         a_rows = [e.opaque(e.b.gep(a, [e.b.mul(a_stride, I64(r))])) for r in range(rows)]
         sums = {(r, v): cgutils.alloca_once_value(e.b, FLOATS(None)) for r in range(rows) for v in range(vectors)}
-        is_near = PREFETCHES_STREAMS and rows <= 3  # so few rows wait for memory, and soon reach what they prefetch
+        is_near = rows <= NEAR_PREFETCH_ROWS
         with cgutils.for_range(e.b, terms) as loop:
             _prefetch(e, e.at(ahead, e.b.mul(loop.index, ahead_step)), ahead_step, term_bytes, is_near)
             term = e.b.gep(b, [e.b.mul(loop.index, b_stride)])
