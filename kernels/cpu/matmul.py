@@ -19,7 +19,7 @@ from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, WeightType
 FLOAT_TILE_ROWS = {"avx512-vnni": 8, "avx512": 12, "avx2": 2, "portable": 1}[ISA]
 QUANTISED_TILE_ROWS = 4 if ISA == "avx512-vnni" else 1
 STREAM_AHEAD_BYTES = 4096
-"""Float weights read 50% faster for it on a Skylake Xeon, and 10% on an EPYC with VNNI, where Q8_0 gains nothing."""
+"""Prefetching reads a plain stream 50% faster on a Skylake Xeon. On an EPYC with VNNI, F16 gains 10% and Q8_0 none."""
 
 STREAMS = 2 if ISA == "avx2" else 4
 """Few rows wait for memory, which answers faster when it is read at several places at once."""
