@@ -13,14 +13,14 @@ from numba.core import cgutils
 
 from warmslot.kernels.cpu.emit import F32, FLOATS, I64, LANES, LINE_BYTES, Emitter, Value
 from warmslot.kernels.cpu.integer_dot import block_dots
-from warmslot.kernels.cpu.isa import ISA
+from warmslot.kernels.cpu.isa import HAS_SHORT_SUMS
 from warmslot.kernels.cpu.panels import PANEL_ROWS, PANEL_VECTORS
 from warmslot.kernels.cpu.quantise import INPUT_SCALE_AT, input_block_bytes
 from warmslot.kernels.cpu.simd import MEMORY, operation
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, WeightType
 
 VECTOR_BYTES = LANES * 4
-NEAR_PREFETCH_ROWS = 3 if ISA in ("avx512", "avx2") else 0
+NEAR_PREFETCH_ROWS = 3 if HAS_SHORT_SUMS else 0
 """So few rows wait for memory and soon reach what they prefetch, so it goes into the first cache."""
 
 Cell = tuple[int, int]  # (row, vector)
