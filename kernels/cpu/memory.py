@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-def reserve_bytes(count: int) -> NDArray[np.uint8]:
-    """Zeroed and page-aligned. It takes memory only where it is touched, in huge pages where the system has them."""
+def reserve_bytes(count: int, *, huge_pages: bool = True) -> NDArray[np.uint8]:
+    """Zeroed and page-aligned. It takes memory only where it is touched."""
     mapping = mmap.mmap(-1, max(1, count), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if hasattr(mmap, "MADV_HUGEPAGE") and count >= 4 << 20:
+    if huge_pages and hasattr(mmap, "MADV_HUGEPAGE") and count >= 4 << 20:
         with suppress(OSError):  # a kernel built without them
             mapping.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(mapping, np.uint8)

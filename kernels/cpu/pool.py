@@ -94,7 +94,9 @@ class Pool:
 
     def __init__(self, kv: KvShape, pages: int) -> None:
         self._kv, self._shape = kv, (kv.layers, kv.kv_heads, kv.head_size)
-        self.pages = reserve_bytes(pages * kv.page_bytes).view(np.uint16).reshape(pages, kv.layers, -1)
+        # Huge pages speed deep steps by up to 4%, but in a virtual machine their first touch doubled a restore's time.
+        memory = reserve_bytes(pages * kv.page_bytes, huge_pages=False)
+        self.pages = memory.view(np.uint16).reshape(pages, kv.layers, -1)
         self.frequencies: NDArray[np.float64] = np.zeros((kv.layers, kv.head_size // 2))  # of each layer's keys
 
     def read_rows(self, page: int, count: int) -> bytes:
