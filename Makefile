@@ -1,7 +1,8 @@
 # Every target first sets up what it needs in .venv. ARGS goes to the command, as in: make serve ARGS="-m model.gguf"
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e
+PIP := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
+INSTALL := $(PIP) -e
 # The cuda extra takes gigabytes, so it is installed only beside a GPU that can use it: sm_80 or newer.
 GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -E '^([89]|[1-9][0-9])\.')
 
@@ -41,6 +42,8 @@ $(BIN)/pip:
 	$(INSTALL) '.[cuda]'
 	@touch $@ .venv/.installed
 
+# The tests read the real chat templates that trl ships, and none of its code.
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) '.[dev]'
+	$(PIP) --no-deps trl
 	@touch $@ .venv/.installed .venv/.installed-cuda

@@ -1,5 +1,6 @@
 """How each failure is told to a client: llama-server's error object, whose code is the HTTP status."""
 
+from collections.abc import Callable
 from typing import Any
 
 from warmslot.errors import InvalidRequestError, WarmslotError
@@ -16,6 +17,9 @@ class ApiError(WarmslotError):
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "unavailable" if self.status > 500 else "invalid_request")
         return {"error": {"code": self.status, "message": str(self), "type": f"{kind}_error"}}
+
+
+ErrorForm = Callable[[ApiError], dict[str, Any]]
 
 
 class ContextOverflowError(ApiError):

@@ -8,8 +8,8 @@ from typing import TypeVar
 import msgspec
 from aiohttp import web
 
-from warmslot.api.errors import ApiError
-from warmslot.api.fields import Body, decode_body
+from warmslot.api.bodies import Body, decode_body
+from warmslot.api.errors import ApiError, ErrorForm
 from warmslot.api.tenants import only_salt, tenant_of
 
 MAX_BODY_BYTES = 64 * 2**20
@@ -63,9 +63,9 @@ class Exchange:
             await self.response.prepare(self.request)
         await self._write(data)
 
-    async def send_error(self, error: ApiError) -> None:
+    async def send_error(self, error: ApiError, form: ErrorForm) -> None:
         if not self.response.prepared:
-            await self.send_json(error.body(), error.status, error.headers)
+            await self.send_json(form(error), error.status, error.headers)
         elif self.response.content_length is None:
             await self.send_events(sse(error.body()))
         else:

@@ -1,39 +1,20 @@
-"""Decoding of request bodies, and the fields that every generation route takes."""
+"""The fields that every generation route takes."""
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
 from warmslot.api.errors import unsupported
-from warmslot.api.sampling import Count, CountOrAll, SamplingFields, invalid_field
+from warmslot.api.sampling import Count, CountOrAll, SamplingFields
 from warmslot.api.tenants import Salt
-from warmslot.errors import InvalidRequestError
 from warmslot.jobs import MAX_TOP_LOGPROBS
 
 MAX_CHOICES = 128  # of one request: prompts times `n`
-MAX_JSON_MARKS = 2**21
 
-Body = TypeVar("Body")
 TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 _ChoiceCount = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
 _StopString = Annotated[str, Meta(max_length=1024)]
-
-
-def decode_body(data: bytes | bytearray, body_type: type[Body]) -> Body:
-    # The decoder holds the GIL, for seconds if a body is millions of empty arrays.
-    if len(data) > MAX_JSON_MARKS and (marks := sum(map(data.count, (b",", b"[", b"{")))) > MAX_JSON_MARKS:
-        raise InvalidRequestError(f"the body has {marks} commas and opening brackets; the limit is {MAX_JSON_MARKS}")
-    try:
-        return msgspec.json.decode(data.decode("utf-8-sig"), type=body_type)
-    except msgspec.ValidationError as error:
-        raise invalid_field(error) from None
-    except UnicodeDecodeError as error:
-        raise InvalidRequestError(f"the body is not UTF-8: {error.reason} at byte {error.start}") from None
-    except msgspec.DecodeError as error:
-        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
-    except RecursionError:
-        raise InvalidRequestError("the body's JSON is nested too deeply") from None
 
 
 class StreamOptions(msgspec.Struct):

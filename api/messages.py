@@ -7,8 +7,8 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from msgspec import Meta
 
+from warmslot.api.bodies import decode_body
 from warmslot.api.errors import unsupported
-from warmslot.api.fields import decode_body
 from warmslot.cache.prefix import common_prefix_length
 from warmslot.errors import InvalidRequestError
 from warmslot.models.model import Model

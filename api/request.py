@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from warmslot.api.sampling import MAX_SEED
-from warmslot.jobs import ContextShift, Job, Sampling
+from warmslot.jobs import ContextShift, Grammar, Job, Sampling, ThoughtBudget
 from warmslot.text.tokenizer import Tokenizer
 
 
@@ -16,6 +16,8 @@ class Prompt:
     tokens: list[int]
     echo: str = ""  # sent to the client ahead of the generated text
     anchor_tokens: int = 0
+    grammar: Grammar | None = None
+    thought_budget: ThoughtBudget | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ class GenerationRequest:
                 anchor_tokens=prompt.anchor_tokens,
                 cache_reuse=self.cache_reuse if self.cache_prompt else 0,
                 context_shift=self._context_shift(prompt, len(tokenizer.prefix)),
+                grammar=prompt.grammar,
+                thought_budget=prompt.thought_budget,
             )
             for prompt in self.prompts
             for choice in range(self.choices_per_prompt)

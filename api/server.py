@@ -12,10 +12,10 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from warmslot.actors.runtime import Runtime
-from warmslot.api import slots, status, tokens
-from warmslot.api.dialects import chat, completions, native
+from warmslot.api import status
 from warmslot.api.errors import ApiError
 from warmslot.api.exchange import Exchange
+from warmslot.api.routes import ROUTES, Route
 from warmslot.api.service import Service
 from warmslot.api.tenants import accepted_key
 from warmslot.errors import GenerationError, InvalidRequestError, StartupError
@@ -26,26 +26,6 @@ from warmslot.settings import Settings
 
 log = logging.getLogger("warmslot.http")
 
-Handler = Callable[[Service, Exchange], Awaitable[None]]
-
-_ROUTES: dict[str, tuple[str, Handler]] = {
-    "/v1/chat/completions": ("POST", chat.chat_completions),
-    "/chat/completions": ("POST", chat.chat_completions),
-    "/apply-template": ("POST", chat.apply_template),
-    "/v1/completions": ("POST", completions.completions),
-    "/completion": ("POST", native.completion),
-    "/completions": ("POST", native.completion),
-    "/tokenize": ("POST", tokens.tokenize),
-    "/detokenize": ("POST", tokens.detokenize),
-    "/health": ("GET", status.health),
-    "/v1/health": ("GET", status.health),
-    "/props": ("GET", status.props),
-    "/slots": ("GET", slots.slots),
-    "/slots/{id}": ("POST", slots.slot_action),
-    "/models": ("GET", status.models),
-    "/v1/models": ("GET", status.models),
-    "/v1/models/{name:.+}": ("GET", status.model),
-}
 _CLOSE_TIMEOUT_S = 1.0
 _BACKLOG = 1024
 
@@ -62,9 +42,9 @@ class HttpServer:
         self._huge_body_worker = ThreadPoolExecutor(1)  # they wait for each other, and no ordinary request for them
 
         app = web.Application()
-        for path, (method, handler) in _ROUTES.items():
-            app.router.add_route("*", path, self._endpoint(method, handler))
-        app.router.add_route("*", "/{path:(?s:.*)}", self._endpoint(None, _not_found))
+        for path, route in ROUTES.items():
+            app.router.add_route("*", path, self._endpoint(route))
+        app.router.add_route("*", "/{path:(?s:.*)}", self._endpoint(Route({})))
         log.addFilter(_without_client_bytes)
         self._runner = web.AppRunner(
             app,
@@ -103,17 +83,17 @@ class HttpServer:
         await self._runner.cleanup()
         self._huge_body_worker.shutdown(wait=False, cancel_futures=True)
 
-    def _endpoint(self, method: str | None, handler: Handler) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
+    def _endpoint(self, route: Route) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
         async def endpoint(request: web.Request) -> web.StreamResponse:
             exchange = Exchange(request, self._settings.timeout_s, self._huge_body_worker)
             started_at = time.perf_counter()
             outcome = "cancelled"
             try:
-                outcome = str(await self._answer(exchange, method, handler))
+                outcome = str(await self._answer(exchange, route))
             except ConnectionError:
                 pass  # aiohttp finds the connection closed when it finishes the response
             finally:
-                level = logging.DEBUG if handler is status.health else logging.INFO
+                level = logging.DEBUG if _is_health(route) else logging.INFO
                 summary = f": {exchange.summary}" if exchange.summary else ""
                 elapsed_s = time.perf_counter() - started_at
                 path = ascii(request.rel_url.raw_path[:100])[1:-1]
@@ -122,13 +102,14 @@ class HttpServer:
 
         return endpoint
 
-    async def _answer(self, exchange: Exchange, method: str | None, handler: Handler) -> int:
+    async def _answer(self, exchange: Exchange, route: Route) -> int:
         request = exchange.request
         try:
-            if handler is not status.health:
+            if not _is_health(route):
                 exchange.api_key = accepted_key(request.headers, self._settings.api_keys)
-            if method and method != request.method.replace("HEAD", "GET"):
-                raise ApiError(405, f"this route takes {method}, not {request.method}", {"Allow": method})
+            handler = route.handlers.get(request.method.replace("HEAD", "GET"), _not_found)
+            if handler is _not_found and (allowed := ", ".join(route.handlers)):
+                raise ApiError(405, f"this route takes {allowed}, not {request.method}", {"Allow": allowed})
             if self._service is None:
                 raise ApiError(503, "Loading model")
             async with self._until_closed():
@@ -138,7 +119,7 @@ class HttpServer:
         except Exception as error:
             failure = _as_api_error(error)
             error.__traceback__ = None  # a cycle through this frame would keep the body until a full collection
-            await exchange.send_error(failure)
+            await exchange.send_error(failure, route.error_form)
             return failure.status
         return exchange.response.status
 
@@ -155,6 +136,10 @@ class HttpServer:
             if not self._is_closing:
                 raise
             raise ApiError(503, "the server is shutting down") from None
+
+
+def _is_health(route: Route) -> bool:
+    return status.health in route.handlers.values()
 
 
 async def _not_found(service: Service, exchange: Exchange) -> None:

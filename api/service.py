@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from warmslot.actors.runtime import Runtime
 from warmslot.api.breakers import BreakerIndex
+from warmslot.api.constraints import Constraints
 from warmslot.api.fields import MAX_CHOICES, GenerationFields
 from warmslot.api.prompts import PromptEncoder
 from warmslot.api.request import GenerationRequest, Prompt
@@ -36,6 +37,7 @@ class Service:
         self.created = int(time.time())
         self.encoder = PromptEncoder(model, capacity.context_tokens)
         self.default_sampling = self._overridden(Sampling(**model.sampling_defaults), check_sampling(settings.sampling))
+        self.constraints = Constraints(settings, model.tokenizer)
         self._breakers = BreakerIndex(model.tokenizer)
 
     def request(self, fields: GenerationFields, prompts: list[Prompt]) -> GenerationRequest:
@@ -73,6 +75,8 @@ class Service:
         )
 
     async def jobs(self, request: GenerationRequest, tenant: bytes) -> list[Job]:
+        for grammar in {prompt.grammar for prompt in request.prompts if prompt.grammar}:
+            await self.constraints.check(grammar)
         breakers = request.sampling.dry_sequence_breakers
         sequences = await asyncio.to_thread(self._breakers.sequences, breakers) if request.uses_dry else ()
         return request.jobs(self.runtime.new_job_id, self.model.tokenizer, tenant, sequences)

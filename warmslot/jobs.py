@@ -61,6 +61,22 @@ class ContextShift(NamedTuple):
         return computed_tokens - max(0, -((context_tokens - 1 - computed_tokens) // discard)) * discard
 
 
+class Grammar(NamedTuple):
+    """What a reply must match."""
+
+    source: str  # in llguidance's Lark syntax
+    prefix: str = ""  # the start of the reply, which the prompt ends with; control tokens are spelled out
+
+
+class ThoughtBudget(NamedTuple):
+    """Ends reasoning that goes on for too long. Control tokens in these texts are spelled out."""
+
+    tokens: int  # that may be sampled after the opening
+    opening: str  # "" if the prompt has opened it; otherwise it counts only at the start of the reply
+    closing: str
+    forced: str  # written once the tokens are spent; it holds `closing`
+
+
 @dataclass(frozen=True)
 class Job:
     """One sequence to generate. A request with `n` choices is `n` jobs."""
@@ -79,6 +95,8 @@ class Job:
     anchor_tokens: int = 0  # of a chat's prompt, those that other chats are likely to start with too
     cache_reuse: int = 0  # the shortest run of the slot's tokens to shift into place; 0: none
     context_shift: ContextShift | None = None
+    grammar: Grammar | None = None
+    thought_budget: ThoughtBudget | None = None
 
 
 class Output(NamedTuple):

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+ReasoningFormat = Literal["auto", "none", "deepseek", "deepseek-legacy"]
+
 
 @dataclass(frozen=True)
 class DiskSettings:
@@ -27,11 +29,29 @@ class Settings:
     chat_template: str | None = None  # Jinja source, in place of the model's
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
+    reasoning: bool | None = None  # None: as the template has it
+    reasoning_format: ReasoningFormat = "auto"
+    reasoning_effort: str = "default"
+    reasoning_budget: int = -1  # in tokens; -1: none
+    reasoning_budget_message: str = ""
+    prefill_assistant: bool = True
+    replay_replies: bool = True
+    grammar: str = ""  # GBNF, for the requests that bring no constraint
+    json_schema: dict[str, Any] | None = None  # the same
+    pooling: Literal["none", "mean", "cls", "last"] | None = None  # None: the model's
+    embedding_norm: int = 2
+
     host: str = "127.0.0.1"
     port: int = 8080  # 0: any free port
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     timeout_s: int = 600  # for reading a request, and for a client that stops reading
     slots_endpoint: bool = True
+    ping_interval_s: float = 30  # not above 0: no pings
+    cors_origins: tuple[str, ...] = ()
+    cors_methods: tuple[str, ...] = ("GET", "POST", "DELETE", "OPTIONS")
+    cors_headers: tuple[str, ...] = ("*",)
+    cors_credentials: bool = True
+    trace_path: str = ""
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     gpu_index: int = 0  # among the visible ones

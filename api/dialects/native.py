@@ -7,8 +7,9 @@ from msgspec import Meta
 from warmslot.api.events import Choice, Event
 from warmslot.api.exchange import Exchange, sse
 from warmslot.api.fields import GenerationFields, TopCount
-from warmslot.api.generation import Reply, generate
+from warmslot.api.generation import generate
 from warmslot.api.prompts import Prompts, split_prompts
+from warmslot.api.reply import Reply
 from warmslot.api.request import Prompt, sampling_params
 from warmslot.api.service import Service
 

@@ -8,7 +8,7 @@ from typing import Any
 from warmslot.api.events import Choice, Event
 from warmslot.api.exchange import sse
 from warmslot.api.fields import GenerationFields
-from warmslot.api.generation import Reply
+from warmslot.api.reply import Reply
 from warmslot.api.request import Prompt
 from warmslot.api.service import Service
 

@@ -140,13 +140,12 @@ def test_each_ignored_flag_gives_one_line_and_changes_nothing():
     "line",
     [
         "--lora a.gguf",
-        "--grammar x",
         "--rope-scale 2",
         "-ctk q8_0",
         "--mmproj p.gguf",
         "--ssl-key-file k.pem",
-        "--cors-origins *",
-        "--no-prefill-assistant",
+        "--api-prefix /llm",
+        "--no-escape",
         "--control-vector-layer-range 1 2",
     ],
 )
@@ -155,7 +154,7 @@ def test_a_flag_that_would_change_results_is_refused_by_name(line):
         settings(line)
 
 
-@pytest.mark.parametrize("variable", ["EMBEDDINGS", "SSL_CERT_FILE", "NO_PREFILL_ASSISTANT"])
+@pytest.mark.parametrize("variable", ["RERANKING", "SSL_CERT_FILE", "NO_REASONING_PRESERVE"])
 def test_so_is_its_variable(variable):
     with pytest.raises(StartupError, match=f"^LLAMA_ARG_{variable}: Warmslot does not support"):
         settings(**{f"LLAMA_ARG_{variable}": "1"})
@@ -163,7 +162,7 @@ def test_so_is_its_variable(variable):
 
 def test_neutral_values_pass():
     line = "-ctk f16 -ctv F16 --no-agent --rope-scale 1.0 --reasoning-budget -1"
-    assert parse_flags(line.split(), {"LLAMA_ARG_EMBEDDINGS": "false"}) == parse_flags([], {})
+    assert parse_flags(line.split(), {"LLAMA_ARG_RERANKING": "false"}) == parse_flags([], {})
 
 
 @pytest.mark.parametrize(
@@ -256,7 +255,5 @@ def test_docs_put_the_other_flags_under_the_right_heading():
         section = DOC.split(f"\n## {heading}\n")[1].split("\n## ")[0]
         return set(re.findall(r"`(-[a-z-][^` ]*)", section))
 
-    assert listed("Refused flags") - {"--chat-template-kwargs", "-c", "-np", "-m", "-hf"} == {
-        flag.long_name for flag in REFUSED
-    }
+    assert listed("Refused flags") - {"-c", "-np", "-m", "-hf"} == {flag.long_name for flag in REFUSED}
     assert listed("Ignored flags") <= {name for flag in IGNORED for name in flag.names}

@@ -12,6 +12,7 @@ _IGNORED = {
         -fitc --fit-ctx N $; -bs --backend-sampling $; -dt --defrag-thold N $; --swa-full $;
         --kv-cache-reject-different-quant
     """,
+    "embeddings are always served, beside the other routes": "--embedding --embeddings $EMBEDDINGS",
     "Warmslot places its own threads": """
         -tb --threads-batch N; --threads-http N $; -C --cpu-mask MASK; -Cr --cpu-range RANGE; --cpu-strict N;
         --prio N; --poll N; -Cb --cpu-mask-batch MASK; -Crb --cpu-range-batch RANGE; --cpu-strict-batch N;
@@ -63,14 +64,14 @@ _IGNORED = {
         --log-timestamps !--no-log-timestamps $
     """,
     "it belongs to a feature that Warmslot lacks": """
-        --metrics $ENDPOINT_METRICS; --props $ENDPOINT_PROPS; --tags LIST $; --sse-ping-interval N $;
-        --sleep-idle-seconds N; --reuse-port $; --spm-infill; --pooling TYPE $; --embd-normalize N; --adaptive-decay X;
+        --metrics $ENDPOINT_METRICS; --props $ENDPOINT_PROPS; --tags LIST $;
+        --sleep-idle-seconds N; --reuse-port $; --spm-infill; --adaptive-decay X;
         --mmproj-auto !--no-mmproj !--no-mmproj-auto $; --mmproj-offload !--no-mmproj-offload $;
         -mmdev --mmproj-device NAME; --image-min-tokens N $; --image-max-tokens N $; --mtmd-batch-max-tokens N $;
         --video-fps X $; --video-timestamp-interval N $; --video-ffmpeg-dir PATH $; --media-path PATH;
         --media-allow-private-urls $; --models-max N $; --models-memory-margin N $; --lora-init-without-apply;
         --models-autoload !--no-models-autoload $; --allow-unauthenticated-tools $; --tools-runtime NAME $;
-        --reasoning-budget-message TEXT $THINK_BUDGET_MESSAGE; --skip-chat-parsing !--no-skip-chat-parsing $;
+        --skip-chat-parsing !--no-skip-chat-parsing $;
         --tts-lang CODE; --tts-voice NAME
     """,
 }
@@ -81,7 +82,6 @@ _REFUSED = {
         --lora FILE; --lora-scaled LIST; --control-vector FILE; --control-vector-scaled LIST;
         --control-vector-layer-range START END
     """,
-    "constrained output": "--grammar GBNF; --grammar-file FILE; -j --json-schema JSON; -jf --json-schema-file FILE",
     "overrides of a model's RoPE or metadata": """
         --rope-scaling TYPE $ROPE_SCALING_TYPE; --rope-scale X $ =1; --rope-freq-base X $ =0;
         --rope-freq-scale X $ =0 =1; --yarn-orig-ctx N $ =0; --yarn-ext-factor X $ =-1; --yarn-attn-factor X $ =-1;
@@ -93,21 +93,13 @@ _REFUSED = {
     """,
     "slot limits apart from -c and -np": "--kv-unified-per-slot N $",
     "images or audio": "-mm --mmproj FILE $; -mmu --mmproj-url URL $",
-    "embeddings or reranking": "--embedding --embeddings $EMBEDDINGS =off; --rerank --reranking $RERANKING =off",
-    "control of reasoning beyond --chat-template-kwargs": """
-        -rea --reasoning [MODE] $ =auto; --reasoning-format FORMAT $THINK =auto =none;
-        --reasoning-effort LEVEL $ =default; --reasoning-budget N $THINK_BUDGET =-1;
-        --reasoning-preserve !--no-reasoning-preserve $ =on
-    """,
+    "reranking": "--rerank --reranking $RERANKING =off",
     "server-wide changes to how prompts and replies are built": """
-        --prefill-assistant !--no-prefill-assistant $ =on; -e --escape !--no-escape =on; -r --reverse-prompt TEXT;
+        --reasoning-preserve !--no-reasoning-preserve $ =on; -e --escape !--no-escape =on; -r --reverse-prompt TEXT;
         -sp --special; --adaptive-target X =-1; --spec-synth-len X $; --spec-synth-rates LIST $
     """,
     "TLS (put a reverse proxy in front)": "--ssl-key-file FILE $; --ssl-cert-file FILE $",
-    "route prefixes or CORS rules (put a reverse proxy in front)": """
-        --api-prefix PATH $; --cors-origins LIST $; --cors-methods LIST $; --cors-headers LIST $ =*;
-        --cors-credentials !--no-cors-credentials $ =on
-    """,
+    "route prefixes (put a reverse proxy in front)": "--api-prefix PATH $",
     "built-in tools or tunnels": """
         --tools LIST $; -ag --agent !-no-ag !--no-agent $ =off; --mcp-servers-config FILE $; --mcp-servers-json JSON $;
         --connect $ =off; --connect-code CODE $

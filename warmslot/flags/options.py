@@ -1,8 +1,11 @@
 """The flags that Warmslot acts on. `--help` and docs/flags.md list them in this order."""
 
+from typing import get_args
+
 from warmslot.flags import values
 from warmslot.flags.kinds import Option
 from warmslot.flags.values import choice, comma_list, filled, integer, number, switch
+from warmslot.settings import ReasoningFormat
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MAX_SLOTS = 256
@@ -25,6 +28,52 @@ _MODEL = (
     ),
 )
 
+_CHAT = (
+    Option("-rea --reasoning [MODE] $", "reasoning", values.switch_or_auto, "on, off or auto (default: auto)"),
+    Option(
+        "--reasoning-format FORMAT $THINK",
+        "reasoning_format",
+        choice(*get_args(ReasoningFormat)),
+        "auto or deepseek splits reasoning off, none leaves it in the content, deepseek-legacy does both",
+    ),
+    Option("--reasoning-effort LEVEL $", "reasoning_effort", filled, "level for the template (default: its own)"),
+    Option(
+        "--reasoning-budget N $THINK_BUDGET", "reasoning_budget", integer(-1), "tokens of reasoning (default: -1, any)"
+    ),
+    Option(
+        "--reasoning-budget-message TEXT $THINK_BUDGET_MESSAGE",
+        "reasoning_budget_message",
+        str,
+        "last words of reasoning that the budget cuts short",
+    ),
+    Option(
+        "--prefill-assistant !--no-prefill-assistant $",
+        "prefill_assistant",
+        switch,
+        "continue a final assistant message (default: on)",
+    ),
+    Option(
+        "--replay-replies !--no-replay-replies !--disable-exact-dsml-tool-replay $",
+        "replay_replies",
+        switch,
+        "render a reply that comes back with its id as it was generated (default: on)",
+    ),
+)
+
+_OUTPUT = (
+    Option("--grammar GBNF", "grammar", str, "grammar for the requests that bring no constraint"),
+    Option("--grammar-file FILE", "grammar", values.text_file, "the same from a file"),
+    Option("-j --json-schema JSON", "json_schema", values.json_object, "JSON schema for those requests"),
+    Option("-jf --json-schema-file FILE", "json_schema", values.json_object_file, "the same from a file"),
+    Option(
+        "--pooling TYPE $",
+        "pooling",
+        choice("none", "mean", "cls", "last"),
+        "how tokens make an embedding: none, mean, cls or last (default: the model's, else mean)",
+    ),
+    Option("--embd-normalize N", "embedding_norm", integer(-1), "p of an embedding's norm; -1 is none (default: 2)"),
+)
+
 _SERVER = (
     Option("--host HOST $", "host", filled, "address to listen on (default: 127.0.0.1)"),
     Option("--port PORT $", "port", integer(0, 65535), "port to listen on; 0 takes a free one (default: 8080)"),
@@ -32,6 +81,19 @@ _SERVER = (
     Option("--api-key-file FILE $", "api_keys", values.key_file, "keys, one a line; # starts a comment", repeats=True),
     Option("-to --timeout N $", "timeout_s", integer(1), "seconds to wait for a stalled client (default: 600)"),
     Option("--slots !--no-slots $ENDPOINT_SLOTS", "slots_endpoint", switch, "serve /slots (default: on)"),
+    Option(
+        "--sse-ping-interval N $",
+        "ping_interval_s",
+        number(-1),
+        "seconds of silence in a stream before a ping; -1 is never (default: 30)",
+    ),
+    Option("--cors-origins LIST $", "cors_origins", comma_list, "other origins whose pages may call, or * for any"),
+    Option("--cors-methods LIST $", "cors_methods", comma_list, "their methods (default: GET,POST,DELETE,OPTIONS)"),
+    Option("--cors-headers LIST $", "cors_headers", comma_list, "their headers (default: *)"),
+    Option(
+        "--cors-credentials !--no-cors-credentials $", "cors_credentials", switch, "allow credentials (default: on)"
+    ),
+    Option("--trace FILE", "trace_path", values.path, "append a line of JSON for each event of a chat request"),
     Option("-v --verbose --log-verbose", "verbose", switch, "log debug messages"),
     Option("--stop-on-eof", "stop_on_eof", switch, "stop when standard input ends, as it does when a parent dies"),
 )
@@ -186,6 +248,8 @@ SAMPLING = (
 
 SECTIONS = {
     "Model": _MODEL,
+    "Chat": _CHAT,
+    "Constraints and embeddings": _OUTPUT,
     "Server": _SERVER,
     "Device": _DEVICE,
     "Slots and speed": _SLOTS,

@@ -18,6 +18,10 @@ def switch(text: str) -> bool:
     return _SWITCH[text.lower()]
 
 
+def switch_or_auto(text: str) -> bool | None:
+    return None if text.lower() in ("auto", "-1") else switch(text)
+
+
 def _numeric(kind: Callable[[str], float], name: str, low: float | None, high: float) -> Callable[[str], float]:
     def parse(text: str) -> float:
         try:
@@ -110,6 +114,16 @@ def _read(path: str) -> str:
         raise ValueError(f"cannot read {path!r}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ValueError(f"{path!r} is not UTF-8 text") from None
+
+
+def text_file(path: str) -> str:
+    if not (text := _read(path).strip()):
+        raise ValueError(f"{path!r} is empty")
+    return text
+
+
+def json_object_file(path: str) -> dict[str, Any]:
+    return json_object(text_file(path))
 
 
 def key_file(path: str) -> tuple[str, ...]:

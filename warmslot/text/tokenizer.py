@@ -14,7 +14,7 @@ SPACE_MARK = "\u2581"
 
 _END_TOKENS = (
     *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
-    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<EOT>"),
+    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<EOT>", "<|call|>", "<|return|>"),
     *("<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),  # a code model leaving the file
 )
 """Added tokens that end a generation even where the model's files do not say so."""
@@ -53,8 +53,11 @@ class Tokenizer:
         self._suffix = [self.eos_id] if special.add_eos and self.eos_id is not None else []
         named_ends = [token for token, entry in added.items() if entry.content in _END_TOKENS]
         ends = map(self._if_valid, (special.eos_id, *special.end_ids, *named_ends))
-        self.stop_tokens = frozenset(token for token in ends if token is not None)
         self._control = frozenset(token for token, entry in added.items() if entry.special) | frozenset(named_ends)
+        self.control_tokens = {added[token].content: token for token in self._control}
+        # In Harmony's vocabulary, <|end|> ends one message of a reply.
+        goes_on = self.control_tokens.get("<|end|>") if "<|call|>" in self.control_tokens else None
+        self.stop_tokens = frozenset(token for token in ends if token is not None and token != goes_on)
         self._pieces = _pieces(encoder, vocab_type, size)
         self._parsing_encoder = encoder
         self._literal_encoder = _without_special_parsing(encoder)

@@ -1,0 +1,43 @@
+"""Which handler answers which path, and in whose form its errors are written."""
+
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from warmslot.api import embeddings, slots, status, streams, tokens
+from warmslot.api.dialects import chat, completions, native
+from warmslot.api.errors import ApiError, ErrorForm
+from warmslot.api.exchange import Exchange
+from warmslot.api.service import Service
+
+Handler = Callable[[Service, Exchange], Awaitable[None]]
+
+
+class Route(NamedTuple):
+    handlers: dict[str, Handler]  # by method
+    error_form: ErrorForm = ApiError.body
+
+
+ROUTES = {
+    "/v1/chat/completions": Route({"POST": chat.chat_completions}),
+    "/chat/completions": Route({"POST": chat.chat_completions}),
+    "/apply-template": Route({"POST": chat.apply_template}),
+    "/v1/completions": Route({"POST": completions.completions}),
+    "/completion": Route({"POST": native.completion}),
+    "/completions": Route({"POST": native.completion}),
+    "/v1/embeddings": Route({"POST": embeddings.openai_embeddings}),
+    "/embedding": Route({"POST": embeddings.native_embeddings}),
+    "/embeddings": Route({"POST": embeddings.native_embeddings}),
+    "/v1/stream": Route({"GET": streams.follow, "DELETE": streams.cancel}),
+    "/v1/stream/{id:.+}": Route({"GET": streams.follow, "DELETE": streams.cancel}),
+    "/v1/streams/lookup": Route({"POST": streams.lookup}),
+    "/tokenize": Route({"POST": tokens.tokenize}),
+    "/detokenize": Route({"POST": tokens.detokenize}),
+    "/health": Route({"GET": status.health}),
+    "/v1/health": Route({"GET": status.health}),
+    "/props": Route({"GET": status.props}),
+    "/slots": Route({"GET": slots.slots}),
+    "/slots/{id}": Route({"POST": slots.slot_action}),
+    "/models": Route({"GET": status.models}),
+    "/v1/models": Route({"GET": status.models}),
+    "/v1/models/{name:.+}": Route({"GET": status.model}),
+}
