@@ -1,6 +1,7 @@
 """One HTTP request and its response, with bounds on size and on how long a client may stall."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import TypeVar
@@ -32,6 +33,10 @@ class Exchange:
         self.response = web.StreamResponse()
         self.api_key = ""  # set once it has been accepted
         self.summary = ""  # for the log line; never the user's text
+        self.failure: Callable[[ApiError], bytes] = lambda error: sse(error.body())  # ends a stream that has begun
+        self._unsent = bytearray()
+        self._sending = asyncio.Lock()
+        self._sent_at = time.monotonic()
         self._timeout_s = timeout_s
         self._huge_body_worker = huge_body_worker
 
@@ -55,19 +60,33 @@ class Exchange:
             await self.response.prepare(self.request)
             await self._write(data)
 
-    async def send_events(self, data: bytes) -> None:
-        """Sends server-sent events, preceded the first time by the headers."""
-        if not self.response.prepared:
-            headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            self.response.headers.update(headers)
-            await self.response.prepare(self.request)
-        await self._write(data)
+    async def send_events(self, data: bytes, *, more_ready: bool = False) -> None:
+        """Sends server-sent events in the order of the calls, preceded the first time by the headers.
+
+        With `more_ready`, they may wait to share a write with the next. So does what a cancelled call leaves.
+        """
+        self._unsent += data
+        if not self._unsent or (more_ready and len(self._unsent) < WRITE_BYTES):
+            return
+        async with self._sending:
+            if not self.response.prepared:
+                headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+                self.response.headers.update(headers)
+                await self.response.prepare(self.request)
+            while piece := bytes(self._unsent[:WRITE_BYTES]):
+                del self._unsent[:WRITE_BYTES]
+                await self._write(piece)
+            self._sent_at = time.monotonic()
+
+    def silent_s(self) -> float:
+        """How long there has been nothing to send."""
+        return 0 if self._sending.locked() else time.monotonic() - self._sent_at
 
     async def send_error(self, error: ApiError, form: ErrorForm) -> None:
         if not self.response.prepared:
             await self.send_json(form(error), error.status, error.headers)
         elif self.response.content_length is None:
-            await self.send_events(sse(error.body()))
+            await self.send_events(self.failure(error))
         else:
             self._drop()
 

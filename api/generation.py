@@ -3,7 +3,8 @@
 import asyncio
 
 from warmslot.api.events import Event, merge
-from warmslot.api.exchange import WRITE_BYTES, Exchange
+from warmslot.api.exchange import Exchange
+from warmslot.api.pings import pinging
 from warmslot.api.reply import Reply
 from warmslot.errors import InvalidRequestError
 
@@ -11,26 +12,16 @@ MAX_UNSTREAMED_LOGPROBS = 2**19
 
 
 class _Streamed:
-    """Gathers the chunks that are ready, so that they go out in one write."""
-
     def __init__(self, reply: Reply, exchange: Exchange) -> None:
         self._reply = reply
         self._exchange = exchange
-        self._unsent = b""
+        exchange.failure = reply.failure
 
     async def add(self, event: Event, *, more_ready: bool) -> None:
-        self._unsent += self._reply.chunks(event)
-        if not more_ready or len(self._unsent) >= WRITE_BYTES:
-            await self.flush()
-
-    async def flush(self) -> None:
-        data, self._unsent = self._unsent, b""
-        if data:
-            await self._exchange.send_events(data)
+        await self._exchange.send_events(self._reply.chunks(event), more_ready=more_ready)
 
     async def finish(self) -> None:
-        self._unsent += self._reply.ending()
-        await self.flush()
+        await self._exchange.send_events(self._reply.ending())
 
 
 class _Unstreamed:
@@ -61,8 +52,10 @@ async def generate(reply: Reply, exchange: Exchange) -> None:
     reply.choices += [reply.new_choice(index, job) for index, job in enumerate(jobs)]
     choices = {choice.job.id: choice for choice in reply.choices}
     sink = _Streamed(reply, exchange) if request.stream else _Unstreamed(reply, exchange)
+    ping_interval_s = service.settings.ping_interval_s if request.stream else 0
 
-    async with service.runtime.generate(jobs) as stream:
+    # A ping sends the headers, so they begin only once nothing can refuse the request.
+    async with service.runtime.generate(jobs) as stream, pinging(exchange, reply.ping, ping_interval_s):
         async for output in stream:
             event = choices[output.job_id].advance(output)
             if event.finish and not output.finish:

@@ -1,7 +1,7 @@
 import openai
 import pytest
 
-from tests.http.wire import CRAMPED_DISK_MIN_TOKENS, CRAMPED_KEYS, CRAMPED_POOL_TOKENS, SMOL, TINY_KEY, key
+from tests.http.wire import CRAMPED_DISK_MIN_TOKENS, CRAMPED_KEYS, CRAMPED_POOL_TOKENS, PAGE_ORIGIN, SMOL, TINY_KEY, key
 from tests.server import Server
 from tests.tiny_models import write_tiny_model
 
@@ -45,6 +45,15 @@ def tiny_model(tmp_path_factory):
 def tiny(tiny_model):
     """Random weights over bytes, so its replies are full of invalid and split UTF-8."""
     flags = ["-np", 2, "-t", 1, "-n", 24, "--timeout", 3, "--top-k", 200, "--temp", 5, "-a", "team/tiny,small"]
+    with Server("-m", tiny_model, *flags, "--api-key", f"other,{TINY_KEY}") as server:
+        server.headers = key(TINY_KEY)
+        yield server
+
+
+@pytest.fixture(scope="package")
+def pinged(tiny_model):
+    """One slot whose replies can be endless, with pings, tenants and a second origin."""
+    flags = ["-np", 1, "-c", 2048, "-t", 1, "--context-shift", "--sse-ping-interval", 1, "--cors-origins", PAGE_ORIGIN]
     with Server("-m", tiny_model, *flags, "--api-key", f"other,{TINY_KEY}") as server:
         server.headers = key(TINY_KEY)
         yield server

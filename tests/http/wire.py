@@ -11,6 +11,7 @@ from tests.server import wait_until
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_KEY = "sesame"
+PAGE_ORIGIN = "http://page.test:3000"
 HELLO = [{"role": "user", "content": "Hello!"}]
 ENDLESS = {"prompt": "Once upon a time", "n_predict": 10**6, "ignore_eos": True}
 
