@@ -5,7 +5,14 @@ from typing import Any
 
 from warmslot.errors import InvalidRequestError, WarmslotError
 
-_TYPES = {401: "authentication", 404: "not_found", 429: "rate_limit", 500: "server", 501: "not_supported"}
+_TYPES = {
+    401: "authentication",
+    403: "permission",
+    404: "not_found",
+    429: "rate_limit",
+    500: "server",
+    501: "not_supported",
+}
 
 
 class ApiError(WarmslotError):

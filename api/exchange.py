@@ -1,22 +1,22 @@
-"""One HTTP request and its response, with bounds on size and on how long a client may stall."""
+"""One request as its handler sees it. With a conversation id, its events are recorded and it outlives its client."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Callable
-from concurrent.futures import Executor
+from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
 
 import msgspec
-from aiohttp import web
 
 from warmslot.api.bodies import Body, decode_body
+from warmslot.api.connection import WRITE_BYTES, Connection
+from warmslot.api.conversations import ID_HEADER, Conversation, Conversations, ReplacedError, checked_id
 from warmslot.api.errors import ApiError, ErrorForm
+from warmslot.api.recording import Recording
 from warmslot.api.tenants import only_salt, tenant_of
+from warmslot.api.workers import Workers
 
 MAX_BODY_BYTES = 64 * 2**20
-WRITE_BYTES = 2**16  # asyncio's high-water mark: with no more than this buffered, a write never waits
-_INLINE_BODY_BYTES = 2**12  # parsed and tokenised in about a millisecond
-_HUGE_BODY_BYTES = 2**20
 
 Result = TypeVar("Result")
 
@@ -28,37 +28,49 @@ def sse(data: object) -> bytes:
 
 
 class Exchange:
-    def __init__(self, request: web.Request, timeout_s: float, huge_body_worker: Executor) -> None:
-        self.request = request
-        self.response = web.StreamResponse()
+    def __init__(self, connection: Connection, conversations: Conversations, workers: Workers) -> None:
+        self.connection = connection
+        self.request = connection.request
+        self.conversations = conversations
+        self.conversation_id = self.request.headers.get(ID_HEADER, "") if self.request.method == "POST" else ""
         self.api_key = ""  # set once it has been accepted
         self.summary = ""  # for the log line; never the user's text
         self.failure: Callable[[ApiError], bytes] = lambda error: sse(error.body())  # ends a stream that has begun
+        self.interruption: ApiError | None = None
+        self._workers = workers
+        self._deadline: asyncio.Timeout | None = None
+        self._body_salt: str | None = None
+
         self._unsent = bytearray()
         self._sending = asyncio.Lock()
         self._sent_at = time.monotonic()
-        self._timeout_s = timeout_s
-        self._huge_body_worker = huge_body_worker
+
+        self._may_stream = False
+        self._is_abandoned = False
+        self._conversation: Conversation | None = None
+        self._recording: Recording | None = None
+        self._relay: asyncio.Task[None] | None = None
 
     def tenant(self, body_salt: str | None = None) -> bytes:
-        return tenant_of(self.api_key, only_salt([body_salt, *self.request.query.getall("cache_salt", ())]))
+        salts = [body_salt, self._body_salt, *self.request.query.getall("cache_salt", ())]
+        return tenant_of(self.api_key, only_salt(salts))
 
     async def parse(self, body_type: type[Body], interpret: Callable[[Body], Result], *, absent: bytes = b"") -> Result:
         """Reads and decodes the body, and calls `interpret` on it: in a thread if it is big enough to stall others."""
-        data = await self._read() or absent
-        if len(data) <= _INLINE_BODY_BYTES:
-            return interpret(decode_body(data, body_type))
-        worker = self._huge_body_worker if len(data) > _HUGE_BODY_BYTES else None
-        return await asyncio.get_running_loop().run_in_executor(worker, lambda: interpret(decode_body(data, body_type)))
+        data = await self.connection.read(MAX_BODY_BYTES) or absent
+
+        def work() -> tuple[Result, bool, str | None]:
+            body = decode_body(data, body_type)
+            return interpret(body), bool(getattr(body, "stream", False)), getattr(body, "cache_salt", None)
+
+        self._may_stream = True
+        result, self._may_stream, self._body_salt = await self._workers.run(work, len(data))
+        if self._is_abandoned and not self._may_stream:
+            raise ConnectionResetError
+        return result
 
     async def send_json(self, answer: object, status: int = 200, headers: dict[str, str] | None = None) -> None:
-        data = encode_json(answer)
-        self.response = web.Response(body=data, status=status, headers=headers, content_type="application/json")
-        if len(data) > WRITE_BYTES and self.request.method != "HEAD":  # aiohttp would send it with no timeout
-            self.response = web.StreamResponse(status=status, headers=self.response.headers)
-            self.response.content_length = len(data)
-            await self.response.prepare(self.request)
-            await self._write(data)
+        await self.connection.send_json(encode_json(answer), status, headers)
 
     async def send_events(self, data: bytes, *, more_ready: bool = False) -> None:
         """Sends server-sent events in the order of the calls, preceded the first time by the headers.
@@ -69,59 +81,94 @@ class Exchange:
         if not self._unsent or (more_ready and len(self._unsent) < WRITE_BYTES):
             return
         async with self._sending:
-            if not self.response.prepared:
-                headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-                self.response.headers.update(headers)
-                await self.response.prepare(self.request)
-            while piece := bytes(self._unsent[:WRITE_BYTES]):
-                del self._unsent[:WRITE_BYTES]
-                await self._write(piece)
-            self._sent_at = time.monotonic()
+            if self.conversation_id:
+                await self.take_conversation(streamed=True)
+            await self._flush()
 
     def silent_s(self) -> float:
         """How long there has been nothing to send."""
         return 0 if self._sending.locked() else time.monotonic() - self._sent_at
 
     async def send_error(self, error: ApiError, form: ErrorForm) -> None:
-        if not self.response.prepared:
+        connection, recording = self.connection, self._recording
+        if recording:
+            has_begun = recording.total_bytes > 0
+            recording.append(self._unsent + self.failure(error))
+            if has_begun or self._is_abandoned:
+                return
+            self._disown(recording)
+        if not connection.response.prepared:
             await self.send_json(form(error), error.status, error.headers)
-        elif self.response.content_length is None:
-            await self.send_events(self.failure(error))
+        elif connection.response.content_length is None:
+            self._unsent += self.failure(error)
+            await self._flush()
         else:
-            self._drop()
+            raise connection.drop("its answer was cut short")
 
-    async def _read(self) -> bytearray:
-        """aiohttp's own `read` would keep a copy for as long as the request runs."""
-        if (size := self.request.content_length or 0) > MAX_BODY_BYTES:
-            raise ApiError(413, f"the body has {size} bytes; the limit is {MAX_BODY_BYTES}")
-        data = bytearray()
-        try:
-            async with asyncio.timeout(self._timeout_s):
-                async for part in self.request.content.iter_any():
-                    data += part
-                    if len(data) > MAX_BODY_BYTES:
-                        raise ApiError(413, f"the body is over the limit of {MAX_BODY_BYTES} bytes")
-        except TimeoutError:
-            raise ApiError(408, f"the body did not arrive within {self._timeout_s} s") from None
-        except web.RequestPayloadError:
-            raise ApiError(400, "the body does not match its Content-Encoding or Transfer-Encoding") from None
-        return data
-
-    async def _write(self, data: bytes) -> None:
-        transport = self.request.transport
-        if transport and len(data) < WRITE_BYTES // 2 and not transport.get_write_buffer_size():
-            await self.response.write(data)  # cannot wait, so it needs no timer
+    async def take_conversation(self, *, streamed: bool) -> None:
+        """Ends the earlier stream under this request's conversation id, so call it once the request is known valid."""
+        if self._conversation or not self.conversation_id:
             return
-        try:
-            for start in range(0, len(data), WRITE_BYTES):
-                async with asyncio.timeout(self._timeout_s):
-                    await self.response.write(data[start : start + WRITE_BYTES])
-                    await self.request.writer.drain()
-        except TimeoutError:
-            self.summary = f"it read nothing for {self._timeout_s} s"
-            self._drop()
+        self._conversation = Conversation(self.tenant(), checked_id(self.conversation_id))
+        earlier = self.conversations.end(self._conversation, ReplacedError())
+        if streamed:
+            self._recording = self.conversations.open(self._conversation, self.interrupt)
+            if not self._is_abandoned:
+                self.follow(self._recording, 0)
+        if earlier:
+            await earlier.finished()
 
-    def _drop(self) -> None:
-        if transport := self.request.transport:
-            transport.abort()
-        raise ConnectionResetError
+    def follow(self, recording: Recording, offset: int) -> None:
+        """Makes a recording the response, which goes on after the handler has returned."""
+        self._relay = recording.follow(self.connection, offset)
+
+    def abandon(self) -> bool:
+        """Takes note that the client has gone, and answers whether the handler should go on."""
+        self._is_abandoned = True
+        self.connection.fate = self.connection.fate or "its client left"
+        if self._relay:
+            self._relay.cancel()
+        return self._may_stream or self._recording is not None
+
+    @contextlib.asynccontextmanager
+    async def interruptible(self) -> AsyncIterator[None]:
+        """`interrupt` cancels the block, which then raises the error given."""
+        try:
+            async with asyncio.timeout(None) as self._deadline:
+                yield
+        except TimeoutError as error:
+            raise self.interruption or error from None
+        finally:
+            self._deadline = None
+
+    def interrupt(self, error: ApiError) -> None:
+        if self._deadline and not self.interruption:
+            self.interruption = error
+            self._deadline.reschedule(0)
+
+    def finish(self) -> None:
+        """The handler has ended, in whatever way."""
+        if self._conversation and self._recording:
+            self.conversations.finish(self._conversation, self._recording)
+
+    async def relayed(self) -> None:
+        """Waits until the client has all of the recording that it follows, or has gone."""
+        if self._relay:
+            try:
+                await asyncio.wait([self._relay])
+            finally:
+                self._relay.cancel()
+
+    async def _flush(self) -> None:
+        write = self._recording.write if self._recording else self.connection.send_events
+        while piece := bytes(self._unsent[:WRITE_BYTES]):
+            del self._unsent[:WRITE_BYTES]
+            await write(piece)
+        self._sent_at = time.monotonic()
+
+    def _disown(self, recording: Recording) -> None:
+        """A request that gets a plain error leaves nothing to resume."""
+        if self._relay:
+            self._relay.cancel()
+        if self._conversation and self.conversations.find(self._conversation) is recording:
+            self.conversations.forget(self._conversation)

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from warmslot.api.conversations import ReplacedError
 from warmslot.api.events import Event, merge
 from warmslot.api.exchange import Exchange
 from warmslot.api.pings import pinging
@@ -54,13 +55,20 @@ async def generate(reply: Reply, exchange: Exchange) -> None:
     sink = _Streamed(reply, exchange) if request.stream else _Unstreamed(reply, exchange)
     ping_interval_s = service.settings.ping_interval_s if request.stream else 0
 
+    await exchange.take_conversation(streamed=request.stream)
     # A ping sends the headers, so they begin only once nothing can refuse the request.
     async with service.runtime.generate(jobs) as stream, pinging(exchange, reply.ping, ping_interval_s):
-        async for output in stream:
-            event = choices[output.job_id].advance(output)
-            if event.finish and not output.finish:
-                stream.stop(output.job_id)
-            await sink.add(event, more_ready=stream.ready())
+        try:
+            async for output in stream:
+                event = choices[output.job_id].advance(output)
+                if event.finish and not output.finish:
+                    stream.stop(output.job_id)
+                await sink.add(event, more_ready=stream.ready())
+        finally:
+            if isinstance(exchange.interruption, ReplacedError):
+                for job in jobs:
+                    stream.stop(job.id)  # unlike cancelling, it leaves the successor every token
+            if all(hasattr(choice, "latest") for choice in reply.choices):
+                exchange.summary = reply.summary()
 
-    exchange.summary = reply.summary()
     await sink.finish()

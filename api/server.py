@@ -1,23 +1,25 @@
-"""The listening socket, the routes, and what every request goes through: key, readiness, errors and the log."""
+"""The listening socket, the routes, and what every request goes through: origin, key, readiness, errors and the log."""
 
 import asyncio
-import contextlib
 import logging
 import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from warmslot.actors.runtime import Runtime
 from warmslot.api import status
+from warmslot.api.connection import Connection
+from warmslot.api.conversations import Conversations
+from warmslot.api.cors import Cors, is_preflight
 from warmslot.api.errors import ApiError
 from warmslot.api.exchange import Exchange
 from warmslot.api.routes import ROUTES, Route
 from warmslot.api.service import Service
 from warmslot.api.tenants import accepted_key
+from warmslot.api.workers import Workers
 from warmslot.errors import GenerationError, InvalidRequestError, StartupError
 from warmslot.kernels.interface import Capacity
 from warmslot.models.model import Model
@@ -37,9 +39,12 @@ class HttpServer:
         self.url = ""
         self._settings = settings
         self._service: Service | None = None
-        self._open_requests: set[asyncio.Timeout] = set()
+        self._cors = Cors(settings)
+        self._conversations = Conversations(settings.timeout_s)
+        self._workers = Workers()
+        self._exchanges: set[Exchange] = set()
+        self._detachable: set[asyncio.Task[None]] = set()
         self._is_closing = False
-        self._huge_body_worker = ThreadPoolExecutor(1)  # they wait for each other, and no ordinary request for them
 
         app = web.Application()
         for path, route in ROUTES.items():
@@ -78,42 +83,52 @@ class HttpServer:
     async def close(self) -> None:
         """Ends the open requests with a 503, and stops listening."""
         self._is_closing = True
-        while self._open_requests:
-            self._open_requests.pop().reschedule(0)
+        for exchange in self._exchanges:
+            exchange.interrupt(_shutting_down())
         await self._runner.cleanup()
-        self._huge_body_worker.shutdown(wait=False, cancel_futures=True)
+        await asyncio.gather(*self._detachable, return_exceptions=True)
+        self._conversations.clear()
+        self._workers.close()
 
     def _endpoint(self, route: Route) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
         async def endpoint(request: web.Request) -> web.StreamResponse:
-            exchange = Exchange(request, self._settings.timeout_s, self._huge_body_worker)
-            started_at = time.perf_counter()
-            outcome = "cancelled"
-            try:
-                outcome = str(await self._answer(exchange, route))
-            except ConnectionError:
-                pass  # aiohttp finds the connection closed when it finishes the response
-            finally:
-                level = logging.DEBUG if _is_health(route) else logging.INFO
-                summary = f": {exchange.summary}" if exchange.summary else ""
-                elapsed_s = time.perf_counter() - started_at
-                path = ascii(request.rel_url.raw_path[:100])[1:-1]
-                log.log(level, "%s %s %s in %.3f s%s", request.method, path, outcome, elapsed_s, summary)
-            return exchange.response
+            connection = Connection(request, self._settings.timeout_s)
+            exchange = Exchange(connection, self._conversations, self._workers)
+            await (self._serve_detachably if exchange.conversation_id else self._serve)(exchange, route)
+            return connection.response
 
         return endpoint
 
-    async def _answer(self, exchange: Exchange, route: Route) -> int:
-        request = exchange.request
+    async def _serve_detachably(self, exchange: Exchange, route: Route) -> None:
+        """In a task of its own, since aiohttp cancels this one when the connection is lost."""
+        task = asyncio.create_task(self._serve(exchange, route))
+        self._detachable.add(task)
+        task.add_done_callback(self._detachable.discard)
         try:
-            if not _is_health(route):
-                exchange.api_key = accepted_key(request.headers, self._settings.api_keys)
-            handler = route.handlers.get(request.method.replace("HEAD", "GET"), _not_found)
-            if handler is _not_found and (allowed := ", ".join(route.handlers)):
-                raise ApiError(405, f"this route takes {allowed}, not {request.method}", {"Allow": allowed})
-            if self._service is None:
-                raise ApiError(503, "Loading model")
-            async with self._until_closed():
-                await handler(self._service, exchange)
+            await asyncio.shield(task)
+        except asyncio.CancelledError:
+            if not exchange.abandon():
+                task.cancel()
+            raise
+
+    async def _serve(self, exchange: Exchange, route: Route) -> None:
+        started_at = time.perf_counter()
+        outcome = "cancelled"
+        self._exchanges.add(exchange)
+        try:
+            code = await self._answer(exchange, route)
+            await exchange.relayed()
+            outcome = str(code)
+        except ConnectionError:
+            pass  # aiohttp finds the connection closed when it finishes the response
+        finally:
+            self._exchanges.discard(exchange)
+            level = logging.DEBUG if _is_health(route) else logging.INFO
+            _log_request(level, exchange, outcome, time.perf_counter() - started_at)
+
+    async def _answer(self, exchange: Exchange, route: Route) -> int:
+        try:
+            await self._dispatch(exchange, route)
         except ConnectionError:
             raise
         except Exception as error:
@@ -121,21 +136,41 @@ class HttpServer:
             error.__traceback__ = None  # a cycle through this frame would keep the body until a full collection
             await exchange.send_error(failure, route.error_form)
             return failure.status
-        return exchange.response.status
+        finally:
+            exchange.finish()
+        return exchange.connection.response.status
 
-    @contextlib.asynccontextmanager
-    async def _until_closed(self) -> AsyncIterator[None]:
-        try:
-            async with asyncio.timeout(0 if self._is_closing else None) as interruption:
-                self._open_requests.add(interruption)
-                try:
-                    yield
-                finally:
-                    self._open_requests.discard(interruption)
-        except TimeoutError:
-            if not self._is_closing:
-                raise
-            raise ApiError(503, "the server is shutting down") from None
+    async def _dispatch(self, exchange: Exchange, route: Route) -> None:
+        request = exchange.request
+        exchange.connection.headers = self._cors.headers(request)
+        self._cors.check(request)
+        if is_preflight(request):
+            exchange.connection.send_no_content()
+            return
+        if not _is_health(route):
+            exchange.api_key = accepted_key(request.headers, self._settings.api_keys)
+        handler = route.handlers.get(request.method.replace("HEAD", "GET"), _not_found)
+        if handler is _not_found and (allowed := ", ".join(route.handlers)):
+            raise ApiError(405, f"this route takes {allowed}, not {request.method}", {"Allow": allowed})
+        if self._service is None:
+            raise ApiError(503, "Loading model")
+        if self._is_closing:
+            raise _shutting_down()
+        async with exchange.interruptible():
+            await handler(self._service, exchange)
+
+
+def _log_request(level: int, exchange: Exchange, outcome: str, elapsed_s: float) -> None:
+    request = exchange.request
+    path = ascii(request.rel_url.raw_path[:100])[1:-1]
+    conversation = exchange.conversation_id and f"conversation {exchange.conversation_id[:100]!a}"
+    notes = [exchange.summary, conversation, exchange.connection.fate, str(exchange.interruption or "")]
+    summary = f": {'; '.join(filter(None, notes))}" if any(notes) else ""
+    log.log(level, "%s %s %s in %.3f s%s", request.method, path, outcome, elapsed_s, summary)
+
+
+def _shutting_down() -> ApiError:
+    return ApiError(503, "the server is shutting down")
 
 
 def _is_health(route: Route) -> bool:

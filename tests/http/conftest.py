@@ -1,9 +1,16 @@
+import contextlib
+from types import SimpleNamespace
+
+import aiohttp
 import openai
 import pytest
 
 from tests.http.wire import CRAMPED_DISK_MIN_TOKENS, CRAMPED_KEYS, CRAMPED_POOL_TOKENS, PAGE_ORIGIN, SMOL, TINY_KEY, key
 from tests.server import Server
 from tests.tiny_models import write_tiny_model
+from warmslot.api.routes import ROUTES, Route
+from warmslot.api.server import HttpServer
+from warmslot.settings import Settings
 
 
 @pytest.fixture(scope="package")
@@ -53,7 +60,36 @@ def tiny(tiny_model):
 @pytest.fixture(scope="package")
 def pinged(tiny_model):
     """One slot whose replies can be endless, with pings, tenants and a second origin."""
-    flags = ["-np", 1, "-c", 2048, "-t", 1, "--context-shift", "--sse-ping-interval", 1, "--cors-origins", PAGE_ORIGIN]
+    flags = [
+        "-np",
+        1,
+        "-c",
+        2048,
+        "-t",
+        1,
+        "--context-shift",
+        "--sse-ping-interval",
+        0.2,
+        "--cors-origins",
+        PAGE_ORIGIN,
+    ]
     with Server("-m", tiny_model, *flags, "--api-key", f"other,{TINY_KEY}") as server:
         server.headers = key(TINY_KEY)
         yield server
+
+
+@pytest.fixture
+async def scripted(monkeypatch):
+    """Starts a server with no model, on which `handler` answers POST /script."""
+    async with contextlib.AsyncExitStack() as cleanup:
+
+        async def start(handler=None, **settings):
+            monkeypatch.setitem(ROUTES, "/script", Route({"POST": handler}))
+            server = await HttpServer.bind(Settings(port=0, **settings))
+            server._service = SimpleNamespace()
+            cleanup.push_async_callback(server.close)
+            session = aiohttp.ClientSession(server.url, timeout=aiohttp.ClientTimeout(60))
+            await cleanup.enter_async_context(session)
+            return SimpleNamespace(url=server.url, close=server.close, request=session.request)
+
+        yield start

@@ -1,19 +1,13 @@
 import asyncio
 import itertools
 import json
-from types import SimpleNamespace
 
-import aiohttp
 import openai
 import pytest
 
 from tests.http.wire import ENDLESS, HELLO, TINY_KEY, post, response, wait_for_decoding, wait_for_idle
-from warmslot.api import server as server_module
 from warmslot.api.errors import ApiError
 from warmslot.api.pings import pinging
-from warmslot.api.routes import Route
-from warmslot.api.server import HttpServer
-from warmslot.settings import Settings
 
 
 def test_a_queued_stream_is_pinged_and_then_answered(pinged):
@@ -43,9 +37,7 @@ def test_a_stream_whose_tokens_have_no_text_is_pinged(pinged):
 
 
 @pytest.mark.parametrize("interval_s", [0.001, 0, -1])
-async def test_pings_events_and_a_failure_arrive_whole_and_in_the_order_in_which_they_were_made(
-    monkeypatch, interval_s
-):
+async def test_pings_events_and_a_failure_arrive_whole_and_in_the_order_in_which_they_were_made(scripted, interval_s):
     numbers = itertools.count()
 
     def event(kind, padding=0):
@@ -60,14 +52,9 @@ async def test_pings_events_and_a_failure_arrive_whole_and_in_the_order_in_which
             await exchange.send_events(event(b"chunk"), more_ready=True)
             raise ApiError(500, "lost")
 
-    monkeypatch.setattr(server_module, "ROUTES", {"/": Route({"GET": handler})})
-    server = await HttpServer.bind(Settings(port=0))
-    server._service = SimpleNamespace()
-    try:
-        async with aiohttp.ClientSession() as session, session.get(server.url) as answer:
-            received = [block.split() for block in (await answer.read()).split(b"\n\n")[:-1]]
-    finally:
-        await server.close()
+    server = await scripted(handler)
+    async with server.request("POST", "/script") as answer:
+        received = [block.split() for block in (await answer.read()).split(b"\n\n")[:-1]]
     assert [int(block[0]) for block in received] == list(range(next(numbers)))
     kinds = [block[1] for block in received]
     assert [kind for kind in kinds if kind != b"ping"] == [b"chunk"] * 5 + [b"failure"]

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import re
 import select
 
 import aiohttp
@@ -17,8 +18,9 @@ from tests.http.wire import (
     wait_for_idle,
     wait_for_log,
 )
-from tests.server import Server
+from tests.server import Server, wait_until
 from warmslot.api.fields import MAX_CHOICES
+from warmslot.api.routes import ROUTES
 from warmslot.api.server import HttpServer
 from warmslot.errors import StartupError
 from warmslot.scheduling.scheduler import MAX_QUEUED_JOBS
@@ -28,12 +30,11 @@ from warmslot.settings import Settings
 async def test_every_route_answers_503_while_loading_and_the_port_is_taken():
     server = await HttpServer.bind(Settings(port=0))
     try:
-        async with aiohttp.ClientSession(server.url, headers={"Origin": "http://elsewhere.test"}) as session:
+        async with aiohttp.ClientSession(server.url) as session:
             for method, path in [("GET", "/health"), ("GET", "/v1/models"), ("POST", "/completion")]:
                 async with session.request(method, path) as answer:
                     error = {"code": 503, "message": "Loading model", "type": "unavailable_error"}
                     assert (answer.status, await answer.json()) == (503, {"error": error})
-                    assert "Access-Control-Allow-Origin" not in answer.headers
         port = int(server.url.rpartition(":")[2])
         with pytest.raises(StartupError, match=f"127.0.0.1:{port}: Address already in use"):
             await HttpServer.bind(Settings(port=port))
@@ -55,12 +56,22 @@ async def test_every_route_answers_503_while_loading_and_the_port_is_taken():
         ({"X-Api-Key": "clé"}, 401),
     ],
 )
-def test_every_route_but_health_needs_a_key(tiny, headers, status):
+def test_the_ways_to_give_a_key(tiny, headers, status):
     for path, body in [("/v1/models", None), ("/props", None), ("/slots", None), ("/completion", {"prompt": "a"})]:
         code, answer = tiny.call(path, body, headers=headers)
         assert code == status
         assert code == 200 or answer["error"]["type"] == "authentication_error"
     assert tiny.call("/health", headers=headers)[0] == 200
+
+
+def test_every_route_but_health_needs_a_key(tiny):
+    opened = {
+        path
+        for path in [*ROUTES, "/unknown"]
+        for method in ["GET", "POST", "DELETE", "OPTIONS"]
+        if tiny.call(re.sub("{.*?}", "0", path), method=method, headers={})[0] != 401
+    }
+    assert opened == {"/health", "/v1/health"}
 
 
 def test_the_log_has_a_line_for_each_request_and_none_of_its_text(tiny):
@@ -138,8 +149,11 @@ def test_a_lost_slot_ends_its_stream_with_an_error(templated):
 def test_stopping_the_server_ends_open_requests_with_an_error_and_leaves_no_process(templated):
     family = psutil.Process(templated.process.pid).children(recursive=True)
     body = ENDLESS | {"n": MAX_CHOICES}
+    recorded = {"X-Conversation-Id": "left"}
     with post(templated, "/v1/completions", body | {"stream": True}) as running:
         answer = response(running)
+        with post(templated, "/completions", body | {"stream": True}, headers=recorded):
+            wait_until(lambda: templated.json("/v1/streams/lookup", {"conversation_ids": ["left"]}))
         with post(templated, "/completion", body) as queued:
             templated.json("/health")  # answered only after that request has been taken in
             templated.process.terminate()
@@ -148,4 +162,5 @@ def test_stopping_the_server_ends_open_requests_with_an_error_and_leaves_no_proc
             assert json.load(response(queued)) == error
     assert templated.process.wait(60) == 0
     assert [process for process in family if process.is_running()] == []
+    wait_for_log(templated, "POST /completions 503", 0)
     assert not any("Traceback" in line for line in templated.log)

@@ -42,16 +42,16 @@ def connect(server, receive_buffer_bytes=None):
     return connection
 
 
-def head(server, path, headers):
+def head(server, path, headers, method="POST"):
     lines = [f"{name}: {value}\r\n" for name, value in (server.headers | headers).items()]
-    return f"POST {path} HTTP/1.1\r\nHost: test\r\n{''.join(lines)}\r\n".encode()
+    return f"{method} {path} HTTP/1.1\r\nHost: test\r\n{''.join(lines)}\r\n".encode()
 
 
-def post(server, path, body, receive_buffer_bytes=None):
+def post(server, path, body, receive_buffer_bytes=None, headers=None):
     """A socket on which the request has been sent and nothing read."""
     data = json.dumps(body).encode()
     connection = connect(server, receive_buffer_bytes)
-    connection.sendall(head(server, path, {"Content-Length": len(data)}) + data)
+    connection.sendall(head(server, path, {"Content-Length": len(data)} | (headers or {})) + data)
     return connection
 
 
