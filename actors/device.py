@@ -16,6 +16,7 @@ from warmslot.actors.channel import DeviceEnd
 from warmslot.actors.shared_buffer import BufferAddress
 from warmslot.actors.step_loop import StepLoop
 from warmslot.actors.timers import slow_ray_timers
+from warmslot.grammars.vocabulary import Vocabulary
 from warmslot.logs import start_logging
 from warmslot.scheduling.calls import CacheFacts, Call
 from warmslot.scheduling.desk import Loaded
@@ -47,15 +48,19 @@ class DeviceActor:
         weights: "ModelWeights",
         capacity: "Capacity",
         settings: Settings,
+        vocabulary: Vocabulary | None,
         socket_path: str,
         scheduler: ActorHandle,
     ) -> CacheFacts:
+        from warmslot.engine.guidance import Guides
         from warmslot.engine.loading import load_engine
 
         channel = DeviceEnd.connect(socket_path)
         sys.stderr = channel.receive_stderr()  # Python's alone: what Ray writes to descriptor 2 stays in its logs
         start_logging(settings.verbose)
-        engine = load_engine(weights, capacity, settings)
+        # Building the guides holds the GIL, so doing it for the first grammar would pause the streams of the time.
+        guides = Guides(vocabulary, capacity.sequences, channel.wake) if vocabulary else None
+        engine = load_engine(weights, capacity, settings, guides)
         self._loop = StepLoop(engine, channel, lambda changes: scheduler.update_index.remote(changes))
         return CacheFacts(engine.identity, engine.token_bytes, capacity.context_tokens)
 

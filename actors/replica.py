@@ -14,6 +14,7 @@ from warmslot.actors.device import DeviceActor
 from warmslot.actors.scheduler import SchedulerActor
 from warmslot.actors.slot import SlotActor
 from warmslot.errors import GenerationError, StartupError, WarmslotError
+from warmslot.grammars.vocabulary import Vocabulary
 from warmslot.kernels.interface import Capacity
 from warmslot.models.config import ModelWeights
 from warmslot.scheduling.calls import CacheFacts
@@ -50,8 +51,10 @@ class Replica:
         self.scheduler = _remote(SchedulerActor).remote(settings.slots, settings.slot_prompt_similarity)
         self.slots = [self._new_slot(slot_id, 0) for slot_id in range(settings.slots)]
 
-    async def start(self, weights: ModelWeights, capacity: Capacity, socket_path: str) -> None:
-        loaded = self.device.load.remote(weights, capacity, self._settings, socket_path, self.scheduler)
+    async def start(
+        self, weights: ModelWeights, capacity: Capacity, vocabulary: Vocabulary | None, socket_path: str
+    ) -> None:
+        loaded = self.device.load.remote(weights, capacity, self._settings, vocabulary, socket_path, self.scheduler)
         self.facts = await _answer(loaded, StartupError, DEVICE_DIED)
         for slot_id, slot in enumerate(self.slots):
             await _answer(slot.open.remote(self.facts), StartupError, f"the actor of slot {slot_id} did not start")

@@ -16,6 +16,7 @@ from warmslot.cache.disk import prepare_folder
 from warmslot.cache.names import unpack
 from warmslot.cache.slot_files import SlotFile
 from warmslot.errors import GenerationError, InvalidRequestError, StartupError, WarmslotError
+from warmslot.grammars.vocabulary import Vocabulary
 from warmslot.jobs import Job, Output, Sampling
 from warmslot.kernels.interface import Capacity
 from warmslot.models.config import ModelWeights
@@ -49,11 +50,16 @@ class Runtime:
         self._closing: asyncio.Task[None] | None = None
 
     @classmethod
-    async def start(cls, weights: ModelWeights, capacity: Capacity, settings: Settings) -> Self:
-        """Starts a local Ray and the actors, and returns when they are ready. Otherwise it leaves nothing behind."""
+    async def start(
+        cls, weights: ModelWeights, capacity: Capacity, settings: Settings, vocabulary: Vocabulary | None = None
+    ) -> Self:
+        """Starts a local Ray and the actors, and returns when they are ready. Otherwise it leaves nothing behind.
+
+        Jobs with a grammar or a budget for reasoning need the vocabulary.
+        """
         runtime = cls()
         try:
-            await runtime._start(weights, capacity, settings)
+            await runtime._start(weights, capacity, settings, vocabulary)
         except BaseException:
             await runtime.close()
             raise
@@ -137,7 +143,9 @@ class Runtime:
             raise news.error()
         return news
 
-    async def _start(self, weights: ModelWeights, capacity: Capacity, settings: Settings) -> None:
+    async def _start(
+        self, weights: ModelWeights, capacity: Capacity, settings: Settings, vocabulary: Vocabulary | None
+    ) -> None:
         self._vocab_size = weights.config.vocab_size
         budget_bytes = await asyncio.to_thread(prepare_folder, settings.disk) if settings.disk.folder else 0
         await self._ray.start()
@@ -149,7 +157,7 @@ class Runtime:
             listener.setblocking(False)
             accepting = asyncio.create_task(self._channel.accept(listener))
             try:
-                await self._unless_lost(self.replica.start(weights, capacity, socket_path), StartupError)
+                await self._unless_lost(self.replica.start(weights, capacity, vocabulary, socket_path), StartupError)
             finally:
                 accepting.cancel()
                 await asyncio.wait([accepting])

@@ -48,6 +48,7 @@ class StepLoop:
             for _ in range(len(self._commands)):  # not those that arrive meanwhile, or transfers could keep out steps
                 self._commands.popleft()()
             advanced = self._step()
+            self._desk.report_failures()
             self._push_news()
 
     def add_slot(self, slot_id: int, push_save: Callable[[Save], object]) -> None:

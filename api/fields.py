@@ -1,6 +1,6 @@
 """The fields that every generation route takes."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
@@ -21,8 +21,15 @@ class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
 
 
-class _ResponseFormat(msgspec.Struct):
+class JsonSchemaFormat(msgspec.Struct):
+    schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class ResponseFormat(msgspec.Struct):
     type: Annotated[str, Meta(max_length=64)] | None = None
+    schema: dict[str, Any] | None = None  # llama-server's place for it
+    json_schema: JsonSchemaFormat | None = None
 
 
 class GenerationFields(SamplingFields, kw_only=True):
@@ -46,11 +53,12 @@ class GenerationFields(SamplingFields, kw_only=True):
     return_progress: bool | None = None
     timings_per_token: bool | None = None
     echo: bool | None = None
+    grammar: str | None = None
+    json_schema: dict[str, Any] | Literal[""] | None = None
+    response_format: ResponseFormat | None = None
 
     # These would change the result, so `refuse_unsupported` lets only their neutral values pass.
-    grammar: str | None = None
-    json_schema: Any = None
-    response_format: _ResponseFormat | None = None
+    grammar_lazy: bool | None = None
     lora: list[dict[str, float]] | None = None
     image_data: list[Any] | None = None
     n_indent: int | None = None
@@ -64,11 +72,8 @@ class GenerationFields(SamplingFields, kw_only=True):
 
     def unsupported_features(self) -> dict[str, object]:
         """Features that this server lacks, each with a value that is true if the request asks for it."""
-        response_type = self.response_format and self.response_format.type
         return {
-            "grammar": self.grammar,
-            "json_schema": self.json_schema not in (None, ""),  # {} asks for any JSON object
-            f"response_format of type {response_type!r}": response_type and response_type != "text",
+            "grammar_lazy": self.grammar_lazy and self.grammar,
             "lora": any(adapter.get("scale") for adapter in self.lora or ()),
             "image_data": self.image_data,
             "n_indent": self.n_indent,

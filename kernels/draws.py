@@ -9,7 +9,7 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 MAX_STEPS = 64
 LOGIT_LIMIT = 2.0**100  # logits stay within this either way, so their differences are finite; only a ban is -inf
@@ -19,7 +19,7 @@ MIROSTAT_FIT_TOKENS = 100
 
 
 class Step(IntEnum):
-    """A link of the chain. The first three apply the draw's edits of the same index."""
+    """A link of the chain. The first three apply the draw's edits of the same index, and the bias its mask too."""
 
     BIAS = 0
     PENALTIES = 1
@@ -49,6 +49,20 @@ class Edits(NamedTuple):
 
 NO_EDITS = Edits(np.empty(0, np.int32), np.empty(0, np.float32))
 
+Mask = NDArray[np.int32]
+"""The tokens that may be drawn: token t is bit t % 32 of word t // 32."""
+
+
+def mask_words(vocab_size: int) -> int:
+    return -(-vocab_size // 32)
+
+
+def mask_of(tokens: ArrayLike, vocab_size: int) -> Mask:
+    bits = np.zeros(32 * mask_words(vocab_size), np.bool_)
+    bits[np.asarray(tokens, np.intp)] = True
+    return np.packbits(bits, bitorder="little").view(np.int32)
+
+
 _INTEGERS = ("top_k", "min_keep", "top_logprobs", "post_sampling")
 _REALS = (
     "repeat_penalty",
@@ -73,6 +87,7 @@ TURN = np.dtype(
         ("mu", np.float64),
         ("edit_bounds", np.int64, 4),  # the edits of step `s` lie from bound `s` to bound `s + 1`
         ("top_start", np.int64),
+        ("mask_start", np.int64),  # -1: it has none
     ]
 )
 ANSWER = np.dtype([("token", np.int64), ("logprob", np.float64), ("surprise", np.float64), ("top_count", np.int64)])
@@ -112,6 +127,7 @@ class Draw(NamedTuple):
     position: int = 0
     edits: tuple[Edits, Edits, Edits] = (NO_EDITS, NO_EDITS, NO_EDITS)  # the bias must leave a token unbanned
     mu: float = 0.0  # mirostat's bound on surprise, in bits
+    mask: Mask | None = None  # it must allow a token that the bias leaves, and the chain must start with the bias
 
     def chance(self, purpose: Purpose) -> float:
         """Uniform in [0, 1), and a function of the seed, the position and the purpose alone."""
@@ -138,12 +154,14 @@ class PackedDraws:
         self.turns = np.zeros(max_rows, TURN)
         self.edit_tokens = np.empty(max_rows * 3 * vocab_size, np.int32)
         self.edit_amounts = np.empty(max_rows * 3 * vocab_size, np.float32)
+        self.masks = np.empty(max_rows * mask_words(vocab_size), np.int32)
+        self.mask_end = 0
         self.answers = np.zeros(max_rows, ANSWER)  # a `top_count` of -1 means no logprobs
         self.top_tokens = np.empty(max_rows * vocab_size, np.int32)
         self.top_logprobs = np.empty(max_rows * vocab_size, np.float64)
 
     def load(self, draws: Sequence[Draw]) -> None:
-        edit_end = top_start = 0
+        edit_end = top_start = self.mask_end = 0
         for row, draw in enumerate(draws):
             bounds = [edit_end]
             for tokens, amounts in draw.edits:
@@ -152,8 +170,12 @@ class PackedDraws:
                     self.edit_tokens[bounds[-1] : edit_end] = tokens
                     self.edit_amounts[bounds[-1] : edit_end] = amounts
                 bounds.append(edit_end)
+            mask_start = -1
+            if draw.mask is not None:
+                mask_start, self.mask_end = self.mask_end, self.mask_end + len(draw.mask)
+                self.masks[mask_start : self.mask_end] = draw.mask
             self.recipes[row] = draw.recipe.record
-            self.turns[row] = (draw.chance(Purpose.TOKEN), draw.xtc_fires, draw.mu, bounds, top_start)
+            self.turns[row] = (draw.chance(Purpose.TOKEN), draw.xtc_fires, draw.mu, bounds, top_start, mask_start)
             top_start += max(draw.recipe.top_logprobs, 0)
 
     def results(self, count: int) -> list[Drawn]:

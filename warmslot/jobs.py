@@ -98,6 +98,10 @@ class Job:
     grammar: Grammar | None = None
     thought_budget: ThoughtBudget | None = None
 
+    @property
+    def is_guided(self) -> bool:
+        return bool(self.max_tokens and (self.grammar or self.thought_budget))
+
 
 class Output(NamedTuple):
     """What one step did for one job. It travels as a msgpack array."""

@@ -74,13 +74,17 @@ async def _serve(settings: Settings, cleanup: AsyncExitStack) -> None:
     cleanup.push_async_callback(server.close)
     model = await _open_model(settings)
 
+    from warmslot.api.constraints import check_flags
     from warmslot.devices import choose_device
+    from warmslot.grammars.vocabulary import Vocabulary
 
+    vocabulary = Vocabulary.of(model.tokenizer)
+    await asyncio.to_thread(check_flags, settings, vocabulary)
     settings, capacity = await choose_device(model.weights, settings)
 
     from warmslot.actors.runtime import Runtime
 
-    runtime = await Runtime.start(model.weights, capacity, settings)
+    runtime = await Runtime.start(model.weights, capacity, settings, vocabulary)
     backend.push_async_callback(runtime.close)
     server.ready(settings, model, capacity, runtime)
     log.info("listening on %s", server.url)

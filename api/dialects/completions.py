@@ -10,6 +10,7 @@ from warmslot.api.generation import generate
 from warmslot.api.prompts import Mixed, Prompts, split_prompts
 from warmslot.api.request import Prompt
 from warmslot.api.service import Service
+from warmslot.jobs import Grammar
 
 
 class CompletionsBody(GenerationFields, kw_only=True):
@@ -36,7 +37,8 @@ class CompletionsReply(OpenAIReply):
 
     def __init__(self, service: Service, body: CompletionsBody) -> None:
         body.refuse_unsupported()
-        prompts = [_prompt(service, prompt, bool(body.echo)) for prompt in split_prompts(body.prompt)]
+        grammar = service.constraints.grammar(body)
+        prompts = [_prompt(service, prompt, bool(body.echo), grammar) for prompt in split_prompts(body.prompt)]
         super().__init__(service, body, prompts)
         self._unfinished = len(prompts) * self.request.choices_per_prompt
 
@@ -71,11 +73,13 @@ def _by_text(entries: list[dict[str, Any]]) -> dict[str, float]:
     return logprobs
 
 
-def _prompt(service: Service, prompt: Mixed, echo: bool) -> Prompt:
+def _prompt(service: Service, prompt: Mixed, echo: bool, grammar: Grammar | None) -> Prompt:
     tokens = service.encoder.prompt(prompt)
     if not echo:
-        return Prompt(tokens)
-    return Prompt(tokens, prompt if isinstance(prompt, str) else service.model.tokenizer.decode(tokens))
+        return Prompt(tokens, grammar=grammar)
+    return Prompt(
+        tokens, prompt if isinstance(prompt, str) else service.model.tokenizer.decode(tokens), grammar=grammar
+    )
 
 
 async def completions(service: Service, exchange: Exchange) -> None:

@@ -28,7 +28,8 @@ class NativeBody(GenerationFields, kw_only=True):
 class NativeReply(Reply):
     def __init__(self, service: Service, body: NativeBody) -> None:
         body.refuse_unsupported()
-        prompts = [Prompt(service.encoder.prompt(prompt)) for prompt in split_prompts(body.prompt)]
+        grammar = service.constraints.grammar(body)
+        prompts = [Prompt(service.encoder.prompt(prompt), grammar=grammar) for prompt in split_prompts(body.prompt)]
         super().__init__(service, body, prompts)
         self._prompt_texts = [service.model.tokenizer.decode(prompt.tokens) for prompt in prompts]
         self._response_fields = body.response_fields

@@ -21,7 +21,7 @@ from warmslot.kernels.cpu.sampling_select import (
     token_at,
     weigh,
 )
-from warmslot.kernels.cpu.sampling_steps import apply_step, edit
+from warmslot.kernels.cpu.sampling_steps import apply_mask, apply_step, edit
 from warmslot.kernels.cpu.simd import at
 from warmslot.kernels.cpu.stage import Floats, Ints, Kernel, Longs, Opaque
 from warmslot.kernels.draws import ANSWER, MIN_REPORTED_LOGPROB, RECIPE, TURN, Draw, Drawn, PackedDraws, Step
@@ -46,6 +46,7 @@ class Sampler:
             turns=packed.turns,
             edit_tokens=packed.edit_tokens,
             edit_amounts=packed.edit_amounts,
+            masks=packed.masks,
             answers=packed.answers,
             top_tokens=packed.top_tokens,
             top_logprobs=packed.top_logprobs,
@@ -74,6 +75,7 @@ def _sample_rows(
     turns: Opaque,
     edit_tokens: Ints,
     edit_amounts: Floats,
+    masks: Ints,
     answers: Opaque,
     top_tokens: Ints,
     top_logprobs: Opaque,
@@ -93,6 +95,8 @@ def _sample_rows(
             raw_log_mass = math.log(weigh(row, vocab_size, raw_peak))
             answer.top_count = _report(row, vocab_size, raw_peak, raw_log_mass, recipe, top)
 
+        if turn.mask_start >= 0:
+            apply_mask(row, at(masks, turn.mask_start))
         size = _run_chain(row, recipe, turn, edit_tokens, edit_amounts)
         peak = survey(row, row.logits, size)
         mass = weigh(row, size, peak)

@@ -19,9 +19,18 @@ from warmslot.kernels.cpu.sampling_select import (
     survey,
     weigh,
 )
+from warmslot.kernels.cpu.simd import keep_flagged, load, store
 from warmslot.kernels.draws import LOGIT_LIMIT, MIN_TEMPERATURE, MIROSTAT_FIT_TOKENS, Step
 
 _LN_2 = math.log(2)
+
+
+@routine
+def apply_mask(row: Row, words: Any) -> None:
+    """While all tokens are candidates. It may write to the padding."""
+    for start in range(0, row.vocab_size, 16):
+        bits = words[start >> 5] >> (start & 16)
+        store(row.logits, start, keep_flagged(load(row.logits, start), bits, np.float32(-np.inf)))
 
 
 @routine

@@ -138,6 +138,13 @@ def keep_between(e: Emitter, lanes: Value, first: Value, end: Value, fill: Value
     return e.b.select(e.b.and_(e.b.not_(lanes_below(e, first)), lanes_below(e, end)), lanes, e.splat(fill))
 
 
+@operation(lanes_type, lanes_type, types.int64, types.float32)
+def keep_flagged(e: Emitter, lanes: Value, bits: Value, fill: Value) -> Value:
+    """Lane i stays if bit i is set."""
+    flags = e.b.and_(e.splat(e.b.trunc(bits, I32)), ir.Constant(INTS, [1 << lane for lane in range(LANES)]))
+    return e.b.select(e.b.icmp_signed("!=", flags, INTS(None)), lanes, e.splat(fill))
+
+
 @operation(types.float32, lanes_type)
 def sum_lanes(e: Emitter, lanes: Value) -> Value:
     return e.reduce(lanes, e.b.fadd)

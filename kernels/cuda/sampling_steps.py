@@ -13,6 +13,7 @@ from warmslot.kernels.cuda.primitives import (
     maximum,
     minimum,
     power,
+    store_4_floats,
     sync_block,
     thread_index,
 )
@@ -66,6 +67,8 @@ _COLDEST = np.float32(MIN_TEMPERATURE)
 @device_function
 def apply_step(row: Row, candidates: Candidates, step: Any, header: Record, vocab_size: int) -> Candidates:
     """A filter makes a selection; if that is smaller than `least`, the `least` best are kept instead."""
+    if step == Step.BIAS and integer(header, Header.MASK_AT):
+        _mask(row, header, vocab_size)
     if step <= Step.DRY:
         _edit(row, candidates, step, header)
         return candidates
@@ -86,6 +89,27 @@ def apply_step(row: Row, candidates: Candidates, step: Any, header: Record, voca
         if kept.size >= least:
             return kept
     return select_best(row, candidates, order, least)
+
+
+@device_function
+def _mask(row: Row, header: Record, vocab_size: int) -> None:
+    """A word of the mask is a chunk of the row. `_edit` follows, and waits for all threads."""
+    sync_block()
+    for chunk in range(thread_index(), (vocab_size + CHUNK - 1) // CHUNK, thread_count()):
+        bits, peak = np.int64(header.words[integer(header, Header.MASK_AT) + chunk]), OUT
+        if bits != -1:
+            for offset in range(0, CHUNK, 4):
+                at, flags = row.logits_at + chunk * CHUNK + offset, bits >> offset
+                old = load_4_floats(row.logits, at, flags & 15 != 0)
+                four = (
+                    old[0] if flags & 1 else OUT,
+                    old[1] if flags & 2 else OUT,
+                    old[2] if flags & 4 else OUT,
+                    old[3] if flags & 8 else OUT,
+                )
+                store_4_floats(row.logits, at, four, True)
+                peak = maximum(peak, highest(four))
+            row.logits[all_chunks(row).logits_at + chunk] = peak
 
 
 @device_function

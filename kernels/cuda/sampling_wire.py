@@ -1,7 +1,7 @@
 """A step's draws and answers as 32-bit words, which cross to and from the device in one copy each.
 
-The request is the number of draws, a header for each, then their edits as pairs of token and amount. The answers are,
-for each draw, the `Answer` fields and then pairs of token and logprob.
+The request is the number of draws, a header for each, their edits as pairs of token and amount, then their masks. The
+answers are, for each draw, the `Answer` fields and then pairs of token and logprob.
 """
 
 import math
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.kernels.cuda.compiler import device_function
-from warmslot.kernels.draws import MAX_STEPS, MIN_REPORTED_LOGPROB, Draw, Drawn, PackedDraws, Step
+from warmslot.kernels.draws import MAX_STEPS, MIN_REPORTED_LOGPROB, Draw, Drawn, PackedDraws, Step, mask_words
 
 MAX_TOP = 1024
 SHARE_BITS = 31
@@ -41,7 +41,8 @@ class Header(IntEnum):
     DYNATEMP_EXPONENT = 15
     MU = 16
     ANSWER_AT = 17
-    EDITS_AT = 18  # where the edits of each editing step start, then where the last end
+    MASK_AT = 18  # 0: it has none
+    EDITS_AT = 19  # where the edits of each editing step start, then where the last end
     STEPS = EDITS_AT + EDITING_STEPS + 1
 
 
@@ -62,7 +63,7 @@ _LARGEST_REAL = 2.0**126  # the sum of two is finite
 
 
 def most_request_words(rows: int, vocab_size: int) -> int:
-    return 1 + rows * (HEADER_WORDS + 2 * EDITING_STEPS * vocab_size)
+    return 1 + rows * (HEADER_WORDS + 2 * EDITING_STEPS * vocab_size + mask_words(vocab_size))
 
 
 def most_answer_words(rows: int) -> int:
@@ -84,7 +85,8 @@ def request_words(draws: Sequence[Draw], packed: PackedDraws) -> NDArray[np.int3
     packed.load(draws)
     recipes, turns = packed.recipes[: len(draws)], packed.turns[: len(draws)]
     edits_at, edit_count = 1 + len(draws) * HEADER_WORDS, turns["edit_bounds"].max(initial=0)
-    words = np.empty(edits_at + 2 * edit_count, np.int32)
+    masks_at = edits_at + 2 * edit_count
+    words = np.empty(masks_at + packed.mask_end, np.int32)
     words[0] = len(draws)
 
     headers = words[1:edits_at].reshape(-1, HEADER_WORDS)
@@ -93,11 +95,13 @@ def request_words(draws: Sequence[Draw], packed: PackedDraws) -> NDArray[np.int3
     headers[:, _SHARES] = np.fmax(np.fmin(fields[:, _SHARES], 1 - 2.0**-SHARE_BITS), 0) * 2**SHARE_BITS
     headers.view(np.float32)[:, _REALS] = fields[:, _REALS].clip(-_LARGEST_REAL, _LARGEST_REAL)
     headers[:, Header.ANSWER_AT] = answer_bounds(draws)[:-1]
+    headers[:, Header.MASK_AT] = np.where(turns["mask_start"] < 0, 0, masks_at + turns["mask_start"])
     headers[:, Header.EDITS_AT : Header.STEPS] = edits_at + 2 * turns["edit_bounds"]
     headers[:, Header.STEPS :] = recipes["steps"]
 
-    words[edits_at::2] = packed.edit_tokens[:edit_count]
-    words.view(np.float32)[edits_at + 1 :: 2] = packed.edit_amounts[:edit_count]
+    words[edits_at:masks_at:2] = packed.edit_tokens[:edit_count]
+    words.view(np.float32)[edits_at + 1 : masks_at : 2] = packed.edit_amounts[:edit_count]
+    words[masks_at:] = packed.masks[: packed.mask_end]
     return words
 
 

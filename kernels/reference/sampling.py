@@ -23,6 +23,9 @@ def sample(logits: Tensor, draw: Draw) -> Drawn:
     """`logits` is one row, as long as the vocabulary."""
     recipe = draw.recipe
     raw = left = _limited(logits.cpu())
+    if draw.mask is not None:
+        tokens = torch.arange(len(raw))
+        left = raw.masked_fill(torch.tensor(draw.mask)[tokens // 32] >> tokens % 32 & 1 == 0, -math.inf)
     for step in recipe.steps:
         left = _apply(step, left, draw)
     cumulative = left.softmax(0).cumsum(0)

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from tests.sampling.harness import job_draw, on_twin
-from warmslot.jobs import SAMPLERS
+from warmslot.jobs import SAMPLERS, Grammar
+from warmslot.kernels.draws import mask_of
 
 ORDINARY = {
     "temperature": [0.0, -1.0, 0.3, 1.0, 1.7],
@@ -50,7 +51,17 @@ def random_draw(rng, logits, **fixed):
     settings["logit_bias"] = tuple((token, rng.choice([-math.inf, -2.5, 4.0])) for token in biased)
     job = {"top_logprobs": rng.choice([None, 0, 1, 20, 1024]), "post_sampling": rng.random() < 0.6}
     history = rng.choices(likely, k=rng.randrange(1, 40))
-    return job_draw(len(logits), history, job, seed=rng.getrandbits(64), **settings | fixed)
+    seed = rng.getrandbits(64)
+    if (mask := random_mask(seed, len(logits))) is not None:
+        job["grammar"] = Grammar("")
+    return job_draw(len(logits), history, job, mask, seed=seed, **settings | fixed)
+
+
+def random_mask(seed, vocab_size):
+    """For one draw in three: a single token, a few, half or nearly all."""
+    rng = np.random.default_rng(seed)
+    allowed = np.flatnonzero(rng.random(vocab_size) < rng.choice([0, 0.02, 0.5, 0.99]))
+    return None if seed % 3 else mask_of([*allowed, rng.integers(vocab_size)], vocab_size)
 
 
 def random_batch(seed, vocab_size, count):
@@ -87,6 +98,7 @@ def assert_allowed_and_finite(backend, rows, draws):
     for row, draw, drawn in zip(rows, draws, backend(rows, draws), strict=True):
         bias = draw.edits[0]
         assert 0 <= drawn.token < len(row) and drawn.token not in bias.tokens[np.isneginf(bias.amounts)], draw
+        assert draw.mask is None or draw.mask[drawn.token // 32] >> drawn.token % 32 & 1, draw
         assert np.isfinite([drawn.logprob or 0, drawn.surprise, *dict(drawn.top).values()]).all(), draw
         assert msgpack.unpackb(msgpack.packb(drawn), use_list=False) == drawn
 

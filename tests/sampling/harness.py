@@ -9,10 +9,10 @@ from warmslot.kernels.cpu.sampling import Sampler
 from warmslot.kernels.reference.sampling import sample
 
 
-def job_draw(vocab_size, tokens=(0,), job=None, **settings):
+def job_draw(vocab_size, tokens=(0,), job=None, mask=None, **settings):
     """`job` holds fields of the `Job`, and `settings` those of its `Sampling`."""
     job = Job(0, list(tokens), Sampling(**{"seed": 0} | settings), **job or {})
-    return JobSampler(job, vocab_size).draw(job.prompt)
+    return JobSampler(job, vocab_size).draw(job.prompt, mask=mask)
 
 
 def padded(rows):

@@ -13,12 +13,14 @@ from warmslot.cache.names import TOKEN_BYTES, Identity, PageKey
 from warmslot.cache.region import Region
 from warmslot.cache.saves import Saves
 from warmslot.cache.tiers import PageCache
+from warmslot.engine.guidance import Guide, Guides
 from warmslot.engine.leases import Lease, StaleLeaseError
 from warmslot.engine.pacing import Pacer
 from warmslot.engine.planning import StepPlan, plan_step
 from warmslot.engine.reuse import open_region, pair_twins
 from warmslot.engine.run import Run
 from warmslot.engine.sampling import JobSampler
+from warmslot.errors import WarmslotError
 from warmslot.jobs import Job, Output
 from warmslot.kernels.draws import Drawn
 from warmslot.kernels.interface import Capacity, Image, Program, Segment
@@ -55,15 +57,23 @@ class _Step(NamedTuple):
 
 
 class Engine:
-    """A job's life: `begin`, steps until an output has a `finish` (or `halt`), then `end`."""
+    """A job's life: `begin`, steps until an output has a `finish` (or `halt`, or a failure), then `end`."""
 
     def __init__(
-        self, program: Program, capacity: Capacity, vocab_size: int, pacer: Pacer, settings: CacheSettings
+        self,
+        program: Program,
+        capacity: Capacity,
+        vocab_size: int,
+        pacer: Pacer,
+        settings: CacheSettings,
+        guides: Guides | None = None,
     ) -> None:
         self._program = program
         self._capacity = capacity
         self._vocab_size = vocab_size
         self._pacer = pacer
+        self._guides = guides
+        self._failures: list[tuple[int, WarmslotError]] = []
         self._keeps_idle_pages = settings.keeps_idle_pages
         self.identity, self.token_bytes = settings.identity, settings.token_bytes
         self.cache = PageCache(program, capacity.pages, settings.token_bytes, settings.ram_bytes)
@@ -83,10 +93,11 @@ class Engine:
         context_tokens = self._capacity.context_tokens
         if not 0 < len(job.prompt) < context_tokens:
             raise ValueError(f"a prompt of {len(job.prompt)} tokens does not suit a context of {context_tokens}")
-        sampler = JobSampler(job, self._vocab_size)
+        sampler, guide = JobSampler(job, self._vocab_size), self._guide(job)
         region, moves, found_tokens = open_region(tenancy.region, self.identity.root(job.tenant), job)
         run = Run(job, lease.slot_id, region, sampler, context_tokens, time.perf_counter())
         run.moves += moves
+        run.guide = guide
         if (cold_point := self._saves.cold_point(len(job.prompt), job.anchor_tokens)) > found_tokens:
             run.cold_point = cold_point
         pair_twins(run, self._runs.values(), found_tokens)
@@ -129,7 +140,7 @@ class Engine:
             run.acknowledged_tokens = decoded_tokens
 
     def step(self) -> list[Output]:
-        """One output for each job that advanced. None at all means that nothing can until the next command.
+        """One output for each job that advanced. None at all means that nothing can until a command or a wake.
 
         Where the program allows it, the next step is submitted before this one is awaited, and is still in flight on
         return. After an exception none is, and each job stands at its last output.
@@ -137,6 +148,7 @@ class Engine:
         outputs: list[Output] = []
         try:
             while not outputs:
+                self._poll_guides()
                 starts = {run: run.region.length for run in self._runs.values()}
                 is_copying = self._fill_pipeline()
                 if self._in_flight:
@@ -148,6 +160,11 @@ class Engine:
             self._abandon_steps()
             raise
         return outputs
+
+    def take_failures(self) -> list[tuple[int, WarmslotError]]:
+        """The ids of the jobs that steps have halted for a fault of their own, each with its error."""
+        failures, self._failures = self._failures, []
+        return failures
 
     def regions(self) -> list[RegionStatus]:
         decoded = {run.slot_id: run.decoded_tokens for run in self._runs.values()}
@@ -217,6 +234,23 @@ class Engine:
     def close(self) -> None:
         self._abandon_steps()
         self._program.close()
+        if self._guides:
+            self._guides.close()
+
+    def _guide(self, job: Job) -> Guide | None:
+        if not job.is_guided:
+            return None
+        if not self._guides:
+            raise ValueError("an engine that has no vocabulary cannot follow a grammar")
+        return Guide(job, self._guides)
+
+    def _poll_guides(self) -> None:
+        for run in list(self._runs.values()):
+            if guide := run.guide:
+                guide.poll()
+                if not guide.is_busy and guide.failure:
+                    self._failures.append((run.job.id, guide.failure))
+                    self._retire(run)
 
     def _fill_pipeline(self) -> bool:
         """Answers whether a run has more to copy."""
@@ -304,6 +338,9 @@ class Engine:
         del self._runs[run.job.id]
         run.is_over = True
         run.moves.clear()
+        if run.guide:
+            run.guide.cancel()
+            run.guide = None
         for twin in run.twins:
             del twin.twins[run]
         run.twins.clear()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from warmslot.engine.caching import cache_settings
 from warmslot.engine.engine import Engine
+from warmslot.engine.guidance import Guides
 from warmslot.engine.machine import available_memory_bytes, usable_cores
 from warmslot.engine.pacing import Pacer
 from warmslot.errors import StartupError
@@ -105,13 +106,14 @@ def _gigabytes(count: int) -> str:
     return f"{count / 1e9:.1f} GB"
 
 
-def load_engine(weights: ModelWeights, capacity: Capacity, settings: Settings) -> Engine:
+def load_engine(weights: ModelWeights, capacity: Capacity, settings: Settings, guides: Guides | None = None) -> Engine:
     """On the CPU, unless the device is "cuda"."""
     config = weights.config
     block_weights = sum(m.rows * m.columns for name, m in weights.matrices.items() if name.startswith("blk."))
     pacer = Pacer(block_weights, 2 * config.layers * config.heads * config.head_size)
     program = build_program(build_ops(weights), kv_shape(config), capacity, settings, show_progress=True)
-    engine = Engine(program, capacity, config.vocab_size, pacer, cache_settings(weights, program, capacity, settings))
+    caching = cache_settings(weights, program, capacity, settings)
+    engine = Engine(program, capacity, config.vocab_size, pacer, caching, guides)
     tiers = engine.tier_tokens()
     in_ram = "any number" if tiers["ram"] is None else f"{tiers['ram']:,}"
     log.info("the cache holds %s tokens in the KV pool, and %s more in RAM", f"{tiers['device']:,}", in_ram)

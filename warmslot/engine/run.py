@@ -5,6 +5,7 @@ from collections import deque
 
 from warmslot.cache.moves import Move, Stretch, as_moves
 from warmslot.cache.region import Region
+from warmslot.engine.guidance import Guide
 from warmslot.engine.sampling import JobSampler
 from warmslot.jobs import ContextShift, Finish, Job, Output
 from warmslot.kernels.draws import Drawn
@@ -36,6 +37,7 @@ class Run:
         self.acknowledged_tokens = 0
         self.passed_over_steps = 0  # in a row, that read other prompts and nothing of this one
         self.is_over = False
+        self.guide: Guide | None = None
         self._sampler = sampler
         self._history = list(job.prompt)  # with the dropped tokens, so that a shift does not disturb sampling
         self._prompt_tokens = len(job.prompt)
@@ -81,9 +83,14 @@ class Run:
         return self.length + self.dropped_tokens - self._prompt_tokens - self.acknowledged_tokens >= MAX_LEAD_TOKENS
 
     @property
+    def waits_for_guide(self) -> bool:
+        return self.guide is not None and self.guide.is_busy
+
+    @property
     def needs_token_in_flight(self) -> bool:
         """Whether the host must see the token that is being drawn before it can describe the next draw."""
-        return self._sampler.looks_back and self.length > len(self.region.tokens)
+        looks_back = self._sampler.looks_back or (self.guide is not None and self.guide.looks_back)
+        return looks_back and self.length > len(self.region.tokens)
 
     def advance(self, length: int, draw_index: int) -> Segment:
         """Puts the next pending tokens in flight. `draw_index` is how many draws precede them in their step."""
@@ -95,7 +102,8 @@ class Run:
             return Segment(tokens, position, region.pages)
         self.length += 1
         self._draw_index = draw_index
-        return Segment(tokens, position, region.pages, self._sampler.draw(self._history, unseen_tokens))
+        draw = self._sampler.draw(self._history, unseen_tokens, self.guide.mask if self.guide else None)
+        return Segment(tokens, position, region.pages, draw)
 
     def commit(self, segment: Segment, drawn: Drawn | None, now: float) -> Output:
         region = self.region
@@ -112,7 +120,10 @@ class Run:
         self._sampler.accept(drawn)
         self._history.append(drawn.token)
         region.tokens.append(drawn.token)
-        return self.output(now, drawn, self._finish(drawn.token))
+        finish = self._finish(drawn.token)
+        if self.guide and not finish:
+            self.guide.accept(drawn.token)
+        return self.output(now, drawn, finish)
 
     def count_reuse(self) -> None:
         """The region has grown without computing."""

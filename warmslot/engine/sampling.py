@@ -3,9 +3,11 @@
 import math
 from collections import defaultdict
 
+import numpy as np
+
 from warmslot.engine.repetition import Dry, History, as_edits, window_penalties
 from warmslot.jobs import MAX_TOP_LOGPROBS, Job, Sampling
-from warmslot.kernels.draws import MAX_STEPS, NO_EDITS, Draw, Drawn, Edits, Recipe, Step
+from warmslot.kernels.draws import MAX_STEPS, NO_EDITS, Draw, Drawn, Edits, Mask, Recipe, Step, mask_of
 
 MAX_SAMPLERS = MAX_STEPS - 1  # the bias takes a step too
 
@@ -17,21 +19,27 @@ class JobSampler:
         self._sampling = job.sampling
         self._bias = _bias(job, vocab_size)
         steps = _steps(job.sampling)
-        self._recipe = _recipe(job, (Step.BIAS, *steps) if len(self._bias.tokens) else steps, vocab_size)
+        is_biased = len(self._bias.tokens) or job.is_guided
+        self._recipe = _recipe(job, (Step.BIAS, *steps) if is_biased else steps, vocab_size)
+        bans = self._bias.tokens[self._bias.amounts == -math.inf]
+        self._unbanned = ~mask_of(bans, vocab_size) if job.is_guided and len(bans) else None
         self._penalizes = Step.PENALTIES in steps
         self._dry = Dry(job.sampling, job.dry_breakers) if Step.DRY in steps else None
         self._history = History()
         self._mu = 2 * job.sampling.mirostat_tau
         self.looks_back = bool(self._penalizes or self._dry or job.sampling.mirostat)
 
-    def draw(self, tokens: list[int], unseen_tokens: int = 0) -> Draw:
+    def draw(self, tokens: list[int], unseen_tokens: int = 0, mask: Mask | None = None) -> Draw:
         """`tokens` is the prompt and the reply so far. It may only grow from one call to the next.
 
-        Unless the sampler `looks_back`, tokens that the host has not seen yet may follow them.
+        Unless the sampler `looks_back`, tokens that the host has not seen yet may follow them. Where the bias bans
+        all that the mask allows, the mask wins.
         """
         penalties = window_penalties(self._history.of(tokens), self._sampling) if self._penalizes else NO_EDITS
         dry = self._dry.penalties(self._history.of(tokens)) if self._dry else NO_EDITS
-        return Draw(self._recipe, len(tokens) + unseen_tokens, (self._bias, penalties, dry), self._mu)
+        is_overruled = mask is not None and self._unbanned is not None and not np.count_nonzero(mask & self._unbanned)
+        bias = NO_EDITS if is_overruled else self._bias
+        return Draw(self._recipe, len(tokens) + unseen_tokens, (bias, penalties, dry), self._mu, mask)
 
     def accept(self, drawn: Drawn) -> None:
         if self._sampling.mirostat:

@@ -23,7 +23,7 @@ class Seating:
     def __init__(self, cache: PageCache, runs: Sequence[Run], idle: Sequence[Region]) -> None:
         """`runs` is oldest first, and `idle` least recently used first."""
         self._cache, self._runs, self._idle = cache, runs, idle
-        ready = [run for run in runs if run.pending_tokens and not run.waits_for_receiver]
+        ready = [run for run in runs if run.pending_tokens and not (run.waits_for_receiver or run.waits_for_guide)]
         pool = cache.pool
         spare_pages = pool.free_count + pool.held_count + cache.device_pages - cache.held_pages
         fits = sum(run.region.missing_pages(run.length) for run in ready) <= spare_pages

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from warmslot.cache.messages import Save
 from warmslot.cache.names import FULL_PAGE, PageKey
 from warmslot.engine.leases import Lease, StaleLeaseError
+from warmslot.errors import InvalidRequestError
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.scheduling.index import PageNames
 from warmslot.scheduling.messages import Done, Loss, Ticket
@@ -90,6 +91,10 @@ class Desk:
     def fail_all(self, error: Exception) -> None:
         """The front end ignores the news for a job whose last output it already has."""
         self._fail(list(self._last_begun.values()), error)
+
+    def report_failures(self) -> None:
+        for job_id, error in self._engine.take_failures():
+            self._report(Loss(job_id, str(error), isinstance(error, InvalidRequestError)))
 
     def report(self, news: Loss | Done) -> None:
         self._report(news)

@@ -58,7 +58,7 @@ class Tokenizer:
         # In Harmony's vocabulary, <|end|> ends one message of a reply.
         goes_on = self.control_tokens.get("<|end|>") if "<|call|>" in self.control_tokens else None
         self.stop_tokens = frozenset(token for token in ends if token is not None and token != goes_on)
-        self._pieces = _pieces(encoder, vocab_type, size)
+        self.pieces: Sequence[bytes] = _pieces(encoder, vocab_type, size)
         self._parsing_encoder = encoder
         self._literal_encoder = _without_special_parsing(encoder)
 
@@ -75,10 +75,10 @@ class Tokenizer:
 
     def piece(self, token: int, *, special: bool = True) -> bytes:
         """The token's bytes, which may be part of a character. A control token has none unless `special`."""
-        return self._pieces[token] if special or token not in self._control else b""
+        return self.pieces[token] if special or token not in self._control else b""
 
     def decode(self, tokens: Iterable[int]) -> str:
-        return b"".join([self._pieces[token] for token in tokens]).decode(errors="replace")
+        return b"".join([self.pieces[token] for token in tokens]).decode(errors="replace")
 
     def _if_valid(self, token: int | None) -> int | None:
         """Files write -1, or an id left over from another vocabulary, for a token that they lack."""

@@ -1,0 +1,103 @@
+"""llguidance's matchers, which say which tokens a grammar allows next."""
+
+import re
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import cast
+
+import llguidance
+
+from warmslot.errors import InvalidRequestError
+from warmslot.grammars.vocabulary import Vocabulary
+from warmslot.jobs import Grammar
+
+MAX_CAUSE_CHARS = 400
+STACK_BYTES = 16 << 20  # of a thread that compiles grammars
+
+# Where a grammar leaves no choice of text, the model still picks the tokens that spell it, so no encoder is needed.
+_OPTIONS = '\n%llguidance {"no_forcing": true}\n'
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+
+
+class GrammarError(InvalidRequestError):
+    """A grammar cannot be compiled, or cannot go on."""
+
+
+class Lexicon:
+    """The vocabulary as llguidance sees it. Building one holds the GIL for 3 µs a token; any thread may then use it.
+
+    llguidance is given no end token, so it adds one after the last. A job's stop tokens take that one's place.
+    """
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        pieces = vocabulary.pieces()
+        self.size = len(pieces)
+        self._spelled = {pieces[token].decode(errors="replace"): token for token in vocabulary.special_tokens}
+        self._spelled.pop("", None)
+        described = SimpleNamespace(
+            is_tokenizer_wrapper=True,
+            tokens=pieces,
+            special_token_ids=list(vocabulary.special_tokens),
+            bos_token_id=None,
+            eos_token_id=None,
+        )
+        self.tokenizer = llguidance.LLTokenizer(cast(llguidance.TokenizerWrapper, described))
+        self._special_pieces = {token: pieces[token] for token in vocabulary.special_tokens}
+        self._marker_piece = {token: piece for token, piece in enumerate(pieces) if piece[:1] == b"\xff"}
+
+    def piece(self, token: int) -> bytes:
+        return self._special_pieces.get(token) or self._marker_piece.get(token) or self.tokenizer.decode_bytes([token])
+
+    def spell(self, text: str, whole: str = "") -> list[int]:
+        """The longest tokens that spell a text, control tokens included. None reaches into or out of `whole`."""
+        marks = sorted((mark for mark in self._spelled if mark in text), key=len, reverse=True)
+        tokens = []
+        for stretch in text.partition(whole) if whole else [text]:
+            for part in re.split(f"({'|'.join(map(re.escape, marks))})", stretch) if marks else [stretch]:
+                tokens += [self._spelled[part]] if part in marks else self.tokenizer.greedy_tokenize(part)
+        return tokens
+
+
+class Matcher:
+    """One reply's way through a grammar.
+
+    Each is compiled anew: copies would share a cache, and whether one exceeds a limit would depend on the others.
+    """
+
+    def __init__(self, lexicon: Lexicon, grammar: Grammar) -> None:
+        self._matcher = llguidance.LLMatcher(lexicon.tokenizer, grammar.source + _OPTIONS, log_level=0, limits=_LIMITS)
+        self._raise_if_failed("the grammar is not usable")
+        tokens = lexicon.spell(grammar.prefix)
+        if (taken := self._matcher.try_consume_tokens(tokens)) < len(tokens):
+            rest = b"".join(map(lexicon.piece, tokens[taken : taken + 8])).decode(errors="replace")
+            raise GrammarError(f"the reply to continue does not match the grammar, from {rest!r} on")
+
+    @property
+    def is_complete(self) -> bool:
+        return self._matcher.is_accepting()
+
+    def mask(self) -> bytes:
+        """A bit for each token, and one more, in little-endian words of 32."""
+        mask = self._matcher.compute_bitmask()
+        self._raise_if_failed("the grammar cannot go on")
+        return mask
+
+    def accepts(self, tokens: Sequence[int]) -> bool:
+        return self._matcher.validate_tokens(list(tokens)) == len(tokens)
+
+    def take(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._raise_if_failed("the grammar cannot go on")
+
+    def _raise_if_failed(self, summary: str) -> None:
+        if self._matcher.is_error():
+            raise GrammarError(f"{summary}: {_cause(self._matcher.get_error())}")
+
+
+def _cause(message: str) -> str:
+    """llguidance's message, without the lines of the grammar that it quotes."""
+    if message.startswith("NoExtension"):
+        return "no token is allowed here, as with a rule that only ever leads back to itself"
+    cause = re.split(r"\n\s*(?:\d+ \||<)", message)[0]
+    cause = re.sub(r"^(?:(?:at )?\d+\(\d+\): )+", "", cause)  # positions in a source that the user has not seen
+    return " ".join(cause.split())[:MAX_CAUSE_CHARS]

@@ -1,0 +1,156 @@
+"""Prepares a JSON schema for llguidance: bounds it, and drops what constrains nothing or cannot be enforced."""
+
+import re
+from typing import Any
+from urllib.parse import unquote
+
+from warmslot.errors import InvalidRequestError
+
+MAX_SCHEMA_VALUES = 100_000
+MAX_SCHEMA_DEPTH = 100  # of objects and arrays, as written
+
+_ANNOTATIONS = {"title", "description", "default", "examples", "$comment", "discriminator"}
+_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
+_COMBINERS = {"allOf", "anyOf", "oneOf"}
+_SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames"} | _COMBINERS
+_ABOUT_OTHER_KEYS = {"additionalProperties", "patternProperties", "unevaluatedProperties", "minProperties"}
+_ABOUT_KEYS = {"properties", "required"} | _ABOUT_OTHER_KEYS
+_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+_NOT_REGULAR = re.compile(r"(?:^|[^\\])(?:\\\\)*(?:\(\?(?:<?[=!]|>)|\\[0-9kbBcZ])")  # lookaround and the like
+_NO_REAL_BOUND = 10**18  # generators write the range of a machine's number type, for which llguidance has no regex
+
+Schema = dict[str, Any]
+
+
+def enforceable(schema: Schema, *, strict: bool) -> Schema:
+    """A copy. Raises InvalidRequestError."""
+    _check_size(schema)
+    parts: list[Schema] = []
+    copy: Schema = _copied(schema, parts)
+    may_close = not any(map(_merges_objects, parts))
+    for part in parts:
+        _relax(part, strict)
+        if may_close:
+            _close(part)
+    if _Endlessness(copy).is_certain():
+        raise InvalidRequestError("invalid schema: no value can match it, since it always contains itself by $ref")
+    return copy
+
+
+def _check_size(schema: Schema) -> None:
+    level: list[Any] = [schema]
+    count = 0
+    for _ in range(MAX_SCHEMA_DEPTH + 1):
+        containers = [value for value in level if isinstance(value, dict | list)]
+        if not containers:
+            return
+        if (count := count + sum(map(len, containers))) > MAX_SCHEMA_VALUES:
+            raise InvalidRequestError(f"invalid schema: it is too large, with over {MAX_SCHEMA_VALUES} values")
+        level = [item for value in containers for item in (value.values() if isinstance(value, dict) else value)]
+    raise InvalidRequestError(f"invalid schema: it is nested over {MAX_SCHEMA_DEPTH} levels deep")
+
+
+def _copied(schema: Any, parts: list[Schema]) -> Any:
+    """Without annotations. Adds every schema in the copy to `parts`."""
+    if isinstance(schema, list):
+        return [_copied(item, parts) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    copy = {key: value for key, value in schema.items() if key not in _ANNOTATIONS}
+    for key, value in copy.items():
+        if key in _SCHEMAS:
+            copy[key] = _copied(value, parts)
+        elif key in _NAMED_SCHEMAS and isinstance(value, dict):
+            copy[key] = {name: _copied(item, parts) for name, item in value.items()}
+    parts.append(copy)
+    return copy
+
+
+def _relax(schema: Schema, strict: bool) -> None:
+    if schema.get("format") not in _FORMATS:  # to JSON Schema, an unknown format is an annotation
+        schema.pop("format", None)
+    if isinstance(dialect := schema.get("$schema"), str) and "//json-schema.org/draft" not in dialect:
+        del schema["$schema"]
+    if schema.get("not") in (True, {}):
+        del schema["not"]
+        schema["enum"] = []
+    for key, sign in (("minimum", -1), ("maximum", 1)):
+        if isinstance(bound := schema.get(key), int | float) and sign * bound > _NO_REAL_BOUND:
+            del schema[key]
+    _list_property_names(schema)
+    if schema.get("uniqueItems") is False:
+        del schema["uniqueItems"]
+    pattern = schema.get("pattern")  # zod restates each format as a pattern
+    if isinstance(pattern, str) and (not strict or "format" in schema) and _NOT_REGULAR.search(pattern):
+        del schema["pattern"]
+
+
+def _list_property_names(schema: Schema) -> None:
+    """llguidance lacks `propertyNames`, with which pydantic and zod describe the keys of a map."""
+    names = schema.get("propertyNames")
+    if names in (True, {}, {"type": "string"}):
+        del schema["propertyNames"]
+    elif isinstance(names, dict) and names.keys() - {"type"} == {"enum"}:
+        values = schema.get("additionalProperties", True)
+        is_small = len(keys := _listed(names["enum"])) * len(str(values)) <= MAX_SCHEMA_VALUES
+        if is_small and schema.keys().isdisjoint({"properties", "patternProperties"}):
+            del schema["propertyNames"]
+            schema["properties"] = {key: values for key in keys if isinstance(key, str)}
+            schema["additionalProperties"] = False
+
+
+def _merges_objects(schema: Schema) -> bool:
+    """If so, one part may describe keys that another does not list."""
+    sources = len(schema.keys() & {"$ref", "anyOf", "oneOf"}) + (not _ABOUT_KEYS.isdisjoint(schema))
+    return sources + len(_listed(schema.get("allOf"))) > 1
+
+
+def _close(schema: Schema) -> None:
+    """As in llama-server, an object that lists its properties gets no others unless it asks for them."""
+    properties = schema.get("properties")
+    if not isinstance(properties, dict) or not properties or schema.keys() & _ABOUT_OTHER_KEYS:
+        return
+    if all(isinstance(name, str) and name in properties for name in _listed(schema.get("required"))):
+        schema["additionalProperties"] = False
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+class _Endlessness:
+    """Finds a schema whose every value would be infinite. llguidance would generate under it until the context ends."""
+
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+        self._visits_left = MAX_SCHEMA_VALUES
+        self._finite: set[str] = set()
+
+    def is_certain(self) -> bool:
+        try:
+            return not self._ends(self._root, ())
+        except RecursionError:
+            return False
+
+    def _ends(self, schema: Any, open_refs: tuple[str, ...]) -> bool:
+        self._visits_left -= 1
+        if not isinstance(schema, dict) or self._visits_left < 0:
+            return True
+        if isinstance(ref := schema.get("$ref"), str) and ref not in self._finite:
+            if ref in open_refs or not self._ends(self._target(ref), (*open_refs, ref)):
+                return False
+            self._finite.add(ref)
+        needed = list(_listed(schema.get("allOf")))
+        if schema.get("type") == "object" and isinstance(properties := schema.get("properties"), dict):
+            needed += [properties.get(name) for name in _listed(schema.get("required")) if isinstance(name, str)]
+        elif schema.get("type") == "array" and schema.get("minItems") and "prefixItems" not in schema:
+            needed.append(schema.get("items"))
+        choices = [[part] for part in needed] + [_listed(schema.get(key)) for key in ("anyOf", "oneOf")]
+        return all(any(self._ends(part, open_refs) for part in choice) for choice in choices if choice)
+
+    def _target(self, ref: str) -> Any:
+        start, *steps = unquote(ref).split("/")
+        target: Any = self._root if start == "#" else None
+        for step in steps:
+            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+        return target
