@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
-from warmslot.api.bodies import Body, decode_body
+from warmslot.api.bodies import Body, decode_body, encode_in_slices, has_long_field
 from warmslot.api.connection import WRITE_BYTES, Connection
 from warmslot.api.conversations import ID_HEADER, Conversation, Conversations, ReplacedError, checked_id
 from warmslot.api.errors import ApiError, ErrorForm
@@ -70,7 +70,8 @@ class Exchange:
         return result
 
     async def send_json(self, answer: object, status: int = 200, headers: dict[str, str] | None = None) -> None:
-        await self.connection.send_json(encode_json(answer), status, headers)
+        data = await asyncio.to_thread(encode_in_slices, answer) if has_long_field(answer) else encode_json(answer)
+        await self.connection.send_json(data, status, headers)
 
     async def send_events(self, data: bytes, *, more_ready: bool = False) -> None:
         """Sends server-sent events in the order of the calls, preceded the first time by the headers.

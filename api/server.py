@@ -19,7 +19,7 @@ from warmslot.api.exchange import Exchange
 from warmslot.api.routes import ROUTES, Route
 from warmslot.api.service import Service
 from warmslot.api.tenants import accepted_key
-from warmslot.api.workers import Workers
+from warmslot.api.workers import Workers, favour_the_event_loop
 from warmslot.errors import GenerationError, InvalidRequestError, StartupError
 from warmslot.kernels.interface import Capacity
 from warmslot.models.model import Model
@@ -79,6 +79,7 @@ class HttpServer:
             self._service = Service(settings, model, capacity, runtime)
         except InvalidRequestError as error:  # in the default sampling settings
             raise StartupError(str(error)) from None
+        favour_the_event_loop()
 
     async def close(self) -> None:
         """Ends the open requests with a 503, and stops listening."""

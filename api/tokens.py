@@ -1,7 +1,10 @@
 """/tokenize and /detokenize."""
 
+import codecs
+
 import msgspec
 
+from warmslot.api.bodies import SLICE_ITEMS
 from warmslot.api.exchange import Exchange
 from warmslot.api.prompts import Mixed
 from warmslot.api.service import Service
@@ -52,4 +55,6 @@ def _printable(piece: bytes) -> str | list[int]:
 def _text(service: Service, body: _DetokenizeBody) -> str:
     tokens = body.tokens or []
     service.encoder.check_ids(tokens, "tokens")
-    return service.model.tokenizer.decode(tokens)
+    piece = service.model.tokenizer.piece
+    slices = (b"".join(map(piece, tokens[at : at + SLICE_ITEMS])) for at in range(0, len(tokens), SLICE_ITEMS))
+    return "".join(codecs.iterdecode(slices, "utf-8", "replace"))

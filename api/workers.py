@@ -1,12 +1,16 @@
 """Where the work on a request's body runs, so that it does not pause other streams."""
 
 import asyncio
+import gc
+import sys
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 _INLINE_BYTES = 2**12  # parsed and tokenised in about a millisecond
 _HUGE_BYTES = 2**20
+_SWITCH_INTERVAL_S = 0.0005
 
 Result = TypeVar("Result")
 
@@ -18,7 +22,28 @@ class Workers:
     async def run(self, work: Callable[[], Result], body_bytes: int) -> Result:
         if body_bytes <= _INLINE_BYTES:
             return work()
-        return await asyncio.get_running_loop().run_in_executor(self._huge if body_bytes > _HUGE_BYTES else None, work)
+        if body_bytes <= _HUGE_BYTES:
+            return await asyncio.to_thread(work)
+        return await asyncio.get_running_loop().run_in_executor(self._huge, _without_collections, work)
 
     def close(self) -> None:
         self._huge.shutdown(wait=False, cancel_futures=True)
+
+
+def favour_the_event_loop() -> None:
+    """Tunes the whole process, once it has loaded what it will keep."""
+    gc.collect()
+    gc.freeze()  # a full collection stops every thread, and need not walk the modules and the vocabulary
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)  # beside a busy thread, the loop waits this long after each system call
+
+
+def _without_collections(work: Callable[[], Result]) -> Result:
+    """A huge body's millions of objects would be walked again and again, yet they are freed by their counts."""
+    gc.disable()
+    try:
+        return work()
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # which hold the body
+        raise
+    finally:
+        gc.enable()

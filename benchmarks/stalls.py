@@ -43,6 +43,10 @@ def _said(text: str, count: int = 1) -> dict[str, Any]:
     return {"messages": [{"role": ("user", "assistant")[index % 2], "content": text} for index in range(count)]}
 
 
+def _variable(value: object) -> dict[str, Any]:
+    return {"messages": _HELLO, "chat_template_kwargs": {"unused": value}}
+
+
 def _schema(properties: int) -> dict[str, Any]:
     fields = {f"field_{index}": {"type": "string", "description": _WORDS} for index in range(properties)}
     return {"type": "object", "properties": fields}
@@ -61,7 +65,10 @@ _CASES: dict[str, tuple[str, Callable[[], dict[str, Any]]]] = {
     "5,000 tools": (_CHAT, lambda: _tools(5000, 20)),
     "a tool of 300,000 fields": (_CHAT, lambda: _tools(1, 300_000)),
     "a schema of 300,000 fields": (_CHAT, lambda: {"messages": _HELLO, "json_schema": _schema(300_000)}),
-    "a million empty arrays": (_CHAT, lambda: {"messages": _HELLO, "chat_template_kwargs": {"a": [[]] * 10**6}}),
+    "a million empty arrays": (_CHAT, lambda: _variable([[]] * 10**6)),
+    "250,000 empty arrays": (_CHAT, lambda: _variable([[]] * 250_000)),
+    "a million keys": (_CHAT, lambda: _variable(dict.fromkeys(map(str, range(10**6)), 0))),
+    "14,000 numbers of 4,000 digits": (_CHAT, lambda: _variable([10**3999] * 14_000)),
     "2 million token ids": ("/completion", lambda: {"prompt": [1000] * 2_000_000}),
     "128 prompts of 8,000 ids": ("/completion", lambda: {"prompt": [[1000 + index] * 8000 for index in range(128)]}),
     "/tokenize, 2 MB with pieces": ("/tokenize", lambda: {"content": _text(2, "1 2 3 "), "with_pieces": True}),
@@ -74,6 +81,8 @@ def _ask(endpoint: Endpoint, path: str, data: bytes) -> int:
     with closing(http.client.HTTPConnection(urlsplit(endpoint.url).netloc, timeout=600)) as connection:
         connection.request("POST", path, data)
         answer = connection.getresponse()
+        if answer.status >= 500:
+            raise BenchError(f"{path} answered {answer.status}: {answer.read(300).decode(errors='replace')}")
         while answer.length and answer.read(2**16):
             pass
         return answer.status

@@ -1,0 +1,96 @@
+"""Large bodies and answers take another way than small ones, so as not to pause other streams."""
+
+import asyncio
+import gc
+import json
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import msgspec
+import pytest
+
+from tests.http.wire import HELLO
+from warmslot.api.bodies import IN_PROCESS_BYTES, SLICE_ITEMS, decode_body, encode_in_slices, has_long_field
+from warmslot.api.dialects.chat import ChatBody
+from warmslot.api.dialects.native import NativeBody
+from warmslot.api.workers import Workers
+from warmslot.errors import InvalidRequestError
+
+PADDING = b" " * IN_PROCESS_BYTES
+
+
+def outcome(data, body_type):
+    try:
+        return repr(decode_body(data, body_type))  # which tells 1 from 1.0 and from True
+    except InvalidRequestError as error:
+        return error.args
+
+
+@pytest.mark.parametrize(
+    ("body_type", "data"),
+    [
+        (NativeBody, b'\xef\xbb\xbf{"prompt": ["\xc3\xa9", [1]], "temperature": 1, "stop": "a", "unknown": [{}]}'),
+        (NativeBody, b'{"prompt": "a", "logit_bias": {"1": false, "b": 2}, "samplers": ["top_k"], "logprobs": true}'),
+        (NativeBody, b'{"prompt": "a", "logit_bias": [[1, -1], ["b", false]], "seed": null}'),
+        (NativeBody, b'{"prompt": "a", "top_k": "1"}'),
+        (NativeBody, b'{"prompt": "a", "top_p": 2}'),
+        (NativeBody, b'{"prompt": [1.0]}'),
+        (NativeBody, b'{"prompt": "\xff"}'),
+        (NativeBody, b'{"prompt": "a"} x'),
+        (NativeBody, b'{"x": ' + b"[" * 10**5),
+        (ChatBody, json.dumps({"messages": HELLO, "chat_template_kwargs": {"a": [1e3, 10**30, None]}}).encode()),
+        (ChatBody, b'{"messages": [{"content": "a"}]}'),
+    ],
+    ids=lambda value: value[:40].decode(errors="replace") if isinstance(value, bytes) else "",
+)
+def test_a_body_means_the_same_at_any_size(body_type, data):
+    assert outcome(data + PADDING, body_type) == outcome(data, body_type)
+
+
+def test_other_threads_run_while_a_body_is_half_decoded():
+    count = 10**6
+    data = json.dumps([{"a": index + 1000} for index in range(count // 2)] + [0]).encode()
+    before, seen = sys.getallocatedblocks(), []
+    with ThreadPoolExecutor(1) as worker:
+        decoding = worker.submit(decode_body, data, Any)
+        while not decoding.done():
+            seen.append(sys.getallocatedblocks() - before)
+    assert len(decoding.result()) == count // 2 + 1
+    assert any(count / 10 < blocks < max(seen) * 0.9 for blocks in seen)
+
+
+async def test_the_collector_never_meets_a_huge_body_even_one_that_is_refused():
+    collections, bodies = [], []
+
+    class Body(list):
+        pass
+
+    def work():
+        before = gc.get_stats()
+        body = Body([] for _ in range(10**5))
+        bodies.append(weakref.ref(body))
+        collections.append(gc.get_stats() != before)
+        raise InvalidRequestError("refused")
+
+    workers = Workers()
+    with pytest.raises(InvalidRequestError) as refusal:
+        await asyncio.wait_for(workers.run(work, 2**25), 60)
+    workers.close()
+    assert refusal.value.__traceback__
+    assert (collections, bodies[0](), gc.isenabled()) == ([False], None, True)
+
+
+@pytest.mark.parametrize("length", [SLICE_ITEMS + 1, 2 * SLICE_ITEMS])
+def test_a_long_answer_is_encoded_as_a_short_one_is(length):
+    answer = {"text": ('é"\n🙂' * length)[:length], "none": None, "list": [{"id": [1]}] * length, "empty": []}
+    assert has_long_field(answer)
+    assert encode_in_slices(answer) == msgspec.json.encode(answer)
+
+
+def test_a_long_text_comes_back_from_its_tokens(pinged):
+    text = "€" * SLICE_ITEMS  # the slices of its tokens end within characters
+    tokens = pinged.json("/tokenize", {"content": text})["tokens"]
+    assert len(tokens) == 3 * SLICE_ITEMS
+    assert pinged.json("/detokenize", {"tokens": tokens[:-1]}) == {"content": text[:-1] + "\ufffd"}
