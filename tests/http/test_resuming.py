@@ -86,7 +86,7 @@ def test_the_official_client_resumes_a_running_stream(pinged):
 @pytest.mark.parametrize("streamed", [True, False])
 def test_a_valid_request_replaces_the_stream_and_finds_its_prompt_cached(pinged, streamed):
     name, salt = {"X-Conversation-Id": "turns"}, fresh_salt()
-    prompt = {"prompt": list(range(40, 45))}  # less than a page
+    prompt = {"prompt": list(range(40, 45))}
     with start(pinged, "turns", ENDLESS | prompt | salt | {"n_predict": 2000, "n": 128}) as connection:
         old = response(connection)
         while not old.readline().startswith(b"data: "):
@@ -103,6 +103,14 @@ def test_a_valid_request_replaces_the_stream_and_finds_its_prompt_cached(pinged,
     assert (data(new)[-1] if streamed else json.loads(new))["timings"]["cache_n"] == 4
     status, recorded = ask(pinged, "GET", f"/v1/stream/turns?cache_salt={salt['cache_salt']}")
     assert recorded == new if streamed else status == 404
+
+
+def test_a_replaced_request_leaves_its_tokens_in_its_slot(smol):
+    with start(smol, "kept", ENDLESS | {"id_slot": 0}) as connection, response(connection):
+        body = {"prompt": "a", "n_predict": 1, "id_slot": 1}
+        assert smol.call("/completion", body, headers={"X-Conversation-Id": "kept"})[0] == 200
+        assert not busy_slots(smol)
+    assert smol.json("/slots")[0]["n_prompt_tokens"] > 0
 
 
 def test_only_its_tenant_can_see_replace_or_cancel_a_stream(pinged):
