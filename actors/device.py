@@ -52,7 +52,7 @@ class DeviceActor:
         socket_path: str,
         scheduler: ActorHandle,
     ) -> CacheFacts:
-        from warmslot.engine.guidance import Guides
+        from warmslot.engine.guides import Guides
         from warmslot.engine.loading import load_engine
 
         channel = DeviceEnd.connect(socket_path)

@@ -21,9 +21,12 @@ class _Taken:
         self.read_tokens = 0
         self.reply = array("i")
         self.is_shifted = False
+        self.is_embedding = False
 
     def release(self, job_id: int) -> Release:
         """The last token of a reply was drawn but need not have been computed, so it is never kept."""
+        if self.is_embedding:
+            return Release(job_id)
         return Release(job_id, self.read_tokens + max(0, len(self.reply) - 1), self.reply, self.is_shifted)
 
 
@@ -83,6 +86,7 @@ class Stream:
         taken = self._open[output.job_id]
         taken.read_tokens = output.read_tokens
         taken.is_shifted = output.is_approximate or output.is_truncated
+        taken.is_embedding |= bool(output.embedding)
         if output.token is not None:
             taken.reply.append(output.token)
             if not len(taken.reply) % ACKNOWLEDGE_EVERY_TOKENS:

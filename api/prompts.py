@@ -14,18 +14,18 @@ Mixed = str | list[int | str]
 Prompts = str | list[int | str | list[int | str]]
 
 
-def split_prompts(prompt: Prompts) -> list[Mixed]:
+def split_prompts(prompt: Prompts, field: str = "prompt", limit: int = MAX_CHOICES) -> list[Mixed]:
     """As in llama-server, an array is one prompt if it holds a token id, and a list of prompts if not."""
     if isinstance(prompt, str):
         return [prompt]
     prompts = [part for part in prompt if not isinstance(part, int)]
     if prompts and len(prompts) == len(prompt):
-        if len(prompts) > MAX_CHOICES:
-            raise InvalidRequestError(f"invalid prompt: it lists {len(prompts)} prompts; the limit is {MAX_CHOICES}")
+        if len(prompts) > limit:
+            raise InvalidRequestError(f"invalid {field}: it lists {len(prompts)} prompts; the limit is {limit}")
         return prompts
     parts = [part for part in prompt if not isinstance(part, list)]
     if len(parts) < len(prompt):
-        raise InvalidRequestError("invalid prompt: it mixes token ids with arrays")
+        raise InvalidRequestError(f"invalid {field}: it mixes token ids with arrays")
     return [parts]
 
 
@@ -34,9 +34,9 @@ class PromptEncoder:
         self._model = model
         self._context_tokens = context_tokens
 
-    def prompt(self, prompt: Mixed) -> list[int]:
+    def prompt(self, prompt: Mixed, field: str = "prompt") -> list[int]:
         self._refuse_hopeless(prompt if isinstance(prompt, str) else "".join(_texts(prompt)))
-        return self._fitting(self.mixed(prompt, "prompt", add_special=True))
+        return self._fitting(self.mixed(prompt, field, add_special=True))
 
     def chat(self, rendered: str) -> list[int]:
         self._refuse_hopeless(rendered)

@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -83,6 +83,13 @@ class Program(ABC):
     @abstractmethod
     def collect(self) -> list[Drawn]:
         """Waits for the oldest step in flight, and answers its draws, in order."""
+
+    def fetch_states(self) -> Callable[[], NDArray[np.float32]]:
+        """Runs the `HiddenStates` operation for the step just submitted.
+
+        Answers with what reads a row for each of that step's tokens, once it has been collected.
+        """
+        raise NotImplementedError
 
     def run(self, batch: Sequence[Segment]) -> list[Drawn]:
         """A whole step, with no other in flight."""

@@ -105,4 +105,13 @@ class Sample:
     logits: Buffer
 
 
-Op = Embed | RmsNorm | Matmul | Gate | RopeAngles | RopeStore | Attention | SelectSampled | Sample
+@dataclass(frozen=True, eq=False)
+class HiddenStates:
+    """Comes last, and is no part of a step: `Program.fetch_states` runs its operations, from `x` to `out`."""
+
+    x: Buffer
+    ops: tuple["Op", ...]
+    out: Buffer
+
+
+Op = Embed | RmsNorm | Matmul | Gate | RopeAngles | RopeStore | Attention | SelectSampled | Sample | HiddenStates

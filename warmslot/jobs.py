@@ -9,6 +9,8 @@ MAX_TOP_LOGPROBS = 1024
 Finish = Literal["eos", "limit", "context", "halted"]
 """A stop token, `max_tokens`, a full context, or the receiver hanging up."""
 
+Pooling = Literal["none", "mean", "cls", "last"]
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -97,6 +99,7 @@ class Job:
     context_shift: ContextShift | None = None
     grammar: Grammar | None = None
     thought_budget: ThoughtBudget | None = None
+    pooling: Pooling | None = None  # asks for the prompt's embedding, with `max_tokens` 0 and no `cache_prompt`
 
     @property
     def is_guided(self) -> bool:
@@ -118,3 +121,4 @@ class Output(NamedTuple):
     finish: Finish | None
     is_approximate: bool = False  # it has read shifted KV
     is_truncated: bool = False  # a context shift has dropped tokens
+    embedding: bytes = b""  # little-endian f32: once if it is pooled, else the rows of the tokens just read

@@ -18,7 +18,16 @@ from warmslot.kernels.cpu.pool import Pool
 from warmslot.kernels.cpu.quantise import input_block_bytes, quantise
 from warmslot.kernels.cpu.sampling import Sampler
 from warmslot.kernels.cpu.stage import Argument, Stage
-from warmslot.kernels.cpu.step_inputs import ANY_SAMPLED, ANY_TOKENS, PIECES, SAMPLED, TOKENS, StepInputs
+from warmslot.kernels.cpu.step_inputs import (
+    ANY_SAMPLED,
+    ANY_STATES,
+    ANY_TOKENS,
+    PIECES,
+    SAMPLED,
+    STATES,
+    TOKENS,
+    StepInputs,
+)
 from warmslot.kernels.cpu.workers import Phase
 from warmslot.kernels.interface import Capacity, KvShape
 from warmslot.kernels.weights import BLOCK, QUANTISED, Weight
@@ -36,6 +45,8 @@ def _stacks(op: ops.Op) -> Iterator[Stack]:
         yield (op.table,)
     elif isinstance(op, ops.Matmul):
         yield from (tuple(stack) for _, stack in groupby(op.weights, lambda weight: weight.type))
+    elif isinstance(op, ops.HiddenStates):
+        yield from (stack for part in op.ops for stack in _stacks(part))
 
 
 def pack_weights(program: Sequence[ops.Op], show_progress: bool) -> dict[Stack, Panels]:
@@ -65,6 +76,7 @@ class Lowering:
         self.inputs = StepInputs(capacity)
         self.phases: list[Phase] = []
         self.sampler: Sampler | None = None
+        self.states: ops.Buffer | None = None
 
     def array(self, buffer: ops.Buffer) -> NDArray[np.float32]:
         """Rows have room for a whole panel past their end, which also keeps their stride off powers of two."""
@@ -76,6 +88,12 @@ class Lowering:
     def _stride(self, buffer: ops.Buffer) -> int:
         return self.array(buffer).shape[1]
 
+    def _counters(self, buffer: ops.Buffer) -> tuple[int, int]:
+        """Of its rows, and of whether it has any."""
+        if self.states:
+            return STATES, ANY_STATES
+        return (SAMPLED, ANY_SAMPLED) if buffer.sampled_only else (TOKENS, ANY_TOKENS)
+
     def _shared_scratch(self, purpose: str, count: int, floats: int) -> NDArray[np.float32]:
         if (purpose, count, floats) not in self._scratch:
             self._scratch[purpose, count, floats] = reserve_floats(count, floats)
@@ -83,7 +101,7 @@ class Lowering:
 
     def _by_rows(self, buffer: ops.Buffer, stage: Stage) -> None:
         """Consecutive stages on the same rows need no barrier between them."""
-        counter = SAMPLED if buffer.sampled_only else TOKENS
+        counter, _ = self._counters(buffer)
         if not self.phases or self.phases[-1].counter != counter:
             self.phases.append(Phase(counter, 1, self._threads))
         self.phases[-1].stages.append(stage)
@@ -118,7 +136,7 @@ class Lowering:
     @add.register
     def _matmul(self, op: ops.Matmul) -> None:
         out, column = self.array(op.out), 0
-        counter, any_rows = (SAMPLED, ANY_SAMPLED) if op.x.sampled_only else (TOKENS, ANY_TOKENS)
+        counter, any_rows = self._counters(op.x)
         for stack in _stacks(op):
             panels = self._packed[stack]
             x = self._quantised(op.x, panels) if panels.type in QUANTISED else self.array(op.x)
@@ -240,3 +258,9 @@ class Lowering:
     def _sample(self, op: ops.Sample) -> None:
         self.sampler = Sampler(self.array(op.logits), op.logits.width, self._threads)
         self._by_rows(op.logits, self.sampler.stage)
+
+    @add.register
+    def _hidden_states(self, op: ops.HiddenStates) -> None:
+        self.states = op.out
+        for part in op.ops:
+            self.add(part)

@@ -1,6 +1,6 @@
 """The CPU backend."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +44,13 @@ class CpuProgram(BlockingProgram):
             sampler.load(draws)
         self._workers.run()
         return sampler.results(len(draws)) if sampler else []
+
+    def fetch_states(self) -> Callable[[], NDArray[np.float32]]:
+        assert self._lowering.states
+        rows = self._lowering.inputs.load_states()
+        self._workers.run()
+        states = self.read(self._lowering.states, rows)
+        return lambda: states
 
     def copy_page(self, source: int, target: int) -> None:
         pages = self._lowering.pool.pages

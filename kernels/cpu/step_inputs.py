@@ -8,14 +8,14 @@ from warmslot.kernels.cpu.attention import PIECE_FIELDS, PIECE_TOKENS, SPAN_TOKE
 from warmslot.kernels.interface import Capacity, Segment
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 
-TOKENS, SAMPLED, PIECES, ANY_TOKENS, ANY_SAMPLED = range(5)
+TOKENS, SAMPLED, PIECES, ANY_TOKENS, ANY_SAMPLED, STATES, ANY_STATES = range(7)
 """Indices into `StepInputs.counts`."""
 
 
 class StepInputs:
     def __init__(self, capacity: Capacity) -> None:
         self.max_shares = capacity.sequences * -(-capacity.context_tokens // SPAN_TOKENS)
-        self.counts = np.zeros(5, np.int64)
+        self.counts = np.zeros(7, np.int64)
         self._rows = np.zeros((4, capacity.batch_tokens), np.int32)
         self.tokens, self.positions, self.row_pages, self.first_shares = self._rows
         self.sampled_rows = np.zeros(capacity.sequences, np.int32)
@@ -46,4 +46,11 @@ class StepInputs:
         self.sampled_rows[: len(sampled_rows)] = sampled_rows
         self.page_table[: len(page_table)] = page_table
         self.pieces[: len(pieces)] = pieces
-        self.counts[:] = len(rows), len(sampled_rows), len(pieces) // PIECE_FIELDS, bool(rows), bool(sampled_rows)
+        self.counts[:] = len(rows), len(sampled_rows), len(pieces) // PIECE_FIELDS, bool(rows), bool(sampled_rows), 0, 0
+
+    def load_states(self) -> int:
+        """Leaves work only to the phases of the hidden states, on the batch's rows. Answers how many those are."""
+        rows = int(self.counts[TOKENS])
+        self.counts[:] = 0
+        self.counts[[STATES, ANY_STATES]] = rows, 1
+        return rows

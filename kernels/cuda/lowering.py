@@ -39,6 +39,8 @@ class Lowering:
         self.inputs = StepInputs(capacity, head_counts.pop() // kv.kv_heads, allocate)
         self.sampler: sampling.Sampler | None = None
         self.launches: list[tuple[Buffer, Launch]] = []
+        self.state_launches: list[tuple[Buffer, Launch]] = []
+        self.states: Buffer | None = None
         self.kernels: set[Kernel] = set()
         self._in_planes: dict[Buffer, Callable[[Step, int], Source]] = {}
         self._frequencies: dict[Buffer, ops.Vector] = {}
@@ -52,8 +54,15 @@ class Lowering:
             if count := step.sampled_rows if buffer.sampled_only else step.rows:
                 launch(step, count)
 
+    def launch_states(self, step: Step) -> torch.Tensor:
+        """Answers with their rows, padding included."""
+        assert self.states
+        for _, launch in self.state_launches:
+            launch(step, step.rows)
+        return self.storage.rows(self.states)[:, : self.states.width]
+
     def _emit(self, buffer: Buffer, launch: Launch, *kernels: Kernel) -> None:
-        self.launches.append((buffer, launch))
+        (self.state_launches if self.states else self.launches).append((buffer, launch))
         self.kernels.update(kernels)
 
     def _source(self, buffer: Buffer) -> Callable[[Step, int], Source]:
@@ -199,3 +208,9 @@ class Lowering:
     def _sample(self, op: ops.Sample, later: Sequence[Op]) -> None:
         self.sampler = sampler = sampling.Sampler(self.storage.rows(op.logits), op.logits.width, self._allocate)
         self._emit(op.logits, lambda step, count: sampler.launch(count), *sampling.KERNELS)
+
+    @_add.register
+    def _hidden_states(self, op: ops.HiddenStates, later: Sequence[Op]) -> None:
+        self.states = op.out
+        for index, part in enumerate(op.ops):
+            self._add(part, op.ops[index + 1 :])

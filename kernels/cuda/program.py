@@ -15,6 +15,7 @@ from tqdm import tqdm
 from warmslot.kernels.cuda import device
 from warmslot.kernels.cuda.compiler import SIMULATED
 from warmslot.kernels.cuda.lowering import Lowering
+from warmslot.kernels.cuda.step_inputs import Step
 from warmslot.kernels.draws import Drawn
 from warmslot.kernels.interface import Capacity, Image, KvShape, Program, Segment
 from warmslot.kernels.ops import Buffer, Op
@@ -40,6 +41,8 @@ class _Submitted(NamedTuple):
     start: device.Moment
     end: device.Moment
     read_answers: Callable[[], list[Drawn]]
+    step: Step
+    rows: int  # without padding
 
 
 class CudaProgram(Program):
@@ -77,13 +80,22 @@ class CudaProgram(Program):
         else:
             lowering.launch(step)
         read_answers = sampler.fetch() if sampler else list
-        self._submitted.append(_Submitted(start, end := device.Moment(), read_answers))
+        rows = sum(len(segment.tokens) for segment in batch)
+        self._submitted.append(_Submitted(start, end := device.Moment(), read_answers, step, rows))
         for tokens, position, pages, _ in batch:
             lowering.pool.note_writes(pages[position // PAGE_TOKENS : pages_for(position + len(tokens))], end)
 
     @device.noticing_loss()
+    def fetch_states(self) -> Callable[[], NDArray[np.float32]]:
+        last = self._submitted[-1]
+        states = self._lowering.launch_states(last.step)[: last.rows]
+        copy = device.pinned(*states.shape, dtype=torch.float32).copy_(states, non_blocking=True)
+        self._submitted[-1] = last._replace(end=device.Moment())
+        return copy.numpy
+
+    @device.noticing_loss()
     def collect(self) -> list[Drawn]:
-        start, end, read_answers = self._submitted.popleft()
+        start, end, read_answers, *_ = self._submitted.popleft()
         end.wait()
         self.last_step_s = end.seconds_since(start)
         return read_answers()

@@ -1,6 +1,6 @@
 """The reference backend: each operation in a few lines of torch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import singledispatchmethod
 
 import numpy as np
@@ -79,8 +79,16 @@ class ReferenceProgram(BlockingProgram):
     def compute(self, batch: Sequence[Segment]) -> list[Drawn]:
         self._batch, self._drawn = batch, []
         for op in self._program:
-            self._apply(op)
+            if not isinstance(op, ops.HiddenStates):
+                self._apply(op)
         return self._drawn
+
+    def fetch_states(self) -> Callable[[], NDArray[np.float32]]:
+        states = self._program[-1]
+        assert isinstance(states, ops.HiddenStates)
+        for op in states.ops:
+            self._apply(op)
+        return self._values[states.out].numpy
 
     def copy_page(self, source: int, target: int) -> None:
         self._pages[target] = self._page(source).clone()

@@ -74,6 +74,10 @@ class Deferred(Program):
         batch = self.queue.popleft()
         return self._results.popleft() if self._results else self._run(batch)
 
+    def fetch_states(self):
+        self._catch_up()
+        return self.program.fetch_states()
+
     def copy_page(self, source, target):
         self._catch_up()
         self.copied_pages += 1

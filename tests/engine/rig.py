@@ -2,11 +2,13 @@
 
 import itertools
 import random
+import threading
 from collections import defaultdict
 
 from tests.engine.programs import ROW, VOCAB_SIZE, Deferred, PagedHash
 from warmslot.cache.names import pack
 from warmslot.engine.engine import CacheSettings, Engine
+from warmslot.engine.guides import Guides
 from warmslot.engine.leases import Lease
 from warmslot.engine.pacing import Pacer
 from warmslot.jobs import Job, Sampling
@@ -53,11 +55,22 @@ def drawn(outputs):
 
 class Rig:
     def __init__(
-        self, steps_in_flight, capacity=ROOMY, program=None, vocab_size=VOCAB_SIZE, token_bytes=ROW.size, **cache
+        self,
+        steps_in_flight,
+        capacity=ROOMY,
+        program=None,
+        vocab_size=VOCAB_SIZE,
+        token_bytes=ROW.size,
+        vocabulary=None,
+        **cache,
     ):
         self.program = Deferred(program or PagedHash(), steps_in_flight)
         self.pacer = SteadyPacer()
-        self.engine = Engine(self.program, capacity, vocab_size, self.pacer, CacheSettings(token_bytes, **cache))
+        self.woken = threading.Event()
+        guides = vocabulary and Guides(vocabulary, capacity.sequences, self.woken.set)
+        self.engine = Engine(
+            self.program, capacity, vocab_size, self.pacer, CacheSettings(token_bytes, **cache), guides
+        )
         self.leases = [Lease(slot_id, 0, 0) for slot_id in range(capacity.sequences)]
         self.outputs = defaultdict(list)  # by job id
 
@@ -83,8 +96,11 @@ class Rig:
 
     def settle(self):
         for _ in range(10_000):
+            self.woken.clear()
             if not self.step():
-                return
+                if not any(run.waits_for_guide for run in self.engine._runs.values()):
+                    return
+                assert self.woken.wait(60)
         raise AssertionError("the engine never comes to rest")
 
     def run(self, *jobs):

@@ -15,10 +15,12 @@ KV = kv_shape(WEIGHTS.config)
 
 
 @contextmanager
-def real_rig(steps_in_flight, ram_bytes=0, **limits):
+def real_rig(steps_in_flight, ram_bytes=0, vocabulary=None, **limits):
     capacity = replace(ROOMY, **limits)
-    program = CpuProgram(build_ops(WEIGHTS), KV, capacity, threads=1)
-    rig = Rig(steps_in_flight, capacity, program, WEIGHTS.config.vocab_size, KV.token_bytes, ram_bytes=ram_bytes)
+    program = CpuProgram(build_ops(WEIGHTS, hidden_states=True), KV, capacity, threads=1)
+    rig = Rig(
+        steps_in_flight, capacity, program, WEIGHTS.config.vocab_size, KV.token_bytes, vocabulary, ram_bytes=ram_bytes
+    )
     with closing(rig.engine):
         yield rig
 

@@ -2,10 +2,13 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from warmslot.cache.loading import load_pages
 from warmslot.cache.messages import IndexChanges, Save, Tier
@@ -13,7 +16,8 @@ from warmslot.cache.names import TOKEN_BYTES, Identity, PageKey
 from warmslot.cache.region import Region
 from warmslot.cache.saves import Saves
 from warmslot.cache.tiers import PageCache
-from warmslot.engine.guidance import Guide, Guides
+from warmslot.engine.guidance import Guide
+from warmslot.engine.guides import Guides
 from warmslot.engine.leases import Lease, StaleLeaseError
 from warmslot.engine.pacing import Pacer
 from warmslot.engine.planning import StepPlan, plan_step
@@ -54,6 +58,7 @@ class _Step(NamedTuple):
     number: int
     plan: StepPlan
     batch: list[Segment]
+    read_states: Callable[[], NDArray[np.float32]] | None
 
 
 class Engine:
@@ -148,7 +153,7 @@ class Engine:
         outputs: list[Output] = []
         try:
             while not outputs:
-                self._poll_guides()
+                self._settle_guides()
                 starts = {run: run.region.length for run in self._runs.values()}
                 is_copying = self._fill_pipeline()
                 if self._in_flight:
@@ -242,15 +247,17 @@ class Engine:
             return None
         if not self._guides:
             raise ValueError("an engine that has no vocabulary cannot follow a grammar")
-        return Guide(job, self._guides)
+        return Guide(job, self._guides.lexicon)
 
-    def _poll_guides(self) -> None:
-        for run in list(self._runs.values()):
-            if guide := run.guide:
-                guide.poll()
-                if not guide.is_busy and guide.failure:
-                    self._failures.append((run.job.id, guide.failure))
-                    self._retire(run)
+    def _settle_guides(self) -> None:
+        if not self._guides:
+            return
+        guided = {run.guide: run for run in self._runs.values() if run.guide}
+        self._guides.settle(guided)
+        for guide, run in guided.items():
+            if not guide.is_busy and guide.failure:
+                self._failures.append((run.job.id, guide.failure))
+                self._retire(run)
 
     def _fill_pipeline(self) -> bool:
         """Answers whether a run has more to copy."""
@@ -265,12 +272,15 @@ class Engine:
     def _submit(self, plan: StepPlan) -> None:
         self._submitted_steps += 1
         batch, draws = [], 0
+        wants_states = any(run.pooler.wants(run.position, n) for run, n in plan.lengths.items() if run.pooler)
         for run, length in plan.lengths.items():
             run.region.last_step = self._submitted_steps
             batch.append(segment := run.advance(length, draws))
             draws += segment.draw is not None
         self._program.submit(batch)
-        self._in_flight.append(_Step(self._submitted_steps, plan, batch))
+        self._in_flight.append(step := _Step(self._submitted_steps, plan, batch, None))
+        if wants_states:  # only now, so that the step is collected even if this raises
+            self._in_flight[-1] = step._replace(read_states=self._program.fetch_states())
 
     def _commit(self, step: _Step, answers: list[Drawn]) -> list[Output]:
         """What the step did for a run that has ended meanwhile is dropped. That KV lies past its region's length."""
@@ -278,13 +288,15 @@ class Engine:
         self.pool.finish_step(step.number)
         if step.plan.prefill_work:
             self._pacer.observe(step.plan.prefill_work, self._program.last_step_s)
-        outputs = []
+        outputs, end_row = [], 0
+        states = step.read_states() if step.read_states else None
         for run, segment in zip(step.plan.lengths, step.batch, strict=True):
+            rows = slice(end_row, end_row := end_row + len(segment.tokens))
             answer = next(drawn) if segment.draw else None
             if run.is_over:
                 continue
             reached_tokens = run.reached_tokens
-            outputs.append(output := run.commit(segment, answer, now))
+            outputs.append(output := run.commit(segment, answer, None if states is None else states[rows], now))
             if run.job.cache_prompt:
                 self._saves.follow(run.slot_id, run.region, reached_tokens, run.cold_point)
             if output.finish:
@@ -339,12 +351,13 @@ class Engine:
         run.is_over = True
         run.moves.clear()
         if run.guide:
-            run.guide.cancel()
+            run.guide.is_wanted = False
             run.guide = None
         for twin in run.twins:
             del twin.twins[run]
         run.twins.clear()
-        run.region.truncate(run.region.length)  # gives back the pages reserved beyond it
+        # This gives back the pages reserved beyond it. An embedded document would only push chats out of the cache.
+        run.region.truncate(0 if run.pooler else run.region.length)
         run.region.seal()
         self._idle.append(run.region)
 

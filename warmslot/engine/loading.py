@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from warmslot.engine.caching import cache_settings
 from warmslot.engine.engine import Engine
-from warmslot.engine.guidance import Guides
+from warmslot.engine.guides import Guides
 from warmslot.engine.machine import available_memory_bytes, usable_cores
 from warmslot.engine.pacing import Pacer
 from warmslot.errors import StartupError
@@ -49,7 +49,9 @@ def gpu_memory(weights: ModelWeights, settings: Settings, free_bytes: int) -> Me
     from warmslot.kernels.cuda.program import device_bytes
 
     def working_bytes(capacity: Capacity) -> int:
-        program_bytes = device_bytes(build_ops(weights), kv_shape(weights.config), capacity, settings.fast_prefill)
+        program_bytes = device_bytes(
+            build_ops(weights, hidden_states=True), kv_shape(weights.config), capacity, settings.fast_prefill
+        )
         return program_bytes - weights.nbytes + GPU_RESERVE_BYTES
 
     return Memory("GPU memory", free_bytes, working_bytes, "the buffers of a step")
@@ -111,7 +113,8 @@ def load_engine(weights: ModelWeights, capacity: Capacity, settings: Settings, g
     config = weights.config
     block_weights = sum(m.rows * m.columns for name, m in weights.matrices.items() if name.startswith("blk."))
     pacer = Pacer(block_weights, 2 * config.layers * config.heads * config.head_size)
-    program = build_program(build_ops(weights), kv_shape(config), capacity, settings, show_progress=True)
+    ops = build_ops(weights, hidden_states=True)
+    program = build_program(ops, kv_shape(config), capacity, settings, show_progress=True)
     caching = cache_settings(weights, program, capacity, settings)
     engine = Engine(program, capacity, config.vocab_size, pacer, caching, guides)
     tiers = engine.tier_tokens()

@@ -3,9 +3,13 @@
 import sys
 from collections import deque
 
+import numpy as np
+from numpy.typing import NDArray
+
 from warmslot.cache.moves import Move, Stretch, as_moves
 from warmslot.cache.region import Region
 from warmslot.engine.guidance import Guide
+from warmslot.engine.pooling import Pooler
 from warmslot.engine.sampling import JobSampler
 from warmslot.jobs import ContextShift, Finish, Job, Output
 from warmslot.kernels.draws import Drawn
@@ -38,6 +42,7 @@ class Run:
         self.passed_over_steps = 0  # in a row, that read other prompts and nothing of this one
         self.is_over = False
         self.guide: Guide | None = None
+        self.pooler = Pooler(job.pooling, len(job.prompt)) if job.pooling else None
         self._sampler = sampler
         self._history = list(job.prompt)  # with the dropped tokens, so that a shift does not disturb sampling
         self._prompt_tokens = len(job.prompt)
@@ -105,7 +110,8 @@ class Run:
         draw = self._sampler.draw(self._history, unseen_tokens, self.guide.mask if self.guide else None)
         return Segment(tokens, position, region.pages, draw)
 
-    def commit(self, segment: Segment, drawn: Drawn | None, now: float) -> Output:
+    def commit(self, segment: Segment, drawn: Drawn | None, states: NDArray[np.float32] | None, now: float) -> Output:
+        """`states` has the segment's rows, if any run wanted that step's."""
         region = self.region
         region.length += len(segment.tokens)
         self.tokens_in_flight -= len(segment.tokens)
@@ -116,7 +122,10 @@ class Run:
             self._prompt_read_at = now
         if drawn is None:
             is_read = self.job.max_tokens == 0 and region.length == self._prompt_tokens
-            return self.output(now, None, "limit" if is_read else None)
+            output = self.output(now, None, "limit" if is_read else None)
+            if self.pooler and states is not None:
+                return output._replace(embedding=self.pooler.take(segment.position, states))
+            return output
         self._sampler.accept(drawn)
         self._history.append(drawn.token)
         region.tokens.append(drawn.token)

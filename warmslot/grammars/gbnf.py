@@ -1,155 +1,38 @@
 """llama.cpp's GBNF as Lark.
 
-llguidance's converter parses it. Its own output would misread some escapes and character classes, and would cut a
-grammar without recursion into lexemes, each of which takes all that it can: `[a-z]+` would leave no "s" to follow it.
+llguidance's converter parses it. Its own output would misread some escapes and character classes, and would make
+lexemes that change what the grammar allows.
 """
 
 import json
 import re
-from collections import defaultdict
-from collections.abc import Callable
 from graphlib import CycleError, TopologicalSorter
 
-from llguidance.gbnf_to_lark import (
-    AlternativeNode,
-    ASTNode,
-    GbnfToLarkError,
-    GrammarParser,
-    LiteralNode,
-    RegexNode,
-    RepetitionNode,
-    RuleNode,
-    RuleRefNode,
-)
+from llguidance import gbnf_to_lark as parsing
 
 from warmslot.errors import InvalidRequestError
+from warmslot.grammars.graph import Graph, Kind, Node
+from warmslot.grammars.lexemes import choose_lexemes
 
 _CHARACTER = re.compile(r"\\x[0-9a-fA-F]{2}|\\.|.", re.DOTALL)
+_CLASS_ITEM = re.compile(rf"({_CHARACTER.pattern})(?:-({_CHARACTER.pattern}))?", re.DOTALL)
 _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|(.))", re.DOTALL)
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
-_CLASS_ITEM = re.compile(rf"({_CHARACTER.pattern})(?:-({_CHARACTER.pattern}))?", re.DOTALL)
+_BASE_STEPS = 20_000  # of choosing lexemes, each of a microsecond or two; every character of the grammar adds two
 
 
 def gbnf_to_lark(text: str) -> str:
     """Raises InvalidRequestError."""
     try:
-        return _Grammar(GrammarParser().parse(_ESCAPE.sub(_simplified_escape, text))).lark()
-    except (GbnfToLarkError, ValueError) as error:
+        graph = Graph(_root(parsing.GrammarParser().parse(_ESCAPE.sub(_simplified_escape, text))))
+        _check_recursion(graph)
+        return _Writer(graph, choose_lexemes(graph, _BASE_STEPS + 2 * len(text))).lark()
+    except (parsing.GbnfToLarkError, ValueError) as error:
         raise InvalidRequestError(f"invalid grammar: {str(error)[:400]}") from None
     except IndexError:
         raise InvalidRequestError("invalid grammar: it ends in the middle of an escape") from None
     except RecursionError:
         raise InvalidRequestError("invalid grammar: it is nested too deeply") from None
-
-
-class _Grammar:
-    """The rules that `root` uses, as a graph in which a reference leads to its rule. Nodes go by their `id`."""
-
-    def __init__(self, rules: dict[str, RuleNode]) -> None:
-        if "root" not in rules:
-            raise ValueError("it has no rule named root")
-        self._rules = rules
-        self._nodes: dict[int, ASTNode] = {}
-        self._users: defaultdict[int, list[int]] = defaultdict(list)
-        unvisited: list[ASTNode] = [rules["root"]]
-        while unvisited:
-            if id(node := unvisited.pop()) not in self._nodes:
-                self._nodes[id(node)] = node
-                for part in self._parts(node):
-                    self._users[id(part)].append(id(node))
-                    unvisited.append(part)
-        self._regular = self._holding(lambda node: len(self._parts(node)))
-        self._used = [rule for rule in rules.values() if id(rule) in self._nodes]
-
-    def lark(self) -> str:
-        self._refuse_left_recursion()
-        finite = self._holding(self._parts_to_match)
-        if endless := next((rule for rule in reversed(self._used) if id(rule) not in finite), None):
-            raise ValueError(f"nothing can match the rule {endless.name}, since it never ends")
-        names = {
-            rule.name: f"T{index}" if id(rule) in self._regular else f"r{index}"
-            for index, rule in enumerate(self._used)
-        }
-        lines = [f"{names[rule.name]}: {_expression(rule.alternatives, names)}" for rule in self._used]
-        return "\n".join([f"start: {names['root']}", *lines])
-
-    def _parts(self, node: ASTNode) -> list[ASTNode]:
-        if not isinstance(node, RuleRefNode):
-            return node.children()
-        if node.name not in self._rules:
-            raise ValueError(f"the rule {node.name} is not defined")
-        return [self._rules[node.name]]
-
-    def _parts_to_match(self, node: ASTNode) -> int:
-        if isinstance(node, RepetitionNode):
-            return min(node.min_times, 1)
-        return 1 if isinstance(node, AlternativeNode) else len(self._parts(node))
-
-    def _holding(self, parts_needed: Callable[[ASTNode], int]) -> set[int]:
-        """The nodes with a property that each has as soon as so many of its parts do."""
-        needed = {key: parts_needed(node) for key, node in self._nodes.items()}
-        found = [key for key, count in needed.items() if not count]
-        for key in found:
-            for user in self._users[key]:
-                needed[user] -= 1
-                if not needed[user]:
-                    found.append(user)
-        return set(found)
-
-    def _refuse_left_recursion(self) -> None:
-        may_be_empty = self._holding(lambda node: 1 if _is_text(node) else self._parts_to_match(node))
-        first_parts: dict[int, list[int]] = {}
-        for key in self._nodes.keys() - self._regular:
-            first_parts[key] = []
-            for part in self._parts(node := self._nodes[key]):
-                first_parts[key].append(id(part))
-                if id(part) not in may_be_empty and not isinstance(node, AlternativeNode):
-                    break
-        try:
-            TopologicalSorter(first_parts).prepare()
-        except CycleError as error:
-            cycle = set(error.args[1])
-            name = next(rule.name for rule in self._used if id(rule) in cycle)
-            raise ValueError(f"the rule {name} has left recursion: it can start with itself") from None
-
-
-def _is_text(node: ASTNode) -> bool:
-    return isinstance(node, RegexNode) or (isinstance(node, LiteralNode) and bool(node.value))
-
-
-def _expression(node: ASTNode, names: dict[str, str]) -> str:
-    match node:
-        case LiteralNode():
-            return json.dumps("".join(map(_unescaped, _CHARACTER.findall(node.value))), ensure_ascii=False).replace(
-                "\x7f", r"\u007f"
-            )
-        case RegexNode():
-            return f"/{_character_class(node.rx)}/"
-        case RuleRefNode():
-            return names[node.name]
-        case RepetitionNode():
-            if node.max_times is not None and node.max_times < node.min_times:
-                raise ValueError(f"the repetition {{{node.min_times},{node.max_times}}} is backwards")
-            most = "" if node.max_times is None else node.max_times
-            return '""' if most == 0 else f"{_expression(node.node, names)}{{{node.min_times},{most}}}"
-        case AlternativeNode():
-            return f"({' | '.join(_expression(part, names) for part in node.alternatives)})"
-    return " ".join(_expression(part, names) for part in node.children()) or '""'
-
-
-def _character_class(spelling: str) -> str:
-    if spelling in (".", "[^]"):
-        return "(?s:.)"
-    negation = "^" if spelling[1] == "^" else ""
-    items = _CLASS_ITEM.findall(spelling[1 + len(negation) : -1])
-    ranges = ("-".join(rf"\x{{{ord(_unescaped(end)):x}}}" for end in item if end) for item in items)
-    return f"[{negation}{''.join(ranges)}]"
-
-
-def _unescaped(character: str) -> str:
-    if len(character) > 2:
-        return chr(int(character[2:], 16))
-    return _CONTROLS.get(character[1], character[1]) if len(character) == 2 else character
 
 
 def _simplified_escape(match: re.Match[str]) -> str:
@@ -160,3 +43,104 @@ def _simplified_escape(match: re.Match[str]) -> str:
     if code > 0x10FFFF or 0xD800 <= code < 0xE000:
         raise ValueError(f"{match[0]} is no character")
     return chr(code) if code > 0xFF else rf"\x{code:02x}"
+
+
+def _root(parsed: dict[str, parsing.RuleNode]) -> Node:
+    if "root" not in parsed:
+        raise ValueError("it has no rule named root")
+    rules = {name: Node(Kind.RULE, text=name) for name in parsed}
+    for name, rule in rules.items():
+        rule.parts = [_node(parsed[name].alternatives, rules)]
+    return rules["root"]
+
+
+def _node(parsed: parsing.ASTNode, rules: dict[str, Node]) -> Node:
+    parts = [_node(child, rules) for child in parsed.children()]
+    match parsed:
+        case parsing.LiteralNode():
+            return Node(Kind.TEXT, text="".join(map(_unescaped, _CHARACTER.findall(parsed.value))))
+        case parsing.RegexNode():
+            return _character_class("[^]" if parsed.rx == "." else parsed.rx)
+        case parsing.RuleRefNode():
+            if parsed.name not in rules:
+                raise ValueError(f"the rule {parsed.name} is not defined")
+            return rules[parsed.name]
+        case parsing.RepetitionNode(min_times=least, max_times=most):
+            if most is not None and most < least:
+                raise ValueError(f"the repetition {{{least},{most}}} is backwards")
+            return Node(Kind.TEXT) if most == 0 else Node(Kind.REPEAT, parts, least=least, most=most)
+    if len(parts) < 2:
+        return parts[0] if parts else Node(Kind.TEXT)
+    if isinstance(parsed, parsing.AlternativeNode):
+        return Node(Kind.CHOICE, parts)
+    # It is often only trailing whitespace that is too greedy, and then the rest can stay one lexeme.
+    return Node(Kind.SEQUENCE, [Node(Kind.SEQUENCE, parts[:-1]), parts[-1]] if len(parts) > 2 else parts)
+
+
+def _character_class(spelling: str) -> Node:
+    is_negated = spelling[1] == "^"
+    items = _CLASS_ITEM.findall(spelling[1 + is_negated : -1])
+    ranges = [(ord(_unescaped(low)), ord(_unescaped(high or low))) for low, high in items]
+    if any(low > high for low, high in ranges) or not (ranges or is_negated):
+        raise ValueError(f"the class {spelling} is empty, or has a range that is backwards")
+    return Node(Kind.CLASS, ranges=ranges, is_negated=is_negated)
+
+
+def _unescaped(character: str) -> str:
+    if len(character) > 2:
+        return chr(int(character[2:], 16))
+    return _CONTROLS.get(character[1], character[1]) if len(character) == 2 else character
+
+
+def _check_recursion(graph: Graph) -> None:
+    recursive = [node for node in graph.nodes if node not in graph.regular]
+    try:
+        TopologicalSorter({node: graph.leading_parts(node) for node in recursive}).prepare()
+    except CycleError as error:
+        name = next(node.text for node in error.args[1] if node.kind is Kind.RULE)
+        raise ValueError(f"the rule {name} has left recursion: it can start with itself") from None
+    for node in reversed(recursive):
+        if node.kind is Kind.RULE and node not in graph.finite:
+            raise ValueError(f"nothing can match the rule {node.text}, since it never ends")
+
+
+class _Writer:
+    """Names a part as a terminal within a lexeme, and as a rule elsewhere. Groups get names too: Lark nests only 30."""
+
+    def __init__(self, graph: Graph, lexemes: set[Node]) -> None:
+        self._root, self._lexemes = graph.root, lexemes
+        self._names: dict[tuple[Node, bool], str] = {}
+        self._named: list[tuple[Node, bool]] = []
+
+    def lark(self) -> str:
+        lines = [f"start: {self._use(self._root, False)}"]
+        for node, in_lexeme in self._named:  # which grows meanwhile
+            lines.append(f"{self._names[node, in_lexeme]}: {self._expression(node, in_lexeme)}")
+        return "\n".join(lines)
+
+    def _use(self, node: Node, in_lexeme: bool) -> str:
+        starts_lexeme = not in_lexeme and node in self._lexemes
+        if not starts_lexeme and node.kind not in (Kind.RULE, Kind.CHOICE, Kind.REPEAT):
+            return self._expression(node, in_lexeme)
+        if (key := (node, in_lexeme or starts_lexeme)) not in self._names:
+            self._names[key] = f"{'T' if key[1] else 'r'}{len(self._named)}"
+            self._named.append(key)
+        return self._names[key]
+
+    def _expression(self, node: Node, in_lexeme: bool) -> str:
+        parts = [self._use(part, in_lexeme) for part in node.parts]
+        match node.kind:
+            case Kind.TEXT:
+                return _quoted(node.text) if in_lexeme else " ".join(map(_quoted, node.text))
+            case Kind.CLASS:
+                ranges = "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in node.ranges)
+                return f"/[{'^' * node.is_negated}{ranges}]/" if ranges else "/(?s:.)/"
+            case Kind.CHOICE:
+                return " | ".join(parts)
+            case Kind.REPEAT:
+                return f"({parts[0]}){{{node.least},{node.most or ''}}}"
+        return " ".join(parts)
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

@@ -16,7 +16,7 @@ STACK_BYTES = 16 << 20  # of a thread that compiles grammars
 
 # Where a grammar leaves no choice of text, the model still picks the tokens that spell it, so no encoder is needed.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_LIMITS = llguidance.LLParserLimits(step_lexer_fuel=1_000_000, verbose_errors=False)
 
 
 class GrammarError(InvalidRequestError):

@@ -1,5 +1,7 @@
 """Llama, Mistral, Qwen2 and Qwen3 as operations: one decoder, with or without certain biases and norms."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from warmslot.kernels import ops
@@ -12,17 +14,18 @@ def kv_shape(config: ModelConfig) -> KvShape:
     return KvShape(config.layers, config.kv_heads, config.head_size)
 
 
-def build_ops(weights: ModelWeights) -> list[Op]:
-    """The last operation samples."""
+def build_ops(weights: ModelWeights, *, hidden_states: bool = False) -> list[Op]:
+    """The last operation samples, unless one for the hidden states follows."""
     config, layers = weights.config, _Layers(weights)
     embeddings = weights.matrices["token_embd.weight"]
     stream, sampled = Buffer(config.hidden_size), Buffer(config.hidden_size, sampled_only=True)
     logits = Buffer(config.vocab_size, sampled_only=True)
 
     program: list[Op] = [ops.Embed(embeddings, stream), layers.rope_angles]
+    states = [layers.hidden_states(stream)] if hidden_states else []
     for layer in range(config.layers):
         program += layers.attention(layer, stream)
-        if layer == config.layers - 1:  # no KV is written after this, so the other rows are of no more use
+        if layer == config.layers - 1:  # no KV is written after this, so only embeddings need the other rows
             program.append(ops.SelectSampled(stream, sampled))
             stream = sampled
         program += layers.feed_forward(layer, stream)
@@ -33,6 +36,7 @@ def build_ops(weights: ModelWeights) -> list[Op]:
         norm,
         ops.Matmul(norm.out, (head,), logits, weights.vectors.get("output.bias")),
         ops.Sample(logits),
+        *states,
     ]
 
 
@@ -74,6 +78,11 @@ class _Layers:
             ops.Gate(both, gated),
             self._linear([f"{block}.ffn_down"], gated, stream, residual=True),
         ]
+
+    def hidden_states(self, stream: Buffer) -> ops.HiddenStates:
+        """From the stream after the last attention."""
+        norm = replace(self.norm("output_norm", stream), out=Buffer(stream.width))
+        return ops.HiddenStates(stream, (*self.feed_forward(self._config.layers - 1, stream), norm), norm.out)
 
     def _linear(self, names: list[str], x: Buffer, out: Buffer, residual: bool = False) -> ops.Matmul:
         matrices = tuple(self._weights.matrices[f"{name}.weight"] for name in names)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from warmslot.jobs import Pooling
 from warmslot.models.config import ModelWeights
 from warmslot.text.tokenizer import Tokenizer
 
@@ -13,3 +14,4 @@ class Contents:
     tokenizer: Tokenizer
     template_source: str | None
     sampling_defaults: dict[str, Any]
+    pooling: Pooling | None

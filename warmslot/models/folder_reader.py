@@ -11,6 +11,7 @@ from warmslot.models.assembly import assemble
 from warmslot.models.contents import Contents
 from warmslot.models.files import read_optional_json, read_text, typed
 from warmslot.models.folder_config import CONFIG_FILE, FolderConfig, model_config, read_config
+from warmslot.models.pooling import POOLING_FILE, folder_pooling
 from warmslot.models.safetensors_files import SHARD_INDEX, find_tensors
 from warmslot.models.sampling_defaults import sampling_defaults
 from warmslot.models.tensors import StoredTensor
@@ -31,6 +32,7 @@ SMALL_FILES = (
     _TEMPLATE_FILE,
     TOKENIZER_FILE,
     SHARD_INDEX,
+    POOLING_FILE,
 )
 """All that is read from a folder besides the weights."""
 
@@ -57,8 +59,9 @@ class _GenerationConfig(msgspec.Struct):
 
 
 def read_folder(folder: Path, quantize: WeightType | None) -> Contents:
-    config = read_config(folder)
-    weights = assemble(model_config(config), _tensors(folder, config.tie_word_embeddings), quantize)
+    config, pooling = read_config(folder), folder_pooling(folder)
+    may_lack_output = config.tie_word_embeddings or pooling is not None  # an embedding model is saved without one
+    weights = assemble(model_config(config), _tensors(folder, may_lack_output), quantize)
     generation = read_optional_json(folder / _GENERATION_CONFIG)
     text_settings = read_optional_json(folder / _SPECIAL_TOKENS) | read_optional_json(folder / _TOKENIZER_CONFIG)
     text_config = typed(text_settings, _TokenizerConfig, _TOKENIZER_CONFIG)
@@ -67,6 +70,7 @@ def read_folder(folder: Path, quantize: WeightType | None) -> Contents:
         _tokenizer(folder, text_config, config, typed(generation, _GenerationConfig, _GENERATION_CONFIG)),
         _template_source(folder, text_config),
         sampling_defaults(generation, _GENERATION_CONFIG),
+        pooling,
     )
 
 

@@ -13,6 +13,7 @@ from warmslot.models.config import ModelConfig
 from warmslot.models.contents import Contents
 from warmslot.models.files import Count, Index, Positive, SmallCount, typed
 from warmslot.models.gguf_header import SPLIT_GGUF_REFUSAL, GgufHeader, read_header
+from warmslot.models.pooling import gguf_pooling
 from warmslot.models.rope import Rope, RopeSettings, build_rope
 from warmslot.models.sampling_defaults import sampling_defaults
 from warmslot.models.tensors import StoredTensor
@@ -74,6 +75,7 @@ def read_gguf(path: Path, quantize: WeightType | None) -> Contents:
         tokenizer_from_gguf(vocabulary),
         general.template,
         sampling_defaults(header.section("general.sampling."), "metadata under general.sampling"),
+        gguf_pooling(header.metadata.get(f"{general.architecture}.pooling_type")),
     )
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from warmslot.jobs import Pooling
 from warmslot.models.config import ModelWeights
 from warmslot.models.files import failing_as
 from warmslot.models.folder_reader import read_folder
@@ -21,6 +22,7 @@ class Model:
     tokenizer: Tokenizer
     template: ChatTemplate
     sampling_defaults: dict[str, Any]  # the `Sampling` fields that the model's files set
+    pooling: Pooling | None = None  # that its files ask for
 
     @property
     def parameter_count(self) -> int:
@@ -45,4 +47,4 @@ def open_model(settings: Settings) -> Model:
     with failing_as("the given chat template is broken" if override else f"the chat template of {name} is broken"):
         template = ChatTemplate(override or contents.template_source or CHATML, bos_token=bos, eos_token=eos)
         template.check(settings.chat_template_kwargs)
-    return Model(name, str(path), contents.weights, tokenizer, template, contents.sampling_defaults)
+    return Model(name, str(path), contents.weights, tokenizer, template, contents.sampling_defaults, contents.pooling)
