@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
+from warmslot.chat.parts import Delta
 from warmslot.jobs import Finish, Job, Output
 from warmslot.text.stream import TextStream
 from warmslot.text.tokenizer import Tokenizer
@@ -21,7 +22,8 @@ class Event(NamedTuple):
     choice: "Choice"
     text: str
     tokens: Sequence[Sampled]
-    finish: Finish | Literal["word"] | None
+    finish: Finish | Literal["word", "call"] | None  # a stop string; one call too many
+    deltas: Sequence[Delta] = ()  # in a chat, what `text` turned out to be
 
     def emptied(self) -> "Event":
         return Event(self.choice, "", (), self.finish)
@@ -31,6 +33,7 @@ class Choice:
     """One job's reply so far."""
 
     latest: Output  # set before its first event
+    shown_tokens: frozenset[int] = frozenset()  # control tokens that count as text
 
     def __init__(self, index: int, job: Job, echo: str, stop_strings: Sequence[str], tokenizer: Tokenizer) -> None:
         self.index = index
@@ -51,7 +54,7 @@ class Choice:
             piece, tokens = b"", []
         else:
             self.decoded_tokens += 1
-            piece = b"" if finish == "eos" else self._piece(token, special=False)
+            piece = b"" if finish == "eos" else self._piece(token, special=token in self.shown_tokens)
             tokens = [Sampled(token, output.logprob, output.top, self._echo_chars + self.text.decoded_chars)]
         text = self._unsent_echo + self.text.feed(piece, last=finish is not None)
         self._unsent_echo = ""
@@ -83,7 +86,8 @@ class Choice:
 def merge(events: Sequence[Event]) -> Event:
     """All the events of one choice, as one."""
     tokens = [token for event in events for token in event.tokens]
-    return Event(events[-1].choice, "".join(event.text for event in events), tokens, events[-1].finish)
+    deltas = [delta for event in events for delta in event.deltas]
+    return Event(events[-1].choice, "".join(event.text for event in events), tokens, events[-1].finish, deltas)
 
 
 def _rates(phase: str, tokens: int, timed_tokens: int, time_ms: float) -> dict[str, Any]:

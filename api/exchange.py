@@ -55,8 +55,18 @@ class Exchange:
         salts = [body_salt, self._body_salt, *self.request.query.getall("cache_salt", ())]
         return tenant_of(self.api_key, only_salt(salts))
 
-    async def parse(self, body_type: type[Body], interpret: Callable[[Body], Result], *, absent: bytes = b"") -> Result:
-        """Reads and decodes the body, and calls `interpret` on it: in a thread if it is big enough to stall others."""
+    async def parse(
+        self,
+        body_type: type[Body],
+        interpret: Callable[[Body], Result],
+        *,
+        absent: bytes = b"",
+        may_block: bool = False,
+    ) -> Result:
+        """Reads and decodes the body, and calls `interpret` on it: in a thread if it is big enough to stall others.
+
+        With `may_block` even a small one is, as it can name stored history.
+        """
         data = await self.connection.read(MAX_BODY_BYTES) or absent
 
         def work() -> tuple[Result, bool, str | None]:
@@ -64,7 +74,7 @@ class Exchange:
             return interpret(body), bool(getattr(body, "stream", False)), getattr(body, "cache_salt", None)
 
         self._may_stream = True
-        result, self._may_stream, self._body_salt = await self._workers.run(work, len(data))
+        result, self._may_stream, self._body_salt = await self._workers.run(work, len(data), may_block)
         if self._is_abandoned and not self._may_stream:
             raise ConnectionResetError
         return result

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from warmslot.api import embeddings, slots, status, streams, tokens
 from warmslot.api.dialects import chat, completions, native
+from warmslot.api.dialects.anthropic import routes as anthropic
+from warmslot.api.dialects.responses import routes as responses
 from warmslot.api.errors import ApiError, ErrorForm
 from warmslot.api.exchange import Exchange
 from warmslot.api.service import Service
@@ -21,6 +23,12 @@ ROUTES = {
     "/v1/chat/completions": Route({"POST": chat.chat_completions}),
     "/chat/completions": Route({"POST": chat.chat_completions}),
     "/apply-template": Route({"POST": chat.apply_template}),
+    "/v1/responses": Route({"POST": responses.create}, responses.error_form),
+    "/responses": Route({"POST": responses.create}, responses.error_form),
+    "/v1/responses/input_tokens": Route({"POST": responses.input_tokens}, responses.error_form),
+    "/v1/responses/{id}": Route({"GET": responses.retrieve, "DELETE": responses.delete}, responses.error_form),
+    "/v1/messages": Route({"POST": anthropic.create}, anthropic.error_form),
+    "/v1/messages/count_tokens": Route({"POST": anthropic.count_tokens}, anthropic.error_form),
     "/v1/completions": Route({"POST": completions.completions}),
     "/completion": Route({"POST": native.completion}),
     "/completions": Route({"POST": native.completion}),

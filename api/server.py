@@ -187,6 +187,8 @@ def _as_api_error(error: Exception) -> ApiError:
         return error
     if isinstance(error, InvalidRequestError):
         return ApiError(400, str(error))
+    if isinstance(error, RecursionError):  # what was just shallow enough to decode can be too deep to work on
+        return ApiError(400, "the body's JSON is nested too deeply")
     if isinstance(error, QueueFullError):
         return ApiError(429, str(error), {"Retry-After": "1"})
     if isinstance(error, GenerationError):

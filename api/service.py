@@ -13,6 +13,10 @@ from warmslot.api.fields import MAX_CHOICES, GenerationFields
 from warmslot.api.prompts import PromptEncoder
 from warmslot.api.request import GenerationRequest, Prompt
 from warmslot.api.sampling import MAX_BIASES, check_sampling, given_sampling
+from warmslot.api.trace import Trace
+from warmslot.chat.prompter import Prompter
+from warmslot.chat.replay import ReplyMemory
+from warmslot.chat.store import Store
 from warmslot.errors import InvalidRequestError
 from warmslot.jobs import Job, Sampling
 from warmslot.kernels.interface import Capacity
@@ -21,6 +25,7 @@ from warmslot.settings import Settings
 
 MAX_BIAS_TEXT_CHARS = 2**16
 MAX_UNSTREAMED_SHIFTED_TOKENS = 2**20  # of one choice, which is held in memory and has no context to end it
+STORED_RESPONSES_BYTES = 256 << 20
 _UNTIL_CONTEXT_IS_FULL = -2  # a value of -n
 
 Value = TypeVar("Value")
@@ -38,6 +43,10 @@ class Service:
         self.encoder = PromptEncoder(model, capacity.context_tokens)
         self.default_sampling = self._overridden(Sampling(**model.sampling_defaults), check_sampling(settings.sampling))
         self.constraints = Constraints(settings, model.tokenizer)
+        self.prompter = Prompter(model.template, model.tokenizer.control_tokens, settings.chat_template_kwargs)
+        self.replies = ReplyMemory(model.template.source, settings.disk.folder) if settings.replay_replies else None
+        self.responses = Store(STORED_RESPONSES_BYTES)
+        self.trace = Trace(settings.trace_path)
         self._breakers = BreakerIndex(model.tokenizer)
 
     def request(self, fields: GenerationFields, prompts: list[Prompt]) -> GenerationRequest:

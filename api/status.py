@@ -14,6 +14,7 @@ async def health(service: Service, exchange: Exchange) -> None:
 
 async def props(service: Service, exchange: Exchange) -> None:
     model, tokenizer = service.model, service.model.tokenizer
+    traits = service.prompter.traits
     await exchange.send_json(
         {
             "default_generation_settings": {
@@ -25,7 +26,13 @@ async def props(service: Service, exchange: Exchange) -> None:
             "model_path": model.path,
             "modalities": {"vision": False, "video": False, "audio": False},
             "chat_template": model.template.source,
-            "chat_template_caps": {"supports_tools": False, "supports_tool_calls": False},
+            "chat_template_caps": {
+                "supports_tools": True,
+                "supports_tool_calls": True,
+                "supports_parallel_tool_calls": traits.parallel_calls or not traits.format.is_native,
+                "supports_system_role": traits.system,
+            },
+            "chat_format": traits.format.name,
             "bos_token": "" if tokenizer.bos_id is None else tokenizer.decode([tokenizer.bos_id]),
             "eos_token": "" if tokenizer.eos_id is None else tokenizer.decode([tokenizer.eos_id]),
             "build_info": service.build,

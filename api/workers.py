@@ -19,8 +19,8 @@ class Workers:
     def __init__(self) -> None:
         self._huge = ThreadPoolExecutor(1)  # they wait for each other, and no ordinary request for them
 
-    async def run(self, work: Callable[[], Result], body_bytes: int) -> Result:
-        if body_bytes <= _INLINE_BYTES:
+    async def run(self, work: Callable[[], Result], body_bytes: int, may_block: bool = False) -> Result:
+        if body_bytes <= _INLINE_BYTES and not may_block:
             return work()
         if body_bytes <= _HUGE_BYTES:
             return await asyncio.to_thread(work)

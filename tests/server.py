@@ -29,6 +29,8 @@ def wait_until(condition, timeout_s=60):
 class Server:
     """`with Server("-m", path) as server:` waits until it is ready, and leaves none of its processes behind."""
 
+    module = "warmslot"
+
     def __init__(self, *args, env=None):
         self.headers = {}  # sent by `call`
         self._start = functools.partial(self._spawn, args, env)
@@ -38,7 +40,7 @@ class Server:
         self.url = ""
         self.log = []  # the lines of stderr so far
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "warmslot", "serve", "--port", "0", *map(str, args)],
+            [sys.executable, "-m", self.module, "serve", "--port", "0", *map(str, args)],
             stderr=subprocess.PIPE,
             encoding="utf-8",
             errors="replace",

@@ -1,116 +1,124 @@
 """OpenAI's chat completions, and /apply-template, which shows the prompt that they would use."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Sequence
+from typing import Any, cast
 
-from msgspec import Meta
-
+from warmslot.api.chats import Chat, ChatAnswer, ChatChoice, answer
+from warmslot.api.dialects.chat_body import ChatBody, to_chat
 from warmslot.api.dialects.openai import OpenAIReply
-from warmslot.api.events import Event
+from warmslot.api.events import Choice, Event
 from warmslot.api.exchange import Exchange
-from warmslot.api.fields import GenerationFields, TopCount
-from warmslot.api.generation import generate
-from warmslot.api.messages import MAX_MESSAGES, Message, RenderedChat, find_anchor, render_chat
-from warmslot.api.request import Prompt
 from warmslot.api.service import Service
-from warmslot.errors import InvalidRequestError
+from warmslot.api.translation import free_form_input
+from warmslot.chat.parts import Delta
+from warmslot.jobs import Job
 
-_ToolChoice = Literal["none", "auto", "required"] | dict[str, Any] | None
-
-
-class ChatBody(GenerationFields, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
-    logprobs: bool | None = None
-    top_logprobs: TopCount | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    reasoning_effort: str | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | Literal["content"] | None = None
-
-    tools: list[Any] | None = None
-    tool_choice: _ToolChoice = None
-    functions: list[Any] | None = None
-    function_call: _ToolChoice = None
-    web_search_options: dict[str, Any] | None = None
-    modalities: list[str] | None = None
-    reasoning_format: str | None = None
-    thinking_budget_tokens: int | None = None
-    reasoning_budget_tokens: int | None = None
-
-    def top_logprobs_wanted(self) -> int | None:
-        if self.logprobs:
-            return self.top_logprobs or self.n_probs or 0
-        if self.top_logprobs:
-            raise InvalidRequestError("invalid top_logprobs: it requires logprobs to be true")
-        return super().top_logprobs_wanted()
-
-    def unsupported_features(self) -> dict[str, object]:
-        return super().unsupported_features() | {
-            'tools, unless tool_choice is "none",': self.tools and self.tool_choice != "none",
-            "a tool_choice that forces a call": self.tool_choice not in (None, "none", "auto"),
-            "functions": self.functions and self.function_call != "none",
-            "a function_call that forces a call": self.function_call not in (None, "none", "auto"),
-            "web_search_options": self.web_search_options is not None,
-            "a reasoning_format other than auto or none": self.reasoning_format not in (None, "auto", "none"),
-            "modalities other than text": set(self.modalities or ()) - {"text"},
-            "thinking_budget_tokens": self.thinking_budget_tokens not in (None, -1),
-            "reasoning_budget_tokens": self.reasoning_budget_tokens not in (None, -1),
-        }
+_TEXT_FIELDS = {"reasoning": "reasoning_content", "content": "content"}
 
 
-def _template_variables(service: Service, body: ChatBody) -> dict[str, Any]:
-    variables = dict(service.settings.chat_template_kwargs)
-    if body.reasoning_effort == "none":
-        variables["enable_thinking"] = False
-    elif body.reasoning_effort:
-        variables["reasoning_effort"] = body.reasoning_effort
-    return variables | (body.chat_template_kwargs or {})
-
-
-def _render(service: Service, body: ChatBody) -> RenderedChat:
-    body.refuse_unsupported()
-    return render_chat(
-        service.model.template,
-        body.messages,
-        _template_variables(service, body),
-        open_reply=body.add_generation_prompt is not False,
-        resume=bool(body.continue_final_message) or body.messages[-1].role == "assistant",
-    )
-
-
-class ChatReply(OpenAIReply):
+class ChatReply(ChatAnswer, OpenAIReply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, service: Service, body: ChatBody) -> None:
-        chat = _render(service, body)
-        tokens = service.encoder.chat(chat.prompt)
-        anchor_tokens = 0
-        if service.settings.disk.folder:
-            anchor_tokens = find_anchor(service.model, body.messages, _template_variables(service, body), tokens)
-        super().__init__(service, body, [Prompt(tokens, chat.prefill if body.echo else "", anchor_tokens)])
+    def __init__(self, chat: Chat, body: ChatBody) -> None:
+        super().__init__(chat, body)
+        self._echoes = bool(body.echo)
+        self._free_form_names = body.free_form_names
+        self._calls: dict[int, _Calls] = {}
         self._has_opened = False
 
+    def new_choice(self, index: int, job: Job) -> ChatChoice:
+        choice = ChatChoice(index, job, self, echoes=self._echoes)
+        self._calls[index] = _Calls(choice.reply_id, self._free_form_names)
+        return choice
+
     def chunks(self, event: Event) -> bytes:
-        data = self.progress_chunks(event, {"delta": {}}) + self.adding_chunk(event, {"delta": {"content": event.text}})
+        data = self.progress_chunks(event, {"delta": {}})
+        if (delta := self._fields(event)) or (event.tokens and self.shows_every_token):
+            data += self.adding_chunk(event, {"delta": delta or {"content": ""}})
         if event.finish:
             data += self.closing_chunk(event, {"delta": {}})
         if data and not self._has_opened:
             self._has_opened = True
             # All at once: OpenAI's streaming helper needs to meet the choices in order, and each role only once.
             role = {"delta": {"role": "assistant", "content": None}}
-            data = b"".join(self.empty_chunk(choice, role) for choice in self.choices) + data
+            openings = (self.empty_chunk(c, role, **({} if c.index else self.warnings())) for c in self.choices)
+            data = b"".join(openings) + data
         return data
 
-    def whole_text(self, text: str) -> dict[str, Any]:
-        return {"message": {"role": "assistant", "content": text}}
+    def whole(self, results: list[Event]) -> dict[str, Any]:
+        return super().whole(results) | self.warnings()
+
+    def whole_fields(self, result: Event) -> dict[str, Any]:
+        fields = self._fields(result)
+        for call in fields.get("tool_calls", ()):
+            del call["index"]
+        return {"message": {"role": "assistant", "content": None if "tool_calls" in fields else ""} | fields}
+
+    def finish_reason(self, choice: Choice, finish: str | None) -> str | None:
+        if finish in ("eos", "call") and cast(ChatChoice, choice).has_calls:
+            return "tool_calls"
+        return super().finish_reason(choice, finish)
 
     def logprobs(self, event: Event) -> dict[str, Any]:
         return {"content": self.probabilities(event.tokens)}
 
+    def _fields(self, event: Event) -> dict[str, Any]:
+        """Of a message, or of a delta."""
+        fields: dict[str, Any] = {}
+        for kind, field in _TEXT_FIELDS.items():
+            if text := "".join([delta.text for delta in event.deltas if delta.kind == kind]):
+                fields[field] = text
+        if calls := self._calls[event.choice.index].entries(event.deltas, last=bool(event.finish)):
+            fields["tool_calls"] = calls
+        return fields
+
+
+class _Calls:
+    """Writes one choice's calls. That of a free-form tool waits for its end, where its input is unwrapped."""
+
+    def __init__(self, reply_id: str, free_form_names: set[str]) -> None:
+        self._reply_id = reply_id
+        self._free_form_names = free_form_names
+        self._index = -1
+        self._held: list[str] = []  # the name, then the pieces of the arguments
+
+    def entries(self, deltas: Sequence[Delta], *, last: bool) -> list[dict[str, Any]]:
+        """At most one for each call, as OpenAI's streaming helper needs."""
+        entries: list[dict[str, Any]] = []
+        for kind, text in deltas:
+            if kind in ("call", "call_end"):
+                entries += self._release()
+            if kind == "call":
+                self._index += 1
+                if text in self._free_form_names:
+                    self._held = [text]
+                else:
+                    entries.append(self._entry("function", {"name": text, "arguments": ""}))
+            elif kind == "arguments" and self._held:
+                self._held.append(text)
+            elif kind == "arguments" and entries:
+                entries[-1]["function"]["arguments"] += text
+            elif kind == "arguments":
+                entries.append({"index": self._index, "function": {"arguments": text}})
+        return entries + self._release() if last else entries
+
+    def _release(self) -> list[dict[str, Any]]:
+        held, self._held = self._held, []
+        return [self._entry("custom", {"name": held[0], "input": free_form_input("".join(held[1:]))})] if held else []
+
+    def _entry(self, kind: str, fields: dict[str, str]) -> dict[str, Any]:
+        return {"index": self._index, "id": f"call_{self._reply_id}{self._index}", "type": kind, kind: fields}
+
 
 async def chat_completions(service: Service, exchange: Exchange) -> None:
-    await generate(await exchange.parse(ChatBody, lambda body: ChatReply(service, body)), exchange)
+    await answer(
+        exchange, ChatBody, lambda body: ChatReply(to_chat(service, exchange.tenant(body.cache_salt), body), body)
+    )
 
 
 async def apply_template(service: Service, exchange: Exchange) -> None:
-    await exchange.send_json({"prompt": await exchange.parse(ChatBody, lambda body: _render(service, body).prompt)})
+    def render(body: ChatBody) -> str:
+        return to_chat(service, exchange.tenant(body.cache_salt), body).rendered.prompt
+
+    await exchange.send_json({"prompt": await exchange.parse(ChatBody, render, may_block=True)})

@@ -24,7 +24,7 @@ class OpenAIReply(Reply):
     def __init__(self, service: Service, body: GenerationFields, prompts: list[Prompt]) -> None:
         super().__init__(service, body, prompts)
         self.includes_usage = bool(body.stream_options and body.stream_options.include_usage)
-        self._shows_every_token = self.request.returns_tokens or self.request.top_logprobs is not None
+        self.shows_every_token = self.request.returns_tokens or self.request.top_logprobs is not None
         self._envelope = {
             "id": f"chatcmpl-{secrets.token_hex(16)}",
             "object": self.chunk_object if body.stream else self.whole_object,
@@ -36,13 +36,16 @@ class OpenAIReply(Reply):
     @abstractmethod
     def logprobs(self, event: Event) -> dict[str, Any]: ...
 
-    @abstractmethod
-    def whole_text(self, text: str) -> dict[str, Any]:
+    def whole_fields(self, result: Event) -> dict[str, Any]:
         """The fields of an unstreamed choice that hold its text."""
+        return {"text": result.text}
 
-    def whole(self, results: list[Event]) -> object:
-        choices = [self._choice(result, self.whole_text(result.text), result.finish) for result in results]
+    def whole(self, results: list[Event]) -> dict[str, Any]:
+        choices = [self._choice(result, self.whole_fields(result), result.finish) for result in results]
         return self._with_totals(choices)
+
+    def finish_reason(self, choice: Choice, finish: str | None) -> str | None:
+        return _FINISH_REASONS.get(finish, "length")
 
     def ending(self) -> bytes:
         return (sse(self._with_totals([])) if self.includes_usage else b"") + b"data: [DONE]\n\n"
@@ -54,7 +57,7 @@ class OpenAIReply(Reply):
         return b"".join(self.empty_chunk(event.choice, text_fields, prompt_progress=at) for at in self.progress(event))
 
     def adding_chunk(self, event: Event, text_fields: dict[str, Any]) -> bytes:
-        if not (event.text or (event.tokens and self._shows_every_token)):
+        if not (event.text or event.deltas or (event.tokens and self.shows_every_token)):
             return b""
         extra = {"timings": event.choice.timings()} if self.request.timings_per_token else {}
         return self._chunk(self._choice(event, text_fields, None), extra)
@@ -68,7 +71,7 @@ class OpenAIReply(Reply):
             "index": event.choice.index,
             **text_fields,
             "logprobs": self.logprobs(event) if event.tokens and self.request.top_logprobs is not None else None,
-            "finish_reason": _FINISH_REASONS.get(finish, "length"),
+            "finish_reason": self.finish_reason(event.choice, finish),
         }
         if self.request.returns_tokens:
             choice["tokens"] = [sampled.token for sampled in event.tokens]

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from warmslot.api.dialects.chat import ChatBody, ChatReply
+from warmslot.api.dialects.chat import ChatReply
+from warmslot.api.dialects.chat_body import ChatBody, to_chat
 from warmslot.api.events import Choice
 from warmslot.api.service import MAX_UNSTREAMED_SHIFTED_TOKENS, Service
 from warmslot.api.tenants import accepted_key, tenant_of
@@ -31,7 +32,8 @@ def reply_to(tiny_model, body, **settings):
     settings = Settings(model=str(tiny_model), **settings)
     runtime = SimpleNamespace(new_job_id=itertools.count().__next__)
     service = Service(settings, open_model(settings), Capacity(512, 2, 2048, 32), runtime)
-    return ChatReply(service, msgspec.convert({"messages": chat("u hi")} | body, ChatBody))
+    body = msgspec.convert({"messages": chat("u hi")} | body, ChatBody)
+    return ChatReply(to_chat(service, b"", body), body)
 
 
 async def jobs_of(reply):

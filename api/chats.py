@@ -1,0 +1,229 @@
+"""What the chat dialects share: a conversation becomes a prompt, and a reply is parsed and remembered."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from warmslot.api.bodies import Body
+from warmslot.api.events import Choice, Event
+from warmslot.api.exchange import Exchange
+from warmslot.api.fields import GenerationFields
+from warmslot.api.generation import generate
+from warmslot.api.reply import Reply
+from warmslot.api.request import Prompt
+from warmslot.api.service import Service
+from warmslot.api.translation import Notes, without_billing_stamp
+from warmslot.cache.prefix import common_prefix_length
+from warmslot.chat.parser import ReplyParser
+from warmslot.chat.parts import Delta
+from warmslot.chat.replay import KeptCall, KeptReply, new_reply_id
+from warmslot.chat.turns import Conversation, Tool, Turn
+from warmslot.errors import InvalidRequestError
+from warmslot.jobs import Grammar, Job, Output
+from warmslot.settings import ReasoningFormat
+
+log = logging.getLogger("warmslot.chat")
+
+MAX_COUNTED_CHARS = 2**23
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """What a request says about reasoning. None leaves it to the flags."""
+
+    is_on: bool | None = None
+    effort: str | None = None
+    budget_tokens: int | None = None
+    format: ReasoningFormat | None = None
+
+
+class Chat:
+    """Building one renders the prompt, which can take long and read the disk."""
+
+    def __init__(
+        self, service: Service, tenant: bytes, conversation: Conversation, thinking: Thinking, notes: Notes
+    ) -> None:
+        self.service, self.tenant, self.notes = service, tenant, notes
+        self.id = new_reply_id()  # also that of its first choice
+        settings = service.settings
+        self.reasoning_format = thinking.format or settings.reasoning_format
+        budget = thinking.budget_tokens
+        self._budget_tokens = settings.reasoning_budget if budget is None or budget < 0 else budget
+        _check_tool_choice(conversation)
+        turns = self._recalled(without_billing_stamp(conversation.turns), conversation)
+        self.conversation = replace(conversation, turns=turns, variables=self._variables(conversation, thinking))
+        self.rendered = service.prompter.render(self.conversation)
+        self._answer_rule: str | None = None
+
+    def prompt(self, fields: GenerationFields) -> Prompt:
+        service = self.service
+        fields.refuse_unsupported()
+        tokens = service.encoder.chat(self.rendered.prompt)
+        self._answer_rule = service.constraints.rule(fields)
+        last_words = service.settings.reasoning_budget_message
+        return Prompt(
+            tokens,
+            anchor_tokens=self._anchor_tokens(tokens) if service.settings.disk.folder else 0,
+            grammar=self._grammar(self.conversation),
+            thought_budget=service.prompter.thought_budget(self.rendered.stage, self._budget_tokens, last_words),
+        )
+
+    def count_tokens(self) -> int:
+        """A prompt that is too long for the context is counted too."""
+        if (chars := len(self.rendered.prompt)) > MAX_COUNTED_CHARS:
+            raise InvalidRequestError(f"the prompt has {chars} characters; at most {MAX_COUNTED_CHARS} are counted")
+        return len(self.service.model.encode_chat(self.rendered.prompt))
+
+    def loose_grammar(self) -> Grammar | None:
+        """One that takes any arguments, unless the request has insisted on the tools' schemas."""
+        conversation = self.conversation
+        if conversation.tool_choice != "auto" or not conversation.tools:
+            return None
+        any_object = {"parameters": {"type": "object"}}
+        tools = [tool if tool.is_strict else Tool(tool.function | any_object) for tool in conversation.tools]
+        return self._grammar(replace(conversation, tools=tools))
+
+    def _grammar(self, conversation: Conversation) -> Grammar | None:
+        has_budget = self._budget_tokens >= 0
+        return self.service.prompter.grammar(conversation, self.rendered.stage, self._answer_rule, has_budget)
+
+    def _recalled(self, turns: list[Turn], conversation: Conversation) -> list[Turn]:
+        if self.service.replies is None:
+            return turns
+        history = turns[:-1] if conversation.continues else turns
+        recalled = self.service.replies.recall(self.tenant, history, conversation.tools)
+        if recalled.changed:
+            self.service.trace.write("replies_changed", self.id, turns=recalled.changed)
+        if recalled.lost:
+            message = "their reasoning state is gone, so the chat continues from the visible history"
+            log.warning("%d of a chat's earlier replies are not held: %s", len(recalled.lost), message)
+            self.service.trace.write("reply_state_lost", self.id, turns=recalled.lost)
+        return recalled.turns + turns[len(history) :]
+
+    def _variables(self, conversation: Conversation, thinking: Thinking) -> dict[str, Any]:
+        """The request's beat the flags', and a variable that is given by name beats a derived one."""
+        settings = self.service.settings
+        by_flags = Thinking(settings.reasoning, settings.reasoning_effort, settings.reasoning_budget)
+        by_server = self._derived(by_flags) | settings.chat_template_kwargs
+        return by_server | self._derived(thinking) | conversation.variables
+
+    def _derived(self, thinking: Thinking) -> dict[str, Any]:
+        is_on = False if thinking.effort == "none" or thinking.budget_tokens == 0 else thinking.is_on
+        effort = None
+        if thinking.effort and thinking.effort not in ("none", "default"):
+            effort = self.service.prompter.nearest_effort(thinking.effort)
+        variables = {"enable_thinking": is_on, "reasoning_effort": effort}
+        return {name: value for name, value in variables.items() if value is not None}
+
+    def _anchor_tokens(self, tokens: list[int]) -> int:
+        """Those that it shares with a chat that opens with another question, which needs no markers of the template."""
+        try:
+            other = self.service.prompter.other_opening(self.conversation)
+        except InvalidRequestError:
+            return 0
+        return common_prefix_length(tokens, self.service.model.encode_chat(other)) if other else 0
+
+
+class ChatChoice(Choice):
+    def __init__(self, index: int, job: Job, reply: "ChatAnswer", *, echoes: bool = False) -> None:
+        chat = self._chat = reply.chat
+        prompter, conversation = chat.service.prompter, chat.conversation
+        super().__init__(index, job, "", reply.request.stop_strings, chat.service.model.tokenizer)
+        self.reply_id = new_reply_id() if index else chat.id
+        self.shown_tokens = frozenset(prompter.markup_tokens(conversation).values())
+        self.parser = ReplyParser(prompter.format, conversation, chat.rendered.stage, chat.reasoning_format)
+        self.reasoning_tokens = 0
+        self._is_named = reply.is_named
+        self._start = conversation.turns[-1] if conversation.continues else Turn("assistant")
+        echo = [Delta("reasoning", self._start.reasoning), Delta("content", self._start.content)]
+        self._unsent = [delta for delta in echo if echoes and delta.text]
+
+    @property
+    def has_calls(self) -> bool:
+        return bool(self.parser.parts.calls)
+
+    def advance(self, output: Output) -> Event:
+        event, parser = super().advance(output), self.parser
+        if not event.tokens and not event.finish:
+            return event
+        was_thinking = parser.is_thinking
+        deltas = parser.feed(event.text, last=bool(event.finish), is_cut=event.finish != "eos")
+        self.reasoning_tokens += len(event.tokens) * (was_thinking or parser.is_thinking)
+        event = event._replace(deltas=self._unsent + deltas, finish="call" if parser.is_halted else event.finish)
+        self._unsent = []
+        if event.finish:
+            self._conclude(event.finish)
+        return event
+
+    def _conclude(self, finish: str) -> None:
+        """Before the client hears of the end, since its next request may come at once."""
+        chat, parts, start = self._chat, self.parser.parts, self._start
+        calls = [KeptCall(call.name, call.arguments, call.own_id) for call in parts.calls]
+        content, reasoning = start.content + parts.content.text, start.reasoning + parts.reasoning.text
+        if chat.service.replies and (calls or self._is_named(reasoning)):
+            is_whole = finish in ("eos", "call")  # otherwise it may have left markup open
+            generated = chat.rendered.lead + self.parser.generated if is_whole else None
+            chat.service.replies.keep(chat.tenant, self.reply_id, KeptReply(generated, content, reasoning, calls))
+        chat.service.trace.write(
+            "reply",
+            chat.id,
+            finish=finish,
+            prompt_tokens=len(self.job.prompt),
+            cached_tokens=self.latest.cached_tokens,
+            generated_tokens=self.decoded_tokens,
+            calls=len(calls),
+        )
+
+
+class ChatAnswer(Reply):
+    """The `Reply` of a chat dialect."""
+
+    def __init__(self, chat: Chat, body: GenerationFields) -> None:
+        super().__init__(chat.service, body, [chat.prompt(body)])
+        self.chat = chat
+
+    def is_named(self, reasoning: str) -> bool:
+        """Whether a reply without calls has an id that the client can return."""
+        return False
+
+    def new_choice(self, index: int, job: Job) -> ChatChoice:
+        return ChatChoice(index, job, self)
+
+    def summary(self) -> str:
+        return "; ".join([super().summary(), *self.chat.notes.counts()])
+
+    def warnings(self) -> dict[str, Any]:
+        """A field for the answer, if there is anything to report."""
+        return {"warnings": messages} if (messages := self.chat.notes.messages()) else {}
+
+
+async def answer(exchange: Exchange, body_type: type[Body], translate: Callable[[Body], ChatAnswer]) -> None:
+    reply = await exchange.parse(body_type, translate, may_block=True)
+    await _settle_grammar(reply)
+    chat = reply.chat
+    for kind, names in chat.notes.by_kind.items():
+        chat.service.trace.write(kind, chat.id, names=list(names))
+    await generate(reply, exchange)
+
+
+async def _settle_grammar(reply: ChatAnswer) -> None:
+    """A schema that cannot be enforced should not cost an agent all of its tools."""
+    (prompt,) = reply.request.prompts
+    if not prompt.grammar:
+        return
+    try:
+        await reply.service.constraints.check(prompt.grammar)
+    except InvalidRequestError as error:
+        if not (grammar := await asyncio.to_thread(reply.chat.loose_grammar)):
+            raise
+        reply.request.prompts[0] = replace(prompt, grammar=grammar)
+        reply.chat.notes.add("schemas_not_enforced", str(error))
+
+
+def _check_tool_choice(conversation: Conversation) -> None:
+    if unknown := (conversation.chosen_tools or frozenset()) - {tool.name for tool in conversation.tools}:
+        raise InvalidRequestError(f"invalid tool_choice: there is no tool {min(unknown)[:64]!r}")
+    if conversation.tool_choice == "required" and not conversation.callable_tools:
+        raise InvalidRequestError("invalid tool_choice: it asks for a call, but there is no tool that the client runs")

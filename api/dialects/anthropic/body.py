@@ -1,0 +1,188 @@
+"""The request of /v1/messages, and the conversation that it holds."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from warmslot.api.chats import Chat, Thinking
+from warmslot.api.dialects.anthropic.tools import ToolParam, to_tools
+from warmslot.api.fields import GenerationFields, JsonSchemaFormat, ResponseFormat
+from warmslot.api.sampling import Count
+from warmslot.api.service import Service
+from warmslot.api.translation import MAX_MESSAGES, Notes, Word, continued_part, described, with_replies_joined
+from warmslot.chat.replay import reply_id_in
+from warmslot.chat.turns import Call, Conversation, Tool, ToolChoice, Turn
+from warmslot.errors import InvalidRequestError
+
+_CHOICES: dict[str, ToolChoice] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+_READABLE = ("text", "image", "document", "search_result", "tool_reference", "container_upload")
+
+
+class _Source(msgspec.Struct):
+    type: Word | None = None
+    data: str | None = None
+    content: "str | list[_Block] | None" = None
+
+
+class _Block(msgspec.Struct):
+    type: Word
+    text: str | None = None
+    thinking: str | None = None
+    signature: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: Any = None
+    tool_use_id: str | None = None
+    tool_name: str | None = None
+    content: "str | list[_Block] | dict[str, Any] | None" = None
+    is_error: bool | None = None
+    title: str | None = None
+    source: str | _Source | None = None
+
+
+class _Message(msgspec.Struct):
+    role: Literal["user", "assistant", "system", "developer"]
+    content: str | list[_Block]
+
+
+class _ToolChoice(msgspec.Struct):
+    type: Literal["auto", "none", "any", "tool"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class _Thinking(msgspec.Struct):
+    type: Word
+    budget_tokens: Count | None = None
+
+
+class _OutputFormat(msgspec.Struct):
+    schema: dict[str, Any]
+
+
+class _OutputConfig(msgspec.Struct):
+    effort: Word | None = None
+    format: _OutputFormat | None = None
+
+
+class MessagesBody(GenerationFields, kw_only=True):
+    messages: Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    system: str | list[_Block] | None = None
+    tools: list[ToolParam] | None = None
+    tool_choice: _ToolChoice | None = None
+    stop_sequences: Annotated[list[Annotated[str, Meta(max_length=1024)]], Meta(max_length=256)] | None = None
+    thinking: _Thinking | None = None
+    output_config: _OutputConfig | None = None
+    output_format: _OutputFormat | None = None  # its older place
+    mcp_servers: list[Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        self.n = self.n_cmpl = None
+        self.stop = self.stop_sequences or self.stop
+        if output := (self.output_config and self.output_config.format) or self.output_format:
+            self.response_format = ResponseFormat("json_schema", json_schema=JsonSchemaFormat(schema=output.schema))
+
+
+def to_chat(service: Service, tenant: bytes, body: MessagesBody, *, only_counts: bool = False) -> Chat:
+    notes = Notes()
+    if body.mcp_servers:
+        notes.add("tools_skipped", "mcp_servers")
+    tools = to_tools(body.tools or (), notes)
+    history = _History(tools, notes)
+    turns = [Turn("system", history.text(body.system, "system"))] if body.system else []
+    for index, message in enumerate(body.messages):
+        turns += history.turns(message, f"messages[{index}].content")
+    turns = with_replies_joined(turns)
+    is_continued = service.settings.prefill_assistant and turns[-1].role == "assistant"
+    choice = body.tool_choice or _ToolChoice()
+    if choice.type == "tool" and not choice.name:
+        raise InvalidRequestError("invalid tool_choice: it names no tool")
+    conversation = Conversation(
+        turns,
+        tools,
+        _CHOICES[choice.type],
+        frozenset([choice.name]) if choice.type == "tool" and choice.name else None,
+        parallel_calls=not choice.disable_parallel_tool_use,
+        variables=body.chat_template_kwargs or {},
+        continues=continued_part(turns, "messages") if is_continued and not (only_counts and turns[-1].calls) else None,
+    )
+    return Chat(service, tenant, conversation, _thinking(service, body), notes)
+
+
+def _thinking(service: Service, body: MessagesBody) -> Thinking:
+    """As at Anthropic, a request that does not ask for it wants none, unless the server's flags do."""
+    settings, effort = service.settings, body.output_config.effort if body.output_config else None
+    if body.thinking:
+        return Thinking(body.thinking.type != "disabled", effort, body.thinking.budget_tokens)
+    is_set = settings.reasoning is not None or "enable_thinking" in settings.chat_template_kwargs
+    return Thinking(None if is_set else False, effort)
+
+
+class _History:
+    def __init__(self, tools: list[Tool], notes: Notes) -> None:
+        self._tools = {tool.name: tool for tool in tools}
+        self._notes = notes
+
+    def turns(self, message: _Message, field: str) -> list[Turn]:
+        if isinstance(message.content, str):
+            return [Turn(message.role, message.content)]
+        blocks = {f"{field}[{index}]": block for index, block in enumerate(message.content)}
+        turns = self._reply(blocks) if message.role == "assistant" else self._said(message.role, blocks)
+        return list(turns) or [Turn(message.role)]
+
+    def text(self, content: str | list[_Block] | dict[str, Any] | None, field: str, is_in_result: bool = False) -> str:
+        if isinstance(content, list):
+            texts = (self._block_text(block, f"{field}[{n}]", is_in_result) for n, block in enumerate(content))
+            return "\n".join(texts)
+        return msgspec.json.encode(content).decode() if isinstance(content, dict) else content or ""
+
+    def _reply(self, blocks: dict[str, _Block]) -> Iterator[Turn]:
+        for field, block in blocks.items():
+            if block.type == "thinking":
+                yield Turn("assistant", reasoning=block.thinking or "", reply_id=reply_id_in(block.signature))
+            elif block.type == "tool_use":
+                if not block.name:
+                    raise InvalidRequestError(f"invalid {field}: it has no name")
+                yield Turn("assistant", calls=(Call(block.id or "", block.name, _arguments(block.input)),))
+            elif block.type == "text":
+                yield Turn("assistant", block.text or "")
+            else:
+                self._notes.add("items_skipped", block.type)
+
+    def _said(self, role: str, blocks: dict[str, _Block]) -> Iterator[Turn]:
+        """Results come first, since templates want them right after their calls."""
+        texts = []
+        for field, block in blocks.items():
+            if block.type == "tool_result":
+                content = "Error: " * bool(block.is_error) + self.text(block.content, f"{field}.content", True)
+                yield Turn("tool", content, call_id=block.tool_use_id or "")
+            elif block.type in _READABLE:
+                texts.append(self._block_text(block, field, False))
+            else:
+                self._notes.add("items_skipped", block.type)
+        if texts:
+            yield Turn(role, "\n".join(texts))
+
+    def _block_text(self, block: _Block, field: str, is_in_result: bool) -> str:
+        source = block.source if isinstance(block.source, _Source) else _Source()
+        if block.type == "text":
+            if block.text is None:
+                raise InvalidRequestError(f"invalid {field}: it has no text")
+            return block.text
+        if block.type == "tool_reference":
+            tool = self._tools.get(block.tool_name or "")
+            return described([tool]) if tool else f"There is no tool {block.tool_name}."
+        if block.type == "search_result" or (block.type == "document" and source.type in ("text", "content")):
+            text = self.text(source.data or source.content or block.content, field, is_in_result)
+            return "\n".join(line for line in (block.title, block.source, text) if line and isinstance(line, str))
+        return self._notes.placeholder(block.type, field, is_in_result=is_in_result)
+
+
+def _arguments(given: Any) -> dict[str, Any] | str:
+    if isinstance(given, dict):
+        unparsed = given.get("__unparsedToolInput")  # Claude Code's wrapping of what was no JSON
+        return unparsed["raw"] if isinstance(unparsed, dict) and isinstance(unparsed.get("raw"), str) else given
+    return {} if given is None else msgspec.json.encode(given).decode()

@@ -1,0 +1,23 @@
+"""/v1/messages and /v1/messages/count_tokens."""
+
+from warmslot.api.chats import answer
+from warmslot.api.dialects.anthropic.body import MessagesBody, to_chat
+from warmslot.api.dialects.anthropic.reply import MessagesReply, error_form
+from warmslot.api.exchange import Exchange
+from warmslot.api.service import Service
+
+__all__ = ["count_tokens", "create", "error_form"]
+
+
+async def create(service: Service, exchange: Exchange) -> None:
+    def translate(body: MessagesBody) -> MessagesReply:
+        return MessagesReply(to_chat(service, exchange.tenant(body.cache_salt), body), body)
+
+    await answer(exchange, MessagesBody, translate)
+
+
+async def count_tokens(service: Service, exchange: Exchange) -> None:
+    def count(body: MessagesBody) -> int:
+        return to_chat(service, exchange.tenant(body.cache_salt), body, only_counts=True).count_tokens()
+
+    await exchange.send_json({"input_tokens": await exchange.parse(MessagesBody, count, may_block=True)})

@@ -1,0 +1,90 @@
+"""Tools, including those that a client runs but does not describe, as Anthropic's models know them by heart."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from warmslot.api.translation import Notes, ToolName, Word, distinct, function_tool, object_schema
+from warmslot.chat.turns import Tool
+from warmslot.errors import InvalidRequestError
+
+_TEXT, _INTEGER = {"type": "string"}, {"type": "integer"}
+_PAIR = {"type": "array", "items": _INTEGER, "minItems": 2, "maxItems": 2}
+_FILE_COMMANDS = ["view", "create", "str_replace", "insert"]
+_FILE_FIELDS = {
+    "path": _TEXT,
+    "view_range": _PAIR,
+    "file_text": _TEXT,
+    "old_str": _TEXT,
+    "new_str": _TEXT,
+    "insert_line": _INTEGER,
+    "insert_text": _TEXT,
+}
+_FILE_HELP = (
+    "view shows path, create writes file_text, str_replace swaps the one old_str for new_str, insert adds a text."
+)
+_ACTIONS = "screenshot left_click right_click double_click mouse_move left_click_drag scroll type key wait"
+
+# By their type, less its date.
+_BUILT_IN = {
+    "bash": (
+        "Runs a command in a shell that lasts from call to call.",
+        object_schema({"command": _TEXT, "restart": {"type": "boolean"}}),
+    ),
+    "text_editor": (
+        f"Reads and edits files: {_FILE_HELP}",
+        object_schema({"command": {"type": "string", "enum": _FILE_COMMANDS}} | _FILE_FIELDS, "command", "path"),
+    ),
+    "memory": (
+        f"Keeps notes for later conversations, in files under /memories: {_FILE_HELP}",
+        object_schema(
+            {"command": {"type": "string", "enum": [*_FILE_COMMANDS, "delete", "rename"]}}
+            | _FILE_FIELDS
+            | {"old_path": _TEXT, "new_path": _TEXT},
+            "command",
+        ),
+    ),
+    "computer": (
+        "Uses a computer's mouse and keyboard. A coordinate is x and y in pixels.",
+        object_schema(
+            {
+                "action": {"type": "string", "enum": _ACTIONS.split()},
+                "start_coordinate": _PAIR,
+                "coordinate": _PAIR,
+                "text": _TEXT,
+                "scroll_direction": {"type": "string", "enum": ["up", "down", "left", "right"]},
+                "scroll_amount": _INTEGER,
+                "duration": {"type": "number"},
+            },
+            "action",
+        ),
+    ),
+}
+
+
+class ToolParam(msgspec.Struct):
+    type: Word | None = None
+    name: ToolName | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
+    defer_loading: bool | None = None
+
+
+def to_tools(params: Sequence[ToolParam], notes: Notes) -> list[Tool]:
+    """A deferred tool is described where a search finds it, unless the search was to be hosted."""
+    can_search = not any((param.type or "").startswith("tool_search") for param in params)
+    tools = []
+    for index, param in enumerate(params):
+        kind = param.type or "custom"
+        known = (param.description, param.input_schema) if kind == "custom" else _BUILT_IN.get(kind.rpartition("_")[0])
+        if known is None:
+            notes.add("tools_skipped", kind)
+        elif param.name is None:
+            raise InvalidRequestError(f"invalid tools[{index}]: it has no name")
+        else:
+            tool = function_tool(param.name, *known, param.strict)
+            tools.append(replace(tool, is_listed=not (param.defer_loading and can_search)))
+    return distinct(tools)

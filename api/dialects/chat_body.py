@@ -1,0 +1,205 @@
+"""The request of OpenAI's chat completions, and the conversation that it holds."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from warmslot.api.chats import Chat, Thinking
+from warmslot.api.fields import GenerationFields, TopCount
+from warmslot.api.sampling import CountOrAll, invalid_field
+from warmslot.api.service import Service
+from warmslot.api.translation import MAX_MESSAGES, Notes, ToolName, Word, continued_part, distinct, free_form_tool
+from warmslot.chat.turns import Call, Conversation, Tool, ToolChoice, Turn, decode_arguments
+from warmslot.errors import InvalidRequestError
+from warmslot.settings import ReasoningFormat
+
+
+class _Part(msgspec.Struct):
+    type: Word
+    text: str | None = None
+    refusal: str | None = None
+    thinking: Any = None
+
+
+class _Called(msgspec.Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+    input: str | None = None
+
+
+class _ToolCall(msgspec.Struct):
+    id: str | None = None
+    function: _Called | None = None
+    custom: _Called | None = None
+
+
+class _Message(msgspec.Struct):
+    role: Word
+    content: str | list[_Part] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: Any = None  # its name at other servers
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
+
+
+class _Definition(msgspec.Struct):
+    name: ToolName
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    format: dict[str, Any] | None = None
+
+
+class _Tool(msgspec.Struct):
+    type: Word = "function"
+    function: dict[str, Any] | None = None  # goes to the template as it is
+    custom: _Definition | None = None
+
+    @property
+    def name(self) -> str:
+        return self.custom.name if self.custom else str((self.function or {}).get("name"))
+
+
+class _AllowedTools(msgspec.Struct):
+    tools: list[_Tool]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class _NamedChoice(_Tool):
+    allowed_tools: _AllowedTools | None = None
+
+
+class ChatBody(GenerationFields, kw_only=True):
+    messages: Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    logprobs: bool | None = None
+    top_logprobs: TopCount | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | Literal["content", "reasoning_content"] | None = None
+    tools: list[_Tool] | None = None
+    tool_choice: ToolChoice | _NamedChoice | None = None
+    parallel_tool_calls: bool | None = None
+    web_search_options: dict[str, Any] | None = None
+    reasoning_effort: Annotated[str, Meta(max_length=64)] | None = None
+    reasoning_format: ReasoningFormat | None = None
+    thinking_budget_tokens: CountOrAll | None = None
+    reasoning_budget_tokens: CountOrAll | None = None
+
+    functions: list[Any] | None = None
+    function_call: ToolChoice | dict[str, Any] | None = None
+    modalities: list[str] | None = None
+
+    def top_logprobs_wanted(self) -> int | None:
+        if self.logprobs:
+            return self.top_logprobs or self.n_probs or 0
+        if self.top_logprobs:
+            raise InvalidRequestError("invalid top_logprobs: it requires logprobs to be true")
+        return super().top_logprobs_wanted()
+
+    def unsupported_features(self) -> dict[str, object]:
+        return super().unsupported_features() | {
+            "functions, the older form of tools,": self.functions and self.function_call != "none",
+            "a function_call that forces a call": self.function_call not in (None, "none", "auto"),
+            "modalities other than text": set(self.modalities or ()) - {"text"},
+        }
+
+    @property
+    def free_form_names(self) -> set[str]:
+        return {tool.name for tool in self.tools or () if tool.custom}
+
+
+def to_chat(service: Service, tenant: bytes, body: ChatBody) -> Chat:
+    body.refuse_unsupported()
+    notes = Notes()
+    if body.web_search_options is not None:
+        notes.add("tools_skipped", "web_search")
+    turns = [_turn(message, f"messages[{index}]", notes) for index, message in enumerate(body.messages)]
+    tools = [_tool(tool, f"tools[{index}]", notes) for index, tool in enumerate(body.tools or ())]
+    tool_choice, chosen_tools = _tool_choice(body.tool_choice)
+    conversation = Conversation(
+        turns,
+        distinct(filter(None, tools)),
+        tool_choice,
+        chosen_tools,
+        parallel_calls=body.parallel_tool_calls is not False,
+        variables=body.chat_template_kwargs or {},
+        opens_reply=body.add_generation_prompt is not False,
+        continues=_continues(body, turns, service.settings.prefill_assistant),
+    )
+    budget = body.thinking_budget_tokens if body.reasoning_budget_tokens is None else body.reasoning_budget_tokens
+    return Chat(
+        service, tenant, conversation, Thinking(None, body.reasoning_effort, budget, body.reasoning_format), notes
+    )
+
+
+def _continues(body: ChatBody, turns: list[Turn], by_default: bool) -> Literal["content", "reasoning"] | None:
+    if not (body.continue_final_message or (by_default and turns[-1].role == "assistant")):
+        return None
+    part = continued_part(turns, "messages")
+    if body.continue_final_message == "reasoning_content" and turns[-1].content:
+        raise InvalidRequestError("invalid continue_final_message: the reasoning is over, as content follows it")
+    if body.continue_final_message == "reasoning_content":
+        return "reasoning"
+    return "content" if body.continue_final_message == "content" else part
+
+
+def _turn(message: _Message, field: str, notes: Notes) -> Turn:
+    if message.content is None and message.role not in ("assistant", "tool"):
+        raise InvalidRequestError(f"invalid {field}: it has no content")
+    parts = [_Part("text", message.content)] if isinstance(message.content, str) else message.content or []
+    texts, thoughts = [], [message.reasoning_content or message.reasoning]
+    for index, part in enumerate(parts):
+        if part.type in ("thinking", "reasoning"):
+            thoughts.append(part.thinking or part.text)
+        elif part.type not in ("text", "refusal", "input_text", "output_text"):
+            texts.append(notes.placeholder(part.type, f"{field}.content[{index}]", is_in_result=message.role == "tool"))
+        elif (text := part.refusal if part.text is None else part.text) is None:
+            raise InvalidRequestError(f"invalid {field}.content[{index}]: it has no text")
+        else:
+            texts.append(text)
+    return Turn(
+        message.role,
+        "\n".join(texts),
+        next((thought for thought in thoughts if thought and isinstance(thought, str)), ""),
+        tuple(_call(call, f"{field}.tool_calls[{index}]") for index, call in enumerate(message.tool_calls or ())),
+        message.tool_call_id or "",
+        message.name or "",
+    )
+
+
+def _call(call: _ToolCall, field: str) -> Call:
+    if call.custom:
+        return Call(call.id or "", call.custom.name, {"input": call.custom.input or ""})
+    if not call.function:
+        raise InvalidRequestError(f"invalid {field}: it has no function")
+    arguments = call.function.arguments or {}
+    return Call(
+        call.id or "", call.function.name, decode_arguments(arguments) if isinstance(arguments, str) else arguments
+    )
+
+
+def _tool(tool: _Tool, field: str, notes: Notes) -> Tool | None:
+    if tool.custom:
+        return free_form_tool(tool.custom.name, tool.custom.description, tool.custom.format)
+    if tool.type not in ("function", "custom"):
+        notes.add("tools_skipped", tool.type)
+        return None
+    if tool.function is None:
+        raise InvalidRequestError(f"invalid {field}: it has no {tool.type}")
+    try:
+        definition = msgspec.convert(tool.function, _Definition)
+    except msgspec.ValidationError as error:
+        raise InvalidRequestError(f"invalid {field}.function: {invalid_field(error)}") from None
+    return Tool({key: value for key, value in tool.function.items() if value is not None}, bool(definition.strict))
+
+
+def _tool_choice(choice: ToolChoice | _NamedChoice | None) -> tuple[ToolChoice, frozenset[str] | None]:
+    if not isinstance(choice, _NamedChoice):
+        return choice or "auto", None
+    if choice.allowed_tools:
+        return choice.allowed_tools.mode, frozenset(tool.name for tool in choice.allowed_tools.tools)
+    if not (choice.function or choice.custom):
+        raise InvalidRequestError("invalid tool_choice: it names no tool")
+    return "required", frozenset([choice.name])

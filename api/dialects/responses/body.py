@@ -1,0 +1,122 @@
+"""The request of /v1/responses, and the conversation that it holds."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from warmslot.api.chats import Chat, Thinking
+from warmslot.api.dialects.responses.items import History, Item
+from warmslot.api.dialects.responses.stored import MAX_ITEMS, StoredResponses
+from warmslot.api.dialects.responses.tools import Toolbox, ToolParam, flat_name
+from warmslot.api.fields import GenerationFields, JsonSchemaFormat, ResponseFormat, TopCount
+from warmslot.api.sampling import CountOrAll
+from warmslot.api.service import Service
+from warmslot.api.translation import Notes, Word, continued_part, distinct
+from warmslot.chat.turns import Conversation, ToolChoice, Turn
+from warmslot.errors import InvalidRequestError
+
+
+class _TextFormat(msgspec.Struct, omit_defaults=True):
+    type: Word
+    name: str | None = None
+    schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class _Text(msgspec.Struct, omit_defaults=True):
+    format: _TextFormat | None = None
+
+
+class _Reasoning(msgspec.Struct):
+    effort: Word | None = None
+
+
+class _NamedChoice(msgspec.Struct, omit_defaults=True):
+    type: Word
+    name: str | None = None
+    namespace: str | None = None
+    mode: Literal["auto", "required"] | None = None
+    tools: "list[_NamedChoice] | None" = None
+
+    @property
+    def tool_name(self) -> str:
+        return flat_name(self.namespace, self.name or self.type.removesuffix("_use_preview"))
+
+
+class ResponsesBody(GenerationFields, kw_only=True):
+    input: str | Annotated[list[Item], Meta(max_length=MAX_ITEMS)] | None = None
+    instructions: str | None = None
+    previous_response_id: Annotated[str, Meta(max_length=256)] | None = None
+    store: bool | None = None
+    max_output_tokens: CountOrAll | None = None
+    tools: list[ToolParam] | None = None
+    tool_choice: ToolChoice | _NamedChoice | None = None
+    parallel_tool_calls: bool | None = None
+    text: _Text | None = None
+    reasoning: _Reasoning | None = None
+    include: list[str] | None = None
+    top_logprobs: TopCount | None = None
+    metadata: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    background: bool | None = None
+    conversation: Any = None
+    prompt: Any = None
+
+    def __post_init__(self) -> None:
+        self.n = self.n_cmpl = None
+        if self.max_output_tokens is not None:
+            self.max_completion_tokens = self.max_output_tokens
+        if self.text and (form := self.text.format):
+            schema = JsonSchemaFormat(schema=form.schema, strict=form.strict)
+            self.response_format = ResponseFormat(form.type, json_schema=schema)
+
+    def top_logprobs_wanted(self) -> int | None:
+        return self.top_logprobs or (0 if "message.output_text.logprobs" in (self.include or ()) else None)
+
+    def unsupported_features(self) -> dict[str, object]:
+        return super().unsupported_features() | {
+            "background": self.background,
+            "conversation (use previous_response_id)": self.conversation,
+            "a stored prompt": self.prompt,
+        }
+
+
+class Translation:
+    def __init__(self, service: Service, tenant: bytes, body: ResponsesBody, *, only_counts: bool = False) -> None:
+        body.refuse_unsupported()
+        notes = Notes()
+        self.stored = StoredResponses(service.responses, tenant)
+        given = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input or []
+        self.items = self.stored.resolved(given)
+        self.toolbox = Toolbox(notes)
+        self.toolbox.add(body.tools or ())
+        turns = History(self.toolbox, notes).turns(self.stored.history(body.previous_response_id) + self.items)
+        if body.instructions:
+            turns.insert(0, Turn("system", body.instructions))
+        if not turns:
+            raise InvalidRequestError("invalid input: it is empty")
+        is_continued = service.settings.prefill_assistant and turns[-1].role == "assistant"
+        tool_choice, chosen_tools = _tool_choice(body.tool_choice)
+        conversation = Conversation(
+            turns,
+            distinct(self.toolbox.tools),
+            tool_choice,
+            chosen_tools,
+            parallel_calls=body.parallel_tool_calls is not False,
+            variables=body.chat_template_kwargs or {},
+            continues=continued_part(turns, "input")
+            if is_continued and not (only_counts and turns[-1].calls)
+            else None,
+        )
+        self.chat = Chat(service, tenant, conversation, Thinking(effort=(body.reasoning or _Reasoning()).effort), notes)
+
+
+def _tool_choice(choice: ToolChoice | _NamedChoice | None) -> tuple[ToolChoice, frozenset[str] | None]:
+    if not isinstance(choice, _NamedChoice):
+        return choice or "auto", None
+    if choice.type == "allowed_tools":
+        run_by_client = [tool for tool in choice.tools or () if ToolParam(tool.type, execution="client").kind]
+        return choice.mode or "auto", frozenset(tool.tool_name for tool in run_by_client)
+    return "required", frozenset([choice.tool_name])

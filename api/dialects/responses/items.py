@@ -1,0 +1,143 @@
+"""A request's input items, as turns."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+
+from warmslot.api.dialects.responses.tools import BUILT_IN, Toolbox, ToolParam, flat_name
+from warmslot.api.translation import Notes, Word, described, with_replies_joined
+from warmslot.chat.replay import reply_id_in
+from warmslot.chat.turns import Call, Turn, decode_arguments
+from warmslot.errors import InvalidRequestError
+from warmslot.text.template import to_json
+
+FOREIGN_REPLY = "foreign"
+"""Stands for a reply whose reasoning another server has sealed."""
+
+_TEXT_TYPES = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
+_BUILT_IN_NAMES = {built_in.item_type: name for name, built_in in BUILT_IN.items()}
+_CALL_TYPES = ("function_call", "custom_tool_call", *_BUILT_IN_NAMES)
+_RESULT_TYPES = {f"{kind}_output" for kind in _CALL_TYPES} | {"tool_search_output"}
+
+
+class _Part(msgspec.Struct, omit_defaults=True):
+    """Of a message or a result. A shell's result has parts without a type."""
+
+    type: Word | None = None
+    text: str | None = None
+    refusal: str | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+    outcome: Any = None
+
+
+class Item(msgspec.Struct, omit_defaults=True):
+    """Has the fields of all kinds. Hosted tools' items put other things in some of them."""
+
+    type: Word | None = None
+    id: str | None = None
+    role: Word | None = None
+    content: str | list[_Part] | None = None
+    summary: str | list[_Part] | None = None
+    encrypted_content: str | None = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: Any = None
+    input: Any = None
+    action: Any = None
+    actions: Any = None
+    operation: Any = None
+    output: str | list[_Part] | dict[str, Any] | None = None
+    status: str | None = None
+    execution: str | None = None
+    tools: Any = None
+
+    @property
+    def kind(self) -> str:
+        return self.type or ("message" if self.role else "item_reference")
+
+
+class History:
+    def __init__(self, toolbox: Toolbox, notes: Notes) -> None:
+        self._toolbox = toolbox
+        self._notes = notes
+
+    def turns(self, items: Sequence[Item]) -> list[Turn]:
+        turns: list[Turn] = []
+        for index, item in enumerate(items):
+            turns += self._turns(item, f"input[{index}]", is_first=not turns)
+        return with_replies_joined(turns)
+
+    def _turns(self, item: Item, field: str, is_first: bool) -> Iterator[Turn]:
+        kind = item.kind if item.execution != "server" else f"hosted {item.kind}"
+        if kind == "message":
+            if item.role is None or item.content is None:
+                raise InvalidRequestError(f"invalid {field}: a message needs a role and content")
+            yield Turn(item.role, self._text(item.content, f"{field}.content"), reply_id=reply_id_in(item.id))
+        elif kind == "reasoning":
+            text = self._text(item.content or item.summary, f"{field}.content")
+            is_sealed = not item.content and (item.encrypted_content or not text)
+            reply_id = reply_id_in(item.id, item.encrypted_content) or (FOREIGN_REPLY if is_sealed else "")
+            yield Turn("assistant", reasoning=text, reply_id=reply_id)
+        elif kind in _CALL_TYPES:
+            yield Turn("assistant", calls=(_call(item, field),))
+        elif kind in _RESULT_TYPES:
+            yield Turn("tool", self._result(item, field), call_id=item.call_id or item.id or "")
+        elif kind == "additional_tools":
+            tools = self._toolbox.add(_tool_params(item, field), is_listed=is_first)
+            if tools and not is_first:
+                yield Turn("developer", described(tools))
+        else:
+            self._notes.add("items_skipped", kind)
+
+    def _result(self, item: Item, field: str) -> str:
+        if item.kind == "tool_search_output":
+            return described(self._toolbox.add(_tool_params(item, field), is_listed=False)) or "No tool was found."
+        if isinstance(item.output, dict):
+            if item.kind == "computer_call_output":
+                return self._notes.placeholder("computer_screenshot", field, is_in_result=True)
+            return to_json(item.output)
+        text = self._text(item.output, f"{field}.output", is_in_result=True)
+        return f"{item.status}\n{text}".strip() if item.kind == "apply_patch_call_output" and item.status else text
+
+    def _text(self, content: str | list[_Part] | None, field: str, is_in_result: bool = False) -> str:
+        if not isinstance(content, list):
+            return content or ""
+        texts = []
+        for index, part in enumerate(content):
+            if part.type in _TEXT_TYPES or (part.type is None and part.text is not None):
+                texts.append(part.text or part.refusal or "")
+            elif part.type is None:
+                texts.append(msgspec.json.encode(part).decode())
+            else:
+                texts.append(self._notes.placeholder(part.type, f"{field}[{index}]", is_in_result=is_in_result))
+        return "\n".join(texts)
+
+
+def _call(item: Item, field: str) -> Call:
+    call_id = item.call_id or item.id or ""
+    if name := _BUILT_IN_NAMES.get(item.kind):
+        built_in = BUILT_IN[name]
+        given, implied = getattr(item, built_in.field) or item.actions, built_in.implied or {}
+        if isinstance(given, dict):
+            given = {key: value for key, value in given.items() if value is not None and value != implied.get(key)}
+        return Call(call_id, name, _arguments(given))
+    if not item.name:
+        raise InvalidRequestError(f"invalid {field}: it has no name")
+    arguments = {"input": item.input or ""} if item.kind == "custom_tool_call" else _arguments(item.arguments)
+    return Call(call_id, flat_name(item.namespace, item.name), arguments)
+
+
+def _arguments(given: Any) -> dict[str, Any] | str:
+    if isinstance(given, dict):
+        return given
+    return decode_arguments(given if isinstance(given, str) else to_json(given or {}))
+
+
+def _tool_params(item: Item, field: str) -> list[ToolParam]:
+    try:
+        return msgspec.convert(item.tools or [], list[ToolParam])
+    except msgspec.ValidationError as error:
+        raise InvalidRequestError(f"invalid {field}.tools: {error}") from None

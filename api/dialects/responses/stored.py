@@ -1,0 +1,83 @@
+"""Responses that a later request may continue. Each holds only what it added, and names the one before it."""
+
+from typing import Any
+
+import msgspec
+
+from warmslot.api.dialects.responses.items import Item
+from warmslot.api.errors import ApiError
+from warmslot.api.translation import MAX_MESSAGES
+from warmslot.chat.replay import reply_id_in
+from warmslot.chat.store import Store
+from warmslot.errors import InvalidRequestError
+
+MAX_ITEMS = 4 * MAX_MESSAGES
+
+
+class NotStoredError(ApiError):
+    def __init__(self, status: int, what: str, name: str, code: str | None = None) -> None:
+        super().__init__(status, f"{what} with id {name[:100]!r} not found: it was not stored, or is no longer")
+        self.code = code
+
+
+class _Link(msgspec.Struct):
+    previous_response_id: str | None
+    output: list[Item]
+
+
+class _Record(msgspec.Struct):
+    input: list[Item]
+    response: msgspec.Raw
+
+
+class StoredResponses:
+    """Those of one tenant."""
+
+    def __init__(self, store: Store, tenant: bytes) -> None:
+        self._store = store
+        self._tenant = tenant
+
+    def keep(self, encoded_input: bytes, response: dict[str, Any]) -> None:
+        record = {"input": msgspec.Raw(encoded_input), "response": response}
+        self._store.put(self._tenant, response["id"], msgspec.json.encode(record))
+
+    def response(self, response_id: str) -> msgspec.Raw:
+        if (record := self._record(response_id)) is None:
+            raise NotStoredError(404, "Response", response_id)
+        return record.response
+
+    def delete(self, response_id: str) -> None:
+        if not self._store.delete(self._tenant, response_id):
+            raise NotStoredError(404, "Response", response_id)
+
+    def history(self, response_id: str | None) -> list[Item]:
+        """Reading the chain also keeps all of it from being evicted."""
+        stretches, count = [], 0
+        while response_id:
+            if (record := self._record(response_id)) is None:
+                raise NotStoredError(400, "Previous response", response_id, "previous_response_not_found")
+            link = msgspec.json.decode(record.response, type=_Link)
+            stretches.append(record.input + link.output)
+            if (count := count + len(stretches[-1]) + 1) > MAX_ITEMS:
+                raise InvalidRequestError(f"invalid previous_response_id: its history has over {MAX_ITEMS} items")
+            response_id = link.previous_response_id
+        return [item for stretch in reversed(stretches) for item in stretch]
+
+    def resolved(self, items: list[Item]) -> list[Item]:
+        """With the output items that are given by reference. Only reasoning may be missing."""
+        outputs: dict[str | None, Item] = {}
+        references = [item.id or "" for item in items if item.kind == "item_reference"]
+        for reply_id in {reply_id_in(reference) for reference in references}:
+            if record := self._record(f"resp_{reply_id}"):
+                outputs |= {item.id: item for item in msgspec.json.decode(record.response, type=_Link).output}
+        for reference in references:
+            if reference not in outputs and not reference.startswith("rs_"):
+                raise NotStoredError(404, "Item", reference)
+        return [
+            (outputs.get(item.id) or Item("reasoning", item.id)) if item.kind == "item_reference" else item
+            for item in items
+        ]
+
+    def _record(self, response_id: str) -> _Record | None:
+        data = self._store.get(self._tenant, response_id)
+        return msgspec.json.decode(data, type=_Record) if data else None

@@ -1,0 +1,35 @@
+"""--trace: a line of JSON for each event. docs/history.md lists them."""
+
+import logging
+import os
+import time
+from typing import Any
+
+import msgspec
+
+from warmslot.errors import StartupError
+
+log = logging.getLogger("warmslot.trace")
+
+VERSION = 1
+
+
+class Trace:
+    def __init__(self, path: str) -> None:
+        """Without a path, it writes nothing."""
+        self._descriptor: int | None = None
+        try:
+            if path:
+                self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
+        except OSError as error:
+            raise StartupError(f"--trace: cannot write {path!r}: {error.strerror}") from None
+
+    def write(self, event: str, request_id: str, **details: Any) -> None:
+        if (descriptor := self._descriptor) is None:
+            return
+        line = {"version": VERSION, "time": round(time.time(), 3), "event": event, "request": request_id} | details
+        try:
+            os.write(descriptor, msgspec.json.encode(line) + b"\n")
+        except OSError as error:
+            self._descriptor = None
+            log.warning("the trace ends here: %s", error.strerror)

@@ -1,0 +1,123 @@
+"""Steps that the chat dialects share on their way to a `Conversation`."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from warmslot.api.errors import unsupported
+from warmslot.chat.turns import Tool, Turn, decode_arguments, merged
+from warmslot.errors import InvalidRequestError
+from warmslot.text.template import to_json
+
+MAX_MESSAGES = 16384
+MAX_TOOLS = 4096
+
+Word = Annotated[str, Meta(min_length=1, max_length=64)]
+ToolName = Annotated[str, Meta(min_length=1, max_length=256)]
+NoteKind = Literal["tools_skipped", "items_skipped", "parts_replaced", "schemas_not_enforced"]
+
+_MAX_NOTED_NAMES = 32
+_NOTE_TEXTS: dict[NoteKind, str] = {
+    "tools_skipped": "tools that this server cannot offer were skipped",
+    "items_skipped": "history that this server cannot show to the model was skipped",
+    "parts_replaced": "the model reads only text, so placeholders stand for parts of tool results",
+    "schemas_not_enforced": "the tools' schemas are not enforced",
+}
+_BILLING_STAMP = re.compile(r"x-anthropic-billing-header:(?: *[\w.-]+=[^;\s]*;?)*\s*")
+_FREE_FORM_SCHEMA = {
+    "type": "object",
+    "properties": {"input": {"type": "string", "description": "The tool's whole input, as plain text."}},
+    "required": ["input"],
+}
+
+
+class Notes:
+    """What was left out of a request, to be reported."""
+
+    def __init__(self) -> None:
+        self.by_kind: dict[NoteKind, dict[str, None]] = {}
+
+    def add(self, kind: NoteKind, name: str) -> None:
+        if len(names := self.by_kind.setdefault(kind, {})) < _MAX_NOTED_NAMES:
+            names[name] = None
+
+    def messages(self) -> list[str]:
+        return [f"{_NOTE_TEXTS[kind]}: {', '.join(names)}" for kind, names in self.by_kind.items()]
+
+    def counts(self) -> list[str]:
+        """For the log, which takes no text from a client."""
+        return [f"{kind.replace('_', ' ')}: {len(names)}" for kind, names in self.by_kind.items()]
+
+    def placeholder(self, part_type: str, field: str, *, is_in_result: bool) -> str:
+        """An agent cannot take back what a tool has returned, whereas a user can be told."""
+        if not is_in_result:
+            raise unsupported(f"{field} of type {part_type!r}")
+        self.add("parts_replaced", part_type)
+        kind = "image" if "image" in part_type or "screenshot" in part_type else "attachment"
+        return f"[{kind} omitted: this model reads only text]"
+
+
+def function_tool(name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool | None) -> Tool:
+    function = {"name": name, "description": description or "", "parameters": parameters or object_schema({})}
+    return Tool(function, bool(strict))
+
+
+def object_schema(properties: dict[str, Any], *required: str) -> dict[str, Any]:
+    return {"type": "object", "properties": properties} | ({"required": list(required)} if required else {})
+
+
+def free_form_tool(name: str, description: str | None, text_format: dict[str, Any] | None) -> Tool:
+    """To the model it is a function of one string. Its grammar, if any, is only described."""
+    grammar = (text_format or {}).get("grammar", text_format)
+    if isinstance(grammar, dict) and (definition := grammar.get("definition")):
+        description = f"{description or ''}\n\nThe input must match this {grammar.get('syntax')} grammar:\n{definition}"
+    return function_tool(name, (description or "").strip(), _FREE_FORM_SCHEMA, strict=False)
+
+
+def free_form_input(arguments: str) -> str:
+    decoded = decode_arguments(arguments)
+    return text if isinstance(decoded, dict) and isinstance(text := decoded.get("input"), str) else arguments
+
+
+def distinct(tools: Iterable[Tool]) -> list[Tool]:
+    """Of those with one name, the first."""
+    by_name: dict[str, Tool] = {}
+    for tool in tools:
+        by_name.setdefault(tool.name, tool)
+    if len(by_name) > MAX_TOOLS:
+        raise InvalidRequestError(f"invalid tools: there are {len(by_name)}; the limit is {MAX_TOOLS}")
+    return list(by_name.values())
+
+
+def described(tools: Iterable[Tool]) -> str:
+    """For tools that arrive in mid-conversation."""
+    return "\n".join(f"This tool is now available: {to_json(tool.function)}" for tool in tools)
+
+
+def with_replies_joined(turns: Sequence[Turn]) -> list[Turn]:
+    """For the dialects in which neighbouring assistant turns are one."""
+    joined = []
+    for is_reply, group in groupby(turns, lambda turn: turn.role == "assistant"):
+        neighbours = list(group)
+        joined += [merged(neighbours, "\n")] if is_reply else neighbours
+    return joined
+
+
+def continued_part(turns: Sequence[Turn], field: str) -> Literal["content", "reasoning"]:
+    last = turns[-1]
+    if last.role != "assistant" or last.calls:
+        raise InvalidRequestError(f"invalid {field}: only an assistant message without tool calls can be continued")
+    if len(turns) > 1 and turns[-2].role == "assistant":
+        raise InvalidRequestError(f"invalid {field}: they end with two assistant messages")
+    return "reasoning" if last.reasoning and not last.content else "content"
+
+
+def without_billing_stamp(turns: Sequence[Turn]) -> list[Turn]:
+    """Claude Code starts its system prompt with one that keeps changing, and that tells the model nothing."""
+    if turns and turns[0].role in ("system", "developer") and (stamp := _BILLING_STAMP.match(turns[0].content)):
+        return [replace(turns[0], content=turns[0].content[stamp.end() :]), *turns[1:]]
+    return list(turns)

@@ -1,0 +1,110 @@
+import random
+from functools import cache
+
+import jsonschema
+import msgpack
+import numpy as np
+import pytest
+
+from tests.chat.support import CONTROL_IDS, QUESTION, TOOLS, calls_of, parse, prompter
+from tests.families import EDIT, FAMILIES, READ, READ_CALL
+from warmslot.chat.turns import Conversation, Tool
+from warmslot.grammars.matching import GrammarError, Lexicon, Matcher
+from warmslot.grammars.rules import json_rule
+from warmslot.grammars.vocabulary import Vocabulary
+
+STRICT = [Tool(READ, is_strict=True), Tool(EDIT, is_strict=True)]
+EDIT_CALL = ("edit", {"path": "a", "text": 'x = "<b>"\n', "mode": "append", "spans": [1, 2], "everywhere": True})
+NUMBER = json_rule({"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}, strict=True)
+PIECES = [bytes([byte]) for byte in range(256)] + [text.encode() for text in CONTROL_IDS]
+
+
+@cache
+def lexicon():
+    return Lexicon(Vocabulary(msgpack.packb(PIECES), frozenset(CONTROL_IDS.values())))
+
+
+def grammar_of(family, answer=None, has_budget=False, **options):
+    conversation, maker = Conversation([QUESTION], **{"tools": TOOLS} | options), prompter(family.template)
+    return maker.grammar(conversation, maker.render(conversation).stage, answer, has_budget)
+
+
+def allows(grammar, text):
+    Matcher(lexicon(), grammar).mask()  # a grammar that is broken must not pass for a strict one
+    try:
+        return Matcher(lexicon(), grammar._replace(prefix=text)).is_complete
+    except GrammarError:
+        return False
+
+
+def test_only_the_generic_format_needs_a_grammar_for_ordinary_tools(family):
+    assert (grammar_of(family) is not None) == (family.format == "generic")
+    assert grammar_of(family, tools=[]) is None
+
+
+def test_a_required_call(family):
+    grammar = grammar_of(family, tool_choice="required")
+    assert allows(grammar, family.write(calls=[READ_CALL]))
+    assert allows(grammar, family.write(calls=[EDIT_CALL]))
+    assert allows(grammar, family.write(calls=[READ_CALL, EDIT_CALL])) == family.parallel
+    assert not allows(grammar, family.write("No call."))
+    for wrong in [("erase", {"path": "a"}), ("read", {}), ("read", {"path": "a", "lines": 0}), ("read", {"x": "a"})]:
+        assert not allows(grammar, family.write(calls=[wrong])), wrong
+
+
+def test_a_named_call_that_may_not_be_parallel(family):
+    grammar = grammar_of(family, tool_choice="required", chosen_tools=frozenset(["read"]), parallel_calls=False)
+    assert allows(grammar, family.write(calls=[READ_CALL]))
+    assert not allows(grammar, family.write(calls=[EDIT_CALL]))
+    assert not allows(grammar, family.write(calls=[READ_CALL, READ_CALL]))
+
+
+def test_strict_tools_leave_the_text_free(family):
+    grammar = grammar_of(family, tools=STRICT)
+    assert allows(grammar, family.write("Any <text> at\nall, é."))
+    assert allows(grammar, family.write("First this." * family.has_preamble, [EDIT_CALL]))
+    assert not allows(grammar, family.write(calls=[("read", {})]))
+
+
+def test_no_call(family):
+    grammar = grammar_of(family, tool_choice="none")
+    assert allows(grammar, family.write("Any <text>."))
+    assert not allows(grammar, family.write(calls=[READ_CALL]))
+
+
+def test_an_answers_rule_applies_after_the_thought_and_beside_calls(family):
+    grammar = grammar_of(family, NUMBER)
+    assert allows(grammar, family.write('{"n": 1}', reasoning="Not {JSON} <at> all"))
+    assert allows(grammar, family.write(calls=[READ_CALL]))
+    assert allows(grammar_of(family, json_rule({}, strict=True)), family.write('{"name": "Ann"}'))
+    assert not allows(grammar, family.write("One."))
+    assert not allows(grammar_of(family, NUMBER, tools=[]), family.write(calls=[READ_CALL]))
+
+
+def test_harmony_cannot_think_again_once_its_budget_is_spent():
+    family = FAMILIES["gpt-oss"]
+    grammar = grammar_of(family, has_budget=True)
+    assert allows(grammar, family.write("Yes."))
+    assert not allows(grammar, family.thought.format("More.") + family.write("Yes."))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_whatever_a_required_call_allows_is_parsed_into_valid_arguments(family, seed):
+    chance, matcher = random.Random(seed), Matcher(lexicon(), grammar_of(family, tool_choice="required"))
+    script, written = lexicon().spell(family.thought.format("Hm.")), b""
+    while not (matcher.is_complete and chance.random() < 0.5):
+        bits = np.unpackbits(np.frombuffer(matcher.mask(), np.uint8), bitorder="little")
+        if not (allowed := np.flatnonzero(bits[: len(PIECES)]).tolist()):
+            break
+        if not script and len(allowed) > 100 and chance.random() < 0.2:
+            script = [] if family.format != "qwen-xml" else lexicon().spell("\n</parameter>\n")
+        if script and script[0] not in allowed:
+            script = []
+        ends = [token for token in allowed if PIECES[token] in (b'"', b"}", b"]", b",")]
+        token = script.pop(0) if script else chance.choice(ends if ends and chance.random() < 0.3 else allowed)
+        matcher.take(token)
+        written += PIECES[token]
+    calls = calls_of(parse(family, [written.decode()])[0])
+    assert calls, written
+    for name, arguments in calls:
+        jsonschema.validate(arguments, {"read": READ, "edit": EDIT}[name]["parameters"])

@@ -1,0 +1,102 @@
+"""A real server in which only the sampled tokens are scripted: by a grammar that allows just those.
+
+It runs as `python -m tests.scripted serve ...`, with three more routes: /script, /flags, and /prompt,
+which gives the text of the last one.
+"""
+
+import dataclasses
+import sys
+
+from tests.families import CONTROL_TOKENS, FAMILIES, TEXT_TOKENS
+from tests.server import Server
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_WORDS = r" ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s*[\r\n]+|\s+(?!\S)|\s+"  # line breaks stay together, as in Llama 3
+
+
+def write_chat_model(folder, context=131072):
+    """Tiny and random, with SmolLM2's vocabulary and the markup of every family."""
+    import tokenizers
+    from huggingface_hub import hf_hub_download
+    from tokenizers import pre_tokenizers
+
+    from tests.tiny_models import write_tiny_model
+
+    tokenizer = tokenizers.Tokenizer.from_file(hf_hub_download(SMOL, "tokenizer.json"))
+    words = pre_tokenizers.Split(tokenizers.Regex(_WORDS), "isolated")
+    spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, spelling])
+    tokenizer.add_special_tokens(CONTROL_TOKENS)
+    tokenizer.add_tokens(TEXT_TOKENS)
+    size = -(-tokenizer.get_vocab_size() // 64) * 64
+    write_tiny_model(folder, vocab_size=size, context=context, tied=True, num_hidden_layers=1)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+class ScriptedServer(Server):
+    module = "tests.scripted"
+    family = FAMILIES["smollm2"]
+
+    def use(self, family, *flags):
+        """As good as a restart with that template and these flags for all but the KV cache, and much quicker."""
+        self.family = FAMILIES[family]
+        self.json("/flags", ["--chat-template", self.family.template, *map(str, flags)])
+
+    def say(self, content="", calls=(), reasoning="Let me see.", **options):
+        self.sample(self.family.write(content, calls, reasoning), **options)
+
+    def sample(self, text, *, when="", by_character=False):
+        """Scripts the next reply to a prompt that holds `when`. The request's own grammar has to allow the text."""
+        self.json("/script", {"text": text, "stop": self.family.stop(text), "when": when, "split": by_character})
+
+
+def _serve():
+    from warmslot import cli
+    from warmslot.api.routes import ROUTES, Route
+    from warmslot.api.service import Service
+    from warmslot.flags.parsing import parse_flags
+    from warmslot.jobs import Grammar
+    from warmslot.text.template import ChatTemplate
+
+    script, last_prompt, real_jobs = [], [], Service.jobs
+
+    async def scripted(service, job):
+        tokenizer, last_prompt[:] = service.model.tokenizer, job.prompt
+        prompt = tokenizer.decode(job.prompt) if any(reply["when"] for reply in script) else ""
+        if not (reply := next((reply for reply in script if reply["when"] in prompt), None)):
+            return job
+        script.remove(reply)
+        if job.grammar:
+            await service.constraints.check(job.grammar._replace(prefix=job.grammar.prefix + reply["text"]))
+        pieces = list(reply["text"]) if reply["split"] else [reply["text"]]
+        tokens = [token for piece in [*pieces, reply["stop"]] for token in tokenizer.encode(piece, add_special=False)]
+        return dataclasses.replace(job, grammar=Grammar("start: " + " ".join(f"<[{token}]>" for token in tokens)))
+
+    async def jobs(service, request, tenant):
+        return [await scripted(service, job) for job in await real_jobs(service, request, tenant)]
+
+    async def add_reply(service, exchange):
+        script.append(await exchange.parse(dict, dict))
+        await exchange.send_json(len(script))
+
+    async def show_prompt(service, exchange):
+        await exchange.send_json(service.model.tokenizer.decode(last_prompt))
+
+    async def change_flags(service, exchange):
+        settings, _ = parse_flags([*sys.argv[2:], *await exchange.parse(list, list)], {})
+        template = ChatTemplate(settings.chat_template, bos_token="<|endoftext|>", eos_token="<|im_end|>")
+        model, constraints = dataclasses.replace(service.model, template=template), service.constraints
+        service.__init__(settings, model, service.capacity, service.runtime)
+        service.constraints = constraints
+        script.clear()
+        await exchange.send_json({})
+
+    Service.jobs = jobs
+    ROUTES.update({"/script": Route({"POST": add_reply}), "/flags": Route({"POST": change_flags})})
+    ROUTES["/prompt"] = Route({"GET": show_prompt})
+    return cli.main()
+
+
+if __name__ == "__main__":
+    sys.exit(_serve())

@@ -1,0 +1,109 @@
+"""GPT-OSS: a reply is a series of messages, each with a header that gives its channel and, for a call, its tool."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from warmslot.chat.formats.base import Demand, Format, Thought, arguments_grammar
+from warmslot.chat.lark import Lark, quoted
+from warmslot.chat.parser import ReplyParser, Stage
+from warmslot.chat.reader import Waiting
+from warmslot.chat.turns import Tool, Turn
+from warmslot.text.template import to_json
+
+_START, _CHANNEL, _CONSTRAIN, _MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
+_END, _CALL = "<|end|>", "<|call|>"
+_ENDS = (_END, _START, _CALL, "<|return|>")
+_NEXT = f"{_END}{_START}assistant"
+_ANALYSIS = f"{_CHANNEL}analysis{_MESSAGE}"
+_RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
+
+
+class Harmony(Format):
+    name = "harmony"
+    opening, closing = " to=", '"}'
+    answer_opening = f"{_CHANNEL}final{_MESSAGE}"
+    thinks_once = False
+
+    def __init__(self, template_source: str) -> None:
+        self.thought = Thought(_ANALYSIS, _END, _ANALYSIS, _NEXT)
+
+    def markers(self, *, with_calls: bool) -> tuple[str, ...]:
+        return (_CHANNEL, _CONSTRAIN, _MESSAGE, *_ENDS)
+
+    def tool(self, tool: Tool) -> dict[str, Any]:
+        """The template adds a description, and an enum's default, to a string."""
+        function = tool.function | {"description": tool.function.get("description") or ""}
+        if tool.properties:
+            printable = {key: _with_default_as_text(schema) for key, schema in tool.properties.items()}
+            function["parameters"] = tool.parameters | {"properties": printable}
+        return {"type": "function", "function": function}
+
+    def message(self, turn: Turn) -> dict[str, Any]:
+        """Beside a call, the template takes content for reasoning and refuses to have both."""
+        if turn.calls and turn.content and turn.reasoning:
+            turn = replace(turn, content="", reasoning=f"{turn.reasoning}\n\n{turn.content}")
+        message = super().message(replace(turn, reasoning=""))
+        return message | {"thinking": turn.reasoning} if turn.reasoning else message
+
+    def read(self, reply: ReplyParser, stage: Stage) -> Waiting[None]:
+        reader, content = reply.reader, reply.parts.content
+        if stage == "thinking":
+            yield from reply.read_thought(_ENDS, "", "</think>")
+        elif stage == "answering" or not (yield from self._sees_header(reply)):
+            yield from reader.until(_ENDS, content.add_unheld)
+        while (yield from reader.peek()):
+            header, marker = yield from reader.text_until(_MESSAGE)
+            recipient = _RECIPIENT.search(header)
+            if not marker:
+                break
+            if recipient and recipient[1] != "assistant" and reply.tools:
+                yield from self.read_calls(reply, recipient[1])
+            elif f"{_CHANNEL}analysis" in header:
+                yield from reply.read_thought(_ENDS, "<think>", "</think>")
+            else:
+                yield from reader.until(_ENDS, content.add_unheld)
+                content.meet_markup()
+
+    def _sees_header(self, reply: ReplyParser) -> Waiting[bool]:
+        mark = reply.reader.mark()
+        found = yield from reply.reader.accept_after_space(_CHANNEL, "to=", _MESSAGE, _START)
+        reply.reader.put_back(mark)
+        return bool(found)
+
+    def read_calls(self, reply: ReplyParser, opening: str) -> Waiting[None]:
+        """`opening` is the tool's name."""
+        reply.parts.open_call(opening)
+        if (yield from reply.reader.until(_ENDS, reply.parts.add_arguments)) or not reply.reader.is_cut:
+            reply.close_call()
+
+    def grammar(self, lark: Lark, demand: Demand) -> str:
+        text = demand.answer or "TEXT"
+        if demand.stage == "answering":
+            return text
+        json_note = f"({lark.markup(f' {_CONSTRAIN}json')} | {quoted(' json')})?"
+        final = f"{lark.markup(f'{_CHANNEL}final')} {json_note} {lark.markup(_MESSAGE)} {text}"
+        choices = [] if demand.needs_call else [final]
+        if demand.tools:
+            preamble = f"{lark.markup(f'{_CHANNEL}commentary{_MESSAGE}')} {lark.text_through(_NEXT)}"
+            choices.append(f"{'' if demand.needs_call else f'({preamble})?'} {self.calls_grammar(lark, demand)}")
+        thought = lark.text_through(_NEXT)
+        opened = thought if demand.stage == "thinking" else f"({lark.markup(_ANALYSIS)} {thought})?"
+        return f"{opened} {lark.either(choices)}"
+
+    def calls_grammar(self, lark: Lark, demand: Demand) -> str:
+        """One, as its last token ends the reply. The template names the tool before the channel, the models after."""
+        channel = lark.markup(_CHANNEL)
+        body = f"({lark.markup(f' {_CONSTRAIN}json')} | {quoted(' json')})? {lark.markup(_MESSAGE)}"
+        calls = []
+        for tool in demand.tools:
+            recipient = f" to=functions.{tool.name}"
+            header = f'({quoted(recipient)} {channel} "commentary" | {channel} {quoted(f"commentary{recipient}")})'
+            calls.append(f"{header} {body} {arguments_grammar(lark, tool)}")
+        return lark.either(calls)
+
+
+def _with_default_as_text(schema: Any) -> Any:
+    if not isinstance(schema, dict) or isinstance(schema.get("default", ""), str):
+        return schema
+    return schema | {"default": to_json(schema["default"])} if schema.get("enum") or schema.get("oneOf") else schema

@@ -1,0 +1,53 @@
+"""Writes a grammar in llguidance's Lark syntax, where a control token is no text and has to be named by its id."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+
+
+class Lark:
+    """Each method answers with an expression."""
+
+    def __init__(self, control_tokens: Mapping[str, int]) -> None:
+        """`control_tokens` are those that markup may hold."""
+        self._control_tokens = control_tokens
+        self._splitter = re.compile("(" + "|".join([*map(re.escape, control_tokens), "(?!)"]) + ")")
+        self._terminals = {"TEXT": "/(?s:.*)/", "SPACE": r"/[ \n]{1,4}/"}
+        self._names: dict[tuple[str, str], str] = {}
+
+    def source(self, start: str) -> str:
+        rules = "".join(f"{name}{attributes}: {body}\n" for (attributes, body), name in self._names.items())
+        terminals = "".join(f"{name}: {body}\n" for name, body in self._terminals.items())
+        return f"start: {start}\n{rules}{terminals}"
+
+    def rule(self, body: str, attributes: str = "") -> str:
+        return self._names.setdefault((attributes, body), f"rule{len(self._names)}")
+
+    def either(self, choices: Iterable[str]) -> str:
+        return self.rule(" | ".join(choices))
+
+    def markup(self, text: str) -> str:
+        return " ".join(self._symbol(piece) for piece in self._splitter.split(text) if piece)
+
+    def decisive(self, marker: str) -> str:
+        """Once written, it is this and not the start of free text."""
+        return self.markup(marker) if self._splitter.search(marker) else self.rule(quoted(marker), "[lazy]")
+
+    def text_through(self, marker: str) -> str:
+        """Any text, up to the end of the marker's first appearance."""
+        body = f"TEXT {self.markup(marker)}"
+        return body if self._splitter.search(marker) else self.rule(body, "[lazy]")
+
+    def text_without(self, marker: str) -> str:
+        if self._splitter.search(marker):
+            return "TEXT"
+        name = f"TEXT_WITHOUT_{len(self._terminals)}"
+        self._terminals[name] = f"TEXT & ~(TEXT {quoted(marker)} TEXT)"
+        return name
+
+    def _symbol(self, piece: str) -> str:
+        return f"<[{self._control_tokens[piece]}]>" if piece in self._control_tokens else quoted(piece)
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

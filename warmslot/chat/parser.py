@@ -1,0 +1,85 @@
+"""Splits one reply, as it streams, into reasoning, content and calls. The result does not depend on the pieces."""
+
+from typing import TYPE_CHECKING, Literal
+
+from warmslot.chat.parts import Delta, Parts, TooManyCallsError
+from warmslot.chat.reader import Reader, Waiting
+from warmslot.chat.turns import Conversation
+from warmslot.settings import ReasoningFormat
+
+if TYPE_CHECKING:
+    from warmslot.chat.formats.base import Format
+
+Stage = Literal["undecided", "thinking", "answering"]
+"""Where a prompt leaves the model. While undecided, it may still open a thought."""
+
+
+class ReplyParser:
+    def __init__(
+        self,
+        reply_format: "Format",
+        conversation: Conversation,
+        stage: Stage,
+        reasoning_format: ReasoningFormat = "auto",
+    ) -> None:
+        self.reader = Reader()
+        self.parts = Parts(parallel_calls=conversation.parallel_calls)
+        self.tools = {tool.name: tool for tool in conversation.tools if conversation.tool_choice != "none"}
+        self.is_thinking = stage == "thinking"
+        self.is_halted = False  # before a call that it may not make
+        self._format = reply_format
+        self._splits_thoughts = reasoning_format != "none"
+        self._shows_thoughts = reasoning_format in ("none", "deepseek-legacy")
+        self._is_continued = conversation.continues is not None
+        self._call_end = 0
+        self._steps = reply_format.read(self, stage)
+
+    def feed(self, text: str, *, last: bool = False, is_cut: bool = False) -> list[Delta]:
+        self.reader.unread += text
+        self.reader.has_ended, self.reader.is_cut = last, is_cut
+        try:
+            next(self._steps, None)
+        except TooManyCallsError:
+            self.is_halted = True
+        if last:
+            self.parts.content.add_verbatim("")
+        deltas = self.parts.deltas.copy()
+        self.parts.deltas.clear()
+        return deltas
+
+    @property
+    def generated(self) -> str:
+        """All that was fed, with its markup, up to where it was halted."""
+        if self.is_halted:
+            return self.reader.taken(0, self._call_end) + self._format.list_closing
+        return self.reader.taken()
+
+    def close_call(self) -> None:
+        self.parts.close_call()
+        self._call_end = self.reader.mark()
+
+    def read_thought(self, closings: tuple[str, ...], opened_by: str, shown_closing: str = "") -> Waiting[None]:
+        """`opened_by` is the markup that the reply opened it with, or "" if the prompt did."""
+        reasoning, content = self.parts.reasoning, self.parts.content
+        self.is_thinking = True
+        if opened_by or not self._is_continued:
+            reasoning.meet_markup()
+
+        def show(text: str) -> None:
+            if self._shows_thoughts:
+                content.add_verbatim(text)
+
+        def add(text: str) -> None:
+            if self._splits_thoughts:
+                reasoning.add(text)
+            show(text)
+
+        show(opened_by)
+        closing = yield from self.reader.until(closings, add)
+        if not closing:
+            reasoning.add_verbatim("")
+            return
+        self.is_thinking = False
+        show(shown_closing or closing)
+        if not self._shows_thoughts:
+            content.meet_markup()

@@ -1,0 +1,92 @@
+"""A reply's reasoning, content and calls, as a format's parser finds them."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+Kind = Literal["reasoning", "content", "call", "arguments", "call_end"]
+
+
+class Delta(NamedTuple):
+    kind: Kind
+    text: str = ""  # of a "call", its name. A call that is left unfinished gets no "call_end"
+
+
+@dataclass
+class ParsedCall:
+    name: str
+    pieces: list[str] = field(default_factory=list)
+    own_id: str = ""  # in the formats whose models write one
+
+    @property
+    def arguments(self) -> str:
+        return "".join(self.pieces)
+
+
+class TooManyCallsError(Exception):
+    """The reply has begun one more call than it may make."""
+
+
+class Prose:
+    """Text of one kind. Space at its end is held back, since it belongs to the markup if that follows."""
+
+    def __init__(self, kind: Kind, deltas: list[Delta]) -> None:
+        self._kind = kind
+        self._deltas = deltas
+        self._pieces: list[str] = []
+        self._space = ""
+        self._follows_markup = False
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    def add(self, text: str) -> None:
+        if self._follows_markup:
+            if not (text := text.lstrip()):
+                return
+            self._follows_markup = False
+            self._space = "\n" if self._pieces else ""
+        if words := text.rstrip():
+            self.add_verbatim(words)
+        self._space += text[len(words) :]
+
+    def add_unheld(self, text: str) -> None:
+        """For text that no markup can follow."""
+        self.add(text)
+        self.add_verbatim("")
+
+    def add_verbatim(self, text: str) -> None:
+        text, self._space = self._space + text, ""
+        if text:
+            self._pieces.append(text)
+            self._deltas.append(Delta(self._kind, text))
+
+    def meet_markup(self) -> None:
+        """Drops the space on both sides of it."""
+        self._space, self._follows_markup = "", True
+
+
+class Parts:
+    def __init__(self, *, parallel_calls: bool) -> None:
+        self.deltas: list[Delta] = []
+        self.reasoning = Prose("reasoning", self.deltas)
+        self.content = Prose("content", self.deltas)
+        self.calls: list[ParsedCall] = []
+        self._parallel_calls = parallel_calls
+
+    def open_call(self, name: str) -> None:
+        if self.calls and not self._parallel_calls:
+            raise TooManyCallsError
+        self.content.meet_markup()
+        self.calls.append(ParsedCall(name))
+        self.deltas.append(Delta("call", name))
+
+    def add_arguments(self, text: str) -> None:
+        if text:
+            self.calls[-1].pieces.append(text)
+            self.deltas.append(Delta("arguments", text))
+
+    def close_call(self) -> None:
+        if not self.calls[-1].pieces:
+            self.add_arguments("{}")
+        self.deltas.append(Delta("call_end"))

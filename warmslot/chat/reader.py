@@ -1,0 +1,124 @@
+"""Reads text that arrives in pieces, so that a parser is written as if it had it all.
+
+A parser is a generator that delegates to these methods, and is suspended whenever they need more text.
+"""
+
+import re
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+Waiting = Generator[None, None, T]
+Emit = Callable[[str], object]
+
+_IN_STRING = re.compile(r'["\\\x00-\x1f]')
+_IN_STRUCTURE = re.compile(r'["{}\[\]<]')
+_SCALAR_ENDS = (",", "}", "]", "<")
+
+
+class Reader:
+    def __init__(self) -> None:
+        self.unread = ""
+        self.has_ended = False
+        self.is_cut = False  # it ended before the model was done
+        self._taken: list[str] = []
+
+    def mark(self) -> int:
+        return len(self._taken)
+
+    def taken(self, start: int = 0, end: int | None = None) -> str:
+        """The text between two marks."""
+        return "".join(self._taken[start:end])
+
+    def put_back(self, mark: int) -> None:
+        self.unread = self.taken(mark) + self.unread
+        del self._taken[mark:]
+
+    def take(self, count: int) -> str:
+        text, self.unread = self.unread[:count], self.unread[count:]
+        if text:
+            self._taken.append(text)
+        return text
+
+    def peek(self) -> Waiting[str]:
+        """The next character; "" at the end."""
+        while not self.unread and not self.has_ended:
+            yield
+        return self.unread[:1]
+
+    def skip_space(self) -> Waiting[None]:
+        while (yield from self.peek()).isspace():
+            self.take(len(self.unread) - len(self.unread.lstrip()))
+
+    def accept(self, *markers: str) -> Waiting[str]:
+        """Takes whichever marker comes next, if any does. None may begin with another."""
+        while not self.has_ended and any(marker.startswith(self.unread) for marker in markers):
+            if self.unread in markers:
+                break
+            yield
+        found = next((marker for marker in markers if self.unread.startswith(marker)), "")
+        return self.take(len(found))
+
+    def accept_after_space(self, *markers: str) -> Waiting[str]:
+        """If no marker comes, the space stays unread."""
+        mark = self.mark()
+        yield from self.skip_space()
+        if not (found := (yield from self.accept(*markers))):
+            self.put_back(mark)
+        return found
+
+    def until(self, markers: Sequence[str], emit: Emit) -> Waiting[str]:
+        """Emits the text before the first marker, and takes that. Answers with it, or with "" at the end."""
+        while True:
+            start, marker = min(((at, m) for m in markers if (at := self.unread.find(m)) >= 0), default=(-1, ""))
+            if not marker:
+                start = len(self.unread) if self.has_ended else _possible_start(self.unread, markers)
+            if start:
+                emit(self.take(start))
+            if marker or self.has_ended:
+                return self.take(len(marker))
+            yield
+
+    def text_until(self, *markers: str) -> Waiting[tuple[str, str]]:
+        pieces: list[str] = []
+        marker = yield from self.until(markers, pieces.append)
+        return "".join(pieces), marker
+
+    def json_value(self, emit: Emit) -> Waiting[bool]:
+        """Emits one value as it is written, but for raw line breaks in strings. False if it is left open.
+
+        Only brackets and quotes are checked. A tag outside a string ends the value, as a model has lost count.
+        """
+        if (yield from self.peek()) not in ('"', "{", "["):
+            text, end = yield from self.text_until(*_SCALAR_ENDS)
+            self.put_back(self.mark() - bool(end))
+            emit(text.rstrip())
+            return bool(end)
+        depth, is_in_string = 0, False
+        while (yield from self.peek()):
+            found = (_IN_STRING if is_in_string else _IN_STRUCTURE).search(self.unread)
+            if plain := self.take(found.start() if found else len(self.unread)):
+                emit(plain)
+            if not found:
+                continue
+            if found[0] == "<":
+                return False
+            char = self.take(1)
+            if char == "\\":
+                yield from self.peek()
+                char += self.take(1)
+            emit(char if char >= " " else f"\\u{ord(char):04x}")
+            is_in_string ^= char == '"'
+            depth += (char in ("{", "[")) - (char in ("}", "]"))
+            if not depth and not is_in_string:
+                return True
+        return False
+
+
+def _possible_start(text: str, markers: Sequence[str]) -> int:
+    longest = max(map(len, markers), default=0)
+    for start in range(max(0, len(text) - longest + 1), len(text)):
+        tail = text[start:]
+        if any(marker.startswith(tail) for marker in markers):
+            return start
+    return len(text)

@@ -1,0 +1,143 @@
+"""Remembers replies as they were generated, and recognises them in a client's history by their ids."""
+
+import hashlib
+import re
+import secrets
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import msgspec
+
+from warmslot.chat.fitting import with_ids
+from warmslot.chat.reply_file import ReplyFile
+from warmslot.chat.store import Store
+from warmslot.chat.turns import Call, Tool, Turn, decode_arguments
+
+MEMORY_BYTES = 128 << 20
+
+_ID = re.compile(r"_(ws[0-9a-f]{24})[0-9]*$")
+
+
+class KeptCall(msgspec.Struct):
+    name: str
+    arguments: str
+    own_id: str = ""
+
+
+class KeptReply(msgspec.Struct):
+    """A stored format: docs/history.md describes it."""
+
+    generated: str | None  # None if it was cut short
+    content: str  # this and the rest are what the client was sent
+    reasoning: str
+    calls: list[KeptCall]
+
+
+class Recalled(NamedTuple):
+    turns: list[Turn]
+    lost: list[int]  # the indexes of the turns that name a reply that is not held
+    changed: list[int]  # and of those that differ from it
+
+
+def new_reply_id() -> str:
+    """Unguessable. A call's or an item's id is a prefix, an underscore, this and its number."""
+    return f"ws{secrets.token_hex(12)}"
+
+
+def reply_id_in(*ids: str | None) -> str:
+    return next((found[1] for text in ids if text and (found := _ID.search(text[-64:]))), "")
+
+
+class ReplyMemory:
+    def __init__(self, template_source: str, folder: str = "") -> None:
+        self._template = hashlib.sha256(template_source.encode()).digest()
+        self._store = Store(MEMORY_BYTES)
+        self.file = ReplyFile(folder) if folder else None
+
+    def keep(self, tenant: bytes, reply_id: str, reply: KeptReply) -> None:
+        data = zlib.compress(msgspec.json.encode(reply), level=1)  # its checksum gives damage away
+        self._store.put(tenant, reply_id, data)
+        if self.file:
+            self.file.write({self._file_key(tenant, reply_id): data})
+
+    def recall(self, tenant: bytes, turns: Sequence[Turn], tools: Sequence[Tool]) -> Recalled:
+        """May read the disk."""
+        ids = {index: reply_id for index, turn in enumerate(turns) if (reply_id := _reply_id(turn))}
+        replies = self._find(tenant, set(ids.values()))
+        recalled = Recalled(list(turns), [index for index in ids if ids[index] not in replies], [])
+        properties = {tool.name: tool.properties for tool in tools}
+        own_ids: dict[str, str] = {}
+
+        def own_id(call_id: str) -> str:
+            """A result has to name its call as the model did."""
+            return own_ids.get(call_id, call_id)
+
+        for index, turn in enumerate(turns):
+            reply = replies.get(ids.get(index, ""))
+            if reply and _is_unchanged(turn, reply, properties):
+                turn = replace(turn, generated=reply.generated)
+                own_ids |= {c.id: kept.own_id for c, kept in zip(turn.calls, reply.calls, strict=True) if kept.own_id}
+            elif reply:
+                recalled.changed.append(index)
+            recalled.turns[index] = with_ids(turn, own_id) if own_ids else turn
+        return recalled
+
+    def _find(self, tenant: bytes, reply_ids: set[str]) -> dict[str, KeptReply]:
+        found = {reply_id: self._store.get(tenant, reply_id) for reply_id in reply_ids}
+        if self.file:
+            missing = {self._file_key(tenant, reply_id): reply_id for reply_id, data in found.items() if data is None}
+            on_disk = self.file.read(list(missing))
+            self.file.write(on_disk)  # makes them the newest
+            for key, data in on_disk.items():
+                found[missing[key]] = data
+                self._store.put(tenant, missing[key], data)
+        replies = {}
+        for reply_id, stored in found.items():
+            with suppress(zlib.error, msgspec.DecodeError):
+                if stored:
+                    replies[reply_id] = msgspec.json.decode(zlib.decompress(stored), type=KeptReply)
+        return replies
+
+    def _file_key(self, tenant: bytes, reply_id: str) -> bytes:
+        return hashlib.sha256(self._template + hashlib.sha256(tenant).digest() + reply_id.encode()).digest()
+
+
+def _reply_id(turn: Turn) -> str:
+    return (reply_id_in(*(call.id for call in turn.calls)) or turn.reply_id) if turn.role == "assistant" else ""
+
+
+def _is_unchanged(turn: Turn, reply: KeptReply, properties: dict[str, dict[str, Any]]) -> bool:
+    """A client may trim the text, drop the reasoning or move it into the content, and write the JSON in another way."""
+    content, reasoning = turn.content.strip(), turn.reasoning.strip()
+    if content != reply.content.strip() and content.startswith("<think>"):
+        reasoning, _, content = (text.strip() for text in content.removeprefix("<think>").partition("</think>"))
+    if content != reply.content.strip() or reasoning not in ("", reply.reasoning.strip()):
+        return False
+    return [call.name for call in turn.calls] == [kept.name for kept in reply.calls] and all(
+        _has_same_arguments(call, kept, properties.get(call.name, {}))
+        for call, kept in zip(turn.calls, reply.calls, strict=True)
+    )
+
+
+def _has_same_arguments(call: Call, kept: KeptCall, properties: dict[str, Any]) -> bool:
+    """Claude Code spells out the defaults of the tool's schema."""
+    defaults = {
+        key: part["default"] for key, part in properties.items() if isinstance(part, dict) and "default" in part
+    }
+    generated = replace(call, arguments=decode_arguments(kept.arguments))
+    try:
+        return _is_same_value(defaults | call.argument_object, defaults | generated.argument_object)
+    except RecursionError:
+        return False
+
+
+def _is_same_value(first: Any, second: Any) -> bool:
+    """Python's equality, but true is not 1."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(_is_same_value(first[key], second[key]) for key in first)
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(_is_same_value, first, second))
+    return first == second and isinstance(first, bool) == isinstance(second, bool)

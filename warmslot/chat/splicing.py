@@ -1,0 +1,49 @@
+"""Puts a reply into a prompt as it was generated, whatever the template would have made of it.
+
+The template renders a placeholder of the same kind, so that the turns around it come out as usual. Then all that lies
+between the reply's opening and the placeholder's end is replaced.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from warmslot.chat.formats.base import Format
+from warmslot.chat.turns import Turn
+
+_MAX_MARKUP_CHARS = 1024  # on either side of a mark, with the tool's name
+
+
+def placeholder(turn: Turn, mark: str) -> Turn:
+    if not turn.calls:
+        return Turn(turn.role, mark)
+    return Turn(turn.role, calls=(replace(turn.calls[-1], arguments={"text": mark}),))
+
+
+def call_span(prompt: str, at: int, reply_opening: str, reply_format: Format) -> tuple[int, int] | None:
+    """Of the placeholder with a call whose mark is `at`."""
+    start = _start(prompt, at, reply_opening or reply_format.opening)
+    end = prompt.find(reply_format.closing, at, at + _MAX_MARKUP_CHARS)
+    if min(at, start, end) < 0:
+        return None
+    return start + len(reply_opening), end + len(reply_format.closing)
+
+
+def splice(prompt: str, replies: Iterable[tuple[str, Turn]], reply_opening: str, reply_format: Format) -> str | None:
+    """`replies` are in order, each with its mark. None if the template has not written a placeholder as expected."""
+    pieces, done = [], 0
+    for mark, turn in replies:
+        at = prompt.find(mark, done)
+        if turn.calls:
+            span = call_span(prompt, at, reply_opening, reply_format)
+        else:
+            start = _start(prompt, at, reply_opening)
+            span = (start + len(reply_opening), at + len(mark)) if min(at, start) >= 0 else None
+        if not span or span[0] < done:
+            return None
+        pieces += [prompt[done : span[0]], turn.generated or ""]
+        done = span[1]
+    return "".join([*pieces, prompt[done:]])
+
+
+def _start(prompt: str, at: int, opening: str) -> int:
+    return prompt.rfind(opening, max(0, at - _MAX_MARKUP_CHARS), at)

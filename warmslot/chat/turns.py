@@ -1,0 +1,96 @@
+"""What every chat dialect is translated to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import msgspec
+
+ToolChoice = Literal["auto", "none", "required"]
+
+
+@dataclass(frozen=True)
+class Tool:
+    function: dict[str, Any]  # OpenAI's name, description and parameters, in the client's order
+    is_strict: bool = False
+    is_listed: bool = True  # if not, a turn describes it, which leaves the start of the prompt as it was
+
+    @property
+    def name(self) -> str:
+        return self.function["name"]
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return self.function.get("parameters") or {"type": "object", "properties": {}}
+
+    @property
+    def properties(self) -> dict[str, Any]:
+        properties = self.parameters.get("properties")
+        return properties if isinstance(properties, dict) else {}
+
+
+@dataclass(frozen=True)
+class Call:
+    id: str
+    name: str
+    arguments: dict[str, Any] | str  # text only if it is not a JSON object
+
+    @property
+    def argument_object(self) -> dict[str, Any]:
+        return self.arguments if isinstance(self.arguments, dict) else {"INVALID_JSON": self.arguments}
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: str
+    content: str = ""
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    call_id: str = ""  # that a tool's result answers
+    name: str = ""
+    reply_id: str = ""  # of the reply that the client says this is, if not by its calls' ids
+    generated: str | None = None  # rendered in place of the content, the reasoning and the calls
+
+
+@dataclass(frozen=True)
+class Conversation:
+    turns: list[Turn]
+    tools: list[Tool] = field(default_factory=list)
+    tool_choice: ToolChoice = "auto"
+    chosen_tools: frozenset[str] | None = None  # the only ones that may be called
+    parallel_calls: bool = True
+    variables: dict[str, Any] = field(default_factory=dict)  # for the template
+    opens_reply: bool = True
+    continues: Literal["content", "reasoning"] | None = None  # that part of the last turn
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        if self.tool_choice == "none":
+            return []
+        return [tool for tool in self.tools if self.chosen_tools is None or tool.name in self.chosen_tools]
+
+
+def decode_arguments(text: str) -> dict[str, Any] | str:
+    try:
+        return msgspec.json.decode(text.strip() or "{}", type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError):
+        return text
+
+
+def merged(turns: Sequence[Turn], separator: str = "\n\n") -> Turn:
+    """One turn, in the role of the first, that says what they all do."""
+    if len(turns) == 1:
+        return turns[0]
+    return replace(
+        turns[0],
+        content=_joined([turn.content for turn in turns], separator),
+        reasoning=_joined([turn.reasoning for turn in turns], separator),
+        calls=tuple(call for turn in turns for call in turn.calls),
+        reply_id=next((turn.reply_id for turn in turns if turn.reply_id), ""),
+        generated=None,
+    )
+
+
+def _joined(texts: Sequence[str], separator: str) -> str:
+    first, *others = [text for text in texts if text] or [""]
+    return separator.join([first, *(text.removeprefix(separator) for text in others)])
