@@ -52,8 +52,8 @@ class Chat:
         budget = thinking.budget_tokens
         self._budget_tokens = settings.reasoning_budget if budget is None or budget < 0 else budget
         _check_tool_choice(conversation)
-        turns = self._recalled(without_billing_stamp(conversation.turns), conversation)
-        self.conversation = replace(conversation, turns=turns, variables=self._variables(conversation, thinking))
+        turns, variables = without_billing_stamp(conversation.turns), self._variables(conversation, thinking)
+        self.conversation = self._recalled(replace(conversation, turns=turns, variables=variables))
         self.rendered = service.prompter.render(self.conversation)
         self._answer_rule: str | None = None
 
@@ -89,18 +89,21 @@ class Chat:
         has_budget = self._budget_tokens >= 0
         return self.service.prompter.grammar(conversation, self.rendered.stage, self._answer_rule, has_budget)
 
-    def _recalled(self, turns: list[Turn], conversation: Conversation) -> list[Turn]:
+    def _recalled(self, conversation: Conversation) -> Conversation:
         if self.service.replies is None:
-            return turns
+            return conversation
+        turns = conversation.turns
         history = turns[:-1] if conversation.continues else turns
         recalled = self.service.replies.recall(self.tenant, history, conversation.tools)
+        for index in recalled.changed:
+            recalled.turns[index] = self.service.prompter.pinned(recalled.turns[index], conversation.variables)
         if recalled.changed:
             self.service.trace.write("replies_changed", self.id, turns=recalled.changed)
         if recalled.lost:
             message = "their reasoning state is gone, so the chat continues from the visible history"
             log.warning("%d of a chat's earlier replies are not held: %s", len(recalled.lost), message)
             self.service.trace.write("reply_state_lost", self.id, turns=recalled.lost)
-        return recalled.turns + turns[len(history) :]
+        return replace(conversation, turns=recalled.turns + turns[len(history) :])
 
     def _variables(self, conversation: Conversation, thinking: Thinking) -> dict[str, Any]:
         """The request's beat the flags', and a variable that is given by name beats a derived one."""

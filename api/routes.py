@@ -1,13 +1,14 @@
 """Which handler answers which path, and in whose form its errors are written."""
 
 from collections.abc import Awaitable, Callable
+from operator import methodcaller
 from typing import NamedTuple
 
 from warmslot.api import embeddings, slots, status, streams, tokens
 from warmslot.api.dialects import chat, completions, native
 from warmslot.api.dialects.anthropic import routes as anthropic
 from warmslot.api.dialects.responses import routes as responses
-from warmslot.api.errors import ApiError, ErrorForm
+from warmslot.api.errors import ErrorForm
 from warmslot.api.exchange import Exchange
 from warmslot.api.service import Service
 
@@ -16,7 +17,7 @@ Handler = Callable[[Service, Exchange], Awaitable[None]]
 
 class Route(NamedTuple):
     handlers: dict[str, Handler]  # by method
-    error_form: ErrorForm = ApiError.body
+    error_form: ErrorForm = methodcaller("body")
 
 
 ROUTES = {

@@ -12,11 +12,14 @@ from warmslot.chat.turns import Conversation, Tool
 from warmslot.grammars.matching import GrammarError, Lexicon, Matcher
 from warmslot.grammars.rules import json_rule
 from warmslot.grammars.vocabulary import Vocabulary
+from warmslot.kernels.draws import mask_of
 
 STRICT = [Tool(READ, is_strict=True), Tool(EDIT, is_strict=True)]
 EDIT_CALL = ("edit", {"path": "a", "text": 'x = "<b>"\n', "mode": "append", "spans": [1, 2], "everywhere": True})
 NUMBER = json_rule({"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}, strict=True)
 PIECES = [bytes([byte]) for byte in range(256)] + [text.encode() for text in CONTROL_IDS]
+STOP_TOKEN = CONTROL_IDS["<|eot_id|>"]
+STOP = mask_of(np.array([STOP_TOKEN]), len(PIECES))
 
 
 @cache
@@ -30,7 +33,7 @@ def grammar_of(family, answer=None, has_budget=False, **options):
 
 
 def allows(grammar, text):
-    Matcher(lexicon(), grammar).mask()  # a grammar that is broken must not pass for a strict one
+    Matcher(lexicon(), grammar).mask(STOP)  # a grammar that is broken must not pass for a strict one
     try:
         return Matcher(lexicon(), grammar._replace(prefix=text)).is_complete
     except GrammarError:
@@ -93,8 +96,8 @@ def test_whatever_a_required_call_allows_is_parsed_into_valid_arguments(family, 
     chance, matcher = random.Random(seed), Matcher(lexicon(), grammar_of(family, tool_choice="required"))
     script, written = lexicon().spell(family.thought.format("Hm.")), b""
     while not (matcher.is_complete and chance.random() < 0.5):
-        bits = np.unpackbits(np.frombuffer(matcher.mask(), np.uint8), bitorder="little")
-        if not (allowed := np.flatnonzero(bits[: len(PIECES)]).tolist()):
+        bits = np.unpackbits(matcher.mask(STOP).view(np.uint8), bitorder="little")
+        if not (allowed := [token for token in np.flatnonzero(bits).tolist() if token != STOP_TOKEN]):
             break
         if not script and len(allowed) > 100 and chance.random() < 0.2:
             script = [] if family.format != "qwen-xml" else lexicon().spell("\n</parameter>\n")

@@ -107,6 +107,16 @@ def test_a_prompt_begins_with_the_last_one_and_its_reply_as_generated(family):
         assert after.startswith(before.prompt + text), step
 
 
+@pytest.mark.parametrize("family", NATIVE.values(), ids=NATIVE)
+def test_a_pinned_turn_is_the_templates_own_and_stays_so(family):
+    reply, *results = calling(*[READ_CALL, EDIT_CALL][: 1 + family.parallel], reasoning="Both files.")
+    turns = [QUESTION, prompter(family.template).pinned(reply, {}), *results]
+    before = render(family, turns, opens_reply=False).prompt
+    assert before == render(family, [QUESTION, reply, *results], opens_reply=False).prompt
+    assert turns[1].generated
+    assert render(family, [*turns, Turn("assistant", "Done."), Turn("user", "More.")]).prompt.startswith(before)
+
+
 def test_splicing_loses_no_turn_with_any_template():
     turns = [Turn("user", "Word-0")]
     for n in (1, 3):

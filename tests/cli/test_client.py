@@ -93,6 +93,11 @@ async def test_a_value_that_json_cannot_hold_is_named_and_replaces_nothing(clien
     assert (await read(running))[-1].finish_reason == "length"
 
 
+async def test_tools_are_refused_since_their_calls_would_be_lost(client):
+    with pytest.raises(warmslot.InvalidRequestError, match="tools"):
+        client.generate(MESSAGES, tools=[{"type": "function", "function": {"name": "f"}}])
+
+
 async def test_connect_asks_for_a_whole_url():
     with pytest.raises(warmslot.WarmslotError, match="expected a URL such as http://"):
         await warmslot.connect("127.0.0.1:8080")

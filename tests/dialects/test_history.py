@@ -92,6 +92,20 @@ def test_a_call_that_was_really_changed_is_the_clients_and_so_is_another_tenants
     assert "src/" not in prompt()
 
 
+def test_a_changed_call_costs_that_turn_alone(server, claude):
+    server.use("qwen3.5")
+    agent = MessagesAgent(claude)
+    agent.hear("Fix it.")
+    steps = [call_turn(server, agent)]
+    agent.history[1]["content"][-1]["input"] = {"path": "other.py"}
+    steps += [call_turn(server, agent), call_turn(server, agent)]
+    agent.hear("And this.")
+    steps.append(call_turn(server, agent))
+    changed, *later = (recomputed(*pair) for pair in itertools.pairwise(steps))
+    assert 0 < changed < steps[0].reply_tokens
+    assert later == [0, 0]
+
+
 def test_a_reply_that_tokenises_differently_costs_that_turn_alone(server, new_agent):
     agent = new_agent()
     agent.hear("Fix it.")

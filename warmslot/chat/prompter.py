@@ -10,9 +10,10 @@ from warmslot.chat.fitting import fit
 from warmslot.chat.formats.base import Demand
 from warmslot.chat.lark import Lark
 from warmslot.chat.parser import Stage
-from warmslot.chat.splicing import placeholder, splice
+from warmslot.chat.splicing import call_span, placeholder, splice
 from warmslot.chat.traits import EFFORTS, find_traits
 from warmslot.chat.turns import Conversation, Tool, Turn
+from warmslot.errors import InvalidRequestError
 from warmslot.jobs import Grammar, ThoughtBudget
 from warmslot.text.template import ChatTemplate
 
@@ -48,6 +49,26 @@ class Prompter:
             return Rendered(prompt, lead, stage)
         prefill, stage = self._prefill(conversation.turns[-1], conversation.continues == "reasoning", stage)
         return Rendered(prompt + prefill, lead + prefill, stage)
+
+    def pinned(self, turn: Turn, variables: dict[str, Any]) -> Turn:
+        """A turn with calls, fixed as the template renders it while it is the latest.
+
+        Many templates rewrite it after the user's next message, and every turn since would be computed again.
+        """
+        if not turn.calls or not self.format.is_native or (len(turn.calls) > 1 and not self.traits.parallel_calls):
+            return turn
+        mark, result = secrets.token_hex(8), Turn("tool", "Done.", call_id=turn.calls[-1].id)
+        try:
+            stub, whole = (
+                self._fill_template(fit([Turn("user", "Go."), reply, result], [], self.traits), [], variables, True)
+                for reply in (placeholder(turn, mark), turn)
+            )
+        except InvalidRequestError:
+            return turn
+        span = call_span(stub, stub.find(mark), self.traits.reply_opening, self.format)
+        if not span or not whole.startswith(stub[: span[0]]) or not whole.endswith(stub[span[1] :]):
+            return turn
+        return replace(turn, generated=whole[span[0] : len(whole) - len(stub) + span[1]])
 
     def other_opening(self, conversation: Conversation) -> str | None:
         """The prompt of a chat that asks something else in the last user message before the first reply."""

@@ -39,7 +39,7 @@ class KeptReply(msgspec.Struct):
 class Recalled(NamedTuple):
     turns: list[Turn]
     lost: list[int]  # the indexes of the turns that name a reply that is not held
-    changed: list[int]  # and of those that differ from it
+    changed: list[int]  # and of those that differ from it, or that it was cut short in
 
 
 def new_reply_id() -> str:
@@ -77,7 +77,7 @@ class ReplyMemory:
 
         for index, turn in enumerate(turns):
             reply = replies.get(ids.get(index, ""))
-            if reply and _is_unchanged(turn, reply, properties):
+            if reply and reply.generated is not None and _is_unchanged(turn, reply, properties):
                 turn = replace(turn, generated=reply.generated)
                 own_ids |= {c.id: kept.own_id for c, kept in zip(turn.calls, reply.calls, strict=True) if kept.own_id}
             elif reply:

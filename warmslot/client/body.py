@@ -15,6 +15,10 @@ def build_request(prompt: Prompt, logprobs: int, options: dict[str, Any]) -> tup
     is_chat = isinstance(prompt, Sequence) and isinstance(next(iter(prompt), None), Mapping)
     fields = options | {"messages" if is_chat else "prompt": prompt, "stream": True, "return_tokens": True}
     fields.setdefault("n_probs", fields.pop("top_logprobs", None) or int(logprobs or 0))  # OpenAI's spelling too
+    if is_chat:
+        fields.setdefault("reasoning_format", "none")  # a chunk has one text
+    if fields.get("tools") and fields.get("tool_choice") != "none":
+        raise InvalidRequestError("invalid tools: a Chunk holds no tool calls; point the openai package at client.url")
     members = ",".join(_member(name, value) for name, value in fields.items())
     return "/v1/chat/completions" if is_chat else "/v1/completions", f"{{{members}}}".encode()
 
