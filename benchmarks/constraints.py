@@ -16,15 +16,6 @@ from warmslot.bench.workloads import REPLY_TOKENS, Requests, check_work
 from warmslot.errors import WarmslotError
 
 _PROMPT_TOKENS = 16
-_RECORD = {
-    "type": "object",
-    "properties": {
-        "title": {"type": "string", "maxLength": 80},
-        "year": {"type": "integer"},
-        "story": {"type": "string", "minLength": 200},
-    },
-    "required": ["title", "year", "story"],
-}
 _JSON_GBNF = r"""
 root   ::= "[" ws (object "," ws){500} object "]"
 object ::= "{" ws string ":" ws value ("," ws string ":" ws value)* "}" ws
@@ -33,8 +24,16 @@ string ::= "\"" ([^"\\\x00-\x1f] | "\\" ["\\nt])* "\"" ws
 ws     ::= [ \n]?
 """
 
+
+def _records(title: dict[str, int], story: dict[str, int]) -> dict[str, Any]:
+    fields = {"title": {"type": "string"} | title, "year": {"type": "integer"}, "story": {"type": "string"} | story}
+    record = {"type": "object", "properties": fields, "required": list(fields)}
+    return {"json_schema": {"type": "array", "items": record, "minItems": 500}}
+
+
 CONSTRAINTS: dict[str, dict[str, Any]] = {  # no reply can end early under these
-    "JSON schema with long strings": {"json_schema": {"type": "array", "items": _RECORD, "minItems": 500}},
+    "JSON schema": _records({}, {}),
+    "JSON schema with long strings of counted length": _records({"maxLength": 80}, {"minLength": 200}),
     "GBNF for JSON": {"grammar": _JSON_GBNF},
     "GBNF for lines of words": {"grammar": r'root ::= ("- " [A-Za-z]+ (","? " " [A-Za-z]+)* ".\n"){500}'},
 }

@@ -13,7 +13,7 @@ from tests.grammars.support import vocabulary_of
 from warmslot.engine import guidance
 from warmslot.engine.thoughts import ThoughtCounter
 from warmslot.errors import InvalidRequestError
-from warmslot.grammars.matching import Matcher
+from warmslot.grammars.matching import Lexicon, Matcher
 from warmslot.jobs import ContextShift, Grammar, ThoughtBudget
 
 END, CALL, THINK, ANSWER = range(4)
@@ -70,6 +70,13 @@ def test_batched_chunked_paused_and_cached(steps_in_flight, case, limits):
         assert rig.run(*jobs) == expected
         again = [replace(each, id=-1 - each.id) for each in jobs]
         assert rig.run(*again) == expected
+
+
+def test_a_first_grammar_on_a_busy_device_does_without_the_second_index(case, monkeypatch):
+    jobs, expected = case
+    monkeypatch.setattr(Lexicon, "speed_up", None)
+    with guided_rig(2) as rig:
+        assert rig.run(*jobs[::-1]) == expected[::-1]
 
 
 def test_a_context_shift_does_not_disturb_the_grammar(steps_in_flight):

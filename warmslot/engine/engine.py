@@ -243,11 +243,11 @@ class Engine:
             self._guides.close()
 
     def _guide(self, job: Job) -> Guide | None:
-        if not job.is_guided:
-            return None
-        if not self._guides:
+        if self._guides:
+            return self._guides.guide_for(job, is_alone=not self._runs)
+        if job.is_guided:
             raise ValueError("an engine that has no vocabulary cannot follow a grammar")
-        return Guide(job, self._guides.lexicon)
+        return None
 
     def _settle_guides(self) -> None:
         if not self._guides:

@@ -4,8 +4,6 @@ import logging
 import time
 from collections import deque
 
-import numpy as np
-
 from warmslot.engine.thoughts import ThoughtCounter
 from warmslot.errors import GenerationError, WarmslotError
 from warmslot.grammars.matching import GrammarError, Lexicon, Matcher
@@ -29,7 +27,6 @@ class Guide:
         self.is_wanted = True
         self.last_work_s = float("inf")  # of CPU time
         self._job, self._lexicon = job, lexicon
-        self._vocabulary = mask_of(np.arange(lexicon.size), lexicon.size)
         self._stop_tokens = mask_of(list(job.stop_tokens), lexicon.size)
         self._matcher: Matcher | None = None
         self._thoughts = ThoughtCounter(job.thought_budget) if job.thought_budget else None
@@ -94,11 +91,4 @@ class Guide:
             self._thoughts, self._forced = None, deque(self._ending)
         if self._forced:
             return mask_of([self._forced[0]], self._lexicon.size)
-        if not matcher:
-            return None
-        mask = np.frombuffer(matcher.mask(), np.int32, len(self._vocabulary)) & self._vocabulary
-        if matcher.is_complete:
-            mask |= self._stop_tokens
-        if not np.count_nonzero(mask):
-            raise GrammarError("the grammar cannot go on: it is complete, and the model has no stop token")
-        return mask
+        return matcher.mask(self._stop_tokens) if matcher else None

@@ -6,16 +6,20 @@ from types import SimpleNamespace
 from typing import cast
 
 import llguidance
+import numpy as np
 
 from warmslot.errors import InvalidRequestError
 from warmslot.grammars.vocabulary import Vocabulary
 from warmslot.jobs import Grammar
+from warmslot.kernels.draws import Mask, mask_of
 
 MAX_CAUSE_CHARS = 400
 STACK_BYTES = 16 << 20  # of a thread that compiles grammars
 
 # Where a grammar leaves no choice of text, the model still picks the tokens that spell it, so no encoder is needed.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
+# A mask takes a slice of the vocabulary whole where it can. llguidance's own suit JSON's strings, and these suit words.
+_SLICES = [*llguidance.LLTokenizer.general_slices(), "[a-zA-Z ]{1,30}", " [a-zA-Z]{1,29}", "[a-zA-Z]{1,30}"]
 _LIMITS = llguidance.LLParserLimits(step_lexer_fuel=1_000_000, verbose_errors=False)
 
 
@@ -24,7 +28,7 @@ class GrammarError(InvalidRequestError):
 
 
 class Lexicon:
-    """The vocabulary as llguidance sees it. Building one holds the GIL for 3 µs a token; any thread may then use it.
+    """The vocabulary as llguidance sees it. Building one holds the GIL; any thread may then use it.
 
     llguidance is given no end token, so it adds one after the last. A job's stop tokens take that one's place.
     """
@@ -32,6 +36,7 @@ class Lexicon:
     def __init__(self, vocabulary: Vocabulary) -> None:
         pieces = vocabulary.pieces()
         self.size = len(pieces)
+        self.all_tokens = mask_of(np.arange(self.size), self.size)
         self._spelled = {pieces[token].decode(errors="replace"): token for token in vocabulary.special_tokens}
         self._spelled.pop("", None)
         described = SimpleNamespace(
@@ -41,9 +46,15 @@ class Lexicon:
             bos_token_id=None,
             eos_token_id=None,
         )
-        self.tokenizer = llguidance.LLTokenizer(cast(llguidance.TokenizerWrapper, described))
+        self.tokenizer = llguidance.LLTokenizer(cast(llguidance.TokenizerWrapper, described), slices=[])
+        self._is_sliced = False
         self._special_pieces = {token: pieces[token] for token in vocabulary.special_tokens}
         self._marker_piece = {token: piece for token, piece in enumerate(pieces) if piece[:1] == b"\xff"}
+
+    def speed_up(self) -> None:
+        """For later matchers, whose masks stay the same. It holds the GIL, and takes memory, three times as much."""
+        if not self._is_sliced:
+            self.tokenizer, self._is_sliced = self.tokenizer.with_slices(_SLICES), True
 
     def piece(self, token: int) -> bytes:
         return self._special_pieces.get(token) or self._marker_piece.get(token) or self.tokenizer.decode_bytes([token])
@@ -65,6 +76,7 @@ class Matcher:
     """
 
     def __init__(self, lexicon: Lexicon, grammar: Grammar) -> None:
+        self._lexicon = lexicon
         self._matcher = llguidance.LLMatcher(lexicon.tokenizer, grammar.source + _OPTIONS, log_level=0, limits=_LIMITS)
         self._raise_if_failed("the grammar is not usable")
         tokens = lexicon.spell(grammar.prefix)
@@ -76,18 +88,24 @@ class Matcher:
     def is_complete(self) -> bool:
         return self._matcher.is_accepting()
 
-    def mask(self) -> bytes:
-        """A bit for each token, and one more, in little-endian words of 32."""
-        mask = self._matcher.compute_bitmask()
+    def mask(self, stop_tokens: Mask) -> Mask:
+        """It allows at least one token, and the stop tokens if the reply is complete."""
+        bits, end = self._matcher.compute_bitmask(), self._lexicon.size
+        mask = np.frombuffer(bits, np.int32, len(stop_tokens))
+        if not bits[end >> 3] >> (end & 7) & 1:  # a matcher that has failed allows the end too
+            return mask
         self._raise_if_failed("the grammar cannot go on")
+        mask = mask & self._lexicon.all_tokens | (stop_tokens if self.is_complete else 0)
+        if not np.count_nonzero(mask):
+            raise GrammarError("the grammar cannot go on: it allows no token of the model's")
         return mask
 
     def accepts(self, tokens: Sequence[int]) -> bool:
         return self._matcher.validate_tokens(list(tokens)) == len(tokens)
 
     def take(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        self._raise_if_failed("the grammar cannot go on")
+        if not self._matcher.consume_token(token):
+            self._raise_if_failed("the grammar cannot go on")
 
     def _raise_if_failed(self, summary: str) -> None:
         if self._matcher.is_error():

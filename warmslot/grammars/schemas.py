@@ -32,7 +32,7 @@ def enforceable(schema: Schema, *, strict: bool) -> Schema:
         _relax(part, strict)
         if may_close:
             _close(part)
-    if _Endlessness(copy).is_certain():
+    if _Endlessness(copy, 10 * len(parts)).is_certain():
         raise InvalidRequestError("invalid schema: no value can match it, since it always contains itself by $ref")
     return copy
 
@@ -121,9 +121,9 @@ def _listed(value: Any) -> list[Any]:
 class _Endlessness:
     """Finds a schema whose every value would be infinite. llguidance would generate under it until the context ends."""
 
-    def __init__(self, root: Schema) -> None:
+    def __init__(self, root: Schema, max_visits: int) -> None:
         self._root = root
-        self._visits_left = MAX_SCHEMA_VALUES
+        self._visits_left = max_visits
         self._finite: set[str] = set()
 
     def is_certain(self) -> bool:

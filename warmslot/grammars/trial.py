@@ -4,6 +4,7 @@ Compiling cannot be interrupted, and a long enough chain of references overflows
 smaller stack, is safe on the device.
 """
 
+import os
 import pickle
 import resource
 import signal
@@ -64,6 +65,7 @@ class TrialProcess:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # numpy would take memory for every core
             start_new_session=True,
         )
         self._end = weakref.finalize(self, _end, process)
@@ -84,7 +86,7 @@ def _answer() -> None:
         grammar, objection = pickle.load(requests), ""
         signal.setitimer(signal.ITIMER_PROF, MAX_CPU_S)  # counts CPU time, and its signal ends the process
         try:
-            Matcher(lexicon, grammar).mask()
+            Matcher(lexicon, grammar).mask(lexicon.all_tokens)
         except GrammarError as error:
             objection = str(error)
         signal.setitimer(signal.ITIMER_PROF, 0)

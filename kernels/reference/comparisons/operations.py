@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from warmslot.kernels import ops
-from warmslot.kernels.draws import NO_EDITS, Draw, Edits, Recipe, Step
+from warmslot.kernels.draws import NO_EDITS, Draw, Edits, Recipe, Step, mask_of
 from warmslot.kernels.interface import Capacity, KvShape, Segment
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
@@ -156,6 +156,10 @@ def sampling(backend: Backend, vocab_size: int) -> None:
         Draw(Recipe(top_logprobs=5)),
         Draw(Recipe((Step.TEMPERATURE,), 1, temperature=0.7, top_logprobs=0)),
         Draw(Recipe((Step.MIROSTAT_2,), 2, top_logprobs=3, post_sampling=True), mu=7.0),
+        Draw(
+            Recipe((Step.BIAS, Step.TOP_K), 4, top_k=9, top_logprobs=20, post_sampling=True),
+            mask=mask_of([*range(32), *range(64, vocab_size, 3)][:vocab_size], vocab_size),
+        ),
         Draw(
             Recipe(filters, 3, 1.3, 4.0, 30, 0.99, 0.97, 1e-3, 1.0, 0.05, top_logprobs=20, post_sampling=True), 1, edits
         ),
