@@ -23,9 +23,11 @@ SUMS = 'root ::= term ws "\\n"\nterm ::= [0-9]+ ws | "(" ws term ("+" ws term)* 
         (r"root ::= [a&&b\]\-/^[~]+ [^\n\u3041-\u309f] .", ["&]-/^[~aア\n"], ["c..", "aあ.", "a\n."]),
         ('root ::= "a"{2} "b"{1,2} "c"{2,} "d"{0} ("e" | )', ["aabcc", "aabbccce"], ["abcc", "aabbbcc", "aabccd"]),
         ("root ::= a-b a_b aB start\na-b ::= [1]\na_b ::= [2]\naB ::= [3]\nstart ::= [4]", ["1234"], ["1134"]),
+        ('root ::= "(" root ")"' + "".join(f' | "w{n}"' for n in range(3000)), ["((w2999))", "w1"], ["(w3000)"]),
         ("root ::= " + '("a" ' * 40 + ")?" * 40, ["", "a" * 40], ["a" * 41]),
         ('%llguidance {}\nstart: "a" /b+/ <|end|> // Lark\n%ignore " "', ["a bb<|end|>"], ["a bb"]),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_it_matches_what_it_says(grammar, good, bad):
     rule = grammar_rule(grammar)

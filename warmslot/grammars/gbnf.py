@@ -18,7 +18,7 @@ _CHARACTER = re.compile(r"\\x[0-9a-fA-F]{2}|\\.|.", re.DOTALL)
 _CLASS_ITEM = re.compile(rf"({_CHARACTER.pattern})(?:-({_CHARACTER.pattern}))?", re.DOTALL)
 _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|(.))", re.DOTALL)
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
-_BASE_STEPS = 20_000  # of choosing lexemes, each of a microsecond or two; every character of the grammar adds two
+_MAX_STEPS = 30_000  # of choosing lexemes, each of a few microseconds; a grammar for a subset of C takes 2,000
 
 
 def gbnf_to_lark(text: str) -> str:
@@ -26,7 +26,8 @@ def gbnf_to_lark(text: str) -> str:
     try:
         graph = Graph(_root(parsing.GrammarParser().parse(_ESCAPE.sub(_simplified_escape, text))))
         _check_recursion(graph)
-        return _Writer(graph, choose_lexemes(graph, _BASE_STEPS + 2 * len(text))).lark()
+        graph = _with_regular_choices_joined(graph)
+        return _Writer(graph, choose_lexemes(graph, _MAX_STEPS)).lark()
     except (parsing.GbnfToLarkError, ValueError) as error:
         raise InvalidRequestError(f"invalid grammar: {str(error)[:400]}") from None
     except IndexError:
@@ -102,6 +103,18 @@ def _check_recursion(graph: Graph) -> None:
     for node in reversed(recursive):
         if node.kind is Kind.RULE and node not in graph.finite:
             raise ValueError(f"nothing can match the rule {node.text}, since it never ends")
+
+
+def _with_regular_choices_joined(graph: Graph) -> Graph:
+    """So that a list of words beside a recursive alternative can be one lexeme. The given graph is spoilt."""
+    has_changed = False
+    for node in graph.nodes:
+        if node.kind is Kind.CHOICE and node not in graph.regular:
+            regular = [part for part in node.parts if part in graph.regular]
+            if len(regular) > 1:
+                node.parts = [Node(Kind.CHOICE, regular), *(part for part in node.parts if part not in graph.regular)]
+                has_changed = True
+    return Graph(graph.root) if has_changed else graph
 
 
 class _Writer:
