@@ -6,7 +6,7 @@ INSTALL := $(PIP) -e
 # The cuda extra takes gigabytes, so it is installed only beside a GPU that can use it: sm_80 or newer.
 GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -E '^([89]|[1-9][0-9])\.')
 
-.PHONY: serve doctor bench test lint gpu-check
+.PHONY: serve doctor bench test lint gpu-check agent-check
 
 serve: .venv/.installed$(if $(GPU),-cuda)
 	@exec $(BIN)/warmslot serve $(ARGS)
@@ -27,6 +27,9 @@ lint: .venv/.installed-dev
 
 gpu-check: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
+
+agent-check: .venv/.installed-dev
+	$(BIN)/python -m tests.agents $(ARGS)
 
 # pip comes last into a new environment, so an interrupted setup is done again.
 $(BIN)/pip:
