@@ -67,7 +67,9 @@ class Chat:
             tokens,
             anchor_tokens=self._anchor_tokens(tokens) if service.settings.disk.folder else 0,
             grammar=self._grammar(self.conversation),
-            thought_budget=service.prompter.thought_budget(self.rendered.stage, self._budget_tokens, last_words),
+            thought_budget=service.prompter.thought_budget(
+                self.conversation, self.rendered.stage, self._budget_tokens, last_words
+            ),
         )
 
     def count_tokens(self) -> int:
@@ -152,10 +154,13 @@ class ChatChoice(Choice):
         if not event.tokens and not event.finish:
             return event
         was_thinking = parser.is_thinking
-        deltas = parser.feed(event.text, last=bool(event.finish), is_cut=event.finish != "eos")
+        deltas = parser.feed(event.text, last=bool(event.finish), is_cut=event.finish not in (None, "eos"))
         self.reasoning_tokens += len(event.tokens) * (was_thinking or parser.is_thinking)
-        event = event._replace(deltas=self._unsent + deltas, finish="call" if parser.is_halted else event.finish)
-        self._unsent = []
+        event, self._unsent = event._replace(deltas=self._unsent + deltas), []
+        if parser.is_halted:
+            event = event._replace(finish="call")
+        elif event.finish and parser.parts.is_in_call:  # whatever ended it, a client must not take it for whole
+            event = event._replace(finish="limit")
         if event.finish:
             self._conclude(event.finish)
         return event

@@ -13,6 +13,7 @@ from warmslot.jobs import MAX_TOP_LOGPROBS
 MAX_CHOICES = 128  # of one request: prompts times `n`
 
 TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+Length = Annotated[int, Meta(ge=-1)]  # clients write huge numbers for "no limit"
 _ChoiceCount = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
 _StopString = Annotated[str, Meta(max_length=1024)]
 
@@ -35,9 +36,9 @@ class ResponseFormat(msgspec.Struct):
 class GenerationFields(SamplingFields, kw_only=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    n_predict: CountOrAll | None = None
-    max_completion_tokens: CountOrAll | None = None
-    max_tokens: CountOrAll | None = None
+    n_predict: Length | None = None
+    max_completion_tokens: Length | None = None
+    max_tokens: Length | None = None
     n_cmpl: _ChoiceCount | None = None
     n: _ChoiceCount | None = None
     stop: _StopString | Annotated[list[_StopString], Meta(max_length=256)] | None = None

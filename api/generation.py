@@ -33,6 +33,7 @@ class _Unstreamed:
         self._logprobs = 0
 
     async def add(self, event: Event, *, more_ready: bool) -> None:
+        self._reply.absorb(event)
         self._events[event.choice.index].append(event)
         self._logprobs += len(event.choice.latest.top)
         if self._logprobs > MAX_UNSTREAMED_LOGPROBS:

@@ -33,6 +33,9 @@ class Reply(ABC):
     def whole(self, results: list[Event]) -> object:
         """The unstreamed answer, given each choice's events merged into one."""
 
+    def absorb(self, event: Event) -> None:  # noqa: B027 - most dialects need only the merged events
+        """Sees each event of an unstreamed request, in place of `chunks`."""
+
     def ending(self) -> bytes:
         """What follows the last chunk."""
         return b""

@@ -12,7 +12,7 @@ from warmslot.api.constraints import Constraints
 from warmslot.api.fields import MAX_CHOICES, GenerationFields
 from warmslot.api.prompts import PromptEncoder
 from warmslot.api.request import GenerationRequest, Prompt
-from warmslot.api.sampling import MAX_BIASES, check_sampling, given_sampling
+from warmslot.api.sampling import MAX_BIASES, MAX_INT32, check_sampling, given_sampling
 from warmslot.api.trace import Trace
 from warmslot.chat.prompter import Prompter
 from warmslot.chat.replay import ReplyMemory
@@ -93,7 +93,7 @@ class Service:
     def _length(self, fields: GenerationFields) -> tuple[int, bool]:
         """A job's `max_tokens`, and whether it goes on when its context is full."""
         asked = _first_given(fields.n_predict, fields.max_completion_tokens, fields.max_tokens, default=-1)
-        max_tokens = self.settings.max_tokens if asked < 0 else asked
+        max_tokens = self.settings.max_tokens if asked < 0 else min(asked, MAX_INT32)
         if not self.settings.context_shift or max_tokens == _UNTIL_CONTEXT_IS_FULL:
             return max(max_tokens, -1), False
         if not fields.stream and not 0 <= max_tokens <= MAX_UNSTREAMED_SHIFTED_TOKENS:

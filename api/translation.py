@@ -24,7 +24,7 @@ _MAX_NOTED_NAMES = 32
 _NOTE_TEXTS: dict[NoteKind, str] = {
     "tools_skipped": "tools that this server cannot offer were skipped",
     "items_skipped": "history that this server cannot show to the model was skipped",
-    "parts_replaced": "the model reads only text, so placeholders stand for parts of tool results",
+    "parts_replaced": "the model reads only text, so placeholders stand for these parts",
     "schemas_not_enforced": "the tools' schemas are not enforced",
 }
 _BILLING_STAMP = re.compile(r"x-anthropic-billing-header:(?: *[\w.-]+=[^;\s]*;?)*\s*")
@@ -52,9 +52,12 @@ class Notes:
         """For the log, which takes no text from a client."""
         return [f"{kind.replace('_', ' ')}: {len(names)}" for kind, names in self.by_kind.items()]
 
-    def placeholder(self, part_type: str, field: str, *, is_in_result: bool) -> str:
-        """An agent cannot take back what a tool has returned, whereas a user can be told."""
-        if not is_in_result:
+    def placeholder(self, part_type: str, field: str, *, is_settled: bool) -> str:
+        """A user can be told about the message just sent, whereas history and results come back with every request.
+
+        Some clients move a result's images to a message that follows it, which is then settled too.
+        """
+        if not is_settled:
             raise unsupported(f"{field} of type {part_type!r}")
         self.add("parts_replaced", part_type)
         kind = "image" if "image" in part_type or "screenshot" in part_type else "attachment"
@@ -79,8 +82,11 @@ def free_form_tool(name: str, description: str | None, text_format: dict[str, An
 
 
 def free_form_input(arguments: str) -> str:
-    decoded = decode_arguments(arguments)
-    return text if isinstance(decoded, dict) and isinstance(text := decoded.get("input"), str) else arguments
+    """Also of a call that was cut short."""
+    for whole in (arguments, f"{arguments}}}", f'{arguments}"}}', f'{arguments[:-1]}"}}'):
+        if isinstance(decoded := decode_arguments(whole), dict) and isinstance(text := decoded.get("input"), str):
+            return text
+    return arguments
 
 
 def distinct(tools: Iterable[Tool]) -> list[Tool]:
@@ -99,16 +105,20 @@ def described(tools: Iterable[Tool]) -> str:
 
 
 def with_replies_joined(turns: Sequence[Turn]) -> list[Turn]:
-    """For the dialects in which neighbouring assistant turns are one."""
+    """For the dialects in which neighbouring assistant turns are one. A later one may continue a word."""
     joined = []
     for is_reply, group in groupby(turns, lambda turn: turn.role == "assistant"):
         neighbours = list(group)
-        joined += [merged(neighbours, "\n")] if is_reply else neighbours
+        joined += [merged(neighbours, "")] if is_reply else neighbours
     return joined
 
 
-def continued_part(turns: Sequence[Turn], field: str) -> Literal["content", "reasoning"]:
+def continued_part(
+    turns: Sequence[Turn], field: str, only_counts: bool = False
+) -> Literal["content", "reasoning"] | None:
     last = turns[-1]
+    if last.calls and only_counts:
+        return None
     if last.role != "assistant" or last.calls:
         raise InvalidRequestError(f"invalid {field}: only an assistant message without tool calls can be continued")
     if len(turns) > 1 and turns[-2].role == "assistant":

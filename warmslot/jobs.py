@@ -77,6 +77,7 @@ class ThoughtBudget(NamedTuple):
     opening: str  # "" if the prompt has opened it; otherwise it counts only at the start of the reply
     closing: str
     forced: str  # written once the tokens are spent; it holds `closing`
+    call: str = ""  # ends the reasoning too
 
 
 @dataclass(frozen=True)

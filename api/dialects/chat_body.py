@@ -115,7 +115,11 @@ def to_chat(service: Service, tenant: bytes, body: ChatBody) -> Chat:
     notes = Notes()
     if body.web_search_options is not None:
         notes.add("tools_skipped", "web_search")
-    turns = [_turn(message, f"messages[{index}]", notes) for index, message in enumerate(body.messages)]
+    has_results = any(message.role == "tool" for message in body.messages[-2:])
+    turns = [
+        _turn(message, f"messages[{index}]", notes, has_results or message is not body.messages[-1])
+        for index, message in enumerate(body.messages)
+    ]
     tools = [_tool(tool, f"tools[{index}]", notes) for index, tool in enumerate(body.tools or ())]
     tool_choice, chosen_tools = _tool_choice(body.tool_choice)
     conversation = Conversation(
@@ -129,9 +133,8 @@ def to_chat(service: Service, tenant: bytes, body: ChatBody) -> Chat:
         continues=_continues(body, turns, service.settings.prefill_assistant),
     )
     budget = body.thinking_budget_tokens if body.reasoning_budget_tokens is None else body.reasoning_budget_tokens
-    return Chat(
-        service, tenant, conversation, Thinking(None, body.reasoning_effort, budget, body.reasoning_format), notes
-    )
+    thinking = Thinking((budget or 0) > 0 or None, body.reasoning_effort, budget, body.reasoning_format)
+    return Chat(service, tenant, conversation, thinking, notes)
 
 
 def _continues(body: ChatBody, turns: list[Turn], by_default: bool) -> Literal["content", "reasoning"] | None:
@@ -145,7 +148,7 @@ def _continues(body: ChatBody, turns: list[Turn], by_default: bool) -> Literal["
     return "content" if body.continue_final_message == "content" else part
 
 
-def _turn(message: _Message, field: str, notes: Notes) -> Turn:
+def _turn(message: _Message, field: str, notes: Notes, is_settled: bool) -> Turn:
     if message.content is None and message.role not in ("assistant", "tool"):
         raise InvalidRequestError(f"invalid {field}: it has no content")
     parts = [_Part("text", message.content)] if isinstance(message.content, str) else message.content or []
@@ -154,7 +157,7 @@ def _turn(message: _Message, field: str, notes: Notes) -> Turn:
         if part.type in ("thinking", "reasoning"):
             thoughts.append(part.thinking or part.text)
         elif part.type not in ("text", "refusal", "input_text", "output_text"):
-            texts.append(notes.placeholder(part.type, f"{field}.content[{index}]", is_in_result=message.role == "tool"))
+            texts.append(notes.placeholder(part.type, f"{field}.content[{index}]", is_settled=is_settled))
         elif (text := part.refusal if part.text is None else part.text) is None:
             raise InvalidRequestError(f"invalid {field}.content[{index}]: it has no text")
         else:

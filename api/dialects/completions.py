@@ -50,9 +50,6 @@ class CompletionsReply(OpenAIReply):
             data += self.closing_chunk(event, {"text": ""}, **usage)
         return data
 
-    def whole_text(self, text: str) -> dict[str, Any]:
-        return {"text": text}
-
     def logprobs(self, event: Event) -> dict[str, Any]:
         """llama-server's `content`, beside OpenAI's four lists."""
         entries = self.probabilities(event.tokens)

@@ -84,6 +84,13 @@ def test_an_answers_rule_applies_after_the_thought_and_beside_calls(family):
     assert not allows(grammar_of(family, NUMBER, tools=[]), family.write(calls=[READ_CALL]))
 
 
+def test_a_call_that_ends_a_thought_is_held_to_its_schema():
+    family = FAMILIES["qwen3.5"]
+    grammar = grammar_of(family, tool_choice="required")
+    assert allows(grammar, "Hm.\n" + family.calls([READ_CALL]))
+    assert not allows(grammar, "Hm.\n" + family.calls([("read", {})]) + family.write(calls=[READ_CALL]))
+
+
 def test_harmony_cannot_think_again_once_its_budget_is_spent():
     family = FAMILIES["gpt-oss"]
     grammar = grammar_of(family, has_budget=True)

@@ -50,6 +50,29 @@ def test_a_call_inside_a_thought_is_thought():
     assert parse(QWEN3, QWEN3.write("No.", reasoning=thought))[1] == [("reasoning", thought), ("content", "No.")]
 
 
+@pytest.mark.parametrize(("name", "thought"), [("qwen3.5", "Hm.\n\n"), ("mistral", "[THINK]Hm.")])
+def test_in_some_formats_a_call_ends_a_thought_that_was_not_closed(name, thought):
+    parser, _ = parse(FAMILIES[name], thought + FAMILIES[name].calls([READ_CALL]))
+    assert (parser.parts.reasoning.text, parser.parts.content.text, calls_of(parser)) == ("Hm.", "", [READ_CALL])
+
+
+def test_a_thought_that_the_prompt_opened_is_shown_with_both_tags():
+    parser, _ = parse(FAMILIES["qwen3.5"], "Hm.\n</think>\n\nYes.", reasoning_format="none")
+    assert parser.parts.content.text == "<think>\nHm.\n</think>\n\nYes."
+
+
+@pytest.mark.parametrize("text", ["<|channel|>analysis<|message|>hm<|end|>It is 4.", "<|channel|>final It is 4."])
+def test_harmony_keeps_an_answer_that_lacks_its_header(text):
+    assert parse(HARMONY, text)[0].parts.content.text == "It is 4."
+
+
+@pytest.mark.parametrize("length", [-2, 8])
+def test_markup_that_is_cut_after_a_call_is_no_content(length):
+    call = QWEN3.calls([READ_CALL])
+    parser, _ = parse(QWEN3, f"{call}\n{call}"[: len(call) + length], is_cut=True)
+    assert (parser.parts.content.text, calls_of(parser)) == ("", [READ_CALL])
+
+
 @pytest.mark.parametrize(
     ("reasoning_format", "reasoning", "content"),
     [("deepseek", "Hm.", "Yes."), ("none", "", "<think>\nHm.\n</think>\n\nYes."), ("deepseek-legacy", "Hm.", None)],
@@ -71,6 +94,12 @@ def test_reasoning_formats(reasoning_format, reasoning, content):
         (QWEN3, '<tool_call>{"name": "read", "arguments": {"path": "</tool_call>"}}}', {"path": "</tool_call>"}),
         (QWEN3, '<tool_call>{"name": "read", "arguments": {"path": ["a"}\n</tool_call>', '{"path": ["a"}\n'),
         (CODER, "<function=read>\n<parameter=path>a</parameter></function>\n</tool_call>", {"path": "a"}),
+        (QWEN3, r'<tool_call>{"name": "read", "arguments": {"path": "\d+\n"}}</tool_call>', {"path": "\\d+\n"}),
+        (
+            CODER,
+            "<function=read>\n<parameter=path>\na\n<parameter=lines>\n3\n</function>\n</tool_call>",
+            {"path": "a", "lines": 3},
+        ),
         (CODER, "<tool_call>\n<function=read>\n</function>\n</tool_call>", {}),
         (CODER, "<function=read>\n<parameter=path>\n\n</parameter>\n", {"path": ""}),
         (CODER, "<function=read><parameter=lines>\nmany\n</parameter></function>", {"lines": "many"}),
@@ -90,6 +119,7 @@ def test_what_models_also_write(family, text, arguments):
         (QWEN3, "Write <tool_call> and </tool_call> around it."),
         (QWEN3, '<tool_call>{"name": 5}</tool_call>'),
         (CODER, "<tool_call>\nnothing\n</tool_call> <function=\n"),
+        (CODER, "It writes `<function=name>` and more."),
         (LLAMA, '{"name": "Ann", "parameters": {"age": 3}}'),
         (LLAMA, ' {"path": "a"'),
     ],

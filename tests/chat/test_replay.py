@@ -63,6 +63,11 @@ def test_a_changed_reply_is_the_clients(turn):
     assert (reply, result.call_id, lost, changed) == (turn, CALL.id, [], [1])
 
 
+def test_a_reply_is_recalled_once():
+    turns = remembering().recall(b"a", [TURN] * 3, TOOLS).turns
+    assert [turn.generated for turn in turns] == ["as generated", None, None]
+
+
 def test_another_tenants_reply_is_lost_and_a_foreign_id_is_not(tmp_path):
     memory = remembering(tmp_path)
     memory.file.close()

@@ -100,6 +100,26 @@ def test_a_call_that_is_cut_short_says_so_and_can_be_sent_back(server, gpt):
     assert "INVALID_JSON" in server.json("/apply-template", {"messages": history})["prompt"]
 
 
+def test_so_does_one_that_the_model_breaks_off(server):
+    server.sample('<tool_call>\n{"name": "edit", "arguments": {"path": "a", "text": "one')
+    assert server.json(CHAT, ASK | {"tools": TOOLS})["choices"][0]["finish_reason"] == "length"
+
+
+def test_a_budget_does_not_cut_into_a_call_that_has_ended_the_thought(server, gpt):
+    server.use("qwen3.5", "--reasoning-budget", 6)
+    server.sample("Hm.\n" + server.family.calls([EDIT_CALL]))
+    assert calls_of(gpt.chat.completions.create(**ASK, tools=TOOLS).choices[0].message) == [EDIT_CALL]
+
+
+def test_an_image_is_refused_only_in_the_users_newest_message(server):
+    shown = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
+    call = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "read"}}]}
+    moved = [*ASK["messages"], call, {"role": "tool", "tool_call_id": "a", "content": "See below."}, shown]
+    answers = [server.call("/apply-template", {"messages": m}) for m in (moved, [shown, *ASK["messages"]], [shown])]
+    assert [status for status, _ in answers] == [200, 200, 400]
+    assert "[image omitted" in answers[0][1]["prompt"]
+
+
 def test_a_free_form_tool(server, gpt):
     grammar = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "[a-z ]+"}}
     tools = [{"type": "custom", "custom": {"name": "shout", "description": "Shouts.", "format": grammar}}]
@@ -143,6 +163,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_if_the_request_insists
         ([], {}, True),
         (["--reasoning", "off"], {}, False),
         (["--reasoning-budget", 0], {}, False),
+        (["--reasoning-budget", 0], {"reasoning_budget_tokens": 50}, True),
         (["--reasoning", "off"], {"chat_template_kwargs": {"enable_thinking": True}}, True),
         (["--chat-template-kwargs", '{"enable_thinking": true}'], {"reasoning_effort": "none"}, False),
     ],

@@ -57,7 +57,7 @@ def test_blocks_whole_and_streamed(server, claude):
     [
         ({}, "One two three", "end_turn", None),
         ({"max_tokens": 2}, "One two", "max_tokens", None),
-        ({"max_tokens": 10**9}, "One two three", "end_turn", None),
+        ({"max_tokens": 2**53}, "One two three", "end_turn", None),
         ({"stop_sequences": ["thr"]}, "One two ", "stop_sequence", "thr"),
     ],
 )

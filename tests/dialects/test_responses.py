@@ -71,6 +71,32 @@ def test_an_incomplete_response_is_continued(server, gpt):
     assert rest.usage.input_tokens - rest.usage.input_tokens_details.cached_tokens == 1
 
 
+def test_a_word_that_was_cut_twice_is_whole_in_the_next_turn(server, gpt):
+    server.sample("Aust", by_character=True)
+    response = gpt.responses.create(**ASK, max_output_tokens=2, reasoning={"effort": "none"})
+    for rest, tokens in (("stralia", 3), ("alia.", 20)):
+        server.sample(rest, by_character=True)
+        options = {"previous_response_id": response.id, "max_output_tokens": tokens, "reasoning": {"effort": "none"}}
+        response = gpt.responses.create(model="any", input=[], **options)
+    prompt = prompt_of(server, {"input": "More.", "previous_response_id": response.id})
+    assert "</think>\n\nAustralia.<|im_end|>" in prompt
+
+
+def test_a_skipped_last_item_does_not_make_a_continuation(server):
+    history = [{"role": "user", "content": "Hi"}, *[{"role": "assistant", "content": "Done."}] * 2, {"type": "novel"}]
+    assert prompt_of(server, {"input": history}).endswith("Done.\nDone.<|im_end|>\n<|im_start|>assistant\n")
+
+
+def test_a_messages_logprobs_are_those_of_its_text_streamed_or_not(server, gpt):
+    for _ in range(2):
+        server.say("Hello there", [READ_CALL])
+    whole = gpt.responses.create(**ASK, tools=[FUNCTION], top_logprobs=1)
+    *_, last = gpt.responses.create(**ASK, tools=[FUNCTION], top_logprobs=1, stream=True)
+    logprobs = whole.output[1].content[0].logprobs
+    assert [entry.token for entry in logprobs] == ["Hello", " there"]
+    assert last.response.output[1].content[0].logprobs == logprobs
+
+
 def test_stored_responses_belong_to_their_tenant(server, gpt):
     kept, unkept = (gpt.responses.create(**ASK, max_output_tokens=2, store=store) for store in (True, False))
     assert gpt.responses.retrieve(kept.id) == kept
@@ -99,6 +125,7 @@ def test_items_by_reference_equal_the_items_and_the_chain(server, gpt):
         "<|im_start|>user\nMore.<|im_end|>\n<|im_start|>assistant\n"
     }
     assert server.call("/v1/responses", {"input": [question, {"id": "msg_gone"}, more]})[0] == 404
+    assert server.call("/v1/responses", {"input": [question, *references * 2, more]})[0] == 400
 
 
 SEARCH = {"type": "tool_search", "execution": "client", "description": "Finds.", "parameters": READ["parameters"]}

@@ -40,7 +40,7 @@ BAD_VALUES = {
     "logit_bias": [[[49152, 1]], {"-1": 1}, [[5]], [[5, True]], {"5": "x"}, [[5, 1e39]], [["x" * 70_000, 1]], 5],
     "stream": ["yes", 1],
     "stream_options": [{"include_usage": "yes"}],
-    "max_tokens": [-2, 2**31, "10"],
+    "max_tokens": [-2, 1.5, "10"],
     "n": [0, 129],
     "stop": [5, [5], ["a"] * 257, "a" * 1025],
     "id_slot": [-2],

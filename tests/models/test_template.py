@@ -42,6 +42,13 @@ def test_rendering_equals_transformers(original, add_generation_prompt):
     )
 
 
+def test_a_render_that_takes_too_long_is_refused(monkeypatch):
+    monkeypatch.setattr("warmslot.text.template.MAX_RENDER_S", 0.01)
+    endless = ChatTemplate("{% for i in range(99999) %}{% for j in range(99999) %}x{% endfor %}{% endfor %}")
+    with pytest.raises(InvalidRequestError, match="it takes over"):
+        endless.render([])
+
+
 def test_where_the_template_comes_from(folder, tmp_path):
     def rendered(path=folder, **settings):
         return load(path, **settings).template.render(HELLO)

@@ -58,11 +58,12 @@ class ReplyParser:
         self.parts.close_call()
         self._call_end = self.reader.mark()
 
-    def read_thought(self, closings: tuple[str, ...], opened_by: str, shown_closing: str = "") -> Waiting[None]:
-        """`opened_by` is the markup that the reply opened it with, or "" if the prompt did."""
-        reasoning, content = self.parts.reasoning, self.parts.content
+    def read_thought(self, closings: tuple[str, ...], opened_by: str | None, call: str = "") -> Waiting[None]:
+        """`opened_by` is the markup that the reply opened it with, unless the prompt did. `call` ends it unread."""
+        reasoning, content, tags = self.parts.reasoning, self.parts.content, self._format.shown_thought
         self.is_thinking = True
-        if opened_by or not self._is_continued:
+        is_resumed = opened_by is None and self._is_continued
+        if not is_resumed:
             reasoning.meet_markup()
 
         def show(text: str) -> None:
@@ -74,12 +75,14 @@ class ReplyParser:
                 reasoning.add(text)
             show(text)
 
-        show(opened_by)
-        closing = yield from self.reader.until(closings, add)
+        show("" if is_resumed else opened_by or tags.opened)
+        closing = yield from self.reader.until((*closings, call) if call else closings, add)
         if not closing:
             reasoning.add_verbatim("")
             return
+        if closing == call:
+            self.reader.put_back(self.reader.mark() - 1)
         self.is_thinking = False
-        show(shown_closing or closing)
+        show(tags.closing)
         if not self._shows_thoughts:
             content.meet_markup()

@@ -72,12 +72,14 @@ class Parts:
         self.reasoning = Prose("reasoning", self.deltas)
         self.content = Prose("content", self.deltas)
         self.calls: list[ParsedCall] = []
+        self.is_in_call = False
         self._parallel_calls = parallel_calls
 
     def open_call(self, name: str) -> None:
         if self.calls and not self._parallel_calls:
             raise TooManyCallsError
         self.content.meet_markup()
+        self.is_in_call = True
         self.calls.append(ParsedCall(name))
         self.deltas.append(Delta("call", name))
 
@@ -89,4 +91,5 @@ class Parts:
     def close_call(self) -> None:
         if not self.calls[-1].pieces:
             self.add_arguments("{}")
+        self.is_in_call = False
         self.deltas.append(Delta("call_end"))

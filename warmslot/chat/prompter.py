@@ -86,12 +86,15 @@ class Prompter:
         wanted = EFFORTS.index(effort)
         return min(reversed(self.traits.efforts), key=lambda other: abs(EFFORTS.index(other) - wanted), default=None)
 
-    def thought_budget(self, stage: Stage, tokens: int, last_words: str) -> ThoughtBudget | None:
+    def thought_budget(
+        self, conversation: Conversation, stage: Stage, tokens: int, last_words: str
+    ) -> ThoughtBudget | None:
         thought = self.format.thought
         if not thought or tokens < 0 or stage == "answering":
             return None
         opening = thought.opening if stage == "undecided" else ""
-        return ThoughtBudget(tokens, opening, thought.closing, last_words + thought.closed)
+        call = self.format.opening if self.format.call_in_thought and conversation.callable_tools else ""
+        return ThoughtBudget(tokens, opening, thought.closing, last_words + thought.closed, call)
 
     def grammar(self, conversation: Conversation, stage: Stage, answer: str | None, has_budget: bool) -> Grammar | None:
         """None where the model can be left to itself. `answer` is the rule that the reply's content must match."""

@@ -13,6 +13,7 @@ Emit = Callable[[str], object]
 
 _IN_STRING = re.compile(r'["\\\x00-\x1f]')
 _IN_STRUCTURE = re.compile(r'["{}\[\]<]')
+_ESCAPED = '"\\/bfnrtu'
 _SCALAR_ENDS = (",", "}", "]", "<")
 
 
@@ -85,7 +86,7 @@ class Reader:
         return "".join(pieces), marker
 
     def json_value(self, emit: Emit) -> Waiting[bool]:
-        """Emits one value as it is written, but for raw line breaks in strings. False if it is left open.
+        """Emits one value as it is written, escaping raw line breaks and stray backslashes. False if it is left open.
 
         Only brackets and quotes are checked. A tag outside a string ends the value, as a model has lost count.
         """
@@ -105,8 +106,7 @@ class Reader:
                 return False
             char = self.take(1)
             if char == "\\":
-                yield from self.peek()
-                char += self.take(1)
+                char += self.take(1) if (yield from self.peek()) in _ESCAPED else "\\"
             emit(char if char >= " " else f"\\u{ord(char):04x}")
             is_in_string ^= char == '"'
             depth += (char in ("{", "[")) - (char in ("}", "]"))
@@ -117,8 +117,9 @@ class Reader:
 
 def _possible_start(text: str, markers: Sequence[str]) -> int:
     longest = max(map(len, markers), default=0)
+    initials = {marker[0] for marker in markers}
     for start in range(max(0, len(text) - longest + 1), len(text)):
         tail = text[start:]
-        if any(marker.startswith(tail) for marker in markers):
+        if tail[0] in initials and any(marker.startswith(tail) for marker in markers):
             return start
     return len(text)

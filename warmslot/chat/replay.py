@@ -76,7 +76,7 @@ class ReplyMemory:
             return own_ids.get(call_id, call_id)
 
         for index, turn in enumerate(turns):
-            reply = replies.get(ids.get(index, ""))
+            reply = replies.pop(ids.get(index, ""), None)  # once, or a short history could stand for a huge one
             if reply and reply.generated is not None and _is_unchanged(turn, reply, properties):
                 turn = replace(turn, generated=reply.generated)
                 own_ids |= {c.id: kept.own_id for c, kept in zip(turn.calls, reply.calls, strict=True) if kept.own_id}

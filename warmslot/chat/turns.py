@@ -83,14 +83,9 @@ def merged(turns: Sequence[Turn], separator: str = "\n\n") -> Turn:
         return turns[0]
     return replace(
         turns[0],
-        content=_joined([turn.content for turn in turns], separator),
-        reasoning=_joined([turn.reasoning for turn in turns], separator),
+        content=separator.join(turn.content for turn in turns if turn.content),
+        reasoning=separator.join(turn.reasoning for turn in turns if turn.reasoning),
         calls=tuple(call for turn in turns for call in turn.calls),
-        reply_id=next((turn.reply_id for turn in turns if turn.reply_id), ""),
+        reply_id=next((turn.reply_id for turn in reversed(turns) if turn.reply_id), ""),
         generated=None,
     )
-
-
-def _joined(texts: Sequence[str], separator: str) -> str:
-    first, *others = [text for text in texts if text] or [""]
-    return separator.join([first, *(text.removeprefix(separator) for text in others)])

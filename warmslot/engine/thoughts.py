@@ -9,6 +9,7 @@ class ThoughtCounter:
     def __init__(self, budget: ThoughtBudget) -> None:
         self.is_over = False  # the reasoning has ended, or the reply has none
         self._opening, self._closing = budget.opening.lstrip().encode(), budget.closing.encode()
+        self._call, self._recent = budget.call.encode(), b""
         self._left_tokens = budget.tokens
         self._is_open = not self._opening
         self._held = b""  # the start of the marker that is awaited
@@ -42,7 +43,8 @@ class ThoughtCounter:
 
     def _think(self, piece: bytes) -> None:
         text, data = self._held + piece, self._partial_character + piece
-        self.is_over = self._closing in text
+        self._recent = self._recent[-len(self._call) :] + piece if self._call else b""
+        self.is_over = self._closing in text or bool(self._call and self._call in self._recent)
         starts = range(max(0, len(text) - len(self._closing) + 1), len(text))
         self._held = next((text[start:] for start in starts if self._closing.startswith(text[start:])), b"")
         decoded, used_bytes = codecs.utf_8_decode(data, "replace", False)

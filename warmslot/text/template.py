@@ -1,7 +1,10 @@
 """Chat templates, rendered as transformers renders them, in Jinja's sandbox."""
 
 import json
+import time
+from collections.abc import Iterator
 from datetime import datetime
+from itertools import islice
 from typing import Any, NoReturn
 
 import jinja2
@@ -10,6 +13,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from warmslot.errors import InvalidRequestError, StartupError
+
+MAX_RENDER_S = 20  # of CPU time
 
 CHATML = (
     "{% for message in messages %}"
@@ -43,7 +48,7 @@ class ChatTemplate:
     ) -> str:
         conversation = {"messages": messages, "add_generation_prompt": add_generation_prompt}
         try:
-            return self._template.render(self._defaults | (variables or {}) | conversation)
+            return _in_time(self._template.generate(self._defaults | (variables or {}) | conversation))
         except _RefusalError as error:
             raise InvalidRequestError(f"the chat template rejects these messages: {error}") from error
         except Exception as error:  # a template is a program, and fails in any way on data that it does not expect
@@ -56,6 +61,16 @@ class ChatTemplate:
         except InvalidRequestError as error:
             if not isinstance(error.__cause__, _RefusalError):
                 raise StartupError(f"it fails on a single user message: {error.__cause__}") from error
+
+
+def _in_time(pieces: Iterator[str]) -> str:
+    """Some templates take quadratic time, and nothing else can stop the thread that renders."""
+    text, deadline = [], time.thread_time() + MAX_RENDER_S
+    while some := list(islice(pieces, 64)):
+        text += some
+        if time.thread_time() > deadline:
+            raise TimeoutError(f"it takes over {MAX_RENDER_S} s")
+    return "".join(text)
 
 
 def override_source(value: str) -> str:

@@ -17,6 +17,7 @@ from warmslot.chat.turns import Call, Conversation, Tool, ToolChoice, Turn
 from warmslot.errors import InvalidRequestError
 
 _CHOICES: dict[str, ToolChoice] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+_THINKS = {"enabled": True, "disabled": False}  # "adaptive" leaves it to the server
 _READABLE = ("text", "image", "document", "search_result", "tool_reference", "container_upload")
 
 
@@ -94,7 +95,7 @@ def to_chat(service: Service, tenant: bytes, body: MessagesBody, *, only_counts:
     history = _History(tools, notes)
     turns = [Turn("system", history.text(body.system, "system"))] if body.system else []
     for index, message in enumerate(body.messages):
-        turns += history.turns(message, f"messages[{index}].content")
+        turns += history.turns(message, f"messages[{index}].content", message is not body.messages[-1])
     turns = with_replies_joined(turns)
     is_continued = service.settings.prefill_assistant and turns[-1].role == "assistant"
     choice = body.tool_choice or _ToolChoice()
@@ -107,7 +108,7 @@ def to_chat(service: Service, tenant: bytes, body: MessagesBody, *, only_counts:
         frozenset([choice.name]) if choice.type == "tool" and choice.name else None,
         parallel_calls=not choice.disable_parallel_tool_use,
         variables=body.chat_template_kwargs or {},
-        continues=continued_part(turns, "messages") if is_continued and not (only_counts and turns[-1].calls) else None,
+        continues=continued_part(turns, "messages", only_counts) if is_continued else None,
     )
     return Chat(service, tenant, conversation, _thinking(service, body), notes)
 
@@ -116,26 +117,26 @@ def _thinking(service: Service, body: MessagesBody) -> Thinking:
     """As at Anthropic, a request that does not ask for it wants none, unless the server's flags do."""
     settings, effort = service.settings, body.output_config.effort if body.output_config else None
     if body.thinking:
-        return Thinking(body.thinking.type != "disabled", effort, body.thinking.budget_tokens)
+        return Thinking(_THINKS.get(body.thinking.type), effort, body.thinking.budget_tokens)
     is_set = settings.reasoning is not None or "enable_thinking" in settings.chat_template_kwargs
     return Thinking(None if is_set else False, effort)
 
 
 class _History:
     def __init__(self, tools: list[Tool], notes: Notes) -> None:
-        self._tools = {tool.name: tool for tool in tools}
+        self._undescribed = {tool.name: tool for tool in tools if not tool.is_listed}
         self._notes = notes
 
-    def turns(self, message: _Message, field: str) -> list[Turn]:
+    def turns(self, message: _Message, field: str, is_settled: bool) -> list[Turn]:
         if isinstance(message.content, str):
             return [Turn(message.role, message.content)]
         blocks = {f"{field}[{index}]": block for index, block in enumerate(message.content)}
-        turns = self._reply(blocks) if message.role == "assistant" else self._said(message.role, blocks)
+        turns = self._reply(blocks) if message.role == "assistant" else self._said(message.role, blocks, is_settled)
         return list(turns) or [Turn(message.role)]
 
-    def text(self, content: str | list[_Block] | dict[str, Any] | None, field: str, is_in_result: bool = False) -> str:
+    def text(self, content: str | list[_Block] | dict[str, Any] | None, field: str, is_settled: bool = False) -> str:
         if isinstance(content, list):
-            texts = (self._block_text(block, f"{field}[{n}]", is_in_result) for n, block in enumerate(content))
+            texts = (self._block_text(block, f"{field}[{n}]", is_settled) for n, block in enumerate(content))
             return "\n".join(texts)
         return msgspec.json.encode(content).decode() if isinstance(content, dict) else content or ""
 
@@ -152,33 +153,34 @@ class _History:
             else:
                 self._notes.add("items_skipped", block.type)
 
-    def _said(self, role: str, blocks: dict[str, _Block]) -> Iterator[Turn]:
+    def _said(self, role: str, blocks: dict[str, _Block], is_settled: bool) -> Iterator[Turn]:
         """Results come first, since templates want them right after their calls."""
         texts = []
+        is_settled |= any(block.type == "tool_result" for block in blocks.values())
         for field, block in blocks.items():
             if block.type == "tool_result":
                 content = "Error: " * bool(block.is_error) + self.text(block.content, f"{field}.content", True)
                 yield Turn("tool", content, call_id=block.tool_use_id or "")
             elif block.type in _READABLE:
-                texts.append(self._block_text(block, field, False))
+                texts.append(self._block_text(block, field, is_settled))
             else:
                 self._notes.add("items_skipped", block.type)
         if texts:
             yield Turn(role, "\n".join(texts))
 
-    def _block_text(self, block: _Block, field: str, is_in_result: bool) -> str:
+    def _block_text(self, block: _Block, field: str, is_settled: bool) -> str:
         source = block.source if isinstance(block.source, _Source) else _Source()
         if block.type == "text":
             if block.text is None:
                 raise InvalidRequestError(f"invalid {field}: it has no text")
             return block.text
         if block.type == "tool_reference":
-            tool = self._tools.get(block.tool_name or "")
-            return described([tool]) if tool else f"There is no tool {block.tool_name}."
+            tool = self._undescribed.pop(block.tool_name or "", None)
+            return described([tool]) if tool else f"Tool: {block.tool_name}"
         if block.type == "search_result" or (block.type == "document" and source.type in ("text", "content")):
-            text = self.text(source.data or source.content or block.content, field, is_in_result)
+            text = self.text(source.data or source.content or block.content, field, is_settled)
             return "\n".join(line for line in (block.title, block.source, text) if line and isinstance(line, str))
-        return self._notes.placeholder(block.type, field, is_in_result=is_in_result)
+        return self._notes.placeholder(block.type, field, is_settled=is_settled)
 
 
 def _arguments(given: Any) -> dict[str, Any] | str:

@@ -57,11 +57,12 @@ class MessagesReply(ChatAnswer):
             data += named_sse({"type": "message_delta"} | ending) + named_sse({"type": "message_stop"})
         return data
 
-    def whole(self, results: list[Event]) -> object:
-        (result,) = results
-        for _ in self._events(result):
+    def absorb(self, event: Event) -> None:
+        for _ in self._events(event):
             pass
-        return self._message(result) | {"timings": self.timings()}
+
+    def whole(self, results: list[Event]) -> object:
+        return self._message(results[0]) | {"timings": self.timings()}
 
     def ping(self) -> bytes:
         return named_sse({"type": "ping"})

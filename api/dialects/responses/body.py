@@ -9,8 +9,7 @@ from warmslot.api.chats import Chat, Thinking
 from warmslot.api.dialects.responses.items import History, Item
 from warmslot.api.dialects.responses.stored import MAX_ITEMS, StoredResponses
 from warmslot.api.dialects.responses.tools import Toolbox, ToolParam, flat_name
-from warmslot.api.fields import GenerationFields, JsonSchemaFormat, ResponseFormat, TopCount
-from warmslot.api.sampling import CountOrAll
+from warmslot.api.fields import GenerationFields, JsonSchemaFormat, Length, ResponseFormat, TopCount
 from warmslot.api.service import Service
 from warmslot.api.translation import Notes, Word, continued_part, distinct
 from warmslot.chat.turns import Conversation, ToolChoice, Turn
@@ -49,7 +48,7 @@ class ResponsesBody(GenerationFields, kw_only=True):
     instructions: str | None = None
     previous_response_id: Annotated[str, Meta(max_length=256)] | None = None
     store: bool | None = None
-    max_output_tokens: CountOrAll | None = None
+    max_output_tokens: Length | None = None
     tools: list[ToolParam] | None = None
     tool_choice: ToolChoice | _NamedChoice | None = None
     parallel_tool_calls: bool | None = None
@@ -92,12 +91,13 @@ class Translation:
         self.items = self.stored.resolved(given)
         self.toolbox = Toolbox(notes)
         self.toolbox.add(body.tools or ())
-        turns = History(self.toolbox, notes).turns(self.stored.history(body.previous_response_id) + self.items)
+        history = History(self.toolbox, notes)
+        turns = history.turns(self.stored.history(body.previous_response_id) + self.items)
         if body.instructions:
             turns.insert(0, Turn("system", body.instructions))
         if not turns:
             raise InvalidRequestError("invalid input: it is empty")
-        is_continued = service.settings.prefill_assistant and turns[-1].role == "assistant"
+        is_continued = service.settings.prefill_assistant and history.ends_with_reply
         tool_choice, chosen_tools = _tool_choice(body.tool_choice)
         conversation = Conversation(
             turns,
@@ -106,9 +106,7 @@ class Translation:
             chosen_tools,
             parallel_calls=body.parallel_tool_calls is not False,
             variables=body.chat_template_kwargs or {},
-            continues=continued_part(turns, "input")
-            if is_continued and not (only_counts and turns[-1].calls)
-            else None,
+            continues=continued_part(turns, "input", only_counts) if is_continued else None,
         )
         self.chat = Chat(service, tenant, conversation, Thinking(effort=(body.reasoning or _Reasoning()).effort), notes)
 

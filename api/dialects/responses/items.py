@@ -1,6 +1,7 @@
 """A request's input items, as turns."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -61,21 +62,28 @@ class Item(msgspec.Struct, omit_defaults=True):
 
 class History:
     def __init__(self, toolbox: Toolbox, notes: Notes) -> None:
+        self.ends_with_reply = False
         self._toolbox = toolbox
         self._notes = notes
 
     def turns(self, items: Sequence[Item]) -> list[Turn]:
         turns: list[Turn] = []
+        has_results = any(item.kind in _RESULT_TYPES for item in items[-2:])
         for index, item in enumerate(items):
-            turns += self._turns(item, f"input[{index}]", is_first=not turns)
+            added = list(self._turns(item, f"input[{index}]", not turns, has_results or item is not items[-1]))
+            if added and index and _is_another_message(items[index - 1], item):
+                added[0] = replace(added[0], content=f"\n{added[0].content}")
+            turns += added
+            self.ends_with_reply = bool(added) and added[-1].role == "assistant"
         return with_replies_joined(turns)
 
-    def _turns(self, item: Item, field: str, is_first: bool) -> Iterator[Turn]:
+    def _turns(self, item: Item, field: str, is_first: bool, is_settled: bool) -> Iterator[Turn]:
         kind = item.kind if item.execution != "server" else f"hosted {item.kind}"
         if kind == "message":
             if item.role is None or item.content is None:
                 raise InvalidRequestError(f"invalid {field}: a message needs a role and content")
-            yield Turn(item.role, self._text(item.content, f"{field}.content"), reply_id=reply_id_in(item.id))
+            text = self._text(item.content, f"{field}.content", is_settled)
+            yield Turn(item.role, text, reply_id=reply_id_in(item.id))
         elif kind == "reasoning":
             text = self._text(item.content or item.summary, f"{field}.content")
             is_sealed = not item.content and (item.encrypted_content or not text)
@@ -97,12 +105,12 @@ class History:
             return described(self._toolbox.add(_tool_params(item, field), is_listed=False)) or "No tool was found."
         if isinstance(item.output, dict):
             if item.kind == "computer_call_output":
-                return self._notes.placeholder("computer_screenshot", field, is_in_result=True)
+                return self._notes.placeholder("computer_screenshot", field, is_settled=True)
             return to_json(item.output)
-        text = self._text(item.output, f"{field}.output", is_in_result=True)
+        text = self._text(item.output, f"{field}.output", is_settled=True)
         return f"{item.status}\n{text}".strip() if item.kind == "apply_patch_call_output" and item.status else text
 
-    def _text(self, content: str | list[_Part] | None, field: str, is_in_result: bool = False) -> str:
+    def _text(self, content: str | list[_Part] | None, field: str, is_settled: bool = False) -> str:
         if not isinstance(content, list):
             return content or ""
         texts = []
@@ -112,8 +120,13 @@ class History:
             elif part.type is None:
                 texts.append(msgspec.json.encode(part).decode())
             else:
-                texts.append(self._notes.placeholder(part.type, f"{field}[{index}]", is_in_result=is_in_result))
+                texts.append(self._notes.placeholder(part.type, f"{field}[{index}]", is_settled=is_settled))
         return "\n".join(texts)
+
+
+def _is_another_message(before: Item, item: Item) -> bool:
+    """Of the assistant's, and not the rest of one that was cut short."""
+    return before.role == item.role == "assistant" and before.status != "incomplete"
 
 
 def _call(item: Item, field: str) -> Call:

@@ -69,11 +69,12 @@ class ResponsesReply(ChatAnswer):
             data += self._sse(response["status"], {"response": response})
         return data
 
-    def whole(self, results: list[Event]) -> object:
-        (result,) = results
-        for _ in self._events(result):
+    def absorb(self, event: Event) -> None:
+        for _ in self._events(event):
             pass
-        return self._finished(result)
+
+    def whole(self, results: list[Event]) -> object:
+        return self._finished(results[0])
 
     def ping(self) -> bytes:
         """An event, as Codex's idle timer takes no notice of comments."""
@@ -107,12 +108,18 @@ class ResponsesReply(ChatAnswer):
             elif prose and not isinstance(self._open, prose):
                 yield from self._switch(prose(self.chat.id, index))
             if self._open and kind != "call":
-                tokens, self._unsent_tokens = self._unsent_tokens, []
-                yield from self._open.add(text, self.probabilities(tokens))
-        if not self._open and not event.deltas and cast(ChatChoice, event.choice).parser.is_thinking:
-            self._unsent_tokens = []
+                yield from self._open.add(text, self._logprobs_of(text))
         if event.finish:
-            yield from self._close("completed" if _is_complete(event) and not self._is_in_call() else "incomplete")
+            yield from self._close("completed" if _is_complete(event) else "incomplete")
+
+    def _logprobs_of(self, text: str) -> list[dict[str, Any]]:
+        """Of the latest tokens, which spell the text. Any before them were markup."""
+        tokens, self._unsent_tokens = self._unsent_tokens, []
+        start, missing_bytes = len(tokens), len(text.encode())
+        while start and missing_bytes > 0:
+            start -= 1
+            missing_bytes -= len(self.service.model.tokenizer.piece(tokens[start].token, special=False))
+        return self.probabilities(tokens[start:])
 
     def _switch(self, item: OutputItem) -> Events:
         yield from self._close("incomplete" if self._is_in_call() else "completed")

@@ -67,6 +67,8 @@ class StoredResponses:
         """With the output items that are given by reference. Only reasoning may be missing."""
         outputs: dict[str | None, Item] = {}
         references = [item.id or "" for item in items if item.kind == "item_reference"]
+        if len(set(references)) < len(references):
+            raise InvalidRequestError("invalid input: it refers to one item twice")
         for reply_id in {reply_id_in(reference) for reference in references}:
             if record := self._record(f"resp_{reply_id}"):
                 outputs |= {item.id: item for item in msgspec.json.decode(record.response, type=_Link).output}

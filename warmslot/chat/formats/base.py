@@ -28,8 +28,9 @@ class Demand(NamedTuple):
     answer: str | None  # the rule for a reply that makes no call; None: any text
 
 
+THINK = Thought("<think>", "</think>", "<think>\n", "\n</think>\n\n")
 _THOUGHTS = (
-    Thought("<think>", "</think>", "<think>\n", "\n</think>\n\n"),
+    THINK,
     Thought("[THINK]", "[/THINK]", "[THINK]", "[/THINK]"),
     Thought("<seed:think>", "</seed:think>", "<seed:think>", "</seed:think>"),
 )
@@ -40,6 +41,7 @@ class Format(ABC):
     opening: str  # of a call
     closing: str  # as a template writes it, when the call's last argument is a string
     other_markers: tuple[str, ...] = ()
+    call_in_thought = ""  # the start of a call that ends a thought which the model has not closed
     list_closing = ""  # follows the last call
     answer_opening = ""
     is_native = True  # the template writes the tools and the calls
@@ -47,6 +49,11 @@ class Format(ABC):
 
     def __init__(self, template_source: str) -> None:
         self.thought = next((thought for thought in _THOUGHTS if thought.closing in template_source), None)
+
+    @property
+    def shown_thought(self) -> Thought:
+        """The tags of reasoning that stays in the content."""
+        return self.thought or THINK
 
     def markers(self, *, with_calls: bool) -> tuple[str, ...]:
         """Any of them may be a control token."""
@@ -72,10 +79,11 @@ class Format(ABC):
 
     def read(self, reply: ReplyParser, stage: Stage) -> Waiting[None]:
         reader, thought = reply.reader, self.thought
+        if thought and stage == "undecided" and (yield from reader.accept_after_space(thought.opening)):
+            stage = "thinking"
         if thought and stage == "thinking":
-            yield from reply.read_thought((thought.closing,), "")
-        elif thought and stage == "undecided" and (yield from reader.accept_after_space(thought.opening)):
-            yield from reply.read_thought((thought.closing,), reader.taken())
+            call = self.call_in_thought if reply.tools else ""
+            yield from reply.read_thought((thought.closing,), reader.taken() or None, call)
         yield from self.read_answer(reply)
 
     def read_answer(self, reply: ReplyParser) -> Waiting[None]:
@@ -83,12 +91,20 @@ class Format(ABC):
         reader, parts = reply.reader, reply.parts
         if not reply.tools:
             yield from reader.until((), parts.content.add_unheld)
-        while opening := (yield from reader.until(self.openings(), parts.content.add)):
+
+        def add(text: str) -> None:
+            is_cut_markup = reader.is_cut and not reader.unread and parts.calls and self._starts_markup(text.strip())
+            parts.content.add("" if is_cut_markup else text)
+
+        while opening := (yield from reader.until(self.openings(), add)):
             mark, calls = reader.mark(), len(parts.calls)
             yield from self.read_calls(reply, opening)
             if len(parts.calls) == calls:
                 reader.put_back(mark)
                 parts.content.add(opening)
+
+    def _starts_markup(self, text: str) -> bool:
+        return any(marker.startswith(text) for marker in (*self.openings(), self.closing))
 
     def openings(self) -> tuple[str, ...]:
         return (self.opening,)
@@ -103,6 +119,9 @@ class Format(ABC):
             return answer
         space = "SPACE?" if demand.needs_call or demand.answer else ""
         after_opening = f"{lark.text_through(thought.closing)} {space} {answer}"
+        if self.call_in_thought and demand.tools:
+            call = f"{lark.text_through(self.opening)} {self.calls_grammar(lark, demand)}"
+            after_opening = lark.either([after_opening, call])
         if demand.stage == "thinking":
             return after_opening
         return f"{lark.decisive(thought.opening)} {after_opening} | {answer}"
@@ -126,7 +145,4 @@ class Format(ABC):
 
 
 def arguments_grammar(lark: Lark, tool: Tool) -> str:
-    """A schema that lists its properties allows no others, unless it says so."""
-    schema = tool.parameters
-    closed = {"additionalProperties": False} if "properties" in schema else {}
-    return lark.rule(json_rule({"type": "object"} | closed | schema, strict=tool.is_strict))
+    return lark.rule(json_rule({"type": "object"} | tool.parameters, strict=tool.is_strict))

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from warmslot.chat.formats.base import Demand, Format, Thought, arguments_grammar
+from warmslot.chat.formats.base import THINK, Demand, Format, Thought, arguments_grammar
 from warmslot.chat.lark import Lark, quoted
 from warmslot.chat.parser import ReplyParser, Stage
 from warmslot.chat.reader import Waiting
@@ -16,7 +16,8 @@ _END, _CALL = "<|end|>", "<|call|>"
 _ENDS = (_END, _START, _CALL, "<|return|>")
 _NEXT = f"{_END}{_START}assistant"
 _ANALYSIS = f"{_CHANNEL}analysis{_MESSAGE}"
-_RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
+_HEADER = re.compile(r"<\|start\|>assistant|<\|channel\|>\w* ?|<\|\w+\|>")  # what is left is a misplaced answer
+_RECIPIENT = re.compile(r"\bto=([^\s<]+)")
 
 
 class Harmony(Format):
@@ -27,6 +28,10 @@ class Harmony(Format):
 
     def __init__(self, template_source: str) -> None:
         self.thought = Thought(_ANALYSIS, _END, _ANALYSIS, _NEXT)
+
+    @property
+    def shown_thought(self) -> Thought:
+        return THINK
 
     def markers(self, *, with_calls: bool) -> tuple[str, ...]:
         return (_CHANNEL, _CONSTRAIN, _MESSAGE, *_ENDS)
@@ -49,18 +54,19 @@ class Harmony(Format):
     def read(self, reply: ReplyParser, stage: Stage) -> Waiting[None]:
         reader, content = reply.reader, reply.parts.content
         if stage == "thinking":
-            yield from reply.read_thought(_ENDS, "", "</think>")
+            yield from reply.read_thought(_ENDS, None)
         elif stage == "answering" or not (yield from self._sees_header(reply)):
             yield from reader.until(_ENDS, content.add_unheld)
         while (yield from reader.peek()):
             header, marker = yield from reader.text_until(_MESSAGE)
             recipient = _RECIPIENT.search(header)
             if not marker:
+                content.add_unheld("" if reader.is_cut or recipient else _HEADER.sub("", header))
                 break
             if recipient and recipient[1] != "assistant" and reply.tools:
                 yield from self.read_calls(reply, recipient[1])
             elif f"{_CHANNEL}analysis" in header:
-                yield from reply.read_thought(_ENDS, "<think>", "</think>")
+                yield from reply.read_thought(_ENDS, THINK.opening)
             else:
                 yield from reader.until(_ENDS, content.add_unheld)
                 content.meet_markup()
@@ -72,8 +78,8 @@ class Harmony(Format):
         return bool(found)
 
     def read_calls(self, reply: ReplyParser, opening: str) -> Waiting[None]:
-        """`opening` is the tool's name."""
-        reply.parts.open_call(opening)
+        """The opening is the header's recipient."""
+        reply.parts.open_call(opening.removeprefix("functions."))
         if (yield from reply.reader.until(_ENDS, reply.parts.add_arguments)) or not reply.reader.is_cut:
             reply.close_call()
 
@@ -81,8 +87,7 @@ class Harmony(Format):
         text = demand.answer or "TEXT"
         if demand.stage == "answering":
             return text
-        json_note = f"({lark.markup(f' {_CONSTRAIN}json')} | {quoted(' json')})?"
-        final = f"{lark.markup(f'{_CHANNEL}final')} {json_note} {lark.markup(_MESSAGE)} {text}"
+        final = f"{lark.markup(f'{_CHANNEL}final')} {_header_end(lark)} {text}"
         choices = [] if demand.needs_call else [final]
         if demand.tools:
             preamble = f"{lark.markup(f'{_CHANNEL}commentary{_MESSAGE}')} {lark.text_through(_NEXT)}"
@@ -94,13 +99,16 @@ class Harmony(Format):
     def calls_grammar(self, lark: Lark, demand: Demand) -> str:
         """One, as its last token ends the reply. The template names the tool before the channel, the models after."""
         channel = lark.markup(_CHANNEL)
-        body = f"({lark.markup(f' {_CONSTRAIN}json')} | {quoted(' json')})? {lark.markup(_MESSAGE)}"
         calls = []
         for tool in demand.tools:
             recipient = f" to=functions.{tool.name}"
             header = f'({quoted(recipient)} {channel} "commentary" | {channel} {quoted(f"commentary{recipient}")})'
-            calls.append(f"{header} {body} {arguments_grammar(lark, tool)}")
+            calls.append(f"{header} {_header_end(lark)} {arguments_grammar(lark, tool)}")
         return lark.either(calls)
+
+
+def _header_end(lark: Lark) -> str:
+    return f"({lark.markup(f' {_CONSTRAIN}json')} | {quoted(' json')})? {lark.markup(_MESSAGE)}"
 
 
 def _with_default_as_text(schema: Any) -> Any:

@@ -12,10 +12,11 @@ class Hermes(Format):
     opening, closing = "<tool_call>", "</tool_call>"
 
     def read_calls(self, reply: ReplyParser, opening: str) -> Waiting[None]:
+        calls = len(reply.parts.calls)
         is_whole = yield from read_json_call(reply)
         yield from reply.reader.accept_after_space("}")  # one too many is a common slip
-        yield from reply.reader.accept_after_space(self.closing)
-        if is_whole:
+        is_closed = yield from reply.reader.accept_after_space(self.closing)
+        if is_whole or (is_closed and len(reply.parts.calls) > calls):
             reply.close_call()
 
     def calls_grammar(self, lark: Lark, demand: Demand) -> str:

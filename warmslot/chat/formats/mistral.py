@@ -16,6 +16,7 @@ _ID_GRAMMAR = "/[a-zA-Z0-9]{9}/"
 class Mistral(Format):
     name = "mistral"
     opening, closing = "[TOOL_CALLS]", '"}'
+    call_in_thought = opening
     other_markers = (_ID, _ARGUMENTS)
 
     def __init__(self, template_source: str) -> None:

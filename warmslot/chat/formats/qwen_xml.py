@@ -1,5 +1,6 @@
 """Qwen3-Coder and Qwen3.5: <function=name> with a <parameter=key> for each argument, typed by the schema alone."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -22,6 +23,7 @@ _MAX_SCHEMA_PARTS = 256
 class QwenXml(Format):
     name = "qwen-xml"
     opening, closing = "<tool_call>", "</tool_call>"
+    call_in_thought = f"{opening}\n{_FUNCTION}"
 
     def openings(self) -> tuple[str, ...]:
         """Qwen3-Coder often leaves the outer tag out."""
@@ -32,17 +34,18 @@ class QwenXml(Format):
         if opening != _FUNCTION and not (yield from reader.accept_after_space(_FUNCTION)):
             return
         name, marker = yield from reader.text_until(">", "\n")
-        if marker != ">" or not name.strip():
+        if marker != ">" or not (name := name.strip()) or (opening == _FUNCTION and name not in reply.tools):
             return
-        parts.open_call(name := name.strip())
+        parts.open_call(name)
         tool = reply.tools.get(name) or Tool({"name": name})
-        separator = "{"
+        separator, unused = "{", dict.fromkeys(tool.properties)
         while (yield from reader.accept_after_space(_PARAMETER)):
             key, marker = yield from reader.text_until(">")
             parts.add_arguments(f"{separator}{to_json(key.strip())}: ")
             separator = ", "
             types = _types(tool.properties.get(key.strip()), tool.parameters)
-            if not marker or not (yield from self._read_value(reader, types, parts.add_arguments)):
+            unused.pop(key.strip(), None)
+            if not marker or not (yield from self._read_value(reader, types, unused, parts.add_arguments)):
                 return
         if not (yield from reader.accept_after_space(_FUNCTION_END)) and reader.is_cut:
             reader.take(len(reader.unread))
@@ -51,14 +54,17 @@ class QwenXml(Format):
         yield from reader.accept_after_space(self.closing)
         reply.close_call()
 
-    def _read_value(self, reader: Reader, types: set[str], emit: Emit) -> Waiting[bool]:
-        """A closing tag that other text follows is part of the value."""
+    def _read_value(self, reader: Reader, types: set[str], unused: Iterable[str], emit: Emit) -> Waiting[bool]:
+        """A closing tag that other text follows is part of the value. If it is missing, what comes next ends it."""
         pieces: list[str] = []
         is_text = types == {"string"}
         add = (lambda text: emit(to_json(text)[1:-1])) if is_text else pieces.append
         emit('"' * is_text)
         yield from reader.accept("\n")
-        while end := (yield from reader.until((f"\n{_PARAMETER_END}", _PARAMETER_END), add)):
+        sequels = [f"\n{_FUNCTION_END}\n{self.closing}", *(f"\n{_PARAMETER}{key}>" for key in unused)]
+        while end := (yield from reader.until((f"\n{_PARAMETER_END}", _PARAMETER_END, *sequels), add)):
+            if end in sequels:
+                reader.put_back(reader.mark() - 1)
             mark = reader.mark()
             tag = yield from reader.accept_after_space(_PARAMETER, _FUNCTION_END, self.closing)
             reader.put_back(mark)
