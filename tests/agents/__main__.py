@@ -75,8 +75,8 @@ class Report:
                 print(f"| {name} | {family} | {outcome or 'failed'} |", flush=True)
 
     def _server(self, context_tokens):
-        flags = ["-c", context_tokens, "--port", PORT, "--api-key", API_KEY, "--device", "cpu", "-t", 1]
-        server = ScriptedServer("-m", self._folder / "model", *flags)
+        flags = ["-c", context_tokens, "-a", "local-model", "--port", PORT, "--api-key", API_KEY]
+        server = ScriptedServer("-m", self._folder / "model", *flags, "--device", "cpu", "-t", 1)
         server.headers = {"Authorization": f"Bearer {API_KEY}"}
         return server
 

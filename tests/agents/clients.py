@@ -25,7 +25,10 @@ _COUNTRY = {"country": "Norway"}
 
 
 class Client:
-    """One conversation, in a folder of its own with an empty home. A call is a tool's name and its arguments."""
+    """One conversation, in a folder of its own with an empty home.
+
+    A call is a tool's name and its arguments, in the order of its schema, as the generic format's grammar wants them.
+    """
 
     package: str
     page: str
@@ -90,10 +93,10 @@ class ClaudeCode(Client):
     summary_cue = "TEXT ONLY"
 
     def read(self, name):
-        return "Read", {"limit": 500, "file_path": str(self.project / name)}
+        return "Read", {"file_path": str(self.project / name), "limit": 500}
 
     def edit(self, name, old, new):
-        return "Edit", {"new_string": new, "old_string": old, "file_path": str(self.project / name)}
+        return "Edit", {"file_path": str(self.project / name), "old_string": old, "new_string": new}
 
     def look_up(self):
         return [("ToolSearch", {"query": "select:mcp__tax__rate"}), ("mcp__tax__rate", _COUNTRY)]
@@ -154,10 +157,10 @@ class Opencode(Client):
     status_after_overflow = 1
 
     def read(self, name):
-        return "read", {"limit": 500, "filePath": str(self.project / name)}
+        return "read", {"filePath": str(self.project / name), "limit": 500}
 
     def edit(self, name, old, new):
-        return "edit", {"newString": new, "oldString": old, "filePath": str(self.project / name)}
+        return "edit", {"filePath": str(self.project / name), "oldString": old, "newString": new}
 
     def look_up(self):
         return [("tax_rate", _COUNTRY)]
