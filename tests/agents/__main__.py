@@ -5,6 +5,7 @@ It needs Linux, git and npm, and installs the agents (about 1 GB) into the virtu
 
 import argparse
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -99,6 +100,7 @@ def _cell(cost):
 
 
 def main():
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # an agent has its own session, and would be left running
     arguments = parse_arguments()
     if not arguments.prepared:
         return prepare_and_isolate(arguments.clients)
