@@ -54,13 +54,14 @@ class DeviceActor:
     ) -> CacheFacts:
         from warmslot.engine.guides import Guides
         from warmslot.engine.loading import load_engine
+        from warmslot.engine.pictures import Gallery
 
         channel = DeviceEnd.connect(socket_path)
         sys.stderr = channel.receive_stderr()  # Python's alone: what Ray writes to descriptor 2 stays in its logs
         start_logging(settings.verbose)
         # Building the guides holds the GIL, so doing it for the first grammar would pause the streams of the time.
         guides = Guides(vocabulary, capacity.sequences, channel.wake) if vocabulary else None
-        engine = load_engine(weights, capacity, settings, guides)
+        engine = load_engine(weights, capacity, settings, guides, Gallery(weights, settings, channel.wake))
         self._loop = StepLoop(engine, channel, lambda changes: scheduler.update_index.remote(changes))
         return CacheFacts(engine.identity, engine.token_bytes, capacity.context_tokens)
 

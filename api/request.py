@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from warmslot.api.sampling import MAX_SEED
-from warmslot.jobs import ContextShift, Grammar, Job, Sampling, ThoughtBudget
+from warmslot.jobs import ContextShift, Grammar, Job, Picture, Sampling, ThoughtBudget
 from warmslot.text.tokenizer import Tokenizer
 
 
@@ -18,6 +18,7 @@ class Prompt:
     anchor_tokens: int = 0
     grammar: Grammar | None = None
     thought_budget: ThoughtBudget | None = None
+    pictures: tuple[Picture, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,8 @@ class GenerationRequest:
                 context_shift=self._context_shift(prompt, len(tokenizer.prefix)),
                 grammar=prompt.grammar,
                 thought_budget=prompt.thought_budget,
+                pictures=prompt.pictures,
+                turn_ends=tokenizer.turn_ends,
             )
             for prompt in self.prompts
             for choice in range(self.choices_per_prompt)

@@ -11,16 +11,69 @@ from numpy.typing import NDArray
 
 from warmslot.kernels.draws import Draw, Drawn
 from warmslot.kernels.ops import Buffer
-from warmslot.kernels.paging import PAGE_TOKENS
+from warmslot.kernels.paging import PAGE_TOKENS, pages_for
+
+
+@dataclass(frozen=True)
+class RecurrentShape:
+    layers: int = 0
+    key_heads: int = 0
+    key_size: int = 0  # a multiple of 16, as is value_size
+    value_heads: int = 0
+    value_size: int = 0
+    taps: int = 1  # of the convolution
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+    @property
+    def layer_floats(self) -> int:
+        return (self.taps - 1) * self.channels + self.value_heads * self.key_size * self.value_size
 
 
 @dataclass(frozen=True)
 class KvShape:
-    """A page holds f16 keys and values of every layer in one piece, so it can be copied or shared as a unit."""
+    """A page holds f16 keys and values of every paged layer in one piece, so it can be copied or shared as a unit.
 
-    layers: int
+    What the other layers keep of a sequence is its *state*, which cannot be rewound: that of the recurrent layers, and
+    the keys and values of the ring layers, which hold little more than their window.
+    """
+
+    layers: int  # that are paged
     kv_heads: int
     head_size: int
+    ring_layers: int = 0
+    window: int = 0  # of those
+    recurrent: RecurrentShape = RecurrentShape()
+
+    @property
+    def has_state(self) -> bool:
+        return bool(self.ring_layers or self.recurrent.layers)
+
+    @property
+    def ring(self) -> "KvShape":
+        """Of the pages that a ring is made of."""
+        return KvShape(self.ring_layers, self.kv_heads, self.head_size)
+
+    def ring_pages(self, batch_tokens: int) -> int:
+        """Of one state. The page of position p is the ring's (p // PAGE_TOKENS) % ring_pages."""
+        return pages_for(self.window + batch_tokens) + 1 if self.ring_layers else 0
+
+    def window_start(self, position: int) -> int:
+        """The first token that the one at `position` sees in a ring."""
+        return max(0, position - self.window + 1) if self.ring_layers else position
+
+    @property
+    def recurrent_bytes(self) -> int:
+        return 4 * self.recurrent.layers * self.recurrent.layer_floats
+
+    def state_image_bytes(self, position: int) -> int:
+        return self.recurrent_bytes + (position - self.window_start(position)) * self.ring.token_bytes
+
+    def state_bytes(self, batch_tokens: int) -> int:
+        """Of one state on the device."""
+        return self.recurrent_bytes + self.ring_pages(batch_tokens) * self.ring.page_bytes
 
     @property
     def token_bytes(self) -> int:
@@ -39,6 +92,14 @@ class Capacity:
     sequences: int
     context_tokens: int  # of one sequence
     pages: int
+    states: int = 0  # for a model that has any: those of the running sequences, and copies
+
+
+class Inserted(NamedTuple):
+    """Rows that stand in for some tokens' embeddings."""
+
+    indexes: NDArray[np.int32]  # within the segment, ascending
+    rows: NDArray[np.float32]
 
 
 class Segment(NamedTuple):
@@ -52,6 +113,11 @@ class Segment(NamedTuple):
     position: int  # of the first of them
     pages: Sequence[int]  # of the sequence, from its start to the last of them
     draw: Draw | None = None  # how to sample the token that follows, if it is wanted
+    state: int = (
+        0  # which one it advances; that has seen exactly the tokens before `position`, or anything if that is 0
+    )
+    inserted: Inserted | None = None
+    coordinates: NDArray[np.int32] | None = None  # (tokens, 3), for RoPE with axes
 
 
 Image = bytes | memoryview
@@ -59,7 +125,7 @@ Image = bytes | memoryview
 
 
 class Program(ABC):
-    """Steps, and the calls that read or write pages, take effect in the order in which they are made.
+    """Steps, and the calls that read or write pages and states, take effect in the order in which they are made.
 
     A `submit` or `collect` that raises leaves its step over.
     """
@@ -109,6 +175,22 @@ class Program(ABC):
 
         Their keys are rotated to lie `shift` positions later than they were computed for; 0 keeps every bit.
         """
+
+    def copy_state(self, source: int, target: int, position: int) -> None:
+        """`position` is how many tokens the state has seen, here and below."""
+        raise NotImplementedError
+
+    def read_state(self, state: int, position: int) -> bytes:
+        """Its image, alike on every backend.
+
+        For each recurrent layer, in little-endian f32: the convolution's last inputs as [token][channel], oldest first,
+        and S as [value head][key channel][value channel]. Then the `Image` of the ring layers from `window_start` on.
+        """
+        raise NotImplementedError
+
+    def write_state(self, state: int, position: int, image: Image) -> None:
+        """Keeps no reference to the image."""
+        raise NotImplementedError
 
     @abstractmethod
     def read(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:

@@ -24,7 +24,9 @@ class Buffer:
 
 @dataclass(frozen=True, eq=False)
 class Embed:
-    table: Weight
+    """A row that its segment inserts takes the place of its token's. Without a table, all rows are inserted."""
+
+    table: Weight | None
     out: Buffer
 
 
@@ -56,12 +58,75 @@ class Gate:
 
 
 @dataclass(frozen=True, eq=False)
+class SigmoidGate:
+    """out = x * sigmoid(gate), plus what `out` held if `residual`. `gate` is as wide as `x`, or has one column."""
+
+    x: Buffer
+    gate: Buffer
+    out: Buffer
+    residual: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """Adds to `out` the weighted results of the `used` experts with a row's highest `scores`, the highest first.
+
+    Of equal scores the lower index wins. Shares are a softmax of the chosen scores, or of all unless `renormalises`.
+    Expert e has the e-th equal stretch of each matrix's rows and of each bias, and computes down(act(gate x, up x)):
+
+        act(g, u) = silu(g) * u                                                     without a limit
+        act(g, u) = g' * sigmoid(alpha * g') * (u' + 1), g' = min(g, limit), u' = u clamped to +-limit
+    """
+
+    x: Buffer
+    scores: Buffer  # a column for each expert
+    used: int
+    gate: Weight
+    up: Weight
+    down: Weight
+    out: Buffer
+    biases: tuple[Vector, Vector, Vector] | None = None  # of gate, up and down
+    renormalises: bool = True
+    limit: float = 0.0
+    alpha: float = 1.0
+    on_host: bool = False  # a GPU's program leaves these weights and their arithmetic to the CPU
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaNet:
+    """A gated delta-net layer, which advances each segment's state token by token. It is zero at position 0.
+
+    A row of `x` holds the query heads, the key heads and the value heads, which a causal convolution and silu go over;
+    then a gate as wide as the values; then b and a, with a column for each value head. With q and k scaled to length 1
+    (adding 1e-6 to their squares' sum), q further by 1 / sqrt(key_size), and S as (key_size, value_size):
+
+        S *= exp(decay * softplus(a + time_bias))
+        S += outer(k, sigmoid(b) * (v - k @ S))
+        out = rms_norm(q @ S) * norm * silu(gate)
+    """
+
+    x: Buffer
+    layer: int  # among the recurrent ones
+    convolution: Vector  # (taps, channels), the oldest token's tap first
+    decay: Vector  # negative
+    time_bias: Vector
+    norm: Vector  # of value_size
+    eps: float
+    key_head_of: tuple[int, ...]  # for each value head
+    out: Buffer
+
+
+@dataclass(frozen=True, eq=False)
 class RopeAngles:
-    """out = the cosines, then the sines, of position * frequencies, times `gain`."""
+    """out = the cosines, then the sines, of position * frequencies, times `gain`.
+
+    With `axes`, each frequency takes that one of a row's coordinates for its position, if its segment has any.
+    """
 
     frequencies: Vector
     gain: float
     out: Buffer
+    axes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +134,7 @@ class RopeStore:
     """Norms each query and key head if weights are given, rotates them, and writes K and V to the token's page.
 
     A row of `qkv` holds the query heads, the key heads and the value heads. The queries are rotated in place; the
-    rest of the row is left undefined.
+    rest of the row is left undefined. Only a head's first `angles.width` channels are rotated.
     """
 
     qkv: Buffer
@@ -79,6 +144,7 @@ class RopeStore:
     query_norm: Vector | None = None
     key_norm: Vector | None = None
     eps: float = 0.0
+    in_ring: bool = False  # `layer` counts among the ring layers, whose KV lies in the segment's state
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +156,8 @@ class Attention:
     heads: int
     out: Buffer
     window: int = 0  # how many positions a token sees, itself included; 0 for all
+    in_ring: bool = False  # as in RopeStore; `window` is then the KV shape's
+    sinks: Vector | None = None  # for each head, a score that takes part in the softmax and has no value
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,4 +182,18 @@ class HiddenStates:
     out: Buffer
 
 
-Op = Embed | RmsNorm | Matmul | Gate | RopeAngles | RopeStore | Attention | SelectSampled | Sample | HiddenStates
+Op = (
+    Embed
+    | RmsNorm
+    | Matmul
+    | Gate
+    | SigmoidGate
+    | Experts
+    | DeltaNet
+    | RopeAngles
+    | RopeStore
+    | Attention
+    | SelectSampled
+    | Sample
+    | HiddenStates
+)

@@ -9,6 +9,9 @@ MAX_TOP_LOGPROBS = 1024
 Finish = Literal["eos", "limit", "context", "halted"]
 """A stop token, `max_tokens`, a full context, or the receiver hanging up."""
 
+FIRST_PICTURE_TOKEN = 2**30
+"""In a prompt, ids from here on stand for parts of a picture. The cache knows its content by them."""
+
 Pooling = Literal["none", "mean", "cls", "last"]
 
 
@@ -79,6 +82,13 @@ class ThoughtBudget(NamedTuple):
     forced: str  # written once the tokens are spent; it holds `closing`
 
 
+class Picture(NamedTuple):
+    digest: bytes  # of its content, and of the encoder
+    start: int  # the place of its first token in the prompt
+    end: int  # and past its last; markup may lie between them
+    data: bytes  # for the encoder
+
+
 @dataclass(frozen=True)
 class Job:
     """One sequence to generate. A request with `n` choices is `n` jobs."""
@@ -100,6 +110,8 @@ class Job:
     grammar: Grammar | None = None
     thought_budget: ThoughtBudget | None = None
     pooling: Pooling | None = None  # asks for the prompt's embedding, with `max_tokens` 0 and no `cache_prompt`
+    pictures: tuple[Picture, ...] = ()
+    turn_ends: frozenset[int] = frozenset()  # the tokens that end a message, after which prompts tend to branch
 
     @property
     def is_guided(self) -> bool:

@@ -15,6 +15,7 @@ class DiskSettings:
     continued_interval_tokens: int = 2048  # rounded up to `boundary_align_tokens`; 0: no continued saves
     boundary_trim_tokens: int = 32
     boundary_align_tokens: int = 2048
+    saves_images: bool = False  # if not, a sequence is saved up to its first picture
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,14 @@ class Settings:
     hf_token: str = field(default="", repr=False)
     offline: bool = False
     quantize: Literal["q8_0", "q4_0"] | None = None
+    mmproj: str = ""  # a GGUF file with a vision encoder
+    uses_vision: bool = True
+    vision_on_gpu: bool = True
+    image_min_tokens: int = 0  # 0: the model's
+    image_max_tokens: int = 0
+    media_path: str = ""  # a folder whose files requests may name
+    fetches_images: bool = False
+    fetches_private_urls: bool = False
     aliases: tuple[str, ...] = ()
     chat_template: str | None = None  # Jinja source, in place of the model's
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -55,7 +64,8 @@ class Settings:
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     gpu_index: int = 0  # among the visible ones
-    gpu_layers: int = 0  # as many as were asked for, if any; a model is never split
+    gpu_layers: int = 0  # as many as were asked for, if any
+    cpu_moe_layers: int = 0  # the first ones, whose experts stay on the CPU
     fast_prefill: bool = False
 
     slots: int = 4
@@ -68,6 +78,10 @@ class Settings:
     cache_prompt: bool = True
     cache_ram_mb: int | None = None  # None: derived from the free memory; 0: no RAM tier; -1: no limit
     cache_idle_slots: bool = True  # if not, an idle slot's pages are the last to leave the device
+    checkpoints: int = 32  # of one sequence
+    checkpoint_step_tokens: int = 8192
+    checkpoint_ram_mb: int | None = None  # None: derived from the free memory
+    swa_full: bool = False  # window layers keep every token, in pages
     disk: DiskSettings = DiskSettings()
     slot_save_path: str = ""
     cache_reuse: int = 0

@@ -41,7 +41,7 @@ ATTENTION_TASKS_PER_THREAD = 16
 
 def _stacks(op: ops.Op) -> Iterator[Stack]:
     """Neighbouring weights of one type are multiplied as one."""
-    if isinstance(op, ops.Embed):
+    if isinstance(op, ops.Embed) and op.table:
         yield (op.table,)
     elif isinstance(op, ops.Matmul):
         yield from (tuple(stack) for _, stack in groupby(op.weights, lambda weight: weight.type))
@@ -112,6 +112,7 @@ class Lowering:
 
     @add.register
     def _embed(self, op: ops.Embed) -> None:
+        assert op.table
         stage = embed_kernel(op.table.type).stage(
             table=self._packed[op.table,].data,
             blocks=op.table.columns // BLOCK,

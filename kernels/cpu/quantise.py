@@ -119,7 +119,7 @@ def _quantise_blocks(e: Emitter, x: Value, count: Value, out: Value, block_step:
     sources = [b.gep(x, [b.mul(index, I64(BLOCK))]) for index in indices]
     targets = [e.at(out, b.mul(index, block_step)) for index in indices]
     with b.if_else(is_q8) as branches:
-        for kind, branch in zip(QUANTISED, branches, strict=True):
+        for kind, branch in zip(QUANTISED[:2], branches, strict=True):
             with branch:
                 _round_blocks(e, kind, sources, targets)
 

@@ -28,7 +28,7 @@ class StepInputs:
         page_table: list[int] = []
         pieces: list[int] = []
         shares = 0
-        for tokens, position, pages, draw in batch:
+        for tokens, position, pages, draw, *_ in batch:
             row, table_start, length = len(rows), len(page_table), len(tokens)
             page_table += pages[: pages_for(position + length)]
             if length == 1:

@@ -86,6 +86,7 @@ class Lowering:
 
     @_add.register
     def _embed(self, op: ops.Embed, later: Sequence[Op]) -> None:
+        assert op.table
         table, out = self.storage.packed((op.table,)), self._target(op.out, F32).data
 
         def launch(step: Step, count: int) -> None:

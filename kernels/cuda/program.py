@@ -82,7 +82,7 @@ class CudaProgram(Program):
         read_answers = sampler.fetch() if sampler else list
         rows = sum(len(segment.tokens) for segment in batch)
         self._submitted.append(_Submitted(start, end := device.Moment(), read_answers, step, rows))
-        for tokens, position, pages, _ in batch:
+        for tokens, position, pages, *_ in batch:
             lowering.pool.note_writes(pages[position // PAGE_TOKENS : pages_for(position + len(tokens))], end)
 
     @device.noticing_loss()

@@ -81,7 +81,7 @@ class StepInputs:
         sampled_rows: list[int] = []
         pieces: tuple[list[int], list[int]] = [], []
         work, wide_segments, shares, spare_shares = [0, 0, 0], [], 0, self._spare_shares
-        for tokens, position, pages, draw in batch:
+        for tokens, position, pages, draw, *_ in batch:
             placed = Placed(len(rows), position, len(tokens), len(work))
             work += pages[: pages_for(position + len(tokens))]
             spans = _spans_for(position + len(tokens))

@@ -1,6 +1,8 @@
 """The reference backend: each operation in a few lines of torch."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
 from functools import singledispatchmethod
 
 import numpy as np
@@ -12,7 +14,8 @@ from warmslot.kernels.draws import Drawn
 from warmslot.kernels.interface import BlockingProgram, Image, KvShape, Segment
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.kernels.reference.sampling import sample
-from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, Weight
+from warmslot.kernels.reference.state import State, delta_rule
+from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, QUANTISED, Layout, Weight
 
 NUMERICS_VERSION = 1
 """Raise it with any change that can alter a bit of KV, since stored pages are named after it."""
@@ -23,9 +26,20 @@ def dequantise(weight: Weight) -> torch.Tensor:
     if weight.type not in QUANTISED:
         return data.view({"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}[weight.type]).float()
     blocks = data.unflatten(1, (-1, BLOCK_BYTES[weight.type]))
-    scales, stored = blocks[..., :2].contiguous().view(torch.float16).float(), blocks[..., 2:].view(torch.int8)
-    values = stored if weight.type == "q8_0" else torch.cat([stored & 15, stored >> 4 & 15], -1) - 8
-    return (scales * values).flatten(1)
+    layout = LAYOUTS.get(weight.type, Layout(()))
+    head = blocks[..., : layout.head_bytes].contiguous().view(torch.float16).float()[..., None]
+    stored = blocks[..., layout.head_bytes :]
+    levels = _levels(stored.long(), layout) if layout.planes else stored.view(torch.int8)
+    values = head[..., : layout.groups, :] * levels.unflatten(-1, (layout.groups, -1))
+    return (values + head[..., layout.groups :, :] if layout.has_offsets else values).flatten(1)
+
+
+def _levels(stored: torch.Tensor, layout: Layout) -> torch.Tensor:
+    codes, low_bits = torch.zeros(*stored.shape[:-1], BLOCK, dtype=torch.long), 0
+    for bits, plane in zip(layout.planes, stored.split([4 * bits for bits in layout.planes], -1), strict=True):
+        codes |= torch.cat([plane >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1) << low_bits
+        low_bits += bits
+    return torch.tensor(layout.table)[codes] if layout.table else codes - layout.zero
 
 
 def round_to_int8_blocks(x: torch.Tensor) -> torch.Tensor:
@@ -54,8 +68,9 @@ def rms_norm(x: torch.Tensor, weight: ops.Vector | None, eps: float) -> torch.Te
 
 
 def rotate(heads: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
-    (a, b), (cos, sin) = heads.chunk(2, -1), angles[:, None].chunk(2, -1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+    width = angles.shape[-1]
+    (a, b), (cos, sin) = heads[..., :width].chunk(2, -1), angles[:, None].chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, heads[..., width:]], -1)
 
 
 def to_halves(x: torch.Tensor) -> torch.Tensor:
@@ -72,6 +87,7 @@ class ReferenceProgram(BlockingProgram):
             self._roundings["q8_0"] = round_to_int8_groups
         self._program, self._kv = program, kv
         self._pages: dict[int, torch.Tensor] = {}
+        self._states: dict[int, State] = defaultdict(lambda: State(kv))
         self._values: dict[ops.Buffer, torch.Tensor] = {}
         self._batch: Sequence[Segment] = ()
         self._drawn: list[Drawn] = []
@@ -102,10 +118,19 @@ class ReferenceProgram(BlockingProgram):
         if shift:
             frequencies = {op.out: op.frequencies for op in self._program if isinstance(op, ops.RopeAngles)}
             for op in self._program:
-                if isinstance(op, ops.RopeStore):
+                if isinstance(op, ops.RopeStore) and not op.in_ring:
                     turns, keys = shift * torch.tensor(frequencies[op.angles]).double(), entries[:, op.layer, 0]
                     keys[:] = to_halves(rotate(keys.float(), torch.cat([turns.cos(), turns.sin()])[None].float()))
         self._page(page)[:, offset : offset + len(entries)] = entries.transpose(0, 1)
+
+    def copy_state(self, source: int, target: int, position: int) -> None:
+        self._states[target] = deepcopy(self._states[source])
+
+    def read_state(self, state: int, position: int) -> bytes:
+        return self._states[state].image(position)
+
+    def write_state(self, state: int, position: int, image: Image) -> None:
+        self._states[state].load(position, image)
 
     def read(self, buffer: ops.Buffer, rows: int) -> NDArray[np.float32]:
         return self._values[buffer][:rows].numpy().copy()
@@ -119,6 +144,12 @@ class ReferenceProgram(BlockingProgram):
     def _rows(self) -> list[tuple[Segment, int]]:
         return [(segment, segment.position + i) for segment in self._batch for i in range(len(segment.tokens))]
 
+    def _by_segment(self, rows: torch.Tensor) -> Iterable[tuple[Segment, torch.Tensor]]:
+        return zip(self._batch, rows.split([len(segment.tokens) for segment in self._batch]), strict=True)
+
+    def _input_of(self, weight: Weight, x: torch.Tensor) -> torch.Tensor:
+        return self._roundings[weight.type](x) if weight.type in QUANTISED else x
+
     def _page(self, number: int) -> torch.Tensor:
         shape = self._kv.layers, PAGE_TOKENS, 2, self._kv.kv_heads, self._kv.head_size
         if number not in self._pages:
@@ -131,7 +162,12 @@ class ReferenceProgram(BlockingProgram):
 
     @_apply.register
     def _embed(self, op: ops.Embed) -> None:
-        self._values[op.out] = dequantise(op.table)[[token for segment in self._batch for token in segment.tokens]]
+        tokens = [token for segment in self._batch for token in segment.tokens]
+        out = dequantise(op.table)[tokens] if op.table else torch.zeros(len(tokens), op.out.width)
+        for segment, own in self._by_segment(out):
+            if segment.inserted:
+                own[segment.inserted.indexes.tolist()] = torch.tensor(segment.inserted.rows)
+        self._values[op.out] = out
 
     @_apply.register
     def _rms_norm(self, op: ops.RmsNorm) -> None:
@@ -140,9 +176,7 @@ class ReferenceProgram(BlockingProgram):
     @_apply.register
     def _matmul(self, op: ops.Matmul) -> None:
         x = self._values[op.x]
-        out = torch.cat(
-            [(self._roundings[w.type](x) if w.type in QUANTISED else x) @ dequantise(w).T for w in op.weights], 1
-        )
+        out = torch.cat([self._input_of(w, x) @ dequantise(w).T for w in op.weights], 1)
         if op.residual:
             out += self._values[op.out]
         self._values[op.out] = out if op.bias is None else out + torch.tensor(op.bias)
@@ -153,8 +187,48 @@ class ReferenceProgram(BlockingProgram):
         self._values[op.out] = torch.nn.functional.silu(opener) * value
 
     @_apply.register
+    def _sigmoid_gate(self, op: ops.SigmoidGate) -> None:
+        out = self._values[op.x] * self._values[op.gate].sigmoid()
+        self._values[op.out] = out + self._values[op.out] if op.residual else out
+
+    @_apply.register
+    def _experts(self, op: ops.Experts) -> None:
+        x, scores, count = self._values[op.x], self._values[op.scores], op.scores.width
+        chosen = scores.sort(dim=1, descending=True, stable=True).indices[:, : op.used]
+        shares = scores.gather(1, chosen).softmax(1) if op.renormalises else scores.softmax(1).gather(1, chosen)
+        weights = (op.gate, op.up, op.down)
+        matrices = [dequantise(weight).unflatten(0, (count, -1)) for weight in weights]
+
+        def apply(part: int, experts: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+            out = torch.einsum("roc,rc->ro", matrices[part][experts], self._input_of(weights[part], x))
+            return out + torch.tensor(op.biases[part]).view(count, -1)[experts] if op.biases else out
+
+        out = self._values[op.out].clone()
+        for experts, share in zip(chosen.T, shares.T, strict=True):
+            gate, up = apply(0, experts, x), apply(1, experts, x)
+            if op.limit:
+                gate, up = gate.clamp(max=op.limit), up.clamp(-op.limit, op.limit) + 1
+            out += share[:, None] * apply(2, experts, gate * (op.alpha * gate).sigmoid() * up)
+        self._values[op.out] = out
+
+    @_apply.register
+    def _delta_net(self, op: ops.DeltaNet) -> None:
+        out = []
+        for segment, own in self._by_segment(self._values[op.x]):
+            state = self._states[segment.state].recurrent[op.layer]
+            if not segment.position:
+                state.zero_()
+            heads, gates = delta_rule(op, self._kv.recurrent, state, own)
+            out.append(rms_norm(heads, op.norm, op.eps).flatten(1) * torch.nn.functional.silu(gates))
+        self._values[op.out] = torch.cat(out)
+
+    @_apply.register
     def _rope_angles(self, op: ops.RopeAngles) -> None:
-        angles = torch.tensor([[float(position)] for _, position in self._rows()]) * torch.tensor(op.frequencies)
+        positions = torch.tensor([[float(position)] * len(op.frequencies) for _, position in self._rows()])
+        for segment, own in self._by_segment(positions):
+            if op.axes and segment.coordinates is not None:
+                own[:] = torch.tensor(segment.coordinates[:, op.axes])
+        angles = positions * torch.tensor(op.frequencies)
         self._values[op.out] = torch.cat([angles.cos(), angles.sin()], 1) * op.gain
 
     @_apply.register
@@ -164,21 +238,28 @@ class ReferenceProgram(BlockingProgram):
         queries[:] = rotate(rms_norm(queries, op.query_norm, op.eps), angles)
         keys = rotate(rms_norm(keys, op.key_norm, op.eps), angles)
         for entry, (segment, position) in zip(torch.stack([keys, values], 1), self._rows(), strict=True):
-            page = self._page(segment.pages[position // PAGE_TOKENS])
-            page[op.layer, position % PAGE_TOKENS] = to_halves(entry)
+            if op.in_ring:
+                self._states[segment.state].entries[op.layer, position] = to_halves(entry)
+            else:
+                self._page(segment.pages[position // PAGE_TOKENS])[op.layer, position % PAGE_TOKENS] = to_halves(entry)
 
     @_apply.register
     def _attention(self, op: ops.Attention) -> None:
         queries = self._values[op.qkv].unflatten(1, (-1, self._kv.head_size))[:, : op.heads]
         out = []
-        for segment, own in zip(self._batch, queries.split([len(s.tokens) for s in self._batch]), strict=True):
-            end = segment.position + len(own)
-            entries = torch.cat([self._page(page)[op.layer] for page in segment.pages])[:end].float()
-            keys, values = entries.repeat_interleave(op.heads // self._kv.kv_heads, 2).unbind(1)
-            distance = torch.arange(segment.position, end)[:, None] - torch.arange(end)
+        for segment, own in self._by_segment(queries):
+            start, end = self._kv.window_start(segment.position) if op.in_ring else 0, segment.position + len(own)
+            if op.in_ring:
+                entries = torch.stack([self._states[segment.state].entries[op.layer, at] for at in range(start, end)])
+            else:
+                entries = torch.cat([self._page(page)[op.layer] for page in segment.pages])[:end]
+            keys, values = entries.float().repeat_interleave(op.heads // self._kv.kv_heads, 2).unbind(1)
+            distance = torch.arange(segment.position, end)[:, None] - torch.arange(start, end)
             scores = torch.einsum("qhd,khd->hqk", own, keys) / self._kv.head_size**0.5
             scores.masked_fill_((distance < 0) | (distance >= (op.window or end)), -torch.inf)
-            out.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1))
+            if op.sinks is not None:
+                scores = torch.cat([scores, torch.tensor(op.sinks)[:, None, None].expand(-1, len(own), 1)], -1)
+            out.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(keys)], values).flatten(1))
         self._values[op.out] = torch.cat(out)
 
     @_apply.register

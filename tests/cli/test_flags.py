@@ -129,11 +129,11 @@ def test_a_variable_that_no_flag_has_is_named_without_its_value():
 
 
 def test_each_ignored_flag_gives_one_line_and_changes_nothing():
-    line = "-fa --jinja -sm row --flash-attn on --mlock --no-mmap -ctxcp 8 --no-webui"
+    line = "-fa --jinja -sm row --flash-attn on --mlock --no-mmap -ts 1 --no-webui"
     parsed, notes = parse_flags(line.split(), {"LLAMA_ARG_THREADS_HTTP": "2"})
     assert parsed == settings()
     named = [re.match(r"ignoring (\S+): \w", note)[1] for note in notes]
-    assert " ".join(named) == "LLAMA_ARG_THREADS_HTTP --flash-attn --jinja -sm --mlock --no-mmap -ctxcp --no-webui"
+    assert " ".join(named) == "LLAMA_ARG_THREADS_HTTP --flash-attn --jinja -sm --mlock --no-mmap -ts --no-webui"
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_each_ignored_flag_gives_one_line_and_changes_nothing():
         "--lora a.gguf",
         "--rope-scale 2",
         "-ctk q8_0",
-        "--mmproj p.gguf",
+        "--mmproj-url p.gguf",
         "--ssl-key-file k.pem",
         "--api-prefix /llm",
         "--no-escape",

@@ -23,7 +23,7 @@ class PagedHash(BlockingProgram):
 
     def compute(self, batch):
         drawn = []
-        for tokens, position, pages, draw in batch:
+        for tokens, position, pages, draw, *_ in batch:
             for i, token in enumerate(tokens, position):
                 ROW.pack_into(self._pages[pages[i // PAGE_TOKENS]], i % PAGE_TOKENS * ROW.size, token, 0)
             if draw:

@@ -20,6 +20,7 @@ from warmslot.engine.guidance import Guide
 from warmslot.engine.guides import Guides
 from warmslot.engine.leases import Lease, StaleLeaseError
 from warmslot.engine.pacing import Pacer
+from warmslot.engine.pictures import Gallery
 from warmslot.engine.planning import StepPlan, plan_step
 from warmslot.engine.reuse import open_region, pair_twins
 from warmslot.engine.run import Run
@@ -72,12 +73,14 @@ class Engine:
         pacer: Pacer,
         settings: CacheSettings,
         guides: Guides | None = None,
+        gallery: Gallery | None = None,
     ) -> None:
         self._program = program
         self._capacity = capacity
         self._vocab_size = vocab_size
         self._pacer = pacer
         self._guides = guides
+        self._gallery = gallery
         self._failures: list[tuple[int, WarmslotError]] = []
         self._keeps_idle_pages = settings.keeps_idle_pages
         self.identity, self.token_bytes = settings.identity, settings.token_bytes
@@ -103,6 +106,7 @@ class Engine:
         run = Run(job, lease.slot_id, region, sampler, context_tokens, time.perf_counter())
         run.moves += moves
         run.guide = guide
+        run.show(self._gallery.pictures_for(job) if self._gallery else None)
         if (cold_point := self._saves.cold_point(len(job.prompt), job.anchor_tokens)) > found_tokens:
             run.cold_point = cold_point
         pair_twins(run, self._runs.values(), found_tokens)
@@ -154,6 +158,7 @@ class Engine:
         try:
             while not outputs:
                 self._settle_guides()
+                self._fail_unseen()
                 starts = {run: run.region.length for run in self._runs.values()}
                 is_copying = self._fill_pipeline()
                 if self._in_flight:
@@ -241,6 +246,8 @@ class Engine:
         self._program.close()
         if self._guides:
             self._guides.close()
+        if self._gallery:
+            self._gallery.close()
 
     def _guide(self, job: Job) -> Guide | None:
         if self._guides:
@@ -257,6 +264,13 @@ class Engine:
         for guide, run in guided.items():
             if not guide.is_busy and guide.failure:
                 self._failures.append((run.job.id, guide.failure))
+                self._retire(run)
+
+    def _fail_unseen(self) -> None:
+        """The runs with a picture that cannot be encoded."""
+        for run in list(self._runs.values()):
+            if run.pictures and run.pictures.failure:
+                self._failures.append((run.job.id, run.pictures.failure))
                 self._retire(run)
 
     def _fill_pipeline(self) -> bool:
@@ -350,6 +364,8 @@ class Engine:
         del self._runs[run.job.id]
         run.is_over = True
         run.moves.clear()
+        if run.pictures:
+            run.pictures.close()
         if run.guide:
             run.guide.is_wanted = False
             run.guide = None

@@ -9,6 +9,7 @@ from warmslot.engine.engine import Engine
 from warmslot.engine.guides import Guides
 from warmslot.engine.machine import available_memory_bytes, usable_cores
 from warmslot.engine.pacing import Pacer
+from warmslot.engine.pictures import Gallery
 from warmslot.errors import StartupError
 from warmslot.kernels.interface import Capacity, KvShape, Program
 from warmslot.kernels.ops import Op
@@ -108,7 +109,13 @@ def _gigabytes(count: int) -> str:
     return f"{count / 1e9:.1f} GB"
 
 
-def load_engine(weights: ModelWeights, capacity: Capacity, settings: Settings, guides: Guides | None = None) -> Engine:
+def load_engine(
+    weights: ModelWeights,
+    capacity: Capacity,
+    settings: Settings,
+    guides: Guides | None = None,
+    gallery: Gallery | None = None,
+) -> Engine:
     """On the CPU, unless the device is "cuda"."""
     config = weights.config
     block_weights = sum(m.rows * m.columns for name, m in weights.matrices.items() if name.startswith("blk."))
@@ -116,7 +123,7 @@ def load_engine(weights: ModelWeights, capacity: Capacity, settings: Settings, g
     ops = build_ops(weights, hidden_states=True)
     program = build_program(ops, kv_shape(config), capacity, settings, show_progress=True)
     caching = cache_settings(weights, program, capacity, settings)
-    engine = Engine(program, capacity, config.vocab_size, pacer, caching, guides)
+    engine = Engine(program, capacity, config.vocab_size, pacer, caching, guides, gallery)
     tiers = engine.tier_tokens()
     in_ram = "any number" if tiers["ram"] is None else f"{tiers['ram']:,}"
     log.info("the cache holds %s tokens in the KV pool, and %s more in RAM", f"{tiers['device']:,}", in_ram)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from warmslot.cache.moves import Move, Stretch, as_moves
 from warmslot.cache.region import Region
 from warmslot.engine.guidance import Guide
+from warmslot.engine.pictures import Pictures
 from warmslot.engine.pooling import Pooler
 from warmslot.engine.sampling import JobSampler
 from warmslot.jobs import ContextShift, Finish, Job, Output
@@ -42,6 +43,7 @@ class Run:
         self.passed_over_steps = 0  # in a row, that read other prompts and nothing of this one
         self.is_over = False
         self.guide: Guide | None = None
+        self.pictures: Pictures | None = None
         self.pooler = Pooler(job.pooling, len(job.prompt)) if job.pooling else None
         self._sampler = sampler
         self._history = list(job.prompt)  # with the dropped tokens, so that a shift does not disturb sampling
@@ -69,8 +71,9 @@ class Run:
 
     @property
     def computable_tokens(self) -> int:
-        """Of the pending ones, those before the next move."""
-        return self.moves[0].position - self.position if self.moves else self.pending_tokens
+        """Of the pending ones, those before the next move, or the next picture that is not encoded yet."""
+        tokens = self.moves[0].position - self.position if self.moves else self.pending_tokens
+        return min(tokens, self.pictures.ready_tokens(self.position)) if self.pictures and tokens else tokens
 
     @property
     def exact_horizon(self) -> int:
@@ -97,8 +100,16 @@ class Run:
         looks_back = self._sampler.looks_back or (self.guide is not None and self.guide.looks_back)
         return looks_back and self.length > len(self.region.tokens)
 
+    def show(self, pictures: Pictures | None) -> None:
+        if pictures:
+            self.pictures, self._history = pictures, list(pictures.plain_prompt)
+
     def advance(self, length: int, draw_index: int) -> Segment:
         """Puts the next pending tokens in flight. `draw_index` is how many draws precede them in their step."""
+        segment = self._advance(length, draw_index)
+        return self.pictures.dressed(segment) if self.pictures else segment
+
+    def _advance(self, length: int, draw_index: int) -> Segment:
         region, position = self.region, self.position
         unseen_tokens = self.length - len(region.tokens)
         tokens = [~self._draw_index] if unseen_tokens else region.tokens[position : position + length].tolist()

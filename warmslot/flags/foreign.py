@@ -9,7 +9,7 @@ _IGNORED = {
         --warmup !--no-warmup; --perf !--no-perf $; --repack !-nr !--no-repack $; --check-tensors;
         --mlock $; --mmap !--no-mmap $; -dio --direct-io !-ndio !--no-direct-io $DIO;
         -lm --load-mode MODE $; -lzm --lazy-mode MODE $; -fit --fit [MODE] $; -fitt --fit-target MIB $;
-        -fitc --fit-ctx N $; -bs --backend-sampling $; -dt --defrag-thold N $; --swa-full $;
+        -fitc --fit-ctx N $; -bs --backend-sampling $; -dt --defrag-thold N $;
         --kv-cache-reject-different-quant
     """,
     "embeddings are always served, beside the other routes": "--embedding --embeddings $EMBEDDINGS",
@@ -18,15 +18,11 @@ _IGNORED = {
         --prio N; --poll N; -Cb --cpu-mask-batch MASK; -Crb --cpu-range-batch RANGE; --cpu-strict-batch N;
         --prio-batch N; --poll-batch N; --numa TYPE $
     """,
-    "the whole model runs on the one device that --device chooses": """
+    "a model is placed by --device, -ngl and --n-cpu-moe alone": """
         -sm --split-mode MODE $;
-        -ts --tensor-split LIST $; -mg --main-gpu N $; -ot --override-tensor LIST $; -cmoe --cpu-moe $;
-        -ncmoe --n-cpu-moe N $; -ncffn --n-cpu-ffn N $; --moe-cache-mib N $; --moe-cache-cpu-share X $;
+        -ts --tensor-split LIST $; -mg --main-gpu N $; -ot --override-tensor LIST $;
+        -ncffn --n-cpu-ffn N $; --moe-cache-mib N $; --moe-cache-cpu-share X $;
         -kvo --kv-offload !-nkvo !--no-kv-offload $; --op-offload !--no-op-offload; --no-host $; --rpc LIST $
-    """,
-    "the cache resumes at any token, without checkpoints": """
-        -ctxcp --ctx-checkpoints --swa-checkpoints N $; -cms --checkpoint-min-step N $CHECKPOINT_MIN_SPACING_NT;
-        -cpent --checkpoint-every-n-tokens N $CHECKPOINT_EVERY_NT
     """,
     "there is no speculative decoding, which changes only the speed": """
         -md --spec-draft-model --model-draft FILE $;
@@ -66,10 +62,9 @@ _IGNORED = {
     "it belongs to a feature that Warmslot lacks": """
         --metrics $ENDPOINT_METRICS; --props $ENDPOINT_PROPS; --tags LIST $;
         --sleep-idle-seconds N; --reuse-port $; --spm-infill; --adaptive-decay X;
-        --mmproj-auto !--no-mmproj !--no-mmproj-auto $; --mmproj-offload !--no-mmproj-offload $;
-        -mmdev --mmproj-device NAME; --image-min-tokens N $; --image-max-tokens N $; --mtmd-batch-max-tokens N $;
-        --video-fps X $; --video-timestamp-interval N $; --video-ffmpeg-dir PATH $; --media-path PATH;
-        --media-allow-private-urls $; --models-max N $; --models-memory-margin N $; --lora-init-without-apply;
+        -mmdev --mmproj-device NAME; --mtmd-batch-max-tokens N $;
+        --video-fps X $; --video-timestamp-interval N $; --video-ffmpeg-dir PATH $;
+        --models-max N $; --models-memory-margin N $; --lora-init-without-apply;
         --models-autoload !--no-models-autoload $; --allow-unauthenticated-tools $; --tools-runtime NAME $;
         --skip-chat-parsing !--no-skip-chat-parsing $;
         --tts-lang CODE; --tts-voice NAME
@@ -92,7 +87,7 @@ _REFUSED = {
         --kv-tail-type TYPE $ =f16
     """,
     "slot limits apart from -c and -np": "--kv-unified-per-slot N $",
-    "images or audio": "-mm --mmproj FILE $; -mmu --mmproj-url URL $",
+    "encoders from a URL": "-mmu --mmproj-url URL $",
     "reranking": "--rerank --reranking $RERANKING =off",
     "server-wide changes to how prompts and replies are built": """
         --reasoning-preserve !--no-reasoning-preserve $ =on; -e --escape !--no-escape =on; -r --reverse-prompt TEXT;

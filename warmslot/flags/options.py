@@ -60,6 +60,26 @@ _CHAT = (
     ),
 )
 
+_IMAGES = (
+    Option("-mm --mmproj FILE $", "mmproj", values.path, "GGUF file with the model's vision encoder"),
+    Option(
+        "--mmproj-auto !--no-mmproj !--no-mmproj-auto $",
+        "uses_vision",
+        switch,
+        "use the encoder that comes with the model (default: on)",
+    ),
+    Option(
+        "--mmproj-offload !--no-mmproj-offload $", "vision_on_gpu", switch, "run it on the GPU, if any (default: on)"
+    ),
+    Option(
+        "--image-min-tokens N $", "image_min_tokens", integer(-1), "fewest tokens of an image (default: the model's)"
+    ),
+    Option("--image-max-tokens N $", "image_max_tokens", integer(-1), "most tokens of an image (default: the model's)"),
+    Option("--media-path FOLDER", "media_path", values.folder, "allow file:// URLs within this folder"),
+    Option("--media-allow-urls $", "fetches_images", switch, "fetch http and https URLs of public hosts"),
+    Option("--media-allow-private-urls $", "fetches_private_urls", switch, "fetch those of any host"),
+)
+
 _OUTPUT = (
     Option("--grammar GBNF", "grammar", str, "grammar for the requests that bring no constraint"),
     Option("--grammar-file FILE", "grammar", values.text_file, "the same from a file"),
@@ -106,8 +126,10 @@ _DEVICE = (
         "-ngl --gpu-layers --n-gpu-layers N $N_GPU_LAYERS",
         "gpu_layers",
         values.gpu_layers,
-        "0 means the CPU; otherwise a GPU takes every layer",
+        "how many of the last layers a GPU takes; 0 means the CPU (default: all)",
     ),
+    Option("-cmoe --cpu-moe $", "cpu_moe_layers", values.all_or_none, "keep all experts on the CPU"),
+    Option("-ncmoe --n-cpu-moe N $", "cpu_moe_layers", integer(0), "keep those of the first N layers there"),
     Option("--fast-prefill $", "fast_prefill", switch, "read prompts with torch's kernels on a GPU; not exact"),
 )
 
@@ -156,6 +178,23 @@ _CACHE = (
         switch,
         "let an idle slot's pages leave the pool like any others, not last (default: on)",
     ),
+    Option(
+        "-ctxcp --ctx-checkpoints --swa-checkpoints N $",
+        "checkpoints",
+        integer(0),
+        "most checkpoints of one sequence, for models that need them (default: 32)",
+    ),
+    Option(
+        "-cms --checkpoint-min-step -cpent --checkpoint-every-n-tokens N"
+        " $CHECKPOINT_MIN_SPACING_NT $CHECKPOINT_EVERY_NT",
+        "checkpoint_step_tokens",
+        integer(-1),
+        "tokens between the checkpoints that are taken at intervals (default: 8192)",
+    ),
+    Option(
+        "--checkpoint-ram MIB $", "checkpoint_ram_mb", integer(0), "RAM for them all (default: from the free memory)"
+    ),
+    Option("--swa-full $", "swa_full", switch, "let window layers keep every token, so that they need no checkpoints"),
     Option("--slot-save-path FOLDER $", "slot_save_path", values.folder, "allow POST /slots/ID, with its files here"),
     Option(
         "--cache-reuse N $",
@@ -201,6 +240,7 @@ DISK = (
         values.alignment,
         "round that save down, and the interval up, to a multiple of this; 0 is off",
     ),
+    Option("--kv-cache-images $", "saves_images", switch, "save past a conversation's first image too"),
 )
 
 # Their ranges are those of a request's fields, and are checked by the same code.
@@ -249,6 +289,7 @@ SAMPLING = (
 SECTIONS = {
     "Model": _MODEL,
     "Chat": _CHAT,
+    "Images": _IMAGES,
     "Constraints and embeddings": _OUTPUT,
     "Server": _SERVER,
     "Device": _DEVICE,

@@ -66,6 +66,10 @@ def gpu_layers(text: str) -> float:
     return integer()({"auto": "-1", "all": str(_INT_MAX)}.get(text.lower(), text))
 
 
+def all_or_none(text: str) -> int:
+    return _INT_MAX if switch(text) else 0
+
+
 def filled(text: str) -> str:
     if not text.strip():
         raise ValueError("the value is empty")

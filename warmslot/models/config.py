@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.kernels.weights import Weight
+from warmslot.vision.model import VisionModel
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class ModelWeights:
     config: ModelConfig
     matrices: Mapping[str, Weight]  # a model with tied embeddings has no "output.weight"
     vectors: Mapping[str, NDArray[np.float32]]  # norms and biases
+    vision: VisionModel | None = None
 
     @property
     def nbytes(self) -> int:

@@ -58,6 +58,7 @@ class Tokenizer:
         # In Harmony's vocabulary, <|end|> ends one message of a reply.
         goes_on = self.control_tokens.get("<|end|>") if "<|call|>" in self.control_tokens else None
         self.stop_tokens = frozenset(token for token in ends if token is not None and token != goes_on)
+        self.turn_ends = self.stop_tokens.union(named_ends)
         self.pieces: Sequence[bytes] = _pieces(encoder, vocab_type, size)
         self._parsing_encoder = encoder
         self._literal_encoder = _without_special_parsing(encoder)
