@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -101,11 +101,14 @@ class Engine:
         context_tokens = self._capacity.context_tokens
         if not 0 < len(job.prompt) < context_tokens:
             raise ValueError(f"a prompt of {len(job.prompt)} tokens does not suit a context of {context_tokens}")
+        if self._capacity.states:
+            job = replace(job, cache_prompt=False, cache_reuse=0, context_shift=None)
         sampler, guide = JobSampler(job, self._vocab_size), self._guide(job)
         region, moves, found_tokens = open_region(tenancy.region, self.identity.root(job.tenant), job)
         run = Run(job, lease.slot_id, region, sampler, context_tokens, time.perf_counter())
         run.moves += moves
         run.guide = guide
+        run.state = lease.slot_id if self._capacity.states else None
         run.show(self._gallery.pictures_for(job) if self._gallery else None)
         if (cold_point := self._saves.cold_point(len(job.prompt), job.anchor_tokens)) > found_tokens:
             run.cold_point = cold_point

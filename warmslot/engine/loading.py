@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from warmslot.engine.caching import cache_settings
@@ -64,6 +65,8 @@ def plan_capacity(weights: ModelWeights, settings: Settings, memory: Memory | No
     trained, page_bytes = weights.config.trained_context, kv_shape(weights.config).page_bytes
     pool_tokens = settings.context_tokens or _fitted_tokens(weights, settings, memory)
     capacity = _divide(pool_tokens, trained, settings)
+    if kv_shape(weights.config).has_state:
+        capacity = replace(capacity, states=settings.slots)
 
     kv_bytes, working_bytes = capacity.pages * page_bytes, memory.working_bytes(capacity)
     if (needed_bytes := weights.nbytes + kv_bytes + working_bytes) > memory.available_bytes:

@@ -44,6 +44,7 @@ class Run:
         self.is_over = False
         self.guide: Guide | None = None
         self.pictures: Pictures | None = None
+        self.state: int | None = None
         self.pooler = Pooler(job.pooling, len(job.prompt)) if job.pooling else None
         self._sampler = sampler
         self._history = list(job.prompt)  # with the dropped tokens, so that a shift does not disturb sampling
@@ -83,7 +84,7 @@ class Run:
     @property
     def reuse_limit(self) -> int:
         """How far cached KV may take it. The last token is computed, since a draw needs its logits."""
-        wanted = len(self.region.tokens) - 1
+        wanted = len(self.region.tokens) - 1 if self.state is None else 0
         return min(wanted if self.job.cache_prompt else min(wanted, self.reached_tokens), self.exact_horizon)
 
     @property
@@ -107,6 +108,8 @@ class Run:
     def advance(self, length: int, draw_index: int) -> Segment:
         """Puts the next pending tokens in flight. `draw_index` is how many draws precede them in their step."""
         segment = self._advance(length, draw_index)
+        if self.state is not None:
+            segment = segment._replace(state=self.state)
         return self.pictures.dressed(segment) if self.pictures else segment
 
     def _advance(self, length: int, draw_index: int) -> Segment:
@@ -153,6 +156,8 @@ class Run:
     def abandon_steps(self) -> None:
         """What was in flight is pending again."""
         self.length, self.tokens_in_flight = len(self.region.tokens), 0
+        if self.state is not None:
+            self.region.release()
 
     def give_up_page(self) -> None:
         """Shifted KV cannot be computed again, so it is swapped out."""
@@ -161,6 +166,8 @@ class Run:
         if start < region.length:
             self.moves.extendleft(self._copied(Stretch(start, start, region.length - start)))
         region.give_up_page()
+        if self.state is not None:
+            region.release()
 
     def shift_if_full(self) -> None:
         if self.job.context_shift and len(self.region.tokens) == self._context_tokens:
