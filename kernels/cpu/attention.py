@@ -2,7 +2,7 @@
 
 Positions are cut into spans at fixed multiples. A query's softmax is taken over each span alone, and the spans' shares
 are folded together in order. Prefill folds as it goes. Decoding spreads the spans over threads and folds afterwards,
-with the same arithmetic.
+with the same arithmetic. What lies before a window has a weight of zero, so it is skipped without changing a bit.
 
 A share is `head_size` weighted values, 16 lanes that add up to the sum of the weights, and 16 copies of the top score.
 """
@@ -17,6 +17,7 @@ from warmslot.kernels.cpu.simd import (
     exp2,
     fma,
     helper,
+    is_given,
     keep_between,
     load,
     max_lanes,
@@ -62,10 +63,13 @@ def _first_visible(position: int, window: int) -> int:
 
 
 @helper
-def _clear(share: Floats, head_size: int) -> None:
+def _begin(total: Floats, head_size: int, sinks: Floats, head: int) -> None:
+    """A sink is a share with one weight and no value."""
     for i in range(0, head_size + LANES, LANES):
-        store(share, i, splat(0))
-    store(share, head_size + LANES, splat(NO_SCORE))
+        store(total, i, splat(0))
+    store(total, head_size + LANES, splat(sinks[head] * LOG2_E if is_given(sinks) else NO_SCORE))
+    if is_given(sinks):
+        total[head_size] = 1
 
 
 @helper
@@ -86,16 +90,17 @@ def _conclude(total: Floats, head_size: int, out: Floats) -> None:
 
 
 @helper
-def _weigh(scores: Floats, first: int, end: int, length: int, share_tail: Floats) -> None:
-    """Turns scores `first` to `end` - 1 into weights, and the rest of `length` into zeros."""
+def _weigh(scores: Floats, first: int, end: int, begin: int, length: int, share_tail: Floats) -> None:
+    """Turns scores `first` to `end` - 1 into weights, and the others from `begin` up to `length` into zeros."""
+    begin -= begin % LANES
     if first > 0 or end < SPAN_TOKENS:
-        for i in range(0, length, LANES):
+        for i in range(begin, length, LANES):
             store(scores, i, keep_between(load(scores, i), first - i, end - i, -math.inf))
     top = splat(NO_SCORE)
-    for i in range(0, length, LANES):
+    for i in range(begin, length, LANES):
         top = maximum(load(scores, i), top)
     top, total = splat(max_lanes(top)), splat(0)
-    for i in range(0, length, LANES):
+    for i in range(begin, length, LANES):
         weights = exp2(load(scores, i) - top)
         store(scores, i, weights)
         total = total + weights
@@ -105,13 +110,21 @@ def _weigh(scores: Floats, first: int, end: int, length: int, share_tail: Floats
 
 @helper
 def _score(
-    rows: int, queries: Floats, head_size: int, kv: Halves, page_stride: int, pages: Ints, length: int, scores: Floats
+    rows: int,
+    queries: Floats,
+    head_size: int,
+    kv: Halves,
+    page_stride: int,
+    pages: Ints,
+    begin: int,
+    length: int,
+    scores: Floats,
 ) -> None:
-    for start in range(0, length, PAGE_TOKENS):
+    first_values = at(kv, pages[begin // PAGE_TOKENS] * page_stride + PAGE_TOKENS * head_size)
+    for start in range(begin - begin % PAGE_TOKENS, length, PAGE_TOKENS):
         page = start // PAGE_TOKENS
         keys = at(kv, pages[page] * page_stride)
-        is_last = start + PAGE_TOKENS >= length
-        ahead = at(kv, pages[0] * page_stride + PAGE_TOKENS * head_size if is_last else pages[page + 1] * page_stride)
+        ahead = first_values if start + PAGE_TOKENS >= length else at(kv, pages[page + 1] * page_stride)
         for i in range(0, min(PAGE_TOKENS, length - start), TILE_COLUMNS):
             out, step = at(scores, start + i), 2 * PAGE_TOKENS
             _wide_tile(
@@ -121,24 +134,35 @@ def _score(
 
 @helper
 def _mix(
-    rows: int, weights: Floats, head_size: int, kv: Halves, page_stride: int, pages: Ints, length: int, shares: Floats
+    rows: int,
+    weights: Floats,
+    head_size: int,
+    kv: Halves,
+    page_stride: int,
+    pages: Ints,
+    begin: int,
+    length: int,
+    shares: Floats,
 ) -> None:
-    """Reads no value past `length`. The page table has a spare entry at its end, so the next page may be prefetched."""
+    """Reads no value before `begin` or past `length`, where a ring holds stale ones.
+
+    The page table has a spare entry at its end, so the next page may be prefetched.
+    """
     size, step = head_size + 2 * LANES, 2 * head_size
     wide_end = head_size - head_size % TILE_COLUMNS
-    for start in range(0, length, PAGE_TOKENS):
-        page = start // PAGE_TOKENS
-        values = at(kv, pages[page] * page_stride + PAGE_TOKENS * head_size)
+    for start in range(begin - begin % PAGE_TOKENS, length, PAGE_TOKENS):
+        page, skipped, adds = start // PAGE_TOKENS, max(0, begin - start), start > begin
+        values = at(kv, pages[page] * page_stride + (PAGE_TOKENS + skipped) * head_size)
         is_last = start + PAGE_TOKENS >= length
         ahead = at(kv, pages[page + 1] * page_stride + (0 if is_last else PAGE_TOKENS * head_size))
-        a, terms = at(weights, start), min(PAGE_TOKENS, length - start)
+        a, terms = at(weights, start + skipped), min(PAGE_TOKENS, length - start) - skipped
         for i in range(0, wide_end, TILE_COLUMNS):
             _wide_tile(
-                rows, a, SPAN_TOKENS, at(values, i), head_size, terms, at(shares, i), size, page, at(ahead, i), step
+                rows, a, SPAN_TOKENS, at(values, i), head_size, terms, at(shares, i), size, adds, at(ahead, i), step
             )
         for i in range(wide_end, head_size, LANES):
             _narrow_tile(
-                rows, a, SPAN_TOKENS, at(values, i), head_size, terms, at(shares, i), size, page, at(ahead, i), step
+                rows, a, SPAN_TOKENS, at(values, i), head_size, terms, at(shares, i), size, adds, at(ahead, i), step
             )
 
 
@@ -159,6 +183,7 @@ def attend(
     group: int,
     head_size: int,
     window: int,
+    sinks: Floats,
     scratch: Floats,
     scratch_stride: int,
     kept_shares: Floats,
@@ -181,7 +206,7 @@ def attend(
             source = at(qkv, (row + query // group) * qkv_stride + (kv_head * group + query % group) * head_size)
             for i in range(0, head_size, LANES):
                 store(queries, query * head_size + i, load(source, i) * scale)
-            _clear(at(totals, query * size), head_size)
+            _begin(at(totals, query * size), head_size, sinks, kv_head * group + query % group)
 
         first_span = max(only_span, _first_visible(position, window) // SPAN_TOKENS)
         last_span = only_span if kept >= 0 else (position + piece[1] - 1) // SPAN_TOKENS
@@ -190,17 +215,16 @@ def attend(
             for query in range(0, count, TILE_ROWS):
                 rows = min(TILE_ROWS, count - query)
                 length = min(SPAN_TOKENS, position + (query + rows - 1) // group + 1 - start)
-                if length <= 0:
+                begin = max(0, _first_visible(position + query // group, window) - start)
+                if length <= begin:
                     continue
                 shares = at(kept_shares, (kept * heads + kv_head * group + query) * size) if kept >= 0 else tile_shares
-                _score(rows, at(queries, query * head_size), head_size, kv, page_stride, pages, length, scores)
+                _score(rows, at(queries, query * head_size), head_size, kv, page_stride, pages, begin, length, scores)
                 for r in range(rows):
                     own = position + (query + r) // group
-                    tail = at(shares, r * size + head_size)
-                    _weigh(
-                        at(scores, r * SPAN_TOKENS), _first_visible(own, window) - start, own + 1 - start, length, tail
-                    )
-                _mix(rows, scores, head_size, kv, page_stride, pages, length, shares)
+                    seen, tail = _first_visible(own, window) - start, at(shares, r * size + head_size)
+                    _weigh(at(scores, r * SPAN_TOKENS), seen, own + 1 - start, begin, length, tail)
+                _mix(rows, scores, head_size, kv, page_stride, pages, begin, length, shares)
                 if kept < 0:  # the share of a span that a query cannot see is all zeros, and changes nothing
                     for r in range(rows):
                         _fold(at(totals, (query + r) * size), at(shares, r * size), head_size)
@@ -216,24 +240,26 @@ def fold_kept_shares(
     first: int,
     last: int,
     thread: int,
-    first_shares: Ints,
+    last_shares: Ints,
     positions: Ints,
     heads: int,
     head_size: int,
     window: int,
+    sinks: Floats,
     scratch: Floats,
     scratch_stride: int,
     kept_shares: Floats,
     out: Floats,
     out_stride: int,
 ) -> None:
-    """Work units are rows; those of prefill have -1 for their first share."""
+    """Work units are rows; those of prefill have -1 for their last share."""
     size, total = head_size + 2 * LANES, at(scratch, thread * scratch_stride)
     for row in range(first, last):
-        if first_shares[row] < 0:
+        if last_shares[row] < 0:
             continue
+        spans = positions[row] // SPAN_TOKENS - _first_visible(positions[row], window) // SPAN_TOKENS + 1
         for head in range(heads):
-            _clear(total, head_size)
-            for span in range(_first_visible(positions[row], window) // SPAN_TOKENS, positions[row] // SPAN_TOKENS + 1):
-                _fold(total, at(kept_shares, ((first_shares[row] + span) * heads + head) * size), head_size)
+            _begin(total, head_size, sinks, head)
+            for kept in range(last_shares[row] + 1 - spans, last_shares[row] + 1):
+                _fold(total, at(kept_shares, (kept * heads + head) * size), head_size)
             _conclude(total, head_size, at(out, row * out_stride + head * head_size))

@@ -9,23 +9,28 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from warmslot.kernels import ops
-from warmslot.kernels.cpu import attention, rows
+from warmslot.kernels.cpu import attention, delta_net, rows
 from warmslot.kernels.cpu.isa import HAS_SHORT_SUMS
 from warmslot.kernels.cpu.matmul import embed_kernel, matmul_kernel
-from warmslot.kernels.cpu.memory import reserve_bytes, reserve_floats
-from warmslot.kernels.cpu.panels import PANEL_ROWS, Panels, pack, packed_bytes
+from warmslot.kernels.cpu.memory import reserve_bytes
+from warmslot.kernels.cpu.panels import Panels, pack, packed_bytes
+from warmslot.kernels.cpu.plan import Counters, Plan, floats, row_floats
 from warmslot.kernels.cpu.pool import Pool
 from warmslot.kernels.cpu.quantise import input_block_bytes, quantise
 from warmslot.kernels.cpu.sampling import Sampler
 from warmslot.kernels.cpu.stage import Argument, Stage
+from warmslot.kernels.cpu.states import States
 from warmslot.kernels.cpu.step_inputs import (
+    ANY_HIDDEN,
     ANY_SAMPLED,
-    ANY_STATES,
     ANY_TOKENS,
+    HIDDEN,
     PIECES,
+    RING_PIECES,
+    RUNS,
     SAMPLED,
-    STATES,
     TOKENS,
+    PageInputs,
     StepInputs,
 )
 from warmslot.kernels.cpu.workers import Phase
@@ -37,6 +42,7 @@ TASK_BYTES = 1 << 19
 """Of weights. Each task starts a new stream from memory, so smaller ones cost more than they even out."""
 
 ATTENTION_TASKS_PER_THREAD = 16
+DELTA_NET_TASKS_PER_THREAD = 2
 
 
 def _stacks(op: ops.Op) -> Iterator[Stack]:
@@ -60,51 +66,29 @@ def pack_weights(program: Sequence[ops.Op], show_progress: bool) -> dict[Stack, 
     return packed
 
 
-def _scalar(value: float) -> NDArray[np.float32]:
-    return np.array([value], np.float32)
-
-
 class Lowering:
-    """Collects `phases`, one operation at a time."""
+    """Collects the phases of `plan`, one operation at a time."""
 
     def __init__(self, packed: dict[Stack, Panels], kv: KvShape, capacity: Capacity, threads: int) -> None:
-        self._packed, self._kv, self._capacity, self._threads = packed, kv, capacity, threads
+        self._packed, self._kv, self._threads = packed, kv, threads
         self._frequencies: dict[ops.Buffer, ops.Vector] = {}
-        self._buffers: dict[ops.Buffer, NDArray[np.float32]] = {}
-        self._scratch: dict[tuple[str, int, int], NDArray[np.float32]] = {}
-        self.pool = Pool(kv, capacity.pages)
-        self.inputs = StepInputs(capacity)
-        self.phases: list[Phase] = []
+        self.pool, self.states = Pool(kv, capacity.pages), States(kv, capacity)
+        self.inputs = StepInputs(capacity, kv, self.states)
+        self.plan = Plan(self.inputs.counts, capacity.batch_tokens, capacity.sequences, threads)
         self.sampler: Sampler | None = None
-        self.states: ops.Buffer | None = None
+        self.hidden: ops.Buffer | None = None
 
-    def array(self, buffer: ops.Buffer) -> NDArray[np.float32]:
-        """Rows have room for a whole panel past their end, which also keeps their stride off powers of two."""
-        if buffer not in self._buffers:
-            count = self._capacity.sequences if buffer.sampled_only else self._capacity.batch_tokens
-            self._buffers[buffer] = reserve_floats(count, (-(-buffer.width // PANEL_ROWS) + 1) * PANEL_ROWS)
-        return self._buffers[buffer]
-
-    def _stride(self, buffer: ops.Buffer) -> int:
-        return self.array(buffer).shape[1]
-
-    def _counters(self, buffer: ops.Buffer) -> tuple[int, int]:
-        """Of its rows, and of whether it has any."""
-        if self.states:
-            return STATES, ANY_STATES
-        return (SAMPLED, ANY_SAMPLED) if buffer.sampled_only else (TOKENS, ANY_TOKENS)
-
-    def _shared_scratch(self, purpose: str, count: int, floats: int) -> NDArray[np.float32]:
-        if (purpose, count, floats) not in self._scratch:
-            self._scratch[purpose, count, floats] = reserve_floats(count, floats)
-        return self._scratch[purpose, count, floats]
+    def _counters(self, buffer: ops.Buffer) -> Counters:
+        if self.hidden:
+            return Counters(HIDDEN, ANY_HIDDEN)
+        return Counters(SAMPLED, ANY_SAMPLED) if buffer.sampled_only else Counters(TOKENS, ANY_TOKENS)
 
     def _by_rows(self, buffer: ops.Buffer, stage: Stage) -> None:
-        """Consecutive stages on the same rows need no barrier between them."""
-        counter, _ = self._counters(buffer)
-        if not self.phases or self.phases[-1].counter != counter:
-            self.phases.append(Phase(counter, 1, self._threads))
-        self.phases[-1].stages.append(stage)
+        self.plan.by_rows(self._counters(buffer).rows, stage)
+
+    def _paging(self, op: ops.RopeStore | ops.Attention) -> tuple[PageInputs, dict[str, Argument]]:
+        inputs, pool = (self.inputs.ring, self.states.rings) if op.in_ring else (self.inputs.paged, self.pool)
+        return inputs, {"layer_kv": pool.pages[0, op.layer], "page_stride": pool.pages[0].size}
 
     @singledispatchmethod
     def add(self, op: ops.Op) -> None:
@@ -112,35 +96,37 @@ class Lowering:
 
     @add.register
     def _embed(self, op: ops.Embed) -> None:
-        assert op.table
+        self.inputs.embeddings.append(self.plan.array(op.out))
+        if not op.table:
+            return
         stage = embed_kernel(op.table.type).stage(
             table=self._packed[op.table,].data,
             blocks=op.table.columns // BLOCK,
             tokens=self.inputs.tokens,
-            out=self.array(op.out),
-            out_stride=self._stride(op.out),
+            out=self.plan.array(op.out),
+            out_stride=row_floats(op.out.width),
         )
         self._by_rows(op.out, stage)
 
     @add.register
     def _rms_norm(self, op: ops.RmsNorm) -> None:
         stage = rows.rms_norm.stage(
-            x=self.array(op.x),
+            x=self.plan.array(op.x),
             weight=op.weight,
             width=op.x.width,
-            stride=self._stride(op.x),
-            eps=_scalar(op.eps),
-            out=self.array(op.out),
+            stride=row_floats(op.x.width),
+            eps=floats(op.eps),
+            out=self.plan.array(op.out),
         )
         self._by_rows(op.x, stage)
 
     @add.register
     def _matmul(self, op: ops.Matmul) -> None:
-        out, column = self.array(op.out), 0
+        out, column = self.plan.array(op.out), 0
         counter, any_rows = self._counters(op.x)
         for stack in _stacks(op):
             panels = self._packed[stack]
-            x = self._quantised(op.x, panels) if panels.type in QUANTISED else self.array(op.x)
+            x = self._quantised(op.x, panels) if panels.type in QUANTISED else self.plan.array(op.x)
             stage = matmul_kernel(panels.type).stage(
                 weights=panels.data,
                 columns=panels.columns,
@@ -152,22 +138,27 @@ class Lowering:
                 residual=op.residual,
             )
             tasks = self._threads * max(1, panels.data.nbytes // TASK_BYTES // self._threads)
-            self.phases.append(Phase(any_rows, len(panels.data), tasks, [stage]))
+            self.plan.phases.append(Phase(any_rows, len(panels.data), tasks, [stage]))
             column += sum(weight.rows for weight in stack)
         if op.bias is not None:
             self._by_rows(op.out, rows.add_bias.stage(x=out, bias=op.bias, width=op.out.width, stride=out.shape[1]))
 
     def _quantised(self, x: ops.Buffer, panels: Panels) -> NDArray[np.float32]:
         """Its first axis is the one that the matmul strides over: blocks where sums are short, and rows otherwise."""
-        count, blocks, floats = len(self.array(x)), x.width // BLOCK, input_block_bytes(panels.type) // 4
+        count, blocks, size = len(self.plan.array(x)), x.width // BLOCK, input_block_bytes(panels.type) // 4
         if HAS_SHORT_SUMS:  # an odd count keeps a row's blocks out of each other's sets in the cache
-            out = self._shared_scratch("quantised", blocks, (count | 1) * floats)
-            steps = {"row_step": 4 * floats, "block_step": out.strides[0]}
+            out = self.plan.scratch("quantised", blocks, (count | 1) * size)
+            steps = {"row_step": 4 * size, "block_step": out.strides[0]}
         else:
-            out = self._shared_scratch("quantised", count, blocks * floats)
-            steps = {"row_step": out.strides[0], "block_step": 4 * floats}
+            out = self.plan.scratch("quantised", count, blocks * size)
+            steps = {"row_step": out.strides[0], "block_step": 4 * size}
         stage = quantise.stage(
-            x=self.array(x), x_stride=self._stride(x), blocks=blocks, is_q8=panels.type == "q8_0", out=out, **steps
+            x=self.plan.array(x),
+            x_stride=row_floats(x.width),
+            blocks=blocks,
+            is_q8=panels.type == "q8_0",
+            out=out,
+            **steps,
         )
         self._by_rows(x, stage)
         return out
@@ -175,93 +166,158 @@ class Lowering:
     @add.register
     def _gate(self, op: ops.Gate) -> None:
         stage = rows.gate.stage(
-            x=self.array(op.x),
-            x_stride=self._stride(op.x),
+            x=self.plan.array(op.x),
+            x_stride=row_floats(op.x.width),
             width=op.out.width,
-            out=self.array(op.out),
-            stride=self._stride(op.out),
+            out=self.plan.array(op.out),
+            stride=row_floats(op.out.width),
         )
         self._by_rows(op.x, stage)
 
     @add.register
+    def _sigmoid_gate(self, op: ops.SigmoidGate) -> None:
+        stage = rows.sigmoid_gate.stage(
+            x=self.plan.array(op.x),
+            width=op.x.width,
+            stride=row_floats(op.x.width),
+            gates=self.plan.array(op.gate),
+            gates_stride=row_floats(op.gate.width),
+            is_one_column=op.gate.width == 1,
+            residual=op.residual,
+            out=self.plan.array(op.out),
+        )
+        self._by_rows(op.x, stage)
+
+    @add.register
+    def _delta_net(self, op: ops.DeltaNet) -> None:
+        shape, x, state = self._kv.recurrent, self.plan.array(op.x), self.states.recurrent[0]
+        heads, tasks = 2 * shape.key_heads + shape.value_heads, self._threads * DELTA_NET_TASKS_PER_THREAD
+        mixed = self.plan.scratch("convolved", heads, len(x) * delta_net.mixed_floats(shape))
+        scratch = self.plan.scratch("strips", self._threads, delta_net.scratch_floats(shape))
+        common: dict[str, Argument] = {
+            "runs": self.inputs.runs,
+            "run_count": self.inputs.counts[RUNS:],
+            "state_stride": state.size,
+            "key_heads": shape.key_heads,
+            "key_size": shape.key_size,
+            "value_size": shape.value_size,
+            "mixed": mixed,
+            "head_stride": mixed.shape[1],
+            "row_stride": delta_net.mixed_floats(shape),
+        }
+        convolve = delta_net.convolve.stage(
+            x=x,
+            x_stride=x.shape[1],
+            histories=state[op.layer],
+            weights=np.ascontiguousarray(op.convolution, np.float32),
+            taps=shape.taps,
+            value_heads=shape.value_heads,
+            decay=op.decay,
+            time_bias=op.time_bias,
+            **common,
+        )
+        recur = delta_net.recur.stage(
+            memories=state[op.layer, (shape.taps - 1) * shape.channels :],
+            key_head_of=np.array(op.key_head_of, np.int32),
+            gates=x[0, shape.channels :],
+            gates_stride=x.shape[1],
+            norm=op.norm,
+            eps=floats(op.eps),
+            scratch=scratch,
+            scratch_stride=scratch.shape[1],
+            out=self.plan.array(op.out),
+            out_stride=row_floats(op.out.width),
+            **common,
+        )
+        self.plan.phases += Phase(RUNS, heads, tasks, [convolve]), Phase(RUNS, shape.value_heads, tasks, [recur])
+
+    @add.register
     def _rope_angles(self, op: ops.RopeAngles) -> None:
         self._frequencies[op.out] = op.frequencies
+        self.inputs.has_axes |= bool(op.axes)
         stage = rows.rope_angles.stage(
+            coordinates=self.inputs.coordinates,
+            axes=np.array(op.axes, np.int32) if op.axes else None,
             positions=self.inputs.positions,
             frequencies=op.frequencies,
             pairs=len(op.frequencies),
-            gain=_scalar(op.gain),
-            out=self.array(op.out),
-            stride=self._stride(op.out),
+            gain=floats(op.gain),
+            out=self.plan.array(op.out),
+            stride=row_floats(op.out.width),
         )
         self._by_rows(op.out, stage)
 
     @add.register
     def _rope_store(self, op: ops.RopeStore) -> None:
-        self.pool.frequencies[op.layer] = self._frequencies.get(op.angles, 0)
+        if not op.in_ring and op.angles in self._frequencies:
+            self.pool.set_frequencies(op.layer, self._frequencies[op.angles])
+        inputs, pages = self._paging(op)
         stage = rows.rope_store.stage(
-            qkv=self.array(op.qkv),
-            qkv_stride=self._stride(op.qkv),
-            angles=self.array(op.angles),
-            angles_stride=self._stride(op.angles),
+            qkv=self.plan.array(op.qkv),
+            qkv_stride=row_floats(op.qkv.width),
+            angles=self.plan.array(op.angles),
+            angles_stride=row_floats(op.angles.width),
+            pairs=op.angles.width // 2,
             heads=op.heads,
             kv_heads=self._kv.kv_heads,
             head_size=self._kv.head_size,
             query_norm=op.query_norm,
             key_norm=op.key_norm,
-            eps=_scalar(op.eps),
+            eps=floats(op.eps),
             positions=self.inputs.positions,
-            row_pages=self.inputs.row_pages,
-            layer_kv=self.pool.pages[0, op.layer],
-            page_stride=self.pool.pages[0].size,
+            row_pages=inputs.row_pages,
+            **pages,
         )
         self._by_rows(op.qkv, stage)
 
     @add.register
     def _attention(self, op: ops.Attention) -> None:
-        group, head_size, inputs = op.heads // self._kv.kv_heads, self._kv.head_size, self.inputs
-        scratch = self._shared_scratch("attention", self._threads, attention.scratch_floats(group, head_size))
+        group, head_size = op.heads // self._kv.kv_heads, self._kv.head_size
+        (inputs, pages), counter = self._paging(op), RING_PIECES if op.in_ring else PIECES
+        scratch = self.plan.scratch("attention", self._threads, attention.scratch_floats(group, head_size))
         common: dict[str, Argument] = {
-            "positions": inputs.positions,
+            "positions": self.inputs.positions,
             "heads": op.heads,
             "head_size": head_size,
-            "window": op.window,
+            "window": self._kv.window if op.in_ring else op.window,
+            "sinks": op.sinks,
             "scratch": scratch,
             "scratch_stride": scratch.shape[1],
-            "kept_shares": self._shared_scratch(
-                "shares", inputs.max_shares, op.heads * attention.share_floats(head_size)
-            ),
-            "out": self.array(op.out),
-            "out_stride": self._stride(op.out),
+            "kept_shares": self.plan.scratch("shares", inputs.max_shares, op.heads * attention.share_floats(head_size)),
+            "out": self.plan.array(op.out),
+            "out_stride": row_floats(op.out.width),
         }
         stage = attention.attend.stage(
             pieces=inputs.pieces,
-            piece_count=inputs.counts[PIECES:],
+            piece_count=self.inputs.counts[counter:],
             page_table=inputs.page_table,
-            qkv=self.array(op.qkv),
-            qkv_stride=self._stride(op.qkv),
-            layer_kv=self.pool.pages[0, op.layer],
-            page_stride=self.pool.pages[0].size,
+            qkv=self.plan.array(op.qkv),
+            qkv_stride=row_floats(op.qkv.width),
             group=group,
+            **pages,
             **common,
         )
-        self.phases.append(Phase(PIECES, self._kv.kv_heads, self._threads * ATTENTION_TASKS_PER_THREAD, [stage]))
-        self._by_rows(op.out, attention.fold_kept_shares.stage(first_shares=inputs.first_shares, **common))
+        tasks = self._threads * ATTENTION_TASKS_PER_THREAD
+        self.plan.phases.append(Phase(counter, self._kv.kv_heads, tasks, [stage]))
+        self._by_rows(op.out, attention.fold_kept_shares.stage(last_shares=inputs.last_shares, **common))
 
     @add.register
     def _select_sampled(self, op: ops.SelectSampled) -> None:
         stage = rows.select_rows.stage(
-            x=self.array(op.x), sources=self.inputs.sampled_rows, stride=self._stride(op.x), out=self.array(op.out)
+            x=self.plan.array(op.x),
+            sources=self.inputs.sampled_rows,
+            stride=row_floats(op.x.width),
+            out=self.plan.array(op.out),
         )
         self._by_rows(op.out, stage)
 
     @add.register
     def _sample(self, op: ops.Sample) -> None:
-        self.sampler = Sampler(self.array(op.logits), op.logits.width, self._threads)
+        self.sampler = Sampler(self.plan.array(op.logits), op.logits.width, self._threads)
         self._by_rows(op.logits, self.sampler.stage)
 
     @add.register
     def _hidden_states(self, op: ops.HiddenStates) -> None:
-        self.states = op.out
+        self.hidden = op.out
         for part in op.ops:
             self.add(part)

@@ -135,7 +135,7 @@ def _read_float(e: Emitter, pointer: Value) -> Value:
 
 @cache
 def embed_kernel(kind: WeightType) -> Kernel:
-    """Work units are rows."""
+    """Work units are rows. Those of negative tokens stay as they are."""
     block_bytes = PANEL_ROWS * BLOCK_BYTES[kind]
     is_q8, is_q4, is_f32, is_bf16 = (kind == name for name in ("q8_0", "q4_0", "f32", "bf16"))
 
@@ -143,6 +143,8 @@ def embed_kernel(kind: WeightType) -> Kernel:
         first: int, last: int, thread: int, table: Bytes, blocks: int, tokens: Ints, out: Floats, out_stride: int
     ) -> None:
         for row in range(first, last):
+            if tokens[row] < 0:
+                continue
             panel, lane = tokens[row] // PANEL_ROWS, tokens[row] % PANEL_ROWS
             for index in range(blocks):
                 block = at(table, (panel * blocks + index) * block_bytes)

@@ -13,7 +13,7 @@ def reserve_bytes(count: int, *, huge_pages: bool = True) -> NDArray[np.uint8]:
     if huge_pages and hasattr(mmap, "MADV_HUGEPAGE") and count >= 4 << 20:
         with suppress(OSError):  # a kernel built without them
             mapping.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(mapping, np.uint8)
+    return np.frombuffer(mapping, np.uint8, count)
 
 
 def reserve_floats(rows: int, columns: int) -> NDArray[np.float32]:

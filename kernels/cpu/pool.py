@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from warmslot.kernels.cpu.emit import I64, LANES, SHORTS, Emitter, Value
 from warmslot.kernels.cpu.memory import reserve_bytes
 from warmslot.kernels.cpu.simd import MEMORY, at, helper, lanes_below, operation
-from warmslot.kernels.cpu.stage import Floats, Halves, Kernel
+from warmslot.kernels.cpu.stage import Floats, Halves, Ints, Kernel
 from warmslot.kernels.interface import Image, KvShape
 from warmslot.kernels.paging import PAGE_TOKENS
 
@@ -79,14 +79,17 @@ def _rotate_lanes(e: Emitter, low: Value, high: Value, cos: Value, sin: Value, f
 
 
 @Kernel
-def _rotate_keys(page: Halves, angles: Floats, layers: int, heads: int, head_size: int, first: int, end: int) -> None:
-    pairs = head_size // 2
+def _rotate_keys(
+    page: Halves, angles: Floats, layer_pairs: Ints, layers: int, heads: int, head_size: int, first: int, end: int
+) -> None:
     for index in range(layers * heads):
+        pairs = layer_pairs[index // heads]
         for pair in range(pairs):
-            angle = at(angles, index // heads * head_size + pair)
+            cos = angles[index // heads * head_size + pair]
+            sin = angles[index // heads * head_size + head_size // 2 + pair]
             for token in range(first - first % LANES, end, LANES):
                 low = at(page, (index * 2 * head_size + pair) * PAGE_TOKENS + token)
-                _rotate_lanes(low, at(low, pairs * PAGE_TOKENS), angle[0], angle[pairs], first - token, end - token)
+                _rotate_lanes(low, at(low, pairs * PAGE_TOKENS), cos, sin, first - token, end - token)
 
 
 class Pool:
@@ -96,23 +99,30 @@ class Pool:
         self._kv, self._shape = kv, (kv.layers, kv.kv_heads, kv.head_size)
         # Huge pages speed deep steps by up to 4%, but in a virtual machine their first touch doubled a restore's time.
         memory = reserve_bytes(pages * kv.page_bytes, huge_pages=False)
-        self.pages = memory.view(np.uint16).reshape(pages, kv.layers, -1)
-        self.frequencies: NDArray[np.float64] = np.zeros((kv.layers, kv.head_size // 2))  # of each layer's keys
+        self.pages = memory.view(np.uint16).reshape(pages, kv.layers, 2 * kv.kv_heads * PAGE_TOKENS * kv.head_size)
+        self._frequencies = np.zeros((kv.layers, kv.head_size // 2))
+        self._pairs = np.zeros(kv.layers, np.int32)
 
-    def read_rows(self, page: int, count: int) -> bytes:
-        self._check(0, count)
+    def set_frequencies(self, layer: int, frequencies: NDArray[np.float32]) -> None:
+        """Those by which the layer's keys turn."""
+        self._frequencies[layer, : len(frequencies)], self._pairs[layer] = frequencies, len(frequencies)
+
+    def read_rows(self, page: int, offset: int, count: int) -> bytes:
+        self._check(offset, count)
         image = bytes(count * self._kv.token_bytes)  # filled before anything else sees it, which spares a copy
-        _move_rows.bind(self.pages[page], np.frombuffer(image, np.uint8), *self._shape, 0, count, False)()
+        _move_rows.bind(self.pages[page], np.frombuffer(image, np.uint8), *self._shape, offset, count, False)()
         return image
 
     def write_rows(self, page: int, offset: int, image: Image, shift: int) -> None:
+        if not self._kv.layers:
+            return
         rows = np.frombuffer(image, np.uint8).reshape(-1, self._kv.token_bytes)
         self._check(offset, len(rows))
         _move_rows.bind(self.pages[page], rows, *self._shape, offset, len(rows), True)()
         if shift:
-            turns = shift * self.frequencies
+            turns = shift * self._frequencies
             angles = np.concatenate([np.cos(turns), np.sin(turns)], 1, dtype=np.float32)
-            _rotate_keys.bind(self.pages[page], angles, *self._shape, offset, offset + len(rows))()
+            _rotate_keys.bind(self.pages[page], angles, self._pairs, *self._shape, offset, offset + len(rows))()
 
     @staticmethod
     def _check(offset: int, count: int) -> None:

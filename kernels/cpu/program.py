@@ -31,10 +31,11 @@ class CpuProgram(BlockingProgram):
         self._lowering = lowering = Lowering(pack_weights(ops, show_progress), kv, capacity, threads)
         for op in ops:
             lowering.add(op)
-        kernels = dict.fromkeys([*(stage.kernel for phase in lowering.phases for stage in phase.stages), *Pool.KERNELS])
+        phases = lowering.plan.phases
+        kernels = dict.fromkeys([*(stage.kernel for phase in phases for stage in phase.stages), *Pool.KERNELS])
         for kernel in tqdm(kernels, "Compiling kernels", disable=not show_progress, delay=1, unit="kernel"):
             _ = kernel.compiled
-        self._workers = Workers(lowering.phases, lowering.inputs.counts, threads)
+        self._workers = Workers(phases, lowering.inputs.counts, threads)
 
     def compute(self, batch: Sequence[Segment]) -> list[Drawn]:
         sampler = self._lowering.sampler
@@ -46,10 +47,10 @@ class CpuProgram(BlockingProgram):
         return sampler.results(len(draws)) if sampler else []
 
     def fetch_states(self) -> Callable[[], NDArray[np.float32]]:
-        assert self._lowering.states
-        rows = self._lowering.inputs.load_states()
+        assert self._lowering.hidden
+        rows = self._lowering.inputs.load_hidden()
         self._workers.run()
-        states = self.read(self._lowering.states, rows)
+        states = self.read(self._lowering.hidden, rows)
         return lambda: states
 
     def copy_page(self, source: int, target: int) -> None:
@@ -57,16 +58,25 @@ class CpuProgram(BlockingProgram):
         pages[target] = pages[source]
 
     def read_rows(self, page: int, count: int) -> bytes:
-        return self._lowering.pool.read_rows(page, count)
+        return self._lowering.pool.read_rows(page, 0, count)
 
     def write_rows(self, page: int, offset: int, image: Image, shift: int = 0) -> None:
         self._lowering.pool.write_rows(page, offset, image, shift)
 
+    def copy_state(self, source: int, target: int, position: int) -> None:
+        self._lowering.states.copy(source, target, position)
+
+    def read_state(self, state: int, position: int) -> bytes:
+        return self._lowering.states.read(state, position)
+
+    def write_state(self, state: int, position: int, image: Image) -> None:
+        self._lowering.states.write(state, position, image)
+
     def read(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:
-        return self._lowering.array(buffer)[:rows, : buffer.width].copy()
+        return self._lowering.plan.array(buffer)[:rows, : buffer.width].copy()
 
     def write(self, buffer: Buffer, values: NDArray[np.float32]) -> None:
-        self._lowering.array(buffer)[: len(values), : buffer.width] = values
+        self._lowering.plan.array(buffer)[: len(values), : buffer.width] = values
 
     def close(self) -> None:
         self._workers.close()

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from warmslot.kernels.cpu.emit import LANES
+from warmslot.kernels.cpu.emit import LANES, Value
 from warmslot.kernels.cpu.simd import (
     at,
     exp,
@@ -24,7 +24,12 @@ from warmslot.kernels.paging import PAGE_TOKENS
 
 
 @helper
-def _normalise(x: Floats, weight: Floats, width: int, eps: float, out: Floats) -> None:
+def silu(x: Value) -> Value:
+    return x / (splat(1) + exp(splat(0) - x))
+
+
+@helper
+def normalise(x: Floats, weight: Floats, width: int, eps: float, out: Floats) -> None:
     squares = splat(0)
     for i in range(0, width, LANES):
         squares = fma(load(x, i), load(x, i), squares)
@@ -38,7 +43,7 @@ def rms_norm(
     first: int, last: int, thread: int, x: Floats, weight: Floats, width: int, stride: int, eps: Floats, out: Floats
 ) -> None:
     for row in range(first, last):
-        _normalise(at(x, row * stride), weight, width, eps[0], at(out, row * stride))
+        normalise(at(x, row * stride), weight, width, eps[0], at(out, row * stride))
 
 
 @Kernel
@@ -53,7 +58,28 @@ def gate(first: int, last: int, thread: int, x: Floats, x_stride: int, width: in
     for row in range(first, last):
         for i in range(0, width, LANES):
             opener, value = load(x, row * x_stride + i), load(x, row * x_stride + width + i)
-            store(out, row * stride + i, opener / (splat(1) + exp(splat(0) - opener)) * value)
+            store(out, row * stride + i, silu(opener) * value)
+
+
+@Kernel
+def sigmoid_gate(
+    first: int,
+    last: int,
+    thread: int,
+    x: Floats,
+    width: int,
+    stride: int,
+    gates: Floats,
+    gates_stride: int,
+    is_one_column: int,
+    residual: int,
+    out: Floats,
+) -> None:
+    for row in range(first, last):
+        for i in range(0, width, LANES):
+            opener = splat(gates[row * gates_stride]) if is_one_column else load(gates, row * gates_stride + i)
+            gated = load(x, row * stride + i) / (splat(1) + exp(splat(0) - opener))
+            store(out, row * stride + i, gated + load(out, row * stride + i) if residual else gated)
 
 
 @Kernel
@@ -69,6 +95,8 @@ def rope_angles(
     last: int,
     thread: int,
     positions: Ints,
+    coordinates: Ints,
+    axes: Ints,
     frequencies: Floats,
     pairs: int,
     gain: Floats,
@@ -77,7 +105,8 @@ def rope_angles(
 ) -> None:
     for row in range(first, last):
         for i in range(pairs):
-            angle = np.float64(np.float32(positions[row]) * frequencies[i])  # rounded as models were trained
+            position = coordinates[3 * row + axes[i]] if is_given(axes) else positions[row]
+            angle = np.float64(np.float32(position) * frequencies[i])  # rounded as models were trained
             out[row * stride + i] = math.cos(angle) * gain[0]
             out[row * stride + pairs + i] = math.sin(angle) * gain[0]
 
@@ -99,6 +128,7 @@ def rope_store(
     qkv_stride: int,
     angles: Floats,
     angles_stride: int,
+    pairs: int,
     heads: int,
     kv_heads: int,
     head_size: int,
@@ -115,8 +145,8 @@ def rope_store(
             head = at(qkv, row * qkv_stride + index * head_size)
             norm = query_norm if index < heads else key_norm
             if is_given(norm):
-                _normalise(head, norm, head_size, eps[0], head)
-            _rotate(head, at(angles, row * angles_stride), head_size // 2)
+                normalise(head, norm, head_size, eps[0], head)
+            _rotate(head, at(angles, row * angles_stride), pairs)
         token = positions[row] % PAGE_TOKENS
         for index in range(kv_heads):
             key = at(qkv, row * qkv_stride + (heads + index) * head_size)

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from warmslot.kernels.cpu.compile_cache import compile_cache
 
-MAX_ARGUMENTS = 17
+MAX_ARGUMENTS = 19
 
 Floats = Annotated[Any, types.CPointer(types.float32)]
 Halves = Annotated[Any, types.CPointer(types.uint16)]
@@ -57,6 +57,7 @@ class Kernel:
     def stage(self, **arguments: Argument) -> Stage:
         names = list(self._parameters)[3:]
         assert arguments.keys() == set(names) and len(names) <= MAX_ARGUMENTS
+        assert all(each.flags.c_contiguous for each in arguments.values() if isinstance(each, np.ndarray))
         return Stage(self, tuple(arguments[name] for name in names))
 
     def bind(self, *arguments: Argument) -> Callable[[], None]:

@@ -15,15 +15,15 @@ SHAPES = [KvShape(2, 1, 16), KvShape(3, 2, 80)]
 
 
 class Rig:
-    """Each layer has frequencies of its own, and a gain that a shift must not apply again."""
+    """Each layer has frequencies of its own, for fewer channels each, and a gain that a shift must not apply again."""
 
     def __init__(self, backend, kv):
         self.rng, self.kv = np.random.default_rng(0), kv
         self.inputs, program = {}, []
         for layer in range(kv.layers):
-            qkv, angles = ops.Buffer(3 * kv.kv_heads * kv.head_size), ops.Buffer(kv.head_size)
+            qkv, angles = ops.Buffer(3 * kv.kv_heads * kv.head_size), ops.Buffer(kv.head_size - 6 * layer)
             self.inputs[qkv] = floats(self.rng, 64, qkv.width)
-            frequencies = self.rng.random(kv.head_size // 2, np.float32)
+            frequencies = self.rng.random(angles.width // 2, np.float32)
             program += ops.RopeAngles(frequencies, 1.3, angles), ops.RopeStore(qkv, angles, layer, kv.kv_heads)
         is_cpu = backend == "cpu"
         self.program = CpuProgram(program, kv, Capacity(64, 1, 1024, 4), 1) if is_cpu else ReferenceProgram(program, kv)

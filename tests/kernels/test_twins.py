@@ -11,7 +11,7 @@ from tests.kernels.parts import TYPES, floats, random_weight
 from tests.logits import any_draw
 from warmslot.kernels import ops
 from warmslot.kernels.cpu.program import CpuProgram
-from warmslot.kernels.interface import Capacity, KvShape, Segment
+from warmslot.kernels.interface import Capacity, Inserted, KvShape, Segment
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.reference.program import ReferenceProgram, dequantise, round_to_int8_blocks, round_to_int8_groups
 from warmslot.kernels.weights import Weight
@@ -50,6 +50,17 @@ def test_embed(rng, kind):
     out = Buffer(96)
     with twins([ops.Embed(random_weight(rng, kind, 77, 96), out)]) as compare:
         compare([Segment(range(77), 0, [0, 1])], {}, out, tolerance=0)
+
+
+@pytest.mark.parametrize("has_table", [True, False])
+def test_inserted_rows(rng, has_table):
+    out, indexes = Buffer(96), np.int32([0, 3, 4] if has_table else range(6))
+    with twins([ops.Embed(random_weight(rng, "f16", 77, 96) if has_table else None, out)]) as compare:
+        for _ in range(2):
+            picture = Segment(range(6), 0, [0], inserted=Inserted(indexes, floats(rng, len(indexes), 96)))
+            compare(rows_of(2) * has_table + [picture, picture], {}, out, tolerance=0)
+        if has_table:
+            compare(rows_of(14), {}, out, tolerance=0)
 
 
 @pytest.mark.parametrize("kind", TYPES)
@@ -111,10 +122,22 @@ def test_gate(rng):
         compare(rows_of(4), {x: floats(rng, 4, 192) * np.float32([[0], [1], [10], [200]])}, out)
 
 
-def test_rope_angles(rng):
+@pytest.mark.parametrize("residual", [False, True])
+@pytest.mark.parametrize("columns", [1, 96])
+def test_sigmoid_gate(rng, columns, residual):
+    x, gate, out = Buffer(96), Buffer(columns), Buffer(96)
+    with twins([ops.SigmoidGate(x, gate, out, residual)]) as compare:
+        gates = floats(rng, 4, columns) * np.float32([[0], [1], [10], [200]])
+        compare(rows_of(4), {x: floats(rng, 4, 96), gate: gates, out: floats(rng, 4, 96)}, out)
+
+
+@pytest.mark.parametrize("axes", [(), (0, 1, 2) * 7 + (0, 0, 1)])
+def test_rope_angles(rng, axes):
     out = Buffer(48)
-    with twins([ops.RopeAngles(rng.random(24, np.float32), 1.2, out)]) as compare:
-        compare(rows_of(5) + rows_of(1, 1000), {}, out)
+    picture = Segment([0] * 4, 9, [0], coordinates=rng.integers(99, size=(4, 3), dtype=np.int32))
+    with twins([ops.RopeAngles(rng.random(24, np.float32), 1.2, out, axes)]) as compare:
+        compare([*rows_of(5), picture, *rows_of(1, 1000)], {}, out)
+        compare(rows_of(10, 3), {}, out)
 
 
 def test_select_sampled(rng):
@@ -125,16 +148,24 @@ def test_select_sampled(rng):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_size", "window", "normed"),
-    [(9, 3, 64, 0, False), (2, 2, 16, 0, True), (7, 1, 80, 100, False), (4, 2, 128, 300, True), (2, 1, 48, 1, False)],
+    ("heads", "kv_heads", "head_size", "rotated", "window", "normed", "has_sinks"),
+    [
+        (9, 3, 64, 64, 0, False, False),
+        (2, 2, 16, 16, 0, True, False),
+        (7, 1, 80, 80, 100, False, False),
+        (4, 2, 128, 128, 300, True, False),
+        (2, 1, 48, 48, 1, False, False),
+        (4, 1, 256, 64, 0, True, False),
+        (4, 2, 32, 10, 128, False, True),
+    ],
 )
-def test_rope_and_paged_attention(rng, heads, kv_heads, head_size, window, normed):
-    qkv, angles, out = Buffer((heads + 2 * kv_heads) * head_size), Buffer(head_size), Buffer(heads * head_size)
+def test_rope_and_paged_attention(rng, heads, kv_heads, head_size, rotated, window, normed, has_sinks):
+    qkv, angles, out = Buffer((heads + 2 * kv_heads) * head_size), Buffer(rotated), Buffer(heads * head_size)
     norms = [1 + floats(rng, head_size) / 4 if normed else None for _ in "qk"]
     program = [
-        ops.RopeAngles(rng.random(head_size // 2, np.float32), 1.0, angles),
+        ops.RopeAngles(rng.random(rotated // 2, np.float32), 1.0, angles),
         ops.RopeStore(qkv, angles, 1, heads, *norms, 1e-6),
-        ops.Attention(qkv, 1, heads, out, window),
+        ops.Attention(qkv, 1, heads, out, window, sinks=3 * floats(rng, heads) if has_sinks else None),
     ]
     pages, lengths = rng.permutation(40).reshape(4, 10).tolist(), [0, 0, 0, 0]
     with twins(program, KvShape(2, kv_heads, head_size)) as compare:

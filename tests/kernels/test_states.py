@@ -1,0 +1,123 @@
+"""Layers that keep a state: against their twins, and with the same bits however the state came about."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from tests.kernels.parts import floats
+from warmslot.kernels import ops
+from warmslot.kernels.cpu.program import CpuProgram
+from warmslot.kernels.interface import Capacity, KvShape, RecurrentShape, Segment
+from warmslot.kernels.reference.program import ReferenceProgram
+
+SHAPES = {
+    "wide": KvShape(0, 1, 256, 2, 70, RecurrentShape(2, 1, 128, 2, 128, 4)),
+    "odd": KvShape(1, 2, 48, 2, 300, RecurrentShape(2, 2, 32, 3, 48, 2)),
+    "rings": KvShape(1, 1, 16, 2, 1),
+    "recurrent": KvShape(1, 1, 16, recurrent=RecurrentShape(2, 1, 16, 1, 16, 1)),
+}
+LENGTH = 700
+
+
+class Layers:
+    """Some layers of a shape, and their inputs for a sequence of `LENGTH` tokens."""
+
+    def __init__(self, kv):
+        rng, shape, self.kv = np.random.default_rng(0), kv.recurrent, kv
+        self.ops, sources, self.outputs = [], [], []
+        if shape.layers:
+            heads, width = shape.value_heads, shape.value_heads * shape.value_size
+            x, out = ops.Buffer(shape.channels + width + 2 * heads), ops.Buffer(width)
+            vectors = floats(rng, shape.taps, shape.channels), -rng.random(heads, np.float32) / 8, floats(rng, heads)
+            key_heads = tuple(head % shape.key_heads for head in range(heads))
+            self.ops.append(ops.DeltaNet(x, 1, *vectors, floats(rng, shape.value_size), 1e-6, key_heads, out))
+            sources.append(x)
+            self.outputs.append(out)
+        if kv.ring_layers:
+            heads, angles = 3 * kv.kv_heads, ops.Buffer(12)
+            qkv, out = ops.Buffer((heads + 2 * kv.kv_heads) * kv.head_size), ops.Buffer(heads * kv.head_size)
+            self.ops.append(ops.RopeAngles(rng.random(6, np.float32), 1.0, angles))
+            stored = ops.Buffer(qkv.width), qkv
+            self.ops += [ops.RopeStore(each, angles, layer, heads, in_ring=True) for layer, each in enumerate(stored)]
+            self.ops.append(ops.Attention(qkv, 1, heads, out, kv.window, True, 2 * floats(rng, heads)))
+            sources += stored
+            self.outputs.append(out)
+        self.inputs = {buffer: floats(rng, LENGTH, buffer.width) for buffer in sources}
+
+    def on_cpu(self, batch_tokens=LENGTH, threads=1):
+        return closing(CpuProgram(self.ops, self.kv, Capacity(batch_tokens, 3, LENGTH, 11, states=4), threads))
+
+    def run(self, program, *parts):
+        """Each part is (state, start, end). Answers with the rows of each."""
+        rows = np.concatenate([np.arange(start, end) for _, start, end in parts])
+        for buffer, values in self.inputs.items():
+            program.write(buffer, values[rows])
+        program.run([Segment([0] * (end - start), start, range(11), state=state) for state, start, end in parts])
+        results = np.concatenate([program.read(out, len(rows)) for out in self.outputs], 1)
+        return np.split(results, np.cumsum([end - start for _, start, end in parts])[:-1])
+
+    def cold(self):
+        with self.on_cpu() as program:
+            return self.run(program, (0, 0, LENGTH))[0]
+
+
+@pytest.fixture(params=SHAPES, scope="module")
+def layers(request):
+    return Layers(SHAPES[request.param])
+
+
+def test_states_move_between_the_cpu_and_its_twin(layers):
+    kv, twin = layers.kv, ReferenceProgram(layers.ops, layers.kv)
+    with layers.on_cpu(threads=3) as cpu:
+        for start, end in (0, 2), (2, 3), (3, 330), (330, 331), (331, 400):
+            [expected], [found] = (layers.run(program, (1, start, end)) for program in (twin, cpu))
+            np.testing.assert_allclose(found, expected, rtol=2e-3, atol=2e-3)
+            ours, theirs = cpu.read_state(1, end), twin.read_state(1, end)
+            for kind, part in ("<f4", slice(kv.recurrent_bytes)), ("<f2", slice(kv.recurrent_bytes, None)):
+                np.testing.assert_allclose(*(np.frombuffer(each[part], kind) for each in (ours, theirs)), 1e-3, 1e-5)
+            cpu.write_state(1, end, theirs)
+            twin.write_state(1, end, ours)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5], ids="{}threads".format)
+def test_rows_ignore_chunks_neighbours_threads_and_what_a_state_held(layers, threads):
+    rng, expected = np.random.default_rng(threads), layers.cold()
+    with layers.on_cpu(3 * 70, threads) as program:
+        for state in range(4):
+            for position in range(0, LENGTH, 23):  # NaN all round the rings
+                program.write_state(state, position, b"\xff" * layers.kv.state_image_bytes(position))
+        done = {3: 0, 0: 0, 2: 0}
+        while live := [state for state in rng.permutation(list(done)).tolist() if done[state] < LENGTH]:
+            parts = [(s, done[s], min(LENGTH, done[s] + int(rng.choice([1, 1, 1, 2, 3, 17, 70])))) for s in live]
+            for (state, start, end), rows in zip(parts, layers.run(program, *parts), strict=True):
+                assert rows.tobytes() == expected[start:end].tobytes()
+                done[state] = end
+
+
+def test_segments_may_continue_each_other_within_a_step(layers):
+    with layers.on_cpu(threads=2) as program:
+        rows = np.concatenate(layers.run(program, (2, 0, 1), (2, 1, 40), (2, 40, 41)))
+    assert rows.tobytes() == layers.cold()[:41].tobytes()
+
+
+@pytest.mark.parametrize("position", [1, 63, 64, 69, 70, 71, 300, 513, 640])
+def test_a_copied_or_moved_state_goes_on_with_the_same_bits(layers, position):
+    with layers.on_cpu() as program, layers.on_cpu(batch_tokens=50) as other:
+        layers.run(program, (1, 0, position))
+        program.copy_state(1, 3, position)
+        other.write_state(2, position, memoryview(image := program.read_state(1, position)))
+        [expected] = layers.run(program, (1, position, position + 50))
+        assert program.read_state(3, position) == other.read_state(2, position) == image
+        for target, state in (program, 3), (other, 2):
+            assert layers.run(target, (state, position, position + 50))[0].tobytes() == expected.tobytes()
+
+
+def test_unknown_states_and_images_of_another_size_are_refused(layers):
+    with layers.on_cpu() as program:
+        with pytest.raises(ValueError, match="no state 4"):
+            layers.run(program, (4, 0, 1))
+        with pytest.raises(ValueError, match="no state -1"):
+            program.copy_state(0, -1, 0)
+        with pytest.raises(ValueError, match="after 5 tokens"):
+            program.write_state(0, 5, bytes(layers.kv.state_image_bytes(5) + 2))
