@@ -8,7 +8,7 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, pre_tokenizers
 
-FAMILIES = {
+PLAIN_FAMILIES = {
     "llama": {"model_type": "llama"},
     "llama3": {
         "model_type": "llama",
@@ -24,6 +24,37 @@ FAMILIES = {
     "mistral": {"model_type": "mistral", "sliding_window": 24, "head_dim": 32},
     "qwen2": {"model_type": "qwen2"},
     "qwen3": {"model_type": "qwen3", "head_dim": 32},
+}
+_HYBRID = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "head_dim": 64,
+    "rope_parameters": {"rope_theta": 10000.0, "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]},
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+FAMILIES = PLAIN_FAMILIES | {
+    "qwen3_5": {"model_type": "qwen3_5_text", **_HYBRID},
+    "qwen3_5_moe": {"model_type": "qwen3_5_moe_text", **_HYBRID, **_EXPERTS, "shared_expert_intermediate_size": 64},
+    "qwen3_moe": {"model_type": "qwen3_moe", "head_dim": 32, **_EXPERTS, "norm_topk_prob": True},
+    "gpt_oss": {
+        "model_type": "gpt_oss",
+        "num_hidden_layers": 4,
+        "head_dim": 32,
+        "sliding_window": 24,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 150000.0,
+            "factor": 4.0,
+            "truncate": False,
+            "original_max_position_embeddings": 512,
+        },
+    },
 }
 CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # ids 0 to 2; the last is EOS
 VOCAB_SIZE = 320
@@ -56,12 +87,19 @@ def write_tiny_model(
         "eos_token_id": 2,
     }
     settings = json.loads(json.dumps(sizes | FAMILIES[family] | config))  # a copy: transformers edits nested values
+    if family == "gpt_oss" and "rope_parameters" not in config:  # or YaRN would extend the context
+        settings["rope_parameters"]["original_max_position_embeddings"] = context // 4
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings))
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.ndim == 2:  # keeps activations near 1, so that attention is sharp and positions matter
-            parameter.data = noise / parameter.shape[1] ** 0.5
+        if parameter.ndim > 1 and not name.endswith("bias"):
+            # Keeps activations near 1, so that attention is sharp and positions matter.
+            parameter.data = noise / parameter.shape[1 if family == "gpt_oss" else -1] ** 0.5
+        elif name.endswith("A_log"):  # from heads that forget within a few tokens to heads that take hundreds
+            parameter.data = torch.linspace(-5, -1, len(noise)) + 0.3 * noise
+        elif family.startswith("qwen3_5") and "linear_attn" not in name:  # these norms add 1 to their weights
+            parameter.data = 0.3 * noise
         else:
             parameter.data = 0.3 * noise + ("norm" in name)
     transformers.logging.disable_progress_bar()

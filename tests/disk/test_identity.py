@@ -7,9 +7,10 @@ from gguf import GGMLQuantizationType as TensorType
 
 from warmslot.kernels.weights import Weight
 from warmslot.models import identity
-from warmslot.models.assembly import _expected_shapes, assemble
+from warmslot.models.assembly import assemble
 from warmslot.models.config import ModelConfig
 from warmslot.models.identity import weights_digest
+from warmslot.models.shapes import expected_shapes
 from warmslot.models.tensors import StoredTensor
 
 CONFIG = ModelConfig("llama", 1, 32, 64, 2, 1, 16, 50, 128, 1e-5, (1.0,) * 8, 1.0, (0,))
@@ -18,7 +19,7 @@ CONFIG = ModelConfig("llama", 1, 32, 64, 2, 1, 16, 50, 128, 1e-5, (1.0,) * 8, 1.
 def write_tensors(path):
     tensors, rng = {}, np.random.default_rng(0)
     with path.open("wb") as file:
-        for name, shape in _expected_shapes(CONFIG)[0].items():
+        for name, shape in expected_shapes(CONFIG)[0].items():
             tensors[name] = StoredTensor(name, str(path), file.tell(), TensorType.F16, shape)
             file.write(rng.normal(size=shape).astype(np.float16).tobytes())
     return tensors

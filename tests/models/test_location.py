@@ -59,11 +59,10 @@ def test_local_paths(folder, tmp_path, gguf_bytes, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("notes.txt", "neither"), ("pytorch_model.bin", "PyTorch"), ("m-00001-of-00002.gguf", "split GGUF")],
+    [("notes.txt", "neither"), ("pytorch_model.bin", "PyTorch")],
 )
 def test_a_folder_without_a_usable_model(tmp_path, name, cause):
     (tmp_path / name).write_text("x")
-    (tmp_path / name.replace("00001", "00002")).write_text("x")
     assert cause in refusal(tmp_path)
 
 
@@ -76,9 +75,13 @@ def test_a_mistyped_path_never_reaches_the_hub(hub, folder, typed):
 @pytest.mark.parametrize(
     ("files", "quant", "chosen"),
     [
-        (["m-BF16.gguf", "m-Q4_0.gguf", "m-Q4_K_M.gguf", "m-Q8_0.gguf"], "", "m-Q8_0.gguf"),
-        (["a-mmproj-Q8_0.gguf", "m-F16.gguf", "m-Q4_K_M.gguf", "m.q4_0.gguf"], "", "m.q4_0.gguf"),
-        (["m-IQ4_XS.gguf", "m-Q8_0-00001-of-00002.gguf", "model.gguf"], "", "model.gguf"),
+        (["m-BF16.gguf", "m-Q4_0.gguf", "m-Q4_K_M.gguf", "m-Q8_0.gguf"], "", "m-Q4_K_M.gguf"),
+        (["m-BF16.gguf", "m-Q4_0.gguf", "m-Q8_0.gguf"], "", "m-Q8_0.gguf"),
+        (["m-F16.gguf", "m-IQ2_M.gguf", "m-mxfp4.gguf"], "", "m-mxfp4.gguf"),
+        (["m-IQ2_M.gguf", "m-UD-Q3_K_XL.gguf"], "", "m-UD-Q3_K_XL.gguf"),
+        (["m-Q4_K_M.gguf", "m-Q4_K_S.gguf"], ":q4_k_s", "m-Q4_K_S.gguf"),
+        (["a-mmproj-Q8_0.gguf", "m-F16.gguf", "m-Q2_K.gguf", "m.q4_0.gguf"], "", "m.q4_0.gguf"),
+        (["m-IQ3_XS.gguf", "m-Q8_0-00001-of-00002.gguf", "model.gguf"], "", "model.gguf"),
         (["m-BF16.gguf", "m-F16.gguf"], ":f16", "m-F16.gguf"),
         (["m-Q4_0_4_4.gguf", "z-Q4_0.gguf"], ":Q4_0", "z-Q4_0.gguf"),
         (["Q4_0/m-Q4_0.gguf", "m-Q8_0.gguf"], ":Q4_0", "Q4_0/m-Q4_0.gguf"),
@@ -100,10 +103,10 @@ def test_hf_file_beats_the_quant(hub, gguf_bytes):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"hf_repo": REPO}, "nor an unsplit GGUF file in Q8_0"),
-        ({"hf_repo": f"{REPO}:Q4_K_M"}, "Q4_K_M weights are not supported"),
-        ({"hf_repo": f"{REPO}:Q8_0"}, "split GGUF"),
-        ({"hf_repo": f"{REPO}:Q4_0"}, "no Q4_0 file; its GGUF files are m-Q4_K_M.gguf"),
+        ({"hf_repo": REPO}, "nor a complete GGUF model in F32"),
+        ({"hf_repo": f"{REPO}:IQ2_M"}, "IQ2_M weights are not supported"),
+        ({"hf_repo": f"{REPO}:Q8_0"}, "lacks m-Q8_0-00002-of-00002.gguf"),
+        ({"hf_repo": f"{REPO}:Q4_0"}, "no Q4_0 file; its GGUF files are m-IQ2_M.gguf"),
         ({"hf_repo": REPO, "hf_file": "x.gguf"}, "no file x.gguf"),
         ({"hf_repo": "tiny"}, "owner/repository[:quant]"),
         ({"hf_repo": "owner/other"}, "no such repository"),
@@ -111,14 +114,14 @@ def test_hf_file_beats_the_quant(hub, gguf_bytes):
     ],
 )
 def test_refusals_download_nothing(hub, settings, cause):
-    hub.repos[REPO] = {"m-Q4_K_M.gguf": b"x", "m-Q8_0-00001-of-00002.gguf": b"x"}
+    hub.repos[REPO] = {"m-IQ2_M.gguf": b"x", "m-Q8_0-00001-of-00002.gguf": b"x"}
     assert cause in refusal(**settings)
     assert not hub.downloads
 
 
 def test_a_safetensors_repository(hub, tmp_path):
     source = write_tiny_model(tmp_path / "source", sharded=True)
-    hub.repos[REPO] = files_of(source) | {"consolidated.safetensors": b"x", "README.md": b"x", "m-Q4_K_M.gguf": b"x"}
+    hub.repos[REPO] = files_of(source) | {"consolidated.safetensors": b"x", "README.md": b"x", "m-IQ2_M.gguf": b"x"}
     model = load(hf_repo=REPO)
     assert contents_of(model.weights) == contents_of(load(source).weights)
     assert sorted(hub.downloads) == sorted(files_of(source))

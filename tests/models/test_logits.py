@@ -9,7 +9,7 @@ import pytest
 from tests.logits import logits_of
 from tests.models.reference import TOLERANCES, error_of, reference_logits
 from tests.models.support import load
-from tests.tiny_models import FAMILIES, VOCAB_SIZE, write_gguf, write_tiny_model
+from tests.tiny_models import PLAIN_FAMILIES, VOCAB_SIZE, write_gguf, write_tiny_model
 
 TOKENS = np.random.default_rng(0).integers(0, VOCAB_SIZE, 100).tolist()
 YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 512}
@@ -37,7 +37,7 @@ def error_against_transformers(weights, folder, quantised=None):
 
 @pytest.mark.parametrize("source", ["safetensors", "gguf"])
 @pytest.mark.parametrize("weight_type", TOLERANCES)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", PLAIN_FAMILIES)
 def test_every_family_in_every_format(folder_of, tmp_path, family, weight_type, source):
     folder = folder_of(family, DTYPES.get(weight_type, "bfloat16"))
     quantize = None if weight_type in DTYPES else weight_type

@@ -15,6 +15,10 @@ from warmslot.errors import StartupError
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 
 
+def with_blocks(name, *shape):
+    return lambda tensors: tensors.update({name: np.zeros(shape, np.uint8)})
+
+
 @pytest.mark.parametrize(
     ("metadata", "cause"),
     [
@@ -52,8 +56,18 @@ def test_gguf_metadata(original, tmp_path, metadata, cause):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"weight_type": "q4_1"}, "Q4_1 weights are not supported"),
-        ({"weight_type": "q4_0", "tensor_types": {"output.weight": "q5_0"}}, "Q5_0 weights are not supported"),
+        (
+            {
+                "weight_type": "q4_0",
+                "tensor_types": {"blk.0.attn_q.weight": "q4_k"},
+                "edit": with_blocks("blk.0.attn_q.weight", 64, 144),
+            },
+            "attn_q.weight has shape (64, 256)",
+        ),
+        (
+            {"tensor_types": {"output.weight": "iq2_xxs"}, "edit": with_blocks("output.weight", 320, 66)},
+            "IQ2_XXS weights are not supported",
+        ),
         ({"tensor_types": {"output_norm.weight": "q8_0"}}, "output_norm.weight is Q8_0"),
         ({"edit": lambda tensors: tensors.pop("blk.1.ffn_norm.weight")}, "blk.1.ffn_norm.weight is missing"),
         ({"edit": lambda tensors: tensors.update({"x\n\x1b": np.ones(4, np.float32)})}, r"'x\n\x1b' has no place"),

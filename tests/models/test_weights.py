@@ -10,14 +10,14 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.models.support import contents_of, edit_json, load, refusal, values_of
-from tests.tiny_models import FAMILIES, write_gguf, write_tiny_model
+from tests.tiny_models import PLAIN_FAMILIES, write_gguf, write_tiny_model
 from warmslot.errors import StartupError
 from warmslot.models.gguf_header import read_header
 
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", PLAIN_FAMILIES)
 def test_gguf_and_sharded_safetensors_give_the_same_bytes(tmp_path, family):
     folder = write_tiny_model(tmp_path / "model", family, dtype="bfloat16", sharded=True, attention_bias=True)
     assert len(list(folder.glob("*.safetensors"))) > 1
@@ -123,7 +123,7 @@ def test_a_tied_model_drops_its_output_matrix_only_if_that_is_a_copy(folder):
 def test_the_config_of_transformers_4_reads_the_same(tmp_path, type_key):
     folder = write_tiny_model(tmp_path, "llama3")
     expected = load(folder).weights.config
-    scaling = dict(FAMILIES["llama3"]["rope_parameters"])
+    scaling = dict(PLAIN_FAMILIES["llama3"]["rope_parameters"])
     scaling[type_key] = scaling.pop("rope_type")
     theta = scaling.pop("rope_theta")
     edit_json(folder / "config.json", remove=["rope_parameters", "head_dim"], rope_theta=theta, rope_scaling=scaling)

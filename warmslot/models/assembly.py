@@ -2,46 +2,37 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 
+from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as TensorType
 
 from warmslot.errors import StartupError
-from warmslot.kernels.weights import BLOCK, QUANTISED, Weight, WeightType
+from warmslot.kernels.weights import QUANTISED, Weight, WeightType
 from warmslot.models.config import ModelConfig, ModelWeights
-from warmslot.models.tensors import StoredTensor, StoredWeight
+from warmslot.models.shapes import Tensors, check_shapes, check_sizes, is_matrix
+from warmslot.models.tensors import StoredWeight, Tensor
+from warmslot.models.unpacking import SUPPORTED_TYPE_NAMES, SUPPORTED_TYPES
 
 logger = logging.getLogger("warmslot.models")
 
-Tensors = Mapping[str, StoredTensor]  # by GGUF's names
-Shapes = dict[str, tuple[int, ...]]
-
-SUPPORTED_TYPES: dict[TensorType, WeightType] = {
-    TensorType.Q8_0: "q8_0",
-    TensorType.Q4_0: "q4_0",
-    TensorType.F16: "f16",
-    TensorType.BF16: "bf16",
-    TensorType.F32: "f32",
-}
-"""In the order in which they are preferred, where a hub repository offers several."""
-
-SUPPORTED_TYPE_NAMES = ", ".join(kind.name for kind in SUPPORTED_TYPES)
-
-_WIDENED_TYPES = (TensorType.Q6_K, TensorType.Q4_1)  # llama-quantize puts a few of these into a Q4_0 file
+_DENSE_ARCHITECTURES = ("llama", "qwen2", "qwen3")
+_SIMPLE_TYPES = {TensorType.F32, TensorType.F16, TensorType.BF16, TensorType.Q8_0, TensorType.Q4_0}
+_WIDENED_TYPES = {TensorType.Q6_K, TensorType.Q4_1}  # llama-quantize puts a few of these into a Q4_0 file
 _MAX_WIDENED_SHARE = 0.25
+
+_SENSITIVE = ("ffn_gate_inp", "ssm_alpha", "ssm_beta")
+"""Small matrices that --quantize leaves alone: they choose the experts, and how fast a state forgets."""
 
 
 def assemble(config: ModelConfig, tensors: Tensors, quantize: WeightType | None) -> ModelWeights:
-    _check_sizes(config)
-    _check_shapes(config, tensors)
-    matrices = {name: tensor for name, tensor in tensors.items() if len(tensor.shape) == 2}
+    check_sizes(config)
+    matrices = {name: tensor for name, tensor in tensors.items() if is_matrix(name, tensor.shape)}
     _check_types(matrices)
-    _check_lengths(tensors)
-    types = _quantised_types(matrices, quantize) if quantize else _stored_types(matrices)
-    if widened := Counter(tensor.type.name for tensor in matrices.values() if tensor.type in _WIDENED_TYPES):
-        logger.info("loading %s tensors as Q8_0", " and ".join(f"{count} {name}" for name, count in widened.items()))
+    check_shapes(config, tensors)
+    types = {name: SUPPORTED_TYPES[tensor.type] for name, tensor in matrices.items()} | _widened(config, matrices)
+    if quantize:
+        types |= _quantised_types(matrices, types, quantize)
     return ModelWeights(
         config,
         {name: _weight(tensor, types[name]) for name, tensor in matrices.items()},
@@ -49,89 +40,40 @@ def assemble(config: ModelConfig, tensors: Tensors, quantize: WeightType | None)
     )
 
 
-def _weight(tensor: StoredTensor, kind: WeightType) -> Weight:
-    rows, columns = tensor.shape
-    return StoredWeight(kind, rows, columns, partial(tensor.read_matrix, TensorType[kind.upper()]), tensor)
-
-
-def _check_sizes(config: ModelConfig) -> None:
-    for name, size, multiple in (
-        ("hidden size", config.hidden_size, BLOCK),
-        ("feed-forward size", config.ffn_size, BLOCK),
-        ("head size", config.head_size, 16),
-        ("total size of the query heads", config.heads * config.head_size, BLOCK),
-        ("number of query heads", config.heads, config.kv_heads),
-    ):
-        if size % multiple or not size:
-            raise StartupError(f"the {name} is {size}, and only multiples of {multiple} are supported")
-
-
-def _expected_shapes(config: ModelConfig) -> tuple[Shapes, Shapes]:
-    """The tensors that a model must have, and those that it may have."""
-    hidden, ffn = config.hidden_size, config.ffn_size
-    queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
-    projections = {
-        "attn_q": (queries, hidden),
-        "attn_k": (keys, hidden),
-        "attn_v": (keys, hidden),
-        "attn_output": (hidden, queries),
-        "ffn_gate": (ffn, hidden),
-        "ffn_up": (ffn, hidden),
-        "ffn_down": (hidden, ffn),
-    }
-    norms = {"attn_norm": (hidden,), "ffn_norm": (hidden,)}
-    if config.architecture == "qwen3":
-        norms |= {"attn_q_norm": (config.head_size,), "attn_k_norm": (config.head_size,)}
-    biased = ("attn_q", "attn_k", "attn_v") if config.architecture == "qwen2" else ()
-    required: Shapes = {"token_embd.weight": (config.vocab_size, hidden), "output_norm.weight": (hidden,)}
-    optional: Shapes = {"output.weight": (config.vocab_size, hidden), "output.bias": (config.vocab_size,)}
-    for layer in range(config.layers):
-        required |= {f"blk.{layer}.{name}.weight": shape for name, shape in (projections | norms).items()}
-        for name, (rows, _) in projections.items():
-            (required if name in biased else optional)[f"blk.{layer}.{name}.bias"] = (rows,)
-    return required, optional
-
-
-def _check_shapes(config: ModelConfig, tensors: Tensors) -> None:
-    required, optional = _expected_shapes(config)
-    expected = required | optional
-    for name, tensor in tensors.items():
-        if name not in expected:
-            raise StartupError(
-                f"tensor {tensor.name!r} has no place in a {config.architecture} model of {config.layers} layers"
-            )
-        if tensor.shape != expected[name]:
-            raise StartupError(
-                f"tensor {tensor.name} has shape {tensor.shape}, but the configuration implies {expected[name]}"
-            )
-    if missing := [name for name in required if name not in tensors]:
-        raise StartupError(f"tensor {missing[0]} is missing ({len(missing)} in all)")
+def _weight(tensor: Tensor, kind: WeightType) -> Weight:
+    return StoredWeight(kind, tensor.rows, tensor.shape[-1], partial(tensor.read_matrix, kind), tensor)
 
 
 def _check_types(matrices: Tensors) -> None:
-    others = Counter(tensor.type for tensor in matrices.values() if tensor.type not in SUPPORTED_TYPES)
-    if others.keys() - _WIDENED_TYPES or others.total() > _MAX_WIDENED_SHARE * len(matrices):
+    if others := Counter(tensor.type for tensor in matrices.values() if tensor.type not in SUPPORTED_TYPES):
         names = " and ".join(kind.name for kind, _ in others.most_common())
         raise StartupError(f"{names} weights are not supported (supported: {SUPPORTED_TYPE_NAMES})")
+    for tensor in matrices.values():
+        if tensor.shape[-1] % (block := GGML_QUANT_SIZES[tensor.type][0]):
+            raise StartupError(
+                f"tensor {tensor.name} has rows of {tensor.shape[-1]}, and {tensor.type.name} has blocks of {block}"
+            )
 
 
-def _check_lengths(tensors: Tensors) -> None:
-    for path in {tensor.path for tensor in tensors.values()}:
-        needed = max(tensor.offset + tensor.nbytes for tensor in tensors.values() if tensor.path == path)
-        if (size := Path(path).stat().st_size) < needed:
-            raise StartupError(f"it is truncated: the file has {size:,} bytes and its tensors need {needed:,}")
+def _widened(config: ModelConfig, matrices: Tensors) -> dict[str, WeightType]:
+    """A few strays among simple types load as Q8_0. Stored pages of such files are named after those weights."""
+    strays = {name: tensor.type for name, tensor in matrices.items() if tensor.type not in _SIMPLE_TYPES}
+    counts = Counter(strays.values())
+    are_few = 0 < len(strays) <= _MAX_WIDENED_SHARE * len(matrices)
+    if config.architecture not in _DENSE_ARCHITECTURES or not are_few or counts.keys() - _WIDENED_TYPES:
+        return {}
+    logger.info("loading %s tensors as Q8_0", " and ".join(f"{count} {kind.name}" for kind, count in counts.items()))
+    return dict.fromkeys(strays, "q8_0")
 
 
-def _stored_types(matrices: Tensors) -> dict[str, WeightType]:
-    return {name: SUPPORTED_TYPES.get(tensor.type, "q8_0") for name, tensor in matrices.items()}
-
-
-def _quantised_types(matrices: Tensors, quantize: WeightType) -> dict[str, WeightType]:
-    stored = _stored_types(matrices)
-    [(main_type, _)] = Counter(stored.values()).most_common(1)
+def _quantised_types(matrices: Tensors, stored: dict[str, WeightType], quantize: WeightType) -> dict[str, WeightType]:
+    # MXFP4 is what GPT-OSS's experts are published in, beside floats.
+    eligible = {name: kind for name, kind in stored.items() if kind != "fp4" and not any(s in name for s in _SENSITIVE)}
+    main_type = max(counts, key=counts.__getitem__) if (counts := Counter(eligible.values())) else quantize
     if main_type in QUANTISED and main_type != quantize:
-        raise StartupError(f"--quantize {quantize} needs F32, F16 or BF16 weights, and these are {main_type.upper()}")
-    wanted = dict.fromkeys(stored, quantize)
+        found = next(matrices[name].type.name for name, kind in eligible.items() if kind == main_type)
+        raise StartupError(f"--quantize {quantize} needs F32, F16 or BF16 weights, and these are {found}")
+    wanted = dict.fromkeys(eligible, quantize)
     # Its rounding errors reach the logits undamped.
     wanted["output.weight" if "output.weight" in stored else "token_embd.weight"] = "q8_0"
-    return {name: kind if kind in QUANTISED else wanted[name] for name, kind in stored.items()}
+    return {name: kind for name, kind in wanted.items() if stored[name] not in QUANTISED}

@@ -8,13 +8,16 @@ import numpy as np
 from warmslot.errors import StartupError
 from warmslot.kernels.weights import WeightType
 from warmslot.models.assembly import assemble
+from warmslot.models.config import ModelConfig
 from warmslot.models.contents import Contents
 from warmslot.models.files import read_optional_json, read_text, typed
 from warmslot.models.folder_config import CONFIG_FILE, FolderConfig, model_config, read_config
+from warmslot.models.folder_tensors import UNUSED, as_in_gguf
 from warmslot.models.pooling import POOLING_FILE, folder_pooling
 from warmslot.models.safetensors_files import SHARD_INDEX, find_tensors
 from warmslot.models.sampling_defaults import sampling_defaults
-from warmslot.models.tensors import StoredTensor
+from warmslot.models.shapes import check_sizes
+from warmslot.models.tensors import Tensor
 from warmslot.text.tokenizer import SpecialTokens, Tokenizer
 from warmslot.text.tokenizer_json import parse_tokenizer_json, wrapping_tokens
 
@@ -23,6 +26,8 @@ _TOKENIZER_CONFIG = "tokenizer_config.json"
 _SPECIAL_TOKENS = "special_tokens_map.json"
 _GENERATION_CONFIG = "generation_config.json"
 _TEMPLATE_FILE = "chat_template.jinja"
+_PROCESSOR_TEMPLATE = "chat_template.json"
+_PICTURE_FILES = ("preprocessor_config.json", "processor_config.json")  # read with a vision encoder
 
 SMALL_FILES = (
     CONFIG_FILE,
@@ -33,6 +38,8 @@ SMALL_FILES = (
     TOKENIZER_FILE,
     SHARD_INDEX,
     POOLING_FILE,
+    _PROCESSOR_TEMPLATE,
+    *_PICTURE_FILES,
 )
 """All that is read from a folder besides the weights."""
 
@@ -61,7 +68,8 @@ class _GenerationConfig(msgspec.Struct):
 def read_folder(folder: Path, quantize: WeightType | None) -> Contents:
     config, pooling = read_config(folder), folder_pooling(folder)
     may_lack_output = config.tie_word_embeddings or pooling is not None  # an embedding model is saved without one
-    weights = assemble(model_config(config), _tensors(folder, may_lack_output), quantize)
+    sizes = model_config(config)
+    weights = assemble(sizes, _tensors(folder, sizes, may_lack_output), quantize)
     generation = read_optional_json(folder / _GENERATION_CONFIG)
     text_settings = read_optional_json(folder / _SPECIAL_TOKENS) | read_optional_json(folder / _TOKENIZER_CONFIG)
     text_config = typed(text_settings, _TokenizerConfig, _TOKENIZER_CONFIG)
@@ -74,8 +82,9 @@ def read_folder(folder: Path, quantize: WeightType | None) -> Contents:
     )
 
 
-def _tensors(folder: Path, tied: bool) -> dict[str, StoredTensor]:
-    tensors = find_tensors(folder)
+def _tensors(folder: Path, config: ModelConfig, tied: bool) -> dict[str, Tensor]:
+    check_sizes(config)
+    tensors = as_in_gguf(config, find_tensors(folder, UNUSED))
     embedding, output = tensors.get("token_embd.weight"), tensors.get("output.weight")
     if embedding and not output and not tied:
         raise StartupError("tensor lm_head.weight is missing, and tie_word_embeddings is not set")
@@ -84,7 +93,7 @@ def _tensors(folder: Path, tied: bool) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _is_copy(a: StoredTensor, b: StoredTensor) -> bool:
+def _is_copy(a: Tensor, b: Tensor) -> bool:
     """Some tied models store the matrix twice, and some fine-tunes untie it without saying so.
 
     Training an output matrix changes all of its rows, so the first few tell.
@@ -121,6 +130,8 @@ def _as_list(ids: int | list[int] | None) -> list[int]:
 def _template_source(folder: Path, text: _TokenizerConfig) -> str | None:
     if (folder / _TEMPLATE_FILE).exists():
         return read_text(folder / _TEMPLATE_FILE)
+    if text.chat_template is None:
+        text = typed(read_optional_json(folder / _PROCESSOR_TEMPLATE), _TokenizerConfig, _PROCESSOR_TEMPLATE)
     if isinstance(text.chat_template, list):
         return next((named.template for named in text.chat_template if named.name == "default"), None)
     return text.chat_template

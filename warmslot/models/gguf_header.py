@@ -15,8 +15,6 @@ from warmslot.errors import StartupError
 from warmslot.models.files import refuse_placeholder
 from warmslot.models.tensors import StoredTensor
 
-SPLIT_GGUF_REFUSAL = "split GGUF files are not supported; join the parts with `llama-gguf-split --merge`"
-
 _VERSIONS = (2, 3)
 _MAX_DIMENSIONS = 4
 _MAX_ENTRIES = 2**16
@@ -52,9 +50,12 @@ def read_header(path: Path) -> GgufHeader:
         if data[:4] != b"GGUF":
             raise StartupError(f"it is not a GGUF file: it starts with {data[:8]!r}")
         try:
-            return _parse(_Cursor(data, position=4), path.resolve())
+            header = _parse(_Cursor(data, position=4), path.resolve())
         except (struct.error, OverflowError) as error:
             raise StartupError("it is truncated or damaged: the GGUF header runs past the end of the file") from error
+        if (needed := max((t.offset + t.nbytes for t in header.tensors.values()), default=0)) > len(data):
+            raise StartupError(f"it is truncated: the file has {len(data):,} bytes and its tensors need {needed:,}")
+    return header
 
 
 @dataclass

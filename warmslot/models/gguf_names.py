@@ -4,13 +4,18 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
-from warmslot.errors import StartupError
-from warmslot.models.assembly import SUPPORTED_TYPES
-from warmslot.models.gguf_header import SPLIT_GGUF_REFUSAL
+from warmslot.models.unpacking import SUPPORTED_TYPES
+
+PREFERRED_QUANTS = (
+    *("Q4_K_M", "Q8_0", "Q4_0", "MXFP4", "MXFP4_MOE", "IQ4_NL", "IQ4_XS", "Q4_K_S", "Q4_1"),
+    *("Q5_K_M", "Q5_K_S", "Q5_0", "Q5_1", "Q6_K", "F16", "BF16", "F32"),
+)
+"""Where a hub repository offers several. The first two are llama-server's."""
 
 _COMPANIONS = ("mmproj", "imatrix", "mtp-", "eagle3-", "dflash-", "dspark-")
-_SPLIT = re.compile(r"-\d{5}-of-(?!00001)\d{5}\.gguf$")
+_PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.DOTALL)
 _QUANT = re.compile(r"(?<![a-z0-9])(?:[it]?q\d(?:_[a-z0-9]+)+|[a-z]{2}fp4\w*)(?=[.-])", re.IGNORECASE)
+_RECIPE = re.compile(r"(?<=_K)_(?:S|M|L|XL)$|_(?:L|XL|MOE)$")  # which mix of types a file has, not its main type
 
 
 def is_model_gguf(path: str) -> bool:
@@ -18,22 +23,26 @@ def is_model_gguf(path: str) -> bool:
     return name.endswith(".gguf") and not name.startswith(".") and not any(word in name for word in _COMPANIONS)
 
 
+def models_among(paths: Iterable[str]) -> list[str]:
+    """One path for each model. That of a split one is its first part's, even if that part is not among them."""
+    return list(dict.fromkeys(parts_of(path)[0] for path in paths if is_model_gguf(path)))
+
+
+def parts_of(path: str) -> list[str]:
+    """All the files of the model that this one belongs to."""
+    if not (match := _PART.fullmatch(path)) or not 0 < int(match["number"]) <= int(match["count"]):
+        return [path]
+    return [f"{match['stem']}-{number:05}-of-{match['count']}.gguf" for number in range(1, int(match["count"]) + 1)]
+
+
 def with_quant(paths: Iterable[str], quant: str) -> list[str]:
     """The files that have `quant` as a whole word, so that F16 does not find BF16. Unsplit ones come first."""
     word = re.compile(rf"(?:^|[-./]){re.escape(quant)}[.-]", re.IGNORECASE)
-    return sorted(filter(word.search, paths), key=is_split)
+    return sorted(filter(word.search, paths), key=lambda path: len(parts_of(path)) > 1)
 
 
 def unsupported_quant(path: str) -> str | None:
-    match = _QUANT.search(PurePosixPath(path).name)
-    quant = match[0].upper() if match else None
-    return None if quant in {kind.name for kind in SUPPORTED_TYPES} else quant
-
-
-def is_split(path: str) -> bool:
-    return bool(_SPLIT.search(path))
-
-
-def refuse_split(path: str) -> None:
-    if is_split(path):
-        raise StartupError(SPLIT_GGUF_REFUSAL)
+    if not (match := _QUANT.search(PurePosixPath(path).name)):
+        return None
+    quant = match[0].upper()
+    return None if _RECIPE.sub("", quant) in {kind.name for kind in SUPPORTED_TYPES} else quant

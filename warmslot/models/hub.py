@@ -10,11 +10,11 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_download
 from tqdm import tqdm
 
 from warmslot.errors import StartupError
-from warmslot.models.assembly import SUPPORTED_TYPE_NAMES, SUPPORTED_TYPES
 from warmslot.models.folder_config import CONFIG_FILE, model_config, read_config
 from warmslot.models.folder_reader import SMALL_FILES, TOKENIZER_FILE
-from warmslot.models.gguf_names import is_model_gguf, is_split, refuse_split, unsupported_quant, with_quant
+from warmslot.models.gguf_names import PREFERRED_QUANTS, models_among, parts_of, unsupported_quant, with_quant
 from warmslot.models.safetensors_files import SHARD_INDEX, SINGLE_FILE, weight_files
+from warmslot.models.unpacking import SUPPORTED_TYPE_NAMES
 
 logger = logging.getLogger("warmslot.models")
 
@@ -49,7 +49,7 @@ def fetch(request: HubRequest, token: str | None) -> Path:
     choice = _choose(request, files)
     if choice == _FOLDER:
         return _download_folder(request.repo, files, token)
-    return _download(request.repo, choice, token)
+    return _download_gguf(request.repo, choice, token)
 
 
 def _find_in_cache(request: HubRequest) -> Path | None:
@@ -67,41 +67,50 @@ def _is_first_choice(request: HubRequest, cached: Path) -> bool:
     if request.file or request.quant:
         return True
     if request.prefer_gguf:
-        return cached.is_file() and bool(with_quant([cached.name], next(iter(SUPPORTED_TYPES)).name))
+        return cached.is_file() and any(with_quant([cached.name], quant) for quant in PREFERRED_QUANTS[:2])
     return cached.is_dir()
 
 
 def _choose(request: HubRequest, files: Collection[str]) -> str:
-    ggufs = [file for file in files if is_model_gguf(file)]
+    ggufs = models_among(files)
     offer = f"its GGUF files are {', '.join(ggufs)}" if ggufs else "it has no GGUF files"
     if request.file:
         if request.file not in files:
             raise StartupError(f"the repository has no file {request.file}; {offer}")
-        return _unless_refused(request.file)
+        return _unless_refused(parts_of(request.file)[0], files)
     if request.quant:
         if not (matches := with_quant(ggufs, request.quant)):
             raise StartupError(f"the repository has no {request.quant} file; {offer}")
-        return _unless_refused(matches[0])
-    usable = [file for file in ggufs if not is_split(file) and not unsupported_quant(file)]
+        return _unless_refused(matches[0], files)
+    usable = [file for file in ggufs if not unsupported_quant(file) and set(parts_of(file)) <= set(files)]
     has_safetensors = SINGLE_FILE in files or SHARD_INDEX in files
     if has_safetensors and {CONFIG_FILE, TOKENIZER_FILE} <= set(files) and not (usable and request.prefer_gguf):
         return _FOLDER
     if usable:
-        return next((file for kind in SUPPORTED_TYPES for file in with_quant(usable, kind.name)), usable[0])
+        return next((file for quant in PREFERRED_QUANTS for file in with_quant(usable, quant)), usable[0])
     raise StartupError(
         f"the repository has neither safetensors with {CONFIG_FILE} and {TOKENIZER_FILE}, "
-        f"nor an unsplit GGUF file in {SUPPORTED_TYPE_NAMES}; {offer}"
+        f"nor a complete GGUF model in {SUPPORTED_TYPE_NAMES}; {offer}"
     )
 
 
-def _unless_refused(file: str) -> str:
+def _unless_refused(file: str, files: Collection[str]) -> str:
     """Spares the download of a file whose name says that it would be refused."""
     if not file.endswith(".gguf"):
         raise StartupError(f"{file} is not a GGUF file; leave out --hf-file to load safetensors")
     if quant := unsupported_quant(file):
         raise StartupError(f"{quant} weights are not supported (supported: {SUPPORTED_TYPE_NAMES})")
-    refuse_split(file)
+    if missing := [part for part in parts_of(file) if part not in files]:
+        raise StartupError(f"the repository lacks {missing[0]}, which is a part of the model")
     return file
+
+
+def _download_gguf(repo: str, file: str, token: str | None) -> Path:
+    """All parts come from the commit of the first."""
+    first = _download(repo, file, token)
+    for part in parts_of(file)[1:]:
+        _download(repo, part, token, commit=first.parents[file.count("/")].name)
+    return first
 
 
 def _download_folder(repo: str, files: Collection[str], token: str | None) -> Path:

@@ -9,6 +9,7 @@ from importlib.metadata import version
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from warmslot.kernels.weights import Weight
+from warmslot.models import unpacking
 from warmslot.models.config import ModelWeights
 from warmslot.models.tensors import StoredWeight
 
@@ -21,7 +22,9 @@ def weights_digest(weights: ModelWeights) -> bytes:
     with ThreadPoolExecutor(_THREADS) as pool:
         matrices = dict(zip(weights.matrices, pool.map(_describe, weights.matrices.values()), strict=True))
     vectors = {name: xxh3_128_hexdigest(vector.tobytes()) for name, vector in weights.vectors.items()}
-    description = json.dumps([dataclasses.asdict(weights.config), matrices, vectors], sort_keys=True)
+    defaults = {field.name: field.default for field in dataclasses.fields(weights.config)}
+    config = {name: value for name, value in dataclasses.asdict(weights.config).items() if value != defaults[name]}
+    description = json.dumps([config, matrices, vectors], sort_keys=True)
     return hashlib.sha256(description.encode()).digest()
 
 
@@ -31,8 +34,10 @@ def _describe(weight: Weight) -> list[str | int]:
         return [*loaded, xxh3_128_hexdigest(weight.read().tobytes())]
     # Converting takes far longer than reading, so this hashes what the file holds, and names the converter.
     tensor, digest = weight.tensor, xxh3_128()
-    step = max(1, _CHUNK_BYTES * weight.rows // tensor.nbytes)
-    for start in range(0, weight.rows, step):
-        digest.update(tensor.read_rows(start, min(start + step, weight.rows)).data)
-    converter = "" if tensor.type.name.lower() == weight.type else version("gguf")
+    for span in tensor.spans(_CHUNK_BYTES * weight.rows // tensor.nbytes):
+        digest.update(tensor.read_rows(*span).data)
+    if weight.type != unpacking.SUPPORTED_TYPES[tensor.type]:
+        converter = version("gguf")
+    else:
+        converter = f"unpacking {unpacking.VERSION}" if tensor.type in unpacking.UNPACKERS else ""
     return [*loaded, digest.hexdigest(), tensor.type.name, tensor.interleaved_heads, converter]

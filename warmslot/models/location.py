@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from warmslot.errors import StartupError
-from warmslot.models.gguf_names import is_model_gguf, refuse_split
+from warmslot.models.gguf_names import models_among
 from warmslot.models.hub import HubRequest, fetch
 from warmslot.models.safetensors_files import weight_files
 from warmslot.settings import Settings
@@ -53,11 +53,10 @@ def _in_folder(folder: Path) -> Path:
     names = sorted(path.name for path in folder.iterdir())
     if any(path.exists() for path in weight_files(folder)):
         return folder
-    match [name for name in names if is_model_gguf(name)]:
+    match models_among(names):
         case [only]:
             return folder / only
-        case [first, *_] as several:
-            refuse_split(first)
+        case [_, *_] as several:
             raise StartupError(f"the folder holds several GGUF files; pass one of {', '.join(several)}")
     if pickled := [name for name in names if name.endswith((".bin", ".pth", ".pt"))]:
         raise StartupError(f"PyTorch checkpoints such as {pickled[0]} are not supported; use safetensors or GGUF")

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from warmslot.jobs import Pooling
+from warmslot.models.architecture import without_rings
 from warmslot.models.config import ModelWeights
 from warmslot.models.files import failing_as
 from warmslot.models.folder_reader import read_folder
@@ -47,4 +48,5 @@ def open_model(settings: Settings) -> Model:
     with failing_as("the given chat template is broken" if override else f"the chat template of {name} is broken"):
         template = ChatTemplate(override or contents.template_source or CHATML, bos_token=bos, eos_token=eos)
         template.check(settings.chat_template_kwargs)
-    return Model(name, str(path), contents.weights, tokenizer, template, contents.sampling_defaults, contents.pooling)
+    weights = without_rings(contents.weights) if settings.swa_full else contents.weights
+    return Model(name, str(path), weights, tokenizer, template, contents.sampling_defaults, contents.pooling)

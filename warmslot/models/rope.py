@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.errors import StartupError
-from warmslot.models.files import Count, Positive
+from warmslot.models.files import Count, Index, Positive
 
 
 class Rope(NamedTuple):
@@ -33,12 +33,16 @@ class RopeSettings(msgspec.Struct):
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
     truncate: bool = True
+    mrope_section: tuple[Index, ...] = (11, 11, 10)  # Qwen3.5's
+    mrope_interleaved: bool = True
 
 
-def build_rope(settings: RopeSettings, head_size: int, context: int) -> Rope:
-    if settings.partial_rotary_factor != 1:
-        raise StartupError(f"RoPE on part of each head ({settings.partial_rotary_factor:g} of it) is not supported")
-    plain = settings.rope_theta ** (-np.arange(0, head_size, 2) / head_size)
+def build_rope(settings: RopeSettings, head_size: int, context: int, *, may_be_partial: bool = False) -> Rope:
+    part = settings.partial_rotary_factor
+    if part != 1 and not (may_be_partial and 0 < part < 1):
+        raise StartupError(f"RoPE on part of each head ({part:g} of it) is not supported")
+    size = round(head_size * part)
+    plain = settings.rope_theta ** (-np.arange(0, size, 2) / size)
     original = settings.original_max_position_embeddings or context
     factor, gain = settings.factor or context / original, 1.0
     match settings.rope_type:
@@ -50,11 +54,19 @@ def build_rope(settings: RopeSettings, head_size: int, context: int) -> Rope:
             turns = original * plain / (2 * math.pi)
             slowed = 1 - _ramp(turns, settings.low_freq_factor, settings.high_freq_factor)
         case "yarn":
-            slowed = _ramp(np.arange(len(plain), dtype=np.float64), *_yarn_pairs(settings, head_size, original))
+            slowed = _ramp(np.arange(len(plain), dtype=np.float64), *_yarn_pairs(settings, size, original))
             gain, context = _yarn_gain(settings, factor), max(context, round(original * factor))
         case other:
             raise StartupError(f"RoPE scaling {other!r} is not supported (supported: linear, llama3, yarn)")
     return Rope(tuple((plain * (1 - slowed + slowed / factor)).tolist()), gain, context)
+
+
+def interleaved_axes(settings: RopeSettings, pairs: int) -> tuple[int, ...]:
+    """The frequencies follow time, height and width in turn. Once a section is used up, time takes its turns."""
+    sections = settings.mrope_section
+    if not settings.mrope_interleaved or len(sections) < 3 or any(sections[3:]):
+        raise StartupError(f"RoPE must interleave three axes, and the sections {list(sections)} do not")
+    return tuple(pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(pairs))
 
 
 def _ramp(x: NDArray[np.float64], low: float, high: float) -> NDArray[np.float64]:

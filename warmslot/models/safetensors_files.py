@@ -1,4 +1,4 @@
-"""Finding the tensors in a folder of safetensors files, under GGUF's names."""
+"""Finding the tensors in a folder of safetensors files."""
 
 import re
 from dataclasses import replace
@@ -15,24 +15,8 @@ from warmslot.models.tensors import StoredTensor
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 
-_TYPES = ("BF16", "F16", "F32")
-_NAME = re.compile(r"(?:model\.)?(?:layers\.(\d+)\.)?(.+)\.(weight|bias)")  # an embedding model has no "model."
-_GGUF_NAMES = {
-    "embed_tokens": "token_embd",
-    "norm": "output_norm",
-    "lm_head": "output",
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-}
+_FLOAT_TYPES = ("BF16", "F16", "F32")
+_MXFP4_PARTS = ("_blocks", "_scales")  # of GPT-OSS's experts, which are bytes
 
 
 class _ShardIndex(msgspec.Struct):
@@ -46,15 +30,10 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(read_json(folder / SHARD_INDEX, _ShardIndex).weight_map.values()))]
 
 
-def find_tensors(folder: Path) -> dict[str, StoredTensor]:
-    tensors: dict[str, StoredTensor] = {}
-    for path in weight_files(folder):
-        for tensor in _tensors_in(path):
-            if (name := _gguf_name(tensor.name)) in tensors:
-                raise StartupError(f"tensor {tensor.name} is stored twice")
-            if not name.endswith("rotary_emb.inv_freq"):  # older checkpoints keep what config.json already says
-                tensors[name] = tensor
-    return tensors
+def find_tensors(folder: Path, unused: re.Pattern[str]) -> list[StoredTensor]:
+    return [
+        tensor for path in weight_files(folder) for tensor in _tensors_in(path) if not unused.fullmatch(tensor.name)
+    ]
 
 
 def _tensors_in(path: Path) -> list[StoredTensor]:
@@ -68,17 +47,10 @@ def _tensors_in(path: Path) -> list[StoredTensor]:
     # The library gives no offsets, but has checked that the tensors fill the end of the file without gaps.
     tensors, end, location = [], path.stat().st_size, str(path.resolve())
     for name, kind, shape in reversed(entries):
-        if kind not in _TYPES:
-            raise StartupError(f"{kind} tensors such as {name} are not supported (supported: {', '.join(_TYPES)})")
-        tensor = StoredTensor(name, location, 0, TensorType[kind], shape)
+        if kind not in _FLOAT_TYPES and not (kind == "U8" and name.endswith(_MXFP4_PARTS)):
+            supported = ", ".join(_FLOAT_TYPES)
+            raise StartupError(f"{kind} tensors such as {name} are not supported (supported: {supported})")
+        tensor = StoredTensor(name, location, 0, TensorType.I8 if kind == "U8" else TensorType[kind], shape)
         end -= tensor.nbytes
         tensors.append(replace(tensor, offset=end))
     return tensors[::-1]
-
-
-def _gguf_name(name: str) -> str:
-    """An unknown name stays as it is, and is refused later."""
-    if not (match := _NAME.fullmatch(name)) or match[2] not in _GGUF_NAMES:
-        return name
-    layer, module, part = match.groups()
-    return f"{f'blk.{layer}.' if layer else ''}{_GGUF_NAMES[module]}.{part}"

@@ -1,6 +1,9 @@
 """Where a tensor lies in a file, and reading it from there. The device process imports this to load weights."""
 
 import math
+import os
+from abc import ABC, abstractmethod
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,9 +13,11 @@ from gguf import GGMLQuantizationType as TensorType
 from numpy.typing import NDArray
 
 from warmslot.errors import StartupError
-from warmslot.kernels.weights import Weight
+from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, Weight, WeightType
+from warmslot.models.unpacking import SUPPORTED_TYPES, UNPACKERS
 
 _CHUNK_VALUES = 1 << 20  # converted at a time: 4 MB as float32
+_UNPACKING_THREADS = 4
 
 
 def byte_count(values: int, kind: TensorType) -> int:
@@ -20,21 +25,86 @@ def byte_count(values: int, kind: TensorType) -> int:
     return values // block_values * block_bytes
 
 
-@dataclass(frozen=True)
-class StoredTensor:
+class Tensor(ABC):
+    """Rows of a file's type. All dimensions but the last count rows, so a vector is one row."""
+
     name: str  # as its file has it
-    path: str  # absolute
-    offset: int
     type: TensorType
     shape: tuple[int, ...]
-    interleaved_heads: int = 0  # if not 0, each of this many heads stores the two rows of a RoPE pair side by side
+    interleaved_heads: int  # if not 0, each of this many heads stores the two rows of a RoPE pair side by side
+
+    @abstractmethod
+    def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]: ...
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
 
     @property
     def nbytes(self) -> int:
         return byte_count(math.prod(self.shape), self.type)
 
+    @property
+    def grain(self) -> int:
+        """How many rows take no longer to read than one of them."""
+        return 1
+
+    def spans(self, rows: int) -> list[tuple[int, int]]:
+        """Cuts the tensor into pieces of about so many rows."""
+        step = max(1, rows // self.grain) * self.grain
+        return [(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
+
+    def require_shape(self, shape: tuple[int, ...]) -> None:
+        if self.shape != shape:
+            raise StartupError(f"tensor {self.name} has shape {self.shape}, but the configuration implies {shape}")
+
+    def read_vector(self) -> NDArray[np.float32]:
+        if self.type not in (TensorType.F32, TensorType.F16, TensorType.BF16):
+            raise StartupError(f"tensor {self.name} is {self.type.name}, and vectors must be F32, F16 or BF16")
+        if not self.shape or not self.nbytes:
+            raise StartupError(f"tensor {self.name} has shape {self.shape}, which is not that of a vector")
+        return self._in_rope_order(gguf.dequantize(self.read_rows(0, self.rows), self.type).reshape(self.shape))
+
+    def read_matrix(self, kind: WeightType) -> NDArray[np.uint8]:
+        """Its rows in the layout of its own type, or else quantised to `kind`."""
+        keeps_codes = kind == SUPPORTED_TYPES[self.type]
+        unpack = UNPACKERS.get(self.type) if keeps_codes else None
+        if keeps_codes and not unpack and isinstance(self, StoredTensor):
+            return self._in_rope_order(self.read_rows(0, self.rows))
+        matrix = np.empty((self.rows, self.shape[-1] // BLOCK * BLOCK_BYTES[kind]), np.uint8)
+
+        def fill(span: tuple[int, int]) -> None:
+            stored, out = self.read_rows(*span), matrix[slice(*span)]
+            if unpack:
+                unpack(stored.reshape(-1, gguf.GGML_QUANT_SIZES[self.type][1]), out.reshape(-1, BLOCK_BYTES[kind]))
+            elif keeps_codes:
+                out[:] = stored
+            else:
+                out[:] = gguf.quantize(gguf.dequantize(stored, self.type), TensorType[kind.upper()])
+
+        try:
+            with ThreadPoolExecutor(min(_UNPACKING_THREADS, os.cpu_count() or 1) if keeps_codes else 1) as pool:
+                list(pool.map(fill, self.spans(_CHUNK_VALUES // self.shape[-1])))
+        except OverflowError as error:
+            raise StartupError(f"tensor {self.name} is damaged: {error}") from error
+        return self._in_rope_order(matrix)
+
+    def _in_rope_order(self, rows: NDArray) -> NDArray:
+        if not self.interleaved_heads:
+            return rows
+        return rows.reshape(self.interleaved_heads, -1, 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+
+
+@dataclass(frozen=True)
+class StoredTensor(Tensor):
+    name: str
+    path: str  # absolute
+    offset: int
+    type: TensorType
+    shape: tuple[int, ...]
+    interleaved_heads: int = 0
+
     def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
-        """Rows as stored. A vector is one row."""
         rows = np.empty((stop - start, byte_count(self.shape[-1], self.type)), np.uint8)
         try:
             with Path(self.path).open("rb") as file:
@@ -46,28 +116,7 @@ class StoredTensor:
             raise StartupError(f"{self.path} is truncated: it ends inside {self.name}")
         return rows
 
-    def read_vector(self) -> NDArray[np.float32]:
-        if self.type not in (TensorType.F32, TensorType.F16, TensorType.BF16):
-            raise StartupError(f"tensor {self.name} is {self.type.name}, and vectors must be F32, F16 or BF16")
-        return self._in_rope_order(gguf.dequantize(self.read_rows(0, 1), self.type)[0])
-
-    def read_matrix(self, kind: TensorType) -> NDArray[np.uint8]:
-        rows, columns = self.shape
-        if kind == self.type:
-            return self._in_rope_order(self.read_rows(0, rows))
-        converted = np.empty((rows, byte_count(columns, kind)), np.uint8)
-        step = max(1, _CHUNK_VALUES // columns)
-        for start in range(0, rows, step):
-            stored = self.read_rows(start, min(start + step, rows))
-            converted[start : start + step] = gguf.quantize(gguf.dequantize(stored, self.type), kind)
-        return self._in_rope_order(converted)
-
-    def _in_rope_order(self, rows: NDArray) -> NDArray:
-        if not self.interleaved_heads:
-            return rows
-        return rows.reshape(self.interleaved_heads, -1, 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
-
 
 @dataclass(frozen=True, eq=False)
 class StoredWeight(Weight):
-    tensor: StoredTensor  # what `read` reads, and may convert
+    tensor: Tensor  # what `read` reads, and may convert

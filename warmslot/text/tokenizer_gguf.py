@@ -51,7 +51,14 @@ def _llama3_words(digits: int) -> str:
     return rf"(?i:{_CONTRACTION})|{_LEAD}\p{{L}}+|\p{{N}}{{1,{digits}}}|{_SYMBOLS}[\r\n]*|\s*[\r\n]+|{_SPACES}"
 
 
-_TEKKEN_WORDS = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SYMBOLS}[\r\n/]*|\s*[\r\n]+|{_SPACES}"
+def _cased_words(digits: int, ending: str = "") -> str:
+    words = rf"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return rf"{words}|\p{{N}}{{1,{digits}}}|{_SYMBOLS}[\r\n/]*|\s*[\r\n]+|{_SPACES}"
+
+
+_QWEN35_WORDS = (  # Qwen2's, but combining marks count as letters
+    rf"(?i:{_CONTRACTION})|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|{_SPACES}"
+)
 
 _SPLITTINGS = {
     name: splitting
@@ -61,7 +68,9 @@ _SPLITTINGS = {
         (("qwen2", "deepseek-r1-qwen", "megrez"), _Splitting((_llama3_words(1),))),
         (("smaug-bpe",), _Splitting((_llama3_words(3),))),
         (("llama-bpe", "llama3", "llama-v3", "falcon3"), _Splitting((_llama3_words(3),), True, True)),
-        (("tekken", "pixtral"), _Splitting((_TEKKEN_WORDS,), True, True)),
+        (("tekken", "pixtral"), _Splitting((_cased_words(1),), True, True)),
+        (("qwen35",), _Splitting((_QWEN35_WORDS,))),
+        (("gpt-4o",), _Splitting((_cased_words(3, f"(?i:{_CONTRACTION})?"),))),
     )
     for name in names
 }
