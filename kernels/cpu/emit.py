@@ -83,6 +83,10 @@ class Emitter:
         order = list(order)
         return self.b.shuffle_vector(a, b, ir.Constant(vector(I32, len(order)), order))
 
+    def halves(self, value: Value) -> list[Value]:
+        half = value.type.count // 2
+        return [self.shuffle(value, value, part) for part in (range(half), range(half, 2 * half))]
+
     def splat(self, scalar: Value, count: int = LANES) -> Value:
         empty = vector(scalar.type, count)(None)
         return self.shuffle(self.b.insert_element(empty, scalar, I32(0)), empty, [0] * count)

@@ -1,22 +1,22 @@
 """The exact integer products of one block of a panel, where sums are 32 bits wide."""
 
-from warmslot.kernels.cpu.emit import I8, I16, I32, INTS, LANES, LINE_BYTES, Emitter, Value, constant, vector
+from warmslot.kernels.cpu.emit import I16, I32, INTS, LANES, Emitter, Value, constant, vector
 from warmslot.kernels.cpu.isa import ISA
-from warmslot.kernels.cpu.panels import PANEL_ROWS, SCALES_BYTES
-from warmslot.kernels.cpu.quantise import INPUT_OFFSET_AT
-from warmslot.kernels.weights import BLOCK, WeightType
-
-QUADS = BLOCK // 4
-BYTES = vector(I8, 4 * LANES)
+from warmslot.kernels.cpu.panels import PANEL_LAYOUTS, PANEL_VECTORS
+from warmslot.kernels.cpu.quantise import INPUT_CORRECTIONS_AT
+from warmslot.kernels.cpu.unpack import BYTES, group_quads, unpack, unsigned_table
+from warmslot.kernels.weights import WeightType
 
 
-def block_dots(e: Emitter, kind: WeightType, inputs: list[Value], block: Value) -> dict[tuple[int, int], Value]:
-    """For each input block and each 16 rows of the panel, the sums over the block's 32 columns."""
-    dot = {"avx512-vnni": _Vnni, "portable": _Portable}[ISA]
-    vectors = range(PANEL_ROWS // LANES)
-    sums = {(r, v): dot(e, x) for r, x in enumerate(inputs) for v in vectors}
-    for quad in range(QUADS) if kind == "q8_0" else (0, 4, 1, 5, 2, 6, 3, 7):
-        weights = [unsigned_weights(e, kind, block, quad, v) for v in vectors]
+def group_dots(
+    e: Emitter, kind: WeightType, group: int, inputs: list[Value], block: Value
+) -> dict[tuple[int, int], Value]:
+    """For each input block and each 16 rows of the panel, the sums over the columns that share a scale."""
+    dot, layout, vectors = {"avx512-vnni": _Vnni, "portable": _Portable}[ISA], PANEL_LAYOUTS[kind], range(PANEL_VECTORS)
+    starts = [I32(0) if layout.has_offsets else e.load(I32, x, INPUT_CORRECTIONS_AT + 4 * group) for x in inputs]
+    sums = {(r, v): dot(e, start) for r, start in enumerate(starts) for v in vectors}
+    for quad in sorted(group_quads(layout, group), key=lambda quad: quad % layout.planes[0]):  # word by word
+        weights = [unpack(e, layout, unsigned_table(kind), block, quad, v) for v in vectors]
         for r, x in enumerate(inputs):
             values = e.b.bitcast(e.splat(e.load(I32, x, 4 * quad)), BYTES)
             for v in vectors:
@@ -24,21 +24,12 @@ def block_dots(e: Emitter, kind: WeightType, inputs: list[Value], block: Value) 
     return {cell: dot.total for cell, dot in sums.items()}
 
 
-def unsigned_weights(e: Emitter, kind: WeightType, block: Value, quad: int, v: int) -> Value:
-    """Four columns of 16 rows. A Q4_0 byte holds column i in its low half, and i + 16 in its high one."""
-    stored = quad if kind == "q8_0" else quad % (QUADS // 2)
-    words = e.load(INTS, block, SCALES_BYTES + stored * PANEL_ROWS * 4 + v * LINE_BYTES)
-    if kind == "q4_0":
-        words = e.b.and_(e.b.lshr(words, constant(INTS, 4 * (quad != stored))), constant(INTS, 0x0F0F0F0F))
-    return e.b.bitcast(words, BYTES)
-
-
 class _Dot:
-    """A running sum that starts from the input's offset, which takes the weights' zero point out again."""
+    """A running sum."""
 
-    def __init__(self, e: Emitter, input_block: Value) -> None:
+    def __init__(self, e: Emitter, start: Value) -> None:
         self.e = e
-        self.total = e.splat(e.load(I32, input_block, INPUT_OFFSET_AT))
+        self.total = e.splat(start)
 
     def add(self, weights: Value, values: Value) -> None:
         raise NotImplementedError

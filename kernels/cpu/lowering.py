@@ -1,22 +1,20 @@
 """Turns operations into phases of kernels, bound to their memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import singledispatchmethod
 from itertools import groupby
 
 import numpy as np
-from numpy.typing import NDArray
-from tqdm import tqdm
 
 from warmslot.kernels import ops
 from warmslot.kernels.cpu import attention, delta_net, rows
-from warmslot.kernels.cpu.isa import HAS_SHORT_SUMS
-from warmslot.kernels.cpu.matmul import embed_kernel, matmul_kernel
-from warmslot.kernels.cpu.memory import reserve_bytes
-from warmslot.kernels.cpu.panels import Panels, pack, packed_bytes
+from warmslot.kernels.cpu.embed import embed_stage
+from warmslot.kernels.cpu.experts import add_experts, expert_stacks
+from warmslot.kernels.cpu.matmul import matmul_kernel, task_count
+from warmslot.kernels.cpu.matmul_input import matmul_input
+from warmslot.kernels.cpu.panels import Panels, Stack
 from warmslot.kernels.cpu.plan import Counters, Plan, floats, row_floats
 from warmslot.kernels.cpu.pool import Pool
-from warmslot.kernels.cpu.quantise import input_block_bytes, quantise
 from warmslot.kernels.cpu.sampling import Sampler
 from warmslot.kernels.cpu.stage import Argument, Stage
 from warmslot.kernels.cpu.states import States
@@ -35,35 +33,21 @@ from warmslot.kernels.cpu.step_inputs import (
 )
 from warmslot.kernels.cpu.workers import Phase
 from warmslot.kernels.interface import Capacity, KvShape
-from warmslot.kernels.weights import BLOCK, QUANTISED, Weight
-
-Stack = tuple[Weight, ...]
-TASK_BYTES = 1 << 19
-"""Of weights. Each task starts a new stream from memory, so smaller ones cost more than they even out."""
 
 ATTENTION_TASKS_PER_THREAD = 16
 DELTA_NET_TASKS_PER_THREAD = 2
 
 
-def _stacks(op: ops.Op) -> Iterator[Stack]:
+def weight_stacks(op: ops.Op) -> Iterator[Stack]:
     """Neighbouring weights of one type are multiplied as one."""
     if isinstance(op, ops.Embed) and op.table:
         yield (op.table,)
     elif isinstance(op, ops.Matmul):
         yield from (tuple(stack) for _, stack in groupby(op.weights, lambda weight: weight.type))
+    elif isinstance(op, ops.Experts):
+        yield from expert_stacks(op)
     elif isinstance(op, ops.HiddenStates):
-        yield from (stack for part in op.ops for stack in _stacks(part))
-
-
-def pack_weights(program: Sequence[ops.Op], show_progress: bool) -> dict[Stack, Panels]:
-    """Into one allocation, so that all of it can lie in huge pages."""
-    sizes = {stack: packed_bytes(stack) for op in program for stack in _stacks(op)}
-    room, packed = reserve_bytes(sum(sizes.values())), {}
-    with tqdm(desc="Loading weights", total=len(room), unit="B", unit_scale=True, disable=not show_progress) as bar:
-        for stack, size in sizes.items():
-            packed[stack], room = pack(stack, room[:size]), room[size:]
-            bar.update(size)
-    return packed
+        yield from (stack for part in op.ops for stack in weight_stacks(part))
 
 
 class Lowering:
@@ -99,13 +83,8 @@ class Lowering:
         self.inputs.embeddings.append(self.plan.array(op.out))
         if not op.table:
             return
-        stage = embed_kernel(op.table.type).stage(
-            table=self._packed[op.table,].data,
-            blocks=op.table.columns // BLOCK,
-            tokens=self.inputs.tokens,
-            out=self.plan.array(op.out),
-            out_stride=row_floats(op.out.width),
-        )
+        table, out = self._packed[op.table,], self.plan.array(op.out)
+        stage = embed_stage(table, tokens=self.inputs.tokens, out=out, out_stride=out.shape[1])
         self._by_rows(op.out, stage)
 
     @add.register
@@ -124,44 +103,30 @@ class Lowering:
     def _matmul(self, op: ops.Matmul) -> None:
         out, column = self.plan.array(op.out), 0
         counter, any_rows = self._counters(op.x)
-        for stack in _stacks(op):
+        for stack in weight_stacks(op):
             panels = self._packed[stack]
-            x = self._quantised(op.x, panels) if panels.type in QUANTISED else self.plan.array(op.x)
+            x = matmul_input(self.plan, "quantised", self.plan.array(op.x), panels)
+            for stage in x.stages:
+                self._by_rows(op.x, stage)
             stage = matmul_kernel(panels.type).stage(
                 weights=panels.data,
                 columns=panels.columns,
-                x=x,
-                x_stride=x.strides[0],
+                x=x.data,
+                x_stride=x.data.strides[0],
                 row_count=self.inputs.counts[counter:],
                 out=out[0, column:],
                 out_stride=out.shape[1],
                 residual=op.residual,
             )
-            tasks = self._threads * max(1, panels.data.nbytes // TASK_BYTES // self._threads)
+            tasks = task_count(panels.data.nbytes, self._threads)
             self.plan.phases.append(Phase(any_rows, len(panels.data), tasks, [stage]))
             column += sum(weight.rows for weight in stack)
         if op.bias is not None:
             self._by_rows(op.out, rows.add_bias.stage(x=out, bias=op.bias, width=op.out.width, stride=out.shape[1]))
 
-    def _quantised(self, x: ops.Buffer, panels: Panels) -> NDArray[np.float32]:
-        """Its first axis is the one that the matmul strides over: blocks where sums are short, and rows otherwise."""
-        count, blocks, size = len(self.plan.array(x)), x.width // BLOCK, input_block_bytes(panels.type) // 4
-        if HAS_SHORT_SUMS:  # an odd count keeps a row's blocks out of each other's sets in the cache
-            out = self.plan.scratch("quantised", blocks, (count | 1) * size)
-            steps = {"row_step": 4 * size, "block_step": out.strides[0]}
-        else:
-            out = self.plan.scratch("quantised", count, blocks * size)
-            steps = {"row_step": out.strides[0], "block_step": 4 * size}
-        stage = quantise.stage(
-            x=self.plan.array(x),
-            x_stride=row_floats(x.width),
-            blocks=blocks,
-            is_q8=panels.type == "q8_0",
-            out=out,
-            **steps,
-        )
-        self._by_rows(x, stage)
-        return out
+    @add.register
+    def _experts(self, op: ops.Experts) -> None:
+        add_experts(self.plan, op, self._packed, self._counters(op.x))
 
     @add.register
     def _gate(self, op: ops.Gate) -> None:

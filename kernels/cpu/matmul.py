@@ -1,18 +1,16 @@
-"""Kernels that read panels: the matrix product, and the embedding look-up that may share its weights."""
+"""The matrix product over panels."""
 
 from functools import cache
 from typing import Any
 
-from numba import types
 from numba.extending import overload
 
-from warmslot.kernels.cpu.emit import F32, I16, I32, LANES, Emitter, Value
 from warmslot.kernels.cpu.isa import HAS_SHORT_SUMS, ISA
-from warmslot.kernels.cpu.panels import PANEL_ROWS, PANEL_VECTORS, SCALES_BYTES
-from warmslot.kernels.cpu.quantise import input_block_bytes
+from warmslot.kernels.cpu.panels import PANEL_ROWS, PANEL_VECTORS
+from warmslot.kernels.cpu.quantise import rounding_for
 from warmslot.kernels.cpu.short_sums import PASS_ROWS, panel_product
-from warmslot.kernels.cpu.simd import MEMORY, at, operation
-from warmslot.kernels.cpu.stage import Bytes, Floats, Ints, Kernel, Longs
+from warmslot.kernels.cpu.simd import at
+from warmslot.kernels.cpu.stage import Bytes, Floats, Kernel, Longs
 from warmslot.kernels.cpu.tiles import float_tile, quantised_tile
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, WeightType
 
@@ -23,6 +21,13 @@ STREAM_AHEAD_BYTES = 4096
 
 STREAMS = 2 if ISA == "avx2" else 4
 """Few rows wait for memory, which answers faster when it is read at several places at once."""
+
+TASK_BYTES = 1 << 19
+"""Of weights. Each task starts a new stream from memory, so smaller ones cost more than they even out."""
+
+
+def task_count(weight_bytes: int, threads: int) -> int:
+    return threads * max(1, weight_bytes // TASK_BYTES // threads)
 
 
 def _product(kind: str, *arguments: Any) -> None:
@@ -49,7 +54,7 @@ def matmul_kernel(kind: WeightType) -> Kernel:
 
 def _matmul_in_passes(kind: WeightType) -> Kernel:
     """`x` lies block by block, and `x_stride` leads from one to the next."""
-    block_bytes, input_bytes = PANEL_ROWS * BLOCK_BYTES[kind], input_block_bytes(kind)
+    block_bytes, input_bytes = PANEL_ROWS * BLOCK_BYTES[kind], rounding_for(kind).block_bytes
 
     def matmul(
         first: int,
@@ -120,44 +125,3 @@ def _matmul_in_tiles(kind: WeightType) -> Kernel:
                 )
 
     return Kernel(matmul)
-
-
-@operation(types.float32, MEMORY, types.boolean)
-def _read_half(e: Emitter, pointer: Value, is_brain_float: Value) -> Value:
-    shorts = e.splat(e.load(I16, pointer), LANES)
-    return e.b.extract_element(e.b.select(is_brain_float, e.widen("bf16", shorts), e.widen("f16", shorts)), I32(0))
-
-
-@operation(types.float32, MEMORY)
-def _read_float(e: Emitter, pointer: Value) -> Value:
-    return e.load(F32, pointer)
-
-
-@cache
-def embed_kernel(kind: WeightType) -> Kernel:
-    """Work units are rows. Those of negative tokens stay as they are."""
-    block_bytes = PANEL_ROWS * BLOCK_BYTES[kind]
-    is_q8, is_q4, is_f32, is_bf16 = (kind == name for name in ("q8_0", "q4_0", "f32", "bf16"))
-
-    def embed(
-        first: int, last: int, thread: int, table: Bytes, blocks: int, tokens: Ints, out: Floats, out_stride: int
-    ) -> None:
-        for row in range(first, last):
-            if tokens[row] < 0:
-                continue
-            panel, lane = tokens[row] // PANEL_ROWS, tokens[row] % PANEL_ROWS
-            for index in range(blocks):
-                block = at(table, (panel * blocks + index) * block_bytes)
-                target = at(out, row * out_stride + index * BLOCK)
-                for column in range(BLOCK):
-                    if is_q8 or is_q4:
-                        stored = column if is_q8 else column % 16
-                        byte = int(block[SCALES_BYTES + (stored // 4 * PANEL_ROWS + lane) * 4 + stored % 4])
-                        value = byte - 128 if is_q8 else (byte >> (column // 16 * 4) & 15) - 8
-                        target[column] = _read_half(at(block, 2 * lane), False) * value
-                    elif is_f32:
-                        target[column] = _read_float(at(block, 4 * (column * PANEL_ROWS + lane)))
-                    else:
-                        target[column] = _read_half(at(block, 2 * (column * PANEL_ROWS + lane)), is_bf16)
-
-    return Kernel(embed)

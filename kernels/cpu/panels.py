@@ -4,24 +4,29 @@ A panel holds 32 rows, interleaved so that one load serves 16 of them and no sum
 as many bytes as the rows did in the file.
 
     f32, f16, bf16    for each column: 32 values
-    q8_0, q4_0        for each block of 32 columns: 32 f16 scales, then for each 4 bytes of a block: those of 32 rows
+    the others        for each block of 32 columns: for each f16 scale or offset, those of 32 rows;
+                      then for each 4 bytes of codes, those of 32 rows
 
 Q8_0 values have 128 added, since the dot-product instruction takes one side unsigned.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from tqdm import tqdm
 
 from warmslot.kernels.cpu.emit import LANES
-from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, Weight, WeightType
+from warmslot.kernels.cpu.memory import reserve_bytes
+from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, QUANTISED, Layout, Weight, WeightType
 
 PANEL_ROWS = 32
 PANEL_VECTORS = PANEL_ROWS // LANES
-SCALES_BYTES = PANEL_ROWS * 2
-ZERO_POINT: dict[WeightType, int] = {"q8_0": 128, "q4_0": 8}
+PANEL_LAYOUTS: dict[WeightType, Layout] = {"q8_0": Layout((8,), zero=128), **LAYOUTS}
+
+Stack = tuple[Weight, ...]
+"""Weights of one type, which are multiplied as one."""
 
 
 @dataclass(frozen=True)
@@ -31,12 +36,33 @@ class Panels:
     data: NDArray[np.uint8]  # (panels, bytes of one)
 
 
-def packed_bytes(weights: Sequence[Weight]) -> int:
+def zero_point(kind: WeightType) -> int:
+    """What makes the levels unsigned."""
+    layout = PANEL_LAYOUTS[kind]
+    return -min(layout.table) if layout.table else layout.zero
+
+
+def pack_all(stacks: Iterable[Stack], show_progress: bool) -> dict[Stack, Panels]:
+    """Into one allocation, so that all of it can lie in huge pages.
+
+    The largest are read first, while most of it is untouched: so the matrix in hand adds little to the peak of memory.
+    """
+    sizes = {stack: _packed_bytes(stack) for stack in stacks}
+    room, packed = reserve_bytes(sum(sizes.values())), {}
+    places = dict(zip(sizes, np.split(room, np.cumsum([*sizes.values()], dtype=int)), strict=False))
+    with tqdm(desc="Loading weights", total=len(room), unit="B", unit_scale=True, disable=not show_progress) as bar:
+        for stack in sorted(sizes, key=sizes.__getitem__, reverse=True):
+            packed[stack] = _pack(stack, places[stack])
+            bar.update(sizes[stack])
+    return packed
+
+
+def _packed_bytes(weights: Stack) -> int:
     return -(-sum(weight.rows for weight in weights) // PANEL_ROWS) * PANEL_ROWS * weights[0].row_bytes
 
 
-def pack(weights: Sequence[Weight], room: NDArray[np.uint8]) -> Panels:
-    """Stacks weights of one type into `room`, which is zeroed and has `packed_bytes` bytes."""
+def _pack(weights: Stack, room: NDArray[np.uint8]) -> Panels:
+    """`room` is zeroed, so the rows that fill the last panel up are zeros."""
     kind, columns, row_bytes = weights[0].type, weights[0].columns, weights[0].row_bytes
     rows, filled = room.reshape(-1, row_bytes), 0
     for weight in weights:
@@ -57,8 +83,10 @@ def _interleave(kind: WeightType, panels: NDArray[np.uint8]) -> None:
         return
     blocks = panels.reshape(count, PANEL_ROWS, -1, BLOCK_BYTES[kind]).copy()
     target = panels.reshape(count, blocks.shape[2], -1)
-    target[..., :SCALES_BYTES].view(np.uint16)[:] = blocks[..., :2].view(np.uint16)[..., 0].transpose(0, 2, 1)
-    quads = target[..., SCALES_BYTES:].view(np.uint32).reshape(count, blocks.shape[2], -1, PANEL_ROWS)
-    quads[:] = blocks[..., 2:].view(np.uint32).transpose(0, 2, 3, 1)
+    head = PANEL_LAYOUTS[kind].head_bytes
+    heads = target[..., : head * PANEL_ROWS].view(np.uint16).reshape(count, blocks.shape[2], -1, PANEL_ROWS)
+    heads[:] = blocks[..., :head].view(np.uint16).transpose(0, 2, 3, 1)
+    quads = target[..., head * PANEL_ROWS :].view(np.uint32).reshape(count, blocks.shape[2], -1, PANEL_ROWS)
+    quads[:] = blocks[..., head:].view(np.uint32).transpose(0, 2, 3, 1)
     if kind == "q8_0":
         quads ^= np.uint32(0x80808080)

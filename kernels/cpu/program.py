@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from warmslot.kernels.cpu.isa import HAS_SHORT_SUMS, ISA
-from warmslot.kernels.cpu.lowering import Lowering, pack_weights
+from warmslot.kernels.cpu.lowering import Lowering, weight_stacks
+from warmslot.kernels.cpu.panels import pack_all
 from warmslot.kernels.cpu.pool import Pool
 from warmslot.kernels.cpu.workers import Workers
 from warmslot.kernels.draws import Drawn
@@ -28,11 +29,13 @@ class CpuProgram(BlockingProgram):
     def __init__(
         self, ops: Sequence[Op], kv: KvShape, capacity: Capacity, threads: int, show_progress: bool = False
     ) -> None:
-        self._lowering = lowering = Lowering(pack_weights(ops, show_progress), kv, capacity, threads)
+        packed = pack_all((stack for op in ops for stack in weight_stacks(op)), show_progress)
+        self._lowering = lowering = Lowering(packed, kv, capacity, threads)
         for op in ops:
             lowering.add(op)
         phases = lowering.plan.phases
-        kernels = dict.fromkeys([*(stage.kernel for phase in phases for stage in phase.stages), *Pool.KERNELS])
+        used = [kernel for phase in phases for stage in phase.stages for kernel in stage.kernels]
+        kernels = dict.fromkeys([*used, *Pool.KERNELS])
         for kernel in tqdm(kernels, "Compiling kernels", disable=not show_progress, delay=1, unit="kernel"):
             _ = kernel.compiled
         self._workers = Workers(phases, lowering.inputs.counts, threads)

@@ -1,6 +1,7 @@
-"""Activations as a quantised matmul reads them: blocks of 32 int8, a float32 scale and an int32 offset.
+"""Activations as a quantised matmul reads them: blocks of 32 int8, a float32 scale and a correction.
 
-The offset takes the weights' zero point out of the sum again.
+A correction is an int32 that takes the weights' zero point out of the sum again. For weights with offsets it is the
+float32 sum of the values, which multiplies the offset. If the weights scale each half of a block, each half has one.
 
 Where sums are 16 bits wide, a block for Q8_0 weights is rounded in four groups of 8 columns, as (4, group, 2). A
 group's positive values add up to at most 128, and so do its negative ones, so its products with bytes cannot overflow.
@@ -9,6 +10,7 @@ which widening a sum applies for free, so one large value coarsens 8 columns ins
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from numba import types
 
@@ -27,12 +29,12 @@ from warmslot.kernels.cpu.emit import (
     vector,
 )
 from warmslot.kernels.cpu.isa import HAS_SHORT_SUMS
-from warmslot.kernels.cpu.panels import ZERO_POINT
-from warmslot.kernels.cpu.simd import MEMORY, at, operation
-from warmslot.kernels.cpu.stage import Bytes, Floats, Kernel
-from warmslot.kernels.weights import BLOCK, QUANTISED, WeightType
+from warmslot.kernels.cpu.panels import PANEL_LAYOUTS, zero_point
+from warmslot.kernels.cpu.simd import MEMORY, at, is_given, operation
+from warmslot.kernels.cpu.stage import Bytes, Floats, Ints, Kernel
+from warmslot.kernels.weights import BLOCK, WeightType
 
-INPUT_SCALE_AT, INPUT_OFFSET_AT, INPUT_MULTIPLIERS_AT = BLOCK, BLOCK + 4, BLOCK + 8
+INPUT_SCALE_AT, INPUT_CORRECTIONS_AT, INPUT_MULTIPLIERS_AT = BLOCK, BLOCK + 4, BLOCK + 8
 
 GROUPS = 4
 AT_ONCE = LANES // GROUPS
@@ -48,12 +50,21 @@ Blocks = list[tuple[Value, Value]]  # the two halves of each
 Combine = Callable[[Value, Value], Value]
 
 
-def is_grouped(kind: WeightType) -> bool:
-    return HAS_SHORT_SUMS and kind == "q8_0"
+class Rounding(NamedTuple):
+    is_grouped: bool
+    corrections: int
+    zero_point: int
+    has_offsets: bool
+
+    @property
+    def block_bytes(self) -> int:
+        return BLOCK + 4 + 4 * self.corrections + 2 * GROUPS * self.is_grouped
 
 
-def input_block_bytes(kind: WeightType) -> int:
-    return BLOCK + (16 if is_grouped(kind) else 8)
+def rounding_for(kind: WeightType) -> Rounding:
+    layout = PANEL_LAYOUTS[kind]
+    assert layout.groups <= 2 and not (layout.has_offsets and zero_point(kind))
+    return Rounding(HAS_SHORT_SUMS and kind == "q8_0", layout.groups, zero_point(kind), layout.has_offsets)
 
 
 def _over_groups(e: Emitter, blocks: Blocks, combine: Combine) -> Value:
@@ -89,11 +100,12 @@ def _scale_groups(e: Emitter, sizes: Blocks, blocks: Blocks) -> tuple[Value, Val
     return b.fmul(largest, constant(FLOATS, 1 / (2 * GROUP_SUM * LARGEST_MULTIPLE))), multipliers, inverse
 
 
-def _round_blocks(e: Emitter, kind: WeightType, sources: list[Value], targets: list[Value]) -> None:
+def _round_blocks(e: Emitter, rounding: Rounding, sources: list[Value], targets: list[Value]) -> None:
+    """The last two fields of `rounding` are IR values."""
     b = e.b
     blocks = [(e.load(FLOATS, x), e.load(FLOATS, x, 4 * LANES)) for x in sources]
     sizes = [(e.absolute(low), e.absolute(high)) for low, high in blocks]
-    scales, multipliers, inverses = _scale_groups(e, sizes, blocks) if is_grouped(kind) else _scale_blocks(e, sizes)
+    scales, multipliers, inverses = _scale_groups(e, sizes, blocks) if rounding.is_grouped else _scale_blocks(e, sizes)
     rounded = []
     for index, (halves, out) in enumerate(zip(blocks, targets, strict=True)):
         inverse = e.shuffle(inverses, inverses, (index * GROUPS + lane // 2 % GROUPS for lane in range(LANES)))
@@ -101,27 +113,35 @@ def _round_blocks(e: Emitter, kind: WeightType, sources: list[Value], targets: l
         e.store(b.trunc(low, vector(I8)), out)
         e.store(b.trunc(high, vector(I8)), out, LANES)
         rounded.append((low, high))
-    totals = _over_blocks(e, b.mul(_over_groups(e, rounded, b.add), multipliers), b.add)
-    offsets = b.sub(constant(INTS, ROUNDER_BITS * HAS_SHORT_SUMS), b.mul(totals, constant(INTS, ZERO_POINT[kind])))
+    parts = [rounded] if rounding.corrections == 1 else [[(pair[i], INTS(None)) for pair in rounded] for i in (0, 1)]
+    corrections = [_correction(e, rounding, part, scales, multipliers) for part in parts]
     shorts = b.bitcast(b.trunc(multipliers, vector(I16)), vector(I64, AT_ONCE))
     for index, out in enumerate(targets):
-        e.store(b.extract_element(scales, I32(index * GROUPS)), out, INPUT_SCALE_AT)
-        e.store(b.extract_element(offsets, I32(index * GROUPS)), out, INPUT_OFFSET_AT)
-        if is_grouped(kind):
+        for number, lanes in enumerate([scales, *corrections]):
+            e.store(b.extract_element(lanes, I32(index * GROUPS)), out, INPUT_SCALE_AT + 4 * number)
+        if rounding.is_grouped:
             e.store(b.extract_element(shorts, I32(index)), out, INPUT_MULTIPLIERS_AT)
 
 
-@operation(types.none, MEMORY, types.int64, MEMORY, types.int64, types.boolean)
-def _quantise_blocks(e: Emitter, x: Value, count: Value, out: Value, block_step: Value, is_q8: Value) -> None:
+def _correction(e: Emitter, rounding: Rounding, rounded: Blocks, scales: Value, multipliers: Value) -> Value:
+    b = e.b
+    totals = _over_blocks(e, b.mul(_over_groups(e, rounded, b.add), multipliers), b.add)
+    whole = b.sub(constant(INTS, ROUNDER_BITS * HAS_SHORT_SUMS), b.mul(totals, e.splat(rounding.zero_point)))
+    scaled = b.bitcast(b.fmul(b.sitofp(totals, FLOATS), scales), INTS)
+    return b.select(b.icmp_signed("!=", rounding.has_offsets, I32(0)), scaled, whole)
+
+
+@operation(types.none, MEMORY, types.int64, MEMORY, types.int64, MEMORY)
+def _quantise_blocks(e: Emitter, x: Value, count: Value, out: Value, block_step: Value, rounding: Value) -> None:
     """The first AT_ONCE of `count` blocks. If there are fewer, it does the first one again."""
     b = e.b
     indices = [b.select(b.icmp_signed("<", I64(index), count), I64(index), I64(0)) for index in range(AT_ONCE)]
     sources = [b.gep(x, [b.mul(index, I64(BLOCK))]) for index in indices]
     targets = [e.at(out, b.mul(index, block_step)) for index in indices]
-    with b.if_else(is_q8) as branches:
-        for kind, branch in zip(QUANTISED[:2], branches, strict=True):
-            with branch:
-                _round_blocks(e, kind, sources, targets)
+    fields = [e.load(I32, rounding, 4 * index) for index in range(len(Rounding._fields))]
+    for form in sorted({rounding_for(kind)[:2] for kind in PANEL_LAYOUTS}):
+        with b.if_then(b.and_(*(b.icmp_signed("==", fields[i], I32(int(form[i]))) for i in (0, 1)))):
+            _round_blocks(e, Rounding(*form, *fields[2:]), sources, targets)
 
 
 @Kernel
@@ -131,13 +151,16 @@ def quantise(
     thread: int,
     x: Floats,
     x_stride: int,
+    sources: Ints,
     blocks: int,
-    is_q8: int,
+    rounding: Ints,
     out: Bytes,
     row_step: int,
     block_step: int,
 ) -> None:
+    """Work units are the rows of `out`. `sources` may say which row of `x` each is made from."""
     for row in range(first, last):
+        source = at(x, (sources[row] if is_given(sources) else row) * x_stride)
         for block in range(0, blocks, AT_ONCE):
             target = at(out, row * row_step + block * block_step)
-            _quantise_blocks(at(x, row * x_stride + block * BLOCK), blocks - block, target, block_step, is_q8)
+            _quantise_blocks(at(source, block * BLOCK), blocks - block, target, block_step, rounding)

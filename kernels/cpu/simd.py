@@ -133,6 +133,12 @@ def maximum(e: Emitter, a: Value, b: Value) -> Value:
     return e.maximum(a, b)
 
 
+@operation(lanes_type, lanes_type, lanes_type)
+def minimum(e: Emitter, a: Value, b: Value) -> Value:
+    """`b` where either is NaN."""
+    return e.minimum(a, b)
+
+
 @operation(lanes_type, lanes_type, types.int64, types.int64, types.float32)
 def keep_between(e: Emitter, lanes: Value, first: Value, end: Value, fill: Value) -> Value:
     return e.b.select(e.b.and_(e.b.not_(lanes_below(e, first)), lanes_below(e, end)), lanes, e.splat(fill))

@@ -9,7 +9,7 @@ import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any, TypeAlias, get_type_hints
 
 import numpy as np
 from numba import cfunc, types
@@ -26,14 +26,18 @@ Ints = Annotated[Any, types.CPointer(types.int32)]
 Longs = Annotated[Any, types.CPointer(types.int64)]
 Opaque = Annotated[Any, types.voidptr]  # for `numba.carray(pointer, shape, dtype)`
 
-Argument = int | NDArray[Any] | None
-"""An array is passed by its address, and None as a null pointer."""
+Argument: TypeAlias = "int | NDArray[Any] | Kernel | None"
+"""An array or a kernel is passed by its address, and None as a null pointer."""
 
 
 @dataclass(frozen=True)
 class Stage:
     kernel: "Kernel"
     arguments: tuple[Argument, ...]
+
+    @property
+    def kernels(self) -> list["Kernel"]:
+        return [self.kernel, *(argument for argument in self.arguments if isinstance(argument, Kernel))]
 
 
 class Kernel:
@@ -67,4 +71,6 @@ class Kernel:
 
 
 def as_word(argument: Argument) -> int:
+    if isinstance(argument, Kernel):
+        return int(argument.compiled.address)
     return argument.ctypes.data if isinstance(argument, np.ndarray) else argument or 0

@@ -12,11 +12,12 @@ from numba import types
 from numba.core import cgutils
 
 from warmslot.kernels.cpu.emit import F32, FLOATS, I64, LANES, LINE_BYTES, Emitter, Value
-from warmslot.kernels.cpu.integer_dot import block_dots
+from warmslot.kernels.cpu.integer_dot import group_dots
 from warmslot.kernels.cpu.isa import HAS_SHORT_SUMS
-from warmslot.kernels.cpu.panels import PANEL_ROWS, PANEL_VECTORS
-from warmslot.kernels.cpu.quantise import INPUT_SCALE_AT, input_block_bytes
+from warmslot.kernels.cpu.panels import PANEL_LAYOUTS, PANEL_ROWS, PANEL_VECTORS
+from warmslot.kernels.cpu.quantise import INPUT_CORRECTIONS_AT, INPUT_SCALE_AT, rounding_for
 from warmslot.kernels.cpu.simd import MEMORY, operation
+from warmslot.kernels.cpu.unpack import load_head
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, WeightType
 
 VECTOR_BYTES = LANES * 4
@@ -41,17 +42,24 @@ def float_tile(kind: WeightType, max_rows: int, vectors: int) -> Any:
 
 
 def quantised_tile(kind: WeightType, max_rows: int) -> Any:
-    """A term is a block of quantised A times a block of a panel: an exact integer sum, then the two scales."""
+    """A term is a block of quantised A times a block of a panel: exact integer sums, then scales and offsets."""
+    layout = PANEL_LAYOUTS[kind]
 
     def add_term(e: Emitter, a_rows: list[Value], k: Value, b: Value, sums: dict[Cell, Value]) -> dict[Cell, Value]:
-        inputs = [e.at(row, e.b.mul(k, I64(input_block_bytes(kind)))) for row in a_rows]
-        dots = block_dots(e, kind, inputs, b)
-        right = [e.load_floats("f16", b, v * LANES * 2) for v in range(PANEL_VECTORS)]
-        left = [e.splat(e.load(F32, block, INPUT_SCALE_AT)) for block in inputs]
-        return {
-            (r, v): e.fma(e.b.sitofp(dots[r, v], FLOATS), e.b.fmul(left[r], right[v]), total)
-            for (r, v), total in sums.items()
-        }
+        inputs = [e.at(row, e.b.mul(k, I64(rounding_for(kind).block_bytes))) for row in a_rows]
+        for group in range(layout.groups):
+            dots = group_dots(e, kind, group, inputs, b)
+            right = [load_head(e, b, group, v) for v in range(PANEL_VECTORS)]
+            left = [e.splat(e.load(F32, block, INPUT_SCALE_AT)) for block in inputs]
+            sums = {
+                (r, v): e.fma(e.b.sitofp(dots[r, v], FLOATS), e.b.fmul(left[r], right[v]), total)
+                for (r, v), total in sums.items()
+            }
+            if layout.has_offsets:
+                right = [load_head(e, b, layout.groups + group, v) for v in range(PANEL_VECTORS)]
+                left = [e.splat(e.load(F32, block, INPUT_CORRECTIONS_AT + 4 * group)) for block in inputs]
+                sums = {(r, v): e.fma(left[r], right[v], total) for (r, v), total in sums.items()}
+        return sums
 
     return _tile(kind, add_term, max_rows, PANEL_VECTORS, PANEL_ROWS * BLOCK_BYTES[kind])
 

@@ -3,10 +3,13 @@
 import gguf
 import numpy as np
 
-from warmslot.kernels.weights import Weight
+from warmslot.kernels.weights import BLOCK, LAYOUTS, Weight
 from warmslot.models.config import ModelConfig, ModelWeights
 
 TYPES = ["f32", "f16", "bf16", "q8_0", "q4_0"]
+"""Those that are a GGUF file's as they stand."""
+
+ALL_TYPES = [*dict.fromkeys([*TYPES, *LAYOUTS])]
 
 
 def floats(rng, *shape):
@@ -14,9 +17,20 @@ def floats(rng, *shape):
 
 
 def random_weight(rng, kind, rows, columns):
+    if kind not in TYPES:
+        return _random_codes(rng, kind, rows, columns)
     values = floats(rng, rows, columns) / np.float32(np.sqrt(columns))
     data = gguf.quantize(values, gguf.GGMLQuantizationType[kind.upper()]).view(np.uint8)
     return Weight(kind, rows, columns, lambda: data)
+
+
+def _random_codes(rng, kind, rows, columns):
+    layout = LAYOUTS[kind]
+    blocks = rng.integers(256, size=(rows, columns // BLOCK, layout.block_bytes), dtype=np.uint8)
+    heads = floats(rng, *blocks.shape[:2], layout.head_bytes // 2) / np.sqrt(columns)
+    heads[..., : layout.groups] /= max(layout.table, default=2 ** sum(layout.planes)) / 2
+    blocks[..., : layout.head_bytes] = heads.astype(np.float16).view(np.uint8)
+    return Weight(kind, rows, columns, lambda: blocks.reshape(rows, -1))
 
 
 def random_model(kind, *, heads=6, kv_heads=2, head_size=16, window=0, context=1024):

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import torch
 
-from tests.kernels.parts import TYPES, floats, random_weight
+from tests.kernels.parts import ALL_TYPES, TYPES, floats, random_weight
 from tests.logits import any_draw
 from warmslot.kernels import ops
 from warmslot.kernels.cpu.program import CpuProgram
 from warmslot.kernels.interface import Capacity, Inserted, KvShape, Segment
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.reference.program import ReferenceProgram, dequantise, round_to_int8_blocks, round_to_int8_groups
-from warmslot.kernels.weights import Weight
+from warmslot.kernels.weights import LAYOUTS, Weight
 
 ANY_KV = KvShape(1, 1, 16)
 CAPACITY = Capacity(batch_tokens=700, sequences=4, context_tokens=1024, pages=40)
@@ -45,7 +45,7 @@ def rows_of(count, position=0):
     return [Segment([0] * count, position, range(16))]
 
 
-@pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.parametrize("kind", ALL_TYPES)
 def test_embed(rng, kind):
     out = Buffer(96)
     with twins([ops.Embed(random_weight(rng, kind, 77, 96), out)]) as compare:
@@ -63,7 +63,7 @@ def test_inserted_rows(rng, has_table):
             compare(rows_of(14), {}, out, tolerance=0)
 
 
-@pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.parametrize("kind", ALL_TYPES)
 @pytest.mark.parametrize(("rows", "columns"), [(1, 32), (77, 96), (320, 1056)])
 def test_matmul(rng, kind, rows, columns):
     x, out = Buffer(columns), Buffer(rows)
@@ -74,8 +74,8 @@ def test_matmul(rng, kind, rows, columns):
 
 @pytest.mark.parametrize("residual", [False, True])
 def test_matmul_of_mixed_types_with_a_bias(rng, residual):
-    x, out = Buffer(64), Buffer(16 + 48 + 16 + 40)
-    kinds = [("q8_0", 16), ("q8_0", 48), ("f16", 16), ("q4_0", 40)]
+    kinds = [("q8_0", 16), ("q8_0", 48), ("f16", 1), ("q6_h", 48), ("q5_1", 1), ("q4_0", 40), ("f16", 3)]
+    x, out = Buffer(64), Buffer(sum(rows for _, rows in kinds))
     weights = tuple(random_weight(rng, kind, rows, 64) for kind, rows in kinds)
     with twins([ops.Matmul(x, weights, out, floats(rng, out.width), residual)]) as compare:
         compare(rows_of(7), {x: floats(rng, 7, 64), out: floats(rng, 7, out.width)}, out)
@@ -95,6 +95,17 @@ def test_extreme_quantised_products_do_not_saturate(rng, kind, byte):
             compare(rows_of(600), {x: sign * near_ties}, out)
 
 
+@pytest.mark.parametrize("kind", LAYOUTS)
+def test_no_code_of_a_layout_saturates(kind):
+    """Each row of the weights repeats one byte."""
+    layout = LAYOUTS[kind]
+    data = np.repeat(np.arange(256, dtype=np.uint8)[:, None], layout.block_bytes, 1)
+    data[:, : layout.head_bytes].view(np.float16)[:] = 2**-8
+    x, out = Buffer(32), Buffer(256)
+    with twins([ops.Matmul(x, (Weight(kind, 256, 32, lambda: data),), out)]) as compare:
+        compare(rows_of(3), {x: np.repeat(np.float32([[1], [-1], [0]]), 32, 1)}, out)
+
+
 @pytest.mark.parametrize(("outliers", "most"), [(1, 2.1), (30, 0.75)])
 def test_rounding_in_groups_against_rounding_in_blocks(rng, outliers, most):
     """It is coarser on normal noise, and finer where a block has an outlier."""
@@ -108,6 +119,18 @@ def test_the_twin_reads_weights_as_gguf_does(rng, kind):
     weight = random_weight(rng, kind, 5, 64)
     expected = gguf.dequantize(weight.read(), gguf.GGMLQuantizationType[kind.upper()])
     np.testing.assert_array_equal(dequantise(weight), expected)
+
+
+@pytest.mark.parametrize("kind", ALL_TYPES)
+def test_a_matmul_gives_a_row_the_same_bits_in_any_tile(rng, kind):
+    x, out, values = Buffer(96), Buffer(77), floats(rng, 150, 96)
+    with closing(CpuProgram([ops.Matmul(x, (random_weight(rng, kind, 77, 96),), out)], ANY_KV, CAPACITY, 2)) as cpu:
+        results = set()
+        for count in [*range(1, 14), 150]:
+            cpu.write(x, values[-count:])
+            cpu.run(rows_of(count))
+            results.add(cpu.read(out, count)[-1].tobytes())
+    assert len(results) == 1
 
 
 def test_rms_norm(rng):
