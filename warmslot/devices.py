@@ -8,7 +8,8 @@ import sys
 from dataclasses import replace
 
 from warmslot.engine.gpu import NoGpuError, UnusableGpuError, is_simulated, load_driver
-from warmslot.engine.loading import plan_capacity
+from warmslot.engine.loading import host_memory, plan_capacity
+from warmslot.engine.offload import Offload, host_layers
 from warmslot.errors import StartupError
 from warmslot.kernels.interface import Capacity
 from warmslot.models.config import ModelWeights
@@ -19,7 +20,9 @@ log = logging.getLogger("warmslot.serve")
 
 async def choose_device(weights: ModelWeights, settings: Settings) -> tuple[Settings, Capacity]:
     """The settings that come back name "cpu" or "cuda", and have `fast_prefill` only where it takes effect."""
-    if settings.device == "cuda" or (settings.device == "auto" and not is_simulated()):
+    if host_layers(weights.config, settings.gpu_layers) == weights.config.layers:
+        log.warning("running on the CPU: -ngl %d leaves a GPU no layer with full attention", settings.gpu_layers)
+    elif settings.device == "cuda" or (settings.device == "auto" and not is_simulated()):
         try:
             return await _on_gpu(weights, replace(settings, device="cuda"))
         except UnusableGpuError as error:
@@ -38,14 +41,23 @@ async def _on_gpu(weights: ModelWeights, settings: Settings) -> tuple[Settings, 
         raise NoGpuError
     _show_only_gpu(settings.gpu_index)
     capacity = await _admit(weights, settings)
-    if 0 < settings.gpu_layers < weights.config.layers:
-        layers = weights.config.layers
-        log.warning(
-            "ignoring -ngl %d: a model is never split, so all %d layers are on the GPU", settings.gpu_layers, layers
-        )
+    _check_host_share(Offload.of(weights, settings), capacity, settings)
     if settings.fast_prefill:
         log.warning("--fast-prefill is not exact: a reply may depend on the cache and on other requests")
     return settings, capacity
+
+
+def _check_host_share(offload: Offload, capacity: Capacity, settings: Settings) -> None:
+    if not (weight_bytes := offload.host_weight_bytes):
+        return
+    kv, memory = offload.host_kv, host_memory(settings)
+    cache_bytes = capacity.pages * kv.page_bytes + capacity.states * kv.state_bytes(capacity.batch_tokens)
+    if (needed_bytes := weight_bytes + cache_bytes + memory.working_bytes(capacity)) > memory.available_bytes:
+        raise StartupError(
+            f"not enough memory for the CPU's share of the model: {needed_bytes / 1e9:.1f} GB needed, "
+            f"{memory.available_bytes / 1e9:.1f} GB available; raise -ngl, or lower --n-cpu-moe or -c"
+        )
+    log.info("the CPU keeps %.1f GB of weights, with %d whole layers", weight_bytes / 1e9, offload.host_layers)
 
 
 def _show_only_gpu(index: int) -> None:

@@ -90,7 +90,7 @@ def test_an_unusable_gpu_gets_one_line(choose, caplog, driver, cause):
         ("-ngl 2", "cuda", ""),
         ("-ngl 0", "cpu", ""),
         ("-dev none", "cpu", ""),
-        ("-ngl 1", "cuda", "ignoring -ngl 1: a model is never split, so all 2 layers are on the GPU"),
+        ("-ngl 1", "cuda", ""),
         (
             "--fast-prefill",
             "cuda",

@@ -3,19 +3,21 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from warmslot.engine.caching import cache_settings
 from warmslot.engine.engine import Engine
 from warmslot.engine.guides import Guides
 from warmslot.engine.machine import available_memory_bytes, usable_cores
+from warmslot.engine.offload import Offload
 from warmslot.engine.pacing import Pacer
 from warmslot.engine.pictures import Gallery
 from warmslot.errors import StartupError
 from warmslot.kernels.interface import Capacity, KvShape, Program
 from warmslot.kernels.ops import Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
-from warmslot.models.architecture import build_ops, kv_shape
+from warmslot.models.architecture import kv_shape
 from warmslot.models.config import ModelWeights
 from warmslot.settings import Settings
 
@@ -50,11 +52,11 @@ def host_memory(settings: Settings) -> Memory:
 def gpu_memory(weights: ModelWeights, settings: Settings, free_bytes: int) -> Memory:
     from warmslot.kernels.cuda.program import device_bytes
 
+    offload = Offload.of(weights, settings)
+
     def working_bytes(capacity: Capacity) -> int:
-        program_bytes = device_bytes(
-            build_ops(weights, hidden_states=True), kv_shape(weights.config), capacity, settings.fast_prefill
-        )
-        return program_bytes - weights.nbytes + GPU_RESERVE_BYTES
+        program_bytes = device_bytes(offload.device_ops(), offload.device_kv, capacity, settings.fast_prefill)
+        return program_bytes - offload.device_weight_bytes + GPU_RESERVE_BYTES
 
     return Memory("GPU memory", free_bytes, working_bytes, "the buffers of a step")
 
@@ -62,18 +64,21 @@ def gpu_memory(weights: ModelWeights, settings: Settings, free_bytes: int) -> Me
 def plan_capacity(weights: ModelWeights, settings: Settings, memory: Memory | None = None) -> Capacity:
     """For the host's memory, unless another is given."""
     memory = memory or host_memory(settings)
-    trained, page_bytes = weights.config.trained_context, kv_shape(weights.config).page_bytes
+    offload = Offload.of(weights, settings)
+    trained, page_bytes = weights.config.trained_context, offload.device_kv.page_bytes
     pool_tokens = settings.context_tokens or _fitted_tokens(weights, settings, memory)
     capacity = _divide(pool_tokens, trained, settings)
     if kv_shape(weights.config).has_state:
         capacity = replace(capacity, states=settings.slots)
 
     kv_bytes, working_bytes = capacity.pages * page_bytes, memory.working_bytes(capacity)
-    if (needed_bytes := weights.nbytes + kv_bytes + working_bytes) > memory.available_bytes:
+    weight_bytes = offload.device_weight_bytes
+    if (needed_bytes := weight_bytes + kv_bytes + working_bytes) > memory.available_bytes:
         raise StartupError(
-            f"not enough {memory.name}: {_gigabytes(needed_bytes)} needed ({_gigabytes(weights.nbytes)} of weights, "
+            f"not enough {memory.name}: {_gigabytes(needed_bytes)} needed ({_gigabytes(weight_bytes)} of weights, "
             f"{_gigabytes(kv_bytes)} of KV for {capacity.pages * PAGE_TOKENS} tokens, and {memory.worker}), "
             f"{_gigabytes(memory.available_bytes)} available; lower -c or -np, or quantise the model"
+            + ", or keep part of it on the CPU with -ngl or --n-cpu-moe" * (settings.device == "cuda")
         )
     whole = trained * (1 if settings.kv_unified else settings.slots)
     if not settings.context_tokens and pool_tokens < whole:
@@ -85,13 +90,14 @@ def plan_capacity(weights: ModelWeights, settings: Settings, memory: Memory | No
 
 def _fitted_tokens(weights: ModelWeights, settings: Settings, memory: Memory) -> int:
     """A GPU's memory is of no use to the rest of the machine, so there even a unified pool grows to fill all slots."""
-    trained, page_bytes = weights.config.trained_context, kv_shape(weights.config).page_bytes
+    offload = Offload.of(weights, settings)
+    trained, page_bytes = weights.config.trained_context, offload.device_kv.page_bytes
     wanted = trained * (1 if settings.kv_unified and settings.device != "cuda" else settings.slots)
 
     def fitting(spare_bytes: int) -> int:
         return min(wanted, max(int(spare_bytes * FITTED_SHARE) // page_bytes * PAGE_TOKENS, MIN_FITTED_TOKENS))
 
-    spare_bytes = memory.available_bytes - weights.nbytes
+    spare_bytes = memory.available_bytes - offload.device_weight_bytes
     return fitting(spare_bytes - memory.working_bytes(_divide(fitting(spare_bytes), trained, settings)))
 
 
@@ -123,8 +129,8 @@ def load_engine(
     config = weights.config
     block_weights = sum(m.rows * m.columns for name, m in weights.matrices.items() if name.startswith("blk."))
     pacer = Pacer(block_weights, 2 * config.layers * config.heads * config.head_size)
-    ops = build_ops(weights, hidden_states=True)
-    program = build_program(ops, kv_shape(config), capacity, settings, show_progress=True)
+    build = partial(build_program, capacity=capacity, settings=settings, show_progress=True)
+    program = Offload.of(weights, settings).program(partial(build, settings=replace(settings, device="cpu")), build)
     caching = cache_settings(weights, program, capacity, settings)
     engine = Engine(program, capacity, config.vocab_size, pacer, caching, guides, gallery)
     tiers = engine.tier_tokens()

@@ -1,0 +1,70 @@
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.tiny_models import write_tiny_model
+from warmslot.engine.offload import Offload, host_layers
+from warmslot.kernels.cpu.program import CpuProgram
+from warmslot.kernels.draws import Draw, Recipe
+from warmslot.kernels.interface import Capacity, Inserted, Segment
+from warmslot.kernels.ops import Experts
+from warmslot.models.model import open_model
+from warmslot.settings import Settings
+
+CAPACITY = Capacity(batch_tokens=64, sequences=2, context_tokens=128, pages=4, states=3)
+DRAW = Draw(Recipe(top_logprobs=3))
+
+
+@pytest.fixture(scope="module")
+def weights_of(tmp_path_factory):
+    return lambda family: open_model(Settings(str(write_tiny_model(tmp_path_factory.mktemp(family), family)))).weights
+
+
+def on_cpu(offload):
+    def build(ops, kv):
+        return CpuProgram(ops, kv, CAPACITY, threads=1)
+
+    return closing(offload.program(build, build))
+
+
+def first_steps(program):
+    picture = Inserted(np.array([2], np.int32), np.ones((1, 64), np.float32))
+    batch = [Segment(range(40), 0, [0], DRAW, 0, picture), Segment([7, 8, 9], 0, [1], DRAW, 1)]
+    program.submit(batch)
+    read_states = program.fetch_states()
+    return program.collect(), read_states().tobytes(), program.read_rows(0, 40)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe", "gpt_oss"])
+def test_a_split_model_equals_the_whole_and_takes_its_images(weights_of, family):
+    weights = weights_of(family)
+    halves = Offload(weights, weights.config.layers // 2, 0)
+    with on_cpu(Offload(weights, 0, 0)) as whole, on_cpu(halves) as split:
+        assert first_steps(split) == first_steps(whole)
+        assert split.numerics != whole.numerics
+        split.write_rows(2, 0, whole.read_rows(0, 40))
+        split.copy_page(2, 3)
+        if halves.device_kv.has_state:
+            assert split.read_state(0, 40) == whole.read_state(0, 40)
+            split.write_state(1, 40, whole.read_state(0, 40))
+            split.copy_state(1, 2, 40)
+        assert split.run([Segment([5], 40, [3], DRAW, 2)]) == whole.run([Segment([5], 40, [0], DRAW, 0)])
+
+
+def test_each_side_gets_a_layer_with_pages(weights_of):
+    config = weights_of("qwen3_5").config  # recurrent and paged in turn
+    assert [host_layers(config, gpu_layers) for gpu_layers in (0, 1, 2, 3, 4, 99)] == [0, 3, 2, 2, 0, 0]
+
+
+def test_the_flags_move_weights_off_a_gpu_and_mean_nothing_on_a_cpu(weights_of):
+    weights = weights_of("qwen3_moe")
+    settings = Settings(device="cuda", cpu_moe_layers=1)
+    offload = Offload.of(weights, settings)
+    experts = [op for op in offload.device_ops()[:-1] if isinstance(op, Experts)]
+    assert [op.on_host for op in experts] == [True, False]
+    assert offload.host_weight_bytes == sum(w.nbytes for w in (experts[0].gate, experts[0].up, experts[0].down))
+    both = Offload.of(weights, replace(settings, gpu_layers=1))
+    assert offload.host_weight_bytes < both.host_weight_bytes == weights.nbytes - both.device_weight_bytes
+    assert Offload.of(weights, replace(settings, device="cpu", gpu_layers=1)).host_weight_bytes == 0
