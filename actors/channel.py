@@ -8,6 +8,7 @@ import asyncio
 import os
 import select
 import socket
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -42,6 +43,8 @@ class DeviceEnd:
         self._poll.register(connection, select.POLLIN)
         self._awaits_room = False
         self._send_at = 0.0
+        self._unsent_steps = 0
+        self.gathered_steps = sys.maxsize  # the most, so that a job with a short lead gets its receipts in time
 
     @classmethod
     def connect(cls, path: str) -> Self:
@@ -56,7 +59,8 @@ class DeviceEnd:
 
     def queue_outputs(self, outputs: list[Output]) -> None:
         self._backlog += self._packer.pack(outputs)
-        if any(output.finish or not output.predicted_ms for output in outputs):
+        self._unsent_steps += 1
+        if self._unsent_steps >= self.gathered_steps or any(each.finish or not each.predicted_ms for each in outputs):
             self._send_at = 0.0
 
     def queue_news(self, news: Loss | Done) -> None:
@@ -71,7 +75,7 @@ class DeviceEnd:
     def exchange(self, *, wait: bool) -> list[Receipt]:
         """Sends what fits and answers with what has arrived. Raises ConnectionError once the front end has gone."""
         if self._backlog and (wait or self._awaits_room or time.monotonic() >= self._send_at):
-            self._send_at = time.monotonic() + GATHER_S
+            self._send_at, self._unsent_steps = time.monotonic() + GATHER_S, 0
             self._flush()
         receipts: list[Receipt] = []
         for descriptor, events in self._poll.poll(None if wait else 0):

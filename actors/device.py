@@ -16,6 +16,7 @@ from warmslot.actors.channel import DeviceEnd
 from warmslot.actors.shared_buffer import BufferAddress
 from warmslot.actors.step_loop import StepLoop
 from warmslot.actors.timers import slow_ray_timers
+from warmslot.cache.resuming import TRAIL_LEAD_TOKENS
 from warmslot.grammars.vocabulary import Vocabulary
 from warmslot.logs import start_logging
 from warmslot.scheduling.calls import CacheFacts, Call
@@ -63,7 +64,12 @@ class DeviceActor:
         guides = Guides(vocabulary, capacity.sequences, channel.wake) if vocabulary else None
         engine = load_engine(weights, capacity, settings, guides, Gallery(weights, settings, channel.wake))
         self._loop = StepLoop(engine, channel, lambda changes: scheduler.update_index.remote(changes))
-        return CacheFacts(engine.identity, engine.token_bytes, capacity.context_tokens)
+        facts = CacheFacts(engine.identity, engine.token_bytes, capacity.context_tokens)
+        if engine.checkpoints is None:
+            return facts
+        channel.gathered_steps = TRAIL_LEAD_TOKENS // 2
+        state_bytes = engine.checkpoints.settings.kv.state_image_bytes(capacity.context_tokens)
+        return facts._replace(state_bytes=state_bytes, checkpoints=settings.checkpoints)
 
     @ray.method(concurrency_group="steps")
     def run(self) -> None:

@@ -36,15 +36,15 @@ class DeviceLink:
 class ThreadLane:
     """A `Lane`. Its thread and its buffer are made when first needed."""
 
-    def __init__(self, name: str, link: DeviceLink, store: DiskStore | None, page_bytes: int) -> None:
+    def __init__(self, name: str, link: DeviceLink, store: DiskStore | None, least_bytes: int) -> None:
         self.store = store
         self._link = link
-        self._page_bytes = page_bytes
+        self._least_bytes = least_bytes
         self._thread = ThreadPoolExecutor(1, name)
 
     @cached_property
     def _shared(self) -> SharedBuffer:
-        return SharedBuffer(self._page_bytes)
+        return SharedBuffer(self._least_bytes)
 
     @property
     def buffer(self) -> memoryview:
@@ -57,9 +57,9 @@ class ThreadLane:
         self._link.flush()
         device = self._link.device
         try:
-            if call.method == "export":
+            if call.method in ("export", "export_checkpoint"):
                 return self._shared.images(ray.get(device.export.remote(call, self._shared.address)))
-            if call.method == "load":
+            if call.method in ("load", "load_checkpoint"):
                 *arguments, images = call.arguments
                 bare = call._replace(arguments=tuple(arguments))
                 return ray.get(device.fill.remote(bare, self._shared.address, list(map(len, images))))

@@ -85,7 +85,7 @@ class Runtime:
 
     def generate(self, jobs: list[Job]) -> AbstractAsyncContextManager[Stream]:
         """Queues all the jobs, or none with QueueFullError. Leaving the block cancels those that are unfinished."""
-        return self._run(issue_tickets(jobs, self.replica.facts.identity))
+        return self._run(issue_tickets(jobs, self.replica.facts.identity, self._has_state))
 
     async def save_slot(self, slot_id: int, tenant: bytes, path: Path) -> SlotTransfer:
         """Like `restore_slot` and `erase_slot`, it waits until the slot is idle."""
@@ -109,7 +109,7 @@ class Runtime:
             raise InvalidRequestError(f"{summary}: it has tokens outside the vocabulary")
         else:
             job = Job(self.new_job_id(), tokens, Sampling(seed=0), max_tokens=0, slot_id=slot_id, tenant=tenant)
-            (ticket,) = issue_tickets([job], facts.identity)
+            (ticket,) = issue_tickets([job], facts.identity, self._has_state)
             async with self._run([ticket._replace(slot_file=path)]) as stream:
                 async for _ in stream:
                     pass
@@ -123,7 +123,7 @@ class Runtime:
     async def _run(self, tickets: list[Ticket]) -> AsyncIterator[Stream]:
         self._require_alive()
         job_ids = [ticket.id for ticket in tickets]
-        stream = Stream(job_ids, self._channel, self._release)
+        stream = Stream(job_ids, self._channel, self._release, self._has_state)
         self._streams.update(dict.fromkeys(job_ids, stream))
         try:
             await self._unless_lost(self.replica.submit(tickets))
@@ -146,7 +146,7 @@ class Runtime:
     async def _start(
         self, weights: ModelWeights, capacity: Capacity, settings: Settings, vocabulary: Vocabulary | None
     ) -> None:
-        self._vocab_size = weights.config.vocab_size
+        self._vocab_size, self._has_state = weights.config.vocab_size, bool(capacity.states)
         budget_bytes = await asyncio.to_thread(prepare_folder, settings.disk) if settings.disk.folder else 0
         await self._ray.start()
         self._watching_ray = asyncio.create_task(self._ray.lost())

@@ -1,4 +1,4 @@
-"""The memory through which page images pass between a slot and the device."""
+"""The memory through which images pass between a slot and the device."""
 
 import itertools
 import mmap
@@ -36,14 +36,14 @@ class BufferAddress(NamedTuple):
 class SharedBuffer:
     """On Linux it has no name, and only its user's processes can open it. Elsewhere it lies in Ray's private home."""
 
-    def __init__(self, page_bytes: int) -> None:
+    def __init__(self, least_bytes: int) -> None:
         if sys.platform == "linux":
             self._descriptor = os.memfd_create("warmslot-transfer")
             path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
         else:
             self._descriptor, path = tempfile.mkstemp(dir=Path.home())
         os.fchmod(self._descriptor, 0o600)
-        os.ftruncate(self._descriptor, max(BUFFER_BYTES, page_bytes))
+        os.ftruncate(self._descriptor, max(BUFFER_BYTES, least_bytes))
         self.view = memoryview(mmap.mmap(self._descriptor, 0))
         self.address = BufferAddress(path, os.fstat(self._descriptor).st_ino)
 

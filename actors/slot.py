@@ -47,7 +47,7 @@ class SlotActor(Watched):
 
     def _new_lane(self, name: str, facts: CacheFacts) -> ThreadLane:
         store = DiskStore(self._disk_folder, self._disk_budget_bytes) if self._disk_folder else None
-        return ThreadLane(name, self._link, store, facts.page_bytes)
+        return ThreadLane(name, self._link, store, facts.page_bytes + facts.state_bytes)
 
 
 class _ToDevice(logging.Handler):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Self
 
 from warmslot.actors.channel import FrontEnd
+from warmslot.cache.resuming import ACKNOWLEDGE_TRAIL_TOKENS
 from warmslot.jobs import Output
 from warmslot.scheduling.messages import Loss, Release
 
@@ -33,7 +34,14 @@ class _Taken:
 class Stream:
     """A job holds its slot until its reader takes its last output, stops it or leaves. Each releases it, once."""
 
-    def __init__(self, job_ids: Iterable[int], channel: FrontEnd, release: Callable[[list[Release]], None]) -> None:
+    def __init__(
+        self,
+        job_ids: Iterable[int],
+        channel: FrontEnd,
+        release: Callable[[list[Release]], None],
+        has_state: bool = False,
+    ) -> None:
+        self._receipt_tokens = ACKNOWLEDGE_TRAIL_TOKENS if has_state else ACKNOWLEDGE_EVERY_TOKENS
         self._channel = channel
         self._release = release
         self._open = {job_id: _Taken() for job_id in job_ids}
@@ -89,7 +97,7 @@ class Stream:
         taken.is_embedding |= bool(output.embedding)
         if output.token is not None:
             taken.reply.append(output.token)
-            if not len(taken.reply) % ACKNOWLEDGE_EVERY_TOKENS:
+            if not len(taken.reply) % self._receipt_tokens:
                 self._channel.acknowledge(output.job_id, len(taken.reply))
         if output.finish:
             self._finish(output.job_id)

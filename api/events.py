@@ -76,7 +76,9 @@ class Choice:
     def prompt_timings(self) -> dict[str, Any]:
         latest = self.latest
         computed_tokens = latest.read_tokens - latest.cached_tokens
-        return {"cache_n": latest.cached_tokens} | _rates("prompt", computed_tokens, computed_tokens, latest.prompt_ms)
+        reason = {"recompute_reason": latest.recompute_reason} if latest.recompute_reason else {}
+        rates = _rates("prompt", computed_tokens, computed_tokens, latest.prompt_ms)
+        return {"cache_n": latest.cached_tokens} | rates | reason
 
     def reply_timings(self) -> dict[str, Any]:
         """The first token comes out of the prompt's last step."""

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import importlib.metadata
+import logging
 import time
 from typing import Any, TypeVar
 
@@ -22,6 +23,8 @@ from warmslot.jobs import Job, Sampling
 from warmslot.kernels.interface import Capacity
 from warmslot.models.model import Model
 from warmslot.settings import Settings
+
+log = logging.getLogger("warmslot.server")
 
 MAX_BIAS_TEXT_CHARS = 2**16
 MAX_UNSTREAMED_SHIFTED_TOKENS = 2**20  # of one choice, which is held in memory and has no context to end it
@@ -48,6 +51,9 @@ class Service:
         self.responses = Store(STORED_RESPONSES_BYTES)
         self.trace = Trace(settings.trace_path)
         self._breakers = BreakerIndex(model.tokenizer)
+        self._has_refused_shifts = False
+        may_shift = self._may_shift(settings.context_shift or settings.cache_reuse > 0)
+        self._shifts_context = settings.context_shift and may_shift
 
     def request(self, fields: GenerationFields, prompts: list[Prompt]) -> GenerationRequest:
         choices_per_prompt = fields.n_cmpl or fields.n or 1
@@ -61,6 +67,7 @@ class Service:
                 f"invalid logit_bias: {biases} tokens times {choices} choices is over {MAX_BIASES}"
             )
         max_tokens, shifts_context = self._length(fields)
+        cache_reuse = _first_given(fields.n_cache_reuse, default=self.settings.cache_reuse)
         slot_id = _first_given(fields.id_slot, default=-1)
         return GenerationRequest(
             prompts=prompts,
@@ -72,7 +79,7 @@ class Service:
             post_sampling=bool(fields.post_sampling_probs),
             cache_prompt=_first_given(fields.cache_prompt, default=self.settings.cache_prompt),
             cache_salt=fields.cache_salt or "",
-            cache_reuse=_first_given(fields.n_cache_reuse, default=self.settings.cache_reuse),
+            cache_reuse=cache_reuse if self._may_shift(cache_reuse > 0) else 0,
             shifts_context=shifts_context,
             keep_tokens=_first_given(fields.n_keep, default=self.settings.keep_tokens),
             discard_tokens=fields.n_discard or 0,
@@ -90,11 +97,19 @@ class Service:
         sequences = await asyncio.to_thread(self._breakers.sequences, breakers) if request.uses_dry else ()
         return request.jobs(self.runtime.new_job_id, self.model.tokenizer, tenant, sequences)
 
+    def _may_shift(self, is_wanted: bool) -> bool:
+        if is_wanted and self.capacity.states and not self._has_refused_shifts:
+            self._has_refused_shifts = True
+            log.warning(
+                "--cache-reuse, n_cache_reuse and --context-shift are off: this model's state cannot be shifted"
+            )
+        return not self.capacity.states
+
     def _length(self, fields: GenerationFields) -> tuple[int, bool]:
         """A job's `max_tokens`, and whether it goes on when its context is full."""
         asked = _first_given(fields.n_predict, fields.max_completion_tokens, fields.max_tokens, default=-1)
         max_tokens = self.settings.max_tokens if asked < 0 else min(asked, MAX_INT32)
-        if not self.settings.context_shift or max_tokens == _UNTIL_CONTEXT_IS_FULL:
+        if not self._shifts_context or max_tokens == _UNTIL_CONTEXT_IS_FULL:
             return max(max_tokens, -1), False
         if not fields.stream and not 0 <= max_tokens <= MAX_UNSTREAMED_SHIFTED_TOKENS:
             return MAX_UNSTREAMED_SHIFTED_TOKENS, True

@@ -135,3 +135,4 @@ class Output(NamedTuple):
     is_approximate: bool = False  # it has read shifted KV
     is_truncated: bool = False  # a context shift has dropped tokens
     embedding: bytes = b""  # little-endian f32: once if it is pooled, else the rows of the tokens just read
+    recompute_reason: str = ""  # why cached tokens were computed again, on a model with state

@@ -5,11 +5,13 @@ import zlib
 from collections import Counter, defaultdict, deque
 
 from warmslot.kernels.draws import Drawn
-from warmslot.kernels.interface import BlockingProgram, Program
+from warmslot.kernels.interface import BlockingProgram, KvShape, Program, RecurrentShape
 from warmslot.kernels.paging import PAGE_TOKENS
 
 VOCAB_SIZE = 50
 ROW = struct.Struct("<HH")  # the token, and how far it was shifted; both read as finite f16
+STATE = struct.Struct("<II")  # how many tokens it has seen, and their hash; both read as finite f32
+HASH_KV = KvShape(1, 1, 1, recurrent=RecurrentShape(layers=1, key_size=1, value_heads=1, value_size=2, taps=1))
 
 
 class PagedHash(BlockingProgram):
@@ -45,6 +47,42 @@ class PagedHash(BlockingProgram):
 
     def close(self):
         self._pages.clear()
+
+
+class StatefulHash(PagedHash):
+    """Draws as `PagedHash` does, but insists that each state has seen exactly the tokens that its pages hold."""
+
+    def __init__(self, states):
+        super().__init__()
+        self._states = [(-1, 0)] * states
+        self.copies = self.reads = self.writes = 0
+
+    def compute(self, batch):
+        assert len({segment.state for segment in batch}) == len(batch)
+        for segment in batch:
+            rows = b"".join(self._pages[page] for page in segment.pages)[: segment.position * ROW.size]
+            assert not segment.position or self._states[segment.state] == _state_after(rows)
+            self._states[segment.state] = _state_after(rows + b"".join(ROW.pack(token, 0) for token in segment.tokens))
+        return super().compute(batch)
+
+    def copy_state(self, source, target, position):
+        assert self._states[source][0] == position
+        self.copies += 1
+        self._states[target] = self._states[source]
+
+    def read_state(self, state, position):
+        assert self._states[state][0] == position
+        self.reads += 1
+        return STATE.pack(*self._states[state])
+
+    def write_state(self, state, position, image):
+        self.writes += 1
+        self._states[state] = STATE.unpack(image)
+        assert self._states[state][0] == position
+
+
+def _state_after(rows):
+    return len(rows) // ROW.size, zlib.crc32(rows) >> 2
 
 
 class Deferred(Program):
@@ -90,6 +128,18 @@ class Deferred(Program):
     def write_rows(self, page, offset, image, shift=0):
         self._catch_up()
         self.program.write_rows(page, offset, image, shift)
+
+    def copy_state(self, source, target, position):
+        self._catch_up()
+        self.program.copy_state(source, target, position)
+
+    def read_state(self, state, position):
+        self._catch_up()
+        return self.program.read_state(state, position)
+
+    def write_state(self, state, position, image):
+        self._catch_up()
+        self.program.write_state(state, position, image)
 
     def close(self):
         assert not self.queue

@@ -4,13 +4,16 @@ import itertools
 import random
 import threading
 from collections import defaultdict
+from dataclasses import replace
 
-from tests.engine.programs import ROW, VOCAB_SIZE, Deferred, PagedHash
+from tests.engine.programs import HASH_KV, ROW, VOCAB_SIZE, Deferred, PagedHash, StatefulHash
+from warmslot.cache.checkpoints import CheckpointSettings
 from warmslot.cache.names import pack
 from warmslot.engine.engine import CacheSettings, Engine
 from warmslot.engine.guides import Guides
 from warmslot.engine.leases import Lease
 from warmslot.engine.pacing import Pacer
+from warmslot.engine.states import TRAIL_COPIES
 from warmslot.jobs import Job, Sampling
 from warmslot.kernels.interface import Capacity
 from warmslot.kernels.paging import pages_for
@@ -128,6 +131,17 @@ class Rig:
     @property
     def computed_tokens(self):
         return sum(len(segment.tokens) for batch in self.program.submitted for segment in batch)
+
+
+def with_states(capacity, has_copies=True):
+    return replace(capacity, states=capacity.sequences * (1 + TRAIL_COPIES * has_copies))
+
+
+def stateful_rig(steps_in_flight, capacity=ROOMY, per_sequence=32, step_tokens=0, checkpoint_bytes=1 << 20, **cache):
+    """It draws what the plain hash model does."""
+    capacity = with_states(capacity, per_sequence > 0)
+    checkpoints = CheckpointSettings(HASH_KV, per_sequence, step_tokens, checkpoint_bytes)
+    return Rig(steps_in_flight, capacity, StatefulHash(capacity.states), checkpoints=checkpoints, **cache)
 
 
 def cold(job, context_tokens=ROOMY.context_tokens):

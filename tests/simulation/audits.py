@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 
+from tests.simulation.checkpoint_audits import CheckpointAudit
 from tests.simulation.clients import TENANTS, owner_of
 from tests.simulation.model import PAGE_BYTES, exact_rows, require
 from warmslot.cache.disk_index import BASE_BYTES
@@ -19,6 +20,7 @@ class DeviceAudit:
         identity = server.facts.identity
         self._owners = {identity.root(tenant): owner_of(identity, tenant) for tenant in TENANTS}
         self._images = {}  # what each node must hold
+        self._checkpoints = self._engine.checkpoints and CheckpointAudit(server, self._owners, seen)
         self._finished, self._runs = set(), {}
         self._waiting = None, 0  # the oldest run that could go on, and the step in which it last did
 
@@ -28,6 +30,8 @@ class DeviceAudit:
         self._check_pages(regions, nodes)
         self._check_tree(regions, nodes)
         self._check_jobs()
+        if self._checkpoints:
+            self._checkpoints.check()
 
     def check_at_rest(self):
         engine, scheduler = self._engine, self._server.scheduler
@@ -39,9 +43,13 @@ class DeviceAudit:
         for region in (tenancy.region for tenancy in engine._tenancies):
             may_hold = region.is_approximate or self._server.setup.keeps_idle_pages
             require(may_hold or not region.pages, "no page is leaked", "held by an idle slot")
+        if self._checkpoints:
+            self._checkpoints.check_at_rest()
         scheduler.update_index(engine.take_index_changes())
         tiers = {node.key.name: "ram" if node.image else "device" for node in engine.cache.tree if node.is_full}
         require(scheduler.index._tiers == tiers, "the scheduler's index catches up")
+        if self._checkpoints:
+            self._checkpoints.check_index()
 
     def _check_pages(self, regions, nodes):
         pool = self._engine.pool

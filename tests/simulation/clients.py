@@ -2,7 +2,7 @@
 
 import itertools
 
-from tests.simulation.model import ROW_BYTES, STOP_TOKEN, VOCAB_SIZE, Script, exact_rows, require
+from tests.simulation.model import ROW_BYTES, STOP_TOKEN, VOCAB_SIZE, Script, exact_rows, require, state_after
 from warmslot.actors.stream import Stream
 from warmslot.cache.names import unpack
 from warmslot.cache.slot_files import SlotFile, slot_file_path
@@ -29,7 +29,7 @@ class Reader:
         self.scripts = {script.job.id: script for script in scripts}
         self.replies = {job_id: [] for job_id in self.scripts}
         self.last_output = None
-        self.stream = Stream(self.scripts, front.server, front.release)
+        self.stream = Stream(self.scripts, front.server, front.release, front.has_state)
         self.is_ready = self.stream.ready
 
     def act(self):
@@ -58,13 +58,14 @@ class Reader:
             self._front.last_turn = job.tenant, output.slot_id, script.sequences()[-1]
             seen.update([f"finish: {output.finish}"])
             seen.update({"cache hit": output.cached_tokens > 0, "context shift": output.is_truncated})
+            seen.update({"recomputed": bool(output.recompute_reason)})
             seen.update({"cache reuse": script.has_read_approximate and not output.is_truncated})
 
 
 class Front:
     def __init__(self, rng, setup, seen):
         self.rng, self.setup, self.seen = rng, setup, seen
-        self.server = None
+        self.server, self.has_state = None, bool(setup.capacity.states)
         self.scripts, self.readers, self.errands = {}, {}, {}  # by job id; the last two while they are open
         self.is_closing = False
         self.last_turn = None  # tenant, slot and tokens
@@ -84,6 +85,7 @@ class Front:
             "cache_prompt": rng.random() > 0.07,
             "slot_id": rng.randrange(capacity.sequences) if "pins" in features and rng.random() < 0.3 else None,
             "anchor_tokens": 0,
+            "turn_ends": frozenset([VOCAB_SIZE - 1]),
             "cache_reuse": rng.choice((0, 4, 20)) if "reuse" in features else 0,
             "context_shift": shift if "shifts" in features and rng.random() < 0.6 else None,
         }
@@ -166,7 +168,7 @@ class Front:
     def _open(self, scripts, slot_file=None):
         reader = Reader(self, scripts)
         self.readers.update(dict.fromkeys(reader.scripts, reader))
-        tickets = issue_tickets([script.job for script in scripts], self.server.facts.identity)
+        tickets = issue_tickets([script.job for script in scripts], self.server.facts.identity, self.has_state)
         self.server.submit([ticket._replace(slot_file=slot_file) for ticket in tickets])
         return reader
 
@@ -185,6 +187,10 @@ class Front:
         file = SlotFile(errand.path)
         exact = exact_rows(owner_of(file.identity, errand.tenant), unpack(file.tokens))
         is_own = b"".join(file.images()) == exact[: file.image_tokens * ROW_BYTES]
+        for position, image in file.checkpoints():
+            rows = exact[: position * ROW_BYTES]
+            is_own &= image == rows[position // 64 * 64 * ROW_BYTES :] + state_after(rows)
+            self.seen["checkpoint in a slot file"] += 1
         own_scripts = (script for script in self.scripts.values() if script.job.tenant == errand.tenant)
         sent = (tokens for script in own_scripts for tokens in script.sequences())
         tokens = unpack(file.tokens)

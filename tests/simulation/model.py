@@ -2,6 +2,7 @@
 
 A row is four 14-bit numbers, so that it is finite as f16: the token, its owner (weights, numerics and tenant), its
 position, and a hash of the tokens up to it, which is APPROXIMATE once it has been shifted or has read such a row.
+With state, the model keeps the row of the last token as its recurrent part, and the last few rows as its window.
 """
 
 from collections import deque
@@ -10,7 +11,7 @@ import numpy as np
 
 from tests.engine.programs import Deferred
 from warmslot.kernels.draws import Drawn
-from warmslot.kernels.interface import BlockingProgram
+from warmslot.kernels.interface import BlockingProgram, KvShape, RecurrentShape
 from warmslot.kernels.paging import PAGE_TOKENS
 
 VOCAB_SIZE = 50
@@ -19,6 +20,8 @@ ROW_BYTES = 8
 PAGE_BYTES = PAGE_TOKENS * ROW_BYTES
 TOKEN, OWNER, POSITION, CONTEXT = range(4)
 APPROXIMATE = 16381
+KV = KvShape(1, 1, 2, 1, 4, RecurrentShape(layers=1, key_size=1, value_heads=1, value_size=2))
+STATE_BYTES = KV.state_image_bytes(1000)
 
 _MIXERS = np.random.default_rng(0).integers(1, APPROXIMATE, 4096)
 
@@ -42,6 +45,10 @@ def exact_rows(owner, tokens):
     rows[:, TOKEN], rows[:, OWNER], rows[:, POSITION] = tokens, owner, np.arange(len(tokens))
     rows[:, CONTEXT] = np.cumsum((tokens + 1) * _MIXERS[: len(tokens)]) % APPROXIMATE
     return rows.tobytes()
+
+
+def state_after(rows):
+    return rows[-ROW_BYTES:] + rows[KV.window_start(len(rows) // ROW_BYTES) * ROW_BYTES :]
 
 
 def as_rows(image):
@@ -74,7 +81,8 @@ class Model(BlockingProgram):
     read = write = close = None
     numerics = "simulated"
 
-    def __init__(self, pages):
+    def __init__(self, pages, states):
+        self.states = [b""] * states
         self.pages = [bytearray(PAGE_BYTES) for _ in range(pages)]
         self.cast = deque()  # for each segment submitted, its script and the tokens that shifts had dropped
 
@@ -100,11 +108,27 @@ class Model(BlockingProgram):
             image = rows.tobytes()
         self.pages[page][offset * ROW_BYTES : offset * ROW_BYTES + len(image)] = image
 
+    def copy_state(self, source, target, position):
+        self.states[target] = self.read_state(source, position)
+
+    def read_state(self, state, position):
+        image = self.states[state]
+        require(image and as_rows(image)[0, POSITION] == position - 1, "a state is read at its position", position)
+        return image
+
+    def write_state(self, state, position, image):
+        self.states[state] = bytes(image)
+        self.read_state(state, position)
+
     def _compute(self, segment, script, dropped):
         job, start, end = script.job, segment.position, segment.position + len(segment.tokens)
         tokens, exact = script.view(dropped)
         require(segment.tokens == tokens[start:end], "a sequence computes its own tokens", job.id, start)
         require(end < script.context_tokens, "a sequence fits its context", job.id, end)
+        if self.states:
+            is_right = not start or self.states[segment.state] == state_after(exact[: start * ROW_BYTES])
+            require(is_right, "a state has seen exactly the tokens before it", job.id, start)
+            self.states[segment.state] = state_after(exact[: end * ROW_BYTES])
         seen = b"".join([self.pages[page] for page in segment.pages])[: start * ROW_BYTES]
         written = exact[start * ROW_BYTES : end * ROW_BYTES]
         if seen != exact[: start * ROW_BYTES]:
@@ -130,8 +154,8 @@ class Model(BlockingProgram):
 class Device(Deferred):
     """Tells the model whose segments it is given, and checks that each page written has one writer."""
 
-    def __init__(self, pages, steps_in_flight, scripts):
-        super().__init__(Model(pages), steps_in_flight)
+    def __init__(self, capacity, steps_in_flight, scripts):
+        super().__init__(Model(capacity.pages, capacity.states), steps_in_flight)
         self.engine = None
         self.fails_next = False
         self._scripts = scripts

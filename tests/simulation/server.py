@@ -1,6 +1,6 @@
 """One life of a server: the real engine, step loop, scheduler, slots and disk stores, wired as the actors wire them."""
 
-from tests.simulation.model import ROW_BYTES, VOCAB_SIZE, Device, require
+from tests.simulation.model import ROW_BYTES, STATE_BYTES, VOCAB_SIZE, Device, require
 from tests.simulation.transport import DeviceThread, Lane, Mailbox, Tasks
 from warmslot.actors.step_loop import StepLoop
 from warmslot.cache.disk import DiskStore
@@ -38,10 +38,13 @@ class Server:
     def __init__(self, setup, identity, scripts, now_s, deliver):
         """`deliver` is the front end's ear."""
         capacity = setup.capacity
-        self.setup, self.facts = setup, CacheFacts(identity, ROW_BYTES, capacity.context_tokens)
+        state_facts = (STATE_BYTES, setup.checkpoints.per_sequence) if capacity.states else ()
+        self.setup, self.facts = setup, CacheFacts(identity, ROW_BYTES, capacity.context_tokens, *state_facts)
         self._now_s, self._deliver = now_s, deliver
-        self.program = Device(capacity.pages, setup.steps_in_flight, scripts)
-        settings = CacheSettings(ROW_BYTES, setup.ram_bytes, identity, setup.keeps_idle_pages, setup.disk)
+        self.program = Device(capacity, setup.steps_in_flight, scripts)
+        settings = CacheSettings(
+            ROW_BYTES, setup.ram_bytes, identity, setup.keeps_idle_pages, setup.disk, setup.checkpoints
+        )
         self.engine = self.program.engine = Engine(self.program, capacity, VOCAB_SIZE, Pacer(1000, 1), settings)
         self.scheduler = Scheduler(capacity.sequences, setup.similarity, setup.max_queued)
         self.to_scheduler, self.from_scheduler = Mailbox("front to scheduler"), Mailbox("scheduler to front")

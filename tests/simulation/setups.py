@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+from tests.engine.rig import with_states
 from tests.simulation.audits import DISK_PAGE_BYTES
-from tests.simulation.model import PAGE_BYTES
+from tests.simulation.model import KV, PAGE_BYTES, STATE_BYTES
+from warmslot.cache.checkpoints import CheckpointSettings
 from warmslot.cache.disk_index import BASE_BYTES
 from warmslot.kernels.interface import Capacity
 from warmslot.kernels.paging import pages_for
@@ -15,6 +17,7 @@ SMALL_LIMITS = {
     "warmslot.engine.reuse.MAX_COPIED_BYTES": PAGE_BYTES,
     "warmslot.engine.run.MAX_LEAD_TOKENS": 34,
     "warmslot.cache.saves.MAX_RESCUED_BYTES": 2 * PAGE_BYTES,
+    "warmslot.cache.checkpoints.MAX_MOVED_BYTES": 1,
     "warmslot.scheduling.desk.MAX_WAITING_SAVES": 2,
 }
 """Limits that a model of this size would never reach."""
@@ -33,9 +36,23 @@ class Setup(NamedTuple):
     buffer_pages: int
     similarity: float
     max_queued: int
+    checkpoints: CheckpointSettings = CheckpointSettings()
 
 
 def choose_setup(rng, folder):
+    setup = _plain_setup(rng, folder)
+    if rng.random() < 0.6:
+        return setup
+    ram_bytes = rng.choice((0, 2, 6, 1000)) * STATE_BYTES
+    checkpoints = CheckpointSettings(KV, rng.choice((0, 1, 3, 32, 32, 32)), rng.choice((0, 20, 64)), ram_bytes)
+    return setup._replace(
+        features=tuple(feature for feature in setup.features if feature not in ("reuse", "shifts")),
+        capacity=with_states(setup.capacity, checkpoints.per_sequence > 0),
+        checkpoints=checkpoints,
+    )
+
+
+def _plain_setup(rng, folder):
     slots, context_tokens = rng.choice((1, 2, 3, 4)), rng.choice((100, 192, 256, 330))
     disk = DiskSettings(
         folder=str(folder / "disk") if rng.random() < 0.6 else "",

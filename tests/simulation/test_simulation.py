@@ -9,11 +9,13 @@ from tests.simulation.model import Violation
 from tests.simulation.setups import choose_setup
 from tests.simulation.world import simulate
 from warmslot.cache import disk_index
+from warmslot.cache.checkpoints import Checkpoints
 from warmslot.cache.pages import PagePool
 from warmslot.cache.region import Region
 from warmslot.cache.saves import Saves
 from warmslot.cache.tiers import PageCache
 from warmslot.engine import engine, reuse
+from warmslot.engine.states import RunState
 from warmslot.scheduling.scheduler import Scheduler
 from warmslot.scheduling.waiting import Queue
 
@@ -24,6 +26,8 @@ MUST_HAPPEN = [
     *(f"disk: {fault}" for fault in ("full", "kill", "index lost", "page lost", "page damaged", "page unusable")),
     *("cache hit", "page in RAM", "disk hit", "disk eviction", "cache reuse", "context shift"),
     *("job paused", "reader lags", "loss: the queue is full", "loss: InjectedError", "shutdown", "crash"),
+    *(f"checkpoint {where}" for where in ("on the device", "in RAM", "from the disk", "in a slot file")),
+    "recomputed",
 ]
 
 
@@ -44,6 +48,12 @@ def has_every_tier_and_trouble(seed):
     setup = choose_setup(random.Random(seed), Path())
     has_small_tiers = setup.ram_bytes and setup.disk.folder and setup.disk_bytes < 1 << 20
     return has_small_tiers and {"tenants", "reuse", "deaths"} <= set(setup.features)
+
+
+def has_checkpoints_and_trouble(seed):
+    setup = choose_setup(random.Random(seed), Path())
+    has_checkpoints = setup.checkpoints.per_sequence > 1 and 0 < setup.checkpoints.ram_bytes < 1000
+    return has_checkpoints and setup.steps_in_flight == 2 and "cancels" in setup.features
 
 
 def nothing(*_):
@@ -76,7 +86,7 @@ PLANTED = {
     "a copy takes a token too many": (
         (reuse.Copier, "_source"),
         lambda real, *rest: (lambda source, count: (source, count + (0 < count < 9)))(*real(*rest)),
-        "reads the KV of its own tokens|no job starves",  # the latter if it was the last of the prompt
+        "reads the KV of its own tokens|no job starves|all are asleep",  # the latter two if it ends the prompt
     ),
     "RAM is never trimmed": ((PageCache, "_trim_ram"), nothing, "the RAM tier keeps its budget"),
     "the disk evicts nothing": ((disk_index.Index, "total_size"), lambda *_: 0, "the disk tier keeps its budget"),
@@ -99,11 +109,25 @@ PLANTED = {
 }
 
 
-@pytest.mark.parametrize("fault", PLANTED)
+PLANTED_WITH_STATE = {
+    "a copy is not given back": (
+        (Checkpoints, "give_back"),
+        lambda real, checkpoints, state: state % 4 and real(checkpoints, state),
+        "no state is leaked",
+    ),
+    "a checkpoint is not restored": ((Checkpoints, "restore"), nothing, "a state has seen exactly"),
+    "a checkpoint outlives its pages": ((Checkpoints, "sweep"), nothing, "a checkpoint goes with its pages"),
+    "a step in flight is overlooked": ((RunState, "lose_steps"), nothing, "no state is leaked|a checkpoint holds"),
+    "checkpoints take any RAM": ((Checkpoints, "_make_room"), lambda *_: True, "checkpoints keep their budget"),
+}
+
+
+@pytest.mark.parametrize("fault", PLANTED | PLANTED_WITH_STATE)
 def test_a_planted_fault_is_caught(monkeypatch, fault):
-    (owner, name), faulty, claim = PLANTED[fault]
+    (owner, name), faulty, claim = (PLANTED | PLANTED_WITH_STATE)[fault]
+    suits = has_every_tier_and_trouble if fault in PLANTED else has_checkpoints_and_trouble
     real = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *arguments, **named: faulty(real, *arguments, *named.values()))
     with pytest.raises(Violation, match=claim):
-        for seed in filter(has_every_tier_and_trouble, range(2000)):
+        for seed in itertools.islice(filter(suits, range(2000)), 60):
             simulate(seed)

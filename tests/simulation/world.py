@@ -159,14 +159,19 @@ class World:
         (job, send), root = self.front.probe(), self.server.facts.identity.root
         in_memory, on_disk = self.server.engine.find(job.tenant, pack(job.prompt)), 0
         if self.setup.disk.folder and "disk faults" not in self.setup.features:
-            on_disk = self.server.slots[0].lanes[0].store.find(root(job.tenant), pack(job.prompt)).tokens
+            store = self.server.slots[0].lanes[0].store
+            on_disk = store.find(root(job.tenant), pack(job.prompt)).tokens
+            if self.front.has_state:
+                places = store.checkpoints(root(job.tenant), pack(job.prompt[:-1]))
+                on_disk = places[-1].position if places else 0
         reader = send()
         self._rest()
         if reader.replies[job.id]:
             expected = min(len(job.prompt) - 1, max(in_memory, on_disk - MIN_RESTORED_TOKENS + 1))
             computed = self.front.scripts[job.id].computed_tokens
             require(computed <= len(job.prompt) - expected, "a prefix is computed once", computed, in_memory, on_disk)
-            self.seen["disk hit"] += reader.last_output.cached_tokens > in_memory
+            kind = "checkpoint from the disk" if self.front.has_state else "disk hit"
+            self.seen[kind] += reader.last_output.cached_tokens > in_memory
 
     def _kill_slot(self, slot_id=None):
         if self.server.slots:

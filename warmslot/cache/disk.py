@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import math
 import os
 import shutil
 import sqlite3
@@ -17,12 +18,13 @@ from warmslot.cache.disk_format import (
     DamagedError,
     PageHeader,
     UnknownVersionError,
-    checksum,
     create_private_file,
+    joint_checksum,
     read_page,
 )
 from warmslot.cache.disk_index import BASE_BYTES, Entry, Index, new_entry
 from warmslot.cache.names import FULL_PAGE, PageKey, chain, shared_tokens
+from warmslot.cache.resuming import Place, parents_along, worths
 from warmslot.errors import StartupError
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.settings import DiskSettings
@@ -102,10 +104,43 @@ class DiskStore:
                 siblings = index.neighbours(keys[full]) if full < len(keys) else []
             best = max(siblings, key=lambda entry: shared_tokens(entry.tokens, keys[full].tokens), default=None)
             if best and (shared := shared_tokens(best.tokens, keys[full].tokens)):
-                return Found([*keys[:full], PageKey(best.name, best.parent, best.tokens)], full * PAGE_TOKENS + shared)
+                return Found([*keys[:full], best.key], full * PAGE_TOKENS + shared)
             return Found(keys[:full], full * PAGE_TOKENS)
 
         return self._attempt(search, Found([], 0))
+
+    def checkpoints(self, root: bytes, packed: bytes) -> list[Place]:
+        """The sequence's, in order. The full pages before each are stored too."""
+        parents = parents_along(root, packed)
+        return self._attempt(lambda index: [entry.place for entry in index.checkpoints(parents, packed)], [])
+
+    def lacks(self, place: Place) -> bool:
+        """Whether a checkpoint could be written, and is not there yet."""
+
+        def search(index: Index) -> bool:
+            entry = index.get(place.key.name)
+            has_pages = place.position < PAGE_TOKENS or index.get(place.key.parent)
+            return bool(has_pages) and not (entry and self._has_file(entry))
+
+        return self._attempt(search, False)
+
+    def thin(self, root: bytes, packed: bytes, limit: int) -> None:
+        """Values a sequence's checkpoints anew, and drops those beyond the limit. Hits stand in for branches."""
+        parents = parents_along(root, packed)
+
+        def revalue(index: Index) -> None:
+            with self._folder.lock(), index.transaction():
+                kept = index.checkpoints(parents, packed)
+                while True:
+                    values = worths([entry.place.position for entry in kept], [not i for i in range(len(kept))])
+                    if len(kept) <= limit:
+                        break
+                    scores = [entry.heat + math.log2(value) for entry, value in zip(kept, values, strict=True)]
+                    self._folder.remove(index, kept.pop(scores.index(min(scores[:-1] or scores))).name)
+                for entry, value in zip(kept, values, strict=True):
+                    index.revalue(entry, value)
+
+        self._attempt(revalue, None)
 
     def touch(self, keys: Sequence[PageKey]) -> None:
         """Records a hit on those that are stored."""
@@ -133,9 +168,11 @@ class DiskStore:
         self._frontiers.extend(keys[i].parent for i in indexes if i and i - 1 not in absent)
         return indexes
 
-    def write(self, key: PageKey, image: bytes | memoryview) -> bool:
+    def write(self, key: PageKey, *image: bytes | memoryview, follows_page: bool = False) -> bool:
         """Parents first. False: there is no room, the parent is gone or the disk failed, so the save should stop."""
-        image_checksum = checksum(image)
+        image_bytes, image_checksum = sum(map(len, image)), joint_checksum(image)
+        if follows_page:
+            self._frontiers.append(key.parent)
 
         def store(index: Index) -> bool:
             with self._folder.lock():
@@ -148,9 +185,9 @@ class DiskStore:
                 with index.transaction():
                     if stored and stored.name != key.name:
                         self._remove_subtree(index, stored.name)
-                    entry = index.get(key.name) or self._admit(index, key, len(image))
+                    entry = index.get(key.name) or self._admit(index, key, image_bytes)
                 if entry:
-                    self._write_file(index, PageHeader(key, entry.depth, len(image), image_checksum), image)
+                    self._write_file(index, PageHeader(key, entry.depth, image_bytes, image_checksum), image)
                 return entry is not None
 
         is_stored = self._attempt(store, False)
@@ -175,15 +212,21 @@ class DiskStore:
         self._discard(key, unless=lambda: False)
 
     def forget(self, root: bytes, packed: bytes) -> None:
-        """Drops the sequence's pages that no other continues from."""
+        """Drops the sequence's pages that no other continues from, and the checkpoints that lie in them."""
+        keys = list(chain(root, packed))
 
         def remove(index: Index) -> None:
             with self._folder.lock(), index.transaction():
-                for key in reversed(list(chain(root, packed))):
+                checkpoints = index.checkpoints(parents_along(root, packed), packed)
+                for depth, key in reversed(list(enumerate(keys))):
+                    while checkpoints and checkpoints[-1].depth > depth:
+                        self._forget_checkpoint(index, checkpoints.pop())
                     # What was saved may end a little before the sequence does, inside this page.
                     for entry in index.neighbours(key):
                         if key.tokens.startswith(entry.tokens) and not entry.children:
                             self._folder.remove(index, entry.name)
+                for entry in checkpoints:
+                    self._forget_checkpoint(index, entry)
 
         self._attempt(remove, None)
 
@@ -214,12 +257,11 @@ class DiskStore:
         index.advance_clock(self._now_s(), entry.size / self._room_bytes)
         return entry
 
-    def _write_file(self, index: Index, header: PageHeader, image: bytes | memoryview) -> None:
+    def _write_file(self, index: Index, header: PageHeader, image: Sequence[bytes | memoryview]) -> None:
         incoming = self._folder.incoming_path
         try:
             with create_private_file(incoming) as file:
-                file.write(header.encode())
-                file.write(image)
+                file.writelines([header.encode(), *image])
             incoming.replace(self._folder.page_path(header.key.name))
         except OSError:
             incoming.unlink(missing_ok=True)
@@ -234,6 +276,11 @@ class DiskStore:
                     self._remove_subtree(index, key.name)
 
         self._attempt(remove, None)
+
+    def _forget_checkpoint(self, index: Index, entry: Entry) -> None:
+        """Unless a page is left that leads through it."""
+        if not index.has_page(entry.parent, entry.place.tokens):
+            self._folder.remove(index, entry.name)
 
     def _remove_subtree(self, index: Index, name: bytes) -> None:
         for descendant in index.subtree(name):

@@ -1,19 +1,22 @@
-"""A page's file, and the preamble that it shares with slot files. docs/disk.md has the layouts."""
+"""The file of a page or a checkpoint, and the preamble that it shares with slot files. docs/disk.md has the layouts."""
 
 import os
 import stat
 import struct
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from xxhash import xxh3_128
 from xxhash import xxh3_128_digest as checksum
 
 from warmslot.cache.names import FULL_PAGE, TOKEN_BYTES, PageKey, page_key
+from warmslot.cache.resuming import is_checkpoint
 
 VERSION = 1
 CHECKSUM_BYTES = 16
 
-_MAGIC = b"WSLOTPAG"
+_MAGIC, _CHECKPOINT_MAGIC = b"WSLOTPAG", b"WSLOTCHK"
 _PREAMBLE = struct.Struct("<8sIi")  # magic, version, and its complement: damage must not pass for a later version
 _FIELDS = struct.Struct(f"<32sIIQ{FULL_PAGE}s16s")  # parent, depth, token count, image bytes, tokens, image checksum
 HEADER_BYTES = _PREAMBLE.size + _FIELDS.size + CHECKSUM_BYTES
@@ -37,19 +40,28 @@ class PageHeader(NamedTuple):
         _, parent, tokens = self.key
         count = len(tokens) // TOKEN_BYTES
         fields = _FIELDS.pack(parent, self.depth, count, self.image_bytes, tokens, self.image_checksum)
-        return preamble(_MAGIC, VERSION) + fields + checksum(fields)
+        return preamble(_CHECKPOINT_MAGIC if is_checkpoint(tokens) else _MAGIC, VERSION) + fields + checksum(fields)
 
 
 def preamble(magic: bytes, version: int) -> bytes:
     return _PREAMBLE.pack(magic, version, ~version)
 
 
-def check_preamble(file: BinaryIO, magic: bytes, version: int) -> None:
+def check_preamble(file: BinaryIO, magics: Container[bytes], versions: Container[int]) -> int:
+    """Answers the version."""
     found_magic, found_version, complement = _PREAMBLE.unpack(read_exactly(file, _PREAMBLE.size))
-    if found_magic != magic or complement != ~found_version:
+    if found_magic not in magics or complement != ~found_version:
         raise DamagedError("its header is damaged")
-    if found_version != version:
+    if found_version not in versions:
         raise UnknownVersionError(found_version)
+    return int(found_version)
+
+
+def joint_checksum(parts: Iterable[bytes | memoryview]) -> bytes:
+    digest = xxh3_128()
+    for part in parts:
+        digest.update(part)
+    return digest.digest()
 
 
 def read_exactly(file: BinaryIO, count: int) -> bytes:
@@ -70,7 +82,7 @@ def create_private_file(path: Path) -> BinaryIO:
 
 
 def read_header(file: BinaryIO, name: bytes) -> PageHeader:
-    check_preamble(file, _MAGIC, VERSION)
+    check_preamble(file, (_MAGIC, _CHECKPOINT_MAGIC), [VERSION])
     fields = read_exactly(file, _FIELDS.size)
     if read_exactly(file, CHECKSUM_BYTES) != checksum(fields):
         raise DamagedError("its header is damaged")

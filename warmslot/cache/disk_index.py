@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from warmslot.cache.disk_format import HEADER_BYTES
 from warmslot.cache.names import TOKEN_BYTES, PageKey, page_key
+from warmslot.cache.resuming import Place, is_checkpoint
 from warmslot.kernels.paging import PAGE_TOKENS
 
 HALF_LIFE_S = 6 * 3600
@@ -25,6 +26,7 @@ _BLOCK_BYTES = 4096
 _ROW_BYTES = 4096  # a page's share of the index, of a journal as large as the index, and of the directory
 _ATTENTION_TOKENS = 32768  # about where a token's attention costs as much as the rest of it
 _BUSY_TIMEOUT_S = 2
+_NAMES_PER_QUERY = 500
 _LARGE_CACHE_KIB = 128 << 10
 
 _SCHEMA = """
@@ -67,6 +69,15 @@ class Entry(NamedTuple):
         return self.heat + self.saving
 
     @property
+    def key(self) -> PageKey:
+        return PageKey(self.name, self.parent, self.tokens)
+
+    @property
+    def place(self) -> Place:
+        """Of a checkpoint."""
+        return Place.of_key(self.key, self.depth)
+
+    @property
     def is_consistent(self) -> bool:
         return page_key(self.parent, self.tokens).name == self.name
 
@@ -74,6 +85,8 @@ class Entry(NamedTuple):
 def new_entry(key: PageKey, depth: int, image_bytes: int, heat: float) -> Entry:
     size = math.ceil((HEADER_BYTES + image_bytes) / _BLOCK_BYTES) * _BLOCK_BYTES + _ROW_BYTES
     compute = len(key.tokens) / TOKEN_BYTES * (1 + depth * PAGE_TOKENS / _ATTENTION_TOKENS)
+    if is_checkpoint(key.tokens):
+        compute = Place.of_key(key, depth).position
     return Entry(*key, depth, size, heat, math.log2(compute / size))
 
 
@@ -82,7 +95,7 @@ def _after_hit(heat: float, clock: float) -> float:
 
 
 class Index:
-    """Every page's parent is a page in it, or a root."""
+    """Every page's parent is a page in it, or a root. A checkpoint counts as a page that none continues from."""
 
     def __init__(self, path: Path) -> None:
         """The file must exist."""
@@ -149,6 +162,27 @@ class Index:
         if not all(entry.is_consistent and entry.parent == key.parent for entry in found):
             raise sqlite3.DatabaseError("the index contradicts itself")
         return found
+
+    def checkpoints(self, parents: Sequence[bytes], packed: bytes) -> list[Entry]:
+        """Of the sequence with these parents, in order."""
+        found: list[Entry] = []
+        for start in range(0, len(parents), _NAMES_PER_QUERY):
+            names = parents[start : start + _NAMES_PER_QUERY]
+            clause = f"WHERE parent IN ({','.join('?' * len(names))}) AND substr(tokens, {TOKEN_BYTES}, 1) = x'ff'"
+            found += self._select(clause, *names)
+        if not all(entry.is_consistent and parents[entry.depth : entry.depth + 1] == [entry.parent] for entry in found):
+            raise sqlite3.DatabaseError("the index contradicts itself")
+        return sorted((entry for entry in found if entry.place.is_on(packed)), key=lambda entry: entry.place.position)
+
+    def has_page(self, parent: bytes, tokens: bytes) -> bool:
+        """One that begins with the tokens."""
+        children = self._select("WHERE parent = ? AND substr(tokens, 1, ?) = ?", parent, len(tokens), tokens)
+        return any(not is_checkpoint(child.tokens) for child in children)
+
+    def revalue(self, entry: Entry, saved_tokens: float) -> None:
+        self._db.execute(
+            "UPDATE pages SET saving = ? WHERE name = ?", (math.log2(saved_tokens / entry.size), entry.name)
+        )
 
     def cheapest_leaf(self, but: Sequence[bytes]) -> Entry | None:
         leaves = self._select("WHERE children = 0 ORDER BY heat + saving LIMIT ?", len(but) + 1)

@@ -1,13 +1,16 @@
-"""Taking in pages that were read from a file."""
+"""Taking in pages and checkpoints that were read from a file."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from warmslot.cache.names import TOKEN_BYTES, PageKey
+from warmslot.cache.checkpoints import Checkpoints
+from warmslot.cache.names import TOKEN_BYTES, PageKey, page_key
 from warmslot.cache.region import Region, give_up_idle_page
+from warmslot.cache.resuming import Place
 from warmslot.cache.tiers import PageCache
 from warmslot.kernels.interface import Image
+from warmslot.kernels.paging import PAGE_TOKENS
 
 _F16_EXPONENT = 0x7C00
 
@@ -30,6 +33,33 @@ def load_pages(
         if from_disk_tier and node.key == key:
             node.is_offered = node.is_stored = True
     return len(keys)
+
+
+def load_checkpoint(
+    checkpoints: Checkpoints,
+    cache: PageCache,
+    idle: Sequence[Region],
+    root: bytes,
+    place: Place,
+    images: Sequence[Image],
+    from_disk_tier: bool,
+) -> bool:
+    """`images` are the KV of the tokens after its last full page, and its state. Raises as `load_pages` does."""
+    (rows, image), kv = images, checkpoints.settings.kv
+    if len(image) != (expected_bytes := kv.state_image_bytes(place.position)):
+        raise ValueError(f"a state has {len(image)} bytes instead of {expected_bytes}")
+    floats, ring = np.frombuffer(image, "<f4", kv.recurrent_bytes // 4), memoryview(image)[kv.recurrent_bytes :]
+    if not np.isfinite([floats.min(initial=0), floats.max(initial=0)]).all():
+        raise ValueError("a state is not finite")
+    if ring:
+        _check(ring, len(ring))
+    if place.position >= PAGE_TOKENS and not cache.tree.named(place.key.parent):
+        return False
+    if place.tokens and not load_pages(cache, idle, root, [page_key(place.key.parent, place.tokens)], [rows], False):
+        return False
+    if checkpoint := checkpoints.load(place, image):
+        checkpoint.is_stored |= from_disk_tier
+    return checkpoint is not None
 
 
 def _check(image: Image, expected_bytes: int) -> None:

@@ -6,7 +6,10 @@ Tier = Literal["device", "ram"]
 SaveReason = Literal["cold", "continued", "finished", "evict", "shutdown", "slot"]
 
 IndexChanges = dict[bytes, Tier | None]
-"""Where full pages now lie, by name; None for those that are gone. A page in memory has all before it in memory."""
+"""Where full pages now lie, by name; None for those that are gone. A page in memory has all before it in memory.
+
+A lasting checkpoint goes by its parent's name, the tokens after that page, and a dot.
+"""
 
 
 class Save(NamedTuple):
@@ -17,3 +20,4 @@ class Save(NamedTuple):
     reason: SaveReason
     root: bytes
     tokens: bytes  # packed
+    checkpoints: tuple[int, ...] = ()  # the positions of those to write with it, in order

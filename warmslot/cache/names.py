@@ -1,15 +1,19 @@
 """What a sealed page is called, in every tier. Slot actors import this, so it stays light."""
 
 import hashlib
+import re
 from array import array
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from warmslot.cache.prefix import common_prefix_length
+from warmslot.jobs import FIRST_PICTURE_TOKEN
 from warmslot.kernels.paging import PAGE_TOKENS
 
 TOKEN_BYTES = 4
 FULL_PAGE = PAGE_TOKENS * TOKEN_BYTES  # the length of its packed tokens
+
+_PICTURE_BYTE = re.compile(b"[%c-\x7f]" % (FIRST_PICTURE_TOKEN >> 24))  # the last of such a token's
 
 
 class Identity(NamedTuple):
@@ -52,3 +56,8 @@ def chain(root: bytes, packed: bytes) -> Iterator[PageKey]:
 
 def shared_tokens(a: bytes, b: bytes) -> int:
     return common_prefix_length(a, b) // TOKEN_BYTES
+
+
+def before_pictures(packed: bytes) -> bytes:
+    found = _PICTURE_BYTE.search(packed[TOKEN_BYTES - 1 :: TOKEN_BYTES])
+    return packed[: found.start() * TOKEN_BYTES] if found else packed

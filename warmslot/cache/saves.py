@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from warmslot.cache.checkpoints import Checkpoint, Checkpoints
 from warmslot.cache.messages import Save, SaveReason
-from warmslot.cache.names import TOKEN_BYTES
+from warmslot.cache.names import TOKEN_BYTES, before_pictures
 from warmslot.cache.region import Region
 from warmslot.cache.tiers import PageCache
 from warmslot.cache.tree import Node
@@ -15,16 +16,21 @@ from warmslot.settings import DiskSettings
 MAX_RESCUED_BYTES = 256 << 20
 """A disk that falls further behind than this loses saves. It never holds up a job."""
 
+SLOT_FILE_CHECKPOINTS = 4
+ALWAYS_OFFERED_CHECKPOINTS = 2  # the last ones, in case the disk has evicted them
+
 
 class _Unfinished(NamedTuple):
     save: Save
     nodes: list[Node]  # the last may be short
     tail: bytes  # the image of the last page, if the save ends within it
+    checkpoints: dict[int, Checkpoint]  # by position
 
 
 class Saves:
-    def __init__(self, cache: PageCache, disk: DiskSettings) -> None:
+    def __init__(self, cache: PageCache, disk: DiskSettings, checkpoints: Checkpoints | None = None) -> None:
         self._cache = cache
+        self._checkpoints = checkpoints
         self._disk = disk
         self._ids = itertools.count()
         self._unfinished: dict[int, _Unfinished] = {}
@@ -56,8 +62,8 @@ class Saves:
                 self.offer(slot_id, "continued", region, frontier)
 
     def offer(self, slot_id: int, reason: SaveReason, region: Region, length: int) -> None:
-        if self._disk.folder and length >= max(1, self._disk.min_tokens):
-            self._due.append(self.start(slot_id, reason, region.root, region.tokens[:length].tobytes(), [region]))
+        if self._disk.folder:
+            self._offer(slot_id, reason, region.root, region.tokens[:length].tobytes(), [region])
 
     def offer_the_rest(self) -> None:
         for node in [node for node in self._cache.tree if self._cache.tree.is_leaf(node)]:
@@ -74,8 +80,12 @@ class Saves:
                 tail, rows = self._cache.program.read_rows(region.pages[full], count), count
         if len(nodes) > full and nodes[-1].count != rows:
             nodes.pop()
-        save = Save(next(self._ids), slot_id, reason, root, packed[: (start + rows) * TOKEN_BYTES])
-        self._unfinished[save.id] = _Unfinished(save, nodes, tail)
+        packed = packed[: (start + rows) * TOKEN_BYTES]
+        checkpoints = {each.position: each for each in self._checkpoints_for(reason, root, nodes[:full], packed)}
+        save = Save(next(self._ids), slot_id, reason, root, packed, tuple(sorted(checkpoints)))
+        self._unfinished[save.id] = _Unfinished(save, nodes, tail, checkpoints)
+        for checkpoint in checkpoints.values():
+            checkpoint.keepers += 1
         for node in nodes:
             node.savers += 1
             node.is_offered |= reason != "slot"
@@ -88,7 +98,7 @@ class Saves:
     def export(self, save_id: int, page_indexes: Iterable[int]) -> list[bytes]:
         if save_id not in self._unfinished:
             return []
-        save, nodes, tail = self._unfinished[save_id]
+        save, nodes, tail, _ = self._unfinished[save_id]
         last_index = (len(save.tokens) // TOKEN_BYTES - 1) // PAGE_TOKENS
         images = (
             tail
@@ -98,11 +108,25 @@ class Saves:
         )
         return list(itertools.takewhile(len, images))
 
+    def export_checkpoint(self, save_id: int, position: int) -> list[bytes]:
+        """The KV of the tokens after its last full page, and its state. Nothing if either is gone."""
+        if save_id not in self._unfinished or not self._checkpoints:
+            return []
+        index, rows = divmod(position, PAGE_TOKENS)
+        pages = self.export(save_id, [index]) if rows else [b""]
+        image = pages and self._checkpoints.image(self._unfinished[save_id].checkpoints[position])
+        return [pages[0][: rows * self._cache.token_bytes], image] if image else []
+
     def finish(self, save_id: int, is_stored: bool) -> None:
         """Pages whose save failed are offered once more, when they are about to be lost."""
         if save_id not in self._unfinished:
             return
-        save, nodes, _ = self._unfinished.pop(save_id)
+        save, nodes, _, checkpoints = self._unfinished.pop(save_id)
+        for checkpoint in checkpoints.values():
+            checkpoint.keepers -= 1
+            checkpoint.is_stored |= is_stored
+        if self._checkpoints:
+            self._checkpoints.note_change()
         for node in nodes:
             node.savers -= 1
             if save.reason != "slot":
@@ -113,7 +137,7 @@ class Saves:
                     node.is_offered = node.is_stored
 
     def abandon(self, slot_id: int) -> None:
-        for save, _, _ in list(self._unfinished.values()):
+        for save, *_ in list(self._unfinished.values()):
             if save.slot_id == slot_id:
                 self.finish(save.id, False)
 
@@ -122,7 +146,24 @@ class Saves:
         if self._disk.folder and not node.is_offered and length >= self._disk.min_tokens:
             lineage = node.lineage()
             packed = b"".join(each.key.tokens for each in lineage)
-            self._due.append(self.start(self.spare_slot_id, reason, lineage[0].key.parent, packed, ()))
+            self._offer(self.spare_slot_id, reason, lineage[0].key.parent, packed, ())
+            for each in lineage:  # also those after a picture, or each would be offered as it goes
+                each.is_offered = True
+
+    def _offer(self, slot_id: int, reason: SaveReason, root: bytes, packed: bytes, regions: Iterable[Region]) -> None:
+        packed = packed if self._disk.saves_images else before_pictures(packed)
+        if len(packed) // TOKEN_BYTES >= max(1, self._disk.min_tokens):
+            self._due.append(self.start(slot_id, reason, root, packed, regions))
+
+    def _checkpoints_for(self, reason: SaveReason, root: bytes, nodes: list[Node], packed: bytes) -> list[Checkpoint]:
+        if not self._checkpoints:
+            return []
+        along = self._checkpoints.along([root, *(node.key.name for node in nodes)], packed)
+        lasting = [checkpoint for checkpoint in along if checkpoint.is_lasting]
+        if reason == "slot":
+            return sorted(lasting, key=lambda each: each.worth)[-SLOT_FILE_CHECKPOINTS:]
+        offered = [each for each in lasting if not each.is_stored or each in lasting[-ALWAYS_OFFERED_CHECKPOINTS:]]
+        return [each for each in offered if each.position >= self._disk.min_tokens]
 
     def _rescue(self, node: Node) -> None:
         """Sequences are lost from their end, so of too many pages the last ones rescued are those worth keeping."""

@@ -6,12 +6,10 @@ import re
 import secrets
 import struct
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
-
-from xxhash import xxh3_128
 
 from warmslot.cache.disk_format import (
     CHECKSUM_BYTES,
@@ -20,6 +18,7 @@ from warmslot.cache.disk_format import (
     check_preamble,
     checksum,
     create_private_file,
+    joint_checksum,
     open_plain_file,
     preamble,
     read_exactly,
@@ -28,16 +27,22 @@ from warmslot.cache.names import TOKEN_BYTES, Identity
 from warmslot.errors import GenerationError, InvalidRequestError
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 
-VERSION = 1
+PLAIN_VERSION, STATEFUL_VERSION = 1, 2
 
 _MAGIC = b"WSLOTSEQ"
 _LLAMA_MAGICS = (b"qsgg", b"nsgg")
 _SIZES = struct.Struct("<5I")  # bytes of the two digests, tokens, tokens that have KV, bytes of KV for each
+_CHECKPOINTS_SIZE = struct.Struct("<Q")  # bytes of them all
+_CHECKPOINT = struct.Struct("<IQ")  # position, bytes of the image
 _MAX_NAME_BYTES = 255
 # No file name may hold "..", so those of tenants' folders and of temporary files cannot be asked for.
 _BAD_NAME = re.compile(r'[\x00-\x1f\x7f-\x9f\ud800-\udfff/\\:*?"<>|]|\.\.|^ |[ .]$')
 _TEMPORARY_NAME = "..warmslot-{}.tmp"
 _ABANDONED_S = 3600
+
+Images = Iterable[bytes | memoryview]
+Checkpoints = Iterable[tuple[int, Sequence[bytes | memoryview]]]
+"""Positions, each with the parts of its image."""
 
 
 def slot_file_path(folder: str | Path, tenant: bytes, filename: str) -> Path:
@@ -56,16 +61,24 @@ def slot_file_path(folder: str | Path, tenant: bytes, filename: str) -> Path:
 
 
 def write_slot_file(
-    path: Path, identity: Identity, packed_tokens: bytes, token_bytes: int, images: Iterable[bytes | memoryview]
+    path: Path,
+    identity: Identity,
+    packed_tokens: bytes,
+    token_bytes: int,
+    images: Images,
+    checkpoints: Checkpoints | None = None,
 ) -> int:
-    """Answers the file's size. `images` come page by page, and may stop short of the tokens, even inside a page."""
+    """Answers the file's size. `images` come page by page, and may stop short of the tokens, even inside a page.
+
+    `checkpoints` is None for a model without state.
+    """
     temporary = path.with_name(_TEMPORARY_NAME.format(secrets.token_hex(8)))
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         _refuse_to_replace_other_file(path)
         _remove_abandoned_files(path.parent)
         with create_private_file(temporary) as file:
-            size = _write(file, identity, packed_tokens, token_bytes, images)
+            size = _write(file, identity, packed_tokens, token_bytes, images, checkpoints)
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
@@ -78,24 +91,28 @@ def write_slot_file(
 
 
 class SlotFile:
-    """Whatever is wrong with the file is an InvalidRequestError, here or, for a damaged page, from `images`."""
+    """Whatever is wrong with the file is an InvalidRequestError, here or, for damaged contents, as they are read."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         with self._open() as file:
-            self._check_kind(file)
+            version = self._check_kind(file)
             self.size = os.fstat(file.fileno()).st_size
             sizes = read_exactly(file, _SIZES.size)
             weights_bytes, numerics_bytes, count, self.image_tokens, self.token_bytes = _SIZES.unpack(sizes)
+            checkpoints_bytes = 0
+            if version == STATEFUL_VERSION:
+                sizes += (field := read_exactly(file, _CHECKPOINTS_SIZE.size))
+                (checkpoints_bytes,) = _CHECKPOINTS_SIZE.unpack(field)
             lengths = (weights_bytes, numerics_bytes, count * TOKEN_BYTES)
             pages_bytes = self.image_tokens * self.token_bytes + pages_for(self.image_tokens) * CHECKSUM_BYTES
-            if file.tell() + sum(lengths) + CHECKSUM_BYTES + pages_bytes != self.size:
+            if file.tell() + sum(lengths) + CHECKSUM_BYTES + pages_bytes + checkpoints_bytes != self.size:
                 raise DamagedError("it is truncated or damaged")
             weights, numerics, self.tokens = (read_exactly(file, length) for length in lengths)
             self.identity = Identity(weights, numerics)
             if read_exactly(file, CHECKSUM_BYTES) != checksum(sizes + weights + numerics + self.tokens):
                 raise DamagedError("its header is damaged")
-            self._pages_start = file.tell()
+            self._pages_start, self._checkpoints_start = file.tell(), self.size - checkpoints_bytes
 
     def images(self) -> Iterator[bytes]:
         previous = _first_link(self.identity, self.tokens)
@@ -108,6 +125,19 @@ class SlotFile:
                     raise DamagedError(f"it is damaged after token {start}")
                 yield image
 
+    def checkpoints(self) -> Iterator[tuple[int, bytes]]:
+        """Their positions, with images as the disk tier's."""
+        previous = _first_link(self.identity, self.tokens)
+        with self._open() as file:
+            file.seek(self._checkpoints_start)
+            while file.tell() < self.size:
+                position, image_bytes = _CHECKPOINT.unpack(fields := read_exactly(file, _CHECKPOINT.size))
+                image = read_exactly(file, min(image_bytes, self.size))
+                previous = _next_link(previous, fields, image)
+                if read_exactly(file, CHECKSUM_BYTES) != previous:
+                    raise DamagedError("one of its checkpoints is damaged")
+                yield position, image
+
     @contextmanager
     def _open(self) -> Iterator[BinaryIO]:
         summary = f"cannot restore slot file {self._path.name!r}"
@@ -115,34 +145,38 @@ class SlotFile:
             with open_plain_file(self._path) as file:
                 yield file
         except UnknownVersionError as error:
-            raise InvalidRequestError(f"{summary}: its format is version {error}; this reads {VERSION}") from error
+            known = f"{PLAIN_VERSION} and {STATEFUL_VERSION}"
+            raise InvalidRequestError(f"{summary}: its format is version {error}; this reads {known}") from error
         except DamagedError as error:
             raise InvalidRequestError(f"{summary}: {error}") from error
         except OSError as error:
             raise InvalidRequestError(f"{summary}: {error.strerror}") from error
 
     @staticmethod
-    def _check_kind(file: BinaryIO) -> None:
+    def _check_kind(file: BinaryIO) -> int:
+        """Answers the version."""
         magic = file.read(len(_MAGIC))
         if magic.startswith(_LLAMA_MAGICS):
             raise DamagedError("llama-server wrote it, and its KV is not Warmslot's; send the prompt and save again")
         if magic != _MAGIC:
             raise DamagedError("it is not a Warmslot slot file")
         file.seek(0)
-        check_preamble(file, _MAGIC, VERSION)
+        return check_preamble(file, [_MAGIC], (PLAIN_VERSION, STATEFUL_VERSION))
 
 
 def _write(
-    file: BinaryIO, identity: Identity, packed: bytes, token_bytes: int, images: Iterable[bytes | memoryview]
+    file: BinaryIO, identity: Identity, packed: bytes, token_bytes: int, images: Images, checkpoints: Checkpoints | None
 ) -> int:
     count = len(packed) // TOKEN_BYTES
 
-    def header(image_tokens: int) -> bytes:
+    def header(image_tokens: int, checkpoints_bytes: int) -> bytes:
         sizes = _SIZES.pack(len(identity.weights), len(identity.numerics), count, image_tokens, token_bytes)
+        if checkpoints is not None:
+            sizes += _CHECKPOINTS_SIZE.pack(checkpoints_bytes)
         fields = sizes + identity.weights + identity.numerics + packed
-        return preamble(_MAGIC, VERSION) + fields + checksum(fields)
+        return preamble(_MAGIC, PLAIN_VERSION if checkpoints is None else STATEFUL_VERSION) + fields + checksum(fields)
 
-    file.write(header(0))
+    file.write(header(0, 0))
     written, previous = 0, _first_link(identity, packed)
     for image in images:
         tokens, remainder = divmod(len(image), token_bytes)
@@ -152,9 +186,14 @@ def _write(
         file.write(image)
         file.write(previous)
         written += tokens
+    pages_end, previous = file.tell(), _first_link(identity, packed)
+    for position, parts in checkpoints or ():
+        fields = _CHECKPOINT.pack(position, sum(map(len, parts)))
+        previous = _next_link(previous, fields, *parts)
+        file.writelines([fields, *parts, previous])
     size = file.tell()
     file.seek(0)
-    file.write(header(written))
+    file.write(header(written, size - pages_end))
     return size
 
 
@@ -163,10 +202,8 @@ def _first_link(identity: Identity, packed: bytes) -> bytes:
     return checksum(identity.weights + identity.numerics + packed)
 
 
-def _next_link(previous: bytes, image: bytes | memoryview) -> bytes:
-    link = xxh3_128(previous)
-    link.update(image)
-    return link.digest()
+def _next_link(previous: bytes, *parts: bytes | memoryview) -> bytes:
+    return joint_checksum([previous, *parts])
 
 
 def _refuse_to_replace_other_file(path: Path) -> None:

@@ -28,6 +28,7 @@ class PageCache:
         self.held_pages = 0  # of those, the ones that a region lists
         self.before_loss: Callable[[Node], None] = lambda _: None
         """Sees a page that is about to be dropped for lack of room."""
+        self.after_removal: Callable[[Node], None] = lambda _: None
         self._device_victims, self._ram_victims = Victims(pages), Victims(ram_pages)
         self._clock = 0
         self._is_swapping = False
@@ -36,6 +37,9 @@ class PageCache:
     def take_index_changes(self) -> IndexChanges:
         changes, self._changes = self._changes, {}
         return changes
+
+    def announce(self, name: bytes, tier: Tier | None) -> None:
+        self._changes[name] = tier
 
     def rows(self, node: Node, count: int) -> bytes | None:
         if node.page is not None:
@@ -164,6 +168,7 @@ class PageCache:
     def _remove(self, node: Node) -> None:
         self.tree.remove(node)
         self._place(node)
+        self.after_removal(node)
 
     def _place(self, node: Node, page: int | None = None, image: bytes | None = None) -> None:
         """Every change of tier goes through here, so that the counts, the ranks and the index follow it."""

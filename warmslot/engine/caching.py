@@ -2,29 +2,39 @@
 
 import hashlib
 
+from warmslot.cache.checkpoints import CheckpointSettings
 from warmslot.cache.names import Identity
 from warmslot.engine.engine import CacheSettings
 from warmslot.engine.machine import available_memory_bytes
-from warmslot.kernels.interface import Capacity, Program, Segment
+from warmslot.kernels.interface import Capacity, KvShape, Program, Segment
 from warmslot.models.architecture import kv_shape
 from warmslot.models.config import ModelWeights
 from warmslot.settings import Settings
 
 RAM_TIER_SHARE = 0.5
 """Of the memory that is free once the model is loaded and a CPU's pool is full."""
+CHECKPOINT_SHARE = 0.25
 
 
 def cache_settings(weights: ModelWeights, program: Program, capacity: Capacity, settings: Settings) -> CacheSettings:
     kv = kv_shape(weights.config)
-    pool_bytes = 0 if settings.device == "cuda" else capacity.pages * kv.page_bytes
+    pool_bytes = 0 if settings.device == "cuda" else capacity.pages * kv.page_bytes + states_bytes(kv, capacity)
+    spare_bytes = max(0, available_memory_bytes() - pool_bytes)
+    checkpoint_mb = settings.checkpoint_ram_mb
+    checkpoint_bytes = int(spare_bytes * CHECKPOINT_SHARE) if checkpoint_mb is None else checkpoint_mb << 20
     outlives_process = settings.disk.folder or settings.slot_save_path
     return CacheSettings(
         token_bytes=kv.token_bytes,
-        ram_bytes=ram_tier_bytes(settings.cache_ram_mb, available_memory_bytes() - pool_bytes),
-        identity=_identify(weights, program, settings) if outlives_process else Identity(),
+        ram_bytes=ram_tier_bytes(settings.cache_ram_mb, spare_bytes),
+        identity=_identify(weights, kv, program, settings) if outlives_process else Identity(),
         keeps_idle_pages=not settings.cache_idle_slots,
         disk=settings.disk,
+        checkpoints=CheckpointSettings(kv, settings.checkpoints, settings.checkpoint_step_tokens, checkpoint_bytes),
     )
+
+
+def states_bytes(kv: KvShape, capacity: Capacity) -> int:
+    return capacity.states * kv.state_bytes(capacity.batch_tokens)
 
 
 def ram_tier_bytes(cache_ram_mb: int | None, spare_bytes: int) -> int | None:
@@ -33,7 +43,7 @@ def ram_tier_bytes(cache_ram_mb: int | None, spare_bytes: int) -> int | None:
     return None if cache_ram_mb < 0 else cache_ram_mb << 20
 
 
-def _identify(weights: ModelWeights, program: Program, settings: Settings) -> Identity:
+def _identify(weights: ModelWeights, kv: KvShape, program: Program, settings: Settings) -> Identity:
     """The KV of two tokens is part of it, in case a compiler or a library rounds otherwise under the same name."""
     from warmslot.models.identity import weights_digest
 
@@ -41,4 +51,5 @@ def _identify(weights: ModelWeights, program: Program, settings: Settings) -> Id
         program.run([Segment([token], position, [0])])
     is_fast = settings.fast_prefill and settings.device == "cuda"
     description = f"{program.numerics} kv=f16 fast_prefill={is_fast}".encode()
-    return Identity(weights_digest(weights), hashlib.sha256(description + program.read_rows(0, 2)).digest())
+    computed = program.read_rows(0, 2) + (program.read_state(0, 2) if kv.has_state else b"")
+    return Identity(weights_digest(weights), hashlib.sha256(description + computed).digest())

@@ -10,21 +10,25 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warmslot.cache.loading import load_pages
+from warmslot.cache.checkpoints import Checkpoints, CheckpointSettings
+from warmslot.cache.loading import load_checkpoint, load_pages
 from warmslot.cache.messages import IndexChanges, Save, Tier
 from warmslot.cache.names import TOKEN_BYTES, Identity, PageKey
 from warmslot.cache.region import Region
+from warmslot.cache.resuming import Place
 from warmslot.cache.saves import Saves
 from warmslot.cache.tiers import PageCache
 from warmslot.engine.guidance import Guide
 from warmslot.engine.guides import Guides
 from warmslot.engine.leases import Lease, StaleLeaseError
+from warmslot.engine.marks import Mark
 from warmslot.engine.pacing import Pacer
 from warmslot.engine.pictures import Gallery
 from warmslot.engine.planning import StepPlan, plan_step
 from warmslot.engine.reuse import open_region, pair_twins
 from warmslot.engine.run import Run
 from warmslot.engine.sampling import JobSampler
+from warmslot.engine.states import RunState
 from warmslot.errors import WarmslotError
 from warmslot.jobs import Job, Output
 from warmslot.kernels.draws import Drawn
@@ -39,6 +43,7 @@ class CacheSettings(NamedTuple):
     identity: Identity = Identity()
     keeps_idle_pages: bool = False  # on the device, for as long as any other page can go
     disk: DiskSettings = DiskSettings()
+    checkpoints: CheckpointSettings = CheckpointSettings()
 
 
 class RegionStatus(NamedTuple):
@@ -86,7 +91,11 @@ class Engine:
         self.identity, self.token_bytes = settings.identity, settings.token_bytes
         self.cache = PageCache(program, capacity.pages, settings.token_bytes, settings.ram_bytes)
         self.pool = self.cache.pool
-        self._saves = Saves(self.cache, settings.disk)
+        copies = range(capacity.sequences, capacity.states)  # a slot's own state has its number
+        self.checkpoints = (
+            Checkpoints(self.cache, settings.checkpoints, copies, self._regions) if capacity.states else None
+        )
+        self._saves = Saves(self.cache, settings.disk, self.checkpoints)
         self._tenancies = [_Tenancy(Region(self.cache), Lease(i, -1, 0)) for i in range(capacity.sequences)]
         self._runs: dict[int, Run] = {}  # by job id, oldest first
         self._idle = [tenancy.region for tenancy in self._tenancies]  # with no run, least recently used first
@@ -101,17 +110,21 @@ class Engine:
         context_tokens = self._capacity.context_tokens
         if not 0 < len(job.prompt) < context_tokens:
             raise ValueError(f"a prompt of {len(job.prompt)} tokens does not suit a context of {context_tokens}")
-        if self._capacity.states:
-            job = replace(job, cache_prompt=False, cache_reuse=0, context_shift=None)
+        if self.checkpoints:
+            job = replace(job, cache_reuse=0, context_shift=None)
         sampler, guide = JobSampler(job, self._vocab_size), self._guide(job)
         region, moves, found_tokens = open_region(tenancy.region, self.identity.root(job.tenant), job)
         run = Run(job, lease.slot_id, region, sampler, context_tokens, time.perf_counter())
         run.moves += moves
         run.guide = guide
-        run.state = lease.slot_id if self._capacity.states else None
+        if self.checkpoints:
+            run.state = RunState(self.checkpoints, job, region, lease.slot_id)
+            found_tokens = found_tokens and self.find(job.tenant, region.tokens.tobytes())
         run.show(self._gallery.pictures_for(job) if self._gallery else None)
         if (cold_point := self._saves.cold_point(len(job.prompt), job.anchor_tokens)) > found_tokens:
             run.cold_point = cold_point
+            if run.state:
+                run.state.marks.add(Mark(cold_point))
         pair_twins(run, self._runs.values(), found_tokens)
         self._idle.remove(tenancy.region)
         tenancy.region, tenancy.run = region, run
@@ -195,6 +208,9 @@ class Engine:
         return self.cache.take_index_changes()
 
     def find(self, tenant: bytes, packed: bytes) -> int:
+        """How many of a prompt's tokens need no computing."""
+        if self.checkpoints:
+            return self.checkpoints.reach(self.identity.root(tenant), packed[:-TOKEN_BYTES]).position
         return self.cache.tree.match(self.identity.root(tenant), packed).tokens
 
     def load_point(self, job_id: int, tenant: bytes, packed: bytes) -> int | None:
@@ -215,18 +231,29 @@ class Engine:
         self._require_new(lease)
         return load_pages(self.cache, self._idle, self.identity.root(tenant), keys, images, from_disk_tier)
 
+    def load_checkpoint(
+        self, lease: Lease, tenant: bytes, place: Place, images: Sequence[Image], from_disk_tier: bool
+    ) -> bool:
+        """After the full pages before it."""
+        self._require_new(lease)
+        assert self.checkpoints
+        root = self.identity.root(tenant)
+        return load_checkpoint(self.checkpoints, self.cache, self._idle, root, place, images, from_disk_tier)
+
     def take_saves(self) -> list[Save]:
         return self._saves.take_due()
 
     def save_slot(self, lease: Lease, tenant: bytes, packed: bytes) -> Save:
         """Of as many of the tokens as are cached exactly. It ends the lease."""
         self._close(self._require_new(lease), lease, None)
-        regions = [tenancy.region for tenancy in self._tenancies]
-        return self._saves.start(lease.slot_id, "slot", self.identity.root(tenant), packed, regions)
+        return self._saves.start(lease.slot_id, "slot", self.identity.root(tenant), packed, self._regions())
 
     def export(self, save_id: int, page_indexes: Iterable[int]) -> list[bytes]:
         """Stops at a page that is gone."""
         return self._saves.export(save_id, page_indexes)
+
+    def export_checkpoint(self, save_id: int, position: int) -> list[bytes]:
+        return self._saves.export_checkpoint(save_id, position)
 
     def finish_save(self, save_id: int, is_stored: bool) -> None:
         self._saves.finish(save_id, is_stored)
@@ -240,6 +267,8 @@ class Engine:
         """Halts every job, and makes all that is unsaved due."""
         for run in list(self._runs.values()):
             self._retire(run)
+        for run in filter(None, (tenancy.run for tenancy in self._tenancies)):
+            run.close_state(None)
         for region in self._idle:
             region.release()
         self._saves.offer_the_rest()
@@ -251,6 +280,9 @@ class Engine:
             self._guides.close()
         if self._gallery:
             self._gallery.close()
+
+    def _regions(self) -> list[Region]:
+        return [tenancy.region for tenancy in self._tenancies]
 
     def _guide(self, job: Job) -> Guide | None:
         if self._guides:
@@ -280,6 +312,8 @@ class Engine:
         """Answers whether a run has more to copy."""
         runs, batch_tokens = list(self._runs.values()), self._capacity.batch_tokens
         while len(self._in_flight) < self._program.steps_in_flight:
+            if self.checkpoints:
+                self.checkpoints.start_step()
             plan = plan_step(runs, self._idle, self.cache, self._pacer, batch_tokens)
             if not plan.lengths:
                 return plan.is_copying
@@ -296,7 +330,11 @@ class Engine:
             draws += segment.draw is not None
         self._program.submit(batch)
         self._in_flight.append(step := _Step(self._submitted_steps, plan, batch, None))
-        if wants_states:  # only now, so that the step is collected even if this raises
+        # The rest comes only now, so that the step is collected even if it raises.
+        for run, length in plan.lengths.items():
+            if run.state:
+                run.state.copy_if_due(length)
+        if wants_states:
             self._in_flight[-1] = step._replace(read_states=self._program.fetch_states())
 
     def _commit(self, step: _Step, answers: list[Drawn]) -> list[Output]:
@@ -317,6 +355,7 @@ class Engine:
             if run.job.cache_prompt:
                 self._saves.follow(run.slot_id, run.region, reached_tokens, run.cold_point)
             if output.finish:
+                run.has_finished = True
                 self._retire(run)
             else:
                 run.shift_if_full()
@@ -351,12 +390,19 @@ class Engine:
         if run and not run.is_over:
             self._retire(run)
         if keep_tokens == 0:
-            if run:
+            if run and run.state:  # its last checkpoints need the page that is not full
+                run.close_state(None)
+                region.release()
+                self._saves.offer(lease.slot_id, "finished", region, 0 if run.pooler else run.reached_tokens)
+            elif run:
                 self._saves.offer(lease.slot_id, "finished", region, region.sealed_tokens)
             region.truncate(0)
             region.rewind(0)
+            if self.checkpoints:
+                self.checkpoints.note_change()
         elif run:
             kept = run.reached_tokens if keep_tokens is None else max(0, keep_tokens - run.dropped_tokens)
+            run.close_state(min(kept, run.reached_tokens))
             region.rewind(min(kept, run.reached_tokens))
             if not region.is_approximate and not self._keeps_idle_pages:
                 region.release()
@@ -367,6 +413,8 @@ class Engine:
         del self._runs[run.job.id]
         run.is_over = True
         run.moves.clear()
+        if run.state and run.tokens_in_flight:
+            run.state.lose_steps()
         if run.pictures:
             run.pictures.close()
         if run.guide:

@@ -6,19 +6,20 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from warmslot.engine.caching import cache_settings
+from warmslot.engine.caching import cache_settings, states_bytes
 from warmslot.engine.engine import Engine
 from warmslot.engine.guides import Guides
 from warmslot.engine.machine import available_memory_bytes, usable_cores
 from warmslot.engine.offload import Offload
 from warmslot.engine.pacing import Pacer
 from warmslot.engine.pictures import Gallery
+from warmslot.engine.states import TRAIL_COPIES
 from warmslot.errors import StartupError
 from warmslot.kernels.interface import Capacity, KvShape, Program
 from warmslot.kernels.ops import Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
-from warmslot.models.architecture import kv_shape
-from warmslot.models.config import ModelWeights
+from warmslot.models.architecture import active_block_weights, kv_shape
+from warmslot.models.config import ModelConfig, ModelWeights
 from warmslot.settings import Settings
 
 log = logging.getLogger("warmslot.engine")
@@ -42,11 +43,11 @@ class Memory(NamedTuple):
     worker: str  # what needs those bytes
 
 
-def host_memory(settings: Settings) -> Memory:
+def host_memory(settings: Settings, kv: KvShape = KvShape(0, 0, 0)) -> Memory:  # noqa: B008 (it is frozen)
+    """The states of `kv` count as working memory, as a GPU's do."""
     process_bytes = BASE_PROCESS_BYTES + settings.slots * SLOT_PROCESS_BYTES
-    return Memory(
-        "memory", available_memory_bytes(), lambda _: process_bytes, f"the processes of {settings.slots} slots"
-    )
+    worker = f"the processes {'and states ' * kv.has_state}of {settings.slots} slots"
+    return Memory("memory", available_memory_bytes(), lambda sizes: process_bytes + states_bytes(kv, sizes), worker)
 
 
 def gpu_memory(weights: ModelWeights, settings: Settings, free_bytes: int) -> Memory:
@@ -63,22 +64,21 @@ def gpu_memory(weights: ModelWeights, settings: Settings, free_bytes: int) -> Me
 
 def plan_capacity(weights: ModelWeights, settings: Settings, memory: Memory | None = None) -> Capacity:
     """For the host's memory, unless another is given."""
-    memory = memory or host_memory(settings)
+    memory = memory or host_memory(settings, kv_shape(weights.config))
     offload = Offload.of(weights, settings)
     trained, page_bytes = weights.config.trained_context, offload.device_kv.page_bytes
     pool_tokens = settings.context_tokens or _fitted_tokens(weights, settings, memory)
-    capacity = _divide(pool_tokens, trained, settings)
-    if kv_shape(weights.config).has_state:
-        capacity = replace(capacity, states=settings.slots)
+    capacity = _divide(pool_tokens, weights.config, settings)
 
     kv_bytes, working_bytes = capacity.pages * page_bytes, memory.working_bytes(capacity)
-    weight_bytes = offload.device_weight_bytes
+    weight_bytes = offload.device_weight_bytes + _encoder_bytes(weights, settings)
     if (needed_bytes := weight_bytes + kv_bytes + working_bytes) > memory.available_bytes:
         raise StartupError(
             f"not enough {memory.name}: {_gigabytes(needed_bytes)} needed ({_gigabytes(weight_bytes)} of weights, "
             f"{_gigabytes(kv_bytes)} of KV for {capacity.pages * PAGE_TOKENS} tokens, and {memory.worker}), "
             f"{_gigabytes(memory.available_bytes)} available; lower -c or -np, or quantise the model"
-            + ", or keep part of it on the CPU with -ngl or --n-cpu-moe" * (settings.device == "cuda")
+            + ", or keep part of it on the CPU with -ngl or --n-cpu-moe"
+            * (settings.device == "cuda")
         )
     whole = trained * (1 if settings.kv_unified else settings.slots)
     if not settings.context_tokens and pool_tokens < whole:
@@ -97,21 +97,27 @@ def _fitted_tokens(weights: ModelWeights, settings: Settings, memory: Memory) ->
     def fitting(spare_bytes: int) -> int:
         return min(wanted, max(int(spare_bytes * FITTED_SHARE) // page_bytes * PAGE_TOKENS, MIN_FITTED_TOKENS))
 
-    spare_bytes = memory.available_bytes - offload.device_weight_bytes
-    return fitting(spare_bytes - memory.working_bytes(_divide(fitting(spare_bytes), trained, settings)))
+    spare_bytes = memory.available_bytes - offload.device_weight_bytes - _encoder_bytes(weights, settings)
+    return fitting(spare_bytes - memory.working_bytes(_divide(fitting(spare_bytes), weights.config, settings)))
 
 
-def _divide(pool_tokens: int, trained_context: int, settings: Settings) -> Capacity:
+def _divide(pool_tokens: int, config: ModelConfig, settings: Settings) -> Capacity:
     if settings.kv_unified:
-        context_tokens = min(pool_tokens, trained_context)
+        context_tokens = min(pool_tokens, config.trained_context)
         pages = min(pages_for(pool_tokens), settings.slots * pages_for(context_tokens))
     else:
         share = -(-pool_tokens // (settings.slots * SPLIT_GRAIN_TOKENS)) * SPLIT_GRAIN_TOKENS
-        context_tokens = min(share, trained_context)
+        context_tokens = min(share, config.trained_context)
         pages = settings.slots * pages_for(context_tokens)
     suited_tokens = GPU_BATCH_TOKENS if settings.device == "cuda" else CPU_BATCH_TOKENS
     batch_tokens = min(settings.batch_tokens, settings.ubatch_tokens or suited_tokens)
-    return Capacity(max(batch_tokens, settings.slots), settings.slots, context_tokens, pages)
+    states = settings.slots * (1 + TRAIL_COPIES * bool(settings.checkpoints)) if kv_shape(config).has_state else 0
+    return Capacity(max(batch_tokens, settings.slots), settings.slots, context_tokens, pages, states)
+
+
+def _encoder_bytes(weights: ModelWeights, settings: Settings) -> int:
+    """Of the vision encoder, if it lies beside the pool."""
+    return weights.vision.nbytes if weights.vision and (settings.device != "cuda" or settings.vision_on_gpu) else 0
 
 
 def _gigabytes(count: int) -> str:
@@ -126,9 +132,8 @@ def load_engine(
     gallery: Gallery | None = None,
 ) -> Engine:
     """On the CPU, unless the device is "cuda"."""
-    config = weights.config
-    block_weights = sum(m.rows * m.columns for name, m in weights.matrices.items() if name.startswith("blk."))
-    pacer = Pacer(block_weights, 2 * config.layers * config.heads * config.head_size)
+    config, kv = weights.config, kv_shape(weights.config)
+    pacer = Pacer(active_block_weights(weights), 2 * kv.layers * config.heads * config.head_size)
     build = partial(build_program, capacity=capacity, settings=settings, show_progress=True)
     program = Offload.of(weights, settings).program(partial(build, settings=replace(settings, device="cpu")), build)
     caching = cache_settings(weights, program, capacity, settings)
@@ -136,6 +141,10 @@ def load_engine(
     tiers = engine.tier_tokens()
     in_ram = "any number" if tiers["ram"] is None else f"{tiers['ram']:,}"
     log.info("the cache holds %s tokens in the KV pool, and %s more in RAM", f"{tiers['device']:,}", in_ram)
+    if (copies := capacity.states - capacity.sequences) > 0:
+        size = kv.state_image_bytes(capacity.context_tokens)
+        more = caching.checkpoints.ram_bytes // size
+        log.info("it holds %d checkpoints of %.1f MB beside the pool, and %d more in RAM", copies, size / 1e6, more)
     return engine
 
 

@@ -27,8 +27,10 @@ def plan_step(runs: list[Run], idle: list[Region], cache: PageCache, pacer: Pace
     `runs` is oldest first, and `idle` least recently used first. The plan is empty if it depends on the step in flight:
     a run that sat this step out would decode at half speed, whereas waiting costs only the host's share of a step.
     """
-    behind = [run for run in runs if not run.tokens_in_flight and run.pending_tokens > 1 and not run.waits_for_receiver]
+    behind = [run for run in runs if not run.tokens_in_flight and _may_skip(run) and not run.waits_for_receiver]
     for run in behind:
+        if run.state:
+            run.state.resume(run.cache_limit)
         adopt_pages(run)
     seating, plan = Seating(cache, runs, idle), StepPlan()
     if any(run.needs_token_in_flight for run in seating.seated):
@@ -49,11 +51,19 @@ def plan_step(runs: list[Run], idle: list[Region], cache: PageCache, pacer: Pace
                 prompts[run] = min(tokens, run.pending_tokens)
         if prompts:
             _add_prefill(plan, prompts, pacer, batch_tokens - len(plan.lengths))
-        for run, length in plan.lengths.items():
+        for run, length in list(plan.lengths.items()):
             seating.reserve(run.region, run.position + length)
+            if run.state and not run.state.prepare(length):
+                del plan.lengths[run]
+                plan.prefill_work -= length * pacer.token_work(run.position) if run in prompts else 0
+                plan.is_copying = True
     except StepInFlightError:
         return StepPlan()
     return plan
+
+
+def _may_skip(run: Run) -> bool:
+    return run.pending_tokens > 1 or not run.is_in_step
 
 
 def _without_followers(seated: Sequence[Run], runs: Sequence[Run]) -> dict[Run, int]:

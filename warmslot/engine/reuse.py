@@ -9,6 +9,7 @@ from warmslot.cache.prefix import common_prefix_length
 from warmslot.cache.region import Region
 from warmslot.cache.tiers import PageCache
 from warmslot.cache.tree import Node
+from warmslot.engine.marks import Mark
 from warmslot.engine.run import Run
 from warmslot.engine.seating import Seating
 from warmslot.jobs import Job
@@ -64,18 +65,22 @@ def _find(cache: PageCache, root: bytes, packed: bytes) -> int:
 
 def pair_twins(run: Run, others: Iterable[Run], found_tokens: int) -> None:
     region = run.region
+    if run.state and not run.state.takes_copies:
+        return
     for other in others:
         if run.job.cache_prompt and other.job.cache_prompt and other.region.root == region.root:
             shared = common_prefix_length(region.tokens, other.region.tokens)
             is_worth_it = shared >= min(found_tokens + MIN_AWAITED_TOKENS, len(region.tokens) - 1)
             if is_worth_it and shared > found_tokens:
                 run.twins[other] = other.twins[run] = shared
+                for state in filter(None, (run.state, other.state)):  # either may come to lead
+                    state.marks.add(Mark(min(shared, len(region.tokens) - 1, len(other.job.prompt) - 1), True))
 
 
 def find_leader(run: Run, working: dict[Run, int]) -> Run | None:
     """A run that is ahead on tokens that this one needs too. `working` gives the ages of those that will go on."""
     for twin, shared in run.twins.items():
-        target = min(shared, run.reuse_limit, twin.exact_horizon)
+        target = min(shared, run.cache_limit, twin.exact_horizon)
         is_coming = twin in working and run.position < target and twin.region.length < target
         if is_coming and (twin.position, -working[twin]) > (run.position, -working[run]):
             return twin
@@ -111,7 +116,9 @@ class Copier:
             else:
                 self._move(run)
             adopt_pages(run)
-        return True
+        if run.state and not run.is_in_step:  # the pages that led to its state are gone
+            run.state.is_stranded = True
+        return run.is_in_step
 
     def _is_behind(self, run: Run) -> bool:
         region = run.region

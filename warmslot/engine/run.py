@@ -8,10 +8,12 @@ from numpy.typing import NDArray
 
 from warmslot.cache.moves import Move, Stretch, as_moves
 from warmslot.cache.region import Region
+from warmslot.cache.resuming import TRAIL_LEAD_TOKENS, TRAIL_STEP_TOKENS
 from warmslot.engine.guidance import Guide
 from warmslot.engine.pictures import Pictures
 from warmslot.engine.pooling import Pooler
 from warmslot.engine.sampling import JobSampler
+from warmslot.engine.states import RunState
 from warmslot.jobs import ContextShift, Finish, Job, Output
 from warmslot.kernels.draws import Drawn
 from warmslot.kernels.interface import Segment
@@ -42,9 +44,10 @@ class Run:
         self.acknowledged_tokens = 0
         self.passed_over_steps = 0  # in a row, that read other prompts and nothing of this one
         self.is_over = False
+        self.has_finished = False
         self.guide: Guide | None = None
         self.pictures: Pictures | None = None
-        self.state: int | None = None
+        self.state: RunState | None = None
         self.pooler = Pooler(job.pooling, len(job.prompt)) if job.pooling else None
         self._sampler = sampler
         self._history = list(job.prompt)  # with the dropped tokens, so that a shift does not disturb sampling
@@ -72,8 +75,10 @@ class Run:
 
     @property
     def computable_tokens(self) -> int:
-        """Of the pending ones, those before the next move, or the next picture that is not encoded yet."""
+        """Of the pending ones, those before the next move, checkpoint, or picture that is not encoded yet."""
         tokens = self.moves[0].position - self.position if self.moves else self.pending_tokens
+        if self.state:
+            tokens = min(tokens, self.state.tokens_to_mark)
         return min(tokens, self.pictures.ready_tokens(self.position)) if self.pictures and tokens else tokens
 
     @property
@@ -82,14 +87,25 @@ class Run:
         return min(self.region.exact_limit, self.moves[0].position if self.moves else sys.maxsize)
 
     @property
-    def reuse_limit(self) -> int:
-        """How far cached KV may take it. The last token is computed, since a draw needs its logits."""
-        wanted = len(self.region.tokens) - 1 if self.state is None else 0
+    def cache_limit(self) -> int:
+        """How far the cache may take it. The last token is computed, since a draw needs its logits."""
+        wanted = len(self.region.tokens) - 1
         return min(wanted if self.job.cache_prompt else min(wanted, self.reached_tokens), self.exact_horizon)
 
     @property
+    def reuse_limit(self) -> int:
+        """How far cached KV may take its region now."""
+        return min(self.cache_limit, self.state.position) if self.state else self.cache_limit
+
+    @property
+    def is_in_step(self) -> bool:
+        """Whether its state, if it has one, stands at its first pending token."""
+        return self.state is None or (not self.state.is_stranded and self.state.position == self.position)
+
+    @property
     def waits_for_receiver(self) -> bool:
-        return self.length + self.dropped_tokens - self._prompt_tokens - self.acknowledged_tokens >= MAX_LEAD_TOKENS
+        lead_tokens = self.length + self.dropped_tokens - self._prompt_tokens - self.acknowledged_tokens
+        return lead_tokens >= (TRAIL_LEAD_TOKENS if self.state and self.state.takes_copies else MAX_LEAD_TOKENS)
 
     @property
     def waits_for_guide(self) -> bool:
@@ -108,8 +124,8 @@ class Run:
     def advance(self, length: int, draw_index: int) -> Segment:
         """Puts the next pending tokens in flight. `draw_index` is how many draws precede them in their step."""
         segment = self._advance(length, draw_index)
-        if self.state is not None:
-            segment = segment._replace(state=self.state)
+        if self.state:
+            segment = segment._replace(state=self.state.number)
         return self.pictures.dressed(segment) if self.pictures else segment
 
     def _advance(self, length: int, draw_index: int) -> Segment:
@@ -132,6 +148,8 @@ class Run:
         self.reached_tokens = max(self.reached_tokens, region.length)
         if self.job.cache_prompt:  # if not, it must not be given a cached page in exchange for its own
             region.seal()
+        if self.state:
+            self.state.commit()
         if not self.decoded_tokens:
             self._prompt_read_at = now
         if drawn is None:
@@ -150,14 +168,30 @@ class Run:
 
     def count_reuse(self) -> None:
         """The region has grown without computing."""
+        if not self.is_in_step:
+            return
         self._cached_tokens += max(0, self.region.length - self.reached_tokens)
         self.reached_tokens = max(self.reached_tokens, self.region.length)
 
     def abandon_steps(self) -> None:
         """What was in flight is pending again."""
+        if self.state and self.tokens_in_flight:
+            self.state.lose_steps()
         self.length, self.tokens_in_flight = len(self.region.tokens), 0
-        if self.state is not None:
-            self.region.release()
+
+    def close_state(self, kept_tokens: int | None) -> None:
+        """None: it was cancelled, and how much its client has seen is not known."""
+        if not self.state:
+            return
+        end = self.reached_tokens if kept_tokens is None else kept_tokens
+        if self.has_finished and kept_tokens == self.reached_tokens:
+            wanted = end - 1
+        elif not self.decoded_tokens:
+            wanted = end
+        else:  # the tokens of a stop string, or those on their way to the client, are not sent back
+            seen = self._prompt_tokens + self.acknowledged_tokens - 1 if kept_tokens is None else end
+            wanted = min(seen, end) - TRAIL_STEP_TOKENS
+        self.state.close(end, wanted)
 
     def give_up_page(self) -> None:
         """Shifted KV cannot be computed again, so it is swapped out."""
@@ -166,8 +200,6 @@ class Run:
         if start < region.length:
             self.moves.extendleft(self._copied(Stretch(start, start, region.length - start)))
         region.give_up_page()
-        if self.state is not None:
-            region.release()
 
     def shift_if_full(self) -> None:
         if self.job.context_shift and len(self.region.tokens) == self._context_tokens:
@@ -187,6 +219,7 @@ class Run:
             finish=finish,
             is_approximate=self.region.is_approximate,
             is_truncated=bool(self.dropped_tokens),
+            recompute_reason=self.state.recompute_reason if self.state else "",
         )
 
     def _shift(self, shift: ContextShift) -> None:

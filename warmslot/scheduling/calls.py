@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from warmslot.cache.disk import DiskStore
     from warmslot.scheduling.desk import Desk
 
+MAX_BATCH_BYTES = 32 << 20
+"""Of pages that the device copies between two steps, though a buffer that must hold a checkpoint may be larger."""
+
 
 class CacheFacts(NamedTuple):
     """What is known once the device has loaded."""
@@ -17,10 +20,15 @@ class CacheFacts(NamedTuple):
     identity: Identity
     token_bytes: int
     context_tokens: int
+    state_bytes: int = 0  # of the largest image of a state; 0 for a model without any
+    checkpoints: int = 0  # of one sequence
 
     @property
     def page_bytes(self) -> int:
         return PAGE_TOKENS * self.token_bytes
+
+    def batch_pages(self, buffer: memoryview) -> int:
+        return max(1, min(len(buffer), MAX_BATCH_BYTES) // self.page_bytes)
 
 
 class Call(NamedTuple):
@@ -49,7 +57,7 @@ class Lane(Protocol):
 
     @property
     def buffer(self) -> memoryview:
-        """Has room for a page at least. The images of a `load` lie back to back from its start."""
+        """Has room for a page and a state at least. The images of a `load` lie back to back from its start."""
 
     def run(self, procedure: Procedure) -> None: ...
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from warmslot.cache.messages import Save
 from warmslot.cache.names import FULL_PAGE, PageKey
+from warmslot.cache.resuming import Place
 from warmslot.engine.leases import Lease, StaleLeaseError
 from warmslot.errors import InvalidRequestError
 from warmslot.kernels.paging import PAGE_TOKENS
@@ -113,6 +114,20 @@ class Desk:
                 return Loaded(page, is_next_unusable=True)
         return Loaded(len(keys))
 
+    def load_checkpoint(
+        self, lease: Lease, tenant: bytes, place: Place, from_disk_tier: bool, images: Sequence["Image"]
+    ) -> Loaded:
+        """It counts as one page."""
+        try:
+            return Loaded(int(self._engine.load_checkpoint(lease, tenant, place, images, from_disk_tier)))
+        except StaleLeaseError:
+            return Loaded(0)
+        except ValueError:
+            return Loaded(0, is_next_unusable=True)
+
+    def find(self, tenant: bytes, packed: bytes) -> int:
+        return self._engine.find(tenant, packed)
+
     def take_saves(self) -> list[Save]:
         """Those to hand to their slots now: one for each slot, and of those that start alike, one at a time.
 
@@ -142,6 +157,9 @@ class Desk:
 
     def export(self, save_id: int, pages: Sequence[int]) -> list[bytes]:
         return self._engine.export(save_id, pages) if save_id in self._saves else []
+
+    def export_checkpoint(self, save_id: int, position: int) -> list[bytes]:
+        return self._engine.export_checkpoint(save_id, position) if save_id in self._saves else []
 
     def finish_save(self, save_id: int, is_stored: bool) -> bool:
         """False if the save had been called off."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from warmslot.cache.messages import Save
-from warmslot.cache.names import TOKEN_BYTES
+from warmslot.cache.names import TOKEN_BYTES, before_pictures
 from warmslot.cache.slot_files import write_slot_file
 from warmslot.engine.leases import Lease
 from warmslot.errors import GenerationError, InvalidRequestError, WarmslotError
@@ -43,7 +43,7 @@ def _save(
 
     def images(save: Save) -> Iterator[memoryview]:
         pages = range(pages_for(len(save.tokens) // TOKEN_BYTES))
-        batch_pages = len(lane.buffer) // facts.page_bytes
+        batch_pages = facts.batch_pages(lane.buffer)
         for start in range(0, len(pages), batch_pages):
             batch = list(pages[start : start + batch_pages])
             yield from (exported := lane.ask(call(Desk.export, save.id, batch)))
@@ -51,14 +51,22 @@ def _save(
             if len(exported) < len(batch):
                 return
 
+    def checkpoints(save: Save | None) -> Iterator[tuple[int, list[memoryview]]]:
+        for position in save.checkpoints if save else ():
+            if save and (parts := lane.ask(call(Desk.export_checkpoint, save.id, position))):
+                yield position, parts
+            require_wanted()
+
     assert errand.path
     require_wanted()
     packed = errand.held_tokens(facts.context_tokens)[: (facts.context_tokens - 1) * TOKEN_BYTES]  # the longest prompt
+    packed = before_pictures(packed)  # a restore could not compute their tokens
     save = (yield call(Desk.save_slot, lease, errand.tenant, packed)) if packed else None
     failure = None
     try:
         require_wanted()
-        size = write_slot_file(errand.path, facts.identity, packed, facts.token_bytes, images(save) if save else ())
+        contents = images(save) if save else (), checkpoints(save) if facts.state_bytes else None
+        size = write_slot_file(errand.path, facts.identity, packed, facts.token_bytes, *contents)
     except Exception as error:  # a `finally` that yields would break closing the generator
         failure = error
     if save:

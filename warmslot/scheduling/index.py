@@ -4,7 +4,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 
 from warmslot.cache.messages import IndexChanges, Tier
-from warmslot.cache.names import FULL_PAGE, chain
+from warmslot.cache.names import FULL_PAGE, TOKEN_BYTES, chain
 
 NAME_BYTES = 32
 
@@ -37,13 +37,16 @@ class PageNames:
 class PrefixIndex:
     def __init__(self) -> None:
         self._tiers: dict[bytes, Tier] = {}
+        self._checkpoints: dict[bytes, set[bytes]] = {}  # by parent, the tokens after it
 
     def __len__(self) -> int:
         return len(self._tiers)
 
     def update(self, changes: IndexChanges) -> None:
         for name, tier in changes.items():
-            if tier:
+            if len(name) > NAME_BYTES:
+                self._update_checkpoint(name[:NAME_BYTES], name[NAME_BYTES:-1], exists=tier is not None)
+            elif tier:
                 self._tiers[name] = tier
             else:
                 self._tiers.pop(name, None)
@@ -52,3 +55,18 @@ class PrefixIndex:
         """How many leading pages are in memory, and where the last of them lies."""
         pages = bisect_left(range(len(names)), True, key=lambda page: names[page] not in self._tiers)
         return pages, self._tiers[names[pages - 1]] if pages else None
+
+    def last_checkpoint(self, root: bytes, names: PageNames, packed: bytes) -> int:
+        """Its position among the tokens, or 0."""
+        for pages in reversed(range(len(packed) // FULL_PAGE + 1)):
+            if tails := self._checkpoints.get(names[pages - 1] if pages else root):
+                start = pages * FULL_PAGE
+                if lengths := [len(tail) for tail in tails if packed.startswith(tail, start)]:
+                    return (start + max(lengths)) // TOKEN_BYTES
+        return 0
+
+    def _update_checkpoint(self, parent: bytes, tokens: bytes, exists: bool) -> None:
+        tails = self._checkpoints.setdefault(parent, set())
+        (tails.add if exists else tails.discard)(tokens)
+        if not tails:
+            del self._checkpoints[parent]

@@ -19,6 +19,7 @@ class Ticket(NamedTuple):
     names: PageNames
     slot_file: Path | None = None  # has the prompt's pages
     dead_slots: int = 0  # that it was placed in and that never began it
+    root: bytes | None = None  # given if the model resumes only at checkpoints
 
     @property
     def id(self) -> int:
@@ -55,7 +56,7 @@ class Errand(NamedTuple):
 Work = Ticket | Errand
 
 
-def issue_tickets(jobs: Sequence[Job], identity: Identity) -> list[Ticket]:
+def issue_tickets(jobs: Sequence[Job], identity: Identity, has_state: bool = False) -> list[Ticket]:
     """The choices of one request share their prompt, and so do their tickets."""
     prompts: dict[tuple[int, bytes], tuple[bytes, PageNames]] = {}
     tickets = []
@@ -63,7 +64,8 @@ def issue_tickets(jobs: Sequence[Job], identity: Identity) -> list[Ticket]:
         if (key := (id(job.prompt), job.tenant)) not in prompts:
             packed = pack(job.prompt)
             prompts[key] = packed, PageNames.of(identity.root(job.tenant), packed)
-        tickets.append(Ticket(replace(job, prompt=[]), *prompts[key]))
+        root = identity.root(job.tenant) if has_state else None
+        tickets.append(Ticket(replace(job, prompt=[]), *prompts[key], root=root))
     return tickets
 
 

@@ -6,6 +6,7 @@ from typing import Literal
 
 from warmslot.cache.messages import IndexChanges, Tier
 from warmslot.cache.names import FULL_PAGE, TOKEN_BYTES, shared_tokens
+from warmslot.cache.resuming import TRAIL_STEP_TOKENS
 from warmslot.jobs import ContextShift
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.scheduling.index import PageNames, PrefixIndex
@@ -98,6 +99,10 @@ def plan_reuse(ticket: Ticket, held: Holding, index: PrefixIndex) -> tuple[int, 
     in_slot = min(held.shared_tokens(ticket), held.cached_tokens)
     pages, tier = index.find(ticket.names)
     tokens = min(max(in_slot, pages * PAGE_TOKENS), len(ticket.prompt) // TOKEN_BYTES - 1)
+    if ticket.root is not None:
+        # The index may not have heard yet of the checkpoint that every reply leaves near its end.
+        at_end = held.tokens - TRAIL_STEP_TOKENS if in_slot == held.tokens else 0
+        tokens = max(0, at_end, index.last_checkpoint(ticket.root, ticket.names, ticket.prompt[: tokens * TOKEN_BYTES]))
     if not tokens:
         return 0, None
     return tokens, "slot" if in_slot >= tokens and tier != "ram" else tier

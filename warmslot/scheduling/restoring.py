@@ -1,4 +1,4 @@
-"""Brings a prompt's pages from the disk tier or a slot file into memory, and then begins its job."""
+"""Brings a prompt's pages and checkpoint from the disk tier or a slot file into memory, and then begins its job."""
 
 import logging
 import time
@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from warmslot.cache.disk import DiskStore, Found
 from warmslot.cache.names import TOKEN_BYTES, PageKey, chain
+from warmslot.cache.resuming import Place, parents_along
 from warmslot.cache.slot_files import SlotFile
 from warmslot.engine.leases import Lease
 from warmslot.errors import InvalidRequestError
@@ -60,6 +62,10 @@ class Restore:
 
                 keys = list(chain(self._root, file.tokens[: file.image_tokens * TOKEN_BYTES]))
                 yield from self._load(keys, read, from_disk_tier=False)
+                parents, buffer = parents_along(self._root, file.tokens), self.lane.buffer
+                for position, image in file.checkpoints():
+                    buffer[: len(image)] = image
+                    yield self._load_checkpoint(Place.within(parents, file.tokens, position), len(image), False)
         except InvalidRequestError as error:
             yield call(Desk.report, Loss(self.ticket.id, str(error), is_invalid=True))
             return
@@ -80,6 +86,10 @@ class Restore:
         store, started_at = self.lane.store, time.perf_counter()
         assert store is not None
         found = store.find(self._root, self.ticket.prompt)
+        places = store.checkpoints(self._root, self.ticket.prompt[:-TOKEN_BYTES]) if self.facts.state_bytes else []
+        if self.facts.state_bytes:
+            tokens = places[-1].position if places else 0
+            found = Found(found.keys[: tokens // PAGE_TOKENS], tokens)
         if found.tokens < MIN_RESTORED_TOKENS:
             return False
         wanted_tokens = found.tokens - MIN_RESTORED_TOKENS + 1
@@ -91,17 +101,34 @@ class Restore:
             if loaded.is_next_unusable:
                 logger.warning("an entry of the disk cache was unusable, and is discarded")
                 store.discard(keys[loaded.pages])
+            yield from self._fetch_checkpoint(store, places, first_page + loaded.pages)
             milliseconds = (time.perf_counter() - started_at) * 1000
             logger.debug("job %d: %d pages from the disk in %.0f ms", self.ticket.id, loaded.pages, milliseconds)
-        # Chats that part within a page share its first tokens, which is no hit for that page.
-        is_last_whole = found.tokens == (len(found.keys) - 1) * PAGE_TOKENS + len(found.keys[-1].tokens) // TOKEN_BYTES
-        saves.run(record_hit(saves, found.keys if is_last_whole else found.keys[:-1]))
+        saves.run(record_hit(saves, [*found.keys, places[-1].key] if places else _whole_pages(found)))
         return first_page == "over"
+
+    def _fetch_checkpoint(self, store: DiskStore, places: list[Place], pages: int) -> Generator[Call, Any, None]:
+        """The last that is sound and follows the pages in memory, unless memory has a later one."""
+        for place in reversed([place for place in places if place.position // PAGE_TOKENS <= pages]):
+            found = 0 if place is places[-1] else (yield call(Desk.find, self.ticket.job.tenant, self.ticket.prompt))
+            if found >= place.position or not self.is_wanted():
+                return
+            if (size := store.read(place.key, self.lane.buffer)) is not None:
+                if not (yield self._load_checkpoint(place, size, True)).is_next_unusable:
+                    return
+                logger.warning("a checkpoint of the disk cache was unusable, and is discarded")
+                store.discard(place.key)
+
+    def _load_checkpoint(self, place: Place, size: int, from_disk_tier: bool) -> Call:
+        """From the start of the buffer."""
+        image, rows_bytes = self.lane.buffer[:size], place.position % PAGE_TOKENS * self.facts.token_bytes
+        images = [image[:rows_bytes], image[rows_bytes:]]
+        return call(Desk.load_checkpoint, self.lease, self.ticket.job.tenant, place, from_disk_tier, images)
 
     def _load(self, keys: Sequence[PageKey], read: Reader, from_disk_tier: bool) -> Generator[Call, Any, Loaded]:
         page_bytes, tenant = self.facts.page_bytes, self.ticket.job.tenant
         batch_bytes = max(MIN_BATCH_BYTES, page_bytes, len(keys) * page_bytes // BATCHES)
-        batch_pages = min(batch_bytes, len(self.lane.buffer)) // page_bytes
+        batch_pages = min(batch_bytes // page_bytes, self.facts.batch_pages(self.lane.buffer))
         for start in range(0, len(keys), batch_pages):
             batch, loaded = keys[start : start + batch_pages], Loaded(0)
             if images := self._read(batch, read):
@@ -120,3 +147,9 @@ class Restore:
             images.append(rest[:size])
             rest = rest[size:]
         return images
+
+
+def _whole_pages(found: Found) -> list[PageKey]:
+    """Chats that part within a page share its first tokens, which is no hit for that page."""
+    is_last_whole = found.tokens == (len(found.keys) - 1) * PAGE_TOKENS + len(found.keys[-1].tokens) // TOKEN_BYTES
+    return found.keys if is_last_whole else found.keys[:-1]

@@ -6,6 +6,8 @@ from typing import Any
 
 from warmslot.cache.messages import Save
 from warmslot.cache.names import PageKey, chain
+from warmslot.cache.resuming import Place, parents_along
+from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.scheduling.calls import CacheFacts, Call, Lane, Procedure, call
 from warmslot.scheduling.desk import Desk
 
@@ -17,6 +19,8 @@ def write_save(lane: Lane, facts: CacheFacts, save: Save) -> Procedure:
     is_stored = False
     try:
         is_stored = yield from _write_pages(lane, facts, save)
+        if save.checkpoints:
+            yield from _write_checkpoints(lane, facts, save)
     except Exception as error:
         logger.warning("cannot save to the disk cache: %r", error)
     is_wanted = yield call(Desk.finish_save, save.id, is_stored)
@@ -34,7 +38,7 @@ def _write_pages(lane: Lane, facts: CacheFacts, save: Save) -> Generator[Call, A
     store, keys = lane.store, list(chain(save.root, save.tokens))
     assert store is not None
     missing = store.missing(keys)
-    batch_pages = len(lane.buffer) // facts.page_bytes
+    batch_pages = facts.batch_pages(lane.buffer)
     for start in range(0, len(missing), batch_pages):
         pages = missing[start : start + batch_pages]
         images = yield call(Desk.export, save.id, pages)
@@ -43,3 +47,13 @@ def _write_pages(lane: Lane, facts: CacheFacts, save: Save) -> Generator[Call, A
             return False
     logger.debug("%s save: %d of %d pages were new", save.reason, len(missing), len(keys))
     return True
+
+
+def _write_checkpoints(lane: Lane, facts: CacheFacts, save: Save) -> Generator[Call, Any, None]:
+    """Oldest first, so that on a full disk each takes its room from earlier ones. One that fails stops no other."""
+    store, parents = lane.store, parents_along(save.root, save.tokens)
+    assert store is not None
+    for place in (Place.within(parents, save.tokens, position) for position in save.checkpoints):
+        if store.lacks(place) and (images := (yield call(Desk.export_checkpoint, save.id, place.position))):
+            store.write(place.key, *images, follows_page=place.position >= PAGE_TOKENS)
+            store.thin(save.root, save.tokens, facts.checkpoints)

@@ -1,0 +1,59 @@
+"""What must hold of the states and checkpoints of a model that has any."""
+
+from collections import Counter
+
+from tests.simulation.model import exact_rows, require, state_after
+from warmslot.cache.names import unpack
+
+
+class CheckpointAudit:
+    def __init__(self, server, owners, seen):
+        self._server, self._engine, self._owners, self._seen = server, server.engine, owners, seen
+        self._checkpoints = server.engine.checkpoints
+        self._images = {}  # what each checkpoint must hold
+
+    def check(self):
+        checkpoints, capacity = self._checkpoints, self._server.setup.capacity
+        runs = [tenancy.run.state for tenancy in self._engine._tenancies if tenancy.run]
+        states = checkpoints._free + [each.state for each in checkpoints if each.state is not None]
+        states += [copy.state for run in runs for copy in run._in_flight]
+        states += [run._spare for run in runs if run._spare is not None]
+        require(sorted(states) == list(range(capacity.sequences, capacity.states)), "no state is leaked", states)
+
+        holders = Counter(checkpoint for run in runs for checkpoint in run._trail)
+        memory = self._server.program.program.states
+        for each in checkpoints:
+            require(each.holders == holders[each], "no state is leaked", "it counts a holder that is gone")
+            require(each.state is not None or (each.is_lasting and not each.holders), "a copy stays on the device")
+            if image := self._images.get(each) or self._expected_image(each):
+                is_intact = each.image in (None, image) and (each.state is None or memory[each.state] == image)
+                require(is_intact, "a checkpoint holds the state that its name says", each.position)
+        ram_bytes = sum(len(each.image or b"") for each in checkpoints)
+        require(ram_bytes == checkpoints.ram_bytes <= checkpoints.settings.ram_bytes, "checkpoints keep their budget")
+        self._seen.update({"checkpoint in RAM": ram_bytes > 0, "checkpoint on the device": bool(holders)})
+
+    def check_at_rest(self):
+        self._checkpoints.sweep()
+        tree, regions = self._engine.cache.tree, self._engine._regions()
+        for each in self._checkpoints:
+            require(not each.holders and not each.keepers, "no state is leaked", "kept for what has ended")
+            parent, tokens = each.place.key.parent, each.place.tokens
+            counts = [tree.closest(parent, tokens)[1], *(region.unsealed_match(parent, tokens) for region in regions)]
+            has_pages = max(counts) * 4 == len(tokens) and (tree.named(parent) or parent in self._owners)
+            require(has_pages, "a checkpoint goes with its pages", each.position)
+
+    def check_index(self):
+        lasting = {(each.place.key.parent, each.place.tokens) for each in self._checkpoints if each.is_lasting}
+        known = self._server.scheduler.index._checkpoints
+        indexed = {(parent, tokens) for parent, tails in known.items() for tokens in tails}
+        require(indexed == lasting, "the scheduler's index catches up", "with checkpoints")
+
+    def _expected_image(self, checkpoint):
+        """None while the pages before it are not in the tree, which alone tells their tokens."""
+        parent = checkpoint.place.key.parent
+        lineage = node.lineage() if (node := self._engine.cache.tree.named(parent)) else []
+        owner = self._owners.get(lineage[0].key.parent if lineage else parent)
+        if owner is not None:
+            tokens = unpack(b"".join(each.key.tokens for each in lineage) + checkpoint.place.tokens)
+            self._images[checkpoint] = state_after(exact_rows(owner, tokens))
+        return self._images.get(checkpoint)
