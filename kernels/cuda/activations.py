@@ -12,6 +12,7 @@ ZERO, ONE = np.float32(0), np.float32(1)
 ZEROS = ZERO, ZERO, ZERO, ZERO
 LARGEST_F16 = np.float32(65504)
 INPUT_SCALE = np.float32(1 / 16)  # lets f16 hold outliers of up to a million
+LOG2_E = np.float32(np.log2(np.e))
 MAX_PLANES = 4
 
 F32, F16, BF16 = range(3)
@@ -79,6 +80,12 @@ def fetch(source: Any, row: Any, column: Any, live: Any) -> Any:
     bias = p.load_4_floats(source.bias, column, live & (source.has_bias != 0))
     residual = p.load_4_floats(source.residual, at, live & (source.has_residual != 0))
     return add_times(residual, add_times(bias, sums, source.gain), ONE)
+
+
+@device_function
+def fetch_one(source: Any, row: Any, column: Any, live: Any) -> Any:
+    a, b, c, d = fetch(source, row, column & -4, live)
+    return p.choose(column & 2, p.choose(column & 1, d, c), p.choose(column & 1, b, a))
 
 
 @device_function

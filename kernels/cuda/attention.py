@@ -13,13 +13,32 @@ import torch
 
 from warmslot.kernels.cuda import device
 from warmslot.kernels.cuda import primitives as p
-from warmslot.kernels.cuda.activations import ZERO, ZEROS, Target, add_times, finite_f16, put_2, put_4, times
-from warmslot.kernels.cuda.attention_tiles import HEAD_CLASSES, UNSEEN, HeadClass, Keys, quad_sum, tile_functions
+from warmslot.kernels.cuda.activations import (
+    LOG2_E,
+    ONE,
+    ZERO,
+    ZEROS,
+    Target,
+    add_times,
+    finite_f16,
+    put_2,
+    put_4,
+    times,
+)
+from warmslot.kernels.cuda.attention_tiles import (
+    HEAD_CLASSES,
+    HIDDEN,
+    UNSEEN,
+    HeadClass,
+    Keys,
+    quad_sum,
+    tile_functions,
+)
 from warmslot.kernels.cuda.compiler import device_function, registers, shared_start
 from warmslot.kernels.cuda.kernel import Floats, Ints, Kernel, kernel
 from warmslot.kernels.cuda.rows import threads_for
 from warmslot.kernels.cuda.step_inputs import (
-    FIRST_SHARE,
+    LAST_SHARE,
     NARROW,
     PIECE_FIELDS,
     PIECE_QUERIES,
@@ -46,6 +65,8 @@ class Shares(NamedTuple):
 
     sums: Floats
     weights: Floats
+    sinks: Floats  # for each head, a last share, with no value
+    has_sinks: int
 
 
 @device_function
@@ -54,6 +75,14 @@ def _fold_factors(peak: Any, mass: Any, span_peak: Any, span_mass: Any) -> Any:
     both = p.maximum(peak, span_peak)
     old, new = p.exp2(peak - both), p.exp2(span_peak - both)
     return both, p.fma(span_mass, new, p.mul(mass, old)), old, new
+
+
+@device_function
+def _last_factor(peak: Any, mass: Any, shares: Any, head: Any) -> Any:
+    """What turns the folded sums into the result. An absent sink changes no bit."""
+    sink = p.choose(shares.has_sinks, p.mul(p.load_float(shares.sinks, head, shares.has_sinks), LOG2_E), HIDDEN)
+    _, mass, old, _ = _fold_factors(peak, mass, sink, ONE)
+    return p.mul(old, p.reciprocal(mass))
 
 
 @device_function
@@ -90,6 +119,11 @@ def _load_queries(words: Any, steps: Any, queries: Any, head_size: Any, row: Any
             words[2 * i + lower] = finite_f16(p.mul(a, queries.scale), p.mul(b, queries.scale))
 
 
+def _sliced(heads: HeadClass, kind: int) -> HeadClass:
+    """The narrow kernel keeps no totals, so it has the registers for whole values, and reads each key once."""
+    return heads._replace(value_size=heads.size) if kind == NARROW else heads
+
+
 def _kernel(heads: HeadClass, kind: int) -> Kernel:
     piece_queries, tile_keys, stage_bytes = PIECE_QUERIES[kind], heads.tile_keys, heads.stage_bytes
     steps, results, folds = heads.size // 16, heads.value_size // 8, kind == WIDE
@@ -104,7 +138,7 @@ def _kernel(heads: HeadClass, kind: int) -> Kernel:
             token, head = _query_place(p.opaque(upper + 8 * lower), queries)
             live, column = upper + 8 * lower < count, first + 2 * (lane & 3)
             if folds:
-                factor = p.reciprocal(state[2 * lower + 1])
+                factor = _last_factor(state[2 * lower], state[2 * lower + 1], shares, head)
                 for i in range(results):
                     a, b = p.mul(sums[i][2 * lower], factor), p.mul(sums[i][2 * lower + 1], factor)
                     at = head * keys.head_size + column + 8 * i
@@ -172,22 +206,22 @@ def _kernel(heads: HeadClass, kind: int) -> Kernel:
     return attend
 
 
-KERNELS = {(heads, kind): _kernel(heads, kind) for heads in HEAD_CLASSES for kind in (NARROW, WIDE)}
+KERNELS = {(heads, kind): _kernel(_sliced(heads, kind), kind) for heads in HEAD_CLASSES for kind in (NARROW, WIDE)}
 
 
 @kernel(64, lockstep=True)
 def fold_shares(rows: Ints, shares: Shares, heads: int, head_size: int, window: int, out: Target) -> None:
     p.follow_previous_kernel()
     (row, head, _), column = p.block_index(), 4 * p.thread_index()
-    first, position = p.load_int(rows, row * ROW_FIELDS + FIRST_SHARE), p.load_int(rows, row * ROW_FIELDS + POSITION)
-    if first < 0:
+    own, position = p.load_int(rows, row * ROW_FIELDS + LAST_SHARE), p.load_int(rows, row * ROW_FIELDS + POSITION)
+    if own < 0:
         return
     span, last = max(position - window + 1, 0) // SPAN_TOKENS, position // SPAN_TOKENS
     total, peak, mass, live = ZEROS, UNSEEN[0], ZERO, column < head_size
     sums, weights = registers(FOLD_BATCH, ZEROS), registers(FOLD_BATCH, (ZERO, ZERO))
     while span <= last:
         for i in range(FOLD_BATCH):
-            place = (first + span + i) * heads + head
+            place = (own - last + span + i) * heads + head
             weights[i] = p.load_2_floats(shares.weights, 2 * place, span + i <= last)
             sums[i] = p.load_4_floats(shares.sums, place * head_size + column, live & (span + i <= last))
         for i in range(FOLD_BATCH):
@@ -195,7 +229,7 @@ def fold_shares(rows: Ints, shares: Shares, heads: int, head_size: int, window: 
                 peak, mass, old, new = _fold_factors(peak, mass, weights[i][0], weights[i][1])
                 total = add_times(times(total, old), sums[i], new)
         span += FOLD_BATCH
-    put_4(out, row, head * head_size + column, times(total, p.reciprocal(mass)), live)
+    put_4(out, row, head * head_size + column, times(total, _last_factor(peak, mass, shares, head)), live)
 
 
 def head_class(head_size: int) -> HeadClass:
@@ -214,7 +248,8 @@ def attend(
 ) -> None:
     """There are only as many narrow blocks as fit on the GPU at once, so a graph's size ignores the context."""
     heads = head_class(keys.head_size)
-    slices, shared_bytes = -(-keys.head_size // heads.value_size), 2 * heads.stage_bytes
+    sliced = _sliced(heads, kind)
+    slices, shared_bytes = -(-keys.head_size // sliced.value_size), 2 * sliced.stage_bytes
     resident = device.multiprocessors() * (device.shared_bytes_per_block() // shared_bytes)
     workers = pieces if kind == WIDE else min(pieces, max(1, resident // (keys.kv_heads * slices)))
     KERNELS[heads, kind].launch(

@@ -10,7 +10,9 @@ from warmslot.kernels.ops import Buffer, Op
 
 def _inputs(op: Op) -> list[Buffer]:
     named = [value for name, value in vars(op).items() if isinstance(value, Buffer) and name != "out"]
-    return [*named, op.out] if isinstance(op, ops.Matmul) and op.residual else named
+    if isinstance(op, ops.Matmul | ops.SigmoidGate):
+        return [*named, op.out] if op.residual else named
+    return [*named, op.out] if isinstance(op, ops.Experts) else named
 
 
 def _readers(buffer: Buffer, later: Sequence[Op]) -> Iterator[Op]:
@@ -26,9 +28,13 @@ def form_wanted(buffer: Buffer, later: Sequence[Op]) -> int:
     """What only matmuls multiply is written in the 16 bits that they take."""
     forms = set()
     for op in _readers(buffer, later):
-        if not isinstance(op, ops.Matmul) or op.out is buffer:
+        if isinstance(op, ops.Matmul) and op.out is not buffer:
+            weights = op.weights
+        elif isinstance(op, ops.Experts) and not op.on_host and buffer not in (op.scores, op.out):
+            weights = op.gate, op.up
+        else:
             return F32
-        forms |= {input_form(packed_type(weight)) for weight in op.weights}
+        forms |= {input_form(packed_type(weight)) for weight in weights}
     return forms.pop() if len(forms) == 1 else F32
 
 
@@ -37,6 +43,10 @@ def next_takes_planes(product: Buffer, later: Sequence[Op]) -> bool:
     match later[0] if later else None:
         case ops.RmsNorm(x=x) | ops.RopeStore(qkv=x):
             return x is product
-        case ops.Gate(x=x) | ops.SelectSampled(x=x):
-            return x is product and not any(_readers(product, later[1:]))
-    return False
+        case ops.Gate(x=x) | ops.SelectSampled(x=x) | ops.DeltaNet(x=x) | ops.Experts(scores=x, on_host=False):
+            takes = x is product
+        case ops.SigmoidGate(x=x, gate=gate):
+            takes = product in (x, gate)
+        case _:
+            return False
+    return takes and _inputs(later[0]).count(product) == 1 and not any(_readers(product, later[1:]))

@@ -60,7 +60,7 @@ def shared_bytes_per_block() -> int:
 
 def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """In the simulator it takes memory only where it is touched."""
-    if not SIMULATED:
+    if not SIMULATED or 0 in shape:
         return torch.zeros(shape, dtype=dtype, device=DEVICE)
     mapping = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     return torch.frombuffer(mapping, dtype=dtype).view(shape)
@@ -84,6 +84,13 @@ def upload(target: torch.Tensor, values: NDArray[Any]) -> None:
 
 def to_device(values: NDArray[Any]) -> torch.Tensor:
     return _staged(values).to(DEVICE, non_blocking=True)
+
+
+def to_host(*sources: torch.Tensor) -> list[NDArray[Any]]:
+    """Waits for all the work queued so far, once."""
+    copies = [pinned(*source.shape, dtype=source.dtype).copy_(source, non_blocking=True) for source in sources]
+    Moment().wait()
+    return [copy.numpy() for copy in copies]
 
 
 def read_aside(source: torch.Tensor) -> NDArray[Any]:

@@ -5,22 +5,36 @@ writes 16-bit rows if a matmul is next. So a decoder block is ten launches, and 
 is never filled.
 """
 
-from collections.abc import Callable, Sequence
-from functools import singledispatchmethod
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial, singledispatchmethod
 
+import numpy as np
 import torch
 
 from warmslot.kernels import ops
-from warmslot.kernels.cuda import attention, fast_prefill, matmul, rows, sampling, unpacking
+from warmslot.kernels.cuda import attention, delta_net, experts, fast_prefill, matmul, rope, rows, sampling, unpacking
 from warmslot.kernels.cuda.activations import F32, INPUT_SCALE, Source, Target
 from warmslot.kernels.cuda.dataflow import form_wanted, next_takes_planes
 from warmslot.kernels.cuda.device import Allocate
+from warmslot.kernels.cuda.host_experts import HostMixtures
 from warmslot.kernels.cuda.kernel import Kernel
 from warmslot.kernels.cuda.packing import input_form, stacks
 from warmslot.kernels.cuda.pool import Pool
-from warmslot.kernels.cuda.step_inputs import NARROW, WIDE, Step, StepInputs
+from warmslot.kernels.cuda.states import States
+from warmslot.kernels.cuda.step_inputs import (
+    AXES,
+    NARROW,
+    POSITION,
+    ROW_FIELDS,
+    WIDE,
+    RingInputs,
+    Step,
+    StepInputs,
+    load_coordinates,
+    load_inserted,
+)
 from warmslot.kernels.cuda.storage import Storage, stride_of
-from warmslot.kernels.interface import Capacity, KvShape
+from warmslot.kernels.interface import Capacity, KvShape, Segment
 from warmslot.kernels.ops import Buffer, Op
 
 Launch = Callable[[Step, int], None]
@@ -36,11 +50,15 @@ class Lowering:
         head_counts = {op.heads for op in program if isinstance(op, ops.Attention)} or {kv.kv_heads}
         if len(head_counts) > 1:
             raise ValueError("on a GPU, every layer must have the same number of heads")
-        self.inputs = StepInputs(capacity, head_counts.pop() // kv.kv_heads, allocate)
+        self.states, self.host = States(kv, capacity, allocate), HostMixtures(program)
+        group, has_graphs = head_counts.pop() // kv.kv_heads, not self.host.ops
+        self.inputs = StepInputs(capacity, group, allocate, has_graphs)
+        self.ring_inputs = RingInputs(kv, capacity, group, allocate, has_graphs) if kv.ring_layers else None
+        self._loaders: list[Callable[[Sequence[Segment]], object]] = [self.ring_inputs.load] if self.ring_inputs else []
         self.sampler: sampling.Sampler | None = None
         self.launches: list[tuple[Buffer, Launch]] = []
-        self.state_launches: list[tuple[Buffer, Launch]] = []
-        self.states: Buffer | None = None
+        self.hidden_launches: list[tuple[Buffer, Launch]] = []
+        self.hidden: Buffer | None = None
         self.kernels: set[Kernel] = set()
         self._in_planes: dict[Buffer, Callable[[Step, int], Source]] = {}
         self._frequencies: dict[Buffer, ops.Vector] = {}
@@ -49,20 +67,28 @@ class Lowering:
             self._add(op, program[index + 1 :])
         self.storage.allocate_scratch()
 
+    def load(self, batch: Sequence[Segment]) -> Step:
+        """Queues the copies of all that the launches read."""
+        if self._kv.has_state:
+            self.states.require(segment.state for segment in batch)
+        for load in self._loaders:
+            load(batch)
+        return self.inputs.load(batch)
+
     def launch(self, step: Step) -> None:
         for buffer, launch in self.launches:
             if count := step.sampled_rows if buffer.sampled_only else step.rows:
                 launch(step, count)
 
-    def launch_states(self, step: Step) -> torch.Tensor:
+    def launch_hidden(self, step: Step) -> torch.Tensor:
         """Answers with their rows, padding included."""
-        assert self.states
-        for _, launch in self.state_launches:
+        assert self.hidden
+        for _, launch in self.hidden_launches:
             launch(step, step.rows)
-        return self.storage.rows(self.states)[:, : self.states.width]
+        return self.storage.rows(self.hidden)[:, : self.hidden.width]
 
     def _emit(self, buffer: Buffer, launch: Launch, *kernels: Kernel) -> None:
-        (self.state_launches if self.states else self.launches).append((buffer, launch))
+        (self.hidden_launches if self.hidden else self.launches).append((buffer, launch))
         self.kernels.update(kernels)
 
     def _source(self, buffer: Buffer) -> Callable[[Step, int], Source]:
@@ -80,14 +106,43 @@ class Lowering:
         x = self._source(buffer)
         self._emit(buffer, lambda step, count: rows.copy(count, x(step, count), buffer.width, out), rows.copy_rows)
 
+    def _halves(self, buffer: Buffer, forms: Iterable[int]) -> dict[int, torch.Tensor]:
+        """Its rows in these forms, for a matmul."""
+        inputs = {form: self.storage.rows(buffer, form) for form in sorted(forms)}
+        if self._forms.get(buffer, F32) == F32:
+            for form, x in inputs.items():
+                self._copy(buffer, Target(x, stride_of(buffer), form))
+        return inputs
+
+    def _paging(self, in_ring: bool) -> tuple[Pool, StepInputs]:
+        if not in_ring:
+            return self.pool, self.inputs
+        assert self.ring_inputs
+        return self.states.rings, self.ring_inputs
+
+    @cached_property
+    def _segments(self) -> delta_net.SegmentTable:
+        table = delta_net.SegmentTable(self._capacity, self._allocate)
+        self._loaders.append(table.load)
+        return table
+
+    @cached_property
+    def _coordinates(self) -> torch.Tensor:
+        table = self._allocate(self._capacity.batch_tokens, AXES, dtype=torch.int32)
+        self._loaders.append(partial(load_coordinates, table))
+        return table
+
     @singledispatchmethod
     def _add(self, op: Op, later: Sequence[Op]) -> None:
         raise TypeError(f"no CUDA kernel for {type(op).__name__}")
 
     @_add.register
     def _embed(self, op: ops.Embed, later: Sequence[Op]) -> None:
-        assert op.table
-        table, out = self.storage.packed((op.table,)), self._target(op.out, F32).data
+        out = self._target(op.out, F32).data
+        self._loaders.append(partial(load_inserted, out[:, : op.out.width]))
+        if not op.table:
+            return
+        table = self.storage.packed((op.table,))
 
         def launch(step: Step, count: int) -> None:
             unpacking.embed(table, count, self.inputs.rows, self.sampler.tokens if self.sampler else None, out)
@@ -110,6 +165,35 @@ class Lowering:
         self._emit(op.x, lambda step, count: rows.open_gates(count, x(step, count), op.out.width, out), rows.gate)
 
     @_add.register
+    def _sigmoid_gate(self, op: ops.SigmoidGate, later: Sequence[Op]) -> None:
+        x, gate, is_one = self._source(op.x), self._source(op.gate), op.gate.width == 1
+        residual = self.storage.rows(op.out) if op.residual else None
+        out = self._target(op.out, form_wanted(op.out, later))
+
+        def launch(step: Step, count: int) -> None:
+            rows.apply_sigmoid_gates(count, x(step, count), gate(step, count), is_one, op.x.width, residual, out)
+
+        self._emit(op.x, launch, rows.sigmoid_gate)
+
+    @_add.register
+    def _experts(self, op: ops.Experts, later: Sequence[Op]) -> None:
+        if op.on_host:
+            x, scored, out = map(self.storage.rows, (op.x, op.scores, op.out))
+            self._emit(op.x, lambda step, count: self.host.add(op, x[:count], scored[:count], out[:count]))
+            return
+        mixture = experts.Mixture(op, self.storage, self.inputs.counts[int(op.x.sampled_only) :])
+        scores, inputs = self._source(op.scores), self._halves(op.x, mixture.input_forms)
+        self._emit(op.x, lambda step, count: mixture.launch(count, inputs, scores(step, count)), *mixture.kernels)
+
+    @_add.register
+    def _delta_net(self, op: ops.DeltaNet, later: Sequence[Op]) -> None:
+        layer = delta_net.Recurrence(op, self._kv.recurrent, self.storage, self.states.floats, self._segments)
+        x, out = self._source(op.x), self._target(op.out, form_wanted(op.out, later))
+        self._emit(
+            op.x, lambda step, count: layer.launch(count, step.segments, x(step, count), out), *delta_net.KERNELS
+        )
+
+    @_add.register
     def _select_sampled(self, op: ops.SelectSampled, later: Sequence[Op]) -> None:
         x, out = self._source(op.x), self._target(op.out, form_wanted(op.out, later))
 
@@ -122,10 +206,7 @@ class Lowering:
     def _matmul(self, op: ops.Matmul, later: Sequence[Op]) -> None:
         storage, stride = self.storage, stride_of(op.out)
         parts = [storage.packed(stack) for stack in stacks(op.weights)]
-        inputs = {form: storage.rows(op.x, form) for form in sorted({input_form(part.type) for part in parts})}
-        if self._forms.get(op.x, F32) == F32:
-            for form, x in inputs.items():
-                self._copy(op.x, Target(x, stride_of(op.x), form))
+        inputs = self._halves(op.x, {input_form(part.type) for part in parts})
         storage.reserve("planes", stride * matmul.plane_rows(op.out.width, op.x.width, storage.most_rows(op.out)))
         for part in parts:
             self.kernels.update(matmul.kernels_for(part.type, storage.most_rows(op.out)))
@@ -161,45 +242,54 @@ class Lowering:
     def _rope_angles(self, op: ops.RopeAngles, later: Sequence[Op]) -> None:
         self._frequencies[op.out] = op.frequencies
         frequencies, out = self.storage.vector(op.frequencies), self._target(op.out, F32).data
+        positions = rope.Positions(self.inputs.rows[POSITION:], ROW_FIELDS)
+        if op.axes:
+            positions = rope.Positions(self._coordinates, AXES, self.storage.vector(np.array(op.axes, np.float32)), 1)
 
         def launch(step: Step, count: int) -> None:
-            rows.find_angles(count, self.inputs.rows, frequencies, len(op.frequencies), op.gain, out)
+            rope.find_angles(count, positions, frequencies, len(op.frequencies), op.gain, out)
 
-        self._emit(op.out, launch, rows.rope_angles)
+        self._emit(op.out, launch, rope.rope_angles)
 
     @_add.register
     def _rope_store(self, op: ops.RopeStore, later: Sequence[Op]) -> None:
-        self.pool.frequencies[op.layer] = self._frequencies.get(op.angles, 0)
+        (pool, inputs), width = self._paging(op.in_ring), op.angles.width
+        if width % 8:
+            raise ValueError(f"the GPU kernels rotate a multiple of 8 channels of a head, not {width}")
+        if op.angles in self._frequencies:
+            pool.note_frequencies(op.layer, self._frequencies[op.angles])
         x, qkv, angles = self._source(op.qkv), self.storage.rows(op.qkv), self.storage.rows(op.angles)
         query_norm, key_norm = (None if v is None else self.storage.vector(v) for v in (op.query_norm, op.key_norm))
-        norms, keys = rows.HeadNorms.of(query_norm, key_norm, op.eps), self.pool.keys(op.layer)
+        norms, keys = rope.HeadNorms.of(query_norm, key_norm, op.eps), pool.keys(op.layer)
 
         def launch(step: Step, count: int) -> None:
-            rows.rotate_and_store(count, x(step, count), qkv, angles, op.heads, norms, self.inputs.rows, keys)
+            rope.rotate_and_store(count, x(step, count), qkv, angles, width, op.heads, norms, inputs.rows, keys)
 
-        self._emit(op.qkv, launch, rows.rope_store)
+        self._emit(op.qkv, launch, rope.rope_store)
 
     @_add.register
     def _attention(self, op: ops.Attention, later: Sequence[Op]) -> None:
-        storage, inputs, head_size = self.storage, self.inputs, self._kv.head_size
+        storage, (pool, inputs), head_size = self.storage, self._paging(op.in_ring), self._kv.head_size
         qkv, out = storage.rows(op.qkv), self._target(op.out, form_wanted(op.out, later))
         queries = attention.queries_of(qkv, op.heads // self._kv.kv_heads, head_size)
-        keys, head_class = self.pool.keys(op.layer, op.window), attention.head_class(head_size)
+        keys = pool.keys(op.layer, self._kv.window if op.in_ring else op.window)
+        head_class, sinks = attention.head_class(head_size), None if op.sinks is None else storage.vector(op.sinks)
         storage.reserve("share sums", inputs.max_shares * op.heads * head_size)
         storage.reserve("share weights", inputs.max_shares * op.heads * 2)
-        if self._is_fast:
+        if suits_torch := self._is_fast and not op.in_ring and sinks is None:
             storage.reserve("torch", fast_prefill.gathered_elements(self._kv, self._capacity) // 2)
 
         def launch(step: Step, count: int) -> None:
-            shares = attention.Shares(storage.scratch["share sums"], storage.scratch["share weights"])
+            sums, weights = storage.scratch["share sums"], storage.scratch["share weights"]
+            shares = attention.Shares(sums, weights, sinks, int(sinks is not None))
             if step.narrow_pieces:
                 attention.attend(NARROW, step.narrow_pieces, inputs.work, queries, keys, shares, out)
                 attention.fold(count, inputs.rows, shares, op.heads, keys, out)
             sees_all = all(segment.position + segment.length <= keys.window for segment in step.wide_segments)
-            if self._uses_torch(step, count) and sees_all:
+            if suits_torch and self._uses_torch(step, count) and sees_all:
                 for segment in step.wide_segments:
                     scratch = storage.scratch["torch"]
-                    fast_prefill.attend(segment, inputs.work, qkv, op.heads, self.pool, op.layer, out, scratch)
+                    fast_prefill.attend(segment, inputs.work, qkv, op.heads, pool, op.layer, out, scratch)
             elif step.wide_pieces:
                 attention.attend(WIDE, step.wide_pieces, inputs.work, queries, keys, shares, out)
 
@@ -212,6 +302,6 @@ class Lowering:
 
     @_add.register
     def _hidden_states(self, op: ops.HiddenStates, later: Sequence[Op]) -> None:
-        self.states = op.out
+        self.hidden = op.out
         for index, part in enumerate(op.ops):
             self._add(part, op.ops[index + 1 :])

@@ -15,16 +15,9 @@ from warmslot.kernels.cuda import primitives as p
 from warmslot.kernels.cuda.activations import MAX_PLANES, ZEROS
 from warmslot.kernels.cuda.compiler import device_function, registers, shared_start
 from warmslot.kernels.cuda.kernel import Bytes, Floats, Halves, Kernel, kernel
-from warmslot.kernels.cuda.packing import (
-    PACKED_TYPES,
-    READ_UNIT,
-    TILE_ROWS,
-    UNIT_BYTES,
-    Packed,
-    copy_units,
-    shared_tile_bytes,
-)
-from warmslot.kernels.weights import BLOCK, WeightType
+from warmslot.kernels.cuda.packing import PACKED_TYPES, TILE_ROWS, UNIT_BYTES, Packed
+from warmslot.kernels.cuda.units import READ_UNIT, copy_units, shared_tile_bytes
+from warmslot.kernels.weights import BLOCK, LAYOUTS, QUANTISED, WeightType
 
 SPAN_GRAIN_BLOCKS = 8  # a multiple of every tile's depth
 BUSY_ROWS = 32768
@@ -56,15 +49,17 @@ class Tile(NamedTuple):
         return self.tiles * shared_tile_bytes(kind, self.depth) + self.tokens * self.depth * BLOCK * 2
 
 
-# The first two take at most 56 KB of shared memory, so that an H100 holds four blocks on each multiprocessor.
-_WIDE = Tile(4, 2, 4, 8, 2, 3)
-_HALF_TILES = Tile(4, 1, 1, 1, 4, 3), Tile(4, 1, 1, 4, 2, 4), _WIDE
-TILES = {
-    "f16": _HALF_TILES,
-    "bf16": _HALF_TILES,
-    "q8_0": (Tile(4, 1, 1, 1, 4, 4), Tile(4, 1, 1, 4, 4, 3), _WIDE),
-    "q4_0": (Tile(4, 1, 1, 1, 8, 4), Tile(4, 1, 1, 4, 4, 4), _WIDE),
-}
+def _tiles(kind: WeightType) -> tuple[Tile, Tile, Tile]:
+    """The first two take at most 56 KB of shared memory, so that an H100 holds four blocks on each multiprocessor."""
+
+    def small(warp_tokens: int, depth: int) -> Tile:
+        tile = Tile(4, 1, 1, warp_tokens, depth, 4)
+        return tile._replace(stages=min(4, (56 << 10) // tile.stage_bytes(kind)))
+
+    return small(1, 8 if kind in LAYOUTS else 4), small(4, 4 if kind in QUANTISED else 2), Tile(4, 2, 4, 8, 2, 3)
+
+
+TILES = {kind: _tiles(kind) for kind in PACKED_TYPES}
 
 
 class Spans(NamedTuple):
@@ -94,21 +89,27 @@ class Operands(NamedTuple):
     out_stride: int
 
 
-def _copiers(kind: WeightType, tile: Tile) -> tuple[Any, Any]:
-    """Each starts to copy its part of one stage: a row of units for each tile, then a row of inputs for each token."""
+def weight_copier(kind: WeightType, tile: Tile) -> Any:
+    """A stage has a row of units for each tile, then a row of inputs for each token. This starts to copy the former."""
     unit_bytes, tile_bytes, depth = UNIT_BYTES[kind], shared_tile_bytes(kind, tile.depth), tile.depth
-    warps, tiles, tokens = tile.row_warps * tile.token_warps, tile.tiles, tile.tokens
-    chunks = depth * 4  # of 16 bytes, in a token's row
-    round_tokens = warps * 32 // chunks
+    warps, tiles = tile.row_warps * tile.token_warps, tile.tiles
 
     @device_function
-    def copy_weights(stage: Any, weights: Any, operands: Any, block: Any) -> None:
+    def copy_weights(stage: Any, weights: Any, origin: Any, operands: Any, block: Any) -> None:
         count, lane = min(depth, operands.blocks - block) * unit_bytes, p.thread_index() & 31
         for round_ in range(tiles // warps):
             own = round_ * warps + p.warp_index()
             number = p.block_index()[1] * tiles + own
             start, is_there = (number * operands.blocks + block) * unit_bytes, number * TILE_ROWS < operands.rows
-            copy_units(stage + own * tile_bytes, weights, start, count if is_there else 0, tile_bytes, lane)
+            copy_units(stage + own * tile_bytes, weights, origin + start, count if is_there else 0, tile_bytes, lane)
+
+    return copy_weights
+
+
+def _input_copier(kind: WeightType, tile: Tile) -> Any:
+    tile_bytes, tiles, tokens = shared_tile_bytes(kind, tile.depth), tile.tiles, tile.tokens
+    chunks = tile.depth * 4  # of 16 bytes, in a token's row
+    round_tokens = tile.row_warps * tile.token_warps * 32 // chunks
 
     @device_function
     def copy_inputs(stage: Any, operands: Any, block: Any) -> None:
@@ -121,13 +122,13 @@ def _copiers(kind: WeightType, tile: Tile) -> tuple[Any, Any]:
             address = stage + tiles * tile_bytes + (own * chunks + (chunk ^ own & 7)) * 16
             p.copy_async(address, operands.x, (first + own) * operands.x_stride + column, live)
 
-    return copy_weights, copy_inputs
+    return copy_inputs
 
 
-def _workers(kind: WeightType, tile: Tile) -> tuple[Any, Any]:
+def stage_multiplier(kind: WeightType, tile: Tile) -> Any:
     unit_bytes, tile_bytes, read_unit = UNIT_BYTES[kind], shared_tile_bytes(kind, tile.depth), READ_UNIT[kind]
     row_warps, _, warp_rows, warp_tokens, depth, _ = tile
-    tiles, tokens, token_bytes = tile.tiles, tile.tokens, depth * BLOCK * 2
+    tiles, token_bytes = tile.tiles, depth * BLOCK * 2
     mma = p.mma_bf16 if kind == "bf16" else p.mma_f16
 
     @device_function
@@ -146,6 +147,12 @@ def _workers(kind: WeightType, tile: Tile) -> tuple[Any, Any]:
                 for j in range(warp_tokens):
                     sums[i * warp_tokens + j] = mma(right, (inputs[j][2], inputs[j][3]), sums[i * warp_tokens + j])
 
+    return multiply
+
+
+def _flusher(tile: Tile) -> Any:
+    (row_warps, _, warp_rows, warp_tokens, _, _), tiles, tokens = tile, tile.tiles, tile.tokens
+
     @device_function
     def flush(sums: Any, operands: Any, plane: Any, adds: Any) -> None:
         (token_block, row_block, _), lane, warp = p.block_index(), p.thread_index() & 31, p.warp_index()
@@ -162,11 +169,12 @@ def _workers(kind: WeightType, tile: Tile) -> tuple[Any, Any]:
                     p.add_to(operands.out, at + 8 * i, value, live & adds)
                 at += (7 if odd else 1) * operands.out_stride
 
-    return multiply, flush
+    return flush
 
 
 def _kernel(kind: WeightType, tile: Tile) -> Kernel:
-    (copy_weights, copy_inputs), (multiply, flush) = _copiers(kind, tile), _workers(kind, tile)
+    copy_weights, copy_inputs = weight_copier(kind, tile), _input_copier(kind, tile)
+    multiply, flush = stage_multiplier(kind, tile), _flusher(tile)
     depth, stage_bytes, results = tile.depth, tile.stage_bytes(kind), tile.warp_rows * tile.warp_tokens
     await_oldest = p.copy_waiter(tile.stages - 2)
 
@@ -178,7 +186,7 @@ def _kernel(kind: WeightType, tile: Tile) -> Kernel:
         end, lead = min(first + share, operands.blocks), (stages - 1) * depth
         for ahead in range(stages - 1):
             if first + ahead * depth < end:
-                copy_weights(ring + ahead * stage_bytes, weights, operands, first + ahead * depth)
+                copy_weights(ring + ahead * stage_bytes, weights, 0, operands, first + ahead * depth)
         p.follow_previous_kernel()
         for ahead in range(stages - 1):
             if first + ahead * depth < end:
@@ -195,7 +203,7 @@ def _kernel(kind: WeightType, tile: Tile) -> Kernel:
                     p.await_copies()
                 p.sync_block()
                 if block + lead < end:
-                    copy_weights(ring + empty * stage_bytes, weights, operands, block + lead)
+                    copy_weights(ring + empty * stage_bytes, weights, 0, operands, block + lead)
                     copy_inputs(ring + empty * stage_bytes, operands, block + lead)
                 p.commit_copies()
                 multiply(sums, ring + full * stage_bytes)

@@ -1,27 +1,27 @@
-"""Weights in the order in which tensor cores take them: how they are packed at load, and read in a kernel.
+"""Weights in the order in which tensor cores take them, as they are packed at load. `units.py` reads them.
 
 A unit holds one block of 32 columns for a tile of 16 rows, and a tile's units lie in a row. A unit has the values of
-each lane side by side, then, if quantised, the scales of rows g and g + 8 for each g. It is no larger than the blocks
-that it came from.
+each lane side by side, plane after plane. If quantised, each group's scales follow, then its offsets, with those of
+rows g and g + 8 together. It is no larger than the blocks that it came from.
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
-from typing import Any, NamedTuple
+from functools import reduce
+from typing import NamedTuple
 
-import numpy as np
 import torch
 
-from warmslot.kernels.cuda import primitives as p
 from warmslot.kernels.cuda.activations import BF16, F16, LARGEST_F16
-from warmslot.kernels.cuda.compiler import device_function
-from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, Weight, WeightType
+from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, QUANTISED, Layout, Weight, WeightType
 
 TILE_ROWS = 16
-PACKED_TYPES: tuple[WeightType, ...] = ("f16", "bf16", "q8_0", "q4_0")
+PACKED_TYPES: tuple[WeightType, ...] = ("f16", "bf16", *QUANTISED)
 UNIT_BYTES = {kind: TILE_ROWS * BLOCK_BYTES[kind] for kind in PACKED_TYPES}
-WARP_COPY_BYTES = 32 * 16
 UPLOAD_BYTES = 16 << 20
+Q8_0 = Layout((8,), zero=128)
+"""Once the top bit of each byte is flipped."""
+
+_BYTE_ORDER, _FIELD_ORDERS = "TBgtsche", {4: "TBgtsech", 2: "TBgtesch", 1: "TBgetsch"}
 
 Stack = tuple[Weight, ...]
 
@@ -45,9 +45,14 @@ class Packed(NamedTuple):
 
 
 def stacks(weights: Sequence[Weight]) -> list[Stack]:
-    """Neighbouring weights of one type are multiplied as one, if they fill their tiles."""
-    groups = groupby(weights, lambda weight: weight if weight.rows % TILE_ROWS else packed_type(weight))
-    return [tuple(stack) for _, stack in groups]
+    """Neighbouring weights of one type are multiplied as one, if all but the last fill their tiles."""
+    found: list[Stack] = []
+    for weight in weights:
+        if found and packed_type(last := found[-1][-1]) == packed_type(weight) and not last.rows % TILE_ROWS:
+            found[-1] += (weight,)
+        else:
+            found.append((weight,))
+    return found
 
 
 def packed_shape(stack: Stack) -> tuple[int, int, int]:
@@ -77,80 +82,18 @@ def _as_units(kind: WeightType, rows: torch.Tensor) -> torch.Tensor:
     blocks = rows.view(len(rows) // TILE_ROWS, 2, 8, -1, BLOCK_BYTES[kind])
     if kind in ("f16", "bf16"):
         return _reordered(blocks, "TBsgtche")
-    scales, values = blocks[..., :2].permute(0, 3, 2, 1, 4).flatten(2), blocks[..., 2:]
-    if kind == "q8_0":
-        return torch.cat([_reordered(values ^ 0x80, "TBgtsche"), scales], 2)
-    nibbles = _reordered(torch.cat([values & 15, values >> 4], -1), "TBgtsech")
-    return torch.cat([nibbles[..., ::2] | nibbles[..., 1::2] << 4, scales], 2)
+    layout = LAYOUTS.get(kind, Q8_0)
+    head = blocks[..., : layout.head_bytes].unflatten(-1, (-1, 2)).permute(0, 3, 4, 2, 1, 5).flatten(2)
+    stored = blocks[..., layout.head_bytes :]
+    if layout is Q8_0:
+        return torch.cat([_reordered(stored ^ 0x80, _BYTE_ORDER), head], 2)
+    planes = []
+    for bits, plane in zip(layout.planes, stored.split([4 * bits for bits in layout.planes], -1), strict=True):
+        fields = torch.cat([plane >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1)
+        fields = _reordered(fields, _BYTE_ORDER if layout.table else _FIELD_ORDERS[bits]).unflatten(2, (-1, 8 // bits))
+        planes.append(reduce(torch.bitwise_or, (field << bits * k for k, field in enumerate(fields.unbind(3)))))
+    return torch.cat([*planes, head], 2)
 
 
 def _reordered(blocks: torch.Tensor, order: str) -> torch.Tensor:
     return blocks.unflatten(-1, (2, 2, 4, 2, -1)).permute(*map("ThgBscte".index, order), 8).flatten(2)
-
-
-def shared_tile_bytes(kind: WeightType, blocks: int) -> int:
-    return -(-blocks * UNIT_BYTES[kind] // WARP_COPY_BYTES) * WARP_COPY_BYTES
-
-
-@device_function
-def copy_units(address: Any, weights: Any, start: Any, count: Any, room: Any, lane: Any) -> None:
-    """A warp starts to copy `count` bytes, and fills the rest of `room` with zeros. `room` is constant."""
-    left = np.int32(count - 16 * lane)
-    for offset in range(0, room, WARP_COPY_BYTES):
-        p.copy_async(address + 16 * lane + offset, weights, start + 16 * lane + offset, left > offset)
-
-
-# A small integer in the low bits of 1024.0 is that much more, so it becomes an f16 with no conversion.
-_ONES, _SIXTEENTHS, _MINUS_ZEROS, _PLUS_1024 = 0x3C003C00, 0x2C002C00, 0x80008000, 0x64006400
-_MINUS_1152, _MINUS_1032, _MINUS_72 = 0xE480E480, 0xE408E408, 0xD480D480
-
-
-@device_function
-def _scaled(biased: Any, factor: Any, offset: Any, scale: Any) -> Any:
-    return p.fma_halves(p.fma_halves(biased, factor, offset), scale, _MINUS_ZEROS)
-
-
-@device_function
-def _scales(address: Any, lane: Any) -> Any:
-    both = p.shared_word(address + (lane & 28))
-    return p.pick_bytes(both, both, 0x1010), p.pick_bytes(both, both, 0x3232)
-
-
-@device_function
-def _from_bytes(word: Any, scales: Any) -> Any:
-    return (
-        _scaled(p.pick_bytes(word, _PLUS_1024, 0x5150), _ONES, _MINUS_1152, scales[0]),
-        _scaled(p.pick_bytes(word, _PLUS_1024, 0x5352), _ONES, _MINUS_1152, scales[1]),
-    )
-
-
-@device_function
-def _from_nibbles(word: Any, scales: Any) -> Any:
-    return (
-        _scaled(p.and_or(word, 0x000F000F, _PLUS_1024), _ONES, _MINUS_1032, scales[0]),
-        _scaled(p.and_or(word, 0x00F000F0, _PLUS_1024), _SIXTEENTHS, _MINUS_72, scales[1]),
-    )
-
-
-@device_function
-def _read_halves(unit: Any, lane: Any) -> Any:
-    return p.shared_4_words(unit + 16 * lane), p.shared_4_words(unit + 16 * lane + 512)
-
-
-@device_function
-def _read_q8(unit: Any, lane: Any) -> Any:
-    (a, b, c, d), scales = p.shared_4_words(unit + 16 * lane), _scales(unit + 512, lane)
-    return _from_bytes(a, scales) + _from_bytes(b, scales), _from_bytes(c, scales) + _from_bytes(d, scales)
-
-
-@device_function
-def _read_q4(unit: Any, lane: Any) -> Any:
-    (a, b), scales = p.shared_2_words(unit + 8 * lane), _scales(unit + 256, lane)
-    return (
-        _from_nibbles(a, scales) + _from_nibbles(a >> 8, scales),
-        _from_nibbles(b, scales) + _from_nibbles(b >> 8, scales),
-    )
-
-
-READ_UNIT = {"f16": _read_halves, "bf16": _read_halves, "q8_0": _read_q8, "q4_0": _read_q4}
-"""From a unit in shared memory, the first operands of the two mma that cover it."""

@@ -9,6 +9,7 @@ from warmslot.kernels.cuda import device
 from warmslot.kernels.cuda.activations import LARGEST_F16
 from warmslot.kernels.cuda.attention_tiles import Keys
 from warmslot.kernels.interface import Image, KvShape
+from warmslot.kernels.ops import Vector
 from warmslot.kernels.paging import PAGE_TOKENS
 
 NO_WINDOW = 1 << 30
@@ -19,11 +20,18 @@ class Pool:
         self.kv = kv
         self._pages = allocate(pages, kv.layers, 2, kv.kv_heads, PAGE_TOKENS, kv.head_size, dtype=torch.float16)
         self._written_at: dict[int, device.Moment] = {}
-        self.frequencies = np.zeros((kv.layers, kv.head_size // 2))  # of each layer's keys
+        self._frequencies = np.zeros((kv.layers, 0))  # of each layer's keys
 
     def keys(self, layer: int, window: int = 0) -> Keys:
         layer_kv = self._pages.view(-1)[layer * self._pages.stride(1) :]
         return Keys(layer_kv, self._pages.stride(0), self.kv.kv_heads, self.kv.head_size, window or NO_WINDOW)
+
+    def note_frequencies(self, layer: int, frequencies: Vector) -> None:
+        if not self._frequencies.size:
+            self._frequencies = np.zeros((self.kv.layers, len(frequencies)))
+        if len(frequencies) != self._frequencies.shape[1]:
+            raise ValueError("on a GPU, every layer must rotate the same number of channels")
+        self._frequencies[layer] = frequencies
 
     def note_writes(self, pages: Iterable[int], end: device.Moment) -> None:
         self._written_at.update(dict.fromkeys(pages, end))
@@ -32,21 +40,23 @@ class Pool:
         self._pages[target].copy_(self._pages[source])
         self.note_writes([target], device.Moment())
 
-    def read_rows(self, page: int, count: int) -> bytes:
+    def read_rows(self, page: int, count: int, offset: int = 0) -> bytes:
         """Waits only for what writes this page, so that evicting one does not leave the GPU idle."""
         if moment := self._written_at.get(page):
             moment.wait()
-        return device.read_aside(self._rows(page, 0, count)).tobytes()
+        return device.read_aside(self._rows(page, offset, count)).tobytes()
 
     def write_rows(self, page: int, offset: int, image: Image, shift: int) -> None:
+        if not self.kv.layers:
+            return
         halves = np.frombuffer(image, np.float16).reshape(-1, self.kv.layers, 2, self.kv.kv_heads, self.kv.head_size)
         rows, values = self._rows(page, offset, len(halves)), device.to_device(halves)
-        if shift:
-            turns = shift * self.frequencies[:, None]
+        if shift and self._frequencies.size:
+            turns, keys = shift * self._frequencies[:, None], values[:, :, 0, :, : 2 * self._frequencies.shape[1]]
             cos, sin = device.to_device(np.array([np.cos(turns), np.sin(turns)], np.float32))
-            low, high = values[:, :, 0].float().chunk(2, -1)
+            low, high = keys.float().chunk(2, -1)
             turned = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
-            values[:, :, 0] = turned.clamp(-float(LARGEST_F16), float(LARGEST_F16))
+            keys[:] = turned.clamp(-float(LARGEST_F16), float(LARGEST_F16))
         rows.copy_(values)
         self.note_writes([page], device.Moment())
 

@@ -19,6 +19,7 @@ from warmslot.kernels.cuda.simulator import LANES, Lanes, current, stack, unstac
 
 Array = NDArray[Any]
 Several = tuple[Lanes, ...]
+_DIGITS = np.arange(0, 16, 4)
 
 # Threads
 
@@ -117,6 +118,7 @@ def _store(takes: str) -> Callable[[Array, Lanes, Any, Lanes], None]:
 
 
 load_float, load_2_floats, load_4_floats, load_4_words = _load("f"), _load("ff"), _load("ffff"), _load("rrrr")
+load_word = _load("r")
 store_float, store_2_floats, store_4_floats = _store("f"), _store("ff"), _store("ffff")
 store_word, store_2_words = _store("r"), _store("rr")
 
@@ -142,6 +144,17 @@ def _flush(value: Lanes) -> Lanes:
 def add_to(array: Array, index: Lanes, value: Lanes, live: Lanes) -> None:
     """Adds in memory without waiting for it. One thread's additions to one element keep their order."""
     store_float(array, index, add_flushing(load_float(array, index, live), value), live)
+
+
+@ptx(_if_live(2, "mov.b32 $0, 0; @live atom.global.add.u32 $0, [$1], 1;"), "r", "@ r")
+def count_up(array: Array, index: Lanes, live: Lanes) -> Lanes:
+    """Returns what was there. Threads take turns in any order."""
+    indexes, lives = stack([index, live], np.int64).T
+    before = np.zeros_like(indexes)
+    for lane in np.flatnonzero(lives)[::-1]:
+        before[lane] = load_word(array, indexes[lane], True)[0]
+        store_word(array, indexes[lane], before[lane] + 1, True)
+    return before
 
 
 # Shared memory
@@ -176,6 +189,7 @@ def _load_shared(gives: str) -> Callable[[Lanes], Any]:
 
 
 shared_float, shared_word, shared_2_words, shared_4_words = map(_load_shared, ["f", "r", "rr", "rrrr"])
+shared_4_floats = _load_shared("ffff")
 
 
 @ptx(_if_live(2, "@live st.shared.b32 [$0], $1;"), takes="r f r")
@@ -273,6 +287,7 @@ minimum = ptx("min.f32 $0, $1, $2;", "f", "f f", pure=True)(np.fmin)
 nearest = ptx("cvt.rni.f32.f32 $0, $1;", "f", "f", pure=True)(np.rint)
 reciprocal = ptx("rcp.approx.ftz.f32 $0, $1;", "f", "f", pure=True)(np.reciprocal)
 exp2 = ptx("ex2.approx.ftz.f32 $0, $1;", "f", "f", pure=True)(np.exp2)
+log2 = ptx("lg2.approx.ftz.f32 $0, $1;", "f", "f", pure=True)(np.log2)
 small_sin = ptx("sin.approx.f32 $0, $1;", "f", "f", pure=True)(np.sin)  # accurate from -pi to pi
 small_cos = ptx("cos.approx.f32 $0, $1;", "f", "f", pure=True)(np.cos)
 exp: Any = np.exp if SIMULATED else math.exp
@@ -314,14 +329,15 @@ def bits_float(word: Lanes) -> Lanes:
 
 
 @ptx("lop3.b32 $0, $1, $2, $3, 0xEA;", "r", "r r r", pure=True)
-def and_or(word: Lanes, mask: int, bits: int) -> Lanes:
+def and_or(word: Lanes, mask: int, bits: Lanes) -> Lanes:
     return word & mask | bits
 
 
 @ptx("prmt.b32 $0, $1, $2, $3;", "r", "r r r", pure=True)
-def pick_bytes(a: Lanes, b: Lanes, choices: int) -> Lanes:
+def pick_bytes(a: Lanes, b: Lanes, choices: Lanes) -> Lanes:
     """Each hexadecimal digit of `choices`, from the lowest, picks one of the eight bytes of `a` and `b`."""
-    picked = stack([a, b], np.uint32).view(np.uint8).take([choices >> 4 * i & 15 for i in range(4)], 1)
+    both, digits = stack([a, b], np.uint32).view(np.uint8), stack([choices], np.int64) >> _DIGITS & 15
+    picked = both[LANES[: len(both), None], digits]
     return picked.view(np.uint32)[:, 0]
 
 

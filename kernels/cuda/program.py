@@ -26,7 +26,7 @@ NUMERICS_VERSION = 1
 
 
 def device_bytes(ops: Sequence[Op], kv: KvShape, capacity: Capacity, fast_prefill: bool = False) -> int:
-    """What the program would take beside its pool, weights included. Asking takes no memory and reads no weights."""
+    """What the program would take beside its pool, with weights and states. Asking allocates and reads nothing."""
     sizes = []
 
     def allocate(*shape: int, dtype: torch.dtype) -> torch.Tensor:
@@ -55,7 +55,9 @@ class CudaProgram(Program):
         capacity: Capacity,
         fast_prefill: bool = False,
         show_progress: bool = False,
+        host_threads: int = 1,
     ) -> None:
+        """`host_threads` compute the experts that are `on_host`."""
         hardware = "simulator" if SIMULATED else f"sm_{device.architecture()}"
         self.numerics = f"cuda/{hardware}/{NUMERICS_VERSION}" + "/fast-prefill" * fast_prefill
         self._lowering = lowering = Lowering(ops, kv, capacity, fast_prefill, device.zeros)
@@ -63,15 +65,18 @@ class CudaProgram(Program):
         kernels = sorted(lowering.kernels, key=attrgetter("name"))
         for kernel in tqdm(kernels, "Compiling kernels", disable=not show_progress, delay=1, unit="kernel"):
             kernel.prepare()
-        lowering.inputs.clear()
+        for inputs in filter(None, (lowering.inputs, lowering.ring_inputs)):
+            inputs.clear()
         device.Moment().wait()  # a kernel may read its weights before the work ahead of it has ended
         self._graphs = {step: device.capture(partial(lowering.launch, step)) for step in lowering.inputs.graph_steps}
         self._submitted: deque[_Submitted] = deque()
+        lowering.host.open(capacity.batch_tokens, host_threads)
+        self.numerics, self.has_short_sums = self.numerics + lowering.host.numerics, lowering.host.has_short_sums
 
     @device.noticing_loss()
     def submit(self, batch: Sequence[Segment]) -> None:
         lowering, sampler = self._lowering, self._lowering.sampler
-        step = lowering.inputs.load(batch)
+        step = lowering.load(batch)
         if sampler:
             sampler.load([segment.draw for segment in batch if segment.draw])
         start = device.Moment()
@@ -84,11 +89,12 @@ class CudaProgram(Program):
         self._submitted.append(_Submitted(start, end := device.Moment(), read_answers, step, rows))
         for tokens, position, pages, *_ in batch:
             lowering.pool.note_writes(pages[position // PAGE_TOKENS : pages_for(position + len(tokens))], end)
+        lowering.states.note_writes((segment.state for segment in batch), end)
 
     @device.noticing_loss()
     def fetch_states(self) -> Callable[[], NDArray[np.float32]]:
         last = self._submitted[-1]
-        states = self._lowering.launch_states(last.step)[: last.rows]
+        states = self._lowering.launch_hidden(last.step)[: last.rows]
         copy = device.pinned(*states.shape, dtype=torch.float32).copy_(states, non_blocking=True)
         self._submitted[-1] = last._replace(end=device.Moment())
         return copy.numpy
@@ -112,6 +118,18 @@ class CudaProgram(Program):
     def write_rows(self, page: int, offset: int, image: Image, shift: int = 0) -> None:
         self._lowering.pool.write_rows(page, offset, image, shift)
 
+    @device.noticing_loss()
+    def copy_state(self, source: int, target: int, position: int) -> None:
+        self._lowering.states.copy(source, target, position)
+
+    @device.noticing_loss()
+    def read_state(self, state: int, position: int) -> bytes:
+        return self._lowering.states.read(state, position)
+
+    @device.noticing_loss()
+    def write_state(self, state: int, position: int, image: Image) -> None:
+        self._lowering.states.write(state, position, image)
+
     def read(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:
         return self._lowering.storage.rows(buffer)[:rows, : buffer.width].cpu().numpy().copy()
 
@@ -124,4 +142,6 @@ class CudaProgram(Program):
             device.Moment().wait()
         self._graphs.clear()
         self._submitted.clear()
+        if host := vars(self._lowering).get("host"):  # it may be closed twice
+            host.close()
         vars(self._lowering).clear()

@@ -7,16 +7,9 @@ import torch
 from warmslot.kernels.cuda import primitives as p
 from warmslot.kernels.cuda.compiler import device_function, shared_start
 from warmslot.kernels.cuda.kernel import Bytes, Floats, Ints, Kernel, Words, kernel
-from warmslot.kernels.cuda.packing import (
-    PACKED_TYPES,
-    READ_UNIT,
-    TILE_ROWS,
-    UNIT_BYTES,
-    Packed,
-    copy_units,
-    shared_tile_bytes,
-)
-from warmslot.kernels.cuda.step_inputs import ROW_FIELDS, TOKEN
+from warmslot.kernels.cuda.packing import PACKED_TYPES, TILE_ROWS, UNIT_BYTES, Packed
+from warmslot.kernels.cuda.step_inputs import INSERTED, ROW_FIELDS, TOKEN
+from warmslot.kernels.cuda.units import READ_UNIT, copy_units, shared_tile_bytes
 from warmslot.kernels.weights import BLOCK, WeightType
 
 WARP_BLOCKS = 4
@@ -45,6 +38,8 @@ def _kernels(kind: WeightType) -> tuple[Kernel, Kernel]:
         p.follow_previous_kernel()
         (row, part, _), lane = p.block_index(), p.thread_index()
         token, first = p.load_int(rows, row * ROW_FIELDS + TOKEN), part * WARP_BLOCKS
+        if token == INSERTED:
+            return
         if token < 0:
             token = p.load_int(drawn, ~token)
         units = stage(weights, blocks, token >> 4, first, lane)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.cuda.parts import CUDA, KINDS
+from tests.cuda.parts import CUDA, KINDS, OTHER_LAYOUTS
 from warmslot.kernels import ops
 from warmslot.kernels.cuda import matmul
 from warmslot.kernels.interface import Capacity, KvShape, Segment
@@ -13,7 +13,9 @@ from warmslot.kernels.reference.comparisons.operations import Heads
 
 
 @pytest.mark.parametrize("width", [32, 160, 4128])
-@pytest.mark.parametrize("check", [operations.rms_norm, operations.gate, operations.select_sampled])
+@pytest.mark.parametrize(
+    "check", [operations.rms_norm, operations.gate, operations.sigmoid_gate, operations.select_sampled]
+)
 def test_quick_rows(check, width):
     check(CUDA, width)
 
@@ -23,9 +25,23 @@ def test_quick_rope_angles(head_size):
     operations.rope_angles(CUDA, head_size)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+def test_quick_rope_axes():
+    operations.rope_axes(CUDA, 16)
+
+
+@pytest.mark.parametrize("kind", KINDS + OTHER_LAYOUTS)
 def test_quick_embedding(kind):
-    operations.embed(CUDA, kind, 160)
+    operations.embed(CUDA, kind, 160 if kind in KINDS else 32)
+
+
+@pytest.mark.parametrize("kind", ["q4_0", None])
+def test_quick_inserted_rows(kind):
+    operations.inserted_rows(CUDA, kind, 32)
+
+
+@pytest.mark.parametrize("kind", OTHER_LAYOUTS)
+def test_quick_matmul_of_each_layout(kind):
+    operations.matmul(CUDA, [(kind, 19)], 96, [2])
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -39,7 +55,7 @@ def test_matmul_over_several_blocks_and_spans(kind, rows, columns):
 
 
 def test_matmul_of_mixed_types_with_a_bias_and_a_residual():
-    operations.matmul(CUDA, [("q8_0", 16), ("q8_0", 16), ("bf16", 7), ("q4_0", 21)], 288, [2], adds=True)
+    operations.matmul(CUDA, [("q8_0", 16), ("q8_0", 1), ("bf16", 7), ("q4_0", 21)], 288, [2], adds=True)
 
 
 def test_a_block_that_adds_its_own_spans_gives_the_bits_of_separate_planes(monkeypatch):
@@ -72,6 +88,7 @@ def test_an_outlier_past_the_range_of_f16_is_multiplied(kind):
         (Heads(1, 1, 80, window=20), [(70,), (1,)]),
         (Heads(18, 1, 32, window=1), [(2,), (1,)]),
         (Heads(1, 1, 144), [(34,), (1,)]),
+        (Heads(2, 1, 256, is_normed=True, rotated=64), [(2,), (1,)]),
     ],
     ids=str,
 )
@@ -81,6 +98,7 @@ def test_quick_attention(heads, steps):
 
 def test_quick_moving_pages():
     operations.moving_pages(CUDA, Heads(4, 2, 48))
+    operations.moving_pages(CUDA, Heads(1, 1, 32, rotated=8))
 
 
 @pytest.mark.parametrize("elements", [1 << 30, 1 << 31, 1 << 32], ids=["2^31 bytes", "2^31 elements", "2^32 elements"])

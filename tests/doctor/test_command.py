@@ -64,7 +64,12 @@ def test_a_failed_check_is_an_error(monkeypatch, capsys):
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [("--compile-for sm_75", "sm_80 or newer"), ("--compile-for 90", "such as sm_90"), ("-m x", "needs --serve")],
+    [
+        ("--compile-for sm_75", "sm_80 or newer"),
+        ("--compile-for 90", "such as sm_90"),
+        ("-m x", "needs --serve"),
+        ("--kernels gate", "needs --compile-for"),
+    ],
 )
 def test_bad_flags_are_named(line, message, capsys):
     with pytest.raises(SystemExit):
@@ -75,12 +80,13 @@ def test_bad_flags_are_named(line, message, capsys):
 def test_a_record_that_is_damaged_or_cannot_be_written_only_costs_another_check(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     facts = {"version": record.FORMAT_VERSION, "driver": "580"}
-    record.note_pass(facts)
-    assert record.has_passed(facts) and not record.has_passed(facts | {"driver": "590"})
+    record.note_pass(facts, ["core", "q4_0"])
+    record.note_pass(facts, ["states"])
+    assert record.passed(facts) == {"core", "q4_0", "states"} and not record.passed(facts | {"driver": "590"})
     [path] = tmp_path.rglob("*.json")
     path.write_bytes(path.read_bytes()[:9])
-    assert not record.has_passed(facts)
+    assert not record.passed(facts)
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(path))
-    record.note_pass(facts)
-    assert not record.has_passed(facts) and "will run again" in caplog.text
+    record.note_pass(facts, ["core"])
+    assert not record.passed(facts) and "will run again" in caplog.text

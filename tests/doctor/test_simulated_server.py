@@ -79,7 +79,8 @@ def test_props_name_the_device_and_only_its_actor_has_torch(server):
 def test_the_first_start_checks_the_kernels_and_the_next_does_not(server, toy_model, simulated, monkeypatch, capfd):
     assert CHECKING in "".join(server.log)
     [path] = Path(simulated["XDG_CACHE_HOME"]).glob("warmslot/checked/*")
-    assert json.loads(path.read_bytes())["version"] == 1
+    found = json.loads(path.read_bytes())
+    assert found["version"] == 2 and len(found["features"]) == 2 and "core" in found["features"]  # and the model's type
 
     monkeypatch.setattr(os, "environ", os.environ | simulated)
     settings = Settings(model=str(toy_model), device="cuda", context_tokens=64)

@@ -16,6 +16,7 @@ from warmslot.errors import StartupError
 from warmslot.kernels.interface import Capacity
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.logs import start_logging
+from warmslot.models.architecture import build_ops
 from warmslot.models.config import ModelWeights
 from warmslot.settings import Settings
 
@@ -24,20 +25,23 @@ log = logging.getLogger("warmslot.doctor")
 
 def admit(weights: ModelWeights, settings: Settings) -> Capacity:
     gpu = open_gpu()
+
+    from warmslot.kernels.reference.comparisons import features_of  # it needs torch, which is there by now
+
     try:
         capacity = plan_capacity(weights, settings, gpu_memory(weights, settings, gpu.free_bytes))
     except ValueError as error:  # no kernel takes the model's shape
         raise UnusableGpuError(str(error)) from error
     facts = record.facts(gpu)
-    if not record.has_passed(facts):
-        log.info("comparing the kernels with their twins, once for this GPU")
-        for name, fault in compare_kernels("cuda", thorough=False):
+    if unchecked := features_of(build_ops(weights)) - record.passed(facts):
+        log.info("comparing the kernels with their twins, once for this GPU and this kind of model")
+        for name, fault in compare_kernels("cuda", thorough=False, features=unchecked):
             if fault:
                 raise StartupError(
                     f"refusing to serve wrong numbers: on the {gpu.name}, the check of {name} fails ({fault}); "
                     "`warmslot doctor` runs every check, and --device cpu avoids the GPU"
                 )
-        record.note_pass(facts)
+        record.note_pass(facts, unchecked)
     log.info("running on %s, with KV for %d tokens", gpu.name, capacity.pages * PAGE_TOKENS)
     return capacity
 

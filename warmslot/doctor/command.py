@@ -8,6 +8,7 @@ import platform
 import re
 import tempfile
 from collections.abc import Iterable, Sequence
+from fnmatch import fnmatch
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -42,7 +43,15 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         help="instead, compile every CUDA kernel, with no GPU; fails on spills and on float64 in a hot loop",
     )
     parser.add_argument("-m", "--model", help="for --serve (default: a small one with random weights)")
+    parser.add_argument(
+        "--kernels",
+        nargs="+",
+        metavar="PATTERN",
+        help="for --compile-for: only those whose names match, as in 'matmul*'",
+    )
     options = parser.parse_args(arguments)
+    if options.kernels and not options.compile_for:
+        parser.error("--kernels needs --compile-for")
     if options.model and not options.serve:
         parser.error("--model needs --serve")
     return options
@@ -51,7 +60,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 def doctor(arguments: Sequence[str]) -> None:
     options = _parse(arguments)
     if options.compile_for:
-        faults = _compile(options.compile_for)
+        faults = _compile(options.compile_for, options.kernels or ["*"])
     elif options.serve:
         faults = asyncio.run(_check_server(options.model, options.device))
     else:
@@ -89,8 +98,12 @@ def _check_kernels(device: str) -> list[str]:
     _require(["torch"], "comparing kernels with their twins")
     print(f"Kernels on the {'GPU' if gpu else 'CPU'}:", flush=True)
     faults = [_show(*result) for result in compare_kernels("cuda" if gpu else "cpu", thorough=True)]
-    if gpu:
-        (record.forget if any(faults) else record.note_pass)(record.facts(gpu))
+    if gpu and any(faults):
+        record.forget(record.facts(gpu))
+    elif gpu:
+        from warmslot.kernels.reference.comparisons import FEATURES
+
+        record.note_pass(record.facts(gpu), FEATURES)
     return faults
 
 
@@ -106,16 +119,18 @@ async def _check_server(model: str | None, device: str) -> list[str]:
         return [_show(*result) async for result in check_server(model, device, *((3, 2) if is_toy else (1500, 48)))]
 
 
-def _compile(architectures: list[int]) -> list[str]:
+def _compile(architectures: list[int], patterns: list[str]) -> list[str]:
     _require(["numba-cuda", "torch"], "compiling for a GPU")
     os.environ["NUMBA_ENABLE_CUDASIM"] = "0"
 
-    from warmslot.kernels.cuda.compile_check import check
+    from warmslot.kernels.cuda.compile_check import check, shipped_kernels
 
+    if not (kernels := [each for each in shipped_kernels() if any(fnmatch(each.name, name) for name in patterns)]):
+        raise WarmslotError(f"no kernel's name matches {' or '.join(patterns)}")
     try:
         return [
             _show(f"{report.kernel}, sm_{report.architecture}, {report.registers} registers", ", ".join(report.faults))
-            for report in check(architectures)
+            for report in check(architectures, kernels)
         ]
     except RuntimeError as error:
         raise WarmslotError(str(error)) from error

@@ -1,6 +1,6 @@
 """Runs the comparisons of a device's kernels with their twins in torch."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Literal
 
@@ -11,13 +11,15 @@ from warmslot.settings import Settings
 MAX_FAULT_CHARS = 300
 
 
-def compare_kernels(device: Literal["cpu", "cuda"], thorough: bool) -> Iterator[tuple[str, str]]:
+def compare_kernels(
+    device: Literal["cpu", "cuda"], thorough: bool, features: Collection[str] | None = None
+) -> Iterator[tuple[str, str]]:
     """Each comparison's name, with its fault in one line, or ""."""
     from warmslot.kernels.reference.comparisons import comparisons
 
     build = partial(build_program, settings=Settings(device=device))
     is_slow = device == "cuda" and is_simulated()
-    for name, check in comparisons(build, device, "tiny" if is_slow else "full" if thorough else "quick"):
+    for name, check in comparisons(build, device, "tiny" if is_slow else "full" if thorough else "quick", features):
         try:
             check()
         except Exception as error:  # a kernel that does not compile or launch has failed too

@@ -1,9 +1,13 @@
-"""Remembers that the kernels passed their check: a file for each combination of GPU, driver, libraries and sources."""
+"""Remembers which kernels passed their check: a file for each combination of GPU, driver, libraries and sources.
+
+It holds those facts as a JSON object, with the names of the groups of comparisons that passed under "features".
+"""
 
 import hashlib
 import json
 import logging
 import os
+from collections.abc import Iterable
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +20,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("warmslot.doctor")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _LIBRARY_PREFIXES = ("cuda-", "llvmlite", "numba", "nvidia-", "torch")
 
 
@@ -40,18 +44,19 @@ def facts(gpu: "DeviceInfo") -> dict[str, Any]:
     }
 
 
-def has_passed(facts: dict[str, Any]) -> bool:
+def passed(facts: dict[str, Any]) -> set[str]:
     try:
-        return json.loads(_path(facts).read_bytes()) == facts
-    except (OSError, ValueError):
-        return False
+        found = json.loads(_path(facts).read_bytes())
+        return set(found["features"]) if found == facts | {"features": found["features"]} else set()
+    except (OSError, ValueError, KeyError, TypeError):
+        return set()
 
 
-def note_pass(facts: dict[str, Any]) -> None:
-    path = _path(facts)
+def note_pass(facts: dict[str, Any], features: Iterable[str]) -> None:
+    path, content = _path(facts), facts | {"features": sorted(passed(facts).union(features))}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(facts, indent=2) + "\n")
+        path.write_text(json.dumps(content, indent=2) + "\n")
     except OSError as error:
         log.warning("the check will run again at the next start, as it cannot be recorded: %s", error)
 

@@ -1,12 +1,15 @@
 """A backend's kernels against their twins, as named checks that raise if they fail. They need no test framework."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Literal, get_args
 
-from warmslot.kernels.reference.comparisons import decoder, operations
+from warmslot.kernels import ops
+from warmslot.kernels.interface import RecurrentShape
+from warmslot.kernels.reference.comparisons import decoder, mixtures, operations, states
 from warmslot.kernels.reference.comparisons.backend import Backend, Build
 from warmslot.kernels.reference.comparisons.decoder import Shape
+from warmslot.kernels.reference.comparisons.mixtures import Mixture
 from warmslot.kernels.reference.comparisons.operations import Heads
 from warmslot.kernels.weights import WeightType
 
@@ -18,53 +21,125 @@ Comparison = tuple[str, Callable[[], None]]
 _KINDS: tuple[WeightType, ...] = get_args(WeightType)
 _MIXED_STEPS = (1, 63, 255, 300), (1, 1, 1, 1), (17, 1, 1, 211), (1, 2, 270, 1), (1, 1, 1, 1)
 _LONG_STEPS = (2000, 1), (1500, 70), (40, 1), (1, 1)
+_ALONE, _TOGETHER = [600, 1, 1], [(1, 1), (7, 3), (33, 1), (300, 70)]
+_TINY_NET, _SMALL_NET = RecurrentShape(1, 1, 16, 1, 16, 2), RecurrentShape(2, 2, 48, 6, 32, 4)
 
 
-def comparisons(build: Build, device: Literal["cpu", "cuda"], size: Size) -> Iterator[Comparison]:
+def comparisons(
+    build: Build, device: Literal["cpu", "cuda"], size: Size, features: Collection[str] | None = None
+) -> Iterator[Comparison]:
+    """By default, of all the `FEATURES`."""
     backend = Backend(build, device)
-    for name, check, *arguments in _tiny() if size == "tiny" else _ordinary(is_full=size == "full"):
-        yield name, partial(check, backend, *arguments)
+    for feature, checks in FEATURES.items():
+        if features is None or feature in features:
+            for name, check, *arguments in checks(size):
+                yield name, partial(check, backend, *arguments)
 
 
-def _tiny() -> Iterator[tuple]:
-    yield "rms norm", operations.rms_norm, 96
-    yield "gate", operations.gate, 96
-    yield "rope angles", operations.rope_angles, 48
-    yield "embedding, q8_0", operations.embed, "q8_0", 96
-    for kind in "f16", "q4_0":
-        yield f"matmul, {kind}", operations.matmul, [(kind, 19)], 96, [3]
-    yield "attention", operations.attention, Heads(2, 1, 16, is_normed=True), [(3,), (1,)]
-    yield "sampling", operations.sampling, 40
-    yield "moving pages", operations.moving_pages, Heads(2, 1, 16)
+def features_of(program: Sequence[ops.Op]) -> set[str]:
+    """Those that have kernels which the program launches."""
+    features = {"core"}
+    for op in program:
+        match op:
+            case ops.Matmul(weights=weights):
+                features.update(weight.type for weight in weights)
+            case ops.Embed(table=table) if table:
+                features.add(table.type)
+            case ops.Experts(on_host=False):
+                features.update(f"experts in {weight.type}" for weight in (op.gate, op.up, op.down))
+            case ops.DeltaNet() | ops.Attention(in_ring=True):
+                features.add("states")
+            case ops.HiddenStates():
+                features |= features_of(op.ops)
+    return features
 
 
-def _ordinary(is_full: bool) -> Iterator[tuple]:
+def _core(size: Size) -> Iterator[tuple]:
+    if size == "tiny":
+        yield "rms norm", operations.rms_norm, 96
+        yield "gate", operations.gate, 96
+        yield "sigmoid gate", operations.sigmoid_gate, 96
+        yield "rope angles", operations.rope_angles, 48
+        yield "attention", operations.attention, Heads(2, 1, 16, is_normed=True), [(3,), (1,)]
+        yield "sampling", operations.sampling, 40
+        yield "moving pages", operations.moving_pages, Heads(2, 1, 16)
+        return
+    is_full = size == "full"
     for width in [96, 4096, 8224] if is_full else [4128]:
         yield f"rms norm of {width}", operations.rms_norm, width
         yield f"gate of {width}", operations.gate, width
+        yield f"sigmoid gate of {width}", operations.sigmoid_gate, width
     yield "rope angles", operations.rope_angles, 96
+    yield "rope angles on three axes", operations.rope_axes, 64
+    yield "inserted rows", operations.inserted_rows, "f16", 160
+    yield "inserted rows without a table", operations.inserted_rows, None, 160
     yield "selecting sampled rows", operations.select_sampled, 1056
-    for kind in _KINDS:
-        yield f"embedding, {kind}", operations.embed, kind, 160
-        for rows, columns in [(1, 32), (333, 1056), (2064, 4096)] if is_full else [(333, 1056)]:
-            yield f"matmul, {kind}, {rows} x {columns}", operations.matmul, [(kind, rows)], columns, [1, 9, 70, 600]
-    mixed = [("q8_0", 16), ("q8_0", 48), ("bf16", 16), ("q4_0", 40)]
-    yield "matmul of mixed types, with a bias and a residual", operations.matmul, mixed, 544, [7, 70], True
-    for heads in Heads(9, 3, 64), Heads(4, 2, 128, 300, True), Heads(2, 1, 256), *[Heads(7, 1, 80, 100)] * is_full:
+    every = [Heads(9, 3, 64, has_sinks=True), Heads(4, 2, 128, 300, True), Heads(2, 1, 256, is_normed=True, rotated=64)]
+    for heads in *every, *[Heads(7, 1, 80, 100)] * is_full:
         yield f"attention, {heads}", operations.attention, heads, _MIXED_STEPS
     if is_full:
         yield "attention over thousands of tokens", operations.attention, Heads(8, 2, 128), _LONG_STEPS
+        mixed = [("q8_0", 16), ("q8_0", 48), ("q8_0", 1), ("bf16", 16), ("q4_0", 40), ("q6_h", 3)]
+        yield "matmul of mixed types, with a bias and a residual", operations.matmul, mixed, 544, [7, 70], True
     for vocab_size in [259, 151_936] if is_full else [32_003]:
         yield f"sampling from {vocab_size} tokens", operations.sampling, vocab_size
-    yield "moving pages", operations.moving_pages, Heads(4, 2, 80)
+    yield "moving pages", operations.moving_pages, Heads(4, 2, 80, rotated=32)
     yield "a whole decoder", decoder.matches_twin, Shape("f16", Heads(4, 2, 64, 50), 128, 320), 90
-    for kind in ("bf16", "q8_0", "q4_0") if is_full else ("q4_0",):
-        shape = Shape(kind, Heads(8, 2, 128), 1024, 1056)
-        yield (
-            f"exactness in any batch, {kind}",
-            decoder.is_exact,
-            shape,
-            [600, 1, 1],
-            [(1, 1), (7, 3), (33, 1), (300, 70)],
-        )
+    yield "exactness in any batch", decoder.is_exact, Shape("f16", Heads(8, 2, 128), 1024, 1056), _ALONE, _TOGETHER
     yield "steps in flight", decoder.passes_tokens_on, Shape("f16", Heads(4, 2, 64), 128, 320), 8
+
+
+def _weights(kind: WeightType, size: Size) -> Iterator[tuple]:
+    yield f"embedding, {kind}", operations.embed, kind, 32 if size == "tiny" else 160
+    if size == "tiny":
+        yield f"matmul, {kind}", operations.matmul, [(kind, 19)], 64, [3]
+        return
+    for rows, columns in [(1, 32), (333, 1056), (2064, 4096)] if size == "full" else [(333, 1056)]:
+        yield f"matmul, {kind}, {rows} x {columns}", operations.matmul, [(kind, rows)], columns, [1, 9, 70, 600]
+    if size == "full" and kind in ("bf16", "q8_0", "q4_0"):
+        shape = Shape(kind, Heads(8, 2, 128), 1024, 1056)
+        yield f"exactness in any batch, {kind}", decoder.is_exact, shape, _ALONE, _TOGETHER
+
+
+_LARGE_MIXTURES = (
+    Mixture(("q4_1", "q4_1", "q6_h"), 128, 8, 256, 96),
+    Mixture(("q4_1", "q5_1", "q6_h"), 3, 2, 2048, 768),
+    Mixture(("fp4", "fp4", "fp4"), 32, 4, 160, 160, is_clamped=True),
+    Mixture(("nl4", "bf16", "nl4"), 256, 8, 64, 32, renormalises=False),
+)
+
+
+def _experts(kind: WeightType, size: Size) -> Iterator[tuple]:
+    if size == "tiny":
+        if kind == "q4_0":  # the types differ only in what the matmul's comparison covers
+            yield "experts", mixtures.experts, Mixture((kind, kind, kind), 2, 1, 32, 32), [1]
+        return
+    shape = Mixture((kind, kind, kind), 5, 2, 288, 160, is_clamped=kind == "fp4")
+    yield str(shape), mixtures.experts, shape, [1, 13, 150]
+    for shape in _LARGE_MIXTURES * (size == "full"):
+        if shape.kinds[0] == kind:
+            yield str(shape), mixtures.experts, shape, [1, 3, 12 if shape.hidden_size > 1024 else 200]
+
+
+def _states(size: Size) -> Iterator[tuple]:
+    if size == "tiny":
+        yield "states", states.moving_states, Heads(2, 1, 16, 5, in_ring=True), _TINY_NET, [66]
+        return
+    steps = (1, 2, 70), (1, 1, 1), (9, 0, 2), (1, 1, 1)
+    yield "delta net", states.delta_net, _SMALL_NET, steps
+    if size == "full":
+        yield "delta net of 48 heads of 128", states.delta_net, RecurrentShape(1, 16, 128, 48, 128, 4), steps
+    ring = Heads(8, 1, 64, 128, in_ring=True, has_sinks=True)
+    yield f"attention, {ring}", operations.attention, ring, _MIXED_STEPS * 2
+    yield "moving states", states.moving_states, ring, _SMALL_NET, [0, 1, 127, 128, 191, 192, 1000]
+    shape = Shape("f16", ring, 128, 160, 4, _SMALL_NET, Mixture(("f16", "f16", "f16"), 8, 2, 128, 96))
+    yield "exactness in any batch, with states and experts", decoder.is_exact, shape, _ALONE, _TOGETHER
+
+
+FEATURES: dict[str, Callable[[Size], Iterator[tuple]]] = {
+    "core": _core,
+    **{kind: partial(_weights, kind) for kind in _KINDS},
+    **{f"experts in {kind}": partial(_experts, kind) for kind in _KINDS},
+    "states": _states,
+}
+"""Groups of comparisons, so that a server need not compile the kernels of other models to check its own."""

@@ -15,7 +15,7 @@ from warmslot.kernels.draws import Drawn
 from warmslot.kernels.interface import Capacity, KvShape, Program, Segment
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.reference.program import ReferenceProgram, dequantise
-from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, Weight, WeightType
+from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, QUANTISED, Layout, Weight, WeightType
 
 Build = Callable[[Sequence[Op], KvShape, Capacity], Program]
 Floats = NDArray[np.float32]
@@ -31,8 +31,12 @@ def random_weight(rng: np.random.Generator, kind: WeightType, rows: int, columns
     """Its product with ordinary numbers is ordinary. The quantised types use every code, and scales of both signs."""
     if kind in QUANTISED:
         data = rng.integers(256, size=(rows, columns // BLOCK, BLOCK_BYTES[kind]), dtype=np.uint8)
-        scales = floats(rng, *data.shape[:2], 1) * columns**-0.5 / (74 if kind == "q8_0" else 4.6)
-        data[..., :2] = scales.astype(np.float16).view(np.uint8)
+        layout = LAYOUTS.get(kind, Layout((8,), zero=128))
+        levels = np.array(layout.table or np.arange(1 << sum(layout.planes)) - layout.zero)
+        head = floats(rng, *data.shape[:2], layout.groups) * columns**-0.5 / levels.std()
+        if layout.has_offsets:
+            head = np.concatenate([head, -head * levels.mean() * floats(rng, *head.shape, mean=1, deviation=0.2)], -1)
+        data[..., : layout.head_bytes] = head.astype(np.float16).view(np.uint8)
     else:
         dtype = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}[kind]
         data = torch.tensor(floats(rng, rows, columns) * columns**-0.5).to(dtype).view(torch.uint8).numpy()
@@ -94,4 +98,6 @@ def _in_floats(op: Op) -> Op:
     def widened(weight: Weight) -> Weight:
         return Weight("f32", weight.rows, weight.columns, cache(lambda: dequantise(weight).numpy().view(np.uint8)))
 
+    if isinstance(op, ops.Experts) and not op.on_host:
+        return replace(op, gate=widened(op.gate), up=widened(op.up), down=widened(op.down))
     return replace(op, weights=tuple(map(widened, op.weights))) if isinstance(op, ops.Matmul) else op

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import cycle
 from typing import NamedTuple
 
@@ -9,11 +10,13 @@ import numpy as np
 
 from warmslot.kernels import ops
 from warmslot.kernels.draws import Draw, Recipe, Step
-from warmslot.kernels.interface import Capacity, KvShape, Segment
+from warmslot.kernels.interface import Capacity, KvShape, RecurrentShape, Segment
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.reference.comparisons.backend import Backend, floats, random_weight, require_equal
+from warmslot.kernels.reference.comparisons.mixtures import Mixture, experts_op
 from warmslot.kernels.reference.comparisons.operations import Heads
+from warmslot.kernels.reference.comparisons.states import delta_net_op
 from warmslot.kernels.weights import WeightType
 
 VOCAB_SIZE = 77
@@ -24,15 +27,17 @@ class Shape(NamedTuple):
     heads: Heads
     hidden_size: int
     ffn_size: int
-    layers: int = 2
+    layers: int = 2  # the first are the recurrent ones, and of the rest the first is the ring's, if there is one
+    recurrent: RecurrentShape = RecurrentShape()
+    mixture: Mixture | None = None  # beside a gated feed-forward, as in Qwen3.5
 
 
 def decoder_ops(shape: Shape) -> tuple[list[Op], KvShape, Buffer]:
     """Also the logits, which no operation samples."""
-    rng, (kind, heads, hidden_size, ffn_size, layers) = np.random.default_rng(0), shape
-    stream, angles = Buffer(hidden_size), Buffer(heads.size)
+    rng, (kind, heads, hidden_size, ffn_size, layers, recurrent, mixture) = np.random.default_rng(0), shape
+    stream, angles = Buffer(hidden_size), Buffer(heads.rotated or heads.size)
     program: list[Op] = [ops.Embed(random_weight(rng, kind, VOCAB_SIZE, hidden_size), stream)]
-    program.append(ops.RopeAngles(rng.random(heads.size // 2, np.float32), 1.0, angles))
+    program.append(ops.RopeAngles(rng.random(angles.width // 2, np.float32), 1.0, angles))
 
     def project(x: Buffer, width: int, onto: Buffer | None = None) -> Buffer:
         out, weight = onto or Buffer(width, x.sampled_only), random_weight(rng, kind, width, x.width)
@@ -44,17 +49,40 @@ def decoder_ops(shape: Shape) -> tuple[list[Op], KvShape, Buffer]:
         program.append(ops.RmsNorm(x, weight, 1e-5, out := Buffer(x.width, x.sampled_only)))
         return out
 
+    def attend(x: Buffer, layer: int, in_ring: bool) -> Buffer:
+        gate = project(x, heads.queries * heads.size) if recurrent.layers else None
+        qkv, mixed = project(x, heads.qkv_width), Buffer(heads.queries * heads.size)
+        sinks, window = floats(rng, heads.queries) if heads.has_sinks else None, heads.window
+        program.append(ops.RopeStore(qkv, angles, layer, heads.queries, in_ring=in_ring))
+        program.append(ops.Attention(qkv, layer, heads.queries, mixed, window, in_ring, sinks))
+        if gate:
+            program.append(ops.SigmoidGate(mixed, gate, mixed := Buffer(mixed.width)))
+        return mixed
+
+    def recur(x: Buffer, layer: int) -> Buffer:
+        op = delta_net_op(rng, recurrent, layer)
+        program.append(replace(op, x=project(x, op.x.width)))
+        return op.out
+
+    def feed_forward(x: Buffer, onto: Buffer) -> None:
+        program.append(ops.Gate(project(x, 2 * ffn_size), gated := Buffer(ffn_size, x.sampled_only)))
+        if mixture:
+            program.append(experts_op(rng, mixture, x, project(x, mixture.experts), onto))
+            program.append(ops.SigmoidGate(project(gated, hidden_size), project(x, 1), onto, residual=True))
+        else:
+            project(gated, hidden_size, onto)
+
     for layer in range(layers):
-        qkv, mixed = project(normed(stream), heads.qkv_width), Buffer(heads.queries * heads.size)
-        program.append(ops.RopeStore(qkv, angles, layer, heads.queries))
-        program.append(ops.Attention(qkv, layer, heads.queries, mixed, heads.window))
+        x, own = normed(stream), layer - recurrent.layers
+        mixed = recur(x, layer) if own < 0 else attend(x, max(own - heads.in_ring, 0), heads.in_ring and not own)
         project(mixed, hidden_size, stream)
         if layer == layers - 1:
             program.append(ops.SelectSampled(stream, stream := Buffer(hidden_size, sampled_only=True)))
-        program.append(ops.Gate(project(normed(stream), 2 * ffn_size), gated := Buffer(ffn_size, stream.sampled_only)))
-        project(gated, hidden_size, stream)
+        feed_forward(normed(stream), stream)
     logits = project(normed(stream), VOCAB_SIZE)
-    return program, KvShape(layers, heads.keys, heads.size), logits
+    rings = int(heads.in_ring)
+    kv = KvShape(layers - recurrent.layers - rings, heads.keys, heads.size, rings, rings * heads.window, recurrent)
+    return program, kv, logits
 
 
 def _text(length: int, seed: int = 0) -> list[int]:
@@ -64,7 +92,7 @@ def _text(length: int, seed: int = 0) -> list[int]:
 def matches_twin(backend: Backend, shape: Shape, length: int) -> None:
     (program, kv, logits), pages = decoder_ops(shape), list(reversed(range(pages_for(length + 1))))
     tolerance = 0.05 if shape.kind == "bf16" else 0.01
-    with backend.twins(program, Capacity(length, 1, length + 1, len(pages)), kv) as twins:
+    with backend.twins(program, Capacity(length, 1, length + 1, len(pages), int(kv.has_state)), kv) as twins:
         twins.compare([Segment(_text(length), 0, pages, Draw())], {}, logits, tolerance)
         twins.compare([Segment([5], length, pages, Draw())], {}, logits, tolerance)
 
@@ -77,24 +105,29 @@ def is_exact(backend: Backend, shape: Shape, alone: Sequence[int], together: Seq
     (program, kv, logits), text = decoder_ops(shape), _text(sum(alone))
     context = len(text) * max(other for _, other in together)
     tables = np.random.default_rng(0).permutation(3 * pages_for(context)).reshape(3, -1).tolist()
-    capacity = Capacity(max(*alone, *map(sum, together)), 2, context, 3 * pages_for(context))
+    capacity = Capacity(max(*alone, *map(sum, together)), 2, context, 3 * pages_for(context), 3 * kv.has_state)
     with closing(backend.build(program, kv, capacity)) as tested:
 
-        def outcome(sizes: Sequence[tuple[int, int]], pages: list[int]) -> tuple[bytes, list[bytes]]:
+        def outcome(sizes: Sequence[tuple[int, int]], pages: list[int], state: int) -> tuple[bytes, list[bytes]]:
             done, others_done, steps = 0, 0, cycle(sizes)
             while done < len(text):
                 size, other = next(steps)
-                beside = [Segment(_text(other, done), others_done, tables[2], Draw())] if other else []
-                tested.run([*beside, Segment(text[done : done + size], done, pages, Draw())])
+                beside = (
+                    [Segment(_text(other, done), others_done, tables[2], Draw(), 2 * kv.has_state)] if other else []
+                )
+                tested.run([*beside, Segment(text[done : done + size], done, pages, Draw(), state)])
                 done, others_done = done + size, others_done + other
             counts = (min(PAGE_TOKENS, len(text) - first) for first in range(0, len(text), PAGE_TOKENS))
             images = [tested.read_rows(page, count) for page, count in zip(pages, counts, strict=False)]
+            if kv.has_state:
+                images.append(tested.read_state(state, len(text)))
             last_logits = tested.read(logits, len(beside) + 1)[-1]
             if not last_logits.std() > 0:
                 raise AssertionError("the logits are all alike, or NaN")
             return last_logits.tobytes(), images
 
-        lone, batched = outcome([(size, 0) for size in alone], tables[0]), outcome(together, tables[1])
+        lone = outcome([(size, 0) for size in alone], tables[0], 0)
+        batched = outcome(together, tables[1], int(kv.has_state))
     require_equal(batched[1], lone[1], "the KV of a lone and of a batched run")
     require_equal(batched[0], lone[0], "the logits of a lone and of a batched run")
 
@@ -103,11 +136,16 @@ def passes_tokens_on(backend: Backend, shape: Shape, steps: int) -> None:
     """Submitting ahead, as far as the backend allows, changes no draw. Two sequences swap places at every step."""
     program, kv, logits = decoder_ops(shape)
     recipe, starts = Recipe((Step.TEMPERATURE,), temperature=1.0, top_logprobs=1), (3, 50)
-    with closing(backend.build([*program, ops.Sample(logits)], kv, Capacity(2, 2, steps, 2))) as tested:
+    with closing(
+        backend.build([*program, ops.Sample(logits)], kv, Capacity(2, 2, steps, 2, 2 * kv.has_state))
+    ) as tested:
 
         def batch(step: int, tokens: Sequence[int]) -> list[Segment]:
             """`tokens` are in the order of the step before."""
-            return [Segment([tokens[1 - i]], step, [(step + i) % 2], Draw(recipe, 2 * step + i)) for i in range(2)]
+            return [
+                Segment([tokens[1 - i]], step, [own], Draw(recipe, 2 * step + i), own * kv.has_state)
+                for i, own in enumerate([step % 2, 1 - step % 2])
+            ]
 
         expected = [tested.run(batch(0, starts))]
         for step in range(1, steps):

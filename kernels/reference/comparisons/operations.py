@@ -10,7 +10,7 @@ import torch
 
 from warmslot.kernels import ops
 from warmslot.kernels.draws import NO_EDITS, Draw, Edits, Recipe, Step, mask_of
-from warmslot.kernels.interface import Capacity, KvShape, Segment
+from warmslot.kernels.interface import Capacity, Inserted, KvShape, Segment
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.reference.comparisons.backend import (
@@ -32,9 +32,14 @@ class Heads(NamedTuple):
     size: int
     window: int = 0
     is_normed: bool = False
+    in_ring: bool = False
+    has_sinks: bool = False
+    rotated: int = 0  # channels, if not all
 
     def __str__(self) -> str:
-        return f"{self.queries} on {self.keys} heads of {self.size}" + f", window {self.window}" * bool(self.window)
+        name = f"{self.queries} on {self.keys} heads of {self.size}" + f", window {self.window}" * bool(self.window)
+        name += " in a ring" * self.in_ring + ", sinks" * self.has_sinks
+        return name + f", {self.rotated} rotated" * bool(self.rotated)
 
     @property
     def qkv_width(self) -> int:
@@ -55,6 +60,20 @@ def embed(backend: Backend, kind: WeightType, width: int) -> None:
         twins.compare([Segment(tokens, 0, [0])], {}, out, 5e-4 * backend.multiplies_halves)
 
 
+def inserted_rows(backend: Backend, kind: WeightType | None, width: int) -> None:
+    rng, out = np.random.default_rng(0), Buffer(width)
+
+    def segment(length: int, indexes: Sequence[int]) -> Segment:
+        indexes = indexes if kind else range(length)
+        inserted = Inserted(np.array(indexes, np.int32), floats(rng, len(indexes), width)) if indexes else None
+        return Segment(range(3, 3 + length), 0, [0], inserted=inserted)
+
+    program = [ops.Embed(random_weight(rng, kind, 77, width) if kind else None, out)]
+    with backend.twins(program, Capacity(12, 3, 6, 1)) as twins:
+        for batch in [segment(2, []), segment(6, [1, 2, 5]), segment(3, [0])], [segment(1, [0])], [segment(3, [])]:
+            twins.compare(batch, {}, out, 5e-4 * backend.multiplies_halves)
+
+
 def rms_norm(backend: Backend, width: int) -> None:
     rng, x, out = np.random.default_rng(0), Buffer(width), Buffer(width)
     with backend.twins([ops.RmsNorm(x, floats(rng, width), 1e-5, out)], _room_for(4)) as twins:
@@ -65,6 +84,23 @@ def gate(backend: Backend, width: int) -> None:
     rng, x, out = np.random.default_rng(0), Buffer(2 * width), Buffer(width)
     with backend.twins([ops.Gate(x, out)], _room_for(4)) as twins:
         twins.compare(_rows(4), {x: floats(rng, 4, x.width) * np.array([[0], [1], [10], [200]], "f")}, out, 1e-5)
+
+
+def sigmoid_gate(backend: Backend, width: int) -> None:
+    rng, x, wide, narrow, out = np.random.default_rng(0), Buffer(width), Buffer(width), Buffer(1), Buffer(width)
+    program = [ops.SigmoidGate(x, wide, out), ops.SigmoidGate(x, narrow, out, residual=True)]
+    inputs = {each: floats(rng, 3, each.width) * np.array([[1], [10], [200]], "f") for each in (wide, narrow)}
+    with backend.twins(program, _room_for(3)) as twins:
+        twins.compare(_rows(3), inputs | {x: floats(rng, 3, width), out: floats(rng, 3, width)}, out, 1e-5)
+
+
+def rope_axes(backend: Backend, width: int) -> None:
+    rng, out = np.random.default_rng(0), Buffer(width)
+    program = [ops.RopeAngles(rng.random(width // 2, np.float32), 1.0, out, tuple(i % 3 for i in range(width // 2)))]
+    placed = Segment([0] * 3, 5, [0], coordinates=rng.integers(1000, size=(3, 3), dtype=np.int32))
+    with backend.twins(program, Capacity(6, 3, 64, 1)) as twins:
+        twins.compare([*_rows(2, 7), placed, *_rows(1, 60)], {}, out, 1e-5)
+        twins.compare(_rows(4, 9), {}, out, 1e-5)
 
 
 def rope_angles(backend: Backend, head_size: int) -> None:
@@ -103,25 +139,38 @@ def matmul(
 
 def attention_ops(rng: np.random.Generator, heads: Heads) -> tuple[list[Op], KvShape, Buffer, Buffer]:
     """In the second of two layers. Also the input and the output."""
-    qkv, angles, out = Buffer(heads.qkv_width), Buffer(heads.size), Buffer(heads.queries * heads.size)
+    qkv, angles, out = Buffer(heads.qkv_width), Buffer(heads.rotated or heads.size), Buffer(heads.queries * heads.size)
     query_norm, key_norm = (floats(rng, heads.size, mean=1, deviation=0.25) if heads.is_normed else None for _ in "qk")
-    program: list[Op] = [ops.RopeAngles(rng.random(heads.size // 2, np.float32), 1.1, angles)]
-    program += [ops.RopeStore(qkv, angles, 1, heads.queries, query_norm, key_norm, 1e-6)]
-    program += [ops.Attention(qkv, 1, heads.queries, out, heads.window)]
-    return program, KvShape(2, heads.keys, heads.size), qkv, out
+    sinks = floats(rng, heads.queries, mean=1, deviation=2) if heads.has_sinks else None
+    program: list[Op] = [ops.RopeAngles(rng.random(angles.width // 2, np.float32), 1.1, angles)]
+    program += [ops.RopeStore(qkv, angles, 1, heads.queries, query_norm, key_norm, 1e-6, heads.in_ring)]
+    program += [ops.Attention(qkv, 1, heads.queries, out, heads.window, heads.in_ring, sinks)]
+    ring = (2, heads.window) if heads.in_ring else (0, 0)
+    return program, KvShape(2, heads.keys, heads.size, *ring), qkv, out
+
+
+def random_state(rng: np.random.Generator, kv: KvShape, position: int) -> bytes:
+    window = floats(rng, (kv.state_image_bytes(position) - kv.recurrent_bytes) // 2).astype(np.float16)
+    return floats(rng, kv.recurrent_bytes // 4).tobytes() + window.tobytes()
 
 
 def attention(backend: Backend, heads: Heads, steps: Sequence[Sequence[int]], first_page: int = 0) -> None:
-    """Each step adds so many tokens to each sequence. Their pages are shuffled."""
+    """Each step adds so many tokens to each sequence. Their pages are shuffled, and their rings start as NaN."""
     rng = np.random.default_rng(0)
     program, kv, qkv, out = attention_ops(rng, heads)
     lengths, context = [0] * len(steps[0]), max(map(sum, zip(*steps, strict=True)))
     tables = first_page + rng.permutation(len(lengths) * pages_for(context)).reshape(len(lengths), -1)
-    with backend.twins(
-        program, Capacity(max(map(sum, steps)), len(lengths), context, first_page + tables.size), kv
-    ) as twins:
+    states = len(lengths) * heads.in_ring
+    capacity = Capacity(max(map(sum, steps)), len(lengths), context, first_page + tables.size, states)
+    with backend.twins(program, capacity, kv) as twins:
+        for state in range(states):
+            for position in range(kv.window, (kv.ring_pages(capacity.batch_tokens) + 1) * PAGE_TOKENS, kv.window - 1):
+                twins.tested.write_state(state, position, b"\xff" * kv.state_image_bytes(position))
         for step in steps:
-            batch = list(map(Segment, ([0] * count for count in step), lengths, tables.tolist()))
+            batch = [
+                Segment([0] * count, lengths[i], tables[i].tolist(), state=(len(step) - 1 - i) * heads.in_ring)
+                for i, count in enumerate(step)
+            ]
             twins.compare(batch, {qkv: floats(rng, sum(step), qkv.width)}, out, F16_TOLERANCE)
             lengths = [length + count for length, count in zip(lengths, step, strict=True)]
 

@@ -89,7 +89,8 @@ class Gpu:
     def _zeros(self, *shape, dtype=torch.float32):
         """Sparse, and with a gap after it."""
         self._require_no_capture()
-        size = math.prod(shape) * dtype.itemsize
+        if not (size := math.prod(shape) * dtype.itemsize):
+            return torch.zeros(shape, dtype=dtype)
         mapping = mmap.mmap(-1, size + 4096, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         tensor = torch.frombuffer(mapping, dtype=dtype, count=math.prod(shape)).view(shape)
         self._allocations.add(bounds := (tensor.data_ptr(), tensor.data_ptr() + size))

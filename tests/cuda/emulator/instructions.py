@@ -15,7 +15,7 @@ _ELEMENTWISE = {
     **{"mov": np.asarray, "cvta": np.asarray, "abs": np.abs, "neg": np.negative, "not": np.invert},
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "min": np.fmin, "max": np.fmax},
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "mad": lambda a, b, c: a * b + c},
-    **{"ex2": np.exp2, "sin": np.sin, "cos": np.cos, "sqrt": np.sqrt, "rcp": np.reciprocal},
+    **{"ex2": np.exp2, "lg2": np.log2, "sin": np.sin, "cos": np.cos, "sqrt": np.sqrt, "rcp": np.reciprocal},
     "rsqrt": lambda a: 1 / np.sqrt(a),
     "div": lambda a, b: a / b if a.dtype == F32 else a // b,
 }

@@ -1,0 +1,56 @@
+"""A mixture of experts against its twin, and against itself in other batches."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from warmslot.kernels import ops
+from warmslot.kernels.interface import Capacity, Segment
+from warmslot.kernels.ops import Buffer
+from warmslot.kernels.paging import pages_for
+from warmslot.kernels.reference.comparisons.backend import Backend, floats, random_weight, require_equal
+from warmslot.kernels.weights import QUANTISED, WeightType
+
+
+class Mixture(NamedTuple):
+    kinds: tuple[WeightType, WeightType, WeightType]  # of gate, up and down
+    experts: int
+    used: int
+    hidden_size: int
+    ffn_size: int
+    is_clamped: bool = False  # and has biases, as in GPT-OSS
+    renormalises: bool = True
+    on_host: bool = False
+
+    def __str__(self) -> str:
+        kinds = " and ".join(dict.fromkeys(self.kinds))
+        name = f"{self.used} of {self.experts} experts of {self.hidden_size} x {self.ffn_size} in {kinds}"
+        return name + ", clamped" * self.is_clamped + ", on the host" * self.on_host
+
+
+def experts_op(rng: np.random.Generator, shape: Mixture, x: Buffer, scores: Buffer, out: Buffer) -> ops.Experts:
+    sizes = [(shape.ffn_size, x.width), (shape.ffn_size, x.width), (out.width, shape.ffn_size)]
+    gate, up, down = (random_weight(rng, k, shape.experts * r, c) for k, (r, c) in zip(shape.kinds, sizes, strict=True))
+    biases = floats(rng, gate.rows), floats(rng, up.rows), floats(rng, down.rows)
+    clamping = (biases, shape.renormalises, 1.5, 1.702) if shape.is_clamped else (None, shape.renormalises, 0.0, 1.0)
+    return ops.Experts(x, scores, shape.used, gate, up, down, out, *clamping, shape.on_host)
+
+
+def experts(backend: Backend, shape: Mixture, token_counts: Sequence[int]) -> None:
+    """Scores tie, and the last expert is everyone's favourite. The last row of each batch is the same."""
+    rng, x, out = np.random.default_rng(0), Buffer(shape.hidden_size), Buffer(shape.hidden_size)
+    scores, most = Buffer(shape.experts), max(token_counts)
+    values = {x: floats(rng, most, x.width), out: floats(rng, most, out.width)}
+    values[scores] = (2 * floats(rng, most, shape.experts)).round() / 2
+    values[scores][:, -1] += 3
+    # A last bit can move an activation to the next of its 8-bit levels.
+    is_coarse = shape.on_host or not backend.multiplies_halves
+    is_rough = shape.kinds[2] in QUANTISED if is_coarse else "bf16" in shape.kinds
+    last_rows = set()
+    with backend.twins([experts_op(rng, shape, x, scores, out)], Capacity(most, 1, most, 1)) as twins:
+        for count in token_counts:
+            inputs = {buffer: rows[-count:] for buffer, rows in values.items()}
+            twins.compare([Segment([0] * count, 0, [0] * pages_for(count))], inputs, out, 0.04 if is_rough else 8e-3)
+            last_rows.add(twins.tested.read(out, count)[-1].tobytes())
+    require_equal(len(last_rows), 1, "a row's results in batches of several sizes")

@@ -1,0 +1,74 @@
+"""The layers that keep a state against their twins, and moving their states."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from warmslot.kernels import ops
+from warmslot.kernels.interface import Capacity, KvShape, RecurrentShape, Segment
+from warmslot.kernels.ops import Buffer
+from warmslot.kernels.paging import pages_for
+from warmslot.kernels.reference.comparisons.backend import Backend, floats, require_close, require_equal
+from warmslot.kernels.reference.comparisons.operations import F16_TOLERANCE, Heads, attention_ops, random_state
+
+
+def delta_net_op(rng: np.random.Generator, shape: RecurrentShape, layer: int) -> ops.DeltaNet:
+    """Some heads forget at once, and some hardly at all."""
+    heads, width = shape.value_heads, shape.value_heads * shape.value_size
+    return ops.DeltaNet(
+        Buffer(shape.channels + width + 2 * heads),
+        layer,
+        floats(rng, shape.taps, shape.channels, deviation=0.5),
+        -np.exp(floats(rng, heads)),
+        rng.permutation(np.linspace(-7, 1, heads, dtype=np.float32)),
+        floats(rng, shape.value_size, mean=1, deviation=0.25),
+        1e-6,
+        tuple(rng.permutation(np.arange(heads) % shape.key_heads).tolist()),
+        Buffer(width),
+    )
+
+
+def delta_net(backend: Backend, shape: RecurrentShape, steps: Sequence[Sequence[int]]) -> None:
+    """In the last layer. Each step adds so many tokens to each sequence, whose state at first is not finite.
+
+    State 0 belongs to no sequence, so no row that pads a batch may change it.
+    """
+    rng, kv = np.random.default_rng(0), KvShape(1, 1, 16, recurrent=shape)
+    op, lengths = delta_net_op(rng, shape, shape.layers - 1), [0] * len(steps[0])
+    context, idle = max(map(sum, zip(*steps, strict=True))), random_state(rng, kv, 9)
+    capacity = Capacity(max(map(sum, steps)) + 1, len(lengths) + 1, context, 1, len(lengths) + 1)
+    with backend.twins([op], capacity, kv) as twins:
+        for state in range(capacity.states):
+            twins.tested.write_state(state, 9, b"\xff" * len(idle) if state else idle)
+        for step in steps:
+            batch = [
+                Segment([0] * count, lengths[i], [0] * pages_for(context), state=len(step) - i)
+                for i, count in enumerate(step)
+                if count
+            ]
+            twins.compare(batch, {op.x: floats(rng, sum(step), op.x.width)}, op.out, 1e-3)
+            lengths = [length + count for length, count in zip(lengths, step, strict=True)]
+        for state, length in enumerate(reversed(lengths), 1):
+            found, expected = (np.frombuffer(each.read_state(state, length), np.float32) for each in twins)
+            require_close(found[-shape.layer_floats :], expected[-shape.layer_floats :], 1e-4)
+        require_equal(twins.tested.read_state(0, 9), idle, "an idle state before and after the steps")
+
+
+def moving_states(backend: Backend, heads: Heads, shape: RecurrentShape, positions: Sequence[int]) -> None:
+    """A state that was written and copied reads back bit for bit, and goes on as the twin's does."""
+    rng = np.random.default_rng(0)
+    program, kv, qkv, out = attention_ops(rng, heads)
+    kv, op = replace(kv, recurrent=shape), delta_net_op(rng, shape, 0)
+    context = max(positions) + 2
+    with backend.twins([*program, op], Capacity(2, 1, context, 1, 3), kv) as twins:
+        for position in positions:
+            image = random_state(rng, kv, position)
+            for each in twins:
+                each.write_state(2, position, memoryview(image))
+                each.copy_state(2, 1, position)
+            inputs = {qkv: floats(rng, 2, qkv.width), op.x: floats(rng, 2, op.x.width)}
+            require_equal(twins.tested.read_state(1, position), image, "a copied state and its source's image")
+            twins.compare([Segment([0, 0], position, [0] * pages_for(context), state=1)], inputs, out, F16_TOLERANCE)
+            require_close(twins.tested.read(op.out, 2), twins.reference.read(op.out, 2), 1e-3)
+            require_equal(twins.tested.read_state(2, position), image, "a state before and after its copy went on")

@@ -1,0 +1,63 @@
+"""Mixtures of experts, on the device and on the host."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.cuda.parts import CUDA
+from warmslot.kernels.cuda import expert_matmul, experts
+from warmslot.kernels.cuda.program import CudaProgram, device_bytes
+from warmslot.kernels.interface import Capacity, KvShape, Segment
+from warmslot.kernels.ops import Buffer
+from warmslot.kernels.reference.comparisons import mixtures
+from warmslot.kernels.reference.comparisons.backend import floats
+from warmslot.kernels.reference.comparisons.mixtures import Mixture, experts_op
+
+SMALL, NO_KV, ROOM = Mixture(("f16", "f16", "f16"), 3, 2, 32, 32), KvShape(1, 1, 16), Capacity(4, 1, 4, 1)
+
+
+def lone_op(shape):
+    buffers = Buffer(shape.hidden_size), Buffer(shape.experts), Buffer(shape.hidden_size)
+    return experts_op(np.random.default_rng(0), shape, *buffers)
+
+
+@pytest.mark.parametrize(
+    ("shape", "token_counts"),
+    [
+        (SMALL._replace(is_clamped=True), [1, 9, 10]),  # a second narrow tile, then a wide one
+        (Mixture(("q4_1", "bf16", "q6_h"), 37, 5, 32, 32, renormalises=False), [1]),
+        (Mixture(("f16", "f16", "f16"), 1, 1, 544, 96), [1]),
+        (Mixture(("f16", "f16", "f16"), 1, 1, 32, 32), [65, 1]),
+    ],
+    ids=str,
+)
+def test_quick_experts_match_their_twin_in_any_batch(shape, token_counts):
+    mixtures.experts(CUDA, shape, token_counts)
+
+
+def test_rows_that_pad_a_graph_or_score_nan_are_routed_within_bounds(monkeypatch):
+    op, seen = lone_op(SMALL), []
+    with closing(CudaProgram([op], NO_KV, ROOM)) as program:
+        program._graphs.clear()
+        monkeypatch.setattr(expert_matmul, "multiply", lambda _, __, groups, ___: seen.append(groups.counts.clone()))
+        program.write(op.scores, np.array([[np.nan] * 3, [-np.inf, np.inf, np.nan], [0, 1, 2], [0, 1, 2]], "f"))
+        program.run([Segment([0] * 3, 0, [0])])
+    assert seen[0].cpu().numpy().view(np.int32).tolist() == [3, 2, 3, 1]
+
+
+def test_a_step_that_fails_midway_leaves_no_routes_behind(monkeypatch):
+    op, rng = lone_op(SMALL), np.random.default_rng(0)
+    inputs = {buffer: floats(rng, 1, buffer.width) for buffer in (op.x, op.scores, op.out)}
+    with CUDA.twins([op], replace(ROOM, batch_tokens=1)) as twins:
+        twins.tested._graphs.clear()
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(experts.activate, "launch", lambda *_, **__: 1 / 0)
+            twins.tested.run([Segment([0], 0, [0])])
+        twins.compare([Segment([0], 0, [0])], inputs, op.out, 8e-3)
+
+
+def test_too_many_experts_are_refused():
+    with pytest.raises(ValueError, match="at most 1024 experts, not 1025"):
+        device_bytes([lone_op(SMALL._replace(experts=1025))], NO_KV, ROOM)
