@@ -120,8 +120,8 @@ def _load_queries(words: Any, steps: Any, queries: Any, head_size: Any, row: Any
 
 
 def _sliced(heads: HeadClass, kind: int) -> HeadClass:
-    """The narrow kernel keeps no totals, so it has the registers for whole values, and reads each key once."""
-    return heads._replace(value_size=heads.size) if kind == NARROW else heads
+    """The narrow kernel keeps no totals, so it has the registers for more of each value, and reads keys less often."""
+    return heads._replace(value_size=min(heads.size, 128)) if kind == NARROW else heads
 
 
 def _kernel(heads: HeadClass, kind: int) -> Kernel:

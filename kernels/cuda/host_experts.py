@@ -33,7 +33,6 @@ class HostMixtures:
         if not self.ops:
             return
         from warmslot.kernels.cpu.experts import HostExperts
-
         from warmslot.kernels.cpu.program import CpuProgram
 
         self._experts, self.has_short_sums = HostExperts(self.ops, most_rows, threads), CpuProgram.has_short_sums

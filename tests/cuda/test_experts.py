@@ -11,9 +11,11 @@ from warmslot.kernels.cuda import expert_matmul, experts
 from warmslot.kernels.cuda.program import CudaProgram, device_bytes
 from warmslot.kernels.interface import Capacity, KvShape, Segment
 from warmslot.kernels.ops import Buffer
-from warmslot.kernels.reference.comparisons import mixtures
+from warmslot.kernels.reference.comparisons import decoder, mixtures
 from warmslot.kernels.reference.comparisons.backend import floats
+from warmslot.kernels.reference.comparisons.decoder import Shape
 from warmslot.kernels.reference.comparisons.mixtures import Mixture, experts_op
+from warmslot.kernels.reference.comparisons.operations import Heads
 
 SMALL, NO_KV, ROOM = Mixture(("f16", "f16", "f16"), 3, 2, 32, 32), KvShape(1, 1, 16), Capacity(4, 1, 4, 1)
 
@@ -56,6 +58,26 @@ def test_a_step_that_fails_midway_leaves_no_routes_behind(monkeypatch):
             patch.setattr(experts.activate, "launch", lambda *_, **__: 1 / 0)
             twins.tested.run([Segment([0], 0, [0])])
         twins.compare([Segment([0], 0, [0])], inputs, op.out, 8e-3)
+
+
+def test_experts_on_the_host_match_their_twin_alone_and_in_a_decoder():
+    shape = SMALL._replace(is_clamped=True, on_host=True)
+    mixtures.experts(CUDA, shape, [1, 3])
+    decoder.matches_twin(CUDA, Shape("f16", Heads(1, 1, 32), 32, 32, 1, mixture=shape), 3)
+
+
+def test_experts_on_the_host_take_no_device_memory_and_name_their_place():
+    op = lone_op(SMALL._replace(experts=64))
+    on_host = replace(op, on_host=True)
+    weight_bytes = op.gate.nbytes + op.up.nbytes + op.down.nbytes
+    assert device_bytes([on_host], NO_KV, ROOM) < weight_bytes / 10 < weight_bytes < device_bytes([op], NO_KV, ROOM)
+
+    def numerics(*program):
+        with closing(CudaProgram(program, NO_KV, replace(ROOM, batch_tokens=1), host_threads=2)) as tested:
+            return tested.numerics
+
+    plain, first, second = numerics(), numerics(on_host, op), numerics(op, on_host)
+    assert numerics(op) == plain and first != second and first.startswith(plain) and "cpu/" in first
 
 
 def test_too_many_experts_are_refused():

@@ -36,7 +36,7 @@ def test_quick_moving_states():
 
 
 def test_quick_attention_goes_round_a_ring():
-    operations.attention(CUDA, Heads(1, 1, 16, 20, in_ring=True, has_sinks=True), [(66, 1)] * 3 + [(1, 2)])
+    operations.attention(CUDA, Heads(1, 1, 16, 20, in_ring=True, has_sinks=True), [(65,)] * 3 + [(2,)])
 
 
 def test_a_window_across_two_spans_gives_the_same_bits_in_both_kernels(monkeypatch):

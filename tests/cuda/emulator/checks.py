@@ -8,8 +8,10 @@ from warmslot.kernels.cuda import compile_check, fast_prefill, step_inputs
 from warmslot.kernels.cuda.compiler import registers
 from warmslot.kernels.cuda.kernel import DECLARED, Floats, kernel
 from warmslot.kernels.cuda.primitives import thread_index
-from warmslot.kernels.reference.comparisons import decoder, operations
+from warmslot.kernels.interface import RecurrentShape
+from warmslot.kernels.reference.comparisons import decoder, mixtures, operations
 from warmslot.kernels.reference.comparisons.decoder import Shape
+from warmslot.kernels.reference.comparisons.mixtures import Mixture
 from warmslot.kernels.reference.comparisons.operations import Heads
 
 SHAPE = Shape("q4_0", Heads(2, 1, 48, window=40), 32, 32, layers=1)
@@ -27,6 +29,21 @@ def test_a_decoder_matches_its_twin():
 
 def test_a_decoder_is_exact():
     decoder.is_exact(CUDA, SHAPE, [66], [(1, 1), (60, 0), (5, 1)])
+
+
+def test_a_hybrid_with_experts_matches_its_twin():
+    heads = Heads(2, 1, 48, 5, in_ring=True, has_sinks=True, rotated=16)
+    mixture = Mixture(("q4_0", "q4_0", "q4_0"), 3, 2, 32, 32, is_clamped=True)
+    decoder.matches_twin(CUDA, Shape("q4_0", heads, 32, 32, 2, RecurrentShape(1, 1, 48, 2, 16, 4), mixture), 7)
+
+
+def test_experts_in_both_tiles():
+    mixtures.experts(CUDA, Mixture(("q4_0", "q4_0", "q4_0"), 3, 2, 32, 32), [2, 70])
+
+
+@pytest.mark.parametrize("kind", ["q5_1", "nl4", "q3_h"])
+def test_each_way_to_unpack(kind):
+    operations.embed(CUDA, kind, 32)
 
 
 def test_fast_prefill(monkeypatch):
