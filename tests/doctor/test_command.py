@@ -8,6 +8,7 @@ import pytest
 from warmslot.doctor import command, record
 from warmslot.doctor.serving import Reply, check_replies
 from warmslot.errors import WarmslotError
+from warmslot.kernels.reference import comparisons
 
 
 def test_it_checks_a_whole_server(python):
@@ -48,7 +49,9 @@ def test_the_server_check_notices_one_wrong_bit(wrong, failing):
     assert name == failing and fault.startswith("token 1 is")
 
 
-def test_it_reports_the_hardware_and_compares_the_cpus_kernels(capsys):
+def test_it_reports_the_hardware_and_compares_the_cpus_kernels(capsys, monkeypatch):
+    few = ("core", "q8_0", "experts in q8_0", "states")  # the rest differ in their types, which tests/kernels covers
+    monkeypatch.setattr(comparisons, "FEATURES", {name: comparisons.FEATURES[name] for name in few})
     command.doctor(["--device", "cpu"])
     output = capsys.readouterr().out
     assert re.match(r"CPU: \w+, \d+ cores, [\d.]+ GB", output)

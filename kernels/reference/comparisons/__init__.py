@@ -105,6 +105,7 @@ _LARGE_MIXTURES = (
     Mixture(("q4_1", "q4_1", "q6_h"), 128, 8, 256, 96),
     Mixture(("q4_1", "q5_1", "q6_h"), 3, 2, 2048, 768),
     Mixture(("fp4", "fp4", "fp4"), 32, 4, 160, 160, is_clamped=True),
+    Mixture(("fp4", "fp4", "fp4"), 2, 1, 2880, 2880, is_clamped=True),
     Mixture(("nl4", "bf16", "nl4"), 256, 8, 64, 32, renormalises=False),
 )
 

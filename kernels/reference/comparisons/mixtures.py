@@ -1,6 +1,7 @@
 """A mixture of experts against its twin, and against itself in other batches."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -33,8 +34,8 @@ def experts_op(rng: np.random.Generator, shape: Mixture, x: Buffer, scores: Buff
     sizes = [(shape.ffn_size, x.width), (shape.ffn_size, x.width), (out.width, shape.ffn_size)]
     gate, up, down = (random_weight(rng, k, shape.experts * r, c) for k, (r, c) in zip(shape.kinds, sizes, strict=True))
     biases = floats(rng, gate.rows), floats(rng, up.rows), floats(rng, down.rows)
-    clamping = (biases, shape.renormalises, 1.5, 1.702) if shape.is_clamped else (None, shape.renormalises, 0.0, 1.0)
-    return ops.Experts(x, scores, shape.used, gate, up, down, out, *clamping, shape.on_host)
+    op = ops.Experts(x, scores, shape.used, gate, up, down, out, renormalises=shape.renormalises, on_host=shape.on_host)
+    return replace(op, biases=biases, limit=1.5, alpha=1.702) if shape.is_clamped else op
 
 
 def experts(backend: Backend, shape: Mixture, token_counts: Sequence[int]) -> None:
@@ -42,7 +43,7 @@ def experts(backend: Backend, shape: Mixture, token_counts: Sequence[int]) -> No
     rng, x, out = np.random.default_rng(0), Buffer(shape.hidden_size), Buffer(shape.hidden_size)
     scores, most = Buffer(shape.experts), max(token_counts)
     values = {x: floats(rng, most, x.width), out: floats(rng, most, out.width)}
-    values[scores] = (2 * floats(rng, most, shape.experts)).round() / 2
+    values[scores] = floats(rng, most, shape.experts).round(1)
     values[scores][:, -1] += 3
     # A last bit can move an activation to the next of its 8-bit levels.
     is_coarse = shape.on_host or not backend.multiplies_halves
