@@ -8,6 +8,8 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, pre_tokenizers
 
+from tests.tiny_conversions import ARCHITECTURES, family_keys, family_tensors
+
 PLAIN_FAMILIES = {
     "llama": {"model_type": "llama"},
     "llama3": {
@@ -126,19 +128,22 @@ def _write_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def write_gguf(folder: Path, path: Path, weight_type="f16", *, metadata=None, tensor_types=None, edit=None) -> Path:
+def write_gguf(
+    folder: Path, path: Path, weight_type="f16", *, metadata=None, tensor_types=None, edit=None, tensors_per_part=0
+) -> Path:
     """Converts a folder written above, or SmolLM2's.
 
     `metadata` replaces keys (None removes one), `tensor_types` gives single tensors another type, and `edit` may
-    change the dictionary of tensors. An array of bytes is written as it is, as blocks of its type.
+    change the dictionary of tensors. An array of bytes is written as it is, as blocks of its type. With
+    `tensors_per_part`, the files are named after `path`, as parts are.
     """
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(folder)
-    architecture = "llama" if config.model_type == "mistral" else config.model_type
+    architecture = ARCHITECTURES.get(config.model_type, config.model_type)
     keys = {f"{architecture}.{key}": value for key, value in _size_keys(config).items()} | _tokenizer_keys(folder)
     keys |= metadata or {}
-    writer = gguf.GGUFWriter(path, keys.pop("general.architecture", architecture))
+    writer = gguf.GGUFWriter(path, keys.pop("general.architecture", architecture), split_max_tensors=tensors_per_part)
     for key, value in keys.items():
         if type(value) is int and value >= 0:
             writer.add_uint32(key, value)
@@ -148,7 +153,8 @@ def write_gguf(folder: Path, path: Path, weight_type="f16", *, metadata=None, te
     if edit:
         edit(tensors)
     for name, values in tensors.items():
-        type_name = (tensor_types or {}).get(name, weight_type if values.ndim == 2 else "f32")
+        is_float = values.ndim == 1 or any(word in name for word in (".bias", "conv1d", "gate_inp"))
+        type_name = (tensor_types or {}).get(name, "f32" if is_float else weight_type)
         kind = gguf.GGMLQuantizationType[type_name.upper()]
         writer.add_tensor(name, values if values.dtype == np.uint8 else gguf.quantize(values, kind), raw_dtype=kind)
     writer.write_header_to_file()
@@ -168,7 +174,7 @@ def _size_keys(config):
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
         "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
+        "feed_forward_length": getattr(config, "intermediate_size", None),
         "attention.head_count": config.num_attention_heads,
         "attention.head_count_kv": config.num_key_value_heads,
         "attention.key_length": _head_size(config),
@@ -181,7 +187,8 @@ def _size_keys(config):
         keys["rope.scaling.type"] = rope["rope_type"]
         keys["rope.scaling.factor"] = rope["factor"]
         keys["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
-    return keys
+        keys["rope.scaling.yarn_truncate"] = rope.get("truncate")
+    return keys | family_keys(config)
 
 
 def _tokenizer_keys(folder):
@@ -210,14 +217,14 @@ def _tensors(folder, config, architecture):
     [arch_id] = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
     names = gguf.get_tensor_name_map(arch_id, config.num_hidden_layers)
     head_size, tensors = _head_size(config), {}
-    for file in sorted(folder.glob("*.safetensors")):
-        for name, tensor in load_file(file).items():
-            values = tensor.float().numpy()
-            if architecture == "llama" and (".q_proj." in name or ".k_proj." in name):
-                # Row i of each head's first half is followed by row i of its second half.
-                within_head = np.arange(head_size) // 2 + np.arange(head_size) % 2 * (head_size // 2)
-                values = values[(np.arange(0, len(values), head_size)[:, None] + within_head).ravel()]
-            tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = values
+    files = map(load_file, sorted(folder.glob("*.safetensors")))
+    stored = {name: tensor.float().numpy() for file in files for name, tensor in file.items()}
+    for name, values in family_tensors(config, stored).items():
+        if architecture == "llama" and (".q_proj." in name or ".k_proj." in name):
+            # Row i of each head's first half is followed by row i of its second half.
+            within_head = np.arange(head_size) // 2 + np.arange(head_size) % 2 * (head_size // 2)
+            values = values[(np.arange(0, len(values), head_size)[:, None] + within_head).ravel()]
+        tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = np.ascontiguousarray(values)
     if config.rope_parameters["rope_type"] == "llama3":
         plain = config.rope_parameters["rope_theta"] ** (-np.arange(0, head_size, 2) / head_size)
         scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](config, "cpu")

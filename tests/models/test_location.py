@@ -119,6 +119,17 @@ def test_refusals_download_nothing(hub, settings, cause):
     assert not hub.downloads
 
 
+def test_a_split_model_is_downloaded_whole_and_resumed(hub, original, tmp_path):
+    (tmp_path / "parts").mkdir()
+    write_gguf(original, tmp_path / "parts/m-F16.gguf", tensors_per_part=8)
+    hub.repos[REPO] = {f"F16/{name}": content for name, content in files_of(tmp_path / "parts").items()}
+    first = Path(load(hf_repo=f"{REPO}:F16").path)
+    assert hub.downloads == sorted(hub.repos[REPO]) and len(hub.downloads) == 3
+    for settings in ({}, {"hf_file": hub.downloads[1]}):
+        max(first.parent.iterdir()).unlink()
+        assert contents_of(load(hf_repo=REPO, **settings).weights) == contents_of(load(tmp_path / "parts").weights)
+
+
 def test_a_safetensors_repository(hub, tmp_path):
     source = write_tiny_model(tmp_path / "source", sharded=True)
     hub.repos[REPO] = files_of(source) | {"consolidated.safetensors": b"x", "README.md": b"x", "m-IQ2_M.gguf": b"x"}

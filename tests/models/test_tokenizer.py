@@ -97,16 +97,28 @@ def test_a_model_that_wants_bos_gets_exactly_one(folder, tmp_path, source):
         ("qwen2", ["I", "'LL", " camelCase", " ", *"12345", "!\n", "/x"]),
         ("llama-bpe", ["I", "'LL", " camelCase", " ", "123", "45", "!\n", "/x"]),
         ("tekken", ["I", "'LL", " camel", "Case", " ", *"12345", "!\n/", "x"]),
+        ("gpt-4o", ["I'LL", " camel", "Case", " ", "123", "45", "!\n/", "x"]),
+        ("qwen2", ["e", "\u0301s", "!\u0301"]),
+        ("qwen35", ["e\u0301s", "!\u0301", " I", "'LL", " camelCase", " ", *"12", "!\n", "/x"]),
     ],
 )
 def test_how_each_family_cuts_words(pre, words):
     """Every stretch of the text is a token here, so merging stops only at the edges of words."""
     text = "".join(words)
-    spelled = text.replace(" ", "Ġ").replace("\n", "Ċ")
-    stretches = sorted({spelled[start:end] for end in range(len(text) + 1) for start in range(end)})
+    [(spelled, _)] = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(text)
+    stretches = sorted({spelled[start:end] for end in range(len(spelled) + 1) for start in range(end)})
     merges = [f"{token[:cut]} {token[cut:]}" for token in stretches for cut in range(1, len(token))]
     tokenizer = tokenizer_from_gguf(GgufVocabulary("gpt2", stretches, pre=pre, merges=merges))
     assert [tokenizer.decode([token]) for token in tokenizer.encode(text, add_special=False)] == words
+
+
+def test_harmony_ends_a_reply_at_return_or_call_but_not_at_the_end_of_a_message():
+    control = [f"<|{name}|>" for name in ("start", "channel", "message", "constrain", "end", "call", "return")]
+    types = [TokenType.CONTROL] * len(control) + [TokenType.NORMAL] * 2
+    keys = {"pre": "gpt-4o", "token_type": types, "merges": ["a a"], "eos_token_id": 6, "eot_token_id": 4}
+    tokenizer = tokenizer_from_gguf(GgufVocabulary("gpt2", [*control, "a", "aa"], **keys))
+    assert tokenizer.encode("".join(control) + "aa", add_special=True) == [*range(7), 8]
+    assert (tokenizer.stop_tokens, tokenizer.control_tokens.keys()) == ({5, 6}, set(control))
 
 
 SCORES = {"▁": -9.0, "a": -9.0, "b": -9.0, "c": -9.0, "ab": -2.0, "bc": -1.0, "▁a": -3.0}

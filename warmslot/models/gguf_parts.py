@@ -1,5 +1,6 @@
 """A model that is split over several GGUF files. The first has the metadata, and each has some of the tensors."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 from warmslot.errors import StartupError
@@ -11,16 +12,23 @@ from warmslot.models.gguf_names import parts_of
 def read_joined_header(path: Path) -> GgufHeader:
     """Of a whole model, given any of its files."""
     parts = [path.with_name(name) for name in parts_of(path.name)]
-    if len(parts) == 1 or (path.exists() and "split.count" not in read_header(path).metadata):
-        header = read_header(path)
-        if (count := header.metadata.get("split.count", 1)) not in (0, 1):
-            raise StartupError(
-                f"it is one of {count} parts of a split GGUF file, whose names must end as in -00001-of-00002.gguf"
-            )
-        return header
+    with failing_as(path.name) if len(parts) > 1 else nullcontext():
+        given = read_header(path) if len(parts) == 1 or path.exists() else None
+    if given and given.metadata.get("split.count", 1) in (0, 1):  # merging leaves 0
+        return given
+    if given and len(parts) == 1:
+        raise StartupError(
+            f"it is one of {given.metadata['split.count']} parts of a split GGUF file, "
+            "whose names must end as in -00001-of-00002.gguf"
+        )
     if missing := [part.name for part in parts if not part.exists()]:
         raise StartupError(f"the split GGUF file lacks {missing[0]} ({len(missing)} of {len(parts)} parts are missing)")
-    headers = [_read_part(part, index, len(parts)) for index, part in enumerate(parts)]
+    headers = []
+    for index, part in enumerate(parts):
+        with failing_as(part.name):
+            headers.append(header := given if given and part == path else read_header(part))
+            if (header.metadata.get("split.no"), header.metadata.get("split.count")) != (index, len(parts)):
+                raise StartupError(f"by its metadata, it is not part {index + 1} of {len(parts)}")
     tensors = {name: tensor for header in headers for name, tensor in header.tensors.items()}
     found, expected = sum(len(header.tensors) for header in headers), headers[0].metadata.get("split.tensors.count")
     if not found == len(tensors) == expected:
@@ -29,11 +37,3 @@ def read_joined_header(path: Path) -> GgufHeader:
             f"and the first counts {expected}"
         )
     return GgufHeader(headers[0].metadata, tensors)
-
-
-def _read_part(path: Path, index: int, count: int) -> GgufHeader:
-    with failing_as(path.name):
-        header = read_header(path)
-        if (header.metadata.get("split.no"), header.metadata.get("split.count")) != (index, count):
-            raise StartupError(f"by its metadata, it is not part {index + 1} of {count}")
-    return header

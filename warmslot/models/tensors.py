@@ -76,7 +76,8 @@ class Tensor(ABC):
         def fill(span: tuple[int, int]) -> None:
             stored, out = self.read_rows(*span), matrix[slice(*span)]
             if unpack:
-                unpack(stored.reshape(-1, gguf.GGML_QUANT_SIZES[self.type][1]), out.reshape(-1, BLOCK_BYTES[kind]))
+                with np.errstate(over="ignore", invalid="ignore"):  # it checks the results
+                    unpack(stored.reshape(-1, gguf.GGML_QUANT_SIZES[self.type][1]), out.reshape(-1, BLOCK_BYTES[kind]))
             elif keeps_codes:
                 out[:] = stored
             else:

@@ -43,6 +43,7 @@ SUPPORTED_TYPE_NAMES = ", ".join(kind.name for kind in SUPPORTED_TYPES)
 
 _ONES = 0x01010101
 _HALF_EXPONENT = 0x7C00  # all set in an infinity or a NaN
+_BAD_SCALE = "it has a scale that is no number, or too large for float16"
 
 
 def _words(stored: Bytes) -> Words:
@@ -68,10 +69,9 @@ def _half_at(stored: Bytes, at: int) -> NDArray[np.float32]:
 
 def _rounded(values: NDArray[np.float32]) -> NDArray[np.uint16]:
     """An f16 times an integer cannot underflow, and it overflows only where the weights are in the thousands."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        halves = values.astype(np.float16, order="C").view(np.uint16)
+    halves = values.astype(np.float16, order="C").view(np.uint16)
     if (halves & _HALF_EXPONENT).max() == _HALF_EXPONENT:
-        raise OverflowError("it has a scale that is no number, or too large for float16")
+        raise OverflowError(_BAD_SCALE)
     return halves
 
 
@@ -169,7 +169,7 @@ _MXFP4_SCALES = np.ldexp(1.0, np.arange(_LARGEST_EXPONENT + 1) - 128).astype(np.
 
 def _mxfp4(stored: Bytes, out: Bytes) -> None:
     if stored[:, 0].max() > _LARGEST_EXPONENT:
-        raise OverflowError("it has a scale that is no number, or too large for float16")
+        raise OverflowError(_BAD_SCALE)
     _write_nibbles(out, _MXFP4_SCALES.take(stored[:, 0]), stored[:, 1:])
 
 

@@ -1,0 +1,77 @@
+"""What llama.cpp's converter writes for hybrid and expert models, beyond what it writes for every model."""
+
+import re
+
+import numpy as np
+
+ARCHITECTURES = {
+    "mistral": "llama",
+    "qwen3_moe": "qwen3moe",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
+    "gpt_oss": "gpt-oss",
+}
+"""Where GGUF's name is not the model_type."""
+
+
+def family_keys(config):
+    keys = {}
+    if hasattr(config, "num_experts_per_tok"):
+        keys |= {
+            "expert_count": config.num_experts,
+            "expert_used_count": config.num_experts_per_tok,
+            "expert_feed_forward_length": getattr(config, "moe_intermediate_size", config.intermediate_size),
+            "expert_shared_feed_forward_length": getattr(config, "shared_expert_intermediate_size", None),
+        }
+    if config.model_type.startswith("qwen3_5"):
+        keys |= {
+            "ssm.conv_kernel": config.linear_conv_kernel_dim,
+            "ssm.state_size": config.linear_key_head_dim,
+            "ssm.group_count": config.linear_num_key_heads,
+            "ssm.time_step_rank": config.linear_num_value_heads,
+            "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
+            "attention.recurrent_layers": [kind == "linear_attention" for kind in config.layer_types],
+            "full_attention_interval": 4,
+            "rope.dimension_count": int(config.head_dim * config.rope_parameters["partial_rotary_factor"]),
+            "rope.dimension_sections": [*config.rope_parameters["mrope_section"], 0],
+        }
+    return keys
+
+
+def family_tensors(config, tensors):
+    """Still under transformers' names, of the kind that GGUF's table of names knows."""
+    converted = {}
+    for name, values in tensors.items():
+        if match := re.fullmatch(r"(.+\.experts)\.\d+(\..+)", name):
+            stack = [tensors[f"{match[1]}.{expert}{match[2]}"] for expert in range(config.num_experts)]
+            converted[match[1] + match[2]] = np.stack(stack)
+        elif config.model_type == "gpt_oss":
+            converted |= _of_gpt_oss(name, values)
+        elif config.model_type.startswith("qwen3_5"):
+            converted[name.replace("dt_bias", "dt_proj.bias")] = _of_qwen35(config, name, values)
+        else:
+            converted[name] = values
+    return converted
+
+
+def _of_gpt_oss(name, values):
+    if ".experts." not in name:
+        return {name.replace("sinks", "sinks.weight"): values}
+    name, values = (name.replace("_bias", ".bias"), values) if values.ndim == 2 else (f"{name}.weight", values.mT)
+    if "gate_up" not in name:
+        return {name: values}
+    return {name.replace("gate_up", "gate"): values[:, ::2], name.replace("gate_up", "up"): values[:, 1::2]}
+
+
+def _of_qwen35(config, name, values):
+    if "linear_attn" not in name:
+        return values + 1 if "norm" in name else values
+    if "norm" in name:
+        return values
+    values = -np.exp(values) if "A_log" in name else values.squeeze()
+    # The value heads go from [key head][its value head] to [its value head][key head].
+    key_heads, heads = config.linear_num_key_heads, config.linear_num_value_heads
+    axis = int("out_proj" in name)
+    first = 2 * key_heads * config.linear_key_head_dim if "qkv" in name or "conv1d" in name else 0
+    tiled = np.arange(first, values.shape[axis]).reshape(key_heads, heads // key_heads, -1).swapaxes(0, 1)
+    return values.take([*range(first), *tiled.ravel()], axis)
