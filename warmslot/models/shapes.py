@@ -1,14 +1,16 @@
 """The tensors that a configuration calls for, under GGUF's names, and the check of a file's against them."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from warmslot.errors import StartupError
 from warmslot.kernels.weights import BLOCK
 from warmslot.models.config import ModelConfig
-from warmslot.models.tensors import Tensor
 
-Tensors = Mapping[str, Tensor]  # by GGUF's names
+if TYPE_CHECKING:  # it needs the gguf package, which the GPU's checks do without
+    from warmslot.models.tensors import Tensor
+
+Tensors = Mapping[str, "Tensor"]  # by GGUF's names
 Shapes = dict[str, tuple[int, ...]]
 
 
