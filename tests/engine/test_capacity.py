@@ -1,6 +1,7 @@
 """How the flags and the memory size an engine."""
 
 from dataclasses import astuple, replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,7 +10,7 @@ from warmslot.engine.loading import Memory, plan_capacity
 from warmslot.errors import StartupError
 from warmslot.flags.parsing import parse_flags
 from warmslot.kernels.weights import Weight
-from warmslot.models.config import ModelConfig, ModelWeights
+from warmslot.models.config import DeltaConfig, ModelConfig, ModelWeights
 
 GB = 10**9
 TOKEN_BYTES = 131_072
@@ -87,3 +88,20 @@ def test_on_the_host_every_slots_process_counts(monkeypatch):
     assert plan_capacity(WEIGHTS, parse_flags(["-c", "4096"], {})[0]).pages == 64
     with pytest.raises(StartupError, match=r"^not enough memory: 20.6 GB .* the processes of 64 slots\), 18.0 GB"):
         plan_capacity(WEIGHTS, parse_flags(["-c", "4096", "-np", "64", "-kvu"], {})[0])
+
+
+def test_states_and_their_copies_count(monkeypatch):
+    """Of 157 MB each, as those of a 27B hybrid."""
+    delta = DeltaConfig(tuple(layer for layer in range(64) if layer % 4 < 3), 16, 128, 48, 128, 4)
+    hybrid = replace(WEIGHTS, config=replace(WEIGHTS.config, layers=64, delta=delta))
+    monkeypatch.setattr(loading, "available_memory_bytes", lambda: 19 * GB)
+    assert plan_capacity(hybrid, parse_flags(["-c", "4096", "--ctx-checkpoints", "0"], {})[0]).states == 4
+    with pytest.raises(StartupError, match=r"^not enough memory: 20.4 GB .* the processes and states of 4 slots"):
+        plan_capacity(hybrid, parse_flags(["-c", "4096"], {})[0])
+
+
+def test_a_vision_encoder_counts_where_it_runs():
+    seeing = replace(WEIGHTS, vision=SimpleNamespace(nbytes=2 * GB))
+    assert plan("-c 4096 --device cuda --no-mmproj-offload", 18, weights=seeing).pages == 64
+    with pytest.raises(StartupError, match=r"18.0 GB of weights"):
+        plan("-c 4096 --device cuda", 18, weights=seeing)

@@ -260,3 +260,21 @@ def test_the_policy_imports_nothing_heavy():
     imports = "import sys, warmslot.scheduling.scheduler, warmslot.scheduling.slot; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", imports], text=True).split()
     assert not {"ray", "torch", "numba", "numpy"} & set(modules)
+
+
+def test_a_model_with_state_is_planned_to_resume_at_a_checkpoint():
+    def planned(scheduler, tokens):
+        scheduler.submit(issue_tickets([Job(0, tokens, Sampling())], Identity(), has_state=True))
+        (placement,) = dispatch(scheduler)
+        release(scheduler, 0)
+        return placement.reused_tokens
+
+    scheduler, checkpoint = new_scheduler(1), names(LONG)[9] + pack(LONG[640:650]) + b"."
+    scheduler.update_index(dict.fromkeys(names(LONG), "device"))
+    assert planned(scheduler, LONG) == 0
+    scheduler.update_index({checkpoint: "ram"})
+    assert [planned(scheduler, tokens) for tokens in (LONG, [*LONG[:645], *LONG], LONG[:650])] == [650, 0, 0]
+    scheduler.update_index({checkpoint: None})
+    assert planned(scheduler, LONG) == 0
+    fill(scheduler, 0, LONG[:1000])
+    assert planned(scheduler, LONG) == 992

@@ -1,0 +1,97 @@
+"""On real hybrid and window models, resuming from a checkpoint changes no bit of a job's tokens or logprobs."""
+
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+import pytest
+
+from tests.engine.rig import ROOMY, Rig, job, prompt, with_states
+from tests.engine.test_embeddings import embedding, embedding_job
+from tests.engine.test_guidance import LINES, PIECES, guided
+from tests.grammars.support import vocabulary_of
+from tests.tiny_models import write_tiny_model
+from warmslot.cache.checkpoints import CheckpointSettings
+from warmslot.kernels.cpu.program import CpuProgram
+from warmslot.models.architecture import build_ops, kv_shape
+from warmslot.models.model import open_model
+from warmslot.settings import Settings
+
+STEP_TOKENS = 50
+WINDOW = 24
+PROMPT_TOKENS, REPLY_TOKENS = 215, 60
+
+
+@pytest.fixture(scope="module", params=["qwen3_5", "gpt_oss"])
+def weights(request, tmp_path_factory):
+    folder = write_tiny_model(tmp_path_factory.mktemp(request.param), request.param)
+    weights = open_model(Settings(model=str(folder))).weights
+    assert kv_shape(weights.config).window in (0, WINDOW)
+    return weights
+
+
+@contextmanager
+def real_rig(weights, steps_in_flight, per_sequence=32, ram_bytes=0, vocabulary=None, **limits):
+    capacity, kv = with_states(replace(ROOMY, **limits)), kv_shape(weights.config)
+    program = CpuProgram(build_ops(weights, hidden_states=True), kv, capacity, threads=1)
+    cache = {"ram_bytes": ram_bytes, "checkpoints": CheckpointSettings(kv, per_sequence, STEP_TOKENS, 1 << 30)}
+    rig = Rig(steps_in_flight, capacity, program, weights.config.vocab_size, kv.token_bytes, vocabulary, **cache)
+    with closing(rig.engine):
+        yield rig
+
+
+@pytest.fixture(scope="module")
+def cold(weights):
+    """Alone, in one step, and with no copy taken."""
+    with real_rig(weights, 1, per_sequence=0, batch_tokens=512) as rig:
+
+        def run(each):
+            rig.serve(again := replace(each, id=-1, cache_prompt=False))
+            return rig.result(again), rig.outputs.pop(-1)
+
+        yield run
+
+
+def test_every_prefix_around_a_boundary_gives_the_cold_logprobs(weights, cold, steps_in_flight):
+    """The ring, of three pages, wraps at 192. One slot has so few copies that most come back from RAM."""
+    first = job(prompt(0, PROMPT_TOKENS), REPLY_TOKENS)
+    end = PROMPT_TOKENS + REPLY_TOKENS - 1
+    with real_rig(weights, steps_in_flight, per_sequence=1000, sequences=1, pages=400) as rig:
+        rig.serve(first)
+        whole = first.prompt + rig.tokens(first)
+        taken = [each.position for each in rig.engine.checkpoints if each.is_lasting]
+        assert {50, 100, 150, 200, PROMPT_TOKENS - 1} < set(taken)
+        boundaries = {1, WINDOW, 2 * WINDOW, 64, 128, 192, 256, end, *taken, *(at + WINDOW for at in taken)}
+        lengths = {at + offset for at in boundaries for offset in (-1, 0, 1)} & set(range(1, end + 2))
+        for length in sorted(lengths, reverse=True):  # so that none finds the checkpoint of the one before
+            for each in (job([*whole[:length], 300, 301], 3), job(whole[:length], 3)):
+                cached_tokens = rig.serve(each).cached_tokens
+                assert rig.result(each) == cold(each)[0], length
+                nearest = max(at for at in [0, *taken] if at <= min(length, len(each.prompt) - 1))
+                assert nearest <= cached_tokens <= length
+        assert rig.engine.checkpoints.ram_bytes
+
+
+@pytest.mark.parametrize("ram_bytes", [0, None])
+def test_sharing_and_pausing(weights, cold, steps_in_flight, ram_bytes):
+    system = prompt(0, 70)
+    jobs = [job([*system, 100, *prompt(1, 20)], 70), job([*system, 101], 90), job(prompt(2, 63), 80)]
+    with real_rig(weights, steps_in_flight, ram_bytes=ram_bytes, context_tokens=256, pages=4) as rig:
+        assert rig.run(*jobs) == [cold(each)[0] for each in jobs]
+        assert max(rig.outputs[each.id][-1].cached_tokens for each in jobs) == 70
+
+
+def test_an_embedding_and_a_grammar_beside_a_chat(weights, cold, steps_in_flight):
+    pieces = [b"%dy" % number for number in range(weights.config.vocab_size - len(PIECES))]
+    vocabulary = vocabulary_of(PIECES + pieces, range(4))
+    document, chat, lines = (
+        embedding_job(prompt(0, 150), "mean"),
+        job(prompt(0, 150), 30),
+        guided(f"/{LINES}/", prompt(1)),
+    )
+    with real_rig(weights, 1, per_sequence=0, vocabulary=vocabulary) as rig:
+        (expected,) = rig.run(lines)
+    with real_rig(weights, steps_in_flight, vocabulary=vocabulary) as rig:
+        assert rig.run(document, chat, lines)[1:] == [cold(chat)[0], expected]
+        assert embedding(rig.outputs[document.id]) == embedding(cold(document)[1])
+        again = guided(f"/{LINES}/", prompt(1))
+        assert (rig.serve(again).cached_tokens, rig.result(again)) == (39, expected)
