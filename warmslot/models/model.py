@@ -1,8 +1,9 @@
 """Opening a model: all that the front end needs of it, without reading a matrix."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from warmslot.chat.content import PartsTemplate
 from warmslot.jobs import Pooling
 from warmslot.models.architecture import without_rings
 from warmslot.models.config import ModelWeights
@@ -11,8 +12,9 @@ from warmslot.models.folder_reader import read_folder
 from warmslot.models.gguf_reader import read_gguf
 from warmslot.models.location import locate
 from warmslot.settings import Settings
-from warmslot.text.template import CHATML, ChatTemplate, override_source
+from warmslot.text.template import CHATML, override_source
 from warmslot.text.tokenizer import Tokenizer
+from warmslot.vision.finding import find_vision
 
 
 @dataclass(frozen=True)
@@ -21,9 +23,10 @@ class Model:
     path: str
     weights: ModelWeights
     tokenizer: Tokenizer
-    template: ChatTemplate
+    template: PartsTemplate
     sampling_defaults: dict[str, Any]  # the `Sampling` fields that the model's files set
     pooling: Pooling | None = None  # that its files ask for
+    sight_hindrance: str = ""  # why it reads no images, although such a model can
 
     @property
     def parameter_count(self) -> int:
@@ -31,8 +34,13 @@ class Model:
         return in_matrices + sum(vector.size for vector in self.weights.vectors.values())
 
     def encode_chat(self, prompt: str) -> list[int]:
-        """Tokenises a rendered template, which may or may not have written the BOS token itself."""
-        tokens = self.tokenizer.encode(prompt, add_special=False)
+        """Tokenises a rendered template, which may or may not have written the BOS token itself.
+
+        ~n stands for the n-th picture.
+        """
+        tokens: list[int] = []
+        for piece in self.template.split(prompt) if self.weights.vision else [prompt]:
+            tokens += [~piece] if isinstance(piece, int) else self.tokenizer.encode(piece, add_special=False)
         prefix = self.tokenizer.prefix
         return tokens if tokens[: len(prefix)] == prefix else prefix + tokens
 
@@ -44,9 +52,12 @@ def open_model(settings: Settings) -> Model:
         name, path = locate(settings)
         contents = (read_folder if path.is_dir() else read_gguf)(path, settings.quantize)
     tokenizer = contents.tokenizer
+    vision, hindrance = find_vision(path, contents.weights.config, tokenizer, settings)
     bos, eos = ("" if token is None else tokenizer.decode([token]) for token in (tokenizer.bos_id, tokenizer.eos_id))
     with failing_as("the given chat template is broken" if override else f"the chat template of {name} is broken"):
-        template = ChatTemplate(override or contents.template_source or CHATML, bos_token=bos, eos_token=eos)
+        source, marker = override or contents.template_source or CHATML, vision.layout.marker if vision else ""
+        template = PartsTemplate(source, marker, settings.chat_template_kwargs, bos_token=bos, eos_token=eos)
         template.check(settings.chat_template_kwargs)
     weights = without_rings(contents.weights) if settings.swa_full else contents.weights
-    return Model(name, str(path), weights, tokenizer, template, contents.sampling_defaults, contents.pooling)
+    weights = replace(weights, vision=vision)
+    return Model(name, str(path), weights, tokenizer, template, contents.sampling_defaults, contents.pooling, hindrance)

@@ -1,0 +1,92 @@
+"""Gives each message's content the form that its template wants: a string, or a list of parts.
+
+Until then a picture is a mark in a turn's text. Marks hold a secret, so no client can write one.
+"""
+
+import re
+import secrets
+from typing import Any
+
+from warmslot.errors import InvalidRequestError
+from warmslot.text.template import ChatTemplate
+
+Message = dict[str, Any]
+
+_PROBE = "Probe-text"
+_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "probe", "arguments": {}}}
+_BEFORE: dict[str, list[Message]] = {
+    "user": [],
+    "tool": [{"role": "user", "content": "Go."}, {"role": "assistant", "content": "", "tool_calls": [_CALL]}],
+}
+
+
+class PartsTemplate(ChatTemplate):
+    """In what it renders, each mark follows `marker`, which is what the model's own template writes for a picture."""
+
+    def __init__(self, source: str, marker: str = "", variables: dict[str, Any] | None = None, **tokens: str) -> None:
+        """It is examined under `variables`."""
+        super().__init__(source, **tokens)
+        self._marker, self._secret = marker, secrets.token_hex(16)
+        self._marks = re.compile(rf"({self._secret}p\d+p)")
+        self._pictures = re.compile(rf"{re.escape(marker)}{self._secret}p(\d+)p")
+        text, variables = {"type": "text", "text": _PROBE}, {"tools": []} | (variables or {})
+        takes_strings = _PROBE in self._probe("user", _PROBE, variables)
+        self._needs_parts = not takes_strings and _PROBE in self._probe("user", [text], variables)
+        shown = {role: self._probe(role, [{"type": "image"}, text], variables) for role in _BEFORE if marker}
+        self._roles_with_images = {role for role, prompt in shown.items() if marker + _PROBE in prompt}
+        self.reply_gap = self._find_gap(variables) if marker or self._needs_parts else ""
+
+    def mark(self, index: int) -> str:
+        return f"{self._secret}p{index}p"
+
+    def is_mark(self, text: str) -> bool:
+        return bool(self._marks.fullmatch(text))
+
+    def split(self, prompt: str) -> list[str | int]:
+        """Into its texts, and between them the indexes of its pictures."""
+        pieces = self._pictures.split(prompt)
+        if any(self._secret in text for text in pieces[::2]):
+            raise InvalidRequestError("the chat template cannot show an image where these messages have one")
+        return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)]
+
+    def without_marks(self, text: str) -> str:
+        return self._marks.sub("", text)
+
+    def render(
+        self, messages: list[Message], *, add_generation_prompt: bool = True, variables: dict[str, Any] | None = None
+    ) -> str:
+        shaped = [self._shaped(message) for message in messages] if self._marker or self._needs_parts else messages
+        try:
+            return super().render(shaped, add_generation_prompt=add_generation_prompt, variables=variables)
+        except InvalidRequestError as error:
+            raise InvalidRequestError(self.without_marks(str(error))) from error.__cause__
+
+    def _shaped(self, message: Message) -> Message:
+        if not isinstance(text := message.get("content"), str):
+            return message
+        if message["role"] == "assistant":
+            text = text.removeprefix(self.reply_gap)
+        if self._secret in text and message["role"] in self._roles_with_images:
+            parts = []
+            for at, piece in enumerate(self._marks.split(text)):
+                parts += [{"type": "image"}] * (at % 2) + [{"type": "text", "text": piece}] * bool(piece)
+            return message | {"content": parts}
+        text = self._marks.sub(lambda mark: self._marker + mark[0], text)
+        return message | {"content": [{"type": "text", "text": text}] if self._needs_parts else text}
+
+    def _find_gap(self, variables: dict[str, Any]) -> str:
+        """SmolVLM's writes a space before a past reply, whereas a new one has to start with that space itself."""
+        question, answer = ([{"type": "text", "text": text}] if self._needs_parts else text for text in ("Go.", _PROBE))
+        chat = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        try:
+            opened = super().render(chat[:1], variables=variables)
+            return " " * super().render(chat, variables=variables).startswith(f"{opened} {_PROBE}")
+        except InvalidRequestError:
+            return ""
+
+    def _probe(self, role: str, content: str | list[dict[str, str]], variables: dict[str, Any]) -> str:
+        last = {"role": role, "content": content, "tool_call_id": _CALL["id"]}
+        try:
+            return super().render([*_BEFORE[role], last], variables=variables)
+        except InvalidRequestError:
+            return ""

@@ -1,0 +1,124 @@
+"""To what size each family scales a picture, and which tokens stand for it, as transformers' processors have it."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
+
+from warmslot.errors import StartupError
+
+MAX_TILES_A_SIDE = 6  # SmolVLM has no names for more
+
+
+class Size(NamedTuple):
+    width: int
+    height: int
+
+    @property
+    def area(self) -> int:
+        return self.width * self.height
+
+
+Markup = list[str | Size]
+"""What follows a picture's opening token: text, and grids of tokens whose rows the encoder makes."""
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """SmolVLM's: square tiles that are encoded apart, and then the whole picture as one more."""
+
+    tile: int  # its side in pixels
+    tile_tokens: int  # along that side
+    longest_edge: int  # in pixels, to which a picture is scaled
+    resample: int = 1  # Pillow's Lanczos filter
+    min_tokens: int = 0
+    max_tokens: int = 0
+
+    opening: ClassVar = "<fake_token_around_image>"
+    pad: ClassVar = "<image>"
+    marker: ClassVar = pad  # what a template writes for a picture
+    has_axes: ClassVar = False
+
+    def limited(self, min_tokens: int, max_tokens: int) -> "Tiles":
+        if 0 < max_tokens < self.tile_tokens**2:
+            raise StartupError(f"--image-max-tokens is {max_tokens}, and an image takes at least {self.tile_tokens**2}")
+        return replace(self, min_tokens=min_tokens, max_tokens=max_tokens)
+
+    @property
+    def most_tokens(self) -> int:
+        edge = MAX_TILES_A_SIDE * self.tile if self.min_tokens else self.longest_edge
+        return min(self.max_tokens or 2**30, self._tokens(self._scaled(Size(1, 1), edge)[-1]))
+
+    def sizes(self, size: Size) -> list[Size]:
+        """To which a picture is scaled, one after the other."""
+        edge = self.longest_edge
+        while self._tokens(self._scaled(size, edge)[-1]) < self.min_tokens and edge < MAX_TILES_A_SIDE * self.tile:
+            edge += self.tile - edge % self.tile
+        while self.max_tokens and self._tokens(self._scaled(size, edge)[-1]) > self.max_tokens:
+            edge -= edge % self.tile or self.tile
+        return self._scaled(size, edge)
+
+    def markup(self, scaled: Size) -> Markup:
+        grid, pieces = Size(self.tile_tokens, self.tile_tokens), list[str | Size]()
+        rows, columns = scaled.height // self.tile, scaled.width // self.tile
+        for row in range(1, rows + 1) if rows * columns > 1 else ():
+            for column in range(1, columns + 1):
+                line_ends = "\n" * ((column == columns) * (1 + (row == rows)))
+                pieces += [f"<row_{row}_col_{column}>", grid, line_ends + self.opening]
+        return [*pieces, "<global-img>", grid, self.opening]
+
+    def _tokens(self, scaled: Size) -> int:
+        tiles = scaled.area // self.tile**2
+        return (tiles + (tiles > 1)) * self.tile_tokens**2
+
+    def _scaled(self, size: Size, edge: int) -> list[Size]:
+        fitted = _with_longer_side(size, edge)
+        fitted = Size(*(side if side == max(fitted) else max(1, side + side % 2) for side in fitted))
+        covering = _with_longer_side(fitted, math.ceil(max(fitted) / self.tile) * self.tile)
+        return [fitted, Size(*(max(1, math.ceil(side / self.tile)) * self.tile for side in covering))]
+
+
+def _with_longer_side(size: Size, side: int) -> Size:
+    ratio = size.width / size.height
+    return Size(side, int(side / ratio)) if size.width >= size.height else Size(int(side * ratio), side)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Qwen's: the whole picture at about its own size, with a token for each cell."""
+
+    cell: int  # its side in pixels
+    min_pixels: int
+    max_pixels: int
+    resample: int = 3  # Pillow's bicubic filter
+
+    opening: ClassVar = "<|vision_start|>"
+    pad: ClassVar = "<|image_pad|>"
+    marker: ClassVar = "<|vision_start|><|image_pad|><|vision_end|>"
+    has_axes: ClassVar = True
+
+    def limited(self, min_tokens: int, max_tokens: int) -> "Grid":
+        least = min_tokens * self.cell**2 or self.min_pixels
+        most = max_tokens * self.cell**2 or max(least, self.max_pixels)
+        return replace(self, min_pixels=min(least, most), max_pixels=most)
+
+    @property
+    def most_tokens(self) -> int:
+        return max(1, self.max_pixels // self.cell**2)
+
+    def sizes(self, size: Size) -> list[Size]:
+        """Unlike transformers, this never exceeds the maximum, and squeezes a very thin picture to keep to it."""
+        cell = self.cell
+        cells = Size(*(round(side / cell) for side in size))
+        if cells.area * cell**2 < self.min_pixels:
+            growth = math.sqrt(self.min_pixels / size.area)
+            cells = Size(*(math.ceil(side * growth / cell) for side in size))
+        if cells.area > self.most_tokens:
+            excess = math.sqrt(size.area / self.max_pixels)
+            cells = Size(*(min(max(1, math.floor(side / excess / cell)), self.most_tokens) for side in size))
+        return [Size(cells.width * cell, cells.height * cell)]
+
+    def markup(self, scaled: Size) -> Markup:
+        return [Size(scaled.width // self.cell, scaled.height // self.cell), "<|vision_end|>"]
+
+
+Layout = Tiles | Grid
