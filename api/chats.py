@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from warmslot.api.bodies import Body
@@ -11,10 +12,11 @@ from warmslot.api.events import Choice, Event
 from warmslot.api.exchange import Exchange
 from warmslot.api.fields import GenerationFields
 from warmslot.api.generation import generate
+from warmslot.api.images import Album
 from warmslot.api.reply import Reply
 from warmslot.api.request import Prompt
 from warmslot.api.service import Service
-from warmslot.api.translation import Notes, without_billing_stamp
+from warmslot.api.translation import without_billing_stamp
 from warmslot.cache.prefix import common_prefix_length
 from warmslot.chat.parser import ReplyParser
 from warmslot.chat.parts import Delta
@@ -43,9 +45,9 @@ class Chat:
     """Building one renders the prompt, which can take long and read the disk."""
 
     def __init__(
-        self, service: Service, tenant: bytes, conversation: Conversation, thinking: Thinking, notes: Notes
+        self, service: Service, tenant: bytes, conversation: Conversation, thinking: Thinking, album: Album
     ) -> None:
-        self.service, self.tenant, self.notes = service, tenant, notes
+        self.service, self.tenant, self.album, self.notes = service, tenant, album, album.notes
         self.id = new_reply_id()  # also that of its first choice
         settings = service.settings
         self.reasoning_format = thinking.format or settings.reasoning_format
@@ -58,6 +60,7 @@ class Chat:
         self._answer_rule: str | None = None
 
     def prompt(self, fields: GenerationFields) -> Prompt:
+        """The album has yet to fill its images in."""
         service = self.service
         fields.refuse_unsupported()
         tokens = service.encoder.chat(self.rendered.prompt)
@@ -72,11 +75,11 @@ class Chat:
             ),
         )
 
-    def count_tokens(self) -> int:
-        """A prompt that is too long for the context is counted too."""
+    def counter(self) -> Callable[[], Awaitable[int]]:
+        """Tokenises the text now, and leaves the images to the call. A prompt that overflows is counted too."""
         if (chars := len(self.rendered.prompt)) > MAX_COUNTED_CHARS:
             raise InvalidRequestError(f"the prompt has {chars} characters; at most {MAX_COUNTED_CHARS} are counted")
-        return len(self.service.model.encode_chat(self.rendered.prompt))
+        return partial(self.album.count_tokens, self.service.model.encode_chat(self.rendered.prompt))
 
     def loose_grammar(self) -> Grammar | None:
         """One that takes any arguments, unless the request has insisted on the tools' schemas."""
@@ -210,7 +213,8 @@ class ChatAnswer(Reply):
 async def answer(exchange: Exchange, body_type: type[Body], translate: Callable[[Body], ChatAnswer]) -> None:
     reply = await exchange.parse(body_type, translate, may_block=True)
     await _settle_grammar(reply)
-    chat = reply.chat
+    chat, prompts = reply.chat, reply.request.prompts
+    prompts[0] = await chat.album.filled(prompts[0], chat.service.capacity.context_tokens)
     for kind, names in chat.notes.by_kind.items():
         chat.service.trace.write(kind, chat.id, names=list(names))
     await generate(reply, exchange)

@@ -11,6 +11,7 @@ from warmslot.actors.runtime import Runtime
 from warmslot.api.breakers import BreakerIndex
 from warmslot.api.constraints import Constraints
 from warmslot.api.fields import MAX_CHOICES, GenerationFields
+from warmslot.api.images import Images
 from warmslot.api.prompts import PromptEncoder
 from warmslot.api.request import GenerationRequest, Prompt
 from warmslot.api.sampling import MAX_BIASES, MAX_INT32, check_sampling, given_sampling
@@ -44,6 +45,7 @@ class Service:
         self.build = f"warmslot-{importlib.metadata.version('warmslot')}"
         self.created = int(time.time())
         self.encoder = PromptEncoder(model, capacity.context_tokens)
+        self.images = Images(settings, model, model.weights.vision) if model.weights.vision else None
         self.default_sampling = self._overridden(Sampling(**model.sampling_defaults), check_sampling(settings.sampling))
         self.constraints = Constraints(settings, model.tokenizer)
         self.prompter = Prompter(model.template, model.tokenizer.control_tokens, settings.chat_template_kwargs)

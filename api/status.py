@@ -24,7 +24,7 @@ async def props(service: Service, exchange: Exchange) -> None:
             "total_slots": service.capacity.sequences,
             "model_alias": service.names[0],
             "model_path": model.path,
-            "modalities": {"vision": False, "video": False, "audio": False},
+            "modalities": {"vision": bool(service.images), "video": False, "audio": False},
             "chat_template": model.template.source,
             "chat_template_caps": {
                 "supports_tools": True,
@@ -49,7 +49,8 @@ async def props(service: Service, exchange: Exchange) -> None:
 
 async def models(service: Service, exchange: Exchange) -> None:
     name = service.names[0]
-    ollama_entry = {"name": name, "model": name, "type": "model", "capabilities": ["completion"]}
+    capabilities = ["completion", "multimodal"] if service.images else ["completion"]
+    ollama_entry = {"name": name, "model": name, "type": "model", "capabilities": capabilities}
     await exchange.send_json({"object": "list", "data": [_model(service)], "models": [ollama_entry]})
 
 

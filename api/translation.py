@@ -24,7 +24,7 @@ _MAX_NOTED_NAMES = 32
 _NOTE_TEXTS: dict[NoteKind, str] = {
     "tools_skipped": "tools that this server cannot offer were skipped",
     "items_skipped": "history that this server cannot show to the model was skipped",
-    "parts_replaced": "the model reads only text, so placeholders stand for these parts",
+    "parts_replaced": "the model cannot read these parts, so placeholders stand for them",
     "schemas_not_enforced": "the tools' schemas are not enforced",
 }
 _BILLING_STAMP = re.compile(r"x-anthropic-billing-header:(?: *[\w.-]+=[^;\s]*;?)*\s*")
@@ -52,7 +52,7 @@ class Notes:
         """For the log, which takes no text from a client."""
         return [f"{kind.replace('_', ' ')}: {len(names)}" for kind, names in self.by_kind.items()]
 
-    def placeholder(self, part_type: str, field: str, *, is_settled: bool) -> str:
+    def placeholder(self, part_type: str, field: str, *, is_settled: bool, reads_images: bool = False) -> str:
         """A user can be told about the message just sent, whereas history and results come back with every request.
 
         Some clients move a result's images to a message that follows it, which is then settled too.
@@ -61,7 +61,7 @@ class Notes:
             raise unsupported(f"{field} of type {part_type!r}")
         self.add("parts_replaced", part_type)
         kind = "image" if "image" in part_type or "screenshot" in part_type else "attachment"
-        return f"[{kind} omitted: this model reads only text]"
+        return f"[{kind} omitted: this model reads only {'text and inline images' if reads_images else 'text'}]"
 
 
 def function_tool(name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool | None) -> Tool:

@@ -119,6 +119,7 @@ async def chat_completions(service: Service, exchange: Exchange) -> None:
 
 async def apply_template(service: Service, exchange: Exchange) -> None:
     def render(body: ChatBody) -> str:
-        return to_chat(service, exchange.tenant(body.cache_salt), body).rendered.prompt
+        chat = to_chat(service, exchange.tenant(body.cache_salt), body)
+        return chat.album.shown(chat.rendered.prompt)
 
     await exchange.send_json({"prompt": await exchange.parse(ChatBody, render, may_block=True)})

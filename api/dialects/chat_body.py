@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from warmslot.api.chats import Chat, Thinking
 from warmslot.api.fields import GenerationFields, TopCount
+from warmslot.api.images import Album
 from warmslot.api.sampling import CountOrAll, invalid_field
 from warmslot.api.service import Service
 from warmslot.api.translation import MAX_MESSAGES, Notes, ToolName, Word, continued_part, distinct, free_form_tool
@@ -20,6 +21,7 @@ class _Part(msgspec.Struct):
     text: str | None = None
     refusal: str | None = None
     thinking: Any = None
+    image_url: Any = None
 
 
 class _Called(msgspec.Struct):
@@ -112,12 +114,13 @@ class ChatBody(GenerationFields, kw_only=True):
 
 def to_chat(service: Service, tenant: bytes, body: ChatBody) -> Chat:
     body.refuse_unsupported()
-    notes = Notes()
+    album = Album(service.images, service.model, tenant)
+    notes = album.notes
     if body.web_search_options is not None:
         notes.add("tools_skipped", "web_search")
     has_results = any(message.role == "tool" for message in body.messages[-2:])
     turns = [
-        _turn(message, f"messages[{index}]", notes, has_results or message is not body.messages[-1])
+        _turn(message, f"messages[{index}]", album, has_results or message is not body.messages[-1])
         for index, message in enumerate(body.messages)
     ]
     tools = [_tool(tool, f"tools[{index}]", notes) for index, tool in enumerate(body.tools or ())]
@@ -134,7 +137,7 @@ def to_chat(service: Service, tenant: bytes, body: ChatBody) -> Chat:
     )
     budget = body.thinking_budget_tokens if body.reasoning_budget_tokens is None else body.reasoning_budget_tokens
     thinking = Thinking((budget or 0) > 0 or None, body.reasoning_effort, budget, body.reasoning_format)
-    return Chat(service, tenant, conversation, thinking, notes)
+    return Chat(service, tenant, conversation, thinking, album)
 
 
 def _continues(body: ChatBody, turns: list[Turn], by_default: bool) -> Literal["content", "reasoning"] | None:
@@ -148,7 +151,7 @@ def _continues(body: ChatBody, turns: list[Turn], by_default: bool) -> Literal["
     return "content" if body.continue_final_message == "content" else part
 
 
-def _turn(message: _Message, field: str, notes: Notes, is_settled: bool) -> Turn:
+def _turn(message: _Message, field: str, album: Album, is_settled: bool) -> Turn:
     if message.content is None and message.role not in ("assistant", "tool"):
         raise InvalidRequestError(f"invalid {field}: it has no content")
     parts = [_Part("text", message.content)] if isinstance(message.content, str) else message.content or []
@@ -156,15 +159,18 @@ def _turn(message: _Message, field: str, notes: Notes, is_settled: bool) -> Turn
     for index, part in enumerate(parts):
         if part.type in ("thinking", "reasoning"):
             thoughts.append(part.thinking or part.text)
+        elif part.type in ("image_url", "input_image"):
+            url = None if message.role == "assistant" else part.image_url
+            texts.append(album.image(url, part.type, f"{field}.content[{index}]", is_settled=is_settled))
         elif part.type not in ("text", "refusal", "input_text", "output_text"):
-            texts.append(notes.placeholder(part.type, f"{field}.content[{index}]", is_settled=is_settled))
+            texts.append(album.attachment(part.type, f"{field}.content[{index}]", is_settled=is_settled))
         elif (text := part.refusal if part.text is None else part.text) is None:
             raise InvalidRequestError(f"invalid {field}.content[{index}]: it has no text")
         else:
             texts.append(text)
     return Turn(
         message.role,
-        "\n".join(texts),
+        album.joined(texts),
         next((thought for thought in thoughts if thought and isinstance(thought, str)), ""),
         tuple(_call(call, f"{field}.tool_calls[{index}]") for index, call in enumerate(message.tool_calls or ())),
         message.tool_call_id or "",

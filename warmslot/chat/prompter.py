@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+from warmslot.chat.content import PartsTemplate
 from warmslot.chat.fitting import fit
 from warmslot.chat.formats.base import Demand
 from warmslot.chat.lark import Lark
@@ -31,6 +32,7 @@ class Prompter:
         self.format = self.traits.format
         self._control_tokens = control_tokens
         self._template = template
+        self._reply_gap = template.reply_gap if isinstance(template, PartsTemplate) else ""
 
     def markup_tokens(self, conversation: Conversation) -> dict[str, int]:
         """The control tokens that the reply's parser has to see."""
@@ -48,6 +50,7 @@ class Prompter:
         if not conversation.continues:
             return Rendered(prompt, lead, stage)
         prefill, stage = self._prefill(conversation.turns[-1], conversation.continues == "reasoning", stage)
+        prefill = prefill and self._reply_gap + prefill.removeprefix(self._reply_gap)
         return Rendered(prompt + prefill, lead + prefill, stage)
 
     def pinned(self, turn: Turn, variables: dict[str, Any]) -> Turn:

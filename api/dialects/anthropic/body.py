@@ -9,9 +9,10 @@ from msgspec import Meta
 from warmslot.api.chats import Chat, Thinking
 from warmslot.api.dialects.anthropic.tools import ToolParam, to_tools
 from warmslot.api.fields import GenerationFields, JsonSchemaFormat, ResponseFormat
+from warmslot.api.images import Album
 from warmslot.api.sampling import Count
 from warmslot.api.service import Service
-from warmslot.api.translation import MAX_MESSAGES, Notes, Word, continued_part, described, with_replies_joined
+from warmslot.api.translation import MAX_MESSAGES, Word, continued_part, described, with_replies_joined
 from warmslot.chat.replay import reply_id_in
 from warmslot.chat.turns import Call, Conversation, Tool, ToolChoice, Turn
 from warmslot.errors import InvalidRequestError
@@ -24,6 +25,7 @@ _READABLE = ("text", "image", "document", "search_result", "tool_reference", "co
 class _Source(msgspec.Struct):
     type: Word | None = None
     data: str | None = None
+    url: Any = None
     content: "str | list[_Block] | None" = None
 
 
@@ -88,11 +90,12 @@ class MessagesBody(GenerationFields, kw_only=True):
 
 
 def to_chat(service: Service, tenant: bytes, body: MessagesBody, *, only_counts: bool = False) -> Chat:
-    notes = Notes()
+    album = Album(service.images, service.model, tenant)
+    notes = album.notes
     if body.mcp_servers:
         notes.add("tools_skipped", "mcp_servers")
     tools = to_tools(body.tools or (), notes)
-    history = _History(tools, notes)
+    history = _History(tools, album)
     turns = [Turn("system", history.text(body.system, "system"))] if body.system else []
     for index, message in enumerate(body.messages):
         turns += history.turns(message, f"messages[{index}].content", message is not body.messages[-1])
@@ -110,7 +113,7 @@ def to_chat(service: Service, tenant: bytes, body: MessagesBody, *, only_counts:
         variables=body.chat_template_kwargs or {},
         continues=continued_part(turns, "messages", only_counts) if is_continued else None,
     )
-    return Chat(service, tenant, conversation, _thinking(service, body), notes)
+    return Chat(service, tenant, conversation, _thinking(service, body), album)
 
 
 def _thinking(service: Service, body: MessagesBody) -> Thinking:
@@ -123,9 +126,9 @@ def _thinking(service: Service, body: MessagesBody) -> Thinking:
 
 
 class _History:
-    def __init__(self, tools: list[Tool], notes: Notes) -> None:
+    def __init__(self, tools: list[Tool], album: Album) -> None:
         self._undescribed = {tool.name: tool for tool in tools if not tool.is_listed}
-        self._notes = notes
+        self._album, self._notes = album, album.notes
 
     def turns(self, message: _Message, field: str, is_settled: bool) -> list[Turn]:
         if isinstance(message.content, str):
@@ -137,7 +140,7 @@ class _History:
     def text(self, content: str | list[_Block] | dict[str, Any] | None, field: str, is_settled: bool = False) -> str:
         if isinstance(content, list):
             texts = (self._block_text(block, f"{field}[{n}]", is_settled) for n, block in enumerate(content))
-            return "\n".join(texts)
+            return self._album.joined(texts)
         return msgspec.json.encode(content).decode() if isinstance(content, dict) else content or ""
 
     def _reply(self, blocks: dict[str, _Block]) -> Iterator[Turn]:
@@ -166,7 +169,7 @@ class _History:
             else:
                 self._notes.add("items_skipped", block.type)
         if texts:
-            yield Turn(role, "\n".join(texts))
+            yield Turn(role, self._album.joined(texts))
 
     def _block_text(self, block: _Block, field: str, is_settled: bool) -> str:
         source = block.source if isinstance(block.source, _Source) else _Source()
@@ -180,7 +183,10 @@ class _History:
         if block.type == "search_result" or (block.type == "document" and source.type in ("text", "content")):
             text = self.text(source.data or source.content or block.content, field, is_settled)
             return "\n".join(line for line in (block.title, block.source, text) if line and isinstance(line, str))
-        return self._notes.placeholder(block.type, field, is_settled=is_settled)
+        if block.type == "image":
+            url = f"data:;base64,{source.data}" if source.type == "base64" and source.data else source.url
+            return self._album.image(url, block.type, field, is_settled=is_settled)
+        return self._album.attachment(block.type, field, is_settled=is_settled)
 
 
 def _arguments(given: Any) -> dict[str, Any] | str:

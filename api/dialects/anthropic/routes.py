@@ -1,5 +1,7 @@
 """/v1/messages and /v1/messages/count_tokens."""
 
+from collections.abc import Awaitable, Callable
+
 from warmslot.api.chats import answer
 from warmslot.api.dialects.anthropic.body import MessagesBody, to_chat
 from warmslot.api.dialects.anthropic.reply import MessagesReply, error_form
@@ -17,7 +19,8 @@ async def create(service: Service, exchange: Exchange) -> None:
 
 
 async def count_tokens(service: Service, exchange: Exchange) -> None:
-    def count(body: MessagesBody) -> int:
-        return to_chat(service, exchange.tenant(body.cache_salt), body, only_counts=True).count_tokens()
+    def counter(body: MessagesBody) -> Callable[[], Awaitable[int]]:
+        return to_chat(service, exchange.tenant(body.cache_salt), body, only_counts=True).counter()
 
-    await exchange.send_json({"input_tokens": await exchange.parse(MessagesBody, count, may_block=True)})
+    count = await exchange.parse(MessagesBody, counter, may_block=True)
+    await exchange.send_json({"input_tokens": await count()})

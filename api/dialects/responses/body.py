@@ -10,8 +10,9 @@ from warmslot.api.dialects.responses.items import History, Item
 from warmslot.api.dialects.responses.stored import MAX_ITEMS, StoredResponses
 from warmslot.api.dialects.responses.tools import Toolbox, ToolParam, flat_name
 from warmslot.api.fields import GenerationFields, JsonSchemaFormat, Length, ResponseFormat, TopCount
+from warmslot.api.images import Album
 from warmslot.api.service import Service
-from warmslot.api.translation import Notes, Word, continued_part, distinct
+from warmslot.api.translation import Word, continued_part, distinct
 from warmslot.chat.turns import Conversation, ToolChoice, Turn
 from warmslot.errors import InvalidRequestError
 
@@ -85,13 +86,13 @@ class ResponsesBody(GenerationFields, kw_only=True):
 class Translation:
     def __init__(self, service: Service, tenant: bytes, body: ResponsesBody, *, only_counts: bool = False) -> None:
         body.refuse_unsupported()
-        notes = Notes()
+        album = Album(service.images, service.model, tenant)
         self.stored = StoredResponses(service.responses, tenant)
         given = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input or []
         self.items = self.stored.resolved(given)
-        self.toolbox = Toolbox(notes)
+        self.toolbox = Toolbox(album.notes)
         self.toolbox.add(body.tools or ())
-        history = History(self.toolbox, notes)
+        history = History(self.toolbox, album)
         turns = history.turns(self.stored.history(body.previous_response_id) + self.items)
         if body.instructions:
             turns.insert(0, Turn("system", body.instructions))
@@ -108,7 +109,7 @@ class Translation:
             variables=body.chat_template_kwargs or {},
             continues=continued_part(turns, "input", only_counts) if is_continued else None,
         )
-        self.chat = Chat(service, tenant, conversation, Thinking(effort=(body.reasoning or _Reasoning()).effort), notes)
+        self.chat = Chat(service, tenant, conversation, Thinking(effort=(body.reasoning or _Reasoning()).effort), album)
 
 
 def _tool_choice(choice: ToolChoice | _NamedChoice | None) -> tuple[ToolChoice, frozenset[str] | None]:

@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 
 from warmslot.api.dialects.responses.tools import BUILT_IN, Toolbox, ToolParam, flat_name
-from warmslot.api.translation import Notes, Word, described, with_replies_joined
+from warmslot.api.images import Album
+from warmslot.api.translation import Word, described, with_replies_joined
 from warmslot.chat.replay import reply_id_in
 from warmslot.chat.turns import Call, Turn, decode_arguments
 from warmslot.errors import InvalidRequestError
@@ -31,6 +32,7 @@ class _Part(msgspec.Struct, omit_defaults=True):
     stdout: str | None = None
     stderr: str | None = None
     outcome: Any = None
+    image_url: Any = None
 
 
 class Item(msgspec.Struct, omit_defaults=True):
@@ -61,10 +63,10 @@ class Item(msgspec.Struct, omit_defaults=True):
 
 
 class History:
-    def __init__(self, toolbox: Toolbox, notes: Notes) -> None:
+    def __init__(self, toolbox: Toolbox, album: Album) -> None:
         self.ends_with_reply = False
         self._toolbox = toolbox
-        self._notes = notes
+        self._album, self._notes = album, album.notes
 
     def turns(self, items: Sequence[Item]) -> list[Turn]:
         turns: list[Turn] = []
@@ -82,10 +84,10 @@ class History:
         if kind == "message":
             if item.role is None or item.content is None:
                 raise InvalidRequestError(f"invalid {field}: a message needs a role and content")
-            text = self._text(item.content, f"{field}.content", is_settled)
+            text = self._text(item.content, f"{field}.content", is_settled, sees=item.role != "assistant")
             yield Turn(item.role, text, reply_id=reply_id_in(item.id))
         elif kind == "reasoning":
-            text = self._text(item.content or item.summary, f"{field}.content")
+            text = self._text(item.content or item.summary, f"{field}.content", sees=False)
             is_sealed = not item.content and (item.encrypted_content or not text)
             reply_id = reply_id_in(item.id, item.encrypted_content) or (FOREIGN_REPLY if is_sealed else "")
             yield Turn("assistant", reasoning=text, reply_id=reply_id)
@@ -105,12 +107,12 @@ class History:
             return described(self._toolbox.add(_tool_params(item, field), is_listed=False)) or "No tool was found."
         if isinstance(item.output, dict):
             if item.kind == "computer_call_output":
-                return self._notes.placeholder("computer_screenshot", field, is_settled=True)
+                return self._album.image(item.output.get("image_url"), "computer_screenshot", field, is_settled=True)
             return to_json(item.output)
         text = self._text(item.output, f"{field}.output", is_settled=True)
         return f"{item.status}\n{text}".strip() if item.kind == "apply_patch_call_output" and item.status else text
 
-    def _text(self, content: str | list[_Part] | None, field: str, is_settled: bool = False) -> str:
+    def _text(self, content: str | list[_Part] | None, field: str, is_settled: bool = False, sees: bool = True) -> str:
         if not isinstance(content, list):
             return content or ""
         texts = []
@@ -119,9 +121,12 @@ class History:
                 texts.append(part.text or part.refusal or "")
             elif part.type is None:
                 texts.append(msgspec.json.encode(part).decode())
+            elif part.type in ("input_image", "computer_screenshot"):
+                url = part.image_url if sees else None
+                texts.append(self._album.image(url, part.type, f"{field}[{index}]", is_settled=is_settled))
             else:
-                texts.append(self._notes.placeholder(part.type, f"{field}[{index}]", is_settled=is_settled))
-        return "\n".join(texts)
+                texts.append(self._album.attachment(part.type, f"{field}[{index}]", is_settled=is_settled))
+        return self._album.joined(texts)
 
 
 def _is_another_message(before: Item, item: Item) -> bool:

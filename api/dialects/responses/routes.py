@@ -1,5 +1,7 @@
 """/v1/responses, and the routes below it."""
 
+from collections.abc import Awaitable, Callable
+
 from warmslot.api.chats import answer
 from warmslot.api.dialects.responses.body import ResponsesBody, Translation
 from warmslot.api.dialects.responses.reply import ResponsesReply, error_form
@@ -18,11 +20,11 @@ async def create(service: Service, exchange: Exchange) -> None:
 
 
 async def input_tokens(service: Service, exchange: Exchange) -> None:
-    def count(body: ResponsesBody) -> int:
-        return Translation(service, exchange.tenant(body.cache_salt), body, only_counts=True).chat.count_tokens()
+    def counter(body: ResponsesBody) -> Callable[[], Awaitable[int]]:
+        return Translation(service, exchange.tenant(body.cache_salt), body, only_counts=True).chat.counter()
 
-    tokens = await exchange.parse(ResponsesBody, count, may_block=True)
-    await exchange.send_json({"object": "response.input_tokens", "input_tokens": tokens})
+    count = await exchange.parse(ResponsesBody, counter, may_block=True)
+    await exchange.send_json({"object": "response.input_tokens", "input_tokens": await count()})
 
 
 async def retrieve(service: Service, exchange: Exchange) -> None:

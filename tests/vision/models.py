@@ -1,0 +1,123 @@
+"""Tiny vision models with seeded random weights, as Hugging Face folders, and their projectors as GGUF files."""
+
+import json
+
+import gguf
+import numpy as np
+import tokenizers
+
+from tests.families import TEMPLATES, TEXT_TOKENS
+from tests.tiny_models import FAMILIES, write_tiny_model
+
+TILE, CELL = 32, 8  # in pixels; a tile has 2 x 2 tokens
+VOCAB_SIZE = 384
+MARKERS = {
+    "smol": [
+        *("<fake_token_around_image>", "<image>", "<global-img>", "<end_of_utterance>"),
+        *(f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)),
+    ],
+    "qwen": ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"],
+}
+_TEMPLATES = {"smol": "smolvlm.jinja", "qwen": "qwen3_5_nothink.jinja"}
+_COLOURS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.5, 0.4]}
+_PREPROCESSORS = {
+    "smol": {"size": {"longest_edge": 3 * TILE}, "max_image_size": {"longest_edge": TILE}},
+    "qwen": {"size": {"shortest_edge": 4 * CELL**2, "longest_edge": 300 * CELL**2}, "patch_size": 4, "merge_size": 2},
+}
+
+
+def write_vision_model(folder, family, seed=0):
+    import torch
+    import transformers
+
+    write_tiny_model(folder, num_hidden_layers=1)  # for its tokenizer
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(MARKERS[family])
+    tokenizer.add_tokens(TEXT_TOKENS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    model = transformers.AutoModelForImageTextToText.from_config(_config(family, tokenizer.token_to_id))
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if parameter.ndim > 1:
+            parameter.data = noise / (1 if "pos" in name else parameter[0].numel() ** 0.5)
+        elif name.endswith("A_log"):
+            parameter.data = torch.linspace(-5, -1, len(noise))
+        else:
+            adds_one = "language_model" in name and "linear_attn" not in name
+            parameter.data = 0.3 * noise + ("norm" in name and name.endswith("weight") and not adds_one)
+    model.save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text(json.dumps(_PREPROCESSORS[family] | _COLOURS))
+    (folder / "chat_template.jinja").write_text((TEMPLATES / _TEMPLATES[family]).read_text())
+    return folder
+
+
+def _config(family, token_id):
+    import transformers
+
+    text = {"vocab_size": VOCAB_SIZE, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+    text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096}
+    text |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    tower = {"hidden_size": 32, "intermediate_size": 64, "patch_size": 4}
+    if family == "smol":
+        return transformers.Idefics3Config(
+            text_config=text | FAMILIES["llama"],
+            vision_config=tower | {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": TILE},
+            scale_factor=4,
+            image_token_id=token_id("<image>"),
+            pad_token_id=0,
+        )
+    return transformers.Qwen3_5Config(
+        text_config=json.loads(json.dumps(text | FAMILIES["qwen3_5"])),
+        vision_config=tower | {"depth": 2, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 36},
+        vision_start_token_id=token_id("<|vision_start|>"),
+        image_token_id=token_id("<|image_pad|>"),
+        vision_end_token_id=token_id("<|vision_end|>"),
+        video_token_id=token_id("<|video_pad|>"),
+    )
+
+
+def write_projector(folder, path, weight_type="f32", *, metadata=None, edit=None):
+    """With the keys, names and types that llama.cpp's converter gives it."""
+    from safetensors.numpy import load_file
+
+    config = json.loads((folder / "config.json").read_text())
+    tower, is_smol = config["vision_config"], config["model_type"] == "idefics3"
+    keys = {"projection_dim": 64, "patch_size": tower["patch_size"], "embedding_length": tower["hidden_size"]}
+    keys |= {"feed_forward_length": tower["intermediate_size"], "block_count": 2, "attention.head_count": 2}
+    keys |= _COLOURS | {"attention.layer_norm_epsilon": 1e-6}
+    if is_smol:
+        keys |= {"image_size": TILE, "projector.scale_factor": 4, "preproc_image_size": 3 * TILE}
+    else:
+        keys |= {"image_size": 24, "spatial_merge_size": 2, "is_deepstack_layers": [False, False]}
+    keys = {f"clip.vision.{key}": value for key, value in keys.items()}
+    keys |= {"general.type": "mmproj", "clip.has_vision_encoder": True, "clip.use_gelu": True}
+    keys |= {"clip.projector_type": "idefics3" if is_smol else "qwen3vl_merger"} | (metadata or {})
+    writer = gguf.GGUFWriter(path, "clip")
+    for key, value in keys.items():
+        if type(value) is int:
+            writer.add_uint32(key, value)
+        else:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    tensors = dict(_projector_tensors(load_file(folder / "model.safetensors")))
+    if edit:
+        edit(tensors)
+    for name, values in tensors.items():
+        kind = gguf.GGMLQuantizationType[weight_type.upper() if values.ndim == 2 and "embd" not in name else "F32"]
+        writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def _projector_tensors(stored):
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 2)
+    merger = {"visual.merger.norm": "v.post_ln", "visual.merger.linear_fc1": "mm.0", "visual.merger.linear_fc2": "mm.2"}
+    for name, values in stored.items():
+        module, _, part = name.replace("model.visual.", "visual.").rpartition(".")
+        if values.ndim == 5:
+            yield from (("v.patch_embd.weight", values[:, :, 0]), ("v.patch_embd.weight.1", values[:, :, 1]))
+        elif new_name := merger.get(module) or names.get_name(module):
+            yield f"{new_name}.{part}", values

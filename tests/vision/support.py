@@ -1,0 +1,114 @@
+"""Pictures, prompts that hold them, and an engine on the reference program that reads those."""
+
+import asyncio
+import base64
+import io
+import itertools
+import threading
+from dataclasses import replace
+from unittest.mock import patch
+
+import numpy as np
+from PIL import Image
+
+from warmslot.api.images import Album, Images
+from warmslot.api.request import Prompt
+from warmslot.engine import loading
+from warmslot.engine.leases import Lease
+from warmslot.engine.pictures import Gallery
+from warmslot.jobs import Job, Sampling
+from warmslot.kernels.reference.program import ReferenceProgram
+from warmslot.settings import Settings
+
+_numbers = itertools.count()
+
+
+def noise(width, height, seed=0):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
+
+
+def file_of(image, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def base64_of(image):
+    return base64.b64encode(image if isinstance(image, bytes) else file_of(image)).decode()
+
+
+def url_of(image):
+    return f"data:image/png;base64,{base64_of(image)}"
+
+
+def prompt_of(model, *parts, settings=None):
+    """Of one user message, with texts and images."""
+    album = Album(Images(settings or Settings(), model, model.weights.vision), model, b"")
+    texts = [p if isinstance(p, str) else album.image(url_of(p), "image", "image", is_settled=False) for p in parts]
+    tokens = model.encode_chat(model.template.render([{"role": "user", "content": album.joined(texts)}]))
+    return asyncio.run(album.filled(Prompt(tokens), 1 << 20))
+
+
+def job_of(prompt, max_tokens=4, **fields):
+    fields = {"top_logprobs": 3, "pictures": prompt.pictures} | fields
+    return Job(next(_numbers), prompt.tokens, Sampling(seed=0, temperature=0), max_tokens, **fields)
+
+
+class Rig:
+    """`encoded` has the number of rows of each encoding that ran to its end. They wait for `may_encode`."""
+
+    def __init__(self, model, **settings):
+        settings = replace(Settings(slots=3, context_tokens=2048, threads=1, device="cpu"), **settings)
+        self.woken, self.may_encode, self.has_begun = threading.Event(), threading.Event(), threading.Event()
+        self.may_encode.set()
+        self.encoded, self.outputs, self.failures = [], {}, {}
+        self.gallery = Gallery(model.weights, settings, self.woken.set)
+        if model.weights.vision:
+            self.real_encode, self.gallery._encoder.encode = self.gallery._encoder.encode, self._encode
+        capacity = loading.plan_capacity(model.weights, settings)
+        with patch.object(loading, "build_program", lambda ops, kv, *_, **__: ReferenceProgram(ops, kv)):
+            self.engine = loading.load_engine(model.weights, capacity, settings, None, self.gallery)
+        self.leases = {}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.may_encode.set()
+        self.engine.close()
+
+    def begin(self, job, slot_id=0):
+        self.leases[slot_id], self.outputs[job.id] = Lease(slot_id, 0, next(_numbers)), []
+        self.engine.begin(self.leases[slot_id], job)
+        return job
+
+    def advance(self):
+        """As far as it goes without waiting."""
+        self.woken.clear()
+        while outputs := self.engine.step():
+            for output in outputs:
+                self.outputs[output.job_id].append(output)
+        self.failures.update(self.engine.take_failures())
+
+    def is_over(self, job):
+        return job.id in self.failures or any(output.finish for output in self.outputs[job.id])
+
+    def finish(self, job):
+        """Answers with what must never vary."""
+        while self.advance() or not self.is_over(job):
+            assert self.woken.wait(60)
+        return [(o.token, o.logprob, o.top) for o in self.outputs[job.id] if o.token is not None]
+
+    def run(self, job, slot_id=0):
+        drawn = self.finish(self.begin(job, slot_id))
+        self.engine.end(self.leases[slot_id], 1 << 20)
+        return drawn
+
+    def cached_tokens(self, job):
+        return self.outputs[job.id][-1].cached_tokens
+
+    def _encode(self, views, is_wanted):
+        self.has_begun.set()
+        assert self.may_encode.wait(60)
+        rows = self.real_encode(views, is_wanted)
+        self.encoded.append(len(rows))
+        return rows

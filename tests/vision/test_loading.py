@@ -1,0 +1,160 @@
+"""Projectors' files, the flags, and what is refused."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.models.test_location import hub  # noqa: F401 - a fixture
+from tests.tiny_models import write_gguf, write_tiny_model
+from tests.vision.models import MARKERS, write_projector
+from tests.vision.support import file_of, noise
+from warmslot.errors import StartupError
+from warmslot.models.model import open_model
+from warmslot.settings import Settings
+from warmslot.vision import finding, pixels
+from warmslot.vision.encoder import Encoder
+from warmslot.vision.layouts import Grid, Size, Tiles
+
+
+def opened(folder, **settings):
+    return open_model(
+        Settings(model=str(folder), **{name: str(v) if name == "mmproj" else v for name, v in settings.items()})
+    )
+
+
+def rows_of(vision):
+    encoder = Encoder(vision, False, 1)
+    rows = encoder.encode(
+        pixels.views(pixels.examine(file := file_of(noise(70, 40)), vision.layout).data(file), vision.layout)
+    )
+    encoder.close()
+    return rows
+
+
+@pytest.mark.parametrize(("weight_type", "tolerance"), [("f32", 1e-5), ("f16", 0.005), ("bf16", 0.04), ("q8_0", 0.08)])
+def test_a_projector_gives_its_folders_rows(folders, model, family, tmp_path, weight_type, tolerance):
+    vision = opened(
+        folders[family], mmproj=write_projector(folders[family], tmp_path / "p.gguf", weight_type)
+    ).weights.vision
+    expected = rows_of(model.weights.vision)
+    assert np.abs(rows_of(vision) - expected).max() < tolerance * np.abs(expected).max()
+    assert vision.digest != model.weights.vision.digest or weight_type == "f32"
+
+
+def test_a_projector_with_the_older_names(folders, models, tmp_path):
+    def swap(tensors):
+        for name in [name for name in tensors if "ffn_up" in name]:
+            other = name.replace("ffn_up", "ffn_down")
+            tensors[name], tensors[other] = tensors[other], tensors[name]
+
+    vision = opened(
+        folders["smol"], mmproj=write_projector(folders["smol"], tmp_path / "p.gguf", edit=swap)
+    ).weights.vision
+    assert np.allclose(rows_of(vision), rows_of(models["smol"].weights.vision), atol=1e-5)
+
+
+def resized(name, shape):
+    return lambda tensors: tensors.update({name: np.zeros(shape, np.float32)})
+
+
+@pytest.mark.parametrize(
+    ("source", "changes", "message"),
+    [
+        ("smol", {}, "its type, idefics3, does not fit a model of the architecture qwen35"),
+        ("qwen", {"metadata": {"clip.projector_type": "gemma3"}}, "type 'gemma3' are not supported"),
+        ("qwen", {"metadata": {"clip.vision.is_deepstack_layers": [False, True]}}, "DeepStack"),
+        ("qwen", {"metadata": {"clip.vision.attention.head_count": 3}}, "does not suit 3 heads"),
+        ("qwen", {"metadata": {"clip.vision.image_std": [0.0] * 3}}, "image_std"),
+        ("qwen", {"edit": resized("mm.2.weight", (96, 128))}, "a model of width 96, and this one has 64"),
+        ("qwen", {"edit": resized("v.blk.1.attn_out.weight", (32, 64))}, "v.blk.1.attn_out.weight has shape"),
+        ("qwen", {"edit": resized("v.pre_ln.weight", (32,))}, "unknown tensor v.pre_ln.weight"),
+        ("qwen", {"edit": lambda tensors: tensors.pop("v.post_ln.bias")}, "v.post_ln.bias is missing"),
+        ("qwen", {"weight_type": "q4_0"}, "is Q4_0, which is not supported"),
+    ],
+)
+def test_a_projector_that_does_not_fit_is_refused(folders, tmp_path, source, changes, message):
+    with pytest.raises(StartupError, match=f"cannot use the projector .*p.gguf: .*{message}"):
+        opened(folders["qwen"], mmproj=write_projector(folders[source], tmp_path / "p.gguf", **changes))
+
+
+def test_other_files_and_models_are_refused(folders, tmp_path):
+    text = write_tiny_model(tmp_path / "text")
+    projector = write_projector(folders["smol"], tmp_path / "p.gguf")
+    (cut := tmp_path / "cut.gguf").write_bytes(projector.read_bytes()[:-100])
+    for folder, file, message in [
+        (text, projector, "needs the token <fake_token_around_image>"),
+        (folders["smol"], cut, "truncated"),
+        (folders["smol"], tmp_path / "none.gguf", "No such file"),
+        (folders["smol"], write_gguf(text, tmp_path / "text.gguf"), "holds no projector"),
+    ]:
+        with pytest.raises(StartupError, match=message):
+            opened(folder, mmproj=file)
+
+
+def test_a_folder_whose_encoder_cannot_run_serves_text(folders, tmp_path, monkeypatch, caplog):
+    assert "--no-mmproj" in opened(folders["smol"], uses_vision=False).sight_hindrance
+    (shutil.copytree(folders["smol"], tmp_path / "model") / "preprocessor_config.json").unlink()
+    assert not opened(tmp_path / "model").weights.vision and "preprocessor_config.json is missing" in caplog.text
+
+    monkeypatch.setattr(finding, "find_spec", lambda name: name != "torch")
+    model = opened(folders["smol"])
+    assert not model.weights.vision and "need torch: run `pip install '.[vision]'`" in model.sight_hindrance
+    assert model.sight_hindrance in caplog.text
+    with pytest.raises(StartupError, match=r"\[vision\]"):
+        opened(folders["smol"], mmproj="p.gguf")
+
+
+def test_a_text_server_imports_neither_torch_nor_pillow(folders):
+    script = f"""
+import sys
+import warmslot.api.routes
+from warmslot.engine.pictures import Gallery
+from warmslot.models.model import Settings, open_model
+settings = Settings(model={str(folders["smol"])!r}, uses_vision=False)
+Gallery(open_model(settings).weights, settings, print).close()
+assert not {{"torch", "PIL"}} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_repositorys_projector_comes_with_its_model(folders, tmp_path, hub):  # noqa: F811
+    text = write_tiny_model(tmp_path / "text")
+    tokenizer = json.loads((text / "tokenizer.json").read_text())
+    tokens = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
+    metadata = {"tokenizer.ggml.tokens": [*MARKERS["smol"][:2], *tokens[2:]]}
+    files = {"m-Q8_0.gguf": write_gguf(text, tmp_path / "m.gguf", metadata=metadata).read_bytes()}
+    files |= {"mmproj-m-f16.gguf": write_projector(folders["smol"], tmp_path / "p.gguf").read_bytes()}
+    hub.repos["some/model"] = files | {"mmproj-m-Q8_0.gguf": b"not wanted"}
+    assert not open_model(Settings(hf_repo="some/model:Q8_0", uses_vision=False)).weights.vision
+    assert hub.downloads == ["m-Q8_0.gguf"]
+    assert (model := open_model(Settings(hf_repo="some/model:Q8_0"))).weights.vision
+    assert hub.downloads == list(files)
+    hub.requests.clear()
+    assert open_model(Settings(hf_repo="some/model:Q8_0")).weights.vision and not hub.requests
+    assert "without --mmproj" in opened(model.path).sight_hindrance
+
+
+def rows_in(layout, size):
+    return sum(piece.area for piece in layout.markup(layout.sizes(size)[-1]) if isinstance(piece, Size))
+
+
+@pytest.mark.parametrize("layout", [Tiles(512, 8, 2048), Grid(32, 65536, 16777216)])
+@pytest.mark.parametrize(("least", "most"), [(0, 0), (0, 64), (0, 300), (400, 0), (300, 300), (1500, 4000)])
+def test_the_flags_bound_a_pictures_tokens(layout, least, most):
+    layout = layout.limited(least, most)
+    assert layout.most_tokens <= (most or 16384)
+    for size in [(1, 1), (640, 480), (1, 65535), (65535, 1000), (8000, 8000), (333, 777)]:
+        assert 1 <= rows_in(layout, Size(*size)) <= layout.most_tokens
+    assert rows_in(layout, Size(40, 30)) >= least or least == most
+    assert rows_in(layout, Size(8000, 8000)) > layout.most_tokens // 5
+
+
+def test_limits_that_cannot_be_kept_are_refused(folders):
+    with pytest.raises(StartupError, match="at least 4"):
+        opened(folders["smol"], image_max_tokens=3)
+    with pytest.raises(StartupError, match="more than --image-max-tokens"):
+        opened(folders["qwen"], image_min_tokens=9, image_max_tokens=8)
