@@ -24,7 +24,7 @@ from warmslot.scheduling.desk import Loaded
 from warmslot.settings import Settings
 
 if TYPE_CHECKING:
-    from warmslot.engine.engine import RegionStatus
+    from warmslot.engine.tenancy import RegionStatus
     from warmslot.kernels.interface import Capacity
     from warmslot.models.config import ModelWeights
 

@@ -13,7 +13,8 @@ from warmslot.scheduling.calls import Call
 from warmslot.scheduling.desk import Desk
 
 if TYPE_CHECKING:
-    from warmslot.engine.engine import Engine, RegionStatus
+    from warmslot.engine.engine import Engine
+    from warmslot.engine.tenancy import RegionStatus
 
 T = TypeVar("T")
 

@@ -76,11 +76,12 @@ def test_a_reply_is_rolled_back_however_far_the_device_ran_ahead(steps_in_flight
         assert computed(rig, job(first.prompt)) == 1
 
 
-def test_a_cancelled_prefill_resumes_where_it_was(rig):
+@pytest.mark.parametrize("keep_tokens", [0, 32], ids=["cancelled", "stopped"])
+def test_an_interrupted_prefill_resumes_where_it_was(rig, keep_tokens):
     first = job(prompt(0, 400))
     rig.begin(0, first)
     rig.step(5)
-    rig.end(0)
+    rig.end(0, keep_tokens)
     assert computed(rig, job(first.prompt)) == 400 - 5 * ROOMY.batch_tokens
 
 

@@ -196,9 +196,9 @@ async def test_a_slot_file_gives_another_slot_the_tokens_without_computing_them(
     assert await rig.runtime.erase_slot(0, b"a") == 307
     await rig.clear_memory()
 
-    steps = await rig.on_engine(lambda engine: engine._submitted_steps)
+    steps = await rig.on_engine(lambda engine: engine._pipeline.submitted_steps)
     assert await rig.runtime.restore_slot(1, b"a", path) == (307, path.stat().st_size)
-    assert await rig.on_engine(lambda engine: engine._submitted_steps) <= steps + 1
+    assert await rig.on_engine(lambda engine: engine._pipeline.submitted_steps) <= steps + 1
     status = (await rig.runtime.slots())[1]
     assert (status.is_processing, status.cached_tokens, status.tenant) == (False, 307, b"a")
     assert await rig.cached_tokens([*held, 5], tenant=b"a") == 307

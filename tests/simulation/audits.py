@@ -99,7 +99,7 @@ class DeviceAudit:
                 if output.finish:
                     self._finished.add(output.job_id)
         self._server.news.clear()
-        runs, step = self._engine._runs.values(), self._engine._submitted_steps
+        runs, step = self._engine._runs.values(), self._engine._pipeline.submitted_steps
         for run in runs:
             require(self._runs.setdefault(run.job.id, run) is run, "a job begins at most once", run.job.id)
             self._seen["job paused"] += run.region.length < run.reached_tokens and not run.dropped_tokens

@@ -1,14 +1,9 @@
 """Runs batched steps for all the regions of one device. It is not thread-safe: one thread commands and steps it."""
 
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from warmslot.cache.checkpoints import Checkpoints, CheckpointSettings
 from warmslot.cache.loading import load_checkpoint, load_pages
@@ -24,15 +19,16 @@ from warmslot.engine.leases import Lease, StaleLeaseError
 from warmslot.engine.marks import Mark
 from warmslot.engine.pacing import Pacer
 from warmslot.engine.pictures import Gallery
-from warmslot.engine.planning import StepPlan, plan_step
+from warmslot.engine.pipeline import Pipeline, Result
+from warmslot.engine.planning import plan_step
 from warmslot.engine.reuse import open_region, pair_twins
 from warmslot.engine.run import Run
 from warmslot.engine.sampling import JobSampler
 from warmslot.engine.states import RunState
+from warmslot.engine.tenancy import RegionStatus, Tenancy
 from warmslot.errors import WarmslotError
 from warmslot.jobs import Job, Output
-from warmslot.kernels.draws import Drawn
-from warmslot.kernels.interface import Capacity, Image, Program, Segment
+from warmslot.kernels.interface import Capacity, Image, Program
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.settings import DiskSettings
 
@@ -44,27 +40,6 @@ class CacheSettings(NamedTuple):
     keeps_idle_pages: bool = False  # on the device, for as long as any other page can go
     disk: DiskSettings = DiskSettings()
     checkpoints: CheckpointSettings = CheckpointSettings()
-
-
-class RegionStatus(NamedTuple):
-    cached_tokens: int
-    pages: tuple[int, ...]  # that it holds; an idle slot has usually left them to the cache
-    decoded_tokens: int  # of the job running in it, or 0
-
-
-@dataclass
-class _Tenancy:
-    region: Region
-    lease: Lease  # the newest seen
-    is_open: bool = False
-    run: Run | None = None  # under that lease; it may be over
-
-
-class _Step(NamedTuple):
-    number: int
-    plan: StepPlan
-    batch: list[Segment]
-    read_states: Callable[[], NDArray[np.float32]] | None
 
 
 class Engine:
@@ -96,11 +71,10 @@ class Engine:
             Checkpoints(self.cache, settings.checkpoints, copies, self._regions) if capacity.states else None
         )
         self._saves = Saves(self.cache, settings.disk, self.checkpoints)
-        self._tenancies = [_Tenancy(Region(self.cache), Lease(i, -1, 0)) for i in range(capacity.sequences)]
+        self._tenancies = [Tenancy(Region(self.cache), Lease(i, -1, 0)) for i in range(capacity.sequences)]
         self._runs: dict[int, Run] = {}  # by job id, oldest first
         self._idle = [tenancy.region for tenancy in self._tenancies]  # with no run, least recently used first
-        self._in_flight: deque[_Step] = deque()
-        self._submitted_steps = 0
+        self._pipeline = Pipeline(program, self.pool, pacer)
 
     def begin(self, lease: Lease, job: Job) -> int:
         """Opens a lease, which ends any older one, and starts a job under it. Answers with the tokens found cached."""
@@ -177,8 +151,8 @@ class Engine:
                 self._fail_unseen()
                 starts = {run: run.region.length for run in self._runs.values()}
                 is_copying = self._fill_pipeline()
-                if self._in_flight:
-                    outputs = self._commit(self._in_flight.popleft(), self._program.collect())
+                if not self._pipeline.is_empty:
+                    outputs = self._commit(self._pipeline.collect())
                 elif not is_copying:
                     return self._report_reuse(starts, outputs)
                 outputs += self._report_reuse(starts, outputs)
@@ -193,11 +167,7 @@ class Engine:
         return failures
 
     def regions(self) -> list[RegionStatus]:
-        decoded = {run.slot_id: run.decoded_tokens for run in self._runs.values()}
-        return [
-            RegionStatus(_cached_tokens(tenancy), tuple(tenancy.region.pages), decoded.get(slot_id, 0))
-            for slot_id, tenancy in enumerate(self._tenancies)
-        ]
+        return [tenancy.status() for tenancy in self._tenancies]
 
     def tier_tokens(self) -> dict[Tier, int | None]:
         """How many each can hold; None for no limit."""
@@ -311,47 +281,23 @@ class Engine:
     def _fill_pipeline(self) -> bool:
         """Answers whether a run has more to copy."""
         runs, batch_tokens = list(self._runs.values()), self._capacity.batch_tokens
-        while len(self._in_flight) < self._program.steps_in_flight:
+        while self._pipeline.has_room:
             if self.checkpoints:
                 self.checkpoints.start_step()
             plan = plan_step(runs, self._idle, self.cache, self._pacer, batch_tokens)
             if not plan.lengths:
                 return plan.is_copying
-            self._submit(plan)
+            self._pipeline.submit(plan)
         return False
 
-    def _submit(self, plan: StepPlan) -> None:
-        self._submitted_steps += 1
-        batch, draws = [], 0
-        wants_states = any(run.pooler.wants(run.position, n) for run, n in plan.lengths.items() if run.pooler)
-        for run, length in plan.lengths.items():
-            run.region.last_step = self._submitted_steps
-            batch.append(segment := run.advance(length, draws))
-            draws += segment.draw is not None
-        self._program.submit(batch)
-        self._in_flight.append(step := _Step(self._submitted_steps, plan, batch, None))
-        # The rest comes only now, so that the step is collected even if it raises.
-        for run, length in plan.lengths.items():
-            if run.state:
-                run.state.copy_if_due(length)
-        if wants_states:
-            self._in_flight[-1] = step._replace(read_states=self._program.fetch_states())
-
-    def _commit(self, step: _Step, answers: list[Drawn]) -> list[Output]:
+    def _commit(self, results: list[Result]) -> list[Output]:
         """What the step did for a run that has ended meanwhile is dropped. That KV lies past its region's length."""
-        now, drawn = time.perf_counter(), iter(answers)
-        self.pool.finish_step(step.number)
-        if step.plan.prefill_work:
-            self._pacer.observe(step.plan.prefill_work, self._program.last_step_s)
-        outputs, end_row = [], 0
-        states = step.read_states() if step.read_states else None
-        for run, segment in zip(step.plan.lengths, step.batch, strict=True):
-            rows = slice(end_row, end_row := end_row + len(segment.tokens))
-            answer = next(drawn) if segment.draw else None
+        now, outputs = time.perf_counter(), []
+        for run, segment, drawn, hidden in results:
             if run.is_over:
                 continue
             reached_tokens = run.reached_tokens
-            outputs.append(output := run.commit(segment, answer, None if states is None else states[rows], now))
+            outputs.append(output := run.commit(segment, drawn, hidden, now))
             if run.job.cache_prompt:
                 self._saves.follow(run.slot_id, run.region, reached_tokens, run.cold_point)
             if output.finish:
@@ -370,67 +316,29 @@ class Engine:
         return [run.output(now, None, None) for run in grown if run.job.id not in reported]
 
     def _abandon_steps(self) -> None:
-        while self._in_flight:
-            self._in_flight.popleft()
-            with suppress(Exception):  # it may have been built on the step that failed
-                self._program.collect()
-        self.pool.finish_step(self._submitted_steps)
+        self._pipeline.abandon()
         for run in self._runs.values():
             run.abandon_steps()
 
-    def _require_new(self, lease: Lease) -> _Tenancy:
+    def _require_new(self, lease: Lease) -> Tenancy:
         tenancy = self._tenancies[lease.slot_id]
         if lease <= tenancy.lease:
             raise StaleLeaseError(lease)
         return tenancy
 
-    def _close(self, tenancy: _Tenancy, lease: Lease, keep_tokens: int | None) -> None:
+    def _close(self, tenancy: Tenancy, lease: Lease, keep_tokens: int | None) -> None:
         """With None, the slot keeps all that it has."""
-        region, run = tenancy.region, tenancy.run
-        if run and not run.is_over:
-            self._retire(run)
+        if tenancy.run and not tenancy.run.is_over:
+            self._retire(tenancy.run)
         if keep_tokens == 0:
-            if run and run.state:  # its last checkpoints need the page that is not full
-                run.close_state(None)
-                region.release()
-                self._saves.offer(lease.slot_id, "finished", region, 0 if run.pooler else run.reached_tokens)
-            elif run:
-                self._saves.offer(lease.slot_id, "finished", region, region.sealed_tokens)
-            region.truncate(0)
-            region.rewind(0)
-            if self.checkpoints:
-                self.checkpoints.note_change()
-        elif run:
-            kept = run.reached_tokens if keep_tokens is None else max(0, keep_tokens - run.dropped_tokens)
-            run.close_state(min(kept, run.reached_tokens))
-            region.rewind(min(kept, run.reached_tokens))
-            if not region.is_approximate and not self._keeps_idle_pages:
-                region.release()
-            self._saves.offer(lease.slot_id, "finished", region, min(len(region.tokens), region.exact_limit))
+            tenancy.clear(self._saves)
+        else:
+            tenancy.keep(keep_tokens, self._saves, self._keeps_idle_pages)
+        if self.checkpoints:
+            self.checkpoints.note_change()
         tenancy.lease, tenancy.is_open, tenancy.run = lease, False, None
 
     def _retire(self, run: Run) -> None:
         del self._runs[run.job.id]
-        run.is_over = True
-        run.moves.clear()
-        if run.state and run.tokens_in_flight:
-            run.state.lose_steps()
-        if run.pictures:
-            run.pictures.close()
-        if run.guide:
-            run.guide.is_wanted = False
-            run.guide = None
-        for twin in run.twins:
-            del twin.twins[run]
-        run.twins.clear()
-        # This gives back the pages reserved beyond it. An embedded document would only push chats out of the cache.
-        run.region.truncate(0 if run.pooler else run.region.length)
-        run.region.seal()
+        run.retire()
         self._idle.append(run.region)
-
-
-def _cached_tokens(tenancy: _Tenancy) -> int:
-    region = tenancy.region
-    if tenancy.run and not tenancy.run.is_over:
-        return tenancy.run.reached_tokens
-    return max(region.length, region.cached().tokens)

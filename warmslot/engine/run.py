@@ -179,6 +179,23 @@ class Run:
             self.state.lose_steps()
         self.length, self.tokens_in_flight = len(self.region.tokens), 0
 
+    def retire(self) -> None:
+        self.is_over = True
+        self.moves.clear()
+        if self.state and self.tokens_in_flight:
+            self.state.lose_steps()
+        if self.pictures:
+            self.pictures.close()
+        if self.guide:
+            self.guide.is_wanted = False
+            self.guide = None
+        for twin in self.twins:
+            del twin.twins[self]
+        self.twins.clear()
+        # This gives back the pages reserved beyond it. An embedded document would only push chats out of the cache.
+        self.region.truncate(0 if self.pooler else self.region.length)
+        self.region.seal()
+
     def close_state(self, kept_tokens: int | None) -> None:
         """None: it was cancelled, and how much its client has seen is not known."""
         if not self.state:

@@ -1,0 +1,83 @@
+"""The steps that the program has been given and has not answered yet."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmslot.cache.pages import PagePool
+from warmslot.engine.pacing import Pacer
+from warmslot.engine.planning import StepPlan
+from warmslot.engine.run import Run
+from warmslot.kernels.draws import Drawn
+from warmslot.kernels.interface import Program, Segment
+
+Result = tuple[Run, Segment, Drawn | None, NDArray[np.float32] | None]
+"""What a step did for one run: with its draw, and its hidden states if any run wanted that step's."""
+
+
+class _Step(NamedTuple):
+    number: int
+    plan: StepPlan
+    batch: list[Segment]
+    read_hidden: Callable[[], NDArray[np.float32]] | None
+
+
+class Pipeline:
+    def __init__(self, program: Program, pool: PagePool, pacer: Pacer) -> None:
+        self._program = program
+        self._pool = pool
+        self._pacer = pacer
+        self._in_flight: deque[_Step] = deque()
+        self.submitted_steps = 0
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._in_flight
+
+    @property
+    def has_room(self) -> bool:
+        return len(self._in_flight) < self._program.steps_in_flight
+
+    def submit(self, plan: StepPlan) -> None:
+        self.submitted_steps += 1
+        batch, draws = [], 0
+        wants_hidden = any(run.pooler.wants(run.position, n) for run, n in plan.lengths.items() if run.pooler)
+        for run, length in plan.lengths.items():
+            run.region.last_step = self.submitted_steps
+            batch.append(segment := run.advance(length, draws))
+            draws += segment.draw is not None
+        self._program.submit(batch)
+        self._in_flight.append(step := _Step(self.submitted_steps, plan, batch, None))
+        # The rest comes only now, so that the step is collected even if it raises.
+        if wants_hidden:
+            self._in_flight[-1] = step._replace(read_hidden=self._program.fetch_states())
+        for run, length in plan.lengths.items():
+            if run.state:
+                run.state.copy_if_due(length)
+
+    def collect(self) -> list[Result]:
+        """Waits for the oldest step."""
+        step = self._in_flight.popleft()
+        drawn = iter(self._program.collect())
+        self._pool.finish_step(step.number)
+        if step.plan.prefill_work:
+            self._pacer.observe(step.plan.prefill_work, self._program.last_step_s)
+        hidden = step.read_hidden() if step.read_hidden else None
+        results, end_row = [], 0
+        for run, segment in zip(step.plan.lengths, step.batch, strict=True):
+            rows = slice(end_row, end_row := end_row + len(segment.tokens))
+            results.append(
+                (run, segment, next(drawn) if segment.draw else None, None if hidden is None else hidden[rows])
+            )
+        return results
+
+    def abandon(self) -> None:
+        while self._in_flight:
+            self._in_flight.popleft()
+            with suppress(Exception):  # it may have been built on the step that failed
+                self._program.collect()
+        self._pool.finish_step(self.submitted_steps)
