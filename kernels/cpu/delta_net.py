@@ -16,7 +16,7 @@ from numba.core import cgutils
 from warmslot.kernels.cpu.emit import F32, FLOATS, I64, LANES, Emitter, Value
 from warmslot.kernels.cpu.isa import ISA
 from warmslot.kernels.cpu.rows import normalise, silu
-from warmslot.kernels.cpu.simd import MEMORY, at, fma, helper, load, operation, splat, store, sum_lanes
+from warmslot.kernels.cpu.simd import MEMORY, at, fma, helper, load, operation, prefetch, splat, store, sum_lanes
 from warmslot.kernels.cpu.stage import Floats, Ints, Kernel, Longs
 from warmslot.kernels.interface import RecurrentShape
 
@@ -24,6 +24,9 @@ RUN_FIELDS = 4
 
 STRIP_VECTORS = {"avx512-vnni": 4, "avx512": 4, "avx2": 2, "portable": 1}[ISA]
 """The columns of S do not depend on each other, so a run advances a strip of them that stays in the first cache."""
+
+ROWS_AHEAD = 4
+"""A head's part of one row lies too far from that of the next for the CPU to foresee it."""
 
 VECTOR_BYTES = 4 * LANES
 number = types.int64
@@ -75,6 +78,7 @@ def convolve(
         for token in range(count):
             out, squares = at(mixed, head * head_stride + (run[0] + token) * row_stride), splat(0)
             for i in range(0, size, LANES):
+                prefetch(inputs, (token + ROWS_AHEAD) * x_stride + i)
                 total = splat(0)
                 for tap in range(taps):
                     source = _input(history, channels, earlier, inputs, x_stride, token + tap)
@@ -248,4 +252,6 @@ def recur(
             result, gate = at(results, token * out_stride), at(gates, (row + token) * gates_stride + head * value_size)
             normalise(result, norm, value_size, eps[0], result)
             for i in range(0, value_size, LANES):
+                prefetch(gate, ROWS_AHEAD * gates_stride + i)
+                prefetch(result, ROWS_AHEAD * out_stride + i)
                 store(result, i, load(result, i) * silu(load(gate, i)))

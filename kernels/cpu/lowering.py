@@ -11,7 +11,7 @@ from warmslot.kernels.cpu import attention, delta_net, rows
 from warmslot.kernels.cpu.embed import embed_stage
 from warmslot.kernels.cpu.experts import add_experts, expert_stacks
 from warmslot.kernels.cpu.matmul import matmul_kernel, task_count
-from warmslot.kernels.cpu.matmul_input import matmul_input
+from warmslot.kernels.cpu.matmul_input import input_form, matmul_input
 from warmslot.kernels.cpu.panels import Panels, Stack
 from warmslot.kernels.cpu.plan import Counters, Plan, floats, row_floats
 from warmslot.kernels.cpu.pool import Pool
@@ -101,13 +101,14 @@ class Lowering:
 
     @add.register
     def _matmul(self, op: ops.Matmul) -> None:
-        out, column = self.plan.array(op.out), 0
+        out, column, form = self.plan.array(op.out), 0, None
         counter, any_rows = self._counters(op.x)
         for stack in weight_stacks(op):
             panels = self._packed[stack]
-            x = matmul_input(self.plan, "quantised", self.plan.array(op.x), panels)
-            for stage in x.stages:
-                self._by_rows(op.x, stage)
+            if not column or form != input_form(panels):
+                x, form = matmul_input(self.plan, "quantised", self.plan.array(op.x), panels), input_form(panels)
+                for stage in x.stages:
+                    self._by_rows(op.x, stage)
             stage = matmul_kernel(panels.type).stage(
                 weights=panels.data,
                 columns=panels.columns,

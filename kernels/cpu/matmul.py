@@ -19,6 +19,9 @@ QUANTISED_TILE_ROWS = 4 if ISA == "avx512-vnni" else 1
 STREAM_AHEAD_BYTES = 4096
 """Prefetching reads a plain stream 50% faster on a Skylake Xeon. On an EPYC with VNNI, F16 gains 10% and Q8_0 none."""
 
+CODES_AHEAD_BYTES = 8192
+"""Unpacking fills the CPU's window of instructions, which then holds too few loads to keep memory busy on its own."""
+
 STREAMS = 2 if ISA == "avx2" else 4
 """Few rows wait for memory, which answers faster when it is read at several places at once."""
 
@@ -90,7 +93,8 @@ def _matmul_in_tiles(kind: WeightType) -> Kernel:
     tile_rows = QUANTISED_TILE_ROWS if kind in QUANTISED else FLOAT_TILE_ROWS
     term_columns = BLOCK if kind in QUANTISED else 1
     term_bytes = PANEL_ROWS * BLOCK_BYTES[kind] * term_columns // BLOCK
-    stream_step, stream_distance = (0, 0) if kind in QUANTISED else (term_bytes, STREAM_AHEAD_BYTES)
+    stream_step = 0 if kind == "q8_0" else term_bytes
+    stream_distance = CODES_AHEAD_BYTES if kind in QUANTISED else STREAM_AHEAD_BYTES
 
     def matmul(
         first: int,

@@ -93,6 +93,12 @@ def store(e: Emitter, floats: Value, index: Value, lanes: Value) -> None:
     e.store(lanes, e.b.gep(floats, [index]))
 
 
+@operation(types.none, MEMORY, types.int64)
+def prefetch(e: Emitter, memory: Value, index: Value) -> None:
+    """It may point anywhere."""
+    e.prefetch(e.b.gep(memory, [index]), is_near=True)
+
+
 def lanes_below(e: Emitter, count: Value) -> Value:
     return e.b.icmp_signed("<", ir.Constant(INTS, list(range(LANES))), e.splat(e.b.trunc(count, I32)))
 

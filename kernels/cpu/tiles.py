@@ -38,7 +38,7 @@ def float_tile(kind: WeightType, max_rows: int, vectors: int) -> Any:
         left = [e.splat(e.load(F32, row, e.b.mul(k, I64(4)))) for row in a_rows]
         return {(r, v): e.fma(left[r], right[v], total) for (r, v), total in sums.items()}
 
-    return _tile(kind, add_term, max_rows, vectors, vectors * loaded_bytes)
+    return _tile(kind, add_term, max_rows, vectors, vectors * loaded_bytes, NEAR_PREFETCH_ROWS)
 
 
 def quantised_tile(kind: WeightType, max_rows: int) -> Any:
@@ -61,10 +61,11 @@ def quantised_tile(kind: WeightType, max_rows: int) -> Any:
                 sums = {(r, v): e.fma(left[r], right[v], total) for (r, v), total in sums.items()}
         return sums
 
-    return _tile(kind, add_term, max_rows, PANEL_VECTORS, PANEL_ROWS * BLOCK_BYTES[kind])
+    near_rows = 0 if kind == "q8_0" else max_rows
+    return _tile(kind, add_term, max_rows, PANEL_VECTORS, PANEL_ROWS * BLOCK_BYTES[kind], near_rows)
 
 
-def _tile(name: str, add_term: AddTerm, max_rows: int, vectors: int, term_bytes: int) -> Any:
+def _tile(name: str, add_term: AddTerm, max_rows: int, vectors: int, term_bytes: int, near_rows: int) -> Any:
     def emit_tile(
         e: Emitter,
         rows: int,
@@ -82,7 +83,7 @@ def _tile(name: str, add_term: AddTerm, max_rows: int, vectors: int, term_bytes:
         """out = a @ b, or out += if `adds`. Each term prefetches the next `ahead_step` bytes from `ahead` on."""
         a_rows = [e.opaque(e.b.gep(a, [e.b.mul(a_stride, I64(r))])) for r in range(rows)]
         sums = {(r, v): cgutils.alloca_once_value(e.b, FLOATS(None)) for r in range(rows) for v in range(vectors)}
-        is_near = rows <= NEAR_PREFETCH_ROWS
+        is_near = rows <= near_rows
         with cgutils.for_range(e.b, terms) as loop:
             _prefetch(e, e.at(ahead, e.b.mul(loop.index, ahead_step)), ahead_step, term_bytes, is_near)
             term = e.b.gep(b, [e.b.mul(loop.index, b_stride)])

@@ -17,20 +17,24 @@ TARGETS = {
     "avx2": ("haswell", AVX2, "avx2.pmadd.ub.sw"),
     "portable": ("generic", set(), None),
 }
-SUITE = ["tests/kernels/test_twins.py", "tests/kernels/test_pages.py", "tests/kernels/test_exactness.py"]
+SUITE = [f"tests/kernels/test_{name}.py" for name in ("twins", "pages", "exactness", "states", "experts")]
+SKIPPED = ["1thread", "5thread", "fp4", "q3_h"]  # those two layouts have no trait that another lacks
+ALIKE = {"avx512": ["test_states.py", "test_experts.py"], "portable": ["test_experts.py"]}
+"""What has the same code there as on a path that does run it."""
+
 SAMPLING = "tests/sampling/test_kernel.py::test_random_settings"  # its only code by path is the lack of FMA
 RUN = """
 import sys, pytest
 from warmslot.kernels.cpu.isa import ISA
 assert ISA == sys.argv[1], ISA
-sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", "-k", "not 1thread and not 5thread", *sys.argv[2:]]))
+sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", *sys.argv[2:]]))
 """
 COMPILE = """
 import sys
 from warmslot.kernels.cpu.matmul import matmul_kernel
 from warmslot.kernels.cpu.quantise import quantise
 assert quantise.compiled.address
-for kind in "q8_0", "q4_0":
+for kind in "q8_0", "q4_0", "nl4", "q2_h":
     assert sys.argv[1] in matmul_kernel(kind).compiled.inspect_llvm(), kind
 """
 
@@ -57,11 +61,13 @@ def python_for(isa, *arguments, **variables):
 
 
 OTHERS = [isa for isa in TARGETS if IS_X86 and isa != ISA]
+LESSER = [isa for isa in OTHERS if TARGETS[isa][1] <= FEATURES]
 
 
-@pytest.mark.parametrize("isa", [isa for isa in OTHERS if TARGETS[isa][1] <= FEATURES])
+@pytest.mark.parametrize("isa", LESSER)
 def test_kernels_for_a_lesser_cpu_pass_their_tests(isa):
-    python_for(isa, RUN, isa, *SUITE, *[SAMPLING] * (isa == "portable"))
+    sample = f"not ({' or '.join(SKIPPED + ALIKE.get(isa, []))})"
+    python_for(isa, RUN, isa, "-k", sample, *SUITE, *[SAMPLING] * (isa == "portable"))
 
 
 @pytest.mark.skipif(not TARGETS["avx2"][1] <= FEATURES, reason="needs AVX2")
@@ -69,7 +75,7 @@ def test_the_doctor_passes_kernels_with_short_sums():
     python_for("avx2", "from warmslot.doctor.command import doctor; doctor(['--device', 'cpu'])")
 
 
-@pytest.mark.parametrize("isa", [isa for isa in OTHERS if not TARGETS[isa][1] <= FEATURES])
+@pytest.mark.parametrize("isa", [isa for isa in OTHERS if isa not in LESSER])
 def test_kernels_for_a_better_cpu_assemble(isa, tmp_path):
     """A kernel from the cache has no IR to look at."""
     python_for(isa, COMPILE, TARGETS[isa][2], XDG_CACHE_HOME=str(tmp_path))

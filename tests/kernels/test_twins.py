@@ -74,7 +74,7 @@ def test_matmul(rng, kind, rows, columns):
 
 @pytest.mark.parametrize("residual", [False, True])
 def test_matmul_of_mixed_types_with_a_bias(rng, residual):
-    kinds = [("q8_0", 16), ("q8_0", 48), ("f16", 1), ("q6_h", 48), ("q5_1", 1), ("q4_0", 40), ("f16", 3)]
+    kinds = [("q8_0", 16), ("q8_0", 48), ("f16", 1), ("q6_h", 48), ("q5_1", 1), ("q4_1", 5), ("q4_0", 40), ("f16", 3)]
     x, out = Buffer(64), Buffer(sum(rows for _, rows in kinds))
     weights = tuple(random_weight(rng, kind, rows, 64) for kind, rows in kinds)
     with twins([ops.Matmul(x, weights, out, floats(rng, out.width), residual)]) as compare:

@@ -1,0 +1,94 @@
+"""The CPU kernels one at a time, at real models' shapes, on random weights that are far larger than any cache."""
+
+import argparse
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+
+import numpy as np
+
+from benchmarks.bandwidth import add_threads_flag
+from warmslot.kernels import ops
+from warmslot.kernels.cpu.isa import ISA
+from warmslot.kernels.cpu.program import CpuProgram
+from warmslot.kernels.interface import Capacity, KvShape, RecurrentShape, Segment
+from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, QUANTISED, Weight, WeightType
+
+_PREFILL_ROWS, _BATCH_ROWS, _PASSES = 128, 4, 5
+_HIDDEN, _NO_STATE = 2048, KvShape(1, 1, 16)
+_rng = np.random.default_rng(0)
+
+
+def _weight(kind: WeightType, rows: int, columns: int) -> Weight:
+    blocks = _rng.integers(256, size=(columns // BLOCK, BLOCK_BYTES[kind]), dtype=np.uint8)
+    blocks[:, : LAYOUTS[kind].head_bytes if kind in LAYOUTS else 2].view(np.float16)[:] = 1e-3
+    return Weight(kind, rows, columns, lambda: np.broadcast_to(blocks.reshape(-1), (rows, blocks.size)))
+
+
+def _seconds(program: Sequence[ops.Op], inputs: list[ops.Buffer], kv: KvShape, threads: int) -> Iterator[float]:
+    """Of the best step: for one row, for a few sequences, and for a prefill."""
+    capacity = Capacity(_PREFILL_ROWS, _BATCH_ROWS, 256, 4, _BATCH_ROWS)
+    with closing(CpuProgram(program, kv, capacity, threads)) as cpu:
+        for sequences, tokens in (1, 1), (_BATCH_ROWS, 1), (1, _PREFILL_ROWS):
+            passes = []
+            for _ in range(_PASSES if tokens > 1 else 4 * _PASSES):
+                for buffer in inputs:
+                    cpu.write(buffer, _rng.standard_normal((sequences * tokens, buffer.width), np.float32))
+                clock = time.thread_time if threads == 1 else time.perf_counter
+                began = clock()
+                cpu.run([Segment([0] * tokens, 1, range(4), state=state) for state in range(sequences)])
+                passes.append(clock() - began)
+            yield min(passes)
+
+
+def _report(name: str, step_bytes: float, row_products: float, seconds: Iterator[float]) -> None:
+    one, few, many = seconds
+    rates = step_bytes / one, _BATCH_ROWS * row_products / few, _PREFILL_ROWS * row_products / many
+    print(f"| {name} | " + " | ".join(f"{rate / 1e9:.1f}" for rate in rates) + " |", flush=True)
+
+
+def _matmul(kind: WeightType, threads: int) -> None:
+    x, out = ops.Buffer(_HIDDEN), ops.Buffer(4096)
+    weights = [_weight(kind, out.width, _HIDDEN) for _ in range(32)]
+    seconds = _seconds([ops.Matmul(x, (weight,), out) for weight in weights], [x], _NO_STATE, threads)
+    _report(kind, sum(weight.nbytes for weight in weights), len(weights) * out.width * _HIDDEN, seconds)
+
+
+def _experts(kind: WeightType, threads: int) -> None:
+    """Qwen3-30B-A3B's."""
+    count, used, width = 128, 8, 768
+    x, scores, out = ops.Buffer(_HIDDEN), ops.Buffer(count), ops.Buffer(_HIDDEN)
+    gate, up = (_weight(kind, count * width, _HIDDEN) for _ in range(2))
+    op = ops.Experts(x, scores, used, gate, up, _weight(kind, count * _HIDDEN, width), out)
+    seconds = _seconds([op], [x, scores], _NO_STATE, threads)
+    _report(f"experts in {kind}", 3 * gate.nbytes * used / count, 3 * used * width * _HIDDEN, seconds)
+
+
+def _delta_net(threads: int) -> None:
+    """Qwen3.5-27B's. Its bytes are read and written, and a cell of S takes four products."""
+    shape = RecurrentShape(48, 16, 128, 48, 128, 4)
+    heads, width = shape.value_heads, shape.value_heads * shape.value_size
+    x, out, ones = ops.Buffer(shape.channels + width + 2 * heads), ops.Buffer(width), np.ones(width, np.float32)
+    taps, key_heads = np.ones((shape.taps, shape.channels), np.float32), tuple(head // 3 for head in range(heads))
+    program = [ops.DeltaNet(x, layer, taps, -ones, ones, ones, 1e-6, key_heads, out) for layer in range(shape.layers)]
+    kv = KvShape(1, 1, 16, recurrent=shape)
+    _report(
+        "delta-net", kv.recurrent_bytes, 4 * shape.layers * width * shape.key_size, _seconds(program, [x], kv, threads)
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_threads_flag(parser)
+    parser.add_argument("kernels", nargs="*", default=[*QUANTISED, "experts", "delta-net"], help="(default: all)")
+    arguments = parser.parse_args()
+    print(
+        f"| {ISA} | 1 row, GB/s | {_BATCH_ROWS} rows, G products/s | {_PREFILL_ROWS} rows, G products/s |\n|---|---|---|---|"
+    )
+    for name in arguments.kernels:
+        if name == "experts":
+            _experts("q4_1", arguments.threads)
+        elif name == "delta-net":
+            _delta_net(arguments.threads)
+        else:
+            _matmul(name, arguments.threads)
