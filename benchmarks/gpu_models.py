@@ -1,8 +1,10 @@
 """Random models of any size, made in a moment, and an engine to run them on without a server."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -13,8 +15,9 @@ from warmslot.engine.leases import Lease
 from warmslot.engine.loading import load_engine
 from warmslot.jobs import Job, Output, Sampling
 from warmslot.kernels.interface import Capacity
-from warmslot.kernels.weights import BLOCK, Weight, WeightType
-from warmslot.models.config import ModelConfig, ModelWeights
+from warmslot.kernels.weights import BLOCK, LAYOUTS, Weight, WeightType
+from warmslot.models.config import DeltaConfig, ExpertsConfig, ModelConfig, ModelWeights
+from warmslot.models.shapes import expected_shapes, is_matrix
 from warmslot.settings import Settings
 
 _DISTINCT_BLOCKS = 65_537  # a prime, so that rows which repeat them still differ
@@ -26,38 +29,55 @@ def llama(layers: int, hidden: int, ffn: int, heads: int, kv_heads: int, head_si
     return ModelConfig("llama", *sizes, 1 << 20, 1e-5, frequencies, 1.0, (0,) * layers)
 
 
+def with_experts(config: ModelConfig, count: int, used: int, size: int) -> ModelConfig:
+    """As Qwen3-MoE."""
+    return replace(config, architecture="qwen3moe", ffn_size=0, experts=ExpertsConfig(count, used, size))
+
+
+def as_hybrid(config: ModelConfig, period: int, key_heads: int, value_heads: int, size: int) -> ModelConfig:
+    """As Qwen3.5: every `period`-th layer has attention, which rotates a quarter of each head."""
+    layers = tuple(layer for layer in range(config.layers) if (layer + 1) % period)
+    frequencies, delta = config.rope_frequencies[::4], DeltaConfig(layers, key_heads, size, value_heads, size, 4)
+    axes = tuple(pair % 3 for pair in range(len(frequencies)))
+    return replace(config, architecture="qwen35", rope_frequencies=frequencies, rope_axes=axes, delta=delta)
+
+
 def _random_blocks(kind: WeightType, deviation: float) -> NDArray[np.uint8]:
     rng = np.random.default_rng(0)
     if kind == "bf16":
         values = rng.standard_normal((_DISTINCT_BLOCKS, BLOCK), np.float32) * np.float32(deviation)
         return (values.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
-    assert kind == "q4_0"
-    scales = rng.choice([-1, 1], (_DISTINCT_BLOCKS, 1)) * deviation / 4.6  # of evenly spread nibbles
-    nibbles = rng.integers(256, size=(_DISTINCT_BLOCKS, BLOCK // 2), dtype=np.uint8)
-    return np.hstack([scales.astype(np.float16).view(np.uint8), nibbles])
+    layout = LAYOUTS[kind]
+    levels = np.array(layout.table or np.arange(1 << sum(layout.planes)) - layout.zero)
+    scales = rng.choice([-1, 1], (_DISTINCT_BLOCKS, layout.groups)) * deviation / levels.std()
+    head = np.hstack([scales, -scales * levels.mean()]) if layout.has_offsets else scales
+    codes = rng.integers(256, size=(_DISTINCT_BLOCKS, layout.block_bytes - layout.head_bytes), dtype=np.uint8)
+    return np.hstack([head.astype(np.float16).view(np.uint8), codes])
+
+
+def _random_vector(name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
+    if "norm" in name:
+        return np.ones(shape, np.float32)
+    values = np.random.default_rng(0).standard_normal(shape, np.float32) / np.float32(2)
+    return -np.abs(values) if name.endswith("ssm_a") else values
 
 
 def random_weights(config: ModelConfig, kind: WeightType) -> ModelWeights:
     """Matrices of one shape are overlapping views of one array on the host. On a device each has memory of its own."""
-    hidden, ffn, queries, keys = config.hidden_size, config.ffn_size, config.heads, config.kv_heads
-    queries, keys = queries * config.head_size, keys * config.head_size
-    block = {"attn_q": (queries, hidden), "attn_k": (keys, hidden), "attn_v": (keys, hidden)}
-    block |= {"attn_output": (hidden, queries), "ffn_gate": (ffn, hidden), "ffn_up": (ffn, hidden)}
-    block |= {"ffn_down": (hidden, ffn)}
-    shapes = dict.fromkeys(["token_embd", "output"], (config.vocab_size, hidden))
-    shapes |= {f"blk.{layer}.{name}": shape for layer in range(config.layers) for name, shape in block.items()}
+    shapes = expected_shapes(config)[0] | {"output.weight": (config.vocab_size, config.hidden_size)}
 
     @cache
     def rows_of(rows: int, columns: int) -> NDArray[np.uint8]:
         blocks = _random_blocks(kind, columns**-0.5)
         return np.resize(blocks, (rows + len(shapes), columns // BLOCK * blocks.shape[1]))
 
-    def weight(first: int, rows: int, columns: int) -> Weight:
+    def weight(first: int, shape: tuple[int, ...]) -> Weight:
+        rows, columns = math.prod(shape[:-1]), shape[-1]
         return Weight(kind, rows, columns, lambda: rows_of(rows, columns)[first : first + rows])
 
-    matrices = {f"{name}.weight": weight(first, *shape) for first, (name, shape) in enumerate(shapes.items())}
-    norms = ["output_norm", *(f"blk.{i}.{part}_norm" for i in range(config.layers) for part in ("attn", "ffn"))]
-    return ModelWeights(config, matrices, {f"{name}.weight": np.ones(hidden, np.float32) for name in norms})
+    matrices = {name: weight(i, shape) for i, (name, shape) in enumerate(shapes.items()) if is_matrix(name, shape)}
+    vectors = {name: _random_vector(name, shape) for name, shape in shapes.items() if name not in matrices}
+    return ModelWeights(config, matrices, vectors)
 
 
 def random_prompt(config: ModelConfig, length: int, seed: int = 0) -> list[int]:

@@ -1,4 +1,4 @@
-"""Measures the CUDA engine on random weights in the shape of Llama-3.1-8B, beside its peers, against its targets."""
+"""Measures the CUDA engine on random weights in the shapes of real models, beside its peers, against its targets."""
 
 import argparse
 import time
@@ -11,14 +11,15 @@ import numpy as np
 import torch
 
 from benchmarks import gpu_peers
-from benchmarks.gpu_models import Driver, driving, llama, random_prompt, random_weights
+from benchmarks.gpu_models import Driver, as_hybrid, driving, llama, random_prompt, random_weights, with_experts
 from warmslot.engine.gpu import driver_release, open_gpu
 from warmslot.engine.loading import GPU_BATCH_TOKENS
 from warmslot.kernels import ops
 from warmslot.kernels.cuda.device import DEVICE
 from warmslot.kernels.cuda.program import CudaProgram
 from warmslot.kernels.interface import Capacity, KvShape, Segment
-from warmslot.kernels.paging import PAGE_TOKENS, pages_for
+from warmslot.kernels.paging import pages_for
+from warmslot.kernels.weights import WeightType
 from warmslot.models.architecture import kv_shape
 from warmslot.models.config import ModelConfig, ModelWeights
 
@@ -34,9 +35,14 @@ class Sizes(NamedTuple):
     batch_tokens: int = GPU_BATCH_TOKENS
     copy_bytes: int = 2 << 30
     repeats: int = 3
+    hybrid: ModelConfig = as_hybrid(llama(64, 5120, 17408, 24, 4, 256, 248_320), 4, 16, 48, 128)
+    mixture: ModelConfig = with_experts(llama(48, 2048, 0, 32, 4, 128, 151_936), 128, 8, 768)
 
 
-TOY = Sizes(llama(1, 32, 32, 1, 1, 32, 32), 2, 1, 2, 3, 1, 3, 4, 1 << 16, 1)
+TOY = Sizes(llama(1, 32, 32, 1, 1, 32, 32), 2, 1, 2, 3, 1, 3, 4, 1 << 16, 1)._replace(
+    hybrid=as_hybrid(llama(2, 32, 32, 1, 1, 32, 32), 2, 1, 1, 32),
+    mixture=with_experts(llama(1, 32, 0, 1, 1, 32, 32), 2, 1, 32),
+)
 
 
 class Row(NamedTuple):
@@ -81,9 +87,16 @@ def prefill_rate(driver: Driver, sizes: Sizes) -> float:
 
 
 def bytes_per_token(weights: ModelWeights, sizes: Sizes) -> float:
-    """The least that one stream's step reads: no more than a row of the embeddings, and on average this much KV."""
-    kv_bytes = (sizes.prompt_tokens + sizes.reply_tokens / 2) * kv_shape(weights.config).page_bytes / PAGE_TOKENS
-    return weights.nbytes - weights.matrices["token_embd.weight"].nbytes + kv_bytes
+    """The least that one stream's step moves.
+
+    That is no more than a row of the embeddings, only the experts in use, the average KV, and a state both ways.
+    """
+    kv, idle_bytes = kv_shape(weights.config), float(weights.matrices["token_embd.weight"].nbytes)
+    if experts := weights.config.experts:
+        expert_bytes = sum(matrix.nbytes for name, matrix in weights.matrices.items() if "_exps." in name)
+        idle_bytes += expert_bytes * (1 - experts.used / experts.count)
+    kv_bytes = (sizes.prompt_tokens + sizes.reply_tokens / 2) * kv.token_bytes
+    return weights.nbytes - idle_bytes + kv_bytes + 2 * kv.recurrent_bytes
 
 
 def attention_seconds(sizes: Sizes) -> float:
@@ -162,6 +175,22 @@ def model_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
             yield prefill_row(driver, f"{name}, --fast-prefill", 0.85)
 
 
+def family_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
+    context_tokens = 2 * sizes.prompt_tokens + sizes.reply_tokens + 3
+    families: list[tuple[str, ModelConfig, WeightType]] = [
+        ("27B hybrid, IQ4_NL", sizes.hybrid, "nl4"),
+        ("30B-A3B, Q4_K", sizes.mixture, "q4_1"),
+    ]
+    for name, config, kind in families:
+        weights, states = random_weights(config, kind), int(kv_shape(config).has_state)
+        with driving(
+            weights, Capacity(sizes.batch_tokens, 1, context_tokens, pages_for(context_tokens), states)
+        ) as driver:
+            rate = decode_rate(driver, sizes._replace(model=config), 1)
+        ratio = rate * bytes_per_token(weights, sizes) / bandwidth
+        yield Row(f"One stream, {name}", f"{rate:,.1f} tokens/s", ratio, "copy bandwidth", 0.5)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--toy", action="store_true", help="sizes for the simulator, whose figures mean nothing")
@@ -170,7 +199,7 @@ def main() -> None:
     bandwidth = gpu_peers.copy_bytes_per_s(sizes.copy_bytes, sizes.repeats, DEVICE)
     print(f"{gpu.name}; driver {driver_release()}; torch {torch.__version__}; a copy moves {bandwidth / 1e9:,.0f} GB/s")
     print("\n| Work | Measured | Ratio | Target on an H100 | |\n|---|---|---|---|---|", flush=True)
-    for rows in attention_rows, model_rows:
+    for rows in attention_rows, model_rows, family_rows:
         for row in rows(sizes, bandwidth):
             print(row, flush=True)
 

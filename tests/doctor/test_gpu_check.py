@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import gpu_check, gpu_reuse
+from benchmarks import gpu_check, gpu_reuse, gpu_speed
 from benchmarks.gpu_models import llama, random_prompt, random_weights
 from benchmarks.gpu_peers import EagerLlama
 from tests.logits import logits_of
@@ -27,7 +27,7 @@ def test_every_stage_runs_without_ray_gguf_or_pytest_asyncio(python, tmp_path):
     status, output = python("benchmarks.gpu_check", "--toy", "--logs", tmp_path, **variables)
     assert status == 0, output
     assert sorted(re.findall(r"== (\w+): passed", output)) == ["benchmark", "doctor", "reuse", "tests"]
-    assert len(re.findall(r"(?m)\| (met|missed) \|$", output)) == 11
+    assert len(re.findall(r"(?m)\| (met|missed) \|$", output)) == 13
     assert (tmp_path / "reuse.log").read_text().count("ok  ") == 4
 
 
@@ -53,6 +53,14 @@ def test_a_long_context_spans_more_than_2_to_the_31_elements(context_tokens):
 def test_random_weights_give_logits_of_an_ordinary_spread(kind):
     config = llama(2, 128, 256, 4, 2, 32, 300)
     assert 0.5 < logits_of(random_weights(config, kind), random_prompt(config, 9)).std() < 2
+
+
+def test_the_benchmarks_families_have_their_real_sizes():
+    sizes = gpu_speed.Sizes()
+    hybrid, mixture = (random_weights(config, "nl4") for config in (sizes.hybrid, sizes.mixture))
+    parameters = [each.nbytes * 8 / 4.5 / 1e9 for each in (hybrid, mixture)]
+    assert parameters == pytest.approx([27, 30.5], abs=0.3)
+    assert gpu_speed.bytes_per_token(mixture, sizes) * 8 / 4.5 / 1e9 == pytest.approx(3.1, abs=0.1)
 
 
 def test_the_eager_peer_is_the_same_model():

@@ -1,0 +1,66 @@
+"""The families' own lists of operations, and the engine on top of them."""
+
+from collections import Counter
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from benchmarks.gpu_models import as_hybrid, driving, llama, random_weights
+from warmslot.kernels.cuda import device
+from warmslot.kernels.cuda.kernel import Kernel
+from warmslot.kernels.cuda.program import CudaProgram
+from warmslot.kernels.draws import Draw
+from warmslot.kernels.interface import Capacity, Segment
+from warmslot.kernels.reference.comparisons import features_of
+from warmslot.kernels.reference.program import ReferenceProgram
+from warmslot.models.architecture import build_ops, kv_shape
+from warmslot.models.config import ExpertsConfig
+
+BASE = llama(2, 32, 32, 1, 1, 32, 32)
+HYBRID = as_hybrid(BASE, 2, 1, 1, 32)
+HYBRID_MOE = replace(HYBRID, architecture="qwen35moe", experts=ExpertsConfig(3, 2, 32))
+GPT_OSS = replace(
+    BASE, architecture="gpt-oss", ffn_size=0, windows=(2, 0), has_rings=True, experts=ExpertsConfig(3, 1, 32, limit=7.0)
+)
+
+
+@pytest.mark.parametrize("config", [HYBRID_MOE, GPT_OSS], ids=lambda config: config.architecture)
+def test_hidden_states_match_the_twin(config):
+    ops, kv, found = build_ops(random_weights(config, "bf16"), hidden_states=True), kv_shape(config), []
+    for program in CudaProgram(ops, kv, Capacity(3, 1, 64, 1, 1)), ReferenceProgram(ops, kv):
+        with closing(program):
+            program.submit([Segment([7, 30, 2], 0, [0])])
+            read = program.fetch_states()
+            program.collect()
+            found.append(read())
+    assert np.abs(found[0] - found[1]).max() < 0.05 * found[1].std()
+
+
+def test_a_hybrids_next_turn_resumes_from_a_checkpoint_and_equals_a_cold_one():
+    with driving(random_weights(HYBRID, "bf16"), Capacity(4, 1, 8, 3, 4)) as driver:
+
+        def reply(prompt, cached):
+            driver.begin(0, prompt, 1, cached, logprobs=3)
+            *_, last = driver.outputs()
+            return (last.token, last.logprob, last.top), last.cached_tokens
+
+        (token, *_), _ = reply([5, 9], True)
+        resumed, cached_tokens = reply([5, 9, token, 20], True)
+        assert cached_tokens == 2 and reply([5, 9, token, 20], False) == (resumed, 0)
+
+
+def test_a_model_compiles_and_checks_only_its_own_kernels_and_fuses_its_planes(monkeypatch):
+    prepared, launched, ops = set(), [], build_ops(random_weights(HYBRID_MOE, "nl4"))
+    monkeypatch.setattr(Kernel, "prepare", lambda kernel: prepared.add(kernel))
+    monkeypatch.setattr(Kernel, "launch", lambda kernel, *_, **__: launched.append(kernel))
+    monkeypatch.setattr(device, "capture", lambda launches: launches)
+    with closing(CudaProgram(ops, kv_shape(HYBRID_MOE), Capacity(70, 1, 128, 2, 1))) as program:
+        program.run([Segment([1], 0, [0], Draw())])
+        copies = Counter(kernel.name for kernel in launched)["copy_rows"]
+        program.run([Segment([1] * 70, 0, [0, 1], Draw())])
+    assert copies == 2 + HYBRID_MOE.layers  # the sampled rows, the logits, and each shared expert's result
+    assert set(launched) <= prepared
+    assert {kernel.name.split()[1] for kernel in prepared if "matmul" in kernel.name} == {"nl4"}
+    assert features_of(ops) == {"core", "nl4", "experts in nl4", "states"}
