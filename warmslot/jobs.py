@@ -9,6 +9,9 @@ MAX_TOP_LOGPROBS = 1024
 Finish = Literal["eos", "limit", "context", "halted"]
 """A stop token, `max_tokens`, a full context, or the receiver hanging up."""
 
+FIRST_PICTURE_TOKEN = 2**30
+"""In a prompt, ids from here on stand for parts of a picture. The cache knows its content by them."""
+
 Pooling = Literal["none", "mean", "cls", "last"]
 
 
@@ -80,6 +83,13 @@ class ThoughtBudget(NamedTuple):
     call: str = ""  # ends the reasoning too
 
 
+class Picture(NamedTuple):
+    digest: bytes  # of its content, and of the encoder
+    start: int  # the place of its first token in the prompt
+    end: int  # and past its last; markup may lie between them
+    data: bytes  # for the encoder
+
+
 @dataclass(frozen=True)
 class Job:
     """One sequence to generate. A request with `n` choices is `n` jobs."""
@@ -101,6 +111,8 @@ class Job:
     grammar: Grammar | None = None
     thought_budget: ThoughtBudget | None = None
     pooling: Pooling | None = None  # asks for the prompt's embedding, with `max_tokens` 0 and no `cache_prompt`
+    pictures: tuple[Picture, ...] = ()
+    turn_ends: frozenset[int] = frozenset()  # the tokens that end a message, after which prompts tend to branch
 
     @property
     def is_guided(self) -> bool:
@@ -123,3 +135,4 @@ class Output(NamedTuple):
     is_approximate: bool = False  # it has read shifted KV
     is_truncated: bool = False  # a context shift has dropped tokens
     embedding: bytes = b""  # little-endian f32: once if it is pooled, else the rows of the tokens just read
+    recompute_reason: str = ""  # why cached tokens were computed again, on a model with state

@@ -93,6 +93,12 @@ def store(e: Emitter, floats: Value, index: Value, lanes: Value) -> None:
     e.store(lanes, e.b.gep(floats, [index]))
 
 
+@operation(types.none, MEMORY, types.int64)
+def prefetch(e: Emitter, memory: Value, index: Value) -> None:
+    """It may point anywhere."""
+    e.prefetch(e.b.gep(memory, [index]), is_near=True)
+
+
 def lanes_below(e: Emitter, count: Value) -> Value:
     return e.b.icmp_signed("<", ir.Constant(INTS, list(range(LANES))), e.splat(e.b.trunc(count, I32)))
 
@@ -131,6 +137,12 @@ def fma(e: Emitter, a: Value, b: Value, c: Value) -> Value:
 def maximum(e: Emitter, a: Value, b: Value) -> Value:
     """`b` where either is NaN."""
     return e.maximum(a, b)
+
+
+@operation(lanes_type, lanes_type, lanes_type)
+def minimum(e: Emitter, a: Value, b: Value) -> Value:
+    """`b` where either is NaN."""
+    return e.minimum(a, b)
 
 
 @operation(lanes_type, lanes_type, types.int64, types.int64, types.float32)

@@ -9,7 +9,7 @@ import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any, TypeAlias, get_type_hints
 
 import numpy as np
 from numba import cfunc, types
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from warmslot.kernels.cpu.compile_cache import compile_cache
 
-MAX_ARGUMENTS = 17
+MAX_ARGUMENTS = 19
 
 Floats = Annotated[Any, types.CPointer(types.float32)]
 Halves = Annotated[Any, types.CPointer(types.uint16)]
@@ -26,14 +26,18 @@ Ints = Annotated[Any, types.CPointer(types.int32)]
 Longs = Annotated[Any, types.CPointer(types.int64)]
 Opaque = Annotated[Any, types.voidptr]  # for `numba.carray(pointer, shape, dtype)`
 
-Argument = int | NDArray[Any] | None
-"""An array is passed by its address, and None as a null pointer."""
+Argument: TypeAlias = "int | NDArray[Any] | Kernel | None"
+"""An array or a kernel is passed by its address, and None as a null pointer."""
 
 
 @dataclass(frozen=True)
 class Stage:
     kernel: "Kernel"
     arguments: tuple[Argument, ...]
+
+    @property
+    def kernels(self) -> list["Kernel"]:
+        return [self.kernel, *(argument for argument in self.arguments if isinstance(argument, Kernel))]
 
 
 class Kernel:
@@ -57,6 +61,7 @@ class Kernel:
     def stage(self, **arguments: Argument) -> Stage:
         names = list(self._parameters)[3:]
         assert arguments.keys() == set(names) and len(names) <= MAX_ARGUMENTS
+        assert all(each.flags.c_contiguous for each in arguments.values() if isinstance(each, np.ndarray))
         return Stage(self, tuple(arguments[name] for name in names))
 
     def bind(self, *arguments: Argument) -> Callable[[], None]:
@@ -66,4 +71,6 @@ class Kernel:
 
 
 def as_word(argument: Argument) -> int:
+    if isinstance(argument, Kernel):
+        return int(argument.compiled.address)
     return argument.ctypes.data if isinstance(argument, np.ndarray) else argument or 0

@@ -15,6 +15,7 @@ SPACE_MARK = "\u2581"
 _END_TOKENS = (
     *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<EOT>", "<|call|>", "<|return|>"),
+    "<end_of_utterance>",
     *("<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),  # a code model leaving the file
 )
 """Added tokens that end a generation even where the model's files do not say so."""
@@ -58,6 +59,7 @@ class Tokenizer:
         # In Harmony's vocabulary, <|end|> ends one message of a reply.
         goes_on = self.control_tokens.get("<|end|>") if "<|call|>" in self.control_tokens else None
         self.stop_tokens = frozenset(token for token in ends if token is not None and token != goes_on)
+        self.turn_ends = self.stop_tokens.union(named_ends)
         self.pieces: Sequence[bytes] = _pieces(encoder, vocab_type, size)
         self._parsing_encoder = encoder
         self._literal_encoder = _without_special_parsing(encoder)
