@@ -24,6 +24,7 @@ def with_blocks(name, *shape):
     [
         ({"general.architecture": "gemma3"}, "architecture 'gemma3' is not supported"),
         ({"general.type": "adapter"}, "'adapter'"),
+        ({"prism.hadamard.version": 1}, "Hadamard"),
         ({"split.count": 3}, "split GGUF"),
         ({"llama.expert_count": 8}, "mixture-of-experts"),
         ({"llama.hidden_activation": "gelu"}, "'gelu'"),
@@ -92,6 +93,14 @@ def test_gguf_tensors(original, tmp_path, options, cause):
 def test_files_that_are_not_gguf(tmp_path, content, cause):
     (tmp_path / "m.gguf").write_bytes(content)
     assert cause in refusal(tmp_path / "m.gguf")
+
+
+@pytest.mark.parametrize(("number", "cause"), [(42, "Q2_0 weights"), (43, "F8_E4M3 weights"), (99, "unknown type 99")])
+def test_types_that_the_gguf_package_lacks(original, tmp_path, number, cause):
+    content = bytearray((path := write_gguf(original, tmp_path / "m.gguf")).read_bytes())
+    content[content.index(b"token_embd.weight") + len("token_embd.weight") + 4 + 2 * 8] = number  # after its shape
+    path.write_bytes(content)
+    assert cause in refusal(path)
 
 
 def test_a_file_cut_anywhere_is_called_truncated(folder, tmp_path):

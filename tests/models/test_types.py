@@ -17,11 +17,7 @@ from warmslot.errors import StartupError
 from warmslot.kernels.reference.program import dequantise
 from warmslot.kernels.weights import Weight
 from warmslot.models import tensors as reading
-from warmslot.models.architecture import active_block_weights
-from warmslot.models.assembly import assemble
-from warmslot.models.config import DeltaConfig, ModelConfig
 from warmslot.models.identity import weights_digest
-from warmslot.models.shapes import expected_shapes, is_matrix
 from warmslot.models.tensors import StoredTensor
 from warmslot.models.unpacking import SUPPORTED_TYPES
 
@@ -107,30 +103,6 @@ def test_a_file_of_all_types_computes_what_its_dequantised_copy_does(tmp_path):
     assert error_of(logits_of(weights, tokens), logits_of(floats, tokens)) < TOLERANCES["q4_0"]
     assert weights_digest(weights) != weights_digest(floats)
     assert "needs F32, F16 or BF16 weights" in refusal(mixed, quantize="q8_0")
-
-
-def test_the_27b_model_in_iq4_nl_takes_at_most_1_15_times_its_file(tmp_path):
-    delta = DeltaConfig(tuple(layer for layer in range(64) if layer % 4 != 3), 16, 128, 48, 128, 4)
-    sizes = 64, 5120, 17408, 24, 4, 256, 248320, 262144
-    config = ModelConfig("qwen35", *sizes, 1e-6, (1.0,) * 32, 1.0, (0,) * 64, delta=delta)
-    (tmp_path / "zeros").write_bytes(bytes(1 << 20))  # only vectors are read
-
-    def type_of(name, shape):  # as llama-quantize chooses without an importance matrix
-        if not is_matrix(name, shape):
-            return "F32"
-        if "attn_v" in name or "attn_qkv" in name or ("ffn_down" in name and int(name.split(".")[1]) < 8):
-            return "Q5_K"
-        return "Q6_K" if name == "output.weight" else "IQ4_NL"
-
-    shapes = expected_shapes(config)[0] | {"output.weight": (248320, 5120)}
-    tensors = {
-        name: StoredTensor(name, str(tmp_path / "zeros"), 0, TensorType[type_of(name, shape)], shape)
-        for name, shape in shapes.items()
-    }
-    weights, file_bytes = assemble(config, tensors, None), sum(tensor.nbytes for tensor in tensors.values())
-    assert 26.5e9 < active_block_weights(weights) + 2 * 248320 * 5120 < 27.5e9
-    # Loading holds one unpacked matrix beside the packed ones.
-    assert file_bytes < weights.nbytes + max(matrix.nbytes for matrix in weights.matrices.values()) < 1.15 * file_bytes
 
 
 @pytest.mark.parametrize("name", ["IQ1_S", "IQ2_XS", "IQ3_XXS", "TQ1_0", "NVFP4", "Q8_K"])

@@ -12,7 +12,7 @@ from warmslot.kernels.weights import QUANTISED, Weight, WeightType
 from warmslot.models.config import ModelConfig, ModelWeights
 from warmslot.models.shapes import Tensors, check_shapes, check_sizes, is_matrix
 from warmslot.models.tensors import StoredWeight, Tensor
-from warmslot.models.unpacking import SUPPORTED_TYPE_NAMES, SUPPORTED_TYPES
+from warmslot.models.unpacking import SUPPORTED_TYPES, unsupported
 
 logger = logging.getLogger("warmslot.models")
 
@@ -47,7 +47,7 @@ def _weight(tensor: Tensor, kind: WeightType) -> Weight:
 def _check_types(matrices: Tensors) -> None:
     if others := Counter(tensor.type for tensor in matrices.values() if tensor.type not in SUPPORTED_TYPES):
         names = " and ".join(kind.name for kind, _ in others.most_common())
-        raise StartupError(f"{names} weights are not supported (supported: {SUPPORTED_TYPE_NAMES})")
+        raise StartupError(unsupported(names))
     for tensor in matrices.values():
         if tensor.shape[-1] % (block := GGML_QUANT_SIZES[tensor.type][0]):
             raise StartupError(

@@ -14,10 +14,12 @@ from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 from warmslot.errors import StartupError
 from warmslot.models.files import refuse_placeholder
 from warmslot.models.tensors import StoredTensor
+from warmslot.models.unpacking import unsupported
 
 _VERSIONS = (2, 3)
 _MAX_DIMENSIONS = 4
 _MAX_ENTRIES = 2**16
+_NEWER_TYPES = {42: "Q2_0", 43: "F8_E4M3"}  # llama.cpp has these, and the gguf package does not
 _LENGTH = struct.Struct("<Q")
 _FORMATS: dict[int, str] = {
     GGUFValueType.UINT8: "B",
@@ -125,6 +127,8 @@ def _read_tensor_entry(cursor: _Cursor) -> tuple[str, tuple[tuple[int, ...], GGM
     try:
         return name, (shape, GGMLQuantizationType(kind), offset)
     except ValueError as error:
+        if kind in _NEWER_TYPES:
+            raise StartupError(unsupported(_NEWER_TYPES[kind])) from error
         raise StartupError(f"tensor {name[:80]!r} has the unknown type {kind}") from error
 
 

@@ -8,7 +8,8 @@ from warmslot.models.unpacking import SUPPORTED_TYPES
 
 PREFERRED_QUANTS = (
     *("Q4_K_M", "Q8_0", "Q4_0", "MXFP4", "MXFP4_MOE", "IQ4_NL", "IQ4_XS", "Q4_K_S", "Q4_1"),
-    *("Q5_K_M", "Q5_K_S", "Q5_0", "Q5_1", "Q6_K", "F16", "BF16", "F32"),
+    *("Q4_K_XL", "Q4_K_L", "Q4_K", "Q5_K_M", "Q5_K_S", "Q5_0", "Q5_1", "Q5_K_XL", "Q5_K_L", "Q5_K"),
+    *("Q6_K", "Q6_K_XL", "Q6_K_L", "Q8_K_XL", "F16", "BF16", "F32", "Q3_K_XL", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q3_K"),
 )
 """Where a hub repository offers several. The first two are llama-server's."""
 
@@ -45,4 +46,6 @@ def unsupported_quant(path: str) -> str | None:
     if not (match := _QUANT.search(PurePosixPath(path).name)):
         return None
     quant = match[0].upper()
+    if quant == "Q8_K_XL":  # a mix of Q8_0 and floats, and not the type Q8_K
+        return None
     return None if _RECIPE.sub("", quant) in {kind.name for kind in SUPPORTED_TYPES} else quant

@@ -28,6 +28,7 @@ class _General(msgspec.Struct):
     architecture: str = field(name="general.architecture")
     kind: str = field(default="model", name="general.type")
     template: str | None = field(default=None, name="tokenizer.chat_template")
+    hadamard_version: int | None = field(default=None, name="prism.hadamard.version")
 
 
 def read_gguf(path: Path, quantize: WeightType | None) -> Contents:
@@ -51,6 +52,8 @@ def _check_supported(general: _General) -> None:
     if general.architecture not in ARCHITECTURES:
         supported = ", ".join(ARCHITECTURES)
         raise StartupError(f"the architecture {general.architecture!r} is not supported (supported: {supported})")
+    if general.hadamard_version is not None:  # no name, type or shape of a tensor shows it
+        raise StartupError("weights folded with a Hadamard transform (prism.hadamard) are not supported")
 
 
 def _tensors(header: GgufHeader, config: ModelConfig) -> dict[str, Tensor]:

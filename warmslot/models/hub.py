@@ -14,7 +14,7 @@ from warmslot.models.folder_config import CONFIG_FILE, model_config, read_config
 from warmslot.models.folder_reader import SMALL_FILES, TOKENIZER_FILE
 from warmslot.models.gguf_names import PREFERRED_QUANTS, models_among, parts_of, unsupported_quant, with_quant
 from warmslot.models.safetensors_files import SHARD_INDEX, SINGLE_FILE, weight_files
-from warmslot.models.unpacking import SUPPORTED_TYPE_NAMES
+from warmslot.models.unpacking import SUPPORTED_TYPE_NAMES, unsupported
 
 logger = logging.getLogger("warmslot.models")
 
@@ -99,7 +99,7 @@ def _unless_refused(file: str, files: Collection[str]) -> str:
     if not file.endswith(".gguf"):
         raise StartupError(f"{file} is not a GGUF file; leave out --hf-file to load safetensors")
     if quant := unsupported_quant(file):
-        raise StartupError(f"{quant} weights are not supported (supported: {SUPPORTED_TYPE_NAMES})")
+        raise StartupError(unsupported(quant))
     if missing := [part for part in parts_of(file) if part not in files]:
         raise StartupError(f"the repository lacks {missing[0]}, which is a part of the model")
     return file

@@ -46,6 +46,10 @@ _HALF_EXPONENT = 0x7C00  # all set in an infinity or a NaN
 _BAD_SCALE = "it has a scale that is no number, or too large for float16"
 
 
+def unsupported(type_name: str) -> str:
+    return f"{type_name} weights are not supported (supported: {SUPPORTED_TYPE_NAMES})"
+
+
 def _words(stored: Bytes) -> Words:
     return np.ascontiguousarray(stored.view(np.uint32).T)
 

@@ -1,0 +1,72 @@
+"""Checkpoints in the layouts and at the sizes in which they are published."""
+
+import pytest
+import torch
+import transformers
+from gguf import GGMLQuantizationType as TensorType
+
+from tests.models.published import iq4_nl_tensors, qwen35_27b
+from tests.models.support import load
+from tests.tiny_checkpoints import as_published
+from tests.tiny_models import write_tiny_model
+from warmslot.models.architecture import active_block_weights
+from warmslot.models.assembly import assemble
+from warmslot.models.folder_config import model_config, read_config
+from warmslot.models.folder_tensors import UNUSED, as_in_gguf
+from warmslot.models.fusions import unfused
+from warmslot.models.identity import weights_digest
+from warmslot.models.tensors import StoredTensor
+
+QWEN35_27B = {
+    "num_hidden_layers": 64,
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_attention_heads": 24,
+    "linear_num_value_heads": 48,
+}
+QWEN3_30B = {"num_hidden_layers": 48, "head_dim": 128, "norm_topk_prob": True}
+
+
+@pytest.fixture
+def zeros(tmp_path):
+    """Enough for any vector, and no matrix is read."""
+    (tmp_path / "zeros").write_bytes(bytes(1 << 20))
+    return str(tmp_path / "zeros")
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def test_qwen35_with_its_prefixes_fused_experts_and_mtp_block(tmp_path, family):
+    folder = write_tiny_model(tmp_path, family)
+    plain = weights_digest(load(folder).weights)
+    assert weights_digest(load(as_published(folder)).weights) == plain
+
+
+@pytest.mark.parametrize(
+    ("model_type", "sizes", "billions"),
+    [
+        ("qwen3_5", {"text_config": QWEN35_27B}, 27),
+        ("qwen3_5_moe", {}, 35),
+        ("qwen3_moe", QWEN3_30B, 31),
+        ("gpt_oss", {"num_hidden_layers": 24, "num_local_experts": 32}, 21),
+    ],
+)
+def test_every_tensor_of_transformers_full_size_model_has_its_place(tmp_path, zeros, model_type, sizes, billions):
+    settings = transformers.AutoConfig.for_model(model_type, **sizes)
+    settings.save_pretrained(tmp_path)
+    sees = model_type.startswith("qwen3_5")
+    with torch.device("meta"):
+        kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+        shapes = {name: tuple(tensor.shape) for name, tensor in kind.from_config(settings).state_dict().items()}
+    stored = [StoredTensor(n, zeros, 0, TensorType.BF16, shape) for n, shape in shapes.items() if not UNUSED.match(n)]
+    config = model_config(read_config(tmp_path))
+    weights = assemble(config, as_in_gguf(config, stored), None)
+    assert round(sum(matrix.rows * matrix.columns for matrix in weights.matrices.values()) / 1e9) == billions
+
+
+def test_the_27b_model_in_iq4_nl_takes_at_most_1_15_times_its_file(zeros):
+    config = qwen35_27b()
+    tensors = {name: StoredTensor(name, zeros, 0, *entry) for name, entry in iq4_nl_tensors(config).items()}
+    weights, file_bytes = assemble(config, unfused(config, tensors), None), sum(t.nbytes for t in tensors.values())
+    assert 26.5e9 < active_block_weights(weights) + 2 * config.vocab_size * config.hidden_size < 27.5e9
+    # Loading holds one unpacked matrix beside the packed ones.
+    assert file_bytes < weights.nbytes + max(matrix.nbytes for matrix in weights.matrices.values()) < 1.15 * file_bytes

@@ -1,0 +1,50 @@
+"""Rearranges a tiny model's folder, as transformers saved it, into the layout that its family is published in."""
+
+import json
+import re
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+
+def as_published(folder):
+    config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+    if config["model_type"].startswith("qwen3_5"):
+        config, tensors = _as_qwen35(config, tensors)
+    elif config["model_type"] == "gpt_oss":
+        config["quantization_config"] = {"quant_method": "mxfp4"}
+        _pack_experts(tensors)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def _as_qwen35(config, tensors):
+    """The text half of a vision model, with fused experts, and with an MTP block whose experts are not fused."""
+    hidden, block = config["hidden_size"], f"model.layers.{config['layer_types'].index('full_attention')}."
+    draft = {name.replace(block, "mtp.layers.0."): values for name, values in tensors.items() if name.startswith(block)}
+    draft["mtp.fc.weight"] = np.random.default_rng(0).standard_normal((hidden, 2 * hidden), np.float32)
+    for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        draft[f"mtp.{norm}.weight"] = np.zeros(hidden, np.float32)
+    for stem in {match[0] for name in tensors if (match := re.match(r".+\.experts", name))}:
+        gate, up, down = (
+            np.stack([tensors.pop(f"{stem}.{expert}.{part}_proj.weight") for expert in range(config["num_experts"])])
+            for part in ("gate", "up", "down")
+        )
+        tensors |= {f"{stem}.gate_up_proj": np.concatenate([gate, up], 1), f"{stem}.down_proj": down}
+    outer = {
+        "architectures": [config.pop("architectures")[0].replace("CausalLM", "ConditionalGeneration")],
+        "model_type": config["model_type"].removesuffix("_text"),
+        "tie_word_embeddings": config["tie_word_embeddings"],
+        "text_config": config | {"mtp_num_hidden_layers": 1},
+    }
+    return outer, {re.sub(r"^model\.", "model.language_model.", name): v for name, v in tensors.items()} | draft
+
+
+def _pack_experts(tensors):
+    """Random MXFP4 in their place. Its scales suit rows of 256."""
+    rng = np.random.default_rng(0)
+    for name in [name for name in tensors if name.endswith("_proj") and "experts" in name]:
+        count, columns, rows = tensors.pop(name).shape
+        blocks = tensors[f"{name}_blocks"] = rng.integers(0, 256, (count, rows, columns // 32, 16), np.uint8)
+        tensors[f"{name}_scales"] = rng.integers(120, 123, blocks.shape[:-1], np.uint8)
