@@ -1,0 +1,34 @@
+"""GGUF files as llama.cpp's own converter and quantiser write them."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from warmslot.bench.endpoint import BenchError
+
+# The converter knows a vocabulary by a hash of its output, so it must be told how that of the tiny models cuts words.
+_WITH_TINY_VOCABULARY = """
+import sys
+sys.path.insert(0, sys.argv.pop(1))
+import convert_hf_to_gguf, conversion.base
+conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "smollm"
+convert_hf_to_gguf.main()
+"""
+
+
+def convert(source: Path, folder: Path, path: Path, *options: str, is_tiny: bool = False) -> Path:
+    """`source` is llama.cpp's source tree."""
+    script = ("-c", _WITH_TINY_VOCABULARY, source) if is_tiny else (source / "convert_hf_to_gguf.py",)
+    _run(sys.executable, *script, folder, "--outfile", path, *options)
+    return path
+
+
+def quantise(llama_quantize: Path, original: Path, path: Path, recipe: str, *options: str) -> Path:
+    _run(llama_quantize, *options, original, path, recipe)
+    return path
+
+
+def _run(*command: str | Path) -> None:
+    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
+    if result.returncode:
+        raise BenchError(f"{command[0]} failed:\n{result.stdout[-2000:].decode(errors='replace')}")

@@ -1,0 +1,70 @@
+"""Writes a hybrid and an expert model of about 0.5B random weights, in Q4_K_M and IQ4_NL, for speed comparisons."""
+
+import argparse
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+
+from benchmarks.peer_files import convert, quantise
+from tests.tiny_models import write_tiny_model
+
+RECIPES = ("Q4_K_M", "IQ4_NL")
+_VOCABULARY = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Qwen's would make the output matrix half of the model
+_COMMON = {"vocab_size": 49152, "context": 32768, "dtype": "bfloat16", "num_key_value_heads": 2}
+MODELS: dict[str, dict[str, Any]] = {
+    "hybrid": {  # the layers of Qwen3.5-0.8B
+        "family": "qwen3_5",
+        "tied": True,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 24,
+        "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 6,
+        "num_attention_heads": 8,
+        "head_dim": 256,
+        "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]},
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+    },
+    "moe": {  # a token uses one expert in 16, as in Qwen3-30B-A3B
+        "family": "qwen3_moe",
+        "hidden_size": 768,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 8,
+        "head_dim": 128,
+        "rope_parameters": {"rope_theta": 1e6},
+        "num_experts": 64,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 256,
+    },
+}
+
+
+def write_unquantised(name: str, source: Path, scratch: Path) -> Path:
+    folder = write_tiny_model(scratch / name, **_COMMON, **MODELS[name])
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(hf_hub_download(_VOCABULARY, file), folder / file)
+    return convert(source, folder, scratch / f"{name}.gguf", *["--no-mtp"] * (name == "hybrid"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("source", type=Path, help="llama.cpp's source tree")
+    parser.add_argument("llama_quantize", type=Path)
+    parser.add_argument("out", type=Path, help="the folder for the four files")
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    for name in MODELS:
+        with tempfile.TemporaryDirectory(dir=arguments.out) as scratch:
+            original = write_unquantised(name, arguments.source, Path(scratch))
+            for recipe in RECIPES:
+                path = arguments.out / f"{name}-{recipe.lower()}.gguf"
+                print(quantise(arguments.llama_quantize, original, path, recipe), flush=True)
+
+
+if __name__ == "__main__":
+    main()
