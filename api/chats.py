@@ -176,7 +176,9 @@ class ChatChoice(Choice):
         if chat.service.replies and (calls or self._is_named(reasoning)):
             is_whole = finish in ("eos", "call")  # otherwise it may have left markup open
             generated = chat.rendered.lead + self.parser.generated if is_whole else None
-            chat.service.replies.keep(chat.tenant, self.reply_id, KeptReply(generated, content, reasoning, calls))
+            on_disk = not self.job.pictures or chat.service.settings.disk.saves_images
+            kept = KeptReply(generated, content, reasoning, calls)
+            chat.service.replies.keep(chat.tenant, self.reply_id, kept, on_disk=on_disk)
         chat.service.trace.write(
             "reply",
             chat.id,

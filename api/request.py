@@ -52,7 +52,10 @@ class GenerationRequest:
     def jobs(
         self, new_id: Callable[[], int], tokenizer: Tokenizer, tenant: bytes, dry_breakers: tuple[tuple[int, ...], ...]
     ) -> list[Job]:
-        """One for each choice, prompt by prompt. A prompt's choice i samples with the seed plus i."""
+        """One for each choice, prompt by prompt. A prompt's choice i samples with the seed plus i.
+
+        Nothing is shifted in a prompt with pictures: reused text would carry what it had read in another picture.
+        """
         seed = self.sampling.seed if self.sampling.seed >= 0 else secrets.randbits(31)
         return [
             Job(
@@ -68,7 +71,7 @@ class GenerationRequest:
                 slot_id=self.slot_id,
                 tenant=tenant,
                 anchor_tokens=prompt.anchor_tokens,
-                cache_reuse=self.cache_reuse if self.cache_prompt else 0,
+                cache_reuse=self.cache_reuse if self.cache_prompt and not prompt.pictures else 0,
                 context_shift=self._context_shift(prompt, len(tokenizer.prefix)),
                 grammar=prompt.grammar,
                 thought_budget=prompt.thought_budget,
@@ -80,8 +83,10 @@ class GenerationRequest:
         ]
 
     def _context_shift(self, prompt: Prompt, bos_tokens: int) -> ContextShift | None:
+        if not self.shifts_context or prompt.pictures:
+            return None
         keep_tokens = len(prompt.tokens) if self.keep_tokens < 0 else self.keep_tokens
-        return ContextShift(keep_tokens + bos_tokens, self.discard_tokens) if self.shifts_context else None
+        return ContextShift(keep_tokens + bos_tokens, self.discard_tokens)
 
 
 def sampling_params(sampling: Sampling, max_tokens: int) -> dict[str, Any]:

@@ -57,10 +57,10 @@ class ReplyMemory:
         self._store = Store(MEMORY_BYTES)
         self.file = ReplyFile(folder) if folder else None
 
-    def keep(self, tenant: bytes, reply_id: str, reply: KeptReply) -> None:
+    def keep(self, tenant: bytes, reply_id: str, reply: KeptReply, *, on_disk: bool = True) -> None:
         data = zlib.compress(msgspec.json.encode(reply), level=1)  # its checksum gives damage away
         self._store.put(tenant, reply_id, data)
-        if self.file:
+        if self.file and on_disk:
             self.file.write({self._file_key(tenant, reply_id): data})
 
     def recall(self, tenant: bytes, turns: Sequence[Turn], tools: Sequence[Tool]) -> Recalled:
