@@ -1,4 +1,4 @@
-"""The file that an image's URL stands for. Only data URLs are read, unless a flag allows more."""
+"""The file that an image's URL stands for. Only inline data is read, unless a flag allows more."""
 
 import asyncio
 import base64
@@ -31,7 +31,8 @@ async def read_image(url: str, settings: Settings) -> bytes:
             raise InvalidRequestError("this server reads no files; send a data URL, or start it with --media-path")
         return await asyncio.to_thread(_local, url, settings.media_path)
     if scheme not in ("http", "https"):
-        raise InvalidRequestError("its URL must start with data:, file://, http:// or https://")
+        complaint = "it must be base64, or a URL that starts with data:, file://, http:// or https://"
+        return await asyncio.to_thread(_from_base64, url, complaint)
     if not (settings.fetches_images or settings.fetches_private_urls):
         raise InvalidRequestError("this server fetches no URLs; send a data URL, or start it with --media-allow-urls")
     return await _remote(url, settings.fetches_private_urls)
@@ -53,15 +54,19 @@ def _inline(url: str) -> bytes:
     head, _, text = url.partition(",")
     if not head.lower().endswith(";base64"):
         raise InvalidRequestError("a data URL has the form data:image/png;base64,...")
-    if any(space in text for space in " \r\n"):
-        text = "".join(text.split())
+    return _from_base64(text, "its data is not valid base64")
+
+
+def _from_base64(text: str, complaint: str) -> bytes:
+    for space in " \t\r\n":
+        text = text.replace(space, "")
     text += "=" * (-len(text) % 4)
     _require_small(len(text) // 4 * 3 - text.count("=", -2))
     try:
         starts = range(0, len(text), _SLICE_CHARS)
         return b"".join([base64.b64decode(text[at : at + _SLICE_CHARS], validate=True) for at in starts])
     except ValueError:
-        raise InvalidRequestError("its data is not valid base64") from None
+        raise InvalidRequestError(complaint) from None
 
 
 def _local(url: str, folder: str) -> bytes:

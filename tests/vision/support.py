@@ -6,6 +6,7 @@ import io
 import itertools
 import threading
 from dataclasses import replace
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -19,6 +20,8 @@ from warmslot.engine.pictures import Gallery
 from warmslot.jobs import Job, Sampling
 from warmslot.kernels.reference.program import ReferenceProgram
 from warmslot.settings import Settings
+
+CAT = Path(__file__).with_name("cat.jpg")  # a photo by Stefan van der Walt, CC0, from scikit-image's data
 
 _numbers = itertools.count()
 

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from tests.server import Server, wait_until
-from tests.vision.support import base64_of, url_of
+from tests.vision.support import CAT, base64_of, url_of
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "What is the colour and the shape of the object?"
@@ -52,3 +52,10 @@ def test_it_describes_pictures_and_encodes_each_once(server):
 
     wait_until(lambda: sum("/v1/messages" in line for line in server.log) == 2)
     assert sum("encoded an image into 64 tokens" in line for line in server.log) == 2
+
+
+def test_it_describes_a_photo(server):
+    parts = [{"type": "image_url", "image_url": {"url": url_of(CAT.read_bytes())}}]
+    messages = [{"role": "user", "content": [*parts, {"type": "text", "text": "Which animal is this?"}]}]
+    answer = server.json("/v1/chat/completions", {"messages": messages, "max_tokens": 20})
+    assert "cat" in answer["choices"][0]["message"]["content"].lower()

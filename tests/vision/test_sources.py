@@ -12,7 +12,7 @@ import pytest
 from aiohttp import web
 from PIL import Image
 
-from tests.vision.support import file_of, noise
+from tests.vision.support import CAT, file_of, noise
 from warmslot.api import image_sources
 from warmslot.api.image_sources import is_public, read_image
 from warmslot.errors import InvalidRequestError
@@ -61,7 +61,7 @@ async def test_nothing_is_fetched_or_read_without_a_flag(site, tmp_path):
     (tmp_path / "a.png").write_bytes(b"file")
     assert "--media-allow-urls" in await refusal(url, Settings(media_path=str(tmp_path)))
     assert "--media-path" in await refusal(f"file://{tmp_path}/a.png", ANY)
-    assert "must start with" in await refusal(f"{tmp_path}/a.png", Settings(media_path=str(tmp_path)))
+    assert "must be base64, or a URL" in await refusal(f"{tmp_path}/a.png", Settings(media_path=str(tmp_path)))
     assert not requests
 
 
@@ -128,6 +128,7 @@ async def test_data_urls(monkeypatch):
     file = np.random.default_rng(0).bytes(400_000)
     for text in (base64.b64encode(file), base64.encodebytes(file), base64.b64encode(file).rstrip(b"=")):
         assert await read_image(f"DATA:image/png;charset=utf-8;base64,{text.decode()}", Settings()) == file
+        assert await read_image(text.decode().replace("\n", "\r\n\t"), Settings()) == file
     for text in ("ab!d", "abcde", "äbcd"):
         assert "not valid base64" in await refusal(f"data:;base64,{text}", Settings())
     assert "has the form" in await refusal("data:image/svg+xml,<svg/>", Settings())
@@ -166,3 +167,23 @@ def test_deep_grey_and_damaged_exif_are_read():
     deep = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
     files = [file_of(grey), file_of(deep), file_of(grey, exif=b"Exif\0\0not TIFF")]
     assert len({pixels.examine(file, LAYOUT).digest for file in files}) == 1
+
+
+def test_a_photo_is_the_same_picture_in_any_container():
+    photo, turned = Image.open(CAT), Image.Exif()
+    turned[0x0112] = 6
+    sideways = photo.transpose(Image.Transpose.ROTATE_90)
+    lossless = [CAT.read_bytes(), CAT.read_bytes() + b"a motion photo's video", file_of(photo, "BMP")]
+    lossless += [file_of(sideways, kind, exif=turned, lossless=True, method=0) for kind in ("PNG", "WEBP")]
+    assert len({pixels.examine(file, LAYOUT).digest for file in lossless}) == 1
+
+    def seen(file):
+        return pixels.views(pixels.examine(file, LAYOUT).data(file), LAYOUT).astype(int)
+
+    for file in (
+        file_of(photo.convert("CMYK"), "JPEG"),
+        file_of(sideways, "JPEG", exif=turned, progressive=True),
+        file_of(sideways, "MPO", exif=turned, save_all=True, append_images=[noise(9, 9)]),  # as phones write
+        file_of(photo, "GIF"),
+    ):
+        assert np.abs(seen(file) - seen(lossless[0])).mean() < 3
