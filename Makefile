@@ -8,7 +8,9 @@ GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/n
 
 .PHONY: serve doctor bench test lint gpu-check agent-check
 
+# The vision extra has torch, so it waits until a model needs it.
 serve: .venv/.installed$(if $(GPU),-cuda)
+	$(if $(ARGS),@! $(BIN)/python -m warmslot.flags.lacks_vision $(ARGS) || $(INSTALL) '.[vision]')
 	@exec $(BIN)/warmslot serve $(ARGS)
 
 doctor: .venv/.installed-cuda

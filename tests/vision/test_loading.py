@@ -13,6 +13,7 @@ from tests.tiny_models import write_gguf, write_tiny_model
 from tests.vision.models import MARKERS, write_projector
 from tests.vision.support import file_of, noise
 from warmslot.errors import StartupError
+from warmslot.flags.lacks_vision import lacks_vision
 from warmslot.models.model import open_model
 from warmslot.settings import Settings
 from warmslot.vision import finding, pixels
@@ -108,6 +109,14 @@ def test_a_folder_whose_encoder_cannot_run_serves_text(folders, tmp_path, monkey
         opened(folders["smol"], mmproj="p.gguf")
 
 
+def test_make_installs_the_libraries_only_for_a_model_that_needs_them(folders, tmp_path, monkeypatch):
+    seeing, text = ["-m", str(folders["smol"])], ["-m", str(write_tiny_model(tmp_path))]
+    assert not lacks_vision(seeing)
+    monkeypatch.setattr(finding, "find_spec", lambda name: name != "PIL")
+    assert lacks_vision(seeing)
+    assert not any(map(lacks_vision, [text, [*seeing, "--no-mmproj"], ["--help"], ["-m", str(tmp_path / "none.gguf")]]))
+
+
 def test_a_text_server_imports_neither_torch_nor_pillow(folders):
     script = f"""
 import sys
@@ -121,7 +130,7 @@ assert not {{"torch", "PIL"}} & sys.modules.keys()
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_a_repositorys_projector_comes_with_its_model(folders, tmp_path, hub):  # noqa: F811
+def test_a_repositorys_projector_comes_with_its_model(folders, tmp_path, hub, monkeypatch):  # noqa: F811
     text = write_tiny_model(tmp_path / "text")
     tokenizer = json.loads((text / "tokenizer.json").read_text())
     tokens = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
@@ -135,6 +144,9 @@ def test_a_repositorys_projector_comes_with_its_model(folders, tmp_path, hub):  
     assert hub.downloads == list(files)
     hub.requests.clear()
     assert open_model(Settings(hf_repo="some/model:Q8_0")).weights.vision and not hub.requests
+    monkeypatch.setattr(finding, "find_spec", lambda name: None)
+    assert lacks_vision(["-hf", "some/model:Q8_0"]) and not lacks_vision(["-m", model.path])
+    assert lacks_vision(["-m", model.path, "--mmproj", str(tmp_path / "p.gguf")])
     assert "without --mmproj" in opened(model.path).sight_hindrance
 
 

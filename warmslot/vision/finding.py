@@ -30,19 +30,19 @@ def find_vision(path: Path, config: ModelConfig, tokenizer: Tokenizer, settings:
         return Sight(None, "it was started with --no-mmproj" if could_see(config, tokenizer) else "")
     if settings.mmproj:
         with failing_as(f"cannot use the projector {settings.mmproj}"):
-            if missing := _missing_libraries():
+            if missing := missing_libraries():
                 raise StartupError(missing)
             vision = assemble(read_projector(Path(settings.mmproj).expanduser()), config, tokenizer)
         return Sight(_limited(vision, settings))
     if not (has_encoder(path) if path.is_dir() else could_see(config, tokenizer)):
         return Sight()
-    if missing := _missing_libraries():
-        log.warning("serving text only: %s", missing)
-        return Sight(None, missing)
     try:
         with failing_as("cannot use the model's vision encoder"):
-            if not (source := path if path.is_dir() else fetch_projector(path, settings)):
+            if not (source := own_encoder(path, settings)):
                 return Sight(None, "it was started without --mmproj")
+            if missing := missing_libraries():
+                log.warning("serving text only: %s", missing)
+                return Sight(None, missing)
             vision = assemble((read_folder if source.is_dir() else read_projector)(source), config, tokenizer)
     except StartupError as error:
         log.warning("serving text only: %s", error)
@@ -50,7 +50,14 @@ def find_vision(path: Path, config: ModelConfig, tokenizer: Tokenizer, settings:
     return Sight(_limited(vision, settings))
 
 
-def _missing_libraries() -> str:
+def own_encoder(path: Path, settings: Settings) -> Path | None:
+    """The folder or file of the encoder that comes with a model. It may have to be downloaded."""
+    if path.is_dir():
+        return path if has_encoder(path) else None
+    return fetch_projector(path, settings)
+
+
+def missing_libraries() -> str:
     missing = [name for module, name in (("torch", "torch"), ("PIL", "Pillow")) if not find_spec(module)]
     return f"images need {' and '.join(missing)}: run `pip install '.[vision]'` in Warmslot's folder" if missing else ""
 

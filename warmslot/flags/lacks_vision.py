@@ -1,0 +1,28 @@
+"""For `make serve`: exits with 0 if its flags name a model with a vision encoder, whose libraries are not installed."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from warmslot.errors import WarmslotError
+from warmslot.flags.parsing import parse_flags
+from warmslot.models.model import open_model
+from warmslot.vision.finding import missing_libraries, own_encoder
+
+
+def lacks_vision(flags: Sequence[str]) -> bool:
+    """Whatever is wrong with the flags or the model is left for the server to report."""
+    try:
+        settings, _ = parse_flags(flags, os.environ)
+        if not settings.uses_vision or not missing_libraries():
+            return False
+        model = open_model(replace(settings, uses_vision=False))
+        return bool(model.sight_hindrance and (settings.mmproj or own_encoder(Path(model.path), settings)))
+    except WarmslotError:
+        return False
+
+
+if __name__ == "__main__":
+    sys.exit(not lacks_vision(sys.argv[1:]))
