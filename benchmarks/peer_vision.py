@@ -1,0 +1,107 @@
+"""Converts vision models with llama.cpp's converter, and compares the replies to pictures.
+
+    python -m benchmarks.peer_vision path/to/llama.cpp [--peer path/to/llama-server]
+
+Each pair of GGUF files is compared with its safetensors, and with llama-server on the same files. It fails unless the
+prompts have equal lengths, and the logprobs differ by far less than they do when the pictures are turned over.
+"""
+
+import argparse
+import base64
+import io
+import statistics
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from PIL import Image, ImageOps
+
+from benchmarks.peer_files import convert
+from benchmarks.servers import WARMSLOT, running
+from tests.vision.models import CELL, write_vision_model
+from tests.vision.support import CAT
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+MOST_ERROR = {"f16": 0.1, "q8_0": 0.35}  # as a share of the difference that other pictures make
+
+Answer = dict[str, Any]
+Pictures = Sequence[Image.Image]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("source", type=Path, help="llama.cpp's source tree")
+    parser.add_argument("--peer", help="the path of llama-server")
+    parser.add_argument("--models", nargs="+", choices=("qwen", "smolvlm"), default=("qwen", "smolvlm"))
+    options = parser.parse_args()
+    print("| Model | Files | Against | Prompt tokens | Same tokens | Logprob error | Of other pictures | |")
+    print("|---|---|---|---:|---:|---:|---:|---|")
+    verdicts: list[bool] = []
+    for name in options.models:
+        with tempfile.TemporaryDirectory() as scratch:
+            verdicts += _check(name, Path(scratch), options)
+    return int(not all(verdicts))
+
+
+def _check(name: str, scratch: Path, options: argparse.Namespace) -> Iterator[bool]:
+    """The pictures have sizes that need no scaling, in which the servers differ."""
+    cat = Image.open(CAT)
+    if is_tiny := name == "qwen":
+        folder = write_vision_model(scratch / name, name)
+        pictures = [cat.resize((12 * CELL, 8 * CELL)), cat.resize((3 * CELL, 5 * CELL))]
+    else:
+        folder = Path(snapshot_download(SMOLVLM, ignore_patterns=["onnx/*"]))
+        pictures = [ImageOps.pad(cat, (2048, 512), color="white", centering=(0, 0))]
+    turned = [picture.rotate(180) for picture in pictures]
+    original, control = _ask([*WARMSLOT, "-m", str(folder)], pictures, turned)
+    scale = _compare(original, control)[1]
+    for kind, most in MOST_ERROR.items():
+        flags = ["--outtype", kind, *["--no-mtp"] * is_tiny]
+        text = convert(options.source, folder, scratch / f"{kind}.gguf", *flags, is_tiny=is_tiny)
+        projector = convert(options.source, folder, scratch / f"mmproj-{kind}.gguf", "--outtype", kind, "--mmproj")
+        files = ["-m", str(text), "--mmproj", str(projector)]
+        (ours,) = _ask([*WARMSLOT, *files], pictures)
+        others = {"safetensors": original}
+        if options.peer:
+            (others["llama-server"],) = _ask([options.peer, *files], pictures)
+        for against, other in others.items():
+            same, error = _compare(ours, other)
+            lengths = [answer["usage"]["prompt_tokens"] for answer in (ours, other)]
+            is_good = lengths[0] == lengths[1] and error < most * scale
+            cells = name, kind.upper(), against, f"{lengths[0]}, {lengths[1]}", same, f"{error:.4f}", f"{scale:.4f}"
+            print("|", " | ".join(map(str, cells)), "|", "ok" if is_good else "FAILED", "|", flush=True)
+            yield is_good
+
+
+def _ask(command: Sequence[str], *questions: Pictures) -> list[Answer]:
+    fields = {"temperature": 0, "max_tokens": 12, "logprobs": True, "top_logprobs": 10}
+    text = {"type": "text", "text": "What is in the picture?"}
+    chats = [[{"role": "user", "content": [*map(_part, pictures), text]}] for pictures in questions]
+    with running([*command, "-c", "2048", "-np", "1", "-ngl", "0"]) as server:
+        return [server.endpoint.json("/v1/chat/completions", {"messages": chat} | fields) for chat in chats]
+
+
+def _part(picture: Image.Image) -> dict[str, Any]:
+    picture.save(file := io.BytesIO(), "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def _compare(a: Answer, b: Answer) -> tuple[str, float]:
+    """For how long the replies are the same, and the mean difference of their likeliest tokens' logprobs until then."""
+    errors: list[float] = []
+    steps, same = [answer["choices"][0]["logprobs"]["content"] for answer in (a, b)], 0
+    for one, other in zip(*steps, strict=False):
+        first, second = ({top["id"]: top["logprob"] for top in step["top_logprobs"]} for step in (one, other))
+        errors += [abs(logprob - second.get(token, min(second.values()))) for token, logprob in first.items()]
+        if one["id"] != other["id"]:
+            break
+        same += 1
+    return f"{same} of {len(steps[0])}", statistics.fmean(errors)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
