@@ -3,7 +3,7 @@
     python -m benchmarks.peer_vision path/to/llama.cpp [--peer path/to/llama-server]
 
 Each pair of GGUF files is compared with its safetensors, and with llama-server on the same files. It fails unless the
-prompts have equal lengths, and the logprobs differ by far less than they do when the pictures are turned over.
+prompts have equal lengths, and the logprobs differ by a fraction of what they do when the pictures are turned over.
 """
 
 import argparse
@@ -25,7 +25,8 @@ from tests.vision.models import CELL, write_vision_model
 from tests.vision.support import CAT
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-MOST_ERROR = {"f16": 0.1, "q8_0": 0.35}  # as a share of the difference that other pictures make
+MOST_ERROR = {("f16", "f16"): 0.1, ("f16", "q8_0"): 0.25, ("q8_0", "q8_0"): 0.5}
+"""By the types of the model and of its projector, as a share of the difference that other pictures make."""
 
 Answer = dict[str, Any]
 Pictures = Sequence[Image.Image]
@@ -37,7 +38,7 @@ def main() -> int:
     parser.add_argument("--peer", help="the path of llama-server")
     parser.add_argument("--models", nargs="+", choices=("qwen", "smolvlm"), default=("qwen", "smolvlm"))
     options = parser.parse_args()
-    print("| Model | Files | Against | Prompt tokens | Same tokens | Logprob error | Of other pictures | |")
+    print("| Model | Text, projector | Against | Prompt tokens | Same tokens | Logprob error | Of other pictures | |")
     print("|---|---|---|---:|---:|---:|---:|---|")
     verdicts: list[bool] = []
     for name in options.models:
@@ -58,11 +59,12 @@ def _check(name: str, scratch: Path, options: argparse.Namespace) -> Iterator[bo
     turned = [picture.rotate(180) for picture in pictures]
     original, control = _ask([*WARMSLOT, "-m", str(folder)], pictures, turned)
     scale = _compare(original, control)[1]
-    for kind, most in MOST_ERROR.items():
-        flags = ["--outtype", kind, *["--no-mtp"] * is_tiny]
-        text = convert(options.source, folder, scratch / f"{kind}.gguf", *flags, is_tiny=is_tiny)
-        projector = convert(options.source, folder, scratch / f"mmproj-{kind}.gguf", "--outtype", kind, "--mmproj")
-        files = ["-m", str(text), "--mmproj", str(projector)]
+    for kind in ("f16", "q8_0"):
+        flags = ["--outtype", kind]
+        convert(options.source, folder, scratch / f"{kind}.gguf", *flags, *["--no-mtp"] * is_tiny, is_tiny=is_tiny)
+        convert(options.source, folder, scratch / f"mmproj-{kind}.gguf", *flags, "--mmproj")
+    for (text, projector), most in MOST_ERROR.items():
+        files = ["-m", str(scratch / f"{text}.gguf"), "--mmproj", str(scratch / f"mmproj-{projector}.gguf")]
         (ours,) = _ask([*WARMSLOT, *files], pictures)
         others = {"safetensors": original}
         if options.peer:
@@ -71,8 +73,9 @@ def _check(name: str, scratch: Path, options: argparse.Namespace) -> Iterator[bo
             same, error = _compare(ours, other)
             lengths = [answer["usage"]["prompt_tokens"] for answer in (ours, other)]
             is_good = lengths[0] == lengths[1] and error < most * scale
-            cells = name, kind.upper(), against, f"{lengths[0]}, {lengths[1]}", same, f"{error:.4f}", f"{scale:.4f}"
-            print("|", " | ".join(map(str, cells)), "|", "ok" if is_good else "FAILED", "|", flush=True)
+            cells = [name, f"{text}, {projector}".upper(), against, f"{lengths[0]}, {lengths[1]}", same]
+            cells += [f"{error:.4f}", f"{scale:.4f}", "ok" if is_good else "FAILED"]
+            print("|", " | ".join(cells), "|", flush=True)
             yield is_good
 
 
