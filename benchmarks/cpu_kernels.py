@@ -82,9 +82,8 @@ if __name__ == "__main__":
     add_threads_flag(parser)
     parser.add_argument("kernels", nargs="*", default=[*QUANTISED, "experts", "delta-net"], help="(default: all)")
     arguments = parser.parse_args()
-    print(
-        f"| {ISA} | 1 row, GB/s | {_BATCH_ROWS} rows, G products/s | {_PREFILL_ROWS} rows, G products/s |\n|---|---|---|---|"
-    )
+    print(f"| {ISA} | 1 row, GB/s | {_BATCH_ROWS} rows, G products/s | {_PREFILL_ROWS} rows, G products/s |")
+    print("|---|---|---|---|")
     for name in arguments.kernels:
         if name == "experts":
             _experts("q4_1", arguments.threads)

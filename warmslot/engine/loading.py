@@ -152,11 +152,13 @@ def build_program(
     ops: Sequence[Op], kv: KvShape, capacity: Capacity, settings: Settings, show_progress: bool = False
 ) -> Program:
     """A backend is imported only here: the front end needs neither, and a CPU server no torch."""
+    threads = settings.threads or usable_cores()
     if settings.device == "cuda":
         from warmslot.kernels.cuda.program import CudaProgram
 
-        return CudaProgram(ops, kv, capacity, fast_prefill=settings.fast_prefill, show_progress=show_progress)
+        is_fast = settings.fast_prefill
+        return CudaProgram(ops, kv, capacity, fast_prefill=is_fast, show_progress=show_progress, host_threads=threads)
 
     from warmslot.kernels.cpu.program import CpuProgram
 
-    return CpuProgram(ops, kv, capacity, settings.threads or usable_cores(), show_progress)
+    return CpuProgram(ops, kv, capacity, threads, show_progress)
