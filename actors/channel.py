@@ -1,7 +1,7 @@
 """The Unix socket between the device and the front end, which carries msgpack frames.
 
 To the front end: an array of one step's outputs, or a map that fails a job or ends an errand.
-To the device: [job id, tokens that its reader has taken], where nil tokens halt the job.
+To the device: [job id, tokens that its reader has taken, those of them that it holds back]. Nil taken halts the job.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ GATHER_S = 0.02
 """Frames of quick steps are sent together: waking the front end and its client costs a tenth of such a step.
 A job's progress, first token and end are sent at once."""
 
-Receipt = tuple[int, int | None]
+Receipt = tuple[int, int | None, int]
 
 
 class DeviceEnd:
@@ -115,11 +115,11 @@ class FrontEnd(asyncio.BufferedProtocol):
         socket.send_fds(connection, [b"!"], [STDERR])
         await loop.connect_accepted_socket(lambda: self, connection)
 
-    def acknowledge(self, job_id: int, taken_tokens: int) -> None:
-        self._send([(job_id, taken_tokens)])
+    def acknowledge(self, job_id: int, taken_tokens: int, held_tokens: int) -> None:
+        self._send([(job_id, taken_tokens, held_tokens)])
 
     def halt(self, job_ids: list[int]) -> None:
-        self._send([(job_id, None) for job_id in job_ids])
+        self._send([(job_id, None, 0) for job_id in job_ids])
 
     def close(self) -> None:
         if self._transport:

@@ -41,11 +41,11 @@ class StepLoop:
         advanced = False
         while True:
             receipts = self._channel.exchange(wait=not advanced)
-            for job_id, taken_tokens in receipts:
+            for job_id, taken_tokens, held_tokens in receipts:
                 if taken_tokens is None:
                     self._engine.halt(job_id)
                 else:
-                    self._engine.acknowledge(job_id, taken_tokens)
+                    self._engine.acknowledge(job_id, taken_tokens, held_tokens)
             for _ in range(len(self._commands)):  # not those that arrive meanwhile, or transfers could keep out steps
                 self._commands.popleft()()
             advanced = self._step()

@@ -21,6 +21,7 @@ class _Taken:
     def __init__(self) -> None:
         self.read_tokens = 0
         self.reply = array("i")
+        self.held_tokens = 0
         self.is_shifted = False
         self.is_embedding = False
 
@@ -71,6 +72,11 @@ class Stream:
             arrived.popleft()
         return bool(arrived)
 
+    def hold_back(self, job_id: int, tokens: int) -> None:
+        """The last `tokens` taken may be the start of a stop string, so a checkpoint before them must be kept."""
+        if taken := self._open.get(job_id):
+            taken.held_tokens = tokens
+
     def stop(self, job_id: int) -> None:
         """Ends a job as a success. Its slot keeps what the reader has taken, as if the job had finished there."""
         if job_id in self._open:
@@ -98,7 +104,8 @@ class Stream:
         if output.token is not None:
             taken.reply.append(output.token)
             if not len(taken.reply) % self._receipt_tokens:
-                self._channel.acknowledge(output.job_id, len(taken.reply))
+                held_tokens = taken.held_tokens and taken.held_tokens + 1  # with this one, which it has not judged yet
+                self._channel.acknowledge(output.job_id, len(taken.reply), held_tokens)
         if output.finish:
             self._finish(output.job_id)
 

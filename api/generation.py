@@ -62,6 +62,7 @@ async def generate(reply: Reply, exchange: Exchange) -> None:
         try:
             async for output in stream:
                 event = choices[output.job_id].advance(output)
+                stream.hold_back(output.job_id, event.choice.text.held_pieces)
                 if event.finish and not output.finish:
                     stream.stop(output.job_id)
                 await sink.add(event, more_ready=stream.ready())

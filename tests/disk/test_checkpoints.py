@@ -85,7 +85,8 @@ def test_a_sequence_keeps_its_limit(tmp_path):
 
 
 def test_a_sequence_that_fills_the_budget_gives_up_its_end_for_one(tmp_path):
-    assert not save(store := open_store(tmp_path, pages=8), CHAT)
+    store = open_store(tmp_path, pages=8)
+    assert not save(store, CHAT)
     keep(store, CHAT, 100, 300, 600)
     assert positions(store, CHAT)[-1] == 300 <= load(store, CHAT)
     assert bytes_on_disk(tmp_path) <= budget(8)

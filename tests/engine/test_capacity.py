@@ -98,6 +98,8 @@ def test_states_and_their_copies_count(monkeypatch):
     assert plan_capacity(hybrid, parse_flags(["-c", "4096", "--ctx-checkpoints", "0"], {})[0]).states == 4
     with pytest.raises(StartupError, match=r"^not enough memory: 20.4 GB .* the processes and states of 4 slots"):
         plan_capacity(hybrid, parse_flags(["-c", "4096"], {})[0])
+    with pytest.raises(StartupError, match=r"--ctx-checkpoints 0 would free 2.5 GB$"):
+        plan_capacity(hybrid, parse_flags(["-c", "4096"], {})[0])
 
 
 def test_a_vision_encoder_counts_where_it_runs():

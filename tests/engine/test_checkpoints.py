@@ -9,7 +9,7 @@ import pytest
 from tests.engine.programs import STATE
 from tests.engine.rig import ROOMY, cold, job, prompt, stateful_rig
 from warmslot.cache import checkpoints
-from warmslot.cache.resuming import TRAIL_LEAD_TOKENS, TRAIL_STEP_TOKENS
+from warmslot.cache.resuming import ACKNOWLEDGE_TRAIL_TOKENS, TRAIL_LEAD_TOKENS, TRAIL_STEP_TOKENS
 from warmslot.jobs import ContextShift
 
 FEW = TRAIL_STEP_TOKENS
@@ -74,6 +74,20 @@ def test_a_reply_is_rolled_back_however_far_the_device_ran_ahead(steps_in_flight
         seen = first.prompt + rig.tokens(first)[: max(0, taken - unseen)]
         assert computed(rig, job([*seen, END]), 1) <= FEW + 1
         assert computed(rig, job(first.prompt)) == 1
+
+
+@pytest.mark.parametrize("stop_tokens", [9, 30, 70])
+def test_a_long_stop_string_is_rolled_back(steps_in_flight, stop_tokens):
+    for released in range(0, 40, 3):
+        rig, first = stateful_rig(steps_in_flight), job(prompt(0, 50), -1)
+        rig.begin(0, first, reads=False)
+        for taken in range(0, released + stop_tokens + 1, ACKNOWLEDGE_TRAIL_TOKENS):
+            rig.engine.acknowledge(first.id, taken, max(0, taken - released))
+            rig.settle()
+        rig.end(0, 50 + released + stop_tokens - 1)
+        seen = first.prompt + rig.tokens(first)[:released]
+        assert max(position for position in lasting(rig) if position < len(seen)) >= len(seen) - FEW
+        assert computed(rig, job(seen), 1) <= FEW
 
 
 @pytest.mark.parametrize("keep_tokens", [0, 32], ids=["cancelled", "stopped"])
@@ -158,17 +172,56 @@ def test_without_checkpoints_all_is_computed(steps_in_flight):
     assert not rig.program.program.copies
 
 
+@pytest.mark.parametrize("ends_by_itself", [False, True])
+def test_without_checkpoints_a_slot_still_goes_on_from_its_end(steps_in_flight, ends_by_itself):
+    rig, first = stateful_rig(steps_in_flight, per_sequence=0), job(prompt(0, 90), 30)
+    if ends_by_itself:
+        first = replace(first, max_tokens=-1, stop_tokens=frozenset([cold(first)[-1][0]]))
+    computed(rig, first)
+    following = first.prompt + rig.tokens(first) + prompt(1, 20)
+    assert computed(rig, job(following, 1)) == 21
+    for unfit in ({"tenant": b"other"}, {"cache_prompt": False}, {"prompt": [END, *following]}, {"prompt": following}):
+        assert computed(rig, each := replace(job([*following, END], 1), **unfit)) == len(each.prompt)
+        computed(rig, job(following, 1))
+    assert not rig.program.program.copies
+
+
 @pytest.mark.parametrize("limits", [{"per_sequence": 12}, {"checkpoint_bytes": 8 * STATE.size}], ids=["count", "bytes"])
 def test_they_thin_out_with_age(steps_in_flight, limits):
     rig, messages = stateful_rig(steps_in_flight, replace(LONG, sequences=1), **limits), [prompt(0, 200)]
     for turn in range(60):
-        assert computed(rig, each := chat(*messages, max_tokens=30)) <= (32 + len(OPENING) + FEW if turn else 204)
+        each = chat(*messages, max_tokens=30)
+        assert computed(rig, each) <= (32 + len(OPENING) + FEW if turn else 204)
         messages += [OPENING + rig.tokens(each), prompt(turn + 1, 30)]
     kept = lasting(rig)
     gaps = [later - earlier for earlier, later in itertools.pairwise(kept)]
     assert 8 <= len(kept) <= 12 and rig.engine.checkpoints.ram_bytes <= limits.get("checkpoint_bytes", 1 << 20)
     assert kept[0] == 201 and max(gaps) < kept[-1] / 3 and sum(gaps[:3]) > 3 * sum(gaps[-3:])
     assert computed(rig, chat(*messages[:-2])) == len(OPENING)
+
+
+@pytest.mark.parametrize(("lengths", "anchor_tokens"), [((40, 200), 0), ((20, 20, 200), 246)])
+def test_the_end_of_a_system_prompt_outlasts_a_long_chat(steps_in_flight, lengths, anchor_tokens):
+    rig, system = stateful_rig(steps_in_flight, LONG, per_sequence=8), [prompt(0, length) for length in lengths]
+    messages = [*system, prompt(2, 30)]
+    for turn in range(40):
+        computed(rig, each := replace(chat(*messages, max_tokens=30), anchor_tokens=anchor_tokens))
+        messages += [OPENING + rig.tokens(each), prompt(turn + 3, 30)]
+    assert computed(rig, chat(*system, prompt(99, 30))) == 31 + len(OPENING)
+
+
+@pytest.mark.parametrize("per_sequence", [4, 8])
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_the_end_of_the_last_prompt_outlasts_its_reply(steps_in_flight, per_sequence, is_cancelled):
+    rig, messages = stateful_rig(steps_in_flight, LONG, per_sequence, step_tokens=100), [prompt(0, 600)]
+    for turn in range(6):
+        each = chat(*messages, max_tokens=-1 if is_cancelled else 216)
+        rig.begin(0, each, reads=False)
+        rig.engine.acknowledge(each.id, 200)
+        rig.settle()
+        rig.end(0, 0 if is_cancelled else 1 << 20)
+        assert computed(rig, chat(*messages, max_tokens=1), 1) <= FEW
+        messages += [OPENING + rig.tokens(each), prompt(turn + 1, 20)]
 
 
 def test_they_go_to_ram_only_when_the_device_needs_the_room_and_one_a_step(steps_in_flight, monkeypatch):

@@ -2,11 +2,15 @@
 
 import json
 import random
+import shutil
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.families import READ, READ_CALL
 from tests.http.wire import fresh_salt, post, response, sampled, wait_for_idle, wait_for_log
+from tests.scripted import ScriptedServer, write_chat_model
 from tests.server import Server
 from tests.tiny_models import write_tiny_model
 from warmslot.cache.resuming import TRAIL_STEP_TOKENS as FEW
@@ -14,6 +18,8 @@ from warmslot.cache.resuming import TRAIL_STEP_TOKENS as FEW
 CHAT = "/v1/chat/completions"
 DISK_MIN_TOKENS = 400
 REPLY = {"n_predict": 45, "ignore_eos": True, "seed": 3, "return_tokens": True}
+SYSTEM = {"role": "system", "content": "You are careful and kind. " * 20}
+THOUGHT, ANSWER = "I am thinking about water. " * 8 + "Done.", "Rivers flow and lakes stay. " * 8 + "That is all."
 
 
 @pytest.fixture(scope="module", params=["qwen3_5", "gpt_oss"])
@@ -33,6 +39,19 @@ def server(request, tmp_path_factory):
     flags += ["--kv-disk-dir", folder / "disk", "--kv-cache-min-tokens", DISK_MIN_TOKENS]
     with Server(*flags, "--context-shift", "--cache-reuse", 4) as server:
         server.folder = folder
+        yield server
+
+
+@pytest.fixture(scope="module", params=[("qwen3_5", "qwen3.5"), ("gpt_oss", "gpt-oss")], ids=lambda pair: pair[1])
+def templated(request, tmp_path_factory):
+    """With its family's real chat template."""
+    folder, (architecture, family) = tmp_path_factory.mktemp("templated"), request.param
+    words = write_chat_model(folder / "words")
+    vocab_size = json.loads((words / "config.json").read_text())["vocab_size"]
+    model = write_tiny_model(folder / "model", architecture, vocab_size=vocab_size, tied=True)
+    shutil.copy(words / "tokenizer.json", model)
+    with ScriptedServer("-m", model, "-np", 3, "-kvu", "-t", 1, "--ctx-checkpoints", 8) as server:
+        server.use(family)
         yield server
 
 
@@ -71,11 +90,12 @@ def test_an_edit_resumes_at_the_end_of_the_message_before_it(server):
         assert len(edited) - computed(server, edited, salt) == ends[turn - 1]
 
 
-def test_after_a_stop_string(server):
+@pytest.mark.parametrize("stop_tokens", [5, 50])
+def test_after_a_stop_string(server, stop_tokens):
     prompt, salt, letters = tokens(2, 100), fresh_salt(), {"grammar": "root ::= [A-Z]+", "n_predict": 300}
     text = server.json("/completion", REPLY | letters | {"prompt": prompt} | fresh_salt())["content"]
-    whole = whole_reply(server, prompt, salt, **letters, stop=[text[70:75]])
-    assert len(whole) == 175
+    whole = whole_reply(server, prompt, salt, **letters, stop=[text[70 : 70 + stop_tokens]])
+    assert len(whole) == 170 + stop_tokens
     assert computed(server, whole[:170] + tokens(3, 10), salt) < 10 + FEW
 
 
@@ -134,3 +154,70 @@ def test_a_restart_resumes_from_the_disk_tier_and_from_a_slot_file(server):
     server.json("/slots/1?action=restore", {"filename": "short"} | salt)
     assert computed(server, short, salt) == 1
     assert computed(server, short[:100], salt) == 1
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def chat(server, messages, salt, *script, **fields):
+    """The reply, and the request's timings."""
+    if script:
+        server.say(*script)
+    answer = server.json(CHAT, {"messages": messages, "max_tokens": 200 if script else 1} | salt | fields)
+    return answer["choices"][0]["message"], answer["timings"]
+
+
+def chat_computed(server, messages, salt):
+    body = {"messages": messages, "max_tokens": 3, "seed": 1, "logprobs": True, "top_logprobs": 3}
+    warm, cold = (server.json(CHAT, body | each) for each in (salt, fresh_salt()))
+    assert warm["choices"][0]["logprobs"]["content"] and not cold["timings"]["cache_n"]
+    assert warm["choices"][0]["logprobs"] == cold["choices"][0]["logprobs"]
+    return warm["timings"]["prompt_n"]
+
+
+@pytest.mark.parametrize("max_tokens", [30, 80, 200], ids=["cut in reasoning", "cut in the answer", "whole"])
+def test_continue_and_regenerate_with_a_real_template(templated, max_tokens):
+    messages, salt = [SYSTEM, user("Tell me about rivers.")], fresh_salt()
+    reply, _ = chat(templated, messages, salt, ANSWER, (), THOUGHT, max_tokens=max_tokens)
+    assert chat_computed(templated, [*messages, reply], salt) <= FEW + 1
+    assert chat_computed(templated, messages, salt) <= FEW
+
+
+def test_a_template_that_drops_reasoning_costs_only_the_last_answer_and_edits_their_turn(templated):
+    messages, salt, prompt_tokens = [SYSTEM], fresh_salt(), []
+    for turn in range(3):
+        messages.append(user(f"This is question {turn}."))
+        reply, timings = chat(templated, messages, salt, ANSWER, (), THOUGHT)
+        assert timings["cache_n"] >= (prompt_tokens[-1] - FEW if turn else 0)
+        prompt_tokens.append(timings["cache_n"] + timings["prompt_n"])
+        messages.append(reply)
+    assert "thinking about water" not in templated.json("/prompt")
+    for turn in (5, 3, 1):
+        assert chat_computed(templated, [*messages[:turn], user("Why?")], salt) <= 2 * FEW
+
+
+def test_a_tool_result_follows_its_call(templated):
+    messages, salt, held_tokens = [SYSTEM, user("Read it.")], fresh_salt(), 0
+    for _ in range(3):
+        tools = [{"type": "function", "function": READ}]
+        reply, timings = chat(templated, messages, salt, "", [READ_CALL], THOUGHT, tools=tools)
+        assert timings["cache_n"] >= held_tokens - FEW
+        held_tokens = timings["cache_n"] + timings["prompt_n"] + timings["predicted_n"]
+        messages += [reply, {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": "Some lines."}]
+
+
+def test_simultaneous_chats_compute_their_system_prompt_once(templated):
+    salt = fresh_salt()
+    with ThreadPoolExecutor(5) as pool:
+        answers = pool.map(lambda number: chat(templated, [SYSTEM, user(f"{number} questions")], salt), range(5))
+    *others, first = sorted(timings["prompt_n"] for _, timings in answers)
+    assert max(others) <= 2 * FEW and first > 120
+
+
+def test_a_system_prompt_outlasts_a_chat_that_is_thinned(templated):
+    messages, salt = [SYSTEM], fresh_salt()
+    for turn in range(12):
+        messages.append(user(f"This is question {turn}, which is long enough for a checkpoint of its own to be taken."))
+        messages.append(chat(templated, messages, salt, ANSWER, (), "Easy.")[0])
+    assert chat_computed(templated, [SYSTEM, user("Why?")], salt) <= 2 * FEW

@@ -50,6 +50,7 @@ class Reader:
             expected = script.tokens[len(job.prompt) + len(reply) :][:1]
             require([output.token] == expected, "a reply has its own tokens, once each", job.id)
             reply.append(output.token)
+            self.stream.hold_back(job.id, len(reply) % 50 * (job.id % 2))
         require(output.cached_tokens <= output.read_tokens <= len(job.prompt), "progress is within the prompt", output)
         require(job.cache_prompt or not output.cached_tokens, "cache_prompt false reuses nothing", output)
         if output.finish:

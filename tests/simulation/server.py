@@ -71,11 +71,11 @@ class Server:
     def release(self, releases):
         self.to_scheduler.post(self._release, releases)
 
-    def acknowledge(self, job_id, taken_tokens):
-        self.receipts.post(lambda: self.device.receipts.append((job_id, taken_tokens)))
+    def acknowledge(self, job_id, taken_tokens, held_tokens):
+        self.receipts.post(lambda: self.device.receipts.append((job_id, taken_tokens, held_tokens)))
 
     def halt(self, job_ids):
-        self.receipts.post(lambda: self.device.receipts.extend((job_id, None) for job_id in job_ids))
+        self.receipts.post(lambda: self.device.receipts.extend((job_id, None, 0) for job_id in job_ids))
 
     def kill_slot(self, slot_id, rng):
         """What it has sent may be lost, or arrive long after its successor has started."""

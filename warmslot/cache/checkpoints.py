@@ -20,6 +20,7 @@ MAX_MOVED_BYTES = 32 << 20
 """Once a step has carried this much between the device and RAM, the next state waits for the next step."""
 
 DOUBLINGS_PER_TURNOVER = 8
+PROMPT_END_SHARE = 0.75
 
 
 class CheckpointSettings(NamedTuple):
@@ -38,6 +39,7 @@ class Checkpoint:
     image: bytes | None = None
     is_lasting: bool = False
     is_branch: bool = False
+    ends_prompt: bool = False
     is_stored: bool = False  # on the disk
     holders: int = 0  # runs that keep it on the device
     keepers: int = 0  # runs and saves for which it may outlast its pages
@@ -157,6 +159,9 @@ class Checkpoints:
         kept = [checkpoint for checkpoint in sequence if checkpoint.is_lasting]
         while True:
             values = worths([each.position for each in kept], [each.is_branch for each in kept])
+            # Regenerating starts here, however many its reply has left behind it.
+            for index in [index for index, each in enumerate(kept) if each.ends_prompt][-1:]:
+                values[index] = max(values[index], kept[index].position * PROMPT_END_SHARE)
             for checkpoint, worth in zip(kept, values, strict=True):
                 checkpoint.worth, checkpoint.used_at = worth, self.clock
             if len(kept) <= self.settings.per_sequence:

@@ -92,7 +92,7 @@ class Engine:
         run.moves += moves
         run.guide = guide
         if self.checkpoints:
-            run.state = RunState(self.checkpoints, job, region, lease.slot_id)
+            run.state = RunState(self.checkpoints, job, region, lease.slot_id, tenancy.state_place)
             found_tokens = found_tokens and self.find(job.tenant, region.tokens.tobytes())
         run.show(self._gallery.pictures_for(job) if self._gallery else None)
         if (cold_point := self._saves.cold_point(len(job.prompt), job.anchor_tokens)) > found_tokens:
@@ -133,10 +133,10 @@ class Engine:
         self._retire(run)
         return run.output(time.perf_counter(), None, "halted")
 
-    def acknowledge(self, job_id: int, decoded_tokens: int) -> None:
-        """The receiver has taken this many tokens, so the job may run `MAX_LEAD_TOKENS` past them."""
+    def acknowledge(self, job_id: int, decoded_tokens: int, held_tokens: int = 0) -> None:
+        """The receiver has taken this many tokens, so the job may run on. The last few may begin a stop string."""
         if run := self._runs.get(job_id):
-            run.acknowledged_tokens = decoded_tokens
+            run.acknowledge(decoded_tokens, held_tokens)
 
     def step(self) -> list[Output]:
         """One output for each job that advanced. None at all means that nothing can until a command or a wake.
@@ -336,6 +336,8 @@ class Engine:
             tenancy.keep(keep_tokens, self._saves, self._keeps_idle_pages)
         if self.checkpoints:
             self.checkpoints.note_change()
+        if tenancy.run and tenancy.run.state:
+            tenancy.state_place = tenancy.run.state.final_place
         tenancy.lease, tenancy.is_open, tenancy.run = lease, False, None
 
     def _retire(self, run: Run) -> None:

@@ -73,12 +73,15 @@ def plan_capacity(weights: ModelWeights, settings: Settings, memory: Memory | No
     kv_bytes, working_bytes = capacity.pages * page_bytes, memory.working_bytes(capacity)
     weight_bytes = offload.device_weight_bytes + _encoder_bytes(weights, settings)
     if (needed_bytes := weight_bytes + kv_bytes + working_bytes) > memory.available_bytes:
+        copies_bytes = max(0, capacity.states - capacity.sequences) * offload.device_kv.state_bytes(
+            capacity.batch_tokens
+        )
         raise StartupError(
             f"not enough {memory.name}: {_gigabytes(needed_bytes)} needed ({_gigabytes(weight_bytes)} of weights, "
             f"{_gigabytes(kv_bytes)} of KV for {capacity.pages * PAGE_TOKENS} tokens, and {memory.worker}), "
             f"{_gigabytes(memory.available_bytes)} available; lower -c or -np, or quantise the model"
-            + ", or keep part of it on the CPU with -ngl or --n-cpu-moe"
-            * (settings.device == "cuda")
+            + ", or keep part of it on the CPU with -ngl or --n-cpu-moe" * (settings.device == "cuda")
+            + f"; --ctx-checkpoints 0 would free {_gigabytes(copies_bytes)}" * (copies_bytes > 0)
         )
     whole = trained * (1 if settings.kv_unified else settings.slots)
     if not settings.context_tokens and pool_tokens < whole:
@@ -144,7 +147,7 @@ def load_engine(
     if (copies := capacity.states - capacity.sequences) > 0:
         size = kv.state_image_bytes(capacity.context_tokens)
         more = caching.checkpoints.ram_bytes // size
-        log.info("it holds %d checkpoints of %.1f MB beside the pool, and %d more in RAM", copies, size / 1e6, more)
+        log.info("it holds %d checkpoints of %.3g MB beside the pool, and %d more in RAM", copies, size / 1e6, more)
     return engine
 
 

@@ -24,8 +24,13 @@ class Marks:
         ends = (np.flatnonzero(np.isin(job.prompt[:-1], list(job.turn_ends))) + 1).tolist() if job.turn_ends else []
         # A template may write the reply's opening otherwise in the next turn, so the last message's end serves better.
         self._final = ends[-1] if ends and self.is_final(ends[-1]) else self._prompt_tokens - 1
-        branches = [*ends[:1], job.anchor_tokens, *(picture.start for picture in job.pictures[:1])]
-        self._marks = sorted([*map(Mark, _spaced(ends, len(job.prompt))), *(Mark(at, True) for at in branches)])
+        # Harmony's system prompt is two messages.
+        branches = [*ends[:2], job.anchor_tokens, *(picture.start for picture in job.pictures[:1])]
+        # A message's end stands in for a branch that follows too closely to get a checkpoint of its own.
+        turns = [
+            Mark(end, any(0 <= at - end < MIN_GAP_TOKENS for at in branches)) for end in _spaced(ends, len(job.prompt))
+        ]
+        self._marks = sorted([*turns, *(Mark(at, True) for at in branches)])
         self.branch = 0  # where the prompt was last seen to leave the cached tokens
 
     def is_final(self, position: int) -> bool:

@@ -115,7 +115,15 @@ class Run:
     def needs_token_in_flight(self) -> bool:
         """Whether the host must see the token that is being drawn before it can describe the next draw."""
         looks_back = self._sampler.looks_back or (self.guide is not None and self.guide.looks_back)
+        if self.state and not self.state.takes_copies:  # a step past the reply's end would spoil its only state
+            looks_back |= bool(self.job.stop_tokens)
         return looks_back and self.length > len(self.region.tokens)
+
+    def acknowledge(self, decoded_tokens: int, held_tokens: int) -> None:
+        self.acknowledged_tokens = decoded_tokens
+        if self.state:
+            released_tokens = self._prompt_tokens + decoded_tokens - held_tokens
+            self.state.rollback_limit = released_tokens - 1 if held_tokens else sys.maxsize
 
     def show(self, pictures: Pictures | None) -> None:
         if pictures:
@@ -207,7 +215,7 @@ class Run:
             wanted = end
         else:  # the tokens of a stop string, or those on their way to the client, are not sent back
             seen = self._prompt_tokens + self.acknowledged_tokens - 1 if kept_tokens is None else end
-            wanted = min(seen, end) - TRAIL_STEP_TOKENS
+            wanted = min(min(seen, end) - TRAIL_STEP_TOKENS, self.state.rollback_limit)
         self.state.close(end, wanted)
 
     def give_up_page(self) -> None:

@@ -16,7 +16,7 @@ from warmslot.kernels.paging import PAGE_TOKENS
 log = logging.getLogger("warmslot.engine")
 
 TRAIL_COPIES = 4
-"""They span a reply's lead over its reader, and one more step for the tokens of a stop string."""
+"""They span a reply's lead over its reader, and one more step for the tokens that its client has not seen."""
 
 UNKNOWN = -1
 
@@ -35,12 +35,15 @@ class RunState:
     goes back to the last checkpoint that it can reach. Its newest copies are its trail, which stays on the device.
     """
 
-    def __init__(self, checkpoints: Checkpoints, job: Job, region: Region, number: int) -> None:
+    def __init__(self, checkpoints: Checkpoints, job: Job, region: Region, number: int, found: Place | None) -> None:
+        """`found` is where the slot's last run left the state."""
         self.number = number
         self.position = 0  # how many tokens it has seen, with those in flight
         self.is_stranded = True
         self.marks = Marks(job, checkpoints.settings.step_tokens)
         self.takes_copies = bool(checkpoints.settings.per_sequence and not job.pooling)
+        self.rollback_limit = sys.maxsize  # a stop string may have begun after it
+        self.final_place: Place | None = None
         self.recompute_reason = ""
         self._checkpoints = checkpoints
         self._job = job
@@ -54,6 +57,8 @@ class RunState:
         self._in_flight: deque[_Copy] = deque()
         self._trail: deque[Checkpoint] = deque()
         self._kept: list[Checkpoint] = []
+        if found and found.position < len(job.prompt) and self._place(found.position) == found:
+            self.position = found.position
 
     @property
     def tokens_to_mark(self) -> int:
@@ -89,7 +94,7 @@ class RunState:
         self._due = self._copy_at(self.position + length)
         if self._due and self._spare is None:
             while len(self._trail) + len(self._in_flight) >= TRAIL_COPIES:
-                self._checkpoints.let_go(self._trail.popleft())
+                self._shorten_trail()
             if not self._checkpoints.can_take_state:
                 return False
             self._spare = self._checkpoints.take_state()
@@ -139,12 +144,22 @@ class RunState:
                 self._keep(checkpoint)
         for checkpoint in trail:
             checkpoints.let_go(checkpoint, stays=checkpoint.position <= kept_tokens)
-        if self.takes_copies and self._has_computed and 0 < self.position <= kept_tokens:
-            self._leave_own(is_lasting=self.position <= wanted_tokens)
+        if 0 < self.position <= kept_tokens:
+            if not checkpoints.settings.per_sequence:
+                self.final_place = self._place(self.position)
+            elif self.takes_copies and self._has_computed:
+                self._leave_own(is_lasting=self.position <= wanted_tokens)
         for checkpoint in self._kept:
             checkpoint.keepers -= 1
         checkpoints.note_change()
         self.takes_copies, self._spare, self._trail, self._kept = False, None, deque(), []
+
+    def _shorten_trail(self) -> None:
+        """By its oldest copy, unless that is the last before what may become a stop string."""
+        trail = self._trail
+        index = int(len(trail) > 1 and trail[0].position <= self.rollback_limit < trail[1].position)
+        self._checkpoints.let_go(trail[index])
+        del trail[index]
 
     def _leave_own(self, is_lasting: bool) -> None:
         checkpoints, place = self._checkpoints, self._place(self.position)
@@ -169,6 +184,9 @@ class RunState:
     def _keep(self, checkpoint: Checkpoint) -> None:
         checkpoints, packed = self._checkpoints, self._region.tokens.tobytes()
         checkpoints.make_lasting(checkpoint)
+        checkpoint.ends_prompt |= self.marks.is_final(checkpoint.position) and checkpoint.position < len(
+            self._job.prompt
+        )
         checkpoint.keepers += 1
         self._kept.append(checkpoint)
         checkpoints.thin(checkpoints.along(self._parents_of(checkpoint.position), packed))
@@ -188,12 +206,12 @@ class RunState:
         cached_tokens = self.marks.branch
         if cached_tokens - self.position < MIN_GAP_TOKENS:
             return
-        if self.position:
-            cause = f"the last checkpoint among them is at token {self.position}"
-        elif self.takes_copies:
-            cause = "no checkpoint lies among them"
-        else:
+        if not self._checkpoints.settings.per_sequence:
             cause = "checkpoints are turned off"
+        elif self.position:
+            cause = f"the last checkpoint among them is at token {self.position}"
+        else:
+            cause = "no checkpoint lies among them"
         self.recompute_reason = f"{cached_tokens} tokens are cached, but {cause}"
         level = logging.DEBUG if self.position else logging.INFO
         log.log(level, "a prompt is computed from token %d: %s", self.position, self.recompute_reason)

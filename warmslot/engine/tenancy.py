@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from warmslot.cache.region import Region
+from warmslot.cache.resuming import Place
 from warmslot.cache.saves import Saves
 from warmslot.engine.leases import Lease
 from warmslot.engine.run import Run
@@ -21,6 +22,7 @@ class Tenancy:
     lease: Lease  # the newest seen
     is_open: bool = False
     run: Run | None = None  # under that lease; it may be over
+    state_place: Place | None = None  # where its last run left its state, if no checkpoint stands for that
 
     def status(self) -> RegionStatus:
         region, run = self.region, self.run

@@ -11,6 +11,7 @@ class TextStream:
     def __init__(self, stop_strings: Iterable[str] = ()) -> None:
         self.stop_string: str | None = None  # the one that ended the text
         self.decoded_chars = 0  # released or not
+        self.held_pieces = 0  # at most this many of the last ones have text that may become a stop string
         self._stop_strings = sorted(set(stop_strings) - {""})
         self._initials = frozenset(stop[0] for stop in self._stop_strings)
         self._partial_character = b""
@@ -31,6 +32,8 @@ class TextStream:
             return text[:start]
         start = len(text) if last else self._possible_stop_start(text)
         self._held = text[start:]
+        held_bytes = len(self._held.encode()) + len(self._partial_character) if self._held else 0
+        self.held_pieces = min(self.held_pieces + 1, held_bytes)
         return text[:start]
 
     def _possible_stop_start(self, text: str) -> int:
