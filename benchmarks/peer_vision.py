@@ -4,6 +4,7 @@
 
 Each pair of GGUF files is compared with its safetensors, and with llama-server on the same files. It fails unless the
 prompts have equal lengths, and the logprobs differ by a fraction of what they do when the pictures are turned over.
+All servers are made to continue the same reply, word by word.
 """
 
 import argparse
@@ -28,7 +29,9 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MOST_ERROR = {("f16", "f16"): 0.1, ("f16", "q8_0"): 0.25, ("q8_0", "q8_0"): 0.5}
 """By the types of the model and of its projector, as a share of the difference that other pictures make."""
 
-Answer = dict[str, Any]
+REPLY = "In this picture a cat with green eyes looks at us."
+
+Answer = list[dict[str, Any]]  # a completion of one token after each word
 Pictures = Sequence[Image.Image]
 
 
@@ -38,7 +41,9 @@ def main() -> int:
     parser.add_argument("--peer", help="the path of llama-server")
     parser.add_argument("--models", nargs="+", choices=("qwen", "smolvlm"), default=("qwen", "smolvlm"))
     options = parser.parse_args()
-    print("| Model | Text, projector | Against | Prompt tokens | Same tokens | Logprob error | Of other pictures | |")
+    print(
+        "| Model | Text, projector | Against | Prompt tokens | Same top token | Logprob error | Of other pictures | |"
+    )
     print("|---|---|---|---:|---:|---:|---:|---|")
     verdicts: list[bool] = []
     for name in options.models:
@@ -71,7 +76,7 @@ def _check(name: str, scratch: Path, options: argparse.Namespace) -> Iterator[bo
             (others["llama-server"],) = _ask([options.peer, *files], pictures)
         for against, other in others.items():
             same, error = _compare(ours, other)
-            lengths = [answer["usage"]["prompt_tokens"] for answer in (ours, other)]
+            lengths = [answer[-1]["usage"]["prompt_tokens"] for answer in (ours, other)]
             is_good = lengths[0] == lengths[1] and error < most * scale
             cells = [name, f"{text}, {projector}".upper(), against, f"{lengths[0]}, {lengths[1]}", same]
             cells += [f"{error:.4f}", f"{scale:.4f}", "ok" if is_good else "FAILED"]
@@ -80,11 +85,14 @@ def _check(name: str, scratch: Path, options: argparse.Namespace) -> Iterator[bo
 
 
 def _ask(command: Sequence[str], *questions: Pictures) -> list[Answer]:
-    fields = {"temperature": 0, "max_tokens": 12, "logprobs": True, "top_logprobs": 10}
+    fields = {"temperature": 0, "max_tokens": 1, "logprobs": True, "top_logprobs": 10}
     text = {"type": "text", "text": "What is in the picture?"}
     chats = [[{"role": "user", "content": [*map(_part, pictures), text]}] for pictures in questions]
+    words = REPLY.split()
+    replies = [{"role": "assistant", "content": " ".join(words[: count + 1])} for count in range(len(words) - 1)]
     with running([*command, "-c", "2048", "-np", "1", "-ngl", "0"]) as server:
-        return [server.endpoint.json("/v1/chat/completions", {"messages": chat} | fields) for chat in chats]
+        bodies = [[{"messages": [*chat, reply]} | fields for reply in replies] for chat in chats]
+        return [[server.endpoint.json("/v1/chat/completions", body) for body in each] for each in bodies]
 
 
 def _part(picture: Image.Image) -> dict[str, Any]:
@@ -94,16 +102,14 @@ def _part(picture: Image.Image) -> dict[str, Any]:
 
 
 def _compare(a: Answer, b: Answer) -> tuple[str, float]:
-    """For how long the replies are the same, and the mean difference of their likeliest tokens' logprobs until then."""
+    """How often the top token is the same, and the mean difference of the likeliest tokens' logprobs."""
     errors: list[float] = []
-    steps, same = [answer["choices"][0]["logprobs"]["content"] for answer in (a, b)], 0
-    for one, other in zip(*steps, strict=False):
+    steps, same = [[each["choices"][0]["logprobs"]["content"][0] for each in answer] for answer in (a, b)], 0
+    for one, other in zip(*steps, strict=True):
         first, second = ({top["id"]: top["logprob"] for top in step["top_logprobs"]} for step in (one, other))
         errors += [abs(logprob - second.get(token, min(second.values()))) for token, logprob in first.items()]
-        if one["id"] != other["id"]:
-            break
-        same += 1
-    return f"{same} of {len(steps[0])}", statistics.fmean(errors)
+        same += one["id"] == other["id"]
+    return f"{same} of {len(a)}", statistics.fmean(errors)
 
 
 if __name__ == "__main__":

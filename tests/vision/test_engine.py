@@ -8,7 +8,7 @@ import pytest
 from tests.vision.support import Rig, job_of, noise, prompt_of
 from warmslot.api.request import Prompt
 from warmslot.engine import pictures
-from warmslot.errors import GenerationError, InvalidRequestError
+from warmslot.errors import GenerationError
 from warmslot.jobs import FIRST_PICTURE_TOKEN
 from warmslot.settings import Settings
 from warmslot.vision.encoder import Encoder
@@ -86,21 +86,6 @@ def test_rows_do_not_depend_on_the_threads_or_the_other_views(model):
     assert np.array_equal(wide.encode(views), np.concatenate([lone.encode(view[None]) for view in views]))
     lone.close()
     wide.close()
-
-
-def test_a_sequence_goes_on_from_its_ids_for_as_long_as_its_pictures_are_cached(smol):
-    prompt = prompt_of(smol, A, "the story")
-    with Rig(smol) as rig:
-        rig.run(bare := job_of(prompt, 0, pictures=()))
-        assert isinstance(rig.failures[bare.id], InvalidRequestError) and "pixels" in str(rig.failures[bare.id])
-        rig.run(job_of(prompt))
-        rig.run(bare := job_of(prompt, 0, pictures=()))
-        assert bare.id not in rig.failures
-        rig.run(cut := job_of(Prompt(prompt.tokens[: prompt.pictures[0].start + 4]), 0))
-        assert "within an image" in str(rig.failures[cut.id])
-    with Rig(replace(smol, weights=replace(smol.weights, vision=None))) as rig:
-        rig.run(bare := job_of(prompt, 0, pictures=()))
-        assert "no vision encoder" in str(rig.failures[bare.id])
 
 
 def test_ids_name_the_pixels_the_layout_and_the_encoder(model):

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.engine.machine import usable_cores
-from warmslot.errors import GenerationError, InvalidRequestError, WarmslotError
+from warmslot.errors import GenerationError, WarmslotError
 from warmslot.jobs import FIRST_PICTURE_TOKEN, Job, Picture
 from warmslot.kernels.interface import Inserted, Segment
 from warmslot.models.config import ModelWeights
@@ -39,7 +39,7 @@ class _Span(NamedTuple):
     start: int  # the place of its first row
     end: int  # and past its last
     earlier_rows: int  # of other pictures in the prompt
-    picture: Picture | None  # None in a sequence that was restored from its ids
+    picture: Picture
 
 
 class Gallery:
@@ -60,8 +60,7 @@ class Gallery:
             log.info("images are encoded on the %s, into at most %d tokens", "GPU" if on_gpu else "CPU", most_tokens)
 
     def pictures_for(self, job: Job) -> "Pictures | None":
-        is_restored = not job.max_tokens and max(job.prompt) >= FIRST_PICTURE_TOKEN
-        return Pictures(job, self) if job.pictures or is_restored else None
+        return Pictures(job, self) if job.pictures else None
 
     def claim(self, tenant: bytes, picture: Picture) -> _Encoding:
         if encoding := self._encodings.get(key := (tenant, picture.digest)):
@@ -112,24 +111,18 @@ class Pictures:
 
     def __init__(self, job: Job, gallery: Gallery) -> None:
         prompt, vision = np.array(job.prompt, np.int32), gallery.vision
+        assert vision
         self._gallery, self._tenant = gallery, job.tenant
-        self._plain_tokens = (vision.opening_token, vision.pad_token) if vision else (0, 0)
+        self._plain_tokens = vision.opening_token, vision.pad_token
         self.plain_prompt = ids.plain(prompt, *self._plain_tokens)  # with a token of the vocabulary for each id
         self._places = ids.row_places(prompt)
-        self._spans = [self._span(picture.start, picture.end, picture) for picture in job.pictures]
-        if not job.pictures and len(self._places):
-            self._spans = [self._span(0, len(prompt), None)]
-        self._coordinates = ids.coordinates(prompt) if vision and vision.layout.has_axes and self._spans else None
+        self._spans = [self._span(picture) for picture in job.pictures]
+        self._coordinates = ids.coordinates(prompt) if vision.layout.has_axes else None
         self._reading: tuple[_Span, _Encoding] | None = None
-        self._failure: WarmslotError | None = None
-        if not vision:
-            self._failure = InvalidRequestError("the sequence has images, and this server has no vision encoder")
-        elif self._spans and self._spans[-1].end == len(prompt):  # the last token is computed without a question
-            self._failure = InvalidRequestError("the sequence ends within an image")
 
     @property
     def failure(self) -> WarmslotError | None:
-        return self._failure or (self._reading[1].failure if self._reading else None)
+        return self._reading[1].failure if self._reading else None
 
     def ready_tokens(self, position: int) -> int:
         """How many from there on can be computed now. If a picture holds up the first, it sets to work on that."""
@@ -168,15 +161,11 @@ class Pictures:
             self._gallery.release(self._reading[1])
             self._reading = None
 
-    def _span(self, start: int, end: int, picture: Picture | None) -> _Span:
-        first, last = np.searchsorted(self._places, [start, end]).tolist()
+    def _span(self, picture: Picture) -> _Span:
+        first, last = np.searchsorted(self._places, [picture.start, picture.end]).tolist()
         return _Span(int(self._places[first]), int(self._places[last - 1]) + 1, first, picture)
 
     def _rows_of(self, span: _Span) -> NDArray[np.float32] | None:
-        if not span.picture:
-            self._failure = InvalidRequestError("the KV of an image is gone, and its pixels are not kept")
-            self._gallery.wake()
-            return None
         if not self._reading or self._reading[0] is not span:
             self.close()
             self._reading = span, self._gallery.claim(self._tenant, span.picture)
