@@ -26,7 +26,8 @@ from warmslot.models.config import ModelWeights
 from warmslot.models.model import open_model
 from warmslot.settings import Settings
 
-Q8_0_TARGETS = {"decode": 1.2, "prefill": 3.0, "batch": 3.0, "depth": 1.5}  # other types must be level
+Q8_0_TARGETS = {"decode": 1.2, "prefill": 3.0, "batch": 3.0, "depth": 1.5}
+HYBRID_AND_EXPERT_TARGETS = {"prefill": 1.5}
 OUR_FLAGS = {"decode": "", "prefill": "", "batch": "-np 16", "depth": ""}
 PEER_ALWAYS = "-np 1 --cache-ram 0"  # it would otherwise copy slots to RAM between requests; later flags win
 _ATTENTION = ("-fa on", "-fa off")
@@ -118,9 +119,19 @@ def _compare(model: str, name: str, options: argparse.Namespace) -> Comparison:
 
 
 def _step_bytes(weights: ModelWeights) -> int:
-    """A step reads every matrix, but only one row of the embedding unless that is the output matrix too."""
+    """A step reads only the experts in use, and one row of the embedding unless that is the output matrix too."""
     unread = weights.matrices["token_embd.weight"].nbytes if "output.weight" in weights.matrices else 0
+    if experts := weights.config.experts:
+        expert_bytes = sum(matrix.nbytes for name, matrix in weights.matrices.items() if "_exps." in name)
+        unread += expert_bytes * (experts.count - experts.used) // experts.count
     return sum(matrix.nbytes for matrix in weights.matrices.values()) - unread
+
+
+def _targets(weights: ModelWeights) -> dict[str, float]:
+    """All other work must be level."""
+    if weights.config.delta or weights.config.experts:
+        return HYBRID_AND_EXPERT_TARGETS
+    return Q8_0_TARGETS if weights.matrices["blk.0.attn_q.weight"].type == "q8_0" else {}
 
 
 def _report_rates(model: str, names: list[str], options: argparse.Namespace) -> None:
@@ -131,7 +142,7 @@ def _report_rates(model: str, names: list[str], options: argparse.Namespace) -> 
     print("| Work | Warmslot, tokens/s | llama-server, tokens/s | Ratio (range) | Target | llama-server's flags |")
     print("|---|---:|---:|---:|---|---|")
     for name, (ours, theirs, ratios, flags) in results.items():
-        target = Q8_0_TARGETS[name] if weights.matrices["blk.0.attn_q.weight"].type == "q8_0" else 1.0
+        target = _targets(weights).get(name, 1.0)
         ratio = f"{median(ratios):.2f}x ({min(ratios):.1f} to {max(ratios):.1f})"
         verdict = f"{target:g}x, {'met' if median(ratios) >= target else 'missed'}"
         print(f"| {WORKLOADS[name].title} | {ours:.0f} | {theirs:.0f} | {ratio} | {verdict} | `{flags}` |")
