@@ -53,7 +53,9 @@ MIXES = ("Q4_K_M", "Q3_K_M", "MXFP4_MOE")
 TOKENS = np.random.default_rng(0).integers(3, VOCAB_SIZE, 100).tolist()
 ENDS = [1, 2, 3, 5, 9, 16, 23, 24, 25, 26, 33, 48, 57, 63, 64, 65, 70, 85, 99, 100]  # of the prompts; the window is 24
 
-MAX_MEDIAN_ERROR = 0.005  # not the worst: the least rounding can make a token choose other experts
+MAX_MEDIAN_ERROR = 0.001  # not the worst: the least rounding can make a token choose other experts
+TWO_STEP_TYPES = {"Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"}  # the product of their scales is rounded at load
+MAX_TWO_STEP_ERROR = 0.01
 MAX_NOISE_RATIO = 2.5
 
 Logprobs = NDArray[np.float64]  # (prompts, vocabulary), each row less its mean
@@ -162,7 +164,8 @@ def judge(family: str, comparison: Comparison) -> bool:
         for found in (ours.as_floats, ours.as_stored, theirs.as_stored)
     )
     error, noise, allowed = np.median([errors, our_noise, their_noise], axis=1)
-    passed = bool(error < MAX_MEDIAN_ERROR and noise < MAX_MEDIAN_ERROR + MAX_NOISE_RATIO * allowed)
+    most = MAX_TWO_STEP_ERROR if comparison.types & TWO_STEP_TYPES else MAX_MEDIAN_ERROR
+    passed = bool(error < most and noise < most + MAX_NOISE_RATIO * allowed)
     figures = f"as floats {error:.5f} (worst {errors.max():.5f})  as stored {noise:.5f} (llama.cpp {allowed:.5f})"
     print(f"{family:12} {comparison.case:17} {figures}  {'ok' if passed else 'FAILED'}", flush=True)
     return passed
