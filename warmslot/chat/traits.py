@@ -68,7 +68,7 @@ def find_traits(template: ChatTemplate, variables: dict[str, Any]) -> Traits:
         later_system=all(shows(f"system user assistant {role} user") for role in later),
         repeated_roles=shows("assistant user user assistant assistant user"),
         empty_reply=bool(prober.render([*_turns("user"), Turn("assistant"), *_turns("user")])),
-        calls=shows("user call tool"),
+        calls=shows("user call tool") or prober.names_a_call(),
         parallel_calls=shows("user calls tool tool"),
         long_call_ids=shows("user call tool", "call_with_a_long_id"),
         stray_results=shows("user tool"),
@@ -96,6 +96,13 @@ class _Prober:
         prompt = self.render(turns)
         words = [turn.content for turn in turns] + [call.argument_object["text"] for t in turns for call in t.calls]
         return all(word in prompt for word in words)
+
+    def names_a_call(self) -> bool:
+        """A template that is written for particular tools may show only the arguments that it knows."""
+        question, call, result = _turns("user call tool")
+        if result.content not in self.render([question, call, result]):
+            return False
+        return _TOOL.name in self.render([question, call])
 
     def reply_opening(self) -> str:
         """Short of a thought's markup, which comes and goes."""
