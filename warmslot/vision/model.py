@@ -3,11 +3,12 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from gguf import GGMLQuantizationType as TensorType
-
-from warmslot.models.tensors import StoredTensor
 from warmslot.vision.layouts import Layout
+
+if TYPE_CHECKING:  # the engine runs without gguf
+    from warmslot.models.tensors import StoredTensor
 
 _ROWS_A_PATCH = 6  # of the tower's width in f32: the residual, Q, K and V, and the positions while they are scaled
 _SPARE_BYTES = 256 << 20  # for a block's weights in f32, the pieces in work, and the libraries
@@ -32,7 +33,7 @@ class Tower:
 class VisionModel:
     tower: Tower
     layout: Layout
-    tensors: Mapping[str, StoredTensor]  # under GGUF's names
+    tensors: Mapping[str, "StoredTensor"]  # under GGUF's names
     opening_token: int
     pad_token: int
     digest: bytes  # of the tower and its weights
@@ -40,6 +41,6 @@ class VisionModel:
     @property
     def nbytes(self) -> int:
         """That it needs on the device, with room to work."""
-        weights = sum(math.prod(t.shape) * (4 if t.type == TensorType.F32 else 2) for t in self.tensors.values())
+        weights = sum(math.prod(t.shape) * (4 if t.type.name == "F32" else 2) for t in self.tensors.values())
         patches = self.layout.most_tokens * self.tower.merge**2
         return weights + patches * _ROWS_A_PATCH * 4 * self.tower.width + _SPARE_BYTES
