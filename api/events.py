@@ -82,10 +82,7 @@ class Choice:
 
     def reply_timings(self) -> dict[str, Any]:
         """The first token comes out of the prompt's last step."""
-        latest = self.latest
-        rates = _rates("predicted", self.decoded_tokens, self.decoded_tokens - 1, latest.predicted_ms)
-        drafts = {"draft_n": latest.drafted_tokens, "draft_n_accepted": latest.accepted_tokens}
-        return rates | drafts if latest.drafted_tokens else rates
+        return _rates("predicted", self.decoded_tokens, self.decoded_tokens - 1, self.latest.predicted_ms)
 
 
 def merge(events: Sequence[Event]) -> Event:

@@ -4,7 +4,7 @@ import math
 import mmap
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -95,12 +95,8 @@ def to_host(*sources: torch.Tensor) -> list[NDArray[Any]]:
 
 def read_aside(source: torch.Tensor) -> NDArray[Any]:
     """Copies to the host at once, on a stream of its own. Nothing that is still queued may write the source."""
-    with aside():
+    with nullcontext() if SIMULATED else torch.cuda.stream(_side_stream()):
         return pinned(*source.shape, dtype=source.dtype).copy_(source).numpy()
-
-
-def aside() -> AbstractContextManager[object]:
-    return nullcontext() if SIMULATED else torch.cuda.stream(_side_stream())
 
 
 @cache
