@@ -22,8 +22,7 @@ from tests.tiny_models import VOCAB_SIZE, write_tiny_model
 from warmslot.kernels.cpu.program import CpuProgram
 from warmslot.kernels.interface import Capacity, Segment
 from warmslot.kernels.paging import pages_for
-from warmslot.kernels.reference.program import dequantise
-from warmslot.kernels.weights import Weight
+from warmslot.kernels.reference.program import as_floats
 from warmslot.models.architecture import build_ops, kv_shape
 from warmslot.models.config import ModelWeights
 from warmslot.models.files import typed
@@ -133,12 +132,8 @@ def served(command: list[str], path: Path) -> Logprobs:
 
 def our_answers(path: Path) -> Answers:
     weights = open_model(Settings(model=str(path), uses_vision=False)).weights
-    floats = {name: _as_floats(matrix) for name, matrix in weights.matrices.items()}
+    floats = {name: as_floats(matrix) for name, matrix in weights.matrices.items()}
     return Answers(computed(weights), computed(replace(weights, matrices=floats)))
-
-
-def _as_floats(matrix: Weight) -> Weight:
-    return Weight("f32", matrix.rows, matrix.columns, lambda: dequantise(matrix).numpy().view(np.uint8))
 
 
 def computed(weights: ModelWeights) -> Logprobs:

@@ -21,6 +21,10 @@ NUMERICS_VERSION = 1
 """Raise it with any change that can alter a bit of KV, since stored pages are named after it."""
 
 
+def as_floats(weight: Weight) -> Weight:
+    return Weight("f32", weight.rows, weight.columns, lambda: dequantise(weight).numpy().view(np.uint8))
+
+
 def dequantise(weight: Weight) -> torch.Tensor:
     data = torch.tensor(weight.read())
     if weight.type not in QUANTISED:

@@ -22,7 +22,7 @@ from warmslot.kernels import ops
 from warmslot.kernels.cpu.program import CpuProgram
 from warmslot.kernels.interface import Capacity, Inserted, Segment
 from warmslot.kernels.paging import pages_for
-from warmslot.kernels.reference.program import ReferenceProgram, dequantise
+from warmslot.kernels.reference.program import ReferenceProgram, as_floats, dequantise
 from warmslot.models import tensors as reading
 from warmslot.models.architecture import active_block_weights, build_ops, kv_shape
 from warmslot.models.identity import weights_digest
@@ -168,10 +168,6 @@ def test_which_experts_stay_on_the_host_and_how_many_weights_a_token_uses(folder
     program = build_ops(weights, host_expert_layers=3, layers=range(1, 4))
     assert [op.on_host for op in program if isinstance(op, ops.Experts)] == [True, True, False]
     assert active_block_weights(weights) == 4 * 64 * ((4 + 2 + 2 + 4) * 32 + 6 + 2 * 3 * 96)
-
-
-def as_floats(matrix):
-    return replace(matrix, type="f32", read=lambda: dequantise(matrix).numpy().view(np.uint8))
 
 
 def test_quantising_spares_routers_and_decay_rates(folder_of):
