@@ -8,7 +8,6 @@ import asyncio
 import os
 import select
 import socket
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,6 +23,8 @@ STDERR = 2
 GATHER_S = 0.02
 """Frames of quick steps are sent together: waking the front end and its client costs a tenth of such a step.
 A job's progress, first token and end are sent at once."""
+
+GATHERED_TOKENS = 32
 
 Receipt = tuple[int, int | None, int]
 
@@ -43,8 +44,8 @@ class DeviceEnd:
         self._poll.register(connection, select.POLLIN)
         self._awaits_room = False
         self._send_at = 0.0
-        self._unsent_steps = 0
-        self.gathered_steps = sys.maxsize  # the most, so that a job with a short lead gets its receipts in time
+        self._unsent_tokens = 0  # no job has more in the backlog
+        self.gathered_tokens = GATHERED_TOKENS  # the most, so that a job gets its receipts before its lead is spent
 
     @classmethod
     def connect(cls, path: str) -> Self:
@@ -59,8 +60,8 @@ class DeviceEnd:
 
     def queue_outputs(self, outputs: list[Output]) -> None:
         self._backlog += self._packer.pack(outputs)
-        self._unsent_steps += 1
-        if self._unsent_steps >= self.gathered_steps or any(each.finish or not each.predicted_ms for each in outputs):
+        self._unsent_tokens += 1 + len(outputs) - len({output.job_id for output in outputs})
+        if self._unsent_tokens >= self.gathered_tokens or any(each.finish or not each.predicted_ms for each in outputs):
             self._send_at = 0.0
 
     def queue_news(self, news: Loss | Done) -> None:
@@ -75,7 +76,7 @@ class DeviceEnd:
     def exchange(self, *, wait: bool) -> list[Receipt]:
         """Sends what fits and answers with what has arrived. Raises ConnectionError once the front end has gone."""
         if self._backlog and (wait or self._awaits_room or time.monotonic() >= self._send_at):
-            self._send_at, self._unsent_steps = time.monotonic() + GATHER_S, 0
+            self._send_at, self._unsent_tokens = time.monotonic() + GATHER_S, 0
             self._flush()
         receipts: list[Receipt] = []
         for descriptor, events in self._poll.poll(None if wait else 0):

@@ -67,8 +67,8 @@ class DeviceActor:
         facts = CacheFacts(engine.identity, engine.token_bytes, capacity.context_tokens)
         if engine.checkpoints is None:
             return facts
-        channel.gathered_steps = TRAIL_LEAD_TOKENS // 2
-        state_bytes = engine.checkpoints.settings.kv.state_image_bytes(capacity.context_tokens)
+        channel.gathered_tokens = TRAIL_LEAD_TOKENS // 2
+        state_bytes = engine.checkpoints.settings.kv.largest_state_image_bytes(capacity.context_tokens)
         return facts._replace(state_bytes=state_bytes, checkpoints=settings.checkpoints)
 
     @ray.method(concurrency_group="steps")

@@ -82,7 +82,10 @@ class Choice:
 
     def reply_timings(self) -> dict[str, Any]:
         """The first token comes out of the prompt's last step."""
-        return _rates("predicted", self.decoded_tokens, self.decoded_tokens - 1, self.latest.predicted_ms)
+        latest = self.latest
+        rates = _rates("predicted", self.decoded_tokens, self.decoded_tokens - 1, latest.predicted_ms)
+        drafts = {"draft_n": latest.drafted_tokens, "draft_n_accepted": latest.accepted_tokens}
+        return rates | drafts if latest.drafted_tokens else rates
 
 
 def merge(events: Sequence[Event]) -> Event:

@@ -53,6 +53,7 @@ class GenerationFields(SamplingFields, kw_only=True):
     return_tokens: bool | None = None
     return_progress: bool | None = None
     timings_per_token: bool | None = None
+    max_draft_tokens: CountOrAll | None = msgspec.field(default=None, name="speculative.n_max")
     echo: bool | None = None
     grammar: str | None = None
     json_schema: dict[str, Any] | Literal[""] | None = None

@@ -38,6 +38,7 @@ class GenerationRequest:
     shifts_context: bool
     keep_tokens: int  # as users give it: -1 is the whole prompt, and BOS is not counted
     discard_tokens: int
+    max_draft_tokens: int
     slot_id: int | None
     stream: bool
     returns_tokens: bool
@@ -77,6 +78,7 @@ class GenerationRequest:
                 thought_budget=prompt.thought_budget,
                 pictures=prompt.pictures,
                 turn_ends=tokenizer.turn_ends,
+                max_draft_tokens=self.max_draft_tokens,
             )
             for prompt in self.prompts
             for choice in range(self.choices_per_prompt)

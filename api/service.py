@@ -16,12 +16,15 @@ from warmslot.api.prompts import PromptEncoder
 from warmslot.api.request import GenerationRequest, Prompt
 from warmslot.api.sampling import MAX_BIASES, MAX_INT32, check_sampling, given_sampling
 from warmslot.api.trace import Trace
+from warmslot.cache.images import can_shift
 from warmslot.chat.prompter import Prompter
 from warmslot.chat.replay import ReplyMemory
 from warmslot.chat.store import Store
+from warmslot.drafting.building import with_drafter
 from warmslot.errors import InvalidRequestError
 from warmslot.jobs import Job, Sampling
 from warmslot.kernels.interface import Capacity
+from warmslot.models.architecture import kv_shape
 from warmslot.models.model import Model
 from warmslot.settings import Settings
 
@@ -85,6 +88,7 @@ class Service:
             shifts_context=shifts_context,
             keep_tokens=_first_given(fields.n_keep, default=self.settings.keep_tokens),
             discard_tokens=fields.n_discard or 0,
+            max_draft_tokens=_first_given(fields.max_draft_tokens, default=-1),
             slot_id=None if slot_id < 0 else slot_id % self.capacity.sequences,
             stream=bool(fields.stream),
             returns_tokens=bool(fields.return_tokens),
@@ -100,12 +104,13 @@ class Service:
         return request.jobs(self.runtime.new_job_id, self.model.tokenizer, tenant, sequences)
 
     def _may_shift(self, is_wanted: bool) -> bool:
-        if is_wanted and self.capacity.states and not self._has_refused_shifts:
+        is_possible = can_shift(with_drafter(kv_shape(self.model.weights.config), self.model.weights))
+        if is_wanted and not is_possible and not self._has_refused_shifts:
             self._has_refused_shifts = True
             log.warning(
                 "--cache-reuse, n_cache_reuse and --context-shift are off: this model's state cannot be shifted"
             )
-        return not self.capacity.states
+        return is_possible
 
     def _length(self, fields: GenerationFields) -> tuple[int, bool]:
         """A job's `max_tokens`, and whether it goes on when its context is full."""

@@ -69,7 +69,7 @@ def _slot(service: Service, status: SlotStatus, *, is_own: bool) -> dict[str, An
     slot = {
         "id": status.id,
         "n_ctx": service.capacity.context_tokens,
-        "speculative": False,
+        "speculative": service.capacity.draft_tokens > 0,
         "is_processing": status.is_processing,
         "n_prompt_tokens": status.cached_tokens if is_own else 0,
     }

@@ -16,6 +16,7 @@ from warmslot.engine.loading import load_engine
 from warmslot.jobs import Job, Output, Sampling
 from warmslot.kernels.interface import Capacity
 from warmslot.kernels.weights import BLOCK, LAYOUTS, Weight, WeightType
+from warmslot.models.architecture import completed_head, head_config
 from warmslot.models.config import DeltaConfig, ExpertsConfig, ModelConfig, ModelWeights
 from warmslot.models.shapes import expected_shapes, is_matrix
 from warmslot.settings import Settings
@@ -78,6 +79,13 @@ def random_weights(config: ModelConfig, kind: WeightType) -> ModelWeights:
     matrices = {name: weight(i, shape) for i, (name, shape) in enumerate(shapes.items()) if is_matrix(name, shape)}
     vectors = {name: _random_vector(name, shape) for name, shape in shapes.items() if name not in matrices}
     return ModelWeights(config, matrices, vectors)
+
+
+def with_head(model: ModelWeights, kind: WeightType) -> ModelWeights:
+    """With an MTP head of random weights."""
+    own = random_weights(head_config(model.config), kind)
+    block = {name: matrix for name, matrix in own.matrices.items() if name.startswith("blk.")}
+    return replace(model, drafter=completed_head(replace(own, matrices=block), model))
 
 
 def random_prompt(config: ModelConfig, length: int, seed: int = 0) -> list[int]:

@@ -4,6 +4,7 @@ import argparse
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from statistics import median
 from typing import NamedTuple
 
@@ -17,10 +18,12 @@ from warmslot.engine.loading import GPU_BATCH_TOKENS
 from warmslot.kernels import ops
 from warmslot.kernels.cuda.device import DEVICE
 from warmslot.kernels.cuda.program import CudaProgram
+from warmslot.kernels.draws import Draw
 from warmslot.kernels.interface import Capacity, KvShape, Segment
+from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.paging import pages_for
 from warmslot.kernels.weights import WeightType
-from warmslot.models.architecture import kv_shape
+from warmslot.models.architecture import build_ops, kv_shape
 from warmslot.models.config import ModelConfig, ModelWeights
 
 
@@ -37,11 +40,15 @@ class Sizes(NamedTuple):
     repeats: int = 3
     hybrid: ModelConfig = as_hybrid(llama(64, 5120, 17408, 24, 4, 256, 248_320), 4, 16, 48, 128)
     mixture: ModelConfig = with_experts(llama(48, 2048, 0, 32, 4, 128, 151_936), 128, 8, 768)
+    kv_formats: tuple[KvFormat, ...] = (KvFormat.of("q8_0", "q8_0"), KvFormat.of("kvarn4", "kvarn4", 1024))
+    draft_tokens: int = 3
 
 
 TOY = Sizes(llama(1, 32, 32, 1, 1, 32, 32), 2, 1, 2, 3, 1, 3, 4, 1 << 16, 1)._replace(
     hybrid=as_hybrid(llama(2, 32, 32, 1, 1, 32, 32), 2, 1, 1, 32),
     mixture=with_experts(llama(1, 32, 0, 1, 1, 32, 32), 2, 1, 32),
+    kv_formats=(KvFormat.of("q8_0", "q4_0", 1),),
+    draft_tokens=1,
 )
 
 
@@ -99,7 +106,7 @@ def bytes_per_token(weights: ModelWeights, sizes: Sizes) -> float:
     return weights.nbytes - idle_bytes + kv_bytes + 2 * kv.recurrent_bytes
 
 
-def attention_seconds(sizes: Sizes) -> float:
+def attention_seconds(sizes: Sizes, kv_format: KvFormat) -> float:
     """By the device's clock. It includes rotating and storing each new token, which torch's figure does not."""
     config, length, rng = sizes.model, sizes.attended_tokens, np.random.default_rng(0)
     qkv = ops.Buffer((config.heads + 2 * config.kv_heads) * config.head_size)
@@ -110,15 +117,17 @@ def attention_seconds(sizes: Sizes) -> float:
     capacity = Capacity(sizes.batch_tokens, sizes.streams, length, sizes.streams * pages_for(length))
     tables = rng.permutation(capacity.pages).reshape(sizes.streams, -1).tolist()
     noise = rng.standard_normal((sizes.batch_tokens, qkv.width), np.float32)
-    kv = KvShape(sizes.attention_layers, config.kv_heads, config.head_size)
+    kv = KvShape(sizes.attention_layers, config.kv_heads, config.head_size, format=kv_format)
+    capacity = replace(capacity, states=sizes.streams * kv.has_state)
     with closing(CudaProgram(program, kv, capacity)) as backend:
-        for pages in tables:
+        for state, pages in enumerate(tables):
             for position in range(0, length, sizes.batch_tokens):
                 backend.write(qkv, noise)
-                backend.run([Segment([0] * min(sizes.batch_tokens, length - position), position, pages)])
+                tokens = [0] * min(sizes.batch_tokens, length - position)
+                backend.run([Segment(tokens, position, pages, state=state)])
         seconds = []
         for _ in range(3 * sizes.repeats):
-            backend.run([Segment([0], length - 1, pages) for pages in tables])
+            backend.run([Segment([0], length - 2, pages, state=state) for state, pages in enumerate(tables)])
             seconds.append(backend.last_step_s)
     return median(seconds[1:])
 
@@ -126,7 +135,8 @@ def attention_seconds(sizes: Sizes) -> float:
 def attention_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
     config, layers = sizes.model, sizes.attention_layers
     kv_bytes = layers * sizes.streams * sizes.attended_tokens * 2 * config.kv_heads * config.head_size * 2
-    ours = kv_bytes / attention_seconds(sizes)
+    plain_s = attention_seconds(sizes, KvFormat())
+    ours = kv_bytes / plain_s
     fused = kv_bytes / gpu_peers.attention_seconds(
         config, layers, sizes.streams, sizes.attended_tokens, sizes.repeats, DEVICE
     )
@@ -136,6 +146,9 @@ def attention_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
     )
     yield Row(work, measured, ours / bandwidth, "copy bandwidth", 0.75)
     yield Row(work, measured, ours / fused, f"torch's fused attention ({fused / 1e9:,.0f} GB/s)", 1)
+    for kv_format in sizes.kv_formats:
+        compact_s = attention_seconds(sizes, kv_format)
+        yield Row(f"{work}, {kv_format}", f"{compact_s * 1e3:,.2f} ms", plain_s / compact_s, "the speed of f16", 1)
 
 
 def eager_rates(sizes: Sizes) -> tuple[float, float]:
@@ -191,6 +204,22 @@ def family_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
         yield Row(f"One stream, {name}", f"{rate:,.1f} tokens/s", ratio, "copy bandwidth", 0.5)
 
 
+def draft_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
+    """By the device's clock. Every draft is accepted, so each step replays them all in its recurrent layers."""
+    weights, most, steps = random_weights(sizes.hybrid, "nl4"), sizes.draft_tokens, 2 * sizes.repeats
+    context_tokens = steps * (most + 2)
+    capacity, seconds = Capacity(1 + most, 1, context_tokens, pages_for(context_tokens), 1, most), []
+    with closing(CudaProgram(build_ops(weights), kv_shape(sizes.hybrid), capacity)) as backend:
+        position, pages = 0, range(capacity.pages)
+        for drafts in [0] * steps + [most] * steps:
+            backend.run([Segment([1] * (1 + drafts), position, pages, Draw(), checks=[Draw()] * drafts)])
+            position += 1 + drafts
+            seconds.append(backend.last_step_s)
+    plain_s, checking_s = median(seconds[1:steps]), median(seconds[steps + 1 :])
+    work, measured = f"A step that checks {most} drafts, 27B hybrid, IQ4_NL", f"{checking_s * 1e3:,.2f} ms"
+    yield Row(work, measured, plain_s / checking_s, "the speed of one without", 0.85)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--toy", action="store_true", help="sizes for the simulator, whose figures mean nothing")
@@ -199,7 +228,7 @@ def main() -> None:
     bandwidth = gpu_peers.copy_bytes_per_s(sizes.copy_bytes, sizes.repeats, DEVICE)
     print(f"{gpu.name}; driver {driver_release()}; torch {torch.__version__}; a copy moves {bandwidth / 1e9:,.0f} GB/s")
     print("\n| Work | Measured | Ratio | Target on an H100 | |\n|---|---|---|---|---|", flush=True)
-    for rows in attention_rows, model_rows, family_rows:
+    for rows in attention_rows, model_rows, family_rows, draft_rows:
         for row in rows(sizes, bandwidth):
             print(row, flush=True)
 

@@ -10,8 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.kernels.draws import Draw, Drawn
+from warmslot.kernels.kv_format import KvFormat, row_bytes
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
+
+MAX_STEP_DRAFTS = 64
+"""Drafted tokens that one step checks, of all its sequences together."""
 
 
 @dataclass(frozen=True)
@@ -28,16 +32,38 @@ class RecurrentShape:
         return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
     @property
+    def input_floats(self) -> int:
+        """Of a row of `DeltaNet.x`."""
+        return self.channels + self.value_heads * (self.value_size + 2)
+
+    @property
     def layer_floats(self) -> int:
         return (self.taps - 1) * self.channels + self.value_heads * self.key_size * self.value_size
 
 
 @dataclass(frozen=True)
-class KvShape:
-    """A page holds f16 keys and values of every paged layer in one piece, so it can be copied or shared as a unit.
+class Capacity:
+    """The largest batch and pool that a program is built for."""
 
-    What the other layers keep of a sequence is its *state*, which cannot be rewound: that of the recurrent layers, and
-    the keys and values of the ring layers, which hold little more than their window.
+    batch_tokens: int  # at least `sequences`
+    sequences: int
+    context_tokens: int  # of one sequence
+    pages: int
+    states: int = 0  # for a model that has any: those of the running sequences, and then copies
+    draft_tokens: int = 0  # of one segment, at most MAX_STEP_DRAFTS
+
+    @property
+    def draws(self) -> int:
+        """Of one step."""
+        return min(self.batch_tokens, self.sequences + min(self.sequences * self.draft_tokens, MAX_STEP_DRAFTS))
+
+
+@dataclass(frozen=True)
+class KvShape:
+    """A page holds the keys and values of every paged layer in one piece, so it can be copied or shared as a unit.
+
+    All else that is kept of a sequence is its *state*, which cannot be rewound: that of the recurrent layers, the f16
+    keys and values of the ring layers, which hold little more than their window, and the paged layers' exact tail.
     """
 
     layers: int  # that are paged
@@ -46,15 +72,31 @@ class KvShape:
     ring_layers: int = 0
     window: int = 0  # of those
     recurrent: RecurrentShape = RecurrentShape()
+    format: KvFormat = KvFormat()  # of the paged layers
 
     @property
     def has_state(self) -> bool:
-        return bool(self.ring_layers or self.recurrent.layers)
+        return bool(self.recurrent.layers or self.rings)
 
     @property
     def ring(self) -> "KvShape":
-        """Of the pages that a ring is made of."""
+        """Of the pages that the window layers' ring is made of."""
         return KvShape(self.ring_layers, self.kv_heads, self.head_size)
+
+    @property
+    def window_ring(self) -> "RingShape":
+        return RingShape(self.ring, window=self.window)
+
+    @property
+    def tail_ring(self) -> "RingShape":
+        layers, floats = self.layers if self.format.tail_tokens else 0, self.format.tail_type
+        pages = KvShape(layers, self.kv_heads, self.head_size, format=KvFormat(floats, floats))
+        return RingShape(pages, tail_of=self.format)
+
+    @property
+    def rings(self) -> list["RingShape"]:
+        """Those that have any layers, in the order of a state's image."""
+        return [ring for ring in (self.window_ring, self.tail_ring) if ring.pages.layers]
 
     def ring_pages(self, batch_tokens: int) -> int:
         """Of one state. The page of position p is the ring's (p // PAGE_TOKENS) % ring_pages."""
@@ -69,15 +111,26 @@ class KvShape:
         return 4 * self.recurrent.layers * self.recurrent.layer_floats
 
     def state_image_bytes(self, position: int) -> int:
-        return self.recurrent_bytes + (position - self.window_start(position)) * self.ring.token_bytes
+        return self.recurrent_bytes + sum(ring.image_bytes(position) for ring in self.rings)
 
-    def state_bytes(self, batch_tokens: int) -> int:
-        """Of one state on the device."""
-        return self.recurrent_bytes + self.ring_pages(batch_tokens) * self.ring.page_bytes
+    def largest_state_image_bytes(self, context_tokens: int) -> int:
+        """A tail is longest just before some tokens leave it."""
+        return max(map(self.state_image_bytes, range(max(0, context_tokens - self.format.grain), context_tokens + 1)))
+
+    def states_bytes(self, capacity: Capacity) -> int:
+        """Of all states on the device, if none shared a page."""
+        in_rings = sum(ring.pool_pages(capacity) * ring.pages.page_bytes for ring in self.rings)
+        drafts = capacity.sequences * capacity.draft_tokens * 4 * self.recurrent.layers * self.recurrent.input_floats
+        return capacity.states * self.recurrent_bytes + in_rings + drafts
+
+    @property
+    def row_bytes(self) -> tuple[int, int]:
+        """Of one head of one token: its key, and its value."""
+        return row_bytes(self.format.keys, self.head_size, True), row_bytes(self.format.values, self.head_size, False)
 
     @property
     def token_bytes(self) -> int:
-        return self.layers * 2 * self.kv_heads * self.head_size * 2
+        return self.layers * self.kv_heads * sum(self.row_bytes)
 
     @property
     def page_bytes(self) -> int:
@@ -85,14 +138,33 @@ class KvShape:
 
 
 @dataclass(frozen=True)
-class Capacity:
-    """The largest batch and pool that a program is built for."""
+class RingShape:
+    """The newest tokens of a state, for a window or else for a tail. `rings.py` deals out its pages."""
 
-    batch_tokens: int  # at least `sequences`
-    sequences: int
-    context_tokens: int  # of one sequence
-    pages: int
-    states: int = 0  # for a model that has any: those of the running sequences, and copies
+    pages: KvShape
+    window: int = 0
+    tail_of: KvFormat = KvFormat()
+
+    def kept(self, position: int) -> tuple[range, ...]:
+        """The tokens before `position` that the one there sees in it."""
+        if self.window:
+            return (range(max(0, position - self.window + 1), position),)
+        return range(min(position, self.tail_of.first_tokens)), range(self.tail_of.tail_start(position), position)
+
+    def image_bytes(self, position: int) -> int:
+        return sum(map(len, self.kept(position))) * self.pages.token_bytes
+
+    def state_pages(self, draft_tokens: int = 0) -> int:
+        """The most that a state holds between steps."""
+        if self.window:
+            return pages_for(self.window + draft_tokens) + 1
+        return pages_for(self.tail_of.first_tokens + self.tail_of.tail_tokens + self.tail_of.grain + draft_tokens)
+
+    def pool_pages(self, capacity: Capacity) -> int:
+        if not self.pages.layers:
+            return 0
+        of_step = pages_for(capacity.batch_tokens) + 2 * capacity.sequences
+        return max(1, capacity.states) * self.state_pages(capacity.draft_tokens) + of_step
 
 
 class Inserted(NamedTuple):
@@ -107,21 +179,29 @@ class Segment(NamedTuple):
 
     That one token may be negative: `~i` stands for the token of draw `i` of the step submitted just before, which the
     host has not seen yet. Only a program with two steps in flight is given such a token.
+
+    Its last `len(checks)` tokens are drafts. They are computed like any others, and each has a draw at the row before.
+    Until its state next changes, that state may be advanced, copied or read from the position of any draft or from the
+    segment's end, which is how drafts are rejected. Only the first `Capacity.sequences` states take drafts.
     """
 
     tokens: Sequence[int]
     position: int  # of the first of them
     pages: Sequence[int]  # of the sequence, from its start to the last of them
     draw: Draw | None = None  # how to sample the token that follows, if it is wanted
-    state: int = (
-        0  # which one it advances; that has seen exactly the tokens before `position`, or anything if that is 0
-    )
+    state: int = 0  # which one it advances; that has seen just the tokens before `position`, or anything if that is 0
     inserted: Inserted | None = None
     coordinates: NDArray[np.int32] | None = None  # (tokens, 3), for RoPE with axes
+    checks: Sequence[Draw] = ()  # fewer than its tokens, and none without `draw`
+
+    @property
+    def draws(self) -> tuple[Draw, ...]:
+        """One for each of its last rows."""
+        return (*self.checks, self.draw) if self.draw else ()
 
 
 Image = bytes | memoryview
-"""KV outside the pool, alike on every backend: little-endian f16, as [token][layer][key, value][head][channel]."""
+"""KV outside the pool, alike on every backend: the rows of `kv_codec.py`, as [token][layer][key, value][head]."""
 
 
 class Program(ABC):
@@ -157,6 +237,14 @@ class Program(ABC):
         """
         raise NotImplementedError
 
+    def propose(self, heads: Sequence[Segment], lengths: Sequence[int]) -> list[list[int]]:
+        """Drafts up to so many tokens after each segment, if the program has a model to draft with.
+
+        Each has its sequence's one pending token, the draw after that, and pages for the drafts too. No step is in
+        flight. It changes no sequence, so the step that follows may take any part of a draft, or leave it out.
+        """
+        return [[] for _ in heads]
+
     def run(self, batch: Sequence[Segment]) -> list[Drawn]:
         """A whole step, with no other in flight."""
         self.submit(batch)
@@ -167,13 +255,14 @@ class Program(ABC):
 
     @abstractmethod
     def read_rows(self, page: int, count: int) -> bytes:
-        """The image of the page's first tokens."""
+        """The image of the page's first tokens. A grouped side is all zeros unless those are the whole page."""
 
     @abstractmethod
     def write_rows(self, page: int, offset: int, image: Image, shift: int = 0) -> None:
         """Writes the image's tokens from `offset` on, and keeps no reference to it.
 
         Their keys are rotated to lie `shift` positions later than they were computed for; 0 keeps every bit.
+        A format with a tail takes no shift.
         """
 
     def copy_state(self, source: int, target: int, position: int) -> None:
@@ -184,7 +273,7 @@ class Program(ABC):
         """Its image, alike on every backend.
 
         For each recurrent layer, in little-endian f32: the convolution's last inputs as [token][channel], oldest first,
-        and S as [value head][key channel][value channel]. Then the `Image` of the ring layers from `window_start` on.
+        and S as [value head][key channel][value channel]. Then, for each ring, the `Image` of the tokens that it keeps.
         """
         raise NotImplementedError
 
@@ -198,7 +287,7 @@ class Program(ABC):
 
     @abstractmethod
     def write(self, buffer: Buffer, values: NDArray[np.float32]) -> None:
-        """Fills the first rows, so that an operation can be checked on its own."""
+        """Fills the first rows: of an input that no operation writes, or to check an operation on its own."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -135,6 +135,8 @@ class RopeStore:
 
     A row of `qkv` holds the query heads, the key heads and the value heads. The queries are rotated in place; the
     rest of the row is left undefined. Only a head's first `angles.width` channels are rotated.
+
+    A paged layer follows its `KvFormat`: it spreads, writes the tail too, and packs the groups of the pages it ends.
     """
 
     qkv: Buffer
@@ -162,7 +164,7 @@ class Attention:
 
 @dataclass(frozen=True, eq=False)
 class SelectSampled:
-    """Copies the last row of each segment that has a draw."""
+    """Copies the rows that have a draw."""
 
     x: Buffer
     out: Buffer

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.kernels.draws import Drawn
-from warmslot.kernels.interface import Image, Inserted, KvShape, Program, Segment
+from warmslot.kernels.interface import Image, Inserted, KvShape, Program, RingShape, Segment
 from warmslot.kernels.ops import Buffer
 
 
@@ -27,6 +28,7 @@ class SplitProgram(Program):
         self._halves, self._stream = (first, second), stream
         self._first, self._second = first.program, second.program
         self._stateful = [half for half in self._halves if half.kv.has_state]
+        self._ring_shapes = [kv.window_ring for _, kv in self._stateful], [kv.tail_ring for _, kv in self._stateful]
         layers = first.kv.layers, first.kv.ring_layers, first.kv.recurrent.layers
         self.numerics = f"{self._first.numerics} for {layers} layers, then {self._second.numerics}"
 
@@ -56,10 +58,10 @@ class SplitProgram(Program):
             program.copy_page(source, target)
 
     def read_rows(self, page: int, count: int) -> bytes:
-        return _side_by_side([program.read_rows(page, count) for program, _ in self._halves], count)
+        return side_by_side([program.read_rows(page, count) for program, _ in self._halves], count)
 
     def write_rows(self, page: int, offset: int, image: Image, shift: int = 0) -> None:
-        parts = _apart(image, [kv.token_bytes for _, kv in self._halves])
+        parts = apart(image, [kv.token_bytes for _, kv in self._halves])
         for (program, _), part in zip(self._halves, parts, strict=True):
             program.write_rows(page, offset, part, shift)
 
@@ -68,18 +70,21 @@ class SplitProgram(Program):
             program.copy_state(source, target, position)
 
     def read_state(self, state: int, position: int) -> bytes:
-        images = [(memoryview(program.read_state(state, position)), kv) for program, kv in self._stateful]
-        tokens = max(position - kv.window_start(position) for _, kv in images)
-        rings = _side_by_side([image[kv.recurrent_bytes :] for image, kv in images], tokens)
-        return b"".join([*(image[: kv.recurrent_bytes] for image, kv in images), rings])
+        halves = [_sections(kv, program.read_state(state, position), position) for program, kv in self._stateful]
+        recurrent, *rings = zip(*halves, strict=True)
+        counts = [max(_kept_tokens(ring, position) for ring in shapes) for shapes in self._ring_shapes]
+        return b"".join([*recurrent, *map(side_by_side, rings, counts)])
 
     def write_state(self, state: int, position: int, image: Image) -> None:
-        whole, start = memoryview(image), 0
-        recurrent_bytes = sum(kv.recurrent_bytes for _, kv in self._stateful)
-        rings = _apart(whole[recurrent_bytes:], [kv.ring.token_bytes for _, kv in self._stateful])
-        for (program, kv), ring in zip(self._stateful, rings, strict=True):
-            program.write_state(state, position, b"".join([whole[start : start + kv.recurrent_bytes], ring]))
-            start += kv.recurrent_bytes
+        sizes = [kv.recurrent_bytes for _, kv in self._stateful]
+        sizes += [sum(ring.image_bytes(position) for ring in shapes) for shapes in self._ring_shapes]
+        *recurrent, window, tail = _cut(image, sizes)
+        rings = [
+            apart(whole, [ring.pages.token_bytes for ring in shapes])
+            for whole, shapes in zip((window, tail), self._ring_shapes, strict=True)
+        ]
+        for (program, _), *parts in zip(self._stateful, recurrent, *rings, strict=True):
+            program.write_state(state, position, b"".join(parts))
 
     def read(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:
         return self._second.read(buffer, rows)
@@ -92,12 +97,26 @@ class SplitProgram(Program):
             program.close()
 
 
-def _side_by_side(images: Sequence[Image], tokens: int) -> bytes:
+def _kept_tokens(ring: RingShape, position: int) -> int:
+    return sum(map(len, ring.kept(position))) if ring.pages.layers else 0
+
+
+def _sections(kv: KvShape, image: Image, position: int) -> list[memoryview]:
+    return _cut(image, [kv.recurrent_bytes, kv.window_ring.image_bytes(position), kv.tail_ring.image_bytes(position)])
+
+
+def _cut(image: Image, sizes: Sequence[int]) -> list[memoryview]:
+    if len(image) != sum(sizes):
+        raise ValueError(f"a state has {len(image)} bytes instead of {sum(sizes)}")
+    return [memoryview(image)[end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True)]
+
+
+def side_by_side(images: Sequence[Image], tokens: int) -> bytes:
     """One image, in which each token has the layers of all."""
     rows = [np.frombuffer(image, np.uint8).reshape(tokens, -1) for image in images if len(image)]
     return np.concatenate(rows, 1).tobytes() if rows else b""
 
 
-def _apart(image: Image, token_bytes: Sequence[int]) -> list[bytes]:
+def apart(image: Image, token_bytes: Sequence[int]) -> list[bytes]:
     rows = np.frombuffer(image, np.uint8).reshape(-1, sum(token_bytes) or 1)
     return [part.tobytes() for part in np.split(rows, np.cumsum(token_bytes)[:-1], 1)]

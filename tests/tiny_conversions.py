@@ -2,6 +2,7 @@
 
 import re
 
+import gguf
 import numpy as np
 
 ARCHITECTURES = {
@@ -12,6 +13,40 @@ ARCHITECTURES = {
     "gpt_oss": "gpt-oss",
 }
 """Where GGUF's name is not the model_type."""
+
+_HEAD_NAMES = {
+    "fc": "eh_proj",
+    "pre_fc_norm_embedding": "enorm",
+    "pre_fc_norm_hidden": "hnorm",
+    "norm": "shared_head_norm",
+}
+
+
+def head_blocks(config):
+    return getattr(config, "mtp_num_hidden_layers", 0)
+
+
+def quantised(values, kind):
+    """The gguf package cannot write IQ4_NL."""
+    if kind != gguf.GGMLQuantizationType.IQ4_NL:
+        return gguf.quantize(values, kind)
+    blocks, levels = values.reshape(-1, 32), np.array(gguf.quants.IQ4_NL.kvalues)
+    scales = (np.take_along_axis(blocks, np.abs(blocks).argmax(1)[:, None], 1) / levels[0]).astype(np.float16)
+    codes = np.abs(blocks[..., None] - scales[..., None] * levels).argmin(-1).astype(np.uint8)
+    return np.hstack([scales.view(np.uint8), codes[:, :16] | codes[:, 16:] << 4]).reshape(*values.shape[:-1], -1)
+
+
+def text_tensors(config, tensors):
+    """Without a vision encoder, and with an MTP head as one more layer."""
+    layer, named = config.num_hidden_layers, {}
+    for name, values in tensors.items():
+        if name.startswith("mtp.layers.0."):
+            named[name.replace("mtp.layers.0.", f"model.layers.{layer}.")] = values
+        elif name.startswith("mtp."):  # the gguf package's table lacks these
+            named[f"blk.{layer}.nextn.{_HEAD_NAMES[name.split('.')[1]]}.weight"] = values
+        elif "visual." not in name:
+            named[name.replace("language_model.", "")] = values
+    return named
 
 
 def family_keys(config):
@@ -30,7 +65,9 @@ def family_keys(config):
             "ssm.group_count": config.linear_num_key_heads,
             "ssm.time_step_rank": config.linear_num_value_heads,
             "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
-            "attention.recurrent_layers": [kind == "linear_attention" for kind in config.layer_types],
+            "attention.recurrent_layers": [kind == "linear_attention" for kind in config.layer_types]
+            + [False] * head_blocks(config),
+            "nextn_predict_layers": head_blocks(config) or None,
             "full_attention_interval": 4,
             "rope.dimension_count": int(config.head_dim * config.rope_parameters["partial_rotary_factor"]),
             "rope.dimension_sections": [*config.rope_parameters["mrope_section"], 0],

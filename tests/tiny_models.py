@@ -8,7 +8,7 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, pre_tokenizers
 
-from tests.tiny_conversions import ARCHITECTURES, family_keys, family_tensors
+from tests.tiny_conversions import ARCHITECTURES, family_keys, family_tensors, head_blocks, quantised, text_tensors
 
 PLAIN_FAMILIES = {
     "llama": {"model_type": "llama"},
@@ -131,7 +131,7 @@ def _write_tokenizer(folder):
 def write_gguf(
     folder: Path, path: Path, weight_type="f16", *, metadata=None, tensor_types=None, edit=None, tensors_per_part=0
 ) -> Path:
-    """Converts a folder written above, or SmolLM2's.
+    """Converts a folder written above, SmolLM2's, or the text half of a Qwen3.5 vision model.
 
     `metadata` replaces keys (None removes one), `tensor_types` gives single tensors another type, and `edit` may
     change the dictionary of tensors. An array of bytes is written as it is, as blocks of its type. With
@@ -139,10 +139,10 @@ def write_gguf(
     """
     import transformers
 
-    config = transformers.AutoConfig.from_pretrained(folder)
+    config = transformers.AutoConfig.from_pretrained(folder).get_text_config()
     architecture = ARCHITECTURES.get(config.model_type, config.model_type)
-    keys = {f"{architecture}.{key}": value for key, value in _size_keys(config).items()} | _tokenizer_keys(folder)
-    keys |= metadata or {}
+    keys = {f"{architecture}.{key}": value for key, value in _size_keys(config).items()}
+    keys |= _tokenizer_keys(folder, config.vocab_size) | (metadata or {})
     writer = gguf.GGUFWriter(path, keys.pop("general.architecture", architecture), split_max_tensors=tensors_per_part)
     for key, value in keys.items():
         if type(value) is int and value >= 0:
@@ -156,7 +156,7 @@ def write_gguf(
         is_float = values.ndim == 1 or any(word in name for word in (".bias", "conv1d", "gate_inp"))
         type_name = (tensor_types or {}).get(name, "f32" if is_float else weight_type)
         kind = gguf.GGMLQuantizationType[type_name.upper()]
-        writer.add_tensor(name, values if values.dtype == np.uint8 else gguf.quantize(values, kind), raw_dtype=kind)
+        writer.add_tensor(name, values if values.dtype == np.uint8 else quantised(values, kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -171,7 +171,7 @@ def _head_size(config):
 def _size_keys(config):
     rope = config.rope_parameters
     keys = {
-        "block_count": config.num_hidden_layers,
+        "block_count": config.num_hidden_layers + head_blocks(config),
         "context_length": config.max_position_embeddings,
         "embedding_length": config.hidden_size,
         "feed_forward_length": getattr(config, "intermediate_size", None),
@@ -191,13 +191,15 @@ def _size_keys(config):
     return keys | family_keys(config)
 
 
-def _tokenizer_keys(folder):
+def _tokenizer_keys(folder, vocab_size):
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     settings = json.loads((folder / "tokenizer_config.json").read_text())
-    ids = tokenizer["model"]["vocab"]
-    tokens = sorted(ids, key=ids.get)
-    control = {entry["content"] for entry in tokenizer["added_tokens"]}
-    types = [gguf.TokenType.CONTROL if token in control else gguf.TokenType.NORMAL for token in tokens]
+    added, template = {entry["content"]: entry for entry in tokenizer["added_tokens"]}, folder / "chat_template.jinja"
+    ids = tokenizer["model"]["vocab"] | {token: entry["id"] for token, entry in added.items()}
+    padding = [f"[PAD{token}]" for token in range(len(ids), vocab_size)]
+    tokens, kinds = sorted(ids, key=ids.get) + padding, dict.fromkeys(padding, "UNUSED")
+    kinds |= {token: "CONTROL" if entry["special"] else "USER_DEFINED" for token, entry in added.items()}
+    types = [gguf.TokenType[kinds.get(token, "NORMAL")] for token in tokens]
     return {
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "smollm",
@@ -206,7 +208,7 @@ def _tokenizer_keys(folder):
         "tokenizer.ggml.merges": [m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]],
         "tokenizer.ggml.bos_token_id": ids[settings["bos_token"]],
         "tokenizer.ggml.eos_token_id": ids[settings["eos_token"]],
-        "tokenizer.chat_template": settings["chat_template"],
+        "tokenizer.chat_template": template.read_text() if template.exists() else settings["chat_template"],
     }
 
 
@@ -215,16 +217,16 @@ def _tensors(folder, config, architecture):
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     [arch_id] = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
-    names = gguf.get_tensor_name_map(arch_id, config.num_hidden_layers)
+    names = gguf.get_tensor_name_map(arch_id, config.num_hidden_layers + head_blocks(config))
     head_size, tensors = _head_size(config), {}
     files = map(load_file, sorted(folder.glob("*.safetensors")))
     stored = {name: tensor.float().numpy() for file in files for name, tensor in file.items()}
-    for name, values in family_tensors(config, stored).items():
+    for name, values in family_tensors(config, text_tensors(config, stored)).items():
         if architecture == "llama" and (".q_proj." in name or ".k_proj." in name):
             # Row i of each head's first half is followed by row i of its second half.
             within_head = np.arange(head_size) // 2 + np.arange(head_size) % 2 * (head_size // 2)
             values = values[(np.arange(0, len(values), head_size)[:, None] + within_head).ravel()]
-        tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = np.ascontiguousarray(values)
+        tensors[names.get_name(name, try_suffixes=(".weight", ".bias")) or name] = np.ascontiguousarray(values)
     if config.rope_parameters["rope_type"] == "llama3":
         plain = config.rope_parameters["rope_theta"] ** (-np.arange(0, head_size, 2) / head_size)
         scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](config, "cpu")

@@ -51,7 +51,7 @@ def _check_host_share(offload: Offload, capacity: Capacity, settings: Settings) 
     if not (weight_bytes := offload.host_weight_bytes):
         return
     kv, memory = offload.host_kv, host_memory(settings)
-    cache_bytes = capacity.pages * kv.page_bytes + capacity.states * kv.state_bytes(capacity.batch_tokens)
+    cache_bytes = capacity.pages * kv.page_bytes + kv.states_bytes(capacity)
     if (needed_bytes := weight_bytes + cache_bytes + memory.working_bytes(capacity)) > memory.available_bytes:
         raise StartupError(
             f"not enough memory for the CPU's share of the model: {needed_bytes / 1e9:.1f} GB needed, "

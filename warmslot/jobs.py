@@ -113,6 +113,7 @@ class Job:
     pooling: Pooling | None = None  # asks for the prompt's embedding, with `max_tokens` 0 and no `cache_prompt`
     pictures: tuple[Picture, ...] = ()
     turn_ends: frozenset[int] = frozenset()  # the tokens that end a message, after which prompts tend to branch
+    max_draft_tokens: int = -1  # of one draft, within the server's own limit; -1: that limit
 
     @property
     def is_guided(self) -> bool:
@@ -120,7 +121,7 @@ class Job:
 
 
 class Output(NamedTuple):
-    """What one step did for one job. It travels as a msgpack array."""
+    """What one step did for one job; each accepted draft has another. It travels as a msgpack array."""
 
     job_id: int
     slot_id: int
@@ -136,3 +137,5 @@ class Output(NamedTuple):
     is_truncated: bool = False  # a context shift has dropped tokens
     embedding: bytes = b""  # little-endian f32: once if it is pooled, else the rows of the tokens just read
     recompute_reason: str = ""  # why cached tokens were computed again, on a model with state
+    drafted_tokens: int = 0  # checked so far
+    accepted_tokens: int = 0  # of those

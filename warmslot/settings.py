@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from warmslot.kernels.kv_format import KvFormat
+
 ReasoningFormat = Literal["auto", "none", "deepseek", "deepseek-legacy"]
+Drafter = Literal["ngram-simple", "draft-simple", "draft-mtp"]
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,19 @@ class DiskSettings:
     boundary_trim_tokens: int = 32
     boundary_align_tokens: int = 2048
     saves_images: bool = False  # if not, a sequence is saved up to its first picture
+
+
+@dataclass(frozen=True)
+class DraftSettings:
+    drafters: tuple[Drafter, ...] = ()  # n-grams first, and at most one model
+    model: str = ""  # as in Settings
+    hf_repo: str = ""
+    kv_format: KvFormat = KvFormat()  # with no tail
+    max_tokens: int | None = None  # of one draft; None: what suits each drafter
+    min_tokens: int = 0  # a shorter draft is not checked
+    min_probability: float = 0.0  # a model's draft ends before a token that it finds less likely
+    ngram_match_tokens: int | None = None  # the fewest that must repeat; None: as acceptance suggests
+    ngram_draft_tokens: int = 48
 
 
 @dataclass(frozen=True)
@@ -81,12 +97,15 @@ class Settings:
     checkpoints: int = 32  # of one sequence
     checkpoint_step_tokens: int = 8192
     checkpoint_ram_mb: int | None = None  # None: derived from the free memory
+    kv_format: KvFormat = KvFormat()
     swa_full: bool = False  # window layers keep every token, in pages
     disk: DiskSettings = DiskSettings()
     slot_save_path: str = ""
     cache_reuse: int = 0
     context_shift: bool = False
     keep_tokens: int = 0  # in a context shift; -1: the whole prompt
+
+    draft: DraftSettings = DraftSettings()
 
     max_tokens: int = -1
     sampling: dict[str, Any] = field(default_factory=dict)  # the `Sampling` fields that were given

@@ -1,16 +1,19 @@
 """Paged attention.
 
 Positions are cut into spans at fixed multiples. A query's softmax is taken over each span alone, and the spans' shares
-are folded together in order. Prefill folds as it goes. Decoding spreads the spans over threads and folds afterwards,
-with the same arithmetic. What lies before a window has a weight of zero, so it is skipped without changing a bit.
+are folded together in order. Prefill folds as it goes. A short segment spreads the spans over threads and folds
+afterwards, with the same arithmetic. What lies before a window has a weight of zero, so skipping it changes no bit.
+
+A span's tokens may lie in the pages and in the tail. Each stretch has its reader, and all of them share one softmax.
 
 A share is `head_size` weighted values, 16 lanes that add up to the sum of the weights, and 16 copies of the top score.
 """
 
 import math
 
-from warmslot.kernels.cpu.emit import LANES
-from warmslot.kernels.cpu.isa import ISA
+from warmslot.kernels.cpu.emit import LANES, Value
+from warmslot.kernels.cpu.kv_readers import SPAN_PAGES, SPAN_TOKENS, TILE_ROWS, reader_scratch_floats
+from warmslot.kernels.cpu.native import call_reader
 from warmslot.kernels.cpu.simd import (
     LOG2_E,
     at,
@@ -27,24 +30,18 @@ from warmslot.kernels.cpu.simd import (
     sum_lanes,
 )
 from warmslot.kernels.cpu.stage import Floats, Halves, Ints, Kernel, Longs
-from warmslot.kernels.cpu.tiles import float_tile
 from warmslot.kernels.paging import PAGE_TOKENS
 
-SPAN_PAGES = 4
-SPAN_TOKENS = SPAN_PAGES * PAGE_TOKENS
 PIECE_TOKENS = 16
-PIECE_FIELDS = 5
-"""A piece of work is (first row, tokens, its sequence's start in the page table, span, share).
+PIECE_FIELDS = 9
+SPAN, ROW, COUNT, TABLES, STARTS = 0, 1, 2, 3, 6
+"""A piece of work: its span, its first row and how many it has; then three stretches of its sequence, which lie in the
+tail, the pages and the tail again. Each has the sequence's start in the page table, and then each has its first token.
 
-Prefill pieces cover every span, and have -1 for the last two. A decoding piece covers one span, and leaves its shares.
+Prefill pieces cover every span, and have -1 for it. The others leave their shares in `kept_shares`.
 """
 
-TILE_ROWS, TILE_VECTORS = {"avx512-vnni": (6, 4), "avx512": (6, 4), "avx2": (6, 1), "portable": (3, 1)}[ISA]
-TILE_COLUMNS = TILE_VECTORS * LANES
 NO_SCORE = -1e30
-
-_wide_tile = float_tile("f16", TILE_ROWS, TILE_VECTORS)
-_narrow_tile = float_tile("f16", TILE_ROWS, 1)
 
 
 def share_floats(head_size: int) -> int:
@@ -52,9 +49,11 @@ def share_floats(head_size: int) -> int:
 
 
 def scratch_floats(group: int, head_size: int) -> int:
-    """For one thread: a tile's scores and shares, then a piece's queries and folded shares."""
+    """For one thread: a tile's scores and shares, a piece's queries and folded shares, and a reader's own."""
     size = share_floats(head_size)
-    return TILE_ROWS * (SPAN_TOKENS + size) + PIECE_TOKENS * group * (head_size + size)
+    return (
+        TILE_ROWS * (SPAN_TOKENS + size) + PIECE_TOKENS * group * (head_size + size) + reader_scratch_floats(head_size)
+    )
 
 
 @helper
@@ -109,61 +108,17 @@ def _weigh(scores: Floats, first: int, end: int, begin: int, length: int, share_
 
 
 @helper
-def _score(
-    rows: int,
-    queries: Floats,
-    head_size: int,
-    kv: Halves,
-    page_stride: int,
-    pages: Ints,
-    begin: int,
-    length: int,
-    scores: Floats,
-) -> None:
-    first_values = at(kv, pages[begin // PAGE_TOKENS] * page_stride + PAGE_TOKENS * head_size)
-    for start in range(begin - begin % PAGE_TOKENS, length, PAGE_TOKENS):
-        page = start // PAGE_TOKENS
-        keys = at(kv, pages[page] * page_stride)
-        ahead = first_values if start + PAGE_TOKENS >= length else at(kv, pages[page + 1] * page_stride)
-        for i in range(0, min(PAGE_TOKENS, length - start), TILE_COLUMNS):
-            out, step = at(scores, start + i), 2 * PAGE_TOKENS
-            _wide_tile(
-                rows, queries, head_size, at(keys, i), PAGE_TOKENS, head_size, out, SPAN_TOKENS, 0, at(ahead, i), step
-            )
-
-
-@helper
-def _mix(
-    rows: int,
-    weights: Floats,
-    head_size: int,
-    kv: Halves,
-    page_stride: int,
-    pages: Ints,
-    begin: int,
-    length: int,
-    shares: Floats,
-) -> None:
-    """Reads no value before `begin` or past `length`, where a ring holds stale ones.
-
-    The page table has a spare entry at its end, so the next page may be prefetched.
-    """
-    size, step = head_size + 2 * LANES, 2 * head_size
-    wide_end = head_size - head_size % TILE_COLUMNS
-    for start in range(begin - begin % PAGE_TOKENS, length, PAGE_TOKENS):
-        page, skipped, adds = start // PAGE_TOKENS, max(0, begin - start), start > begin
-        values = at(kv, pages[page] * page_stride + (PAGE_TOKENS + skipped) * head_size)
-        is_last = start + PAGE_TOKENS >= length
-        ahead = at(kv, pages[page + 1] * page_stride + (0 if is_last else PAGE_TOKENS * head_size))
-        a, terms = at(weights, start + skipped), min(PAGE_TOKENS, length - start) - skipped
-        for i in range(0, wide_end, TILE_COLUMNS):
-            _wide_tile(
-                rows, a, SPAN_TOKENS, at(values, i), head_size, terms, at(shares, i), size, adds, at(ahead, i), step
-            )
-        for i in range(wide_end, head_size, LANES):
-            _narrow_tile(
-                rows, a, SPAN_TOKENS, at(values, i), head_size, terms, at(shares, i), size, adds, at(ahead, i), step
-            )
+def _multiply(in_pages: Value, in_tail: Value, tile: Value, a: Floats, out: Floats) -> None:
+    """By one side of a span, stretch by stretch. Each source is (reader, own side, other side, page stride)."""
+    (piece, page_table, span, begin, length, rows, head_size, scratch), adds = tile, 0
+    for stretch in range(3):
+        first = max(begin, piece[STARTS + stretch] - span * SPAN_TOKENS)
+        end = min(length, piece[STARTS + stretch + 1] - span * SPAN_TOKENS) if stretch < 2 else length
+        if first < end:
+            reader, own, other, page_stride = in_pages if stretch == 1 else in_tail
+            pages = at(page_table, piece[TABLES + stretch] + span * SPAN_PAGES)
+            call_reader(reader, rows, a, head_size, own, other, page_stride, pages, first, end, out, adds, scratch)
+            adds = 1
 
 
 @Kernel
@@ -174,11 +129,20 @@ def attend(
     pieces: Ints,
     piece_count: Longs,
     positions: Ints,
+    last_shares: Ints,
     page_table: Ints,
     qkv: Floats,
     qkv_stride: int,
-    layer_kv: Halves,
+    score: int,
+    mix: int,
+    keys: Halves,
+    values: Halves,
+    head_stride: int,
     page_stride: int,
+    score_tail: int,
+    mix_tail: int,
+    tail: Halves,
+    tail_page_stride: int,
     heads: int,
     group: int,
     head_size: int,
@@ -193,15 +157,23 @@ def attend(
     """Work units are (KV head, piece). A unit's queries are numbered token by token, then head by head."""
     size = head_size + 2 * LANES
     scores = at(scratch, thread * scratch_stride)
-    tile_shares = at(scores, TILE_ROWS * SPAN_TOKENS)
-    queries = at(tile_shares, TILE_ROWS * size)
+    shares = at(scores, TILE_ROWS * SPAN_TOKENS)
+    queries = at(shares, TILE_ROWS * size)
     totals = at(queries, PIECE_TOKENS * group * head_size)
-    scale = splat(LOG2_E / math.sqrt(head_size))
+    spare, scale = at(totals, PIECE_TOKENS * group * size), splat(LOG2_E / math.sqrt(head_size))
 
     for unit in range(first, last):
         kv_head, piece = unit // piece_count[0], at(pieces, unit % piece_count[0] * PIECE_FIELDS)
-        row, count, only_span, kept = piece[0], piece[1] * group, piece[3], piece[4]
-        position, kv = positions[row], at(layer_kv, kv_head * 2 * PAGE_TOKENS * head_size)
+        row, count, only_span = piece[ROW], piece[COUNT] * group, piece[SPAN]
+        position, own_keys, own_values = (
+            positions[row],
+            at(keys, kv_head * head_stride),
+            at(values, kv_head * head_stride),
+        )
+        tail_keys = at(tail, kv_head * 2 * PAGE_TOKENS * head_size)
+        tail_values = at(tail_keys, PAGE_TOKENS * head_size)
+        of_keys = (score, own_keys, own_values, page_stride), (score_tail, tail_keys, tail_values, tail_page_stride)
+        of_values = (mix, own_values, own_keys, page_stride), (mix_tail, tail_values, tail_keys, tail_page_stride)
         for query in range(count):
             source = at(qkv, (row + query // group) * qkv_stride + (kv_head * group + query % group) * head_size)
             for i in range(0, head_size, LANES):
@@ -209,27 +181,33 @@ def attend(
             _begin(at(totals, query * size), head_size, sinks, kv_head * group + query % group)
 
         first_span = max(only_span, _first_visible(position, window) // SPAN_TOKENS)
-        last_span = only_span if kept >= 0 else (position + piece[1] - 1) // SPAN_TOKENS
+        last_span = only_span if only_span >= 0 else (position + piece[COUNT] - 1) // SPAN_TOKENS
         for span in range(first_span, last_span + 1):
-            start, pages = span * SPAN_TOKENS, at(page_table, piece[2] + span * SPAN_PAGES)
+            start = span * SPAN_TOKENS
             for query in range(0, count, TILE_ROWS):
                 rows = min(TILE_ROWS, count - query)
                 length = min(SPAN_TOKENS, position + (query + rows - 1) // group + 1 - start)
                 begin = max(0, _first_visible(position + query // group, window) - start)
                 if length <= begin:
                     continue
-                shares = at(kept_shares, (kept * heads + kv_head * group + query) * size) if kept >= 0 else tile_shares
-                _score(rows, at(queries, query * head_size), head_size, kv, page_stride, pages, begin, length, scores)
+                tile = piece, page_table, span, begin, length, rows, head_size, spare
+                _multiply(of_keys[0], of_keys[1], tile, at(queries, query * head_size), scores)
                 for r in range(rows):
                     own = position + (query + r) // group
-                    seen, tail = _first_visible(own, window) - start, at(shares, r * size + head_size)
-                    _weigh(at(scores, r * SPAN_TOKENS), seen, own + 1 - start, begin, length, tail)
-                _mix(rows, scores, head_size, kv, page_stride, pages, begin, length, shares)
-                if kept < 0:  # the share of a span that a query cannot see is all zeros, and changes nothing
-                    for r in range(rows):
-                        _fold(at(totals, (query + r) * size), at(shares, r * size), head_size)
+                    seen, sums = _first_visible(own, window) - start, at(shares, r * size + head_size)
+                    _weigh(at(scores, r * SPAN_TOKENS), seen, own + 1 - start, begin, length, sums)
+                _multiply(of_values[0], of_values[1], tile, scores, shares)
+                for r in range(rows):
+                    own_row, share = row + (query + r) // group, at(shares, r * size)
+                    if only_span < 0:  # the share of a span that a query cannot see is all zeros, and changes nothing
+                        _fold(at(totals, (query + r) * size), share, head_size)
+                    else:
+                        kept = last_shares[own_row] + span - positions[own_row] // SPAN_TOKENS
+                        target = at(kept_shares, (kept * heads + kv_head * group + (query + r) % group) * size)
+                        for i in range(0, size, LANES):
+                            store(target, i, load(share, i))
 
-        if kept < 0:
+        if only_span < 0:
             for query in range(count):
                 target = at(out, (row + query // group) * out_stride + (kv_head * group + query % group) * head_size)
                 _conclude(at(totals, query * size), head_size, target)

@@ -1,7 +1,7 @@
 """The gated delta-net: a convolution for each head, then the recurrence for each value head.
 
-Work units are (head, run), and a run is (first row, tokens, state, position). Both kernels go token by token, so that
-decoding is a run of one.
+Work units are (head, run), and both kernels go token by token, so that decoding is a run of one. A run first replays
+the drafts that were accepted of the last one. It writes the state back before its own drafts, and keeps their inputs.
 
 `mixed` carries the convolution's results to the recurrence, head by head and then row by row. A row has the head's
 channels and, for a value head, its decay and its rate.
@@ -9,6 +9,7 @@ channels and, for a value head, its decay and its rate.
 
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from numba import types
 from numba.core import cgutils
@@ -20,7 +21,20 @@ from warmslot.kernels.cpu.simd import MEMORY, at, fma, helper, load, operation, 
 from warmslot.kernels.cpu.stage import Floats, Ints, Kernel, Longs
 from warmslot.kernels.interface import RecurrentShape
 
-RUN_FIELDS = 4
+
+class Run(NamedTuple):
+    row: int
+    tokens: int
+    state: int
+    is_new: bool
+    mixed_row: int  # of the first replayed token
+    replayed: int
+    drafter: int  # the state beside which the drafts' inputs lie
+    drafts: int  # its last tokens
+
+
+RUN_FIELDS = len(Run._fields)
+ROW, COUNT, STATE, IS_NEW, MIXED_ROW, REPLAYED, DRAFTER, DRAFTS = range(RUN_FIELDS)
 
 STRIP_VECTORS = {"avx512-vnni": 4, "avx512": 4, "avx2": 2, "portable": 1}[ISA]
 """The columns of S do not depend on each other, so a run advances a strip of them that stays in the first cache."""
@@ -38,8 +52,8 @@ def mixed_floats(shape: RecurrentShape) -> int:
 
 
 def scratch_floats(shape: RecurrentShape) -> int:
-    """For one thread: k @ S for a strip, then the strip."""
-    return (1 + shape.key_size) * STRIP_VECTORS * LANES
+    """For one thread: k @ S for a strip, the strip, and room for a replayed token's unwanted result."""
+    return (2 + shape.key_size) * STRIP_VECTORS * LANES
 
 
 @Kernel
@@ -53,6 +67,8 @@ def convolve(
     x_stride: int,
     histories: Floats,
     state_stride: int,
+    draft_inputs: Floats,
+    drafter_stride: int,
     weights: Floats,
     taps: int,
     key_heads: int,
@@ -66,22 +82,29 @@ def convolve(
     row_stride: int,
 ) -> None:
     channels, earlier = 2 * key_heads * key_size + value_heads * value_size, taps - 1
+    rates_at = channels + value_heads * value_size
+    width = rates_at + 2 * value_heads
     for unit in range(first, last):
         head, run = unit // run_count[0], at(runs, unit % run_count[0] * RUN_FIELDS)
-        value_head, count = head - 2 * key_heads, run[1]
+        value_head, replayed = head - 2 * key_heads, run[REPLAYED]
         size = key_size if value_head < 0 else value_size
         channel = 2 * key_heads * key_size + value_head * size
-        inputs, history = at(x, run[0] * x_stride + channel), at(histories, run[2] * state_stride + channel)
-        if run[3] == 0:
+        inputs, history = at(x, run[ROW] * x_stride + channel), at(histories, run[STATE] * state_stride + channel)
+        kept, count = at(draft_inputs, run[DRAFTER] * drafter_stride + channel), replayed + run[COUNT]
+        sources, rate = (
+            (history, channels, earlier, kept, width, replayed, inputs, x_stride),
+            rates_at + value_head - channel,
+        )
+        if run[IS_NEW]:
             for token in range(earlier):
                 _fill_zeros(at(history, token * channels), size)
         for token in range(count):
-            out, squares = at(mixed, head * head_stride + (run[0] + token) * row_stride), splat(0)
+            out, squares = at(mixed, head * head_stride + (run[MIXED_ROW] + token) * row_stride), splat(0)
             for i in range(0, size, LANES):
                 prefetch(inputs, (token + ROWS_AHEAD) * x_stride + i)
                 total = splat(0)
                 for tap in range(taps):
-                    source = _input(history, channels, earlier, inputs, x_stride, token + tap)
+                    source = _input(sources, token + tap)
                     total = fma(load(source, i), load(weights, tap * channels + channel + i), total)
                 total = silu(total)
                 squares = fma(total, total, squares)
@@ -91,20 +114,32 @@ def convolve(
                 for i in range(0, size, LANES):
                     store(out, i, load(out, i) * scale)
             else:
-                b = at(x, (run[0] + token) * x_stride + channels + value_heads * value_size + value_head)
+                b = at(_input(sources, earlier + token), rate)
                 time = b[value_heads] + time_bias[value_head]
                 out[size] = math.exp(decay[value_head] * (time if time > 20 else math.log1p(math.exp(time))))
                 out[size + 1] = 1 / (1 + math.exp(-b[0]))
         for token in range(earlier):
-            source = _input(history, channels, earlier, inputs, x_stride, count + token)
-            for i in range(0, size, LANES):
-                store(history, token * channels + i, load(source, i))
+            _copy(_input(sources, count - run[DRAFTS] + token), at(history, token * channels), size)
+        for token in range(run[DRAFTS]):
+            source, target = at(inputs, (run[COUNT] - run[DRAFTS] + token) * x_stride), at(kept, token * width)
+            _copy(source, target, size)
+            if value_head >= 0:
+                target[rate], target[rate + value_heads] = source[rate], source[rate + value_heads]
 
 
 @helper
-def _input(history: Floats, channels: int, earlier: int, inputs: Floats, x_stride: int, index: int) -> Floats:
-    """Counted from the oldest of the history."""
-    return at(history, index * channels) if index < earlier else at(inputs, (index - earlier) * x_stride)
+def _input(sources: Value, index: int) -> Floats:
+    """Counted from the oldest of the history, on through the replayed drafts."""
+    history, channels, earlier, kept, width, replayed, inputs, x_stride = sources
+    if index >= earlier + replayed:
+        return at(inputs, (index - earlier - replayed) * x_stride)
+    return at(history, index * channels) if index < earlier else at(kept, (index - earlier) * width)
+
+
+@helper
+def _copy(source: Floats, target: Floats, count: int) -> None:
+    for i in range(0, count, LANES):
+        store(target, i, load(source, i))
 
 
 @helper
@@ -216,22 +251,27 @@ def recur(
     recalled, cells = at(scratch, thread * scratch_stride), key_size * value_size
     for unit in range(first, last):
         head, run = unit // run_count[0], at(runs, unit % run_count[0] * RUN_FIELDS)
-        row, count, memory = run[0], run[1], at(memories, run[2] * state_stride + head * cells)
-        next_state = runs[(unit + 1) % run_count[0] * RUN_FIELDS + 2]
+        row, count, memory = run[ROW], run[COUNT], at(memories, run[STATE] * state_stride + head * cells)
+        replayed, unwanted = run[REPLAYED], at(recalled, (1 + key_size) * width)
+        next_state = runs[(unit + 1) % run_count[0] * RUN_FIELDS + STATE]
         ahead = at(memories, next_state * state_stride + (unit + 1) // run_count[0] * cells)
-        queries = at(mixed, key_head_of[head] * head_stride + row * row_stride)
+        queries = at(mixed, key_head_of[head] * head_stride + run[MIXED_ROW] * row_stride)
         keys = at(queries, key_heads * head_stride)
-        values = at(mixed, (2 * key_heads + head) * head_stride + row * row_stride)
+        values = at(mixed, (2 * key_heads + head) * head_stride + run[MIXED_ROW] * row_stride)
         results = at(out, row * out_stride + head * value_size)
-        if run[3] == 0:
+        if run[IS_NEW]:
             _fill_zeros(memory, cells)
         for column in range(0, value_size, width):
             strip = at(memory, column)
             _recall(key_size, width, strip, value_size, keys, recalled, at(ahead, column * key_size))
             source, source_stride = strip, value_size
-            for token in range(count):
-                own, is_last = token * row_stride, token == count - 1
-                target, stride = (strip, value_size) if is_last else (at(recalled, width), width)
+            for token in range(-replayed, count):
+                own, is_last, is_kept = (
+                    (replayed + token) * row_stride,
+                    token == count - 1,
+                    token == count - run[DRAFTS] - 1,
+                )
+                target, stride = (strip, value_size) if is_kept else (at(recalled, width), width)
                 _learn(
                     key_size,
                     width,
@@ -245,7 +285,7 @@ def recur(
                     at(values, own + value_size),
                     at(keys, own if is_last else own + row_stride),
                     recalled,
-                    at(results, token * out_stride + column),
+                    at(results, token * out_stride + column) if token >= 0 else unwanted,
                 )
                 source, source_stride = target, stride
         for token in range(count):

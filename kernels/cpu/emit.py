@@ -14,7 +14,7 @@ from warmslot.kernels.cpu.isa import CONVERTS_HALVES
 
 LANES = 16
 LINE_BYTES = 64
-LARGEST_HALF = 65504.0
+LARGEST_HALF, LARGEST_BF16 = 65504.0, float.fromhex("0x1.fep127")
 ROUNDER, ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 """The floats near this one are the integers, and their bits count up with them."""
 
@@ -93,7 +93,7 @@ class Emitter:
 
     def fma(self, a: Value, b: Value, c: Value) -> Value:
         """Fused wherever the CPU can, and nowhere if it cannot."""
-        return self.call("llvm.fmuladd.v16f32", FLOATS, a, b, c)
+        return self.call(f"llvm.fmuladd.v{a.type.count}f32", a.type, a, b, c)
 
     def maximum(self, a: Value, b: Value) -> Value:
         """`b` if either is NaN."""
@@ -130,6 +130,14 @@ class Emitter:
             return b.bitcast(high, FLOATS)
         placed = b.and_(b.ashr(high, constant(INTS, 3)), constant(INTS, 0x8FFFFFFF))
         return b.fmul(b.bitcast(placed, FLOATS), constant(FLOATS, 2.0**112))
+
+    def to_bf16(self, lanes: Value) -> Value:
+        """Like `to_halves`."""
+        b, sixteen = self.b, constant(INTS, 16)
+        lanes = self.minimum(self.maximum(lanes, constant(FLOATS, -LARGEST_BF16)), constant(FLOATS, LARGEST_BF16))
+        bits = b.bitcast(lanes, INTS)
+        odd = b.and_(b.lshr(bits, sixteen), constant(INTS, 1))
+        return b.trunc(b.lshr(b.add(b.add(bits, odd), constant(INTS, 0x7FFF)), sixteen), SHORTS)
 
     def to_halves(self, lanes: Value) -> Value:
         """Rounds to the nearest even. The result is always finite, so that a masked value times zero is zero."""

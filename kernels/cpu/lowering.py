@@ -7,7 +7,8 @@ from itertools import groupby
 import numpy as np
 
 from warmslot.kernels import ops
-from warmslot.kernels.cpu import attention, delta_net, rows
+from warmslot.kernels.cpu import delta_net, rows
+from warmslot.kernels.cpu.attention_stages import AttentionStages
 from warmslot.kernels.cpu.embed import embed_stage
 from warmslot.kernels.cpu.experts import add_experts, expert_stacks
 from warmslot.kernels.cpu.matmul import matmul_kernel, task_count
@@ -28,13 +29,11 @@ from warmslot.kernels.cpu.step_inputs import (
     RUNS,
     SAMPLED,
     TOKENS,
-    PageInputs,
     StepInputs,
 )
 from warmslot.kernels.cpu.workers import Phase
 from warmslot.kernels.interface import Capacity, KvShape
 
-ATTENTION_TASKS_PER_THREAD = 16
 DELTA_NET_TASKS_PER_THREAD = 2
 
 
@@ -54,11 +53,15 @@ class Lowering:
     """Collects the phases of `plan`, one operation at a time."""
 
     def __init__(self, packed: dict[Stack, Panels], kv: KvShape, capacity: Capacity, threads: int) -> None:
-        self._packed, self._kv, self._threads = packed, kv, threads
+        self._packed, self._kv, self._capacity, self._threads = packed, kv, capacity, threads
         self._frequencies: dict[ops.Buffer, ops.Vector] = {}
         self.pool, self.states = Pool(kv, capacity.pages), States(kv, capacity)
         self.inputs = StepInputs(capacity, kv, self.states)
-        self.plan = Plan(self.inputs.counts, capacity.batch_tokens, capacity.sequences, threads)
+        self.plan = Plan(self.inputs.counts, capacity.batch_tokens, capacity.draws, threads)
+        self._paged = AttentionStages(self.plan, self.inputs.positions, self.inputs.paged, PIECES, self.pool)
+        self._ring = AttentionStages(
+            self.plan, self.inputs.positions, self.inputs.ring, RING_PIECES, self.states.window.pool
+        )
         self.sampler: Sampler | None = None
         self.hidden: ops.Buffer | None = None
 
@@ -69,10 +72,6 @@ class Lowering:
 
     def _by_rows(self, buffer: ops.Buffer, stage: Stage) -> None:
         self.plan.by_rows(self._counters(buffer).rows, stage)
-
-    def _paging(self, op: ops.RopeStore | ops.Attention) -> tuple[PageInputs, dict[str, Argument]]:
-        inputs, pool = (self.inputs.ring, self.states.rings) if op.in_ring else (self.inputs.paged, self.pool)
-        return inputs, {"layer_kv": pool.pages[0, op.layer], "page_stride": pool.pages[0].size}
 
     @singledispatchmethod
     def add(self, op: ops.Op) -> None:
@@ -158,7 +157,8 @@ class Lowering:
     def _delta_net(self, op: ops.DeltaNet) -> None:
         shape, x, state = self._kv.recurrent, self.plan.array(op.x), self.states.recurrent[0]
         heads, tasks = 2 * shape.key_heads + shape.value_heads, self._threads * DELTA_NET_TASKS_PER_THREAD
-        mixed = self.plan.scratch("convolved", heads, len(x) * delta_net.mixed_floats(shape))
+        most_replayed, draft_inputs = self._capacity.sequences * self._capacity.draft_tokens, self.states.draft_inputs
+        mixed = self.plan.scratch("convolved", heads, (len(x) + most_replayed) * delta_net.mixed_floats(shape))
         scratch = self.plan.scratch("strips", self._threads, delta_net.scratch_floats(shape))
         common: dict[str, Argument] = {
             "runs": self.inputs.runs,
@@ -175,6 +175,8 @@ class Lowering:
             x=x,
             x_stride=x.shape[1],
             histories=state[op.layer],
+            draft_inputs=draft_inputs[op.layer],
+            drafter_stride=draft_inputs.shape[2],
             weights=np.ascontiguousarray(op.convolution, np.float32),
             taps=shape.taps,
             value_heads=shape.value_heads,
@@ -217,55 +219,11 @@ class Lowering:
     def _rope_store(self, op: ops.RopeStore) -> None:
         if not op.in_ring and op.angles in self._frequencies:
             self.pool.set_frequencies(op.layer, self._frequencies[op.angles])
-        inputs, pages = self._paging(op)
-        stage = rows.rope_store.stage(
-            qkv=self.plan.array(op.qkv),
-            qkv_stride=row_floats(op.qkv.width),
-            angles=self.plan.array(op.angles),
-            angles_stride=row_floats(op.angles.width),
-            pairs=op.angles.width // 2,
-            heads=op.heads,
-            kv_heads=self._kv.kv_heads,
-            head_size=self._kv.head_size,
-            query_norm=op.query_norm,
-            key_norm=op.key_norm,
-            eps=floats(op.eps),
-            positions=self.inputs.positions,
-            row_pages=inputs.row_pages,
-            **pages,
-        )
-        self._by_rows(op.qkv, stage)
+        (self._ring if op.in_ring else self._paged).store(op)
 
     @add.register
     def _attention(self, op: ops.Attention) -> None:
-        group, head_size = op.heads // self._kv.kv_heads, self._kv.head_size
-        (inputs, pages), counter = self._paging(op), RING_PIECES if op.in_ring else PIECES
-        scratch = self.plan.scratch("attention", self._threads, attention.scratch_floats(group, head_size))
-        common: dict[str, Argument] = {
-            "positions": self.inputs.positions,
-            "heads": op.heads,
-            "head_size": head_size,
-            "window": self._kv.window if op.in_ring else op.window,
-            "sinks": op.sinks,
-            "scratch": scratch,
-            "scratch_stride": scratch.shape[1],
-            "kept_shares": self.plan.scratch("shares", inputs.max_shares, op.heads * attention.share_floats(head_size)),
-            "out": self.plan.array(op.out),
-            "out_stride": row_floats(op.out.width),
-        }
-        stage = attention.attend.stage(
-            pieces=inputs.pieces,
-            piece_count=self.inputs.counts[counter:],
-            page_table=inputs.page_table,
-            qkv=self.plan.array(op.qkv),
-            qkv_stride=row_floats(op.qkv.width),
-            group=group,
-            **pages,
-            **common,
-        )
-        tasks = self._threads * ATTENTION_TASKS_PER_THREAD
-        self.plan.phases.append(Phase(counter, self._kv.kv_heads, tasks, [stage]))
-        self._by_rows(op.out, attention.fold_kept_shares.stage(last_shares=inputs.last_shares, **common))
+        (self._ring if op.in_ring else self._paged).attend(op, self._kv.window if op.in_ring else op.window)
 
     @add.register
     def _select_sampled(self, op: ops.SelectSampled) -> None:

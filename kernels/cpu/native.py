@@ -1,4 +1,4 @@
-"""Atomics, C library calls and indirect calls, for the thread pool."""
+"""Atomics, C library calls and indirect calls, for the thread pool and for attention."""
 
 from llvmlite import ir
 from numba import types
@@ -37,6 +37,30 @@ def call_kernel(e: Emitter, address: Value, first: Value, last: Value, thread: V
     """Always passes MAX_ARGUMENTS: in the C calling conventions a callee ignores those it does not take."""
     words = [first, last, thread, *(e.load(I64, arguments, 8 * i) for i in range(MAX_ARGUMENTS))]
     e.b.call(e.b.inttoptr(address, ir.FunctionType(ir.VoidType(), [I64] * len(words)).as_pointer()), words)
+
+
+@operation(
+    types.none, number, number, MEMORY, number, MEMORY, MEMORY, number, MEMORY, number, number, MEMORY, number, MEMORY
+)
+def call_reader(
+    e: Emitter,
+    address: Value,
+    rows: Value,
+    a: Value,
+    head_size: Value,
+    own: Value,
+    other: Value,
+    page_stride: Value,
+    pages: Value,
+    begin: Value,
+    end: Value,
+    out: Value,
+    adds: Value,
+    scratch: Value,
+) -> None:
+    """One of `kv_readers.py`."""
+    words = [rows, a, head_size, own, other, page_stride, pages, begin, end, out, adds, scratch]
+    e.b.call(e.b.inttoptr(address, ir.FunctionType(ir.VoidType(), [word.type for word in words]).as_pointer()), words)
 
 
 @operation(types.none)

@@ -8,8 +8,7 @@ from tqdm import tqdm
 
 from warmslot.kernels.cpu.isa import HAS_SHORT_SUMS, ISA
 from warmslot.kernels.cpu.lowering import Lowering, weight_stacks
-from warmslot.kernels.cpu.panels import pack_all
-from warmslot.kernels.cpu.pool import Pool
+from warmslot.kernels.cpu.panels import Panels, Stack, pack_all
 from warmslot.kernels.cpu.workers import Workers
 from warmslot.kernels.draws import Drawn
 from warmslot.kernels.interface import BlockingProgram, Capacity, Image, KvShape, Segment
@@ -27,22 +26,32 @@ class CpuProgram(BlockingProgram):
     has_short_sums = HAS_SHORT_SUMS
 
     def __init__(
-        self, ops: Sequence[Op], kv: KvShape, capacity: Capacity, threads: int, show_progress: bool = False
+        self,
+        ops: Sequence[Op],
+        kv: KvShape,
+        capacity: Capacity,
+        threads: int,
+        show_progress: bool = False,
+        beside: "CpuProgram | None" = None,
     ) -> None:
-        packed = pack_all((stack for op in ops for stack in weight_stacks(op)), show_progress)
-        self._lowering = lowering = Lowering(packed, kv, capacity, threads)
+        """It shares the weights that the program `beside` it has packed too."""
+        shared: dict[Stack, Panels] = beside._packed if beside else {}
+        stacks = (stack for op in ops for stack in weight_stacks(op) if stack not in shared)
+        self._packed: dict[Stack, Panels] = shared | pack_all(stacks, show_progress)
+        self._lowering = lowering = Lowering(self._packed, kv, capacity, threads)
         for op in ops:
             lowering.add(op)
         phases = lowering.plan.phases
         used = [kernel for phase in phases for stage in phase.stages for kernel in stage.kernels]
-        kernels = dict.fromkeys([*used, *Pool.KERNELS])
+        pools = [lowering.pool, *(ring.pool for ring in lowering.states.rings)]
+        kernels = dict.fromkeys([*used, *(kernel for pool in pools for kernel in pool.kernels)])
         for kernel in tqdm(kernels, "Compiling kernels", disable=not show_progress, delay=1, unit="kernel"):
             _ = kernel.compiled
         self._workers = Workers(phases, lowering.inputs.counts, threads)
 
     def compute(self, batch: Sequence[Segment]) -> list[Drawn]:
         sampler = self._lowering.sampler
-        draws = [segment.draw for segment in batch if segment.draw]
+        draws = [draw for segment in batch for draw in segment.draws]
         self._lowering.inputs.load(batch)
         if sampler:
             sampler.load(draws)
@@ -57,8 +66,7 @@ class CpuProgram(BlockingProgram):
         return lambda: states
 
     def copy_page(self, source: int, target: int) -> None:
-        pages = self._lowering.pool.pages
-        pages[target] = pages[source]
+        self._lowering.pool.copy_page(source, target)
 
     def read_rows(self, page: int, count: int) -> bytes:
         return self._lowering.pool.read_rows(page, 0, count)
@@ -67,10 +75,10 @@ class CpuProgram(BlockingProgram):
         self._lowering.pool.write_rows(page, offset, image, shift)
 
     def copy_state(self, source: int, target: int, position: int) -> None:
-        self._lowering.states.copy(source, target, position)
+        self._lowering.states.copy(source, target, position, self._replay)
 
     def read_state(self, state: int, position: int) -> bytes:
-        return self._lowering.states.read(state, position)
+        return self._lowering.states.read(state, position, self._replay)
 
     def write_state(self, state: int, position: int, image: Image) -> None:
         self._lowering.states.write(state, position, image)
@@ -83,3 +91,10 @@ class CpuProgram(BlockingProgram):
 
     def close(self) -> None:
         self._workers.close()
+
+    def _replay(self, target: int, source: int, count: int) -> None:
+        inputs = self._lowering.inputs
+        counts = inputs.counts.copy()  # `fetch_states` may still want them
+        inputs.load_replay(target, source, count)
+        self._workers.run()
+        inputs.counts[:] = counts

@@ -5,22 +5,8 @@ import math
 import numpy as np
 
 from warmslot.kernels.cpu.emit import LANES, Value
-from warmslot.kernels.cpu.simd import (
-    at,
-    exp,
-    fma,
-    helper,
-    is_given,
-    load,
-    scatter_halves,
-    splat,
-    store,
-    store_first,
-    store_halves,
-    sum_lanes,
-)
-from warmslot.kernels.cpu.stage import Floats, Halves, Ints, Kernel
-from warmslot.kernels.paging import PAGE_TOKENS
+from warmslot.kernels.cpu.simd import at, exp, fma, helper, is_given, load, splat, store, store_first, sum_lanes
+from warmslot.kernels.cpu.stage import Floats, Ints, Kernel
 
 
 @helper
@@ -120,7 +106,7 @@ def _rotate(head: Floats, angles: Floats, pairs: int) -> None:
 
 
 @Kernel
-def rope_store(
+def rope(
     first: int,
     last: int,
     thread: int,
@@ -135,10 +121,6 @@ def rope_store(
     query_norm: Floats,
     key_norm: Floats,
     eps: Floats,
-    positions: Ints,
-    row_pages: Ints,
-    layer_kv: Halves,
-    page_stride: int,
 ) -> None:
     for row in range(first, last):
         for index in range(heads + kv_heads):
@@ -147,10 +129,3 @@ def rope_store(
             if is_given(norm):
                 normalise(head, norm, head_size, eps[0], head)
             _rotate(head, at(angles, row * angles_stride), pairs)
-        token = positions[row] % PAGE_TOKENS
-        for index in range(kv_heads):
-            key = at(qkv, row * qkv_stride + (heads + index) * head_size)
-            keys = at(layer_kv, row_pages[row] * page_stride + index * 2 * PAGE_TOKENS * head_size)
-            for i in range(0, head_size, LANES):
-                scatter_halves(keys, i * PAGE_TOKENS + token, PAGE_TOKENS, load(key, i))
-                store_halves(keys, (PAGE_TOKENS + token) * head_size + i, load(key, kv_heads * head_size + i))

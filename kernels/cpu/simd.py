@@ -110,14 +110,24 @@ def store_first(e: Emitter, floats: Value, index: Value, lanes: Value, count: Va
     e.store(e.b.select(lanes_below(e, count), lanes, e.load(FLOATS, target)), target)
 
 
-@operation(types.none, MEMORY, types.int64, lanes_type)
-def store_halves(e: Emitter, halves: Value, index: Value, lanes: Value) -> None:
-    e.store(e.to_halves(lanes), e.b.gep(halves, [index]))
+@operation(lanes_type, MEMORY, types.int64, types.boolean)
+def load_halves(e: Emitter, halves: Value, index: Value, is_bf16: Value) -> Value:
+    return e.b.select(is_bf16, *(e.load_floats(kind, e.b.gep(halves, [index])) for kind in ("bf16", "f16")))
 
 
-@operation(types.none, MEMORY, types.int64, types.int64, lanes_type)
-def scatter_halves(e: Emitter, halves: Value, index: Value, stride: Value, lanes: Value) -> None:
-    converted = e.to_halves(lanes)
+@operation(types.none, MEMORY, types.int64, types.float32)
+def store_half(e: Emitter, halves: Value, index: Value, value: Value) -> None:
+    e.store(e.b.extract_element(e.to_halves(e.splat(value)), I32(0)), e.b.gep(halves, [index]))
+
+
+@operation(types.none, MEMORY, types.int64, lanes_type, types.boolean)
+def store_halves(e: Emitter, halves: Value, index: Value, lanes: Value, is_bf16: Value) -> None:
+    e.store(e.b.select(is_bf16, e.to_bf16(lanes), e.to_halves(lanes)), e.b.gep(halves, [index]))
+
+
+@operation(types.none, MEMORY, types.int64, types.int64, lanes_type, types.boolean)
+def scatter_halves(e: Emitter, halves: Value, index: Value, stride: Value, lanes: Value, is_bf16: Value) -> None:
+    converted = e.b.select(is_bf16, e.to_bf16(lanes), e.to_halves(lanes))
     for lane in range(LANES):
         target = e.b.gep(halves, [e.b.add(index, e.b.mul(stride, I64(lane)))])
         e.store(e.b.extract_element(converted, I32(lane)), target)
@@ -143,6 +153,17 @@ def maximum(e: Emitter, a: Value, b: Value) -> Value:
 def minimum(e: Emitter, a: Value, b: Value) -> Value:
     """`b` where either is NaN."""
     return e.minimum(a, b)
+
+
+@operation(lanes_type, lanes_type)
+def nearest(e: Emitter, lanes: Value) -> Value:
+    """The nearest integers, for sizes below 2**22."""
+    return e.round(lanes)[0]
+
+
+@operation(lanes_type, lanes_type)
+def square_root(e: Emitter, lanes: Value) -> Value:
+    return e.call("llvm.sqrt.v16f32", FLOATS, lanes)
 
 
 @operation(lanes_type, lanes_type, types.int64, types.int64, types.float32)

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from warmslot.kernels.cpu.compile_cache import compile_cache
 
-MAX_ARGUMENTS = 19
+MAX_ARGUMENTS = 27
 
 Floats = Annotated[Any, types.CPointer(types.float32)]
 Halves = Annotated[Any, types.CPointer(types.uint16)]

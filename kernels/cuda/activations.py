@@ -83,17 +83,36 @@ def fetch(source: Any, row: Any, column: Any, live: Any) -> Any:
 
 
 @device_function
-def fetch_one(source: Any, row: Any, column: Any, live: Any) -> Any:
-    a, b, c, d = fetch(source, row, column & -4, live)
+def one_of(four: Any, column: Any) -> Any:
+    a, b, c, d = four
     return p.choose(column & 2, p.choose(column & 1, d, c), p.choose(column & 1, b, a))
 
 
 @device_function
+def fetch_one(source: Any, row: Any, column: Any, live: Any) -> Any:
+    return one_of(fetch(source, row, column & -4, live), column)
+
+
+@device_function
+def finite(value: Any) -> Any:
+    """In f16. Even NaN becomes so, so that a masked value times zero is zero."""
+    return p.minimum(p.maximum(value, -LARGEST_F16), LARGEST_F16)
+
+
+@device_function
 def finite_f16(first: Any, second: Any) -> Any:
-    """Even NaN becomes finite, so that a masked value times zero is zero."""
-    return p.pack_f16(
-        p.minimum(p.maximum(first, -LARGEST_F16), LARGEST_F16), p.minimum(p.maximum(second, -LARGEST_F16), LARGEST_F16)
-    )
+    return p.pack_f16(finite(first), finite(second))
+
+
+@device_function
+def unpack_bf16(word: Any) -> Any:
+    return p.bits_float(word << 16), p.bits_float(p.and_or(word, 0xFFFF0000, 0))
+
+
+@device_function
+def bf16_to_f16(word: Any) -> Any:
+    first, second = unpack_bf16(word)
+    return finite_f16(first, second)
 
 
 @device_function

@@ -6,6 +6,7 @@ queries share a warp, nor whether the spans are folded in the same block (prefil
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,6 +50,7 @@ from warmslot.kernels.cuda.step_inputs import (
 )
 from warmslot.kernels.paging import PAGE_TOKENS
 
+MOST_RESIDENT = 8  # warps of 255 registers on a multiprocessor
 FOLD_BATCH = 8  # shares whose loads are in flight together
 _LOG2_E = math.log2(math.e)
 
@@ -86,7 +88,7 @@ def _last_factor(peak: Any, mass: Any, shares: Any, head: Any) -> Any:
 
 
 @device_function
-def _fold_span(totals: Any, sums: Any, count: Any, whole: Any, span: Any) -> Any:
+def fold_span(totals: Any, sums: Any, count: Any, whole: Any, span: Any) -> Any:
     """`whole` and `span` are the peak and mass of a lane's upper query, then of its lower one."""
     peak, mass, old, new = _fold_factors(whole[0], whole[1], span[0], span[1])
     low_peak, low_mass, low_old, low_new = _fold_factors(whole[2], whole[3], span[2], span[3])
@@ -110,7 +112,7 @@ def _query_place(query: Any, queries: Any) -> Any:
 
 
 @device_function
-def _load_queries(words: Any, steps: Any, queries: Any, head_size: Any, row: Any, upper: Any, count: Any) -> None:
+def load_queries(words: Any, steps: Any, queries: Any, head_size: Any, row: Any, upper: Any, count: Any) -> None:
     for lower in range(2):
         token, head = _query_place(upper + 8 * lower, queries)
         at = (row + token) * queries.stride + head * head_size + 2 * (p.thread_index() & 3)
@@ -119,16 +121,13 @@ def _load_queries(words: Any, steps: Any, queries: Any, head_size: Any, row: Any
             words[2 * i + lower] = finite_f16(p.mul(a, queries.scale), p.mul(b, queries.scale))
 
 
-def _sliced(heads: HeadClass, kind: int) -> HeadClass:
+def sliced(heads: HeadClass, kind: int) -> HeadClass:
     """The narrow kernel keeps no totals, so it has the registers for more of each value, and reads keys less often."""
     return heads._replace(value_size=min(heads.size, 128)) if kind == NARROW else heads
 
 
-def _kernel(heads: HeadClass, kind: int) -> Kernel:
-    piece_queries, tile_keys, stage_bytes = PIECE_QUERIES[kind], heads.tile_keys, heads.stage_bytes
-    steps, results, folds = heads.size // 16, heads.value_size // 8, kind == WIDE
-    query_words = 4 * steps
-    copy_tile, attend_tile = tile_functions(heads, 2 * piece_queries)
+def finisher(heads: HeadClass, kind: int) -> Any:
+    results, folds = heads.value_size // 8, kind == WIDE
 
     @device_function
     def finish(sums: Any, state: Any, piece: Any, queries: Any, keys: Any, shares: Any, out: Any) -> None:
@@ -151,6 +150,15 @@ def _kernel(heads: HeadClass, kind: int) -> Kernel:
                     at, pair = place * keys.head_size + column + 8 * i, (sums[i][2 * lower], sums[i][2 * lower + 1])
                     p.store_2_floats(shares.sums, at, pair, live & (first + 8 * i < keys.head_size))
 
+    return finish
+
+
+def _kernel(heads: HeadClass, kind: int) -> Kernel:
+    piece_queries, tile_keys, stage_bytes = PIECE_QUERIES[kind], heads.tile_keys, heads.stage_bytes
+    steps, results, folds = heads.size // 16, heads.value_size // 8, kind == WIDE
+    query_words, finish = 4 * steps, finisher(heads, kind)
+    copy_tile, attend_tile = tile_functions(heads, 2 * piece_queries)
+
     @device_function
     def attend_piece(work: Any, at: Any, ring: Any, queries: Any, keys: Any, shares: Any, out: Any) -> None:
         row, position, table = p.load_int(work, at), p.load_int(work, at + 1), p.load_int(work, at + 2)
@@ -166,7 +174,7 @@ def _kernel(heads: HeadClass, kind: int) -> Kernel:
         next_page = p.load_int(work, min(table + (start + tile_keys) // PAGE_TOKENS, last_page))
 
         upper, words = first + p.warp_index() * 16 + (p.thread_index() >> 2 & 7), registers(query_words, np.uint32(0))
-        _load_queries(words, steps, queries, keys.head_size, row, upper, count)
+        load_queries(words, steps, queries, keys.head_size, row, upper, count)
         positions = position + p.quotient(upper, queries.group), position + p.quotient(upper + 8, queries.group)
         is_busy, stage = first + p.warp_index() * 16 < count, 0
         sums, totals = registers(results, ZEROS), registers(results, ZEROS)
@@ -186,7 +194,7 @@ def _kernel(heads: HeadClass, kind: int) -> Kernel:
                     # Before sm_90, shuffles behind the next branch become calls, around which registers spill.
                     so_far = state[0], quad_sum(state[1]), state[2], quad_sum(state[3])
                     if following & (SPAN_TOKENS - 1) == 0 or following >= end:
-                        whole, state = _fold_span(totals, sums, results, whole, so_far), UNSEEN
+                        whole, state = fold_span(totals, sums, results, whole, so_far), UNSEEN
             start, stage = following, stage_bytes - stage
         piece = row, upper, count, p.load_int(work, at + 6), p.load_int(work, at + 7)
         if is_busy:
@@ -206,7 +214,7 @@ def _kernel(heads: HeadClass, kind: int) -> Kernel:
     return attend
 
 
-KERNELS = {(heads, kind): _kernel(_sliced(heads, kind), kind) for heads in HEAD_CLASSES for kind in (NARROW, WIDE)}
+KERNELS = {(heads, kind): _kernel(sliced(heads, kind), kind) for heads in HEAD_CLASSES for kind in (NARROW, WIDE)}
 
 
 @kernel(64, lockstep=True)
@@ -243,25 +251,36 @@ def queries_of(qkv: torch.Tensor, group: int, head_size: int) -> Queries:
     return Queries(qkv, qkv.shape[1], group, _LOG2_E / math.sqrt(head_size))
 
 
-def attend(
-    kind: int, pieces: int, work: torch.Tensor, queries: Queries, keys: Keys, shares: Shares, out: Target
-) -> None:
-    """There are only as many narrow blocks as fit on the GPU at once, so a graph's size ignores the context."""
-    heads = head_class(keys.head_size)
-    sliced = _sliced(heads, kind)
-    slices, shared_bytes = -(-keys.head_size // sliced.value_size), 2 * sliced.stage_bytes
-    resident = device.multiprocessors() * (device.shared_bytes_per_block() // shared_bytes)
-    workers = pieces if kind == WIDE else min(pieces, max(1, resident // (keys.kv_heads * slices)))
-    KERNELS[heads, kind].launch(
-        (keys.kv_heads, workers, slices),
-        shared_bytes=shared_bytes,
-        work=work,
-        workers=workers,
-        queries=queries,
-        keys=keys,
-        shares=shares,
-        out=out,
-    )
+class Attender(NamedTuple):
+    kernel: Kernel
+    value_size: int  # of a slice
+    shared_bytes: int
+    kind: int
+    more: Mapping[str, Any]  # arguments
+
+    def launch(
+        self, pieces: int, work: torch.Tensor, queries: Queries, keys: Keys, shares: Shares, out: Target
+    ) -> None:
+        """There are only as many narrow blocks as fit on the GPU at once, so a graph's size ignores the context."""
+        slices = -(-keys.head_size // self.value_size)
+        resident = device.multiprocessors() * min(device.shared_bytes_per_block() // self.shared_bytes, MOST_RESIDENT)
+        workers = pieces if self.kind == WIDE else min(pieces, max(1, resident // (keys.kv_heads * slices)))
+        self.kernel.launch(
+            (keys.kv_heads, workers, slices),
+            shared_bytes=self.shared_bytes,
+            work=work,
+            workers=workers,
+            queries=queries,
+            keys=keys,
+            shares=shares,
+            out=out,
+            **self.more,
+        )
+
+
+def plain_attender(head_size: int, kind: int) -> Attender:
+    own = sliced(heads := head_class(head_size), kind)
+    return Attender(KERNELS[heads, kind], own.value_size, 2 * own.stage_bytes, kind, {})
 
 
 def fold(count: int, rows: torch.Tensor, shares: Shares, heads: int, keys: Keys, out: Target) -> None:

@@ -90,7 +90,7 @@ def _weigh(scores: Any, count: Any, sums: Any, results: Any, state: Any) -> Any:
     return upper, upper_mass, lower, lower_mass
 
 
-def _row_copier(size: int, tile_keys: int, threads: int) -> Any:
+def row_copier(size: int, tile_keys: int, threads: int) -> Any:
     chunks, row_bytes = size // 8, 2 * size + ROW_PADDING_BYTES
     round_keys = threads // chunks
 
@@ -110,7 +110,7 @@ def _row_copier(size: int, tile_keys: int, threads: int) -> Any:
 def tile_functions(heads: HeadClass, threads: int) -> tuple[Any, Any]:
     size, value_size, tile_keys = heads
     key_bytes, value_bytes = 2 * size + ROW_PADDING_BYTES, 2 * value_size + ROW_PADDING_BYTES
-    copy_keys, copy_values = _row_copier(size, tile_keys, threads), _row_copier(value_size, tile_keys, threads)
+    copy_keys, copy_values = row_copier(size, tile_keys, threads), row_copier(value_size, tile_keys, threads)
     score_count, results = tile_keys // 8, value_size // 8
 
     @device_function

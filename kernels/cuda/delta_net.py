@@ -1,6 +1,9 @@
 """The gated delta net in three launches: the convolution, the recurrence, and the gated norm.
 
 Only the recurrence goes token by token. It is the same loop for a prompt as for one token, with S in registers.
+
+A state stays where a segment's certain tokens leave it, and the drafts' input rows are kept beside it. Those that prove
+right are *replayed*: they go through the first two launches again, ahead of the state's next tokens.
 """
 
 import math
@@ -21,7 +24,7 @@ from warmslot.kernels.cuda.activations import (
     Target,
     add_times,
     fetch,
-    fetch_one,
+    one_of,
     products,
     put_4,
     times,
@@ -31,7 +34,7 @@ from warmslot.kernels.cuda.kernel import Floats, Ints, kernel
 from warmslot.kernels.cuda.rows import HEADS_PER_BLOCK, add_squares, norm_factor, sigmoid, silu, warp_sum
 from warmslot.kernels.cuda.storage import Storage
 from warmslot.kernels.cuda.units import WARP_COPY_BYTES
-from warmslot.kernels.interface import Capacity, RecurrentShape, Segment
+from warmslot.kernels.interface import Capacity, RecurrentShape
 from warmslot.kernels.ops import DeltaNet
 
 MAX_HEAD_SIZE = 128
@@ -39,28 +42,44 @@ WARP_COLUMNS = 16  # of S. Lane 4 * g + t has columns 4 * t on, four in all, of 
 LANE_ROWS = MAX_HEAD_SIZE // 8
 STAGES, STAGE_BYTES = 8, 3 * WARP_COPY_BYTES  # a token's query; its key; its values, then the decay and the rate
 
-ROW_COUNT, SEGMENT_COUNT, FIRST_SEGMENT = range(3)
-SEGMENT_FIELDS = 4
+MIXED_COUNT, SEGMENT_COUNT, ROW_COUNT, FIRST_SEGMENT = range(4)
+SEGMENT_FIELDS = 8
 
 _LENGTH_EPS, _LN_2 = np.float32(1e-6), np.float32(math.log(2))
 _SMALL, _MINUS_HALF, _THIRD = np.float32(1 / 32), np.float32(-1 / 2), np.float32(1 / 3)
 _await_oldest = p.copy_waiter(STAGES - 2)
 
 
+class Advance(NamedTuple):
+    """What a launch does to one state."""
+
+    state: int
+    position: int  # of the first token that is not replayed
+    length: int
+    drafts: int
+    replayed: int
+    drafted_by: int  # the state whose kept rows those are
+
+
 class SegmentTable:
-    """The counts of rows and of segments; each segment's row, length, position and state; then each row's segment."""
+    """The three counts; each segment's fields; the segment of each row of `mixed`; where each row is kept, or -1."""
 
     def __init__(self, capacity: Capacity, allocate: device.Allocate) -> None:
-        size = FIRST_SEGMENT + capacity.sequences * SEGMENT_FIELDS + capacity.batch_tokens
+        self.draft_tokens, self.most_replayed = capacity.draft_tokens, capacity.sequences * capacity.draft_tokens
+        size = FIRST_SEGMENT + capacity.sequences * SEGMENT_FIELDS + 2 * capacity.batch_tokens + self.most_replayed
         self.words = allocate(size, dtype=torch.int32)
 
-    def load(self, batch: Sequence[Segment]) -> None:
+    def load(self, advances: Sequence[Advance]) -> None:
         fields: list[int] = []
         owners: list[int] = []
-        for index, segment in enumerate(batch):
-            fields += len(owners), len(segment.tokens), segment.position, segment.state
-            owners += [index] * len(segment.tokens)
-        device.upload(self.words, np.array([len(owners), len(batch), *fields, *owners], np.int32))
+        places: list[int] = []
+        for index, (state, position, length, drafts, replayed, drafted_by) in enumerate(advances):
+            kept = drafted_by * self.draft_tokens
+            fields += len(places), len(owners), position, state, replayed, kept, length - drafts, length
+            owners += [index] * (replayed + length)
+            places += [-1] * (length - drafts) + list(range(kept, kept + drafts))
+        words = [len(owners), len(advances), len(places), *fields, *owners, *places]
+        device.upload(self.words, np.array(words, np.int32))
 
 
 class Layer(NamedTuple):
@@ -69,6 +88,8 @@ class Layer(NamedTuple):
     segments: Ints
     states: Floats  # from this layer's part of the first on
     state_stride: int
+    kept: Floats  # this layer's rows of drafts
+    kept_stride: int
     mixed: Floats
     mixed_stride: int
     channels: int
@@ -79,21 +100,42 @@ class Layer(NamedTuple):
     value_size: int
 
 
+class _Stretch(NamedTuple):
+    """A segment as a kernel sees it. Its tokens count from the first replayed one."""
+
+    row: Any  # of the first that is not replayed
+    mixed_row: Any
+    has_past: Any
+    state: Any  # where that starts
+    replayed: Any
+    kept_row: Any
+    certain: Any
+    length: Any
+
+
 @device_function
 def _segment(layer: Any, index: Any) -> Any:
-    """Its first row, its length, whether its state holds anything, and where that is."""
     table, at = layer.segments, FIRST_SEGMENT + index * SEGMENT_FIELDS
-    row, length, position = p.load_int(table, at), p.load_int(table, at + 1), p.load_int(table, at + 2)
-    return row, length, position > 0, p.load_int(table, at + 3) * layer.state_stride
+    row, mixed_row, position = p.load_int(table, at), p.load_int(table, at + 1), p.load_int(table, at + 2)
+    state, replayed, kept_row = p.load_int(table, at + 3), p.load_int(table, at + 4), p.load_int(table, at + 5)
+    certain, length = replayed + p.load_int(table, at + 6), replayed + p.load_int(table, at + 7)
+    return _Stretch(row, mixed_row, position > 0, state * layer.state_stride, replayed, kept_row, certain, length)
 
 
 @device_function
-def _input(x: Any, layer: Any, segment: Any, offset: Any, column: Any, live: Any) -> Any:
-    """Of the token at this offset from the segment's first. Those before it are in the state."""
-    row, _, has_past, state = segment
-    if offset >= 0:
-        return fetch(x, row + offset, column, live)
-    return p.load_4_floats(layer.states, state + (layer.earlier + offset) * layer.channels + column, live & has_past)
+def _input(x: Any, layer: Any, segment: Any, token: Any, column: Any, live: Any) -> Any:
+    """Tokens before the first are in the state."""
+    if token >= segment.replayed:
+        return fetch(x, segment.row + token - segment.replayed, column, live)
+    if token >= 0:
+        return p.load_4_floats(layer.kept, (segment.kept_row + token) * layer.kept_stride + column, live)
+    at = segment.state + (layer.earlier + token) * layer.channels + column
+    return p.load_4_floats(layer.states, at, live & segment.has_past)
+
+
+@device_function
+def _one_input(x: Any, layer: Any, segment: Any, token: Any, column: Any) -> Any:
+    return one_of(_input(x, layer, segment, token, column & -4, True), column)
 
 
 @device_function
@@ -106,19 +148,20 @@ def _softplus(value: Any) -> Any:
 
 @kernel(32 * HEADS_PER_BLOCK, lockstep=True)
 def convolve(x: Source, layer: Layer, taps: Floats, decay: Floats, time_bias: Floats) -> None:
-    """A warp has one head of one row."""
+    """A warp has one head of one row of `mixed`."""
     p.follow_previous_kernel()
     (row, part, _), lane = p.block_index(), p.thread_index() & 31
     head, segments = part * HEADS_PER_BLOCK + p.warp_index(), p.load_int(layer.segments, SEGMENT_COUNT)
     value_head = head - 2 * layer.key_heads
-    if row >= p.load_int(layer.segments, ROW_COUNT) or value_head >= layer.value_heads:
+    if row >= p.load_int(layer.segments, MIXED_COUNT) or value_head >= layer.value_heads:
         return
     segment = _segment(layer, p.load_int(layer.segments, FIRST_SEGMENT + segments * SEGMENT_FIELDS + row))
+    token = row - segment.mixed_row
     column = min(head, 2 * layer.key_heads) * layer.key_size + max(value_head, 0) * layer.value_size + 4 * lane
     live, sums, tap = 4 * lane < (layer.key_size if value_head < 0 else layer.value_size), ZEROS, 0
     while tap <= layer.earlier:
         w, y = p.load_4_floats(taps, tap * layer.channels + column, live), sums
-        v = _input(x, layer, segment, row - segment[0] - layer.earlier + tap, column, live)
+        v = _input(x, layer, segment, token - layer.earlier + tap, column, live)
         sums = p.fma(v[0], w[0], y[0]), p.fma(v[1], w[1], y[1]), p.fma(v[2], w[2], y[2]), p.fma(v[3], w[3], y[3])
         tap += 1
     four, at = silu(sums), row * layer.mixed_stride
@@ -128,9 +171,9 @@ def convolve(x: Source, layer: Layer, taps: Floats, decay: Floats, time_bias: Fl
     p.store_4_floats(layer.mixed, at + column, times(four, factor if value_head < 0 else ONE), live)
     if value_head >= 0:
         b = layer.channels + layer.value_heads * layer.value_size + value_head
-        time = fetch_one(x, row, b + layer.value_heads, True) + p.load_float(time_bias, value_head, True)
+        time = _one_input(x, layer, segment, token, b + layer.value_heads) + p.load_float(time_bias, value_head, True)
         kept = p.exp2(p.mul(p.mul(p.load_float(decay, value_head, True), _softplus(time)), LOG2_E))
-        gates = kept, sigmoid(fetch_one(x, row, b, True)), ZERO, ZERO
+        gates = kept, sigmoid(_one_input(x, layer, segment, token, b)), ZERO, ZERO
         p.store_4_floats(layer.mixed, at + layer.channels + 4 * value_head, gates, lane == 0)
 
 
@@ -140,8 +183,9 @@ def _keep_last_inputs(x: Any, layer: Any, segment: Any, first: Any, warps: Any) 
     while first < layer.channels:
         column, index = first + 4 * p.thread_index(), 0
         while index < layer.earlier:
-            four = _input(x, layer, segment, segment[1] - layer.earlier + index, column, column < layer.channels)
-            p.store_4_floats(layer.states, segment[3] + index * layer.channels + column, four, column < layer.channels)
+            four = _input(x, layer, segment, segment.certain - layer.earlier + index, column, column < layer.channels)
+            at = segment.state + index * layer.channels + column
+            p.store_4_floats(layer.states, at, four, column < layer.channels)
             index += 1
         first += 128 * warps
 
@@ -199,7 +243,7 @@ def recur(x: Source, layer: Layer, key_head_of: Floats, out: Floats) -> None:
     if index >= p.load_int(layer.segments, SEGMENT_COUNT):
         return
     segment = _segment(layer, index)
-    row, length, has_past, state = segment
+    row, length, has_past, state = segment.mixed_row, segment.length, segment.has_past, segment.state
     width, own = layer.value_heads * layer.value_size, part * WARP_COLUMNS + 4 * (lane & 3)
     at = state + layer.earlier * layer.channels + (head * layer.key_size + (lane & 28)) * layer.value_size + own
     memory, rows_left = registers(LANE_ROWS, ZEROS), layer.key_size - (lane & 28)
@@ -222,16 +266,32 @@ def recur(x: Source, layer: Layer, key_head_of: Floats, out: Floats) -> None:
         ahead = token + STAGES - 1
         _copy_token(ring + (ahead & STAGES - 1) * STAGE_BYTES, layer, row + ahead, query, last, ahead < length)
         result = _advance(memory, ring + (token & STAGES - 1) * STAGE_BYTES)
-        p.store_4_floats(out, (row + token) * width + column, result, lane < 4)
+        is_new, new_row = token >= segment.replayed, segment.row + token - segment.replayed
+        p.store_4_floats(out, new_row * width + column, result, is_new & (lane < 4))
         token += 1
-    at = p.opaque(at)
-    for i in range(LANE_ROWS):
-        below = 32 * (i >> 2) + (i & 3)
-        p.store_4_floats(layer.states, at + below * layer.value_size, memory[i], below < rows_left)
+        if token == segment.certain:
+            first = p.opaque(at)
+            for i in range(LANE_ROWS):
+                below = 32 * (i >> 2) + (i & 3)
+                p.store_4_floats(layer.states, first + below * layer.value_size, memory[i], below < rows_left)
+
+
+@device_function
+def _keep_draft(x: Any, layer: Any, row: Any, part: Any) -> None:
+    table = layer.segments
+    places = FIRST_SEGMENT + p.load_int(table, SEGMENT_COUNT) * SEGMENT_FIELDS + p.load_int(table, MIXED_COUNT)
+    if row >= p.load_int(table, ROW_COUNT):
+        return
+    place, first, width = p.load_int(table, places + row), 4 * part * p.block_size(), layer.kept_stride
+    while place >= 0 and first < width:
+        column = first + 4 * p.thread_index()
+        p.store_4_floats(layer.kept, place * width + column, fetch(x, row, column, column < width), column < width)
+        first += 4 * p.block_size() * ((layer.value_heads + HEADS_PER_BLOCK - 1) // HEADS_PER_BLOCK)
 
 
 @kernel(32 * HEADS_PER_BLOCK, lockstep=True)
 def gated_norm(x: Source, layer: Layer, heads: Floats, weight: Floats, eps: float, out: Target) -> None:
+    """It also keeps the drafts' rows, now that the earlier ones have been replayed."""
     p.follow_previous_kernel()
     (row, part, _), channel = p.block_index(), 4 * (p.thread_index() & 31)
     head = part * HEADS_PER_BLOCK + p.warp_index()
@@ -240,6 +300,8 @@ def gated_norm(x: Source, layer: Layer, heads: Floats, weight: Floats, eps: floa
     gates, weights = fetch(x, row, layer.channels + column, live), p.load_4_floats(weight, channel, live)
     factor = norm_factor(warp_sum(add_squares(ZERO, four)), layer.value_size, eps)
     put_4(out, row, column, products(products(times(four, factor), weights), silu(gates)), live)
+    if layer.kept_stride:
+        _keep_draft(x, layer, row, part)
 
 
 KERNELS = convolve, recur, gated_norm
@@ -249,7 +311,13 @@ class Recurrence:
     """One operation's weights and launches."""
 
     def __init__(
-        self, op: DeltaNet, shape: RecurrentShape, storage: Storage, states: torch.Tensor, table: SegmentTable
+        self,
+        op: DeltaNet,
+        shape: RecurrentShape,
+        storage: Storage,
+        states: torch.Tensor,
+        kept: torch.Tensor,
+        table: SegmentTable,
     ) -> None:
         if (size := max(shape.key_size, shape.value_size)) > MAX_HEAD_SIZE:
             raise ValueError(f"the GPU kernels take recurrent heads of at most {MAX_HEAD_SIZE} values, not {size}")
@@ -259,15 +327,20 @@ class Recurrence:
         self._vectors: dict[str, Any] = {name: storage.vector(values) for name, values in vectors.items()}
         mixed_stride, own = shape.channels + 4 * shape.value_heads, states.view(-1)[op.layer * shape.layer_floats :]
         sizes = shape.channels, shape.taps - 1, shape.key_heads, shape.key_size, shape.value_heads, shape.value_size
-        self._layer = Layer(table.words, own, states.shape[1], None, mixed_stride, *sizes)
-        storage.reserve("convolved", storage.most_rows(op.x) * mixed_stride)
+        drafts = (kept[op.layer], kept.shape[2]) if table.draft_tokens else (None, 0)
+        self._layer, self._table = Layer(table.words, own, states.shape[1], *drafts, None, mixed_stride, *sizes), table
+        storage.reserve("convolved", (storage.most_rows(op.x) + table.most_replayed) * mixed_stride)
         storage.reserve("recalled", storage.most_rows(op.x) * op.out.width)
 
     def launch(self, count: int, segments: int, x: Source, out: Target) -> None:
+        self.advance(count, segments, x)
+        grid, heads = (count, -(-self._layer.value_heads // HEADS_PER_BLOCK)), self._storage.scratch["recalled"]
+        gated_norm.launch(grid, x=x, layer=self._layer, heads=heads, weight=self._norm, eps=self._eps, out=out)
+
+    def advance(self, count: int, segments: int, x: Source) -> None:
         layer, heads = self._layer._replace(mixed=self._storage.scratch["convolved"]), self._storage.scratch["recalled"]
-        grid = count, -(-(2 * layer.key_heads + layer.value_heads) // HEADS_PER_BLOCK)
+        rows = count + segments * self._table.draft_tokens
+        grid = rows, -(-(2 * layer.key_heads + layer.value_heads) // HEADS_PER_BLOCK)
         convolve.launch(grid, x=x, layer=layer, **self._vectors)
         slices = layer.value_size // WARP_COLUMNS, layer.value_heads, segments
         recur.launch(slices, 32, STAGES * STAGE_BYTES, x=x, layer=layer, key_head_of=self._key_head_of, out=heads)
-        grid = count, -(-layer.value_heads // HEADS_PER_BLOCK)
-        gated_norm.launch(grid, x=x, layer=layer, heads=heads, weight=self._norm, eps=self._eps, out=out)

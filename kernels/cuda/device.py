@@ -4,7 +4,7 @@ import math
 import mmap
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -95,8 +95,12 @@ def to_host(*sources: torch.Tensor) -> list[NDArray[Any]]:
 
 def read_aside(source: torch.Tensor) -> NDArray[Any]:
     """Copies to the host at once, on a stream of its own. Nothing that is still queued may write the source."""
-    with nullcontext() if SIMULATED else torch.cuda.stream(_side_stream()):
+    with aside():
         return pinned(*source.shape, dtype=source.dtype).copy_(source).numpy()
+
+
+def aside() -> AbstractContextManager[object]:
+    return nullcontext() if SIMULATED else torch.cuda.stream(_side_stream())
 
 
 @cache

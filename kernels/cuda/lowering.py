@@ -5,7 +5,7 @@ writes 16-bit rows if a matmul is next. So a decoder block is ten launches, and 
 is never filled.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial, singledispatchmethod
 
 import numpy as np
@@ -14,11 +14,14 @@ import torch
 from warmslot.kernels import ops
 from warmslot.kernels.cuda import attention, delta_net, experts, fast_prefill, matmul, rope, rows, sampling, unpacking
 from warmslot.kernels.cuda.activations import F32, INPUT_SCALE, Source, Target
+from warmslot.kernels.cuda.compact_cache import CompactCache
+from warmslot.kernels.cuda.compact_pool import CompactPool
+from warmslot.kernels.cuda.compact_store import spread_back
 from warmslot.kernels.cuda.dataflow import form_wanted, next_takes_planes
 from warmslot.kernels.cuda.device import Allocate
 from warmslot.kernels.cuda.host_experts import HostMixtures
 from warmslot.kernels.cuda.kernel import Kernel
-from warmslot.kernels.cuda.packing import input_form, stacks
+from warmslot.kernels.cuda.packing import Packed, Stack, input_form, stacks
 from warmslot.kernels.cuda.pool import Pool
 from warmslot.kernels.cuda.states import States
 from warmslot.kernels.cuda.step_inputs import (
@@ -35,6 +38,7 @@ from warmslot.kernels.cuda.step_inputs import (
 )
 from warmslot.kernels.cuda.storage import Storage, stride_of
 from warmslot.kernels.interface import Capacity, KvShape, Segment
+from warmslot.kernels.kv_format import KvFormat, is_quantised
 from warmslot.kernels.ops import Buffer, Op
 
 Launch = Callable[[Step, int], None]
@@ -43,18 +47,31 @@ Launch = Callable[[Step, int], None]
 
 class Lowering:
     def __init__(
-        self, program: Sequence[Op], kv: KvShape, capacity: Capacity, is_fast: bool, allocate: Allocate
+        self,
+        program: Sequence[Op],
+        kv: KvShape,
+        capacity: Capacity,
+        is_fast: bool,
+        allocate: Allocate,
+        lent: Mapping[Stack, Packed],
     ) -> None:
         self._kv, self._capacity, self._is_fast, self._allocate = kv, capacity, is_fast, allocate
-        self.storage, self.pool = Storage(capacity, allocate), Pool(kv, capacity.pages, allocate)
+        self.storage = Storage(capacity, allocate, lent)
+        self.pool = (Pool if kv.format == KvFormat() else CompactPool)(kv, capacity.pages, allocate)
         head_counts = {op.heads for op in program if isinstance(op, ops.Attention)} or {kv.kv_heads}
         if len(head_counts) > 1:
             raise ValueError("on a GPU, every layer must have the same number of heads")
         self.states, self.host = States(kv, capacity, allocate), HostMixtures(program)
         group, has_graphs = head_counts.pop() // kv.kv_heads, not self.host.ops
         self.inputs = StepInputs(capacity, group, allocate, has_graphs)
-        self.ring_inputs = RingInputs(kv, capacity, group, allocate, has_graphs) if kv.ring_layers else None
+        self.ring_inputs = None
+        if kv.ring_layers:
+            self.ring_inputs = RingInputs(self.states.window.ring, kv.window, capacity, group, allocate, has_graphs)
         self._loaders: list[Callable[[Sequence[Segment]], object]] = [self.ring_inputs.load] if self.ring_inputs else []
+        self._compact = None
+        if isinstance(self.pool, CompactPool) and kv.layers:
+            self._compact = CompactCache(self.pool, self.states.tail, capacity, allocate)
+            self._loaders.append(self._compact.load)
         self.sampler: sampling.Sampler | None = None
         self.launches: list[tuple[Buffer, Launch]] = []
         self.hidden_launches: list[tuple[Buffer, Launch]] = []
@@ -69,11 +86,12 @@ class Lowering:
 
     def load(self, batch: Sequence[Segment]) -> Step:
         """Queues the copies of all that the launches read."""
-        if self._kv.has_state:
-            self.states.require(segment.state for segment in batch)
+        step = self.inputs.load(batch)
+        self.states.begin_step(batch)
         for load in self._loaders:
             load(batch)
-        return self.inputs.load(batch)
+        self.states.end_step(batch)
+        return step
 
     def launch(self, step: Step) -> None:
         for buffer, launch in self.launches:
@@ -118,13 +136,7 @@ class Lowering:
         if not in_ring:
             return self.pool, self.inputs
         assert self.ring_inputs
-        return self.states.rings, self.ring_inputs
-
-    @cached_property
-    def _segments(self) -> delta_net.SegmentTable:
-        table = delta_net.SegmentTable(self._capacity, self._allocate)
-        self._loaders.append(table.load)
-        return table
+        return self.states.window.pool, self.ring_inputs
 
     @cached_property
     def _coordinates(self) -> torch.Tensor:
@@ -187,7 +199,7 @@ class Lowering:
 
     @_add.register
     def _delta_net(self, op: ops.DeltaNet, later: Sequence[Op]) -> None:
-        layer = delta_net.Recurrence(op, self._kv.recurrent, self.storage, self.states.floats, self._segments)
+        layer = self.states.recurrent.add_layer(op, self.storage)
         x, out = self._source(op.x), self._target(op.out, form_wanted(op.out, later))
         self._emit(
             op.x, lambda step, count: layer.launch(count, step.segments, x(step, count), out), *delta_net.KERNELS
@@ -261,9 +273,14 @@ class Lowering:
         x, qkv, angles = self._source(op.qkv), self.storage.rows(op.qkv), self.storage.rows(op.angles)
         query_norm, key_norm = (None if v is None else self.storage.vector(v) for v in (op.query_norm, op.key_norm))
         norms, keys = rope.HeadNorms.of(query_norm, key_norm, op.eps), pool.keys(op.layer)
+        if compact := None if op.in_ring else self._compact:
+            keys = keys._replace(page_stride=0)
+            self.kernels.update(compact.store_kernels)
 
         def launch(step: Step, count: int) -> None:
             rope.rotate_and_store(count, x(step, count), qkv, angles, width, op.heads, norms, inputs.rows, keys)
+            if compact:
+                compact.store(op.layer, step, qkv, op.heads, inputs.rows)
 
         self._emit(op.qkv, launch, rope.rope_store)
 
@@ -272,28 +289,38 @@ class Lowering:
         storage, (pool, inputs), head_size = self.storage, self._paging(op.in_ring), self._kv.head_size
         qkv, out = storage.rows(op.qkv), self._target(op.out, form_wanted(op.out, later))
         queries = attention.queries_of(qkv, op.heads // self._kv.kv_heads, head_size)
-        keys = pool.keys(op.layer, self._kv.window if op.in_ring else op.window)
-        head_class, sinks = attention.head_class(head_size), None if op.sinks is None else storage.vector(op.sinks)
+        keys, compact = pool.keys(op.layer, self._kv.window if op.in_ring else op.window), None
+        narrow, wide = (attention.plain_attender(head_size, kind) for kind in (NARROW, WIDE))
+        if self._compact and not op.in_ring:
+            keys, compact = self._compact.tail_keys(op.layer, op.window), self._compact
+            narrow, wide = (compact.attender(op.layer, kind) for kind in (NARROW, WIDE))
+        sinks = None if op.sinks is None else storage.vector(op.sinks)
         storage.reserve("share sums", inputs.max_shares * op.heads * head_size)
         storage.reserve("share weights", inputs.max_shares * op.heads * 2)
-        if suits_torch := self._is_fast and not op.in_ring and sinks is None:
+        if suits_torch := self._is_fast and not op.in_ring and sinks is None and not compact:
             storage.reserve("torch", fast_prefill.gathered_elements(self._kv, self._capacity) // 2)
+        if spreader := compact if is_quantised(self._kv.format.values) else None:
+            storage.reserve("planes", storage.most_rows(op.out) * out.stride)
+            self.kernels.add(spread_back)
 
         def launch(step: Step, count: int) -> None:
             sums, weights = storage.scratch["share sums"], storage.scratch["share weights"]
             shares = attention.Shares(sums, weights, sinks, int(sinks is not None))
+            mixed = Target(storage.scratch["planes"], out.stride, F32) if spreader else out
             if step.narrow_pieces:
-                attention.attend(NARROW, step.narrow_pieces, inputs.work, queries, keys, shares, out)
-                attention.fold(count, inputs.rows, shares, op.heads, keys, out)
+                narrow.launch(step.narrow_pieces, inputs.work, queries, keys, shares, mixed)
+                attention.fold(count, inputs.rows, shares, op.heads, keys, mixed)
             sees_all = all(segment.position + segment.length <= keys.window for segment in step.wide_segments)
             if suits_torch and self._uses_torch(step, count) and sees_all:
                 for segment in step.wide_segments:
                     scratch = storage.scratch["torch"]
                     fast_prefill.attend(segment, inputs.work, qkv, op.heads, pool, op.layer, out, scratch)
             elif step.wide_pieces:
-                attention.attend(WIDE, step.wide_pieces, inputs.work, queries, keys, shares, out)
+                wide.launch(step.wide_pieces, inputs.work, queries, keys, shares, mixed)
+            if spreader:
+                spreader.spread_back(count, mixed.data, op.heads, out)
 
-        self._emit(op.qkv, launch, attention.fold_shares, *(attention.KERNELS[head_class, k] for k in (NARROW, WIDE)))
+        self._emit(op.qkv, launch, attention.fold_shares, narrow.kernel, wide.kernel)
 
     @_add.register
     def _sample(self, op: ops.Sample, later: Sequence[Op]) -> None:

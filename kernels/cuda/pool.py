@@ -15,10 +15,19 @@ from warmslot.kernels.paging import PAGE_TOKENS
 NO_WINDOW = 1 << 30
 
 
+def require_rows(offset: int, count: int) -> None:
+    if not 0 <= offset <= offset + count <= PAGE_TOKENS:
+        raise ValueError(f"{count} rows from row {offset} on do not lie in a page of {PAGE_TOKENS}")
+
+
 class Pool:
+    """Of f16 rows, as [layer][key, value][head][token][channel]."""
+
     def __init__(self, kv: KvShape, pages: int, allocate: device.Allocate) -> None:
         self.kv = kv
-        self._pages = allocate(pages, kv.layers, 2, kv.kv_heads, PAGE_TOKENS, kv.head_size, dtype=torch.float16)
+        self._pages = allocate(
+            pages, kv.layers, kv.kv_heads * PAGE_TOKENS * sum(kv.row_bytes) // 2, dtype=torch.float16
+        )
         self._written_at: dict[int, device.Moment] = {}
         self._frequencies = np.zeros((kv.layers, 0))  # of each layer's keys
 
@@ -41,9 +50,7 @@ class Pool:
         self.note_writes([target], device.Moment())
 
     def read_rows(self, page: int, count: int, offset: int = 0) -> bytes:
-        """Waits only for what writes this page, so that evicting one does not leave the GPU idle."""
-        if moment := self._written_at.get(page):
-            moment.wait()
+        self._await_writes(page)
         return device.read_aside(self._rows(page, offset, count)).tobytes()
 
     def write_rows(self, page: int, offset: int, image: Image, shift: int) -> None:
@@ -62,7 +69,9 @@ class Pool:
 
     def gather(self, layer: int, pages: torch.Tensor, scratch: torch.Tensor) -> torch.Tensor:
         """One layer of the pages in a row, as [key, value][head][token][channel]."""
-        source = self._pages[:, layer].permute(1, 2, 0, 3, 4).view(torch.int64)  # four channels at a time
+        source = (
+            self._by_head(self._pages[:, layer]).permute(1, 2, 0, 3, 4).view(torch.int64)
+        )  # four channels at a time
         shape = 2, self.kv.kv_heads, len(pages), *source.shape[3:]
         gathered = scratch.view(torch.int64)[: len(pages) * source[:, :, 0].numel()].view(shape)
         torch.gather(source, 2, pages.long()[:, None, None].expand(shape), out=gathered)
@@ -70,6 +79,13 @@ class Pool:
 
     def _rows(self, page: int, offset: int, count: int) -> torch.Tensor:
         """In the order of an image."""
-        if not 0 <= offset <= offset + count <= PAGE_TOKENS:
-            raise ValueError(f"{count} rows from row {offset} on do not lie in a page of {PAGE_TOKENS}")
-        return self._pages[page].narrow(3, offset, count).permute(3, 0, 1, 2, 4)
+        require_rows(offset, count)
+        return self._by_head(self._pages[page]).narrow(3, offset, count).permute(3, 0, 1, 2, 4)
+
+    def _by_head(self, layers: torch.Tensor) -> torch.Tensor:
+        return layers.unflatten(-1, (2, self.kv.kv_heads, PAGE_TOKENS, self.kv.head_size))
+
+    def _await_writes(self, page: int) -> None:
+        """Only those of this page, so that evicting one does not leave the GPU idle."""
+        if moment := self._written_at.get(page):
+            moment.wait()

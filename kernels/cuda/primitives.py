@@ -100,7 +100,8 @@ def _load(gives: str) -> Callable[[Array, Lanes, Lanes], Any]:
 
     @ptx(_if_live(count + 1, f"{zeros}@live ld.global{shape} {names}, [${count}];"), gives, "@ r")
     def load(array: Array, index: Lanes, live: Lanes) -> Any:
-        values = unstack(simulator.read(array, index, count, live))
+        rows = simulator.read(array, index, 4 * count // array.itemsize, live)
+        values = unstack(rows.view(np.uint32) if array.itemsize < 4 else rows)
         return values if count > 1 else values[0]
 
     return load
@@ -111,6 +112,9 @@ def _store(takes: str) -> Callable[[Array, Lanes, Any, Lanes], None]:
 
     @ptx(_if_live(count + 1, f"@live st.global{shape} [$0], {names};"), takes=f"@ {takes} r")
     def store(array: Array, index: Lanes, values: Any, live: Lanes) -> None:
+        if array.itemsize == 2:
+            assert not np.any((index % 2 != 0) & live), "an access is misaligned"
+            index = index >> 1
         array = array.view(np.float32 if "f" in takes else np.uint32)
         simulator.write(array, index, values if count > 1 else [values], live)
 
@@ -121,6 +125,19 @@ load_float, load_2_floats, load_4_floats, load_4_words = _load("f"), _load("ff")
 load_word = _load("r")
 store_float, store_2_floats, store_4_floats = _store("f"), _store("ff"), _store("ffff")
 store_word, store_2_words = _store("r"), _store("rr")
+load_8_halves, store_2_halves, store_4_halves, store_8_halves = load_4_words, store_word, store_2_words, _store("rrrr")
+"""As words, through a pointer to 16-bit elements."""
+
+
+@ptx(_if_live(2, "@live st.global.b16 [$0], $1;"), takes="@ r r")
+def store_half(array: Array, index: Lanes, word: Lanes, live: Lanes) -> None:
+    simulator.write(array, index, [word & 0xFFFF], live)
+
+
+@ptx(_if_live(3, ".reg .b64 at; add.s64 at, $0, $1; @live st.global.b8 [at], $2;"), takes="@ l r r")
+def store_byte(array: Array, index: Lanes, offset: Lanes, word: Lanes, live: Lanes) -> None:
+    """So many bytes past the element."""
+    simulator.write(array.view(np.uint8), index * array.itemsize + offset, [word & 0xFF], live)
 
 
 @ptx("ld.global.s32 $0, [$1];", "l", "@")
@@ -197,6 +214,17 @@ def share_float(address: Lanes, value: Lanes, live: Lanes) -> None:
     shared = current.block.shared
     chosen, elements = simulator.places(shared, address, 4, live)
     shared[elements] = stack([value], np.float32)[chosen].view(np.uint8)
+
+
+@device_function
+def share_word(address: Lanes, word: Lanes, live: Lanes) -> None:
+    share_float(address, bits_float(word), live)
+
+
+@ptx("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", takes="r rrrr")
+def share_4_words(address: Lanes, words: Several) -> None:
+    shared = current.block.shared
+    shared[simulator.places(shared, address, 16)[1]] = stack(words, np.uint32).view(np.uint8)
 
 
 @ptx(
@@ -286,6 +314,7 @@ maximum = ptx("max.f32 $0, $1, $2;", "f", "f f", pure=True)(np.fmax)
 minimum = ptx("min.f32 $0, $1, $2;", "f", "f f", pure=True)(np.fmin)
 nearest = ptx("cvt.rni.f32.f32 $0, $1;", "f", "f", pure=True)(np.rint)
 reciprocal = ptx("rcp.approx.ftz.f32 $0, $1;", "f", "f", pure=True)(np.reciprocal)
+divide = ptx("div.rn.f32 $0, $1, $2;", "f", "f f", pure=True)(np.divide)
 exp2 = ptx("ex2.approx.ftz.f32 $0, $1;", "f", "f", pure=True)(np.exp2)
 log2 = ptx("lg2.approx.ftz.f32 $0, $1;", "f", "f", pure=True)(np.log2)
 small_sin = ptx("sin.approx.f32 $0, $1;", "f", "f", pure=True)(np.sin)  # accurate from -pi to pi

@@ -16,6 +16,7 @@ from warmslot.kernels.cuda import device
 from warmslot.kernels.cuda.compiler import SIMULATED
 from warmslot.kernels.cuda.lowering import Lowering
 from warmslot.kernels.cuda.step_inputs import Step
+from warmslot.kernels.cuda.storage import Storage, stacks_of
 from warmslot.kernels.draws import Drawn
 from warmslot.kernels.interface import Capacity, Image, KvShape, Program, Segment
 from warmslot.kernels.ops import Buffer, Op
@@ -25,15 +26,23 @@ NUMERICS_VERSION = 1
 """Raise it with any change that can alter a bit of KV, since stored pages are named after it."""
 
 
-def device_bytes(ops: Sequence[Op], kv: KvShape, capacity: Capacity, fast_prefill: bool = False) -> int:
-    """What the program would take beside its pool, with weights and states. Asking allocates and reads nothing."""
+def device_bytes(
+    ops: Sequence[Op], kv: KvShape, capacity: Capacity, fast_prefill: bool = False, beside: Sequence[Op] = ()
+) -> int:
+    """What the program would take beside its pool, with weights and states. Asking allocates and reads nothing.
+
+    `beside` has the operations of a program whose weights it shares.
+    """
     sizes = []
 
     def allocate(*shape: int, dtype: torch.dtype) -> torch.Tensor:
         sizes.append((tensor := torch.empty(shape, dtype=dtype, device="meta")).nbytes)
         return tensor
 
-    Lowering(ops, kv, capacity, fast_prefill, allocate)
+    other = Storage(capacity, allocate, {})
+    lent = {stack: other.packed(stack) for stack in stacks_of(beside)}
+    sizes.clear()
+    Lowering(ops, kv, capacity, fast_prefill, allocate, lent)
     return sum(sizes) - capacity.pages * kv.page_bytes
 
 
@@ -56,11 +65,14 @@ class CudaProgram(Program):
         fast_prefill: bool = False,
         show_progress: bool = False,
         host_threads: int = 1,
+        beside: "CudaProgram | None" = None,
     ) -> None:
-        """`host_threads` compute the experts that are `on_host`."""
+        """`host_threads` compute the experts that are `on_host`. Weights that `beside` has already are shared."""
         hardware = "simulator" if SIMULATED else f"sm_{device.architecture()}"
         self.numerics = f"cuda/{hardware}/{NUMERICS_VERSION}" + "/fast-prefill" * fast_prefill
-        self._lowering = lowering = Lowering(ops, kv, capacity, fast_prefill, device.zeros)
+        lent = beside._lowering.storage.weights if beside else {}
+        self._lowering: Lowering = Lowering(ops, kv, capacity, fast_prefill, device.zeros, lent)
+        lowering = self._lowering
         lowering.storage.upload(show_progress)
         kernels = sorted(lowering.kernels, key=attrgetter("name"))
         for kernel in tqdm(kernels, "Compiling kernels", disable=not show_progress, delay=1, unit="kernel"):
@@ -78,7 +90,7 @@ class CudaProgram(Program):
         lowering, sampler = self._lowering, self._lowering.sampler
         step = lowering.load(batch)
         if sampler:
-            sampler.load([segment.draw for segment in batch if segment.draw])
+            sampler.load([draw for segment in batch for draw in segment.draws])
         start = device.Moment()
         if replay := self._graphs.get(step):
             replay()

@@ -98,6 +98,8 @@ def rope_store(
 ) -> None:
     """A warp has one head of one row. A row whose page is negative only pads the batch.
 
+    With a `page_stride` of 0, keys and values are left in `qkv` like the queries.
+
     Of a head's `pairs` of channels, `rotated` are. Those beyond are paired up too, to be turned by no angle.
     """
     p.follow_previous_kernel()
@@ -116,7 +118,7 @@ def rope_store(
         if norms.has_query if is_query else norms.has_key:
             low, high = _normed(low, high, norms.query if is_query else norms.key, pairs, channels, live, norms.eps)
         low, high = _turned(low, high, cos, times(sin, -ONE)), _turned(high, low, cos, sin)
-    if is_query:
+    if is_query or not page_stride:
         p.store_4_floats(qkv, row * x.stride + column + channels[0], low, live)
         p.store_4_floats(qkv, row * x.stride + column + channels[1], high, live)
     elif page >= 0:

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from warmslot.kernels.cuda import device
-from warmslot.kernels.interface import Capacity, KvShape, Segment
+from warmslot.kernels.interface import Capacity, Segment
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
+from warmslot.kernels.rings import Ring
 
 SPAN_TOKENS = 256
 """Attention starts afresh at each multiple of this position, and folds the spans' results in order."""
@@ -20,6 +21,9 @@ PIECE_QUERIES = 16, 128
 MAX_NARROW_TOKENS = 64
 SPARE_SHARES = 8192
 """So that a short segment deep in a long sequence can fill the GPU too."""
+
+DEEPEST_DRAFTS = 16
+"""That have shares of their own even at the end of the context."""
 
 ROW_FIELDS, PIECE_FIELDS = 4, 8
 TOKEN, POSITION, PAGE, LAST_SHARE = range(ROW_FIELDS)
@@ -53,14 +57,9 @@ def _spans_for(tokens: int) -> int:
 
 
 def _graph_rows(capacity: Capacity) -> list[int]:
-    """Enough for every sequence to decode, or for a short piece of a prompt."""
-    most = min(max(capacity.sequences, MAX_NARROW_TOKENS), capacity.batch_tokens)
+    """Enough for every sequence to decode with its drafts, or for a short piece of a prompt."""
+    most = min(max(capacity.draws, MAX_NARROW_TOKENS), capacity.batch_tokens)
     return [*(rows for rows in (1, 2, 4, 8, 16, 24, *range(32, most, 16)) if rows < most), most]
-
-
-def ring_page(state: int, index: int, ring_pages: int) -> int:
-    """Which of the rings' pool holds the page that has this index in its sequence."""
-    return state * ring_pages + index % ring_pages
 
 
 class StepInputs:
@@ -72,16 +71,17 @@ class StepInputs:
     def __init__(self, capacity: Capacity, group: int, allocate: device.Allocate, has_graphs: bool = True) -> None:
         self._group = group
         spans = _spans_for(capacity.context_tokens)
-        self._spare_shares = min(SPARE_SHARES, capacity.batch_tokens * spans)
+        of_drafts = min(capacity.sequences * capacity.draft_tokens, DEEPEST_DRAFTS) * spans
+        self._spare_shares = min(SPARE_SHARES + of_drafts, capacity.batch_tokens * spans)
         self.max_shares = capacity.sequences * spans + self._spare_shares
         pieces_per_token = spans * -(-group // PIECE_QUERIES[NARROW])
         pieces = (self.max_shares + capacity.batch_tokens) * -(-group // PIECE_QUERIES[NARROW])
         work = 3 + capacity.sequences * pages_for(capacity.context_tokens) + pieces * PIECE_FIELDS
-        self._sizes = [capacity.batch_tokens * ROW_FIELDS, 2, capacity.sequences, work]
+        self._sizes = [capacity.batch_tokens * ROW_FIELDS, 2, capacity.draws, work]
         self._words = allocate(sum(self._sizes), dtype=torch.int32)
         self.rows, self.counts, self.sampled_rows, self.work = self._words.split(self._sizes)
         self.graph_steps = [
-            Step(rows, min(rows, capacity.sequences), min(rows, capacity.sequences), rows * pieces_per_token)
+            Step(rows, min(rows, capacity.draws), min(rows, capacity.sequences), rows * pieces_per_token)
             for rows in _graph_rows(capacity) * has_graphs
         ]
 
@@ -96,13 +96,13 @@ class StepInputs:
         pieces: tuple[list[int], list[int]] = [], []
         work, wide_segments, shares, spare_shares = [0, 0, 0], [], 0, self._spare_shares
         for segment in batch:
-            tokens, position, _, draw, *_ = segment
+            tokens, position, *_ = segment
             start, pages = self._reach(segment)
             skipped, end_span = start // PAGE_TOKENS, _spans_for(position + len(tokens))
             placed = Placed(len(rows), position, len(tokens), len(work) - skipped)
             work += pages
             extra_shares = (len(tokens) - 1) * end_span  # also in a ring, so that one Step serves both kinds of layer
-            if len(tokens) <= MAX_NARROW_TOKENS and extra_shares <= spare_shares:
+            if len(tokens) - len(segment.checks) <= MAX_NARROW_TOKENS and extra_shares <= spare_shares:
                 spans = range(start // SPAN_TOKENS, end_span)
                 self._cut(pieces, NARROW, placed, spans, shares)
                 last_shares = [
@@ -119,8 +119,9 @@ class StepInputs:
                     tokens[index] = INSERTED
             for at, (token, share) in enumerate(zip(tokens, last_shares, strict=True), position):
                 rows.append((token, at, pages[at // PAGE_TOKENS - skipped], share))
-            if draw:
-                sampled_rows.append(len(rows) - 1)
+            sampled_rows += range(len(rows) - len(segment.draws), len(rows))
+        if len(sampled_rows) > len(self.sampled_rows):
+            raise ValueError(f"a step takes at most {len(self.sampled_rows)} draws, not {len(sampled_rows)}")
         narrow, wide = (len(fields) // PIECE_FIELDS for fields in pieces)
         step = Step(len(rows), len(sampled_rows), len(batch), narrow, wide, tuple(wide_segments))
         work[:3] = narrow, wide, len(work)
@@ -155,15 +156,21 @@ class RingInputs(StepInputs):
     """The same tables for the ring layers. They cover only the window, so the work does not grow with the context."""
 
     def __init__(
-        self, kv: KvShape, capacity: Capacity, group: int, allocate: device.Allocate, has_graphs: bool = True
+        self,
+        ring: Ring,
+        window: int,
+        capacity: Capacity,
+        group: int,
+        allocate: device.Allocate,
+        has_graphs: bool = True,
     ) -> None:
         super().__init__(capacity, group, allocate, has_graphs)
-        self._kv, self._ring_pages = kv, kv.ring_pages(capacity.batch_tokens)
+        self._ring, self._window = ring, window
 
     def _reach(self, segment: Segment) -> tuple[int, Sequence[int]]:
-        start = self._kv.window_start(segment.position)
+        start = max(0, segment.position - self._window + 1)
         indexes = range(start // PAGE_TOKENS, pages_for(segment.position + len(segment.tokens)))
-        return start, [ring_page(segment.state, index, self._ring_pages) for index in indexes]
+        return start, [self._ring.page(segment.state, index) for index in indexes]
 
 
 def load_coordinates(target: torch.Tensor, batch: Sequence[Segment]) -> None:

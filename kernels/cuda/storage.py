@@ -1,13 +1,15 @@
 """A program's memory on the device: its rows, its weights and its scratch. Nothing is allocated after it is built."""
 
+from collections.abc import Iterator, Mapping, Sequence
+
 import torch
 from tqdm import tqdm
 
 from warmslot.kernels.cuda.activations import F32
 from warmslot.kernels.cuda.device import Allocate
-from warmslot.kernels.cuda.packing import Packed, Stack, pack, packed_shape, packed_type
+from warmslot.kernels.cuda.packing import Packed, Stack, pack, packed_shape, packed_type, stacks
 from warmslot.kernels.interface import Capacity
-from warmslot.kernels.ops import Buffer, Vector
+from warmslot.kernels.ops import Buffer, Embed, Experts, HiddenStates, Matmul, Op, Vector
 from warmslot.kernels.weights import BLOCK
 
 
@@ -19,9 +21,24 @@ def stride_of(buffer: Buffer) -> int:
     return _padded(buffer.width)
 
 
+def stacks_of(program: Sequence[Op]) -> Iterator[Stack]:
+    """Those that it holds on the device."""
+    for op in program:
+        match op:
+            case Embed(table=table) if table:
+                yield (table,)
+            case Matmul():
+                yield from stacks(op.weights)
+            case Experts(on_host=False):
+                yield from [*stacks((op.gate, op.up)), (op.down,)]
+            case HiddenStates():
+                yield from stacks_of(op.ops)
+
+
 class Storage:
-    def __init__(self, capacity: Capacity, allocate: Allocate) -> None:
-        self._capacity, self._allocate = capacity, allocate
+    def __init__(self, capacity: Capacity, allocate: Allocate, lent: Mapping[Stack, Packed]) -> None:
+        """`lent` are the weights of another program."""
+        self._capacity, self._allocate, self._lent = capacity, allocate, dict(lent)
         self._rows: dict[tuple[Buffer, int], torch.Tensor] = {}
         self._packed: dict[Stack, Packed] = {}
         self._vectors: list[tuple[Vector, torch.Tensor]] = []
@@ -29,7 +46,7 @@ class Storage:
         self.scratch: dict[str, torch.Tensor] = {}
 
     def most_rows(self, buffer: Buffer) -> int:
-        return self._capacity.sequences if buffer.sampled_only else self._capacity.batch_tokens
+        return self._capacity.draws if buffer.sampled_only else self._capacity.batch_tokens
 
     def rows(self, buffer: Buffer, form: int = F32) -> torch.Tensor:
         if (buffer, form) not in self._rows:
@@ -39,10 +56,16 @@ class Storage:
 
     def packed(self, stack: Stack) -> Packed:
         """Tied weights are held once."""
+        if stack in self._lent:
+            return self._lent[stack]
         if stack not in self._packed:
             data = self._allocate(*packed_shape(stack), dtype=torch.uint8)
             self._packed[stack] = Packed(packed_type(stack[0]), sum(weight.rows for weight in stack), data)
         return self._packed[stack]
+
+    @property
+    def weights(self) -> dict[Stack, Packed]:
+        return self._lent | self._packed
 
     def vector(self, values: Vector) -> torch.Tensor:
         self._vectors.append((values, tensor := self._allocate(_padded(len(values)), dtype=torch.float32)))

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from warmslot.kernels.cuda import primitives as p
+from warmslot.kernels.cuda.activations import unpack_bf16
 from warmslot.kernels.cuda.compiler import device_function, shared_start
 from warmslot.kernels.cuda.kernel import Bytes, Floats, Ints, Kernel, Words, kernel
 from warmslot.kernels.cuda.packing import PACKED_TYPES, TILE_ROWS, UNIT_BYTES, Packed
@@ -15,14 +16,9 @@ from warmslot.kernels.weights import BLOCK, WeightType
 WARP_BLOCKS = 4
 
 
-@device_function
-def _unpack_bf16(word: Any) -> Any:
-    return p.bits_float(word << 16), p.bits_float(p.and_or(word, 0xFFFF0000, 0))
-
-
 def _kernels(kind: WeightType) -> tuple[Kernel, Kernel]:
     unit_bytes, room, read_unit = UNIT_BYTES[kind], shared_tile_bytes(kind, WARP_BLOCKS), READ_UNIT[kind]
-    widen = _unpack_bf16 if kind == "bf16" else p.unpack_f16
+    widen = unpack_bf16 if kind == "bf16" else p.unpack_f16
 
     @device_function
     def stage(weights: Any, blocks: Any, tile: Any, first: Any, lane: Any) -> Any:

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from warmslot.kernels import ops
+from warmslot.kernels import kv_codec, ops
 from warmslot.kernels.draws import Drawn
 from warmslot.kernels.interface import BlockingProgram, Image, KvShape, Segment
-from warmslot.kernels.paging import PAGE_TOKENS
+from warmslot.kernels.reference.attention import Cache
 from warmslot.kernels.reference.sampling import sample
 from warmslot.kernels.reference.state import State, delta_rule
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, QUANTISED, Layout, Weight
@@ -77,11 +77,6 @@ def rotate(heads: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin, heads[..., width:]], -1)
 
 
-def to_halves(x: torch.Tensor) -> torch.Tensor:
-    largest = torch.finfo(torch.float16).max
-    return x.clamp(-largest, largest).half()
-
-
 class ReferenceProgram(BlockingProgram):
     def __init__(self, program: Sequence[ops.Op], kv: KvShape, *, has_short_sums: bool = False) -> None:
         isa, sums = torch.backends.cpu.get_cpu_capability().lower(), "short" if has_short_sums else "long"
@@ -90,14 +85,16 @@ class ReferenceProgram(BlockingProgram):
         if has_short_sums:
             self._roundings["q8_0"] = round_to_int8_groups
         self._program, self._kv = program, kv
-        self._pages: dict[int, torch.Tensor] = {}
         self._states: dict[int, State] = defaultdict(lambda: State(kv))
+        self._cache = Cache(kv, self._states)
         self._values: dict[ops.Buffer, torch.Tensor] = {}
         self._batch: Sequence[Segment] = ()
         self._drawn: list[Drawn] = []
 
     def compute(self, batch: Sequence[Segment]) -> list[Drawn]:
         self._batch, self._drawn = batch, []
+        for segment in batch:
+            self._states[segment.state].reject_drafts(segment.position)
         for op in self._program:
             if not isinstance(op, ops.HiddenStates):
                 self._apply(op)
@@ -111,24 +108,24 @@ class ReferenceProgram(BlockingProgram):
         return self._values[states.out].numpy
 
     def copy_page(self, source: int, target: int) -> None:
-        self._pages[target] = self._page(source).clone()
+        self._cache.pages[target] = self._cache.pages[source].copy()
 
     def read_rows(self, page: int, count: int) -> bytes:
-        return self._page(page)[:, :count].transpose(0, 1).numpy().tobytes()
+        return self._cache.image(page, count)
 
     def write_rows(self, page: int, offset: int, image: Image, shift: int = 0) -> None:
-        kv = self._kv
-        entries = torch.tensor(np.frombuffer(image, np.float16).reshape(-1, kv.layers, 2, kv.kv_heads, kv.head_size))
         if shift:
             frequencies = {op.out: op.frequencies for op in self._program if isinstance(op, ops.RopeAngles)}
-            for op in self._program:
-                if isinstance(op, ops.RopeStore) and not op.in_ring:
-                    turns, keys = shift * torch.tensor(frequencies[op.angles]).double(), entries[:, op.layer, 0]
-                    keys[:] = to_halves(rotate(keys.float(), torch.cat([turns.cos(), turns.sin()])[None].float()))
-        self._page(page)[:, offset : offset + len(entries)] = entries.transpose(0, 1)
+            stores = [op for op in self._program if isinstance(op, ops.RopeStore) and not op.in_ring]
+            of_layers = {op.layer: frequencies[op.angles] for op in stores}
+            each = [of_layers.get(layer, np.zeros(0, np.float32)) for layer in range(self._kv.layers)]
+            image = kv_codec.shifted(self._kv, image, each, shift)
+        rows = np.frombuffer(image, np.uint8).reshape(-1, self._kv.token_bytes)
+        self._cache.pages[page][offset : offset + len(rows)] = rows
 
     def copy_state(self, source: int, target: int, position: int) -> None:
         self._states[target] = deepcopy(self._states[source])
+        self._states[target].reject_drafts(position)
 
     def read_state(self, state: int, position: int) -> bytes:
         return self._states[state].image(position)
@@ -143,7 +140,7 @@ class ReferenceProgram(BlockingProgram):
         self._values[buffer] = torch.tensor(values)
 
     def close(self) -> None:
-        self._pages.clear()
+        self._cache.pages.clear()
 
     def _rows(self) -> list[tuple[Segment, int]]:
         return [(segment, segment.position + i) for segment in self._batch for i in range(len(segment.tokens))]
@@ -153,12 +150,6 @@ class ReferenceProgram(BlockingProgram):
 
     def _input_of(self, weight: Weight, x: torch.Tensor) -> torch.Tensor:
         return self._roundings[weight.type](x) if weight.type in QUANTISED else x
-
-    def _page(self, number: int) -> torch.Tensor:
-        shape = self._kv.layers, PAGE_TOKENS, 2, self._kv.kv_heads, self._kv.head_size
-        if number not in self._pages:
-            self._pages[number] = torch.zeros(shape, dtype=torch.float16)
-        return self._pages[number]
 
     @singledispatchmethod
     def _apply(self, op: ops.Op) -> None:
@@ -219,11 +210,15 @@ class ReferenceProgram(BlockingProgram):
     def _delta_net(self, op: ops.DeltaNet) -> None:
         out = []
         for segment, own in self._by_segment(self._values[op.x]):
-            state = self._states[segment.state].recurrent[op.layer]
+            state, certain = self._states[segment.state], len(own) - len(segment.checks)
             if not segment.position:
-                state.zero_()
-            heads, gates = delta_rule(op, self._kv.recurrent, state, own)
-            out.append(rms_norm(heads, op.norm, op.eps).flatten(1) * torch.nn.functional.silu(gates))
+                state.recurrent[op.layer] = 0
+            for count, rows in enumerate([own[:certain], *own[certain:, None]], certain - 1):
+                if count >= certain:
+                    earlier = state.before_drafts.setdefault(segment.position + count, state.recurrent.clone())
+                    earlier[op.layer] = state.recurrent[op.layer]
+                heads, gates = delta_rule(op, self._kv.recurrent, state.recurrent[op.layer], rows)
+                out.append(rms_norm(heads, op.norm, op.eps).flatten(1) * torch.nn.functional.silu(gates))
         self._values[op.out] = torch.cat(out)
 
     @_apply.register
@@ -241,38 +236,23 @@ class ReferenceProgram(BlockingProgram):
         queries, keys, values = heads.split([op.heads, self._kv.kv_heads, self._kv.kv_heads], 1)
         queries[:] = rotate(rms_norm(queries, op.query_norm, op.eps), angles)
         keys = rotate(rms_norm(keys, op.key_norm, op.eps), angles)
-        for entry, (segment, position) in zip(torch.stack([keys, values], 1), self._rows(), strict=True):
-            if op.in_ring:
-                self._states[segment.state].entries[op.layer, position] = to_halves(entry)
-            else:
-                self._page(segment.pages[position // PAGE_TOKENS])[op.layer, position % PAGE_TOKENS] = to_halves(entry)
+        if self._cache.spreads(op)[0]:
+            queries[:] = torch.tensor(kv_codec.spread(queries.numpy()))
+        for segment, own in self._by_segment(torch.stack([keys, values], 1)):
+            self._cache.store(op, segment, own.numpy().transpose(1, 2, 0, 3))
 
     @_apply.register
     def _attention(self, op: ops.Attention) -> None:
         queries = self._values[op.qkv].unflatten(1, (-1, self._kv.head_size))[:, : op.heads]
-        out = []
-        for segment, own in self._by_segment(queries):
-            start, end = self._kv.window_start(segment.position) if op.in_ring else 0, segment.position + len(own)
-            if op.in_ring:
-                entries = torch.stack([self._states[segment.state].entries[op.layer, at] for at in range(start, end)])
-            else:
-                entries = torch.cat([self._page(page)[op.layer] for page in segment.pages])[:end]
-            keys, values = entries.float().repeat_interleave(op.heads // self._kv.kv_heads, 2).unbind(1)
-            distance = torch.arange(segment.position, end)[:, None] - torch.arange(start, end)
-            scores = torch.einsum("qhd,khd->hqk", own, keys) / self._kv.head_size**0.5
-            scores.masked_fill_((distance < 0) | (distance >= (op.window or end)), -torch.inf)
-            if op.sinks is not None:
-                scores = torch.cat([scores, torch.tensor(op.sinks)[:, None, None].expand(-1, len(own), 1)], -1)
-            out.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(keys)], values).flatten(1))
-        self._values[op.out] = torch.cat(out)
+        self._values[op.out] = torch.cat([self._cache.attend(op, *each) for each in self._by_segment(queries)])
 
     @_apply.register
     def _select_sampled(self, op: ops.SelectSampled) -> None:
         ends = np.cumsum([len(segment.tokens) for segment in self._batch])
-        rows = [int(end) - 1 for end, segment in zip(ends, self._batch, strict=True) if segment.draw]
+        rows = [row for end, each in zip(ends, self._batch, strict=True) for row in range(end - len(each.draws), end)]
         self._values[op.out] = self._values[op.x][rows]
 
     @_apply.register
     def _sample(self, op: ops.Sample) -> None:
-        draws = [segment.draw for segment in self._batch if segment.draw]
+        draws = [draw for segment in self._batch for draw in segment.draws]
         self._drawn = [sample(logits, draw) for logits, draw in zip(self._values[op.logits], draws, strict=True)]

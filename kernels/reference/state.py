@@ -2,9 +2,10 @@
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.nn.functional import silu, softplus
 
-from warmslot.kernels.interface import Image, KvShape, RecurrentShape
+from warmslot.kernels.interface import Image, KvShape, RecurrentShape, RingShape
 from warmslot.kernels.ops import DeltaNet
 
 
@@ -12,22 +13,28 @@ class State:
     def __init__(self, kv: KvShape) -> None:
         self._kv = kv
         self.recurrent = torch.zeros(kv.recurrent.layers, kv.recurrent.layer_floats)
-        self.entries: dict[tuple[int, int], torch.Tensor] = {}  # by ring layer and position
+        self.before_drafts: dict[int, torch.Tensor] = {}  # the same, by position
+        self.rows: dict[RingShape, dict[int, NDArray[np.uint8]]] = {ring: {} for ring in kv.rings}  # by position
+
+    def reject_drafts(self, position: int) -> None:
+        self.recurrent = self.before_drafts.get(position, self.recurrent)
+        self.before_drafts = {}
+
+    def token_image(self, ring: RingShape, position: int) -> NDArray[np.uint8]:
+        return self.rows[ring].setdefault(position, np.zeros(ring.pages.token_bytes, np.uint8))
 
     def image(self, position: int) -> bytes:
-        rows = [self.entries[place] for place in self._window(position)]
-        return b"".join(part.numpy().tobytes() for part in [self.recurrent, *rows])
+        rows = [self.rows[ring][at] for ring, at in self._kept(position)]
+        return b"".join(part.tobytes() for part in [self.before_drafts.get(position, self.recurrent).numpy(), *rows])
 
     def load(self, position: int, image: Image) -> None:
-        kv = self._kv
-        floats = np.frombuffer(image, np.float32, self.recurrent.numel())
-        halves = np.frombuffer(image, np.float16)[kv.recurrent_bytes // 2 :].reshape(-1, 2, kv.kv_heads, kv.head_size)
-        self.recurrent = torch.tensor(floats).view_as(self.recurrent)
-        self.entries = dict(zip(self._window(position), torch.tensor(halves), strict=True))
+        data, start = np.frombuffer(image, np.uint8), self._kv.recurrent_bytes
+        self.recurrent, self.before_drafts = torch.tensor(data[:start].view(np.float32)).view_as(self.recurrent), {}
+        for ring, at in self._kept(position):
+            self.rows[ring][at] = data[start : (start := start + ring.pages.token_bytes)].copy()
 
-    def _window(self, position: int) -> list[tuple[int, int]]:
-        kv = self._kv
-        return [(layer, at) for at in range(kv.window_start(position), position) for layer in range(kv.ring_layers)]
+    def _kept(self, position: int) -> list[tuple[RingShape, int]]:
+        return [(ring, at) for ring in self._kv.rings for tokens in ring.kept(position) for at in tokens]
 
 
 def delta_rule(

@@ -11,7 +11,8 @@ from warmslot.flags.options import OPTIONS
 from warmslot.flags.parsing import FLAGS, parse_flags
 from warmslot.flags.usage import describe, serve_help
 from warmslot.jobs import Sampling
-from warmslot.settings import DiskSettings, Settings
+from warmslot.kernels.kv_format import KvFormat
+from warmslot.settings import DiskSettings, DraftSettings, Settings
 
 DOC = (Path(__file__).parents[2] / "docs/flags.md").read_text(encoding="utf-8")
 
@@ -141,7 +142,6 @@ def test_each_ignored_flag_gives_one_line_and_changes_nothing():
     [
         "--lora a.gguf",
         "--rope-scale 2",
-        "-ctk q8_0",
         "--mmproj-url p.gguf",
         "--ssl-key-file k.pem",
         "--api-prefix /llm",
@@ -158,6 +158,39 @@ def test_a_flag_that_would_change_results_is_refused_by_name(line):
 def test_so_is_its_variable(variable):
     with pytest.raises(StartupError, match=f"^LLAMA_ARG_{variable}: Warmslot does not support"):
         settings(**{f"LLAMA_ARG_{variable}": "1"})
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("-ctk q8_0", KvFormat("q8_0", "f16")),
+        ("-ctk q4_0 -ctv Q4_0 --kv-tail-tokens 100", KvFormat("q4_0", "q4_0", 128, "bf16")),
+        ("-ctv kvarn2", KvFormat("f16", "kvarn2", 128)),
+        ("-ctk kvarn4 --kv-tail-tokens full=129,swa=9 --kv-tail-type bf16", KvFormat("kvarn4", "f16", 256, "bf16")),
+        ("-ctk q8_0 --kv-tail-tokens auto --kv-tail-type f16", KvFormat("q8_0", "f16", 1024)),
+        ("-ctk bf16 --kv-tail-tokens 1024", KvFormat("bf16", "f16")),
+    ],
+)
+def test_kv_types_get_a_tail_that_suits_them(line, expected):
+    assert settings(line).kv_format == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "expected", "note"),
+    [
+        ("--spec-type draft-mtp,ngram-mod", DraftSettings(("ngram-simple", "draft-mtp")), ""),
+        ("--spec-default --draft-max 9", DraftSettings(("ngram-simple",), max_tokens=9), ""),
+        ("-md small.gguf -ctkd q4_0", DraftSettings(("draft-simple",), "small.gguf", "", KvFormat("q4_0")), ""),
+        ("--spec-type none -md small.gguf", DraftSettings(model="small.gguf"), "ignoring -md: it needs a --spec-type"),
+        ("--spec-type draft-simple", DraftSettings(), "ignoring --spec-type draft-simple: it needs a model"),
+        ("--spec-type draft-eagle3", DraftSettings(), "ignoring --spec-type: expected none or draft-simple"),
+        ("--spec-default -ctkd q5_0", DraftSettings(("ngram-simple",)), "ignoring -ctkd: expected f16"),
+    ],
+)
+def test_speculation_that_cannot_be_had_is_named_and_left_out(line, expected, note):
+    parsed, notes = parse_flags(line.split(), {})
+    assert parsed.draft == expected
+    assert [each[: len(note)] for each in notes] == [note] * bool(note)
 
 
 def test_neutral_values_pass():

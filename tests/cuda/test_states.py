@@ -15,6 +15,7 @@ from warmslot.kernels.reference.comparisons.decoder import Shape
 from warmslot.kernels.reference.comparisons.mixtures import Mixture
 from warmslot.kernels.reference.comparisons.operations import F16_TOLERANCE, Heads, attention_ops, random_state
 from warmslot.kernels.reference.program import ReferenceProgram
+from warmslot.kernels.rings import Ring
 
 NET, RING = RecurrentShape(1, 1, 16, 1, 32, 4), Heads(2, 1, 16, 3, in_ring=True, has_sinks=True)
 HYBRID = Shape("f16", RING, 32, 32, 2, NET, Mixture(("f16", "f16", "f16"), 2, 1, 32, 32))
@@ -60,7 +61,7 @@ def test_a_window_across_two_spans_gives_the_same_bits_in_both_kernels(monkeypat
 
 def test_the_work_of_a_ring_does_not_grow_with_the_context():
     kv, capacity = KvShape(1, 1, 16, 1, 128), Capacity(8, 1, 1 << 17, 1, 1)
-    inputs = step_inputs.RingInputs(kv, capacity, 8, device.zeros)
+    inputs = step_inputs.RingInputs(Ring(kv.window_ring, capacity, print), kv.window, capacity, 8, device.zeros)
     inputs.load([Segment([0], 100_100, [])])
     assert inputs.work[:3].tolist() == [2, 0, 3 + 3]  # two spans, on three pages
 
@@ -78,8 +79,9 @@ def test_a_hybrid_with_experts_matches_its_twin_under_fast_prefill(monkeypatch):
 
 def test_device_bytes_counts_the_states():
     program, kv, _ = decoder.decoder_ops(HYBRID)
-    few, more = (device_bytes(program, kv, Capacity(8, 2, 64, 1, states)) for states in (2, 5))
-    assert more - few == 3 * kv.state_bytes(8)
+    few, more = (Capacity(8, 2, 64, 1, states, 3) for states in (2, 5))
+    added = device_bytes(program, kv, more) - device_bytes(program, kv, few)
+    assert added == kv.states_bytes(more) - kv.states_bytes(few) > 0
 
 
 def test_a_state_that_is_not_there_or_an_image_of_the_wrong_size_is_refused():

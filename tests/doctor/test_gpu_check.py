@@ -27,7 +27,7 @@ def test_every_stage_runs_without_ray_gguf_or_pytest_asyncio(python, tmp_path):
     status, output = python("benchmarks.gpu_check", "--toy", "--logs", tmp_path, **variables)
     assert status == 0, output
     assert sorted(re.findall(r"== (\w+): passed", output)) == ["benchmark", "doctor", "reuse", "tests"]
-    assert len(re.findall(r"(?m)\| (met|missed) \|$", output)) == 13
+    assert len(re.findall(r"(?m)\| (met|missed) \|$", output)) == 15
     assert (tmp_path / "reuse.log").read_text().count("ok  ") == 4
 
 

@@ -25,11 +25,12 @@ class PagedHash(BlockingProgram):
 
     def compute(self, batch):
         drawn = []
-        for tokens, position, pages, draw, *_ in batch:
+        for segment in batch:
+            tokens, position, pages, *_ = segment
             for i, token in enumerate(tokens, position):
                 ROW.pack_into(self._pages[pages[i // PAGE_TOKENS]], i % PAGE_TOKENS * ROW.size, token, 0)
-            if draw:
-                rows = b"".join(self._pages[page] for page in pages)[: (position + len(tokens)) * ROW.size]
+            for end, draw in enumerate(segment.draws, position + len(tokens) - len(segment.checks)):
+                rows = b"".join(self._pages[page] for page in pages)[: end * ROW.size]
                 edits = [tuple(column.tolist()) for edit in draw.edits for column in edit]
                 digest = hash((zlib.crc32(rows), draw.position, draw.mu, *edits))
                 drawn.append(Drawn(digest % VOCAB_SIZE, -(digest % 997) / 100, (), digest % 11))
@@ -54,31 +55,31 @@ class StatefulHash(PagedHash):
 
     def __init__(self, states):
         super().__init__()
-        self._states = [(-1, 0)] * states
+        self._states = [{} for _ in range(states)]  # by each position that it may be taken at
         self.copies = self.reads = self.writes = 0
 
     def compute(self, batch):
         assert len({segment.state for segment in batch}) == len(batch)
         for segment in batch:
             rows = b"".join(self._pages[page] for page in segment.pages)[: segment.position * ROW.size]
-            assert not segment.position or self._states[segment.state] == _state_after(rows)
-            self._states[segment.state] = _state_after(rows + b"".join(ROW.pack(token, 0) for token in segment.tokens))
+            assert not segment.position or self._states[segment.state][segment.position] == _state_after(rows)
+            rows += b"".join(ROW.pack(token, 0) for token in segment.tokens)
+            ends = [segment.position + len(segment.tokens) - rejected for rejected in range(len(segment.checks) + 1)]
+            self._states[segment.state] = {end: _state_after(rows[: end * ROW.size]) for end in ends}
         return super().compute(batch)
 
     def copy_state(self, source, target, position):
-        assert self._states[source][0] == position
         self.copies += 1
-        self._states[target] = self._states[source]
+        self._states[target] = {position: self._states[source][position]}
 
     def read_state(self, state, position):
-        assert self._states[state][0] == position
         self.reads += 1
-        return STATE.pack(*self._states[state])
+        return STATE.pack(*self._states[state][position])
 
     def write_state(self, state, position, image):
         self.writes += 1
-        self._states[state] = STATE.unpack(image)
-        assert self._states[state][0] == position
+        self._states[state] = {position: STATE.unpack(image)}
+        assert self._states[state][position][0] == position
 
 
 def _state_after(rows):
@@ -115,6 +116,10 @@ class Deferred(Program):
     def fetch_states(self):
         self._catch_up()
         return self.program.fetch_states()
+
+    def propose(self, heads, lengths):
+        assert not self.queue
+        return self.program.propose(heads, lengths)
 
     def copy_page(self, source, target):
         self._catch_up()

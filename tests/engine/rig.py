@@ -12,11 +12,12 @@ from warmslot.cache.names import pack
 from warmslot.engine.engine import CacheSettings, Engine
 from warmslot.engine.guides import Guides
 from warmslot.engine.leases import Lease
-from warmslot.engine.pacing import Pacer
+from warmslot.engine.pacing import DecodeCosts, Pacer
 from warmslot.engine.states import TRAIL_COPIES
 from warmslot.jobs import Job, Sampling
 from warmslot.kernels.interface import Capacity
 from warmslot.kernels.paging import pages_for
+from warmslot.settings import DraftSettings
 
 ROOMY = Capacity(batch_tokens=32, sequences=3, context_tokens=512, pages=24)
 LOOKING_BACK = [
@@ -29,12 +30,27 @@ PLAIN = [Sampling(seed=0, temperature=0), Sampling(seed=1, temperature=1.5)]
 _job_ids = itertools.count()
 
 
+class SteadyCosts(DecodeCosts):
+    """Drafts cost next to nothing, so all that have a chance are checked."""
+
+    def __init__(self, row_s=1e-6, round_s=1e-6):
+        super().__init__()
+        self.fixed_s, self.row_s, self.round_s = 0.01, row_s, round_s
+
+    def observe(self, rows, seconds):
+        pass
+
+    def observe_round(self, seconds):
+        pass
+
+
 class SteadyPacer(Pacer):
     """Leaves the size of a step to the batch alone, so that a test does not depend on the clock."""
 
     def __init__(self):
         super().__init__(1, 0)
         self.observed = []
+        self.decoding = SteadyCosts()
 
     def affordable_tokens(self, position, work_planned):
         return 1 << 20
@@ -65,6 +81,7 @@ class Rig:
         vocab_size=VOCAB_SIZE,
         token_bytes=ROW.size,
         vocabulary=None,
+        draft=DraftSettings(),  # noqa: B008 (it is frozen)
         **cache,
     ):
         self.program = Deferred(program or PagedHash(), steps_in_flight)
@@ -72,7 +89,7 @@ class Rig:
         self.woken = threading.Event()
         guides = vocabulary and Guides(vocabulary, capacity.sequences, self.woken.set)
         self.engine = Engine(
-            self.program, capacity, vocab_size, self.pacer, CacheSettings(token_bytes, **cache), guides
+            self.program, capacity, vocab_size, self.pacer, CacheSettings(token_bytes, **cache), guides, draft=draft
         )
         self.leases = [Lease(slot_id, 0, 0) for slot_id in range(capacity.sequences)]
         self.outputs = defaultdict(list)  # by job id

@@ -44,7 +44,7 @@ def plan(line, gigabytes=1000, working_bytes=lambda capacity: GB, weights=WEIGHT
     ],
 )
 def test_flags_size_the_batch_the_slots_and_the_pool(line, expected, caplog):
-    assert astuple(plan(line)) == (*expected, 0)
+    assert astuple(plan(line)) == (*expected, 0, 0)
     assert not caplog.messages
 
 

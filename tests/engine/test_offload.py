@@ -26,7 +26,7 @@ def on_cpu(offload):
     def build(ops, kv):
         return CpuProgram(ops, kv, CAPACITY, threads=1)
 
-    return closing(offload.program(build, build))
+    return closing(offload.program(build, build(offload.device_ops(), offload.device_kv)))
 
 
 def first_steps(program):

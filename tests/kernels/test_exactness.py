@@ -27,18 +27,22 @@ LENGTH, SEQUENCES, PAGES_EACH = 600, 3, 10
 def test_logits_ignore_chunks_neighbours_pages_and_threads(kind, shape, threads):
     rng, weights = np.random.default_rng(threads), random_model(kind, **shape)
     *ops, sample = build_ops(weights)
-    draw, capacity = any_draw(8), Capacity(SEQUENCES * 300, SEQUENCES, LENGTH, SEQUENCES * PAGES_EACH)
+    draw, capacity = any_draw(8), Capacity(SEQUENCES * 300, SEQUENCES, LENGTH, SEQUENCES * PAGES_EACH, 0, 20)
     with closing(CpuProgram(ops, kv_shape(weights.config), capacity, threads)) as program:
         for _ in range(2):  # the second round finds the first one's KV in its pages
             texts = rng.integers(weights.config.vocab_size, size=(SEQUENCES, LENGTH)).tolist()
             expected = [logits_of(weights, text) for text in texts]
             pages, done = rng.permutation(capacity.pages).reshape(SEQUENCES, -1).tolist(), [0] * SEQUENCES
             while live := [i for i in rng.permutation(SEQUENCES) if done[i] < LENGTH]:
-                chunks = [texts[i][done[i] : done[i] + rng.choice([1, 1, 2, 7, 33, 64, 300])] for i in live]
-                program.run([Segment(chunk, done[i], pages[i], draw) for i, chunk in zip(live, chunks, strict=True)])
-                for i, chunk, logits in zip(live, chunks, program.read(sample.logits, len(live)), strict=True):
+                chunks = [texts[i][done[i] : done[i] + rng.choice([1, 1, 2, 7, 21, 33, 64, 300])] for i in live]
+                checks = [[draw] * (len(chunk) - 1 if len(chunk) <= 21 else 0) for chunk in chunks]
+                parts = list(zip(live, chunks, checks, strict=True))
+                program.run([Segment(chunk, done[i], pages[i], draw, checks=own) for i, chunk, own in parts])
+                logits = program.read(sample.logits, len(live) + sum(map(len, checks)))
+                for i, chunk, own in parts:
                     done[i] += len(chunk)
-                    assert logits.tobytes() == expected[i][done[i] - 1].tobytes()
+                    found, logits = np.split(logits, [len(own) + 1])
+                    assert found.tobytes() == expected[i][done[i] - len(found) : done[i]].tobytes()
 
 
 def test_a_whole_model_matches_its_twin():

@@ -5,9 +5,10 @@ from contextlib import closing
 import numpy as np
 import psutil
 
+from tests.kernels.parts import floats
 from warmslot.kernels import ops
 from warmslot.kernels.cpu.program import CpuProgram
-from warmslot.kernels.interface import Capacity, KvShape, RecurrentShape
+from warmslot.kernels.interface import Capacity, KvShape, RecurrentShape, Segment
 from warmslot.kernels.weights import Weight
 
 
@@ -31,10 +32,23 @@ def test_loading_holds_little_beyond_the_packed_weights():
     assert max(samples) - before < 1.15 * total
 
 
+def test_a_program_beside_another_packs_only_the_weights_that_it_adds():
+    reads, rng = [], np.random.default_rng(0)
+    data = [floats(rng, 32, 32).view(np.uint8) for _ in range(2)]
+    weights = [Weight("f32", 32, 32, lambda i=i: reads.append(i) or data[i]) for i in range(2)]
+    x, out, shape = ops.Buffer(32), ops.Buffer(32), (KvShape(1, 1, 16), Capacity(32, 1, 64, 1), 2)
+    program = [ops.Matmul(x, (weight,), out, residual=True) for weight in weights]
+    with closing(CpuProgram(program[:1], *shape)) as first, closing(CpuProgram(program, *shape, beside=first)) as both:
+        both.write(x, np.eye(32, dtype=np.float32))
+        both.run([Segment([0] * 32, 0, [0])])
+        np.testing.assert_array_equal(both.read(out, 32).T, data[0].view(np.float32) + data[1].view(np.float32))
+    assert reads == [0, 1]
+
+
 def test_states_take_memory_only_once_they_are_used():
     kv = KvShape(1, 8, 64, 12, 128, RecurrentShape(4, 16, 128, 48, 128, 4))
     CpuProgram([], kv, Capacity(64, 1, 64, 1), 1).close()  # compiles
     before = resident_bytes()
     with closing(CpuProgram([], kv, Capacity(64, 1, 64, 1, states=40), 1)) as program:
         program.copy_state(0, 7, 100)
-        assert resident_bytes() - before < 2 * kv.state_bytes(64)
+        assert resident_bytes() - before < 2 * kv.state_image_bytes(100)

@@ -8,6 +8,7 @@ import pytest
 from tests.kernels.parts import floats
 from warmslot.kernels import ops
 from warmslot.kernels.cpu.program import CpuProgram
+from warmslot.kernels.draws import Draw
 from warmslot.kernels.interface import Capacity, KvShape, RecurrentShape, Segment
 from warmslot.kernels.reference.program import ReferenceProgram
 
@@ -46,7 +47,8 @@ class Layers:
         self.inputs = {buffer: floats(rng, LENGTH, buffer.width) for buffer in sources}
 
     def on_cpu(self, batch_tokens=LENGTH, threads=1):
-        return closing(CpuProgram(self.ops, self.kv, Capacity(batch_tokens, 3, LENGTH, 11, states=4), threads))
+        capacity = Capacity(batch_tokens, 3, LENGTH, 11, states=4, draft_tokens=20)
+        return closing(CpuProgram(self.ops, self.kv, capacity, threads))
 
     def run(self, program, *parts):
         """Each part is (state, start, end). Answers with the rows of each."""
@@ -113,10 +115,38 @@ def test_a_copied_or_moved_state_goes_on_with_the_same_bits(layers, position):
             assert layers.run(target, (state, position, position + 50))[0].tobytes() == expected.tobytes()
 
 
+@pytest.mark.parametrize("threads", [1, 3], ids="{}threads".format)
+def test_rejected_drafts_leave_no_trace(layers, threads):
+    rng, expected, done = np.random.default_rng(threads), layers.cold(), [0, 0]
+    with layers.on_cpu(threads=threads) as program, layers.on_cpu() as plain:
+        while max(done) < LENGTH - 70:
+            batch, sources, ends = [], [], []
+            for state, start in enumerate(done):
+                certain, drafts = int(rng.choice([1, 1, 1, 2, 40])), int(rng.choice([0, 1, 3, 20]))
+                ends.append(end := start + certain + int(rng.integers(drafts + 1)))
+                sources.append([*range(start, end), *rng.integers(LENGTH, size=start + certain + drafts - end)])
+                batch.append(
+                    Segment([0] * (certain + drafts), start, range(11), Draw(), state, checks=[Draw()] * drafts)
+                )
+            for buffer, values in layers.inputs.items():
+                program.write(buffer, values[np.concatenate(sources)])
+            program.run(batch)
+            rows = np.concatenate([program.read(out, sum(map(len, sources))) for out in layers.outputs], 1)
+            for own, start, end in zip(np.split(rows, [len(sources[0])]), done, ends, strict=True):
+                assert own[: end - start].tobytes() == expected[start:end].tobytes()
+            program.read_state(0, done[0] + len(sources[0]))  # which must not accept them all
+            program.copy_state(0, 3, ends[0])
+            layers.run(plain, (0, done[0], ends[0]))
+            assert program.read_state(3, ends[0]) == program.read_state(0, ends[0]) == plain.read_state(0, ends[0])
+            done = ends
+
+
 def test_unknown_states_and_images_of_another_size_are_refused(layers):
     with layers.on_cpu() as program:
         with pytest.raises(ValueError, match="no state 4"):
             layers.run(program, (4, 0, 1))
+        with pytest.raises(ValueError, match="takes 0 drafts"):
+            program.run([Segment([0, 0], 0, [0], Draw(), 3, checks=[Draw()])])
         with pytest.raises(ValueError, match="no state -1"):
             program.copy_state(0, -1, 0)
         with pytest.raises(ValueError, match="after 5 tokens"):

@@ -9,6 +9,7 @@ from tests.simulation.model import PAGE_BYTES, exact_rows, require
 from warmslot.cache.disk_index import BASE_BYTES
 from warmslot.cache.names import unpack
 from warmslot.jobs import Output
+from warmslot.kernels.paging import pages_for
 
 DISK_PAGE_BYTES = 8192  # of the budget
 MAX_STEPS_WITHOUT_PROGRESS = 12
@@ -102,6 +103,8 @@ class DeviceAudit:
         runs, step = self._engine._runs.values(), self._engine._pipeline.submitted_steps
         for run in runs:
             require(self._runs.setdefault(run.job.id, run) is run, "a job begins at most once", run.job.id)
+            if not run.tokens_in_flight:
+                require(len(run.region.pages) <= pages_for(run.length), "no page is leaked", "reserved for a draft")
             self._seen["job paused"] += run.region.length < run.reached_tokens and not run.dropped_tokens
             self._seen["reader lags"] += run.waits_for_receiver
         oldest = next((run for run in runs if not run.waits_for_receiver), None)

@@ -26,7 +26,8 @@ class CheckpointAudit:
             require(each.holders == holders[each], "no state is leaked", "it counts a holder that is gone")
             require(each.state is not None or (each.is_lasting and not each.holders), "a copy stays on the device")
             if image := self._images.get(each) or self._expected_image(each):
-                is_intact = each.image in (None, image) and (each.state is None or memory[each.state] == image)
+                on_device = image if each.state is None else memory.read(each.state, each.position)
+                is_intact = each.image in (None, image) and on_device == image
                 require(is_intact, "a checkpoint holds the state that its name says", each.position)
         ram_bytes = sum(len(each.image or b"") for each in checkpoints)
         require(ram_bytes == checkpoints.ram_bytes <= checkpoints.settings.ram_bytes, "checkpoints keep their budget")
@@ -55,5 +56,5 @@ class CheckpointAudit:
         owner = self._owners.get(lineage[0].key.parent if lineage else parent)
         if owner is not None:
             tokens = unpack(b"".join(each.key.tokens for each in lineage) + checkpoint.place.tokens)
-            self._images[checkpoint] = state_after(exact_rows(owner, tokens))
+            self._images[checkpoint] = state_after(self._checkpoints.settings.kv, exact_rows(owner, tokens))
         return self._images.get(checkpoint)

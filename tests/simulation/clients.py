@@ -53,12 +53,17 @@ class Reader:
             self.stream.hold_back(job.id, len(reply) % 50 * (job.id % 2))
         require(output.cached_tokens <= output.read_tokens <= len(job.prompt), "progress is within the prompt", output)
         require(job.cache_prompt or not output.cached_tokens, "cache_prompt false reuses nothing", output)
+        require(output.accepted_tokens <= min(output.drafted_tokens, len(reply)), "drafts are counted", output)
         if output.finish:
             require(job.prompt + reply == script.tokens, "a reply is complete", output)
             require(output.is_approximate or not script.has_read_approximate, "shifted KV is reported", output)
             self._front.last_turn = job.tenant, output.slot_id, script.sequences()[-1]
             seen.update([f"finish: {output.finish}"])
             seen.update({"cache hit": output.cached_tokens > 0, "context shift": output.is_truncated})
+            kinds = [kind for kind, is_so in self._front.setup.kinds.items() if is_so]
+            seen.update({f"draft accepted: {kind}": output.accepted_tokens > 0 for kind in kinds})
+            seen.update({f"draft rejected: {kind}": output.accepted_tokens < output.drafted_tokens for kind in kinds})
+            seen.update({"tail shifted": "tail" in kinds and script.has_read_approximate})
             seen.update({"recomputed": bool(output.recompute_reason)})
             seen.update({"cache reuse": script.has_read_approximate and not output.is_truncated})
 
@@ -190,7 +195,7 @@ class Front:
         is_own = b"".join(file.images()) == exact[: file.image_tokens * ROW_BYTES]
         for position, image in file.checkpoints():
             rows = exact[: position * ROW_BYTES]
-            is_own &= image == rows[position // 64 * 64 * ROW_BYTES :] + state_after(rows)
+            is_own &= image == rows[position // 64 * 64 * ROW_BYTES :] + state_after(self.setup.checkpoints.kv, rows)
             self.seen["checkpoint in a slot file"] += 1
         own_scripts = (script for script in self.scripts.values() if script.job.tenant == errand.tenant)
         sent = (tokens for script in own_scripts for tokens in script.sequences())

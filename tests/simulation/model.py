@@ -2,17 +2,22 @@
 
 A row is four 14-bit numbers, so that it is finite as f16: the token, its owner (weights, numerics and tenant), its
 position, and a hash of the tokens up to it, which is APPROXIMATE once it has been shifted or has read such a row.
-With state, the model keeps the row of the last token as its recurrent part, and the last few rows as its window.
+With state, the model keeps the row of the last token as its recurrent part, and rows in a window and a tail.
 """
 
+import random
 from collections import deque
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from tests.engine.programs import Deferred
 from warmslot.kernels.draws import Drawn
-from warmslot.kernels.interface import BlockingProgram, KvShape, RecurrentShape
-from warmslot.kernels.paging import PAGE_TOKENS
+from warmslot.kernels.interface import MAX_STEP_DRAFTS, BlockingProgram, KvShape, RecurrentShape
+from warmslot.kernels.kv_format import KvFormat
+from warmslot.kernels.paging import PAGE_TOKENS, pages_for
+from warmslot.kernels.rings import Ring
 
 VOCAB_SIZE = 50
 STOP_TOKEN = 0
@@ -20,8 +25,18 @@ ROW_BYTES = 8
 PAGE_BYTES = PAGE_TOKENS * ROW_BYTES
 TOKEN, OWNER, POSITION, CONTEXT = range(4)
 APPROXIMATE = 16381
-KV = KvShape(1, 1, 2, 1, 4, RecurrentShape(layers=1, key_size=1, value_heads=1, value_size=2))
-STATE_BYTES = KV.state_image_bytes(1000)
+
+
+class _KeepingFirstTokens(KvFormat):
+    """As a format with groups does."""
+
+    first_tokens = PAGE_TOKENS
+
+
+PLAIN_KV = KvShape(1, 1, 2)
+TAILED_KV = replace(PLAIN_KV, format=KvFormat(tail_tokens=PAGE_TOKENS))
+HYBRID_KV = KvShape(1, 1, 2, 1, 4, RecurrentShape(layers=1, key_size=1, value_heads=1, value_size=2))
+TAILED_HYBRID_KV = replace(HYBRID_KV, format=_KeepingFirstTokens(tail_tokens=PAGE_TOKENS))
 
 _MIXERS = np.random.default_rng(0).integers(1, APPROXIMATE, 4096)
 
@@ -47,8 +62,10 @@ def exact_rows(owner, tokens):
     return rows.tobytes()
 
 
-def state_after(rows):
-    return rows[-ROW_BYTES:] + rows[KV.window_start(len(rows) // ROW_BYTES) * ROW_BYTES :]
+def state_after(kv, rows):
+    kept = (tokens for ring in kv.rings for tokens in ring.kept(len(rows) // ROW_BYTES))
+    parts = (rows[tokens.start * ROW_BYTES : tokens.stop * ROW_BYTES] for tokens in kept)
+    return b"".join([rows[-ROW_BYTES:][: kv.recurrent_bytes], *parts])
 
 
 def as_rows(image):
@@ -77,28 +94,95 @@ class Script:
         return [self.tokens, *(tokens for tokens, _ in self._views.values())]
 
 
-class Model(BlockingProgram):
-    read = write = close = None
-    numerics = "simulated"
+class Rows:
+    """A pool of pages."""
 
-    def __init__(self, pages, states):
-        self.states = [b""] * states
-        self.pages = [bytearray(PAGE_BYTES) for _ in range(pages)]
-        self.cast = deque()  # for each segment submitted, its script and the tokens that shifts had dropped
-
-    def run(self, batch):
-        self.last_step_s = 0.001 * (1 + sum(len(segment.tokens) for segment in batch))
-        answers = [self._compute(segment, *self.cast.popleft()) for segment in batch]
-        return [answer for answer in answers if answer]
-
-    compute = run
+    def __init__(self, count):
+        self.pages = [bytearray(PAGE_BYTES) for _ in range(count)]
 
     def copy_page(self, source, target):
         self.pages[target][:] = self.pages[source]
 
+    def read(self, page, offset, count):
+        return bytes(self.pages[page][offset * ROW_BYTES : (offset + count) * ROW_BYTES])
+
+    def write(self, page_at, position, image):
+        while image:
+            index, offset = divmod(position, PAGE_TOKENS)
+            part, image = image[: PAGE_BYTES - offset * ROW_BYTES], image[PAGE_BYTES - offset * ROW_BYTES :]
+            self.pages[page_at(index)][offset * ROW_BYTES : offset * ROW_BYTES + len(part)] = part
+            position += len(part) // ROW_BYTES
+
+
+class States:
+    """The rings are the backends' own, in pools of the size that those would have."""
+
+    def __init__(self, kv, capacity):
+        self._kv = kv
+        self._last_rows = [{} for _ in range(capacity.states)]  # by each position that the state may be taken at
+        pools = [Rows(shape.pool_pages(capacity)) for shape in kv.rings]
+        self.rings = [
+            (Ring(shape, capacity, pool.copy_page), pool) for shape, pool in zip(kv.rings, pools, strict=True)
+        ]
+
+    def read(self, state, position):
+        """None if it does not stand there."""
+        if (last_row := self._last_rows[state].get(position)) is None:
+            return None
+        rows = [pool.read(*piece) for ring, pool in self.rings for piece in ring.pieces(state, position)]
+        return b"".join([last_row[: self._kv.recurrent_bytes], *rows])
+
+    def write(self, state, position, image):
+        require(len(image) == self._kv.state_image_bytes(position), "a state is written at its position", position)
+        self._last_rows[state], image = {position: image[:ROW_BYTES]}, image[self._kv.recurrent_bytes :]
+        for ring, pool in self.rings:
+            ring.renew(state, position)
+            for page, offset, count in ring.pieces(state, position):
+                pool.write([page].__getitem__, offset, image[: count * ROW_BYTES])
+                image = image[count * ROW_BYTES :]
+
+    def copy(self, source, target, position):
+        require(position in self._last_rows[source], "a state is read at its position", position)
+        self._last_rows[target] = {position: self._last_rows[source][position]}
+        for ring, _ in self.rings:
+            ring.share(source, target, position)
+
+    def advance(self, segment, written):
+        counts = range(len(segment.tokens) - len(segment.checks), len(segment.tokens) + 1)
+        last_rows = {segment.position + count: written[(count - 1) * ROW_BYTES : count * ROW_BYTES] for count in counts}
+        self._last_rows[segment.state] = last_rows
+        for ring, pool in self.rings:
+            pool.write(partial(ring.page, segment.state), segment.position, written)
+
+
+class Model(BlockingProgram):
+    read = write = close = None
+    numerics = "simulated"
+
+    def __init__(self, kv, capacity):
+        self._kv, self._capacity, self._pool = kv, capacity, Rows(capacity.pages)
+        self.pages, self.copy_page, self.states = self._pool.pages, self._pool.copy_page, States(kv, capacity)
+        self.cast = deque()  # for each segment submitted, its script and the tokens that shifts had dropped
+
+    def run(self, batch):
+        rows, capacity = sum(len(segment.tokens) for segment in batch), self._capacity
+        drafts = [len(segment.checks) for segment in batch]
+        fits = max(drafts) <= capacity.draft_tokens and sum(len(segment.draws) for segment in batch) <= capacity.draws
+        require(fits and sum(drafts) <= MAX_STEP_DRAFTS and rows <= capacity.batch_tokens, "a step fits the program")
+        self.last_step_s = 0.001 * (rows + (20 if capacity.draft_tokens else 1))
+        for ring, _ in self.states.rings:
+            ring.begin_step(batch)
+        answers = [answer for segment in batch for answer in self._compute(segment, *self.cast.popleft())]
+        for ring, _ in self.states.rings:
+            ring.end_step(batch)
+        return answers
+
+    compute = run
+    copy_page = None  # the pool's
+
     def read_rows(self, page, count):
         require(0 < count <= PAGE_TOKENS, "a read lies within its page", count)
-        return bytes(self.pages[page][: count * ROW_BYTES])
+        return self._pool.read(page, 0, count)
 
     def write_rows(self, page, offset, image, shift=0):
         require(offset * ROW_BYTES + len(image) <= PAGE_BYTES, "a write lies within its page", offset, len(image))
@@ -106,56 +190,63 @@ class Model(BlockingProgram):
             rows = as_rows(image)
             rows[:, POSITION], rows[:, CONTEXT] = rows[:, POSITION].astype(int) + shift, APPROXIMATE
             image = rows.tobytes()
-        self.pages[page][offset * ROW_BYTES : offset * ROW_BYTES + len(image)] = image
+        self._pool.write([page].__getitem__, offset, image)
 
     def copy_state(self, source, target, position):
-        self.states[target] = self.read_state(source, position)
+        self.states.copy(source, target, position)
 
     def read_state(self, state, position):
-        image = self.states[state]
-        require(image and as_rows(image)[0, POSITION] == position - 1, "a state is read at its position", position)
+        image = self.states.read(state, position)
+        require(image is not None, "a state is read at its position", position)
         return image
 
     def write_state(self, state, position, image):
-        self.states[state] = bytes(image)
-        self.read_state(state, position)
+        self.states.write(state, position, bytes(image))
 
     def _compute(self, segment, script, dropped):
         job, start, end = script.job, segment.position, segment.position + len(segment.tokens)
+        certain = end - len(segment.checks)
         tokens, exact = script.view(dropped)
-        require(segment.tokens == tokens[start:end], "a sequence computes its own tokens", job.id, start)
+        require(
+            segment.tokens[: certain - start] == tokens[start:certain], "a sequence computes its own tokens", job.id
+        )
         require(end < script.context_tokens, "a sequence fits its context", job.id, end)
-        if self.states:
-            is_right = not start or self.states[segment.state] == state_after(exact[: start * ROW_BYTES])
-            require(is_right, "a state has seen exactly the tokens before it", job.id, start)
-            self.states[segment.state] = state_after(exact[: end * ROW_BYTES])
+        if segment.checks:
+            exact = exact_rows(script.owner, tokens[:start] + segment.tokens)
+        before, written = exact[: start * ROW_BYTES], exact[start * ROW_BYTES : end * ROW_BYTES]
         seen = b"".join([self.pages[page] for page in segment.pages])[: start * ROW_BYTES]
-        written = exact[start * ROW_BYTES : end * ROW_BYTES]
-        if seen != exact[: start * ROW_BYTES]:
-            is_own = np.array_equal(as_rows(seen)[:, :CONTEXT], as_rows(exact)[:start, :CONTEXT])
-            require(is_own and (job.cache_reuse or dropped), "a sequence reads the KV of its own tokens", job.id, start)
+        state, expected = b"", b""
+        if self._kv.has_state and start:
+            state, expected = self.states.read(segment.state, start), state_after(self._kv, before)
+        if seen != before or state != expected:
+            self._check_shifted(state, expected, job, dropped, "a state has seen exactly the tokens before it")
+            self._check_shifted(seen, before, job, dropped, "a sequence reads the KV of its own tokens")
             script.has_read_approximate = True
             rows = as_rows(written)
             rows[:, CONTEXT] = APPROXIMATE
             written = rows.tobytes()
-        while written:
-            index, offset = divmod(start, PAGE_TOKENS)
-            part, written = written[: PAGE_BYTES - offset * ROW_BYTES], written[PAGE_BYTES - offset * ROW_BYTES :]
-            self.write_rows(segment.pages[index], offset, part)
-            start += len(part) // ROW_BYTES
+        self._pool.write(segment.pages.__getitem__, start, written)
+        if self._kv.has_state:
+            self.states.advance(segment, written)
         script.computed_tokens += len(segment.tokens)
-        if not segment.draw:
-            return None
-        require(segment.draw.position == end + dropped, "a draw is for the next position", job.id, end)
+        positions = [draw.position - dropped for draw in segment.draws]
+        require(positions in ([], list(range(certain, end + 1))), "a draw is for the next position", job.id, end)
         # A step that was submitted ahead may draw past a stop token.
-        return Drawn(script.tokens[min(end + dropped, len(script.tokens) - 1)])
+        return [Drawn(script.tokens[min(draw.position, len(script.tokens) - 1)]) for draw in segment.draws]
+
+    def _check_shifted(self, found, exact, job, dropped, claim):
+        """The host shifts KV that has a tail, and knows nothing of the position in a row."""
+        known = POSITION if self._kv.has_state else CONTEXT
+        is_own = found is not None and np.array_equal(as_rows(found)[:, :known], as_rows(exact)[:, :known])
+        require(found == exact or (is_own and (job.cache_reuse or dropped)), claim, job.id)
 
 
 class Device(Deferred):
     """Tells the model whose segments it is given, and checks that each page written has one writer."""
 
-    def __init__(self, capacity, steps_in_flight, scripts):
-        super().__init__(Model(capacity.pages, capacity.states), steps_in_flight)
+    def __init__(self, setup, scripts):
+        super().__init__(Model(setup.checkpoints.kv, setup.capacity), setup.steps_in_flight)
+        self._accuracy, self._rng = setup.draft_accuracy, random.Random(0)
         self.engine = None
         self.fails_next = False
         self._scripts = scripts
@@ -171,6 +262,17 @@ class Device(Deferred):
                 require(page not in sealed and listed.count(page) == 1, "a page has one writer", run.job.id, page)
         super().submit(batch)
         self.submitted.clear()
+
+    def propose(self, heads, lengths):
+        """A model that mostly knows the replies. It may guess a stop token, or give up early."""
+        require(not self.queue, "a model drafts between steps")
+        runs, rng, drafts = {id(run.region.pages): run for run in self.engine._runs.values()}, self._rng, []
+        for head, length in zip(heads, lengths, strict=True):
+            require(len(head.pages) >= pages_for(head.position + 1 + length), "a draft has its pages")
+            right = self._scripts[runs[id(head.pages)].job.id].tokens[head.draw.position :] + [1] * length
+            guesses = (token if rng.random() < self._accuracy else rng.randrange(VOCAB_SIZE) for token in right)
+            drafts.append([next(guesses) for _ in range(length if rng.random() < 0.9 else rng.randrange(length))])
+        return drafts
 
     def collect(self):
         answers = super().collect()

@@ -1,6 +1,6 @@
 """One life of a server: the real engine, step loop, scheduler, slots and disk stores, wired as the actors wire them."""
 
-from tests.simulation.model import ROW_BYTES, STATE_BYTES, VOCAB_SIZE, Device, require
+from tests.simulation.model import ROW_BYTES, VOCAB_SIZE, Device, require
 from tests.simulation.transport import DeviceThread, Lane, Mailbox, Tasks
 from warmslot.actors.step_loop import StepLoop
 from warmslot.cache.disk import DiskStore
@@ -20,7 +20,7 @@ class SlotProcess:
         self.from_scheduler, self.from_device = Mailbox("scheduler to slot"), Mailbox("device to slot")
         self.commands = Mailbox("slot to device")
         self.lanes = [
-            Lane(name, server.open_store(), setup.buffer_pages, self.commands, server.device)
+            Lane(name, server.open_store(), setup, self.commands, server.device)
             for name in ("request lane", "save lane")
         ]
         tell = server.device.loop.tell
@@ -38,14 +38,15 @@ class Server:
     def __init__(self, setup, identity, scripts, now_s, deliver):
         """`deliver` is the front end's ear."""
         capacity = setup.capacity
-        state_facts = (STATE_BYTES, setup.checkpoints.per_sequence) if capacity.states else ()
+        state_facts = (setup.state_bytes, setup.checkpoints.per_sequence) if capacity.states else ()
         self.setup, self.facts = setup, CacheFacts(identity, ROW_BYTES, capacity.context_tokens, *state_facts)
         self._now_s, self._deliver = now_s, deliver
-        self.program = Device(capacity, setup.steps_in_flight, scripts)
+        self.program = Device(setup, scripts)
         settings = CacheSettings(
             ROW_BYTES, setup.ram_bytes, identity, setup.keeps_idle_pages, setup.disk, setup.checkpoints
         )
-        self.engine = self.program.engine = Engine(self.program, capacity, VOCAB_SIZE, Pacer(1000, 1), settings)
+        self.engine = Engine(self.program, capacity, VOCAB_SIZE, Pacer(1000, 1), settings, draft=setup.draft)
+        self.program.engine = self.engine
         self.scheduler = Scheduler(capacity.sequences, setup.similarity, setup.max_queued)
         self.to_scheduler, self.from_scheduler = Mailbox("front to scheduler"), Mailbox("scheduler to front")
         self.receipts, self.frames, self.index = Mailbox("receipts"), Mailbox("frames"), Mailbox("index")

@@ -1,15 +1,17 @@
 """What a seed decides before its first event. Each has only some features, since faults can hide one another."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from tests.engine.rig import with_states
 from tests.simulation.audits import DISK_PAGE_BYTES
-from tests.simulation.model import KV, PAGE_BYTES, STATE_BYTES
+from tests.simulation.model import HYBRID_KV, PAGE_BYTES, PLAIN_KV, TAILED_HYBRID_KV, TAILED_KV
 from warmslot.cache.checkpoints import CheckpointSettings
 from warmslot.cache.disk_index import BASE_BYTES
+from warmslot.engine.draft_lengths import draft_limits
 from warmslot.kernels.interface import Capacity
 from warmslot.kernels.paging import pages_for
-from warmslot.settings import DiskSettings
+from warmslot.settings import DiskSettings, DraftSettings
 
 FEATURES = ("tenants", "pins", "reuse", "shifts", "cancels", "slot actions", "deaths", "restarts", "disk faults")
 ROOMY_DISK_PAGES = 10_000
@@ -36,15 +38,38 @@ class Setup(NamedTuple):
     buffer_pages: int
     similarity: float
     max_queued: int
-    checkpoints: CheckpointSettings = CheckpointSettings()
+    checkpoints: CheckpointSettings = CheckpointSettings(PLAIN_KV)
+    draft: DraftSettings = DraftSettings()
+    draft_accuracy: float = 0  # of the model that drafts
+
+    @property
+    def state_bytes(self):
+        return self.checkpoints.kv.largest_state_image_bytes(self.capacity.context_tokens)
+
+    @property
+    def kinds(self):
+        kv = self.checkpoints.kv
+        return {"plain": not kv.has_state, "hybrid": kv.recurrent.layers > 0, "tail": kv.format.tail_tokens > 0}
 
 
 def choose_setup(rng, folder):
     setup = _plain_setup(rng, folder)
-    if rng.random() < 0.6:
-        return setup
-    ram_bytes = rng.choice((0, 2, 6, 1000)) * STATE_BYTES
-    checkpoints = CheckpointSettings(KV, rng.choice((0, 1, 3, 32, 32, 32)), rng.choice((0, 20, 64)), ram_bytes)
+    if rng.random() < 0.5:
+        setup = _with_state(rng, setup)
+    return _with_drafts(rng, setup) if rng.random() < 0.5 else setup
+
+
+def _with_drafts(rng, setup):
+    drafters = rng.choice((("ngram-simple",), ("draft-simple",), ("draft-mtp",), ("ngram-simple", "draft-simple")))
+    draft = DraftSettings(drafters, max_tokens=rng.choice((None, None, 1, 64)), min_tokens=rng.choice((0, 0, 0, 2)))
+    capacity = replace(setup.capacity, draft_tokens=max(draft_limits(draft)))
+    return setup._replace(capacity=capacity, draft=draft, draft_accuracy=rng.choice((0.3, 0.8, 0.97)))
+
+
+def _with_state(rng, setup):
+    kv = rng.choice((HYBRID_KV, TAILED_KV, TAILED_HYBRID_KV))
+    ram_bytes = rng.choice((0, 2, 6, 1000)) * kv.largest_state_image_bytes(setup.capacity.context_tokens)
+    checkpoints = CheckpointSettings(kv, rng.choice((0, 1, 3, 32, 32, 32)), rng.choice((0, 20, 64)), ram_bytes)
     return setup._replace(
         features=tuple(feature for feature in setup.features if feature not in ("reuse", "shifts")),
         capacity=with_states(setup.capacity, checkpoints.per_sequence > 0),

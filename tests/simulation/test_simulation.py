@@ -15,7 +15,9 @@ from warmslot.cache.region import Region
 from warmslot.cache.saves import Saves
 from warmslot.cache.tiers import PageCache
 from warmslot.engine import engine, reuse
+from warmslot.engine.run import Run
 from warmslot.engine.states import RunState
+from warmslot.kernels.rings import Ring
 from warmslot.scheduling.scheduler import Scheduler
 from warmslot.scheduling.waiting import Queue
 
@@ -27,6 +29,7 @@ MUST_HAPPEN = [
     *("cache hit", "page in RAM", "disk hit", "disk eviction", "cache reuse", "context shift"),
     *("job paused", "reader lags", "loss: the queue is full", "loss: InjectedError", "shutdown", "crash"),
     *(f"checkpoint {where}" for where in ("on the device", "in RAM", "from the disk", "in a slot file")),
+    *(f"draft {fate}: {kind}" for fate in ("accepted", "rejected") for kind in ("plain", "hybrid", "tail")),
     "recomputed",
 ]
 
@@ -52,8 +55,13 @@ def has_every_tier_and_trouble(seed):
 
 def has_checkpoints_and_trouble(seed):
     setup = choose_setup(random.Random(seed), Path())
-    has_checkpoints = setup.checkpoints.per_sequence > 1 and 0 < setup.checkpoints.ram_bytes < 1000
+    has_checkpoints = setup.checkpoints.per_sequence > 1 and 0 < setup.checkpoints.ram_bytes < 10 * setup.state_bytes
     return has_checkpoints and setup.steps_in_flight == 2 and "cancels" in setup.features
+
+
+def has_drafts_and_a_tail(seed):
+    setup = choose_setup(random.Random(seed), Path())
+    return "draft-simple" in setup.draft.drafters and setup.kinds["tail"] and setup.checkpoints.per_sequence
 
 
 def nothing(*_):
@@ -122,10 +130,32 @@ PLANTED_WITH_STATE = {
 }
 
 
-@pytest.mark.parametrize("fault", PLANTED | PLANTED_WITH_STATE)
+def trusting(real, run, segment, answers, *rest):
+    drawn = [answer.token for answer in answers[: len(segment.checks)]]
+    return real(run, segment._replace(tokens=segment.tokens[:1] + drawn) if drawn else segment, answers, *rest)
+
+
+PLANTED_WITH_DRAFTS = {
+    "a wrong draft is accepted": ((Run, "commit"), trusting, "has seen exactly|a sealed page holds|a checkpoint holds"),
+    "a draft's pages are kept": ((Region, "unreserve"), nothing, "no page is leaked"),
+    "a shared page of a tail is written": (
+        (Ring, "begin_step"),
+        lambda real, ring, batch: real(ring, [segment for segment in batch if not segment.position % 64]),
+        "a checkpoint holds|a state has seen exactly",
+    ),
+}
+
+SUITS = [
+    (PLANTED, has_every_tier_and_trouble),
+    (PLANTED_WITH_STATE, has_checkpoints_and_trouble),
+    (PLANTED_WITH_DRAFTS, has_drafts_and_a_tail),
+]
+FAULTS = {fault: (*planted, suits) for faults, suits in SUITS for fault, planted in faults.items()}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_caught(monkeypatch, fault):
-    (owner, name), faulty, claim = (PLANTED | PLANTED_WITH_STATE)[fault]
-    suits = has_every_tier_and_trouble if fault in PLANTED else has_checkpoints_and_trouble
+    (owner, name), faulty, claim, suits = FAULTS[fault]
     real = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *arguments, **named: faulty(real, *arguments, *named.values()))
     with pytest.raises(Violation, match=claim):

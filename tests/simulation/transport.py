@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from tests.simulation.model import PAGE_BYTES, STATE_BYTES
+from tests.simulation.model import PAGE_BYTES
 
 
 class Mailbox:
@@ -57,10 +57,10 @@ class Tasks:
 
 
 class Lane(Tasks):
-    def __init__(self, name, store, buffer_pages, commands, device):
+    def __init__(self, name, store, setup, commands, device):
         super().__init__(name)
         self.store = store
-        self.buffer = memoryview(bytearray(buffer_pages * PAGE_BYTES + STATE_BYTES))
+        self.buffer = memoryview(bytearray(setup.buffer_pages * PAGE_BYTES + setup.state_bytes))
         self.calls = Mailbox(f"{name} call")
         self._commands = commands
         self._device = device

@@ -1,5 +1,6 @@
 """Picks each event from a seed, and checks the invariants after it."""
 
+import itertools
 import logging
 import random
 import tempfile
@@ -32,6 +33,7 @@ def simulate(seed, trace=None):
         replaced = {
             **world.setup.limits,
             "warmslot.actors.step_loop.time": SimpleNamespace(monotonic=world.now_s),
+            "warmslot.engine.speculation.time": SimpleNamespace(perf_counter=itertools.count(0, 0.001).__next__),
             "warmslot.cache.disk.create_private_file": world.disk.create_file,
         }
         for name, value in replaced.items():

@@ -59,7 +59,7 @@ def job_of(prompt, max_tokens=4, **fields):
 class Rig:
     """`encoded` has the number of rows of each encoding that ran to its end. They wait for `may_encode`."""
 
-    def __init__(self, model, **settings):
+    def __init__(self, model, on_twin=True, **settings):
         settings = replace(Settings(slots=3, context_tokens=2048, threads=1, device="cpu"), **settings)
         self.woken, self.may_encode, self.has_begun = threading.Event(), threading.Event(), threading.Event()
         self.may_encode.set()
@@ -68,7 +68,8 @@ class Rig:
         if model.weights.vision:
             self.real_encode, self.gallery._encoder.encode = self.gallery._encoder.encode, self._encode
         capacity = loading.plan_capacity(model.weights, settings)
-        with patch.object(loading, "build_program", lambda ops, kv, *_, **__: ReferenceProgram(ops, kv)):
+        build = (lambda ops, kv, *_, **__: ReferenceProgram(ops, kv)) if on_twin else loading.build_program
+        with patch.object(loading, "build_program", build):
             self.engine = loading.load_engine(model.weights, capacity, settings, None, self.gallery)
         self.leases = {}
 

@@ -37,6 +37,7 @@ class Stream:
     first_tokens: int = 0  # delivered by `first_s`: servers hold back the halves of a character
     last_s: float = 0.0
     timings: dict[str, Any] = field(default_factory=dict)  # the server's own
+    events: list[dict[str, Any]] = field(default_factory=list, repr=False)
     received: bytearray = field(default_factory=bytearray, repr=False)
 
     def receive(self, data: bytes) -> None:
@@ -73,7 +74,8 @@ class Endpoint:
                 selector.register(connection.sock, selectors.EVENT_READ, (connection.sock, streams[-1]))
             _collect(selector)
             for stream in streams:
-                stream.timings = _timings(stream.received)
+                stream.events = _events(stream.received)
+                stream.timings = _timings(stream.events)
         return streams
 
     def _send(self, path: str, body: dict[str, Any] | None) -> http.client.HTTPConnection:
@@ -115,12 +117,15 @@ def _body(response: http.client.HTTPResponse, path: str) -> bytes:
     return body
 
 
-def _timings(received: bytearray) -> dict[str, Any]:
+def _events(received: bytearray) -> list[dict[str, Any]]:
     replay: Any = SimpleNamespace(makefile=lambda _: io.BytesIO(received))
     response = http.client.HTTPResponse(replay)
     response.begin()
-    events = [line[5:] for line in _body(response, "/completion").splitlines() if line.startswith(b"data:")]
-    final = json.loads(events[-1]) if events else {}
+    return [json.loads(line[5:]) for line in _body(response, "/completion").splitlines() if line.startswith(b"data:")]
+
+
+def _timings(events: list[dict[str, Any]]) -> dict[str, Any]:
+    final = events[-1] if events else {}
     if not final.get("stop") or "timings" not in final:
         raise BenchError(f"a stream ended without its timings: {json.dumps(final)[:300]}")
     return final["timings"]

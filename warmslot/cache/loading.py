@@ -2,21 +2,19 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from warmslot.cache.checkpoints import Checkpoints
+from warmslot.cache.images import are_rows_finite, is_state_finite
 from warmslot.cache.names import TOKEN_BYTES, PageKey, page_key
 from warmslot.cache.region import Region, give_up_idle_page
 from warmslot.cache.resuming import Place
 from warmslot.cache.tiers import PageCache
-from warmslot.kernels.interface import Image
+from warmslot.kernels.interface import Image, KvShape
 from warmslot.kernels.paging import PAGE_TOKENS
-
-_F16_EXPONENT = 0x7C00
 
 
 def load_pages(
     cache: PageCache,
+    kv: KvShape,
     idle: Sequence[Region],
     root: bytes,
     keys: Sequence[PageKey],
@@ -25,7 +23,7 @@ def load_pages(
 ) -> int:
     """Answers how many it took. Raises ValueError at an image that no step could have computed."""
     for taken, (key, image) in enumerate(zip(keys, images, strict=True)):
-        _check(image, len(key.tokens) // TOKEN_BYTES * cache.token_bytes)
+        _check(kv, image, len(key.tokens) // TOKEN_BYTES * cache.token_bytes)
         parent = cache.tree.named(key.parent)
         node = cache.load(key, parent, image, lambda: give_up_idle_page(idle)) if parent or key.parent == root else None
         if node is None:
@@ -48,22 +46,20 @@ def load_checkpoint(
     (rows, image), kv = images, checkpoints.settings.kv
     if len(image) != (expected_bytes := kv.state_image_bytes(place.position)):
         raise ValueError(f"a state has {len(image)} bytes instead of {expected_bytes}")
-    floats, ring = np.frombuffer(image, "<f4", kv.recurrent_bytes // 4), memoryview(image)[kv.recurrent_bytes :]
-    if not np.isfinite([floats.min(initial=0), floats.max(initial=0)]).all():
+    if not is_state_finite(kv, image, place.position):
         raise ValueError("a state is not finite")
-    if ring:
-        _check(ring, len(ring))
     if place.position >= PAGE_TOKENS and not cache.tree.named(place.key.parent):
         return False
-    if place.tokens and not load_pages(cache, idle, root, [page_key(place.key.parent, place.tokens)], [rows], False):
+    last_page = page_key(place.key.parent, place.tokens)
+    if place.tokens and not load_pages(cache, kv, idle, root, [last_page], [rows], False):
         return False
     if checkpoint := checkpoints.load(place, image):
         checkpoint.is_stored |= from_disk_tier
     return checkpoint is not None
 
 
-def _check(image: Image, expected_bytes: int) -> None:
+def _check(kv: KvShape, image: Image, expected_bytes: int) -> None:
     if len(image) != expected_bytes:
         raise ValueError(f"a page's KV has {len(image)} bytes instead of {expected_bytes}")
-    if (np.frombuffer(image, "<u2") & _F16_EXPONENT).max() == _F16_EXPONENT:
+    if not are_rows_finite(kv, image):
         raise ValueError("a page's KV is not finite")

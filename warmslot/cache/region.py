@@ -71,6 +71,11 @@ class Region:
     def reserve(self, length: int) -> None:
         self.pages += self.cache.pool.take(self.missing_pages(length))
 
+    def unreserve(self, length: int) -> None:
+        """Gives back the pages that were reserved beyond a length, which is at least its own."""
+        self.cache.pool.give_back(self.pages[pages_for(length) :], self.last_step)
+        del self.pages[pages_for(length) :]
+
     def image(self, index: int) -> bytes:
         return self.cache.program.read_rows(self.pages[index], min(PAGE_TOKENS, self.length - index * PAGE_TOKENS))
 

@@ -10,6 +10,7 @@ import sys
 
 from warmslot.doctor import record
 from warmslot.doctor.kernels import compare_kernels
+from warmslot.drafting.building import drafter_ops
 from warmslot.engine.gpu import UnusableGpuError, open_gpu
 from warmslot.engine.loading import gpu_memory, plan_capacity
 from warmslot.errors import StartupError
@@ -23,17 +24,26 @@ from warmslot.settings import Settings
 log = logging.getLogger("warmslot.doctor")
 
 
+def used_features(weights: ModelWeights, settings: Settings) -> set[str]:
+    from warmslot.kernels.reference.comparisons import features_of, kv_features  # they need torch
+
+    config, draft = weights.config, settings.draft
+    features = features_of(build_ops(weights)) | kv_features(config.kv_format, config.head_size)
+    if draft.drafters:
+        features.add("drafts")
+    if drafter := weights.drafter:
+        features |= features_of(drafter_ops(drafter)) | kv_features(drafter.config.kv_format, drafter.config.head_size)
+    return features
+
+
 def admit(weights: ModelWeights, settings: Settings) -> Capacity:
     gpu = open_gpu()
-
-    from warmslot.kernels.reference.comparisons import features_of  # it needs torch, which is there by now
-
     try:
         capacity = plan_capacity(weights, settings, gpu_memory(weights, settings, gpu.free_bytes))
     except ValueError as error:  # no kernel takes the model's shape
         raise UnusableGpuError(str(error)) from error
     facts = record.facts(gpu)
-    if unchecked := features_of(build_ops(weights)) - record.passed(facts):
+    if unchecked := used_features(weights, settings) - record.passed(facts):
         log.info("comparing the kernels with their twins, once for this GPU and this kind of model")
         for name, fault in compare_kernels("cuda", thorough=False, features=unchecked):
             if fault:

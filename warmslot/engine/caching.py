@@ -2,8 +2,13 @@
 
 import hashlib
 
+import numpy as np
+
 from warmslot.cache.checkpoints import CheckpointSettings
+from warmslot.cache.images import can_shift
 from warmslot.cache.names import Identity
+from warmslot.cache.splices import Rope
+from warmslot.drafting.building import with_drafter
 from warmslot.engine.engine import CacheSettings
 from warmslot.engine.machine import available_memory_bytes
 from warmslot.kernels.interface import Capacity, KvShape, Program, Segment
@@ -17,12 +22,13 @@ CHECKPOINT_SHARE = 0.25
 
 
 def cache_settings(weights: ModelWeights, program: Program, capacity: Capacity, settings: Settings) -> CacheSettings:
-    kv = kv_shape(weights.config)
-    pool_bytes = 0 if settings.device == "cuda" else capacity.pages * kv.page_bytes + states_bytes(kv, capacity)
+    kv = with_drafter(kv_shape(weights.config), weights)
+    pool_bytes = 0 if settings.device == "cuda" else capacity.pages * kv.page_bytes + kv.states_bytes(capacity)
     spare_bytes = max(0, available_memory_bytes() - pool_bytes)
     checkpoint_mb = settings.checkpoint_ram_mb
     checkpoint_bytes = int(spare_bytes * CHECKPOINT_SHARE) if checkpoint_mb is None else checkpoint_mb << 20
     outlives_process = settings.disk.folder or settings.slot_save_path
+    frequencies = [np.array(each.config.rope_frequencies, np.float32) for each in (weights, weights.drafter) if each]
     return CacheSettings(
         token_bytes=kv.token_bytes,
         ram_bytes=ram_tier_bytes(settings.cache_ram_mb, spare_bytes),
@@ -30,11 +36,8 @@ def cache_settings(weights: ModelWeights, program: Program, capacity: Capacity, 
         keeps_idle_pages=not settings.cache_idle_slots,
         disk=settings.disk,
         checkpoints=CheckpointSettings(kv, settings.checkpoints, settings.checkpoint_step_tokens, checkpoint_bytes),
+        rope=Rope(*frequencies) if can_shift(kv) else None,
     )
-
-
-def states_bytes(kv: KvShape, capacity: Capacity) -> int:
-    return capacity.states * kv.state_bytes(capacity.batch_tokens)
 
 
 def ram_tier_bytes(cache_ram_mb: int | None, spare_bytes: int) -> int | None:
@@ -50,6 +53,6 @@ def _identify(weights: ModelWeights, kv: KvShape, program: Program, settings: Se
     for position, token in enumerate((1, weights.config.vocab_size // 2)):
         program.run([Segment([token], position, [0])])
     is_fast = settings.fast_prefill and settings.device == "cuda"
-    description = f"{program.numerics} kv=f16 fast_prefill={is_fast}".encode()
+    description = f"{program.numerics} kv={kv.format} fast_prefill={is_fast}".encode()
     computed = program.read_rows(0, 2) + (program.read_state(0, 2) if kv.has_state else b"")
     return Identity(weights_digest(weights), hashlib.sha256(description + computed).digest())

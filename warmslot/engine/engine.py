@@ -12,6 +12,7 @@ from warmslot.cache.names import TOKEN_BYTES, Identity, PageKey
 from warmslot.cache.region import Region
 from warmslot.cache.resuming import Place
 from warmslot.cache.saves import Saves
+from warmslot.cache.splices import Rope
 from warmslot.cache.tiers import PageCache
 from warmslot.engine.guidance import Guide
 from warmslot.engine.guides import Guides
@@ -21,16 +22,18 @@ from warmslot.engine.pacing import Pacer
 from warmslot.engine.pictures import Gallery
 from warmslot.engine.pipeline import Pipeline, Result
 from warmslot.engine.planning import plan_step
-from warmslot.engine.reuse import open_region, pair_twins
+from warmslot.engine.reuse import may_shift, open_region, pair_twins
 from warmslot.engine.run import Run
 from warmslot.engine.sampling import JobSampler
+from warmslot.engine.shifting import Opening, Shifter
+from warmslot.engine.speculation import Speculator
 from warmslot.engine.states import RunState
 from warmslot.engine.tenancy import RegionStatus, Tenancy
 from warmslot.errors import WarmslotError
 from warmslot.jobs import Job, Output
 from warmslot.kernels.interface import Capacity, Image, Program
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
-from warmslot.settings import DiskSettings
+from warmslot.settings import DiskSettings, DraftSettings
 
 
 class CacheSettings(NamedTuple):
@@ -40,6 +43,7 @@ class CacheSettings(NamedTuple):
     keeps_idle_pages: bool = False  # on the device, for as long as any other page can go
     disk: DiskSettings = DiskSettings()
     checkpoints: CheckpointSettings = CheckpointSettings()
+    rope: Rope | None = None  # given if the state is only a tail, which can be shifted
 
 
 class Engine:
@@ -54,6 +58,7 @@ class Engine:
         settings: CacheSettings,
         guides: Guides | None = None,
         gallery: Gallery | None = None,
+        draft: DraftSettings = DraftSettings(),  # noqa: B008 (it is frozen)
     ) -> None:
         self._program = program
         self._capacity = capacity
@@ -70,11 +75,15 @@ class Engine:
         self.checkpoints = (
             Checkpoints(self.cache, settings.checkpoints, copies, self._regions) if capacity.states else None
         )
+        self._kv = settings.checkpoints.kv
+        self._shifter = Shifter(self.checkpoints, settings.rope) if self.checkpoints and settings.rope else None
         self._saves = Saves(self.cache, settings.disk, self.checkpoints)
         self._tenancies = [Tenancy(Region(self.cache), Lease(i, -1, 0)) for i in range(capacity.sequences)]
         self._runs: dict[int, Run] = {}  # by job id, oldest first
         self._idle = [tenancy.region for tenancy in self._tenancies]  # with no run, least recently used first
         self._pipeline = Pipeline(program, self.pool, pacer)
+        is_drafting = draft.drafters and capacity.draft_tokens
+        self._speculator = Speculator(draft, capacity, self.cache, pacer.decoding, guides) if is_drafting else None
 
     def begin(self, lease: Lease, job: Job) -> int:
         """Opens a lease, which ends any older one, and starts a job under it. Answers with the tokens found cached."""
@@ -84,16 +93,19 @@ class Engine:
         context_tokens = self._capacity.context_tokens
         if not 0 < len(job.prompt) < context_tokens:
             raise ValueError(f"a prompt of {len(job.prompt)} tokens does not suit a context of {context_tokens}")
-        if self.checkpoints:
+        if self.checkpoints and not self._shifter:
             job = replace(job, cache_reuse=0, context_shift=None)
         sampler, guide = JobSampler(job, self._vocab_size), self._guide(job)
-        region, moves, found_tokens = open_region(tenancy.region, self.identity.root(job.tenant), job)
+        region, moves, found_tokens, is_state_approximate = self._open_region(tenancy, job)
         run = Run(job, lease.slot_id, region, sampler, context_tokens, time.perf_counter())
         run.moves += moves
-        run.guide = guide
+        run.guide, run.shifter = guide, self._shifter
         if self.checkpoints:
             run.state = RunState(self.checkpoints, job, region, lease.slot_id, tenancy.state_place)
-            found_tokens = found_tokens and self.find(job.tenant, region.tokens.tobytes())
+            if is_state_approximate:
+                run.state.become_approximate(found_tokens)
+            elif found_tokens:
+                found_tokens = self.find(job.tenant, region.tokens.tobytes())
         run.show(self._gallery.pictures_for(job) if self._gallery else None)
         if (cold_point := self._saves.cold_point(len(job.prompt), job.anchor_tokens)) > found_tokens:
             run.cold_point = cold_point
@@ -139,7 +151,7 @@ class Engine:
             run.acknowledge(decoded_tokens, held_tokens)
 
     def step(self) -> list[Output]:
-        """One output for each job that advanced. None at all means that nothing can until a command or a wake.
+        """An output for each token drawn, or job that advanced. None means that nothing can until a command or a wake.
 
         Where the program allows it, the next step is submitted before this one is awaited, and is still in flight on
         return. After an exception none is, and each job stands at its last output.
@@ -199,7 +211,7 @@ class Engine:
     ) -> int:
         """Caches consecutive pages for a lease that is about to begin, and answers how many had room."""
         self._require_new(lease)
-        return load_pages(self.cache, self._idle, self.identity.root(tenant), keys, images, from_disk_tier)
+        return load_pages(self.cache, self._kv, self._idle, self.identity.root(tenant), keys, images, from_disk_tier)
 
     def load_checkpoint(
         self, lease: Lease, tenant: bytes, place: Place, images: Sequence[Image], from_disk_tier: bool
@@ -254,6 +266,12 @@ class Engine:
     def _regions(self) -> list[Region]:
         return [tenancy.region for tenancy in self._tenancies]
 
+    def _open_region(self, tenancy: Tenancy, job: Job) -> Opening:
+        old, root = tenancy.region, self.identity.root(job.tenant)
+        if self._shifter and may_shift(old, root, job):
+            return self._shifter.open_region(old, job, tenancy.lease.slot_id, tenancy.state_tokens)
+        return open_region(old, root, job)
+
     def _guide(self, job: Job) -> Guide | None:
         if self._guides:
             return self._guides.guide_for(job, is_alone=not self._runs)
@@ -281,26 +299,31 @@ class Engine:
     def _fill_pipeline(self) -> bool:
         """Answers whether a run has more to copy."""
         runs, batch_tokens = list(self._runs.values()), self._capacity.batch_tokens
-        while self._pipeline.has_room:
+        pipeline, speculator = self._pipeline, self._speculator
+        while pipeline.has_room:
+            if speculator and not pipeline.is_empty and speculator.wants_to_draft(runs):
+                break
             if self.checkpoints:
                 self.checkpoints.start_step()
             plan = plan_step(runs, self._idle, self.cache, self._pacer, batch_tokens)
+            if speculator and plan.lengths:
+                speculator.add_drafts(plan, is_overlapped=not pipeline.is_empty)
             if not plan.lengths:
                 return plan.is_copying
-            self._pipeline.submit(plan)
+            pipeline.submit(plan)
         return False
 
     def _commit(self, results: list[Result]) -> list[Output]:
         """What the step did for a run that has ended meanwhile is dropped. That KV lies past its region's length."""
-        now, outputs = time.perf_counter(), []
-        for run, segment, drawn, hidden in results:
+        now, outputs = time.perf_counter(), list[Output]()
+        for run, segment, answers, hidden in results:
             if run.is_over:
                 continue
             reached_tokens = run.reached_tokens
-            outputs.append(output := run.commit(segment, drawn, hidden, now))
+            outputs += run.commit(segment, answers, hidden, now)
             if run.job.cache_prompt:
                 self._saves.follow(run.slot_id, run.region, reached_tokens, run.cold_point)
-            if output.finish:
+            if outputs[-1].finish:
                 run.has_finished = True
                 self._retire(run)
             else:
@@ -309,9 +332,9 @@ class Engine:
 
     def _report_reuse(self, starts: dict[Run, int], outputs: list[Output]) -> list[Output]:
         """For the runs that advanced only by taking cached KV."""
-        if len(outputs) == len(starts):
-            return []
         now, reported = time.perf_counter(), {output.job_id for output in outputs}
+        if len(reported) == len(starts):
+            return []
         grown = [run for run, start in starts.items() if run.region.length > start]
         return [run.output(now, None, None) for run in grown if run.job.id not in reported]
 
@@ -337,10 +360,12 @@ class Engine:
         if self.checkpoints:
             self.checkpoints.note_change()
         if tenancy.run and tenancy.run.state:
-            tenancy.state_place = tenancy.run.state.final_place
+            tenancy.state_place, tenancy.state_tokens = tenancy.run.state.final_place, tenancy.run.state.position
         tenancy.lease, tenancy.is_open, tenancy.run = lease, False, None
 
     def _retire(self, run: Run) -> None:
         del self._runs[run.job.id]
         run.retire()
+        if self._speculator:
+            self._speculator.forget(run)
         self._idle.append(run.region)

@@ -4,9 +4,12 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from warmslot.engine.caching import cache_settings, states_bytes
+from warmslot.drafting.building import drafter_ops, drafting_program, with_drafter
+from warmslot.drafting.layout import drafter_capacity
+from warmslot.engine.caching import cache_settings
+from warmslot.engine.draft_lengths import draft_limits
 from warmslot.engine.engine import Engine
 from warmslot.engine.guides import Guides
 from warmslot.engine.machine import available_memory_bytes, usable_cores
@@ -19,8 +22,8 @@ from warmslot.kernels.interface import Capacity, KvShape, Program
 from warmslot.kernels.ops import Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.models.architecture import active_block_weights, kv_shape
-from warmslot.models.config import ModelConfig, ModelWeights
-from warmslot.settings import Settings
+from warmslot.models.config import ModelWeights
+from warmslot.settings import DraftSettings, Settings
 
 log = logging.getLogger("warmslot.engine")
 
@@ -47,7 +50,7 @@ def host_memory(settings: Settings, kv: KvShape = KvShape(0, 0, 0)) -> Memory:  
     """The states of `kv` count as working memory, as a GPU's do."""
     process_bytes = BASE_PROCESS_BYTES + settings.slots * SLOT_PROCESS_BYTES
     worker = f"the processes {'and states ' * kv.has_state}of {settings.slots} slots"
-    return Memory("memory", available_memory_bytes(), lambda sizes: process_bytes + states_bytes(kv, sizes), worker)
+    return Memory("memory", available_memory_bytes(), lambda sizes: process_bytes + kv.states_bytes(sizes), worker)
 
 
 def gpu_memory(weights: ModelWeights, settings: Settings, free_bytes: int) -> Memory:
@@ -56,7 +59,11 @@ def gpu_memory(weights: ModelWeights, settings: Settings, free_bytes: int) -> Me
     offload = Offload.of(weights, settings)
 
     def working_bytes(capacity: Capacity) -> int:
-        program_bytes = device_bytes(offload.device_ops(), offload.device_kv, capacity, settings.fast_prefill)
+        ops, is_fast = offload.device_ops(), settings.fast_prefill
+        program_bytes = device_bytes(ops, offload.device_kv, capacity, is_fast)
+        if drafter := weights.drafter:
+            kv = kv_shape(drafter.config)
+            program_bytes += device_bytes(drafter_ops(drafter), kv, drafter_capacity(kv, capacity), is_fast, ops)
         return program_bytes - offload.device_weight_bytes + GPU_RESERVE_BYTES
 
     return Memory("GPU memory", free_bytes, working_bytes, "the buffers of a step")
@@ -64,18 +71,17 @@ def gpu_memory(weights: ModelWeights, settings: Settings, free_bytes: int) -> Me
 
 def plan_capacity(weights: ModelWeights, settings: Settings, memory: Memory | None = None) -> Capacity:
     """For the host's memory, unless another is given."""
-    memory = memory or host_memory(settings, kv_shape(weights.config))
+    memory = memory or host_memory(settings, with_drafter(kv_shape(weights.config), weights))
     offload = Offload.of(weights, settings)
-    trained, page_bytes = weights.config.trained_context, offload.device_kv.page_bytes
+    trained, page_bytes = weights.config.trained_context, offload.pool_kv.page_bytes
     pool_tokens = settings.context_tokens or _fitted_tokens(weights, settings, memory)
-    capacity = _divide(pool_tokens, weights.config, settings)
+    capacity = _divide(pool_tokens, weights, settings)
 
     kv_bytes, working_bytes = capacity.pages * page_bytes, memory.working_bytes(capacity)
     weight_bytes = offload.device_weight_bytes + _encoder_bytes(weights, settings)
     if (needed_bytes := weight_bytes + kv_bytes + working_bytes) > memory.available_bytes:
-        copies_bytes = max(0, capacity.states - capacity.sequences) * offload.device_kv.state_bytes(
-            capacity.batch_tokens
-        )
+        without_copies = replace(capacity, states=min(capacity.states, capacity.sequences))
+        copies_bytes = offload.pool_kv.states_bytes(capacity) - offload.pool_kv.states_bytes(without_copies)
         raise StartupError(
             f"not enough {memory.name}: {_gigabytes(needed_bytes)} needed ({_gigabytes(weight_bytes)} of weights, "
             f"{_gigabytes(kv_bytes)} of KV for {capacity.pages * PAGE_TOKENS} tokens, and {memory.worker}), "
@@ -94,17 +100,18 @@ def plan_capacity(weights: ModelWeights, settings: Settings, memory: Memory | No
 def _fitted_tokens(weights: ModelWeights, settings: Settings, memory: Memory) -> int:
     """A GPU's memory is of no use to the rest of the machine, so there even a unified pool grows to fill all slots."""
     offload = Offload.of(weights, settings)
-    trained, page_bytes = weights.config.trained_context, offload.device_kv.page_bytes
+    trained, page_bytes = weights.config.trained_context, offload.pool_kv.page_bytes
     wanted = trained * (1 if settings.kv_unified and settings.device != "cuda" else settings.slots)
 
     def fitting(spare_bytes: int) -> int:
         return min(wanted, max(int(spare_bytes * FITTED_SHARE) // page_bytes * PAGE_TOKENS, MIN_FITTED_TOKENS))
 
     spare_bytes = memory.available_bytes - offload.device_weight_bytes - _encoder_bytes(weights, settings)
-    return fitting(spare_bytes - memory.working_bytes(_divide(fitting(spare_bytes), weights.config, settings)))
+    return fitting(spare_bytes - memory.working_bytes(_divide(fitting(spare_bytes), weights, settings)))
 
 
-def _divide(pool_tokens: int, config: ModelConfig, settings: Settings) -> Capacity:
+def _divide(pool_tokens: int, weights: ModelWeights, settings: Settings) -> Capacity:
+    config, kv = weights.config, with_drafter(kv_shape(weights.config), weights)
     if settings.kv_unified:
         context_tokens = min(pool_tokens, config.trained_context)
         pages = min(pages_for(pool_tokens), settings.slots * pages_for(context_tokens))
@@ -114,8 +121,14 @@ def _divide(pool_tokens: int, config: ModelConfig, settings: Settings) -> Capaci
         pages = settings.slots * pages_for(context_tokens)
     suited_tokens = GPU_BATCH_TOKENS if settings.device == "cuda" else CPU_BATCH_TOKENS
     batch_tokens = min(settings.batch_tokens, settings.ubatch_tokens or suited_tokens)
-    states = settings.slots * (1 + TRAIL_COPIES * bool(settings.checkpoints)) if kv_shape(config).has_state else 0
-    return Capacity(max(batch_tokens, settings.slots), settings.slots, context_tokens, pages, states)
+    states = settings.slots * (1 + TRAIL_COPIES * bool(settings.checkpoints)) if kv.has_state else 0
+    draft_tokens = max(draft_limits(_usable(settings.draft, weights)))
+    return Capacity(max(batch_tokens, settings.slots), settings.slots, context_tokens, pages, states, draft_tokens)
+
+
+def _usable(draft: DraftSettings, weights: ModelWeights) -> DraftSettings:
+    """Without a model or head that could not be opened."""
+    return replace(draft, drafters=tuple(name for name in draft.drafters if weights.drafter or name == "ngram-simple"))
 
 
 def _encoder_bytes(weights: ModelWeights, settings: Settings) -> int:
@@ -135,33 +148,51 @@ def load_engine(
     gallery: Gallery | None = None,
 ) -> Engine:
     """On the CPU, unless the device is "cuda"."""
-    config, kv = weights.config, kv_shape(weights.config)
+    config, kv = weights.config, with_drafter(kv_shape(weights.config), weights)
     pacer = Pacer(active_block_weights(weights), 2 * kv.layers * config.heads * config.head_size)
-    build = partial(build_program, capacity=capacity, settings=settings, show_progress=True)
-    program = Offload.of(weights, settings).program(partial(build, settings=replace(settings, device="cpu")), build)
+    program = load_program(weights, capacity, settings)
     caching = cache_settings(weights, program, capacity, settings)
-    engine = Engine(program, capacity, config.vocab_size, pacer, caching, guides, gallery)
+    engine = Engine(
+        program, capacity, config.vocab_size, pacer, caching, guides, gallery, _usable(settings.draft, weights)
+    )
     tiers = engine.tier_tokens()
     in_ram = "any number" if tiers["ram"] is None else f"{tiers['ram']:,}"
     log.info("the cache holds %s tokens in the KV pool, and %s more in RAM", f"{tiers['device']:,}", in_ram)
     if (copies := capacity.states - capacity.sequences) > 0:
-        size = kv.state_image_bytes(capacity.context_tokens)
+        size = kv.largest_state_image_bytes(capacity.context_tokens)
         more = caching.checkpoints.ram_bytes // size
         log.info("it holds %d checkpoints of %.3g MB beside the pool, and %d more in RAM", copies, size / 1e6, more)
     return engine
 
 
+def load_program(weights: ModelWeights, capacity: Capacity, settings: Settings) -> Program:
+    """Of the whole model, and its drafter."""
+    offload, build = Offload.of(weights, settings), partial(build_program, settings=settings, show_progress=True)
+    device = build(offload.device_ops(), offload.device_kv, capacity)
+    target = offload.program(partial(build, capacity=capacity, settings=replace(settings, device="cpu")), device)
+    if not weights.drafter:
+        return target
+    return drafting_program(target, weights, capacity, partial(build, beside=device), settings.draft.min_probability)
+
+
 def build_program(
-    ops: Sequence[Op], kv: KvShape, capacity: Capacity, settings: Settings, show_progress: bool = False
+    ops: Sequence[Op],
+    kv: KvShape,
+    capacity: Capacity,
+    settings: Settings,
+    show_progress: bool = False,
+    beside: Any = None,
 ) -> Program:
-    """A backend is imported only here: the front end needs neither, and a CPU server no torch."""
+    """A backend is imported only here: the front end needs neither, and a CPU server no torch.
+
+    `beside` is a program of the same backend, whose weights it shares.
+    """
     threads = settings.threads or usable_cores()
     if settings.device == "cuda":
         from warmslot.kernels.cuda.program import CudaProgram
 
-        is_fast = settings.fast_prefill
-        return CudaProgram(ops, kv, capacity, fast_prefill=is_fast, show_progress=show_progress, host_threads=threads)
+        return CudaProgram(ops, kv, capacity, settings.fast_prefill, show_progress, threads, beside)
 
     from warmslot.kernels.cpu.program import CpuProgram
 
-    return CpuProgram(ops, kv, capacity, threads, show_progress)
+    return CpuProgram(ops, kv, capacity, threads, show_progress, beside)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
+from warmslot.drafting.building import with_drafter
 from warmslot.kernels.interface import KvShape, Program
 from warmslot.kernels.ops import Embed, Op
 from warmslot.kernels.split import Half, SplitProgram
@@ -23,7 +24,7 @@ def host_layers(config: ModelConfig, gpu_layers: int) -> int:
 
 
 class Offload(NamedTuple):
-    """On a CPU alone, the device is the CPU and the host has nothing."""
+    """On a CPU alone, the device is the CPU and the host has nothing. A drafter lies wholly on the device."""
 
     weights: ModelWeights
     host_layers: int
@@ -44,6 +45,11 @@ class Offload(NamedTuple):
         return kv_shape(self.weights.config, self.device_layers)
 
     @property
+    def pool_kv(self) -> KvShape:
+        """All that the device holds of a sequence."""
+        return with_drafter(self.device_kv, self.weights)
+
+    @property
     def host_kv(self) -> KvShape:
         return kv_shape(self.weights.config, range(self.host_layers))
 
@@ -54,17 +60,19 @@ class Offload(NamedTuple):
     @property
     def device_weight_bytes(self) -> int:
         """Tied embeddings are on both sides."""
-        matrices = self.weights.matrices
+        matrices, drafter = self.weights.matrices, self.weights.drafter
         is_tied = self.host_layers and "output.weight" not in matrices
-        return self.weights.nbytes - self.host_weight_bytes + (matrices["token_embd.weight"].nbytes if is_tied else 0)
+        tied_bytes = matrices["token_embd.weight"].nbytes if is_tied else 0
+        drafter_bytes = drafter.without(self.weights).nbytes if drafter else 0
+        return self.weights.nbytes - self.host_weight_bytes + tied_bytes + drafter_bytes
 
     def device_ops(self) -> list[Op]:
         return build_ops(
             self.weights, hidden_states=True, host_expert_layers=self.host_expert_layers, layers=self.device_layers
         )
 
-    def program(self, on_host: Build, on_device: Build) -> Program:
-        device = on_device(self.device_ops(), self.device_kv)
+    def program(self, on_host: Build, device: Program) -> Program:
+        """Of the whole model, given one of `device_ops`."""
         if not self.host_layers:
             return device
         ops = build_ops(self.weights, layers=range(self.host_layers))

@@ -1,4 +1,4 @@
-"""How much prefill goes into one step."""
+"""How fast the device works, and so how much prefill and how many drafts go into one step."""
 
 STEP_TARGET_S = 0.07
 """Cancellations and running streams wait for the step in progress, so this bounds their delay.
@@ -10,6 +10,45 @@ GRAIN_TOKENS = 8
 MIN_PREFILL_TOKENS = 16
 """Below this a step is spent on reading the weights, and a smaller one would be no quicker."""
 
+FIRST_ROW_SHARE, FIRST_ROUND_SHARE = 0.1, 0.1
+"""Of a step that decodes, what one more row and one run of a draft model are taken to cost until they are measured."""
+
+MAX_ROWS_SHARE = 0.85
+"""Of a step, the most that is put down to its rows. Sure drafts then always pay, so a wrong estimate gets corrected."""
+
+
+class DecodeCosts:
+    """Learns from the steps that only decode: each takes a fixed time, and some more for each row."""
+
+    def __init__(self) -> None:
+        self.fixed_s = self.row_s = 0.0
+        self.round_s = 0.0  # in which a draft model drafts one token for every run
+        self._last = (0, 0.0)  # rows and seconds
+
+    def step_s(self, rows: int) -> float:
+        return self.fixed_s + rows * self.row_s
+
+    def affordable_drafts(self, runs: int) -> int:
+        """They add no more to a step than prefill would, or than it takes without them. None before the first."""
+        return int(max(STEP_TARGET_S, self.step_s(runs)) / self.row_s) if self.row_s else 0
+
+    def observe(self, rows: int, seconds: float) -> None:
+        """A row's cost is taken from neighbouring steps that differ in their rows, as those have the same depth."""
+        if not self.row_s:
+            self.fixed_s = seconds / (1 + rows * FIRST_ROW_SHARE)
+            self.row_s, self.round_s = self.fixed_s * FIRST_ROW_SHARE, seconds * FIRST_ROUND_SHARE
+        seconds = min(seconds, 2 * self.step_s(rows))  # the machine may have stalled
+        (last_rows, last_s), self._last = self._last, (rows, seconds)
+        if last_rows and rows != last_rows:
+            weight = min(abs(rows - last_rows), 8) / 64
+            self.row_s += weight * ((seconds - last_s) / (rows - last_rows) - self.row_s)
+        self.row_s = min(max(self.row_s, self.fixed_s / 1000), MAX_ROWS_SHARE * seconds / rows)
+        self.fixed_s += (seconds - self.step_s(rows)) / (4 + rows / 4)  # a long step says little of it
+
+    def observe_round(self, seconds: float) -> None:
+        """The estimate rises slowly, since one that is too high stops the drafts that would correct it."""
+        self.round_s += (min(seconds, 4 * self.round_s) - self.round_s) / (2 if seconds < self.round_s else 4)
+
 
 class Pacer:
     """Learns how fast the device works from its recent prefill steps."""
@@ -18,6 +57,7 @@ class Pacer:
         self._weight_count = weight_count
         self._attention_width = attention_width
         self._work_per_step = 0.0
+        self.decoding = DecodeCosts()
 
     def token_work(self, position: int) -> int:
         """In multiply-adds on weights. Attention's are on floats, and cost about three times as much."""

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +16,8 @@ from warmslot.engine.run import Run
 from warmslot.kernels.draws import Drawn
 from warmslot.kernels.interface import Program, Segment
 
-Result = tuple[Run, Segment, Drawn | None, NDArray[np.float32] | None]
-"""What a step did for one run: with its draw, and its hidden states if any run wanted that step's."""
+Result = tuple[Run, Segment, list[Drawn], NDArray[np.float32] | None]
+"""What a step did for one run: with its draws, and its hidden states if any run wanted that step's."""
 
 
 class _Step(NamedTuple):
@@ -40,7 +41,9 @@ class Pipeline:
 
     @property
     def has_room(self) -> bool:
-        return len(self._in_flight) < self._program.steps_in_flight
+        """Nothing follows a step with drafts, as it is not known where that leaves its runs."""
+        steps = self._in_flight
+        return len(steps) < self._program.steps_in_flight and not (steps and steps[-1].plan.drafts)
 
     def submit(self, plan: StepPlan) -> None:
         self.submitted_steps += 1
@@ -48,8 +51,8 @@ class Pipeline:
         wants_hidden = any(run.pooler.wants(run.position, n) for run, n in plan.lengths.items() if run.pooler)
         for run, length in plan.lengths.items():
             run.region.last_step = self.submitted_steps
-            batch.append(segment := run.advance(length, draws))
-            draws += segment.draw is not None
+            batch.append(segment := run.advance(length, draws, plan.drafts.get(run, [])))
+            draws += len(segment.draws)
         self._program.submit(batch)
         self._in_flight.append(step := _Step(self.submitted_steps, plan, batch, None))
         # The rest comes only now, so that the step is collected even if it raises.
@@ -66,13 +69,14 @@ class Pipeline:
         self._pool.finish_step(step.number)
         if step.plan.prefill_work:
             self._pacer.observe(step.plan.prefill_work, self._program.last_step_s)
+        else:
+            self._pacer.decoding.observe(step.plan.rows, self._program.last_step_s)
         hidden = step.read_hidden() if step.read_hidden else None
         results, end_row = [], 0
         for run, segment in zip(step.plan.lengths, step.batch, strict=True):
             rows = slice(end_row, end_row := end_row + len(segment.tokens))
-            results.append(
-                (run, segment, next(drawn) if segment.draw else None, None if hidden is None else hidden[rows])
-            )
+            answers = list(islice(drawn, len(segment.draws)))
+            results.append((run, segment, answers, None if hidden is None else hidden[rows]))
         return results
 
     def abandon(self) -> None:

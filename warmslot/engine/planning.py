@@ -17,8 +17,13 @@ MAX_PASSED_OVER_STEPS = 3
 @dataclass
 class StepPlan:
     lengths: dict[Run, int] = field(default_factory=dict)
+    drafts: dict[Run, list[int]] = field(default_factory=dict)  # to check after those runs' one token
     prefill_work: int = 0
     is_copying: bool = False  # a run has more to take from the cache before it computes
+
+    @property
+    def rows(self) -> int:
+        return sum(self.lengths.values()) + sum(map(len, self.drafts.values()))
 
 
 def plan_step(runs: list[Run], idle: list[Region], cache: PageCache, pacer: Pacer, batch_tokens: int) -> StepPlan:

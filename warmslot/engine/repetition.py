@@ -1,13 +1,15 @@
 """The samplers that look back at a job's tokens: the repeat, frequency and presence penalties, and DRY."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from copy import copy
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from warmslot.jobs import Sampling
 from warmslot.kernels.draws import LOGIT_LIMIT, NO_EDITS, Edits
+from warmslot.kernels.interface import MAX_STEP_DRAFTS
 
 Tokens = NDArray[np.int32]
 
@@ -19,12 +21,13 @@ class History:
         self._tokens: Tokens = np.empty(0, np.int32)
         self._length = 0
 
-    def of(self, tokens: list[int]) -> Tokens:
-        if len(tokens) > len(self._tokens):
-            self._tokens = np.resize(self._tokens, 2 * len(tokens))
-        self._tokens[self._length : len(tokens)] = tokens[self._length :]
+    def of(self, tokens: list[int], draft: Sequence[int] = ()) -> Tokens:
+        """The draft lasts until the next call."""
+        if (end := len(tokens) + len(draft)) > len(self._tokens):
+            self._tokens = np.resize(self._tokens, 2 * end)
+        self._tokens[self._length : end] = [*tokens[self._length :], *draft]
         self._length = len(tokens)
-        return self._tokens[: self._length]
+        return self._tokens[:end]
 
 
 def as_edits(tokens: ArrayLike, amounts: ArrayLike) -> Edits:
@@ -53,10 +56,16 @@ class Dry:
         self._runs = np.empty(0, np.int32)  # [d]: how many last tokens equal those `d` places before them
         self._seen_tokens = 0
 
+    def fork(self) -> "Dry":
+        """For a history that may be taken back. Neither object ever changes its arrays in place."""
+        fork = copy(self)
+        fork._breakers = copy(self._breakers)
+        return fork
+
     def penalties(self, history: Tokens) -> Edits:
         sampling = self._sampling
         backwards = _window(history, sampling.dry_penalty_last_n)[::-1]
-        self._update_runs(backwards, len(history))
+        self._update_runs(history)
         allowed = max(sampling.dry_allowed_length, 0)
         longest = self._breakers.tokens_since_last(history, len(backwards))
         if longest < allowed or len(backwards) <= allowed:
@@ -69,15 +78,18 @@ class Dry:
             amounts = -sampling.dry_multiplier * float(sampling.dry_base) ** (lengths[penalised] - allowed)
         return as_edits(tokens[penalised], amounts)
 
-    def _update_runs(self, backwards: Tokens, history_tokens: int) -> None:
-        if history_tokens == self._seen_tokens + 1:
-            runs = np.ones(len(backwards), np.int32)
-            runs[: len(self._runs)] += self._runs
-            runs *= backwards == backwards[0]
-            self._runs = np.minimum(runs, np.arange(len(runs), 0, -1, dtype=np.int32))  # a run ends with the window
-        elif history_tokens != self._seen_tokens:
-            self._runs = _self_overlaps(backwards)
-        self._seen_tokens = history_tokens
+    def _update_runs(self, history: Tokens) -> None:
+        last_n = self._sampling.dry_penalty_last_n
+        if 0 <= len(history) - self._seen_tokens <= 1 + MAX_STEP_DRAFTS:
+            for end in range(self._seen_tokens + 1, len(history) + 1):
+                backwards = _window(history[:end], last_n)[::-1]
+                runs = np.ones(len(backwards), np.int32)
+                runs[: len(self._runs)] += self._runs
+                runs *= backwards == backwards[0]
+                self._runs = np.minimum(runs, np.arange(len(runs), 0, -1, dtype=np.int32))  # a run ends with the window
+        else:
+            self._runs = _self_overlaps(_window(history, last_n)[::-1])
+        self._seen_tokens = len(history)
 
 
 def _self_overlaps(tokens: Tokens) -> NDArray[np.int32]:

@@ -1,17 +1,19 @@
 """Advancing a run without computing: from the cache, from another run, or by shifting its slot's old KV."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from warmslot.cache.moves import Move, as_moves, common_stretches
 from warmslot.cache.names import PageKey
 from warmslot.cache.prefix import common_prefix_length
 from warmslot.cache.region import Region
+from warmslot.cache.splices import Splice
 from warmslot.cache.tiers import PageCache
 from warmslot.cache.tree import Node
 from warmslot.engine.marks import Mark
 from warmslot.engine.run import Run
 from warmslot.engine.seating import Seating
+from warmslot.engine.shifting import Opening
+from warmslot.engine.states import RunState
 from warmslot.jobs import Job
 from warmslot.kernels.paging import PAGE_TOKENS
 
@@ -22,10 +24,8 @@ MAX_COPIED_BYTES = 32 << 20
 """For each step, as running streams wait for the copying."""
 
 
-class Opening(NamedTuple):
-    region: Region
-    moves: list[Move]
-    found_tokens: int
+def may_shift(old: Region, root: bytes, job: Job) -> bool:
+    return bool(job.cache_prompt and job.cache_reuse and old.root == root)
 
 
 def open_region(old: Region, root: bytes, job: Job) -> Opening:
@@ -33,7 +33,7 @@ def open_region(old: Region, root: bytes, job: Job) -> Opening:
     cache = old.cache
     region = Region(cache, root, job.prompt)
     wanted = region.tokens[:-1]
-    if not job.cache_prompt or not job.cache_reuse or old.root != root:
+    if not may_shift(old, root, job):
         old.release()
         return Opening(region, [], _find(cache, root, wanted.tobytes()) if job.cache_prompt else 0)
 
@@ -113,8 +113,10 @@ class Copier:
             if run.region.length < run.reuse_limit:
                 with self._cache.swapping():
                     self._copy_page(run)
-            else:
-                self._move(run)
+            elif isinstance(move := run.moves[0], Move):
+                self._move(run, move)
+            elif run.state:
+                self._splice(run, run.state, move)
             adopt_pages(run)
         if run.state and not run.is_in_step:  # the pages that led to its state are gone
             run.state.is_stranded = True
@@ -124,7 +126,9 @@ class Copier:
         region = run.region
         if region.length < run.reuse_limit:
             return region.sealed_tokens + self._source(run)[1] > region.length
-        return bool(run.moves) and run.moves[0].position == region.length
+        if not run.moves or (move := run.moves[0]).position != region.length:
+            return False
+        return isinstance(move, Move) or move.has_begun or run.is_in_step
 
     def _source(self, run: Run) -> tuple[Node | Region | None, int]:
         """Who has the most of the run's next page, and how many tokens of it."""
@@ -149,15 +153,30 @@ class Copier:
         region.seal()
         self._copied_bytes += PAGE_TOKENS * cache.token_bytes
 
-    def _move(self, run: Run) -> None:
+    def _move(self, run: Run, move: Move) -> None:
         region, token_bytes = run.region, self._cache.token_bytes
-        position, page, first_row, rows, shift = run.moves[0]
+        position, page, first_row, rows, shift = move
         if image := page if isinstance(page, bytes) else self._cached_rows(page, first_row + rows):
             self._seating.reserve(region, position + rows)
             region.exact_limit = min(region.exact_limit, position)
             region.write(memoryview(image)[first_row * token_bytes : (first_row + rows) * token_bytes], shift)
             self._copied_bytes += len(image)
         run.moves.popleft()
+
+    def _splice(self, run: Run, state: RunState, splice: Splice) -> None:
+        """Encoding is far slower than copying, so one piece uses up the step's allowance."""
+        region, program = run.region, self._cache.program
+        self._seating.reserve(region, splice.next_position)
+        if not splice.has_begun:
+            splice.begin(program.read_state(state.number, splice.position))
+            state.become_approximate(splice.position)
+            region.exact_limit = min(region.exact_limit, splice.position)
+        splice.advance(region)
+        if splice.position == splice.end:
+            program.write_state(state.number, splice.end, splice.tail)
+            state.become_approximate(splice.end)
+            run.moves.popleft()
+        self._copied_bytes += MAX_COPIED_BYTES
 
     def _cached_rows(self, key: PageKey, count: int) -> bytes | None:
         node = self._cache.tree.covering(key)

@@ -2,6 +2,7 @@
 
 import sys
 from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,10 +10,12 @@ from numpy.typing import NDArray
 from warmslot.cache.moves import Move, Stretch, as_moves
 from warmslot.cache.region import Region
 from warmslot.cache.resuming import TRAIL_LEAD_TOKENS, TRAIL_STEP_TOKENS
+from warmslot.cache.splices import Splice
 from warmslot.engine.guidance import Guide
 from warmslot.engine.pictures import Pictures
 from warmslot.engine.pooling import Pooler
 from warmslot.engine.sampling import JobSampler
+from warmslot.engine.shifting import Shifter
 from warmslot.engine.states import RunState
 from warmslot.jobs import ContextShift, Finish, Job, Output
 from warmslot.kernels.draws import Drawn
@@ -35,7 +38,7 @@ class Run:
         self.slot_id = slot_id
         self.region = region
         self.length = len(job.prompt)  # once the draws in flight have been answered
-        self.moves: deque[Move] = deque()
+        self.moves: deque[Move | Splice] = deque()
         self.twins: dict[Run, int] = {}  # that read the same tokens at the same time, with how many
         self.reached_tokens = region.length  # the most that the region has had; a pause takes some away
         self.dropped_tokens = 0
@@ -48,19 +51,21 @@ class Run:
         self.guide: Guide | None = None
         self.pictures: Pictures | None = None
         self.state: RunState | None = None
+        self.shifter: Shifter | None = None
         self.pooler = Pooler(job.pooling, len(job.prompt)) if job.pooling else None
         self._sampler = sampler
-        self._history = list(job.prompt)  # with the dropped tokens, so that a shift does not disturb sampling
+        self.history = list(job.prompt)  # with the dropped tokens, so that a shift does not disturb sampling
         self._prompt_tokens = len(job.prompt)
         self._limit = self._prompt_tokens + job.max_tokens if job.max_tokens > 0 else sys.maxsize
         self._context_tokens = context_tokens
         self._cached_tokens = region.length
+        self._drafted_tokens = self._accepted_tokens = 0
         self._draw_index = 0  # of its newest draw, among that step's
         self._started_at = self._prompt_read_at = now
 
     @property
     def decoded_tokens(self) -> int:
-        return len(self._history) - self._prompt_tokens
+        return len(self.history) - self._prompt_tokens
 
     @property
     def position(self) -> int:
@@ -104,12 +109,26 @@ class Run:
 
     @property
     def waits_for_receiver(self) -> bool:
+        return self._allowed_tokens <= 0
+
+    @property
+    def draft_room(self) -> int:
+        """How many drafts may follow its one pending token. With them all accepted, it has still passed no limit."""
+        if not self.decoded_tokens or self.moves or not self._sampler.can_look_ahead:
+            return 0
+        end = min(self._context_tokens, self._limit - self.dropped_tokens)
+        room = min(end - self.length, self._allowed_tokens) - 1
+        return room if self.job.max_draft_tokens < 0 else min(room, self.job.max_draft_tokens)
+
+    @property
+    def _allowed_tokens(self) -> int:
+        """That it may draw before its receiver acknowledges more."""
         lead_tokens = self.length + self.dropped_tokens - self._prompt_tokens - self.acknowledged_tokens
-        return lead_tokens >= (TRAIL_LEAD_TOKENS if self.state and self.state.takes_copies else MAX_LEAD_TOKENS)
+        return (TRAIL_LEAD_TOKENS if self.state and self.state.takes_copies else MAX_LEAD_TOKENS) - lead_tokens
 
     @property
     def waits_for_guide(self) -> bool:
-        return self.guide is not None and self.guide.is_busy
+        return self.guide is not None and (self.guide.is_busy or self.guide.failure is not None)
 
     @property
     def needs_token_in_flight(self) -> bool:
@@ -127,11 +146,26 @@ class Run:
 
     def show(self, pictures: Pictures | None) -> None:
         if pictures:
-            self.pictures, self._history = pictures, list(pictures.plain_prompt)
+            self.pictures, self.history = pictures, list(pictures.plain_prompt)
 
-    def advance(self, length: int, draw_index: int) -> Segment:
-        """Puts the next pending tokens in flight. `draw_index` is how many draws precede them in their step."""
+    def advance(self, length: int, draw_index: int, draft: list[int]) -> Segment:
+        """Puts the next pending tokens in flight. `draw_index` is how many draws precede them in their step.
+
+        A draft counts as in flight only as its tokens are accepted.
+        """
         segment = self._advance(length, draw_index)
+        if draft:
+            masks = self.guide.masks_ahead if self.guide else [None] * len(draft)
+            *checks, draw = *segment.draws, *self._sampler.draws_ahead(self.history, draft, masks)
+            segment = segment._replace(tokens=[*segment.tokens, *draft], draw=draw, checks=checks)
+        return self._dressed(segment)
+
+    def head(self) -> Segment:
+        """What a draft model goes on from."""
+        draw = self._sampler.draw(self.history, 0, self.guide.mask if self.guide else None)
+        return self._dressed(Segment([self.region.tokens[-1]], self.position, self.region.pages, draw))
+
+    def _dressed(self, segment: Segment) -> Segment:
         if self.state:
             segment = segment._replace(state=self.state.number)
         return self.pictures.dressed(segment) if self.pictures else segment
@@ -145,14 +179,36 @@ class Run:
             return Segment(tokens, position, region.pages)
         self.length += 1
         self._draw_index = draw_index
-        draw = self._sampler.draw(self._history, unseen_tokens, self.guide.mask if self.guide else None)
+        draw = self._sampler.draw(self.history, unseen_tokens, self.guide.mask if self.guide else None)
         return Segment(tokens, position, region.pages, draw)
 
-    def commit(self, segment: Segment, drawn: Drawn | None, states: NDArray[np.float32] | None, now: float) -> Output:
-        """`states` has the segment's rows, if any run wanted that step's."""
+    def commit(
+        self, segment: Segment, answers: Sequence[Drawn], states: NDArray[np.float32] | None, now: float
+    ) -> list[Output]:
+        """`states` has the segment's rows, if any run wanted that step's.
+
+        A drafted token that equals the draw before it is committed as a step of its own would have been.
+        """
+        certain_tokens = len(segment.tokens) - len(segment.checks)
+        self._drafted_tokens += len(segment.checks)
+        outputs = [self._commit(certain_tokens, answers[0] if answers else None, states, now)]
+        for token, drawn in zip(segment.tokens[certain_tokens:], answers[1:], strict=True):
+            if token != outputs[-1].token:
+                break
+            self.length += 1
+            self.tokens_in_flight += 1
+            self._accepted_tokens += 1
+            if self.state:
+                self.state.accept_draft()
+            outputs.append(self._commit(1, drawn, None, now))
+        if segment.checks:
+            self.region.unreserve(self.region.length)
+        return outputs
+
+    def _commit(self, length: int, drawn: Drawn | None, states: NDArray[np.float32] | None, now: float) -> Output:
         region = self.region
-        region.length += len(segment.tokens)
-        self.tokens_in_flight -= len(segment.tokens)
+        region.length += length
+        self.tokens_in_flight -= length
         self.reached_tokens = max(self.reached_tokens, region.length)
         if self.job.cache_prompt:  # if not, it must not be given a cached page in exchange for its own
             region.seal()
@@ -164,10 +220,10 @@ class Run:
             is_read = self.job.max_tokens == 0 and region.length == self._prompt_tokens
             output = self.output(now, None, "limit" if is_read else None)
             if self.pooler and states is not None:
-                return output._replace(embedding=self.pooler.take(segment.position, states))
+                return output._replace(embedding=self.pooler.take(region.length - length, states))
             return output
         self._sampler.accept(drawn)
-        self._history.append(drawn.token)
+        self.history.append(drawn.token)
         region.tokens.append(drawn.token)
         finish = self._finish(drawn.token)
         if self.guide and not finish:
@@ -186,6 +242,7 @@ class Run:
         if self.state and self.tokens_in_flight:
             self.state.lose_steps()
         self.length, self.tokens_in_flight = len(self.region.tokens), 0
+        self.region.unreserve(self.length)
 
     def retire(self) -> None:
         self.is_over = True
@@ -245,14 +302,19 @@ class Run:
             is_approximate=self.region.is_approximate,
             is_truncated=bool(self.dropped_tokens),
             recompute_reason=self.state.recompute_reason if self.state else "",
+            drafted_tokens=self._drafted_tokens,
+            accepted_tokens=self._accepted_tokens,
         )
 
     def _shift(self, shift: ContextShift) -> None:
         region = self.region
         keep, discard = shift.cut(self._context_tokens)
-        self.moves = deque(self._copied(Stretch(keep + discard, keep, region.length - keep - discard)))
-        region.seal()
-        region.truncate(keep)
+        if self.shifter and self.state:
+            self.moves = deque(self.shifter.drop(region, self.state, keep, discard))
+        else:
+            self.moves = deque(self._copied(Stretch(keep + discard, keep, region.length - keep - discard)))
+            region.seal()
+            region.truncate(keep)
         del region.tokens[keep : keep + discard]
         self.length -= discard
         self.reached_tokens -= discard
@@ -265,6 +327,6 @@ class Run:
     def _finish(self, token: int) -> Finish | None:
         if token in self.job.stop_tokens:
             return "eos"
-        if len(self._history) == self._limit:
+        if len(self.history) == self._limit:
             return "limit"
         return "context" if len(self.region.tokens) == self._context_tokens and not self.job.context_shift else None

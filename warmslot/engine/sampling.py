@@ -2,10 +2,11 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
-from warmslot.engine.repetition import Dry, History, as_edits, window_penalties
+from warmslot.engine.repetition import Dry, History, Tokens, as_edits, window_penalties
 from warmslot.jobs import MAX_TOP_LOGPROBS, Job, Sampling
 from warmslot.kernels.draws import MAX_STEPS, NO_EDITS, Draw, Drawn, Edits, Mask, Recipe, Step, mask_of
 
@@ -28,6 +29,7 @@ class JobSampler:
         self._history = History()
         self._mu = 2 * job.sampling.mirostat_tau
         self.looks_back = bool(self._penalizes or self._dry or job.sampling.mirostat)
+        self.can_look_ahead = not job.sampling.mirostat  # whose bound depends on more than the tokens drawn
 
     def draw(self, tokens: list[int], unseen_tokens: int = 0, mask: Mask | None = None) -> Draw:
         """`tokens` is the prompt and the reply so far. It may only grow from one call to the next.
@@ -35,15 +37,27 @@ class JobSampler:
         Unless the sampler `looks_back`, tokens that the host has not seen yet may follow them. Where the bias bans
         all that the mask allows, the mask wins.
         """
-        penalties = window_penalties(self._history.of(tokens), self._sampling) if self._penalizes else NO_EDITS
-        dry = self._dry.penalties(self._history.of(tokens)) if self._dry else NO_EDITS
-        is_overruled = mask is not None and self._unbanned is not None and not np.count_nonzero(mask & self._unbanned)
-        bias = NO_EDITS if is_overruled else self._bias
-        return Draw(self._recipe, len(tokens) + unseen_tokens, (bias, penalties, dry), self._mu, mask)
+        history = self._history.of(tokens) if self._penalizes or self._dry else None
+        return self._draw(history, len(tokens) + unseen_tokens, self._dry, mask)
+
+    def draws_ahead(self, tokens: list[int], draft: list[int], masks: Sequence[Mask | None]) -> list[Draw]:
+        """What `draw` would answer after each token of the draft. It leaves no trace."""
+        history = self._history.of(tokens, draft) if self._penalizes or self._dry else None
+        dry, ends = self._dry and self._dry.fork(), range(len(tokens) + 1, len(tokens) + len(draft) + 1)
+        return [self._draw(history, end, dry, mask) for end, mask in zip(ends, masks, strict=True)]
 
     def accept(self, drawn: Drawn) -> None:
         if self._sampling.mirostat:
             self._mu -= self._sampling.mirostat_eta * (drawn.surprise - self._sampling.mirostat_tau)
+
+    def _draw(self, history: Tokens | None, position: int, dry: Dry | None, mask: Mask | None) -> Draw:
+        penalties = repeats = NO_EDITS
+        if history is not None:
+            penalties = window_penalties(history[:position], self._sampling) if self._penalizes else NO_EDITS
+            repeats = dry.penalties(history[:position]) if dry else NO_EDITS
+        is_overruled = mask is not None and self._unbanned is not None and not np.count_nonzero(mask & self._unbanned)
+        bias = NO_EDITS if is_overruled else self._bias
+        return Draw(self._recipe, position, (bias, penalties, repeats), self._mu, mask)
 
 
 def _bias(job: Job, vocab_size: int) -> Edits:

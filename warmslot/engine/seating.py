@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from warmslot.cache.region import Region, give_up_idle_page
 from warmslot.cache.tiers import PageCache
 from warmslot.engine.run import Run
-from warmslot.kernels.paging import pages_for
+from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 
 
 class StepInFlightError(Exception):
@@ -47,6 +47,9 @@ class Seating:
         donor = max(reversed(paused), key=lambda run: run.waits_for_receiver)
         if donor.region.is_in_flight:
             raise StepInFlightError
+        if donor.state and donor.region.length >= donor.region.exact_limit:
+            # Computing an exact page again would spoil its shifted tail, so those are swapped out too.
+            donor.region.exact_limit = min(donor.region.exact_limit, (len(donor.region.pages) - 1) * PAGE_TOKENS)
         donor.give_up_page()
 
 

@@ -89,13 +89,13 @@ class RunState:
                     self._keep(checkpoint)
         self.is_stranded, self._seen_clock = False, checkpoints.clock
 
-    def prepare(self, length: int) -> bool:
+    def prepare(self, length: int, may_wait: bool = True) -> bool:
         """For a step that computes this many. False if it has to wait, as no state for its copy can be freed now."""
         self._due = self._copy_at(self.position + length)
         if self._due and self._spare is None:
             while len(self._trail) + len(self._in_flight) >= TRAIL_COPIES:
                 self._shorten_trail()
-            if not self._checkpoints.can_take_state:
+            if may_wait and not self._checkpoints.can_take_state:
                 return False
             self._spare = self._checkpoints.take_state()
         return True
@@ -117,6 +117,11 @@ class RunState:
             if is_lasting:
                 self._last_lasting = end
 
+    def accept_draft(self) -> None:
+        """One more token of the step just collected. Its copy can be taken only now, before the state's next step."""
+        self.prepare(1, may_wait=False)
+        self.copy_if_due(1)
+
     def commit(self) -> None:
         """The region has grown by a step."""
         while self._in_flight and self._in_flight[0].position <= self._region.length:
@@ -126,6 +131,11 @@ class RunState:
             checkpoint.is_branch |= is_branch
             if is_lasting:
                 self._keep(checkpoint)
+
+    def become_approximate(self, position: int) -> None:
+        """It is about to be overwritten with a shifted tail that stands there. No copy of that is ever taken."""
+        self.close(self.position, self.position)
+        self.position, self.is_stranded, self.final_place = position, False, None
 
     def lose_steps(self) -> None:
         """Those in flight will not be committed, but may have advanced the state."""
@@ -144,7 +154,7 @@ class RunState:
                 self._keep(checkpoint)
         for checkpoint in trail:
             checkpoints.let_go(checkpoint, stays=checkpoint.position <= kept_tokens)
-        if 0 < self.position <= kept_tokens:
+        if 0 < self.position <= kept_tokens and not self._region.is_approximate:
             if not checkpoints.settings.per_sequence:
                 self.final_place = self._place(self.position)
             elif self.takes_copies and self._has_computed:

@@ -23,6 +23,7 @@ class Tenancy:
     is_open: bool = False
     run: Run | None = None  # under that lease; it may be over
     state_place: Place | None = None  # where its last run left its state, if no checkpoint stands for that
+    state_tokens: int = 0  # how many that state has seen, exact or not; negative if it is not known
 
     def status(self) -> RegionStatus:
         region, run = self.region, self.run

@@ -24,15 +24,9 @@ _IGNORED = {
         -ncffn --n-cpu-ffn N $; --moe-cache-mib N $; --moe-cache-cpu-share X $;
         -kvo --kv-offload !-nkvo !--no-kv-offload $; --op-offload !--no-op-offload; --no-host $; --rpc LIST $
     """,
-    "there is no speculative decoding, which changes only the speed": """
-        -md --spec-draft-model --model-draft FILE $;
-        -hfd -hfrd --spec-draft-hf --hf-repo-draft REPO $SPEC_DRAFT_HF_REPO;
-        --spec-type LIST $; --spec-default; --spec-draft-n-max N $; --spec-draft-n-min N $; --spec-draft-n-ubatch N $;
-        --draft --draft-n --draft-max N $DRAFT_MAX; --draft-min --draft-n-min N $; --spec-draft-sampling MODE $;
-        --spec-draft-p-split --draft-p-split X $; --spec-draft-p-min --draft-p-min X $;
+    "drafts run on the model's own device and threads, and their length adapts": """
+        --spec-draft-n-ubatch N $; --spec-draft-sampling MODE $; --spec-draft-p-split --draft-p-split X $;
         --spec-draft-backend-sampling !--no-spec-draft-backend-sampling $;
-        -ctkd --spec-draft-type-k --cache-type-k-draft TYPE $SPEC_DRAFT_CACHE_TYPE_K;
-        -ctvd --spec-draft-type-v --cache-type-v-draft TYPE $SPEC_DRAFT_CACHE_TYPE_V;
         -td --spec-draft-threads --threads-draft N; -tbd --spec-draft-threads-batch --threads-batch-draft N;
         -Cd --spec-draft-cpu-mask --cpu-mask-draft MASK; -Crd --spec-draft-cpu-range --cpu-range-draft RANGE;
         --spec-draft-cpu-strict --cpu-strict-draft N; --spec-draft-prio --prio-draft N;
@@ -43,7 +37,7 @@ _IGNORED = {
         -ncmoed --spec-draft-n-cpu-moe --spec-draft-ncmoe --n-cpu-moe-draft N $;
         -ngld --spec-draft-ngl --gpu-layers-draft --n-gpu-layers-draft N $N_GPU_LAYERS_DRAFT;
         --spec-ngram-mod-n-min N; --spec-ngram-mod-n-max N; --spec-ngram-mod-n-match N;
-        --spec-ngram-simple-size-n N; --spec-ngram-simple-size-m N; --spec-ngram-simple-min-hits N;
+        --spec-ngram-simple-min-hits N;
         --spec-ngram-map-k-size-n N; --spec-ngram-map-k-size-m N; --spec-ngram-map-k-min-hits N;
         --spec-ngram-map-k4v-size-n N; --spec-ngram-map-k4v-size-m N; --spec-ngram-map-k4v-min-hits N;
         --spec-ngram-size-n N; --spec-ngram-size-m N; --spec-ngram-min-hits N;
@@ -81,10 +75,6 @@ _REFUSED = {
         --rope-scaling TYPE $ROPE_SCALING_TYPE; --rope-scale X $ =1; --rope-freq-base X $ =0;
         --rope-freq-scale X $ =0 =1; --yarn-orig-ctx N $ =0; --yarn-ext-factor X $ =-1; --yarn-attn-factor X $ =-1;
         --yarn-beta-slow X $ =-1; --yarn-beta-fast X $ =-1; --override-kv LIST
-    """,
-    "KV types other than f16": """
-        -ctk --cache-type-k TYPE $ =f16; -ctv --cache-type-v TYPE $ =f16; --kv-tail-tokens N $ =0;
-        --kv-tail-type TYPE $ =f16
     """,
     "slot limits apart from -c and -np": "--kv-unified-per-slot N $",
     "encoders from a URL": "-mmu --mmproj-url URL $",

@@ -5,6 +5,7 @@ from typing import get_args
 from warmslot.flags import values
 from warmslot.flags.kinds import Option
 from warmslot.flags.values import choice, comma_list, filled, integer, number, switch
+from warmslot.kernels.kv_format import FloatType, KvType
 from warmslot.settings import ReasoningFormat
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -211,6 +212,80 @@ _CACHE = (
     Option("--keep N", "keep_tokens", integer(-1), "first tokens that it keeps; -1 is the whole prompt (default: 0)"),
 )
 
+_kv_type = choice(*get_args(KvType))
+_draft_kv_type = choice("f16", "bf16", "q8_0", "q4_0")
+
+# Their keys are arguments of `KvFormat.of`.
+KV_FORMAT = (
+    Option("-ctk --cache-type-k TYPE $", "keys", _kv_type, "f16, bf16, q8_0, q4_0 or kvarn2 to kvarn8 (default: f16)"),
+    Option("-ctv --cache-type-v TYPE $", "values", _kv_type, "the same for the values"),
+    Option(
+        "--kv-tail-tokens N $",
+        "tail_tokens",
+        values.tail_tokens,
+        "newest tokens that stay exact; auto is 1024 (default: 0, or 128 with KVarN)",
+    ),
+    Option(
+        "--kv-tail-type TYPE $",
+        "tail_type",
+        choice(*get_args(FloatType)),
+        "f16 or bf16 (default: bf16, f16 with KVarN)",
+    ),
+)
+
+# Their keys are "draft." and a field of `DraftSettings`, or an input to one.
+DRAFT = (
+    Option(
+        "--spec-type LIST $",
+        "draft.drafters",
+        values.drafters,
+        "ngram-simple, draft-simple or draft-mtp, or n-grams and one of the others (default: none)",
+        repeats=True,
+    ),
+    Option("--spec-default", "draft.drafters", values.default_drafters, "the same as ngram-simple", repeats=True),
+    Option("-md --spec-draft-model --model-draft FILE $", "draft.model", filled, "smaller model that drafts, as in -m"),
+    Option(
+        "-hfd -hfrd --spec-draft-hf --hf-repo-draft REPO $SPEC_DRAFT_HF_REPO", "draft.hf_repo", filled, "or as in -hf"
+    ),
+    Option(
+        "--spec-draft-n-max --draft --draft-n --draft-max N $ $DRAFT_MAX",
+        "draft.max_tokens",
+        integer(0),
+        "most tokens in a draft (default: 3 from an MTP head, 8 from a model)",
+    ),
+    Option(
+        "--spec-draft-n-min --draft-min --draft-n-min N $ $DRAFT_MIN",
+        "draft.min_tokens",
+        integer(0),
+        "fewest (default: 0)",
+    ),
+    Option(
+        "--spec-draft-p-min --draft-p-min X $",
+        "draft.min_probability",
+        number(0, 1),
+        "end a model's draft at a token that it finds less likely (default: 0)",
+    ),
+    Option(
+        "-ctkd --spec-draft-type-k --cache-type-k-draft TYPE $SPEC_DRAFT_CACHE_TYPE_K",
+        "draft.keys",
+        _draft_kv_type,
+        "its keys: f16, bf16, q8_0 or q4_0 (default: f16)",
+    ),
+    Option(
+        "-ctvd --spec-draft-type-v --cache-type-v-draft TYPE $SPEC_DRAFT_CACHE_TYPE_V",
+        "draft.values",
+        _draft_kv_type,
+        "the same for its values",
+    ),
+    Option(
+        "--spec-ngram-simple-size-n N",
+        "draft.ngram_match_tokens",
+        integer(1, 1024),
+        "fewest tokens that must repeat for an n-gram draft (default: as acceptance suggests)",
+    ),
+    Option("--spec-ngram-simple-size-m N", "draft.ngram_draft_tokens", integer(1), "most tokens in one (default: 48)"),
+)
+
 # ds4's flags. Their keys are fields of `DiskSettings`.
 DISK = (
     Option(
@@ -295,6 +370,8 @@ SECTIONS = {
     "Device": _DEVICE,
     "Slots and speed": _SLOTS,
     "Cache": _CACHE,
+    "KV types": KV_FORMAT,
+    "Speculation": DRAFT,
     "Disk cache": DISK,
     "Sampling": SAMPLING,
 }

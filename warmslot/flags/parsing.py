@@ -4,15 +4,16 @@ import difflib
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from warmslot.api.sampling import check_sampling
 from warmslot.errors import InvalidRequestError, StartupError
 from warmslot.flags.foreign import IGNORED, REFUSED
 from warmslot.flags.kinds import ENV_PREFIX, Flag, Ignored, Option, Refused
-from warmslot.flags.options import DEFAULT_MODEL, DISK, OPTIONS, SAMPLING
+from warmslot.flags.options import DEFAULT_MODEL, DISK, DRAFT, KV_FORMAT, OPTIONS, SAMPLING
 from warmslot.flags.values import switch
-from warmslot.settings import DiskSettings, Settings
+from warmslot.kernels.kv_format import KvFormat
+from warmslot.settings import DiskSettings, Drafter, DraftSettings, Settings
 
 FLAGS = (*OPTIONS, *IGNORED, *REFUSED)
 _BY_NAME = {name: flag for flag in FLAGS for name in flag.names}
@@ -43,10 +44,22 @@ def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> tup
             elif isinstance(flag, Refused):
                 _require_neutral(flag, text)
         except (ValueError, InvalidRequestError) as error:
-            raise StartupError(f"{name}: {error}") from None
+            if flag not in DRAFT:
+                raise StartupError(f"{name}: {error}") from None
+            notes[flag] = f"ignoring {name}: {error}"  # speculation changes no reply
     if "folder" not in given:
         notes |= {flag: f"ignoring {name}: it needs --kv-disk-dir" for flag, name, _ in uses if flag in DISK}
-    return _settings(given), [*notes.values(), *_unknown_variables(environment)]
+    draft, fault = _draft({key[6:]: given.pop(key) for key in list(given) if key.startswith("draft.")})
+    if fault:
+        notes[DRAFT[0]] = f"ignoring --spec-type {fault}"
+    settings = _settings(given | {"draft": draft})
+    if not settings.kv_format.tail_tokens:
+        tails = [use for use in uses if use.flag in KV_FORMAT[2:] and use.text != "0"]
+        notes |= {flag: f"ignoring {name}: only a quantised cache has a tail" for flag, name, _ in tails}
+    if not settings.draft.drafters:
+        drafts = [use for use in uses if use.flag in DRAFT[2:]]
+        notes |= {flag: f"ignoring {name}: it needs a --spec-type" for flag, name, _ in drafts} | notes
+    return settings, [*notes.values(), *_unknown_variables(environment)]
 
 
 def _uses(arguments: Sequence[str], environment: Mapping[str, str]) -> list[_Use]:
@@ -122,6 +135,8 @@ def _require_neutral(flag: Refused, text: str) -> None:
 def _settings(given: dict[str, Any]) -> Settings:
     sampling = {option.key: given.pop(option.key) for option in SAMPLING if option.key in given}
     disk = {option.key: given.pop(option.key) for option in DISK if option.key in given}
+    kv_format = {option.key: given.pop(option.key) for option in KV_FORMAT if option.key in given}
+    given["kv_format"] = KvFormat.of(**{"keys": "f16", "values": "f16"} | kv_format)
     if given.get("slots") == 0:
         raise StartupError("--parallel: a server needs at least one slot")
     if given.get("slots") == -1:
@@ -137,3 +152,16 @@ def _settings(given: dict[str, Any]) -> Settings:
     given["gpu_layers"] = max(given.get("gpu_layers", 0), 0)
     given["threads"] = max(given.get("threads", 0), 0)
     return Settings(**given, sampling=sampling, disk=DiskSettings(**disk))
+
+
+def _draft(given: dict[str, Any]) -> tuple[DraftSettings, str]:
+    """With what is wrong, if anything. A draft model that is named drafts, unless the type is none or an MTP head."""
+    named, has_model, fault = set(given.pop("drafters", ())), "model" in given or "hf_repo" in given, ""
+    if "draft-simple" in named and ("draft-mtp" in named or not has_model):
+        fault = "draft-simple: " + ("the MTP head drafts" if has_model else "it needs a model, given with -md or -hfd")
+        named.remove("draft-simple")
+    if has_model and named != {"none"} and "draft-mtp" not in named:
+        named.add("draft-simple")
+    drafters = tuple(name for name in get_args(Drafter) if name in named)
+    kv_format = KvFormat(given.pop("keys", "f16"), given.pop("values", "f16"))
+    return DraftSettings(drafters, kv_format=kv_format, **given), fault

@@ -9,6 +9,7 @@ from typing import Any
 
 _SWITCH = dict.fromkeys(("on", "true", "enabled", "1"), True) | dict.fromkeys(("off", "false", "disabled", "0"), False)
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
+_NGRAM_NAMES = ("ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache")
 _INT_MAX = 2**31 - 1
 
 
@@ -68,6 +69,26 @@ def gpu_layers(text: str) -> float:
 
 def all_or_none(text: str) -> int:
     return _INT_MAX if switch(text) else 0
+
+
+def tail_tokens(text: str) -> float:
+    """Of `full=N,swa=M` only N counts, since window layers are always exact."""
+    counts = {"full": 0.0}
+    for part in text.lower().split(","):
+        layers, _, count = part.strip().rpartition("=")
+        if layers not in ("", "full", "swa"):
+            raise ValueError(f"expected a number, auto or full=N,swa=N, got {text!r}")
+        counts[layers or "full"] = 1024 if count == "auto" else integer(0, 1 << 20)(count)
+    return counts["full"]
+
+
+def drafters(text: str) -> tuple[str, ...]:
+    names = map(choice("none", "draft-simple", "draft-mtp", *_NGRAM_NAMES), comma_list(text.replace("_", "-")))
+    return tuple("ngram-simple" if name in _NGRAM_NAMES else name for name in names)
+
+
+def default_drafters(text: str) -> tuple[str, ...]:
+    return ("ngram-simple" if switch(text) else "none",)
 
 
 def filled(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from copy import copy
 from types import SimpleNamespace
 from typing import cast
 
@@ -87,6 +88,12 @@ class Matcher:
     @property
     def is_complete(self) -> bool:
         return self._matcher.is_accepting()
+
+    def fork(self) -> "Matcher":
+        """For tokens that may be taken back."""
+        fork = copy(self)
+        fork._matcher = self._matcher.deep_copy()
+        return fork
 
     def mask(self, stop_tokens: Mask) -> Mask:
         """It allows at least one token, and the stop tokens if the reply is complete."""

@@ -1,12 +1,18 @@
 """Every family as operations: one decoder, whose blocks are made of the layers that its tensors call for."""
 
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from warmslot.errors import StartupError
 from warmslot.kernels import ops
 from warmslot.kernels.interface import KvShape, RecurrentShape
+from warmslot.kernels.kv_format import BLOCK_CHANNELS, MIN_GROUPED_HEAD_SIZE, KvFormat, is_grouped, is_quantised
 from warmslot.kernels.ops import Buffer, Op
+from warmslot.kernels.weights import Weight
 from warmslot.models.config import ModelConfig, ModelWeights
 
 _EXPERT_PARTS = ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
@@ -19,7 +25,19 @@ def kv_shape(config: ModelConfig, layers: range | None = None) -> KvShape:
     recurrent = RecurrentShape()
     if config.delta and "recurrent" in kinds:
         recurrent = replace(config.delta.shape, layers=kinds.count("recurrent"))
-    return KvShape(kinds.count("paged"), config.kv_heads, config.head_size, kinds.count("ring"), window, recurrent)
+    paged, rings = kinds.count("paged"), kinds.count("ring")
+    return KvShape(paged, config.kv_heads, config.head_size, rings, window, recurrent, config.kv_format)
+
+
+def with_kv_format(weights: ModelWeights, kv_format: KvFormat) -> ModelWeights:
+    """Raises StartupError if its heads do not suit a type."""
+    size = weights.config.head_size
+    for kind in kv_format.types:
+        if is_grouped(kind) and size < MIN_GROUPED_HEAD_SIZE:
+            raise StartupError(f"a KV cache in {kind} needs heads of {MIN_GROUPED_HEAD_SIZE} or more, not of {size}")
+        if is_quantised(kind) and not is_grouped(kind) and size % BLOCK_CHANNELS:
+            raise StartupError(f"a KV cache in {kind} needs a head size that {BLOCK_CHANNELS} divides, not {size}")
+    return replace(weights, config=replace(weights.config, kv_format=kv_format))
 
 
 def without_rings(weights: ModelWeights) -> ModelWeights:
@@ -74,6 +92,45 @@ def build_ops(
         ops.Sample(logits),
         *states,
     ]
+
+
+def head_config(model: ModelConfig) -> ModelConfig:
+    """Of its MTP head."""
+    return replace(model, layers=1, windows=(0,), delta=None, kv_format=KvFormat(), is_mtp_head=True)
+
+
+def completed_head(head: ModelWeights, model: ModelWeights) -> ModelWeights:
+    """With the model's embeddings, last norm and output, unless it has its own."""
+    embeddings = model.matrices["token_embd.weight"]
+    matrices = {"token_embd.weight": embeddings, "output.weight": model.matrices.get("output.weight", embeddings)}
+    vectors = {name: vector for name, vector in model.vectors.items() if not name.startswith("blk.")}
+    return ModelWeights(head.config, {**matrices, **head.matrices}, {**vectors, **head.vectors})
+
+
+class HeadOps(NamedTuple):
+    ops: list[Op]
+    hidden: Buffer  # to be written before each step: for each token, the hidden state after the one before
+    carried: Buffer  # the head's own, for each draw
+
+
+def head_ops(head: ModelWeights) -> HeadOps:
+    """An MTP head: a model of one block, whose stream starts as a projection of an embedding and a hidden state."""
+    embed, *block, norm, output, sample = build_ops(head)
+    assert isinstance(embed, ops.Embed) and isinstance(norm, ops.RmsNorm)
+    width, joint = head.config.hidden_size, head.matrices["blk.0.nextn.eh_proj.weight"]
+    embedded, hidden, normed = Buffer(width), Buffer(width), Buffer(width)
+    program: list[Op] = [replace(embed, out=embedded)]
+    for half, (x, name) in enumerate([(embedded, "enorm"), (hidden, "hnorm")]):
+        weight = Weight(joint.type, width, width, partial(_half_of, joint, half))
+        program.append(ops.RmsNorm(x, head.vectors[f"blk.0.nextn.{name}.weight"], head.config.norm_eps, normed))
+        program.append(ops.Matmul(normed, (weight,), embed.out, residual=bool(half)))
+    carry = replace(norm, out=Buffer(width, sampled_only=True))  # a GPU keeps a matmul's input only in 16 bits
+    return HeadOps([*program, *block, norm, carry, output, sample], hidden, carry.out)
+
+
+def _half_of(weight: Weight, half: int) -> NDArray[np.uint8]:
+    """Of its columns."""
+    return np.ascontiguousarray(np.hsplit(weight.read(), 2)[half])
 
 
 class _Layers:

@@ -76,4 +76,4 @@ def _quantised_types(matrices: Tensors, stored: dict[str, WeightType], quantize:
     wanted = dict.fromkeys(eligible, quantize)
     # Its rounding errors reach the logits undamped.
     wanted["output.weight" if "output.weight" in stored else "token_embd.weight"] = "q8_0"
-    return {name: kind for name, kind in wanted.items() if stored[name] not in QUANTISED}
+    return {name: kind for name, kind in wanted.items() if name in stored and stored[name] not in QUANTISED}

@@ -1,13 +1,14 @@
 """What the engine needs to know of a model, whichever kind of file it came from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.kernels.interface import RecurrentShape
+from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.weights import Weight
 from warmslot.vision.model import VisionModel
 
@@ -66,6 +67,8 @@ class ModelConfig:
     rope_axes: tuple[int, ...] = ()  # for each frequency, the coordinate of a picture's token that it follows
     delta: DeltaConfig | None = None
     experts: ExpertsConfig | None = None
+    kv_format: KvFormat = KvFormat()
+    is_mtp_head: bool = False  # beside each token, it reads another model's hidden state after the token before
 
     @property
     def rotated_size(self) -> int:
@@ -88,7 +91,13 @@ class ModelWeights:
     matrices: Mapping[str, Weight]  # a model with tied embeddings has no "output.weight"
     vectors: Mapping[str, NDArray[np.float32]]  # norms, biases and convolutions
     vision: VisionModel | None = None
+    drafter: "ModelWeights | None" = None  # with as many tokens; an MTP head has some of these very matrices
 
     @property
     def nbytes(self) -> int:
         return sum(m.nbytes for m in self.matrices.values()) + sum(v.nbytes for v in self.vectors.values())
+
+    def without(self, other: "ModelWeights") -> "ModelWeights":
+        """Leaves out the matrices that it shares with the other."""
+        shared = set(other.matrices.values())
+        return replace(self, matrices={name: m for name, m in self.matrices.items() if m not in shared})

@@ -16,16 +16,19 @@ from warmslot.models.tensors import StoredTensor, Tensor
 from warmslot.models.views import Floats, Mxfp4, Stacked, Transposed
 
 UNUSED = re.compile(r"(?:model\.)?(?:visual|vision_model|connector|mtp)\..*|.*rotary_emb\.inv_freq")
-"""A vision encoder, a draft head, and what older checkpoints keep although config.json says it."""
+"""A vision encoder, an MTP head, and what older checkpoints keep although config.json says it."""
 
 _NAME = re.compile(
-    r"(?:model\.)?(?:language_model\.|text_model\.)?"  # an embedding model has no "model."
+    r"(?:model\.)?(?:language_model\.|text_model\.|mtp\.)?"  # an embedding model has no "model."
     r"(?:layers\.(?P<layer>\d+)\.)?(?P<module>.+?)(?:[._](?P<part>weight|bias|blocks|scales))?"
 )
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d{1,9})(\..+)")
 _GGUF_NAMES = {
     "embed_tokens": "token_embd",
     "norm": "output_norm",
+    "fc": "blk.0.nextn.eh_proj",  # these three are an MTP head's
+    "pre_fc_norm_embedding": "blk.0.nextn.enorm",
+    "pre_fc_norm_hidden": "blk.0.nextn.hnorm",
     "lm_head": "output",
     "input_layernorm": "attn_norm",
     "self_attn.q_proj": "attn_q",
@@ -112,7 +115,7 @@ def _arrange_gpt_oss(tensors: dict[str, Tensor]) -> None:
 
 
 def _converted_hybrid(name: str, tensor: Tensor) -> Tensor:
-    if name.endswith("_norm.weight") and not name.endswith("ssm_norm.weight"):
+    if name.endswith("norm.weight") and not name.endswith("ssm_norm.weight"):
         return Floats.of(tensor, tensor.read_vector() + 1)
     if name.endswith(".ssm_a"):
         return Floats.of(tensor, -np.exp(tensor.read_vector()))

@@ -1,5 +1,6 @@
 """Reading a model from a GGUF file."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -59,12 +60,15 @@ def _check_supported(general: _General) -> None:
 def _tensors(header: GgufHeader, config: ModelConfig) -> dict[str, Tensor]:
     check_sizes(config)
     blocks = header.metadata[f"{config.architecture}.block_count"]
-    draft_heads = tuple(f"blk.{layer}." for layer in range(config.layers, blocks))
+    unused = ROPE_DIVISORS, *(f"blk.{layer}." for layer in range(config.layers, blocks))
+    return as_expected(config, {name: t for name, t in header.tensors.items() if not name.startswith(unused)})
+
+
+def as_expected(config: ModelConfig, stored: Mapping[str, StoredTensor]) -> dict[str, Tensor]:
+    """With the names, shapes and row order of `shapes.py`."""
     tensors = {}
-    for name, tensor in header.tensors.items():
-        if name == ROPE_DIVISORS or name.startswith(draft_heads):
-            continue
-        if (own_name := name.replace(".post_attention_norm.", ".ffn_norm.")) in header.tensors:
+    for name, tensor in stored.items():
+        if (own_name := name.replace(".post_attention_norm.", ".ffn_norm.")) in stored:
             own_name = name  # a model with both norms is refused by this name
         is_one_row = name.endswith("ffn_gate_inp_shexp.weight") and len(tensor.shape) == 1
         tensors[own_name] = replace(tensor, shape=(1, *tensor.shape)) if is_one_row else tensor

@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from warmslot.chat.content import PartsTemplate
+from warmslot.drafting.finding import find_drafter
 from warmslot.jobs import Pooling
-from warmslot.models.architecture import without_rings
+from warmslot.models.architecture import with_kv_format, without_rings
 from warmslot.models.config import ModelWeights
 from warmslot.models.files import failing_as
 from warmslot.models.folder_reader import read_folder
@@ -59,5 +60,6 @@ def open_model(settings: Settings) -> Model:
         template = PartsTemplate(source, marker, settings.chat_template_kwargs, bos_token=bos, eos_token=eos)
         template.check(settings.chat_template_kwargs)
     weights = without_rings(contents.weights) if settings.swa_full else contents.weights
-    weights = replace(weights, vision=vision)
+    weights = replace(with_kv_format(weights, settings.kv_format), vision=vision)
+    weights = replace(weights, drafter=find_drafter(path, weights, tokenizer, settings))
     return Model(name, str(path), weights, tokenizer, template, contents.sampling_defaults, contents.pooling, hindrance)

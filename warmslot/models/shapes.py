@@ -50,6 +50,10 @@ def expected_shapes(config: ModelConfig) -> tuple[Shapes, Shapes]:
     hidden, biased = config.hidden_size, ARCHITECTURES[config.architecture].biased
     required: Shapes = {"token_embd.weight": (config.vocab_size, hidden), "output_norm.weight": (hidden,)}
     optional: Shapes = {"output.weight": (config.vocab_size, hidden), "output.bias": (config.vocab_size,)}
+    if config.is_mtp_head:  # it uses its model's where it has none
+        optional |= required
+        required = {f"blk.0.nextn.{norm}.weight": (hidden,) for norm in ("enorm", "hnorm")}
+        required["blk.0.nextn.eh_proj.weight"] = (hidden, 2 * hidden)
     for layer in range(config.layers):
         projections, others = _delta_net(config) if config.kind_of(layer) == "recurrent" else _attention(config)
         projections |= _feed_forward(config)

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from warmslot.kernels import ops
 from warmslot.kernels.interface import RecurrentShape
-from warmslot.kernels.reference.comparisons import decoder, mixtures, operations, states
+from warmslot.kernels.kv_format import KvFormat
+from warmslot.kernels.reference.comparisons import compact, decoder, drafts, mixtures, operations, states
 from warmslot.kernels.reference.comparisons.backend import Backend, Build
 from warmslot.kernels.reference.comparisons.decoder import Shape
 from warmslot.kernels.reference.comparisons.mixtures import Mixture
@@ -22,18 +23,32 @@ _KINDS: tuple[WeightType, ...] = get_args(WeightType)
 _MIXED_STEPS = (1, 63, 255, 300), (1, 1, 1, 1), (17, 1, 1, 211), (1, 2, 270, 1), (1, 1, 1, 1)
 _LONG_STEPS = (2000, 1), (1500, 70), (40, 1), (1, 1)
 _ALONE, _TOGETHER = [600, 1, 1], [(1, 1), (7, 3), (33, 1), (300, 70)]
+_DRAFT_ROUNDS = (2, 5), (0, 4), (1, 3), (7, 0), (0, 0)
 _TINY_NET, _SMALL_NET = RecurrentShape(1, 1, 16, 1, 16, 2), RecurrentShape(2, 2, 48, 6, 32, 4)
 
 
 def comparisons(
     build: Build, device: Literal["cpu", "cuda"], size: Size, features: Collection[str] | None = None
 ) -> Iterator[Comparison]:
-    """By default, of all the `FEATURES`."""
+    """By default, of all the `FEATURES`. Others may be named by `kv_features`."""
     backend = Backend(build, device)
-    for feature, checks in FEATURES.items():
-        if features is None or feature in features:
-            for name, check, *arguments in checks(size):
-                yield name, partial(check, backend, *arguments)
+    for feature in FEATURES if features is None else sorted(features):
+        for name, check, *arguments in (FEATURES.get(feature) or _kv_checks(feature))(size):
+            yield name, partial(check, backend, *arguments)
+
+
+def kv_features(kv_format: KvFormat, head_size: int) -> set[str]:
+    """There are too many formats to list, so the name of the feature describes it."""
+    if kv_format == KvFormat():
+        return set()
+    tail = f" {kv_format.tail_type}" if kv_format.tail_tokens else ""
+    return {f"kv {head_size} {kv_format.keys} {kv_format.values}{tail}"}
+
+
+def _kv_checks(feature: str) -> Callable[[Size], Iterator[tuple]]:
+    words: list[Any] = feature.split()
+    _, head_size, keys, values, *tail_type = words
+    return partial(_compact, KvFormat.of(keys, values, len(tail_type), *tail_type), int(head_size))
 
 
 def features_of(program: Sequence[ops.Op]) -> set[str]:
@@ -137,10 +152,42 @@ def _states(size: Size) -> Iterator[tuple]:
     yield "exactness in any batch, with states and experts", decoder.is_exact, shape, _ALONE, _TOGETHER
 
 
+def _drafts(size: Size) -> Iterator[tuple]:
+    if size == "tiny":
+        shape = Shape("f16", Heads(2, 1, 16), 32, 32, 1, RecurrentShape(1, 1, 16, 1, 32, 2))
+        yield "drafts", drafts.leave_no_trace, shape, 0, [(0, 1)]
+        return
+    shape = Shape("f16", Heads(8, 1, 64, 128, in_ring=True), 128, 160, 4, _SMALL_NET)
+    yield "drafts, with recurrent and ring layers", drafts.leave_no_trace, shape, 250, _DRAFT_ROUNDS
+
+
+def _compact(kv_format: KvFormat, head_size: int, size: Size) -> Iterator[tuple]:
+    name, heads = f"{kv_format}, heads of {head_size}", Heads(6, 2, head_size)
+    yield f"moving pages of {name}", compact.moving_pages, heads._replace(rotated=head_size // 8 * 8), kv_format
+    if size == "tiny":
+        if head_size <= 64:
+            yield f"attention over {name}", compact.attention, Heads(1, 1, head_size, 140), kv_format, 384, [1]
+        return
+    yield f"attention over {name}", compact.attention, heads, kv_format, 0, [1, 190, 3, 260, 1, 57, 2, 130]
+    if kv_format.has_groups:
+        yield f"packing {name}", compact.packing, heads, kv_format
+    windowed = heads._replace(window=300, has_sinks=True)
+    yield f"exactness over {name}", compact.is_exact, windowed, kv_format, 380, [270], [1, 2, 64, 70, 60, 9, 63, 1]
+    if head_size % 16 == 0:
+        shape = Shape("f16", heads, 128, 160, 1, format=kv_format)
+        yield f"drafts over {name}", drafts.leave_no_trace, shape, 378, _DRAFT_ROUNDS
+    if size == "full":
+        yield f"a window with sinks over {name}", compact.attention, windowed, kv_format, 1000, [1, 100, 1]
+
+
+_SOME_FORMATS = "256 kvarn4 kvarn4 f16", "64 q4_0 kvarn7 bf16", "128 q8_0 q8_0", "96 bf16 q4_0"
+
 FEATURES: dict[str, Callable[[Size], Iterator[tuple]]] = {
     "core": _core,
     **{kind: partial(_weights, kind) for kind in _KINDS},
     **{f"experts in {kind}": partial(_experts, kind) for kind in _KINDS},
     "states": _states,
+    "drafts": _drafts,
+    **{f"kv {each}": _kv_checks(f"kv {each}") for each in _SOME_FORMATS},
 }
 """Groups of comparisons, so that a server need not compile the kernels of other models to check its own."""

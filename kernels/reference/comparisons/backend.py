@@ -72,7 +72,7 @@ class Twins(NamedTuple):
 
     def compare(self, batch: Sequence[Segment], inputs: Mapping[Buffer, Floats], out: Buffer, tolerance: float) -> None:
         self.run(batch, inputs)
-        rows = sum(bool(segment.draw) if out.sampled_only else len(segment.tokens) for segment in batch)
+        rows = sum(len(segment.draws) if out.sampled_only else len(segment.tokens) for segment in batch)
         require_close(self.tested.read(out, rows), self.reference.read(out, rows), tolerance)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from warmslot.kernels import ops
 from warmslot.kernels.draws import Draw, Recipe, Step
 from warmslot.kernels.interface import Capacity, KvShape, RecurrentShape, Segment
+from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.reference.comparisons.backend import Backend, floats, random_weight, require_equal
@@ -30,11 +31,12 @@ class Shape(NamedTuple):
     layers: int = 2  # the first are the recurrent ones, and of the rest the first is the ring's, if there is one
     recurrent: RecurrentShape = RecurrentShape()
     mixture: Mixture | None = None  # beside a gated feed-forward, as in Qwen3.5
+    format: KvFormat = KvFormat()
 
 
 def decoder_ops(shape: Shape) -> tuple[list[Op], KvShape, Buffer]:
     """Also the logits, which no operation samples."""
-    rng, (kind, heads, hidden_size, ffn_size, layers, recurrent, mixture) = np.random.default_rng(0), shape
+    rng, (kind, heads, hidden_size, ffn_size, layers, recurrent, mixture, _) = np.random.default_rng(0), shape
     stream, angles = Buffer(hidden_size), Buffer(heads.rotated or heads.size)
     program: list[Op] = [ops.Embed(random_weight(rng, kind, VOCAB_SIZE, hidden_size), stream)]
     program.append(ops.RopeAngles(rng.random(angles.width // 2, np.float32), 1.0, angles))
@@ -82,7 +84,7 @@ def decoder_ops(shape: Shape) -> tuple[list[Op], KvShape, Buffer]:
     logits = project(normed(stream), VOCAB_SIZE)
     rings = int(heads.in_ring)
     kv = KvShape(layers - recurrent.layers - rings, heads.keys, heads.size, rings, rings * heads.window, recurrent)
-    return program, kv, logits
+    return program, replace(kv, format=shape.format), logits
 
 
 def _text(length: int, seed: int = 0) -> list[int]:

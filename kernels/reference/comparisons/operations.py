@@ -164,7 +164,7 @@ def attention(backend: Backend, heads: Heads, steps: Sequence[Sequence[int]], fi
     capacity = Capacity(max(map(sum, steps)), len(lengths), context, first_page + tables.size, states)
     with backend.twins(program, capacity, kv) as twins:
         for state in range(states):
-            for position in range(kv.window, (kv.ring_pages(capacity.batch_tokens) + 1) * PAGE_TOKENS, kv.window - 1):
+            for position in kv.window - 1, kv.window + PAGE_TOKENS - 2:
                 twins.tested.write_state(state, position, b"\xff" * kv.state_image_bytes(position))
         for step in steps:
             batch = [

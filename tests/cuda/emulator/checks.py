@@ -9,12 +9,14 @@ from warmslot.kernels.cuda.compiler import registers
 from warmslot.kernels.cuda.kernel import DECLARED, Floats, kernel
 from warmslot.kernels.cuda.primitives import thread_index
 from warmslot.kernels.interface import RecurrentShape
-from warmslot.kernels.reference.comparisons import decoder, mixtures, operations
+from warmslot.kernels.kv_format import KvFormat
+from warmslot.kernels.reference.comparisons import compact, decoder, drafts, mixtures, operations
 from warmslot.kernels.reference.comparisons.decoder import Shape
 from warmslot.kernels.reference.comparisons.mixtures import Mixture
 from warmslot.kernels.reference.comparisons.operations import Heads
 
 SHAPE = Shape("q4_0", Heads(2, 1, 48, window=40), 32, 32, layers=1)
+COMPACT = KvFormat.of("q4_0", "kvarn7", tail_type="bf16")
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +37,20 @@ def test_a_hybrid_with_experts_matches_its_twin():
     heads = Heads(2, 1, 48, 5, in_ring=True, has_sinks=True, rotated=16)
     mixture = Mixture(("q4_0", "q4_0", "q4_0"), 3, 2, 32, 32, is_clamped=True)
     decoder.matches_twin(CUDA, Shape("q4_0", heads, 32, 32, 2, RecurrentShape(1, 1, 48, 2, 16, 4), mixture), 7)
+
+
+def test_compact_kv():
+    """In the second step some queries see group 1 in pages, and others in the tail."""
+    compact.attention(CUDA, Heads(2, 1, 64), COMPACT, 380, [2, 66])
+    compact.packing(CUDA, Heads(1, 1, 64), COMPACT)
+
+
+def test_compact_kv_is_exact():
+    compact.is_exact(CUDA, Heads(1, 1, 64), COMPACT, 382, [65], [1, 3, 61])
+
+
+def test_a_group_that_a_wrong_draft_completed_is_packed_again():
+    drafts.leave_no_trace(CUDA, SHAPE._replace(heads=Heads(1, 1, 64), format=COMPACT), 254, [(0, 1), (0, 0)])
 
 
 def test_experts_in_both_tiles():

@@ -208,6 +208,9 @@ def _columns(operands, dtype):
 
 
 def _st(modifiers, address, values):
+    if modifiers[-1] in ("b8", "b16"):
+        locate, read, count = _address(address), _columns(values, U32), int(modifiers[-1][1:]) // 8
+        return lambda launch: launch.store_bytes(locate(launch), read(launch).view(np.uint8)[:, :count])
     locate, read = _address(address), _columns(values, TYPES[modifiers[-1]])
     return lambda launch: launch.store(modifiers[0], locate(launch), read(launch).view(U32))
 

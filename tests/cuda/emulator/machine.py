@@ -125,3 +125,10 @@ class Launch:
     def store(self, space, addresses, rows):
         memory, indexes = self.locate(space, addresses, rows.shape[1], self.active)
         memory[indexes] = rows if self.active is None else rows[self.active]
+
+    def store_bytes(self, addresses, rows):
+        """Of less than a word, to global memory."""
+        chosen, count = slice(None) if self.active is None else self.active, rows.shape[1]
+        assert not (addresses[chosen] % count).any(), "an access is misaligned"
+        memory, indexes = self.locate("global", addresses & -4, 1, self.active)
+        memory.view(np.uint8)[4 * indexes + (addresses[chosen] & 3)[:, None] + np.arange(count)] = rows[chosen]

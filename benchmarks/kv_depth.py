@@ -1,0 +1,91 @@
+"""Each type of KV beside f16 on the CPU, deep in a context. The types take turns, so a noisy machine slows all alike."""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+
+import numpy as np
+
+from benchmarks.bandwidth import add_threads_flag
+from warmslot.kernels.cpu.isa import ISA
+from warmslot.kernels.cpu.program import CpuProgram
+from warmslot.kernels.draws import Draw
+from warmslot.kernels.interface import Capacity, Segment
+from warmslot.kernels.kv_format import KvFormat
+from warmslot.kernels.paging import pages_for
+from warmslot.models.architecture import build_ops, kv_shape, with_kv_format
+from warmslot.models.model import open_model
+from warmslot.settings import Settings
+
+_CHUNK_TOKENS, _TURNS, _TURN_TOKENS, _DRAFTS, _VERIFYING_TURNS = 256, 8, 16, (3, 15, 48), 5
+
+
+def _format(text: str) -> KvFormat:
+    kind, _, tail = text.partition("+")
+    return KvFormat.of(kind, kind, int(tail or 0))  # type: ignore[arg-type]
+
+
+def _in_turns(
+    programs: Sequence[CpuProgram], turns: Sequence[Sequence[Segment]], clock: Callable[[], float]
+) -> list[list[float]]:
+    """Each segment is a step. Answers with each program's seconds for each turn."""
+    seconds: list[list[float]] = [[] for _ in programs]
+    for turn in turns:
+        for program, own in zip(programs, seconds, strict=True):
+            began = clock()
+            for segment in turn:
+                program.run([segment])
+            own.append(clock() - began)
+    return seconds
+
+
+def _measure(
+    programs: Sequence[CpuProgram], tokens: list[int], depth: int, clock: Callable[[], float]
+) -> dict[str, list[float]]:
+    pages, decoded = range(pages_for(len(tokens))), depth + _TURNS * _TURN_TOKENS
+    chunks = [
+        [Segment(tokens[at : min(at + _CHUNK_TOKENS, depth)], at, pages)] for at in range(0, depth, _CHUNK_TOKENS)
+    ]
+    columns = {"Prefill, tokens/s": [depth / sum(own) for own in _in_turns(programs, chunks, clock)]}
+    steps = [Segment([tokens[at]], at, pages, Draw()) for at in range(depth, decoded)]
+    turns = [steps[first : first + _TURN_TOKENS] for first in range(0, len(steps), _TURN_TOKENS)]
+    columns["Decode, tokens/s"] = [(decoded - depth) / sum(own) for own in _in_turns(programs, turns, clock)]
+    for drafts in _DRAFTS:  # all of which are rejected
+        starts, decoded = range(decoded, decoded + _VERIFYING_TURNS), decoded + _VERIFYING_TURNS
+        turns = [[Segment(tokens[at : at + 1 + drafts], at, pages, Draw(), checks=[Draw()] * drafts)] for at in starts]
+        columns[f"{drafts} drafts, ms"] = [1e3 * statistics.median(own) for own in _in_turns(programs, turns, clock)]
+    return columns
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("-m", "--model", required=True, help="a GGUF file or a folder")
+    add_threads_flag(parser)
+    parser.add_argument("--depth", type=int, default=8000, help="(default: %(default)s)")
+    default = ["bf16", "q8_0", "q4_0", "kvarn4", "kvarn4+1024"]
+    parser.add_argument("types", nargs="*", default=default, help="as TYPE or TYPE+TAIL (default: %(default)s)")
+    arguments = parser.parse_args()
+    weights, formats = open_model(Settings(model=arguments.model)).weights, [KvFormat(), *map(_format, arguments.types)]
+    length = arguments.depth + _TURNS * _TURN_TOKENS + len(_DRAFTS) * _VERIFYING_TURNS + max(_DRAFTS)
+    tokens = np.random.default_rng(0).integers(weights.config.vocab_size, size=length).tolist()
+    ops, capacity = build_ops(weights), Capacity(_CHUNK_TOKENS, 1, length, pages_for(length), 1, max(_DRAFTS))
+    programs: list[CpuProgram] = []
+    with ExitStack() as stack:
+        for kv_format in formats:
+            kv, beside = kv_shape(with_kv_format(weights, kv_format).config), programs[0] if programs else None
+            programs.append(
+                stack.enter_context(closing(CpuProgram(ops, kv, capacity, arguments.threads, beside=beside)))
+            )
+        columns = _measure(
+            programs, tokens, arguments.depth, time.thread_time if arguments.threads == 1 else time.perf_counter
+        )
+    print(f"| {ISA}, {arguments.depth} tokens deep | {' | '.join(columns)} |\n|{'---|' * (1 + len(columns))}")
+    for index, kv_format in enumerate(formats):
+        cells = (f"{column[index]:.1f} ({column[index] / column[0]:.2f}x)" for column in columns.values())
+        print(f"| {kv_format} | {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()

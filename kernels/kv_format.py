@@ -1,0 +1,93 @@
+"""How the paged layers' keys and values are stored, and which of them a token sees exactly. See docs/kv-types.md."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from warmslot.kernels.paging import PAGE_TOKENS
+
+FloatType = Literal["f16", "bf16"]
+KvType = Literal["f16", "bf16", "q8_0", "q4_0", "kvarn2", "kvarn3", "kvarn4", "kvarn5", "kvarn6", "kvarn7", "kvarn8"]
+
+GROUP_TOKENS = 2 * PAGE_TOKENS
+"""That KVarN quantises together."""
+
+MIN_GROUPED_HEAD_SIZE = 64
+BLOCK_CHANNELS = 32
+"""That have one scale in q8_0 and q4_0."""
+
+
+def is_quantised(kind: KvType) -> bool:
+    return kind not in ("f16", "bf16")
+
+
+def is_grouped(kind: KvType) -> bool:
+    return kind.startswith("kvarn")
+
+
+def code_bits(kind: KvType) -> int:
+    return int(kind.strip("kvarnqbf").removesuffix("_0"))
+
+
+def row_bytes(kind: KvType, head_size: int, is_key: bool) -> int:
+    """Of one head of one token in an image. `kv_codec.py` has the layouts."""
+    halves = 0
+    if is_grouped(kind):
+        per_token, per_channel = (1, 2) if is_key else (2, 1)
+        halves = per_token + -(-per_channel * head_size // GROUP_TOKENS)
+    elif is_quantised(kind):
+        halves = head_size // BLOCK_CHANNELS
+    return head_size * code_bits(kind) // 8 + 2 * halves
+
+
+@dataclass(frozen=True)
+class KvFormat:
+    """A quantised side is stored *spread*: rotated by `kv_codec.spread`, in the tail too.
+
+    Queries are then spread like keys, and what is mixed from spread values is spread again, which undoes it.
+
+    A float or block type is written to the token's own row of its page. A group's rows depend on all its tokens, and a
+    page must not depend on later ones, so they lie a page late: group g in pages 2g + 1 and 2g + 2. Each of the two is
+    written from the tail by the step that computes that page's last token. Pages 0 to 2 hold zeros instead.
+    """
+
+    keys: KvType = "f16"
+    values: KvType = "f16"
+    tail_tokens: int = 0  # a multiple of `grain`, and at least that with groups; 0 unless a side is quantised
+    tail_type: FloatType = "f16"
+
+    @classmethod
+    def of(cls, keys: KvType, values: KvType, tail_tokens: int = 0, tail_type: FloatType | None = None) -> "KvFormat":
+        """Rounds the tail up, and leaves out what has no effect."""
+        bare = cls(keys, values)
+        tail_tokens = max(-(-tail_tokens // bare.grain) * bare.grain, bare.first_tokens)
+        if not tail_tokens or not (is_quantised(keys) or is_quantised(values)):
+            return bare
+        return cls(keys, values, tail_tokens, tail_type or ("f16" if bare.has_groups else "bf16"))
+
+    def __str__(self) -> str:
+        tail = f" with {self.tail_tokens} tokens of {self.tail_type}" if self.tail_tokens else ""
+        return (self.keys if self.keys == self.values else f"{self.keys}/{self.values}") + tail
+
+    @property
+    def types(self) -> tuple[KvType, KvType]:
+        return self.keys, self.values
+
+    @property
+    def has_groups(self) -> bool:
+        return is_grouped(self.keys) or is_grouped(self.values)
+
+    @property
+    def grain(self) -> int:
+        """How many tokens leave the tail at once."""
+        return GROUP_TOKENS if self.has_groups else PAGE_TOKENS
+
+    @property
+    def first_tokens(self) -> int:
+        """Of a sequence, which never leave the tail."""
+        return GROUP_TOKENS if self.has_groups else 0
+
+    def tail_start(self, position: int) -> int:
+        """The token at `position` sees those from `first_tokens` up to here in pages, and all others in the tail."""
+        if not self.tail_tokens:
+            return position + 1
+        return max(self.first_tokens, (position - self.tail_tokens) // self.grain * self.grain)

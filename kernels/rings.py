@@ -1,0 +1,89 @@
+"""Which pages hold the newest tokens of each state: those of its window layers, or the exact tail of a quantised cache.
+
+A copy of a state only refers to its source's pages. A page that several hold is never written: it is copied first.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from warmslot.kernels.interface import Capacity, RingShape, Segment
+from warmslot.kernels.paging import PAGE_TOKENS, pages_for
+
+
+class Ring:
+    """A backend's calls take effect in order, so a page may change hands while a step still uses it."""
+
+    def __init__(self, shape: RingShape, capacity: Capacity, copy_page: Callable[[int, int], None]) -> None:
+        self._shape, self._copy_page = shape, copy_page
+        self._holders = [0] * shape.pool_pages(capacity)
+        self._free = list(range(len(self._holders)))  # the lowest go first, so that the rest is never touched
+        self._tables: dict[int, dict[int, int]] = defaultdict(dict)  # by state, then by index in the sequence
+
+    @property
+    def used_pages(self) -> int:
+        return len(self._holders) - len(self._free)
+
+    def page(self, state: int, index: int) -> int:
+        """For one that the state does not hold, any page."""
+        return self._tables[state].get(index, 0)
+
+    def begin_step(self, batch: Sequence[Segment]) -> None:
+        """Gives the segments pages of their own to write."""
+        for segment in batch:
+            table, (first, offset) = self._tables[segment.state], divmod(segment.position, PAGE_TOKENS)
+            for index in range(first, pages_for(segment.position + len(segment.tokens))):
+                if (old := table.get(index)) is not None and self._holders[old] == 1:
+                    continue
+                table[index] = self._take()
+                if old is not None:
+                    self._let_go(old)
+                    if index == first and offset:
+                        self._copy_page(old, table[index])
+
+    def end_step(self, batch: Sequence[Segment]) -> None:
+        """Once the step's tables are made, lets go of the pages that no later token can see."""
+        for state, segment in {segment.state: segment for segment in batch}.items():
+            end = segment.position + len(segment.tokens)
+            certain = end - len(segment.checks)
+            kept = _indexes([*self._shape.kept(certain), range(certain, end)])
+            table = self._tables[state]
+            for index in table.keys() - kept:
+                self._let_go(table.pop(index))
+
+    def share(self, source: int, target: int, position: int) -> None:
+        kept = _indexes(self._shape.kept(position))
+        table = {index: page for index, page in self._tables[source].items() if index in kept}
+        for page in table.values():
+            self._holders[page] += 1
+        self._clear(target)
+        self._tables[target] = table
+
+    def renew(self, state: int, position: int) -> None:
+        """Gives it pages of its own, for an image to be written to."""
+        self._clear(state)
+        self._tables[state] = {index: self._take() for index in sorted(_indexes(self._shape.kept(position)))}
+
+    def pieces(self, state: int, position: int) -> Iterator[tuple[int, int, int]]:
+        """Of its image, in order: a page, the first row and the number of rows."""
+        for tokens in self._shape.kept(position):
+            for index in sorted(_indexes([tokens])):
+                first, end = max(tokens.start, index * PAGE_TOKENS), min(tokens.stop, (index + 1) * PAGE_TOKENS)
+                yield self.page(state, index), first % PAGE_TOKENS, end - first
+
+    def _take(self) -> int:
+        self._holders[page := heapq.heappop(self._free)] = 1
+        return page
+
+    def _let_go(self, page: int) -> None:
+        self._holders[page] -= 1
+        if not self._holders[page]:
+            heapq.heappush(self._free, page)
+
+    def _clear(self, state: int) -> None:
+        for page in self._tables.pop(state, {}).values():
+            self._let_go(page)
+
+
+def _indexes(stretches: Iterable[range]) -> set[int]:
+    return {index for each in stretches if each for index in range(each.start // PAGE_TOKENS, pages_for(each.stop))}

@@ -1,0 +1,64 @@
+"""An MTP head on the GPU, and what a large model with one takes there."""
+
+from contextlib import closing
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from benchmarks.gpu_models import as_hybrid, llama, random_weights, with_head
+from warmslot.drafting.building import drafting_program
+from warmslot.engine.loading import gpu_memory, load_program, plan_capacity
+from warmslot.engine.offload import Offload
+from warmslot.errors import StartupError
+from warmslot.flags.parsing import parse_flags
+from warmslot.kernels.draws import Draw
+from warmslot.kernels.interface import Capacity, Segment
+from warmslot.kernels.reference.program import ReferenceProgram
+from warmslot.models.architecture import build_ops, kv_shape, with_kv_format
+from warmslot.settings import Settings
+from warmslot.vision.layouts import Grid
+from warmslot.vision.model import Tower, VisionModel
+
+LAUNCH_LINE = """-c 262144 --parallel 4 --kv-unified --no-cache-idle-slots
+    -ctk kvarn4 -ctv kvarn4 --kv-tail-tokens 1024 --kv-tail-type f16
+    --spec-type draft-mtp --spec-draft-n-max 3 --spec-draft-type-k q4_0 --spec-draft-type-v q4_0
+    -ngl all -fa on -b 2048 -ub 1024 --cache-reuse 256 --slot-prompt-similarity 0.5"""
+
+
+def test_a_head_drafts_as_its_twin_does():
+    weights = with_head(random_weights(as_hybrid(llama(2, 32, 32, 1, 1, 32, 32), 2, 1, 1, 32), "bf16"), "bf16")
+    capacity, found = Capacity(8, 1, 64, 1, 1, 1), []
+    target = ReferenceProgram(build_ops(weights, hidden_states=True), kv_shape(weights.config))
+    twin = drafting_program(target, weights, capacity, lambda ops, kv, _: ReferenceProgram(ops, kv))
+    for program in (twin, load_program(weights, capacity, Settings(device="cuda"))):
+        with closing(program):
+            program.run([Segment([3, 9, 4], 0, [0], Draw(), checks=[Draw()])])
+            [draft] = program.propose([Segment([7], 2, [0], Draw())], [2])
+            found.append((draft, program._carried(1)[0], np.frombuffer(program.read_rows(0, 4), np.float16)))
+    (expected_draft, *expected), (draft, *rows) = found
+    assert draft == expected_draft
+    for own, twins in zip(rows, expected, strict=True):
+        assert np.abs(own - twins).max() < 0.1 * twins.std()
+
+
+def test_the_27b_with_its_head_and_projector_fits_32_gb_at_full_context():
+    """In IQ4_NL, whose output matrix is Q6_K. The projector has 461 million weights."""
+    settings = replace(parse_flags(LAUNCH_LINE.split(), {})[0], device="cuda")
+    config = replace(as_hybrid(llama(64, 5120, 17408, 24, 4, 256, 248_320), 4, 16, 48, 128), trained_context=262_144)
+    weights = random_weights(config, "nl4")
+    output = replace(weights.matrices["output.weight"], type="q6_h")
+    weights = with_head(replace(weights, matrices=weights.matrices | {"output.weight": output}), "q8_0")
+    tower, tensors = Tower("", 27, 1152, 16, 16, 2, 0, (), ()), {"all": SimpleNamespace(shape=[461_000_000], type=None)}
+    vision = VisionModel(tower, Grid(32, 0, 4096 * 32**2), tensors, 0, 0, b"")
+    head = with_kv_format(weights.drafter, settings.draft.kv_format)
+    weights = replace(with_kv_format(weights, settings.kv_format), vision=vision, drafter=head)
+
+    memory = gpu_memory(weights, settings, 31 * 10**9)  # the driver and a context take the rest
+    capacity, offload = plan_capacity(weights, settings, memory), Offload.of(weights, settings)
+    assert capacity == Capacity(1024, 4, 262_144, 4096, states=20, draft_tokens=3)
+    assert memory.working_bytes(capacity) > offload.pool_kv.states_bytes(capacity) > 20 * 157e6
+    assert offload.pool_kv.token_bytes - offload.device_kv.token_bytes == 4 * 2 * 256 // 32 * 18
+    with pytest.raises(StartupError, match=r"not enough GPU memory: [23]\d\.\d GB needed"):
+        plan_capacity(weights, settings, memory._replace(available_bytes=24 * 10**9))

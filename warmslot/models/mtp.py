@@ -1,0 +1,43 @@
+"""Reading Qwen3.5's multi-token prediction head, as a model of one block."""
+
+import re
+from pathlib import Path
+
+from warmslot.errors import StartupError
+from warmslot.kernels.weights import WeightType
+from warmslot.models.architecture import completed_head, head_config
+from warmslot.models.assembly import assemble
+from warmslot.models.config import ModelConfig, ModelWeights
+from warmslot.models.folder_tensors import as_in_gguf
+from warmslot.models.gguf_parts import read_joined_header
+from warmslot.models.gguf_reader import as_expected
+from warmslot.models.safetensors_files import find_tensors
+from warmslot.models.shapes import ARCHITECTURES
+from warmslot.models.tensors import Tensor
+
+_NOT_OF_FIRST_HEAD = re.compile(r"(?!(?:model\.)?mtp\.).*|.*mtp\.layers\.[1-9].*")
+_OUTSIDE_THE_BLOCK = {
+    "nextn.embed_tokens.weight": "token_embd.weight",
+    "nextn.shared_head_norm.weight": "output_norm.weight",
+    "nextn.shared_head_head.weight": "output.weight",
+}
+
+
+def read_head(path: Path, model: ModelWeights, quantize: WeightType | None) -> ModelWeights:
+    """From the model's own file or folder, or from one that holds only its head."""
+    if not ARCHITECTURES[model.config.architecture].hybrid:
+        raise StartupError(f"only Qwen3.5 and its successors have one, and this is a {model.config.architecture} model")
+    config = head_config(model.config)
+    if path.is_dir():
+        tensors = as_in_gguf(config, find_tensors(path, _NOT_OF_FIRST_HEAD))
+    else:
+        tensors = _gguf_tensors(path, config, f"blk.{model.config.layers}.")
+    if not tensors:
+        raise StartupError(f"{path.name} holds none")
+    return completed_head(assemble(config, tensors, quantize), model)
+
+
+def _gguf_tensors(path: Path, config: ModelConfig, block: str) -> dict[str, Tensor]:
+    stored = read_joined_header(path).tensors
+    own = {name.removeprefix(block): tensor for name, tensor in stored.items() if name.startswith(block)}
+    return as_expected(config, {_OUTSIDE_THE_BLOCK.get(name, f"blk.0.{name}"): tensor for name, tensor in own.items()})
