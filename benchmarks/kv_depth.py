@@ -1,4 +1,4 @@
-"""Each type of KV beside f16 on the CPU, deep in a context. The types take turns, so a noisy machine slows all alike."""
+"""Each type of KV beside f16 on the CPU, deep in a context. The types take turns, so noise slows all alike."""
 
 import argparse
 import statistics

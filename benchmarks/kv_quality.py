@@ -76,7 +76,9 @@ def logprobs(weights: ModelWeights, chunks: list[list[int]], threads: int) -> It
                 yield logits - np.log(np.exp(logits).sum(1, np.float64, keepdims=True)).astype(np.float32)
 
 
-def measure(weights: ModelWeights, kv_format: KvFormat, chunks: list[list[int]], work: Path, threads: int) -> Divergence:
+def measure(
+    weights: ModelWeights, kv_format: KvFormat, chunks: list[list[int]], work: Path, threads: int
+) -> Divergence:
     if not (path := work / "f16.logprobs").exists():
         with (partial := path.with_suffix(".partial")).open("wb") as file:
             file.writelines(rows.data for rows in logprobs(weights, chunks, threads))

@@ -190,7 +190,8 @@ def _decode_group(bits: int, rows: Bytes, head_size: int, is_key: bool) -> Float
         return shares.reshape(*shares.shape[:-2], 1, -1)[..., :head_size]
 
     code_bytes = head_size * bits // 8
-    codes, halves = _repacked(np.ascontiguousarray(rows[..., :code_bytes]), 8, bits), _from_halves(rows[..., code_bytes:])
+    codes = _repacked(np.ascontiguousarray(rows[..., :code_bytes]), 8, bits)
+    halves = _from_halves(rows[..., code_bytes:])
     if is_key:
         steps, lows = map(gathered, np.split(halves[..., 1:], 2, -2))
         return (codes * steps + lows) * halves[..., :1]

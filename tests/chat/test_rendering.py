@@ -94,6 +94,16 @@ def test_so_it_does_with_the_templates_of_other_families():
         assert [n for n in range(18) if f"Word-{n}" not in prompt] == [], name
 
 
+def test_a_template_that_shows_only_some_arguments_keeps_parallel_calls_and_their_ids():
+    source = """{% for m in messages %}<{{ m.role }}>{{ m.tool_call_id }}{{ m.content }}
+        {%- for c in m.tool_calls or [] %}[{{ c.function.name }} {{ c.function.arguments.path }}]{% endfor %}
+        {%- endfor %}"""
+    calls = Call("a_long_first_id", "read", {"path": "a"}), Call("a_long_second_id", "edit", {"path": "b"})
+    results = [Turn("tool", "!", call_id=call.id) for call in calls]
+    prompt = render(Family(source, "", None), [QUESTION, Turn("assistant", calls=calls), *results], tools=[]).prompt
+    assert prompt.endswith("<assistant>[read a][edit b]<tool>a_long_first_id!<tool>a_long_second_id!")
+
+
 def test_a_prompt_begins_with_the_last_one_and_its_reply_as_generated(family):
     turns = [Turn("system", "Be brief."), QUESTION]
     for step, calls in enumerate([[READ_CALL], [READ_CALL, EDIT_CALL][: 1 + family.parallel], [], [EDIT_CALL], []]):

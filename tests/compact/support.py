@@ -72,7 +72,8 @@ class Bench:
             capacity = with_states(capacity, settings.checkpoints > 0)
         program = load_program(self.weights, capacity, settings)
         caching = cache_settings(self.weights, program, capacity, settings)._asdict()
-        rig = Rig(steps_in_flight, capacity, program, self.weights.config.vocab_size, draft=self._draft or DraftSettings(), **caching)
+        draft = self._draft or DraftSettings()
+        rig = Rig(steps_in_flight, capacity, program, self.weights.config.vocab_size, draft=draft, **caching)
         with closing(rig.engine):
             yield rig
 

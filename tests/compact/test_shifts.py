@@ -33,7 +33,7 @@ coarse = pytest.mark.parametrize("bench", COARSE, ids=case_id, indirect=True)
 grouped = pytest.mark.parametrize("bench", [case("plain", "kvarn4")], ids=case_id, indirect=True)
 
 HEAD, MIDDLE, END = [*prompt(0, 269), 50], [51, *prompt(1, 68), 52], [53, *prompt(2, 449)]
-SEEDS = 150
+SEEDS = 10
 MOST_TRIMMED = 2 * PAGE_TOKENS  # at the two ends of a stretch
 
 

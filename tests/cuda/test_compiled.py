@@ -14,7 +14,7 @@ def require_success(*arguments):
 
 
 def test_every_kernel_assembles_without_spills_or_float64():
-    """Of those that have a variant for each type of weight or KV, only a few. Without --kernels the doctor takes them all."""
+    """Of those with a variant for each type of weight or KV, only a few. Without --kernels the doctor takes all."""
     typed = ("embed", "unpack", "matmul", "expert_matmul", "attend_compact")
     names = [kernel.name for kernel in shipped_kernels() if kernel.function.__name__ not in typed]
     names += ["* q4_0*", "matmul f16 *", "matmul bf16 8", "matmul q8_0 8", "matmul nl4 128", "matmul q6_h 8"]

@@ -1,4 +1,4 @@
-"""Draws a model, KV types, a drafter, sharing, a tier and a cancellation, and compares each reply with a cold, lone run."""
+"""Draws a model, KV types, a drafter, sharing, a tier and a cancellation, and compares replies with cold, lone runs."""
 
 import random
 from collections import Counter

@@ -96,7 +96,7 @@ def drawn_in(answer):
 
 def test_a_shift_beside_three_live_sharers_changes_none_of_them():
     system, aside, note = random_tokens(0, SYSTEM_TOKENS), random_tokens(1, 300), random_tokens(2, 900)
-    fields = fresh_salt() | {"ignore_eos": True, "n_probs": 3, "temperature": 0}
+    fields = {"ignore_eos": True, "n_probs": 3, "temperature": 0}
     sharers = [fields | {"prompt": [*system, *aside, *note, 50 + n], "id_slot": n} for n in (1, 2, 3)]
     with Server(*with_ngrams(SMOL), "--quantize", "q8_0") as server:
         server.json("/completion", fields | {"prompt": system + aside + note, "n_predict": 1, "id_slot": 0})
@@ -106,7 +106,7 @@ def test_a_shift_beside_three_live_sharers_changes_none_of_them():
             wait_for_decoding(server, 3)
             shifted = server.json("/completion", fields | {"prompt": [*system, *note, 9], "n_predict": 4, "id_slot": 0})
             assert len(busy_slots(server)) == 3
-            slots = server.json(f"/slots?cache_salt={fields['cache_salt']}")
+            slots = server.json("/slots")
             count = 16 + max(slot["next_token"][0]["n_decoded"] for slot in slots)
             live = [list(islice(drawn_in(answer), count)) for answer in answers]
         assert shifted["approximate"] and shifted["timings"]["cache_n"] > SYSTEM_TOKENS + 700

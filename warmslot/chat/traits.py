@@ -68,7 +68,7 @@ def find_traits(template: ChatTemplate, variables: dict[str, Any]) -> Traits:
         later_system=all(shows(f"system user assistant {role} user") for role in later),
         repeated_roles=shows("assistant user user assistant assistant user"),
         empty_reply=bool(prober.render([*_turns("user"), Turn("assistant"), *_turns("user")])),
-        calls=shows("user call tool") or prober.names_a_call(),
+        calls=shows("user call tool"),
         parallel_calls=shows("user calls tool tool"),
         long_call_ids=shows("user call tool", "call_with_a_long_id"),
         stray_results=shows("user tool"),
@@ -94,15 +94,12 @@ class _Prober:
     def shows(self, roles: str, call_id: str = "a1b2c3d4e") -> bool:
         turns = _turns(roles, call_id)
         prompt = self.render(turns)
-        words = [turn.content for turn in turns] + [call.argument_object["text"] for t in turns for call in t.calls]
-        return all(word in prompt for word in words)
-
-    def names_a_call(self) -> bool:
-        """A template that is written for particular tools may show only the arguments that it knows."""
-        question, call, result = _turns("user call tool")
-        if result.content not in self.render([question, call, result]):
-            return False
-        return _TOOL.name in self.render([question, call])
+        return all(turn.content in prompt for turn in turns) and all(
+            # A template for particular tools may show only the arguments that it knows. Results can repeat a name.
+            call.argument_object["text"] in prompt or call.name in self.render(turns[: index + 1])
+            for index, turn in enumerate(turns)
+            for call in turn.calls
+        )
 
     def reply_opening(self) -> str:
         """Short of a thought's markup, which comes and goes."""
@@ -139,7 +136,8 @@ def _turns(roles: str, call_id: str = "a1b2c3d4e") -> list[Turn]:
     turns = []
     for index, role in enumerate(roles.split()):
         if count := {"call": 1, "calls": 2}.get(role):
-            calls = tuple(Call(call_id, _TOOL.name, {"text": f"Probe-{index}-{n}"}) for n in range(count))
+            names = (_TOOL.name, "second_tool")[:count]
+            calls = tuple(Call(call_id, name, {"text": f"Probe-{index}-{n}"}) for n, name in enumerate(names))
             turns.append(Turn("assistant", calls=calls))
         else:
             turns.append(Turn(role, f"Probe-{index}.", call_id=call_id if role == "tool" else ""))

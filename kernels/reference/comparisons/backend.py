@@ -14,7 +14,7 @@ from warmslot.kernels import ops
 from warmslot.kernels.draws import Drawn
 from warmslot.kernels.interface import Capacity, KvShape, Program, Segment
 from warmslot.kernels.ops import Buffer, Op
-from warmslot.kernels.reference.program import ReferenceProgram, dequantise
+from warmslot.kernels.reference.program import ReferenceProgram, as_floats
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, QUANTISED, Layout, Weight, WeightType
 
 Build = Callable[[Sequence[Op], KvShape, Capacity], Program]
@@ -96,7 +96,8 @@ def _in_floats(op: Op) -> Op:
     """So that the twin leaves the input as it is."""
 
     def widened(weight: Weight) -> Weight:
-        return Weight("f32", weight.rows, weight.columns, cache(lambda: dequantise(weight).numpy().view(np.uint8)))
+        floats = as_floats(weight)
+        return replace(floats, read=cache(floats.read))
 
     if isinstance(op, ops.Experts) and not op.on_host:
         return replace(op, gate=widened(op.gate), up=widened(op.up), down=widened(op.down))
