@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import pytest
 
-from tests.drafters.support import Sequence, drafted, generate, running, undrafted
+from tests.drafters.support import CAPACITY, Sequence, drafted, generate, running, undrafted
 from tests.engine.rig import prompt
 from tests.tiny_models import write_gguf, write_tiny_model
-from warmslot.models.identity import weights_digest
+from warmslot.engine.caching import cache_settings
 from warmslot.models.model import open_model
 
 
@@ -69,10 +69,15 @@ def test_a_head_shares_the_embeddings_and_the_output_matrix(folder_of):
         assert program.drafter._packed[output] is program._target._packed[output]
 
 
-def test_stored_pages_are_named_after_the_drafter(folder_of):
+def test_a_drafter_changes_the_names_of_stored_pages_but_not_the_weights_of_a_slot_file(folder_of, tmp_path):
+    def identity(settings):
+        weights, settings = open_model(settings).weights, replace(settings, slot_save_path=str(tmp_path))
+        with running(settings, weights) as program:
+            return cache_settings(weights, program, CAPACITY, settings).identity
+
     target = folder_of("qwen3_5")
-    variants = [undrafted(drafted(target)), drafted(target), drafted(target, folder_of("llama"))]
-    variants += [drafted(target, folder_of("qwen3")), replace(drafted(target), quantize="q8_0")]
-    assert len({weights_digest(open_model(each).weights) for each in variants}) == len(variants)
-    with running(drafted(target)) as exact, running(drafted(target, draft_kv="q4_0")) as quantised:
-        assert exact.numerics != quantised.numerics
+    variants = [undrafted(drafted(target)), drafted(target), drafted(target, draft_kv="q4_0")]
+    variants += [drafted(target, folder_of("llama")), drafted(target, folder_of("qwen3"))]
+    identities = list(map(identity, variants))
+    assert len({each.numerics for each in identities}) == len(variants)
+    assert len({each.weights for each in identities}) == 1

@@ -70,12 +70,14 @@ def test_it_reads_a_pictures_rows_and_coordinates(folder_of, tmp_path):
     assert error_of(logits, expected) < TOLERANCES["f32"]
 
 
-def test_quantised_weights_and_kv_stay_close(folder_of, tmp_path):
+@pytest.mark.parametrize(("quantize", "most"), [(None, 0.03), ("q8_0", 2 * TOLERANCES["q8_0"])])
+def test_quantised_kv_and_weights_stay_close(folder_of, tmp_path, quantize, most):
+    """The oracle's weights are not rounded, so their error adds to that of the activations."""
     folder = folder_of("qwen3_5")
-    with running(drafted(folder, draft_kv="q8_0", quantize="q8_0")) as program:
+    with running(drafted(folder, draft_kv="q8_0", quantize=quantize)) as program:
         sequence = read(program, Sequence(prompt(0, 70), [0, 1]))
         draft, logits = draft_with_logits(program, sequence.segment())
-    assert error_of(logits, expected_logits(TorchHead(folder, tmp_path), sequence.tokens, draft)) < TOLERANCES["q8_0"]
+    assert error_of(logits, expected_logits(TorchHead(folder, tmp_path), sequence.tokens, draft)) < most
 
 
 def test_a_head_in_a_file_of_its_own_is_the_same_head(folder_of, tmp_path):
@@ -87,4 +89,4 @@ def test_a_head_in_a_file_of_its_own_is_the_same_head(folder_of, tmp_path):
     trunk = write_gguf(folder, tmp_path / "trunk.gguf", edit=keeping(lambda name: "blk.4." not in name))
     head = write_gguf(folder, tmp_path / "mtp-head.gguf", edit=keeping(lambda name: "blk.4." in name))
     apart = open_model(drafted(trunk, head, kind="draft-mtp")).weights
-    assert apart.drafter and weights_digest(apart) == weights_digest(open_model(drafted(whole)).weights)
+    assert weights_digest(apart.drafter) == weights_digest(open_model(drafted(whole)).weights.drafter)

@@ -109,6 +109,6 @@ def test_a_shift_beside_three_live_sharers_changes_none_of_them():
             slots = server.json("/slots")
             count = 16 + max(slot["next_token"][0]["n_decoded"] for slot in slots)
             live = [list(islice(drawn_in(answer), count)) for answer in answers]
-        assert shifted["approximate"] and shifted["timings"]["cache_n"] > SYSTEM_TOKENS + 700
+        assert shifted["approximate"] and shifted["timings"]["cache_n"] >= len(note)
         for body, drawn in zip(sharers, live, strict=True):
             assert drawn == sampled(server, body | fresh_salt() | UNDRAFTED | {"n_predict": count})[0]

@@ -54,5 +54,7 @@ def _identify(weights: ModelWeights, kv: KvShape, program: Program, settings: Se
         program.run([Segment([token], position, [0])])
     is_fast = settings.fast_prefill and settings.device == "cuda"
     description = f"{program.numerics} kv={kv.format} fast_prefill={is_fast}".encode()
+    if weights.drafter:  # not among the weights, so that a slot file still opens with another drafter or none
+        description += weights_digest(weights.drafter.without(weights))
     computed = program.read_rows(0, 2) + (program.read_state(0, 2) if kv.has_state else b"")
     return Identity(weights_digest(weights), hashlib.sha256(description + computed).digest())

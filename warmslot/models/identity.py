@@ -18,15 +18,14 @@ _THREADS = 8
 
 
 def weights_digest(weights: ModelWeights) -> bytes:
-    """Covers every weight, its loaded type, the configuration and any drafter, but no file's name or time."""
+    """Covers every weight, its loaded type and the configuration, but no drafter and no file's name or time."""
     with ThreadPoolExecutor(_THREADS) as pool:
         matrices = dict(zip(weights.matrices, pool.map(_describe, weights.matrices.values()), strict=True))
     vectors = {name: xxh3_128_hexdigest(vector.tobytes()) for name, vector in weights.vectors.items()}
     defaults = {field.name: field.default for field in dataclasses.fields(weights.config)}
     config = {name: value for name, value in dataclasses.asdict(weights.config).items() if value != defaults[name]}
     del config["kv_format"]  # it belongs to the numerics
-    drafter = [weights_digest(weights.drafter.without(weights)).hex()] if weights.drafter else []
-    description = json.dumps([config, matrices, vectors, *drafter], sort_keys=True)
+    description = json.dumps([config, matrices, vectors], sort_keys=True)
     return hashlib.sha256(description.encode()).digest()
 
 
