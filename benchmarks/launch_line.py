@@ -2,10 +2,11 @@
 
 import argparse
 import sys
-from statistics import median
+from pydoc_data.topics import topics
 
 from benchmarks.bandwidth import add_threads_flag
 from benchmarks.servers import WARMSLOT, running
+from benchmarks.speculation import TOPICS
 from warmslot.bench.endpoint import Endpoint
 from warmslot.bench.workloads import Requests
 from warmslot.errors import WarmslotError
@@ -27,12 +28,32 @@ def with_ngrams(model: str) -> list[str]:
     return ["-m", model, *LAUNCH_LINE.replace("draft-mtp", "ngram-simple").split()[4:]]
 
 
-def _rate(endpoint: Endpoint, seeds: range) -> tuple[float, float]:
-    """Tokens a second, and the share of them that were drafted."""
-    requests, reply_tokens = Requests(endpoint), CHAT_TOKENS - SYSTEM_TOKENS - QUESTION_TOKENS
-    system = requests.make(0, SYSTEM_TOKENS, 0)["prompt"]
-    bodies = [requests.make(seed, QUESTION_TOKENS, reply_tokens, cached=True) for seed in seeds]
-    streams = endpoint.complete([body | {"prompt": system + body["prompt"]} for body in bodies])
+def _chat(endpoint: Endpoint, seed: int) -> list[int]:
+    rules = endpoint.json("/tokenize", {"content": topics["execmodel"]})["tokens"][:SYSTEM_TOKENS]
+    system = endpoint.json("/detokenize", {"tokens": rules})["content"]
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": TOPICS[seed % len(TOPICS)]}]
+    prompt = endpoint.json("/apply-template", {"messages": messages})["prompt"]
+    return endpoint.json("/tokenize", {"content": prompt})["tokens"]
+
+
+def _random_words(endpoint: Endpoint, seed: int) -> list[int]:
+    """The model soon repeats itself, so drafts fill the batch even of one stream."""
+    requests = Requests(endpoint)
+    return requests.make(0, SYSTEM_TOKENS, 0)["prompt"] + requests.make(seed, QUESTION_TOKENS, 0)["prompt"]
+
+
+WORKLOADS = {"chats": (_chat, -1), "undrafted": (_chat, 0), "random-words": (_random_words, -1)}
+
+
+def _rate(endpoint: Endpoint, prompts: dict[int, list[int]], most_drafts: int) -> tuple[float, float]:
+    """Tokens a second, and the share of them that were drafted. The prompts go by their seeds."""
+    fields = {"ignore_eos": True, "speculative.n_max": most_drafts}
+    streams = endpoint.complete(
+        [
+            fields | {"prompt": prompt, "n_predict": CHAT_TOKENS - len(prompt), "seed": seed}
+            for seed, prompt in prompts.items()
+        ]
+    )
     tokens = sum(stream.timings["predicted_n"] for stream in streams)
     accepted = sum(stream.timings.get("draft_n_accepted", 0) for stream in streams)
     return tokens / (max(stream.last_s for stream in streams) - streams[0].sent_s), accepted / tokens
@@ -43,22 +64,23 @@ def main() -> None:
     parser.add_argument("-m", "--model", required=True)
     add_threads_flag(parser)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     arguments = parser.parse_args()
-    print("| One stream, tokens/s | Drafted | Four streams | Drafted | Ratio |\n|---:|---:|---:|---:|---:|")
-    ratios = []
+    print(f"| Prompts | One stream, tokens/s | Drafted | Four streams | Drafted | Ratio (target {TARGET:g}x) |")
+    print("|---|---:|---:|---:|---:|---:|")
     try:
         with running([*WARMSLOT, *with_ngrams(arguments.model), "-t", str(arguments.threads)]) as server:
-            for seed in range(1, 5 * arguments.repeats, 5):
-                one, four = (
-                    _rate(server.endpoint, seeds) for seeds in (range(seed, seed + 1), range(seed + 1, seed + 5))
-                )
-                ratios.append(four[0] / one[0])
-                print(
-                    f"| {one[0]:.0f} | {one[1]:.0%} | {four[0]:.0f} | {four[1]:.0%} | {ratios[-1]:.2f}x |", flush=True
-                )
+            for name in arguments.workloads:
+                prompt, most_drafts = WORKLOADS[name]
+                for first in range(1, 5 * arguments.repeats, 5):
+                    one, four = (
+                        _rate(server.endpoint, {seed: prompt(server.endpoint, seed) for seed in seeds}, most_drafts)
+                        for seeds in ([first], range(first + 1, first + 5))
+                    )
+                    cells = f"{one[0]:.0f} | {one[1]:.0%} | {four[0]:.0f} | {four[1]:.0%} | {four[0] / one[0]:.2f}x"
+                    print(f"| {name} | {cells} |", flush=True)
     except WarmslotError as error:
         sys.exit(f"error: {error}")
-    print(f"\nMedian {median(ratios):.2f}x; target {TARGET:g}x, {'met' if median(ratios) >= TARGET else 'missed'}.")
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from tests.tiny_models import VOCAB_SIZE, write_tiny_model
 from warmslot.kernels.cpu.program import CpuProgram
 from warmslot.kernels.interface import Capacity, Segment
 from warmslot.kernels.paging import pages_for
-from warmslot.kernels.reference.program import as_floats
+from warmslot.kernels.reference.program import as_floats, dequantise
 from warmslot.models.architecture import build_ops, kv_shape
 from warmslot.models.config import ModelWeights
 from warmslot.models.files import typed
@@ -45,6 +45,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3_moe": _WIDE | {"moe_intermediate_size": 256},
     "gpt_oss": _WIDE | {"rope_parameters": _TRUNCATED_YARN},
 }
+FUSIONS = dict.fromkeys(("qwen3_5", "qwen3_5_moe"), ("--fuse-qkv", "--fuse-gate-up-exps"))  # that the converter has
 PURE_TYPES = ("F16", "BF16", "Q8_0", "Q6_K", "Q5_K", "Q5_1", "Q5_0", "Q4_K", "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS")
 PURE_TYPES += ("Q3_K", "Q2_K")
 MIXES = ("Q4_K_M", "Q3_K_M", "MXFP4_MOE")
@@ -53,8 +54,7 @@ TOKENS = np.random.default_rng(0).integers(3, VOCAB_SIZE, 100).tolist()
 ENDS = [1, 2, 3, 5, 9, 16, 23, 24, 25, 26, 33, 48, 57, 63, 64, 65, 70, 85, 99, 100]  # of the prompts; the window is 24
 
 MAX_MEDIAN_ERROR = 0.001  # not the worst: the least rounding can make a token choose other experts
-TWO_STEP_TYPES = {"Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"}  # the product of their scales is rounded at load
-MAX_TWO_STEP_ERROR = 0.01
+MAX_WEIGHT_ERROR = 0.002  # of a matrix; where a type scales in two steps, their product is rounded at load
 MAX_NOISE_RATIO = 2.5
 
 Logprobs = NDArray[np.float64]  # (prompts, vocabulary), each row less its mean
@@ -63,7 +63,7 @@ Logprobs = NDArray[np.float64]  # (prompts, vocabulary), each row less its mean
 class Answers(NamedTuple):
     """A quantised matmul rounds its input, each program in its own way, and random weights amplify that.
 
-    So each also answers from the same weights as floats, where the two must agree closely.
+    So each also answers from the floats that llama.cpp unpacks them to, where the two must agree closely.
     """
 
     as_stored: Logprobs
@@ -74,6 +74,7 @@ class Comparison(NamedTuple):
     case: str
     ours: Answers
     theirs: Answers
+    weight_error: float  # of the worst matrix, as unpacked here and there
     types: set[str]  # of the file's tensors
 
 
@@ -96,17 +97,23 @@ def comparisons(family: str, source: Path, binaries: Path, scratch: Path) -> Ite
     llama_server, llama_quantize = [str(binaries / "llama-server"), "--flash-attn", "off"], binaries / "llama-quantize"
 
     def against_peer(case: str, path: Path) -> Comparison:
-        floats = quantise(llama_quantize, path, scratch / "floats.gguf", "F32", "--allow-requantize")
-        theirs = Answers(served(llama_server, path), served(llama_server, floats))
+        widened = quantise(llama_quantize, path, scratch / "floats.gguf", "F32", "--allow-requantize")
+        theirs = Answers(served(llama_server, path), served(llama_server, widened))
         types = {tensor.type.name for tensor in read_joined_header(path).tensors.values()}
-        return Comparison(case, our_answers(path), theirs, types)
+        stored, unpacked = weights_of(path), weights_of(widened)
+        ours = Answers(computed(stored), computed(unpacked))
+        return Comparison(case, ours, theirs, weight_error(stored, unpacked), types)
 
     folder = as_published(write_tiny_model(scratch / "model", family, **FAMILIES[family]))
     original = convert(source, folder, scratch / "f32.gguf", "--outtype", "f32", is_tiny=True)
     yield (converted := against_peer("converted", original))
-    yield converted._replace(case="safetensors", ours=our_answers(folder))
+    weights = weights_of(folder)
+    floats = {name: as_floats(matrix) for name, matrix in weights.matrices.items()}
+    yield converted._replace(
+        case="safetensors", ours=Answers(computed(weights), computed(replace(weights, matrices=floats)))
+    )
 
-    fusions = () if family == "gpt_oss" else ("--fuse-qkv", "--fuse-gate-up-exps")
+    fusions = FUSIONS.get(family, ())
     options = "--outtype", "f32", "--split-max-tensors", "16", "--no-tensor-first-split", *fusions
     convert(source, folder, scratch / "split.gguf", *options, is_tiny=True)
     first = min(scratch.glob("split-*.gguf"))
@@ -130,10 +137,13 @@ def served(command: list[str], path: Path) -> Logprobs:
     return _centred(logprobs)
 
 
-def our_answers(path: Path) -> Answers:
-    weights = open_model(Settings(model=str(path), uses_vision=False)).weights
-    floats = {name: as_floats(matrix) for name, matrix in weights.matrices.items()}
-    return Answers(computed(weights), computed(replace(weights, matrices=floats)))
+def weights_of(path: Path) -> ModelWeights:
+    return open_model(Settings(model=str(path), uses_vision=False)).weights
+
+
+def weight_error(found: ModelWeights, expected: ModelWeights) -> float:
+    pairs = ((dequantise(found.matrices[name]), dequantise(matrix)) for name, matrix in expected.matrices.items())
+    return max(float((ours - theirs).norm() / theirs.norm()) for ours, theirs in pairs)
 
 
 def computed(weights: ModelWeights) -> Logprobs:
@@ -159,9 +169,10 @@ def judge(family: str, comparison: Comparison) -> bool:
         for found in (ours.as_floats, ours.as_stored, theirs.as_stored)
     )
     error, noise, allowed = np.median([errors, our_noise, their_noise], axis=1)
-    most = MAX_TWO_STEP_ERROR if comparison.types & TWO_STEP_TYPES else MAX_MEDIAN_ERROR
-    passed = bool(error < most and noise < most + MAX_NOISE_RATIO * allowed)
-    figures = f"as floats {error:.5f} (worst {errors.max():.5f})  as stored {noise:.5f} (llama.cpp {allowed:.5f})"
+    is_same_model = comparison.weight_error < MAX_WEIGHT_ERROR and error < MAX_MEDIAN_ERROR
+    passed = bool(is_same_model and noise < MAX_MEDIAN_ERROR + MAX_NOISE_RATIO * allowed)
+    figures = f"weights {comparison.weight_error:.5f}  as floats {error:.5f} (worst {errors.max():.5f})"
+    figures += f"  as stored {noise:.5f} (llama.cpp {allowed:.5f})"
     print(f"{family:12} {comparison.case:17} {figures}  {'ok' if passed else 'FAILED'}", flush=True)
     return passed
 

@@ -29,6 +29,18 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MOST_ERROR = {("f16", "f16"): 0.1, ("f16", "q8_0"): 0.25, ("q8_0", "q8_0"): 0.5}
 """By the types of the model and of its projector, as a share of the difference that other pictures make."""
 
+_WITH_THE_PEERS_BREAKS = """
+import sys
+from warmslot.cli import main
+from warmslot.vision.layouts import Tiles
+
+own = Tiles.markup
+broken = lambda piece: ["\\n", piece] if str(piece).startswith("\\n\\n") else [piece]
+Tiles.markup = lambda *arguments: [each for piece in own(*arguments) for each in broken(piece)]
+sys.exit(main())
+"""
+"""After SmolVLM's last row of tiles llama.cpp has three line breaks, and transformers two. This server has three."""
+
 REPLY = "In this picture a cat with green eyes looks at us."
 
 Answer = list[dict[str, Any]]  # a completion of one token after each word
@@ -71,10 +83,12 @@ def _check(name: str, scratch: Path, options: argparse.Namespace) -> Iterator[bo
     for (text, projector), most in MOST_ERROR.items():
         files = ["-m", str(scratch / f"{text}.gguf"), "--mmproj", str(scratch / f"mmproj-{projector}.gguf")]
         (ours,) = _ask([*WARMSLOT, *files], pictures)
-        others = {"safetensors": original}
+        pairs = {"safetensors": (ours, original)}
         if options.peer:
-            (others["llama-server"],) = _ask([options.peer, *files], pictures)
-        for against, other in others.items():
+            if not is_tiny:
+                (ours,) = _ask([sys.executable, "-c", _WITH_THE_PEERS_BREAKS, "serve", *files], pictures)
+            pairs["llama-server"] = ours, _ask([options.peer, *files], pictures)[0]
+        for against, (ours, other) in pairs.items():
             same, error = _compare(ours, other)
             lengths = [answer[-1]["usage"]["prompt_tokens"] for answer in (ours, other)]
             is_good = lengths[0] == lengths[1] and error < most * scale
@@ -85,7 +99,8 @@ def _check(name: str, scratch: Path, options: argparse.Namespace) -> Iterator[bo
 
 
 def _ask(command: Sequence[str], *questions: Pictures) -> list[Answer]:
-    fields = {"temperature": 0, "max_tokens": 1, "logprobs": True, "top_logprobs": 10}
+    fields: dict[str, Any] = {"temperature": 0, "max_tokens": 1, "logprobs": True, "top_logprobs": 10}
+    fields["logit_bias"] = [["a", 100]]  # llama-server reports no logprobs for a token that is half a character
     text = {"type": "text", "text": "What is in the picture?"}
     chats = [[{"role": "user", "content": [*map(_part, pictures), text]}] for pictures in questions]
     words = REPLY.split()
@@ -108,7 +123,7 @@ def _compare(a: Answer, b: Answer) -> tuple[str, float]:
     for one, other in zip(*steps, strict=True):
         first, second = ({top["id"]: top["logprob"] for top in step["top_logprobs"]} for step in (one, other))
         errors += [abs(logprob - second.get(token, min(second.values()))) for token, logprob in first.items()]
-        same += one["id"] == other["id"]
+        same += max(first, key=first.__getitem__) == max(second, key=second.__getitem__)
     return f"{same} of {len(a)}", statistics.fmean(errors)
 
 

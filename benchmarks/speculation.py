@@ -54,7 +54,7 @@ _EDITS = (
     "Rename the field quantity to count",
     "Add a docstring to total_value",
 )
-_TOPICS = (
+TOPICS = (
     "Write a short story about a lighthouse keeper who finds a letter.",
     "Explain why the Roman Empire declined, in a few paragraphs.",
     "Describe how a rainforest changes over the course of one day.",
@@ -79,8 +79,8 @@ WORKLOADS = {
     "edit": Workload(_EDITING, "```python\n", _GREEDY),
     "edit-sampled": Workload(_EDITING, "```python\n", _SAMPLED),
     "copy": Workload(_COPYING, "```json\n", _GREEDY),
-    "prose": Workload(_TOPICS, "", _GREEDY),
-    "prose-sampled": Workload(_TOPICS, "", _SAMPLED),
+    "prose": Workload(TOPICS, "", _GREEDY),
+    "prose-sampled": Workload(TOPICS, "", _SAMPLED),
 }
 
 

@@ -21,7 +21,8 @@ from numpy.typing import NDArray
 from warmslot.kernels.interface import Image, KvShape
 from warmslot.kernels.kv_format import BLOCK_CHANNELS, GROUP_TOKENS, KvType, code_bits, is_grouped, is_quantised
 
-Floats, Bytes = NDArray[np.float32], NDArray[np.uint8]
+Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
 
 BALANCING_ROUNDS = 16
 DEVIATION_RANGE = 1e-3, 1e3
@@ -110,7 +111,7 @@ def balance(tiles: Floats) -> tuple[Floats, Floats]:
         return np.sqrt(((of_squares - total * total / count) / (count - 1)).clip(0))
 
     def deviations(axis: int) -> Floats:
-        return measured[axis] / np.exp(logs[axis])
+        return np.divide(measured[axis], np.exp(logs[axis]))
 
     def imbalance() -> Floats:
         each = deviations(-2), deviations(-1)
@@ -148,7 +149,7 @@ def _encode_blocks(kind: KvType, blocks: Floats) -> Bytes:
     scale = (blocks * levels).sum(-1, keepdims=True) / (levels * levels).sum(-1, keepdims=True).clip(1)
     codes = levels.astype(np.int8).view(np.uint8)
     if kind == "q4_0":
-        codes = (codes[..., :16] + 8) | (codes[..., 16:] + 8) << 4
+        codes = ((codes[..., :16] + 8) | (codes[..., 16:] + 8) << 4).astype(np.uint8)
     return np.concatenate([_half_bytes(scale), codes], -1)
 
 
@@ -177,7 +178,7 @@ def _repacked(fields: Bytes, bits: int, new_bits: int) -> Bytes:
         for source in range(start // bits, (start + new_bits - 1) // bits + 1):
             offset = source * bits - start
             new[..., index] |= old[..., source] << offset if offset > 0 else old[..., source] >> -offset
-    return new.reshape(*fields.shape[:-1], -1) & (1 << new_bits) - 1
+    return new.reshape(*fields.shape[:-1], -1) & np.uint8((1 << new_bits) - 1)
 
 
 def _shared_out(vectors: Floats, rows: int) -> Floats:

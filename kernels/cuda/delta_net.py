@@ -327,8 +327,9 @@ class Recurrence:
         self._vectors: dict[str, Any] = {name: storage.vector(values) for name, values in vectors.items()}
         mixed_stride, own = shape.channels + 4 * shape.value_heads, states.view(-1)[op.layer * shape.layer_floats :]
         sizes = shape.channels, shape.taps - 1, shape.key_heads, shape.key_size, shape.value_heads, shape.value_size
-        drafts = (kept[op.layer], kept.shape[2]) if table.draft_tokens else (None, 0)
-        self._layer, self._table = Layer(table.words, own, states.shape[1], *drafts, None, mixed_stride, *sizes), table
+        drafts, draft_stride = (kept[op.layer], kept.shape[2]) if table.draft_tokens else (None, 0)
+        self._layer = Layer(table.words, own, states.shape[1], drafts, draft_stride, None, mixed_stride, *sizes)
+        self._table = table
         storage.reserve("convolved", (storage.most_rows(op.x) + table.most_replayed) * mixed_stride)
         storage.reserve("recalled", storage.most_rows(op.x) * op.out.width)
 

@@ -53,7 +53,7 @@ class Cache:
     def attend(self, op: ops.Attention, segment: Segment, queries: torch.Tensor) -> torch.Tensor:
         kv, positions = self._kv, np.arange(segment.position, segment.position + len(queries))
         ring, end = kv.window_ring if op.in_ring else kv.tail_ring, positions[-1] + 1
-        starts = np.array([[0 if op.in_ring else kv.format.tail_start(at)] for at in positions])
+        starts = np.array([[0 if op.in_ring else kv.format.tail_start(int(at))] for at in positions])
         first_tokens = 0 if op.in_ring else kv.format.first_tokens
         paged = np.arange(starts.max() if starts.max() > first_tokens else 0)
         held = (*ring.kept(segment.position), positions) if ring.pages.layers else ()

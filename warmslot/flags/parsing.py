@@ -136,7 +136,7 @@ def _settings(given: dict[str, Any]) -> Settings:
     sampling = {option.key: given.pop(option.key) for option in SAMPLING if option.key in given}
     disk = {option.key: given.pop(option.key) for option in DISK if option.key in given}
     kv_format = {option.key: given.pop(option.key) for option in KV_FORMAT if option.key in given}
-    given["kv_format"] = KvFormat.of(**{"keys": "f16", "values": "f16"} | kv_format)
+    given["kv_format"] = KvFormat.of(kv_format.pop("keys", "f16"), kv_format.pop("values", "f16"), **kv_format)
     if given.get("slots") == 0:
         raise StartupError("--parallel: a server needs at least one slot")
     if given.get("slots") == -1:
