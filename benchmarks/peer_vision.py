@@ -2,7 +2,7 @@
 
     python -m benchmarks.peer_vision path/to/llama.cpp [--peer path/to/llama-server]
 
-Each pair of GGUF files is compared with its safetensors, and with llama-server on the same files. It fails unless the
+Each pair of GGUF files is compared with its safetensors, and with llama-server or transformers. It fails unless the
 prompts have equal lengths, and the logprobs differ by a fraction of what they do when the pictures are turned over.
 All servers are made to continue the same reply, word by word.
 """
@@ -17,8 +17,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import snapshot_download
 from PIL import Image, ImageOps
+from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from benchmarks.peer_files import convert
 from benchmarks.servers import WARMSLOT, running
@@ -29,18 +31,7 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MOST_ERROR = {("f16", "f16"): 0.1, ("f16", "q8_0"): 0.25, ("q8_0", "q8_0"): 0.5}
 """By the types of the model and of its projector, as a share of the difference that other pictures make."""
 
-_WITH_THE_PEERS_BREAKS = """
-import sys
-from warmslot.cli import main
-from warmslot.vision.layouts import Tiles
-
-own = Tiles.markup
-broken = lambda piece: ["\\n", piece] if str(piece).startswith("\\n\\n") else [piece]
-Tiles.markup = lambda *arguments: [each for piece in own(*arguments) for each in broken(piece)]
-sys.exit(main())
-"""
-"""After SmolVLM's last row of tiles llama.cpp has three line breaks, and transformers two. This server has three."""
-
+QUESTION = "What is in the picture?"
 REPLY = "In this picture a cat with green eyes looks at us."
 
 Answer = list[dict[str, Any]]  # a completion of one token after each word
@@ -84,10 +75,10 @@ def _check(name: str, scratch: Path, options: argparse.Namespace) -> Iterator[bo
         files = ["-m", str(scratch / f"{text}.gguf"), "--mmproj", str(scratch / f"mmproj-{projector}.gguf")]
         (ours,) = _ask([*WARMSLOT, *files], pictures)
         pairs = {"safetensors": (ours, original)}
-        if options.peer:
-            if not is_tiny:
-                (ours,) = _ask([sys.executable, "-c", _WITH_THE_PEERS_BREAKS, "serve", *files], pictures)
+        if options.peer and is_tiny:
             pairs["llama-server"] = ours, _ask([options.peer, *files], pictures)[0]
+        elif text == projector == "f16" and not is_tiny:
+            yield from _against_transformers(folder, pictures, files, ours, options.peer, most * scale)
         for against, (ours, other) in pairs.items():
             same, error = _compare(ours, other)
             lengths = [answer[-1]["usage"]["prompt_tokens"] for answer in (ours, other)]
@@ -98,11 +89,36 @@ def _check(name: str, scratch: Path, options: argparse.Namespace) -> Iterator[bo
             yield is_good
 
 
+def _against_transformers(
+    folder: Path, pictures: Pictures, files: list[str], ours: Answer, peer: str | None, most: float
+) -> Iterator[bool]:
+    """On SmolVLM llama-server strays from it, and so is no oracle."""
+    processor = AutoProcessor.from_pretrained(folder)
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    chat = [{"role": "user", "content": [{"type": "text", "text": QUESTION}, {"type": "image"}]}]
+    prompt = f"{processor.apply_chat_template(chat, add_generation_prompt=True)} {REPLY.rpartition(' ')[0]}"
+    with torch.no_grad():
+        logprobs = model(**processor(text=prompt, images=pictures, return_tensors="pt")).logits[0].log_softmax(-1)
+
+    def error_of(answer: Answer) -> float:
+        return statistics.fmean(
+            abs(top["logprob"] - float(logprobs[each["usage"]["prompt_tokens"] - 1, top["id"]]))
+            for each in answer
+            for top in each["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
+        )
+
+    theirs = f" (llama-server: {error_of(_ask([peer, *files], pictures)[0]):.4f})" if peer else ""
+    verdict = "ok" if (is_good := error_of(ours) < most) else "FAILED"
+    print(f"| smolvlm | F16, F16 | transformers | | | {error_of(ours):.4f}{theirs} | | {verdict} |", flush=True)
+    yield is_good
+
+
 def _ask(command: Sequence[str], *questions: Pictures) -> list[Answer]:
     fields: dict[str, Any] = {"temperature": 0, "max_tokens": 1, "logprobs": True, "top_logprobs": 10}
     fields["logit_bias"] = [["a", 100]]  # llama-server reports no logprobs for a token that is half a character
-    text = {"type": "text", "text": "What is in the picture?"}
-    chats = [[{"role": "user", "content": [*map(_part, pictures), text]}] for pictures in questions]
+    text = {"type": "text", "text": QUESTION}
+    # Text comes first: SmolVLM's template drops a space before a leading picture, which llama-server shows it as text.
+    chats = [[{"role": "user", "content": [text, *map(_part, pictures)]}] for pictures in questions]
     words = REPLY.split()
     replies = [{"role": "assistant", "content": " ".join(words[: count + 1])} for count in range(len(words) - 1)]
     with running([*command, "-c", "2048", "-np", "1", "-ngl", "0"]) as server:
