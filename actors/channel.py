@@ -1,17 +1,17 @@
-"""The Unix socket between the device and the front end, which carries msgpack frames.
+"""The socket between a device and the front end, which carries msgpack frames.
 
 To the front end: an array of one step's outputs, or a map that fails a job or ends an errand.
 To the device: [job id, tokens that its reader has taken, those of them that it holds back]. Nil taken halts the job.
+A nil asks the step loop for a sign of life, which is an empty array.
 """
 
 import asyncio
-import os
 import select
 import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Self, TextIO, cast
+from typing import cast
 
 import msgpack
 
@@ -19,7 +19,6 @@ from warmslot.jobs import Output
 from warmslot.scheduling.messages import Done, Loss
 
 READ_BYTES = 65536
-STDERR = 2
 GATHER_S = 0.02
 """Frames of quick steps are sent together: waking the front end and its client costs a tenth of such a step.
 A job's progress, first token and end are sent at once."""
@@ -46,17 +45,6 @@ class DeviceEnd:
         self._send_at = 0.0
         self._unsent_tokens = 0  # no job has more in the backlog
         self.gathered_tokens = GATHERED_TOKENS  # the most, so that a job gets its receipts before its lead is spent
-
-    @classmethod
-    def connect(cls, path: str) -> Self:
-        connection = socket.socket(socket.AF_UNIX)
-        connection.connect(path)
-        return cls(connection)
-
-    def receive_stderr(self) -> TextIO:
-        """The front end's own, so a progress bar can tell that it is on a terminal."""
-        _, descriptors, _, _ = socket.recv_fds(self._socket, 1, 1)
-        return os.fdopen(descriptors[0], "w", buffering=1, errors="backslashreplace")
 
     def queue_outputs(self, outputs: list[Output]) -> None:
         self._backlog += self._packer.pack(outputs)
@@ -98,7 +86,10 @@ class DeviceEnd:
         if not data:
             raise ConnectionResetError("the front end hung up")
         self._unpacker.feed(data)
-        return list(self._unpacker)
+        messages = list(self._unpacker)
+        if None in messages:
+            self._backlog += self._packer.pack(())
+        return list(filter(None, messages))
 
 
 class FrontEnd(asyncio.BufferedProtocol):
@@ -109,12 +100,15 @@ class FrontEnd(asyncio.BufferedProtocol):
         self._buffer = memoryview(bytearray(READ_BYTES))
         self._unpacker = msgpack.Unpacker(use_list=False)
         self._transport: asyncio.Transport | None = None
+        self.unanswered_pings = 0
+        self._has_heard = False
 
-    async def accept(self, listener: socket.socket) -> None:
-        loop = asyncio.get_running_loop()
-        connection, _ = await loop.sock_accept(listener)
-        socket.send_fds(connection, [b"!"], [STDERR])
-        await loop.connect_accepted_socket(lambda: self, connection)
+    def ping(self) -> None:
+        """Unless the device has sent something since the last call."""
+        if not self._has_heard:
+            self.unanswered_pings += 1
+            self._send([None])
+        self._has_heard = False
 
     def acknowledge(self, job_id: int, taken_tokens: int, held_tokens: int) -> None:
         self._send([(job_id, taken_tokens, held_tokens)])
@@ -133,6 +127,7 @@ class FrontEnd(asyncio.BufferedProtocol):
         return self._buffer
 
     def buffer_updated(self, nbytes: int) -> None:
+        self._has_heard, self.unanswered_pings = True, 0
         self._unpacker.feed(self._buffer[:nbytes])
         for frame in self._unpacker:
             if isinstance(frame, dict):
@@ -141,6 +136,6 @@ class FrontEnd(asyncio.BufferedProtocol):
                 for fields in frame:
                     self._deliver(Output._make(fields))
 
-    def _send(self, receipts: list[Receipt]) -> None:
+    def _send(self, receipts: list[Receipt | None]) -> None:
         if self._transport and not self._transport.is_closing():
             self._transport.write(b"".join(map(msgpack.packb, receipts)))

@@ -3,11 +3,13 @@
 Whoever holds a handle to an actor imports its module. Slots do, so the engine is imported only when it is loaded.
 """
 
+import asyncio
 import logging
 import sys
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import ray
 from ray.actor import ActorHandle
@@ -15,7 +17,9 @@ from ray.actor import ActorHandle
 from warmslot.actors.channel import DeviceEnd
 from warmslot.actors.shared_buffer import BufferAddress
 from warmslot.actors.step_loop import StepLoop
+from warmslot.actors.switchboard import Invitation
 from warmslot.actors.timers import slow_ray_timers
+from warmslot.cache.disk import prepare_folder
 from warmslot.cache.resuming import TRAIL_LEAD_TOKENS
 from warmslot.grammars.vocabulary import Vocabulary
 from warmslot.logs import start_logging
@@ -31,6 +35,15 @@ if TYPE_CHECKING:
 WARNING_INTERVAL_S = 60
 
 
+class Loadout(NamedTuple):
+    """All that a device loads."""
+
+    weights: "ModelWeights"  # whose files lie on its node
+    settings: Settings  # with the device chosen
+    capacity: "Capacity"
+    disk_bytes: int
+
+
 class DeviceActor:
     """Calls that wait for the end of a step have threads of their own, so they hold up no command.
 
@@ -44,27 +57,43 @@ class DeviceActor:
         self._quiet_until: dict[str, float] = {}  # by logger
 
     @ray.method(concurrency_group="steps")
-    def load(
-        self,
-        weights: "ModelWeights",
-        capacity: "Capacity",
-        settings: Settings,
-        vocabulary: Vocabulary | None,
-        socket_path: str,
-        scheduler: ActorHandle,
-    ) -> CacheFacts:
+    def connect(self, invitation: Invitation, verbose: bool) -> None:
+        connection, stderr = invitation.accept()
+        self._channel = DeviceEnd(connection)
+        sys.stderr = stderr or sys.stderr  # Python's alone: what Ray writes to descriptor 2 stays in its logs
+        start_logging(verbose)
+
+    def node_id(self) -> str:
+        return ray.get_runtime_context().get_node_id()
+
+    @ray.method(concurrency_group="steps")
+    def admit(self, settings: Settings) -> Loadout:
+        """Finds the model on this node, and sizes an engine for the devices that Ray has given this actor."""
+        from warmslot.devices import choose_device
+        from warmslot.engine.machine import usable_cores
+        from warmslot.models.model import open_model
+
+        if settings.offline:
+            from huggingface_hub import constants
+
+            constants.HF_HUB_OFFLINE = True
+        weights = open_model(settings).weights
+        settings = replace(settings, threads=settings.threads or max(1, usable_cores() // settings.host_replicas))
+        settings, capacity = asyncio.run(choose_device(weights, settings))
+        return Loadout(weights, settings, capacity, prepare_folder(settings.disk) if settings.disk.folder else 0)
+
+    @ray.method(concurrency_group="steps")
+    def load(self, loadout: Loadout, vocabulary: Vocabulary | None) -> CacheFacts:
         from warmslot.engine.guides import Guides
         from warmslot.engine.loading import load_engine
         from warmslot.engine.pictures import Gallery
 
-        channel = DeviceEnd.connect(socket_path)
-        sys.stderr = channel.receive_stderr()  # Python's alone: what Ray writes to descriptor 2 stays in its logs
-        start_logging(settings.verbose)
+        (weights, settings, capacity, disk_bytes), channel = loadout, self._channel
         # Building the guides holds the GIL, so doing it for the first grammar would pause the streams of the time.
         guides = Guides(vocabulary, capacity.sequences, channel.wake) if vocabulary else None
         engine = load_engine(weights, capacity, settings, guides, Gallery(weights, settings, channel.wake))
-        self._loop = StepLoop(engine, channel, lambda changes: scheduler.update_index.remote(changes))
-        facts = CacheFacts(engine.identity, engine.token_bytes, capacity.context_tokens)
+        self._loop = StepLoop(engine, channel)
+        facts = CacheFacts(engine.identity, engine.token_bytes, capacity.context_tokens, disk_bytes=disk_bytes)
         if engine.checkpoints is None:
             return facts
         channel.gathered_tokens = TRAIL_LEAD_TOKENS // 2
@@ -74,6 +103,9 @@ class DeviceActor:
     @ray.method(concurrency_group="steps")
     def run(self) -> None:
         self._loop.run()
+
+    def report_to(self, scheduler: ActorHandle, replica: int) -> None:
+        self._loop.report_to(lambda changes: scheduler.update_index.remote(changes, replica))
 
     def add_slot(self, slot_id: int, slot: ActorHandle) -> None:
         self._loop.add_slot(slot_id, lambda save: slot.save.remote(save))
@@ -100,6 +132,11 @@ class DeviceActor:
     @ray.method(concurrency_group="exports")
     def export(self, call: Call, buffer: BufferAddress) -> list[int]:
         return buffer.write(self._loop.ask(call).result())
+
+    @ray.method(concurrency_group="exports")
+    def lend(self, call: Call) -> Any:
+        """For a slot of another replica."""
+        return self._loop.ask(call).result()
 
     @ray.method(concurrency_group="answers")
     def reap(self, slot_id: int, incarnation: int) -> int | None:

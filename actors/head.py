@@ -82,16 +82,16 @@ def _idle_agent(*_: Any) -> list[str]:
     return ["/bin/sh", "-c", "read _", "agent"]
 
 
-def start_node(folder: Path) -> Node:
+def start_node(folder: Path, cpus: int, gpus: int, store_bytes: int) -> Node:
     """Ray opens the folder to all users, so it must lie within a private one."""
     folder.mkdir()
     parameters = RayParams(
         node_ip_address="127.0.0.1",
-        num_cpus=os.cpu_count(),  # how many actors may start at once
-        num_gpus=0,  # so Ray leaves CUDA_VISIBLE_DEVICES alone, and the device actor sees the GPU that was chosen
+        num_cpus=max(cpus, os.cpu_count() or 1),  # also how many actors may start at once
+        num_gpus=gpus,  # with none, Ray leaves CUDA_VISIBLE_DEVICES alone
         resources={"TPU": 0},  # Ray would ask the cloud's metadata server about any that it found
         memory=OBJECT_STORE_BYTES,
-        object_store_memory=OBJECT_STORE_BYTES,
+        object_store_memory=max(store_bytes, OBJECT_STORE_BYTES),
         temp_dir=str(folder),
         plasma_directory=str(folder),
         plasma_store_socket_name=str(folder / "store"),
@@ -105,11 +105,11 @@ def start_node(folder: Path) -> Node:
     return BareNode(parameters, head=True, shutdown_at_exit=False, spawn_reaper=sys.platform == "linux")
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, *resources: int) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so the keeper can wait for orphaned actors
     try:
-        address = start_node(folder / "ray").gcs_address
+        address = start_node(folder / "ray", *resources).gcs_address
     except Exception:
         traceback.print_exc()
         address = ""
@@ -119,4 +119,4 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), *map(int, sys.argv[2:]))

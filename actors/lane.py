@@ -17,6 +17,7 @@ from warmslot.scheduling.calls import Call, Procedure
 logger = logging.getLogger("warmslot.slot")
 
 PAUSE_S = 0.05
+DONOR_TIMEOUT_S = 10
 
 
 class DeviceLink:
@@ -57,6 +58,8 @@ class ThreadLane:
         self._link.flush()
         device = self._link.device
         try:
+            if call.donor is not None:
+                return ray.get(call.donor.lend.remote(call._replace(donor=None)), timeout=DONOR_TIMEOUT_S)
             if call.method in ("export", "export_checkpoint"):
                 return self._shared.images(ray.get(device.export.remote(call, self._shared.address)))
             if call.method in ("load", "load_checkpoint"):

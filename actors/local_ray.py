@@ -8,18 +8,17 @@ import secrets
 import shutil
 import signal
 import site
+import socket
 import sys
 import tempfile
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
 
+from warmslot.actors.driver import Driver
 from warmslot.errors import StartupError
-
-T = TypeVar("T")
+from warmslot.scheduling.seats import Resources
 
 MAX_TEMP_PATH_BYTES = 64
 """Leaves room for our folder and a name in the 104 bytes that a Unix socket's path may have."""
@@ -27,30 +26,34 @@ MAX_TEMP_PATH_BYTES = 64
 HEAD_EXIT_TIMEOUT_S = 20
 
 
-class LocalRay:
+class LocalRay(Driver):
     """The head runs in a session of its own, out of Ctrl-C's reach, and ends all of Ray when its stdin closes."""
 
     folder: Path  # private to the user, and removed on closing
-    _in_use = False
 
-    def __init__(self) -> None:
-        if LocalRay._in_use or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
-            raise StartupError("this process is already connected to a Ray, so it cannot start a server of its own")
+    def __init__(self, cpus: int = 0, gpus: Sequence[str] = (), store_bytes: int = 0) -> None:
+        """The resources are those that Ray deals out to replicas."""
         self.folder = _private_folder()
-        LocalRay._in_use = True
+        try:
+            super().__init__()
+        except StartupError:
+            shutil.rmtree(self.folder)
+            raise
+        self._cpus, self._gpus = cpus, gpus
+        self._resources = [str(count) for count in (cpus, len(gpus), store_bytes)]
         self._head: asyncio.subprocess.Process | None = None
-        self._thread = ThreadPoolExecutor(1, "ray-driver")
         self._users_variables = _replace_ray_variables(_driver_variables())
 
     async def start(self) -> None:
+        shown = {"CUDA_VISIBLE_DEVICES": ",".join(self._gpus)} if self._gpus else {}
         log = self.folder / "head.log"
         with log.open("wb") as stderr:
             self._head = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "warmslot.actors.head", self.folder),
+                *(sys.executable, "-P", "-m", "warmslot.actors.head", str(self.folder), *self._resources),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=stderr,
-                env=_head_environment(self.folder),
+                env=_head_environment(self.folder) | shown,
                 start_new_session=True,
             )
         await self.in_thread(_import_ray)
@@ -66,20 +69,20 @@ class LocalRay:
         assert self._head and self._head.stdout
         await self._head.stdout.read()
 
-    async def in_thread(self, work: Callable[[], T]) -> T:
-        """For Ray's blocking calls. There is one thread, so closing waits for a call whose caller was cancelled."""
-        return await asyncio.wrap_future(self._thread.submit(work))
+    def nodes(self) -> list[Resources]:
+        return [{"CPU": self._cpus, "GPU": len(self._gpus)}]
+
+    def listen(self) -> socket.socket:
+        return socket.create_server(str(self.folder / "tokens"), family=socket.AF_UNIX)
 
     async def close(self) -> None:
         try:
-            await self.in_thread(_disconnect)
+            await super().close()
         finally:
             if self._head:
                 await _end_head(self._head)
-            self._thread.shutdown()
             shutil.rmtree(self.folder, ignore_errors=True)
             _replace_ray_variables(self._users_variables)
-            LocalRay._in_use = False
 
 
 def _private_folder() -> Path:
@@ -163,11 +166,6 @@ def _silence_core_errors() -> None:
     fatal_level = 3
     with suppress(AttributeError):  # a build need not export it
         ctypes.CDLL(_raylet.__file__)._ZN3ray6RayLog21InitSeverityThresholdENS_11RayLogLevelE(fatal_level)
-
-
-def _disconnect() -> None:
-    if ray := sys.modules.get("ray"):
-        ray.shutdown()
 
 
 async def _end_head(head: asyncio.subprocess.Process) -> None:

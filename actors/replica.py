@@ -1,170 +1,182 @@
-"""The front end's side of the actors: it starts them, calls them, and replaces a slot that dies."""
+"""One device with its slots: starting them, watching them, and replacing what dies."""
 
 import asyncio
+import itertools
 import logging
-from collections.abc import Callable, Coroutine, Sequence
-from dataclasses import replace
-from functools import cache
-from typing import Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 import ray
-from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from warmslot.actors.device import DeviceActor
-from warmslot.actors.scheduler import SchedulerActor
+from warmslot.actors.calling import answer, remote, survives
+from warmslot.actors.channel import FrontEnd
+from warmslot.actors.device import DeviceActor, Loadout
 from warmslot.actors.slot import SlotActor
 from warmslot.errors import GenerationError, StartupError, WarmslotError
-from warmslot.grammars.vocabulary import Vocabulary
-from warmslot.kernels.interface import Capacity
-from warmslot.models.config import ModelWeights
+from warmslot.jobs import Output
 from warmslot.scheduling.calls import CacheFacts
-from warmslot.scheduling.messages import Release, Work
-from warmslot.scheduling.placement import Placement
-from warmslot.scheduling.status import SlotStatus
-from warmslot.settings import Settings
+from warmslot.scheduling.messages import Done, Loss
+from warmslot.scheduling.seats import Seat
+
+if TYPE_CHECKING:
+    from warmslot.actors.fleet import Fleet
 
 logger = logging.getLogger("warmslot.runtime")
 
 DEVICE_DIED = "the device actor died: it crashed or was killed, perhaps for lack of memory"
-SCHEDULER_DIED = "the scheduler actor died"
 SLOT_START_ATTEMPTS = 3
+MAX_PAUSE_S = 60
+"""Between starts that fail."""
+
+SUSPECT_SHARE = 0.25
+"""Of --device-timeout, the silence after which a device no longer counts as healthy."""
 
 
 class Replica:
-    """One device with its slots and their scheduler. Making it blocks until Ray has registered them all."""
+    """It keeps its number and its placement group for good. Ray moves the group when its node is lost."""
 
     facts: CacheFacts
+    loadout: Loadout
 
-    def __init__(
-        self,
-        settings: Settings,
-        disk_budget_bytes: int,
-        on_loss: Callable[[Sequence[int], str], None],
-        on_failure: Callable[[str], None],
-    ) -> None:
-        self._settings = settings
-        self._disk_budget_bytes = disk_budget_bytes
-        self._on_loss = on_loss
-        self._on_failure = on_failure
-        self._tasks: set[asyncio.Task[None]] = set()
-        self.device = _remote(DeviceActor).remote()  # first, so that it loads while the others start
-        self.scheduler = _remote(SchedulerActor).remote(settings.slots, settings.slot_prompt_similarity)
-        self.slots = [self._new_slot(slot_id, 0) for slot_id in range(settings.slots)]
+    def __init__(self, fleet: "Fleet", number: int, seat: Seat | None = None, group: PlacementGroup | None = None):
+        self.number, self.group = number, group
+        self.device: Any = None
+        self.slots: list[Any] = []
+        self.open_slots: dict[int, Any] = {}  # by their ids among all replicas
+        self.channel = FrontEnd(self._receive)
+        self.node: dict[str, Any] = {}  # as Ray lists it; empty on a private Ray, and until it is placed
+        self.is_placed = self.is_ready = False
+        self.trouble = f"it waits for a node with {seat} free" if seat else "it is starting"  # while it is not ready
+        self.failed_starts = 0  # in a row
+        self.down_s = 0
+        self._fleet, self._seat, self._settings = fleet, seat, fleet.settings
+        self._first_slot = number * fleet.settings.slots
+        self._is_admitted = False
 
-    async def start(
-        self, weights: ModelWeights, capacity: Capacity, vocabulary: Vocabulary | None, socket_path: str
-    ) -> None:
-        loaded = self.device.load.remote(weights, capacity, self._settings, vocabulary, socket_path, self.scheduler)
-        self.facts = await _answer(loaded, StartupError, DEVICE_DIED)
-        for slot_id, slot in enumerate(self.slots):
-            await _answer(slot.open.remote(self.facts), StartupError, f"the actor of slot {slot_id} did not start")
-            self.device.add_slot.remote(slot_id, slot)
-            await _answer(self.scheduler.add_slot.remote(slot_id, slot), StartupError, SCHEDULER_DIED)
-            self._supervise(self._keep_slot_alive(slot_id))
-        self._supervise(_answer(self.device.run.remote(), GenerationError, DEVICE_DIED))
-        self._supervise(_answer(self.scheduler.watch.remote(), GenerationError, SCHEDULER_DIED))
+    @property
+    def is_healthy(self) -> bool:
+        patience_s = self._settings.device_timeout_s * SUSPECT_SHARE
+        return self.is_ready and not 0 < patience_s < self.channel.unanswered_pings - 1
 
-    def stop_supervising(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+    def named(self, message: str) -> str:
+        if self._settings.is_lone:
+            return message
+        place = f" on node {self.node['NodeManagerAddress']} ({self.node['NodeID'][:8]})" if self.node else ""
+        return f"replica {self.number}{place}: {message}"
 
-    async def submit(self, request: Sequence[Work]) -> None:
-        await _log_placements(self.scheduler.submit.remote(request))
+    async def admit(self) -> None:
+        """Makes the actors, and has the device size its engine unless that has been done for it."""
+        fleet, seat = self._fleet, self._seat
+        gpus = seat.size if seat and seat.kind == "GPU" else 0
+        self.device = self._remote(DeviceActor, num_gpus=gpus).remote()  # first, so that it loads as the others start
+        self.slots = [self._new_slot(slot_id, 0) for slot_id in range(self._settings.slots)]
+        if self._settings.ray_address:
+            self.node = await fleet.find_node(await self._started(self.device.node_id.remote()))
+        self.is_placed, self.channel = True, FrontEnd(self._receive)
+        invitation, withdraw = fleet.switchboard.invite(self.channel)
+        try:
+            await self._started(self.device.connect.remote(invitation, self._settings.verbose))
+        finally:
+            withdraw()
+        if seat:
+            self.loadout = fleet.agreed(await self._started(self.device.admit.remote(fleet.settings_on(self.node))))
+        else:
+            self.loadout = fleet.lone_loadout()
+        self._is_admitted = True
+
+    async def keep_alive(self) -> None:
+        """Until the fleet is closing."""
+        while True:
+            try:
+                await self._start()
+                await self._serve()
+            except WarmslotError as error:
+                self.trouble = self.named(str(error))
+            was_ready = self.is_ready
+            self.is_ready, self.open_slots = False, {}
+            self.failed_starts += not was_ready
+            self.channel.close()
+            if not self._fleet.lose_replica(self, was_ready):
+                return
+            await self.kill()
+            await asyncio.sleep(min(2**self.failed_starts - 1, MAX_PAUSE_S))
+
+    async def kill(self) -> None:
+        actors, self._is_admitted = [self.device, *self.slots], False
+        await self._fleet.driver.in_thread(lambda: [ray.kill(actor) for actor in actors])
 
     async def drain(self) -> None:
-        await _answer(self.device.drain.remote(), GenerationError, DEVICE_DIED)
+        await answer(self.device.drain.remote(), GenerationError, DEVICE_DIED)
 
-    def release(self, releases: list[Release]) -> None:
-        """Sent before this returns, so it reaches the scheduler ahead of any later job."""
-        self._supervise(_log_placements(self.scheduler.release.remote(releases)))
+    async def _start(self) -> None:
+        if not self._is_admitted:
+            await self.admit()
+        self.facts = await self._started(self.device.load.remote(self.loadout, self._fleet.vocabulary))
+        self._fleet.require_alike(self)
+        for slot_id, slot in enumerate(self.slots):
+            await answer(slot.open.remote(self.facts), StartupError, f"the actor of slot {slot_id} did not start")
+        self.is_ready, self.failed_starts, self.down_s = True, 0, 0
+        self._fleet.add_replica(self)
+        for slot_id in range(len(self.slots)):
+            self._open_slot(slot_id)
 
-    async def statuses(self) -> list[SlotStatus]:
-        planned, found = self.scheduler.statuses.remote(), self.device.regions.remote()
-        statuses = await _answer(planned, GenerationError, SCHEDULER_DIED)
-        regions = await _answer(found, GenerationError, DEVICE_DIED)
-        return [
-            replace(status, cached_tokens=region.cached_tokens, decoded_tokens=region.decoded_tokens)
-            if status.is_processing
-            # The device may have evicted tokens, or not yet have heard that it should drop some.
-            else replace(status, cached_tokens=min(status.cached_tokens, region.cached_tokens))
-            for status, region in zip(statuses, regions, strict=True)
-        ]
+    async def _serve(self) -> None:
+        """Raises what ends it."""
+        watchers = [self._run_device(), self._watch_pulse(), *map(self._keep_slot_alive, range(len(self.slots)))]
+        tasks = list(map(asyncio.create_task, watchers))
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
 
-    def _new_slot(self, slot_id: int, incarnation: int) -> Any:
-        return _remote(SlotActor).remote(slot_id, incarnation, self.device, self._settings, self._disk_budget_bytes)
+    async def _run_device(self) -> None:
+        await answer(self.device.run.remote(), GenerationError, DEVICE_DIED)
+
+    async def _watch_pulse(self) -> None:
+        """It counts pings and not seconds, as this process may be the one that was stopped."""
+        if timeout_s := self._settings.device_timeout_s:
+            while self.channel.unanswered_pings <= timeout_s:
+                await asyncio.sleep(1)
+                self.channel.ping()
+            raise GenerationError(f"the device is frozen: it has not answered for {timeout_s} s (--device-timeout)")
 
     async def _keep_slot_alive(self, slot_id: int) -> None:
-        incarnation = 0
-        while True:
-            await _survives(self.slots[slot_id].watch.remote())
-            await self._bury_slot(slot_id, incarnation)
-            incarnation += 1
-            await self._revive_slot(slot_id, incarnation)
-
-    async def _bury_slot(self, slot_id: int, incarnation: int) -> None:
-        begun_job_id = await _answer(self.device.reap.remote(slot_id, incarnation), GenerationError, DEVICE_DIED)
-        buried = self.scheduler.lose_slot.remote(slot_id, begun_job_id)
-        lost_job_id, placements = await _answer(buried, GenerationError, SCHEDULER_DIED)
-        cause = f"the actor of slot {slot_id} died"
-        logger.warning("%s; starting another", cause)
-        if lost_job_id is not None:
-            self._on_loss([lost_job_id], cause)
-        _log(placements)
+        for incarnation in itertools.count():
+            await survives(self.slots[slot_id].watch.remote())
+            begun_job_id = await answer(self.device.reap.remote(slot_id, incarnation), GenerationError, DEVICE_DIED)
+            del self.open_slots[self._first_slot + slot_id]
+            self._fleet.lose_slot(self._first_slot + slot_id, begun_job_id)
+            await self._revive_slot(slot_id, incarnation + 1)
 
     async def _revive_slot(self, slot_id: int, incarnation: int) -> None:
         for _ in range(SLOT_START_ATTEMPTS):
             slot = self.slots[slot_id] = self._new_slot(slot_id, incarnation)
-            if await _survives(slot.open.remote(self.facts)):
-                self.device.add_slot.remote(slot_id, slot)
-                await _log_placements(self.scheduler.add_slot.remote(slot_id, slot))
-                return
+            with suppress(StartupError):
+                await self._started(slot.open.remote(self.facts))
+                return self._open_slot(slot_id)
         raise GenerationError(f"the actor of slot {slot_id} died, and {SLOT_START_ATTEMPTS} new ones did not start")
 
-    def _supervise(self, work: Coroutine[Any, Any, None]) -> None:
-        """Runs work whose failure is the end of the replica."""
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._settle)
+    def _open_slot(self, slot_id: int) -> None:
+        slot = self.open_slots[self._first_slot + slot_id] = self.slots[slot_id]
+        self.device.add_slot.remote(slot_id, slot)
+        self._fleet.add_slot(self._first_slot + slot_id, slot)
 
-    def _settle(self, task: asyncio.Task[None]) -> None:
-        self._tasks.remove(task)
-        if not task.cancelled() and (error := task.exception()):
-            self._on_failure(str(error))
+    def _new_slot(self, slot_id: int, incarnation: int) -> Any:
+        return self._remote(SlotActor).remote(slot_id, incarnation, self.device, self._settings)
 
+    def _remote(self, actor_class: type, **options: Any) -> Any:
+        if self.group is None:
+            return remote(actor_class)
+        strategy = PlacementGroupSchedulingStrategy(self.group, placement_group_bundle_index=0)
+        return remote(actor_class).options(scheduling_strategy=strategy, **options)
 
-@cache
-def _remote(actor_class: Any) -> Any:
-    """The class's `THREADS` are the sizes of its concurrency groups, beside the default one."""
-    options: dict[str, Any] = {"num_cpus": 0, "concurrency_groups": dict(actor_class.THREADS)}
-    return ray.remote(**options)(actor_class)
+    async def _started(self, call: Any) -> Any:
+        return await answer(call, StartupError, DEVICE_DIED)
 
-
-async def _answer(call: Any, failure: type[WarmslotError], cause_of_death: str) -> Any:
-    """Awaits an actor's call, and turns Ray's pages of error into one line."""
-    try:
-        return await call
-    except RayTaskError as error:
-        if isinstance(error.cause, WarmslotError):
-            raise error.cause from None
-        logger.debug("an actor raised an error", exc_info=True)
-        raise failure(f"{error.function_name} failed: {error.cause!r}") from error
-    except RayError as error:
-        logger.debug("an actor was lost", exc_info=True)
-        raise failure(cause_of_death) from error
-
-
-async def _survives(call: Any) -> bool:
-    try:
-        await call
-    except RayActorError:
-        return False
-    return True
-
-
-async def _log_placements(call: Any) -> None:
-    _log(await _answer(call, GenerationError, SCHEDULER_DIED))
-
-
-def _log(placements: list[Placement]) -> None:
-    for placement in placements:
-        logger.debug("%s", placement)
+    def _receive(self, news: Output | Loss | Done) -> None:
+        if self._first_slot and isinstance(news, Output):
+            news = news._replace(slot_id=self._first_slot + news.slot_id)
+        self._fleet.listener.receive(news, self.channel)

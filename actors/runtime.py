@@ -3,29 +3,30 @@
 import asyncio
 import itertools
 import logging
-import socket
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
-from warmslot.actors.channel import FrontEnd
-from warmslot.actors.local_ray import LocalRay
+from warmslot.actors.driver import Driver
+from warmslot.actors.hosting import LoneModel, choose_ray, for_nodes
 from warmslot.actors.stream import Stream
+from warmslot.actors.switchboard import Switchboard
 from warmslot.cache.disk import prepare_folder
 from warmslot.cache.names import unpack
 from warmslot.cache.slot_files import SlotFile
-from warmslot.errors import GenerationError, InvalidRequestError, StartupError, WarmslotError
+from warmslot.errors import GenerationError, InvalidRequestError, StartupError, UnavailableError, WarmslotError
 from warmslot.grammars.vocabulary import Vocabulary
 from warmslot.jobs import Job, Output, Sampling
 from warmslot.kernels.interface import Capacity
 from warmslot.models.config import ModelWeights
-from warmslot.scheduling.messages import Done, Errand, Loss, Release, Ticket, issue_tickets
+from warmslot.scheduling.attempts import Attempts, DeviceLine
+from warmslot.scheduling.messages import Done, Errand, Loss, Release, Ticket, Work, issue_tickets
 from warmslot.scheduling.status import SlotStatus, SlotTransfer
 from warmslot.settings import Settings
 
 if TYPE_CHECKING:
-    from warmslot.actors.replica import Replica
+    from warmslot.actors.fleet import Fleet
 
 logger = logging.getLogger("warmslot.runtime")
 
@@ -34,36 +35,59 @@ T = TypeVar("T")
 DRAIN_TIMEOUT_S = 20
 
 
+class Health(NamedTuple):
+    ready_replicas: int
+    replicas: int
+    trouble: str  # of one that is not ready
+
+
 class Runtime:
     """A process has at most one at a time, since it can join only one Ray."""
 
-    replica: "Replica"
+    fleet: "Fleet"
+    settings: Settings  # with the device chosen
+    capacity: Capacity  # of one replica
 
-    def __init__(self) -> None:
-        self._ray = LocalRay()
-        self._channel = FrontEnd(self._deliver)
+    def __init__(self, driver: Driver) -> None:
+        self._ray = driver
+        self._switchboard: Switchboard | None = None
         self._job_ids = itertools.count()
         self._streams: dict[int, Stream] = {}  # by job id
-        self._errands: dict[int, asyncio.Future[Done | Loss]] = {}
+        self._errands: dict[int, tuple[Errand, asyncio.Future[Done | Loss]]] = {}
         self._saves_on_close = False
         self._failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._closing: asyncio.Task[None] | None = None
 
     @classmethod
     async def start(
-        cls, weights: ModelWeights, capacity: Capacity, settings: Settings, vocabulary: Vocabulary | None = None
+        cls,
+        weights: ModelWeights,
+        capacity: Capacity | None,
+        settings: Settings,
+        vocabulary: Vocabulary | None = None,
+        model_path: str = "",
     ) -> Self:
-        """Starts a local Ray and the actors, and returns when they are ready. Otherwise it leaves nothing behind.
+        """Starts or joins a Ray, and returns when the actors are ready. Otherwise it leaves nothing behind.
 
-        Jobs with a grammar or a budget for reasoning need the vocabulary.
+        A lone replica needs its capacity, and others find their own. Jobs with a grammar or a budget for reasoning
+        need the vocabulary.
         """
-        runtime = cls()
+        runtime = cls(choose_ray(settings))
         try:
-            await runtime._start(weights, capacity, settings, vocabulary)
+            await runtime._start(weights, capacity, settings, vocabulary, model_path)
         except BaseException:
             await runtime.close()
             raise
         return runtime
+
+    @property
+    def slot_count(self) -> int:
+        return len(self.fleet.replicas) * self.capacity.sequences
+
+    def health(self) -> Health:
+        ailing = [replica for replica in self.fleet.replicas if not replica.is_healthy]
+        troubles = (each.named("the device does not answer") if each.is_ready else each.trouble for each in ailing)
+        return Health(len(self.fleet.replicas) - len(ailing), len(self.fleet.replicas), next(troubles, ""))
 
     async def close(self) -> None:
         """Fails the open streams, saves what the disk tier lacks, and returns when every process has gone."""
@@ -81,11 +105,11 @@ class Runtime:
 
     async def slots(self) -> list[SlotStatus]:
         self._require_alive()
-        return await self._unless_lost(self.replica.statuses())
+        return await self._unless_lost(self.fleet.statuses())
 
     def generate(self, jobs: list[Job]) -> AbstractAsyncContextManager[Stream]:
         """Queues all the jobs, or none with QueueFullError. Leaving the block cancels those that are unfinished."""
-        return self._run(issue_tickets(jobs, self.replica.facts.identity, self._has_state))
+        return self._run(issue_tickets(jobs, self.fleet.facts.identity, self._has_state))
 
     async def save_slot(self, slot_id: int, tenant: bytes, path: Path) -> SlotTransfer:
         """Like `restore_slot` and `erase_slot`, it waits until the slot is idle."""
@@ -94,7 +118,7 @@ class Runtime:
 
     async def restore_slot(self, slot_id: int, tenant: bytes, path: Path) -> SlotTransfer:
         """It is a job that only reads its prompt, so whatever the file's pages do not give is computed."""
-        file, facts = await asyncio.to_thread(SlotFile, path), self.replica.facts
+        file, facts = await asyncio.to_thread(SlotFile, path), self.fleet.facts
         tokens = unpack(file.tokens)
         summary = f"cannot restore slot file {path.name!r}"
         if file.identity.weights != facts.identity.weights:
@@ -119,23 +143,59 @@ class Runtime:
         """Answers how many tokens the slot held."""
         return (await self._run_errand(Errand(self.new_job_id(), slot_id, "erase", tenant))).tokens
 
+    # What the fleet reports.
+
+    def receive(self, news: Output | Loss | Done, line: DeviceLine | None = None) -> None:
+        if news.job_id in self._errands:
+            if not (ending := self._errands[news.job_id][1]).done() and not isinstance(news, Output):
+                ending.set_result(news)
+        elif not isinstance(news, Done):
+            self._attempts.receive(news, line)
+
+    def lose(self, work_ids: Sequence[int] | None, cause: str, keeps_pins: bool = True) -> None:
+        if not self._streams and not self._errands:
+            return
+        is_all = work_ids is None
+        work_ids = [work.id for work in self._open_work()] if work_ids is None else work_ids
+        for errand_id in self._errands.keys() & work_ids:
+            self.receive(Loss(errand_id, cause))
+        if not self._failure.done():
+            self._attempts.lose(work_ids, cause, is_strike=not is_all, keeps_pin=keeps_pins)
+
+    def fail_overdue(self) -> None:
+        """A job that fails may put the next suspect on trial."""
+        while losses := [
+            Loss(work.id, cause, is_unavailable=True)
+            for work in self._open_work()
+            if (cause := self.fleet.hindrance(work.slot_id))
+        ]:
+            for loss in losses:
+                self.receive(loss)
+
+    def fail(self, cause: str) -> None:
+        self._end_service(cause)
+        self._saves_on_close = False
+        if hasattr(self, "fleet"):
+            self.fleet.stop_supervising()
+
     @asynccontextmanager
     async def _run(self, tickets: list[Ticket]) -> AsyncIterator[Stream]:
-        self._require_alive()
+        self._require_room(tickets)
         job_ids = [ticket.id for ticket in tickets]
-        stream = Stream(job_ids, self._channel, self._release, self._has_state)
+        stream = Stream(job_ids, self._attempts, self._release, self._has_state)
         self._streams.update(dict.fromkeys(job_ids, stream))
+        self._attempts.open(tickets)
         try:
-            await self._unless_lost(self.replica.submit(tickets))
+            await self._unless_lost(self.fleet.submit(tickets))
             yield stream
         finally:
             stream.cancel()
 
     async def _run_errand(self, errand: Errand) -> Done:
-        self._require_alive()
-        ending = self._errands[errand.id] = asyncio.get_running_loop().create_future()
+        self._require_room([errand])
+        self._errands[errand.id] = errand, (ending := asyncio.get_running_loop().create_future())
         try:
-            await self._unless_lost(self.replica.submit([errand]))
+            await self._unless_lost(self.fleet.submit([errand]))
             news = await ending
         finally:
             self._release([Release(errand.id)])
@@ -144,48 +204,62 @@ class Runtime:
         return news
 
     async def _start(
-        self, weights: ModelWeights, capacity: Capacity, settings: Settings, vocabulary: Vocabulary | None
+        self,
+        weights: ModelWeights,
+        capacity: Capacity | None,
+        settings: Settings,
+        vocabulary: Vocabulary | None,
+        model_path: str,
     ) -> None:
-        self._vocab_size, self._has_state = weights.config.vocab_size, bool(capacity.states)
-        budget_bytes = await asyncio.to_thread(prepare_folder, settings.disk) if settings.disk.folder else 0
+        disk_bytes = await asyncio.to_thread(prepare_folder, settings.disk) if settings.disk.folder else 0
         await self._ray.start()
         self._watching_ray = asyncio.create_task(self._ray.lost())
-        self._watching_ray.add_done_callback(lambda _: self._fail("a process of the local Ray died"))
-        self.replica = await self._ray.in_thread(lambda: self._new_replica(settings, budget_bytes))
-        socket_path = str(self._ray.folder / "tokens")
-        with socket.create_server(socket_path, family=socket.AF_UNIX) as listener:
-            listener.setblocking(False)
-            accepting = asyncio.create_task(self._channel.accept(listener))
-            try:
-                await self._unless_lost(self.replica.start(weights, capacity, vocabulary, socket_path), StartupError)
-            finally:
-                accepting.cancel()
-                await asyncio.wait([accepting])
+        self._watching_ray.add_done_callback(lambda _: self.fail("a process of the local Ray died"))
+        self._switchboard = switchboard = Switchboard(self._ray.listen())
+        self.fleet = fleet = await self._ray.in_thread(lambda: self._new_fleet(switchboard, settings, vocabulary))
+        if capacity:
+            starting = fleet.start_lone(LoneModel(weights, settings, capacity, disk_bytes, model_path).loadout)
+        else:
+            starting = fleet.start_many(weights.config, await self._ray.in_thread(self._ray.nodes))
+        await self._unless_lost(starting, StartupError)
+
+        _, self.settings, self.capacity, disk_bytes = fleet.loadout
+        self._vocab_size, self._has_state = weights.config.vocab_size, bool(self.capacity.states)
+        self._attempts = Attempts(
+            self.new_job_id,
+            lambda job: issue_tickets([job], fleet.facts.identity, self._has_state)[0],
+            fleet.resubmit,
+            self._deliver,
+            lambda: (replica.channel for replica in fleet.replicas),
+            self.capacity.context_tokens,
+        )
         if settings.disk.folder:
             self._saves_on_close = True
-            tokens = budget_bytes // self.replica.facts.token_bytes
-            logger.info("the disk cache holds up to %d tokens (%d MiB)", tokens, budget_bytes >> 20)
+            tokens = disk_bytes // fleet.facts.token_bytes
+            logger.info("the disk cache holds up to %d tokens (%d MiB)", tokens, disk_bytes >> 20)
 
     async def _close(self) -> None:
         try:
             if self._saves_on_close:
                 await self._drain()
         finally:
-            self._fail("the server has shut down")
-            self._channel.close()
+            self.fail("the server has shut down")
+            if self._switchboard:
+                await self._switchboard.close()
+                self._watching_ray.cancel()
             await self._ray.close()
 
     async def _drain(self) -> None:
         """Slots are still supervised, so one that dies now costs its own saves alone."""
-        draining = asyncio.create_task(self.replica.drain())
+        draining = asyncio.create_task(self.fleet.drain())
         await asyncio.wait([draining, self._watching_ray], timeout=DRAIN_TIMEOUT_S, return_when=asyncio.FIRST_COMPLETED)
         if draining.cancel() or draining.exception():
             logger.warning("stopping before everything is saved to the disk cache")
 
-    def _new_replica(self, settings: Settings, disk_budget_bytes: int) -> "Replica":
-        from warmslot.actors.replica import Replica
+    def _new_fleet(self, switchboard: Switchboard, settings: Settings, vocabulary: Vocabulary | None) -> "Fleet":
+        from warmslot.actors.fleet import Fleet
 
-        return Replica(settings, disk_budget_bytes, self._lose, self._fail)
+        return Fleet(self._ray, switchboard, for_nodes(settings), vocabulary, self)
 
     async def _unless_lost(self, call: Coroutine[Any, Any, T], error: type[WarmslotError] = GenerationError) -> T:
         """A Ray that has died or been closed answers no call, not even with an error."""
@@ -203,30 +277,32 @@ class Runtime:
         if self._failure.done():
             raise GenerationError(self._failure.result())
 
-    def _deliver(self, news: Output | Loss | Done) -> None:
-        if (stream := self._streams.get(news.job_id)) and not isinstance(news, Done):
-            stream.deliver(news)
-        elif (ending := self._errands.get(news.job_id)) and not isinstance(news, Output) and not ending.done():
-            ending.set_result(news)
+    def _require_room(self, request: Sequence[Work]) -> None:
+        self._require_alive()
+        for slot_id in {work.slot_id for work in request}:
+            if cause := self.fleet.hindrance(slot_id):
+                raise UnavailableError(cause)
 
-    def _lose(self, job_ids: Sequence[int], cause: str) -> None:
-        for job_id in job_ids:
-            self._deliver(Loss(job_id, cause))
+    def _open_work(self) -> list[Work]:
+        errands = [errand for errand, ending in self._errands.values() if not ending.done()]
+        return [*self._attempts.live_tickets(), *errands]
+
+    def _deliver(self, news: Output | Loss) -> None:
+        if stream := self._streams.get(news.job_id):
+            stream.deliver(news)
 
     def _release(self, releases: list[Release]) -> None:
         for release in releases:
             self._streams.pop(release.job_id, None)
             self._errands.pop(release.job_id, None)
+        releases = list(map(self._attempts.close, releases))
         if not self._failure.done():
-            self.replica.release(releases)
+            self.fleet.release(releases)
 
     def _end_service(self, cause: str) -> None:
         if not self._failure.done():
             self._failure.set_result(cause)
-            self._lose([*self._streams, *self._errands], cause)
-
-    def _fail(self, cause: str) -> None:
-        self._end_service(cause)
-        self._saves_on_close = False
-        if hasattr(self, "replica"):
-            self.replica.stop_supervising()
+            for job_id in list(self._streams):
+                self._deliver(Loss(job_id, cause))
+            for errand_id in list(self._errands):
+                self.receive(Loss(errand_id, cause))

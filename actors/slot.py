@@ -18,15 +18,14 @@ from warmslot.settings import Settings
 class SlotActor(Watched):
     """Its methods never wait, so one job can end and the next begin between the same two steps."""
 
-    def __init__(
-        self, slot_id: int, incarnation: int, device: ActorHandle, settings: Settings, disk_budget_bytes: int
-    ) -> None:
+    def __init__(self, slot_id: int, incarnation: int, device: ActorHandle, settings: Settings) -> None:
+        """`slot_id` counts within its replica."""
         slow_ray_timers()
         self._slot_id = slot_id
         self._incarnation = incarnation
         self._link = DeviceLink(device)
         self._disk_folder = settings.disk.folder
-        self._disk_budget_bytes = disk_budget_bytes
+        self._reign = 0
         logger = logging.getLogger("warmslot")
         logger.setLevel(logging.DEBUG if settings.verbose else logging.INFO)
         logger.addHandler(_ToDevice(device))
@@ -36,8 +35,15 @@ class SlotActor(Watched):
         self._lanes = [self._new_lane(name, facts) for name in ("requests", "saves")]
         self._slot = Slot(self._slot_id, self._incarnation, facts, self._link.send, *self._lanes)
 
-    def begin(self, work: Work) -> None:
-        self._slot.begin(work)
+    def follow(self, reign: int) -> None:
+        """Each scheduler has a higher number than the last, whose commands may still be on their way."""
+        if reign > self._reign:
+            self._reign = reign
+            self._slot.abandon()
+
+    def begin(self, reign: int, work: Work, donor: ActorHandle | None) -> None:
+        if reign == self._reign:
+            self._slot.begin(work, donor)
 
     def end(self, job_id: int, keep_tokens: int) -> None:
         self._slot.end(job_id, keep_tokens)
@@ -46,7 +52,7 @@ class SlotActor(Watched):
         self._slot.save(save)
 
     def _new_lane(self, name: str, facts: CacheFacts) -> ThreadLane:
-        store = DiskStore(self._disk_folder, self._disk_budget_bytes) if self._disk_folder else None
+        store = DiskStore(self._disk_folder, facts.disk_bytes) if self._disk_folder else None
         return ThreadLane(name, self._link, store, facts.page_bytes + facts.state_bytes)
 
 

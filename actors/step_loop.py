@@ -25,19 +25,19 @@ INDEX_INTERVAL_S = 5
 class StepLoop:
     """`run` steps the engine. The other methods are for other threads, and take effect between steps, in order."""
 
-    def __init__(self, engine: "Engine", channel: DeviceEnd, push_index: Callable[[IndexChanges], object]) -> None:
+    def __init__(self, engine: "Engine", channel: DeviceEnd) -> None:
         self._engine = engine
         self._channel = channel
         self._desk = Desk(engine, channel.queue_news)
         self._commands: deque[Callable[[], object]] = deque()
-        self._push_index = push_index
+        self._push_index: Callable[[IndexChanges], object] = lambda _: None
         self._index_due_at = 0.0
         self._push_save: dict[int, Callable[[Save], object]] = {}  # by the id of each slot that has an actor
         self._unpushed: list[Save] = []
         self._drained: threading.Event | None = None
 
     def run(self) -> None:
-        """Ends only with a ConnectionError, when the front end hangs up."""
+        """Ends only with a ConnectionError, when the front end hangs up, or with a DeviceLostError."""
         advanced = False
         while True:
             receipts = self._channel.exchange(wait=not advanced)
@@ -54,6 +54,15 @@ class StepLoop:
 
     def add_slot(self, slot_id: int, push_save: Callable[[Save], object]) -> None:
         self._post(lambda: self._push_save.update({slot_id: push_save}))
+
+    def report_to(self, push_index: Callable[[IndexChanges], object]) -> None:
+        """A new scheduler, which first hears of all that is cached."""
+
+        def switch() -> None:
+            self._push_index, self._index_due_at = push_index, 0.0
+            self._engine.announce_everything()
+
+        self._post(switch)
 
     def tell(self, call: Call) -> None:
         self._post(lambda: self._apply(call))

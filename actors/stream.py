@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Self
 
-from warmslot.actors.channel import FrontEnd
 from warmslot.cache.resuming import ACKNOWLEDGE_TRAIL_TOKENS
 from warmslot.jobs import Output
+from warmslot.scheduling.attempts import DeviceLine
 from warmslot.scheduling.messages import Loss, Release
 
 ACKNOWLEDGE_EVERY_TOKENS = 32
@@ -19,17 +19,24 @@ class _Taken:
     """What the reader has seen of one job."""
 
     def __init__(self) -> None:
-        self.read_tokens = 0
+        self.latest: Output | None = None
         self.reply = array("i")
         self.held_tokens = 0
-        self.is_shifted = False
         self.is_embedding = False
 
     def release(self, job_id: int) -> Release:
         """The last token of a reply was drawn but need not have been computed, so it is never kept."""
-        if self.is_embedding:
+        if self.is_embedding or not (latest := self.latest):
             return Release(job_id)
-        return Release(job_id, self.read_tokens + max(0, len(self.reply) - 1), self.reply, self.is_shifted)
+        return Release(
+            job_id,
+            keep_tokens=latest.read_tokens + max(0, len(self.reply) - 1),
+            reply=self.reply,
+            is_shifted=latest.is_approximate or latest.is_truncated,
+            computed_tokens=latest.read_tokens - latest.cached_tokens,
+            prompt_s=latest.prompt_ms / 1000,
+            total_s=(latest.prompt_ms + latest.predicted_ms) / 1000,
+        )
 
 
 class Stream:
@@ -38,7 +45,7 @@ class Stream:
     def __init__(
         self,
         job_ids: Iterable[int],
-        channel: FrontEnd,
+        channel: DeviceLine,
         release: Callable[[list[Release]], None],
         has_state: bool = False,
     ) -> None:
@@ -98,8 +105,7 @@ class Stream:
 
     def _take(self, output: Output) -> None:
         taken = self._open[output.job_id]
-        taken.read_tokens = output.read_tokens
-        taken.is_shifted = output.is_approximate or output.is_truncated
+        taken.latest = output
         taken.is_embedding |= bool(output.embedding)
         if output.token is not None:
             taken.reply.append(output.token)

@@ -20,7 +20,7 @@ from warmslot.api.routes import ROUTES, Route
 from warmslot.api.service import Service
 from warmslot.api.tenants import accepted_key
 from warmslot.api.workers import Workers, favour_the_event_loop
-from warmslot.errors import GenerationError, InvalidRequestError, StartupError
+from warmslot.errors import GenerationError, InvalidRequestError, StartupError, UnavailableError
 from warmslot.kernels.interface import Capacity
 from warmslot.models.model import Model
 from warmslot.scheduling.status import QueueFullError
@@ -61,9 +61,13 @@ class HttpServer:
         )
 
     @classmethod
-    async def bind(cls, settings: Settings) -> "HttpServer":
+    async def bind(cls, settings: Settings, socket_path: str = "") -> "HttpServer":
+        """With a path, to a Unix socket in place of the settings' port."""
         server = cls(settings)
         await server._runner.setup()
+        if socket_path:
+            await web.UnixSite(server._runner, socket_path, backlog=_BACKLOG).start()
+            return server
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         try:
             await web.TCPSite(server._runner, settings.host, settings.port, backlog=_BACKLOG).start()
@@ -80,6 +84,14 @@ class HttpServer:
         except InvalidRequestError as error:  # in the default sampling settings
             raise StartupError(str(error)) from None
         favour_the_event_loop()
+
+    async def drain(self) -> None:
+        """Refuses new requests, and waits for the open ones."""
+        self._is_closing = True
+        if self._exchanges:
+            log.info("waiting up to %d s for %d open requests", self._settings.drain_timeout_s, len(self._exchanges))
+        while self._exchanges:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
 
     async def close(self) -> None:
         """Ends the open requests with a 503, and stops listening."""
@@ -191,6 +203,8 @@ def _as_api_error(error: Exception) -> ApiError:
         return ApiError(400, "the body's JSON is nested too deeply")
     if isinstance(error, QueueFullError):
         return ApiError(429, str(error), {"Retry-After": "1"})
+    if isinstance(error, UnavailableError):
+        return ApiError(503, str(error), {"Retry-After": "5"})
     if isinstance(error, GenerationError):
         return ApiError(500, str(error))
     log.error("a request failed unexpectedly", exc_info=error)

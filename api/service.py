@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import importlib.metadata
 import logging
 import time
 from typing import Any, TypeVar
@@ -27,6 +26,7 @@ from warmslot.kernels.interface import Capacity
 from warmslot.models.architecture import kv_shape
 from warmslot.models.model import Model
 from warmslot.settings import Settings
+from warmslot.version import VERSION
 
 log = logging.getLogger("warmslot.server")
 
@@ -45,7 +45,7 @@ class Service:
         self.capacity = capacity
         self.runtime = runtime
         self.names = settings.aliases or (model.name,)
-        self.build = f"warmslot-{importlib.metadata.version('warmslot')}"
+        self.build = f"warmslot-{VERSION}"
         self.created = int(time.time())
         self.encoder = PromptEncoder(model, capacity.context_tokens)
         self.images = Images(settings, model, model.weights.vision) if model.weights.vision else None
@@ -89,7 +89,7 @@ class Service:
             keep_tokens=_first_given(fields.n_keep, default=self.settings.keep_tokens),
             discard_tokens=fields.n_discard or 0,
             max_draft_tokens=_first_given(fields.max_draft_tokens, default=-1),
-            slot_id=None if slot_id < 0 else slot_id % self.capacity.sequences,
+            slot_id=None if slot_id < 0 else slot_id % self.runtime.slot_count,
             stream=bool(fields.stream),
             returns_tokens=bool(fields.return_tokens),
             reports_progress=bool(fields.return_progress),

@@ -27,7 +27,7 @@ async def slots(service: Service, exchange: Exchange) -> None:
         raise ApiError(501, "/slots is turned off by --no-slots")
     statuses = await service.runtime.slots()
     wants_idle_slot = exchange.request.query.get("fail_on_no_slot", "") not in ("", "0", "false")
-    if wants_idle_slot and all(status.is_processing for status in statuses):
+    if wants_idle_slot and all(status.is_processing or not status.is_ready for status in statuses):
         raise ApiError(503, "no slot available")
     tenant = exchange.tenant()
     await exchange.send_json([_slot(service, status, is_own=status.tenant == tenant) for status in statuses])
@@ -37,7 +37,7 @@ async def slot_action(service: Service, exchange: Exchange) -> None:
     if not service.settings.slot_save_path:
         raise ApiError(501, "slot actions are off: start the server with --slot-save-path")
     request = exchange.request
-    slot_id = _slot_id(request.match_info["id"], service.capacity.sequences)
+    slot_id = _slot_id(request.match_info["id"], service.runtime.slot_count)
     if (action := request.query.get("action")) not in ("save", "restore", "erase"):
         raise InvalidRequestError("Invalid action: expected ?action=save, restore or erase")
     body = await exchange.parse(_ActionBody, lambda body: body, absent=b"{}")
@@ -73,6 +73,8 @@ def _slot(service: Service, status: SlotStatus, *, is_own: bool) -> dict[str, An
         "is_processing": status.is_processing,
         "n_prompt_tokens": status.cached_tokens if is_own else 0,
     }
+    if not service.settings.is_lone:
+        slot |= {"replica": status.id // service.capacity.sequences, "is_ready": status.is_ready}
     if status.sampling is None or not is_own:
         return slot
     next_token = {

@@ -9,7 +9,11 @@ from warmslot.api.service import Service
 
 
 async def health(service: Service, exchange: Exchange) -> None:
-    await exchange.send_json({"status": "ok"})
+    ready, total, trouble = service.runtime.health()
+    if not ready:
+        raise ApiError(503, "no replica is ready" if service.settings.api_keys else f"no replica is ready: {trouble}")
+    counts = {} if service.settings.is_lone else {"replicas": total, "replicas_ready": ready}
+    await exchange.send_json({"status": "ok"} | counts)
 
 
 async def props(service: Service, exchange: Exchange) -> None:
@@ -21,7 +25,7 @@ async def props(service: Service, exchange: Exchange) -> None:
                 "params": sampling_params(service.default_sampling, max(service.settings.max_tokens, -1)),
                 "n_ctx": service.capacity.context_tokens,
             },
-            "total_slots": service.capacity.sequences,
+            "total_slots": service.runtime.slot_count,
             "model_alias": service.names[0],
             "model_path": model.path,
             "modalities": {"vision": bool(service.images), "video": False, "audio": False},

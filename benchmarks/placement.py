@@ -55,7 +55,7 @@ class Traffic:
 def measure(pages: int, prompt_tokens: int, slots: int, rounds: int) -> tuple[int, dict[str, list[float]]]:
     traffic = Traffic(slots, prompt_tokens)
     conversations: list[list[int]] = []
-    while len(traffic.scheduler.index) < pages or len(conversations) <= slots:
+    while len(traffic.scheduler.replicas[0].index) < pages or len(conversations) <= slots:
         conversations.append(traffic.conversation())
         names = traffic.ticket(conversations[-1]).names
         traffic.scheduler.update_index({names[page]: "ram" for page in range(len(names))})
@@ -71,7 +71,7 @@ def measure(pages: int, prompt_tokens: int, slots: int, rounds: int) -> tuple[in
         }.items():
             taken = traffic.serve(kind, prompt)
             traffic.serve("pinned", conversations[taken], taken)
-    return len(traffic.scheduler.index), traffic.timings_ms
+    return len(traffic.scheduler.replicas[0].index), traffic.timings_ms
 
 
 def main() -> None:

@@ -178,7 +178,7 @@ class Segment(NamedTuple):
     """Consecutive tokens of one sequence. Decoding is a segment of one token.
 
     That one token may be negative: `~i` stands for the token of draw `i` of the step submitted just before, which the
-    host has not seen yet. Only a program with two steps in flight is given such a token.
+    host has not seen yet. Only a program with two steps in flight on one device is given such a token.
 
     Its last `len(checks)` tokens are drafts. They are computed like any others, and each has a draw at the row before.
     Until its state next changes, that state may be advanced, copied or read from the position of any draft or from the
@@ -217,7 +217,10 @@ class Program(ABC):
     """Whether it rounds the input of a Q8_0 matmul for 16-bit sums, which its twin must then do too."""
 
     steps_in_flight: int
-    """How many steps may be submitted and not yet collected: 1 or 2."""
+    """How many steps may be submitted and not yet collected."""
+
+    is_staged = False
+    """Whether those are worked on at once, by one device each. It then takes no token that the host has not seen."""
 
     last_step_s: float
     """How long the device worked on the step last collected, without the time that it queued or lay finished."""

@@ -1,9 +1,9 @@
-"""A model whose first layers run on one program and the rest on another, as when it is too large for a GPU."""
+"""A model whose layers run on several programs, as when it is too large for a GPU."""
 
 import time
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,56 +13,41 @@ from warmslot.kernels.interface import Image, Inserted, KvShape, Program, RingSh
 from warmslot.kernels.ops import Buffer
 
 
+class Store(Protocol):
+    """The calls of a `Program` that concern pages and states."""
+
+    def copy_page(self, source: int, target: int) -> None: ...
+    def read_rows(self, page: int, count: int) -> bytes: ...
+    def write_rows(self, page: int, offset: int, image: Image, shift: int = 0) -> None: ...
+    def copy_state(self, source: int, target: int, position: int) -> None: ...
+    def read_state(self, state: int, position: int) -> bytes: ...
+    def write_state(self, state: int, position: int, image: Image) -> None: ...
+
+
 class Half(NamedTuple):
     program: Program
-    kv: KvShape  # with at least one paged layer
+    kv: KvShape
 
 
-class SplitProgram(Program):
-    """Both halves have every page and state, each for its own layers. Images are those of the whole model."""
+class LayeredProgram(Program):
+    """Every part has every page and state, for its own layers. Images are those of the whole model."""
 
-    steps_in_flight = 1
-
-    def __init__(self, first: Half, stream: Buffer, second: Half) -> None:
-        """The first leaves a row for each token in `stream`, and the second takes all its rows inserted."""
-        self._halves, self._stream = (first, second), stream
-        self._first, self._second = first.program, second.program
-        self._stateful = [half for half in self._halves if half.kv.has_state]
+    def __init__(self, parts: Sequence[tuple[Store, KvShape]]) -> None:
+        """In the order of their layers, of which each has a paged one."""
+        self._parts = parts
+        self._stateful = [(store, kv) for store, kv in parts if kv.has_state]
         self._ring_shapes = [kv.window_ring for _, kv in self._stateful], [kv.tail_ring for _, kv in self._stateful]
-        layers = first.kv.layers, first.kv.ring_layers, first.kv.recurrent.layers
-        self.numerics = f"{self._first.numerics} for {layers} layers, then {self._second.numerics}"
-
-    def submit(self, batch: Sequence[Segment]) -> None:
-        started_at = time.perf_counter()
-        self._first.run([segment._replace(draw=None) for segment in batch])
-        ends = np.cumsum([len(segment.tokens) for segment in batch])
-        rows = np.split(self._first.read(self._stream, int(ends[-1])), ends[:-1])
-        self._first_step_s = time.perf_counter() - started_at
-        self._second.submit(
-            [
-                segment._replace(inserted=Inserted(np.arange(len(own), dtype=np.int32), own))
-                for segment, own in zip(batch, rows, strict=True)
-            ]
-        )
-
-    def fetch_states(self) -> Callable[[], NDArray[np.float32]]:
-        return self._second.fetch_states()
-
-    def collect(self) -> list[Drawn]:
-        answers = self._second.collect()
-        self.last_step_s = self._first_step_s + self._second.last_step_s
-        return answers
 
     def copy_page(self, source: int, target: int) -> None:
-        for program, _ in self._halves:
+        for program, _ in self._parts:
             program.copy_page(source, target)
 
     def read_rows(self, page: int, count: int) -> bytes:
-        return side_by_side([program.read_rows(page, count) for program, _ in self._halves], count)
+        return side_by_side([program.read_rows(page, count) for program, _ in self._parts], count)
 
     def write_rows(self, page: int, offset: int, image: Image, shift: int = 0) -> None:
-        parts = apart(image, [kv.token_bytes for _, kv in self._halves])
-        for (program, _), part in zip(self._halves, parts, strict=True):
+        parts = apart(image, [kv.token_bytes for _, kv in self._parts])
+        for (program, _), part in zip(self._parts, parts, strict=True):
             program.write_rows(page, offset, part, shift)
 
     def copy_state(self, source: int, target: int, position: int) -> None:
@@ -70,8 +55,8 @@ class SplitProgram(Program):
             program.copy_state(source, target, position)
 
     def read_state(self, state: int, position: int) -> bytes:
-        halves = [_sections(kv, program.read_state(state, position), position) for program, kv in self._stateful]
-        recurrent, *rings = zip(*halves, strict=True)
+        parts = [_sections(kv, program.read_state(state, position), position) for program, kv in self._stateful]
+        recurrent, *rings = zip(*parts, strict=True)
         counts = [max(_kept_tokens(ring, position) for ring in shapes) for shapes in self._ring_shapes]
         return b"".join([*recurrent, *map(side_by_side, rings, counts)])
 
@@ -86,6 +71,34 @@ class SplitProgram(Program):
         for (program, _), *parts in zip(self._stateful, recurrent, *rings, strict=True):
             program.write_state(state, position, b"".join(parts))
 
+
+class SplitProgram(LayeredProgram):
+    """The CPU's layers, and then a GPU's."""
+
+    steps_in_flight = 1
+
+    def __init__(self, first: Half, stream: Buffer, second: Half) -> None:
+        """The first leaves a row for each token in `stream`, and the second takes all its rows inserted."""
+        super().__init__([first, second])
+        self._first, self._stream, self._second = first.program, stream, second.program
+        layers = first.kv.layers, first.kv.ring_layers, first.kv.recurrent.layers
+        self.numerics = f"{self._first.numerics} for {layers} layers, then {self._second.numerics}"
+
+    def submit(self, batch: Sequence[Segment]) -> None:
+        started_at = time.perf_counter()
+        self._first.run([segment._replace(draw=None) for segment in batch])
+        rows = self._first.read(self._stream, row_count(batch))
+        self._first_step_s = time.perf_counter() - started_at
+        self._second.submit(with_rows(batch, rows))
+
+    def fetch_states(self) -> Callable[[], NDArray[np.float32]]:
+        return self._second.fetch_states()
+
+    def collect(self) -> list[Drawn]:
+        answers = self._second.collect()
+        self.last_step_s = self._first_step_s + self._second.last_step_s
+        return answers
+
     def read(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:
         return self._second.read(buffer, rows)
 
@@ -93,8 +106,21 @@ class SplitProgram(Program):
         self._second.write(buffer, values)
 
     def close(self) -> None:
-        for program, _ in self._halves:
-            program.close()
+        self._first.close()
+        self._second.close()
+
+
+def row_count(batch: Sequence[Segment]) -> int:
+    return sum(len(segment.tokens) for segment in batch)
+
+
+def with_rows(batch: Sequence[Segment], rows: NDArray[np.float32]) -> list[Segment]:
+    """As later layers take it."""
+    ends = np.cumsum([len(segment.tokens) for segment in batch])
+    return [
+        segment._replace(inserted=Inserted(np.arange(len(own), dtype=np.int32), own))
+        for segment, own in zip(batch, np.split(rows, ends[:-1]), strict=True)
+    ]
 
 
 def _kept_tokens(ring: RingShape, position: int) -> int:

@@ -4,20 +4,31 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from warmslot.errors import StartupError, WarmslotError
 from warmslot.logs import start_logging
+from warmslot.version import VERSION
+
+if TYPE_CHECKING:
+    from warmslot.settings import Settings
 
 ERROR_PREFIX = "warmslot: error: "
 _HELP_FLAGS = {"-h", "--help", "--usage"}
 _USAGE = """usage: warmslot COMMAND [FLAG ...]
 
   serve      serve a model, with llama-server's flags and routes
+  batch      run a file of requests, in the format of OpenAI's Batch API
   doctor     check the hardware, the kernels or a whole server
   bench      measure the speed of a llama-server-compatible URL
   --version  print the version
 
 `warmslot COMMAND --help` lists a command's flags."""
+_BATCH_USAGE = """usage: warmslot batch IN.jsonl OUT.jsonl [FLAG ...]
+
+Runs each line of IN, and adds its result to OUT. Run it again to go on after a stop.
+The flags are those of `warmslot serve`."""
 
 
 def main() -> int:
@@ -34,11 +45,11 @@ def main() -> int:
 def _dispatch(arguments: Sequence[str]) -> None:
     match arguments:
         case ["--version"] | ["serve", "--version"]:
-            from importlib.metadata import version
-
-            print("warmslot", version("warmslot"))
+            print("warmslot", VERSION)
         case ["serve", *flags]:
             _serve(flags)
+        case ["batch", *flags]:
+            _batch(flags)
         case ["doctor", *flags]:
             from warmslot.doctor.command import doctor
 
@@ -48,23 +59,42 @@ def _dispatch(arguments: Sequence[str]) -> None:
 
             bench(flags)
         case [command, *_] if command not in _HELP_FLAGS:
-            raise StartupError(f"unknown command {command!r}; expected serve, doctor or bench")
+            raise StartupError(f"unknown command {command!r}; expected serve, batch, doctor or bench")
         case _:
             print(_USAGE)
 
 
 def _serve(flags: Sequence[str]) -> None:
-    from warmslot.flags.parsing import parse_flags
     from warmslot.flags.usage import serve_help
 
     if _HELP_FLAGS.intersection(flags):
         print(serve_help())
         return
-    settings, notes = parse_flags(flags, os.environ)
-    log = start_logging(settings.verbose)
-    for note in notes:
-        log.warning("%s", note)
+    settings = _settings(flags)
 
     from warmslot.serve import serve
 
     serve(settings)
+
+
+def _batch(arguments: Sequence[str]) -> None:
+    if _HELP_FLAGS.intersection(arguments):
+        print(_BATCH_USAGE)
+        return
+    if len(paths := arguments[:2]) < 2 or any(path.startswith("-") for path in paths):
+        raise StartupError("expected the input and the output first, as in: warmslot batch in.jsonl out.jsonl -m MODEL")
+    settings = _settings(arguments[2:])
+
+    from warmslot.batch.command import batch
+
+    batch(Path(paths[0]), Path(paths[1]), settings)
+
+
+def _settings(flags: Sequence[str]) -> "Settings":
+    from warmslot.flags.parsing import parse_flags
+
+    settings, notes = parse_flags(flags, os.environ)
+    log = start_logging(settings.verbose)
+    for note in notes:
+        log.warning("%s", note)
+    return settings

@@ -114,6 +114,8 @@ class Job:
     pictures: tuple[Picture, ...] = ()
     turn_ends: frozenset[int] = frozenset()  # the tokens that end a message, after which prompts tend to branch
     max_draft_tokens: int = -1  # of one draft, within the server's own limit; -1: that limit
+    replied_tokens: int = 0  # the last of the prompt, which an earlier attempt at this job drew
+    mirostat_mu: float | None = None  # where that attempt left it
 
     @property
     def is_guided(self) -> bool:
@@ -139,3 +141,4 @@ class Output(NamedTuple):
     recompute_reason: str = ""  # why cached tokens were computed again, on a model with state
     drafted_tokens: int = 0  # checked so far
     accepted_tokens: int = 0  # of those
+    mirostat_mu: float = 0.0  # all of a sampler's state that does not follow from the tokens

@@ -8,40 +8,78 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from warmslot.errors import WarmslotError
 from warmslot.settings import Settings
 
 if TYPE_CHECKING:
+    from warmslot.actors.runtime import Runtime
+    from warmslot.api.server import HttpServer
     from warmslot.models.model import Model
 
 log = logging.getLogger("warmslot.serve")
 
 
-def serve(settings: Settings) -> None:
+Use = Callable[["HttpServer", "Runtime"], Coroutine[Any, Any, None]]
+"""What is done with a server once it is ready. Its end stops the server."""
+
+
+def serve(settings: Settings, use: Use | None = None, socket_path: str = "") -> None:
     """Returns once asked to stop, with no process left. Raises WarmslotError if it cannot start or go on."""
     if settings.offline:
         os.environ["HF_HUB_OFFLINE"] = "1"  # huggingface_hub reads it at import
-    asyncio.run(_serve_until_stopped(settings))
+    asyncio.run(_serve_until_stopped(settings, use or _listen, socket_path))
 
 
-async def _serve_until_stopped(settings: Settings) -> None:
-    stop = asyncio.Event()
+async def _serve_until_stopped(settings: Settings, use: Use, socket_path: str) -> None:
+    stop, servers = asyncio.Event(), list["HttpServer"]()
     if settings.stop_on_eof:
         threading.Thread(target=_terminate_on_eof, daemon=True).start()
+
+    async def run() -> None:
+        server, runtime = await _start(settings, socket_path, cleanup)
+        servers.append(server)
+        await _first_of(use(server, runtime), _raise_failure(runtime))
+
     # The stack belongs to this task, which nothing cancels, so a stop cannot cut the cleanup short.
     async with AsyncExitStack() as cleanup:
-        serving = asyncio.create_task(_serve(settings, cleanup))
+        serving = asyncio.create_task(run())
         serving.add_done_callback(lambda _: stop.set())
         with _signals_call(stop.set):
             await stop.wait()
-        if serving.cancel():
-            log.info("stopping")
+            if serving.cancel():
+                log.info("stopping")
+                if servers and settings.drain_timeout_s:  # a second signal cuts it short
+                    await asyncio.wait([serving])  # whose end sets `stop` too
+                    stop.clear()
+                    await _first_of(servers[0].drain(), stop.wait(), asyncio.sleep(settings.drain_timeout_s))
         with suppress(asyncio.CancelledError):
             await serving
+
+
+async def _first_of(*work: Coroutine[Any, Any, object]) -> None:
+    tasks = list(map(asyncio.create_task, work))
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    for task in done:
+        task.result()
+
+
+async def _raise_failure(runtime: "Runtime") -> None:
+    raise WarmslotError(await runtime.failure())
+
+
+async def _listen(server: "HttpServer", runtime: "Runtime") -> None:
+    log.info("listening on %s", server.url)
+    await asyncio.Future()
 
 
 @contextmanager
@@ -66,11 +104,11 @@ def _terminate_on_eof() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-async def _serve(settings: Settings, cleanup: AsyncExitStack) -> None:
+async def _start(settings: Settings, socket_path: str, cleanup: AsyncExitStack) -> tuple["HttpServer", "Runtime"]:
     from warmslot.api.server import HttpServer
 
     backend = await cleanup.enter_async_context(AsyncExitStack())  # closes after the server that uses it
-    server = await HttpServer.bind(settings)
+    server = await HttpServer.bind(settings, socket_path)
     cleanup.push_async_callback(server.close)
     model = await _open_model(settings)
 
@@ -80,15 +118,21 @@ async def _serve(settings: Settings, cleanup: AsyncExitStack) -> None:
 
     vocabulary = Vocabulary.of(model.tokenizer)
     await asyncio.to_thread(check_flags, settings, vocabulary)
-    settings, capacity = await choose_device(model.weights, settings)
+    capacity = None
+    if settings.is_lone:
+        settings, capacity = await choose_device(model.weights, settings)
+    elif settings.ray_address and os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR") and not settings.drain_timeout_s:
+        log.warning("`ray job stop` will cut requests and saves short: set RAY_JOB_STOP_WAIT_TIME_S to 150 or more")
 
     from warmslot.actors.runtime import Runtime
 
-    runtime = await Runtime.start(model.weights, capacity, settings, vocabulary)
+    runtime = await Runtime.start(model.weights, capacity, settings, vocabulary, model.path)
     backend.push_async_callback(runtime.close)
-    server.ready(settings, model, capacity, runtime)
-    log.info("listening on %s", server.url)
-    raise WarmslotError(await runtime.failure())
+    chosen = runtime.settings
+    server.ready(
+        replace(settings, device=chosen.device, fast_prefill=chosen.fast_prefill), model, runtime.capacity, runtime
+    )
+    return server, runtime
 
 
 async def _open_model(settings: Settings) -> "Model":

@@ -1,7 +1,7 @@
 """Everything that a server is started with."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from warmslot.kernels.kv_format import KvFormat
 
@@ -32,6 +32,13 @@ class DraftSettings:
     min_probability: float = 0.0  # a model's draft ends before a token that it finds less likely
     ngram_match_tokens: int | None = None  # the fewest that must repeat; None: as acceptance suggests
     ngram_draft_tokens: int = 48
+
+
+class Stage(NamedTuple):
+    """Of a model that is split over several devices."""
+
+    layers: range
+    gpu: str = ""  # as CUDA_VISIBLE_DEVICES names it
 
 
 @dataclass(frozen=True)
@@ -79,10 +86,22 @@ class Settings:
     trace_path: str = ""
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    gpu_index: int = 0  # among the visible ones
+    gpus: tuple[int, ...] = ()  # among the visible ones; none: any
     gpu_layers: int = 0  # as many as were asked for, if any
     cpu_moe_layers: int = 0  # the first ones, whose experts stay on the CPU
     fast_prefill: bool = False
+    splits_layers: bool | None = None  # None: if one GPU is too small
+    tensor_split: tuple[float, ...] = ()  # each device's share of the layers
+    stages: tuple[Stage, ...] = ()  # chosen with the device
+
+    ray_address: str = ""  # "": a private Ray
+    replicas: int = 1  # 0: as many as there is room for
+    host_replicas: int = 1  # that share a machine's memory and cores; chosen with the device
+    token_port: int = 0
+    move_rate_mb: int = 500  # a second, between replicas; 0: nothing moves
+    device_timeout_s: int = 60  # 0: none
+    resume_timeout_s: int = 120
+    drain_timeout_s: int = 0
 
     slots: int = 4
     kv_unified: bool = True  # every slot may use the whole pool
@@ -111,3 +130,8 @@ class Settings:
     sampling: dict[str, Any] = field(default_factory=dict)  # the `Sampling` fields that were given
     verbose: bool = False
     stop_on_eof: bool = False  # of standard input
+
+    @property
+    def is_lone(self) -> bool:
+        """Whether it has one replica, on this machine. The front end then chooses the device."""
+        return self.replicas == 1 and not self.ray_address

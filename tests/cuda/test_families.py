@@ -1,7 +1,7 @@
 """The families' own lists of operations, and the engine on top of them."""
 
 from collections import Counter
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import numpy as np
@@ -11,10 +11,11 @@ from benchmarks.gpu_models import as_hybrid, driving, llama, random_weights
 from warmslot.kernels.cuda import device
 from warmslot.kernels.cuda.kernel import Kernel
 from warmslot.kernels.cuda.program import CudaProgram
-from warmslot.kernels.draws import Draw
+from warmslot.kernels.draws import Draw, Recipe
 from warmslot.kernels.interface import Capacity, Segment
 from warmslot.kernels.reference.comparisons import features_of
 from warmslot.kernels.reference.program import ReferenceProgram
+from warmslot.kernels.split import with_rows
 from warmslot.models.architecture import build_ops, kv_shape
 from warmslot.models.config import ExpertsConfig
 
@@ -64,3 +65,17 @@ def test_a_model_compiles_and_checks_only_its_own_kernels_and_fuses_its_planes(m
     assert set(launched) <= prepared
     assert {kernel.name.split()[1] for kernel in prepared if "matmul" in kernel.name} == {"nl4"}
     assert features_of(ops) == {"core", "nl4", "experts in nl4", "states"}
+
+
+@pytest.mark.parametrize("config", [BASE, replace(BASE, architecture="qwen3moe", experts=ExpertsConfig(3, 2, 32))])
+def test_two_stages_give_the_bits_of_the_whole(config):
+    weights, capacity, batch = random_weights(config, "bf16"), Capacity(3, 1, 64, 1), [Segment([7, 30], 0, [0])]
+    drawing = [batch[0]._replace(draw=Draw(Recipe(top_logprobs=4)))]
+    with ExitStack() as stack:
+        programs = []
+        for layers in range(2), range(1), range(1, 2):
+            ops = build_ops(weights, layers=layers)
+            programs.append((stack.enter_context(closing(CudaProgram(ops, kv_shape(config, layers), capacity))), ops))
+        (whole, _), (first, first_ops), (second, _) = programs
+        first.run(batch)
+        assert second.run(with_rows(drawing, first.read(first_ops[0].out, 2))) == whole.run(drawing)

@@ -9,7 +9,7 @@ from tests.kernels.parts import random_model
 from warmslot import devices
 from warmslot.engine import gpu
 from warmslot.engine.loading import plan_capacity
-from warmslot.errors import StartupError
+from warmslot.errors import NotEnoughMemoryError, StartupError
 from warmslot.flags.parsing import parse_flags
 
 WEIGHTS = random_model("f16")
@@ -42,8 +42,10 @@ class Driver:
 def choose(monkeypatch):
     """The child process's work is done in this one. With `usable`, the GPU is taken to be sound."""
 
-    def choose(line, driver, usable=False):
+    def choose(line, driver, usable=False, most_layers=99):
         async def admit(weights, settings):
+            if len(settings.stages[0].layers) > most_layers:
+                raise NotEnoughMemoryError("not enough GPU memory")
             return plan_capacity(weights, settings) if usable else gpu.open_gpu()
 
         monkeypatch.setattr(devices, "_admit", admit)
@@ -119,3 +121,26 @@ def test_a_gpus_number_counts_among_the_visible_ones(choose, visible, name, show
         os.environ["CUDA_VISIBLE_DEVICES"] = visible
     choose(f"--device {name}", Driver(), usable=True)
     assert os.environ["CUDA_VISIBLE_DEVICES"] == shown
+
+
+@pytest.mark.parametrize(
+    ("line", "most_layers", "gpus"),
+    [("", 2, "4"), ("", 1, "4,6"), ("-sm layer", 2, "4,6"), ("-ts 0,1", 2, "6"), ("-dev CUDA1,CUDA0", 2, "6,4")],
+)
+def test_a_model_is_split_if_it_is_asked_for_or_too_large(choose, line, most_layers, gpus):
+    os.environ["CUDA_VISIBLE_DEVICES"] = "4,6"
+    stages = choose(line, Driver(), usable=True, most_layers=most_layers).stages
+    assert ",".join(stage.gpu for stage in stages) == gpus and os.environ["CUDA_VISIBLE_DEVICES"] == gpus[-1]
+    assert [layer for stage in stages for layer in stage.layers] == [0, 1]
+
+
+@pytest.mark.parametrize("line", ["-sm none", "-dev CUDA1"])
+def test_a_model_that_may_not_be_split_is_refused(choose, line):
+    os.environ["CUDA_VISIBLE_DEVICES"] = "4,6"
+    with pytest.raises(NotEnoughMemoryError):
+        choose(line, Driver(), usable=True, most_layers=1)
+
+
+def test_a_line_for_two_gpus_still_runs_on_a_cpu(choose, caplog):
+    assert choose("-sm layer -ts 1,1", None).stages == () and "ignoring --split-mode" in caplog.text
+    assert len(choose("-sm layer -ts 1,1 --device cpu", None).stages) == 2

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -10,11 +11,13 @@ from pathlib import Path
 
 import psutil
 import pytest
+import safetensors.numpy
 
 from tests.doctor.conftest import ROOT
 from tests.runtime.harness import Rig
 from tests.server import Server
 from warmslot.devices import choose_device
+from warmslot.doctor import small_model
 from warmslot.engine.leases import Lease
 from warmslot.engine.loading import load_engine, plan_capacity
 from warmslot.jobs import Job, Sampling
@@ -105,3 +108,17 @@ async def test_ray_shows_the_device_actor_the_chosen_gpu(toy_model, monkeypatch)
     async with Rig(toy_model, slots=1) as rig:
         seen = await rig.replica.device.__ray_call__.remote(lambda _: os.getenv("CUDA_VISIBLE_DEVICES"))
     assert seen == "3"
+
+
+def test_each_replica_and_stage_gets_a_gpu_of_its_own(server, simulated, tmp_path):
+    config = small_model.write_small_model(tmp_path, is_toy=True) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 2}))
+    safetensors.numpy.save_file(small_model._tensors(2, 64), tmp_path / "model.safetensors")
+    flags = "-m", tmp_path, "--device", "cuda", "-np", "1", "-c", "64", "-b", "4"
+    with Server(*flags, "--replicas", 2, "-ts", "1,1", env=simulated | {"CUDA_VISIBLE_DEVICES": "3,4,5,6"}) as split:
+        family = psutil.Process(split.process.pid).children(recursive=True)
+        workers = [each for each in family if "warmslot.engine.stage_worker" in each.cmdline()]
+        logged = re.findall(r"layers (\d) to \d run on GPU (\d)", "".join(split.log))
+        assert sorted(gpu for _, gpu in logged) == list("3456")
+        assert {each.environ()["CUDA_VISIBLE_DEVICES"] for each in workers} == {gpu for at, gpu in logged if at == "0"}
+        assert complete(split, [5, 9], id_slot=0, n_predict=1) == complete(split, [5, 9], id_slot=1, n_predict=1)

@@ -4,14 +4,17 @@ import asyncio
 import itertools
 import os
 import random
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import psutil
 
 from warmslot.actors.runtime import Runtime
+from warmslot.engine.guides import Guides
 from warmslot.engine.leases import Lease
 from warmslot.engine.loading import load_engine, plan_capacity
+from warmslot.errors import GenerationError
+from warmslot.grammars.vocabulary import Vocabulary
 from warmslot.jobs import Job, Sampling
 from warmslot.models.model import open_model
 from warmslot.settings import DiskSettings, Settings
@@ -67,14 +70,16 @@ class Rig:
     def __init__(self, model_folder, slots=SLOTS, **settings):
         settings = {"context_tokens": 8192, "batch_tokens": 16, "threads": 1, "cache_ram_mb": 0} | settings
         self.settings = Settings(model=str(model_folder), slots=slots, **settings)
-        self.weights = open_model(self.settings).weights
+        model = open_model(self.settings)
+        self.weights, self.vocabulary = model.weights, Vocabulary.of(model.tokenizer)
         self.capacity = plan_capacity(self.weights, self.settings)
         self._engine = None
         self._leases = (Lease(0, 0, counter) for counter in itertools.count())
 
     async def __aenter__(self):
-        self.runtime = await Runtime.start(self.weights, self.capacity, self.settings)
-        self.replica = self.runtime.replica
+        capacity = self.capacity if self.settings.is_lone else None
+        self.runtime = await Runtime.start(self.weights, capacity, self.settings, self.vocabulary, self.settings.model)
+        self.replica = self.runtime.fleet.replicas[0]
         return self
 
     async def __aexit__(self, *exception):
@@ -93,12 +98,31 @@ class Rig:
 
     def cold(self, job):
         """What the job draws with no cache, no other job and no Ray."""
-        self._engine = self._engine or load_engine(
-            self.weights, self.capacity, replace(self.settings, disk=DiskSettings())
-        )
+        if not self._engine:
+            settings, guides = replace(self.settings, disk=DiskSettings()), Guides(self.vocabulary, 1, lambda: None)
+            self._engine = load_engine(self.weights, self.capacity, settings, guides)
         self._engine.begin(next(self._leases), replace(job, cache_prompt=False))
         self._engine.acknowledge(job.id, self.capacity.context_tokens)
-        return drawn(output for outputs in iter(self._engine.step, []) for output in outputs)
+        outputs = []
+        while not (outputs and outputs[-1].finish):
+            outputs += self._engine.step()
+            assert not self._engine.take_failures()
+        return drawn(outputs)
+
+    async def whole(self):
+        """Waits until every actor that has died has been replaced."""
+        from ray.exceptions import RayError
+
+        async def is_whole():
+            fleet = self.runtime.fleet
+            with suppress(RayError, GenerationError):
+                if all(len(replica.open_slots) == self.settings.slots for replica in fleet.replicas):
+                    await asyncio.gather(*(process_of(slot) for replica in fleet.replicas for slot in replica.slots))
+                    await asyncio.gather(*(process_of(replica.device) for replica in fleet.replicas))
+                    return all(status.is_ready for status in await self.runtime.slots())
+            return False
+
+        await eventually(is_whole, bool, 120)
 
     async def regions(self):
         return await self.replica.device.regions.remote()
@@ -112,16 +136,16 @@ class Rig:
             for slot in scheduler._slots.values():
                 ray.get(slot.__ray_call__.remote(lambda actor: actor._link.flush()))
 
-        await self.replica.scheduler.__ray_call__.remote(follow_the_commands)
+        await self.runtime.fleet.scheduler.__ray_call__.remote(follow_the_commands)
         return await self.regions()
 
-    async def on_engine(self, question):
+    async def on_engine(self, question, replica=None):
         """Asks between two steps."""
 
         def ask(device):
             return device._loop._ask(lambda: question(device._loop._engine)).result()
 
-        return await self.replica.device.__ray_call__.remote(ask)
+        return await (replica or self.replica).device.__ray_call__.remote(ask)
 
     async def saved(self):
         """Waits until no save is due or under way."""
@@ -135,7 +159,7 @@ class Rig:
 
     async def clear_memory(self):
         """Empties the slots and the cache, after which every page must be free."""
-        for slot_id in range(self.settings.slots):
+        for slot_id in range(self.runtime.slot_count):
             async with asyncio.timeout(120), self.runtime.generate([self.job([1], slot_id=slot_id)]) as stream:
                 await anext(stream)
         await self.saved()
@@ -145,5 +169,6 @@ class Rig:
                 pass
             return engine.pool.free_count
 
-        assert await self.on_engine(evict_all) == self.capacity.pages
+        for replica in self.runtime.fleet.replicas:
+            assert await self.on_engine(evict_all, replica) == self.capacity.pages
         await self.saved()

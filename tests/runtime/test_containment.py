@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.runtime.harness import ENDLESS, drawn, eventually, process_of, prompt, suspended, take_tokens
+from tests.runtime.harness import drawn, eventually, process_of, prompt, suspended
 from warmslot.engine.leases import Lease
 from warmslot.engine.run import MAX_LEAD_TOKENS
 from warmslot.errors import GenerationError
@@ -45,9 +45,9 @@ async def test_an_old_lease_can_neither_write_nor_clear(rig):
         assert drawn([output async for output in stream]) == rig.cold(job)
 
 
-async def test_killing_a_busy_slot_costs_its_job_and_its_pages_alone(rig):
+async def test_killing_a_busy_slot_frees_its_pages_and_its_job_goes_on_in_its_successor(rig):
     await rig.run(rig.job(prompt(2, 100), slot_id=2))
-    doomed, bystander = rig.job(prompt(0, 200), ENDLESS, slot_id=0), rig.job(prompt(1), 300, slot_id=1)
+    doomed, bystander = rig.job(prompt(0, 200), 400, slot_id=0), rig.job(prompt(1), 300, slot_id=1)
     queued = rig.job(prompt(0, 200), 2 * MAX_LEAD_TOKENS, slot_id=0)
     async with rig.runtime.generate([doomed]) as lost, rig.runtime.generate([bystander]) as unharmed:
         before = await eventually(rig.regions, lambda r: r[0].decoded_tokens == r[1].decoded_tokens == MAX_LEAD_TOKENS)
@@ -56,8 +56,7 @@ async def test_killing_a_busy_slot_costs_its_job_and_its_pages_alone(rig):
         (await process_of(rig.replica.slots[0])).kill()
         after = await eventually(rig.regions, lambda regions: not regions[0].pages)
         assert after[1:] == before[1:] and await pages_in_use(rig) == used_before - len(before[0].pages)
-        with pytest.raises(GenerationError, match=r"^the actor of slot 0 died$"):
-            await take_tokens(lost, MAX_LEAD_TOKENS + 1)
+        assert drawn([output async for output in lost]) == rig.cold(doomed)
         assert drawn([output async for output in unharmed]) == rig.cold(bystander)
 
     outputs = await rig.run(queued)
@@ -116,7 +115,7 @@ async def test_a_job_that_cannot_begin_fails_alone(rig):
 
 
 async def test_slots_and_scheduler_import_nothing_heavy(rig):
-    for actor in (rig.replica.scheduler, *rig.replica.slots):
+    for actor in (rig.runtime.fleet.scheduler, *rig.replica.slots):
         libraries = " ".join(region.path for region in (await process_of(actor)).memory_maps())
         assert "_raylet" in libraries
         assert not [name for name in ("/torch/", "/numba/", "/numpy/") if name in libraries]

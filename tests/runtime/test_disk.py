@@ -166,10 +166,8 @@ async def test_a_slot_killed_in_mid_save_loses_the_rest_of_that_save_alone(rig):
     text, bystander, victim = prompt(14, 500), rig.job(prompt(15, 90), 200, slot_id=1), rig.replica.slots[0]
     await victim.__ray_call__.remote(die_before_the_fifth_rename)
     async with rig.runtime.generate([bystander]) as unharmed:
-        with pytest.raises(GenerationError, match="slot 0 died"):
-            async with rig.runtime.generate([rig.job(text, ENDLESS, slot_id=0)]) as stream:
-                await eventually(rig.runtime.slots, lambda slots: not slots[0].is_processing)
-                await take_tokens(stream, 1000)
+        async with rig.runtime.generate([rig.job(text, ENDLESS, slot_id=0)]):
+            await eventually(lambda: asyncio.sleep(0, rig.replica.slots[0]), lambda slot: slot is not victim)
         assert drawn([output async for output in unharmed]) == rig.cold(bystander)
     async with rig.intercepted("write", lambda count: False, slot_ids=range(1, SLOTS)):
         await rig.run(rig.job([1], slot_id=0))
@@ -262,7 +260,7 @@ async def test_another_tenant_s_slot_looks_empty_and_is_left_alone(rig, path):
 
 async def test_a_save_waits_for_its_slot_and_one_that_is_cancelled_or_fails_changes_nothing(rig, path):
     def queued():
-        return rig.replica.scheduler.__ray_call__.remote(lambda actor: actor._scheduler.queued_jobs)
+        return rig.runtime.fleet.scheduler.__ray_call__.remote(lambda actor: actor._scheduler.queued_jobs)
 
     job = rig.job(prompt(26, 90), ENDLESS, slot_id=0)
     async with rig.runtime.generate([job]) as stream:

@@ -82,7 +82,7 @@ async def test_any_slot_reuses_any_prefix_of_its_own_tenant(rig):
 
 async def test_the_scheduler_s_index_follows_the_device(rig, caplog):
     def indexed_pages():
-        return rig.replica.scheduler.__ray_call__.remote(lambda actor: len(actor._scheduler.index))
+        return rig.runtime.fleet.scheduler.__ray_call__.remote(lambda actor: len(actor._scheduler.replicas[0].index))
 
     await rig.run(rig.job(prompt(0, 200), slot_id=0))
     await eventually(indexed_pages, lambda pages: pages == 3)
@@ -164,7 +164,7 @@ async def test_a_full_queue_refuses_and_a_long_one_can_be_cancelled(rig):
 
 
 async def test_cancelling_before_the_scheduler_has_heard(rig):
-    with suspended(await process_of(rig.replica.scheduler)), pytest.raises(TimeoutError):
+    with suspended(await process_of(rig.runtime.fleet.scheduler)), pytest.raises(TimeoutError):
         await asyncio.wait_for(rig.run(rig.job(prompt(0), ENDLESS)), 0.05)
     await assert_cleared_and_usable(rig)
 
@@ -209,7 +209,7 @@ async def test_cancelling_when_finished_but_unread(rig):
 
 
 async def test_work_stops_without_waiting_for_ray(rig):
-    scheduler = await process_of(rig.replica.scheduler)
+    scheduler = await process_of(rig.runtime.fleet.scheduler)
     job = rig.job(prompt(0), ENDLESS)
     async with rig.runtime.generate([job]) as stream:
         await take_tokens(stream, 1)

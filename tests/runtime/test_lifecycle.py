@@ -13,11 +13,13 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.runtime.harness import ENDLESS, Rig, eventually, process_of, prompt, take_tokens
+from tests.runtime.harness import ENDLESS, Rig, drawn, eventually, process_of, prompt, take_tokens
 from tests.server import Server, wait_until
+from tests.tiny_models import write_tiny_model
 from warmslot.actors import local_ray
 from warmslot.actors.runtime import Runtime
 from warmslot.errors import GenerationError, StartupError
+from warmslot.kernels.faults import DeviceLostError
 from warmslot.settings import DiskSettings
 
 
@@ -103,13 +105,11 @@ def assert_least_ray(processes):
 @pytest.mark.parametrize(
     ("victim", "cause"),
     [
-        ("ray::Device", "device actor died"),
-        ("ray::Scheduler", "scheduler actor died"),
         ("raylet", "Ray died"),
         ("gcs_server", "Ray died"),
     ],
 )
-async def test_losing_a_vital_process_fails_every_stream(model_folder, others, victim, cause):
+async def test_losing_a_process_of_ray_fails_every_stream(model_folder, others, victim, cause):
     async with asyncio.timeout(120), Rig(model_folder, slots=1) as rig:
         generate = rig.runtime.generate
         async with generate([rig.job(prompt(0), ENDLESS)]) as running, generate([rig.job(prompt(1))]) as queued:
@@ -121,6 +121,25 @@ async def test_losing_a_vital_process_fails_every_stream(model_folder, others, v
                     await take_tokens(stream, 1000)
         with pytest.raises(GenerationError, match=cause):
             await rig.run(rig.job(prompt(0)))
+
+
+async def test_a_lone_device_is_replaced_after_a_fault_unless_its_model_has_changed(tmp_path, others, monkeypatch):
+    def spoil(actor):
+        def fail(batch):
+            raise DeviceLostError("the GPU has failed")
+
+        actor._loop._engine._program.compute = fail
+
+    monkeypatch.setattr("warmslot.actors.replica.MAX_PAUSE_S", 0)
+    rig = Rig(write_tiny_model(tmp_path), slots=1)
+    async with asyncio.timeout(120), rig:
+        async with rig.runtime.generate([job := rig.job(prompt(0), 300)]) as stream:
+            outputs = await take_tokens(stream, 1)
+            await rig.replica.device.__ray_call__.remote(spoil)
+            assert drawn(outputs + [output async for output in stream]) == rig.cold(job)
+        (tmp_path / "model.safetensors").touch()
+        (await process_of(rig.replica.device)).kill()
+        assert await rig.runtime.failure() == f"{tmp_path} has changed since the server started"
 
 
 @pytest.mark.parametrize("processes_started", [1, 6])

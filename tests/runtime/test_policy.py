@@ -126,7 +126,7 @@ def test_the_plan_names_the_slowest_tier_that_it_needs():
     assert submit(scheduler, 2, prompt=LONG, tenant=b"other") == [Placement(2, 2, "empty", 0, None)]
     scheduler.update_index(dict.fromkeys(names(LONG)[3:]))
     assert submit(scheduler, 3, prompt=LONG) == [Placement(3, 3, "empty", 3 * 64, "device")]
-    assert len(scheduler.index) == 3
+    assert len(scheduler.replicas[0].index) == 3
 
 
 def test_the_planned_reuse_of_a_slot_is_exact_to_the_token():
@@ -246,7 +246,7 @@ def test_without_a_disk_a_slot_sends_one_command_to_begin_and_one_to_end_only_it
     for job_id in (10, 11, 11):
         slot.end(job_id, 5)
     older, newer = Lease(3, 2, 1), Lease(3, 2, 2)
-    assert sent == [("begin", (older, first)), ("begin", (newer, second)), ("end", (newer, 5))]
+    assert [call[:2] for call in sent] == [("begin", (older, first)), ("begin", (newer, second)), ("end", (newer, 5))]
 
 
 def test_tickets_share_a_prompt_and_give_the_jobs_back():

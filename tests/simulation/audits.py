@@ -48,7 +48,7 @@ class DeviceAudit:
             self._checkpoints.check_at_rest()
         scheduler.update_index(engine.take_index_changes())
         tiers = {node.key.name: "ram" if node.image else "device" for node in engine.cache.tree if node.is_full}
-        require(scheduler.index._tiers == tiers, "the scheduler's index catches up")
+        require(scheduler.replicas[0].index._tiers == tiers, "the scheduler's index catches up")
         if self._checkpoints:
             self._checkpoints.check_index()
 

@@ -45,7 +45,7 @@ class CheckpointAudit:
 
     def check_index(self):
         lasting = {(each.place.key.parent, each.place.tokens) for each in self._checkpoints if each.is_lasting}
-        known = self._server.scheduler.index._checkpoints
+        known = self._server.scheduler.replicas[0].index._checkpoints
         indexed = {(parent, tokens) for parent, tails in known.items() for tokens in tails}
         require(indexed == lasting, "the scheduler's index catches up", "with checkpoints")
 

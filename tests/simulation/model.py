@@ -247,6 +247,7 @@ class Device(Deferred):
     def __init__(self, setup, scripts):
         super().__init__(Model(setup.checkpoints.kv, setup.capacity), setup.steps_in_flight)
         self._accuracy, self._rng = setup.draft_accuracy, random.Random(0)
+        self.is_staged = setup.is_staged
         self.engine = None
         self.fails_next = False
         self._scripts = scripts
@@ -257,6 +258,7 @@ class Device(Deferred):
         sealed = {node.page for node in self.engine.cache.tree}
         for segment in batch:
             run = runs[id(segment.pages)]
+            require(min(segment.tokens) >= 0 or not self.is_staged, "a stage gets only tokens that are known")
             self.program.cast.append((self._scripts[run.job.id], run.dropped_tokens))
             for page in segment.pages[segment.position // PAGE_TOKENS :]:
                 require(page not in sealed and listed.count(page) == 1, "a page has one writer", run.job.id, page)

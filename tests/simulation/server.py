@@ -52,9 +52,8 @@ class Server:
         self.receipts, self.frames, self.index = Mailbox("receipts"), Mailbox("frames"), Mailbox("index")
         self.to_device, self.supervisor = Mailbox("front to device"), Tasks("supervisor")
         self.device = DeviceThread(self._emit)
-        self.device.loop = StepLoop(
-            self.engine, self.device, lambda changes: self.index.post(self.scheduler.update_index, changes)
-        )
+        self.device.loop = StepLoop(self.engine, self.device)
+        self.device.loop.report_to(lambda changes: self.index.post(self.scheduler.update_index, changes))
         mailboxes = [self.to_scheduler, self.from_scheduler, self.receipts, self.frames, self.index, self.to_device]
         self.parts = [self.device, self.supervisor, *mailboxes]
         self.news, self.unplaced = [], {}  # for the audits

@@ -41,6 +41,7 @@ class Setup(NamedTuple):
     checkpoints: CheckpointSettings = CheckpointSettings(PLAIN_KV)
     draft: DraftSettings = DraftSettings()
     draft_accuracy: float = 0  # of the model that drafts
+    is_staged: bool = False
 
     @property
     def state_bytes(self):
@@ -56,7 +57,10 @@ def choose_setup(rng, folder):
     setup = _plain_setup(rng, folder)
     if rng.random() < 0.5:
         setup = _with_state(rng, setup)
-    return _with_drafts(rng, setup) if rng.random() < 0.5 else setup
+    if rng.random() < 0.5:
+        setup = _with_drafts(rng, setup)
+    is_staged = rng.random() < 0.25 and set(setup.draft.drafters) <= {"ngram-simple"}
+    return setup._replace(steps_in_flight=rng.choice((2, 3, 6)), is_staged=True) if is_staged else setup
 
 
 def _with_drafts(rng, setup):

@@ -192,6 +192,11 @@ class Checkpoints:
             return image
         return checkpoint.image
 
+    def announce_everything(self) -> None:
+        for checkpoint in self:
+            if checkpoint.is_lasting:
+                self._announce(checkpoint, "ram" if checkpoint.state is None else "device")
+
     def note_change(self) -> None:
         """A region has given up private pages, or a keeper a checkpoint."""
         self._needs_sweep = True

@@ -19,7 +19,7 @@ _PICTURE_BYTE = re.compile(b"[%c-\x7f]" % (FIRST_PICTURE_TOKEN >> 24))  # the la
 class Identity(NamedTuple):
     """All that determines a page's bytes, beside its tenant and the tokens up to its end."""
 
-    weights: bytes = b""  # a digest; left empty by a server that keeps nothing on disk
+    weights: bytes = b""  # a digest; left empty by a server whose pages never leave its one device
     numerics: bytes = b""  # a digest of the arithmetic and the KV type
 
     def root(self, tenant: bytes) -> bytes:

@@ -41,6 +41,9 @@ class PageCache:
     def announce(self, name: bytes, tier: Tier | None) -> None:
         self._changes[name] = tier
 
+    def announce_everything(self) -> None:
+        self._changes |= {node.key.name: "ram" if node.page is None else "device" for node in self.tree if node.is_full}
+
     def rows(self, node: Node, count: int) -> bytes | None:
         if node.page is not None:
             return self.program.read_rows(node.page, count)

@@ -24,15 +24,15 @@ CHECKPOINT_SHARE = 0.25
 def cache_settings(weights: ModelWeights, program: Program, capacity: Capacity, settings: Settings) -> CacheSettings:
     kv = with_drafter(kv_shape(weights.config), weights)
     pool_bytes = 0 if settings.device == "cuda" else capacity.pages * kv.page_bytes + kv.states_bytes(capacity)
-    spare_bytes = max(0, available_memory_bytes() - pool_bytes)
+    spare_bytes = max(0, available_memory_bytes() // settings.host_replicas - pool_bytes)
     checkpoint_mb = settings.checkpoint_ram_mb
     checkpoint_bytes = int(spare_bytes * CHECKPOINT_SHARE) if checkpoint_mb is None else checkpoint_mb << 20
-    outlives_process = settings.disk.folder or settings.slot_save_path
+    leaves_process = settings.disk.folder or settings.slot_save_path or not settings.is_lone
     frequencies = [np.array(each.config.rope_frequencies, np.float32) for each in (weights, weights.drafter) if each]
     return CacheSettings(
         token_bytes=kv.token_bytes,
         ram_bytes=ram_tier_bytes(settings.cache_ram_mb, spare_bytes),
-        identity=_identify(weights, kv, program, settings) if outlives_process else Identity(),
+        identity=_identify(weights, kv, program, settings) if leaves_process else Identity(),
         keeps_idle_pages=not settings.cache_idle_slots,
         disk=settings.disk,
         checkpoints=CheckpointSettings(kv, settings.checkpoints, settings.checkpoint_step_tokens, checkpoint_bytes),

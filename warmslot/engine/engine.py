@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from warmslot.cache.checkpoints import Checkpoints, CheckpointSettings
+from warmslot.cache.lending import Lender
 from warmslot.cache.loading import load_checkpoint, load_pages
 from warmslot.cache.messages import IndexChanges, Save, Tier
 from warmslot.cache.names import TOKEN_BYTES, Identity, PageKey
@@ -77,6 +78,7 @@ class Engine:
         )
         self._kv = settings.checkpoints.kv
         self._shifter = Shifter(self.checkpoints, settings.rope) if self.checkpoints and settings.rope else None
+        self.lender = Lender(self.cache, self.identity, self.checkpoints, self._regions)
         self._saves = Saves(self.cache, settings.disk, self.checkpoints)
         self._tenancies = [Tenancy(Region(self.cache), Lease(i, -1, 0)) for i in range(capacity.sequences)]
         self._runs: dict[int, Run] = {}  # by job id, oldest first
@@ -188,6 +190,12 @@ class Engine:
 
     def take_index_changes(self) -> IndexChanges:
         return self.cache.take_index_changes()
+
+    def announce_everything(self) -> None:
+        """For a scheduler that knows nothing yet."""
+        self.cache.announce_everything()
+        if self.checkpoints:
+            self.checkpoints.announce_everything()
 
     def find(self, tenant: bytes, packed: bytes) -> int:
         """How many of a prompt's tokens need no computing."""
@@ -301,13 +309,13 @@ class Engine:
         runs, batch_tokens = list(self._runs.values()), self._capacity.batch_tokens
         pipeline, speculator = self._pipeline, self._speculator
         while pipeline.has_room:
-            if speculator and not pipeline.is_empty and speculator.wants_to_draft(runs):
+            if speculator and pipeline.is_overlapped and speculator.wants_to_draft(runs):
                 break
             if self.checkpoints:
                 self.checkpoints.start_step()
             plan = plan_step(runs, self._idle, self.cache, self._pacer, batch_tokens)
             if speculator and plan.lengths:
-                speculator.add_drafts(plan, is_overlapped=not pipeline.is_empty)
+                speculator.add_drafts(plan, pipeline.is_overlapped)
             if not plan.lengths:
                 return plan.is_copying
             pipeline.submit(plan)

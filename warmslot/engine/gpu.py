@@ -2,7 +2,10 @@
 
 import ctypes
 import os
+from collections.abc import Sequence
+from contextlib import suppress
 from importlib.util import find_spec
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -45,6 +48,27 @@ def load_driver() -> Any:
         return ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
+
+
+def visible_gpus() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them. Counting them opens none."""
+    if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return list(takewhile(lambda name: name and not name.startswith("-"), named.split(",")))
+    count = ctypes.c_uint()
+    with suppress(OSError):
+        if not (library := ctypes.CDLL("libnvidia-ml.so.1")).nvmlInit_v2():
+            library.nvmlDeviceGetCount_v2(ctypes.pointer(count))
+            library.nvmlShutdown()
+    return list(map(str, range(count.value)))
+
+
+def named_gpus(indexes: Sequence[int]) -> list[str]:
+    """All that are visible, if none is named. One that does not exist has an empty name."""
+    if not indexes:
+        return visible_gpus()
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+        return list(map(str, indexes))
+    return ["".join(visible_gpus()[index:][:1]) for index in indexes]
 
 
 def driver_release() -> str:

@@ -85,6 +85,8 @@ class Guide:
         if budget := self._job.thought_budget:
             self._ending = self._lexicon.spell(budget.forced, whole=budget.closing)
         self._force_if_due()
+        for token in self._job.prompt[len(self._job.prompt) - self._job.replied_tokens :]:
+            self._take(token)
         self.mask, self.last_work_s = self._next_mask(), 0.0
 
     def _follow_draft(self) -> None:

@@ -17,7 +17,7 @@ from warmslot.engine.offload import Offload
 from warmslot.engine.pacing import Pacer
 from warmslot.engine.pictures import Gallery
 from warmslot.engine.states import TRAIL_COPIES
-from warmslot.errors import StartupError
+from warmslot.errors import NotEnoughMemoryError
 from warmslot.kernels.interface import Capacity, KvShape, Program
 from warmslot.kernels.ops import Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
@@ -50,7 +50,8 @@ def host_memory(settings: Settings, kv: KvShape = KvShape(0, 0, 0)) -> Memory:  
     """The states of `kv` count as working memory, as a GPU's do."""
     process_bytes = BASE_PROCESS_BYTES + settings.slots * SLOT_PROCESS_BYTES
     worker = f"the processes {'and states ' * kv.has_state}of {settings.slots} slots"
-    return Memory("memory", available_memory_bytes(), lambda sizes: process_bytes + kv.states_bytes(sizes), worker)
+    available_bytes = available_memory_bytes() // settings.host_replicas
+    return Memory("memory", available_bytes, lambda sizes: process_bytes + kv.states_bytes(sizes), worker)
 
 
 def gpu_memory(weights: ModelWeights, settings: Settings, free_bytes: int) -> Memory:
@@ -61,7 +62,7 @@ def gpu_memory(weights: ModelWeights, settings: Settings, free_bytes: int) -> Me
     def working_bytes(capacity: Capacity) -> int:
         ops, is_fast = offload.device_ops(), settings.fast_prefill
         program_bytes = device_bytes(ops, offload.device_kv, capacity, is_fast)
-        if drafter := weights.drafter:
+        if (drafter := weights.drafter) and offload.is_last:
             kv = kv_shape(drafter.config)
             program_bytes += device_bytes(drafter_ops(drafter), kv, drafter_capacity(kv, capacity), is_fast, ops)
         return program_bytes - offload.device_weight_bytes + GPU_RESERVE_BYTES
@@ -82,7 +83,7 @@ def plan_capacity(weights: ModelWeights, settings: Settings, memory: Memory | No
     if (needed_bytes := weight_bytes + kv_bytes + working_bytes) > memory.available_bytes:
         without_copies = replace(capacity, states=min(capacity.states, capacity.sequences))
         copies_bytes = offload.pool_kv.states_bytes(capacity) - offload.pool_kv.states_bytes(without_copies)
-        raise StartupError(
+        raise NotEnoughMemoryError(
             f"not enough {memory.name}: {_gigabytes(needed_bytes)} needed ({_gigabytes(weight_bytes)} of weights, "
             f"{_gigabytes(kv_bytes)} of KV for {capacity.pages * PAGE_TOKENS} tokens, and {memory.worker}), "
             f"{_gigabytes(memory.available_bytes)} available; lower -c or -np, or quantise the model"
@@ -133,7 +134,8 @@ def _usable(draft: DraftSettings, weights: ModelWeights) -> DraftSettings:
 
 def _encoder_bytes(weights: ModelWeights, settings: Settings) -> int:
     """Of the vision encoder, if it lies beside the pool."""
-    return weights.vision.nbytes if weights.vision and (settings.device != "cuda" or settings.vision_on_gpu) else 0
+    is_here = (settings.device != "cuda" or settings.vision_on_gpu) and Offload.of(weights, settings).is_last
+    return weights.vision.nbytes if weights.vision and is_here else 0
 
 
 def _gigabytes(count: int) -> str:
@@ -168,11 +170,17 @@ def load_engine(
 def load_program(weights: ModelWeights, capacity: Capacity, settings: Settings) -> Program:
     """Of the whole model, and its drafter."""
     offload, build = Offload.of(weights, settings), partial(build_program, settings=settings, show_progress=True)
-    device = build(offload.device_ops(), offload.device_kv, capacity)
+    if len(settings.stages) > 1:
+        from warmslot.engine.stages import StagedProgram  # it needs torch
+
+        device: Program = (staged := StagedProgram(weights, capacity, settings, build_program))
+        last = staged.last
+    else:
+        device = last = build(offload.device_ops(), offload.device_kv, capacity)
     target = offload.program(partial(build, capacity=capacity, settings=replace(settings, device="cpu")), device)
     if not weights.drafter:
         return target
-    return drafting_program(target, weights, capacity, partial(build, beside=device), settings.draft.min_probability)
+    return drafting_program(target, weights, capacity, partial(build, beside=last), settings.draft.min_probability)
 
 
 def build_program(

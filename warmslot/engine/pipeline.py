@@ -41,9 +41,14 @@ class Pipeline:
 
     @property
     def has_room(self) -> bool:
-        """Nothing follows a step with drafts, as it is not known where that leaves its runs."""
+        """Nothing builds on a step with drafts, as it is not known where that leaves its runs."""
         steps = self._in_flight
-        return len(steps) < self._program.steps_in_flight and not (steps and steps[-1].plan.drafts)
+        return len(steps) < self._program.steps_in_flight and not (self.is_overlapped and steps[-1].plan.drafts)
+
+    @property
+    def is_overlapped(self) -> bool:
+        """Whether the next step would build on tokens that the host has not seen."""
+        return bool(self._in_flight) and not self._program.is_staged
 
     def submit(self, plan: StepPlan) -> None:
         self.submitted_steps += 1

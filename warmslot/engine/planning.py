@@ -31,6 +31,8 @@ def plan_step(runs: list[Run], idle: list[Region], cache: PageCache, pacer: Pace
 
     `runs` is oldest first, and `idle` least recently used first. The plan is empty if it depends on the step in flight:
     a run that sat this step out would decode at half speed, whereas waiting costs only the host's share of a step.
+
+    With stages, the runs decode in as many groups, so that each stage has one to work on.
     """
     behind = [run for run in runs if not run.tokens_in_flight and _may_skip(run) and not run.waits_for_receiver]
     for run in behind:
@@ -38,8 +40,10 @@ def plan_step(runs: list[Run], idle: list[Region], cache: PageCache, pacer: Pace
             run.state.resume(run.cache_limit)
         adopt_pages(run)
     seating, plan = Seating(cache, runs, idle), StepPlan()
-    if any(run.needs_token_in_flight for run in seating.seated):
+    stages = cache.program.steps_in_flight if cache.program.is_staged else 0
+    if not stages and any(run.needs_token_in_flight for run in seating.seated):
         return plan
+    group_size = -(-sum(run.pending_tokens == 1 for run in seating.seated) // stages) if stages else len(runs)
     try:
         urgency = _without_followers(seating.seated, runs)
         if behind:
@@ -51,7 +55,8 @@ def plan_step(runs: list[Run], idle: list[Region], cache: PageCache, pacer: Pace
         prompts = {}
         for run, tokens in urgency.items():
             if run.pending_tokens == 1:
-                plan.lengths[run] = 1
+                if len(plan.lengths) < max(1, group_size) and not (stages and run.has_token_in_flight):
+                    plan.lengths[run] = 1
             elif run.computable_tokens:
                 prompts[run] = min(tokens, run.pending_tokens)
         if prompts:

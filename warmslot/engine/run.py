@@ -131,12 +131,16 @@ class Run:
         return self.guide is not None and (self.guide.is_busy or self.guide.failure is not None)
 
     @property
+    def has_token_in_flight(self) -> bool:
+        return self.length > len(self.region.tokens)
+
+    @property
     def needs_token_in_flight(self) -> bool:
         """Whether the host must see the token that is being drawn before it can describe the next draw."""
         looks_back = self._sampler.looks_back or (self.guide is not None and self.guide.looks_back)
         if self.state and not self.state.takes_copies:  # a step past the reply's end would spoil its only state
             looks_back |= bool(self.job.stop_tokens)
-        return looks_back and self.length > len(self.region.tokens)
+        return looks_back and self.has_token_in_flight
 
     def acknowledge(self, decoded_tokens: int, held_tokens: int) -> None:
         self.acknowledged_tokens = decoded_tokens
@@ -304,6 +308,7 @@ class Run:
             recompute_reason=self.state.recompute_reason if self.state else "",
             drafted_tokens=self._drafted_tokens,
             accepted_tokens=self._accepted_tokens,
+            mirostat_mu=float(self._sampler.mu),
         )
 
     def _shift(self, shift: ContextShift) -> None:

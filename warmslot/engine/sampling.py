@@ -27,7 +27,7 @@ class JobSampler:
         self._penalizes = Step.PENALTIES in steps
         self._dry = Dry(job.sampling, job.dry_breakers) if Step.DRY in steps else None
         self._history = History()
-        self._mu = 2 * job.sampling.mirostat_tau
+        self.mu = 2 * job.sampling.mirostat_tau if job.mirostat_mu is None else job.mirostat_mu
         self.looks_back = bool(self._penalizes or self._dry or job.sampling.mirostat)
         self.can_look_ahead = not job.sampling.mirostat  # whose bound depends on more than the tokens drawn
 
@@ -48,7 +48,7 @@ class JobSampler:
 
     def accept(self, drawn: Drawn) -> None:
         if self._sampling.mirostat:
-            self._mu -= self._sampling.mirostat_eta * (drawn.surprise - self._sampling.mirostat_tau)
+            self.mu -= self._sampling.mirostat_eta * (drawn.surprise - self._sampling.mirostat_tau)
 
     def _draw(self, history: Tokens | None, position: int, dry: Dry | None, mask: Mask | None) -> Draw:
         penalties = repeats = NO_EDITS
@@ -57,7 +57,7 @@ class JobSampler:
             repeats = dry.penalties(history[:position]) if dry else NO_EDITS
         is_overruled = mask is not None and self._unbanned is not None and not np.count_nonzero(mask & self._unbanned)
         bias = NO_EDITS if is_overruled else self._bias
-        return Draw(self._recipe, position, (bias, penalties, repeats), self._mu, mask)
+        return Draw(self._recipe, position, (bias, penalties, repeats), self.mu, mask)
 
 
 def _bias(job: Job, vocab_size: int) -> Edits:

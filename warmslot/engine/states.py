@@ -93,6 +93,8 @@ class RunState:
         """For a step that computes this many. False if it has to wait, as no state for its copy can be freed now."""
         self._due = self._copy_at(self.position + length)
         if self._due and self._spare is None:
+            if len(self._in_flight) >= TRAIL_COPIES:  # with more stages than that
+                return False
             while len(self._trail) + len(self._in_flight) >= TRAIL_COPIES:
                 self._shorten_trail()
             if may_wait and not self._checkpoints.can_take_state:

@@ -18,9 +18,8 @@ _IGNORED = {
         --prio N; --poll N; -Cb --cpu-mask-batch MASK; -Crb --cpu-range-batch RANGE; --cpu-strict-batch N;
         --prio-batch N; --poll-batch N; --numa TYPE $
     """,
-    "a model is placed by --device, -ngl and --n-cpu-moe alone": """
-        -sm --split-mode MODE $;
-        -ts --tensor-split LIST $; -mg --main-gpu N $; -ot --override-tensor LIST $;
+    "a model is placed by --device, -sm, -ts, -ngl and --n-cpu-moe alone": """
+        -mg --main-gpu N $; -ot --override-tensor LIST $;
         -ncffn --n-cpu-ffn N $; --moe-cache-mib N $; --moe-cache-cpu-share X $;
         -kvo --kv-offload !-nkvo !--no-kv-offload $; --op-offload !--no-op-offload; --no-host $; --rpc LIST $
     """,

@@ -121,8 +121,15 @@ _SERVER = (
 
 _DEVICE = (
     Option(
-        "-dev --device NAME $", "device", values.device, "auto, cpu (or none), cuda, or CUDA0, CUDA1... (default: auto)"
+        "-dev --device NAME $", "device", values.device, "auto, cpu (or none), cuda, or as CUDA0,CUDA1 (default: auto)"
     ),
+    Option(
+        "-sm --split-mode MODE $",
+        "splits_layers",
+        values.split_mode,
+        "layer spreads a model over the GPUs, and none never does (default: if one is too small)",
+    ),
+    Option("-ts --tensor-split LIST $", "tensor_split", values.shares, "each GPU's share of the layers, as in 3,1"),
     Option(
         "-ngl --gpu-layers --n-gpu-layers N $N_GPU_LAYERS",
         "gpu_layers",
@@ -132,6 +139,36 @@ _DEVICE = (
     Option("-cmoe --cpu-moe $", "cpu_moe_layers", values.all_or_none, "keep all experts on the CPU"),
     Option("-ncmoe --n-cpu-moe N $", "cpu_moe_layers", integer(0), "keep those of the first N layers there"),
     Option("--fast-prefill $", "fast_prefill", switch, "read prompts with torch's kernels on a GPU; not exact"),
+)
+
+_CLUSTER = (
+    Option("--ray-address HOST:PORT $", "ray_address", values.ray_address, "serve on this Ray cluster, or auto"),
+    Option("--replicas N $", "replicas", values.replicas, "copies of the model, or auto for one a GPU (default: 1)"),
+    Option("--token-port PORT $", "token_port", integer(0, 65535), "that a cluster's devices call (default: any)"),
+    Option(
+        "--move-rate MB $",
+        "move_rate_mb",
+        integer(0),
+        "megabytes a second at which KV moves between replicas; 0 never moves it (default: 500)",
+    ),
+    Option(
+        "--device-timeout N $",
+        "device_timeout_s",
+        integer(0),
+        "seconds of silence after which a device is replaced; 0 is never (default: 60)",
+    ),
+    Option(
+        "--resume-timeout N $",
+        "resume_timeout_s",
+        integer(0),
+        "seconds that requests wait for a replica to come back (default: 120)",
+    ),
+    Option(
+        "--drain-timeout N $",
+        "drain_timeout_s",
+        integer(0),
+        "seconds that open requests get to finish on a stop (default: 0, or in a Ray job what Ray allows)",
+    ),
 )
 
 _SLOTS = (
@@ -368,6 +405,7 @@ SECTIONS = {
     "Constraints and embeddings": _OUTPUT,
     "Server": _SERVER,
     "Device": _DEVICE,
+    "Cluster": _CLUSTER,
     "Slots and speed": _SLOTS,
     "Cache": _CACHE,
     "KV types": KV_FORMAT,

@@ -19,6 +19,8 @@ FLAGS = (*OPTIONS, *IGNORED, *REFUSED)
 _BY_NAME = {name: flag for flag in FLAGS for name in flag.names}
 _VARIABLES = {name for flag in FLAGS for name in (*flag.variables, *flag.negating_variables)}
 _MODEL_FLAGS = {_BY_NAME[name] for name in ("--model", "--hf-repo")}
+_LENIENT = {*DRAFT, _BY_NAME["--split-mode"], _BY_NAME["--tensor-split"]}  # they change no reply
+_JOB_SAVE_S = 30  # of the time that Ray gives a job to stop, what is kept for saving the cache
 
 
 class _Use(NamedTuple):
@@ -44,15 +46,15 @@ def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> tup
             elif isinstance(flag, Refused):
                 _require_neutral(flag, text)
         except (ValueError, InvalidRequestError) as error:
-            if flag not in DRAFT:
+            if flag not in _LENIENT:
                 raise StartupError(f"{name}: {error}") from None
-            notes[flag] = f"ignoring {name}: {error}"  # speculation changes no reply
+            notes[flag] = f"ignoring {name}: {error}"
     if "folder" not in given:
         notes |= {flag: f"ignoring {name}: it needs --kv-disk-dir" for flag, name, _ in uses if flag in DISK}
     draft, fault = _draft({key[6:]: given.pop(key) for key in list(given) if key.startswith("draft.")})
     if fault:
         notes[DRAFT[0]] = f"ignoring --spec-type {fault}"
-    settings = _settings(given | {"draft": draft})
+    settings = _settings(_of_ray_job(environment) | given | {"draft": draft})
     if not settings.kv_format.tail_tokens:
         tails = [use for use in uses if use.flag in KV_FORMAT[2:] and use.text != "0"]
         notes |= {flag: f"ignoring {name}: only a quantised cache has a tail" for flag, name, _ in tails}
@@ -60,6 +62,14 @@ def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> tup
         drafts = [use for use in uses if use.flag in DRAFT[2:]]
         notes |= {flag: f"ignoring {name}: it needs a --spec-type" for flag, name, _ in drafts} | notes
     return settings, [*notes.values(), *_unknown_variables(environment)]
+
+
+def _of_ray_job(environment: Mapping[str, str]) -> dict[str, Any]:
+    """RAY_ADDRESS alone may be meant for other programs."""
+    if "RAY_JOB_CONFIG_JSON_ENV_VAR" not in environment:
+        return {}
+    allowed_s = int(environment.get("RAY_JOB_STOP_WAIT_TIME_S", 0))
+    return {"ray_address": environment.get("RAY_ADDRESS", "auto"), "drain_timeout_s": max(0, allowed_s - _JOB_SAVE_S)}
 
 
 def _uses(arguments: Sequence[str], environment: Mapping[str, str]) -> list[_Use]:
@@ -146,7 +156,7 @@ def _settings(given: dict[str, Any]) -> Settings:
     if "hf_repo" not in given:
         given.setdefault("model", DEFAULT_MODEL)
     given.setdefault("kv_unified", "slots" not in given)
-    given["device"], given["gpu_index"] = given.get("device", ("auto", 0))
+    given["device"], given["gpus"] = given.get("device", ("auto", ()))
     if given.get("gpu_layers") == 0:
         given["device"] = "cpu"
     given["gpu_layers"] = max(given.get("gpu_layers", 0), 0)

@@ -53,14 +53,35 @@ def choice(*choices: str) -> Callable[[str], str]:
     return parse
 
 
-def device(text: str) -> tuple[str, int]:
-    """The kind, and the GPU's index."""
+def device(text: str) -> tuple[str, tuple[int, ...]]:
+    """The kind, and the indexes of the GPUs that are named."""
     name = text.strip().lower()
-    if gpu := re.fullmatch(r"cuda([0-9]{0,3})", name):
-        return "cuda", int(gpu[1] or 0)
-    if name not in ("auto", "cpu", "none"):
-        raise ValueError(f"expected auto, cpu, none, cuda or one GPU such as CUDA0, got {text!r}")
-    return "auto" if name == "auto" else "cpu", 0
+    if re.fullmatch(r"cuda[0-9]{1,3}(, *cuda[0-9]{1,3})*", name):
+        return "cuda", tuple(dict.fromkeys(map(int, re.findall("[0-9]+", name))))
+    if name not in ("auto", "cpu", "none", "cuda"):
+        raise ValueError(f"expected auto, cpu, none, cuda or GPUs such as CUDA0,CUDA1, got {text!r}")
+    return "cpu" if name == "none" else name, ()
+
+
+def split_mode(text: str) -> bool:
+    """Whether to split. llama-server's other ways to do so give the same replies as that by layers."""
+    return choice("none", "layer", "row", "tensor")(text) != "none"
+
+
+def shares(text: str) -> tuple[float, ...]:
+    """As in llama-server, all zeros are as good as none."""
+    found = tuple(map(number(0), comma_list(text.replace("/", ","))))
+    return found if any(found) else ()
+
+
+def replicas(text: str) -> float:
+    return 0 if text.strip().lower() == "auto" else integer(1, 1024)(text)
+
+
+def ray_address(text: str) -> str:
+    if not re.fullmatch(r"auto|[^\s/]+:[0-9]{1,5}", text):
+        raise ValueError(f"expected auto, or the head's host and port as in 10.0.0.1:6379, got {text!r}")
+    return text
 
 
 def gpu_layers(text: str) -> float:

@@ -22,6 +22,7 @@ class CacheFacts(NamedTuple):
     context_tokens: int
     state_bytes: int = 0  # of the largest image of a state; 0 for a model without any
     checkpoints: int = 0  # of one sequence
+    disk_bytes: int = 0  # the disk tier's budget
 
     @property
     def page_bytes(self) -> int:
@@ -36,13 +37,14 @@ class Call(NamedTuple):
 
     method: str
     arguments: tuple[Any, ...]
+    donor: Any = None  # another replica's device, if the call is for that one
 
     def apply(self, desk: "Desk") -> Any:
         return getattr(desk, self.method)(*self.arguments)
 
 
-def call(method: Callable[..., object], *arguments: object) -> Call:
-    return Call(method.__name__, arguments)
+def call(method: Callable[..., object], *arguments: object, donor: object = None) -> Call:
+    return Call(method.__name__, arguments, donor)
 
 
 Procedure = Generator[Call | None, Any, None]

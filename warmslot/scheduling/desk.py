@@ -10,6 +10,7 @@ from warmslot.cache.names import FULL_PAGE, PageKey
 from warmslot.cache.resuming import Place
 from warmslot.engine.leases import Lease, StaleLeaseError
 from warmslot.errors import InvalidRequestError
+from warmslot.kernels.faults import DeviceLostError
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.scheduling.index import PageNames
 from warmslot.scheduling.messages import Done, Loss, Ticket
@@ -62,6 +63,7 @@ class Desk:
         """
         if lease <= self._newest.get(lease.slot_id, ()):
             return "over"
+        self._restoring.pop(lease, None)  # from another source
         found = self._engine.find(ticket.job.tenant, ticket.prompt)
         if found >= wanted_tokens:
             self.begin(lease, ticket)
@@ -127,6 +129,15 @@ class Desk:
 
     def find(self, tenant: bytes, packed: bytes) -> int:
         return self._engine.find(tenant, packed)
+
+    def lendable(self, tenant: bytes, packed: bytes) -> tuple[int, int]:
+        return self._engine.lender.reach(tenant, packed)
+
+    def lend_pages(self, names: Sequence[bytes]) -> list[bytes]:
+        return self._engine.lender.pages(names)
+
+    def lend_checkpoint(self, tenant: bytes, packed: bytes) -> list[bytes]:
+        return self._engine.lender.checkpoint(tenant, packed)
 
     def take_saves(self) -> list[Save]:
         """Those to hand to their slots now: one for each slot, and of those that start alike, one at a time.
@@ -198,6 +209,8 @@ class Desk:
             del self._restoring[over]
 
     def _fail(self, job_ids: list[int], error: Exception) -> None:
+        if isinstance(error, DeviceLostError):  # its jobs go on in its successor
+            raise error
         logger.error("the device failed", exc_info=error)
         for job_id in job_ids:
             self._engine.halt(job_id)

@@ -1,6 +1,7 @@
 """Which prefixes lie in which tier of memory, as far as the scheduler has heard."""
 
 from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from warmslot.cache.messages import IndexChanges, Tier
@@ -26,6 +27,9 @@ class PageNames:
         """Empty past the end."""
         return self.joined[page * NAME_BYTES : (page + 1) * NAME_BYTES]
 
+    def __iter__(self) -> Iterator[bytes]:
+        return (self.joined[start : start + NAME_BYTES] for start in range(0, len(self.joined), NAME_BYTES))
+
     def first(self, pages: int) -> "PageNames":
         return PageNames(self.joined[: pages * NAME_BYTES])
 
@@ -41,6 +45,9 @@ class PrefixIndex:
 
     def __len__(self) -> int:
         return len(self._tiers)
+
+    def __contains__(self, name: bytes) -> bool:
+        return name in self._tiers
 
     def update(self, changes: IndexChanges) -> None:
         for name, tier in changes.items():

@@ -6,9 +6,17 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from warmslot.cache.names import TOKEN_BYTES, Identity, pack, unpack
-from warmslot.errors import GenerationError, InvalidRequestError, WarmslotError
+from warmslot.errors import GenerationError, InvalidRequestError, UnavailableError, WarmslotError
 from warmslot.jobs import ContextShift, Job
 from warmslot.scheduling.index import PageNames
+
+
+class Donor(NamedTuple):
+    """Another replica, which has more of a prompt."""
+
+    replica: int
+    tokens: int
+    is_computing: bool  # them, perhaps still
 
 
 class Ticket(NamedTuple):
@@ -20,6 +28,8 @@ class Ticket(NamedTuple):
     slot_file: Path | None = None  # has the prompt's pages
     dead_slots: int = 0  # that it was placed in and that never began it
     root: bytes | None = None  # given if the model resumes only at checkpoints
+    donor: Donor | None = None
+    has_waited: bool = False  # for the replica that has its cache
 
     @property
     def id(self) -> int:
@@ -76,15 +86,20 @@ class Release(NamedTuple):
     keep_tokens: int = 0  # of the prompt followed by the reply
     reply: Sequence[int] = ()
     is_shifted: bool = False
+    computed_tokens: int = 0  # of the prompt
+    prompt_s: float = 0.0
+    total_s: float = 0.0
 
 
 class Loss(NamedTuple):
     job_id: int
     cause: str
     is_invalid: bool = False  # the request is at fault
+    is_unavailable: bool = False
 
     def error(self) -> WarmslotError:
-        return (InvalidRequestError if self.is_invalid else GenerationError)(self.cause)
+        kind = InvalidRequestError if self.is_invalid else UnavailableError if self.is_unavailable else GenerationError
+        return kind(self.cause)
 
 
 class Done(NamedTuple):

@@ -13,7 +13,7 @@ from warmslot.scheduling.index import PageNames, PrefixIndex
 from warmslot.scheduling.messages import Ticket
 
 Reason = Literal["pinned", "prefix", "empty", "cheapest"]
-Source = Literal["slot"] | Tier
+Source = Literal["slot", "replica"] | Tier
 
 LONG_CONVERSATION_TOKENS = 512
 SHIFTED_WEIGHT = 1000
@@ -103,6 +103,8 @@ def plan_reuse(ticket: Ticket, held: Holding, index: PrefixIndex) -> tuple[int, 
         # The index may not have heard yet of the checkpoint that every reply leaves near its end.
         at_end = held.tokens - TRAIL_STEP_TOKENS if in_slot == held.tokens else 0
         tokens = max(0, at_end, index.last_checkpoint(ticket.root, ticket.names, ticket.prompt[: tokens * TOKEN_BYTES]))
+    if ticket.donor and ticket.donor.tokens > tokens:
+        return ticket.donor.tokens, "replica"
     if not tokens:
         return 0, None
     return tokens, "slot" if in_slot >= tokens and tier != "ram" else tier

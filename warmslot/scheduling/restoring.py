@@ -1,7 +1,8 @@
-"""Brings a prompt's pages and checkpoint from the disk tier or a slot file into memory, and then begins its job."""
+"""Brings a prompt's pages and checkpoint from another replica, the disk tier or a slot file, and begins its job."""
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,9 @@ MIN_RESTORED_TOKENS = 32
 BATCHES, MIN_BATCH_BYTES = 8, 6 << 20
 """A short restore uses the start of its buffer again and again: fresh memory costs more than a call to the device."""
 
+DONOR_PATIENCE_S = 0.5
+"""How long a donor that is still computing the prefix may get no further."""
+
 Reader = Callable[[PageKey, memoryview], int | None]
 
 
@@ -40,10 +44,14 @@ class Restore:
     ticket: Ticket
     is_wanted: Callable[[], bool]
 
-    def from_disk(self, saves: Lane) -> Procedure:
+    def from_caches(self, donor: object, saves: Lane) -> Procedure:
         is_over = False
         try:
-            is_over = self.is_wanted() and (yield from self._fetch(saves))
+            is_over = donor is not None and self.is_wanted() and (yield from self._borrow(donor))
+        except Exception as error:
+            logger.warning("cannot move KV from another replica, so it is computed: %s", type(error).__name__)
+        try:
+            is_over = is_over or (self.lane.store is not None and self.is_wanted() and (yield from self._fetch(saves)))
         except Exception as error:
             logger.warning("cannot restore from the disk cache, so prompts are computed: %r", error)
         if not is_over:
@@ -56,9 +64,7 @@ class Restore:
                 images = file.images()
 
                 def read(_: PageKey, into: memoryview) -> int | None:
-                    image = next(images, b"")
-                    into[: len(image)] = image
-                    return len(image) or None
+                    return _copied(next(images, b""), into)
 
                 keys = list(chain(self._root, file.tokens[: file.image_tokens * TOKEN_BYTES]))
                 yield from self._load(keys, read, from_disk_tier=False)
@@ -81,6 +87,58 @@ class Restore:
         if self.is_wanted():
             yield call(Desk.begin, self.lease, self.ticket)
 
+    def _first_missing_page(self, tokens: int) -> Generator[Call | None, Any, int | None]:
+        """None if the job has ended, or has begun since memory has nearly so many."""
+        wanted_tokens = tokens - MIN_RESTORED_TOKENS + 1
+        while (first_page := (yield call(Desk.begin_if_warm, self.lease, self.ticket, wanted_tokens))) == "wait":
+            yield None
+        return None if first_page == "over" else first_page
+
+    def _borrow(self, donor: object) -> Generator[Call | None, Any, bool]:
+        """True if the job has begun or ended meanwhile."""
+        if (tokens := (yield from self._await_donor(donor))) < MIN_RESTORED_TOKENS:
+            return False
+        if (first_page := (yield from self._first_missing_page(tokens))) is None:
+            return True
+        packed, started_at = self.ticket.prompt[: tokens * TOKEN_BYTES], time.perf_counter()
+        keys = list(chain(self._root, packed))[first_page : tokens // PAGE_TOKENS]
+        unasked, images = deque(key.name for key in keys), deque[bytes]()
+
+        def read(_: PageKey, into: memoryview) -> int | None:
+            if not images:
+                count = min(len(unasked), self.facts.batch_pages(self.lane.buffer))
+                images.extend(
+                    self.lane.ask(call(Desk.lend_pages, [unasked.popleft() for _ in range(count)], donor=donor))
+                )
+                if len(images) < count:
+                    unasked.clear()
+            return _copied(images.popleft() if images else b"", into)
+
+        loaded = yield from self._load(keys, read, from_disk_tier=False)
+        if self.facts.state_bytes and loaded.pages == len(keys) and self.is_wanted():
+            parts = yield call(Desk.lend_checkpoint, self.ticket.job.tenant, packed, donor=donor)
+            if size := _copied(b"".join(parts), self.lane.buffer):
+                yield self._load_checkpoint(
+                    Place.within(parents_along(self._root, packed), packed, tokens), size, False
+                )
+        milliseconds = (time.perf_counter() - started_at) * 1000
+        logger.debug("job %d: %d pages from another replica in %.0f ms", self.ticket.id, loaded.pages, milliseconds)
+        return False
+
+    def _await_donor(self, donor: object) -> Generator[Call | None, Any, int]:
+        """Answers from how many tokens the job could resume there."""
+        plan, most_cached, deadline = self.ticket.donor, -1, 0.0
+        question = call(Desk.lendable, self.ticket.job.tenant, self.ticket.prompt[:-TOKEN_BYTES], donor=donor)
+        assert plan
+        while True:
+            cached_tokens, tokens = yield question
+            if cached_tokens > most_cached:
+                most_cached, deadline = cached_tokens, time.monotonic() + DONOR_PATIENCE_S
+            is_nearly_all = tokens >= plan.tokens - PAGE_TOKENS
+            if is_nearly_all or not plan.is_computing or time.monotonic() > deadline or not self.is_wanted():
+                return tokens
+            yield None
+
     def _fetch(self, saves: Lane) -> Generator[Call | None, Any, bool]:
         """True if the job has begun or ended meanwhile."""
         store, started_at = self.lane.store, time.perf_counter()
@@ -92,10 +150,7 @@ class Restore:
             found = Found(found.keys[: tokens // PAGE_TOKENS], tokens)
         if found.tokens < MIN_RESTORED_TOKENS:
             return False
-        wanted_tokens = found.tokens - MIN_RESTORED_TOKENS + 1
-        while (first_page := (yield call(Desk.begin_if_warm, self.lease, self.ticket, wanted_tokens))) == "wait":
-            yield None
-        if first_page != "over":
+        if (first_page := (yield from self._first_missing_page(found.tokens))) is not None:
             keys = found.keys[first_page:]
             loaded = yield from self._load(keys, store.read, from_disk_tier=True)
             if loaded.is_next_unusable:
@@ -105,7 +160,7 @@ class Restore:
             milliseconds = (time.perf_counter() - started_at) * 1000
             logger.debug("job %d: %d pages from the disk in %.0f ms", self.ticket.id, loaded.pages, milliseconds)
         saves.run(record_hit(saves, [*found.keys, places[-1].key] if places else _whole_pages(found)))
-        return first_page == "over"
+        return first_page is None
 
     def _fetch_checkpoint(self, store: DiskStore, places: list[Place], pages: int) -> Generator[Call, Any, None]:
         """The last that is sound and follows the pages in memory, unless memory has a later one."""
@@ -147,6 +202,11 @@ class Restore:
             images.append(rest[:size])
             rest = rest[size:]
         return images
+
+
+def _copied(image: bytes | memoryview, into: memoryview) -> int | None:
+    into[: len(image)] = image
+    return len(image) or None
 
 
 def _whole_pages(found: Found) -> list[PageKey]:

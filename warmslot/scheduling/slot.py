@@ -1,5 +1,6 @@
 """The state machine of one slot."""
 
+import sys
 from collections.abc import Callable
 
 from warmslot.cache.messages import Save
@@ -34,8 +35,11 @@ class Slot:
         self._saves = saves
         self._work: Work | None = None
 
-    def begin(self, work: Work) -> None:
-        """Replaces the running job, if there is one: on the device, the new lease ends the old."""
+    def begin(self, work: Work, donor: object = None) -> None:
+        """Replaces the running job, if there is one: on the device, the new lease ends the old.
+
+        `donor` is the device that the ticket names.
+        """
         lease = self._lease = self._lease._replace(counter=self._lease.counter + 1)
         self._work = work
 
@@ -44,10 +48,12 @@ class Slot:
 
         if isinstance(work, Errand):
             self._requests.run(run_errand(self._requests, self._facts, lease, work, is_wanted))
-        elif work.slot_file:
-            self._requests.run(Restore(self._requests, self._facts, lease, work, is_wanted).from_file(work.slot_file))
-        elif self._requests.store is not None and work.job.cache_prompt:
-            self._requests.run(Restore(self._requests, self._facts, lease, work, is_wanted).from_disk(self._saves))
+            return
+        restore = Restore(self._requests, self._facts, lease, work, is_wanted)
+        if work.slot_file:
+            self._requests.run(restore.from_file(work.slot_file))
+        elif donor is not None or (self._requests.store is not None and work.job.cache_prompt):
+            self._requests.run(restore.from_caches(donor, self._saves))
         else:
             self._send(call(Desk.begin, lease, work))
 
@@ -58,6 +64,11 @@ class Slot:
             self._work = None
             if not isinstance(work, Errand):
                 self._send(call(Desk.end, self._lease, keep_tokens))
+
+    def abandon(self) -> None:
+        """Its scheduler is gone. What the job has computed stays cached, for its next attempt."""
+        if self._work:
+            self.end(self._work.id, sys.maxsize)
 
     def save(self, save: Save) -> None:
         self._saves.run(write_save(self._saves, self._facts, save))

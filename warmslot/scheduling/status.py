@@ -23,6 +23,7 @@ class SlotStatus:
     max_tokens: int = -1
     decoded_tokens: int = 0
     tenant: bytes = b""
+    is_ready: bool = True  # it has an actor, and that a device
 
 
 class SlotTransfer(NamedTuple):

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from warmslot.cache.names import TOKEN_BYTES
@@ -27,7 +27,7 @@ class Queue:
     """Requests take turns in the order of their arrival, pinned or not. One with more jobs then goes to the back."""
 
     def __init__(self, slots: int, max_jobs: int = MAX_QUEUED_JOBS, max_tokens: int = MAX_QUEUED_TOKENS) -> None:
-        self._slots = slots
+        self.slots = slots
         self._max_jobs = max_jobs
         self._max_tokens = max_tokens
         self._lines: defaultdict[Pin, OrderedDict[_Request, None]] = defaultdict(OrderedDict)
@@ -50,7 +50,7 @@ class Queue:
             self._enter(part, next(self._turns))
 
     def put_back(self, work: Work) -> None:
-        request = self._enter([work], turn=-1)
+        request = self._enter([work], turn=-next(self._turns) - 1)
         self._lines[request.pin].move_to_end(request, last=False)
 
     def remove(self, job_id: int) -> None:
@@ -59,13 +59,15 @@ class Queue:
             if not request.work:
                 del self._lines[request.pin][request]
                 self.tokens -= request.tokens
+                if not self._lines[request.pin]:
+                    del self._lines[request.pin]
 
     def is_waiting_for(self, slot_id: int) -> bool:
-        return bool(self._lines[slot_id])
+        return slot_id in self._lines
 
-    def take(self, idle_slots: Iterable[int]) -> tuple[Work, Pin] | None:
+    def take(self, idle_slots: Container[int]) -> tuple[Work, Pin] | None:
         """The next work that one of these slots can do."""
-        heads = [next(iter(line)) for pin in (None, *idle_slots) if (line := self._lines[pin])]
+        heads = [next(iter(line)) for pin, line in self._lines.items() if pin is None or pin in idle_slots]
         if not heads:
             return None
         request = min(heads, key=lambda head: head.turn)
@@ -83,7 +85,7 @@ class Queue:
         return request
 
     def _pin(self, work: Work) -> Pin:
-        return None if work.slot_id is None else work.slot_id % self._slots
+        return None if work.slot_id is None else work.slot_id % self.slots
 
 
 def _distinct_tokens(request: Sequence[Work]) -> int:

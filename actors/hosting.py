@@ -1,0 +1,72 @@
+"""Which Ray a server runs on, and what its devices are told of the model."""
+
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from warmslot.actors.driver import Driver, JoinedRay
+from warmslot.actors.local_ray import LocalRay
+from warmslot.engine.gpu import is_simulated, load_driver, named_gpus
+from warmslot.engine.machine import usable_cores
+from warmslot.errors import StartupError
+from warmslot.kernels.interface import Capacity
+from warmslot.models.config import ModelWeights
+from warmslot.scheduling.seats import choose_seats
+from warmslot.settings import Settings
+
+if TYPE_CHECKING:
+    from warmslot.actors.device import Loadout
+
+MOVING_STORE_BYTES = 1 << 30
+"""Of Ray's object store, through which a large checkpoint moves between replicas. It is a file, filled on demand."""
+
+
+def choose_ray(settings: Settings) -> Driver:
+    if settings.ray_address:
+        return JoinedRay(settings.ray_address, settings.token_port)
+    if settings.is_lone:
+        return LocalRay()
+    wants_gpus = settings.device == "cuda" or (settings.device == "auto" and load_driver() and not is_simulated())
+    gpus = list(filter(None, named_gpus(settings.gpus))) if wants_gpus else []
+    seat = choose_seats(settings, [{"CPU": usable_cores(), "GPU": len(gpus)}])[0]
+    wanted = max(1, settings.replicas) * seat.size
+    if seat.kind == "GPU" and wanted > len(gpus):
+        raise StartupError(f"the replicas need {wanted} GPUs, and {len(gpus)} are visible")
+    return LocalRay(max(usable_cores(), wanted), gpus, MOVING_STORE_BYTES)
+
+
+def for_nodes(settings: Settings) -> Settings:
+    """A cluster's actors work in another folder than this process, unless a job has uploaded that."""
+    if not settings.ray_address:
+        return settings
+    is_uploaded = "working_dir" in os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "")
+
+    def absolute(name: str) -> str:
+        return str(Path(name).absolute()) if name and not is_uploaded and Path(name).exists() else name
+
+    draft = replace(settings.draft, model=absolute(settings.draft.model))
+    return replace(settings, model=absolute(settings.model), mmproj=absolute(settings.mmproj), draft=draft)
+
+
+@dataclass
+class LoneModel:
+    """A device that is replaced reads the weights again, from where the front end once found them in their files."""
+
+    weights: ModelWeights
+    settings: Settings
+    capacity: Capacity
+    disk_bytes: int
+    path: str
+    _stamps: list[tuple[int, int]] | None = field(default=None, init=False)
+
+    def loadout(self) -> "Loadout":
+        from warmslot.actors.device import Loadout
+
+        path = Path(self.path)
+        files = [path] if path.is_file() else sorted(path.glob("*.safetensors")) if self.path else []
+        stamps = [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]
+        if self._stamps not in (None, stamps):
+            raise StartupError(f"{self.path} has changed since the server started")
+        self._stamps = stamps
+        return Loadout(self.weights, self.settings, self.capacity, self.disk_bytes)

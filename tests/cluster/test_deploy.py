@@ -1,0 +1,126 @@
+"""Serving on a real cluster: as a job and by its address, with nodes that come and go."""
+
+import json
+import re
+import time
+import urllib.error
+from contextlib import closing, suppress
+from itertools import islice
+
+import pytest
+import yaml
+
+from tests.cluster.ray_nodes import ROOT, Cluster, free_port
+from tests.http.wire import post, response
+from tests.server import Server, wait_until
+from tests.tiny_models import write_tiny_model
+
+LONG = {"prompt": [5, 6, 7], "n_predict": 2000, "ignore_eos": True, "seed": 1, "return_tokens": True}
+SLOWLY_READ = LONG | {"stream": True, "n_probs": 100}  # far more than the sockets hold, so it waits for its reader
+SMALL = "-np", 1, "-c", 4096, "-t", 1, "--cache-ram", 0
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("cluster-model"))
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with closing(Cluster()) as cluster:
+        cluster.head.wait()
+        cluster.worker = cluster.add_node(gpus=2).wait()
+        yield cluster
+
+
+class Client(Server):
+    def __init__(self, url, headers):
+        self.url, self.headers = url, headers
+
+
+def health(server):
+    with suppress(urllib.error.URLError, ConnectionError):
+        return server.call("/health")
+    return None, None
+
+
+def tokens_in(answer):
+    for line in answer:
+        if line.startswith(b"data:"):
+            yield from json.loads(line[5:])["tokens"]
+
+
+def test_the_cluster_file_passes_rays_schema_and_allows_time_to_stop():
+    from ray.autoscaler._private.util import prepare_config, validate_config
+
+    config = yaml.safe_load((ROOT / "cluster.yaml").read_text())
+    validate_config(prepare_config(config))
+    assert config["provider"].keys() == {"type", "head_ip", "worker_ips"}  # which the schema leaves open
+    for commands in config["head_start_ray_commands"], config["worker_start_ray_commands"]:
+        assert "RAY_JOB_STOP_WAIT_TIME_S=300" in commands[-1] and "RAY_AUTH_MODE=token" in commands[-1]
+
+
+def test_stopping_a_job_lets_a_long_stream_end_saves_the_cache_and_frees_every_actor(cluster, model, tmp_path):
+    port, address = free_port(), f"--address={cluster.jobs_url}"
+    server = Client(f"http://127.0.0.1:{port}", {})
+    flags = "-m", model, "--port", port, "--device", "cpu", "--kv-disk-dir", tmp_path, *SMALL
+    options = "--submission-id=serve", "--no-wait", "--working-dir", ".", "--runtime-env", "runtime-env.yaml"
+    submitted = cluster.ray("job", "submit", address, *options, "--", "python", "-m", "warmslot", "serve", *flags)
+    assert submitted.returncode == 0, submitted.stderr
+    jobs = Client(cluster.jobs_url, {"Authorization": f"Bearer {cluster.variables['RAY_AUTH_TOKEN']}"})
+    wait_until(
+        lambda: time.sleep(0.2) or health(server)[0] == 200 or "FAIL" in jobs.json("/api/jobs/serve")["status"], 180
+    )
+    assert health(server)[0] == 200, jobs.json("/api/jobs/serve/logs")["logs"]
+    [device] = cluster.worker.processes("ray::Device")
+    assert cluster.worker.processes("ray::Slot") and cluster.head.processes("ray::Scheduler")
+    assert "working_dir_files" in device.cwd()
+
+    with post(server, "/completion", SLOWLY_READ, receive_buffer_bytes=4096) as connection:
+        tokens = list(islice(stream := tokens_in(response(connection)), 10))
+        assert cluster.ray("job", "stop", address, "--no-wait", "serve").returncode == 0
+        wait_until(lambda: health(server)[0] == 503)
+        with pytest.raises(AssertionError):  # Ray would have killed it by now
+            wait_until(lambda: not device.is_running(), 4)
+        tokens += stream
+    assert len(tokens) == LONG["n_predict"]
+    wait_until(lambda: not cluster.actors() and jobs.json("/api/jobs/serve")["status"] == "STOPPED")
+    assert "Traceback" not in jobs.json("/api/jobs/serve/logs")["logs"]
+    assert len(list(tmp_path.rglob("*.kv"))) >= len(tokens) // 64
+
+
+def test_a_wrong_token_and_a_model_that_a_node_lacks_are_named(cluster, model):
+    (cluster.head.home / "model").symlink_to(model)
+    at_head = cluster.variables | {"HOME": str(cluster.head.home)}
+    flags = "-m", "~/model", "--ray-address", cluster.address, "--device", "cpu"
+    servers = Server(*flags, env=at_head), Server(*flags, env=at_head | {"RAY_AUTH_TOKEN": "0" * 64})
+    causes = r"replica 0 on node 127.0.0.1 \(\w+\): cannot load ~/model: no such file", "cannot join the Ray cluster"
+    for server, cause in zip(servers, causes, strict=True):
+        with pytest.raises(RuntimeError, match=f"warmslot: error: {cause}"), server:
+            pass
+    wait_until(lambda: not cluster.actors())
+
+
+def test_auto_takes_up_a_new_gpu_and_streams_outlive_its_node(cluster, model):
+    """The GPUs are only declared, so each replica says that its own is unusable, and computes on the CPU."""
+    flags = "-m", model, "--ray-address", cluster.address, "--replicas", "auto", *SMALL
+    with Server(*flags, env=cluster.variables) as server:
+        assert server.json("/health") == {"status": "ok", "replicas": 2, "replicas_ready": 2}
+        late = cluster.add_node(gpus=1).wait()
+        wait_until(lambda: server.json("/health")["replicas_ready"] == 3, 120)
+        assert [(slot["id"], slot["replica"]) for slot in server.json("/slots")] == [(0, 0), (1, 1), (2, 2)]
+        assert len(cluster.worker.processes("ray::Slot")) == 2 and len(late.processes("ray::Slot")) == 1
+        expected = server.json("/completion", LONG | {"id_slot": 0})["tokens"]
+
+        with post(server, "/completion", SLOWLY_READ | {"id_slot": 2}, receive_buffer_bytes=4096) as connection:
+            tokens = list(islice(stream := tokens_in(response(connection)), 10))
+            late.kill()
+            assert tokens + list(stream) == expected
+        assert server.json("/health")["replicas_ready"] == 2
+        assert [slot["is_ready"] for slot in server.json("/slots")] == [True, True, False]
+        assert any(re.search(r"replica 2 on node .*; starting another", line) for line in server.log)
+
+        cluster.add_node(gpus=1).wait()
+        wait_until(lambda: server.json("/health") == {"status": "ok", "replicas": 3, "replicas_ready": 3}, 120)
+        assert server.json("/completion", LONG | {"id_slot": 2})["tokens"] == expected
+    wait_until(lambda: not cluster.actors())

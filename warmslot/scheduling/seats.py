@@ -1,0 +1,44 @@
+"""What a replica takes of a cluster, and how many have room there."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from warmslot.settings import Settings
+
+Resources = Mapping[str, float]
+"""Of one node, as Ray names them."""
+
+
+class Seat(NamedTuple):
+    """It lies on one node."""
+
+    kind: str  # "GPU" or "CPU"
+    size: int
+
+    def __str__(self) -> str:
+        return f"{self.size} {self.kind}{'s' * (self.size > 1)}"
+
+    def count_in(self, *nodes: Resources) -> int:
+        return sum(int(node.get(self.kind, 0)) // self.size for node in nodes)
+
+
+def choose_seats(settings: Settings, nodes: Sequence[Resources]) -> list[Seat]:
+    """Each is tried if the model is too large for those before it."""
+    if settings.device == "cpu" or (settings.device == "auto" and not Seat("GPU", 1).count_in(*nodes)):
+        return [Seat("CPU", settings.threads or _largest("CPU", settings.replicas, nodes))]
+    if settings.splits_layers is False:
+        return [Seat("GPU", 1)]
+    if shares := sum(map(bool, settings.tensor_split)):
+        return [Seat("GPU", shares)]
+    largest = _largest("GPU", settings.replicas, nodes)
+    sizes = [] if settings.splits_layers else [1 << power for power in range((largest - 1).bit_length())]
+    return [Seat("GPU", size) for size in (*sizes, largest)]
+
+
+def _largest(kind: str, replicas: int, nodes: Sequence[Resources]) -> int:
+    """That leaves room for so many replicas, or for one on each node that has any of that kind."""
+    counts = [count for node in nodes if (count := int(node.get(kind, 0)))]
+    if not replicas:
+        return min(counts, default=1)
+    sizes = range(1, max(counts, default=1) + 1)
+    return max((size for size in sizes if Seat(kind, size).count_in(*nodes) >= replicas), default=1)
