@@ -1,0 +1,107 @@
+"""`warmslot batch`, as a process."""
+
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.cli.test_serve import error_line, warmslot
+from tests.server import wait_until
+from warmslot.batch import requests
+from warmslot.batch.requests import read_lines
+from warmslot.batch.results import Results
+from warmslot.errors import StartupError
+
+
+def line(custom_id, url="/v1/completions", **body):
+    return json.dumps({"custom_id": custom_id, "method": "POST", "url": url, "body": body}, ensure_ascii=False)
+
+
+def results_in(path):
+    return [json.loads(each) for each in path.read_text().splitlines()]
+
+
+def lines_of(*texts):
+    return read_lines(io.BytesIO("\n".join(texts).encode()))
+
+
+def test_a_killed_batch_goes_on_with_no_result_lost_or_doubled(model, server, tmp_path):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    bodies = {f"é{n}": {"prompt": f"{n % 3} " * 100 + str(n), "seed": n, "top_k": 7} for n in range(60)}
+    good = [line(name, max_tokens=200, ignore_eos=True, stream=True, **body) for name, body in bodies.items()]
+    chat = line("chat", "/v1/chat/completions", messages=[{"role": "user", "content": "Hi"}], max_tokens=2)
+    bad = ["{broken", "", line("é0", prompt="again"), line("url", "/slots/0"), line("field", prompt="a", n=-1)]
+    source.write_bytes("\r\n".join(["\ufeff" + good[0], *bad, chat, *good[1:]]).encode())
+    command = "batch", source, target, "-m", model, "-np", 2, "-c", 1024, "-t", 1
+
+    with subprocess.Popen([sys.executable, "-m", "warmslot", *map(str, command)], stderr=subprocess.DEVNULL) as first:
+        try:
+            wait_until(lambda: target.exists() and target.read_bytes().count(b"\n") > 10, 300)
+            first.send_signal(19)  # SIGSTOP
+            assert "another batch is writing" in error_line(*command)
+        finally:
+            first.kill()
+    whole = target.read_bytes().rpartition(b"\n")[0]
+    assert whole.count(b"\n") < 60
+    target.write_bytes(whole[:-20])  # as if in mid-write
+
+    finished = warmslot(*command)
+    assert finished.returncode == 0 and "65/65" in finished.stderr and "of which 4 failed" in finished.stderr
+    results = results_in(target)
+    faults = {each["error"]["line"]: each["error"]["message"] for each in results if each["error"]}
+    assert len({each["id"] for each in results}) == len(results) == 65 and faults.keys() == {2, 4, 5, 6}
+    assert "malformed" in faults[2] and faults[4] == "line 4: line 1 has the same custom_id" and "/slots" in faults[5]
+    answers = {each["custom_id"]: each["response"]["body"] for each in results if not each["error"]}
+    assert answers.keys() == {*bodies, "chat"} and answers.pop("chat")["object"] == "chat.completion"
+    expected = server.json("/v1/completions", bodies["é59"] | {"max_tokens": 200, "ignore_eos": True})
+    assert answers["é59"]["choices"] == expected["choices"]
+    assert sum(each["usage"]["prompt_tokens_details"]["cached_tokens"] >= 64 for each in answers.values()) >= 54
+
+    assert warmslot(*command).returncode == 0 and len(results_in(target)) == 65
+
+
+def test_bad_arguments_are_one_line_and_spoil_no_file(tmp_path):
+    (source := tmp_path / "in.jsonl").write_text(text := line("a", prompt="a") + "\n")
+    (notes := tmp_path / "notes").write_text("mine")
+    assert "input and the output first" in error_line("batch", source, "-m", "x")
+    assert "gone: No such file" in error_line("batch", tmp_path / "gone", tmp_path / "out")
+    assert "same file" in error_line("batch", source, source)
+    assert "no result of a batch" in error_line("batch", source, notes)
+    assert (source.read_text(), notes.read_text()) == (text, "mine") and not (tmp_path / "out").exists()
+
+
+def test_prompts_that_start_alike_run_next_to_each_other():
+    texts = [
+        line(str(n), prompt=system * 600 + topic * 600 + str(n))
+        for n, (system, topic) in enumerate(["ax", "bx", "ay"] * 3)
+    ]
+    kinds = [int(each.custom_id) % 3 for each in sorted(lines_of(*texts), key=lambda each: each.order)]
+    assert [len(set(kinds[start : start + 3])) for start in (0, 3, 6)] == [1, 1, 1] and kinds[3] != 1
+
+
+def test_lines_too_long_too_deep_or_not_utf8_fail_alone(monkeypatch):
+    monkeypatch.setattr(requests, "MAX_LINE_BYTES", 1 << 20)
+    deep = line("deep")[:-3] + '{"a":' + "[" * 200_000
+    texts = [
+        line("long", prompt="a" * (3 << 20)).encode(),
+        deep.encode(),
+        line("é").encode("latin-1"),
+        line("ok").encode(),
+    ]
+    long, deep, latin, good = read_lines(io.BytesIO(b"\n".join(texts)))
+    assert "longer than 1 MiB" in long.fault and "recursion" in deep.fault and "utf-8" in latin.fault
+    assert (good.number, good.fault) == (4, "")
+
+
+def test_an_edited_input_keeps_its_results_and_runs_what_was_mended(tmp_path):
+    first, second, third = lines_of(line("a", prompt="a"), line("b", n=-1), line("c", prompt="c"))
+    results, refusal = Results(path := tmp_path / "out", [first, second, third]), b'{"error":{"message":"no"}}'
+    for each, status in (first, 200), (second, 400), (third, 500):
+        results.add(each, status, refusal)
+    results.close()
+    (results := Results(path, lines_of("", line("b", n=1), line("a", prompt="a"), line("c", prompt="c")))).close()
+    assert results.done == {first.id} and [each["custom_id"] for each in results_in(path)] == ["a"]
+    with pytest.raises(StartupError, match="line 1 of the input has changed"):
+        Results(path, lines_of(line("a", prompt="other")))

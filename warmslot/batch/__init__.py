@@ -1,0 +1,1 @@
+"""`warmslot batch`: runs a file of requests in the format of OpenAI's Batch API."""

@@ -1,0 +1,104 @@
+"""Runs the lines through a server of its own, on a private socket, so that each gets just what a client would."""
+
+import asyncio
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+import aiohttp
+import msgspec
+from tqdm import tqdm
+
+from warmslot.batch.requests import Line, read_lines, request_at
+from warmslot.batch.results import Results
+from warmslot.errors import StartupError, WarmslotError
+from warmslot.serve import serve
+from warmslot.settings import Settings
+
+if TYPE_CHECKING:
+    from warmslot.actors.runtime import Runtime
+    from warmslot.api.server import HttpServer
+
+log = logging.getLogger("warmslot.batch")
+
+REQUESTS_PER_SLOT = 2
+"""Open at once, so that no slot waits for its next one to be tokenised."""
+
+LOG_PROGRESS_S = 10
+
+
+def batch(source: Path, target: Path, settings: Settings) -> None:
+    if not settings.verbose:
+        logging.getLogger("warmslot.http").setLevel(logging.WARNING)
+    if "working_dir" in os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "") and not target.is_absolute():
+        raise StartupError("Ray deletes a job's folder when it ends, so give the output an absolute path")
+    try:
+        if target.exists() and target.samefile(source):
+            raise StartupError("the input and the output are the same file")
+        with source.open("rb") as file, closing(Results(target, lines := read_lines(file))) as results:
+            _run(file, lines, results, replace(settings, api_keys=(), drain_timeout_s=0))
+    except OSError as error:
+        raise WarmslotError(
+            f"cannot use {error.filename or 'a file of the batch'}: {error.strerror or error}"
+        ) from error
+    if left := len(lines) - len(results.done):
+        raise WarmslotError(f"stopped with {left} of {len(lines)} lines left; the same command goes on from there")
+    log.info("%s has the results of all %d lines, of which %d failed", target, len(lines), results.failures)
+
+
+def _run(file: BinaryIO, lines: list[Line], results: Results, settings: Settings) -> None:
+    for line in lines:
+        if line.fault and line.id not in results.done:
+            results.add_fault(line)
+    if pending := sorted((line for line in lines if line.id not in results.done), key=attrgetter("order")):
+        with tempfile.TemporaryDirectory(prefix="warmslot-", dir="/tmp") as folder:  # a socket's path must be short
+            socket_path = f"{folder}/http"
+            serve(settings, partial(_send_all, file, pending, results, socket_path), socket_path)
+
+
+async def _send_all(
+    file: BinaryIO, pending: Sequence[Line], results: Results, socket_path: str, _: "HttpServer", runtime: "Runtime"
+) -> None:
+    async def send(line: Line) -> None:
+        request = request_at(file, line)
+        body = {name: value for name, value in request.body.items() if name not in ("stream", "stream_options")}
+        while True:
+            async with session.post(request.url, data=msgspec.json.encode(body)) as response:
+                status, answer = response.status, await response.read()
+            if status != 429:
+                break
+            await asyncio.sleep(1)
+        if status == 503:
+            raise WarmslotError(msgspec.json.decode(answer)["error"]["message"])
+        results.add(line, status, answer)
+        progress.update()
+
+    async def await_one() -> None:
+        for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+            tasks.remove(task)
+            task.result()
+
+    tasks: set[asyncio.Task[None]] = set()
+    connector, done = aiohttp.UnixConnector(socket_path, limit=0, force_close=True), len(results.done)
+    interval_s = 0.1 if sys.stderr.isatty() else LOG_PROGRESS_S
+    async with aiohttp.ClientSession("http://batch", connector=connector, timeout=aiohttp.ClientTimeout()) as session:
+        with tqdm(total=done + len(pending), initial=done, unit="line", mininterval=interval_s) as progress:
+            try:
+                for line in pending:
+                    while len(tasks) >= REQUESTS_PER_SLOT * runtime.slot_count:
+                        await await_one()
+                    tasks.add(asyncio.create_task(send(line)))
+                while tasks:
+                    await await_one()
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
