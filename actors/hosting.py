@@ -13,7 +13,7 @@ from warmslot.errors import StartupError
 from warmslot.kernels.interface import Capacity
 from warmslot.models.config import ModelWeights
 from warmslot.scheduling.seats import choose_seats
-from warmslot.settings import Settings
+from warmslot.settings import RAY_JOB_VARIABLE, Settings
 
 if TYPE_CHECKING:
     from warmslot.actors.device import Loadout
@@ -40,7 +40,7 @@ def for_nodes(settings: Settings) -> Settings:
     """A cluster's actors work in another folder than this process, unless a job has uploaded that."""
     if not settings.ray_address:
         return settings
-    is_uploaded = "working_dir" in os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "")
+    is_uploaded = "working_dir" in os.environ.get(RAY_JOB_VARIABLE, "")
 
     def absolute(name: str) -> str:
         return str(Path(name).absolute()) if name and not is_uploaded and Path(name).exists() else name

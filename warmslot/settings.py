@@ -5,6 +5,9 @@ from typing import Any, Literal, NamedTuple
 
 from warmslot.kernels.kv_format import KvFormat
 
+RAY_JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+"""Ray sets it for a job, to JSON that names its `working_dir` if that was uploaded."""
+
 ReasoningFormat = Literal["auto", "none", "deepseek", "deepseek-legacy"]
 Drafter = Literal["ngram-simple", "draft-simple", "draft-mtp"]
 

@@ -21,7 +21,7 @@ from warmslot.batch.requests import Line, read_lines, request_at
 from warmslot.batch.results import Results
 from warmslot.errors import StartupError, WarmslotError
 from warmslot.serve import serve
-from warmslot.settings import Settings
+from warmslot.settings import RAY_JOB_VARIABLE, Settings
 
 if TYPE_CHECKING:
     from warmslot.actors.runtime import Runtime
@@ -38,7 +38,7 @@ LOG_PROGRESS_S = 10
 def batch(source: Path, target: Path, settings: Settings) -> None:
     if not settings.verbose:
         logging.getLogger("warmslot.http").setLevel(logging.WARNING)
-    if "working_dir" in os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "") and not target.is_absolute():
+    if "working_dir" in os.environ.get(RAY_JOB_VARIABLE, "") and not target.is_absolute():
         raise StartupError("Ray deletes a job's folder when it ends, so give the output an absolute path")
     try:
         if target.exists() and target.samefile(source):

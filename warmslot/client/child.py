@@ -13,6 +13,7 @@ from contextlib import suppress
 
 from warmslot.cli import ERROR_PREFIX
 from warmslot.errors import StartupError
+from warmslot.settings import RAY_JOB_VARIABLE
 
 log = logging.getLogger("warmslot.server")
 
@@ -30,7 +31,8 @@ class ChildServer:
             stderr=subprocess.PIPE,
             encoding="utf-8",
             errors="replace",
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            # Even inside a Ray job it has a Ray of its own, unless a flag says otherwise.
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), RAY_JOB_VARIABLE: ""},
             start_new_session=True,  # what Ctrl-C means is up to the caller
         )
         self._url: Future[str] = Future()

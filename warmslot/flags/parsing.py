@@ -13,7 +13,7 @@ from warmslot.flags.kinds import ENV_PREFIX, Flag, Ignored, Option, Refused
 from warmslot.flags.options import DEFAULT_MODEL, DISK, DRAFT, KV_FORMAT, OPTIONS, SAMPLING
 from warmslot.flags.values import switch
 from warmslot.kernels.kv_format import KvFormat
-from warmslot.settings import DiskSettings, Drafter, DraftSettings, Settings
+from warmslot.settings import RAY_JOB_VARIABLE, DiskSettings, Drafter, DraftSettings, Settings
 
 FLAGS = (*OPTIONS, *IGNORED, *REFUSED)
 _BY_NAME = {name: flag for flag in FLAGS for name in flag.names}
@@ -66,7 +66,7 @@ def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> tup
 
 def _of_ray_job(environment: Mapping[str, str]) -> dict[str, Any]:
     """RAY_ADDRESS alone may be meant for other programs."""
-    if "RAY_JOB_CONFIG_JSON_ENV_VAR" not in environment:
+    if not environment.get(RAY_JOB_VARIABLE):
         return {}
     allowed_s = int(environment.get("RAY_JOB_STOP_WAIT_TIME_S", 0))
     return {"ray_address": environment.get("RAY_ADDRESS", "auto"), "drain_timeout_s": max(0, allowed_s - _JOB_SAVE_S)}
