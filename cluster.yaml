@@ -11,6 +11,7 @@ provider:
 
 auth:
   ssh_user: ubuntu
+  ssh_private_key: ~/.ssh/warmslot  # copied to the head, which starts the workers with it
 
 file_mounts:
   ~/warmslot: .

@@ -5,11 +5,14 @@ from functools import cache
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
 
 from warmslot.errors import WarmslotError
 
 logger = logging.getLogger("warmslot.runtime")
+
+DEATHS = (RayActorError, OutOfMemoryError)
+"""The second is how Ray's memory monitor kills."""
 
 
 @cache
@@ -39,6 +42,6 @@ async def answer(call: Any, failure: type[WarmslotError], cause_of_death: str) -
 async def survives(call: Any) -> bool:
     try:
         await call
-    except RayActorError:
+    except DEATHS:
         return False
     return True

@@ -70,7 +70,7 @@ class DeviceActor:
     def admit(self, settings: Settings) -> Loadout:
         """Finds the model on this node, and sizes an engine for the devices that Ray has given this actor."""
         from warmslot.devices import choose_device
-        from warmslot.engine.machine import usable_cores
+        from warmslot.engine.machine import available_memory_bytes, usable_cores
         from warmslot.models.model import open_model
 
         if settings.offline:
@@ -78,7 +78,9 @@ class DeviceActor:
 
             constants.HF_HUB_OFFLINE = True
         weights = open_model(settings).weights
-        settings = replace(settings, threads=settings.threads or max(1, usable_cores() // settings.host_replicas))
+        threads = settings.threads or max(1, usable_cores() // settings.host_replicas)
+        share_bytes = settings.host_share_bytes or available_memory_bytes() // settings.host_replicas
+        settings = replace(settings, threads=threads, host_share_bytes=share_bytes)
         settings, capacity = asyncio.run(choose_device(weights, settings))
         return Loadout(weights, settings, capacity, prepare_folder(settings.disk) if settings.disk.folder else 0)
 

@@ -8,11 +8,10 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 import ray
-from ray.exceptions import RayActorError
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from warmslot.actors.calling import answer, remote, survives
+from warmslot.actors.calling import DEATHS, answer, remote, survives
 from warmslot.actors.device import Loadout
 from warmslot.actors.driver import Driver
 from warmslot.actors.replica import DEVICE_DIED, Replica
@@ -21,7 +20,7 @@ from warmslot.actors.switchboard import Switchboard
 from warmslot.errors import GenerationError, NotEnoughMemoryError, StartupError, UnavailableError
 from warmslot.grammars.vocabulary import Vocabulary
 from warmslot.jobs import Output
-from warmslot.models.config import ModelConfig
+from warmslot.models.config import ModelWeights
 from warmslot.scheduling.attempts import DeviceLine
 from warmslot.scheduling.calls import CacheFacts
 from warmslot.scheduling.messages import Done, Loss, Release, Ticket, Work
@@ -75,6 +74,7 @@ class Fleet:
         self._has_started = False
         self._tasks: set[asyncio.Task[None]] = set()
         self._reign = 0
+        self._share_bytes: dict[str, int] = {}  # of a node's memory for each replica, by its id
         self.scheduler = self._new_scheduler()
 
     async def start_lone(self, loadout: Callable[[], Loadout]) -> None:
@@ -82,9 +82,9 @@ class Fleet:
         self.lone_loadout, self.loadout = loadout, loadout()
         await self._start([Replica(self, 0)])
 
-    async def start_many(self, config: ModelConfig, nodes: Sequence[Resources]) -> None:
-        """`config` is that of the model as the front end has found it."""
-        self._config, self._nodes = config, nodes
+    async def start_many(self, weights: ModelWeights, nodes: Sequence[Resources]) -> None:
+        """`weights` are as the front end has found them."""
+        self._weights, self._nodes = weights, nodes
         replicas = [await self._admit_first(choose_seats(self.settings, nodes))]
         room = self._seat.count_in(*nodes)
         replicas += [await self._new_replica(number) for number in range(1, self.settings.replicas or room)]
@@ -120,8 +120,11 @@ class Fleet:
         self._supervise(_placing(self.scheduler.release.remote(releases)))
 
     async def drain(self) -> None:
+        """A replica's failure is raised once the others have finished."""
         self.is_closing = True
-        await asyncio.gather(*(replica.drain() for replica in self.replicas if replica.is_ready))
+        drains = [replica.drain() for replica in self.replicas if replica.is_ready]
+        for error in filter(None, await asyncio.gather(*drains, return_exceptions=True)):
+            raise error
 
     async def statuses(self) -> list[SlotStatus]:
         planned, found = self.scheduler.statuses.remote(), asyncio.gather(*map(_regions, self.replicas))
@@ -144,15 +147,20 @@ class Fleet:
         settings, seat = self.settings, self._seat
         room = seat.count_in(node["Resources"]) if node else settings.replicas or seat.count_in(*self._nodes)
         settings = replace(settings, host_replicas=max(1, min(room, settings.replicas or room)), gpus=())
+        settings = replace(settings, host_share_bytes=self._share_bytes.get(node.get("NodeID", ""), 0))
+        if hasattr(self, "loadout"):
+            settings = replace(settings, least_context_tokens=self.loadout.capacity.context_tokens)
         if seat.kind == "CPU":
             return replace(settings, device="cpu")
         shares = tuple(filter(None, settings.tensor_split))
         return replace(settings, splits_layers=seat.size > 1, tensor_split=shares if seat.size > 1 else ())
 
-    def agreed(self, loadout: Loadout) -> Loadout:
+    def agreed(self, loadout: Loadout, node: dict[str, Any]) -> Loadout:
         """With the context of the others, so that a reply ends alike on all."""
-        if loadout.weights.config != self._config:
-            raise StartupError("its model is not the one that the front end has found")
+        own_parts, parts = _parts(loadout.weights), _parts(self._weights)
+        if differing := [name for name in parts if own_parts[name] != parts[name]]:
+            raise StartupError(f"its {differing[0]} is missing, or not the one that the front end has found")
+        self._share_bytes.setdefault(node.get("NodeID", ""), loadout.settings.host_share_bytes)
         if not hasattr(self, "loadout"):
             self.loadout = loadout
         if (own := loadout.capacity.context_tokens) < (wanted := self.loadout.capacity.context_tokens):
@@ -282,7 +290,7 @@ class Fleet:
             await asyncio.sleep(0.1)
 
     async def _pass_on(self, burial: Any, cause: str, keeps_pins: bool) -> None:
-        with suppress(RayActorError):
+        with suppress(*DEATHS):
             lost_ids, placements = await burial
             self.listener.lose(lost_ids, cause, keeps_pins)
             _log(placements)
@@ -300,6 +308,11 @@ class Fleet:
             self.listener.fail(str(error))
 
 
+def _parts(weights: ModelWeights) -> dict[str, object]:
+    drafter, vision = weights.drafter, weights.vision
+    return {"model": weights.config, "drafter": drafter and drafter.config, "projector": vision and vision.digest}
+
+
 async def _regions(replica: Replica) -> list[Any]:
     """None of a device that does not answer."""
     with suppress(GenerationError, TimeoutError):
@@ -314,7 +327,7 @@ async def _placing(call: Any) -> None:
     try:
         _log(await answer(call, GenerationError, SCHEDULER_DIED))
     except GenerationError as error:
-        if not isinstance(error.__cause__, RayActorError):
+        if not isinstance(error.__cause__, DEATHS):
             raise
 
 

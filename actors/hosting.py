@@ -37,12 +37,12 @@ def choose_ray(settings: Settings) -> Driver:
 
 
 def for_nodes(settings: Settings) -> Settings:
-    """A cluster's actors work in another folder than this process, unless a job has uploaded that."""
-    if not settings.ray_address:
-        return settings
+    """A cluster's actors work in another folder, unless a job has uploaded this one. Local ones have another home."""
     is_uploaded = "working_dir" in os.environ.get(RAY_JOB_VARIABLE, "")
 
     def absolute(name: str) -> str:
+        if not settings.ray_address:
+            return os.path.expanduser(name)  # noqa: PTH111 - a Path would rewrite an empty name
         return str(Path(name).absolute()) if name and not is_uploaded and Path(name).exists() else name
 
     draft = replace(settings.draft, model=absolute(settings.draft.model))

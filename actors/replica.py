@@ -81,7 +81,8 @@ class Replica:
         finally:
             withdraw()
         if seat:
-            self.loadout = fleet.agreed(await self._started(self.device.admit.remote(fleet.settings_on(self.node))))
+            loadout = await self._started(self.device.admit.remote(fleet.settings_on(self.node)))
+            self.loadout = fleet.agreed(loadout, self.node)
         else:
             self.loadout = fleet.lone_loadout()
         self._is_admitted = True

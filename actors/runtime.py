@@ -220,7 +220,7 @@ class Runtime:
         if capacity:
             starting = fleet.start_lone(LoneModel(weights, settings, capacity, disk_bytes, model_path).loadout)
         else:
-            starting = fleet.start_many(weights.config, await self._ray.in_thread(self._ray.nodes))
+            starting = fleet.start_many(weights, await self._ray.in_thread(self._ray.nodes))
         await self._unless_lost(starting, StartupError)
 
         _, self.settings, self.capacity, disk_bytes = fleet.loadout

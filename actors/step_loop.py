@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from warmslot.actors.channel import DeviceEnd
 from warmslot.cache.messages import IndexChanges, Save
+from warmslot.kernels.faults import DeviceLostError
 from warmslot.scheduling.calls import Call
 from warmslot.scheduling.desk import Desk
 
@@ -93,6 +94,8 @@ class StepLoop:
                 answer.set_result(question())
             except Exception as error:
                 answer.set_exception(error)
+                if isinstance(error, DeviceLostError):
+                    raise
 
         self._post(command)
         return answer
@@ -117,6 +120,8 @@ class StepLoop:
         try:
             if outputs := self._engine.step():
                 self._channel.queue_outputs(outputs)
+            else:
+                self._engine.check()
         except Exception as error:
             self._desk.fail_all(error)
             return False

@@ -22,6 +22,7 @@ class Store(Protocol):
     def copy_state(self, source: int, target: int, position: int) -> None: ...
     def read_state(self, state: int, position: int) -> bytes: ...
     def write_state(self, state: int, position: int, image: Image) -> None: ...
+    def check(self) -> None: ...
 
 
 class Half(NamedTuple):
@@ -37,6 +38,10 @@ class LayeredProgram(Program):
         self._parts = parts
         self._stateful = [(store, kv) for store, kv in parts if kv.has_state]
         self._ring_shapes = [kv.window_ring for _, kv in self._stateful], [kv.tail_ring for _, kv in self._stateful]
+
+    def check(self) -> None:
+        for program, _ in self._parts:
+            program.check()
 
     def copy_page(self, source: int, target: int) -> None:
         for program, _ in self._parts:

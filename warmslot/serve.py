@@ -121,7 +121,7 @@ async def _start(settings: Settings, socket_path: str, cleanup: AsyncExitStack) 
     capacity = None
     if settings.is_lone:
         settings, capacity = await choose_device(model.weights, settings)
-    elif settings.ray_address and os.environ.get(RAY_JOB_VARIABLE) and not settings.drain_timeout_s:
+    elif settings.ray_address and os.environ.get(RAY_JOB_VARIABLE) and not (settings.drain_timeout_s or socket_path):
         log.warning("`ray job stop` will cut requests and saves short: set RAY_JOB_STOP_WAIT_TIME_S to 150 or more")
 
     from warmslot.actors.runtime import Runtime

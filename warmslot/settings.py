@@ -100,6 +100,8 @@ class Settings:
     ray_address: str = ""  # "": a private Ray
     replicas: int = 1  # 0: as many as there is room for
     host_replicas: int = 1  # that share a machine's memory and cores; chosen with the device
+    host_share_bytes: int = 0  # of that memory, as it was before any of them loaded; 0: not measured yet
+    least_context_tokens: int = 0  # of a slot, as the other replicas have it
     token_port: int = 0
     move_rate_mb: int = 500  # a second, between replicas; 0: nothing moves
     device_timeout_s: int = 60  # 0: none

@@ -4,6 +4,7 @@ import io
 import json
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -12,7 +13,7 @@ from tests.server import wait_until
 from warmslot.batch import requests
 from warmslot.batch.requests import read_lines
 from warmslot.batch.results import Results
-from warmslot.errors import StartupError
+from warmslot.errors import StartupError, WarmslotError
 
 
 def line(custom_id, url="/v1/completions", **body):
@@ -105,3 +106,17 @@ def test_an_edited_input_keeps_its_results_and_runs_what_was_mended(tmp_path):
     assert results.done == {first.id} and [each["custom_id"] for each in results_in(path)] == ["a"]
     with pytest.raises(StartupError, match="line 1 of the input has changed"):
         Results(path, lines_of(line("a", prompt="other")))
+
+
+def test_an_input_that_changes_during_the_run_stops_it():
+    (first,) = lines_of(line("a", prompt="one"))
+    with pytest.raises(WarmslotError, match="line 1 of the input has changed during the run"):
+        requests.request_at(io.BytesIO(line("a", prompt="two").encode()), first)
+
+
+def test_a_correction_above_an_answered_line_gives_it_no_second_result(tmp_path):
+    old, target = line("a", prompt="one"), tmp_path / "out.jsonl"
+    with closing(Results(target, lines := lines_of(old))) as results:
+        results.add(lines[0], 200, b"{}")
+    with pytest.raises(StartupError, match="line 1 of the input has changed since it got the result"):
+        Results(target, lines_of(line("a", prompt="two"), old))

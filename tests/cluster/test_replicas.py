@@ -105,7 +105,7 @@ async def test_a_frozen_device_is_noticed_and_replaced(rig):
     assert not process.is_running()
 
 
-async def test_a_request_that_keeps_crashing_workers_is_failed_and_its_neighbour_is_not(rig):
+async def test_a_request_that_keeps_crashing_workers_is_failed_and_others_go_on(rig):
     poison, neighbour = rig.job(prompt(11), 1000), rig.job(prompt(12), 300)
 
     def arm(actor):

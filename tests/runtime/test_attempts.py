@@ -87,3 +87,15 @@ def test_an_embeddings_rows_arrive_once():
     front.attempts.lose([each.id], "it died")
     arrive(2, b"ab"), arrive(4, b"cd", "limit")
     assert b"".join(output.embedding for output in front.heard) == b"abcd"
+
+
+def test_a_culprit_that_is_sent_again_takes_no_other_along():
+    front = Front(job(prompt(1), 30, tenant=b"poison"), innocent := job(prompt(2), 30))
+    for _ in range(12):
+        if sum(isinstance(news, Loss) for news in front.heard) == 1 and not hasattr(front, "retry"):
+            front.retry = issue_tickets([job(prompt(1), 30, tenant=b"poison")], Identity())
+            front.attempts.open(front.retry)
+        is_poisoned = any(ticket.job.tenant for ticket in front.attempts.live_tickets())
+        front.run(0 if is_poisoned else 100, is_lost=is_poisoned)
+    assert sum(isinstance(news, Loss) for news in front.heard) == 2
+    assert drawn(output for output in front.heard if output.job_id == innocent.id) == cold(innocent)

@@ -68,10 +68,16 @@ async def _send_all(
     file: BinaryIO, pending: Sequence[Line], results: Results, socket_path: str, _: "HttpServer", runtime: "Runtime"
 ) -> None:
     async def send(line: Line) -> None:
-        request = request_at(file, line)
-        body = {name: value for name, value in request.body.items() if name not in ("stream", "stream_options")}
+        try:
+            request = request_at(file, line)
+            body = {name: value for name, value in request.body.items() if name not in ("stream", "stream_options")}
+            data = msgspec.json.encode(body)
+        except RecursionError as error:  # the stack is deeper here than where the line was first read
+            results.add_fault(line._replace(fault=str(error)))
+            progress.update()
+            return
         while True:
-            async with session.post(request.url, data=msgspec.json.encode(body)) as response:
+            async with session.post(request.url, data=data) as response:
                 status, answer = response.status, await response.read()
             if status != 429:
                 break

@@ -7,6 +7,8 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 
 import msgspec
 
+from warmslot.errors import WarmslotError
+
 MAX_LINE_BYTES = 64 << 20
 ID_PREFIX = "batch_req_v1_"
 """A result's id is this and a digest of its line, by which a later run knows that line wherever it has moved."""
@@ -29,6 +31,7 @@ class _Named(msgspec.Struct):
 class Line(NamedTuple):
     number: int
     offset: int
+    digest: bytes
     id: str
     custom_id: str | None
     fault: str = ""
@@ -41,9 +44,8 @@ def read_lines(file: BinaryIO) -> list[Line]:
         if not (data := _bare(data)):
             continue
         repeats[digest := hashlib.sha256(data).digest()] += 1
-        line = Line(
-            number, offset, ID_PREFIX + hashlib.sha256(b"%b%d" % (digest, repeats[digest])).hexdigest()[:24], None
-        )
+        line_id = ID_PREFIX + hashlib.sha256(b"%b%d" % (digest, repeats[digest])).hexdigest()[:24]
+        line = Line(number, offset, digest, line_id, None)
         try:
             if len(data) > MAX_LINE_BYTES:
                 raise ValueError(f"it is longer than {MAX_LINE_BYTES >> 20} MiB")
@@ -60,7 +62,9 @@ def read_lines(file: BinaryIO) -> list[Line]:
 
 def request_at(file: BinaryIO, line: Line) -> Request:
     file.seek(line.offset)
-    return msgspec.json.decode(_bare(file.readline()), type=Request)
+    if hashlib.sha256(data := _bare(file.readline())).digest() != line.digest:
+        raise WarmslotError(f"line {line.number} of the input has changed during the run")
+    return msgspec.json.decode(data, type=Request)
 
 
 def _raw_lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:

@@ -70,7 +70,7 @@ class Results:
 
     def _read(self, path: Path, lines: Sequence[Line]) -> set[int]:
         """Answers with the numbers of the lines to drop."""
-        ids, dropped = {line.id for line in lines}, set()
+        ids, dropped = {line.id for line in lines if not line.fault}, set()
         numbers = {line.custom_id: line.number for line in lines if not line.fault}
         self._file.seek(0)
         for number, data in enumerate(self._file, 1):

@@ -39,6 +39,9 @@ class DraftingProgram(Program):
         self._owe([self._owed(segment._replace(inserted=None)) for segment in batch])
         self._target.submit(batch)
 
+    def check(self) -> None:
+        self._target.check()
+
     def fetch_states(self) -> Callable[[], Rows]:
         return self._target.fetch_states()
 

@@ -175,6 +175,10 @@ class Engine:
             raise
         return outputs
 
+    def check(self) -> None:
+        """Raises DeviceLostError if a part of the device has gone while it was idle."""
+        self._program.check()
+
     def take_failures(self) -> list[tuple[int, WarmslotError]]:
         """The ids of the jobs that steps have halted for a fault of their own, each with its error."""
         failures, self._failures = self._failures, []

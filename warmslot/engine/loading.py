@@ -1,6 +1,7 @@
 """Sizes an engine for a model and this machine, and builds it."""
 
 import logging
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -50,7 +51,7 @@ def host_memory(settings: Settings, kv: KvShape = KvShape(0, 0, 0)) -> Memory:  
     """The states of `kv` count as working memory, as a GPU's do."""
     process_bytes = BASE_PROCESS_BYTES + settings.slots * SLOT_PROCESS_BYTES
     worker = f"the processes {'and states ' * kv.has_state}of {settings.slots} slots"
-    available_bytes = available_memory_bytes() // settings.host_replicas
+    available_bytes = min(available_memory_bytes(), settings.host_share_bytes or sys.maxsize)
     return Memory("memory", available_bytes, lambda sizes: process_bytes + kv.states_bytes(sizes), worker)
 
 
@@ -103,9 +104,10 @@ def _fitted_tokens(weights: ModelWeights, settings: Settings, memory: Memory) ->
     offload = Offload.of(weights, settings)
     trained, page_bytes = weights.config.trained_context, offload.pool_kv.page_bytes
     wanted = trained * (1 if settings.kv_unified and settings.device != "cuda" else settings.slots)
+    least = max(MIN_FITTED_TOKENS, settings.least_context_tokens * (1 if settings.kv_unified else settings.slots))
 
     def fitting(spare_bytes: int) -> int:
-        return min(wanted, max(int(spare_bytes * FITTED_SHARE) // page_bytes * PAGE_TOKENS, MIN_FITTED_TOKENS))
+        return min(wanted, max(int(spare_bytes * FITTED_SHARE) // page_bytes * PAGE_TOKENS, least))
 
     spare_bytes = memory.available_bytes - offload.device_weight_bytes - _encoder_bytes(weights, settings)
     return fitting(spare_bytes - memory.working_bytes(_divide(fitting(spare_bytes), weights, settings)))

@@ -38,6 +38,8 @@ from warmslot.settings import Settings
 
 log = logging.getLogger("warmslot.engine")
 
+_STAGE_DIED = "the process of a stage has died"
+
 Rows = NDArray[np.float32]
 
 
@@ -73,6 +75,9 @@ class _Stage(ABC):
     @abstractmethod
     def ask(self, method: str, *arguments: object) -> bytes: ...
 
+    def check(self) -> None:  # noqa: B027 - the last one is this process
+        pass
+
     def copy_page(self, source: int, target: int) -> None:
         self.tell("copy_page", source, target)
 
@@ -97,7 +102,7 @@ def _noticing_loss() -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, RuntimeError) as error:
-        raise DeviceLostError("the process of a stage has died") from error
+        raise DeviceLostError(_STAGE_DIED) from error
 
 
 class _EarlierStage(_Stage):
@@ -124,6 +129,10 @@ class _EarlierStage(_Stage):
     @_noticing_loss()
     def answer(self) -> Any:
         return self._connection.recv()
+
+    def check(self) -> None:
+        if self._process.poll() is not None:
+            raise DeviceLostError(_STAGE_DIED)
 
     def close(self) -> None:
         self._connection.close()

@@ -16,7 +16,8 @@ CLEARING_TOKENS = 8
 """A job that gets this much further than it ever has is not what made its last worker crash."""
 
 SUSPICIOUS_STRIKES, MAX_STRIKES = 2, 4
-"""A strike is a crash that a job has not been cleared of. Suspects are tried one at a time, to tell them apart."""
+"""A strike is a crash that a job has not been cleared of. Suspects are tried one at a time, to tell them apart.
+Whoever shares a crash with the one on trial is a suspect too: it may be the culprit, sent again."""
 
 MAX_LOSSES = 16
 
@@ -96,6 +97,7 @@ class Attempts:
         """Work that the scheduler has forgotten. It starts again, or fails."""
         records = [record for attempt_id in sorted(attempt_ids) if (record := self._live.pop(attempt_id, None))]
         on_trial, again = next(iter(self._suspects), None), []
+        ends_trial = on_trial in records
         for record in records:
             self._suspects.pop(record, None)
             record.losses, record.strikes = record.losses + 1, record.strikes + is_strike
@@ -105,11 +107,11 @@ class Attempts:
                 continue
             record.ticket, record.line = self._next_ticket(record, keeps_pin), None
             record.before, record.repeated_bytes = record.latest, record.embedded_bytes
-            if record.strikes >= SUSPICIOUS_STRIKES:
+            if record.strikes >= SUSPICIOUS_STRIKES or (ends_trial and is_strike):
                 self._suspects[record] = None
             else:
                 again.append(record)
-        if self._suspects and (on_trial is None or on_trial in records):
+        if self._suspects and (on_trial is None or ends_trial):
             again.append(next(iter(self._suspects)))
         self._start(again)
 

@@ -30,15 +30,16 @@ def choose_seats(settings: Settings, nodes: Sequence[Resources]) -> list[Seat]:
         return [Seat("GPU", 1)]
     if shares := sum(map(bool, settings.tensor_split)):
         return [Seat("GPU", shares)]
-    largest = _largest("GPU", settings.replicas, nodes)
-    sizes = [] if settings.splits_layers else [1 << power for power in range((largest - 1).bit_length())]
-    return [Seat("GPU", size) for size in (*sizes, largest)]
+    if settings.splits_layers:
+        return [Seat("GPU", _largest("GPU", settings.replicas, nodes))]
+    largest = _largest("GPU", settings.replicas or 1, nodes)
+    return [Seat("GPU", size) for size in (*(1 << power for power in range((largest - 1).bit_length())), largest)]
 
 
 def _largest(kind: str, replicas: int, nodes: Sequence[Resources]) -> int:
-    """That leaves room for so many replicas, or for one on each node that has any of that kind."""
+    """That leaves room for so many replicas, or for one on each node that has over half as many as the largest."""
     counts = [count for node in nodes if (count := int(node.get(kind, 0)))]
     if not replicas:
-        return min(counts, default=1)
+        return min((count for count in counts if 2 * count > max(counts)), default=1)
     sizes = range(1, max(counts, default=1) + 1)
     return max((size for size in sizes if Seat(kind, size).count_in(*nodes) >= replicas), default=1)
