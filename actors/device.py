@@ -8,6 +8,7 @@ import logging
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -19,7 +20,7 @@ from warmslot.actors.shared_buffer import BufferAddress
 from warmslot.actors.step_loop import StepLoop
 from warmslot.actors.switchboard import Invitation
 from warmslot.actors.timers import slow_ray_timers
-from warmslot.cache.disk import prepare_folder
+from warmslot.cache.disk import DiskStore, prepare_folder
 from warmslot.cache.resuming import TRAIL_LEAD_TOKENS
 from warmslot.grammars.vocabulary import Vocabulary
 from warmslot.logs import start_logging
@@ -29,6 +30,7 @@ from warmslot.settings import Settings
 
 if TYPE_CHECKING:
     from warmslot.engine.tenancy import RegionStatus
+    from warmslot.engine.vitals import Vitals
     from warmslot.kernels.interface import Capacity
     from warmslot.models.config import ModelWeights
 
@@ -95,6 +97,7 @@ class DeviceActor:
         guides = Guides(vocabulary, capacity.sequences, channel.wake) if vocabulary else None
         engine = load_engine(weights, capacity, settings, guides, Gallery(weights, settings, channel.wake))
         self._loop = StepLoop(engine, channel)
+        self._disk = settings.disk.folder, disk_bytes
         facts = CacheFacts(engine.identity, engine.token_bytes, capacity.context_tokens, disk_bytes=disk_bytes)
         if engine.checkpoints is None:
             return facts
@@ -147,6 +150,14 @@ class DeviceActor:
     @ray.method(concurrency_group="answers")
     def regions(self) -> list["RegionStatus"]:
         return self._loop.regions().result()
+
+    @ray.method(concurrency_group="answers")
+    def vitals(self, tenant: bytes | None) -> "Vitals":
+        vitals, (folder, disk_bytes) = self._loop.vitals(tenant).result(), self._disk
+        if folder:
+            with closing(DiskStore(folder, disk_bytes)) as store:
+                vitals.tiers["disk"] = store.used_bytes(), disk_bytes
+        return vitals
 
     @ray.method(concurrency_group="answers")
     def drain(self) -> None:

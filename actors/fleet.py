@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from warmslot.actors.calling import DEATHS, answer, remote, survives
 from warmslot.actors.device import Loadout
 from warmslot.actors.driver import Driver
-from warmslot.actors.replica import DEVICE_DIED, Replica
+from warmslot.actors.replica import Replica
 from warmslot.actors.scheduler import SchedulerActor
 from warmslot.actors.switchboard import Switchboard
 from warmslot.errors import GenerationError, NotEnoughMemoryError, StartupError, UnavailableError
@@ -30,9 +30,13 @@ from warmslot.scheduling.seats import Resources, Seat, choose_seats
 from warmslot.scheduling.status import SlotStatus
 from warmslot.settings import Settings
 
+if TYPE_CHECKING:
+    from warmslot.engine.vitals import Vitals
+
 logger = logging.getLogger("warmslot.runtime")
 
 SCHEDULER_DIED = "the scheduler actor died"
+SCHEDULER_REPLACED = f"{SCHEDULER_DIED}, and is being replaced"
 MAX_FAILED_STARTS = 3
 """Of each replica in a row, after which a server on one machine gives up. A cluster may yet get other nodes."""
 
@@ -40,7 +44,6 @@ PLACING_PATIENCE_S = 30
 """At the start, for replicas beyond the first, whose room other jobs may have taken."""
 
 NODES_INTERVAL_S = 5
-REGIONS_TIMEOUT_S = 5
 
 
 class Listener(Protocol):
@@ -127,15 +130,21 @@ class Fleet:
             raise error
 
     async def statuses(self) -> list[SlotStatus]:
-        planned, found = self.scheduler.statuses.remote(), asyncio.gather(*map(_regions, self.replicas))
-        statuses: list[SlotStatus] = await answer(planned, UnavailableError, f"{SCHEDULER_DIED}, and is being replaced")
+        planned, found = self.scheduler.statuses.remote(), self._ask_devices("regions")
+        statuses: list[SlotStatus] = await answer(planned, UnavailableError, SCHEDULER_REPLACED)
         for number, regions in enumerate(await found):
-            for slot_id, region in enumerate(regions, number * self.settings.slots):
+            for slot_id, region in enumerate(regions or (), number * self.settings.slots):
                 if (status := statuses[slot_id]).is_processing:
                     status = replace(status, cached_tokens=region.cached_tokens, decoded_tokens=region.decoded_tokens)
                 # The device may have evicted an idle slot's tokens, or not yet have heard that it should drop some.
                 statuses[slot_id] = replace(status, cached_tokens=min(status.cached_tokens, region.cached_tokens))
         return statuses
+
+    async def queued_jobs(self) -> int:
+        return await answer(self.scheduler.queued_jobs.remote(), UnavailableError, SCHEDULER_REPLACED)
+
+    async def vitals(self, tenant: bytes | None) -> list["Vitals | None"]:
+        return await self._ask_devices("vitals", tenant)
 
     # What replicas ask and report.
 
@@ -238,6 +247,9 @@ class Fleet:
             self, number, seat, await self.driver.in_thread(lambda: placement_group([{seat.kind: seat.size}]))
         )
 
+    def _ask_devices(self, method: str, *arguments: object) -> Awaitable[list[Any]]:
+        return asyncio.gather(*(replica.ask(method, *arguments) for replica in self.replicas))
+
     def _enlist(self, replica: Replica) -> None:
         self.replicas.append(replica)
         self.scheduler.grow.remote(len(self.replicas))
@@ -311,15 +323,6 @@ class Fleet:
 def _parts(weights: ModelWeights) -> dict[str, object]:
     drafter, vision = weights.drafter, weights.vision
     return {"model": weights.config, "drafter": drafter and drafter.config, "projector": vision and vision.digest}
-
-
-async def _regions(replica: Replica) -> list[Any]:
-    """None of a device that does not answer."""
-    with suppress(GenerationError, TimeoutError):
-        if replica.is_healthy:
-            call = answer(replica.device.regions.remote(), GenerationError, DEVICE_DIED)
-            return await asyncio.wait_for(call, REGIONS_TIMEOUT_S)
-    return []
 
 
 async def _placing(call: Any) -> None:

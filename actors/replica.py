@@ -27,6 +27,7 @@ logger = logging.getLogger("warmslot.runtime")
 
 DEVICE_DIED = "the device actor died: it crashed or was killed, perhaps for lack of memory"
 SLOT_START_ATTEMPTS = 3
+ANSWER_TIMEOUT_S = 5
 MAX_PAUSE_S = 60
 """Between starts that fail."""
 
@@ -107,6 +108,14 @@ class Replica:
     async def kill(self) -> None:
         actors, self._is_admitted = [self.device, *self.slots], False
         await self._fleet.driver.in_thread(lambda: [ray.kill(actor) for actor in actors])
+
+    async def ask(self, method: str, *arguments: object) -> Any:
+        """None from a device that does not answer."""
+        with suppress(GenerationError, TimeoutError):
+            if self.is_healthy:
+                call = answer(getattr(self.device, method).remote(*arguments), GenerationError, DEVICE_DIED)
+                return await asyncio.wait_for(call, ANSWER_TIMEOUT_S)
+        return None
 
     async def drain(self) -> None:
         await answer(self.device.drain.remote(), GenerationError, DEVICE_DIED)

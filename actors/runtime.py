@@ -27,6 +27,7 @@ from warmslot.settings import Settings
 
 if TYPE_CHECKING:
     from warmslot.actors.fleet import Fleet
+    from warmslot.engine.vitals import Vitals
 
 logger = logging.getLogger("warmslot.runtime")
 
@@ -39,6 +40,12 @@ class Health(NamedTuple):
     ready_replicas: int
     replicas: int
     trouble: str  # of one that is not ready
+
+
+class Survey(NamedTuple):
+    slots: list[list[SlotStatus]]  # by replica
+    vitals: list["Vitals | None"]  # None of a device that does not answer
+    queued_jobs: int
 
 
 class Runtime:
@@ -106,6 +113,13 @@ class Runtime:
     async def slots(self) -> list[SlotStatus]:
         self._require_alive()
         return await self._unless_lost(self.fleet.statuses())
+
+    async def survey(self, tenant: bytes | None = None) -> Survey:
+        """With a tenant, it has that one's prefixes too."""
+        fleet, size = self.fleet, self.capacity.sequences
+        vitals, queued_jobs = self._unless_lost(fleet.vitals(tenant)), self._unless_lost(fleet.queued_jobs())
+        slots, found, queued = await asyncio.gather(self.slots(), vitals, queued_jobs)
+        return Survey([slots[number * size : (number + 1) * size] for number in range(len(found))], found, queued)
 
     def generate(self, jobs: list[Job]) -> AbstractAsyncContextManager[Stream]:
         """Queues all the jobs, or none with QueueFullError. Leaving the block cancels those that are unfinished."""

@@ -68,6 +68,9 @@ class SchedulerActor(Watched):
     def statuses(self) -> list[SlotStatus]:
         return self._scheduler.statuses()
 
+    def queued_jobs(self) -> int:
+        return self._scheduler.queued_jobs
+
     def ring(self) -> None:
         self._alarm_at_s = None
         self._dispatch()

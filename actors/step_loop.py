@@ -16,6 +16,7 @@ from warmslot.scheduling.desk import Desk
 if TYPE_CHECKING:
     from warmslot.engine.engine import Engine
     from warmslot.engine.tenancy import RegionStatus
+    from warmslot.engine.vitals import Vitals
 
 T = TypeVar("T")
 
@@ -77,6 +78,9 @@ class StepLoop:
 
     def regions(self) -> Future[list["RegionStatus"]]:
         return self._ask(self._engine.regions)
+
+    def vitals(self, tenant: bytes | None) -> Future["Vitals"]:
+        return self._ask(lambda: self._engine.vitals(tenant))
 
     def drain(self) -> None:
         """Halts every job, and returns when the slots have saved all that is worth it."""

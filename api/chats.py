@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from warmslot.api.bodies import Body
@@ -20,6 +20,7 @@ from warmslot.api.translation import without_billing_stamp
 from warmslot.cache.prefix import common_prefix_length
 from warmslot.chat.parser import ReplyParser
 from warmslot.chat.parts import Delta
+from warmslot.chat.places import Place, find_place
 from warmslot.chat.replay import KeptCall, KeptReply, new_reply_id
 from warmslot.chat.turns import Conversation, Tool, Turn
 from warmslot.errors import InvalidRequestError
@@ -152,6 +153,9 @@ class ChatChoice(Choice):
     def has_calls(self) -> bool:
         return bool(self.parser.parts.calls)
 
+    def counts(self) -> dict[str, int]:
+        return super().counts() | {"calls": len(self.parser.parts.calls)}
+
     def advance(self, output: Output) -> Event:
         event, parser = super().advance(output), self.parser
         if not event.tokens and not event.finish:
@@ -179,23 +183,23 @@ class ChatChoice(Choice):
             on_disk = not self.job.pictures or chat.service.settings.disk.saves_images
             kept = KeptReply(generated, content, reasoning, calls)
             chat.service.replies.keep(chat.tenant, self.reply_id, kept, on_disk=on_disk)
-        chat.service.trace.write(
-            "reply",
-            chat.id,
-            finish=finish,
-            prompt_tokens=len(self.job.prompt),
-            cached_tokens=self.latest.cached_tokens,
-            generated_tokens=self.decoded_tokens,
-            calls=len(calls),
-        )
 
 
 class ChatAnswer(Reply):
     """The `Reply` of a chat dialect."""
 
     def __init__(self, chat: Chat, body: GenerationFields) -> None:
-        super().__init__(chat.service, body, [chat.prompt(body)])
         self.chat = chat
+        super().__init__(chat.service, body, [chat.prompt(body)])
+
+    @cached_property
+    def id(self) -> str:
+        return self.chat.id
+
+    def place(self, token: int) -> Place | None:
+        conversation, model = self.chat.conversation, self.service.model
+        texts = [model.template.between_marks(turn.content) for turn in conversation.turns]
+        return find_place(conversation, texts, self.request.prompts[0].tokens, token, model.tokenizer)
 
     def is_named(self, reasoning: str) -> bool:
         """Whether a reply without calls has an id that the client can return."""

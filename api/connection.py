@@ -39,9 +39,8 @@ class Connection:
     def send_no_content(self) -> None:
         self.response = web.Response(status=204, headers=self.headers)
 
-    async def send_json(self, data: bytes, status: int, headers: dict[str, str] | None) -> None:
-        headers = self.headers | (headers or {})
-        self.response = web.Response(body=data, status=status, headers=headers, content_type="application/json")
+    async def send(self, data: bytes, status: int, headers: dict[str, str]) -> None:
+        self.response = web.Response(body=data, status=status, headers=self.headers | headers)
         if len(data) > WRITE_BYTES and self.request.method != "HEAD":  # aiohttp would send it with no timeout
             self.response = web.StreamResponse(status=status, headers=self.response.headers)
             self.response.content_length = len(data)

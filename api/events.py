@@ -39,6 +39,7 @@ class Choice:
         self.index = index
         self.job = job
         self.decoded_tokens = 0
+        self.cache_fields: dict[str, Any] = {}  # given once the prompt has been read
         self.text = TextStream(stop_strings)
         self._reported_tokens = -1
         self._unsent_echo = echo
@@ -70,6 +71,15 @@ class Choice:
                 reports.append(sizes | {"time_ms": time_ms})
         return reports
 
+    def counts(self) -> dict[str, int]:
+        """For the trace."""
+        cached_tokens, generated_tokens = self.latest.cached_tokens, self.decoded_tokens
+        return {
+            "prompt_tokens": len(self.job.prompt),
+            "cached_tokens": cached_tokens,
+            "generated_tokens": generated_tokens,
+        }
+
     def timings(self) -> dict[str, Any]:
         return self.prompt_timings() | self.reply_timings()
 
@@ -78,7 +88,7 @@ class Choice:
         computed_tokens = latest.read_tokens - latest.cached_tokens
         reason = {"recompute_reason": latest.recompute_reason} if latest.recompute_reason else {}
         rates = _rates("prompt", computed_tokens, computed_tokens, latest.prompt_ms)
-        return {"cache_n": latest.cached_tokens} | rates | reason
+        return {"cache_n": latest.cached_tokens} | rates | reason | self.cache_fields
 
     def reply_timings(self) -> dict[str, Any]:
         """The first token comes out of the prompt's last step."""

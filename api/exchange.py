@@ -31,6 +31,7 @@ class Exchange:
     def __init__(self, connection: Connection, conversations: Conversations, workers: Workers) -> None:
         self.connection = connection
         self.request = connection.request
+        self.arrived_at = time.perf_counter()
         self.conversations = conversations
         self.conversation_id = self.request.headers.get(ID_HEADER, "") if self.request.method == "POST" else ""
         self.api_key = ""  # set once it has been accepted
@@ -81,7 +82,7 @@ class Exchange:
 
     async def send_json(self, answer: object, status: int = 200, headers: dict[str, str] | None = None) -> None:
         data = await asyncio.to_thread(encode_in_slices, answer) if has_long_field(answer) else encode_json(answer)
-        await self.connection.send_json(data, status, headers)
+        await self.connection.send(data, status, {"Content-Type": "application/json"} | (headers or {}))
 
     async def send_events(self, data: bytes, *, more_ready: bool = False) -> None:
         """Sends server-sent events in the order of the calls, preceded the first time by the headers.

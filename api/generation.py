@@ -7,6 +7,7 @@ from warmslot.api.events import Event, merge
 from warmslot.api.exchange import Exchange
 from warmslot.api.pings import pinging
 from warmslot.api.reply import Reply
+from warmslot.api.report import Report
 from warmslot.errors import InvalidRequestError
 
 MAX_UNSTREAMED_LOGPROBS = 2**19
@@ -50,18 +51,24 @@ class _Unstreamed:
 async def generate(reply: Reply, exchange: Exchange) -> None:
     """Any exception, such as the cancellation that a lost connection causes, cancels all of the request's jobs."""
     service, request = reply.service, reply.request
-    jobs = await service.jobs(request, exchange.tenant(request.cache_salt))
+    jobs = await service.jobs(request, tenant := exchange.tenant(request.cache_salt))
     reply.choices += [reply.new_choice(index, job) for index, job in enumerate(jobs)]
-    choices = {choice.job.id: choice for choice in reply.choices}
     sink = _Streamed(reply, exchange) if request.stream else _Unstreamed(reply, exchange)
-    ping_interval_s = service.settings.ping_interval_s if request.stream else 0
-
     await exchange.take_conversation(streamed=request.stream)
+    with Report(reply, exchange.request.path, tenant, exchange.arrived_at) as report:
+        await _run(reply, exchange, sink, report)
+    await sink.finish()
+
+
+async def _run(reply: Reply, exchange: Exchange, sink: _Streamed | _Unstreamed, report: Report) -> None:
+    service, choices = reply.service, {choice.job.id: choice for choice in reply.choices}
+    jobs = [choice.job for choice in reply.choices]
+    ping_interval_s = service.settings.ping_interval_s if reply.request.stream else 0
     # A ping sends the headers, so they begin only once nothing can refuse the request.
     async with service.runtime.generate(jobs) as stream, pinging(exchange, reply.ping, ping_interval_s):
         try:
             async for output in stream:
-                event = choices[output.job_id].advance(output)
+                report.see(event := choices[output.job_id].advance(output))
                 stream.hold_back(output.job_id, event.choice.text.held_pieces)
                 if event.finish and not output.finish:
                     stream.stop(output.job_id)
@@ -72,5 +79,3 @@ async def generate(reply: Reply, exchange: Exchange) -> None:
                     stream.stop(job.id)  # unlike cancelling, it leaves the successor every token
             if all(hasattr(choice, "latest") for choice in reply.choices):
                 exchange.summary = reply.summary()
-
-    await sink.finish()

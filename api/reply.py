@@ -3,14 +3,18 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from warmslot.api.errors import ApiError
 from warmslot.api.events import Choice, Event, Sampled
 from warmslot.api.exchange import sse
+from warmslot.api.explaining import in_words
 from warmslot.api.fields import GenerationFields
 from warmslot.api.request import Prompt
 from warmslot.api.service import Service
+from warmslot.chat.places import Place
+from warmslot.chat.replay import new_reply_id
 from warmslot.jobs import Job
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
@@ -24,6 +28,15 @@ class Reply(ABC):
         self.request = service.request(body, prompts)
         self.choices: list[Choice] = []
         self.top_key = "top_probs" if self.request.post_sampling else "top_logprobs"
+
+    @cached_property
+    def id(self) -> str:
+        """In the answer's own id, the log and the trace."""
+        return new_reply_id()
+
+    def place(self, token: int) -> Place | None:
+        """Of a token of the prompt, among a chat's messages."""
+        return None
 
     @abstractmethod
     def chunks(self, event: Event) -> bytes:
@@ -54,11 +67,12 @@ class Reply(ABC):
 
     def summary(self) -> str:
         """For the log, so with none of the user's text."""
-        usage = self.usage()
-        return (
+        usage, fields = self.usage(), self._prompt_readers()[0].cache_fields
+        counts = (
             f"{usage['prompt_tokens']} prompt tokens ({usage['prompt_tokens_details']['cached_tokens']} cached), "
             f"{usage['completion_tokens']} generated"
         )
+        return "; ".join(filter(None, [counts, in_words(fields) if fields else "", f"id {self.id}"]))
 
     def progress(self, event: Event) -> list[dict[str, int]]:
         """The values of `prompt_progress` to send ahead of the event."""

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from operator import methodcaller
 from typing import NamedTuple
 
-from warmslot.api import embeddings, slots, status, streams, tokens
+from warmslot.api import embeddings, monitoring, slots, status, streams, tokens
 from warmslot.api.dialects import chat, completions, native
 from warmslot.api.dialects.anthropic import routes as anthropic
 from warmslot.api.dialects.responses import routes as responses
@@ -18,6 +18,13 @@ Handler = Callable[[Service, Exchange], Awaitable[None]]
 class Route(NamedTuple):
     handlers: dict[str, Handler]  # by method
     error_form: ErrorForm = methodcaller("body")
+    is_public: bool = False  # it needs no key
+    is_polled: bool = False  # so it is logged only under --verbose
+
+
+HEALTH = Route({"GET": status.health}, is_public=True, is_polled=True)
+PAGE = Route({}, is_public=True, is_polled=True)
+"""The server answers it itself, since it needs no model."""
 
 
 ROUTES = {
@@ -41,8 +48,13 @@ ROUTES = {
     "/v1/streams/lookup": Route({"POST": streams.lookup}),
     "/tokenize": Route({"POST": tokens.tokenize}),
     "/detokenize": Route({"POST": tokens.detokenize}),
-    "/health": Route({"GET": status.health}),
-    "/v1/health": Route({"GET": status.health}),
+    "/health": HEALTH,
+    "/v1/health": HEALTH,
+    "/": PAGE,
+    "/index.html": PAGE,
+    "/web/{name}": PAGE,
+    "/metrics": Route({"GET": monitoring.metrics}, is_polled=True),
+    "/overview": Route({"GET": monitoring.overview}, is_polled=True),
     "/props": Route({"GET": status.props}),
     "/slots": Route({"GET": slots.slots}),
     "/slots/{id}": Route({"POST": slots.slot_action}),

@@ -10,13 +10,13 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from warmslot.actors.runtime import Runtime
-from warmslot.api import status
 from warmslot.api.connection import Connection
 from warmslot.api.conversations import Conversations
 from warmslot.api.cors import Cors, is_preflight
 from warmslot.api.errors import ApiError
 from warmslot.api.exchange import Exchange
-from warmslot.api.routes import ROUTES, Route
+from warmslot.api.monitoring import send_page_file
+from warmslot.api.routes import PAGE, ROUTES, Route
 from warmslot.api.service import Service
 from warmslot.api.tenants import accepted_key
 from warmslot.api.workers import Workers, favour_the_event_loop
@@ -125,7 +125,6 @@ class HttpServer:
             raise
 
     async def _serve(self, exchange: Exchange, route: Route) -> None:
-        started_at = time.perf_counter()
         outcome = "cancelled"
         self._exchanges.add(exchange)
         try:
@@ -136,8 +135,8 @@ class HttpServer:
             pass  # aiohttp finds the connection closed when it finishes the response
         finally:
             self._exchanges.discard(exchange)
-            level = logging.DEBUG if _is_health(route) else logging.INFO
-            _log_request(level, exchange, outcome, time.perf_counter() - started_at)
+            level = logging.DEBUG if route.is_polled else logging.INFO
+            _log_request(level, exchange, outcome, time.perf_counter() - exchange.arrived_at)
 
     async def _answer(self, exchange: Exchange, route: Route) -> int:
         try:
@@ -160,11 +159,14 @@ class HttpServer:
         if is_preflight(request):
             exchange.connection.send_no_content()
             return
-        if not _is_health(route):
+        if not route.is_public:
             exchange.api_key = accepted_key(request.headers, self._settings.api_keys)
         handler = route.handlers.get(request.method.replace("HEAD", "GET"), _not_found)
         if handler is _not_found and (allowed := ", ".join(route.handlers)):
             raise ApiError(405, f"this route takes {allowed}, not {request.method}", {"Allow": allowed})
+        if route is PAGE:
+            await send_page_file(self._settings, exchange)
+            return
         if self._service is None:
             raise ApiError(503, "Loading model")
         if self._is_closing:
@@ -184,10 +186,6 @@ def _log_request(level: int, exchange: Exchange, outcome: str, elapsed_s: float)
 
 def _shutting_down() -> ApiError:
     return ApiError(503, "the server is shutting down")
-
-
-def _is_health(route: Route) -> bool:
-    return status.health in route.handlers.values()
 
 
 async def _not_found(service: Service, exchange: Exchange) -> None:

@@ -7,15 +7,18 @@ import time
 from typing import Any, TypeVar
 
 from warmslot.actors.runtime import Runtime
+from warmslot.api.activity import Activities
 from warmslot.api.breakers import BreakerIndex
 from warmslot.api.constraints import Constraints
 from warmslot.api.fields import MAX_CHOICES, GenerationFields
 from warmslot.api.images import Images
+from warmslot.api.metrics import Metrics
 from warmslot.api.prompts import PromptEncoder
 from warmslot.api.request import GenerationRequest, Prompt
 from warmslot.api.sampling import MAX_BIASES, MAX_INT32, check_sampling, given_sampling
 from warmslot.api.trace import Trace
 from warmslot.cache.images import can_shift
+from warmslot.cache.misses import Sequences
 from warmslot.chat.prompter import Prompter
 from warmslot.chat.replay import ReplyMemory
 from warmslot.chat.store import Store
@@ -55,6 +58,7 @@ class Service:
         self.replies = ReplyMemory(model.template.source, settings.disk.folder) if settings.replay_replies else None
         self.responses = Store(STORED_RESPONSES_BYTES)
         self.trace = Trace(settings.trace_path)
+        self.sequences, self.metrics, self.activities = Sequences(), Metrics(), Activities()
         self._breakers = BreakerIndex(model.tokenizer)
         self._has_refused_shifts = False
         may_shift = self._may_shift(settings.context_shift or settings.cache_reuse > 0)

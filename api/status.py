@@ -46,7 +46,8 @@ async def props(service: Service, exchange: Exchange) -> None:
             "is_sleeping": False,
             "endpoint_slots": service.settings.slots_endpoint,
             "endpoint_props": False,
-            "endpoint_metrics": False,
+            "endpoint_metrics": service.settings.metrics_endpoint,
+            "webui": service.settings.web_page,
         }
     )
 

@@ -1,4 +1,4 @@
-"""--trace: a line of JSON for each event. docs/history.md lists them."""
+"""--trace: a line of JSON for each event. docs/monitoring.md lists them."""
 
 import logging
 import os
@@ -23,6 +23,10 @@ class Trace:
                 self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
         except OSError as error:
             raise StartupError(f"--trace: cannot write {path!r}: {error.strerror}") from None
+
+    @property
+    def is_on(self) -> bool:
+        return self._descriptor is not None
 
     def write(self, event: str, request_id: str, **details: Any) -> None:
         if (descriptor := self._descriptor) is None:

@@ -292,6 +292,9 @@ class Program(ABC):
     def write(self, buffer: Buffer, values: NDArray[np.float32]) -> None:
         """Fills the first rows: of an input that no operation writes, or to check an operation on its own."""
 
+    def check(self) -> None:  # noqa: B027 - most have no other process
+        """Raises DeviceLostError if a process that it needs has died."""
+
     @abstractmethod
     def close(self) -> None: ...
 

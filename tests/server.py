@@ -87,20 +87,37 @@ class Server:
     def call(self, path, body=None, *, method=None, headers=None):
         """The status and decoded JSON of a GET or, given a body (bytes, or a value to encode), a POST."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        headers = self.headers if headers is None else headers
-        request = urllib.request.Request(self.url + path, data, headers, method=method)
-        try:
-            response = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=120)
-        except urllib.error.HTTPError as error:
-            response = error
-        with response:
+        with self._open(path, data, method, headers) as response:
             return response.status, json.load(response)
+
+    def text(self, path, headers=None):
+        with self._open(path, None, None, headers) as response:
+            assert response.status == 200
+            return response.read().decode()
+
+    def metrics(self):
+        """By a sample's name and the values of its labels, in the order of their names."""
+        from prometheus_client.parser import text_string_to_metric_families  # the GPU checks run without it
+
+        samples = (each for family in text_string_to_metric_families(self.text("/metrics")) for each in family.samples)
+        return {
+            " ".join([each.name, *(each.labels[name] for name in sorted(each.labels))]): each.value for each in samples
+        }
 
     def json(self, path, body=None):
         """Like `call`, for a request that must succeed."""
         status, answer = self.call(path, body)
         assert status == 200, answer
         return answer
+
+    def _open(self, path, data, method, headers):
+        request = urllib.request.Request(
+            self.url + path, data, self.headers if headers is None else headers, method=method
+        )
+        try:
+            return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=120)
+        except urllib.error.HTTPError as error:
+            return error
 
     def _read_log(self):
         with self.process.stderr as lines:

@@ -1,7 +1,7 @@
 """What the front end asks of the slots, and what comes back. Slot actors import this, so it stays light."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 SAMPLERS = ("penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature")
 MAX_TOP_LOGPROBS = 1024
@@ -11,6 +11,10 @@ Finish = Literal["eos", "limit", "context", "halted"]
 
 FIRST_PICTURE_TOKEN = 2**30
 """In a prompt, ids from here on stand for parts of a picture. The cache knows its content by them."""
+
+Source = Literal["slot", "shared", "ram", "disk", "replica"]
+SOURCES: tuple[Source, ...] = get_args(Source)
+"""Of cached tokens. "shared" ones were on the device, from another sequence than the slot's last."""
 
 Pooling = Literal["none", "mean", "cls", "last"]
 
@@ -142,3 +146,6 @@ class Output(NamedTuple):
     drafted_tokens: int = 0  # checked so far
     accepted_tokens: int = 0  # of those
     mirostat_mu: float = 0.0  # all of a sampler's state that does not follow from the tokens
+    sources: tuple[int, ...] = (0,) * len(SOURCES)  # of `cached_tokens`
+    pauses: int = 0  # times that it has had to wait for room in the pool
+    losses: int = 0  # of its slot, device or scheduler; the front end fills it in

@@ -81,6 +81,8 @@ class Settings:
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     timeout_s: int = 600  # for reading a request, and for a client that stops reading
     slots_endpoint: bool = True
+    metrics_endpoint: bool = False
+    web_page: bool = True
     ping_interval_s: float = 30  # not above 0: no pings
     cors_origins: tuple[str, ...] = ()
     cors_methods: tuple[str, ...] = ("GET", "POST", "DELETE", "OPTIONS")

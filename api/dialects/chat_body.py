@@ -175,6 +175,7 @@ def _turn(message: _Message, field: str, album: Album, is_settled: bool) -> Turn
         tuple(_call(call, f"{field}.tool_calls[{index}]") for index, call in enumerate(message.tool_calls or ())),
         message.tool_call_id or "",
         message.name or "",
+        origin=field,
     )
 
 

@@ -1,6 +1,5 @@
 """The envelope that OpenAI's completions and chat completions share."""
 
-import secrets
 import time
 from abc import abstractmethod
 from typing import Any
@@ -26,7 +25,7 @@ class OpenAIReply(Reply):
         self.includes_usage = bool(body.stream_options and body.stream_options.include_usage)
         self.shows_every_token = self.request.returns_tokens or self.request.top_logprobs is not None
         self._envelope = {
-            "id": f"chatcmpl-{secrets.token_hex(16)}",
+            "id": f"chatcmpl-{self.id}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": service.names[0],

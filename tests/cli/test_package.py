@@ -14,7 +14,7 @@ from tests.server import Server
 ROOT = Path(__file__).parents[2]
 CORE = 1
 LAYERS = {"kernels": 0, "actors": 2, "api": 3} | dict.fromkeys(
-    ["__main__", "cli", "serve", "devices", "doctor", "flags", "bench", "client"], 4
+    ["__main__", "cli", "serve", "devices", "doctor", "flags", "bench", "batch", "client"], 4
 )
 LOWEST_LAYER_OF_LIBRARY = {"ray": LAYERS["actors"], "aiohttp": LAYERS["api"]}
 
@@ -99,6 +99,7 @@ def test_a_wheel_serves_outside_the_checkout(model, tmp_path, monkeypatch):
         env={"PYTHONPATH": str(target), "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": ""},
     ) as server:
         answer = server.json("/completion", {"prompt": "hello", "n_predict": 3, "ignore_eos": True})
+        assert "startChat" in server.text("/web/main.js")
     assert answer["tokens_predicted"] == 3
     # Python compiles only what it imports, so these show that the front end and the actors ran the installed copy.
     assert list(target.glob("warmslot/api/__pycache__/server.*")) and list(

@@ -11,7 +11,7 @@ from tests.chaos.killing import kill_under_load
 from tests.runtime.harness import Rig, drawn, eventually, process_of, prompt, take_tokens, tokens
 from tests.tiny_models import write_tiny_model
 from warmslot.errors import GenerationError, UnavailableError
-from warmslot.jobs import Grammar, Sampling, ThoughtBudget
+from warmslot.jobs import SOURCES, Grammar, Sampling, ThoughtBudget
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -50,6 +50,7 @@ async def test_a_conversation_stays_with_its_cache_and_its_kv_follows_it_from_a_
     async with rig.runtime.generate([rig.job(prompt(3), -1, slot_id=slot_id) for slot_id in (2, 3)]):
         outputs = await rig.run(job := rig.job(history + prompt(4, 20)))
     assert outputs[-1].slot_id < 2 and outputs[-1].cached_tokens >= len(history) - 8
+    assert outputs[-1].sources[SOURCES.index("replica")] == outputs[-1].cached_tokens
     assert drawn(outputs) == rig.cold(job)
 
 
@@ -114,17 +115,13 @@ async def test_a_request_that_keeps_crashing_workers_is_failed_and_others_go_on(
         begin = actor._slot.begin
         actor._slot.begin = lambda work, donor: os._exit(1) if work.job.max_tokens == 1000 else begin(work, donor)
 
-    async def keep_arming():
-        fleet, add_slot = rig.runtime.fleet, rig.runtime.fleet.add_slot
+    async def arm_and_add(slot_id, slot):
+        await slot.__ray_call__.remote(arm)
+        add_slot(slot_id, slot)
 
-        async def arm_and_add(slot_id, slot):
-            await slot.__ray_call__.remote(arm)
-            add_slot(slot_id, slot)
-
-        fleet.add_slot = lambda *arguments: fleet._supervise(arm_and_add(*arguments))
-        await asyncio.gather(*(slot.__ray_call__.remote(arm) for each in fleet.replicas for slot in each.slots))
-
-    await keep_arming()
+    fleet, add_slot = rig.runtime.fleet, rig.runtime.fleet.add_slot
+    fleet.add_slot = lambda *arguments: fleet._supervise(arm_and_add(*arguments))
+    await asyncio.gather(*(slot.__ray_call__.remote(arm) for each in fleet.replicas for slot in each.slots))
     try:
         lost, outputs = await asyncio.gather(rig.run(poison), rig.run(neighbour), return_exceptions=True)
     finally:

@@ -145,7 +145,7 @@ def test_a_responses_replay_whose_state_is_gone_goes_on_from_what_is_visible(ser
     second = call_turn(server, agent)
     assert second.cached_tokens == first.prompt_tokens
     wait_until(lambda: any("continues from the visible history" in line for line in server.log[server.log_start :]))
-    lost, reply = map(json.loads, (tmp_path / "trace").read_text().splitlines())
+    lost, _, _, _, reply, *_ = map(json.loads, (tmp_path / "trace").read_text().splitlines())
     assert (lost["event"], lost["turns"], lost["request"]) == ("reply_state_lost", [2], reply["request"])
     assert (reply["event"], reply["cached_tokens"], reply["version"]) == ("reply", second.cached_tokens, 1)
     assert recomputed(second, call_turn(server, agent)) == 0

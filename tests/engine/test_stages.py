@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from tests.engine.rig import LOOKING_BACK, job, prompt
+from tests.server import wait_until
 from tests.tiny_models import write_tiny_model
 from tests.tiny_mtp import add_head
 from tests.together.combinations import FEW_TOKENS, cold, follow_up, run_together, serving, turn
@@ -72,7 +73,11 @@ def test_each_stage_has_a_step_to_work_on_and_a_dead_one_is_noticed(tmp_path):
         assert in_flight[:37] == [[2, 2]] * 37
 
         (worker,) = set(psutil.Process().children()) - before
+        rig.engine.check()
         worker.kill()
+        wait_until(lambda: worker.status() == psutil.STATUS_ZOMBIE and worker.num_threads() == 1)
+        with pytest.raises(DeviceLostError, match="stage has died"):
+            rig.engine.check()
         with pytest.raises(DeviceLostError, match="stage has died"):
             rig.serve(job(prompt(1)))
     assert not worker.is_running()

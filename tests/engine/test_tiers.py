@@ -171,17 +171,17 @@ def test_loaded_pages_go_where_there_is_room(steps_in_flight, pages, ram_bytes, 
     rig.step(20)
     keys = list(chain(Identity().root(b"t"), pack(prompt(0, 300))))
     images, lease = [image(unpack(key.tokens)) for key in keys], rig.new_lease(0)
-    assert rig.engine.load(lease, b"t", keys[1:], images[1:], True) == 0
-    assert rig.engine.load(lease, b"t", keys, images, True) == taken
+    assert rig.engine.load(lease, b"t", keys[1:], images[1:], "disk") == 0
+    assert rig.engine.load(lease, b"t", keys, images, "disk") == taken
     assert rig.engine.begin(lease, resumed := job([*prompt(0, 300), 1], tenant=b"t")) == min(300, 64 * taken)
     rig.settle()
     assert [rig.result(resumed), rig.result(other)] == [cold(resumed), cold(other)]
     with pytest.raises(StaleLeaseError):
-        rig.engine.load(lease, b"t", keys, images, True)
+        rig.engine.load(lease, b"t", keys, images, "disk")
 
 
 @pytest.mark.parametrize("bad", [bytes(4), bytes(6) + b"\x00\x7e"], ids=["short", "nan"])
 def test_an_unusable_image_is_refused(rig, bad):
     with pytest.raises(ValueError, match="a page's KV"):
-        rig.engine.load(rig.new_lease(0), b"", list(chain(Identity().root(b""), pack([1, 2]))), [bad], True)
+        rig.engine.load(rig.new_lease(0), b"", list(chain(Identity().root(b""), pack([1, 2]))), [bad], "disk")
     assert rig.cached([1, 2]) == 0

@@ -27,11 +27,16 @@ def slot_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def cramped(slot_folder):
+def trace_file(slot_folder):
+    return slot_folder.parent / "trace"
+
+
+@pytest.fixture(scope="package")
+def cramped(slot_folder, trace_file):
     """Two slots on a small pool, with every tier, several tenants and context shift."""
     flags = ["-np", 2, "-kvu", "-c", CRAMPED_POOL_TOKENS, "--cache-ram", 256, "--context-shift"]
     flags += ["--kv-disk-dir", slot_folder.parent / "disk", "--kv-cache-min-tokens", CRAMPED_DISK_MIN_TOKENS]
-    flags += ["--slot-save-path", slot_folder, "--api-key", ",".join(CRAMPED_KEYS)]
+    flags += ["--slot-save-path", slot_folder, "--api-key", ",".join(CRAMPED_KEYS), "--metrics", "--trace", trace_file]
     with Server("-m", SMOL, "--quantize", "q8_0", *flags) as server:
         server.headers = key(CRAMPED_KEYS[0])
         yield server

@@ -84,6 +84,7 @@ def test_a_restart_keeps_conversations_and_slot_files_for_their_tenants_alone(cr
 
     cramped.restart()
     assert cached_for_strangers(cramped, next_turn, CRAMPED_KEYS[3]) == [0, 0, 0]
-    assert sampled(cramped, next_turn) == (cold_turn, first["usage"]["total_tokens"] - 1)
+    assert sampled(cramped, next_turn) == (cold_turn, cached_tokens := first["usage"]["total_tokens"] - 1)
+    assert cramped.metrics()["warmslot_cached_tokens_total 0 disk"] == cached_tokens
     cramped.json("/slots/1?action=restore", {"filename": "short"} | salt)
     assert sampled(cramped, short) == (cold_short, 99)

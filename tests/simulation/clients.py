@@ -52,6 +52,7 @@ class Reader:
             reply.append(output.token)
             self.stream.hold_back(job.id, len(reply) % 50 * (job.id % 2))
         require(output.cached_tokens <= output.read_tokens <= len(job.prompt), "progress is within the prompt", output)
+        require(sum(output.sources) == output.cached_tokens, "each cached token has a source", output)
         require(job.cache_prompt or not output.cached_tokens, "cache_prompt false reuses nothing", output)
         require(output.accepted_tokens <= min(output.drafted_tokens, len(reply)), "drafts are counted", output)
         if output.finish:

@@ -114,6 +114,9 @@ class DiskStore:
         parents = parents_along(root, packed)
         return self._attempt(lambda index: [entry.place for entry in index.checkpoints(parents, packed)], [])
 
+    def used_bytes(self) -> int:
+        return self._attempt(Index.total_size, 0)
+
     def lacks(self, place: Place) -> bool:
         """Whether a checkpoint could be written, and is not there yet."""
 

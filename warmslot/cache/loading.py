@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from warmslot.cache.checkpoints import Checkpoints
 from warmslot.cache.images import are_rows_finite, is_state_finite
+from warmslot.cache.messages import Origin
 from warmslot.cache.names import TOKEN_BYTES, PageKey, page_key
 from warmslot.cache.region import Region, give_up_idle_page
 from warmslot.cache.resuming import Place
@@ -19,16 +20,19 @@ def load_pages(
     root: bytes,
     keys: Sequence[PageKey],
     images: Sequence[Image],
-    from_disk_tier: bool,
+    origin: Origin,
 ) -> int:
     """Answers how many it took. Raises ValueError at an image that no step could have computed."""
     for taken, (key, image) in enumerate(zip(keys, images, strict=True)):
         _check(kv, image, len(key.tokens) // TOKEN_BYTES * cache.token_bytes)
-        parent = cache.tree.named(key.parent)
+        parent, known = cache.tree.named(key.parent), cache.tree.covering(key)
+        was_on_device = known is not None and known.page is not None
         node = cache.load(key, parent, image, lambda: give_up_idle_page(idle)) if parent or key.parent == root else None
         if node is None:
             return taken
-        if from_disk_tier and node.key == key:
+        if not was_on_device:
+            node.origin = "replica" if origin == "replica" else "disk"
+        if origin == "disk" and node.key == key:
             node.is_offered = node.is_stored = True
     return len(keys)
 
@@ -40,7 +44,7 @@ def load_checkpoint(
     root: bytes,
     place: Place,
     images: Sequence[Image],
-    from_disk_tier: bool,
+    origin: Origin,
 ) -> bool:
     """`images` are the KV of the tokens after its last full page, and its state. Raises as `load_pages` does."""
     (rows, image), kv = images, checkpoints.settings.kv
@@ -51,10 +55,11 @@ def load_checkpoint(
     if place.position >= PAGE_TOKENS and not cache.tree.named(place.key.parent):
         return False
     last_page = page_key(place.key.parent, place.tokens)
-    if place.tokens and not load_pages(cache, kv, idle, root, [last_page], [rows], False):
+    page_origin: Origin = "file" if origin == "disk" else origin  # the disk tier has that page only within this file
+    if place.tokens and not load_pages(cache, kv, idle, root, [last_page], [rows], page_origin):
         return False
     if checkpoint := checkpoints.load(place, image):
-        checkpoint.is_stored |= from_disk_tier
+        checkpoint.is_stored |= origin == "disk"
     return checkpoint is not None
 
 

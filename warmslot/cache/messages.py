@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 Tier = Literal["device", "ram"]
+Origin = Literal["disk", "file", "replica"]  # of loaded KV: the disk tier, a slot file or another replica
 SaveReason = Literal["cold", "continued", "finished", "evict", "shutdown", "slot"]
 
 IndexChanges = dict[bytes, Tier | None]

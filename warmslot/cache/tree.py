@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from warmslot.cache.names import FULL_PAGE, TOKEN_BYTES, PageKey, shared_tokens
+from warmslot.jobs import Source
 from warmslot.kernels.paging import PAGE_TOKENS
 
 _tokens_of = attrgetter("key.tokens")
@@ -29,6 +30,7 @@ class Node:
     savers: int = 0  # unfinished saves that list it
     is_offered: bool = False  # to the disk
     is_stored: bool = False  # there
+    origin: Source | None = None  # where it was loaded from, until a run takes it
 
     @property
     def count(self) -> int:
@@ -67,6 +69,9 @@ class PrefixTree:
     def named(self, name: bytes) -> Node | None:
         return self._nodes.get(name)
 
+    def children(self, name: bytes) -> list[Node]:
+        return self._children.get(name, [])
+
     def is_leaf(self, node: Node) -> bool:
         return node.key.name not in self._children
 
@@ -83,7 +88,7 @@ class PrefixTree:
 
     def closest(self, parent: bytes, tokens: bytes) -> tuple[Node | None, int]:
         """The child that shares the most leading tokens, and how many. It is a neighbour in the sorted order."""
-        siblings = self._children.get(parent, [])
+        siblings = self.children(parent)
         index = bisect_left(siblings, tokens, key=_tokens_of)
         if index < len(siblings) and siblings[index].key.tokens.startswith(tokens):
             return siblings[index], len(tokens) // TOKEN_BYTES
@@ -100,7 +105,7 @@ class PrefixTree:
 
     def outgrown_by(self, key: PageKey) -> Node | None:
         """The short sibling that a page about to be added begins with."""
-        siblings = self._children.get(key.parent, [])
+        siblings = self.children(key.parent)
         index = bisect_left(siblings, key.tokens, key=_tokens_of)
         return siblings[index - 1] if index and key.tokens.startswith(siblings[index - 1].key.tokens) else None
 

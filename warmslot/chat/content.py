@@ -49,6 +49,9 @@ class PartsTemplate(ChatTemplate):
             raise InvalidRequestError("the chat template cannot show an image where these messages have one")
         return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)]
 
+    def between_marks(self, text: str) -> list[str]:
+        return self._marks.split(text)[::2] if self._secret in text else [text]
+
     def without_marks(self, text: str) -> str:
         return self._marks.sub("", text)
 

@@ -50,6 +50,7 @@ class Turn:
     name: str = ""
     reply_id: str = ""  # of the reply that the client says this is, if not by its calls' ids
     generated: str | None = None  # rendered in place of the content, the reasoning and the calls
+    origin: str = field(default="", compare=False)  # where the request has it, such as "messages[2]"
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from warmslot.cache.checkpoints import Checkpoints, CheckpointSettings
 from warmslot.cache.lending import Lender
 from warmslot.cache.loading import load_checkpoint, load_pages
-from warmslot.cache.messages import IndexChanges, Save, Tier
+from warmslot.cache.messages import IndexChanges, Origin, Save, Tier
 from warmslot.cache.names import TOKEN_BYTES, Identity, PageKey
 from warmslot.cache.region import Region
 from warmslot.cache.resuming import Place
@@ -30,6 +30,7 @@ from warmslot.engine.shifting import Opening, Shifter
 from warmslot.engine.speculation import Speculator
 from warmslot.engine.states import RunState
 from warmslot.engine.tenancy import RegionStatus, Tenancy
+from warmslot.engine.vitals import Vitals, take_vitals
 from warmslot.errors import WarmslotError
 from warmslot.jobs import Job, Output
 from warmslot.kernels.interface import Capacity, Image, Program
@@ -98,10 +99,11 @@ class Engine:
         if self.checkpoints and not self._shifter:
             job = replace(job, cache_reuse=0, context_shift=None)
         sampler, guide = JobSampler(job, self._vocab_size), self._guide(job)
+        slot_tokens = tenancy.shared_tokens(self.identity.root(job.tenant), job.prompt)
         region, moves, found_tokens, is_state_approximate = self._open_region(tenancy, job)
         run = Run(job, lease.slot_id, region, sampler, context_tokens, time.perf_counter())
         run.moves += moves
-        run.guide, run.shifter = guide, self._shifter
+        run.guide, run.shifter, run.sources.slot_tokens = guide, self._shifter, slot_tokens
         if self.checkpoints:
             run.state = RunState(self.checkpoints, job, region, lease.slot_id, tenancy.state_place)
             if is_state_approximate:
@@ -187,6 +189,10 @@ class Engine:
     def regions(self) -> list[RegionStatus]:
         return [tenancy.status() for tenancy in self._tenancies]
 
+    def vitals(self, tenant: bytes | None) -> Vitals:
+        root = None if tenant is None else self.identity.root(tenant)
+        return take_vitals(self.cache, self.checkpoints, self._pipeline, root)
+
     def tier_tokens(self) -> dict[Tier, int | None]:
         """How many each can hold; None for no limit."""
         ram_bytes = self.cache.ram_limit_bytes
@@ -219,20 +225,20 @@ class Engine:
         return len(own) if len(taken) + pages_for(len(packed) // TOKEN_BYTES) <= self.pool.size else None
 
     def load(
-        self, lease: Lease, tenant: bytes, keys: Sequence[PageKey], images: Sequence[Image], from_disk_tier: bool
+        self, lease: Lease, tenant: bytes, keys: Sequence[PageKey], images: Sequence[Image], origin: Origin
     ) -> int:
         """Caches consecutive pages for a lease that is about to begin, and answers how many had room."""
         self._require_new(lease)
-        return load_pages(self.cache, self._kv, self._idle, self.identity.root(tenant), keys, images, from_disk_tier)
+        return load_pages(self.cache, self._kv, self._idle, self.identity.root(tenant), keys, images, origin)
 
     def load_checkpoint(
-        self, lease: Lease, tenant: bytes, place: Place, images: Sequence[Image], from_disk_tier: bool
+        self, lease: Lease, tenant: bytes, place: Place, images: Sequence[Image], origin: Origin
     ) -> bool:
         """After the full pages before it."""
         self._require_new(lease)
         assert self.checkpoints
         root = self.identity.root(tenant)
-        return load_checkpoint(self.checkpoints, self.cache, self._idle, root, place, images, from_disk_tier)
+        return load_checkpoint(self.checkpoints, self.cache, self._idle, root, place, images, origin)
 
     def take_saves(self) -> list[Save]:
         return self._saves.take_due()

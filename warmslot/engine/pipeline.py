@@ -34,6 +34,7 @@ class Pipeline:
         self._pacer = pacer
         self._in_flight: deque[_Step] = deque()
         self.submitted_steps = 0
+        self.stepped_runs = 0  # summed over those steps
 
     @property
     def is_empty(self) -> bool:
@@ -52,6 +53,7 @@ class Pipeline:
 
     def submit(self, plan: StepPlan) -> None:
         self.submitted_steps += 1
+        self.stepped_runs += len(plan.lengths)
         batch, draws = [], 0
         wants_hidden = any(run.pooler.wants(run.position, n) for run, n in plan.lengths.items() if run.pooler)
         for run, length in plan.lengths.items():

@@ -94,6 +94,7 @@ def adopt_pages(run: Run) -> None:
         node, count = region.cache.tree.closest(region.tip, region.next_page_tokens(limit))
         if node is None or node.page is None or count < PAGE_TOKENS:
             break
+        run.sources.note(node)
         region.adopt(node)
     run.count_reuse()
 
@@ -144,6 +145,8 @@ class Copier:
         source, count = self._source(run)  # only now, as making room may have moved it
         if source is None or start + count <= region.length:
             return
+        if isinstance(source, Node):
+            run.sources.note(source)
         page = source.pages[index] if isinstance(source, Region) else source.page
         if page is not None:
             cache.program.copy_page(page, region.pages[index])

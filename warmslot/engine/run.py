@@ -16,6 +16,7 @@ from warmslot.engine.pictures import Pictures
 from warmslot.engine.pooling import Pooler
 from warmslot.engine.sampling import JobSampler
 from warmslot.engine.shifting import Shifter
+from warmslot.engine.sources import Sources
 from warmslot.engine.states import RunState
 from warmslot.jobs import ContextShift, Finish, Job, Output
 from warmslot.kernels.draws import Drawn
@@ -53,12 +54,14 @@ class Run:
         self.state: RunState | None = None
         self.shifter: Shifter | None = None
         self.pooler = Pooler(job.pooling, len(job.prompt)) if job.pooling else None
+        self.sources = Sources(region.length)
         self._sampler = sampler
         self.history = list(job.prompt)  # with the dropped tokens, so that a shift does not disturb sampling
         self._prompt_tokens = len(job.prompt)
         self._limit = self._prompt_tokens + job.max_tokens if job.max_tokens > 0 else sys.maxsize
         self._context_tokens = context_tokens
         self._cached_tokens = region.length
+        self._pauses, self._is_paused = 0, False
         self._drafted_tokens = self._accepted_tokens = 0
         self._draw_index = 0  # of its newest draw, among that step's
         self._started_at = self._prompt_read_at = now
@@ -236,10 +239,15 @@ class Run:
 
     def count_reuse(self) -> None:
         """The region has grown without computing."""
-        if not self.is_in_step:
-            return
-        self._cached_tokens += max(0, self.region.length - self.reached_tokens)
-        self.reached_tokens = max(self.reached_tokens, self.region.length)
+        region = self.region
+        if self.is_in_step and region.length > self.reached_tokens:
+            self.sources.count(self.reached_tokens, region.length, region.exact_limit)
+            self._cached_tokens += region.length - self.reached_tokens
+            self.reached_tokens = region.length
+
+    def note_seat(self, is_seated: bool) -> None:
+        self._pauses += not (is_seated or self._is_paused)
+        self._is_paused = not is_seated
 
     def abandon_steps(self) -> None:
         """What was in flight is pending again."""
@@ -309,6 +317,8 @@ class Run:
             drafted_tokens=self._drafted_tokens,
             accepted_tokens=self._accepted_tokens,
             mirostat_mu=float(self._sampler.mu),
+            sources=self.sources.counts,
+            pauses=self._pauses,
         )
 
     def _shift(self, shift: ContextShift) -> None:

@@ -28,6 +28,8 @@ class Seating:
         spare_pages = pool.free_count + pool.held_count + cache.device_pages - cache.held_pages
         fits = sum(run.region.missing_pages(run.length) for run in ready) <= spare_pages
         self.seated = ready if fits else _oldest_that_fit(ready, pool.size)
+        for run in ready:
+            run.note_seat(fits or run in self.seated)
 
     def reserve(self, region: Region, length: int) -> None:
         """For a seated run. Waiting for a page that is about to come free beats taking another one."""

@@ -1,8 +1,10 @@
 """A slot on the device: its region, its newest lease, and what it keeps of a job that has ended."""
 
+from array import array
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from warmslot.cache.prefix import common_prefix_length
 from warmslot.cache.region import Region
 from warmslot.cache.resuming import Place
 from warmslot.cache.saves import Saves
@@ -30,6 +32,10 @@ class Tenancy:
         if run and not run.is_over:
             return RegionStatus(run.reached_tokens, tuple(region.pages), run.decoded_tokens)
         return RegionStatus(max(region.length, region.cached().tokens), tuple(region.pages), 0)
+
+    def shared_tokens(self, root: bytes, prompt: list[int]) -> int:
+        """Of a prompt, with the slot's last sequence."""
+        return common_prefix_length(self.region.tokens, array("i", prompt)) if self.region.root == root else 0
 
     def clear(self, saves: Saves) -> None:
         """Like `keep`, once its run is over."""

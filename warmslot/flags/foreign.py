@@ -42,8 +42,8 @@ _IGNORED = {
         --spec-ngram-size-n N; --spec-ngram-size-m N; --spec-ngram-min-hits N;
         -lcs --lookup-cache-static FILE; -lcd --lookup-cache-dynamic FILE
     """,
-    "there is no web page": """
-        --ui --webui !--no-ui !--no-webui $ $WEBUI; --ui-config --webui-config JSON $;
+    "the web page is Warmslot's own": """
+        --ui-config --webui-config JSON $;
         --ui-config-file --webui-config-file FILE $; --path PATH $STATIC_PATH;
         --ui-mcp-proxy --webui-mcp-proxy !--no-ui-mcp-proxy !--no-webui-mcp-proxy $; --ui-mcp-proxy-allow-private-urls $
     """,
@@ -53,7 +53,7 @@ _IGNORED = {
         --log-timestamps !--no-log-timestamps $
     """,
     "it belongs to a feature that Warmslot lacks": """
-        --metrics $ENDPOINT_METRICS; --props $ENDPOINT_PROPS; --tags LIST $;
+        --props $ENDPOINT_PROPS; --tags LIST $;
         --sleep-idle-seconds N; --reuse-port $; --spm-infill; --adaptive-decay X;
         -mmdev --mmproj-device NAME; --mtmd-batch-max-tokens N $;
         --video-fps X $; --video-timestamp-interval N $; --video-ffmpeg-dir PATH $;

@@ -101,7 +101,9 @@ _SERVER = (
     Option("--api-key KEYS $LLAMA_API_KEY $", "api_keys", comma_list, "required keys, comma-separated", repeats=True),
     Option("--api-key-file FILE $", "api_keys", values.key_file, "keys, one a line; # starts a comment", repeats=True),
     Option("-to --timeout N $", "timeout_s", integer(1), "seconds to wait for a stalled client (default: 600)"),
-    Option("--slots !--no-slots $ENDPOINT_SLOTS", "slots_endpoint", switch, "serve /slots (default: on)"),
+    Option("--slots !--no-slots $ENDPOINT_SLOTS", "slots_endpoint", switch, "serve /slots and /overview (default: on)"),
+    Option("--metrics $ENDPOINT_METRICS", "metrics_endpoint", switch, "serve /metrics for Prometheus"),
+    Option("--ui --webui !--no-ui !--no-webui $ $WEBUI", "web_page", switch, "serve the page at / (default: on)"),
     Option(
         "--sse-ping-interval N $",
         "ping_interval_s",
@@ -114,7 +116,7 @@ _SERVER = (
     Option(
         "--cors-credentials !--no-cors-credentials $", "cors_credentials", switch, "allow credentials (default: on)"
     ),
-    Option("--trace FILE", "trace_path", values.path, "append a line of JSON for each event of a chat request"),
+    Option("--trace FILE", "trace_path", values.path, "append a line of JSON for each event of a request"),
     Option("-v --verbose --log-verbose", "verbose", switch, "log debug messages"),
     Option("--stop-on-eof", "stop_on_eof", switch, "stop when standard input ends, as it does when a parent dies"),
 )

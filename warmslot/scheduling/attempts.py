@@ -185,10 +185,15 @@ class Attempts:
         repeated_bytes = min(record.repeated_bytes, len(output.embedding))
         record.repeated_bytes -= repeated_bytes
         output = output._replace(job_id=record.first.id, embedding=output.embedding[repeated_bytes:])
-        if not (before := record.before) or not record.ticket.job.replied_tokens:
+        output = output._replace(losses=record.losses)
+        if not (before := record.before):
+            return output
+        output = output._replace(pauses=before.pauses + output.pauses)
+        if not record.ticket.job.replied_tokens:
             return output
         return output._replace(
             cached_tokens=before.cached_tokens,
+            sources=before.sources,
             read_tokens=before.read_tokens,
             prompt_ms=before.prompt_ms,
             predicted_ms=before.predicted_ms + output.prompt_ms + output.predicted_ms,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from warmslot.cache.messages import Save
+from warmslot.cache.messages import Origin, Save
 from warmslot.cache.names import FULL_PAGE, PageKey
 from warmslot.cache.resuming import Place
 from warmslot.engine.leases import Lease, StaleLeaseError
@@ -103,12 +103,12 @@ class Desk:
         self._report(news)
 
     def load(
-        self, lease: Lease, tenant: bytes, keys: Sequence[PageKey], from_disk_tier: bool, images: Sequence["Image"]
+        self, lease: Lease, tenant: bytes, keys: Sequence[PageKey], origin: Origin, images: Sequence["Image"]
     ) -> Loaded:
         """Page by page, to learn which one the engine refuses."""
         for page, (key, image) in enumerate(zip(keys, images, strict=True)):
             try:
-                if not self._engine.load(lease, tenant, [key], [image], from_disk_tier):
+                if not self._engine.load(lease, tenant, [key], [image], origin):
                     return Loaded(page)
             except StaleLeaseError:
                 return Loaded(page)
@@ -117,11 +117,11 @@ class Desk:
         return Loaded(len(keys))
 
     def load_checkpoint(
-        self, lease: Lease, tenant: bytes, place: Place, from_disk_tier: bool, images: Sequence["Image"]
+        self, lease: Lease, tenant: bytes, place: Place, origin: Origin, images: Sequence["Image"]
     ) -> Loaded:
         """It counts as one page."""
         try:
-            return Loaded(int(self._engine.load_checkpoint(lease, tenant, place, images, from_disk_tier)))
+            return Loaded(int(self._engine.load_checkpoint(lease, tenant, place, images, origin)))
         except StaleLeaseError:
             return Loaded(0)
         except ValueError:

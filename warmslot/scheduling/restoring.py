@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from warmslot.cache.disk import DiskStore, Found
+from warmslot.cache.messages import Origin
 from warmslot.cache.names import TOKEN_BYTES, PageKey, chain
 from warmslot.cache.resuming import Place, parents_along
 from warmslot.cache.slot_files import SlotFile
@@ -67,11 +68,11 @@ class Restore:
                     return _copied(next(images, b""), into)
 
                 keys = list(chain(self._root, file.tokens[: file.image_tokens * TOKEN_BYTES]))
-                yield from self._load(keys, read, from_disk_tier=False)
+                yield from self._load(keys, read, "file")
                 parents, buffer = parents_along(self._root, file.tokens), self.lane.buffer
                 for position, image in file.checkpoints():
                     buffer[: len(image)] = image
-                    yield self._load_checkpoint(Place.within(parents, file.tokens, position), len(image), False)
+                    yield self._load_checkpoint(Place.within(parents, file.tokens, position), len(image), "file")
         except InvalidRequestError as error:
             yield call(Desk.report, Loss(self.ticket.id, str(error), is_invalid=True))
             return
@@ -114,12 +115,12 @@ class Restore:
                     unasked.clear()
             return _copied(images.popleft() if images else b"", into)
 
-        loaded = yield from self._load(keys, read, from_disk_tier=False)
+        loaded = yield from self._load(keys, read, "replica")
         if self.facts.state_bytes and loaded.pages == len(keys) and self.is_wanted():
             parts = yield call(Desk.lend_checkpoint, self.ticket.job.tenant, packed, donor=donor)
             if size := _copied(b"".join(parts), self.lane.buffer):
                 yield self._load_checkpoint(
-                    Place.within(parents_along(self._root, packed), packed, tokens), size, False
+                    Place.within(parents_along(self._root, packed), packed, tokens), size, "replica"
                 )
         milliseconds = (time.perf_counter() - started_at) * 1000
         logger.debug("job %d: %d pages from another replica in %.0f ms", self.ticket.id, loaded.pages, milliseconds)
@@ -152,7 +153,7 @@ class Restore:
             return False
         if (first_page := (yield from self._first_missing_page(found.tokens))) is not None:
             keys = found.keys[first_page:]
-            loaded = yield from self._load(keys, store.read, from_disk_tier=True)
+            loaded = yield from self._load(keys, store.read, "disk")
             if loaded.is_next_unusable:
                 logger.warning("an entry of the disk cache was unusable, and is discarded")
                 store.discard(keys[loaded.pages])
@@ -169,25 +170,25 @@ class Restore:
             if found >= place.position or not self.is_wanted():
                 return
             if (size := store.read(place.key, self.lane.buffer)) is not None:
-                if not (yield self._load_checkpoint(place, size, True)).is_next_unusable:
+                if not (yield self._load_checkpoint(place, size, "disk")).is_next_unusable:
                     return
                 logger.warning("a checkpoint of the disk cache was unusable, and is discarded")
                 store.discard(place.key)
 
-    def _load_checkpoint(self, place: Place, size: int, from_disk_tier: bool) -> Call:
+    def _load_checkpoint(self, place: Place, size: int, origin: Origin) -> Call:
         """From the start of the buffer."""
         image, rows_bytes = self.lane.buffer[:size], place.position % PAGE_TOKENS * self.facts.token_bytes
         images = [image[:rows_bytes], image[rows_bytes:]]
-        return call(Desk.load_checkpoint, self.lease, self.ticket.job.tenant, place, from_disk_tier, images)
+        return call(Desk.load_checkpoint, self.lease, self.ticket.job.tenant, place, origin, images)
 
-    def _load(self, keys: Sequence[PageKey], read: Reader, from_disk_tier: bool) -> Generator[Call, Any, Loaded]:
+    def _load(self, keys: Sequence[PageKey], read: Reader, origin: Origin) -> Generator[Call, Any, Loaded]:
         page_bytes, tenant = self.facts.page_bytes, self.ticket.job.tenant
         batch_bytes = max(MIN_BATCH_BYTES, page_bytes, len(keys) * page_bytes // BATCHES)
         batch_pages = min(batch_bytes // page_bytes, self.facts.batch_pages(self.lane.buffer))
         for start in range(0, len(keys), batch_pages):
             batch, loaded = keys[start : start + batch_pages], Loaded(0)
             if images := self._read(batch, read):
-                loaded = yield call(Desk.load, self.lease, tenant, batch[: len(images)], from_disk_tier, images)
+                loaded = yield call(Desk.load, self.lease, tenant, batch[: len(images)], origin, images)
             if loaded.pages < len(batch):
                 return loaded._replace(pages=start + loaded.pages)
         return Loaded(len(keys))

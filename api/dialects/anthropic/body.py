@@ -1,6 +1,7 @@
 """The request of /v1/messages, and the conversation that it holds."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -96,9 +97,10 @@ def to_chat(service: Service, tenant: bytes, body: MessagesBody, *, only_counts:
         notes.add("tools_skipped", "mcp_servers")
     tools = to_tools(body.tools or (), notes)
     history = _History(tools, album)
-    turns = [Turn("system", history.text(body.system, "system"))] if body.system else []
+    turns = [Turn("system", history.text(body.system, "system"), origin="system")] if body.system else []
     for index, message in enumerate(body.messages):
-        turns += history.turns(message, f"messages[{index}].content", message is not body.messages[-1])
+        added = history.turns(message, f"messages[{index}].content", message is not body.messages[-1])
+        turns += [replace(turn, origin=f"messages[{index}]") for turn in added]
     turns = with_replies_joined(turns)
     is_continued = service.settings.prefill_assistant and turns[-1].role == "assistant"
     choice = body.tool_choice or _ToolChoice()

@@ -95,7 +95,7 @@ class Translation:
         history = History(self.toolbox, album)
         turns = history.turns(self.stored.history(body.previous_response_id) + self.items)
         if body.instructions:
-            turns.insert(0, Turn("system", body.instructions))
+            turns.insert(0, Turn("system", body.instructions, origin="instructions"))
         if not turns:
             raise InvalidRequestError("invalid input: it is empty")
         is_continued = service.settings.prefill_assistant and history.ends_with_reply

@@ -75,7 +75,7 @@ class History:
             added = list(self._turns(item, f"input[{index}]", not turns, has_results or item is not items[-1]))
             if added and index and _is_another_message(items[index - 1], item):
                 added[0] = replace(added[0], content=f"\n{added[0].content}")
-            turns += added
+            turns += [replace(turn, origin=f"input[{index}]") for turn in added]
             self.ends_with_reply = bool(added) and added[-1].role == "assistant"
         return with_replies_joined(turns)
 

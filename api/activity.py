@@ -1,0 +1,40 @@
+"""Each tenant's latest requests and rates, for the web page."""
+
+import time
+from collections import OrderedDict, deque
+from typing import Any
+
+MAX_TENANTS = 256
+MAX_REQUESTS = 50
+HISTORY_S = 120
+
+
+class Activity:
+    def __init__(self) -> None:
+        self.requests: deque[dict[str, Any]] = deque(maxlen=MAX_REQUESTS)  # newest first; a running one's changes
+        self._seconds: deque[list[int]] = deque(maxlen=HISTORY_S + 1)  # each with its computed and generated tokens
+
+    def count(self, computed_tokens: int, generated_tokens: int) -> None:
+        now = int(time.monotonic())
+        if not self._seconds or self._seconds[-1][0] != now:
+            self._seconds.append([now, 0, 0])
+        self._seconds[-1][1] += computed_tokens
+        self._seconds[-1][2] += generated_tokens
+
+    def throughput(self) -> dict[str, list[int]]:
+        """Tokens in each of the last whole seconds, oldest first."""
+        now, counts = int(time.monotonic()), {second: tokens for second, *tokens in self._seconds}
+        computed, generated = zip(*(counts.get(second, (0, 0)) for second in range(now - HISTORY_S, now)), strict=True)
+        return {"computed": list(computed), "generated": list(generated)}
+
+
+class Activities:
+    def __init__(self) -> None:
+        self._by_tenant: OrderedDict[bytes, Activity] = OrderedDict()
+
+    def of(self, tenant: bytes) -> Activity:
+        activity = self._by_tenant[tenant] = self._by_tenant.get(tenant) or Activity()
+        self._by_tenant.move_to_end(tenant)
+        if len(self._by_tenant) > MAX_TENANTS:
+            self._by_tenant.popitem(last=False)
+        return activity

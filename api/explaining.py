@@ -1,0 +1,58 @@
+"""Puts a choice's use of the cache into fields and words. They hold none of the user's text, except for the trace."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from warmslot.cache.misses import Earlier, Miss, Reason
+from warmslot.cache.names import TOKEN_BYTES, unpack
+from warmslot.chat.places import Place
+from warmslot.jobs import SOURCES, Output
+from warmslot.text.tokenizer import Tokenizer
+
+EXCERPT_TOKENS = 24
+
+_WORDS: dict[Reason, str] = {
+    "none": "the whole prompt was cached",
+    "new": "the prompt is new from {where}",
+    "differs": "the prompt differs from the closest earlier one at {where}",
+    "evicted": "{lost} tokens from {where} on were cached once, and have been evicted",
+    "no_checkpoint": "no checkpoint fits beyond {where}",
+    "other_replica": "{lost} tokens from {where} on were computed on replica {replica}, and not moved",
+    "cancelled": "the request that had the tokens from {where} on was cancelled before they were cached",
+    "shifted": "the tokens from {where} on had only shifted KV, which is not cached",
+    "disabled": "cache_prompt is off",
+}
+
+
+def cache_fields(read: Output, miss: Miss, place: Place | None, earlier: Earlier) -> dict[str, Any]:
+    fields: dict[str, Any] = {"reason": miss.reason, "token": miss.token}
+    where = f"token {miss.token}"
+    if place and place.token is None:
+        fields["message"], where = place.message, f"{where} (in {place.message})"
+    elif place:
+        fields |= {"message": place.message, "message_token": place.token}
+        where = f"{where} (token {place.token} of {place.message})"
+    lost = earlier.shared_tokens - miss.token
+    fields["explanation"] = _WORDS[miss.reason].format(where=where, lost=lost, replica=earlier.fate.replica)
+    return {"cache_sources": dict(zip(SOURCES, read.sources, strict=True)), "cache_miss": fields}
+
+
+def in_words(fields: dict[str, Any]) -> str:
+    sources = ", ".join(f"{tokens} {source}" for source, tokens in fields["cache_sources"].items() if tokens)
+    return f"{f'hits: {sources}; ' if sources else ''}{fields['cache_miss']['explanation']}"
+
+
+def excerpts(prompt: Sequence[int], miss: Miss, earlier: Earlier, tokenizer: Tokenizer) -> dict[str, str]:
+    """The text around a mismatch."""
+    if miss.reason != "differs":
+        return {}
+    start, end = miss.token, miss.token + EXCERPT_TOKENS
+    parts = {
+        "text_before": prompt[max(0, start - EXCERPT_TOKENS) : start],
+        "text_now": prompt[start:end],
+        "text_earlier": unpack(bytes(earlier.packed[start * TOKEN_BYTES : end * TOKEN_BYTES])),
+    }
+    pieces_of = tokenizer.pieces_of
+    return {
+        name: b"".join(pieces_of(tokens, "\ufffc".encode())).decode(errors="replace") for name, tokens in parts.items()
+    }

@@ -1,0 +1,38 @@
+// Calls to the server. Paths are relative, so the page works below a reverse proxy's prefix.
+
+const KEY = "warmslot-key";
+
+export class ServerError extends Error {
+  constructor({ code, message }) {
+    super(message);
+    this.code = code;
+  }
+}
+
+export const hasKey = () => sessionStorage.getItem(KEY) !== null;
+export const setKey = (key) => sessionStorage.setItem(KEY, key);
+
+export async function call(path, { body, headers = {}, ...options } = {}) {
+  if (hasKey()) headers.Authorization = `Bearer ${sessionStorage.getItem(KEY)}`;
+  if (body) options = { method: "POST", body: JSON.stringify(body), ...options };
+  const response = await fetch(path, { headers, ...options });
+  if (response.ok) return response;
+  const error = (await response.json().catch(() => null))?.error;
+  throw new ServerError({ code: response.status, message: error?.message ?? `HTTP ${response.status}` });
+}
+
+export const get = async (path) => (await call(path)).json();
+
+/** Yields each line's data, or null, with its bytes: a stream is resumed by its count of bytes. */
+export async function* events(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  const encoder = new TextEncoder();
+  let rest = "";
+  for (let read; !(read = await reader.read()).done; ) {
+    const lines = (rest + read.value).split("\n");
+    rest = lines.pop();
+    for (const line of lines) {
+      yield { data: line.startsWith("data: ") ? line.slice(6) : null, bytes: encoder.encode(line).length + 1 };
+    }
+  }
+}

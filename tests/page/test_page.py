@@ -1,0 +1,126 @@
+"""The page at /, in Chromium."""
+
+import re
+from pathlib import Path
+
+from playwright.sync_api import expect
+
+from tests.http.wire import wait_for_idle
+from tests.page.browsing import REPLY
+
+PICTURE = Path(__file__).parents[1] / "vision/cat.jpg"
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def limit_replies(page, tokens):
+    page.get_by_text("Settings").click()
+    page.get_by_label("Most tokens").fill(str(tokens))
+
+
+def say(page, text):
+    page.get_by_label("Message", exact=True).fill(text)
+    page.keyboard.press("Enter")
+
+
+def reply(page, number=1):
+    """Its text, once it has ended."""
+    expect(page.locator(".assistant")).to_have_count(number)
+    expect(button(page, "Continue")).to_be_enabled()
+    return page.locator(".assistant .text").last.text_content()
+
+
+def expected(server, text, tokens):
+    body = {"messages": [{"role": "user", "content": text}], "max_tokens": tokens}
+    return server.json("/v1/chat/completions", body)["choices"][0]["message"]["content"]
+
+
+def test_a_chat_shows_text_as_text_with_its_use_of_the_cache(page, server):
+    limit_replies(page, 60)
+    say(page, question := "<script>alert(2)</script> &amp; <i>hi</i>")
+    first = reply(page)
+    assert first.startswith(REPLY) and first == expected(server, question, 60)
+    assert page.locator(".user .text").text_content() == question and not page.locator("#turns :is(img, b, i)").count()
+    expect(page.locator(".assistant footer")).to_contain_text(re.compile(r"tokens cached.* 60 tokens at [\d,]+/s"))
+
+    button(page, "Regenerate").click()
+    expect(page.locator(".assistant footer")).to_contain_text("the whole prompt was cached")
+    assert reply(page) == first
+    button(page, "Continue").click()
+    expect(page.locator(".assistant .text")).to_have_text(expected(server, question, 120))
+    reply(page)
+    say(page, "And then?")
+    reply(page, 2)
+    expect(page.locator(".assistant footer").last).to_contain_text(re.compile(r"^[89]\d% .* is new from token"))
+
+    expect(page.locator("#requests li").first).to_contain_text(re.compile("finished.*the prompt is new from token"))
+    expect(page.locator(".slots li")).to_have_text([re.compile("Slot 0: idle"), re.compile("Slot 1: idle")])
+    assert page.locator("#prefixes rect").count() and page.locator("#plots figure").count() == 4
+    button(page, "New chat").click()
+    expect(page.locator("article")).to_have_count(0)
+
+
+def test_a_reply_survives_a_reload(page, server):
+    limit_replies(page, 3000)
+    say(page, "Go on and on.")
+    expect(page.locator(".assistant .text")).to_contain_text(REPLY)
+    with page.expect_request(re.compile(r"/v1/stream/.*from=")):
+        page.reload()
+    assert reply(page) == expected(server, "Go on and on.", 3000)
+    page.reload()
+    assert len(reply(page)) > 2900 and page.locator("article").count() == 2
+
+
+def test_the_keyboard_stops_and_continues_a_reply(page, server):
+    page.keyboard.type("Tell me all.\n")
+    expect(page.locator(".assistant .text")).to_contain_text(REPLY)
+    page.keyboard.press("Escape")
+    stopped = reply(page)
+    expect(page.locator(".assistant footer")).to_contain_text("stopped")
+    wait_for_idle(server)
+    assert server.json("/overview")["requests"][0]["state"] == "cancelled"
+    for name in ("Tab", "Tab", "Enter"):
+        page.keyboard.press(name)
+    expect(page.locator(".assistant .text")).to_have_text(re.compile(re.escape(stopped) + ".{20}"))
+    page.keyboard.press("Escape")
+    assert reply(page).startswith(stopped)
+
+
+def test_an_image_reaches_the_model_and_a_refused_message_is_not_lost(page, server):
+    limit_replies(page, 40)
+    page.locator("#files").set_input_files({"name": "a.png", "mimeType": "image/png", "buffer": b"no picture"})
+    expect(page.get_by_alt_text("Remove image 1")).to_be_attached()
+    say(page, "What is this?")
+    expect(page.locator("#problem")).to_contain_text("invalid image")
+    expect(page.get_by_label("Message", exact=True)).to_have_value("What is this?")
+    page.get_by_role("button", name="Remove image 1").click()
+    page.locator("#files").set_input_files(PICTURE)
+    expect(page.get_by_alt_text("Remove image 1")).to_be_visible()
+    button(page, "Send").click()
+    assert reply(page) != expected(server, "What is this?", 40)
+    page.reload()
+    expect(page.locator(".user img")).to_be_visible()
+
+
+def test_a_wrong_key_is_asked_for_again(page):
+    button(page, "API key").click()
+    page.keyboard.type("wrong\n")
+    expect(page.get_by_text("The server refused that key.")).to_be_visible()
+
+
+def test_it_fits_a_phone_and_follows_dark_mode(page):
+    def brightness():
+        colour = page.evaluate("getComputedStyle(document.body).backgroundColor")
+        return sum(map(int, re.findall(r"\d+", colour)))
+
+    light = brightness()
+    page.emulate_media(color_scheme="dark")
+    assert brightness() < 150 < 600 < light
+    page.set_viewport_size({"width": 360, "height": 700})
+    limit_replies(page, 60)
+    say(page, "x" * 300)
+    reply(page)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    expect(button(page, "Send")).to_be_in_viewport()

@@ -1,0 +1,42 @@
+"""The reasons that a server's tests cannot bring about cheaply."""
+
+import pytest
+
+from warmslot.cache.misses import Fate, Sequences, find_miss
+from warmslot.cache.names import pack
+from warmslot.jobs import Job, Output, Sampling
+
+PROMPT = list(range(200))
+
+
+def miss(sequences, cached_tokens, prompt=PROMPT, slack_tokens=0, **fields):
+    read = Output(0, 0, cached_tokens, len(prompt), 0, 0, 1, None, (), None, **fields)
+    return find_miss(Job(0, prompt, Sampling()), read, 0, sequences.closest(b"", pack(prompt)), slack_tokens)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "fate", "cached_tokens", "fields", "expected"),
+    [
+        (PROMPT[:150], Fate(1, 150), 0, {}, ("other_replica", 0)),
+        (PROMPT[:150], Fate(0, 0, "shifted"), 64, {}, ("shifted", 64)),
+        (PROMPT[:150], Fate(0, 128, "cancelled"), 128, {}, ("cancelled", 128)),
+        (PROMPT[:150], Fate(0, 128, "cancelled"), 64, {}, ("evicted", 64)),
+        (PROMPT[:150], Fate(0, 150), 64, {"recompute_reason": "why"}, ("no_checkpoint", 64)),
+        (PROMPT[:150], Fate(0, 150), 144, {"slack_tokens": 16}, ("new", 150)),
+        (PROMPT, Fate(0, 200), 195, {"slack_tokens": 16}, ("no_checkpoint", 195)),
+        ([*PROMPT[:20], 7, *PROMPT[20:]], Fate(0, 201), 199, {"is_approximate": True}, ("differs", 20)),
+        ([*PROMPT[:20], 7], Fate(0, 21), 128, {}, ("new", 128)),  # as after a restart with a disk tier
+    ],
+)
+def test_reasons(earlier, fate, cached_tokens, fields, expected):
+    (sequences := Sequences()).add(b"", pack(earlier), fate)
+    assert miss(sequences, cached_tokens, **fields) == expected
+
+
+def test_a_chat_takes_the_room_of_its_longest_turn_and_the_oldest_chat_goes_first():
+    sequences = Sequences(max_bytes=2000)
+    for first in (1, 2, 3):
+        for length in (100, 200, 150):
+            sequences.add(b"", pack([first, *PROMPT[:length]]), Fate(0, length))
+    assert [sequences.closest(b"", pack([first, *PROMPT])).shared_tokens for first in (1, 2, 3)] == [0, 201, 201]
+    assert sequences.closest(b"other", pack([3, *PROMPT])).shared_tokens == 0

@@ -1,0 +1,104 @@
+"""Why a prompt's reuse stopped where it did. The cache cannot say, as it forgets what it evicts."""
+
+import hashlib
+from bisect import bisect_left
+from collections import OrderedDict
+from typing import Literal, NamedTuple
+
+from warmslot.cache.names import TOKEN_BYTES
+from warmslot.cache.prefix import common_prefix_length
+from warmslot.jobs import Job, Output
+
+MAX_BYTES = 32 << 20
+MAX_SEQUENCES = 4096
+_TENANT_BYTES = 32
+
+Reason = Literal[
+    "none", "new", "differs", "evicted", "no_checkpoint", "other_replica", "cancelled", "shifted", "disabled"
+]
+
+
+class Fate(NamedTuple):
+    """Of a sequence whose job has ended."""
+
+    replica: int
+    kept_tokens: int  # that it left in the cache
+    beyond: Reason = "evicted"  # why it left no more
+
+
+class Earlier(NamedTuple):
+    """The sequence that starts most like a prompt."""
+
+    shared_tokens: int = 0
+    packed: memoryview = memoryview(b"")
+    fate: Fate = Fate(0, 0)
+
+
+class Miss(NamedTuple):
+    reason: Reason
+    token: int  # the first of the prompt that the reason applies to
+
+
+class Sequences:
+    """The latest prompts with their replies. They are sorted, tenant first, so the most alike is a neighbour."""
+
+    def __init__(self, max_bytes: int = MAX_BYTES) -> None:
+        self._sorted: list[bytes] = []
+        self._fates: OrderedDict[bytes, Fate] = OrderedDict()  # oldest first
+        self._room_bytes = max_bytes
+
+    def closest(self, tenant: bytes, packed: bytes) -> Earlier:
+        key = _key(tenant, packed)
+        index = bisect_left(self._sorted, key)
+        neighbours = self._sorted[max(0, index - 1) : index + 1]
+        shared_bytes, best = max(((common_prefix_length(key, each), each) for each in neighbours), default=(0, b""))
+        if shared_bytes < _TENANT_BYTES + TOKEN_BYTES:
+            return Earlier()
+        return Earlier(
+            (shared_bytes - _TENANT_BYTES) // TOKEN_BYTES, memoryview(best)[_TENANT_BYTES:], self._fates[best]
+        )
+
+    def add(self, tenant: bytes, packed: bytes, fate: Fate) -> None:
+        """A sequence stands for all that it begins with."""
+        key = _key(tenant, packed)
+        index = bisect_left(self._sorted, key)
+        if index < len(self._sorted) and (longer := self._sorted[index]).startswith(key):
+            key, old = longer, self._remove(longer)
+            fate = old if old.kept_tokens > fate.kept_tokens else fate
+        elif index and key.startswith(shorter := self._sorted[index - 1]):
+            index -= 1
+            fate = fate._replace(kept_tokens=max(fate.kept_tokens, self._remove(shorter).kept_tokens))
+        self._sorted.insert(index, key)
+        self._fates[key] = fate
+        self._room_bytes -= len(key)
+        while self._room_bytes < 0 or len(self._fates) > MAX_SEQUENCES:
+            self._remove(next(iter(self._fates)))
+
+    def _remove(self, key: bytes) -> Fate:
+        del self._sorted[bisect_left(self._sorted, key)]
+        self._room_bytes += len(key)
+        return self._fates.pop(key)
+
+
+def find_miss(job: Job, read: Output, replica: int, earlier: Earlier, slack_tokens: int) -> Miss:
+    """`read` is from after the prompt. A model with state resumes up to `slack_tokens` early as a matter of course."""
+    cached, last = read.cached_tokens, len(job.prompt) - 1
+    shared = min(earlier.shared_tokens, last)
+    if not job.cache_prompt:
+        return Miss("disabled", 0)
+    if read.recompute_reason:
+        return Miss("no_checkpoint", cached)
+    if cached + slack_tokens < shared:
+        if cached + slack_tokens >= earlier.fate.kept_tokens:
+            return Miss(earlier.fate.beyond, cached)
+        return Miss("evicted" if earlier.fate.replica == replica else "other_replica", cached)
+    if cached < shared == last:
+        return Miss("no_checkpoint", cached)
+    has_parted = shared < min(last, len(earlier.packed) // TOKEN_BYTES)
+    if has_parted and (cached <= shared or read.is_approximate):
+        return Miss("differs", shared)
+    return Miss("none", last) if cached == last > 0 else Miss("new", max(cached, shared))
+
+
+def _key(tenant: bytes, packed: bytes) -> bytes:
+    return hashlib.sha256(tenant).digest() + packed
