@@ -30,7 +30,7 @@ async def answer(call: Any, failure: type[WarmslotError], cause_of_death: str) -
         if isinstance(error.cause, WarmslotError):
             raise error.cause from None
         logger.debug("an actor raised an error", exc_info=True)
-        raise failure(f"{error.function_name} failed: {error.cause!r}") from error
+        raise failure(f"an actor failed: {error.cause!r}") from error
     except RayError as error:
         logger.debug("an actor was lost", exc_info=True)
         if isinstance(error, RayActorError) and "ModuleNotFoundError" in (words := str(error)):

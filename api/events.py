@@ -80,15 +80,16 @@ class Choice:
             "generated_tokens": generated_tokens,
         }
 
-    def timings(self) -> dict[str, Any]:
-        return self.prompt_timings() | self.reply_timings()
+    def measures(self) -> dict[str, Any]:
+        """The cache's fields stand beside `timings`, which clients take for a table of numbers."""
+        return {"timings": self.prompt_timings() | self.reply_timings()} | self.cache_fields
 
     def prompt_timings(self) -> dict[str, Any]:
         latest = self.latest
         computed_tokens = latest.read_tokens - latest.cached_tokens
         reason = {"recompute_reason": latest.recompute_reason} if latest.recompute_reason else {}
         rates = _rates("prompt", computed_tokens, computed_tokens, latest.prompt_ms)
-        return {"cache_n": latest.cached_tokens} | rates | reason | self.cache_fields
+        return {"cache_n": latest.cached_tokens} | rates | reason
 
     def reply_timings(self) -> dict[str, Any]:
         """The first token comes out of the prompt's last step."""
@@ -106,10 +107,11 @@ def merge(events: Sequence[Event]) -> Event:
 
 
 def _rates(phase: str, tokens: int, timed_tokens: int, time_ms: float) -> dict[str, Any]:
+    time_ms = round(time_ms, 3)
     is_timed = timed_tokens > 0 and time_ms > 0
     return {
         f"{phase}_n": tokens,
-        f"{phase}_ms": round(time_ms, 3),
+        f"{phase}_ms": time_ms,
         f"{phase}_per_token_ms": time_ms / timed_tokens if is_timed else 0.0,
         f"{phase}_per_second": timed_tokens / time_ms * 1000 if is_timed else 0.0,
     }

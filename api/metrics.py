@@ -1,7 +1,7 @@
 """What /metrics reports: llama-server's series for the whole server, and Warmslot's own for each replica."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -14,11 +14,13 @@ _FIRST_TOKEN_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 
 _INTER_TOKEN_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 2.5, 10)
 _NOTHING = Output(0, 0, 0, 0, 0.0, 0.0, None, None, (), None)
 
+_CACHED = "Prompt tokens that were not computed"
 _COUNTERS = {
     "computed_tokens": "Prompt tokens that were computed",
     "prompt_seconds": "Time that choices spent reading their prompts",
     "generated_tokens": "Tokens generated",
     "generation_seconds": "Time that choices spent generating",
+    "drafts": "Drafts that were checked",
     "drafted_tokens": "Drafted tokens that were checked",
     "accepted_draft_tokens": "Drafted tokens that were right",
     "pauses": "Times that a choice had to wait for room in the KV pool",
@@ -36,12 +38,15 @@ class _Totals:
     prompt_seconds: float = 0.0
     generated_tokens: int = 0
     generation_seconds: float = 0.0
+    drafts: int = 0
     drafted_tokens: int = 0
     accepted_draft_tokens: int = 0
     pauses: int = 0
     resumptions: int = 0
     steps: int = 0
     stepped_slots: int = 0
+    cached_tokens: int = 0
+    timed_tokens: int = 0  # all that were generated but each choice's first
 
 
 class ReplicaMetrics:
@@ -59,6 +64,7 @@ class ReplicaMetrics:
         computed_tokens = max(0, output.read_tokens - output.cached_tokens - seen.read_tokens + seen.cached_tokens)
         totals.computed_tokens += computed_tokens
         totals.prompt_seconds += max(0.0, output.prompt_ms - seen.prompt_ms) / 1000
+        totals.drafts += output.drafted_tokens > seen.drafted_tokens
         totals.drafted_tokens += output.drafted_tokens - seen.drafted_tokens
         totals.accepted_draft_tokens += output.accepted_tokens - seen.accepted_tokens
         totals.pauses += output.pauses - seen.pauses
@@ -66,10 +72,12 @@ class ReplicaMetrics:
         totals.generated_tokens += output.token is not None
         if output.token is not None and seen.token is not None:
             totals.generation_seconds += (gap_s := (output.predicted_ms - seen.predicted_ms) / 1000)
+            totals.timed_tokens += 1
             self._inter_token.observe(gap_s)
         return computed_tokens
 
     def count_prompt(self, read: Output, miss_reason: str, first_token_s: float) -> None:
+        self.totals.cached_tokens += read.cached_tokens
         self._first_token.observe(first_token_s)
         self._metrics.prompts.labels(self._number, miss_reason).inc()
         for hits, tokens in zip(self._hits, read.sources, strict=True):
@@ -100,7 +108,7 @@ class Metrics:
 
         self.first_token = histogram("first_token_seconds", "From a request's arrival", _FIRST_TOKEN_BUCKETS_S)
         self.inter_token = histogram("inter_token_seconds", "Between a choice's tokens", _INTER_TOKEN_BUCKETS_S)
-        self.hits = counter("cached_tokens", "Prompt tokens that were not computed", "source")
+        self.hits = counter("cached_tokens", _CACHED, "source")
         self.prompts = counter("prompts", "Prompts read, by why their reuse stopped", "miss")
         self._requests = counter("requests", "Generation requests that have ended", "outcome")
         registry.register(self)
@@ -136,19 +144,23 @@ class Metrics:
 
     def _llama_series(self, survey: Survey) -> Iterator[Metric]:
         """They have no labels, as there. The two rates are those since the last scrape."""
-        now = _Totals(**{name: sum(getattr(r.totals, name) for r in self._replicas.values()) for name in _COUNTERS})
-        then, self._scraped = self._scraped, replace(now)
+        now = _Totals(*map(sum, zip(*(astuple(replica.totals) for replica in self._replicas.values()), strict=True)))
+        then, self._scraped = self._scraped, now
+        yield CounterMetricFamily("llamacpp:prompt_tokens_cached", _CACHED, now.cached_tokens)
         counters = {
             "prompt_tokens": "computed_tokens",
             "prompt_seconds": "prompt_seconds",
             "tokens_predicted": "generated_tokens",
             "tokens_predicted_seconds": "generation_seconds",
             "n_decode": "steps",
+            "spec_decode_num_drafts": "drafts",
+            "spec_decode_num_draft_tokens": "drafted_tokens",
+            "spec_decode_num_accepted_tokens": "accepted_draft_tokens",
         }
         for name, own in counters.items():
             yield CounterMetricFamily(f"llamacpp:{name}", _COUNTERS[own], getattr(now, own))
         prompt_rate = _ratio(now.computed_tokens - then.computed_tokens, now.prompt_seconds - then.prompt_seconds)
-        rate = _ratio(now.generated_tokens - then.generated_tokens, now.generation_seconds - then.generation_seconds)
+        rate = _ratio(now.timed_tokens - then.timed_tokens, now.generation_seconds - then.generation_seconds)
         gauges = {
             "n_tokens_max": ("The longest sequence so far", self.longest_tokens),
             "n_busy_slots_per_decode": ("Slots in a step, on average", _ratio(now.stepped_slots, now.steps)),

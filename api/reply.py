@@ -90,9 +90,10 @@ class Reply(ABC):
             "prompt_tokens_details": {"cached_tokens": sum(choice.latest.cached_tokens for choice in readers)},
         }
 
-    def timings(self) -> dict[str, Any]:
+    def measures(self) -> dict[str, Any]:
         """Of the first prompt, and of the first choice's reply."""
-        return self._prompt_readers()[0].prompt_timings() | self.choices[0].reply_timings()
+        reader = self._prompt_readers()[0]
+        return {"timings": reader.prompt_timings() | self.choices[0].reply_timings()} | reader.cache_fields
 
     def _prompt_readers(self) -> list[Choice]:
         """For each prompt, the choice that computed it. That can be any, and to the others its work looks cached."""

@@ -64,7 +64,7 @@ class NativeReply(Reply):
         if event.tokens and self.request.top_logprobs is not None:
             chunk["completion_probabilities"] = self.probabilities(event.tokens)
         if self.request.timings_per_token:
-            chunk["timings"] = choice.timings()
+            chunk |= choice.measures()
         return chunk
 
     def _final(self, event: Event, has_new_line: bool) -> dict[str, Any]:
@@ -89,7 +89,7 @@ class NativeReply(Reply):
             "stop_type": _STOP_TYPES.get(event.finish or "", "limit"),
             "stopping_word": choice.text.stop_string or "",
             "tokens_cached": self._held_tokens(choice),
-            "timings": choice.timings(),
+            **choice.measures(),
         }
         if not request.returns_tokens:
             final["tokens"] = []

@@ -58,12 +58,12 @@ class OpenAIReply(Reply):
     def adding_chunk(self, event: Event, text_fields: dict[str, Any]) -> bytes:
         if not (event.text or event.deltas or (event.tokens and self.shows_every_token)):
             return b""
-        extra = {"timings": event.choice.timings()} if self.request.timings_per_token else {}
+        extra = event.choice.measures() if self.request.timings_per_token else {}
         return self._chunk(self._choice(event, text_fields, None), extra)
 
     def closing_chunk(self, event: Event, text_fields: dict[str, Any], **extra: Any) -> bytes:
         choice = self._choice(event.emptied(), text_fields, event.finish)
-        return self._chunk(choice, extra | {"timings": event.choice.timings()})
+        return self._chunk(choice, extra | event.choice.measures())
 
     def _choice(self, event: Event, text_fields: dict[str, Any], finish: str | None) -> dict[str, Any]:
         choice = {
@@ -83,4 +83,4 @@ class OpenAIReply(Reply):
         return sse({**self._envelope, "choices": (choice,), **extra})
 
     def _with_totals(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
-        return {**self._envelope, "choices": choices, "usage": self.usage(), "timings": self.timings()}
+        return {**self._envelope, "choices": choices, "usage": self.usage(), **self.measures()}

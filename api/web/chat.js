@@ -130,13 +130,13 @@ function fill(turn) {
   part("details").hidden = !turn.reasoning;
   part("footer").hidden = turn.role === "user";
   setText(part("footer").firstChild, figures(turn));
-  setText(part("footer").lastChild, turn.timings?.cache_miss?.explanation ?? "");
+  setText(part("footer").lastChild, turn.miss?.explanation ?? "");
 }
 
-function figures({ timings, progress, ending }) {
+function figures({ timings, sources, progress, ending }) {
   if (!timings) return ending ?? (progress ? `Reading the prompt: ${percent(progress.processed / progress.total)}` : "Waiting");
   return [
-    cachedShare(timings.cache_n, timings.cache_n + timings.prompt_n, timings.cache_sources),
+    cachedShare(timings.cache_n, timings.cache_n + timings.prompt_n, sources),
     `read in ${duration(timings.prompt_ms)}`,
     `${count(timings.predicted_n)} tokens at ${count(timings.predicted_per_second)}/s`,
     ending,

@@ -8,7 +8,7 @@ const SAVE_INTERVAL_MS = 500;
 const RECONNECT_MS = 1000;
 
 export class Conversation {
-  turns = []; // { role, content, reasoning, images, timings, ending }
+  turns = []; // { role, content, reasoning, images, timings, sources, miss, ending }
   settings = { system: "", temperature: "", maxTokens: "" };
   // { id, offset, turn } while a reply runs. It is saved apart from the turns, as it changes often and has no images.
   reply = null;
@@ -145,13 +145,13 @@ export class Conversation {
     return false;
   }
 
-  #absorb({ error, choices, timings, prompt_progress: progress }) {
+  #absorb({ error, choices, timings, cache_sources: sources, cache_miss: miss, prompt_progress: progress }) {
     if (error) throw new ServerError(error);
     const { turn } = this.reply;
     const [{ delta, finish_reason: finish }] = choices;
     turn.content += delta.content ?? "";
     turn.reasoning += delta.reasoning_content ?? "";
-    turn.timings = timings ?? turn.timings;
+    if (timings) Object.assign(turn, { timings, sources, miss });
     turn.progress = progress ?? turn.progress;
     if (finish === "length") turn.ending = "cut short";
     this.onChange();

@@ -35,19 +35,13 @@ def edited(index, **fields):
 
 
 @pytest.mark.parametrize(
-    ("index", "content", "token"),
-    [
-        (0, "Be kind.", 3),
-        (1, "an", 1),
-        (2, "Yes, étant.", 8),
-        (3, "b", 0),
-        (5, "It is", 3),
-        (6, "Done", 4),
-        (7, "pat", 3),
-    ],
+    ("index", "content"),
+    [(0, "Be kind."), (1, "an"), (2, "Yes, étant."), (3, "b"), (5, "It is"), (6, "Done"), (7, "p")],
 )
-def test_an_edit_is_found_in_its_message(family, tokenizer, index, content, token):
-    """This tokenizer has a token for each byte."""
+def test_an_edit_is_found_in_its_message(family, tokenizer, index, content):
+    token = common_prefix_length(
+        *(tokenizer.encode(text, add_special=False) for text in (content, TURNS[index].content))
+    )
     assert place_of_change(family, tokenizer, edited(index, content=content)) == (f"messages[{index}]", token)
 
 

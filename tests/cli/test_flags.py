@@ -130,11 +130,11 @@ def test_a_variable_that_no_flag_has_is_named_without_its_value():
 
 
 def test_each_ignored_flag_gives_one_line_and_changes_nothing():
-    line = "-fa --jinja -sm row --flash-attn on --mlock --no-mmap -ts 1 --no-webui"
+    line = "-fa --jinja -mg 0 --flash-attn on --mlock --no-mmap --log-disable"
     parsed, notes = parse_flags(line.split(), {"LLAMA_ARG_THREADS_HTTP": "2"})
     assert parsed == settings()
     named = [re.match(r"ignoring (\S+): \w", note)[1] for note in notes]
-    assert " ".join(named) == "LLAMA_ARG_THREADS_HTTP --flash-attn --jinja -sm --mlock --no-mmap -ts --no-webui"
+    assert " ".join(named) == "LLAMA_ARG_THREADS_HTTP --flash-attn --jinja -mg --mlock --no-mmap --log-disable"
 
 
 @pytest.mark.parametrize(
@@ -220,7 +220,7 @@ def test_neutral_values_pass():
         ("--quantize q5_k", "expected q8_0 or q4_0"),
         ("--chat-template-kwargs [1]", "expected a JSON object"),
         ("--api-key-file /no/such/file", "cannot read '/no/such/file'"),
-        ("-dev CUDA0,CUDA1", "one GPU such as CUDA0, got 'CUDA0,CUDA1'"),
+        ("-dev CUDA0,Vulkan1", "got 'CUDA0,Vulkan1'"),
         ("-ngl many", "-ngl: expected an integer"),
         ("-cram -2", "-cram: expected an integer from -1"),
         ("--slot-save-path /no/such/folder", "'/no/such/folder' is not a folder"),

@@ -14,7 +14,7 @@ from tests.server import Server
 ROOT = Path(__file__).parents[2]
 CORE = 1
 LAYERS = {"kernels": 0, "actors": 2, "api": 3} | dict.fromkeys(
-    ["__main__", "cli", "serve", "devices", "doctor", "flags", "bench", "batch", "client"], 4
+    ["__main__", "cli", "serve", "doctor", "flags", "bench", "batch", "client"], 4
 )
 LOWEST_LAYER_OF_LIBRARY = {"ray": LAYERS["actors"], "aiohttp": LAYERS["api"]}
 

@@ -90,7 +90,11 @@ async def test_streams_carry_on_unchanged_and_the_part_comes_back(rig, victim):
         own = [output for output in outputs if output.job_id == job.id]
         assert drawn(own) == rig.cold(job) and own[-1].read_tokens == len(job.prompt)
     await rig.whole()
-    assert (await rig.run(rig.job(prompt(6))))[-1].cached_tokens or victim == "device"
+    slot_id = [output.slot_id for output in outputs if output.job_id == jobs[0].id][-1]
+    again = rig.job(
+        jobs[0].prompt + tokens(output for output in outputs if output.job_id == jobs[0].id), slot_id=slot_id
+    )
+    assert (await rig.run(again))[-1].cached_tokens > 150
 
 
 async def test_a_frozen_device_is_noticed_and_replaced(rig):
@@ -103,7 +107,7 @@ async def test_a_frozen_device_is_noticed_and_replaced(rig):
         outputs += [output async for output in stream]
     assert drawn(outputs) == rig.cold(job) and outputs[-1].slot_id >= 2
     await rig.whole()
-    assert not process.is_running()
+    await eventually(lambda: asyncio.to_thread(process.is_running), lambda runs: not runs)
 
 
 async def test_a_request_that_keeps_crashing_workers_is_failed_and_others_go_on(rig):

@@ -12,7 +12,6 @@ from warmslot.drafting.building import drafting_program
 from warmslot.engine.loading import gpu_memory, load_program, plan_capacity
 from warmslot.engine.offload import Offload
 from warmslot.errors import StartupError
-from warmslot.flags.parsing import parse_flags
 from warmslot.kernels.draws import Draw
 from warmslot.kernels.interface import Capacity, Segment
 from warmslot.kernels.reference.program import ReferenceProgram
@@ -45,12 +44,16 @@ def test_a_head_drafts_as_its_twin_does():
 
 def test_the_27b_with_its_head_and_projector_fits_32_gb_at_full_context():
     """In IQ4_NL, whose output matrix is Q6_K. The projector has 461 million weights."""
+    parse_flags = pytest.importorskip("warmslot.flags.parsing").parse_flags  # the GPU checks run without msgspec
     settings = replace(parse_flags(LAUNCH_LINE.split(), {})[0], device="cuda")
     config = replace(as_hybrid(llama(64, 5120, 17408, 24, 4, 256, 248_320), 4, 16, 48, 128), trained_context=262_144)
     weights = random_weights(config, "nl4")
     output = replace(weights.matrices["output.weight"], type="q6_h")
     weights = with_head(replace(weights, matrices=weights.matrices | {"output.weight": output}), "q8_0")
-    tower, tensors = Tower("", 27, 1152, 16, 16, 2, 0, (), ()), {"all": SimpleNamespace(shape=[461_000_000], type=None)}
+    tower, tensors = (
+        Tower("", 27, 1152, 16, 16, 2, 0, (), ()),
+        {"all": SimpleNamespace(shape=[461_000_000], type=SimpleNamespace(name="F16"))},
+    )
     vision = VisionModel(tower, Grid(32, 0, 4096 * 32**2), tensors, 0, 0, b"")
     head = with_kv_format(weights.drafter, settings.draft.kv_format)
     weights = replace(with_kv_format(weights, settings.kv_format), vision=vision, drafter=head)

@@ -14,7 +14,7 @@ from warmslot.kernels.reference import comparisons
 def test_it_checks_a_whole_server(python):
     status, output = python("warmslot", "doctor", "--serve", "--device", "cpu")
     assert status == 0, output
-    assert re.findall(r"(?m)^ok +(.*)", output) == [
+    assert re.findall(r"(?m)^ok +(.*)", re.sub("server: .*\n", "", output)) == [  # its log may split a line
         "cold replies",
         "cached replies",
         "batched replies",

@@ -16,7 +16,7 @@ GB = 10**9
 TOKEN_BYTES = 131_072
 WEIGHTS = ModelWeights(
     ModelConfig("llama", 32, 4096, 14336, 32, 8, 128, 128_256, 32_768, 1e-5, (), 1.0, ()),
-    {"all": Weight("f16", 2_000_000, 4000, None)},  # 16 GB
+    {"blk.0.all": Weight("f16", 2_000_000, 4000, None)},  # 16 GB
     {},
 )
 

@@ -43,7 +43,7 @@ class DeskRig(Rig):
 
     def restored_tokens(self, text):
         (ticket,) = issue_tickets([again := job([*text, 1])], FACTS.identity)
-        self.run(Restore(self, FACTS, self.new_lease(0), ticket, lambda: True).from_disk(self))
+        self.run(Restore(self, FACTS, self.new_lease(0), ticket, lambda: True).from_caches(None, self))
         self.settle()
         assert self.result(again) == cold(again)
         return self.outputs[again.id][-1].cached_tokens
@@ -135,7 +135,7 @@ def test_calls_that_keep_coming_do_not_keep_the_device_from_stepping():
             answered[-1].add_done_callback(call_again)
 
     rig, answered = Rig(1), []
-    loop = StepLoop(rig.engine, Channel(), print)
+    loop = StepLoop(rig.engine, Channel())
     rig.begin(0, job(prompt(0)))
     call_again(None)
     with pytest.raises(ConnectionError):

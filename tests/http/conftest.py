@@ -8,6 +8,7 @@ import pytest
 from tests.http.wire import CRAMPED_DISK_MIN_TOKENS, CRAMPED_KEYS, CRAMPED_POOL_TOKENS, PAGE_ORIGIN, SMOL, TINY_KEY, key
 from tests.server import Server
 from tests.tiny_models import write_tiny_model
+from warmslot.actors.runtime import Health
 from warmslot.api.routes import ROUTES, Route
 from warmslot.api.server import HttpServer
 from warmslot.settings import Settings
@@ -91,7 +92,8 @@ async def scripted(monkeypatch):
         async def start(handler=None, **settings):
             monkeypatch.setitem(ROUTES, "/script", Route({"POST": handler}))
             server = await HttpServer.bind(Settings(port=0, **settings))
-            server._service = SimpleNamespace()
+            runtime = SimpleNamespace(health=lambda: Health(1, 1, ""))
+            server._service = SimpleNamespace(settings=server._settings, runtime=runtime)
             cleanup.push_async_callback(server.close)
             session = aiohttp.ClientSession(server.url, timeout=aiohttp.ClientTimeout(60))
             await cleanup.enter_async_context(session)

@@ -23,14 +23,14 @@ from warmslot.bench.session import together
 SYSTEM = "You are a patient teacher who answers in plain words."
 
 
-def explained(timings):
-    sources = {source: tokens for source, tokens in timings["cache_sources"].items() if tokens}
-    assert sum(sources.values()) == timings["cache_n"]
-    return sources, timings["cache_miss"]["reason"], timings["cache_miss"]["token"]
+def explained(answer):
+    sources = {source: tokens for source, tokens in answer["cache_sources"].items() if tokens}
+    assert sum(sources.values()) == answer["timings"]["cache_n"]
+    return sources, answer["cache_miss"]["reason"], answer["cache_miss"]["token"]
 
 
 def ask(server, prompt, salt, **fields):
-    return explained(server.json("/completion", {"prompt": prompt, "n_predict": 1} | salt | fields)["timings"])
+    return explained(server.json("/completion", {"prompt": prompt, "n_predict": 1} | salt | fields))
 
 
 def test_hits_name_their_source_and_misses_their_reason(cramped):
@@ -83,7 +83,7 @@ def test_an_edit_is_named_in_the_answer_and_the_log_and_quoted_in_the_trace_alon
     salt, log_start = fresh_salt(), len(cramped.log)
     cramped.json(route, chat("Tell me about zebras."))
     answer = cramped.json(route, chat("Tell me about volcanoes."))
-    miss = answer["timings"]["cache_miss"]
+    miss = answer["cache_miss"]
     assert (miss["reason"], miss["message"], miss["message_token"]) == ("differs", message, 3)
     assert miss["explanation"].endswith(f"at token {answer['timings']['cache_n']} (token 3 of {message})")
 
@@ -99,7 +99,7 @@ def test_an_edit_is_named_in_the_answer_and_the_log_and_quoted_in_the_trace_alon
 
 def test_a_stream_is_explained_in_its_last_chunk(cramped):
     *_, last, _ = stream(cramped, "/v1/completions", {"prompt": "One two", "max_tokens": 3} | fresh_salt())
-    assert explained(last["timings"]) == ({}, "new", 0)
+    assert explained(last) == ({}, "new", 0)
 
 
 def test_metrics_count_what_was_done(cramped):
@@ -116,9 +116,10 @@ def test_metrics_count_what_was_done(cramped):
     assert grown["llamacpp:tokens_predicted_total"] == 49 and grown["warmslot_inter_token_seconds_count 0"] == 46
     assert grown["warmslot_first_token_seconds_count 0"] == grown["warmslot_requests_total finished 0"] == 3
     assert sum(value for name, value in grown.items() if name.startswith("warmslot_cached_tokens_total")) == 9
+    assert grown["llamacpp:prompt_tokens_cached_total"] == 9
     assert grown["warmslot_prompts_total new 0"] == 2 and grown["warmslot_pauses_total 0"] >= 1
     assert 25 <= grown["llamacpp:n_decode_total"] <= grown["warmslot_stepped_slots_total 0"]
-    rate = 49 / grown["llamacpp:tokens_predicted_seconds_total"]
+    rate = 46 / grown["llamacpp:tokens_predicted_seconds_total"]
     assert after["llamacpp:predicted_tokens_seconds"] == pytest.approx(rate) and after["llamacpp:n_tokens_max"] >= 277
     assert after["warmslot_pool_pages 0 free"] + after["warmslot_pool_pages 0 cached"] == CRAMPED_POOL_TOKENS // 64
     assert after["warmslot_tier_bytes 0 disk"] > 0 and after["warmslot_tier_limit_bytes 0 ram"] == 256 << 20

@@ -135,14 +135,16 @@ def test_slots_can_be_hidden(templated):
     assert templated.json("/props")["endpoint_slots"] is False
 
 
-def test_a_lost_slot_ends_its_stream_with_an_error(templated):
+def test_a_lost_slot_ends_a_stream_that_cannot_resume_with_an_error(templated):
     family = psutil.Process(templated.process.pid).children(recursive=True)
     (slot,) = [process for process in family if "ray::Slot" in " ".join(process.cmdline())]
-    with post(templated, "/v1/completions", ENDLESS | {"n": MAX_CHOICES, "stream": True}) as connection:
+    with post(templated, "/v1/completions", ENDLESS | {"stream": True}) as connection:
         answer = response(connection)
+        for _ in range(2 * 300):  # an event has two lines, and the context 256 tokens
+            answer.readline()
         slot.kill()
-        error = events(answer)[-1]["error"]
-    assert (error["code"], error["type"]) == (500, "server_error")
+        error = json.loads(answer.read().rpartition(b"data: ")[2])["error"]
+    assert (error["code"], error["type"]) == (500, "server_error") and "shifted its context" in error["message"]
     assert templated.json("/completion", {"prompt": "a", "n_predict": 1})["tokens_predicted"] == 1
 
 

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -12,8 +13,11 @@ expect.set_options(timeout=30_000)
 
 @pytest.fixture(scope="package")
 def server(tmp_path_factory):
-    """Its replies begin with markup, and go on for thousands of letters."""
+    """Its replies begin with markup, and go on for minutes."""
     model = write_vision_model(tmp_path_factory.mktemp("page"), "smol")
+    config = json.loads((model / "config.json").read_text())
+    config["text_config"]["max_position_embeddings"] = 1 << 17
+    (model / "config.json").write_text(json.dumps(config))
     grammar = f'root ::= "{REPLY}" [a-z ]*'
     with Server(
         "-m", model, "-np", 2, "-t", 1, "--api-key", KEY, "--grammar", grammar, "--ignore-eos", "--seed", 1

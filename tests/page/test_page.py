@@ -32,8 +32,9 @@ def reply(page, number=1):
     return page.locator(".assistant .text").last.text_content()
 
 
-def expected(server, text, tokens):
-    body = {"messages": [{"role": "user", "content": text}], "max_tokens": tokens}
+def expected(server, text, tokens, start=""):
+    messages = [{"role": "user", "content": text}, *[{"role": "assistant", "content": start}] * bool(start)]
+    body = {"messages": messages, "max_tokens": tokens, "echo": True}
     return server.json("/v1/chat/completions", body)["choices"][0]["message"]["content"]
 
 
@@ -49,7 +50,7 @@ def test_a_chat_shows_text_as_text_with_its_use_of_the_cache(page, server):
     expect(page.locator(".assistant footer")).to_contain_text("the whole prompt was cached")
     assert reply(page) == first
     button(page, "Continue").click()
-    expect(page.locator(".assistant .text")).to_have_text(expected(server, question, 120))
+    expect(page.locator(".assistant .text")).to_have_text(expected(server, question, 60, first))
     reply(page)
     say(page, "And then?")
     reply(page, 2)
@@ -63,14 +64,20 @@ def test_a_chat_shows_text_as_text_with_its_use_of_the_cache(page, server):
 
 
 def test_a_reply_survives_a_reload(page, server):
-    limit_replies(page, 3000)
     say(page, "Go on and on.")
-    expect(page.locator(".assistant .text")).to_contain_text(REPLY)
+    text = page.locator(".assistant .text")
+    expect(text).to_contain_text(REPLY)
+    page.wait_for_timeout(600)  # so that the page has saved a part of it
+    length = len(text.text_content())
     with page.expect_request(re.compile(r"/v1/stream/.*from=")):
         page.reload()
-    assert reply(page) == expected(server, "Go on and on.", 3000)
+    expect(text).to_contain_text(re.compile(f"^.{{{length + 100}}}"))
+    button(page, "Stop").click()
+    whole = reply(page)
+    tokens = int(re.search(r"([\d,]+) tokens at", page.locator(".assistant footer").text_content())[1].replace(",", ""))
+    assert whole == expected(server, "Go on and on.", tokens)
     page.reload()
-    assert len(reply(page)) > 2900 and page.locator("article").count() == 2
+    assert reply(page) == whole and page.locator("article").count() == 2
 
 
 def test_the_keyboard_stops_and_continues_a_reply(page, server):

@@ -50,7 +50,7 @@ def find_place(
     ):
         return Place("tools")
     if not passed_ends and not any(text.find(end, before.end, after.start) >= 0 for end in ends):
-        passed_ends = offset > before.end
+        passed_ends = offset > before.end and (before.is_text or before.turn < 0)
     turn = min(max(0, before.turn + passed_ends), after.turn)
     return Place(turns[turn].origin) if turn < len(turns) else None
 

@@ -53,7 +53,7 @@ class MessagesReply(ChatAnswer):
             data = named_sse({"type": "message_start", "message": self._message(None)})
         data += b"".join(map(named_sse, self._events(event)))
         if event.finish:
-            ending = {"delta": self._stop(event), "usage": self._usage(), "timings": self.timings()}
+            ending = {"delta": self._stop(event), "usage": self._usage()} | self.measures()
             data += named_sse({"type": "message_delta"} | ending) + named_sse({"type": "message_stop"})
         return data
 
@@ -62,7 +62,7 @@ class MessagesReply(ChatAnswer):
             pass
 
     def whole(self, results: list[Event]) -> object:
-        return self._message(results[0]) | {"timings": self.timings()}
+        return self._message(results[0]) | self.measures()
 
     def ping(self) -> bytes:
         return named_sse({"type": "ping"})

@@ -148,7 +148,7 @@ class ResponsesReply(ChatAnswer):
             response = self._response("completed", completed_at=int(time.time()))
         else:
             response = self._response("incomplete", incomplete_details={"reason": "max_output_tokens"})
-        response |= {"usage": usage, "timings": self.timings()}
+        response |= {"usage": usage} | self.measures()
         if self._input is not None:
             self._stored.keep(self._input, response)
         return response
