@@ -36,7 +36,8 @@ export function prefixTree(title, branches, hasMore) {
     shapes.push(svg("rect", { x, y, width, height: BAR_PX, class: holders ? "held" : tier }, svg("title", {}, words)));
     if (isStored) shapes.push(svg("rect", { x, y: y + BAR_PX - 3, width, height: 3, class: "disk" }));
   });
-  const summary = `${count(held)} tokens hold ${rowCount} ${hasMore ? "recent " : ""}sequence${rowCount > 1 ? "s" : ""} of ${count(served)}`;
+  const sequences = `${rowCount} ${hasMore ? "recent " : ""}sequence${rowCount > 1 ? "s" : ""}`;
+  const summary = `${sequences}: ${count(served)} tokens, stored as ${count(held)}`;
   const height = rowCount * ROW_PX;
   return figure(`${title}${summary}`, `longest ${count(longest)}`, canvas(height, { height, "aria-label": summary }, ...shapes));
 }

@@ -87,7 +87,7 @@ async def test_a_prompt_is_not_called_cached_because_a_later_choice_computed_it(
         reply.choices.append(Choice(job.id, job, "", (), reply.service.model.tokenizer))
         reply.choices[-1].advance(Output(job.id, 0, cached_tokens, 5, 1.0, 0.0, 70, None, (), "limit"))
     assert reply.usage()["prompt_tokens_details"] == {"cached_tokens": 1}
-    assert (reply.timings()["cache_n"], reply.timings()["prompt_n"]) == (1, 4)
+    assert ((timings := reply.measures()["timings"])["cache_n"], timings["prompt_n"]) == (1, 4)
 
 
 def test_no_two_pairs_of_key_and_salt_are_one_tenant():
