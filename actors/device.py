@@ -6,6 +6,7 @@ Whoever holds a handle to an actor imports its module. Slots do, so the engine i
 import asyncio
 import logging
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import closing
@@ -57,6 +58,7 @@ class DeviceActor:
     def __init__(self) -> None:
         slow_ray_timers()
         self._quiet_until: dict[str, float] = {}  # by logger
+        self._measuring_disk, self._disk_used_bytes = threading.Lock(), 0
 
     @ray.method(concurrency_group="steps")
     def connect(self, invitation: Invitation, verbose: bool) -> None:
@@ -154,9 +156,14 @@ class DeviceActor:
     @ray.method(concurrency_group="answers")
     def vitals(self, tenant: bytes | None) -> "Vitals":
         vitals, (folder, disk_bytes) = self._loop.vitals(tenant).result(), self._disk
+        if folder and self._measuring_disk.acquire(blocking=False):  # a disk that hangs may hold only one thread
+            try:
+                with closing(DiskStore(folder, disk_bytes)) as store:
+                    self._disk_used_bytes = store.used_bytes()
+            finally:
+                self._measuring_disk.release()
         if folder:
-            with closing(DiskStore(folder, disk_bytes)) as store:
-                vitals.tiers["disk"] = store.used_bytes(), disk_bytes
+            vitals.tiers["disk"] = self._disk_used_bytes, disk_bytes
         return vitals
 
     @ray.method(concurrency_group="answers")

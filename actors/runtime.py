@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 from collections.abc import AsyncIterator, Coroutine, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
@@ -91,6 +91,9 @@ class Runtime:
     def slot_count(self) -> int:
         return len(self.fleet.replicas) * self.capacity.sequences
 
+    def replica_of(self, slot_id: int) -> int:
+        return slot_id // self.capacity.sequences
+
     def health(self) -> Health:
         ailing = [replica for replica in self.fleet.replicas if not replica.is_healthy]
         troubles = (each.named("the device does not answer") if each.is_ready else each.trouble for each in ailing)
@@ -117,8 +120,9 @@ class Runtime:
     async def survey(self, tenant: bytes | None = None) -> Survey:
         """With a tenant, it has that one's prefixes too."""
         fleet, size = self.fleet, self.capacity.sequences
-        vitals, queued_jobs = self._unless_lost(fleet.vitals(tenant)), self._unless_lost(fleet.queued_jobs())
-        slots, found, queued = await asyncio.gather(self.slots(), vitals, queued_jobs)
+        found, slots, queued = await self._unless_lost(fleet.vitals(tenant)), list[SlotStatus](), 0
+        with suppress(UnavailableError):  # a scheduler that is being replaced has neither slots nor a queue
+            slots, queued = await self.slots(), await self._unless_lost(fleet.queued_jobs())
         return Survey([slots[number * size : (number + 1) * size] for number in range(len(found))], found, queued)
 
     def generate(self, jobs: list[Job]) -> AbstractAsyncContextManager[Stream]:

@@ -110,7 +110,7 @@ async def _embed(
         async with service.runtime.generate(jobs[start : start + _QUEUED_INPUTS]) as stream:
             async for output in stream:
                 if output.finish:
-                    service.metrics.of(output.slot_id // service.capacity.sequences).count(None, output)
+                    service.metrics.of(service.runtime.replica_of(output.slot_id)).count(None, output)
                 for row in np.frombuffer(output.embedding, "<f4").reshape(-1, width):
                     vector = _normalised(row[: request.body.dimensions], request.norm)
                     vectors[output.job_id].append(msgspec.Raw(encode_json(encode(vector))))

@@ -1,6 +1,6 @@
 """Puts a choice's use of the cache into fields and words. They hold none of the user's text, except for the trace."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from warmslot.cache.misses import Earlier, Miss, Reason
@@ -17,24 +17,32 @@ _WORDS: dict[Reason, str] = {
     "differs": "the prompt differs from the closest earlier one at {where}",
     "evicted": "{lost} tokens from {where} on were cached once, and have been evicted",
     "no_checkpoint": "no checkpoint fits beyond {where}",
-    "other_replica": "{lost} tokens from {where} on were computed on replica {replica}, and not moved",
+    "other_replica": "the tokens from {where} on were computed on replica {replica}, and not moved",
     "cancelled": "the request that had the tokens from {where} on was cancelled before they were cached",
     "shifted": "the tokens from {where} on had only shifted KV, which is not cached",
     "disabled": "cache_prompt is off",
 }
 
 
-def cache_fields(read: Output, miss: Miss, place: Place | None, earlier: Earlier) -> dict[str, Any]:
-    fields: dict[str, Any] = {"reason": miss.reason, "token": miss.token}
-    where = f"token {miss.token}"
-    if place and place.token is None:
-        fields["message"], where = place.message, f"{where} (in {place.message})"
-    elif place:
-        fields |= {"message": place.message, "message_token": place.token}
-        where = f"{where} (token {place.token} of {place.message})"
-    lost = earlier.shared_tokens - miss.token
-    fields["explanation"] = _WORDS[miss.reason].format(where=where, lost=lost, replica=earlier.fate.replica)
-    return {"cache_sources": dict(zip(SOURCES, read.sources, strict=True)), "cache_miss": fields}
+def cache_fields(read: Output, miss: Miss, earlier: Earlier, place_of: Callable[[int], Place | None]) -> dict[str, Any]:
+    fields, where = _located(miss.token, None if miss.reason in ("none", "disabled") else place_of(miss.token))
+    lost = min(earlier.shared_tokens, earlier.fate.kept_tokens) - miss.token
+    words = _WORDS[miss.reason].format(where=where, lost=lost, replica=earlier.fate.replica)
+    if miss.parting is not None and miss.reason != "differs":
+        fields["differs_at"], where = _located(miss.parting, place_of(miss.parting))
+        words += f", and {_WORDS['differs'].format(where=where)}"
+    cache_miss = {"reason": miss.reason, **fields, "explanation": words}
+    return {"cache_sources": dict(zip(SOURCES, read.sources, strict=True)), "cache_miss": cache_miss}
+
+
+def _located(token: int, place: Place | None) -> tuple[dict[str, Any], str]:
+    """As fields, and in words."""
+    if place is None:
+        return {"token": token}, f"token {token}"
+    fields = {"token": token, "message": place.message}
+    if place.token is None:
+        return fields, f"token {token} (in {place.message})"
+    return fields | {"message_token": place.token}, f"token {token} (token {place.token} of {place.message})"
 
 
 def in_words(fields: dict[str, Any]) -> str:
@@ -44,9 +52,9 @@ def in_words(fields: dict[str, Any]) -> str:
 
 def excerpts(prompt: Sequence[int], miss: Miss, earlier: Earlier, tokenizer: Tokenizer) -> dict[str, str]:
     """The text around a mismatch."""
-    if miss.reason != "differs":
+    if miss.parting is None:
         return {}
-    start, end = miss.token, miss.token + EXCERPT_TOKENS
+    start, end = miss.parting, miss.parting + EXCERPT_TOKENS
     parts = {
         "text_before": prompt[max(0, start - EXCERPT_TOKENS) : start],
         "text_now": prompt[start:end],

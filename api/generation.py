@@ -55,6 +55,7 @@ async def generate(reply: Reply, exchange: Exchange) -> None:
     reply.choices += [reply.new_choice(index, job) for index, job in enumerate(jobs)]
     sink = _Streamed(reply, exchange) if request.stream else _Unstreamed(reply, exchange)
     await exchange.take_conversation(streamed=request.stream)
+    exchange.summary = f"id {reply.id}"
     with Report(reply, exchange.request.path, tenant, exchange.arrived_at) as report:
         await _run(reply, exchange, sink, report)
     await sink.finish()

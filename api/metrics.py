@@ -53,7 +53,7 @@ class ReplicaMetrics:
     def __init__(self, metrics: "Metrics", number: int) -> None:
         self.totals = _Totals()
         self._metrics, self._number = metrics, number
-        self._first_token = metrics.first_token.labels(number)
+        self.first_token = metrics.first_token.labels(number)
         self._inter_token = metrics.inter_token.labels(number)
         self._hits = [metrics.hits.labels(number, source) for source in SOURCES]
         self._steps_seen = (0, 0)
@@ -76,9 +76,8 @@ class ReplicaMetrics:
             self._inter_token.observe(gap_s)
         return computed_tokens
 
-    def count_prompt(self, read: Output, miss_reason: str, first_token_s: float) -> None:
+    def count_prompt(self, read: Output, miss_reason: str) -> None:
         self.totals.cached_tokens += read.cached_tokens
-        self._first_token.observe(first_token_s)
         self._metrics.prompts.labels(self._number, miss_reason).inc()
         for hits, tokens in zip(self._hits, read.sources, strict=True):
             hits.inc(tokens)

@@ -17,6 +17,9 @@ from warmslot.jobs import Output
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.scheduling.status import QueueFullError
 
+REMEMBERED_CHOICES = 4
+"""Of one prompt. Each takes the room of that prompt, which more would take from all other chats."""
+
 _OUTCOMES: dict[str, tuple[type, ...]] = {
     "finished": (NoneType,),
     "cancelled": (asyncio.CancelledError, ConnectionError),
@@ -30,6 +33,7 @@ class _Course:
 
     packed: bytes
     earlier: Earlier
+    is_forgotten: bool
     reply: "array[int]" = field(default_factory=lambda: array("i"))  # up to a context shift
     seen: Output | None = None
     has_ended: bool = False
@@ -40,13 +44,16 @@ class Report:
         self._reply, self._service, self._tenant, self._arrived_at = reply, reply.service, tenant, arrived_at
         self._activity = self._service.activities.of(tenant)
         self._courses: list[_Course] = []
+        self._read_prompts: set[int] = set()
         for prompt in reply.request.prompts:
             earlier = self._service.sequences.closest(tenant, packed := pack(prompt.tokens))
-            self._courses += [_Course(packed, earlier) for _ in range(reply.request.choices_per_prompt)]
+            self._courses += [
+                _Course(packed, earlier, n >= REMEMBERED_CHOICES) for n in range(reply.request.choices_per_prompt)
+            ]
         prompt_tokens = sum(len(prompt.tokens) for prompt in reply.request.prompts)
         facts = {"route": route, "prompt_tokens": prompt_tokens, "choices": len(self._courses)}
         self._trace("received", **facts, stream=reply.request.stream)
-        self._row: dict[str, Any] = {"id": reply.id, "time": time.time(), "state": "queued", "generated_tokens": 0}
+        self._row: dict[str, Any] = {"time": time.time(), "state": "queued", "generated_tokens": 0}
         self._row |= facts
         self._activity.requests.appendleft(self._row)
 
@@ -99,9 +106,11 @@ class Report:
     def _explain(self, choice: Choice, course: _Course, read: Output) -> None:
         service, replica, elapsed_ms = self._service, self._replica(read), self._elapsed_ms()
         miss = find_miss(choice.job, read, replica, course.earlier, MIN_GAP_TOKENS if service.capacity.states else 0)
-        place = None if miss.reason in ("none", "disabled") else self._reply.place(miss.token)
-        fields = choice.cache_fields = cache_fields(read, miss, place, course.earlier)
-        service.metrics.of(replica).count_prompt(read, miss.reason, elapsed_ms / 1000)
+        fields = choice.cache_fields = cache_fields(read, miss, course.earlier, self._reply.place)
+        service.metrics.of(replica).first_token.observe(elapsed_ms / 1000)
+        if (prompt := choice.index // self._reply.request.choices_per_prompt) not in self._read_prompts:
+            self._read_prompts.add(prompt)  # to its other choices, what this one has computed looks cached
+            service.metrics.of(replica).count_prompt(read, miss.reason)
         facts = {"cached_tokens": read.cached_tokens, "first_token_ms": elapsed_ms} | fields
         if service.trace.is_on:
             texts = excerpts(choice.job.prompt, miss, course.earlier, service.model.tokenizer)
@@ -118,13 +127,14 @@ class Report:
         metrics.longest_tokens = max(metrics.longest_tokens, computed_tokens)
         fate = Fate(self._replica(last), computed_tokens)
         if last.is_approximate:
-            fate = Fate(fate.replica, 0, "shifted")
+            fate = Fate(fate.replica, last.exact_tokens, "shifted")
         elif not is_finished:
             fate = Fate(fate.replica, computed_tokens - computed_tokens % PAGE_TOKENS, "cancelled")
-        self._service.sequences.add(self._tenant, course.packed + reply.tobytes(), fate)
+        if not course.is_forgotten:
+            self._service.sequences.add(self._tenant, course.packed + reply.tobytes(), fate)
 
     def _replica(self, output: Output) -> int:
-        return output.slot_id // self._service.capacity.sequences
+        return self._service.runtime.replica_of(output.slot_id)
 
     def _elapsed_ms(self) -> float:
         return round((time.perf_counter() - self._arrived_at) * 1000, 3)

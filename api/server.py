@@ -135,7 +135,7 @@ class HttpServer:
             pass  # aiohttp finds the connection closed when it finishes the response
         finally:
             self._exchanges.discard(exchange)
-            level = logging.DEBUG if route.is_polled else logging.INFO
+            level = logging.DEBUG if route.is_polled and outcome != "401" else logging.INFO
             _log_request(level, exchange, outcome, time.perf_counter() - exchange.arrived_at)
 
     async def _answer(self, exchange: Exchange, route: Route) -> int:

@@ -74,7 +74,7 @@ def _slot(service: Service, status: SlotStatus, *, is_own: bool) -> dict[str, An
         "n_prompt_tokens": status.cached_tokens if is_own else 0,
     }
     if not service.settings.is_lone:
-        slot |= {"replica": status.id // service.capacity.sequences, "is_ready": status.is_ready}
+        slot |= {"replica": service.runtime.replica_of(status.id), "is_ready": status.is_ready}
     if status.sampling is None or not is_own:
         return slot
     next_token = {

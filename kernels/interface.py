@@ -98,10 +98,6 @@ class KvShape:
         """Those that have any layers, in the order of a state's image."""
         return [ring for ring in (self.window_ring, self.tail_ring) if ring.pages.layers]
 
-    def ring_pages(self, batch_tokens: int) -> int:
-        """Of one state. The page of position p is the ring's (p // PAGE_TOKENS) % ring_pages."""
-        return pages_for(self.window + batch_tokens) + 1 if self.ring_layers else 0
-
     def window_start(self, position: int) -> int:
         """The first token that the one at `position` sees in a ring."""
         return max(0, position - self.window + 1) if self.ring_layers else position

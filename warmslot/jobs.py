@@ -149,3 +149,4 @@ class Output(NamedTuple):
     sources: tuple[int, ...] = (0,) * len(SOURCES)  # of `cached_tokens`
     pauses: int = 0  # times that it has had to wait for room in the pool
     losses: int = 0  # of its slot, device or scheduler; the front end fills it in
+    exact_tokens: int = 0  # before its shifted KV, if it has read any

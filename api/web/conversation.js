@@ -6,11 +6,12 @@ import { load, save } from "./storage.js";
 
 const SAVE_INTERVAL_MS = 500;
 const RECONNECT_MS = 1000;
+const ARRIVAL_MS = 20_000;
 
 export class Conversation {
   turns = []; // { role, content, reasoning, images, timings, sources, miss, ending }
   settings = { system: "", temperature: "", maxTokens: "" };
-  // { id, offset, turn } while a reply runs. It is saved apart from the turns, as it changes often and has no images.
+  // { id, sentAt, offset, turn } while a reply runs. It is saved apart from the turns, as it changes often and has no images.
   reply = null;
   #stopping = null;
 
@@ -54,8 +55,14 @@ export class Conversation {
     return this.#begin(this.turns.slice(0, -1), this.turns.at(-1));
   }
 
-  stop() {
+  /** The server knows a stream only once it has read the request, so this asks until the reply has ended. */
+  async stop() {
+    const reply = this.reply;
     this.#stopping?.abort();
+    while (reply && reply === this.reply) {
+      await call(`v1/stream/${reply.id}`, { method: "DELETE" }).catch(() => {});
+      await sleep(RECONNECT_MS / 4);
+    }
   }
 
   async clear() {
@@ -69,7 +76,7 @@ export class Conversation {
     const id = `page-${crypto.getRandomValues(new BigUint64Array(2)).join("")}`;
     const turn = { role: "assistant", content: start?.content ?? "", reasoning: start?.reasoning ?? "" };
     const body = this.#body(start ? [...turns, start] : turns, Boolean(start));
-    [this.turns, this.reply] = [turns, { id, offset: 0, turn }];
+    [this.turns, this.reply] = [turns, { id, sentAt: Date.now(), offset: 0, turn }];
     this.onChange();
     return this.#run(body, before);
   }
@@ -132,15 +139,17 @@ export class Conversation {
     const reply = this.reply;
     try {
       const response = body
-        ? await call("v1/chat/completions", { body, signal, headers: { "X-Conversation-Id": reply.id } })
-        : await call(`v1/stream/${reply.id}?from=${reply.offset}`, { signal });
-      for await (const { data, bytes } of events(response)) {
+        ? await call("v1/chat/completions", { body, headers: { "X-Conversation-Id": reply.id } })
+        : await call(`v1/stream/${reply.id}?from=${reply.offset}`);
+      for await (const { data, bytes } of events(response, signal)) {
         if (data === "[DONE]") return true;
         if (data) this.#absorb(JSON.parse(data));
         reply.offset += bytes;
       }
     } catch (error) {
-      if (signal.aborted || error instanceof ServerError) throw error;
+      // A request that was sent just before a reload may not have reached its stream yet.
+      const isEarly = error.code === 404 && !body && !reply.offset && Date.now() < reply.sentAt + ARRIVAL_MS;
+      if (!isEarly && (signal.aborted || error instanceof ServerError)) throw error;
     }
     return false;
   }

@@ -24,8 +24,8 @@ export async function call(path, { body, headers = {}, ...options } = {}) {
 export const get = async (path) => (await call(path)).json();
 
 /** Yields each line's data, or null, with its bytes: a stream is resumed by its count of bytes. */
-export async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+export async function* events(response, signal) {
+  const reader = response.body.pipeThrough(new TextDecoderStream(), { signal }).getReader();
   const encoder = new TextEncoder();
   let rest = "";
   for (let read; !(read = await reader.read()).done; ) {

@@ -13,7 +13,12 @@ from warmslot.models.model import open_model
 from warmslot.settings import Settings
 
 CALL, RESULT = calling((TOOLS[0].name, {"path": "notes.txt"}))
-TURNS = [Turn("system", "Be brief."), Turn("user", "a"), Turn("assistant", "Yes, été."), Turn("user", "a")]
+TURNS = [
+    Turn("system", f'Be brief, and use "{TOOLS[0].name}".'),
+    Turn("user", "a"),
+    Turn("assistant", "Yes, été."),
+    Turn("user", "a"),
+]
 TURNS += [CALL, replace(RESULT, content='It says "hi".\nThe end.'), Turn("assistant", "Done."), Turn("user", "path")]
 TURNS = [replace(turn, origin=f"messages[{index}]") for index, turn in enumerate(TURNS)]
 

@@ -129,6 +129,24 @@ def test_a_variable_that_no_flag_has_is_named_without_its_value():
     assert "secret" not in "".join(notes)
 
 
+@pytest.mark.parametrize(
+    ("line", "meaning", "note"),
+    [
+        ("-ctk q5_1", "-ctk q8_0", "taking -ctk 'q5_1' as --cache-type-k q8_0"),
+        ("-ot .ffn_.*_exps.=CPU", "--cpu-moe", "taking -ot '.ffn_.*_exps.=CPU' as --cpu-moe"),
+        (r"-ot blk\.([0-9]|1[01])\.ffn_.*_exps=CPU", "--n-cpu-moe 12", "as --n-cpu-moe 12"),
+        *(
+            (f"-ot {other}", "", "ignoring -ot")
+            for other in ("ffn_(up|down)_exps=CPU", "exps=CUDA0", "ffn=CPU", "(=CPU")
+        ),
+        (r"-ot blk\.[5-9]\..*exps=CPU", "", "ignoring -ot"),
+    ],
+)
+def test_stand_ins(line, meaning, note):
+    parsed, (found,) = parse_flags(line.split(), {})
+    assert parsed == settings(meaning) and note in found
+
+
 def test_each_ignored_flag_gives_one_line_and_changes_nothing():
     line = "-fa --jinja -mg 0 --flash-attn on --mlock --no-mmap --log-disable"
     parsed, notes = parse_flags(line.split(), {"LLAMA_ARG_THREADS_HTTP": "2"})

@@ -12,13 +12,13 @@ from tests.http.wire import (
     key,
     post,
     random_tokens,
+    response,
     stream,
     wait_for_decoding,
     wait_for_idle,
     wait_for_log,
 )
 from tests.server import wait_until
-from warmslot.bench.session import together
 
 SYSTEM = "You are a patient teacher who answers in plain words."
 
@@ -52,13 +52,16 @@ def test_evicted_and_cancelled_tokens_are_told_from_new_ones(cramped):
     cramped.json("/slots/0?action=erase", salt)
     assert ask(cramped, prompt, salt) == ({}, "evicted", 0)
 
-    prompt = random_tokens("cancelled", 70)
-    with post(cramped, "/completion", ENDLESS | salt | {"prompt": prompt}):
-        path = f"/overview?cache_salt={salt['cache_salt']}"
-        wait_until(lambda: cramped.json(path)["requests"][0]["state"] == "generating")
-    wait_for_idle(cramped)
-    sources, reason, token = ask(cramped, prompt, salt)
-    assert (reason, token) == ("cancelled", 64) or sources == {"shared": 69}  # if the reply had filled its page
+    prompt = random_tokens("cancelled", 130)
+    for _ in range(5):  # a reply that fills the prompt's last page before the cancel arrives leaves nothing uncached
+        with post(
+            cramped, "/completion", ENDLESS | (salt := fresh_salt()) | {"prompt": prompt, "stream": True}
+        ) as open_:
+            response(open_).readline()
+        wait_for_idle(cramped)
+        if (found := ask(cramped, [*prompt, 5], salt))[0] != {"shared": 130}:
+            break
+    assert found[1:] == ("cancelled", 128)
 
 
 @pytest.mark.parametrize(
@@ -107,22 +110,29 @@ def test_metrics_count_what_was_done(cramped):
     before, salt = cramped.metrics(), fresh_salt()
     options = {"n_predict": 24, "ignore_eos": True} | salt
     prompts = [random_tokens(name, CRAMPED_POOL_TOKENS // 2 - 2) for name in ("m", "n")]  # so that one must pause
-    together(lambda prompt: cramped.json("/completion", options | {"prompt": prompt}), prompts)
+    cramped.json("/completion", options | {"prompt": prompts})
     ask(cramped, prompts[0][:10], salt)
     wait_for_idle(cramped)
     after = cramped.metrics()
     grown = {name: value - before.get(name, 0) for name, value in after.items()}
     assert grown["llamacpp:prompt_tokens_total"] == grown["warmslot_computed_tokens_total 0"] == 2 * 254 + 1
     assert grown["llamacpp:tokens_predicted_total"] == 49 and grown["warmslot_inter_token_seconds_count 0"] == 46
-    assert grown["warmslot_first_token_seconds_count 0"] == grown["warmslot_requests_total finished 0"] == 3
+    assert grown["warmslot_first_token_seconds_count 0"] == 3 and grown["warmslot_requests_total finished 0"] == 2
     assert sum(value for name, value in grown.items() if name.startswith("warmslot_cached_tokens_total")) == 9
     assert grown["llamacpp:prompt_tokens_cached_total"] == 9
     assert grown["warmslot_prompts_total new 0"] == 2 and grown["warmslot_pauses_total 0"] >= 1
     assert 25 <= grown["llamacpp:n_decode_total"] <= grown["warmslot_stepped_slots_total 0"]
     rate = 46 / grown["llamacpp:tokens_predicted_seconds_total"]
     assert after["llamacpp:predicted_tokens_seconds"] == pytest.approx(rate) and after["llamacpp:n_tokens_max"] >= 277
-    assert after["warmslot_pool_pages 0 free"] + after["warmslot_pool_pages 0 cached"] == CRAMPED_POOL_TOKENS // 64
+    assert sum(value for name, value in after.items() if "pool_pages" in name) == CRAMPED_POOL_TOKENS // 64
+    wait_until(lambda: cramped.metrics()["warmslot_pool_pages 0 held"] == 0)
     assert after["warmslot_tier_bytes 0 disk"] > 0 and after["warmslot_tier_limit_bytes 0 ram"] == 256 << 20
+
+
+def test_what_choices_compute_for_each_other_is_no_hit(cramped):
+    before = cramped.metrics()[name := "llamacpp:prompt_tokens_cached_total"]
+    cramped.json("/completion", {"prompt": random_tokens("choices", 100), "n_predict": 1, "n": 6} | fresh_salt())
+    assert cramped.metrics()[name] == before
 
 
 def test_metrics_show_load_and_cancellations(cramped):

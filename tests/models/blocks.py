@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 
 HALVES = {
-    # type: where a block has its f16 factors, and the ratio between them that centres its weights on 0
+    # By type: where a block has its f16 factors, and the ratio between them that centres its weights on 0
     "Q4_0": {0: 1},
     "Q4_1": {0: 1, 2: -7.5},
     "Q5_0": {0: 1},

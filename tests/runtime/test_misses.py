@@ -2,8 +2,10 @@
 
 import pytest
 
+from warmslot.api.explaining import cache_fields
 from warmslot.cache.misses import Fate, Sequences, find_miss
 from warmslot.cache.names import pack
+from warmslot.chat.places import Place
 from warmslot.jobs import Job, Output, Sampling
 
 PROMPT = list(range(200))
@@ -18,7 +20,9 @@ def miss(sequences, cached_tokens, prompt=PROMPT, slack_tokens=0, **fields):
     ("earlier", "fate", "cached_tokens", "fields", "expected"),
     [
         (PROMPT[:150], Fate(1, 150), 0, {}, ("other_replica", 0)),
-        (PROMPT[:150], Fate(0, 0, "shifted"), 64, {}, ("shifted", 64)),
+        (PROMPT[:150], Fate(1, 150), 128, {}, ("new", 150)),
+        (PROMPT[:150], Fate(0, 64, "shifted"), 64, {}, ("shifted", 64)),
+        (PROMPT[:150], Fate(0, 64, "shifted"), 0, {}, ("evicted", 0)),
         (PROMPT[:150], Fate(0, 128, "cancelled"), 128, {}, ("cancelled", 128)),
         (PROMPT[:150], Fate(0, 128, "cancelled"), 64, {}, ("evicted", 64)),
         (PROMPT[:150], Fate(0, 150), 64, {"recompute_reason": "why"}, ("no_checkpoint", 64)),
@@ -30,7 +34,19 @@ def miss(sequences, cached_tokens, prompt=PROMPT, slack_tokens=0, **fields):
 )
 def test_reasons(earlier, fate, cached_tokens, fields, expected):
     (sequences := Sequences()).add(b"", pack(earlier), fate)
-    assert miss(sequences, cached_tokens, **fields) == expected
+    assert miss(sequences, cached_tokens, **fields)[:2] == expected
+
+
+def test_an_edit_is_named_beside_the_checkpoint_that_it_falls_back_to():
+    (sequences := Sequences()).add(b"", pack([*PROMPT[:150], 7]), Fate(0, 151))
+    found, earlier = miss(sequences, 64, recompute_reason="why"), sequences.closest(b"", pack(PROMPT))
+    fields = cache_fields(
+        Output(0, 0, 64, 200, 0, 0, 1, None, (), None), found, earlier, lambda at: Place("system", at - 5)
+    )
+    assert fields["cache_miss"]["differs_at"] == {"token": 150, "message": "system", "message_token": 145}
+    assert fields["cache_miss"]["explanation"].startswith(
+        "no checkpoint fits beyond token 64 (token 59 of system), and"
+    )
 
 
 def test_a_chat_takes_the_room_of_its_longest_turn_and_the_oldest_chat_goes_first():

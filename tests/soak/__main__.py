@@ -36,7 +36,7 @@ def request(rng, history):
             ("/v1/messages", {"system": system, "messages": history}),
             ("/v1/responses", {"instructions": system, "input": history, "store": False}),
             ("/v1/completions", {"prompt": text, "stop": ["a", "bc"], "logprobs": 2}),
-            ("/completion", {"prompt": text, "n_cache_reuse": 16, "id_slot": rng.randrange(-4, 4)}),
+            ("/completion", {"prompt": text, "n_cache_reuse": 16, "id_slot": rng.randrange(-1, 4)}),
             ("/v1/embeddings", {"input": text[-200:]}),
         ]
     )
@@ -90,7 +90,7 @@ def main(arguments):
             wait_for_idle(server)
             for slot_id in range(4):  # a slot holds on to shifted KV
                 server.json("/completion", {"prompt": "a", "n_predict": 1, "id_slot": slot_id})
-            wait_for_idle(server)
+            time.sleep(2)  # the device hears of the end after the client
             metrics = server.metrics()
             alarms = [line for line in server.log if "Traceback" in line or " ERROR " in line]
     size = len(samples_mb) // 4

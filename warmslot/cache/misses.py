@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from warmslot.cache.names import TOKEN_BYTES
 from warmslot.cache.prefix import common_prefix_length
 from warmslot.jobs import Job, Output
+from warmslot.kernels.paging import PAGE_TOKENS
 
 MAX_BYTES = 32 << 20
 MAX_SEQUENCES = 4096
@@ -37,6 +38,7 @@ class Earlier(NamedTuple):
 class Miss(NamedTuple):
     reason: Reason
     token: int  # the first of the prompt that the reason applies to
+    parting: int | None = None  # where the prompt leaves the earlier sequence, whatever the reason
 
 
 class Sequences:
@@ -86,17 +88,19 @@ def find_miss(job: Job, read: Output, replica: int, earlier: Earlier, slack_toke
     shared = min(earlier.shared_tokens, last)
     if not job.cache_prompt:
         return Miss("disabled", 0)
+    has_parted = shared < min(last, len(earlier.packed) // TOKEN_BYTES) and (cached <= shared or read.is_approximate)
+    parting, fate = shared if has_parted else None, earlier.fate
     if read.recompute_reason:
-        return Miss("no_checkpoint", cached)
-    if cached + slack_tokens < shared:
-        if cached + slack_tokens >= earlier.fate.kept_tokens:
-            return Miss(earlier.fate.beyond, cached)
-        return Miss("evicted" if earlier.fate.replica == replica else "other_replica", cached)
+        return Miss("no_checkpoint", cached, parting)
+    if fate.replica != replica:  # only full pages move
+        if cached + PAGE_TOKENS <= shared or cached < shared == last:
+            return Miss("other_replica", cached, parting)
+    elif cached + slack_tokens < shared:
+        return Miss(fate.beyond if cached + slack_tokens >= fate.kept_tokens else "evicted", cached, parting)
     if cached < shared == last:
         return Miss("no_checkpoint", cached)
-    has_parted = shared < min(last, len(earlier.packed) // TOKEN_BYTES)
-    if has_parted and (cached <= shared or read.is_approximate):
-        return Miss("differs", shared)
+    if has_parted:
+        return Miss("differs", shared, parting)
     return Miss("none", last) if cached == last > 0 else Miss("new", max(cached, shared))
 
 

@@ -59,7 +59,8 @@ def _tools_offset(conversation: Conversation, text: bytes) -> int:
     """Where the first is described, or -1."""
     if not (tool := next((tool for tool in conversation.tools if tool.is_listed), None)):
         return -1
-    forms = (to_json(tool.name), f">{tool.name}<", f"type {tool.name} ")
+    quoted = to_json(tool.name)
+    forms = (f'"name": {quoted}', f"<name>{tool.name}<", f"type {tool.name} = ", f'"name":{quoted}', quoted)
     return next((at for form in forms if (at := text.find(form.encode())) >= 0), -1)
 
 

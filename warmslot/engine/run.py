@@ -319,6 +319,7 @@ class Run:
             mirostat_mu=float(self._sampler.mu),
             sources=self.sources.counts,
             pauses=self._pauses,
+            exact_tokens=self.region.exact_limit if self.region.is_approximate else 0,
         )
 
     def _shift(self, shift: ContextShift) -> None:

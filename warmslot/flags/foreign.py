@@ -24,7 +24,8 @@ _IGNORED = {
         -kvo --kv-offload !-nkvo !--no-kv-offload $; --op-offload !--no-op-offload; --no-host $; --rpc LIST $
     """,
     "drafts run on the model's own device and threads, and their length adapts": """
-        --spec-draft-n-ubatch N $; --spec-draft-sampling MODE $; --spec-draft-p-split --draft-p-split X $;
+        -cd --ctx-size-draft N $; --spec-draft-n-ubatch N $;
+        --spec-draft-sampling MODE $; --spec-draft-p-split --draft-p-split X $;
         --spec-draft-backend-sampling !--no-spec-draft-backend-sampling $;
         -td --spec-draft-threads --threads-draft N; -tbd --spec-draft-threads-batch --threads-batch-draft N;
         -Cd --spec-draft-cpu-mask --cpu-mask-draft MASK; -Crd --spec-draft-cpu-range --cpu-range-draft RANGE;
@@ -50,7 +51,7 @@ _IGNORED = {
     "the log is plain text on standard error, with more under -v": """
         --log-disable; --log-file FILE $; --log-jsonl !--no-log-jsonl $; --log-colors [MODE] $; --log-prompts-dir PATH;
         -lv --verbosity --log-verbosity N $LOG_VERBOSITY; --log-prefix !--no-log-prefix $;
-        --log-timestamps !--no-log-timestamps $
+        --log-timestamps !--no-log-timestamps $; --verbose-prompt
     """,
     "it belongs to a feature that Warmslot lacks": """
         --props $ENDPOINT_PROPS; --tags LIST $;

@@ -11,6 +11,7 @@ from warmslot.errors import InvalidRequestError, StartupError
 from warmslot.flags.foreign import IGNORED, REFUSED
 from warmslot.flags.kinds import ENV_PREFIX, Flag, Ignored, Option, Refused
 from warmslot.flags.options import DEFAULT_MODEL, DISK, DRAFT, KV_FORMAT, OPTIONS, SAMPLING
+from warmslot.flags.stand_ins import stand_in
 from warmslot.flags.values import switch
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.settings import RAY_JOB_VARIABLE, DiskSettings, Drafter, DraftSettings, Settings
@@ -35,6 +36,9 @@ def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> tup
     notes: dict[Flag, str] = {}
     uses = _uses(arguments, environment)
     for flag, name, text in uses:
+        if other := stand_in(flag.long_name, text):
+            notes[flag] = f"taking {name} {text!r} as {' '.join(other).removesuffix(' on')}"
+            flag, text = _BY_NAME[other[0]], other[1]
         try:
             if isinstance(flag, Option):
                 value = flag.parse(text)

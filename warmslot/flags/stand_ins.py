@@ -1,0 +1,30 @@
+"""Uses of llama-server's flags that Warmslot serves by other means."""
+
+import re
+
+_FINER_KV = ("q4_1", "iq4_nl", "q5_0", "q5_1")
+_LAYERS = 256
+_EXPERTS = ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
+_OTHERS = ("attn_q", "attn_qkv", "attn_output", "ffn_up", "ffn_down", "ffn_gate_inp")
+
+
+def stand_in(long_name: str, text: str) -> tuple[str, str] | None:
+    """The flag and the value to take in its place."""
+    if long_name in ("--cache-type-k", "--cache-type-v") and text.lower() in _FINER_KV:
+        return long_name, "q8_0"
+    if long_name == "--override-tensor" and (layers := _expert_layers(text)):
+        return ("--cpu-moe", "on") if layers == _LAYERS else ("--n-cpu-moe", str(layers))
+    return None
+
+
+def _expert_layers(override: str) -> int:
+    """How many, if it sends just the experts of the first layers to the CPU."""
+    pattern, _, place = override.rpartition("=")
+    try:
+        search = re.compile(pattern).search
+    except re.error:
+        return 0
+    moved = [[bool(search(f"blk.{layer}.{name}.weight")) for name in _EXPERTS + _OTHERS] for layer in range(_LAYERS)]
+    just_experts = [True] * len(_EXPERTS) + [False] * len(_OTHERS)
+    layers = moved.count(just_experts)
+    return layers if place == "CPU" and not any(map(any, moved[layers:])) else 0
