@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from warmslot.api.errors import ContextOverflowError
+import msgspec
+
+from warmslot.api.errors import ContextOverflowError, unsupported
 from warmslot.api.fields import MAX_CHOICES
 from warmslot.errors import InvalidRequestError
 from warmslot.models.model import Model
@@ -10,14 +12,28 @@ from warmslot.models.model import Model
 MAX_TEXT_PARTS = 4096  # of one mixed prompt
 _SLICE_CHARS = 2**16
 
+
+class _Wrapped(msgspec.Struct):
+    """llama-server's other form of a text."""
+
+    prompt_string: str
+    multimodal_data: list[str] | None = None
+
+    def text(self) -> str:
+        if self.multimodal_data:
+            raise unsupported("multimodal_data (send images in a chat)")
+        return self.prompt_string
+
+
 Mixed = str | list[int | str]
-Prompts = str | list[int | str | list[int | str]]
+Prompts = str | _Wrapped | list[int | str | _Wrapped | list[int | str]]
 
 
-def split_prompts(prompt: Prompts, field: str = "prompt", limit: int = MAX_CHOICES) -> list[Mixed]:
+def split_prompts(given: Prompts, field: str = "prompt", limit: int = MAX_CHOICES) -> list[Mixed]:
     """As in llama-server, an array is one prompt if it holds a token id, and a list of prompts if not."""
-    if isinstance(prompt, str):
-        return [prompt]
+    if not isinstance(given, list):
+        return [given if isinstance(given, str) else given.text()]
+    prompt = [part.text() if isinstance(part, _Wrapped) else part for part in given]
     prompts = [part for part in prompt if not isinstance(part, int)]
     if prompts and len(prompts) == len(prompt):
         if len(prompts) > limit:

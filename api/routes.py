@@ -30,10 +30,13 @@ PAGE = Route({}, is_public=True, is_polled=True)
 ROUTES = {
     "/v1/chat/completions": Route({"POST": chat.chat_completions}),
     "/chat/completions": Route({"POST": chat.chat_completions}),
+    "/v1/chat/completions/input_tokens": Route({"POST": chat.input_tokens}),
+    "/chat/completions/input_tokens": Route({"POST": chat.input_tokens}),
     "/apply-template": Route({"POST": chat.apply_template}),
     "/v1/responses": Route({"POST": responses.create}, responses.error_form),
     "/responses": Route({"POST": responses.create}, responses.error_form),
     "/v1/responses/input_tokens": Route({"POST": responses.input_tokens}, responses.error_form),
+    "/responses/input_tokens": Route({"POST": responses.input_tokens}, responses.error_form),
     "/v1/responses/{id}": Route({"GET": responses.retrieve, "DELETE": responses.delete}, responses.error_form),
     "/v1/messages": Route({"POST": anthropic.create}, anthropic.error_form),
     "/v1/messages/count_tokens": Route({"POST": anthropic.count_tokens}, anthropic.error_form),

@@ -70,7 +70,7 @@ def _model(service: Service) -> dict[str, Any]:
     return {
         "id": service.names[0],
         "aliases": service.names,
-        "tags": [],
+        "tags": service.settings.tags,
         "object": "model",
         "created": service.created,
         "owned_by": "warmslot",

@@ -61,6 +61,7 @@ class Settings:
     fetches_images: bool = False
     fetches_private_urls: bool = False
     aliases: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()
     chat_template: str | None = None  # Jinja source, in place of the model's
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 

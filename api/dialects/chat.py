@@ -1,6 +1,6 @@
-"""OpenAI's chat completions, and /apply-template, which shows the prompt that they would use."""
+"""OpenAI's chat completions, and the routes that show or count the prompt that they would use."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, cast
 
 from warmslot.api.chats import Chat, ChatAnswer, ChatChoice, answer
@@ -123,3 +123,11 @@ async def apply_template(service: Service, exchange: Exchange) -> None:
         return chat.album.shown(chat.rendered.prompt)
 
     await exchange.send_json({"prompt": await exchange.parse(ChatBody, render, may_block=True)})
+
+
+async def input_tokens(service: Service, exchange: Exchange) -> None:
+    def counter(body: ChatBody) -> Callable[[], Awaitable[int]]:
+        return to_chat(service, exchange.tenant(body.cache_salt), body).counter()
+
+    count = await exchange.parse(ChatBody, counter, may_block=True)
+    await exchange.send_json({"object": "response.input_tokens", "input_tokens": await count()})

@@ -1,9 +1,10 @@
 import dataclasses
+import json
 import math
 
 import pytest
 
-from tests.http.wire import HELLO, SMOL, stream
+from tests.http.wire import HELLO, SMOL, post, response, stream
 from warmslot.api.sampling import SamplingFields
 from warmslot.jobs import Sampling
 
@@ -18,6 +19,7 @@ def test_every_sampling_setting_is_a_request_field():
 def test_completion(smol):
     answer = smol.json("/completion", COUNTING | {"return_tokens": True, "id_slot": 6, "cache_prompt": False})
     settings, timings = answer.pop("generation_settings"), answer.pop("timings")
+    assert answer.pop("cache_miss")["reason"] == "disabled" and not any(answer.pop("cache_sources").values())
     assert answer == {
         "index": 0,
         "content": " 5,",
@@ -212,3 +214,40 @@ def test_the_server_describes_itself(smol, tiny):
     meta = smol.json("/models")["data"][0]["meta"]
     assert (meta["n_vocab"], meta["n_embd"], meta["n_ctx_train"], meta["n_params"]) == (49152, 576, 8192, 134515008)
     assert tiny.json("/v1/models/small") == tiny.json("/v1/models/team/tiny") == tiny.json("/v1/models")["data"][0]
+
+
+def test_a_chats_tokens_are_counted(smol):
+    counted = smol.json("/chat/completions/input_tokens", body := {"messages": HELLO, "max_tokens": 1})
+    assert counted["input_tokens"] == smol.json("/chat/completions", body)["usage"]["prompt_tokens"]
+
+
+def test_a_prompt_may_be_an_object(smol):
+    wrapped = {"prompt_string": COUNTING["prompt"]}
+    assert smol.json("/completion", COUNTING | {"prompt": wrapped})["content"] == " 5,"
+    assert [
+        each["content"] for each in smol.json("/completion", COUNTING | {"prompt": [COUNTING_TOKENS, wrapped]})
+    ] == [" 5,"] * 2
+    status, answer = smol.call("/completion", {"prompt": wrapped | {"multimodal_data": ["abcd"]}})
+    assert status == 400 and "multimodal_data" in answer["error"]["message"]
+
+
+def test_a_response_reports_progress_and_timings_on_request(smol):
+    body = {
+        "input": "Hello",
+        "max_output_tokens": 3,
+        "stream": True,
+        "return_progress": True,
+        "timings_per_token": True,
+    }
+    with post(smol, "/v1/responses", body) as connection:
+        found = [json.loads(line[6:]) for line in response(connection) if line.startswith(b"data: ")]
+    progress = [event["prompt_progress"] for event in found if "prompt_progress" in event]
+    assert progress[-1]["processed"] == progress[-1]["total"] == found[-1]["response"]["usage"]["input_tokens"]
+    assert [event["timings"]["predicted_n"] for event in found if event["type"].endswith(".delta")] == [1, 2, 3]
+
+
+def test_choices_take_turns_in_a_pinned_slot(smol):
+    answer = smol.json(
+        "/chat/completions", {"messages": HELLO, "max_tokens": 4, "ignore_eos": True, "n": 2, "id_slot": 0}
+    )
+    assert answer["usage"]["completion_tokens"] == 8

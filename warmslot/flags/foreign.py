@@ -54,7 +54,7 @@ _IGNORED = {
         --log-timestamps !--no-log-timestamps $; --verbose-prompt
     """,
     "it belongs to a feature that Warmslot lacks": """
-        --props $ENDPOINT_PROPS; --tags LIST $;
+        --props $ENDPOINT_PROPS;
         --sleep-idle-seconds N; --reuse-port $; --spm-infill; --adaptive-decay X;
         -mmdev --mmproj-device NAME; --mtmd-batch-max-tokens N $;
         --video-fps X $; --video-timestamp-interval N $; --video-ffmpeg-dir PATH $;

@@ -19,6 +19,7 @@ _MODEL = (
     Option("--offline $", "offline", switch, "use only models that are already downloaded"),
     Option("--quantize TYPE $", "quantize", choice("q8_0", "q4_0"), "quantise at load, to q8_0 or q4_0"),
     Option("-a --alias NAMES $", "aliases", comma_list, "model names for the API, comma-separated", repeats=True),
+    Option("--tags LIST $", "tags", comma_list, "labels that /v1/models lists", repeats=True),
     Option("--chat-template JINJA $", "chat_template", filled, "template in place of the model's, or chatml"),
     Option("--chat-template-file FILE $", "chat_template", values.template_file, "Jinja template from a file"),
     Option(

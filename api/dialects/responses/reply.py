@@ -63,10 +63,15 @@ class ResponsesReply(ChatAnswer):
         return True
 
     def chunks(self, event: Event) -> bytes:
-        data = self._start() + b"".join(self._sse(name, fields) for name, fields in self._events(event))
+        data = self._start()
+        for progress in self.progress(event):
+            data += self._sse("in_progress", {"response": self._response("in_progress"), "prompt_progress": progress})
+        measures = event.choice.measures() if self.request.timings_per_token else {}
+        for name, fields in self._events(event):
+            data += self._sse(name, fields | measures if name.endswith(".delta") else fields)
         if event.finish:
             response = self._finished(event)
-            data += self._sse(response["status"], {"response": response})
+            data += self._sse(response["status"], {"response": response} | measures)
         return data
 
     def absorb(self, event: Event) -> None:
