@@ -19,9 +19,9 @@ from warmslot.jobs import Output
 from warmslot.scheduling.messages import Done, Loss
 
 READ_BYTES = 65536
-GATHER_S = 0.02
-"""Frames of quick steps are sent together: waking the front end and its client costs a tenth of such a step.
-A job's progress, first token and end are sent at once."""
+GATHER_S, GATHER_PER_JOB_S, MAX_GATHER_S = 0.02, 0.003, 0.06
+"""Frames of quick steps are sent together: waking the front end and its client costs a tenth of such a step,
+and more for each stream. A job's progress, first token and end are sent at once."""
 
 GATHERED_TOKENS = 32
 
@@ -42,13 +42,14 @@ class DeviceEnd:
         self._poll.register(self._bell, select.POLLIN)
         self._poll.register(connection, select.POLLIN)
         self._awaits_room = False
-        self._send_at = 0.0
+        self._send_at, self._jobs = 0.0, 0
         self._unsent_tokens = 0  # no job has more in the backlog
         self.gathered_tokens = GATHERED_TOKENS  # the most, so that a job gets its receipts before its lead is spent
 
     def queue_outputs(self, outputs: list[Output]) -> None:
         self._backlog += self._packer.pack(outputs)
-        self._unsent_tokens += 1 + len(outputs) - len({output.job_id for output in outputs})
+        self._jobs = len({output.job_id for output in outputs})
+        self._unsent_tokens += 1 + len(outputs) - self._jobs
         if self._unsent_tokens >= self.gathered_tokens or any(each.finish or not each.predicted_ms for each in outputs):
             self._send_at = 0.0
 
@@ -64,7 +65,8 @@ class DeviceEnd:
     def exchange(self, *, wait: bool) -> list[Receipt]:
         """Sends what fits and answers with what has arrived. Raises ConnectionError once the front end has gone."""
         if self._backlog and (wait or self._awaits_room or time.monotonic() >= self._send_at):
-            self._send_at, self._unsent_tokens = time.monotonic() + GATHER_S, 0
+            gather_s = min(GATHER_S + GATHER_PER_JOB_S * self._jobs, MAX_GATHER_S)
+            self._send_at, self._unsent_tokens = time.monotonic() + gather_s, 0
             self._flush()
         receipts: list[Receipt] = []
         for descriptor, events in self._poll.poll(None if wait else 0):

@@ -4,6 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -74,7 +75,7 @@ class KvShape:
     recurrent: RecurrentShape = RecurrentShape()
     format: KvFormat = KvFormat()  # of the paged layers
 
-    @property
+    @cached_property
     def has_state(self) -> bool:
         return bool(self.recurrent.layers or self.rings)
 
