@@ -55,9 +55,9 @@ def _serve():
     from warmslot import cli
     from warmslot.api.routes import ROUTES, Route
     from warmslot.api.service import Service
+    from warmslot.chat.content import PartsTemplate
     from warmslot.flags.parsing import parse_flags
     from warmslot.jobs import Grammar
-    from warmslot.text.template import ChatTemplate
 
     script, last_prompt, real_jobs = [], [], Service.jobs
 
@@ -85,7 +85,7 @@ def _serve():
 
     async def change_flags(service, exchange):
         settings, _ = parse_flags([*sys.argv[2:], *await exchange.parse(list, list)], {})
-        template = ChatTemplate(settings.chat_template, bos_token="<|endoftext|>", eos_token="<|im_end|>")
+        template = PartsTemplate(settings.chat_template, bos_token="<|endoftext|>", eos_token="<|im_end|>")
         model, constraints = dataclasses.replace(service.model, template=template), service.constraints
         service.__init__(settings, model, service.capacity, service.runtime)
         service.constraints = constraints

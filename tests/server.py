@@ -90,6 +90,10 @@ class Server:
         with self._open(path, data, method, headers) as response:
             return response.status, json.load(response)
 
+    def status(self, path, method, headers):
+        with self._open(path, None, method, headers) as response:
+            return response.status
+
     def text(self, path, headers=None):
         with self._open(path, None, None, headers) as response:
             assert response.status == 200

@@ -158,8 +158,8 @@ def test_the_overview_shows_a_tenant_only_its_own(cramped):
     shared, salt = random_tokens("overview", 128), fresh_salt()
     for tail in ([1] * 10, [2] * 20):
         ask(cramped, shared + tail, salt, id_slot=0)
-    wait_for_idle(cramped)
     path = f"/overview?cache_salt={salt['cache_salt']}"
+    wait_until(lambda: [branch["holders"] for branch in cramped.json(path)["replicas"][0]["prefixes"]] == [0, 0, 0])
     overview = cramped.json(path)
     (replica,) = overview["replicas"]
     shape = [(branch["parent"], branch["start"], branch["tokens"]) for branch in replica["prefixes"]]

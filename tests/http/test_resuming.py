@@ -69,7 +69,8 @@ def test_a_queued_request_outlives_its_connection_and_resumes_at_any_byte(pinged
 
     with post(pinged, path, SHORT | {"stream": True}) as connection:
         assert contents(whole) == contents(response(connection).read())
-    wait_for_log(pinged, f"300 generated; conversation {name!a}; its client left", logged)
+    wait_for_log(pinged, f"; conversation {name!a}; its client left", logged)
+    assert any("300 generated" in line and "its client left" in line for line in pinged.log[logged:])
 
 
 def test_the_official_client_resumes_a_running_stream(pinged):

@@ -64,14 +64,14 @@ def test_the_ways_to_give_a_key(tiny, headers, status):
     assert tiny.call("/health", headers=headers)[0] == 200
 
 
-def test_every_route_but_health_needs_a_key(tiny):
+def test_every_route_but_health_and_the_page_needs_a_key(tiny):
     opened = {
         path
         for path in [*ROUTES, "/unknown"]
         for method in ["GET", "POST", "DELETE", "OPTIONS"]
-        if tiny.call(re.sub("{.*?}", "0", path), method=method, headers={})[0] != 401
+        if tiny.status(re.sub("{.*?}", "0", path), method, headers={}) != 401
     }
-    assert opened == {"/health", "/v1/health"}
+    assert opened == {"/health", "/v1/health", "/", "/index.html", "/web/{name}"}
 
 
 def test_the_log_has_a_line_for_each_request_and_none_of_its_text(tiny):

@@ -60,7 +60,7 @@ async def test_choices_write_their_prefix_once_and_read_it_once(rig):
     async with rig.intercepted("read") as reads:
         warm = await run_choices()
         assert await reads() == 10
-    assert sorted(drawn(warm)) == sorted(drawn(cold)) and {output.cached_tokens for output in warm} == {639}
+    assert sorted(drawn(warm)) == sorted(drawn(cold)) and {each.cached_tokens for each in warm if each.finish} == {639}
 
 
 def buffers_of(process):
