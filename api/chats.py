@@ -226,6 +226,11 @@ async def answer(exchange: Exchange, body_type: type[Body], translate: Callable[
     await generate(reply, exchange)
 
 
+async def count_prompt(exchange: Exchange, body_type: type[Body], translate: Callable[[Body], Chat]) -> int:
+    count = await exchange.parse(body_type, lambda body: translate(body).counter(), may_block=True)
+    return await count()
+
+
 async def _settle_grammar(reply: ChatAnswer) -> None:
     """A schema that cannot be enforced should not cost an agent all of its tools."""
     (prompt,) = reply.request.prompts

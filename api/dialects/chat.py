@@ -1,9 +1,9 @@
 """OpenAI's chat completions, and the routes that show or count the prompt that they would use."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
-from warmslot.api.chats import Chat, ChatAnswer, ChatChoice, answer
+from warmslot.api.chats import Chat, ChatAnswer, ChatChoice, answer, count_prompt
 from warmslot.api.dialects.chat_body import ChatBody, to_chat
 from warmslot.api.dialects.openai import OpenAIReply
 from warmslot.api.events import Choice, Event
@@ -126,8 +126,7 @@ async def apply_template(service: Service, exchange: Exchange) -> None:
 
 
 async def input_tokens(service: Service, exchange: Exchange) -> None:
-    def counter(body: ChatBody) -> Callable[[], Awaitable[int]]:
-        return to_chat(service, exchange.tenant(body.cache_salt), body).counter()
-
-    count = await exchange.parse(ChatBody, counter, may_block=True)
-    await exchange.send_json({"object": "response.input_tokens", "input_tokens": await count()})
+    tokens = await count_prompt(
+        exchange, ChatBody, lambda body: to_chat(service, exchange.tenant(body.cache_salt), body)
+    )
+    await exchange.send_json({"object": "response.input_tokens", "input_tokens": tokens})

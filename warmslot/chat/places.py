@@ -80,12 +80,13 @@ def _spans(turns: list[Turn], texts: list[list[str]], prompt: bytes) -> Iterator
 
 def _find(prompt: bytes, text: str, start: int, stands_alone: bool) -> tuple[int, int] | None:
     """A short message may also occur within markup or a tool's description. Some templates quote a result."""
-    plain, quoted = text.encode(), to_json(text).encode()
+    plain = text.encode()
     for at in islice(_occurrences(prompt, plain, start), _MAX_OCCURRENCES):
         end = at + len(plain)
         lead, trail = prompt[max(0, at - 16) : at].rstrip(b" \t")[-1:], prompt[end : end + 16].lstrip(b" \t\r")[:1]
         if not stands_alone or (lead in _BEFORE_TEXT and trail in _AFTER_TEXT):
             return at, end
+    quoted = to_json(text).encode()
     at = prompt.find(quoted, start)
     return (at + 1, at + len(quoted) - 1) if at >= 0 else None
 

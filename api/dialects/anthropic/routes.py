@@ -1,8 +1,6 @@
 """/v1/messages and /v1/messages/count_tokens."""
 
-from collections.abc import Awaitable, Callable
-
-from warmslot.api.chats import answer
+from warmslot.api.chats import Chat, answer, count_prompt
 from warmslot.api.dialects.anthropic.body import MessagesBody, to_chat
 from warmslot.api.dialects.anthropic.reply import MessagesReply, error_form
 from warmslot.api.exchange import Exchange
@@ -19,8 +17,7 @@ async def create(service: Service, exchange: Exchange) -> None:
 
 
 async def count_tokens(service: Service, exchange: Exchange) -> None:
-    def counter(body: MessagesBody) -> Callable[[], Awaitable[int]]:
-        return to_chat(service, exchange.tenant(body.cache_salt), body, only_counts=True).counter()
+    def translate(body: MessagesBody) -> Chat:
+        return to_chat(service, exchange.tenant(body.cache_salt), body, only_counts=True)
 
-    count = await exchange.parse(MessagesBody, counter, may_block=True)
-    await exchange.send_json({"input_tokens": await count()})
+    await exchange.send_json({"input_tokens": await count_prompt(exchange, MessagesBody, translate)})

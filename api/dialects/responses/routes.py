@@ -1,8 +1,6 @@
 """/v1/responses, and the routes below it."""
 
-from collections.abc import Awaitable, Callable
-
-from warmslot.api.chats import answer
+from warmslot.api.chats import Chat, answer, count_prompt
 from warmslot.api.dialects.responses.body import ResponsesBody, Translation
 from warmslot.api.dialects.responses.reply import ResponsesReply, error_form
 from warmslot.api.dialects.responses.stored import StoredResponses
@@ -20,11 +18,11 @@ async def create(service: Service, exchange: Exchange) -> None:
 
 
 async def input_tokens(service: Service, exchange: Exchange) -> None:
-    def counter(body: ResponsesBody) -> Callable[[], Awaitable[int]]:
-        return Translation(service, exchange.tenant(body.cache_salt), body, only_counts=True).chat.counter()
+    def translate(body: ResponsesBody) -> Chat:
+        return Translation(service, exchange.tenant(body.cache_salt), body, only_counts=True).chat
 
-    count = await exchange.parse(ResponsesBody, counter, may_block=True)
-    await exchange.send_json({"object": "response.input_tokens", "input_tokens": await count()})
+    tokens = await count_prompt(exchange, ResponsesBody, translate)
+    await exchange.send_json({"object": "response.input_tokens", "input_tokens": tokens})
 
 
 async def retrieve(service: Service, exchange: Exchange) -> None:
