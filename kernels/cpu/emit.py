@@ -70,6 +70,10 @@ class Emitter:
         """For reading, into the first cache if `is_near`, else the second. It may point anywhere."""
         self.call("llvm.prefetch.p0", ir.VoidType(), self.at(pointer, offset), I32(0), I32(3 if is_near else 2), I32(1))
 
+    def claim(self, pointer: Value, offset: Value = 0) -> None:
+        """Prefetches for writing."""
+        self.call("llvm.prefetch.p0", ir.VoidType(), self.at(pointer, offset), I32(1), I32(3), I32(1))
+
     def opaque(self, pointer: Value) -> Value:
         """The same pointer in a register of its own, so that LLVM does not derive it from another in every round."""
         return self.b.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False)

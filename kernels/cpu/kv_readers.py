@@ -84,13 +84,13 @@ def _score_floats(kind: str) -> Kernel:
         adds: int,
         scratch: Floats,
     ) -> None:
-        first_values, step = at(other, pages[begin // PAGE_TOKENS] * page_stride), 2 * PAGE_TOKENS
+        first_values, step = at(other, pages[begin // PAGE_TOKENS] * page_stride), 2 * TILE_COLUMNS
         for start in range(begin - begin % PAGE_TOKENS, end, PAGE_TOKENS):
             page = start // PAGE_TOKENS
             keys = at(own, pages[page] * page_stride)
             ahead = first_values if start + PAGE_TOKENS >= end else at(own, pages[page + 1] * page_stride)
             for i in range(0, min(PAGE_TOKENS, end - start), TILE_COLUMNS):
-                b, out, soon = at(keys, i), at(scores, start + i), at(ahead, i)
+                b, out, soon = at(keys, i), at(scores, start + i), at(ahead, i * head_size)
                 _float_product(
                     kind,
                     TILE_VECTORS,
@@ -126,7 +126,7 @@ def _mix_floats(kind: str) -> Kernel:
         adds: int,
         scratch: Floats,
     ) -> None:
-        size, step = head_size + 2 * LANES, 2 * head_size
+        size, step = head_size + 2 * LANES, 2 * TILE_COLUMNS
         wide_end = head_size - head_size % TILE_COLUMNS
         for start in range(begin - begin % PAGE_TOKENS, end, PAGE_TOKENS):
             page, skipped = start // PAGE_TOKENS, max(0, begin - start)
@@ -134,13 +134,13 @@ def _mix_floats(kind: str) -> Kernel:
             ahead = at(other if start + PAGE_TOKENS >= end else own, pages[page + 1] * page_stride)
             a, terms = at(weights, start + skipped), min(PAGE_TOKENS, end - start) - skipped
             for i in range(0, wide_end, TILE_COLUMNS):
-                b, out, soon = at(values, i), at(shares, i), at(ahead, i)
+                b, out, soon = at(values, i), at(shares, i), at(ahead, i * PAGE_TOKENS)
                 _float_product(
                     kind, TILE_VECTORS, rows, a, SPAN_TOKENS, b, head_size, terms, out, size, adds, soon, step
                 )
             for i in range(wide_end, head_size, LANES):
-                b, out, soon = at(values, i), at(shares, i), at(ahead, i)
-                _float_product(kind, 1, rows, a, SPAN_TOKENS, b, head_size, terms, out, size, adds, soon, step)
+                b, out, soon = at(values, i), at(shares, i), at(ahead, i * PAGE_TOKENS)
+                _float_product(kind, 1, rows, a, SPAN_TOKENS, b, head_size, terms, out, size, adds, soon, 2 * LANES)
             adds = 1
 
     return Kernel(mix_floats)

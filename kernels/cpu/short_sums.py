@@ -248,17 +248,23 @@ def panel_product(kind: WeightType) -> Any:
         b = e.b
         sums = b.alloca(F32, PANEL_ROWS * PASS_ROWS)
         sums.align = LINE_BYTES
-        with cgutils.for_range(b, b.mul(panels, rows)) as row:
+
+        def places(panel: Value, row: Value) -> tuple[Value, Value]:
+            target = b.gep(out, [b.add(b.mul(row, out_stride), b.mul(panel, b.mul(gap, I64(PANEL_ROWS))))])
+            return _sums_of(e, sums, b.add(b.mul(panel, rows), row)), target
+
+        with cgutils.for_range(b, panels) as panel, cgutils.for_range(b, rows) as row:
+            own, target = places(panel.index, row.index)
             for offset in range(0, SUMS_BYTES, VECTOR_BYTES):
-                e.store(FLOATS(None), _sums_of(e, sums, row.index), offset)
+                e.store(FLOATS(None), own, offset)
+                e.claim(target, offset)  # another core may have read it last
         step = b.zext(b.udiv(I32(block_bytes), b.trunc(rows, I32)), I64)
         with cgutils.for_range(b, blocks) as block, cgutils.for_range(b, panels) as panel:
             number = b.add(b.mul(panel.index, b.mul(gap, blocks)), block.index)
             inputs, own = e.at(x, b.mul(block.index, x_stride)), _sums_of(e, sums, b.mul(panel.index, rows))
             _add_block(e, kind, e.at(weights, b.mul(number, I64(block_bytes))), rows, inputs, own, step)
         with cgutils.for_range(b, panels) as panel, cgutils.for_range(b, rows) as row:
-            target = b.gep(out, [b.add(b.mul(row.index, out_stride), b.mul(panel.index, b.mul(gap, I64(PANEL_ROWS))))])
-            _deliver(e, _sums_of(e, sums, b.add(b.mul(panel.index, rows), row.index)), target, adds)
+            _deliver(e, *places(panel.index, row.index), adds)
 
     def product(e: Emitter, *arguments: Value) -> None:
         inner, parameters = e.call_new_function(f"panels_{kind}", arguments)
