@@ -2,10 +2,10 @@
 
 from numba import types
 
-from warmslot.kernels.cpu.emit import I64, LANES, SHORTS, Emitter, Value
+from warmslot.kernels.cpu.emit import I8, I64, LANES, SHORTS, Emitter, Value
 from warmslot.kernels.cpu.kv_codes import read_codes, write_codes
 from warmslot.kernels.cpu.simd import MEMORY, at, helper, lanes_below, operation
-from warmslot.kernels.cpu.stage import Floats, Halves, Ints, Kernel
+from warmslot.kernels.cpu.stage import Floats, Halves, Ints, Kernel, Longs
 from warmslot.kernels.paging import PAGE_TOKENS
 
 number = types.int64
@@ -41,6 +41,18 @@ def _transpose(source: Halves, source_stride: int, rows: int, columns: int, targ
             for i in range(min(LANES, rows - r)):
                 for j in range(min(LANES, columns - c)):
                     mirrored[j * target_stride + i] = square[i * source_stride + j]
+
+
+@operation(types.none, number)
+def _clear_byte(e: Emitter, address: Value) -> None:
+    e.store(I8(0), e.b.inttoptr(address, I8.as_pointer()))
+
+
+@Kernel
+def touch_pages(first: int, last: int, thread: int, address: Longs, page_bytes: int) -> None:
+    """Of an image that is still zeros. Work units are the system's pages."""
+    for page in range(first, last):
+        _clear_byte(address[0] + page * page_bytes)
 
 
 @Kernel

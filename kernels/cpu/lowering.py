@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import singledispatchmethod
 from itertools import groupby
+from mmap import PAGESIZE
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from warmslot.kernels.cpu import delta_net, rows
 from warmslot.kernels.cpu.attention_stages import AttentionStages
 from warmslot.kernels.cpu.embed import embed_stage
 from warmslot.kernels.cpu.experts import add_experts, expert_stacks
+from warmslot.kernels.cpu.kv_images import touch_pages
 from warmslot.kernels.cpu.matmul import matmul_kernel, task_count
 from warmslot.kernels.cpu.matmul_input import input_form, matmul_input
 from warmslot.kernels.cpu.panels import Panels, Stack
@@ -23,6 +25,7 @@ from warmslot.kernels.cpu.step_inputs import (
     ANY_HIDDEN,
     ANY_SAMPLED,
     ANY_TOKENS,
+    FRESH,
     HIDDEN,
     PIECES,
     RING_PIECES,
@@ -62,6 +65,8 @@ class Lowering:
         self._ring = AttentionStages(
             self.plan, self.inputs.positions, self.inputs.ring, RING_PIECES, self.states.window.pool
         )
+        touch = touch_pages.stage(address=self.inputs.fresh_address, page_bytes=PAGESIZE)
+        self.plan.phases.append(Phase(FRESH, 1, threads, [touch]))
         self.sampler: Sampler | None = None
         self.hidden: ops.Buffer | None = None
 

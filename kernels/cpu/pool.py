@@ -1,5 +1,7 @@
 """The KV pages, and how their rows get in and out. `kv_layout.py` says how they lie."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -43,9 +45,13 @@ class Pool:
     def copy_page(self, source: int, target: int) -> None:
         self._pages[target] = self._pages[source]
 
-    def read_rows(self, page: int, offset: int, count: int) -> bytes:
+    def read_rows(
+        self, page: int, offset: int, count: int, touch: Callable[[NDArray[np.uint8]], None] | None = None
+    ) -> bytes:
         self._check(offset, count)
         image = bytes(count * self.kv.token_bytes)  # filled before anything else sees it, which spares a copy
+        if touch:
+            touch(np.frombuffer(image, np.uint8))
         for index, side in enumerate(self.sides):
             if count == PAGE_TOKENS or not is_grouped(side.kind):
                 self._move(page, index, np.frombuffer(image, np.uint8), offset, count, into_page=False)

@@ -9,6 +9,7 @@ from tqdm import tqdm
 from warmslot.kernels.cpu.isa import HAS_SHORT_SUMS, ISA
 from warmslot.kernels.cpu.lowering import Lowering, weight_stacks
 from warmslot.kernels.cpu.panels import Panels, Stack, pack_all
+from warmslot.kernels.cpu.step_inputs import StepInputs
 from warmslot.kernels.cpu.workers import Workers
 from warmslot.kernels.draws import Drawn
 from warmslot.kernels.interface import BlockingProgram, Capacity, Image, KvShape, Segment
@@ -69,7 +70,7 @@ class CpuProgram(BlockingProgram):
         self._lowering.pool.copy_page(source, target)
 
     def read_rows(self, page: int, count: int) -> bytes:
-        return self._lowering.pool.read_rows(page, 0, count)
+        return self._lowering.pool.read_rows(page, 0, count, self._touch)
 
     def write_rows(self, page: int, offset: int, image: Image, shift: int = 0) -> None:
         self._lowering.pool.write_rows(page, offset, image, shift)
@@ -92,9 +93,16 @@ class CpuProgram(BlockingProgram):
     def close(self) -> None:
         self._workers.close()
 
+    def _touch(self, image: NDArray[np.uint8]) -> None:
+        """On all threads, since fresh memory costs many times more to touch than to fill."""
+        self._run_aside(lambda inputs: inputs.load_fresh(image))
+
     def _replay(self, target: int, source: int, count: int) -> None:
+        self._run_aside(lambda inputs: inputs.load_replay(target, source, count))
+
+    def _run_aside(self, load: Callable[[StepInputs], None]) -> None:
         inputs = self._lowering.inputs
         counts = inputs.counts.copy()  # `fetch_states` may still want them
-        inputs.load_replay(target, source, count)
+        load(inputs)
         self._workers.run()
         inputs.counts[:] = counts

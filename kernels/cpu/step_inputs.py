@@ -1,6 +1,7 @@
 """A batch as the flat arrays that kernels read."""
 
 from collections.abc import Sequence
+from mmap import PAGESIZE
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +11,7 @@ from warmslot.kernels.cpu.page_inputs import PageInputs
 from warmslot.kernels.cpu.states import States
 from warmslot.kernels.interface import Capacity, KvShape, Segment
 
-TOKENS, ANY_TOKENS, SAMPLED, ANY_SAMPLED, HIDDEN, ANY_HIDDEN, PIECES, RING_PIECES, ENDINGS, RUNS = range(10)
+TOKENS, ANY_TOKENS, SAMPLED, ANY_SAMPLED, HIDDEN, ANY_HIDDEN, PIECES, RING_PIECES, ENDINGS, RUNS, FRESH = range(11)
 """Indices into `StepInputs.counts`."""
 
 INSERTED = -1
@@ -20,7 +21,8 @@ INSERTED = -1
 class StepInputs:
     def __init__(self, capacity: Capacity, kv: KvShape, states: States) -> None:
         self._kv, self._states = kv, states
-        self.counts = np.zeros(RUNS + 1, np.int64)
+        self.counts = np.zeros(FRESH + 1, np.int64)
+        self.fresh_address = np.zeros(1, np.int64)
         self.tokens, self.positions = np.zeros((2, capacity.batch_tokens), np.int32)
         self.coordinates = np.zeros((capacity.batch_tokens, 3), np.int32)
         self.sampled_rows = np.zeros(capacity.draws, np.int32)
@@ -51,6 +53,7 @@ class StepInputs:
             self.ring.load(batch) if self._kv.ring_layers else 0,
             self.paged.load_endings(batch) if self._kv.layers and self._kv.format.has_groups else 0,
             self._load_runs(batch) if self._kv.recurrent.layers else 0,
+            0,
         )
         for ring in self._states.rings:
             ring.end_step(batch)
@@ -60,6 +63,11 @@ class StepInputs:
         self.runs[0] = Run(0, 0, target, False, 0, count, source, 0)
         self.counts[:] = 0
         self.counts[RUNS] = 1
+
+    def load_fresh(self, memory: NDArray[np.uint8]) -> None:
+        """Leaves only the touching of its pages to do."""
+        self.counts[:] = 0
+        self.counts[FRESH], self.fresh_address[0] = len(memory) // PAGESIZE, memory.ctypes.data
 
     def load_hidden(self) -> int:
         """Leaves work only to the phases of the hidden states, on the batch's rows. Answers how many those are."""

@@ -31,13 +31,17 @@ from warmslot.kernels.cpu.stage import MAX_ARGUMENTS, Kernel, Longs, Stage, as_w
 
 # Words shared between threads, each in a cache line of its own. The first three only ever grow, so a helper that wakes
 # late cannot mistake one step's task for another's. SPARE is room for the bytes that wake helpers through the pipe.
-TAKEN, DONE, OFFERED, SLEEPERS, SPARE = range(0, 80, 16)
+TAKEN, DONE, OFFERED, SLEEPERS, WAITS_FIRST, SPARE = range(0, 96, 16)
 
 # A row of the phase table. The last three are filled in for each step.
 FIRST_STAGE, END_STAGE, COUNTER, FACTOR, MAX_TASKS, UNITS, FIRST_TASK, END_TASK = range(8)
 PHASE_WORDS, STAGE_WORDS = 8, 1 + MAX_ARGUMENTS
 
 SPINS_BEFORE_YIELD, SPINS_BEFORE_SLEEP = 1000, 2000
+
+FEW_THREADS = 4
+"""So few, with no CPU to spare, wait for a phase before they take its task: one that loses its core meanwhile then
+holds nobody up. Many would all contend for the counter as each phase starts."""
 
 
 @dataclass
@@ -70,12 +74,14 @@ def _take_tasks(thread: int, shared: Longs, phases: Longs, stages: Longs) -> Non
         task = load_shared(shared, TAKEN)
         if task >= load_shared(shared, OFFERED):
             return
-        if not replace_shared(shared, TAKEN, task, task + 1):
-            continue
         if phase[FIRST_TASK] > task:  # the next step has begun
             phase = phases
         while task >= phase[END_TASK]:
             phase = at(phase, PHASE_WORDS)
+        if shared[WAITS_FIRST]:
+            _wait(shared, min(task, phase[FIRST_TASK]))  # if another has taken it, the table may be a later step's
+        if not replace_shared(shared, TAKEN, task, task + 1):
+            continue
         index, tasks = task - phase[FIRST_TASK], phase[END_TASK] - phase[FIRST_TASK]
         first, last = phase[UNITS] * index // tasks, phase[UNITS] * (index + 1) // tasks
         _wait(shared, phase[FIRST_TASK])
@@ -130,6 +136,7 @@ class Workers:
         # With no CPU to spare, Linux tends to wake a helper on its leader's, and leaves the two there for milliseconds.
         self._cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
         self._pins = len(self._cpus) == threads > 1
+        shared[: 8 * SPARE].view(np.int64)[WAITS_FIRST] = self._pins and threads <= FEW_THREADS
         if self._pins:
             for cpu, thread in zip(self._cpus[1:], self._helpers, strict=True):
                 os.sched_setaffinity(thread.native_id or 0, [cpu])
