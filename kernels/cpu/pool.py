@@ -46,7 +46,7 @@ class Pool:
         self._pages[target] = self._pages[source]
 
     def read_rows(
-        self, page: int, offset: int, count: int, touch: Callable[[NDArray[np.uint8]], None] | None = None
+        self, page: int, offset: int, count: int, *, touch: Callable[[NDArray[np.uint8]], None] | None = None
     ) -> bytes:
         self._check(offset, count)
         image = bytes(count * self.kv.token_bytes)  # filled before anything else sees it, which spares a copy

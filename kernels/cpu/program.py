@@ -70,7 +70,7 @@ class CpuProgram(BlockingProgram):
         self._lowering.pool.copy_page(source, target)
 
     def read_rows(self, page: int, count: int) -> bytes:
-        return self._lowering.pool.read_rows(page, 0, count, self._touch)
+        return self._lowering.pool.read_rows(page, 0, count, touch=self._touch)
 
     def write_rows(self, page: int, offset: int, image: Image, shift: int = 0) -> None:
         self._lowering.pool.write_rows(page, offset, image, shift)
