@@ -89,6 +89,22 @@ def test_stopping_a_job_lets_a_long_stream_end_saves_the_cache_and_frees_every_a
     assert len(list(tmp_path.rglob("*.kv"))) >= len(tokens) // 64
 
 
+def test_a_batch_runs_as_a_job(cluster, model, tmp_path):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    request = {"url": "/v1/completions", "body": {"prompt": "a", "max_tokens": 3, "ignore_eos": True}}
+    source.write_text("".join(json.dumps(request | {"custom_id": name}) + "\n" for name in "ab"))
+    options = f"--address={cluster.jobs_url}", "--working-dir", ".", "--runtime-env", "runtime-env.yaml"
+    command = "python", "-m", "warmslot", "batch", source, target, "-m", model, "--device", "cpu", *SMALL
+    finished = cluster.ray("job", "submit", *options, "--", *command)
+    assert finished.returncode == 0, finished.stdout
+    results = [json.loads(line) for line in target.read_text().splitlines()]
+    assert {each["custom_id"]: each["response"]["body"]["usage"]["completion_tokens"] for each in results} == {
+        "a": 3,
+        "b": 3,
+    }
+    wait_until(lambda: not cluster.actors())
+
+
 def test_a_wrong_token_and_a_model_that_a_node_lacks_are_named(cluster, model):
     (cluster.head.home / "model").symlink_to(model)
     at_head = cluster.variables | {"HOME": str(cluster.head.home)}

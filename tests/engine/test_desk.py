@@ -1,6 +1,7 @@
 """The seam between the engine and the slots: a real desk and a slot's procedures, on a real folder."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,6 +10,7 @@ from tests.engine.rig import ROOMY, Rig, cold, job, prompt
 from warmslot.actors.step_loop import StepLoop
 from warmslot.cache.disk import DiskStore
 from warmslot.cache.names import Identity, pack
+from warmslot.kernels.faults import DeviceLostError
 from warmslot.scheduling.calls import CacheFacts, Call
 from warmslot.scheduling.desk import MAX_WAITING_SAVES, Desk
 from warmslot.scheduling.messages import issue_tickets
@@ -141,3 +143,17 @@ def test_calls_that_keep_coming_do_not_keep_the_device_from_stepping():
     with pytest.raises(ConnectionError):
         loop.run()
     assert sum(answer.done() for answer in answered) == 1
+
+
+def test_a_device_lost_within_a_slots_call_ends_the_step_loop():
+    def fail(*_):
+        raise DeviceLostError("the GPU has failed")
+
+    rounds = iter([[]])  # a second one would raise another error
+    channel = SimpleNamespace(queue_news=None, wake=lambda: None, exchange=lambda wait: next(rounds))
+    loop = StepLoop(Rig(1).engine, channel)
+    loop._desk.export = fail
+    answer = loop.ask(Call("export", (0, [])))
+    with pytest.raises(DeviceLostError):
+        loop.run()
+    assert isinstance(answer.exception(0), DeviceLostError)
