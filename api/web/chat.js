@@ -22,8 +22,10 @@ export async function startChat() {
     send();
   };
   byId("draft").onpaste = (event) => byId("attach").hidden || attach(event.clipboardData.files);
-  addEventListener("keydown", (event) => event.key === "Escape" && conversation.stop());
-  byId("stop").onclick = () => act(() => conversation.stop());
+  addEventListener("keydown", (event) => event.key === "Escape" && !byId("key-dialog").open && conversation.stop());
+  // Send and Stop take each other's place, so the second half of a double click would hit the other.
+  byId("send").onclick = (event) => event.detail < 2;
+  byId("stop").onclick = (event) => event.detail < 2 && act(() => conversation.stop());
   for (const name of ["continue", "regenerate", "clear"]) {
     byId(name).onclick = () => conversation.reply || act(() => conversation[name]());
   }
@@ -105,6 +107,7 @@ function draw() {
 
   list.setAttribute("aria-busy", isBusy);
   [byId("send").hidden, byId("stop").hidden] = [isBusy, !isBusy];
+  byId("change-key").disabled = isBusy; // only the key that began a reply can stop it
   byId("continue").disabled = isBusy || turns.at(-1)?.role !== "assistant";
   byId("regenerate").disabled = byId("clear").disabled = isBusy || !turns.length;
 }
@@ -138,7 +141,7 @@ function figures({ timings, sources, progress, ending }) {
   return [
     cachedShare(timings.cache_n, timings.cache_n + timings.prompt_n, sources),
     `read in ${duration(timings.prompt_ms)}`,
-    `${count(timings.predicted_n)} tokens at ${count(timings.predicted_per_second)}/s`,
+    timings.predicted_n > 1 && `${count(timings.predicted_n)} tokens at ${count(timings.predicted_per_second)}/s`,
     ending,
   ]
     .filter(Boolean)

@@ -11,7 +11,8 @@ const ARRIVAL_MS = 20_000;
 export class Conversation {
   turns = []; // { role, content, reasoning, images, timings, sources, miss, ending }
   settings = { system: "", temperature: "", maxTokens: "" };
-  // { id, sentAt, offset, turn } while a reply runs. It is saved apart from the turns, as it changes often and has no images.
+  // { id, sentAt, offset, turn, replaced } while a reply runs. It is saved apart from the turns, as it changes often and has no
+  // images. `replaced` is the turn that it regenerates or continues, which comes back if it ends without a token.
   reply = null;
   #stopping = null;
 
@@ -76,7 +77,7 @@ export class Conversation {
     const id = `page-${crypto.getRandomValues(new BigUint64Array(2)).join("")}`;
     const turn = { role: "assistant", content: start?.content ?? "", reasoning: start?.reasoning ?? "" };
     const body = this.#body(start ? [...turns, start] : turns, Boolean(start));
-    [this.turns, this.reply] = [turns, { id, sentAt: Date.now(), offset: 0, turn }];
+    [this.turns, this.reply] = [turns, { id, sentAt: Date.now(), offset: 0, turn, replaced: before[turns.length] }];
     this.onChange();
     return this.#run(body, before);
   }
@@ -105,7 +106,7 @@ export class Conversation {
   /** Without a body, it takes up a reply that was running when the page was left. */
   async #run(body, turnsBefore) {
     const { signal } = (this.#stopping = new AbortController());
-    const { id, turn } = this.reply;
+    const { id, turn, replaced } = this.reply;
     let isRefused = false;
     await this.save("turns", "reply");
     const saving = setInterval(() => this.save("reply"), SAVE_INTERVAL_MS);
@@ -121,12 +122,14 @@ export class Conversation {
       } else {
         isRefused = Boolean(turnsBefore) && !this.reply.offset;
         turn.ending = "interrupted";
-        this.onProblem(error.code === 404 ? "The server no longer has the rest of this reply." : error.message);
+        if (isRefused) this.onProblem(`Not sent: ${error.message}`);
+        else this.onProblem(error.code === 404 ? "The server no longer has the rest of this reply." : error.message);
       }
     }
     clearInterval(saving);
     delete turn.progress;
     if (isRefused) this.turns = turnsBefore;
+    else if (replaced && !turn.timings?.predicted_n) this.turns = [...this.turns, replaced];
     else if (turn.content || turn.reasoning || turn.timings) this.turns = [...this.turns, turn];
     this.reply = this.#stopping = null;
     await this.save("turns", "reply");

@@ -46,6 +46,7 @@ for (;;) {
     if (!document.hidden || !props) await refresh();
   } catch (error) {
     props = null;
+    byId("panels").hidden = true;
     setText(byId("status"), error instanceof ServerError ? error.message : "The server does not answer");
     if (error.code === 401) {
       await askForKey(hasKey() ? "The server refused that key." : "");

@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 from tests.http.wire import wait_for_idle
 from tests.page.browsing import REPLY
+from tests.server import wait_until
 
 PICTURE = Path(__file__).parents[1] / "vision/cat.jpg"
 
@@ -93,6 +94,44 @@ def test_the_keyboard_stops_and_continues_a_reply(page, server):
     expect(page.locator(".assistant .text")).to_have_text(re.compile(re.escape(stopped) + ".{20}"))
     page.keyboard.press("Escape")
     assert reply(page).startswith(stopped)
+
+
+def test_a_stop_that_overtakes_its_request_ends_it_and_brings_the_earlier_reply_back(page, server):
+    limit_replies(page, 30)
+    say(page, "Go on and on.")
+    first, held = reply(page), []
+    footer = page.locator(".assistant footer").text_content()
+    page.get_by_label("Most tokens").fill("")
+    page.route("**/v1/chat/completions", lambda route: held.append(route))
+    for name in ("Regenerate", "Continue"):
+        button(page, name).click()
+        with page.expect_response(lambda answer: answer.request.method == "DELETE"):
+            button(page, "Stop").click()
+        wait_until(lambda: page.wait_for_timeout(10) or held).pop().continue_()
+        assert reply(page) == first and page.locator(".assistant footer").text_content() == footer
+        wait_for_idle(server)
+
+
+def test_a_double_click_neither_stops_what_it_sent_nor_sends_a_draft(page):
+    draft = page.get_by_label("Message", exact=True)
+    draft.fill("Go on and on.")
+    button(page, "Send").click()
+    button(page, "Stop").dispatch_event("click", {"detail": 2})
+    expect(page.locator(".assistant .text")).to_contain_text(re.compile(f"^.{{{len(REPLY) + 100}}}"))
+    expect(button(page, "API key")).to_be_disabled()
+    draft.fill("half a thought")
+    button(page, "Stop").click()
+    reply(page)
+    button(page, "Send").dispatch_event("click", {"detail": 2})
+    expect(draft).to_have_value("half a thought")
+
+
+def test_the_panels_are_hidden_while_the_server_does_not_answer(page):
+    expect(page.locator("#panels")).to_be_visible()
+    page.route(re.compile("/(overview|props)$"), lambda route: route.abort())
+    expect(page.locator("#panels")).to_be_hidden()
+    page.unroute_all()
+    expect(page.locator("#panels")).to_be_visible()
 
 
 def test_an_image_reaches_the_model_and_a_refused_message_is_not_lost(page, server):
