@@ -10,7 +10,16 @@ from warmslot.api.fields import GenerationFields, TopCount
 from warmslot.api.images import Album
 from warmslot.api.sampling import CountOrAll, invalid_field
 from warmslot.api.service import Service
-from warmslot.api.translation import MAX_MESSAGES, Notes, ToolName, Word, continued_part, distinct, free_form_tool
+from warmslot.api.translation import (
+    MAX_MESSAGES,
+    Notes,
+    ToolName,
+    Word,
+    continued_part,
+    described,
+    distinct,
+    free_form_tool,
+)
 from warmslot.chat.turns import Call, Conversation, Tool, ToolChoice, Turn, decode_arguments
 from warmslot.errors import InvalidRequestError
 from warmslot.settings import ReasoningFormat
@@ -22,6 +31,7 @@ class _Part(msgspec.Struct):
     refusal: str | None = None
     thinking: Any = None
     image_url: Any = None
+    name: Any = None  # of a `tool_reference`
 
 
 class _Called(msgspec.Struct):
@@ -119,15 +129,17 @@ def to_chat(service: Service, tenant: bytes, body: ChatBody) -> Chat:
     if body.web_search_options is not None:
         notes.add("tools_skipped", "web_search")
     has_results = any(message.role == "tool" for message in body.messages[-2:])
+    tools = distinct(
+        filter(None, (_tool(tool, f"tools[{index}]", notes) for index, tool in enumerate(body.tools or ())))
+    )
     turns = [
-        _turn(message, f"messages[{index}]", album, has_results or message is not body.messages[-1])
+        _turn(message, f"messages[{index}]", album, tools, has_results or message is not body.messages[-1])
         for index, message in enumerate(body.messages)
     ]
-    tools = [_tool(tool, f"tools[{index}]", notes) for index, tool in enumerate(body.tools or ())]
     tool_choice, chosen_tools = _tool_choice(body.tool_choice)
     conversation = Conversation(
         turns,
-        distinct(filter(None, tools)),
+        tools,
         tool_choice,
         chosen_tools,
         parallel_calls=body.parallel_tool_calls is not False,
@@ -151,7 +163,7 @@ def _continues(body: ChatBody, turns: list[Turn], by_default: bool) -> Literal["
     return "content" if body.continue_final_message == "content" else part
 
 
-def _turn(message: _Message, field: str, album: Album, is_settled: bool) -> Turn:
+def _turn(message: _Message, field: str, album: Album, tools: list[Tool], is_settled: bool) -> Turn:
     if message.content is None and message.role not in ("assistant", "tool"):
         raise InvalidRequestError(f"invalid {field}: it has no content")
     parts = [_Part("text", message.content)] if isinstance(message.content, str) else message.content or []
@@ -162,6 +174,8 @@ def _turn(message: _Message, field: str, album: Album, is_settled: bool) -> Turn
         elif part.type in ("image_url", "input_image"):
             url = None if message.role == "assistant" else part.image_url
             texts.append(album.image(url, part.type, f"{field}.content[{index}]", is_settled=is_settled))
+        elif part.type == "tool_reference" and (found := [tool for tool in tools if tool.name == part.name]):
+            texts.append(described(found))
         elif part.type not in ("text", "refusal", "input_text", "output_text"):
             texts.append(album.attachment(part.type, f"{field}.content[{index}]", is_settled=is_settled))
         elif (text := part.refusal if part.text is None else part.text) is None:

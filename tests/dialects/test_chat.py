@@ -213,3 +213,11 @@ def test_a_final_assistant_message_can_be_taken_as_whole(server):
     body = {"messages": [*ASK["messages"], {"role": "assistant", "content": "So"}]}
     assert server.json("/apply-template", body)["prompt"].endswith("So<|im_end|>\n<|im_start|>assistant\n")
     assert server.json("/apply-template", body | {"continue_final_message": True})["prompt"].endswith("\nSo")
+
+
+def test_a_tool_reference_describes_its_tool(server):
+    call = {"id": "c", "type": "function", "function": {"name": "edit", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": "c", "content": [{"type": "tool_reference", "name": "read"}]}
+    messages = [*ASK["messages"], {"role": "assistant", "tool_calls": [call]}, result]
+    prompt = server.json("/apply-template", {"messages": messages, "tools": TOOLS})["prompt"]
+    assert READ["description"] in prompt.partition("This tool is now available")[2]

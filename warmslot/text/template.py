@@ -60,7 +60,8 @@ class ChatTemplate:
             self.render([{"role": "user", "content": "Hello"}], variables={"tools": []} | variables)
         except InvalidRequestError as error:
             if not isinstance(error.__cause__, _RefusalError):
-                raise StartupError(f"it fails on a single user message: {error.__cause__}") from error
+                hint = "; --chat-template-kwargs sets variables" * isinstance(error.__cause__, jinja2.UndefinedError)
+                raise StartupError(f"it fails on a single user message: {error.__cause__}{hint}") from error
 
 
 def _in_time(pieces: Iterator[str]) -> str:
