@@ -51,7 +51,7 @@ class Replica:
         self.is_placed = self.is_ready = False
         self.trouble = f"it waits for a node with {seat} free" if seat else "it is starting"  # while it is not ready
         self.failed_starts = 0  # in a row
-        self.down_s = 0
+        self.down_s = self.lost_devices = 0
         self._fleet, self._seat, self._settings = fleet, seat, fleet.settings
         self._first_slot = number * fleet.settings.slots
         self._is_admitted = False
@@ -99,6 +99,7 @@ class Replica:
             was_ready = self.is_ready
             self.is_ready, self.open_slots = False, {}
             self.failed_starts += not was_ready
+            self.lost_devices += was_ready
             self.channel.close()
             if not self._fleet.lose_replica(self, was_ready):
                 return

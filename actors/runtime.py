@@ -94,6 +94,9 @@ class Runtime:
     def replica_of(self, slot_id: int) -> int:
         return slot_id // self.capacity.sequences
 
+    def lost_devices(self, replica: int) -> int:
+        return self.fleet.replicas[replica].lost_devices
+
     def health(self) -> Health:
         ailing = [replica for replica in self.fleet.replicas if not replica.is_healthy]
         troubles = (each.named("the device does not answer") if each.is_ready else each.trouble for each in ailing)

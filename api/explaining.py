@@ -15,11 +15,11 @@ _WORDS: dict[Reason, str] = {
     "none": "the whole prompt was cached",
     "new": "the prompt is new from {where}",
     "differs": "the prompt differs from the closest earlier one at {where}",
-    "evicted": "{lost} tokens from {where} on were cached once, and have been evicted",
+    "evicted": "reuse stops at {where}: the next {lost} tokens were cached once, and have been evicted",
     "no_checkpoint": "no checkpoint fits beyond {where}",
-    "other_replica": "the tokens from {where} on were computed on replica {replica}, and not moved",
-    "cancelled": "the request that had the tokens from {where} on was cancelled before they were cached",
-    "shifted": "the tokens from {where} on had only shifted KV, which is not cached",
+    "other_replica": "reuse stops at {where}: what follows was computed on replica {replica}, and not moved",
+    "cancelled": "reuse stops at {where}: an earlier request was cancelled before what follows was cached",
+    "shifted": "reuse stops at {where}: what follows had only shifted KV, which is not cached",
     "disabled": "cache_prompt is off",
 }
 

@@ -99,13 +99,16 @@ class Report:
             if self._row["state"] == "queued":
                 self._row |= place | {"state": "reading"}
         if output.losses > (seen.losses if seen else 0):
+            self._row |= place
             self._trace("resumed", choice=choice.index, **place, cause="lost", generated_tokens=choice.decoded_tokens)
         if output.pauses > (seen.pauses if seen else 0):
             self._trace("resumed", choice=choice.index, **place, cause="paused", generated_tokens=choice.decoded_tokens)
 
     def _explain(self, choice: Choice, course: _Course, read: Output) -> None:
         service, replica, elapsed_ms = self._service, self._replica(read), self._elapsed_ms()
-        miss = find_miss(choice.job, read, replica, course.earlier, MIN_GAP_TOKENS if service.capacity.states else 0)
+        fate, slack_tokens = course.earlier.fate, MIN_GAP_TOKENS if service.capacity.states else 0
+        is_elsewhere = fate.replica != replica and fate.device == service.runtime.lost_devices(fate.replica)
+        miss = find_miss(choice.job, read, course.earlier, is_elsewhere, slack_tokens)
         fields = choice.cache_fields = cache_fields(read, miss, course.earlier, self._reply.place)
         service.metrics.of(replica).first_token.observe(elapsed_ms / 1000)
         if (prompt := choice.index // self._reply.request.choices_per_prompt) not in self._read_prompts:
@@ -125,11 +128,12 @@ class Report:
         computed_tokens = last.read_tokens + len(reply)
         metrics = self._service.metrics
         metrics.longest_tokens = max(metrics.longest_tokens, computed_tokens)
-        fate = Fate(self._replica(last), computed_tokens)
+        replica = self._replica(last)
+        fate = Fate(replica, computed_tokens, device=self._service.runtime.lost_devices(replica))
         if last.is_approximate:
-            fate = Fate(fate.replica, last.exact_tokens, "shifted")
+            fate = fate._replace(kept_tokens=last.exact_tokens, beyond="shifted")
         elif not is_finished:
-            fate = Fate(fate.replica, computed_tokens - computed_tokens % PAGE_TOKENS, "cancelled")
+            fate = fate._replace(kept_tokens=computed_tokens - computed_tokens % PAGE_TOKENS, beyond="cancelled")
         if not course.is_forgotten:
             self._service.sequences.add(self._tenant, course.packed + reply.tobytes(), fate)
 

@@ -105,7 +105,7 @@ def test_a_stream_is_explained_in_its_last_chunk(cramped):
     assert explained(last) == ({}, "new", 0)
 
 
-def test_metrics_count_what_was_done(cramped):
+def test_metrics_count_what_was_done(cramped, trace_file):
     wait_for_idle(cramped)
     before, salt = cramped.metrics(), fresh_salt()
     options = {"n_predict": 24, "ignore_eos": True} | salt
@@ -121,6 +121,9 @@ def test_metrics_count_what_was_done(cramped):
     assert sum(value for name, value in grown.items() if name.startswith("warmslot_cached_tokens_total")) == 9
     assert grown["llamacpp:prompt_tokens_cached_total"] == 9
     assert grown["warmslot_prompts_total new 0"] == 2 and grown["warmslot_pauses_total 0"] >= 1
+    assert {"event": "resumed", "cause": "paused"}.items() <= json.loads(
+        next(line for line in reversed(trace_file.read_text().splitlines()) if '"cause"' in line)
+    ).items()
     assert 25 <= grown["llamacpp:n_decode_total"] <= grown["warmslot_stepped_slots_total 0"]
     rate = 46 / grown["llamacpp:tokens_predicted_seconds_total"]
     assert after["llamacpp:predicted_tokens_seconds"] == pytest.approx(rate) and after["llamacpp:n_tokens_max"] >= 277

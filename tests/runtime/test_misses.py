@@ -13,14 +13,17 @@ PROMPT = list(range(200))
 
 def miss(sequences, cached_tokens, prompt=PROMPT, slack_tokens=0, **fields):
     read = Output(0, 0, cached_tokens, len(prompt), 0, 0, 1, None, (), None, **fields)
-    return find_miss(Job(0, prompt, Sampling()), read, 0, sequences.closest(b"", pack(prompt)), slack_tokens)
+    earlier = sequences.closest(b"", pack(prompt))
+    return find_miss(Job(0, prompt, Sampling()), read, earlier, earlier.fate.replica != 0, slack_tokens)
 
 
 @pytest.mark.parametrize(
     ("earlier", "fate", "cached_tokens", "fields", "expected"),
     [
         (PROMPT[:150], Fate(1, 150), 0, {}, ("other_replica", 0)),
-        (PROMPT[:150], Fate(1, 150), 128, {}, ("new", 150)),
+        (PROMPT[:150], Fate(1, 150), 128, {}, ("other_replica", 128)),
+        (PROMPT[:15], Fate(1, 15), 0, {}, ("other_replica", 0)),
+        (PROMPT[:150], Fate(1, 128, "cancelled"), 128, {}, ("cancelled", 128)),
         (PROMPT[:150], Fate(0, 64, "shifted"), 64, {}, ("shifted", 64)),
         (PROMPT[:150], Fate(0, 64, "shifted"), 0, {}, ("evicted", 0)),
         (PROMPT[:150], Fate(0, 128, "cancelled"), 128, {}, ("cancelled", 128)),

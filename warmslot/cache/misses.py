@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 from warmslot.cache.names import TOKEN_BYTES
 from warmslot.cache.prefix import common_prefix_length
 from warmslot.jobs import Job, Output
-from warmslot.kernels.paging import PAGE_TOKENS
 
 MAX_BYTES = 32 << 20
 MAX_SEQUENCES = 4096
@@ -25,6 +24,7 @@ class Fate(NamedTuple):
     replica: int
     kept_tokens: int  # that it left in the cache
     beyond: Reason = "evicted"  # why it left no more
+    device: int = 0  # how many the replica had lost by then
 
 
 class Earlier(NamedTuple):
@@ -82,8 +82,11 @@ class Sequences:
         return self._fates.pop(key)
 
 
-def find_miss(job: Job, read: Output, replica: int, earlier: Earlier, slack_tokens: int) -> Miss:
-    """`read` is from after the prompt. A model with state resumes up to `slack_tokens` early as a matter of course."""
+def find_miss(job: Job, read: Output, earlier: Earlier, is_elsewhere: bool, slack_tokens: int) -> Miss:
+    """`read` is from after the prompt. `is_elsewhere`: the earlier sequence ran on another device, which still lives.
+
+    A model with state resumes up to `slack_tokens` early as a matter of course.
+    """
     cached, last = read.cached_tokens, len(job.prompt) - 1
     shared = min(earlier.shared_tokens, last)
     if not job.cache_prompt:
@@ -92,11 +95,9 @@ def find_miss(job: Job, read: Output, replica: int, earlier: Earlier, slack_toke
     parting, fate = shared if has_parted else None, earlier.fate
     if read.recompute_reason:
         return Miss("no_checkpoint", cached, parting)
-    if fate.replica != replica:  # only full pages move
-        if cached + PAGE_TOKENS <= shared or cached < shared == last:
-            return Miss("other_replica", cached, parting)
-    elif cached + slack_tokens < shared:
-        return Miss(fate.beyond if cached + slack_tokens >= fate.kept_tokens else "evicted", cached, parting)
+    if cached + slack_tokens < shared:
+        lost: Reason = "other_replica" if is_elsewhere else "evicted"
+        return Miss(fate.beyond if cached + slack_tokens >= fate.kept_tokens else lost, cached, parting)
     if cached < shared == last:
         return Miss("no_checkpoint", cached)
     if has_parted:
