@@ -1,1 +1,1 @@
-"""Drafting with a smaller model or an MTP head. See docs/drafters.md."""
+"""Drafting with a smaller model or an MTP head. See docs/speculation.md."""
