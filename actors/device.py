@@ -7,7 +7,7 @@ import asyncio
 import logging
 import sys
 import threading
-import time
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -24,7 +24,7 @@ from warmslot.actors.timers import slow_ray_timers
 from warmslot.cache.disk import DiskStore, prepare_folder
 from warmslot.cache.resuming import TRAIL_LEAD_TOKENS
 from warmslot.grammars.vocabulary import Vocabulary
-from warmslot.logs import start_logging
+from warmslot.logs import Throttle, start_logging
 from warmslot.scheduling.calls import CacheFacts, Call
 from warmslot.scheduling.desk import Loaded
 from warmslot.settings import Settings
@@ -34,8 +34,6 @@ if TYPE_CHECKING:
     from warmslot.engine.vitals import Vitals
     from warmslot.kernels.interface import Capacity
     from warmslot.models.config import ModelWeights
-
-WARNING_INTERVAL_S = 60
 
 
 class Loadout(NamedTuple):
@@ -57,7 +55,7 @@ class DeviceActor:
 
     def __init__(self) -> None:
         slow_ray_timers()
-        self._quiet_until: dict[str, float] = {}  # by logger
+        self._throttles = defaultdict[str, Throttle](Throttle)
         self._measuring_disk, self._disk_used_bytes = threading.Lock(), 0
 
     @ray.method(concurrency_group="steps")
@@ -122,11 +120,8 @@ class DeviceActor:
 
     def log(self, name: str, level: int, message: str) -> None:
         """For the slots. A failing disk fails for them all, and is worth one line."""
-        if level >= logging.WARNING:
-            if time.monotonic() < self._quiet_until.get(name, 0):
-                return
-            self._quiet_until[name] = time.monotonic() + WARNING_INTERVAL_S
-        logging.getLogger(name).log(level, "%s", message)
+        if level < logging.WARNING or self._throttles[name].admits():
+            logging.getLogger(name).log(level, "%s", message)
 
     @ray.method(concurrency_group="answers")
     def ask(self, call: Call) -> Any:

@@ -5,3 +5,8 @@ PAGE_TOKENS = 64
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
+
+
+def require_rows(offset: int, count: int) -> None:
+    if not 0 <= offset <= offset + count <= PAGE_TOKENS:
+        raise ValueError(f"{count} rows from row {offset} on do not lie in a page of {PAGE_TOKENS}")

@@ -1,6 +1,9 @@
-"""The one format of a server's log, whichever process writes it."""
+"""The format and the pace of a server's log, whichever process writes it."""
 
 import logging
+import time
+
+WARNING_INTERVAL_S = 60
 
 
 def start_logging(verbose: bool) -> logging.Logger:
@@ -9,3 +12,15 @@ def start_logging(verbose: bool) -> logging.Logger:
     log = logging.getLogger("warmslot")
     log.setLevel(logging.DEBUG if verbose else logging.INFO)
     return log
+
+
+class Throttle:
+    """For a warning whose cause may recur with every request."""
+
+    def __init__(self) -> None:
+        self._quiet_until_s = 0.0
+
+    def admits(self) -> bool:
+        if is_due := (now_s := time.monotonic()) >= self._quiet_until_s:
+            self._quiet_until_s = now_s + WARNING_INTERVAL_S
+        return is_due

@@ -66,13 +66,10 @@ class Emitter:
         self.b.call(function, operands)
         return Emitter(ir.IRBuilder(function.append_basic_block())), function.args
 
-    def prefetch(self, pointer: Value, offset: Value = 0, is_near: bool = False) -> None:
-        """For reading, into the first cache if `is_near`, else the second. It may point anywhere."""
-        self.call("llvm.prefetch.p0", ir.VoidType(), self.at(pointer, offset), I32(0), I32(3 if is_near else 2), I32(1))
-
-    def claim(self, pointer: Value, offset: Value = 0) -> None:
-        """Prefetches for writing."""
-        self.call("llvm.prefetch.p0", ir.VoidType(), self.at(pointer, offset), I32(1), I32(3), I32(1))
+    def prefetch(self, pointer: Value, offset: Value = 0, is_near: bool = False, is_write: bool = False) -> None:
+        """Into the first cache if `is_near`, else the second. It may point anywhere."""
+        hints = I32(int(is_write)), I32(3 if is_near else 2), I32(1)
+        self.call("llvm.prefetch.p0", ir.VoidType(), self.at(pointer, offset), *hints)
 
     def opaque(self, pointer: Value) -> Value:
         """The same pointer in a register of its own, so that LLVM does not derive it from another in every round."""

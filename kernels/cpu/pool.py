@@ -12,7 +12,7 @@ from warmslot.kernels.cpu.memory import reserve_bytes
 from warmslot.kernels.cpu.stage import Argument, Kernel
 from warmslot.kernels.interface import Image, KvShape
 from warmslot.kernels.kv_format import is_grouped, is_quantised
-from warmslot.kernels.paging import PAGE_TOKENS
+from warmslot.kernels.paging import PAGE_TOKENS, require_rows
 
 KEYS, VALUES = range(2)
 
@@ -48,7 +48,7 @@ class Pool:
     def read_rows(
         self, page: int, offset: int, count: int, *, touch: Callable[[NDArray[np.uint8]], None] | None = None
     ) -> bytes:
-        self._check(offset, count)
+        require_rows(offset, count)
         image = bytes(count * self.kv.token_bytes)  # filled before anything else sees it, which spares a copy
         if touch:
             touch(np.frombuffer(image, np.uint8))
@@ -61,7 +61,7 @@ class Pool:
         if not self.kv.layers:
             return
         rows = np.frombuffer(image, np.uint8).reshape(-1, self.kv.token_bytes)
-        self._check(offset, count := len(rows))
+        require_rows(offset, count := len(rows))
         if shift and self.kv.format.tail_tokens:
             raise ValueError(f"keys in {self.kv.format} cannot be shifted")
         if shift and count and self.kv.format.keys != "f16":
@@ -80,11 +80,6 @@ class Pool:
         rows = image[index * heads * self.kv.row_bytes[KEYS] :], heads * sum(self.kv.row_bytes) // 2, side.row_halves
         inside = self.side(0, index, page), self.head_stride
         kernel.bind(*inside, *rows, *self._shape, side.is_key, offset, count, into_page, *extras)()
-
-    @staticmethod
-    def _check(offset: int, count: int) -> None:
-        if not 0 <= offset <= offset + count <= PAGE_TOKENS:
-            raise ValueError(f"{count} rows from row {offset} on do not lie in a page of {PAGE_TOKENS}")
 
 
 def _mover(side: Side) -> tuple[Kernel, tuple[Argument, ...]]:

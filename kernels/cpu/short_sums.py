@@ -257,7 +257,7 @@ def panel_product(kind: WeightType) -> Any:
             own, target = places(panel.index, row.index)
             for offset in range(0, SUMS_BYTES, VECTOR_BYTES):
                 e.store(FLOATS(None), own, offset)
-                e.claim(target, offset)  # another core may have read it last
+                e.prefetch(target, offset, is_near=True, is_write=True)  # another core may have read it last
         step = b.zext(b.udiv(I32(block_bytes), b.trunc(rows, I32)), I64)
         with cgutils.for_range(b, blocks) as block, cgutils.for_range(b, panels) as panel:
             number = b.add(b.mul(panel.index, b.mul(gap, blocks)), block.index)

@@ -1,9 +1,9 @@
 """Runs a whole step on several threads without returning to Python.
 
 A step is a list of phases, each cut into tasks, and all its tasks are numbered in order. A thread takes the next
-number, waits until the earlier phases are complete, and does that task. Nothing waits for a particular thread, so one
-that is late or shares its core simply takes fewer tasks. Between steps the helpers sleep, and leave their cores to the
-front end.
+number, waits until the earlier phases are complete, and does that task; `FEW_THREADS` wait first. Nothing waits for a
+particular thread, so one that is late or shares its core simply takes fewer tasks. Between steps the helpers sleep, and
+leave their cores to the front end.
 """
 
 import os

@@ -13,10 +13,10 @@ import torch
 from warmslot.kernels import kv_codec
 from warmslot.kernels.cuda import device
 from warmslot.kernels.cuda.kernel import Halves
-from warmslot.kernels.cuda.pool import Pool, require_rows
+from warmslot.kernels.cuda.pool import Pool
 from warmslot.kernels.interface import Image, KvShape
 from warmslot.kernels.kv_format import BLOCK_CHANNELS, KvType, code_bits, is_grouped, is_quantised, row_bytes
-from warmslot.kernels.paging import PAGE_TOKENS
+from warmslot.kernels.paging import PAGE_TOKENS, require_rows
 
 HALVES, BRAIN_FLOATS, BLOCKS, GROUPS = range(4)
 """Families of types."""

@@ -10,14 +10,9 @@ from warmslot.kernels.cuda.activations import LARGEST_F16
 from warmslot.kernels.cuda.attention_tiles import Keys
 from warmslot.kernels.interface import Image, KvShape
 from warmslot.kernels.ops import Vector
-from warmslot.kernels.paging import PAGE_TOKENS
+from warmslot.kernels.paging import PAGE_TOKENS, require_rows
 
 NO_WINDOW = 1 << 30
-
-
-def require_rows(offset: int, count: int) -> None:
-    if not 0 <= offset <= offset + count <= PAGE_TOKENS:
-        raise ValueError(f"{count} rows from row {offset} on do not lie in a page of {PAGE_TOKENS}")
 
 
 class Pool:

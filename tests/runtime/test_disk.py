@@ -139,7 +139,8 @@ async def test_a_failed_cold_save_does_not_stop_the_continued_one(rig):
 
 async def test_a_failing_disk_costs_no_request_and_logs_one_line(rig):
     def capture(device):
-        device.records, device._quiet_until = [], {}
+        device.records = []
+        device._throttles.clear()
         logging.getLogger("warmslot.disk").addFilter(device.records.append)
 
     await rig.replica.device.__ray_call__.remote(capture)

@@ -27,6 +27,7 @@ from warmslot.cache.names import FULL_PAGE, PageKey, chain, shared_tokens
 from warmslot.cache.resuming import Place, parents_along, worths
 from warmslot.errors import StartupError
 from warmslot.kernels.paging import PAGE_TOKENS
+from warmslot.logs import Throttle
 from warmslot.settings import DiskSettings
 
 logger = logging.getLogger("warmslot.disk")
@@ -39,7 +40,6 @@ NEWCOMER_SHARE = 0.75  # of the budget, which a sequence may take even from page
 # SQLite has no checksums, so a damaged index may also answer with values of the wrong type, or with no row.
 _FAULTS = (OSError, sqlite3.Error, TypeError, AttributeError, UnicodeDecodeError, MemoryError)
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # these say nothing about the file
-_WARNING_INTERVAL_S = 60
 
 
 class Found(NamedTuple):
@@ -90,7 +90,7 @@ class DiskStore:
         self._folder = Folder(folder, now_s)
         self._room_bytes = budget_bytes - BASE_BYTES
         self._now_s = now_s
-        self._quiet_until_s = 0.0
+        self._throttle = Throttle()
         # Pages that saves under way continue from. It tells a parent that was evicted meanwhile from a root.
         self._frontiers: deque[bytes] = deque(maxlen=256)
 
@@ -300,8 +300,7 @@ class DiskStore:
             return otherwise
 
     def _warn(self, message: str) -> None:
-        if time.monotonic() >= self._quiet_until_s:
-            self._quiet_until_s = time.monotonic() + _WARNING_INTERVAL_S
+        if self._throttle.admits():
             logger.warning("disk cache in %s: %s", self._folder.path, message)
 
 

@@ -3,12 +3,13 @@
 import logging
 import os
 import sqlite3
-import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 from threading import BoundedSemaphore
+
+from warmslot.logs import Throttle
 
 log = logging.getLogger("warmslot.replies")
 
@@ -16,7 +17,6 @@ VERSION = 1
 MAX_FILE_BYTES = 64 << 20
 _MAX_WAITING_WRITES = 1024
 _LOCK_TIMEOUT_S = 2
-_WARNING_INTERVAL_S = 60
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
@@ -28,7 +28,7 @@ class ReplyFile:
         self._limit_bytes = limit_bytes
         self._writer = ThreadPoolExecutor(1)  # Python finishes its work before it exits
         self._room = BoundedSemaphore(_MAX_WAITING_WRITES)
-        self._quiet_until = 0.0
+        self._throttle = Throttle()
 
     def read(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
         found: dict[bytes, bytes] = {}
@@ -75,8 +75,7 @@ class ReplyFile:
                     self.path.unlink(missing_ok=True)
                 raise
         except (OSError, sqlite3.Error) as error:
-            if time.monotonic() >= self._quiet_until:
-                self._quiet_until = time.monotonic() + _WARNING_INTERVAL_S
+            if self._throttle.admits():
                 log.warning("cannot use %s: %s", self.path, error)
 
 
