@@ -93,15 +93,19 @@ def test_a_batch_runs_as_a_job(cluster, model, tmp_path):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     request = {"url": "/v1/completions", "body": {"prompt": "a", "max_tokens": 3, "ignore_eos": True}}
     source.write_text("".join(json.dumps(request | {"custom_id": name}) + "\n" for name in "ab"))
+    depths = range(900, 1010, 5)  # around where a line can be read once, but not again from deeper in the stack
+    with source.open("a") as file:
+        for depth in depths:
+            line = json.dumps(request | {"custom_id": str(depth), "body": {"prompt": "?"}})
+            print(line.replace('"?"', "[" * depth + "]" * depth), file=file)
     options = f"--address={cluster.jobs_url}", "--working-dir", ".", "--runtime-env", "runtime-env.yaml"
     command = "python", "-m", "warmslot", "batch", source, target, "-m", model, "--device", "cpu", *SMALL
     finished = cluster.ray("job", "submit", *options, "--", *command)
     assert finished.returncode == 0, finished.stdout
     results = [json.loads(line) for line in target.read_text().splitlines()]
-    assert {each["custom_id"]: each["response"]["body"]["usage"]["completion_tokens"] for each in results} == {
-        "a": 3,
-        "b": 3,
-    }
+    bodies = {each["custom_id"]: each["response"]["body"] for each in results if not each["error"]}
+    assert {name: body["usage"]["completion_tokens"] for name, body in bodies.items()} == {"a": 3, "b": 3}
+    assert len(results) == 2 + len(depths)
     wait_until(lambda: not cluster.actors())
 
 
