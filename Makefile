@@ -5,6 +5,8 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.t
 INSTALL := $(PIP) -e
 # The cuda extra takes gigabytes, so it is installed only beside a GPU that can use it: sm_80 or newer.
 GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -E '^([89]|[1-9][0-9])\.')
+# Many containers set it, and then each of a server's processes compiles every module again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve doctor bench test lint gpu-check agent-check
 
@@ -49,6 +51,6 @@ $(BIN)/pip:
 
 # The tests read the real chat templates that trl ships, and none of its code.
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) '.[dev]'
-	$(PIP) --no-deps trl
+	$(INSTALL) '.[dev]' --no-compile
+	$(PIP) --no-compile --no-deps trl
 	@touch $@ .venv/.installed .venv/.installed-cuda

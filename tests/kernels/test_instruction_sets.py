@@ -70,11 +70,6 @@ def test_kernels_for_a_lesser_cpu_pass_their_tests(isa):
     python_for(isa, RUN, isa, "-k", sample, *SUITE, *[SAMPLING] * (isa == "portable"))
 
 
-@pytest.mark.skipif("avx2" not in LESSER, reason="needs AVX-512; on AVX2 the doctor's own tests take this path")
-def test_the_doctor_passes_kernels_with_short_sums():
-    python_for("avx2", "from warmslot.doctor.command import doctor; doctor(['--device', 'cpu'])")
-
-
 @pytest.mark.parametrize("isa", [isa for isa in OTHERS if isa not in LESSER])
 def test_kernels_for_a_better_cpu_assemble(isa, tmp_path):
     """A kernel from the cache has no IR to look at."""
