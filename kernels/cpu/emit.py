@@ -13,6 +13,7 @@ from numba.core import cgutils
 from warmslot.kernels.cpu.isa import CONVERTS_HALVES
 
 LANES = 16
+VECTOR_BYTES = 4 * LANES
 LINE_BYTES = 64
 LARGEST_HALF, LARGEST_BF16 = 65504.0, float.fromhex("0x1.fep127")
 ROUNDER, ROUNDER_BITS = 1.5 * 2**23, 0x4B400000

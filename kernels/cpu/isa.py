@@ -7,7 +7,7 @@ from numba.core.registry import cpu_target
 
 Isa = Literal["avx512-vnni", "avx512", "avx2", "portable"]
 
-_triple, _, _feature_list = cpu_target.target_context.codegen().magic_tuple()
+_triple, _cpu_name, _feature_list = cpu_target.target_context.codegen().magic_tuple()
 FEATURES = {feature[1:] for feature in _feature_list.split(",") if feature.startswith("+")}
 
 
@@ -22,5 +22,6 @@ def choose_isa(features: set[str]) -> Isa:
 ISA = choose_isa(FEATURES)
 HAS_SHORT_SUMS = ISA in ("avx512", "avx2")
 
+IS_ZEN = _cpu_name.startswith("znver")
 IS_X86 = _triple.startswith("x86")
 CONVERTS_HALVES = not IS_X86 or "f16c" in FEATURES

@@ -10,12 +10,10 @@ cannot hold it, so there a tile of rows shares each load. Either way, each outpu
 a lane of its own.
 """
 
-import inspect
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from numba import types
 from numba.core import cgutils
 
 from warmslot.kernels.cpu.emit import (
@@ -26,32 +24,23 @@ from warmslot.kernels.cpu.emit import (
     I64,
     INTS,
     LANES,
-    LINE_BYTES,
     ROUNDER,
     ROUNDER_BITS,
+    VECTOR_BYTES,
     Emitter,
     Value,
     constant,
     vector,
 )
 from warmslot.kernels.cpu.isa import ISA
-from warmslot.kernels.cpu.panels import PANEL_LAYOUTS, PANEL_ROWS, PANEL_VECTORS
+from warmslot.kernels.cpu.panels import PANEL_LAYOUTS, PANEL_VECTORS
+from warmslot.kernels.cpu.passes import SUMS_BYTES, Block, prefetch_share, sums_of
 from warmslot.kernels.cpu.quantise import INPUT_CORRECTIONS_AT, INPUT_MULTIPLIERS_AT, INPUT_SCALE_AT, rounding_for
-from warmslot.kernels.cpu.simd import MEMORY, operation
 from warmslot.kernels.cpu.unpack import BYTES, QUADS, group_quads, load_head, unpack, unsigned_table
-from warmslot.kernels.weights import BLOCK_BYTES, WeightType
-
-PASS_ROWS = 128
-"""The most rows times panels of one call. Their float sums lie on the stack, and must stay in the first-level cache."""
+from warmslot.kernels.weights import WeightType
 
 TILE_HEIGHTS = (4, 2, 1)
-AHEAD_BYTES = 1280
-ROW_PREFETCH_BYTES = 2 * LINE_BYTES
-"""Rows take turns to prefetch, so that the waiting is spread over the arithmetic, if there are enough of them."""
-
 WORDS = vector(I16, 2 * LANES)
-VECTOR_BYTES = 4 * LANES
-SUMS_BYTES = PANEL_VECTORS * VECTOR_BYTES
 
 LARGEST_LEVEL_SUM = (2**15 - 1) // 127
 """Of the unsigned levels whose products one 16-bit sum may take."""
@@ -153,26 +142,18 @@ def _accumulate(e: Emitter, group: int, dot: Value, scaling: Scaling, input_bloc
     e.store(total, sums)
 
 
-def _sums_of(e: Emitter, sums: Value, row: Value) -> Value:
-    return e.at(sums, e.b.mul(row, I64(SUMS_BYTES)))
-
-
-def _prefetch(e: Emitter, start: Value, count: int) -> None:
-    for offset in range(0, count, LINE_BYTES):
-        e.prefetch(start, AHEAD_BYTES + offset, is_near=True)
-
-
-def _add_by_rows(e: Emitter, kind: WeightType, block: Value, rows: Value, x: Value, sums: Value, step: Value) -> None:
+def _add_by_rows(e: Emitter, kind: WeightType, block: Block, x: Value) -> None:
     b, layout, tables = e.b, PANEL_LAYOUTS[kind], _digits(kind).values()
     at_once = PANEL_VECTORS // len(tables)  # as many as fit the registers
     for first in range(0, PANEL_VECTORS, at_once):
         vectors = range(first, first + at_once)
-        weights = {v: _unpacked(e, kind, block, v) for v in vectors}
-        scalings = {(g, v): _scaling(e, kind, g, block, v) for g in range(layout.groups) for v in vectors}
-        with cgutils.for_range(b, rows) as row:
+        weights = {v: _unpacked(e, kind, block.weights, v) for v in vectors}
+        scalings = {(g, v): _scaling(e, kind, g, block.weights, v) for g in range(layout.groups) for v in vectors}
+        with cgutils.for_range(b, block.rows) as row:
             if not first:
-                _prefetch(e, e.at(block, b.mul(row.index, step)), ROW_PREFETCH_BYTES)
-            values, own = e.at(x, b.mul(row.index, I64(rounding_for(kind).block_bytes))), _sums_of(e, sums, row.index)
+                prefetch_share(e, block, row.index)
+            values = e.at(x, b.mul(row.index, I64(rounding_for(kind).block_bytes)))
+            own = sums_of(e, block.sums, row.index)
             dots = {(g, v): _group_dots(e, kind, g, weights[v], [values])[0] for g, v in scalings}
             for (g, v), dot in dots.items():
                 _accumulate(e, g, dot, scalings[g, v], values, e.at(own, v * VECTOR_BYTES))
@@ -185,16 +166,16 @@ def _unpacked(e: Emitter, kind: WeightType, block: Value, v: int) -> Weights:
     return lambda table, quad: weights[table, quad]
 
 
-def _add_by_tiles(e: Emitter, kind: WeightType, block: Value, rows: Value, x: Value, sums: Value, step: Value) -> None:
+def _add_by_tiles(e: Emitter, kind: WeightType, block: Block, x: Value) -> None:
     b, done = e.b, I64(0)
     for height in TILE_HEIGHTS:
-        tiles = b.udiv(b.sub(rows, done), I64(height))
+        tiles = b.udiv(b.sub(block.rows, done), I64(height))
         with cgutils.for_range(b, tiles) as tile:
             row = b.add(done, b.mul(tile.index, I64(height)))
-            _prefetch(e, e.at(block, b.mul(row, step)), height * ROW_PREFETCH_BYTES)
+            prefetch_share(e, block, row, height)
             values = e.at(x, b.mul(row, I64(rounding_for(kind).block_bytes)))
             for group, v in itertools.product(range(PANEL_LAYOUTS[kind].groups), range(PANEL_VECTORS)):
-                _add_tile(e, kind, group, block, v, height, values, _sums_of(e, sums, row))
+                _add_tile(e, kind, group, block.weights, v, height, values, sums_of(e, block.sums, row))
         done = b.add(done, b.mul(tiles, I64(height)))
 
 
@@ -212,66 +193,7 @@ def _add_tile(
         _accumulate(e, group, dot, scaling, inputs[r], e.at(sums, r * SUMS_BYTES + v * VECTOR_BYTES))
 
 
-def _add_block(e: Emitter, kind: WeightType, block: Value, rows: Value, x: Value, sums: Value, step: Value) -> None:
-    """`step` is each row's share of the block's bytes."""
-    with e.b.if_then(e.b.icmp_signed(">", step, I64(ROW_PREFETCH_BYTES))):
-        _prefetch(e, block, PANEL_ROWS * BLOCK_BYTES[kind])
-    (_add_by_rows if ISA == "avx512" else _add_by_tiles)(e, kind, block, rows, x, sums, step)
-
-
-def _deliver(e: Emitter, sums: Value, out: Value, adds: Value) -> None:
-    with e.b.if_else(e.b.icmp_signed("!=", adds, I64(0))) as branches:
-        for is_adding, branch in zip((True, False), branches, strict=True):
-            with branch:
-                for offset in range(0, SUMS_BYTES, VECTOR_BYTES):
-                    total = e.load(FLOATS, sums, offset)
-                    e.store(e.b.fadd(total, e.load(FLOATS, out, offset)) if is_adding else total, out, offset)
-
-
-def panel_product(kind: WeightType) -> Any:
-    block_bytes = PANEL_ROWS * BLOCK_BYTES[kind]
-
-    def emit_product(
-        e: Emitter,
-        rows: Value,
-        x: Value,
-        x_stride: Value,
-        weights: Value,
-        panels: Value,
-        gap: Value,
-        blocks: Value,
-        out: Value,
-        out_stride: Value,
-        adds: Value,
-    ) -> None:
-        """out = x @ weights.T, or out += if `adds`, for `panels` panels that lie `gap` panels apart."""
-        b = e.b
-        sums = b.alloca(F32, PANEL_ROWS * PASS_ROWS)
-        sums.align = LINE_BYTES
-
-        def places(panel: Value, row: Value) -> tuple[Value, Value]:
-            target = b.gep(out, [b.add(b.mul(row, out_stride), b.mul(panel, b.mul(gap, I64(PANEL_ROWS))))])
-            return _sums_of(e, sums, b.add(b.mul(panel, rows), row)), target
-
-        with cgutils.for_range(b, panels) as panel, cgutils.for_range(b, rows) as row:
-            own, target = places(panel.index, row.index)
-            for offset in range(0, SUMS_BYTES, VECTOR_BYTES):
-                e.store(FLOATS(None), own, offset)
-                e.prefetch(target, offset, is_near=True, is_write=True)  # another core may have read it last
-        step = b.zext(b.udiv(I32(block_bytes), b.trunc(rows, I32)), I64)
-        with cgutils.for_range(b, blocks) as block, cgutils.for_range(b, panels) as panel:
-            number = b.add(b.mul(panel.index, b.mul(gap, blocks)), block.index)
-            inputs, own = e.at(x, b.mul(block.index, x_stride)), _sums_of(e, sums, b.mul(panel.index, rows))
-            _add_block(e, kind, e.at(weights, b.mul(number, I64(block_bytes))), rows, inputs, own, step)
-        with cgutils.for_range(b, panels) as panel, cgutils.for_range(b, rows) as row:
-            _deliver(e, *places(panel.index, row.index), adds)
-
-    def product(e: Emitter, *arguments: Value) -> None:
-        inner, parameters = e.call_new_function(f"panels_{kind}", arguments)
-        emit_product(inner, *parameters)
-        inner.b.ret_void()
-
-    product.__signature__ = inspect.signature(emit_product)  # type: ignore[attr-defined]
-    number = types.int64
-    parameters = number, MEMORY, number, MEMORY, number, number, number, MEMORY, number, number
-    return operation(types.none, *parameters)(product)
+def add_block(e: Emitter, kind: WeightType, block: Block) -> None:
+    """`x` lies block by block."""
+    x = e.at(block.x, e.b.mul(block.number, block.x_stride))
+    (_add_by_rows if ISA == "avx512" else _add_by_tiles)(e, kind, block, x)

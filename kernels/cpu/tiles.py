@@ -11,16 +11,16 @@ from typing import Any
 from numba import types
 from numba.core import cgutils
 
-from warmslot.kernels.cpu.emit import F32, FLOATS, I64, LANES, LINE_BYTES, Emitter, Value
+from warmslot.kernels.cpu.emit import F32, FLOATS, I64, LANES, LINE_BYTES, VECTOR_BYTES, Emitter, Value
 from warmslot.kernels.cpu.integer_dot import group_dots
 from warmslot.kernels.cpu.isa import HAS_SHORT_SUMS
 from warmslot.kernels.cpu.panels import PANEL_LAYOUTS, PANEL_ROWS, PANEL_VECTORS
+from warmslot.kernels.cpu.passes import Block, prefetch_share, sums_of
 from warmslot.kernels.cpu.quantise import INPUT_CORRECTIONS_AT, INPUT_SCALE_AT, rounding_for
 from warmslot.kernels.cpu.simd import MEMORY, operation
 from warmslot.kernels.cpu.unpack import load_head
-from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, WeightType
+from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, WeightType
 
-VECTOR_BYTES = LANES * 4
 NEAR_PREFETCH_ROWS = 3 if HAS_SHORT_SUMS else 0
 """So few rows wait for memory and soon reach what they prefetch, so it goes into the first cache."""
 
@@ -30,6 +30,32 @@ AddTerm = Callable[[Emitter, list[Value], Value, Value, dict[Cell, Value]], dict
 
 
 def float_tile(kind: WeightType, max_rows: int, vectors: int) -> Any:
+    term_bytes = vectors * LANES * BLOCK_BYTES[kind] // BLOCK
+    return _tile(kind, _float_term(kind, vectors), max_rows, vectors, term_bytes, NEAR_PREFETCH_ROWS)
+
+
+def quantised_tile(kind: WeightType, max_rows: int) -> Any:
+    near_rows = 0 if kind == "q8_0" else max_rows
+    return _tile(kind, _quantised_term(kind), max_rows, PANEL_VECTORS, PANEL_ROWS * BLOCK_BYTES[kind], near_rows)
+
+
+def add_block(e: Emitter, kind: WeightType, block: Block) -> None:
+    """A pass's step with the arithmetic of the tiles. `x` lies row by row."""
+    b, terms = e.b, 1 if kind in QUANTISED else BLOCK
+    add_term = _quantised_term(kind) if kind in QUANTISED else _float_term(kind, PANEL_VECTORS)
+    with cgutils.for_range(b, block.rows) as row:
+        prefetch_share(e, block, row.index)
+        values, own = b.gep(block.x, [b.mul(row.index, block.x_stride)]), sums_of(e, block.sums, row.index)
+        weights = block.weights if kind in QUANTISED else e.pinned(block.weights)  # too many to keep for the next row
+        sums = {(0, v): e.load(FLOATS, own, v * VECTOR_BYTES) for v in range(PANEL_VECTORS)}
+        for term in range(terms):
+            k = b.add(b.mul(block.number, I64(terms)), I64(term))
+            sums = add_term(e, [values], k, e.at(weights, term * PANEL_ROWS * BLOCK_BYTES[kind] // terms), sums)
+        for (_, v), total in sums.items():
+            e.store(total, own, v * VECTOR_BYTES)
+
+
+def _float_term(kind: WeightType, vectors: int) -> AddTerm:
     """A term is a column of float32 A times a row of B."""
     loaded_bytes = LANES * BLOCK_BYTES[kind] // BLOCK
 
@@ -38,10 +64,10 @@ def float_tile(kind: WeightType, max_rows: int, vectors: int) -> Any:
         left = [e.splat(e.load(F32, row, e.b.mul(k, I64(4)))) for row in a_rows]
         return {(r, v): e.fma(left[r], right[v], total) for (r, v), total in sums.items()}
 
-    return _tile(kind, add_term, max_rows, vectors, vectors * loaded_bytes, NEAR_PREFETCH_ROWS)
+    return add_term
 
 
-def quantised_tile(kind: WeightType, max_rows: int) -> Any:
+def _quantised_term(kind: WeightType) -> AddTerm:
     """A term is a block of quantised A times a block of a panel: exact integer sums, then scales and offsets."""
     layout = PANEL_LAYOUTS[kind]
 
@@ -61,8 +87,7 @@ def quantised_tile(kind: WeightType, max_rows: int) -> Any:
                 sums = {(r, v): e.fma(left[r], right[v], total) for (r, v), total in sums.items()}
         return sums
 
-    near_rows = 0 if kind == "q8_0" else max_rows
-    return _tile(kind, add_term, max_rows, PANEL_VECTORS, PANEL_ROWS * BLOCK_BYTES[kind], near_rows)
+    return add_term
 
 
 def _tile(name: str, add_term: AddTerm, max_rows: int, vectors: int, term_bytes: int, near_rows: int) -> Any:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from warmslot.kernels.cpu.isa import FEATURES, IS_X86, ISA, choose_isa
+from warmslot.kernels.cpu.isa import FEATURES, IS_X86, IS_ZEN, ISA, choose_isa
 
 AVX2 = {"avx", "avx2", "fma", "f16c"}
 AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
@@ -54,9 +54,9 @@ def test_the_path_follows_the_features(features, isa):
 
 def python_for(isa, *arguments, **variables):
     name, features, _ = TARGETS[isa]
-    variables |= {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": ",".join(f"+{each}" for each in sorted(features))}
+    target = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": ",".join(f"+{each}" for each in sorted(features))}
     command, root = [sys.executable, "-c", *arguments], Path(__file__).parents[2]
-    result = subprocess.run(command, cwd=root, env=os.environ | variables, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=root, env=os.environ | target | variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
 
 
@@ -68,6 +68,12 @@ LESSER = [isa for isa in OTHERS if TARGETS[isa][1] <= FEATURES]
 def test_kernels_for_a_lesser_cpu_pass_their_tests(isa):
     sample = f"not ({' or '.join(SKIPPED + ALIKE.get(isa, []))})"
     python_for(isa, RUN, isa, "-k", sample, *SUITE, *[SAMPLING] * (isa == "portable"))
+
+
+@pytest.mark.skipif(ISA != "avx512-vnni", reason="only that path depends on the CPU's maker")
+def test_matmuls_for_the_other_maker_pass_their_tests():
+    name, sample = "cascadelake" if IS_ZEN else "znver4", "matmul and (q8_0 or q4_1 or q6_h or f16)"
+    python_for(ISA, RUN, ISA, "-k", sample, SUITE[0], NUMBA_CPU_NAME=name)
 
 
 @pytest.mark.parametrize("isa", [isa for isa in OTHERS if isa not in LESSER])

@@ -123,8 +123,8 @@ def test_the_twin_reads_weights_as_gguf_does(rng, kind):
 
 @pytest.mark.parametrize("kind", ALL_TYPES)
 def test_a_matmul_gives_a_row_the_same_bits_in_any_tile(rng, kind):
-    x, out, values = Buffer(96), Buffer(77), floats(rng, 150, 96)
-    with closing(CpuProgram([ops.Matmul(x, (random_weight(rng, kind, 77, 96),), out)], ANY_KV, CAPACITY, 2)) as cpu:
+    x, out, values = Buffer(96), Buffer(429), floats(rng, 150, 96)  # each thread has more panels than streams
+    with closing(CpuProgram([ops.Matmul(x, (random_weight(rng, kind, 429, 96),), out)], ANY_KV, CAPACITY, 2)) as cpu:
         results = set()
         for count in [*range(1, 14), 150]:
             cpu.write(x, values[-count:])
