@@ -14,7 +14,7 @@ from typing import NamedTuple
 from numba import types
 from numba.core import cgutils
 
-from warmslot.kernels.cpu.emit import F32, FLOATS, I64, LANES, Emitter, Value
+from warmslot.kernels.cpu.emit import F32, FLOATS, I64, LANES, VECTOR_BYTES, Emitter, Value
 from warmslot.kernels.cpu.isa import ISA
 from warmslot.kernels.cpu.rows import normalise, silu
 from warmslot.kernels.cpu.simd import MEMORY, at, fma, helper, load, operation, prefetch, splat, store, sum_lanes
@@ -42,7 +42,6 @@ STRIP_VECTORS = {"avx512-vnni": 4, "avx512": 4, "avx2": 2, "portable": 1}[ISA]
 ROWS_AHEAD = 4
 """A head's part of one row lies too far from that of the next for the CPU to foresee it."""
 
-VECTOR_BYTES = 4 * LANES
 number = types.int64
 
 

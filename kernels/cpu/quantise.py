@@ -23,6 +23,7 @@ from warmslot.kernels.cpu.emit import (
     INTS,
     LANES,
     ROUNDER_BITS,
+    VECTOR_BYTES,
     Emitter,
     Value,
     constant,
@@ -103,7 +104,7 @@ def _scale_groups(e: Emitter, sizes: Blocks, blocks: Blocks) -> tuple[Value, Val
 def _round_blocks(e: Emitter, rounding: Rounding, sources: list[Value], targets: list[Value]) -> None:
     """The last two fields of `rounding` are IR values."""
     b = e.b
-    blocks = [(e.load(FLOATS, x), e.load(FLOATS, x, 4 * LANES)) for x in sources]
+    blocks = [(e.load(FLOATS, x), e.load(FLOATS, x, VECTOR_BYTES)) for x in sources]
     sizes = [(e.absolute(low), e.absolute(high)) for low, high in blocks]
     scales, multipliers, inverses = _scale_groups(e, sizes, blocks) if rounding.is_grouped else _scale_blocks(e, sizes)
     rounded = []
