@@ -45,6 +45,8 @@ def test_no_flags_serve_the_default_model_on_8080():
             " --kv-cache-boundary-trim-tokens 5 --kv-cache-boundary-align-tokens 0",
             {"disk": DiskSettings("", None, 2, 3, 4, 5, 1)},
         ),
+        ("--no-jinja --skip-chat-parsing", {"jinja": False, "parses_chat": False}),
+        ("--jinja --skip-chat-parsing --no-skip-chat-parsing", {"jinja": True, "parses_chat": True}),
         ("-np -1", {"slots": 4, "kv_unified": True}),
         ("-np 4", {"slots": 4, "kv_unified": False}),
         ("-kvu -np 2", {"slots": 2, "kv_unified": True}),
@@ -148,11 +150,11 @@ def test_stand_ins(line, meaning, note):
 
 
 def test_each_ignored_flag_gives_one_line_and_changes_nothing():
-    line = "-fa --jinja -mg 0 --flash-attn on --mlock --no-mmap --log-disable"
+    line = "-fa -cb -mg 0 --flash-attn on --mlock --no-mmap --log-disable"
     parsed, notes = parse_flags(line.split(), {"LLAMA_ARG_THREADS_HTTP": "2"})
     assert parsed == settings()
     named = [re.match(r"ignoring (\S+): \w", note)[1] for note in notes]
-    assert " ".join(named) == "LLAMA_ARG_THREADS_HTTP --flash-attn --jinja -mg --mlock --no-mmap --log-disable"
+    assert " ".join(named) == "LLAMA_ARG_THREADS_HTTP --flash-attn -cb -mg --mlock --no-mmap --log-disable"
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from warmslot.flags.kinds import Ignored, Refused
 # Without these, every reply is the same and nothing is exposed that the user meant to protect.
 _IGNORED = {
     "Warmslot always does this its own way": """
-        -fa --flash-attn [MODE] $; --jinja !--no-jinja $; -cb --cont-batching !-nocb !--no-cont-batching $;
+        -fa --flash-attn [MODE] $; -cb --cont-batching !-nocb !--no-cont-batching $;
         --warmup !--no-warmup; --perf !--no-perf $; --repack !-nr !--no-repack $; --check-tensors;
         --mlock $; --mmap !--no-mmap $; -dio --direct-io !-ndio !--no-direct-io $DIO;
         -lm --load-mode MODE $; -lzm --lazy-mode MODE $; -fit --fit [MODE] $; -fitt --fit-target MIB $;
@@ -55,12 +55,11 @@ _IGNORED = {
     """,
     "it belongs to a feature that Warmslot lacks": """
         --props $ENDPOINT_PROPS;
-        --sleep-idle-seconds N; --reuse-port $; --spm-infill; --adaptive-decay X;
+        --sleep-idle-seconds N; --reuse-port $; --spm-infill;
         -mmdev --mmproj-device NAME; --mtmd-batch-max-tokens N $;
         --video-fps X $; --video-timestamp-interval N $; --video-ffmpeg-dir PATH $;
         --models-max N $; --models-memory-margin N $; --lora-init-without-apply;
         --models-autoload !--no-models-autoload $; --allow-unauthenticated-tools $; --tools-runtime NAME $;
-        --skip-chat-parsing !--no-skip-chat-parsing $;
         --tts-lang CODE; --tts-voice NAME
     """,
 }
@@ -81,7 +80,7 @@ _REFUSED = {
     "reranking": "--rerank --reranking $RERANKING =off",
     "server-wide changes to how prompts and replies are built": """
         --reasoning-preserve !--no-reasoning-preserve $ =on; -e --escape !--no-escape =on; -r --reverse-prompt TEXT;
-        -sp --special; --adaptive-target X =-1; --spec-synth-len X $; --spec-synth-rates LIST $
+        -sp --special; --spec-synth-len X $; --spec-synth-rates LIST $
     """,
     "TLS (put a reverse proxy in front)": "--ssl-key-file FILE $; --ssl-cert-file FILE $",
     "route prefixes (put a reverse proxy in front)": "--api-prefix PATH $",

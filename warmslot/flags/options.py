@@ -31,6 +31,13 @@ _MODEL = (
 )
 
 _CHAT = (
+    Option("--jinja !--no-jinja $", "jinja", switch, "let chats use tools (default: on)"),
+    Option(
+        "--skip-chat-parsing !--no-skip-chat-parsing $",
+        "parses_chat",
+        values.opposite_switch,
+        "leave reasoning and tool calls in a reply's content (default: off)",
+    ),
     Option("-rea --reasoning [MODE] $", "reasoning", values.switch_or_auto, "on, off or auto (default: auto)"),
     Option(
         "--reasoning-format FORMAT $THINK",
@@ -388,6 +395,8 @@ SAMPLING = (
         "text that ends a repeat, in place of the default ones, or none; may be repeated",
         repeats=True,
     ),
+    Option("--adaptive-target X", "adaptive_target", number(), "probability that adaptive_p aims at; negative is off"),
+    Option("--adaptive-decay X", "adaptive_decay", number(), "how slowly it forgets the tokens that it chose"),
     Option("--mirostat N", "mirostat", integer(), "Mirostat version 1 or 2; 0 is off"),
     Option("--mirostat-lr X", "mirostat_eta", number(), "its learning rate"),
     Option("--mirostat-ent X", "mirostat_tau", number(), "its target entropy"),

@@ -19,6 +19,10 @@ def switch(text: str) -> bool:
     return _SWITCH[text.lower()]
 
 
+def opposite_switch(text: str) -> bool:
+    return not switch(text)
+
+
 def switch_or_auto(text: str) -> bool | None:
     return None if text.lower() in ("auto", "-1") else switch(text)
 
