@@ -5,14 +5,13 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from warmslot.drafting.building import drafter_ops, drafting_program, with_drafter
 from warmslot.drafting.layout import drafter_capacity
 from warmslot.engine.caching import cache_settings
 from warmslot.engine.draft_lengths import draft_limits
 from warmslot.engine.engine import Engine
-from warmslot.engine.guides import Guides
 from warmslot.engine.machine import available_memory_bytes, usable_cores
 from warmslot.engine.offload import Offload
 from warmslot.engine.pacing import Pacer
@@ -25,6 +24,9 @@ from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.models.architecture import active_block_weights, kv_shape
 from warmslot.models.config import ModelWeights
 from warmslot.settings import DraftSettings, Settings
+
+if TYPE_CHECKING:
+    from warmslot.engine.guides import Guides
 
 log = logging.getLogger("warmslot.engine")
 
@@ -148,7 +150,7 @@ def load_engine(
     weights: ModelWeights,
     capacity: Capacity,
     settings: Settings,
-    guides: Guides | None = None,
+    guides: "Guides | None" = None,
     gallery: Gallery | None = None,
 ) -> Engine:
     """On the CPU, unless the device is "cuda"."""
