@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from warmslot.api.errors import ContextOverflowError
+from warmslot.api.errors import ApiError, ContextOverflowError
 from warmslot.api.exchange import Exchange, encode_json
 from warmslot.api.prompts import Prompts, split_prompts
 from warmslot.api.tenants import Salt
@@ -50,9 +50,9 @@ class _Request:
 
 
 async def openai_embeddings(service: "Service", exchange: Exchange) -> None:
-    if service.settings.pooling == "none":
+    if (pooling := _pooling(service)) == "none":
         raise InvalidRequestError("this route needs one vector for each input, but --pooling is none: use /embedding")
-    request = await exchange.parse(_Body, lambda body: _request(service, body))
+    request = await exchange.parse(_Body, lambda body: _request(service, body, pooling))
     vectors = await _embed(service, exchange, request, _base64 if request.body.encoding_format == "base64" else _floats)
     await exchange.send_json(
         {
@@ -65,12 +65,26 @@ async def openai_embeddings(service: "Service", exchange: Exchange) -> None:
 
 
 async def native_embeddings(service: "Service", exchange: Exchange) -> None:
-    request = await exchange.parse(_Body, lambda body: _request(service, body))
+    pooling = _pooling(service)
+    request = await exchange.parse(_Body, lambda body: _request(service, body, pooling))
     vectors = await _embed(service, exchange, request, _floats)
     await exchange.send_json([{"index": index, "embedding": rows} for index, rows in enumerate(vectors)])
 
 
-def _request(service: "Service", body: _Body) -> _Request:
+def _pooling(service: "Service") -> Pooling:
+    """A chat model's vectors look right and retrieve poorly, so they are given only if the flags ask for them."""
+    if pooling := service.settings.pooling or service.model.pooling:
+        return pooling
+    if service.settings.embeddings:
+        return "mean"
+    raise ApiError(
+        501,
+        f"{service.names[0]} was not made for embeddings: serve an embedding model, "
+        "or start the server with --embeddings or --pooling to get this model's anyway",
+    )
+
+
+def _request(service: "Service", body: _Body, pooling: Pooling) -> _Request:
     field, given = ("content", body.content) if body.input is None else ("input", body.input)
     if given is None:
         raise InvalidRequestError("the body needs input or content")
@@ -88,7 +102,6 @@ def _request(service: "Service", body: _Body) -> _Request:
             raise
         if (tokens := tokens + len(inputs[-1])) > MAX_INPUT_TOKENS:
             raise InvalidRequestError(f"invalid {field}: it has over {MAX_INPUT_TOKENS} tokens in all")
-    pooling = service.settings.pooling or service.model.pooling or "mean"
     if (numbers := dimensions * (tokens if pooling == "none" else len(inputs))) > MAX_NUMBERS:
         raise InvalidRequestError(f"the answer would hold {numbers} numbers; the limit is {MAX_NUMBERS}")
     norm = service.settings.embedding_norm if body.embd_normalize is None else body.embd_normalize

@@ -76,6 +76,7 @@ class Settings:
     replay_replies: bool = True
     grammar: str = ""  # GBNF, for the requests that bring no constraint
     json_schema: dict[str, Any] | None = None  # the same
+    embeddings: bool = False  # give them even if the model was not made for them
     pooling: Literal["none", "mean", "cls", "last"] | None = None  # None: the model's
     embedding_norm: int = 2
 

@@ -47,6 +47,7 @@ def test_no_flags_serve_the_default_model_on_8080():
         ),
         ("--no-jinja --skip-chat-parsing", {"jinja": False, "parses_chat": False}),
         ("--jinja --skip-chat-parsing --no-skip-chat-parsing", {"jinja": True, "parses_chat": True}),
+        ("--embeddings", {"embeddings": True}),
         ("-np -1", {"slots": 4, "kv_unified": True}),
         ("-np 4", {"slots": 4, "kv_unified": False}),
         ("-kvu -np 2", {"slots": 2, "kv_unified": True}),
@@ -123,8 +124,27 @@ def test_either_name_of_the_key_variable_protects_the_server(variable):
     assert settings(**{variable: "a,b"}).api_keys == ("a", "b")
 
 
+@pytest.mark.parametrize("variable", ["LLAMA_API_KEY", "LLAMA_ARG_API_KEY", "LLAMA_ARG_API_KEY_FILE"])
+@pytest.mark.parametrize("value", ["", " ", ",", '""'])
+def test_a_key_variable_without_a_key_never_starts_an_open_server(variable, value):
+    with pytest.raises(StartupError, match=f"^{variable}: (the value is empty|cannot read)"):
+        settings(**{variable: value})
+
+
+def test_an_empty_key_variable_is_harmless_beside_a_key():
+    assert settings("--api-key k", LLAMA_API_KEY="", LLAMA_ARG_API_KEY_FILE="").api_keys == ("k",)
+
+
+def test_reasoning_preserve_sets_the_variables_that_templates_read():
+    kept = settings("--reasoning-preserve").chat_template_kwargs
+    assert [name for name in kept if kept[name]] == ["preserve_thinking"] and kept["clear_thinking"] is False
+    assert settings("--no-reasoning-preserve").chat_template_kwargs == {name: not kept[name] for name in kept}
+    overridden = settings('--chat-template-kwargs {"clear_thinking":true} --reasoning-preserve')
+    assert overridden.chat_template_kwargs == kept | {"clear_thinking": True}
+
+
 def test_a_variable_that_no_flag_has_is_named_without_its_value():
-    unknown = {"LLAMA_ARG_CTX": "secret", "LLAMA_ARG_NO_PORT": "secret"}
+    unknown = {"LLAMA_API_KEYS": "secret", "LLAMA_ARG_CTX": "secret", "LLAMA_ARG_NO_PORT": "secret"}
     parsed, notes = parse_flags([], unknown | {"LLAMA_ARG_SEED": "", "LLAMA_ARG_NO_KV_UNIFIED": "1", "HOME": "/"})
     assert parsed == settings("--no-kv-unified")
     assert [note.partition(":")[0] for note in notes] == [f"ignoring {name!r}" for name in unknown]
@@ -166,6 +186,7 @@ def test_each_ignored_flag_gives_one_line_and_changes_nothing():
         "--ssl-key-file k.pem",
         "--api-prefix /llm",
         "--no-escape",
+        "--spm-infill",
         "--control-vector-layer-range 1 2",
     ],
 )
@@ -174,7 +195,7 @@ def test_a_flag_that_would_change_results_is_refused_by_name(line):
         settings(line)
 
 
-@pytest.mark.parametrize("variable", ["RERANKING", "SSL_CERT_FILE", "NO_REASONING_PRESERVE"])
+@pytest.mark.parametrize("variable", ["RERANKING", "SSL_CERT_FILE", "VIDEO_FPS"])
 def test_so_is_its_variable(variable):
     with pytest.raises(StartupError, match=f"^LLAMA_ARG_{variable}: Warmslot does not support"):
         settings(**{f"LLAMA_ARG_{variable}": "1"})
@@ -202,12 +223,10 @@ def test_kv_types_get_a_tail_that_suits_them(line, expected):
         ("--spec-default --draft-max 9", DraftSettings(("ngram-simple",), max_tokens=9), ""),
         ("-md small.gguf -ctkd q4_0", DraftSettings(("draft-simple",), "small.gguf", "", KvFormat("q4_0")), ""),
         ("--spec-type none -md small.gguf", DraftSettings(model="small.gguf"), "ignoring -md: it needs a --spec-type"),
-        ("--spec-type draft-simple", DraftSettings(), "ignoring --spec-type draft-simple: it needs a model"),
-        ("--spec-type draft-eagle3", DraftSettings(), "ignoring --spec-type: expected none or draft-simple"),
-        ("--spec-default -ctkd q5_0", DraftSettings(("ngram-simple",)), "ignoring -ctkd: expected f16"),
+        ("--spec-default -ctkd q5_0", DraftSettings(("ngram-simple",), kv_format=KvFormat("q8_0")), "taking -ctkd"),
     ],
 )
-def test_speculation_that_cannot_be_had_is_named_and_left_out(line, expected, note):
+def test_the_speculation_flags_choose_the_drafters(line, expected, note):
     parsed, notes = parse_flags(line.split(), {})
     assert parsed.draft == expected
     assert [each[: len(note)] for each in notes] == [note] * bool(note)
@@ -247,6 +266,12 @@ def test_neutral_values_pass():
         ("--kv-disk-dir=", "--kv-disk-dir: the value is empty"),
         ("--kv-disk-dir /dev/null", "--kv-disk-dir: '/dev/null' is not a folder"),
         ("--kv-disk-space-mb 0", "--kv-disk-space-mb: expected an integer from 1"),
+        ("-ts 3;1", "-ts: expected a number, got '3;1'"),
+        ("-sm layers", "-sm: expected none or layer"),
+        ("--spec-draft-n-max x", "--spec-draft-n-max: expected an integer"),
+        ("--spec-type draft-eagle3 -md head.gguf", "--spec-type: expected none or draft-simple"),
+        ("--spec-type draft-simple", "draft-simple needs a model"),
+        ("--spec-type draft-simple,draft-mtp -md small.gguf", "only one of"),
         ("-hff f.gguf", "needs --hf-repo"),
     ],
 )

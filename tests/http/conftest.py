@@ -16,7 +16,7 @@ from warmslot.settings import Settings
 
 @pytest.fixture(scope="package")
 def smol():
-    with Server("-m", SMOL, "--quantize", "q8_0", "-c", 8192) as server:
+    with Server("-m", SMOL, "--quantize", "q8_0", "-c", 8192, "--embeddings") as server:
         yield server
 
 
@@ -58,7 +58,7 @@ def tiny_model(tmp_path_factory):
 def tiny(tiny_model):
     """Random weights over bytes, so its replies are full of invalid and split UTF-8."""
     flags = ["-np", 2, "-t", 1, "-n", 24, "--timeout", 3, "--top-k", 200, "--temp", 5, "-a", "team/tiny,small"]
-    with Server("-m", tiny_model, *flags, "--api-key", f"other,{TINY_KEY}") as server:
+    with Server("-m", tiny_model, *flags, "--embeddings", "--api-key", f"other,{TINY_KEY}") as server:
         server.headers = key(TINY_KEY)
         yield server
 

@@ -1,3 +1,4 @@
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -93,6 +94,26 @@ def test_hanging_up_cancels_every_input(smol):
 def test_refusals_name_the_cause(tiny, body, cause):
     status, answer = tiny.call("/v1/embeddings", body)
     assert status == 400 and cause in answer["error"]["message"]
+
+
+def test_a_chat_model_gives_no_embeddings_unless_the_flags_ask(pinged):
+    for path in ("/embedding", "/embeddings"):
+        status, answer = pinged.call(path, {"content": "a"})
+        assert (status, answer["error"]["type"]) == (501, "not_supported_error")
+    with (
+        openai.OpenAI(base_url=f"{pinged.url}/v1", api_key=TINY_KEY, max_retries=0) as client,
+        pytest.raises(openai.APIStatusError, match=r"not made for embeddings.*--embeddings or --pooling"),
+    ):
+        client.embeddings.create(model="all-MiniLM-L6-v2", input="a")
+
+
+def test_a_model_that_was_made_for_embeddings_needs_no_flag(tiny_model, tmp_path):
+    folder, tokens = shutil.copytree(tiny_model, tmp_path / "model"), list(range(10, 50))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_lasttoken": true}')
+    with Server("-m", folder, "-np", 1, "-t", 1) as server:
+        [answer] = server.json("/v1/embeddings", {"input": tokens, "embd_normalize": -1})["data"]
+    assert np.allclose(answer["embedding"], hidden_states(tiny_model, tokens)[-1], atol=0.02)
 
 
 def test_the_flags_for_pooling_and_a_grammar(tiny_model):

@@ -85,7 +85,7 @@ def main(arguments):
         model = write_tiny_model(Path(scratch, "model"), arguments.family, context=POOL_TOKENS)
         flags = ["-np", 4, "-kvu", "-c", POOL_TOKENS, "-t", 1, "--cache-ram", 2, "--checkpoint-ram", 2, "--metrics"]
         flags += ["--kv-disk-dir", Path(scratch, "kv"), "--kv-disk-space-mb", 16, "--kv-cache-min-tokens", 256]
-        with Server("-m", model, *flags, "--spec-type", "ngram-simple") as server:
+        with Server("-m", model, *flags, "--spec-type", "ngram-simple", "--embeddings") as server:
             seen, samples_mb = asyncio.run(soak(server, arguments))
             wait_for_idle(server)
             for slot_id in range(4):  # a slot holds on to shifted KV

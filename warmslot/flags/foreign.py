@@ -12,7 +12,6 @@ _IGNORED = {
         -fitc --fit-ctx N $; -bs --backend-sampling $; -dt --defrag-thold N $;
         --kv-cache-reject-different-quant
     """,
-    "embeddings are always served, beside the other routes": "--embedding --embeddings $EMBEDDINGS",
     "Warmslot places its own threads": """
         -tb --threads-batch N; --threads-http N $; -C --cpu-mask MASK; -Cr --cpu-range RANGE; --cpu-strict N;
         --prio N; --poll N; -Cb --cpu-mask-batch MASK; -Crb --cpu-range-batch RANGE; --cpu-strict-batch N;
@@ -55,12 +54,11 @@ _IGNORED = {
     """,
     "it belongs to a feature that Warmslot lacks": """
         --props $ENDPOINT_PROPS;
-        --sleep-idle-seconds N; --reuse-port $; --spm-infill;
+        --sleep-idle-seconds N; --reuse-port $;
         -mmdev --mmproj-device NAME; --mtmd-batch-max-tokens N $;
-        --video-fps X $; --video-timestamp-interval N $; --video-ffmpeg-dir PATH $;
+        --video-ffmpeg-dir PATH $;
         --models-max N $; --models-memory-margin N $; --lora-init-without-apply;
-        --models-autoload !--no-models-autoload $; --allow-unauthenticated-tools $; --tools-runtime NAME $;
-        --tts-lang CODE; --tts-voice NAME
+        --models-autoload !--no-models-autoload $; --allow-unauthenticated-tools $; --tools-runtime NAME $
     """,
 }
 
@@ -78,8 +76,11 @@ _REFUSED = {
     "slot limits apart from -c and -np": "--kv-unified-per-slot N $",
     "encoders from a URL": "-mmu --mmproj-url URL $",
     "reranking": "--rerank --reranking $RERANKING =off",
+    "infilling, video or speech": """
+        --spm-infill; --video-fps X $; --video-timestamp-interval N $; --tts-lang CODE; --tts-voice NAME
+    """,
     "server-wide changes to how prompts and replies are built": """
-        --reasoning-preserve !--no-reasoning-preserve $ =on; -e --escape !--no-escape =on; -r --reverse-prompt TEXT;
+        -e --escape !--no-escape =on; -r --reverse-prompt TEXT;
         -sp --special; --spec-synth-len X $; --spec-synth-rates LIST $
     """,
     "TLS (put a reverse proxy in front)": "--ssl-key-file FILE $; --ssl-cert-file FILE $",

@@ -56,6 +56,12 @@ _CHAT = (
         "last words of reasoning that the budget cuts short",
     ),
     Option(
+        "--reasoning-preserve !--no-reasoning-preserve $",
+        "history_variables",
+        values.history_variables,
+        "ask the template to keep the reasoning of earlier turns (default: as the template has it)",
+    ),
+    Option(
         "--prefill-assistant !--no-prefill-assistant $",
         "prefill_assistant",
         switch,
@@ -95,6 +101,12 @@ _OUTPUT = (
     Option("-j --json-schema JSON", "json_schema", values.json_object, "JSON schema for those requests"),
     Option("-jf --json-schema-file FILE", "json_schema", values.json_object_file, "the same from a file"),
     Option(
+        "--embedding --embeddings $EMBEDDINGS",
+        "embeddings",
+        switch,
+        "give embeddings although the model was not made for them; --pooling implies it",
+    ),
+    Option(
         "--pooling TYPE $",
         "pooling",
         choice("none", "mean", "cls", "last"),
@@ -106,7 +118,7 @@ _OUTPUT = (
 _SERVER = (
     Option("--host HOST $", "host", filled, "address to listen on (default: 127.0.0.1)"),
     Option("--port PORT $", "port", integer(0, 65535), "port to listen on; 0 takes a free one (default: 8080)"),
-    Option("--api-key KEYS $LLAMA_API_KEY $", "api_keys", comma_list, "required keys, comma-separated", repeats=True),
+    Option("--api-key KEYS $LLAMA_API_KEY $", "api_keys", values.keys, "required keys, comma-separated", repeats=True),
     Option("--api-key-file FILE $", "api_keys", values.key_file, "keys, one a line; # starts a comment", repeats=True),
     Option("-to --timeout N $", "timeout_s", integer(1), "seconds to wait for a stalled client (default: 600)"),
     Option("--slots !--no-slots $ENDPOINT_SLOTS", "slots_endpoint", switch, "serve /slots and /overview (default: on)"),

@@ -20,7 +20,7 @@ FLAGS = (*OPTIONS, *IGNORED, *REFUSED)
 _BY_NAME = {name: flag for flag in FLAGS for name in flag.names}
 _VARIABLES = {name for flag in FLAGS for name in (*flag.variables, *flag.negating_variables)}
 _MODEL_FLAGS = {_BY_NAME[name] for name in ("--model", "--hf-repo")}
-_LENIENT = {*DRAFT, _BY_NAME["--split-mode"], _BY_NAME["--tensor-split"]}  # they change no reply
+_KEY_VARIABLES = [name for option in OPTIONS if option.key == "api_keys" for name in option.variables]
 _JOB_SAVE_S = 30  # of the time that Ray gives a job to stop, what is kept for saving the cache
 
 
@@ -50,14 +50,12 @@ def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> tup
             elif isinstance(flag, Refused):
                 _require_neutral(flag, text)
         except (ValueError, InvalidRequestError) as error:
-            if flag not in _LENIENT:
-                raise StartupError(f"{name}: {error}") from None
-            notes[flag] = f"ignoring {name}: {error}"
+            raise StartupError(f"{name}: {error}") from None
+    if "api_keys" not in given and (empty := [name for name in _KEY_VARIABLES if name in environment]):
+        raise StartupError(f"{empty[0]}: the value is empty; give it one, or unset it for a server without keys")
     if "folder" not in given:
         notes |= {flag: f"ignoring {name}: it needs --kv-disk-dir" for flag, name, _ in uses if flag in DISK}
-    draft, fault = _draft({key[6:]: given.pop(key) for key in list(given) if key.startswith("draft.")})
-    if fault:
-        notes[DRAFT[0]] = f"ignoring --spec-type {fault}"
+    draft = _draft({key[6:]: given.pop(key) for key in list(given) if key.startswith("draft.")})
     settings = _settings(_of_ray_job(environment) | given | {"draft": draft})
     if not settings.kv_format.tail_tokens:
         tails = [use for use in uses if use.flag in KV_FORMAT[2:] and use.text != "0"]
@@ -95,7 +93,7 @@ def _read_environment(environment: Mapping[str, str]) -> Iterator[_Use]:
 
 def _unknown_variables(environment: Mapping[str, str]) -> Iterator[str]:
     for name in sorted(environment):
-        if name.startswith(ENV_PREFIX) and environment[name] and name not in _VARIABLES:
+        if name.startswith((ENV_PREFIX, "LLAMA_API_KEY")) and environment[name] and name not in _VARIABLES:
             yield f"ignoring {name!r}: no flag has this variable; see warmslot serve --help"
 
 
@@ -159,6 +157,7 @@ def _settings(given: dict[str, Any]) -> Settings:
         raise StartupError("--hf-file: needs --hf-repo")
     if "hf_repo" not in given:
         given.setdefault("model", DEFAULT_MODEL)
+    given["chat_template_kwargs"] = given.pop("history_variables", {}) | given.get("chat_template_kwargs", {})
     given.setdefault("kv_unified", "slots" not in given)
     given["device"], given["gpus"] = given.get("device", ("auto", ()))
     if given.get("gpu_layers") == 0:
@@ -168,14 +167,15 @@ def _settings(given: dict[str, Any]) -> Settings:
     return Settings(**given, sampling=sampling, disk=DiskSettings(**disk))
 
 
-def _draft(given: dict[str, Any]) -> tuple[DraftSettings, str]:
-    """With what is wrong, if anything. A draft model that is named drafts, unless the type is none or an MTP head."""
-    named, has_model, fault = set(given.pop("drafters", ())), "model" in given or "hf_repo" in given, ""
-    if "draft-simple" in named and ("draft-mtp" in named or not has_model):
-        fault = "draft-simple: " + ("the MTP head drafts" if has_model else "it needs a model, given with -md or -hfd")
-        named.remove("draft-simple")
+def _draft(given: dict[str, Any]) -> DraftSettings:
+    """A draft model that is named drafts, unless the type is none or an MTP head."""
+    named, has_model = set(given.pop("drafters", ())), "model" in given or "hf_repo" in given
+    if {"draft-simple", "draft-mtp"} <= named:
+        raise StartupError("--spec-type: only one of draft-simple and draft-mtp can draft")
+    if "draft-simple" in named and not has_model:
+        raise StartupError("--spec-type: draft-simple needs a model, given with -md or -hfd")
     if has_model and named != {"none"} and "draft-mtp" not in named:
         named.add("draft-simple")
     drafters = tuple(name for name in get_args(Drafter) if name in named)
     kv_format = KvFormat(given.pop("keys", "f16"), given.pop("values", "f16"))
-    return DraftSettings(drafters, kv_format=kv_format, **given), fault
+    return DraftSettings(drafters, kv_format=kv_format, **given)

@@ -3,6 +3,7 @@
 import re
 
 _FINER_KV = ("q4_1", "iq4_nl", "q5_0", "q5_1")
+_KV_FLAGS = ("--cache-type-k", "--cache-type-v", "--spec-draft-type-k", "--spec-draft-type-v")
 _LAYERS = 256
 _EXPERTS = ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
 _OTHERS = ("attn_q", "attn_qkv", "attn_output", "ffn_up", "ffn_down", "ffn_gate_inp")
@@ -10,7 +11,7 @@ _OTHERS = ("attn_q", "attn_qkv", "attn_output", "ffn_up", "ffn_down", "ffn_gate_
 
 def stand_in(long_name: str, text: str) -> tuple[str, str] | None:
     """The flag and the value to take in its place."""
-    if long_name in ("--cache-type-k", "--cache-type-v") and text.lower() in _FINER_KV:
+    if long_name in _KV_FLAGS and text.lower() in _FINER_KV:
         return long_name, "q8_0"
     if long_name == "--override-tensor" and (layers := _expert_layers(text)):
         return ("--cpu-moe", "on") if layers == _LAYERS else ("--n-cpu-moe", str(layers))

@@ -27,6 +27,13 @@ def switch_or_auto(text: str) -> bool | None:
     return None if text.lower() in ("auto", "-1") else switch(text)
 
 
+def history_variables(text: str) -> dict[str, bool]:
+    """Templates have several names for the choice to keep earlier reasoning, so each of them is set."""
+    keeps = switch(text)
+    dropping = ("clear_thinking", "drop_thinking", "truncate_history_thinking")
+    return {"preserve_thinking": keeps} | dict.fromkeys(dropping, not keeps)
+
+
 def _numeric(kind: Callable[[str], float], name: str, low: float | None, high: float) -> Callable[[str], float]:
     def parse(text: str) -> float:
         try:
@@ -174,6 +181,12 @@ def text_file(path: str) -> str:
 
 def json_object_file(path: str) -> dict[str, Any]:
     return json_object(text_file(path))
+
+
+def keys(text: str) -> tuple[str, ...]:
+    """Quotes alone are no key: `docker run --env-file` passes those of KEY="" on."""
+    filled(re.sub("""["',]""", "", text))
+    return comma_list(text)
 
 
 def key_file(path: str) -> tuple[str, ...]:
