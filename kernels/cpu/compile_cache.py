@@ -1,35 +1,171 @@
-"""Where compiled kernels are kept between runs."""
+"""Compiles CPU kernels, and keeps them between runs in files that are named after all that determines their code.
 
+Numba's own cache depends on the path of a kernel's file, overlooks the modules that the kernel imports, and fails when
+its files are damaged or cannot be written. A fault of this cache only costs the time of compiling.
+"""
+
+import ast
 import fcntl
 import hashlib
+import logging
 import os
-from collections.abc import Iterator
+import pickle
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
+import llvmlite
 import numba
+import numpy as np
+from numba.core.ccallback import CFunc
+from numba.core.compiler import CompileResult
+from numba.core.registry import cpu_target
+from numba.core.serialize import dumps
+
+logger = logging.getLogger("warmslot.kernels")
+
+FORMAT_VERSION = 1
+"""A file holds the SHA-256 of its name and payload, and then the payload: numba's pickle of the compiled kernel."""
+
+CHECKSUM_BYTES = 32
+NUMBA_OPTIONS = ("OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "BOUNDSCHECK", "DEBUGINFO_DEFAULT")
+LOCK_TIMEOUT_S = 60
+"""How long to wait for another process that compiles the same kernel. That process may have been stopped."""
+
+_IMPORTED_AT = time.time()
+
+
+def compile_kernel(function: Callable[..., None], signature: Any) -> CFunc:
+    """Returns the function as a C function, from the cache if it is there."""
+    sources = _sources(function.__module__)
+    name = f"{function.__name__}_{_digest(function, signature, sources)}"
+    function.__qualname__ = name  # or two variants, compiled by different processes, could have the same symbol
+    kernel = CFunc(function, (signature.args, signature.return_type), {}, {"error_model": "numpy"})
+    folder = _folder()
+    # A source that has changed under this process no longer describes the code that it imported.
+    if folder and not any(_IMPORTED_AT < _changed_at(source) <= time.time() for source in sources):
+        kernel._cache = entry = _Entry(folder / f"{name}.kernel")  # type: ignore[attr-defined]
+        with entry.compiling_alone():
+            kernel.compile()
+    else:
+        kernel.compile()
+    return kernel
+
+
+class _Entry:
+    """One kernel's file, with the two methods that numba calls on a cache."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def load_overload(self, signature: Any, context: Any) -> CompileResult | None:
+        try:
+            content = self._path.read_bytes()
+        except OSError:
+            return None
+        if content[:CHECKSUM_BYTES] != self._checksum(payload := content[CHECKSUM_BYTES:]):
+            logger.debug("%s is damaged, so its kernel is compiled again", self._path)
+            return None
+        context.refresh()
+        return CompileResult._rebuild(context, *pickle.loads(payload))
+
+    def save_overload(self, signature: Any, result: CompileResult) -> None:
+        assert not result.library.has_dynamic_globals, "a kernel that holds addresses is valid in one process only"
+        payload = dumps(result._reduce())
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self._path.parent) as scratch:
+                (draft := Path(scratch, "kernel")).write_bytes(self._checksum(payload) + payload)
+                draft.replace(self._path)
+        except OSError as error:
+            _warn_once(f"cannot write to {self._path.parent} ({error.strerror})")
+
+    @contextmanager
+    def compiling_alone(self) -> Iterator[None]:
+        """Lets replicas that start together share the work. The files are safe without this lock."""
+        with ExitStack() as stack:
+            with suppress(OSError):
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                lock = stack.enter_context(self._path.with_suffix(".lock").open("a"))
+                deadline = time.monotonic() + LOCK_TIMEOUT_S
+                while not self._path.exists() and time.monotonic() < deadline:
+                    with suppress(BlockingIOError):
+                        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        break
+                    time.sleep(0.05)
+            yield
+
+    def _checksum(self, payload: bytes) -> bytes:
+        return hashlib.sha256(self._path.name.encode() + payload).digest()
+
+
+def _folder() -> Path | None:
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "warmslot/kernels")
+    except RuntimeError:
+        _warn_once("this user has no home folder")
+        return None
 
 
 @cache
-def _folder() -> Path:
-    """Numba watches only a kernel's own file, so the folder is named after all the sources that kernels draw on."""
-    here = Path(__file__).parent
-    digest = hashlib.sha256()
-    for source in sorted([*here.glob("*.py"), *here.parent.glob("*.py")]):
-        digest.update(source.read_bytes())
-    return (
-        Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "warmslot/kernels" / digest.hexdigest()[:16]
-    )
+def _warn_once(cause: str) -> None:
+    logger.warning("%s, so every start compiles the CPU kernels; set XDG_CACHE_HOME to a writable folder", cause)
 
 
-@contextmanager
-def compile_cache(name: str) -> Iterator[None]:
-    """One process at a time for each kernel: two that add variants to numba's index at once can get each other's."""
-    with ExitStack() as stack:
-        with suppress(OSError):  # numba finds another place if it cannot write here
-            _folder().mkdir(parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context((_folder() / f"{name}.lock").open("w")), fcntl.LOCK_EX)
-        stack.callback(setattr, numba.config, "CACHE_DIR", numba.config.CACHE_DIR)
-        numba.config.CACHE_DIR = str(_folder())
-        yield
+def _digest(function: Callable[..., None], signature: Any, sources: list[Path]) -> str:
+    constants = [cell.cell_contents for cell in function.__closure__ or ()]
+    assert ast.literal_eval(repr(constants)) == constants, "the variants of a kernel may differ only in literals"
+    toolchain = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__, np.__version__
+    target = cpu_target.target_context.codegen().magic_tuple()
+    options = [getattr(numba.config, option) for option in NUMBA_OPTIONS]
+    kernel = function.__module__, function.__code__.co_firstlineno, str(signature), constants
+    digest = hashlib.sha256(repr((FORMAT_VERSION, toolchain, target, options, kernel)).encode())
+    for source in sources:
+        digest.update(hashlib.sha256(_read(source)).digest())
+    return digest.hexdigest()[:32]
+
+
+def _sources(module: str) -> list[Path]:
+    """Returns the files of the module and of all of our modules that it imports, directly or not."""
+    found, pending = set[str](), {module}
+    while pending:
+        found |= pending
+        pending = {imported for name in pending for imported in _imports(name)} - found
+    return [_file(name) for name in sorted(found)]
+
+
+@cache
+def _imports(module: str) -> set[str]:
+    """Only the imports at the top of the file count, since a kernel can use no others."""
+    names = set[str]()
+    for node in ast.parse(_read(_file(module))).body:
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            names |= {node.module or "", *(f"{node.module}.{alias.name}" for alias in node.names)}
+    return {name for name in names if name.startswith("warmslot.") and getattr(sys.modules.get(name), "__file__", None)}
+
+
+def _file(module: str) -> Path:
+    return Path(sys.modules[module].__file__ or "")
+
+
+@cache
+def _read(source: Path) -> bytes:
+    """A file that has been removed since its import reads as empty, and counts as changed."""
+    try:
+        return source.read_bytes()
+    except OSError:
+        return b""
+
+
+def _changed_at(source: Path) -> float:
+    try:
+        return source.stat().st_mtime
+    except OSError:
+        return time.time()

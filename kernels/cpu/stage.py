@@ -12,10 +12,10 @@ from functools import cached_property, partial
 from typing import Annotated, Any, TypeAlias, get_type_hints
 
 import numpy as np
-from numba import cfunc, types
+from numba import types
 from numpy.typing import NDArray
 
-from warmslot.kernels.cpu.compile_cache import compile_cache
+from warmslot.kernels.cpu.compile_cache import compile_kernel
 
 MAX_ARGUMENTS = 27
 
@@ -54,9 +54,7 @@ class Kernel:
 
     @cached_property
     def compiled(self) -> Any:
-        signature = types.void(*self._parameters.values())
-        with compile_cache(self._function.__name__):
-            return cfunc(signature, cache=True, error_model="numpy")(self._function)
+        return compile_kernel(self._function, types.void(*self._parameters.values()))
 
     def stage(self, **arguments: Argument) -> Stage:
         names = list(self._parameters)[3:]
