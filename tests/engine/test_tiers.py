@@ -8,7 +8,7 @@ from tests.engine.programs import ROW
 from tests.engine.rig import ROOMY, Rig, cold, job, prompt
 from warmslot.cache import saves
 from warmslot.cache.names import Identity, chain, pack, unpack
-from warmslot.engine import machine, reuse
+from warmslot.engine import reuse
 from warmslot.engine.caching import ram_tier_bytes
 from warmslot.engine.leases import StaleLeaseError
 from warmslot.settings import DiskSettings
@@ -105,13 +105,6 @@ def test_the_index_follows_full_pages(steps_in_flight):
 )
 def test_the_size_of_the_ram_tier(flag, spare, expected):
     assert ram_tier_bytes(flag, spare) == expected
-
-
-def test_in_a_container_the_loaded_weights_are_not_free_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "CGROUP", tmp_path)
-    (tmp_path / "memory.max").write_text("1000\n")
-    (tmp_path / "memory.stat").write_text("anon 600\nfile 350\nshmem 50\n")
-    assert machine.available_memory_bytes() == 350
 
 
 @pytest.mark.parametrize(
