@@ -1,8 +1,7 @@
-"""The listening socket, the routes, and what every request goes through: origin, key, readiness, errors and the log."""
+"""The routes, and what every request goes through: host, origin, key, readiness, errors and the log."""
 
 import asyncio
 import logging
-import os
 import time
 from collections.abc import Awaitable, Callable
 
@@ -16,6 +15,9 @@ from warmslot.api.cors import Cors, is_preflight
 from warmslot.api.errors import ApiError
 from warmslot.api.exchange import Exchange
 from warmslot.api.monitoring import send_page_file
+from warmslot.api.network.acceptor import Acceptor, in_use
+from warmslot.api.network.hosts import HostGuard
+from warmslot.api.network.listeners import Listeners
 from warmslot.api.routes import PAGE, ROUTES, Route
 from warmslot.api.service import Service
 from warmslot.api.tenants import accepted_key
@@ -29,16 +31,20 @@ from warmslot.settings import Settings
 log = logging.getLogger("warmslot.http")
 
 _CLOSE_TIMEOUT_S = 1.0
-_BACKLOG = 1024
 
 
 class HttpServer:
     """Answers 503 from `bind` until `ready`."""
 
+    _acceptor: Acceptor
+
     def __init__(self, settings: Settings) -> None:
-        self.url = ""
+        self._listeners = Listeners(settings.hosts, settings.port)
+        self.urls = self._listeners.urls
+        self.url = self.urls[0]
         self._settings = settings
         self._service: Service | None = None
+        self._host_guard = HostGuard(settings)
         self._cors = Cors(settings)
         self._conversations = Conversations(settings.timeout_s)
         self._workers = Workers()
@@ -51,30 +57,20 @@ class HttpServer:
             app.router.add_route("*", path, self._endpoint(route))
         app.router.add_route("*", "/{path:(?s:.*)}", self._endpoint(Route({})))
         log.addFilter(_without_client_bytes)
-        self._runner = web.AppRunner(
-            app,
-            handler_cancellation=True,
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=_CLOSE_TIMEOUT_S)
+
+    @classmethod
+    async def bind(cls, settings: Settings) -> "HttpServer":
+        server = cls(settings)
+        await server._runner.setup()
+        assert server._runner.server
+        server._acceptor = Acceptor(
+            server._listeners.sockets,
+            server._runner.server,
             access_log=None,
             logger=log,
             keepalive_timeout=settings.timeout_s,
-            shutdown_timeout=_CLOSE_TIMEOUT_S,
         )
-
-    @classmethod
-    async def bind(cls, settings: Settings, socket_path: str = "") -> "HttpServer":
-        """With a path, to a Unix socket in place of the settings' port."""
-        server = cls(settings)
-        await server._runner.setup()
-        if socket_path:
-            await web.UnixSite(server._runner, socket_path, backlog=_BACKLOG).start()
-            return server
-        host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        try:
-            await web.TCPSite(server._runner, settings.host, settings.port, backlog=_BACKLOG).start()
-        except (OSError, UnicodeError) as error:
-            await server.close()
-            raise StartupError(f"cannot listen on {host}:{settings.port}: {_cause(error)}") from None
-        server.url = f"http://{host}:{server._runner.addresses[0][1]}"
         return server
 
     def ready(self, settings: Settings, model: Model, capacity: Capacity, runtime: Runtime) -> None:
@@ -98,6 +94,8 @@ class HttpServer:
         self._is_closing = True
         for exchange in self._exchanges:
             exchange.interrupt(_shutting_down())
+        await self._acceptor.close()
+        self._listeners.close()
         await self._runner.cleanup()
         await asyncio.gather(*self._detachable, return_exceptions=True)
         self._conversations.clear()
@@ -107,7 +105,8 @@ class HttpServer:
         async def endpoint(request: web.Request) -> web.StreamResponse:
             connection = Connection(request, self._settings.timeout_s)
             exchange = Exchange(connection, self._conversations, self._workers)
-            await (self._serve_detachably if exchange.conversation_id else self._serve)(exchange, route)
+            with in_use(request):
+                await (self._serve_detachably if exchange.conversation_id else self._serve)(exchange, route)
             return connection.response
 
         return endpoint
@@ -155,6 +154,7 @@ class HttpServer:
     async def _dispatch(self, exchange: Exchange, route: Route) -> None:
         request = exchange.request
         exchange.connection.headers = self._cors.headers(request)
+        self._host_guard.check(request)
         self._cors.check(request)
         if is_preflight(request):
             exchange.connection.send_no_content()
@@ -207,12 +207,6 @@ def _as_api_error(error: Exception) -> ApiError:
         return ApiError(500, str(error))
     log.error("a request failed unexpectedly", exc_info=error)
     return ApiError(500, f"internal error ({type(error).__name__}); the server's log has the details")
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, OSError) and error.errno:
-        return os.strerror(error.errno) if error.errno > 0 else str(error.strerror)  # a resolver's codes are negative
-    return str(error)
 
 
 def _without_client_bytes(record: logging.LogRecord) -> bool:

@@ -28,20 +28,20 @@ Use = Callable[["HttpServer", "Runtime"], Coroutine[Any, Any, None]]
 """What is done with a server once it is ready. Its end stops the server."""
 
 
-def serve(settings: Settings, use: Use | None = None, socket_path: str = "") -> None:
+def serve(settings: Settings, use: Use | None = None) -> None:
     """Returns once asked to stop, with no process left. Raises WarmslotError if it cannot start or go on."""
     if settings.offline:
         os.environ["HF_HUB_OFFLINE"] = "1"  # huggingface_hub reads it at import
-    asyncio.run(_serve_until_stopped(settings, use or _listen, socket_path))
+    asyncio.run(_serve_until_stopped(settings, use or _listen))
 
 
-async def _serve_until_stopped(settings: Settings, use: Use, socket_path: str) -> None:
+async def _serve_until_stopped(settings: Settings, use: Use) -> None:
     stop, servers = asyncio.Event(), list["HttpServer"]()
     if settings.stop_on_eof:
         threading.Thread(target=_terminate_on_eof, daemon=True).start()
 
     async def run() -> None:
-        server, runtime = await _start(settings, socket_path, cleanup)
+        server, runtime = await _start(settings, use, cleanup)
         servers.append(server)
         await _first_of(use(server, runtime), _raise_failure(runtime))
 
@@ -78,7 +78,8 @@ async def _raise_failure(runtime: "Runtime") -> None:
 
 
 async def _listen(server: "HttpServer", runtime: "Runtime") -> None:
-    log.info("listening on %s", server.url)
+    for url in server.urls:
+        log.info("listening on %s", url)
     await asyncio.Future()
 
 
@@ -104,11 +105,11 @@ def _terminate_on_eof() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-async def _start(settings: Settings, socket_path: str, cleanup: AsyncExitStack) -> tuple["HttpServer", "Runtime"]:
+async def _start(settings: Settings, use: Use, cleanup: AsyncExitStack) -> tuple["HttpServer", "Runtime"]:
     from warmslot.api.server import HttpServer
 
     backend = await cleanup.enter_async_context(AsyncExitStack())  # closes after the server that uses it
-    server = await HttpServer.bind(settings, socket_path)
+    server = await HttpServer.bind(settings)
     cleanup.push_async_callback(server.close)
     model = await _open_model(settings)
 
@@ -121,7 +122,7 @@ async def _start(settings: Settings, socket_path: str, cleanup: AsyncExitStack) 
     capacity = None
     if settings.is_lone:
         settings, capacity = await choose_device(model.weights, settings)
-    elif settings.ray_address and os.environ.get(RAY_JOB_VARIABLE) and not (settings.drain_timeout_s or socket_path):
+    elif settings.ray_address and os.environ.get(RAY_JOB_VARIABLE) and not settings.drain_timeout_s and use is _listen:
         log.warning("`ray job stop` will cut requests and saves short: set RAY_JOB_STOP_WAIT_TIME_S to 150 or more")
 
     from warmslot.actors.runtime import Runtime

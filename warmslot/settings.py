@@ -80,7 +80,8 @@ class Settings:
     pooling: Literal["none", "mean", "cls", "last"] | None = None  # None: the model's
     embedding_norm: int = 2
 
-    host: str = "127.0.0.1"
+    hosts: tuple[str, ...] = ("127.0.0.1",)  # addresses, names, and paths of Unix sockets
+    allowed_hosts: tuple[str, ...] = ()  # more names for the Host header, with * for any text
     port: int = 8080  # 0: any free port
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     timeout_s: int = 600  # for reading a request, and for a client that stops reading

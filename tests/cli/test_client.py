@@ -4,6 +4,7 @@ import math
 import socket
 import subprocess
 import sys
+import tempfile
 
 import numpy as np
 import psutil
@@ -204,10 +205,16 @@ async def test_start_raises_the_servers_own_error(tmp_path):
         await warmslot.start(None, "--lora", "adapter.gguf")
 
 
-async def test_start_serves_until_the_block_ends(model):
+@pytest.mark.parametrize("is_unix", [False, True])
+async def test_start_serves_until_the_block_ends(model, is_unix, request):
     others = set(psutil.Process().children(recursive=True))
-    async with warmslot.start(model, "-np", 1, "-t", 1, "--api-key", "other") as client:
-        assert len(tokens_of(await read(client.generate(MESSAGES, **SHORT)))) == 12
+    request.addfinalizer((folder := tempfile.TemporaryDirectory(dir="/tmp")).cleanup)  # a socket's path must be short
+    path = f"{folder.name}/my llm.sock"
+    async with warmslot.start(model, "-np", 1, "-t", 1, "--api-key", "other", *["--host", path] * is_unix) as client:
+        assert client.url.startswith(f"unix://{path}" if is_unix else "http://127.0.0.1:")
+        tokens = tokens_of(await read(client.generate(MESSAGES, **SHORT)))
+        async with warmslot.connect(client.url, api_key="other") as second:
+            assert tokens_of(await read(second.generate(MESSAGES, **SHORT))) == tokens and len(tokens) == 12
         family = set(psutil.Process().children(recursive=True)) - others
     assert family
     assert not any(process.is_running() for process in family)

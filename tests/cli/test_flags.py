@@ -23,7 +23,7 @@ def settings(line="", **environment):
 
 def test_no_flags_serve_the_default_model_on_8080():
     assert parse_flags([], {}) == (Settings(model="HuggingFaceTB/SmolLM2-360M-Instruct"), [])
-    assert (settings().host, settings().port) == ("127.0.0.1", 8080)
+    assert (settings().hosts, settings().port) == (("127.0.0.1",), 8080)
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_no_flags_serve_the_default_model_on_8080():
         ("-hf u/r:Q8_0 -hff f -hft t", {"model": "", "hf_repo": "u/r:Q8_0", "hf_file": "f", "hf_token": "t"}),
         ("--quantize Q4_0 --offline", {"quantize": "q4_0", "offline": True}),
         ("-a x,y --alias z", {"aliases": ("x", "y", "z")}),
-        ("--host :: --port=0 -to 5 -v", {"host": "::", "port": 0, "timeout_s": 5, "verbose": True}),
+        ("--host :: --port=0 -to 5 -v", {"hosts": ("::",), "port": 0, "timeout_s": 5, "verbose": True}),
         ("--ctx_size 4096 -n 9 -t 3", {"context_tokens": 4096, "max_tokens": 9, "threads": 3}),
         ("-n -1 -t -1", {"max_tokens": -1, "threads": 0}),
         ("-cram -1 --no-cache-idle-slots", {"cache_ram_mb": -1, "cache_idle_slots": False}),
@@ -48,6 +48,8 @@ def test_no_flags_serve_the_default_model_on_8080():
         ("--no-jinja --skip-chat-parsing", {"jinja": False, "parses_chat": False}),
         ("--jinja --skip-chat-parsing --no-skip-chat-parsing", {"jinja": True, "parses_chat": True}),
         ("--embeddings", {"embeddings": True}),
+        ("--host 127.0.0.1,[::1],::1,~/a.sock", {"hosts": ("127.0.0.1", "::1", f"{Path.home()}/a.sock")}),
+        ("--allowed-hosts a.test,*.b.test --allowed-hosts c", {"allowed_hosts": ("a.test", "*.b.test", "c")}),
         ("-np -1", {"slots": 4, "kv_unified": True}),
         ("-np 4", {"slots": 4, "kv_unified": False}),
         ("-kvu -np 2", {"slots": 2, "kv_unified": True}),
@@ -267,6 +269,7 @@ def test_neutral_values_pass():
         ("--kv-disk-dir /dev/null", "--kv-disk-dir: '/dev/null' is not a folder"),
         ("--kv-disk-space-mb 0", "--kv-disk-space-mb: expected an integer from 1"),
         ("-ts 3;1", "-ts: expected a number, got '3;1'"),
+        ("--allowed-hosts https://a.test", "expected a host, not the URL"),
         ("-sm layers", "-sm: expected none or layer"),
         ("--spec-draft-n-max x", "--spec-draft-n-max: expected an integer"),
         ("--spec-type draft-eagle3 -md head.gguf", "--spec-type: expected none or draft-simple"),

@@ -44,7 +44,7 @@ def connect(server, receive_buffer_bytes=None):
 
 def head(server, path, headers, method="POST"):
     lines = [f"{name}: {value}\r\n" for name, value in (server.headers | headers).items()]
-    return f"{method} {path} HTTP/1.1\r\nHost: test\r\n{''.join(lines)}\r\n".encode()
+    return f"{method} {path} HTTP/1.1\r\nHost: localhost\r\n{''.join(lines)}\r\n".encode()
 
 
 def post(server, path, body, receive_buffer_bytes=None, headers=None):

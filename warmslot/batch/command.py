@@ -60,8 +60,8 @@ def _run(file: BinaryIO, lines: list[Line], results: Results, settings: Settings
             results.add_fault(line)
     if pending := sorted((line for line in lines if line.id not in results.done), key=attrgetter("order")):
         with tempfile.TemporaryDirectory(prefix="warmslot-", dir="/tmp") as folder:  # a socket's path must be short
-            socket_path = f"{folder}/http"
-            serve(settings, partial(_send_all, file, pending, results, socket_path), socket_path)
+            socket_path = f"{folder}/http.sock"
+            serve(replace(settings, hosts=(socket_path,)), partial(_send_all, file, pending, results, socket_path))
 
 
 async def _send_all(

@@ -18,7 +18,7 @@ from warmslot.settings import RAY_JOB_VARIABLE
 log = logging.getLogger("warmslot.server")
 
 _STOP_TIMEOUT_S = 30
-_READY = re.compile(r"[\d:]+ I listening on (http://\S+)")
+_READY = re.compile(r"[\d:]+ I listening on ((?:http|unix)://.+)")
 
 
 class ChildServer:

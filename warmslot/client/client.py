@@ -19,18 +19,22 @@ from warmslot.flags.parsing import parse_flags
 
 _CONNECT_TIMEOUT_S = 30
 _LOADING_POLL_S = 0.1
+_UNIX = "unix://"
 
 
 class Client:
     """Made by `start` or `connect`. It belongs to the event loop that made it."""
 
     def __init__(self, url: str, api_key: str | None, child: ChildServer | None = None) -> None:
-        self.url = url.rstrip("/").removesuffix("/v1")
+        path = url[len(_UNIX) :] if url.lower().startswith(_UNIX) else None
+        self.url = url if path else url.rstrip("/").removesuffix("/v1")
+        self._base = "http://localhost" if path else self.url
+        connector = partial(aiohttp.UnixConnector, path) if path else aiohttp.TCPConnector
         self._child = child
         self._transfers: dict[Transfer, Hashable] = {}  # those under way, with their conversations
         self._session = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            connector=connector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S),
         )
 
@@ -84,7 +88,7 @@ class Client:
     async def _request(self, method: str, path: str, body: bytes | None) -> AsyncIterator[aiohttp.ClientResponse]:
         headers = {"Content-Type": "application/json"}
         try:
-            async with self._session.request(method, self.url + path, data=body, headers=headers) as response:
+            async with self._session.request(method, self._base + path, data=body, headers=headers) as response:
                 if not response.ok:
                     raise await _refusal(response)
                 yield response
@@ -101,7 +105,7 @@ class Client:
             pass
 
     async def _health(self) -> int:
-        async with self._session.get(f"{self.url}/health") as response:
+        async with self._session.get(f"{self._base}/health") as response:
             return response.status
 
 
@@ -148,8 +152,8 @@ def connect(url: str = "http://127.0.0.1:8080", *, api_key: str | None = None) -
     """Attaches to a running server, waiting while it loads its model."""
 
     async def attach() -> Client:
-        if not url.lower().startswith(("http://", "https://")):
-            raise WarmslotError(f"expected a URL such as http://127.0.0.1:8080, got {url!r}")
+        if not url.lower().startswith(("http://", "https://", _UNIX)):
+            raise WarmslotError(f"expected a URL such as http://127.0.0.1:8080 or unix:///run/llm.sock, got {url!r}")
         client = Client(url, api_key)
         try:
             await client._wait_until_ready()

@@ -116,10 +116,17 @@ _OUTPUT = (
 )
 
 _SERVER = (
-    Option("--host HOST $", "host", filled, "address to listen on (default: 127.0.0.1)"),
+    Option("--host LIST $", "hosts", values.hosts, "addresses or .sock paths to listen on (default: 127.0.0.1)"),
     Option("--port PORT $", "port", integer(0, 65535), "port to listen on; 0 takes a free one (default: 8080)"),
     Option("--api-key KEYS $LLAMA_API_KEY $", "api_keys", values.keys, "required keys, comma-separated", repeats=True),
     Option("--api-key-file FILE $", "api_keys", values.key_file, "keys, one a line; # starts a comment", repeats=True),
+    Option(
+        "--allowed-hosts LIST $",
+        "allowed_hosts",
+        values.host_names,
+        "names under which a proxy may reach a server without keys, as in llm.example.com,*.ts.net",
+        repeats=True,
+    ),
     Option("-to --timeout N $", "timeout_s", integer(1), "seconds to wait for a stalled client (default: 600)"),
     Option("--slots !--no-slots $ENDPOINT_SLOTS", "slots_endpoint", switch, "serve /slots and /overview (default: on)"),
     Option("--metrics $ENDPOINT_METRICS", "metrics_endpoint", switch, "serve /metrics for Prometheus"),

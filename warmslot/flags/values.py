@@ -154,6 +154,21 @@ def comma_list(text: str) -> tuple[str, ...]:
     return tuple(item.strip() for item in text.split(",") if item.strip())
 
 
+def hosts(text: str) -> tuple[str, ...]:
+    names = [os.path.expanduser(re.sub(r"\A\[(.*)\]\Z", r"\1", name)) for name in comma_list(text)]  # noqa: PTH111
+    return tuple(dict.fromkeys(map(_not_url, names)))
+
+
+def host_names(text: str) -> tuple[str, ...]:
+    return tuple(map(_not_url, comma_list(text)))
+
+
+def _not_url(host: str) -> str:
+    if "://" in host:
+        raise ValueError(f"expected a host, not the URL {host!r}")
+    return host
+
+
 def json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)

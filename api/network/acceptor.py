@@ -1,0 +1,153 @@
+"""Accepts connections while the process has file descriptors to spare, and drops idle ones to make room.
+
+asyncio's own server accepts until none is left. It then logs a traceback for each attempt, and no file can be opened.
+"""
+
+import asyncio
+import errno
+import logging
+import math
+import os
+import resource
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from aiohttp import web
+
+log = logging.getLogger("warmslot.http")
+
+MIN_IDLE_S = 1.0
+"""A connection that has been silent for less than this may be about to send its request."""
+
+_SPARE_FILES = 128  # that connections leave for the server's own files, pipes and actors
+_MIN_CONNECTIONS = 8  # that are accepted even if they use up spare files
+_RETRY_S = 0.05
+_EPISODE_GAP_S = 600  # a shortage that follows another within this time is not logged again
+_ACCEPTS_PER_TURN = 64
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+class _Handler(web.RequestHandler):
+    """This is aiohttp's protocol for one connection, which also keeps its place in the order of last activity."""
+
+    def __init__(self, active_at_s: dict["_Handler", float], server: web.Server, **options: Any) -> None:
+        super().__init__(server, loop=asyncio.get_running_loop(), **options)
+        self.open_request: web.BaseRequest | None = None
+        self._active_at_s = active_at_s
+
+    @property
+    def waits_for_client(self) -> bool:
+        """It is true before a request, between two, and until a request's body has arrived."""
+        if not self.transport or self.transport.get_write_buffer_size():
+            return False
+        return self.open_request is None or not self.open_request.content.is_eof()
+
+    def touch(self) -> None:
+        self._active_at_s.pop(self, None)
+        if self.transport:
+            self._active_at_s[self] = time.monotonic()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self.touch()
+
+    def data_received(self, data: bytes) -> None:
+        self.touch()
+        super().data_received(data)
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self._active_at_s.pop(self, None)
+        super().connection_lost(exc)
+
+
+@contextmanager
+def in_use(request: web.BaseRequest) -> Iterator[None]:
+    """Keeps the request's connection from being dropped within the block, once the body has arrived."""
+    handler = request.protocol
+    assert isinstance(handler, _Handler)
+    handler.open_request = request
+    try:
+        yield
+    finally:
+        handler.open_request = None
+        handler.touch()
+
+
+class Acceptor:
+    """Hands the listeners' connections to `server` until it is closed. `options` are those of `web.RequestHandler`."""
+
+    def __init__(self, listeners: Sequence[socket.socket], server: web.Server, **options: Any) -> None:
+        self._active_at_s: dict[_Handler, float] = {}  # the connection that has been silent longest comes first
+        self._new_handler = partial(_Handler, self._active_at_s, server, **options)
+        self._opening: set[asyncio.Task[None]] = set()
+        self._short_at_s = -math.inf
+        self._accepting = [asyncio.create_task(self._accept(listener)) for listener in listeners]
+
+    async def close(self) -> None:
+        """Stops accepting, and leaves the open connections to the server."""
+        for task in self._accepting:
+            task.cancel()
+        await asyncio.gather(*self._accepting, return_exceptions=True)
+        await asyncio.gather(*self._opening)
+
+    async def _accept(self, listener: socket.socket) -> None:
+        listener.setblocking(False)
+        while True:
+            await _until_readable(listener)
+            for _ in range(_ACCEPTS_PER_TURN):
+                if len(self._active_at_s) + len(self._opening) >= _MIN_CONNECTIONS and not _has_spare_files(listener):
+                    await self._make_room()
+                    break
+                try:
+                    connection, _ = listener.accept()
+                except OSError as error:  # unless it is a shortage, no client is waiting, or one has just left
+                    if error.errno in _SHORTAGES:
+                        await self._make_room()
+                    break
+                self._opening.add(task := asyncio.create_task(self._open(connection)))
+                task.add_done_callback(self._opening.discard)
+
+    async def _open(self, connection: socket.socket) -> None:
+        try:
+            await asyncio.get_running_loop().connect_accepted_socket(self._new_handler, connection)
+        except OSError:
+            connection.close()
+
+    async def _make_room(self) -> None:
+        """Drops the connection that has been idle longest. If none is idle, new clients wait in the backlog."""
+        if (now_s := time.monotonic()) - self._short_at_s > _EPISODE_GAP_S:
+            log.warning(
+                "%d connections are open, and the limit is %d files (ulimit -n): dropping the oldest idle ones",
+                len(self._active_at_s) + len(self._opening),
+                resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+            )
+        self._short_at_s = now_s
+        oldest = next((handler for handler in self._active_at_s if handler.waits_for_client), None)
+        if oldest and oldest.transport and now_s - self._active_at_s[oldest] >= MIN_IDLE_S:
+            oldest.transport.abort()
+            await asyncio.sleep(0)  # the loop's next turn closes its socket
+        else:
+            await asyncio.sleep(_RETRY_S)
+
+
+async def _until_readable(listener: socket.socket) -> None:
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(listener, readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(listener)
+
+
+def _has_spare_files(listener: socket.socket) -> bool:
+    """A new descriptor gets the lowest free number, which shows how full the table is without counting it."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    try:
+        os.close(lowest_free := os.dup(listener.fileno()))
+    except OSError:
+        return False
+    return limit == resource.RLIM_INFINITY or lowest_free < limit - min(_SPARE_FILES, limit // 4)
