@@ -65,7 +65,6 @@ class GenerationFields(SamplingFields, kw_only=True):
     image_data: list[Any] | None = None
     n_indent: int | None = None
     t_max_predict_ms: int | None = None
-    adaptive_target: float | None = None
     preserved_tokens: list[Any] | None = None
 
     def top_logprobs_wanted(self) -> int | None:
@@ -80,7 +79,6 @@ class GenerationFields(SamplingFields, kw_only=True):
             "image_data": self.image_data,
             "n_indent": self.n_indent,
             "t_max_predict_ms": (self.t_max_predict_ms or 0) > 0,
-            "adaptive_target": self.adaptive_target is not None and self.adaptive_target >= 0,
             "preserved_tokens": self.preserved_tokens,
         }
 

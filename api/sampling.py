@@ -38,7 +38,7 @@ _Biases = (
 )
 
 _RANDOM_SEED_UINT32 = 2**32 - 1  # llama-server's other spelling of -1
-_SAMPLER_LETTERS = dict(zip("edskypmxt", SAMPLERS, strict=True))
+_SAMPLER_LETTERS = dict(zip("edskypmxta", SAMPLERS, strict=True))
 _SAMPLER_NAMES = {name.replace("_", ""): name for name in SAMPLERS} | {
     "nucleus": "top_p",
     "temp": "temperature",
@@ -75,6 +75,8 @@ class SamplingFields(msgspec.Struct, kw_only=True):
     mirostat: Annotated[int, Meta(ge=0, le=2)] | None = None
     mirostat_tau: NonNegative | None = None
     mirostat_eta: NonNegative | None = None
+    adaptive_target: Annotated[float, Meta(ge=-MAX_FLOAT, le=1)] | None = None
+    adaptive_decay: Share | None = None
     samplers: _SamplerName | Annotated[tuple[_SamplerName, ...], Meta(max_length=32)] | None = None
     logit_bias: _Biases | None = None
     ignore_eos: bool | None = None

@@ -16,6 +16,9 @@ LOGIT_LIMIT = 2.0**100  # logits stay within this either way, so their differenc
 MIN_TEMPERATURE = 1e-10  # anything colder is greedy
 MIN_REPORTED_LOGPROB = -100.0  # after sampling, a less likely token counts as removed
 MIROSTAT_FIT_TOKENS = 100
+# adaptive_p gives a token whose probability is d widths from its target the logit -sharpness * d * d / (1 + d).
+ADAPTIVE_WIDTH = 0.3
+ADAPTIVE_SHARPNESS = 10.0
 
 
 class Step(IntEnum):
@@ -33,6 +36,7 @@ class Step(IntEnum):
     TEMPERATURE = 9
     MIROSTAT_1 = 10
     MIROSTAT_2 = 11
+    ADAPTIVE_P = 12  # it can only be the last
 
 
 class Purpose(IntEnum):
@@ -85,6 +89,7 @@ TURN = np.dtype(
         ("chance", np.float64),
         ("xtc_fires", np.int64),
         ("mu", np.float64),
+        ("adapted_target", np.float64),
         ("edit_bounds", np.int64, 4),  # the edits of step `s` lie from bound `s` to bound `s + 1`
         ("top_start", np.int64),
         ("mask_start", np.int64),  # -1: it has none
@@ -128,6 +133,7 @@ class Draw(NamedTuple):
     edits: tuple[Edits, Edits, Edits] = (NO_EDITS, NO_EDITS, NO_EDITS)  # the bias must leave a token unbanned
     mu: float = 0.0  # mirostat's bound on surprise, in bits
     mask: Mask | None = None  # it must allow a token that the bias leaves, and the chain must start with the bias
+    adapted_target: float = 0.0  # the probability, from 0 to 1, that adaptive_p favours
 
     def chance(self, purpose: Purpose) -> float:
         """Uniform in [0, 1), and a function of the seed, the position and the purpose alone."""
@@ -143,7 +149,7 @@ class Drawn(NamedTuple):
     token: int
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()  # (token, logprob), likeliest first
-    surprise: float = 0.0  # of the token among those that the chain left, in bits
+    surprise: float = 0.0  # of the token among those that the chain left, before adaptive_p reweighs them, in bits
 
 
 class PackedDraws:
@@ -175,7 +181,8 @@ class PackedDraws:
                 mask_start, self.mask_end = self.mask_end, self.mask_end + len(draw.mask)
                 self.masks[mask_start : self.mask_end] = draw.mask
             self.recipes[row] = draw.recipe.record
-            self.turns[row] = (draw.chance(Purpose.TOKEN), draw.xtc_fires, draw.mu, bounds, top_start, mask_start)
+            chance = draw.chance(Purpose.TOKEN)
+            self.turns[row] = (chance, draw.xtc_fires, draw.mu, draw.adapted_target, bounds, top_start, mask_start)
             top_start += max(draw.recipe.top_logprobs, 0)
 
     def results(self, count: int) -> list[Drawn]:

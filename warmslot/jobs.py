@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
-SAMPLERS = ("penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature")
+DEFAULT_SAMPLERS = ("penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature")
+SAMPLERS = (*DEFAULT_SAMPLERS, "adaptive_p")
 MAX_TOP_LOGPROBS = 1024
 
 Finish = Literal["eos", "limit", "context", "halted"]
@@ -47,7 +48,9 @@ class Sampling:
     mirostat: int = 0
     mirostat_tau: float = 5.0
     mirostat_eta: float = 0.1
-    samplers: tuple[str, ...] = SAMPLERS
+    adaptive_target: float = -1.0  # negative: adaptive_p is off, even if `samplers` names it
+    adaptive_decay: float = 0.9
+    samplers: tuple[str, ...] = DEFAULT_SAMPLERS
     logit_bias: tuple[tuple[int, float], ...] = ()  # -inf bans a token
     ignore_eos: bool = False  # bans the job's stop tokens
 
@@ -119,7 +122,7 @@ class Job:
     turn_ends: frozenset[int] = frozenset()  # the tokens that end a message, after which prompts tend to branch
     max_draft_tokens: int = -1  # of one draft, within the server's own limit; -1: that limit
     replied_tokens: int = 0  # the last of the prompt, which an earlier attempt at this job drew
-    mirostat_mu: float | None = None  # where that attempt left it
+    mirostat_mu: float | None = None  # `JobSampler`'s state, where that attempt left it
 
     @property
     def is_guided(self) -> bool:

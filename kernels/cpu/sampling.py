@@ -103,7 +103,8 @@ def _sample_rows(
         index = _pick(row, size, turn.chance * mass)
         answer.token = token_at(row, size, index)
         answer.logprob = row.logits[index] - peak - math.log(mass)
-        answer.surprise = -answer.logprob / math.log(2)
+        is_reweighed = recipe.step_count > 0 and recipe.steps[recipe.step_count - 1] == Step.ADAPTIVE_P
+        answer.surprise = -(row.keys[index] if is_reweighed else answer.logprob) / math.log(2)
 
         if reports_raw:
             answer.logprob = limited(raw[answer.token]) - raw_peak - raw_log_mass

@@ -20,7 +20,14 @@ from warmslot.kernels.cpu.sampling_select import (
     weigh,
 )
 from warmslot.kernels.cpu.simd import keep_flagged, load, store
-from warmslot.kernels.draws import LOGIT_LIMIT, MIN_TEMPERATURE, MIROSTAT_FIT_TOKENS, Step
+from warmslot.kernels.draws import (
+    ADAPTIVE_SHARPNESS,
+    ADAPTIVE_WIDTH,
+    LOGIT_LIMIT,
+    MIN_TEMPERATURE,
+    MIROSTAT_FIT_TOKENS,
+    Step,
+)
 
 _LN_2 = math.log(2)
 
@@ -78,10 +85,13 @@ def apply_step(row: Row, size: int, step: int, recipe: Any, turn: Any) -> int:
     elif step == Step.MIROSTAT_1:
         least = _mirostat_count(row, size, turn.mu)
     elif step == Step.MIROSTAT_2:
-        count = select_from(row, keys, size, peak + math.log(weigh(row, size, peak)) - turn.mu * _LN_2)
+        count = select_from(row, keys, size, _floor(peak, math.log(weigh(row, size, peak)) - turn.mu * _LN_2))
     elif step == Step.XTC:
         if turn.xtc_fires:
             _exclude_top_choices(row, size, peak, recipe.xtc_threshold, recipe.min_keep)
+        return size
+    elif step == Step.ADAPTIVE_P:
+        _favour_target(row, size, peak, turn.adapted_target)
         return size
     elif _temper(row, size, _temperature(row, size, peak, recipe)):
         return size
@@ -89,6 +99,13 @@ def apply_step(row: Row, size: int, step: int, recipe: Any, turn: Any) -> int:
         count = select_best(row, keys, size, least)
     keep_selection(row, size, count)
     return count
+
+
+@routine
+def _floor(peak: float, offset: float) -> float:
+    """Returns `peak + offset`, rounded up, so that a huge peak does not swallow a positive offset."""
+    floor = peak + offset
+    return floor + abs(floor) * 2.0**-52 if floor - peak < offset else floor
 
 
 @routine
@@ -132,7 +149,7 @@ def _deviation(row: Row, size: int, peak: float) -> float:
 
 @routine
 def _exclude_top_choices(row: Row, size: int, peak: float, threshold: float, min_keep: int) -> None:
-    count = select_from(row, row.logits, size, peak + math.log(threshold * weigh(row, size, peak)))
+    count = select_from(row, row.logits, size, _floor(peak, math.log(threshold * weigh(row, size, peak))))
     if count > 1 and _live_count(row, size) - (count - 1) >= min_keep:
         spared = row.ranks[0]
         for slot in range(1, count):
@@ -160,6 +177,18 @@ def _temper(row: Row, size: int, temperature: float) -> bool:
         logit = row.logits[index]
         row.logits[index] = limited(logit / temperature) if logit > -math.inf else logit
     return True
+
+
+@routine
+def _favour_target(row: Row, size: int, peak: float, target: float) -> None:
+    """Gives the highest logits to the probabilities nearest `target`. The former logprobs are left in `row.keys`."""
+    mass = weigh(row, size, peak)
+    log_mass = math.log(mass)
+    for index in range(size):
+        if row.logits[index] > -math.inf:
+            row.keys[index] = row.logits[index] - peak - log_mass
+            distance = abs(row.weights[index] / mass - target) / ADAPTIVE_WIDTH
+            row.logits[index] = -ADAPTIVE_SHARPNESS * distance * distance / (1 + distance)
 
 
 @routine

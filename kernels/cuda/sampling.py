@@ -32,7 +32,7 @@ from warmslot.kernels.cuda.sampling_candidates import (
     peak_of,
     total_mass,
 )
-from warmslot.kernels.cuda.sampling_select import likeliest_first, portion, token_reaching
+from warmslot.kernels.cuda.sampling_select import likeliest_first, portion, spare_list, token_reaching
 from warmslot.kernels.cuda.sampling_steps import apply_step
 from warmslot.kernels.cuda.sampling_wire import (
     HEADER_WORDS,
@@ -172,20 +172,30 @@ def _sample_rows(
 
     candidates, reported_peak, reported_log_mass = all_tokens(row), ZERO, ZERO
     for link in range(links + 1):
+        if link == links:  # before the report, which overwrites what adaptive_p has left in the spare list
+            _draw(row, candidates, integer(header, Header.CHANCE), vocab_size, answer)
         if link == reported_link and integer(header, Header.TOP_LOGPROBS) >= 0:
             reported_peak, reported_log_mass = _report(row, candidates, integer(header, Header.TOP_LOGPROBS), answer)
         if link < links:
             candidates = apply_step(row, candidates, integer(header, Header.STEPS + link), header, vocab_size)
 
-    peak = peak_of(row, candidates)
-    mass = total_mass(row, candidates, peak)
-    token = token_reaching(row, candidates, peak, portion(mass, integer(header, Header.CHANCE)) + 1)
-    token = min(token, vocab_size - 1)  # even if all are banned, the next step looks it up
     if thread_index() == 0:
-        tokens[index] = answers[answer.start + Answer.TOKEN] = token
-        answer_reals[answer.start + Answer.LOGPROB] = copies[row.logits_at + token] - peak - log_of(mass)
+        tokens[index] = token = answers[answer.start + Answer.TOKEN]
         raw = limited(logits[index * stride + token])
         answer_reals[answer.start + Answer.RAW_LOGPROB] = raw - reported_peak - reported_log_mass
+
+
+@device_function
+def _draw(row: Row, candidates: Candidates, chance: Any, vocab_size: int, answer: Record) -> None:
+    """Writes the token that `chance` picks, and its logprobs among the candidates."""
+    peak = peak_of(row, candidates)
+    mass = total_mass(row, candidates, peak)
+    token = token_reaching(row, candidates, peak, portion(mass, chance) + 1)
+    token = min(token, vocab_size - 1)  # even if all are banned, the next step looks it up
+    if thread_index() == 0:
+        answer.words[answer.start + Answer.TOKEN] = token
+        answer.reals[answer.start + Answer.LOGPROB] = row.logits[row.logits_at + token] - peak - log_of(mass)
+        answer.words[answer.start + Answer.FORMER_LOGPROB] = row.lists[spare_list(row, candidates) + token]
 
 
 @device_function

@@ -132,6 +132,12 @@ def _other_list(row: Row, candidates: Candidates) -> Any:
 
 
 @device_function
+def spare_list(row: Row, candidates: Candidates) -> Any:
+    """Returns the start of the list that `token_reaching` neither reads nor writes for these candidates."""
+    return row.lists_at + (0 if candidates.list_at == row.lists_at + row.room else row.room)
+
+
+@device_function
 def select(row: Row, candidates: Candidates, order: Order, floor: Any, ceiling: Any) -> Candidates:
     """Those whose rank is at least `floor` and below `ceiling`."""
     count = shared_array(1, np.uint32)

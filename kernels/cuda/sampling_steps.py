@@ -8,6 +8,7 @@ import numpy as np
 from warmslot.kernels.cuda.compiler import device_function
 from warmslot.kernels.cuda.primitives import (
     exp,
+    float_bits,
     load_4_floats,
     log,
     maximum,
@@ -56,12 +57,14 @@ from warmslot.kernels.cuda.sampling_select import (
     portion,
     select,
     select_best,
+    spare_list,
 )
 from warmslot.kernels.cuda.sampling_wire import Header, Record, integer, real
-from warmslot.kernels.draws import MIN_TEMPERATURE, MIROSTAT_FIT_TOKENS, Step
+from warmslot.kernels.draws import ADAPTIVE_SHARPNESS, ADAPTIVE_WIDTH, MIN_TEMPERATURE, MIROSTAT_FIT_TOKENS, Step
 
 _LN_2 = np.float32(math.log(2))
 _COLDEST = np.float32(MIN_TEMPERATURE)
+_SHARPNESS, _WIDTH = np.float32(ADAPTIVE_SHARPNESS), np.float32(ADAPTIVE_WIDTH)
 
 
 @device_function
@@ -74,6 +77,9 @@ def apply_step(row: Row, candidates: Candidates, step: Any, header: Record, voca
         return candidates
     if step == Step.XTC:
         return _without_top_choices(row, candidates, header) if integer(header, Header.XTC_FIRES) else candidates
+    if step == Step.ADAPTIVE_P:
+        _favour_target(row, candidates, real(header, Header.ADAPTED_TARGET))
+        return candidates
     order, least = order_of(BY_LOGIT), np.int64(1)
     if step == Step.TEMPERATURE:
         if _temper(row, candidates, _temperature(row, candidates, header)):
@@ -228,6 +234,29 @@ def _temper(row: Row, candidates: Candidates, temperature: Any) -> bool:
                 row.logits[candidates.logits_at + token] = limited(logit / temperature)
     sync_block()
     return True
+
+
+@device_function
+def _favour_target(row: Row, candidates: Candidates, target: Any) -> None:
+    """Gives the highest logits to the probabilities nearest `target`.
+
+    The bits of each token's former logprob are left in the spare list, indexed by token.
+    """
+    peak, spare_at = peak_of(row, candidates), spare_list(row, candidates)
+    log_mass = log_of(total_mass(row, candidates, peak))
+    sync_block()
+    for start in my_quads(candidates):
+        for token, logit in quad(row, candidates, start):
+            if logit > OUT:
+                logprob = logit - peak - log_mass
+                row.lists[spare_at + token] = np.int32(float_bits(logprob))
+                distance = abs(exp(logprob) - target) / _WIDTH
+                row.logits[candidates.logits_at + token] = -_SHARPNESS * distance * distance / (ONE + distance)
+    sync_block()
+    if candidates.list_at == UNLISTED:
+        for chunk in range(thread_index(), all_chunks(row).size, thread_count()):
+            _renew_peak(row, chunk)
+        sync_block()
 
 
 @device_function

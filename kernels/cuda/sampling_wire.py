@@ -40,9 +40,10 @@ class Header(IntEnum):
     DYNATEMP_RANGE = 14
     DYNATEMP_EXPONENT = 15
     MU = 16
-    ANSWER_AT = 17
-    MASK_AT = 18  # 0: it has none
-    EDITS_AT = 19  # where the edits of each editing step start, then where the last end
+    ADAPTED_TARGET = 17
+    ANSWER_AT = 18
+    MASK_AT = 19  # 0: it has none
+    EDITS_AT = 20  # where the edits of each editing step start, then where the last end
     STEPS = EDITS_AT + EDITING_STEPS + 1
 
 
@@ -50,8 +51,9 @@ class Answer(IntEnum):
     TOKEN = 0
     LOGPROB = 1  # among what the chain left
     RAW_LOGPROB = 2  # only if the draw asks for the model's own logprobs
-    TOP_COUNT = 3
-    TOP = 4
+    FORMER_LOGPROB = 3  # only if the chain ends with adaptive_p: the logprob before that step
+    TOP_COUNT = 4
+    TOP = 5
 
 
 HEADER_WORDS = Header.STEPS + MAX_STEPS
@@ -112,7 +114,8 @@ def read_answers(draws: Sequence[Draw], words: NDArray[np.int32]) -> list[Drawn]
 def _read_answer(draw: Draw, words: NDArray[np.int32]) -> Drawn:
     reals = words.view(np.float32)
     token, logprob = int(words[Answer.TOKEN]), float(reals[Answer.LOGPROB])
-    surprise = -logprob / math.log(2)
+    is_reweighed = draw.recipe.steps[-1:] == (Step.ADAPTIVE_P,)
+    surprise = -(float(reals[Answer.FORMER_LOGPROB]) if is_reweighed else logprob) / math.log(2)
     if draw.recipe.top_logprobs < 0:
         return Drawn(token, None, (), surprise)
     end = Answer.TOP + 2 * words[Answer.TOP_COUNT]

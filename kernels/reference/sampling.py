@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from warmslot.kernels.draws import (
+    ADAPTIVE_SHARPNESS,
+    ADAPTIVE_WIDTH,
     LOGIT_LIMIT,
     MIN_REPORTED_LOGPROB,
     MIN_TEMPERATURE,
@@ -26,11 +28,14 @@ def sample(logits: Tensor, draw: Draw) -> Drawn:
     if draw.mask is not None:
         tokens = torch.arange(len(raw))
         left = raw.masked_fill(torch.tensor(draw.mask)[tokens // 32] >> tokens % 32 & 1 == 0, -math.inf)
+    filtered = left
     for step in recipe.steps:
         left = _apply(step, left, draw)
+        if step != Step.ADAPTIVE_P:
+            filtered = left
     cumulative = left.softmax(0).cumsum(0)
     token = int((cumulative <= draw.chance(Purpose.TOKEN) * cumulative[-1]).sum())
-    surprise = -float(left.log_softmax(0)[token]) / math.log(2)
+    surprise = -float(filtered.log_softmax(0)[token]) / math.log(2)
     if recipe.top_logprobs < 0:
         return Drawn(token, None, (), surprise)
     reported = left if recipe.post_sampling else raw
@@ -53,6 +58,9 @@ def _apply(step: Step, logits: Tensor, draw: Draw) -> Tensor:
             return _tempered(logits, recipe)
         case Step.XTC:
             return _without_top_choices(logits, recipe) if draw.xtc_fires else logits
+        case Step.ADAPTIVE_P:
+            distance = (probabilities - draw.adapted_target).abs() / ADAPTIVE_WIDTH
+            return _limited(-ADAPTIVE_SHARPNESS * distance**2 / (1 + distance)).where(logits.isfinite(), -math.inf)
         case Step.TYP_P:
             mean = (probabilities * logits).nansum().float()
             order = _ranking(-(logits.float() - mean).abs())

@@ -19,7 +19,7 @@ from tests.sampling.cases import (
     random_batch,
 )
 from tests.sampling.harness import job_draw, padded
-from warmslot.jobs import MAX_TOP_LOGPROBS
+from warmslot.jobs import MAX_TOP_LOGPROBS, SAMPLERS
 from warmslot.kernels.cuda import device, sampling
 from warmslot.kernels.cuda.compiler import SIMULATED
 from warmslot.kernels.cuda.sampling import Sampler
@@ -54,6 +54,8 @@ def draws_with_every_step(vocab_size):
         job_draw(vocab_size, [*range(50), 0, 1], job, dynatemp_range=0.3, xtc_threshold=0.01, **edits, **filters),
         job_draw(vocab_size, job={"top_logprobs": 3}, samplers=("temperature",)),
         job_draw(vocab_size, mirostat=1),
+        job_draw(vocab_size, job=job, samplers=SAMPLERS, adaptive_target=0.1),
+        job_draw(vocab_size, samplers=("adaptive_p",), adaptive_target=0.3),
     ]
 
 
@@ -70,13 +72,16 @@ test_dry = definitions.test_dry
 test_dry_with_a_huge_exponent = definitions.test_dry_with_a_huge_exponent_is_no_ban
 test_ties = definitions.test_ties_go_to_the_lowest_token
 test_nan_and_infinity = definitions.test_nan_is_never_sampled_and_infinity_always
+test_infinite_logits = definitions.test_thresholds_hold_among_infinite_logits
 test_raw_logprobs = definitions.test_logprobs_are_the_models_own
 test_the_default_draw = definitions.test_the_default_draw_is_greedy_without_logprobs
 test_mirostats_surprise = definitions.test_mirostat_learns_from_the_surprise_among_what_was_kept
+test_adaptive_p = definitions.test_adaptive_p_favours_probabilities_near_its_target
+test_adaptive_ps_average = definitions.test_adaptive_p_averages_the_probabilities_from_before_it
 
 
 def test_quick_run_of_every_step():
-    rows, _ = random_batch(0, 300 if SIMULATED else 9001, 3)
+    rows, _ = random_batch(0, 300 if SIMULATED else 9001, 5)
     assert_agree(on_gpu, rows, draws_with_every_step(len(rows[0])))
 
 
@@ -136,7 +141,7 @@ def test_the_token_is_in_the_vocabulary_even_if_all_are_banned(steps):
 
 @pytest.mark.skipif(not SIMULATED, reason="a GPU has one size of block")
 def test_results_do_not_depend_on_the_size_of_the_block(monkeypatch):
-    rows, draws = random_batch(1, 520, 3)[0], draws_with_every_step(520)
+    rows, draws = random_batch(1, 520, 5)[0], draws_with_every_step(520)
     usual = on_gpu(rows, draws)
     monkeypatch.setattr(sampling, "block_threads", lambda _: 128)
     assert on_gpu(rows, draws) == usual

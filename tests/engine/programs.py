@@ -32,7 +32,7 @@ class PagedHash(BlockingProgram):
             for end, draw in enumerate(segment.draws, position + len(tokens) - len(segment.checks)):
                 rows = b"".join(self._pages[page] for page in pages)[: end * ROW.size]
                 edits = [tuple(column.tolist()) for edit in draw.edits for column in edit]
-                digest = hash((zlib.crc32(rows), draw.position, draw.mu, *edits))
+                digest = hash((zlib.crc32(rows), draw.position, draw.mu, draw.adapted_target, *edits))
                 drawn.append(Drawn(digest % VOCAB_SIZE, -(digest % 997) / 100, (), digest % 11))
         return drawn
 

@@ -14,7 +14,7 @@ from warmslot.engine.guides import Guides
 from warmslot.engine.leases import Lease
 from warmslot.engine.pacing import DecodeCosts, Pacer
 from warmslot.engine.states import TRAIL_COPIES
-from warmslot.jobs import Job, Sampling
+from warmslot.jobs import SAMPLERS, Job, Sampling
 from warmslot.kernels.interface import Capacity
 from warmslot.kernels.paging import pages_for
 from warmslot.settings import DraftSettings
@@ -24,6 +24,7 @@ LOOKING_BACK = [
     Sampling(seed=3, repeat_penalty=1.3, frequency_penalty=0.4),
     Sampling(seed=4, dry_multiplier=2, dry_allowed_length=1),
     Sampling(seed=5, mirostat=2, mirostat_eta=0.5),
+    Sampling(seed=6, samplers=SAMPLERS, adaptive_target=0.3, adaptive_decay=0.5),
 ]
 PLAIN = [Sampling(seed=0, temperature=0), Sampling(seed=1, temperature=1.5)]
 

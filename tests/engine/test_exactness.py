@@ -30,7 +30,9 @@ def cold(job):
         return rig.run(job)[0]
 
 
-@pytest.fixture(scope="module", params=PLAIN + LOOKING_BACK, ids=["greedy", "seeded", "penalties", "dry", "mirostat"])
+@pytest.fixture(
+    scope="module", params=PLAIN + LOOKING_BACK, ids=["greedy", "seeded", "penalties", "dry", "mirostat", "adaptive_p"]
+)
 def case(request):
     """Three jobs, and what each draws alone. Their samplers differ, as they do in a real batch."""
     jobs = [job(prompt(0, 100), 70, request.param), job(prompt(1, 7), 90), job(prompt(2, 63), 80, request.param)]

@@ -37,13 +37,13 @@ def drafted(rig):
 def test_every_sampler_draws_what_it_does_without_drafts(new_rig, limits):
     rig = new_rig(**limits)
     dry = replace(LOOKING_BACK[1], dry_allowed_length=0)
-    for samplings in ([*PLAIN, LOOKING_BACK[0]], [dry, LOOKING_FAR, LOOKING_BACK[2]]):
+    for samplings in ([*PLAIN, LOOKING_BACK[0]], [dry, LOOKING_FAR, LOOKING_BACK[2]], [LOOKING_BACK[3], PLAIN[1]]):
         breakers = ((3,), (4, 5))
         jobs = [job(prompt(0, 60 + 9 * n), 150, each, dry_breakers=breakers) for n, each in enumerate(samplings)]
         assert know(rig, *jobs)[0] == rig.run(*jobs)
         for each in jobs:
             total, accepted = counts(rig, each)
-            assert total == 0 if each.sampling.mirostat else 20 < accepted < total
+            assert total == 0 if each.sampling in LOOKING_BACK[2:] else 20 < accepted < total
     if not limits:
         assert any(sum(bool(segment.checks) for segment in batch) == 3 for batch in rig.program.submitted)
 

@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 import msgpack
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 
 from tests.sampling.harness import job_draw, on_twin
 from warmslot.jobs import SAMPLERS, Grammar
-from warmslot.kernels.draws import mask_of
+from warmslot.kernels.draws import Step, mask_of
 
 ORDINARY = {
     "temperature": [0.0, -1.0, 0.3, 1.0, 1.7],
@@ -31,6 +32,7 @@ ORDINARY = {
     "dry_allowed_length": [0, 1],
     "mirostat": [0, 0, 0, 1, 2],
     "mirostat_tau": [0.7, 3.1],
+    "adaptive_target": [0.0, 0.13, 0.55, 1.0],
 }
 EXTREME = [0.0, 5e-324, 1e-30, 1e-9, 1.0, 1e9, 1e38, 1e308, -1.0, -1e308, math.inf, math.nan]
 ODD_LOGITS = [math.nan, math.inf, -math.inf, 3e38, -3e38]
@@ -103,10 +105,21 @@ def assert_allowed_and_finite(backend, rows, draws):
         assert msgpack.unpackb(msgpack.packb(drawn), use_list=False) == drawn
 
 
+def _assert_same_top_but_for_ties(row, draw, actual, expected):
+    """adaptive_p gives all unlikely tokens the same logit up to rounding, which then decides their order."""
+    (whole,) = on_twin([row], [draw._replace(recipe=replace(draw.recipe, top_logprobs=len(row)))])
+    by_token, logprobs = dict(whole.top), list(dict(actual).values())
+    assert logprobs == pytest.approx([logprob for _, logprob in expected], abs=1e-4), draw
+    assert logprobs == pytest.approx([by_token[token] for token, _ in actual], abs=1e-4), draw
+
+
 def assert_agree(backend, rows, draws):
-    for draw, actual, expected in zip(draws, backend(rows, draws), on_twin(rows, draws), strict=True):
+    for row, draw, actual, expected in zip(rows, draws, backend(rows, draws), on_twin(rows, draws), strict=True):
         assert actual.token == expected.token, draw
         assert actual.logprob == pytest.approx(expected.logprob, abs=1e-4), draw
         assert actual.surprise == pytest.approx(expected.surprise, abs=1e-4), draw
+        if draw.recipe.post_sampling and Step.ADAPTIVE_P in draw.recipe.steps:
+            _assert_same_top_but_for_ties(row, draw, actual.top, expected.top)
+            continue
         assert [token for token, _ in actual.top] == [token for token, _ in expected.top], draw
         np.testing.assert_allclose(actual.top, expected.top, rtol=1e-6, atol=1e-4, err_msg=str(draw))

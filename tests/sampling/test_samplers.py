@@ -7,7 +7,7 @@ import pytest
 
 from tests.sampling.harness import job_draw, on_kernel, on_twin
 from warmslot.engine.sampling import MAX_SAMPLERS, JobSampler
-from warmslot.jobs import Job, Sampling
+from warmslot.jobs import SAMPLERS, Job, Sampling
 from warmslot.kernels.draws import Draw, Purpose, Recipe
 
 PROBABILITIES = [0.1, 0.4, 0.05, 0.3, 0.15]  # entropy 1.3923; the logits' standard deviation is 0.7513
@@ -124,6 +124,11 @@ def test_ties_go_to_the_lowest_token(backend, settings, count):
     assert_leaves(backend, logits, [0] + [1] * count + [0] * (4 - count), **settings)
 
 
+def test_thresholds_hold_among_infinite_logits(backend):
+    assert_leaves(backend, [math.inf] * 4, [1, 1, 1, 1], xtc_probability=1.0, xtc_threshold=0.3)
+    assert_leaves(backend, [math.inf] * 4, [1, 0, 0, 0], mirostat=2, mirostat_tau=0.5)
+
+
 def test_nan_is_never_sampled_and_infinity_always(backend):
     assert_leaves(backend, [math.nan, 0, -math.inf, 0], [0, 1, 0, 1], top_n_sigma=1.0)
     assert_leaves(backend, [math.nan, 0, math.inf, 0], [0, 0, 1, 0])
@@ -161,6 +166,53 @@ def test_mirostat_holds_the_surprise_at_tau(version):
         tokens.append(drawn.token)
         surprises.append(drawn.surprise)
     assert np.mean(surprises) == pytest.approx(3.0, abs=0.1)
+
+
+def favoured(probabilities, target):
+    """Returns the weights that adaptive_p gives, written with llama.cpp's constants."""
+    distances = [abs(p - target) / 0.3 for p in probabilities]
+    return [math.exp(5 - 10 * d * d / (1 + d)) if p else 0 for p, d in zip(probabilities, distances, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({"adaptive_target": 0.15}, favoured(PROBABILITIES, 0.15)),
+        ({"adaptive_target": 0.0}, favoured(PROBABILITIES, 0.0)),
+        ({"adaptive_target": 1.0, "logit_bias": ((1, BAN),)}, favoured([1 / 6, 0, 1 / 12, 1 / 2, 1 / 4], 1.0)),
+        (
+            {"adaptive_target": 0.4, "top_k": 2, "samplers": ("adaptive_p", "top_k", "adaptive_p")},
+            favoured([0, 4 / 7, 0, 3 / 7, 0], 0.4),
+        ),
+        ({"adaptive_target": 0.1, "temperature": 0.0}, [0, 1, 0, 0, 0]),
+        ({"adaptive_target": 0.1, "samplers": ("temperature",)}, PROBABILITIES),
+        ({"adaptive_target": 0.1, "mirostat": 2}, PROBABILITIES),
+        ({"adaptive_target": -0.01}, PROBABILITIES),
+    ],
+)
+def test_adaptive_p_favours_probabilities_near_its_target(backend, settings, weights):
+    assert_leaves(backend, LOGITS, weights, **{"samplers": SAMPLERS} | settings)
+
+
+def test_a_negative_adaptive_target_leaves_the_default_chain_with_its_drafts():
+    named = JobSampler(Job(0, [0], Sampling(seed=1, samplers=SAMPLERS, adaptive_target=-0.01)), 5)
+    assert named.draw([0]) == JobSampler(Job(0, [0], Sampling(seed=1)), 5).draw([0])
+    assert named.can_look_ahead and not named.looks_back
+
+
+@pytest.mark.parametrize(("decay", "clamped", "top_k"), [(0.0, 0.0, 0), (0.6, 0.6, 4), (1.0, 0.99, 0)])
+def test_adaptive_p_averages_the_probabilities_from_before_it(backend, decay, clamped, top_k):
+    settings = NEUTRAL | {"samplers": SAMPLERS, "adaptive_target": 0.18, "adaptive_decay": decay, "top_k": top_k}
+    sampler = JobSampler(Job(0, [0], Sampling(seed=1, **settings), top_logprobs=3, post_sampling=True), 5)
+    tokens, weighted_sum, total_weight = [0], 0.18 / (1 - clamped), 1 / (1 - clamped)
+    for _ in range(6):
+        (drawn,) = backend([LOGITS], [sampler.draw(tokens)])
+        sampler.accept(drawn)
+        tokens.append(drawn.token)
+        weighted_sum = PROBABILITIES[drawn.token] / (0.95 if top_k else 1) + clamped * weighted_sum
+        total_weight = 1 + clamped * total_weight
+        expected = max(0, 0.36 - weighted_sum / total_weight)
+        assert sampler.draw(tokens).adapted_target == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("varied", ["seed", "position"])

@@ -12,10 +12,17 @@ from warmslot.kernels.draws import MAX_STEPS, NO_EDITS, Draw, Drawn, Edits, Mask
 
 MAX_SAMPLERS = MAX_STEPS - 1  # the bias takes a step too
 
+_MAX_ADAPTIVE_DECAY = 0.99
 _KEEP_THE_LIKELIEST = (Step.TOP_N_SIGMA, Step.TOP_K, Step.TOP_P, Step.MIN_P)
 
 
 class JobSampler:
+    """Describes each draw of one job.
+
+    Its only state that does not follow from the tokens is one number: Mirostat's bound on surprise, or adaptive_p's
+    moving average of the probabilities of the tokens drawn.
+    """
+
     def __init__(self, job: Job, vocab_size: int) -> None:
         self._sampling = job.sampling
         self._bias = _bias(job, vocab_size)
@@ -27,9 +34,11 @@ class JobSampler:
         self._penalizes = Step.PENALTIES in steps
         self._dry = Dry(job.sampling, job.dry_breakers) if Step.DRY in steps else None
         self._history = History()
-        self.mu = 2 * job.sampling.mirostat_tau if job.mirostat_mu is None else job.mirostat_mu
-        self.looks_back = bool(self._penalizes or self._dry or job.sampling.mirostat)
-        self.can_look_ahead = not job.sampling.mirostat  # whose bound depends on more than the tokens drawn
+        self._adapts = Step.ADAPTIVE_P in steps
+        first_state = job.sampling.adaptive_target if self._adapts else 2 * job.sampling.mirostat_tau
+        self.mu = first_state if job.mirostat_mu is None else job.mirostat_mu
+        self.can_look_ahead = not (job.sampling.mirostat or self._adapts)  # their state needs each draw's answer
+        self.looks_back = bool(self._penalizes or self._dry or not self.can_look_ahead)
 
     def draw(self, tokens: list[int], unseen_tokens: int = 0, mask: Mask | None = None) -> Draw:
         """`tokens` is the prompt and the reply so far. It may only grow from one call to the next.
@@ -49,6 +58,9 @@ class JobSampler:
     def accept(self, drawn: Drawn) -> None:
         if self._sampling.mirostat:
             self.mu -= self._sampling.mirostat_eta * (drawn.surprise - self._sampling.mirostat_tau)
+        elif self._adapts:
+            decay = min(self._sampling.adaptive_decay, _MAX_ADAPTIVE_DECAY)
+            self.mu = decay * self.mu + (1 - decay) * 2.0**-drawn.surprise
 
     def _draw(self, history: Tokens | None, position: int, dry: Dry | None, mask: Mask | None) -> Draw:
         penalties = repeats = NO_EDITS
@@ -57,7 +69,11 @@ class JobSampler:
             repeats = dry.penalties(history[:position]) if dry else NO_EDITS
         is_overruled = mask is not None and self._unbanned is not None and not np.count_nonzero(mask & self._unbanned)
         bias = NO_EDITS if is_overruled else self._bias
-        return Draw(self._recipe, position, (bias, penalties, repeats), self.mu, mask)
+        edits = bias, penalties, repeats
+        if self._adapts:  # it aims as far above the target as the average has fallen below it
+            adapted_target = min(1.0, max(0.0, 2 * self._sampling.adaptive_target - self.mu))
+            return Draw(self._recipe, position, edits, mask=mask, adapted_target=adapted_target)
+        return Draw(self._recipe, position, edits, self.mu, mask)
 
 
 def _bias(job: Job, vocab_size: int) -> Edits:
@@ -92,7 +108,10 @@ def _steps(sampling: Sampling) -> tuple[Step, ...]:
         "xtc": sampling.xtc_probability > 0 and sampling.xtc_threshold <= 0.5,
         "temperature": sampling.temperature != 1 or sampling.dynatemp_range > 0,
     }
-    steps = [Step[name.upper()] for name in sampling.samplers[:MAX_SAMPLERS] if active[name]]
+    names = sampling.samplers[:MAX_SAMPLERS]
+    steps = [Step[name.upper()] for name in names if name != "adaptive_p" and active[name]]
+    if "adaptive_p" in names and sampling.adaptive_target >= 0:  # it runs once and last, wherever it is named
+        steps.append(Step.ADAPTIVE_P)
     if Step.TEMPERATURE in steps and sampling.temperature <= 0 and sampling.dynatemp_range <= 0:
         del steps[steps.index(Step.TEMPERATURE) :]
         while steps and steps[-1] in _KEEP_THE_LIKELIEST:

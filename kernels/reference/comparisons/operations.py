@@ -206,6 +206,10 @@ def sampling(backend: Backend, vocab_size: int) -> None:
         Draw(Recipe((Step.TEMPERATURE,), 1, temperature=0.7, top_logprobs=0)),
         Draw(Recipe((Step.MIROSTAT_2,), 2, top_logprobs=3, post_sampling=True), mu=7.0),
         Draw(
+            Recipe((Step.MIN_P, Step.ADAPTIVE_P), 5, min_p=0.05, top_logprobs=3, post_sampling=True), adapted_target=0.1
+        ),
+        Draw(Recipe((Step.ADAPTIVE_P,), 6, top_logprobs=3), adapted_target=0.4),
+        Draw(
             Recipe((Step.BIAS, Step.TOP_K), 4, top_k=9, top_logprobs=20, post_sampling=True),
             mask=mask_of([*range(32), *range(64, vocab_size, 3)][:vocab_size], vocab_size),
         ),
@@ -219,3 +223,4 @@ def sampling(backend: Backend, vocab_size: int) -> None:
             found, expected = (np.array([(drawn.token, drawn.logprob), *drawn.top]) for drawn in pair)
             require_equal(found[:, 0].tolist(), expected[:, 0].tolist(), "the sampled or the likeliest tokens")
             require_close(found[:, 1], expected[:, 1], 1e-4)
+            require_close(np.array([pair[0].surprise]), np.array([pair[1].surprise]), 1e-4)
