@@ -29,7 +29,7 @@ from warmslot.models.files import typed
 from warmslot.models.gguf_header import read_header
 from warmslot.models.gguf_parts import read_joined_header
 from warmslot.models.model import open_model
-from warmslot.models.unpacking import SUPPORTED_TYPES
+from warmslot.models.unpacking import UNPACKINGS
 from warmslot.settings import Settings
 from warmslot.text.tokenizer_gguf import GgufVocabulary, tokenizer_from_gguf
 
@@ -184,7 +184,7 @@ def main() -> None:
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
     arguments = parser.parse_args()
     results = [check_vocabulary(arguments.source, name) for name in VOCABULARIES]
-    unseen = {kind.name for kind in SUPPORTED_TYPES}
+    unseen = {kind.name for kind, unpacking in UNPACKINGS.items() if not unpacking.is_widened}
     for family in arguments.families:
         with tempfile.TemporaryDirectory() as scratch:
             for comparison in comparisons(family, arguments.source, arguments.binaries, Path(scratch)):

@@ -95,7 +95,7 @@ def test_a_sequence_that_fills_the_budget_gives_up_its_end_for_one(tmp_path):
 
 def test_any_damage_to_a_slot_file_is_noticed(tmp_path):
     path, checkpoints = tmp_path / "slot", [(2, [b"ab", b"state"]), (3, [b"abc", b"later"])]
-    write_slot_file(path, Identity(b"w", b"n"), text(1, 4), 1, [b"abcd"], checkpoints)
+    write_slot_file(path, Identity(b"w", b"n", b"s"), text(1, 4), 1, [b"abcd"], checkpoints)
     assert list(SlotFile(path).checkpoints()) == [(2, b"abstate"), (3, b"abclater")]
     whole = path.read_bytes()
     for at in range(len(whole)):

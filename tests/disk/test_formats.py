@@ -7,7 +7,7 @@ import pytest
 
 from warmslot.cache.disk import DiskStore
 from warmslot.cache.names import Identity, pack
-from warmslot.cache.slot_files import SlotFile
+from warmslot.cache.slot_files import SlotFile, write_slot_file
 
 FIXTURES = Path(__file__).parent / "fixtures"
 IDENTITY = Identity(b"weights", b"numerics")
@@ -43,3 +43,26 @@ def test_a_slot_file_of_version_2_is_read():
     file = SlotFile(FIXTURES / "slot-v2.bin")
     assert (file.identity, file.tokens, list(file.images())) == (IDENTITY, TOKENS, IMAGES)
     assert list(file.checkpoints()) == [CHECKPOINT]
+
+
+def test_a_slot_file_of_version_3_is_read_and_is_what_is_written(tmp_path):
+    file = SlotFile(FIXTURES / "slot-v3.bin")
+    assert (file.identity, file.identity.stored, file.tokens) == (IDENTITY, b"stored", TOKENS)
+    assert (list(file.images()), list(file.checkpoints())) == (IMAGES, [CHECKPOINT])
+    write_slot_file(tmp_path / "slot", file.identity, TOKENS, 2, IMAGES, [(CHECKPOINT[0], [CHECKPOINT[1]])])
+    assert (tmp_path / "slot").read_bytes() == (FIXTURES / "slot-v3.bin").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("server", "versions"),
+    [
+        (Identity(b"weights", b"other numerics", b"stored"), {1, 2, 3}),
+        (Identity(b"converted otherwise", b"numerics", b"stored", frozenset([b"weights"])), {1, 2, 3}),
+        (Identity(b"configured otherwise", b"numerics", b"stored"), {3}),
+        (Identity(b"other", b"numerics", b"other", frozenset([b"other too"])), set()),
+    ],
+)
+def test_which_servers_take_a_slot_file_for_their_models(server, versions):
+    saved = {version: SlotFile(FIXTURES / f"slot-v{version}.bin").identity for version in (1, 2, 3)}
+    assert {version for version in saved if server.is_model_of(saved[version])} == versions
+    assert server not in saved.values()  # so the tokens are computed again

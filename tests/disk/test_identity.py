@@ -9,7 +9,7 @@ from warmslot.kernels.weights import Weight
 from warmslot.models import identity
 from warmslot.models.assembly import assemble
 from warmslot.models.config import ModelConfig
-from warmslot.models.identity import weights_digest
+from warmslot.models.identity import stored_digest, weights_digest
 from warmslot.models.shapes import expected_shapes
 from warmslot.models.tensors import StoredTensor
 
@@ -30,19 +30,21 @@ def tensors(tmp_path):
     return write_tensors(tmp_path / "a")
 
 
-def test_a_copy_elsewhere_has_the_same_digest(tensors, tmp_path):
+@pytest.mark.parametrize("digest", [weights_digest, stored_digest])
+def test_a_copy_elsewhere_has_the_same_digest(tensors, tmp_path, digest):
     copy = pickle.loads(pickle.dumps(assemble(CONFIG, write_tensors(tmp_path / "b"), None)))
-    assert weights_digest(copy) == weights_digest(assemble(CONFIG, tensors, None))
+    assert digest(copy) == digest(assemble(CONFIG, tensors, None))
 
 
-def test_the_first_and_last_bit_of_every_tensor_count(tensors, tmp_path, monkeypatch):
+@pytest.mark.parametrize("digest", [weights_digest, stored_digest])
+def test_the_first_and_last_bit_of_every_tensor_count(tensors, tmp_path, monkeypatch, digest):
     monkeypatch.setattr(identity, "_CHUNK_BYTES", 200)
     sound = (tmp_path / "a").read_bytes()
     places = [at for tensor in tensors.values() for at in (tensor.offset, tensor.offset + tensor.nbytes - 1)]
-    digests = {weights_digest(assemble(CONFIG, tensors, None))}
+    digests = {digest(assemble(CONFIG, tensors, None))}
     for at in places:
         (tmp_path / "a").write_bytes(sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :])
-        digests.add(weights_digest(assemble(CONFIG, tensors, None)))
+        digests.add(digest(assemble(CONFIG, tensors, None)))
     assert len(digests) == len(places) + 1
 
 

@@ -85,7 +85,7 @@ def test_the_users_own_file_is_not_replaced(tmp_path):
         (os.mkfifo, "not a plain file"),
         (lambda path: path.write_bytes(b""), "not a Warmslot slot file"),
         (lambda path: path.write_bytes(0x67677371.to_bytes(4, "little") + bytes(40)), "llama-server wrote it"),
-        (lambda path: path.write_bytes(preamble(b"WSLOTSEQ", 3) + bytes(40)), "format is version 3"),
+        (lambda path: path.write_bytes(preamble(b"WSLOTSEQ", 4) + bytes(40)), "format is version 4"),
     ],
 )
 def test_what_cannot_be_restored_says_why(tmp_path, make, message):

@@ -1,4 +1,4 @@
-"""Pages on users' disks are named after these digests, so the same files must keep loading to the same weights."""
+"""Users' pages and slot files hold these digests, so the same files must keep the same ones."""
 
 import hashlib
 from dataclasses import replace
@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.models.support import contents_of, load
+from tests.models.support import contents_of, edit_json, load
 from tests.tiny_models import write_gguf, write_tiny_model
-from warmslot.models import identity
+from warmslot.cache.names import Identity
+from warmslot.models import identity, unpacking
 
 STRAYS = {"output.weight": "q6_k", "blk.0.ffn_down.weight": "q4_1"}
 CASES = {
@@ -19,13 +20,24 @@ CASES = {
     "qwen2 f16": ("qwen2", "f16", None),
     "qwen3 q8_0": ("qwen3", "q8_0", None),
     "llama q4_0 with strays": ("llama", "q4_0", None),
+    "llama q5_0": ("llama", "q5_0", None),
 }
-PINNED = {
+RELEASED = {
+    # name: the digest in slot files of versions 1 and 2, which gguf 0.19.0 was installed for, and that of the bytes
     "llama3 folder": ("59cfc2f8be334386", "6d49b0c8969aaa82"),
     "mistral folder, quantised": ("94f183bbaa0be67a", "732445c48e3105af"),
     "qwen2 f16": ("031b843d236fb643", "4c55b3638cdf8171"),
     "qwen3 q8_0": ("8c42a350de3b2002", "a979937a46b08df3"),
     "llama q4_0 with strays": ("34789d0c6821e37d", "52f1436a2e2b8152"),
+    "llama q5_0": ("b519494421c3872e", "8b5305f0f9aa7a74"),
+}
+STORED = {
+    "llama3 folder": "ce45682671833ddc",
+    "mistral folder, quantised": "89641319805b0518",
+    "qwen2 f16": "adaff3e3cb587bdb",
+    "qwen3 q8_0": "d538805371690a49",
+    "llama q4_0 with strays": "2669f1724e6eabc5",
+    "llama q5_0": "8ea2185171b7331a",
 }
 
 
@@ -39,23 +51,64 @@ def with_q6_k_output(tensors):
     tensors["output.weight"] = blocks
 
 
-def fingerprints(folder, family, weight_type, quantize):
+def write_case(folder, family, weight_type):
     path = write_tiny_model(folder, family, hidden_size=256)
     tensors = load_file(folder / "model.safetensors")
     for name, values in tensors.items():  # free of any library's random numbers
         tensors[name] = fixed_bytes(name, values.size).view(np.int8).reshape(values.shape) / np.float32(256)
     save_file(tensors, folder / "model.safetensors")
     if weight_type:
-        strays = {"tensor_types": STRAYS, "edit": with_q6_k_output} if weight_type == "q4_0" else {}
+        strays = {"tensor_types": STRAYS, "edit": with_q6_k_output} if weight_type in ("q4_0", "q5_0") else {}
         path = write_gguf(folder, folder / "m.gguf", weight_type, **strays)
-    weights = load(path, quantize=quantize).weights
+    return path
+
+
+def weights_of(path, **settings):
+    weights = load(path, **settings).weights
     frequencies = tuple(round(value, 9) for value in weights.config.rope_frequencies)  # pow() differs between CPUs
-    digest = identity.weights_digest(replace(weights, config=replace(weights.config, rope_frequencies=frequencies)))
-    loaded = hashlib.sha256(repr(sorted(contents_of(weights).items())).encode())
-    return digest.hex()[:16], loaded.hexdigest()[:16]
+    return replace(weights, config=replace(weights.config, rope_frequencies=frequencies))
 
 
+def identity_of(path, **settings):
+    digests = identity.Digests(weights_of(path, **settings))
+    return Identity(digests.loaded(), b"numerics", digests.stored(), digests.in_old_slot_files())
+
+
+def upgrade(monkeypatch):
+    monkeypatch.setattr(identity, "version", lambda _: "99.0")
+    monkeypatch.setattr(unpacking, "VERSION", 99)
+
+
+@pytest.fixture(scope="module")
+def paths(tmp_path_factory):
+    return {name: write_case(tmp_path_factory.mktemp("model"), *case[:2]) for name, case in CASES.items()}
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if "strays" not in case])
+def test_the_same_files_load_to_the_same_bytes_and_find_their_pages(paths, case):
+    weights, (digest, loaded) = weights_of(paths[case], quantize=CASES[case][2]), RELEASED[case]
+    assert hashlib.sha256(repr(sorted(contents_of(weights).items())).encode()).hexdigest().startswith(loaded)
+    is_converted_otherwise = bool(CASES[case][2]) and identity.version("gguf") != "0.19.0"
+    assert identity.weights_digest(weights).hex().startswith(digest) != is_converted_otherwise
+
+
+@pytest.mark.parametrize("is_upgraded", [False, True])
 @pytest.mark.parametrize("case", CASES)
-def test_digests_and_loaded_bytes_stay_as_they_are(tmp_path, monkeypatch, case):
-    monkeypatch.setattr(identity, "version", lambda _: "0.19.0")
-    assert fingerprints(tmp_path, *CASES[case]) == PINNED[case]
+def test_slot_files_of_every_version_know_their_model_and_no_other(paths, monkeypatch, case, is_upgraded):
+    if is_upgraded:
+        upgrade(monkeypatch)
+    server = identity_of(paths[case])
+    assert server.stored.hex()[:16] == STORED[case]
+    old_digests = {digest.hex()[:16] for digest in server.old_weights}
+    assert [name for name, (digest, _) in RELEASED.items() if digest in old_digests] == [case]
+
+
+def test_another_conversion_of_the_same_tensors_is_the_same_model_with_other_pages(tmp_path, monkeypatch):
+    folder = write_case(tmp_path, "gpt_oss", None)
+    variants = [identity_of(folder, **settings) for settings in ({}, {"quantize": "q8_0"}, {"swa_full": True})]
+    upgrade(monkeypatch)
+    variants.append(identity_of(folder, quantize="q8_0"))
+    edit_json(folder / "config.json", rms_norm_eps=1e-3)
+    variants.append(identity_of(folder))
+    assert len({variant.root(b"") for variant in variants}) == len(variants)
+    assert all(server.is_model_of(saved) for server in variants for saved in variants)

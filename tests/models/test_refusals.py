@@ -65,10 +65,6 @@ def test_gguf_metadata(original, tmp_path, metadata, cause):
             },
             "attn_q.weight has shape (64, 256)",
         ),
-        (
-            {"tensor_types": {"output.weight": "iq2_xxs"}, "edit": with_blocks("output.weight", 320, 66)},
-            "IQ2_XXS weights are not supported",
-        ),
         ({"tensor_types": {"output_norm.weight": "q8_0"}}, "output_norm.weight is Q8_0"),
         ({"edit": lambda tensors: tensors.pop("blk.1.ffn_norm.weight")}, "blk.1.ffn_norm.weight is missing"),
         ({"edit": lambda tensors: tensors.update({"x\n\x1b": np.ones(4, np.float32)})}, r"'x\n\x1b' has no place"),

@@ -1,7 +1,7 @@
 """GGUF's quantised types, unpacked to the kernels' layouts."""
 
 import tracemalloc
-from itertools import cycle
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -9,42 +9,59 @@ import pytest
 from gguf import GGMLQuantizationType as TensorType
 
 from tests.logits import logits_of
-from tests.models.blocks import HALVES, dequantised, random_rows
+from tests.models.blocks import HALVES, dequantised, random_rows, write_mixed
 from tests.models.reference import TOLERANCES, error_of
-from tests.models.support import load, refusal
+from tests.models.support import contents_of, load, refusal
 from tests.tiny_models import VOCAB_SIZE, write_gguf, write_tiny_model
 from warmslot.errors import StartupError
 from warmslot.kernels.reference.program import dequantise
 from warmslot.kernels.weights import Weight
 from warmslot.models import tensors as reading
-from warmslot.models.identity import weights_digest
+from warmslot.models.identity import stored_digest, weights_digest
 from warmslot.models.tensors import StoredTensor
-from warmslot.models.unpacking import SUPPORTED_TYPES
+from warmslot.models.unpacking import UNPACKINGS, is_supported, layout_of
 
 TWO_STEP_TYPES = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"]
+SCALED_GRID_TYPES = ["IQ3_S", "IQ3_XXS", "IQ1_S", "IQ1_M"]
+IQ2_TYPES = ["IQ2_S", "IQ2_XS", "IQ2_XXS"]
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
+ALL_EXPERTS = {"moe_intermediate_size": 256, "num_experts": 2}  # so that no rounding changes which are chosen
 
 
 def unpacked(path, name, rows, shape):
     path.write_bytes(rows.tobytes())
-    tensor, kind = StoredTensor("w", str(path), 0, TensorType[name], shape), SUPPORTED_TYPES[TensorType[name]]
+    tensor, kind = StoredTensor("w", str(path), 0, TensorType[name], shape), layout_of(TensorType[name])
     return Weight(kind, *shape, lambda: tensor.read_matrix(kind))
 
 
-def test_every_type_is_tested():
-    assert HALVES.keys() == {kind.name for kind in SUPPORTED_TYPES} - {"F32", "F16", "BF16", "Q8_0"}
+def test_every_type_that_the_gguf_package_reads_loads_and_is_tested():
+    assert {kind for kind in TensorType if is_supported(kind)} >= gguf.quants._type_traits.keys()
+    assert HALVES.keys() == {kind.name for kind in UNPACKINGS} - {"F32", "F16", "BF16", "Q8_0"}
 
 
 @pytest.mark.parametrize("spread", [2e-4, 0.02, 100])  # the first makes scales subnormal
-@pytest.mark.parametrize("name", HALVES)
+@pytest.mark.parametrize("name", [name for name in HALVES if name not in (*SCALED_GRID_TYPES, *IQ2_TYPES)])
 def test_only_products_of_scales_are_rounded(tmp_path, monkeypatch, name, spread):
     monkeypatch.setattr(reading, "_CHUNK_VALUES", 5 * 768)
     rows = random_rows(name, (13, 768), np.random.default_rng(0), spread)
     found, expected = dequantise(unpacked(tmp_path / "w", name, rows, (13, 768))).numpy(), dequantised(rows, name)
-    assert 0.5 < expected.std() / spread < 2
+    assert 0.5 < expected.std() / spread < 2 or (name, spread) == ("NVFP4", 2e-4)  # its scales end above that
     if name in TWO_STEP_TYPES:  # a scaled level and an offset, each within 2^-11 of itself
         assert np.abs(found - expected).max() <= 2**-10 * np.abs(expected).max()
     else:
         assert np.array_equal(found, expected)
+
+
+@pytest.mark.parametrize("spread", [0.002, 0.02, 100])
+@pytest.mark.parametrize("name", [*SCALED_GRID_TYPES, *IQ2_TYPES])
+def test_each_weight_of_a_grid_type_is_near_the_gguf_packages(tmp_path, monkeypatch, name, spread):
+    monkeypatch.setattr(reading, "_CHUNK_VALUES", 50 * 768)
+    rows = random_rows(name, (130, 768), np.random.default_rng(0), spread)
+    found, expected = dequantise(unpacked(tmp_path / "w", name, rows, (130, 768))).numpy(), dequantised(rows, name)
+    largest = np.abs(expected).reshape(130, -1, 32).max(axis=2).repeat(32, axis=1)
+    # IQ2's level 8 becomes 7.9. IQ3_S's largest level is an offset and twice that offset, which are both rounded.
+    allowed = 0.0126 * np.abs(expected) * (name in IQ2_TYPES) + 3 * 2**-11 * largest + 32 * 2**-25
+    assert (np.abs(found - expected) <= allowed).all()
 
 
 @pytest.mark.parametrize("name", TWO_STEP_TYPES)
@@ -64,7 +81,7 @@ def test_mxfp4_scales_below_f16_become_zero(tmp_path):
 
 
 @pytest.mark.parametrize("factor", [60000, np.inf, np.nan])
-@pytest.mark.parametrize("name", [*TWO_STEP_TYPES, "Q5_0", "MXFP4"])
+@pytest.mark.parametrize("name", [*TWO_STEP_TYPES, "Q5_0", "MXFP4", "IQ3_S", "IQ2_XS", "IQ1_S"])
 def test_a_scale_beyond_f16_is_reported(tmp_path, name, factor):
     rows = random_rows(name, (4, 256), np.random.default_rng(0))
     at, stored = min(HALVES[name], default=0), [144] if name == "MXFP4" else np.float16([factor]).view(np.uint8)
@@ -73,9 +90,10 @@ def test_a_scale_beyond_f16_is_reported(tmp_path, name, factor):
         unpacked(tmp_path / "w", name, rows, (4, 256)).read()
 
 
-def test_unpacking_works_in_pieces(tmp_path):
-    rows = np.tile(random_rows("Q6_K", (8, 4096), np.random.default_rng(0)), (2048, 1))
-    weight = unpacked(tmp_path / "w", "Q6_K", rows, (len(rows), 4096))
+@pytest.mark.parametrize("name", ["Q6_K", "IQ3_S", "IQ2_S"])
+def test_unpacking_works_in_pieces(tmp_path, name):
+    rows = np.tile(random_rows(name, (8, 4096), np.random.default_rng(0)), (2048, 1))
+    weight = unpacked(tmp_path / "w", name, rows, (len(rows), 4096))
     tracemalloc.start()
     matrix = weight.read()
     peak = tracemalloc.get_traced_memory()[1]
@@ -84,28 +102,71 @@ def test_unpacking_works_in_pieces(tmp_path):
     assert np.array_equal(matrix, np.tile(matrix[:8], (2048, 1)))
 
 
-def test_a_file_of_all_types_computes_what_its_dequantised_copy_does(tmp_path):
-    folder = write_tiny_model(tmp_path / "model", hidden_size=256, intermediate_size=256, head_dim=64)
-    rng, names, stored, types = np.random.default_rng(0), cycle(HALVES), {}, {}
-
-    def mix(tensors):
-        for name in sorted(name for name, values in tensors.items() if values.ndim == 2):
-            types[name] = next(names)
-            stored[name] = tensors[name] = random_rows(types[name], tensors[name].shape, rng)
-
-    def widen(tensors):
-        tensors.update({name: dequantised(rows, types[name]) for name, rows in stored.items()})
-
-    mixed = write_gguf(folder, tmp_path / "mixed.gguf", tensor_types=types, edit=mix)
-    weights, floats = load(mixed).weights, load(write_gguf(folder, tmp_path / "f32.gguf", "f32", edit=widen)).weights
-    tokens = rng.integers(0, VOCAB_SIZE, 40).tolist()
-    assert {matrix.tensor.type.name for matrix in weights.matrices.values()} == HALVES.keys()
+@pytest.mark.parametrize(
+    ("family", "sizes"), [("llama", {"num_hidden_layers": 3}), ("qwen3_moe", {"num_hidden_layers": 3, **ALL_EXPERTS})]
+)
+def test_a_file_of_all_types_computes_what_its_dequantised_copy_does(tmp_path, family, sizes):
+    """Q, K and V differ in type, as do gate, up and down, and the embedding and the output."""
+    rng = np.random.default_rng(0)
+    mixed, copy = write_mixed(write_tiny_model(tmp_path, family, **WIDE, **sizes), rng, HALVES)
+    weights, floats, tokens = load(mixed).weights, load(copy).weights, rng.integers(0, VOCAB_SIZE, 40).tolist()
+    assert {matrix.tensor.type.name for matrix in weights.matrices.values()} - {"F32"} == HALVES.keys()
     assert error_of(logits_of(weights, tokens), logits_of(floats, tokens)) < TOLERANCES["q4_0"]
     assert weights_digest(weights) != weights_digest(floats)
-    assert "needs F32, F16 or BF16 weights" in refusal(mixed, quantize="q8_0")
 
 
-@pytest.mark.parametrize("name", ["IQ1_S", "IQ2_XS", "IQ3_XXS", "TQ1_0", "NVFP4", "Q8_K"])
+def test_a_few_widened_tensors_leave_the_others_alone_and_the_log_gives_their_cost(tmp_path, caplog):
+    folder, rng = write_tiny_model(tmp_path, intermediate_size=2560), np.random.default_rng(0)
+    types = {"blk.0.ffn_down.weight": "IQ3_S", "blk.1.ffn_down.weight": "Q6_K"}
+    blocks = {name: random_rows(kind, (64, 2560), rng) for name, kind in types.items()}
+    path = write_gguf(folder, tmp_path / "m.gguf", "q8_0", tensor_types=types, edit=lambda found: found.update(blocks))
+    with caplog.at_level("INFO", "warmslot"):
+        matrices = load(path).weights.matrices
+    assert [matrix.type for matrix in matrices.values() if matrix.type != "q8_0"] == ["q4_1", "q6_h"]
+    # 640 blocks of 110 bytes become 5,120 of 20.
+    assert caplog.messages == [
+        "widening tensors (1 IQ3_S to q4_1) costs 0.03 MB of memory: they take 0.10 MB instead of 0.07 MB, "
+        "and all weights take 1.01 MB"
+    ]
+    assert "needs F32, F16 or BF16 weights" in refusal(path, quantize="q4_0")
+
+
+def test_a_type_that_only_the_gguf_package_knows_loads_as_q8_0(tmp_path, monkeypatch, caplog):
+    monkeypatch.delitem(UNPACKINGS, TensorType.IQ3_S)
+    mixed, copy = write_mixed(write_tiny_model(tmp_path, **WIDE), np.random.default_rng(0), ["IQ3_S"])
+    with caplog.at_level("INFO", "warmslot"):
+        assert contents_of(load(mixed).weights) == contents_of(load(copy, quantize="q8_0").weights)
+    assert "16 IQ3_S to q8_0" in caplog.text
+
+
+def test_nvfp4_matrices_are_multiplied_by_the_factors_beside_them(tmp_path):
+    """The attention's Q and gate are one stored matrix, and each expert has a factor of its own."""
+    folder, rng = write_tiny_model(tmp_path, "qwen3_5_moe"), np.random.default_rng(0)
+    factors = {"blk.1.attn_q": [0.37], "blk.0.ffn_up_exps": rng.uniform(0.1, 2, 6)}
+    types, floats = {f"{name}.weight": "NVFP4" for name in factors}, {}
+
+    def quantise(tensors):
+        for name, values in factors.items():
+            rows = tensors[f"{name}.weight"] = random_rows("NVFP4", tensors[f"{name}.weight"].shape, rng)
+            scale = tensors[f"{name}.scale"] = tensors[f"{name}.input_scale"] = np.float32(values)
+            floats[f"{name}.weight"] = (dequantised(rows, "NVFP4").T * scale).T.copy()
+
+    path = write_gguf(folder, tmp_path / "m.gguf", "f32", tensor_types=types, edit=quantise)
+    copy = write_gguf(folder, tmp_path / "f32.gguf", "f32", edit=lambda tensors: tensors.update(floats))
+    weights, expected = load(path).weights, load(copy).weights.matrices
+    assert sum(matrix.type == "q6_h" for matrix in weights.matrices.values()) == 3
+    for name, matrix in weights.matrices.items():
+        assert np.allclose(dequantise(matrix), dequantise(expected[name]), rtol=2**-10, atol=0)
+
+    query = weights.matrices["blk.1.attn_q.weight"]
+    doubled = replace(query, tensor=replace(query.tensor, factors=(0.74,)))
+    other = replace(weights, matrices=weights.matrices | {"blk.1.attn_q.weight": doubled})
+    assert stored_digest(other) != stored_digest(weights)
+    wrong = {"tensor_types": types, "edit": lambda t: (quantise(t), t.update({"blk.1.attn_q.scale": np.ones(2, "f")}))}
+    assert "attn_q.scale must hold one number" in refusal(write_gguf(folder, tmp_path / "wrong.gguf", **wrong))
+
+
+@pytest.mark.parametrize("name", ["Q8_K", "Q8_1"])
 def test_other_types_are_refused_by_name(original, tmp_path, name):
     rows = np.zeros((VOCAB_SIZE, gguf.GGML_QUANT_SIZES[TensorType[name]][1]), np.uint8)
     edit = {"tensor_types": {"output.weight": name}, "edit": lambda tensors: tensors.update({"output.weight": rows})}

@@ -59,28 +59,6 @@ def test_quantised_weights_are_not_quantised_again(original, tmp_path):
     assert "these are Q8_0" in refusal(write_gguf(original, tmp_path / "m.gguf", "q8_0"), quantize="q4_0")
 
 
-def test_stray_q6_k_and_q4_1_tensors_are_widened(tmp_path, caplog):
-    kinds = {OUTPUT: gguf.GGMLQuantizationType.Q6_K, "blk.0.ffn_down.weight": gguf.GGMLQuantizationType.Q4_1}
-    q6_k = np.random.default_rng(0).integers(0, 256, (320, 210), np.uint8)
-    q6_k[:, -2:] = np.array([1e-4], np.float16).view(np.uint8)
-    path = write_gguf(
-        write_tiny_model(tmp_path / "model", hidden_size=256),
-        tmp_path / "m.gguf",
-        "q4_0",
-        tensor_types={name: kind.name for name, kind in kinds.items()},
-        edit=lambda tensors: tensors.update({OUTPUT: q6_k}),
-    )
-    with caplog.at_level("INFO", "warmslot"):
-        matrices = load(path).weights.matrices
-    [line] = caplog.messages
-    assert "1 Q6_K" in line and "1 Q4_1" in line
-    assert {name for name, matrix in matrices.items() if matrix.type == "q8_0"} == kinds.keys()
-    for tensor in gguf.GGUFReader(path).tensors:
-        if tensor.name in kinds:
-            stored = gguf.dequantize(tensor.data, tensor.tensor_type)
-            assert np.abs(values_of(matrices[tensor.name]) - stored).max() < np.abs(stored).max() / 200
-
-
 def test_readers_work_in_another_process_and_directory(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     weights = load(folder.name, quantize="q8_0").weights

@@ -24,7 +24,7 @@ def media(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folders, media):
-    with Server("-m", folders["qwen"], "-t", 1, "-np", 2, "-c", 4096, "--media-path", media) as server:
+    with Server("-m", folders["qwen"], "-t", 1, "-np", 2, "-c", 4096, "--media-path", media, "--embeddings") as server:
         yield server
     assert not [line for line in server.log if "Traceback" in line]
 

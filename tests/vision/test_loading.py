@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import gguf
 import numpy as np
 import pytest
 
@@ -46,6 +47,15 @@ def test_a_projector_gives_its_folders_rows(folders, model, family, tmp_path, we
     assert vision.digest != model.weights.vision.digest or weight_type == "f32"
 
 
+def test_a_projector_of_four_bits_gives_the_rows_of_its_dequantised_copy(folders, tmp_path):
+    path = write_projector(folders["qwen"], tmp_path / "p.gguf", "q4_0")
+    quantised = [tensor for tensor in gguf.GGUFReader(path).tensors if tensor.tensor_type.name == "Q4_0"]
+    floats = {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in quantised}
+    copy = write_projector(folders["qwen"], tmp_path / "f.gguf", "f16", edit=lambda tensors: tensors.update(floats))
+    found, expected = (rows_of(opened(folders["qwen"], mmproj=file).weights.vision) for file in (path, copy))
+    assert floats and np.array_equal(found, expected)
+
+
 def test_a_projector_with_the_older_names(folders, models, tmp_path):
     def swap(tensors):
         for name in [name for name in tensors if "ffn_up" in name]:
@@ -74,7 +84,6 @@ def resized(name, shape):
         ("qwen", {"edit": resized("v.blk.1.attn_out.weight", (32, 64))}, "v.blk.1.attn_out.weight has shape"),
         ("qwen", {"edit": resized("v.pre_ln.weight", (32,))}, "unknown tensor v.pre_ln.weight"),
         ("qwen", {"edit": lambda tensors: tensors.pop("v.post_ln.bias")}, "v.post_ln.bias is missing"),
-        ("qwen", {"weight_type": "q4_0"}, "is Q4_0, which is not supported"),
     ],
 )
 def test_a_projector_that_does_not_fit_is_refused(folders, tmp_path, source, changes, message):

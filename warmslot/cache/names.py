@@ -4,6 +4,7 @@ import hashlib
 import re
 from array import array
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from warmslot.cache.prefix import common_prefix_length
@@ -16,15 +17,28 @@ FULL_PAGE = PAGE_TOKENS * TOKEN_BYTES  # the length of its packed tokens
 _PICTURE_BYTE = re.compile(b"[%c-\x7f]" % (FIRST_PICTURE_TOKEN >> 24))  # the last of such a token's
 
 
-class Identity(NamedTuple):
-    """All that determines a page's bytes, beside its tenant and the tokens up to its end."""
+@dataclass(frozen=True)
+class Identity:
+    """All that determines a page's bytes, beside its tenant and the tokens up to its end.
 
-    weights: bytes = b""  # a digest; left empty by a server whose pages never leave its one device
+    The last two fields only tell whether a slot file is of this model. They count in no name and in no comparison.
+    """
+
+    weights: bytes = b""  # a digest of them as loaded; left empty by a server whose pages never leave its one device
     numerics: bytes = b""  # a digest of the arithmetic and the KV type
+    stored: bytes = field(default=b"", compare=False)  # a digest of the tensors as the model's files hold them
+    old_weights: frozenset[bytes] = field(default=frozenset(), compare=False)  # `weights` in files that lack `stored`
 
     def root(self, tenant: bytes) -> bytes:
         """The parent of a tenant's first pages."""
-        return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in (*self, tenant))).digest()
+        parts = self.weights, self.numerics, tenant
+        return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).digest()
+
+    def is_model_of(self, saved: "Identity") -> bool:
+        """Tells whether a slot file was saved by this model, even if it was converted or computed in another way."""
+        if saved.stored:
+            return saved.stored == self.stored
+        return saved.weights == self.weights or saved.weights in self.old_weights
 
 
 class PageKey(NamedTuple):

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from warmslot.cache.disk_format import (
     CHECKSUM_BYTES,
@@ -27,12 +27,12 @@ from warmslot.cache.names import TOKEN_BYTES, Identity
 from warmslot.errors import GenerationError, InvalidRequestError
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 
-PLAIN_VERSION, STATEFUL_VERSION = 1, 2
+VERSION = 3
 
 _MAGIC = b"WSLOTSEQ"
 _LLAMA_MAGICS = (b"qsgg", b"nsgg")
-_SIZES = struct.Struct("<5I")  # bytes of the two digests, tokens, tokens that have KV, bytes of KV for each
-_CHECKPOINTS_SIZE = struct.Struct("<Q")  # bytes of them all
+_SIZES = {1: struct.Struct("<5I"), 2: struct.Struct("<5IQ"), 3: struct.Struct("<5IQI")}
+"""By version. Each holds the fields of `_Sizes` that it has room for."""
 _CHECKPOINT = struct.Struct("<IQ")  # position, bytes of the image
 _MAX_NAME_BYTES = 255
 # No file name may hold "..", so those of tenants' folders and of temporary files cannot be asked for.
@@ -43,6 +43,16 @@ _ABANDONED_S = 3600
 Images = Iterable[bytes | memoryview]
 Checkpoints = Iterable[tuple[int, Sequence[bytes | memoryview]]]
 """Positions, each with the parts of its image."""
+
+
+class _Sizes(NamedTuple):
+    weights_bytes: int  # of that digest
+    numerics_bytes: int
+    tokens: int
+    image_tokens: int  # those that have KV
+    token_bytes: int  # of KV
+    checkpoints_bytes: int = 0
+    stored_bytes: int = 0
 
 
 def slot_file_path(folder: str | Path, tenant: bytes, filename: str) -> Path:
@@ -98,21 +108,18 @@ class SlotFile:
         with self._open() as file:
             version = self._check_kind(file)
             self.size = os.fstat(file.fileno()).st_size
-            sizes = read_exactly(file, _SIZES.size)
-            weights_bytes, numerics_bytes, count, self.image_tokens, self.token_bytes = _SIZES.unpack(sizes)
-            checkpoints_bytes = 0
-            if version == STATEFUL_VERSION:
-                sizes += (field := read_exactly(file, _CHECKPOINTS_SIZE.size))
-                (checkpoints_bytes,) = _CHECKPOINTS_SIZE.unpack(field)
-            lengths = (weights_bytes, numerics_bytes, count * TOKEN_BYTES)
+            fields = read_exactly(file, _SIZES[version].size)
+            sizes = _Sizes(*_SIZES[version].unpack(fields))
+            self.image_tokens, self.token_bytes = sizes.image_tokens, sizes.token_bytes
+            lengths = (sizes.weights_bytes, sizes.numerics_bytes, sizes.stored_bytes, sizes.tokens * TOKEN_BYTES)
             pages_bytes = self.image_tokens * self.token_bytes + pages_for(self.image_tokens) * CHECKSUM_BYTES
-            if file.tell() + sum(lengths) + CHECKSUM_BYTES + pages_bytes + checkpoints_bytes != self.size:
+            if file.tell() + sum(lengths) + CHECKSUM_BYTES + pages_bytes + sizes.checkpoints_bytes != self.size:
                 raise DamagedError("it is truncated or damaged")
-            weights, numerics, self.tokens = (read_exactly(file, length) for length in lengths)
-            self.identity = Identity(weights, numerics)
-            if read_exactly(file, CHECKSUM_BYTES) != checksum(sizes + weights + numerics + self.tokens):
+            weights, numerics, stored, self.tokens = (read_exactly(file, length) for length in lengths)
+            self.identity = Identity(weights, numerics, stored)
+            if read_exactly(file, CHECKSUM_BYTES) != checksum(fields + weights + numerics + stored + self.tokens):
                 raise DamagedError("its header is damaged")
-            self._pages_start, self._checkpoints_start = file.tell(), self.size - checkpoints_bytes
+            self._pages_start, self._checkpoints_start = file.tell(), self.size - sizes.checkpoints_bytes
 
     def images(self) -> Iterator[bytes]:
         previous = _first_link(self.identity, self.tokens)
@@ -145,8 +152,7 @@ class SlotFile:
             with open_plain_file(self._path) as file:
                 yield file
         except UnknownVersionError as error:
-            known = f"{PLAIN_VERSION} and {STATEFUL_VERSION}"
-            raise InvalidRequestError(f"{summary}: its format is version {error}; this reads {known}") from error
+            raise InvalidRequestError(f"{summary}: its format is version {error}; this reads 1 to {VERSION}") from error
         except DamagedError as error:
             raise InvalidRequestError(f"{summary}: {error}") from error
         except OSError as error:
@@ -161,7 +167,7 @@ class SlotFile:
         if magic != _MAGIC:
             raise DamagedError("it is not a Warmslot slot file")
         file.seek(0)
-        return check_preamble(file, [_MAGIC], (PLAIN_VERSION, STATEFUL_VERSION))
+        return check_preamble(file, [_MAGIC], _SIZES)
 
 
 def _write(
@@ -170,11 +176,10 @@ def _write(
     count = len(packed) // TOKEN_BYTES
 
     def header(image_tokens: int, checkpoints_bytes: int) -> bytes:
-        sizes = _SIZES.pack(len(identity.weights), len(identity.numerics), count, image_tokens, token_bytes)
-        if checkpoints is not None:
-            sizes += _CHECKPOINTS_SIZE.pack(checkpoints_bytes)
-        fields = sizes + identity.weights + identity.numerics + packed
-        return preamble(_MAGIC, PLAIN_VERSION if checkpoints is None else STATEFUL_VERSION) + fields + checksum(fields)
+        weights, numerics, stored = identity.weights, identity.numerics, identity.stored
+        sizes = _Sizes(len(weights), len(numerics), count, image_tokens, token_bytes, checkpoints_bytes, len(stored))
+        fields = _SIZES[VERSION].pack(*sizes) + weights + numerics + stored + packed
+        return preamble(_MAGIC, VERSION) + fields + checksum(fields)
 
     file.write(header(0, 0))
     written, previous = 0, _first_link(identity, packed)

@@ -48,7 +48,7 @@ def ram_tier_bytes(cache_ram_mb: int | None, spare_bytes: int) -> int | None:
 
 def _identify(weights: ModelWeights, kv: KvShape, program: Program, settings: Settings) -> Identity:
     """The KV of two tokens is part of it, in case a compiler or a library rounds otherwise under the same name."""
-    from warmslot.models.identity import weights_digest
+    from warmslot.models.identity import Digests, weights_digest
 
     for position, token in enumerate((1, weights.config.vocab_size // 2)):
         program.run([Segment([token], position, [0])])
@@ -57,4 +57,5 @@ def _identify(weights: ModelWeights, kv: KvShape, program: Program, settings: Se
     if weights.drafter:  # not among the weights, so that a slot file still opens with another drafter or none
         description += weights_digest(weights.drafter.without(weights))
     computed = program.read_rows(0, 2) + (program.read_state(0, 2) if kv.has_state else b"")
-    return Identity(weights_digest(weights), hashlib.sha256(description + computed).digest())
+    digests, numerics = Digests(weights), hashlib.sha256(description + computed).digest()
+    return Identity(digests.loaded(), numerics, digests.stored(), digests.in_old_slot_files())

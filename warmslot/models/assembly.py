@@ -5,21 +5,15 @@ from collections import Counter
 from functools import partial
 
 from gguf import GGML_QUANT_SIZES
-from gguf import GGMLQuantizationType as TensorType
 
 from warmslot.errors import StartupError
 from warmslot.kernels.weights import QUANTISED, Weight, WeightType
 from warmslot.models.config import ModelConfig, ModelWeights
 from warmslot.models.shapes import Tensors, check_shapes, check_sizes, is_matrix
 from warmslot.models.tensors import StoredWeight, Tensor
-from warmslot.models.unpacking import SUPPORTED_TYPES, unsupported
+from warmslot.models.unpacking import is_supported, is_widened, layout_of, unsupported
 
 logger = logging.getLogger("warmslot.models")
-
-_DENSE_ARCHITECTURES = ("llama", "qwen2", "qwen3")
-_SIMPLE_TYPES = {TensorType.F32, TensorType.F16, TensorType.BF16, TensorType.Q8_0, TensorType.Q4_0}
-_WIDENED_TYPES = {TensorType.Q6_K, TensorType.Q4_1}  # llama-quantize puts a few of these into a Q4_0 file
-_MAX_WIDENED_SHARE = 0.25
 
 _SENSITIVE = ("ffn_gate_inp", "ssm_alpha", "ssm_beta")
 """Small matrices that --quantize leaves alone: they choose the experts, and how fast a state forgets."""
@@ -30,7 +24,7 @@ def assemble(config: ModelConfig, tensors: Tensors, quantize: WeightType | None)
     matrices = {name: tensor for name, tensor in tensors.items() if is_matrix(name, tensor.shape)}
     _check_types(matrices)
     check_shapes(config, tensors)
-    types = {name: SUPPORTED_TYPES[tensor.type] for name, tensor in matrices.items()} | _widened(config, matrices)
+    types = {name: layout_of(tensor.type) for name, tensor in matrices.items()}
     if quantize:
         types |= _quantised_types(matrices, types, quantize)
     return ModelWeights(
@@ -40,12 +34,30 @@ def assemble(config: ModelConfig, tensors: Tensors, quantize: WeightType | None)
     )
 
 
+def log_widening(weights: ModelWeights) -> None:
+    """Says what it costs in memory that some types load in a wider layout than the file's."""
+    stored = [matrix for matrix in weights.matrices.values() if isinstance(matrix, StoredWeight)]
+    if not (widened := [matrix for matrix in stored if is_widened(matrix.tensor.type)]):
+        return
+    counts = Counter((matrix.tensor.type.name, matrix.type) for matrix in widened)
+    in_file, in_memory = sum(m.tensor.nbytes for m in widened), sum(m.nbytes for m in widened)
+    logger.info(
+        "widening tensors (%s) costs %s of memory: they take %s instead of %s, and all weights take %s",
+        ", ".join(f"{count} {name} to {layout}" for (name, layout), count in counts.most_common()),
+        *map(_size, (in_memory - in_file, in_memory, in_file, weights.nbytes)),
+    )
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.2f} MB"
+
+
 def _weight(tensor: Tensor, kind: WeightType) -> Weight:
     return StoredWeight(kind, tensor.rows, tensor.shape[-1], partial(tensor.read_matrix, kind), tensor)
 
 
 def _check_types(matrices: Tensors) -> None:
-    if others := Counter(tensor.type for tensor in matrices.values() if tensor.type not in SUPPORTED_TYPES):
+    if others := Counter(tensor.type for tensor in matrices.values() if not is_supported(tensor.type)):
         names = " and ".join(kind.name for kind, _ in others.most_common())
         raise StartupError(unsupported(names))
     for tensor in matrices.values():
@@ -53,17 +65,6 @@ def _check_types(matrices: Tensors) -> None:
             raise StartupError(
                 f"tensor {tensor.name} has rows of {tensor.shape[-1]}, and {tensor.type.name} has blocks of {block}"
             )
-
-
-def _widened(config: ModelConfig, matrices: Tensors) -> dict[str, WeightType]:
-    """A few strays among simple types load as Q8_0. Stored pages of such files are named after those weights."""
-    strays = {name: tensor.type for name, tensor in matrices.items() if tensor.type not in _SIMPLE_TYPES}
-    counts = Counter(strays.values())
-    are_few = 0 < len(strays) <= _MAX_WIDENED_SHARE * len(matrices)
-    if config.architecture not in _DENSE_ARCHITECTURES or not are_few or counts.keys() - _WIDENED_TYPES:
-        return {}
-    logger.info("loading %s tensors as Q8_0", " and ".join(f"{count} {kind.name}" for kind, count in counts.items()))
-    return dict.fromkeys(strays, "q8_0")
 
 
 def _quantised_types(matrices: Tensors, stored: dict[str, WeightType], quantize: WeightType) -> dict[str, WeightType]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
-from warmslot.models.unpacking import SUPPORTED_TYPES
+from warmslot.models.unpacking import UNPACKINGS
 
 PREFERRED_QUANTS = (
     *("Q4_K_M", "Q8_0", "Q4_0", "MXFP4", "MXFP4_MOE", "IQ4_NL", "IQ4_XS", "Q4_K_S", "Q4_1"),
@@ -48,4 +48,4 @@ def unsupported_quant(path: str) -> str | None:
     quant = match[0].upper()
     if quant == "Q8_K_XL":  # a mix of Q8_0 and floats, and not the type Q8_K
         return None
-    return None if _RECIPE.sub("", quant) in {kind.name for kind in SUPPORTED_TYPES} else quant
+    return None if _RECIPE.sub("", quant) in {kind.name for kind in UNPACKINGS} else quant

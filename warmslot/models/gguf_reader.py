@@ -9,7 +9,7 @@ from msgspec import field
 
 from warmslot.errors import StartupError
 from warmslot.kernels.weights import WeightType
-from warmslot.models.assembly import assemble
+from warmslot.models.assembly import assemble, log_widening
 from warmslot.models.config import ModelConfig
 from warmslot.models.contents import Contents
 from warmslot.models.files import typed
@@ -19,6 +19,7 @@ from warmslot.models.gguf_header import GgufHeader
 from warmslot.models.gguf_parts import read_joined_header
 from warmslot.models.pooling import gguf_pooling
 from warmslot.models.sampling_defaults import sampling_defaults
+from warmslot.models.scales import with_factors
 from warmslot.models.shapes import ARCHITECTURES, check_sizes
 from warmslot.models.tensors import StoredTensor, Tensor
 from warmslot.models.views import View
@@ -33,7 +34,12 @@ class _General(msgspec.Struct):
 
 
 def read_gguf(path: Path, quantize: WeightType | None) -> Contents:
-    header = read_joined_header(path)
+    contents = gguf_contents(read_joined_header(path), quantize)
+    log_widening(contents.weights)
+    return contents
+
+
+def gguf_contents(header: GgufHeader, quantize: WeightType | None) -> Contents:
     general = typed(header.metadata, _General, "metadata")
     _check_supported(general)
     vocabulary = typed(header.section("tokenizer.ggml."), GgufVocabulary, "metadata under tokenizer.ggml")
@@ -67,7 +73,7 @@ def _tensors(header: GgufHeader, config: ModelConfig) -> dict[str, Tensor]:
 def as_expected(config: ModelConfig, stored: Mapping[str, StoredTensor]) -> dict[str, Tensor]:
     """With the names, shapes and row order of `shapes.py`."""
     tensors = {}
-    for name, tensor in stored.items():
+    for name, tensor in with_factors(stored).items():
         if (own_name := name.replace(".post_attention_norm.", ".ffn_norm.")) in stored:
             own_name = name  # a model with both norms is refused by this name
         is_one_row = name.endswith("ffn_gate_inp_shexp.weight") and len(tensor.shape) == 1

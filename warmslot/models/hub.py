@@ -14,7 +14,7 @@ from warmslot.models.folder_config import CONFIG_FILE, model_config, read_config
 from warmslot.models.folder_reader import SMALL_FILES, TOKENIZER_FILE
 from warmslot.models.gguf_names import PREFERRED_QUANTS, models_among, parts_of, unsupported_quant, with_quant
 from warmslot.models.safetensors_files import SHARD_INDEX, SINGLE_FILE, weight_files
-from warmslot.models.unpacking import SUPPORTED_TYPE_NAMES, unsupported
+from warmslot.models.unpacking import unsupported
 
 logger = logging.getLogger("warmslot.models")
 
@@ -90,7 +90,7 @@ def _choose(request: HubRequest, files: Collection[str]) -> str:
         return next((file for quant in PREFERRED_QUANTS for file in with_quant(usable, quant)), usable[0])
     raise StartupError(
         f"the repository has neither safetensors with {CONFIG_FILE} and {TOKENIZER_FILE}, "
-        f"nor a complete GGUF model in {SUPPORTED_TYPE_NAMES}; {offer}"
+        f"nor a complete GGUF model; {offer}"
     )
 
 

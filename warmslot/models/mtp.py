@@ -6,7 +6,7 @@ from pathlib import Path
 from warmslot.errors import StartupError
 from warmslot.kernels.weights import WeightType
 from warmslot.models.architecture import completed_head, head_config
-from warmslot.models.assembly import assemble
+from warmslot.models.assembly import assemble, log_widening
 from warmslot.models.config import ModelConfig, ModelWeights
 from warmslot.models.folder_tensors import as_in_gguf
 from warmslot.models.gguf_parts import read_joined_header
@@ -34,7 +34,8 @@ def read_head(path: Path, model: ModelWeights, quantize: WeightType | None) -> M
         tensors = _gguf_tensors(path, config, f"blk.{model.config.layers}.")
     if not tensors:
         raise StartupError(f"{path.name} holds none")
-    return completed_head(assemble(config, tensors, quantize), model)
+    log_widening(head := assemble(config, tensors, quantize))
+    return completed_head(head, model)
 
 
 def _gguf_tensors(path: Path, config: ModelConfig, block: str) -> dict[str, Tensor]:

@@ -13,8 +13,9 @@ from gguf import GGMLQuantizationType as TensorType
 from numpy.typing import NDArray
 
 from warmslot.errors import StartupError
-from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, Weight, WeightType
-from warmslot.models.unpacking import SUPPORTED_TYPES, UNPACKERS
+from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, Weight, WeightType
+from warmslot.models.unpacking import unpacking_to
+from warmslot.models.unpacking.blocks import rounded
 
 _CHUNK_VALUES = 1 << 20  # converted at a time: 4 MB as float32
 _UNPACKING_THREADS = 4
@@ -32,6 +33,7 @@ class Tensor(ABC):
     type: TensorType
     shape: tuple[int, ...]
     interleaved_heads: int  # if not 0, each of this many heads stores the two rows of a RoPE pair side by side
+    factors: tuple[float, ...]  # if there are any, each multiplies an equal share of the rows
 
     @abstractmethod
     def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]: ...
@@ -66,29 +68,37 @@ class Tensor(ABC):
         return self._in_rope_order(gguf.dequantize(self.read_rows(0, self.rows), self.type).reshape(self.shape))
 
     def read_matrix(self, kind: WeightType) -> NDArray[np.uint8]:
-        """Its rows in the layout of its own type, or else quantised to `kind`."""
-        keeps_codes = kind == SUPPORTED_TYPES[self.type]
-        unpack = UNPACKERS.get(self.type) if keeps_codes else None
-        if keeps_codes and not unpack and isinstance(self, StoredTensor):
+        """Returns the rows in the layout `kind`. They are unpacked if that is their type's, and otherwise quantised."""
+        own = unpacking_to(kind, self.type)
+        if own and not own.unpack and not self.factors and isinstance(self, StoredTensor):
             return self._in_rope_order(self.read_rows(0, self.rows))
         matrix = np.empty((self.rows, self.shape[-1] // BLOCK * BLOCK_BYTES[kind]), np.uint8)
 
+        @np.errstate(over="ignore", invalid="ignore")  # the scales are checked when they are rounded
         def fill(span: tuple[int, int]) -> None:
             stored, out = self.read_rows(*span), matrix[slice(*span)]
-            if unpack:
-                with np.errstate(over="ignore", invalid="ignore"):  # it checks the results
-                    unpack(stored.reshape(-1, gguf.GGML_QUANT_SIZES[self.type][1]), out.reshape(-1, BLOCK_BYTES[kind]))
-            elif keeps_codes:
-                out[:] = stored
-            else:
+            if not own:
                 out[:] = gguf.quantize(gguf.dequantize(stored, self.type), TensorType[kind.upper()])
+            elif own.unpack:
+                own.unpack(stored.reshape(-1, gguf.GGML_QUANT_SIZES[self.type][1]), out.reshape(-1, BLOCK_BYTES[kind]))
+            else:
+                out[:] = stored
+            if self.factors:
+                self._apply_factors(out, span, kind)
 
         try:
-            with ThreadPoolExecutor(min(_UNPACKING_THREADS, os.cpu_count() or 1) if keeps_codes else 1) as pool:
+            with ThreadPoolExecutor(min(_UNPACKING_THREADS, os.cpu_count() or 1) if own else 1) as pool:
                 list(pool.map(fill, self.spans(_CHUNK_VALUES // self.shape[-1])))
         except OverflowError as error:
             raise StartupError(f"tensor {self.name} is damaged: {error}") from error
         return self._in_rope_order(matrix)
+
+    def _apply_factors(self, rows: NDArray[np.uint8], span: tuple[int, int], kind: WeightType) -> None:
+        """Multiplies the scales and offsets at the start of each block."""
+        head_bytes = LAYOUTS[kind].head_bytes if kind in LAYOUTS else 2
+        heads = rows.reshape(len(rows), -1, BLOCK_BYTES[kind])[..., :head_bytes].view(np.float16)
+        factors = np.array(self.factors, np.float32)[np.arange(*span) * len(self.factors) // self.rows]
+        heads.view(np.uint16)[:] = rounded(heads * factors[:, None, None])
 
     def _in_rope_order(self, rows: NDArray) -> NDArray:
         if not self.interleaved_heads:
@@ -104,6 +114,7 @@ class StoredTensor(Tensor):
     type: TensorType
     shape: tuple[int, ...]
     interleaved_heads: int = 0
+    factors: tuple[float, ...] = ()
 
     def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
         rows = np.empty((stop - start, byte_count(self.shape[-1], self.type)), np.uint8)

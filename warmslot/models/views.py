@@ -17,6 +17,7 @@ class View(Tensor):
     type: TensorType
     shape: tuple[int, ...]
     interleaved_heads: int = field(default=0, kw_only=True)
+    factors: tuple[float, ...] = field(default=(), kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +45,8 @@ class Picked(View):
     @classmethod
     def of(cls, source: Tensor, period: int, taken: range) -> "Picked":
         *experts, rows, columns = source.shape
-        return cls(source.name, source.type, (*experts, rows // period * len(taken), columns), source, period, taken)
+        shape = (*experts, rows // period * len(taken), columns)
+        return cls(source.name, source.type, shape, source, period, taken, factors=source.factors)
 
     @property
     def grain(self) -> int:

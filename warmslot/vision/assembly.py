@@ -4,18 +4,17 @@ import hashlib
 import math
 
 from gguf import GGML_QUANT_SIZES
-from gguf import GGMLQuantizationType as TensorType
 from xxhash import xxh3_128
 
 from warmslot.errors import StartupError
 from warmslot.models.config import ModelConfig
 from warmslot.models.tensors import StoredTensor
+from warmslot.models.unpacking import is_supported, unsupported
 from warmslot.text.tokenizer import Tokenizer
 from warmslot.vision.layouts import Grid, Tiles
 from warmslot.vision.model import VisionModel
 from warmslot.vision.reading import QWEN, SMOL, Description
 
-_TYPES = (TensorType.F32, TensorType.F16, TensorType.BF16, TensorType.Q8_0)
 _ARCHITECTURES = {SMOL: ("llama",), QWEN: ("qwen35", "qwen35moe")}
 _LAYOUTS: dict[str, type[Tiles | Grid]] = {SMOL: Tiles, QWEN: Grid}
 _CHUNK_VALUES = 1 << 20
@@ -93,9 +92,12 @@ def _rows(tensors: dict[str, StoredTensor], name: str) -> int:
 
 def _check(tensor: StoredTensor, shape: tuple[int, ...]) -> None:
     tensor.require_shape(shape)
-    if tensor.type not in _TYPES or shape[-1] % GGML_QUANT_SIZES[tensor.type][0]:
-        names = ", ".join(kind.name for kind in _TYPES)
-        raise StartupError(f"tensor {tensor.name} is {tensor.type.name}, which is not supported (supported: {names})")
+    if not is_supported(tensor.type):
+        raise StartupError(f"tensor {tensor.name}: {unsupported(tensor.type.name)}")
+    if shape[-1] % (block := GGML_QUANT_SIZES[tensor.type][0]):
+        raise StartupError(
+            f"tensor {tensor.name} has rows of {shape[-1]}, and {tensor.type.name} has blocks of {block}"
+        )
 
 
 def _describe(tensor: StoredTensor) -> tuple[str, str]:
