@@ -29,8 +29,11 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        for name in ("LLAMA_CACHE", "MODEL_ENDPOINT"):
+            monkeypatch.delenv(name, raising=False)
         monkeypatch.chdir(tmp_path)
         yield hub
+        hub.released.set()
         hub.shutdown()
 
 
@@ -80,6 +83,7 @@ def test_a_mistyped_path_never_reaches_the_hub(hub, folder, typed):
         (["m-F16.gguf", "m-IQ2_M.gguf", "m-mxfp4.gguf"], "", "m-mxfp4.gguf"),
         (["m-IQ2_M.gguf", "m-UD-Q3_K_XL.gguf"], "", "m-UD-Q3_K_XL.gguf"),
         (["m-BF16.gguf", "m-UD-Q2_K_XL.gguf", "m-UD-Q4_K_XL.gguf"], "", "m-UD-Q4_K_XL.gguf"),
+        (["m-IQ1_S.gguf", "m-IQ3_XXS.gguf", "m-Q1_0.gguf"], "", "m-IQ3_XXS.gguf"),
         (["m-Q2_K.gguf", "m-Q3_K_M.gguf"], "", "m-Q3_K_M.gguf"),
         (["m-Q8_0.gguf", "m-UD-Q8_K_XL.gguf"], ":Q8_K_XL", "m-UD-Q8_K_XL.gguf"),
         (["m-Q4_K_M.gguf", "m-Q4_K_S.gguf"], ":q4_k_s", "m-Q4_K_S.gguf"),
@@ -106,8 +110,8 @@ def test_hf_file_beats_the_quant(hub, gguf_bytes):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"hf_repo": REPO}, "nor a complete GGUF model in F32"),
-        ({"hf_repo": f"{REPO}:IQ2_M"}, "IQ2_M weights are not supported"),
+        ({"hf_repo": REPO}, "it is not a GGUF file"),
+        ({"hf_repo": "owner/parts"}, "nor a complete GGUF model"),
         ({"hf_repo": f"{REPO}:Q8_0"}, "lacks m-Q8_0-00002-of-00002.gguf"),
         ({"hf_repo": f"{REPO}:Q4_0"}, "no Q4_0 file; its GGUF files are m-IQ2_M.gguf"),
         ({"hf_repo": REPO, "hf_file": "x.gguf"}, "no file x.gguf"),
@@ -118,6 +122,7 @@ def test_hf_file_beats_the_quant(hub, gguf_bytes):
 )
 def test_refusals_download_nothing(hub, settings, cause):
     hub.repos[REPO] = {"m-IQ2_M.gguf": b"x", "m-Q8_0-00001-of-00002.gguf": b"x"}
+    hub.repos["owner/parts"] = {"m-Q8_0-00001-of-00002.gguf": b"x"}
     assert cause in refusal(**settings)
     assert not hub.downloads
 
@@ -135,7 +140,7 @@ def test_a_split_model_is_downloaded_whole_and_resumed(hub, original, tmp_path):
 
 def test_a_safetensors_repository(hub, tmp_path):
     source = write_tiny_model(tmp_path / "source", sharded=True)
-    hub.repos[REPO] = files_of(source) | {"consolidated.safetensors": b"x", "README.md": b"x", "m-IQ2_M.gguf": b"x"}
+    hub.repos[REPO] = files_of(source) | {"consolidated.safetensors": b"x", "README.md": b"x", "m-Q4_0_4_4.gguf": b"x"}
     model = load(hf_repo=REPO)
     assert contents_of(model.weights) == contents_of(load(source).weights)
     assert sorted(hub.downloads) == sorted(files_of(source))

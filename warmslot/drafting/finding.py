@@ -36,7 +36,8 @@ def find_drafter(path: Path, target: ModelWeights, tokenizer: Tokenizer, setting
         with failing_as(f"cannot draft with {named or 'an MTP head'}"):
             quantize = settings.quantize
             if named or not is_head:
-                _, path = locate(replace(settings, model=draft.model, hf_repo=draft.hf_repo, hf_file=""))
+                own = replace(settings, model=draft.model, hf_repo=draft.hf_repo, hf_file="", quantize=None)
+                _, path = locate(own, is_whole_model=not is_head)
                 quantize = quantize if path.is_dir() else None
             if is_head:
                 return with_kv_format(read_head(path, target, quantize), draft.kv_format)

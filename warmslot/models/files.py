@@ -31,13 +31,16 @@ def failing_as(summary: str) -> Iterator[None]:
 
 
 def refuse_placeholder(path: Path) -> None:
-    """Names the two things that a failed download or clone leaves in a file's place."""
     with path.open("rb") as file:
-        start = file.read(64)
+        refuse_placeholder_bytes(path.name, file.read(64))
+
+
+def refuse_placeholder_bytes(name: str, start: bytes) -> None:
+    """Names the two things that a failed download or clone leaves in a file's place."""
     if not start:
-        raise StartupError(f"{path.name} is empty")
+        raise StartupError(f"{name} is empty")
     if start.startswith(b"version https://git-lfs"):
-        raise StartupError(f"{path.name} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+        raise StartupError(f"{name} is a Git LFS pointer, not the file itself; run `git lfs pull`")
 
 
 def read_text(path: Path) -> str:

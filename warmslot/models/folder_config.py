@@ -8,7 +8,7 @@ import msgspec
 from warmslot.errors import StartupError
 from warmslot.models.config import DeltaConfig, ExpertsConfig, ModelConfig
 from warmslot.models.files import Count, Index, Positive, SmallCount, read_json, typed
-from warmslot.models.rope import RopeSettings, build_rope, interleaved_axes
+from warmslot.models.rope import RopeSettings, build_rope, interleaved_axes, used_rope_keys
 from warmslot.models.shapes import ARCHITECTURES
 
 CONFIG_FILE = "config.json"
@@ -67,7 +67,7 @@ class FolderConfig(msgspec.Struct):
     num_local_experts: SmallCount | None = None
     num_experts_per_tok: SmallCount | None = None
     moe_intermediate_size: Count | None = None
-    shared_expert_intermediate_size: Count = 512
+    shared_expert_intermediate_size: Index = 512
     norm_topk_prob: bool = False
     decoder_sparse_step: int = 1
     mlp_only_layers: list[int] | None = None
@@ -86,10 +86,33 @@ def read_config(folder: Path) -> FolderConfig:
     method = scheme.get("quant_method", "an unnamed method") if isinstance(scheme, dict) else scheme
     if scheme and (model_type, method) != ("gpt_oss", "mxfp4"):
         raise StartupError(f"weights quantised with {method} are not supported; use the original with --quantize")
-    config = typed(_FAMILIES[model_type][1] | values, FolderConfig, CONFIG_FILE)
+    config = typed(_used(model_type, _FAMILIES[model_type][1] | values), FolderConfig, CONFIG_FILE)
     if config.hidden_act not in ("silu", "swish"):
         raise StartupError(f"the activation {config.hidden_act!r} is not supported (supported: silu)")
     return config
+
+
+def _used(model_type: str, values: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out the nulls, and the fields that the family does not read, which checkpoints fill with anything."""
+    traits, is_gpt_oss = ARCHITECTURES[_FAMILIES[model_type][0]], model_type == "gpt_oss"
+    may_switch_window = model_type in ("qwen2", "qwen3", "qwen3_moe")
+    has_window = model_type in ("mistral", "gpt_oss") or (may_switch_window and values.get("use_sliding_window"))
+    is_read = {
+        "hidden_act": not is_gpt_oss,
+        "intermediate_size": is_gpt_oss or not traits.experts,
+        "layer_types": model_type != "llama",
+        "use_sliding_window": may_switch_window,
+        "sliding_window": has_window,
+        "max_window_layers": has_window and model_type in ("qwen2", "qwen3"),
+        "full_attention_interval": traits.hybrid and not values.get("layer_types"),
+        **{name: traits.hybrid for name in values if name.startswith("linear_")},
+        **dict.fromkeys(("num_experts", "num_local_experts", "num_experts_per_tok"), traits.experts),
+        "moe_intermediate_size": traits.experts and not is_gpt_oss,
+        "shared_expert_intermediate_size": traits.experts and traits.hybrid,
+        **dict.fromkeys(("norm_topk_prob", "decoder_sparse_step", "mlp_only_layers"), model_type == "qwen3_moe"),
+        **dict.fromkeys(("swiglu_limit", "swiglu_alpha"), is_gpt_oss),
+    }
+    return {name: value for name, value in values.items() if value is not None and is_read.get(name, True)}
 
 
 def _text_values(values: dict[str, Any]) -> dict[str, Any]:
@@ -125,7 +148,7 @@ def model_config(config: FolderConfig) -> ModelConfig:
         norm_eps=config.rms_norm_eps,
         rope_frequencies=rope.frequencies,
         rope_gain=rope.gain,
-        windows=tuple(_window(config) if kind == "sliding_attention" else 0 for kind in layer_types),
+        windows=tuple((config.sliding_window or 0) if kind == "sliding_attention" else 0 for kind in layer_types),
         has_rings=architecture == "gpt-oss",
         rope_axes=interleaved_axes(rope_settings, len(rope.frequencies)) if traits.hybrid else (),
         delta=_delta(config, layer_types) if traits.hybrid else None,
@@ -176,12 +199,8 @@ def _rope_settings(config: FolderConfig) -> RopeSettings:
     given = {key: value for key, value in (*outer.items(), *nested.items()) if value is not None}
     if config.model_type == "gpt_oss":
         given.setdefault("rope_theta", 150000.0)
+    given = used_rope_keys(given, has_axes=ARCHITECTURES[_FAMILIES[config.model_type][0]].hybrid)
     return typed(given, RopeSettings, f"{CONFIG_FILE}, RoPE settings")
-
-
-def _window(config: FolderConfig) -> int:
-    is_on = config.model_type in ("mistral", "gpt_oss") or (config.model_type != "llama" and config.use_sliding_window)
-    return (config.sliding_window or 0) if is_on else 0
 
 
 def _layer_types(config: FolderConfig) -> list[str]:

@@ -17,9 +17,9 @@ from warmslot.models.pooling import POOLING_FILE, folder_pooling
 from warmslot.models.safetensors_files import SHARD_INDEX, find_tensors
 from warmslot.models.sampling_defaults import sampling_defaults
 from warmslot.models.shapes import check_sizes
-from warmslot.models.tensors import Tensor
+from warmslot.models.tensors import StoredTensor, Tensor
 from warmslot.text.tokenizer import SpecialTokens, Tokenizer
-from warmslot.text.tokenizer_json import parse_tokenizer_json, wrapping_tokens
+from warmslot.text.tokenizer_json import parse_tokenizer_json, wrapping_ids
 
 TOKENIZER_FILE = "tokenizer.json"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -65,11 +65,12 @@ class _GenerationConfig(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
 
 
-def read_folder(folder: Path, quantize: WeightType | None) -> Contents:
+def read_folder(folder: Path, quantize: WeightType | None, stored: list[StoredTensor] | None = None) -> Contents:
+    """`stored` takes the place of the tensors in the folder's files."""
     config, pooling = read_config(folder), folder_pooling(folder)
     may_lack_output = config.tie_word_embeddings or pooling is not None  # an embedding model is saved without one
     sizes = model_config(config)
-    weights = assemble(sizes, _tensors(folder, sizes, may_lack_output), quantize)
+    weights = assemble(sizes, _tensors(folder, stored, sizes, may_lack_output), quantize)
     generation = read_optional_json(folder / _GENERATION_CONFIG)
     text_settings = read_optional_json(folder / _SPECIAL_TOKENS) | read_optional_json(folder / _TOKENIZER_CONFIG)
     text_config = typed(text_settings, _TokenizerConfig, _TOKENIZER_CONFIG)
@@ -82,9 +83,10 @@ def read_folder(folder: Path, quantize: WeightType | None) -> Contents:
     )
 
 
-def _tensors(folder: Path, config: ModelConfig, tied: bool) -> dict[str, Tensor]:
+def _tensors(folder: Path, stored: list[StoredTensor] | None, config: ModelConfig, tied: bool) -> dict[str, Tensor]:
     check_sizes(config)
-    tensors = as_in_gguf(config, find_tensors(folder, UNUSED))
+    used = find_tensors(folder, UNUSED) if stored is None else [t for t in stored if not UNUSED.fullmatch(t.name)]
+    tensors = as_in_gguf(config, used)
     embedding, output = tensors.get("token_embd.weight"), tensors.get("output.weight")
     if embedding and not output and not tied:
         raise StartupError("tensor lm_head.weight is missing, and tie_word_embeddings is not set")
@@ -106,7 +108,7 @@ def _is_copy(a: Tensor, b: Tensor) -> bool:
 
 def _tokenizer(folder: Path, text: _TokenizerConfig, config: FolderConfig, generation: _GenerationConfig) -> Tokenizer:
     encoder, vocab_type = parse_tokenizer_json(read_text(folder / TOKENIZER_FILE))
-    leading, trailing = wrapping_tokens(encoder)
+    prefix, suffix = wrapping_ids(encoder)  # as in transformers, they beat add_bos_token and add_eos_token
 
     def token_id(token: str | _Token | None, *fallbacks: int | None) -> int | None:
         named = encoder.token_to_id(token.content if isinstance(token, _Token) else token) if token else None
@@ -114,11 +116,13 @@ def _tokenizer(folder: Path, text: _TokenizerConfig, config: FolderConfig, gener
 
     end_ids = [*_as_list(config.eos_token_id), *_as_list(generation.eos_token_id)]
     special = SpecialTokens(
-        bos_id=token_id(text.bos_token, leading, config.bos_token_id),
-        eos_id=token_id(text.eos_token, trailing, *end_ids),
-        add_bos=leading is not None if text.add_bos_token is None else text.add_bos_token,
-        add_eos=trailing is not None if text.add_eos_token is None else text.add_eos_token,
+        bos_id=token_id(text.bos_token, *prefix, config.bos_token_id),
+        eos_id=token_id(text.eos_token, *suffix[-1:], *end_ids),
+        add_bos=bool(text.add_bos_token),
+        add_eos=bool(text.add_eos_token),
         end_ids=end_ids,
+        prefix=prefix,
+        suffix=suffix,
     )
     return Tokenizer(encoder, vocab_type, config.vocab_size, special)
 

@@ -7,7 +7,7 @@ from warmslot.errors import StartupError
 from warmslot.models.config import DeltaConfig, ExpertsConfig, ModelConfig
 from warmslot.models.files import Count, Index, Positive, SmallCount, typed
 from warmslot.models.gguf_header import GgufHeader
-from warmslot.models.rope import Rope, RopeSettings, build_rope, interleaved_axes
+from warmslot.models.rope import Rope, RopeSettings, build_rope, interleaved_axes, used_rope_keys
 from warmslot.models.shapes import ARCHITECTURES
 from warmslot.models.tensors import StoredTensor
 
@@ -70,6 +70,13 @@ def model_config(header: GgufHeader, architecture: str, vocab_size: int) -> Mode
         f"metadata under {architecture}",
         ARCHITECTURES[architecture],
     )
+    is_read = {
+        "feed_forward_length": not traits.experts,
+        "expert_shared_feed_forward_length": traits.hybrid,
+        "attention.sliding_window": architecture in ("llama", "gpt-oss"),
+        "attention.sliding_window_pattern": architecture == "gpt-oss",
+    }
+    keys = {key: value for key, value in keys.items() if is_read.get(key, True)}
     sizes = typed(keys, _Sizes, origin)
     if sizes.expert_count > 1 and not traits.experts:
         raise StartupError(
@@ -146,7 +153,8 @@ def _rope(header: GgufHeader, architecture: str, sizes: _Sizes, head_size: int) 
         values.setdefault("truncate", False)
     if values.get("factor") == 0:  # GGUF's way to say that there is no scaling
         values["factor"] = 1
-    settings = typed({"rope_type": "linear", "factor": 1} | values, RopeSettings, f"metadata under {architecture}.rope")
+    values = used_rope_keys({"rope_type": "linear", "factor": 1} | values, has_axes=is_hybrid)
+    settings = typed(values, RopeSettings, f"metadata under {architecture}.rope")
     if settings.rope_type == "none":
         settings.rope_type = "default"
     if sizes.rotated_size and head_size:

@@ -36,6 +36,10 @@ _FORMATS: dict[int, str] = {
 }
 
 
+class CutHeaderError(StartupError):
+    """The bytes end before the header does."""
+
+
 @dataclass(frozen=True)
 class GgufHeader:
     metadata: dict[str, Any]
@@ -49,20 +53,25 @@ class GgufHeader:
 def read_header(path: Path) -> GgufHeader:
     refuse_placeholder(path)
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        if data[:4] != b"GGUF":
-            raise StartupError(f"it is not a GGUF file: it starts with {data[:8]!r}")
-        try:
-            header = _parse(_Cursor(data, position=4), path.resolve())
-        except (struct.error, OverflowError) as error:
-            raise StartupError("it is truncated or damaged: the GGUF header runs past the end of the file") from error
-        if (needed := max((t.offset + t.nbytes for t in header.tensors.values()), default=0)) > len(data):
-            raise StartupError(f"it is truncated: the file has {len(data):,} bytes and its tensors need {needed:,}")
+        return parse_header(data, len(data), path.resolve())
+
+
+def parse_header(start: bytes | mmap.mmap, file_bytes: int, path: Path) -> GgufHeader:
+    """`start` is the file, or as much of its beginning as is at hand."""
+    if start[:4] != b"GGUF":
+        raise StartupError(f"it is not a GGUF file: it starts with {start[:8]!r}")
+    try:
+        header = _parse(_Cursor(start, position=4), path)
+    except (struct.error, OverflowError) as error:
+        raise CutHeaderError("it is truncated or damaged: the GGUF header runs past the end of the file") from error
+    if (needed := max((t.offset + t.nbytes for t in header.tensors.values()), default=0)) > file_bytes:
+        raise StartupError(f"it is truncated: the file has {file_bytes:,} bytes and its tensors need {needed:,}")
     return header
 
 
 @dataclass
 class _Cursor:
-    data: mmap.mmap
+    data: bytes | mmap.mmap
     position: int
 
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:

@@ -4,19 +4,20 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
-from warmslot.models.unpacking import UNPACKINGS
-
-PREFERRED_QUANTS = (
+_UNNAMED = ""  # stands for a name that shows no type
+_PREFERRED_QUANTS = (
     *("Q4_K_M", "Q8_0", "Q4_0", "MXFP4", "MXFP4_MOE", "IQ4_NL", "IQ4_XS", "Q4_K_S", "Q4_1"),
     *("Q4_K_XL", "Q4_K_L", "Q4_K", "Q5_K_M", "Q5_K_S", "Q5_0", "Q5_1", "Q5_K_XL", "Q5_K_L", "Q5_K"),
     *("Q6_K", "Q6_K_XL", "Q6_K_L", "Q8_K_XL", "F16", "BF16", "F32", "Q3_K_XL", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q3_K"),
+    *(_UNNAMED, "Q2_K_XL", "Q2_K_L", "Q2_K", "Q2_K_S", "NVFP4", "IQ3_M", "IQ3_S", "IQ3_XS", "IQ3_XXS"),
+    *("IQ2_M", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S", "TQ2_0", "TQ1_0"),
 )
-"""Where a hub repository offers several. The first two are llama-server's."""
+"""The order of choice where a hub repository offers several. The first two are llama-server's."""
+UNKNOWN_RANK = len(_PREFERRED_QUANTS)
 
 _COMPANIONS = ("mmproj", "imatrix", "mtp-", "eagle3-", "dflash-", "dspark-")
 _PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.DOTALL)
 _QUANT = re.compile(r"(?<![a-z0-9])(?:[it]?q\d(?:_[a-z0-9]+)+|[a-z]{2}fp4\w*)(?=[.-])", re.IGNORECASE)
-_RECIPE = re.compile(r"(?<=_K)_(?:S|M|L|XL)$|_(?:L|XL|MOE)$")  # which mix of types a file has, not its main type
 
 
 def is_model_gguf(path: str) -> bool:
@@ -42,10 +43,7 @@ def with_quant(paths: Iterable[str], quant: str) -> list[str]:
     return sorted(filter(word.search, paths), key=lambda path: len(parts_of(path)) > 1)
 
 
-def unsupported_quant(path: str) -> str | None:
-    if not (match := _QUANT.search(PurePosixPath(path).name)):
-        return None
-    quant = match[0].upper()
-    if quant == "Q8_K_XL":  # a mix of Q8_0 and floats, and not the type Q8_K
-        return None
-    return None if _RECIPE.sub("", quant) in {kind.name for kind in UNPACKINGS} else quant
+def rank_of(path: str) -> int:
+    """Returns the file's place in the order of choice. A name is only a hint: the header tells the types."""
+    named = (rank for rank, quant in enumerate(_PREFERRED_QUANTS) if quant and with_quant([path], quant))
+    return next(named, UNKNOWN_RANK if _QUANT.search(PurePosixPath(path).name) else _PREFERRED_QUANTS.index(_UNNAMED))

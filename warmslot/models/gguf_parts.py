@@ -1,5 +1,6 @@
 """A model that is split over several GGUF files. The first has the metadata, and each has some of the tensors."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -9,11 +10,13 @@ from warmslot.models.gguf_header import GgufHeader, read_header
 from warmslot.models.gguf_names import parts_of
 
 
-def read_joined_header(path: Path) -> GgufHeader:
-    """Of a whole model, given any of its files."""
+def read_joined_header(
+    path: Path, read: Callable[[Path], GgufHeader] = read_header, exists: Callable[[Path], bool] = Path.exists
+) -> GgufHeader:
+    """Returns the header of a whole model, given any of its files. The two functions may look on the hub."""
     parts = [path.with_name(name) for name in parts_of(path.name)]
     with failing_as(path.name) if len(parts) > 1 else nullcontext():
-        given = read_header(path) if len(parts) == 1 or path.exists() else None
+        given = read(path) if len(parts) == 1 or exists(path) else None
     if given and given.metadata.get("split.count", 1) in (0, 1):  # merging leaves 0
         return given
     if given and len(parts) == 1:
@@ -21,12 +24,12 @@ def read_joined_header(path: Path) -> GgufHeader:
             f"it is one of {given.metadata['split.count']} parts of a split GGUF file, "
             "whose names must end as in -00001-of-00002.gguf"
         )
-    if missing := [part.name for part in parts if not part.exists()]:
+    if missing := [part.name for part in parts if not exists(part)]:
         raise StartupError(f"the split GGUF file lacks {missing[0]} ({len(missing)} of {len(parts)} parts are missing)")
     headers = []
     for index, part in enumerate(parts):
         with failing_as(part.name):
-            headers.append(header := given if given and part == path else read_header(part))
+            headers.append(header := given if given and part == path else read(part))
             if (header.metadata.get("split.no"), header.metadata.get("split.count")) != (index, len(parts)):
                 raise StartupError(f"by its metadata, it is not part {index + 1} of {len(parts)}")
     tensors = {name: tensor for header in headers for name, tensor in header.tensors.items()}

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from warmslot.errors import StartupError
 from warmslot.models.gguf_names import models_among
-from warmslot.models.hub import HubRequest, fetch
+from warmslot.models.hub.choice import HubRequest
+from warmslot.models.hub.fetching import fetch
 from warmslot.models.safetensors_files import weight_files
 from warmslot.settings import Settings
 
@@ -14,10 +15,10 @@ _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[\w.-]+))?",
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json")
 
 
-def locate(settings: Settings) -> tuple[str, Path]:
-    """The model's name and its absolute path."""
+def locate(settings: Settings, *, is_whole_model: bool = True) -> tuple[str, Path]:
+    """Returns the model's name and its absolute path. Files that may hold only an MTP head are checked less."""
     if settings.hf_repo:
-        return settings.hf_repo, _from_hub(settings.hf_repo, settings, prefer_gguf=True)
+        return settings.hf_repo, _from_hub(settings.hf_repo, settings, is_whole_model, prefer_gguf=True)
     if not settings.model:
         raise StartupError("no model was given; pass -m or -hf")
     path = Path(os.path.abspath(os.path.expanduser(settings.model)))  # noqa: PTH100, PTH111 - keeps links; never raises
@@ -31,16 +32,16 @@ def locate(settings: Settings) -> tuple[str, Path]:
     if path.parent.is_dir():
         raise StartupError(f"no such file or folder in {path.parent} (for a hub repository of this name, use -hf)")
     try:
-        return settings.model, _from_hub(settings.model, settings, prefer_gguf=False)
+        return settings.model, _from_hub(settings.model, settings, is_whole_model, prefer_gguf=False)
     except StartupError as error:
         raise StartupError(f"it is no local file or folder, and as a hub name: {error}") from error
 
 
-def _from_hub(name: str, settings: Settings, *, prefer_gguf: bool) -> Path:
+def _from_hub(name: str, settings: Settings, is_whole_model: bool, *, prefer_gguf: bool) -> Path:
     if not (match := _HUB_NAME.fullmatch(name)):
         raise StartupError("a hub name has the form owner/repository[:quant]")
-    request = HubRequest(match["repo"], match["quant"] or "", settings.hf_file, prefer_gguf)
-    return fetch(request, settings.hf_token or None)
+    request = HubRequest(match["repo"], match["quant"] or "", settings.hf_file, prefer_gguf, is_whole_model)
+    return fetch(request, settings)
 
 
 def _file_or_its_folder(path: Path) -> Path:

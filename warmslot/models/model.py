@@ -13,7 +13,7 @@ from warmslot.models.folder_reader import read_folder
 from warmslot.models.gguf_reader import read_gguf
 from warmslot.models.location import locate
 from warmslot.settings import Settings
-from warmslot.text.template import CHATML, override_source
+from warmslot.text.built_in import check_given_template, template_source
 from warmslot.text.tokenizer import Tokenizer
 from warmslot.vision.finding import find_vision
 
@@ -41,22 +41,24 @@ class Model:
         """
         tokens: list[int] = []
         for piece in self.template.split(prompt) if self.weights.vision else [prompt]:
-            tokens += [~piece] if isinstance(piece, int) else self.tokenizer.encode(piece, add_special=False)
+            tokens += [~piece] if isinstance(piece, int) else self.tokenizer.encode_escaped(piece)
         prefix = self.tokenizer.prefix
         return tokens if tokens[: len(prefix)] == prefix else prefix + tokens
 
 
 def open_model(settings: Settings) -> Model:
     """Blocks while it downloads. Every failure is a StartupError."""
-    override = override_source(settings.chat_template) if settings.chat_template else None
+    check_given_template(settings.chat_template)
     with failing_as(f"cannot load {settings.hf_repo or settings.model}"):
         name, path = locate(settings)
         contents = (read_folder if path.is_dir() else read_gguf)(path, settings.quantize)
     tokenizer = contents.tokenizer
     vision, hindrance = find_vision(path, contents.weights.config, tokenizer, settings)
     bos, eos = ("" if token is None else tokenizer.decode([token]) for token in (tokenizer.bos_id, tokenizer.eos_id))
-    with failing_as("the given chat template is broken" if override else f"the chat template of {name} is broken"):
-        source, marker = override or contents.template_source or CHATML, vision.layout.marker if vision else ""
+    source = template_source(settings.chat_template, contents.template_source, jinja=settings.jinja)
+    culprit = "the given chat template" if settings.chat_template else f"the chat template of {name}"
+    with failing_as(f"{culprit} is broken"):
+        marker = vision.layout.marker if vision else ""
         template = PartsTemplate(source, marker, settings.chat_template_kwargs, bos_token=bos, eos_token=eos)
         template.check(settings.chat_template_kwargs)
     weights = without_rings(contents.weights) if settings.swa_full else contents.weights

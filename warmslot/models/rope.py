@@ -1,7 +1,7 @@
 """RoPE's frequencies under each kind of scaling."""
 
 import math
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -35,6 +35,22 @@ class RopeSettings(msgspec.Struct):
     truncate: bool = True
     mrope_section: tuple[Index, ...] = (11, 11, 10)  # Qwen3.5's
     mrope_interleaved: bool = True
+
+
+_SCALING_KEYS = {
+    "linear": ("factor", "original_max_position_embeddings"),
+    "llama3": ("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
+    "yarn": (
+        *("factor", "original_max_position_embeddings", "attention_factor", "beta_fast", "beta_slow"),
+        *("mscale", "mscale_all_dim", "truncate"),
+    ),
+}
+
+
+def used_rope_keys(values: dict[str, Any], *, has_axes: bool) -> dict[str, Any]:
+    """Leaves out the settings that this kind of scaling does not read, so that no value of theirs is an error."""
+    used = {"rope_type", "rope_theta", "partial_rotary_factor", *_SCALING_KEYS.get(str(values.get("rope_type")), ())}
+    return {key: value for key, value in values.items() if key in used or (has_axes and key.startswith("mrope_"))}
 
 
 def build_rope(settings: RopeSettings, head_size: int, context: int, *, may_be_partial: bool = False) -> Rope:

@@ -36,6 +36,13 @@ def find_tensors(folder: Path, unused: re.Pattern[str]) -> list[StoredTensor]:
     ]
 
 
+def described_tensor(name: str, path: str, kind: str, shape: tuple[int, ...]) -> StoredTensor:
+    """Returns the tensor of a header's entry, still without its offset."""
+    if kind not in _FLOAT_TYPES and not (kind == "U8" and name.endswith(_MXFP4_PARTS)):
+        raise StartupError(f"{kind} tensors such as {name} are not supported (supported: {', '.join(_FLOAT_TYPES)})")
+    return StoredTensor(name, path, 0, TensorType.I8 if kind == "U8" else TensorType[kind], shape)
+
+
 def _tensors_in(path: Path) -> list[StoredTensor]:
     refuse_placeholder(path)
     try:
@@ -47,10 +54,7 @@ def _tensors_in(path: Path) -> list[StoredTensor]:
     # The library gives no offsets, but has checked that the tensors fill the end of the file without gaps.
     tensors, end, location = [], path.stat().st_size, str(path.resolve())
     for name, kind, shape in reversed(entries):
-        if kind not in _FLOAT_TYPES and not (kind == "U8" and name.endswith(_MXFP4_PARTS)):
-            supported = ", ".join(_FLOAT_TYPES)
-            raise StartupError(f"{kind} tensors such as {name} are not supported (supported: {supported})")
-        tensor = StoredTensor(name, location, 0, TensorType.I8 if kind == "U8" else TensorType[kind], shape)
+        tensor = described_tensor(name, location, kind, shape)
         end -= tensor.nbytes
         tensors.append(replace(tensor, offset=end))
     return tensors[::-1]

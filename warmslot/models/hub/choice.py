@@ -1,0 +1,59 @@
+"""Which of a repository's files a hub name means."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from warmslot.errors import StartupError
+from warmslot.models.folder_config import CONFIG_FILE
+from warmslot.models.folder_reader import TOKENIZER_FILE
+from warmslot.models.gguf_names import UNKNOWN_RANK, models_among, parts_of, rank_of, with_quant
+from warmslot.models.safetensors_files import SHARD_INDEX, SINGLE_FILE
+
+FOLDER = ""
+"""The choice of the repository's safetensors, in place of a GGUF file's name."""
+
+
+@dataclass(frozen=True)
+class HubRequest:
+    repo: str
+    quant: str
+    file: str
+    prefer_gguf: bool  # where the repository has safetensors too
+    is_whole_model: bool = True  # a repository for drafting may hold only an MTP head
+
+    def rank(self, choice: str) -> tuple[int, int]:
+        """Orders the choices for a name without a type or a file. The lowest is the best."""
+        if choice == FOLDER:
+            return (UNKNOWN_RANK if self.prefer_gguf else -1), 0
+        return rank_of(choice), len(parts_of(choice))
+
+
+def choose(request: HubRequest, files: Collection[str]) -> str:
+    """Returns FOLDER, or the first part of a GGUF model all of whose parts are among the files."""
+    ggufs = models_among(files)
+    offer = f"its GGUF files are {', '.join(ggufs)}" if ggufs else "it has no GGUF files"
+    if request.file:
+        if request.file not in files:
+            raise StartupError(f"the repository has no file {request.file}; {offer}")
+        if not request.file.endswith(".gguf"):
+            raise StartupError(f"{request.file} is not a GGUF file; leave out --hf-file to load safetensors")
+        return _if_complete(parts_of(request.file)[0], files)
+    if request.quant:
+        if not (matches := with_quant(ggufs, request.quant)):
+            raise StartupError(f"the repository has no {request.quant} file; {offer}")
+        return _if_complete(matches[0], files)
+    choices = [file for file in ggufs if set(parts_of(file)) <= set(files)]
+    if (SINGLE_FILE in files or SHARD_INDEX in files) and {CONFIG_FILE, TOKENIZER_FILE} <= set(files):
+        choices.append(FOLDER)
+    if not choices:
+        raise StartupError(
+            f"the repository has neither safetensors with {CONFIG_FILE} and {TOKENIZER_FILE}, "
+            f"nor a complete GGUF model; {offer}"
+        )
+    return min(choices, key=request.rank)
+
+
+def _if_complete(file: str, files: Collection[str]) -> str:
+    if missing := [part for part in parts_of(file) if part not in files]:
+        raise StartupError(f"the repository lacks {missing[0]}, which is a part of the model")
+    return file

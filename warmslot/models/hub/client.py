@@ -1,0 +1,113 @@
+"""Requests to the hub about one repository, and errors that say what to do."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, NamedTuple
+
+import msgspec
+from huggingface_hub import constants, errors, hf_hub_url
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff, http_stream_backoff
+
+from warmslot.errors import StartupError
+from warmslot.settings import Settings
+
+_LISTING_TIMEOUT_S = 20
+_RECHECK_TIMEOUT_S = 2
+_RETRIES = 4  # of a 429 or a 5xx, each after the time that the hub asks for
+
+
+class NotOnHubError(StartupError):
+    pass
+
+
+class Listing(NamedTuple):
+    commit: str
+    files: list[str]
+
+
+class _File(msgspec.Struct):
+    rfilename: str
+
+
+class _Repository(msgspec.Struct):
+    sha: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{40}\Z")]
+    siblings: list[_File] = []
+
+
+class HubClient:
+    def __init__(self, repo: str, settings: Settings) -> None:
+        self.repo, self._is_offline = repo, settings.offline
+        mirror = os.environ.get("MODEL_ENDPOINT", "").strip().rstrip("/")
+        self.endpoint = mirror or constants.ENDPOINT
+        self._endpoint_note = " (which MODEL_ENDPOINT names)" if mirror else ""
+        # Other programs use that variable for other things, so it never gets the token that `hf auth login` saved.
+        self.token: str | bool | None = settings.hf_token or (os.environ.get("HF_TOKEN") or False if mirror else None)
+
+    def url(self, commit: str, file: str) -> str:
+        return hf_hub_url(self.repo, file, revision=commit, endpoint=self.endpoint)
+
+    def headers(self) -> dict[str, str]:
+        """Ranges count the bytes of the file itself, so it must not be compressed."""
+        return build_hf_headers(token=self.token) | {"Accept-Encoding": "identity"}
+
+    def listing(self, commit: str = "", *, is_patient: bool = True) -> Listing:
+        """Lists a commit, or else the newest one. A caller that has something to fall back on need not be patient."""
+        url = f"{self.endpoint}/api/models/{self.repo}" + (f"/revision/{commit}" if commit else "")
+        with self.requesting():
+            response = http_backoff(
+                "GET",
+                url,
+                headers=build_hf_headers(token=self.token),
+                timeout=_LISTING_TIMEOUT_S if is_patient else _RECHECK_TIMEOUT_S,
+                max_retries=_RETRIES if is_patient else 0,
+                retry_on_exceptions=(),
+            )
+            hf_raise_for_status(response)
+            found = msgspec.json.decode(response.content, type=_Repository)
+        return Listing(found.sha, [entry.rfilename for entry in found.siblings])
+
+    def read_range(self, commit: str, file: str, start: int, stop: int) -> tuple[bytes, int | None]:
+        """Returns those bytes, and the file's size if the hub gives it. A hub that ignores ranges is cut off."""
+        url, headers = self.url(commit, file), self.headers() | {"Range": f"bytes={start}-{stop - 1}"}
+        with (
+            self.requesting(),
+            http_stream_backoff("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response,
+        ):
+            if response.status_code == 416:  # the file ends before `start`
+                return b"", start
+            hf_raise_for_status(response)
+            first, data = start if response.status_code == 206 else 0, bytearray()
+            for chunk in response.iter_bytes():
+                data += chunk
+                if first + len(data) >= stop:
+                    break
+            size_header = "Content-Range" if response.status_code == 206 else "Content-Length"
+            size = re.search(r"\d+$", response.headers.get(size_header, ""))
+        return bytes(data[start - first : stop - first]), int(size[0]) if size else None
+
+    @contextmanager
+    def requesting(self) -> Iterator[None]:
+        """Surrounds every request, and turns its failure into a StartupError."""
+        if self._is_offline or constants.is_offline_mode():
+            raise StartupError("it is not in the cache, and --offline or HF_HUB_OFFLINE is set")
+        try:
+            yield
+        except StartupError:
+            raise
+        except errors.GatedRepoError as error:
+            raise StartupError(
+                "the repository is gated; accept its terms on the hub, then pass --hf-token or set HF_TOKEN"
+            ) from error
+        except errors.RepositoryNotFoundError as error:
+            raise NotOnHubError(
+                f"the hub{self._endpoint_note} has no such repository, or it is private and needs --hf-token"
+            ) from error
+        except errors.HfHubHTTPError as error:
+            status, url = error.response.status_code, error.response.url.copy_with(query=None)  # which may be signed
+            kind = NotOnHubError if status == 404 else StartupError
+            raise kind(f"the hub{self._endpoint_note} answered {status} for {url}") from error
+        except Exception as error:  # the HTTP client's, the transfer library's and the disk's share no base
+            cause = str(error) or repr(error)
+            raise StartupError(f"cannot download from {self.endpoint}{self._endpoint_note}: {cause}") from error

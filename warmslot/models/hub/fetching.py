@@ -1,0 +1,151 @@
+"""From a hub name to a model in the cache. The hub is asked only if the cache cannot settle what the name means."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from warmslot.errors import StartupError
+from warmslot.kernels.weights import WeightType
+from warmslot.models.folder_config import CONFIG_FILE, model_config, read_config
+from warmslot.models.folder_reader import SMALL_FILES, read_folder
+from warmslot.models.gguf_names import parts_of, rank_of
+from warmslot.models.gguf_reader import gguf_contents
+from warmslot.models.hub import headers
+from warmslot.models.hub.cache import RepoCache, Snapshot
+from warmslot.models.hub.choice import FOLDER, HubRequest, choose
+from warmslot.models.hub.client import HubClient, Listing, NotOnHubError
+from warmslot.models.hub.downloads import download, remove_orphans
+from warmslot.models.safetensors_files import SHARD_INDEX, SINGLE_FILE, weight_files
+from warmslot.settings import Settings
+
+logger = logging.getLogger("warmslot.models")
+
+
+class _Cached(NamedTuple):
+    """A model all of whose weights are in a snapshot."""
+
+    snapshot: Snapshot
+    choice: str
+    is_settled: bool  # it is what the name means at that commit, and lacks no file
+    linked_at: float
+
+    @property
+    def path(self) -> Path:
+        return self.snapshot.folder / self.choice
+
+
+def fetch(request: HubRequest, settings: Settings) -> Path:
+    """Returns a GGUF file or a safetensors folder in the cache."""
+    hub, cache = HubClient(request.repo, settings), RepoCache(request.repo)
+    remove_orphans(cache)
+    cached = _best_cached(request, cache)
+    if cached and cached.is_settled:
+        return cached.path
+    try:
+        listing, is_newest = _listing_to_use(request, hub, cached)
+    except StartupError as error:
+        if not cached:
+            raise
+        return _without_hub(cached, cache, error)
+    choice = choose(request, listing.files)
+    cache.keep_listing(listing)
+    if choice == FOLDER:
+        path = _download_folder(request, hub, cache, listing, settings.quantize)
+    else:
+        path = _download_gguf(request, hub, cache, listing.commit, choice, settings.quantize)
+    if is_newest:
+        cache.set_main(listing.commit)
+    return path
+
+
+def _best_cached(request: HubRequest, cache: RepoCache) -> _Cached | None:
+    """Every snapshot counts, since fetching another file of the repository may have moved `main` on."""
+    if not (found := list(_all_cached(request, cache))):
+        return None
+    choice = min(found, key=lambda each: (not each.is_settled, request.rank(each.choice), -each.linked_at)).choice
+    versions = [each for each in found if each.choice == choice]
+    return max(versions, key=lambda each: (each.snapshot.is_main, each.snapshot.was_main, each.linked_at))
+
+
+def _all_cached(request: HubRequest, cache: RepoCache) -> Iterator[_Cached]:
+    for snapshot in cache.snapshots():
+        with suppress(OSError, StartupError):  # it has no such model
+            choice = choose(request, snapshot.files)
+            weights = weight_files(snapshot.folder) if choice == FOLDER else [snapshot.folder / choice]
+            if all(path.exists() for path in weights):
+                linked_at = max((path.lstat().st_mtime for path in weights), default=0)
+                yield _Cached(snapshot, choice, _is_settled(request, snapshot, choice), linked_at)
+
+
+def _is_settled(request: HubRequest, snapshot: Snapshot, choice: str) -> bool:
+    if not snapshot.was_main:
+        return False
+    if request.file or request.quant or (request.prefer_gguf and choice != FOLDER and rank_of(choice) == 0):
+        return True
+    if snapshot.listed is None or choose(request, snapshot.listed) != choice:
+        return False
+    return choice != FOLDER or not set(_lacking(snapshot)) & set(snapshot.listed)
+
+
+def _lacking(snapshot: Snapshot) -> list[str]:
+    """Returns the files beside the weights that Warmslot would read, if the snapshot had them."""
+    return [file for file in SMALL_FILES if file not in snapshot.files and file != SHARD_INDEX]
+
+
+def _listing_to_use(request: HubRequest, hub: HubClient, cached: _Cached | None) -> tuple[Listing, bool]:
+    """Also tells whether it is of the newest commit. Cached weights that the name still means keep their commit."""
+    newest = hub.listing(is_patient=not cached or cached.choice == FOLDER)
+    if cached and cached.snapshot.was_main and cached.snapshot.commit != newest.commit:
+        with suppress(NotOnHubError):  # the repository's history was rewritten
+            if choose(request, newest.files) == cached.choice:
+                return hub.listing(cached.snapshot.commit), False
+    return newest, True
+
+
+def _without_hub(cached: _Cached, cache: RepoCache, error: StartupError) -> Path:
+    """A folder that another program has filled may lack the files for pooling, the template or the stop tokens."""
+    snapshot = cached.snapshot
+    lacking = _lacking(snapshot) if cached.choice == FOLDER else []
+    if missing := [file for file in lacking if file in (snapshot.listed or ())]:
+        raise StartupError(f"the cached copy lacks {', '.join(missing)}: {error}") from error
+    unknown = [file for file in lacking if snapshot.listed is None and not cache.is_known_absent(snapshot.commit, file)]
+    if unknown:
+        logger.warning(
+            "using a cached copy that may be incomplete. If the repository has any of %s, then pooling, the chat "
+            "template or the stop tokens may be wrong; one start that reaches the hub settles it",
+            ", ".join(unknown),
+        )
+    else:
+        logger.info("using the cached %s without asking the hub for a better choice", cached.path)
+    return cached.path
+
+
+def _download_gguf(
+    request: HubRequest, hub: HubClient, cache: RepoCache, commit: str, file: str, quantize: WeightType | None
+) -> Path:
+    parts, folder = parts_of(file), cache.snapshot_folder(commit)
+    if not all((folder / part).exists() for part in parts):
+        header = headers.gguf_header(hub, commit, file)
+        if request.is_whole_model:
+            gguf_contents(header, quantize)
+    first, *_ = [download(hub, cache, commit, part) for part in parts]
+    return first
+
+
+def _download_folder(
+    request: HubRequest, hub: HubClient, cache: RepoCache, listing: Listing, quantize: WeightType | None
+) -> Path:
+    commit, files = listing
+    folder = download(hub, cache, commit, CONFIG_FILE).parent
+    model_config(read_config(folder))  # refuses an unsupported family before even its tokenizer is fetched
+    for file in SMALL_FILES:
+        if file in files:
+            download(hub, cache, commit, file)
+    weights = [SINGLE_FILE] if SINGLE_FILE in files else [path.name for path in weight_files(folder)]
+    if request.is_whole_model and not all((folder / file).exists() for file in weights):
+        read_folder(folder, quantize, [t for file in weights for t in headers.safetensors_header(hub, commit, file)])
+    for file in weights:
+        download(hub, cache, commit, file)
+    return folder
