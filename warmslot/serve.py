@@ -27,21 +27,35 @@ log = logging.getLogger("warmslot.serve")
 Use = Callable[["HttpServer", "Runtime"], Coroutine[Any, Any, None]]
 """What is done with a server once it is ready. Its end stops the server."""
 
+IsNeeded = Callable[["Model"], Coroutine[Any, Any, bool]]
+"""It is asked once the model is open. If it answers False, no actor starts and the server stops."""
 
-def serve(settings: Settings, use: Use | None = None) -> None:
+
+def serve(settings: Settings, use: Use | None = None, is_needed: IsNeeded | None = None) -> None:
     """Returns once asked to stop, with no process left. Raises WarmslotError if it cannot start or go on."""
     if settings.offline:
         os.environ["HF_HUB_OFFLINE"] = "1"  # huggingface_hub reads it at import
-    asyncio.run(_serve_until_stopped(settings, use or _listen))
+    asyncio.run(_serve_until_stopped(settings, use or _listen, is_needed))
 
 
-async def _serve_until_stopped(settings: Settings, use: Use) -> None:
+async def _serve_until_stopped(settings: Settings, use: Use, is_needed: IsNeeded | None) -> None:
     stop, servers = asyncio.Event(), list["HttpServer"]()
     if settings.stop_on_eof:
         threading.Thread(target=_terminate_on_eof, daemon=True).start()
 
     async def run() -> None:
-        server, runtime = await _start(settings, use, cleanup)
+        from warmslot.api.server import HttpServer
+
+        backend = await cleanup.enter_async_context(AsyncExitStack())  # closes after the server that uses it
+        server = await HttpServer.bind(settings)
+        cleanup.push_async_callback(server.close)
+        model = await _open_model(settings, server, stop_status=0 if use is _listen else 1)
+        if is_needed and not await is_needed(model):
+            return
+        is_ray_job = settings.ray_address and os.environ.get(RAY_JOB_VARIABLE)
+        if is_ray_job and use is _listen and not settings.drain_timeout_s:
+            log.warning("`ray job stop` will cut requests and saves short: set RAY_JOB_STOP_WAIT_TIME_S to 150 or more")
+        runtime = await _start(settings, model, server, backend)
         servers.append(server)
         await _first_of(use(server, runtime), _raise_failure(runtime))
 
@@ -105,14 +119,7 @@ def _terminate_on_eof() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-async def _start(settings: Settings, use: Use, cleanup: AsyncExitStack) -> tuple["HttpServer", "Runtime"]:
-    from warmslot.api.server import HttpServer
-
-    backend = await cleanup.enter_async_context(AsyncExitStack())  # closes after the server that uses it
-    server = await HttpServer.bind(settings)
-    cleanup.push_async_callback(server.close)
-    model = await _open_model(settings)
-
+async def _start(settings: Settings, model: "Model", server: "HttpServer", backend: AsyncExitStack) -> "Runtime":
     from warmslot.api.constraints import check_flags
     from warmslot.devices import choose_device
     from warmslot.grammars.vocabulary import Vocabulary
@@ -122,8 +129,6 @@ async def _start(settings: Settings, use: Use, cleanup: AsyncExitStack) -> tuple
     capacity = None
     if settings.is_lone:
         settings, capacity = await choose_device(model.weights, settings)
-    elif settings.ray_address and os.environ.get(RAY_JOB_VARIABLE) and not settings.drain_timeout_s and use is _listen:
-        log.warning("`ray job stop` will cut requests and saves short: set RAY_JOB_STOP_WAIT_TIME_S to 150 or more")
 
     from warmslot.actors.runtime import Runtime
 
@@ -133,14 +138,15 @@ async def _start(settings: Settings, use: Use, cleanup: AsyncExitStack) -> tuple
     server.ready(
         replace(settings, device=chosen.device, fast_prefill=chosen.fast_prefill), model, runtime.capacity, runtime
     )
-    return server, runtime
+    return runtime
 
 
-async def _open_model(settings: Settings) -> "Model":
+async def _open_model(settings: Settings, server: "HttpServer", stop_status: int) -> "Model":
     from warmslot.models.model import open_model
 
     try:
         return await asyncio.to_thread(open_model, settings)
     except asyncio.CancelledError:
         # A normal exit would wait for a download's threads, and there is no other process to end yet.
-        os._exit(0)
+        await server.close()
+        os._exit(stop_status)

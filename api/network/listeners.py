@@ -52,7 +52,7 @@ class Listeners:
         for host in hosts:
             with _failing_as(_authority(host, port)):
                 found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-                for number, (family, *_, (address, _, *scope)) in enumerate(found, 1):  # type: ignore[misc]
+                for number, (family, *_, (address, _, *scope)) in enumerate(found, 1):
                     if address in bound:
                         continue
                     try:

@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 
 from tests.server import Server
@@ -19,3 +21,14 @@ def server(model):
     with Server(*flags, env={"LLAMA_API_KEY": API_KEY, "LLAMA_ARG_ALIAS": "tiny"}) as server:
         server.headers = {"Authorization": f"Bearer {API_KEY}"}
         yield server
+
+
+@pytest.fixture
+def silent_hub(tmp_path, monkeypatch):
+    """Stands in for Hugging Face, and never answers."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{listener.getsockname()[1]}")
+        monkeypatch.setenv("HF_HOME", str(tmp_path))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+        yield listener

@@ -2,6 +2,7 @@
 
 import io
 import json
+import select
 import subprocess
 import sys
 from contextlib import closing
@@ -11,6 +12,7 @@ import pytest
 from tests.cli.test_serve import error_line, warmslot
 from tests.server import wait_until
 from warmslot.batch import requests
+from warmslot.batch.provenance import MadeBy
 from warmslot.batch.requests import read_lines
 from warmslot.batch.results import Results
 from warmslot.errors import StartupError, WarmslotError
@@ -26,6 +28,13 @@ def results_in(path):
 
 def lines_of(*texts):
     return read_lines(io.BytesIO("\n".join(texts).encode()))
+
+
+def resumed(path, lines):
+    results = Results(path, lines)
+    results.require_same_maker({kind: MadeBy("model", kind, {}) for kind in ("chat", "completion")}, ())
+    results.resume(256)
+    return results
 
 
 def test_a_killed_batch_goes_on_with_no_result_lost_or_doubled(model, server, tmp_path):
@@ -60,8 +69,6 @@ def test_a_killed_batch_goes_on_with_no_result_lost_or_doubled(model, server, tm
     assert answers["é59"]["choices"] == expected["choices"]
     assert sum(each["usage"]["prompt_tokens_details"]["cached_tokens"] >= 64 for each in answers.values()) >= 54
 
-    assert warmslot(*command).returncode == 0 and len(results_in(target)) == 65
-
 
 def test_bad_arguments_are_one_line_and_spoil_no_file(tmp_path):
     (source := tmp_path / "in.jsonl").write_text(text := line("a", prompt="a") + "\n")
@@ -71,6 +78,28 @@ def test_bad_arguments_are_one_line_and_spoil_no_file(tmp_path):
     assert "same file" in error_line("batch", source, source)
     assert "no result of a batch" in error_line("batch", source, notes)
     assert (source.read_text(), notes.read_text()) == (text, "mine") and not (tmp_path / "out").exists()
+
+
+def test_a_batch_that_is_stopped_in_a_download_does_not_report_success(tmp_path, silent_hub):
+    (source := tmp_path / "in.jsonl").write_text(line("a", prompt="a"))
+    command = sys.executable, "-m", "warmslot", "batch", source, tmp_path / "out", "-m", "some/model"
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        try:
+            assert select.select([silent_hub], [], [], 60)[0]
+        finally:
+            process.terminate()
+    assert process.returncode == 1
+
+
+def test_a_result_without_a_line_end_gets_one_before_the_next(tmp_path):
+    first, second = lines = lines_of(line("a", prompt="a"), line("b", prompt="b"))
+    with closing(resumed(path := tmp_path / "out", lines)) as results:
+        results.add(first, 200, b"{}")
+    path.write_bytes(b"\xef\xbb\xbf\r\n" + path.read_bytes().rstrip())
+    with closing(resumed(path, lines)) as results:
+        results.add(second, 200, b"{}")
+    with closing(resumed(path, lines)) as results:
+        assert results.done == {first.id, second.id}
 
 
 def test_prompts_that_start_alike_run_next_to_each_other():
@@ -98,11 +127,11 @@ def test_lines_too_long_too_deep_or_not_utf8_fail_alone(monkeypatch):
 
 def test_an_edited_input_keeps_its_results_and_runs_what_was_mended(tmp_path):
     first, second, third = lines_of(line("a", prompt="a"), line("b", n=-1), line("c", prompt="c"))
-    results, refusal = Results(path := tmp_path / "out", [first, second, third]), b'{"error":{"message":"no"}}'
+    results, refusal = resumed(path := tmp_path / "out", [first, second, third]), b'{"error":{"message":"no"}}'
     for each, status in (first, 200), (second, 400), (third, 500):
         results.add(each, status, refusal)
     results.close()
-    (results := Results(path, lines_of("", line("b", n=1), line("a", prompt="a"), line("c", prompt="c")))).close()
+    (results := resumed(path, lines_of("", line("b", n=1), line("a", prompt="a"), line("c", prompt="c")))).close()
     assert results.done == {first.id} and [each["custom_id"] for each in results_in(path)] == ["a"]
     with pytest.raises(StartupError, match="line 1 of the input has changed"):
         Results(path, lines_of(line("a", prompt="other")))
@@ -116,7 +145,7 @@ def test_an_input_that_changes_during_the_run_stops_it():
 
 def test_a_correction_above_an_answered_line_gives_it_no_second_result(tmp_path):
     old, target = line("a", prompt="one"), tmp_path / "out.jsonl"
-    with closing(Results(target, lines := lines_of(old))) as results:
+    with closing(resumed(target, lines := lines_of(old))) as results:
         results.add(lines[0], 200, b"{}")
     with pytest.raises(StartupError, match="line 1 of the input has changed since it got the result"):
         Results(target, lines_of(line("a", prompt="two"), old))

@@ -84,14 +84,20 @@ async def test_pythons_own_types_mean_the_same_as_plain_ones(client):
         assert await read(client.generate(prompt, **options)) == plain
 
 
-@pytest.mark.parametrize(
-    ("field", "value"), [("prompt", b"hello"), ("prompt", "\ud83d"), ("top_p", math.nan), ("stop", object())]
-)
+@pytest.mark.parametrize(("field", "value"), [("prompt", b"hello"), ("top_p", math.nan), ("stop", object())])
 async def test_a_value_that_json_cannot_hold_is_named_and_replaces_nothing(client, field, value):
     running = client.generate("hello", conversation=1, **SHORT)
     with pytest.raises(warmslot.InvalidRequestError, match=f"^invalid {field}: "):
         client.generate(conversation=1, **{"prompt": "hello", field: value})
     assert (await read(running))[-1].finish_reason == "length"
+
+
+async def test_half_an_emoji_is_read_as_the_replacement_character(client):
+    half, replaced = [await read(client.generate(text, logprobs=1, **SHORT)) for text in ("a \ud83d", "a \ufffd")]
+    assert [each for chunk in half for each in chunk.logprobs] == [
+        each for chunk in replaced for each in chunk.logprobs
+    ]
+    assert len(tokens_of(half)) == 12
 
 
 async def test_tools_are_refused_since_their_calls_would_be_lost(client):

@@ -8,7 +8,6 @@ import sys
 from contextlib import contextmanager, suppress
 
 import psutil
-import pytest
 
 from tests.server import START_TIMEOUT_S, Server, wait_until
 from tests.tiny_models import write_tiny_model
@@ -49,17 +48,6 @@ def test_a_bad_command_or_flag_is_one_line():
 def test_a_missing_model_is_one_line(tmp_path):
     assert "gone.gguf" in error_line("serve", "--port", "0", "-m", tmp_path / "gone.gguf")
     assert "File name too long" in error_line("serve", "--port", "0", "-m", "a" * 5000)
-
-
-@pytest.fixture
-def silent_hub(tmp_path, monkeypatch):
-    """Stands in for Hugging Face, and never answers."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{listener.getsockname()[1]}")
-        monkeypatch.setenv("HF_HOME", str(tmp_path))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-        yield listener
 
 
 def test_offline_does_not_ask_the_hub(silent_hub):

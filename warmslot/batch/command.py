@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
@@ -17,6 +16,7 @@ import aiohttp
 import msgspec
 from tqdm import tqdm
 
+from warmslot.batch.provenance import describe
 from warmslot.batch.requests import Line, read_lines, request_at
 from warmslot.batch.results import Results
 from warmslot.errors import StartupError, WarmslotError
@@ -26,6 +26,7 @@ from warmslot.settings import RAY_JOB_VARIABLE, Settings
 if TYPE_CHECKING:
     from warmslot.actors.runtime import Runtime
     from warmslot.api.server import HttpServer
+    from warmslot.models.model import Model
 
 log = logging.getLogger("warmslot.batch")
 
@@ -49,23 +50,39 @@ def batch(source: Path, target: Path, settings: Settings) -> None:
         raise WarmslotError(
             f"cannot use {error.filename or 'a file of the batch'}: {error.strerror or error}"
         ) from error
+    if not results.is_resumed:
+        raise WarmslotError("stopped before any line was run")
     if left := len(lines) - len(results.done):
         raise WarmslotError(f"stopped with {left} of {len(lines)} lines left; the same command goes on from there")
     log.info("%s has the results of all %d lines, of which %d failed", target, len(lines), results.failures)
 
 
 def _run(file: BinaryIO, lines: list[Line], results: Results, settings: Settings) -> None:
-    for line in lines:
-        if line.fault and line.id not in results.done:
-            results.add_fault(line)
-    if pending := sorted((line for line in lines if line.id not in results.done), key=attrgetter("order")):
-        with tempfile.TemporaryDirectory(prefix="warmslot-", dir="/tmp") as folder:  # a socket's path must be short
-            socket_path = f"{folder}/http.sock"
-            serve(replace(settings, hosts=(socket_path,)), partial(_send_all, file, pending, results, socket_path))
+    def resume(context_tokens: int = 0, device: str = "") -> list[Line]:
+        results.resume(context_tokens, device)
+        for line in lines:
+            if line.fault:
+                results.add_fault(line)
+        return sorted((line for line in lines if line.id not in results.done), key=attrgetter("order"))
+
+    async def needs_server(model: "Model") -> bool:
+        results.require_same_maker(await asyncio.to_thread(describe, model, settings), settings.aliases)
+        if results.cut_replies or any(not line.fault and line.id not in results.done for line in lines):
+            return True
+        resume()
+        return False
+
+    async def use(_: "HttpServer", runtime: "Runtime") -> None:
+        pending = resume(runtime.capacity.context_tokens, runtime.settings.device)
+        await _send_all(file, pending, results, socket_path, runtime)
+
+    with tempfile.TemporaryDirectory(prefix="warmslot-", dir="/tmp") as folder:  # a socket's path must be short
+        socket_path = f"{folder}/http.sock"
+        serve(replace(settings, hosts=(socket_path,)), use, needs_server)
 
 
 async def _send_all(
-    file: BinaryIO, pending: Sequence[Line], results: Results, socket_path: str, _: "HttpServer", runtime: "Runtime"
+    file: BinaryIO, pending: Sequence[Line], results: Results, socket_path: str, runtime: "Runtime"
 ) -> None:
     async def send(line: Line) -> None:
         try:

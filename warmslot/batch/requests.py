@@ -7,12 +7,13 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 
 import msgspec
 
+from warmslot.batch.provenance import Kind
 from warmslot.errors import WarmslotError
+from warmslot.text import json_reader
 
 MAX_LINE_BYTES = 64 << 20
-ID_PREFIX = "batch_req_v1_"
-"""A result's id is this and a digest of its line, by which a later run knows that line wherever it has moved."""
 
+_KINDS: dict[str, Kind] = {"/v1/completions": "completion", "/v1/embeddings": "embedding"}
 _CHUNK_BYTES, _CHUNK_DIGEST_BYTES = 256, 4
 _PROMPT_FIELDS = ("cache_salt", "tools", "system", "instructions", "messages", "input", "prompt")  # as rendered
 
@@ -32,10 +33,12 @@ class Line(NamedTuple):
     number: int
     offset: int
     digest: bytes
-    id: str
+    id: str  # a digest of its text, by which a later run knows the line wherever it has moved
     custom_id: str | None
     fault: str = ""
     order: bytes = b""  # lines whose prompts start alike sort next to each other
+    kind: Kind = "chat"
+    names_model: bool = False
 
 
 def read_lines(file: BinaryIO) -> list[Line]:
@@ -44,17 +47,18 @@ def read_lines(file: BinaryIO) -> list[Line]:
         if not (data := _bare(data)):
             continue
         repeats[digest := hashlib.sha256(data).digest()] += 1
-        line_id = ID_PREFIX + hashlib.sha256(b"%b%d" % (digest, repeats[digest])).hexdigest()[:24]
+        line_id = hashlib.sha256(b"%b%d" % (digest, repeats[digest])).hexdigest()[:24]
         line = Line(number, offset, digest, line_id, None)
         try:
             if len(data) > MAX_LINE_BYTES:
                 raise ValueError(f"it is longer than {MAX_LINE_BYTES >> 20} MiB")
             text = data.decode()
-            line = line._replace(custom_id=msgspec.json.decode(text, type=_Named).custom_id)
-            request = msgspec.json.decode(text, type=Request)
+            line = line._replace(custom_id=json_reader.decode(text, _Named).custom_id)
+            request = json_reader.decode(text, Request)
             if (first := first_uses.setdefault(request.custom_id, number)) != number:
                 raise ValueError(f"line {first} has the same custom_id")
-            lines.append(line._replace(order=_order(request)))
+            kind, names_model = _KINDS.get(request.url, "chat"), bool(request.body.get("model"))
+            lines.append(line._replace(order=_order(request), kind=kind, names_model=names_model))
         except (ValueError, RecursionError) as error:
             lines.append(line._replace(fault=str(error)))
     return lines
@@ -64,7 +68,8 @@ def request_at(file: BinaryIO, line: Line) -> Request:
     file.seek(line.offset)
     if hashlib.sha256(data := _bare(file.readline())).digest() != line.digest:
         raise WarmslotError(f"line {line.number} of the input has changed during the run")
-    return msgspec.json.decode(data, type=Request)
+    request: Request = json_reader.decode(data.decode(), Request)
+    return request
 
 
 def _raw_lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
