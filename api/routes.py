@@ -38,6 +38,7 @@ ROUTES = {
     "/v1/responses/input_tokens": Route({"POST": responses.input_tokens}, responses.error_form),
     "/responses/input_tokens": Route({"POST": responses.input_tokens}, responses.error_form),
     "/v1/responses/{id}": Route({"GET": responses.retrieve, "DELETE": responses.delete}, responses.error_form),
+    "/v1/responses/{id}/input_items": Route({"GET": responses.input_items}, responses.error_form),
     "/v1/messages": Route({"POST": anthropic.create}, anthropic.error_form),
     "/v1/messages/count_tokens": Route({"POST": anthropic.count_tokens}, anthropic.error_form),
     "/v1/completions": Route({"POST": completions.completions}),

@@ -54,7 +54,13 @@ class Service:
         self.images = Images(settings, model, model.weights.vision) if model.weights.vision else None
         self.default_sampling = self._overridden(Sampling(**model.sampling_defaults), check_sampling(settings.sampling))
         self.constraints = Constraints(settings, model.tokenizer)
-        self.prompter = Prompter(model.template, model.tokenizer.control_tokens, settings.chat_template_kwargs)
+        self.prompter = Prompter(
+            model.template,
+            model.tokenizer.control_tokens,
+            settings.chat_template_kwargs,
+            jinja=settings.jinja,
+            parses_chat=settings.parses_chat,
+        )
         self.replies = ReplyMemory(model.template.source, settings.disk.folder) if settings.replay_replies else None
         self.responses = Store(STORED_RESPONSES_BYTES)
         self.trace = Trace(settings.trace_path)

@@ -65,7 +65,7 @@ class Settings:
     chat_template: str | None = None  # Jinja source, in place of the model's
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
-    jinja: bool = True  # if not, chats get no tools, as under llama-server's --no-jinja
+    jinja: bool = True  # if not, chats use a built-in template and take no tools
     parses_chat: bool = True  # if not, reasoning and tool calls stay in a reply's content
     reasoning: bool | None = None  # None: as the template has it
     reasoning_format: ReasoningFormat = "auto"

@@ -20,13 +20,13 @@ def build_request(prompt: Prompt, logprobs: int, options: dict[str, Any]) -> tup
     if fields.get("tools") and fields.get("tool_choice") != "none":
         raise InvalidRequestError("invalid tools: a Chunk holds no tool calls; point the openai package at client.url")
     members = ",".join(_member(name, value) for name, value in fields.items())
-    return "/v1/chat/completions" if is_chat else "/v1/completions", f"{{{members}}}".encode()
+    body = f"{{{members}}}".encode(errors="backslashreplace")  # which gives a lone surrogate its JSON escape
+    return "/v1/chat/completions" if is_chat else "/v1/completions", body
 
 
 def _member(name: str, value: object) -> str:
     try:
         text = json.dumps({name: _plain(value)}, allow_nan=False, ensure_ascii=False)
-        text.encode()  # fails on a lone surrogate
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequestError(f"invalid {name}: {error}") from None
     return text[1:-1]

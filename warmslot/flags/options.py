@@ -20,7 +20,9 @@ _MODEL = (
     Option("--quantize TYPE $", "quantize", choice("q8_0", "q4_0"), "quantise at load, to q8_0 or q4_0"),
     Option("-a --alias NAMES $", "aliases", comma_list, "model names for the API, comma-separated", repeats=True),
     Option("--tags LIST $", "tags", comma_list, "labels that /v1/models lists", repeats=True),
-    Option("--chat-template JINJA $", "chat_template", filled, "template in place of the model's, or chatml"),
+    Option(
+        "--chat-template JINJA $", "chat_template", filled, "template in place of the model's, or a built-in one's name"
+    ),
     Option("--chat-template-file FILE $", "chat_template", values.template_file, "Jinja template from a file"),
     Option(
         "--chat-template-kwargs JSON $ $LLAMA_CHAT_TEMPLATE_KWARGS",
@@ -31,12 +33,17 @@ _MODEL = (
 )
 
 _CHAT = (
-    Option("--jinja !--no-jinja $", "jinja", switch, "let chats use tools (default: on)"),
+    Option(
+        "--jinja !--no-jinja $",
+        "jinja",
+        switch,
+        "run the chat template; if off, use the closest built-in one and refuse tools (default: on)",
+    ),
     Option(
         "--skip-chat-parsing !--no-skip-chat-parsing $",
         "parses_chat",
         values.opposite_switch,
-        "leave reasoning and tool calls in a reply's content (default: off)",
+        "leave reasoning and tool calls in a reply's content",
     ),
     Option("-rea --reasoning [MODE] $", "reasoning", values.switch_or_auto, "on, off or auto (default: auto)"),
     Option(
@@ -414,7 +421,12 @@ SAMPLING = (
         "text that ends a repeat, in place of the default ones, or none; may be repeated",
         repeats=True,
     ),
-    Option("--adaptive-target X", "adaptive_target", number(), "probability that adaptive_p aims at; negative is off"),
+    Option(
+        "--adaptive-target X",
+        "adaptive_target",
+        number(),
+        "probability that adaptive_p aims at, if --samplers names it; negative is off",
+    ),
     Option("--adaptive-decay X", "adaptive_decay", number(), "how slowly it forgets the tokens that it chose"),
     Option("--mirostat N", "mirostat", integer(), "Mirostat version 1 or 2; 0 is off"),
     Option("--mirostat-lr X", "mirostat_eta", number(), "its learning rate"),
