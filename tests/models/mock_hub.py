@@ -18,7 +18,7 @@ class MockHub(ThreadingHTTPServer):
         self.repos = {}  # name: {path: content}, at the newest commit
         self.commit, self.history = "f" * 40, {}  # commit: what `repos` was then
         self.required_token = None
-        self.serves_ranges = True
+        self.serves_ranges, self.refuses_ranges = True, False  # with neither, they are ignored
         self.refused_listings = 0  # how many more get a 429
         self.stall_at, self.released = None, threading.Event()  # a download stops at that byte until it is released
         self.requests, self.tokens = [], set()
@@ -66,7 +66,9 @@ class _Handler(BaseHTTPRequestHandler):
             hub.downloads.append(file)
             hub.starts.append(start)
             stall_at = hub.stall_at
-        if not (self.headers["Range"] and hub.serves_ranges):
+        if self.headers["Range"] and hub.refuses_ranges:
+            self._answer(501)
+        elif not (self.headers["Range"] and hub.serves_ranges):
             self._answer(200, content, headers=headers, stall_at=stall_at)
         elif start >= len(content):
             self._answer(416)

@@ -11,13 +11,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 from huggingface_hub.utils import WeakFileLock, _http
 from safetensors.numpy import load_file, save
 
 from tests.models.blocks import write_mixed
 from tests.models.support import load, refusal
 from tests.models.test_location import REPO, files_of, gguf_bytes, hub  # noqa: F401 - fixtures
+from tests.server import wait_until
 from tests.tiny_models import VOCAB_SIZE, write_gguf, write_tiny_model
 from warmslot.errors import StartupError
 from warmslot.models.hub import downloads
@@ -62,7 +63,7 @@ def test_a_gguf_file_is_refused_by_its_header(hub, original, tmp_path, options, 
 )
 def test_a_file_that_was_uploaded_in_part(hub, gguf_bytes, cut, cause):
     hub.repos[REPO] = {"m.gguf": gguf_bytes[:cut]}
-    assert cause in refusal(hf_repo=REPO) and not hub.downloads
+    assert cause in refusal(hf_repo=REPO) and not RepoCache(REPO).blobs.exists()
 
 
 def test_a_files_name_refuses_nothing_and_a_header_needs_no_tensors_values(hub, tmp_path):
@@ -87,14 +88,25 @@ def test_safetensors_are_refused_by_their_header(hub, original, changes, cause):
     assert cause in refusal(REPO) and "model.safetensors" not in hub.downloads
 
 
-def test_a_429_on_the_listing_is_waited_out_unless_the_cache_can_serve(hub, gguf_bytes, monkeypatch):
+def test_a_429_on_the_listing_is_waited_out(hub, gguf_bytes, monkeypatch):
     waits = []
     monkeypatch.setattr(_http, "time", SimpleNamespace(sleep=waits.append))
     hub.repos[REPO], hub.refused_listings = dict.fromkeys(["m-Q4_K_M.gguf", "m-F16.gguf"], gguf_bytes), 7
     assert "the hub answered 429" in refusal(hf_repo=f"{REPO}:F16")
     assert load(hf_repo=f"{REPO}:F16").path.endswith("F16.gguf") and len(waits) == 6
     hub.refused_listings = 1
-    assert load(hf_repo=REPO).path.endswith("F16.gguf") and len(waits) == 6
+    assert load(hf_repo=REPO).path.endswith("Q4_K_M.gguf") and len(waits) == 7
+
+
+def test_a_cached_file_that_may_be_the_best_is_served_without_waiting(hub, gguf_bytes):
+    hub.repos[REPO], hub.refused_listings = {"m-F16.gguf": gguf_bytes}, 2
+    assert hf_hub_download(REPO, "m-F16.gguf") == load(hf_repo=REPO).path
+    assert hub.refused_listings == 1
+
+
+def test_a_hub_that_refuses_ranges_still_serves(hub, gguf_bytes):
+    hub.repos[REPO], hub.refuses_ranges = {"m.gguf": gguf_bytes}, True
+    assert Path(load(hf_repo=REPO).path).read_bytes() == gguf_bytes
 
 
 def test_ctrl_c_in_a_servers_download_costs_no_byte_that_was_written(hub, gguf_bytes):
@@ -168,11 +180,13 @@ def test_partial_files_that_nothing_will_resume_are_removed_unless_they_are_bein
     assert partial_files() == [busy, foreign]
 
 
-def test_two_starts_share_one_download(hub, gguf_bytes):
-    hub.repos[REPO] = {"m.gguf": gguf_bytes}
-    with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(lambda _: load(hf_repo=REPO).path, range(2))
-    assert first == second and hub.downloads == ["m.gguf"]
+def test_two_starts_share_one_download(hub, gguf_bytes, caplog):
+    hub.repos[REPO], hub.stall_at = {"m.gguf": gguf_bytes}, 1000
+    with caplog.at_level("INFO", "warmslot"), ThreadPoolExecutor(2) as pool:
+        paths = pool.map(lambda _: load(hf_repo=REPO).path, range(2))
+        wait_until(lambda: "waiting for another process that is downloading m.gguf" in caplog.text)
+        hub.released.set()
+    assert len(set(paths)) == 1 and hub.downloads == ["m.gguf"]
 
 
 def test_a_download_that_cannot_fit_does_not_start(hub, gguf_bytes, monkeypatch):

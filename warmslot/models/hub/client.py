@@ -4,7 +4,8 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import msgspec
 from huggingface_hub import constants, errors, hf_hub_url
@@ -13,6 +14,10 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_ba
 from warmslot.errors import StartupError
 from warmslot.settings import Settings
 
+if TYPE_CHECKING:
+    from httpx2 import Response
+
+_RANGE_REFUSALS = (400, 405, 416, 501)
 _LISTING_TIMEOUT_S = 20
 _RECHECK_TIMEOUT_S = 2
 _RETRIES = 4  # of a 429 or a 5xx, each after the time that the hub asks for
@@ -69,23 +74,14 @@ class HubClient:
         return Listing(found.sha, [entry.rfilename for entry in found.siblings])
 
     def read_range(self, commit: str, file: str, start: int, stop: int) -> tuple[bytes, int | None]:
-        """Returns those bytes, and the file's size if the hub gives it. A hub that ignores ranges is cut off."""
-        url, headers = self.url(commit, file), self.headers() | {"Range": f"bytes={start}-{stop - 1}"}
-        with (
-            self.requesting(),
-            http_stream_backoff("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response,
-        ):
-            if response.status_code == 416:  # the file ends before `start`
-                return b"", start
-            hf_raise_for_status(response)
-            first, data = start if response.status_code == 206 else 0, bytearray()
-            for chunk in response.iter_bytes():
-                data += chunk
-                if first + len(data) >= stop:
-                    break
-            size_header = "Content-Range" if response.status_code == 206 else "Content-Length"
-            size = re.search(r"\d+$", response.headers.get(size_header, ""))
-        return bytes(data[start - first : stop - first]), int(size[0]) if size else None
+        """Returns those bytes, and the file's size if the hub gives it. A hub that serves no ranges is cut off."""
+        get = partial(http_stream_backoff, "GET", self.url(commit, file), timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        with self.requesting():
+            with get(headers=self.headers() | {"Range": f"bytes={start}-{stop - 1}"}) as response:
+                if response.status_code not in _RANGE_REFUSALS:
+                    return _part_of(response, start, stop)
+            with get(headers=self.headers()) as response:
+                return _part_of(response, start, stop)
 
     @contextmanager
     def requesting(self) -> Iterator[None]:
@@ -111,3 +107,15 @@ class HubClient:
         except Exception as error:  # the HTTP client's, the transfer library's and the disk's share no base
             cause = str(error) or repr(error)
             raise StartupError(f"cannot download from {self.endpoint}{self._endpoint_note}: {cause}") from error
+
+
+def _part_of(response: "Response", start: int, stop: int) -> tuple[bytes, int | None]:
+    hf_raise_for_status(response)
+    is_range = response.status_code == 206
+    first, data = start if is_range else 0, bytearray()
+    for chunk in response.iter_bytes():
+        data += chunk
+        if first + len(data) >= stop:
+            break
+    size = re.search(r"\d+$", response.headers.get("Content-Range" if is_range else "Content-Length", ""))
+    return bytes(data[start - first : stop - first]), int(size[0]) if size else None

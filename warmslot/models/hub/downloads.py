@@ -5,8 +5,9 @@ import logging
 import re
 import shutil
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download
 from huggingface_hub.file_download import http_get
@@ -41,7 +42,7 @@ def download(hub: HubClient, cache: RepoCache, commit: str, file: str) -> Path:
         ):
             _download_blob(hub, cache, url, file, found.etag, size)
         # This finds the blob, and links it into the snapshot.
-        where = {"revision": commit, "cache_dir": cache.root, "endpoint": hub.endpoint}
+        where: dict[str, Any] = {"revision": commit, "cache_dir": cache.root, "endpoint": hub.endpoint}
         return Path(hf_hub_download(hub.repo, file, token=hub.token, tqdm_class=tqdm, **where))
 
 
@@ -62,7 +63,12 @@ def _download_blob(hub: HubClient, cache: RepoCache, url: str, file: str, etag: 
     blob, partial = cache.blobs / etag, cache.blobs / f"{etag}.{tag}.incomplete"
     for folder in cache.blobs, cache.lock_path(etag).parent:
         folder.mkdir(parents=True, exist_ok=True)
-    with WeakFileLock(cache.lock_path(etag)):
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(WeakFileLock(cache.lock_path(etag), timeout=1))
+        except TimeoutError:
+            logger.info("waiting for another process that is downloading %s", file)
+            stack.enter_context(WeakFileLock(cache.lock_path(etag)))
         remove_orphans(cache, etag, tag)
         if blob.exists():
             return
@@ -85,7 +91,7 @@ def _append(hub: HubClient, url: str, file: str, partial: Path, kept: int, size:
             "LLAMA_CACHE or HF_HOME chooses another folder"
         )
     with partial.open("ab") as out:
-        options = {"headers": hub.headers(), "displayed_filename": file, "tqdm_class": tqdm}
+        options: dict[str, Any] = {"headers": hub.headers(), "displayed_filename": file, "tqdm_class": tqdm}
         http_get(url, out, resume_size=kept, expected_size=size, **options)
 
 

@@ -96,7 +96,8 @@ def _lacking(snapshot: Snapshot) -> list[str]:
 
 def _listing_to_use(request: HubRequest, hub: HubClient, cached: _Cached | None) -> tuple[Listing, bool]:
     """Also tells whether it is of the newest commit. Cached weights that the name still means keep their commit."""
-    newest = hub.listing(is_patient=not cached or cached.choice == FOLDER)
+    may_be_best = cached is not None and cached.choice != FOLDER and cached.snapshot.listed is None
+    newest = hub.listing(is_patient=not may_be_best)
     if cached and cached.snapshot.was_main and cached.snapshot.commit != newest.commit:
         with suppress(NotOnHubError):  # the repository's history was rewritten
             if choose(request, newest.files) == cached.choice:
@@ -118,7 +119,7 @@ def _without_hub(cached: _Cached, cache: RepoCache, error: StartupError) -> Path
             ", ".join(unknown),
         )
     else:
-        logger.info("using the cached %s without asking the hub for a better choice", cached.path)
+        logger.info("using the cached %s; the hub may have a better choice, but %s", cached.path, error)
     return cached.path
 
 

@@ -108,7 +108,7 @@ def iq2_s(stored: Bytes, out: Bytes) -> None:
     _write_iq2(stored, out, "IQ2_S", entries, np.ascontiguousarray(stored[:, 34:66].T), scales)
 
 
-def _triples(halves: NDArray[np.uint16]) -> NDArray[np.uint16]:
+def _triples(halves: NDArray[np.uint16]) -> NDArray:
     """Splits the low 12 bits of each number into four fields."""
     return (halves[:, None] >> np.arange(0, 12, 3, dtype=np.uint16)[:, None] & 7).reshape(-1, halves.shape[-1])
 
