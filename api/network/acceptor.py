@@ -121,8 +121,7 @@ class Acceptor:
         """Drops the connection that has been idle longest. If none is idle, new clients wait in the backlog."""
         if (now_s := time.monotonic()) - self._short_at_s > _EPISODE_GAP_S:
             log.warning(
-                "%d connections are open, and the limit is %d files (ulimit -n): dropping the oldest idle ones",
-                len(self._active_at_s) + len(self._opening),
+                "connections have nearly used up the limit of %d open files (ulimit -n): dropping the oldest idle ones",
                 resource.getrlimit(resource.RLIMIT_NOFILE)[0],
             )
         self._short_at_s = now_s
