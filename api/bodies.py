@@ -4,9 +4,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from warmslot.api import json_reader
 from warmslot.api.sampling import invalid_field
 from warmslot.errors import InvalidRequestError
+from warmslot.text import json_reader
 
 IN_PROCESS_BYTES = 2**21
 SLICE_ITEMS = 2**15  # of a list, or characters of a string

@@ -22,6 +22,7 @@ from warmslot.errors import InvalidRequestError
 from warmslot.jobs import Picture
 from warmslot.models.model import Model
 from warmslot.settings import Settings
+from warmslot.text.escaping import unescaped
 from warmslot.vision.ids import picture_ids
 from warmslot.vision.layouts import Markup, Size
 from warmslot.vision.model import VisionModel
@@ -110,7 +111,7 @@ class Album:
         return "".join(pieces)
 
     def shown(self, prompt: str) -> str:
-        return self._model.template.without_marks(prompt) if self._urls else prompt
+        return unescaped(self._model.template.without_marks(prompt) if self._urls else prompt)
 
     async def count_tokens(self, tokens: list[int]) -> int:
         return await asyncio.to_thread(self._count, tokens, await self._load()) if self._urls else len(tokens)

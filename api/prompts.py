@@ -1,6 +1,7 @@
 """Prompts as users write them (text, token ids, a mix, or a list of prompts), turned into tokens that fit."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import msgspec
 
@@ -51,11 +52,12 @@ class PromptEncoder:
         self._context_tokens = context_tokens
 
     def prompt(self, prompt: Mixed, field: str = "prompt") -> list[int]:
-        self._refuse_hopeless(prompt if isinstance(prompt, str) else "".join(_texts(prompt)))
+        text = prompt if isinstance(prompt, str) else "".join(_texts(prompt))
+        self._refuse_hopeless(text, partial(self._model.tokenizer.encode, add_special=False))
         return self._fitting(self.mixed(prompt, field, add_special=True))
 
     def chat(self, rendered: str) -> list[int]:
-        self._refuse_hopeless(rendered)
+        self._refuse_hopeless(rendered, self._model.tokenizer.encode_escaped)
         return self._fitting(self._model.encode_chat(rendered))
 
     def mixed(self, content: Mixed, field: str, *, add_special: bool, parse_special: bool = True) -> list[int]:
@@ -86,13 +88,13 @@ class PromptEncoder:
             raise ContextOverflowError(len(tokens), self._context_tokens)
         return tokens
 
-    def _refuse_hopeless(self, text: str) -> None:
+    def _refuse_hopeless(self, text: str, encode: Callable[[str], list[int]]) -> None:
         """Bounds the work on a huge text by the size of the context: it is counted in slices, until far too long."""
         if len(text) <= max(4 * self._context_tokens, 4 * _SLICE_CHARS):
             return
         tokens = 0
         for end in range(_SLICE_CHARS, len(text), _SLICE_CHARS):
-            tokens += len(self._model.tokenizer.encode(text[end - _SLICE_CHARS : end], add_special=False))
+            tokens += len(encode(text[end - _SLICE_CHARS : end]))
             if tokens > 2 * self._context_tokens:
                 raise ContextOverflowError(tokens * len(text) // end, self._context_tokens, is_estimate=True)
 

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from datetime import date
 
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -41,7 +42,7 @@ def test_rendering_equals_transformers(family, variables):
         *({"role": "tool", "content": f"Result-{n}", "tool_call_id": f"callid{n:03}"} for n in range(len(calls))),
     ]
     tools = [{"type": "function", "function": function} for function in (READ, EDIT)]
-    special = {"bos_token": "<s>", "eos_token": "</s>"}
+    special = {"bos_token": "<s>", "eos_token": "</s>", "date_string": date.today().strftime("%d %b %Y")}
     (expected,), _ = render_jinja_template(
         [messages], tools, chat_template=family.template, add_generation_prompt=True, **special, **variables
     )

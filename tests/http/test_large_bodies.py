@@ -10,6 +10,8 @@ from typing import Any
 
 import msgspec
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.http.wire import HELLO
 from warmslot.api.bodies import IN_PROCESS_BYTES, SLICE_ITEMS, decode_body, encode_in_slices, has_long_field
@@ -94,3 +96,16 @@ def test_a_long_text_comes_back_from_its_tokens(pinged):
     tokens = pinged.json("/tokenize", {"content": text})["tokens"]
     assert len(tokens) == 3 * SLICE_ITEMS
     assert pinged.json("/detokenize", {"tokens": tokens[:-1]}) == {"content": text[:-1] + "\ufffd"}
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.sampled_from(["\ud83d", "\ude00", "\\", "ud83d", "u", '"', "é", "🙂"])).map("".join), st.booleans())
+def test_a_lone_surrogate_becomes_a_replacement_character_whether_escaped_or_not(text, is_escaped):
+    expected = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    data = json.dumps({text: [text]}, ensure_ascii=is_escaped).encode(errors="surrogatepass")
+    assert decode_body(data, Any) == {expected: [expected]}
+
+
+def test_so_it_does_in_a_large_body_and_in_a_field_that_is_skipped():
+    data = rb'{"prompt": "\uD83D cut \ud83d", "unknown": "\udc00"}'
+    assert decode_body(data, NativeBody).prompt == decode_body(data + PADDING, NativeBody).prompt == "\ufffd cut \ufffd"

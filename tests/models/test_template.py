@@ -81,7 +81,7 @@ def test_files_with_a_bom_and_crlf_read_the_same(folder):
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        ("llama3", "'llama3' is not built in"),
+        ("llama9", "'llama9' is not built in"),
         ("\n{% if messages %}", "line 2"),
         ("{{ messages | nonsense }}", "nonsense"),
         ("{% break %}", "'break' outside loop"),

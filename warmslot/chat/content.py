@@ -5,6 +5,7 @@ Until then a picture is a mark in a turn's text. Marks hold a secret, so no clie
 
 import re
 import secrets
+from datetime import date
 from typing import Any
 
 from warmslot.errors import InvalidRequestError
@@ -56,11 +57,16 @@ class PartsTemplate(ChatTemplate):
         return self._marks.sub("", text)
 
     def render(
-        self, messages: list[Message], *, add_generation_prompt: bool = True, variables: dict[str, Any] | None = None
+        self,
+        messages: list[Message],
+        *,
+        add_generation_prompt: bool = True,
+        variables: dict[str, Any] | None = None,
+        day: date | None = None,
     ) -> str:
         shaped = [self._shaped(message) for message in messages] if self._marker or self._needs_parts else messages
         try:
-            return super().render(shaped, add_generation_prompt=add_generation_prompt, variables=variables)
+            return super().render(shaped, add_generation_prompt=add_generation_prompt, variables=variables, day=day)
         except InvalidRequestError as error:
             raise InvalidRequestError(self.without_marks(str(error))) from error.__cause__
 

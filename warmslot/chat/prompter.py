@@ -3,9 +3,11 @@
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from datetime import date
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+from warmslot.chat.client_text import ClientText
 from warmslot.chat.content import PartsTemplate
 from warmslot.chat.fitting import fit
 from warmslot.chat.formats.base import Demand
@@ -16,30 +18,47 @@ from warmslot.chat.traits import EFFORTS, find_traits
 from warmslot.chat.turns import Conversation, Tool, Turn
 from warmslot.errors import InvalidRequestError
 from warmslot.jobs import Grammar, ThoughtBudget
+from warmslot.text.escaping import Escaper
 from warmslot.text.template import ChatTemplate
 
 
 class Rendered(NamedTuple):
-    prompt: str
+    prompt: str  # escaped, for `Tokenizer.encode_escaped`
     lead: str  # with which `prompt` ends: what it has of the reply, after the opening that all replies share
     stage: Stage
 
 
 class Prompter:
-    def __init__(self, template: ChatTemplate, control_tokens: Mapping[str, int], variables: dict[str, Any]) -> None:
-        """`variables` are the server's, under which the template is examined."""
+    def __init__(
+        self,
+        template: ChatTemplate,
+        control_tokens: Mapping[str, int],
+        variables: dict[str, Any],
+        *,
+        jinja: bool = True,
+        parses_chat: bool = True,
+    ) -> None:
+        """`variables` are the server's, under which the template is examined. The switches are those of `Settings`."""
         self.traits = find_traits(template, variables)
         self.format = self.traits.format
+        self.parses_replies = jinja and parses_chat
+        self.escaper = Escaper(control_tokens)
+        self._client_text = ClientText(self.escaper, self.format, variables)
+        self._jinja = jinja
         self._control_tokens = control_tokens
         self._template = template
         self._reply_gap = template.reply_gap if isinstance(template, PartsTemplate) else ""
 
     def markup_tokens(self, conversation: Conversation) -> dict[str, int]:
         """The control tokens that the reply's parser has to see."""
-        markers = self.format.markers(with_calls=bool(conversation.tools) and conversation.tool_choice != "none")
+        with_calls = bool(conversation.tools) and conversation.tool_choice != "none"
+        markers = self.format.markers(with_calls=with_calls) if self.parses_replies else ()
         return {text: self._control_tokens[text] for text in markers if text in self._control_tokens}
 
     def render(self, conversation: Conversation) -> Rendered:
+        if not self._jinja and (conversation.tools or conversation.tool_choice != "auto"):
+            field = "tools" if conversation.tools else "tool_choice"
+            raise InvalidRequestError(f"invalid {field}: it requires --jinja, and this server runs with --no-jinja")
         turns = conversation.turns[:-1] if conversation.continues else conversation.turns
         opens_reply = conversation.opens_reply or bool(conversation.continues)
         prompt = self._history(turns, conversation, opens_reply)
@@ -49,7 +68,8 @@ class Prompter:
         lead = prompt.rpartition(opening)[2] if opening and opening in prompt else ""
         if not conversation.continues:
             return Rendered(prompt, lead, stage)
-        prefill, stage = self._prefill(conversation.turns[-1], conversation.continues == "reasoning", stage)
+        last = self._client_text.prefill(conversation.turns[-1], is_thinking=stage == "thinking")
+        prefill, stage = self._prefill(last, conversation.continues == "reasoning", stage)
         prefill = prefill and self._reply_gap + prefill.removeprefix(self._reply_gap)
         return Rendered(prompt + prefill, lead + prefill, stage)
 
@@ -60,11 +80,12 @@ class Prompter:
         """
         if not turn.calls or not self.format.is_native or (len(turn.calls) > 1 and not self.traits.parallel_calls):
             return turn
-        mark, result = secrets.token_hex(8), Turn("tool", "Done.", call_id=turn.calls[-1].id)
+        escaped, variables = self._client_text.turn(turn), self._client_text.variables(variables)
+        mark, result = secrets.token_hex(8), Turn("tool", "Done.", call_id=escaped.calls[-1].id)
         try:
             stub, whole = (
                 self._fill_template(fit([Turn("user", "Go."), reply, result], [], self.traits), [], variables, True)
-                for reply in (placeholder(turn, mark), turn)
+                for reply in (placeholder(escaped, mark), escaped)
             )
         except InvalidRequestError:
             return turn
@@ -93,7 +114,7 @@ class Prompter:
         self, conversation: Conversation, stage: Stage, tokens: int, last_words: str
     ) -> ThoughtBudget | None:
         thought = self.format.thought
-        if not thought or tokens < 0 or stage == "answering":
+        if not thought or not self.parses_replies or tokens < 0 or stage == "answering":
             return None
         opening = thought.opening if stage == "undecided" else ""
         call = self.format.opening if self.format.call_in_thought and conversation.callable_tools else ""
@@ -101,6 +122,9 @@ class Prompter:
 
     def grammar(self, conversation: Conversation, stage: Stage, answer: str | None, has_budget: bool) -> Grammar | None:
         """None where the model can be left to itself. `answer` is the rule that the reply's content must match."""
+        if not self.parses_replies:
+            prefix = self.escaper.text(conversation.turns[-1].content) if conversation.continues else ""
+            return Grammar(f"start: {answer}", prefix) if answer else None
         tools = conversation.callable_tools
         restricts_tools = len(tools) < len(conversation.tools) or any(tool.is_strict for tool in tools)
         needs_call = conversation.tool_choice == "required"
@@ -110,15 +134,19 @@ class Prompter:
         lark = Lark(self.markup_tokens(replace(conversation, tool_choice="auto")))
         demand = Demand(stage, tools, needs_call, conversation.parallel_calls, answer and lark.rule(answer))
         resumes_answer = answer and not needs_call and conversation.continues and stage == "answering"
-        prefix = self._visible(conversation.turns[-1].content) if resumes_answer else ""
+        prefix = self.escaper.text(self._visible(conversation.turns[-1].content)) if resumes_answer else ""
         return Grammar(lark.source(self.format.grammar(lark, demand)), prefix)
 
     def _history(self, turns: Sequence[Turn], conversation: Conversation, opens_reply: bool) -> str:
-        tools = [tool for tool in conversation.tools if tool.is_listed]
-        fitted, secret = fit(turns, tools, self.traits), secrets.token_hex(8)
+        escape, secret = self._client_text, secrets.token_hex(8)
+        tools = [escape.tool(tool) for tool in conversation.tools if tool.is_listed]
+        escaped = [escape.turn(turn) for turn in turns]
+        fitted = fit(escaped, tools, self.traits) if self._jinja else escaped
         marks = {index: f"{secret}x{index}x" for index, turn in enumerate(fitted) if turn.generated is not None}
         stubs = [placeholder(turn, marks[index]) if index in marks else turn for index, turn in enumerate(fitted)]
-        prompt = self._fill_template(stubs, tools, conversation.variables, opens_reply)
+        prompt = self._fill_template(
+            stubs, tools, escape.variables(conversation.variables), opens_reply, conversation.day
+        )
         replies = [(mark, fitted[index]) for index, mark in marks.items()]
         spliced = splice(prompt, replies, self.traits.reply_opening, self.format)
         if spliced is None or secret in spliced:
@@ -126,13 +154,18 @@ class Prompter:
         return spliced
 
     def _fill_template(
-        self, turns: Sequence[Turn], tools: Sequence[Tool], variables: dict[str, Any], opens_reply: bool
+        self,
+        turns: Sequence[Turn],
+        tools: Sequence[Tool],
+        variables: dict[str, Any],
+        opens_reply: bool,
+        day: date | None = None,
     ) -> str:
         if tools and self.format.is_native:
             variables = variables | {"tools": [self.format.tool(tool) for tool in tools]}
         messages = [self.format.message(turn) for turn in turns]
         return self._template.render(
-            messages, add_generation_prompt=opens_reply, variables=self.traits.defaults | variables
+            messages, add_generation_prompt=opens_reply, variables=self.traits.defaults | variables, day=day
         )
 
     def _stage(self, prompt: str) -> Stage:

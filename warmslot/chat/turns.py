@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from datetime import date
 from typing import Any, Literal
 
 import msgspec
+
+from warmslot.text import json_reader
 
 ToolChoice = Literal["auto", "none", "required"]
 
@@ -49,7 +52,7 @@ class Turn:
     call_id: str = ""  # that a tool's result answers
     name: str = ""
     reply_id: str = ""  # of the reply that the client says this is, if not by its calls' ids
-    generated: str | None = None  # rendered in place of the content, the reasoning and the calls
+    generated: str | None = None  # escaped, and rendered in place of the content, the reasoning and the calls
     origin: str = field(default="", compare=False)  # where the request has it, such as "messages[2]"
 
 
@@ -63,6 +66,7 @@ class Conversation:
     variables: dict[str, Any] = field(default_factory=dict)  # for the template
     opens_reply: bool = True
     continues: Literal["content", "reasoning"] | None = None  # that part of the last turn
+    day: date = field(default_factory=date.today)  # the date that the template is given
 
     @property
     def callable_tools(self) -> list[Tool]:
@@ -73,7 +77,7 @@ class Conversation:
 
 def decode_arguments(text: str) -> dict[str, Any] | str:
     try:
-        return msgspec.json.decode(text.strip() or "{}", type=dict[str, Any])
+        return json_reader.decode(text.strip() or "{}", dict[str, Any])
     except (msgspec.DecodeError, RecursionError):
         return text
 

@@ -1,9 +1,11 @@
 """Chat templates, rendered as transformers renders them, in Jinja's sandbox."""
 
 import json
+import re
 import time
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import date, datetime, timedelta
+from functools import lru_cache
 from itertools import islice
 from typing import Any, NoReturn
 
@@ -13,6 +15,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from warmslot.errors import InvalidRequestError, StartupError
+from warmslot.text.escaping import unescaped
 
 MAX_RENDER_S = 20  # of CPU time
 
@@ -23,6 +26,9 @@ CHATML = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 
+_DATE_VARIABLES = {"date_string": "%d %b %Y", "datetime": "%b %d %Y", "current_date": "%Y-%m-%d"}
+_DATE_BLANKS = re.compile(r"(?<!\{)\{(today|yesterday)\}")  # which Mistral's default system prompts leave to the server
+
 
 class _RefusalError(Exception):
     """The template called `raise_exception`."""
@@ -32,6 +38,8 @@ class ChatTemplate:
     def __init__(self, source: str, *, bos_token: str = "", eos_token: str = "") -> None:
         self.source = source
         self._defaults = {"bos_token": bos_token, "eos_token": eos_token, "tools": None, "documents": None}
+        self._has_blanks = "strftime_now" not in source and bool(_DATE_BLANKS.search(source))
+        self.shows_date = self._has_blanks or any(name in source for name in ("strftime_now", *_DATE_VARIABLES))
         try:
             self._template = _environment().from_string(source)
         except jinja2.TemplateSyntaxError as error:
@@ -45,14 +53,21 @@ class ChatTemplate:
         *,
         add_generation_prompt: bool = True,
         variables: dict[str, Any] | None = None,
+        day: date | None = None,
     ) -> str:
+        """The template is told that it is `day`, which by default is today in the server's time zone."""
+        now = datetime.combine(day, datetime.now().time()) if day else datetime.now()
+        dates = {name: now.strftime(pattern) for name, pattern in _DATE_VARIABLES.items()}
+        defaults = self._defaults | dates | {"strftime_now": now.strftime}
+        template = _with_blanks_filled(self.source, now.date()) if self._has_blanks else self._template
         conversation = {"messages": messages, "add_generation_prompt": add_generation_prompt}
         try:
-            return _in_time(self._template.generate(self._defaults | (variables or {}) | conversation))
+            return _in_time(template.generate(defaults | (variables or {}) | conversation))
         except _RefusalError as error:
-            raise InvalidRequestError(f"the chat template rejects these messages: {error}") from error
+            raise InvalidRequestError(f"the chat template rejects these messages: {unescaped(str(error))}") from error
         except Exception as error:  # a template is a program, and fails in any way on data that it does not expect
-            raise InvalidRequestError(f"the chat template cannot render these messages: {error}") from error
+            cause = unescaped(str(error))
+            raise InvalidRequestError(f"the chat template cannot render these messages: {cause}") from error
 
     def check(self, variables: dict[str, Any]) -> None:
         """Raises StartupError if the simplest conversation crashes the template. It may reject it on purpose."""
@@ -64,6 +79,12 @@ class ChatTemplate:
                 raise StartupError(f"it fails on a single user message: {error.__cause__}{hint}") from error
 
 
+@lru_cache(maxsize=4)
+def _with_blanks_filled(source: str, today: date) -> jinja2.Template:
+    days = {"today": today, "yesterday": today - timedelta(days=1)}
+    return _environment().from_string(_DATE_BLANKS.sub(lambda blank: days[blank[1]].isoformat(), source))
+
+
 def _in_time(pieces: Iterator[str]) -> str:
     """Some templates take quadratic time, and nothing else can stop the thread that renders."""
     text, deadline = [], time.thread_time() + MAX_RENDER_S
@@ -72,15 +93,6 @@ def _in_time(pieces: Iterator[str]) -> str:
         if time.thread_time() > deadline:
             raise TimeoutError(f"it takes over {MAX_RENDER_S} s")
     return "".join(text)
-
-
-def override_source(value: str) -> str:
-    """The Jinja source that a value of --chat-template stands for."""
-    if "{{" in value or "{%" in value:
-        return value
-    if value.strip() == "chatml":
-        return CHATML
-    raise StartupError(f"the chat template {value[:80]!r} is not built in; pass chatml or a template's Jinja source")
 
 
 class _GenerationTag(Extension):
@@ -99,7 +111,6 @@ def _environment() -> ImmutableSandboxedEnvironment:
     )
     environment.filters["tojson"] = to_json
     environment.globals["raise_exception"] = _refuse
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment
 
 

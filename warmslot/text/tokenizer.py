@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 import tokenizers
+from tokenizers import AddedToken, normalizers
 
 from warmslot.errors import InvalidRequestError, StartupError
+from warmslot.text.escaping import MARK, Escaper, unescaped
+from warmslot.text.windows import encode_in_windows
 
 SPACE_MARK = "\u2581"
 """SentencePiece's spelling of a space."""
@@ -37,6 +40,8 @@ class SpecialTokens:
     add_bos: bool
     add_eos: bool
     end_ids: Sequence[int | None]  # other tokens that end a generation
+    prefix: Sequence[int] = ()  # what a post-processor puts before a text; it takes the place of `add_bos`
+    suffix: Sequence[int] = ()  # what it puts after a text; it takes the place of `add_eos`
 
 
 class Tokenizer:
@@ -50,8 +55,10 @@ class Tokenizer:
         self.size = size
         self.vocab_type = int(vocab_type)
         self.bos_id, self.eos_id = (self._if_valid(token) for token in (special.bos_id, special.eos_id))
-        self.prefix = [self.bos_id] if special.add_bos and self.bos_id is not None else []
-        self._suffix = [self.eos_id] if special.add_eos and self.eos_id is not None else []
+        self.prefix = list(special.prefix) or ([self.bos_id] if special.add_bos and self.bos_id is not None else [])
+        self._suffix = list(special.suffix) or ([self.eos_id] if special.add_eos and self.eos_id is not None else [])
+        if any(token >= size for token in (*special.prefix, *special.suffix)):
+            raise StartupError(f"the tokenizer's post-processor adds a token that is not among the model's {size}")
         named_ends = [token for token, entry in added.items() if entry.content in _END_TOKENS]
         ends = map(self._if_valid, (special.eos_id, *special.end_ids, *named_ends))
         self._control = frozenset(token for token, entry in added.items() if entry.special) | frozenset(named_ends)
@@ -61,8 +68,9 @@ class Tokenizer:
         self.stop_tokens = frozenset(token for token in ends if token is not None and token != goes_on)
         self.turn_ends = self.stop_tokens.union(named_ends)
         self.pieces: Sequence[bytes] = _pieces(encoder, vocab_type, size)
-        self._parsing_encoder = encoder
-        self._literal_encoder = _without_special_parsing(encoder)
+        self._escaper = Escaper(self.control_tokens)
+        self._encoder = encoder
+        self._unescaping_encoder = _unescaping(encoder, self._control)
 
     def encode(self, text: str, *, add_special: bool, parse_special: bool = True) -> list[int]:
         """`add_special` adds BOS and EOS if the model wants them. Without `parse_special`, control tokens are text."""
@@ -70,10 +78,18 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise InvalidRequestError(f"the text has a lone surrogate at character {error.start}") from error
-        encoder = self._parsing_encoder if parse_special else self._literal_encoder
-        # The batch call releases the GIL and computes no offsets.
-        tokens = encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        if parse_special:
+            tokens = encode_in_windows(self._encoder, text)
+        else:
+            tokens = self.encode_escaped(self._escaper.text(text))
         return self.prefix + tokens + self._suffix if add_special else tokens
+
+    def encode_escaped(self, text: str) -> list[int]:
+        """Tokenises a chat's prompt, in which the control tokens that an `Escaper` has marked are text."""
+        plain = unescaped(text)
+        if len(plain) == len(text) or self._escaper.count(plain) == self._escaper.count(text):
+            return self.encode(plain, add_special=False)
+        return encode_in_windows(self._unescaping_encoder, text)
 
     def piece(self, token: int, *, special: bool = True) -> bytes:
         """The token's bytes, which may be part of a character. A control token has none unless `special`."""
@@ -92,13 +108,20 @@ class Tokenizer:
         return token if token is not None and 0 <= token < self.size else None
 
 
-def _without_special_parsing(encoder: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
-    """The switch is state of the encoder, so each setting gets its own. They share the vocabulary and the merges."""
+def _unescaping(encoder: tokenizers.Tokenizer, control: frozenset[int]) -> tokenizers.Tokenizer:
+    """Builds an encoder that drops the marks once it has matched the control tokens. It shares the other's model."""
     twin = tokenizers.Tokenizer(encoder.model)
-    twin.normalizer, twin.pre_tokenizer = encoder.normalizer, encoder.pre_tokenizer
-    twin.add_tokens([entry for _, entry in sorted(encoder.get_added_tokens_decoder().items())])
-    twin.encode_special_tokens = True
+    steps = [] if encoder.normalizer is None else [encoder.normalizer]
+    twin.normalizer = normalizers.Sequence([normalizers.Replace(MARK, ""), *steps])
+    twin.pre_tokenizer = encoder.pre_tokenizer
+    added = sorted(encoder.get_added_tokens_decoder().items())
+    twin.add_tokens([_matched_first(entry) if token in control else entry for token, entry in added])
     return twin
+
+
+def _matched_first(entry: AddedToken) -> AddedToken:
+    edges = {"single_word": entry.single_word, "lstrip": entry.lstrip, "rstrip": entry.rstrip}
+    return AddedToken(entry.content, **edges, normalized=False, special=True)
 
 
 def _pieces(encoder: tokenizers.Tokenizer, vocab_type: VocabType, size: int) -> list[bytes]:

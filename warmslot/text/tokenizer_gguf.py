@@ -130,9 +130,12 @@ def _sentencepiece(ids: dict[str, int], vocabulary: GgufVocabulary) -> tokenizer
     scores = vocabulary.scores
     if len(scores) != len(vocabulary.tokens):
         raise StartupError(f"the vocabulary has {len(vocabulary.tokens)} tokens and {len(scores)} scores")
+    kinds = zip(vocabulary.tokens, vocabulary.token_type, strict=False)
+    control = {text for text, kind in kinds if _IS_CONTROL.get(kind)}  # which no text may merge into
     merges = [
         (text[:cut], text[cut:])
         for text in sorted(ids, key=lambda text: (-scores[ids[text]], -len(text)))
+        if text not in control
         for cut in range(len(text) - 1, 0, -1)
         if text[:cut] in ids and text[cut:] in ids
     ]

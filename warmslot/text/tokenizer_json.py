@@ -34,12 +34,11 @@ def parse_tokenizer_json(text: str) -> tuple[tokenizers.Tokenizer, VocabType]:
     return encoder, _vocab_type(decoder)
 
 
-def wrapping_tokens(encoder: tokenizers.Tokenizer) -> tuple[int | None, int | None]:
-    """The token that the file's post-processor puts before a text, and the one that it puts after."""
+def wrapping_ids(encoder: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """Returns the tokens that the file's post-processor puts before a text, and those that it puts after."""
     encoding = encoder.encode("a")
-    ids, is_added = encoding.ids, encoding.special_tokens_mask
-    leading, trailing = (ids[end] if ids and is_added[end] else None for end in (0, -1))
-    return leading, trailing
+    own = [at for at, is_added in enumerate(encoding.special_tokens_mask) if not is_added]
+    return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else ([], [])
 
 
 def _vocab_type(decoder: _Decoder | None) -> VocabType:

@@ -9,6 +9,7 @@ from warmslot.chat.lark import Lark, quoted
 from warmslot.chat.parser import ReplyParser
 from warmslot.chat.reader import Reader, Waiting
 from warmslot.chat.turns import Tool
+from warmslot.text import json_reader
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 
@@ -72,6 +73,6 @@ def _value(reader: Reader) -> Waiting[str | None]:
 def _string(value: str) -> str:
     """Empty if the value is something else."""
     try:
-        return msgspec.json.decode(value, type=str)
+        return json_reader.decode(value, str)
     except msgspec.DecodeError:
         return ""

@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import re
 import subprocess
 import sys
 from typing import Any
@@ -10,13 +11,33 @@ import msgspec
 
 MAX_JSON_MARKS = 2**21
 
+_UP_TO_LONE_SURROGATE = re.compile(
+    r"((?:[^\\]++|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|\\(?!ud[89a-f][0-9a-f]{2}).?)*+)(\\u.{4})?", re.IGNORECASE
+)
+
+
+def decode(text: str, value_type: Any = Any) -> Any:
+    """Decodes as msgspec does, but a lone surrogate becomes U+FFFD.
+
+    JavaScript writes one when it cuts a string in the middle of an emoji.
+    """
+    try:
+        return msgspec.json.decode(text, type=value_type)
+    except msgspec.ValidationError:
+        raise
+    except UnicodeEncodeError:
+        return decode(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"), value_type)
+    except msgspec.DecodeError:
+        mended = _UP_TO_LONE_SURROGATE.sub(lambda match: match[1] + r"\ufffd" * bool(match[2]), text)
+        return msgspec.json.decode(mended, type=value_type)
+
 
 def read(data: bytes | bytearray, value_type: Any = Any) -> Any:
     """Raises msgspec's ValidationError, or else a ValueError that is fit for the client."""
     if len(data) > MAX_JSON_MARKS and (marks := sum(map(data.count, (b",", b"[", b"{")))) > MAX_JSON_MARKS:
         raise ValueError(f"the body has {marks} commas and opening brackets; the limit is {MAX_JSON_MARKS}")
     try:
-        return msgspec.json.decode(data.decode("utf-8-sig"), type=value_type)
+        return decode(data.decode("utf-8-sig", "surrogatepass"), value_type)
     except msgspec.ValidationError:
         raise
     except UnicodeDecodeError as error:

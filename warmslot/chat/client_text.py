@@ -1,0 +1,62 @@
+"""Escapes all that a client has written in a conversation, so that only the template makes control tokens."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from warmslot.chat.formats.base import Format, Thought
+from warmslot.chat.turns import Call, Tool, Turn
+from warmslot.errors import InvalidRequestError
+from warmslot.text.escaping import Escaper
+
+
+class ClientText:
+    def __init__(self, escaper: Escaper, reply_format: Format, server_variables: Mapping[str, Any]) -> None:
+        self._escaper, self._format, self._server_variables = escaper, reply_format, server_variables
+
+    def turn(self, turn: Turn) -> Turn:
+        """An assistant's turn is escaped too, since a model repeats what it reads. `generated` is escaped already."""
+        text, is_reply = self._escaper.text, turn.role == "assistant"
+        return replace(
+            turn,
+            role=text(turn.role),
+            content=self._reply(turn.content, self._format.shown_thought) if is_reply else text(turn.content),
+            reasoning=text(turn.reasoning),
+            calls=tuple(Call(text(call.id), text(call.name), self._value(call.arguments)) for call in turn.calls),
+            call_id=text(turn.call_id),
+            name=text(turn.name),
+        )
+
+    def prefill(self, turn: Turn, *, is_thinking: bool) -> Turn:
+        """Escapes a reply that is to be continued. `is_thinking` says that the template has opened a thought."""
+        content = self._reply(turn.content, self._format.thought or self._format.shown_thought, is_thinking)
+        return replace(self.turn(turn), content=content)
+
+    def tool(self, tool: Tool) -> Tool:
+        return replace(tool, function=self._value(tool.function))
+
+    def variables(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """Those of --chat-template-kwargs are part of the template, and stay as they are."""
+        own = self._server_variables
+        return {name: value if value is own.get(name) else self._value(value) for name, value in variables.items()}
+
+    def _reply(self, content: str, thought: Thought, is_open: bool = False) -> str:
+        """The tags around a thought that begins the content stay markup: `reasoning_format: none` leaves them there."""
+        text, opening = self._escaper.text, ""
+        if content.lstrip().startswith(thought.opening):
+            opening = content[: content.index(thought.opening) + len(thought.opening)]
+        elif not is_open:
+            return text(content)
+        reasoning, closing, answer = content[len(opening) :].partition(thought.closing)
+        sequel = (thought.closed + self._format.answer_opening).strip().removeprefix(thought.closing)
+        if answer.startswith(sequel):
+            closing, answer = closing + sequel, answer[len(sequel) :]
+        return opening + text(reasoning) + closing + text(answer)
+
+    def _value(self, value: Any) -> Any:
+        try:
+            return self._escaper.value(value)
+        except RecursionError:
+            raise InvalidRequestError(
+                "a tool's schema, a call's arguments or a variable is nested too deeply"
+            ) from None

@@ -1,0 +1,86 @@
+"""Keeps the control tokens that a client's text spells from becoming real ones in a chat's prompt.
+
+The text is escaped before the template sees it: a mark goes inside each spelling, so that the tokenizer does not match
+it. `Tokenizer.encode_escaped` then drops the marks and spells the text with ordinary tokens. A mark anywhere else
+changes nothing, and a client gains nothing by writing one.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import Any
+
+MARK = "9604718253086"
+"""Digits survive a template's `tojson`, `string` and `upper`. The first is unique, so two marks never overlap.
+
+Remembered replies are stored with it, so it cannot change.
+"""
+
+_SLICE_CHARS = 2**16  # one search holds the GIL throughout
+
+
+class Escaper:
+    def __init__(self, control_tokens: Iterable[str]) -> None:
+        spellings = sorted({text for text in control_tokens if len(text) > 1})
+        self._longest = max(map(len, [*spellings, MARK]))
+        self._exact = re.compile(_trie(spellings) or "(?!)")
+        # A template may change a text's case, strip it, and put its own brackets around it.
+        spellings = sorted({text.lower() for text in [*spellings, MARK]})
+        self._whole = re.compile(_trie(spellings), re.IGNORECASE)
+        self._starts = {text[:end] for text in spellings if text != MARK for end in range(1, len(text))}
+        self._initials = re.compile("|".join(re.escape(start) for start in self._starts if len(start) == 1) or "(?!)")
+        rests = sorted({text[1:] for text in spellings if text != MARK and len(text) > 2})
+        self._rests = re.compile(_trie(rests) or "(?!)", re.IGNORECASE)
+        self._insides = {rest[:-1] for rest in rests if not rest[:-1].isalpha()}  # templates look words up
+
+    def text(self, text: str) -> str:
+        """Also marks a part of a control token at either end, which the template's own text could complete."""
+        places = sorted({match.end() - 1 for match in self._matches(self._whole, text)}.union(self._edges(text)))
+        if not places:
+            return text
+        return MARK.join([text[start:end] for start, end in zip([0, *places], [*places, len(text)], strict=True)])
+
+    def value(self, value: Any) -> Any:
+        """Returns a copy of a JSON value with every string escaped, keys included."""
+        if isinstance(value, str):
+            return self.text(value)
+        if isinstance(value, dict):
+            return {self.text(key): self.value(item) for key, item in value.items()}
+        return [self.value(item) for item in value] if isinstance(value, list) else value
+
+    def count(self, text: str) -> int:
+        """Counts the control tokens that the tokenizer would match in the text."""
+        return sum(1 for _ in self._matches(self._exact, text))
+
+    def _edges(self, text: str) -> Iterator[int]:
+        start, end = len(text) - len(text.lstrip()), len(text.rstrip())
+        if rest := self._rests.match(text, start):
+            yield rest.end() - 1
+        if end - start < self._longest and text[start:end].lower() in self._insides:
+            yield end
+        for initial in self._initials.finditer(text, max(0, end - self._longest), end):
+            if text[initial.start() : end].lower() in self._starts:
+                yield end
+
+    def _matches(self, pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:
+        """Finds overlapping matches too."""
+        for start in range(0, len(text), _SLICE_CHARS):
+            at, end = start, start + _SLICE_CHARS
+            while (match := pattern.search(text, at, end + self._longest)) and match.start() < end:
+                yield match
+                at = match.start() + 1
+
+
+def unescaped(text: str) -> str:
+    return text.replace(MARK, "")
+
+
+def _trie(texts: list[str]) -> str:
+    """Builds a pattern for the shortest of some sorted texts. Its speed does not depend on their number."""
+    if not texts or not texts[0]:
+        return ""
+    if len(texts) == 1:
+        return re.escape(texts[0])
+    groups = groupby(texts, lambda text: text[0])
+    branches = [re.escape(first) + _trie([text[1:] for text in group]) for first, group in groups]
+    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"

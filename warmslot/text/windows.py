@@ -1,0 +1,67 @@
+"""Tokenises a long text one window at a time, since the library takes some 170 bytes of memory for each character.
+
+A window's last tokens may depend on what follows it, so they are dropped, and the next window starts before them. It
+starts only where a trial shows that starting afresh gives the same tokens as going on. For BPE, two runs of tokens that
+agree where they meet are the tokens of the whole.
+"""
+
+import re
+from itertools import product
+
+import tokenizers
+
+WINDOW_CHARS = 2**16
+OVERLAP_CHARS = 2**10
+
+_TRIED_CUTS = 16
+_LEADS = ("", "\n", "0")  # SentencePiece adds a space to the start of a text, which a lead takes in the text's place
+_LINE_BREAK_AHEAD = re.compile(r"[^\S\r\n]*+[\r\n]")
+
+
+def encode_in_windows(encoder: tokenizers.Tokenizer, text: str) -> list[int]:
+    """Gives the same tokens as one call of the encoder."""
+    if len(text) <= WINDOW_CHARS:
+        return _ids(encoder, text)
+    tokens: list[int] = []
+    shared: dict[int, int] = {}  # one object for each id, so that a token takes 8 bytes and not 40
+    start, size, lead = 0, WINDOW_CHARS, ""
+    while start < len(text):
+        end, skipped = start + size, len(_ids(encoder, lead))
+        window = lead + text[start:end]
+        if end >= len(text):
+            ids, start = _ids(encoder, window), end
+        elif cut := _cut(encoder, window + "\n" * _is_in_blank_line(text, end)):
+            ids, chars, next_lead = cut
+            start, size, lead = start + chars - len(lead), WINDOW_CHARS, next_lead
+        else:
+            size *= 2
+            continue
+        del ids[:skipped]
+        tokens += map(shared.setdefault, ids, ids)
+    return tokens
+
+
+def _cut(encoder: tokenizers.Tokenizer, window: str) -> tuple[list[int], int, str] | None:
+    """Returns the tokens before a cut, its place in characters, and the lead that the next window needs."""
+    encoding = encoder.encode_batch([window], add_special_tokens=False)[0]
+    ids, tried = encoding.ids, 0
+    for count in range(len(ids) - 1, 0, -1):
+        chars, last_end = encoding.token_to_chars(count)[0], encoding.token_to_chars(count - 1)[1]
+        if chars > len(window) - OVERLAP_CHARS:
+            continue
+        if (tried := tried + 1) > _TRIED_CUTS or chars < len(window) // 2:
+            break
+        for at, lead in product({chars, last_end}, _LEADS):  # offsets leave out some spaces and combining marks
+            if _ids(encoder, lead + window[at:]) == _ids(encoder, lead) + ids[count:]:
+                return ids[:count], at, lead
+    return None
+
+
+def _is_in_blank_line(text: str, at: int) -> bool:
+    """Many vocabularies make one word of all the space up to a line break, however far ahead that is."""
+    return text[at - 1].isspace() and bool(_LINE_BREAK_AHEAD.match(text, at))
+
+
+def _ids(encoder: tokenizers.Tokenizer, text: str) -> list[int]:
+    """The batch call releases the GIL, and this one computes no offsets."""
+    return encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
