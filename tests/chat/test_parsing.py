@@ -178,3 +178,25 @@ def test_the_parts_of_any_text_do_not_depend_on_its_pieces(family, data):
     parser, deltas = parse(family, [text], is_cut=is_cut)
     assert parse(family, text, is_cut=is_cut)[1] == deltas
     assert parser.generated == text
+
+
+@pytest.mark.parametrize("tool_choice", ["required", "auto"])
+@pytest.mark.parametrize("by_character", [False, True])
+def test_wherever_a_reply_is_cut_no_markup_becomes_text(family, tool_choice, by_character):
+    content = "On it." if tool_choice == "auto" and family.has_preamble else ""
+    text = family.write(content, [READ_CALL, READ_CALL][: 1 + family.parallel], "Hm.")
+    whole = parse(family, [text])[0].parts.calls[0].arguments
+    for end in range(len(text)):
+        parser, _ = parse(family, text[:end] if by_character else [text[:end]], is_cut=True, tool_choice=tool_choice)
+        doubtful = "<[{" if tool_choice == "auto" else ""  # one character alone may as well be text
+        assert content.startswith(parser.parts.content.text.strip().rstrip(doubtful).strip()), text[:end]
+        assert "Hm.".startswith(parser.parts.reasoning.text.rstrip(doubtful).strip()), text[:end]
+        assert all(whole.startswith(call.arguments.rstrip("\\n")) for call in parser.parts.calls), text[:end]
+
+
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [(QWEN3, "If a <"), (QWEN3, "Write <tool_call> and"), (LLAMA, '{"name": "An'), (LLAMA, '{"path": "a')],
+)
+def test_text_that_is_cut_is_still_content(family, text):
+    assert parse(family, text, is_cut=True)[1] == [("content", text)]

@@ -12,12 +12,12 @@ class Lark:
         """`control_tokens` are those that markup may hold."""
         self._control_tokens = control_tokens
         self._splitter = re.compile("(" + "|".join([*map(re.escape, control_tokens), "(?!)"]) + ")")
-        self._terminals = {"TEXT": "/(?s:.*)/", "SPACE": r"/[ \n]{1,4}/"}
+        self._terminals = {"/(?s:.*)/": "TEXT", r"/[ \n]{1,4}/": "SPACE"}
         self._names: dict[tuple[str, str], str] = {}
 
     def source(self, start: str) -> str:
         rules = "".join(f"{name}{attributes}: {body}\n" for (attributes, body), name in self._names.items())
-        terminals = "".join(f"{name}: {body}\n" for name, body in self._terminals.items())
+        terminals = "".join(f"{name}: {body}\n" for body, name in self._terminals.items())
         return f"start: {start}\n{rules}{terminals}"
 
     def rule(self, body: str, attributes: str = "") -> str:
@@ -25,6 +25,10 @@ class Lark:
 
     def either(self, choices: Iterable[str]) -> str:
         return self.rule(" | ".join(choices))
+
+    def one_of(self, texts: Iterable[str]) -> str:
+        """Makes one lexeme of the texts. Unlike `either`, it costs the parser the same however many there are."""
+        return self._terminal(" | ".join(map(quoted, texts)))
 
     def markup(self, text: str) -> str:
         return " ".join(self._symbol(piece) for piece in self._splitter.split(text) if piece)
@@ -41,9 +45,10 @@ class Lark:
     def text_without(self, marker: str) -> str:
         if self._splitter.search(marker):
             return "TEXT"
-        name = f"TEXT_WITHOUT_{len(self._terminals)}"
-        self._terminals[name] = f"TEXT & ~(TEXT {quoted(marker)} TEXT)"
-        return name
+        return self._terminal(f"TEXT & ~(TEXT {quoted(marker)} TEXT)")
+
+    def _terminal(self, body: str) -> str:
+        return self._terminals.setdefault(body, f"TERMINAL{len(self._terminals)}")
 
     def _symbol(self, piece: str) -> str:
         return f"<[{self._control_tokens[piece]}]>" if piece in self._control_tokens else quoted(piece)

@@ -1,9 +1,10 @@
 """Splits one reply, as it streams, into reasoning, content and calls. The result does not depend on the pieces."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
 from warmslot.chat.parts import Delta, Parts, TooManyCallsError
-from warmslot.chat.reader import Reader, Waiting
+from warmslot.chat.reader import Emit, Reader, Waiting
 from warmslot.chat.turns import Conversation
 from warmslot.settings import ReasoningFormat
 
@@ -21,18 +22,24 @@ class ReplyParser:
         conversation: Conversation,
         stage: Stage,
         reasoning_format: ReasoningFormat = "auto",
+        *,
+        parses: bool = True,
     ) -> None:
+        """Unless it `parses`, the whole reply is content."""
         self.reader = Reader()
         self.parts = Parts(parallel_calls=conversation.parallel_calls)
         self.tools = {tool.name: tool for tool in conversation.tools if conversation.tool_choice != "none"}
-        self.is_thinking = stage == "thinking"
+        self.needs_call = conversation.tool_choice == "required"
+        self.is_thinking = parses and stage == "thinking"
         self.is_halted = False  # before a call that it may not make
         self._format = reply_format
         self._splits_thoughts = reasoning_format != "none"
         self._shows_thoughts = reasoning_format in ("none", "deepseek-legacy")
         self._is_continued = conversation.continues is not None
         self._call_end = 0
-        self._steps = reply_format.read(self, stage)
+        self._steps = (
+            reply_format.read(self, stage) if parses else self.reader.until((), self.parts.content.add_verbatim)
+        )
 
     def feed(self, text: str, *, last: bool = False, is_cut: bool = False) -> list[Delta]:
         self.reader.unread += text
@@ -53,6 +60,27 @@ class ReplyParser:
         if self.is_halted:
             return self.reader.taken(0, self._call_end) + self._format.list_closing
         return self.reader.taken()
+
+    def drops_cut_markup(self, *markers: str) -> bool:
+        """Takes the rest of a reply that was cut in the middle of a marker, and says whether it was.
+
+        One character, such as `<`, is more likely text, unless the reply is all calls.
+        """
+        reader, rest = self.reader, self.reader.unread.strip()
+        is_likely = len(rest) > 1 or self.needs_call or bool(self.parts.calls)
+        if not (reader.is_cut and rest and is_likely and any(marker.strip().startswith(rest) for marker in markers)):
+            return False
+        reader.take(len(reader.unread))
+        self.parts.content.meet_markup()
+        self.parts.reasoning.meet_markup()
+        return True
+
+    def until(self, markers: Sequence[str], emit: Emit) -> Waiting[str]:
+        """Like the reader's `until`, but the start of a marker at which the reply was cut is not emitted."""
+        if not (marker := (yield from self.reader.until(markers, emit, leaves_cut_marker=True))):
+            self.drops_cut_markup(*markers)
+            yield from self.reader.until((), emit)
+        return marker
 
     def close_call(self) -> None:
         self.parts.close_call()
@@ -76,7 +104,7 @@ class ReplyParser:
             show(text)
 
         show("" if is_resumed else opened_by or tags.opened)
-        closing = yield from self.reader.until((*closings, call) if call else closings, add)
+        closing = yield from self.until((*closings, call) if call else closings, add)
         if not closing:
             reasoning.add_verbatim("")
             return

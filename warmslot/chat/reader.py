@@ -22,6 +22,7 @@ class Reader:
         self.unread = ""
         self.has_ended = False
         self.is_cut = False  # it ended before the model was done
+        self.ran_out = False  # since this was last cleared, more text might have given another answer
         self._taken: list[str] = []
 
     def mark(self) -> int:
@@ -45,6 +46,7 @@ class Reader:
         """The next character; "" at the end."""
         while not self.unread and not self.has_ended:
             yield
+        self.ran_out |= not self.unread
         return self.unread[:1]
 
     def skip_space(self) -> Waiting[None]:
@@ -58,6 +60,7 @@ class Reader:
                 break
             yield
         found = next((marker for marker in markers if self.unread.startswith(marker)), "")
+        self.ran_out |= not found and any(marker.startswith(self.unread) for marker in markers)
         return self.take(len(found))
 
     def accept_after_space(self, *markers: str) -> Waiting[str]:
@@ -68,15 +71,17 @@ class Reader:
             self.put_back(mark)
         return found
 
-    def until(self, markers: Sequence[str], emit: Emit) -> Waiting[str]:
+    def until(self, markers: Sequence[str], emit: Emit, *, leaves_cut_marker: bool = False) -> Waiting[str]:
         """Emits the text before the first marker, and takes that. Answers with it, or with "" at the end."""
         while True:
             start, marker = min(((at, m) for m in markers if (at := self.unread.find(m)) >= 0), default=(-1, ""))
             if not marker:
-                start = len(self.unread) if self.has_ended else _possible_start(self.unread, markers)
+                holds_back = not self.has_ended or (leaves_cut_marker and self.is_cut)
+                start = _possible_start(self.unread, markers) if holds_back else len(self.unread)
             if start:
                 emit(self.take(start))
             if marker or self.has_ended:
+                self.ran_out |= not marker
                 return self.take(len(marker))
             yield
 

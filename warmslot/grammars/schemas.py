@@ -8,6 +8,7 @@ from warmslot.errors import InvalidRequestError
 
 MAX_SCHEMA_VALUES = 100_000
 MAX_SCHEMA_DEPTH = 100  # of objects and arrays, as written
+MAX_OPTIONAL_PROPERTIES = 2048  # of one object. The time that a mask takes grows with their square
 
 _ANNOTATIONS = {"title", "description", "default", "examples", "$comment", "discriminator"}
 _NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
@@ -30,11 +31,24 @@ def enforceable(schema: Schema, *, strict: bool) -> Schema:
     may_close = not any(map(_merges_objects, parts))
     for part in parts:
         _relax(part, strict)
+        check_optional_properties(part)
         if may_close:
             _close(part)
     if _Endlessness(copy, 10 * len(parts)).is_certain():
         raise InvalidRequestError("invalid schema: no value can match it, since it always contains itself by $ref")
     return copy
+
+
+def check_optional_properties(schema: Schema) -> None:
+    """Raises InvalidRequestError now for an object that would otherwise fail in the middle of a reply."""
+    properties = schema.get("properties")
+    if not isinstance(properties, dict):
+        return
+    optional = properties.keys() - {name for name in _listed(schema.get("required")) if isinstance(name, str)}
+    if len(optional) > MAX_OPTIONAL_PROPERTIES:
+        raise InvalidRequestError(
+            f"invalid schema: an object has {len(optional)} optional properties; the limit is {MAX_OPTIONAL_PROPERTIES}"
+        )
 
 
 def _check_size(schema: Schema) -> None:

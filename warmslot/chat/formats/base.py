@@ -79,32 +79,31 @@ class Format(ABC):
 
     def read(self, reply: ReplyParser, stage: Stage) -> Waiting[None]:
         reader, thought = reply.reader, self.thought
-        if thought and stage == "undecided" and (yield from reader.accept_after_space(thought.opening)):
-            stage = "thinking"
+        if thought and stage == "undecided":
+            if (yield from reader.accept_after_space(thought.opening)):
+                stage = "thinking"
+            elif reply.drops_cut_markup(thought.opening):
+                return
         if thought and stage == "thinking":
             call = self.call_in_thought if reply.tools else ""
             yield from reply.read_thought((thought.closing,), reader.taken() or None, call)
         yield from self.read_answer(reply)
 
     def read_answer(self, reply: ReplyParser) -> Waiting[None]:
-        """What looks like a call and names no tool is content."""
+        """What looks like a call and names no tool is content, unless the reply was cut before it could."""
         reader, parts = reply.reader, reply.parts
         if not reply.tools:
             yield from reader.until((), parts.content.add_unheld)
 
-        def add(text: str) -> None:
-            is_cut_markup = reader.is_cut and not reader.unread and parts.calls and self._starts_markup(text.strip())
-            parts.content.add("" if is_cut_markup else text)
-
-        while opening := (yield from reader.until(self.openings(), add)):
-            mark, calls = reader.mark(), len(parts.calls)
+        while opening := (yield from reply.until(self.openings(), parts.content.add)):
+            mark, calls, reader.ran_out = reader.mark(), len(parts.calls), False
             yield from self.read_calls(reply, opening)
-            if len(parts.calls) == calls:
+            if reader.is_cut and reader.ran_out:
+                reader.take(len(reader.unread))
+                parts.content.meet_markup()
+            elif len(parts.calls) == calls:
                 reader.put_back(mark)
                 parts.content.add(opening)
-
-    def _starts_markup(self, text: str) -> bool:
-        return any(marker.startswith(text) for marker in (*self.openings(), self.closing))
 
     def openings(self) -> tuple[str, ...]:
         return (self.opening,)

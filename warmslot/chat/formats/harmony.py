@@ -14,6 +14,7 @@ from warmslot.text.template import to_json
 _START, _CHANNEL, _CONSTRAIN, _MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 _END, _CALL = "<|end|>", "<|call|>"
 _ENDS = (_END, _START, _CALL, "<|return|>")
+_HEADS = (_CHANNEL, "to=", _MESSAGE, _START)  # with which a header may begin
 _NEXT = f"{_END}{_START}assistant"
 _ANALYSIS = f"{_CHANNEL}analysis{_MESSAGE}"
 _HEADER = re.compile(r"<\|start\|>assistant|<\|channel\|>\w* ?|<\|\w+\|>")  # what is left is a misplaced answer
@@ -55,8 +56,8 @@ class Harmony(Format):
         reader, content = reply.reader, reply.parts.content
         if stage == "thinking":
             yield from reply.read_thought(_ENDS, None)
-        elif stage == "answering" or not (yield from self._sees_header(reply)):
-            yield from reader.until(_ENDS, content.add_unheld)
+        elif stage == "answering" or not ((yield from self._sees_header(reply)) or reply.drops_cut_markup(*_HEADS)):
+            yield from reply.until(_ENDS, content.add_unheld)
         while (yield from reader.peek()):
             header, marker = yield from reader.text_until(_MESSAGE)
             recipient = _RECIPIENT.search(header)
@@ -68,12 +69,12 @@ class Harmony(Format):
             elif f"{_CHANNEL}analysis" in header:
                 yield from reply.read_thought(_ENDS, THINK.opening)
             else:
-                yield from reader.until(_ENDS, content.add_unheld)
+                yield from reply.until(_ENDS, content.add_unheld)
                 content.meet_markup()
 
     def _sees_header(self, reply: ReplyParser) -> Waiting[bool]:
         mark = reply.reader.mark()
-        found = yield from reply.reader.accept_after_space(_CHANNEL, "to=", _MESSAGE, _START)
+        found = yield from reply.reader.accept_after_space(*_HEADS)
         reply.reader.put_back(mark)
         return bool(found)
 

@@ -14,6 +14,8 @@ class Llama(Format):
     def read_answer(self, reply: ReplyParser) -> Waiting[None]:
         if reply.tools:
             yield from self.read_calls(reply, "")
+            if reply.reader.is_cut and reply.reader.ran_out and _may_begin_call(reply):
+                reply.reader.take(len(reply.reader.unread))
         yield from super().read_answer(reply)
 
     def read_calls(self, reply: ReplyParser, opening: str) -> Waiting[None]:
@@ -39,3 +41,12 @@ class Llama(Format):
     def calls_grammar(self, lark: Lark, demand: Demand) -> str:
         """One: the template refuses more, so the models have not learnt to make them."""
         return f'{json_call_grammar(lark, demand.tools, "parameters")} "}}"'
+
+
+def _may_begin_call(reply: ReplyParser) -> bool:
+    """Says whether the unread text may be the start of a call. An answer in JSON that is cut short is still content."""
+    text = "".join(reply.reader.unread.split())
+    if reply.needs_call or reply.parts.calls:
+        return True
+    starts = (f'{{{kind}"name":"{name}"' for name in reply.tools for kind in ("", '"type":"function",'))
+    return len(text) > 1 and any(start.startswith(text) or text.startswith(start) for start in starts)

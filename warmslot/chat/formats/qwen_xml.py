@@ -8,9 +8,11 @@ import msgspec
 from warmslot.chat.formats.base import Demand, Format
 from warmslot.chat.lark import Lark, quoted
 from warmslot.chat.parser import ReplyParser
-from warmslot.chat.reader import Emit, Reader, Waiting
+from warmslot.chat.reader import Emit, Waiting
 from warmslot.chat.turns import Tool
 from warmslot.grammars.rules import json_rule
+from warmslot.grammars.schemas import check_optional_properties
+from warmslot.text import json_reader
 from warmslot.text.template import to_json
 
 _FUNCTION, _FUNCTION_END = "<function=", "</function>"
@@ -41,11 +43,13 @@ class QwenXml(Format):
         separator, unused = "{", dict.fromkeys(tool.properties)
         while (yield from reader.accept_after_space(_PARAMETER)):
             key, marker = yield from reader.text_until(">")
+            if not marker:
+                return
             parts.add_arguments(f"{separator}{to_json(key.strip())}: ")
             separator = ", "
             types = _types(tool.properties.get(key.strip()), tool.parameters)
             unused.pop(key.strip(), None)
-            if not marker or not (yield from self._read_value(reader, types, unused, parts.add_arguments)):
+            if not (yield from self._read_value(reply, types, unused, parts.add_arguments)):
                 return
         if not (yield from reader.accept_after_space(_FUNCTION_END)) and reader.is_cut:
             reader.take(len(reader.unread))
@@ -54,15 +58,15 @@ class QwenXml(Format):
         yield from reader.accept_after_space(self.closing)
         reply.close_call()
 
-    def _read_value(self, reader: Reader, types: set[str], unused: Iterable[str], emit: Emit) -> Waiting[bool]:
+    def _read_value(self, reply: ReplyParser, types: set[str], unused: Iterable[str], emit: Emit) -> Waiting[bool]:
         """A closing tag that other text follows is part of the value. If it is missing, what comes next ends it."""
-        pieces: list[str] = []
+        reader, pieces = reply.reader, list[str]()
         is_text = types == {"string"}
         add = (lambda text: emit(to_json(text)[1:-1])) if is_text else pieces.append
         emit('"' * is_text)
         yield from reader.accept("\n")
         sequels = [f"\n{_FUNCTION_END}\n{self.closing}", *(f"\n{_PARAMETER}{key}>" for key in unused)]
-        while end := (yield from reader.until((f"\n{_PARAMETER_END}", _PARAMETER_END, *sequels), add)):
+        while end := (yield from reply.until((f"\n{_PARAMETER_END}", _PARAMETER_END, *sequels), add)):
             if end in sequels:
                 reader.put_back(reader.mark() - 1)
             mark = reader.mark()
@@ -86,6 +90,7 @@ def _parameters_grammar(lark: Lark, tool: Tool) -> str:
     schema, ending = tool.parameters, f"\n{_PARAMETER_END}\n"
     if "properties" not in schema:
         return f'({quoted(_PARAMETER)} /[^>\\n]+/ ">\\n" {lark.text_through(ending)})*'
+    check_optional_properties(schema)
     required = schema.get("required")
     parameters = []
     for key, part in tool.properties.items():
@@ -98,7 +103,7 @@ def _value_grammar(lark: Lark, tool: Tool, part: Any, ending: str) -> str:
     types = _types(part, tool.parameters)
     if "string" in types or not types:
         words = _choices(part, tool.parameters)
-        return lark.either(quoted(word + ending) for word in words) if words else lark.text_through(ending)
+        return lark.one_of(word + ending for word in words) if words else lark.text_through(ending)
     definitions = {key: value for key, value in tool.parameters.items() if key in ("$defs", "definitions")}
     schema = definitions | part if '"$ref"' in to_json(part) else part
     values = [lark.rule(json_rule(schema, strict=tool.is_strict))]
@@ -156,7 +161,7 @@ def _typed(text: str, types: set[str]) -> str:
     """The JSON for a value that may or may not be text."""
     written = _PYTHON_WORDS.get(text.strip(), text.strip())
     try:
-        kind = _type_of(msgspec.json.decode(written))
+        kind = _type_of(json_reader.decode(written))
     except (msgspec.DecodeError, RecursionError):
         return to_json(text)
     return to_json(text) if kind == "string" or ("string" in types and kind not in types) else written
