@@ -9,8 +9,10 @@ import pytest
 from tests.chat.support import CONTROL_IDS, QUESTION, TOOLS, calls_of, parse, prompter
 from tests.families import EDIT, FAMILIES, READ, READ_CALL
 from warmslot.chat.turns import Conversation, Tool
+from warmslot.errors import InvalidRequestError
 from warmslot.grammars.matching import GrammarError, Lexicon, Matcher
 from warmslot.grammars.rules import json_rule
+from warmslot.grammars.schemas import MAX_OPTIONAL_PROPERTIES
 from warmslot.grammars.vocabulary import Vocabulary
 from warmslot.kernels.draws import mask_of
 
@@ -118,3 +120,40 @@ def test_whatever_a_required_call_allows_is_parsed_into_valid_arguments(family, 
     assert calls, written
     for name, arguments in calls:
         jsonschema.validate(arguments, {"read": READ, "edit": EDIT}[name]["parameters"])
+
+
+def walks(grammar, text):
+    """Unlike `allows`, it makes every mask, as a reply does."""
+    matcher = Matcher(lexicon(), grammar)
+    for token in lexicon().spell(text):
+        matcher.mask(STOP)
+        matcher.take(token)
+    return matcher.is_complete
+
+
+def requiring(family, *schemas):
+    tools = [Tool({"name": f"tool{n}", "parameters": {"properties": schema}}) for n, schema in enumerate(schemas)]
+    conversation = Conversation([QUESTION], tools, "required")
+    return prompter(family.template).grammar(conversation, "undecided", None, has_budget=False)
+
+
+@pytest.mark.parametrize("name", ["qwen2.5", "qwen3-coder"])
+def test_schemas_as_large_as_the_stated_limits_work(name):
+    family, names = FAMILIES[name], [f"option_{n}" for n in range(20_000)]
+    optional = {key: {"type": "integer"} for key in names[:MAX_OPTIONAL_PROPERTIES]}
+    assert walks(requiring(family, optional), family.calls([("tool0", {names[3]: 1, names[2047]: 2})]))
+    assert walks(requiring(family, {"a": {"enum": names}}), family.calls([("tool0", {"a": names[-1]})]))
+    with pytest.raises(InvalidRequestError, match="2049 optional properties; the limit is 2048"):
+        requiring(family, optional | {"more": {}})
+
+
+@pytest.mark.parametrize("name", ["qwen2.5", "qwen3-coder", "llama3.1", "mistral", "gpt-oss"])
+def test_so_do_a_thousand_tools(name):
+    schemas = [EDIT["parameters"]["properties"] | {f"own{n}": {"type": "string"}} for n in range(1000)]
+    assert walks(requiring(FAMILIES[name], *schemas), FAMILIES[name].calls([("tool999", {"own999": "a"})]))
+
+
+def test_a_grammar_beyond_what_llguidance_can_number_is_refused_in_plain_words():
+    schemas = [{f"key{n}_{k}": {"type": "null"} for k in range(100)} for n in range(200)]
+    with pytest.raises(GrammarError, match="over 65,000 symbols; give fewer tools"):
+        Matcher(lexicon(), requiring(FAMILIES["qwen2.5"], *schemas))

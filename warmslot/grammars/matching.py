@@ -10,9 +10,11 @@ import llguidance
 import numpy as np
 
 from warmslot.errors import InvalidRequestError
+from warmslot.grammars.schemas import MAX_OPTIONAL_PROPERTIES
 from warmslot.grammars.vocabulary import Vocabulary
 from warmslot.jobs import Grammar
 from warmslot.kernels.draws import Mask, mask_of
+from warmslot.text.escaping import unescaped
 
 MAX_CAUSE_CHARS = 400
 STACK_BYTES = 16 << 20  # of a thread that compiles grammars
@@ -21,7 +23,18 @@ STACK_BYTES = 16 << 20  # of a thread that compiles grammars
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
 # A mask takes a slice of the vocabulary whole where it can. llguidance's own suit JSON's strings, and these suit words.
 _SLICES = [*llguidance.LLTokenizer.general_slices(), "[a-zA-Z ]{1,30}", " [a-zA-Z]{1,29}", "[a-zA-Z]{1,30}"]
-_LIMITS = llguidance.LLParserLimits(step_lexer_fuel=1_000_000, verbose_errors=False)
+# A row of the parser has four items for each optional property that may come next, and a mask may make several rows.
+_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=5 * MAX_OPTIONAL_PROPERTIES,
+    step_max_items=100 * MAX_OPTIONAL_PROPERTIES,
+    step_lexer_fuel=1_000_000,
+    verbose_errors=False,
+)
+_PLAIN_CAUSES = {
+    "NoExtension": "no token is allowed here, as with a rule that only ever leads back to itself",
+    "Parser Error: Current row has": "it is too ambiguous, or offers too many alternatives at one place",
+    "panic: assertion failed: grammar.symbols.len()": "it has over 65,000 symbols; give fewer tools or smaller schemas",
+}
 
 
 class GrammarError(InvalidRequestError):
@@ -61,12 +74,12 @@ class Lexicon:
         return self._special_pieces.get(token) or self._marker_piece.get(token) or self.tokenizer.decode_bytes([token])
 
     def spell(self, text: str, whole: str = "") -> list[int]:
-        """The longest tokens that spell a text, control tokens included. None reaches into or out of `whole`."""
+        """Spells a text with the longest tokens, unescaped control tokens included. None crosses an end of `whole`."""
         marks = sorted((mark for mark in self._spelled if mark in text), key=len, reverse=True)
         tokens = []
         for stretch in text.partition(whole) if whole else [text]:
             for part in re.split(f"({'|'.join(map(re.escape, marks))})", stretch) if marks else [stretch]:
-                tokens += [self._spelled[part]] if part in marks else self.tokenizer.greedy_tokenize(part)
+                tokens += [self._spelled[part]] if part in marks else self.tokenizer.greedy_tokenize(unescaped(part))
         return tokens
 
 
@@ -121,8 +134,8 @@ class Matcher:
 
 def _cause(message: str) -> str:
     """llguidance's message, without the lines of the grammar that it quotes."""
-    if message.startswith("NoExtension"):
-        return "no token is allowed here, as with a rule that only ever leads back to itself"
+    if plain := next((words for start, words in _PLAIN_CAUSES.items() if message.startswith(start)), None):
+        return plain
     cause = re.split(r"\n\s*(?:\d+ \||<)", message)[0]
     cause = re.sub(r"^(?:(?:at )?\d+\(\d+\): )+", "", cause)  # positions in a source that the user has not seen
     return " ".join(cause.split())[:MAX_CAUSE_CHARS]
