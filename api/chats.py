@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from warmslot.api.reply import Reply
 from warmslot.api.request import Prompt
 from warmslot.api.service import Service
 from warmslot.api.translation import without_billing_stamp
+from warmslot.cache.names import pack
 from warmslot.cache.prefix import common_prefix_length
 from warmslot.chat.parser import ReplyParser
 from warmslot.chat.parts import Delta
@@ -82,6 +84,11 @@ class Chat:
             raise InvalidRequestError(f"the prompt has {chars} characters; at most {MAX_COUNTED_CHARS} are counted")
         return partial(self.album.count_tokens, self.service.model.encode_chat(self.rendered.prompt))
 
+    def tokens_on(self, day: date) -> list[int]:
+        """Returns the prompt as it was on another day. The album has yet to fill its images in."""
+        rendered = self.service.prompter.render(replace(self.conversation, day=day))
+        return self.service.model.encode_chat(rendered.prompt)
+
     def loose_grammar(self) -> Grammar | None:
         """One that takes any arguments, unless the request has insisted on the tools' schemas."""
         conversation = self.conversation
@@ -96,7 +103,7 @@ class Chat:
         return self.service.prompter.grammar(conversation, self.rendered.stage, self._answer_rule, has_budget)
 
     def _recalled(self, conversation: Conversation) -> Conversation:
-        if self.service.replies is None:
+        if self.service.replies is None or not self.service.prompter.parses_replies:
             return conversation
         turns = conversation.turns
         history = turns[:-1] if conversation.continues else turns
@@ -142,9 +149,12 @@ class ChatChoice(Choice):
         super().__init__(index, job, "", reply.request.stop_strings, chat.service.model.tokenizer)
         self.reply_id = new_reply_id() if index else chat.id
         self.shown_tokens = frozenset(prompter.markup_tokens(conversation).values())
-        self.parser = ReplyParser(prompter.format, conversation, chat.rendered.stage, chat.reasoning_format)
+        self.parser = ReplyParser(
+            prompter.format, conversation, chat.rendered.stage, chat.reasoning_format, parses=prompter.parses_replies
+        )
+        self._markup_spans: list[tuple[int, int]] = []  # where the reply's text comes from real control tokens
         self.reasoning_tokens = 0
-        self._is_named = reply.is_named
+        self._is_named, self._may_store = reply.is_named, reply.may_store
         self._start = conversation.turns[-1] if conversation.continues else Turn("assistant")
         echo = [Delta("reasoning", self._start.reasoning), Delta("content", self._start.content)]
         self._unsent = [delta for delta in echo if echoes and delta.text]
@@ -160,6 +170,9 @@ class ChatChoice(Choice):
         event, parser = super().advance(output), self.parser
         if not event.tokens and not event.finish:
             return event
+        if output.token in self.shown_tokens and event.finish != "eos":
+            end = self.text.decoded_chars
+            self._markup_spans.append((end - len(self._chat.service.model.tokenizer.decode([output.token])), end))
         was_thinking = parser.is_thinking
         deltas = parser.feed(event.text, last=bool(event.finish), is_cut=event.finish not in (None, "eos"))
         self.reasoning_tokens += len(event.tokens) * (was_thinking or parser.is_thinking)
@@ -177,12 +190,20 @@ class ChatChoice(Choice):
         chat, parts, start = self._chat, self.parser.parts, self._start
         calls = [KeptCall(call.name, call.arguments, call.own_id) for call in parts.calls]
         content, reasoning = start.content + parts.content.text, start.reasoning + parts.reasoning.text
-        if chat.service.replies and (calls or self._is_named(reasoning)):
+        if chat.service.replies and chat.service.prompter.parses_replies and (calls or self._is_named(reasoning)):
             is_whole = finish in ("eos", "call")  # otherwise it may have left markup open
-            generated = chat.rendered.lead + self.parser.generated if is_whole else None
-            on_disk = not self.job.pictures or chat.service.settings.disk.saves_images
+            generated = chat.rendered.lead + self._escaped(self.parser.generated) if is_whole else None
+            on_disk = self._may_store and (not self.job.pictures or chat.service.settings.disk.saves_images)
             kept = KeptReply(generated, content, reasoning, calls)
             chat.service.replies.keep(chat.tenant, self.reply_id, kept, on_disk=on_disk)
+
+    def _escaped(self, generated: str) -> str:
+        """A control token that the model has only spelled, as when it quotes a file, stays text in later prompts."""
+        escape, pieces, done = self._chat.service.prompter.escaper.text, [], 0
+        for start, end in self._markup_spans:
+            pieces += [escape(generated[done:start]), generated[start:end]]
+            done = end
+        return "".join([*pieces, escape(generated[done:])])
 
 
 class ChatAnswer(Reply):
@@ -190,6 +211,8 @@ class ChatAnswer(Reply):
 
     def __init__(self, chat: Chat, body: GenerationFields) -> None:
         self.chat = chat
+        self.may_store = body.store is not False
+        self.day = chat.conversation.day if chat.service.model.template.shows_date else None
         super().__init__(chat.service, body, [chat.prompt(body)])
 
     @cached_property
@@ -217,10 +240,15 @@ class ChatAnswer(Reply):
 
 
 async def answer(exchange: Exchange, body_type: type[Body], translate: Callable[[Body], ChatAnswer]) -> None:
-    reply = await exchange.parse(body_type, translate, may_block=True)
+    await send_reply(exchange, await exchange.parse(body_type, translate, may_block=True))
+
+
+async def send_reply(exchange: Exchange, reply: ChatAnswer) -> None:
     await _settle_grammar(reply)
     chat, prompts = reply.chat, reply.request.prompts
+    unfilled = prompts[0].tokens
     prompts[0] = await chat.album.filled(prompts[0], chat.service.capacity.context_tokens)
+    reply.has_new_date = bool(reply.day) and await _has_new_date(chat, unfilled, prompts[0].tokens)
     for kind, names in chat.notes.by_kind.items():
         chat.service.trace.write(kind, chat.id, names=list(names))
     await generate(reply, exchange)
@@ -229,6 +257,24 @@ async def answer(exchange: Exchange, body_type: type[Body], translate: Callable[
 async def count_prompt(exchange: Exchange, body_type: type[Body], translate: Callable[[Body], Chat]) -> int:
     count = await exchange.parse(body_type, lambda body: translate(body).counter(), may_block=True)
     return await count()
+
+
+async def _has_new_date(chat: Chat, unfilled: list[int], filled: list[int]) -> bool:
+    """Says whether less of the prompt would be new if it had an earlier day's date.
+
+    Where it parts from the closest earlier prompt does not tell, as that is often another chat of today.
+    """
+    sequences = chat.service.sequences
+    earlier = sequences.closest(chat.tenant, pack(filled))
+    for day in sequences.days_to_try(earlier, chat.conversation.day):
+        then = await asyncio.to_thread(chat.tokens_on, day)
+        same_end = common_prefix_length(then[::-1], unfilled[::-1])
+        if min(head := then[: len(then) - same_end], default=-1) < 0:  # no date, or one that follows an image
+            continue
+        then = head + filled[len(unfilled) - same_end :]
+        if len(then) - sequences.closest(chat.tenant, pack(then)).shared_tokens < len(filled) - earlier.shared_tokens:
+            return True
+    return False
 
 
 async def _settle_grammar(reply: ChatAnswer) -> None:

@@ -11,10 +11,12 @@ from warmslot.text.tokenizer import Tokenizer
 
 EXCERPT_TOKENS = 24
 
+_NEW_DATE = "the chat template writes today's date, which has changed since this prompt was last seen"
 _WORDS: dict[Reason, str] = {
     "none": "the whole prompt was cached",
     "new": "the prompt is new from {where}",
     "differs": "the prompt differs from the closest earlier one at {where}",
+    "date_changed": f"reuse stops at {{where}}: {_NEW_DATE}",
     "evicted": "reuse stops at {where}: the next {lost} tokens were cached once, and have been evicted",
     "no_checkpoint": "no checkpoint fits beyond {where}",
     "other_replica": "reuse stops at {where}: what follows was computed on replica {replica}, and not moved",
@@ -28,7 +30,7 @@ def cache_fields(read: Output, miss: Miss, earlier: Earlier, place_of: Callable[
     fields, where = _located(miss.token, None if miss.reason in ("none", "disabled") else place_of(miss.token))
     lost = min(earlier.shared_tokens, earlier.fate.kept_tokens) - miss.token
     words = _WORDS[miss.reason].format(where=where, lost=lost, replica=earlier.fate.replica)
-    if miss.parting is not None and miss.reason != "differs":
+    if miss.parting is not None and miss.reason not in ("differs", "date_changed"):
         fields["differs_at"], where = _located(miss.parting, place_of(miss.parting))
         words += f", and {_WORDS['differs'].format(where=where)}"
     cache_miss = {"reason": miss.reason, **fields, "explanation": words}

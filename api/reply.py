@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from datetime import date
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +23,9 @@ _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
 
 class Reply(ABC):
     """A dialect's way of writing the events of one request."""
+
+    day: date | None = None  # the date that a chat template has written into the prompt
+    has_new_date = False  # with an earlier day's date, more of the prompt would have been known
 
     def __init__(self, service: Service, body: GenerationFields, prompts: list[Prompt]) -> None:
         self.service = service

@@ -11,7 +11,7 @@ from warmslot.api.events import Choice, Event
 from warmslot.api.explaining import cache_fields, excerpts
 from warmslot.api.reply import Reply
 from warmslot.cache.misses import Earlier, Fate, find_miss
-from warmslot.cache.names import pack
+from warmslot.cache.names import TOKEN_BYTES, pack
 from warmslot.engine.marks import MIN_GAP_TOKENS
 from warmslot.jobs import Output
 from warmslot.kernels.paging import PAGE_TOKENS
@@ -109,6 +109,8 @@ class Report:
         fate, slack_tokens = course.earlier.fate, MIN_GAP_TOKENS if service.capacity.states else 0
         is_elsewhere = fate.replica != replica and fate.device == service.runtime.lost_devices(fate.replica)
         miss = find_miss(choice.job, read, course.earlier, is_elsewhere, slack_tokens)
+        if self._reply.has_new_date and miss.reason in ("new", "differs", "no_checkpoint"):
+            miss = miss._replace(reason="date_changed")
         fields = choice.cache_fields = cache_fields(read, miss, course.earlier, self._reply.place)
         service.metrics.of(replica).first_token.observe(elapsed_ms / 1000)
         if (prompt := choice.index // self._reply.request.choices_per_prompt) not in self._read_prompts:
@@ -130,6 +132,7 @@ class Report:
         metrics.longest_tokens = max(metrics.longest_tokens, computed_tokens)
         replica = self._replica(last)
         fate = Fate(replica, computed_tokens, device=self._service.runtime.lost_devices(replica))
+        fate = fate._replace(prompt_tokens=len(course.packed) // TOKEN_BYTES, day=self._reply.day)
         if last.is_approximate:
             fate = fate._replace(kept_tokens=last.exact_tokens, beyond="shifted")
         elif not is_finished:

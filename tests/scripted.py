@@ -1,11 +1,13 @@
 """A real server in which only the sampled tokens are scripted: by a grammar that allows just those.
 
-It runs as `python -m tests.scripted serve ...`, with three more routes: /script, /flags, and /prompt,
-which gives the text of the last one.
+It runs as `python -m tests.scripted serve ...`, with more routes: /script, /flags, /time-zone, and /prompt and
+/control-tokens, which give the text and the control tokens of the last prompt.
 """
 
 import dataclasses
+import os
 import sys
+import time
 
 from tests.families import CONTROL_TOKENS, FAMILIES, TEXT_TOKENS
 from tests.server import Server
@@ -46,9 +48,13 @@ class ScriptedServer(Server):
     def say(self, content="", calls=(), reasoning="Let me see.", **options):
         self.sample(self.family.write(content, calls, reasoning), **options)
 
-    def sample(self, text, *, when="", by_character=False):
-        """Scripts the next reply to a prompt that holds `when`. The request's own grammar has to allow the text."""
-        self.json("/script", {"text": text, "stop": self.family.stop(text), "when": when, "split": by_character})
+    def sample(self, text, *, when="", by_character=False, spelled=""):
+        """Scripts the next reply to a prompt that holds `when`. The request's own grammar has to allow the text.
+
+        The model spells the control tokens in the part `spelled` with ordinary tokens.
+        """
+        options = {"when": when, "split": by_character, "spelled": spelled}
+        self.json("/script", {"text": text, "stop": self.family.stop(text)} | options)
 
 
 def _serve():
@@ -58,6 +64,8 @@ def _serve():
     from warmslot.chat.content import PartsTemplate
     from warmslot.flags.parsing import parse_flags
     from warmslot.jobs import Grammar
+    from warmslot.text.built_in import template_source
+    from warmslot.text.escaping import Escaper
 
     script, last_prompt, real_jobs = [], [], Service.jobs
 
@@ -67,10 +75,11 @@ def _serve():
         if not (reply := next((reply for reply in script if reply["when"] in prompt), None)):
             return job
         script.remove(reply)
+        text = reply["text"].replace(reply["spelled"], Escaper(tokenizer.control_tokens).text(reply["spelled"]))
         if job.grammar:
-            await service.constraints.check(job.grammar._replace(prefix=job.grammar.prefix + reply["text"]))
-        pieces = list(reply["text"]) if reply["split"] else [reply["text"]]
-        tokens = [token for piece in [*pieces, reply["stop"]] for token in tokenizer.encode(piece, add_special=False)]
+            await service.constraints.check(job.grammar._replace(prefix=job.grammar.prefix + text))
+        pieces = list(reply["text"]) if reply["split"] else [text]
+        tokens = [token for piece in [*pieces, reply["stop"]] for token in tokenizer.encode_escaped(piece)]
         return dataclasses.replace(job, grammar=Grammar("start: " + " ".join(f"<[{token}]>" for token in tokens)))
 
     async def jobs(service, request, tenant):
@@ -83,9 +92,19 @@ def _serve():
     async def show_prompt(service, exchange):
         await exchange.send_json(service.model.tokenizer.decode(last_prompt))
 
+    async def show_control_tokens(service, exchange):
+        spellings = {token: text for text, token in service.model.tokenizer.control_tokens.items()}
+        await exchange.send_json([spellings[token] for token in last_prompt if token in spellings])
+
+    async def change_time_zone(service, exchange):
+        os.environ["TZ"] = await exchange.parse(str, str)
+        time.tzset()
+        await exchange.send_json({})
+
     async def change_flags(service, exchange):
         settings, _ = parse_flags([*sys.argv[2:], *await exchange.parse(list, list)], {})
-        template = PartsTemplate(settings.chat_template, bos_token="<|endoftext|>", eos_token="<|im_end|>")
+        source = template_source(settings.chat_template, None, jinja=settings.jinja)
+        template = PartsTemplate(source, bos_token="<|endoftext|>", eos_token="<|im_end|>")
         model, constraints = dataclasses.replace(service.model, template=template), service.constraints
         service.__init__(settings, model, service.capacity, service.runtime)
         service.constraints = constraints
@@ -95,6 +114,8 @@ def _serve():
     Service.jobs = jobs
     ROUTES.update({"/script": Route({"POST": add_reply}), "/flags": Route({"POST": change_flags})})
     ROUTES["/prompt"] = Route({"GET": show_prompt})
+    ROUTES["/control-tokens"] = Route({"GET": show_control_tokens})
+    ROUTES["/time-zone"] = Route({"POST": change_time_zone})
     return cli.main()
 
 

@@ -3,6 +3,7 @@
 import hashlib
 from bisect import bisect_left
 from collections import OrderedDict
+from datetime import date
 from typing import Literal, NamedTuple
 
 from warmslot.cache.names import TOKEN_BYTES
@@ -12,9 +13,19 @@ from warmslot.jobs import Job, Output
 MAX_BYTES = 32 << 20
 MAX_SEQUENCES = 4096
 _TENANT_BYTES = 32
+_TRIED_DAYS = 2
 
 Reason = Literal[
-    "none", "new", "differs", "evicted", "no_checkpoint", "other_replica", "cancelled", "shifted", "disabled"
+    "none",
+    "new",
+    "differs",
+    "date_changed",
+    "evicted",
+    "no_checkpoint",
+    "other_replica",
+    "cancelled",
+    "shifted",
+    "disabled",
 ]
 
 
@@ -25,6 +36,8 @@ class Fate(NamedTuple):
     kept_tokens: int  # that it left in the cache
     beyond: Reason = "evicted"  # why it left no more
     device: int = 0  # how many the replica had lost by then
+    prompt_tokens: int = 0
+    day: date | None = None  # the date that a chat template has written into its prompt
 
 
 class Earlier(NamedTuple):
@@ -59,6 +72,13 @@ class Sequences:
         return Earlier(
             (shared_bytes - _TENANT_BYTES) // TOKEN_BYTES, memoryview(best)[_TENANT_BYTES:], self._fates[best]
         )
+
+    def days_to_try(self, earlier: Earlier, today: date) -> list[date]:
+        """Lists the other days on which a prompt might have found more than `earlier`, the latest first."""
+        if earlier.fate.day == today and earlier.shared_tokens >= earlier.fate.prompt_tokens:
+            return []  # it continues a chat of today
+        days = {fate.day for fate in self._fates.values() if fate.day and fate.day != today}
+        return sorted(days, reverse=True)[:_TRIED_DAYS]
 
     def add(self, tenant: bytes, packed: bytes, fate: Fate) -> None:
         """A sequence stands for all that it begins with."""
