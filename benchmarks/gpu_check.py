@@ -1,4 +1,4 @@
-"""Everything that needs a real GPU, in under ten minutes: the checks side by side, then the benchmark alone.
+"""Runs everything that needs a real GPU: first the checks, side by side, and then the benchmark alone.
 
 It needs neither Ray nor a download, and runs from a checkout that is not installed.
 """
@@ -19,16 +19,22 @@ import psutil
 
 from warmslot.engine.gpu import open_gpu
 from warmslot.errors import StartupError
+from warmslot.kernels.cuda import switches
 
 ROOT = Path(__file__).parents[1]
-CHECKS_LIMIT_S, BENCHMARK_LIMIT_S = 270, 300
+LIMIT_S = 600
+"""Each stage may take this long. The checks share the time, as they run side by side."""
+
 SHOWN_LINES = 25
+
+PACKAGES = "numba-cuda[cu13]", "torch", "numpy", "pytest", "msgpack", "psutil", "tqdm", "xxhash"
+"""The stages may import only these and what they require, because a borrowed GPU machine may have nothing else."""
 
 
 class Stage(NamedTuple):
     name: str
     command: list[str]
-    limit_s: int = CHECKS_LIMIT_S
+    limit_s: int = LIMIT_S
     variables: tuple[tuple[str, str], ...] = ()
 
 
@@ -43,7 +49,7 @@ def stages(toy: bool) -> list[Stage]:
         Stage("tests", [*tests, "quick and (decoder or every_step)" if toy else "not compiled"]),
         Stage("sanitizer", sanitized, variables=(("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),)),
         Stage("reuse", [*python, "benchmarks.gpu_reuse", *sizes]),
-        Stage("benchmark", [*python, "benchmarks.gpu_speed", *sizes], BENCHMARK_LIMIT_S),
+        Stage("benchmark", [*python, "benchmarks.gpu_speed", *sizes]),
     ]
     return [stage for stage in every if not (toy and stage.name == "sanitizer")]  # it has no GPU to watch
 
@@ -81,7 +87,10 @@ def main() -> int | str:
     parser.add_argument("--only", choices=names, action="append", help="may be repeated (default: all)")
     parser.add_argument("--logs", type=Path, help="the folder for each stage's output (default: a new temporary one)")
     parser.add_argument("--toy", action="store_true", help="rehearse on the simulator; the figures mean nothing")
+    for flag, switch in ("--no-graphs", switches.NO_GRAPHS), ("--no-dependent-launch", switches.NO_DEPENDENT_LAUNCH):
+        parser.add_argument(flag, dest="switches", action="append_const", const=switch, help=f"set {switch}=1")
     options = parser.parse_args()
+    os.environ.update(dict.fromkeys(options.switches or (), "1"))
     if options.toy and "sanitizer" in (options.only or ()):
         parser.error("the sanitizer needs a GPU, so --toy has no such stage")
     if not options.toy:

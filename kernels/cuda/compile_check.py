@@ -4,7 +4,9 @@ import importlib
 import pkgutil
 import re
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,23 +34,31 @@ def shipped_kernels() -> list[Kernel]:
     return [kernel for kernel in DECLARED if kernel.is_shipped]
 
 
-def check(architectures: Iterable[int], kernels: Iterable[Kernel] | None = None) -> Iterator[Report]:
-    """A report for each kernel on each architecture, given as 90 for sm_90. By default, of every shipped kernel."""
+def check(architectures: Iterable[int], kernels: Iterable[Kernel] | None = None, workers: int = 1) -> Iterator[Report]:
+    """Yields a report for each kernel on each architecture, given as 90 for sm_90. By default it takes every shipped
+    kernel. Those that it compiles stay in the kernel cache.
+    """
     architectures = list(architectures)
     if SIMULATED:
         raise RuntimeError("nothing can be compiled while NUMBA_ENABLE_CUDASIM is set")
     if min(architectures) < OLDEST_ARCHITECTURE:
         raise RuntimeError(f"the kernels need sm_{OLDEST_ARCHITECTURE} or newer")
-    with ThreadPoolExecutor(2) as assemblers:  # they work while numba compiles the next kernel
-        reports = []
-        for kernel in shipped_kernels() if kernels is None else kernels:
-            ptx = kernel.to_ptx()
-            reports += [assemblers.submit(_report, kernel, ptx, architecture) for architecture in architectures]
-        yield from (report.result() for report in reports)
+    indexes = [DECLARED.index(kernel) for kernel in (shipped_kernels() if kernels is None else kernels)]
+    # numba compiles under one lock, so threads would not help. A forked process already has the kernels.
+    with ProcessPoolExecutor(min(workers, len(indexes)), get_context("fork")) as compilers:
+        for reports in compilers.map(partial(_reports, architectures), indexes):
+            yield from reports
+
+
+def _reports(architectures: list[int], index: int) -> list[Report]:
+    ptx = DECLARED[index].to_ptx()
+    return [_report(DECLARED[index], ptx, architecture) for architecture in architectures]
 
 
 def _report(kernel: Kernel, ptx: str, architecture: int) -> Report:
-    _, log = toolchain.assemble(ptx, architecture)
+    cubin, log = toolchain.assemble(ptx, architecture)
+    if kernel.is_shipped:
+        toolchain.keep_cubin(kernel.name, ptx, architecture, cubin)
     registers = max(map(int, re.findall(r"(?i)used (\d+) registers", log)))
     spilled_bytes = max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill)", log)))
     hot = [ptx] if kernel.lockstep else _loops(ptx)  # the grid is a lockstep kernel's loop

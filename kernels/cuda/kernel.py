@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_type_hints
 import numpy as np
 import torch
 
-from warmslot.kernels.cuda import compiler, device, simulator, toolchain
+from warmslot.kernels.cuda import compiler, device, simulator, switches, toolchain
 from warmslot.kernels.cuda.driver import LoadedKernel
 
 Floats = Annotated[Any, np.dtype(np.float32)]
@@ -66,7 +66,8 @@ class Kernel:
             for kind in _flatten(self._kinds.values())
         ]
         cubin = toolchain.cached_cubin(self.name, ptx, architecture)
-        overlaps = self.lockstep and architecture >= toolchain.OVERLAP_ARCHITECTURE
+        may_overlap = self.lockstep and architecture >= toolchain.OVERLAP_ARCHITECTURE
+        overlaps = may_overlap and not switches.is_set(switches.NO_DEPENDENT_LAUNCH)
         return LoadedKernel(cubin, toolchain.entry_name(ptx), tuple(kinds), overlaps)
 
     def prepare(self) -> None:

@@ -12,7 +12,18 @@ import numpy as np
 import torch
 
 from warmslot.kernels import ops
-from warmslot.kernels.cuda import attention, delta_net, experts, fast_prefill, matmul, rope, rows, sampling, unpacking
+from warmslot.kernels.cuda import (
+    attention,
+    delta_net,
+    experts,
+    fast_prefill,
+    matmul,
+    rope,
+    rows,
+    sampling,
+    switches,
+    unpacking,
+)
 from warmslot.kernels.cuda.activations import F32, INPUT_SCALE, Source, Target
 from warmslot.kernels.cuda.compact_cache import CompactCache
 from warmslot.kernels.cuda.compact_pool import CompactPool
@@ -62,7 +73,8 @@ class Lowering:
         if len(head_counts) > 1:
             raise ValueError("on a GPU, every layer must have the same number of heads")
         self.states, self.host = States(kv, capacity, allocate), HostMixtures(program)
-        group, has_graphs = head_counts.pop() // kv.kv_heads, not self.host.ops
+        group = head_counts.pop() // kv.kv_heads
+        has_graphs = not self.host.ops and not switches.is_set(switches.NO_GRAPHS)
         self.inputs = StepInputs(capacity, group, allocate, has_graphs)
         self.ring_inputs = None
         if kv.ring_layers:

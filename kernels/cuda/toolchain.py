@@ -1,16 +1,11 @@
-"""From PTX to machine code, with no driver, and where both are kept between runs."""
+"""Assembles PTX into machine code, which needs no driver."""
 
 import hashlib
-import os
 import re
-import tempfile
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
-from importlib.metadata import version
-from pathlib import Path
 
 from cuda.bindings import nvjitlink
+from warmslot.kernels.cuda import kernel_cache
 
 OVERLAP_ARCHITECTURE = 90
 """The first on which a kernel can start before the one ahead of it has ended."""
@@ -45,34 +40,19 @@ def _output(linker: int, name: str) -> bytes:
     return bytes(output)
 
 
-@cache
-def _folder() -> Path:
-    here = Path(__file__).parent
-    digest = hashlib.sha256(f"{version('numba-cuda')} {nvjitlink.version()}".encode())
-    for source in sorted([*here.glob("*.py"), *here.parent.glob("*.py")]):
-        digest.update(source.read_bytes())
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "warmslot/cuda" / digest.hexdigest()[:16]
-
-
-def _cached(name: str, make: Callable[[], bytes]) -> bytes:
-    """A cache that cannot be written only costs time."""
-    path = _folder() / name.replace(" ", "-")
-    with suppress(OSError):
-        return path.read_bytes()
-    content = make()
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(content)
-        Path(file.name).replace(path)
-    return content
-
-
 def cached_ptx(name: str, make: Callable[[], str]) -> str:
-    return _cached(f"{name}.ptx", lambda: make().encode()).decode()
+    return kernel_cache.cached(f"{name}.ptx", lambda: make().encode()).decode()
 
 
 def cached_cubin(name: str, ptx: str, architecture: int) -> bytes:
-    """Named after its PTX too, whose entry point has another name in every compilation."""
-    digest = hashlib.sha256(ptx.encode()).hexdigest()[:8]
-    return _cached(f"{name}.{digest}.sm_{architecture}.cubin", lambda: assemble(ptx, architecture)[0])
+    return kernel_cache.cached(_cubin_name(name, ptx, architecture), lambda: assemble(ptx, architecture)[0])
+
+
+def keep_cubin(name: str, ptx: str, architecture: int, cubin: bytes) -> None:
+    kernel_cache.write(_cubin_name(name, ptx, architecture), cubin)
+
+
+def _cubin_name(name: str, ptx: str, architecture: int) -> str:
+    """The name depends on the PTX too, because its entry point is named anew in every compilation."""
+    digest = hashlib.sha256(f"{nvjitlink.version()} {ptx}".encode()).hexdigest()[:8]
+    return f"{name}.{digest}.sm_{architecture}.cubin"

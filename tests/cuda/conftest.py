@@ -1,6 +1,6 @@
 """These tests run on the GPU if there is one, and else in the simulator. NUMBA_ENABLE_CUDASIM overrides that.
 
-They need neither Ray, gguf nor pytest-asyncio. Those with "quick" in their names also run under compute-sanitizer.
+They import only `gpu_check.PACKAGES`. Those with "quick" in their names also run under compute-sanitizer.
 """
 
 import importlib

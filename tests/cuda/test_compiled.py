@@ -1,15 +1,19 @@
 """These run in processes of their own, without the simulator."""
 
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 from warmslot.kernels.cuda.compile_check import shipped_kernels
 
+ROOT = Path(__file__).parents[2]
 
-def require_success(*arguments):
+
+def require_success(*arguments, cwd=ROOT, **variables):
     command = [sys.executable, "-m", *arguments]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    done = subprocess.run(command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -24,3 +28,17 @@ def test_every_kernel_assembles_without_spills_or_float64():
 
 def test_compiled_kernels_on_an_emulated_gpu():
     require_success("tests.cuda.emulator", "pytest", "-q", "tests/cuda/emulator/checks.py")
+
+
+def test_kernels_compiled_in_one_checkout_load_in_another_without_compiling(tmp_path):
+    shutil.copytree(ROOT / "warmslot", tmp_path / "warmslot", ignore=shutil.ignore_patterns("__pycache__"))
+    compile_ = "warmslot", "doctor", "--compile-for", "sm_90", "--kernels", "gate"
+    require_success(*compile_, XDG_CACHE_HOME=str(tmp_path / "made"))
+    (tmp_path / "made").rename(tmp_path / "brought")
+    (tmp_path / "load.py").write_text(
+        "from warmslot.kernels.cuda import compiler, rows, toolchain\n"
+        f"assert rows.__file__.startswith({str(tmp_path)!r})\n"
+        "compiler.to_ptx = toolchain.assemble = lambda *_: exit(1)\n"
+        "assert toolchain.cached_cubin('gate', rows.gate.to_ptx(), 90).startswith(b'\\x7fELF')\n"
+    )
+    require_success("load", cwd=tmp_path, XDG_CACHE_HOME=str(tmp_path / "brought"), NUMBA_ENABLE_CUDASIM="0")

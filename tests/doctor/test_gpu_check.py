@@ -2,10 +2,13 @@
 
 import re
 import sys
+from importlib.metadata import packages_distributions, requires
 
 import numpy as np
 import pytest
 import torch
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from benchmarks import gpu_check, gpu_reuse, gpu_speed
 from benchmarks.gpu_models import llama, random_prompt, random_weights
@@ -14,11 +17,32 @@ from tests.logits import logits_of
 from warmslot.kernels.paging import pages_for
 from warmslot.models.architecture import kv_shape
 
-ABSENT = ["ray", "gguf", "pytest_asyncio", "msgspec"]
+
+def with_requirements(packages):
+    found, waiting = set(), list(map(Requirement, packages))
+    while waiting:
+        package = waiting.pop()
+        for extra in "", *package.extras:
+            if (key := (canonicalize_name(package.name), extra)) not in found:
+                found.add(key)
+                required = map(Requirement, requires(package.name) or ())
+                waiting += [each for each in required if not each.marker or each.marker.evaluate({"extra": extra})]
+    return {name for name, _ in found}
 
 
-def test_every_stage_runs_without_ray_gguf_or_pytest_asyncio(python, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))\n")
+def modules_beyond(packages):
+    allowed = with_requirements(packages) | {"warmslot"}
+    providers = packages_distributions().items()
+    return {module for module, names in providers if allowed.isdisjoint(map(canonicalize_name, names))} - {
+        "benchmarks",
+        "tests",
+    }
+
+
+def test_every_stage_runs_with_only_the_listed_packages(python, tmp_path):
+    absent = modules_beyond(gpu_check.PACKAGES)
+    assert {"ray", "gguf", "llguidance", "msgspec", "pytest_asyncio", "aiohttp"} <= absent
+    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent}))\n")
     variables = {
         "PYTHONPATH": str(tmp_path),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",

@@ -18,6 +18,9 @@ from warmslot.engine.gpu import OLDEST_ARCHITECTURE, UnusableGpuError, driver_re
 from warmslot.engine.machine import available_memory_bytes, usable_cores
 from warmslot.errors import StartupError, WarmslotError
 
+COMPILER_BYTES = 1 << 30
+"""The memory that one compiling process may come to use."""
+
 
 def _architecture(text: str) -> int:
     if not (match := re.fullmatch(r"sm_([0-9]{2,3})", text)) or int(match[1]) < OLDEST_ARCHITECTURE:
@@ -40,7 +43,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         nargs="+",
         action="extend",
         metavar="sm_NN",
-        help="instead, compile every CUDA kernel, with no GPU; fails on spills and on float64 in a hot loop",
+        help="instead, compile every CUDA kernel into the kernel cache, with no GPU; fails on spills and on float64",
     )
     parser.add_argument("-m", "--model", help="for --serve (default: a small one with random weights)")
     parser.add_argument(
@@ -123,14 +126,17 @@ def _compile(architectures: list[int], patterns: list[str]) -> list[str]:
     _require(["numba-cuda", "torch"], "compiling for a GPU")
     os.environ["NUMBA_ENABLE_CUDASIM"] = "0"
 
+    from warmslot.kernels.cuda import kernel_cache
     from warmslot.kernels.cuda.compile_check import check, shipped_kernels
 
     if not (kernels := [each for each in shipped_kernels() if any(fnmatch(each.name, name) for name in patterns)]):
         raise WarmslotError(f"no kernel's name matches {' or '.join(patterns)}")
+    print(f"The kernel cache is {kernel_cache.folder()}.", flush=True)
+    workers = max(1, min(usable_cores(), available_memory_bytes() // COMPILER_BYTES))
     try:
         return [
             _show(f"{report.kernel}, sm_{report.architecture}, {report.registers} registers", ", ".join(report.faults))
-            for report in check(architectures, kernels)
+            for report in check(architectures, kernels, workers)
         ]
     except RuntimeError as error:
         raise WarmslotError(str(error)) from error

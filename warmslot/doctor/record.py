@@ -1,4 +1,5 @@
-"""Remembers which kernels passed their check: a file for each combination of GPU, driver, libraries and sources.
+"""Remembers which kernels passed their check: a file for each combination of GPU, driver, libraries, switches and
+sources.
 
 It holds those facts as a JSON object, with the names of the groups of comparisons that passed under "features".
 """
@@ -6,7 +7,6 @@ It holds those facts as a JSON object, with the names of the groups of compariso
 import hashlib
 import json
 import logging
-import os
 from collections.abc import Iterable
 from importlib.metadata import distributions
 from pathlib import Path
@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING, Any
 
 from warmslot.engine.gpu import driver_release
 from warmslot.kernels import interface
+from warmslot.kernels.cuda import kernel_cache, switches
 
 if TYPE_CHECKING:
     from warmslot.kernels.cuda.device import DeviceInfo
 
 log = logging.getLogger("warmslot.doctor")
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _LIBRARY_PREFIXES = ("cuda-", "llvmlite", "numba", "nvidia-", "torch")
 
 
@@ -40,6 +41,7 @@ def facts(gpu: "DeviceInfo") -> dict[str, Any]:
         "capability": list(gpu.capability),
         "driver": driver_release(),
         "libraries": libraries(),
+        "switches": switches.all_set(),
         "sources": sources.hexdigest(),
     }
 
@@ -67,4 +69,4 @@ def forget(facts: dict[str, Any]) -> None:
 
 def _path(facts: dict[str, Any]) -> Path:
     name = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "warmslot/checked" / f"{name}.json"
+    return kernel_cache.cache_home() / "checked" / f"{name}.json"

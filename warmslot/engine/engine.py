@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from warmslot.cache.checkpoints import Checkpoints, CheckpointSettings
 from warmslot.cache.lending import Lender
@@ -15,8 +15,6 @@ from warmslot.cache.resuming import Place
 from warmslot.cache.saves import Saves
 from warmslot.cache.splices import Rope
 from warmslot.cache.tiers import PageCache
-from warmslot.engine.guidance import Guide
-from warmslot.engine.guides import Guides
 from warmslot.engine.leases import Lease, StaleLeaseError
 from warmslot.engine.marks import Mark
 from warmslot.engine.pacing import Pacer
@@ -36,6 +34,10 @@ from warmslot.jobs import Job, Output
 from warmslot.kernels.interface import Capacity, Image, Program
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.settings import DiskSettings, DraftSettings
+
+if TYPE_CHECKING:  # they import llguidance, which an engine without grammars does not need
+    from warmslot.engine.guidance import Guide
+    from warmslot.engine.guides import Guides
 
 
 class CacheSettings(NamedTuple):
@@ -58,7 +60,7 @@ class Engine:
         vocab_size: int,
         pacer: Pacer,
         settings: CacheSettings,
-        guides: Guides | None = None,
+        guides: "Guides | None" = None,
         gallery: Gallery | None = None,
         draft: DraftSettings = DraftSettings(),  # noqa: B008 (it is frozen)
     ) -> None:
@@ -290,7 +292,7 @@ class Engine:
             return self._shifter.open_region(old, job, tenancy.lease.slot_id, tenancy.state_tokens)
         return open_region(old, root, job)
 
-    def _guide(self, job: Job) -> Guide | None:
+    def _guide(self, job: Job) -> "Guide | None":
         if self._guides:
             return self._guides.guide_for(job, is_alone=not self._runs)
         if job.is_guided:

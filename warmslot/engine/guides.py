@@ -9,14 +9,14 @@ from queue import Empty, SimpleQueue
 
 from warmslot.engine.guidance import Guide
 from warmslot.engine.machine import usable_cores
+from warmslot.engine.pacing import QUICK_S
 from warmslot.grammars.matching import STACK_BYTES, Lexicon
 from warmslot.grammars.vocabulary import Vocabulary
 from warmslot.jobs import Job
 
-QUICK_S = 0.002
-"""A step waits only for the guides whose last mask took less CPU time than this, and for at most `PATIENCE_S`."""
-
 PATIENCE_S = 0.01
+"""A step waits for the quick guides for at most this long."""
+
 SHARE_S = 0.0007
 """The work that is worth another thread. With less, they would spend their time on passing the GIL."""
 

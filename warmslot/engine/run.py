@@ -3,6 +3,7 @@
 import sys
 from collections import deque
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,6 @@ from warmslot.cache.moves import Move, Stretch, as_moves
 from warmslot.cache.region import Region
 from warmslot.cache.resuming import TRAIL_LEAD_TOKENS, TRAIL_STEP_TOKENS
 from warmslot.cache.splices import Splice
-from warmslot.engine.guidance import Guide
 from warmslot.engine.pictures import Pictures
 from warmslot.engine.pooling import Pooler
 from warmslot.engine.sampling import JobSampler
@@ -22,6 +22,9 @@ from warmslot.jobs import ContextShift, Finish, Job, Output
 from warmslot.kernels.draws import Drawn
 from warmslot.kernels.interface import Segment
 from warmslot.kernels.paging import PAGE_TOKENS
+
+if TYPE_CHECKING:
+    from warmslot.engine.guidance import Guide
 
 MAX_LEAD_TOKENS = 128
 """How far a job may run past the last token that its receiver has acknowledged."""

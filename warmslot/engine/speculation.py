@@ -3,18 +3,21 @@
 import time
 from collections.abc import Iterable
 from itertools import takewhile
+from typing import TYPE_CHECKING
 
 from warmslot.cache.tiers import PageCache
 from warmslot.drafting.hit_rates import HitRate
 from warmslot.drafting.ngrams import NgramDrafter
 from warmslot.engine.draft_lengths import Offer, choose_lengths, draft_limits
-from warmslot.engine.guides import QUICK_S, Guides
-from warmslot.engine.pacing import DecodeCosts
+from warmslot.engine.pacing import QUICK_S, DecodeCosts
 from warmslot.engine.planning import StepPlan
 from warmslot.engine.run import Run
 from warmslot.kernels.interface import MAX_STEP_DRAFTS, Capacity
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.settings import DraftSettings
+
+if TYPE_CHECKING:
+    from warmslot.engine.guides import Guides
 
 FIRST_MODEL_RATE = 0.7
 PROBE_STEPS = 64
@@ -45,7 +48,7 @@ class _Drafters:
 
 class Speculator:
     def __init__(
-        self, settings: DraftSettings, capacity: Capacity, cache: PageCache, costs: DecodeCosts, guides: Guides | None
+        self, settings: DraftSettings, capacity: Capacity, cache: PageCache, costs: DecodeCosts, guides: "Guides | None"
     ) -> None:
         self._settings, self._capacity, self._cache, self._costs, self._guides = (
             settings,

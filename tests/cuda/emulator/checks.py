@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+import torch
+from cuda.bindings import driver
 
 from tests.cuda.parts import CUDA, FAST
-from warmslot.kernels.cuda import compile_check, fast_prefill, step_inputs
+from warmslot.kernels.cuda import compile_check, fast_prefill, rows, step_inputs, switches
 from warmslot.kernels.cuda.compiler import registers
 from warmslot.kernels.cuda.kernel import DECLARED, Floats, kernel
 from warmslot.kernels.cuda.primitives import thread_index
@@ -73,6 +75,26 @@ def test_pages_past_2_to_the_32_elements():
 
 def test_sampling():
     operations.sampling(CUDA, 259)
+
+
+def test_the_switches_turn_off_graphs_and_dependent_launch(monkeypatch):
+    def observe():
+        replays, early = [], []
+        launch, replay = driver.cuLaunchKernelEx, torch.cuda.CUDAGraph.replay
+        with monkeypatch.context() as patches:
+            patches.delitem(vars(rows.gate), "loaded", raising=False)
+            patches.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+            patches.setattr(driver, "cuLaunchKernelEx", lambda *args: early.append(args[0].numAttrs) or launch(*args))
+            decoder.passes_tokens_on(CUDA, SHAPE, 2)
+            early.clear()
+            operations.gate(CUDA, 32)
+        return bool(replays), any(early)
+
+    assert observe() == (True, True)
+    monkeypatch.setenv(switches.NO_GRAPHS, "1")
+    assert observe() == (False, True)
+    monkeypatch.setenv(switches.NO_DEPENDENT_LAUNCH, "1")
+    assert observe() == (False, False)
 
 
 def test_a_variant_of_every_kernel_has_run():

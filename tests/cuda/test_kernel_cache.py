@@ -1,0 +1,20 @@
+import pytest
+
+from warmslot.kernels.cuda import kernel_cache
+
+
+@pytest.mark.parametrize("damage", [lambda kept: b"", lambda kept: kept[:-1], lambda kept: kept[:-1] + b"?"])
+def test_a_damaged_entry_is_made_again(damage, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    kernel_cache.cached("a kernel", lambda: b"first")
+    assert kernel_cache.cached("a kernel", lambda: b"second") == b"first"
+    [entry] = kernel_cache.folder().iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert kernel_cache.cached("a kernel", lambda: b"third") == b"third"
+    assert kernel_cache.cached("a kernel", lambda: b"fourth") == b"third"
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert [kernel_cache.cached("a kernel", lambda made=made: made) for made in (b"1", b"2")] == [b"1", b"2"]
