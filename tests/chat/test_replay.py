@@ -1,13 +1,17 @@
+import random
 import shutil
+import sqlite3
 import stat
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from tests.chat.support import QUESTION, TOOLS
+from warmslot.chat import reply_file
 from warmslot.chat.replay import KeptCall, KeptReply, ReplyMemory, new_reply_id
-from warmslot.chat.reply_file import ReplyFile
+from warmslot.chat.reply_file import NotErasedError, ReplyFile
 from warmslot.chat.store import Store
 from warmslot.chat.turns import Call, Turn
 
@@ -90,6 +94,94 @@ def test_a_file_of_version_1_opens(tmp_path):
     assert recall(ReplyMemory("template", str(tmp_path))).turns[1].generated == "as generated"
 
 
+def held_bytes(folder):
+    return b"".join(path.read_bytes() for path in folder.iterdir())
+
+
+@pytest.mark.parametrize("template", ["template", "another"])
+def test_a_forgotten_reply_is_gone_whatever_the_template_is_by_then(tmp_path, template):
+    first = remembering(tmp_path)
+    first.file.close()
+    later = ReplyMemory(template, str(tmp_path))
+    recall(later)
+    assert (later.forget(b"b", REPLY_ID), later.forget(b"a", REPLY_ID)) == (False, True)
+    assert recall(later).lost == recall(ReplyMemory("template", str(tmp_path))).lost == [1]
+
+
+def test_a_reply_in_a_file_of_version_1_can_be_forgotten(tmp_path):
+    path = shutil.copy(Path(__file__).with_name("fixtures") / "warmslot-replies-v1.sqlite", tmp_path)
+    with closing(sqlite3.connect(path)) as database:
+        [(data,)] = database.execute("SELECT reply FROM replies")
+    assert data in held_bytes(tmp_path)
+    assert ReplyMemory("template", str(tmp_path)).forget(b"a", REPLY_ID)
+    assert data not in held_bytes(tmp_path)
+
+
+def test_erasing_leaves_none_of_the_copies_that_earlier_writes_left_behind(tmp_path):
+    file, chance = ReplyFile(str(tmp_path)), random.Random(0)
+    replies = {b"%d" % number: chance.randbytes(chance.choice([200, 900, 9000])) for number in range(60)}
+    with closing(sqlite3.connect(file.path)) as database, database:
+        database.execute("PRAGMA secure_delete = OFF")
+        database.execute("CREATE TABLE replies (key BLOB PRIMARY KEY, reply BLOB NOT NULL)")
+        for _ in range(3):
+            database.executemany("REPLACE INTO replies VALUES (?, ?)", chance.sample(list(replies.items()), 60))
+    before = held_bytes(tmp_path)
+    doubled = [key for key, data in replies.items() if before.count(data[:16]) > 1]
+    assert doubled and all(file.erase(lambda _, key=key: key) for key in doubled)
+    after, erased = held_bytes(tmp_path), b"".join(replies.pop(key) for key in doubled)
+    assert not any(erased[at : at + 16] in after for at in range(0, len(erased) - 16, 16))
+    assert file.read(list(replies)) == replies
+
+
+def test_neither_a_waiting_write_nor_a_late_refresh_brings_an_erased_reply_back(tmp_path):
+    file = ReplyFile(str(tmp_path))
+    file.write({b"key": b"reply"})
+    assert file.erase(lambda _: b"key")
+    file.refresh([b"key"])
+    file.close()
+    assert file.read([b"key"]) == {}
+
+
+def test_an_erasure_that_fails_says_so_and_can_be_tried_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(reply_file, "_LOCK_TIMEOUT_S", 0.01)
+    remembering(tmp_path).file.close()
+    memory = ReplyMemory("template", str(tmp_path))
+    with closing(sqlite3.connect(memory.file.path)) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        with pytest.raises(NotErasedError, match="locked"):
+            memory.forget(b"a", REPLY_ID)
+    assert memory.forget(b"a", REPLY_ID)
+
+
+def test_a_sealed_reply_serves_only_its_tenant_template_and_folder(tmp_path):
+    memory = ReplyMemory("template", str(tmp_path))
+    memory.keep(b"a", REPLY_ID, REPLY, on_disk=False)
+    sealed = memory.sealed(b"a", REPLY_ID)
+    assert stat.S_IMODE(memory.sealer.path.stat().st_mode) == 0o600
+
+    def restored(text=sealed, tenant=b"a", template="template", folder=tmp_path):
+        later = ReplyMemory(template, str(folder))
+        later.restore(tenant, REPLY_ID, text)
+        generated = recall(later, tenant=tenant).turns[1].generated
+        later.file.close()
+        return generated
+
+    assert restored() == "as generated"
+    assert list(tmp_path.iterdir()) == [memory.sealer.path]
+    assert {restored(tenant=b"b"), restored(template="another"), restored(folder=tmp_path / "other")} == {None}
+    assert {restored(sealed[:-9]), restored(sealed[:50] + "é" + sealed[51:]), restored("")} == {None}
+    memory.sealer.path.write_bytes(b"")
+    assert restored() is None
+    assert memory.sealer.path.stat().st_size == 32
+
+
+def test_a_reply_that_was_sealed_in_version_1_opens(tmp_path):
+    (tmp_path / "warmslot-replies-v1.key").write_bytes(bytes(32))
+    memory = ReplyMemory("template", str(tmp_path))
+    memory.restore(b"a", REPLY_ID, (Path(__file__).with_name("fixtures") / "sealed-reply-v1.txt").read_text().strip())
+    assert recall(memory).turns[1].generated == "as generated"
+
+
 def test_a_damaged_file_costs_its_replies_and_is_made_anew(tmp_path, caplog):
     memory = ReplyMemory("template", str(tmp_path))
     memory.file.path.write_bytes(b"not a database" * 100)
@@ -117,6 +209,11 @@ def test_the_file_drops_the_oldest_replies_at_its_limit(tmp_path):
     assert 10 < len(kept) <= 20
     assert kept == keys[-len(kept) :]
     assert file.path.stat().st_size < 120_000
+    file = ReplyFile(str(tmp_path), limit_bytes=100_000)
+    file.refresh(kept[:1])
+    file.write({b"new": bytes(10_000)})
+    file.close()
+    assert list(file.read(kept[:2])) == kept[:1]
 
 
 def test_a_store_evicts_the_least_recently_used_and_holds_a_tenant_to_half():

@@ -1,18 +1,22 @@
 """Remembers replies as they were generated, and recognises them in a client's history by their ids."""
 
+import asyncio
 import hashlib
 import re
 import secrets
+import threading
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 
 from warmslot.chat.fitting import with_ids
 from warmslot.chat.reply_file import ReplyFile
+from warmslot.chat.sealing import Sealer
 from warmslot.chat.store import Store
 from warmslot.chat.turns import Call, Tool, Turn, decode_arguments
 
@@ -35,6 +39,11 @@ class KeptReply(msgspec.Struct):
     reasoning: str
     calls: list[KeptCall]
 
+    @property
+    def is_worth_sealing(self) -> bool:
+        """Says whether it is whole, and has more in it than the plain text that a client returns anyway."""
+        return self.generated not in (None, self.content.strip())
+
 
 class Recalled(NamedTuple):
     turns: list[Turn]
@@ -55,13 +64,35 @@ class ReplyMemory:
     def __init__(self, template_source: str, folder: str = "") -> None:
         self._template = hashlib.sha256(template_source.encode()).digest()
         self._store = Store(MEMORY_BYTES)
-        self.file = ReplyFile(folder) if folder else None
+        self.file = ReplyFile(folder, self._template) if folder else None
+        self.sealer = Sealer(folder) if folder else None
+        self.deletions = asyncio.Lock()  # callers of `forget` queue here, so that they do not hold a thread each
+        self._copying = threading.Lock()  # keeps a reply from passing to memory while it is erased from the file
 
     def keep(self, tenant: bytes, reply_id: str, reply: KeptReply, *, on_disk: bool = True) -> None:
         data = zlib.compress(msgspec.json.encode(reply), level=1)  # its checksum gives damage away
         self._store.put(tenant, reply_id, data)
         if self.file and on_disk:
-            self.file.write({self._file_key(tenant, reply_id): data})
+            self.file.write({_file_key(tenant, reply_id, self._template): data})
+
+    def forget(self, tenant: bytes, reply_id: str) -> bool:
+        """Removes a reply from memory and from the file, and says whether the file had it. It waits for the disk."""
+        with self._copying:
+            self._store.delete(tenant, reply_id)
+            return self.file.erase(partial(_file_key, tenant, reply_id)) if self.file else False
+
+    def sealed(self, tenant: bytes, reply_id: str) -> str:
+        """Returns a reply that is in memory as encrypted text for `restore`, or "" if its client will not need that."""
+        if self.sealer and (data := self._store.get(tenant, reply_id)) and _decoded(data).is_worth_sealing:
+            return self.sealer.seal(data, _file_key(tenant, reply_id, self._template))
+        return ""
+
+    def restore(self, tenant: bytes, reply_id: str, sealed: str) -> None:
+        """Puts a sealed reply back in memory. One that is damaged, or another tenant's or template's, is ignored."""
+        if not self.sealer or self._store.get(tenant, reply_id):
+            return
+        if data := self.sealer.unseal(sealed, _file_key(tenant, reply_id, self._template)):
+            self._store.put(tenant, reply_id, data)
 
     def recall(self, tenant: bytes, turns: Sequence[Turn], tools: Sequence[Tool]) -> Recalled:
         """May read the disk."""
@@ -87,22 +118,28 @@ class ReplyMemory:
 
     def _find(self, tenant: bytes, reply_ids: set[str]) -> dict[str, KeptReply]:
         found = {reply_id: self._store.get(tenant, reply_id) for reply_id in reply_ids}
-        if self.file:
-            missing = {self._file_key(tenant, reply_id): reply_id for reply_id, data in found.items() if data is None}
-            on_disk = self.file.read(list(missing))
-            self.file.write(on_disk)  # makes them the newest
-            for key, data in on_disk.items():
-                found[missing[key]] = data
-                self._store.put(tenant, missing[key], data)
+        missing = {_file_key(tenant, name, self._template): name for name, data in found.items() if data is None}
+        if self.file and missing:
+            with self._copying:
+                on_disk = self.file.read(list(missing))
+                for key, data in on_disk.items():
+                    found[missing[key]] = data
+                    self._store.put(tenant, missing[key], data)
+            self.file.refresh(list(on_disk))
         replies = {}
         for reply_id, stored in found.items():
             with suppress(zlib.error, msgspec.DecodeError):
                 if stored:
-                    replies[reply_id] = msgspec.json.decode(zlib.decompress(stored), type=KeptReply)
+                    replies[reply_id] = _decoded(stored)
         return replies
 
-    def _file_key(self, tenant: bytes, reply_id: str) -> bytes:
-        return hashlib.sha256(self._template + hashlib.sha256(tenant).digest() + reply_id.encode()).digest()
+
+def _file_key(tenant: bytes, reply_id: str, template: bytes) -> bytes:
+    return hashlib.sha256(template + hashlib.sha256(tenant).digest() + reply_id.encode()).digest()
+
+
+def _decoded(data: bytes) -> KeptReply:
+    return msgspec.json.decode(zlib.decompress(data), type=KeptReply)
 
 
 def _reply_id(turn: Turn) -> str:

@@ -1,14 +1,15 @@
-"""The remembered replies of a disk cache. A fault loses replies, which costs computing, and never fails a request."""
+"""The remembered replies of a disk cache. A fault loses replies, which costs computing, and fails only a deletion."""
 
 import logging
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 from threading import BoundedSemaphore
 
+from warmslot.errors import WarmslotError
 from warmslot.logs import Throttle
 
 log = logging.getLogger("warmslot.replies")
@@ -20,11 +21,20 @@ _LOCK_TIMEOUT_S = 2
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
-class ReplyFile:
-    """Each use opens the file anew, so servers may share it and anyone may delete it."""
+class NotErasedError(WarmslotError):
+    """The file may still hold a reply that was to be deleted."""
 
-    def __init__(self, folder: str, limit_bytes: int = MAX_FILE_BYTES) -> None:
+
+class ReplyFile:
+    """Each use opens the file anew, so servers may share it and anyone may delete it.
+
+    Keys depend on the chat template, whose digest is `template`. The file lists these digests, so that a reply can be
+    erased under another template than it was written under.
+    """
+
+    def __init__(self, folder: str, template: bytes = b"", limit_bytes: int = MAX_FILE_BYTES) -> None:
         self.path = Path(folder) / f"warmslot-replies-v{VERSION}.sqlite"
+        self._template = template
         self._limit_bytes = limit_bytes
         self._writer = ThreadPoolExecutor(1)  # Python finishes its work before it exits
         self._room = BoundedSemaphore(_MAX_WAITING_WRITES)
@@ -40,21 +50,66 @@ class ReplyFile:
         return found
 
     def write(self, replies: dict[bytes, bytes]) -> None:
-        """In the background. Those written longest ago make room."""
-        if replies and self._room.acquire(blocking=False):
-            self._writer.submit(self._write, replies).add_done_callback(lambda _: self._room.release())
+        """Writes in the background. The replies that were written or refreshed longest ago make room."""
+        if replies:
+            self._in_background(lambda: self._write(replies))
+
+    def refresh(self, keys: Sequence[bytes]) -> None:
+        """Makes these the newest, in the background. A reply that has been erased meanwhile stays so."""
+        if keys:
+            self._in_background(lambda: self._refresh(keys))
+
+    def erase(self, key_under: Callable[[bytes], bytes]) -> bool:
+        """Waits until none of a reply's bytes are in the file, and says whether any were.
+
+        `key_under` gives the reply's key under a template. Writes that are waiting come first.
+        """
+        return self._writer.submit(self._erase, key_under).result()
 
     def close(self) -> None:
         self._writer.shutdown()
+
+    def _in_background(self, work: Callable[[], None]) -> None:
+        if self._room.acquire(blocking=False):
+            self._writer.submit(work).add_done_callback(lambda _: self._room.release())
 
     def _write(self, replies: dict[bytes, bytes]) -> None:
         with self._faults_logged():
             self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
             os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600))
             with self._opened() as database, database:
+                self._list_template(database)
                 database.executemany("REPLACE INTO replies VALUES (?, ?)", replies.items())
                 while _used_bytes(database) > self._limit_bytes:
                     database.execute("DELETE FROM replies WHERE rowid = (SELECT min(rowid) FROM replies)")
+
+    def _refresh(self, keys: Sequence[bytes]) -> None:
+        with self._faults_logged(), self._opened() as database, database:
+            renumber = "UPDATE replies SET rowid = (SELECT max(rowid) + 1 FROM replies) WHERE key = ?"
+            database.executemany(renumber, [(key,) for key in keys])
+
+    def _erase(self, key_under: Callable[[bytes], bytes]) -> bool:
+        try:
+            with self._removed_if_damaged(), self._opened() as database:
+                with database:
+                    self._list_template(database)
+                    keys = [(key_under(digest),) for (digest,) in database.execute("SELECT digest FROM templates")]
+                    was_there = database.executemany("DELETE FROM replies WHERE key = ?", keys).rowcount > 0
+                    if was_there:  # until it has been rebuilt, so that a second try finishes what a failed one began
+                        database.execute("PRAGMA user_version = 1")
+                if was_there or database.execute("PRAGMA user_version").fetchone()[0]:
+                    database.execute("VACUUM")  # a row leaves stale copies behind whenever SQLite moves it
+                    database.execute("PRAGMA user_version = 0")
+                return was_there
+        except (OSError, sqlite3.Error) as error:
+            if os.access(self.path, os.F_OK):
+                log.warning("cannot erase a reply from %s: %s", self.path, error)
+                raise NotErasedError(str(error)) from None
+            return False
+
+    def _list_template(self, database: sqlite3.Connection) -> None:
+        database.execute("CREATE TABLE IF NOT EXISTS templates (digest BLOB PRIMARY KEY)")
+        database.execute("INSERT OR IGNORE INTO templates VALUES (?)", (self._template,))
 
     @contextmanager
     def _opened(self) -> Iterator[sqlite3.Connection]:
@@ -62,18 +117,25 @@ class ReplyFile:
             sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=rw", _LOCK_TIMEOUT_S, uri=True)
         ) as database:
             database.execute("PRAGMA synchronous = OFF")
+            database.execute("PRAGMA secure_delete = ON")
+            database.execute("PRAGMA temp_store = MEMORY")  # or VACUUM would copy the replies to a temporary file
             database.execute("CREATE TABLE IF NOT EXISTS replies (key BLOB PRIMARY KEY, reply BLOB NOT NULL)")
             yield database
 
     @contextmanager
+    def _removed_if_damaged(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.DatabaseError as error:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE:
+                self.path.unlink(missing_ok=True)
+            raise
+
+    @contextmanager
     def _faults_logged(self) -> Iterator[None]:
         try:
-            try:
+            with self._removed_if_damaged():
                 yield
-            except sqlite3.DatabaseError as error:
-                if getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE:
-                    self.path.unlink(missing_ok=True)
-                raise
         except (OSError, sqlite3.Error) as error:
             if self._throttle.admits():
                 log.warning("cannot use %s: %s", self.path, error)
