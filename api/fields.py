@@ -55,6 +55,7 @@ class GenerationFields(SamplingFields, kw_only=True):
     timings_per_token: bool | None = None
     max_draft_tokens: CountOrAll | None = msgspec.field(default=None, name="speculative.n_max")
     echo: bool | None = None
+    store: bool | None = None  # if false, the reply store keeps a chat's reply off the disk
     grammar: str | None = None
     json_schema: dict[str, Any] | Literal[""] | None = None
     response_format: ResponseFormat | None = None
@@ -66,6 +67,7 @@ class GenerationFields(SamplingFields, kw_only=True):
     n_indent: int | None = None
     t_max_predict_ms: int | None = None
     preserved_tokens: list[Any] | None = None
+    moderation: dict[str, Any] | None = None
 
     def top_logprobs_wanted(self) -> int | None:
         """As in `Job.top_logprobs`."""
@@ -80,6 +82,7 @@ class GenerationFields(SamplingFields, kw_only=True):
             "n_indent": self.n_indent,
             "t_max_predict_ms": (self.t_max_predict_ms or 0) > 0,
             "preserved_tokens": self.preserved_tokens,
+            "moderation": self.moderation,
         }
 
     def refuse_unsupported(self) -> None:

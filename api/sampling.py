@@ -51,7 +51,7 @@ _SAMPLER_NAMES = {name.replace("_", ""): name for name in SAMPLERS} | {
 class SamplingFields(msgspec.Struct, kw_only=True):
     """The fields of `Sampling` as users write them. None means that one was not given."""
 
-    seed: Annotated[int, Meta(ge=-1, le=MAX_SEED)] | None = None
+    seed: Annotated[int, Meta(ge=-MAX_SEED - 1, le=MAX_SEED)] | None = None
     temperature: NonNegative | None = None
     dynatemp_range: NonNegative | None = None
     dynatemp_exponent: NonNegative | None = None
@@ -95,6 +95,8 @@ def given_sampling(fields: SamplingFields) -> dict[str, Any]:
     given = {name: value for name in SamplingFields.__struct_fields__ if (value := getattr(fields, name)) is not None}
     if fields.seed == _RANDOM_SEED_UINT32:
         given["seed"] = -1
+    elif fields.seed is not None and fields.seed < -1:  # OpenAI takes any 64-bit integer
+        given["seed"] = fields.seed & MAX_SEED
     if fields.top_k == -1:
         given["top_k"] = 0
     if fields.dry_base is not None and fields.dry_base < 1:  # llama-server reads this as "the default"
@@ -106,10 +108,10 @@ def given_sampling(fields: SamplingFields) -> dict[str, Any]:
     return given
 
 
-def invalid_field(error: msgspec.ValidationError) -> InvalidRequestError:
-    """Rewords msgspec's "Expected `int` - at `$.a.b`" to lead with the field."""
+def invalid_field(error: msgspec.ValidationError, within: str = "") -> InvalidRequestError:
+    """Rewords msgspec's "Expected `int` - at `$.a.b`" to lead with the field, whose path starts with `within`."""
     problem, _, path = str(error).partition(" - at `$")
-    field = path.removesuffix("`").removeprefix(".")
+    field = (within + path.removesuffix("`")).removeprefix(".")
     return InvalidRequestError(f"invalid {field or 'request'}: {problem[0].lower()}{problem[1:]}")
 
 
@@ -117,6 +119,8 @@ def _sampler_order(samplers: str | tuple[str, ...]) -> tuple[str, ...]:
     known = _SAMPLER_LETTERS if isinstance(samplers, str) else _SAMPLER_NAMES
     order = []
     for name in samplers:
+        if name == "tfs_z":  # llama.cpp has removed it and skips the name, which SillyTavern's presets still have
+            continue
         if (sampler := known.get(name.lower().replace("_", "").replace("-", ""))) is None:
             choices = ", ".join(f"{sampler} ({letter})" for letter, sampler in _SAMPLER_LETTERS.items())
             raise InvalidRequestError(f"invalid samplers: {name!r} is not one of {choices}")

@@ -1,14 +1,17 @@
 """Steps that the chat dialects share on their way to a `Conversation`."""
 
+import base64
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
+import msgspec
 from msgspec import Meta
 
 from warmslot.api.errors import unsupported
+from warmslot.api.sampling import invalid_field
 from warmslot.chat.turns import Tool, Turn, decode_arguments, merged
 from warmslot.errors import InvalidRequestError
 from warmslot.text.template import to_json
@@ -18,7 +21,10 @@ MAX_TOOLS = 4096
 
 Word = Annotated[str, Meta(min_length=1, max_length=64)]
 ToolName = Annotated[str, Meta(min_length=1, max_length=256)]
-NoteKind = Literal["tools_skipped", "items_skipped", "parts_replaced", "schemas_not_enforced"]
+NoteKind = Literal[
+    "tools_skipped", "items_skipped", "parts_replaced", "schemas_not_enforced", "fields_ignored", "items_truncated"
+]
+Part = TypeVar("Part")
 
 _MAX_NOTED_NAMES = 32
 _NOTE_TEXTS: dict[NoteKind, str] = {
@@ -26,6 +32,8 @@ _NOTE_TEXTS: dict[NoteKind, str] = {
     "items_skipped": "history that this server cannot show to the model was skipped",
     "parts_replaced": "the model cannot read these parts, so placeholders stand for them",
     "schemas_not_enforced": "the tools' schemas are not enforced",
+    "fields_ignored": "these fields have no effect on this server",
+    "items_truncated": "the number of old items that were dropped to fit the context",
 }
 _BILLING_STAMP = re.compile(r"x-anthropic-billing-header:(?: *[\w.-]+=[^;\s]*;?)*\s*")
 _FREE_FORM_SCHEMA = {
@@ -62,6 +70,32 @@ class Notes:
         self.add("parts_replaced", part_type)
         kind = "image" if "image" in part_type or "screenshot" in part_type else "attachment"
         return f"[{kind} omitted: this model reads only {'text and inline images' if reads_images else 'text'}]"
+
+
+def converted(values: Iterable[Any], kind: type[Part], field: str) -> list[Part]:
+    """Checks the members of a list that was decoded as plain JSON, so that it can be sent back whole."""
+    parts: list[Part] = []
+    try:
+        for value in values:
+            parts.append(msgspec.convert(value, kind))
+    except msgspec.ValidationError as error:
+        raise invalid_field(error, f"{field}[{len(parts)}]") from None
+    return parts
+
+
+def file_text(name: object, data: object) -> str | None:
+    """Returns the name and the text of a file that is given inline in base64, or None if it is no text file."""
+    if not isinstance(data, str):
+        return None
+    try:
+        content = base64.b64decode(data.partition(",")[2] if data.startswith("data:") else data)
+        text = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+    except ValueError:
+        return None
+    if not content or "\0" in text or text.startswith("%PDF-"):
+        return None
+    text = text.replace("\r\n", "\n")
+    return f"{name}\n{text}" if name and isinstance(name, str) else text
 
 
 def function_tool(name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool | None) -> Tool:

@@ -24,6 +24,7 @@ class ChatReply(ChatAnswer, OpenAIReply):
         super().__init__(chat, body)
         self._echoes = bool(body.echo)
         self._free_form_names = body.free_form_names
+        self._uses_functions = body.uses_functions
         self._calls: dict[int, _Calls] = {}
         self._has_opened = False
 
@@ -53,11 +54,12 @@ class ChatReply(ChatAnswer, OpenAIReply):
         fields = self._fields(result)
         for call in fields.get("tool_calls", ()):
             del call["index"]
-        return {"message": {"role": "assistant", "content": None if "tool_calls" in fields else ""} | fields}
+        has_calls = "tool_calls" in fields or "function_call" in fields
+        return {"message": {"role": "assistant", "content": None if has_calls else ""} | fields}
 
     def finish_reason(self, choice: Choice, finish: str | None) -> str | None:
         if finish in ("eos", "call") and cast(ChatChoice, choice).has_calls:
-            return "tool_calls"
+            return "function_call" if self._uses_functions else "tool_calls"
         return super().finish_reason(choice, finish)
 
     def logprobs(self, event: Event) -> dict[str, Any]:
@@ -70,7 +72,10 @@ class ChatReply(ChatAnswer, OpenAIReply):
             if text := "".join([delta.text for delta in event.deltas if delta.kind == kind]):
                 fields[field] = text
         if calls := self._calls[event.choice.index].entries(event.deltas, last=bool(event.finish)):
-            fields["tool_calls"] = calls
+            if not self._uses_functions:
+                fields["tool_calls"] = calls
+            elif calls[0]["index"] == 0:  # the older form has room for one call
+                fields["function_call"] = calls[0]["function"]
         return fields
 
 

@@ -1,5 +1,6 @@
 """The request of OpenAI's chat completions, and the conversation that it holds."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -18,6 +19,7 @@ from warmslot.api.translation import (
     continued_part,
     described,
     distinct,
+    file_text,
     free_form_tool,
 )
 from warmslot.chat.turns import Call, Conversation, Tool, ToolChoice, Turn, decode_arguments
@@ -31,6 +33,7 @@ class _Part(msgspec.Struct):
     refusal: str | None = None
     thinking: Any = None
     image_url: Any = None
+    file: dict[str, Any] | None = None
     name: Any = None  # of a `tool_reference`
 
 
@@ -54,6 +57,8 @@ class _Message(msgspec.Struct):
     reasoning: Any = None  # its name at other servers
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
+    function_call: _Called | None = None  # the older form of one call
+    refusal: str | None = None
 
 
 class _Definition(msgspec.Struct):
@@ -98,10 +103,14 @@ class ChatBody(GenerationFields, kw_only=True):
     reasoning_format: ReasoningFormat | None = None
     thinking_budget_tokens: CountOrAll | None = None
     reasoning_budget_tokens: CountOrAll | None = None
-
-    functions: list[Any] | None = None
+    functions: list[dict[str, Any]] | None = None  # the older forms of `tools` and `tool_choice`
     function_call: ToolChoice | dict[str, Any] | None = None
+
     modalities: list[str] | None = None
+
+    @property
+    def uses_functions(self) -> bool:
+        return bool(self.functions) and not self.tools
 
     def top_logprobs_wanted(self) -> int | None:
         if self.logprobs:
@@ -112,8 +121,9 @@ class ChatBody(GenerationFields, kw_only=True):
 
     def unsupported_features(self) -> dict[str, object]:
         return super().unsupported_features() | {
-            "functions, the older form of tools,": self.functions and self.function_call != "none",
-            "a function_call that forces a call": self.function_call not in (None, "none", "auto"),
+            "a request with both functions and tools": self.functions and self.tools,
+            "a function_call without functions": self.function_call not in (None, "none", "auto")
+            and not self.functions,
             "modalities other than text": set(self.modalities or ()) - {"text"},
         }
 
@@ -128,21 +138,24 @@ def to_chat(service: Service, tenant: bytes, body: ChatBody) -> Chat:
     notes = album.notes
     if body.web_search_options is not None:
         notes.add("tools_skipped", "web_search")
-    has_results = any(message.role == "tool" for message in body.messages[-2:])
-    tools = distinct(
-        filter(None, (_tool(tool, f"tools[{index}]", notes) for index, tool in enumerate(body.tools or ())))
-    )
+    has_results = any(message.role in ("tool", "function") for message in body.messages[-2:])
+    given, field, choice = body.tools or [], "tools", body.tool_choice
+    if body.uses_functions:
+        given, field = [_Tool(function=function) for function in body.functions or ()], "functions"
+        asked = body.function_call
+        choice = _NamedChoice(function=asked) if isinstance(asked, dict) else asked
+    tools = distinct(filter(None, (_tool(tool, f"{field}[{index}]", notes) for index, tool in enumerate(given))))
     turns = [
         _turn(message, f"messages[{index}]", album, tools, has_results or message is not body.messages[-1])
         for index, message in enumerate(body.messages)
     ]
-    tool_choice, chosen_tools = _tool_choice(body.tool_choice)
+    tool_choice, chosen_tools = _tool_choice(choice)
     conversation = Conversation(
-        turns,
+        _with_function_results(turns),
         tools,
         tool_choice,
         chosen_tools,
-        parallel_calls=body.parallel_tool_calls is not False,
+        parallel_calls=body.parallel_tool_calls is not False and not body.uses_functions,
         variables=body.chat_template_kwargs or {},
         opens_reply=body.add_generation_prompt is not False,
         continues=_continues(body, turns, service.settings.prefill_assistant),
@@ -153,7 +166,9 @@ def to_chat(service: Service, tenant: bytes, body: ChatBody) -> Chat:
 
 
 def _continues(body: ChatBody, turns: list[Turn], by_default: bool) -> Literal["content", "reasoning"] | None:
-    if not (body.continue_final_message or (by_default and turns[-1].role == "assistant")):
+    """After two assistant messages a new reply begins, as at OpenAI. Group chats end that way."""
+    ends_with_one_reply = turns[-1].role == "assistant" and (len(turns) == 1 or turns[-2].role != "assistant")
+    if not (body.continue_final_message or (by_default and ends_with_one_reply)):
         return None
     part = continued_part(turns, "messages")
     if body.continue_final_message == "reasoning_content" and turns[-1].content:
@@ -163,10 +178,20 @@ def _continues(body: ChatBody, turns: list[Turn], by_default: bool) -> Literal["
     return "content" if body.continue_final_message == "content" else part
 
 
+def _with_function_results(turns: list[Turn]) -> list[Turn]:
+    """A message of the older role `function` has no call id, and answers the call before it."""
+    changed, call_id = [], ""
+    for turn in turns:
+        changed.append(replace(turn, role="tool", call_id=call_id) if turn.role == "function" else turn)
+        call_id = turn.calls[-1].id if turn.calls else call_id
+    return changed
+
+
 def _turn(message: _Message, field: str, album: Album, tools: list[Tool], is_settled: bool) -> Turn:
-    if message.content is None and message.role not in ("assistant", "tool"):
+    if message.content is None and message.role not in ("assistant", "tool", "function"):
         raise InvalidRequestError(f"invalid {field}: it has no content")
-    parts = [_Part("text", message.content)] if isinstance(message.content, str) else message.content or []
+    content = message.content or message.refusal or []
+    parts = [_Part("text", content)] if isinstance(content, str) else content
     texts, thoughts = [], [message.reasoning_content or message.reasoning]
     for index, part in enumerate(parts):
         if part.type in ("thinking", "reasoning"):
@@ -176,17 +201,22 @@ def _turn(message: _Message, field: str, album: Album, tools: list[Tool], is_set
             texts.append(album.image(url, part.type, f"{field}.content[{index}]", is_settled=is_settled))
         elif part.type == "tool_reference" and (found := [tool for tool in tools if tool.name == part.name]):
             texts.append(described(found))
+        elif part.file and (text := file_text(part.file.get("filename"), part.file.get("file_data"))) is not None:
+            texts.append(text)
         elif part.type not in ("text", "refusal", "input_text", "output_text"):
             texts.append(album.attachment(part.type, f"{field}.content[{index}]", is_settled=is_settled))
         elif (text := part.refusal if part.text is None else part.text) is None:
             raise InvalidRequestError(f"invalid {field}.content[{index}]: it has no text")
         else:
             texts.append(text)
+    calls = message.tool_calls or []
+    if message.function_call and not calls:
+        calls = [_ToolCall(f"call_{field.removeprefix('messages[').removesuffix(']')}", message.function_call)]
     return Turn(
         message.role,
         album.joined(texts),
         next((thought for thought in thoughts if thought and isinstance(thought, str)), ""),
-        tuple(_call(call, f"{field}.tool_calls[{index}]") for index, call in enumerate(message.tool_calls or ())),
+        tuple(_call(call, f"{field}.tool_calls[{index}]") for index, call in enumerate(calls)),
         message.tool_call_id or "",
         message.name or "",
         origin=field,

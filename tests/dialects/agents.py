@@ -53,9 +53,12 @@ class ChatAgent(Agent):
 
 
 class ResponsesAgent(Agent):
+    def respond(self, **fields):
+        return self.client.responses.create(**fields)
+
     def create(self, **options):
         tools = [{"type": "function", "strict": False} | function for function in (READ, EDIT)]
-        answer = self.client.responses.create(
+        answer = self.respond(
             model="any", instructions=SYSTEM, input=self.history, tools=tools, extra_body=self.extra, **options
         )
         calls = [(i.call_id, i.name, json.loads(i.arguments)) for i in answer.output if i.type == "function_call"]
@@ -74,6 +77,16 @@ class ResponsesAgent(Agent):
 
     def report(self, results):
         self.history += [{"type": "function_call_output", "call_id": id, "output": text} for id, text in results]
+
+
+class StreamingAgent(ResponsesAgent):
+    """Like Codex, it takes each item from the event that ends it."""
+
+    def respond(self, **fields):
+        events = list(self.client.responses.create(**fields, stream=True))
+        response = events[-1].response
+        response.output = [event.item for event in events if event.type == "response.output_item.done"]
+        return response
 
 
 class ChainingAgent(ResponsesAgent):

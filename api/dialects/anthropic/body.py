@@ -43,12 +43,8 @@ class _Block(msgspec.Struct):
     content: "str | list[_Block] | dict[str, Any] | None" = None
     is_error: bool | None = None
     title: str | None = None
+    context: Any = None  # of a document
     source: str | _Source | None = None
-
-
-class _Message(msgspec.Struct):
-    role: Literal["user", "assistant", "system", "developer"]
-    content: str | list[_Block]
 
 
 class _ToolChoice(msgspec.Struct):
@@ -60,6 +56,7 @@ class _ToolChoice(msgspec.Struct):
 class _Thinking(msgspec.Struct):
     type: Word
     budget_tokens: Count | None = None
+    display: Word | None = None
 
 
 class _OutputFormat(msgspec.Struct):
@@ -69,6 +66,20 @@ class _OutputFormat(msgspec.Struct):
 class _OutputConfig(msgspec.Struct):
     effort: Word | None = None
     format: _OutputFormat | None = None
+
+
+class _Message(msgspec.Struct):
+    role: Literal["user", "assistant", "system", "developer"]
+    content: str | list[_Block] | None = None  # a system message may have only settings
+    output_config: _OutputConfig | None = None
+
+
+class _Edit(msgspec.Struct):
+    type: Word
+
+
+class _ContextManagement(msgspec.Struct):
+    edits: list[_Edit] | None = None
 
 
 class MessagesBody(GenerationFields, kw_only=True):
@@ -82,6 +93,10 @@ class MessagesBody(GenerationFields, kw_only=True):
     output_format: _OutputFormat | None = None  # its older place
     mcp_servers: list[Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    context_management: _ContextManagement | None = None
+
+    compaction: dict[str, Any] | None = None
+    thread: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         self.n = self.n_cmpl = None
@@ -89,19 +104,29 @@ class MessagesBody(GenerationFields, kw_only=True):
         if output := (self.output_config and self.output_config.format) or self.output_format:
             self.response_format = ResponseFormat("json_schema", json_schema=JsonSchemaFormat(schema=output.schema))
 
+    def unsupported_features(self) -> dict[str, object]:
+        return super().unsupported_features() | {
+            "compaction": self.compaction is not None,
+            "thread (send the whole conversation)": self.thread is not None,
+        }
+
 
 def to_chat(service: Service, tenant: bytes, body: MessagesBody, *, only_counts: bool = False) -> Chat:
     album = Album(service.images, service.model, tenant)
     notes = album.notes
     if body.mcp_servers:
         notes.add("tools_skipped", "mcp_servers")
+    for edit in (body.context_management or _ContextManagement()).edits or ():
+        if not edit.type.startswith("clear_thinking"):  # Claude Code always sends this one, to keep all thinking
+            notes.add("fields_ignored", f"context_management ({edit.type})")
     tools = to_tools(body.tools or (), notes)
     history = _History(tools, album)
     turns = [Turn("system", history.text(body.system, "system"), origin="system")] if body.system else []
     for index, message in enumerate(body.messages):
         added = history.turns(message, f"messages[{index}].content", message is not body.messages[-1])
         turns += [replace(turn, origin=f"messages[{index}]") for turn in added]
-    turns = with_replies_joined(turns)
+    if not (turns := with_replies_joined(turns)):
+        raise InvalidRequestError("invalid messages: none has content")
     is_continued = service.settings.prefill_assistant and turns[-1].role == "assistant"
     choice = body.tool_choice or _ToolChoice()
     if choice.type == "tool" and not choice.name:
@@ -120,7 +145,8 @@ def to_chat(service: Service, tenant: bytes, body: MessagesBody, *, only_counts:
 
 def _thinking(service: Service, body: MessagesBody) -> Thinking:
     """As at Anthropic, a request that does not ask for it wants none, unless the server's flags do."""
-    settings, effort = service.settings, body.output_config.effort if body.output_config else None
+    configs = (body.output_config, *(message.output_config for message in body.messages))
+    settings, effort = service.settings, next((c.effort for c in reversed(configs) if c and c.effort), None)
     if body.thinking:
         return Thinking(_THINKS.get(body.thinking.type), effort, body.thinking.budget_tokens)
     is_set = settings.reasoning is not None or "enable_thinking" in settings.chat_template_kwargs
@@ -133,6 +159,10 @@ class _History:
         self._album, self._notes = album, album.notes
 
     def turns(self, message: _Message, field: str, is_settled: bool) -> list[Turn]:
+        if message.content is None:
+            if message.role != "system":
+                raise InvalidRequestError(f"invalid {field}: it is missing")
+            return []
         if isinstance(message.content, str):
             return [Turn(message.role, message.content)]
         blocks = {f"{field}[{index}]": block for index, block in enumerate(message.content)}
@@ -184,7 +214,8 @@ class _History:
             return described([tool]) if tool else f"Tool: {block.tool_name}"
         if block.type == "search_result" or (block.type == "document" and source.type in ("text", "content")):
             text = self.text(source.data or source.content or block.content, field, is_settled)
-            return "\n".join(line for line in (block.title, block.source, text) if line and isinstance(line, str))
+            lines = block.title, block.source, block.context, text
+            return "\n".join(line for line in lines if line and isinstance(line, str))
         if block.type == "image":
             url = f"data:;base64,{source.data}" if source.type == "base64" and source.data else source.url
             return self._album.image(url, block.type, field, is_settled=is_settled)

@@ -37,6 +37,7 @@ class MessagesReply(ChatAnswer):
         self._blocks: list[dict[str, Any]] = []
         self._pieces: list[str] | None = None  # of the last block, while it is open
         self._calls = 0
+        self._omits_thinking = bool(body.thinking and body.thinking.display == "omitted")
         self._has_started = False
 
     def is_named(self, reasoning: str) -> bool:
@@ -78,7 +79,8 @@ class MessagesReply(ChatAnswer):
                 yield from self._close()
                 if kind:
                     yield self._open(delta)
-            if self._pieces is not None and delta.kind != "call":
+            is_shown = delta.kind != "call" and not (kind == "thinking" and self._omits_thinking)
+            if self._pieces is not None and is_shown:
                 self._pieces.append(delta.text)
                 name, field = ("input_json", "partial_json") if kind == "tool_use" else (kind, kind)
                 yield self._block_event("delta", delta={"type": f"{name}_delta", field: delta.text})

@@ -9,6 +9,7 @@ import msgspec
 from warmslot.api.translation import Notes, ToolName, Word, distinct, function_tool, object_schema
 from warmslot.chat.turns import Tool
 from warmslot.errors import InvalidRequestError
+from warmslot.text.template import to_json
 
 _TEXT, _INTEGER = {"type": "string"}, {"type": "integer"}
 _PAIR = {"type": "array", "items": _INTEGER, "minItems": 2, "maxItems": 2}
@@ -71,6 +72,16 @@ class ToolParam(msgspec.Struct):
     input_schema: dict[str, Any] | None = None
     strict: bool | None = None
     defer_loading: bool | None = None
+    input_examples: list[Any] | None = None
+    display_width_px: int | None = None
+    display_height_px: int | None = None
+
+    def details(self) -> list[str]:
+        """Returns lines for the description that say what a function's definition has no field for."""
+        lines = [f"Example input: {to_json(example)}" for example in self.input_examples or ()]
+        if self.display_width_px and self.display_height_px:
+            lines.insert(0, f"The screen is {self.display_width_px} by {self.display_height_px} pixels.")
+        return lines
 
 
 def to_tools(params: Sequence[ToolParam], notes: Notes) -> list[Tool]:
@@ -85,6 +96,8 @@ def to_tools(params: Sequence[ToolParam], notes: Notes) -> list[Tool]:
         elif param.name is None:
             raise InvalidRequestError(f"invalid tools[{index}]: it has no name")
         else:
-            tool = function_tool(param.name, *known, param.strict)
+            description, schema = known
+            description = "\n".join(filter(None, [description, *param.details()]))
+            tool = function_tool(param.name, description, schema, param.strict)
             tools.append(replace(tool, is_listed=not (param.defer_loading and can_search)))
     return distinct(tools)

@@ -1,5 +1,6 @@
 """The request of /v1/responses, and the conversation that it holds."""
 
+from collections.abc import Set
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -12,7 +13,7 @@ from warmslot.api.dialects.responses.tools import Toolbox, ToolParam, flat_name
 from warmslot.api.fields import GenerationFields, JsonSchemaFormat, Length, ResponseFormat, TopCount
 from warmslot.api.images import Album
 from warmslot.api.service import Service
-from warmslot.api.translation import Word, continued_part, distinct
+from warmslot.api.translation import Word, continued_part, converted, distinct
 from warmslot.chat.turns import Conversation, ToolChoice, Turn
 from warmslot.errors import InvalidRequestError
 
@@ -20,6 +21,7 @@ from warmslot.errors import InvalidRequestError
 class _TextFormat(msgspec.Struct, omit_defaults=True):
     type: Word
     name: str | None = None
+    description: str | None = None
     schema: dict[str, Any] | None = None
     strict: bool | None = None
 
@@ -32,6 +34,10 @@ class _Reasoning(msgspec.Struct):
     effort: Word | None = None
 
 
+class _CacheOptions(msgspec.Struct):
+    prewarm: bool | None = None
+
+
 class _NamedChoice(msgspec.Struct, omit_defaults=True):
     type: Word
     name: str | None = None
@@ -41,16 +47,16 @@ class _NamedChoice(msgspec.Struct, omit_defaults=True):
 
     @property
     def tool_name(self) -> str:
-        return flat_name(self.namespace, self.name or self.type.removesuffix("_use_preview"))
+        return flat_name(self.namespace, self.name or self.type.removesuffix("_preview").removesuffix("_use"))
 
 
 class ResponsesBody(GenerationFields, kw_only=True):
-    input: str | Annotated[list[Item], Meta(max_length=MAX_ITEMS)] | None = None
+    input: str | Annotated[list[dict[str, Any]], Meta(max_length=MAX_ITEMS)] | None = None  # each is an `Item`
     instructions: str | None = None
     previous_response_id: Annotated[str, Meta(max_length=256)] | None = None
-    store: bool | None = None
+    truncation: Literal["auto", "disabled"] | None = None
     max_output_tokens: Length | None = None
-    tools: list[ToolParam] | None = None
+    tools: list[dict[str, Any]] | None = None  # each is a `ToolParam`
     tool_choice: ToolChoice | _NamedChoice | None = None
     parallel_tool_calls: bool | None = None
     text: _Text | None = None
@@ -59,6 +65,8 @@ class ResponsesBody(GenerationFields, kw_only=True):
     top_logprobs: TopCount | None = None
     metadata: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    prompt_cache_options: _CacheOptions | None = None
+    context_management: list[Any] | None = None
 
     background: bool | None = None
     conversation: Any = None
@@ -68,6 +76,8 @@ class ResponsesBody(GenerationFields, kw_only=True):
         self.n = self.n_cmpl = None
         if self.max_output_tokens is not None:
             self.max_completion_tokens = self.max_output_tokens
+        if self.prompt_cache_options and self.prompt_cache_options.prewarm:
+            self.max_completion_tokens = 0
         if self.text and (form := self.text.format):
             schema = JsonSchemaFormat(schema=form.schema, strict=form.strict)
             self.response_format = ResponseFormat(form.type, json_schema=schema)
@@ -83,17 +93,39 @@ class ResponsesBody(GenerationFields, kw_only=True):
         }
 
 
-class Translation:
+class Input:
+    """All of a request's items, the stored ones first. Building it puts their sealed replies back in memory."""
+
     def __init__(self, service: Service, tenant: bytes, body: ResponsesBody, *, only_counts: bool = False) -> None:
         body.refuse_unsupported()
-        album = Album(service.images, service.model, tenant)
+        self.service, self.tenant, self.body, self.only_counts = service, tenant, body, only_counts
         self.stored = StoredResponses(service.responses, tenant)
-        given = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input or []
-        self.items = self.stored.resolved(given)
+        self.sent = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input or []
+        self.tools = converted(body.tools or (), ToolParam, "tools")
+        own = converted(self.sent, Item, "input")
+        self.items = self.stored.resolved(self.stored.history(body.previous_response_id) + own)
+        if service.replies and service.replies.sealer:
+            if body.store is False:
+                service.replies.sealer.load()
+            for item in self.items:
+                if reply_id := item.sealed_reply_id:
+                    service.replies.restore(tenant, reply_id, item.encrypted_content or "")
+
+
+class Translation:
+    """The chat that the items make, without those whose indexes are `dropped`."""
+
+    def __init__(self, given: Input, dropped: Set[int] = frozenset()) -> None:
+        self.given, service, tenant, body = given, given.service, given.tenant, given.body
+        album = Album(service.images, service.model, tenant)
+        if body.context_management:
+            album.notes.add("fields_ignored", "context_management")
+        if dropped:
+            album.notes.add("items_truncated", str(len(dropped)))
         self.toolbox = Toolbox(album.notes)
-        self.toolbox.add(body.tools or ())
+        self.toolbox.add(given.tools)
         history = History(self.toolbox, album)
-        turns = history.turns(self.stored.history(body.previous_response_id) + self.items)
+        turns = history.turns(given.items, dropped)
         if body.instructions:
             turns.insert(0, Turn("system", body.instructions, origin="instructions"))
         if not turns:
@@ -107,7 +139,7 @@ class Translation:
             chosen_tools,
             parallel_calls=body.parallel_tool_calls is not False,
             variables=body.chat_template_kwargs or {},
-            continues=continued_part(turns, "input", only_counts) if is_continued else None,
+            continues=continued_part(turns, "input", given.only_counts) if is_continued else None,
         )
         self.chat = Chat(service, tenant, conversation, Thinking(effort=(body.reasoning or _Reasoning()).effort), album)
 

@@ -1,6 +1,6 @@
 """A request's input items, as turns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,8 +8,9 @@ import msgspec
 
 from warmslot.api.dialects.responses.tools import BUILT_IN, Toolbox, ToolParam, flat_name
 from warmslot.api.images import Album
-from warmslot.api.translation import Word, described, with_replies_joined
+from warmslot.api.translation import Word, converted, described, file_text, with_replies_joined
 from warmslot.chat.replay import reply_id_in
+from warmslot.chat.sealing import is_sealed
 from warmslot.chat.turns import Call, Turn, decode_arguments
 from warmslot.errors import InvalidRequestError
 from warmslot.text.template import to_json
@@ -33,6 +34,8 @@ class _Part(msgspec.Struct, omit_defaults=True):
     stderr: str | None = None
     outcome: Any = None
     image_url: Any = None
+    filename: Any = None
+    file_data: Any = None
 
 
 class Item(msgspec.Struct, omit_defaults=True):
@@ -61,6 +64,15 @@ class Item(msgspec.Struct, omit_defaults=True):
     def kind(self) -> str:
         return self.type or ("message" if self.role else "item_reference")
 
+    @property
+    def is_result(self) -> bool:
+        return self.kind in _RESULT_TYPES
+
+    @property
+    def sealed_reply_id(self) -> str:
+        """Returns the id of the reply that its `encrypted_content` holds, or ""."""
+        return reply_id_in(self.encrypted_content) if is_sealed(self.encrypted_content) else ""
+
 
 class History:
     def __init__(self, toolbox: Toolbox, album: Album) -> None:
@@ -68,10 +80,20 @@ class History:
         self._toolbox = toolbox
         self._album, self._notes = album, album.notes
 
-    def turns(self, items: Sequence[Item]) -> list[Turn]:
+    def turns(self, items: Sequence[Item], dropped: Container[int] = ()) -> list[Turn]:
+        """The items whose indexes are `dropped` add nothing but their tools, which are then listed with the rest."""
         turns: list[Turn] = []
-        has_results = any(item.kind in _RESULT_TYPES for item in items[-2:])
+        has_results = any(item.is_result for item in items[-2:])
+        reply_ids: set[str] = set()
         for index, item in enumerate(items):
+            if index in dropped:
+                if item.kind in ("additional_tools", "tool_search_output") and item.execution != "server":
+                    self._toolbox.add(_tool_params(item, f"input[{index}]"))
+                continue
+            if item.sealed_reply_id in reply_ids and not item.content:  # it may even follow the calls' results
+                continue
+            if not item.is_result and (reply_id := reply_id_in(item.id, item.call_id)):
+                reply_ids.add(reply_id)
             added = list(self._turns(item, f"input[{index}]", not turns, has_results or item is not items[-1]))
             if added and index and _is_another_message(items[index - 1], item):
                 added[0] = replace(added[0], content=f"\n{added[0].content}")
@@ -88,8 +110,8 @@ class History:
             yield Turn(item.role, text, reply_id=reply_id_in(item.id))
         elif kind == "reasoning":
             text = self._text(item.content or item.summary, f"{field}.content", sees=False)
-            is_sealed = not item.content and (item.encrypted_content or not text)
-            reply_id = reply_id_in(item.id, item.encrypted_content) or (FOREIGN_REPLY if is_sealed else "")
+            is_hidden = not item.content and (item.encrypted_content or not text)
+            reply_id = reply_id_in(item.id, item.encrypted_content) or (FOREIGN_REPLY if is_hidden else "")
             yield Turn("assistant", reasoning=text, reply_id=reply_id)
         elif kind in _CALL_TYPES:
             yield Turn("assistant", calls=(_call(item, field),))
@@ -124,6 +146,8 @@ class History:
             elif part.type in ("input_image", "computer_screenshot"):
                 url = part.image_url if sees else None
                 texts.append(self._album.image(url, part.type, f"{field}[{index}]", is_settled=is_settled))
+            elif part.type == "input_file" and (text := file_text(part.filename, part.file_data)) is not None:
+                texts.append(text)
             else:
                 texts.append(self._album.attachment(part.type, f"{field}[{index}]", is_settled=is_settled))
         return self._album.joined(texts)
@@ -155,7 +179,6 @@ def _arguments(given: Any) -> dict[str, Any] | str:
 
 
 def _tool_params(item: Item, field: str) -> list[ToolParam]:
-    try:
-        return msgspec.convert(item.tools or [], list[ToolParam])
-    except msgspec.ValidationError as error:
-        raise InvalidRequestError(f"invalid {field}.tools: {error}") from None
+    if not isinstance(item.tools, list | None):
+        raise InvalidRequestError(f"invalid {field}.tools: expected an array")
+    return converted(item.tools or [], ToolParam, f"{field}.tools")

@@ -76,10 +76,22 @@ class _Prose(OutputItem):
 
 class Reasoning(_Prose):
     id_prefix, part_type = "rs", "reasoning_text"
+    sealed_reply = ""
 
     def fields(self) -> dict[str, Any]:
-        """`encrypted_content` only names the reply, for the clients that return it and drop the id."""
-        return {"type": "reasoning", "summary": [], "content": self.content(), "encrypted_content": self.id}
+        """`encrypted_content` ends with the item's id, for the clients that return it and drop the id."""
+        encrypted = f"{self.sealed_reply}.{self.id}" if self.sealed_reply else self.id
+        return {"type": "reasoning", "summary": [], "content": self.content(), "encrypted_content": encrypted}
+
+
+class SealedReply(Reasoning):
+    """A last item without text. It carries the sealed reply when no reasoning item is left to do so."""
+
+    def open(self) -> Events:
+        yield "output_item.added", {"output_index": self.index, "item": self.as_json()}
+
+    def closing_events(self) -> Events:
+        yield from ()
 
 
 class Message(_Prose):

@@ -8,8 +8,8 @@ import msgspec
 
 from warmslot.api.chats import ChatAnswer, ChatChoice
 from warmslot.api.dialects.named_events import named_sse
-from warmslot.api.dialects.responses.body import ResponsesBody, Translation
-from warmslot.api.dialects.responses.output import Events, Message, OutputItem, Reasoning, call_item
+from warmslot.api.dialects.responses.body import Translation
+from warmslot.api.dialects.responses.output import Events, Message, OutputItem, Reasoning, SealedReply, call_item
 from warmslot.api.dialects.responses.stored import NotStoredError
 from warmslot.api.errors import ApiError, ContextOverflowError
 from warmslot.api.events import Event, Sampled
@@ -30,10 +30,11 @@ def error_form(error: ApiError) -> dict[str, Any]:
 
 
 class ResponsesReply(ChatAnswer):
-    def __init__(self, translation: Translation, body: ResponsesBody) -> None:
+    def __init__(self, translation: Translation) -> None:
+        given, body = translation.given, translation.given.body
         super().__init__(translation.chat, body)
-        self._toolbox, self._stored = translation.toolbox, translation.stored
-        self._input = None if body.store is False else encode_json(translation.items)
+        self._toolbox, self._stored = translation.toolbox, given.stored
+        self._input = None if body.store is False else encode_json(given.sent)
         self._output: list[OutputItem] = []
         self._open: OutputItem | None = None
         self._unsent_tokens: list[Sampled] = []  # of text that is held back
@@ -56,7 +57,9 @@ class ResponsesReply(ChatAnswer):
             "reasoning": body.reasoning,
             "metadata": _encoded(body.metadata or {}),
             "store": body.store is not False,
-            "truncation": "disabled",
+            "top_logprobs": body.top_logprobs or 0,
+            "background": False,
+            "truncation": body.truncation or "disabled",
         }
 
     def is_named(self, reasoning: str) -> bool:
@@ -116,6 +119,20 @@ class ResponsesReply(ChatAnswer):
                 yield from self._open.add(text, self._logprobs_of(text))
         if event.finish:
             yield from self._close("completed" if _is_complete(event) else "incomplete")
+            yield from self._seal()
+
+    def _seal(self) -> Events:
+        """Hands the client what the server may not write to disk. A stream has sent its reasoning item by now."""
+        replies = self.service.replies
+        if self._input is not None or not replies or not (sealed := replies.sealed(self.chat.tenant, self.chat.id)):
+            return
+        unsent = [] if self.request.stream else self._output
+        if reasoning := next((item for item in unsent if isinstance(item, Reasoning)), None):
+            reasoning.sealed_reply = sealed
+            return
+        yield from self._switch(last := SealedReply(self.chat.id, len(self._output)))
+        last.sealed_reply = sealed
+        yield from self._close("completed")
 
     def _logprobs_of(self, text: str) -> list[dict[str, Any]]:
         """Of the latest tokens, which spell the text. Any before them were markup."""

@@ -25,13 +25,17 @@ class _Link(msgspec.Struct):
     output: list[Item]
 
 
+class _Output(msgspec.Struct):
+    output: list[dict[str, Any]]
+
+
 class _Record(msgspec.Struct):
-    input: list[Item]
+    input: msgspec.Raw  # as the client sent it, so an item that it referred to is gone once its response is deleted
     response: msgspec.Raw
 
 
 class StoredResponses:
-    """Those of one tenant."""
+    """The stored responses of one tenant."""
 
     def __init__(self, store: Store, tenant: bytes) -> None:
         self._store = store
@@ -42,13 +46,19 @@ class StoredResponses:
         self._store.put(self._tenant, response["id"], msgspec.json.encode(record))
 
     def response(self, response_id: str) -> msgspec.Raw:
-        if (record := self._record(response_id)) is None:
-            raise NotStoredError(404, "Response", response_id)
-        return record.response
+        return self._required(response_id).response
 
-    def delete(self, response_id: str) -> None:
-        if not self._store.delete(self._tenant, response_id):
-            raise NotStoredError(404, "Response", response_id)
+    def input(self, response_id: str) -> list[dict[str, Any]]:
+        """Returns a response's own input items. A reference is looked up, or left out if its item is gone."""
+        data = self._required(response_id).input
+        items, given = msgspec.json.decode(data, type=list[Item]), msgspec.json.decode(data)
+        outputs = self._outputs([item.id or "" for item in items if item.kind == "item_reference"])
+        pairs = zip(items, given, strict=True)
+        found = (outputs.get(item.id or "") if item.kind == "item_reference" else sent for item, sent in pairs)
+        return [item for item in found if item]
+
+    def delete(self, response_id: str) -> bool:
+        return self._store.delete(self._tenant, response_id)
 
     def history(self, response_id: str | None) -> list[Item]:
         """Reading the chain also keeps all of it from being evicted."""
@@ -57,28 +67,39 @@ class StoredResponses:
             if (record := self._record(response_id)) is None:
                 raise NotStoredError(400, "Previous response", response_id, "previous_response_not_found")
             link = msgspec.json.decode(record.response, type=_Link)
-            stretches.append(record.input + link.output)
+            stretches.append(msgspec.json.decode(record.input, type=list[Item]) + link.output)
             if (count := count + len(stretches[-1]) + 1) > MAX_ITEMS:
                 raise InvalidRequestError(f"invalid previous_response_id: its history has over {MAX_ITEMS} items")
             response_id = link.previous_response_id
         return [item for stretch in reversed(stretches) for item in stretch]
 
     def resolved(self, items: list[Item]) -> list[Item]:
-        """With the output items that are given by reference. Only reasoning may be missing."""
-        outputs: dict[str | None, Item] = {}
+        """Replaces each reference with the output item that it names. Only reasoning may be missing."""
         references = [item.id or "" for item in items if item.kind == "item_reference"]
         if len(set(references)) < len(references):
             raise InvalidRequestError("invalid input: it refers to one item twice")
-        for reply_id in {reply_id_in(reference) for reference in references}:
-            if record := self._record(f"resp_{reply_id}"):
-                outputs |= {item.id: item for item in msgspec.json.decode(record.response, type=_Link).output}
+        outputs = self._outputs(references)
         for reference in references:
             if reference not in outputs and not reference.startswith("rs_"):
                 raise NotStoredError(404, "Item", reference)
-        return [
-            (outputs.get(item.id) or Item("reasoning", item.id)) if item.kind == "item_reference" else item
-            for item in items
-        ]
+
+        def looked_up(reference: str) -> Item:
+            return msgspec.convert(outputs[reference], Item) if reference in outputs else Item("reasoning", reference)
+
+        return [looked_up(item.id or "") if item.kind == "item_reference" else item for item in items]
+
+    def _outputs(self, references: list[str]) -> dict[str, dict[str, Any]]:
+        """Returns, by id, the output items of the stored responses that the references point into."""
+        outputs: dict[str, dict[str, Any]] = {}
+        for reply_id in {reply_id_in(reference) for reference in references}:
+            if record := self._record(f"resp_{reply_id}"):
+                outputs |= {item["id"]: item for item in msgspec.json.decode(record.response, type=_Output).output}
+        return outputs
+
+    def _required(self, response_id: str) -> _Record:
+        if (record := self._record(response_id)) is None:
+            raise NotStoredError(404, "Response", response_id)
+        return record
 
     def _record(self, response_id: str) -> _Record | None:
         data = self._store.get(self._tenant, response_id)

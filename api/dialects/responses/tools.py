@@ -79,6 +79,8 @@ class ToolParam(msgspec.Struct, omit_defaults=True):
     tools: "list[ToolParam] | None" = None  # of a namespace
     execution: Word | None = None
     environment: str | dict[str, Any] | None = None
+    display_width: int | None = None
+    display_height: int | None = None
 
     @property
     def kind(self) -> str | None:
@@ -134,6 +136,8 @@ class Toolbox:
         if self._targets.setdefault(flat, target) != target:
             raise InvalidRequestError(f"invalid tools: two different ones are called {flat!r}")
         description = preface + (param.description or (built_in.description if built_in else ""))
+        if param.display_width and param.display_height:
+            description += f"\nThe screen is {param.display_width} by {param.display_height} pixels."
         if kind == "custom":
             return free_form_tool(flat, description, param.format)
         return function_tool(flat, description, param.parameters or (built_in and built_in.parameters), param.strict)

@@ -1,0 +1,81 @@
+"""`truncation: "auto"`, which drops the oldest items of a conversation that is too long for a slot."""
+
+import asyncio
+import bisect
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import msgspec
+
+from warmslot.api.chats import Chat
+from warmslot.api.dialects.responses.body import Input, Translation
+from warmslot.api.dialects.responses.items import Item
+from warmslot.api.errors import ContextOverflowError
+
+_REPLY_SHARE = 8  # of the context, one part in this many is left for the reply
+_MOST_BYTES_PER_TOKEN = 8  # a longer conversation is unlikely to fit, so it is not tried first
+
+
+class Cuts:
+    """The places at which a conversation may be cut, oldest first. The first drops nothing, and the last all it can.
+
+    A cut comes before a user's message, or before a reply that follows results, so no call loses its result. Cuts lie
+    about `step_bytes` of JSON apart, counted from the start. So they stay where they are as the conversation grows,
+    and the turns after a cut find their prompt in the cache until the next one is needed.
+    """
+
+    def __init__(self, items: Sequence[Item], step_bytes: int) -> None:
+        self._items = items
+        offsets = [0, *accumulate(len(msgspec.json.encode(item)) for item in items)]
+        self.total_bytes = offsets[-1]
+        allowed = [0, *(at for at in range(1, len(items)) if _may_cut_between(items[at - 1], items[at]))]
+        steps = [at for before, at in pairwise(allowed) if offsets[at] // step_bytes > offsets[before] // step_bytes]
+        self.places = [0, *steps]
+        self.places += allowed[bisect.bisect(allowed, self.places[-1]) :]  # for when the last step alone is too long
+
+    def dropped(self, place: int) -> frozenset[int]:
+        """Returns the indexes of the items that a cut drops. Instructions stay, and so does the question at hand."""
+        roles = [item.role if item.kind == "message" else None for item in self._items[: place + 1]]
+        question = max((at for at, role in enumerate(roles) if role == "user"), default=None)
+        return frozenset(at for at in range(place) if at != question and roles[at] not in ("system", "developer"))
+
+
+async def truncated(given: Input) -> Translation:
+    """Translates the longest end of the conversation that leaves room for a reply, or else the shortest."""
+    context_tokens, asked = given.service.capacity.context_tokens, given.body.max_completion_tokens
+    reply_tokens = context_tokens // _REPLY_SHARE
+    limit_tokens = context_tokens - max(1, reply_tokens if asked is None or asked < 0 else min(asked, reply_tokens))
+    cuts = await asyncio.to_thread(Cuts, given.items, context_tokens)
+
+    async def attempt(index: int) -> tuple[Translation, bool]:
+        translation = await asyncio.to_thread(lambda: Translation(given, cuts.dropped(cuts.places[index])))
+        return translation, await _fits(translation.chat, limit_tokens)
+
+    too_long, fitting, stride = -1, len(cuts.places) - 1, 1
+    if cuts.total_bytes <= _MOST_BYTES_PER_TOKEN * context_tokens:
+        best, fits = await attempt(0)
+        if fits or not fitting:
+            return best
+        too_long = 0
+    # It searches from the end in growing strides, so that no attempt is much longer than the context.
+    best, fits = await attempt(fitting)
+    while fits and fitting - too_long > 1:
+        index = max(fitting - stride, (too_long + fitting) // 2)
+        translation, is_short_enough = await attempt(index)
+        if is_short_enough:
+            best, fitting, stride = translation, index, 2 * stride
+        else:
+            too_long = index
+    return best
+
+
+async def _fits(chat: Chat, limit_tokens: int) -> bool:
+    try:
+        tokens = await asyncio.to_thread(chat.service.encoder.chat, chat.rendered.prompt)
+    except ContextOverflowError:
+        return False
+    return await chat.album.count_tokens(tokens) <= limit_tokens
+
+
+def _may_cut_between(before: Item, item: Item) -> bool:
+    return item.role == "user" or (before.is_result and not item.is_result)
