@@ -1,5 +1,6 @@
 """The routes that describe the server: /health, /props and /v1/models."""
 
+from datetime import UTC, datetime
 from typing import Any
 
 from warmslot.api.errors import ApiError
@@ -56,7 +57,8 @@ async def models(service: Service, exchange: Exchange) -> None:
     name = service.names[0]
     capabilities = ["completion", "multimodal"] if service.images else ["completion"]
     ollama_entry = {"name": name, "model": name, "type": "model", "capabilities": capabilities}
-    await exchange.send_json({"object": "list", "data": [_model(service)], "models": [ollama_entry]})
+    paging = {"has_more": False, "first_id": name, "last_id": name}
+    await exchange.send_json({"object": "list", "data": [_model(service)], "models": [ollama_entry]} | paging)
 
 
 async def model(service: Service, exchange: Exchange) -> None:
@@ -74,6 +76,12 @@ def _model(service: Service) -> dict[str, Any]:
         "object": "model",
         "created": service.created,
         "owned_by": "warmslot",
+        # The Anthropic client reads the same routes.
+        "type": "model",
+        "display_name": service.names[0],
+        "created_at": datetime.fromtimestamp(service.created, UTC),
+        "lifecycle": "active",
+        "max_input_tokens": service.capacity.context_tokens - 1,
         "meta": {
             "vocab_type": service.model.tokenizer.vocab_type,
             "n_vocab": weights.config.vocab_size,
