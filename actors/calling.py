@@ -11,7 +11,12 @@ from warmslot.errors import WarmslotError
 
 logger = logging.getLogger("warmslot.runtime")
 
-DEATHS = (RayActorError, OutOfMemoryError)
+
+class ActorLostError(Exception):
+    """The front end has given up on an actor that Ray may still take for alive."""
+
+
+DEATHS = (RayActorError, OutOfMemoryError, ActorLostError)
 """The second is how Ray's memory monitor kills."""
 
 
@@ -26,6 +31,8 @@ async def answer(call: Any, failure: type[WarmslotError], cause_of_death: str) -
     """Awaits an actor's call, and turns Ray's pages of error into one line."""
     try:
         return await call
+    except ActorLostError as error:
+        raise failure(str(error)) from error
     except RayTaskError as error:
         if isinstance(error.cause, WarmslotError):
             raise error.cause from None

@@ -17,6 +17,7 @@ import ray
 from ray.actor import ActorHandle
 
 from warmslot.actors.channel import DeviceEnd
+from warmslot.actors.lifeline import Watched
 from warmslot.actors.shared_buffer import BufferAddress
 from warmslot.actors.step_loop import StepLoop
 from warmslot.actors.switchboard import Invitation
@@ -45,13 +46,13 @@ class Loadout(NamedTuple):
     disk_bytes: int
 
 
-class DeviceActor:
+class DeviceActor(Watched):
     """Calls that wait for the end of a step have threads of their own, so they hold up no command.
 
     With one thread for each direction, at most two bufferfuls of pages are copied between two steps.
     """
 
-    THREADS: ClassVar = {"steps": 1, "answers": 16, "fills": 1, "exports": 1}
+    THREADS: ClassVar = Watched.THREADS | {"steps": 1, "answers": 16, "fills": 1, "exports": 1}
 
     def __init__(self) -> None:
         slow_ray_timers()
@@ -69,17 +70,13 @@ class DeviceActor:
         return ray.get_runtime_context().get_node_id()
 
     @ray.method(concurrency_group="steps")
-    def admit(self, settings: Settings) -> Loadout:
+    def admit(self, settings: Settings, hf_token: str) -> Loadout:
         """Finds the model on this node, and sizes an engine for the devices that Ray has given this actor."""
         from warmslot.devices import choose_device
         from warmslot.engine.machine import available_memory_bytes, usable_cores
         from warmslot.models.model import open_model
 
-        if settings.offline:
-            from huggingface_hub import constants
-
-            constants.HF_HUB_OFFLINE = True
-        weights = open_model(settings).weights
+        weights = open_model(replace(settings, hf_token=hf_token)).weights
         threads = settings.threads or max(1, usable_cores() // settings.host_replicas)
         share_bytes = settings.host_share_bytes or available_memory_bytes() // settings.host_replicas
         settings = replace(settings, threads=threads, host_share_bytes=share_bytes)

@@ -5,17 +5,45 @@ import logging
 import os
 import socket
 import sys
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from warmslot.errors import StartupError
 from warmslot.scheduling.seats import Resources
 
+logger = logging.getLogger("warmslot.runtime")
+
 T = TypeVar("T")
 
 CONNECT_TIMEOUT_S = 10
+START_TIMEOUT_S = 300
+ANSWER_TIMEOUT_S = 60
+CLOSE_TIMEOUT_S = 10
+LAST_TIMEOUT_S = 10
+"""For leaving Ray, once its processes have been ended if they are ours."""
+
+EXIT_DELAY_S = 3
+"""Time for a server that cannot leave its Ray to report why it stops."""
+
+KEY_VARIABLES = ("LLAMA_API_KEY", "LLAMA_ARG_API_KEY")
+TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+
+
+async def within(timeout_s: int, work: Awaitable[T], cause: str) -> T:
+    """Counts seconds one by one, so that the time for which this process was stopped is not held against Ray."""
+    task = asyncio.ensure_future(work)
+    try:
+        for _ in range(timeout_s):
+            if (await asyncio.wait([task], timeout=1))[0]:
+                return task.result()
+        raise StartupError(f"{cause} within {timeout_s} s")
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
 
 
 class Driver(ABC):
@@ -42,18 +70,41 @@ class Driver(ABC):
     def nodes(self) -> list[Resources]:
         """What replicas may take. It can block."""
 
+    @abstractmethod
+    def prepare_actor(self, may_download: bool) -> dict[str, Any]:
+        """Readies Ray for a new actor, and returns the options that keep secrets out of that actor's environment."""
+
+    async def ask(self, work: Callable[[], T]) -> T:
+        """Makes a blocking call to Ray's head, for which Ray itself would wait forever."""
+        return await within(ANSWER_TIMEOUT_S, self.in_thread(work), "the head of Ray did not answer")
+
     async def in_thread(self, work: Callable[[], T]) -> T:
         """For Ray's blocking calls. There is one thread, so closing waits for a call whose caller was cancelled."""
         return await asyncio.wrap_future(self._thread.submit(work))
 
     async def close(self) -> None:
         """Ray then ends every actor and placement group that this process has made."""
+        leaving = asyncio.wrap_future(self._thread.submit(_leave_ray))
         try:
-            if ray := sys.modules.get("ray"):
-                await self.in_thread(lambda: ray.shutdown())
+            with suppress(StartupError):
+                await within(CLOSE_TIMEOUT_S, asyncio.shield(leaving), "")
         finally:
-            self._thread.shutdown()
+            await self._end_processes()  # which also frees a call that waits for a frozen one
+            self._thread.shutdown(wait=False)
             Driver._in_use = False
+        try:
+            await within(LAST_TIMEOUT_S, leaving, "Ray did not let this process leave")
+        except StartupError as error:  # a normal exit would wait for it too
+            logger.warning("%s", error)
+            threading.Timer(EXIT_DELAY_S, os._exit, [1]).start()
+
+    async def _end_processes(self) -> None:  # noqa: B027 - a cluster's are not ours
+        """Ends Ray's own processes."""
+
+
+def _leave_ray() -> None:
+    if ray := sys.modules.get("ray"):
+        ray.shutdown()
 
 
 class JoinedRay(Driver):
@@ -64,7 +115,7 @@ class JoinedRay(Driver):
         self._address, self._token_port = address, token_port
 
     async def start(self) -> None:
-        await self.in_thread(self._connect)
+        await within(START_TIMEOUT_S, self.in_thread(self._connect), f"cannot join the Ray cluster at {self._address}")
 
     async def lost(self) -> None:
         """Ray ends a driver whose head stays away."""
@@ -84,6 +135,11 @@ class JoinedRay(Driver):
         import ray
 
         return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+    def prepare_actor(self, may_download: bool) -> dict[str, Any]:
+        """An actor would inherit the variables of its job and its node. Ray can override them, but not remove them."""
+        names = KEY_VARIABLES if may_download else KEY_VARIABLES + TOKEN_VARIABLES
+        return {"runtime_env": {"env_vars": dict.fromkeys(names, "")}}
 
     def _connect(self) -> None:
         os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")  # of calls to actors that have been replaced

@@ -1,4 +1,4 @@
-"""The front end's side of all actors: the scheduler, which it replaces when it dies, and the replicas."""
+"""The front end's side of all actors: the scheduler, which it replaces when it is lost, and the replicas."""
 
 import asyncio
 import logging
@@ -11,9 +11,11 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from warmslot.actors.calling import DEATHS, answer, remote, survives
+from warmslot.actors.calling import DEATHS, remote
 from warmslot.actors.device import Loadout
 from warmslot.actors.driver import Driver
+from warmslot.actors.hosting import hub_token, may_download, without_secrets
+from warmslot.actors.lifeline import Heartbeat, Starts
 from warmslot.actors.replica import Replica
 from warmslot.actors.scheduler import SchedulerActor
 from warmslot.actors.switchboard import Switchboard
@@ -44,6 +46,8 @@ PLACING_PATIENCE_S = 30
 """At the start, for replicas beyond the first, whose room other jobs may have taken."""
 
 NODES_INTERVAL_S = 5
+SCHEDULER_PULSE_INTERVAL_S = 1
+MIN_ACTOR_TIMEOUT_S = 5
 
 
 class Listener(Protocol):
@@ -70,15 +74,29 @@ class Fleet:
         listener: Listener,
     ) -> None:
         """It blocks until Ray has registered the scheduler."""
-        self.driver, self.switchboard, self.settings = driver, switchboard, settings
+        self.driver, self.switchboard, self.settings = driver, switchboard, without_secrets(settings)
+        self.may_download = may_download(settings)
+        self.hf_token = hub_token(settings) if self.may_download else ""  # for the devices alone
         self.vocabulary, self.listener = vocabulary, listener
         self.replicas: list[Replica] = []
         self.is_closing = False
         self._has_started = False
         self._tasks: set[asyncio.Task[None]] = set()
         self._reign = 0
+        self._starts = Starts()
         self._share_bytes: dict[str, int] = {}  # of a node's memory for each replica, by its id
         self.scheduler = self._new_scheduler()
+
+    @property
+    def actor_timeout_s(self) -> int:
+        """The silence after which a slot or the scheduler is replaced. Unlike a device, they have no long steps."""
+        return self.settings.device_timeout_s and max(MIN_ACTOR_TIMEOUT_S, self.settings.device_timeout_s // 4)
+
+    @property
+    def scheduler_trouble(self) -> str:
+        if self._heartbeat.is_answering:
+            return ""
+        return "the scheduler does not answer" if self._heartbeat.has_started else "the scheduler is being replaced"
 
     async def start_lone(self, loadout: Callable[[], Loadout]) -> None:
         """One replica on this machine, whose device has been chosen."""
@@ -113,14 +131,14 @@ class Fleet:
 
     def submit(self, request: Sequence[Work]) -> Coroutine[Any, Any, None]:
         """Sent before this returns, so no scheduler's successor gets it both from here and as lost work."""
-        return _placing(self.scheduler.submit.remote(request))
+        return _placing(self._heartbeat, self.scheduler.submit.remote(request))
 
     def resubmit(self, tickets: list[Ticket]) -> None:
-        self._supervise(_placing(self.scheduler.resubmit.remote(tickets)))
+        self._supervise(_placing(self._heartbeat, self.scheduler.resubmit.remote(tickets)))
 
     def release(self, releases: list[Release]) -> None:
         """Sent before this returns, so it reaches the scheduler ahead of any later job."""
-        self._supervise(_placing(self.scheduler.release.remote(releases)))
+        self._supervise(_placing(self._heartbeat, self.scheduler.release.remote(releases)))
 
     async def drain(self) -> None:
         """A replica's failure is raised once the others have finished."""
@@ -130,8 +148,8 @@ class Fleet:
             raise error
 
     async def statuses(self) -> list[SlotStatus]:
-        planned, found = self.scheduler.statuses.remote(), self._ask_devices("regions")
-        statuses: list[SlotStatus] = await answer(planned, UnavailableError, SCHEDULER_REPLACED)
+        found = self._ask_devices("regions")
+        statuses: list[SlotStatus] = await self._ask_scheduler("statuses")
         for number, regions in enumerate(await found):
             for slot_id, region in enumerate(regions or (), number * self.settings.slots):
                 if (status := statuses[slot_id]).is_processing:
@@ -141,15 +159,34 @@ class Fleet:
         return statuses
 
     async def queued_jobs(self) -> int:
-        return await answer(self.scheduler.queued_jobs.remote(), UnavailableError, SCHEDULER_REPLACED)
+        return await self._ask_scheduler("queued_jobs")
 
     async def vitals(self, tenant: bytes | None) -> list["Vitals | None"]:
         return await self._ask_devices("vitals", tenant)
 
     # What replicas ask and report.
 
+    def new_actor(self, actor_class: type, *arguments: object, may_download: bool = False, **options: Any) -> Any:
+        return remote(actor_class).options(**options, **self.driver.prepare_actor(may_download)).remote(*arguments)
+
+    def watch(self, name: str, actor: Any, run: Callable[[Heartbeat], Awaitable[None]]) -> Heartbeat:
+        """Gives a new actor its heartbeat. A private Ray that twice in a row starts no actor ends the server."""
+        heartbeat, is_retry = Heartbeat(name, actor, self._starts), self._starts.is_stalled
+
+        async def supervise() -> None:
+            await run(heartbeat)
+            if is_retry and heartbeat.has_timed_out and self._starts.is_stalled and not self.settings.ray_address:
+                raise StartupError(f"{await heartbeat.end()}, nor any actor since the last try")
+
+        self._supervise(supervise())
+        return heartbeat
+
+    def kill(self, *actors: Any) -> Awaitable[None]:
+        """Nothing need wait for it: a replaced actor's commands are refused, however long its process lasts."""
+        return self._supervise(self._kill(actors))
+
     async def find_node(self, node_id: str) -> dict[str, Any]:
-        return next(node for node in await self.driver.in_thread(ray.nodes) if node["NodeID"] == node_id)
+        return next(node for node in await self.driver.ask(ray.nodes) if node["NodeID"] == node_id)
 
     def settings_on(self, node: dict[str, Any]) -> Settings:
         """For a device that sees only its own GPUs."""
@@ -157,6 +194,7 @@ class Fleet:
         room = seat.count_in(node["Resources"]) if node else settings.replicas or seat.count_in(*self._nodes)
         settings = replace(settings, host_replicas=max(1, min(room, settings.replicas or room)), gpus=())
         settings = replace(settings, host_share_bytes=self._share_bytes.get(node.get("NodeID", ""), 0))
+        settings = replace(settings, offline=settings.offline or not settings.ray_address)  # see `may_download`
         if hasattr(self, "loadout"):
             settings = replace(settings, least_context_tokens=self.loadout.capacity.context_tokens)
         if seat.kind == "CPU":
@@ -191,17 +229,18 @@ class Fleet:
             logger.info("%s", replica.named("the device is ready"))
 
     def add_slot(self, slot_id: int, slot: Any) -> None:
-        self._supervise(_placing(self.scheduler.add_slot.remote(slot_id, slot)))
+        self._supervise(_placing(self._heartbeat, self.scheduler.add_slot.remote(slot_id, slot)))
 
-    def lose_slot(self, slot_id: int, begun_job_id: int | None) -> None:
-        logger.warning("%s; starting another", cause := f"the actor of slot {slot_id} died")
-        self._supervise(self._pass_on(self.scheduler.lose_slot.remote(slot_id, begun_job_id), cause, keeps_pins=True))
+    def lose_slot(self, slot_id: int, begun_job_id: int | None, cause: str) -> None:
+        logger.warning("%s; starting another", cause)
+        lost = self.scheduler.lose_slot.remote(slot_id, begun_job_id)
+        self._supervise(self._pass_on(self._heartbeat, lost, cause, keeps_pins=True))
 
     def lose_replica(self, replica: Replica, was_ready: bool) -> bool:
         """Answers whether it should start again."""
         if was_ready:
             lost = self.scheduler.lose_replica.remote(replica.number)
-            self._supervise(self._pass_on(lost, replica.trouble, keeps_pins=len(self.replicas) == 1))
+            self._supervise(self._pass_on(self._heartbeat, lost, replica.trouble, keeps_pins=len(self.replicas) == 1))
         is_hopeless = not self.settings.ray_address and all(r.failed_starts >= MAX_FAILED_STARTS for r in self.replicas)
         if is_hopeless or not self._has_started:
             self.listener.fail(replica.trouble)
@@ -210,6 +249,7 @@ class Fleet:
         return not self.is_closing
 
     async def _start(self, replicas: list[Replica]) -> None:
+        self._watch_scheduler()
         for replica in replicas:
             self._enlist(replica)
         self._supervise(self._keep_scheduler_alive())
@@ -219,7 +259,7 @@ class Fleet:
             await asyncio.sleep(0.01)
             if self.settings.ray_address and asyncio.get_running_loop().time() > deadline:
                 expected = [replica for replica in replicas if replica.is_placed]
-        await answer(self.scheduler.statuses.remote(), StartupError, SCHEDULER_DIED)
+        await self._heartbeat.answer(self.scheduler.statuses.remote(), StartupError, SCHEDULER_DIED)
         if missing := sum(not replica.is_ready for replica in replicas):
             logger.warning("%d of %d replicas wait for a node with %s free", missing, len(replicas), self._seat)
         self._has_started = True
@@ -235,16 +275,24 @@ class Fleet:
                 await replica.admit()
                 return replica
             except StartupError as error:
-                replica.channel.close()
+                replica.disconnect()
                 if not seats or not isinstance(error, NotEnoughMemoryError):
                     raise StartupError(replica.named(str(error))) from error
             logger.info("the model is too large for %s, so it is split over %s", self._seat, seats[0])
-            await self.driver.in_thread(lambda: remove_placement_group(replica.group))  # noqa: B023
+            await self.driver.ask(lambda: remove_placement_group(replica.group))  # noqa: B023
 
     async def _new_replica(self, number: int) -> Replica:
         seat = self._seat
-        return Replica(
-            self, number, seat, await self.driver.in_thread(lambda: placement_group([{seat.kind: seat.size}]))
+        return Replica(self, number, seat, await self.driver.ask(lambda: placement_group([{seat.kind: seat.size}])))
+
+    async def _kill(self, actors: Sequence[Any]) -> None:
+        await self.driver.ask(lambda: [ray.kill(actor) for actor in actors])
+
+    async def _ask_scheduler(self, method: str) -> Any:
+        if self._heartbeat.has_started and self.scheduler_trouble:
+            raise UnavailableError(self.scheduler_trouble)
+        return await self._heartbeat.answer(
+            getattr(self.scheduler, method).remote(), UnavailableError, SCHEDULER_REPLACED
         )
 
     def _ask_devices(self, method: str, *arguments: object) -> Awaitable[list[Any]]:
@@ -264,7 +312,7 @@ class Fleet:
     async def _take_up_nodes(self) -> None:
         while True:
             await asyncio.sleep(NODES_INTERVAL_S)
-            while len(self.replicas) < self._seat.count_in(*await self.driver.in_thread(self.driver.nodes)):
+            while len(self.replicas) < self._seat.count_in(*await self.driver.ask(self.driver.nodes)):
                 self._enlist(await self._new_replica(len(self.replicas)))
 
     async def _count_outages(self) -> None:
@@ -277,41 +325,54 @@ class Fleet:
 
     def _new_scheduler(self) -> Any:
         """Beside the front end, so that losing a worker's node does not take it along."""
-        actor_class, settings = remote(SchedulerActor), self.settings
+        settings, options = self.settings, dict[str, Any]()
         if settings.ray_address:
-            here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-            actor_class = actor_class.options(scheduling_strategy=here)
-        return actor_class.remote(self._reign, settings.slots, settings.slot_prompt_similarity)
+            here = ray.get_runtime_context().get_node_id()
+            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(here, soft=False)
+        return self.new_actor(SchedulerActor, self._reign, settings.slots, settings.slot_prompt_similarity, **options)
+
+    def _watch_scheduler(self) -> None:
+        def run(heartbeat: Heartbeat) -> Awaitable[None]:
+            return heartbeat.run(self.actor_timeout_s, lambda: SCHEDULER_PULSE_INTERVAL_S)
+
+        self._heartbeat = self.watch("the scheduler actor", self.scheduler, run)
 
     async def _keep_scheduler_alive(self) -> None:
         """It holds nothing that the front end and the devices cannot tell its successor."""
+        failed_starts = 0
         while True:
-            await survives(self.scheduler.watch.remote())
+            cause = await self._heartbeat.end()
+            failed_starts = 0 if self._heartbeat.has_started else failed_starts + 1
             if not self._has_started:
-                raise StartupError(SCHEDULER_DIED)
-            logger.warning("%s; starting another", SCHEDULER_DIED)
+                raise StartupError(cause)
+            if failed_starts == MAX_FAILED_STARTS:
+                raise StartupError(f"{failed_starts} new schedulers in a row failed to start: {cause}")
+            logger.warning("%s; starting another", cause)
+            self.kill(self.scheduler)
             self._reign += 1
             self.scheduler = self._new_scheduler()
+            self._watch_scheduler()
             self.scheduler.grow.remote(len(self.replicas))
             for replica in self.replicas:
                 if replica.is_ready:
                     self._introduce(replica)
                 for slot_id, slot in replica.open_slots.items():
                     self.add_slot(slot_id, slot)
-            self.listener.lose(None, SCHEDULER_DIED)
+            self.listener.lose(None, cause)
             await asyncio.sleep(0.1)
 
-    async def _pass_on(self, burial: Any, cause: str, keeps_pins: bool) -> None:
+    async def _pass_on(self, scheduler: Heartbeat, burial: Any, cause: str, keeps_pins: bool) -> None:
         with suppress(*DEATHS):
-            lost_ids, placements = await burial
+            lost_ids, placements = await scheduler.guard(burial)
             self.listener.lose(lost_ids, cause, keeps_pins)
             _log(placements)
 
-    def _supervise(self, work: Coroutine[Any, Any, None]) -> None:
+    def _supervise(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Runs work whose failure is the end of the server."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._settle)
+        return task
 
     def _settle(self, task: asyncio.Task[None]) -> None:
         self._tasks.remove(task)
@@ -325,10 +386,10 @@ def _parts(weights: ModelWeights) -> dict[str, object]:
     return {"model": weights.config, "drafter": drafter and drafter.config, "projector": vision and vision.digest}
 
 
-async def _placing(call: Any) -> None:
+async def _placing(scheduler: Heartbeat, call: Any) -> None:
     """A scheduler that dies has all its work submitted again, so its death is no error here."""
     try:
-        _log(await answer(call, GenerationError, SCHEDULER_DIED))
+        _log(await scheduler.answer(call, GenerationError, SCHEDULER_DIED))
     except GenerationError as error:
         if not isinstance(error.__cause__, DEATHS):
             raise

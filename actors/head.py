@@ -29,7 +29,9 @@ SYSTEM_CONFIG: dict[str, Any] = {
     "worker_niceness": 0,
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
-    "process_group_cleanup_enabled": False,
+    # A frozen actor cannot end itself or its stages, whose memory its successor needs.
+    "kill_worker_timeout_milliseconds": 200,
+    "process_group_cleanup_enabled": True,
     # A long prompt travels inside its call, not through the object store.
     "max_direct_call_object_size": 64 << 20,
     "task_rpc_inlined_bytes_limit": 128 << 20,

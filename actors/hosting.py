@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from warmslot.actors.driver import Driver, JoinedRay
+from warmslot.actors.driver import TOKEN_VARIABLES, Driver, JoinedRay
 from warmslot.actors.local_ray import LocalRay
 from warmslot.engine.gpu import is_simulated, load_driver, named_gpus
 from warmslot.engine.machine import usable_cores
@@ -49,6 +49,23 @@ def for_nodes(settings: Settings) -> Settings:
     return replace(settings, model=absolute(settings.model), mmproj=absolute(settings.mmproj), draft=draft)
 
 
+def without_secrets(settings: Settings) -> Settings:
+    return replace(settings, api_keys=(), hf_token="")
+
+
+def may_download(settings: Settings) -> bool:
+    """Whether devices may need the hub. On a private Ray they find in the cache what the front end has downloaded."""
+    paths = filter(None, (settings.model, settings.draft.model))
+    names_a_repo = not all(os.path.exists(os.path.expanduser(path)) for path in paths)  # noqa: PTH110, PTH111 - never raise
+    uses_hub = names_a_repo or settings.hf_repo or settings.draft.hf_repo
+    return bool(uses_hub and settings.ray_address and not settings.offline)
+
+
+def hub_token(settings: Settings) -> str:
+    """Returns the token that this server was given. Without one, each node uses its own variable or saved login."""
+    return next(filter(None, (settings.hf_token, *map(os.environ.get, TOKEN_VARIABLES))), "")
+
+
 @dataclass
 class LoneModel:
     """A device that is replaced reads the weights again, from where the front end once found them in their files."""
@@ -69,4 +86,4 @@ class LoneModel:
         if self._stamps not in (None, stamps):
             raise StartupError(f"{self.path} has changed since the server started")
         self._stamps = stamps
-        return Loadout(self.weights, self.settings, self.capacity, self.disk_bytes)
+        return Loadout(self.weights, without_secrets(self.settings), self.capacity, self.disk_bytes)

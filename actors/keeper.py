@@ -14,8 +14,11 @@ import psutil
 
 
 def report_first_death() -> None:
+    """Orphans, such as the stages of a dead device, become our children too, but Ray goes on without them."""
+    rays_own = {child.pid for child in psutil.Process().children()}
     with suppress(ChildProcessError):
-        os.wait()
+        while os.wait()[0] not in rays_own:
+            pass
     os.close(sys.stdout.fileno())
 
 

@@ -1,6 +1,7 @@
 """Carries a slot's calls to the device, from its command thread and from the threads that use the disk."""
 
 import logging
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -12,7 +13,7 @@ from ray.exceptions import RayTaskError
 
 from warmslot.actors.shared_buffer import SharedBuffer
 from warmslot.cache.disk import DiskStore
-from warmslot.scheduling.calls import Call, Procedure
+from warmslot.scheduling.calls import Call, Procedure, ReplacedError
 
 logger = logging.getLogger("warmslot.slot")
 
@@ -21,12 +22,12 @@ DONOR_TIMEOUT_S = 10
 
 
 class DeviceLink:
-    def __init__(self, device: ActorHandle) -> None:
-        self.device = device
+    def __init__(self, device: ActorHandle, slot_id: int, incarnation: int) -> None:
+        self.device, self.sender = device, (slot_id, incarnation)
         self._last_command: ray.ObjectRef | None = None
 
     def send(self, call: Call) -> None:
-        self._last_command = self.device.tell.remote(call)
+        self._last_command = self.device.tell.remote(call._replace(sender=self.sender))
 
     def flush(self) -> None:
         """Waits until the device has queued the commands. Ray keeps no order between concurrency groups."""
@@ -42,6 +43,13 @@ class ThreadLane:
         self._link = link
         self._least_bytes = least_bytes
         self._thread = ThreadPoolExecutor(1, name)
+        self._disk_work_since: float | None = None
+
+    @property
+    def stalled_s(self) -> float:
+        """How long its procedure has been at work since it last called the device. Only the disk makes that long."""
+        since = self._disk_work_since
+        return 0.0 if since is None else time.monotonic() - since
 
     @cached_property
     def _shared(self) -> SharedBuffer:
@@ -55,11 +63,22 @@ class ThreadLane:
         self._thread.submit(self._drive, procedure)
 
     def ask(self, call: Call) -> Any:
+        self._disk_work_since = None
+        try:
+            return self._ask(call)
+        except ReplacedError:
+            # This actor was frozen and has woken. Going on, it could delete or overwrite what its successor has stored.
+            os._exit(1)
+        finally:
+            self._disk_work_since = time.monotonic()
+
+    def _ask(self, call: Call) -> Any:
         self._link.flush()
         device = self._link.device
         try:
             if call.donor is not None:
                 return ray.get(call.donor.lend.remote(call._replace(donor=None)), timeout=DONOR_TIMEOUT_S)
+            call = call._replace(sender=self._link.sender)
             if call.method in ("export", "export_checkpoint"):
                 return self._shared.images(ray.get(device.export.remote(call, self._shared.address)))
             if call.method in ("load", "load_checkpoint"):
@@ -77,6 +96,7 @@ class ThreadLane:
         return None
 
     def _drive(self, procedure: Procedure) -> None:
+        self._disk_work_since = time.monotonic()
         try:
             call = next(procedure)
             while True:
@@ -90,5 +110,6 @@ class ThreadLane:
             pass
         except Exception:
             logger.exception("a slot's transfer failed")
+        self._disk_work_since = None
         if "_shared" in vars(self):
             self._shared.free_memory()

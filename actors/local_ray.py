@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import fcntl
 import logging
 import os
 import secrets
@@ -9,21 +10,28 @@ import shutil
 import signal
 import site
 import socket
+import stat
 import sys
 import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-from warmslot.actors.driver import Driver
+from warmslot.actors.driver import KEY_VARIABLES, START_TIMEOUT_S, TOKEN_VARIABLES, Driver, within
 from warmslot.errors import StartupError
 from warmslot.scheduling.seats import Resources
+
+logger = logging.getLogger("warmslot.runtime")
 
 MAX_TEMP_PATH_BYTES = 64
 """Leaves room for our folder and a name in the 104 bytes that a Unix socket's path may have."""
 
 HEAD_EXIT_TIMEOUT_S = 20
+
+BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"
+"""In Ray's home, it stops Ray's probe for cloud metadata."""
 
 
 class LocalRay(Driver):
@@ -43,8 +51,17 @@ class LocalRay(Driver):
         self._resources = [str(count) for count in (cpus, len(gpus), store_bytes)]
         self._head: asyncio.subprocess.Process | None = None
         self._users_variables = _replace_ray_variables(_driver_variables())
+        self._descriptors = ExitStack()
+        self._sockets: dict[Path, str] = {}  # a second path to each, which stays when the first is deleted
 
     async def start(self) -> None:
+        await within(START_TIMEOUT_S, self._start(), "Ray did not start")
+        self._logs = (self.folder / "ray/session_latest/logs").resolve()
+        self._hold_socket(self.folder / "ray/raylet")
+        self._hold_socket(self.folder / "ray/store")
+        self._lock_folder()
+
+    async def _start(self) -> None:
         shown = {"CUDA_VISIBLE_DEVICES": ",".join(self._gpus)} if self._gpus else {}
         log = self.folder / "head.log"
         with log.open("wb") as stderr:
@@ -73,16 +90,65 @@ class LocalRay(Driver):
         return [{"CPU": self._cpus, "GPU": len(self._gpus)}]
 
     def listen(self) -> socket.socket:
-        return socket.create_server(str(self.folder / "tokens"), family=socket.AF_UNIX)
+        try:
+            listener = socket.create_server(str(path := self.folder / "tokens"), family=socket.AF_UNIX)
+        except OSError as error:
+            raise StartupError(f"cannot listen in {self.folder}: {error.strerror}") from error
+        self._hold_socket(path)
+        return listener
+
+    def prepare_actor(self, may_download: bool) -> dict[str, Any]:
+        """A new actor finds Ray through the folder, which may have been deleted. It inherits no secrets to hide."""
+        try:
+            self._restore_folder()
+        except OSError as error:
+            raise StartupError(f"Ray's folder {self.folder} was deleted, and cannot be restored: {error}") from error
+        return {}
 
     async def close(self) -> None:
         try:
             await super().close()
         finally:
-            if self._head:
-                await _end_head(self._head)
+            self._descriptors.close()
             shutil.rmtree(self.folder, ignore_errors=True)
             _replace_ray_variables(self._users_variables)
+
+    async def _end_processes(self) -> None:
+        if self._head:
+            await _end_head(self._head)
+
+    def _open(self, path: Path, flags: int) -> int:
+        self._descriptors.callback(os.close, descriptor := os.open(path, flags))
+        return descriptor
+
+    def _lock_folder(self) -> None:
+        """systemd-tmpfiles, which deletes old files in /tmp, leaves a locked folder alone."""
+        with suppress(OSError):
+            fcntl.flock(self._open(self.folder, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+    def _hold_socket(self, path: Path) -> None:
+        """On Linux a socket whose file is deleted can still be reached through a descriptor of that file."""
+        self._sockets[path] = ""
+        if sys.platform == "linux":
+            with suppress(OSError):
+                self._sockets[path] = f"/proc/{os.getpid()}/fd/{self._open(path, os.O_PATH)}"
+
+    def _restore_folder(self) -> None:
+        if not self.folder.exists():
+            self.folder.mkdir(0o700, parents=True)
+            self._lock_folder()
+        status = self.folder.lstat()
+        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o077:
+            raise PermissionError("what now has its name is not a private folder of this user")
+        if not (bootstrap := self.folder / BOOTSTRAP_FILE).exists():
+            bootstrap.write_text("{}\n")
+        self._logs.mkdir(parents=True, exist_ok=True)
+        if lost := [path for path in self._sockets if not path.exists()]:
+            for path in lost:
+                if not self._sockets[path]:
+                    raise FileNotFoundError(f"its socket {path.name} is gone")
+                path.symlink_to(self._sockets[path])
+            logger.warning("Ray's folder %s was deleted, and has been restored", self.folder)
 
 
 def _private_folder() -> Path:
@@ -90,7 +156,7 @@ def _private_folder() -> Path:
         parent = tempfile.gettempdir()
         is_short = len(os.fsencode(parent)) <= MAX_TEMP_PATH_BYTES
         folder = Path(tempfile.mkdtemp(prefix="warmslot-", dir=parent if is_short else "/tmp"))
-        (folder / "ray_bootstrap_config.yaml").write_text("{}\n")  # in Ray's home, stops its probe for cloud metadata
+        (folder / BOOTSTRAP_FILE).write_text("{}\n")
     except OSError as error:
         raise StartupError(f"cannot make a temporary folder for Ray: {error}") from error
     return folder
@@ -124,10 +190,14 @@ def _replace_ray_variables(variables: dict[str, str]) -> dict[str, str]:
 
 def _head_environment(folder: Path) -> dict[str, str]:
     """Actors inherit it. Their home is private, but they must find the user's caches (Hugging Face's too) and code."""
+    try:
+        home = Path.home()
+    except RuntimeError:  # a container's user may have none
+        home = folder
     return {
-        **os.environ,
+        **{name: value for name, value in os.environ.items() if name not in KEY_VARIABLES + TOKEN_VARIABLES},
         "HOME": str(folder),
-        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
+        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(home / ".cache"),
         "PYTHONUSERBASE": site.getuserbase(),
         "PYTHONPATH": os.pathsep.join(sys.path),
     }

@@ -1,4 +1,4 @@
-"""One device with its slots: starting them, watching them, and replacing what dies."""
+"""One device with its slots: starting them, watching them, and replacing what dies or freezes."""
 
 import asyncio
 import itertools
@@ -6,13 +6,13 @@ import logging
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-import ray
-from ray.util.placement_group import PlacementGroup
+from ray.util.placement_group import PlacementGroup, placement_group_table
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from warmslot.actors.calling import answer, remote, survives
+from warmslot.actors.calling import answer
 from warmslot.actors.channel import FrontEnd
 from warmslot.actors.device import DeviceActor, Loadout
+from warmslot.actors.lifeline import Heartbeat
 from warmslot.actors.slot import SlotActor
 from warmslot.errors import GenerationError, StartupError, WarmslotError
 from warmslot.jobs import Output
@@ -34,6 +34,16 @@ MAX_PAUSE_S = 60
 SUSPECT_SHARE = 0.25
 """Of --device-timeout, the silence after which a device no longer counts as healthy."""
 
+PULSE_INTERVAL_S = 5
+MAX_PULSES_PER_S = 16
+"""To the slots of all replicas. Each costs a call, so the slots of a large fleet are asked less often."""
+
+MIN_LOADING_TIMEOUT_S = 60
+"""Importing and compiling can keep a device's interpreter from answering for seconds."""
+
+NODE_SETUP_TIMEOUT_S = 660
+"""On a cluster, Ray gives a node ten minutes to install a job's packages before it starts the device."""
+
 
 class Replica:
     """It keeps its number and its placement group for good. Ray moves the group when its node is lost."""
@@ -54,10 +64,23 @@ class Replica:
         self.down_s = self.lost_devices = 0
         self._fleet, self._seat, self._settings = fleet, seat, fleet.settings
         self._first_slot = number * fleet.settings.slots
-        self._is_admitted = False
+        self._is_admitted = self._is_loaded = False
+        self._heartbeats: dict[int, Heartbeat] = {}  # by the slots' ids within this replica
+        self._loading: Heartbeat | None = None  # the device's, until its step loop can answer on the channel
 
     @property
-    def is_healthy(self) -> bool:
+    def ailment(self) -> str:
+        """Why no request could start here now. It is empty if one could."""
+        if not self.is_ready:
+            return self.trouble
+        if not self._device_answers:
+            return self.named("the device does not answer")
+        if not any(self._heartbeats[slot_id - self._first_slot].is_answering for slot_id in self.open_slots):
+            return self.named("no slot answers")
+        return ""
+
+    @property
+    def _device_answers(self) -> bool:
         patience_s = self._settings.device_timeout_s * SUSPECT_SHARE
         return self.is_ready and not 0 < patience_s < self.channel.unanswered_pings - 1
 
@@ -71,7 +94,9 @@ class Replica:
         """Makes the actors, and has the device size its engine unless that has been done for it."""
         fleet, seat = self._fleet, self._seat
         gpus = seat.size if seat and seat.kind == "GPU" else 0
-        self.device = self._remote(DeviceActor, num_gpus=gpus).remote()  # first, so that it loads as the others start
+        # The device comes first, so that it loads as the others start.
+        self.device = self._new_actor(DeviceActor, num_gpus=gpus, may_download=fleet.may_download)
+        self._loading = fleet.watch("the device actor", self.device, self._watch_loading)
         self.slots = [self._new_slot(slot_id, 0) for slot_id in range(self._settings.slots)]
         if self._settings.ray_address:
             self.node = await fleet.find_node(await self._started(self.device.node_id.remote()))
@@ -82,7 +107,7 @@ class Replica:
         finally:
             withdraw()
         if seat:
-            loadout = await self._started(self.device.admit.remote(fleet.settings_on(self.node)))
+            loadout = await self._started(self.device.admit.remote(fleet.settings_on(self.node), fleet.hf_token))
             self.loadout = fleet.agreed(loadout, self.node)
         else:
             self.loadout = fleet.lone_loadout()
@@ -100,20 +125,23 @@ class Replica:
             self.is_ready, self.open_slots = False, {}
             self.failed_starts += not was_ready
             self.lost_devices += was_ready
-            self.channel.close()
+            self.disconnect()
             if not self._fleet.lose_replica(self, was_ready):
                 return
-            await self.kill()
+            await self._fleet.kill(*filter(None, [self.device, *self.slots]))
             await asyncio.sleep(min(2**self.failed_starts - 1, MAX_PAUSE_S))
 
-    async def kill(self) -> None:
-        actors, self._is_admitted = [self.device, *self.slots], False
-        await self._fleet.driver.in_thread(lambda: [ray.kill(actor) for actor in actors])
+    def disconnect(self) -> None:
+        """Stops listening to the device and watching the actors."""
+        self._is_admitted = self._is_loaded = False
+        self.channel.close()
+        for heartbeat in filter(None, [self._loading, *self._heartbeats.values()]):
+            heartbeat.stop()
 
     async def ask(self, method: str, *arguments: object) -> Any:
         """None from a device that does not answer."""
         with suppress(GenerationError, TimeoutError):
-            if self.is_healthy:
+            if self._device_answers:
                 call = answer(getattr(self.device, method).remote(*arguments), GenerationError, DEVICE_DIED)
                 return await asyncio.wait_for(call, ANSWER_TIMEOUT_S)
         return None
@@ -126,8 +154,11 @@ class Replica:
             await self.admit()
         self.facts = await self._started(self.device.load.remote(self.loadout, self._fleet.vocabulary))
         self._fleet.require_alike(self)
-        for slot_id, slot in enumerate(self.slots):
-            await answer(slot.open.remote(self.facts), StartupError, f"the actor of slot {slot_id} did not start")
+        assert self._loading
+        self._loading.stop()
+        self._is_loaded = True
+        for slot_id in range(len(self.slots)):
+            await self._start_slot(slot_id)
         self.is_ready, self.failed_starts, self.down_s = True, 0, 0
         self._fleet.add_replica(self)
         for slot_id in range(len(self.slots)):
@@ -146,6 +177,27 @@ class Replica:
     async def _run_device(self) -> None:
         await answer(self.device.run.remote(), GenerationError, DEVICE_DIED)
 
+    async def _watch_loading(self, heartbeat: Heartbeat) -> None:
+        """A load may take any time, and so may the wait for a node, which requests leave at --resume-timeout."""
+        settings = self._settings
+        while settings.ray_address and not (heartbeat.has_started or heartbeat.is_stopped):
+            if (await self._fleet.driver.ask(lambda: placement_group_table(self.group)))["state"] == "CREATED":
+                break
+            await asyncio.sleep(PULSE_INTERVAL_S)
+        timeout_s = settings.device_timeout_s and max(settings.device_timeout_s, MIN_LOADING_TIMEOUT_S)
+        start_timeout_s = NODE_SETUP_TIMEOUT_S if settings.ray_address else 0
+        await heartbeat.run(timeout_s, lambda: PULSE_INTERVAL_S, start_timeout_s=start_timeout_s)
+
+    async def _watch_slot(self, heartbeat: Heartbeat) -> None:
+        """A slot is blamed only while the device beside it answers. If both are silent, their node may be busy."""
+        timeout_s = self._fleet.actor_timeout_s
+
+        def interval_s() -> float:
+            slots = len(self._fleet.replicas) * self._settings.slots
+            return max(min(PULSE_INTERVAL_S, timeout_s / 3), slots / MAX_PULSES_PER_S)
+
+        await heartbeat.run(timeout_s, interval_s, lambda: self._is_loaded and self.channel.unanswered_pings <= 1)
+
     async def _watch_pulse(self) -> None:
         """It counts pings and not seconds, as this process may be the one that was stopped."""
         if timeout_s := self._settings.device_timeout_s:
@@ -156,19 +208,28 @@ class Replica:
 
     async def _keep_slot_alive(self, slot_id: int) -> None:
         for incarnation in itertools.count():
-            await survives(self.slots[slot_id].watch.remote())
+            cause = await self._heartbeats[slot_id].end()
+            self._fleet.kill(self.slots[slot_id])
             begun_job_id = await answer(self.device.reap.remote(slot_id, incarnation), GenerationError, DEVICE_DIED)
             del self.open_slots[self._first_slot + slot_id]
-            self._fleet.lose_slot(self._first_slot + slot_id, begun_job_id)
+            self._fleet.lose_slot(self._first_slot + slot_id, begun_job_id, cause)
             await self._revive_slot(slot_id, incarnation + 1)
 
     async def _revive_slot(self, slot_id: int, incarnation: int) -> None:
         for _ in range(SLOT_START_ATTEMPTS):
-            slot = self.slots[slot_id] = self._new_slot(slot_id, incarnation)
-            with suppress(StartupError):
-                await self._started(slot.open.remote(self.facts))
+            self.slots[slot_id] = self._new_slot(slot_id, incarnation)
+            try:
+                await self._start_slot(slot_id)
                 return self._open_slot(slot_id)
-        raise GenerationError(f"the actor of slot {slot_id} died, and {SLOT_START_ATTEMPTS} new ones did not start")
+            except StartupError as error:
+                cause = str(error)
+            self._heartbeats[slot_id].stop()
+            self._fleet.kill(self.slots[slot_id])
+        raise GenerationError(f"{SLOT_START_ATTEMPTS} new actors in a row failed to start for a slot: {cause}")
+
+    async def _start_slot(self, slot_id: int) -> None:
+        opening, cause = self.slots[slot_id].open.remote(self.facts), f"the actor of slot {slot_id} did not start"
+        await self._heartbeats[slot_id].answer(opening, StartupError, cause)
 
     def _open_slot(self, slot_id: int) -> None:
         slot = self.open_slots[self._first_slot + slot_id] = self.slots[slot_id]
@@ -176,16 +237,19 @@ class Replica:
         self._fleet.add_slot(self._first_slot + slot_id, slot)
 
     def _new_slot(self, slot_id: int, incarnation: int) -> Any:
-        return self._remote(SlotActor).remote(slot_id, incarnation, self.device, self._settings)
+        slot = self._new_actor(SlotActor, slot_id, incarnation, self.device, self._settings)
+        name = f"the actor of slot {self._first_slot + slot_id}"
+        self._heartbeats[slot_id] = self._fleet.watch(name, slot, self._watch_slot)
+        return slot
 
-    def _remote(self, actor_class: type, **options: Any) -> Any:
-        if self.group is None:
-            return remote(actor_class)
-        strategy = PlacementGroupSchedulingStrategy(self.group, placement_group_bundle_index=0)
-        return remote(actor_class).options(scheduling_strategy=strategy, **options)
+    def _new_actor(self, actor_class: type, *arguments: object, **options: Any) -> Any:
+        if self.group:
+            options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(self.group, 0)
+        return self._fleet.new_actor(actor_class, *arguments, **options)
 
     async def _started(self, call: Any) -> Any:
-        return await answer(call, StartupError, DEVICE_DIED)
+        assert self._loading
+        return await self._loading.answer(call, StartupError, DEVICE_DIED)
 
     def _receive(self, news: Output | Loss | Done) -> None:
         if self._first_slot and isinstance(news, Output):

@@ -98,9 +98,9 @@ class Runtime:
         return self.fleet.replicas[replica].lost_devices
 
     def health(self) -> Health:
-        ailing = [replica for replica in self.fleet.replicas if not replica.is_healthy]
-        troubles = (each.named("the device does not answer") if each.is_ready else each.trouble for each in ailing)
-        return Health(len(self.fleet.replicas) - len(ailing), len(self.fleet.replicas), next(troubles, ""))
+        """A replica is ready if a request could start on it now."""
+        troubles = [self.fleet.scheduler_trouble or replica.ailment for replica in self.fleet.replicas]
+        return Health(troubles.count(""), len(troubles), next(filter(None, troubles), ""))
 
     async def close(self) -> None:
         """Fails the open streams, saves what the disk tier lacks, and returns when every process has gone."""
@@ -142,7 +142,7 @@ class Runtime:
         file, facts = await asyncio.to_thread(SlotFile, path), self.fleet.facts
         tokens = unpack(file.tokens)
         summary = f"cannot restore slot file {path.name!r}"
-        if file.identity.weights != facts.identity.weights:
+        if not facts.identity.is_model_of(file.identity):
             raise InvalidRequestError(f"{summary}: it was saved with other weights")
         if len(tokens) >= facts.context_tokens:
             raise InvalidRequestError(
@@ -237,11 +237,11 @@ class Runtime:
         self._watching_ray = asyncio.create_task(self._ray.lost())
         self._watching_ray.add_done_callback(lambda _: self.fail("a process of the local Ray died"))
         self._switchboard = switchboard = Switchboard(self._ray.listen())
-        self.fleet = fleet = await self._ray.in_thread(lambda: self._new_fleet(switchboard, settings, vocabulary))
+        self.fleet = fleet = await self._ray.ask(lambda: self._new_fleet(switchboard, settings, vocabulary))
         if capacity:
             starting = fleet.start_lone(LoneModel(weights, settings, capacity, disk_bytes, model_path).loadout)
         else:
-            starting = fleet.start_many(weights, await self._ray.in_thread(self._ray.nodes))
+            starting = fleet.start_many(weights, await self._ray.ask(self._ray.nodes))
         await self._unless_lost(starting, StartupError)
 
         _, self.settings, self.capacity, disk_bytes = fleet.loadout

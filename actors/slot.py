@@ -2,6 +2,7 @@
 
 import logging
 
+import ray
 from ray.actor import ActorHandle
 
 from warmslot.actors.lane import DeviceLink, ThreadLane
@@ -23,9 +24,11 @@ class SlotActor(Watched):
         slow_ray_timers()
         self._slot_id = slot_id
         self._incarnation = incarnation
-        self._link = DeviceLink(device)
+        self._link = DeviceLink(device, slot_id, incarnation)
         self._disk_folder = settings.disk.folder
         self._reign = 0
+        self._lanes: list[ThreadLane] = []
+        self._disk_timeout_s, self._is_stalled = settings.device_timeout_s, False
         logger = logging.getLogger("warmslot")
         logger.setLevel(logging.DEBUG if settings.verbose else logging.INFO)
         logger.addHandler(_ToDevice(device))
@@ -50,6 +53,20 @@ class SlotActor(Watched):
 
     def save(self, save: Save) -> None:
         self._slot.save(save)
+
+    @ray.method(concurrency_group="lifeline")
+    def pulse(self) -> None:
+        """Also notices a disk that holds up requests, which no thread can interrupt."""
+        is_stalled = bool(self._lanes) and 0 < self._disk_timeout_s < self._lanes[0].stalled_s
+        if is_stalled != self._is_stalled:
+            self._is_stalled = is_stalled
+            ray.get_runtime_context().current_actor.skip_restores.remote(is_stalled)
+
+    def skip_restores(self, skips: bool) -> None:
+        if skips:
+            message = "the disk has not answered for %d s, so prompts are computed until it does"
+            logging.getLogger("warmslot.disk").warning(message, self._disk_timeout_s)
+        self._slot.skip_restores(skips)
 
     def _new_lane(self, name: str, facts: CacheFacts) -> ThreadLane:
         store = DiskStore(self._disk_folder, facts.disk_bytes) if self._disk_folder else None

@@ -5,12 +5,13 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from warmslot.actors.channel import DeviceEnd
 from warmslot.cache.messages import IndexChanges, Save
 from warmslot.kernels.faults import DeviceLostError
-from warmslot.scheduling.calls import Call
+from warmslot.scheduling.calls import Call, ReplacedError
 from warmslot.scheduling.desk import Desk
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class StepLoop:
         self._index_due_at = 0.0
         self._push_save: dict[int, Callable[[Save], object]] = {}  # by the id of each slot that has an actor
         self._unpushed: list[Save] = []
+        self._reaped: set[tuple[int, int]] = set()  # by slot id and incarnation
         self._drained: threading.Event | None = None
 
     def run(self) -> None:
@@ -67,7 +69,11 @@ class StepLoop:
         self._post(switch)
 
     def tell(self, call: Call) -> None:
-        self._post(lambda: self._apply(call))
+        def command() -> None:
+            with suppress(ReplacedError):
+                self._apply(call)
+
+        self._post(command)
 
     def ask(self, call: Call) -> Future[Any]:
         return self._ask(lambda: self._apply(call))
@@ -105,12 +111,15 @@ class StepLoop:
         return answer
 
     def _apply(self, call: Call) -> Any:
+        if call.sender in self._reaped:
+            raise ReplacedError
         if call.method in ("end", "erase"):
             self._index_due_at = 0.0
         return call.apply(self._desk)
 
     def _reap(self, slot_id: int, incarnation: int) -> int | None:
         self._index_due_at = 0.0
+        self._reaped.add((slot_id, incarnation))
         self._push_save.pop(slot_id, None)
         self._unpushed = [save for save in self._unpushed if save.slot_id != slot_id]
         return self._desk.reap(slot_id, incarnation)

@@ -2,6 +2,8 @@
 
 import itertools
 import random
+import threading
+import time
 from dataclasses import replace
 
 import psutil
@@ -73,7 +75,13 @@ def test_each_stage_has_a_step_to_work_on_and_a_dead_one_is_noticed(tmp_path):
         assert in_flight[:37] == [[2, 2]] * 37
 
         (worker,) = set(psutil.Process().children()) - before
-        rig.engine.check()
+        worker.suspend()
+        (waking := threading.Timer(0.5, worker.resume)).start()
+        program._ping_at, began = 0.0, time.monotonic()
+        rig.engine.check()  # which waits for a frozen stage, so the device falls silent
+        assert time.monotonic() - began > 0.4
+        waking.join()
+
         worker.kill()
         wait_until(lambda: worker.status() == psutil.STATUS_ZOMBIE and worker.num_threads() == 1)
         with pytest.raises(DeviceLostError, match="stage has died"):

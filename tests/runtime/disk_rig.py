@@ -14,9 +14,9 @@ BUFFER_PAGES = 3
 
 
 class DiskRig(Rig):
-    def __init__(self, model_folder, folder):
+    def __init__(self, model_folder, folder, **settings):
         disk = DiskSettings(str(folder), BUDGET_MB, 100, continued_interval_tokens=512, boundary_align_tokens=128)
-        super().__init__(model_folder, disk=disk, slot_save_path=str(folder), batch_tokens=64)
+        super().__init__(model_folder, disk=disk, slot_save_path=str(folder), batch_tokens=64, **settings)
         self.store = DiskStore(folder, BUDGET_MB << 20)
 
     async def start(self):

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -208,9 +209,15 @@ async def test_a_file_of_other_numerics_is_recomputed_and_other_bad_files_are_re
         write_slot_file(path, identity, pack(text), facts.token_bytes, [bytes(facts.page_bytes)])
 
     facts, text = rig.replica.facts, prompt(21, 90)
-    write(facts.identity._replace(numerics=b"other"), text)
-    assert (await rig.runtime.restore_slot(0, b"", path)).tokens == 90
+    for saved in (
+        replace(facts.identity, numerics=b"other"),
+        replace(facts.identity, weights=b"converted otherwise"),
+        Identity(min(facts.identity.old_weights), facts.identity.numerics + b"!"),  # as in versions 1 and 2
+    ):
+        write(saved, text)
+        assert (await rig.runtime.restore_slot(0, b"", path)).tokens == 90
     for identity, held, cause in [
+        (replace(facts.identity, stored=b"other"), text, "other weights"),
         (Identity(b"other", facts.identity.numerics), text, "other weights"),
         (facts.identity, [3] * facts.context_tokens, "do not fit"),
         (facts.identity, [*text, 10**6], "outside the vocabulary"),

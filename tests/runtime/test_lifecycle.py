@@ -1,6 +1,7 @@
 """Starting and ending Ray. Each test has a runtime of its own."""
 
 import asyncio
+import fcntl
 import ipaddress
 import logging
 import os
@@ -140,6 +141,74 @@ async def test_a_lone_device_is_replaced_after_a_fault_unless_its_model_has_chan
         (tmp_path / "model.safetensors").touch()
         (await process_of(rig.replica.device)).kill()
         assert await rig.runtime.failure() == f"{tmp_path} has changed since the server started"
+
+
+async def test_a_deleted_folder_is_restored_for_each_successor_unless_its_name_is_taken(
+    model_folder, others, monkeypatch
+):
+    monkeypatch.setattr("warmslot.actors.replica.MAX_PAUSE_S", 0)
+    async with asyncio.timeout(120), Rig(model_folder, slots=1) as rig:
+        folder, fleet = folder_of(family() - others), rig.runtime.fleet
+        for victim in (lambda: rig.replica.slots[0], lambda: fleet.scheduler, lambda: rig.replica.device):
+            assert_locked_against_cleaners(folder)
+            process = await process_of(victim())
+            async with rig.runtime.generate([job := rig.job(prompt(0), 300)]) as stream:
+                outputs = await take_tokens(stream, 1)
+                shutil.rmtree(folder)
+                process.kill()
+                assert drawn(outputs + [output async for output in stream]) == rig.cold(job)
+            await rig.whole()
+            assert (folder / "ray_bootstrap_config.yaml").exists() and folder.stat().st_mode & 0o077 == 0
+
+        shutil.rmtree(folder)
+        folder.mkdir()
+        folder.chmod(0o777)
+        (await process_of(rig.replica.slots[0])).kill()
+        assert f"{folder} was deleted, and cannot be restored" in await rig.runtime.failure()
+        assert not list(folder.iterdir())
+
+
+def assert_locked_against_cleaners(folder):
+    descriptor = os.open(folder, os.O_RDONLY)
+    with pytest.raises(BlockingIOError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    os.close(descriptor)
+
+
+async def test_a_frozen_raylet_ends_the_server_once_an_actor_is_needed(model_folder, others, monkeypatch):
+    async with asyncio.timeout(120), Rig(model_folder, slots=1) as rig:
+        monkeypatch.setattr("warmslot.actors.lifeline.START_TIMEOUT_S", 1)
+        monkeypatch.setattr("warmslot.actors.driver.CLOSE_TIMEOUT_S", 2)
+        monkeypatch.setattr("warmslot.actors.driver.LAST_TIMEOUT_S", 60)  # after which it would end this process
+        named(family() - others, "raylet").suspend()
+        await rig.run(rig.job(prompt(0)))
+        (await process_of(rig.replica.slots[0])).kill()
+        with pytest.raises(GenerationError, match="Ray did not start the actor of slot 0 within 1 s"):
+            await rig.run(rig.job(prompt(0)))
+
+
+async def test_a_device_that_freezes_as_it_loads_stops_the_start(model_folder, others, monkeypatch):
+    def read():
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    monkeypatch.setattr("warmslot.actors.replica.MIN_LOADING_TIMEOUT_S", 0)
+    rig = Rig(model_folder, slots=1, device_timeout_s=3)
+    matrices = {name: replace(matrix, read=read) for name, matrix in rig.weights.matrices.items()}
+    with pytest.raises(StartupError, match=r"^the device actor is frozen"):
+        await Runtime.start(replace(rig.weights, matrices=matrices), rig.capacity, rig.settings)
+
+
+async def test_a_dead_device_takes_its_frozen_child_along_and_the_server_goes_on(model_folder, others):
+    def start_a_stage(_):
+        import subprocess
+
+        return subprocess.Popen(["sleep", "300"]).pid
+
+    async with asyncio.timeout(120), Rig(model_folder, slots=1) as rig:
+        (stage := psutil.Process(await rig.replica.device.__ray_call__.remote(start_a_stage))).suspend()
+        (await process_of(rig.replica.device)).kill()
+        await eventually(lambda: asyncio.to_thread(stage.is_running), lambda runs: not runs)
+        assert drawn(await rig.run(job := rig.job(prompt(0)))) == rig.cold(job)
 
 
 @pytest.mark.parametrize("processes_started", [1, 6])

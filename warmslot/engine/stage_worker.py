@@ -34,6 +34,8 @@ def serve(
             (batch,) = arguments
             program.run(with_rows(batch, relay.receive(row_count(batch))) if rank else batch)
             relay.send(program.read(stream, row_count(batch)))
+        elif method == "ping":
+            parent.send(b"")
         elif (answer := getattr(program, method)(*arguments)) is not None:
             parent.send(answer)
 

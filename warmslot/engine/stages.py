@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,7 @@ from multiprocessing.connection import Connection
 from typing import Any, cast
 
 import numpy as np
+import psutil
 import torch
 from numpy.typing import NDArray
 from torch.distributed import FileStore, ProcessGroupGloo
@@ -39,6 +41,8 @@ from warmslot.settings import Settings
 log = logging.getLogger("warmslot.engine")
 
 _STAGE_DIED = "the process of a stage has died"
+
+PING_INTERVAL_S = 1
 
 Rows = NDArray[np.float32]
 
@@ -130,6 +134,16 @@ class _EarlierStage(_Stage):
     def answer(self) -> Any:
         return self._connection.recv()
 
+    def loaded(self, timeout_s: int) -> Any:
+        """A load may take any time, so only the seconds for which the process is stopped count."""
+        stopped_s = 0
+        while not self._connection.poll(1):
+            is_stopped = psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
+            stopped_s = stopped_s + 1 if is_stopped else 0
+            if 0 < timeout_s <= stopped_s:
+                raise StartupError(f"the process of a stage has been stopped for {timeout_s} s (see --device-timeout)")
+        return self.answer()
+
     def check(self) -> None:
         if self._process.poll() is not None:
             raise DeviceLostError(_STAGE_DIED)
@@ -211,7 +225,7 @@ class StagedProgram(LayeredProgram):
                 stage.tell("load", offloads[rank], capacity, each[rank], folder, rank, count)
             self.last = build(offloads[-1].device_ops(), offloads[-1].device_kv, capacity, each[-1], True)
             cleanup.callback(self.last.close)
-            answers = [stage.answer() for stage in self._earlier]
+            answers = [stage.loaded(settings.device_timeout_s) for stage in self._earlier]
             if error := next((answer for answer in answers if isinstance(answer, StartupError)), None):
                 raise error
             self._last = _LastStage(self.last, Relay(folder, count - 1, count, weights.config.hidden_size))
@@ -221,8 +235,17 @@ class StagedProgram(LayeredProgram):
         self.numerics = ", then ".join(dict.fromkeys([*answers, self.last.numerics]))
         self.has_short_sums = self.last.has_short_sums
         self._steps: deque[_Step] = deque()
+        self._ping_at = 0.0
         for layers, gpu in settings.stages:
             log.info("layers %d to %d run on %s", layers[0], layers[-1], f"GPU {gpu}" if gpu else "the CPU")
+
+    def check(self) -> None:
+        """An idle device waits here for a frozen stage, so that the front end finds the device silent."""
+        super().check()
+        if not self._steps and time.monotonic() >= self._ping_at:
+            for stage in self._earlier:
+                stage.ask("ping")
+            self._ping_at = time.monotonic() + PING_INTERVAL_S
 
     def submit(self, batch: Sequence[Segment]) -> None:
         batch = [segment._replace(tokens=list(segment.tokens), pages=list(segment.pages)) for segment in batch]

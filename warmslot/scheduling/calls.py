@@ -32,12 +32,17 @@ class CacheFacts(NamedTuple):
         return max(1, min(len(buffer), MAX_BATCH_BYTES) // self.page_bytes)
 
 
+class ReplacedError(Exception):
+    """The slot actor that made a call has a successor."""
+
+
 class Call(NamedTuple):
     """Of a method of the device's `Desk`."""
 
     method: str
     arguments: tuple[Any, ...]
     donor: Any = None  # another replica's device, if the call is for that one
+    sender: tuple[int, int] | None = None  # the slot's id and incarnation, on a call to its own device
 
     def apply(self, desk: "Desk") -> Any:
         return getattr(desk, self.method)(*self.arguments)

@@ -8,7 +8,7 @@ from warmslot.engine.leases import Lease
 from warmslot.scheduling.calls import CacheFacts, Call, Lane, call
 from warmslot.scheduling.desk import Desk
 from warmslot.scheduling.errands import run_errand
-from warmslot.scheduling.messages import Errand, Work
+from warmslot.scheduling.messages import Errand, Ticket, Work
 from warmslot.scheduling.restoring import Restore
 from warmslot.scheduling.saving import write_save
 
@@ -34,6 +34,7 @@ class Slot:
         self._requests = requests
         self._saves = saves
         self._work: Work | None = None
+        self._restores = True
 
     def begin(self, work: Work, donor: object = None) -> None:
         """Replaces the running job, if there is one: on the device, the new lease ends the old.
@@ -52,7 +53,7 @@ class Slot:
         restore = Restore(self._requests, self._facts, lease, work, is_wanted)
         if work.slot_file:
             self._requests.run(restore.from_file(work.slot_file))
-        elif donor is not None or (self._requests.store is not None and work.job.cache_prompt):
+        elif self._restores and (donor is not None or (self._requests.store is not None and work.job.cache_prompt)):
             self._requests.run(restore.from_caches(donor, self._saves))
         else:
             self._send(call(Desk.begin, lease, work))
@@ -64,6 +65,12 @@ class Slot:
             self._work = None
             if not isinstance(work, Errand):
                 self._send(call(Desk.end, self._lease, keep_tokens))
+
+    def skip_restores(self, skips: bool) -> None:
+        """While the lane hangs, jobs begin without it. If the present one has begun, the device ignores the repeat."""
+        self._restores = not skips
+        if skips and isinstance(self._work, Ticket) and not self._work.slot_file:
+            self._send(call(Desk.begin, self._lease, self._work))
 
     def abandon(self) -> None:
         """Its scheduler is gone. What the job has computed stays cached, for its next attempt."""
