@@ -139,12 +139,31 @@ assert not {{"torch", "PIL"}} & sys.modules.keys()
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_a_repositorys_projector_comes_with_its_model(folders, tmp_path, hub, monkeypatch):  # noqa: F811
+@pytest.fixture
+def seeing_gguf(tmp_path):
     text = write_tiny_model(tmp_path / "text")
     tokenizer = json.loads((text / "tokenizer.json").read_text())
     tokens = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
     metadata = {"tokenizer.ggml.tokens": [*MARKERS["smol"][:2], *tokens[2:]]}
-    files = {"m-Q8_0.gguf": write_gguf(text, tmp_path / "m.gguf", metadata=metadata).read_bytes()}
+    return write_gguf(text, tmp_path / "m.gguf", metadata=metadata).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"metadata": {"clip.projector_type": "gemma3"}}, "type 'gemma3' are not supported"),
+        ({"edit": resized("v.pre_ln.weight", (32,))}, "unknown tensor v.pre_ln.weight"),
+    ],
+)
+def test_a_projector_is_refused_before_its_download(folders, tmp_path, hub, seeing_gguf, caplog, changes, cause):  # noqa: F811
+    projector = write_projector(folders["smol"], tmp_path / "p.gguf", **changes)
+    hub.repos["some/model"] = {"m.gguf": seeing_gguf, "mmproj-f16.gguf": projector.read_bytes()}
+    assert not open_model(Settings(hf_repo="some/model")).weights.vision
+    assert cause in caplog.text and hub.downloads == ["m.gguf"]
+
+
+def test_a_repositorys_projector_comes_with_its_model(folders, tmp_path, hub, seeing_gguf, monkeypatch):  # noqa: F811
+    files = {"m-Q8_0.gguf": seeing_gguf}
     files |= {"mmproj-m-f16.gguf": write_projector(folders["smol"], tmp_path / "p.gguf").read_bytes()}
     hub.repos["some/model"] = files | {"mmproj-m-Q8_0.gguf": b"not wanted"}
     assert not open_model(Settings(hf_repo="some/model:Q8_0", uses_vision=False)).weights.vision

@@ -29,19 +29,28 @@ def assemble(description: Description, config: ModelConfig, tokenizer: Tokenizer
     tower, layout, tensors = description
     if misfit := _misfit(tower.family, config, tokenizer):
         raise StartupError(misfit)
+    if (width := _out_width(description)) != config.hidden_size:
+        raise StartupError(f"it is for a model of width {width}, and this one has {config.hidden_size}")
+    check_encoder(description)
+    opening, pad = (tokenizer.encode(text, add_special=False)[0] for text in (layout.opening, layout.pad))
+    digest = hashlib.sha256(repr([tower, [_describe(tensors[name]) for name in _shapes(description)]]).encode())
+    return VisionModel(tower, layout, tensors, opening, pad, digest.digest())
+
+
+def check_encoder(description: Description) -> None:
+    """Makes the checks that need neither the text model nor the tensors' values."""
+    tower, _, tensors = description
     if tower.width % (tower.heads * (4 if tower.family == QWEN else 1)):
         raise StartupError(f"a width of {tower.width} does not suit {tower.heads} heads")
-    last = _rows(tensors, "mm.2.weight" if tower.family == QWEN else "mm.model.fc.weight")
-    if last != config.hidden_size:
-        raise StartupError(f"it is for a model of width {last}, and this one has {config.hidden_size}")
-    shapes = _shapes(description, config.hidden_size)
+    shapes = _shapes(description)
     if unknown := tensors.keys() - shapes.keys():
         raise StartupError(f"it has the unknown tensor {min(unknown)}")
     for name, shape in shapes.items():
         _check(_required(tensors, name), shape)
-    opening, pad = (tokenizer.encode(text, add_special=False)[0] for text in (layout.opening, layout.pad))
-    digest = hashlib.sha256(repr([tower, [_describe(tensors[name]) for name in shapes]]).encode()).digest()
-    return VisionModel(tower, layout, tensors, opening, pad, digest)
+
+
+def _out_width(description: Description) -> int:
+    return _rows(description.tensors, "mm.2.weight" if description.tower.family == QWEN else "mm.model.fc.weight")
 
 
 def _misfit(family: str, config: ModelConfig, tokenizer: Tokenizer) -> str | None:
@@ -53,10 +62,10 @@ def _misfit(family: str, config: ModelConfig, tokenizer: Tokenizer) -> str | Non
     return None
 
 
-def _shapes(description: Description, out_width: int) -> dict[str, tuple[int, ...]]:
+def _shapes(description: Description) -> dict[str, tuple[int, ...]]:
     tower, layout, tensors = description
     width, patch, merged = tower.width, tower.patch, tower.width * tower.merge**2
-    ffn = _rows(tensors, "v.blk.0.ffn_up.weight")
+    ffn, out_width = _rows(tensors, "v.blk.0.ffn_up.weight"), _out_width(description)
     block = {"ln1": (width,), "ln2": (width,), "attn_out": (width, width)}
     block |= {"ffn_up": (ffn, width), "ffn_down": (width, ffn)}
     biased: dict[str, tuple[int, ...]] = {"v.patch_embd": (width, 3, patch, patch), "v.post_ln": (width,)}

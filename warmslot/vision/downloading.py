@@ -7,7 +7,10 @@ from warmslot.models.gguf_names import with_quant
 from warmslot.models.hub.cache import RepoCache
 from warmslot.models.hub.client import HubClient
 from warmslot.models.hub.downloads import download
+from warmslot.models.hub.headers import gguf_header
 from warmslot.settings import Settings
+from warmslot.vision.assembly import check_encoder
+from warmslot.vision.reading import describe_projector
 
 _PREFERRED_TYPES = ("BF16", "F16", "Q8_0", "F32")
 
@@ -24,7 +27,10 @@ def fetch_projector(model_path: Path, settings: Settings) -> Path | None:
     if (files := cache.listed(commit)) is None:
         cache.keep_listing(listing := hub.listing(commit))
         files = listing.files
-    return download(hub, cache, commit, file) if (file := _choose(files)) else None
+    if not (file := _choose(files)):
+        return None
+    check_encoder(describe_projector(gguf_header(hub, commit, file)))
+    return download(hub, cache, commit, file)
 
 
 def _choose(files: Iterable[str]) -> str | None:

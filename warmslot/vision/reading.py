@@ -9,7 +9,7 @@ from msgspec import field
 
 from warmslot.errors import StartupError
 from warmslot.models.files import Count, Positive, SmallCount, read_optional_json, typed
-from warmslot.models.gguf_header import read_header
+from warmslot.models.gguf_header import GgufHeader, read_header
 from warmslot.models.safetensors_files import find_tensors
 from warmslot.models.tensors import StoredTensor
 from warmslot.vision.layouts import MAX_TILES_A_SIDE, Grid, Layout, Tiles
@@ -157,7 +157,10 @@ def _gguf_name(name: str) -> str:
 
 
 def read_projector(path: Path) -> Description:
-    header = read_header(path)
+    return describe_projector(read_header(path))
+
+
+def describe_projector(header: GgufHeader) -> Description:
     if (architecture := header.metadata.get("general.architecture")) != "clip":
         raise StartupError(f"it holds no projector: its architecture is {architecture!r}")
     family = header.metadata.get("clip.projector_type") or header.metadata.get("clip.vision.projector_type")
