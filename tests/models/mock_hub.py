@@ -19,6 +19,7 @@ class MockHub(ThreadingHTTPServer):
         self.commit, self.history = "f" * 40, {}  # commit: what `repos` was then
         self.required_token = None
         self.serves_ranges, self.refuses_ranges = True, False  # with neither, they are ignored
+        self.storage = None  # another MockHub, to which requests for files are redirected
         self.refused_listings = 0  # how many more get a 429
         self.stall_at, self.released = None, threading.Event()  # a download stops at that byte until it is released
         self.requests, self.tokens = [], set()
@@ -53,6 +54,10 @@ class _Handler(BaseHTTPRequestHandler):
             self._answer(401, error="GatedRepo")
         elif file not in repos[repo]:
             self._answer(404, error="EntryNotFound")
+        elif hub.storage:
+            content = repos[repo][file]
+            linked = {"X-Linked-Etag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Linked-Size": len(content)}
+            self._answer(302, headers=linked | {"Location": hub.storage.url + self.path})
         else:
             self._serve(file, repos[repo][file])
 

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +17,7 @@ from huggingface_hub.utils import WeakFileLock, _http
 from safetensors.numpy import load_file, save
 
 from tests.models.blocks import write_mixed
+from tests.models.mock_hub import MockHub
 from tests.models.support import load, refusal
 from tests.models.test_location import REPO, files_of, gguf_bytes, hub  # noqa: F401 - fixtures
 from tests.server import wait_until
@@ -193,3 +195,31 @@ def test_a_download_that_cannot_fit_does_not_start(hub, gguf_bytes, monkeypatch)
     hub.repos[REPO] = {"m.gguf": gguf_bytes}
     monkeypatch.setattr(downloads.shutil, "disk_usage", lambda _: SimpleNamespace(free=len(gguf_bytes) - 1))
     assert "GB free" in refusal(hf_repo=REPO) and not hub.downloads
+
+
+def test_the_token_does_not_follow_a_redirect_to_the_files_storage(hub, partial, gguf_bytes):
+    with MockHub() as storage:
+        threading.Thread(target=storage.serve_forever, args=(0.01,), daemon=True).start()
+        hub.storage, hub.required_token, storage.repos = storage, "secret", hub.repos
+        try:
+            path = Path(load(hf_repo=REPO, hf_token="secret").path)
+        finally:
+            storage.shutdown()
+    assert path.read_bytes() == gguf_bytes and storage.starts == [5000]
+    assert storage.tokens == {None} and "Bearer secret" in hub.tokens
+
+
+def test_a_cache_without_symbolic_links_holds_a_file_once(hub, partial, gguf_bytes, monkeypatch):
+    """The file systems of external disks and network shares often have none."""
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS", True)
+    path = Path(load(hf_repo=REPO).path)
+    assert path.read_bytes() == gguf_bytes and hub.starts == [5000]
+    assert not list(RepoCache(REPO).blobs.iterdir())
+
+
+def test_a_listed_name_cannot_lead_out_of_the_cache(hub, gguf_bytes, tmp_path):
+    (outside := tmp_path / "m.gguf").write_bytes(gguf_bytes)
+    RepoCache(REPO).snapshot_folder(hub.commit).mkdir(parents=True)
+    for name in (str(outside), "../../../../m.gguf"):
+        hub.repos[REPO] = {name: gguf_bytes}
+        assert "outside the repository" in refusal(hf_repo=REPO)

@@ -65,6 +65,18 @@ def test_without_the_hub_a_folder_that_is_known_to_lack_a_file_is_refused(hub, h
     assert_whole(load(REPO))
 
 
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_without_the_hub_a_newer_copy_replaces_a_whole_one_only_if_it_has_the_same_files(hub, half_cached, is_whole):
+    load(REPO)
+    hub.push(REPO, {"README.md": b"new"})
+    for file in hub.repos[REPO] if is_whole else LEFT_BY_TRANSFORMERS:
+        hf_hub_download(REPO, file)
+    assert_whole(model := load(REPO, offline=True))
+    assert Path(model.path).name == (hub.commit if is_whole else half_cached.name)
+    assert_whole(model := load(REPO))
+    assert Path(model.path).name == hub.commit
+
+
 def test_the_listing_that_hf_download_keeps_is_as_good_as_warmslots(hub, half_cached):
     files = {name: {"size": 1, "blob_id": "0" * 40} for name in hub.repos[REPO]}
     (trees := half_cached.parents[1] / "trees").mkdir()

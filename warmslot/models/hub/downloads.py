@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download
-from huggingface_hub.file_download import http_get
+from huggingface_hub.file_download import are_symlinks_supported, http_get
 from huggingface_hub.utils import WeakFileLock
 from tqdm import tqdm  # the library's own progress bar stays silent when stderr is a log
 
@@ -29,6 +29,8 @@ _PARTIAL = re.compile(r"(?P<etag>[\w-]+)\.(?:(?P<tag>warmslot-[0-9a-f]+)|[0-9a-f
 
 
 def download(hub: HubClient, cache: RepoCache, commit: str, file: str) -> Path:
+    if file.startswith("/") or ".." in file.split("/"):
+        raise StartupError(f"the hub lists {file!r}, which is outside the repository")
     if (path := cache.snapshot_folder(commit) / file).exists():
         return path
     with hub.requesting():
@@ -40,7 +42,7 @@ def download(hub: HubClient, cache: RepoCache, commit: str, file: str) -> Path:
             and _ETAG.fullmatch(found.etag)
             and 0 < (size := found.size or 0) <= constants.MAX_HTTP_DOWNLOAD_SIZE
         ):
-            _download_blob(hub, cache, url, file, found.etag, size)
+            _download_blob(hub, cache, url, file, path, found.etag, size)
         # This finds the blob, and links it into the snapshot.
         where: dict[str, Any] = {"revision": commit, "cache_dir": cache.root, "endpoint": hub.endpoint}
         return Path(hf_hub_download(hub.repo, file, token=hub.token, tqdm_class=tqdm, **where))
@@ -58,10 +60,11 @@ def remove_orphans(cache: RepoCache, wanted_etag: str = "", wanted_tag: str = ""
                     path.unlink()
 
 
-def _download_blob(hub: HubClient, cache: RepoCache, url: str, file: str, etag: str, size: int) -> None:
+def _download_blob(hub: HubClient, cache: RepoCache, url: str, file: str, path: Path, etag: str, size: int) -> None:
+    """Where the blob could not be linked to `path`, it is put there, since the library would copy it."""
     tag = f"warmslot-{hashlib.sha256(file.encode()).hexdigest()[:8]}"
     blob, partial = cache.blobs / etag, cache.blobs / f"{etag}.{tag}.incomplete"
-    for folder in cache.blobs, cache.lock_path(etag).parent:
+    for folder in cache.blobs, cache.lock_path(etag).parent, path.parent:
         folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         try:
@@ -70,7 +73,7 @@ def _download_blob(hub: HubClient, cache: RepoCache, url: str, file: str, etag: 
             logger.info("waiting for another process that is downloading %s", file)
             stack.enter_context(WeakFileLock(cache.lock_path(etag)))
         remove_orphans(cache, etag, tag)
-        if blob.exists():
+        if blob.exists() or path.exists():
             return
         if kept := partial.stat().st_size if partial.exists() else 0:
             logger.info("resuming the download of %s at %s of %s bytes", file, f"{kept:,}", f"{size:,}")
@@ -81,7 +84,7 @@ def _download_blob(hub: HubClient, cache: RepoCache, url: str, file: str, etag: 
                 partial.unlink()
         if not partial.exists() or not kept:
             _append(hub, url, file, partial, 0, size)
-        partial.replace(blob)
+        partial.replace(blob if are_symlinks_supported(cache.blobs.parent) else path)
 
 
 def _append(hub: HubClient, url: str, file: str, partial: Path, kept: int, size: int) -> None:

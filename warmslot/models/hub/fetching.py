@@ -40,7 +40,8 @@ def fetch(request: HubRequest, settings: Settings) -> Path:
     """Returns a GGUF file or a safetensors folder in the cache."""
     hub, cache = HubClient(request.repo, settings), RepoCache(request.repo)
     remove_orphans(cache)
-    cached = _best_cached(request, cache)
+    versions = _cached_versions(request, cache)
+    cached = versions[0] if versions else None
     if cached and cached.is_settled:
         return cached.path
     try:
@@ -48,7 +49,7 @@ def fetch(request: HubRequest, settings: Settings) -> Path:
     except StartupError as error:
         if not cached:
             raise
-        return _without_hub(cached, cache, error)
+        return _without_hub(versions, cache, error)
     choice = choose(request, listing.files)
     cache.keep_listing(listing)
     if choice == FOLDER:
@@ -60,13 +61,16 @@ def fetch(request: HubRequest, settings: Settings) -> Path:
     return path
 
 
-def _best_cached(request: HubRequest, cache: RepoCache) -> _Cached | None:
-    """Every snapshot counts, since fetching another file of the repository may have moved `main` on."""
+def _cached_versions(request: HubRequest, cache: RepoCache) -> list[_Cached]:
+    """Returns the versions of the best cached choice, newest first.
+
+    Every snapshot counts, since fetching another file of the repository may have moved `main` on.
+    """
     if not (found := list(_all_cached(request, cache))):
-        return None
+        return []
     choice = min(found, key=lambda each: (not each.is_settled, request.rank(each.choice), -each.linked_at)).choice
     versions = [each for each in found if each.choice == choice]
-    return max(versions, key=lambda each: (each.snapshot.is_main, each.snapshot.was_main, each.linked_at))
+    return sorted(versions, key=lambda each: (not each.snapshot.is_main, not each.snapshot.was_main, -each.linked_at))
 
 
 def _all_cached(request: HubRequest, cache: RepoCache) -> Iterator[_Cached]:
@@ -105,10 +109,15 @@ def _listing_to_use(request: HubRequest, hub: HubClient, cached: _Cached | None)
     return newest, True
 
 
-def _without_hub(cached: _Cached, cache: RepoCache, error: StartupError) -> Path:
+def _without_hub(versions: list[_Cached], cache: RepoCache, error: StartupError) -> Path:
     """A folder that another program has filled may lack the files for pooling, the template or the stop tokens."""
+    cached, *older = versions
     snapshot = cached.snapshot
     lacking = _lacking(snapshot) if cached.choice == FOLDER else []
+    for whole in older:
+        if whole.is_settled and (missing := [file for file in lacking if file in whole.snapshot.files]):
+            logger.warning("using the older copy %s, since the newest lacks %s", whole.path, ", ".join(missing))
+            return whole.path
     if missing := [file for file in lacking if file in (snapshot.listed or ())]:
         raise StartupError(f"the cached copy lacks {', '.join(missing)}: {error}") from error
     unknown = [file for file in lacking if snapshot.listed is None and not cache.is_known_absent(snapshot.commit, file)]
