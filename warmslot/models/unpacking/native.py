@@ -20,18 +20,17 @@ from warmslot.models.unpacking.blocks import (
 
 
 def _write_nibbles(out: Bytes, scales: NDArray[np.uint16], nibbles: Bytes) -> None:
-    """For the types whose 16 bytes of codes are in the layout's order already."""
+    """Writes the blocks of a type whose 16 bytes of codes are in the layout's order already."""
     out[:, :2].view(np.uint16)[:, 0] = scales.ravel()
     out[:, 2:].view("V16")[:, 0] = nibbles.view("V16").ravel()
 
 
 def _five_bit_codes(stored: Bytes) -> Words:
-    """From a word with each column's top bit, and 16 bytes of nibbles."""
+    """Joins a word that has each column's top bit with 16 bytes of nibbles."""
     words = as_words(stored)
     fours = words[0] >> np.arange(0, 32, 4, dtype=np.uint32)[:, None] & 15
-    return (
-        split_fields(words[1:], 4).reshape(8, -1) | (fours * 0x00204081 & 0x01010101) << 4
-    )  # the product spreads four bits
+    top_bits = fours * 0x00204081 & 0x01010101  # the product moves each of four bits into a byte of its own
+    return split_fields(words[1:], 4).reshape(8, -1) | top_bits << 4
 
 
 def q5_0(stored: Bytes, out: Bytes) -> None:
@@ -44,7 +43,7 @@ def q5_1(stored: Bytes, out: Bytes) -> None:
 
 
 def _six_bit_head(stored: Bytes) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    """Of Q4_K and Q5_K: two f16 and eight 6-bit factors for each. The last four are spread over the spare bits."""
+    """Q4_K and Q5_K store two f16 with eight 6-bit factors each. The last four are spread over the spare bits."""
     packed = np.ascontiguousarray(stored[:, 4:16].T).reshape(3, 4, -1)
     scales, minima = np.concatenate(
         [packed[:2] & 63, split_fields(packed[2], 4, ones=1) | packed[:2] >> 6 << 4], axis=1
