@@ -6,12 +6,14 @@ import select
 import subprocess
 import sys
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 from tests.cli.test_serve import error_line, warmslot
 from tests.server import wait_until
 from warmslot.batch import requests
+from warmslot.batch.command import _send_all
 from warmslot.batch.provenance import MadeBy
 from warmslot.batch.requests import read_lines
 from warmslot.batch.results import Results
@@ -100,6 +102,14 @@ def test_a_result_without_a_line_end_gets_one_before_the_next(tmp_path):
         results.add(second, 200, b"{}")
     with closing(resumed(path, lines)) as results:
         assert results.done == {first.id, second.id}
+
+
+async def test_a_deleted_socket_is_named_and_costs_no_line(tmp_path):
+    file = io.BytesIO(line("a", prompt="a").encode())
+    with closing(resumed(tmp_path / "out", lines := read_lines(file))) as results:
+        with pytest.raises(WarmslotError, match=r"gone\.sock.*the same command goes on"):
+            await _send_all(file, lines, results, "gone.sock", SimpleNamespace(slot_count=1))
+        assert not results.done
 
 
 def test_prompts_that_start_alike_run_next_to_each_other():

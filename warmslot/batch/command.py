@@ -94,8 +94,11 @@ async def _send_all(
             progress.update()
             return
         while True:
-            async with session.post(request.url, data=data) as response:
-                status, answer = response.status, await response.read()
+            try:
+                async with session.post(request.url, data=data) as response:
+                    status, answer = response.status, await response.read()
+            except aiohttp.ClientError as error:
+                raise WarmslotError(f"lost the batch's server: {error}; the same command goes on from there") from None
             if status != 429:
                 break
             await asyncio.sleep(1)

@@ -191,7 +191,7 @@ _CLUSTER = (
         "--device-timeout N $",
         "device_timeout_s",
         integer(0),
-        "seconds of silence after which a device is replaced; 0 is never (default: 60)",
+        "seconds of silence before a device is replaced, or a quarter for other actors; 0 is never (default: 60)",
     ),
     Option(
         "--resume-timeout N $",
