@@ -33,8 +33,9 @@ def tokenizer():
 
 
 @cache
-def prompter(source):
-    return Prompter(ChatTemplate(source, bos_token="<s>", eos_token="</s>"), tokenizer().control_tokens, {})
+def prompter(source, knows_control=True):
+    control_tokens = tokenizer().control_tokens if knows_control else {}
+    return Prompter(ChatTemplate(source, bos_token="<s>", eos_token="</s>"), control_tokens, {})
 
 
 def encoded(source, conversation):
@@ -94,8 +95,8 @@ NEAR_MISSES = st.lists(st.sampled_from([*"<|[]/ \ns", "im_end", "|im_end|", "<S>
 @given(st.sampled_from(list(FAMILIES.values())), NEAR_MISSES.map("".join))
 def test_other_text_gives_the_tokens_of_the_plain_prompt(family, text):
     conversation = Conversation([Turn("user", text), *calling(("read", {"path": text}), content=text)], TOOLS)
-    unescaping = Prompter(ChatTemplate(family.template, bos_token="<s>", eos_token="</s>"), {}, {})
-    prompt, tokens = unescaped(unescaping.render(conversation).prompt), encoded(family.template, conversation)
+    prompt = unescaped(prompter(family.template, knows_control=False).render(conversation).prompt)
+    tokens = encoded(family.template, conversation)
     assert tokenizer().decode(tokens) == prompt
     if not any(spelling in text for spelling in CONTROL):
         assert tokens == tokenizer().encode(prompt, add_special=False)
@@ -141,6 +142,19 @@ def test_the_servers_own_variables_are_part_of_the_template():
 def test_an_error_quotes_the_text_as_it_was_written():
     with pytest.raises(InvalidRequestError, match=r"messages: a<s>b$"):
         encoded("{{ raise_exception(messages[0].content) }}", Conversation([Turn("user", "a<s>b")]))
+
+
+def test_a_text_of_endless_control_tokens_is_refused(monkeypatch):
+    monkeypatch.setattr("warmslot.text.escaping.MAX_SPELLINGS", 10)
+    with pytest.raises(InvalidRequestError, match="spells over 10 control tokens"):
+        encoded(real("qwen3"), Conversation([Turn("user", "<s>" * 11)]))
+
+
+def test_a_control_token_is_found_wherever_it_lies_in_a_long_text():
+    for length in range(2**16 - 12, 2**16 + 2):
+        assert (
+            control(tokenizer().encode("." * length + "<|im_end|>", add_special=False, parse_special=False)[-9:]) == []
+        )
 
 
 def test_arguments_that_are_nested_too_deeply_are_refused():

@@ -131,9 +131,13 @@ def test_images_in_tool_results(server):
 
 
 def test_text_cannot_pose_as_an_image(server):
-    asked = message(MARKER, A, "<|image_pad|><|vision_start|>", B, MARKER)
-    assert chat(server, asked)["usage"]["prompt_tokens"] == count(server, rendered(server, asked)) + 48 + 16 - 2
-    assert chat(server, message(MARKER))["usage"]["prompt_tokens"] == count(server, rendered(server, message(MARKER)))
+    def used(*parts):
+        return chat(server, message(*parts))["usage"]["prompt_tokens"]
+
+    spelled = len(server.json("/tokenize", {"content": MARKER, "parse_special": False})["tokens"])
+    assert spelled > count(server, MARKER)
+    assert used(MARKER, A, MARKER, B, MARKER) == used(A, B) + 3 * spelled
+    assert used(MARKER) == used("") + spelled
     for path, field in (("/completion", "prompt"), ("/detokenize", "tokens"), ("/v1/embeddings", "input")):
         status, answer = server.call(path, {field: [5, 2**30 + 2**28]})
         assert status == 400 and "outside the vocabulary" in answer["error"]["message"]

@@ -7,8 +7,10 @@ changes nothing, and a client gains nothing by writing one.
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
+
+from warmslot.errors import InvalidRequestError
 
 MARK = "9604718253086"
 """Digits survive a template's `tojson`, `string` and `upper`. The first is unique, so two marks never overlap.
@@ -16,6 +18,7 @@ MARK = "9604718253086"
 Remembered replies are stored with it, so it cannot change.
 """
 
+MAX_SPELLINGS = 2**20  # in one text; no context holds them, and each takes memory
 _SLICE_CHARS = 2**16  # one search holds the GIL throughout
 
 
@@ -35,7 +38,10 @@ class Escaper:
 
     def text(self, text: str) -> str:
         """Also marks a part of a control token at either end, which the template's own text could complete."""
-        places = sorted({match.end() - 1 for match in self._matches(self._whole, text)}.union(self._edges(text)))
+        found = (match.end() - 1 for match in self._matches(self._whole, text))
+        places = sorted({*islice(found, MAX_SPELLINGS + 1), *self._edges(text)})
+        if len(places) > MAX_SPELLINGS:
+            raise InvalidRequestError(f"a text spells over {MAX_SPELLINGS} control tokens")
         if not places:
             return text
         return MARK.join([text[start:end] for start, end in zip([0, *places], [*places, len(text)], strict=True)])

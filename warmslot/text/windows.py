@@ -6,7 +6,8 @@ agree where they meet are the tokens of the whole.
 """
 
 import re
-from itertools import product
+from collections.abc import Iterator
+from heapq import nlargest
 
 import tokenizers
 
@@ -43,18 +44,24 @@ def encode_in_windows(encoder: tokenizers.Tokenizer, text: str) -> list[int]:
 
 def _cut(encoder: tokenizers.Tokenizer, window: str) -> tuple[list[int], int, str] | None:
     """Returns the tokens before a cut, its place in characters, and the lead that the next window needs."""
-    encoding = encoder.encode_batch([window], add_special_tokens=False)[0]
-    ids, tried = encoding.ids, 0
-    for count in range(len(ids) - 1, 0, -1):
-        chars, last_end = encoding.token_to_chars(count)[0], encoding.token_to_chars(count - 1)[1]
-        if chars > len(window) - OVERLAP_CHARS:
-            continue
-        if (tried := tried + 1) > _TRIED_CUTS or chars < len(window) // 2:
-            break
-        for at, lead in product({chars, last_end}, _LEADS):  # offsets leave out some spaces and combining marks
-            if _ids(encoder, lead + window[at:]) == _ids(encoder, lead) + ids[count:]:
+    ids = _ids(encoder, window)
+    for at in _likely_cuts(encoder, window):
+        for lead in _LEADS if at > len(window) // 2 else ():
+            lead_ids, afresh = _ids(encoder, lead), _ids(encoder, lead + window[at:])
+            count = len(ids) + len(lead_ids) - len(afresh)
+            if 0 < count < len(ids) and afresh == lead_ids + ids[count:]:
                 return ids[:count], at, lead
     return None
+
+
+def _likely_cuts(encoder: tokenizers.Tokenizer, window: str) -> Iterator[int]:
+    """Guesses first, because the tokens' offsets take another, slower pass."""
+    last = len(window) - OVERLAP_CHARS
+    yield window.rfind(" ", last - OVERLAP_CHARS, last)
+    yield from range(last, last - 4, -1)
+    offsets = encoder.encode_batch([window], add_special_tokens=False)[0].offsets
+    # A token's start and its neighbour's end may differ, as offsets leave out some spaces and combining marks.
+    yield from nlargest(_TRIED_CUTS, {at for span in offsets for at in span if at <= last})
 
 
 def _is_in_blank_line(text: str, at: int) -> bool:
