@@ -36,17 +36,18 @@ def test_a_quoted_control_token_stays_text_and_cached_when_the_model_repeats_it(
 
 
 def test_counts_agree_and_a_raw_prompt_keeps_its_control_tokens(server, gpt, claude):
-    messages = [{"role": "user", "content": QUOTE}]
+    server.use("qwen2.5")
+    messages = [{"role": "system", "content": "Hi."}, {"role": "user", "content": QUOTE}]
     used = server.json(CHAT, {"messages": messages, "max_tokens": 0})["usage"]["prompt_tokens"]
-    assert server.json("/control-tokens") == ["<|im_start|>", "<|im_end|>", "<|im_start|>"]
+    assert server.json("/control-tokens") == ["<|im_start|>", "<|im_end|>"] * 2 + ["<|im_start|>"]
     assert server.json(f"{CHAT}/input_tokens", {"messages": messages})["input_tokens"] == used
-    assert claude.messages.count_tokens(model="any", messages=messages).input_tokens == used
+    assert claude.messages.count_tokens(model="any", system="Hi.", messages=messages[1:]).input_tokens == used
     assert gpt.responses.input_tokens.count(model="any", input=messages).input_tokens == used
 
     prompt = server.json("/apply-template", {"messages": messages})["prompt"]
     assert prompt == server.json("/prompt")
     server.json("/completion", {"prompt": prompt, "n_predict": 0})
-    assert len(server.json("/control-tokens")) == 7
+    assert len(server.json("/control-tokens")) == 9
 
 
 def test_a_constrained_reply_that_quotes_a_control_token_can_be_continued(server):
@@ -117,6 +118,12 @@ def test_without_parsing_control_tokens_add_no_text_and_no_call_is_forced(server
     server.say("Hi.", reasoning="Hm.")
     answer = server.json(CHAT, {"messages": HELLO, "tools": TOOLS, "tool_choice": "required"})
     assert answer["choices"][0]["message"] == {"role": "assistant", "content": "analysisHm.assistantfinalHi."}
+
+
+def test_without_parsing_a_reply_that_was_cut_in_its_thought_goes_on_there(server):
+    server.use("qwen3.5", "--skip-chat-parsing")
+    messages = [*HELLO, {"role": "assistant", "content": "Let me"}]
+    assert server.json("/apply-template", {"messages": messages})["prompt"].endswith("assistant\n<think>\nLet me")
 
 
 def test_without_jinja_the_prompt_is_plain_and_tools_are_refused(server):

@@ -64,6 +64,8 @@ def test_where_the_template_comes_from(folder, tmp_path):
     assert rendered() == "file"
     assert rendered(chat_template="{{ 'given' }}") == "given"
     assert rendered(chat_template="chatml") == chatml
+    (folder / "chat_template.jinja").write_text("{{ '<|im_start|>' }}its own")
+    assert rendered(jinja=False) == chatml
 
 
 def test_files_with_a_bom_and_crlf_read_the_same(folder):

@@ -179,8 +179,8 @@ class Prompter:
         thought = self.format.thought
         if not thought or stage == "answering":
             return turn.content, "answering"
-        if not turn.content and not turn.reasoning:
-            return "", stage
+        if not turn.reasoning and not (turn.content and self.parses_replies):
+            return turn.content, stage  # an unparsed reply's content starts where the prompt ends
         is_open = stage == "thinking"
         if turn.content.lstrip().startswith(thought.opening) or (is_open and thought.closing in turn.content):
             text = turn.content.lstrip().removeprefix(thought.opened) if is_open else turn.content
