@@ -22,7 +22,7 @@ T = TypeVar("T")
 CONNECT_TIMEOUT_S = 10
 START_TIMEOUT_S = 300
 ANSWER_TIMEOUT_S = 60
-CLOSE_TIMEOUT_S = 10
+CLOSE_TIMEOUT_S = 20
 LAST_TIMEOUT_S = 10
 """For leaving Ray, once its processes have been ended if they are ours."""
 

@@ -19,6 +19,9 @@ from warmslot.settings import Settings, Stage
 
 log = logging.getLogger("warmslot.serve")
 
+CHECK_TIMEOUT_S = 600
+"""For the check of one GPU. A call to a broken driver may never return."""
+
 
 async def choose_device(weights: ModelWeights, settings: Settings) -> tuple[Settings, Capacity]:
     """The settings that come back name "cpu" or "cuda", and have `fast_prefill` only where it takes effect."""
@@ -111,7 +114,10 @@ async def _admit(weights: ModelWeights, settings: Settings) -> Capacity:
         start_new_session=True,  # out of Ctrl-C's reach
     )
     try:
-        answer, _ = await child.communicate(pickle.dumps((weights, settings)))
+        answer, _ = await asyncio.wait_for(child.communicate(pickle.dumps((weights, settings))), CHECK_TIMEOUT_S)
+    except TimeoutError as error:
+        cause = f"checking the GPU did not end within {CHECK_TIMEOUT_S} s"
+        raise StartupError(f"{cause}; see `warmslot doctor`, or use --device cpu") from error
     finally:
         if child.returncode is None:
             child.kill()

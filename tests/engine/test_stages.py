@@ -76,6 +76,8 @@ def test_each_stage_has_a_step_to_work_on_and_a_dead_one_is_noticed(tmp_path):
 
         (worker,) = set(psutil.Process().children()) - before
         worker.suspend()
+        with pytest.raises(StartupError, match="stopped for 1 s"):
+            program._earlier[0].loaded(1)
         (waking := threading.Timer(0.5, worker.resume)).start()
         program._ping_at, began = 0.0, time.monotonic()
         rig.engine.check()  # which waits for a frozen stage, so the device falls silent

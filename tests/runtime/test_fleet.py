@@ -3,9 +3,11 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from ray.exceptions import OutOfMemoryError
 
+from warmslot import devices
 from warmslot.actors.calling import survives
 from warmslot.actors.device import Loadout
 from warmslot.actors.fleet import Fleet
@@ -13,7 +15,7 @@ from warmslot.engine.loading import host_memory
 from warmslot.errors import StartupError
 from warmslot.kernels.interface import Capacity
 from warmslot.scheduling.seats import Seat
-from warmslot.settings import Settings
+from warmslot.settings import Settings, Stage
 
 NODE = {"NodeID": "a", "Resources": {"CPU": 2}}
 PARTS = {"config": "model", "drafter": SimpleNamespace(config="small"), "vision": SimpleNamespace(digest=b"1")}
@@ -52,3 +54,11 @@ async def test_a_kill_by_rays_memory_monitor_is_a_death():
         raise OutOfMemoryError("the node is low on memory")
 
     assert not await survives(killed())
+
+
+async def test_a_check_of_the_gpu_that_does_not_end_is_killed(monkeypatch):
+    monkeypatch.setattr(devices, "CHECK_TIMEOUT_S", 0.001)
+    before = psutil.Process().children()
+    with pytest.raises(StartupError, match="checking the GPU did not end within"):
+        await devices._admit(None, Settings(stages=(Stage(range(1)),)))
+    assert psutil.Process().children() == before
