@@ -44,7 +44,7 @@ class Node:
         with (self.home / "log").open("w") as log:
             self.process = psutil.Popen(
                 command,
-                env=os.environ | cluster.variables | {"HOME": str(self.home)},
+                env=os.environ | cluster.variables | {"HOME": str(self.home), "HF_HOME": str(self.home / "hub")},
                 stdout=log,
                 stderr=log,
                 cwd=self.home,
@@ -73,12 +73,12 @@ class Node:
 
 
 class Cluster:
-    def __init__(self):
+    def __init__(self, **variables):
         self.folder, self.nodes = Path(tempfile.mkdtemp(dir="/tmp")), []
         port, dashboard_port = free_port(), free_port()
         self.address, self.jobs_url = f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard_port}"
         cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
-        self.variables = {
+        self.variables = variables | {
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_AUTH_MODE": "token",

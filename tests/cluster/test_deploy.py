@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import time
 import urllib.error
 from contextlib import closing, suppress
@@ -14,6 +15,8 @@ from tests.cluster.ray_nodes import ROOT, Cluster, free_port
 from tests.http.wire import post, response
 from tests.server import Server, wait_until
 from tests.tiny_models import write_tiny_model
+from warmslot.flags.parsing import parse_flags
+from warmslot.settings import RAY_JOB_VARIABLE
 
 LONG = {"prompt": [5, 6, 7], "n_predict": 2000, "ignore_eos": True, "seed": 1, "return_tokens": True}
 SLOWLY_READ = LONG | {"stream": True, "n_probs": 100}  # far more than the sockets hold, so it waits for its reader
@@ -60,11 +63,37 @@ def test_the_cluster_file_passes_rays_schema_and_allows_time_to_stop():
         assert "RAY_JOB_STOP_WAIT_TIME_S=300" in commands[-1] and "RAY_AUTH_MODE=token" in commands[-1]
 
 
+def test_the_kuberay_manifest_leaves_rays_token_to_the_operator_and_serves_where_its_service_points():
+    import ray
+
+    [manifest] = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deploy.md").read_text(), re.DOTALL)
+    job, service = (document["spec"] for document in yaml.safe_load_all(manifest))
+    head, [workers] = (spec := job["rayClusterSpec"])["headGroupSpec"], spec["workerGroupSpecs"]
+    assert spec["authOptions"] == {"mode": "token"}
+    assert spec["rayVersion"].split(".")[:2] == ray.__version__.split(".")[:2]
+    [front_end], [worker] = (group["template"]["spec"]["containers"] for group in (head, workers))
+    variables = {variable["name"]: "secret" for variable in front_end["env"]}
+    assert "envFrom" not in front_end and not any(name.startswith("RAY_") for name in variables)
+    assert worker.keys().isdisjoint({"env", "envFrom"})
+
+    variables |= yaml.safe_load(job["runtimeEnvYAML"])["env_vars"] | {RAY_JOB_VARIABLE: "{}"}
+    settings, notes = parse_flags(shlex.split(job["entrypoint"].removeprefix("python -m warmslot serve")), variables)
+    assert not notes and settings.api_keys and settings.drain_timeout_s and settings.replicas == workers["replicas"]
+    assert service["ports"] == [{"port": settings.port}]
+    assert service["selector"] == head["template"]["metadata"]["labels"]
+    metrics_port = int(head["rayStartParams"].get("metrics-export-port", 8080))  # which KubeRay sets otherwise
+    assert metrics_port not in (settings.port, settings.token_port)
+    ports = {port["name"]: port["containerPort"] for port in front_end["ports"]}
+    assert ports == {"gcs-server": 6379, "dashboard": 8265, "metrics": metrics_port}
+
+
 def test_stopping_a_job_lets_a_long_stream_end_saves_the_cache_and_frees_every_actor(cluster, model, tmp_path):
     port, address = free_port(), f"--address={cluster.jobs_url}"
     server = Client(f"http://127.0.0.1:{port}", {})
     flags = "-m", model, "--port", port, "--device", "cpu", "--kv-disk-dir", tmp_path, *SMALL
-    options = "--submission-id=serve", "--no-wait", "--working-dir", ".", "--runtime-env", "runtime-env.yaml"
+    environment = yaml.safe_load((ROOT / "runtime-env.yaml").read_text())
+    environment["env_vars"]["HF_TOKEN"] = "secret"
+    options = "--submission-id=serve", "--no-wait", "--working-dir", ".", "--runtime-env-json", json.dumps(environment)
     submitted = cluster.ray("job", "submit", address, *options, "--", "python", "-m", "warmslot", "serve", *flags)
     assert submitted.returncode == 0, submitted.stderr
     jobs = Client(cluster.jobs_url, {"Authorization": f"Bearer {cluster.variables['RAY_AUTH_TOKEN']}"})
@@ -75,6 +104,7 @@ def test_stopping_a_job_lets_a_long_stream_end_saves_the_cache_and_frees_every_a
     [device] = cluster.worker.processes("ray::Device")
     assert cluster.worker.processes("ray::Slot") and cluster.head.processes("ray::Scheduler")
     assert "working_dir_files" in device.cwd()
+    assert [actor.environ()["HF_TOKEN"] for actor in cluster.actors()] == [""] * 3
 
     with post(server, "/completion", SLOWLY_READ, receive_buffer_bytes=4096) as connection:
         tokens = list(islice(stream := tokens_in(response(connection)), 10))
@@ -123,7 +153,7 @@ def test_a_wrong_token_and_a_model_that_a_node_lacks_are_named(cluster, model):
 
 def test_auto_takes_up_a_new_gpu_and_streams_outlive_its_node(cluster, model):
     """The GPUs are only declared, so each replica says that its own is unusable, and computes on the CPU."""
-    flags = "-m", model, "--ray-address", cluster.address, "--replicas", "auto", *SMALL
+    flags = "-m", model, "--ray-address", cluster.address, "--replicas", "auto", "--device-timeout", 24, *SMALL
     with Server(*flags, env=cluster.variables) as server:
         assert server.json("/health") == {"status": "ok", "replicas": 2, "replicas_ready": 2}
         late = cluster.add_node(gpus=1).wait()
@@ -131,6 +161,11 @@ def test_auto_takes_up_a_new_gpu_and_streams_outlive_its_node(cluster, model):
         assert [(slot["id"], slot["replica"]) for slot in server.json("/slots")] == [(0, 0), (1, 1), (2, 2)]
         assert len(cluster.worker.processes("ray::Slot")) == 2 and len(late.processes("ray::Slot")) == 1
         expected = server.json("/completion", LONG | {"id_slot": 0})["tokens"]
+
+        [frozen] = late.processes("ray::Slot")
+        frozen.suspend()
+        assert server.json("/completion", LONG | {"id_slot": 2})["tokens"] == expected
+        wait_until(lambda: not frozen.is_running())
 
         with post(server, "/completion", SLOWLY_READ | {"id_slot": 2}, receive_buffer_bytes=4096) as connection:
             tokens = list(islice(stream := tokens_in(response(connection)), 10))
