@@ -1,6 +1,7 @@
 """Kills actors at random beside chats, each of whose replies must equal a cold, lone run."""
 
 import asyncio
+import signal
 from collections import Counter
 from contextlib import suppress
 
@@ -12,7 +13,7 @@ from tests.runtime.harness import drawn, process_of, prompt, tokens
 CHATS = 6
 
 
-async def kill_under_load(rig, rng, count):
+async def kill_under_load(rig, rng, count, signals=(signal.SIGKILL,)):
     """Answers with the kills by kind, and the number of requests."""
     fleet, kills, replies = rig.runtime.fleet, Counter(), []
 
@@ -35,7 +36,8 @@ async def kill_under_load(rig, rng, count):
                 replica, kind = rng.choice(ready), rng.choice(("slot", "slot", "device", "scheduler"))
                 slot = rng.choice(list(replica.open_slots.values()))
                 with suppress(RayError, psutil.NoSuchProcess):
-                    (await process_of({"slot": slot, "device": replica.device}.get(kind, fleet.scheduler))).kill()
+                    process = await process_of({"slot": slot, "device": replica.device}.get(kind, fleet.scheduler))
+                    process.send_signal(signals[kills.total() % len(signals)])
                     kills[kind] += 1
 
     async with asyncio.TaskGroup() as tasks:
