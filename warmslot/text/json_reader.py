@@ -11,9 +11,8 @@ import msgspec
 
 MAX_JSON_MARKS = 2**21
 
-_UP_TO_LONE_SURROGATE = re.compile(
-    r"((?:[^\\]++|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|\\(?!ud[89a-f][0-9a-f]{2}).?)*+)(\\u.{4})?", re.IGNORECASE
-)
+_HIGH, _LOW = r"[dD][89abAB][0-9a-fA-F]{2}", r"[dD][c-fC-F][0-9a-fA-F]{2}"
+_LONE_SURROGATE = re.compile(rf"\\u(?:{_HIGH}(?!\\u{_LOW})|(?<!\\u{_HIGH}\\u){_LOW})")
 
 
 def decode(text: str, value_type: Any = Any) -> Any:
@@ -28,7 +27,8 @@ def decode(text: str, value_type: Any = Any) -> Any:
     except UnicodeEncodeError:
         return decode(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"), value_type)
     except msgspec.DecodeError:
-        mended = _UP_TO_LONE_SURROGATE.sub(lambda match: match[1] + r"\ufffd" * bool(match[2]), text)
+        # Escaped backslashes are hidden behind a character that the text cannot hold, so every other begins an escape.
+        mended = _LONE_SURROGATE.sub(r"\\ufffd", text.replace(r"\\", "\ud800")).replace("\ud800", r"\\")
         return msgspec.json.decode(mended, type=value_type)
 
 
