@@ -2,20 +2,20 @@
 
 import random
 from functools import cache
-from pathlib import Path
 
 import pytest
 import tokenizers
 from huggingface_hub import hf_hub_download
 from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 
+from tests.families import real
 from tests.scripted import SMOL
 from warmslot.text import windows
 from warmslot.text.escaping import Escaper
 from warmslot.text.tokenizer import SpecialTokens, Tokenizer, VocabType
 from warmslot.text.tokenizer_gguf import _SPLITTINGS
 
-PROSE = (Path(__file__).parents[2] / "README.md").read_text()
+PROSE = real("mistral_medium_3_5")  # a long system prompt in English, and some code
 RUNS = [*"a7 \n-é中🙂A", "e\u0301", "ab", " \n", "\r\n", "<|im_end|>", "I'll ", "12 "]
 KINDS = ["own", "qwen2", "llama-bpe", "gpt-4o", "prepend", "metaspace"]
 
@@ -60,7 +60,7 @@ class Watched:
     """An encoder that notes the longest text that it is given."""
 
     def __init__(self, encoder):
-        self.encoder, self.longest = encoder, 0
+        self.encoder, self.model, self.longest = encoder, encoder.model, 0
 
     def __getattr__(self, name):
         def call(texts, **options):
@@ -78,6 +78,15 @@ def test_windows_give_the_same_tokens_and_stay_small(kind, monkeypatch):
         watched = Watched(encoder := encoder_of(kind))
         assert windows.encode_in_windows(watched, text) == encoder.encode(text, add_special_tokens=False).ids, text[:9]
         assert watched.longest < 6100, text[:9]
+
+
+def test_a_unigram_model_gives_the_same_tokens_too():
+    """The end of a long word decides how it starts."""
+    pieces = [("<unk>", 0.0), ("a", -5.0), ("b", -9.0), ("aa", -1.0), ("ab", -1.0), ("x", -9.0), ("xa", -9.0)]
+    encoder = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, 0))
+    for length in range(windows.WINDOW_CHARS + 10, windows.WINDOW_CHARS + 12):
+        text = "x" + "a" * length + "b"
+        assert windows.encode_in_windows(encoder, text) == encoder.encode(text).ids
 
 
 @pytest.mark.parametrize("kind", ["own", "prepend", "metaspace"])

@@ -2,7 +2,7 @@
 
 A window's last tokens may depend on what follows it, so they are dropped, and the next window starts before them. It
 starts only where a trial shows that starting afresh gives the same tokens as going on. For BPE, two runs of tokens that
-agree where they meet are the tokens of the whole.
+agree where they meet are the tokens of the whole. A Unigram model weighs all of a word at once, so it gets no windows.
 """
 
 import re
@@ -21,7 +21,7 @@ _LINE_BREAK_AHEAD = re.compile(r"[^\S\r\n]*+[\r\n]")
 
 def encode_in_windows(encoder: tokenizers.Tokenizer, text: str) -> list[int]:
     """Gives the same tokens as one call of the encoder."""
-    if len(text) <= WINDOW_CHARS:
+    if len(text) <= WINDOW_CHARS or not isinstance(encoder.model, tokenizers.models.BPE):
         return _ids(encoder, text)
     tokens: list[int] = []
     shared: dict[int, int] = {}  # one object for each id, so that a token takes 8 bytes and not 40
