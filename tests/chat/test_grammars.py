@@ -139,7 +139,7 @@ def requiring(family, *schemas):
 
 @pytest.mark.parametrize("name", ["qwen2.5", "qwen3-coder"])
 def test_schemas_as_large_as_the_stated_limits_work(name):
-    family, names = FAMILIES[name], [f"option_{n}" for n in range(20_000)]
+    family, names = FAMILIES[name], [f"option_{n}" for n in range(50_000)]
     optional = {key: {"type": "integer"} for key in names[:MAX_OPTIONAL_PROPERTIES]}
     assert walks(requiring(family, optional), family.calls([("tool0", {names[3]: 1, names[2047]: 2})]))
     assert walks(requiring(family, {"a": {"enum": names}}), family.calls([("tool0", {"a": names[-1]})]))

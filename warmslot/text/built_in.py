@@ -1,4 +1,4 @@
-"""llama.cpp's built-in chat templates, for the families whose models run here.
+"""Builds the templates that --no-jinja uses. Each gives the prompt of llama.cpp's built-in one of the same name.
 
 Under --no-jinja, llama-server does not run a model's template. It recognises the family by the markup in the source,
 and writes only each message's role and text in that family's way.

@@ -37,7 +37,7 @@ class Escaper:
         self._insides = {rest[:-1] for rest in rests if not rest[:-1].isalpha()}  # templates look words up
 
     def text(self, text: str) -> str:
-        """Also marks a part of a control token at either end, which the template's own text could complete."""
+        """Marks each control token, and a part of one at either end, which the template's own text could complete."""
         found = (match.end() - 1 for match in self._matches(self._whole, text))
         places = sorted({*islice(found, MAX_SPELLINGS + 1), *self._edges(text)})
         if len(places) > MAX_SPELLINGS:
@@ -60,12 +60,12 @@ class Escaper:
 
     def _edges(self, text: str) -> Iterator[int]:
         start, end = len(text) - len(text.lstrip()), len(text.rstrip())
-        if rest := self._rests.match(text, start):
+        if rest := self._rests.match(text, start):  # as in `|im_end|>`, which may follow a `<`
             yield rest.end() - 1
-        if end - start < self._longest and text[start:end].lower() in self._insides:
+        if end - start < self._longest and text[start:end].lower() in self._insides:  # as in `|im_end|`
             yield end
         for initial in self._initials.finditer(text, max(0, end - self._longest), end):
-            if text[initial.start() : end].lower() in self._starts:
+            if text[initial.start() : end].lower() in self._starts:  # as in `<|im_`
                 yield end
 
     def _matches(self, pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:
