@@ -67,7 +67,6 @@ class GenerationFields(SamplingFields, kw_only=True):
     n_indent: int | None = None
     t_max_predict_ms: int | None = None
     preserved_tokens: list[Any] | None = None
-    moderation: dict[str, Any] | None = None
 
     def top_logprobs_wanted(self) -> int | None:
         """As in `Job.top_logprobs`."""
@@ -82,7 +81,6 @@ class GenerationFields(SamplingFields, kw_only=True):
             "n_indent": self.n_indent,
             "t_max_predict_ms": (self.t_max_predict_ms or 0) > 0,
             "preserved_tokens": self.preserved_tokens,
-            "moderation": self.moderation,
         }
 
     def refuse_unsupported(self) -> None:

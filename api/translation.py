@@ -72,6 +72,20 @@ class Notes:
         return f"[{kind} omitted: this model reads only {'text and inline images' if reads_images else 'text'}]"
 
 
+class _ModerationRule(msgspec.Struct):
+    mode: Word | None = None
+
+
+class Moderation(msgspec.Struct):
+    """OpenAI's check of what is said. Missing scores leave the answer right, but a block that never comes does not."""
+
+    policy: dict[str, _ModerationRule | None] | None = None
+
+    @property
+    def blocks(self) -> bool:
+        return any(rule and rule.mode == "block" for rule in (self.policy or {}).values())
+
+
 def converted(values: Iterable[Any], kind: type[Part], field: str) -> list[Part]:
     """Checks the members of a list that was decoded as plain JSON, so that it can be sent back whole."""
     parts: list[Part] = []

@@ -13,6 +13,7 @@ from warmslot.api.sampling import CountOrAll, invalid_field
 from warmslot.api.service import Service
 from warmslot.api.translation import (
     MAX_MESSAGES,
+    Moderation,
     Notes,
     ToolName,
     Word,
@@ -49,6 +50,11 @@ class _ToolCall(msgspec.Struct):
     custom: _Called | None = None
 
 
+class _OlderCall(msgspec.Struct):
+    name: str | None = None  # a client that writes out every field leaves it empty
+    arguments: str | dict[str, Any] | None = None
+
+
 class _Message(msgspec.Struct):
     role: Word
     content: str | list[_Part] | None = None
@@ -57,7 +63,7 @@ class _Message(msgspec.Struct):
     reasoning: Any = None  # its name at other servers
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
-    function_call: _Called | None = None  # the older form of one call
+    function_call: _OlderCall | None = None
     refusal: str | None = None
 
 
@@ -105,6 +111,7 @@ class ChatBody(GenerationFields, kw_only=True):
     reasoning_budget_tokens: CountOrAll | None = None
     functions: list[dict[str, Any]] | None = None  # the older forms of `tools` and `tool_choice`
     function_call: ToolChoice | dict[str, Any] | None = None
+    moderation: Moderation | None = None
 
     modalities: list[str] | None = None
 
@@ -125,6 +132,7 @@ class ChatBody(GenerationFields, kw_only=True):
             "a function_call without functions": self.function_call not in (None, "none", "auto")
             and not self.functions,
             "modalities other than text": set(self.modalities or ()) - {"text"},
+            "moderation that blocks": self.moderation and self.moderation.blocks,
         }
 
     @property
@@ -138,6 +146,8 @@ def to_chat(service: Service, tenant: bytes, body: ChatBody) -> Chat:
     notes = album.notes
     if body.web_search_options is not None:
         notes.add("tools_skipped", "web_search")
+    if body.moderation:
+        notes.add("fields_ignored", "moderation")
     has_results = any(message.role in ("tool", "function") for message in body.messages[-2:])
     given, field, choice = body.tools or [], "tools", body.tool_choice
     if body.uses_functions:
@@ -210,8 +220,9 @@ def _turn(message: _Message, field: str, album: Album, tools: list[Tool], is_set
         else:
             texts.append(text)
     calls = message.tool_calls or []
-    if message.function_call and not calls:
-        calls = [_ToolCall(f"call_{field.removeprefix('messages[').removesuffix(']')}", message.function_call)]
+    if (older := message.function_call) and older.name and not calls:
+        call_id = f"call_{field.removeprefix('messages[').removesuffix(']')}"
+        calls = [_ToolCall(call_id, _Called(older.name, older.arguments))]
     return Turn(
         message.role,
         album.joined(texts),

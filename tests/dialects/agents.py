@@ -66,7 +66,7 @@ class ResponsesAgent(Agent):
         return answer, Step(usage.input_tokens, cached_tokens, usage.output_tokens, answer.output_text, calls)
 
     def step(self):
-        answer, step = self.create(store=False)
+        answer, step = self.create(store=False, include=["reasoning.encrypted_content"])
         for item in (item.to_dict() for item in answer.output):
             if "arguments" in item:
                 item["arguments"] = json.dumps(rewritten(json.loads(item["arguments"])))

@@ -23,9 +23,9 @@ ROUTES = {
 }
 REFUSED = {
     "/v1/completions": {"suffix"},
-    "/v1/chat/completions": {"moderation", "top_logprobs"},
-    "/v1/responses": {"moderation", "conversation", "prompt", "previous_response_id"},
-    "/v1/messages": {"compaction", "thread"},
+    "/v1/chat/completions": {"top_logprobs"},
+    "/v1/responses": {"conversation", "prompt", "previous_response_id"},
+    "/v1/messages": {"compaction"},
 }
 
 
@@ -169,6 +169,31 @@ def test_a_later_system_message_sets_the_effort(server, claude):
     assert "Reasoning: high" in server.json("/prompt")
     with pytest.raises(anthropic.BadRequestError, match=r"messages\[0\].content"):
         claude.messages.create(model="any", max_tokens=0, messages=[{"role": "user"}])
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "harmless", "misleading"),
+    [
+        ("/v1/chat/completions", "moderation", {"input": {"mode": "score"}}, {"input": {"mode": "block"}}),
+        ("/v1/responses", "moderation", None, {"input": None, "output": {"mode": "block"}}),
+        ("/v1/messages", "thread", {"type": "create"}, {"type": "continue", "previous_message_id": "msg_1"}),
+    ],
+)
+def test_a_missing_service_is_refused_only_if_the_answer_would_mislead(server, path, field, harmless, misleading):
+    def call(value):
+        value = {"model": "omni-moderation-latest", "policy": value} if field == "moderation" else value
+        return server.call(path, {"messages": [USER], "input": [USER], "max_tokens": 1, field: value})
+
+    assert call(harmless)[1]["warnings"] == [f"these fields have no effect on this server: {field}"]
+    status, answer = call(misleading)
+    assert status == 400 and field in answer["error"]["message"]
+
+
+@pytest.mark.parametrize("empty", [{}, {"name": "", "arguments": ""}, {"name": None, "arguments": None}])
+def test_an_empty_function_call_in_the_history_is_no_call(server, empty):
+    reply = {"role": "assistant", "content": "Yes."}
+    histories = [USER, reply, USER], [USER, reply | {"function_call": empty}, USER]
+    assert len({server.json("/apply-template", {"messages": history})["prompt"] for history in histories}) == 1
 
 
 def test_context_management_is_reported_as_ignored(gpt, claude):

@@ -53,6 +53,31 @@ def test_a_long_loop_of_calls_keeps_its_question_its_tools_and_whole_calls(serve
     assert 20 < prompt.count('{"name": "read", "arguments": {}}') == prompt.count("<tool_response>") < 100
 
 
+@pytest.mark.parametrize("place", [2, 3, 4])
+def test_a_sealed_reply_among_the_results_does_not_part_them_from_their_calls(server, place):
+    ids = [f"call_ws{'0' * 24}{n}" for n in range(2)]
+    items = [{"type": "function_call", "call_id": id, "name": "read", "arguments": "{}"} for id in ids]
+    items += [{"type": "function_call_output", "call_id": id, "output": FILLER * 21} for id in ids]
+    items.insert(place, {"type": "reasoning", "summary": [], "encrypted_content": f"sealed1.x.rs_ws{'0' * 24}2"})
+    status, answer = server.call("/v1/responses", AUTO | {"input": [*chat(1), *items], "max_output_tokens": 0})
+    assert (status, answer["error"]["code"]) == (400, "context_length_exceeded")
+
+
+def test_a_loop_of_calls_is_cut_wherever_its_sealed_replies_stand(server):
+    def prompt(order):
+        history = chat(1)
+        for reply_id in (f"ws{n:024}" for n in range(12)):
+            items = {
+                "c": {"type": "function_call", "call_id": f"call_{reply_id}0", "name": "read", "arguments": "{}"},
+                "r": {"type": "function_call_output", "call_id": f"call_{reply_id}0", "output": FILLER * 9},
+                "s": {"type": "reasoning", "summary": [], "encrypted_content": f"sealed1.x.rs_{reply_id}1"},
+            }
+            history += [items[letter] for letter in order]
+        return prompt_of(server, AUTO | {"input": history})
+
+    assert prompt("cr") == prompt("scr") == prompt("csr") == prompt("crs")
+
+
 def test_a_last_message_that_is_too_long_by_itself_is_an_overflow(gpt):
     with pytest.raises(openai.BadRequestError) as caught:
         gpt.responses.create(model="any", input=[*chat(2), {"role": "user", "content": FILLER * 41}], **AUTO)

@@ -36,7 +36,7 @@ BAD_VALUES = {
     "mirostat": [3],
     "adaptive_target": [1.1],
     "adaptive_decay": [-0.1],
-    "moderation": [{"model": "any"}],
+    "moderation": [5, {"model": "any", "policy": {"input": {"mode": "block"}}}],
     "samplers": ["kz", ["top_k", "infill"], ["top_k"] * 64, [1]],
     "dry_sequence_breakers": ["a", ["x" * 41], ["x"] * 65],
     "logit_bias": [[[49152, 1]], {"-1": 1}, [[5]], [[5, True]], {"5": "x"}, [[5, 1e39]], [["x" * 70_000, 1]], 5],

@@ -105,9 +105,10 @@ class MessagesBody(GenerationFields, kw_only=True):
             self.response_format = ResponseFormat("json_schema", json_schema=JsonSchemaFormat(schema=output.schema))
 
     def unsupported_features(self) -> dict[str, object]:
+        """A client would take an ordinary reply for a summary, or for an answer to history that was never sent."""
         return super().unsupported_features() | {
             "compaction": self.compaction is not None,
-            "thread (send the whole conversation)": self.thread is not None,
+            "continuing a thread (send the whole conversation)": (self.thread or {}).get("previous_message_id"),
         }
 
 
@@ -116,6 +117,8 @@ def to_chat(service: Service, tenant: bytes, body: MessagesBody, *, only_counts:
     notes = album.notes
     if body.mcp_servers:
         notes.add("tools_skipped", "mcp_servers")
+    if body.thread:
+        notes.add("fields_ignored", "thread")
     for edit in (body.context_management or _ContextManagement()).edits or ():
         if not edit.type.startswith("clear_thinking"):  # Claude Code always sends this one, to keep all thinking
             notes.add("fields_ignored", f"context_management ({edit.type})")

@@ -13,7 +13,7 @@ from warmslot.api.dialects.responses.tools import Toolbox, ToolParam, flat_name
 from warmslot.api.fields import GenerationFields, JsonSchemaFormat, Length, ResponseFormat, TopCount
 from warmslot.api.images import Album
 from warmslot.api.service import Service
-from warmslot.api.translation import Word, continued_part, converted, distinct
+from warmslot.api.translation import Moderation, Word, continued_part, converted, distinct
 from warmslot.chat.turns import Conversation, ToolChoice, Turn
 from warmslot.errors import InvalidRequestError
 
@@ -67,6 +67,7 @@ class ResponsesBody(GenerationFields, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     prompt_cache_options: _CacheOptions | None = None
     context_management: list[Any] | None = None
+    moderation: Moderation | None = None
 
     background: bool | None = None
     conversation: Any = None
@@ -90,6 +91,7 @@ class ResponsesBody(GenerationFields, kw_only=True):
             "background": self.background,
             "conversation (use previous_response_id)": self.conversation,
             "a stored prompt": self.prompt,
+            "moderation that blocks": self.moderation and self.moderation.blocks,
         }
 
 
@@ -118,8 +120,9 @@ class Translation:
     def __init__(self, given: Input, dropped: Set[int] = frozenset()) -> None:
         self.given, service, tenant, body = given, given.service, given.tenant, given.body
         album = Album(service.images, service.model, tenant)
-        if body.context_management:
-            album.notes.add("fields_ignored", "context_management")
+        for field in ("context_management", "moderation"):
+            if getattr(body, field):
+                album.notes.add("fields_ignored", field)
         if dropped:
             album.notes.add("items_truncated", str(len(dropped)))
         self.toolbox = Toolbox(album.notes)

@@ -74,6 +74,17 @@ class Item(msgspec.Struct, omit_defaults=True):
         return reply_id_in(self.encrypted_content) if is_sealed(self.encrypted_content) else ""
 
 
+def trailing_seals(items: Sequence[Item]) -> set[int]:
+    """Returns the indexes of the items that only seal an earlier reply. They may even follow its calls' results."""
+    found, reply_ids = set(), set()
+    for index, item in enumerate(items):
+        if item.sealed_reply_id in reply_ids and not item.content:
+            found.add(index)
+        elif not item.is_result and (reply_id := reply_id_in(item.id, item.call_id)):
+            reply_ids.add(reply_id)
+    return found
+
+
 class History:
     def __init__(self, toolbox: Toolbox, album: Album) -> None:
         self.ends_with_reply = False
@@ -84,16 +95,14 @@ class History:
         """The items whose indexes are `dropped` add nothing but their tools, which are then listed with the rest."""
         turns: list[Turn] = []
         has_results = any(item.is_result for item in items[-2:])
-        reply_ids: set[str] = set()
+        seals = trailing_seals(items)
         for index, item in enumerate(items):
             if index in dropped:
                 if item.kind in ("additional_tools", "tool_search_output") and item.execution != "server":
                     self._toolbox.add(_tool_params(item, f"input[{index}]"))
                 continue
-            if item.sealed_reply_id in reply_ids and not item.content:  # it may even follow the calls' results
+            if index in seals:
                 continue
-            if not item.is_result and (reply_id := reply_id_in(item.id, item.call_id)):
-                reply_ids.add(reply_id)
             added = list(self._turns(item, f"input[{index}]", not turns, has_results or item is not items[-1]))
             if added and index and _is_another_message(items[index - 1], item):
                 added[0] = replace(added[0], content=f"\n{added[0].content}")

@@ -85,7 +85,7 @@ class Reasoning(_Prose):
 
 
 class SealedReply(Reasoning):
-    """A last item without text. It carries the sealed reply when no reasoning item is left to do so."""
+    """An item without text. It carries the sealed reply if the reasoning item has been sent, or there is none."""
 
     def open(self) -> Events:
         yield "output_item.added", {"output_index": self.index, "item": self.as_json()}

@@ -35,6 +35,7 @@ class ResponsesReply(ChatAnswer):
         super().__init__(translation.chat, body)
         self._toolbox, self._stored = translation.toolbox, given.stored
         self._input = None if body.store is False else encode_json(given.sent)
+        self._may_add_item = "reasoning.encrypted_content" in (body.include or ())
         self._output: list[OutputItem] = []
         self._open: OutputItem | None = None
         self._unsent_tokens: list[Sampled] = []  # of text that is held back
@@ -122,17 +123,20 @@ class ResponsesReply(ChatAnswer):
             yield from self._seal()
 
     def _seal(self) -> Events:
-        """Hands the client what the server may not write to disk. A stream has sent its reasoning item by now."""
+        """Hands the client what the server may not write to disk. Only a client that asks gets a further item."""
         replies = self.service.replies
         if self._input is not None or not replies or not (sealed := replies.sealed(self.chat.tenant, self.chat.id)):
             return
-        unsent = [] if self.request.stream else self._output
-        if reasoning := next((item for item in unsent if isinstance(item, Reasoning)), None):
+        carrier = SealedReply(self.chat.id, len(self._output))
+        if self._may_add_item and self.request.stream:  # the reasoning item's events have been sent by now
+            yield from self._switch(carrier)
+            carrier.sealed_reply = sealed
+            yield from self._close("completed")
+        elif reasoning := next((item for item in self._output if isinstance(item, Reasoning)), None):
             reasoning.sealed_reply = sealed
-            return
-        yield from self._switch(last := SealedReply(self.chat.id, len(self._output)))
-        last.sealed_reply = sealed
-        yield from self._close("completed")
+        elif self._may_add_item:
+            carrier.sealed_reply, carrier.status = sealed, "completed"
+            self._output.insert(0, carrier)  # as at OpenAI, reasoning comes first
 
     def _logprobs_of(self, text: str) -> list[dict[str, Any]]:
         """Of the latest tokens, which spell the text. Any before them were markup."""

@@ -44,7 +44,7 @@ async def input_items(service: Service, exchange: Exchange) -> None:
 
 
 async def delete(service: Service, exchange: Exchange) -> None:
-    """The file may have the reply though the response is no longer stored, or replies are no longer remembered."""
+    """Erases the reply on disk too, where it may be left from before a restart, even with --no-replay-replies."""
     response_id, tenant = exchange.request.match_info["id"], exchange.tenant()
     replies = service.replies or ReplyMemory(service.model.template.source, service.settings.disk.folder)
     if response_id != f"resp_{(reply_id := reply_id_in(response_id))}":

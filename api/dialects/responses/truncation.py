@@ -9,7 +9,7 @@ import msgspec
 
 from warmslot.api.chats import Chat
 from warmslot.api.dialects.responses.body import Input, Translation
-from warmslot.api.dialects.responses.items import Item
+from warmslot.api.dialects.responses.items import Item, trailing_seals
 from warmslot.api.errors import ContextOverflowError
 
 _REPLY_SHARE = 8  # of the context, one part in this many is left for the reply
@@ -28,7 +28,8 @@ class Cuts:
         self._items = items
         offsets = [0, *accumulate(len(msgspec.json.encode(item)) for item in items)]
         self.total_bytes = offsets[-1]
-        allowed = [0, *(at for at in range(1, len(items)) if _may_cut_between(items[at - 1], items[at]))]
+        shown = sorted(set(range(len(items))) - trailing_seals(items))
+        allowed = [0, *(at for before, at in pairwise(shown) if _may_cut_between(items[before], items[at]))]
         steps = [at for before, at in pairwise(allowed) if offsets[at] // step_bytes > offsets[before] // step_bytes]
         self.places = [0, *steps]
         self.places += allowed[bisect.bisect(allowed, self.places[-1]) :]  # for when the last step alone is too long
