@@ -122,7 +122,7 @@ class Job:
     turn_ends: frozenset[int] = frozenset()  # the tokens that end a message, after which prompts tend to branch
     max_draft_tokens: int = -1  # of one draft, within the server's own limit; -1: that limit
     replied_tokens: int = 0  # the last of the prompt, which an earlier attempt at this job drew
-    mirostat_mu: float | None = None  # `JobSampler`'s state, where that attempt left it
+    sampler_state: float | None = None  # `JobSampler`'s state, where that attempt left it
 
     @property
     def is_guided(self) -> bool:
@@ -148,7 +148,7 @@ class Output(NamedTuple):
     recompute_reason: str = ""  # why cached tokens were computed again, on a model with state
     drafted_tokens: int = 0  # checked so far
     accepted_tokens: int = 0  # of those
-    mirostat_mu: float = 0.0  # all of a sampler's state that does not follow from the tokens
+    sampler_state: float = 0.0  # all of a sampler's state that does not follow from the tokens
     sources: tuple[int, ...] = (0,) * len(SOURCES)  # of `cached_tokens`
     pauses: int = 0  # times that it has had to wait for room in the pool
     losses: int = 0  # of its slot, device or scheduler; the front end fills it in

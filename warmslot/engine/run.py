@@ -319,7 +319,7 @@ class Run:
             recompute_reason=self.state.recompute_reason if self.state else "",
             drafted_tokens=self._drafted_tokens,
             accepted_tokens=self._accepted_tokens,
-            mirostat_mu=float(self._sampler.mu),
+            sampler_state=float(self._sampler.state),
             sources=self.sources.counts,
             pauses=self._pauses,
             exact_tokens=self.region.exact_limit if self.region.is_approximate else 0,

@@ -36,7 +36,7 @@ class JobSampler:
         self._history = History()
         self._adapts = Step.ADAPTIVE_P in steps
         first_state = job.sampling.adaptive_target if self._adapts else 2 * job.sampling.mirostat_tau
-        self.mu = first_state if job.mirostat_mu is None else job.mirostat_mu
+        self.state = first_state if job.sampler_state is None else job.sampler_state
         self.can_look_ahead = not (job.sampling.mirostat or self._adapts)  # their state needs each draw's answer
         self.looks_back = bool(self._penalizes or self._dry or not self.can_look_ahead)
 
@@ -57,10 +57,10 @@ class JobSampler:
 
     def accept(self, drawn: Drawn) -> None:
         if self._sampling.mirostat:
-            self.mu -= self._sampling.mirostat_eta * (drawn.surprise - self._sampling.mirostat_tau)
+            self.state -= self._sampling.mirostat_eta * (drawn.surprise - self._sampling.mirostat_tau)
         elif self._adapts:
             decay = min(self._sampling.adaptive_decay, _MAX_ADAPTIVE_DECAY)
-            self.mu = decay * self.mu + (1 - decay) * 2.0**-drawn.surprise
+            self.state = decay * self.state + (1 - decay) * 2.0**-drawn.surprise
 
     def _draw(self, history: Tokens | None, position: int, dry: Dry | None, mask: Mask | None) -> Draw:
         penalties = repeats = NO_EDITS
@@ -71,9 +71,9 @@ class JobSampler:
         bias = NO_EDITS if is_overruled else self._bias
         edits = bias, penalties, repeats
         if self._adapts:  # it aims as far above the target as the average has fallen below it
-            adapted_target = min(1.0, max(0.0, 2 * self._sampling.adaptive_target - self.mu))
+            adapted_target = min(1.0, max(0.0, 2 * self._sampling.adaptive_target - self.state))
             return Draw(self._recipe, position, edits, mask=mask, adapted_target=adapted_target)
-        return Draw(self._recipe, position, edits, self.mu, mask)
+        return Draw(self._recipe, position, edits, self.state, mask)
 
 
 def _bias(job: Job, vocab_size: int) -> Edits:

@@ -177,7 +177,7 @@ class Attempts:
                 max_tokens=job.max_tokens - len(reply) if job.max_tokens > 0 else job.max_tokens,
                 cache_reuse=0,
                 replied_tokens=len(reply),
-                mirostat_mu=record.latest.mirostat_mu,
+                sampler_state=record.latest.sampler_state,
             )
         )
 
