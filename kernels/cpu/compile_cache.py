@@ -38,6 +38,7 @@ LOCK_TIMEOUT_S = 60
 """How long to wait for another process that compiles the same kernel. That process may have been stopped."""
 
 _IMPORTED_AT = time.time()
+_IMPORTED_FILE = Path(__file__).stat()
 
 
 def compile_kernel(function: Callable[..., None], signature: Any) -> CFunc:
@@ -47,8 +48,7 @@ def compile_kernel(function: Callable[..., None], signature: Any) -> CFunc:
     function.__qualname__ = name  # or two variants, compiled by different processes, could have the same symbol
     kernel = CFunc(function, (signature.args, signature.return_type), {}, {"error_model": "numpy"})
     folder = _folder()
-    # A source that has changed under this process no longer describes the code that it imported.
-    if folder and not any(_IMPORTED_AT < _changed_at(source) <= time.time() for source in sources):
+    if folder and _are_as_imported(sources):
         kernel._cache = entry = _Entry(folder / f"{name}.kernel")  # type: ignore[attr-defined]
         with entry.compiling_alone():
             kernel.compile()
@@ -164,8 +164,13 @@ def _read(source: Path) -> bytes:
         return b""
 
 
-def _changed_at(source: Path) -> float:
+def _are_as_imported(sources: list[Path]) -> bool:
+    """After an upgrade under this process, the files no longer describe the code that it runs.
+
+    An installer can keep a file's mtime, but not its ctime. A swapped folder keeps both, but replaces this file.
+    """
     try:
-        return source.stat().st_mtime
+        has_changed = any(_IMPORTED_AT < source.stat().st_ctime <= time.time() for source in sources)
+        return not has_changed and os.path.samestat(_IMPORTED_FILE, Path(__file__).stat())
     except OSError:
-        return time.time()
+        return False

@@ -45,7 +45,7 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def module(tmp_path, monkeypatch):
     (path := tmp_path / "scaling.py").write_text(MODULE)
-    os.utime(path, (0, 0))
+    monkeypatch.setattr(compile_cache, "_IMPORTED_AT", time.time())
     spec = importlib.util.spec_from_file_location(tmp_path.name, path)
     monkeypatch.setitem(sys.modules, spec.name, module := importlib.util.module_from_spec(spec))
     spec.loader.exec_module(module)
@@ -113,22 +113,54 @@ def test_a_stopped_holder_of_the_lock_is_not_waited_for(module, folder, monkeypa
 
 
 def test_an_upgrade_under_a_running_process_stores_no_old_code_as_new(module, folder):
+    time.sleep(0.05)  # a file's times come from a coarse clock
     Path(module.__file__).write_text(MODULE.replace("factor *", "factor +"))
+    os.utime(module.__file__, (0, 0))  # as rsync, tar and uv leave it
     is_loaded(module)
     assert not list(folder.glob("*.kernel"))
 
 
+def test_a_link_that_is_turned_to_another_release_stores_no_old_code_as_new(tmp_path, folder):
+    copy_kernels(tmp_path / "old")
+    copy_kernels(tmp_path / "new", edited="paging.py", addition="PAGE_TOKENS = 7\n")
+    (link := tmp_path / "current").symlink_to("old")
+    (tmp_path / "next").symlink_to("new")
+    script = (
+        "import os, runpy, sys; sys.path.insert(0, 'current');"
+        "import warmslot.kernels.cpu.stage, warmslot.kernels.paging;"
+        "os.rename('next', 'current'); runpy.run_path('current/main.py', run_name='__main__')"
+    )
+    old = subprocess.check_output([sys.executable, "-c", script, "1"], cwd=tmp_path, text=True)
+    assert old.split()[0] != "7" and run_in(link, 1)[0][0] == "7"
+
+
+def test_another_cpu_gets_its_own_file(module, folder, monkeypatch):
+    is_loaded(module)
+    codegen = compile_cache.cpu_target.target_context.codegen()
+    triple, name, features = codegen.magic_tuple()
+    for other in ((triple, f"{name}2", features), (triple, name, f"{features},+more")):
+        monkeypatch.setattr(codegen, "magic_tuple", lambda other=other: other)
+        assert not is_loaded(module)
+
+
+def copy_kernels(copy, edited="", addition=""):
+    shutil.copytree(ROOT / "kernels", copy / "warmslot/kernels", copy_function=shutil.copy)
+    (copy / "warmslot/__init__.py").touch()
+    (copy / "main.py").write_text(IN_A_PROCESS)
+    if edited:
+        with (copy / "warmslot/kernels" / edited).open("a") as source:
+            source.write(addition)
+    return copy
+
+
+def run_in(copy, *factors):
+    output = subprocess.check_output([sys.executable, "main.py", *map(str, factors)], cwd=copy, text=True)
+    return [line.split() for line in output.splitlines()]
+
+
 def test_the_key_is_the_content_of_the_sources_and_not_their_place(tmp_path, folder):
-    def run_a_copy(name, *factors, edited="", addition=""):
-        copy = tmp_path / name
-        shutil.copytree(ROOT / "kernels", copy / "warmslot/kernels", copy_function=shutil.copy)
-        (copy / "warmslot/__init__.py").touch()
-        (copy / "main.py").write_text(IN_A_PROCESS)
-        if edited:
-            with (copy / "warmslot/kernels" / edited).open("a") as source:
-                source.write(addition)
-        output = subprocess.check_output([sys.executable, "main.py", *map(str, factors)], cwd=copy, text=True)
-        return [line.split() for line in output.splitlines()]
+    def run_a_copy(name, *factors, **edit):
+        return run_in(copy_kernels(tmp_path / name, **edit), *factors)
 
     [[value, how, symbol]] = run_a_copy("first", 1)
     assert how == "compiled"
