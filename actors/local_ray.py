@@ -33,6 +33,9 @@ HEAD_EXIT_TIMEOUT_S = 20
 BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"
 """In Ray's home, it stops Ray's probe for cloud metadata."""
 
+CACHE_VARIABLES = ("LLAMA_CACHE", "HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")
+"""Their paths may start with a `~`, which in an actor would name Ray's home."""
+
 
 class LocalRay(Driver):
     """The head runs in a session of its own, out of Ctrl-C's reach, and ends all of Ray when its stdin closes."""
@@ -196,6 +199,7 @@ def _head_environment(folder: Path) -> dict[str, str]:
         home = folder
     return {
         **{name: value for name, value in os.environ.items() if name not in KEY_VARIABLES + TOKEN_VARIABLES},
+        **{name: os.path.expanduser(os.environ[name]) for name in CACHE_VARIABLES if name in os.environ},  # noqa: PTH111
         "HOME": str(folder),
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(home / ".cache"),
         "PYTHONUSERBASE": site.getuserbase(),

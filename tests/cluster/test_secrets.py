@@ -1,5 +1,6 @@
 """API keys reach no actor, and the hub's token only a device that may have to download."""
 
+import os
 import secrets
 import threading
 from contextlib import closing, suppress
@@ -19,6 +20,7 @@ from warmslot.settings import DraftSettings, Settings
 
 KEY, TOKEN, NODES_KEY = (secrets.token_hex(16) for _ in range(3))
 SMALL = "-np", 1, "-c", 256, "-t", 1, "--cache-ram", 0, "--device", "cpu"
+CACHE_HOME = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")  # so no kernel is compiled again
 MAX_REGION_BYTES = 256 << 20  # larger ones are address space that is reserved for KV
 
 
@@ -54,7 +56,9 @@ def assert_serves(server):
 
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_a_private_ray_gets_no_secret(hub, tmp_path, replicas):
-    variables = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "LLAMA_API_KEY": KEY, "HF_TOKEN": TOKEN}
+    """Replicas then have to find what the front end has downloaded, although their `~` is another folder."""
+    variables = {"HF_ENDPOINT": hub.url, "LLAMA_API_KEY": KEY, "HF_TOKEN": TOKEN}
+    variables |= {"HOME": str(tmp_path), "HF_HOME": "~/hub", "XDG_CACHE_HOME": CACHE_HOME}
     with Server("-hf", "owner/gated", "--hf-token", TOKEN, "--replicas", replicas, *SMALL, env=variables) as server:
         assert_serves(server)
         family = psutil.Process(server.process.pid).children(recursive=True)
