@@ -7,6 +7,7 @@ import asyncio
 import logging
 import sys
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
@@ -58,6 +59,15 @@ class DeviceActor(Watched):
         slow_ray_timers()
         self._throttles = defaultdict[str, Throttle](Throttle)
         self._measuring_disk, self._disk_used_bytes = threading.Lock(), 0
+        self._load_clock: int | None = None  # counts the CPU time of the thread that is loading
+
+    @ray.method(concurrency_group="lifeline")
+    def pulse(self) -> None:
+        """During a load it answers only once the loading thread has run, so a load that hangs counts as frozen."""
+        if (clock := self._load_clock) is not None:
+            used_s = time.clock_gettime(clock)
+            while self._load_clock is not None and time.clock_gettime(clock) == used_s:
+                time.sleep(0.1)
 
     @ray.method(concurrency_group="steps")
     def connect(self, invitation: Invitation, verbose: bool) -> None:
@@ -85,6 +95,14 @@ class DeviceActor(Watched):
 
     @ray.method(concurrency_group="steps")
     def load(self, loadout: Loadout, vocabulary: Vocabulary | None) -> CacheFacts:
+        if sys.platform == "linux":
+            self._load_clock = time.pthread_getcpuclockid(threading.get_ident())
+        try:
+            return self._load(loadout, vocabulary)
+        finally:
+            self._load_clock = None
+
+    def _load(self, loadout: Loadout, vocabulary: Vocabulary | None) -> CacheFacts:
         from warmslot.engine.guides import Guides
         from warmslot.engine.loading import load_engine
         from warmslot.engine.pictures import Gallery

@@ -24,10 +24,10 @@ START_TIMEOUT_S = 300
 ANSWER_TIMEOUT_S = 60
 CLOSE_TIMEOUT_S = 20
 LAST_TIMEOUT_S = 10
-"""For leaving Ray, once its processes have been ended if they are ours."""
+"""How much longer leaving Ray may take after its processes have been ended, if they are ours."""
 
 EXIT_DELAY_S = 3
-"""Time for a server that cannot leave its Ray to report why it stops."""
+"""A server that cannot leave its Ray gets this long to report why it stops."""
 
 KEY_VARIABLES = ("LLAMA_API_KEY", "LLAMA_ARG_API_KEY")
 TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
@@ -79,7 +79,7 @@ class Driver(ABC):
         return await within(ANSWER_TIMEOUT_S, self.in_thread(work), "the head of Ray did not answer")
 
     async def in_thread(self, work: Callable[[], T]) -> T:
-        """For Ray's blocking calls. There is one thread, so closing waits for a call whose caller was cancelled."""
+        """Runs a blocking call to Ray. There is one thread, so closing waits for a call whose caller was cancelled."""
         return await asyncio.wrap_future(self._thread.submit(work))
 
     async def close(self) -> None:

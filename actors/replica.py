@@ -36,10 +36,10 @@ SUSPECT_SHARE = 0.25
 
 PULSE_INTERVAL_S = 5
 MAX_PULSES_PER_S = 16
-"""To the slots of all replicas. Each costs a call, so the slots of a large fleet are asked less often."""
+"""The slots of all replicas share this limit, so those of a large fleet are asked less often."""
 
-MIN_LOADING_TIMEOUT_S = 60
-"""Importing and compiling can keep a device's interpreter from answering for seconds."""
+MIN_LOADING_TIMEOUT_S = 600
+"""On slow storage, reading one large tensor can take minutes. So can importing torch, which holds the GIL."""
 
 NODE_SETUP_TIMEOUT_S = 660
 """On a cluster, Ray gives a node ten minutes to install a job's packages before it starts the device."""
@@ -178,7 +178,7 @@ class Replica:
         await answer(self.device.run.remote(), GenerationError, DEVICE_DIED)
 
     async def _watch_loading(self, heartbeat: Heartbeat) -> None:
-        """A load may take any time, and so may the wait for a node, which requests leave at --resume-timeout."""
+        """A load that advances may take any time, and so may the wait for a node."""
         settings = self._settings
         while settings.ray_address and not (heartbeat.has_started or heartbeat.is_stopped):
             if (await self._fleet.driver.ask(lambda: placement_group_table(self.group)))["state"] == "CREATED":

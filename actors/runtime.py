@@ -3,7 +3,9 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import AsyncIterator, Coroutine, Sequence
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
@@ -34,6 +36,24 @@ logger = logging.getLogger("warmslot.runtime")
 T = TypeVar("T")
 
 DRAIN_TIMEOUT_S = 20
+
+
+async def ask_disk(work: Callable[[], T], timeout_s: int) -> T:
+    """Makes a short call to a disk that may hang. Unlike an executor's, its thread cannot hold up an exit."""
+    answer: Future[T] = Future()
+    answer.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            answer.set_result(work())
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=run, name="disk", daemon=True).start()
+    try:
+        return await asyncio.wait_for(asyncio.wrap_future(answer), timeout_s or None)
+    except TimeoutError as error:
+        raise UnavailableError(f"the disk has not answered for {timeout_s} s (see --device-timeout)") from error
 
 
 class Health(NamedTuple):
@@ -139,7 +159,7 @@ class Runtime:
 
     async def restore_slot(self, slot_id: int, tenant: bytes, path: Path) -> SlotTransfer:
         """It is a job that only reads its prompt, so whatever the file's pages do not give is computed."""
-        file, facts = await asyncio.to_thread(SlotFile, path), self.fleet.facts
+        file, facts = await ask_disk(lambda: SlotFile(path), self.settings.device_timeout_s), self.fleet.facts
         tokens = unpack(file.tokens)
         summary = f"cannot restore slot file {path.name!r}"
         if not facts.identity.is_model_of(file.identity):

@@ -15,6 +15,9 @@ from warmslot.scheduling.messages import Work
 from warmslot.scheduling.slot import Slot
 from warmslot.settings import Settings
 
+FILE_TIMEOUT_FACTOR = 10
+"""Slot actions wait this many times --device-timeout for the disk, as flushing a large file can take minutes."""
+
 
 class SlotActor(Watched):
     """Its methods never wait, so one job can end and the next begin between the same two steps."""
@@ -57,16 +60,22 @@ class SlotActor(Watched):
     @ray.method(concurrency_group="lifeline")
     def pulse(self) -> None:
         """Also notices a disk that holds up requests, which no thread can interrupt."""
-        is_stalled = bool(self._lanes) and 0 < self._disk_timeout_s < self._lanes[0].stalled_s
-        if is_stalled != self._is_stalled:
-            self._is_stalled = is_stalled
-            ray.get_runtime_context().current_actor.skip_restores.remote(is_stalled)
+        if self._is_stalled or self._is_disk_silent_for(self._disk_timeout_s):
+            ray.get_runtime_context().current_actor.check_disk.remote()
 
-    def skip_restores(self, skips: bool) -> None:
-        if skips:
-            message = "the disk has not answered for %d s, so prompts are computed until it does"
-            logging.getLogger("warmslot.disk").warning(message, self._disk_timeout_s)
-        self._slot.skip_restores(skips)
+    def check_disk(self) -> None:
+        """Runs among the slot's commands, so it does not race with them."""
+        if (is_stalled := self._is_disk_silent_for(self._disk_timeout_s)) != self._is_stalled:
+            self._is_stalled = is_stalled
+            self._slot.skip_restores(is_stalled)
+            if is_stalled:
+                message = "the disk has not answered for %d s, so prompts are computed until it does"
+                logging.getLogger("warmslot.disk").warning(message, self._disk_timeout_s)
+        if self._is_disk_silent_for(timeout_s := FILE_TIMEOUT_FACTOR * self._disk_timeout_s):
+            self._slot.fail_disk_work(f"the disk has not answered for {timeout_s} s (see --device-timeout)")
+
+    def _is_disk_silent_for(self, timeout_s: float) -> bool:
+        return bool(self._lanes) and 0 < timeout_s < self._lanes[0].stalled_s
 
     def _new_lane(self, name: str, facts: CacheFacts) -> ThreadLane:
         store = DiskStore(self._disk_folder, facts.disk_bytes) if self._disk_folder else None

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from warmslot.actors.runtime import ask_disk
 from warmslot.api.errors import ApiError
 from warmslot.api.exchange import Exchange
 from warmslot.api.request import sampling_params
@@ -50,7 +51,8 @@ async def slot_action(service: Service, exchange: Exchange) -> None:
 
 
 async def _transfer(service: Service, action: str, slot_id: int, tenant: bytes, filename: str) -> dict[str, Any]:
-    path = slot_file_path(service.settings.slot_save_path, tenant, filename)
+    folder, timeout_s = service.settings.slot_save_path, service.settings.device_timeout_s
+    path = await ask_disk(lambda: slot_file_path(folder, tenant, filename), timeout_s)
     transfer = service.runtime.save_slot if action == "save" else service.runtime.restore_slot
     started_at = time.perf_counter()
     moved = await transfer(slot_id, tenant, path)

@@ -1,7 +1,10 @@
 """Actors that are stopped, busy, or wake after they were replaced, and a disk that hangs."""
 
 import asyncio
+import os
+import threading
 import time
+from dataclasses import replace
 
 import pytest
 import pytest_asyncio
@@ -112,3 +115,36 @@ async def test_prompts_are_computed_while_the_disk_hangs_and_restored_once_it_an
         assert await reads() == 1
     await eventually(lambda: slot.__ray_call__.remote(lambda actor: actor._slot._restores), bool)
     assert await rig.cached_tokens(prompt(8, 300), slot_id=0) == 299
+
+
+async def test_slot_actions_fail_while_the_disk_hangs_and_work_once_it_answers(rig, tmp_path):
+    def hang(actor):
+        def flush(_):
+            actor.gate.wait()
+
+        actor.gate, actor.fsync, os.fsync, actor._disk_timeout_s = threading.Event(), os.fsync, flush, 0.1
+
+    def answer(actor):
+        os.fsync, actor._disk_timeout_s = actor.fsync, 20
+        actor.gate.set()
+
+    slot, runtime, path = rig.replica.slots[0], rig.runtime, tmp_path / "slot"
+    await rig.run(rig.job(prompt(9), slot_id=0))
+    saved = await runtime.save_slot(0, b"", path)
+    await slot.__ray_call__.remote(hang)
+    async with asyncio.timeout(60):
+        for action in (runtime.save_slot, runtime.restore_slot):
+            with pytest.raises(UnavailableError, match="the disk has not answered"):
+                await action(0, b"", path)
+        assert drawn(await rig.run(job := rig.job(prompt(10), slot_id=0))) == rig.cold(job)
+        await slot.__ray_call__.remote(answer)
+        assert await runtime.restore_slot(0, b"", path) == saved
+
+
+async def test_a_slot_file_that_cannot_be_opened_in_time_is_refused(rig, tmp_path, monkeypatch):
+    gate = threading.Event()
+    monkeypatch.setattr("warmslot.actors.runtime.SlotFile", lambda _: gate.wait(60))
+    monkeypatch.setattr(rig.runtime, "settings", replace(rig.runtime.settings, device_timeout_s=1))
+    with pytest.raises(UnavailableError, match="the disk has not answered for 1 s"):
+        await rig.runtime.restore_slot(0, b"", tmp_path / "slot")
+    gate.set()

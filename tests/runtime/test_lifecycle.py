@@ -8,6 +8,8 @@ import os
 import shutil
 import signal
 import socket
+import threading
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -187,15 +189,30 @@ async def test_a_frozen_raylet_ends_the_server_once_an_actor_is_needed(model_fol
             await rig.run(rig.job(prompt(0)))
 
 
-async def test_a_device_that_freezes_as_it_loads_stops_the_start(model_folder, others, monkeypatch):
+@pytest.mark.parametrize("fault", ["stopped", "hung", "slow"])
+async def test_a_load_is_given_up_only_if_it_does_not_advance(model_folder, others, monkeypatch, tmp_path, fault):
+    timeout_s, reached = 6, tmp_path / "reached"
+
     def read():
-        os.kill(os.getpid(), signal.SIGSTOP)
+        reached.touch()
+        if fault == "stopped":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        elif fault == "hung":
+            threading.Event().wait()
+        until = time.monotonic() + timeout_s + 2
+        while time.monotonic() < until:
+            sum(range(1_000_000))
+            time.sleep(0.1)
+        raise StartupError("the load has run to its end")
 
     monkeypatch.setattr("warmslot.actors.replica.MIN_LOADING_TIMEOUT_S", 0)
-    rig = Rig(model_folder, slots=1, device_timeout_s=3)
+    monkeypatch.setattr("warmslot.actors.replica.PULSE_INTERVAL_S", 0.5)
+    rig = Rig(model_folder, slots=1, device_timeout_s=timeout_s)
     matrices = {name: replace(matrix, read=read) for name, matrix in rig.weights.matrices.items()}
-    with pytest.raises(StartupError, match=r"^the device actor is frozen"):
-        await Runtime.start(replace(rig.weights, matrices=matrices), rig.capacity, rig.settings)
+    with pytest.raises(StartupError, match="run to its end" if fault == "slow" else r"^the device actor is frozen"):
+        async with asyncio.timeout(120):
+            await Runtime.start(replace(rig.weights, matrices=matrices), rig.capacity, rig.settings)
+    assert reached.exists()
 
 
 async def test_a_dead_device_takes_its_frozen_child_along_and_the_server_goes_on(model_folder, others):

@@ -8,7 +8,7 @@ from warmslot.engine.leases import Lease
 from warmslot.scheduling.calls import CacheFacts, Call, Lane, call
 from warmslot.scheduling.desk import Desk
 from warmslot.scheduling.errands import run_errand
-from warmslot.scheduling.messages import Errand, Ticket, Work
+from warmslot.scheduling.messages import Errand, Loss, Ticket, Work
 from warmslot.scheduling.restoring import Restore
 from warmslot.scheduling.saving import write_save
 
@@ -71,6 +71,11 @@ class Slot:
         self._restores = not skips
         if skips and isinstance(self._work, Ticket) and not self._work.slot_file:
             self._send(call(Desk.begin, self._lease, self._work))
+
+    def fail_disk_work(self, cause: str) -> None:
+        """Fails a save, restore or erase that waits for the lane, since it cannot go on without the disk."""
+        if (work := self._work) and (isinstance(work, Errand) or work.slot_file):
+            self._send(call(Desk.report, Loss(work.id, cause, is_unavailable=True)))
 
     def abandon(self) -> None:
         """Its scheduler is gone. What the job has computed stays cached, for its next attempt."""
