@@ -171,6 +171,11 @@ def test_stand_ins(line, meaning, note):
     assert parsed == settings(meaning) and note in found
 
 
+def test_the_flags_of_routes_and_media_that_are_not_served_stop_no_start():
+    parsed, notes = parse_flags(["--spm-infill", "--tts-lang", "en"], {"LLAMA_ARG_VIDEO_FPS": "2"})
+    assert parsed == settings() and len(notes) == 3
+
+
 def test_each_ignored_flag_gives_one_line_and_changes_nothing():
     line = "-fa -cb -mg 0 --flash-attn on --mlock --no-mmap --log-disable"
     parsed, notes = parse_flags(line.split(), {"LLAMA_ARG_THREADS_HTTP": "2"})
@@ -188,7 +193,6 @@ def test_each_ignored_flag_gives_one_line_and_changes_nothing():
         "--ssl-key-file k.pem",
         "--api-prefix /llm",
         "--no-escape",
-        "--spm-infill",
         "--control-vector-layer-range 1 2",
     ],
 )
@@ -197,7 +201,7 @@ def test_a_flag_that_would_change_results_is_refused_by_name(line):
         settings(line)
 
 
-@pytest.mark.parametrize("variable", ["RERANKING", "SSL_CERT_FILE", "VIDEO_FPS"])
+@pytest.mark.parametrize("variable", ["RERANKING", "SSL_CERT_FILE"])
 def test_so_is_its_variable(variable):
     with pytest.raises(StartupError, match=f"^LLAMA_ARG_{variable}: Warmslot does not support"):
         settings(**{f"LLAMA_ARG_{variable}": "1"})
@@ -225,6 +229,14 @@ def test_kv_types_get_a_tail_that_suits_them(line, expected):
         ("--spec-default --draft-max 9", DraftSettings(("ngram-simple",), max_tokens=9), ""),
         ("-md small.gguf -ctkd q4_0", DraftSettings(("draft-simple",), "small.gguf", "", KvFormat("q4_0")), ""),
         ("--spec-type none -md small.gguf", DraftSettings(model="small.gguf"), "ignoring -md: it needs a --spec-type"),
+        ("--spec-type draft-simple", DraftSettings(), "ignoring --spec-type draft-simple: it needs a model"),
+        (
+            "--spec-type draft-simple,draft-mtp -md h",
+            DraftSettings(("draft-mtp",), "h"),
+            "ignoring --spec-type draft-s",
+        ),
+        ("--spec-type draft-eagle3", DraftSettings(), "ignoring --spec-type draft-eagle3: Warmslot lacks"),
+        ("--spec-type ngram-mod,draft-dflash -md h", DraftSettings(("ngram-simple",), "h"), "ignoring --spec-type"),
         ("--spec-default -ctkd q5_0", DraftSettings(("ngram-simple",), kv_format=KvFormat("q8_0")), "taking -ctkd"),
     ],
 )
@@ -272,9 +284,7 @@ def test_neutral_values_pass():
         ("--allowed-hosts https://a.test", "expected a host, not the URL"),
         ("-sm layers", "-sm: expected none or layer"),
         ("--spec-draft-n-max x", "--spec-draft-n-max: expected an integer"),
-        ("--spec-type draft-eagle3 -md head.gguf", "--spec-type: expected none or draft-simple"),
-        ("--spec-type draft-simple", "draft-simple needs a model"),
-        ("--spec-type draft-simple,draft-mtp -md small.gguf", "only one of"),
+        ("--spec-type draft-mpt", "--spec-type: expected none or draft-simple"),
         ("-hff f.gguf", "needs --hf-repo"),
     ],
 )

@@ -54,9 +54,9 @@ _IGNORED = {
     """,
     "it belongs to a feature that Warmslot lacks": """
         --props $ENDPOINT_PROPS;
-        --sleep-idle-seconds N; --reuse-port $;
+        --sleep-idle-seconds N; --reuse-port $; --spm-infill; --tts-lang CODE; --tts-voice NAME;
         -mmdev --mmproj-device NAME; --mtmd-batch-max-tokens N $;
-        --video-ffmpeg-dir PATH $;
+        --video-fps X $; --video-timestamp-interval N $; --video-ffmpeg-dir PATH $;
         --models-max N $; --models-memory-margin N $; --lora-init-without-apply;
         --models-autoload !--no-models-autoload $; --allow-unauthenticated-tools $; --tools-runtime NAME $
     """,
@@ -76,9 +76,6 @@ _REFUSED = {
     "slot limits apart from -c and -np": "--kv-unified-per-slot N $",
     "encoders from a URL": "-mmu --mmproj-url URL $",
     "reranking": "--rerank --reranking $RERANKING =off",
-    "infilling, video or speech": """
-        --spm-infill; --video-fps X $; --video-timestamp-interval N $; --tts-lang CODE; --tts-voice NAME
-    """,
     "server-wide changes to how prompts and replies are built": """
         -e --escape !--no-escape =on; -r --reverse-prompt TEXT;
         -sp --special; --spec-synth-len X $; --spec-synth-rates LIST $

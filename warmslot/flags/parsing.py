@@ -10,9 +10,10 @@ from warmslot.api.sampling import check_sampling
 from warmslot.errors import InvalidRequestError, StartupError
 from warmslot.flags.foreign import IGNORED, REFUSED
 from warmslot.flags.kinds import ENV_PREFIX, Flag, Ignored, Option, Refused
-from warmslot.flags.options import DEFAULT_MODEL, DISK, DRAFT, KV_FORMAT, OPTIONS, SAMPLING
+from warmslot.flags.options import DEFAULT_MODEL, DISK, DRAFT, KV_FORMAT, OPTIONS
+from warmslot.flags.sampling import SAMPLING
 from warmslot.flags.stand_ins import stand_in
-from warmslot.flags.values import switch
+from warmslot.flags.values import FOREIGN_DRAFTERS, switch
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.settings import RAY_JOB_VARIABLE, DiskSettings, Drafter, DraftSettings, Settings
 
@@ -55,7 +56,7 @@ def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> tup
         raise StartupError(f"{empty[0]}: the value is empty; give it one, or unset it for a server without keys")
     if "folder" not in given:
         notes |= {flag: f"ignoring {name}: it needs --kv-disk-dir" for flag, name, _ in uses if flag in DISK}
-    draft = _draft({key[6:]: given.pop(key) for key in list(given) if key.startswith("draft.")})
+    draft, left_out = _draft({key[6:]: given.pop(key) for key in list(given) if key.startswith("draft.")})
     settings = _settings(_of_ray_job(environment) | given | {"draft": draft})
     if not settings.kv_format.tail_tokens:
         tails = [use for use in uses if use.flag in KV_FORMAT[2:] and use.text != "0"]
@@ -63,7 +64,7 @@ def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> tup
     if not settings.draft.drafters:
         drafts = [use for use in uses if use.flag in DRAFT[2:]]
         notes |= {flag: f"ignoring {name}: it needs a --spec-type" for flag, name, _ in drafts} | notes
-    return settings, [*notes.values(), *_unknown_variables(environment)]
+    return settings, [*left_out, *notes.values(), *_unknown_variables(environment)]
 
 
 def _of_ray_job(environment: Mapping[str, str]) -> dict[str, Any]:
@@ -167,15 +168,18 @@ def _settings(given: dict[str, Any]) -> Settings:
     return Settings(**given, sampling=sampling, disk=DiskSettings(**disk))
 
 
-def _draft(given: dict[str, Any]) -> DraftSettings:
-    """A draft model that is named drafts, unless the type is none or an MTP head."""
+def _draft(given: dict[str, Any]) -> tuple[DraftSettings, list[str]]:
+    """Also gives a line to log for each drafter that cannot be used. Leaving one out costs only speed.
+
+    A draft model that is named drafts, unless the type is none or one that takes the model for a head.
+    """
     named, has_model = set(given.pop("drafters", ())), "model" in given or "hf_repo" in given
-    if {"draft-simple", "draft-mtp"} <= named:
-        raise StartupError("--spec-type: only one of draft-simple and draft-mtp can draft")
-    if "draft-simple" in named and not has_model:
-        raise StartupError("--spec-type: draft-simple needs a model, given with -md or -hfd")
-    if has_model and named != {"none"} and "draft-mtp" not in named:
+    faults = {name: "Warmslot lacks this drafter" for name in FOREIGN_DRAFTERS if name in named}
+    if "draft-simple" in named and ("draft-mtp" in named or not has_model):
+        faults["draft-simple"] = "the MTP head drafts" if has_model else "it needs a model, given with -md or -hfd"
+    if has_model and named != {"none"} and named.isdisjoint(("draft-mtp", *FOREIGN_DRAFTERS)):
         named.add("draft-simple")
-    drafters = tuple(name for name in get_args(Drafter) if name in named)
+    drafters = tuple(name for name in get_args(Drafter) if name in named and name not in faults)
     kv_format = KvFormat(given.pop("keys", "f16"), given.pop("values", "f16"))
-    return DraftSettings(drafters, kv_format=kv_format, **given)
+    notes = [f"ignoring --spec-type {name}: {fault}" for name, fault in faults.items()]
+    return DraftSettings(drafters, kv_format=kv_format, **given), notes

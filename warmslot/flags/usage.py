@@ -3,7 +3,8 @@
 import textwrap
 
 from warmslot.flags.kinds import Option
-from warmslot.flags.options import DISK, SAMPLING, SECTIONS
+from warmslot.flags.options import DISK, SECTIONS
+from warmslot.flags.sampling import SAMPLING
 from warmslot.jobs import Sampling
 from warmslot.settings import DiskSettings
 

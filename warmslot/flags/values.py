@@ -10,6 +10,7 @@ from typing import Any
 _SWITCH = dict.fromkeys(("on", "true", "enabled", "1"), True) | dict.fromkeys(("off", "false", "disabled", "0"), False)
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 _NGRAM_NAMES = ("ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache")
+FOREIGN_DRAFTERS = ("draft-eagle3", "draft-dflash", "draft-dspark")  # llama-server has these too
 _INT_MAX = 2**31 - 1
 
 
@@ -115,7 +116,8 @@ def tail_tokens(text: str) -> float:
 
 
 def drafters(text: str) -> tuple[str, ...]:
-    names = map(choice("none", "draft-simple", "draft-mtp", *_NGRAM_NAMES), comma_list(text.replace("_", "-")))
+    known = choice("none", "draft-simple", "draft-mtp", *_NGRAM_NAMES, *FOREIGN_DRAFTERS)
+    names = map(known, comma_list(text.replace("_", "-")))
     return tuple("ngram-simple" if name in _NGRAM_NAMES else name for name in names)
 
 
@@ -199,7 +201,7 @@ def json_object_file(path: str) -> dict[str, Any]:
 
 
 def keys(text: str) -> tuple[str, ...]:
-    """Quotes alone are no key: `docker run --env-file` passes those of KEY="" on."""
+    """Quotes alone are no key, since `docker run --env-file` passes KEY="" on with its quotes."""
     filled(re.sub("""["',]""", "", text))
     return comma_list(text)
 
