@@ -32,19 +32,17 @@ _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class _Handler(web.RequestHandler):
-    """This is aiohttp's protocol for one connection, which also keeps its place in the order of last activity."""
+    """Serves one connection as aiohttp does, and records when it was last active."""
 
     def __init__(self, active_at_s: dict["_Handler", float], server: web.Server, **options: Any) -> None:
         super().__init__(server, loop=asyncio.get_running_loop(), **options)
-        self.open_request: web.BaseRequest | None = None
+        self.has_request = False
         self._active_at_s = active_at_s
 
     @property
-    def waits_for_client(self) -> bool:
-        """It is true before a request, between two, and until a request's body has arrived."""
-        if not self.transport or self.transport.get_write_buffer_size():
-            return False
-        return self.open_request is None or not self.open_request.content.is_eof()
+    def is_idle(self) -> bool:
+        """A connection is idle if it has no request in progress and nothing left to send."""
+        return not self.has_request and self.transport is not None and not self.transport.get_write_buffer_size()
 
     def touch(self) -> None:
         self._active_at_s.pop(self, None)
@@ -66,14 +64,14 @@ class _Handler(web.RequestHandler):
 
 @contextmanager
 def in_use(request: web.BaseRequest) -> Iterator[None]:
-    """Keeps the request's connection from being dropped within the block, once the body has arrived."""
+    """Keeps the request's connection from being dropped within the block. --timeout bounds a stalled client."""
     handler = request.protocol
     assert isinstance(handler, _Handler)
-    handler.open_request = request
+    handler.has_request = True
     try:
         yield
     finally:
-        handler.open_request = None
+        handler.has_request = False
         handler.touch()
 
 
@@ -125,7 +123,7 @@ class Acceptor:
                 resource.getrlimit(resource.RLIMIT_NOFILE)[0],
             )
         self._short_at_s = now_s
-        oldest = next((handler for handler in self._active_at_s if handler.waits_for_client), None)
+        oldest = next((handler for handler in self._active_at_s if handler.is_idle), None)
         if oldest and oldest.transport and now_s - self._active_at_s[oldest] >= MIN_IDLE_S:
             oldest.transport.abort()
             await asyncio.sleep(0)  # the loop's next turn closes its socket

@@ -34,7 +34,7 @@ class Listeners:
         while self._files:
             path, own = self._files.popitem()
             with suppress(OSError):
-                if os.path.samestat(path.stat(), own):
+                if os.path.samestat(path.lstat(), own):
                     path.unlink()
         while self.sockets:
             self.sockets.pop().close()
@@ -56,11 +56,7 @@ class Listeners:
                     if address in bound:
                         continue
                     try:
-                        # As in llama-server, :: takes IPv4 too unless other addresses are given.
-                        is_dual = hosts == ["::"]
-                        listener = socket.create_server(
-                            (address, port, *scope), family=family, backlog=_BACKLOG, dualstack_ipv6=is_dual
-                        )
+                        listener = socket.create_server((address, port, *scope), family=family, backlog=_BACKLOG)
                     except OSError as error:
                         # A name may have an address that the machine lacks, as localhost has ::1 without IPv6.
                         has_other = number < len(found) or any(each[4][0] in bound for each in found)
@@ -75,10 +71,10 @@ class Listeners:
     def _listen_on_path(self, name: str) -> None:
         """Binds by the name as it was given, since a socket's path may have only about 100 bytes."""
         with _failing_as(name):
-            if (path := Path(name).absolute()).is_socket() and _is_stale(name):
-                path.unlink()
-            elif path.exists() and not path.is_socket():
+            if (path := Path(name).absolute()).is_symlink() or (path.exists() and not path.is_socket()):
                 raise StartupError(f"cannot listen on {name}: it exists, and is not a socket")
+            if _is_stale(name):
+                path.unlink()
             self.sockets.append(listener := socket.socket(socket.AF_UNIX))
             listener.bind(name)
             self._files[path] = path.stat()

@@ -73,6 +73,21 @@ def test_a_socket_file_is_replaced_only_if_nothing_listens_on_it():
     assert Path("notes.sock").read_text() == "mine"
 
 
+def test_a_link_to_a_stale_socket_is_left_alone():
+    with socket.socket(socket.AF_UNIX) as killed:
+        killed.bind("other.sock")
+    Path("llm.sock").symlink_to("other.sock")
+    with pytest.raises(StartupError, match="is not a socket"):
+        Listeners(["llm.sock"], 0)
+    assert Path("llm.sock").is_symlink() and Path("other.sock").is_socket()
+
+
+@pytest.mark.skipif(not has_ipv6_loopback(), reason="the machine has no ::1")
+def test_all_ipv6_addresses_do_not_open_ipv4():
+    with closing(Listeners(["::"], 0)) as listeners:
+        assert [each.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY) for each in listeners.sockets] == [1]
+
+
 def test_a_server_that_stops_leaves_its_successors_socket_file():
     with closing(Listeners(["llm.sock"], 0)) as first:
         Path("llm.sock").unlink()
@@ -120,14 +135,16 @@ def test_idle_connections_give_way_when_files_run_out(tiny_model):
         stream = response(stack.enter_context(post(server, "/completion", ENDLESS | {"stream": True})))
         kept_alive = stack.enter_context(post(server, "/tokenize", {"content": "a"}))
         response(kept_alive).read()
-        stalled = stack.enter_context(connect(server))
-        stalled.sendall(head(server, "/completion", {"Content-Length": 100}) + b"{")
+        uploading = stack.enter_context(connect(server))
+        uploading.sendall(head(server, "/tokenize", {"Content-Length": 15}) + b'{"content":')
         server.json("/health")
         idle = [stack.enter_context(connect(server)) for _ in range(1100)]
 
         assert server.json("/completion", {"prompt": "a", "n_predict": 1})["tokens_predicted"] == 1
         dropped = list(map(is_dropped, idle))
-        assert is_dropped(kept_alive) and is_dropped(stalled)
+        assert is_dropped(kept_alive) and not is_dropped(uploading)
+        uploading.sendall(b'"a"}')
+        assert response(uploading).status == 200
         assert dropped == sorted(dropped, reverse=True) and 1100 - 1024 < sum(dropped) < 550
         assert psutil.Process(server.process.pid).num_fds() < 1024 - 100
         assert server.json("/slots")[0]["is_processing"] and stream.readline().startswith(b"data: ")
