@@ -3,7 +3,7 @@
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -70,7 +70,7 @@ def _serve(flags: Sequence[str]) -> None:
     if _HELP_FLAGS.intersection(flags):
         print(serve_help())
         return
-    settings = _settings(flags)
+    settings = _settings(flags, os.environ)
 
     from warmslot.serve import serve
 
@@ -83,17 +83,18 @@ def _batch(arguments: Sequence[str]) -> None:
         return
     if len(paths := arguments[:2]) < 2 or any(path.startswith("-") for path in paths):
         raise StartupError("expected the input and the output first, as in: warmslot batch in.jsonl out.jsonl -m MODEL")
-    settings = _settings(arguments[2:])
+    # A batch opens no port, so an empty variable for keys is no fault.
+    settings = _settings(arguments[2:], {name: value for name, value in os.environ.items() if value})
 
     from warmslot.batch.command import batch
 
     batch(Path(paths[0]), Path(paths[1]), settings)
 
 
-def _settings(flags: Sequence[str]) -> "Settings":
+def _settings(flags: Sequence[str], environment: Mapping[str, str]) -> "Settings":
     from warmslot.flags.parsing import parse_flags
 
-    settings, notes = parse_flags(flags, os.environ)
+    settings, notes = parse_flags(flags, environment)
     log = start_logging(settings.verbose)
     for note in notes:
         log.warning("%s", note)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import resource
 import select
 import subprocess
 import sys
@@ -82,6 +83,12 @@ def test_bad_arguments_are_one_line_and_spoil_no_file(tmp_path):
     assert (source.read_text(), notes.read_text()) == (text, "mine") and not (tmp_path / "out").exists()
 
 
+def test_an_empty_key_variable_stops_a_server_but_not_a_batch(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLAMA_API_KEY", "")
+    assert "LLAMA_API_KEY" in error_line("serve", "--port", 0, "-m", tmp_path / "gone.gguf")
+    assert "gone.jsonl" in error_line("batch", tmp_path / "gone.jsonl", tmp_path / "out.jsonl")
+
+
 def test_a_batch_that_is_stopped_in_a_download_does_not_report_success(tmp_path, silent_hub):
     (source := tmp_path / "in.jsonl").write_text(line("a", prompt="a"))
     command = sys.executable, "-m", "warmslot", "batch", source, tmp_path / "out", "-m", "some/model"
@@ -102,6 +109,21 @@ def test_a_result_without_a_line_end_gets_one_before_the_next(tmp_path):
         results.add(second, 200, b"{}")
     with closing(resumed(path, lines)) as results:
         assert results.done == {first.id, second.id}
+
+
+def test_a_rewrite_that_runs_out_of_space_leaves_the_output_whole_and_no_copy(tmp_path):
+    good, bad = lines = lines_of(line("a", prompt="a"), line("b", n=-1))
+    with closing(resumed(path := tmp_path / "out", lines)) as results:
+        results.add(bad, 400, b'{"error":{"message":"no"}}')
+        results.add(good, 200, b"{}")
+    before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(OSError, match="File too large"), closing(Results(path, lines)) as results:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20, limits[1]))
+        try:
+            results.resume(256)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
 
 
 async def test_a_deleted_socket_is_named_and_costs_no_line(tmp_path):

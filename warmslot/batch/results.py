@@ -43,7 +43,7 @@ class _Choice(msgspec.Struct):
 
 
 class _Answer(msgspec.Struct):
-    """These are the parts of any route's answer that tell who gave it and how it ended."""
+    """Holds the parts of any route's answer that tell which model gave it and how it ended."""
 
     model: str = ""
     choices: list[_Choice] = []
@@ -59,7 +59,7 @@ class _Answer(msgspec.Struct):
 
 
 class CutReply(NamedTuple):
-    """This is a result whose reply the context ended."""
+    """Points to a result whose reply stopped because the context was full."""
 
     number: int  # of its line in the output
     line_id: str
@@ -113,7 +113,7 @@ class Results:
                 self._dropped.add(reply.number)
                 self.done.discard(reply.line_id)
         if self._dropped:
-            self._rewrite(self._path, self._dropped)
+            self._rewrite()
         if self._file.seek(0, os.SEEK_END) and os.pread(self._file.fileno(), 1, self._file.tell() - 1) != b"\n":
             self._file.write(b"\n")
         self.is_resumed = True
@@ -185,18 +185,24 @@ class Results:
             may_echo_request = is_embedding and (not line or line.names_model)
             self._old_models.setdefault("" if may_echo_request else answer.model, number)
 
-    def _rewrite(self, path: Path, dropped: set[int]) -> None:
-        path = path.resolve()
-        old, partial = self._file, path.with_name(f".{path.name}.partial")
-        with old:
-            self._file = _locked(partial)
-            self._file.truncate(0)
+    def _rewrite(self) -> None:
+        """Replaces the output in one step, so that a kill or a full disk leaves the old one whole."""
+        path = self._path.resolve()
+        copy = _locked(partial := path.with_name(f".{path.name}.partial"))
+        try:
+            copy.truncate(0)
             shutil.copymode(path, partial)
-            old.seek(0)
-            self._file.writelines(data for number, data in enumerate(old, 1) if number not in dropped)
-            self._file.flush()
-            os.fsync(self._file.fileno())
+            self._file.seek(0)
+            copy.writelines(data for number, data in enumerate(self._file, 1) if number not in self._dropped)
+            copy.flush()
+            os.fsync(copy.fileno())
             partial.replace(path)
+        except BaseException:
+            partial.unlink(missing_ok=True)
+            copy.close()
+            raise
+        self._file.close()
+        self._file = copy
 
 
 def _locked(path: Path) -> BinaryIO:
