@@ -88,6 +88,30 @@ def test_nor_do_its_filters(change):
     assert MARK not in tokenizer().decode(tokens)
 
 
+@pytest.mark.parametrize(
+    ("header", "role"),
+    [
+        ("'<|' + m.role + '|>'", "im_end"),
+        ("'<|' + m.role + '|>'", "im_end|>more"),
+        ("'<|' + m.role + '|>'", "image_pad"),
+        ("'<|im_' + m.role + '|>'", "end"),
+        ("'<' + m.role | lower + '>'", "S"),
+        ("m.role | capitalize", "narrator"),
+    ],
+)
+def test_a_role_is_written_whole_and_makes_no_control_token(header, role):
+    source = f"{{% for m in messages if m.type != 'image_pad' %}}{{{{ {header} }}}}{{{{ m.content }}}}{{% endfor %}}"
+    tokens = encoded(source, Conversation([Turn(role, "Hi")]))
+    assert control(tokens) == []
+    assert tokenizer().decode(tokens) == ChatTemplate(source).render([{"role": role, "content": "Hi"}])
+
+
+@pytest.mark.parametrize("otherwise", ["m.content", "raise_exception('no') if m.role != 'user' else m.content"])
+def test_a_role_that_the_template_looks_up_is_still_found(otherwise):
+    source = f"{{% for m in messages %}}{{{{ '<s>' if m.role == 'ipython' else {otherwise} }}}}{{% endfor %}}"
+    assert control(encoded(source, Conversation([QUESTION, Turn("ipython", "4")]))) == ["<s>"]
+
+
 NEAR_MISSES = st.lists(st.sampled_from([*"<|[]/ \ns", "im_end", "|im_end|", "<S>", "[args]", "<think>", "é", MARK]))
 
 

@@ -1,6 +1,6 @@
 """Escapes all that a client has written in a conversation, so that only the template makes control tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,15 +11,23 @@ from warmslot.text.escaping import Escaper
 
 
 class ClientText:
-    def __init__(self, escaper: Escaper, reply_format: Format, server_variables: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        escaper: Escaper,
+        reply_format: Format,
+        server_variables: Mapping[str, Any],
+        knows_role: Callable[[str], bool],
+    ) -> None:
+        """`knows_role` tells whether the template looks a role up, so that it must be left as it is."""
         self._escaper, self._format, self._server_variables = escaper, reply_format, server_variables
+        self._knows_role = knows_role
 
     def turn(self, turn: Turn) -> Turn:
         """An assistant's turn is escaped too, since a model repeats what it reads. `generated` is escaped already."""
         text, is_reply = self._escaper.text, turn.role == "assistant"
         return replace(
             turn,
-            role=text(turn.role),
+            role=turn.role if self._knows_role(turn.role) else self._escaper.enclosed(turn.role),
             content=self._reply(turn.content, self._format.shown_thought) if is_reply else text(turn.content),
             reasoning=text(turn.reasoning),
             calls=tuple(Call(text(call.id), text(call.name), self._value(call.arguments)) for call in turn.calls),

@@ -1,5 +1,6 @@
 """From a conversation to its prompt, and to the rules that its reply is sampled and read by."""
 
+import re
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -18,8 +19,10 @@ from warmslot.chat.traits import EFFORTS, find_traits
 from warmslot.chat.turns import Conversation, Tool, Turn
 from warmslot.errors import InvalidRequestError
 from warmslot.jobs import Grammar, ThoughtBudget
-from warmslot.text.escaping import Escaper
+from warmslot.text.escaping import Escaper, unescaped
 from warmslot.text.template import ChatTemplate
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class Rendered(NamedTuple):
@@ -43,7 +46,10 @@ class Prompter:
         self.format = self.traits.format
         self.parses_replies = jinja and parses_chat
         self.escaper = Escaper(control_tokens)
-        self._client_text = ClientText(self.escaper, self.format, variables)
+        self._client_text = ClientText(self.escaper, self.format, variables, self._knows_role)
+        self._variables = variables
+        self._quoted_words = set(re.findall(r"""(?<=['"])[\w-]+(?=['"])""", template.source))
+        self._known_roles = dict.fromkeys(_ROLES, True)
         self._jinja = jinja
         self._control_tokens = control_tokens
         self._template = template
@@ -152,6 +158,19 @@ class Prompter:
         if spliced is None or secret in spliced:
             return self._history([replace(turn, generated=None) for turn in turns], conversation, opens_reply)
         return spliced
+
+    def _knows_role(self, role: str) -> bool:
+        """A template knows the usual roles, and any other that it names and does not merely write out."""
+        if role in self._quoted_words and role not in self._known_roles:
+            try:
+                plain, escaped = (
+                    self._fill_template([Turn("user", "Go."), Turn(each, "Go.")], [], self._variables, False)
+                    for each in (role, self.escaper.enclosed(role))
+                )
+                self._known_roles[role] = plain != unescaped(escaped)
+            except InvalidRequestError:
+                self._known_roles[role] = True
+        return self._known_roles.get(role, False)
 
     def _fill_template(
         self,

@@ -46,6 +46,10 @@ class Escaper:
             return text
         return MARK.join([text[start:end] for start, end in zip([0, *places], [*places, len(text)], strict=True)])
 
+    def enclosed(self, text: str) -> str:
+        """Escapes a text that may stand inside a control token, such as `end` in `<|{role}|>`."""
+        return re.sub(r"(?=\W)|\Z", MARK, self.text(text))
+
     def value(self, value: Any) -> Any:
         """Returns a copy of a JSON value with every string escaped, keys included."""
         if isinstance(value, str):
