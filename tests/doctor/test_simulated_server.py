@@ -83,7 +83,7 @@ def test_the_first_start_checks_the_kernels_and_the_next_does_not(server, toy_mo
     assert CHECKING in "".join(server.log)
     [path] = Path(simulated["XDG_CACHE_HOME"]).glob("warmslot/checked/*")
     found = json.loads(path.read_bytes())
-    assert found["version"] == 2 and len(found["features"]) == 2 and "core" in found["features"]  # and the model's type
+    assert found["version"] == 3 and len(found["features"]) == 2 and "core" in found["features"]  # and the model's type
 
     monkeypatch.setattr(os, "environ", os.environ | simulated)
     settings = Settings(model=str(toy_model), device="cuda", context_tokens=64)
