@@ -11,7 +11,6 @@ import logging
 import os
 import pickle
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -27,12 +26,13 @@ from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
 from numba.core.serialize import dumps
 
+from warmslot.kernels.cache_files import cache_home, read_checked, write_checked
+
 logger = logging.getLogger("warmslot.kernels")
 
 FORMAT_VERSION = 1
 """A file holds the SHA-256 of its name and payload, and then the payload: numba's pickle of the compiled kernel."""
 
-CHECKSUM_BYTES = 32
 NUMBA_OPTIONS = ("OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "BOUNDSCHECK", "DEBUGINFO_DEFAULT")
 LOCK_TIMEOUT_S = 60
 """How long to wait for another process that compiles the same kernel. That process may have been stopped."""
@@ -61,14 +61,14 @@ class _Entry:
     """One kernel's file, with the two methods that numba calls on a cache."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._salt = path, path.name.encode()
 
     def load_overload(self, signature: Any, context: Any) -> CompileResult | None:
         try:
-            content = self._path.read_bytes()
+            payload = read_checked(self._path, self._salt)
         except OSError:
             return None
-        if content[:CHECKSUM_BYTES] != self._checksum(payload := content[CHECKSUM_BYTES:]):
+        if payload is None:
             logger.debug("%s is damaged, so its kernel is compiled again", self._path)
             return None
         context.refresh()
@@ -76,12 +76,8 @@ class _Entry:
 
     def save_overload(self, signature: Any, result: CompileResult) -> None:
         assert not result.library.has_dynamic_globals, "a kernel that holds addresses is valid in one process only"
-        payload = dumps(result._reduce())
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._path.parent) as scratch:
-                (draft := Path(scratch, "kernel")).write_bytes(self._checksum(payload) + payload)
-                draft.replace(self._path)
+            write_checked(self._path, dumps(result._reduce()), self._salt)
         except OSError as error:
             _warn_once(f"cannot write to {self._path.parent} ({error.strerror})")
 
@@ -100,15 +96,12 @@ class _Entry:
                     time.sleep(0.05)
             yield
 
-    def _checksum(self, payload: bytes) -> bytes:
-        return hashlib.sha256(self._path.name.encode() + payload).digest()
-
 
 def _folder() -> Path | None:
     try:
-        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "warmslot/kernels")
-    except RuntimeError:
-        _warn_once("this user has no home folder")
+        return cache_home() / "kernels"
+    except OSError as error:
+        _warn_once(error.strerror)
         return None
 
 

@@ -18,3 +18,12 @@ def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
     assert [kernel_cache.cached("a kernel", lambda made=made: made) for made in (b"1", b"2")] == [b"1", b"2"]
+
+
+def test_a_user_without_a_home_gets_no_cache_in_the_working_folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.chdir(tmp_path)
+    assert kernel_cache.cached("a kernel", lambda: b"made") == b"made"
+    assert not list(tmp_path.iterdir())

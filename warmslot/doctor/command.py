@@ -131,7 +131,10 @@ def _compile(architectures: list[int], patterns: list[str]) -> list[str]:
 
     if not (kernels := [each for each in shipped_kernels() if any(fnmatch(each.name, name) for name in patterns)]):
         raise WarmslotError(f"no kernel's name matches {' or '.join(patterns)}")
-    print(f"The kernel cache is {kernel_cache.folder()}.", flush=True)
+    try:
+        print(f"The kernel cache is {kernel_cache.folder()}.", flush=True)
+    except FileNotFoundError as error:
+        print(f"No kernel is kept, as {error.strerror} and XDG_CACHE_HOME is not set.", flush=True)
     workers = max(1, min(usable_cores(), available_memory_bytes() // COMPILER_BYTES))
     try:
         return [

@@ -8,13 +8,15 @@ import hashlib
 import json
 import logging
 from collections.abc import Iterable
+from contextlib import suppress
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from warmslot.engine.gpu import driver_release
 from warmslot.kernels import interface
-from warmslot.kernels.cuda import kernel_cache, switches
+from warmslot.kernels.cache_files import cache_home
+from warmslot.kernels.cuda import switches
 
 if TYPE_CHECKING:
     from warmslot.kernels.cuda.device import DeviceInfo
@@ -55,18 +57,19 @@ def passed(facts: dict[str, Any]) -> set[str]:
 
 
 def note_pass(facts: dict[str, Any], features: Iterable[str]) -> None:
-    path, content = _path(facts), facts | {"features": sorted(passed(facts).union(features))}
+    content = facts | {"features": sorted(passed(facts).union(features))}
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        (path := _path(facts)).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(content, indent=2) + "\n")
     except OSError as error:
         log.warning("the check will run again at the next start, as it cannot be recorded: %s", error)
 
 
 def forget(facts: dict[str, Any]) -> None:
-    _path(facts).unlink(missing_ok=True)
+    with suppress(FileNotFoundError):
+        _path(facts).unlink()
 
 
 def _path(facts: dict[str, Any]) -> Path:
     name = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
-    return kernel_cache.cache_home() / "checked" / f"{name}.json"
+    return cache_home() / "checked" / f"{name}.json"
