@@ -72,11 +72,8 @@ async def native_embeddings(service: "Service", exchange: Exchange) -> None:
 
 
 def _pooling(service: "Service") -> Pooling:
-    """A chat model's vectors look right and retrieve poorly, so they are given only if the flags ask for them."""
-    if pooling := service.settings.pooling or service.model.pooling:
+    if pooling := service.model.pooling_under(service.settings):
         return pooling
-    if service.settings.embeddings:
-        return "mean"
     raise ApiError(
         501,
         f"{service.names[0]} was not made for embeddings: serve an embedding model, "

@@ -112,6 +112,11 @@ def file_text(name: object, data: object) -> str | None:
     return f"{name}\n{text}" if name and isinstance(name, str) else text
 
 
+def screen_line(width: int | None, height: int | None) -> str:
+    """Returns the line of a computer tool's description that gives the screen's size, or "" if it has none."""
+    return f"The screen is {width} by {height} pixels." if width and height else ""
+
+
 def function_tool(name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool | None) -> Tool:
     function = {"name": name, "description": description or "", "parameters": parameters or object_schema({})}
     return Tool(function, bool(strict))

@@ -156,7 +156,7 @@ def to_chat(service: Service, tenant: bytes, body: ChatBody) -> Chat:
         choice = _NamedChoice(function=asked) if isinstance(asked, dict) else asked
     tools = distinct(filter(None, (_tool(tool, f"{field}[{index}]", notes) for index, tool in enumerate(given))))
     turns = [
-        _turn(message, f"messages[{index}]", album, tools, has_results or message is not body.messages[-1])
+        _turn(message, index, album, tools, has_results or message is not body.messages[-1])
         for index, message in enumerate(body.messages)
     ]
     tool_choice, chosen_tools = _tool_choice(choice)
@@ -197,7 +197,8 @@ def _with_function_results(turns: list[Turn]) -> list[Turn]:
     return changed
 
 
-def _turn(message: _Message, field: str, album: Album, tools: list[Tool], is_settled: bool) -> Turn:
+def _turn(message: _Message, number: int, album: Album, tools: list[Tool], is_settled: bool) -> Turn:
+    field = f"messages[{number}]"
     if message.content is None and message.role not in ("assistant", "tool", "function"):
         raise InvalidRequestError(f"invalid {field}: it has no content")
     content = message.content or message.refusal or []
@@ -221,8 +222,7 @@ def _turn(message: _Message, field: str, album: Album, tools: list[Tool], is_set
             texts.append(text)
     calls = message.tool_calls or []
     if (older := message.function_call) and older.name and not calls:
-        call_id = f"call_{field.removeprefix('messages[').removesuffix(']')}"
-        calls = [_ToolCall(call_id, _Called(older.name, older.arguments))]
+        calls = [_ToolCall(f"call_{number}", _Called(older.name, older.arguments))]
     return Turn(
         message.role,
         album.joined(texts),

@@ -74,7 +74,7 @@ def describe(model: "Model", settings: Settings) -> dict[Kind, MadeBy]:
     own: dict[Kind, dict[str, Any]] = {
         "chat": generation | {"chat_template": _digest(model.template.source)} | encoder,
         "completion": generation,
-        "embedding": {"pooling": settings.pooling or model.pooling or ("mean" if settings.embeddings else None)},
+        "embedding": {"pooling": model.pooling_under(settings)},
     }
     changed, made_by = _changed(settings), {}
     for kind, names in DECIDING_SETTINGS.items():

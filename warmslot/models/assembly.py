@@ -4,8 +4,6 @@ import logging
 from collections import Counter
 from functools import partial
 
-from gguf import GGML_QUANT_SIZES
-
 from warmslot.errors import StartupError
 from warmslot.kernels.weights import QUANTISED, Weight, WeightType
 from warmslot.models.config import ModelConfig, ModelWeights
@@ -61,10 +59,7 @@ def _check_types(matrices: Tensors) -> None:
         names = " and ".join(kind.name for kind, _ in others.most_common())
         raise StartupError(unsupported(names))
     for tensor in matrices.values():
-        if tensor.shape[-1] % (block := GGML_QUANT_SIZES[tensor.type][0]):
-            raise StartupError(
-                f"tensor {tensor.name} has rows of {tensor.shape[-1]}, and {tensor.type.name} has blocks of {block}"
-            )
+        tensor.require_whole_blocks()
 
 
 def _quantised_types(matrices: Tensors, stored: dict[str, WeightType], quantize: WeightType) -> dict[str, WeightType]:

@@ -9,7 +9,7 @@ from warmslot.errors import StartupError
 from warmslot.models.config import DeltaConfig, ExpertsConfig, ModelConfig
 from warmslot.models.files import Count, Index, Positive, SmallCount, read_json, typed
 from warmslot.models.rope import RopeSettings, build_rope, interleaved_axes, used_rope_keys
-from warmslot.models.shapes import ARCHITECTURES
+from warmslot.models.shapes import ARCHITECTURES, Traits
 
 CONFIG_FILE = "config.json"
 
@@ -92,9 +92,13 @@ def read_config(folder: Path) -> FolderConfig:
     return config
 
 
+def _traits(model_type: str) -> Traits:
+    return ARCHITECTURES[_FAMILIES[model_type][0]]
+
+
 def _used(model_type: str, values: dict[str, Any]) -> dict[str, Any]:
     """Leaves out the nulls, and the fields that the family does not read, which checkpoints fill with anything."""
-    traits, is_gpt_oss = ARCHITECTURES[_FAMILIES[model_type][0]], model_type == "gpt_oss"
+    traits, is_gpt_oss = _traits(model_type), model_type == "gpt_oss"
     may_switch_window = model_type in ("qwen2", "qwen3", "qwen3_moe")
     has_window = model_type in ("mistral", "gpt_oss") or (may_switch_window and values.get("use_sliding_window"))
     is_read = {
@@ -199,12 +203,12 @@ def _rope_settings(config: FolderConfig) -> RopeSettings:
     given = {key: value for key, value in (*outer.items(), *nested.items()) if value is not None}
     if config.model_type == "gpt_oss":
         given.setdefault("rope_theta", 150000.0)
-    given = used_rope_keys(given, has_axes=ARCHITECTURES[_FAMILIES[config.model_type][0]].hybrid)
+    given = used_rope_keys(given, has_axes=_traits(config.model_type).hybrid)
     return typed(given, RopeSettings, f"{CONFIG_FILE}, RoPE settings")
 
 
 def _layer_types(config: FolderConfig) -> list[str]:
-    layers, is_hybrid = range(config.num_hidden_layers), ARCHITECTURES[_FAMILIES[config.model_type][0]].hybrid
+    layers, is_hybrid = range(config.num_hidden_layers), _traits(config.model_type).hybrid
     known = ("full_attention", "linear_attention" if is_hybrid else "sliding_attention")
     if config.layer_types is None:
         if is_hybrid or config.model_type == "gpt_oss":

@@ -29,6 +29,10 @@ class Model:
     pooling: Pooling | None = None  # that its files ask for
     sight_hindrance: str = ""  # why it reads no images, although such a model can
 
+    def pooling_under(self, settings: Settings) -> Pooling | None:
+        """Returns None if it gives no embeddings. A chat model's retrieve poorly, so a flag must ask for them."""
+        return settings.pooling or self.pooling or ("mean" if settings.embeddings else None)
+
     @property
     def parameter_count(self) -> int:
         in_matrices = sum(matrix.rows * matrix.columns for matrix in self.weights.matrices.values())

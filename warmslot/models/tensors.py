@@ -60,6 +60,12 @@ class Tensor(ABC):
         if self.shape != shape:
             raise StartupError(f"tensor {self.name} has shape {self.shape}, but the configuration implies {shape}")
 
+    def require_whole_blocks(self) -> None:
+        if self.shape[-1] % (block := gguf.GGML_QUANT_SIZES[self.type][0]):
+            raise StartupError(
+                f"tensor {self.name} has rows of {self.shape[-1]}, and {self.type.name} has blocks of {block}"
+            )
+
     def read_vector(self) -> NDArray[np.float32]:
         if self.type not in (TensorType.F32, TensorType.F16, TensorType.BF16):
             raise StartupError(f"tensor {self.name} is {self.type.name}, and vectors must be F32, F16 or BF16")

@@ -3,7 +3,6 @@
 import hashlib
 import math
 
-from gguf import GGML_QUANT_SIZES
 from xxhash import xxh3_128
 
 from warmslot.errors import StartupError
@@ -103,10 +102,7 @@ def _check(tensor: StoredTensor, shape: tuple[int, ...]) -> None:
     tensor.require_shape(shape)
     if not is_supported(tensor.type):
         raise StartupError(f"tensor {tensor.name}: {unsupported(tensor.type.name)}")
-    if shape[-1] % (block := GGML_QUANT_SIZES[tensor.type][0]):
-        raise StartupError(
-            f"tensor {tensor.name} has rows of {shape[-1]}, and {tensor.type.name} has blocks of {block}"
-        )
+    tensor.require_whole_blocks()
 
 
 def _describe(tensor: StoredTensor) -> tuple[str, str]:

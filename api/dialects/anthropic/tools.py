@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from warmslot.api.translation import Notes, ToolName, Word, distinct, function_tool, object_schema
+from warmslot.api.translation import Notes, ToolName, Word, distinct, function_tool, object_schema, screen_line
 from warmslot.chat.turns import Tool
 from warmslot.errors import InvalidRequestError
 from warmslot.text.template import to_json
@@ -78,10 +78,8 @@ class ToolParam(msgspec.Struct):
 
     def details(self) -> list[str]:
         """Returns lines for the description that say what a function's definition has no field for."""
-        lines = [f"Example input: {to_json(example)}" for example in self.input_examples or ()]
-        if self.display_width_px and self.display_height_px:
-            lines.insert(0, f"The screen is {self.display_width_px} by {self.display_height_px} pixels.")
-        return lines
+        screen = screen_line(self.display_width_px, self.display_height_px)
+        return [screen, *(f"Example input: {to_json(example)}" for example in self.input_examples or ())]
 
 
 def to_tools(params: Sequence[ToolParam], notes: Notes) -> list[Tool]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from warmslot.api.translation import Notes, ToolName, Word, free_form_tool, function_tool, object_schema
+from warmslot.api.translation import Notes, ToolName, Word, free_form_tool, function_tool, object_schema, screen_line
 from warmslot.chat.turns import Tool
 from warmslot.errors import InvalidRequestError
 
@@ -136,8 +136,8 @@ class Toolbox:
         if self._targets.setdefault(flat, target) != target:
             raise InvalidRequestError(f"invalid tools: two different ones are called {flat!r}")
         description = preface + (param.description or (built_in.description if built_in else ""))
-        if param.display_width and param.display_height:
-            description += f"\nThe screen is {param.display_width} by {param.display_height} pixels."
+        if screen := screen_line(param.display_width, param.display_height):
+            description += f"\n{screen}"
         if kind == "custom":
             return free_form_tool(flat, description, param.format)
         return function_tool(flat, description, param.parameters or (built_in and built_in.parameters), param.strict)

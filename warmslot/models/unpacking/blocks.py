@@ -36,6 +36,11 @@ def small_fields(stored: Bytes, bits: int) -> Bytes:
     return split_fields(np.ascontiguousarray(stored.T), bits, ones=1)
 
 
+def in_turn(fields: NDArray) -> NDArray:
+    """Orders the result of `small_fields` so that all the fields of a byte come before those of the next."""
+    return fields.swapaxes(0, 1).reshape(-1, fields.shape[-1])
+
+
 def half_at(stored: Bytes, at: int) -> NDArray[np.float32]:
     return stored[:, at : at + 2].view(np.float16)[:, 0].astype(np.float32)
 

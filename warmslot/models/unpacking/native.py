@@ -12,6 +12,7 @@ from warmslot.models.unpacking.blocks import (
     Words,
     as_words,
     half_at,
+    in_turn,
     rounded,
     small_fields,
     split_fields,
@@ -86,10 +87,7 @@ def q2_k(stored: Bytes, out: Bytes) -> None:
 
 
 def iq4_xs(stored: Bytes, out: Bytes) -> None:
-    high, low = (
-        small_fields(part, bits).swapaxes(0, 1).reshape(8, -1)
-        for part, bits in ((stored[:, 2:4], 2), (stored[:, 4:8], 4))
-    )
+    high, low = in_turn(small_fields(stored[:, 2:4], 2)), in_turn(small_fields(stored[:, 4:8], 4))
     factors = (low | high << 4).view(np.int8) - 32
     _write_nibbles(out, rounded((factors * half_at(stored, 0)).T), stored[:, 8:])
 

@@ -11,7 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.kernels.weights import LAYOUTS
-from warmslot.models.unpacking.blocks import Bytes, Words, as_words, half_at, small_fields, split_fields, write_blocks
+from warmslot.models.unpacking.blocks import (
+    Bytes,
+    Words,
+    as_words,
+    half_at,
+    in_turn,
+    small_fields,
+    split_fields,
+    write_blocks,
+)
 
 _ZERO = LAYOUTS["q6_h"].zero
 
@@ -50,11 +59,6 @@ def _indexes(stored: Bytes) -> NDArray[np.uint16]:
     return stored.T.astype(np.uint16, order="C")
 
 
-def _in_turn(fields: NDArray) -> NDArray:
-    """Orders the result of `small_fields` so that all the fields of a byte come before those of the next."""
-    return fields.swapaxes(0, 1).reshape(-1, fields.shape[-1])
-
-
 def _both_rows(entries: NDArray) -> NDArray:
     """Turns indexes of entries of eight columns into those of their two rows."""
     return (2 * entries[:, None] + np.arange(2, dtype=entries.dtype)[:, None]).reshape(-1, entries.shape[-1])
@@ -62,7 +66,7 @@ def _both_rows(entries: NDArray) -> NDArray:
 
 def _signed_codes(table: Words, rows: NDArray, signs: Bytes) -> Words:
     """`rows` has a row of the grid for every four columns, and `signs` has a byte for every eight."""
-    return table.take(rows << 4 | _in_turn(split_fields(signs, 4, ones=1)))
+    return table.take(rows << 4 | in_turn(split_fields(signs, 4, ones=1)))
 
 
 def _signs_and_scales(words: Words) -> tuple[Bytes, NDArray[np.float32]]:
@@ -73,9 +77,9 @@ def _signs_and_scales(words: Words) -> tuple[Bytes, NDArray[np.float32]]:
 
 def iq3_s(stored: Bytes, out: Bytes) -> None:
     """Its levels are the odd numbers from -15 to 15."""
-    rows = _indexes(stored[:, 2:66]) | _in_turn(small_fields(stored[:, 66:74], 1)).astype(np.uint16) << 8
+    rows = _indexes(stored[:, 2:66]) | in_turn(small_fields(stored[:, 66:74], 1)).astype(np.uint16) << 8
     codes = _signed_codes(_signed_table("IQ3_S", 2, 7.5), rows, np.ascontiguousarray(stored[:, 74:106].T))
-    scales = (2 * _in_turn(small_fields(stored[:, 106:], 4)) + 1) * half_at(stored, 0)
+    scales = (2 * in_turn(small_fields(stored[:, 106:], 4)) + 1) * half_at(stored, 0)
     write_blocks(out, "q4_1", codes, 2 * scales, -15 * scales)
 
 
@@ -98,13 +102,13 @@ def iq2_xxs(stored: Bytes, out: Bytes) -> None:
 
 def iq2_xs(stored: Bytes, out: Bytes) -> None:
     both = np.ascontiguousarray(stored[:, 2:66].view(np.uint16).T)
-    scales = _in_turn(small_fields(stored[:, 66:], 4))
+    scales = in_turn(small_fields(stored[:, 66:], 4))
     _write_iq2(stored, out, "IQ2_XS", both & 511, _SIGNS_WITH_PARITY.take(both >> 9), scales)
 
 
 def iq2_s(stored: Bytes, out: Bytes) -> None:
-    entries = _indexes(stored[:, 2:34]) | _in_turn(small_fields(stored[:, 66:74], 2)).astype(np.uint16) << 8
-    scales = _in_turn(small_fields(stored[:, 74:], 4))
+    entries = _indexes(stored[:, 2:34]) | in_turn(small_fields(stored[:, 66:74], 2)).astype(np.uint16) << 8
+    scales = in_turn(small_fields(stored[:, 74:], 4))
     _write_iq2(stored, out, "IQ2_S", entries, np.ascontiguousarray(stored[:, 34:66].T), scales)
 
 
@@ -124,7 +128,7 @@ def iq1_s(stored: Bytes, out: Bytes) -> None:
 
 def iq1_m(stored: Bytes, out: Bytes) -> None:
     """Here each eight columns move their levels, by the bit above their index, so the codes count eighths."""
-    entries = _indexes(stored[:, :32]) | _in_turn(small_fields(stored[:, 32:48], 4)).astype(np.uint16) << 8
+    entries = _indexes(stored[:, :32]) | in_turn(small_fields(stored[:, 32:48], 4)).astype(np.uint16) << 8
     codes = _ternary_table(8, (_ZERO + 1, _ZERO - 1)).take(_both_rows(entries))
     head = np.ascontiguousarray(stored[:, 48:].view(np.uint16).T)
     factor = np.bitwise_or.reduce(head >> 12 << np.arange(0, 16, 4, dtype=np.uint16)[:, None])  # a nibble in each
