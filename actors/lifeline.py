@@ -26,7 +26,7 @@ MIN_SUSPECT_S = 3
 class Watched:
     """An actor's own methods keep Ray's default group, which runs one caller's calls one at a time and in order.
 
-    These two have their own threads, so a long queue of commands does not delay them.
+    `watch` and `pulse` have their own threads, so a long queue of commands does not delay them.
     """
 
     THREADS: ClassVar = {"lifeline": 2}

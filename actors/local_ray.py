@@ -31,10 +31,10 @@ MAX_TEMP_PATH_BYTES = 64
 HEAD_EXIT_TIMEOUT_S = 20
 
 BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"
-"""In Ray's home, it stops Ray's probe for cloud metadata."""
+"""Ray does not probe for cloud metadata if its home folder holds a file of this name."""
 
 CACHE_VARIABLES = ("LLAMA_CACHE", "HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")
-"""Their paths may start with a `~`, which in an actor would name Ray's home."""
+"""These variables may hold a path that starts with `~`, which in an actor would name Ray's home."""
 
 
 class LocalRay(Driver):

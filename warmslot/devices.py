@@ -20,7 +20,7 @@ from warmslot.settings import Settings, Stage
 log = logging.getLogger("warmslot.serve")
 
 CHECK_TIMEOUT_S = 600
-"""For the check of one GPU. A call to a broken driver may never return."""
+"""The check of one GPU may take this long. A call to a broken driver may never return."""
 
 
 async def choose_device(weights: ModelWeights, settings: Settings) -> tuple[Settings, Capacity]:

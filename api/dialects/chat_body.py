@@ -176,7 +176,7 @@ def to_chat(service: Service, tenant: bytes, body: ChatBody) -> Chat:
 
 
 def _continues(body: ChatBody, turns: list[Turn], by_default: bool) -> Literal["content", "reasoning"] | None:
-    """After two assistant messages a new reply begins, as at OpenAI. Group chats end that way."""
+    """Returns the part of the last message that the reply continues. Two assistant messages get a new reply."""
     ends_with_one_reply = turns[-1].role == "assistant" and (len(turns) == 1 or turns[-2].role != "assistant")
     if not (body.continue_final_message or (by_default and ends_with_one_reply)):
         return None

@@ -158,7 +158,7 @@ def _read(source: Path) -> bytes:
 
 
 def _are_as_imported(sources: list[Path]) -> bool:
-    """After an upgrade under this process, the files no longer describe the code that it runs.
+    """Tells whether the files still hold the code that this process runs. After an upgrade they do not.
 
     An installer can keep a file's mtime, but not its ctime. A swapped folder keeps both, but replaces this file.
     """

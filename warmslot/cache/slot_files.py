@@ -32,7 +32,7 @@ VERSION = 3
 _MAGIC = b"WSLOTSEQ"
 _LLAMA_MAGICS = (b"qsgg", b"nsgg")
 _SIZES = {1: struct.Struct("<5I"), 2: struct.Struct("<5IQ"), 3: struct.Struct("<5IQI")}
-"""By version. Each holds the fields of `_Sizes` that it has room for."""
+"""Each version's header holds as many of the fields of `_Sizes` as its struct has room for."""
 _CHECKPOINT = struct.Struct("<IQ")  # position, bytes of the image
 _MAX_NAME_BYTES = 255
 # No file name may hold "..", so those of tenants' folders and of temporary files cannot be asked for.

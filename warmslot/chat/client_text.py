@@ -44,7 +44,7 @@ class ClientText:
         return replace(tool, function=self._value(tool.function))
 
     def variables(self, variables: dict[str, Any]) -> dict[str, Any]:
-        """Those of --chat-template-kwargs are part of the template, and stay as they are."""
+        """Escapes a request's template variables. Those of --chat-template-kwargs stay as they are."""
         own = self._server_variables
         return {name: value if value is own.get(name) else self._value(value) for name, value in variables.items()}
 

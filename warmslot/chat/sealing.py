@@ -24,7 +24,7 @@ def is_sealed(text: str | None) -> bool:
 
 
 class Sealer:
-    """Its secret lies in the disk cache's folder, so later servers and those that share the folder have it too."""
+    """Encrypts and decrypts replies with a secret that all servers of one disk cache share through its folder."""
 
     def __init__(self, folder: str) -> None:
         self.path = Path(folder) / f"warmslot-replies-v{VERSION}.key"

@@ -6,7 +6,7 @@ Nothing here follows the loader. A change would make users' slot files look like
 from collections.abc import Iterator
 
 Conversions = dict[str, tuple[str, str]]
-"""For each matrix, its layout and the name of the code that converted it."""
+"""This maps each matrix's name to its layout and to the name of the code that converted it."""
 
 _GGUF_VERSION = "0.19.0"  # which that release was pinned to
 _FLOATS = {"F32": "f32", "F16": "f16", "BF16": "bf16"}

@@ -1,4 +1,4 @@
-"""From a hub name to a model in the cache. The hub is asked only if the cache cannot settle what the name means."""
+"""Finds or downloads the model that a hub name means. The hub is asked only if the cache cannot settle that."""
 
 import logging
 from collections.abc import Iterator

@@ -70,13 +70,13 @@ def _signed_codes(table: Words, rows: NDArray, signs: Bytes) -> Words:
 
 
 def _signs_and_scales(words: Words) -> tuple[Bytes, NDArray[np.float32]]:
-    """In the XXS types, a word for 32 columns holds four times seven signs, and then four bits of scale."""
+    """Splits the XXS types' words. Each covers 32 columns, with four times seven signs and a four-bit scale."""
     sevens = words[:, None] >> np.arange(0, 28, 7, dtype=np.uint32)[:, None] & 127
     return _SIGNS_WITH_PARITY.take(sevens.reshape(32, -1)), (words >> 28).astype(np.float32).repeat(2, axis=0)
 
 
 def iq3_s(stored: Bytes, out: Bytes) -> None:
-    """Its levels are the odd numbers from -15 to 15."""
+    """IQ3_S has as its levels the odd numbers from -15 to 15."""
     rows = _indexes(stored[:, 2:66]) | in_turn(small_fields(stored[:, 66:74], 1)).astype(np.uint16) << 8
     codes = _signed_codes(_signed_table("IQ3_S", 2, 7.5), rows, np.ascontiguousarray(stored[:, 74:106].T))
     scales = (2 * in_turn(small_fields(stored[:, 106:], 4)) + 1) * half_at(stored, 0)
@@ -84,7 +84,7 @@ def iq3_s(stored: Bytes, out: Bytes) -> None:
 
 
 def iq3_xxs(stored: Bytes, out: Bytes) -> None:
-    """Its levels are even numbers up to 62."""
+    """IQ3_XXS has as its levels even numbers up to 62."""
     signs, scales = _signs_and_scales(as_words(stored[:, 66:]))
     codes = _signed_codes(_signed_table("IQ3_XXS", 2, _ZERO), _indexes(stored[:, 2:66]), signs)
     write_blocks(out, "q6_h", codes, (scales + 0.5) * half_at(stored, 0))
@@ -118,7 +118,7 @@ def _triples(halves: NDArray[np.uint16]) -> NDArray:
 
 
 def iq1_s(stored: Bytes, out: Bytes) -> None:
-    """Its levels are -1, 0 and 1, and each 32 columns move theirs up or down by an eighth."""
+    """IQ1_S has the levels -1, 0 and 1, which each group of 32 columns moves up or down by an eighth."""
     high = np.ascontiguousarray(stored[:, 34:].view(np.uint16).T)
     codes = _ternary_table(1, (1,)).take(_both_rows(_indexes(stored[:, 2:34]) | _triples(high) << 8))
     scales = (2 * (high >> 12 & 7) + 1) * half_at(stored, 0)
@@ -127,7 +127,7 @@ def iq1_s(stored: Bytes, out: Bytes) -> None:
 
 
 def iq1_m(stored: Bytes, out: Bytes) -> None:
-    """Here each eight columns move their levels, by the bit above their index, so the codes count eighths."""
+    """IQ1_M moves the levels of each eight columns by the bit above their index, so the codes count eighths."""
     entries = _indexes(stored[:, :32]) | in_turn(small_fields(stored[:, 32:48], 4)).astype(np.uint16) << 8
     codes = _ternary_table(8, (_ZERO + 1, _ZERO - 1)).take(_both_rows(entries))
     head = np.ascontiguousarray(stored[:, 48:].view(np.uint16).T)
