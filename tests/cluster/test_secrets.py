@@ -3,6 +3,7 @@
 import os
 import secrets
 import threading
+from collections import defaultdict
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -66,7 +67,19 @@ def test_a_private_ray_gets_no_secret(hub, tmp_path, replicas):
         assert [secrets_in(actor) for actor in actors] == [set()] * (1 + 2 * replicas)
 
 
-def test_on_a_cluster_only_the_device_gets_the_token_and_downloads_a_gated_model(hub, tmp_path):
+def test_on_a_cluster_only_the_device_gets_the_token_and_downloads_a_gated_model(hub, tmp_path, monkeypatch):
+    """The device holds the token only while it downloads, so the actors are searched then too."""
+    found = defaultdict(set)
+
+    def search():
+        for actor in cluster.actors():
+            found[actor.name().partition("Actor")[0]] |= secrets_in(actor)
+
+    def on_download(file):
+        if file == "model.safetensors":
+            search()
+
+    monkeypatch.setattr(hub, "on_download", on_download)
     with closing(Cluster(HF_ENDPOINT=hub.url, LLAMA_API_KEY=NODES_KEY)) as cluster:
         cluster.head.wait()
         worker = cluster.add_node(gpus=0).wait()
@@ -74,7 +87,7 @@ def test_on_a_cluster_only_the_device_gets_the_token_and_downloads_a_gated_model
         with Server(*flags, env=cluster.variables | {"HF_HOME": str(tmp_path), "HF_TOKEN": TOKEN}) as server:
             assert_serves(server)
             assert list(worker.home.rglob("model.safetensors"))
-            found = {actor.name().partition("Actor")[0]: secrets_in(actor) for actor in cluster.actors()}
+            search()
             assert found == {"ray::Device": {TOKEN}, "ray::Slot": set(), "ray::Scheduler": set()}
 
 

@@ -24,6 +24,7 @@ class MockHub(ThreadingHTTPServer):
         self.stall_at, self.released = None, threading.Event()  # a download stops at that byte until it is released
         self.requests, self.tokens = [], set()
         self.downloads, self.starts = [], []  # the files that were asked for up to their end, and from which byte
+        self.on_download = lambda file: None  # runs while the client waits for that file
         self.sent_bytes = 0
 
     def push(self, repo, files):
@@ -70,6 +71,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command == "GET" and not last:
             hub.downloads.append(file)
             hub.starts.append(start)
+            hub.on_download(file)
             stall_at = hub.stall_at
         if self.headers["Range"] and hub.refuses_ranges:
             self._answer(501)
