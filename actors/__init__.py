@@ -1,1 +1,1 @@
-"""Ray shells around the core, and the code that starts them."""
+"""The scheduler, slot and device actors, which are thin Ray shells around the core."""

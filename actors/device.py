@@ -17,23 +17,23 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import ray
 from ray.actor import ActorHandle
 
-from warmslot.actors.channel import DeviceEnd
-from warmslot.actors.lifeline import Watched
-from warmslot.actors.shared_buffer import BufferAddress
-from warmslot.actors.step_loop import StepLoop
-from warmslot.actors.switchboard import Invitation
-from warmslot.actors.timers import slow_ray_timers
-from warmslot.cache.disk import DiskStore, prepare_folder
-from warmslot.cache.resuming import TRAIL_LEAD_TOKENS
-from warmslot.grammars.vocabulary import Vocabulary
+from warmslot.actors.ray_host.timers import slow_ray_timers
+from warmslot.actors.supervision.liveness import Watched
+from warmslot.actors.transport.shared_buffer import BufferAddress
+from warmslot.actors.transport.step_loop import StepLoop
+from warmslot.actors.transport.token_server import Invitation
+from warmslot.actors.transport.token_socket import DeviceEnd
+from warmslot.cache.checkpoints.keys import TRAIL_LEAD_TOKENS
+from warmslot.cache.disk.store import DiskStore, prepare_folder
+from warmslot.engine.commands import Loaded
 from warmslot.logs import Throttle, start_logging
-from warmslot.scheduling.calls import CacheFacts, Call
-from warmslot.scheduling.desk import Loaded
 from warmslot.settings import Settings
+from warmslot.slot.calls import CacheFacts, Call
+from warmslot.structured.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from warmslot.engine.tenancy import RegionStatus
-    from warmslot.engine.vitals import Vitals
+    from warmslot.engine.device_slot import RegionStatus
+    from warmslot.engine.stats import Vitals
     from warmslot.kernels.interface import Capacity
     from warmslot.models.config import ModelWeights
 
@@ -82,8 +82,8 @@ class DeviceActor(Watched):
     @ray.method(concurrency_group="steps")
     def admit(self, settings: Settings, hf_token: str) -> Loadout:
         """Finds the model on this node, and sizes an engine for the devices that Ray has given this actor."""
-        from warmslot.devices import choose_device
-        from warmslot.engine.machine import available_memory_bytes, usable_cores
+        from warmslot.loading.devices import choose_device
+        from warmslot.machine import available_memory_bytes, usable_cores
         from warmslot.models.model import open_model
 
         weights = open_model(replace(settings, hf_token=hf_token)).weights
@@ -103,9 +103,9 @@ class DeviceActor(Watched):
             self._load_clock = None
 
     def _load(self, loadout: Loadout, vocabulary: Vocabulary | None) -> CacheFacts:
-        from warmslot.engine.guides import Guides
-        from warmslot.engine.loading import load_engine
-        from warmslot.engine.pictures import Gallery
+        from warmslot.engine.encoder_cache import Gallery
+        from warmslot.loading.builder import load_engine
+        from warmslot.structured.manager import Guides
 
         (weights, settings, capacity, disk_bytes), channel = loadout, self._channel
         # Building the guides holds the GIL, so doing it for the first grammar would pause the streams of the time.

@@ -6,14 +6,14 @@ import time
 import ray
 from ray.actor import ActorHandle
 
-from warmslot.actors.lifeline import Watched
-from warmslot.actors.timers import slow_ray_timers
+from warmslot.actors.ray_host.timers import slow_ray_timers
+from warmslot.actors.supervision.liveness import Watched
 from warmslot.cache.messages import IndexChanges
-from warmslot.scheduling.messages import Release, Ticket, Work
-from warmslot.scheduling.placement import Placement
-from warmslot.scheduling.routing import Link
-from warmslot.scheduling.scheduler import Scheduler
-from warmslot.scheduling.status import SlotStatus
+from warmslot.scheduler.messages import Release, Ticket, Work
+from warmslot.scheduler.placement import Placement
+from warmslot.scheduler.routing import Link
+from warmslot.scheduler.scheduler import Scheduler
+from warmslot.scheduler.status import SlotStatus
 
 
 class SchedulerActor(Watched):

@@ -5,15 +5,15 @@ import logging
 import ray
 from ray.actor import ActorHandle
 
-from warmslot.actors.lane import DeviceLink, ThreadLane
-from warmslot.actors.lifeline import Watched
-from warmslot.actors.timers import slow_ray_timers
-from warmslot.cache.disk import DiskStore
+from warmslot.actors.ray_host.timers import slow_ray_timers
+from warmslot.actors.supervision.liveness import Watched
+from warmslot.actors.transport.transfer_worker import DeviceLink, ThreadLane
+from warmslot.cache.disk.store import DiskStore
 from warmslot.cache.messages import Save
-from warmslot.scheduling.calls import CacheFacts
-from warmslot.scheduling.messages import Work
-from warmslot.scheduling.slot import Slot
+from warmslot.scheduler.messages import Work
 from warmslot.settings import Settings
+from warmslot.slot.calls import CacheFacts
+from warmslot.slot.slot import Slot
 
 FILE_TIMEOUT_FACTOR = 10
 """Slot actions wait this many times --device-timeout for the disk, as flushing a large file can take minutes."""

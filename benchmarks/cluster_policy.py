@@ -15,14 +15,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from warmslot.cache.hashes import Identity, pack
 from warmslot.cache.messages import IndexChanges
-from warmslot.cache.names import Identity, pack
-from warmslot.jobs import Job, Sampling
 from warmslot.kernels.paging import PAGE_TOKENS
-from warmslot.scheduling.index import PageNames
-from warmslot.scheduling.messages import Release, Ticket, issue_tickets
-from warmslot.scheduling.routing import Link
-from warmslot.scheduling.scheduler import Scheduler
+from warmslot.requests import Job, Sampling
+from warmslot.scheduler.messages import Release, Ticket, issue_tickets
+from warmslot.scheduler.prefix_index import PageNames
+from warmslot.scheduler.routing import Link
+from warmslot.scheduler.scheduler import Scheduler
 
 PREFILL_TOKEN_S, DECODE_TOKEN_S = 1 / 8000, 1 / 80
 LINK = Link(32_768 / 500e6)  # an 8B model's KV in 4 bits, at the default --move-rate

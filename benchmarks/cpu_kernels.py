@@ -9,8 +9,8 @@ import numpy as np
 
 from benchmarks.bandwidth import add_threads_flag
 from warmslot.kernels import ops
-from warmslot.kernels.cpu.isa import ISA
-from warmslot.kernels.cpu.program import CpuProgram
+from warmslot.kernels.cpu.isa.features import ISA
+from warmslot.kernels.cpu.runner import CpuProgram
 from warmslot.kernels.interface import Capacity, KvShape, RecurrentShape, Segment
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, QUANTISED, Weight, WeightType
 

@@ -17,9 +17,9 @@ from typing import NamedTuple
 
 import psutil
 
-from warmslot.engine.gpu import open_gpu
 from warmslot.errors import StartupError
-from warmslot.kernels.cuda import switches
+from warmslot.kernels.cuda.runtime import switches
+from warmslot.loading.gpu import open_gpu
 
 ROOT = Path(__file__).parents[1]
 LIMIT_S = 600

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 from warmslot.engine.engine import Engine
 from warmslot.engine.leases import Lease
-from warmslot.engine.loading import load_engine
-from warmslot.jobs import Job, Output, Sampling
 from warmslot.kernels.interface import Capacity
 from warmslot.kernels.weights import BLOCK, LAYOUTS, Weight, WeightType
+from warmslot.loading.builder import load_engine
 from warmslot.models.architecture import completed_head, head_config
 from warmslot.models.config import DeltaConfig, ExpertsConfig, ModelConfig, ModelWeights
 from warmslot.models.shapes import expected_shapes, is_matrix
+from warmslot.requests import Job, Output, Sampling
 from warmslot.settings import Settings
 
 _DISTINCT_BLOCKS = 65_537  # a prime, so that rows which repeat them still differ

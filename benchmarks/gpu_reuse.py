@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from benchmarks.gpu_models import driving, llama, random_prompt, random_weights
-from warmslot.engine.gpu import open_gpu
-from warmslot.jobs import Output
 from warmslot.kernels.interface import Capacity
 from warmslot.kernels.paging import pages_for
+from warmslot.loading.gpu import open_gpu
 from warmslot.models.architecture import kv_shape
 from warmslot.models.config import ModelConfig
+from warmslot.requests import Output
 
 CONTEXTS = (81_920, 262_144)
 WIDE_BYTES = 1 << 32  # of f16: past 2^31 bytes, and past 2^31 elements

@@ -13,16 +13,16 @@ import torch
 
 from benchmarks import gpu_peers
 from benchmarks.gpu_models import Driver, as_hybrid, driving, llama, random_prompt, random_weights, with_experts
-from warmslot.engine.gpu import driver_release, open_gpu
-from warmslot.engine.loading import GPU_BATCH_TOKENS
 from warmslot.kernels import ops
-from warmslot.kernels.cuda.device import DEVICE
-from warmslot.kernels.cuda.program import CudaProgram
-from warmslot.kernels.draws import Draw
+from warmslot.kernels.cuda.runner import CudaProgram
+from warmslot.kernels.cuda.runtime.device import DEVICE
 from warmslot.kernels.interface import Capacity, KvShape, Segment
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.paging import pages_for
+from warmslot.kernels.sampler_io import Draw
 from warmslot.kernels.weights import WeightType
+from warmslot.loading.builder import GPU_BATCH_TOKENS
+from warmslot.loading.gpu import driver_release, open_gpu
 from warmslot.models.architecture import build_ops, kv_shape
 from warmslot.models.config import ModelConfig, ModelWeights
 

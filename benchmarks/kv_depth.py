@@ -9,12 +9,12 @@ from contextlib import ExitStack, closing
 import numpy as np
 
 from benchmarks.bandwidth import add_threads_flag
-from warmslot.kernels.cpu.isa import ISA
-from warmslot.kernels.cpu.program import CpuProgram
-from warmslot.kernels.draws import Draw
+from warmslot.kernels.cpu.isa.features import ISA
+from warmslot.kernels.cpu.runner import CpuProgram
 from warmslot.kernels.interface import Capacity, Segment
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.paging import pages_for
+from warmslot.kernels.sampler_io import Draw
 from warmslot.models.architecture import build_ops, kv_shape, with_kv_format
 from warmslot.models.model import open_model
 from warmslot.settings import Settings

@@ -19,12 +19,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tests.logits import any_draw
-from warmslot.engine.machine import usable_cores
-from warmslot.kernels.cpu.program import CpuProgram
+from warmslot.kernels.cpu.runner import CpuProgram
 from warmslot.kernels.interface import MAX_STEP_DRAFTS, Capacity, Segment
 from warmslot.kernels.kv_format import KvFormat, KvType
 from warmslot.kernels.ops import Sample
 from warmslot.kernels.paging import pages_for
+from warmslot.machine import usable_cores
 from warmslot.models.architecture import build_ops, kv_shape, with_kv_format
 from warmslot.models.config import ModelWeights
 from warmslot.models.model import open_model

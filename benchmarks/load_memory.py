@@ -16,8 +16,8 @@ import numpy as np
 from benchmarks.servers import WARMSLOT, running
 from tests.models.published import iq4_nl_tensors, qwen35_27b
 from tests.tiny_models import VOCAB_SIZE, write_gguf, write_tiny_model
-from warmslot.models.gguf_header import read_header
-from warmslot.models.tensors import byte_count
+from warmslot.models.loaders.gguf.header import read_header
+from warmslot.models.loaders.tensors import byte_count
 
 
 def write_zeros(path: Path, layers: int, tiny: Path) -> Path:

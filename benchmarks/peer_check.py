@@ -19,17 +19,17 @@ from tests.logits import any_draw
 from tests.tiny_checkpoints import as_published
 from tests.tiny_models import FAMILIES as TINY_FAMILIES
 from tests.tiny_models import VOCAB_SIZE, write_tiny_model
-from warmslot.kernels.cpu.program import CpuProgram
+from warmslot.kernels.cpu.runner import CpuProgram
 from warmslot.kernels.interface import Capacity, Segment
 from warmslot.kernels.paging import pages_for
-from warmslot.kernels.reference.program import as_floats, dequantise
+from warmslot.kernels.reference.runner import as_floats, dequantise
 from warmslot.models.architecture import build_ops, kv_shape
 from warmslot.models.config import ModelWeights
-from warmslot.models.files import typed
-from warmslot.models.gguf_header import read_header
-from warmslot.models.gguf_parts import read_joined_header
+from warmslot.models.loaders.files import typed
+from warmslot.models.loaders.gguf.header import read_header
+from warmslot.models.loaders.gguf.parts import read_joined_header
 from warmslot.models.model import open_model
-from warmslot.models.unpacking import UNPACKINGS
+from warmslot.models.quant import UNPACKINGS
 from warmslot.settings import Settings
 from warmslot.text.tokenizer_gguf import GgufVocabulary, tokenizer_from_gguf
 

@@ -10,10 +10,10 @@ import statistics
 import time
 from collections import defaultdict
 
-from warmslot.cache.names import Identity
-from warmslot.jobs import Job, Sampling
-from warmslot.scheduling.messages import Release, Ticket, issue_tickets
-from warmslot.scheduling.scheduler import Scheduler
+from warmslot.cache.hashes import Identity
+from warmslot.requests import Job, Sampling
+from warmslot.scheduler.messages import Release, Ticket, issue_tickets
+from warmslot.scheduler.scheduler import Scheduler
 
 VOCAB_SIZE = 150_000
 

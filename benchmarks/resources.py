@@ -12,9 +12,9 @@ from benchmarks.servers import WARMSLOT, Running, running
 from warmslot.bench.command import positive
 from warmslot.bench.endpoint import BenchError, Endpoint
 from warmslot.bench.workloads import Requests
-from warmslot.engine.loading import plan_capacity
 from warmslot.errors import WarmslotError
 from warmslot.kernels.paging import PAGE_TOKENS
+from warmslot.loading.builder import plan_capacity
 from warmslot.models.architecture import kv_shape
 from warmslot.models.model import open_model
 from warmslot.settings import Settings

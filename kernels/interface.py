@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warmslot.kernels.draws import Draw, Drawn
 from warmslot.kernels.kv_format import KvFormat, row_bytes
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
+from warmslot.kernels.sampler_io import Draw, Drawn
 
 MAX_STEP_DRAFTS = 64
 """Drafted tokens that one step checks, of all its sequences together."""

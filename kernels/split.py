@@ -8,9 +8,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from warmslot.kernels.draws import Drawn
 from warmslot.kernels.interface import Image, Inserted, KvShape, Program, RingShape, Segment
 from warmslot.kernels.ops import Buffer
+from warmslot.kernels.sampler_io import Drawn
 
 
 class Store(Protocol):

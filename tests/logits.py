@@ -4,12 +4,12 @@ from contextlib import closing
 
 import numpy as np
 
-from warmslot.engine.sampling import JobSampler
-from warmslot.jobs import Job, Sampling
-from warmslot.kernels.cpu.program import CpuProgram
+from warmslot.engine.sampling.sampler import JobSampler
+from warmslot.kernels.cpu.runner import CpuProgram
 from warmslot.kernels.interface import Capacity, Segment
 from warmslot.kernels.paging import pages_for
 from warmslot.models.architecture import build_ops, kv_shape
+from warmslot.requests import Job, Sampling
 
 ROWS = 32
 

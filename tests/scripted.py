@@ -59,11 +59,11 @@ class ScriptedServer(Server):
 
 def _serve():
     from warmslot import cli
-    from warmslot.api.routes import ROUTES, Route
-    from warmslot.api.service import Service
+    from warmslot.api.app_state import Service
+    from warmslot.api.http.routes import ROUTES, Route
     from warmslot.chat.content import PartsTemplate
     from warmslot.flags.parsing import parse_flags
-    from warmslot.jobs import Grammar
+    from warmslot.requests import Grammar
     from warmslot.text.built_in import template_source
     from warmslot.text.escaping import Escaper
 

@@ -17,8 +17,8 @@ from warmslot.errors import WarmslotError
 from warmslot.settings import RAY_JOB_VARIABLE, Settings
 
 if TYPE_CHECKING:
-    from warmslot.actors.runtime import Runtime
-    from warmslot.api.server import HttpServer
+    from warmslot.actors.supervision.runtime import Runtime
+    from warmslot.api.http.server import HttpServer
     from warmslot.models.model import Model
 
 log = logging.getLogger("warmslot.serve")
@@ -44,7 +44,7 @@ async def _serve_until_stopped(settings: Settings, use: Use, is_needed: IsNeeded
         threading.Thread(target=_terminate_on_eof, daemon=True).start()
 
     async def run() -> None:
-        from warmslot.api.server import HttpServer
+        from warmslot.api.http.server import HttpServer
 
         backend = await cleanup.enter_async_context(AsyncExitStack())  # closes after the server that uses it
         server = await HttpServer.bind(settings)
@@ -120,9 +120,9 @@ def _terminate_on_eof() -> None:
 
 
 async def _start(settings: Settings, model: "Model", server: "HttpServer", backend: AsyncExitStack) -> "Runtime":
-    from warmslot.api.constraints import check_flags
-    from warmslot.devices import choose_device
-    from warmslot.grammars.vocabulary import Vocabulary
+    from warmslot.api.pipeline.constraints import check_flags
+    from warmslot.loading.devices import choose_device
+    from warmslot.structured.vocabulary import Vocabulary
 
     vocabulary = Vocabulary.of(model.tokenizer)
     await asyncio.to_thread(check_flags, settings, vocabulary)
@@ -130,7 +130,7 @@ async def _start(settings: Settings, model: "Model", server: "HttpServer", backe
     if settings.is_lone:
         settings, capacity = await choose_device(model.weights, settings)
 
-    from warmslot.actors.runtime import Runtime
+    from warmslot.actors.supervision.runtime import Runtime
 
     runtime = await Runtime.start(model.weights, capacity, settings, vocabulary, model.path)
     backend.push_async_callback(runtime.close)

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
-from warmslot.api.chats import Chat, ChatAnswer, ChatChoice, answer, count_prompt
+from warmslot.api.app_state import Service
 from warmslot.api.dialects.chat_body import ChatBody, to_chat
 from warmslot.api.dialects.openai import OpenAIReply
-from warmslot.api.events import Choice, Event
-from warmslot.api.exchange import Exchange
-from warmslot.api.service import Service
-from warmslot.api.translation import free_form_input
+from warmslot.api.dialects.translation import free_form_input
+from warmslot.api.http.context import Exchange
+from warmslot.api.pipeline.chats import Chat, ChatAnswer, ChatChoice, answer, count_prompt
+from warmslot.api.pipeline.events import Choice, Event
 from warmslot.chat.parts import Delta
-from warmslot.jobs import Job
+from warmslot.requests import Job
 
 _TEXT_FIELDS = {"reasoning": "reasoning_content", "content": "content"}
 

@@ -6,12 +6,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from warmslot.api.chats import Chat, Thinking
-from warmslot.api.fields import GenerationFields, TopCount
-from warmslot.api.images import Album
-from warmslot.api.sampling import CountOrAll, invalid_field
-from warmslot.api.service import Service
-from warmslot.api.translation import (
+from warmslot.api.app_state import Service
+from warmslot.api.dialects.translation import (
     MAX_MESSAGES,
     Moderation,
     Notes,
@@ -23,6 +19,10 @@ from warmslot.api.translation import (
     file_text,
     free_form_tool,
 )
+from warmslot.api.pipeline.chats import Chat, Thinking
+from warmslot.api.pipeline.fields import GenerationFields, TopCount
+from warmslot.api.pipeline.images import Album
+from warmslot.api.pipeline.sampling import CountOrAll, invalid_field
 from warmslot.chat.turns import Call, Conversation, Tool, ToolChoice, Turn, decode_arguments
 from warmslot.errors import InvalidRequestError
 from warmslot.settings import ReasoningFormat

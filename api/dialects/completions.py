@@ -2,15 +2,15 @@
 
 from typing import Any
 
+from warmslot.api.app_state import Service
 from warmslot.api.dialects.openai import OpenAIReply
-from warmslot.api.events import Event
-from warmslot.api.exchange import Exchange
-from warmslot.api.fields import GenerationFields, TopCount
-from warmslot.api.generation import generate
-from warmslot.api.prompts import Mixed, Prompts, split_prompts
-from warmslot.api.request import Prompt
-from warmslot.api.service import Service
-from warmslot.jobs import Grammar
+from warmslot.api.http.context import Exchange
+from warmslot.api.pipeline.events import Event
+from warmslot.api.pipeline.fields import GenerationFields, TopCount
+from warmslot.api.pipeline.generation import generate
+from warmslot.api.pipeline.prompts import Mixed, Prompts, split_prompts
+from warmslot.api.pipeline.request import Prompt
+from warmslot.requests import Grammar
 
 
 class CompletionsBody(GenerationFields, kw_only=True):

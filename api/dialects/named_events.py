@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from warmslot.api.exchange import sse
+from warmslot.api.http.context import sse
 
 
 def named_sse(event: dict[str, Any]) -> bytes:

@@ -4,14 +4,14 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from warmslot.api.events import Choice, Event
-from warmslot.api.exchange import Exchange, sse
-from warmslot.api.fields import GenerationFields, TopCount
-from warmslot.api.generation import generate
-from warmslot.api.prompts import Prompts, split_prompts
-from warmslot.api.reply import Reply
-from warmslot.api.request import Prompt, sampling_params
-from warmslot.api.service import Service
+from warmslot.api.app_state import Service
+from warmslot.api.http.context import Exchange, sse
+from warmslot.api.pipeline.events import Choice, Event
+from warmslot.api.pipeline.fields import GenerationFields, TopCount
+from warmslot.api.pipeline.generation import generate
+from warmslot.api.pipeline.prompts import Prompts, split_prompts
+from warmslot.api.pipeline.request import Prompt, sampling_params
+from warmslot.api.pipeline.response_writer import Reply
 
 _STOP_TYPES = {"eos": "eos", "word": "word"}
 

@@ -4,12 +4,12 @@ import time
 from abc import abstractmethod
 from typing import Any
 
-from warmslot.api.events import Choice, Event
-from warmslot.api.exchange import sse
-from warmslot.api.fields import GenerationFields
-from warmslot.api.reply import Reply
-from warmslot.api.request import Prompt
-from warmslot.api.service import Service
+from warmslot.api.app_state import Service
+from warmslot.api.http.context import sse
+from warmslot.api.pipeline.events import Choice, Event
+from warmslot.api.pipeline.fields import GenerationFields
+from warmslot.api.pipeline.request import Prompt
+from warmslot.api.pipeline.response_writer import Reply
 
 _FINISH_REASONS = {None: None, "eos": "stop", "word": "stop"}
 

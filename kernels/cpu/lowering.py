@@ -8,20 +8,20 @@ from mmap import PAGESIZE
 import numpy as np
 
 from warmslot.kernels import ops
-from warmslot.kernels.cpu import delta_net, rows
-from warmslot.kernels.cpu.attention_stages import AttentionStages
-from warmslot.kernels.cpu.embed import embed_stage
-from warmslot.kernels.cpu.experts import add_experts, expert_stacks
-from warmslot.kernels.cpu.kv_images import touch_pages
-from warmslot.kernels.cpu.matmul import matmul_kernel, task_count
-from warmslot.kernels.cpu.matmul_input import input_form, matmul_input
-from warmslot.kernels.cpu.panels import Panels, Stack
-from warmslot.kernels.cpu.plan import Counters, Plan, floats, row_floats
-from warmslot.kernels.cpu.pool import Pool
-from warmslot.kernels.cpu.sampling import Sampler
-from warmslot.kernels.cpu.stage import Argument, Stage
-from warmslot.kernels.cpu.states import States
-from warmslot.kernels.cpu.step_inputs import (
+from warmslot.kernels.cpu import rows
+from warmslot.kernels.cpu.attention.kv_blobs import touch_pages
+from warmslot.kernels.cpu.attention.layers import AttentionStages
+from warmslot.kernels.cpu.attention.pool import Pool
+from warmslot.kernels.cpu.matmul.embed import embed_stage
+from warmslot.kernels.cpu.matmul.gemm import matmul_kernel, task_count
+from warmslot.kernels.cpu.matmul.inputs import input_form, matmul_input
+from warmslot.kernels.cpu.matmul.panels import Panels, Stack
+from warmslot.kernels.cpu.moe.experts import add_experts, expert_stacks
+from warmslot.kernels.cpu.recurrent import delta_net
+from warmslot.kernels.cpu.recurrent.states import States
+from warmslot.kernels.cpu.runtime.kernel import Argument, Stage
+from warmslot.kernels.cpu.runtime.plan import Counters, Plan, floats, row_floats
+from warmslot.kernels.cpu.runtime.step_inputs import (
     ANY_HIDDEN,
     ANY_SAMPLED,
     ANY_TOKENS,
@@ -34,7 +34,8 @@ from warmslot.kernels.cpu.step_inputs import (
     TOKENS,
     StepInputs,
 )
-from warmslot.kernels.cpu.workers import Phase
+from warmslot.kernels.cpu.runtime.thread_pool import Phase
+from warmslot.kernels.cpu.sampling.sampler import Sampler
 from warmslot.kernels.interface import Capacity, KvShape
 
 DELTA_NET_TASKS_PER_THREAD = 2

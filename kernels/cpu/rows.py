@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from warmslot.kernels.cpu.emit import LANES, Value
-from warmslot.kernels.cpu.simd import at, exp, fma, helper, is_given, load, splat, store, store_first, sum_lanes
-from warmslot.kernels.cpu.stage import Floats, Ints, Kernel
+from warmslot.kernels.cpu.isa.emit import LANES, Value
+from warmslot.kernels.cpu.isa.simd import at, exp, fma, helper, is_given, load, splat, store, store_first, sum_lanes
+from warmslot.kernels.cpu.runtime.kernel import Floats, Ints, Kernel
 
 
 @helper

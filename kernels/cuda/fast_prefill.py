@@ -2,11 +2,12 @@
 
 import torch
 
-from warmslot.kernels.cuda import device, unpacking
-from warmslot.kernels.cuda.activations import BF16, F16, F32, INPUT_SCALE, Target
-from warmslot.kernels.cuda.packing import TILE_ROWS, Packed, input_form
-from warmslot.kernels.cuda.pool import Pool
-from warmslot.kernels.cuda.step_inputs import Placed
+from warmslot.kernels.cuda.attention.pool import Pool
+from warmslot.kernels.cuda.matmul import unpacking
+from warmslot.kernels.cuda.matmul.activations import BF16, F16, F32, INPUT_SCALE, Target
+from warmslot.kernels.cuda.matmul.packing import TILE_ROWS, Packed, input_form
+from warmslot.kernels.cuda.runtime import device
+from warmslot.kernels.cuda.runtime.step_inputs import Placed
 from warmslot.kernels.interface import Capacity, KvShape
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.weights import BLOCK

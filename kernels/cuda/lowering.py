@@ -12,30 +12,24 @@ import numpy as np
 import torch
 
 from warmslot.kernels import ops
-from warmslot.kernels.cuda import (
-    attention,
-    delta_net,
-    experts,
-    fast_prefill,
-    matmul,
-    rope,
-    rows,
-    sampling,
-    switches,
-    unpacking,
-)
-from warmslot.kernels.cuda.activations import F32, INPUT_SCALE, Source, Target
-from warmslot.kernels.cuda.compact_cache import CompactCache
-from warmslot.kernels.cuda.compact_pool import CompactPool
-from warmslot.kernels.cuda.compact_store import spread_back
-from warmslot.kernels.cuda.dataflow import form_wanted, next_takes_planes
-from warmslot.kernels.cuda.device import Allocate
-from warmslot.kernels.cuda.host_experts import HostMixtures
-from warmslot.kernels.cuda.kernel import Kernel
-from warmslot.kernels.cuda.packing import Packed, Stack, input_form, stacks
-from warmslot.kernels.cuda.pool import Pool
-from warmslot.kernels.cuda.states import States
-from warmslot.kernels.cuda.step_inputs import (
+from warmslot.kernels.cuda import fast_prefill, rows
+from warmslot.kernels.cuda.attention import paged, rope
+from warmslot.kernels.cuda.attention.pool import Pool
+from warmslot.kernels.cuda.kv_quant.layers import CompactCache
+from warmslot.kernels.cuda.kv_quant.pool import CompactPool
+from warmslot.kernels.cuda.kv_quant.store import spread_back
+from warmslot.kernels.cuda.matmul import gemm, unpacking
+from warmslot.kernels.cuda.matmul.activations import F32, INPUT_SCALE, Source, Target
+from warmslot.kernels.cuda.matmul.packing import Packed, Stack, input_form, stacks
+from warmslot.kernels.cuda.moe import experts
+from warmslot.kernels.cuda.moe.host_experts import HostMixtures
+from warmslot.kernels.cuda.recurrent import delta_net
+from warmslot.kernels.cuda.recurrent.states import States
+from warmslot.kernels.cuda.runtime import switches
+from warmslot.kernels.cuda.runtime.dataflow import form_wanted, next_takes_planes
+from warmslot.kernels.cuda.runtime.device import Allocate
+from warmslot.kernels.cuda.runtime.kernel import Kernel
+from warmslot.kernels.cuda.runtime.step_inputs import (
     AXES,
     NARROW,
     POSITION,
@@ -47,7 +41,8 @@ from warmslot.kernels.cuda.step_inputs import (
     load_coordinates,
     load_inserted,
 )
-from warmslot.kernels.cuda.storage import Storage, stride_of
+from warmslot.kernels.cuda.runtime.storage import Storage, stride_of
+from warmslot.kernels.cuda.sampling import sampler as sampling
 from warmslot.kernels.interface import Capacity, KvShape, Segment
 from warmslot.kernels.kv_format import KvFormat, is_quantised
 from warmslot.kernels.ops import Buffer, Op
@@ -231,22 +226,22 @@ class Lowering:
         storage, stride = self.storage, stride_of(op.out)
         parts = [storage.packed(stack) for stack in stacks(op.weights)]
         inputs = self._halves(op.x, {input_form(part.type) for part in parts})
-        storage.reserve("planes", stride * matmul.plane_rows(op.out.width, op.x.width, storage.most_rows(op.out)))
+        storage.reserve("planes", stride * gemm.plane_rows(op.out.width, op.x.width, storage.most_rows(op.out)))
         for part in parts:
-            self.kernels.update(matmul.kernels_for(part.type, storage.most_rows(op.out)))
+            self.kernels.update(gemm.kernels_for(part.type, storage.most_rows(op.out)))
             if self._is_fast and storage.most_rows(op.out) >= fast_prefill.LEAST_ROWS:
                 storage.reserve("torch", fast_prefill.unpacked_elements(part) // 2)
                 self.kernels.add(unpacking.KERNELS[part.type][1])
 
         def launch(step: Step, count: int) -> None:
-            planes, first, spans = storage.scratch["planes"], 0, matmul.spans_of(op.out.width, op.x.width, count)
+            planes, first, spans = storage.scratch["planes"], 0, gemm.spans_of(op.out.width, op.x.width, count)
             for part in parts:
                 x = inputs[input_form(part.type)]
                 if self._uses_torch(step, count):
                     out = planes[: count * stride].view(count, stride)[:, first:]
                     fast_prefill.multiply(part, x[:count], out, storage.scratch["torch"].view(torch.int16))
                 else:
-                    matmul.multiply(part, x, count, spans, planes[first:], stride)
+                    gemm.multiply(part, x, count, spans, planes[first:], stride)
                 first += part.rows
 
         bias = None if op.bias is None else storage.vector(op.bias)
@@ -254,7 +249,7 @@ class Lowering:
         extras = float(1 / INPUT_SCALE), bias, int(bias is not None), residual, int(op.residual)
 
         def product(step: Step, count: int) -> Source:
-            planes = 1 if self._uses_torch(step, count) else matmul.spans_of(op.out.width, op.x.width, count).planes
+            planes = 1 if self._uses_torch(step, count) else gemm.spans_of(op.out.width, op.x.width, count).planes
             return Source(storage.scratch["planes"], stride, planes, count * stride, *extras)
 
         self._emit(op.out, launch)
@@ -300,9 +295,9 @@ class Lowering:
     def _attention(self, op: ops.Attention, later: Sequence[Op]) -> None:
         storage, (pool, inputs), head_size = self.storage, self._paging(op.in_ring), self._kv.head_size
         qkv, out = storage.rows(op.qkv), self._target(op.out, form_wanted(op.out, later))
-        queries = attention.queries_of(qkv, op.heads // self._kv.kv_heads, head_size)
+        queries = paged.queries_of(qkv, op.heads // self._kv.kv_heads, head_size)
         keys, compact = pool.keys(op.layer, self._kv.window if op.in_ring else op.window), None
-        narrow, wide = (attention.plain_attender(head_size, kind) for kind in (NARROW, WIDE))
+        narrow, wide = (paged.plain_attender(head_size, kind) for kind in (NARROW, WIDE))
         if self._compact and not op.in_ring:
             keys, compact = self._compact.tail_keys(op.layer, op.window), self._compact
             narrow, wide = (compact.attender(op.layer, kind) for kind in (NARROW, WIDE))
@@ -317,11 +312,11 @@ class Lowering:
 
         def launch(step: Step, count: int) -> None:
             sums, weights = storage.scratch["share sums"], storage.scratch["share weights"]
-            shares = attention.Shares(sums, weights, sinks, int(sinks is not None))
+            shares = paged.Shares(sums, weights, sinks, int(sinks is not None))
             mixed = Target(storage.scratch["planes"], out.stride, F32) if spreader else out
             if step.narrow_pieces:
                 narrow.launch(step.narrow_pieces, inputs.work, queries, keys, shares, mixed)
-                attention.fold(count, inputs.rows, shares, op.heads, keys, mixed)
+                paged.fold(count, inputs.rows, shares, op.heads, keys, mixed)
             sees_all = all(segment.position + segment.length <= keys.window for segment in step.wide_segments)
             if suits_torch and self._uses_torch(step, count) and sees_all:
                 for segment in step.wide_segments:
@@ -332,7 +327,7 @@ class Lowering:
             if spreader:
                 spreader.spread_back(count, mixed.data, op.heads, out)
 
-        self._emit(op.qkv, launch, attention.fold_shares, narrow.kernel, wide.kernel)
+        self._emit(op.qkv, launch, paged.fold_shares, narrow.kernel, wide.kernel)
 
     @_add.register
     def _sample(self, op: ops.Sample, later: Sequence[Op]) -> None:

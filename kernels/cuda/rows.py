@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from warmslot.kernels.cuda import primitives as p
-from warmslot.kernels.cuda.activations import ONE, ZERO, Source, Target, add_times, fetch, products, put_4, times
-from warmslot.kernels.cuda.compiler import device_function, shared_start
-from warmslot.kernels.cuda.kernel import Floats, Ints, kernel
+from warmslot.kernels.cuda.matmul.activations import ONE, ZERO, Source, Target, add_times, fetch, products, put_4, times
+from warmslot.kernels.cuda.runtime import primitives as p
+from warmslot.kernels.cuda.runtime.compiler import device_function, shared_start
+from warmslot.kernels.cuda.runtime.kernel import Floats, Ints, kernel
 
 THREADS, NORM_THREADS, HEADS_PER_BLOCK = 256, 1024, 4
 NORM_SHARED_BYTES = NORM_THREADS // 32 * 4

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from warmslot.kernels.draws import (
+from warmslot.kernels.sampler_io import (
     ADAPTIVE_SHARPNESS,
     ADAPTIVE_WIDTH,
     LOGIT_LIMIT,

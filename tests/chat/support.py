@@ -2,7 +2,7 @@ from functools import cache
 
 from tests.families import CONTROL_TOKENS, EDIT, READ
 from warmslot.chat.parser import ReplyParser
-from warmslot.chat.prompter import Prompter
+from warmslot.chat.renderer import Prompter
 from warmslot.chat.turns import Call, Conversation, Tool, Turn, decode_arguments
 from warmslot.text.template import ChatTemplate
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.chat.support import QUESTION, TOOLS, calling
 from tests.families import CONTROL_TOKENS, FAMILIES, READ_CALL, TEXT_TOKENS, real
-from warmslot.chat.prompter import Prompter
+from warmslot.chat.renderer import Prompter
 from warmslot.chat.turns import Call, Conversation, Tool, Turn
 from warmslot.errors import InvalidRequestError
 from warmslot.text.escaping import MARK, unescaped

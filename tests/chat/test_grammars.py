@@ -10,11 +10,11 @@ from tests.chat.support import CONTROL_IDS, QUESTION, TOOLS, calls_of, parse, pr
 from tests.families import EDIT, FAMILIES, READ, READ_CALL
 from warmslot.chat.turns import Conversation, Tool
 from warmslot.errors import InvalidRequestError
-from warmslot.grammars.matching import GrammarError, Lexicon, Matcher
-from warmslot.grammars.rules import json_rule
-from warmslot.grammars.schemas import MAX_OPTIONAL_PROPERTIES
-from warmslot.grammars.vocabulary import Vocabulary
-from warmslot.kernels.draws import mask_of
+from warmslot.kernels.sampler_io import mask_of
+from warmslot.structured.matching import GrammarError, Lexicon, Matcher
+from warmslot.structured.rules import json_rule
+from warmslot.structured.schemas import MAX_OPTIONAL_PROPERTIES
+from warmslot.structured.vocabulary import Vocabulary
 
 STRICT = [Tool(READ, is_strict=True), Tool(EDIT, is_strict=True)]
 EDIT_CALL = ("edit", {"path": "a", "text": 'x = "<b>"\n', "mode": "append", "spans": [1, 2], "everywhere": True})

@@ -10,8 +10,8 @@ from warmslot.flags.foreign import IGNORED, REFUSED
 from warmslot.flags.options import OPTIONS
 from warmslot.flags.parsing import FLAGS, parse_flags
 from warmslot.flags.usage import describe, serve_help
-from warmslot.jobs import Sampling
 from warmslot.kernels.kv_format import KvFormat
+from warmslot.requests import Sampling
 from warmslot.settings import DiskSettings, DraftSettings, Settings
 
 DOC = (Path(__file__).parents[2] / "docs/flags.md").read_text(encoding="utf-8")

@@ -11,7 +11,7 @@ from tests.chaos.killing import kill_under_load
 from tests.runtime.harness import Rig, drawn, eventually, process_of, prompt, take_tokens, tokens
 from tests.tiny_models import write_tiny_model
 from warmslot.errors import GenerationError, UnavailableError
-from warmslot.jobs import SOURCES, Grammar, Sampling, ThoughtBudget
+from warmslot.requests import SOURCES, Grammar, Sampling, ThoughtBudget
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -14,8 +14,8 @@ from tests.cluster.ray_nodes import Cluster
 from tests.models.mock_hub import MockHub
 from tests.server import Server
 from tests.tiny_models import write_tiny_model
-from warmslot.actors.driver import KEY_VARIABLES
-from warmslot.actors.hosting import may_download
+from warmslot.actors.ray_host.driver import KEY_VARIABLES
+from warmslot.actors.supervision.hosting import may_download
 from warmslot.flags.options import OPTIONS
 from warmslot.settings import DraftSettings, Settings
 

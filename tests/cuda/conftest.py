@@ -14,4 +14,4 @@ from numba.core import config
 _CHOICE = os.environ.get("NUMBA_ENABLE_CUDASIM", "0" if torch.cuda.is_available() else "1")
 with patch.dict(os.environ, NUMBA_ENABLE_CUDASIM=_CHOICE):
     config.reload_config()
-    importlib.import_module("warmslot.kernels.cuda.compiler")
+    importlib.import_module("warmslot.kernels.cuda.runtime.compiler")

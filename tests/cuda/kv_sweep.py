@@ -8,9 +8,9 @@ from typing import get_args
 import pytest
 
 from tests.cuda.parts import CUDA
-from warmslot.kernels.cuda import step_inputs
+from warmslot.kernels.cuda.runtime import step_inputs
 from warmslot.kernels.kv_format import KvFormat, KvType, is_grouped
-from warmslot.kernels.reference.comparisons import compact
+from warmslot.kernels.reference.comparisons import kv_quant
 from warmslot.kernels.reference.comparisons.operations import Heads
 
 KINDS = get_args(KvType)
@@ -31,10 +31,10 @@ def test_attention(size, keys, values, is_wide, monkeypatch):
     if is_wide:
         monkeypatch.setattr(step_inputs, "MAX_NARROW_TOKENS", 1)
     kv_format = KvFormat.of(keys, values, size % 64, "bf16" if size % 3 else "f16")
-    compact.attention(CUDA, Heads(1, 1, size, 200), kv_format, 384, [2])
-    compact.moving_pages(CUDA, Heads(2, 2, size), kv_format)
+    kv_quant.attention(CUDA, Heads(1, 1, size, 200), kv_format, 384, [2])
+    kv_quant.moving_pages(CUDA, Heads(2, 2, size), kv_format)
 
 
 @pytest.mark.parametrize(("size", "keys", "values"), pairs(GROUPED, [64, 72, 128, 160, 256]))
 def test_packing(size, keys, values):
-    compact.packing(CUDA, Heads(2, 2, size), KvFormat.of(keys, values, tail_type="bf16" if size % 3 else "f16"))
+    kv_quant.packing(CUDA, Heads(2, 2, size), KvFormat.of(keys, values, tail_type="bf16" if size % 3 else "f16"))

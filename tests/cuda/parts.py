@@ -1,6 +1,6 @@
 from functools import partial
 
-from warmslot.kernels.cuda.program import CudaProgram
+from warmslot.kernels.cuda.runner import CudaProgram
 from warmslot.kernels.reference.comparisons.backend import Backend
 from warmslot.kernels.weights import LAYOUTS
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from warmslot.kernels.cuda.compile_check import shipped_kernels
+from warmslot.kernels.cuda.runtime.compile_check import shipped_kernels
 
 ROOT = Path(__file__).parents[2]
 

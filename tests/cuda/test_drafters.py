@@ -8,17 +8,17 @@ import numpy as np
 import pytest
 
 from benchmarks.gpu_models import as_hybrid, llama, random_weights, with_head
-from warmslot.drafting.building import drafting_program
-from warmslot.engine.loading import gpu_memory, load_program, plan_capacity
-from warmslot.engine.offload import Offload
 from warmslot.errors import StartupError
-from warmslot.kernels.draws import Draw
 from warmslot.kernels.interface import Capacity, Segment
-from warmslot.kernels.reference.program import ReferenceProgram
+from warmslot.kernels.reference.runner import ReferenceProgram
+from warmslot.kernels.sampler_io import Draw
+from warmslot.loading.builder import gpu_memory, load_program, plan_capacity
+from warmslot.loading.offload import Offload
 from warmslot.models.architecture import build_ops, kv_shape, with_kv_format
+from warmslot.multimodal.layouts import Grid
+from warmslot.multimodal.model import Tower, VisionModel
 from warmslot.settings import Settings
-from warmslot.vision.layouts import Grid
-from warmslot.vision.model import Tower, VisionModel
+from warmslot.speculative.building import drafting_program
 
 LAUNCH_LINE = """-c 262144 --parallel 4 --kv-unified --no-cache-idle-slots
     -ctk kvarn4 -ctv kvarn4 --kv-tail-tokens 1024 --kv-tail-type f16

@@ -7,14 +7,14 @@ import pytest
 
 from tests.cuda.parts import CUDA
 from warmslot.kernels import ops
-from warmslot.kernels.cuda import device, step_inputs
-from warmslot.kernels.cuda.program import CudaProgram, device_bytes
-from warmslot.kernels.draws import Draw, Recipe
+from warmslot.kernels.cuda.runner import CudaProgram, device_bytes
+from warmslot.kernels.cuda.runtime import device, step_inputs
 from warmslot.kernels.interface import Capacity, KvShape, RecurrentShape, Segment
 from warmslot.kernels.reference.comparisons import decoder, drafts, states
 from warmslot.kernels.reference.comparisons.backend import floats, require_close
 from warmslot.kernels.reference.comparisons.decoder import Shape
 from warmslot.kernels.reference.comparisons.operations import Heads
+from warmslot.kernels.sampler_io import Draw, Recipe
 
 NET = RecurrentShape(1, 1, 16, 1, 32, 4)
 SMALL = Shape("f16", Heads(2, 1, 16), 32, 32, layers=1)

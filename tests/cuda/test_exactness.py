@@ -7,16 +7,16 @@ import pytest
 
 from benchmarks.gpu_models import driving, llama, random_prompt, random_weights
 from tests.cuda.parts import CUDA
-from warmslot.kernels.cuda import step_inputs
-from warmslot.kernels.cuda.compiler import SIMULATED
-from warmslot.kernels.cuda.program import CudaProgram
+from warmslot.kernels.cuda.runner import CudaProgram
+from warmslot.kernels.cuda.runtime import step_inputs
+from warmslot.kernels.cuda.runtime.compiler import SIMULATED
 from warmslot.kernels.interface import Capacity, Segment
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.kernels.reference.comparisons import decoder
 from warmslot.kernels.reference.comparisons.backend import floats, require_close
 from warmslot.kernels.reference.comparisons.decoder import Shape
 from warmslot.kernels.reference.comparisons.operations import F16_TOLERANCE, Heads, attention_ops
-from warmslot.kernels.reference.program import ReferenceProgram
+from warmslot.kernels.reference.runner import ReferenceProgram
 
 
 def test_quick_fused_decoder_matches_its_twin():

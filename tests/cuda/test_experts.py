@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from tests.cuda.parts import CUDA
-from warmslot.kernels.cuda import expert_matmul, experts
-from warmslot.kernels.cuda.program import CudaProgram, device_bytes
+from warmslot.kernels.cuda.moe import expert_matmul, experts
+from warmslot.kernels.cuda.runner import CudaProgram, device_bytes
 from warmslot.kernels.interface import Capacity, KvShape, Segment
 from warmslot.kernels.ops import Buffer
-from warmslot.kernels.reference.comparisons import decoder, mixtures
+from warmslot.kernels.reference.comparisons import decoder, moe
 from warmslot.kernels.reference.comparisons.backend import floats
 from warmslot.kernels.reference.comparisons.decoder import Shape
-from warmslot.kernels.reference.comparisons.mixtures import Mixture, experts_op
+from warmslot.kernels.reference.comparisons.moe import Mixture, experts_op
 from warmslot.kernels.reference.comparisons.operations import Heads
 
 SMALL, NO_KV, ROOM = Mixture(("f16", "f16", "f16"), 3, 2, 32, 32), KvShape(1, 1, 16), Capacity(4, 1, 4, 1)
@@ -36,7 +36,7 @@ def lone_op(shape):
     ids=str,
 )
 def test_quick_experts_match_their_twin_in_any_batch(shape, token_counts):
-    mixtures.experts(CUDA, shape, token_counts)
+    moe.experts(CUDA, shape, token_counts)
 
 
 def test_rows_that_pad_a_graph_or_score_nan_are_routed_within_bounds(monkeypatch):
@@ -62,7 +62,7 @@ def test_a_step_that_fails_midway_leaves_no_routes_behind(monkeypatch):
 
 def test_experts_on_the_host_match_their_twin_alone_and_in_a_decoder():
     shape = SMALL._replace(is_clamped=True, on_host=True)
-    mixtures.experts(CUDA, shape, [1, 3])
+    moe.experts(CUDA, shape, [1, 3])
     decoder.matches_twin(CUDA, Shape("f16", Heads(1, 1, 32), 32, 32, 1, mixture=shape), 3)
 
 

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from benchmarks.gpu_models import as_hybrid, driving, llama, random_weights
-from warmslot.kernels.cuda import device
-from warmslot.kernels.cuda.kernel import Kernel
-from warmslot.kernels.cuda.program import CudaProgram
-from warmslot.kernels.draws import Draw, Recipe
+from warmslot.kernels.cuda.runner import CudaProgram
+from warmslot.kernels.cuda.runtime import device
+from warmslot.kernels.cuda.runtime.kernel import Kernel
 from warmslot.kernels.interface import Capacity, Segment
 from warmslot.kernels.reference.comparisons import features_of
-from warmslot.kernels.reference.program import ReferenceProgram
+from warmslot.kernels.reference.runner import ReferenceProgram
+from warmslot.kernels.sampler_io import Draw, Recipe
 from warmslot.kernels.split import with_rows
 from warmslot.models.architecture import build_ops, kv_shape
 from warmslot.models.config import ExpertsConfig

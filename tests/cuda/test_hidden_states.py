@@ -3,10 +3,10 @@ from contextlib import closing
 import numpy as np
 
 from benchmarks.gpu_models import llama, random_weights
-from warmslot.kernels.cuda.program import CudaProgram
-from warmslot.kernels.draws import Draw, Recipe, Step, mask_of
+from warmslot.kernels.cuda.runner import CudaProgram
 from warmslot.kernels.interface import Capacity, Segment
-from warmslot.kernels.reference.program import ReferenceProgram
+from warmslot.kernels.reference.runner import ReferenceProgram
+from warmslot.kernels.sampler_io import Draw, Recipe, Step, mask_of
 from warmslot.models.architecture import build_ops, kv_shape
 
 CONFIG = llama(1, 32, 64, 2, 1, 16, 50)

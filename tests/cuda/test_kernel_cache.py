@@ -1,6 +1,6 @@
 import pytest
 
-from warmslot.kernels.cuda import kernel_cache
+from warmslot.kernels.cuda.runtime import kernel_cache
 
 
 @pytest.mark.parametrize("damage", [lambda kept: b"", lambda kept: kept[:-1], lambda kept: kept[:-1] + b"?"])

@@ -19,11 +19,12 @@ from tests.sampling.cases import (
     random_batch,
 )
 from tests.sampling.harness import job_draw, padded
-from warmslot.jobs import MAX_TOP_LOGPROBS, SAMPLERS
-from warmslot.kernels.cuda import device, sampling
-from warmslot.kernels.cuda.compiler import SIMULATED
-from warmslot.kernels.cuda.sampling import Sampler
-from warmslot.kernels.draws import NO_EDITS, Draw, Edits, Recipe, Step
+from warmslot.kernels.cuda.runtime import device
+from warmslot.kernels.cuda.runtime.compiler import SIMULATED
+from warmslot.kernels.cuda.sampling import sampler as sampling
+from warmslot.kernels.cuda.sampling.sampler import Sampler
+from warmslot.kernels.sampler_io import NO_EDITS, Draw, Edits, Recipe, Step
+from warmslot.requests import MAX_TOP_LOGPROBS, SAMPLERS
 
 REPEATS = 1 if SIMULATED else 10
 LARGE = 151936

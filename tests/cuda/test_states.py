@@ -6,15 +6,16 @@ import numpy as np
 import pytest
 
 from tests.cuda.parts import CUDA, FAST
-from warmslot.kernels.cuda import device, fast_prefill, step_inputs
-from warmslot.kernels.cuda.program import CudaProgram, device_bytes
+from warmslot.kernels.cuda import fast_prefill
+from warmslot.kernels.cuda.runner import CudaProgram, device_bytes
+from warmslot.kernels.cuda.runtime import device, step_inputs
 from warmslot.kernels.interface import Capacity, KvShape, RecurrentShape, Segment
 from warmslot.kernels.reference.comparisons import decoder, operations, states
 from warmslot.kernels.reference.comparisons.backend import floats, require_close
 from warmslot.kernels.reference.comparisons.decoder import Shape
-from warmslot.kernels.reference.comparisons.mixtures import Mixture
+from warmslot.kernels.reference.comparisons.moe import Mixture
 from warmslot.kernels.reference.comparisons.operations import F16_TOLERANCE, Heads, attention_ops, random_state
-from warmslot.kernels.reference.program import ReferenceProgram
+from warmslot.kernels.reference.runner import ReferenceProgram
 from warmslot.kernels.rings import Ring
 
 NET, RING = RecurrentShape(1, 1, 16, 1, 32, 4), Heads(2, 1, 16, 3, in_ring=True, has_sinks=True)

@@ -5,10 +5,10 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from warmslot.cache.disk import DiskStore
-from warmslot.cache.disk_format import read_header
-from warmslot.cache.disk_index import BASE_BYTES
-from warmslot.cache.names import Identity, chain, pack
+from warmslot.cache.disk.file_format import read_header
+from warmslot.cache.disk.index import BASE_BYTES
+from warmslot.cache.disk.store import DiskStore
+from warmslot.cache.hashes import Identity, chain, pack
 
 ROOT = Identity(b"weights", b"numerics").root(b"")
 TOKEN_BYTES = 120

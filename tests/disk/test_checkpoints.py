@@ -15,9 +15,9 @@ from tests.disk.support import (
     save,
     text,
 )
-from warmslot.cache.names import Identity
-from warmslot.cache.resuming import Place, parents_along
-from warmslot.cache.slot_files import SlotFile, write_slot_file
+from warmslot.cache.checkpoints.keys import Place, parents_along
+from warmslot.cache.disk.slot_files import SlotFile, write_slot_file
+from warmslot.cache.hashes import Identity
 from warmslot.errors import InvalidRequestError
 
 CHAT = text(1, 640)

@@ -24,10 +24,10 @@ from tests.disk.support import (
     text,
     use,
 )
-from warmslot.cache import disk_folder
-from warmslot.cache.disk import prepare_folder
-from warmslot.cache.disk_format import HEADER_BYTES, preamble
-from warmslot.cache.names import chain
+from warmslot.cache.disk import folder as disk_folder
+from warmslot.cache.disk.file_format import HEADER_BYTES, preamble
+from warmslot.cache.disk.store import prepare_folder
+from warmslot.cache.hashes import chain
 from warmslot.settings import DiskSettings
 
 CHAT, OTHER = text(1, 250), text(2, 100)

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from warmslot.cache.disk import DiskStore
-from warmslot.cache.names import Identity, pack
-from warmslot.cache.slot_files import SlotFile, write_slot_file
+from warmslot.cache.disk.slot_files import SlotFile, write_slot_file
+from warmslot.cache.disk.store import DiskStore
+from warmslot.cache.hashes import Identity, pack
 
 FIXTURES = Path(__file__).parent / "fixtures"
 IDENTITY = Identity(b"weights", b"numerics")

@@ -10,8 +10,8 @@ from warmslot.models import identity
 from warmslot.models.assembly import assemble
 from warmslot.models.config import ModelConfig
 from warmslot.models.identity import stored_digest, weights_digest
+from warmslot.models.loaders.tensors import StoredTensor
 from warmslot.models.shapes import expected_shapes
-from warmslot.models.tensors import StoredTensor
 
 CONFIG = ModelConfig("llama", 1, 32, 64, 2, 1, 16, 50, 128, 1e-5, (1.0,) * 8, 1.0, (0,))
 

@@ -5,9 +5,9 @@ import stat
 import pytest
 
 from tests.disk.support import ROOT, TOKEN_BYTES, image_of, text
-from warmslot.cache.disk_format import preamble
-from warmslot.cache.names import Identity, chain
-from warmslot.cache.slot_files import SlotFile, slot_file_path, write_slot_file
+from warmslot.cache.disk.file_format import preamble
+from warmslot.cache.disk.slot_files import SlotFile, slot_file_path, write_slot_file
+from warmslot.cache.hashes import Identity, chain
 from warmslot.errors import GenerationError, InvalidRequestError
 
 IDENTITY = Identity(b"weights", b"numerics")

@@ -22,8 +22,8 @@ from tests.disk.support import (
     text,
     use,
 )
-from warmslot.cache.disk import DiskStore, prepare_folder
-from warmslot.cache.names import Identity, chain, pack, shared_tokens
+from warmslot.cache.disk.store import DiskStore, prepare_folder
+from warmslot.cache.hashes import Identity, chain, pack, shared_tokens
 from warmslot.errors import StartupError
 from warmslot.settings import DiskSettings
 
@@ -200,5 +200,5 @@ def test_an_unusable_folder_is_refused_at_start(tmp_path):
 
 
 def test_slots_can_import_it_without_numpy():
-    code = "import sys, warmslot.cache.disk, warmslot.cache.slot_files; assert 'numpy' not in sys.modules"
+    code = "import sys, warmslot.cache.disk.store, warmslot.cache.disk.slot_files; assert 'numpy' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -6,11 +6,10 @@ import os
 import pytest
 
 from tests.kernels.parts import random_model
-from warmslot import devices
-from warmslot.engine import gpu
-from warmslot.engine.loading import plan_capacity
 from warmslot.errors import NotEnoughMemoryError, StartupError
 from warmslot.flags.parsing import parse_flags
+from warmslot.loading import devices, gpu
+from warmslot.loading.builder import plan_capacity
 
 WEIGHTS = random_model("f16")
 

@@ -16,12 +16,12 @@ import safetensors.numpy
 from tests.doctor.conftest import ROOT
 from tests.runtime.harness import Rig
 from tests.server import Server
-from warmslot.devices import choose_device
 from warmslot.doctor import small_model
 from warmslot.engine.leases import Lease
-from warmslot.engine.loading import load_engine, plan_capacity
-from warmslot.jobs import Job, Sampling
+from warmslot.loading.builder import load_engine, plan_capacity
+from warmslot.loading.devices import choose_device
 from warmslot.models.model import open_model
+from warmslot.requests import Job, Sampling
 from warmslot.settings import Settings
 
 PROMPT, OTHER_PROMPT = [5, 80, 31, 200, 7], [9, 10]
@@ -117,7 +117,7 @@ def test_each_replica_and_stage_gets_a_gpu_of_its_own(server, simulated, tmp_pat
     flags = "-m", tmp_path, "--device", "cuda", "-np", "1", "-c", "64", "-b", "4"
     with Server(*flags, "--replicas", 2, "-ts", "1,1", env=simulated | {"CUDA_VISIBLE_DEVICES": "3,4,5,6"}) as split:
         family = psutil.Process(split.process.pid).children(recursive=True)
-        workers = [each for each in family if "warmslot.engine.stage_worker" in each.cmdline()]
+        workers = [each for each in family if "warmslot.loading.pipeline_worker" in each.cmdline()]
         logged = re.findall(r"layers (\d) to \d run on GPU (\d)", "".join(split.log))
         assert sorted(gpu for _, gpu in logged) == list("3456")
         assert {each.environ()["CUDA_VISIBLE_DEVICES"] for each in workers} == {gpu for at, gpu in logged if at == "0"}

@@ -4,10 +4,10 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from unittest.mock import patch
 
-from warmslot.engine import loading
-from warmslot.kernels.draws import Draw, Recipe
 from warmslot.kernels.interface import Capacity, Segment
 from warmslot.kernels.kv_format import KvFormat
+from warmslot.kernels.sampler_io import Draw, Recipe
+from warmslot.loading import builder
 from warmslot.models.model import open_model
 from warmslot.settings import DraftSettings, Settings
 
@@ -29,14 +29,14 @@ def undrafted(settings):
 @contextmanager
 def running(settings, weights=None, capacity=CAPACITY):
     """The program, whose `drafter` and `drafter_logits` are there for tests to look at."""
-    built, build = [], loading.build_program
+    built, build = [], builder.build_program
 
     def noting(ops, *arguments, **options):
         built.append((ops, build(ops, *arguments, **options)))
         return built[-1][1]
 
-    with patch.object(loading, "build_program", noting):
-        program = loading.load_program(weights or open_model(settings).weights, capacity, settings)
+    with patch.object(builder, "build_program", noting):
+        program = builder.load_program(weights or open_model(settings).weights, capacity, settings)
     if len(built) > 1:
         program.drafter, program.drafter_logits = built[-1][1], built[-1][0][-1].logits
     with closing(program):

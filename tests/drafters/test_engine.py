@@ -7,26 +7,26 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from tests.compact.test_files import OneSlot
 from tests.drafters.support import Sequence, drafted, generate, running, undrafted
 from tests.drafters.training import text, write_trained
 from tests.engine.rig import LOOKING_BACK, PLAIN, Rig, SteadyPacer, job, prompt
 from tests.engine.test_embeddings import embedding, embedding_job
+from tests.kv_quant.test_files import OneSlot
 from tests.tiny_mtp import write_model_and_projector
 from tests.vision import support as vision
-from warmslot.cache.disk import DiskStore
-from warmslot.drafting.building import with_drafter
-from warmslot.drafting.layout import row_parts
-from warmslot.engine import loading
+from warmslot.cache.disk.store import DiskStore
 from warmslot.kernels.kv_format import KvFormat
+from warmslot.loading import builder
 from warmslot.models.architecture import kv_shape
 from warmslot.models.model import open_model
 from warmslot.settings import DiskSettings
+from warmslot.speculative.building import with_drafter
+from warmslot.speculative.layout import row_parts
 
 
 @pytest.fixture(autouse=True)
 def drafting_whatever_the_clock_says():
-    with patch.object(loading, "Pacer", lambda *_: SteadyPacer()):
+    with patch.object(builder, "Pacer", lambda *_: SteadyPacer()):
         yield
 
 
@@ -47,8 +47,8 @@ def settings(request, trained):
 @contextmanager
 def serving(settings):
     weights = open_model(settings).weights
-    rig = Rig(1, capacity := loading.plan_capacity(weights, settings))
-    rig.engine = loading.load_engine(weights, capacity, settings)
+    rig = Rig(1, capacity := builder.plan_capacity(weights, settings))
+    rig.engine = builder.load_engine(weights, capacity, settings)
     rig.kv = with_drafter(kv_shape(weights.config), weights)
     with closing(rig.engine):
         yield rig
@@ -144,7 +144,7 @@ def test_a_draft_ends_before_an_unlikely_token(settings):
 
 def test_a_drafter_that_cannot_be_used_takes_no_room_and_changes_nothing(trained):
     settings, each = drafted(trained[1], slots=1), job(text(0, 10))
-    assert loading.plan_capacity(open_model(settings).weights, settings).draft_tokens == 0
+    assert builder.plan_capacity(open_model(settings).weights, settings).draft_tokens == 0
     with serving(settings) as rig:
         assert rig.run(each) == cold(settings, each)
 

@@ -10,7 +10,7 @@ import pytest
 from tests.drafters.support import CAPACITY, Sequence, drafted, generate, running, undrafted
 from tests.engine.rig import prompt
 from tests.tiny_models import write_gguf, write_tiny_model
-from warmslot.engine.caching import cache_settings
+from warmslot.loading.cache_setup import cache_settings
 from warmslot.models.model import open_model
 
 

@@ -4,9 +4,9 @@ import struct
 import zlib
 from collections import Counter, defaultdict, deque
 
-from warmslot.kernels.draws import Drawn
 from warmslot.kernels.interface import BlockingProgram, KvShape, Program, RecurrentShape
 from warmslot.kernels.paging import PAGE_TOKENS
+from warmslot.kernels.sampler_io import Drawn
 
 VOCAB_SIZE = 50
 ROW = struct.Struct("<HH")  # the token, and how far it was shifted; both read as finite f16

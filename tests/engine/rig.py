@@ -7,17 +7,17 @@ from collections import defaultdict
 from dataclasses import replace
 
 from tests.engine.programs import HASH_KV, ROW, VOCAB_SIZE, Deferred, PagedHash, StatefulHash
-from warmslot.cache.checkpoints import CheckpointSettings
-from warmslot.cache.names import pack
+from warmslot.cache.checkpoints.store import CheckpointSettings
+from warmslot.cache.hashes import pack
 from warmslot.engine.engine import CacheSettings, Engine
-from warmslot.engine.guides import Guides
 from warmslot.engine.leases import Lease
-from warmslot.engine.pacing import DecodeCosts, Pacer
-from warmslot.engine.states import TRAIL_COPIES
-from warmslot.jobs import SAMPLERS, Job, Sampling
+from warmslot.engine.reuse.states import TRAIL_COPIES
+from warmslot.engine.step_budget import DecodeCosts, Pacer
 from warmslot.kernels.interface import Capacity
 from warmslot.kernels.paging import pages_for
+from warmslot.requests import SAMPLERS, Job, Sampling
 from warmslot.settings import DraftSettings
+from warmslot.structured.manager import Guides
 
 ROOMY = Capacity(batch_tokens=32, sequences=3, context_tokens=512, pages=24)
 LOOKING_BACK = [

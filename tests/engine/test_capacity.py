@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from warmslot.engine import loading
-from warmslot.engine.loading import Memory, plan_capacity
 from warmslot.errors import StartupError
 from warmslot.flags.parsing import parse_flags
 from warmslot.kernels.weights import Weight
+from warmslot.loading import builder
+from warmslot.loading.builder import Memory, plan_capacity
 from warmslot.models.config import DeltaConfig, ModelConfig, ModelWeights
 
 GB = 10**9
@@ -84,7 +84,7 @@ def test_what_does_not_fit_is_refused_with_both_sizes(line, gigabytes, needed):
 
 
 def test_on_the_host_every_slots_process_counts(monkeypatch):
-    monkeypatch.setattr(loading, "available_memory_bytes", lambda: 18 * GB)
+    monkeypatch.setattr(builder, "available_memory_bytes", lambda: 18 * GB)
     assert plan_capacity(WEIGHTS, parse_flags(["-c", "4096"], {})[0]).pages == 64
     with pytest.raises(StartupError, match=r"^not enough memory: 20.6 GB .* the processes of 64 slots\), 18.0 GB"):
         plan_capacity(WEIGHTS, parse_flags(["-c", "4096", "-np", "64", "-kvu"], {})[0])
@@ -94,7 +94,7 @@ def test_states_and_their_copies_count(monkeypatch):
     """Of 157 MB each, as those of a 27B hybrid."""
     delta = DeltaConfig(tuple(layer for layer in range(64) if layer % 4 < 3), 16, 128, 48, 128, 4)
     hybrid = replace(WEIGHTS, config=replace(WEIGHTS.config, layers=64, delta=delta))
-    monkeypatch.setattr(loading, "available_memory_bytes", lambda: 19 * GB)
+    monkeypatch.setattr(builder, "available_memory_bytes", lambda: 19 * GB)
     assert plan_capacity(hybrid, parse_flags(["-c", "4096", "--ctx-checkpoints", "0"], {})[0]).states == 4
     with pytest.raises(StartupError, match=r"^not enough memory: 20.4 GB .* the processes and states of 4 slots"):
         plan_capacity(hybrid, parse_flags(["-c", "4096"], {})[0])

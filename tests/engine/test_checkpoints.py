@@ -8,9 +8,9 @@ import pytest
 
 from tests.engine.programs import STATE
 from tests.engine.rig import ROOMY, cold, job, prompt, stateful_rig
-from warmslot.cache import checkpoints
-from warmslot.cache.resuming import ACKNOWLEDGE_TRAIL_TOKENS, TRAIL_LEAD_TOKENS, TRAIL_STEP_TOKENS
-from warmslot.jobs import ContextShift
+from warmslot.cache.checkpoints import store
+from warmslot.cache.checkpoints.keys import ACKNOWLEDGE_TRAIL_TOKENS, TRAIL_LEAD_TOKENS, TRAIL_STEP_TOKENS
+from warmslot.requests import ContextShift
 
 FEW = TRAIL_STEP_TOKENS
 END = 77  # of a message; the model never draws it
@@ -225,7 +225,7 @@ def test_the_end_of_the_last_prompt_outlasts_its_reply(steps_in_flight, per_sequ
 
 
 def test_they_go_to_ram_only_when_the_device_needs_the_room_and_one_a_step(steps_in_flight, monkeypatch):
-    monkeypatch.setattr(checkpoints, "MAX_MOVED_BYTES", 1)
+    monkeypatch.setattr(store, "MAX_MOVED_BYTES", 1)
     rig, moved = stateful_rig(steps_in_flight, LONG), []
     model, submit = rig.program.program, rig.program.submit
     rig.program.submit = lambda batch: (moved.append(model.reads + model.writes), submit(batch))

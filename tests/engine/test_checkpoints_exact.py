@@ -10,8 +10,8 @@ from tests.engine.test_embeddings import embedding, embedding_job
 from tests.engine.test_guidance import LINES, PIECES, guided
 from tests.grammars.support import vocabulary_of
 from tests.tiny_models import write_tiny_model
-from warmslot.cache.checkpoints import CheckpointSettings
-from warmslot.kernels.cpu.program import CpuProgram
+from warmslot.cache.checkpoints.store import CheckpointSettings
+from warmslot.kernels.cpu.runner import CpuProgram
 from warmslot.models.architecture import build_ops, kv_shape
 from warmslot.models.model import open_model
 from warmslot.settings import Settings

@@ -3,8 +3,8 @@ import random
 import pytest
 
 from tests.engine.rig import SteadyCosts
-from warmslot.engine.draft_lengths import Offer, choose_lengths, draft_limits
-from warmslot.engine.pacing import STEP_TARGET_S, DecodeCosts
+from warmslot.engine.speculation.draft_lengths import Offer, choose_lengths, draft_limits
+from warmslot.engine.step_budget import STEP_TARGET_S, DecodeCosts
 from warmslot.settings import DraftSettings
 
 COSTS = SteadyCosts(row_s=0.001, round_s=0.003)

@@ -12,7 +12,7 @@ from tests.engine.test_exactness import cold, real_rig
 from tests.models.reference import TOLERANCES, error_of
 from tests.tiny_models import write_gguf, write_tiny_model
 from warmslot.engine.leases import Lease
-from warmslot.engine.loading import load_engine, plan_capacity
+from warmslot.loading.builder import load_engine, plan_capacity
 from warmslot.models.model import open_model
 from warmslot.settings import Settings
 

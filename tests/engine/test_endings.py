@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.engine.rig import ROOMY, Rig, cold, job, prompt
-from warmslot.engine.run import MAX_LEAD_TOKENS
+from warmslot.engine.sequence import MAX_LEAD_TOKENS
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1, 2, 30])

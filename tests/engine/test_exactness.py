@@ -7,7 +7,7 @@ import pytest
 
 from tests.engine.rig import LOOKING_BACK, PLAIN, ROOMY, Rig, job, prompt
 from tests.kernels.parts import random_model
-from warmslot.kernels.cpu.program import CpuProgram
+from warmslot.kernels.cpu.runner import CpuProgram
 from warmslot.models.architecture import build_ops, kv_shape
 
 WEIGHTS = random_model("q8_0", window=90)

@@ -10,11 +10,11 @@ import pytest
 from tests.engine.rig import LOOKING_BACK, PLAIN, job, prompt
 from tests.engine.test_exactness import WEIGHTS, real_rig
 from tests.grammars.support import vocabulary_of
-from warmslot.engine import guidance
-from warmslot.engine.thoughts import ThoughtCounter
 from warmslot.errors import InvalidRequestError
-from warmslot.grammars.matching import Lexicon, Matcher
-from warmslot.jobs import ContextShift, Grammar, ThoughtBudget
+from warmslot.requests import ContextShift, Grammar, ThoughtBudget
+from warmslot.structured import grammar_state
+from warmslot.structured.matching import Lexicon, Matcher
+from warmslot.structured.reasoning_budget import ThoughtCounter
 
 END, CALL, THINK, ANSWER = range(4)
 PIECES = [b"<|end|>", b"<|call|>", b"<|think|>", b"<|answer|>", b"<t>", b"</t>", b"ab", b"\xff", b"\xa9", b"\xc3"]
@@ -127,7 +127,7 @@ def test_a_prefix_is_consumed_first():
 def test_a_grammar_that_fails_ends_its_job_alone(steps_in_flight, case, monkeypatch, source, cause, tokens):
     [*_, other], [*_, expected] = case
     if cause == "ms a token":
-        monkeypatch.setattr(guidance, "MAX_DEBT_S", -1)
+        monkeypatch.setattr(grammar_state, "MAX_DEBT_S", -1)
     with guided_rig(steps_in_flight) as rig:
         failing = guided(source)
         assert rig.run(failing, other)[1] == expected

@@ -4,7 +4,7 @@ import pytest
 
 from tests.engine.rig import cold, job, prompt
 from warmslot.engine.leases import Lease, StaleLeaseError
-from warmslot.jobs import Sampling
+from warmslot.requests import Sampling
 
 
 def test_an_old_lease_cannot_write(rig):

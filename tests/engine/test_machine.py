@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from warmslot.engine import machine
+from warmslot import machine
 
 GB = 10**9
 HOST_CORES, HOST_BYTES = 16, 24 * GB

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from tests.tiny_models import write_tiny_model
-from warmslot.engine.offload import Offload, host_layers
-from warmslot.kernels.cpu.program import CpuProgram
-from warmslot.kernels.draws import Draw, Recipe
+from warmslot.kernels.cpu.runner import CpuProgram
 from warmslot.kernels.interface import Capacity, Inserted, Segment
 from warmslot.kernels.ops import Experts
+from warmslot.kernels.sampler_io import Draw, Recipe
+from warmslot.loading.offload import Offload, host_layers
 from warmslot.models.model import open_model
 from warmslot.settings import Settings
 

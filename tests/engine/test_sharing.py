@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.engine.rig import ROOMY, Rig, cold, job, prompt
-from warmslot.cache.names import pack
+from warmslot.cache.hashes import pack
 
 SYSTEM = prompt(99, 300)
 

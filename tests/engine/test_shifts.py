@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from tests.engine.programs import ROW
 from tests.engine.rig import LOOKING_BACK, PLAIN, ROOMY, Rig, cold, job, prompt
-from warmslot.cache.moves import common_stretches
-from warmslot.jobs import ContextShift
+from warmslot.cache.shift.kv_shift import common_stretches
+from warmslot.requests import ContextShift
 
 HEAD, MIDDLE, END = [*prompt(0, 99), 50], [51, *prompt(1, 68), 52], [53, *prompt(2, 149)]
 TIGHT = replace(ROOMY, context_tokens=256, pages=5)

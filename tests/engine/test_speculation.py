@@ -8,12 +8,12 @@ from tests.engine.drafts import BY_MODEL, BY_NGRAMS, DRAFTING, Oracle, counts
 from tests.engine.programs import PagedHash
 from tests.engine.rig import LOOKING_BACK, PLAIN, Rig, SteadyCosts, cold, job, prompt, stateful_rig
 from tests.engine.test_checkpoints import END, FEW, computed
-from warmslot.cache.resuming import ACKNOWLEDGE_TRAIL_TOKENS, TRAIL_LEAD_TOKENS
-from warmslot.engine.run import MAX_LEAD_TOKENS
-from warmslot.engine.speculation import PROBE_STEPS
-from warmslot.jobs import ContextShift, Sampling
-from warmslot.kernels.draws import Drawn
+from warmslot.cache.checkpoints.keys import ACKNOWLEDGE_TRAIL_TOKENS, TRAIL_LEAD_TOKENS
+from warmslot.engine.sequence import MAX_LEAD_TOKENS
+from warmslot.engine.speculation.speculator import PROBE_STEPS
 from warmslot.kernels.interface import MAX_STEP_DRAFTS
+from warmslot.kernels.sampler_io import Drawn
+from warmslot.requests import ContextShift, Sampling
 
 LOOKING_FAR = Sampling(seed=6, presence_penalty=1, repeat_last_n=-1, dry_multiplier=1, dry_penalty_last_n=-1)
 

@@ -12,15 +12,16 @@ from tests.engine.rig import LOOKING_BACK, PLAIN, Rig, job, prompt, with_states
 from tests.engine.test_exactness import KV, WEIGHTS
 from tests.engine.test_guidance import ANSWER, LINES, PIECES, VOCABULARY, guided
 from tests.tiny_models import write_tiny_model
-from warmslot.cache.checkpoints import CheckpointSettings
-from warmslot.engine import guidance, speculation
-from warmslot.grammars.matching import Matcher
-from warmslot.jobs import Sampling, ThoughtBudget
-from warmslot.kernels.cpu.program import CpuProgram
+from warmslot.cache.checkpoints.store import CheckpointSettings
+from warmslot.engine.speculation import speculator
+from warmslot.kernels.cpu.runner import CpuProgram
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.models.architecture import build_ops, kv_shape
 from warmslot.models.model import open_model
+from warmslot.requests import Sampling, ThoughtBudget
 from warmslot.settings import DraftSettings, Settings
+from warmslot.structured import grammar_state
+from warmslot.structured.matching import Matcher
 
 
 @contextmanager
@@ -69,10 +70,10 @@ def test_replies_and_the_turns_after_them(model, steps_in_flight):
 @pytest.fixture
 def patient(monkeypatch):
     """So that no draft depends on the clock."""
-    monkeypatch.setattr(guidance, "LOOK_AHEAD_S", 60)
-    monkeypatch.setattr(speculation, "QUICK_S", 60)
-    monkeypatch.setattr("warmslot.engine.guides.QUICK_S", 60)
-    monkeypatch.setattr("warmslot.engine.guides.PATIENCE_S", 60)
+    monkeypatch.setattr(grammar_state, "LOOK_AHEAD_S", 60)
+    monkeypatch.setattr(speculator, "QUICK_S", 60)
+    monkeypatch.setattr("warmslot.structured.manager.QUICK_S", 60)
+    monkeypatch.setattr("warmslot.structured.manager.PATIENCE_S", 60)
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +113,7 @@ def test_a_draft_into_a_dead_end_of_the_grammar_does_not_fail_the_job(patient):
 def test_others_go_on_while_a_grammar_is_stuck_on_a_draft(guided_case, steps_in_flight, monkeypatch):
     jobs, expected = guided_case
     released, fork = threading.Event(), Matcher.fork
-    monkeypatch.setattr(speculation, "QUICK_S", 60)
+    monkeypatch.setattr(speculator, "QUICK_S", 60)
     monkeypatch.setattr(Matcher, "fork", lambda matcher: released.wait(60) and fork(matcher))
     with real_rig(steps_in_flight, BY_MODEL) as rig:
         Oracle(rig, jobs, expected)

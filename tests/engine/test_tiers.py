@@ -6,11 +6,11 @@ import pytest
 
 from tests.engine.programs import ROW
 from tests.engine.rig import ROOMY, Rig, cold, job, prompt
-from warmslot.cache import saves
-from warmslot.cache.names import Identity, chain, pack, unpack
-from warmslot.engine import reuse
-from warmslot.engine.caching import ram_tier_bytes
+from warmslot.cache.disk import saves
+from warmslot.cache.hashes import Identity, chain, pack, unpack
 from warmslot.engine.leases import StaleLeaseError
+from warmslot.engine.reuse import prefix
+from warmslot.loading.cache_setup import ram_tier_bytes
 from warmslot.settings import DiskSettings
 
 PAGE_BYTES = 64 * ROW.size
@@ -49,7 +49,7 @@ def test_ram_keeps_the_longest_prefix_that_fits(steps_in_flight, ram_pages, cach
 
 
 def test_a_long_return_from_ram_does_not_hold_up_a_reply(steps_in_flight, monkeypatch):
-    monkeypatch.setattr(reuse, "MAX_COPIED_BYTES", PAGE_BYTES)
+    monkeypatch.setattr(prefix, "MAX_COPIED_BYTES", PAGE_BYTES)
     rig = Rig(steps_in_flight, replace(ROOMY, pages=9), ram_bytes=None)
     for seed in range(3):
         rig.serve(job(prompt(seed, 400), 1))

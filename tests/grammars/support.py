@@ -2,9 +2,9 @@
 
 import msgpack
 
-from warmslot.grammars.matching import GrammarError, Lexicon, Matcher
-from warmslot.grammars.vocabulary import Vocabulary
-from warmslot.jobs import Grammar
+from warmslot.requests import Grammar
+from warmslot.structured.matching import GrammarError, Lexicon, Matcher
+from warmslot.structured.vocabulary import Vocabulary
 
 
 def vocabulary_of(pieces, special_tokens=()):

@@ -5,9 +5,9 @@ import pytest
 
 from tests.grammars.support import LEXICON, matches
 from warmslot.errors import InvalidRequestError
-from warmslot.grammars.matching import Matcher
-from warmslot.grammars.rules import MAX_GRAMMAR_CHARS, grammar_rule
-from warmslot.jobs import Grammar
+from warmslot.requests import Grammar
+from warmslot.structured.matching import Matcher
+from warmslot.structured.rules import MAX_GRAMMAR_CHARS, grammar_rule
 
 SUMS = 'root ::= term ws "\\n"\nterm ::= [0-9]+ ws | "(" ws term ("+" ws term)* ")" ws\nws ::= [ \\n]*'
 

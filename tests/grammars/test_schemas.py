@@ -10,8 +10,8 @@ import pytest
 
 from tests.grammars.support import matches
 from warmslot.errors import InvalidRequestError
-from warmslot.grammars.rules import json_rule
-from warmslot.grammars.schemas import MAX_SCHEMA_DEPTH, MAX_SCHEMA_VALUES
+from warmslot.structured.rules import json_rule
+from warmslot.structured.schemas import MAX_SCHEMA_DEPTH, MAX_SCHEMA_VALUES
 
 
 class Cat(pydantic.BaseModel):

@@ -8,9 +8,9 @@ import pytest
 from tests.http.wire import CRAMPED_DISK_MIN_TOKENS, CRAMPED_KEYS, CRAMPED_POOL_TOKENS, PAGE_ORIGIN, SMOL, TINY_KEY, key
 from tests.server import Server
 from tests.tiny_models import write_tiny_model
-from warmslot.actors.runtime import Health
-from warmslot.api.routes import ROUTES, Route
-from warmslot.api.server import HttpServer
+from warmslot.actors.supervision.runtime import Health
+from warmslot.api.http.routes import ROUTES, Route
+from warmslot.api.http.server import HttpServer
 from warmslot.settings import Settings
 
 

@@ -4,8 +4,8 @@ import math
 import pytest
 
 from tests.http.wire import ENDLESS, HELLO, connect, head, post, response, sampled, stream, wait_for_decoding
-from warmslot.api.exchange import MAX_BODY_BYTES
-from warmslot.api.sampling import MAX_FLOAT, MAX_INT32, MAX_SEED, check_sampling
+from warmslot.api.http.context import MAX_BODY_BYTES
+from warmslot.api.pipeline.sampling import MAX_FLOAT, MAX_INT32, MAX_SEED, check_sampling
 from warmslot.errors import InvalidRequestError
 
 CHAT = "/v1/chat/completions"

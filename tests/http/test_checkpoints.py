@@ -13,7 +13,7 @@ from tests.http.wire import fresh_salt, post, response, sampled, wait_for_idle, 
 from tests.scripted import ScriptedServer, write_chat_model
 from tests.server import Server
 from tests.tiny_models import write_tiny_model
-from warmslot.cache.resuming import TRAIL_STEP_TOKENS as FEW
+from warmslot.cache.checkpoints.keys import TRAIL_STEP_TOKENS as FEW
 
 CHAT = "/v1/chat/completions"
 DISK_MIN_TOKENS = 400

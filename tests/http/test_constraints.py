@@ -8,13 +8,13 @@ import jsonschema
 import pytest
 
 from tests.http.wire import ENDLESS, fresh_salt, post, sampled, stream, wait_for_decoding, wait_for_idle
-from warmslot.api.constraints import MAX_SOURCE_CHARS, Constraints
-from warmslot.api.fields import GenerationFields
+from warmslot.api.pipeline.constraints import MAX_SOURCE_CHARS, Constraints
+from warmslot.api.pipeline.fields import GenerationFields
 from warmslot.errors import InvalidRequestError
-from warmslot.grammars.rules import grammar_rule, json_rule
-from warmslot.jobs import Grammar
 from warmslot.models.model import open_model
+from warmslot.requests import Grammar
 from warmslot.settings import Settings
+from warmslot.structured.rules import grammar_rule, json_rule
 
 PROMPT = "Ada is 36 and likes chess. As JSON:"
 PERSON = {

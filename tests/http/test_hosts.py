@@ -5,8 +5,8 @@ import socket
 import aiohttp
 import pytest
 
-from warmslot.api.network import hosts
-from warmslot.api.server import HttpServer
+from warmslot.api.http import hosts
+from warmslot.api.http.server import HttpServer
 from warmslot.settings import Settings
 
 

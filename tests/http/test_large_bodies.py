@@ -14,10 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.http.wire import HELLO
-from warmslot.api.bodies import IN_PROCESS_BYTES, SLICE_ITEMS, decode_body, encode_in_slices, has_long_field
 from warmslot.api.dialects.chat import ChatBody
 from warmslot.api.dialects.native import NativeBody
-from warmslot.api.workers import Workers
+from warmslot.api.http.bodies import IN_PROCESS_BYTES, SLICE_ITEMS, decode_body, encode_in_slices, has_long_field
+from warmslot.api.http.workers import Workers
 from warmslot.errors import InvalidRequestError
 
 PADDING = b" " * IN_PROCESS_BYTES

@@ -15,9 +15,9 @@ import pytest
 
 from tests.http.wire import ENDLESS, connect, head, post, response
 from tests.server import Server
-from warmslot.api.network import acceptor
-from warmslot.api.network.listeners import Listeners
-from warmslot.api.server import HttpServer
+from warmslot.api.http import acceptor
+from warmslot.api.http.listeners import Listeners
+from warmslot.api.http.server import HttpServer
 from warmslot.errors import StartupError
 from warmslot.settings import Settings
 

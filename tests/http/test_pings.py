@@ -6,8 +6,8 @@ import openai
 import pytest
 
 from tests.http.wire import ENDLESS, HELLO, TINY_KEY, post, response, wait_for_decoding, wait_for_idle
-from warmslot.api.errors import ApiError
-from warmslot.api.pings import pinging
+from warmslot.api.http.errors import ApiError
+from warmslot.api.http.pings import pinging
 
 
 def test_a_queued_stream_is_pinged_and_then_answered(pinged):

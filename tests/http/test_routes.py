@@ -5,8 +5,8 @@ import math
 import pytest
 
 from tests.http.wire import HELLO, SMOL, post, response, stream
-from warmslot.api.sampling import SamplingFields
-from warmslot.jobs import Sampling
+from warmslot.api.pipeline.sampling import SamplingFields
+from warmslot.requests import Sampling
 
 COUNTING = {"prompt": "1, 2, 3, 4,", "temperature": 0, "n_predict": 3}
 COUNTING_TOKENS = [33, 28, 216, 34, 28, 216, 35, 28, 216, 36, 28]

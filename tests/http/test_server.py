@@ -19,11 +19,11 @@ from tests.http.wire import (
     wait_for_log,
 )
 from tests.server import Server, wait_until
-from warmslot.api.fields import MAX_CHOICES
-from warmslot.api.routes import ROUTES
-from warmslot.api.server import HttpServer
+from warmslot.api.http.routes import ROUTES
+from warmslot.api.http.server import HttpServer
+from warmslot.api.pipeline.fields import MAX_CHOICES
 from warmslot.errors import StartupError
-from warmslot.scheduling.scheduler import MAX_QUEUED_JOBS
+from warmslot.scheduler.scheduler import MAX_QUEUED_JOBS
 from warmslot.settings import Settings
 
 

@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from warmslot.kernels.cpu import compile_cache
+from warmslot.kernels.cpu.runtime import compile_cache
 
 ROOT = Path(__file__).parents[2]
 MODULE = """
-from warmslot.kernels.cpu.stage import Kernel, Longs
+from warmslot.kernels.cpu.runtime.kernel import Kernel, Longs
 from warmslot.kernels.paging import PAGE_TOKENS
 
 def variant(factor):
@@ -127,7 +127,7 @@ def test_a_link_that_is_turned_to_another_release_stores_no_old_code_as_new(tmp_
     (tmp_path / "next").symlink_to("new")
     script = (
         "import os, runpy, sys; sys.path.insert(0, 'current');"
-        "import warmslot.kernels.cpu.stage, warmslot.kernels.paging;"
+        "import warmslot.kernels.cpu.runtime.kernel, warmslot.kernels.paging;"
         "os.rename('next', 'current'); runpy.run_path('current/main.py', run_name='__main__')"
     )
     old = subprocess.check_output([sys.executable, "-c", script, "1"], cwd=tmp_path, text=True)

@@ -7,9 +7,9 @@ import pytest
 
 from tests.kernels.parts import random_model
 from tests.logits import any_draw, logits_of
-from warmslot.kernels.cpu.program import CpuProgram
+from warmslot.kernels.cpu.runner import CpuProgram
 from warmslot.kernels.interface import Capacity, Segment
-from warmslot.kernels.reference.program import ReferenceProgram
+from warmslot.kernels.reference.runner import ReferenceProgram
 from warmslot.models.architecture import build_ops, kv_shape
 
 LENGTH, SEQUENCES, PAGES_EACH = 600, 3, 10

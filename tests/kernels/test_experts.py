@@ -8,10 +8,10 @@ import pytest
 
 from tests.kernels.parts import floats, random_weight
 from warmslot.kernels import ops
-from warmslot.kernels.cpu.experts import HostExperts
-from warmslot.kernels.cpu.program import CpuProgram
+from warmslot.kernels.cpu.moe.experts import HostExperts
+from warmslot.kernels.cpu.runner import CpuProgram
 from warmslot.kernels.interface import Capacity, KvShape, Segment
-from warmslot.kernels.reference.program import ReferenceProgram
+from warmslot.kernels.reference.runner import ReferenceProgram
 
 KV, ROWS = KvShape(1, 1, 16), 150
 CASES = {

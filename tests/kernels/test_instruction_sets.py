@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from warmslot.kernels.cpu.isa import FEATURES, IS_X86, IS_ZEN, ISA, choose_isa
+from warmslot.kernels.cpu.isa.features import FEATURES, IS_X86, IS_ZEN, ISA, choose_isa
 
 AVX2 = {"avx", "avx2", "fma", "f16c"}
 AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
@@ -25,14 +25,14 @@ ALIKE = {"avx512": ["test_states.py", "test_experts.py"], "portable": ["test_exp
 SAMPLING = "tests/sampling/test_kernel.py::test_random_settings"  # its only code by path is the lack of FMA
 RUN = """
 import sys, pytest
-from warmslot.kernels.cpu.isa import ISA
+from warmslot.kernels.cpu.isa.features import ISA
 assert ISA == sys.argv[1], ISA
 sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", *sys.argv[2:]]))
 """
 COMPILE = """
 import sys
-from warmslot.kernels.cpu.matmul import matmul_kernel
-from warmslot.kernels.cpu.quantise import quantise
+from warmslot.kernels.cpu.matmul.gemm import matmul_kernel
+from warmslot.kernels.cpu.matmul.quantise import quantise
 assert quantise.compiled.address
 for kind in "q8_0", "q4_0", "nl4", "q2_h":
     assert sys.argv[1] in matmul_kernel(kind).compiled.inspect_llvm(), kind

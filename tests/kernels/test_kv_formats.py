@@ -6,12 +6,12 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from warmslot.kernels.draws import Draw, Recipe
 from warmslot.kernels.interface import Capacity, KvShape, Segment
 from warmslot.kernels.kv_codec import balance, decode, encode, spread
 from warmslot.kernels.kv_format import GROUP_TOKENS, KvFormat, KvType, code_bits, is_grouped, row_bytes
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.kernels.rings import Ring
+from warmslot.kernels.sampler_io import Draw, Recipe
 
 KVARN4 = KvFormat.of("kvarn4", "kvarn4", 1024)
 

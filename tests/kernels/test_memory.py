@@ -7,7 +7,7 @@ import psutil
 
 from tests.kernels.parts import floats
 from warmslot.kernels import ops
-from warmslot.kernels.cpu.program import CpuProgram
+from warmslot.kernels.cpu.runner import CpuProgram
 from warmslot.kernels.interface import Capacity, KvShape, RecurrentShape, Segment
 from warmslot.kernels.weights import Weight
 

@@ -7,9 +7,9 @@ import pytest
 
 from tests.kernels.parts import floats
 from warmslot.kernels import ops
-from warmslot.kernels.cpu.program import CpuProgram
+from warmslot.kernels.cpu.runner import CpuProgram
 from warmslot.kernels.interface import Capacity, KvShape, Segment
-from warmslot.kernels.reference.program import ReferenceProgram
+from warmslot.kernels.reference.runner import ReferenceProgram
 
 SHAPES = [KvShape(2, 1, 16), KvShape(3, 2, 80)]
 

@@ -7,10 +7,10 @@ import pytest
 
 from tests.kernels.parts import floats
 from warmslot.kernels import ops
-from warmslot.kernels.cpu.program import CpuProgram
-from warmslot.kernels.draws import Draw
+from warmslot.kernels.cpu.runner import CpuProgram
 from warmslot.kernels.interface import Capacity, KvShape, RecurrentShape, Segment
-from warmslot.kernels.reference.program import ReferenceProgram
+from warmslot.kernels.reference.runner import ReferenceProgram
+from warmslot.kernels.sampler_io import Draw
 
 SHAPES = {
     "wide": KvShape(0, 1, 256, 2, 70, RecurrentShape(2, 1, 128, 2, 128, 4)),

@@ -9,8 +9,8 @@ from safetensors.numpy import load_file, save_file
 
 from tests.models.support import contents_of, edit_json, load
 from tests.tiny_models import write_gguf, write_tiny_model
-from warmslot.cache.names import Identity
-from warmslot.models import identity, unpacking
+from warmslot.cache.hashes import Identity
+from warmslot.models import identity, quant
 
 STRAYS = {"output.weight": "q6_k", "blk.0.ffn_down.weight": "q4_1"}
 CASES = {
@@ -76,7 +76,7 @@ def identity_of(path, **settings):
 
 def upgrade(monkeypatch):
     monkeypatch.setattr(identity, "version", lambda _: "99.0")
-    monkeypatch.setattr(unpacking, "VERSION", 99)
+    monkeypatch.setattr(quant, "VERSION", 99)
 
 
 @pytest.fixture(scope="module")

@@ -19,13 +19,13 @@ from tests.models.reference import TOLERANCES, error_of, reference_logits
 from tests.models.support import contents_of, edit_json, load, refusal
 from tests.tiny_models import FAMILIES, PLAIN_FAMILIES, VOCAB_SIZE, write_gguf, write_tiny_model
 from warmslot.kernels import ops
-from warmslot.kernels.cpu.program import CpuProgram
+from warmslot.kernels.cpu.runner import CpuProgram
 from warmslot.kernels.interface import Capacity, Inserted, Segment
 from warmslot.kernels.paging import pages_for
-from warmslot.kernels.reference.program import ReferenceProgram, as_floats, dequantise
-from warmslot.models import tensors as reading
+from warmslot.kernels.reference.runner import ReferenceProgram, as_floats, dequantise
 from warmslot.models.architecture import active_block_weights, build_ops, kv_shape
 from warmslot.models.identity import weights_digest
+from warmslot.models.loaders import tensors as reading
 
 LAYERED = [family for family in FAMILIES if family not in PLAIN_FAMILIES]
 TOKENS = np.random.default_rng(0).integers(0, VOCAB_SIZE, 100).tolist()

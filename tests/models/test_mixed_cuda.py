@@ -11,9 +11,9 @@ from tests.models.blocks import write_mixed
 from tests.models.reference import error_of
 from tests.models.support import load
 from tests.tiny_models import VOCAB_SIZE, write_tiny_model
-from warmslot.kernels.cuda.program import CudaProgram
+from warmslot.kernels.cuda.runner import CudaProgram
 from warmslot.kernels.interface import Capacity, Segment
-from warmslot.kernels.reference.program import ReferenceProgram
+from warmslot.kernels.reference.runner import ReferenceProgram
 from warmslot.models.architecture import build_ops, kv_shape
 
 SIZES = {"num_hidden_layers": 1, "hidden_size": 256, "head_dim": 64, "num_key_value_heads": 1}

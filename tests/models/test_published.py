@@ -11,11 +11,11 @@ from tests.tiny_checkpoints import as_published
 from tests.tiny_models import write_tiny_model
 from warmslot.models.architecture import active_block_weights
 from warmslot.models.assembly import assemble
-from warmslot.models.folder_config import model_config, read_config
-from warmslot.models.folder_tensors import UNUSED, as_in_gguf
-from warmslot.models.fusions import unfused
 from warmslot.models.identity import weights_digest
-from warmslot.models.tensors import StoredTensor
+from warmslot.models.loaders.fusions import unfused
+from warmslot.models.loaders.hf.config import model_config, read_config
+from warmslot.models.loaders.hf.tensors import UNUSED, as_in_gguf
+from warmslot.models.loaders.tensors import StoredTensor
 
 QWEN35_27B = {
     "num_hidden_layers": 64,

@@ -14,12 +14,12 @@ from tests.models.reference import TOLERANCES, error_of
 from tests.models.support import contents_of, load, refusal
 from tests.tiny_models import VOCAB_SIZE, write_gguf, write_tiny_model
 from warmslot.errors import StartupError
-from warmslot.kernels.reference.program import dequantise
+from warmslot.kernels.reference.runner import dequantise
 from warmslot.kernels.weights import Weight
-from warmslot.models import tensors as reading
 from warmslot.models.identity import stored_digest, weights_digest
-from warmslot.models.tensors import StoredTensor
-from warmslot.models.unpacking import UNPACKINGS, is_supported, layout_of
+from warmslot.models.loaders import tensors as reading
+from warmslot.models.loaders.tensors import StoredTensor
+from warmslot.models.quant import UNPACKINGS, is_supported, layout_of
 
 TWO_STEP_TYPES = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"]
 SCALED_GRID_TYPES = ["IQ3_S", "IQ3_XXS", "IQ1_S", "IQ1_M"]

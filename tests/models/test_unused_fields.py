@@ -7,7 +7,7 @@ import transformers
 
 from tests.models.support import edit_json, load
 from tests.tiny_models import FAMILIES, write_gguf, write_tiny_model
-from warmslot.models.folder_config import FolderConfig, model_config, read_config
+from warmslot.models.loaders.hf.config import FolderConfig, model_config, read_config
 
 ODD_VALUES = [0, -1, None, "none", [0], 1.5]
 OTHER_SPELLINGS = {"num_experts", "num_local_experts", "rope_theta", "rope_scaling", "partial_rotary_factor"}

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 from tests.models.support import contents_of, edit_json, load, refusal, values_of
 from tests.tiny_models import PLAIN_FAMILIES, write_gguf, write_tiny_model
 from warmslot.errors import StartupError
-from warmslot.models.gguf_header import read_header
+from warmslot.models.loaders.gguf.header import read_header
 
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
 

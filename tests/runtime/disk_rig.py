@@ -5,8 +5,8 @@ import threading
 from contextlib import asynccontextmanager
 
 from tests.runtime.harness import SLOTS, Rig, drawn
-from warmslot.cache.disk import DiskStore
-from warmslot.cache.names import chain, pack
+from warmslot.cache.disk.store import DiskStore
+from warmslot.cache.hashes import chain, pack
 from warmslot.settings import DiskSettings
 
 BUDGET_MB = 64
@@ -21,7 +21,7 @@ class DiskRig(Rig):
 
     async def start(self):
         def shrink_buffers(slot):  # so that a transfer takes several calls
-            from warmslot.actors import shared_buffer
+            from warmslot.actors.transport import shared_buffer
 
             shared_buffer.BUFFER_BYTES = BUFFER_PAGES * slot._slot._facts.page_bytes
 

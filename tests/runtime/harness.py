@@ -9,15 +9,15 @@ from dataclasses import replace
 
 import psutil
 
-from warmslot.actors.runtime import Runtime
-from warmslot.engine.guides import Guides
+from warmslot.actors.supervision.runtime import Runtime
 from warmslot.engine.leases import Lease
-from warmslot.engine.loading import load_engine, plan_capacity
 from warmslot.errors import GenerationError
-from warmslot.grammars.vocabulary import Vocabulary
-from warmslot.jobs import Job, Sampling
+from warmslot.loading.builder import load_engine, plan_capacity
 from warmslot.models.model import open_model
+from warmslot.requests import Job, Sampling
 from warmslot.settings import DiskSettings, Settings
+from warmslot.structured.manager import Guides
+from warmslot.structured.vocabulary import Vocabulary
 
 SLOTS = 3
 ENDLESS = -1

@@ -5,13 +5,13 @@ import asyncio
 import pytest
 
 from tests.runtime.harness import drawn, eventually, process_of, prompt, suspended
+from warmslot.engine.commands import Desk
 from warmslot.engine.leases import Lease
-from warmslot.engine.run import MAX_LEAD_TOKENS
+from warmslot.engine.sequence import MAX_LEAD_TOKENS
 from warmslot.errors import GenerationError
-from warmslot.jobs import Job, Sampling
-from warmslot.scheduling.calls import call
-from warmslot.scheduling.desk import Desk
-from warmslot.scheduling.messages import issue_tickets
+from warmslot.requests import Job, Sampling
+from warmslot.scheduler.messages import issue_tickets
+from warmslot.slot.calls import call
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -12,12 +12,12 @@ import pytest_asyncio
 
 from tests.runtime.disk_rig import BUDGET_MB, DiskRig
 from tests.runtime.harness import ENDLESS, SLOTS, drawn, eventually, process_of, prompt, take_tokens, tokens
-from warmslot.actors import runtime
-from warmslot.cache.names import Identity, pack
-from warmslot.cache.slot_files import SlotFile, write_slot_file
+from warmslot.actors.supervision import runtime
+from warmslot.cache.disk.slot_files import SlotFile, write_slot_file
+from warmslot.cache.hashes import Identity, pack
+from warmslot.engine.commands import MAX_WAITING_SAVES
 from warmslot.errors import GenerationError, InvalidRequestError
-from warmslot.jobs import ContextShift
-from warmslot.scheduling.desk import MAX_WAITING_SAVES
+from warmslot.requests import ContextShift
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

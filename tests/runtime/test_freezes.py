@@ -11,9 +11,9 @@ import pytest_asyncio
 
 from tests.runtime.disk_rig import DiskRig
 from tests.runtime.harness import drawn, eventually, process_of, prompt, take_tokens
-from warmslot.actors import fleet
+from warmslot.actors.supervision import supervisor
 from warmslot.errors import GenerationError, UnavailableError
-from warmslot.scheduling.messages import Release
+from warmslot.scheduler.messages import Release
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 async def shared_rig(model_folder, tmp_path_factory):
     rig = DiskRig(model_folder, tmp_path_factory.mktemp("disk"), slots=2, device_timeout_s=20)
     await rig.start()
-    assert rig.runtime.fleet.actor_timeout_s == fleet.MIN_ACTOR_TIMEOUT_S
+    assert rig.runtime.fleet.actor_timeout_s == supervisor.MIN_ACTOR_TIMEOUT_S
     yield rig
     await rig.__aexit__()
     rig.store.close()
@@ -143,7 +143,7 @@ async def test_slot_actions_fail_while_the_disk_hangs_and_work_once_it_answers(r
 
 async def test_a_slot_file_that_cannot_be_opened_in_time_is_refused(rig, tmp_path, monkeypatch):
     gate = threading.Event()
-    monkeypatch.setattr("warmslot.actors.runtime.SlotFile", lambda _: gate.wait(60))
+    monkeypatch.setattr("warmslot.actors.supervision.runtime.SlotFile", lambda _: gate.wait(60))
     monkeypatch.setattr(rig.runtime, "settings", replace(rig.runtime.settings, device_timeout_s=1))
     with pytest.raises(UnavailableError, match="the disk has not answered for 1 s"):
         await rig.runtime.restore_slot(0, b"", tmp_path / "slot")

@@ -8,10 +8,10 @@ import psutil
 import pytest
 
 from tests.runtime.harness import ENDLESS, SLOTS, drawn, eventually, process_of, prompt, suspended, take_tokens, tokens
-from warmslot.engine.run import MAX_LEAD_TOKENS
-from warmslot.scheduling.placement import Placement
-from warmslot.scheduling.scheduler import MAX_QUEUED_JOBS
-from warmslot.scheduling.status import QueueFullError, SlotStatus
+from warmslot.engine.sequence import MAX_LEAD_TOKENS
+from warmslot.scheduler.placement import Placement
+from warmslot.scheduler.scheduler import MAX_QUEUED_JOBS
+from warmslot.scheduler.status import QueueFullError, SlotStatus
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

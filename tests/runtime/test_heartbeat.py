@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from warmslot.actors import lifeline
-from warmslot.actors.lifeline import Heartbeat, Starts
+from warmslot.actors.supervision import liveness
+from warmslot.actors.supervision.liveness import Heartbeat, Starts
 from warmslot.errors import GenerationError
 
 TICK_S, TIMEOUT = 0.002, 15
@@ -26,7 +26,7 @@ class Actor:
 
 @pytest.fixture(autouse=True)
 def quick_ticks(monkeypatch):
-    monkeypatch.setattr(lifeline, "TICK_S", TICK_S)
+    monkeypatch.setattr(liveness, "TICK_S", TICK_S)
 
 
 async def ticks(count):
@@ -96,6 +96,6 @@ async def test_an_actor_waits_for_its_turn_as_long_as_others_start():
     starts = Starts()
     last = Actor(starts, runs=False)
     for _ in range(6):
-        await ticks(lifeline.START_TIMEOUT_S // 2)
+        await ticks(liveness.START_TIMEOUT_S // 2)
         Actor(starts)
     assert not last.heartbeat.is_stopped and not last.heartbeat.is_answering

@@ -19,10 +19,10 @@ import pytest
 from tests.runtime.harness import ENDLESS, Rig, drawn, eventually, process_of, prompt, take_tokens
 from tests.server import Server, wait_until
 from tests.tiny_models import write_tiny_model
-from warmslot.actors import local_ray
-from warmslot.actors.runtime import Runtime
+from warmslot.actors.ray_host import local_ray
+from warmslot.actors.supervision.runtime import Runtime
 from warmslot.errors import GenerationError, StartupError
-from warmslot.kernels.faults import DeviceLostError
+from warmslot.kernels.errors import DeviceLostError
 from warmslot.settings import DiskSettings
 
 
@@ -133,7 +133,7 @@ async def test_a_lone_device_is_replaced_after_a_fault_unless_its_model_has_chan
 
         actor._loop._engine._program.compute = fail
 
-    monkeypatch.setattr("warmslot.actors.replica.MAX_PAUSE_S", 0)
+    monkeypatch.setattr("warmslot.actors.supervision.replica.MAX_PAUSE_S", 0)
     rig = Rig(write_tiny_model(tmp_path), slots=1)
     async with asyncio.timeout(120), rig:
         async with rig.runtime.generate([job := rig.job(prompt(0), 300)]) as stream:
@@ -148,7 +148,7 @@ async def test_a_lone_device_is_replaced_after_a_fault_unless_its_model_has_chan
 async def test_a_deleted_folder_is_restored_for_each_successor_unless_its_name_is_taken(
     model_folder, others, monkeypatch
 ):
-    monkeypatch.setattr("warmslot.actors.replica.MAX_PAUSE_S", 0)
+    monkeypatch.setattr("warmslot.actors.supervision.replica.MAX_PAUSE_S", 0)
     async with asyncio.timeout(120), Rig(model_folder, slots=1) as rig:
         folder, fleet = folder_of(family() - others), rig.runtime.fleet
         for victim in (lambda: rig.replica.slots[0], lambda: fleet.scheduler, lambda: rig.replica.device):
@@ -179,9 +179,9 @@ def assert_locked_against_cleaners(folder):
 
 async def test_a_frozen_raylet_ends_the_server_once_an_actor_is_needed(model_folder, others, monkeypatch):
     async with asyncio.timeout(120), Rig(model_folder, slots=1) as rig:
-        monkeypatch.setattr("warmslot.actors.lifeline.START_TIMEOUT_S", 1)
-        monkeypatch.setattr("warmslot.actors.driver.CLOSE_TIMEOUT_S", 2)
-        monkeypatch.setattr("warmslot.actors.driver.LAST_TIMEOUT_S", 60)  # after which it would end this process
+        monkeypatch.setattr("warmslot.actors.supervision.liveness.START_TIMEOUT_S", 1)
+        monkeypatch.setattr("warmslot.actors.ray_host.driver.CLOSE_TIMEOUT_S", 2)
+        monkeypatch.setattr("warmslot.actors.ray_host.driver.LAST_TIMEOUT_S", 60)  # then it would end this process
         named(family() - others, "raylet").suspend()
         await rig.run(rig.job(prompt(0)))
         (await process_of(rig.replica.slots[0])).kill()
@@ -205,8 +205,8 @@ async def test_a_load_is_given_up_only_if_it_does_not_advance(model_folder, othe
             time.sleep(0.1)
         raise StartupError("the load has run to its end")
 
-    monkeypatch.setattr("warmslot.actors.replica.MIN_LOADING_TIMEOUT_S", 0)
-    monkeypatch.setattr("warmslot.actors.replica.PULSE_INTERVAL_S", 0.5)
+    monkeypatch.setattr("warmslot.actors.supervision.replica.MIN_LOADING_TIMEOUT_S", 0)
+    monkeypatch.setattr("warmslot.actors.supervision.replica.PULSE_INTERVAL_S", 0.5)
     rig = Rig(model_folder, slots=1, device_timeout_s=timeout_s)
     matrices = {name: replace(matrix, read=read) for name, matrix in rig.weights.matrices.items()}
     with pytest.raises(StartupError, match="run to its end" if fault == "slow" else r"^the device actor is frozen"):

@@ -2,11 +2,11 @@
 
 import pytest
 
-from warmslot.api.explaining import cache_fields
+from warmslot.api.monitoring.explaining import cache_fields
+from warmslot.cache.hashes import pack
 from warmslot.cache.misses import Fate, Sequences, find_miss
-from warmslot.cache.names import pack
 from warmslot.chat.places import Place
-from warmslot.jobs import Job, Output, Sampling
+from warmslot.requests import Job, Output, Sampling
 
 PROMPT = list(range(200))
 

@@ -5,17 +5,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from warmslot.cache.names import Identity, pack
+from warmslot.cache.hashes import Identity, pack
 from warmslot.cache.prefix import common_prefix_length
 from warmslot.engine.leases import Lease
-from warmslot.jobs import Job, Sampling
-from warmslot.scheduling.calls import CacheFacts
-from warmslot.scheduling.index import PageNames
-from warmslot.scheduling.messages import Errand, Release, issue_tickets
-from warmslot.scheduling.placement import HALF_LIFE_RELEASES, Placement
-from warmslot.scheduling.scheduler import Scheduler
-from warmslot.scheduling.slot import Slot
-from warmslot.scheduling.status import QueueFullError, SlotStatus
+from warmslot.requests import Job, Sampling
+from warmslot.scheduler.messages import Errand, Release, issue_tickets
+from warmslot.scheduler.placement import HALF_LIFE_RELEASES, Placement
+from warmslot.scheduler.prefix_index import PageNames
+from warmslot.scheduler.scheduler import Scheduler
+from warmslot.scheduler.status import QueueFullError, SlotStatus
+from warmslot.slot.calls import CacheFacts
+from warmslot.slot.slot import Slot
 
 PROMPT = list(range(10))
 LONG = list(range(2000))
@@ -257,7 +257,7 @@ def test_tickets_share_a_prompt_and_give_the_jobs_back():
 
 
 def test_the_policy_imports_nothing_heavy():
-    imports = "import sys, warmslot.scheduling.scheduler, warmslot.scheduling.slot; print(*sys.modules)"
+    imports = "import sys, warmslot.scheduler.scheduler, warmslot.slot.slot; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", imports], text=True).split()
     assert not {"ray", "torch", "numba", "numpy"} & set(modules)
 

@@ -4,10 +4,10 @@ import pytest
 
 from benchmarks.cluster_policy import Scenario, simulate
 from tests.runtime.test_policy import LONG, dispatch, fill, names, release, submit
+from warmslot.actors.supervision.resources import choose_seats
 from warmslot.flags.parsing import parse_flags
-from warmslot.scheduling.routing import Link
-from warmslot.scheduling.scheduler import Scheduler
-from warmslot.scheduling.seats import choose_seats
+from warmslot.scheduler.routing import Link
+from warmslot.scheduler.scheduler import Scheduler
 
 
 def new_scheduler(replicas=3, slots=2, link=None):

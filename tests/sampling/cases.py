@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from tests.sampling.harness import job_draw, on_twin
-from warmslot.jobs import SAMPLERS, Grammar
-from warmslot.kernels.draws import Step, mask_of
+from warmslot.kernels.sampler_io import Step, mask_of
+from warmslot.requests import SAMPLERS, Grammar
 
 ORDINARY = {
     "temperature": [0.0, -1.0, 0.3, 1.0, 1.7],

@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from warmslot.engine.sampling import JobSampler
-from warmslot.jobs import Job, Sampling
-from warmslot.kernels.cpu.sampling import Sampler
+from warmslot.engine.sampling.sampler import JobSampler
+from warmslot.kernels.cpu.sampling.sampler import Sampler
 from warmslot.kernels.reference.sampling import sample
+from warmslot.requests import Job, Sampling
 
 
 def job_draw(vocab_size, tokens=(0,), job=None, mask=None, **settings):

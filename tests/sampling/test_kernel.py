@@ -16,7 +16,7 @@ from tests.sampling.cases import (
     random_batch,
 )
 from tests.sampling.harness import on_kernel, padded, run_stage
-from warmslot.kernels.cpu.sampling import Sampler
+from warmslot.kernels.cpu.sampling.sampler import Sampler
 
 
 @pytest.mark.parametrize("vocab_size", [1, 2, 15, 33, 64, 65, 259, 1000, 4097])

@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from warmslot.engine.sampling import JobSampler
-from warmslot.jobs import Job, Sampling
-from warmslot.kernels.draws import LOGIT_LIMIT, Step
+from warmslot.engine.sampling.sampler import JobSampler
+from warmslot.kernels.sampler_io import LOGIT_LIMIT, Step
+from warmslot.requests import Job, Sampling
 
 
 def edits_at(sampler, tokens, step):

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from tests.sampling.harness import job_draw, on_kernel, on_twin
-from warmslot.engine.sampling import MAX_SAMPLERS, JobSampler
-from warmslot.jobs import SAMPLERS, Job, Sampling
-from warmslot.kernels.draws import Draw, Purpose, Recipe
+from warmslot.engine.sampling.sampler import MAX_SAMPLERS, JobSampler
+from warmslot.kernels.sampler_io import Draw, Purpose, Recipe
+from warmslot.requests import SAMPLERS, Job, Sampling
 
 PROBABILITIES = [0.1, 0.4, 0.05, 0.3, 0.15]  # entropy 1.3923; the logits' standard deviation is 0.7513
 LOGITS = np.log(PROBABILITIES)

@@ -6,10 +6,10 @@ from collections import Counter
 from tests.simulation.checkpoint_audits import CheckpointAudit
 from tests.simulation.clients import TENANTS, owner_of
 from tests.simulation.model import PAGE_BYTES, exact_rows, require
-from warmslot.cache.disk_index import BASE_BYTES
-from warmslot.cache.names import unpack
-from warmslot.jobs import Output
+from warmslot.cache.disk.index import BASE_BYTES
+from warmslot.cache.hashes import unpack
 from warmslot.kernels.paging import pages_for
+from warmslot.requests import Output
 
 DISK_PAGE_BYTES = 8192  # of the budget
 MAX_STEPS_WITHOUT_PROGRESS = 12

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from tests.simulation.model import exact_rows, require, state_after
-from warmslot.cache.names import unpack
+from warmslot.cache.hashes import unpack
 
 
 class CheckpointAudit:

@@ -3,12 +3,12 @@
 import itertools
 
 from tests.simulation.model import ROW_BYTES, STOP_TOKEN, VOCAB_SIZE, Script, exact_rows, require, state_after
-from warmslot.actors.stream import Stream
-from warmslot.cache.names import unpack
-from warmslot.cache.slot_files import SlotFile, slot_file_path
+from warmslot.actors.supervision.output_stream import Stream
+from warmslot.cache.disk.slot_files import SlotFile, slot_file_path
+from warmslot.cache.hashes import unpack
 from warmslot.errors import InvalidRequestError, WarmslotError
-from warmslot.jobs import ContextShift, Job, Sampling
-from warmslot.scheduling.messages import Done, Errand, Loss, Release, issue_tickets
+from warmslot.requests import ContextShift, Job, Sampling
+from warmslot.scheduler.messages import Done, Errand, Loss, Release, issue_tickets
 
 TENANTS = (b"", b"first", b"second")
 SAMPLINGS = (Sampling(seed=1), Sampling(seed=1), Sampling(seed=1), Sampling(seed=2, mirostat=2))

@@ -3,7 +3,7 @@
 import errno
 from pathlib import Path
 
-from warmslot.cache.disk_format import HEADER_BYTES, checksum, create_private_file, read_header
+from warmslot.cache.disk.file_format import HEADER_BYTES, checksum, create_private_file, read_header
 
 
 class Killed(BaseException):

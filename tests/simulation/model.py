@@ -13,11 +13,11 @@ from functools import partial
 import numpy as np
 
 from tests.engine.programs import Deferred
-from warmslot.kernels.draws import Drawn
 from warmslot.kernels.interface import MAX_STEP_DRAFTS, BlockingProgram, KvShape, RecurrentShape
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.rings import Ring
+from warmslot.kernels.sampler_io import Drawn
 
 VOCAB_SIZE = 50
 STOP_TOKEN = 0

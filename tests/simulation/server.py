@@ -2,16 +2,16 @@
 
 from tests.simulation.model import ROW_BYTES, VOCAB_SIZE, Device, require
 from tests.simulation.transport import DeviceThread, Lane, Mailbox, Tasks
-from warmslot.actors.step_loop import StepLoop
-from warmslot.cache.disk import DiskStore
+from warmslot.actors.transport.step_loop import StepLoop
+from warmslot.cache.disk.store import DiskStore
 from warmslot.engine.engine import CacheSettings, Engine
-from warmslot.engine.pacing import Pacer
-from warmslot.jobs import Output
-from warmslot.scheduling.calls import CacheFacts
-from warmslot.scheduling.messages import Loss
-from warmslot.scheduling.scheduler import Scheduler
-from warmslot.scheduling.slot import Slot
-from warmslot.scheduling.status import QueueFullError
+from warmslot.engine.step_budget import Pacer
+from warmslot.requests import Output
+from warmslot.scheduler.messages import Loss
+from warmslot.scheduler.scheduler import Scheduler
+from warmslot.scheduler.status import QueueFullError
+from warmslot.slot.calls import CacheFacts
+from warmslot.slot.slot import Slot
 
 
 class SlotProcess:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from tests.engine.rig import with_states
 from tests.simulation.audits import DISK_PAGE_BYTES
 from tests.simulation.model import HYBRID_KV, PAGE_BYTES, PLAIN_KV, TAILED_HYBRID_KV, TAILED_KV
-from warmslot.cache.checkpoints import CheckpointSettings
-from warmslot.cache.disk_index import BASE_BYTES
-from warmslot.engine.draft_lengths import draft_limits
+from warmslot.cache.checkpoints.store import CheckpointSettings
+from warmslot.cache.disk.index import BASE_BYTES
+from warmslot.engine.speculation.draft_lengths import draft_limits
 from warmslot.kernels.interface import Capacity
 from warmslot.kernels.paging import pages_for
 from warmslot.settings import DiskSettings, DraftSettings
@@ -16,11 +16,11 @@ from warmslot.settings import DiskSettings, DraftSettings
 FEATURES = ("tenants", "pins", "reuse", "shifts", "cancels", "slot actions", "deaths", "restarts", "disk faults")
 ROOMY_DISK_PAGES = 10_000
 SMALL_LIMITS = {
-    "warmslot.engine.reuse.MAX_COPIED_BYTES": PAGE_BYTES,
-    "warmslot.engine.run.MAX_LEAD_TOKENS": 34,
-    "warmslot.cache.saves.MAX_RESCUED_BYTES": 2 * PAGE_BYTES,
-    "warmslot.cache.checkpoints.MAX_MOVED_BYTES": 1,
-    "warmslot.scheduling.desk.MAX_WAITING_SAVES": 2,
+    "warmslot.engine.reuse.prefix.MAX_COPIED_BYTES": PAGE_BYTES,
+    "warmslot.engine.sequence.MAX_LEAD_TOKENS": 34,
+    "warmslot.cache.disk.saves.MAX_RESCUED_BYTES": 2 * PAGE_BYTES,
+    "warmslot.cache.checkpoints.store.MAX_MOVED_BYTES": 1,
+    "warmslot.engine.commands.MAX_WAITING_SAVES": 2,
 }
 """Limits that a model of this size would never reach."""
 

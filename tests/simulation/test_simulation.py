@@ -8,18 +8,19 @@ import pytest
 from tests.simulation.model import Violation
 from tests.simulation.setups import choose_setup
 from tests.simulation.world import simulate
-from warmslot.cache import disk_index
-from warmslot.cache.checkpoints import Checkpoints
-from warmslot.cache.pages import PagePool
-from warmslot.cache.region import Region
-from warmslot.cache.saves import Saves
-from warmslot.cache.tiers import PageCache
-from warmslot.engine import engine, reuse
-from warmslot.engine.run import Run
-from warmslot.engine.states import RunState
+from warmslot.cache.checkpoints.store import Checkpoints
+from warmslot.cache.disk import index
+from warmslot.cache.disk.saves import Saves
+from warmslot.cache.paged.pool import PagePool
+from warmslot.cache.paged.region import Region
+from warmslot.cache.paged.tiers import PageCache
+from warmslot.engine import engine
+from warmslot.engine.reuse import prefix
+from warmslot.engine.reuse.states import RunState
+from warmslot.engine.sequence import Run
 from warmslot.kernels.rings import Ring
-from warmslot.scheduling.scheduler import Scheduler
-from warmslot.scheduling.waiting import Queue
+from warmslot.scheduler.queue import Queue
+from warmslot.scheduler.scheduler import Scheduler
 
 MUST_HAPPEN = [
     *(f"cancel: {phase}" for phase in ("queued", "starting", "prefill", "decoding")),
@@ -92,12 +93,12 @@ PLANTED = {
         "a sealed page holds|reads the KV of its own tokens",
     ),
     "a copy takes a token too many": (
-        (reuse.Copier, "_source"),
+        (prefix.Copier, "_source"),
         lambda real, *rest: (lambda source, count: (source, count + (0 < count < 9)))(*real(*rest)),
         "reads the KV of its own tokens|no job starves|all are asleep",  # the latter two if it ends the prompt
     ),
     "RAM is never trimmed": ((PageCache, "_trim_ram"), nothing, "the RAM tier keeps its budget"),
-    "the disk evicts nothing": ((disk_index.Index, "total_size"), lambda *_: 0, "the disk tier keeps its budget"),
+    "the disk evicts nothing": ((index.Index, "total_size"), lambda *_: 0, "the disk tier keeps its budget"),
     "a finish is sent twice": (
         (engine.Engine, "step"),
         lambda real, self: (lambda outputs: outputs + [output for output in outputs if output.finish])(real(self)),

@@ -17,8 +17,8 @@ from tests.simulation.model import InjectedError, Violation, require
 from tests.simulation.server import Server
 from tests.simulation.setups import ROOMY_DISK_PAGES, choose_setup
 from tests.simulation.transport import Lane
-from warmslot.cache.names import Identity, pack
-from warmslot.scheduling.restoring import MIN_RESTORED_TOKENS
+from warmslot.cache.hashes import Identity, pack
+from warmslot.slot.restoring import MIN_RESTORED_TOKENS
 
 ROUNDS = 5  # of arrivals, each followed by a rest or a restart
 ROUND_EVENTS = 300
@@ -32,9 +32,11 @@ def simulate(seed, trace=None):
         world = World(seed, Path(folder), trace)
         replaced = {
             **world.setup.limits,
-            "warmslot.actors.step_loop.time": SimpleNamespace(monotonic=world.now_s),
-            "warmslot.engine.speculation.time": SimpleNamespace(perf_counter=itertools.count(0, 0.001).__next__),
-            "warmslot.cache.disk.create_private_file": world.disk.create_file,
+            "warmslot.actors.transport.step_loop.time": SimpleNamespace(monotonic=world.now_s),
+            "warmslot.engine.speculation.speculator.time": SimpleNamespace(
+                perf_counter=itertools.count(0, 0.001).__next__
+            ),
+            "warmslot.cache.disk.store.create_private_file": world.disk.create_file,
         }
         for name, value in replaced.items():
             stack.enter_context(patch(name, value))

@@ -8,17 +8,17 @@ from functools import cache
 from typing import NamedTuple
 from unittest.mock import patch
 
-from tests.compact.test_files import OneSlot
 from tests.engine.rig import LOOKING_BACK, PLAIN, Rig, SteadyPacer, job, prompt
+from tests.kv_quant.test_files import OneSlot
 from tests.tiny_models import write_tiny_model
 from tests.tiny_mtp import add_head
-from warmslot.cache.disk import DiskStore
-from warmslot.drafting.building import with_drafter
-from warmslot.engine import loading
+from warmslot.cache.disk.store import DiskStore
 from warmslot.kernels.kv_format import KvFormat
+from warmslot.loading import builder
 from warmslot.models.architecture import kv_shape
 from warmslot.models.model import open_model
 from warmslot.settings import DiskSettings, DraftSettings, Settings
+from warmslot.speculative.building import with_drafter
 
 FAMILIES = ("llama", "qwen3_moe", "gpt_oss", "qwen3_5", "qwen3_5_moe")
 DRAFTERS = ((), ("ngram-simple",), ("draft-simple",), ("draft-mtp",), ("ngram-simple", "draft-mtp"))
@@ -71,9 +71,9 @@ def settings_for(combination, scratch, disk_folder):
 @contextmanager
 def serving(settings):
     weights = open_model(settings).weights
-    rig = Rig(1, capacity := loading.plan_capacity(weights, settings))
-    with patch.object(loading, "Pacer", lambda *_: SteadyPacer()):
-        rig.engine = loading.load_engine(weights, capacity, settings)
+    rig = Rig(1, capacity := builder.plan_capacity(weights, settings))
+    with patch.object(builder, "Pacer", lambda *_: SteadyPacer()):
+        rig.engine = builder.load_engine(weights, capacity, settings)
     rig.kv = with_drafter(kv_shape(weights.config), weights)
     with closing(rig.engine):
         yield rig

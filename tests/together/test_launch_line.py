@@ -13,14 +13,14 @@ from tests.http.wire import SMOL, busy_slots, fresh_salt, post, random_tokens, r
 from tests.server import Server
 from tests.tiny_mtp import write_model_and_projector
 from tests.vision.support import noise, url_of
-from warmslot.drafting.building import with_drafter
-from warmslot.drafting.layout import row_parts
-from warmslot.engine import loading
 from warmslot.flags.parsing import parse_flags
 from warmslot.kernels.kv_codec import sides
 from warmslot.kernels.paging import PAGE_TOKENS
+from warmslot.loading import builder
 from warmslot.models.architecture import kv_shape
 from warmslot.models.model import open_model
+from warmslot.speculative.building import with_drafter
+from warmslot.speculative.layout import row_parts
 
 UNDRAFTED = {"speculative.n_max": 0}
 SYSTEM = {"role": "system", "content": "0123456789" * (SYSTEM_TOKENS // 10)}  # the tiny vocabulary has a token for each
@@ -70,8 +70,8 @@ def test_its_groups_are_sealed_and_only_sealed_pages_are_shared(folder, free_dra
     with chdir(folder):
         settings, _ = parse_flags([*LAUNCH_LINE.split(), "--device", "cpu", "-t", "1"], {})
         weights = open_model(settings).weights
-        rig = Rig(1, capacity := loading.plan_capacity(weights, settings))
-        rig.engine = loading.load_engine(weights, capacity, settings)
+        rig = Rig(1, capacity := builder.plan_capacity(weights, settings))
+        rig.engine = builder.load_engine(weights, capacity, settings)
     kv = with_drafter(kv_shape(weights.config), weights)
     system = prompt(0, SYSTEM_TOKENS)
     with closing(rig.engine):

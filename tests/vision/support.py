@@ -12,13 +12,13 @@ from unittest.mock import patch
 import numpy as np
 from PIL import Image
 
-from warmslot.api.images import Album, Images
-from warmslot.api.request import Prompt
-from warmslot.engine import loading
+from warmslot.api.pipeline.images import Album, Images
+from warmslot.api.pipeline.request import Prompt
+from warmslot.engine.encoder_cache import Gallery
 from warmslot.engine.leases import Lease
-from warmslot.engine.pictures import Gallery
-from warmslot.jobs import Job, Sampling
-from warmslot.kernels.reference.program import ReferenceProgram
+from warmslot.kernels.reference.runner import ReferenceProgram
+from warmslot.loading import builder
+from warmslot.requests import Job, Sampling
 from warmslot.settings import Settings
 
 CAT = Path(__file__).with_name("cat.jpg")  # a photo by Stefan van der Walt, CC0, from scikit-image's data
@@ -67,10 +67,10 @@ class Rig:
         self.gallery = Gallery(model.weights, settings, self.woken.set)
         if model.weights.vision:
             self.real_encode, self.gallery._encoder.encode = self.gallery._encoder.encode, self._encode
-        capacity = loading.plan_capacity(model.weights, settings)
-        build = (lambda ops, kv, *_, **__: ReferenceProgram(ops, kv)) if on_twin else loading.build_program
-        with patch.object(loading, "build_program", build):
-            self.engine = loading.load_engine(model.weights, capacity, settings, None, self.gallery)
+        capacity = builder.plan_capacity(model.weights, settings)
+        build = (lambda ops, kv, *_, **__: ReferenceProgram(ops, kv)) if on_twin else builder.build_program
+        with patch.object(builder, "build_program", build):
+            self.engine = builder.load_engine(model.weights, capacity, settings, None, self.gallery)
         self.leases = {}
 
     def __enter__(self):

@@ -4,17 +4,17 @@ import pytest
 
 from tests.families import TEMPLATES
 from tests.vision.support import noise, prompt_of, url_of
-from warmslot.api import images
-from warmslot.api.images import Album, Images
-from warmslot.api.request import Prompt
+from warmslot.api.pipeline import images
+from warmslot.api.pipeline.images import Album, Images
+from warmslot.api.pipeline.request import Prompt
 from warmslot.chat.content import PartsTemplate
-from warmslot.chat.prompter import Prompter
+from warmslot.chat.renderer import Prompter
 from warmslot.chat.turns import Call, Conversation, Tool, Turn
 from warmslot.errors import InvalidRequestError
 from warmslot.models.model import open_model
+from warmslot.multimodal import pixels
 from warmslot.settings import Settings
 from warmslot.text.template import CHATML
-from warmslot.vision import pixels
 
 SMOL = (TEMPLATES / "smolvlm.jinja").read_text()
 

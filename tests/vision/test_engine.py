@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 from tests.vision.support import Rig, job_of, noise, prompt_of
-from warmslot.api.request import Prompt
-from warmslot.engine import pictures
+from warmslot.api.pipeline.request import Prompt
+from warmslot.engine import encoder_cache
 from warmslot.errors import GenerationError
-from warmslot.jobs import FIRST_PICTURE_TOKEN
+from warmslot.multimodal.encoder import Encoder
+from warmslot.multimodal.ids import picture_ids
+from warmslot.multimodal.layouts import Size
+from warmslot.requests import FIRST_PICTURE_TOKEN
 from warmslot.settings import Settings
-from warmslot.vision.encoder import Encoder
-from warmslot.vision.ids import picture_ids
-from warmslot.vision.layouts import Size
 
 A, B = noise(64, 64), noise(64, 64, 1)
 TEXT = Prompt(list(range(10, 40)))
@@ -25,7 +25,7 @@ def smol(models):
 
 
 def test_a_cached_picture_is_not_encoded_and_a_changed_pixel_misses(smol, monkeypatch):
-    monkeypatch.setattr(pictures, "CACHED_ROW_BYTES", 0)
+    monkeypatch.setattr(encoder_cache, "CACHED_ROW_BYTES", 0)
     changed = A.copy()
     changed.putpixel((5, 5), tuple(value ^ 1 for value in A.getpixel((5, 5))))
     first, again, other = (prompt_of(smol, "hello", *parts) for parts in ([A, "the"], [A, "story"], [changed, "the"]))
@@ -40,7 +40,7 @@ def test_a_cached_picture_is_not_encoded_and_a_changed_pixel_misses(smol, monkey
 def test_rows_are_kept_for_their_tenant_within_a_budget(model, monkeypatch):
     with Rig(model) as rig:
         rig.run(job_of(prompt_of(model, "one", A)))
-        monkeypatch.setattr(pictures, "CACHED_ROW_BYTES", rig.encoded[0] * 64 * 4)
+        monkeypatch.setattr(encoder_cache, "CACHED_ROW_BYTES", rig.encoded[0] * 64 * 4)
         for image, tenant, count in ((A, b"", 1), (A, b"other", 2), (B, b"other", 3), (A, b"other", 4)):
             rig.run(job_of(prompt_of(model, f"{count} of them", image), tenant=tenant))
             assert len(rig.encoded) == count

@@ -16,10 +16,10 @@ from tests.vision.support import file_of, noise
 from warmslot.errors import StartupError
 from warmslot.flags.lacks_vision import lacks_vision
 from warmslot.models.model import open_model
+from warmslot.multimodal import finding, pixels
+from warmslot.multimodal.encoder import Encoder
+from warmslot.multimodal.layouts import Grid, Size, Tiles
 from warmslot.settings import Settings
-from warmslot.vision import finding, pixels
-from warmslot.vision.encoder import Encoder
-from warmslot.vision.layouts import Grid, Size, Tiles
 
 
 def opened(folder, **settings):
@@ -129,8 +129,8 @@ def test_make_installs_the_libraries_only_for_a_model_that_needs_them(folders, t
 def test_a_text_server_imports_neither_torch_nor_pillow(folders):
     script = f"""
 import sys
-import warmslot.api.routes
-from warmslot.engine.pictures import Gallery
+import warmslot.api.http.routes
+from warmslot.engine.encoder_cache import Gallery
 from warmslot.models.model import Settings, open_model
 settings = Settings(model={str(folders["smol"])!r}, uses_vision=False)
 Gallery(open_model(settings).weights, settings, print).close()

@@ -13,12 +13,12 @@ from aiohttp import web
 from PIL import Image
 
 from tests.vision.support import CAT, file_of, noise
-from warmslot.api import image_sources
-from warmslot.api.image_sources import is_public, read_image
+from warmslot.api.pipeline import image_sources
+from warmslot.api.pipeline.image_sources import is_public, read_image
 from warmslot.errors import InvalidRequestError
+from warmslot.multimodal import pixels
+from warmslot.multimodal.layouts import Grid
 from warmslot.settings import Settings
-from warmslot.vision import pixels
-from warmslot.vision.layouts import Grid
 
 PUBLIC, ANY = Settings(fetches_images=True), Settings(fetches_private_urls=True)
 LAYOUT = Grid(8, 64, 6400)

@@ -15,8 +15,8 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 from tests.models.reference import TOLERANCES, error_of
 from tests.vision.models import TILE, VOCAB_SIZE
 from tests.vision.support import Rig, file_of, job_of, noise, prompt_of
-from warmslot.vision import pixels
-from warmslot.vision.layouts import Grid, Size, Tiles
+from warmslot.multimodal import pixels
+from warmslot.multimodal.layouts import Grid, Size, Tiles
 
 
 def image_processor(folder, family):

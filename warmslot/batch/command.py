@@ -24,8 +24,8 @@ from warmslot.serve import serve
 from warmslot.settings import RAY_JOB_VARIABLE, Settings
 
 if TYPE_CHECKING:
-    from warmslot.actors.runtime import Runtime
-    from warmslot.api.server import HttpServer
+    from warmslot.actors.supervision.runtime import Runtime
+    from warmslot.api.http.server import HttpServer
     from warmslot.models.model import Model
 
 log = logging.getLogger("warmslot.batch")

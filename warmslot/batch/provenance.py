@@ -54,8 +54,8 @@ class MadeBy(msgspec.Struct):
 
 def describe(model: "Model", settings: Settings) -> dict[Kind, MadeBy]:
     """Says what makes each kind of result. It reads all the weights once."""
-    from warmslot.jobs import Sampling
     from warmslot.models.identity import stored_digest
+    from warmslot.requests import Sampling
 
     tokenizer, vision = model.tokenizer, model.weights.vision
     config = _changed(model.weights.config)

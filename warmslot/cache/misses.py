@@ -6,9 +6,9 @@ from collections import OrderedDict
 from datetime import date
 from typing import Literal, NamedTuple
 
-from warmslot.cache.names import TOKEN_BYTES
+from warmslot.cache.hashes import TOKEN_BYTES
 from warmslot.cache.prefix import common_prefix_length
-from warmslot.jobs import Job, Output
+from warmslot.requests import Job, Output
 
 MAX_BYTES = 32 << 20
 MAX_SEQUENCES = 4096

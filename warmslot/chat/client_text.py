@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from warmslot.chat.formats.base import Format, Thought
+from warmslot.chat.tool_parsers.base import Format, Thought
 from warmslot.chat.turns import Call, Tool, Turn
 from warmslot.errors import InvalidRequestError
 from warmslot.text.escaping import Escaper

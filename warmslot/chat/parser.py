@@ -9,7 +9,7 @@ from warmslot.chat.turns import Conversation
 from warmslot.settings import ReasoningFormat
 
 if TYPE_CHECKING:
-    from warmslot.chat.formats.base import Format
+    from warmslot.chat.tool_parsers.base import Format
 
 Stage = Literal["undecided", "thinking", "answering"]
 """Where a prompt leaves the model. While undecided, it may still open a thought."""

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from warmslot.chat.fitting import with_ids
+from warmslot.chat.normalise import with_ids
 from warmslot.chat.reply_file import ReplyFile
 from warmslot.chat.sealing import Sealer
 from warmslot.chat.store import Store

@@ -7,7 +7,7 @@ between the reply's opening and the placeholder's end is replaced.
 from collections.abc import Iterable
 from dataclasses import replace
 
-from warmslot.chat.formats.base import Format
+from warmslot.chat.tool_parsers.base import Format
 from warmslot.chat.turns import Turn
 
 _MAX_MARKUP_CHARS = 1024  # on either side of a mark, with the tool's name

@@ -14,9 +14,9 @@ from pathlib import Path
 
 from warmslot.doctor import record
 from warmslot.doctor.kernels import compare_kernels
-from warmslot.engine.gpu import OLDEST_ARCHITECTURE, UnusableGpuError, driver_release, is_simulated, open_gpu
-from warmslot.engine.machine import available_memory_bytes, usable_cores
 from warmslot.errors import StartupError, WarmslotError
+from warmslot.loading.gpu import OLDEST_ARCHITECTURE, UnusableGpuError, driver_release, is_simulated, open_gpu
+from warmslot.machine import available_memory_bytes, usable_cores
 
 COMPILER_BYTES = 1 << 30
 """The memory that one compiling process may come to use."""
@@ -126,8 +126,8 @@ def _compile(architectures: list[int], patterns: list[str]) -> list[str]:
     _require(["numba-cuda", "torch"], "compiling for a GPU")
     os.environ["NUMBA_ENABLE_CUDASIM"] = "0"
 
-    from warmslot.kernels.cuda import kernel_cache
-    from warmslot.kernels.cuda.compile_check import check, shipped_kernels
+    from warmslot.kernels.cuda.runtime import kernel_cache
+    from warmslot.kernels.cuda.runtime.compile_check import check, shipped_kernels
 
     if not (kernels := [each for each in shipped_kernels() if any(fnmatch(each.name, name) for name in patterns)]):
         raise WarmslotError(f"no kernel's name matches {' or '.join(patterns)}")

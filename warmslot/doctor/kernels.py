@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Literal
 
-from warmslot.engine.gpu import is_simulated
-from warmslot.engine.loading import build_program
+from warmslot.loading.builder import build_program
+from warmslot.loading.gpu import is_simulated
 from warmslot.settings import Settings
 
 MAX_FAULT_CHARS = 300

@@ -13,13 +13,13 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from warmslot.engine.gpu import driver_release
 from warmslot.kernels import interface
 from warmslot.kernels.cache_files import cache_home
-from warmslot.kernels.cuda import switches
+from warmslot.kernels.cuda.runtime import switches
+from warmslot.loading.gpu import driver_release
 
 if TYPE_CHECKING:
-    from warmslot.kernels.cuda.device import DeviceInfo
+    from warmslot.kernels.cuda.runtime.device import DeviceInfo
 
 log = logging.getLogger("warmslot.doctor")
 
@@ -35,7 +35,7 @@ def libraries() -> dict[str, str]:
 
 def facts(gpu: "DeviceInfo") -> dict[str, Any]:
     kernels, sources = Path(interface.__file__).parent, hashlib.sha256()
-    for source in sorted([*kernels.glob("*.py"), *kernels.glob("cuda/*.py"), *kernels.glob("reference/**/*.py")]):
+    for source in sorted([*kernels.glob("*.py"), *kernels.glob("cuda/**/*.py"), *kernels.glob("reference/**/*.py")]):
         sources.update(source.read_bytes())
     return {
         "version": FORMAT_VERSION,

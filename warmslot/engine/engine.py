@@ -5,39 +5,39 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from warmslot.cache.checkpoints import Checkpoints, CheckpointSettings
-from warmslot.cache.lending import Lender
-from warmslot.cache.loading import load_checkpoint, load_pages
+from warmslot.cache.checkpoints.keys import Place
+from warmslot.cache.checkpoints.store import Checkpoints, CheckpointSettings
+from warmslot.cache.disk.saves import Saves
+from warmslot.cache.hashes import TOKEN_BYTES, Identity, PageKey
 from warmslot.cache.messages import IndexChanges, Origin, Save, Tier
-from warmslot.cache.names import TOKEN_BYTES, Identity, PageKey
-from warmslot.cache.region import Region
-from warmslot.cache.resuming import Place
-from warmslot.cache.saves import Saves
-from warmslot.cache.splices import Rope
-from warmslot.cache.tiers import PageCache
+from warmslot.cache.paged.exporter import Lender
+from warmslot.cache.paged.loading import load_checkpoint, load_pages
+from warmslot.cache.paged.region import Region
+from warmslot.cache.paged.tiers import PageCache
+from warmslot.cache.shift.quantised import Rope
+from warmslot.engine.batch_scheduler import plan_step
+from warmslot.engine.device_slot import RegionStatus, Tenancy
+from warmslot.engine.encoder_cache import Gallery
 from warmslot.engine.leases import Lease, StaleLeaseError
-from warmslot.engine.marks import Mark
-from warmslot.engine.pacing import Pacer
-from warmslot.engine.pictures import Gallery
-from warmslot.engine.pipeline import Pipeline, Result
-from warmslot.engine.planning import plan_step
-from warmslot.engine.reuse import may_shift, open_region, pair_twins
-from warmslot.engine.run import Run
-from warmslot.engine.sampling import JobSampler
-from warmslot.engine.shifting import Opening, Shifter
-from warmslot.engine.speculation import Speculator
-from warmslot.engine.states import RunState
-from warmslot.engine.tenancy import RegionStatus, Tenancy
-from warmslot.engine.vitals import Vitals, take_vitals
+from warmslot.engine.overlap import Pipeline, Result
+from warmslot.engine.reuse.boundaries import Mark
+from warmslot.engine.reuse.prefix import may_shift, open_region, pair_twins
+from warmslot.engine.reuse.shifting import Opening, Shifter
+from warmslot.engine.reuse.states import RunState
+from warmslot.engine.sampling.sampler import JobSampler
+from warmslot.engine.sequence import Run
+from warmslot.engine.speculation.speculator import Speculator
+from warmslot.engine.stats import Vitals, take_vitals
+from warmslot.engine.step_budget import Pacer
 from warmslot.errors import WarmslotError
-from warmslot.jobs import Job, Output
 from warmslot.kernels.interface import Capacity, Image, Program
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
+from warmslot.requests import Job, Output
 from warmslot.settings import DiskSettings, DraftSettings
 
 if TYPE_CHECKING:  # they import llguidance, which an engine without grammars does not need
-    from warmslot.engine.guidance import Guide
-    from warmslot.engine.guides import Guides
+    from warmslot.structured.grammar_state import Guide
+    from warmslot.structured.manager import Guides
 
 
 class CacheSettings(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, get_args
 
-from warmslot.api.sampling import check_sampling
+from warmslot.api.pipeline.sampling import check_sampling
 from warmslot.errors import InvalidRequestError, StartupError
 from warmslot.flags.foreign import IGNORED, REFUSED
 from warmslot.flags.kinds import ENV_PREFIX, Flag, Ignored, Option, Refused

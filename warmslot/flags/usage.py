@@ -5,7 +5,7 @@ import textwrap
 from warmslot.flags.kinds import Option
 from warmslot.flags.options import DISK, SECTIONS
 from warmslot.flags.sampling import SAMPLING
-from warmslot.jobs import Sampling
+from warmslot.requests import Sampling
 from warmslot.settings import DiskSettings
 
 _COLUMN = 36

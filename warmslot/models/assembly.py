@@ -7,9 +7,9 @@ from functools import partial
 from warmslot.errors import StartupError
 from warmslot.kernels.weights import QUANTISED, Weight, WeightType
 from warmslot.models.config import ModelConfig, ModelWeights
+from warmslot.models.loaders.tensors import StoredWeight, Tensor
+from warmslot.models.quant import is_supported, is_widened, layout_of, unsupported
 from warmslot.models.shapes import Tensors, check_shapes, check_sizes, is_matrix
-from warmslot.models.tensors import StoredWeight, Tensor
-from warmslot.models.unpacking import is_supported, is_widened, layout_of, unsupported
 
 logger = logging.getLogger("warmslot.models")
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from warmslot.kernels.interface import RecurrentShape
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.weights import Weight
-from warmslot.vision.model import VisionModel
+from warmslot.multimodal.model import VisionModel
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from typing import Any
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from warmslot.kernels.weights import Weight
-from warmslot.models import unpacking
+from warmslot.models import quant
 from warmslot.models.config import ModelWeights
-from warmslot.models.old_conversions import old_conversions
-from warmslot.models.tensors import StoredWeight
+from warmslot.models.loaders.tensors import StoredWeight
+from warmslot.models.quant.old_conversions import old_conversions
 
 _CHUNK_BYTES = 1 << 20  # hashed while it is still in the CPU's cache
 _THREADS = 8
@@ -89,6 +89,6 @@ def _content(weight: Weight) -> list[str | int]:
 def _converter(weight: Weight) -> str | None:
     if not isinstance(weight, StoredWeight):
         return None
-    if not (own := unpacking.unpacking_to(weight.type, weight.tensor.type)):
+    if not (own := quant.unpacking_to(weight.type, weight.tensor.type)):
         return version("gguf")
-    return f"unpacking {unpacking.VERSION}" if own.unpack else ""
+    return f"unpacking {quant.VERSION}" if own.unpack else ""

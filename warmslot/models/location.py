@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 
 from warmslot.errors import StartupError
-from warmslot.models.gguf_names import models_among
 from warmslot.models.hub.choice import HubRequest
 from warmslot.models.hub.fetching import fetch
-from warmslot.models.safetensors_files import weight_files
+from warmslot.models.loaders.gguf.file_names import models_among
+from warmslot.models.loaders.hf.safetensors_files import weight_files
 from warmslot.settings import Settings
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[\w.-]+))?", re.ASCII)

@@ -4,18 +4,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from warmslot.chat.content import PartsTemplate
-from warmslot.drafting.finding import find_drafter
-from warmslot.jobs import Pooling
 from warmslot.models.architecture import with_kv_format, without_rings
 from warmslot.models.config import ModelWeights
-from warmslot.models.files import failing_as
-from warmslot.models.folder_reader import read_folder
-from warmslot.models.gguf_reader import read_gguf
+from warmslot.models.loaders.files import failing_as
+from warmslot.models.loaders.gguf.reader import read_gguf
+from warmslot.models.loaders.hf.reader import read_folder
 from warmslot.models.location import locate
+from warmslot.multimodal.finding import find_vision
+from warmslot.requests import Pooling
 from warmslot.settings import Settings
+from warmslot.speculative.finding import find_drafter
 from warmslot.text.built_in import check_given_template, template_source
 from warmslot.text.tokenizer import Tokenizer
-from warmslot.vision.finding import find_vision
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from warmslot.kernels.weights import WeightType
 from warmslot.models.architecture import completed_head, head_config
 from warmslot.models.assembly import assemble, log_widening
 from warmslot.models.config import ModelConfig, ModelWeights
-from warmslot.models.folder_tensors import as_in_gguf
-from warmslot.models.gguf_parts import read_joined_header
-from warmslot.models.gguf_reader import as_expected
-from warmslot.models.safetensors_files import find_tensors
+from warmslot.models.loaders.gguf.parts import read_joined_header
+from warmslot.models.loaders.gguf.reader import as_expected
+from warmslot.models.loaders.hf.safetensors_files import find_tensors
+from warmslot.models.loaders.hf.tensors import as_in_gguf
+from warmslot.models.loaders.tensors import Tensor
 from warmslot.models.shapes import ARCHITECTURES
-from warmslot.models.tensors import Tensor
 
 _NOT_OF_FIRST_HEAD = re.compile(r"(?!(?:model\.)?mtp\.).*|.*mtp\.layers\.[1-9].*")
 _OUTSIDE_THE_BLOCK = {

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from warmslot.jobs import Pooling
-from warmslot.models.files import read_optional_json
+from warmslot.models.loaders.files import read_optional_json
+from warmslot.requests import Pooling
 
 POOLING_FILE = "1_Pooling/config.json"  # of sentence-transformers
 

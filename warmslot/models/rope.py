@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.errors import StartupError
-from warmslot.models.files import Count, Index, Positive
+from warmslot.models.loaders.files import Count, Index, Positive
 
 
 class Rope(NamedTuple):

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from warmslot.jobs import SAMPLERS
-from warmslot.models.files import typed
+from warmslot.models.loaders.files import typed
+from warmslot.requests import SAMPLERS
 
 logger = logging.getLogger("warmslot.models")
 

@@ -8,7 +8,7 @@ from warmslot.kernels.weights import BLOCK
 from warmslot.models.config import ModelConfig
 
 if TYPE_CHECKING:  # it needs the gguf package, which the GPU's checks do without
-    from warmslot.models.tensors import Tensor
+    from warmslot.models.loaders.tensors import Tensor
 
 Tensors = Mapping[str, "Tensor"]  # by GGUF's names
 Shapes = dict[str, tuple[int, ...]]

@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from warmslot.api.chats import Chat, Thinking
+from warmslot.api.app_state import Service
 from warmslot.api.dialects.anthropic.tools import ToolParam, to_tools
-from warmslot.api.fields import GenerationFields, JsonSchemaFormat, ResponseFormat
-from warmslot.api.images import Album
-from warmslot.api.sampling import Count
-from warmslot.api.service import Service
-from warmslot.api.translation import MAX_MESSAGES, Word, continued_part, described, with_replies_joined
+from warmslot.api.dialects.translation import MAX_MESSAGES, Word, continued_part, described, with_replies_joined
+from warmslot.api.pipeline.chats import Chat, Thinking
+from warmslot.api.pipeline.fields import GenerationFields, JsonSchemaFormat, ResponseFormat
+from warmslot.api.pipeline.images import Album
+from warmslot.api.pipeline.sampling import Count
 from warmslot.chat.replay import reply_id_in
 from warmslot.chat.turns import Call, Conversation, Tool, ToolChoice, Turn
 from warmslot.errors import InvalidRequestError

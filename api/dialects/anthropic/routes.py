@@ -1,10 +1,10 @@
 """/v1/messages and /v1/messages/count_tokens."""
 
-from warmslot.api.chats import Chat, answer, count_prompt
+from warmslot.api.app_state import Service
 from warmslot.api.dialects.anthropic.body import MessagesBody, to_chat
-from warmslot.api.dialects.anthropic.reply import MessagesReply, error_form
-from warmslot.api.exchange import Exchange
-from warmslot.api.service import Service
+from warmslot.api.dialects.anthropic.writer import MessagesReply, error_form
+from warmslot.api.http.context import Exchange
+from warmslot.api.pipeline.chats import Chat, answer, count_prompt
 
 __all__ = ["count_tokens", "create", "error_form"]
 

@@ -6,14 +6,14 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from warmslot.api.chats import Chat, Thinking
+from warmslot.api.app_state import Service
 from warmslot.api.dialects.responses.items import History, Item
 from warmslot.api.dialects.responses.stored import MAX_ITEMS, StoredResponses
 from warmslot.api.dialects.responses.tools import Toolbox, ToolParam, flat_name
-from warmslot.api.fields import GenerationFields, JsonSchemaFormat, Length, ResponseFormat, TopCount
-from warmslot.api.images import Album
-from warmslot.api.service import Service
-from warmslot.api.translation import Moderation, Word, continued_part, converted, distinct
+from warmslot.api.dialects.translation import Moderation, Word, continued_part, converted, distinct
+from warmslot.api.pipeline.chats import Chat, Thinking
+from warmslot.api.pipeline.fields import GenerationFields, JsonSchemaFormat, Length, ResponseFormat, TopCount
+from warmslot.api.pipeline.images import Album
 from warmslot.chat.turns import Conversation, ToolChoice, Turn
 from warmslot.errors import InvalidRequestError
 

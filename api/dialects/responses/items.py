@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from warmslot.api.dialects.responses.tools import BUILT_IN, Toolbox, ToolParam, flat_name
-from warmslot.api.images import Album
-from warmslot.api.translation import Word, converted, described, file_text, with_replies_joined
+from warmslot.api.dialects.translation import Word, converted, described, file_text, with_replies_joined
+from warmslot.api.pipeline.images import Album
 from warmslot.chat.replay import reply_id_in
 from warmslot.chat.sealing import is_sealed
 from warmslot.chat.turns import Call, Turn, decode_arguments

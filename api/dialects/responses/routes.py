@@ -4,15 +4,15 @@ import asyncio
 from collections.abc import Callable
 from typing import TypeVar
 
-from warmslot.api.chats import send_reply
+from warmslot.api.app_state import Service
 from warmslot.api.dialects.responses.body import Input, ResponsesBody, Translation
 from warmslot.api.dialects.responses.input_items import page
-from warmslot.api.dialects.responses.reply import ResponsesReply, error_form
 from warmslot.api.dialects.responses.stored import NotStoredError, StoredResponses
 from warmslot.api.dialects.responses.truncation import truncated
-from warmslot.api.errors import ApiError, unsupported
-from warmslot.api.exchange import Exchange
-from warmslot.api.service import Service
+from warmslot.api.dialects.responses.writer import ResponsesReply, error_form
+from warmslot.api.http.context import Exchange
+from warmslot.api.http.errors import ApiError, unsupported
+from warmslot.api.pipeline.chats import send_reply
 from warmslot.chat.replay import ReplyMemory, reply_id_in
 from warmslot.chat.reply_file import NotErasedError
 

@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 
 from warmslot.api.dialects.responses.items import Item
-from warmslot.api.errors import ApiError
-from warmslot.api.translation import MAX_MESSAGES
+from warmslot.api.dialects.translation import MAX_MESSAGES
+from warmslot.api.http.errors import ApiError
 from warmslot.chat.replay import reply_id_in
 from warmslot.chat.store import Store
 from warmslot.errors import InvalidRequestError

@@ -6,7 +6,15 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from warmslot.api.translation import Notes, ToolName, Word, free_form_tool, function_tool, object_schema, screen_line
+from warmslot.api.dialects.translation import (
+    Notes,
+    ToolName,
+    Word,
+    free_form_tool,
+    function_tool,
+    object_schema,
+    screen_line,
+)
 from warmslot.chat.turns import Tool
 from warmslot.errors import InvalidRequestError
 

@@ -7,10 +7,10 @@ from itertools import accumulate, pairwise
 
 import msgspec
 
-from warmslot.api.chats import Chat
 from warmslot.api.dialects.responses.body import Input, Translation
 from warmslot.api.dialects.responses.items import Item, trailing_seals
-from warmslot.api.errors import ContextOverflowError
+from warmslot.api.http.errors import ContextOverflowError
+from warmslot.api.pipeline.chats import Chat
 
 _REPLY_SHARE = 8  # of the context, one part in this many is left for the reply
 _MOST_BYTES_PER_TOKEN = 8  # a longer conversation is unlikely to fit, so it is not tried first

@@ -7,10 +7,10 @@ from typing import Any, Literal, get_args
 from warmslot.kernels import ops
 from warmslot.kernels.interface import RecurrentShape
 from warmslot.kernels.kv_format import KvFormat
-from warmslot.kernels.reference.comparisons import compact, decoder, drafts, mixtures, operations, states
+from warmslot.kernels.reference.comparisons import decoder, drafts, kv_quant, moe, operations, states
 from warmslot.kernels.reference.comparisons.backend import Backend, Build
 from warmslot.kernels.reference.comparisons.decoder import Shape
-from warmslot.kernels.reference.comparisons.mixtures import Mixture
+from warmslot.kernels.reference.comparisons.moe import Mixture
 from warmslot.kernels.reference.comparisons.operations import Heads
 from warmslot.kernels.weights import WeightType
 
@@ -128,13 +128,13 @@ _LARGE_MIXTURES = (
 def _experts(kind: WeightType, size: Size) -> Iterator[tuple]:
     if size == "tiny":
         if kind == "q4_0":  # the types differ only in what the matmul's comparison covers
-            yield "experts", mixtures.experts, Mixture((kind, kind, kind), 2, 1, 32, 32), [1]
+            yield "experts", moe.experts, Mixture((kind, kind, kind), 2, 1, 32, 32), [1]
         return
     shape = Mixture((kind, kind, kind), 5, 2, 288, 160, is_clamped=kind == "fp4")
-    yield str(shape), mixtures.experts, shape, [1, 13, 150]
+    yield str(shape), moe.experts, shape, [1, 13, 150]
     for shape in _LARGE_MIXTURES * (size == "full"):
         if shape.kinds[0] == kind:
-            yield str(shape), mixtures.experts, shape, [1, 3, 12 if shape.hidden_size > 1024 else 200]
+            yield str(shape), moe.experts, shape, [1, 3, 12 if shape.hidden_size > 1024 else 200]
 
 
 def _states(size: Size) -> Iterator[tuple]:
@@ -163,21 +163,21 @@ def _drafts(size: Size) -> Iterator[tuple]:
 
 def _compact(kv_format: KvFormat, head_size: int, size: Size) -> Iterator[tuple]:
     name, heads = f"{kv_format}, heads of {head_size}", Heads(6, 2, head_size)
-    yield f"moving pages of {name}", compact.moving_pages, heads._replace(rotated=head_size // 8 * 8), kv_format
+    yield f"moving pages of {name}", kv_quant.moving_pages, heads._replace(rotated=head_size // 8 * 8), kv_format
     if size == "tiny":
         if head_size <= 64:
-            yield f"attention over {name}", compact.attention, Heads(1, 1, head_size, 140), kv_format, 384, [1]
+            yield f"attention over {name}", kv_quant.attention, Heads(1, 1, head_size, 140), kv_format, 384, [1]
         return
-    yield f"attention over {name}", compact.attention, heads, kv_format, 0, [1, 190, 3, 260, 1, 57, 2, 130]
+    yield f"attention over {name}", kv_quant.attention, heads, kv_format, 0, [1, 190, 3, 260, 1, 57, 2, 130]
     if kv_format.has_groups:
-        yield f"packing {name}", compact.packing, heads, kv_format
+        yield f"packing {name}", kv_quant.packing, heads, kv_format
     windowed = heads._replace(window=300, has_sinks=True)
-    yield f"exactness over {name}", compact.is_exact, windowed, kv_format, 380, [270], [1, 2, 64, 70, 60, 9, 63, 1]
+    yield f"exactness over {name}", kv_quant.is_exact, windowed, kv_format, 380, [270], [1, 2, 64, 70, 60, 9, 63, 1]
     if head_size % 16 == 0:
         shape = Shape("f16", heads, 128, 160, 1, format=kv_format)
         yield f"drafts over {name}", drafts.leave_no_trace, shape, 378, _DRAFT_ROUNDS
     if size == "full":
-        yield f"a window with sinks over {name}", compact.attention, windowed, kv_format, 1000, [1, 100, 1]
+        yield f"a window with sinks over {name}", kv_quant.attention, windowed, kv_format, 1000, [1, 100, 1]
 
 
 _SOME_FORMATS = "256 kvarn4 kvarn4 f16", "64 q4_0 kvarn7 bf16", "128 q8_0 q8_0", "96 bf16 q4_0"

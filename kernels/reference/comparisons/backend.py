@@ -11,10 +11,10 @@ import torch
 from numpy.typing import NDArray
 
 from warmslot.kernels import ops
-from warmslot.kernels.draws import Drawn
 from warmslot.kernels.interface import Capacity, KvShape, Program, Segment
 from warmslot.kernels.ops import Buffer, Op
-from warmslot.kernels.reference.program import ReferenceProgram, as_floats
+from warmslot.kernels.reference.runner import ReferenceProgram, as_floats
+from warmslot.kernels.sampler_io import Drawn
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, QUANTISED, Layout, Weight, WeightType
 
 Build = Callable[[Sequence[Op], KvShape, Capacity], Program]

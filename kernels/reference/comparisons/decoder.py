@@ -9,15 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from warmslot.kernels import ops
-from warmslot.kernels.draws import Draw, Recipe, Step
 from warmslot.kernels.interface import Capacity, KvShape, RecurrentShape, Segment
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.reference.comparisons.backend import Backend, floats, random_weight, require_equal
-from warmslot.kernels.reference.comparisons.mixtures import Mixture, experts_op
+from warmslot.kernels.reference.comparisons.moe import Mixture, experts_op
 from warmslot.kernels.reference.comparisons.operations import Heads
 from warmslot.kernels.reference.comparisons.states import delta_net_op
+from warmslot.kernels.sampler_io import Draw, Recipe, Step
 from warmslot.kernels.weights import WeightType
 
 VOCAB_SIZE = 77

@@ -6,11 +6,11 @@ from contextlib import closing
 import numpy as np
 
 from warmslot.kernels import ops
-from warmslot.kernels.draws import Draw, Drawn, Recipe
 from warmslot.kernels.interface import Capacity, Segment
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.reference.comparisons.backend import Backend, require_equal
 from warmslot.kernels.reference.comparisons.decoder import VOCAB_SIZE, Shape, decoder_ops
+from warmslot.kernels.sampler_io import Draw, Drawn, Recipe
 
 _DRAW = Draw(Recipe(top_logprobs=2))
 

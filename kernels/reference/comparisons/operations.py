@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from warmslot.kernels import ops
-from warmslot.kernels.draws import NO_EDITS, Draw, Edits, Recipe, Step, mask_of
 from warmslot.kernels.interface import Capacity, Inserted, KvShape, Segment
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
@@ -20,6 +19,7 @@ from warmslot.kernels.reference.comparisons.backend import (
     require_close,
     require_equal,
 )
+from warmslot.kernels.sampler_io import NO_EDITS, Draw, Edits, Recipe, Step, mask_of
 from warmslot.kernels.weights import WeightType
 
 F16_TOLERANCE = 4e-3

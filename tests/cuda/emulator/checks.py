@@ -6,15 +6,16 @@ import torch
 from cuda.bindings import driver
 
 from tests.cuda.parts import CUDA, FAST
-from warmslot.kernels.cuda import compile_check, fast_prefill, rows, step_inputs, switches
-from warmslot.kernels.cuda.compiler import registers
-from warmslot.kernels.cuda.kernel import DECLARED, Floats, kernel
-from warmslot.kernels.cuda.primitives import thread_index
+from warmslot.kernels.cuda import fast_prefill, rows
+from warmslot.kernels.cuda.runtime import compile_check, step_inputs, switches
+from warmslot.kernels.cuda.runtime.compiler import registers
+from warmslot.kernels.cuda.runtime.kernel import DECLARED, Floats, kernel
+from warmslot.kernels.cuda.runtime.primitives import thread_index
 from warmslot.kernels.interface import RecurrentShape
 from warmslot.kernels.kv_format import KvFormat
-from warmslot.kernels.reference.comparisons import compact, decoder, drafts, mixtures, operations
+from warmslot.kernels.reference.comparisons import decoder, drafts, kv_quant, moe, operations
 from warmslot.kernels.reference.comparisons.decoder import Shape
-from warmslot.kernels.reference.comparisons.mixtures import Mixture
+from warmslot.kernels.reference.comparisons.moe import Mixture
 from warmslot.kernels.reference.comparisons.operations import Heads
 
 SHAPE = Shape("q4_0", Heads(2, 1, 48, window=40), 32, 32, layers=1)
@@ -43,12 +44,12 @@ def test_a_hybrid_with_experts_matches_its_twin():
 
 def test_compact_kv():
     """In the second step some queries see group 1 in pages, and others in the tail."""
-    compact.attention(CUDA, Heads(2, 1, 64), COMPACT, 380, [2, 66])
-    compact.packing(CUDA, Heads(1, 1, 64), COMPACT)
+    kv_quant.attention(CUDA, Heads(2, 1, 64), COMPACT, 380, [2, 66])
+    kv_quant.packing(CUDA, Heads(1, 1, 64), COMPACT)
 
 
 def test_compact_kv_is_exact():
-    compact.is_exact(CUDA, Heads(1, 1, 64), COMPACT, 382, [65], [1, 3, 61])
+    kv_quant.is_exact(CUDA, Heads(1, 1, 64), COMPACT, 382, [65], [1, 3, 61])
 
 
 def test_a_group_that_a_wrong_draft_completed_is_packed_again():
@@ -56,7 +57,7 @@ def test_a_group_that_a_wrong_draft_completed_is_packed_again():
 
 
 def test_experts_in_both_tiles():
-    mixtures.experts(CUDA, Mixture(("q4_0", "q4_0", "q4_0"), 3, 2, 32, 32), [2, 70])
+    moe.experts(CUDA, Mixture(("q4_0", "q4_0", "q4_0"), 3, 2, 32, 32), [2, 70])
 
 
 @pytest.mark.parametrize("kind", ["q5_1", "nl4", "q3_h"])

@@ -14,8 +14,8 @@ import torch
 from cuda.bindings import driver
 
 from tests.cuda.emulator.machine import Launch, Module
-from warmslot.engine import gpu
-from warmslot.kernels.cuda import device, toolchain
+from warmslot.kernels.cuda.runtime import device, toolchain
+from warmslot.loading import gpu
 
 H100 = SimpleNamespace(
     name="emulated H100", major=9, minor=0, multi_processor_count=132, shared_memory_per_block_optin=227 << 10

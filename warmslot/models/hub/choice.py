@@ -4,10 +4,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from warmslot.errors import StartupError
-from warmslot.models.folder_config import CONFIG_FILE
-from warmslot.models.folder_reader import TOKENIZER_FILE
-from warmslot.models.gguf_names import UNKNOWN_RANK, models_among, parts_of, rank_of, with_quant
-from warmslot.models.safetensors_files import SHARD_INDEX, SINGLE_FILE
+from warmslot.models.loaders.gguf.file_names import UNKNOWN_RANK, models_among, parts_of, rank_of, with_quant
+from warmslot.models.loaders.hf.config import CONFIG_FILE
+from warmslot.models.loaders.hf.reader import TOKENIZER_FILE
+from warmslot.models.loaders.hf.safetensors_files import SHARD_INDEX, SINGLE_FILE
 
 FOLDER = ""
 """The choice of the repository's safetensors, in place of a GGUF file's name."""

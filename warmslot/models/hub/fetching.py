@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 from warmslot.errors import StartupError
 from warmslot.kernels.weights import WeightType
-from warmslot.models.folder_config import CONFIG_FILE, model_config, read_config
-from warmslot.models.folder_reader import SMALL_FILES, read_folder
-from warmslot.models.gguf_names import parts_of, rank_of
-from warmslot.models.gguf_reader import gguf_contents
 from warmslot.models.hub import headers
 from warmslot.models.hub.cache import RepoCache, Snapshot
 from warmslot.models.hub.choice import FOLDER, HubRequest, choose
 from warmslot.models.hub.client import HubClient, Listing, NotOnHubError
 from warmslot.models.hub.downloads import download, remove_orphans
-from warmslot.models.safetensors_files import SHARD_INDEX, SINGLE_FILE, weight_files
+from warmslot.models.loaders.gguf.file_names import parts_of, rank_of
+from warmslot.models.loaders.gguf.reader import gguf_contents
+from warmslot.models.loaders.hf.config import CONFIG_FILE, model_config, read_config
+from warmslot.models.loaders.hf.reader import SMALL_FILES, read_folder
+from warmslot.models.loaders.hf.safetensors_files import SHARD_INDEX, SINGLE_FILE, weight_files
 from warmslot.settings import Settings
 
 logger = logging.getLogger("warmslot.models")

@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.errors import StartupError
-from warmslot.models.files import refuse_placeholder_bytes
-from warmslot.models.gguf_header import CutHeaderError, GgufHeader, parse_header
-from warmslot.models.gguf_parts import read_joined_header
 from warmslot.models.hub.client import HubClient
-from warmslot.models.safetensors_files import described_tensor
-from warmslot.models.tensors import StoredTensor, byte_count
+from warmslot.models.loaders.files import refuse_placeholder_bytes
+from warmslot.models.loaders.gguf.header import CutHeaderError, GgufHeader, parse_header
+from warmslot.models.loaders.gguf.parts import read_joined_header
+from warmslot.models.loaders.hf.safetensors_files import described_tensor
+from warmslot.models.loaders.tensors import StoredTensor, byte_count
 
 T = TypeVar("T")
 

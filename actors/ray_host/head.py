@@ -1,0 +1,124 @@
+"""Starts the least Ray that can run actors, prints its address, and becomes the keeper of its processes.
+
+`ray.init` and `ray start` always add a dashboard process, an autoscaler, a log monitor and two agents, which outweigh
+our actors. Leaving them out takes Ray's private API, so the project pins Ray's minor version.
+"""
+
+import ctypes
+import os
+import sys
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ray import _raylet
+from ray._private import services
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+HOUR_MS = 3_600_000
+WEEK_MS = 168 * HOUR_MS
+OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray accepts; it stays untouched
+NO_PORT = -1
+AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port", "runtime_env_agent_port")
+PR_SET_CHILD_SUBREAPER = 36
+
+SYSTEM_CONFIG: dict[str, Any] = {
+    # Actors run at the front end's priority, and only they get a process.
+    "worker_niceness": 0,
+    "enable_worker_prestart": False,
+    "prestart_worker_first_driver": False,
+    # A frozen actor cannot end itself or its stages, whose memory its successor needs.
+    "kill_worker_timeout_milliseconds": 200,
+    "process_group_cleanup_enabled": True,
+    # A long prompt travels inside its call, not through the object store.
+    "max_direct_call_object_size": 64 << 20,
+    "task_rpc_inlined_bytes_limit": 128 << 20,
+    # Nothing is recorded for each call.
+    "task_events_report_interval_ms": 0,
+    "enable_timeline": False,
+    "lineage_pinning_enabled": False,
+    "enable_metrics_collection": False,
+    "event_stats": False,
+    "event_log_reporter_enabled": False,
+    # Periodic work that serves clusters, tasks and the object store.
+    "memory_monitor_refresh_ms": 0,
+    "debug_dump_period_milliseconds": 0,
+    "kill_idle_workers_interval_ms": 10_000,
+    "raylet_report_resources_period_milliseconds": 10_000,
+    "gcs_pull_resource_loads_period_milliseconds": 60_000,
+    "raylet_check_gc_period_milliseconds": 60_000,
+    "object_manager_timer_freq_ms": 60_000,
+    "free_objects_period_milliseconds": 60_000,
+    "local_fs_monitor_interval_ms": 60_000,
+    "report_worker_backlog_interval_ms": 60_000,
+    "io_context_event_loop_lag_collection_interval_ms": -1,
+    "io_context_monitor_probe_interval_ms": HOUR_MS,
+    "core_worker_internal_heartbeat_ms": 10_000,
+    "raylet_check_for_unexpected_worker_disconnect_interval_ms": 10_000,
+    "metrics_report_interval_ms": HOUR_MS,
+    "local_gc_interval_s": HOUR_MS // 1000,
+    # On one machine a death closes a socket. A process that is only slow, or stopped by Ctrl-Z, is not dead.
+    "health_check_period_ms": WEEK_MS,
+    "health_check_timeout_ms": WEEK_MS,
+    "grpc_keepalive_time_ms": WEEK_MS,
+    "grpc_client_keepalive_time_ms": WEEK_MS,
+    "subscriber_timeout_ms": WEEK_MS,
+}
+
+
+class BareNode(Node):
+    def start_api_server(self, **_: Any) -> None:
+        """This process would run even with the dashboard off. It is the one that reports usage and probes clouds."""
+
+    def start_raylet(self, *arguments: Any, **options: Any) -> None:
+        services._build_python_executable_command_memory_profileable = _idle_agent  # type: ignore[assignment]
+        for name in AGENT_PORTS:  # the raylet waits until its agents have written these
+            _raylet.persist_port(self.get_session_dir_path(), self.node_id, name, NO_PORT)  # type: ignore[attr-defined]
+        super().start_raylet(*arguments, **options)
+
+
+def _idle_agent(*_: Any) -> list[str]:
+    """The raylet insists on its two agents and dies with them. This one waits for the raylet to close its stdin."""
+    return ["/bin/sh", "-c", "read _", "agent"]
+
+
+def start_node(folder: Path, cpus: int, gpus: int, store_bytes: int) -> Node:
+    """Ray opens the folder to all users, so it must lie within a private one."""
+    folder.mkdir()
+    parameters = RayParams(
+        node_ip_address="127.0.0.1",
+        num_cpus=max(cpus, os.cpu_count() or 1),  # also how many actors may start at once
+        num_gpus=gpus,  # with none, Ray leaves CUDA_VISIBLE_DEVICES alone
+        resources={"TPU": 0},  # Ray would ask the cloud's metadata server about any that it found
+        memory=OBJECT_STORE_BYTES,
+        object_store_memory=max(store_bytes, OBJECT_STORE_BYTES),
+        temp_dir=str(folder),
+        plasma_directory=str(folder),
+        plasma_store_socket_name=str(folder / "store"),
+        raylet_socket_name=str(folder / "raylet"),
+        include_dashboard=False,
+        include_log_monitor=False,  # type: ignore[arg-type]
+        no_monitor=True,
+        _system_config=dict(SYSTEM_CONFIG),
+    )
+    # On Linux the reaper is the kernel, which ends Ray even if the keeper is killed outright.
+    return BareNode(parameters, head=True, shutdown_at_exit=False, spawn_reaper=sys.platform == "linux")
+
+
+def main(folder: Path, *resources: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so the keeper can wait for orphaned actors
+    try:
+        address = start_node(folder / "ray", *resources).gcs_address
+    except Exception:
+        traceback.print_exc()
+        address = ""
+    with suppress(BrokenPipeError):  # the front end has died meanwhile
+        print(address, flush=True)
+    os.execv(sys.executable, [sys.executable, "-P", str(Path(__file__).with_name("reaper.py")), str(folder)])
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), *map(int, sys.argv[2:]))

@@ -1,0 +1,89 @@
+"""Which Ray a server runs on, and what its devices are told of the model."""
+
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from warmslot.actors.ray_host.driver import TOKEN_VARIABLES, Driver, JoinedRay
+from warmslot.actors.ray_host.local_ray import LocalRay
+from warmslot.actors.supervision.resources import choose_seats
+from warmslot.errors import StartupError
+from warmslot.kernels.interface import Capacity
+from warmslot.loading.gpu import is_simulated, load_driver, named_gpus
+from warmslot.machine import usable_cores
+from warmslot.models.config import ModelWeights
+from warmslot.settings import RAY_JOB_VARIABLE, Settings
+
+if TYPE_CHECKING:
+    from warmslot.actors.device import Loadout
+
+MOVING_STORE_BYTES = 1 << 30
+"""Of Ray's object store, through which a large checkpoint moves between replicas. It is a file, filled on demand."""
+
+
+def choose_ray(settings: Settings) -> Driver:
+    if settings.ray_address:
+        return JoinedRay(settings.ray_address, settings.token_port)
+    if settings.is_lone:
+        return LocalRay()
+    wants_gpus = settings.device == "cuda" or (settings.device == "auto" and load_driver() and not is_simulated())
+    gpus = list(filter(None, named_gpus(settings.gpus))) if wants_gpus else []
+    seat = choose_seats(settings, [{"CPU": usable_cores(), "GPU": len(gpus)}])[0]
+    wanted = max(1, settings.replicas) * seat.size
+    if seat.kind == "GPU" and wanted > len(gpus):
+        raise StartupError(f"the replicas need {wanted} GPUs, and {len(gpus)} are visible")
+    return LocalRay(max(usable_cores(), wanted), gpus, MOVING_STORE_BYTES)
+
+
+def for_nodes(settings: Settings) -> Settings:
+    """A cluster's actors work in another folder, unless a job has uploaded this one. Local ones have another home."""
+    is_uploaded = "working_dir" in os.environ.get(RAY_JOB_VARIABLE, "")
+
+    def absolute(name: str) -> str:
+        if not settings.ray_address:
+            return os.path.expanduser(name)  # noqa: PTH111 - a Path would rewrite an empty name
+        return str(Path(name).absolute()) if name and not is_uploaded and Path(name).exists() else name
+
+    draft = replace(settings.draft, model=absolute(settings.draft.model))
+    return replace(settings, model=absolute(settings.model), mmproj=absolute(settings.mmproj), draft=draft)
+
+
+def without_secrets(settings: Settings) -> Settings:
+    return replace(settings, api_keys=(), hf_token="")
+
+
+def may_download(settings: Settings) -> bool:
+    """Whether devices may need the hub. On a private Ray they find in the cache what the front end has downloaded."""
+    paths = filter(None, (settings.model, settings.draft.model))
+    names_a_repo = not all(os.path.exists(os.path.expanduser(path)) for path in paths)  # noqa: PTH110, PTH111 - never raise
+    uses_hub = names_a_repo or settings.hf_repo or settings.draft.hf_repo
+    return bool(uses_hub and settings.ray_address and not settings.offline)
+
+
+def hub_token(settings: Settings) -> str:
+    """Returns the token that this server was given. Without one, each node uses its own variable or saved login."""
+    return next(filter(None, (settings.hf_token, *map(os.environ.get, TOKEN_VARIABLES))), "")
+
+
+@dataclass
+class LoneModel:
+    """A device that is replaced reads the weights again, from where the front end once found them in their files."""
+
+    weights: ModelWeights
+    settings: Settings
+    capacity: Capacity
+    disk_bytes: int
+    path: str
+    _stamps: list[tuple[int, int]] | None = field(default=None, init=False)
+
+    def loadout(self) -> "Loadout":
+        from warmslot.actors.device import Loadout
+
+        path = Path(self.path)
+        files = [path] if path.is_file() else sorted(path.glob("*.safetensors")) if self.path else []
+        stamps = [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]
+        if self._stamps not in (None, stamps):
+            raise StartupError(f"{self.path} has changed since the server started")
+        self._stamps = stamps
+        return Loadout(self.weights, without_secrets(self.settings), self.capacity, self.disk_bytes)

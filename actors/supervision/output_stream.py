@@ -1,0 +1,123 @@
+"""The outputs of one request, as its reader takes them."""
+
+import asyncio
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Self
+
+from warmslot.actors.supervision.retries import DeviceLine
+from warmslot.cache.checkpoints.keys import ACKNOWLEDGE_TRAIL_TOKENS
+from warmslot.requests import Output
+from warmslot.scheduler.messages import Loss, Release
+
+ACKNOWLEDGE_EVERY_TOKENS = 32
+"""Well within the lead that the device allows, so a reader that keeps up never pauses its job."""
+
+
+class _Taken:
+    """What the reader has seen of one job."""
+
+    def __init__(self) -> None:
+        self.latest: Output | None = None
+        self.reply = array("i")
+        self.held_tokens = 0
+        self.is_embedding = False
+
+    def release(self, job_id: int) -> Release:
+        """The last token of a reply was drawn but need not have been computed, so it is never kept."""
+        if self.is_embedding or not (latest := self.latest):
+            return Release(job_id)
+        return Release(
+            job_id,
+            keep_tokens=latest.read_tokens + max(0, len(self.reply) - 1),
+            reply=self.reply,
+            is_shifted=latest.is_approximate or latest.is_truncated,
+            computed_tokens=latest.read_tokens - latest.cached_tokens,
+            prompt_s=latest.prompt_ms / 1000,
+            total_s=(latest.prompt_ms + latest.predicted_ms) / 1000,
+        )
+
+
+class Stream:
+    """A job holds its slot until its reader takes its last output, stops it or leaves. Each releases it, once."""
+
+    def __init__(
+        self,
+        job_ids: Iterable[int],
+        channel: DeviceLine,
+        release: Callable[[list[Release]], None],
+        has_state: bool = False,
+    ) -> None:
+        self._receipt_tokens = ACKNOWLEDGE_TRAIL_TOKENS if has_state else ACKNOWLEDGE_EVERY_TOKENS
+        self._channel = channel
+        self._release = release
+        self._open = {job_id: _Taken() for job_id in job_ids}
+        self._arrived: deque[Output | Loss] = deque()
+        self._waiter: asyncio.Future[None] | None = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Output:
+        while not self.ready():
+            if not self._open:
+                raise StopAsyncIteration
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        output = self._arrived.popleft()
+        if isinstance(output, Loss):
+            self.cancel()
+            raise output.error()
+        self._take(output)
+        return output
+
+    def ready(self) -> bool:
+        """Whether the next output is there without waiting."""
+        arrived = self._arrived
+        while arrived and arrived[0].job_id not in self._open:
+            arrived.popleft()
+        return bool(arrived)
+
+    def hold_back(self, job_id: int, tokens: int) -> None:
+        """The last `tokens` taken may be the start of a stop string, so a checkpoint before them must be kept."""
+        if taken := self._open.get(job_id):
+            taken.held_tokens = tokens
+
+    def stop(self, job_id: int) -> None:
+        """Ends a job as a success. Its slot keeps what the reader has taken, as if the job had finished there."""
+        if job_id in self._open:
+            self._channel.halt([job_id])
+            self._finish(job_id)
+            self._wake()
+
+    def cancel(self) -> None:
+        """Ends every unfinished job and clears its slot."""
+        if job_ids := list(self._open):
+            self._open.clear()
+            self._channel.halt(job_ids)
+            self._release([Release(job_id) for job_id in job_ids])
+            self._wake()
+
+    def deliver(self, news: Output | Loss) -> None:
+        self._arrived.append(news)
+        self._wake()
+
+    def _take(self, output: Output) -> None:
+        taken = self._open[output.job_id]
+        taken.latest = output
+        taken.is_embedding |= bool(output.embedding)
+        if output.token is not None:
+            taken.reply.append(output.token)
+            if not len(taken.reply) % self._receipt_tokens:
+                held_tokens = taken.held_tokens and taken.held_tokens + 1  # with this one, which it has not judged yet
+                self._channel.acknowledge(output.job_id, len(taken.reply), held_tokens)
+        if output.finish:
+            self._finish(output.job_id)
+
+    def _finish(self, job_id: int) -> None:
+        self._release([self._open.pop(job_id).release(job_id)])
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)

@@ -1,0 +1,143 @@
+"""The socket between a device and the front end, which carries msgpack frames.
+
+To the front end: an array of one step's outputs, or a map that fails a job or ends an errand.
+To the device: [job id, tokens that its reader has taken, those of them that it holds back]. Nil taken halts the job.
+A nil asks the step loop for a sign of life, which is an empty array.
+"""
+
+import asyncio
+import select
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import cast
+
+import msgpack
+
+from warmslot.requests import Output
+from warmslot.scheduler.messages import Done, Loss
+
+READ_BYTES = 65536
+GATHER_S, GATHER_PER_JOB_S, MAX_GATHER_S = 0.02, 0.003, 0.06
+"""Frames of quick steps are sent together: waking the front end and its client costs a tenth of such a step,
+and more for each stream. A job's progress, first token and end are sent at once."""
+
+GATHERED_TOKENS = 32
+
+Receipt = tuple[int, int | None, int]
+
+
+class DeviceEnd:
+    """Never waits to write. The backlog is bounded, because a job pauses when it runs too far ahead of its receipts."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._backlog = bytearray()
+        self._packer = msgpack.Packer(unicode_errors="backslashreplace")
+        self._unpacker = msgpack.Unpacker(use_list=False)
+        self._bell, self._bell_pull = socket.socketpair()
+        self._bell_pull.setblocking(False)
+        self._poll = select.poll()
+        self._poll.register(self._bell, select.POLLIN)
+        self._poll.register(connection, select.POLLIN)
+        self._awaits_room = False
+        self._send_at, self._jobs = 0.0, 0
+        self._unsent_tokens = 0  # no job has more in the backlog
+        self.gathered_tokens = GATHERED_TOKENS  # the most, so that a job gets its receipts before its lead is spent
+
+    def queue_outputs(self, outputs: list[Output]) -> None:
+        self._backlog += self._packer.pack(outputs)
+        self._jobs = len({output.job_id for output in outputs})
+        self._unsent_tokens += 1 + len(outputs) - self._jobs
+        if self._unsent_tokens >= self.gathered_tokens or any(each.finish or not each.predicted_ms for each in outputs):
+            self._send_at = 0.0
+
+    def queue_news(self, news: Loss | Done) -> None:
+        self._backlog += self._packer.pack(news._asdict())
+        self._send_at = 0.0
+
+    def wake(self) -> None:
+        """Ends the wait in `exchange`, from any thread."""
+        with suppress(BlockingIOError):
+            self._bell_pull.send(b"!")
+
+    def exchange(self, *, wait: bool) -> list[Receipt]:
+        """Sends what fits and answers with what has arrived. Raises ConnectionError once the front end has gone."""
+        if self._backlog and (wait or self._awaits_room or time.monotonic() >= self._send_at):
+            gather_s = min(GATHER_S + GATHER_PER_JOB_S * self._jobs, MAX_GATHER_S)
+            self._send_at, self._unsent_tokens = time.monotonic() + gather_s, 0
+            self._flush()
+        receipts: list[Receipt] = []
+        for descriptor, events in self._poll.poll(None if wait else 0):
+            if descriptor == self._bell.fileno():
+                self._bell.recv(READ_BYTES)
+            elif events != select.POLLOUT:
+                receipts = self._read()
+        return receipts
+
+    def _flush(self) -> None:
+        with suppress(BlockingIOError):
+            del self._backlog[: self._socket.send(self._backlog, socket.MSG_DONTWAIT)]
+        if self._awaits_room != bool(self._backlog):
+            self._awaits_room = not self._awaits_room
+            self._poll.modify(self._socket, select.POLLIN | (select.POLLOUT if self._awaits_room else 0))
+
+    def _read(self) -> list[Receipt]:
+        data = self._socket.recv(READ_BYTES)
+        if not data:
+            raise ConnectionResetError("the front end hung up")
+        self._unpacker.feed(data)
+        messages = list(self._unpacker)
+        if None in messages:
+            self._backlog += self._packer.pack(())
+        return list(filter(None, messages))
+
+
+class FrontEnd(asyncio.BufferedProtocol):
+    """Calls back straight from the event loop's read. With a plain Protocol, every read would allocate 256 KiB."""
+
+    def __init__(self, deliver: Callable[[Output | Loss | Done], None]) -> None:
+        self._deliver = deliver
+        self._buffer = memoryview(bytearray(READ_BYTES))
+        self._unpacker = msgpack.Unpacker(use_list=False)
+        self._transport: asyncio.Transport | None = None
+        self.unanswered_pings = 0
+        self._has_heard = False
+
+    def ping(self) -> None:
+        """Unless the device has sent something since the last call."""
+        if not self._has_heard:
+            self.unanswered_pings += 1
+            self._send([None])
+        self._has_heard = False
+
+    def acknowledge(self, job_id: int, taken_tokens: int, held_tokens: int) -> None:
+        self._send([(job_id, taken_tokens, held_tokens)])
+
+    def halt(self, job_ids: list[int]) -> None:
+        self._send([(job_id, None, 0) for job_id in job_ids])
+
+    def close(self) -> None:
+        if self._transport:
+            self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._has_heard, self.unanswered_pings = True, 0
+        self._unpacker.feed(self._buffer[:nbytes])
+        for frame in self._unpacker:
+            if isinstance(frame, dict):
+                self._deliver(Loss(**frame) if "cause" in frame else Done(**frame))
+            else:
+                for fields in frame:
+                    self._deliver(Output._make(fields))
+
+    def _send(self, receipts: list[Receipt | None]) -> None:
+        if self._transport and not self._transport.is_closing():
+            self._transport.write(b"".join(map(msgpack.packb, receipts)))

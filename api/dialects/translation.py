@@ -1,0 +1,186 @@
+"""Steps that the chat dialects share on their way to a `Conversation`."""
+
+import base64
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from warmslot.api.http.errors import unsupported
+from warmslot.api.pipeline.sampling import invalid_field
+from warmslot.chat.turns import Tool, Turn, decode_arguments, merged
+from warmslot.errors import InvalidRequestError
+from warmslot.text.template import to_json
+
+MAX_MESSAGES = 16384
+MAX_TOOLS = 4096
+
+Word = Annotated[str, Meta(min_length=1, max_length=64)]
+ToolName = Annotated[str, Meta(min_length=1, max_length=256)]
+NoteKind = Literal[
+    "tools_skipped", "items_skipped", "parts_replaced", "schemas_not_enforced", "fields_ignored", "items_truncated"
+]
+Part = TypeVar("Part")
+
+_MAX_NOTED_NAMES = 32
+_NOTE_TEXTS: dict[NoteKind, str] = {
+    "tools_skipped": "tools that this server cannot offer were skipped",
+    "items_skipped": "history that this server cannot show to the model was skipped",
+    "parts_replaced": "the model cannot read these parts, so placeholders stand for them",
+    "schemas_not_enforced": "the tools' schemas are not enforced",
+    "fields_ignored": "these fields have no effect on this server",
+    "items_truncated": "the number of old items that were dropped to fit the context",
+}
+_BILLING_STAMP = re.compile(r"x-anthropic-billing-header:(?: *[\w.-]+=[^;\s]*;?)*\s*")
+_FREE_FORM_SCHEMA = {
+    "type": "object",
+    "properties": {"input": {"type": "string", "description": "The tool's whole input, as plain text."}},
+    "required": ["input"],
+}
+
+
+class Notes:
+    """What was left out of a request, to be reported."""
+
+    def __init__(self) -> None:
+        self.by_kind: dict[NoteKind, dict[str, None]] = {}
+
+    def add(self, kind: NoteKind, name: str) -> None:
+        if len(names := self.by_kind.setdefault(kind, {})) < _MAX_NOTED_NAMES:
+            names[name] = None
+
+    def messages(self) -> list[str]:
+        return [f"{_NOTE_TEXTS[kind]}: {', '.join(names)}" for kind, names in self.by_kind.items()]
+
+    def counts(self) -> list[str]:
+        """For the log, which takes no text from a client."""
+        return [f"{kind.replace('_', ' ')}: {len(names)}" for kind, names in self.by_kind.items()]
+
+    def placeholder(self, part_type: str, field: str, *, is_settled: bool, reads_images: bool = False) -> str:
+        """A user can be told about the message just sent, whereas history and results come back with every request.
+
+        Some clients move a result's images to a message that follows it, which is then settled too.
+        """
+        if not is_settled:
+            raise unsupported(f"{field} of type {part_type!r}")
+        self.add("parts_replaced", part_type)
+        kind = "image" if "image" in part_type or "screenshot" in part_type else "attachment"
+        return f"[{kind} omitted: this model reads only {'text and inline images' if reads_images else 'text'}]"
+
+
+class _ModerationRule(msgspec.Struct):
+    mode: Word | None = None
+
+
+class Moderation(msgspec.Struct):
+    """OpenAI's check of what is said. Missing scores leave the answer right, but a block that never comes does not."""
+
+    policy: dict[str, _ModerationRule | None] | None = None
+
+    @property
+    def blocks(self) -> bool:
+        return any(rule and rule.mode == "block" for rule in (self.policy or {}).values())
+
+
+def converted(values: Iterable[Any], kind: type[Part], field: str) -> list[Part]:
+    """Checks the members of a list that was decoded as plain JSON, so that it can be sent back whole."""
+    parts: list[Part] = []
+    try:
+        for value in values:
+            parts.append(msgspec.convert(value, kind))
+    except msgspec.ValidationError as error:
+        raise invalid_field(error, f"{field}[{len(parts)}]") from None
+    return parts
+
+
+def file_text(name: object, data: object) -> str | None:
+    """Returns the name and the text of a file that is given inline in base64, or None if it is no text file."""
+    if not isinstance(data, str):
+        return None
+    try:
+        content = base64.b64decode(data.partition(",")[2] if data.startswith("data:") else data)
+        text = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+    except ValueError:
+        return None
+    if not content or "\0" in text or text.startswith("%PDF-"):
+        return None
+    text = text.replace("\r\n", "\n")
+    return f"{name}\n{text}" if name and isinstance(name, str) else text
+
+
+def screen_line(width: int | None, height: int | None) -> str:
+    """Returns the line of a computer tool's description that gives the screen's size, or "" if it has none."""
+    return f"The screen is {width} by {height} pixels." if width and height else ""
+
+
+def function_tool(name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool | None) -> Tool:
+    function = {"name": name, "description": description or "", "parameters": parameters or object_schema({})}
+    return Tool(function, bool(strict))
+
+
+def object_schema(properties: dict[str, Any], *required: str) -> dict[str, Any]:
+    return {"type": "object", "properties": properties} | ({"required": list(required)} if required else {})
+
+
+def free_form_tool(name: str, description: str | None, text_format: dict[str, Any] | None) -> Tool:
+    """To the model it is a function of one string. Its grammar, if any, is only described."""
+    grammar = (text_format or {}).get("grammar", text_format)
+    if isinstance(grammar, dict) and (definition := grammar.get("definition")):
+        description = f"{description or ''}\n\nThe input must match this {grammar.get('syntax')} grammar:\n{definition}"
+    return function_tool(name, (description or "").strip(), _FREE_FORM_SCHEMA, strict=False)
+
+
+def free_form_input(arguments: str) -> str:
+    """Also of a call that was cut short."""
+    for whole in (arguments, f"{arguments}}}", f'{arguments}"}}', f'{arguments[:-1]}"}}'):
+        if isinstance(decoded := decode_arguments(whole), dict) and isinstance(text := decoded.get("input"), str):
+            return text
+    return arguments
+
+
+def distinct(tools: Iterable[Tool]) -> list[Tool]:
+    """Of those with one name, the first."""
+    by_name: dict[str, Tool] = {}
+    for tool in tools:
+        by_name.setdefault(tool.name, tool)
+    if len(by_name) > MAX_TOOLS:
+        raise InvalidRequestError(f"invalid tools: there are {len(by_name)}; the limit is {MAX_TOOLS}")
+    return list(by_name.values())
+
+
+def described(tools: Iterable[Tool]) -> str:
+    """For tools that arrive in mid-conversation."""
+    return "\n".join(f"This tool is now available: {to_json(tool.function)}" for tool in tools)
+
+
+def with_replies_joined(turns: Sequence[Turn]) -> list[Turn]:
+    """For the dialects in which neighbouring assistant turns are one. A later one may continue a word."""
+    joined = []
+    for is_reply, group in groupby(turns, lambda turn: turn.role == "assistant"):
+        neighbours = list(group)
+        joined += [merged(neighbours, "")] if is_reply else neighbours
+    return joined
+
+
+def continued_part(
+    turns: Sequence[Turn], field: str, only_counts: bool = False
+) -> Literal["content", "reasoning"] | None:
+    last = turns[-1]
+    if last.calls and only_counts:
+        return None
+    if last.role != "assistant" or last.calls:
+        raise InvalidRequestError(f"invalid {field}: only an assistant message without tool calls can be continued")
+    if len(turns) > 1 and turns[-2].role == "assistant":
+        raise InvalidRequestError(f"invalid {field}: they end with two assistant messages")
+    return "reasoning" if last.reasoning and not last.content else "content"
+
+
+def without_billing_stamp(turns: Sequence[Turn]) -> list[Turn]:
+    """Claude Code starts its system prompt with one that keeps changing, and that tells the model nothing."""
+    if turns and turns[0].role in ("system", "developer") and (stamp := _BILLING_STAMP.match(turns[0].content)):
+        return [replace(turns[0], content=turns[0].content[stamp.end() :]), *turns[1:]]
+    return list(turns)

@@ -1,0 +1,89 @@
+"""GET /slots, and POST /slots/{id}?action=save|restore|erase. Both show a tenant only its own work."""
+
+import time
+from typing import Any
+
+import msgspec
+
+from warmslot.actors.supervision.runtime import ask_disk
+from warmslot.api.app_state import Service
+from warmslot.api.http.context import Exchange
+from warmslot.api.http.errors import ApiError
+from warmslot.api.http.tenants import Salt
+from warmslot.api.pipeline.request import sampling_params
+from warmslot.cache.disk.slot_files import slot_file_path
+from warmslot.errors import InvalidRequestError
+from warmslot.scheduler.status import SlotStatus
+
+_COUNT_NAMES = {"save": ("n_saved", "n_written"), "restore": ("n_restored", "n_read")}  # of tokens, of bytes
+
+
+class _ActionBody(msgspec.Struct):
+    filename: str | None = None
+    cache_salt: Salt | None = None
+
+
+async def slots(service: Service, exchange: Exchange) -> None:
+    if not service.settings.slots_endpoint:
+        raise ApiError(501, "/slots is turned off by --no-slots")
+    statuses = await service.runtime.slots()
+    wants_idle_slot = exchange.request.query.get("fail_on_no_slot", "") not in ("", "0", "false")
+    if wants_idle_slot and all(status.is_processing or not status.is_ready for status in statuses):
+        raise ApiError(503, "no slot available")
+    tenant = exchange.tenant()
+    await exchange.send_json([_slot(service, status, is_own=status.tenant == tenant) for status in statuses])
+
+
+async def slot_action(service: Service, exchange: Exchange) -> None:
+    if not service.settings.slot_save_path:
+        raise ApiError(501, "slot actions are off: start the server with --slot-save-path")
+    request = exchange.request
+    slot_id = _slot_id(request.match_info["id"], service.runtime.slot_count)
+    if (action := request.query.get("action")) not in ("save", "restore", "erase"):
+        raise InvalidRequestError("Invalid action: expected ?action=save, restore or erase")
+    body = await exchange.parse(_ActionBody, lambda body: body, absent=b"{}")
+    tenant = exchange.tenant(body.cache_salt)
+    if action == "erase":
+        answer = {"n_erased": await service.runtime.erase_slot(slot_id, tenant)}
+    else:
+        answer = await _transfer(service, action, slot_id, tenant, body.filename or "")
+    await exchange.send_json({"id_slot": slot_id} | answer)
+
+
+async def _transfer(service: Service, action: str, slot_id: int, tenant: bytes, filename: str) -> dict[str, Any]:
+    folder, timeout_s = service.settings.slot_save_path, service.settings.device_timeout_s
+    path = await ask_disk(lambda: slot_file_path(folder, tenant, filename), timeout_s)
+    transfer = service.runtime.save_slot if action == "save" else service.runtime.restore_slot
+    started_at = time.perf_counter()
+    moved = await transfer(slot_id, tenant, path)
+    timings = {f"{action}_ms": round((time.perf_counter() - started_at) * 1000, 3)}
+    tokens_name, bytes_name = _COUNT_NAMES[action]
+    return {"filename": filename, tokens_name: moved.tokens, bytes_name: moved.bytes, "timings": timings}
+
+
+def _slot_id(text: str, slot_count: int) -> int:
+    if text not in map(str, range(slot_count)):
+        raise InvalidRequestError(f"Invalid slot ID: expected 0 to {slot_count - 1}")
+    return int(text)
+
+
+def _slot(service: Service, status: SlotStatus, *, is_own: bool) -> dict[str, Any]:
+    slot = {
+        "id": status.id,
+        "n_ctx": service.capacity.context_tokens,
+        "speculative": service.capacity.draft_tokens > 0,
+        "is_processing": status.is_processing,
+        "n_prompt_tokens": status.cached_tokens if is_own else 0,
+    }
+    if not service.settings.is_lone:
+        slot |= {"replica": service.runtime.replica_of(status.id), "is_ready": status.is_ready}
+    if status.sampling is None or not is_own:
+        return slot
+    next_token = {
+        "has_next_token": status.is_processing,
+        "n_remain": -1 if status.max_tokens < 0 else status.max_tokens - status.decoded_tokens,
+        "n_decoded": status.decoded_tokens,
+    }
+    params = sampling_params(status.sampling, status.max_tokens)
+    del params["logit_bias"], params["dry_sequence_breakers"]  # may quote another user of the same key
+    return slot | {"id_task": status.job_id, "params": params, "next_token": [next_token]}

@@ -1,0 +1,60 @@
+"""/tokenize and /detokenize."""
+
+import codecs
+
+import msgspec
+
+from warmslot.api.app_state import Service
+from warmslot.api.http.bodies import SLICE_ITEMS
+from warmslot.api.http.context import Exchange
+from warmslot.api.pipeline.prompts import Mixed
+from warmslot.errors import InvalidRequestError
+
+MAX_TOKENIZE_CHARS = 2**21
+
+
+class _TokenizeBody(msgspec.Struct):
+    content: Mixed | None = None
+    add_special: bool | None = None
+    parse_special: bool | None = None
+    with_pieces: bool | None = None
+
+
+class _DetokenizeBody(msgspec.Struct):
+    tokens: list[int] | None = None
+
+
+async def tokenize(service: Service, exchange: Exchange) -> None:
+    await exchange.send_json({"tokens": await exchange.parse(_TokenizeBody, lambda body: _tokens(service, body))})
+
+
+async def detokenize(service: Service, exchange: Exchange) -> None:
+    await exchange.send_json({"content": await exchange.parse(_DetokenizeBody, lambda body: _text(service, body))})
+
+
+def _tokens(service: Service, body: _TokenizeBody) -> object:
+    parts: list[int | str] = [body.content] if isinstance(body.content, str) else body.content or []
+    if (chars := sum(len(part) for part in parts if isinstance(part, str))) > MAX_TOKENIZE_CHARS:
+        raise InvalidRequestError(f"invalid content: it has {chars} characters; the limit is {MAX_TOKENIZE_CHARS}")
+    tokens = service.encoder.mixed(
+        parts, "content", add_special=bool(body.add_special), parse_special=body.parse_special is not False
+    )
+    if not body.with_pieces:
+        return tokens
+    entries = {token: {"id": token, "piece": _printable(service.model.tokenizer.piece(token))} for token in set(tokens)}
+    return [entries[token] for token in tokens]
+
+
+def _printable(piece: bytes) -> str | list[int]:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return list(piece)
+
+
+def _text(service: Service, body: _DetokenizeBody) -> str:
+    tokens = body.tokens or []
+    service.encoder.check_ids(tokens, "tokens")
+    piece = service.model.tokenizer.piece
+    slices = (b"".join(map(piece, tokens[at : at + SLICE_ITEMS])) for at in range(0, len(tokens), SLICE_ITEMS))
+    return "".join(codecs.iterdecode(slices, "utf-8", "replace"))

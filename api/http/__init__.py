@@ -1,0 +1,1 @@
+"""The HTTP server: its sockets, its guards and routes, and the reading and writing of bodies."""

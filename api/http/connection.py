@@ -1,0 +1,79 @@
+"""The bytes of one HTTP request and its response, with bounds on size and on how long a client may stall."""
+
+import asyncio
+
+from aiohttp import web
+
+from warmslot.api.http.errors import ApiError
+
+WRITE_BYTES = 2**16  # asyncio's high-water mark: with no more than this buffered, a write never waits
+
+_EVENT_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+class Connection:
+    def __init__(self, request: web.Request, timeout_s: float) -> None:
+        self.request = request
+        self.response = web.StreamResponse()
+        self.headers: dict[str, str] = {}  # for whichever response is sent
+        self.fate = ""  # for the log line: why the client is gone
+        self._timeout_s = timeout_s
+
+    async def read(self, max_bytes: int) -> bytearray:
+        """aiohttp's own `read` would keep a copy for as long as the request runs."""
+        if (size := self.request.content_length or 0) > max_bytes:
+            raise ApiError(413, f"the body has {size} bytes; the limit is {max_bytes}")
+        data = bytearray()
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                async for part in self.request.content.iter_any():
+                    data += part
+                    if len(data) > max_bytes:
+                        raise ApiError(413, f"the body is over the limit of {max_bytes} bytes")
+        except TimeoutError:
+            raise ApiError(408, f"the body did not arrive within {self._timeout_s} s") from None
+        except web.RequestPayloadError:
+            raise ApiError(400, "the body does not match its Content-Encoding or Transfer-Encoding") from None
+        return data
+
+    def send_no_content(self) -> None:
+        self.response = web.Response(status=204, headers=self.headers)
+
+    async def send(self, data: bytes, status: int, headers: dict[str, str]) -> None:
+        self.response = web.Response(body=data, status=status, headers=self.headers | headers)
+        if len(data) > WRITE_BYTES and self.request.method != "HEAD":  # aiohttp would send it with no timeout
+            self.response = web.StreamResponse(status=status, headers=self.response.headers)
+            self.response.content_length = len(data)
+            await self.response.prepare(self.request)
+            for start in range(0, len(data), WRITE_BYTES):
+                await self._write(data[start : start + WRITE_BYTES])
+                await asyncio.sleep(0)  # a client that keeps up never makes a write wait
+
+    async def begin_events(self) -> None:
+        if not self.response.prepared:
+            self.response.headers.update(self.headers | _EVENT_HEADERS)
+            await self.response.prepare(self.request)
+
+    async def send_events(self, data: bytes) -> None:
+        """Takes up to WRITE_BYTES, which are sent even if the call is cancelled."""
+        await self.begin_events()
+        await self._write(data)
+
+    def drop(self, fate: str) -> ConnectionError:
+        """Breaks the connection, so that the client cannot take a part for the whole."""
+        self.fate = fate
+        if transport := self.request.transport:
+            transport.abort()
+        return ConnectionResetError()
+
+    async def _write(self, data: bytes) -> None:
+        transport = self.request.transport
+        if transport and len(data) < WRITE_BYTES // 2 and not transport.get_write_buffer_size():
+            await self.response.write(data)  # cannot wait, so it needs no timer
+            return
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                await self.response.write(data)
+                await self.request.writer.drain()
+        except TimeoutError:
+            raise self.drop(f"its client read nothing for {self._timeout_s} s") from None

@@ -1,0 +1,186 @@
+"""One request as its handler sees it. With a conversation id, its events are recorded and it outlives its client."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import TypeVar
+
+import msgspec
+
+from warmslot.api.http.bodies import Body, decode_body, encode_in_slices, has_long_field
+from warmslot.api.http.connection import WRITE_BYTES, Connection
+from warmslot.api.http.errors import ApiError, ErrorForm
+from warmslot.api.http.tenants import only_salt, tenant_of
+from warmslot.api.http.workers import Workers
+from warmslot.api.resumable.replay_buffer import Recording
+from warmslot.api.resumable.streams import ID_HEADER, Conversation, Conversations, ReplacedError, checked_id
+
+MAX_BODY_BYTES = 64 * 2**20
+
+Result = TypeVar("Result")
+
+encode_json = msgspec.json.Encoder().encode
+
+
+def sse(data: object) -> bytes:
+    return b"data: %b\n\n" % encode_json(data)
+
+
+class Exchange:
+    def __init__(self, connection: Connection, conversations: Conversations, workers: Workers) -> None:
+        self.connection = connection
+        self.request = connection.request
+        self.arrived_at = time.perf_counter()
+        self.conversations = conversations
+        self.conversation_id = self.request.headers.get(ID_HEADER, "") if self.request.method == "POST" else ""
+        self.api_key = ""  # set once it has been accepted
+        self.summary = ""  # for the log line; never the user's text
+        self.failure: Callable[[ApiError], bytes] = lambda error: sse(error.body())  # ends a stream that has begun
+        self.interruption: ApiError | None = None
+        self._workers = workers
+        self._deadline: asyncio.Timeout | None = None
+        self._body_salt: str | None = None
+
+        self._unsent = bytearray()
+        self._sending = asyncio.Lock()
+        self._sent_at = time.monotonic()
+
+        self._may_stream = False
+        self._is_abandoned = False
+        self._conversation: Conversation | None = None
+        self._recording: Recording | None = None
+        self._relay: asyncio.Task[None] | None = None
+
+    def tenant(self, body_salt: str | None = None) -> bytes:
+        salts = [body_salt, self._body_salt, *self.request.query.getall("cache_salt", ())]
+        return tenant_of(self.api_key, only_salt(salts))
+
+    async def parse(
+        self,
+        body_type: type[Body],
+        interpret: Callable[[Body], Result],
+        *,
+        absent: bytes = b"",
+        may_block: bool = False,
+    ) -> Result:
+        """Reads and decodes the body, and calls `interpret` on it: in a thread if it is big enough to stall others.
+
+        With `may_block` even a small one is, as it can name stored history.
+        """
+        data = await self.connection.read(MAX_BODY_BYTES) or absent
+
+        def work() -> tuple[Result, bool, str | None]:
+            body = decode_body(data, body_type)
+            return interpret(body), bool(getattr(body, "stream", False)), getattr(body, "cache_salt", None)
+
+        self._may_stream = True
+        result, self._may_stream, self._body_salt = await self._workers.run(work, len(data), may_block)
+        if self._is_abandoned and not self._may_stream:
+            raise ConnectionResetError
+        return result
+
+    async def send_json(self, answer: object, status: int = 200, headers: dict[str, str] | None = None) -> None:
+        data = await asyncio.to_thread(encode_in_slices, answer) if has_long_field(answer) else encode_json(answer)
+        await self.connection.send(data, status, {"Content-Type": "application/json"} | (headers or {}))
+
+    async def send_events(self, data: bytes, *, more_ready: bool = False) -> None:
+        """Sends server-sent events in the order of the calls, preceded the first time by the headers.
+
+        With `more_ready`, they may wait to share a write with the next. So does what a cancelled call leaves.
+        """
+        self._unsent += data
+        if not self._unsent or (more_ready and len(self._unsent) < WRITE_BYTES):
+            return
+        async with self._sending:
+            if self.conversation_id:
+                await self.take_conversation(streamed=True)
+            await self._flush()
+
+    def silent_s(self) -> float:
+        """How long there has been nothing to send."""
+        return 0 if self._sending.locked() else time.monotonic() - self._sent_at
+
+    async def send_error(self, error: ApiError, form: ErrorForm) -> None:
+        connection, recording = self.connection, self._recording
+        if recording:
+            has_begun = recording.total_bytes > 0
+            recording.append(self._unsent + self.failure(error))
+            if has_begun or self._is_abandoned:
+                return
+            self._disown(recording)
+        if not connection.response.prepared:
+            await self.send_json(form(error), error.status, error.headers)
+        elif connection.response.content_length is None:
+            self._unsent += self.failure(error)
+            await self._flush()
+        else:
+            raise connection.drop("its answer was cut short")
+
+    async def take_conversation(self, *, streamed: bool) -> None:
+        """Ends the earlier stream under this request's conversation id, so call it once the request is known valid."""
+        if self._conversation or not self.conversation_id:
+            return
+        self._conversation = Conversation(self.tenant(), checked_id(self.conversation_id))
+        earlier = self.conversations.end(self._conversation, ReplacedError())
+        if streamed:
+            self._recording = self.conversations.open(self._conversation, self.interrupt)
+            if not self._is_abandoned:
+                self.follow(self._recording, 0)
+        if earlier:
+            await earlier.finished()
+
+    def follow(self, recording: Recording, offset: int) -> None:
+        """Makes a recording the response, which goes on after the handler has returned."""
+        self._relay = recording.follow(self.connection, offset)
+
+    def abandon(self) -> bool:
+        """Takes note that the client has gone, and answers whether the handler should go on."""
+        self._is_abandoned = True
+        self.connection.fate = self.connection.fate or "its client left"
+        if self._relay:
+            self._relay.cancel()
+        return self._may_stream or self._recording is not None
+
+    @contextlib.asynccontextmanager
+    async def interruptible(self) -> AsyncIterator[None]:
+        """`interrupt` cancels the block, which then raises the error given."""
+        try:
+            async with asyncio.timeout(None) as self._deadline:
+                yield
+        except TimeoutError as error:
+            raise self.interruption or error from None
+        finally:
+            self._deadline = None
+
+    def interrupt(self, error: ApiError) -> None:
+        if self._deadline and not self.interruption:
+            self.interruption = error
+            self._deadline.reschedule(0)
+
+    def finish(self) -> None:
+        """The handler has ended, in whatever way."""
+        if self._conversation and self._recording:
+            self.conversations.finish(self._conversation, self._recording)
+
+    async def relayed(self) -> None:
+        """Waits until the client has all of the recording that it follows, or has gone."""
+        if self._relay:
+            try:
+                await asyncio.wait([self._relay])
+            finally:
+                self._relay.cancel()
+
+    async def _flush(self) -> None:
+        write = self._recording.write if self._recording else self.connection.send_events
+        while piece := bytes(self._unsent[:WRITE_BYTES]):
+            del self._unsent[:WRITE_BYTES]
+            await write(piece)
+        self._sent_at = time.monotonic()
+
+    def _disown(self, recording: Recording) -> None:
+        """A request that gets a plain error leaves nothing to resume."""
+        if self._relay:
+            self._relay.cancel()
+        if self._conversation and self.conversations.find(self._conversation) is recording:
+            self.conversations.forget(self._conversation)

@@ -1,0 +1,1 @@
+"""The metrics, the request log, the trace file and the data of the web page."""

@@ -1,0 +1,1 @@
+"""The path of a generation request: parse, render, tokenise, submit and stream."""

@@ -1,0 +1,117 @@
+"""The constraint that a request asks for, and the check that it can be met."""
+
+import asyncio
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import cached_property
+from typing import Any
+
+from warmslot.api.pipeline.fields import GenerationFields, ResponseFormat
+from warmslot.errors import InvalidRequestError, StartupError
+from warmslot.requests import Grammar
+from warmslot.settings import Settings
+from warmslot.structured.rules import grammar_rule, json_rule
+from warmslot.structured.sandbox import TrialProcess
+from warmslot.structured.vocabulary import Vocabulary
+from warmslot.text.tokenizer import Tokenizer
+
+MAX_SOURCE_CHARS = 2**22
+MAX_TRIALS_AT_ONCE = 2
+REMEMBERED_TRIALS = 1024
+
+
+class Constraints:
+    def __init__(self, settings: Settings, tokenizer: Tokenizer) -> None:
+        self._default_rule = _flags_rule(settings)
+        self._tokenizer = tokenizer
+        self._threads = ThreadPoolExecutor(MAX_TRIALS_AT_ONCE, "warmslot-grammars")
+        self._idle: list[TrialProcess] = []
+        self._objections: dict[bytes, str] = {}  # by a grammar's digest, least recently used first
+
+    def rule(self, fields: GenerationFields) -> str | None:
+        """The right side of a Lark rule for the request's constraint, else for the flags'."""
+        form = fields.response_format or ResponseFormat()
+        given = {
+            "grammar": bool(fields.grammar),
+            "json_schema": isinstance(fields.json_schema, dict),
+            "response_format": form.type not in (None, "", "text"),
+        }
+        if len(names := [name for name, is_given in given.items() if is_given]) > 1:
+            raise InvalidRequestError(f"{' and '.join(names)} conflict: give only one of them")
+        if fields.grammar:
+            return grammar_rule(fields.grammar)
+        if isinstance(fields.json_schema, dict):
+            return _schema_rule(fields.json_schema)
+        return _format_rule(form) if names else self._default_rule
+
+    def grammar(self, fields: GenerationFields) -> Grammar | None:
+        """For a reply that is nothing but the answer."""
+        rule = self.rule(fields)
+        return Grammar(f"start: {rule}") if rule else None
+
+    async def check(self, grammar: Grammar) -> None:
+        """Raises InvalidRequestError unless a job can run under the grammar."""
+        if (chars := len(grammar.source)) > MAX_SOURCE_CHARS:
+            raise InvalidRequestError(
+                f"the grammar is too large: it comes to {chars} characters; the limit is {MAX_SOURCE_CHARS}"
+            )
+        key = b"".join(hashlib.sha256(text.encode(errors="surrogatepass")).digest() for text in grammar)
+        if (objection := self._objections.pop(key, None)) is None:
+            objection = await asyncio.get_running_loop().run_in_executor(self._threads, self._objection, grammar)
+        self._objections[key] = objection
+        if len(self._objections) > REMEMBERED_TRIALS:
+            del self._objections[next(iter(self._objections))]
+        if objection:
+            raise InvalidRequestError(objection)
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary.of(self._tokenizer)
+
+    def _objection(self, grammar: Grammar) -> str:
+        try:
+            process = self._idle.pop()
+        except IndexError:
+            process = TrialProcess(self._vocabulary)
+        try:
+            return process.objection(grammar)
+        finally:
+            self._idle.append(process)
+
+
+def check_flags(settings: Settings, vocabulary: Vocabulary) -> None:
+    """Raises StartupError unless jobs can run under the flags' constraint."""
+    if rule := _flags_rule(settings):
+        with closing(TrialProcess(vocabulary)) as process:
+            if objection := process.objection(Grammar(f"start: {rule}")):
+                raise StartupError(f"{_flag(settings)}: {objection}")
+
+
+def _flags_rule(settings: Settings) -> str | None:
+    if settings.grammar and settings.json_schema is not None:
+        raise StartupError("--grammar and --json-schema conflict: give only one of them")
+    try:
+        if settings.grammar:
+            return grammar_rule(settings.grammar)
+        return None if settings.json_schema is None else _schema_rule(settings.json_schema)
+    except InvalidRequestError as error:
+        raise StartupError(f"{_flag(settings)}: {error}") from None
+
+
+def _flag(settings: Settings) -> str:
+    return "--grammar" if settings.grammar else "--json-schema"
+
+
+def _format_rule(form: ResponseFormat) -> str:
+    if form.type not in ("json_object", "json_schema"):
+        raise InvalidRequestError(
+            f"invalid response_format: its type is {form.type!r}, not one of text, json_object and json_schema"
+        )
+    if form.json_schema and form.json_schema.schema is not None:
+        return _schema_rule(form.json_schema.schema, strict=bool(form.json_schema.strict))
+    return _schema_rule(form.schema)
+
+
+def _schema_rule(schema: dict[str, Any] | None, *, strict: bool = False) -> str:
+    return json_rule(schema or {"type": "object"}, strict=strict)

@@ -1,0 +1,117 @@
+"""Turns a job's outputs into text events, from which every dialect builds its chunks and its whole answer."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+from warmslot.chat.parts import Delta
+from warmslot.requests import Finish, Job, Output
+from warmslot.text.stream import TextStream
+from warmslot.text.tokenizer import Tokenizer
+
+
+class Sampled(NamedTuple):
+    token: int
+    logprob: float | None
+    top: tuple[tuple[int, float], ...]
+    text_offset: int  # in characters, in the choice's whole text
+
+
+class Event(NamedTuple):
+    """What was added to one choice. The event with no tokens and no `finish` reports progress on the prompt."""
+
+    choice: "Choice"
+    text: str
+    tokens: Sequence[Sampled]
+    finish: Finish | Literal["word", "call"] | None  # a stop string; one call too many
+    deltas: Sequence[Delta] = ()  # in a chat, what `text` turned out to be
+
+    def emptied(self) -> "Event":
+        return Event(self.choice, "", (), self.finish)
+
+
+class Choice:
+    """One job's reply so far."""
+
+    latest: Output  # set before its first event
+    shown_tokens: frozenset[int] = frozenset()  # control tokens that count as text
+
+    def __init__(self, index: int, job: Job, echo: str, stop_strings: Sequence[str], tokenizer: Tokenizer) -> None:
+        self.index = index
+        self.job = job
+        self.decoded_tokens = 0
+        self.cache_fields: dict[str, Any] = {}  # given once the prompt has been read
+        self.text = TextStream(stop_strings)
+        self._reported_tokens = -1
+        self._unsent_echo = echo
+        self._echo_chars = len(echo)
+        self._piece = tokenizer.piece
+
+    def advance(self, output: Output) -> Event:
+        self.latest = output
+        token, finish = output.token, output.finish
+        if token is None:
+            if finish is None:
+                return Event(self, "", (), None)
+            piece, tokens = b"", []
+        else:
+            self.decoded_tokens += 1
+            piece = b"" if finish == "eos" else self._piece(token, special=token in self.shown_tokens)
+            tokens = [Sampled(token, output.logprob, output.top, self._echo_chars + self.text.decoded_chars)]
+        text = self._unsent_echo + self.text.feed(piece, last=finish is not None)
+        self._unsent_echo = ""
+        return Event(self, text, tokens, finish if self.text.stop_string is None else "word")
+
+    def take_progress(self) -> list[dict[str, int]]:
+        """What is new about the prompt. As llama-server's, the first report has only the cached tokens processed."""
+        latest, reports = self.latest, []
+        for processed, time_ms in ((latest.cached_tokens, 0), (latest.read_tokens, round(latest.prompt_ms))):
+            if processed > self._reported_tokens:
+                self._reported_tokens = processed
+                sizes = {"total": len(self.job.prompt), "cache": latest.cached_tokens, "processed": processed}
+                reports.append(sizes | {"time_ms": time_ms})
+        return reports
+
+    def counts(self) -> dict[str, int]:
+        """For the trace."""
+        cached_tokens, generated_tokens = self.latest.cached_tokens, self.decoded_tokens
+        return {
+            "prompt_tokens": len(self.job.prompt),
+            "cached_tokens": cached_tokens,
+            "generated_tokens": generated_tokens,
+        }
+
+    def measures(self) -> dict[str, Any]:
+        """The cache's fields stand beside `timings`, which clients take for a table of numbers."""
+        return {"timings": self.prompt_timings() | self.reply_timings()} | self.cache_fields
+
+    def prompt_timings(self) -> dict[str, Any]:
+        latest = self.latest
+        computed_tokens = latest.read_tokens - latest.cached_tokens
+        reason = {"recompute_reason": latest.recompute_reason} if latest.recompute_reason else {}
+        rates = _rates("prompt", computed_tokens, computed_tokens, latest.prompt_ms)
+        return {"cache_n": latest.cached_tokens} | rates | reason
+
+    def reply_timings(self) -> dict[str, Any]:
+        """The first token comes out of the prompt's last step."""
+        latest = self.latest
+        rates = _rates("predicted", self.decoded_tokens, self.decoded_tokens - 1, latest.predicted_ms)
+        drafts = {"draft_n": latest.drafted_tokens, "draft_n_accepted": latest.accepted_tokens}
+        return rates | drafts if latest.drafted_tokens else rates
+
+
+def merge(events: Sequence[Event]) -> Event:
+    """All the events of one choice, as one."""
+    tokens = [token for event in events for token in event.tokens]
+    deltas = [delta for event in events for delta in event.deltas]
+    return Event(events[-1].choice, "".join(event.text for event in events), tokens, events[-1].finish, deltas)
+
+
+def _rates(phase: str, tokens: int, timed_tokens: int, time_ms: float) -> dict[str, Any]:
+    time_ms = round(time_ms, 3)
+    is_timed = timed_tokens > 0 and time_ms > 0
+    return {
+        f"{phase}_n": tokens,
+        f"{phase}_ms": time_ms,
+        f"{phase}_per_token_ms": time_ms / timed_tokens if is_timed else 0.0,
+        f"{phase}_per_second": timed_tokens / time_ms * 1000 if is_timed else 0.0,
+    }

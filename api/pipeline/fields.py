@@ -1,0 +1,89 @@
+"""The fields that every generation route takes."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from warmslot.api.http.errors import unsupported
+from warmslot.api.http.tenants import Salt
+from warmslot.api.pipeline.sampling import Count, CountOrAll, SamplingFields
+from warmslot.requests import MAX_TOP_LOGPROBS
+
+MAX_CHOICES = 128  # of one request: prompts times `n`
+
+TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+Length = Annotated[int, Meta(ge=-1)]  # clients write huge numbers for "no limit"
+_ChoiceCount = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
+_StopString = Annotated[str, Meta(max_length=1024)]
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class JsonSchemaFormat(msgspec.Struct):
+    schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class ResponseFormat(msgspec.Struct):
+    type: Annotated[str, Meta(max_length=64)] | None = None
+    schema: dict[str, Any] | None = None  # llama-server's place for it
+    json_schema: JsonSchemaFormat | None = None
+
+
+class GenerationFields(SamplingFields, kw_only=True):
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    n_predict: Length | None = None
+    max_completion_tokens: Length | None = None
+    max_tokens: Length | None = None
+    n_cmpl: _ChoiceCount | None = None
+    n: _ChoiceCount | None = None
+    stop: _StopString | Annotated[list[_StopString], Meta(max_length=256)] | None = None
+    id_slot: CountOrAll | None = None
+    cache_prompt: bool | None = None
+    cache_salt: Salt | None = None
+    n_cache_reuse: Count | None = None
+    n_keep: CountOrAll | None = None
+    n_discard: Count | None = None
+    n_probs: TopCount | None = None
+    post_sampling_probs: bool | None = None
+    return_tokens: bool | None = None
+    return_progress: bool | None = None
+    timings_per_token: bool | None = None
+    max_draft_tokens: CountOrAll | None = msgspec.field(default=None, name="speculative.n_max")
+    echo: bool | None = None
+    store: bool | None = None  # if false, the reply store keeps a chat's reply off the disk
+    grammar: str | None = None
+    json_schema: dict[str, Any] | Literal[""] | None = None
+    response_format: ResponseFormat | None = None
+
+    # These would change the result, so `refuse_unsupported` lets only their neutral values pass.
+    grammar_lazy: bool | None = None
+    lora: list[dict[str, float]] | None = None
+    image_data: list[Any] | None = None
+    n_indent: int | None = None
+    t_max_predict_ms: int | None = None
+    preserved_tokens: list[Any] | None = None
+
+    def top_logprobs_wanted(self) -> int | None:
+        """As in `Job.top_logprobs`."""
+        return self.n_probs or None
+
+    def unsupported_features(self) -> dict[str, object]:
+        """Features that this server lacks, each with a value that is true if the request asks for it."""
+        return {
+            "grammar_lazy": self.grammar_lazy and self.grammar,
+            "lora": any(adapter.get("scale") for adapter in self.lora or ()),
+            "image_data": self.image_data,
+            "n_indent": self.n_indent,
+            "t_max_predict_ms": (self.t_max_predict_ms or 0) > 0,
+            "preserved_tokens": self.preserved_tokens,
+        }
+
+    def refuse_unsupported(self) -> None:
+        for feature, is_asked_for in self.unsupported_features().items():
+            if is_asked_for:
+                raise unsupported(feature)

@@ -1,0 +1,160 @@
+"""The images of a chat. A dialect leaves a mark for each in the text, and the prompt's tokens are filled in last.
+
+That step is asynchronous, so neither a slow URL nor a large image holds a thread that other requests need.
+"""
+
+import asyncio
+import hashlib
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import msgspec
+
+from warmslot.api.dialects.translation import Notes
+from warmslot.api.http.errors import ContextOverflowError
+from warmslot.api.pipeline.image_sources import read_image
+from warmslot.api.pipeline.request import Prompt
+from warmslot.chat.store import Store
+from warmslot.errors import InvalidRequestError
+from warmslot.models.model import Model
+from warmslot.multimodal.ids import picture_ids
+from warmslot.multimodal.layouts import Markup, Size
+from warmslot.multimodal.model import VisionModel
+from warmslot.multimodal.placement import encoder_digest
+from warmslot.requests import Picture
+from warmslot.settings import Settings
+from warmslot.text.escaping import unescaped
+
+if TYPE_CHECKING:
+    from warmslot.multimodal.pixels import Examined
+
+MAX_IMAGES = 512
+MAX_DATA_BYTES = 48 << 20  # of one request. A call of an actor carries at most 64 MiB by itself
+SEEN_BYTES = 128 << 20
+DECODING_THREADS = 2
+
+
+class Loaded(NamedTuple):
+    digest: bytes
+    markup: Markup
+    data: bytes
+
+
+class Images:
+    """The server's. It remembers what it has learnt of a file, since a client sends it again with every turn."""
+
+    def __init__(self, settings: Settings, model: Model, vision: VisionModel) -> None:
+        from warmslot.multimodal import pixels
+
+        self.encode = lru_cache(256)(partial(model.tokenizer.encode, add_special=False))  # for markup
+        self._settings, self._layout, self._pixels = settings, vision.layout, pixels
+        self._encoder_digest = encoder_digest(vision, settings)
+        self._seen = Store(SEEN_BYTES)
+        self._decoders = ThreadPoolExecutor(DECODING_THREADS, "warmslot-images")
+
+    async def load(self, tenant: bytes, url: str) -> Loaded:
+        file = await read_image(url, self._settings)
+        key, examined = await asyncio.to_thread(self._recall, tenant, file)
+        if not examined:
+            examine = partial(self._pixels.examine, file, self._layout)
+            examined = await asyncio.get_running_loop().run_in_executor(self._decoders, examine)
+            self._seen.put(tenant, key, msgspec.msgpack.encode(examined))
+        digest = hashlib.sha256(self._encoder_digest + examined.digest).digest()
+        return Loaded(digest, self._layout.markup(examined.scaled), examined.data(file))
+
+    def count_tokens(self, markup: Markup) -> int:
+        return 1 + sum(piece.area if isinstance(piece, Size) else len(self.encode(piece)) for piece in markup)
+
+    def _recall(self, tenant: bytes, file: bytes) -> "tuple[str, Examined | None]":
+        kept = self._seen.get(tenant, key := hashlib.sha256(file).hexdigest())
+        return key, msgspec.msgpack.decode(kept, type=self._pixels.Examined) if kept else None
+
+
+class Album:
+    """One request's. In the tokens that it is given, ~n stands for its n-th image."""
+
+    def __init__(self, images: Images | None, model: Model, tenant: bytes) -> None:
+        self.notes = Notes()
+        self._images, self._model, self._tenant = images, model, tenant
+        self._fields: dict[str, str] = {}  # by URL, where it is first
+        self._urls: list[str] = []
+
+    def image(self, url: object, part_type: str, field: str, *, is_settled: bool) -> str:
+        """The text that stands for it. `url` is as the client gave it: a string, an object with one, or nothing."""
+        url = url.get("url") if isinstance(url, dict) else url
+        if self._images and isinstance(url, str):
+            if len(self._urls) == MAX_IMAGES:
+                raise InvalidRequestError(f"invalid {field}: a request may have at most {MAX_IMAGES} images")
+            self._fields.setdefault(url, field)
+            self._urls.append(url)
+            return self._model.template.mark(len(self._urls) - 1)
+        if not is_settled and self._images:
+            raise InvalidRequestError(f"invalid {field}: an image needs a URL or data, and cannot be the assistant's")
+        if not is_settled and (hindrance := self._model.sight_hindrance):
+            raise InvalidRequestError(f"invalid {field}: this server reads no images: {hindrance}")
+        return self.attachment(part_type, field, is_settled=is_settled)
+
+    def attachment(self, part_type: str, field: str, *, is_settled: bool) -> str:
+        """The same for a part that the model cannot read."""
+        return self.notes.placeholder(part_type, field, is_settled=is_settled, reads_images=bool(self._images))
+
+    def joined(self, texts: Iterable[str]) -> str:
+        """A line break parts two texts, and nothing an image from its neighbours, as in the model's training."""
+        pieces, was_text = [], False
+        for text in texts:
+            is_text = not (self._urls and self._model.template.is_mark(text))
+            pieces += ["\n" * (was_text and is_text), text]
+            was_text = is_text
+        return "".join(pieces)
+
+    def shown(self, prompt: str) -> str:
+        return unescaped(self._model.template.without_marks(prompt) if self._urls else prompt)
+
+    async def count_tokens(self, tokens: list[int]) -> int:
+        return await asyncio.to_thread(self._count, tokens, await self._load()) if self._urls else len(tokens)
+
+    async def filled(self, prompt: Prompt, context_tokens: int) -> Prompt:
+        if not self._urls:
+            return prompt
+        return await asyncio.to_thread(self._fill, prompt, await self._load(), context_tokens)
+
+    async def _load(self) -> list[Loaded]:
+        """One at a time, so that requests take turns, and one that is cancelled stops."""
+        assert self._images
+        by_url, data_bytes = {}, 0
+        for url, field in self._fields.items():
+            try:
+                by_url[url] = await self._images.load(self._tenant, url)
+            except InvalidRequestError as error:
+                raise InvalidRequestError(f"invalid image in {field}: {error}") from None
+            if (data_bytes := data_bytes + len(by_url[url].data)) > MAX_DATA_BYTES:
+                raise InvalidRequestError(f"invalid {field}: a request's images may have {MAX_DATA_BYTES} bytes in all")
+        return [by_url[url] for url in self._urls]
+
+    def _count(self, tokens: list[int], loaded: list[Loaded]) -> int:
+        assert self._images
+        indexes = [~token for token in tokens if token < 0]
+        if dropped := set(range(len(loaded))).difference(indexes):
+            raise InvalidRequestError(
+                f"the chat template leaves out the image in {self._fields[self._urls[min(dropped)]]}"
+            )
+        return len(tokens) + sum(self._images.count_tokens(loaded[index].markup) - 1 for index in indexes)
+
+    def _fill(self, prompt: Prompt, loaded: list[Loaded], context_tokens: int) -> Prompt:
+        assert self._images
+        if (count := self._count(prompt.tokens, loaded)) >= context_tokens:
+            raise ContextOverflowError(count, context_tokens)
+        tokens: list[int] = []
+        pictures, anchor_tokens = [], prompt.anchor_tokens
+        for at, token in enumerate(prompt.tokens):
+            if token >= 0:
+                tokens.append(token)
+                continue
+            (digest, markup, data), start = loaded[~token], len(tokens)
+            tokens += picture_ids(digest, markup, self._images.encode)
+            pictures.append(Picture(digest, start, len(tokens), data))
+            anchor_tokens += (len(tokens) - start - 1) * (at < prompt.anchor_tokens)
+        return replace(prompt, tokens=tokens, pictures=tuple(pictures), anchor_tokens=anchor_tokens)

@@ -1,0 +1,103 @@
+"""Prompts as users write them (text, token ids, a mix, or a list of prompts), turned into tokens that fit."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+import msgspec
+
+from warmslot.api.http.errors import ContextOverflowError, unsupported
+from warmslot.api.pipeline.fields import MAX_CHOICES
+from warmslot.errors import InvalidRequestError
+from warmslot.models.model import Model
+
+MAX_TEXT_PARTS = 4096  # of one mixed prompt
+_SLICE_CHARS = 2**16
+
+
+class _Wrapped(msgspec.Struct):
+    """llama-server's other form of a text."""
+
+    prompt_string: str
+    multimodal_data: list[str] | None = None
+
+    def text(self) -> str:
+        if self.multimodal_data:
+            raise unsupported("multimodal_data (send images in a chat)")
+        return self.prompt_string
+
+
+Mixed = str | list[int | str]
+Prompts = str | _Wrapped | list[int | str | _Wrapped | list[int | str]]
+
+
+def split_prompts(given: Prompts, field: str = "prompt", limit: int = MAX_CHOICES) -> list[Mixed]:
+    """As in llama-server, an array is one prompt if it holds a token id, and a list of prompts if not."""
+    if not isinstance(given, list):
+        return [given if isinstance(given, str) else given.text()]
+    prompt = [part.text() if isinstance(part, _Wrapped) else part for part in given]
+    prompts = [part for part in prompt if not isinstance(part, int)]
+    if prompts and len(prompts) == len(prompt):
+        if len(prompts) > limit:
+            raise InvalidRequestError(f"invalid {field}: it lists {len(prompts)} prompts; the limit is {limit}")
+        return prompts
+    parts = [part for part in prompt if not isinstance(part, list)]
+    if len(parts) < len(prompt):
+        raise InvalidRequestError(f"invalid {field}: it mixes token ids with arrays")
+    return [parts]
+
+
+class PromptEncoder:
+    def __init__(self, model: Model, context_tokens: int) -> None:
+        self._model = model
+        self._context_tokens = context_tokens
+
+    def prompt(self, prompt: Mixed, field: str = "prompt") -> list[int]:
+        text = prompt if isinstance(prompt, str) else "".join(_texts(prompt))
+        self._refuse_hopeless(text, partial(self._model.tokenizer.encode, add_special=False))
+        return self._fitting(self.mixed(prompt, field, add_special=True))
+
+    def chat(self, rendered: str) -> list[int]:
+        self._refuse_hopeless(rendered, self._model.tokenizer.encode_escaped)
+        return self._fitting(self._model.encode_chat(rendered))
+
+    def mixed(self, content: Mixed, field: str, *, add_special: bool, parse_special: bool = True) -> list[int]:
+        """Special tokens, such as BOS, are added only to text that comes first."""
+        parts: Sequence[int | str] = [content] if isinstance(content, str) else content
+        if (text_parts := len(_texts(parts))) > MAX_TEXT_PARTS:
+            raise InvalidRequestError(f"invalid {field}: it has {text_parts} strings; the limit is {MAX_TEXT_PARTS}")
+        self.check_ids((part for part in parts if isinstance(part, int)), field)
+        tokens: list[int] = []
+        encode = self._model.tokenizer.encode
+        for index, part in enumerate(parts):
+            if isinstance(part, int):
+                tokens.append(part)
+            else:
+                tokens += encode(part, add_special=add_special and index == 0, parse_special=parse_special)
+        return tokens
+
+    def check_ids(self, tokens: Iterable[int], field: str) -> None:
+        size = self._model.weights.config.vocab_size
+        for token in tokens:
+            if not 0 <= token < size:
+                raise InvalidRequestError(f"invalid {field}: token id {token} is outside the vocabulary of {size}")
+
+    def _fitting(self, tokens: list[int]) -> list[int]:
+        if not tokens:
+            raise InvalidRequestError("invalid prompt: it is empty")
+        if len(tokens) >= self._context_tokens:
+            raise ContextOverflowError(len(tokens), self._context_tokens)
+        return tokens
+
+    def _refuse_hopeless(self, text: str, encode: Callable[[str], list[int]]) -> None:
+        """Bounds the work on a huge text by the size of the context: it is counted in slices, until far too long."""
+        if len(text) <= max(4 * self._context_tokens, 4 * _SLICE_CHARS):
+            return
+        tokens = 0
+        for end in range(_SLICE_CHARS, len(text), _SLICE_CHARS):
+            tokens += len(encode(text[end - _SLICE_CHARS : end]))
+            if tokens > 2 * self._context_tokens:
+                raise ContextOverflowError(tokens * len(text) // end, self._context_tokens, is_estimate=True)
+
+
+def _texts(parts: Iterable[int | str]) -> list[str]:
+    return [part for part in parts if isinstance(part, str)]

@@ -1,0 +1,1 @@
+"""Streams that outlive their connection, so that a client can attach to them again."""

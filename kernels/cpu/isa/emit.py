@@ -1,0 +1,157 @@
+"""Vector operations as LLVM IR.
+
+A vector has 16 lanes on every CPU, and LLVM splits it over narrower registers. So sums are grouped the same way
+on all of them.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from warmslot.kernels.cpu.isa.features import CONVERTS_HALVES
+
+LANES = 16
+VECTOR_BYTES = 4 * LANES
+LINE_BYTES = 64
+LARGEST_HALF, LARGEST_BF16 = 65504.0, float.fromhex("0x1.fep127")
+ROUNDER, ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+"""The floats near this one are the integers, and their bits count up with them."""
+
+I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+Value = Any  # llvmlite has no type annotations
+
+
+def vector(element: Value, count: int = LANES) -> Value:
+    return ir.VectorType(element, count)
+
+
+FLOATS, INTS, SHORTS = vector(F32), vector(I32), vector(I16)
+
+
+def constant(kind: Value, value: float) -> Value:
+    return ir.Constant(kind, [value] * kind.count)
+
+
+class Emitter:
+    """An IR builder with a few more words. Offsets are in bytes, as Python or IR integers."""
+
+    def __init__(self, builder: Value) -> None:
+        self.b = builder
+
+    def at(self, pointer: Value, offset: Value) -> Value:
+        offset = I64(offset) if isinstance(offset, int) else offset
+        return self.b.gep(self.b.bitcast(pointer, I8.as_pointer()), [offset])
+
+    def load(self, kind: Value, pointer: Value, offset: Value = 0) -> Value:
+        return self.b.load(self.b.bitcast(self.at(pointer, offset), kind.as_pointer()), align=1, typ=kind)
+
+    def store(self, value: Value, pointer: Value, offset: Value = 0) -> None:
+        self.b.store(value, self.b.bitcast(self.at(pointer, offset), value.type.as_pointer()), align=1)
+
+    def call(self, name: str, result: Value, *operands: Value) -> Value:
+        signature = ir.FunctionType(result, [operand.type for operand in operands])
+        return self.b.call(cgutils.get_or_insert_function(self.b.module, signature, name), operands)
+
+    def call_new_function(self, name: str, operands: Sequence[Value]) -> tuple["Emitter", Sequence[Value]]:
+        """Answers with an emitter for its body, and its parameters.
+
+        LLVM may neither inline it nor unroll its loops: either would push sums out of the registers.
+        """
+        signature = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
+        function = ir.Function(self.b.module, signature, self.b.module.get_unique_name(name))
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        function.attributes.add("optsize")
+        self.b.call(function, operands)
+        return Emitter(ir.IRBuilder(function.append_basic_block())), function.args
+
+    def prefetch(self, pointer: Value, offset: Value = 0, is_near: bool = False, is_write: bool = False) -> None:
+        """Into the first cache if `is_near`, else the second. It may point anywhere."""
+        hints = I32(int(is_write)), I32(3 if is_near else 2), I32(1)
+        self.call("llvm.prefetch.p0", ir.VoidType(), self.at(pointer, offset), *hints)
+
+    def opaque(self, pointer: Value) -> Value:
+        """The same pointer in a register of its own, so that LLVM does not derive it from another in every round."""
+        return self.b.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False)
+
+    def pinned(self, value: Value) -> Value:
+        """The same pointer or x86 vector, in a register at this very point. LLVM knows nothing more about it."""
+        register = "=x,0" if isinstance(value.type, ir.VectorType) else "=r,0"
+        return self.b.asm(ir.FunctionType(value.type, [value.type]), "", register, [value], side_effect=True)
+
+    def shuffle(self, a: Value, b: Value, order: Any) -> Value:
+        order = list(order)
+        return self.b.shuffle_vector(a, b, ir.Constant(vector(I32, len(order)), order))
+
+    def halves(self, value: Value) -> list[Value]:
+        half = value.type.count // 2
+        return [self.shuffle(value, value, part) for part in (range(half), range(half, 2 * half))]
+
+    def splat(self, scalar: Value, count: int = LANES) -> Value:
+        empty = vector(scalar.type, count)(None)
+        return self.shuffle(self.b.insert_element(empty, scalar, I32(0)), empty, [0] * count)
+
+    def fma(self, a: Value, b: Value, c: Value) -> Value:
+        """Fused wherever the CPU can, and nowhere if it cannot."""
+        return self.call(f"llvm.fmuladd.v{a.type.count}f32", a.type, a, b, c)
+
+    def maximum(self, a: Value, b: Value) -> Value:
+        """`b` if either is NaN."""
+        return self.b.select(self.b.fcmp_ordered(">", a, b), a, b)
+
+    def minimum(self, a: Value, b: Value) -> Value:
+        return self.b.select(self.b.fcmp_ordered("<", a, b), a, b)
+
+    def absolute(self, a: Value) -> Value:
+        return self.call("llvm.fabs.v16f32", FLOATS, a)
+
+    def reduce(self, lanes: Value, combine: Any) -> Value:
+        while (half := lanes.type.count // 2) > 0:
+            lanes = combine(self.shuffle(lanes, lanes, range(half)), self.shuffle(lanes, lanes, range(half, 2 * half)))
+        return self.b.extract_element(lanes, I32(0))
+
+    def round(self, lanes: Value) -> tuple[Value, Value]:
+        """To the nearest even, as floats and as integers: adding ROUNDER pushes the fraction out."""
+        shifted = self.b.fadd(lanes, constant(FLOATS, ROUNDER))
+        integers = self.b.sub(self.b.bitcast(shifted, INTS), constant(INTS, ROUNDER_BITS))
+        return self.b.fsub(shifted, constant(FLOATS, ROUNDER)), integers
+
+    def load_floats(self, kind: str, pointer: Value, offset: Value = 0) -> Value:
+        if kind == "f32":
+            return self.load(FLOATS, pointer, offset)
+        return self.widen(kind, self.load(SHORTS, pointer, offset))
+
+    def widen(self, kind: str, shorts: Value) -> Value:
+        b = self.b
+        if kind == "f16" and CONVERTS_HALVES:
+            return b.fpext(b.bitcast(shorts, vector(ir.HalfType())), FLOATS)
+        high = b.shl(b.zext(shorts, INTS), constant(INTS, 16))
+        if kind == "bf16":
+            return b.bitcast(high, FLOATS)
+        placed = b.and_(b.ashr(high, constant(INTS, 3)), constant(INTS, 0x8FFFFFFF))
+        return b.fmul(b.bitcast(placed, FLOATS), constant(FLOATS, 2.0**112))
+
+    def to_bf16(self, lanes: Value) -> Value:
+        """Like `to_halves`."""
+        b, sixteen = self.b, constant(INTS, 16)
+        lanes = self.minimum(self.maximum(lanes, constant(FLOATS, -LARGEST_BF16)), constant(FLOATS, LARGEST_BF16))
+        bits = b.bitcast(lanes, INTS)
+        odd = b.and_(b.lshr(bits, sixteen), constant(INTS, 1))
+        return b.trunc(b.lshr(b.add(b.add(bits, odd), constant(INTS, 0x7FFF)), sixteen), SHORTS)
+
+    def to_halves(self, lanes: Value) -> Value:
+        """Rounds to the nearest even. The result is always finite, so that a masked value times zero is zero."""
+        b = self.b
+        lanes = self.minimum(self.maximum(lanes, constant(FLOATS, -LARGEST_HALF)), constant(FLOATS, LARGEST_HALF))
+        if CONVERTS_HALVES:
+            return b.bitcast(b.fptrunc(lanes, vector(ir.HalfType())), SHORTS)
+        size = self.absolute(lanes)
+        bits = b.bitcast(size, INTS)
+        odd = b.and_(b.lshr(bits, constant(INTS, 13)), constant(INTS, 1))
+        normal = b.lshr(b.add(b.add(bits, odd), constant(INTS, 0xFFF - (112 << 23))), constant(INTS, 13))
+        _, subnormal = self.round(b.fmul(size, constant(FLOATS, 2.0**24)))
+        unsigned = b.select(b.fcmp_ordered("<", size, constant(FLOATS, 2.0**-14)), subnormal, normal)
+        sign = b.and_(b.lshr(b.bitcast(lanes, INTS), constant(INTS, 16)), constant(INTS, 0x8000))
+        return b.trunc(b.or_(unsigned, sign), SHORTS)

@@ -1,0 +1,212 @@
+"""Sixteen float32 lanes as a numba type, with + - * /. Memory is a pointer or a flat array, and an element index."""
+
+import inspect
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import njit, types
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from warmslot.kernels.cpu.isa.emit import F32, FLOATS, I32, I64, INTS, LANES, Emitter, Value, constant
+
+LOG2_E = 1 / math.log(2)
+MEMORY = "memory"
+
+helper = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+"""Decorates a function that kernels call."""
+
+
+class LanesType(types.Type):
+    def __init__(self) -> None:
+        super().__init__("Lanes")
+
+
+lanes_type = LanesType()
+
+
+@register_model(LanesType)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: LanesType) -> None:
+        super().__init__(manager, kind, FLOATS)
+
+
+def operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Value]], Any]:
+    """Turns `function(emitter, *IR values)` into something that kernels call.
+
+    A MEMORY parameter arrives as a typed pointer, and a MEMORY result has the type of the first argument.
+    """
+
+    def decorate(function: Callable[..., Value]) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Value:
+            values = [
+                context.make_array(kind)(context, builder, value).data if isinstance(kind, types.Array) else value
+                for kind, value in zip(signature.args, arguments, strict=True)
+            ]
+            value = function(Emitter(builder), *values)
+            return context.get_dummy_value() if result is types.none else value
+
+        def resolve(_: Any, *given: Any) -> Any:
+            kinds = [actual if wanted is MEMORY else wanted for wanted, actual in zip(parameters, given, strict=True)]
+            return (given[0] if result is MEMORY else result)(*kinds), generate
+
+        resolve.__name__ = function.__name__
+        resolve.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+        return intrinsic(resolve)
+
+    return decorate
+
+
+def _define_arithmetic(python_operator: Any, instruction: str) -> None:
+    @type_callable(python_operator)
+    def _type(_: Any) -> Any:
+        return lambda a, b: lanes_type if a == b == lanes_type else None
+
+    @lower_builtin(python_operator, LanesType, LanesType)
+    def _lower(_: Any, builder: Any, signature: Any, arguments: Any) -> Value:
+        return getattr(builder, instruction)(*arguments)
+
+
+for _operator, _instruction in (("add", "fadd"), ("sub", "fsub"), ("mul", "fmul"), ("truediv", "fdiv")):
+    _define_arithmetic(getattr(operator, _operator), _instruction)
+
+
+@operation(MEMORY, MEMORY, types.int64)
+def at(e: Emitter, pointer: Value, index: Value) -> Value:
+    return e.b.gep(pointer, [index])
+
+
+@operation(types.boolean, MEMORY)
+def is_given(e: Emitter, pointer: Value) -> Value:
+    return e.b.icmp_unsigned("!=", pointer, pointer.type(None))
+
+
+@operation(lanes_type, MEMORY, types.int64)
+def load(e: Emitter, floats: Value, index: Value) -> Value:
+    return e.load(FLOATS, e.b.gep(floats, [index]))
+
+
+@operation(types.none, MEMORY, types.int64, lanes_type)
+def store(e: Emitter, floats: Value, index: Value, lanes: Value) -> None:
+    e.store(lanes, e.b.gep(floats, [index]))
+
+
+@operation(types.none, MEMORY, types.int64)
+def prefetch(e: Emitter, memory: Value, index: Value) -> None:
+    """It may point anywhere."""
+    e.prefetch(e.b.gep(memory, [index]), is_near=True)
+
+
+def lanes_below(e: Emitter, count: Value) -> Value:
+    return e.b.icmp_signed("<", ir.Constant(INTS, list(range(LANES))), e.splat(e.b.trunc(count, I32)))
+
+
+@operation(types.none, MEMORY, types.int64, lanes_type, types.int64)
+def store_first(e: Emitter, floats: Value, index: Value, lanes: Value, count: Value) -> None:
+    """Writes the other lanes' memory back as it was."""
+    target = e.b.gep(floats, [index])
+    e.store(e.b.select(lanes_below(e, count), lanes, e.load(FLOATS, target)), target)
+
+
+@operation(lanes_type, MEMORY, types.int64, types.boolean)
+def load_halves(e: Emitter, halves: Value, index: Value, is_bf16: Value) -> Value:
+    return e.b.select(is_bf16, *(e.load_floats(kind, e.b.gep(halves, [index])) for kind in ("bf16", "f16")))
+
+
+@operation(types.none, MEMORY, types.int64, types.float32)
+def store_half(e: Emitter, halves: Value, index: Value, value: Value) -> None:
+    e.store(e.b.extract_element(e.to_halves(e.splat(value)), I32(0)), e.b.gep(halves, [index]))
+
+
+@operation(types.none, MEMORY, types.int64, lanes_type, types.boolean)
+def store_halves(e: Emitter, halves: Value, index: Value, lanes: Value, is_bf16: Value) -> None:
+    e.store(e.b.select(is_bf16, e.to_bf16(lanes), e.to_halves(lanes)), e.b.gep(halves, [index]))
+
+
+@operation(types.none, MEMORY, types.int64, types.int64, lanes_type, types.boolean)
+def scatter_halves(e: Emitter, halves: Value, index: Value, stride: Value, lanes: Value, is_bf16: Value) -> None:
+    converted = e.b.select(is_bf16, e.to_bf16(lanes), e.to_halves(lanes))
+    for lane in range(LANES):
+        target = e.b.gep(halves, [e.b.add(index, e.b.mul(stride, I64(lane)))])
+        e.store(e.b.extract_element(converted, I32(lane)), target)
+
+
+@operation(lanes_type, types.float32)
+def splat(e: Emitter, value: Value) -> Value:
+    return e.splat(value)
+
+
+@operation(lanes_type, lanes_type, lanes_type, lanes_type)
+def fma(e: Emitter, a: Value, b: Value, c: Value) -> Value:
+    return e.fma(a, b, c)
+
+
+@operation(lanes_type, lanes_type, lanes_type)
+def maximum(e: Emitter, a: Value, b: Value) -> Value:
+    """`b` where either is NaN."""
+    return e.maximum(a, b)
+
+
+@operation(lanes_type, lanes_type, lanes_type)
+def minimum(e: Emitter, a: Value, b: Value) -> Value:
+    """`b` where either is NaN."""
+    return e.minimum(a, b)
+
+
+@operation(lanes_type, lanes_type)
+def nearest(e: Emitter, lanes: Value) -> Value:
+    """The nearest integers, for sizes below 2**22."""
+    return e.round(lanes)[0]
+
+
+@operation(lanes_type, lanes_type)
+def square_root(e: Emitter, lanes: Value) -> Value:
+    return e.call("llvm.sqrt.v16f32", FLOATS, lanes)
+
+
+@operation(lanes_type, lanes_type, types.int64, types.int64, types.float32)
+def keep_between(e: Emitter, lanes: Value, first: Value, end: Value, fill: Value) -> Value:
+    return e.b.select(e.b.and_(e.b.not_(lanes_below(e, first)), lanes_below(e, end)), lanes, e.splat(fill))
+
+
+@operation(lanes_type, lanes_type, types.int64, types.float32)
+def keep_flagged(e: Emitter, lanes: Value, bits: Value, fill: Value) -> Value:
+    """Lane i stays if bit i is set."""
+    flags = e.b.and_(e.splat(e.b.trunc(bits, I32)), ir.Constant(INTS, [1 << lane for lane in range(LANES)]))
+    return e.b.select(e.b.icmp_signed("!=", flags, INTS(None)), lanes, e.splat(fill))
+
+
+@operation(types.float32, lanes_type)
+def sum_lanes(e: Emitter, lanes: Value) -> Value:
+    return e.reduce(lanes, e.b.fadd)
+
+
+@operation(types.float32, lanes_type)
+def max_lanes(e: Emitter, lanes: Value) -> Value:
+    return e.reduce(lanes, e.maximum)
+
+
+def _exp2(e: Emitter, x: Value) -> Value:
+    b = e.b
+    capped = e.minimum(x, constant(FLOATS, 126.0))
+    whole, exponent = e.round(capped)
+    fraction = b.fsub(capped, whole)
+    series = [constant(FLOATS, math.log(2) ** power / math.factorial(power)) for power in range(7)]
+    power_of_fraction = series.pop()
+    for coefficient in reversed(series):
+        power_of_fraction = e.fma(power_of_fraction, fraction, coefficient)
+    scaled = b.add(b.bitcast(power_of_fraction, INTS), b.shl(exponent, constant(INTS, 23)))
+    return b.select(b.fcmp_ordered(">", x, constant(FLOATS, -100.0)), b.bitcast(scaled, FLOATS), FLOATS(None))
+
+
+@operation(lanes_type, lanes_type)
+def exp2(e: Emitter, x: Value) -> Value:
+    """Within 3e-7, and 1 at 0. NaN and all below -100 give 0, which keeps slow subnormals out of later products."""
+    return _exp2(e, x)
+
+
+@operation(lanes_type, lanes_type)
+def exp(e: Emitter, x: Value) -> Value:
+    return _exp2(e, e.b.fmul(x, e.splat(F32(LOG2_E))))

@@ -1,0 +1,1 @@
+"""The CPU's weight layout and matrix products."""

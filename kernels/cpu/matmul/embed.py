@@ -1,0 +1,105 @@
+"""The embedding look-up. It reads panels, so that a matmul may share its table."""
+
+from functools import cache
+
+import numpy as np
+from numba import types
+
+from warmslot.kernels.cpu.isa.emit import F32, I16, I32, LANES, Emitter, Value
+from warmslot.kernels.cpu.isa.simd import MEMORY, at, operation
+from warmslot.kernels.cpu.matmul.panels import PANEL_LAYOUTS, PANEL_ROWS, Panels
+from warmslot.kernels.cpu.runtime.kernel import Argument, Bytes, Floats, Ints, Kernel, Stage
+from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, WeightType
+
+
+def embed_stage(table: Panels, **arguments: Argument) -> Stage:
+    """Work units are rows. Those of negative tokens stay as they are."""
+    if table.type not in QUANTISED:
+        return _embed_floats(table.type).stage(table=table.data, columns=table.columns, **arguments)
+    layout = PANEL_LAYOUTS[table.type]
+    return _embed_codes.stage(
+        table=table.data,
+        blocks=table.columns // BLOCK,
+        block_bytes=PANEL_ROWS * layout.block_bytes,
+        planes=np.array(layout.planes, np.int32),
+        plane_count=len(layout.planes),
+        groups=layout.groups,
+        has_offsets=layout.has_offsets,
+        levels=np.array(layout.table or range(-layout.zero, 256 - layout.zero), np.float32),
+        **arguments,
+    )
+
+
+@operation(types.float32, MEMORY, types.boolean)
+def _read_half(e: Emitter, pointer: Value, is_brain_float: Value) -> Value:
+    shorts = e.splat(e.load(I16, pointer), LANES)
+    return e.b.extract_element(e.b.select(is_brain_float, e.widen("bf16", shorts), e.widen("f16", shorts)), I32(0))
+
+
+@operation(types.float32, MEMORY)
+def _read_float(e: Emitter, pointer: Value) -> Value:
+    return e.load(F32, pointer)
+
+
+@operation(types.int32, MEMORY)
+def _read_word(e: Emitter, pointer: Value) -> Value:
+    return e.load(I32, pointer)
+
+
+@cache
+def _embed_floats(kind: WeightType) -> Kernel:
+    size, is_bf16 = BLOCK_BYTES[kind] // BLOCK, kind == "bf16"
+
+    def embed(
+        first: int, last: int, thread: int, table: Bytes, columns: int, tokens: Ints, out: Floats, out_stride: int
+    ) -> None:
+        for row in range(first, last):
+            if tokens[row] < 0:
+                continue
+            panel, lane = tokens[row] // PANEL_ROWS, tokens[row] % PANEL_ROWS
+            for column in range(columns):
+                value = at(table, size * ((panel * columns + column) * PANEL_ROWS + lane))
+                out[row * out_stride + column] = _read_float(value) if size == 4 else _read_half(value, is_bf16)
+
+    return Kernel(embed)
+
+
+@Kernel
+def _embed_codes(
+    first: int,
+    last: int,
+    thread: int,
+    table: Bytes,
+    blocks: int,
+    block_bytes: int,
+    planes: Ints,
+    plane_count: int,
+    groups: int,
+    has_offsets: int,
+    levels: Floats,
+    tokens: Ints,
+    out: Floats,
+    out_stride: int,
+) -> None:
+    """`unpack.py` says where a quad of columns lies."""
+    head_bytes, quads = 2 * PANEL_ROWS * groups * (1 + has_offsets), BLOCK // 4 // groups
+    for row in range(first, last):
+        if tokens[row] < 0:
+            continue
+        panel, lane = tokens[row] // PANEL_ROWS, tokens[row] % PANEL_ROWS
+        for index in range(blocks):
+            block, target = at(table, (panel * blocks + index) * block_bytes), at(out, row * out_stride + index * BLOCK)
+            for group in range(groups):
+                head = at(block, 2 * (group * PANEL_ROWS + lane))
+                scale = _read_half(head, False)
+                offset = _read_half(at(head, 2 * groups * PANEL_ROWS), False) if has_offsets else np.float32(-0.0)
+                for quad in range(group * quads, (group + 1) * quads):
+                    codes = low_bits = 0
+                    for plane in range(plane_count):
+                        bits = planes[plane]
+                        word = quad & (bits - 1)
+                        stored = _read_word(at(block, head_bytes + 4 * ((low_bits + word) * PANEL_ROWS + lane)))
+                        codes |= ((stored >> (quad - word)) & (0x01010101 * ((1 << bits) - 1))) << low_bits
+                        low_bits += bits
+                    for i in range(4):
+                        target[4 * quad + i] = scale * levels[(codes >> (8 * i)) & 255] + offset

@@ -1,0 +1,160 @@
+"""The matrix product over panels."""
+
+from functools import cache
+from typing import Any
+
+from numba.extending import overload
+
+from warmslot.kernels.cpu.isa import short_sums
+from warmslot.kernels.cpu.isa.features import HAS_SHORT_SUMS, IS_ZEN, ISA
+from warmslot.kernels.cpu.isa.simd import at
+from warmslot.kernels.cpu.matmul import tiles
+from warmslot.kernels.cpu.matmul.panels import PANEL_ROWS, PANEL_VECTORS
+from warmslot.kernels.cpu.matmul.passes import PASS_ROWS, panel_product
+from warmslot.kernels.cpu.matmul.quantise import rounding_for
+from warmslot.kernels.cpu.runtime.kernel import Bytes, Floats, Kernel, Longs
+from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, WeightType
+
+FLOAT_TILE_ROWS = {"avx512-vnni": 8, "avx512": 12, "avx2": 2, "portable": 1}[ISA]
+QUANTISED_TILE_ROWS = 4 if ISA == "avx512-vnni" else 1
+STREAM_AHEAD_BYTES = 4096
+"""Prefetching reads a plain stream 50% faster on a Skylake Xeon. On an EPYC with VNNI, F16 gains 10% and Q8_0 none."""
+
+CODES_AHEAD_BYTES = 8192
+"""Unpacking fills the CPU's window of instructions, which then holds too few loads to keep memory busy on its own."""
+
+STREAMS = 2 if ISA == "avx2" else 4
+"""Few rows wait for memory, which answers faster when it is read at several places at once."""
+
+STREAMS_FEW_ROWS = ISA == "avx512-vnni" and not IS_ZEN
+"""In place of tiles. One row of Q8_0 is then 1.5 times as fast on Sapphire Rapids, and 0.7 times on Zen 4."""
+
+TASK_BYTES = 1 << 19
+"""Of weights. Each task starts a new stream from memory, so smaller ones cost more than they even out."""
+
+
+def task_count(weight_bytes: int, threads: int) -> int:
+    return threads * max(1, weight_bytes // TASK_BYTES // threads)
+
+
+@cache
+def matmul_kernel(kind: WeightType) -> Kernel:
+    """Work units are panels. `x` is the output of `quantise` for the quantised types, and float32 otherwise."""
+    return _matmul_in_passes(kind) if _has_short_sums(kind) else _matmul_in_tiles(kind)
+
+
+def _has_short_sums(kind: WeightType) -> bool:
+    return kind in QUANTISED and HAS_SHORT_SUMS
+
+
+def _most_streamed_rows(kind: WeightType) -> int:
+    """More rows are faster in tiles, and the narrower the codes, the sooner arithmetic outweighs the reading."""
+    return BLOCK_BYTES[kind] // 4 if kind in QUANTISED else 1
+
+
+def _tile(kind: str, *arguments: Any) -> None:
+    """For a weight type that is known at compile time."""
+
+
+@overload(_tile, prefer_literal=True, jit_options={"forceinline": True})
+def _choose_tile(kind, *arguments):  # type: ignore[no-untyped-def]
+    name = kind.literal_value
+    if name in QUANTISED:
+        tile = tiles.quantised_tile(name, QUANTISED_TILE_ROWS)
+    else:
+        tile = tiles.float_tile(name, FLOAT_TILE_ROWS, PANEL_VECTORS)
+    return lambda kind, *arguments: tile(*arguments)
+
+
+def _stream(kind: str, *arguments: Any) -> None:
+    """Passes over panels `first` to `last - 1`, each of which reads at up to `streams` places."""
+
+
+@overload(_stream, prefer_literal=True, jit_options={"forceinline": True})
+def _choose_stream(kind, *arguments):  # type: ignore[no-untyped-def]
+    name = kind.literal_value
+    product = panel_product(name, short_sums.add_block if _has_short_sums(name) else tiles.add_block)
+    block_bytes = PANEL_ROWS * BLOCK_BYTES[name]
+
+    def stream(kind, *arguments):  # type: ignore[no-untyped-def]
+        first, last, streams, rows, x, x_stride, weights, blocks, out, out_stride, adds = arguments
+        gap = (last - first + streams - 1) // streams
+        for panel in range(first, first + gap):
+            packed, target = at(weights, panel * blocks * block_bytes), at(out, panel * PANEL_ROWS)
+            product(rows, x, x_stride, packed, (last - panel + gap - 1) // gap, gap, blocks, target, out_stride, adds)
+
+    return stream
+
+
+def _matmul_in_passes(kind: WeightType) -> Kernel:
+    """`x` lies block by block, and `x_stride` leads from one to the next."""
+    input_bytes = rounding_for(kind).block_bytes
+
+    def matmul(
+        first: int,
+        last: int,
+        thread: int,
+        weights: Bytes,
+        columns: int,
+        x: Bytes,
+        x_stride: int,
+        row_count: Longs,
+        out: Floats,
+        out_stride: int,
+        residual: int,
+    ) -> None:
+        rows, blocks = row_count[0], columns // BLOCK
+        passes = (rows + PASS_ROWS - 1) // PASS_ROWS
+        for index in range(passes):
+            row, end = rows * index // passes, rows * (index + 1) // passes
+            streams = max(1, min(STREAMS, PASS_ROWS // 2 // (end - row)))
+            inputs, target = at(x, row * input_bytes), at(out, row * out_stride)
+            _stream(
+                kind, first, last, streams, end - row, inputs, x_stride, weights, blocks, target, out_stride, residual
+            )
+
+    return Kernel(matmul)
+
+
+def _matmul_in_tiles(kind: WeightType) -> Kernel:
+    tile_rows, streamed_rows = QUANTISED_TILE_ROWS if kind in QUANTISED else FLOAT_TILE_ROWS, _most_streamed_rows(kind)
+    term_columns = BLOCK if kind in QUANTISED else 1
+    term_bytes = PANEL_ROWS * BLOCK_BYTES[kind] * term_columns // BLOCK
+    stream_step = 0 if kind == "q8_0" else term_bytes
+    stream_distance = CODES_AHEAD_BYTES if kind in QUANTISED else STREAM_AHEAD_BYTES
+
+    def matmul(
+        first: int,
+        last: int,
+        thread: int,
+        weights: Bytes,
+        columns: int,
+        x: Bytes,
+        x_stride: int,
+        row_count: Longs,
+        out: Floats,
+        out_stride: int,
+        residual: int,
+    ) -> None:
+        rows, terms = row_count[0], columns // term_columns
+        if STREAMS_FEW_ROWS and rows <= streamed_rows:
+            _stream(kind, first, last, STREAMS, rows, x, x_stride, weights, columns // BLOCK, out, out_stride, residual)
+            return
+        panel_bytes, tile_count = terms * term_bytes, (rows + tile_rows - 1) // tile_rows
+        # Several tiles take turns to prefetch the next panel, so that none of them stalls. A lone one reads a stream.
+        step, distance = (term_bytes + tile_count - 1) // tile_count, panel_bytes
+        if tile_count == 1:
+            step, distance = stream_step, stream_distance
+        height = (rows + tile_count - 1) // tile_count
+        for panel in range(first, last):
+            packed = at(weights, panel * panel_bytes)
+            for index in range(tile_count):
+                row = index * height
+                target = at(out, row * out_stride + panel * PANEL_ROWS)
+                ahead = at(packed, distance + index * step * terms)
+                count, inputs = min(height, rows - row), at(x, row * x_stride)
+                _tile(
+                    kind, count, inputs, x_stride, packed, term_bytes, terms, target, out_stride, residual, ahead, step
+                )
+
+    return Kernel(matmul)

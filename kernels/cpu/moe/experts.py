@@ -1,0 +1,158 @@
+"""A mixture of experts as phases, within a CPU's step or on their own for a GPU's."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmslot.kernels.cpu.matmul.gemm import matmul_kernel, task_count
+from warmslot.kernels.cpu.matmul.inputs import MatmulInput, input_form, matmul_input
+from warmslot.kernels.cpu.matmul.panels import PANEL_ROWS, Panels, Stack, pack_all
+from warmslot.kernels.cpu.moe import routing
+from warmslot.kernels.cpu.runtime.plan import Counters, Plan, floats, row_floats
+from warmslot.kernels.cpu.runtime.thread_pool import Phase, Workers
+from warmslot.kernels.ops import Experts
+from warmslot.kernels.weights import QUANTISED
+
+
+def expert_stacks(op: Experts) -> list[Stack]:
+    return [(op.gate,), (op.up,), (op.down,)]
+
+
+def add_experts(plan: Plan, op: Experts, packed: dict[Stack, Panels], counters: Counters) -> None:
+    _Mixture(plan, op, counters).add(*(packed[stack] for stack in expert_stacks(op)))
+
+
+class _Mixture:
+    def __init__(self, plan: Plan, op: Experts, counters: Counters) -> None:
+        if op.out.width % PANEL_ROWS or not 0 < op.used <= op.scores.width:
+            raise ValueError(f"cannot mix {op.used} of {op.scores.width} experts with {op.out.width} outputs each")
+        self._plan, self._op, self._counters = plan, op, counters
+        self._seat_count = len(plan.array(op.x)) * op.used
+        tables = plan.scratch("seats", 5, self._seat_count)
+        self._shares = tables[0]
+        self._choices, self._seats, self._seat_rows, self._seat_experts = tables[1:].view(np.int32)
+        self._groups = plan.scratch("groups", 1, 2 * (1 + op.scores.width * routing.GROUP_FIELDS)).view(np.int64)
+
+    def add(self, gate: Panels, up: Panels, down: Panels) -> None:
+        plan, op, width = self._plan, self._op, down.columns
+        gate_bias, up_bias, down_bias = op.biases or (None, None, None)
+        x, stride = plan.array(op.x), row_floats(max(2 * width, op.out.width))
+        both = plan.scratch("gate and up of experts", self._seat_count, stride)
+        # Once the activations are rounded, their rows are free for the results.
+        results = both if down.type in QUANTISED else plan.scratch("results of experts", self._seat_count, stride)
+        self._route()
+
+        for_gate = for_up = matmul_input(plan, "for gates", x, gate, self._seat_rows)
+        plan.phases.append(Phase(self._counters.rows, op.used, plan.threads, [*for_gate.stages]))
+        if input_form(up) != input_form(gate):
+            for_up = matmul_input(plan, "for ups", x, up, self._seat_rows)
+            plan.phases[-1].stages += for_up.stages
+        self._multiply([(gate, for_gate, both[0]), (up, for_up, both[0, width:])], stride)
+
+        activate = routing.activate.stage(
+            x=both,
+            stride=stride,
+            width=width,
+            seat_experts=self._seat_experts,
+            gate_bias=gate_bias,
+            up_bias=up_bias,
+            limit=floats(op.limit),
+            alpha=floats(op.alpha),
+        )
+        for_down = matmul_input(plan, "for downs", both, down)
+        plan.phases.append(Phase(self._counters.rows, op.used, plan.threads, [activate, *for_down.stages]))
+        self._multiply([(down, for_down, results[0])], stride)
+
+        combine = routing.combine.stage(
+            results=results,
+            results_stride=stride,
+            used=op.used,
+            choices=self._choices,
+            seats=self._seats,
+            shares=self._shares,
+            bias=down_bias,
+            width=op.out.width,
+            out=plan.array(op.out),
+            out_stride=row_floats(op.out.width),
+        )
+        plan.by_rows(self._counters.rows, combine)
+
+    def _route(self) -> None:
+        plan, op, experts = self._plan, self._op, self._op.scores.width
+        choose = routing.choose.stage(
+            scores=plan.array(op.scores),
+            stride=row_floats(experts),
+            experts=experts,
+            used=op.used,
+            renormalises=op.renormalises,
+            choices=self._choices,
+            shares=self._shares,
+        )
+        seat = routing.seat.stage(
+            row_count=plan.counts[self._counters.rows :],
+            experts=experts,
+            used=op.used,
+            choices=self._choices,
+            tallies=plan.scratch("tallies", 1, experts),
+            groups=self._groups,
+            seats=self._seats,
+            seat_rows=self._seat_rows,
+            seat_experts=self._seat_experts,
+        )
+        plan.by_rows(self._counters.rows, choose)
+        plan.phases.append(Phase(self._counters.any_rows, 1, 1, [seat]))
+
+    def _multiply(self, products: list[tuple[Panels, MatmulInput, NDArray[np.float32]]], out_stride: int) -> None:
+        """Tasks are fixed before the rows are routed, so they are counted as if no two rows shared an expert."""
+        plan, experts = self._plan, self._op.scores.width
+        all_bytes = sum(weights.data.nbytes for weights, _, _ in products)
+        row_units = task_count(all_bytes * self._op.used // experts, plan.threads)
+        stages = [
+            routing.multiply.stage(
+                row_count=plan.counts[self._counters.rows :],
+                row_units=row_units,
+                groups=self._groups,
+                matmul=matmul_kernel(weights.type),
+                weights=weights.data,
+                panels=len(weights.data) // experts,
+                panel_bytes=weights.data.shape[1],
+                columns=weights.columns,
+                x=x.data,
+                x_stride=x.data.strides[0],
+                row_step=x.row_step,
+                out=out,
+                out_stride=out_stride,
+            )
+            for weights, x, out in products
+        ]
+        plan.phases.append(Phase(self._counters.rows, row_units, task_count(all_bytes, plan.threads), stages))
+
+
+class HostExperts:
+    """Computes one operation's experts at a time, with one pool of threads for all. Calls must not overlap."""
+
+    def __init__(self, ops: Sequence[Experts], max_rows: int, threads: int, show_progress: bool = False) -> None:
+        packed = pack_all((stack for op in ops for stack in expert_stacks(op)), show_progress)
+        self._counters = {op: Counters(2 * index, 2 * index + 1) for index, op in enumerate(ops)}
+        self._plan = Plan(np.zeros(2 * len(ops), np.int64), max_rows, max_rows, threads)
+        for op, counters in self._counters.items():
+            add_experts(self._plan, op, packed, counters)
+        self._workers = Workers(self._plan.phases, self._plan.counts, threads)
+
+    def compute(self, op: Experts, x: NDArray[np.float32], scores: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The sum that `op` would add to each row."""
+        plan, rows = self._plan, len(x)
+        if rows > len(plan.array(op.x)):
+            raise ValueError(f"{rows} rows are more than the {len(plan.array(op.x))} that the experts were built for")
+        out = plan.array(op.out)[:rows, : op.out.width]
+        out[:] = 0
+        plan.array(op.x)[:rows, : op.x.width] = x
+        plan.array(op.scores)[:rows, : op.scores.width] = scores
+        plan.counts[:] = 0
+        plan.counts[list(self._counters[op])] = rows, bool(rows)
+        self._workers.run()
+        return out.copy()
+
+    def close(self) -> None:
+        self._workers.close()

@@ -1,0 +1,1 @@
+"""Recurrent layers and the sequences' states on the CPU."""

@@ -1,0 +1,89 @@
+"""The sequences' states. A recurrent one lies as in its image, and a ring is some pages of a pool of its own.
+
+A recurrent state holds no draft. The drafts' inputs lie beside it, and the accepted ones are replayed from there.
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from warmslot.kernels.cpu.attention.pool import Pool
+from warmslot.kernels.cpu.runtime.memory import reserve_bytes
+from warmslot.kernels.interface import Capacity, Image, KvShape, RingShape, Segment
+from warmslot.kernels.rings import Ring
+
+Replay = Callable[[int, int, int], None]
+"""Advances a recurrent state by the first drafts of another: (target, source, how many)."""
+
+
+class PooledRing(Ring):
+    def __init__(self, shape: RingShape, capacity: Capacity) -> None:
+        self.shape, self.pool = shape, Pool(shape.pages, shape.pool_pages(capacity))
+        super().__init__(shape, capacity, self.pool.copy_page)
+
+
+class States:
+    def __init__(self, kv: KvShape, capacity: Capacity) -> None:
+        self._kv, self._capacity, self._count = kv, capacity, max(1, capacity.states)
+        self.window, self.tail = PooledRing(kv.window_ring, capacity), PooledRing(kv.tail_ring, capacity)
+        self.rings = [ring for ring in (self.window, self.tail) if ring.shape.pages.layers]
+        shape, self._spare = kv.recurrent, self._count
+        self.recurrent = _floats(self._count + 1, shape.layers, shape.layer_floats)
+        self.draft_inputs = _floats(shape.layers, capacity.sequences, capacity.draft_tokens * shape.input_floats)
+        self._drafts: dict[int, range] = {}  # their positions, by state
+
+    def check(self, state: int, drafts: int = 0) -> None:
+        if not 0 <= state < self._count:
+            raise ValueError(f"there is no state {state}: the program was built for {self._count}")
+        if drafts > (most := self._capacity.draft_tokens if state < self._capacity.sequences else 0):
+            raise ValueError(f"state {state} takes {most} drafts, not {drafts}")
+
+    def advance(self, segment: Segment) -> int:
+        """Notes its drafts, and answers how many of the earlier ones it accepts."""
+        accepted, end = self._accepted(segment.state, segment.position), segment.position + len(segment.tokens)
+        self._drafts[segment.state] = range(end - len(segment.checks), end)
+        return accepted
+
+    def copy(self, source: int, target: int, position: int, replay: Replay) -> None:
+        self.check(source)
+        self.check(target)
+        self._copy_recurrent(source, target, position, replay)
+        for ring in self.rings:
+            ring.share(source, target, position)
+
+    def read(self, state: int, position: int, replay: Replay) -> bytes:
+        self.check(state)
+        rows = [pool.read_rows(*piece) for pool, *piece in self._pieces(state, position)]
+        if self._accepted(state, position):
+            self._copy_recurrent(state, state := self._spare, position, replay)
+        return b"".join([self.recurrent[state].reshape(-1).data, *rows])
+
+    def write(self, state: int, position: int, image: Image) -> None:
+        self.check(state)
+        data, done = np.frombuffer(image, np.uint8), self._kv.recurrent_bytes
+        if len(data) != (size := self._kv.state_image_bytes(position)):
+            raise ValueError(f"a state after {position} tokens has {size} bytes, not {len(data)}")
+        self.recurrent[state].reshape(-1).view(np.uint8)[:] = data[:done]
+        self._drafts.pop(state, None)
+        for ring in self.rings:
+            ring.renew(state, position)
+        for pool, page, offset, count in self._pieces(state, position):
+            start, done = done, done + count * pool.kv.token_bytes
+            pool.write_rows(page, offset, data[start:done].data, 0)
+
+    def _accepted(self, state: int, position: int) -> int:
+        drafts = self._drafts.get(state, range(0)) if self._kv.recurrent.layers else range(0)
+        return len(range(drafts.start, min(position, drafts.stop)))
+
+    def _copy_recurrent(self, source: int, target: int, position: int, replay: Replay) -> None:
+        self.recurrent[target] = self.recurrent[source]
+        if accepted := self._accepted(source, position):
+            replay(target, source, accepted)
+        self._drafts.pop(target, None)
+
+    def _pieces(self, state: int, position: int) -> Iterator[tuple[Pool, int, int, int]]:
+        return ((ring.pool, *piece) for ring in self.rings for piece in ring.pieces(state, position))
+
+
+def _floats(*shape: int) -> np.ndarray:
+    return reserve_bytes(4 * int(np.prod(shape)), huge_pages=False).view(np.float32).reshape(shape)

@@ -1,0 +1,108 @@
+"""The CPU backend."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from warmslot.kernels.cpu.isa.features import HAS_SHORT_SUMS, ISA
+from warmslot.kernels.cpu.lowering import Lowering, weight_stacks
+from warmslot.kernels.cpu.matmul.panels import Panels, Stack, pack_all
+from warmslot.kernels.cpu.runtime.step_inputs import StepInputs
+from warmslot.kernels.cpu.runtime.thread_pool import Workers
+from warmslot.kernels.interface import BlockingProgram, Capacity, Image, KvShape, Segment
+from warmslot.kernels.ops import Buffer, Op
+from warmslot.kernels.sampler_io import Drawn
+
+NUMERICS_VERSION = 2
+"""Raise it with any change that can alter a bit of KV: another rounding, order of a sum, span length or approximation.
+
+Stored pages are named after it, so otherwise old KV would mix with new, and answers would depend on the cache.
+"""
+
+
+class CpuProgram(BlockingProgram):
+    numerics = f"cpu/{ISA}/{NUMERICS_VERSION}"
+    has_short_sums = HAS_SHORT_SUMS
+
+    def __init__(
+        self,
+        ops: Sequence[Op],
+        kv: KvShape,
+        capacity: Capacity,
+        threads: int,
+        show_progress: bool = False,
+        beside: "CpuProgram | None" = None,
+    ) -> None:
+        """It shares the weights that the program `beside` it has packed too."""
+        shared: dict[Stack, Panels] = beside._packed if beside else {}
+        stacks = (stack for op in ops for stack in weight_stacks(op) if stack not in shared)
+        self._packed: dict[Stack, Panels] = shared | pack_all(stacks, show_progress)
+        self._lowering = lowering = Lowering(self._packed, kv, capacity, threads)
+        for op in ops:
+            lowering.add(op)
+        phases = lowering.plan.phases
+        used = [kernel for phase in phases for stage in phase.stages for kernel in stage.kernels]
+        pools = [lowering.pool, *(ring.pool for ring in lowering.states.rings)]
+        kernels = dict.fromkeys([*used, *(kernel for pool in pools for kernel in pool.kernels)])
+        for kernel in tqdm(kernels, "Compiling kernels", disable=not show_progress, delay=1, unit="kernel"):
+            _ = kernel.compiled
+        self._workers = Workers(phases, lowering.inputs.counts, threads)
+
+    def compute(self, batch: Sequence[Segment]) -> list[Drawn]:
+        sampler = self._lowering.sampler
+        draws = [draw for segment in batch for draw in segment.draws]
+        self._lowering.inputs.load(batch)
+        if sampler:
+            sampler.load(draws)
+        self._workers.run()
+        return sampler.results(len(draws)) if sampler else []
+
+    def fetch_states(self) -> Callable[[], NDArray[np.float32]]:
+        assert self._lowering.hidden
+        rows = self._lowering.inputs.load_hidden()
+        self._workers.run()
+        states = self.read(self._lowering.hidden, rows)
+        return lambda: states
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._lowering.pool.copy_page(source, target)
+
+    def read_rows(self, page: int, count: int) -> bytes:
+        return self._lowering.pool.read_rows(page, 0, count, touch=self._touch)
+
+    def write_rows(self, page: int, offset: int, image: Image, shift: int = 0) -> None:
+        self._lowering.pool.write_rows(page, offset, image, shift)
+
+    def copy_state(self, source: int, target: int, position: int) -> None:
+        self._lowering.states.copy(source, target, position, self._replay)
+
+    def read_state(self, state: int, position: int) -> bytes:
+        return self._lowering.states.read(state, position, self._replay)
+
+    def write_state(self, state: int, position: int, image: Image) -> None:
+        self._lowering.states.write(state, position, image)
+
+    def read(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:
+        return self._lowering.plan.array(buffer)[:rows, : buffer.width].copy()
+
+    def write(self, buffer: Buffer, values: NDArray[np.float32]) -> None:
+        self._lowering.plan.array(buffer)[: len(values), : buffer.width] = values
+
+    def close(self) -> None:
+        self._workers.close()
+
+    def _touch(self, image: NDArray[np.uint8]) -> None:
+        """On all threads, since fresh memory costs many times more to touch than to fill."""
+        self._run_aside(lambda inputs: inputs.load_fresh(image))
+
+    def _replay(self, target: int, source: int, count: int) -> None:
+        self._run_aside(lambda inputs: inputs.load_replay(target, source, count))
+
+    def _run_aside(self, load: Callable[[StepInputs], None]) -> None:
+        inputs = self._lowering.inputs
+        counts = inputs.counts.copy()  # `fetch_states` may still want them
+        load(inputs)
+        self._workers.run()
+        inputs.counts[:] = counts

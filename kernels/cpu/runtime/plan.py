@@ -1,0 +1,58 @@
+"""The phases of a step while they are collected, and the memory that they work in."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmslot.kernels.cpu.matmul.panels import PANEL_ROWS
+from warmslot.kernels.cpu.runtime.kernel import Stage
+from warmslot.kernels.cpu.runtime.memory import reserve_floats
+from warmslot.kernels.cpu.runtime.thread_pool import Phase
+from warmslot.kernels.ops import Buffer
+
+
+class Counters(NamedTuple):
+    """Indices into a step's counts: of some rows, and of whether there are any."""
+
+    rows: int
+    any_rows: int
+
+
+def row_floats(width: int) -> int:
+    """Rows have room for a whole panel past their end, which also keeps their stride off powers of two."""
+    return (-(-width // PANEL_ROWS) + 1) * PANEL_ROWS
+
+
+def floats(*values: float) -> NDArray[np.float32]:
+    """How a kernel is given numbers that are not integers."""
+    return np.array(values, np.float32)
+
+
+class Plan:
+    def __init__(self, counts: NDArray[np.int64], max_rows: int, max_sampled: int, threads: int) -> None:
+        self.counts, self.threads = counts, threads
+        self.phases: list[Phase] = []
+        self._max_rows, self._max_sampled = max_rows, max_sampled
+        self._buffers: dict[Buffer, NDArray[np.float32]] = {}
+        self._scratch: dict[tuple[str, int, int], NDArray[np.float32]] = {}
+        self._row_phase: Phase | None = None
+
+    def array(self, buffer: Buffer) -> NDArray[np.float32]:
+        if buffer not in self._buffers:
+            count = self._max_sampled if buffer.sampled_only else self._max_rows
+            self._buffers[buffer] = reserve_floats(count, row_floats(buffer.width))
+        return self._buffers[buffer]
+
+    def scratch(self, purpose: str, count: int, width: int) -> NDArray[np.float32]:
+        """All layers share it."""
+        if (purpose, count, width) not in self._scratch:
+            self._scratch[purpose, count, width] = reserve_floats(count, width)
+        return self._scratch[purpose, count, width]
+
+    def by_rows(self, counter: int, stage: Stage) -> None:
+        """Consecutive stages on the same rows need no barrier between them."""
+        if not self._row_phase or self._row_phase is not self.phases[-1] or self._row_phase.counter != counter:
+            self._row_phase = Phase(counter, 1, self.threads)
+            self.phases.append(self._row_phase)
+        self._row_phase.stages.append(stage)

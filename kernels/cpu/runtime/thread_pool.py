@@ -1,0 +1,169 @@
+"""Runs a whole step on several threads without returning to Python.
+
+A step is a list of phases, each cut into tasks, and all its tasks are numbered in order. A thread takes the next
+number, waits until the earlier phases are complete, and does that task; `FEW_THREADS` wait first. Nothing waits for a
+particular thread, so one that is late or shares its core simply takes fewer tasks. Between steps the helpers sleep, and
+leave their cores to the front end.
+"""
+
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmslot.kernels.cpu.isa.simd import at, helper
+from warmslot.kernels.cpu.runtime.kernel import MAX_ARGUMENTS, Kernel, Longs, Stage, as_word
+from warmslot.kernels.cpu.runtime.memory import reserve_bytes
+from warmslot.kernels.cpu.runtime.native import (
+    add_shared,
+    call_kernel,
+    load_shared,
+    read_pipe,
+    relax,
+    replace_shared,
+    sleep_microseconds,
+    write_pipe,
+    yield_core,
+)
+
+# Words shared between threads, each in a cache line of its own. The first three only ever grow, so a helper that wakes
+# late cannot mistake one step's task for another's. SPARE is room for the bytes that wake helpers through the pipe.
+TAKEN, DONE, OFFERED, SLEEPERS, WAITS_FIRST, SPARE = range(0, 96, 16)
+
+# A row of the phase table. The last three are filled in for each step.
+FIRST_STAGE, END_STAGE, COUNTER, FACTOR, MAX_TASKS, UNITS, FIRST_TASK, END_TASK = range(8)
+PHASE_WORDS, STAGE_WORDS = 8, 1 + MAX_ARGUMENTS
+
+SPINS_BEFORE_YIELD, SPINS_BEFORE_SLEEP = 1000, 2000
+
+FEW_THREADS = 4
+"""So few, with no CPU to spare, wait for a phase before they take its task: one that loses its core meanwhile then
+holds nobody up. Many would all contend for the counter as each phase starts."""
+
+
+@dataclass
+class Phase:
+    """Stages that run back to back on the same work units, of which a step has `counts[counter] * factor`."""
+
+    counter: int
+    factor: int
+    max_tasks: int
+    stages: list[Stage] = field(default_factory=list)
+
+
+@helper
+def _wait(shared: Longs, done: int) -> None:
+    spins = 0
+    while load_shared(shared, DONE) < done:
+        spins += 1
+        if spins < SPINS_BEFORE_YIELD:
+            relax()
+        elif spins < SPINS_BEFORE_SLEEP:
+            yield_core()
+        else:
+            sleep_microseconds(20)
+
+
+@helper
+def _take_tasks(thread: int, shared: Longs, phases: Longs, stages: Longs) -> None:
+    phase = phases
+    while True:
+        task = load_shared(shared, TAKEN)
+        if task >= load_shared(shared, OFFERED):
+            return
+        if phase[FIRST_TASK] > task:  # the next step has begun
+            phase = phases
+        while task >= phase[END_TASK]:
+            phase = at(phase, PHASE_WORDS)
+        if shared[WAITS_FIRST]:
+            _wait(shared, min(task, phase[FIRST_TASK]))  # if another has taken it, the table may be a later step's
+        if not replace_shared(shared, TAKEN, task, task + 1):
+            continue
+        index, tasks = task - phase[FIRST_TASK], phase[END_TASK] - phase[FIRST_TASK]
+        first, last = phase[UNITS] * index // tasks, phase[UNITS] * (index + 1) // tasks
+        _wait(shared, phase[FIRST_TASK])
+        for stage in range(phase[FIRST_STAGE], phase[END_STAGE]):
+            call_kernel(stages[stage * STAGE_WORDS], first, last, thread, at(stages, stage * STAGE_WORDS + 1))
+        add_shared(shared, DONE, 1)
+
+
+@Kernel
+def _lead(shared: Longs, phases: Longs, stages: Longs, phase_count: int, counts: Longs, alarm: int) -> None:
+    start = end = shared[OFFERED]
+    for index in range(phase_count):
+        phase = at(phases, index * PHASE_WORDS)
+        phase[UNITS] = counts[phase[COUNTER]] * phase[FACTOR]
+        phase[FIRST_TASK] = end
+        end += min(phase[UNITS], phase[MAX_TASKS])
+        phase[END_TASK] = end
+    add_shared(shared, OFFERED, end - start)
+    sleepers = load_shared(shared, SLEEPERS)
+    if sleepers:
+        add_shared(shared, SLEEPERS, -max(0, write_pipe(alarm, at(shared, SPARE), sleepers)))
+    _take_tasks(0, shared, phases, stages)
+    _wait(shared, end)
+
+
+@Kernel
+def _follow(thread: int, shared: Longs, phases: Longs, stages: Longs, alarm: int) -> None:
+    """Until the pipe is closed."""
+    while True:
+        add_shared(shared, SLEEPERS, 1)
+        _take_tasks(thread, shared, phases, stages)
+        if read_pipe(alarm, at(shared, SPARE), 1) == 0:
+            return
+
+
+class Workers:
+    def __init__(self, phases: Sequence[Phase], counts: NDArray[np.int64], threads: int) -> None:
+        self._phases = phases  # they own the arrays that the tables point into
+        self._tables = shared, phase_table, stage_table = reserve_bytes(8 * SPARE + threads), *_tabulate(phases)
+        self._alarm_out, self._alarm_in = os.pipe()
+        self._step = _lead.bind(shared, phase_table, stage_table, len(phases), counts, self._alarm_in)
+        self._helpers = [
+            threading.Thread(
+                target=_follow.bind(thread, shared, phase_table, stage_table, self._alarm_out),
+                name=f"warmslot-kernels-{thread}",
+                daemon=True,
+            )
+            for thread in range(1, threads)
+        ]
+        for thread in self._helpers:
+            thread.start()
+        # With no CPU to spare, Linux tends to wake a helper on its leader's, and leaves the two there for milliseconds.
+        self._cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+        self._pins = len(self._cpus) == threads > 1
+        shared[: 8 * SPARE].view(np.int64)[WAITS_FIRST] = self._pins and threads <= FEW_THREADS
+        if self._pins:
+            for cpu, thread in zip(self._cpus[1:], self._helpers, strict=True):
+                os.sched_setaffinity(thread.native_id or 0, [cpu])
+
+    def run(self) -> None:
+        """The caller leads, and is pinned only meanwhile: threads and processes that it starts would inherit that."""
+        if self._pins:
+            os.sched_setaffinity(0, self._cpus[:1])
+        self._step()
+        if self._pins:
+            os.sched_setaffinity(0, self._cpus)
+
+    def close(self) -> None:
+        os.close(self._alarm_in)
+        for thread in self._helpers:
+            thread.join()
+        os.close(self._alarm_out)
+
+
+def _tabulate(phases: Sequence[Phase]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    phase_table = np.zeros((len(phases), PHASE_WORDS), np.int64)
+    stages: list[Stage] = []
+    for row, phase in zip(phase_table, phases, strict=True):
+        row[[FIRST_STAGE, END_STAGE]] = len(stages), len(stages) + len(phase.stages)
+        row[[COUNTER, FACTOR, MAX_TASKS]] = phase.counter, phase.factor, phase.max_tasks
+        stages += phase.stages
+    stage_table = np.zeros((len(stages), STAGE_WORDS), np.int64)
+    for row, stage in zip(stage_table, stages, strict=True):
+        row[: 1 + len(stage.arguments)] = stage.kernel.compiled.address, *map(as_word, stage.arguments)
+    return phase_table, stage_table

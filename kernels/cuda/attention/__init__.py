@@ -1,0 +1,1 @@
+"""Paged attention on the GPU, and the KV pool that it reads."""

@@ -1,0 +1,155 @@
+"""Rotary positions: each row's angles, and rotating the heads on the way to their page."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from warmslot.kernels.cuda.attention.tiles import Keys
+from warmslot.kernels.cuda.matmul.activations import ONE, ZERO, Source, fetch, finite_f16, products, times
+from warmslot.kernels.cuda.rows import HEADS_PER_BLOCK, THREADS, add_squares, norm_factor, threads_for, warp_sum
+from warmslot.kernels.cuda.runtime import primitives as p
+from warmslot.kernels.cuda.runtime.compiler import device_function
+from warmslot.kernels.cuda.runtime.kernel import Floats, Ints, Words, kernel
+from warmslot.kernels.cuda.runtime.step_inputs import PAGE, POSITION, ROW_FIELDS
+from warmslot.kernels.paging import PAGE_TOKENS
+
+_TURNS_PER_RADIAN, _TURN = np.float32(1 / math.tau), np.float32(math.tau)
+_TURN_REST = np.float32(math.tau - float(_TURN))
+
+
+class Positions(NamedTuple):
+    """Each frequency takes the element of a row that its axis names, or without axes the first."""
+
+    rows: Ints
+    stride: int
+    axes: Floats = None
+    has_axes: int = 0
+
+
+@kernel(THREADS, lockstep=True)
+def rope_angles(positions: Positions, frequencies: Floats, pairs: int, gain: float, out: Floats, stride: int) -> None:
+    p.follow_previous_kernel()
+    row, pair = p.block_index()[0], p.thread_index()
+    live = pair < pairs
+    axis = np.int64(p.load_float(positions.axes, pair, live & (positions.has_axes != 0)))
+    position = np.float32(p.load_word(positions.rows, row * positions.stride + axis, live))
+    angle = p.mul(position, p.load_float(frequencies, pair, live))
+    turns = p.nearest(p.mul(angle, _TURNS_PER_RADIAN))
+    angle = p.fma(-turns, _TURN_REST, p.fma(-turns, _TURN, angle))
+    p.store_float(out, row * stride + pair, p.mul(p.small_cos(angle), gain), live)
+    p.store_float(out, row * stride + pairs + pair, p.mul(p.small_sin(angle), gain), live)
+
+
+def find_angles(
+    count: int, positions: Positions, frequencies: torch.Tensor, pairs: int, gain: float, out: torch.Tensor
+) -> None:
+    arguments: dict[str, Any] = {"positions": positions, "frequencies": frequencies, "pairs": pairs, "gain": gain}
+    rope_angles.launch((count,), threads_for(4 * pairs), out=out, stride=out.shape[1], **arguments)
+
+
+class HeadNorms(NamedTuple):
+    query: Floats
+    has_query: int
+    key: Floats
+    has_key: int
+    eps: float
+
+    @classmethod
+    def of(cls, query: torch.Tensor | None, key: torch.Tensor | None, eps: float) -> "HeadNorms":
+        return cls(query, int(query is not None), key, int(key is not None), eps)
+
+
+@device_function
+def _normed(low: Any, high: Any, weight: Any, pairs: Any, channels: Any, live: Any, eps: Any) -> Any:
+    factor = norm_factor(warp_sum(add_squares(add_squares(ZERO, low), high)), 2 * pairs, eps)
+    return (
+        products(times(low, factor), p.load_4_floats(weight, channels[0], live)),
+        products(times(high, factor), p.load_4_floats(weight, channels[1], live)),
+    )
+
+
+@device_function
+def _turned(own: Any, other: Any, cos: Any, sin: Any) -> Any:
+    a, b, c, d = products(other, sin)
+    return p.fma(own[0], cos[0], a), p.fma(own[1], cos[1], b), p.fma(own[2], cos[2], c), p.fma(own[3], cos[3], d)
+
+
+@device_function
+def _store_halves(pool: Any, at: Any, four: Any, live: Any) -> None:
+    p.store_2_words(pool, at >> 1, (finite_f16(four[0], four[1]), finite_f16(four[2], four[3])), live)
+
+
+@kernel(32 * HEADS_PER_BLOCK, lockstep=True)
+def rope_store(
+    x: Source,
+    qkv: Floats,
+    angles: Floats,
+    angles_stride: int,
+    heads: int,
+    kv_heads: int,
+    pairs: int,
+    rotated: int,
+    norms: HeadNorms,
+    rows: Ints,
+    layer_kv: Words,
+    page_stride: int,
+) -> None:
+    """A warp has one head of one row. A row whose page is negative only pads the batch.
+
+    With a `page_stride` of 0, keys and values are left in `qkv` like the queries.
+
+    Of a head's `pairs` of channels, `rotated` are. Those beyond are paired up too, to be turned by no angle.
+    """
+    p.follow_previous_kernel()
+    row, part, _ = p.block_index()
+    head, pair = part * HEADS_PER_BLOCK + p.warp_index(), 4 * (p.thread_index() & 31)
+    if head >= heads + 2 * kv_heads:
+        return
+    live, turns, is_query, is_value = pair < pairs, pair < rotated, head < heads, head >= heads + kv_heads
+    channels, column = (pair + (pair >= rotated) * rotated, pair + pairs - turns * (pairs - rotated)), head * 2 * pairs
+    page, position = p.load_int(rows, row * ROW_FIELDS + PAGE), p.load_int(rows, row * ROW_FIELDS + POSITION)
+    a, b, c, d = p.load_4_floats(angles, row * angles_stride + pair, turns)
+    sin = p.load_4_floats(angles, row * angles_stride + rotated + pair, turns)
+    low, high = fetch(x, row, column + channels[0], live), fetch(x, row, column + channels[1], live)
+    cos = p.choose(turns, a, ONE), p.choose(turns, b, ONE), p.choose(turns, c, ONE), p.choose(turns, d, ONE)
+    if not is_value:
+        if norms.has_query if is_query else norms.has_key:
+            low, high = _normed(low, high, norms.query if is_query else norms.key, pairs, channels, live, norms.eps)
+        low, high = _turned(low, high, cos, times(sin, -ONE)), _turned(high, low, cos, sin)
+    if is_query or not page_stride:
+        p.store_4_floats(qkv, row * x.stride + column + channels[0], low, live)
+        p.store_4_floats(qkv, row * x.stride + column + channels[1], high, live)
+    elif page >= 0:
+        at = page * page_stride + ((head - heads) * PAGE_TOKENS + position % PAGE_TOKENS) * 2 * pairs
+        _store_halves(layer_kv, at + channels[0], low, live)
+        _store_halves(layer_kv, at + channels[1], high, live)
+
+
+def rotate_and_store(
+    count: int,
+    x: Source,
+    qkv: torch.Tensor,
+    angles: torch.Tensor,
+    angles_width: int,
+    heads: int,
+    norms: HeadNorms,
+    rows: torch.Tensor,
+    keys: Keys,
+) -> None:
+    rope_store.launch(
+        (count, -(-(heads + 2 * keys.kv_heads) // HEADS_PER_BLOCK)),
+        x=x,
+        qkv=qkv,
+        angles=angles,
+        angles_stride=angles.shape[1],
+        heads=heads,
+        kv_heads=keys.kv_heads,
+        pairs=keys.head_size // 2,
+        rotated=angles_width // 2,
+        norms=norms,
+        rows=rows,
+        layer_kv=keys.layer_kv,
+        page_stride=keys.page_stride,
+    )

@@ -1,0 +1,1 @@
+"""Quantised KV on the GPU."""

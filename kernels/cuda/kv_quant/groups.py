@@ -1,0 +1,243 @@
+"""KVarN: a block balances one head of one group from the tail, and writes the half of it that belongs in one page.
+
+The group lies in shared memory as f16. In the terms of `kv_codec.balance`, a thread has one row and one column of it:
+for keys a row is a channel and a column a token, and for values the other way round.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from warmslot.kernels import kv_codec
+from warmslot.kernels.cuda.attention.tiles import HIDDEN, Keys
+from warmslot.kernels.cuda.kv_quant.pool import GROUPS, Pages, Side
+from warmslot.kernels.cuda.kv_quant.tail_table import (
+    FIRST_PACK,
+    HALF,
+    NO_GROUP,
+    PACK_COUNT,
+    PACK_FIELDS,
+    PACKED_PAGE,
+    SOURCES,
+    Tail,
+)
+from warmslot.kernels.cuda.matmul.activations import ONE, ZERO, bf16_to_f16, finite_f16
+from warmslot.kernels.cuda.runtime import primitives as p
+from warmslot.kernels.cuda.runtime.compiler import device_function, shared_start
+from warmslot.kernels.cuda.runtime.kernel import kernel
+from warmslot.kernels.kv_format import GROUP_TOKENS
+from warmslot.kernels.paging import PAGE_TOKENS
+
+MAX_THREADS = 256
+_VECTOR_BYTES = 4 * MAX_THREADS
+COLUMN_INVERSES, ROW_INVERSES, BIASES, GAINS, STEPS, LOWS, EXTREMES, TILE = range(0, 8 * _VECTOR_BYTES, _VECTOR_BYTES)
+"""Where things lie in shared memory."""
+
+_TOKEN_PADDING_BYTES = 4  # puts the tokens of one channel in different banks
+_LEAST_DEVIATION, _MOST_DEVIATION = map(np.float32, kv_codec.DEVIATION_RANGE)
+_LEAST_LOG, _MOST_LOG = (np.float32(bound / math.log(2)) for bound in kv_codec.LOG_FACTOR_RANGE)
+_MIN_DEVIATION, _MIN_STEP = np.float32(kv_codec.MIN_DEVIATION), np.float32(kv_codec.MIN_STEP)
+_ROUNDS = kv_codec.BALANCING_ROUNDS
+
+
+class _Lines(NamedTuple):
+    """The rows or the columns."""
+
+    number: Any
+    stride: Any  # from one to the next, in bytes
+    inverses: Any  # where those of their factors lie
+
+
+def threads_and_shared_bytes(head_size: int) -> tuple[int, int]:
+    threads = GROUP_TOKENS if head_size <= GROUP_TOKENS else MAX_THREADS
+    return threads, TILE + GROUP_TOKENS * (2 * head_size + _TOKEN_PADDING_BYTES)
+
+
+@device_function
+def _load_page(tile: Any, exact: Any, at: Any, is_bf16: Any) -> None:
+    chunks, first = exact.head_size >> 3, 0
+    while first < PAGE_TOKENS * chunks:
+        chunk, first = first + p.thread_index(), first + p.block_size()
+        live = chunk < PAGE_TOKENS * chunks
+        words = p.load_8_halves(exact.layer_kv, at + 8 * chunk, live)
+        address = tile + 16 * chunk + _TOKEN_PADDING_BYTES * p.quotient(chunk, chunks)
+        for i in range(4):
+            p.share_word(address + 4 * i, bf16_to_f16(words[i]) if is_bf16 else words[i], live)
+
+
+@device_function
+def _element(address: Any) -> Any:
+    word = p.shared_word(address & -4)
+    return p.unpack_f16(p.pick_bytes(word, word, 0x1010 + 0x1111 * (address & 2)))[0]
+
+
+@device_function
+def _own_line(tile: Any, lines: Any) -> Any:
+    return tile + (p.thread_index() < lines.number) * p.thread_index() * lines.stride
+
+
+@device_function
+def _deviation(tile: Any, lines: Any, across: Any) -> Any:
+    """Of the thread's line, balanced only by the lines across it. Sums are taken about its first element."""
+    address, first, total, squares = _own_line(tile, lines), 0, ZERO, ZERO
+    origin = p.mul(_element(address), p.shared_float(across.inverses))
+    while first < across.number and 32 * p.warp_index() < lines.number:
+        inverses = p.shared_4_floats(across.inverses + 4 * first)
+        for i in range(4):
+            offset = p.fma(_element(address + i * across.stride), inverses[i], -origin)
+            total, squares = total + offset, p.fma(offset, offset, squares)
+        first, address = first + 4, address + 4 * across.stride
+    count = np.float32(across.number)
+    squares = p.maximum(p.fma(p.mul(total, p.reciprocal(count)), -total, squares), ZERO)
+    return p.reciprocal(p.inverse_root(p.mul(squares, p.reciprocal(count - ONE))))
+
+
+@device_function
+def _share_extremes(address: Any, deviation: Any, lines: Any) -> None:
+    """A warp's largest, and its smallest negated."""
+    live = p.thread_index() < lines.number
+    most, least = p.choose(live, deviation, HIDDEN), p.choose(live, -deviation, HIDDEN)
+    for bit in range(5):
+        most, least = p.maximum(most, p.shuffle_xor(most, 1 << bit)), p.maximum(least, p.shuffle_xor(least, 1 << bit))
+    lane = p.thread_index() & 31
+    p.share_float(address + 16 * p.warp_index() + 4 * lane, p.choose(lane, least, most), lane < 2)
+
+
+@device_function
+def _imbalance(extremes: Any) -> Any:
+    a, b, c, d, warp = HIDDEN, HIDDEN, HIDDEN, HIDDEN, 0
+    while 32 * warp < p.block_size():
+        w, x, y, z = p.shared_4_floats(extremes + 16 * warp)
+        a, b, c, d, warp = p.maximum(a, w), p.maximum(b, x), p.maximum(c, y), p.maximum(d, z), warp + 1
+    return p.fma(a, p.reciprocal(p.maximum(-b, _MIN_DEVIATION)), p.mul(c, p.reciprocal(p.maximum(-d, _MIN_DEVIATION))))
+
+
+@device_function
+def _share_inverse(lines: Any, log: Any) -> None:
+    p.share_float(lines.inverses + 4 * p.thread_index(), p.exp2(-log), True)
+    p.sync_block()
+
+
+@device_function
+def _adjusted(log: Any, deviation: Any) -> Any:
+    deviation = p.minimum(p.maximum(p.mul(deviation, p.exp2(-log)), _LEAST_DEVIATION), _MOST_DEVIATION)
+    return p.minimum(p.maximum(log + p.log2(deviation), _LEAST_LOG), _MOST_LOG)
+
+
+@device_function
+def _balance(shared: Any, rows: Any, columns: Any) -> Any:
+    """The binary logarithms of the factors of the thread's row and column. Two passes serve a round and its verdict."""
+    row_log, column_log, best_row, best_column, least, rounds = ZERO, ZERO, ZERO, ZERO, -HIDDEN, p.opaque(0)
+    _share_inverse(columns, ZERO)
+    while rounds <= _ROUNDS:
+        of_row = _deviation(shared + TILE, rows, columns)
+        row_log = p.choose(rounds, _adjusted(row_log, of_row), ZERO)
+        _share_inverse(rows, row_log)
+        of_column = _deviation(shared + TILE, columns, rows)
+        _share_extremes(shared + EXTREMES, p.mul(of_column, p.exp2(-column_log)), columns)
+        _share_extremes(shared + EXTREMES + 8, p.mul(of_row, p.exp2(-row_log)), rows)
+        following = _adjusted(column_log, of_column)
+        _share_inverse(columns, following)
+        found = _imbalance(shared + EXTREMES)
+        best_row, best_column = (
+            p.choose(found <= least, row_log, best_row),
+            p.choose(found <= least, column_log, best_column),
+        )
+        least, column_log, rounds = p.minimum(found, least), following, rounds + 1
+    return best_row, best_column
+
+
+@device_function
+def _share_factors(shared: Any, rows: Any, columns: Any, logs: Any, top: Any) -> None:
+    """What the page keeps, padded with zeros; and what makes a code: element * both inverses + bias."""
+    _share_inverse(columns, logs[1])
+    address, column, low, high = _own_line(shared + TILE, rows), 0, -HIDDEN, HIDDEN
+    while column < columns.number:
+        value = p.mul(_element(address + column * columns.stride), p.shared_float(columns.inverses + 4 * column))
+        low, high, column = p.minimum(low, value), p.maximum(high, value), column + 1
+    step = p.maximum(p.mul(high - low, p.reciprocal(top)), p.mul(_MIN_STEP, p.exp2(logs[0])))
+    own, is_row, inverse = shared + 4 * p.thread_index(), p.thread_index() < rows.number, p.reciprocal(step)
+    p.share_float(own + ROW_INVERSES, inverse, True)
+    p.share_float(own + BIASES, p.mul(-low, inverse), True)
+    p.share_float(own + STEPS, p.choose(is_row, step, ZERO), True)
+    p.share_float(own + LOWS, p.choose(is_row, low, ZERO), True)
+    p.share_float(own + GAINS, p.choose(p.thread_index() < columns.number, p.exp2(logs[1]), ZERO), True)
+    p.sync_block()
+
+
+@device_function
+def _code(shared: Any, index: Any, head_size: Any, is_value: Any, top: Any) -> Any:
+    """Of the group's elements, token by token."""
+    token = p.quotient(index, head_size)
+    channel = index - token * head_size
+    row, column = (token, channel) if is_value else (channel, token)
+    value = _element(shared + TILE + 2 * index + _TOKEN_PADDING_BYTES * token)
+    value = p.mul(value, p.shared_float(shared + COLUMN_INVERSES + 4 * column))
+    level = p.fma(value, p.shared_float(shared + ROW_INVERSES + 4 * row), p.shared_float(shared + BIASES + 4 * row))
+    return np.int64(p.minimum(p.maximum(p.nearest(level), ZERO), top))
+
+
+@device_function
+def _store_codes(shared: Any, pages: Any, at: Any, side: Any, half: Any, is_value: Any, top: Any) -> None:
+    """A thread makes eight codes at a time, which fill whole bytes."""
+    units, first = PAGE_TOKENS * pages.head_size >> 3, 0
+    while first < units:
+        unit, first, codes = first + p.thread_index(), first + p.block_size(), 0
+        live = unit < units
+        for i in range(8):
+            code = _code(shared, 8 * (half * units + live * unit) + i, pages.head_size, is_value, top)
+            codes = codes | code << i * side.bits
+        byte = 0
+        while byte < side.bits:
+            p.store_byte(pages.layer_kv, at, unit * side.bits + byte, codes >> 8 * byte, live)
+            byte += 1
+
+
+@device_function
+def _store_pairs(pages: Any, at: Any, count: Any, firsts: Any, seconds: Any, stride: Any) -> None:
+    live = p.thread_index() < count
+    own = live * p.thread_index() * stride
+    word = finite_f16(p.shared_float(firsts + own), p.shared_float(seconds + own))
+    p.store_2_halves(pages.layer_kv, at + 2 * p.thread_index(), word, live)
+
+
+@kernel(MAX_THREADS, lockstep=True)
+def pack_groups(pages: Pages, keys: Side, values: Side, tail: Tail, exact: Keys) -> None:
+    """The grid is packs, heads, and the two sides."""
+    p.follow_previous_kernel()
+    (number, head, is_value), shared = p.block_index(), shared_start()
+    side = values if is_value else keys
+    if number >= p.load_int(tail.table, PACK_COUNT) or side.family != GROUPS:
+        return
+    pack, size = p.load_int(tail.table, FIRST_PACK) + number * PACK_FIELDS, pages.head_size
+    at = p.load_int(tail.table, pack + PACKED_PAGE) * pages.page_stride + side.start + head * side.head_stride
+    if p.load_int(tail.table, pack + SOURCES) == NO_GROUP:
+        first = 0
+        while first < side.head_stride:
+            own, first = first + 2 * p.thread_index(), first + 2 * p.block_size()
+            p.store_2_halves(pages.layer_kv, at + own, 0, own < side.head_stride)
+        return
+
+    token_bytes, half = 2 * size + _TOKEN_PADDING_BYTES, p.load_int(tail.table, pack + HALF)
+    for i in range(2):
+        source = p.load_int(tail.table, pack + SOURCES + i) * exact.page_stride
+        source += (is_value * pages.kv_heads + head) * PAGE_TOKENS * size
+        _load_page(shared + TILE + i * PAGE_TOKENS * token_bytes, exact, source, tail.is_bf16)
+    tokens, channels = (p.opaque(GROUP_TOKENS), token_bytes), (size, p.opaque(2))
+    down, across = (tokens, channels) if is_value else (channels, tokens)
+    rows, columns = (
+        _Lines(down[0], down[1], shared + ROW_INVERSES),
+        _Lines(across[0], across[1], shared + COLUMN_INVERSES),
+    )
+    top = np.float32((1 << side.bits) - 1)
+    _share_factors(shared, rows, columns, _balance(shared, rows, columns), top)
+
+    _store_codes(shared, pages, at, side, half, is_value, top)
+    own, share_pairs = shared + 4 * PAGE_TOKENS * half, side.head_stride - side.shares_at >> 1
+    if is_value:
+        _store_pairs(pages, at + side.scales_at, PAGE_TOKENS, own + STEPS, own + LOWS, 4)
+    else:
+        _store_pairs(pages, at + side.scales_at, PAGE_TOKENS // 2, own + GAINS, own + GAINS + 4, 8)
+    shares = shared + (GAINS + 8 * share_pairs * half if is_value else LOWS if half else STEPS)
+    _store_pairs(pages, at + side.shares_at, share_pairs, shares, shares + 4, 8)

@@ -1,0 +1,1 @@
+"""The GPU's weight layout and matrix products."""

@@ -1,0 +1,140 @@
+"""Where a kernel's rows come from and go to, so that what precedes and follows a matmul needs no launch."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from warmslot.kernels.cuda.runtime import primitives as p
+from warmslot.kernels.cuda.runtime.compiler import device_function
+from warmslot.kernels.cuda.runtime.kernel import Floats, Words
+
+ZERO, ONE = np.float32(0), np.float32(1)
+ZEROS = ZERO, ZERO, ZERO, ZERO
+LARGEST_F16 = np.float32(65504)
+INPUT_SCALE = np.float32(1 / 16)  # lets f16 hold outliers of up to a million
+LOG2_E = np.float32(np.log2(np.e))
+MAX_PLANES = 4
+
+F32, F16, BF16 = range(3)
+"""Forms of a row. The 16-bit ones feed a matmul, and hold each value times INPUT_SCALE."""
+
+
+class Source(NamedTuple):
+    """Rows of floats: the sum of some planes, times `gain`, plus the bias, plus the residual."""
+
+    planes: Floats
+    stride: int  # of the residual too
+    plane_count: int = 1
+    plane_stride: int = 0
+    gain: float = 1.0
+    bias: Floats = None
+    has_bias: int = 0
+    residual: Floats = None
+    has_residual: int = 0
+
+
+class Target(NamedTuple):
+    data: Words
+    stride: int  # in elements
+    form: int
+
+
+@device_function
+def times(four: Any, factor: Any) -> Any:
+    return p.mul(four[0], factor), p.mul(four[1], factor), p.mul(four[2], factor), p.mul(four[3], factor)
+
+
+@device_function
+def products(a: Any, b: Any) -> Any:
+    return p.mul(a[0], b[0]), p.mul(a[1], b[1]), p.mul(a[2], b[2]), p.mul(a[3], b[3])
+
+
+@device_function
+def add_times(sums: Any, four: Any, factor: Any) -> Any:
+    return (
+        p.fma(four[0], factor, sums[0]),
+        p.fma(four[1], factor, sums[1]),
+        p.fma(four[2], factor, sums[2]),
+        p.fma(four[3], factor, sums[3]),
+    )
+
+
+@device_function
+def _add_plane(a: Any, b: Any) -> Any:
+    return (
+        p.add_flushing(a[0], b[0]),
+        p.add_flushing(a[1], b[1]),
+        p.add_flushing(a[2], b[2]),
+        p.add_flushing(a[3], b[3]),
+    )
+
+
+@device_function
+def fetch(source: Any, row: Any, column: Any, live: Any) -> Any:
+    """Four neighbouring values."""
+    at = row * source.stride + column
+    sums = p.load_4_floats(source.planes, at, live)
+    for plane in range(1, MAX_PLANES):
+        is_there = live & (plane < source.plane_count)
+        sums = _add_plane(sums, p.load_4_floats(source.planes, at + plane * source.plane_stride, is_there))
+    bias = p.load_4_floats(source.bias, column, live & (source.has_bias != 0))
+    residual = p.load_4_floats(source.residual, at, live & (source.has_residual != 0))
+    return add_times(residual, add_times(bias, sums, source.gain), ONE)
+
+
+@device_function
+def one_of(four: Any, column: Any) -> Any:
+    a, b, c, d = four
+    return p.choose(column & 2, p.choose(column & 1, d, c), p.choose(column & 1, b, a))
+
+
+@device_function
+def fetch_one(source: Any, row: Any, column: Any, live: Any) -> Any:
+    return one_of(fetch(source, row, column & -4, live), column)
+
+
+@device_function
+def finite(value: Any) -> Any:
+    """In f16. Even NaN becomes so, so that a masked value times zero is zero."""
+    return p.minimum(p.maximum(value, -LARGEST_F16), LARGEST_F16)
+
+
+@device_function
+def finite_f16(first: Any, second: Any) -> Any:
+    return p.pack_f16(finite(first), finite(second))
+
+
+@device_function
+def unpack_bf16(word: Any) -> Any:
+    return p.bits_float(word << 16), p.bits_float(p.and_or(word, 0xFFFF0000, 0))
+
+
+@device_function
+def bf16_to_f16(word: Any) -> Any:
+    first, second = unpack_bf16(word)
+    return finite_f16(first, second)
+
+
+@device_function
+def _narrowed(form: Any, first: Any, second: Any) -> Any:
+    first, second = p.mul(first, INPUT_SCALE), p.mul(second, INPUT_SCALE)
+    return p.pack_bf16(first, second) if form == BF16 else finite_f16(first, second)
+
+
+@device_function
+def put_2(target: Any, row: Any, column: Any, first: Any, second: Any, live: Any) -> None:
+    at = row * target.stride + column
+    if target.form == F32:
+        p.store_2_floats(target.data, at, (first, second), live)
+    else:
+        p.store_word(target.data, at >> 1, _narrowed(target.form, first, second), live)
+
+
+@device_function
+def put_4(target: Any, row: Any, column: Any, four: Any, live: Any) -> None:
+    at = row * target.stride + column
+    if target.form == F32:
+        p.store_4_floats(target.data, at, four, live)
+    else:
+        words = _narrowed(target.form, four[0], four[1]), _narrowed(target.form, four[2], four[3])
+        p.store_2_words(target.data, at >> 1, words, live)

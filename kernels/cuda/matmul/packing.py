@@ -1,0 +1,99 @@
+"""Weights in the order in which tensor cores take them, as they are packed at load. `units.py` reads them.
+
+A unit holds one block of 32 columns for a tile of 16 rows, and a tile's units lie in a row. A unit has the values of
+each lane side by side, plane after plane. If quantised, each group's scales follow, then its offsets, with those of
+rows g and g + 8 together. It is no larger than the blocks that it came from.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+
+from warmslot.kernels.cuda.matmul.activations import BF16, F16, LARGEST_F16
+from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, QUANTISED, Layout, Weight, WeightType
+
+TILE_ROWS = 16
+PACKED_TYPES: tuple[WeightType, ...] = ("f16", "bf16", *QUANTISED)
+UNIT_BYTES = {kind: TILE_ROWS * BLOCK_BYTES[kind] for kind in PACKED_TYPES}
+UPLOAD_BYTES = 16 << 20
+Q8_0 = Layout((8,), zero=128)
+"""Once the top bit of each byte is flipped."""
+
+_BYTE_ORDER, _FIELD_ORDERS = "TBgtsche", {4: "TBgtsech", 2: "TBgtesch", 1: "TBgetsch"}
+
+Stack = tuple[Weight, ...]
+
+
+def packed_type(weight: Weight) -> WeightType:
+    return "f16" if weight.type == "f32" else weight.type
+
+
+def input_form(kind: WeightType) -> int:
+    return BF16 if kind == "bf16" else F16
+
+
+class Packed(NamedTuple):
+    type: WeightType
+    rows: int
+    data: torch.Tensor  # (tiles, blocks, unit bytes)
+
+    @property
+    def blocks(self) -> int:
+        return self.data.shape[1]
+
+
+def stacks(weights: Sequence[Weight]) -> list[Stack]:
+    """Neighbouring weights of one type are multiplied as one, if all but the last fill their tiles."""
+    found: list[Stack] = []
+    for weight in weights:
+        if found and packed_type(last := found[-1][-1]) == packed_type(weight) and not last.rows % TILE_ROWS:
+            found[-1] += (weight,)
+        else:
+            found.append((weight,))
+    return found
+
+
+def packed_shape(stack: Stack) -> tuple[int, int, int]:
+    tiles = -(-sum(weight.rows for weight in stack) // TILE_ROWS)
+    return tiles, stack[0].columns // BLOCK, UNIT_BYTES[packed_type(stack[0])]
+
+
+def pack(stack: Stack, units: torch.Tensor) -> Iterator[int]:
+    """Fills `units`, and yields the bytes of each piece. The host holds one matrix at a time; the device reorders."""
+    for weight in stack:
+        data, step = weight.read(), max(1, UPLOAD_BYTES // weight.row_bytes // TILE_ROWS) * TILE_ROWS
+        for first in range(0, weight.rows, step):
+            rows = torch.tensor(data[first : first + step], device=units.device)
+            tiles = _as_units(weight.type, torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % TILE_ROWS)))
+            units[: len(tiles)] = tiles
+            units = units[len(tiles) :]
+            yield tiles.numel()
+
+
+def _as_units(kind: WeightType, rows: torch.Tensor) -> torch.Tensor:
+    """A row is 8 * h + g of tile T, and a column 16 * s + 8 * c + 2 * t + e of block B. The lane is 4 * g + t."""
+    if kind == "f32":
+        kind, rows = (
+            "f16",
+            rows.view(torch.float32).clamp(-float(LARGEST_F16), float(LARGEST_F16)).half().view(torch.uint8),
+        )
+    blocks = rows.view(len(rows) // TILE_ROWS, 2, 8, -1, BLOCK_BYTES[kind])
+    if kind in ("f16", "bf16"):
+        return _reordered(blocks, "TBsgtche")
+    layout = LAYOUTS.get(kind, Q8_0)
+    head = blocks[..., : layout.head_bytes].unflatten(-1, (-1, 2)).permute(0, 3, 4, 2, 1, 5).flatten(2)
+    stored = blocks[..., layout.head_bytes :]
+    if layout is Q8_0:
+        return torch.cat([_reordered(stored ^ 0x80, _BYTE_ORDER), head], 2)
+    planes = []
+    for bits, plane in zip(layout.planes, stored.split([4 * bits for bits in layout.planes], -1), strict=True):
+        fields = torch.cat([plane >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1)
+        fields = _reordered(fields, _BYTE_ORDER if layout.table else _FIELD_ORDERS[bits]).unflatten(2, (-1, 8 // bits))
+        planes.append(reduce(torch.bitwise_or, (field << bits * k for k, field in enumerate(fields.unbind(3)))))
+    return torch.cat([*planes, head], 2)
+
+
+def _reordered(blocks: torch.Tensor, order: str) -> torch.Tensor:
+    return blocks.unflatten(-1, (2, 2, 4, 2, -1)).permute(*map("ThgBscte".index, order), 8).flatten(2)

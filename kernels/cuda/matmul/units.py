@@ -1,0 +1,158 @@
+"""How a kernel reads the units of `packing.py`: into shared memory, and from there as f16 into registers.
+
+A lane has eight words of a unit. Word 4 * s + 2 * c + h holds two neighbouring columns of row 8 * h + g.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from warmslot.kernels.cuda.matmul.packing import Q8_0, TILE_ROWS, UNIT_BYTES
+from warmslot.kernels.cuda.runtime import primitives as p
+from warmslot.kernels.cuda.runtime.compiler import device_function, registers
+from warmslot.kernels.weights import BLOCK, LAYOUTS, Layout, WeightType
+
+WARP_COPY_BYTES = 32 * 16
+_PLANE_BYTES = TILE_ROWS * BLOCK // 8  # for each bit
+_FIELD_BYTES = TILE_ROWS * 2  # of the scales, or the offsets, of one group
+
+
+def shared_tile_bytes(kind: WeightType, blocks: int) -> int:
+    return -(-blocks * UNIT_BYTES[kind] // WARP_COPY_BYTES) * WARP_COPY_BYTES
+
+
+@device_function
+def copy_units(address: Any, weights: Any, start: Any, count: Any, room: Any, lane: Any) -> None:
+    """A warp starts to copy `count` bytes, and fills the rest of `room` with zeros. `room` is constant."""
+    left = np.int32(count - 16 * lane)
+    for offset in range(0, room, WARP_COPY_BYTES):
+        p.copy_async(address + 16 * lane + offset, weights, start + 16 * lane + offset, left > offset)
+
+
+def _twice(value: float) -> int:
+    return int(np.float16(value).view(np.uint16)) * 0x10001
+
+
+# A small integer in the low bits of 1024.0 is that much more, so it becomes an f16 with no conversion.
+_PLUS_1024, _ONES, _MINUS_1152 = _twice(1024), _twice(1), _twice(-1024 - 128)
+_NO_OFFSETS = (np.uint32(_twice(-0.0)),) * 2
+
+
+@device_function
+def _from_bytes(levels: Any, first: Any, four: Any) -> None:
+    """Each is 128 more than its level."""
+    for h in range(2):
+        levels[first + h] = p.fma_halves(p.pick_bytes(four, _PLUS_1024, 0x5150 + 0x0202 * h), _ONES, _MINUS_1152)
+
+
+@device_function
+def _byte_levels(levels: Any, unit: Any, lane: Any) -> None:
+    words = p.shared_4_words(unit + 16 * lane)
+    for i in range(4):
+        _from_bytes(levels, 2 * i, words[i])
+
+
+def _table_levels(layout: Layout) -> Any:
+    """The table lies in four constants. One instruction looks up four codes in each half of it, and one picks."""
+    assert layout.planes == (4,)
+    a, b, c, d = np.array([level + 128 for level in layout.table], np.uint8).view("<u4").tolist()
+
+    @device_function
+    def read(levels: Any, unit: Any, lane: Any) -> None:
+        words = p.shared_2_words(unit + 8 * lane)
+        for s in range(2):
+            entries, halves = p.and_or(words[s], 0x77777777, 0), p.and_or(words[s] >> 1, 0x44444444, 0x32103210)
+            for i in range(2):
+                low, high = p.pick_bytes(a, b, entries >> 16 * i), p.pick_bytes(c, d, entries >> 16 * i)
+                _from_bytes(levels, 4 * s + 2 * i, p.pick_bytes(low, high, halves >> 16 * i))
+
+    return read
+
+
+@device_function
+def _plane_of_4(plane: Any, lane: Any) -> Any:
+    return p.shared_2_words(plane + 8 * lane)
+
+
+@device_function
+def _plane_of_2(plane: Any, lane: Any) -> Any:
+    word = p.shared_word(plane + 4 * lane)
+    return word, word
+
+
+@device_function
+def _plane_of_1(plane: Any, lane: Any) -> Any:
+    even, odd = p.shared_2_words(plane + 2 * (lane & 28))
+    word = p.pick_bytes(even, odd, 0x0400 + 0x0101 * (lane & 3))
+    return word, word
+
+
+_READ_PLANE = {4: _plane_of_4, 2: _plane_of_2, 1: _plane_of_1}
+"""The fields of a lane's word i lie in element i // 4 of the answer, at bit width * i % 16 of each half."""
+
+
+def _code_levels(layout: Layout) -> Any:
+    """A low field stays where it is in its byte, and the conversion divides by that power of two."""
+    low_bits, high_bits = (*layout.planes, 0)[:2]
+    read_low, read_high = _READ_PLANE[low_bits], _READ_PLANE[high_bits or low_bits]
+    low_mask, high_mask = ((1 << low_bits) - 1) * 0x10001, ((1 << high_bits) - 1 << low_bits) * 0x10001
+    places = [low_bits * i % 8 for i in range(8)]
+    assert len(layout.planes) <= 2 and max(places) + sum(layout.planes) <= 10  # the bits of an f16's fraction
+    factors = tuple(_twice(2.0**-place) for place in places)
+    biases = tuple(_twice(-(1024 >> place) - layout.zero) for place in places)
+
+    @device_function
+    def read(levels: Any, unit: Any, lane: Any) -> None:
+        low = read_low(unit, lane)
+        high = read_high(unit + low_bits * _PLANE_BYTES, lane) if high_bits else low
+        for i in range(8):
+            place = low_bits * i & 7
+            codes = p.and_or(low[i >> 2] >> (low_bits * i & 8), low_mask << place, _PLUS_1024)
+            if high_bits:
+                up = place + low_bits - (high_bits * i & 15)
+                codes = p.and_or(high[i >> 2] << max(up, 0) >> max(-up, 0), high_mask << place, codes)
+            levels[i] = p.fma_halves(codes, factors[i], biases[i])
+
+    return read
+
+
+@device_function
+def _field(address: Any, lane: Any) -> Any:
+    """For row g and for row g + 8, in both halves of a word."""
+    both = p.shared_word(address + (lane & 28))
+    return p.pick_bytes(both, both, 0x1010), p.pick_bytes(both, both, 0x3232)
+
+
+def _quantised(layout: Layout) -> Any:
+    """Levels are exact in f16, so a weight is rounded once."""
+    read_levels = _byte_levels if layout is Q8_0 else (_table_levels if layout.table else _code_levels)(layout)
+    is_halved, has_offsets = layout.groups == 2, layout.has_offsets
+    scales_at = sum(layout.planes) * _PLANE_BYTES
+    offsets_at = scales_at + layout.groups * _FIELD_BYTES
+    assert layout.groups <= 2
+
+    @device_function
+    def read(unit: Any, lane: Any) -> Any:
+        words = registers(8, np.uint32(0))
+        read_levels(words, unit, lane)
+        scales, offsets = _NO_OFFSETS, _NO_OFFSETS
+        for s in range(2):
+            if s == 0 or is_halved:
+                scales = _field(unit + scales_at + s * _FIELD_BYTES, lane)
+                if has_offsets:
+                    offsets = _field(unit + offsets_at + s * _FIELD_BYTES, lane)
+            for i in range(4):
+                words[4 * s + i] = p.fma_halves(words[4 * s + i], scales[i & 1], offsets[i & 1])
+        return (words[0], words[1], words[2], words[3]), (words[4], words[5], words[6], words[7])
+
+    return read
+
+
+@device_function
+def _read_halves(unit: Any, lane: Any) -> Any:
+    return p.shared_4_words(unit + 16 * lane), p.shared_4_words(unit + 16 * lane + 512)
+
+
+READ_UNIT = {"f16": _read_halves, "bf16": _read_halves, "q8_0": _quantised(Q8_0)}
+"""From a unit in shared memory, the first operands of the two mma that cover it."""
+READ_UNIT |= {kind: _quantised(layout) for kind, layout in LAYOUTS.items()}

@@ -1,0 +1,94 @@
+"""Kernels that read packed weights back as rows: the embedding, and whole matrices for torch to multiply."""
+
+from typing import Any
+
+import torch
+
+from warmslot.kernels.cuda.matmul.activations import unpack_bf16
+from warmslot.kernels.cuda.matmul.packing import PACKED_TYPES, TILE_ROWS, UNIT_BYTES, Packed
+from warmslot.kernels.cuda.matmul.units import READ_UNIT, copy_units, shared_tile_bytes
+from warmslot.kernels.cuda.runtime import primitives as p
+from warmslot.kernels.cuda.runtime.compiler import device_function, shared_start
+from warmslot.kernels.cuda.runtime.kernel import Bytes, Floats, Ints, Kernel, Words, kernel
+from warmslot.kernels.cuda.runtime.step_inputs import INSERTED, ROW_FIELDS, TOKEN
+from warmslot.kernels.weights import BLOCK, WeightType
+
+WARP_BLOCKS = 4
+
+
+def _kernels(kind: WeightType) -> tuple[Kernel, Kernel]:
+    unit_bytes, room, read_unit = UNIT_BYTES[kind], shared_tile_bytes(kind, WARP_BLOCKS), READ_UNIT[kind]
+    widen = unpack_bf16 if kind == "bf16" else p.unpack_f16
+
+    @device_function
+    def stage(weights: Any, blocks: Any, tile: Any, first: Any, lane: Any) -> Any:
+        units, count = shared_start(), min(WARP_BLOCKS, blocks - first) * unit_bytes
+        copy_units(units, weights, (tile * blocks + first) * unit_bytes, count, room, lane)
+        p.commit_copies()
+        p.await_copies()
+        p.sync_block()
+        return units
+
+    @kernel(32, lockstep=True, variant=kind)
+    def embed(weights: Bytes, blocks: int, rows: Ints, drawn: Ints, out: Floats, stride: int) -> None:
+        p.follow_previous_kernel()
+        (row, part, _), lane = p.block_index(), p.thread_index()
+        token, first = p.load_int(rows, row * ROW_FIELDS + TOKEN), part * WARP_BLOCKS
+        if token == INSERTED:
+            return
+        if token < 0:
+            token = p.load_int(drawn, ~token)
+        units = stage(weights, blocks, token >> 4, first, lane)
+        for block in range(WARP_BLOCKS):
+            left, right = read_unit(units + block * unit_bytes, lane)
+            words = (left[1], left[3], right[1], right[3]) if token & 8 else (left[0], left[2], right[0], right[2])
+            at = row * stride + (first + block) * BLOCK + 2 * (lane & 3)
+            for i in range(4):
+                p.store_2_floats(out, at + 8 * i, widen(words[i]), (lane >> 2 == token & 7) & (first + block < blocks))
+
+    @kernel(32, lockstep=True, variant=kind)
+    def unpack(weights: Bytes, blocks: int, out: Words) -> None:
+        p.follow_previous_kernel()
+        (part, tile, _), lane = p.block_index(), p.thread_index()
+        first, stride = part * WARP_BLOCKS, blocks * (BLOCK // 2)
+        units = stage(weights, blocks, tile, first, lane)
+        for block in range(WARP_BLOCKS):
+            left, right = read_unit(units + block * unit_bytes, lane)
+            words, at = left + right, (tile * TILE_ROWS + (lane >> 2)) * stride + (first + block) * (BLOCK // 2)
+            for i in range(8):
+                p.store_word(
+                    out, at + (i & 1) * 8 * stride + (i >> 1) * 4 + (lane & 3), words[i], first + block < blocks
+                )
+
+    return embed, unpack
+
+
+KERNELS = {kind: _kernels(kind) for kind in PACKED_TYPES}
+
+
+def _parts(packed: Packed) -> int:
+    return -(-packed.blocks // WARP_BLOCKS)
+
+
+def embed(table: Packed, count: int, rows: torch.Tensor, drawn: torch.Tensor | None, out: torch.Tensor) -> None:
+    KERNELS[table.type][0].launch(
+        (count, _parts(table)),
+        shared_bytes=shared_tile_bytes(table.type, WARP_BLOCKS),
+        weights=table.data,
+        blocks=table.blocks,
+        rows=rows,
+        drawn=drawn,
+        out=out,
+        stride=out.shape[1],
+    )
+
+
+def unpack(packed: Packed, tiles: torch.Tensor, out: torch.Tensor) -> None:
+    """Some of the tiles, as rows of bf16 if that is their type and else of f16."""
+    KERNELS[packed.type][1].launch(
+        (_parts(packed), len(tiles)),
+        shared_bytes=shared_tile_bytes(packed.type, WARP_BLOCKS),
+        weights=tiles,
+        blocks=packed.blocks,
+        out=out,
+    )

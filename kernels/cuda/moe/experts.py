@@ -1,0 +1,210 @@
+"""A mixture of experts in five launches: route and group, gate and up, the activation, down, and the weighted sum.
+
+The host learns nothing of the routes. Rows that only pad a graph choose no expert, and so cost no weights.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from warmslot.kernels.cuda.matmul.activations import (
+    INPUT_SCALE,
+    LOG2_E,
+    ONE,
+    ZERO,
+    ZEROS,
+    Source,
+    Target,
+    add_times,
+    fetch_one,
+    put_4,
+)
+from warmslot.kernels.cuda.matmul.gemm import Operands
+from warmslot.kernels.cuda.matmul.packing import TILE_ROWS, input_form, stacks
+from warmslot.kernels.cuda.moe import expert_matmul
+from warmslot.kernels.cuda.moe.expert_matmul import NARROW_PAIRS, Groups, most_tiles, tile_pairs_for
+from warmslot.kernels.cuda.rows import THREADS, by_parts, place, sigmoid, warp_sum
+from warmslot.kernels.cuda.runtime import primitives as p
+from warmslot.kernels.cuda.runtime.compiler import device_function, registers, shared_start
+from warmslot.kernels.cuda.runtime.kernel import Floats, Ints, kernel
+from warmslot.kernels.cuda.runtime.storage import Storage, stride_of
+from warmslot.kernels.ops import Experts
+
+MAX_EXPERTS = 1024
+SUM_BATCH = 4  # results whose loads are in flight together
+_GAIN, _LARGEST, _ABSENT = ONE / INPUT_SCALE, np.float32(1e38), np.float32(-np.inf)
+
+
+class Routes(NamedTuple):
+    real_rows: Ints  # their count
+    used: int
+    experts: Ints  # of each pair
+    shares: Floats
+
+
+@device_function
+def _rank(score: Any, expert: Any, scores: Any, experts: Any) -> Any:
+    rank, first = ZERO, 0
+    while first < experts:
+        others = p.shared_4_floats(scores + 4 * first)
+        for i in range(4):
+            rank = rank + p.choose((others[i] > score) | (others[i] == score) & (first + i < expert), ONE, ZERO)
+        first += 4
+    return np.int64(rank)
+
+
+@kernel(MAX_EXPERTS, lockstep=True)
+def route(scores: Source, summed: int, routes: Routes, groups: Groups) -> None:
+    """A thread has one expert of one row. The softmax is over the `summed` best. Even NaN gets a rank of its own."""
+    p.follow_previous_kernel()
+    row, expert, unranked = p.block_index()[0], p.thread_index(), shared_start()
+    if row >= p.load_int(routes.real_rows, 0):
+        return
+    live, ranked = expert < groups.experts, unranked + 4 * p.block_size()
+    score = p.choose(live, p.minimum(p.maximum(fetch_one(scores, row, expert, live), -_LARGEST), _LARGEST), _ABSENT)
+    p.share_float(unranked + 4 * expert, score, True)
+    p.sync_block()
+    rank = _rank(score, expert, unranked, groups.experts)
+    p.share_float(ranked + 4 * rank, score, live)
+    p.sync_block()
+
+    peak, mass, first = p.shared_float(ranked), ZERO, 0
+    while first < summed:
+        other, first = first + (expert & 31), first + 32
+        mass = mass + p.choose(other < summed, p.exp2(p.mul(p.shared_float(ranked + 4 * other) - peak, LOG2_E)), ZERO)
+    share = p.mul(p.exp2(p.mul(score - peak, LOG2_E)), p.reciprocal(warp_sum(mass)))
+
+    pair, is_chosen = row * routes.used + rank, rank < routes.used
+    p.store_word(routes.experts, pair, expert, is_chosen)
+    p.store_float(routes.shares, pair, share, is_chosen)
+    seat = np.int64(p.count_up(groups.counts, 1 + expert, is_chosen))
+    p.store_word(groups.members, expert * groups.room + seat, pair, is_chosen)
+    opens_tile = is_chosen & (seat & (groups.tile_pairs - 1) == 0)
+    number = np.int64(p.count_up(groups.counts, 0, opens_tile))
+    p.store_2_words(groups.tiles, 2 * number, (expert, seat), opens_tile)
+
+
+class Biases(NamedTuple):
+    gate: Floats = None
+    up: Floats = None
+    down: Floats = None
+    are_there: int = 0
+
+
+class Activation(NamedTuple):
+    alpha: float
+    limit: float
+    lift: float  # of `up`
+
+
+@device_function
+def _activated(gate: Any, up: Any, how: Any) -> Any:
+    gate, up = p.minimum(gate, how.limit), p.minimum(p.maximum(up, -how.limit), how.limit) + how.lift
+    return p.mul(p.mul(gate, sigmoid(p.mul(gate, how.alpha))), up)
+
+
+@kernel(THREADS, lockstep=True)
+def activate(products: Floats, width: int, routes: Routes, biases: Biases, how: Activation, out: Target) -> None:
+    p.follow_previous_kernel()
+    pair, column, live = place(width)
+    if pair >= p.load_int(routes.real_rows, 0) * routes.used:
+        return
+    at, own, is_biased = 2 * pair * width + column, p.load_int(routes.experts, pair) * width, biases.are_there != 0
+    gate, up = p.load_4_floats(products, at, live), p.load_4_floats(products, at + width, live)
+    a, b, c, d = add_times(p.load_4_floats(biases.gate, own + column, live & is_biased), gate, _GAIN)
+    w, x, y, z = add_times(p.load_4_floats(biases.up, own + column, live & is_biased), up, _GAIN)
+    four = _activated(a, w, how), _activated(b, x, how), _activated(c, y, how), _activated(d, z, how)
+    put_4(out, pair, column, four, live)
+
+
+@kernel(THREADS, lockstep=True)
+def add_experts(
+    products: Floats, width: int, routes: Routes, biases: Biases, groups: Groups, out: Floats, stride: int
+) -> None:
+    """Also empties the groups, for the next operation."""
+    p.follow_previous_kernel()
+    row, column, live = place(width)
+    if row >= p.load_int(routes.real_rows, 0):
+        return
+    first = 0
+    while row == 0 and first <= groups.experts:
+        p.store_word(groups.counts, first + p.thread_index(), 0, first + p.thread_index() <= groups.experts)
+        first += p.block_size()
+
+    total, pair, end = p.load_4_floats(out, row * stride + column, live), row * routes.used, (row + 1) * routes.used
+    results, shares = registers(SUM_BATCH, ZEROS), registers(SUM_BATCH, ZERO)
+    experts = registers(SUM_BATCH, np.uint32(0))
+    while pair < end:
+        for i in range(SUM_BATCH):
+            results[i] = p.load_4_floats(products, (pair + i) * width + column, live & (pair + i < end))
+            shares[i] = p.load_float(routes.shares, pair + i, pair + i < end)
+            experts[i] = p.load_word(routes.experts, pair + i, pair + i < end)
+        for i in range(SUM_BATCH):
+            is_biased = live & (biases.are_there != 0) & (pair + i < end)
+            bias = p.load_4_floats(biases.down, np.int64(experts[i]) * width + column, is_biased)
+            total = add_times(total, add_times(bias, results[i], _GAIN), shares[i])
+        pair += SUM_BATCH
+    p.store_4_floats(out, row * stride + column, total, live)
+
+
+class Mixture:
+    """One operation's weights and launches."""
+
+    def __init__(self, op: Experts, storage: Storage, real_rows: torch.Tensor) -> None:
+        experts, width = op.scores.width, op.down.columns
+        if experts > MAX_EXPERTS:
+            raise ValueError(f"the GPU kernels take at most {MAX_EXPERTS} experts, not {experts}")
+        if op.out.width % TILE_ROWS:
+            raise ValueError(f"on a GPU an expert must have a multiple of {TILE_ROWS} outputs, not {op.out.width}")
+        self._op, self._storage, self._real_rows, self._out = op, storage, real_rows, storage.rows(op.out)
+        self._ups, self._down = list(map(storage.packed, stacks((op.gate, op.up)))), storage.packed((op.down,))
+        self._biases = Biases()
+        if op.biases:
+            gate, up, down = map(storage.vector, op.biases)
+            self._biases = Biases(gate, up, down, 1)
+        self._activation = Activation(op.alpha, op.limit or math.inf, float(bool(op.limit)))
+        self.input_forms = {input_form(part.type) for part in self._ups}
+
+        self._room = storage.most_rows(op.x)
+        pairs = self._room * op.used
+        words = {"planes": pairs * max(2 * width, op.out.width), "activated": pairs * width // 2}
+        words |= {"pair experts": pairs, "pair shares": pairs, "group counts": 1 + experts}
+        words |= {"group tiles": 2 * most_tiles(pairs, experts, NARROW_PAIRS), "group members": experts * self._room}
+        for name, count in words.items():
+            storage.reserve(name, count)
+        tiles = {tile_pairs_for(count, experts) for count in (op.used, pairs)}
+        matmuls = [expert_matmul.KERNELS[part.type, tile] for part in (*self._ups, self._down) for tile in tiles]
+        self.kernels = [route, activate, add_experts, *matmuls]
+
+    def launch(self, count: int, inputs: Mapping[int, torch.Tensor], scores: Source) -> None:
+        """`inputs` has the rows of x in each of `input_forms`."""
+        try:
+            self._launch(count, inputs, scores)
+        except Exception:
+            self._storage.scratch["group counts"].zero_()  # or the next step would overfill the groups
+            raise
+
+    def _launch(self, count: int, inputs: Mapping[int, torch.Tensor], scores: Source) -> None:
+        op, scratch, down = self._op, self._storage.scratch, self._down
+        experts, width, pairs, products = op.scores.width, op.down.columns, count * op.used, scratch["planes"]
+        routes = Routes(self._real_rows, op.used, scratch["pair experts"], scratch["pair shares"])
+        tables = scratch["group counts"], scratch["group tiles"], scratch["group members"]
+        groups = Groups(*tables, self._room, experts, tile_pairs_for(pairs, experts))
+        threads, summed = -(-experts // 32) * 32, op.used if op.renormalises else experts
+        route.launch((count,), threads, 8 * threads, scores=scores, summed=summed, routes=routes, groups=groups)
+
+        for index, part in enumerate(self._ups):
+            x, out = inputs[input_form(part.type)], products[index * width :]
+            operands = Operands(width, part.blocks, x, stride_of(op.x), pairs, out, 2 * width)
+            expert_matmul.multiply(part, operands, groups, op.used)
+        shared: dict[str, Any] = {"products": products, "routes": routes, "biases": self._biases}
+        activated = Target(scratch["activated"], width, input_form(down.type))
+        activate.launch(*by_parts(pairs, width), width=width, how=self._activation, out=activated, **shared)
+
+        operands = Operands(op.out.width, down.blocks, activated.data, width, pairs, products, op.out.width)
+        expert_matmul.multiply(down, operands, groups, 1)
+        shared |= {"width": op.out.width, "groups": groups, "out": self._out, "stride": stride_of(op.out)}
+        add_experts.launch(*by_parts(count, op.out.width), **shared)

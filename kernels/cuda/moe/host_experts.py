@@ -1,0 +1,49 @@
+"""Experts whose weights stay on the CPU. A step waits for each, so a program that has any captures no graph."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from warmslot.kernels.cuda.runtime import device
+from warmslot.kernels.ops import Experts, HiddenStates, Op
+
+if TYPE_CHECKING:
+    from warmslot.kernels.cpu.moe.experts import HostExperts
+
+
+def _mixtures(program: Sequence[Op]) -> Iterator[Experts]:
+    for op in program:
+        if isinstance(op, HiddenStates):
+            yield from _mixtures(op.ops)
+        elif isinstance(op, Experts):
+            yield op
+
+
+class HostMixtures:
+    """It reads no weights, and imports none of the CPU's kernels, until it is opened with something to do."""
+
+    def __init__(self, program: Sequence[Op]) -> None:
+        self._places = {op: index for index, op in enumerate(_mixtures(program)) if op.on_host}
+        self.ops = list(self._places)
+        self.numerics, self.has_short_sums = "", False
+        self._experts: HostExperts | None = None
+
+    def open(self, most_rows: int, threads: int) -> None:
+        if not self.ops:
+            return
+        from warmslot.kernels.cpu.moe.experts import HostExperts
+        from warmslot.kernels.cpu.runner import CpuProgram
+
+        self._experts, self.has_short_sums = HostExperts(self.ops, most_rows, threads), CpuProgram.has_short_sums
+        mask = sum(1 << index for index in self._places.values())
+        self.numerics = f"/experts-{mask:x}-on-{CpuProgram.numerics}"
+
+    def add(self, op: Experts, x: torch.Tensor, scores: torch.Tensor, out: torch.Tensor) -> None:
+        assert self._experts
+        inputs = device.to_host(x[:, : op.x.width], scores[:, : op.scores.width])
+        out[:, : op.out.width].add_(device.to_device(self._experts.compute(op, *inputs)))
+
+    def close(self) -> None:
+        if self._experts:
+            self._experts.close()

@@ -1,0 +1,347 @@
+"""The gated delta net in three launches: the convolution, the recurrence, and the gated norm.
+
+Only the recurrence goes token by token. It is the same loop for a prompt as for one token, with S in registers.
+
+A state stays where a segment's certain tokens leave it, and the drafts' input rows are kept beside it. Those that prove
+right are *replayed*: they go through the first two launches again, ahead of the state's next tokens.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from warmslot.kernels.cuda.matmul.activations import (
+    LOG2_E,
+    ONE,
+    ZERO,
+    ZEROS,
+    Source,
+    Target,
+    add_times,
+    fetch,
+    one_of,
+    products,
+    put_4,
+    times,
+)
+from warmslot.kernels.cuda.matmul.units import WARP_COPY_BYTES
+from warmslot.kernels.cuda.rows import HEADS_PER_BLOCK, add_squares, norm_factor, sigmoid, silu, warp_sum
+from warmslot.kernels.cuda.runtime import device
+from warmslot.kernels.cuda.runtime import primitives as p
+from warmslot.kernels.cuda.runtime.compiler import device_function, registers, shared_start
+from warmslot.kernels.cuda.runtime.kernel import Floats, Ints, kernel
+from warmslot.kernels.cuda.runtime.storage import Storage
+from warmslot.kernels.interface import Capacity, RecurrentShape
+from warmslot.kernels.ops import DeltaNet
+
+MAX_HEAD_SIZE = 128
+WARP_COLUMNS = 16  # of S. Lane 4 * g + t has columns 4 * t on, four in all, of the rows 32 * j + 4 * g + i
+LANE_ROWS = MAX_HEAD_SIZE // 8
+STAGES, STAGE_BYTES = 8, 3 * WARP_COPY_BYTES  # a token's query; its key; its values, then the decay and the rate
+
+MIXED_COUNT, SEGMENT_COUNT, ROW_COUNT, FIRST_SEGMENT = range(4)
+SEGMENT_FIELDS = 8
+
+_LENGTH_EPS, _LN_2 = np.float32(1e-6), np.float32(math.log(2))
+_SMALL, _MINUS_HALF, _THIRD = np.float32(1 / 32), np.float32(-1 / 2), np.float32(1 / 3)
+_await_oldest = p.copy_waiter(STAGES - 2)
+
+
+class Advance(NamedTuple):
+    """What a launch does to one state."""
+
+    state: int
+    position: int  # of the first token that is not replayed
+    length: int
+    drafts: int
+    replayed: int
+    drafted_by: int  # the state whose kept rows those are
+
+
+class SegmentTable:
+    """The three counts; each segment's fields; the segment of each row of `mixed`; where each row is kept, or -1."""
+
+    def __init__(self, capacity: Capacity, allocate: device.Allocate) -> None:
+        self.draft_tokens, self.most_replayed = capacity.draft_tokens, capacity.sequences * capacity.draft_tokens
+        size = FIRST_SEGMENT + capacity.sequences * SEGMENT_FIELDS + 2 * capacity.batch_tokens + self.most_replayed
+        self.words = allocate(size, dtype=torch.int32)
+
+    def load(self, advances: Sequence[Advance]) -> None:
+        fields: list[int] = []
+        owners: list[int] = []
+        places: list[int] = []
+        for index, (state, position, length, drafts, replayed, drafted_by) in enumerate(advances):
+            kept = drafted_by * self.draft_tokens
+            fields += len(places), len(owners), position, state, replayed, kept, length - drafts, length
+            owners += [index] * (replayed + length)
+            places += [-1] * (length - drafts) + list(range(kept, kept + drafts))
+        words = [len(owners), len(advances), len(places), *fields, *owners, *places]
+        device.upload(self.words, np.array(words, np.int32))
+
+
+class Layer(NamedTuple):
+    """A row of `mixed` has the convolution's results, then four floats for each value head: its decay and its rate."""
+
+    segments: Ints
+    states: Floats  # from this layer's part of the first on
+    state_stride: int
+    kept: Floats  # this layer's rows of drafts
+    kept_stride: int
+    mixed: Floats
+    mixed_stride: int
+    channels: int
+    earlier: int  # inputs that the convolution keeps
+    key_heads: int
+    key_size: int
+    value_heads: int
+    value_size: int
+
+
+class _Stretch(NamedTuple):
+    """A segment as a kernel sees it. Its tokens count from the first replayed one."""
+
+    row: Any  # of the first that is not replayed
+    mixed_row: Any
+    has_past: Any
+    state: Any  # where that starts
+    replayed: Any
+    kept_row: Any
+    certain: Any
+    length: Any
+
+
+@device_function
+def _segment(layer: Any, index: Any) -> Any:
+    table, at = layer.segments, FIRST_SEGMENT + index * SEGMENT_FIELDS
+    row, mixed_row, position = p.load_int(table, at), p.load_int(table, at + 1), p.load_int(table, at + 2)
+    state, replayed, kept_row = p.load_int(table, at + 3), p.load_int(table, at + 4), p.load_int(table, at + 5)
+    certain, length = replayed + p.load_int(table, at + 6), replayed + p.load_int(table, at + 7)
+    return _Stretch(row, mixed_row, position > 0, state * layer.state_stride, replayed, kept_row, certain, length)
+
+
+@device_function
+def _input(x: Any, layer: Any, segment: Any, token: Any, column: Any, live: Any) -> Any:
+    """Tokens before the first are in the state."""
+    if token >= segment.replayed:
+        return fetch(x, segment.row + token - segment.replayed, column, live)
+    if token >= 0:
+        return p.load_4_floats(layer.kept, (segment.kept_row + token) * layer.kept_stride + column, live)
+    at = segment.state + (layer.earlier + token) * layer.channels + column
+    return p.load_4_floats(layer.states, at, live & segment.has_past)
+
+
+@device_function
+def _one_input(x: Any, layer: Any, segment: Any, token: Any, column: Any) -> Any:
+    return one_of(_input(x, layer, segment, token, column & -4, True), column)
+
+
+@device_function
+def _softplus(value: Any) -> Any:
+    """The hardware's logarithm is coarse near 1, which is where a head with a long memory needs it."""
+    t = p.exp2(p.mul(p.minimum(value, -value), LOG2_E))
+    series = p.mul(t, p.fma(t, p.fma(t, _THIRD, _MINUS_HALF), ONE))
+    return p.maximum(value, ZERO) + p.choose(t < _SMALL, series, p.mul(p.log2(ONE + t), _LN_2))
+
+
+@kernel(32 * HEADS_PER_BLOCK, lockstep=True)
+def convolve(x: Source, layer: Layer, taps: Floats, decay: Floats, time_bias: Floats) -> None:
+    """A warp has one head of one row of `mixed`."""
+    p.follow_previous_kernel()
+    (row, part, _), lane = p.block_index(), p.thread_index() & 31
+    head, segments = part * HEADS_PER_BLOCK + p.warp_index(), p.load_int(layer.segments, SEGMENT_COUNT)
+    value_head = head - 2 * layer.key_heads
+    if row >= p.load_int(layer.segments, MIXED_COUNT) or value_head >= layer.value_heads:
+        return
+    segment = _segment(layer, p.load_int(layer.segments, FIRST_SEGMENT + segments * SEGMENT_FIELDS + row))
+    token = row - segment.mixed_row
+    column = min(head, 2 * layer.key_heads) * layer.key_size + max(value_head, 0) * layer.value_size + 4 * lane
+    live, sums, tap = 4 * lane < (layer.key_size if value_head < 0 else layer.value_size), ZEROS, 0
+    while tap <= layer.earlier:
+        w, y = p.load_4_floats(taps, tap * layer.channels + column, live), sums
+        v = _input(x, layer, segment, token - layer.earlier + tap, column, live)
+        sums = p.fma(v[0], w[0], y[0]), p.fma(v[1], w[1], y[1]), p.fma(v[2], w[2], y[2]), p.fma(v[3], w[3], y[3])
+        tap += 1
+    four, at = silu(sums), row * layer.mixed_stride
+    factor = p.inverse_root(warp_sum(add_squares(ZERO, four)) + _LENGTH_EPS)
+    if head < layer.key_heads:
+        factor = p.mul(factor, p.inverse_root(np.float32(layer.key_size)))
+    p.store_4_floats(layer.mixed, at + column, times(four, factor if value_head < 0 else ONE), live)
+    if value_head >= 0:
+        b = layer.channels + layer.value_heads * layer.value_size + value_head
+        time = _one_input(x, layer, segment, token, b + layer.value_heads) + p.load_float(time_bias, value_head, True)
+        kept = p.exp2(p.mul(p.mul(p.load_float(decay, value_head, True), _softplus(time)), LOG2_E))
+        gates = kept, sigmoid(_one_input(x, layer, segment, token, b)), ZERO, ZERO
+        p.store_4_floats(layer.mixed, at + layer.channels + 4 * value_head, gates, lane == 0)
+
+
+@device_function
+def _keep_last_inputs(x: Any, layer: Any, segment: Any, first: Any, warps: Any) -> None:
+    """The oldest first, as after a short segment some only move."""
+    while first < layer.channels:
+        column, index = first + 4 * p.thread_index(), 0
+        while index < layer.earlier:
+            four = _input(x, layer, segment, segment.certain - layer.earlier + index, column, column < layer.channels)
+            at = segment.state + index * layer.channels + column
+            p.store_4_floats(layer.states, at, four, column < layer.channels)
+            index += 1
+        first += 128 * warps
+
+
+@device_function
+def _copy_token(stage: Any, layer: Any, row: Any, query: Any, last: Any, is_there: Any) -> None:
+    lane, at = p.thread_index(), row * layer.mixed_stride
+    if is_there:
+        address, key, live = stage + 16 * lane, query + layer.key_heads * layer.key_size, 4 * lane < layer.key_size
+        p.copy_async(address, layer.mixed, at + query, live)
+        p.copy_async(address + WARP_COPY_BYTES, layer.mixed, at + key, live)
+        p.copy_async(address + 2 * WARP_COPY_BYTES, layer.mixed, at + last, lane <= 4)
+    p.commit_copies()
+
+
+@device_function
+def _lane_rows(values: Any, address: Any) -> None:
+    for j in range(0, LANE_ROWS, 4):
+        four = p.shared_4_floats(address + 32 * j + 4 * (p.thread_index() & 28))
+        for i in range(4):
+            values[j + i] = four[i]
+
+
+@device_function
+def _times_memory(vector: Any, memory: Any) -> Any:
+    sums = ZEROS
+    for i in range(LANE_ROWS):
+        sums = add_times(sums, memory[i], vector[i])
+    a, b, c, d = sums
+    for bit in range(2, 5):
+        a, b = a + p.shuffle_xor(a, 1 << bit), b + p.shuffle_xor(b, 1 << bit)
+        c, d = c + p.shuffle_xor(c, 1 << bit), d + p.shuffle_xor(d, 1 << bit)
+    return a, b, c, d
+
+
+@device_function
+def _advance(memory: Any, stage: Any) -> Any:
+    query, key, rest = registers(LANE_ROWS, ZERO), registers(LANE_ROWS, ZERO), stage + 2 * WARP_COPY_BYTES
+    _lane_rows(key, stage + WARP_COPY_BYTES)
+    _lane_rows(query, stage)
+    values, gates = p.shared_4_floats(rest + 16 * (p.thread_index() & 3)), p.shared_4_floats(rest + 4 * WARP_COLUMNS)
+    for i in range(LANE_ROWS):
+        memory[i] = times(memory[i], gates[0])
+    change = times(add_times(values, _times_memory(key, memory), -ONE), gates[1])
+    for i in range(LANE_ROWS):
+        memory[i] = add_times(memory[i], change, key[i])
+    return _times_memory(query, memory)
+
+
+@kernel(32, lockstep=True)
+def recur(x: Source, layer: Layer, key_head_of: Floats, out: Floats) -> None:
+    """The grid is slices of a value, value heads, and segments. It also moves the convolution's inputs on."""
+    p.follow_previous_kernel()
+    (part, head, index), lane, ring = p.block_index(), p.thread_index(), shared_start()
+    if index >= p.load_int(layer.segments, SEGMENT_COUNT):
+        return
+    segment = _segment(layer, index)
+    row, length, has_past, state = segment.mixed_row, segment.length, segment.has_past, segment.state
+    width, own = layer.value_heads * layer.value_size, part * WARP_COLUMNS + 4 * (lane & 3)
+    at = state + layer.earlier * layer.channels + (head * layer.key_size + (lane & 28)) * layer.value_size + own
+    memory, rows_left = registers(LANE_ROWS, ZEROS), layer.key_size - (lane & 28)
+    for i in range(LANE_ROWS):
+        below = 32 * (i >> 2) + (i & 3)
+        memory[i] = p.load_4_floats(layer.states, at + below * layer.value_size, has_past & (below < rows_left))
+
+    column = head * layer.value_size + own
+    query = np.int64(p.load_float(key_head_of, head, True)) * layer.key_size + 4 * lane
+    last = layer.channels + (lane < 4) * (column - width) + (lane == 4) * 4 * head
+    for ahead in range(STAGES - 1):
+        _copy_token(ring + ahead * STAGE_BYTES, layer, row + ahead, query, last, ahead < length)
+    parts = layer.value_size >> 4
+    _keep_last_inputs(x, layer, segment, 128 * (head * parts + part), layer.value_heads * parts)
+
+    token = 0
+    while token < length:
+        _await_oldest()
+        p.sync_block()
+        ahead = token + STAGES - 1
+        _copy_token(ring + (ahead & STAGES - 1) * STAGE_BYTES, layer, row + ahead, query, last, ahead < length)
+        result = _advance(memory, ring + (token & STAGES - 1) * STAGE_BYTES)
+        is_new, new_row = token >= segment.replayed, segment.row + token - segment.replayed
+        p.store_4_floats(out, new_row * width + column, result, is_new & (lane < 4))
+        token += 1
+        if token == segment.certain:
+            first = p.opaque(at)
+            for i in range(LANE_ROWS):
+                below = 32 * (i >> 2) + (i & 3)
+                p.store_4_floats(layer.states, first + below * layer.value_size, memory[i], below < rows_left)
+
+
+@device_function
+def _keep_draft(x: Any, layer: Any, row: Any, part: Any) -> None:
+    table = layer.segments
+    places = FIRST_SEGMENT + p.load_int(table, SEGMENT_COUNT) * SEGMENT_FIELDS + p.load_int(table, MIXED_COUNT)
+    if row >= p.load_int(table, ROW_COUNT):
+        return
+    place, first, width = p.load_int(table, places + row), 4 * part * p.block_size(), layer.kept_stride
+    while place >= 0 and first < width:
+        column = first + 4 * p.thread_index()
+        p.store_4_floats(layer.kept, place * width + column, fetch(x, row, column, column < width), column < width)
+        first += 4 * p.block_size() * ((layer.value_heads + HEADS_PER_BLOCK - 1) // HEADS_PER_BLOCK)
+
+
+@kernel(32 * HEADS_PER_BLOCK, lockstep=True)
+def gated_norm(x: Source, layer: Layer, heads: Floats, weight: Floats, eps: float, out: Target) -> None:
+    """It also keeps the drafts' rows, now that the earlier ones have been replayed."""
+    p.follow_previous_kernel()
+    (row, part, _), channel = p.block_index(), 4 * (p.thread_index() & 31)
+    head = part * HEADS_PER_BLOCK + p.warp_index()
+    column, live = head * layer.value_size + channel, (channel < layer.value_size) & (head < layer.value_heads)
+    four = p.load_4_floats(heads, row * layer.value_heads * layer.value_size + column, live)
+    gates, weights = fetch(x, row, layer.channels + column, live), p.load_4_floats(weight, channel, live)
+    factor = norm_factor(warp_sum(add_squares(ZERO, four)), layer.value_size, eps)
+    put_4(out, row, column, products(products(times(four, factor), weights), silu(gates)), live)
+    if layer.kept_stride:
+        _keep_draft(x, layer, row, part)
+
+
+KERNELS = convolve, recur, gated_norm
+
+
+class Recurrence:
+    """One operation's weights and launches."""
+
+    def __init__(
+        self,
+        op: DeltaNet,
+        shape: RecurrentShape,
+        storage: Storage,
+        states: torch.Tensor,
+        kept: torch.Tensor,
+        table: SegmentTable,
+    ) -> None:
+        if (size := max(shape.key_size, shape.value_size)) > MAX_HEAD_SIZE:
+            raise ValueError(f"the GPU kernels take recurrent heads of at most {MAX_HEAD_SIZE} values, not {size}")
+        self._storage, self._eps, self._norm = storage, op.eps, storage.vector(op.norm)
+        self._key_head_of = storage.vector(np.array(op.key_head_of, np.float32))
+        vectors = {"taps": op.convolution.reshape(-1), "decay": op.decay, "time_bias": op.time_bias}
+        self._vectors: dict[str, Any] = {name: storage.vector(values) for name, values in vectors.items()}
+        mixed_stride, own = shape.channels + 4 * shape.value_heads, states.view(-1)[op.layer * shape.layer_floats :]
+        sizes = shape.channels, shape.taps - 1, shape.key_heads, shape.key_size, shape.value_heads, shape.value_size
+        drafts, draft_stride = (kept[op.layer], kept.shape[2]) if table.draft_tokens else (None, 0)
+        self._layer = Layer(table.words, own, states.shape[1], drafts, draft_stride, None, mixed_stride, *sizes)
+        self._table = table
+        storage.reserve("convolved", (storage.most_rows(op.x) + table.most_replayed) * mixed_stride)
+        storage.reserve("recalled", storage.most_rows(op.x) * op.out.width)
+
+    def launch(self, count: int, segments: int, x: Source, out: Target) -> None:
+        self.advance(count, segments, x)
+        grid, heads = (count, -(-self._layer.value_heads // HEADS_PER_BLOCK)), self._storage.scratch["recalled"]
+        gated_norm.launch(grid, x=x, layer=self._layer, heads=heads, weight=self._norm, eps=self._eps, out=out)
+
+    def advance(self, count: int, segments: int, x: Source) -> None:
+        layer, heads = self._layer._replace(mixed=self._storage.scratch["convolved"]), self._storage.scratch["recalled"]
+        rows = count + segments * self._table.draft_tokens
+        grid = rows, -(-(2 * layer.key_heads + layer.value_heads) // HEADS_PER_BLOCK)
+        convolve.launch(grid, x=x, layer=layer, **self._vectors)
+        slices = layer.value_size // WARP_COLUMNS, layer.value_heads, segments
+        recur.launch(slices, 32, STAGES * STAGE_BYTES, x=x, layer=layer, key_head_of=self._key_head_of, out=heads)

@@ -1,0 +1,60 @@
+"""The recurrent layers' part of the states, and which drafts each has yet to take in."""
+
+from collections.abc import Sequence
+
+import torch
+
+from warmslot.kernels.cuda.matmul.activations import Source
+from warmslot.kernels.cuda.recurrent.delta_net import Advance, Recurrence, SegmentTable
+from warmslot.kernels.cuda.runtime import device
+from warmslot.kernels.cuda.runtime.storage import Storage
+from warmslot.kernels.interface import Capacity, KvShape, Segment
+from warmslot.kernels.ops import DeltaNet
+
+
+class RecurrentStates:
+    """Each lies as in its image. With drafts, a spare one takes a state that must replay some to be read."""
+
+    def __init__(self, kv: KvShape, capacity: Capacity, allocate: device.Allocate) -> None:
+        self._shape, self._capacity, self.spare = kv.recurrent, capacity, capacity.states
+        self._table = table = SegmentTable(capacity, allocate)
+        count, width = capacity.states + bool(capacity.draft_tokens), -(-kv.recurrent.input_floats // 4) * 4
+        self.floats = allocate(count, kv.recurrent_bytes // 4, dtype=torch.float32)
+        self._kept = allocate(kv.recurrent.layers, table.most_replayed, width, dtype=torch.float32)
+        self._layers: list[Recurrence] = []
+        self._drafted: dict[int, range] = {}  # the positions of a state's kept rows
+
+    def add_layer(self, op: DeltaNet, storage: Storage) -> Recurrence:
+        self._layers.append(Recurrence(op, self._shape, storage, self.floats, self._kept, self._table))
+        return self._layers[-1]
+
+    def load(self, batch: Sequence[Segment]) -> None:
+        if not self._layers:
+            return
+        advances = []
+        for segment in batch:
+            state, drafts = segment.state, len(segment.checks)
+            if drafts > self._capacity.draft_tokens * (state < self._capacity.sequences):
+                raise ValueError(f"state {state} has no room for {drafts} drafts")
+            replayed = self.accepted(state, segment.position)
+            advances.append(Advance(state, segment.position, len(segment.tokens), drafts, replayed, state))
+        self._table.load(advances)
+        for state, position, length, drafts, *_ in advances:
+            self._drafted[state] = range(position + length - drafts, position + length)
+
+    def accepted(self, state: int, position: int) -> int:
+        """How many of its kept rows lie before the position."""
+        drafted = self._drafted.get(state, range(0))
+        return position - drafted.start if position - 1 in drafted else 0
+
+    def copy(self, source: int, target: int, position: int) -> None:
+        """The source keeps its drafts, so it may yet go on from another position."""
+        self.floats[target].copy_(self.floats[source])
+        if replayed := self.accepted(source, position):
+            self._table.load([Advance(target, position, 0, 0, replayed, source)])
+            for layer in self._layers:
+                layer.advance(0, 1, Source(None, 0))
+        self.forget_drafts(target)
+
+    def forget_drafts(self, state: int) -> None:
+        self._drafted.pop(state, None)

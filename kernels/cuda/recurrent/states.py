@@ -1,0 +1,87 @@
+"""The sequences' states on the device, and moving them within it and to and from the host."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from warmslot.kernels.cuda.attention.pool import Pool
+from warmslot.kernels.cuda.recurrent.recurrent_states import RecurrentStates
+from warmslot.kernels.cuda.runtime import device
+from warmslot.kernels.interface import Capacity, Image, KvShape, RingShape, Segment
+from warmslot.kernels.rings import Ring
+
+
+class PooledRing:
+    """Its pages are only moved here, so any 16-bit type may pass for f16."""
+
+    def __init__(self, shape: RingShape, capacity: Capacity, allocate: device.Allocate) -> None:
+        self.pool = Pool(shape.pages, shape.pool_pages(capacity), allocate)
+        self.ring = Ring(shape, capacity, self.pool.copy_page)
+
+
+class States:
+    def __init__(self, kv: KvShape, capacity: Capacity, allocate: device.Allocate) -> None:
+        self._kv, self._count, self.recurrent = kv, capacity.states, RecurrentStates(kv, capacity, allocate)
+        self.window, self.tail = (PooledRing(shape, capacity, allocate) for shape in (kv.window_ring, kv.tail_ring))
+        self._rings = [each for each in (self.window, self.tail) if each.pool.kv.layers]
+        self._written_at: dict[int, device.Moment] = {}
+
+    def require(self, states: Iterable[int]) -> None:
+        """A kernel would write past the end."""
+        for state in states:
+            if not 0 <= state < self._count:
+                raise ValueError(f"state {state} is not among the {self._count} that the program was built for")
+
+    def begin_step(self, batch: Sequence[Segment]) -> None:
+        if self._kv.has_state:
+            self.require(segment.state for segment in batch)
+        self.recurrent.load(batch)
+        for each in self._rings:
+            each.ring.begin_step(batch)
+
+    def end_step(self, batch: Sequence[Segment]) -> None:
+        """Once its tables are made."""
+        for each in self._rings:
+            each.ring.end_step(batch)
+
+    def note_writes(self, states: Iterable[int], end: device.Moment) -> None:
+        self._written_at.update(dict.fromkeys(states, end))
+
+    def copy(self, source: int, target: int, position: int) -> None:
+        self.require([source, target])
+        self.recurrent.copy(source, target, position)
+        for each in self._rings:
+            each.ring.share(source, target, position)
+        self.note_writes([target], device.Moment())
+
+    def read(self, state: int, position: int) -> bytes:
+        """Waits only for what writes this state, so that saving a copy does not leave the GPU idle."""
+        self.require([state])
+        floats = self.recurrent.floats[state]
+        if self.recurrent.accepted(state, position):
+            self.recurrent.copy(state, self.recurrent.spare, position)
+            floats = self.recurrent.floats[self.recurrent.spare]
+            device.Moment().wait()
+        elif moment := self._written_at.get(state):
+            moment.wait()
+        rows = [
+            each.pool.read_rows(page, count, offset)
+            for each in self._rings
+            for page, offset, count in each.ring.pieces(state, position)
+        ]
+        return b"".join([device.read_aside(floats).data, *rows])
+
+    def write(self, state: int, position: int, image: Image) -> None:
+        self.require([state])
+        data, at = memoryview(image).cast("B"), self._kv.recurrent_bytes
+        if len(data) != (size := self._kv.state_image_bytes(position)):
+            raise ValueError(f"the image of a state of {position} tokens has {size} bytes, not {len(data)}")
+        device.upload(self.recurrent.floats[state], np.frombuffer(data[:at], np.float32))
+        self.recurrent.forget_drafts(state)
+        for each in self._rings:
+            each.ring.renew(state, position)
+            for page, offset, count in each.ring.pieces(state, position):
+                end = at + count * each.pool.kv.token_bytes
+                each.pool.write_rows(page, offset, data[at:end], 0)
+                at = end
+        self.note_writes([state], device.Moment())

@@ -1,0 +1,52 @@
+"""Which operations can share a launch, because nothing else reads what passes between them."""
+
+from collections.abc import Iterator, Sequence
+
+from warmslot.kernels import ops
+from warmslot.kernels.cuda.matmul.activations import F32
+from warmslot.kernels.cuda.matmul.packing import input_form, packed_type
+from warmslot.kernels.ops import Buffer, Op
+
+
+def _inputs(op: Op) -> list[Buffer]:
+    named = [value for name, value in vars(op).items() if isinstance(value, Buffer) and name != "out"]
+    if isinstance(op, ops.Matmul | ops.SigmoidGate):
+        return [*named, op.out] if op.residual else named
+    return [*named, op.out] if isinstance(op, ops.Experts) else named
+
+
+def _readers(buffer: Buffer, later: Sequence[Op]) -> Iterator[Op]:
+    """Up to the operation that next writes it."""
+    for op in later:
+        if buffer in _inputs(op):
+            yield op
+        if getattr(op, "out", None) is buffer:
+            return
+
+
+def form_wanted(buffer: Buffer, later: Sequence[Op]) -> int:
+    """What only matmuls multiply is written in the 16 bits that they take."""
+    forms = set()
+    for op in _readers(buffer, later):
+        if isinstance(op, ops.Matmul) and op.out is not buffer:
+            weights = op.weights
+        elif isinstance(op, ops.Experts) and not op.on_host and buffer not in (op.scores, op.out):
+            weights = op.gate, op.up
+        else:
+            return F32
+        forms |= {input_form(packed_type(weight)) for weight in weights}
+    return forms.pop() if len(forms) == 1 else F32
+
+
+def next_takes_planes(product: Buffer, later: Sequence[Op]) -> bool:
+    """Whether the next operation can add up a matmul's planes itself. A norm and a rotation also store the sums."""
+    match later[0] if later else None:
+        case ops.RmsNorm(x=x) | ops.RopeStore(qkv=x):
+            return x is product
+        case ops.Gate(x=x) | ops.SelectSampled(x=x) | ops.DeltaNet(x=x) | ops.Experts(scores=x, on_host=False):
+            takes = x is product
+        case ops.SigmoidGate(x=x, gate=gate):
+            takes = product in (x, gate)
+        case _:
+            return False
+    return takes and _inputs(later[0]).count(product) == 1 and not any(_readers(product, later[1:]))

@@ -1,0 +1,168 @@
+"""The GPU as torch offers it: facts, memory, events and graphs. In the simulator, the host plays it."""
+
+import math
+import mmap
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+import torch
+from numpy.typing import NDArray
+
+from warmslot.kernels.cuda.runtime.compiler import SIMULATED
+from warmslot.kernels.errors import DeviceLostError
+
+DEVICE = torch.device("cpu" if SIMULATED else "cuda")
+
+Allocate = Callable[..., torch.Tensor]
+"""`zeros`, or something that only counts what it would take."""
+
+
+class DeviceInfo(NamedTuple):
+    name: str
+    capability: tuple[int, int]
+    free_bytes: int
+    total_bytes: int
+
+
+def describe() -> DeviceInfo | None:
+    """None if torch finds no GPU. Asking opens a CUDA context, whose memory then counts as used."""
+    if SIMULATED:
+        memory = psutil.virtual_memory()
+        return DeviceInfo("numba's CUDA simulator", (8, 0), memory.available, memory.total)
+    if not torch.cuda.is_available():
+        return None
+    torch.cuda.empty_cache()
+    return DeviceInfo(_properties().name, divmod(architecture(), 10), *torch.cuda.mem_get_info())
+
+
+@cache
+def _properties() -> Any:
+    return torch.cuda.get_device_properties(DEVICE)
+
+
+def architecture() -> int:
+    return _properties().major * 10 + _properties().minor
+
+
+def multiprocessors() -> int:
+    return 2 if SIMULATED else _properties().multi_processor_count
+
+
+def shared_bytes_per_block() -> int:
+    """The simulator has the least of any supported GPU."""
+    return 99 << 10 if SIMULATED else _properties().shared_memory_per_block_optin
+
+
+def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """In the simulator it takes memory only where it is touched."""
+    if not SIMULATED or 0 in shape:
+        return torch.zeros(shape, dtype=dtype, device=DEVICE)
+    mapping = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    return torch.frombuffer(mapping, dtype=dtype).view(shape)
+
+
+def pinned(*shape: int, dtype: torch.dtype) -> torch.Tensor:
+    """Host memory for a queued copy in either direction. torch does not hand it out again until the copy is done."""
+    return torch.empty(shape, dtype=dtype, pin_memory=not SIMULATED)
+
+
+def _staged(values: NDArray[Any]) -> torch.Tensor:
+    tensor = pinned(*values.shape, dtype=getattr(torch, values.dtype.name))
+    np.copyto(tensor.numpy(), values)
+    return tensor
+
+
+def upload(target: torch.Tensor, values: NDArray[Any]) -> None:
+    """Queues a copy to the start of `target`, without waiting for the device."""
+    target[: len(values)].copy_(_staged(values), non_blocking=True)
+
+
+def to_device(values: NDArray[Any]) -> torch.Tensor:
+    return _staged(values).to(DEVICE, non_blocking=True)
+
+
+def to_host(*sources: torch.Tensor) -> list[NDArray[Any]]:
+    """Waits for all the work queued so far, once."""
+    copies = [pinned(*source.shape, dtype=source.dtype).copy_(source, non_blocking=True) for source in sources]
+    Moment().wait()
+    return [copy.numpy() for copy in copies]
+
+
+def read_aside(source: torch.Tensor) -> NDArray[Any]:
+    """Copies to the host at once, on a stream of its own. Nothing that is still queued may write the source."""
+    with aside():
+        return pinned(*source.shape, dtype=source.dtype).copy_(source).numpy()
+
+
+def aside() -> AbstractContextManager[object]:
+    return nullcontext() if SIMULATED else torch.cuda.stream(_side_stream())
+
+
+@cache
+def _side_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+    """Of 16-bit matrices, to float32. torch has that only on a GPU."""
+    if SIMULATED:
+        torch.mm(a.float(), b.float(), out=out)
+    else:
+        torch.mm(a, b, torch.float32, out=out)
+
+
+def attend_causally(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """The queries belong to the last keys, and several heads of them may share a head of keys."""
+    if SIMULATED:
+        visible = torch.ones(queries.shape[2], keys.shape[2], dtype=torch.bool).tril(keys.shape[2] - queries.shape[2])
+        return torch.nn.functional.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
+    # What torch's `causal_lower_right` comes down to. That would import torch's compiler, and allocate a mask.
+    return torch.ops.aten._scaled_dot_product_flash_attention(queries, keys, values, is_causal=True)[0]
+
+
+class Moment:
+    """When the device gets past all the work queued so far."""
+
+    def __init__(self) -> None:
+        if SIMULATED:
+            self._time_s = time.perf_counter()
+        else:
+            self._event = torch.cuda.Event(enable_timing=True)
+            self._event.record()
+
+    def wait(self) -> None:
+        if not SIMULATED:
+            self._event.synchronize()
+
+    def seconds_since(self, earlier: "Moment") -> float:
+        return self._time_s - earlier._time_s if SIMULATED else earlier._event.elapsed_time(self._event) / 1e3
+
+
+@contextmanager
+def noticing_loss() -> Iterator[None]:
+    """A fault in a kernel spoils the context for good, and then even waiting fails. Other errors pass as they are."""
+    try:
+        yield
+    except RuntimeError as error:
+        try:
+            Moment().wait()
+        except RuntimeError:
+            cause = str(error).partition("\n")[0]
+            raise DeviceLostError(f"the GPU has failed ({cause}); `warmslot doctor` checks it") from error
+        raise
+
+
+def capture(launches: Callable[[], None]) -> Callable[[], None]:
+    """Runs the launches once, records them as a CUDA graph, and returns what replays it."""
+    if SIMULATED:
+        return launches
+    launches()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        launches()
+    return graph.replay

@@ -1,0 +1,88 @@
+"""A program's memory on the device: its rows, its weights and its scratch. Nothing is allocated after it is built."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from tqdm import tqdm
+
+from warmslot.kernels.cuda.matmul.activations import F32
+from warmslot.kernels.cuda.matmul.packing import Packed, Stack, pack, packed_shape, packed_type, stacks
+from warmslot.kernels.cuda.runtime.device import Allocate
+from warmslot.kernels.interface import Capacity
+from warmslot.kernels.ops import Buffer, Embed, Experts, HiddenStates, Matmul, Op, Vector
+from warmslot.kernels.weights import BLOCK
+
+
+def _padded(width: int) -> int:
+    return -(-width // BLOCK) * BLOCK
+
+
+def stride_of(buffer: Buffer) -> int:
+    return _padded(buffer.width)
+
+
+def stacks_of(program: Sequence[Op]) -> Iterator[Stack]:
+    """Those that it holds on the device."""
+    for op in program:
+        match op:
+            case Embed(table=table) if table:
+                yield (table,)
+            case Matmul():
+                yield from stacks(op.weights)
+            case Experts(on_host=False):
+                yield from [*stacks((op.gate, op.up)), (op.down,)]
+            case HiddenStates():
+                yield from stacks_of(op.ops)
+
+
+class Storage:
+    def __init__(self, capacity: Capacity, allocate: Allocate, lent: Mapping[Stack, Packed]) -> None:
+        """`lent` are the weights of another program."""
+        self._capacity, self._allocate, self._lent = capacity, allocate, dict(lent)
+        self._rows: dict[tuple[Buffer, int], torch.Tensor] = {}
+        self._packed: dict[Stack, Packed] = {}
+        self._vectors: list[tuple[Vector, torch.Tensor]] = []
+        self._scratch_words: dict[str, int] = {}
+        self.scratch: dict[str, torch.Tensor] = {}
+
+    def most_rows(self, buffer: Buffer) -> int:
+        return self._capacity.draws if buffer.sampled_only else self._capacity.batch_tokens
+
+    def rows(self, buffer: Buffer, form: int = F32) -> torch.Tensor:
+        if (buffer, form) not in self._rows:
+            dtype = torch.float32 if form == F32 else torch.int16
+            self._rows[buffer, form] = self._allocate(self.most_rows(buffer), stride_of(buffer), dtype=dtype)
+        return self._rows[buffer, form]
+
+    def packed(self, stack: Stack) -> Packed:
+        """Tied weights are held once."""
+        if stack in self._lent:
+            return self._lent[stack]
+        if stack not in self._packed:
+            data = self._allocate(*packed_shape(stack), dtype=torch.uint8)
+            self._packed[stack] = Packed(packed_type(stack[0]), sum(weight.rows for weight in stack), data)
+        return self._packed[stack]
+
+    @property
+    def weights(self) -> dict[Stack, Packed]:
+        return self._lent | self._packed
+
+    def vector(self, values: Vector) -> torch.Tensor:
+        self._vectors.append((values, tensor := self._allocate(_padded(len(values)), dtype=torch.float32)))
+        return tensor
+
+    def reserve(self, name: str, words: int) -> None:
+        """All who reserve one name share the memory, from one launch to the next."""
+        self._scratch_words[name] = max(words, self._scratch_words.get(name, 0))
+
+    def allocate_scratch(self) -> None:
+        self.scratch = {name: self._allocate(words, dtype=torch.float32) for name, words in self._scratch_words.items()}
+
+    def upload(self, show_progress: bool) -> None:
+        for values, tensor in self._vectors:
+            tensor[: len(values)] = torch.tensor(values)
+        total = sum(packed.data.nbytes for packed in self._packed.values())
+        with tqdm(None, "Loading weights", total, disable=not show_progress, delay=1, unit="B", unit_scale=True) as bar:
+            for stack, packed in self._packed.items():
+                for count in pack(stack, packed.data):
+                    bar.update(count)

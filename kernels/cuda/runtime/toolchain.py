@@ -1,0 +1,58 @@
+"""Assembles PTX into machine code, which needs no driver."""
+
+import hashlib
+import re
+from collections.abc import Callable
+
+from cuda.bindings import nvjitlink
+from warmslot.kernels.cuda.runtime import kernel_cache
+
+OVERLAP_ARCHITECTURE = 90
+"""The first on which a kernel can start before the one ahead of it has ended."""
+
+
+def entry_name(ptx: str) -> str:
+    [name] = re.findall(r"\.entry (\w+)", ptx)
+    return name
+
+
+def assemble(ptx: str, architecture: int) -> tuple[bytes, str]:
+    """The cubin, and the assembler's report."""
+    if architecture >= OVERLAP_ARCHITECTURE:
+        ptx = re.sub(r"\.target sm_\d+", f".target sm_{OVERLAP_ARCHITECTURE}", ptx)
+    else:
+        ptx = re.sub(r"griddepcontrol\.\w+;", "", ptx)
+    options, source = [f"-arch=sm_{architecture}", "-verbose", "-Xptxas=-v", "-no-cache"], ptx.encode()
+    linker = nvjitlink.create(len(options), options)
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel")
+        nvjitlink.complete(linker)
+        return _output(linker, "linked_cubin"), _output(linker, "info_log").decode()
+    except nvjitlink.nvJitLinkError as error:
+        raise RuntimeError(f"cannot assemble for sm_{architecture}: {_output(linker, 'error_log').decode()}") from error
+    finally:
+        nvjitlink.destroy(linker)
+
+
+def _output(linker: int, name: str) -> bytes:
+    output = bytearray(getattr(nvjitlink, f"get_{name}_size")(linker))
+    getattr(nvjitlink, f"get_{name}")(linker, output)
+    return bytes(output)
+
+
+def cached_ptx(name: str, make: Callable[[], str]) -> str:
+    return kernel_cache.cached(f"{name}.ptx", lambda: make().encode()).decode()
+
+
+def cached_cubin(name: str, ptx: str, architecture: int) -> bytes:
+    return kernel_cache.cached(_cubin_name(name, ptx, architecture), lambda: assemble(ptx, architecture)[0])
+
+
+def keep_cubin(name: str, ptx: str, architecture: int, cubin: bytes) -> None:
+    kernel_cache.write(_cubin_name(name, ptx, architecture), cubin)
+
+
+def _cubin_name(name: str, ptx: str, architecture: int) -> str:
+    """The name depends on the PTX too, because its entry point is named anew in every compilation."""
+    digest = hashlib.sha256(f"{nvjitlink.version()} {ptx}".encode()).hexdigest()[:8]
+    return f"{name}.{digest}.sm_{architecture}.cubin"

@@ -1,0 +1,217 @@
+"""The GPU sampler. One kernel copies the logits and notes each chunk's peak; in the next, a block samples each row."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from warmslot.kernels.cuda.runtime import device
+from warmslot.kernels.cuda.runtime.compiler import device_function
+from warmslot.kernels.cuda.runtime.kernel import Floats, Ints, kernel
+from warmslot.kernels.cuda.runtime.primitives import (
+    block_index,
+    block_size,
+    load_4_floats,
+    maximum,
+    store_4_floats,
+    thread_index,
+)
+from warmslot.kernels.cuda.sampling.block import MAX_THREADS, block_threads, thread_count
+from warmslot.kernels.cuda.sampling.candidates import (
+    CHUNK,
+    OUT,
+    TOKEN_BITS,
+    ZERO,
+    Candidates,
+    Row,
+    all_tokens,
+    highest,
+    limited,
+    log_of,
+    peak_of,
+    total_mass,
+)
+from warmslot.kernels.cuda.sampling.chain import apply_step
+from warmslot.kernels.cuda.sampling.selection import likeliest_first, portion, spare_list, token_reaching
+from warmslot.kernels.cuda.sampling.wire import (
+    HEADER_WORDS,
+    Answer,
+    Header,
+    Record,
+    answer_bounds,
+    integer,
+    most_answer_words,
+    most_request_words,
+    read_answers,
+    request_words,
+)
+from warmslot.kernels.sampler_io import Draw, Drawn, PackedDraws
+
+_COPY_THREADS = 64
+
+
+def _room(vocab_size: int) -> int:
+    return -(-vocab_size // (4 * CHUNK)) * 4 * CHUNK
+
+
+def _buffer_words(max_rows: int, vocab_size: int) -> tuple[int, ...]:
+    room = _room(vocab_size)
+    logits, lists = max_rows * (room + room // CHUNK), max_rows * 2 * room
+    return logits, lists, most_request_words(max_rows, vocab_size), most_answer_words(max_rows), max_rows
+
+
+class Sampler:
+    """Samples the first rows of `logits`, which it leaves unchanged. A step is `load`, `launch` and `fetch`.
+
+    Each only queues work on torch's current stream, so any number of steps can be in flight. `launch` alone belongs
+    in a graph. It also leaves each row's token in `tokens`.
+    """
+
+    def __init__(self, logits: torch.Tensor, vocab_size: int, allocate: device.Allocate = device.zeros) -> None:
+        max_rows, stride = logits.shape
+        assert stride % 4 == 0 and stride >= vocab_size
+        if vocab_size > 1 << TOKEN_BITS:
+            raise ValueError(f"the GPU samples from at most {1 << TOKEN_BITS} tokens, not {vocab_size}")
+        self._logits, self._vocab_size = logits, vocab_size
+        buffers = [allocate(words, dtype=torch.int32) for words in _buffer_words(max_rows, vocab_size)]
+        self._copies, self._lists, self._request, self._answers, self.tokens = buffers
+        self._packed = PackedDraws(max_rows, vocab_size)
+        self._draws: Sequence[Draw] = ()
+
+    def load(self, draws: Sequence[Draw]) -> None:
+        device.upload(self._request, request_words(draws, self._packed))
+        self._draws = tuple(draws)
+
+    def launch(self, rows: int) -> None:
+        """Serves any number of draws up to `rows`."""
+        room, threads = _room(self._vocab_size), block_threads(self._vocab_size)
+        shared: dict[str, Any] = {
+            "logits": self._logits,
+            "stride": self._logits.shape[1],
+            "vocab_size": self._vocab_size,
+            "room": room,
+            "copies": self._copies,
+            "request": self._request,
+        }
+        copy_threads = min(room // CHUNK, _COPY_THREADS)
+        _copy_logits.launch((-(-room // CHUNK // copy_threads), rows), copy_threads, **shared)
+        _sample_rows.launch(
+            (rows,),
+            threads,
+            **shared,
+            request_reals=self._request,
+            lists=self._lists,
+            answers=self._answers,
+            answer_reals=self._answers,
+            tokens=self.tokens,
+        )
+
+    def fetch(self) -> Callable[[], list[Drawn]]:
+        """Returns what reads this step's answers, once the device has done all that is queued so far."""
+        draws = self._draws
+        if not draws:
+            return list
+        words = device.pinned(answer_bounds(draws)[-1], dtype=torch.int32)
+        words.copy_(self._answers[: len(words)], non_blocking=True)
+        return lambda: read_answers(draws, words.numpy())
+
+
+@device_function
+def _copy_at(index: Any, room: int) -> Any:
+    return index * (room + room // CHUNK)
+
+
+@device_function
+def _copied(logit: Any, token: Any, vocab_size: int) -> Any:
+    return limited(logit) if token < vocab_size else OUT
+
+
+@kernel(_COPY_THREADS)
+def _copy_logits(logits: Floats, stride: int, vocab_size: int, room: int, copies: Floats, request: Ints) -> None:
+    block, index, _ = block_index()
+    chunk, peak = block * block_size() + thread_index(), OUT
+    if index >= request[0] or chunk * CHUNK >= room:
+        return
+    for offset in range(0, CHUNK, 4):
+        token = chunk * CHUNK + offset
+        raw = load_4_floats(logits, index * stride + token, token < vocab_size)
+        four = (
+            _copied(raw[0], token, vocab_size),
+            _copied(raw[1], token + 1, vocab_size),
+            _copied(raw[2], token + 2, vocab_size),
+            _copied(raw[3], token + 3, vocab_size),
+        )
+        store_4_floats(copies, _copy_at(index, room) + token, four, True)
+        peak = maximum(peak, highest(four))
+    copies[_copy_at(index, room) + room + chunk] = peak
+
+
+@kernel(MAX_THREADS)
+def _sample_rows(
+    logits: Floats,
+    stride: int,
+    vocab_size: int,
+    room: int,
+    copies: Floats,
+    request: Ints,
+    request_reals: Floats,
+    lists: Ints,
+    answers: Ints,
+    answer_reals: Floats,
+    tokens: Ints,
+) -> None:
+    index = block_index()[0]
+    if index >= request[0]:
+        return
+    row = Row(copies, _copy_at(index, room), lists, index * 2 * room, room)
+    header = Record(request, request_reals, 1 + index * HEADER_WORDS)
+    answer = Record(answers, answer_reals, integer(header, Header.ANSWER_AT))
+    links = integer(header, Header.STEP_COUNT)
+    reported_link = links if integer(header, Header.POST_SAMPLING) else 0
+
+    candidates, reported_peak, reported_log_mass = all_tokens(row), ZERO, ZERO
+    for link in range(links + 1):
+        if link == links:  # before the report, which overwrites what adaptive_p has left in the spare list
+            _draw(row, candidates, integer(header, Header.CHANCE), vocab_size, answer)
+        if link == reported_link and integer(header, Header.TOP_LOGPROBS) >= 0:
+            reported_peak, reported_log_mass = _report(row, candidates, integer(header, Header.TOP_LOGPROBS), answer)
+        if link < links:
+            candidates = apply_step(row, candidates, integer(header, Header.STEPS + link), header, vocab_size)
+
+    if thread_index() == 0:
+        tokens[index] = token = answers[answer.start + Answer.TOKEN]
+        raw = limited(logits[index * stride + token])
+        answer_reals[answer.start + Answer.RAW_LOGPROB] = raw - reported_peak - reported_log_mass
+
+
+@device_function
+def _draw(row: Row, candidates: Candidates, chance: Any, vocab_size: int, answer: Record) -> None:
+    """Writes the token that `chance` picks, and its logprobs among the candidates."""
+    peak = peak_of(row, candidates)
+    mass = total_mass(row, candidates, peak)
+    token = token_reaching(row, candidates, peak, portion(mass, chance) + 1)
+    token = min(token, vocab_size - 1)  # even if all are banned, the next step looks it up
+    if thread_index() == 0:
+        answer.words[answer.start + Answer.TOKEN] = token
+        answer.reals[answer.start + Answer.LOGPROB] = row.logits[row.logits_at + token] - peak - log_of(mass)
+        answer.words[answer.start + Answer.FORMER_LOGPROB] = row.lists[spare_list(row, candidates) + token]
+
+
+@device_function
+def _report(row: Row, candidates: Candidates, wanted: Any, answer: Record) -> tuple[Any, Any]:
+    """Writes the top logprobs. Returns the peak and the log of the mass, which turn a logit into a logprob."""
+    peak, count = peak_of(row, candidates), np.int64(0)
+    log_mass = log_of(total_mass(row, candidates, peak))
+    if wanted:
+        best = likeliest_first(row, candidates, wanted)
+        count = best.size
+        for place in range(thread_index(), count, thread_count()):
+            token, at = np.int64(row.lists[best.list_at + place]), answer.start + Answer.TOP + 2 * place
+            answer.words[at], answer.reals[at + 1] = token, row.logits[best.logits_at + token] - peak - log_mass
+    if thread_index() == 0:
+        answer.words[answer.start + Answer.TOP_COUNT] = count
+    return peak, log_mass
+
+
+KERNELS = _copy_logits, _sample_rows

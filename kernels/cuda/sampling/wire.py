@@ -1,0 +1,143 @@
+"""A step's draws and answers as 32-bit words, which cross to and from the device in one copy each.
+
+The request is the number of draws, a header for each, their edits as pairs of token and amount, then their masks. The
+answers are, for each draw, the `Answer` fields and then pairs of token and logprob.
+"""
+
+import math
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmslot.kernels.cuda.runtime.compiler import device_function
+from warmslot.kernels.sampler_io import MAX_STEPS, MIN_REPORTED_LOGPROB, Draw, Drawn, PackedDraws, Step, mask_words
+
+MAX_TOP = 1024
+SHARE_BITS = 31
+EDITING_STEPS = Step.DRY + 1
+
+
+class Header(IntEnum):
+    """Where a draw's fields lie."""
+
+    TOP_K = 0
+    MIN_KEEP = 1
+    TOP_LOGPROBS = 2
+    POST_SAMPLING = 3
+    STEP_COUNT = 4
+    XTC_FIRES = 5
+    TYPICAL_P = 6
+    TOP_P = 7
+    CHANCE = 8
+    REPEAT_PENALTY = 9
+    TOP_N_SIGMA = 10
+    MIN_P = 11
+    XTC_THRESHOLD = 12
+    TEMPERATURE = 13
+    DYNATEMP_RANGE = 14
+    DYNATEMP_EXPONENT = 15
+    MU = 16
+    ADAPTED_TARGET = 17
+    ANSWER_AT = 18
+    MASK_AT = 19  # 0: it has none
+    EDITS_AT = 20  # where the edits of each editing step start, then where the last end
+    STEPS = EDITS_AT + EDITING_STEPS + 1
+
+
+class Answer(IntEnum):
+    TOKEN = 0
+    LOGPROB = 1  # among what the chain left
+    RAW_LOGPROB = 2  # only if the draw asks for the model's own logprobs
+    FORMER_LOGPROB = 3  # only if the chain ends with adaptive_p: the logprob before that step
+    TOP_COUNT = 4
+    TOP = 5
+
+
+HEADER_WORDS = Header.STEPS + MAX_STEPS
+_INTEGERS = slice(Header.TOP_K, Header.TYPICAL_P)
+_SHARES = slice(Header.TYPICAL_P, Header.REPEAT_PENALTY)  # fractions of 2 ** SHARE_BITS
+_REALS = slice(Header.REPEAT_PENALTY, Header.ANSWER_AT)
+_COPIED_NAMES = [field.name.lower() for field in Header if field < Header.ANSWER_AT]
+_LARGEST_REAL = 2.0**126  # the sum of two is finite
+
+
+def most_request_words(rows: int, vocab_size: int) -> int:
+    return 1 + rows * (HEADER_WORDS + 2 * EDITING_STEPS * vocab_size + mask_words(vocab_size))
+
+
+def most_answer_words(rows: int) -> int:
+    return rows * (Answer.TOP + 2 * MAX_TOP)
+
+
+def answer_bounds(draws: Sequence[Draw]) -> list[int]:
+    """Where each draw's answer starts, then where the last ends."""
+    bounds = [0]
+    for draw in draws:
+        if draw.recipe.top_logprobs > MAX_TOP:
+            raise ValueError(f"at most {MAX_TOP} top logprobs can be listed, not {draw.recipe.top_logprobs}")
+        bounds.append(bounds[-1] + Answer.TOP + 2 * max(draw.recipe.top_logprobs, 0))
+    return bounds
+
+
+def request_words(draws: Sequence[Draw], packed: PackedDraws) -> NDArray[np.int32]:
+    """`packed` is scratch."""
+    packed.load(draws)
+    recipes, turns = packed.recipes[: len(draws)], packed.turns[: len(draws)]
+    edits_at, edit_count = 1 + len(draws) * HEADER_WORDS, turns["edit_bounds"].max(initial=0)
+    masks_at = edits_at + 2 * edit_count
+    words = np.empty(masks_at + packed.mask_end, np.int32)
+    words[0] = len(draws)
+
+    headers = words[1:edits_at].reshape(-1, HEADER_WORDS)
+    fields = np.transpose([(turns if name in (turns.dtype.names or ()) else recipes)[name] for name in _COPIED_NAMES])
+    headers[:, _INTEGERS] = fields[:, _INTEGERS]
+    headers[:, _SHARES] = np.fmax(np.fmin(fields[:, _SHARES], 1 - 2.0**-SHARE_BITS), 0) * 2**SHARE_BITS
+    headers.view(np.float32)[:, _REALS] = fields[:, _REALS].clip(-_LARGEST_REAL, _LARGEST_REAL)
+    headers[:, Header.ANSWER_AT] = answer_bounds(draws)[:-1]
+    headers[:, Header.MASK_AT] = np.where(turns["mask_start"] < 0, 0, masks_at + turns["mask_start"])
+    headers[:, Header.EDITS_AT : Header.STEPS] = edits_at + 2 * turns["edit_bounds"]
+    headers[:, Header.STEPS :] = recipes["steps"]
+
+    words[edits_at:masks_at:2] = packed.edit_tokens[:edit_count]
+    words.view(np.float32)[edits_at + 1 : masks_at : 2] = packed.edit_amounts[:edit_count]
+    words[masks_at:] = packed.masks[: packed.mask_end]
+    return words
+
+
+def read_answers(draws: Sequence[Draw], words: NDArray[np.int32]) -> list[Drawn]:
+    return [_read_answer(draw, words[start:]) for draw, start in zip(draws, answer_bounds(draws), strict=False)]
+
+
+def _read_answer(draw: Draw, words: NDArray[np.int32]) -> Drawn:
+    reals = words.view(np.float32)
+    token, logprob = int(words[Answer.TOKEN]), float(reals[Answer.LOGPROB])
+    is_reweighed = draw.recipe.steps[-1:] == (Step.ADAPTIVE_P,)
+    surprise = -(float(reals[Answer.FORMER_LOGPROB]) if is_reweighed else logprob) / math.log(2)
+    if draw.recipe.top_logprobs < 0:
+        return Drawn(token, None, (), surprise)
+    end = Answer.TOP + 2 * words[Answer.TOP_COUNT]
+    top = zip(words[Answer.TOP : end : 2].tolist(), reals[Answer.TOP + 1 : end : 2].tolist(), strict=True)
+    if draw.recipe.post_sampling:
+        return Drawn(token, logprob, tuple(entry for entry in top if entry[1] >= MIN_REPORTED_LOGPROB), surprise)
+    return Drawn(token, float(reals[Answer.RAW_LOGPROB]), tuple(top), surprise)
+
+
+class Record(NamedTuple):
+    """A header or an answer as a kernel sees it: two pointers to the same words, and where it starts."""
+
+    words: Any
+    reals: Any
+    start: int
+
+
+@device_function
+def integer(record: Record, field: int) -> Any:
+    return np.int64(record.words[record.start + field])
+
+
+@device_function
+def real(record: Record, field: int) -> Any:
+    return record.reals[record.start + field]

@@ -1,0 +1,258 @@
+"""The reference backend: each operation in a few lines of torch."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
+from functools import singledispatchmethod
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from warmslot.kernels import kv_codec, ops
+from warmslot.kernels.interface import BlockingProgram, Image, KvShape, Segment
+from warmslot.kernels.reference.attention import Cache
+from warmslot.kernels.reference.sampling import sample
+from warmslot.kernels.reference.state import State, delta_rule
+from warmslot.kernels.sampler_io import Drawn
+from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, QUANTISED, Layout, Weight
+
+NUMERICS_VERSION = 1
+"""Raise it with any change that can alter a bit of KV, since stored pages are named after it."""
+
+
+def as_floats(weight: Weight) -> Weight:
+    return Weight("f32", weight.rows, weight.columns, lambda: dequantise(weight).numpy().view(np.uint8))
+
+
+def dequantise(weight: Weight) -> torch.Tensor:
+    data = torch.tensor(weight.read())
+    if weight.type not in QUANTISED:
+        return data.view({"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}[weight.type]).float()
+    blocks = data.unflatten(1, (-1, BLOCK_BYTES[weight.type]))
+    layout = LAYOUTS.get(weight.type, Layout(()))
+    head = blocks[..., : layout.head_bytes].contiguous().view(torch.float16).float()[..., None]
+    stored = blocks[..., layout.head_bytes :]
+    levels = _levels(stored.long(), layout) if layout.planes else stored.view(torch.int8)
+    values = head[..., : layout.groups, :] * levels.unflatten(-1, (layout.groups, -1))
+    return (values + head[..., layout.groups :, :] if layout.has_offsets else values).flatten(1)
+
+
+def _levels(stored: torch.Tensor, layout: Layout) -> torch.Tensor:
+    codes, low_bits = torch.zeros(*stored.shape[:-1], BLOCK, dtype=torch.long), 0
+    for bits, plane in zip(layout.planes, stored.split([4 * bits for bits in layout.planes], -1), strict=True):
+        codes |= torch.cat([plane >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1) << low_bits
+        low_bits += bits
+    return torch.tensor(layout.table)[codes] if layout.table else codes - layout.zero
+
+
+def round_to_int8_blocks(x: torch.Tensor) -> torch.Tensor:
+    """What a quantised matmul makes of its input."""
+    blocks = x.unflatten(-1, (-1, BLOCK))
+    largest = blocks.abs().amax(-1, keepdim=True)
+    inverse = torch.tensor(127.0) / largest.clamp(min=1e-30)
+    return ((blocks * inverse).round() * largest / 127).flatten(-2)
+
+
+def round_to_int8_groups(x: torch.Tensor) -> torch.Tensor:
+    """What a Q8_0 matmul with 16-bit sums makes of its input; `cpu/quantise.py` says why, and adds in this order."""
+
+    def over_groups(values: torch.Tensor) -> torch.Tensor:
+        return values.sum(-4, keepdim=True).sum(-3, keepdim=True).sum(-1, keepdim=True)
+
+    blocks = x.unflatten(-1, (-1, 2, 2, 4, 2))
+    doubled = over_groups(blocks.abs()) + over_groups(blocks).abs()
+    units = torch.tensor(30.875) / doubled.amax(-2, keepdim=True).clamp(min=1e-30)
+    inverse = units * (2 * 124.875) / (doubled * units + (0.5 + 2**-10)).round()
+    return ((blocks * inverse).round() / inverse).flatten(-5)
+
+
+def rms_norm(x: torch.Tensor, weight: ops.Vector | None, eps: float) -> torch.Tensor:
+    return x if weight is None else x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps) * torch.tensor(weight)
+
+
+def rotate(heads: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
+    width = angles.shape[-1]
+    (a, b), (cos, sin) = heads[..., :width].chunk(2, -1), angles[:, None].chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, heads[..., width:]], -1)
+
+
+class ReferenceProgram(BlockingProgram):
+    def __init__(self, program: Sequence[ops.Op], kv: KvShape, *, has_short_sums: bool = False) -> None:
+        isa, sums = torch.backends.cpu.get_cpu_capability().lower(), "short" if has_short_sums else "long"
+        self.numerics = f"reference/{isa}/{sums}/{NUMERICS_VERSION}"
+        self._roundings = dict.fromkeys(QUANTISED, round_to_int8_blocks)
+        if has_short_sums:
+            self._roundings["q8_0"] = round_to_int8_groups
+        self._program, self._kv = program, kv
+        self._states: dict[int, State] = defaultdict(lambda: State(kv))
+        self._cache = Cache(kv, self._states)
+        self._values: dict[ops.Buffer, torch.Tensor] = {}
+        self._batch: Sequence[Segment] = ()
+        self._drawn: list[Drawn] = []
+
+    def compute(self, batch: Sequence[Segment]) -> list[Drawn]:
+        self._batch, self._drawn = batch, []
+        for segment in batch:
+            self._states[segment.state].reject_drafts(segment.position)
+        for op in self._program:
+            if not isinstance(op, ops.HiddenStates):
+                self._apply(op)
+        return self._drawn
+
+    def fetch_states(self) -> Callable[[], NDArray[np.float32]]:
+        states = self._program[-1]
+        assert isinstance(states, ops.HiddenStates)
+        for op in states.ops:
+            self._apply(op)
+        return self._values[states.out].numpy
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._cache.pages[target] = self._cache.pages[source].copy()
+
+    def read_rows(self, page: int, count: int) -> bytes:
+        return self._cache.image(page, count)
+
+    def write_rows(self, page: int, offset: int, image: Image, shift: int = 0) -> None:
+        if shift:
+            frequencies = {op.out: op.frequencies for op in self._program if isinstance(op, ops.RopeAngles)}
+            stores = [op for op in self._program if isinstance(op, ops.RopeStore) and not op.in_ring]
+            of_layers = {op.layer: frequencies[op.angles] for op in stores}
+            each = [of_layers.get(layer, np.zeros(0, np.float32)) for layer in range(self._kv.layers)]
+            image = kv_codec.shifted(self._kv, image, each, shift)
+        rows = np.frombuffer(image, np.uint8).reshape(-1, self._kv.token_bytes)
+        self._cache.pages[page][offset : offset + len(rows)] = rows
+
+    def copy_state(self, source: int, target: int, position: int) -> None:
+        self._states[target] = deepcopy(self._states[source])
+        self._states[target].reject_drafts(position)
+
+    def read_state(self, state: int, position: int) -> bytes:
+        return self._states[state].image(position)
+
+    def write_state(self, state: int, position: int, image: Image) -> None:
+        self._states[state].load(position, image)
+
+    def read(self, buffer: ops.Buffer, rows: int) -> NDArray[np.float32]:
+        return self._values[buffer][:rows].numpy().copy()
+
+    def write(self, buffer: ops.Buffer, values: NDArray[np.float32]) -> None:
+        self._values[buffer] = torch.tensor(values)
+
+    def close(self) -> None:
+        self._cache.pages.clear()
+
+    def _rows(self) -> list[tuple[Segment, int]]:
+        return [(segment, segment.position + i) for segment in self._batch for i in range(len(segment.tokens))]
+
+    def _by_segment(self, rows: torch.Tensor) -> Iterable[tuple[Segment, torch.Tensor]]:
+        return zip(self._batch, rows.split([len(segment.tokens) for segment in self._batch]), strict=True)
+
+    def _input_of(self, weight: Weight, x: torch.Tensor) -> torch.Tensor:
+        return self._roundings[weight.type](x) if weight.type in QUANTISED else x
+
+    @singledispatchmethod
+    def _apply(self, op: ops.Op) -> None:
+        raise TypeError(f"no twin for {type(op).__name__}")
+
+    @_apply.register
+    def _embed(self, op: ops.Embed) -> None:
+        tokens = [token for segment in self._batch for token in segment.tokens]
+        out = dequantise(op.table)[tokens] if op.table else torch.zeros(len(tokens), op.out.width)
+        for segment, own in self._by_segment(out):
+            if segment.inserted:
+                own[segment.inserted.indexes.tolist()] = torch.tensor(segment.inserted.rows)
+        self._values[op.out] = out
+
+    @_apply.register
+    def _rms_norm(self, op: ops.RmsNorm) -> None:
+        self._values[op.out] = rms_norm(self._values[op.x], op.weight, op.eps)
+
+    @_apply.register
+    def _matmul(self, op: ops.Matmul) -> None:
+        x = self._values[op.x]
+        out = torch.cat([self._input_of(w, x) @ dequantise(w).T for w in op.weights], 1)
+        if op.residual:
+            out += self._values[op.out]
+        self._values[op.out] = out if op.bias is None else out + torch.tensor(op.bias)
+
+    @_apply.register
+    def _gate(self, op: ops.Gate) -> None:
+        opener, value = self._values[op.x].chunk(2, 1)
+        self._values[op.out] = torch.nn.functional.silu(opener) * value
+
+    @_apply.register
+    def _sigmoid_gate(self, op: ops.SigmoidGate) -> None:
+        out = self._values[op.x] * self._values[op.gate].sigmoid()
+        self._values[op.out] = out + self._values[op.out] if op.residual else out
+
+    @_apply.register
+    def _experts(self, op: ops.Experts) -> None:
+        x, scores, count = self._values[op.x], self._values[op.scores], op.scores.width
+        chosen = scores.sort(dim=1, descending=True, stable=True).indices[:, : op.used]
+        shares = scores.gather(1, chosen).softmax(1) if op.renormalises else scores.softmax(1).gather(1, chosen)
+        weights = (op.gate, op.up, op.down)
+        matrices = [dequantise(weight).unflatten(0, (count, -1)) for weight in weights]
+
+        def apply(part: int, experts: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+            out = torch.einsum("roc,rc->ro", matrices[part][experts], self._input_of(weights[part], x))
+            return out + torch.tensor(op.biases[part]).view(count, -1)[experts] if op.biases else out
+
+        out = self._values[op.out].clone()
+        for experts, share in zip(chosen.T, shares.T, strict=True):
+            gate, up = apply(0, experts, x), apply(1, experts, x)
+            if op.limit:
+                gate, up = gate.clamp(max=op.limit), up.clamp(-op.limit, op.limit) + 1
+            out += share[:, None] * apply(2, experts, gate * (op.alpha * gate).sigmoid() * up)
+        self._values[op.out] = out
+
+    @_apply.register
+    def _delta_net(self, op: ops.DeltaNet) -> None:
+        out = []
+        for segment, own in self._by_segment(self._values[op.x]):
+            state, certain = self._states[segment.state], len(own) - len(segment.checks)
+            if not segment.position:
+                state.recurrent[op.layer] = 0
+            for count, rows in enumerate([own[:certain], *own[certain:, None]], certain - 1):
+                if count >= certain:
+                    earlier = state.before_drafts.setdefault(segment.position + count, state.recurrent.clone())
+                    earlier[op.layer] = state.recurrent[op.layer]
+                heads, gates = delta_rule(op, self._kv.recurrent, state.recurrent[op.layer], rows)
+                out.append(rms_norm(heads, op.norm, op.eps).flatten(1) * torch.nn.functional.silu(gates))
+        self._values[op.out] = torch.cat(out)
+
+    @_apply.register
+    def _rope_angles(self, op: ops.RopeAngles) -> None:
+        positions = torch.tensor([[float(position)] * len(op.frequencies) for _, position in self._rows()])
+        for segment, own in self._by_segment(positions):
+            if op.axes and segment.coordinates is not None:
+                own[:] = torch.tensor(segment.coordinates[:, op.axes])
+        angles = positions * torch.tensor(op.frequencies)
+        self._values[op.out] = torch.cat([angles.cos(), angles.sin()], 1) * op.gain
+
+    @_apply.register
+    def _rope_store(self, op: ops.RopeStore) -> None:
+        heads, angles = self._values[op.qkv].unflatten(1, (-1, self._kv.head_size)), self._values[op.angles]
+        queries, keys, values = heads.split([op.heads, self._kv.kv_heads, self._kv.kv_heads], 1)
+        queries[:] = rotate(rms_norm(queries, op.query_norm, op.eps), angles)
+        keys = rotate(rms_norm(keys, op.key_norm, op.eps), angles)
+        if self._cache.spreads(op)[0]:
+            queries[:] = torch.tensor(kv_codec.spread(queries.numpy()))
+        for segment, own in self._by_segment(torch.stack([keys, values], 1)):
+            self._cache.store(op, segment, own.numpy().transpose(1, 2, 0, 3))
+
+    @_apply.register
+    def _attention(self, op: ops.Attention) -> None:
+        queries = self._values[op.qkv].unflatten(1, (-1, self._kv.head_size))[:, : op.heads]
+        self._values[op.out] = torch.cat([self._cache.attend(op, *each) for each in self._by_segment(queries)])
+
+    @_apply.register
+    def _select_sampled(self, op: ops.SelectSampled) -> None:
+        ends = np.cumsum([len(segment.tokens) for segment in self._batch])
+        rows = [row for end, each in zip(ends, self._batch, strict=True) for row in range(end - len(each.draws), end)]
+        self._values[op.out] = self._values[op.x][rows]
+
+    @_apply.register
+    def _sample(self, op: ops.Sample) -> None:
+        draws = [draw for segment in self._batch for draw in segment.draws]
+        self._drawn = [sample(logits, draw) for logits, draw in zip(self._values[op.logits], draws, strict=True)]

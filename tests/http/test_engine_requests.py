@@ -1,0 +1,100 @@
+"""What requests become, where no answer would show it."""
+
+import itertools
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+
+from warmslot.api.app_state import MAX_UNSTREAMED_SHIFTED_TOKENS, Service
+from warmslot.api.dialects.chat import ChatReply
+from warmslot.api.dialects.chat_body import ChatBody, to_chat
+from warmslot.api.http.tenants import accepted_key, tenant_of
+from warmslot.api.pipeline.events import Choice
+from warmslot.kernels.interface import Capacity
+from warmslot.models.model import open_model
+from warmslot.requests import ContextShift, Output
+from warmslot.settings import DiskSettings, Settings
+
+DISK = DiskSettings(folder="anywhere")
+PLAIN = "{% for m in messages %}{{ m.role }} says {{ m.content | trim }}. {% endfor %}"
+SYSTEM_IN_LAST_TURN = (
+    "{% for m in messages[1:] %}[{% if loop.last %}{{ messages[0].content }}: {% endif %}{{ m.content }}]{% endfor %}"
+)
+
+
+def chat(*turns):
+    roles = {"s": "system", "u": "user", "a": "assistant"}
+    return [{"role": roles[turn[0]], "content": turn[2:]} for turn in turns]
+
+
+def reply_to(tiny_model, body, **settings):
+    settings = Settings(model=str(tiny_model), **settings)
+    runtime = SimpleNamespace(new_job_id=itertools.count().__next__)
+    service = Service(settings, open_model(settings), Capacity(512, 2, 2048, 32), runtime)
+    body = msgspec.convert({"messages": chat("u hi")} | body, ChatBody)
+    return ChatReply(to_chat(service, b"", body), body)
+
+
+async def jobs_of(reply):
+    return await reply.service.jobs(reply.request, b"")
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "shared"),
+    [
+        (None, chat("s rules", "u hello"), "<|im_start|>system\nrules<|im_end|>\n<|im_start|>user\n"),
+        (None, chat("u files", "u 0 or 1", "a 1", "u why"), "<|im_start|>user\nfiles<|im_end|>\n<|im_start|>user\n"),
+        (None, chat("s rules", "a hello", "u hello"), ""),
+        (PLAIN, chat("s rules", "u  0", "a yes", "u more"), "system says rules. user says "),
+        (SYSTEM_IN_LAST_TURN, chat("s rules", "u X"), "[rules: "),
+        (SYSTEM_IN_LAST_TURN, chat("s rules", "u X", "a Y", "u Z"), "["),
+        ("{{ raise_exception('no') if messages | length < 2 else 'yes' }}", chat("u X", "a Y", "u Z"), ""),
+    ],
+)
+async def test_the_anchor_is_where_the_opening_question_begins(tiny_model, template, messages, shared):
+    reply = reply_to(tiny_model, {"messages": messages}, chat_template=template, disk=DISK)
+    (job,) = await jobs_of(reply)
+    assert reply.service.model.tokenizer.decode(job.prompt[: job.anchor_tokens]) == shared
+
+
+@pytest.mark.parametrize(
+    ("settings", "body", "max_tokens", "shift"),
+    [
+        ({"context_shift": False}, {"n_keep": 5}, -1, None),
+        ({"keep_tokens": 7}, {"stream": True}, -1, ContextShift(7, 0)),
+        ({"keep_tokens": 7}, {"n_keep": -1, "n_discard": 3, "max_tokens": 9}, 9, ContextShift(2, 3)),
+        ({}, {}, MAX_UNSTREAMED_SHIFTED_TOKENS, ContextShift(0, 0)),
+        ({"max_tokens": -2}, {}, -1, None),
+        ({"max_tokens": -2}, {"max_tokens": 9}, 9, ContextShift(0, 0)),
+    ],
+)
+async def test_how_a_reply_meets_the_end_of_its_context(tiny_model, settings, body, max_tokens, shift):
+    settings = {"context_shift": True, "chat_template": "{{ 12 }}"} | settings
+    (job,) = await jobs_of(reply_to(tiny_model, body, **settings))
+    assert (job.max_tokens, job.context_shift) == (max_tokens, shift)
+
+
+@pytest.mark.parametrize(("body", "tokens"), [({}, 256), ({"n_cache_reuse": 0}, 0), ({"cache_prompt": False}, 0)])
+async def test_a_request_can_decline_cache_reuse(tiny_model, body, tokens):
+    (job,) = await jobs_of(reply_to(tiny_model, body, cache_reuse=256))
+    assert job.cache_reuse == tokens
+
+
+async def test_a_prompt_is_not_called_cached_because_a_later_choice_computed_it(tiny_model):
+    reply = reply_to(tiny_model, {"n": 2}, chat_template="{{ 12345 }}")
+    for job, cached_tokens in zip(await jobs_of(reply), (4, 1), strict=True):
+        reply.choices.append(Choice(job.id, job, "", (), reply.service.model.tokenizer))
+        reply.choices[-1].advance(Output(job.id, 0, cached_tokens, 5, 1.0, 0.0, 70, None, (), "limit"))
+    assert reply.usage()["prompt_tokens_details"] == {"cached_tokens": 1}
+    assert ((timings := reply.measures()["timings"])["cache_n"], timings["prompt_n"]) == (1, 4)
+
+
+def test_no_two_pairs_of_key_and_salt_are_one_tenant():
+    parts = ["", "a", "b", "ab", "a\0", "\0b", "é", "\udce9"]
+    assert len({tenant_of(*pair) for pair in itertools.product(parts, parts)}) == len(parts) ** 2
+
+
+def test_only_an_accepted_key_names_the_tenant():
+    assert accepted_key({"Authorization": "Bearer wrong", "X-Api-Key": "b"}, ["a", "b"]) == "b"
+    assert accepted_key({"Authorization": "Bearer a"}, []) == ""

@@ -1,0 +1,210 @@
+"""Each CPU kernel against its torch twin, on awkward sizes."""
+
+from contextlib import closing, contextmanager
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from tests.kernels.parts import ALL_TYPES, TYPES, floats, random_weight
+from tests.logits import any_draw
+from warmslot.kernels import ops
+from warmslot.kernels.cpu.runner import CpuProgram
+from warmslot.kernels.interface import Capacity, Inserted, KvShape, Segment
+from warmslot.kernels.ops import Buffer
+from warmslot.kernels.reference.runner import ReferenceProgram, dequantise, round_to_int8_blocks, round_to_int8_groups
+from warmslot.kernels.weights import LAYOUTS, Weight
+
+ANY_KV = KvShape(1, 1, 16)
+CAPACITY = Capacity(batch_tokens=700, sequences=4, context_tokens=1024, pages=40)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@contextmanager
+def twins(program, kv=ANY_KV):
+    with closing(CpuProgram(program, kv, CAPACITY, threads=3)) as cpu:
+
+        def compare(batch, inputs, out, tolerance=1e-5):
+            rows = sum(bool(s.draw) if out.sampled_only else len(s.tokens) for s in batch)
+            for backend in cpu, reference:
+                for buffer, values in inputs.items():
+                    backend.write(buffer, values)
+                backend.run(batch)
+            np.testing.assert_allclose(cpu.read(out, rows), reference.read(out, rows), rtol=tolerance, atol=tolerance)
+
+        reference = ReferenceProgram(program, kv, has_short_sums=cpu.has_short_sums)
+        yield compare
+
+
+def rows_of(count, position=0):
+    return [Segment([0] * count, position, range(16))]
+
+
+@pytest.mark.parametrize("kind", ALL_TYPES)
+def test_embed(rng, kind):
+    out = Buffer(96)
+    with twins([ops.Embed(random_weight(rng, kind, 77, 96), out)]) as compare:
+        compare([Segment(range(77), 0, [0, 1])], {}, out, tolerance=0)
+
+
+@pytest.mark.parametrize("has_table", [True, False])
+def test_inserted_rows(rng, has_table):
+    out, indexes = Buffer(96), np.int32([0, 3, 4] if has_table else range(6))
+    with twins([ops.Embed(random_weight(rng, "f16", 77, 96) if has_table else None, out)]) as compare:
+        for _ in range(2):
+            picture = Segment(range(6), 0, [0], inserted=Inserted(indexes, floats(rng, len(indexes), 96)))
+            compare(rows_of(2) * has_table + [picture, picture], {}, out, tolerance=0)
+        if has_table:
+            compare(rows_of(14), {}, out, tolerance=0)
+
+
+@pytest.mark.parametrize("kind", ALL_TYPES)
+@pytest.mark.parametrize(("rows", "columns"), [(1, 32), (77, 96), (320, 1056)])
+def test_matmul(rng, kind, rows, columns):
+    x, out = Buffer(columns), Buffer(rows)
+    with twins([ops.Matmul(x, (random_weight(rng, kind, rows, columns),), out)]) as compare:
+        for tokens in [*range(1, 14), 23, 37, 128, 259]:
+            compare(rows_of(tokens), {x: floats(rng, tokens, columns)}, out)
+
+
+@pytest.mark.parametrize("residual", [False, True])
+def test_matmul_of_mixed_types_with_a_bias(rng, residual):
+    kinds = [("q8_0", 16), ("q8_0", 48), ("f16", 1), ("q6_h", 48), ("q5_1", 1), ("q4_1", 5), ("q4_0", 40), ("f16", 3)]
+    x, out = Buffer(64), Buffer(sum(rows for _, rows in kinds))
+    weights = tuple(random_weight(rng, kind, rows, 64) for kind, rows in kinds)
+    with twins([ops.Matmul(x, weights, out, floats(rng, out.width), residual)]) as compare:
+        compare(rows_of(7), {x: floats(rng, 7, 64), out: floats(rng, 7, out.width)}, out)
+
+
+@pytest.mark.parametrize(("kind", "byte"), [("q8_0", 0x80), ("q8_0", 0x7F), ("q4_0", 0xFF), ("q4_0", 0x00)])
+def test_extreme_quantised_products_do_not_saturate(rng, kind, byte):
+    data = np.full((32, 34 if kind == "q8_0" else 18), byte, np.uint8)
+    data[:, :2] = np.array([1], np.float16).view(np.uint8)
+    x, out = Buffer(32), Buffer(32)
+    with twins([ops.Matmul(x, (Weight(kind, 32, 32, lambda: data),), out)]) as compare:
+        compare(rows_of(3), {x: np.repeat(np.float32([[1], [-1], [0]]), 32, 1)}, out)
+        # Values of one sign, some of which all round upwards, and which lie in one group or in all.
+        near_ties = 15.5 + rng.random((600, 32), np.float32) / 8
+        near_ties[200:] *= rng.random((400, 32)) < np.repeat([0.2, 0.7], 200)[:, None]
+        for sign in 1, -1:
+            compare(rows_of(600), {x: sign * near_ties}, out)
+
+
+@pytest.mark.parametrize("kind", LAYOUTS)
+def test_no_code_of_a_layout_saturates(kind):
+    """Each row of the weights repeats one byte."""
+    layout = LAYOUTS[kind]
+    data = np.repeat(np.arange(256, dtype=np.uint8)[:, None], layout.block_bytes, 1)
+    data[:, : layout.head_bytes].view(np.float16)[:] = 2**-8
+    x, out = Buffer(32), Buffer(256)
+    with twins([ops.Matmul(x, (Weight(kind, 256, 32, lambda: data),), out)]) as compare:
+        compare(rows_of(3), {x: np.repeat(np.float32([[1], [-1], [0]]), 32, 1)}, out)
+
+
+@pytest.mark.parametrize(("outliers", "most"), [(1, 2.1), (30, 0.75)])
+def test_rounding_in_groups_against_rounding_in_blocks(rng, outliers, most):
+    """It is coarser on normal noise, and finer where a block has an outlier."""
+    x = torch.tensor(floats(rng, 500, 32))
+    x[:, 5] *= outliers
+    assert (round_to_int8_groups(x) - x).norm() < most * (round_to_int8_blocks(x) - x).norm()
+
+
+@pytest.mark.parametrize("kind", TYPES)
+def test_the_twin_reads_weights_as_gguf_does(rng, kind):
+    weight = random_weight(rng, kind, 5, 64)
+    expected = gguf.dequantize(weight.read(), gguf.GGMLQuantizationType[kind.upper()])
+    np.testing.assert_array_equal(dequantise(weight), expected)
+
+
+@pytest.mark.parametrize("kind", ALL_TYPES)
+def test_a_matmul_gives_a_row_the_same_bits_in_any_tile(rng, kind):
+    x, out, values = Buffer(96), Buffer(429), floats(rng, 150, 96)  # each thread has more panels than streams
+    with closing(CpuProgram([ops.Matmul(x, (random_weight(rng, kind, 429, 96),), out)], ANY_KV, CAPACITY, 2)) as cpu:
+        results = set()
+        for count in [*range(1, 14), 150]:
+            cpu.write(x, values[-count:])
+            cpu.run(rows_of(count))
+            results.add(cpu.read(out, count)[-1].tobytes())
+    assert len(results) == 1
+
+
+def test_rms_norm(rng):
+    x, out = Buffer(96), Buffer(96)
+    with twins([ops.RmsNorm(x, floats(rng, 96), 1e-5, out)]) as compare:
+        compare(rows_of(4), {x: floats(rng, 4, 96) * np.float32([[0], [1e-3], [1], [1e4]])}, out)
+
+
+def test_gate(rng):
+    x, out = Buffer(192), Buffer(96)
+    with twins([ops.Gate(x, out)]) as compare:
+        compare(rows_of(4), {x: floats(rng, 4, 192) * np.float32([[0], [1], [10], [200]])}, out)
+
+
+@pytest.mark.parametrize("residual", [False, True])
+@pytest.mark.parametrize("columns", [1, 96])
+def test_sigmoid_gate(rng, columns, residual):
+    x, gate, out = Buffer(96), Buffer(columns), Buffer(96)
+    with twins([ops.SigmoidGate(x, gate, out, residual)]) as compare:
+        gates = floats(rng, 4, columns) * np.float32([[0], [1], [10], [200]])
+        compare(rows_of(4), {x: floats(rng, 4, 96), gate: gates, out: floats(rng, 4, 96)}, out)
+
+
+@pytest.mark.parametrize("axes", [(), (0, 1, 2) * 7 + (0, 0, 1)])
+def test_rope_angles(rng, axes):
+    out = Buffer(48)
+    picture = Segment([0] * 4, 9, [0], coordinates=rng.integers(99, size=(4, 3), dtype=np.int32))
+    with twins([ops.RopeAngles(rng.random(24, np.float32), 1.2, out, axes)]) as compare:
+        compare([*rows_of(5), picture, *rows_of(1, 1000)], {}, out)
+        compare(rows_of(10, 3), {}, out)
+
+
+def test_select_sampled(rng):
+    x, out, draw = Buffer(96), Buffer(96, sampled_only=True), any_draw(8)
+    batch = [Segment([0] * 3, 0, [0], draw), Segment([0] * 2, 0, [1]), Segment([0], 0, [2], draw)]
+    with twins([ops.SelectSampled(x, out)]) as compare:
+        compare(batch, {x: floats(rng, 6, 96)}, out, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "rotated", "window", "normed", "has_sinks"),
+    [
+        (9, 3, 64, 64, 0, False, False),
+        (2, 2, 16, 16, 0, True, False),
+        (7, 1, 80, 80, 100, False, False),
+        (4, 2, 128, 128, 300, True, False),
+        (2, 1, 48, 48, 1, False, False),
+        (4, 1, 256, 64, 0, True, False),
+        (4, 2, 32, 10, 128, False, True),
+    ],
+)
+def test_rope_and_paged_attention(rng, heads, kv_heads, head_size, rotated, window, normed, has_sinks):
+    qkv, angles, out = Buffer((heads + 2 * kv_heads) * head_size), Buffer(rotated), Buffer(heads * head_size)
+    norms = [1 + floats(rng, head_size) / 4 if normed else None for _ in "qk"]
+    program = [
+        ops.RopeAngles(rng.random(rotated // 2, np.float32), 1.0, angles),
+        ops.RopeStore(qkv, angles, 1, heads, *norms, 1e-6),
+        ops.Attention(qkv, 1, heads, out, window, sinks=3 * floats(rng, heads) if has_sinks else None),
+    ]
+    pages, lengths = rng.permutation(40).reshape(4, 10).tolist(), [0, 0, 0, 0]
+    with twins(program, KvShape(2, kv_heads, head_size)) as compare:
+        for step in [(1, 63, 255, 300), (1, 1, 1, 1), (17, 1, 1, 211), (1, 2, 270, 1), (1, 1, 1, 1)]:
+            batch = [Segment([0] * count, *where) for count, *where in zip(step, lengths, pages, strict=True)]
+            # A key that differs in its last bit may round to the other f16.
+            compare(batch, {qkv: floats(rng, sum(step), qkv.width)}, out, tolerance=2e-3)
+            lengths = [length + count for length, count in zip(lengths, step, strict=True)]
+
+
+def test_values_round_to_f16_as_torch_rounds_them(rng):
+    """With a window of one, attention returns the token's own value."""
+    qkv, angles, out = Buffer(48), Buffer(16), Buffer(16)
+    program = [ops.RopeStore(qkv, angles, 0, 1), ops.Attention(qkv, 0, 1, out, window=1)]
+    values = np.zeros((200, 48), np.float32)
+    values[:, 32:] = floats(rng, 200, 16) * np.logspace(-9, 6, 200, dtype=np.float32)[:, None]
+    values[0, 32:36] = 1 + 2**-11, 1 + 3 * 2**-11, 2**-25, 3 * 2**-25
+    with twins(program) as compare:
+        compare(rows_of(200), {qkv: values, angles: np.zeros((200, 16), np.float32)}, out, tolerance=0)

@@ -1,0 +1,64 @@
+"""What the front end settles with a replica's node, and what it takes for an actor's death."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from ray.exceptions import OutOfMemoryError
+
+from warmslot.actors.device import Loadout
+from warmslot.actors.supervision.calls import survives
+from warmslot.actors.supervision.resources import Seat
+from warmslot.actors.supervision.supervisor import Fleet
+from warmslot.errors import StartupError
+from warmslot.kernels.interface import Capacity
+from warmslot.loading import devices
+from warmslot.loading.builder import host_memory
+from warmslot.settings import Settings, Stage
+
+NODE = {"NodeID": "a", "Resources": {"CPU": 2}}
+PARTS = {"config": "model", "drafter": SimpleNamespace(config="small"), "vision": SimpleNamespace(digest=b"1")}
+
+
+@pytest.fixture
+def fleet(monkeypatch):
+    monkeypatch.setattr(Fleet, "_new_scheduler", lambda _: None)
+    fleet = Fleet(None, None, Settings(replicas=2), None, None)
+    fleet._weights, fleet._seat = SimpleNamespace(**PARTS), Seat("CPU", 1)
+    return fleet
+
+
+def loadout(share_bytes=0, **parts):
+    settings = replace(Settings(), host_share_bytes=share_bytes)
+    return Loadout(SimpleNamespace(**PARTS | parts), settings, Capacity(64, 1, 64, 1), 0)
+
+
+@pytest.mark.parametrize(
+    ("parts", "name"), [({"drafter": None}, "drafter"), ({"vision": SimpleNamespace(digest=b"2")}, "projector")]
+)
+def test_a_node_with_another_drafter_or_projector_is_refused(fleet, parts, name):
+    with pytest.raises(StartupError, match=f"its {name} is missing, or not the one"):
+        fleet.agreed(loadout(**parts), NODE)
+
+
+def test_a_restarted_replica_gets_the_share_of_memory_that_its_node_had_at_first(fleet):
+    for share_bytes in (1000, 400):
+        fleet.agreed(loadout(share_bytes), NODE)
+    assert host_memory(fleet.settings_on(NODE)).available_bytes == 1000
+    assert fleet.settings_on(NODE | {"NodeID": "b"}).host_share_bytes == 0
+
+
+async def test_a_kill_by_rays_memory_monitor_is_a_death():
+    async def killed():
+        raise OutOfMemoryError("the node is low on memory")
+
+    assert not await survives(killed())
+
+
+async def test_a_check_of_the_gpu_that_does_not_end_is_killed(monkeypatch):
+    monkeypatch.setattr(devices, "CHECK_TIMEOUT_S", 0.001)
+    before = psutil.Process().children()
+    with pytest.raises(StartupError, match="checking the GPU did not end within"):
+        await devices._admit(None, Settings(stages=(Stage(range(1)),)))
+    assert psutil.Process().children() == before

@@ -1,0 +1,58 @@
+"""What the cache needs to know of the bytes of KV and of states."""
+
+import numpy as np
+
+from warmslot.kernels.interface import Image, KvShape
+from warmslot.kernels.kv_codec import Bytes, sides
+from warmslot.kernels.kv_format import BLOCK_CHANNELS, KvType, code_bits, is_grouped, is_quantised
+from warmslot.speculative.layout import HIDDEN_TYPE, DraftedKv, row_parts, state_parts
+
+_F16_EXPONENT, _BF16_EXPONENT = 0x7C00, 0x7F80
+
+
+def target_of(kv: KvShape) -> KvShape:
+    return kv.target if isinstance(kv, DraftedKv) else kv
+
+
+def can_shift(kv: KvShape) -> bool:
+    """Whether all that is kept of a sequence is the keys and values of every token, in pages or in a tail."""
+    if isinstance(kv, DraftedKv) and (kv.hidden_size or kv.drafter.has_state):
+        return False
+    return not (kv.recurrent.layers or kv.ring_layers)
+
+
+def are_rows_finite(kv: KvShape, image: Image) -> bool:
+    """Codes are always sound, so it looks only at floats. With no layers given, all is f16."""
+    if not kv.layers:
+        return _is_finite(np.frombuffer(image, np.uint8), _F16_EXPONENT)
+    return all(
+        _is_finite(_floats(kind, rows, part.head_size), _BF16_EXPONENT if kind == "bf16" else _F16_EXPONENT)
+        for part, own in row_parts(kv, image)
+        if part.layers
+        for kind, rows in zip(part.format.types, sides(part, own), strict=True)
+    )
+
+
+def is_state_finite(kv: KvShape, image: Image, position: int) -> bool:
+    parts, hidden = state_parts(kv, image, position)
+    for part, own in parts:
+        floats, start = np.frombuffer(own, "<f4", part.recurrent_bytes // 4), part.recurrent_bytes
+        if not np.isfinite([floats.min(initial=0), floats.max(initial=0)]).all():
+            return False
+        for ring in part.rings:
+            if not are_rows_finite(ring.pages, own[start : (start := start + ring.image_bytes(position))]):
+                return False
+    return bool(np.isfinite(np.frombuffer(hidden, HIDDEN_TYPE)).all())
+
+
+def _floats(kind: KvType, rows: Bytes, head_size: int) -> Bytes:
+    if is_grouped(kind):
+        return rows[..., head_size * code_bits(kind) // 8 :]
+    if is_quantised(kind):
+        blocks = head_size // BLOCK_CHANNELS
+        return rows.reshape(*rows.shape[:-1], blocks, rows.shape[-1] // blocks)[..., :2]
+    return rows
+
+
+def _is_finite(halves: Bytes, exponent: int) -> bool:
+    return bool((halves.view("<u2") & exponent).max(initial=0) != exponent)

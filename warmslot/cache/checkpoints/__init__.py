@@ -1,0 +1,1 @@
+"""Checkpoints, which are copies of the state that cannot be rewound."""

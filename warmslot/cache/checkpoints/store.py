@@ -1,0 +1,281 @@
+"""Copies of the state that cannot be rewound, on the device and in RAM. docs/checkpoints.md has the rules."""
+
+import heapq
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import NamedTuple
+
+from warmslot.cache.checkpoints.keys import Place, worths
+from warmslot.cache.hashes import FULL_PAGE, TOKEN_BYTES
+from warmslot.cache.messages import Tier
+from warmslot.cache.paged.prefix_tree import Node
+from warmslot.cache.paged.region import Region
+from warmslot.cache.paged.tiers import PageCache
+from warmslot.kernels.interface import Image, KvShape
+from warmslot.kernels.paging import PAGE_TOKENS
+
+MAX_MOVED_BYTES = 32 << 20
+"""Once a step has carried this much between the device and RAM, the next state waits for the next step."""
+
+DOUBLINGS_PER_TURNOVER = 8
+PROMPT_END_SHARE = 0.75
+
+
+class CheckpointSettings(NamedTuple):
+    kv: KvShape = KvShape(0, 0, 0)
+    per_sequence: int = 0  # 0: none are taken
+    step_tokens: int = 0  # not above 0: none at intervals
+    ram_bytes: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Checkpoint:
+    """A fleeting one lies only on the device, and is dropped when its state is needed. A lasting one moves to RAM."""
+
+    place: Place
+    state: int | None = None
+    image: bytes | None = None
+    is_lasting: bool = False
+    is_branch: bool = False
+    ends_prompt: bool = False
+    is_stored: bool = False  # on the disk
+    holders: int = 0  # runs that keep it on the device
+    keepers: int = 0  # runs and saves for which it may outlast its pages
+    worth: float = 1.0
+    used_at: int = 0
+
+    @property
+    def position(self) -> int:
+        return self.place.position
+
+
+class Reach(NamedTuple):
+    """Of a prompt in the cache."""
+
+    tokens: int  # whose KV is there
+    checkpoint: Checkpoint | None  # the last among them
+
+    @property
+    def position(self) -> int:
+        return self.checkpoint.position if self.checkpoint else 0
+
+
+class Checkpoints:
+    """The program's calls take effect in order, so a state can be given to another while a step still uses it."""
+
+    def __init__(
+        self, cache: PageCache, settings: CheckpointSettings, states: range, regions: Callable[[], list[Region]]
+    ) -> None:
+        self.program = cache.program
+        self.settings = settings
+        self.ram_bytes = 0
+        self.clock = 0  # counts those that have become lasting
+        self._cache = cache
+        self._regions = regions
+        self._free = list(states)
+        self._by_parent: dict[bytes, dict[bytes, Checkpoint]] = {}  # then by name
+        self._on_device: dict[Checkpoint, None] = {}  # least recently used first
+        self._in_ram: dict[Checkpoint, None] = {}
+        self._doubtful: dict[Checkpoint, None] = {}  # whose last page may not be in the tree
+        self._needs_sweep = False
+        self._moved_bytes = 0
+        cache.after_removal = self._doubt
+
+    def __iter__(self) -> Iterator[Checkpoint]:
+        return (checkpoint for siblings in self._by_parent.values() for checkpoint in siblings.values())
+
+    @property
+    def can_move(self) -> bool:
+        return self._moved_bytes < MAX_MOVED_BYTES
+
+    @property
+    def can_take_state(self) -> bool:
+        return bool(self._free) or self.can_move
+
+    def start_step(self) -> None:
+        self._moved_bytes = 0
+        self.sweep()
+
+    def at(self, place: Place) -> Checkpoint | None:
+        return self._by_parent.get(place.key.parent, {}).get(place.key.name)
+
+    def along(self, parents: Iterable[bytes], packed: bytes) -> list[Checkpoint]:
+        """In order."""
+        siblings = (self._by_parent[parent] for parent in parents if parent in self._by_parent)
+        found = (each for named in siblings for each in named.values() if each.place.is_on(packed))
+        return sorted(found, key=attrgetter("position"))
+
+    def reach(self, root: bytes, packed: bytes) -> Reach:
+        nodes, tokens = self._cache.tree.match(root, packed)
+        pages = tokens // PAGE_TOKENS
+        parents = [root, *(node.key.name for node in nodes[:pages])]
+        rest = packed[pages * FULL_PAGE : (pages + 1) * FULL_PAGE]
+        tokens = max(tokens, pages * PAGE_TOKENS + self._in_private_page(parents[-1], rest))
+        return Reach(tokens, next(reversed(self.along(parents, packed[: tokens * TOKEN_BYTES])), None))
+
+    def take_state(self) -> int | None:
+        """None if runs hold them all."""
+        if not self._free:
+            unheld = [checkpoint for checkpoint in self._on_device if not checkpoint.holders]
+            if not unheld:
+                return None
+            self._evict(min(unheld, key=lambda each: (each.is_lasting, each.image is None)))
+        return heapq.heappop(self._free)
+
+    def give_back(self, state: int) -> None:
+        heapq.heappush(self._free, state)
+
+    def add(self, place: Place, state: int) -> Checkpoint:
+        """Takes the state over. A new checkpoint is fleeting."""
+        checkpoint = self.at(place) or Checkpoint(place)
+        self._by_parent.setdefault(place.key.parent, {})[place.key.name] = checkpoint
+        self._doubtful[checkpoint] = None
+        if checkpoint.state is None:
+            self._place(checkpoint, state, checkpoint.image)
+        else:
+            self.give_back(state)
+        return checkpoint
+
+    def load(self, place: Place, image: Image) -> Checkpoint | None:
+        """From a file."""
+        if (checkpoint := self.at(place)) is None:
+            if (state := self.take_state()) is None:
+                return None
+            self.program.write_state(state, place.position, image)
+            checkpoint = self.add(place, state)
+        self.make_lasting(checkpoint)
+        return checkpoint
+
+    def make_lasting(self, checkpoint: Checkpoint) -> None:
+        if not checkpoint.is_lasting:
+            self.clock += 1
+            checkpoint.is_lasting, checkpoint.worth, checkpoint.used_at = True, checkpoint.position, self.clock
+            self._place(checkpoint, checkpoint.state, checkpoint.image)
+
+    def thin(self, sequence: Sequence[Checkpoint]) -> None:
+        """Values the checkpoints of a sequence anew, and drops those beyond its limit."""
+        kept = [checkpoint for checkpoint in sequence if checkpoint.is_lasting]
+        while True:
+            values = worths([each.position for each in kept], [each.is_branch for each in kept])
+            # Regenerating starts here, however many its reply has left behind it.
+            for index in [index for index, each in enumerate(kept) if each.ends_prompt][-1:]:
+                values[index] = max(values[index], kept[index].position * PROMPT_END_SHARE)
+            for checkpoint, worth in zip(kept, values, strict=True):
+                checkpoint.worth, checkpoint.used_at = worth, self.clock
+            if len(kept) <= self.settings.per_sequence:
+                return
+            self._drop(kept.pop(values.index(min(values))))
+
+    def let_go(self, checkpoint: Checkpoint, stays: bool = False) -> None:
+        """Unless it `stays`, a fleeting one goes with its last holder."""
+        checkpoint.holders -= 1
+        if not stays and not checkpoint.is_lasting:
+            self._drop(checkpoint)
+
+    def restore(self, checkpoint: Checkpoint, state: int) -> None:
+        checkpoint.used_at = self.clock
+        if checkpoint.state is not None:
+            self.program.copy_state(checkpoint.state, state, checkpoint.position)
+            self._on_device[checkpoint] = self._on_device.pop(checkpoint)
+        elif checkpoint.image is not None:
+            self.program.write_state(state, checkpoint.position, checkpoint.image)
+            self._moved_bytes += len(checkpoint.image)
+
+    def image(self, checkpoint: Checkpoint) -> bytes | None:
+        """None if it is gone. One that has to be read is kept in RAM too, where it would go next."""
+        if checkpoint.image is None and checkpoint.state is not None:
+            image = self.program.read_state(checkpoint.state, checkpoint.position)
+            if checkpoint.is_lasting and self._make_room(checkpoint):
+                self._place(checkpoint, checkpoint.state, image)
+            return image
+        return checkpoint.image
+
+    def announce_everything(self) -> None:
+        for checkpoint in self:
+            if checkpoint.is_lasting:
+                self._announce(checkpoint, "ram" if checkpoint.state is None else "device")
+
+    def note_change(self) -> None:
+        """A region has given up private pages, or a keeper a checkpoint."""
+        self._needs_sweep = True
+
+    def sweep(self) -> None:
+        """Drops those whose pages are gone. It cannot be done at once, since a page may just be changing hands."""
+        if not self._needs_sweep:
+            return
+        self._needs_sweep = False
+        tree = self._cache.tree
+        for checkpoint in [each for each in self._doubtful if not each.holders and not each.keepers]:
+            parent, tokens = checkpoint.place.key.parent, checkpoint.place.tokens
+            count = len(tokens) // TOKEN_BYTES
+            if tree.closest(parent, tokens)[1] == count if count else tree.named(parent):
+                del self._doubtful[checkpoint]
+            elif not count or self._in_private_page(parent, tokens) < count:
+                self._drop(checkpoint)
+
+    def _in_private_page(self, parent: bytes, tokens: bytes) -> int:
+        return max(region.unsealed_match(parent, tokens) for region in self._regions())
+
+    def _doubt(self, node: Node) -> None:
+        for parent in (node.key.parent, node.key.name):
+            if siblings := self._by_parent.get(parent):
+                self._doubtful.update(dict.fromkeys(siblings.values()))
+                self._needs_sweep = True
+
+    def _evict(self, checkpoint: Checkpoint) -> None:
+        """From the device."""
+        image = checkpoint.image
+        if image is None and checkpoint.is_lasting and self._make_room(checkpoint):
+            assert checkpoint.state is not None
+            image = self.program.read_state(checkpoint.state, checkpoint.position)
+            self._moved_bytes += len(image)
+        self._place(checkpoint, None, image)
+
+    def _make_room(self, newcomer: Checkpoint) -> bool:
+        """In RAM, at the cost of those that are worth less. A turnover of the tier divides a worth by 256."""
+        room_bytes = self.settings.ram_bytes - self.settings.kv.state_image_bytes(newcomer.position)
+        if room_bytes < 0:
+            return False
+        doublings_per_tick = DOUBLINGS_PER_TURNOVER / (len(self._in_ram) + len(self._on_device))
+        while self.ram_bytes > room_bytes:
+            victim = min(
+                [*self._in_ram, newcomer], key=lambda each: math.log2(each.worth) + each.used_at * doublings_per_tick
+            )
+            if victim is newcomer:
+                return False
+            self._place(victim, victim.state, None)
+        return True
+
+    def _drop(self, checkpoint: Checkpoint) -> None:
+        """One that is held becomes fleeting."""
+        if checkpoint.is_lasting:
+            checkpoint.is_lasting = False
+            self._announce(checkpoint, None)
+        self._place(checkpoint, checkpoint.state if checkpoint.holders else None, None)
+
+    def _place(self, checkpoint: Checkpoint, state: int | None, image: bytes | None) -> None:
+        """Every change of tier goes through here. In neither, it is forgotten."""
+        if checkpoint.state is not None and state is None:
+            self.give_back(checkpoint.state)
+        self.ram_bytes += len(image or b"") - len(checkpoint.image or b"")
+        checkpoint.state, checkpoint.image = state, image
+        for tier, content in ((self._on_device, state), (self._in_ram, image)):
+            if content is None:
+                tier.pop(checkpoint, None)
+            else:
+                tier[checkpoint] = None
+        is_gone = state is None and image is None
+        if checkpoint.is_lasting:
+            self._announce(checkpoint, None if is_gone else "ram" if state is None else "device")
+        if is_gone:
+            checkpoint.is_lasting = False
+            self._doubtful.pop(checkpoint, None)
+            name, parent, _ = checkpoint.place.key
+            del self._by_parent[parent][name]
+            if not self._by_parent[parent]:
+                del self._by_parent[parent]
+
+    def _announce(self, checkpoint: Checkpoint, tier: Tier | None) -> None:
+        self._cache.announce(checkpoint.place.key.parent + checkpoint.place.tokens + b".", tier)

@@ -1,0 +1,1 @@
+"""The disk tier of the prefix cache, and slot files."""

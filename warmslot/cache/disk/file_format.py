@@ -1,0 +1,106 @@
+"""The file of a page or a checkpoint, and the preamble that it shares with slot files. docs/disk.md has the layouts."""
+
+import os
+import stat
+import struct
+from collections.abc import Container, Iterable
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from xxhash import xxh3_128
+from xxhash import xxh3_128_digest as checksum
+
+from warmslot.cache.checkpoints.keys import is_checkpoint
+from warmslot.cache.hashes import FULL_PAGE, TOKEN_BYTES, PageKey, page_key
+
+VERSION = 1
+CHECKSUM_BYTES = 16
+
+_MAGIC, _CHECKPOINT_MAGIC = b"WSLOTPAG", b"WSLOTCHK"
+_PREAMBLE = struct.Struct("<8sIi")  # magic, version, and its complement: damage must not pass for a later version
+_FIELDS = struct.Struct(f"<32sIIQ{FULL_PAGE}s16s")  # parent, depth, token count, image bytes, tokens, image checksum
+HEADER_BYTES = _PREAMBLE.size + _FIELDS.size + CHECKSUM_BYTES
+
+
+class DamagedError(Exception):
+    pass
+
+
+class UnknownVersionError(Exception):
+    """Its argument is the version."""
+
+
+class PageHeader(NamedTuple):
+    key: PageKey
+    depth: int  # how many pages come before it
+    image_bytes: int
+    image_checksum: bytes
+
+    def encode(self) -> bytes:
+        _, parent, tokens = self.key
+        count = len(tokens) // TOKEN_BYTES
+        fields = _FIELDS.pack(parent, self.depth, count, self.image_bytes, tokens, self.image_checksum)
+        return preamble(_CHECKPOINT_MAGIC if is_checkpoint(tokens) else _MAGIC, VERSION) + fields + checksum(fields)
+
+
+def preamble(magic: bytes, version: int) -> bytes:
+    return _PREAMBLE.pack(magic, version, ~version)
+
+
+def check_preamble(file: BinaryIO, magics: Container[bytes], versions: Container[int]) -> int:
+    """Answers the version."""
+    found_magic, found_version, complement = _PREAMBLE.unpack(read_exactly(file, _PREAMBLE.size))
+    if found_magic not in magics or complement != ~found_version:
+        raise DamagedError("its header is damaged")
+    if found_version not in versions:
+        raise UnknownVersionError(found_version)
+    return int(found_version)
+
+
+def joint_checksum(parts: Iterable[bytes | memoryview]) -> bytes:
+    digest = xxh3_128()
+    for part in parts:
+        digest.update(part)
+    return digest.digest()
+
+
+def read_exactly(file: BinaryIO, count: int) -> bytes:
+    if len(data := file.read(count)) < count:
+        raise DamagedError("it is truncated")
+    return data
+
+
+def open_plain_file(path: Path) -> BinaryIO:
+    """Follows no link, and does not hang on a pipe."""
+    if not stat.S_ISREG(path.lstat().st_mode):
+        raise DamagedError("it is not a plain file")
+    return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK))
+
+
+def create_private_file(path: Path) -> BinaryIO:
+    return open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
+def read_header(file: BinaryIO, name: bytes) -> PageHeader:
+    check_preamble(file, (_MAGIC, _CHECKPOINT_MAGIC), [VERSION])
+    fields = read_exactly(file, _FIELDS.size)
+    if read_exactly(file, CHECKSUM_BYTES) != checksum(fields):
+        raise DamagedError("its header is damaged")
+    parent, depth, count, image_bytes, tokens, image_checksum = _FIELDS.unpack(fields)
+    key = page_key(parent, tokens[: count * TOKEN_BYTES])
+    if key.name != name:
+        raise DamagedError("it holds another page")
+    if os.fstat(file.fileno()).st_size != HEADER_BYTES + image_bytes:
+        raise DamagedError("it has the wrong length")
+    return PageHeader(key, depth, image_bytes, image_checksum)
+
+
+def read_page(path: Path, name: bytes, into: memoryview) -> int:
+    """Fills the start of `into` with the image, and answers its length."""
+    with open_plain_file(path) as file:
+        header = read_header(file, name)
+        with into[: header.image_bytes] as image:  # released, as a view that a traceback holds would pin shared memory
+            file.readinto(image)  # type: ignore[attr-defined]
+            if checksum(image) != header.image_checksum:
+                raise DamagedError("its checksum is wrong")
+    return header.image_bytes

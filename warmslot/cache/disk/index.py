@@ -1,0 +1,222 @@
+"""The disk tier's index: the tree of stored pages, and what each is worth keeping. SQLite shares it between processes.
+
+Worth is a base-2 logarithm on a clock that counts half-lives, so that the order of two pages changes only when one of
+them is used, and an SQL index can keep it.
+"""
+
+import math
+import sqlite3
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from warmslot.cache.checkpoints.keys import Place, is_checkpoint
+from warmslot.cache.disk.file_format import HEADER_BYTES
+from warmslot.cache.hashes import TOKEN_BYTES, PageKey, page_key
+from warmslot.kernels.paging import PAGE_TOKENS
+
+HALF_LIFE_S = 6 * 3600
+MAX_HITS = 64  # so that a page which was popular once is stale after six half-lives
+BASE_BYTES = 128 << 10  # what an empty index, its journal and the folder may take
+
+_VERSION = 1
+_BLOCK_BYTES = 4096
+_ROW_BYTES = 4096  # a page's share of the index, of a journal as large as the index, and of the directory
+_ATTENTION_TOKENS = 32768  # about where a token's attention costs as much as the rest of it
+_BUSY_TIMEOUT_S = 2
+_NAMES_PER_QUERY = 500
+_LARGE_CACHE_KIB = 128 << 10
+
+_SCHEMA = """
+PRAGMA auto_vacuum = FULL;
+BEGIN;
+CREATE TABLE pages (
+    name BLOB PRIMARY KEY, parent BLOB, tokens BLOB, depth INT, size INT,
+    heat REAL,  -- the clock, plus log2 of the hits as they have decayed by then
+    saving REAL,  -- log2 of the compute that a hit saves, for each byte
+    children INT DEFAULT 0
+);
+CREATE INDEX siblings ON pages (parent, tokens);
+CREATE INDEX leaves ON pages (heat + saving) WHERE children = 0;
+CREATE TABLE totals (size INT, clock REAL, time_s REAL);
+INSERT INTO totals VALUES (0, 0, NULL);
+CREATE TRIGGER added AFTER INSERT ON pages BEGIN
+    UPDATE pages SET children = children + 1 WHERE name = new.parent;
+    UPDATE totals SET size = size + new.size;
+END;
+CREATE TRIGGER removed AFTER DELETE ON pages BEGIN
+    UPDATE pages SET children = children - 1 WHERE name = old.parent;
+    UPDATE totals SET size = size - old.size;
+END;
+COMMIT;
+"""
+
+
+class Entry(NamedTuple):
+    name: bytes
+    parent: bytes
+    tokens: bytes
+    depth: int
+    size: int  # all the bytes that it takes of the budget
+    heat: float
+    saving: float
+    children: int = 0
+
+    @property
+    def worth(self) -> float:
+        return self.heat + self.saving
+
+    @property
+    def key(self) -> PageKey:
+        return PageKey(self.name, self.parent, self.tokens)
+
+    @property
+    def place(self) -> Place:
+        """Of a checkpoint."""
+        return Place.of_key(self.key, self.depth)
+
+    @property
+    def is_consistent(self) -> bool:
+        return page_key(self.parent, self.tokens).name == self.name
+
+
+def new_entry(key: PageKey, depth: int, image_bytes: int, heat: float) -> Entry:
+    size = math.ceil((HEADER_BYTES + image_bytes) / _BLOCK_BYTES) * _BLOCK_BYTES + _ROW_BYTES
+    compute = len(key.tokens) / TOKEN_BYTES * (1 + depth * PAGE_TOKENS / _ATTENTION_TOKENS)
+    if is_checkpoint(key.tokens):
+        compute = Place.of_key(key, depth).position
+    return Entry(*key, depth, size, heat, math.log2(compute / size))
+
+
+def _after_hit(heat: float, clock: float) -> float:
+    return clock + math.log2(min(2 ** min(heat - clock, MAX_HITS) + 1, MAX_HITS))
+
+
+class Index:
+    """Every page's parent is a page in it, or a root. A checkpoint counts as a page that none continues from."""
+
+    def __init__(self, path: Path) -> None:
+        """The file must exist."""
+        uri = f"{path.as_uri()}?mode=rw"
+        self._db = sqlite3.connect(uri, _BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False, uri=True)
+        self._db.create_function("after_hit", 2, _after_hit)
+        try:
+            self._db.execute("PRAGMA synchronous = OFF")  # what a power cut damages is rebuilt from the files
+        except sqlite3.Error:
+            self._db.close()
+            raise
+
+    def create(self) -> None:
+        self._db.executescript(_SCHEMA)
+
+    def mark_complete(self) -> None:
+        self._db.execute(f"PRAGMA user_version = {_VERSION}")
+
+    def is_complete(self) -> bool:
+        return bool(self._db.execute("PRAGMA user_version").fetchone()[0] == _VERSION)
+
+    def check(self) -> None:
+        """Reads all of it."""
+        entries = self.entries()
+        children = Counter(entry.parent for entry in entries)
+        if (
+            self._db.execute("PRAGMA integrity_check(1)").fetchall() != [("ok",)]
+            or self.total_size() != sum(entry.size for entry in entries)
+            or not all(entry.is_consistent and entry.children == children[entry.name] for entry in entries)
+        ):
+            raise sqlite3.DatabaseError("the index contradicts itself")
+
+    @contextmanager
+    def transaction(self, writes: bool = True) -> Iterator[None]:
+        self._db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+        with self._db:
+            yield
+
+    @contextmanager
+    def large_cache(self) -> Iterator[None]:
+        """For work on all the rows, which lie in no useful order."""
+        (usual,) = self._db.execute("PRAGMA cache_size").fetchone()
+        self._db.execute(f"PRAGMA cache_size = -{_LARGE_CACHE_KIB}")
+        try:
+            yield
+        finally:
+            self._db.execute(f"PRAGMA cache_size = {usual}")
+
+    def total_size(self) -> int:
+        return int(self._db.execute("SELECT size FROM totals").fetchone()[0])
+
+    def entries(self) -> list[Entry]:
+        return self._select("")
+
+    def get(self, name: bytes) -> Entry | None:
+        return next(iter(self._select("WHERE name = ?", name)), None)
+
+    def neighbours(self, key: PageKey) -> list[Entry]:
+        """The siblings on either side in byte order. No other has more tokens in common with it."""
+        found = [
+            *self._select("WHERE parent = ? AND tokens >= ? ORDER BY tokens LIMIT 1", key.parent, key.tokens),
+            *self._select("WHERE parent = ? AND tokens < ? ORDER BY tokens DESC LIMIT 1", key.parent, key.tokens),
+        ]
+        if not all(entry.is_consistent and entry.parent == key.parent for entry in found):
+            raise sqlite3.DatabaseError("the index contradicts itself")
+        return found
+
+    def checkpoints(self, parents: Sequence[bytes], packed: bytes) -> list[Entry]:
+        """Of the sequence with these parents, in order."""
+        found: list[Entry] = []
+        for start in range(0, len(parents), _NAMES_PER_QUERY):
+            names = parents[start : start + _NAMES_PER_QUERY]
+            clause = f"WHERE parent IN ({','.join('?' * len(names))}) AND substr(tokens, {TOKEN_BYTES}, 1) = x'ff'"
+            found += self._select(clause, *names)
+        if not all(entry.is_consistent and parents[entry.depth : entry.depth + 1] == [entry.parent] for entry in found):
+            raise sqlite3.DatabaseError("the index contradicts itself")
+        return sorted((entry for entry in found if entry.place.is_on(packed)), key=lambda entry: entry.place.position)
+
+    def has_page(self, parent: bytes, tokens: bytes) -> bool:
+        """One that begins with the tokens."""
+        children = self._select("WHERE parent = ? AND substr(tokens, 1, ?) = ?", parent, len(tokens), tokens)
+        return any(not is_checkpoint(child.tokens) for child in children)
+
+    def revalue(self, entry: Entry, saved_tokens: float) -> None:
+        self._db.execute(
+            "UPDATE pages SET saving = ? WHERE name = ?", (math.log2(saved_tokens / entry.size), entry.name)
+        )
+
+    def cheapest_leaf(self, but: Sequence[bytes]) -> Entry | None:
+        leaves = self._select("WHERE children = 0 ORDER BY heat + saving LIMIT ?", len(but) + 1)
+        leaf = next((leaf for leaf in leaves if leaf.name not in but), None)
+        if leaf and (leaf != self.get(leaf.name) or not leaf.is_consistent):
+            raise sqlite3.DatabaseError("the index contradicts itself")  # removing it might make no room, for ever
+        return leaf
+
+    def subtree(self, name: bytes) -> list[bytes]:
+        """The page and all that continue from it, children before their parents."""
+        query = """
+            WITH RECURSIVE tree(name) AS (SELECT ? UNION SELECT pages.name FROM pages, tree WHERE parent = tree.name)
+            SELECT name FROM tree"""
+        return [row[0] for row in self._db.execute(query, (name,))][::-1]
+
+    def add(self, entry: Entry) -> None:
+        self._db.execute("INSERT INTO pages VALUES (?, ?, ?, ?, ?, ?, ?, ?)", entry)
+
+    def remove(self, name: bytes) -> None:
+        self._db.execute("DELETE FROM pages WHERE name = ?", (name,))
+
+    def hit(self, names: Iterable[bytes], clock: float) -> None:
+        rows = ((clock, name) for name in names)
+        self._db.executemany("UPDATE pages SET heat = after_hit(heat, ?) WHERE name = ?", rows)
+
+    def advance_clock(self, time_s: float, half_lives: float = 0) -> float:
+        """Moves it on by the time that has passed, and by `half_lives` more. It never runs backwards."""
+        clock, last_s = self._db.execute("SELECT clock, coalesce(time_s, ?) FROM totals", (time_s,)).fetchone()
+        clock += max(0, time_s - last_s) / HALF_LIFE_S + half_lives
+        self._db.execute("UPDATE totals SET clock = ?, time_s = ?", (clock, time_s))
+        return float(clock)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _select(self, clause: str, *values: object) -> list[Entry]:
+        return list(map(Entry._make, self._db.execute(f"SELECT * FROM pages {clause}", values)))

@@ -1,0 +1,228 @@
+"""The files of /slots/{id}?action=save and restore. docs/disk.md has the layout."""
+
+import hashlib
+import os
+import re
+import secrets
+import struct
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from warmslot.cache.disk.file_format import (
+    CHECKSUM_BYTES,
+    DamagedError,
+    UnknownVersionError,
+    check_preamble,
+    checksum,
+    create_private_file,
+    joint_checksum,
+    open_plain_file,
+    preamble,
+    read_exactly,
+)
+from warmslot.cache.hashes import TOKEN_BYTES, Identity
+from warmslot.errors import GenerationError, InvalidRequestError
+from warmslot.kernels.paging import PAGE_TOKENS, pages_for
+
+VERSION = 3
+
+_MAGIC = b"WSLOTSEQ"
+_LLAMA_MAGICS = (b"qsgg", b"nsgg")
+_SIZES = {1: struct.Struct("<5I"), 2: struct.Struct("<5IQ"), 3: struct.Struct("<5IQI")}
+"""Each version's header holds as many of the fields of `_Sizes` as its struct has room for."""
+_CHECKPOINT = struct.Struct("<IQ")  # position, bytes of the image
+_MAX_NAME_BYTES = 255
+# No file name may hold "..", so those of tenants' folders and of temporary files cannot be asked for.
+_BAD_NAME = re.compile(r'[\x00-\x1f\x7f-\x9f\ud800-\udfff/\\:*?"<>|]|\.\.|^ |[ .]$')
+_TEMPORARY_NAME = "..warmslot-{}.tmp"
+_ABANDONED_S = 3600
+
+Images = Iterable[bytes | memoryview]
+Checkpoints = Iterable[tuple[int, Sequence[bytes | memoryview]]]
+"""Positions, each with the parts of its image."""
+
+
+class _Sizes(NamedTuple):
+    weights_bytes: int  # of that digest
+    numerics_bytes: int
+    tokens: int
+    image_tokens: int  # those that have KV
+    token_bytes: int  # of KV
+    checkpoints_bytes: int = 0
+    stored_bytes: int = 0
+
+
+def slot_file_path(folder: str | Path, tenant: bytes, filename: str) -> Path:
+    if not filename or _BAD_NAME.search(filename) or len(filename.encode()) > _MAX_NAME_BYTES:
+        raise InvalidRequestError(
+            f"filename must have 1 to {_MAX_NAME_BYTES} bytes, without '..', control characters or any of"
+            ' /\\:*?"<>|, and neither start with a space nor end with a space or a dot'
+        )
+    space = Path(folder).absolute()
+    if tenant:
+        space /= f"tenant..{hashlib.sha256(tenant).hexdigest()[:32]}"
+    path = space / filename
+    if os.path.islink(path) or (tenant and os.path.islink(space)):  # noqa: PTH114 (Path's raises without permission)
+        raise InvalidRequestError(f"filename {filename!r} leads through a symbolic link")
+    return path
+
+
+def write_slot_file(
+    path: Path,
+    identity: Identity,
+    packed_tokens: bytes,
+    token_bytes: int,
+    images: Images,
+    checkpoints: Checkpoints | None = None,
+) -> int:
+    """Answers the file's size. `images` come page by page, and may stop short of the tokens, even inside a page.
+
+    `checkpoints` is None for a model without state.
+    """
+    temporary = path.with_name(_TEMPORARY_NAME.format(secrets.token_hex(8)))
+    try:
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        _refuse_to_replace_other_file(path)
+        _remove_abandoned_files(path.parent)
+        with create_private_file(temporary) as file:
+            size = _write(file, identity, packed_tokens, token_bytes, images, checkpoints)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except OSError as error:
+        raise GenerationError(f"cannot write slot file {path.name!r}: {error.strerror}") from error
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+    return size
+
+
+class SlotFile:
+    """Whatever is wrong with the file is an InvalidRequestError, here or, for damaged contents, as they are read."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with self._open() as file:
+            version = self._check_kind(file)
+            self.size = os.fstat(file.fileno()).st_size
+            fields = read_exactly(file, _SIZES[version].size)
+            sizes = _Sizes(*_SIZES[version].unpack(fields))
+            self.image_tokens, self.token_bytes = sizes.image_tokens, sizes.token_bytes
+            lengths = (sizes.weights_bytes, sizes.numerics_bytes, sizes.stored_bytes, sizes.tokens * TOKEN_BYTES)
+            pages_bytes = self.image_tokens * self.token_bytes + pages_for(self.image_tokens) * CHECKSUM_BYTES
+            if file.tell() + sum(lengths) + CHECKSUM_BYTES + pages_bytes + sizes.checkpoints_bytes != self.size:
+                raise DamagedError("it is truncated or damaged")
+            weights, numerics, stored, self.tokens = (read_exactly(file, length) for length in lengths)
+            self.identity = Identity(weights, numerics, stored)
+            if read_exactly(file, CHECKSUM_BYTES) != checksum(fields + weights + numerics + stored + self.tokens):
+                raise DamagedError("its header is damaged")
+            self._pages_start, self._checkpoints_start = file.tell(), self.size - sizes.checkpoints_bytes
+
+    def images(self) -> Iterator[bytes]:
+        previous = _first_link(self.identity, self.tokens)
+        with self._open() as file:
+            file.seek(self._pages_start)
+            for start in range(0, self.image_tokens, PAGE_TOKENS):
+                image = read_exactly(file, min(PAGE_TOKENS, self.image_tokens - start) * self.token_bytes)
+                previous = _next_link(previous, image)
+                if read_exactly(file, CHECKSUM_BYTES) != previous:
+                    raise DamagedError(f"it is damaged after token {start}")
+                yield image
+
+    def checkpoints(self) -> Iterator[tuple[int, bytes]]:
+        """Their positions, with images as the disk tier's."""
+        previous = _first_link(self.identity, self.tokens)
+        with self._open() as file:
+            file.seek(self._checkpoints_start)
+            while file.tell() < self.size:
+                position, image_bytes = _CHECKPOINT.unpack(fields := read_exactly(file, _CHECKPOINT.size))
+                image = read_exactly(file, min(image_bytes, self.size))
+                previous = _next_link(previous, fields, image)
+                if read_exactly(file, CHECKSUM_BYTES) != previous:
+                    raise DamagedError("one of its checkpoints is damaged")
+                yield position, image
+
+    @contextmanager
+    def _open(self) -> Iterator[BinaryIO]:
+        summary = f"cannot restore slot file {self._path.name!r}"
+        try:
+            with open_plain_file(self._path) as file:
+                yield file
+        except UnknownVersionError as error:
+            raise InvalidRequestError(f"{summary}: its format is version {error}; this reads 1 to {VERSION}") from error
+        except DamagedError as error:
+            raise InvalidRequestError(f"{summary}: {error}") from error
+        except OSError as error:
+            raise InvalidRequestError(f"{summary}: {error.strerror}") from error
+
+    @staticmethod
+    def _check_kind(file: BinaryIO) -> int:
+        """Answers the version."""
+        magic = file.read(len(_MAGIC))
+        if magic.startswith(_LLAMA_MAGICS):
+            raise DamagedError("llama-server wrote it, and its KV is not Warmslot's; send the prompt and save again")
+        if magic != _MAGIC:
+            raise DamagedError("it is not a Warmslot slot file")
+        file.seek(0)
+        return check_preamble(file, [_MAGIC], _SIZES)
+
+
+def _write(
+    file: BinaryIO, identity: Identity, packed: bytes, token_bytes: int, images: Images, checkpoints: Checkpoints | None
+) -> int:
+    count = len(packed) // TOKEN_BYTES
+
+    def header(image_tokens: int, checkpoints_bytes: int) -> bytes:
+        weights, numerics, stored = identity.weights, identity.numerics, identity.stored
+        sizes = _Sizes(len(weights), len(numerics), count, image_tokens, token_bytes, checkpoints_bytes, len(stored))
+        fields = _SIZES[VERSION].pack(*sizes) + weights + numerics + stored + packed
+        return preamble(_MAGIC, VERSION) + fields + checksum(fields)
+
+    file.write(header(0, 0))
+    written, previous = 0, _first_link(identity, packed)
+    for image in images:
+        tokens, remainder = divmod(len(image), token_bytes)
+        if remainder or written % PAGE_TOKENS or not 0 < tokens <= min(PAGE_TOKENS, count - written):
+            raise ValueError(f"an image of {len(image)} bytes cannot follow token {written} of {count}")
+        previous = _next_link(previous, image)
+        file.write(image)
+        file.write(previous)
+        written += tokens
+    pages_end, previous = file.tell(), _first_link(identity, packed)
+    for position, parts in checkpoints or ():
+        fields = _CHECKPOINT.pack(position, sum(map(len, parts)))
+        previous = _next_link(previous, fields, *parts)
+        file.writelines([fields, *parts, previous])
+    size = file.tell()
+    file.seek(0)
+    file.write(header(written, size - pages_end))
+    return size
+
+
+def _first_link(identity: Identity, packed: bytes) -> bytes:
+    """Checksums are chained, so a page in another's place, or a file replaced while it is read, is noticed."""
+    return checksum(identity.weights + identity.numerics + packed)
+
+
+def _next_link(previous: bytes, *parts: bytes | memoryview) -> bytes:
+    return joint_checksum([previous, *parts])
+
+
+def _refuse_to_replace_other_file(path: Path) -> None:
+    """The folder may hold the user's own files, and any client may choose their names."""
+    with suppress(FileNotFoundError):
+        with suppress(DamagedError), open_plain_file(path) as file:
+            magic = file.read(len(_MAGIC))
+            if _MAGIC.startswith(magic) or magic.startswith(_LLAMA_MAGICS):
+                return
+        raise InvalidRequestError(f"filename {path.name!r} is taken by something that is not a slot file")
+
+
+def _remove_abandoned_files(folder: Path) -> None:
+    for path in folder.glob(_TEMPORARY_NAME.format("*")):
+        with suppress(FileNotFoundError):
+            if time.time() - path.lstat().st_mtime > _ABANDONED_S:
+                path.unlink()

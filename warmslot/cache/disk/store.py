@@ -1,0 +1,311 @@
+"""The disk tier: a tree of pages in a folder that many processes share. Slot actors import this, so it stays light."""
+
+import errno
+import logging
+import math
+import os
+import shutil
+import sqlite3
+import time
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from warmslot.cache.checkpoints.keys import Place, parents_along, worths
+from warmslot.cache.disk.file_format import (
+    DamagedError,
+    PageHeader,
+    UnknownVersionError,
+    create_private_file,
+    joint_checksum,
+    read_page,
+)
+from warmslot.cache.disk.folder import Folder, is_index_damage
+from warmslot.cache.disk.index import BASE_BYTES, Entry, Index, new_entry
+from warmslot.cache.hashes import FULL_PAGE, PageKey, chain, shared_tokens
+from warmslot.errors import StartupError
+from warmslot.kernels.paging import PAGE_TOKENS
+from warmslot.logs import Throttle
+from warmslot.settings import DiskSettings
+
+logger = logging.getLogger("warmslot.disk")
+
+T = TypeVar("T")
+
+MAX_DEFAULT_BUDGET_BYTES = 64 << 30  # 150,000 tokens of a 70B model
+NEWCOMER_SHARE = 0.75  # of the budget, which a sequence may take even from pages that are worth more than its own
+
+# SQLite has no checksums, so a damaged index may also answer with values of the wrong type, or with no row.
+_FAULTS = (OSError, sqlite3.Error, TypeError, AttributeError, UnicodeDecodeError, MemoryError)
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # these say nothing about the file
+
+
+class Found(NamedTuple):
+    keys: list[PageKey]
+    tokens: int  # the last page may match only in part
+
+
+def prepare_folder(settings: DiskSettings) -> int:
+    """Makes the folder, repairs what a crash left, and evicts down to the budget, which it answers in bytes."""
+    folder = Folder(settings.folder, time.time)
+    try:
+        folder.make()
+        if folder.path.stat().st_uid != os.geteuid():
+            raise PermissionError(errno.EPERM, f"{folder.path.name} in it belongs to another user")
+        folder.path.chmod(0o700)
+        budget_bytes = _default_budget(folder) if settings.space_mb is None else settings.space_mb << 20
+    except OSError as error:
+        raise StartupError(f"cannot use --kv-disk-dir {settings.folder!r}: {error.strerror}") from error
+    try:
+        _with_index(folder, lambda index: folder.repair(index, budget_bytes - BASE_BYTES))
+    except _FAULTS as error:  # a full disk, for one, can still be read
+        logger.warning("cannot check the disk cache in %s: %s", folder.path, error)
+    finally:
+        folder.close()
+    return budget_bytes
+
+
+def _default_budget(folder: Folder) -> int:
+    """What the cache holds counts as free, or the budget would shrink with every restart."""
+    return min((shutil.disk_usage(folder.path).free + folder.held_bytes()) // 2, MAX_DEFAULT_BUDGET_BYTES)
+
+
+def _with_index(folder: Folder, action: Callable[[Index], T]) -> T:
+    try:
+        return action(folder.index())
+    except _FAULTS as error:
+        if not is_index_damage(error):
+            raise
+        logger.warning("rebuilding the disk cache's index: %s", error)
+    folder.replace_index()
+    return action(folder.index())
+
+
+class DiskStore:
+    """Its calls block, take one thread at a time, and never raise for a fault of the disk."""
+
+    def __init__(self, folder: str | Path, budget_bytes: int, now_s: Callable[[], float] = time.time) -> None:
+        self._folder = Folder(folder, now_s)
+        self._room_bytes = budget_bytes - BASE_BYTES
+        self._now_s = now_s
+        self._throttle = Throttle()
+        # Pages that saves under way continue from. It tells a parent that was evicted meanwhile from a root.
+        self._frontiers: deque[bytes] = deque(maxlen=256)
+
+    def find(self, root: bytes, packed: bytes) -> Found:
+        """The longest stored prefix, to the token."""
+        keys = list(chain(root, packed))
+
+        def search(index: Index) -> Found:
+            with index.transaction(writes=False):
+                full = bisect_left(range(len(packed) // FULL_PAGE), True, key=lambda i: not index.get(keys[i].name))
+                siblings = index.neighbours(keys[full]) if full < len(keys) else []
+            best = max(siblings, key=lambda entry: shared_tokens(entry.tokens, keys[full].tokens), default=None)
+            if best and (shared := shared_tokens(best.tokens, keys[full].tokens)):
+                return Found([*keys[:full], best.key], full * PAGE_TOKENS + shared)
+            return Found(keys[:full], full * PAGE_TOKENS)
+
+        return self._attempt(search, Found([], 0))
+
+    def checkpoints(self, root: bytes, packed: bytes) -> list[Place]:
+        """The sequence's, in order. The full pages before each are stored too."""
+        parents = parents_along(root, packed)
+        return self._attempt(lambda index: [entry.place for entry in index.checkpoints(parents, packed)], [])
+
+    def used_bytes(self) -> int:
+        return self._attempt(Index.total_size, 0)
+
+    def lacks(self, place: Place) -> bool:
+        """Whether a checkpoint could be written, and is not there yet."""
+
+        def search(index: Index) -> bool:
+            entry = index.get(place.key.name)
+            has_pages = place.position < PAGE_TOKENS or index.get(place.key.parent)
+            return bool(has_pages) and not (entry and self._has_file(entry))
+
+        return self._attempt(search, False)
+
+    def thin(self, root: bytes, packed: bytes, limit: int) -> None:
+        """Values a sequence's checkpoints anew, and drops those beyond the limit. Hits stand in for branches."""
+        parents = parents_along(root, packed)
+
+        def revalue(index: Index) -> None:
+            with self._folder.lock(), index.transaction():
+                kept = index.checkpoints(parents, packed)
+                while True:
+                    values = worths([entry.place.position for entry in kept], [not i for i in range(len(kept))])
+                    if len(kept) <= limit:
+                        break
+                    scores = [entry.heat + math.log2(value) for entry, value in zip(kept, values, strict=True)]
+                    self._folder.remove(index, kept.pop(scores.index(min(scores[:-1] or scores))).name)
+                for entry, value in zip(kept, values, strict=True):
+                    index.revalue(entry, value)
+
+        self._attempt(revalue, None)
+
+    def touch(self, keys: Sequence[PageKey]) -> None:
+        """Records a hit on those that are stored."""
+
+        def record(index: Index) -> None:
+            with index.transaction():
+                names = [key.name for key in keys[:-1]]
+                if last := _covering(index, keys[-1]):
+                    names.append(last.name)
+                index.hit(names, index.advance_clock(self._now_s()))
+
+        if keys:
+            self._attempt(record, None)
+
+    def missing(self, keys: Sequence[PageKey]) -> list[int]:
+        """Which of a sequence's pages a save has to write."""
+
+        def search(index: Index) -> list[int]:
+            with index.transaction(writes=False):
+                stored = [_covering(index, key) for key in keys]
+            return [i for i, entry in enumerate(stored) if not (entry and self._has_file(entry))]
+
+        indexes = self._attempt(search, list(range(len(keys))))
+        absent = set(indexes)
+        self._frontiers.extend(keys[i].parent for i in indexes if i and i - 1 not in absent)
+        return indexes
+
+    def write(self, key: PageKey, *image: bytes | memoryview, follows_page: bool = False) -> bool:
+        """Parents first. False: there is no room, the parent is gone or the disk failed, so the save should stop."""
+        image_bytes, image_checksum = sum(map(len, image)), joint_checksum(image)
+        if follows_page:
+            self._frontiers.append(key.parent)
+
+        def store(index: Index) -> bool:
+            with self._folder.lock():
+                self._folder.incoming_path.unlink(missing_ok=True)
+                stored = _covering(index, key)
+                if stored and self._has_file(stored):
+                    return True
+                if self._folder.is_of_other_version(key.name):
+                    return False
+                with index.transaction():
+                    if stored and stored.name != key.name:
+                        self._remove_subtree(index, stored.name)
+                    entry = index.get(key.name) or self._admit(index, key, image_bytes)
+                if entry:
+                    self._write_file(index, PageHeader(key, entry.depth, image_bytes, image_checksum), image)
+                return entry is not None
+
+        is_stored = self._attempt(store, False)
+        self._frontiers.append(key.name)
+        return is_stored
+
+    def read(self, key: PageKey, into: memoryview) -> int | None:
+        """The length of the image. None: it is missing or damaged, and now discarded with all that follows it."""
+        path = self._folder.page_path(key.name)
+        try:
+            return read_page(path, key.name, into)
+        except FileNotFoundError:
+            self._discard(key, unless=path.exists)  # its writer may be about to rename it
+        except (DamagedError, UnknownVersionError, OSError) as error:
+            self._warn(f"cannot read {path.name}: {error!r}")
+            if getattr(error, "errno", None) not in _SHORTAGES:
+                self.discard(key)
+        return None
+
+    def discard(self, key: PageKey) -> None:
+        """Drops the page and all that continue from it."""
+        self._discard(key, unless=lambda: False)
+
+    def forget(self, root: bytes, packed: bytes) -> None:
+        """Drops the sequence's pages that no other continues from, and the checkpoints that lie in them."""
+        keys = list(chain(root, packed))
+
+        def remove(index: Index) -> None:
+            with self._folder.lock(), index.transaction():
+                checkpoints = index.checkpoints(parents_along(root, packed), packed)
+                for depth, key in reversed(list(enumerate(keys))):
+                    while checkpoints and checkpoints[-1].depth > depth:
+                        self._forget_checkpoint(index, checkpoints.pop())
+                    # What was saved may end a little before the sequence does, inside this page.
+                    for entry in index.neighbours(key):
+                        if key.tokens.startswith(entry.tokens) and not entry.children:
+                            self._folder.remove(index, entry.name)
+                for entry in checkpoints:
+                    self._forget_checkpoint(index, entry)
+
+        self._attempt(remove, None)
+
+    def close(self) -> None:
+        self._folder.close()
+
+    def _admit(self, index: Index, key: PageKey, image_bytes: int) -> Entry | None:
+        """Makes room, and adds the row."""
+        parent = index.get(key.parent)
+        if not parent and key.parent in self._frontiers:
+            return None
+        entry = new_entry(key, parent.depth + 1 if parent else 0, image_bytes, index.advance_clock(self._now_s()))
+        sequence_bytes = entry.size + (parent.size * entry.depth if parent else 0)
+        if sequence_bytes > self._room_bytes:
+            return None
+        superseded = [sibling for sibling in index.neighbours(key) if key.tokens.startswith(sibling.tokens)]
+        needed_bytes = entry.size - sum(sibling.size for sibling in superseded)
+        while index.total_size() + needed_bytes > self._room_bytes:
+            leaf = index.cheapest_leaf(but=[key.parent, *(sibling.name for sibling in superseded)])
+            if not leaf or (leaf.worth > entry.worth and sequence_bytes > NEWCOMER_SHARE * self._room_bytes):
+                return None
+            self._folder.remove(index, leaf.name)
+        for sibling in superseded:
+            self._folder.remove(index, sibling.name)
+            entry = entry._replace(heat=max(entry.heat, sibling.heat))
+        index.add(entry)
+        # Writing a whole budget ages the rest by a half-life, so that dead favourites give way however fast work comes.
+        index.advance_clock(self._now_s(), entry.size / self._room_bytes)
+        return entry
+
+    def _write_file(self, index: Index, header: PageHeader, image: Sequence[bytes | memoryview]) -> None:
+        incoming = self._folder.incoming_path
+        try:
+            with create_private_file(incoming) as file:
+                file.writelines([header.encode(), *image])
+            incoming.replace(self._folder.page_path(header.key.name))
+        except OSError:
+            incoming.unlink(missing_ok=True)
+            with index.transaction():
+                self._remove_subtree(index, header.key.name)
+            raise
+
+    def _discard(self, key: PageKey, unless: Callable[[], bool]) -> None:
+        def remove(index: Index) -> None:
+            with self._folder.lock(), index.transaction():
+                if not unless():
+                    self._remove_subtree(index, key.name)
+
+        self._attempt(remove, None)
+
+    def _forget_checkpoint(self, index: Index, entry: Entry) -> None:
+        """Unless a page is left that leads through it."""
+        if not index.has_page(entry.parent, entry.place.tokens):
+            self._folder.remove(index, entry.name)
+
+    def _remove_subtree(self, index: Index, name: bytes) -> None:
+        for descendant in index.subtree(name):
+            self._folder.remove(index, descendant)
+
+    def _has_file(self, entry: Entry) -> bool:
+        return self._folder.page_path(entry.name).exists()
+
+    def _attempt(self, action: Callable[[Index], T], otherwise: T) -> T:
+        try:
+            return _with_index(self._folder, action)
+        except _FAULTS as error:
+            self._warn(str(error))
+            return otherwise
+
+    def _warn(self, message: str) -> None:
+        if self._throttle.admits():
+            logger.warning("disk cache in %s: %s", self._folder.path, message)
+
+
+def _covering(index: Index, key: PageKey) -> Entry | None:
+    """The page itself, or a longer one that begins with it."""
+    if len(key.tokens) == FULL_PAGE:
+        return index.get(key.name)
+    return next((entry for entry in index.neighbours(key) if entry.tokens.startswith(key.tokens)), None)

@@ -1,0 +1,122 @@
+"""The sealed pages in memory, found by their tokens."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import NamedTuple
+
+from warmslot.cache.hashes import FULL_PAGE, TOKEN_BYTES, PageKey, shared_tokens
+from warmslot.kernels.paging import PAGE_TOKENS
+from warmslot.requests import Source
+
+_tokens_of = attrgetter("key.tokens")
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """A sealed page. Its KV is in the pool or in an image, and in neither once it has been dropped."""
+
+    key: PageKey
+    parent: "Node | None"
+    depth: int  # its place in a sequence's pages, from 1
+    page: int | None = None
+    image: bytes | None = None
+    holders: int = 0  # regions that list it
+    children_on_device: int = 0
+    last_step: int = 0  # that may read it
+    hits: int = 0
+    used_at: int = 0
+    savers: int = 0  # unfinished saves that list it
+    is_offered: bool = False  # to the disk
+    is_stored: bool = False  # there
+    origin: Source | None = None  # where it was loaded from, until a run takes it
+
+    @property
+    def count(self) -> int:
+        return len(self.key.tokens) // TOKEN_BYTES
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.key.tokens) == FULL_PAGE
+
+    def lineage(self) -> list["Node"]:
+        """From the sequence's first page to this one."""
+        nodes = [self]
+        while parent := nodes[-1].parent:
+            nodes.append(parent)
+        return nodes[::-1]
+
+
+class Match(NamedTuple):
+    nodes: list[Node]  # the last may match only in part
+    tokens: int
+
+
+class PrefixTree:
+    """Siblings are sorted by their tokens, and none begins with all of another's."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[bytes, Node] = {}
+        self._children: dict[bytes, list[Node]] = {}  # by the name of their parent or root
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter(self._nodes.values())
+
+    def __contains__(self, node: Node) -> bool:
+        return self._nodes.get(node.key.name) is node
+
+    def named(self, name: bytes) -> Node | None:
+        return self._nodes.get(name)
+
+    def children(self, name: bytes) -> list[Node]:
+        return self._children.get(name, [])
+
+    def is_leaf(self, node: Node) -> bool:
+        return node.key.name not in self._children
+
+    def add(self, node: Node) -> None:
+        self._nodes[node.key.name] = node
+        insort(self._children.setdefault(node.key.parent, []), node, key=_tokens_of)
+
+    def remove(self, node: Node) -> None:
+        del self._nodes[node.key.name]
+        siblings = self._children[node.key.parent]
+        del siblings[bisect_left(siblings, node.key.tokens, key=_tokens_of)]
+        if not siblings:
+            del self._children[node.key.parent]
+
+    def closest(self, parent: bytes, tokens: bytes) -> tuple[Node | None, int]:
+        """The child that shares the most leading tokens, and how many. It is a neighbour in the sorted order."""
+        siblings = self.children(parent)
+        index = bisect_left(siblings, tokens, key=_tokens_of)
+        if index < len(siblings) and siblings[index].key.tokens.startswith(tokens):
+            return siblings[index], len(tokens) // TOKEN_BYTES
+        best, most = None, 0
+        for node in siblings[max(0, index - 1) : index + 1]:
+            if (count := shared_tokens(node.key.tokens, tokens)) > most:
+                best, most = node, count
+        return best, most
+
+    def covering(self, key: PageKey) -> Node | None:
+        """That page, or a longer one that begins with it."""
+        node, _ = self.closest(key.parent, key.tokens)
+        return node if node and node.key.tokens.startswith(key.tokens) else None
+
+    def outgrown_by(self, key: PageKey) -> Node | None:
+        """The short sibling that a page about to be added begins with."""
+        siblings = self.children(key.parent)
+        index = bisect_left(siblings, key.tokens, key=_tokens_of)
+        return siblings[index - 1] if index and key.tokens.startswith(siblings[index - 1].key.tokens) else None
+
+    def match(self, root: bytes, packed: bytes) -> Match:
+        nodes, tokens, parent = [], 0, root
+        for start in range(0, len(packed), FULL_PAGE):
+            node, count = self.closest(parent, packed[start : start + FULL_PAGE])
+            if node is None:
+                break
+            nodes.append(node)
+            tokens, parent = tokens + count, node.key.name
+            if count < PAGE_TOKENS:
+                break
+        return Match(nodes, tokens)

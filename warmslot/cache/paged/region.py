@@ -1,0 +1,160 @@
+"""One slot's share of the pool."""
+
+import sys
+from array import array
+from collections.abc import Iterable
+
+from warmslot.cache.hashes import page_key, shared_tokens
+from warmslot.cache.paged.prefix_tree import Match, Node
+from warmslot.cache.paged.tiers import PageCache
+from warmslot.kernels.interface import Image
+from warmslot.kernels.paging import PAGE_TOKENS, pages_for
+
+ALL_EXACT = sys.maxsize
+
+
+class Region:
+    """The KV of `tokens[i]` lies in `pages[i // PAGE_TOKENS]`, for each i below `length`.
+
+    The first pages are sealed, and may be shared. The others are private, and only they are ever written.
+    """
+
+    def __init__(self, cache: PageCache, root: bytes = b"", tokens: Iterable[int] = ()) -> None:
+        self.cache = cache
+        self.root = root
+        self.tokens = array("i", tokens)
+        self.length = 0
+        self.pages: list[int] = []
+        self.sealed: list[Node] = []
+        self.exact_limit = ALL_EXACT  # shifted KV begins here, and nothing from here on is ever sealed
+        self.last_step = 0  # that was submitted with its pages
+
+    @property
+    def is_in_flight(self) -> bool:
+        return self.last_step > self.cache.pool.finished_step
+
+    @property
+    def is_approximate(self) -> bool:
+        return self.exact_limit != ALL_EXACT
+
+    @property
+    def exact_tokens(self) -> int:
+        return min(self.length, self.exact_limit)
+
+    @property
+    def sealed_tokens(self) -> int:
+        return len(self.sealed) * PAGE_TOKENS
+
+    @property
+    def tip(self) -> bytes:
+        """The parent of its next sealed page."""
+        return self.sealed[-1].key.name if self.sealed else self.root
+
+    def cached(self) -> Match:
+        """What the cache has of its exact tokens."""
+        return self.cache.tree.match(self.root, self.tokens[: self.exact_limit].tobytes())
+
+    def next_page_tokens(self, limit: int) -> bytes:
+        """Packed, from the first that is not sealed."""
+        start = self.sealed_tokens
+        return self.tokens[start : min(limit, start + PAGE_TOKENS)].tobytes()
+
+    def unsealed_match(self, tip: bytes, packed: bytes) -> int:
+        """How many of the tokens that follow the page `tip` it has exactly, in its first private page."""
+        if tip != self.tip or self.exact_tokens <= self.sealed_tokens:
+            return 0
+        return shared_tokens(self.next_page_tokens(self.exact_tokens), packed)
+
+    def missing_pages(self, length: int) -> int:
+        return max(0, pages_for(length) - len(self.pages))
+
+    def reserve(self, length: int) -> None:
+        self.pages += self.cache.pool.take(self.missing_pages(length))
+
+    def unreserve(self, length: int) -> None:
+        """Gives back the pages that were reserved beyond a length, which is at least its own."""
+        self.cache.pool.give_back(self.pages[pages_for(length) :], self.last_step)
+        del self.pages[pages_for(length) :]
+
+    def image(self, index: int) -> bytes:
+        return self.cache.program.read_rows(self.pages[index], min(PAGE_TOKENS, self.length - index * PAGE_TOKENS))
+
+    def write(self, image: Image, shift: int = 0) -> None:
+        """Appends tokens' KV, to pages that are reserved."""
+        rest, token_bytes = memoryview(image), self.cache.token_bytes
+        while rest:
+            index, offset = divmod(self.length, PAGE_TOKENS)
+            part = rest[: (PAGE_TOKENS - offset) * token_bytes]
+            self.cache.program.write_rows(self.pages[index], offset, part, shift)
+            self.length += len(part) // token_bytes
+            rest = rest[len(part) :]
+
+    def adopt(self, node: Node) -> None:
+        """Takes a full page on the device as its next sealed one, in place of its private ones."""
+        self.truncate(self.sealed_tokens)
+        node.hits += 1
+        self.pages.append(self._hold(node))
+        self.length = self.sealed_tokens
+
+    def seal(self) -> None:
+        """Publishes its full pages. One that is cached already is exchanged for that one."""
+        while self.sealed_tokens + PAGE_TOKENS <= self.exact_tokens:
+            index = len(self.sealed)
+            self.pages[index] = self._hold(self._seal_next_page())
+
+    def truncate(self, length: int) -> None:
+        """A sealed page is given up whole, so up to a page less may be left."""
+        length = min(length, self.length)
+        if length < self.sealed_tokens:
+            length -= length % PAGE_TOKENS
+        kept = pages_for(length)
+        self.cache.pool.give_back(self.pages[max(kept, len(self.sealed)) :], self.last_step)
+        del self.pages[kept:]
+        while len(self.sealed) > kept:
+            self.cache.let_go(self.sealed.pop(), self.last_step)
+        self.length = length
+
+    def rewind(self, length: int) -> None:
+        """Forgets the later tokens, and takes them out of the cache too unless another sequence has used them."""
+        while self.sealed_tokens > length and self.cache.unseal(self.sealed[-1]):
+            self.last_step = max(self.last_step, self.sealed.pop().last_step)
+        self.truncate(length)
+        del self.tokens[length:]
+        if length <= self.exact_limit:
+            self.exact_limit = ALL_EXACT
+
+    def give_up_page(self) -> None:
+        """Its last one. What is exact in it goes to the cache."""
+        self.seal()
+        if len(self.pages) == len(self.sealed) + 1 and self.exact_tokens > self.sealed_tokens:
+            self._seal_next_page()
+            self.pages.pop()
+            self.length = self.sealed_tokens
+        else:
+            self.truncate((len(self.pages) - 1) * PAGE_TOKENS)
+
+    def release(self) -> None:
+        """Leaves all that is exact to the cache."""
+        self.truncate(self.exact_tokens)
+        self.seal()
+        if self.length > self.sealed_tokens:
+            self.give_up_page()
+        self.truncate(0)
+
+    def _seal_next_page(self) -> Node:
+        key = page_key(self.tip, self.next_page_tokens(self.exact_tokens))
+        parent = self.sealed[-1] if self.sealed else None
+        return self.cache.seal(key, parent, self.pages[len(self.sealed)], self.last_step)
+
+    def _hold(self, node: Node) -> int:
+        assert node.page is not None
+        self.cache.hold(node)
+        self.sealed.append(node)
+        return node.page
+
+
+def give_up_idle_page(idle: Iterable[Region]) -> bool:
+    """Of the first region that has any. False if none has."""
+    if region := next((region for region in idle if region.pages), None):
+        region.give_up_page()
+    return region is not None

@@ -1,0 +1,196 @@
+"""Moves sealed pages between the pool and host RAM, and drops them."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from warmslot.cache.hashes import PageKey
+from warmslot.cache.messages import IndexChanges, Tier
+from warmslot.cache.paged.eviction import Victims
+from warmslot.cache.paged.pool import PagePool
+from warmslot.cache.paged.prefix_tree import Node, PrefixTree
+from warmslot.kernels.interface import Image, Program
+from warmslot.kernels.paging import PAGE_TOKENS
+
+
+class PageCache:
+    """A page lies in one tier. Sequences leave a tier from their end, so what stays is always a prefix."""
+
+    def __init__(self, program: Program, pages: int, token_bytes: int, ram_bytes: int | None) -> None:
+        """`ram_bytes` is None for no limit."""
+        self.program = program
+        self.token_bytes = token_bytes
+        self.pool = PagePool(pages)
+        self.tree = PrefixTree()
+        ram_pages = (ram_bytes or 0) // (PAGE_TOKENS * token_bytes)
+        self.ram_limit_bytes = ram_bytes if ram_pages or ram_bytes is None else 0
+        self.ram_bytes = 0
+        self.device_pages = 0
+        self.held_pages = 0  # of those, the ones that a region lists
+        self.before_loss: Callable[[Node], None] = lambda _: None
+        """Sees a page that is about to be dropped for lack of room."""
+        self.after_removal: Callable[[Node], None] = lambda _: None
+        self._device_victims, self._ram_victims = Victims(pages), Victims(ram_pages)
+        self._clock = 0
+        self._is_swapping = False
+        self._changes: IndexChanges = {}
+
+    def take_index_changes(self) -> IndexChanges:
+        changes, self._changes = self._changes, {}
+        return changes
+
+    def announce(self, name: bytes, tier: Tier | None) -> None:
+        self._changes[name] = tier
+
+    def announce_everything(self) -> None:
+        self._changes |= {node.key.name: "ram" if node.page is None else "device" for node in self.tree if node.is_full}
+
+    def rows(self, node: Node, count: int) -> bytes | None:
+        if node.page is not None:
+            return self.program.read_rows(node.page, count)
+        return node.image and node.image[: count * self.token_bytes]
+
+    def touch(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            node.used_at = self._clock
+            self._rank(node)
+
+    def hold(self, node: Node) -> None:
+        """Keeps a page on the device. A holder holds the pages before it too."""
+        self.held_pages += not node.holders
+        node.holders += 1
+        self._device_victims.discard(node)
+
+    def let_go(self, node: Node, last_step: int) -> None:
+        node.holders -= 1
+        self.held_pages -= not node.holders
+        node.last_step = max(node.last_step, last_step)
+        self.touch([node])
+
+    def seal(self, key: PageKey, parent: Node | None, page: int, last_step: int) -> Node:
+        """Takes over a private page. If its tokens are cached already, the answer is the page that has them."""
+        node = self.tree.covering(key)
+        if node:
+            node.hits += 1
+        else:
+            node = self._add(key, parent)
+        if node.page is None and node.key == key:
+            node.last_step = last_step
+            self._place(node, page=page)
+        else:
+            self.pool.give_back([page], last_step)
+        self.touch([node])
+        return node
+
+    def unseal(self, node: Node) -> bool:
+        """Gives a page back to its only holder, unless it has ever been of use to another."""
+        if node.holders > 1 or node.hits or node.savers or not self.tree.is_leaf(node):
+            return False
+        self.let_go(node, 0)
+        self._remove(node)
+        return True
+
+    def load(self, key: PageKey, parent: Node | None, image: Image, make_room: Callable[[], bool]) -> Node | None:
+        """Adds a page from outside, to the device if it can, even if RAM has it. None if no tier has room.
+
+        `make_room` has a region give up a page once none is left to evict, and answers whether one did.
+        """
+        if (node := self.tree.covering(key)) and (node.page is not None or node.key != key):
+            return node
+        if parent is None or parent.page is not None:
+            while not self.pool.free_count and (self.evict(spared=parent) or make_room()):
+                pass
+            if self.pool.free_count:
+                self.program.write_rows(self.pool.next_free, 0, image)
+                return self.seal(key, parent, self.pool.take(1)[0], 0)
+        if (node := self.tree.covering(key)) or self.ram_limit_bytes == 0:
+            return node
+        self._place(node := self._add(key, parent), image=bytes(image))
+        self._trim_ram()
+        return node if node in self.tree else None
+
+    def evict(self, spared: Node | None = None) -> bool:
+        """Takes one page that nobody holds off the device. The pool may go on holding it for a step in flight."""
+        if spared:
+            self._device_victims.discard(spared)
+        node = self._device_victims.first()
+        if spared:
+            self._rank(spared)
+        if node is None:
+            return False
+        if self.ram_limit_bytes == 0 and not self._is_swapping:
+            self.before_loss(node)
+            self._drop(node)
+        else:
+            image = self.rows(node, node.count)
+            self._free_page(node)
+            self._place(node, image=image)
+            self._trim_ram()
+        return True
+
+    @contextmanager
+    def swapping(self) -> Iterator[None]:
+        """What is evicted meanwhile stays in RAM until the end, so making room for a page's copy cannot drop it."""
+        self._is_swapping = True
+        try:
+            yield
+        finally:
+            self._is_swapping = False
+            self._trim_ram()
+
+    def erase(self, root: bytes, packed: bytes) -> None:
+        """Drops a sequence from its end, up to a page that another one holds or continues from."""
+        nodes, tokens = self.tree.match(root, packed)
+        if nodes and (len(nodes) - 1) * PAGE_TOKENS + nodes[-1].count > tokens:
+            return
+        while nodes and not nodes[-1].holders and self.tree.is_leaf(nodes[-1]):
+            self._drop(nodes.pop())
+
+    def _add(self, key: PageKey, parent: Node | None) -> Node:
+        if outgrown := self.tree.outgrown_by(key):
+            self._drop(outgrown)
+        self._clock += 1
+        node = Node(key, parent, parent.depth + 1 if parent else 1, used_at=self._clock)
+        self.tree.add(node)
+        return node
+
+    def _trim_ram(self) -> None:
+        while not self._is_swapping and self.ram_limit_bytes is not None and self.ram_bytes > self.ram_limit_bytes:
+            node = self._ram_victims.first()
+            assert node, "the pages in RAM are the ends of their sequences"
+            self.before_loss(node)
+            self._drop(node)
+
+    def _drop(self, node: Node) -> None:
+        self._free_page(node)
+        self._remove(node)
+
+    def _free_page(self, node: Node) -> None:
+        if node.page is not None:
+            self.pool.give_back([node.page], node.last_step)
+
+    def _remove(self, node: Node) -> None:
+        self.tree.remove(node)
+        self._place(node)
+        self.after_removal(node)
+
+    def _place(self, node: Node, page: int | None = None, image: bytes | None = None) -> None:
+        """Every change of tier goes through here, so that the counts, the ranks and the index follow it."""
+        arrivals = (page is not None) - (node.page is not None)
+        self.device_pages += arrivals
+        self.ram_bytes += len(image or b"") - len(node.image or b"")
+        node.page, node.image = page, image
+        self._rank(node)
+        if node.parent:
+            node.parent.children_on_device += arrivals
+            self._rank(node.parent)
+        if node.is_full:
+            tier: Tier | None = "device" if page is not None else "ram" if image else None
+            self._changes[node.key.name] = tier
+
+    def _rank(self, node: Node) -> None:
+        self._device_victims.discard(node)
+        self._ram_victims.discard(node)
+        if node.page is not None and not node.holders and not node.children_on_device:
+            self._device_victims.add(node)
+        elif node.image and self.tree.is_leaf(node):
+            self._ram_victims.add(node)

@@ -1,0 +1,1 @@
+"""KV shifts, which carry cached keys and values to other positions."""

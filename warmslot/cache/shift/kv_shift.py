@@ -1,0 +1,81 @@
+"""Carrying KV to other positions, or out of the pool and back."""
+
+from array import array
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from warmslot.cache.hashes import PageKey
+from warmslot.cache.prefix import common_prefix_length
+from warmslot.kernels.paging import PAGE_TOKENS
+
+MAX_STRETCHES = 2048
+MAX_TRIES = 4 * MAX_STRETCHES
+CANDIDATES = 4
+"""These bound a search, since the step loop waits for it."""
+
+
+class Stretch(NamedTuple):
+    """Tokens that two sequences have in common."""
+
+    source: int
+    target: int
+    tokens: int
+
+
+class Move(NamedTuple):
+    """Rows of one page, to be written once a region has reached `position`."""
+
+    position: int
+    page: PageKey | bytes  # a sealed one may be dropped meanwhile; those tokens are then computed
+    first_row: int
+    rows: int
+    shift: int
+
+
+def as_moves(stretch: Stretch, page_at: Callable[[int], PageKey | bytes]) -> Iterator[Move]:
+    position, end, shift = stretch.source, stretch.source + stretch.tokens, stretch.target - stretch.source
+    while position < end:
+        index, first_row = divmod(position, PAGE_TOKENS)
+        rows = min(PAGE_TOKENS - first_row, end - position)
+        yield Move(position + shift, page_at(index), first_row, rows, shift)
+        position += rows
+
+
+def common_stretches(old: "array[int]", new: "array[int]", start: int, min_tokens: int) -> Iterator[Stretch]:
+    """The parts of `new` from `start` on that `old` has too, beyond the prefix that the two share.
+
+    `old` is indexed in blocks of half the least length, so that every stretch contains a whole block.
+    """
+    min_tokens = max(min_tokens, len(new) // MAX_STRETCHES)
+    size, first = (min_tokens + 1) // 2, common_prefix_length(old, new)
+    blocks: defaultdict[bytes, list[int]] = defaultdict(list)
+    for source in range(first, len(old) - size + 1, size):
+        blocks[old[source : source + size].tobytes()].append(source)
+
+    target, expected, tries = start, first, 0
+    while blocks and target + size <= len(new) and tries < MAX_TRIES:
+        sources = blocks.get(new[target : target + size].tobytes())
+        if sources:
+            nearest = max(0, min(bisect_left(sources, expected), len(sources) - CANDIDATES))
+            found = [
+                _widen(old, new, source, target, min(size, source - first, target - start))
+                for source in sources[nearest : nearest + CANDIDATES]
+            ]
+            tries += len(found)
+            best = max(found, key=lambda stretch: stretch.tokens)
+            if best.tokens >= min_tokens:
+                yield best
+                start = target = best.target + best.tokens
+                expected = best.source + best.tokens
+                continue
+        target += 1
+
+
+def _widen(old: "array[int]", new: "array[int]", source: int, target: int, most_back: int) -> Stretch:
+    back = common_prefix_length(old[source - most_back : source][::-1], new[target - most_back : target][::-1])
+    window = 256
+    while (ahead := common_prefix_length(old[source : source + window], new[target : target + window])) == window:
+        window *= 4
+    return Stretch(source - back, target - back, back + ahead)

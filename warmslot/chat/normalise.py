@@ -1,0 +1,105 @@
+"""Reshapes the turns that a template would refuse or drop. Those that it takes are left as they are.
+
+No rule looks ahead, so the prompt of a conversation still begins with that of its earlier turns.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby, takewhile
+
+from warmslot.chat.template_caps import Traits
+from warmslot.chat.tool_parsers.generic import Generic, result_text
+from warmslot.chat.turns import Tool, Turn, merged
+
+_SYSTEM_ROLES = ("system", "developer")
+
+
+def fit(turns: Sequence[Turn], tools: Sequence[Tool], traits: Traits) -> list[Turn]:
+    has_generated = any(turn.generated is not None for turn in turns)
+    if isinstance(traits.format, Generic) and (tools or has_generated or not traits.calls):
+        turns = traits.format.spelled_out(turns, tools)
+    turns = _with_system_placed(turns, traits)
+    if not traits.empty_reply:
+        turns = [turn for turn in turns if turn.role != "assistant" or turn.content or turn.calls or turn.generated]
+    if not traits.stray_results:
+        turns = list(_without_stray_results(turns))
+    if not traits.repeated_roles:
+        turns = _alternating(turns)
+    if not traits.parallel_calls:
+        turns = list(_one_call_each(turns))
+    if not traits.long_call_ids:
+        turns = [with_ids(turn, _short_id) for turn in turns]
+    return list(turns)
+
+
+def with_ids(turn: Turn, new_id: Callable[[str], str]) -> Turn:
+    if turn.role == "tool":
+        return replace(turn, call_id=new_id(turn.call_id))
+    return replace(turn, calls=tuple(replace(call, id=new_id(call.id)) for call in turn.calls)) if turn.calls else turn
+
+
+def _with_system_placed(turns: Sequence[Turn], traits: Traits) -> list[Turn]:
+    """The first ones become one message, and later ones the user's."""
+    if not traits.developer:
+        turns = [replace(turn, role="system") if turn.role == "developer" else turn for turn in turns]
+    if traits.later_system:
+        return list(turns)
+    leading = list(takewhile(lambda turn: turn.role in _SYSTEM_ROLES, turns))
+    turns = [merged(leading), *turns[len(leading) :]] if leading else turns
+    kept = bool(leading) and traits.system
+    return [*turns[:kept], *(replace(t, role="user") if t.role in _SYSTEM_ROLES else t for t in turns[kept:])]
+
+
+def _without_stray_results(turns: Sequence[Turn]) -> Iterator[Turn]:
+    follows_call = False
+    for turn in turns:
+        follows_call = bool(turn.calls) or (follows_call and turn.role == "tool")
+        yield Turn("user", result_text(turn)) if turn.role == "tool" and not follows_call else turn
+
+
+def _alternating(turns: Sequence[Turn]) -> list[Turn]:
+    """The user speaks first, and again only after a reply without calls. Earlier words join the calls' result."""
+    groups: list[list[Turn]] = []
+    has_begun = False
+    for turn in turns:
+        last = groups[-1] if groups else [Turn("system")]
+        has_begun, is_first = has_begun or turn.role not in _SYSTEM_ROLES, not has_begun
+        if is_first and turn.role == "assistant":
+            groups.append([Turn("user", "...")])
+        if turn.role == "user" and last[-1].calls:
+            turn = replace(turn, role="tool", call_id=last[-1].calls[-1].id)
+        if (last[0].role, turn.role) in (("user", "user"), ("tool", "user"), ("assistant", "assistant")):
+            groups[-1].append(turn)
+        else:
+            groups.append([turn])
+    return [merged(group) for group in groups]
+
+
+def _one_call_each(turns: Sequence[Turn]) -> Iterator[Turn]:
+    """Each call gets a turn of its own, followed by its result."""
+    later: list[Turn] = []
+    for are_results, group in groupby(turns, lambda turn: turn.role == "tool"):
+        if are_results:
+            results = list(group)
+            by_id = {result.call_id: result for result in reversed(results)}
+            paired = {turn.calls[0].id: by_id[turn.calls[0].id] for turn in later if turn.calls[0].id in by_id}
+            yield from (result for result in results if paired.get(result.call_id) is not result)
+            for turn in later:
+                yield turn
+                if result := paired.pop(turn.calls[0].id, None):
+                    yield result
+            later = []
+            continue
+        for turn in group:
+            yield from later
+            rest = turn.calls[1:] if turn.generated is None else ()
+            later = [Turn("assistant", calls=(call,)) for call in rest]
+            yield replace(turn, calls=turn.calls[:1]) if rest else turn
+    yield from later
+
+
+def _short_id(call_id: str) -> str:
+    """Mistral's templates insist on nine letters and digits."""
+    return call_id if re.fullmatch(r"[a-zA-Z0-9]{9}", call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]

@@ -1,0 +1,215 @@
+"""From a conversation to its prompt, and to the rules that its reply is sampled and read by."""
+
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import date
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from warmslot.chat.client_text import ClientText
+from warmslot.chat.content import PartsTemplate
+from warmslot.chat.lark import Lark
+from warmslot.chat.normalise import fit
+from warmslot.chat.parser import Stage
+from warmslot.chat.splicing import call_span, placeholder, splice
+from warmslot.chat.template_caps import EFFORTS, find_traits
+from warmslot.chat.tool_parsers.base import Demand
+from warmslot.chat.turns import Conversation, Tool, Turn
+from warmslot.errors import InvalidRequestError
+from warmslot.requests import Grammar, ThoughtBudget
+from warmslot.text.escaping import Escaper, unescaped
+from warmslot.text.template import ChatTemplate
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+class Rendered(NamedTuple):
+    prompt: str  # escaped, for `Tokenizer.encode_escaped`
+    lead: str  # with which `prompt` ends: what it has of the reply, after the opening that all replies share
+    stage: Stage
+
+
+class Prompter:
+    def __init__(
+        self,
+        template: ChatTemplate,
+        control_tokens: Mapping[str, int],
+        variables: dict[str, Any],
+        *,
+        jinja: bool = True,
+        parses_chat: bool = True,
+    ) -> None:
+        """`variables` are the server's, under which the template is examined. The switches are those of `Settings`."""
+        self.traits = find_traits(template, variables)
+        self.format = self.traits.format
+        self.parses_replies = jinja and parses_chat
+        self.escaper = Escaper(control_tokens)
+        self._client_text = ClientText(self.escaper, self.format, variables, self._knows_role)
+        self._variables = variables
+        self._quoted_words = set(re.findall(r"""(?<=['"])[\w-]+(?=['"])""", template.source))
+        self._known_roles = dict.fromkeys(_ROLES, True)
+        self._jinja = jinja
+        self._control_tokens = control_tokens
+        self._template = template
+        self._reply_gap = template.reply_gap if isinstance(template, PartsTemplate) else ""
+
+    def markup_tokens(self, conversation: Conversation) -> dict[str, int]:
+        """The control tokens that the reply's parser has to see."""
+        with_calls = bool(conversation.tools) and conversation.tool_choice != "none"
+        markers = self.format.markers(with_calls=with_calls) if self.parses_replies else ()
+        return {text: self._control_tokens[text] for text in markers if text in self._control_tokens}
+
+    def render(self, conversation: Conversation) -> Rendered:
+        if not self._jinja and (conversation.tools or conversation.tool_choice != "auto"):
+            field = "tools" if conversation.tools else "tool_choice"
+            raise InvalidRequestError(f"invalid {field}: it requires --jinja, and this server runs with --no-jinja")
+        turns = conversation.turns[:-1] if conversation.continues else conversation.turns
+        opens_reply = conversation.opens_reply or bool(conversation.continues)
+        prompt = self._history(turns, conversation, opens_reply)
+        if not opens_reply:
+            return Rendered(prompt, "", "answering")
+        opening, stage = self.traits.reply_opening, self._stage(prompt)
+        lead = prompt.rpartition(opening)[2] if opening and opening in prompt else ""
+        if not conversation.continues:
+            return Rendered(prompt, lead, stage)
+        last = self._client_text.prefill(conversation.turns[-1], is_thinking=stage == "thinking")
+        prefill, stage = self._prefill(last, conversation.continues == "reasoning", stage)
+        prefill = prefill and self._reply_gap + prefill.removeprefix(self._reply_gap)
+        return Rendered(prompt + prefill, lead + prefill, stage)
+
+    def pinned(self, turn: Turn, variables: dict[str, Any]) -> Turn:
+        """A turn with calls, fixed as the template renders it while it is the latest.
+
+        Many templates rewrite it after the user's next message, and every turn since would be computed again.
+        """
+        if not turn.calls or not self.format.is_native or (len(turn.calls) > 1 and not self.traits.parallel_calls):
+            return turn
+        escaped, variables = self._client_text.turn(turn), self._client_text.variables(variables)
+        mark, result = secrets.token_hex(8), Turn("tool", "Done.", call_id=escaped.calls[-1].id)
+        try:
+            stub, whole = (
+                self._fill_template(fit([Turn("user", "Go."), reply, result], [], self.traits), [], variables, True)
+                for reply in (placeholder(escaped, mark), escaped)
+            )
+        except InvalidRequestError:
+            return turn
+        span = call_span(stub, stub.find(mark), self.traits.reply_opening, self.format)
+        if not span or not whole.startswith(stub[: span[0]]) or not whole.endswith(stub[span[1] :]):
+            return turn
+        return replace(turn, generated=whole[span[0] : len(whole) - len(stub) + span[1]])
+
+    def other_opening(self, conversation: Conversation) -> str | None:
+        """The prompt of a chat that asks something else in the last user message before the first reply."""
+        opening = list(takewhile(lambda turn: turn.role != "assistant", conversation.turns))
+        index = max((index for index, turn in enumerate(opening) if turn.role == "user"), default=None)
+        if index is None:
+            return None
+        other = replace(opening[index], content="1" if opening[index].content.lstrip().startswith("0") else "0")
+        return self._history([*opening[:index], other], conversation, opens_reply=True)
+
+    def nearest_effort(self, effort: str) -> str | None:
+        """Clients send the levels of their makers' models, some of which a template may refuse."""
+        if effort not in EFFORTS:
+            return effort
+        wanted = EFFORTS.index(effort)
+        return min(reversed(self.traits.efforts), key=lambda other: abs(EFFORTS.index(other) - wanted), default=None)
+
+    def thought_budget(
+        self, conversation: Conversation, stage: Stage, tokens: int, last_words: str
+    ) -> ThoughtBudget | None:
+        thought = self.format.thought
+        if not thought or not self.parses_replies or tokens < 0 or stage == "answering":
+            return None
+        opening = thought.opening if stage == "undecided" else ""
+        call = self.format.opening if self.format.call_in_thought and conversation.callable_tools else ""
+        return ThoughtBudget(tokens, opening, thought.closing, last_words + thought.closed, call)
+
+    def grammar(self, conversation: Conversation, stage: Stage, answer: str | None, has_budget: bool) -> Grammar | None:
+        """None where the model can be left to itself. `answer` is the rule that the reply's content must match."""
+        if not self.parses_replies:
+            prefix = self.escaper.text(conversation.turns[-1].content) if conversation.continues else ""
+            return Grammar(f"start: {answer}", prefix) if answer else None
+        tools = conversation.callable_tools
+        restricts_tools = len(tools) < len(conversation.tools) or any(tool.is_strict for tool in tools)
+        needs_call = conversation.tool_choice == "required"
+        guides_calls = restricts_tools or needs_call or (bool(tools) and not self.format.is_native)
+        if not (answer or guides_calls or (has_budget and not self.format.thinks_once)):
+            return None
+        lark = Lark(self.markup_tokens(replace(conversation, tool_choice="auto")))
+        demand = Demand(stage, tools, needs_call, conversation.parallel_calls, answer and lark.rule(answer))
+        resumes_answer = answer and not needs_call and conversation.continues and stage == "answering"
+        prefix = self.escaper.text(self._visible(conversation.turns[-1].content)) if resumes_answer else ""
+        return Grammar(lark.source(self.format.grammar(lark, demand)), prefix)
+
+    def _history(self, turns: Sequence[Turn], conversation: Conversation, opens_reply: bool) -> str:
+        escape, secret = self._client_text, secrets.token_hex(8)
+        tools = [escape.tool(tool) for tool in conversation.tools if tool.is_listed]
+        escaped = [escape.turn(turn) for turn in turns]
+        fitted = fit(escaped, tools, self.traits) if self._jinja else escaped
+        marks = {index: f"{secret}x{index}x" for index, turn in enumerate(fitted) if turn.generated is not None}
+        stubs = [placeholder(turn, marks[index]) if index in marks else turn for index, turn in enumerate(fitted)]
+        prompt = self._fill_template(
+            stubs, tools, escape.variables(conversation.variables), opens_reply, conversation.day
+        )
+        replies = [(mark, fitted[index]) for index, mark in marks.items()]
+        spliced = splice(prompt, replies, self.traits.reply_opening, self.format)
+        if spliced is None or secret in spliced:
+            return self._history([replace(turn, generated=None) for turn in turns], conversation, opens_reply)
+        return spliced
+
+    def _knows_role(self, role: str) -> bool:
+        """A template knows the usual roles, and any other that it names and does not merely write out."""
+        if role in self._quoted_words and role not in self._known_roles:
+            try:
+                plain, escaped = (
+                    self._fill_template([Turn("user", "Go."), Turn(each, "Go.")], [], self._variables, False)
+                    for each in (role, self.escaper.enclosed(role))
+                )
+                self._known_roles[role] = plain != unescaped(escaped)
+            except InvalidRequestError:
+                self._known_roles[role] = True
+        return self._known_roles.get(role, False)
+
+    def _fill_template(
+        self,
+        turns: Sequence[Turn],
+        tools: Sequence[Tool],
+        variables: dict[str, Any],
+        opens_reply: bool,
+        day: date | None = None,
+    ) -> str:
+        if tools and self.format.is_native:
+            variables = variables | {"tools": [self.format.tool(tool) for tool in tools]}
+        messages = [self.format.message(turn) for turn in turns]
+        return self._template.render(
+            messages, add_generation_prompt=opens_reply, variables=self.traits.defaults | variables, day=day
+        )
+
+    def _stage(self, prompt: str) -> Stage:
+        thought, ending = self.format.thought, prompt[-64:].rstrip()
+        if not thought or ending.endswith(thought.closing):
+            return "answering"
+        return "thinking" if ending.endswith(thought.opening) else "undecided"
+
+    def _prefill(self, turn: Turn, continues_reasoning: bool, stage: Stage) -> tuple[str, Stage]:
+        """The text that resumes a turn, and where that leaves the model."""
+        thought = self.format.thought
+        if not thought or stage == "answering":
+            return turn.content, "answering"
+        if not turn.reasoning and not (turn.content and self.parses_replies):
+            return turn.content, stage  # an unparsed reply's content starts where the prompt ends
+        is_open = stage == "thinking"
+        if turn.content.lstrip().startswith(thought.opening) or (is_open and thought.closing in turn.content):
+            text = turn.content.lstrip().removeprefix(thought.opened) if is_open else turn.content
+            return text, "answering" if thought.closing in text else "thinking"
+        reasoning = (thought.opened if turn.reasoning and not is_open else "") + turn.reasoning
+        if continues_reasoning:
+            return reasoning, "thinking" if reasoning or is_open else stage
+        closed = thought.closed if reasoning or is_open else ""
+        return reasoning + closed + self.format.answer_opening + turn.content, "answering"
+
+    def _visible(self, content: str) -> str:
+        thought = self.format.thought
+        return content.partition(thought.closing)[2].lstrip() if thought and thought.closing in content else content

@@ -1,0 +1,144 @@
+"""What a template can do, found by rendering small conversations and looking for their words."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from warmslot.chat.parser import ReplyParser
+from warmslot.chat.splicing import call_span, placeholder
+from warmslot.chat.tool_parsers.base import Format
+from warmslot.chat.tool_parsers.generic import Generic
+from warmslot.chat.tool_parsers.harmony import Harmony
+from warmslot.chat.tool_parsers.hermes import Hermes
+from warmslot.chat.tool_parsers.llama import Llama
+from warmslot.chat.tool_parsers.mistral import Mistral, MistralList
+from warmslot.chat.tool_parsers.qwen_xml import QwenXml
+from warmslot.chat.turns import Call, Conversation, Tool, Turn, decode_arguments
+from warmslot.errors import InvalidRequestError
+from warmslot.text.template import ChatTemplate
+
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+
+_NATIVE_FORMATS = (Hermes, QwenXml, Mistral, MistralList, Llama, Harmony)
+_TOOL = Tool(
+    {
+        "name": "probe",
+        "description": "Probe-tool",
+        "parameters": {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]},
+    }
+)
+
+
+@dataclass(frozen=True)
+class Traits:
+    format: Format
+    defaults: dict[str, Any]  # variables that it cannot do without
+    reply_opening: str  # what every assistant turn starts with, as does a new reply
+    efforts: tuple[str, ...]  # that it does not refuse
+
+    # Each says that the template shows such turns, and does not refuse or drop them.
+    system: bool
+    developer: bool
+    later_system: bool
+    repeated_roles: bool
+    empty_reply: bool
+    calls: bool
+    parallel_calls: bool
+    long_call_ids: bool
+    stray_results: bool
+
+
+def find_traits(template: ChatTemplate, variables: dict[str, Any]) -> Traits:
+    needs_tools = not _Prober(template, Generic(template.source), variables).render(_turns("user"))
+    defaults: dict[str, Any] = {"tools": []} if needs_tools else {}
+    variables = defaults | variables
+    generic = _Prober(template, Generic(template.source), variables)
+    natives = (_Prober(template, kind(template.source), variables) for kind in _NATIVE_FORMATS)
+    prober = next((native for native in natives if native.reads_its_own_call()), generic)
+    shows, developer = prober.shows, "developer" in template.source and prober.shows("developer user")
+    later = ["system", "developer"] if developer else ["system"]
+    return Traits(
+        format=prober.format,
+        defaults=defaults,
+        reply_opening=prober.reply_opening(),
+        efforts=tuple(effort for effort in EFFORTS if prober.render(_turns("user"), reasoning_effort=effort)),
+        system=shows("system user"),
+        developer=developer,
+        later_system=all(shows(f"system user assistant {role} user") for role in later),
+        repeated_roles=shows("assistant user user assistant assistant user"),
+        empty_reply=bool(prober.render([*_turns("user"), Turn("assistant"), *_turns("user")])),
+        calls=shows("user call tool"),
+        parallel_calls=shows("user calls tool tool"),
+        long_call_ids=shows("user call tool", "call_with_a_long_id"),
+        stray_results=shows("user tool"),
+    )
+
+
+class _Prober:
+    def __init__(self, template: ChatTemplate, reply_format: Format, variables: dict[str, Any]) -> None:
+        self.format = reply_format
+        self._template = template
+        self._variables = variables
+
+    def render(self, turns: Sequence[Turn], opens_reply: bool = True, **variables: Any) -> str:
+        """Empty if the template refuses them."""
+        messages = [self.format.message(turn) for turn in turns]
+        try:
+            return self._template.render(
+                messages, add_generation_prompt=opens_reply, variables=self._variables | variables
+            )
+        except InvalidRequestError:
+            return ""
+
+    def shows(self, roles: str, call_id: str = "a1b2c3d4e") -> bool:
+        turns = _turns(roles, call_id)
+        prompt = self.render(turns)
+        return all(turn.content in prompt for turn in turns) and all(
+            # A template for particular tools may show only the arguments that it knows. Results can repeat a name.
+            call.argument_object["text"] in prompt or call.name in self.render(turns[: index + 1])
+            for index, turn in enumerate(turns)
+            for call in turn.calls
+        )
+
+    def reply_opening(self) -> str:
+        """Short of a thought's markup, which comes and goes."""
+        question, answer, _ = turns = _turns("user assistant user")
+        prompts = [self.render([question], opens_reply=False)]
+        prompts += [self.render(turns[:count], enable_thinking=thinks) for count in (1, 3) for thinks in (False, True)]
+        closed, *opened = (prompt.partition(question.content)[2].partition(answer.content)[0] for prompt in prompts)
+        shared = _common_start(opened)
+        opening = shared[len(_common_start([shared, closed])) :]
+        for marker in (self.format.thought or ())[:2]:
+            opening = opening.partition(marker)[0]
+        return opening
+
+    def reads_its_own_call(self) -> bool:
+        """Whether the template lists a tool, and writes a call that this format's parser reads back."""
+        question, call, result = _turns("user call tool")
+        stub = placeholder(call, "Probe-mark")
+        prompt = self.render([question, stub, result], tools=[self.format.tool(_TOOL)])
+        span = call_span(prompt, prompt.find("Probe-mark"), self.reply_opening(), self.format)
+        if not span or _TOOL.function["description"] not in prompt:
+            return False
+        parser = ReplyParser(self.format, Conversation([], [_TOOL]), "undecided")
+        parser.feed(prompt[slice(*span)], last=True)
+        found = [(parsed.name, decode_arguments(parsed.arguments)) for parsed in parser.parts.calls]
+        return found == [(_TOOL.name, stub.calls[0].arguments)] and not parser.parts.content.text.strip()
+
+
+def _common_start(texts: list[str]) -> str:
+    return os.path.commonprefix(texts)  # noqa: RUF071 - these are no paths
+
+
+def _turns(roles: str, call_id: str = "a1b2c3d4e") -> list[Turn]:
+    """Each with words of its own. "call" and "calls" stand for an assistant that makes one or two."""
+    turns = []
+    for index, role in enumerate(roles.split()):
+        if count := {"call": 1, "calls": 2}.get(role):
+            names = (_TOOL.name, "second_tool")[:count]
+            calls = tuple(Call(call_id, name, {"text": f"Probe-{index}-{n}"}) for n, name in enumerate(names))
+            turns.append(Turn("assistant", calls=calls))
+        else:
+            turns.append(Turn(role, f"Probe-{index}.", call_id=call_id if role == "tool" else ""))
+    return turns

@@ -1,0 +1,118 @@
+"""GPT-OSS: a reply is a series of messages, each with a header that gives its channel and, for a call, its tool."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from warmslot.chat.lark import Lark, quoted
+from warmslot.chat.parser import ReplyParser, Stage
+from warmslot.chat.reader import Waiting
+from warmslot.chat.tool_parsers.base import THINK, Demand, Format, Thought, arguments_grammar
+from warmslot.chat.turns import Tool, Turn
+from warmslot.text.template import to_json
+
+_START, _CHANNEL, _CONSTRAIN, _MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
+_END, _CALL = "<|end|>", "<|call|>"
+_ENDS = (_END, _START, _CALL, "<|return|>")
+_HEADS = (_CHANNEL, "to=", _MESSAGE, _START)  # with which a header may begin
+_NEXT = f"{_END}{_START}assistant"
+_ANALYSIS = f"{_CHANNEL}analysis{_MESSAGE}"
+_HEADER = re.compile(r"<\|start\|>assistant|<\|channel\|>\w* ?|<\|\w+\|>")  # what is left is a misplaced answer
+_RECIPIENT = re.compile(r"\bto=([^\s<]+)")
+
+
+class Harmony(Format):
+    name = "harmony"
+    opening, closing = " to=", '"}'
+    answer_opening = f"{_CHANNEL}final{_MESSAGE}"
+    thinks_once = False
+
+    def __init__(self, template_source: str) -> None:
+        self.thought = Thought(_ANALYSIS, _END, _ANALYSIS, _NEXT)
+
+    @property
+    def shown_thought(self) -> Thought:
+        return THINK
+
+    def markers(self, *, with_calls: bool) -> tuple[str, ...]:
+        return (_CHANNEL, _CONSTRAIN, _MESSAGE, *_ENDS)
+
+    def tool(self, tool: Tool) -> dict[str, Any]:
+        """The template adds a description, and an enum's default, to a string."""
+        function = tool.function | {"description": tool.function.get("description") or ""}
+        if tool.properties:
+            printable = {key: _with_default_as_text(schema) for key, schema in tool.properties.items()}
+            function["parameters"] = tool.parameters | {"properties": printable}
+        return {"type": "function", "function": function}
+
+    def message(self, turn: Turn) -> dict[str, Any]:
+        """Beside a call, the template takes content for reasoning and refuses to have both."""
+        if turn.calls and turn.content and turn.reasoning:
+            turn = replace(turn, content="", reasoning=f"{turn.reasoning}\n\n{turn.content}")
+        message = super().message(replace(turn, reasoning=""))
+        return message | {"thinking": turn.reasoning} if turn.reasoning else message
+
+    def read(self, reply: ReplyParser, stage: Stage) -> Waiting[None]:
+        reader, content = reply.reader, reply.parts.content
+        if stage == "thinking":
+            yield from reply.read_thought(_ENDS, None)
+        elif stage == "answering" or not ((yield from self._sees_header(reply)) or reply.drops_cut_markup(*_HEADS)):
+            yield from reply.until(_ENDS, content.add_unheld)
+        while (yield from reader.peek()):
+            header, marker = yield from reader.text_until(_MESSAGE)
+            recipient = _RECIPIENT.search(header)
+            if not marker:
+                content.add_unheld("" if reader.is_cut or recipient else _HEADER.sub("", header))
+                break
+            if recipient and recipient[1] != "assistant" and reply.tools:
+                yield from self.read_calls(reply, recipient[1])
+            elif f"{_CHANNEL}analysis" in header:
+                yield from reply.read_thought(_ENDS, THINK.opening)
+            else:
+                yield from reply.until(_ENDS, content.add_unheld)
+                content.meet_markup()
+
+    def _sees_header(self, reply: ReplyParser) -> Waiting[bool]:
+        mark = reply.reader.mark()
+        found = yield from reply.reader.accept_after_space(*_HEADS)
+        reply.reader.put_back(mark)
+        return bool(found)
+
+    def read_calls(self, reply: ReplyParser, opening: str) -> Waiting[None]:
+        """The opening is the header's recipient."""
+        reply.parts.open_call(opening.removeprefix("functions."))
+        if (yield from reply.reader.until(_ENDS, reply.parts.add_arguments)) or not reply.reader.is_cut:
+            reply.close_call()
+
+    def grammar(self, lark: Lark, demand: Demand) -> str:
+        text = demand.answer or "TEXT"
+        if demand.stage == "answering":
+            return text
+        final = f"{lark.markup(f'{_CHANNEL}final')} {_header_end(lark)} {text}"
+        choices = [] if demand.needs_call else [final]
+        if demand.tools:
+            preamble = f"{lark.markup(f'{_CHANNEL}commentary{_MESSAGE}')} {lark.text_through(_NEXT)}"
+            choices.append(f"{'' if demand.needs_call else f'({preamble})?'} {self.calls_grammar(lark, demand)}")
+        thought = lark.text_through(_NEXT)
+        opened = thought if demand.stage == "thinking" else f"({lark.markup(_ANALYSIS)} {thought})?"
+        return f"{opened} {lark.either(choices)}"
+
+    def calls_grammar(self, lark: Lark, demand: Demand) -> str:
+        """One, as its last token ends the reply. The template names the tool before the channel, the models after."""
+        channel = lark.markup(_CHANNEL)
+        calls = []
+        for tool in demand.tools:
+            recipient = f" to=functions.{tool.name}"
+            header = f'({quoted(recipient)} {channel} "commentary" | {channel} {quoted(f"commentary{recipient}")})'
+            calls.append(f"{header} {_header_end(lark)} {arguments_grammar(lark, tool)}")
+        return lark.either(calls)
+
+
+def _header_end(lark: Lark) -> str:
+    return f"({lark.markup(f' {_CONSTRAIN}json')} | {quoted(' json')})? {lark.markup(_MESSAGE)}"
+
+
+def _with_default_as_text(schema: Any) -> Any:
+    if not isinstance(schema, dict) or isinstance(schema.get("default", ""), str):
+        return schema
+    return schema | {"default": to_json(schema["default"])} if schema.get("enum") or schema.get("oneOf") else schema

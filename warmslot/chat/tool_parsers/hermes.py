@@ -1,0 +1,25 @@
+"""Hermes, Qwen2.5 and Qwen3: <tool_call>{"name": ..., "arguments": {...}}</tool_call>."""
+
+from warmslot.chat.lark import Lark
+from warmslot.chat.parser import ReplyParser
+from warmslot.chat.reader import Waiting
+from warmslot.chat.tool_parsers.base import Demand, Format
+from warmslot.chat.tool_parsers.json_calls import json_call_grammar, read_json_call
+
+
+class Hermes(Format):
+    name = "hermes"
+    opening, closing = "<tool_call>", "</tool_call>"
+
+    def read_calls(self, reply: ReplyParser, opening: str) -> Waiting[None]:
+        calls = len(reply.parts.calls)
+        is_whole = yield from read_json_call(reply)
+        yield from reply.reader.accept_after_space("}")  # one too many is a common slip
+        is_closed = yield from reply.reader.accept_after_space(self.closing)
+        if is_whole or (is_closed and len(reply.parts.calls) > calls):
+            reply.close_call()
+
+    def calls_grammar(self, lark: Lark, demand: Demand) -> str:
+        ending = lark.markup(f"}}\n{self.closing}")
+        call = lark.rule(f'"\\n" {json_call_grammar(lark, demand.tools, "arguments")} {ending}')
+        return self.repeated(lark, demand, call, f"\n{self.opening}")

@@ -1,0 +1,52 @@
+"""Llama 3: a reply that is {"name": ..., "parameters": {...}}, bare or after <|python_tag|>."""
+
+from warmslot.chat.lark import Lark
+from warmslot.chat.parser import ReplyParser
+from warmslot.chat.reader import Waiting
+from warmslot.chat.tool_parsers.base import Demand, Format
+from warmslot.chat.tool_parsers.json_calls import json_call_grammar, read_json_call
+
+
+class Llama(Format):
+    name = "llama3"
+    opening, closing = "<|python_tag|>", '"}}'
+
+    def read_answer(self, reply: ReplyParser) -> Waiting[None]:
+        if reply.tools:
+            yield from self.read_calls(reply, "")
+            if reply.reader.is_cut and reply.reader.ran_out and _may_begin_call(reply):
+                reply.reader.take(len(reply.reader.unread))
+        yield from super().read_answer(reply)
+
+    def read_calls(self, reply: ReplyParser, opening: str) -> Waiting[None]:
+        """With no marker to go by, only an object that names one of the tools is a call."""
+        reader, calls = reply.reader, reply.parts.calls
+        while True:
+            mark, count = reader.mark(), len(calls)
+            if calls:
+                yield from reader.accept_after_space(";", ",")
+            if not (yield from read_json_call(reply, reply.tools)):
+                break
+            reply.close_call()
+        if len(calls) == count:
+            reader.put_back(mark)
+
+    def answer_grammar(self, lark: Lark, demand: Demand) -> str:
+        text = demand.answer or lark.rule(r"/(\s*[^{\s](?s:.*))?/")
+        if not demand.tools:
+            return text
+        call = lark.rule(f"({lark.markup(self.opening)})? {self.calls_grammar(lark, demand)}")
+        return call if demand.needs_call else lark.either([text, call])
+
+    def calls_grammar(self, lark: Lark, demand: Demand) -> str:
+        """One: the template refuses more, so the models have not learnt to make them."""
+        return f'{json_call_grammar(lark, demand.tools, "parameters")} "}}"'
+
+
+def _may_begin_call(reply: ReplyParser) -> bool:
+    """Says whether the unread text may be the start of a call. An answer in JSON that is cut short is still content."""
+    text = "".join(reply.reader.unread.split())
+    if reply.needs_call or reply.parts.calls:
+        return True
+    starts = (f'{{{kind}"name":"{name}"' for name in reply.tools for kind in ("", '"type":"function",'))
+    return len(text) > 1 and any(start.startswith(text) or text.startswith(start) for start in starts)

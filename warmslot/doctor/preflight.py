@@ -1,0 +1,71 @@
+"""A server's child process: it sizes the engine for the GPU, and checks the kernels there unless that has been done.
+
+It reads the pickled weights and settings, and writes the pickled Capacity or StartupError.
+"""
+
+import logging
+import os
+import pickle
+import sys
+
+from warmslot.doctor import record
+from warmslot.doctor.kernels import compare_kernels
+from warmslot.errors import StartupError
+from warmslot.kernels.interface import Capacity
+from warmslot.kernels.paging import PAGE_TOKENS
+from warmslot.loading.builder import gpu_memory, plan_capacity
+from warmslot.loading.gpu import UnusableGpuError, open_gpu
+from warmslot.logs import start_logging
+from warmslot.models.architecture import build_ops
+from warmslot.models.config import ModelWeights
+from warmslot.settings import Settings
+from warmslot.speculative.building import drafter_ops
+
+log = logging.getLogger("warmslot.doctor")
+
+
+def used_features(weights: ModelWeights, settings: Settings) -> set[str]:
+    from warmslot.kernels.reference.comparisons import features_of, kv_features  # they need torch
+
+    config, draft = weights.config, settings.draft
+    features = features_of(build_ops(weights)) | kv_features(config.kv_format, config.head_size)
+    if draft.drafters:
+        features.add("drafts")
+    if drafter := weights.drafter:
+        features |= features_of(drafter_ops(drafter)) | kv_features(drafter.config.kv_format, drafter.config.head_size)
+    return features
+
+
+def admit(weights: ModelWeights, settings: Settings) -> Capacity:
+    gpu = open_gpu()
+    try:
+        capacity = plan_capacity(weights, settings, gpu_memory(weights, settings, gpu.free_bytes))
+    except ValueError as error:  # no kernel takes the model's shape
+        raise UnusableGpuError(str(error)) from error
+    facts = record.facts(gpu)
+    if unchecked := used_features(weights, settings) - record.passed(facts):
+        log.info("comparing the kernels with their twins, once for this GPU and this kind of model")
+        for name, fault in compare_kernels("cuda", thorough=False, features=unchecked):
+            if fault:
+                raise StartupError(
+                    f"refusing to serve wrong numbers: on the {gpu.name}, the check of {name} fails ({fault}); "
+                    "`warmslot doctor` runs every check, and --device cpu avoids the GPU"
+                )
+        record.note_pass(facts, unchecked)
+    log.info("running on %s, with KV for %d tokens", gpu.name, capacity.pages * PAGE_TOKENS)
+    return capacity
+
+
+def main() -> None:
+    with os.fdopen(os.dup(1), "wb") as answer:
+        os.dup2(2, 1)  # whatever a library prints stays out of the answer
+        weights, settings = pickle.load(sys.stdin.buffer)
+        start_logging(settings.verbose)
+        try:
+            pickle.dump(admit(weights, settings), answer)
+        except StartupError as error:
+            pickle.dump(error, answer)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,172 @@
+"""The pictures of prompts on the device: encoded off the step loop, and only if their tokens have to be computed."""
+
+import logging
+import time
+from bisect import bisect_right
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmslot.errors import GenerationError, WarmslotError
+from warmslot.kernels.interface import Inserted, Segment
+from warmslot.machine import usable_cores
+from warmslot.models.config import ModelWeights
+from warmslot.multimodal import ids
+from warmslot.multimodal.placement import runs_on_gpu
+from warmslot.requests import FIRST_PICTURE_TOKEN, Job, Picture
+from warmslot.settings import Settings
+
+log = logging.getLogger("warmslot.vision")
+
+CACHED_ROW_BYTES = 128 << 20
+"""Of pictures that no job is reading. They spare the encoder when the text before a picture has changed."""
+
+
+@dataclass(eq=False)
+class _Encoding:
+    key: tuple[bytes, bytes]  # the tenant, and the picture's digest
+    readers: int = 0  # once it has lost them all unfinished, it gets no more
+    rows: NDArray[np.float32] | None = None
+    failure: WarmslotError | None = None
+
+
+class _Span(NamedTuple):
+    start: int  # the place of its first row
+    end: int  # and past its last
+    earlier_rows: int  # of other pictures in the prompt
+    picture: Picture
+
+
+class Gallery:
+    """Encodes one picture at a time, in the order in which jobs reach them. Its methods are for the step loop."""
+
+    def __init__(self, weights: ModelWeights, settings: Settings, wake: Callable[[], None]) -> None:
+        """`wake` is called, from any thread, when a job can go on."""
+        self.vision, self.wake = weights.vision, wake
+        self._encodings: OrderedDict[tuple[bytes, bytes], _Encoding] = OrderedDict()  # least recently read first
+        self._worker = ThreadPoolExecutor(1, "warmslot-pictures")
+        if self.vision:
+            from warmslot.multimodal.encoder import Encoder
+            from warmslot.multimodal.pixels import views
+
+            self._views, on_gpu = views, runs_on_gpu(settings)
+            self._encoder = Encoder(self.vision, on_gpu, settings.threads or usable_cores())
+            most_tokens = self.vision.layout.most_tokens
+            log.info("images are encoded on the %s, into at most %d tokens", "GPU" if on_gpu else "CPU", most_tokens)
+
+    def pictures_for(self, job: Job) -> "Pictures | None":
+        return Pictures(job, self) if job.pictures else None
+
+    def claim(self, tenant: bytes, picture: Picture) -> _Encoding:
+        if encoding := self._encodings.get(key := (tenant, picture.digest)):
+            encoding.readers += 1
+        else:
+            encoding = self._encodings[key] = _Encoding(key, readers=1)
+            self._worker.submit(self._encode, encoding, picture.data)
+        return encoding
+
+    def release(self, encoding: _Encoding) -> None:
+        encoding.readers -= 1
+        self._encodings.move_to_end(encoding.key)
+        spare_bytes = CACHED_ROW_BYTES
+        for unread in [each for each in reversed(self._encodings.values()) if not each.readers]:
+            if (rows := unread.rows) is None or rows.nbytes > spare_bytes:
+                del self._encodings[unread.key]
+            else:
+                spare_bytes -= max(rows.nbytes, CACHED_ROW_BYTES // 256)  # which bounds their number too
+
+    def close(self) -> None:
+        for encoding in self._encodings.values():
+            encoding.readers = 0
+        self._worker.shutdown(cancel_futures=True)
+        if self.vision:
+            self._encoder.close()
+
+    def _encode(self, encoding: _Encoding, data: bytes) -> None:
+        if not encoding.readers or not self.vision:
+            return
+        started_at = time.perf_counter()
+        try:
+            rows = self._encoder.encode(self._views(data, self.vision.layout), lambda: encoding.readers > 0)
+            if not np.isfinite(rows).all():
+                raise GenerationError("its rows are not finite, so the encoder's weights may be damaged")
+            log.info("encoded an image into %d tokens in %.2f s", len(rows), time.perf_counter() - started_at)
+            encoding.rows = rows
+        except CancelledError:
+            return
+        except Exception as error:
+            log.error("an image could not be encoded", exc_info=error)
+            cause = str(error).partition("\n")[0] or type(error).__name__
+            encoding.failure = GenerationError(f"an image could not be encoded: {cause}")
+        self.wake()
+
+
+class Pictures:
+    """One job's. It holds the rows of one picture at most: that which the job is reading."""
+
+    def __init__(self, job: Job, gallery: Gallery) -> None:
+        prompt, vision = np.array(job.prompt, np.int32), gallery.vision
+        assert vision
+        self._gallery, self._tenant = gallery, job.tenant
+        self._plain_tokens = vision.opening_token, vision.pad_token
+        self.plain_prompt = ids.plain(prompt, *self._plain_tokens)  # with a token of the vocabulary for each id
+        self._places = ids.row_places(prompt)
+        self._spans = [self._span(picture) for picture in job.pictures]
+        self._coordinates = ids.coordinates(prompt) if vision.layout.has_axes else None
+        self._reading: tuple[_Span, _Encoding] | None = None
+
+    @property
+    def failure(self) -> WarmslotError | None:
+        return self._reading[1].failure if self._reading else None
+
+    def ready_tokens(self, position: int) -> int:
+        """How many from there on can be computed now. If a picture holds up the first, it sets to work on that."""
+        index = bisect_right(self._spans, position, key=lambda span: span.end)
+        if index < len(self._spans) and (span := self._spans[index]).start <= position:
+            if self._rows_of(span) is None:
+                return 0
+            index += 1
+        else:
+            self.close()
+        return self._spans[index].start - position if index < len(self._spans) else FIRST_PICTURE_TOKEN
+
+    def dressed(self, segment: Segment) -> Segment:
+        """With plain tokens, the pictures' rows and the coordinates."""
+        start, end = segment.position, segment.position + len(segment.tokens)
+        if max(segment.tokens) >= FIRST_PICTURE_TOKEN:
+            tokens = np.array(segment.tokens, np.int32)
+            segment = segment._replace(tokens=ids.plain(tokens, *self._plain_tokens))
+            if len(indexes := ids.row_places(tokens)):
+                assert self._reading
+                span, encoding = self._reading
+                assert encoding.rows is not None
+                first = int(np.searchsorted(self._places, start)) - span.earlier_rows
+                segment = segment._replace(inserted=Inserted(indexes, encoding.rows[first : first + len(indexes)]))
+        if self._reading and end >= self._reading[0].end:
+            self.close()
+        if self._coordinates is not None and end > self._spans[0].start:
+            places = np.arange(start, end, dtype=np.int32)
+            known = np.minimum(places, len(self._coordinates) - 1)
+            segment = segment._replace(coordinates=self._coordinates[known] + (places - known)[:, None])
+        return segment
+
+    def close(self) -> None:
+        """Lets go of the picture that it is reading."""
+        if self._reading:
+            self._gallery.release(self._reading[1])
+            self._reading = None
+
+    def _span(self, picture: Picture) -> _Span:
+        first, last = np.searchsorted(self._places, [picture.start, picture.end]).tolist()
+        return _Span(int(self._places[first]), int(self._places[last - 1]) + 1, first, picture)
+
+    def _rows_of(self, span: _Span) -> NDArray[np.float32] | None:
+        if not self._reading or self._reading[0] is not span:
+            self.close()
+            self._reading = span, self._gallery.claim(self._tenant, span.picture)
+        return self._reading[1].rows

@@ -1,0 +1,1 @@
+"""Advances a sequence without computing it, from cached pages, checkpoints or shifted KV."""

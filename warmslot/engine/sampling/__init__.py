@@ -1,0 +1,1 @@
+"""The host's part of sampling and of pooling embeddings."""

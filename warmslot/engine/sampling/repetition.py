@@ -1,0 +1,147 @@
+"""The samplers that look back at a job's tokens: the repeat, frequency and presence penalties, and DRY."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from copy import copy
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from warmslot.kernels.interface import MAX_STEP_DRAFTS
+from warmslot.kernels.sampler_io import LOGIT_LIMIT, NO_EDITS, Edits
+from warmslot.requests import Sampling
+
+Tokens = NDArray[np.int32]
+
+
+class History:
+    """Mirrors a growing list as an array, converting each token once."""
+
+    def __init__(self) -> None:
+        self._tokens: Tokens = np.empty(0, np.int32)
+        self._length = 0
+
+    def of(self, tokens: list[int], draft: Sequence[int] = ()) -> Tokens:
+        """The draft lasts until the next call."""
+        if (end := len(tokens) + len(draft)) > len(self._tokens):
+            self._tokens = np.resize(self._tokens, 2 * end)
+        self._tokens[self._length : end] = [*tokens[self._length :], *draft]
+        self._length = len(tokens)
+        return self._tokens[:end]
+
+
+def as_edits(tokens: ArrayLike, amounts: ArrayLike) -> Edits:
+    """Amounts are kept finite, so that no penalty turns into a ban."""
+    limited = np.fmin(np.fmax(amounts, -LOGIT_LIMIT), LOGIT_LIMIT)
+    return Edits(np.asarray(tokens, np.int32), limited.astype(np.float32))
+
+
+def _window(history: Tokens, last_n: int) -> Tokens:
+    return history[-last_n:] if last_n > 0 else history
+
+
+def window_penalties(history: Tokens, sampling: Sampling) -> Edits:
+    """Lists every token of the window, as the device applies `repeat_penalty` to those listed."""
+    tokens, counts = np.unique(_window(history, sampling.repeat_last_n), return_counts=True)
+    with np.errstate(over="ignore", invalid="ignore"):
+        return as_edits(tokens, counts * -float(sampling.frequency_penalty) - sampling.presence_penalty)
+
+
+class Dry:
+    """Penalises each token that would extend a repeat of the history's end. A step is linear in the window."""
+
+    def __init__(self, sampling: Sampling, breakers: Iterable[tuple[int, ...]]) -> None:
+        self._sampling = sampling
+        self._breakers = _Breakers(breakers)
+        self._runs = np.empty(0, np.int32)  # [d]: how many last tokens equal those `d` places before them
+        self._seen_tokens = 0
+
+    def fork(self) -> "Dry":
+        """For a history that may be taken back. Neither object ever changes its arrays in place."""
+        fork = copy(self)
+        fork._breakers = copy(self._breakers)
+        return fork
+
+    def penalties(self, history: Tokens) -> Edits:
+        sampling = self._sampling
+        backwards = _window(history, sampling.dry_penalty_last_n)[::-1]
+        self._update_runs(history)
+        allowed = max(sampling.dry_allowed_length, 0)
+        longest = self._breakers.tokens_since_last(history, len(backwards))
+        if longest < allowed or len(backwards) <= allowed:
+            return NO_EDITS
+        distances = np.flatnonzero(self._runs[1:] >= allowed) + 1
+        lengths = np.minimum(self._runs[distances], longest)
+        tokens, lengths = _longest_by_token(backwards[distances - 1], lengths)
+        penalised = ~self._breakers.are_whole(tokens)
+        with np.errstate(over="ignore"):
+            amounts = -sampling.dry_multiplier * float(sampling.dry_base) ** (lengths[penalised] - allowed)
+        return as_edits(tokens[penalised], amounts)
+
+    def _update_runs(self, history: Tokens) -> None:
+        last_n = self._sampling.dry_penalty_last_n
+        if 0 <= len(history) - self._seen_tokens <= 1 + MAX_STEP_DRAFTS:
+            for end in range(self._seen_tokens + 1, len(history) + 1):
+                backwards = _window(history[:end], last_n)[::-1]
+                runs = np.ones(len(backwards), np.int32)
+                runs[: len(self._runs)] += self._runs
+                runs *= backwards == backwards[0]
+                self._runs = np.minimum(runs, np.arange(len(runs), 0, -1, dtype=np.int32))  # a run ends with the window
+        else:
+            self._runs = _self_overlaps(_window(history, last_n)[::-1])
+        self._seen_tokens = len(history)
+
+
+def _self_overlaps(tokens: Tokens) -> NDArray[np.int32]:
+    """The Z-algorithm: for each later start, the length that `tokens[start:]` shares with the start of `tokens`."""
+    items, count = tokens.tolist(), len(tokens)
+    overlaps = [0] * count
+    known_start = known_end = 0
+    for start in (np.flatnonzero(tokens[1:] == tokens[0]) + 1).tolist():
+        length = min(overlaps[start - known_start], known_end - start) if start < known_end else 0
+        while start + length < count and items[length] == items[start + length]:
+            length += 1
+        overlaps[start] = length
+        if start + length > known_end:
+            known_start, known_end = start, start + length
+    return np.array(overlaps, np.int32)
+
+
+def _longest_by_token(tokens: Tokens, lengths: NDArray[np.int32]) -> tuple[Tokens, NDArray[np.int32]]:
+    distinct = np.unique(tokens)
+    longest = np.zeros(len(distinct), np.int32)
+    np.maximum.at(longest, np.searchsorted(distinct, tokens), lengths)
+    return distinct, longest
+
+
+class _Breakers:
+    """Finds the last sequence breaker, which no repeat reaches across."""
+
+    def __init__(self, breakers: Iterable[tuple[int, ...]]) -> None:
+        self._sequences = {tuple(breaker) for breaker in breakers if breaker}
+        self._lengths_by_head: defaultdict[int, set[int]] = defaultdict(set)
+        for sequence in self._sequences:
+            self._lengths_by_head[sequence[0]].add(len(sequence))
+        self._longest = max(map(len, self._sequences), default=0)
+        self._last = (-1, -1)  # start and end
+        self._seen_tokens = 0
+
+    def are_whole(self, tokens: Tokens) -> NDArray[np.bool_]:
+        return np.array([(token,) in self._sequences for token in tokens.tolist()], np.bool_)
+
+    def tokens_since_last(self, history: Tokens, window_tokens: int) -> int:
+        window_start = len(history) - window_tokens
+        unsettled = max(window_start, self._seen_tokens - self._longest)  # a breaker from here on may have just ended
+        self._seen_tokens = len(history)
+        recent = history[unsettled:].tolist()
+        for start in reversed(range(len(recent))):
+            if length := self._length_at(recent, start):
+                self._last = (unsettled + start, unsettled + start + length)
+                break
+        return len(history) - self._last[1] if self._last[0] >= window_start else window_tokens
+
+    def _length_at(self, tokens: list[int], start: int) -> int:
+        if tokens[start] not in self._lengths_by_head:
+            return 0
+        heads = (tuple(tokens[start : start + length]) for length in self._lengths_by_head[tokens[start]])
+        return max((len(head) for head in heads if head in self._sequences), default=0)

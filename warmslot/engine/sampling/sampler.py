@@ -1,0 +1,142 @@
+"""The host's half of sampling: a job's settings and history become one `Draw` for each position."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from warmslot.engine.sampling.repetition import Dry, History, Tokens, as_edits, window_penalties
+from warmslot.kernels.sampler_io import MAX_STEPS, NO_EDITS, Draw, Drawn, Edits, Mask, Recipe, Step, mask_of
+from warmslot.requests import MAX_TOP_LOGPROBS, Job, Sampling
+
+MAX_SAMPLERS = MAX_STEPS - 1  # the bias takes a step too
+
+_MAX_ADAPTIVE_DECAY = 0.99
+_KEEP_THE_LIKELIEST = (Step.TOP_N_SIGMA, Step.TOP_K, Step.TOP_P, Step.MIN_P)
+
+
+class JobSampler:
+    """Describes each draw of one job.
+
+    Its only state that does not follow from the tokens is one number: Mirostat's bound on surprise, or adaptive_p's
+    moving average of the probabilities of the tokens drawn.
+    """
+
+    def __init__(self, job: Job, vocab_size: int) -> None:
+        self._sampling = job.sampling
+        self._bias = _bias(job, vocab_size)
+        steps = _steps(job.sampling)
+        is_biased = len(self._bias.tokens) or job.is_guided
+        self._recipe = _recipe(job, (Step.BIAS, *steps) if is_biased else steps, vocab_size)
+        bans = self._bias.tokens[self._bias.amounts == -math.inf]
+        self._unbanned = ~mask_of(bans, vocab_size) if job.is_guided and len(bans) else None
+        self._penalizes = Step.PENALTIES in steps
+        self._dry = Dry(job.sampling, job.dry_breakers) if Step.DRY in steps else None
+        self._history = History()
+        self._adapts = Step.ADAPTIVE_P in steps
+        first_state = job.sampling.adaptive_target if self._adapts else 2 * job.sampling.mirostat_tau
+        self.state = first_state if job.sampler_state is None else job.sampler_state
+        self.can_look_ahead = not (job.sampling.mirostat or self._adapts)  # their state needs each draw's answer
+        self.looks_back = bool(self._penalizes or self._dry or not self.can_look_ahead)
+
+    def draw(self, tokens: list[int], unseen_tokens: int = 0, mask: Mask | None = None) -> Draw:
+        """`tokens` is the prompt and the reply so far. It may only grow from one call to the next.
+
+        Unless the sampler `looks_back`, tokens that the host has not seen yet may follow them. Where the bias bans
+        all that the mask allows, the mask wins.
+        """
+        history = self._history.of(tokens) if self._penalizes or self._dry else None
+        return self._draw(history, len(tokens) + unseen_tokens, self._dry, mask)
+
+    def draws_ahead(self, tokens: list[int], draft: list[int], masks: Sequence[Mask | None]) -> list[Draw]:
+        """What `draw` would answer after each token of the draft. It leaves no trace."""
+        history = self._history.of(tokens, draft) if self._penalizes or self._dry else None
+        dry, ends = self._dry and self._dry.fork(), range(len(tokens) + 1, len(tokens) + len(draft) + 1)
+        return [self._draw(history, end, dry, mask) for end, mask in zip(ends, masks, strict=True)]
+
+    def accept(self, drawn: Drawn) -> None:
+        if self._sampling.mirostat:
+            self.state -= self._sampling.mirostat_eta * (drawn.surprise - self._sampling.mirostat_tau)
+        elif self._adapts:
+            decay = min(self._sampling.adaptive_decay, _MAX_ADAPTIVE_DECAY)
+            self.state = decay * self.state + (1 - decay) * 2.0**-drawn.surprise
+
+    def _draw(self, history: Tokens | None, position: int, dry: Dry | None, mask: Mask | None) -> Draw:
+        penalties = repeats = NO_EDITS
+        if history is not None:
+            penalties = window_penalties(history[:position], self._sampling) if self._penalizes else NO_EDITS
+            repeats = dry.penalties(history[:position]) if dry else NO_EDITS
+        is_overruled = mask is not None and self._unbanned is not None and not np.count_nonzero(mask & self._unbanned)
+        bias = NO_EDITS if is_overruled else self._bias
+        edits = bias, penalties, repeats
+        if self._adapts:  # it aims as far above the target as the average has fallen below it
+            adapted_target = min(1.0, max(0.0, 2 * self._sampling.adaptive_target - self.state))
+            return Draw(self._recipe, position, edits, mask=mask, adapted_target=adapted_target)
+        return Draw(self._recipe, position, edits, self.state, mask)
+
+
+def _bias(job: Job, vocab_size: int) -> Edits:
+    totals: defaultdict[int, float] = defaultdict(float)
+    banned = set(job.stop_tokens if job.sampling.ignore_eos else ())
+    for token, amount in job.sampling.logit_bias:
+        totals[token] += amount
+        if amount == -math.inf:
+            banned.add(token)
+    tokens = [token for token in totals.keys() | banned if 0 <= token < vocab_size]
+    bans = [index for index, token in enumerate(tokens) if token in banned]
+    if not tokens or len(bans) == vocab_size:
+        return NO_EDITS
+    edits = as_edits(tokens, [totals[token] for token in tokens])
+    edits.amounts[bans] = -math.inf
+    return edits
+
+
+def _steps(sampling: Sampling) -> tuple[Step, ...]:
+    """The chain, without the links that cannot change the result."""
+    if sampling.mirostat:
+        return (Step.TEMPERATURE, Step.MIROSTAT_1 if sampling.mirostat == 1 else Step.MIROSTAT_2)
+    penalties = (sampling.repeat_penalty, sampling.frequency_penalty, sampling.presence_penalty)
+    active = {
+        "penalties": sampling.repeat_last_n != 0 and penalties != (1, 0, 0),
+        "dry": sampling.dry_multiplier != 0 and sampling.dry_base >= 1 and sampling.dry_penalty_last_n != 0,
+        "top_n_sigma": sampling.top_n_sigma > 0,
+        "top_k": sampling.top_k > 0,
+        "typ_p": sampling.typical_p < 1,
+        "top_p": sampling.top_p < 1,
+        "min_p": sampling.min_p > 0,
+        "xtc": sampling.xtc_probability > 0 and sampling.xtc_threshold <= 0.5,
+        "temperature": sampling.temperature != 1 or sampling.dynatemp_range > 0,
+    }
+    names = sampling.samplers[:MAX_SAMPLERS]
+    steps = [Step[name.upper()] for name in names if name != "adaptive_p" and active[name]]
+    if "adaptive_p" in names and sampling.adaptive_target >= 0:  # it runs once and last, wherever it is named
+        steps.append(Step.ADAPTIVE_P)
+    if Step.TEMPERATURE in steps and sampling.temperature <= 0 and sampling.dynatemp_range <= 0:
+        del steps[steps.index(Step.TEMPERATURE) :]
+        while steps and steps[-1] in _KEEP_THE_LIKELIEST:
+            steps.pop()
+        steps.append(Step.TEMPERATURE)
+    return tuple(steps)
+
+
+def _recipe(job: Job, steps: tuple[Step, ...], vocab_size: int) -> Recipe:
+    sampling = job.sampling
+    return Recipe(
+        steps=steps,
+        seed=sampling.seed % 2**64,
+        repeat_penalty=sampling.repeat_penalty,
+        top_n_sigma=sampling.top_n_sigma,
+        top_k=max(1, min(sampling.top_k, vocab_size)),
+        typical_p=sampling.typical_p,
+        top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        xtc_probability=sampling.xtc_probability,
+        xtc_threshold=sampling.xtc_threshold,
+        temperature=sampling.temperature,
+        dynatemp_range=0.0 if sampling.mirostat else sampling.dynatemp_range,
+        dynatemp_exponent=sampling.dynatemp_exponent,
+        min_keep=max(1, min(sampling.min_keep, vocab_size)),
+        top_logprobs=-1 if job.top_logprobs is None else min(job.top_logprobs, MAX_TOP_LOGPROBS, vocab_size),
+        post_sampling=job.post_sampling,
+    )

@@ -1,0 +1,1 @@
+"""Decides how many tokens each step drafts for speculative decoding."""

@@ -1,0 +1,33 @@
+"""What a device reports of itself, for /metrics and the web page."""
+
+from typing import NamedTuple
+
+from warmslot.cache.checkpoints.store import Checkpoints
+from warmslot.cache.paged.outline import Outline, outline
+from warmslot.cache.paged.tiers import PageCache
+from warmslot.engine.overlap import Pipeline
+from warmslot.kernels.paging import PAGE_TOKENS
+
+
+class Vitals(NamedTuple):
+    steps: int  # since it was started
+    stepped_runs: int  # summed over those steps
+    free_pages: int
+    cached_pages: int  # in the pool, and no slot's
+    held_pages: int  # by slots
+    tiers: dict[str, tuple[int, int | None]]  # the bytes that each holds and may hold; None for no limit
+    prefixes: Outline | None
+
+
+def take_vitals(cache: PageCache, checkpoints: Checkpoints | None, pipeline: Pipeline, root: bytes | None) -> Vitals:
+    """With a tenant's root, they show its prefixes."""
+    pool, page_bytes = cache.pool, cache.token_bytes * PAGE_TOKENS
+    free, cached = pool.free_count + pool.held_count, cache.device_pages - cache.held_pages
+    held = pool.size - free - cached
+    tiers: dict[str, tuple[int, int | None]] = {"device": ((cached + held) * page_bytes, pool.size * page_bytes)}
+    if cache.ram_limit_bytes != 0:
+        tiers["ram"] = cache.ram_bytes, cache.ram_limit_bytes
+    if checkpoints:
+        tiers["checkpoints"] = checkpoints.ram_bytes, checkpoints.settings.ram_bytes
+    prefixes = None if root is None else outline(cache.tree, root)
+    return Vitals(pipeline.submitted_steps, pipeline.stepped_runs, free, cached, held, tiers, prefixes)

@@ -1,0 +1,1 @@
+"""Chooses the devices for a model, sizes an engine for their memory, and builds it."""

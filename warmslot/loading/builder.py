@@ -1,0 +1,210 @@
+"""Sizes an engine for a model and this machine, and builds it."""
+
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from warmslot.engine.encoder_cache import Gallery
+from warmslot.engine.engine import Engine
+from warmslot.engine.reuse.states import TRAIL_COPIES
+from warmslot.engine.speculation.draft_lengths import draft_limits
+from warmslot.engine.step_budget import Pacer
+from warmslot.errors import NotEnoughMemoryError
+from warmslot.kernels.interface import Capacity, KvShape, Program
+from warmslot.kernels.ops import Op
+from warmslot.kernels.paging import PAGE_TOKENS, pages_for
+from warmslot.loading.cache_setup import cache_settings
+from warmslot.loading.offload import Offload
+from warmslot.machine import available_memory_bytes, usable_cores
+from warmslot.models.architecture import active_block_weights, kv_shape
+from warmslot.models.config import ModelWeights
+from warmslot.settings import DraftSettings, Settings
+from warmslot.speculative.building import drafter_ops, drafting_program, with_drafter
+from warmslot.speculative.layout import drafter_capacity
+
+if TYPE_CHECKING:
+    from warmslot.structured.manager import Guides
+
+log = logging.getLogger("warmslot.engine")
+
+BASE_PROCESS_BYTES = 700 << 20
+SLOT_PROCESS_BYTES = 50 << 20
+GPU_RESERVE_BYTES = 512 << 20  # for the kernels' code, the graphs and the allocator's rounding
+CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 512, 2048
+SPLIT_GRAIN_TOKENS = 256
+MIN_FITTED_TOKENS = 4096
+FITTED_SHARE = 0.8
+"""Of the memory left beside the weights, what a context that the user did not size may take."""
+
+
+class Memory(NamedTuple):
+    """Where the weights and the pool go."""
+
+    name: str
+    available_bytes: int
+    working_bytes: Callable[[Capacity], int]  # what is needed there beside them
+    worker: str  # what needs those bytes
+
+
+def host_memory(settings: Settings, kv: KvShape = KvShape(0, 0, 0)) -> Memory:  # noqa: B008 (it is frozen)
+    """The states of `kv` count as working memory, as a GPU's do."""
+    process_bytes = BASE_PROCESS_BYTES + settings.slots * SLOT_PROCESS_BYTES
+    worker = f"the processes {'and states ' * kv.has_state}of {settings.slots} slots"
+    available_bytes = min(available_memory_bytes(), settings.host_share_bytes or sys.maxsize)
+    return Memory("memory", available_bytes, lambda sizes: process_bytes + kv.states_bytes(sizes), worker)
+
+
+def gpu_memory(weights: ModelWeights, settings: Settings, free_bytes: int) -> Memory:
+    from warmslot.kernels.cuda.runner import device_bytes
+
+    offload = Offload.of(weights, settings)
+
+    def working_bytes(capacity: Capacity) -> int:
+        ops, is_fast = offload.device_ops(), settings.fast_prefill
+        program_bytes = device_bytes(ops, offload.device_kv, capacity, is_fast)
+        if (drafter := weights.drafter) and offload.is_last:
+            kv = kv_shape(drafter.config)
+            program_bytes += device_bytes(drafter_ops(drafter), kv, drafter_capacity(kv, capacity), is_fast, ops)
+        return program_bytes - offload.device_weight_bytes + GPU_RESERVE_BYTES
+
+    return Memory("GPU memory", free_bytes, working_bytes, "the buffers of a step")
+
+
+def plan_capacity(weights: ModelWeights, settings: Settings, memory: Memory | None = None) -> Capacity:
+    """For the host's memory, unless another is given."""
+    memory = memory or host_memory(settings, with_drafter(kv_shape(weights.config), weights))
+    offload = Offload.of(weights, settings)
+    trained, page_bytes = weights.config.trained_context, offload.pool_kv.page_bytes
+    pool_tokens = settings.context_tokens or _fitted_tokens(weights, settings, memory)
+    capacity = _divide(pool_tokens, weights, settings)
+
+    kv_bytes, working_bytes = capacity.pages * page_bytes, memory.working_bytes(capacity)
+    weight_bytes = offload.device_weight_bytes + _encoder_bytes(weights, settings)
+    if (needed_bytes := weight_bytes + kv_bytes + working_bytes) > memory.available_bytes:
+        without_copies = replace(capacity, states=min(capacity.states, capacity.sequences))
+        copies_bytes = offload.pool_kv.states_bytes(capacity) - offload.pool_kv.states_bytes(without_copies)
+        raise NotEnoughMemoryError(
+            f"not enough {memory.name}: {_gigabytes(needed_bytes)} needed ({_gigabytes(weight_bytes)} of weights, "
+            f"{_gigabytes(kv_bytes)} of KV for {capacity.pages * PAGE_TOKENS} tokens, and {memory.worker}), "
+            f"{_gigabytes(memory.available_bytes)} available; lower -c or -np, or quantise the model"
+            + ", or keep part of it on the CPU with -ngl or --n-cpu-moe" * (settings.device == "cuda")
+            + f"; --ctx-checkpoints 0 would free {_gigabytes(copies_bytes)}" * (copies_bytes > 0)
+        )
+    whole = trained * (1 if settings.kv_unified else settings.slots)
+    if not settings.context_tokens and pool_tokens < whole:
+        log.warning("the context is cut from %d to %d tokens to fit in %s; -c sets it", whole, pool_tokens, memory.name)
+    elif settings.context_tokens > whole:
+        log.warning("a slot's context is capped at the %d tokens that the model was trained on", trained)
+    return capacity
+
+
+def _fitted_tokens(weights: ModelWeights, settings: Settings, memory: Memory) -> int:
+    """A GPU's memory is of no use to the rest of the machine, so there even a unified pool grows to fill all slots."""
+    offload = Offload.of(weights, settings)
+    trained, page_bytes = weights.config.trained_context, offload.pool_kv.page_bytes
+    wanted = trained * (1 if settings.kv_unified and settings.device != "cuda" else settings.slots)
+    least = max(MIN_FITTED_TOKENS, settings.least_context_tokens * (1 if settings.kv_unified else settings.slots))
+
+    def fitting(spare_bytes: int) -> int:
+        return min(wanted, max(int(spare_bytes * FITTED_SHARE) // page_bytes * PAGE_TOKENS, least))
+
+    spare_bytes = memory.available_bytes - offload.device_weight_bytes - _encoder_bytes(weights, settings)
+    return fitting(spare_bytes - memory.working_bytes(_divide(fitting(spare_bytes), weights, settings)))
+
+
+def _divide(pool_tokens: int, weights: ModelWeights, settings: Settings) -> Capacity:
+    config, kv = weights.config, with_drafter(kv_shape(weights.config), weights)
+    if settings.kv_unified:
+        context_tokens = min(pool_tokens, config.trained_context)
+        pages = min(pages_for(pool_tokens), settings.slots * pages_for(context_tokens))
+    else:
+        share = -(-pool_tokens // (settings.slots * SPLIT_GRAIN_TOKENS)) * SPLIT_GRAIN_TOKENS
+        context_tokens = min(share, config.trained_context)
+        pages = settings.slots * pages_for(context_tokens)
+    suited_tokens = GPU_BATCH_TOKENS if settings.device == "cuda" else CPU_BATCH_TOKENS
+    batch_tokens = min(settings.batch_tokens, settings.ubatch_tokens or suited_tokens)
+    states = settings.slots * (1 + TRAIL_COPIES * bool(settings.checkpoints)) if kv.has_state else 0
+    draft_tokens = max(draft_limits(_usable(settings.draft, weights)))
+    return Capacity(max(batch_tokens, settings.slots), settings.slots, context_tokens, pages, states, draft_tokens)
+
+
+def _usable(draft: DraftSettings, weights: ModelWeights) -> DraftSettings:
+    """Without a model or head that could not be opened."""
+    return replace(draft, drafters=tuple(name for name in draft.drafters if weights.drafter or name == "ngram-simple"))
+
+
+def _encoder_bytes(weights: ModelWeights, settings: Settings) -> int:
+    """Of the vision encoder, if it lies beside the pool."""
+    is_here = (settings.device != "cuda" or settings.vision_on_gpu) and Offload.of(weights, settings).is_last
+    return weights.vision.nbytes if weights.vision and is_here else 0
+
+
+def _gigabytes(count: int) -> str:
+    return f"{count / 1e9:.1f} GB"
+
+
+def load_engine(
+    weights: ModelWeights,
+    capacity: Capacity,
+    settings: Settings,
+    guides: "Guides | None" = None,
+    gallery: Gallery | None = None,
+) -> Engine:
+    """On the CPU, unless the device is "cuda"."""
+    config, kv = weights.config, with_drafter(kv_shape(weights.config), weights)
+    pacer = Pacer(active_block_weights(weights), 2 * kv.layers * config.heads * config.head_size)
+    program = load_program(weights, capacity, settings)
+    caching = cache_settings(weights, program, capacity, settings)
+    engine = Engine(
+        program, capacity, config.vocab_size, pacer, caching, guides, gallery, _usable(settings.draft, weights)
+    )
+    tiers = engine.tier_tokens()
+    in_ram = "any number" if tiers["ram"] is None else f"{tiers['ram']:,}"
+    log.info("the cache holds %s tokens in the KV pool, and %s more in RAM", f"{tiers['device']:,}", in_ram)
+    if (copies := capacity.states - capacity.sequences) > 0:
+        size = kv.largest_state_image_bytes(capacity.context_tokens)
+        more = caching.checkpoints.ram_bytes // size
+        log.info("it holds %d checkpoints of %.3g MB beside the pool, and %d more in RAM", copies, size / 1e6, more)
+    return engine
+
+
+def load_program(weights: ModelWeights, capacity: Capacity, settings: Settings) -> Program:
+    """Of the whole model, and its drafter."""
+    offload, build = Offload.of(weights, settings), partial(build_program, settings=settings, show_progress=True)
+    if len(settings.stages) > 1:
+        from warmslot.loading.pipeline_parallel import StagedProgram  # it needs torch
+
+        device: Program = (staged := StagedProgram(weights, capacity, settings, build_program))
+        last = staged.last
+    else:
+        device = last = build(offload.device_ops(), offload.device_kv, capacity)
+    target = offload.program(partial(build, capacity=capacity, settings=replace(settings, device="cpu")), device)
+    if not weights.drafter:
+        return target
+    return drafting_program(target, weights, capacity, partial(build, beside=last), settings.draft.min_probability)
+
+
+def build_program(
+    ops: Sequence[Op],
+    kv: KvShape,
+    capacity: Capacity,
+    settings: Settings,
+    show_progress: bool = False,
+    beside: Any = None,
+) -> Program:
+    """A backend is imported only here: the front end needs neither, and a CPU server no torch.
+
+    `beside` is a program of the same backend, whose weights it shares.
+    """
+    threads = settings.threads or usable_cores()
+    if settings.device == "cuda":
+        from warmslot.kernels.cuda.runner import CudaProgram
+
+        return CudaProgram(ops, kv, capacity, settings.fast_prefill, show_progress, threads, beside)
+
+    from warmslot.kernels.cpu.runner import CpuProgram
+
+    return CpuProgram(ops, kv, capacity, threads, show_progress, beside)

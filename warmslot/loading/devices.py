@@ -1,0 +1,131 @@
+"""Chooses a server's device and sizes its engine. Whatever touches a GPU happens in a short-lived child process."""
+
+import asyncio
+import logging
+import os
+import pickle
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+
+from warmslot.errors import NotEnoughMemoryError, StartupError
+from warmslot.kernels.interface import Capacity
+from warmslot.loading.builder import host_memory, plan_capacity
+from warmslot.loading.gpu import NoGpuError, UnusableGpuError, is_simulated, load_driver, named_gpus
+from warmslot.loading.offload import Offload, host_layers, split_layers
+from warmslot.models.config import ModelWeights
+from warmslot.settings import Settings, Stage
+
+log = logging.getLogger("warmslot.serve")
+
+CHECK_TIMEOUT_S = 600
+"""The check of one GPU may take this long. A call to a broken driver may never return."""
+
+
+async def choose_device(weights: ModelWeights, settings: Settings) -> tuple[Settings, Capacity]:
+    """The settings that come back name "cpu" or "cuda", and have `fast_prefill` only where it takes effect."""
+    if host_layers(weights.config, settings.gpu_layers) == weights.config.layers:
+        log.warning("running on the CPU: -ngl %d leaves a GPU no layer with full attention", settings.gpu_layers)
+    elif settings.device == "cuda" or (settings.device == "auto" and not is_simulated()):
+        try:
+            return await _on_gpu(weights, replace(settings, device="cuda"))
+        except UnusableGpuError as error:
+            if settings.device == "cuda":
+                raise
+            if settings.gpu_layers or not isinstance(error, NoGpuError):
+                log.warning("running on the CPU: %s", error)
+    if settings.fast_prefill:
+        log.warning("ignoring --fast-prefill: the model runs on the CPU")
+    settings = replace(settings, device="cpu", fast_prefill=False, stages=_cpu_stages(weights, settings))
+    return settings, plan_capacity(weights, settings)
+
+
+async def _on_gpu(weights: ModelWeights, settings: Settings) -> tuple[Settings, Capacity]:
+    if not (is_simulated() or load_driver()):
+        raise NoGpuError
+    gpus = named_gpus(settings.gpus) or named_gpus([0])
+    shares = _shares(settings, gpus)
+    try:
+        settings, capacity = await _spread(weights, settings, shares)
+    except NotEnoughMemoryError:
+        if settings.splits_layers is False or settings.tensor_split or len(shares) == len(gpus):
+            raise
+        log.info("the model is too large for one GPU, so it is split over %d", len(gpus))
+        settings, capacity = await _spread(weights, settings, dict.fromkeys(gpus, 1.0))
+    _check_host_share(Offload.of(weights, settings), capacity, settings)
+    if settings.fast_prefill:
+        log.warning("--fast-prefill is not exact: a reply may depend on the cache and on other requests")
+    return settings, capacity
+
+
+def _shares(settings: Settings, gpus: Sequence[str]) -> dict[str, float]:
+    """Of the GPUs to try first."""
+    if settings.splits_layers is not False:
+        if len(settings.tensor_split) > len(gpus):
+            log.warning("ignoring the shares of --tensor-split beyond the %d GPUs that are visible", len(gpus))
+        if shares := {gpu: share for gpu, share in zip(gpus, settings.tensor_split, strict=False) if share}:
+            return shares
+        if settings.splits_layers or settings.gpus:
+            return dict.fromkeys(gpus, 1.0)
+    return {gpus[0]: 1.0}
+
+
+async def _spread(weights: ModelWeights, settings: Settings, shares: dict[str, float]) -> tuple[Settings, Capacity]:
+    """The pool is as large as the tightest GPU allows."""
+    first = host_layers(weights.config, settings.gpu_layers)
+    stages = tuple(map(Stage, split_layers(weights.config, first, list(shares.values())), shares))
+    capacities = [await _admit(weights, replace(settings, stages=(stage,))) for stage in stages]
+    # Every later process inherits the variable. The device actor runs the last stage itself.
+    os.environ["CUDA_VISIBLE_DEVICES"] = stages[-1].gpu
+    return replace(settings, stages=stages), min(capacities, key=lambda capacity: capacity.pages)
+
+
+def _cpu_stages(weights: ModelWeights, settings: Settings) -> tuple[Stage, ...]:
+    """They gain nothing, and are there to rehearse a split. So it takes all three flags to get them."""
+    shares = [share for share in settings.tensor_split if share]
+    if len(shares) > 1 and settings.splits_layers and settings.device == "cpu" and find_spec("torch"):
+        return tuple(map(Stage, split_layers(weights.config, 0, shares)))
+    if shares or settings.splits_layers:
+        log.warning("ignoring --split-mode and --tensor-split: the model runs on the CPU")
+    return ()
+
+
+def _check_host_share(offload: Offload, capacity: Capacity, settings: Settings) -> None:
+    if not (weight_bytes := offload.host_weight_bytes):
+        return
+    kv, memory = offload.host_kv, host_memory(settings)
+    cache_bytes = capacity.pages * kv.page_bytes + kv.states_bytes(capacity)
+    if (needed_bytes := weight_bytes + cache_bytes + memory.working_bytes(capacity)) > memory.available_bytes:
+        raise StartupError(
+            f"not enough memory for the CPU's share of the model: {needed_bytes / 1e9:.1f} GB needed, "
+            f"{memory.available_bytes / 1e9:.1f} GB available; raise -ngl, or lower --n-cpu-moe or -c"
+        )
+    log.info("the CPU keeps %.1f GB of weights, with %d whole layers", weight_bytes / 1e9, offload.host_layers)
+
+
+async def _admit(weights: ModelWeights, settings: Settings) -> Capacity:
+    child = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", "warmslot.doctor.preflight"),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=sys.stderr,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": settings.stages[0].gpu},
+        start_new_session=True,  # out of Ctrl-C's reach
+    )
+    try:
+        answer, _ = await asyncio.wait_for(child.communicate(pickle.dumps((weights, settings))), CHECK_TIMEOUT_S)
+    except TimeoutError as error:
+        cause = f"checking the GPU did not end within {CHECK_TIMEOUT_S} s"
+        raise StartupError(f"{cause}; see `warmslot doctor`, or use --device cpu") from error
+    finally:
+        if child.returncode is None:
+            child.kill()
+            await child.wait()
+    if not answer:
+        raise StartupError(
+            f"checking the GPU ended with status {child.returncode}; see `warmslot doctor`, or use --device cpu"
+        )
+    if isinstance(verdict := pickle.loads(answer), StartupError):
+        raise verdict
+    return verdict

@@ -1,0 +1,126 @@
+"""Whether this machine has a GPU that the CUDA kernels can run on, and if not, why."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from itertools import takewhile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from warmslot.errors import StartupError
+
+if TYPE_CHECKING:
+    from warmslot.kernels.cuda.runtime.device import DeviceInfo
+
+OLDEST_ARCHITECTURE = 80
+CUDA_MAJOR = 13  # of the `cuda` extra's torch and compiler
+
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
+_CUDA_ERROR_STUB_LIBRARY, _CUDA_ERROR_NO_DEVICE = 34, 100
+_DRIVER_RELEASE = Path("/proc/driver/nvidia/version")
+
+
+class UnusableGpuError(StartupError):
+    """`--device auto` says why, and takes the CPU."""
+
+
+class NoGpuError(UnusableGpuError):
+    def __init__(self, message: str = "no NVIDIA GPU was found") -> None:
+        super().__init__(message)
+
+
+class _Card(NamedTuple):
+    name: str
+    architecture: int  # 90 for sm_90
+    cuda_major: int  # the newest that its driver runs
+
+
+def is_simulated() -> bool:
+    """Whether numba's simulator would run the kernels."""
+    return os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0")
+
+
+def load_driver() -> Any:
+    """None on a machine without one. Loading it touches no GPU."""
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+
+
+def visible_gpus() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them. Counting them opens none."""
+    if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return list(takewhile(lambda name: name and not name.startswith("-"), named.split(",")))
+    count = ctypes.c_uint()
+    with suppress(OSError):
+        if not (library := ctypes.CDLL("libnvidia-ml.so.1")).nvmlInit_v2():
+            library.nvmlDeviceGetCount_v2(ctypes.pointer(count))
+            library.nvmlShutdown()
+    return list(map(str, range(count.value)))
+
+
+def named_gpus(indexes: Sequence[int]) -> list[str]:
+    """All that are visible, if none is named. One that does not exist has an empty name."""
+    if not indexes:
+        return visible_gpus()
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+        return list(map(str, indexes))
+    return ["".join(visible_gpus()[index:][:1]) for index in indexes]
+
+
+def driver_release() -> str:
+    if _DRIVER_RELEASE.exists():
+        return " ".join(_DRIVER_RELEASE.read_text().partition("\n")[0].split())
+    return "simulated" if is_simulated() else f"for CUDA {_cuda_version(load_driver())}"
+
+
+def open_gpu() -> "DeviceInfo":
+    """The first visible one. This imports torch and opens a CUDA context, so no front end calls it."""
+    if not is_simulated():
+        _require_recent(_first_card())
+    if not (find_spec("torch") and find_spec("numba_cuda")):
+        raise UnusableGpuError("the GPU needs the cuda extra: run `make serve`, or `pip install '.[cuda]'`")
+
+    from warmslot.kernels.cuda.runtime.device import describe
+
+    try:
+        if gpu := describe():
+            return gpu
+    except RuntimeError as error:  # it is full, or another process has it exclusively
+        cause = str(error).partition("\n")[0]
+        raise UnusableGpuError(f"the GPU cannot be opened ({cause}); see what nvidia-smi says") from error
+    raise UnusableGpuError(f"the installed torch cannot use the GPU: install its build for CUDA {CUDA_MAJOR}")
+
+
+def _require_recent(card: _Card) -> None:
+    if card.architecture < OLDEST_ARCHITECTURE:
+        raise UnusableGpuError(f"the {card.name} is sm_{card.architecture}; the kernels need sm_80 or newer")
+    if card.cuda_major < CUDA_MAJOR:
+        raise UnusableGpuError(f"the NVIDIA driver runs CUDA {card.cuda_major}; the kernels need CUDA {CUDA_MAJOR}")
+
+
+def _first_card() -> _Card:
+    """From the driver itself, so that nobody is told to install the extra for a GPU that is too old."""
+    driver = load_driver()
+    status = driver.cuInit(0) if driver else _CUDA_ERROR_NO_DEVICE
+    if status in (_CUDA_ERROR_NO_DEVICE, _CUDA_ERROR_STUB_LIBRARY):
+        raise NoGpuError
+    handle, major, minor, name = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(256)
+    if status := (
+        status
+        or driver.cuDeviceGet(ctypes.pointer(handle), 0)
+        or driver.cuDeviceGetName(name, len(name), handle)
+        or driver.cuDeviceGetAttribute(ctypes.pointer(major), _CAPABILITY_MAJOR, handle)
+        or driver.cuDeviceGetAttribute(ctypes.pointer(minor), _CAPABILITY_MINOR, handle)
+    ):
+        raise UnusableGpuError(f"the NVIDIA driver fails with CUDA error {status}; see what nvidia-smi says")
+    return _Card(name.value.decode(), 10 * major.value + minor.value, _cuda_version(driver) // 1000)
+
+
+def _cuda_version(driver: Any) -> int:
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.pointer(version))
+    return version.value

@@ -1,0 +1,278 @@
+"""A model split by layers over several devices, each of which works on another step.
+
+The CUDA backend takes one GPU for its process, so each stage but the last has a process (`stage_worker.py`).
+Calls reach those through a socket, in order, and rows go from stage to stage through torch.distributed.
+"""
+
+import logging
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any, cast
+
+import numpy as np
+import psutil
+import torch
+from numpy.typing import NDArray
+from torch.distributed import FileStore, ProcessGroupGloo
+
+from warmslot.errors import StartupError
+from warmslot.kernels.errors import DeviceLostError
+from warmslot.kernels.interface import Capacity, Image, Program, Segment
+from warmslot.kernels.ops import Buffer
+from warmslot.kernels.sampler_io import Draw, Drawn
+from warmslot.kernels.split import LayeredProgram, row_count, with_rows
+from warmslot.loading.offload import Offload
+from warmslot.machine import usable_cores
+from warmslot.models.config import ModelWeights
+from warmslot.settings import Settings
+
+log = logging.getLogger("warmslot.engine")
+
+_STAGE_DIED = "the process of a stage has died"
+
+PING_INTERVAL_S = 1
+
+Rows = NDArray[np.float32]
+
+
+class Relay:
+    """One stage's end of the chain, on the loopback. Making it waits for all the others."""
+
+    def __init__(self, folder: str, rank: int, stages: int, width: int) -> None:
+        options: Any = ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+        options._devices = [ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        self._group: Any = ProcessGroupGloo(FileStore(f"{folder}/stages", stages), rank, stages, options)
+        cast(Any, self._group).barrier().wait()  # after which nobody needs the folder
+        self._rank, self._stages, self._width = rank, stages, width
+        self._sent: deque[Any] = deque()
+
+    def send(self, rows: Rows) -> None:
+        """Never waits: no more steps are in flight than there are stages, so the oldest has arrived."""
+        if len(self._sent) == self._stages:
+            self._sent.popleft().wait()
+        self._sent.append(self._group.send([torch.from_numpy(rows)], self._rank + 1, 0))
+
+    def receive(self, count: int) -> Rows:
+        rows = torch.empty(count, self._width)
+        self._group.recv([rows], self._rank - 1, 0).wait()
+        return rows.numpy()
+
+
+class _Stage(ABC):
+    """A `Store` whose calls queue behind its steps."""
+
+    @abstractmethod
+    def tell(self, method: str, *arguments: object) -> None: ...
+
+    @abstractmethod
+    def ask(self, method: str, *arguments: object) -> bytes: ...
+
+    def check(self) -> None:  # noqa: B027 - the last one is this process
+        pass
+
+    def copy_page(self, source: int, target: int) -> None:
+        self.tell("copy_page", source, target)
+
+    def read_rows(self, page: int, count: int) -> bytes:
+        return self.ask("read_rows", page, count)
+
+    def write_rows(self, page: int, offset: int, image: Image, shift: int = 0) -> None:
+        self.tell("write_rows", page, offset, bytes(image), shift)
+
+    def copy_state(self, source: int, target: int, position: int) -> None:
+        self.tell("copy_state", source, target, position)
+
+    def read_state(self, state: int, position: int) -> bytes:
+        return self.ask("read_state", state, position)
+
+    def write_state(self, state: int, position: int, image: Image) -> None:
+        self.tell("write_state", state, position, bytes(image))
+
+
+@contextmanager
+def _noticing_loss() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, RuntimeError) as error:
+        raise DeviceLostError(_STAGE_DIED) from error
+
+
+class _EarlierStage(_Stage):
+    def __init__(self, gpu: str) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "warmslot.loading.pipeline_worker", str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stderr=sys.stderr,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": gpu},
+            )
+        self._connection = Connection(ours.detach())
+
+    @_noticing_loss()
+    def tell(self, method: str, *arguments: object) -> None:
+        self._connection.send((method, arguments))
+
+    def ask(self, method: str, *arguments: object) -> bytes:
+        self.tell(method, *arguments)
+        return self.answer()
+
+    @_noticing_loss()
+    def answer(self) -> Any:
+        return self._connection.recv()
+
+    def loaded(self, timeout_s: int) -> Any:
+        """A load may take any time, so only the seconds for which the process is stopped count."""
+        stopped_s = 0
+        while not self._connection.poll(1):
+            is_stopped = psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
+            stopped_s = stopped_s + 1 if is_stopped else 0
+            if 0 < timeout_s <= stopped_s:
+                raise StartupError(f"the process of a stage has been stopped for {timeout_s} s (see --device-timeout)")
+        return self.answer()
+
+    def check(self) -> None:
+        if self._process.poll() is not None:
+            raise DeviceLostError(_STAGE_DIED)
+
+    def close(self) -> None:
+        self._connection.close()
+        self._process.kill()
+        self._process.communicate()
+
+
+@dataclass
+class _Step:
+    batch: list[Segment]
+    wants_states: bool = False
+    read_states: Callable[[], Rows] = lambda: np.zeros(0, np.float32)
+    result: list[Drawn] | Exception | None = None
+    seconds: float = 0.0
+
+
+class _LastStage(_Stage):
+    """It runs on the caller's thread, as late as it can, so that the earlier stages have their work by then."""
+
+    def __init__(self, program: Program, relay: Relay) -> None:
+        self._program, self._relay = program, relay
+        self._queue: deque[Callable[[], object]] = deque()
+
+    def submit(self, step: _Step) -> None:
+        self._queue.append(partial(self._run, step))
+
+    def finish(self, step: _Step) -> None:
+        while step.result is None:
+            self._queue.popleft()()
+
+    def tell(self, method: str, *arguments: object) -> None:
+        call = partial(getattr(self._program, method), *arguments)
+        if self._queue:
+            self._queue.append(call)
+        else:
+            call()
+
+    def ask(self, method: str, *arguments: object) -> bytes:
+        while self._queue:
+            self._queue.popleft()()
+        return getattr(self._program, method)(*arguments)
+
+    def _run(self, step: _Step) -> None:
+        try:
+            with _noticing_loss():
+                rows = self._relay.receive(row_count(step.batch))
+            self._program.submit(with_rows(step.batch, rows))
+            try:
+                if step.wants_states:
+                    step.read_states = self._program.fetch_states()
+            finally:
+                step.result = self._program.collect()
+            step.seconds = self._program.last_step_s
+        except Exception as error:
+            step.result = error
+
+
+class StagedProgram(LayeredProgram):
+    """Its bits are those of the unsplit model, since the rows between two layers are float32 there too."""
+
+    is_staged = True
+
+    def __init__(
+        self, weights: ModelWeights, capacity: Capacity, settings: Settings, build: Callable[..., Program]
+    ) -> None:
+        self.steps_in_flight = count = len(settings.stages)
+        threads = max(1, (settings.threads or usable_cores()) // count)
+        each = [replace(settings, stages=(stage,), threads=threads) for stage in settings.stages]
+        offloads = [Offload.of(weights, own) for own in each]
+        with ExitStack() as cleanup:
+            cleanup.callback(shutil.rmtree, folder := tempfile.mkdtemp(prefix="warmslot-"), ignore_errors=True)
+            self._earlier = [_EarlierStage(stage.gpu) for stage in settings.stages[:-1]]
+            for stage in self._earlier:
+                cleanup.callback(stage.close)
+            for rank, stage in enumerate(self._earlier):
+                stage.tell("load", offloads[rank], capacity, each[rank], folder, rank, count)
+            self.last = build(offloads[-1].device_ops(), offloads[-1].device_kv, capacity, each[-1], True)
+            cleanup.callback(self.last.close)
+            answers = [stage.loaded(settings.device_timeout_s) for stage in self._earlier]
+            if error := next((answer for answer in answers if isinstance(answer, StartupError)), None):
+                raise error
+            self._last = _LastStage(self.last, Relay(folder, count - 1, count, weights.config.hidden_size))
+            shutil.rmtree(folder, ignore_errors=True)  # now, in case this process is killed
+            self._cleanup = cleanup.pop_all()
+        super().__init__(list(zip([*self._earlier, self._last], [own.device_kv for own in offloads], strict=True)))
+        self.numerics = ", then ".join(dict.fromkeys([*answers, self.last.numerics]))
+        self.has_short_sums = self.last.has_short_sums
+        self._steps: deque[_Step] = deque()
+        self._ping_at = 0.0
+        for layers, gpu in settings.stages:
+            log.info("layers %d to %d run on %s", layers[0], layers[-1], f"GPU {gpu}" if gpu else "the CPU")
+
+    def check(self) -> None:
+        """An idle device waits here for a frozen stage, so that the front end finds the device silent."""
+        super().check()
+        if not self._steps and time.monotonic() >= self._ping_at:
+            for stage in self._earlier:
+                stage.ask("ping")
+            self._ping_at = time.monotonic() + PING_INTERVAL_S
+
+    def submit(self, batch: Sequence[Segment]) -> None:
+        batch = [segment._replace(tokens=list(segment.tokens), pages=list(segment.pages)) for segment in batch]
+        undrawn = [segment._replace(draw=None, checks=[Draw()] * len(segment.checks)) for segment in batch]
+        for stage in self._earlier:
+            stage.tell("step", undrawn)
+            undrawn = [segment._replace(inserted=None) for segment in undrawn]
+        self._steps.append(step := _Step(batch))
+        self._last.submit(step)
+
+    def fetch_states(self) -> Callable[[], Rows]:
+        step = self._steps[-1]
+        step.wants_states = True
+        return lambda: step.read_states()
+
+    def collect(self) -> list[Drawn]:
+        self._last.finish(step := self._steps.popleft())
+        if isinstance(step.result, Exception):
+            raise step.result
+        self.last_step_s = step.seconds * self.steps_in_flight
+        return step.result or []
+
+    def read(self, buffer: Buffer, rows: int) -> Rows:
+        return self.last.read(buffer, rows)
+
+    def write(self, buffer: Buffer, values: Rows) -> None:
+        self.last.write(buffer, values)
+
+    def close(self) -> None:
+        self._cleanup.close()

@@ -1,0 +1,53 @@
+"""The process of one stage of a split model. It ends with its parent, and at any error, which the parent notices."""
+
+import os
+import sys
+import threading
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import cast
+
+from warmslot.errors import StartupError
+from warmslot.kernels.interface import Capacity
+from warmslot.kernels.ops import Embed
+from warmslot.kernels.split import row_count, with_rows
+from warmslot.loading.builder import build_program
+from warmslot.loading.offload import Offload
+from warmslot.loading.pipeline_parallel import Relay
+from warmslot.settings import Settings
+
+
+def serve(
+    parent: Connection, offload: Offload, capacity: Capacity, settings: Settings, folder: str, rank: int, stages: int
+) -> None:
+    try:
+        program = build_program(ops := offload.device_ops(), offload.device_kv, capacity, settings)
+    except StartupError as error:
+        parent.send(error)
+        return
+    parent.send(program.numerics)
+    stream = cast(Embed, ops[0]).out
+    relay = Relay(folder, rank, stages, stream.width)
+    while True:
+        method, arguments = parent.recv()
+        if method == "step":
+            (batch,) = arguments
+            program.run(with_rows(batch, relay.receive(row_count(batch))) if rank else batch)
+            relay.send(program.read(stream, row_count(batch)))
+        elif method == "ping":
+            parent.send(b"")
+        elif (answer := getattr(program, method)(*arguments)) is not None:
+            parent.send(answer)
+
+
+def _exit_with_parent() -> None:
+    """Even from a step that never ends."""
+    os.read(0, 1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    with suppress(EOFError, ConnectionError), Connection(int(sys.argv[1])) as connection:
+        serve(connection, *connection.recv()[1])
+    os._exit(0)

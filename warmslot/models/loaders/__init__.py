@@ -1,0 +1,1 @@
+"""Readers of model files. They know file formats, and no model family."""

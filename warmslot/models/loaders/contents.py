@@ -1,0 +1,17 @@
+"""What a reader finds in a model's files."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from warmslot.models.config import ModelWeights
+from warmslot.requests import Pooling
+from warmslot.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Contents:
+    weights: ModelWeights
+    tokenizer: Tokenizer
+    template_source: str | None
+    sampling_defaults: dict[str, Any]
+    pooling: Pooling | None

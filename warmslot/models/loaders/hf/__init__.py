@@ -1,0 +1,1 @@
+"""Reads a folder in Hugging Face's layout."""

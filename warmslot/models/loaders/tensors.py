@@ -1,0 +1,140 @@
+"""Where a tensor lies in a file, and reading it from there. The device process imports this to load weights."""
+
+import math
+import os
+from abc import ABC, abstractmethod
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as TensorType
+from numpy.typing import NDArray
+
+from warmslot.errors import StartupError
+from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, Weight, WeightType
+from warmslot.models.quant import unpacking_to
+from warmslot.models.quant.blocks import rounded
+
+_CHUNK_VALUES = 1 << 20  # converted at a time: 4 MB as float32
+_UNPACKING_THREADS = 4
+
+
+def byte_count(values: int, kind: TensorType) -> int:
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    return values // block_values * block_bytes
+
+
+class Tensor(ABC):
+    """Rows of a file's type. All dimensions but the last count rows, so a vector is one row."""
+
+    name: str  # as its file has it
+    type: TensorType
+    shape: tuple[int, ...]
+    interleaved_heads: int  # if not 0, each of this many heads stores the two rows of a RoPE pair side by side
+    factors: tuple[float, ...]  # if there are any, each multiplies an equal share of the rows
+
+    @abstractmethod
+    def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]: ...
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def nbytes(self) -> int:
+        return byte_count(math.prod(self.shape), self.type)
+
+    @property
+    def grain(self) -> int:
+        """How many rows take no longer to read than one of them."""
+        return 1
+
+    def spans(self, rows: int) -> list[tuple[int, int]]:
+        """Cuts the tensor into pieces of about so many rows."""
+        step = max(1, rows // self.grain) * self.grain
+        return [(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
+
+    def require_shape(self, shape: tuple[int, ...]) -> None:
+        if self.shape != shape:
+            raise StartupError(f"tensor {self.name} has shape {self.shape}, but the configuration implies {shape}")
+
+    def require_whole_blocks(self) -> None:
+        if self.shape[-1] % (block := gguf.GGML_QUANT_SIZES[self.type][0]):
+            raise StartupError(
+                f"tensor {self.name} has rows of {self.shape[-1]}, and {self.type.name} has blocks of {block}"
+            )
+
+    def read_vector(self) -> NDArray[np.float32]:
+        if self.type not in (TensorType.F32, TensorType.F16, TensorType.BF16):
+            raise StartupError(f"tensor {self.name} is {self.type.name}, and vectors must be F32, F16 or BF16")
+        if not self.shape or not self.nbytes:
+            raise StartupError(f"tensor {self.name} has shape {self.shape}, which is not that of a vector")
+        return self._in_rope_order(gguf.dequantize(self.read_rows(0, self.rows), self.type).reshape(self.shape))
+
+    def read_matrix(self, kind: WeightType) -> NDArray[np.uint8]:
+        """Returns the rows in the layout `kind`. They are unpacked if that is their type's, and otherwise quantised."""
+        own = unpacking_to(kind, self.type)
+        if own and not own.unpack and not self.factors and isinstance(self, StoredTensor):
+            return self._in_rope_order(self.read_rows(0, self.rows))
+        matrix = np.empty((self.rows, self.shape[-1] // BLOCK * BLOCK_BYTES[kind]), np.uint8)
+
+        @np.errstate(over="ignore", invalid="ignore")  # the scales are checked when they are rounded
+        def fill(span: tuple[int, int]) -> None:
+            stored, out = self.read_rows(*span), matrix[slice(*span)]
+            if not own:
+                out[:] = gguf.quantize(gguf.dequantize(stored, self.type), TensorType[kind.upper()])
+            elif own.unpack:
+                own.unpack(stored.reshape(-1, gguf.GGML_QUANT_SIZES[self.type][1]), out.reshape(-1, BLOCK_BYTES[kind]))
+            else:
+                out[:] = stored
+            if self.factors:
+                self._apply_factors(out, span, kind)
+
+        try:
+            with ThreadPoolExecutor(min(_UNPACKING_THREADS, os.cpu_count() or 1) if own else 1) as pool:
+                list(pool.map(fill, self.spans(_CHUNK_VALUES // self.shape[-1])))
+        except OverflowError as error:
+            raise StartupError(f"tensor {self.name} is damaged: {error}") from error
+        return self._in_rope_order(matrix)
+
+    def _apply_factors(self, rows: NDArray[np.uint8], span: tuple[int, int], kind: WeightType) -> None:
+        """Multiplies the scales and offsets at the start of each block."""
+        head_bytes = LAYOUTS[kind].head_bytes if kind in LAYOUTS else 2
+        heads = rows.reshape(len(rows), -1, BLOCK_BYTES[kind])[..., :head_bytes].view(np.float16)
+        factors = np.array(self.factors, np.float32)[np.arange(*span) * len(self.factors) // self.rows]
+        heads.view(np.uint16)[:] = rounded(heads * factors[:, None, None])
+
+    def _in_rope_order(self, rows: NDArray) -> NDArray:
+        if not self.interleaved_heads:
+            return rows
+        return rows.reshape(self.interleaved_heads, -1, 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+
+
+@dataclass(frozen=True)
+class StoredTensor(Tensor):
+    name: str
+    path: str  # absolute
+    offset: int
+    type: TensorType
+    shape: tuple[int, ...]
+    interleaved_heads: int = 0
+    factors: tuple[float, ...] = ()
+
+    def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        rows = np.empty((stop - start, byte_count(self.shape[-1], self.type)), np.uint8)
+        try:
+            with Path(self.path).open("rb") as file:
+                file.seek(self.offset + start * rows.shape[1])
+                complete = file.readinto(rows.data) == rows.nbytes
+        except (OSError, ValueError) as error:  # ValueError: an offset beyond any file
+            raise StartupError(f"cannot read {self.name} from {self.path}: {error}") from error
+        if not complete:
+            raise StartupError(f"{self.path} is truncated: it ends inside {self.name}")
+        return rows
+
+
+@dataclass(frozen=True, eq=False)
+class StoredWeight(Weight):
+    tensor: Tensor  # what `read` reads, and may convert

@@ -1,0 +1,111 @@
+"""Tensors that a file holds in another arrangement: within a larger one, in several, or transposed."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from gguf import GGMLQuantizationType as TensorType
+from numpy.typing import NDArray
+
+from warmslot.models.loaders.tensors import Tensor, byte_count
+
+_LOW_NIBBLES = np.uint64(0x0F0F0F0F0F0F0F0F)
+
+
+@dataclass(frozen=True, eq=False)
+class View(Tensor):
+    name: str
+    type: TensorType
+    shape: tuple[int, ...]
+    interleaved_heads: int = field(default=0, kw_only=True)
+    factors: tuple[float, ...] = field(default=(), kw_only=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Floats(View):
+    """A small tensor that was worked out from a stored one."""
+
+    values: NDArray[np.float32]
+
+    @classmethod
+    def of(cls, source: Tensor, values: NDArray[np.float32]) -> "Floats":
+        return cls(source.name, TensorType.F32, values.shape, np.ascontiguousarray(values, np.float32))
+
+    def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        return self.values.reshape(-1, self.shape[-1])[start:stop].view(np.uint8)
+
+
+@dataclass(frozen=True, eq=False)
+class Picked(View):
+    """The rows `taken` of every `period` rows."""
+
+    source: Tensor
+    period: int
+    taken: range
+
+    @classmethod
+    def of(cls, source: Tensor, period: int, taken: range) -> "Picked":
+        *experts, rows, columns = source.shape
+        shape = (*experts, rows // period * len(taken), columns)
+        return cls(source.name, source.type, shape, source, period, taken, factors=source.factors)
+
+    @property
+    def grain(self) -> int:
+        return max(1, self.source.grain * len(self.taken) // self.period)
+
+    def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        periods, within = np.divmod(np.arange(start, stop), len(self.taken))
+        rows = periods * self.period + self.taken.start + within
+        return self.source.read_rows(int(rows[0]), int(rows[-1]) + 1)[rows - rows[0]]
+
+
+@dataclass(frozen=True, eq=False)
+class Stacked(View):
+    """Matrices of one type and shape, one after another."""
+
+    parts: tuple[Tensor, ...]
+
+    def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        size = self.parts[0].rows
+        firsts = range(start - start % size, stop, size)
+        return np.concatenate(
+            [self.parts[at // size].read_rows(max(start - at, 0), min(stop - at, size)) for at in firsts]
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Transposed(View):
+    """A stack of float matrices, each with its rows and columns swapped."""
+
+    source: Tensor
+
+    @classmethod
+    def of(cls, source: Tensor) -> "Transposed":
+        count, rows, columns = source.shape
+        return cls(source.name, source.type, (count, columns, rows), source)
+
+    @property
+    def grain(self) -> int:
+        return self.shape[1]
+
+    def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        _, rows, columns = self.shape
+        first, end = start // rows, -(-stop // rows)
+        stored = self.source.read_rows(first * columns, end * columns).view(f"u{byte_count(1, self.type)}")
+        swapped = np.ascontiguousarray(stored.reshape(-1, columns, rows).swapaxes(1, 2)).reshape(-1, columns)
+        return swapped[start - first * rows : stop - first * rows].view(np.uint8)
+
+
+@dataclass(frozen=True, eq=False)
+class Mxfp4(View):
+    """GGUF's blocks, from the two tensors of a checkpoint. There, a byte holds the codes of neighbouring columns."""
+
+    codes: Tensor
+    exponents: Tensor
+
+    def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        front, back = self.codes.read_rows(start, stop).view(np.uint64).reshape(-1, 2).T
+        even = front & _LOW_NIBBLES | (back & _LOW_NIBBLES) << 4
+        odd = front >> 4 & _LOW_NIBBLES | back & ~_LOW_NIBBLES
+        pairs = even.view(np.uint8) | odd.view(np.uint8).astype(np.uint16) << 8
+        exponents = self.exponents.read_rows(start, stop).reshape(-1, 1)
+        return np.concatenate([exponents, pairs.view(np.uint8).reshape(-1, 16)], axis=1).reshape(stop - start, -1)

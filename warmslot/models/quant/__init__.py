@@ -1,0 +1,80 @@
+"""Which of the kernels' layouts each GGUF type loads in, and the function that unpacks its blocks."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as TensorType
+
+from warmslot.kernels.weights import WeightType
+from warmslot.models.quant import native, widened
+from warmslot.models.quant.blocks import Bytes
+
+VERSION = 1
+"""Raise it with any change to the bytes that come out, since stored pages are named after it."""
+
+
+class Unpacking(NamedTuple):
+    layout: WeightType
+    unpack: Callable[[Bytes, Bytes], None] | None = None  # fills the layout's blocks; None if they are the stored ones
+    is_widened: bool = False  # no layout was made for the type, so it takes much more memory than in the file
+
+
+UNPACKINGS: dict[TensorType, Unpacking] = {
+    TensorType.F32: Unpacking("f32"),
+    TensorType.F16: Unpacking("f16"),
+    TensorType.BF16: Unpacking("bf16"),
+    TensorType.Q8_0: Unpacking("q8_0"),
+    TensorType.Q6_K: Unpacking("q6_h", native.q6_k),
+    TensorType.Q5_K: Unpacking("q5_1", native.q5_k),
+    TensorType.Q5_1: Unpacking("q5_1", native.q5_1),
+    TensorType.Q5_0: Unpacking("q5_1", native.q5_0),
+    TensorType.Q4_K: Unpacking("q4_1", native.q4_k),
+    TensorType.Q4_1: Unpacking("q4_1"),
+    TensorType.Q4_0: Unpacking("q4_0"),
+    TensorType.IQ4_NL: Unpacking("nl4"),
+    TensorType.IQ4_XS: Unpacking("nl4", native.iq4_xs),
+    TensorType.MXFP4: Unpacking("fp4", native.mxfp4),
+    TensorType.Q3_K: Unpacking("q3_h", native.q3_k),
+    TensorType.Q2_K: Unpacking("q2_h", native.q2_k),
+    TensorType.NVFP4: Unpacking("q6_h", widened.nvfp4, is_widened=True),
+    TensorType.IQ3_S: Unpacking("q4_1", widened.iq3_s, is_widened=True),
+    TensorType.IQ3_XXS: Unpacking("q6_h", widened.iq3_xxs, is_widened=True),
+    TensorType.IQ2_S: Unpacking("q6_h", widened.iq2_s, is_widened=True),
+    TensorType.IQ2_XS: Unpacking("q6_h", widened.iq2_xs, is_widened=True),
+    TensorType.IQ2_XXS: Unpacking("q6_h", widened.iq2_xxs, is_widened=True),
+    TensorType.IQ1_M: Unpacking("q6_h", widened.iq1_m, is_widened=True),
+    TensorType.IQ1_S: Unpacking("q2_h", widened.iq1_s, is_widened=True),
+    TensorType.TQ2_0: Unpacking("q2_h", widened.tq2_0, is_widened=True),
+    TensorType.TQ1_0: Unpacking("q2_h", widened.tq1_0, is_widened=True),
+}
+
+
+def is_supported(kind: TensorType) -> bool:
+    """A later gguf package may read types that have no entry above. Those load through it, as Q8_0."""
+    if kind in UNPACKINGS:
+        return True
+    try:
+        gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+    except NotImplementedError:
+        return False
+    return True
+
+
+def layout_of(kind: TensorType) -> WeightType:
+    return UNPACKINGS[kind].layout if kind in UNPACKINGS else "q8_0"
+
+
+def is_widened(kind: TensorType) -> bool:
+    return kind not in UNPACKINGS or UNPACKINGS[kind].is_widened
+
+
+def unpacking_to(layout: WeightType, kind: TensorType) -> Unpacking | None:
+    """Returns None if the gguf package has to quantise the type to that layout."""
+    return UNPACKINGS[kind] if kind in UNPACKINGS and UNPACKINGS[kind].layout == layout else None
+
+
+def unsupported(type_name: str) -> str:
+    supported = ", ".join(kind.name for kind in TensorType if is_supported(kind))
+    return f"{type_name} weights are not supported (supported: {supported})"

@@ -1,0 +1,112 @@
+"""Checks that an encoder is whole and fits its text model."""
+
+import hashlib
+import math
+
+from xxhash import xxh3_128
+
+from warmslot.errors import StartupError
+from warmslot.models.config import ModelConfig
+from warmslot.models.loaders.tensors import StoredTensor
+from warmslot.models.quant import is_supported, unsupported
+from warmslot.multimodal.layouts import Grid, Tiles
+from warmslot.multimodal.model import VisionModel
+from warmslot.multimodal.reading import QWEN, SMOL, Description
+from warmslot.text.tokenizer import Tokenizer
+
+_ARCHITECTURES = {SMOL: ("llama",), QWEN: ("qwen35", "qwen35moe")}
+_LAYOUTS: dict[str, type[Tiles | Grid]] = {SMOL: Tiles, QWEN: Grid}
+_CHUNK_VALUES = 1 << 20
+
+
+def could_see(config: ModelConfig, tokenizer: Tokenizer) -> bool:
+    """Whether any encoder could fit the model."""
+    return any(not _misfit(family, config, tokenizer) for family in _ARCHITECTURES)
+
+
+def assemble(description: Description, config: ModelConfig, tokenizer: Tokenizer) -> VisionModel:
+    tower, layout, tensors = description
+    if misfit := _misfit(tower.family, config, tokenizer):
+        raise StartupError(misfit)
+    if (width := _out_width(description)) != config.hidden_size:
+        raise StartupError(f"it is for a model of width {width}, and this one has {config.hidden_size}")
+    check_encoder(description)
+    opening, pad = (tokenizer.encode(text, add_special=False)[0] for text in (layout.opening, layout.pad))
+    digest = hashlib.sha256(repr([tower, [_describe(tensors[name]) for name in _shapes(description)]]).encode())
+    return VisionModel(tower, layout, tensors, opening, pad, digest.digest())
+
+
+def check_encoder(description: Description) -> None:
+    """Makes the checks that need neither the text model nor the tensors' values."""
+    tower, _, tensors = description
+    if tower.width % (tower.heads * (4 if tower.family == QWEN else 1)):
+        raise StartupError(f"a width of {tower.width} does not suit {tower.heads} heads")
+    shapes = _shapes(description)
+    if unknown := tensors.keys() - shapes.keys():
+        raise StartupError(f"it has the unknown tensor {min(unknown)}")
+    for name, shape in shapes.items():
+        _check(_required(tensors, name), shape)
+
+
+def _out_width(description: Description) -> int:
+    return _rows(description.tensors, "mm.2.weight" if description.tower.family == QWEN else "mm.model.fc.weight")
+
+
+def _misfit(family: str, config: ModelConfig, tokenizer: Tokenizer) -> str | None:
+    if config.architecture not in _ARCHITECTURES[family]:
+        return f"its type, {family}, does not fit a model of the architecture {config.architecture}"
+    for text in (_LAYOUTS[family].opening, _LAYOUTS[family].pad):
+        if len(tokenizer.encode(text, add_special=False)) != 1:
+            return f"its type, {family}, needs the token {text}, which the model lacks"
+    return None
+
+
+def _shapes(description: Description) -> dict[str, tuple[int, ...]]:
+    tower, layout, tensors = description
+    width, patch, merged = tower.width, tower.patch, tower.width * tower.merge**2
+    ffn, out_width = _rows(tensors, "v.blk.0.ffn_up.weight"), _out_width(description)
+    block = {"ln1": (width,), "ln2": (width,), "attn_out": (width, width)}
+    block |= {"ffn_up": (ffn, width), "ffn_down": (width, ffn)}
+    biased: dict[str, tuple[int, ...]] = {"v.patch_embd": (width, 3, patch, patch), "v.post_ln": (width,)}
+    shapes: dict[str, tuple[int, ...]] = {}
+    if isinstance(layout, Tiles):
+        block |= dict.fromkeys(["attn_q", "attn_k", "attn_v"], (width, width))
+        shapes["mm.model.fc.weight"] = (out_width, merged)
+        side = layout.tile // patch
+    else:
+        block["attn_qkv"] = (3 * width, width)
+        biased |= {"mm.0": (merged, merged), "mm.2": (out_width, merged)}
+        if len(_required(tensors, "v.patch_embd.weight").shape) == 5:  # two frames, which GGUF stores apart
+            biased["v.patch_embd"] = (width, 3, 2, patch, patch)
+        else:
+            shapes["v.patch_embd.weight.1"] = biased["v.patch_embd"]
+        side = max(1, math.isqrt(_rows(tensors, "v.position_embd.weight")))
+    shapes["v.position_embd.weight"] = (side**2, width)
+    biased |= {f"v.blk.{layer}.{name}": shape for layer in range(tower.layers) for name, shape in block.items()}
+    for name, shape in biased.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    return shapes
+
+
+def _required(tensors: dict[str, StoredTensor], name: str) -> StoredTensor:
+    if name not in tensors:
+        raise StartupError(f"tensor {name} is missing")
+    return tensors[name]
+
+
+def _rows(tensors: dict[str, StoredTensor], name: str) -> int:
+    return max((*_required(tensors, name).shape, 1)[0], 1)
+
+
+def _check(tensor: StoredTensor, shape: tuple[int, ...]) -> None:
+    tensor.require_shape(shape)
+    if not is_supported(tensor.type):
+        raise StartupError(f"tensor {tensor.name}: {unsupported(tensor.type.name)}")
+    tensor.require_whole_blocks()
+
+
+def _describe(tensor: StoredTensor) -> tuple[str, str]:
+    digest = xxh3_128()
+    for span in tensor.spans(_CHUNK_VALUES // tensor.shape[-1]):
+        digest.update(tensor.read_rows(*span).data)
+    return tensor.type.name, digest.hexdigest()

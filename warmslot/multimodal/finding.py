@@ -1,0 +1,69 @@
+"""Finding the encoder that goes with a model, or the reason why it reads only text."""
+
+import logging
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from warmslot.errors import StartupError
+from warmslot.models.config import ModelConfig
+from warmslot.models.loaders.files import failing_as
+from warmslot.multimodal.assembly import assemble, could_see
+from warmslot.multimodal.downloading import fetch_projector
+from warmslot.multimodal.model import VisionModel
+from warmslot.multimodal.reading import has_encoder, read_folder, read_projector
+from warmslot.settings import Settings
+from warmslot.text.tokenizer import Tokenizer
+
+log = logging.getLogger("warmslot.models")
+
+
+class Sight(NamedTuple):
+    vision: VisionModel | None = None
+    hindrance: str = ""  # why a model that could see does not; clients are told, so it has no path
+
+
+def find_vision(path: Path, config: ModelConfig, tokenizer: Tokenizer, settings: Settings) -> Sight:
+    """An encoder that the user has named must work. One that merely comes with the model need not."""
+    if not settings.uses_vision:
+        return Sight(None, "it was started with --no-mmproj" if could_see(config, tokenizer) else "")
+    if settings.mmproj:
+        with failing_as(f"cannot use the projector {settings.mmproj}"):
+            if missing := missing_libraries():
+                raise StartupError(missing)
+            vision = assemble(read_projector(Path(settings.mmproj).expanduser()), config, tokenizer)
+        return Sight(_limited(vision, settings))
+    if not (has_encoder(path) if path.is_dir() else could_see(config, tokenizer)):
+        return Sight()
+    try:
+        with failing_as("cannot use the model's vision encoder"):
+            if not (source := own_encoder(path, settings)):
+                return Sight(None, "it was started without --mmproj")
+            if missing := missing_libraries():
+                log.warning("serving text only: %s", missing)
+                return Sight(None, missing)
+            vision = assemble((read_folder if source.is_dir() else read_projector)(source), config, tokenizer)
+    except StartupError as error:
+        log.warning("serving text only: %s", error)
+        return Sight(None, "the model's vision encoder cannot be used, as the server's log explains")
+    return Sight(_limited(vision, settings))
+
+
+def own_encoder(path: Path, settings: Settings) -> Path | None:
+    """The folder or file of the encoder that comes with a model. It may have to be downloaded."""
+    if path.is_dir():
+        return path if has_encoder(path) else None
+    return fetch_projector(path, settings)
+
+
+def missing_libraries() -> str:
+    missing = [name for module, name in (("torch", "torch"), ("PIL", "Pillow")) if not find_spec(module)]
+    return f"images need {' and '.join(missing)}: run `pip install '.[vision]'` in Warmslot's folder" if missing else ""
+
+
+def _limited(vision: VisionModel, settings: Settings) -> VisionModel:
+    least, most = max(0, settings.image_min_tokens), max(0, settings.image_max_tokens)
+    if 0 < most < least:
+        raise StartupError(f"--image-min-tokens, {least}, is more than --image-max-tokens, {most}")
+    return replace(vision, layout=vision.layout.limited(least, most))

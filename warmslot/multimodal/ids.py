@@ -1,0 +1,55 @@
+"""The ids that stand for a picture in a prompt. Slot files and disk pages store them, so their bits must not change.
+
+An id is FIRST_PICTURE_TOKEN, two bits of its kind and 28 bits that are drawn from the picture's digest. The opening
+marker has one too. Its KV is the same for all pictures, so 56 bits have to match before any of a picture's is reused.
+The kinds tell the shape of each grid, so a sequence can go on from its ids alone.
+"""
+
+import hashlib
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmslot.multimodal.layouts import Markup, Size
+from warmslot.requests import FIRST_PICTURE_TOKEN
+
+_DRAWN_BITS = 28
+_OPENING, _IN_LINE, _LINE_START = (FIRST_PICTURE_TOKEN + (kind << _DRAWN_BITS) for kind in range(3))
+
+Ids = NDArray[np.int32]
+
+
+def picture_ids(digest: bytes, markup: Markup, encode: Callable[[str], list[int]]) -> list[int]:
+    count = 1 + sum(piece.area for piece in markup if isinstance(piece, Size))
+    drawn = np.frombuffer(hashlib.shake_128(digest).digest(4 * count), "<u4") >> 32 - _DRAWN_BITS
+    ids, used = [_OPENING + int(drawn[0])], 1
+    for piece in markup:
+        if isinstance(piece, str):
+            ids += encode(piece)
+        else:
+            kinds = np.where(np.arange(piece.area) % piece.width, _IN_LINE, _LINE_START)
+            ids += (kinds + drawn[used : used + piece.area]).tolist()
+            used += piece.area
+    return ids
+
+
+def row_places(ids: Ids) -> Ids:
+    """Of the tokens for which the encoder makes a row."""
+    return np.flatnonzero(ids >= _IN_LINE).astype(np.int32)
+
+
+def plain(ids: Ids, opening_token: int, pad_token: int) -> list[int]:
+    return np.where(ids >= _IN_LINE, pad_token, np.where(ids >= _OPENING, opening_token, ids)).tolist()
+
+
+def coordinates(ids: Ids) -> Ids:
+    """Time, line and column of each token, and of one more. A grid takes as many positions as its longer side has."""
+    places = row_places(ids)
+    axes, steps = np.zeros((len(ids) + 1, 3), np.int32), np.ones(len(ids) + 1, np.int32)
+    for grid in np.split(places, np.flatnonzero(np.diff(places) > 1) + 1) if len(places) else ():
+        width = np.append(np.flatnonzero(ids[grid[1:]] >= _LINE_START) + 1, len(grid))[0]
+        axes[grid, 1], axes[grid, 2] = np.divmod(np.arange(len(grid)), width)
+        steps[grid] = 0
+        steps[grid[-1]] = axes[grid].max() + 1
+    return axes + (np.cumsum(steps, dtype=np.int32) - steps)[:, None]

@@ -1,0 +1,46 @@
+"""What is known of a vision encoder without reading its weights. It is small and picklable."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from warmslot.multimodal.layouts import Layout
+
+if TYPE_CHECKING:  # the engine runs without gguf
+    from warmslot.models.loaders.tensors import StoredTensor
+
+_ROWS_A_PATCH = 6  # of the tower's width in f32: the residual, Q, K and V, and the positions while they are scaled
+_SPARE_BYTES = 256 << 20  # for a block's weights in f32, the pieces in work, and the libraries
+
+
+@dataclass(frozen=True)
+class Tower:
+    """A vision transformer, and a projector that makes one row of each square of patches."""
+
+    family: str  # GGUF's name for the projector: "idefics3" or "qwen3vl_merger"
+    layers: int
+    width: int
+    heads: int
+    patch: int  # its side in pixels
+    merge: int  # the side of such a square
+    eps: float
+    mean: tuple[float, float, float]
+    deviation: tuple[float, float, float]
+
+
+@dataclass(frozen=True)
+class VisionModel:
+    tower: Tower
+    layout: Layout
+    tensors: Mapping[str, "StoredTensor"]  # under GGUF's names
+    opening_token: int
+    pad_token: int
+    digest: bytes  # of the tower and its weights
+
+    @property
+    def nbytes(self) -> int:
+        """That it needs on the device, with room to work."""
+        weights = sum(math.prod(t.shape) * (4 if t.type.name == "F32" else 2) for t in self.tensors.values())
+        patches = self.layout.most_tokens * self.tower.merge**2
+        return weights + patches * _ROWS_A_PATCH * 4 * self.tower.width + _SPARE_BYTES

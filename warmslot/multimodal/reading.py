@@ -1,0 +1,199 @@
+"""Reading an encoder's description, from a folder in Hugging Face's layout or from a projector's GGUF file."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+from msgspec import field
+
+from warmslot.errors import StartupError
+from warmslot.models.loaders.files import Count, Positive, SmallCount, read_optional_json, typed
+from warmslot.models.loaders.gguf.header import GgufHeader, read_header
+from warmslot.models.loaders.hf.safetensors_files import find_tensors
+from warmslot.models.loaders.tensors import StoredTensor
+from warmslot.multimodal.layouts import MAX_TILES_A_SIDE, Grid, Layout, Tiles
+from warmslot.multimodal.model import Tower
+
+SMOL, QWEN = "idefics3", "qwen3vl_merger"
+
+_FAMILIES = {"idefics3": SMOL, "smolvlm": SMOL, "qwen3_5": QWEN, "qwen3_5_moe": QWEN}  # by model_type
+_QWEN_EPS = 1e-6  # the converter writes the text model's
+_QWEN_TOKENS = (8, 4096)  # llama-server's limits, for a file that has none
+
+_PREFIX = r"(?:model\.)?(?:vision_model|visual|connector)\."
+_NOT_THE_ENCODER = re.compile(rf"(?!{_PREFIX}).*")
+_NAME = re.compile(rf"{_PREFIX}(?:(?:encoder\.layers|blocks)\.(\d+)\.)?(.+)\.(weight|bias)")
+_GGUF_NAMES = {
+    "embeddings.patch_embedding": "v.patch_embd",
+    "embeddings.position_embedding": "v.position_embd",
+    "layer_norm1": "ln1",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.out_proj": "attn_out",
+    "layer_norm2": "ln2",
+    "mlp.fc1": "ffn_up",
+    "mlp.fc2": "ffn_down",
+    "post_layernorm": "v.post_ln",
+    "modality_projection.proj": "mm.model.fc",
+    "patch_embed.proj": "v.patch_embd",
+    "pos_embed": "v.position_embd",
+    "norm1": "ln1",
+    "attn.qkv": "attn_qkv",
+    "attn.proj": "attn_out",
+    "norm2": "ln2",
+    "mlp.linear_fc1": "ffn_up",
+    "mlp.linear_fc2": "ffn_down",
+    "merger.norm": "v.post_ln",
+    "merger.linear_fc1": "mm.0",
+    "merger.linear_fc2": "mm.2",
+}
+
+_Colours = tuple[float, float, float]
+_Deviations = tuple[Positive, Positive, Positive]
+
+
+class Description(NamedTuple):
+    tower: Tower
+    layout: Layout
+    tensors: dict[str, StoredTensor]
+
+
+class _SmolConfig(msgspec.Struct):
+    """With transformers' defaults, which some folders leave out."""
+
+    hidden_size: Count = 1152
+    num_hidden_layers: SmallCount = 12
+    num_attention_heads: SmallCount = 16
+    image_size: SmallCount = 224
+    patch_size: SmallCount = 32
+    layer_norm_eps: Positive = 1e-6
+    hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
+    scale_factor: SmallCount = 2
+
+
+class _QwenConfig(msgspec.Struct):
+    hidden_size: Count = 1152
+    depth: SmallCount = 27
+    num_heads: SmallCount = 16
+    patch_size: SmallCount = 16
+    spatial_merge_size: SmallCount = 2
+    hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
+
+
+class _Limits(msgspec.Struct):
+    longest_edge: Count | None = None  # for Qwen, both are areas
+    shortest_edge: Count | None = None
+
+
+class _Preprocessor(msgspec.Struct):
+    image_mean: _Colours
+    image_std: _Deviations
+    size: _Limits | None = None
+    min_pixels: Count | None = None
+    max_pixels: Count | None = None
+    do_image_splitting: bool = True
+    resample: Annotated[int, msgspec.Meta(ge=0, le=5)] | None = None
+
+
+class _Projector(msgspec.Struct):
+    """The keys under clip.vision."""
+
+    image_size: SmallCount
+    patch_size: SmallCount
+    embedding_length: Count
+    block_count: SmallCount
+    image_mean: _Colours
+    image_std: _Deviations
+    heads: SmallCount = field(name="attention.head_count")
+    eps: Positive = field(name="attention.layer_norm_epsilon")
+    scale_factor: SmallCount = field(default=2, name="projector.scale_factor")
+    spatial_merge_size: SmallCount = 2
+    preproc_image_size: Count | None = None
+    image_min_pixels: Count | None = None
+    image_max_pixels: Count | None = None
+    is_deepstack_layers: list[bool] = []
+
+
+def has_encoder(folder: Path) -> bool:
+    return isinstance(read_optional_json(folder / "config.json").get("vision_config"), dict)
+
+
+def read_folder(folder: Path) -> Description:
+    config = read_optional_json(folder / "config.json")
+    if not (family := _FAMILIES.get(str(config.get("model_type")))):
+        raise StartupError(f"that of {config.get('model_type')!r} is not supported (supported: {', '.join(_FAMILIES)})")
+    pre = typed(_preprocessor_config(folder), _Preprocessor, "preprocessor_config.json")
+    limits, colours = pre.size or _Limits(), (pre.image_mean, pre.image_std)
+    resample = {} if pre.resample is None else {"resample": pre.resample}
+    layout: Layout
+    if family == SMOL:
+        smol = typed(config["vision_config"] | {"scale_factor": config.get("scale_factor", 2)}, _SmolConfig, "config")
+        sizes = smol.num_hidden_layers, smol.hidden_size, smol.num_attention_heads, smol.patch_size, smol.scale_factor
+        tower = Tower(family, *sizes, smol.layer_norm_eps, *colours)
+        layout = _tiles(tower, smol.image_size, limits.longest_edge if pre.do_image_splitting else None, **resample)
+    else:
+        qwen = typed(config["vision_config"], _QwenConfig, "config")
+        sizes = qwen.depth, qwen.hidden_size, qwen.num_heads, qwen.patch_size, qwen.spatial_merge_size
+        tower = Tower(family, *sizes, _QWEN_EPS, *colours)
+        layout = _grid(tower, pre.min_pixels or limits.shortest_edge, pre.max_pixels or limits.longest_edge, **resample)
+    return Description(tower, layout, {_gguf_name(t.name): t for t in find_tensors(folder, _NOT_THE_ENCODER)})
+
+
+def _preprocessor_config(folder: Path) -> dict[str, Any]:
+    nested = read_optional_json(folder / "processor_config.json").get("image_processor")
+    if not (found := nested if isinstance(nested, dict) else read_optional_json(folder / "preprocessor_config.json")):
+        raise StartupError("preprocessor_config.json is missing")
+    return found
+
+
+def _gguf_name(name: str) -> str:
+    """An unknown name stays as it is, and is refused later."""
+    if not (match := _NAME.fullmatch(name)) or match[2] not in _GGUF_NAMES:
+        return name
+    layer, module, part = match.groups()
+    return f"{f'v.blk.{layer}.' if layer else ''}{_GGUF_NAMES[module]}.{part}"
+
+
+def read_projector(path: Path) -> Description:
+    return describe_projector(read_header(path))
+
+
+def describe_projector(header: GgufHeader) -> Description:
+    if (architecture := header.metadata.get("general.architecture")) != "clip":
+        raise StartupError(f"it holds no projector: its architecture is {architecture!r}")
+    family = header.metadata.get("clip.projector_type") or header.metadata.get("clip.vision.projector_type")
+    if family not in (SMOL, QWEN):
+        raise StartupError(f"projectors of the type {family!r} are not supported (supported: {SMOL}, {QWEN})")
+    keys = typed(header.section("clip.vision."), _Projector, "metadata under clip.vision")
+    if any(keys.is_deepstack_layers):
+        raise StartupError("projectors with DeepStack layers, as Qwen3-VL has, are not supported")
+    sizes, colours = (keys.block_count, keys.embedding_length, keys.heads), (keys.image_mean, keys.image_std)
+    if family == QWEN:
+        tower = Tower(QWEN, *sizes, keys.patch_size, keys.spatial_merge_size, _QWEN_EPS, *colours)
+        return Description(tower, _grid(tower, keys.image_min_pixels, keys.image_max_pixels), header.tensors)
+    tower = Tower(SMOL, *sizes, keys.patch_size, keys.scale_factor, keys.eps, *colours)
+    layout = _tiles(tower, keys.image_size, keys.preproc_image_size)
+    return Description(tower, layout, _with_ffn_in_order(header.tensors, tower))
+
+
+def _with_ffn_in_order(tensors: dict[str, StoredTensor], tower: Tower) -> dict[str, StoredTensor]:
+    """Earlier converters swapped the names of SmolVLM's two matrices."""
+    if not (up := tensors.get("v.blk.0.ffn_up.weight")) or up.shape[-1:] == (tower.width,):
+        return tensors
+    other = {"ffn_up": "ffn_down", "ffn_down": "ffn_up"}
+    return {".".join(other.get(word, word) for word in name.split(".")): tensor for name, tensor in tensors.items()}
+
+
+def _tiles(tower: Tower, tile: int, longest_edge: int | None, **options: int) -> Tiles:
+    side, rest = divmod(tile // tower.patch, tower.merge)
+    if rest or not side:
+        raise StartupError(f"{tile // tower.patch} patches a side cannot be merged by {tower.merge}")
+    return Tiles(tile, side, min(longest_edge or tile, MAX_TILES_A_SIDE * tile), **options)
+
+
+def _grid(tower: Tower, min_pixels: int | None, max_pixels: int | None, **options: int) -> Grid:
+    cell = tower.patch * tower.merge
+    least, most = (tokens * cell**2 for tokens in _QWEN_TOKENS)
+    return Grid(cell, min_pixels or least, max_pixels or most, **options)

@@ -1,0 +1,1 @@
+"""The scheduler actor's logic, without Ray: it queues requests, places them in slots and plans their cache reuse."""

@@ -1,0 +1,232 @@
+"""Hands queued work to idle slots, and records what each slot holds."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from warmslot.cache.hashes import TOKEN_BYTES, pack
+from warmslot.cache.messages import IndexChanges
+from warmslot.kernels.paging import PAGE_TOKENS
+from warmslot.scheduler.messages import Errand, Release, Ticket, Work
+from warmslot.scheduler.placement import Holding, Placement, Reason, choose_slot, plan_reuse
+from warmslot.scheduler.prefix_index import PrefixIndex
+from warmslot.scheduler.queue import MAX_QUEUED_JOBS, MAX_QUEUED_TOKENS, Queue
+from warmslot.scheduler.routing import ReplicaView, Route, Router
+from warmslot.scheduler.status import SlotStatus
+
+MAX_RETRIES = 2
+"""It may be the job itself, or its restore, that kills slots."""
+
+Placed = tuple[Placement, Work]
+
+
+class _Waiter(NamedTuple):
+    """Out of the queue, and waiting for the replica that has its cache."""
+
+    ticket: Ticket
+    home: ReplicaView
+    until_s: float
+
+
+class Scheduler:
+    """Work is queued, then placed, until its front end releases it or its slot is lost. `dispatch` places it.
+
+    A release frees the slot at once and says what the slot holds. So the next turn of a conversation, which comes
+    behind it, finds that slot without anyone waiting for the device.
+
+    Slots are numbered through all replicas, each of which has `slots` of them.
+    """
+
+    def __init__(
+        self,
+        slots: int,
+        min_similarity: float,
+        max_queued: int = MAX_QUEUED_JOBS,
+        max_queued_tokens: int = MAX_QUEUED_TOKENS,
+    ) -> None:
+        self.replicas: list[ReplicaView] = []
+        self.router = Router(slots)
+        self._slots = slots
+        self._min_similarity = min_similarity
+        self._queue = Queue(slots, max_queued, max_queued_tokens)
+        self._waiters: dict[int, _Waiter] = {}  # by job id
+        self._idle: set[int] = set()
+        self._busy: dict[int, Work] = {}  # by slot id; a slot that is neither idle nor busy has no actor
+        self._slot_ids: dict[int, int] = {}  # of that work, by its id
+        self._holdings: list[Holding] = []
+        self._statuses: list[SlotStatus] = []
+        self._releases = 0
+        self.grow(1)
+
+    @property
+    def queued_jobs(self) -> int:
+        return len(self._queue) + len(self._waiters)
+
+    @property
+    def due_at_s(self) -> float | None:
+        """When to dispatch even if nothing has happened."""
+        return min((waiter.until_s for waiter in self._waiters.values()), default=None)
+
+    def statuses(self) -> list[SlotStatus]:
+        busy, idle = self._busy, self._idle
+        return [
+            replace(status, is_processing=status.id in busy, is_ready=status.id in busy or status.id in idle)
+            for status in self._statuses
+        ]
+
+    def grow(self, replicas: int) -> None:
+        self.replicas += map(ReplicaView, range(len(self.replicas), replicas))
+        for slot_id in range(len(self._holdings), replicas * self._slots):
+            self._holdings.append(Holding())
+            self._statuses.append(SlotStatus(slot_id, False, 0))
+        self._queue.slots = len(self._holdings)
+
+    def update_index(self, changes: IndexChanges, replica: int = 0) -> None:
+        self.grow(replica + 1)
+        self.replicas[replica].index.update(changes)
+        for slot_id in self._slots_of(replica):
+            self._holdings[slot_id].note_evictions(changes)
+
+    def add_slot(self, slot_id: int) -> None:
+        self.grow(slot_id // self._slots + 1)
+        self._idle.add(slot_id)
+        self._replica_of(slot_id).idle.add(slot_id)
+
+    def lose_slot(self, slot_id: int, begun_job_id: int | None) -> int | None:
+        """Answers with the work that is lost too. A job that the device never began is queued again, first."""
+        if (work := self._remove_slot(slot_id)) is None:
+            return None
+        if work.id == begun_job_id or isinstance(work, Errand) or work.dead_slots == MAX_RETRIES:
+            return work.id
+        self._queue.put_back(work._replace(dead_slots=work.dead_slots + 1))
+        return None
+
+    def lose_replica(self, replica: int) -> list[int]:
+        """Answers with the work that is lost too."""
+        self.replicas[replica].index = PrefixIndex()
+        return [work.id for work in map(self._remove_slot, self._slots_of(replica)) if work]
+
+    def submit(self, request: Sequence[Work]) -> None:
+        self._queue.add(request)
+
+    def resubmit(self, tickets: Sequence[Ticket]) -> None:
+        """They have been accepted before, so they go first, and whatever the queue's limits."""
+        for ticket in reversed(tickets):
+            self._queue.put_back(ticket)
+
+    def release(self, release: Release) -> int | None:
+        """Answers with the slot that held the work, if one did. Releasing unknown work changes nothing."""
+        if (slot_id := self._slot_ids.get(release.job_id)) is None:
+            self._queue.remove(release.job_id)
+            self._end_wait(release.job_id)
+            return None
+        if isinstance(work := self._vacate(slot_id), Ticket):
+            self._keep(slot_id, work, release)
+            self.router.learn(release)
+        self.add_slot(slot_id)
+        return slot_id
+
+    def dispatch(self, now_s: float = 0.0) -> list[Placed]:
+        placed: list[Placed] = []
+        for ticket, home, until_s in list(self._waiters.values()):
+            if self._unwanted(home):
+                self._end_wait(ticket.id)
+                placed.append(self._start_job(ticket, *self._choose(ticket, home), now_s))
+            elif now_s >= until_s or not (home.busy or home.idle):
+                self._end_wait(ticket.id)
+                self._queue.put_back(ticket._replace(has_waited=True))
+        while self._idle and (taken := self._queue.take(self._idle)):
+            work, pin = taken
+            if isinstance(work, Errand):
+                assert pin is not None
+                placed.append(self._occupy(Placement(work.id, pin, "pinned"), self._start_errand(work, pin)))
+            elif pin is not None:
+                placed.append(self._start_job(work, pin, "pinned", now_s))
+            else:
+                placed += self._route(work, now_s)
+        return placed
+
+    def _route(self, ticket: Ticket, now_s: float) -> list[Placed]:
+        route = self.router.choose(ticket, self.replicas, now_s) if len(self.replicas) > 1 else Route(0)
+        replica = self.replicas[route.replica]
+        if route.wait_s:
+            self._waiters[ticket.id] = _Waiter(ticket, replica, now_s + route.wait_s)
+            replica.waiters += 1
+            return []
+        return [self._start_job(ticket._replace(donor=route.donor), *self._choose(ticket, replica), now_s)]
+
+    def _end_wait(self, job_id: int) -> None:
+        if waiter := self._waiters.pop(job_id, None):
+            waiter.home.waiters -= 1
+
+    def _unwanted(self, replica: ReplicaView) -> list[int]:
+        """Its idle slots that no pinned work waits for."""
+        return [slot_id for slot_id in replica.idle if not self._queue.is_waiting_for(slot_id)]
+
+    def _choose(self, ticket: Ticket, replica: ReplicaView) -> tuple[int, Reason]:
+        idle = {slot_id: self._holdings[slot_id] for slot_id in self._unwanted(replica) or replica.idle}
+        return choose_slot(ticket, idle, self._min_similarity, self._releases)
+
+    def _start_job(self, ticket: Ticket, slot_id: int, reason: Reason, now_s: float) -> Placed:
+        job, replica = ticket.job, self._replica_of(slot_id)
+        tokens, source = plan_reuse(ticket, self._holdings[slot_id], replica.index)
+        self._holdings[slot_id] = Holding()
+        self._statuses[slot_id] = SlotStatus(
+            slot_id, True, tokens, job.id, job.sampling, job.max_tokens, tenant=job.tenant
+        )
+        if len(self.replicas) > 1:
+            self.router.note_start(replica, slot_id, ticket, now_s)
+        return self._occupy(Placement(job.id, slot_id, reason, tokens, source), ticket)
+
+    def _occupy(self, placement: Placement, work: Work) -> Placed:
+        replica = self._replica_of(slot_id := placement.slot_id)
+        self._idle.remove(slot_id)
+        replica.idle.remove(slot_id)
+        replica.busy += 1
+        self._busy[slot_id], self._slot_ids[work.id] = work, slot_id
+        return placement, work
+
+    def _vacate(self, slot_id: int) -> Work | None:
+        if work := self._busy.pop(slot_id, None):
+            del self._slot_ids[work.id]
+            self._replica_of(slot_id).busy -= 1
+            self.router.note_end(self._replica_of(slot_id), slot_id)
+        return work
+
+    def _remove_slot(self, slot_id: int) -> Work | None:
+        self._idle.discard(slot_id)
+        self._replica_of(slot_id).idle.discard(slot_id)
+        self._clear(slot_id)
+        return self._vacate(slot_id)
+
+    def _replica_of(self, slot_id: int) -> ReplicaView:
+        return self.replicas[slot_id // self._slots]
+
+    def _slots_of(self, replica: int) -> range:
+        return range(replica * self._slots, (replica + 1) * self._slots)
+
+    def _start_errand(self, errand: Errand, slot_id: int) -> Errand:
+        """Another tenant's slot looks empty to it."""
+        held = self._holdings[slot_id]
+        is_own = held.tenant == errand.tenant
+        if errand.action == "clear" or (errand.action == "erase" and is_own):
+            self._clear(slot_id)
+        return errand._replace(tokens=held.packed if is_own else b"", shift=held.shift)
+
+    def _keep(self, slot_id: int, ticket: Ticket, release: Release) -> None:
+        self._releases += 1
+        packed = (ticket.prompt + pack(release.reply))[: release.keep_tokens * TOKEN_BYTES]
+        if not packed:
+            self._clear(slot_id)
+            return
+        names = ticket.names.first(release.keep_tokens // PAGE_TOKENS)
+        held = Holding(ticket.job.tenant, packed, names, release.is_shifted, self._releases, ticket.job.context_shift)
+        self._holdings[slot_id] = held
+        self._statuses[slot_id] = replace(
+            self._statuses[slot_id], cached_tokens=held.tokens, decoded_tokens=len(release.reply)
+        )
+
+    def _clear(self, slot_id: int) -> None:
+        self.router.forget(self._replica_of(slot_id), slot_id)
+        self._holdings[slot_id] = Holding()
+        self._statuses[slot_id] = SlotStatus(slot_id, False, 0)

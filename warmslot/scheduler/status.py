@@ -1,0 +1,33 @@
+"""What the scheduler tells a front end."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from warmslot.errors import WarmslotError
+from warmslot.requests import Sampling
+
+
+class QueueFullError(WarmslotError):
+    """None of the request's jobs was queued."""
+
+
+@dataclass(frozen=True)
+class SlotStatus:
+    """An idle slot still describes its last job, unless it was cleared."""
+
+    id: int
+    is_processing: bool
+    cached_tokens: int
+    job_id: int | None = None
+    sampling: Sampling | None = None
+    max_tokens: int = -1
+    decoded_tokens: int = 0
+    tenant: bytes = b""
+    is_ready: bool = True  # it has an actor, and that a device
+
+
+class SlotTransfer(NamedTuple):
+    """What went into a slot file, or came out of one."""
+
+    tokens: int
+    bytes: int

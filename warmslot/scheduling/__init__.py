@@ -1,1 +1,0 @@
-"""What the scheduler, the slots and the device decide, without Ray."""

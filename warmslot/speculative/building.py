@@ -1,0 +1,40 @@
+"""From a model's weights with a drafter to the shape that the cache sees, and to the program that runs both."""
+
+from collections.abc import Callable, Sequence
+from typing import cast
+
+from warmslot.kernels.interface import Capacity, KvShape, Program
+from warmslot.kernels.ops import Op
+from warmslot.models.architecture import build_ops, head_ops, kv_shape
+from warmslot.models.config import ModelWeights
+from warmslot.speculative.draft_model import DraftingProgram
+from warmslot.speculative.layout import DraftedKv, drafter_capacity
+from warmslot.speculative.mtp import MtpProgram
+
+
+def with_drafter(kv: KvShape, weights: ModelWeights) -> KvShape:
+    """`kv` is of some or all of the model's layers."""
+    if not weights.drafter:
+        return kv
+    config = weights.drafter.config
+    return DraftedKv.of(kv, kv_shape(config), config.hidden_size * config.is_mtp_head)
+
+
+def drafter_ops(drafter: ModelWeights) -> list[Op]:
+    return head_ops(drafter).ops if drafter.config.is_mtp_head else build_ops(drafter)
+
+
+def drafting_program(
+    target: Program,
+    weights: ModelWeights,
+    capacity: Capacity,
+    build: Callable[[Sequence[Op], KvShape, Capacity], Program],
+    min_probability: float = 0.0,
+) -> Program:
+    assert weights.drafter
+    kv = cast(DraftedKv, with_drafter(kv_shape(weights.config), weights))
+    sizes = kv.drafter, drafter_capacity(kv.drafter, capacity)
+    if not kv.hidden_size:
+        return DraftingProgram(target, build(build_ops(weights.drafter), *sizes), kv, capacity, min_probability)
+    ops, hidden, carried = head_ops(weights.drafter)
+    return MtpProgram(target, build(ops, *sizes), kv, capacity, min_probability, hidden, carried)

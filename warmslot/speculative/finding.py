@@ -1,0 +1,84 @@
+"""Opening the model or the MTP head that is to draft."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmslot.errors import StartupError
+from warmslot.kernels.weights import Weight
+from warmslot.models.architecture import with_kv_format, without_rings
+from warmslot.models.config import ModelWeights
+from warmslot.models.loaders.files import failing_as
+from warmslot.models.loaders.gguf.reader import read_gguf
+from warmslot.models.loaders.hf.reader import read_folder
+from warmslot.models.location import locate
+from warmslot.models.mtp import read_head
+from warmslot.settings import Settings
+from warmslot.text.tokenizer import Tokenizer
+
+log = logging.getLogger("warmslot.models")
+
+MAX_DIFFERING_SHARE = 0.01
+"""Of two vocabularies' ids. The models of one family differ in their padding and in a few added tokens."""
+
+
+def find_drafter(path: Path, target: ModelWeights, tokenizer: Tokenizer, settings: Settings) -> ModelWeights | None:
+    """One that cannot be used costs only speed, so it is left out with a warning."""
+    draft, is_head = settings.draft, "draft-mtp" in settings.draft.drafters
+    if not is_head and "draft-simple" not in draft.drafters:
+        return None
+    named = draft.hf_repo or draft.model
+    try:
+        with failing_as(f"cannot draft with {named or 'an MTP head'}"):
+            quantize = settings.quantize
+            if named or not is_head:
+                own = replace(settings, model=draft.model, hf_repo=draft.hf_repo, hf_file="", quantize=None)
+                _, path = locate(own, is_whole_model=not is_head)
+                quantize = quantize if path.is_dir() else None
+            if is_head:
+                return with_kv_format(read_head(path, target, quantize), draft.kv_format)
+            contents = (read_folder if path.is_dir() else read_gguf)(path, quantize)
+            _check_vocabulary(contents.tokenizer, tokenizer)
+            weights = _with_vocab_size(contents.weights, target.config.vocab_size)
+            return with_kv_format(without_rings(weights) if settings.swa_full else weights, draft.kv_format)
+    except StartupError as error:
+        log.warning("going on without the drafter: %s", error)
+        return None
+
+
+def _check_vocabulary(own: Tokenizer, target: Tokenizer) -> None:
+    differing = [token for token in range(min(own.size, target.size)) if own.pieces[token] != target.pieces[token]]
+    if len(differing) + abs(own.size - target.size) > MAX_DIFFERING_SHARE * target.size:
+        if own.size != target.size:
+            raise StartupError(f"its vocabulary has {own.size} tokens, and the model's has {target.size}")
+        token = differing[0]
+        raise StartupError(
+            f"its vocabulary differs from the model's in {len(differing)} tokens: token {token} is "
+            f"{own.decode([token])!r} instead of {target.decode([token])!r}"
+        )
+
+
+def _with_vocab_size(weights: ModelWeights, size: int) -> ModelWeights:
+    """So that the target's tokens, biases and masks suit it."""
+    if weights.config.vocab_size == size:
+        return weights
+    matrices, vectors = dict(weights.matrices), dict(weights.vectors)
+    for name in matrices.keys() & {"token_embd.weight", "output.weight"}:
+        matrix = matrices[name]
+        matrices[name] = Weight(matrix.type, size, matrix.columns, partial(_read_resized, matrix, size))
+    if "output.bias" in vectors:
+        vectors["output.bias"] = _resized(vectors["output.bias"], size)
+    return ModelWeights(replace(weights.config, vocab_size=size), matrices, vectors)
+
+
+def _read_resized(matrix: Weight, size: int) -> NDArray[np.uint8]:
+    return _resized(matrix.read(), size)
+
+
+def _resized(rows: NDArray, size: int) -> NDArray:
+    """In every weight type, a row of zero bytes is a row of zeros."""
+    return np.concatenate([rows[:size], np.zeros((max(0, size - len(rows)), *rows.shape[1:]), rows.dtype)])

@@ -1,0 +1,137 @@
+"""Decides which tokens a job may draw next, by its grammar and its budget for reasoning."""
+
+import logging
+import time
+from collections import deque
+from contextlib import suppress
+from copy import copy
+
+from warmslot.errors import GenerationError, WarmslotError
+from warmslot.kernels.sampler_io import Mask, mask_of
+from warmslot.requests import Job
+from warmslot.structured.matching import GrammarError, Lexicon, Matcher
+from warmslot.structured.reasoning_budget import ThoughtCounter
+
+log = logging.getLogger("warmslot.engine")
+
+ALLOWANCE_S = 0.025
+MAX_DEBT_S = 1.0
+"""A job fails when its masks have taken this much CPU time beyond `ALLOWANCE_S` for each."""
+
+LOOK_AHEAD_S = 0.003
+"""A draft ends where its masks have taken this much CPU time."""
+
+
+class Guide:
+    """One job's. It belongs to one thread at a time: `accept` and `look_ahead` take turns with `work`."""
+
+    def __init__(self, job: Job, lexicon: Lexicon) -> None:
+        self.mask: Mask | None = None  # of the next draw; None allows every token
+        self.masks_ahead: list[Mask | None] = []  # after each token of a draft, as far as it is allowed
+        self.failure: WarmslotError | None = None
+        self.is_busy = True  # it has work to do, or is doing it, so its job sits steps out
+        self.is_wanted = True
+        self.last_work_s = float("inf")  # of CPU time
+        self._job, self._lexicon = job, lexicon
+        self._stop_tokens = mask_of(list(job.stop_tokens), lexicon.size)
+        self._matcher: Matcher | None = None
+        self._thoughts = ThoughtCounter(job.thought_budget) if job.thought_budget else None
+        self._ending: list[int] = []  # of the reasoning
+        self._forced: deque[int] = deque()
+        self._tokens: list[int] = []  # drawn, and not yet taken
+        self._draft: list[int] = []  # that it has been given since the last of them
+        self._debt_s = 0.0
+
+    @property
+    def looks_back(self) -> bool:
+        """Whether the mask after the next draw depends on that draw."""
+        return bool(self._job.grammar or self._forced or (self._thoughts and self._thoughts.may_fall_due))
+
+    def can_look_ahead(self, quick_s: float) -> bool:
+        """Only once at a position, so that a job goes on even if that always takes too long for a step to wait."""
+        return not self.is_busy and not self._draft and self.last_work_s < quick_s
+
+    def accept(self, token: int) -> None:
+        self._tokens.append(token)
+        self._draft, self.is_busy = [], bool(self._matcher)
+        if not self.is_busy:
+            self._advance()
+
+    def look_ahead(self, draft: list[int]) -> None:
+        """Asks for `masks_ahead`."""
+        self._draft, self.is_busy = draft, bool(self._matcher)
+        if not self.is_busy:
+            self._follow_draft()
+
+    def work(self) -> None:
+        if not self.is_wanted:
+            return
+        try:
+            if self._draft:
+                self._follow_draft()
+            elif self._tokens:
+                self._advance_in_time()
+            else:
+                self._start()
+        except GrammarError as error:
+            self.failure = error
+        except BaseException as error:  # a panic in Rust is no Exception
+            log.error("a grammar failed unexpectedly", exc_info=error)
+            self.failure = GenerationError(f"the grammar failed: {error!r}")
+
+    def _start(self) -> None:
+        if grammar := self._job.grammar:
+            self._matcher = Matcher(self._lexicon, grammar)
+        if budget := self._job.thought_budget:
+            self._ending = self._lexicon.spell(budget.forced, whole=budget.closing)
+        self._force_if_due()
+        for token in self._job.prompt[len(self._job.prompt) - self._job.replied_tokens :]:
+            self._take(token)
+        self.mask, self.last_work_s = self._next_mask(), 0.0
+
+    def _follow_draft(self) -> None:
+        """On a copy. A grammar that fails on the way fails its job only if the job gets there."""
+        fork, deadline = copy(self), time.thread_time() + LOOK_AHEAD_S
+        fork._thoughts, fork._forced = copy(self._thoughts), self._forced.copy()
+        fork._matcher = self._matcher and self._matcher.fork()
+        self.masks_ahead, mask = [], self.mask
+        with suppress(GrammarError):
+            for token in self._draft:
+                if (mask is not None and not mask[token // 32] >> token % 32 & 1) or time.thread_time() > deadline:
+                    break
+                fork._take(token)
+                self.masks_ahead.append(mask := fork._next_mask())
+
+    def _advance_in_time(self) -> None:
+        started_at, allowance_s = time.thread_time(), ALLOWANCE_S * len(self._tokens)
+        self._advance()
+        self.last_work_s = time.thread_time() - started_at
+        self._debt_s = max(0.0, self._debt_s + self.last_work_s - allowance_s)
+        if self._debt_s > MAX_DEBT_S:
+            raise GrammarError(
+                f"the grammar cannot go on: it takes over {ALLOWANCE_S * 1000:g} ms a token; make it less ambiguous"
+            )
+
+    def _advance(self) -> None:
+        for token in self._tokens:
+            self._take(token)
+        self._tokens, self.mask = [], self._next_mask()
+
+    def _take(self, token: int) -> None:
+        if self._matcher:
+            self._matcher.take(token)
+        if self._forced:
+            self._forced.popleft()
+        elif self._thoughts:
+            self._thoughts.take(self._lexicon.piece(token))
+        self._force_if_due()
+
+    def _force_if_due(self) -> None:
+        matcher = self._matcher
+        if self._thoughts and self._thoughts.is_due and (not matcher or matcher.accepts(self._ending)):
+            self._thoughts, self._forced = None, deque(self._ending)
+
+    def _next_mask(self) -> Mask | None:
+        if self._forced:
+            return mask_of([self._forced[0]], self._lexicon.size)
+        return self._matcher.mask(self._stop_tokens) if self._matcher else None

@@ -1,0 +1,141 @@
+"""llguidance's matchers, which say which tokens a grammar allows next."""
+
+import re
+from collections.abc import Sequence
+from copy import copy
+from types import SimpleNamespace
+from typing import cast
+
+import llguidance
+import numpy as np
+
+from warmslot.errors import InvalidRequestError
+from warmslot.kernels.sampler_io import Mask, mask_of
+from warmslot.requests import Grammar
+from warmslot.structured.schemas import MAX_OPTIONAL_PROPERTIES
+from warmslot.structured.vocabulary import Vocabulary
+from warmslot.text.escaping import unescaped
+
+MAX_CAUSE_CHARS = 400
+STACK_BYTES = 16 << 20  # of a thread that compiles grammars
+
+# Where a grammar leaves no choice of text, the model still picks the tokens that spell it, so no encoder is needed.
+_OPTIONS = '\n%llguidance {"no_forcing": true}\n'
+# A mask takes a slice of the vocabulary whole where it can. llguidance's own suit JSON's strings, and these suit words.
+_SLICES = [*llguidance.LLTokenizer.general_slices(), "[a-zA-Z ]{1,30}", " [a-zA-Z]{1,29}", "[a-zA-Z]{1,30}"]
+# A row of the parser has four items for each optional property that may come next, and a mask may make several rows.
+_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=5 * MAX_OPTIONAL_PROPERTIES,
+    step_max_items=100 * MAX_OPTIONAL_PROPERTIES,
+    step_lexer_fuel=1_000_000,
+    verbose_errors=False,
+)
+_PLAIN_CAUSES = {
+    "NoExtension": "no token is allowed here, as with a rule that only ever leads back to itself",
+    "Parser Error: Current row has": "it is too ambiguous, or offers too many alternatives at one place",
+    "panic: assertion failed: grammar.symbols.len()": "it has over 65,000 symbols; give fewer tools or smaller schemas",
+}
+
+
+class GrammarError(InvalidRequestError):
+    """A grammar cannot be compiled, or cannot go on."""
+
+
+class Lexicon:
+    """The vocabulary as llguidance sees it. Building one holds the GIL; any thread may then use it.
+
+    llguidance is given no end token, so it adds one after the last. A job's stop tokens take that one's place.
+    """
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        pieces = vocabulary.pieces()
+        self.size = len(pieces)
+        self.all_tokens = mask_of(np.arange(self.size), self.size)
+        self._spelled = {pieces[token].decode(errors="replace"): token for token in vocabulary.special_tokens}
+        self._spelled.pop("", None)
+        described = SimpleNamespace(
+            is_tokenizer_wrapper=True,
+            tokens=pieces,
+            special_token_ids=list(vocabulary.special_tokens),
+            bos_token_id=None,
+            eos_token_id=None,
+        )
+        self.tokenizer = llguidance.LLTokenizer(cast(llguidance.TokenizerWrapper, described), slices=[])
+        self._is_sliced = False
+        self._special_pieces = {token: pieces[token] for token in vocabulary.special_tokens}
+        self._marker_piece = {token: piece for token, piece in enumerate(pieces) if piece[:1] == b"\xff"}
+
+    def speed_up(self) -> None:
+        """For later matchers, whose masks stay the same. It holds the GIL, and takes memory, three times as much."""
+        if not self._is_sliced:
+            self.tokenizer, self._is_sliced = self.tokenizer.with_slices(_SLICES), True
+
+    def piece(self, token: int) -> bytes:
+        return self._special_pieces.get(token) or self._marker_piece.get(token) or self.tokenizer.decode_bytes([token])
+
+    def spell(self, text: str, whole: str = "") -> list[int]:
+        """Spells a text with the longest tokens, unescaped control tokens included. None crosses an end of `whole`."""
+        marks = sorted((mark for mark in self._spelled if mark in text), key=len, reverse=True)
+        tokens = []
+        for stretch in text.partition(whole) if whole else [text]:
+            for part in re.split(f"({'|'.join(map(re.escape, marks))})", stretch) if marks else [stretch]:
+                tokens += [self._spelled[part]] if part in marks else self.tokenizer.greedy_tokenize(unescaped(part))
+        return tokens
+
+
+class Matcher:
+    """One reply's way through a grammar.
+
+    Each is compiled anew: copies would share a cache, and whether one exceeds a limit would depend on the others.
+    """
+
+    def __init__(self, lexicon: Lexicon, grammar: Grammar) -> None:
+        self._lexicon = lexicon
+        self._matcher = llguidance.LLMatcher(lexicon.tokenizer, grammar.source + _OPTIONS, log_level=0, limits=_LIMITS)
+        self._raise_if_failed("the grammar is not usable")
+        tokens = lexicon.spell(grammar.prefix)
+        if (taken := self._matcher.try_consume_tokens(tokens)) < len(tokens):
+            rest = b"".join(map(lexicon.piece, tokens[taken : taken + 8])).decode(errors="replace")
+            raise GrammarError(f"the reply to continue does not match the grammar, from {rest!r} on")
+
+    @property
+    def is_complete(self) -> bool:
+        return self._matcher.is_accepting()
+
+    def fork(self) -> "Matcher":
+        """For tokens that may be taken back."""
+        fork = copy(self)
+        fork._matcher = self._matcher.deep_copy()
+        return fork
+
+    def mask(self, stop_tokens: Mask) -> Mask:
+        """It allows at least one token, and the stop tokens if the reply is complete."""
+        bits, end = self._matcher.compute_bitmask(), self._lexicon.size
+        mask = np.frombuffer(bits, np.int32, len(stop_tokens))
+        if not bits[end >> 3] >> (end & 7) & 1:  # a matcher that has failed allows the end too
+            return mask
+        self._raise_if_failed("the grammar cannot go on")
+        mask = mask & self._lexicon.all_tokens | (stop_tokens if self.is_complete else 0)
+        if not np.count_nonzero(mask):
+            raise GrammarError("the grammar cannot go on: it allows no token of the model's")
+        return mask
+
+    def accepts(self, tokens: Sequence[int]) -> bool:
+        return self._matcher.validate_tokens(list(tokens)) == len(tokens)
+
+    def take(self, token: int) -> None:
+        if not self._matcher.consume_token(token):
+            self._raise_if_failed("the grammar cannot go on")
+
+    def _raise_if_failed(self, summary: str) -> None:
+        if self._matcher.is_error():
+            raise GrammarError(f"{summary}: {_cause(self._matcher.get_error())}")
+
+
+def _cause(message: str) -> str:
+    """llguidance's message, without the lines of the grammar that it quotes."""
+    if plain := next((words for start, words in _PLAIN_CAUSES.items() if message.startswith(start)), None):
+        return plain
+    cause = re.split(r"\n\s*(?:\d+ \||<)", message)[0]
+    cause = re.sub(r"^(?:(?:at )?\d+\(\d+\): )+", "", cause)  # positions in a source that the user has not seen
+    return " ".join(cause.split())[:MAX_CAUSE_CHARS]
