@@ -21,29 +21,29 @@ from warmslot.actors.ray_host.timers import slow_ray_timers
 from warmslot.actors.supervision.liveness import Watched
 from warmslot.actors.transport.shared_buffer import BufferAddress
 from warmslot.actors.transport.step_loop import StepLoop
-from warmslot.actors.transport.token_server import Invitation
+from warmslot.actors.transport.token_server import Credentials
 from warmslot.actors.transport.token_socket import DeviceEnd
 from warmslot.cache.checkpoints.keys import TRAIL_LEAD_TOKENS
 from warmslot.cache.disk.store import DiskStore, prepare_folder
 from warmslot.engine.commands import Loaded
 from warmslot.logs import Throttle, start_logging
 from warmslot.settings import Settings
-from warmslot.slot.calls import CacheFacts, Call
+from warmslot.slot.calls import Call, KvCacheInfo
 from warmslot.structured.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from warmslot.engine.device_slot import RegionStatus
-    from warmslot.engine.stats import Vitals
-    from warmslot.kernels.interface import Capacity
+    from warmslot.engine.stats import EngineStats
+    from warmslot.kernels.interface import EngineLimits
     from warmslot.models.config import ModelWeights
 
 
-class Loadout(NamedTuple):
+class DeviceConfig(NamedTuple):
     """All that a device loads."""
 
     weights: "ModelWeights"  # whose files lie on its node
     settings: Settings  # with the device chosen
-    capacity: "Capacity"
+    limits: "EngineLimits"
     disk_bytes: int
 
 
@@ -61,7 +61,7 @@ class DeviceActor(Watched):
         self._measuring_disk, self._disk_used_bytes = threading.Lock(), 0
         self._load_clock: int | None = None  # counts the CPU time of the thread that is loading
 
-    @ray.method(concurrency_group="lifeline")
+    @ray.method(concurrency_group="liveness")
     def pulse(self) -> None:
         """During a load it answers only once the loading thread has run, so a load that hangs counts as frozen."""
         if (clock := self._load_clock) is not None:
@@ -70,8 +70,8 @@ class DeviceActor(Watched):
                 time.sleep(0.1)
 
     @ray.method(concurrency_group="steps")
-    def connect(self, invitation: Invitation, verbose: bool) -> None:
-        connection, stderr = invitation.accept()
+    def connect(self, credentials: Credentials, verbose: bool) -> None:
+        connection, stderr = credentials.accept()
         self._channel = DeviceEnd(connection)
         sys.stderr = stderr or sys.stderr  # Python's alone: what Ray writes to descriptor 2 stays in its logs
         start_logging(verbose)
@@ -80,7 +80,7 @@ class DeviceActor(Watched):
         return ray.get_runtime_context().get_node_id()
 
     @ray.method(concurrency_group="steps")
-    def admit(self, settings: Settings, hf_token: str) -> Loadout:
+    def admit(self, settings: Settings, hf_token: str) -> DeviceConfig:
         """Finds the model on this node, and sizes an engine for the devices that Ray has given this actor."""
         from warmslot.loading.devices import choose_device
         from warmslot.machine import available_memory_bytes, usable_cores
@@ -90,35 +90,35 @@ class DeviceActor(Watched):
         threads = settings.threads or max(1, usable_cores() // settings.host_replicas)
         share_bytes = settings.host_share_bytes or available_memory_bytes() // settings.host_replicas
         settings = replace(settings, threads=threads, host_share_bytes=share_bytes)
-        settings, capacity = asyncio.run(choose_device(weights, settings))
-        return Loadout(weights, settings, capacity, prepare_folder(settings.disk) if settings.disk.folder else 0)
+        settings, limits = asyncio.run(choose_device(weights, settings))
+        return DeviceConfig(weights, settings, limits, prepare_folder(settings.disk) if settings.disk.folder else 0)
 
     @ray.method(concurrency_group="steps")
-    def load(self, loadout: Loadout, vocabulary: Vocabulary | None) -> CacheFacts:
+    def load(self, device_config: DeviceConfig, vocabulary: Vocabulary | None) -> KvCacheInfo:
         if sys.platform == "linux":
             self._load_clock = time.pthread_getcpuclockid(threading.get_ident())
         try:
-            return self._load(loadout, vocabulary)
+            return self._load(device_config, vocabulary)
         finally:
             self._load_clock = None
 
-    def _load(self, loadout: Loadout, vocabulary: Vocabulary | None) -> CacheFacts:
-        from warmslot.engine.encoder_cache import Gallery
+    def _load(self, device_config: DeviceConfig, vocabulary: Vocabulary | None) -> KvCacheInfo:
+        from warmslot.engine.encoder_cache import EncoderCache
         from warmslot.loading.builder import load_engine
-        from warmslot.structured.manager import Guides
+        from warmslot.structured.manager import GrammarManager
 
-        (weights, settings, capacity, disk_bytes), channel = loadout, self._channel
+        (weights, settings, limits, disk_bytes), channel = device_config, self._channel
         # Building the guides holds the GIL, so doing it for the first grammar would pause the streams of the time.
-        guides = Guides(vocabulary, capacity.sequences, channel.wake) if vocabulary else None
-        engine = load_engine(weights, capacity, settings, guides, Gallery(weights, settings, channel.wake))
+        grammars = GrammarManager(vocabulary, limits.sequences, channel.wake) if vocabulary else None
+        engine = load_engine(weights, limits, settings, grammars, EncoderCache(weights, settings, channel.wake))
         self._loop = StepLoop(engine, channel)
         self._disk = settings.disk.folder, disk_bytes
-        facts = CacheFacts(engine.identity, engine.token_bytes, capacity.context_tokens, disk_bytes=disk_bytes)
+        cache_info = KvCacheInfo(engine.identity, engine.token_bytes, limits.context_tokens, disk_bytes=disk_bytes)
         if engine.checkpoints is None:
-            return facts
+            return cache_info
         channel.gathered_tokens = TRAIL_LEAD_TOKENS // 2
-        state_bytes = engine.checkpoints.settings.kv.largest_state_image_bytes(capacity.context_tokens)
-        return facts._replace(state_bytes=state_bytes, checkpoints=settings.checkpoints)
+        state_bytes = engine.checkpoints.settings.kv.largest_state_blob_bytes(limits.context_tokens)
+        return cache_info._replace(state_bytes=state_bytes, checkpoints=settings.checkpoints)
 
     @ray.method(concurrency_group="steps")
     def run(self) -> None:
@@ -164,8 +164,8 @@ class DeviceActor(Watched):
         return self._loop.regions().result()
 
     @ray.method(concurrency_group="answers")
-    def vitals(self, tenant: bytes | None) -> "Vitals":
-        vitals, (folder, disk_bytes) = self._loop.vitals(tenant).result(), self._disk
+    def stats(self, tenant: bytes | None) -> "EngineStats":
+        stats, (folder, disk_bytes) = self._loop.stats(tenant).result(), self._disk
         if folder and self._measuring_disk.acquire(blocking=False):  # a disk that hangs may hold only one thread
             try:
                 with closing(DiskStore(folder, disk_bytes)) as store:
@@ -173,8 +173,8 @@ class DeviceActor(Watched):
             finally:
                 self._measuring_disk.release()
         if folder:
-            vitals.tiers["disk"] = self._disk_used_bytes, disk_bytes
-        return vitals
+            stats.tiers["disk"] = self._disk_used_bytes, disk_bytes
+        return stats
 
     @ray.method(concurrency_group="answers")
     def drain(self) -> None:

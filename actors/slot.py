@@ -7,12 +7,12 @@ from ray.actor import ActorHandle
 
 from warmslot.actors.ray_host.timers import slow_ray_timers
 from warmslot.actors.supervision.liveness import Watched
-from warmslot.actors.transport.transfer_worker import DeviceLink, ThreadLane
+from warmslot.actors.transport.transfer_worker import DeviceLink, TransferThread
 from warmslot.cache.disk.store import DiskStore
 from warmslot.cache.messages import Save
 from warmslot.scheduler.messages import Work
 from warmslot.settings import Settings
-from warmslot.slot.calls import CacheFacts
+from warmslot.slot.calls import KvCacheInfo
 from warmslot.slot.slot import Slot
 
 FILE_TIMEOUT_FACTOR = 10
@@ -20,7 +20,7 @@ FILE_TIMEOUT_FACTOR = 10
 
 
 class SlotActor(Watched):
-    """Its methods never wait, so one job can end and the next begin between the same two steps."""
+    """Its methods never wait, so one request can end and the next begin between the same two steps."""
 
     def __init__(self, slot_id: int, incarnation: int, device: ActorHandle, settings: Settings) -> None:
         """`slot_id` counts within its replica."""
@@ -29,35 +29,35 @@ class SlotActor(Watched):
         self._incarnation = incarnation
         self._link = DeviceLink(device, slot_id, incarnation)
         self._disk_folder = settings.disk.folder
-        self._reign = 0
-        self._lanes: list[ThreadLane] = []
+        self._scheduler_epoch = 0
+        self._workers: list[TransferThread] = []
         self._disk_timeout_s, self._is_stalled = settings.device_timeout_s, False
         logger = logging.getLogger("warmslot")
         logger.setLevel(logging.DEBUG if settings.verbose else logging.INFO)
         logger.addHandler(_ToDevice(device))
 
-    def open(self, facts: CacheFacts) -> None:
+    def open(self, cache_info: KvCacheInfo) -> None:
         """Apart from the constructor, so that the actor can start while the device loads."""
-        self._lanes = [self._new_lane(name, facts) for name in ("requests", "saves")]
-        self._slot = Slot(self._slot_id, self._incarnation, facts, self._link.send, *self._lanes)
+        self._workers = [self._new_worker(name, cache_info) for name in ("requests", "saves")]
+        self._slot = Slot(self._slot_id, self._incarnation, cache_info, self._link.send, *self._workers)
 
-    def follow(self, reign: int) -> None:
+    def follow(self, scheduler_epoch: int) -> None:
         """Each scheduler has a higher number than the last, whose commands may still be on their way."""
-        if reign > self._reign:
-            self._reign = reign
+        if scheduler_epoch > self._scheduler_epoch:
+            self._scheduler_epoch = scheduler_epoch
             self._slot.abandon()
 
-    def begin(self, reign: int, work: Work, donor: ActorHandle | None) -> None:
-        if reign == self._reign:
-            self._slot.begin(work, donor)
+    def begin(self, scheduler_epoch: int, work: Work, source_replica: ActorHandle | None) -> None:
+        if scheduler_epoch == self._scheduler_epoch:
+            self._slot.begin(work, source_replica)
 
-    def end(self, job_id: int, keep_tokens: int) -> None:
-        self._slot.end(job_id, keep_tokens)
+    def end(self, request_id: int, keep_tokens: int) -> None:
+        self._slot.end(request_id, keep_tokens)
 
     def save(self, save: Save) -> None:
         self._slot.save(save)
 
-    @ray.method(concurrency_group="lifeline")
+    @ray.method(concurrency_group="liveness")
     def pulse(self) -> None:
         """Also notices a disk that holds up requests, which no thread can interrupt."""
         if self._is_stalled or self._is_disk_silent_for(self._disk_timeout_s):
@@ -75,11 +75,11 @@ class SlotActor(Watched):
             self._slot.fail_disk_work(f"the disk has not answered for {timeout_s} s (see --device-timeout)")
 
     def _is_disk_silent_for(self, timeout_s: float) -> bool:
-        return bool(self._lanes) and 0 < timeout_s < self._lanes[0].stalled_s
+        return bool(self._workers) and 0 < timeout_s < self._workers[0].stalled_s
 
-    def _new_lane(self, name: str, facts: CacheFacts) -> ThreadLane:
-        store = DiskStore(self._disk_folder, facts.disk_bytes) if self._disk_folder else None
-        return ThreadLane(name, self._link, store, facts.page_bytes + facts.state_bytes)
+    def _new_worker(self, name: str, cache_info: KvCacheInfo) -> TransferThread:
+        store = DiskStore(self._disk_folder, cache_info.disk_bytes) if self._disk_folder else None
+        return TransferThread(name, self._link, store, cache_info.page_bytes + cache_info.state_bytes)
 
 
 class _ToDevice(logging.Handler):

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from warmslot.actors.supervision.runtime import Runtime
 from warmslot.api.monitoring.activity import Activities
 from warmslot.api.monitoring.metrics import Metrics
-from warmslot.api.monitoring.trace_file import Trace
+from warmslot.api.monitoring.trace_file import TraceFile
 from warmslot.api.pipeline.breakers import BreakerIndex
 from warmslot.api.pipeline.constraints import Constraints
 from warmslot.api.pipeline.fields import MAX_CHOICES, GenerationFields
@@ -19,14 +19,14 @@ from warmslot.api.pipeline.request import GenerationRequest, Prompt
 from warmslot.api.pipeline.sampling import MAX_BIASES, MAX_INT32, check_sampling, given_sampling
 from warmslot.cache.blobs import can_shift
 from warmslot.cache.misses import Sequences
-from warmslot.chat.renderer import Prompter
+from warmslot.chat.renderer import ChatRenderer
 from warmslot.chat.replay import ReplyMemory
 from warmslot.chat.store import Store
 from warmslot.errors import InvalidRequestError
-from warmslot.kernels.interface import Capacity
+from warmslot.kernels.interface import EngineLimits
 from warmslot.models.architecture import kv_shape
 from warmslot.models.model import Model
-from warmslot.requests import Job, Sampling
+from warmslot.requests import EngineRequest, SamplingParams
 from warmslot.settings import Settings
 from warmslot.speculative.building import with_drafter
 from warmslot.version import VERSION
@@ -41,20 +41,22 @@ _UNTIL_CONTEXT_IS_FULL = -2  # a value of -n
 Value = TypeVar("Value")
 
 
-class Service:
-    def __init__(self, settings: Settings, model: Model, capacity: Capacity, runtime: Runtime) -> None:
+class AppState:
+    def __init__(self, settings: Settings, model: Model, limits: EngineLimits, runtime: Runtime) -> None:
         self.settings = settings
         self.model = model
-        self.capacity = capacity
+        self.limits = limits
         self.runtime = runtime
         self.names = settings.aliases or (model.name,)
         self.build = f"warmslot-{VERSION}"
         self.created = int(time.time())
-        self.encoder = PromptEncoder(model, capacity.context_tokens)
+        self.encoder = PromptEncoder(model, limits.context_tokens)
         self.images = Images(settings, model, model.weights.vision) if model.weights.vision else None
-        self.default_sampling = self._overridden(Sampling(**model.sampling_defaults), check_sampling(settings.sampling))
+        self.default_sampling = self._overridden(
+            SamplingParams(**model.sampling_defaults), check_sampling(settings.sampling)
+        )
         self.constraints = Constraints(settings, model.tokenizer)
-        self.prompter = Prompter(
+        self.renderer = ChatRenderer(
             model.template,
             model.tokenizer.control_tokens,
             settings.chat_template_kwargs,
@@ -63,7 +65,7 @@ class Service:
         )
         self.replies = ReplyMemory(model.template.source, settings.disk.folder) if settings.replay_replies else None
         self.responses = Store(STORED_RESPONSES_BYTES)
-        self.trace = Trace(settings.trace_path)
+        self.trace = TraceFile(settings.trace_path)
         self.sequences, self.metrics, self.activities = Sequences(), Metrics(), Activities()
         self._breakers = BreakerIndex(model.tokenizer)
         self._has_refused_shifts = False
@@ -106,12 +108,12 @@ class Service:
             timings_per_token=bool(fields.timings_per_token),
         )
 
-    async def jobs(self, request: GenerationRequest, tenant: bytes) -> list[Job]:
+    async def requests(self, request: GenerationRequest, tenant: bytes) -> list[EngineRequest]:
         for grammar in {prompt.grammar for prompt in request.prompts if prompt.grammar}:
             await self.constraints.check(grammar)
         breakers = request.sampling.dry_sequence_breakers
         sequences = await asyncio.to_thread(self._breakers.sequences, breakers) if request.uses_dry else ()
-        return request.jobs(self.runtime.new_job_id, self.model.tokenizer, tenant, sequences)
+        return request.requests(self.runtime.new_request_id, self.model.tokenizer, tenant, sequences)
 
     def _may_shift(self, is_wanted: bool) -> bool:
         is_possible = can_shift(with_drafter(kv_shape(self.model.weights.config), self.model.weights))
@@ -123,7 +125,7 @@ class Service:
         return is_possible
 
     def _length(self, fields: GenerationFields) -> tuple[int, bool]:
-        """A job's `max_tokens`, and whether it goes on when its context is full."""
+        """A request's `max_tokens`, and whether it goes on when its context is full."""
         asked = _first_given(fields.n_predict, fields.max_completion_tokens, fields.max_tokens, default=-1)
         max_tokens = self.settings.max_tokens if asked < 0 else min(asked, MAX_INT32)
         if not self._shifts_context or max_tokens == _UNTIL_CONTEXT_IS_FULL:
@@ -132,7 +134,7 @@ class Service:
             return MAX_UNSTREAMED_SHIFTED_TOKENS, True
         return max_tokens, True
 
-    def _overridden(self, sampling: Sampling, given: dict[str, Any]) -> Sampling:
+    def _overridden(self, sampling: SamplingParams, given: dict[str, Any]) -> SamplingParams:
         if "logit_bias" in given:
             given = given | {"logit_bias": self._token_biases(given["logit_bias"])}
         return dataclasses.replace(sampling, **given)

@@ -18,9 +18,9 @@ from typing import NamedTuple
 from warmslot.cache.hashes import Identity, pack
 from warmslot.cache.messages import IndexChanges
 from warmslot.kernels.paging import PAGE_TOKENS
-from warmslot.requests import Job, Sampling
-from warmslot.scheduler.messages import Release, Ticket, issue_tickets
-from warmslot.scheduler.prefix_index import PageNames
+from warmslot.requests import EngineRequest, SamplingParams
+from warmslot.scheduler.messages import QueuedRequest, Release, make_queued_requests
+from warmslot.scheduler.prefix_index import PageHashes
 from warmslot.scheduler.routing import Link
 from warmslot.scheduler.scheduler import Scheduler
 
@@ -52,10 +52,10 @@ class _Replica:
         self.pages: OrderedDict[bytes, None] = OrderedDict()
         self.running, self.reads_until_s, self._most_pages = 0, 0.0, pages
 
-    def cached_tokens(self, names: PageNames) -> int:
+    def cached_tokens(self, names: PageHashes) -> int:
         return PAGE_TOKENS * sum(1 for _ in itertools.takewhile(self.pages.__contains__, names))
 
-    def keep(self, names: PageNames) -> IndexChanges:
+    def keep(self, names: PageHashes) -> IndexChanges:
         changes: IndexChanges = {name: "device" for name in names if name not in self.pages}
         for name in reversed(list(names)):  # so that a sequence leaves from its end
             self.pages[name] = None
@@ -89,9 +89,9 @@ class _World:
     def ask(self, history: list[int], turn: int) -> None:
         replica, slot = divmod(next(self.rota), self.scenario.replicas)[::-1]
         pin = replica * self.scenario.slots + slot % self.scenario.slots if self.scenario.is_round_robin else None
-        job = Job(next(self.ids), history + self.words(30, 600), Sampling(), slot_id=pin)
-        self.open[job.id] = job.prompt, len(history) // PAGE_TOKENS * PAGE_TOKENS * (turn > 0), turn, self.now_s
-        self.schedule(partial(self.scheduler.submit, issue_tickets([job], Identity())))
+        request = EngineRequest(next(self.ids), history + self.words(30, 600), SamplingParams(), slot_id=pin)
+        self.open[request.id] = request.prompt, len(history) // PAGE_TOKENS * PAGE_TOKENS * (turn > 0), turn, self.now_s
+        self.schedule(partial(self.scheduler.submit, make_queued_requests([request], Identity())))
 
     def schedule(self, *calls: Callable[[], object]) -> None:
         started_at, was_due_at_s = time.thread_time(), self.scheduler.due_at_s
@@ -99,16 +99,19 @@ class _World:
             call()
         placed = self.scheduler.dispatch(self.now_s)
         self.scheduler_s += time.thread_time() - started_at
-        for placement, ticket in placed:
-            assert isinstance(ticket, Ticket)
-            self.begin(placement.slot_id // self.scenario.slots, ticket)
+        for placement, queued in placed:
+            assert isinstance(queued, QueuedRequest)
+            self.begin(placement.slot_id // self.scenario.slots, queued)
         if (due_at_s := self.scheduler.due_at_s) and due_at_s != was_due_at_s:
             self.after(due_at_s - self.now_s + 1e-9, self.schedule)
 
-    def begin(self, number: int, ticket: Ticket) -> None:
-        (prompt, reusable, turn, arrived_at_s), replica = self.open.pop(ticket.id), self.replicas[number]
-        own = replica.cached_tokens(ticket.names)
-        cached = max(own, self.replicas[ticket.donor.replica].cached_tokens(ticket.names) if ticket.donor else 0)
+    def begin(self, number: int, queued: QueuedRequest) -> None:
+        (prompt, reusable, turn, arrived_at_s), replica = self.open.pop(queued.id), self.replicas[number]
+        own = replica.cached_tokens(queued.names)
+        cached = max(
+            own,
+            self.replicas[queued.source_replica.replica].cached_tokens(queued.names) if queued.source_replica else 0,
+        )
         ready_at_s = max(replica.reads_until_s, self.now_s + (LINK.move_s(cached - own) if cached > own else 0))
         replica.reads_until_s = ready_at_s + (len(prompt) - cached) * PREFILL_TOKEN_S
         replica.running += 1
@@ -118,12 +121,12 @@ class _World:
 
         reply, prompt_s = self.words(50, 500), replica.reads_until_s - self.now_s
         total_s = prompt_s + len(reply) * DECODE_TOKEN_S * (1 + 0.5 * replica.running / self.scenario.slots)
-        release = Release(ticket.id, len(prompt) + len(reply), reply, False, len(prompt) - cached, prompt_s, total_s)
+        release = Release(queued.id, len(prompt) + len(reply), reply, False, len(prompt) - cached, prompt_s, total_s)
         self.after(total_s, partial(self.end, number, release, prompt + reply, turn + 1))
 
     def end(self, number: int, release: Release, history: list[int], turns: int) -> None:
         self.replicas[number].running -= 1
-        changes = self.replicas[number].keep(PageNames.of(Identity().root(b""), pack(history)))
+        changes = self.replicas[number].keep(PageHashes.of(Identity().root(b""), pack(history)))
         self.schedule(partial(self.scheduler.release, release), partial(self.scheduler.update_index, changes, number))
         if turns < self.scenario.turns:
             self.after(self.rng.expovariate(1 / THINKING_S), partial(self.ask, history, turns))

@@ -10,8 +10,8 @@ import numpy as np
 from benchmarks.bandwidth import add_threads_flag
 from warmslot.kernels import ops
 from warmslot.kernels.cpu.isa.features import ISA
-from warmslot.kernels.cpu.runner import CpuProgram
-from warmslot.kernels.interface import Capacity, KvShape, RecurrentShape, Segment
+from warmslot.kernels.cpu.runner import CpuRunner
+from warmslot.kernels.interface import EngineLimits, KvShape, RecurrentShape, SequenceChunk
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, QUANTISED, Weight, WeightType
 
 _PREFILL_ROWS, _BATCH_ROWS, _PASSES = 128, 4, 5
@@ -25,10 +25,10 @@ def _weight(kind: WeightType, rows: int, columns: int) -> Weight:
     return Weight(kind, rows, columns, lambda: np.broadcast_to(blocks.reshape(-1), (rows, blocks.size)))
 
 
-def _seconds(program: Sequence[ops.Op], inputs: list[ops.Buffer], kv: KvShape, threads: int) -> Iterator[float]:
+def _seconds(graph: Sequence[ops.Op], inputs: list[ops.Buffer], kv: KvShape, threads: int) -> Iterator[float]:
     """Of the best step: for one row, for a few sequences, and for a prefill."""
-    capacity = Capacity(_PREFILL_ROWS, _BATCH_ROWS, 256, 4, _BATCH_ROWS)
-    with closing(CpuProgram(program, kv, capacity, threads)) as cpu:
+    limits = EngineLimits(_PREFILL_ROWS, _BATCH_ROWS, 256, 4, _BATCH_ROWS)
+    with closing(CpuRunner(graph, kv, limits, threads)) as cpu:
         for sequences, tokens in (1, 1), (_BATCH_ROWS, 1), (1, _PREFILL_ROWS):
             passes = []
             for _ in range(_PASSES if tokens > 1 else 4 * _PASSES):
@@ -36,7 +36,7 @@ def _seconds(program: Sequence[ops.Op], inputs: list[ops.Buffer], kv: KvShape, t
                     cpu.write(buffer, _rng.standard_normal((sequences * tokens, buffer.width), np.float32))
                 clock = time.thread_time if threads == 1 else time.perf_counter
                 began = clock()
-                cpu.run([Segment([0] * tokens, 1, range(4), state=state) for state in range(sequences)])
+                cpu.run([SequenceChunk([0] * tokens, 1, range(4), state=state) for state in range(sequences)])
                 passes.append(clock() - began)
             yield min(passes)
 
@@ -70,10 +70,10 @@ def _delta_net(threads: int) -> None:
     heads, width = shape.value_heads, shape.value_heads * shape.value_size
     x, out, ones = ops.Buffer(shape.channels + width + 2 * heads), ops.Buffer(width), np.ones(width, np.float32)
     taps, key_heads = np.ones((shape.taps, shape.channels), np.float32), tuple(head // 3 for head in range(heads))
-    program = [ops.DeltaNet(x, layer, taps, -ones, ones, ones, 1e-6, key_heads, out) for layer in range(shape.layers)]
+    graph = [ops.DeltaNet(x, layer, taps, -ones, ones, ones, 1e-6, key_heads, out) for layer in range(shape.layers)]
     kv = KvShape(1, 1, 16, recurrent=shape)
     _report(
-        "delta-net", kv.recurrent_bytes, 4 * shape.layers * width * shape.key_size, _seconds(program, [x], kv, threads)
+        "delta-net", kv.recurrent_bytes, 4 * shape.layers * width * shape.key_size, _seconds(graph, [x], kv, threads)
     )
 
 

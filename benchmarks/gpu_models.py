@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 from warmslot.engine.engine import Engine
 from warmslot.engine.leases import Lease
-from warmslot.kernels.interface import Capacity
+from warmslot.kernels.interface import EngineLimits
 from warmslot.kernels.weights import BLOCK, LAYOUTS, Weight, WeightType
 from warmslot.loading.builder import load_engine
 from warmslot.models.architecture import completed_head, head_config
-from warmslot.models.config import DeltaConfig, ExpertsConfig, ModelConfig, ModelWeights
+from warmslot.models.config import DeltaConfig, ModelConfig, ModelWeights, MoeConfig
 from warmslot.models.shapes import expected_shapes, is_matrix
-from warmslot.requests import Job, Output, Sampling
+from warmslot.requests import EngineOutput, EngineRequest, SamplingParams
 from warmslot.settings import Settings
 
 _DISTINCT_BLOCKS = 65_537  # a prime, so that rows which repeat them still differ
@@ -32,7 +32,7 @@ def llama(layers: int, hidden: int, ffn: int, heads: int, kv_heads: int, head_si
 
 def with_experts(config: ModelConfig, count: int, used: int, size: int) -> ModelConfig:
     """As Qwen3-MoE."""
-    return replace(config, architecture="qwen3moe", ffn_size=0, experts=ExpertsConfig(count, used, size))
+    return replace(config, architecture="qwen3moe", ffn_size=0, experts=MoeConfig(count, used, size))
 
 
 def as_hybrid(config: ModelConfig, period: int, key_heads: int, value_heads: int, size: int) -> ModelConfig:
@@ -103,25 +103,32 @@ class Driver:
     def begin(
         self, slot_id: int, prompt: list[int], max_tokens: int, cached: bool = False, logprobs: int | None = None
     ) -> int:
-        """Answers with the job's id. It samples with the server's default chain."""
-        job = Job(
-            next(self._ids), prompt, Sampling(seed=len(prompt)), max_tokens, top_logprobs=logprobs, cache_prompt=cached
+        """Answers with the request's id. It samples with the server's default chain."""
+        request = EngineRequest(
+            next(self._ids),
+            prompt,
+            SamplingParams(seed=len(prompt)),
+            max_tokens,
+            top_logprobs=logprobs,
+            cache_prompt=cached,
         )
-        self._leases[slot_id] = Lease(slot_id, 0, job.id)
-        self.engine.begin(self._leases[slot_id], job)
-        self.engine.acknowledge(job.id, 1 << 30)
-        return job.id
+        self._leases[slot_id] = Lease(slot_id, 0, request.id)
+        self.engine.begin(self._leases[slot_id], request)
+        self.engine.acknowledge(request.id, 1 << 30)
+        return request.id
 
     def cancel(self, slot_id: int) -> None:
         self.engine.end(self._leases.pop(slot_id), 0)
 
-    def outputs(self) -> Iterator[Output]:
-        """Steps the engine for as long as they are taken, or until every job has finished."""
+    def outputs(self) -> Iterator[EngineOutput]:
+        """Steps the engine for as long as they are taken, or until every request has finished."""
         return itertools.chain.from_iterable(iter(self.engine.step, []))
 
 
 @contextmanager
-def driving(weights: ModelWeights, capacity: Capacity, fast_prefill: bool = False, ram_mb: int = 0) -> Iterator[Driver]:
+def driving(
+    weights: ModelWeights, limits: EngineLimits, fast_prefill: bool = False, ram_mb: int = 0
+) -> Iterator[Driver]:
     settings = Settings(device="cuda", fast_prefill=fast_prefill, cache_ram_mb=ram_mb)
-    with closing(load_engine(weights, capacity, settings)) as engine:
+    with closing(load_engine(weights, limits, settings)) as engine:
         yield Driver(engine)

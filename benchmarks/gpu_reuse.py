@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from benchmarks.gpu_models import driving, llama, random_prompt, random_weights
-from warmslot.kernels.interface import Capacity
+from warmslot.kernels.interface import EngineLimits
 from warmslot.kernels.paging import pages_for
 from warmslot.loading.gpu import open_gpu
 from warmslot.models.architecture import kv_shape
 from warmslot.models.config import ModelConfig
-from warmslot.requests import Output
+from warmslot.requests import EngineOutput
 
 CONTEXTS = (81_920, 262_144)
 WIDE_BYTES = 1 << 32  # of f16: past 2^31 bytes, and past 2^31 elements
@@ -23,20 +23,20 @@ def wide_model(context_tokens: int) -> ModelConfig:
     return llama(WIDE_BYTES // layer_bytes + 2, 1024, 2048, 16, 8, 128, 4096)
 
 
-def _replies(outputs: Iterable[Output]) -> dict[int, list[tuple[object, ...]]]:
+def _replies(outputs: Iterable[EngineOutput]) -> dict[int, list[tuple[object, ...]]]:
     replies = defaultdict(list)
     for output in outputs:
         if output.token is not None:
-            replies[output.job_id].append((output.token, output.logprob, output.top, output.finish))
+            replies[output.request_id].append((output.token, output.logprob, output.top, output.finish))
     return replies
 
 
 def check(config: ModelConfig, context_tokens: int, reply_tokens: int, batch_tokens: int) -> Iterator[tuple[str, bool]]:
-    """The pool has room for one long job and one short. Whichever begins second gets the high pages."""
+    """The pool has room for one long request and one short. Whichever begins second gets the high pages."""
     long, doomed = (random_prompt(config, context_tokens - reply_tokens, seed) for seed in (0, 1))
     short = random_prompt(config, 3, 2)
-    capacity = Capacity(batch_tokens, 2, context_tokens, pages_for(context_tokens) + 1)
-    with driving(random_weights(config, "bf16"), capacity) as driver:
+    limits = EngineLimits(batch_tokens, 2, context_tokens, pages_for(context_tokens) + 1)
+    with driving(random_weights(config, "bf16"), limits) as driver:
 
         def begin(slot_id: int, prompt: list[int], cached: bool = False) -> int:
             return driver.begin(slot_id, prompt, reply_tokens, cached, logprobs=4)

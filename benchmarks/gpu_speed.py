@@ -14,12 +14,12 @@ import torch
 from benchmarks import gpu_peers
 from benchmarks.gpu_models import Driver, as_hybrid, driving, llama, random_prompt, random_weights, with_experts
 from warmslot.kernels import ops
-from warmslot.kernels.cuda.runner import CudaProgram
+from warmslot.kernels.cuda.runner import CudaRunner
 from warmslot.kernels.cuda.runtime.device import DEVICE
-from warmslot.kernels.interface import Capacity, KvShape, Segment
+from warmslot.kernels.interface import EngineLimits, KvShape, SequenceChunk
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.paging import pages_for
-from warmslot.kernels.sampler_io import Draw
+from warmslot.kernels.sampler_io import SamplerInput
 from warmslot.kernels.weights import WeightType
 from warmslot.loading.builder import GPU_BATCH_TOKENS
 from warmslot.loading.gpu import driver_release, open_gpu
@@ -111,23 +111,23 @@ def attention_seconds(sizes: Sizes, kv_format: KvFormat) -> float:
     config, length, rng = sizes.model, sizes.attended_tokens, np.random.default_rng(0)
     qkv = ops.Buffer((config.heads + 2 * config.kv_heads) * config.head_size)
     angles, out = ops.Buffer(config.head_size), ops.Buffer(config.heads * config.head_size)
-    program: list[ops.Op] = [ops.RopeAngles(np.array(config.rope_frequencies, np.float32), 1.0, angles)]
+    graph: list[ops.Op] = [ops.RopeAngles(np.array(config.rope_frequencies, np.float32), 1.0, angles)]
     for layer in range(sizes.attention_layers):
-        program += ops.RopeStore(qkv, angles, layer, config.heads), ops.Attention(qkv, layer, config.heads, out)
-    capacity = Capacity(sizes.batch_tokens, sizes.streams, length, sizes.streams * pages_for(length))
-    tables = rng.permutation(capacity.pages).reshape(sizes.streams, -1).tolist()
+        graph += ops.RopeStore(qkv, angles, layer, config.heads), ops.Attention(qkv, layer, config.heads, out)
+    limits = EngineLimits(sizes.batch_tokens, sizes.streams, length, sizes.streams * pages_for(length))
+    tables = rng.permutation(limits.pages).reshape(sizes.streams, -1).tolist()
     noise = rng.standard_normal((sizes.batch_tokens, qkv.width), np.float32)
     kv = KvShape(sizes.attention_layers, config.kv_heads, config.head_size, format=kv_format)
-    capacity = replace(capacity, states=sizes.streams * kv.has_state)
-    with closing(CudaProgram(program, kv, capacity)) as backend:
+    limits = replace(limits, states=sizes.streams * kv.has_state)
+    with closing(CudaRunner(graph, kv, limits)) as backend:
         for state, pages in enumerate(tables):
             for position in range(0, length, sizes.batch_tokens):
                 backend.write(qkv, noise)
                 tokens = [0] * min(sizes.batch_tokens, length - position)
-                backend.run([Segment(tokens, position, pages, state=state)])
+                backend.run([SequenceChunk(tokens, position, pages, state=state)])
         seconds = []
         for _ in range(3 * sizes.repeats):
-            backend.run([Segment([0], length - 2, pages, state=state) for state, pages in enumerate(tables)])
+            backend.run([SequenceChunk([0], length - 2, pages, state=state) for state, pages in enumerate(tables)])
             seconds.append(backend.last_step_s)
     return median(seconds[1:])
 
@@ -167,7 +167,7 @@ def model_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
     stream_tokens = (sizes.streams + 1) * sizes.prompt_tokens + sizes.reply_tokens + 3
     context_tokens = max(sizes.prefill_tokens + 1, stream_tokens)
     pages = max(pages_for(context_tokens), sizes.streams * pages_for(stream_tokens))
-    capacity = Capacity(sizes.batch_tokens, sizes.streams, context_tokens, pages)
+    limits = EngineLimits(sizes.batch_tokens, sizes.streams, context_tokens, pages)
 
     def prefill_row(driver: Driver, name: str, target: float) -> Row:
         rate, peer = prefill_rate(driver, sizes), f"torch in bf16 ({eager_prefill:,.0f} tokens/s)"
@@ -176,7 +176,7 @@ def model_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
 
     for kind, name, share in ("bf16", "bf16", 0.75), ("q4_0", "Q4_0", 0.6):
         weights = random_weights(sizes.model, kind)
-        with driving(weights, capacity) as driver:
+        with driving(weights, limits) as driver:
             one, many = decode_rate(driver, sizes, 1), decode_rate(driver, sizes, sizes.streams)
             work, measured = f"One stream, {name}", f"{one:,.1f} tokens/s"
             yield Row(work, measured, one * bytes_per_token(weights, sizes) / bandwidth, "copy bandwidth", share)
@@ -184,7 +184,7 @@ def model_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
                 yield Row(work, measured, one / eager_decode, f"eager torch ({eager_decode:,.1f} tokens/s)", 1.5)
             yield Row(f"{sizes.streams} streams, {name}", f"{many:,.0f} tokens/s", many / one, "one stream", 20)
             yield prefill_row(driver, name, 0.5)
-        with driving(weights, capacity, fast_prefill=True) as driver:
+        with driving(weights, limits, fast_prefill=True) as driver:
             yield prefill_row(driver, f"{name}, --fast-prefill", 0.85)
 
 
@@ -197,7 +197,7 @@ def family_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
     for name, config, kind in families:
         weights, states = random_weights(config, kind), int(kv_shape(config).has_state)
         with driving(
-            weights, Capacity(sizes.batch_tokens, 1, context_tokens, pages_for(context_tokens), states)
+            weights, EngineLimits(sizes.batch_tokens, 1, context_tokens, pages_for(context_tokens), states)
         ) as driver:
             rate = decode_rate(driver, sizes._replace(model=config), 1)
         ratio = rate * bytes_per_token(weights, sizes) / bandwidth
@@ -208,11 +208,13 @@ def draft_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
     """By the device's clock. Every draft is accepted, so each step replays them all in its recurrent layers."""
     weights, most, steps = random_weights(sizes.hybrid, "nl4"), sizes.draft_tokens, 2 * sizes.repeats
     context_tokens = steps * (most + 2)
-    capacity, seconds = Capacity(1 + most, 1, context_tokens, pages_for(context_tokens), 1, most), []
-    with closing(CudaProgram(build_ops(weights), kv_shape(sizes.hybrid), capacity)) as backend:
-        position, pages = 0, range(capacity.pages)
+    limits, seconds = EngineLimits(1 + most, 1, context_tokens, pages_for(context_tokens), 1, most), []
+    with closing(CudaRunner(build_ops(weights), kv_shape(sizes.hybrid), limits)) as backend:
+        position, pages = 0, range(limits.pages)
         for drafts in [0] * steps + [most] * steps:
-            backend.run([Segment([1] * (1 + drafts), position, pages, Draw(), checks=[Draw()] * drafts)])
+            backend.run(
+                [SequenceChunk([1] * (1 + drafts), position, pages, SamplerInput(), checks=[SamplerInput()] * drafts)]
+            )
             position += 1 + drafts
             seconds.append(backend.last_step_s)
     plain_s, checking_s = median(seconds[1:steps]), median(seconds[steps + 1 :])

@@ -10,11 +10,11 @@ import numpy as np
 
 from benchmarks.bandwidth import add_threads_flag
 from warmslot.kernels.cpu.isa.features import ISA
-from warmslot.kernels.cpu.runner import CpuProgram
-from warmslot.kernels.interface import Capacity, Segment
+from warmslot.kernels.cpu.runner import CpuRunner
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.paging import pages_for
-from warmslot.kernels.sampler_io import Draw
+from warmslot.kernels.sampler_io import SamplerInput
 from warmslot.models.architecture import build_ops, kv_shape, with_kv_format
 from warmslot.models.model import open_model
 from warmslot.settings import Settings
@@ -28,33 +28,36 @@ def _format(text: str) -> KvFormat:
 
 
 def _in_turns(
-    programs: Sequence[CpuProgram], turns: Sequence[Sequence[Segment]], clock: Callable[[], float]
+    programs: Sequence[CpuRunner], turns: Sequence[Sequence[SequenceChunk]], clock: Callable[[], float]
 ) -> list[list[float]]:
-    """Each segment is a step. Answers with each program's seconds for each turn."""
+    """Each chunk is a step. Answers with each runner's seconds for each turn."""
     seconds: list[list[float]] = [[] for _ in programs]
     for turn in turns:
-        for program, own in zip(programs, seconds, strict=True):
+        for runner, own in zip(programs, seconds, strict=True):
             began = clock()
-            for segment in turn:
-                program.run([segment])
+            for chunk in turn:
+                runner.run([chunk])
             own.append(clock() - began)
     return seconds
 
 
 def _measure(
-    programs: Sequence[CpuProgram], tokens: list[int], depth: int, clock: Callable[[], float]
+    programs: Sequence[CpuRunner], tokens: list[int], depth: int, clock: Callable[[], float]
 ) -> dict[str, list[float]]:
     pages, decoded = range(pages_for(len(tokens))), depth + _TURNS * _TURN_TOKENS
     chunks = [
-        [Segment(tokens[at : min(at + _CHUNK_TOKENS, depth)], at, pages)] for at in range(0, depth, _CHUNK_TOKENS)
+        [SequenceChunk(tokens[at : min(at + _CHUNK_TOKENS, depth)], at, pages)] for at in range(0, depth, _CHUNK_TOKENS)
     ]
     columns = {"Prefill, tokens/s": [depth / sum(own) for own in _in_turns(programs, chunks, clock)]}
-    steps = [Segment([tokens[at]], at, pages, Draw()) for at in range(depth, decoded)]
+    steps = [SequenceChunk([tokens[at]], at, pages, SamplerInput()) for at in range(depth, decoded)]
     turns = [steps[first : first + _TURN_TOKENS] for first in range(0, len(steps), _TURN_TOKENS)]
     columns["Decode, tokens/s"] = [(decoded - depth) / sum(own) for own in _in_turns(programs, turns, clock)]
     for drafts in _DRAFTS:  # all of which are rejected
         starts, decoded = range(decoded, decoded + _VERIFYING_TURNS), decoded + _VERIFYING_TURNS
-        turns = [[Segment(tokens[at : at + 1 + drafts], at, pages, Draw(), checks=[Draw()] * drafts)] for at in starts]
+        turns = [
+            [SequenceChunk(tokens[at : at + 1 + drafts], at, pages, SamplerInput(), checks=[SamplerInput()] * drafts)]
+            for at in starts
+        ]
         columns[f"{drafts} drafts, ms"] = [1e3 * statistics.median(own) for own in _in_turns(programs, turns, clock)]
     return columns
 
@@ -70,14 +73,12 @@ def main() -> None:
     weights, formats = open_model(Settings(model=arguments.model)).weights, [KvFormat(), *map(_format, arguments.types)]
     length = arguments.depth + _TURNS * _TURN_TOKENS + len(_DRAFTS) * _VERIFYING_TURNS + max(_DRAFTS)
     tokens = np.random.default_rng(0).integers(weights.config.vocab_size, size=length).tolist()
-    ops, capacity = build_ops(weights), Capacity(_CHUNK_TOKENS, 1, length, pages_for(length), 1, max(_DRAFTS))
-    programs: list[CpuProgram] = []
+    ops, limits = build_ops(weights), EngineLimits(_CHUNK_TOKENS, 1, length, pages_for(length), 1, max(_DRAFTS))
+    programs: list[CpuRunner] = []
     with ExitStack() as stack:
         for kv_format in formats:
             kv, beside = kv_shape(with_kv_format(weights, kv_format).config), programs[0] if programs else None
-            programs.append(
-                stack.enter_context(closing(CpuProgram(ops, kv, capacity, arguments.threads, beside=beside)))
-            )
+            programs.append(stack.enter_context(closing(CpuRunner(ops, kv, limits, arguments.threads, beside=beside))))
         columns = _measure(
             programs, tokens, arguments.depth, time.thread_time if arguments.threads == 1 else time.perf_counter
         )

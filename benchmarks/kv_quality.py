@@ -19,8 +19,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tests.logits import any_draw
-from warmslot.kernels.cpu.runner import CpuProgram
-from warmslot.kernels.interface import MAX_STEP_DRAFTS, Capacity, Segment
+from warmslot.kernels.cpu.runner import CpuRunner
+from warmslot.kernels.interface import MAX_STEP_DRAFTS, EngineLimits, SequenceChunk
 from warmslot.kernels.kv_format import KvFormat, KvType
 from warmslot.kernels.ops import Sample
 from warmslot.kernels.paging import pages_for
@@ -63,15 +63,15 @@ def logprobs(weights: ModelWeights, chunks: list[list[int]], threads: int) -> It
     *ops, sample = build_ops(weights)
     length, draw = len(chunks[0]), any_draw(weights.config.vocab_size)
     pages, half = range(pages_for(length)), length // 2
-    capacity = Capacity(PREFILL_TOKENS, 1, length, len(pages), 1, MAX_STEP_DRAFTS - 1)
-    with closing(CpuProgram(ops, kv_shape(weights.config), capacity, threads)) as program:
+    limits = EngineLimits(PREFILL_TOKENS, 1, length, len(pages), 1, MAX_STEP_DRAFTS - 1)
+    with closing(CpuRunner(ops, kv_shape(weights.config), limits, threads)) as runner:
         for chunk in chunks:
             for start in range(0, half, PREFILL_TOKENS):
-                program.run([Segment(chunk[start : min(half, start + PREFILL_TOKENS)], start, pages)])
+                runner.run([SequenceChunk(chunk[start : min(half, start + PREFILL_TOKENS)], start, pages)])
             for start in range(half, length - 1, MAX_STEP_DRAFTS):
                 tokens = chunk[start : min(length - 1, start + MAX_STEP_DRAFTS)]
-                program.run([Segment(tokens, start, pages, draw, checks=[draw] * (len(tokens) - 1))])
-                logits = program.read(cast(Sample, sample).logits, len(tokens))
+                runner.run([SequenceChunk(tokens, start, pages, draw, checks=[draw] * (len(tokens) - 1))])
+                logits = runner.read(cast(Sample, sample).logits, len(tokens))
                 logits -= logits.max(1, keepdims=True)
                 yield logits - np.log(np.exp(logits).sum(1, np.float64, keepdims=True)).astype(np.float32)
 

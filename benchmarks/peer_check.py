@@ -19,8 +19,8 @@ from tests.logits import any_draw
 from tests.tiny_checkpoints import as_published
 from tests.tiny_models import FAMILIES as TINY_FAMILIES
 from tests.tiny_models import VOCAB_SIZE, write_tiny_model
-from warmslot.kernels.cpu.runner import CpuProgram
-from warmslot.kernels.interface import Capacity, Segment
+from warmslot.kernels.cpu.runner import CpuRunner
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.paging import pages_for
 from warmslot.kernels.reference.runner import as_floats, dequantise
 from warmslot.models.architecture import build_ops, kv_shape
@@ -61,7 +61,7 @@ Logprobs = NDArray[np.float64]  # (prompts, vocabulary), each row less its mean
 
 
 class Answers(NamedTuple):
-    """A quantised matmul rounds its input, each program in its own way, and random weights amplify that.
+    """A quantised matmul rounds its input, each runner in its own way, and random weights amplify that.
 
     So each also answers from the floats that llama.cpp unpacks them to, where the two must agree closely.
     """
@@ -150,11 +150,11 @@ def computed(weights: ModelWeights) -> Logprobs:
     """By the CPU kernels, without the seconds that a server takes to start."""
     *ops, sample = build_ops(weights)
     pages, draw, logits = list(range(pages_for(len(TOKENS)))), any_draw(VOCAB_SIZE), []
-    capacity = Capacity(32, 1, len(TOKENS), len(pages), states=1)
-    with closing(CpuProgram(ops, kv_shape(weights.config), capacity, 1)) as program:
+    limits = EngineLimits(32, 1, len(TOKENS), len(pages), states=1)
+    with closing(CpuRunner(ops, kv_shape(weights.config), limits, 1)) as runner:
         for start, end in pairwise([0, *ENDS]):
-            program.run([Segment(TOKENS[start:end], start, pages, draw)])
-            logits.append(program.read(sample.logits, 1))
+            runner.run([SequenceChunk(TOKENS[start:end], start, pages, draw)])
+            logits.append(runner.read(sample.logits, 1))
     return _centred(np.concatenate(logits).astype(np.float64))
 
 

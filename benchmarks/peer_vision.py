@@ -1,9 +1,9 @@
-"""Converts vision models with llama.cpp's converter, and compares the replies to pictures.
+"""Converts vision models with llama.cpp's converter, and compares the replies to images.
 
     python -m benchmarks.peer_vision path/to/llama.cpp [--peer path/to/llama-server]
 
 Each pair of GGUF files is compared with its safetensors, and with llama-server or transformers. It fails unless the
-prompts have equal lengths, and the logprobs differ by a fraction of what they do when the pictures are turned over.
+prompts have equal lengths, and the logprobs differ by a fraction of what they do when the images are turned over.
 All servers are made to continue the same reply, word by word.
 """
 
@@ -29,13 +29,13 @@ from tests.vision.support import CAT
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MOST_ERROR = {("f16", "f16"): 0.1, ("f16", "q8_0"): 0.25, ("q8_0", "q8_0"): 0.5}
-"""By the types of the model and of its projector, as a share of the difference that other pictures make."""
+"""By the types of the model and of its projector, as a share of the difference that other images make."""
 
 QUESTION = "What is in the picture?"
 REPLY = "In this picture a cat with green eyes looks at us."
 
 Answer = list[dict[str, Any]]  # a completion of one token after each word
-Pictures = Sequence[Image.Image]
+RequestImages = Sequence[Image.Image]
 
 
 def main() -> int:
@@ -56,16 +56,16 @@ def main() -> int:
 
 
 def _check(name: str, scratch: Path, options: argparse.Namespace) -> Iterator[bool]:
-    """The pictures have sizes that need no scaling, in which the servers differ."""
+    """The images have sizes that need no scaling, in which the servers differ."""
     cat = Image.open(CAT)
     if is_tiny := name == "qwen":
         folder = write_vision_model(scratch / name, name)
-        pictures = [cat.resize((12 * CELL, 8 * CELL)), cat.resize((3 * CELL, 5 * CELL))]
+        images = [cat.resize((12 * CELL, 8 * CELL)), cat.resize((3 * CELL, 5 * CELL))]
     else:
         folder = Path(snapshot_download(SMOLVLM, ignore_patterns=["onnx/*"]))
-        pictures = [ImageOps.pad(cat, (2048, 512), color="white", centering=(0, 0))]
-    turned = [picture.rotate(180) for picture in pictures]
-    original, control = _ask([*WARMSLOT, "-m", str(folder)], pictures, turned)
+        images = [ImageOps.pad(cat, (2048, 512), color="white", centering=(0, 0))]
+    turned = [image.rotate(180) for image in images]
+    original, control = _ask([*WARMSLOT, "-m", str(folder)], images, turned)
     scale = _compare(original, control)[1]
     for kind in ("f16", "q8_0"):
         flags = ["--outtype", kind]
@@ -73,12 +73,12 @@ def _check(name: str, scratch: Path, options: argparse.Namespace) -> Iterator[bo
         convert(options.source, folder, scratch / f"mmproj-{kind}.gguf", *flags, "--mmproj")
     for (text, projector), most in MOST_ERROR.items():
         files = ["-m", str(scratch / f"{text}.gguf"), "--mmproj", str(scratch / f"mmproj-{projector}.gguf")]
-        (ours,) = _ask([*WARMSLOT, *files], pictures)
+        (ours,) = _ask([*WARMSLOT, *files], images)
         pairs = {"safetensors": (ours, original)}
         if options.peer and is_tiny:
-            pairs["llama-server"] = ours, _ask([options.peer, *files], pictures)[0]
+            pairs["llama-server"] = ours, _ask([options.peer, *files], images)[0]
         elif text == projector == "f16" and not is_tiny:
-            yield from _against_transformers(folder, pictures, files, ours, options.peer, most * scale)
+            yield from _against_transformers(folder, images, files, ours, options.peer, most * scale)
         for against, (ours, other) in pairs.items():
             same, error = _compare(ours, other)
             lengths = [answer[-1]["usage"]["prompt_tokens"] for answer in (ours, other)]
@@ -90,7 +90,7 @@ def _check(name: str, scratch: Path, options: argparse.Namespace) -> Iterator[bo
 
 
 def _against_transformers(
-    folder: Path, pictures: Pictures, files: list[str], ours: Answer, peer: str | None, most: float
+    folder: Path, images: RequestImages, files: list[str], ours: Answer, peer: str | None, most: float
 ) -> Iterator[bool]:
     """On SmolVLM llama-server strays from it, and so is no oracle."""
     processor = AutoProcessor.from_pretrained(folder)
@@ -98,7 +98,7 @@ def _against_transformers(
     chat = [{"role": "user", "content": [{"type": "text", "text": QUESTION}, {"type": "image"}]}]
     prompt = f"{processor.apply_chat_template(chat, add_generation_prompt=True)} {REPLY.rpartition(' ')[0]}"
     with torch.no_grad():
-        logprobs = model(**processor(text=prompt, images=pictures, return_tensors="pt")).logits[0].log_softmax(-1)
+        logprobs = model(**processor(text=prompt, images=images, return_tensors="pt")).logits[0].log_softmax(-1)
 
     def error_of(answer: Answer) -> float:
         return statistics.fmean(
@@ -107,18 +107,18 @@ def _against_transformers(
             for top in each["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
         )
 
-    theirs = f" (llama-server: {error_of(_ask([peer, *files], pictures)[0]):.4f})" if peer else ""
+    theirs = f" (llama-server: {error_of(_ask([peer, *files], images)[0]):.4f})" if peer else ""
     verdict = "ok" if (is_good := error_of(ours) < most) else "FAILED"
     print(f"| smolvlm | F16, F16 | transformers | | | {error_of(ours):.4f}{theirs} | | {verdict} |", flush=True)
     yield is_good
 
 
-def _ask(command: Sequence[str], *questions: Pictures) -> list[Answer]:
+def _ask(command: Sequence[str], *questions: RequestImages) -> list[Answer]:
     fields: dict[str, Any] = {"temperature": 0, "max_tokens": 1, "logprobs": True, "top_logprobs": 10}
     fields["logit_bias"] = [["a", 100]]  # llama-server reports no logprobs for a token that is half a character
     text = {"type": "text", "text": QUESTION}
-    # Text comes first: SmolVLM's template drops a space before a leading picture, which llama-server shows it as text.
-    chats = [[{"role": "user", "content": [text, *map(_part, pictures)]}] for pictures in questions]
+    # Text comes first: SmolVLM's template drops a space before a leading image, which llama-server shows it as text.
+    chats = [[{"role": "user", "content": [text, *map(_part, images)]}] for images in questions]
     words = REPLY.split()
     replies = [{"role": "assistant", "content": " ".join(words[: count + 1])} for count in range(len(words) - 1)]
     with running([*command, "-c", "2048", "-np", "1", "-ngl", "0"]) as server:
@@ -126,8 +126,8 @@ def _ask(command: Sequence[str], *questions: Pictures) -> list[Answer]:
         return [[server.endpoint.json("/v1/chat/completions", body) for body in each] for each in bodies]
 
 
-def _part(picture: Image.Image) -> dict[str, Any]:
-    picture.save(file := io.BytesIO(), "PNG")
+def _part(image: Image.Image) -> dict[str, Any]:
+    image.save(file := io.BytesIO(), "PNG")
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
     return {"type": "image_url", "image_url": {"url": url}}
 

@@ -1,4 +1,4 @@
-"""How long the scheduler takes to place a job, with a large index and every slot holding a long conversation.
+"""How long the scheduler takes to place a request, with a large index and every slot holding a long conversation.
 
 python -m benchmarks.placement [--pages 100000] [--prompt-tokens 150000] [--slots 16]
 """
@@ -11,8 +11,8 @@ import time
 from collections import defaultdict
 
 from warmslot.cache.hashes import Identity
-from warmslot.requests import Job, Sampling
-from warmslot.scheduler.messages import Release, Ticket, issue_tickets
+from warmslot.requests import EngineRequest, SamplingParams
+from warmslot.scheduler.messages import QueuedRequest, Release, make_queued_requests
 from warmslot.scheduler.scheduler import Scheduler
 
 VOCAB_SIZE = 150_000
@@ -25,7 +25,7 @@ class Traffic:
         self.scheduler = Scheduler(slots, min_similarity=0.1)
         self.random = random.Random(0)
         self.timings_ms: defaultdict[str, list[float]] = defaultdict(list)
-        self._job_ids = itertools.count()
+        self._request_ids = itertools.count()
         self._system = self.text(prompt_tokens // 10)
         self._prompt_tokens = prompt_tokens
         for slot_id in range(slots):
@@ -37,16 +37,18 @@ class Traffic:
     def conversation(self) -> list[int]:
         return self._system + self.text(self._prompt_tokens - len(self._system))
 
-    def ticket(self, prompt: list[int], slot_id: int | None = None) -> Ticket:
-        return issue_tickets([Job(next(self._job_ids), prompt, Sampling(), slot_id=slot_id)], Identity())[0]
+    def queued(self, prompt: list[int], slot_id: int | None = None) -> QueuedRequest:
+        return make_queued_requests(
+            [EngineRequest(next(self._request_ids), prompt, SamplingParams(), slot_id=slot_id)], Identity()
+        )[0]
 
     def serve(self, kind: str, prompt: list[int], slot_id: int | None = None) -> int:
-        ticket, reply = self.ticket(prompt, slot_id), self.text(200)
+        queued, reply = self.queued(prompt, slot_id), self.text(200)
         started_at = time.perf_counter()
-        self.scheduler.submit([ticket])
+        self.scheduler.submit([queued])
         ((placement, _),) = self.scheduler.dispatch()
         placed_at = time.perf_counter()
-        self.scheduler.release(Release(ticket.id, len(prompt) + len(reply) - 1, reply))
+        self.scheduler.release(Release(queued.id, len(prompt) + len(reply) - 1, reply))
         self.timings_ms["release"].append((time.perf_counter() - placed_at) * 1000)
         self.timings_ms[f"place: {kind}"].append((placed_at - started_at) * 1000)
         return placement.slot_id
@@ -57,7 +59,7 @@ def measure(pages: int, prompt_tokens: int, slots: int, rounds: int) -> tuple[in
     conversations: list[list[int]] = []
     while len(traffic.scheduler.replicas[0].index) < pages or len(conversations) <= slots:
         conversations.append(traffic.conversation())
-        names = traffic.ticket(conversations[-1]).names
+        names = traffic.queued(conversations[-1]).names
         traffic.scheduler.update_index({names[page]: "ram" for page in range(len(names))})
     for slot_id in range(slots):
         traffic.serve("pinned", conversations[slot_id], slot_id)

@@ -14,7 +14,7 @@ from warmslot.bench.endpoint import BenchError, Endpoint
 from warmslot.bench.workloads import Requests
 from warmslot.errors import WarmslotError
 from warmslot.kernels.paging import PAGE_TOKENS
-from warmslot.loading.builder import plan_capacity
+from warmslot.loading.builder import plan_limits
 from warmslot.models.architecture import kv_shape
 from warmslot.models.model import open_model
 from warmslot.settings import Settings
@@ -54,7 +54,7 @@ def _report_memory(server: Running, model: str, cache_ram_bytes: int, count: int
     settings = Settings(model=model, context_tokens=_CONTEXT_TOKENS)
     weights = open_model(settings).weights
     page_bytes = kv_shape(weights.config).page_bytes
-    pool_bytes = plan_capacity(weights, settings).pages * page_bytes
+    pool_bytes = plan_limits(weights, settings).pages * page_bytes
     kv_bytes = pool_bytes + cache_ram_bytes
     _fill_cache(server.endpoint, kv_bytes // page_bytes)
     processes, *full = _memory(server)

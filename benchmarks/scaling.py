@@ -33,7 +33,7 @@ def turns(count):
     return [{"role": ("user", "assistant")[number % 2], "content": f"Turn {number}."} for number in range(count + 1)]
 
 
-JOBS = {  # each with its usual size, and the bodies that are sent at once
+REQUESTS = {  # each with its usual size, and the bodies that are sent at once
     "prompt tokens": (10_000, lambda size: [chat([user("word " * (size // 5))])]),
     "messages": (200, lambda size: [chat(turns(size))]),
     "tools": (40, lambda size: [chat([user("Go.")], tools=list(map(tool, range(size))))]),
@@ -67,7 +67,7 @@ def main():
         model = write_tiny_model(Path(scratch), context=131072, num_hidden_layers=1)
         with Server("-m", model, "--chat-template-file", TEMPLATES / "qwen3.jinja", "-c", 131072) as server:
             asyncio.run(timed(server, [chat([user("Hi")])]))
-            for name, (usual, bodies_of) in JOBS.items():
+            for name, (usual, bodies_of) in REQUESTS.items():
                 start_mb, costs = psutil.Process(server.process.pid).memory_info().rss / 1e6, []
                 for size in (usual, 10 * usual):
                     peak_mb(server)

@@ -1,4 +1,4 @@
-"""Errors of a program, for those who cannot afford to import numpy."""
+"""Errors of a runner, for those who cannot afford to import numpy."""
 
 
 class DeviceLostError(RuntimeError):

@@ -1,4 +1,4 @@
-"""What every backend offers: it builds a `Program` from operations, and runs it on batch after batch."""
+"""What every backend offers: it builds a `ModelRunner` from operations, and runs it on batch after batch."""
 
 import time
 from abc import ABC, abstractmethod
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from warmslot.kernels.kv_format import KvFormat, row_bytes
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
-from warmslot.kernels.sampler_io import Draw, Drawn
+from warmslot.kernels.sampler_io import SamplerInput, SamplerOutput
 
 MAX_STEP_DRAFTS = 64
 """Drafted tokens that one step checks, of all its sequences together."""
@@ -43,15 +43,15 @@ class RecurrentShape:
 
 
 @dataclass(frozen=True)
-class Capacity:
-    """The largest batch and pool that a program is built for."""
+class EngineLimits:
+    """The largest batch and pool that a runner is built for."""
 
     batch_tokens: int  # at least `sequences`
     sequences: int
     context_tokens: int  # of one sequence
     pages: int
     states: int = 0  # for a model that has any: those of the running sequences, and then copies
-    draft_tokens: int = 0  # of one segment, at most MAX_STEP_DRAFTS
+    draft_tokens: int = 0  # of one chunk, at most MAX_STEP_DRAFTS
 
     @property
     def draws(self) -> int:
@@ -96,7 +96,7 @@ class KvShape:
 
     @property
     def rings(self) -> list["RingShape"]:
-        """Those that have any layers, in the order of a state's image."""
+        """Those that have any layers, in the order of a state's blob."""
         return [ring for ring in (self.window_ring, self.tail_ring) if ring.pages.layers]
 
     def window_start(self, position: int) -> int:
@@ -107,18 +107,18 @@ class KvShape:
     def recurrent_bytes(self) -> int:
         return 4 * self.recurrent.layers * self.recurrent.layer_floats
 
-    def state_image_bytes(self, position: int) -> int:
-        return self.recurrent_bytes + sum(ring.image_bytes(position) for ring in self.rings)
+    def state_blob_bytes(self, position: int) -> int:
+        return self.recurrent_bytes + sum(ring.blob_bytes(position) for ring in self.rings)
 
-    def largest_state_image_bytes(self, context_tokens: int) -> int:
+    def largest_state_blob_bytes(self, context_tokens: int) -> int:
         """A tail is longest just before some tokens leave it."""
-        return max(map(self.state_image_bytes, range(max(0, context_tokens - self.format.grain), context_tokens + 1)))
+        return max(map(self.state_blob_bytes, range(max(0, context_tokens - self.format.grain), context_tokens + 1)))
 
-    def states_bytes(self, capacity: Capacity) -> int:
+    def states_bytes(self, limits: EngineLimits) -> int:
         """Of all states on the device, if none shared a page."""
-        in_rings = sum(ring.pool_pages(capacity) * ring.pages.page_bytes for ring in self.rings)
-        drafts = capacity.sequences * capacity.draft_tokens * 4 * self.recurrent.layers * self.recurrent.input_floats
-        return capacity.states * self.recurrent_bytes + in_rings + drafts
+        in_rings = sum(ring.pool_pages(limits) * ring.pages.page_bytes for ring in self.rings)
+        drafts = limits.sequences * limits.draft_tokens * 4 * self.recurrent.layers * self.recurrent.input_floats
+        return limits.states * self.recurrent_bytes + in_rings + drafts
 
     @property
     def row_bytes(self) -> tuple[int, int]:
@@ -148,7 +148,7 @@ class RingShape:
             return (range(max(0, position - self.window + 1), position),)
         return range(min(position, self.tail_of.first_tokens)), range(self.tail_of.tail_start(position), position)
 
-    def image_bytes(self, position: int) -> int:
+    def blob_bytes(self, position: int) -> int:
         return sum(map(len, self.kept(position))) * self.pages.token_bytes
 
     def state_pages(self, draft_tokens: int = 0) -> int:
@@ -157,61 +157,61 @@ class RingShape:
             return pages_for(self.window + draft_tokens) + 1
         return pages_for(self.tail_of.first_tokens + self.tail_of.tail_tokens + self.tail_of.grain + draft_tokens)
 
-    def pool_pages(self, capacity: Capacity) -> int:
+    def pool_pages(self, limits: EngineLimits) -> int:
         if not self.pages.layers:
             return 0
-        of_step = pages_for(capacity.batch_tokens) + 2 * capacity.sequences
-        return max(1, capacity.states) * self.state_pages(capacity.draft_tokens) + of_step
+        of_step = pages_for(limits.batch_tokens) + 2 * limits.sequences
+        return max(1, limits.states) * self.state_pages(limits.draft_tokens) + of_step
 
 
 class Inserted(NamedTuple):
     """Rows that stand in for some tokens' embeddings."""
 
-    indexes: NDArray[np.int32]  # within the segment, ascending
+    indexes: NDArray[np.int32]  # within the chunk, ascending
     rows: NDArray[np.float32]
 
 
-class Segment(NamedTuple):
-    """Consecutive tokens of one sequence. Decoding is a segment of one token.
+class SequenceChunk(NamedTuple):
+    """Consecutive tokens of one sequence. Decoding is a chunk of one token.
 
     That one token may be negative: `~i` stands for the token of draw `i` of the step submitted just before, which the
-    host has not seen yet. Only a program with two steps in flight on one device is given such a token.
+    host has not seen yet. Only a runner with two steps in flight on one device is given such a token.
 
     Its last `len(checks)` tokens are drafts. They are computed like any others, and each has a draw at the row before.
     Until its state next changes, that state may be advanced, copied or read from the position of any draft or from the
-    segment's end, which is how drafts are rejected. Only the first `Capacity.sequences` states take drafts.
+    chunk's end, which is how drafts are rejected. Only the first `EngineLimits.sequences` states take drafts.
     """
 
     tokens: Sequence[int]
     position: int  # of the first of them
     pages: Sequence[int]  # of the sequence, from its start to the last of them
-    draw: Draw | None = None  # how to sample the token that follows, if it is wanted
+    draw: SamplerInput | None = None  # how to sample the token that follows, if it is wanted
     state: int = 0  # which one it advances; that has seen just the tokens before `position`, or anything if that is 0
     inserted: Inserted | None = None
     coordinates: NDArray[np.int32] | None = None  # (tokens, 3), for RoPE with axes
-    checks: Sequence[Draw] = ()  # fewer than its tokens, and none without `draw`
+    checks: Sequence[SamplerInput] = ()  # fewer than its tokens, and none without `draw`
 
     @property
-    def draws(self) -> tuple[Draw, ...]:
+    def draws(self) -> tuple[SamplerInput, ...]:
         """One for each of its last rows."""
         return (*self.checks, self.draw) if self.draw else ()
 
 
-Image = bytes | memoryview
+KvBlob = bytes | memoryview
 """KV outside the pool, alike on every backend: the rows of `kv_codec.py`, as [token][layer][key, value][head]."""
 
 
-class Program(ABC):
+class ModelRunner(ABC):
     """Steps, and the calls that read or write pages and states, take effect in the order in which they are made.
 
     A `submit` or `collect` that raises leaves its step over.
     """
 
     numerics: str
-    """Names the arithmetic: programs that agree in it compute the same KV from the same weights and tokens."""
+    """Names the arithmetic: runners that agree in it compute the same KV from the same weights and tokens."""
 
     has_short_sums = False
-    """Whether it rounds the input of a Q8_0 matmul for 16-bit sums, which its twin must then do too."""
+    """Whether it rounds the input of a Q8_0 matmul for 16-bit sums, which its reference must then do too."""
 
     steps_in_flight: int
     """How many steps may be submitted and not yet collected."""
@@ -223,11 +223,11 @@ class Program(ABC):
     """How long the device worked on the step last collected, without the time that it queued or lay finished."""
 
     @abstractmethod
-    def submit(self, batch: Sequence[Segment]) -> None:
-        """Starts a step that writes the segments' KV. It keeps no reference to them, as their lists go on changing."""
+    def submit(self, batch: Sequence[SequenceChunk]) -> None:
+        """Starts a step that writes the chunks' KV. It keeps no reference to them, as their lists go on changing."""
 
     @abstractmethod
-    def collect(self) -> list[Drawn]:
+    def collect(self) -> list[SamplerOutput]:
         """Waits for the oldest step in flight, and answers its draws, in order."""
 
     def fetch_states(self) -> Callable[[], NDArray[np.float32]]:
@@ -237,15 +237,15 @@ class Program(ABC):
         """
         raise NotImplementedError
 
-    def propose(self, heads: Sequence[Segment], lengths: Sequence[int]) -> list[list[int]]:
-        """Drafts up to so many tokens after each segment, if the program has a model to draft with.
+    def propose(self, heads: Sequence[SequenceChunk], lengths: Sequence[int]) -> list[list[int]]:
+        """Drafts up to so many tokens after each chunk, if the runner has a model to draft with.
 
         Each has its sequence's one pending token, the draw after that, and pages for the drafts too. No step is in
         flight. It changes no sequence, so the step that follows may take any part of a draft, or leave it out.
         """
         return [[] for _ in heads]
 
-    def run(self, batch: Sequence[Segment]) -> list[Drawn]:
+    def run(self, batch: Sequence[SequenceChunk]) -> list[SamplerOutput]:
         """A whole step, with no other in flight."""
         self.submit(batch)
         return self.collect()
@@ -255,11 +255,11 @@ class Program(ABC):
 
     @abstractmethod
     def read_rows(self, page: int, count: int) -> bytes:
-        """The image of the page's first tokens. A grouped side is all zeros unless those are the whole page."""
+        """The blob of the page's first tokens. A grouped side is all zeros unless those are the whole page."""
 
     @abstractmethod
-    def write_rows(self, page: int, offset: int, image: Image, shift: int = 0) -> None:
-        """Writes the image's tokens from `offset` on, and keeps no reference to it.
+    def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int = 0) -> None:
+        """Writes the blob's tokens from `offset` on, and keeps no reference to it.
 
         Their keys are rotated to lie `shift` positions later than they were computed for; 0 keeps every bit.
         A format with a tail takes no shift.
@@ -270,15 +270,15 @@ class Program(ABC):
         raise NotImplementedError
 
     def read_state(self, state: int, position: int) -> bytes:
-        """Its image, alike on every backend.
+        """Its blob, alike on every backend.
 
         For each recurrent layer, in little-endian f32: the convolution's last inputs as [token][channel], oldest first,
-        and S as [value head][key channel][value channel]. Then, for each ring, the `Image` of the tokens that it keeps.
+        and S as [value head][key channel][value channel]. Then, for each ring, the `KvBlob` of the tokens it keeps.
         """
         raise NotImplementedError
 
-    def write_state(self, state: int, position: int, image: Image) -> None:
-        """Keeps no reference to the image."""
+    def write_state(self, state: int, position: int, blob: KvBlob) -> None:
+        """Keeps no reference to the blob."""
         raise NotImplementedError
 
     @abstractmethod
@@ -296,18 +296,18 @@ class Program(ABC):
     def close(self) -> None: ...
 
 
-class BlockingProgram(Program):
+class BlockingRunner(ModelRunner):
     """One that computes on the caller's time, so that nothing is gained by submitting ahead."""
 
     steps_in_flight = 1
 
     @abstractmethod
-    def compute(self, batch: Sequence[Segment]) -> list[Drawn]: ...
+    def compute(self, batch: Sequence[SequenceChunk]) -> list[SamplerOutput]: ...
 
-    def submit(self, batch: Sequence[Segment]) -> None:
+    def submit(self, batch: Sequence[SequenceChunk]) -> None:
         started_at = time.perf_counter()
         self._answers = self.compute(batch)
         self.last_step_s = time.perf_counter() - started_at
 
-    def collect(self) -> list[Drawn]:
+    def collect(self) -> list[SamplerOutput]:
         return self._answers

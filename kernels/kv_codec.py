@@ -1,4 +1,4 @@
-"""Between floats and the rows of an image, on the host: the twin of the kernels that pack KV, and what shifts use.
+"""Between floats and the rows of a blob, on the host: the reference of the kernels that pack KV, and what shifts use.
 
 A row is one head of one token, and all its numbers are little-endian:
 
@@ -18,7 +18,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from warmslot.kernels.interface import Image, KvShape
+from warmslot.kernels.interface import KvBlob, KvShape
 from warmslot.kernels.kv_format import BLOCK_CHANNELS, GROUP_TOKENS, KvType, code_bits, is_grouped, is_quantised
 
 Floats = NDArray[np.float32]
@@ -71,9 +71,9 @@ def decode(kind: KvType, rows: Bytes, head_size: int, is_key: bool) -> Floats:
     return (_from_halves(blocks[..., :2]) * codes).reshape(*rows.shape[:-1], head_size)
 
 
-def sides(kv: KvShape, image: Image | Bytes) -> tuple[Bytes, Bytes]:
-    """Views of an image's keys and values, as (layer, head, token, row)."""
-    layers = np.frombuffer(image, np.uint8).reshape(-1, kv.layers, kv.token_bytes // kv.layers)
+def sides(kv: KvShape, blob: KvBlob | Bytes) -> tuple[Bytes, Bytes]:
+    """Views of a blob's keys and values, as (layer, head, token, row)."""
+    layers = np.frombuffer(blob, np.uint8).reshape(-1, kv.layers, kv.token_bytes // kv.layers)
     keys, values = (
         side.reshape(*side.shape[:2], kv.kv_heads, size).transpose(1, 2, 0, 3)
         for side, size in zip(np.split(layers, [kv.kv_heads * kv.row_bytes[0]], -1), kv.row_bytes, strict=True)
@@ -91,9 +91,9 @@ def turn_keys(keys: Floats, frequencies: Sequence[NDArray[np.floating]], shift: 
     return spread(keys) if is_spread else keys
 
 
-def shifted(kv: KvShape, image: Image, frequencies: Sequence[NDArray[np.floating]], shift: int) -> bytes:
+def shifted(kv: KvShape, blob: KvBlob, frequencies: Sequence[NDArray[np.floating]], shift: int) -> bytes:
     """Of a format without groups."""
-    kind, result = kv.format.keys, np.frombuffer(image, np.uint8).copy()
+    kind, result = kv.format.keys, np.frombuffer(blob, np.uint8).copy()
     rows, _ = sides(kv, result)
     keys = turn_keys(decode(kind, rows, kv.head_size, True), frequencies, shift, is_quantised(kind))
     rows[:] = encode(kind, keys, True)

@@ -29,7 +29,7 @@ def code_bits(kind: KvType) -> int:
 
 
 def row_bytes(kind: KvType, head_size: int, is_key: bool) -> int:
-    """Of one head of one token in an image. `kv_codec.py` has the layouts."""
+    """Of one head of one token in a blob. `kv_codec.py` has the layouts."""
     halves = 0
     if is_grouped(kind):
         per_token, per_channel = (1, 2) if is_key else (2, 1)

@@ -24,7 +24,7 @@ class Buffer:
 
 @dataclass(frozen=True, eq=False)
 class Embed:
-    """A row that its segment inserts takes the place of its token's. Without a table, all rows are inserted."""
+    """A row that its chunk inserts takes the place of its token's. Without a table, all rows are inserted."""
 
     table: Weight | None
     out: Buffer
@@ -89,12 +89,12 @@ class Experts:
     renormalises: bool = True
     limit: float = 0.0
     alpha: float = 1.0
-    on_host: bool = False  # a GPU's program leaves these weights and their arithmetic to the CPU
+    on_host: bool = False  # a GPU's runner leaves these weights and their arithmetic to the CPU
 
 
 @dataclass(frozen=True, eq=False)
 class DeltaNet:
-    """A gated delta-net layer, which advances each segment's state token by token. It is zero at position 0.
+    """A gated delta-net layer, which advances each chunk's state token by token. It is zero at position 0.
 
     A row of `x` holds the query heads, the key heads and the value heads, which a causal convolution and silu go over;
     then a gate as wide as the values; then b and a, with a column for each value head. With q and k scaled to length 1
@@ -120,7 +120,7 @@ class DeltaNet:
 class RopeAngles:
     """out = the cosines, then the sines, of position * frequencies, times `gain`.
 
-    With `axes`, each frequency takes that one of a row's coordinates for its position, if its segment has any.
+    With `axes`, each frequency takes that one of a row's coordinates for its position, if its chunk has any.
     """
 
     frequencies: Vector
@@ -146,7 +146,7 @@ class RopeStore:
     query_norm: Vector | None = None
     key_norm: Vector | None = None
     eps: float = 0.0
-    in_ring: bool = False  # `layer` counts among the ring layers, whose KV lies in the segment's state
+    in_ring: bool = False  # `layer` counts among the ring layers, whose KV lies in the chunk's state
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,7 +177,7 @@ class Sample:
 
 @dataclass(frozen=True, eq=False)
 class HiddenStates:
-    """Comes last, and is no part of a step: `Program.fetch_states` runs its operations, from `x` to `out`."""
+    """Comes last, and is no part of a step: `ModelRunner.fetch_states` runs its operations, from `x` to `out`."""
 
     x: Buffer
     ops: tuple["Op", ...]

@@ -7,16 +7,16 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from warmslot.kernels.interface import Capacity, RingShape, Segment
+from warmslot.kernels.interface import EngineLimits, RingShape, SequenceChunk
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 
 
 class Ring:
     """A backend's calls take effect in order, so a page may change hands while a step still uses it."""
 
-    def __init__(self, shape: RingShape, capacity: Capacity, copy_page: Callable[[int, int], None]) -> None:
+    def __init__(self, shape: RingShape, limits: EngineLimits, copy_page: Callable[[int, int], None]) -> None:
         self._shape, self._copy_page = shape, copy_page
-        self._holders = [0] * shape.pool_pages(capacity)
+        self._holders = [0] * shape.pool_pages(limits)
         self._free = list(range(len(self._holders)))  # the lowest go first, so that the rest is never touched
         self._tables: dict[int, dict[int, int]] = defaultdict(dict)  # by state, then by index in the sequence
 
@@ -28,11 +28,11 @@ class Ring:
         """For one that the state does not hold, any page."""
         return self._tables[state].get(index, 0)
 
-    def begin_step(self, batch: Sequence[Segment]) -> None:
-        """Gives the segments pages of their own to write."""
-        for segment in batch:
-            table, (first, offset) = self._tables[segment.state], divmod(segment.position, PAGE_TOKENS)
-            for index in range(first, pages_for(segment.position + len(segment.tokens))):
+    def begin_step(self, batch: Sequence[SequenceChunk]) -> None:
+        """Gives the chunks pages of their own to write."""
+        for chunk in batch:
+            table, (first, offset) = self._tables[chunk.state], divmod(chunk.position, PAGE_TOKENS)
+            for index in range(first, pages_for(chunk.position + len(chunk.tokens))):
                 if (old := table.get(index)) is not None and self._holders[old] == 1:
                     continue
                 table[index] = self._take()
@@ -41,11 +41,11 @@ class Ring:
                     if index == first and offset:
                         self._copy_page(old, table[index])
 
-    def end_step(self, batch: Sequence[Segment]) -> None:
+    def end_step(self, batch: Sequence[SequenceChunk]) -> None:
         """Once the step's tables are made, lets go of the pages that no later token can see."""
-        for state, segment in {segment.state: segment for segment in batch}.items():
-            end = segment.position + len(segment.tokens)
-            certain = end - len(segment.checks)
+        for state, chunk in {chunk.state: chunk for chunk in batch}.items():
+            end = chunk.position + len(chunk.tokens)
+            certain = end - len(chunk.checks)
             kept = _indexes([*self._shape.kept(certain), range(certain, end)])
             table = self._tables[state]
             for index in table.keys() - kept:
@@ -60,12 +60,12 @@ class Ring:
         self._tables[target] = table
 
     def renew(self, state: int, position: int) -> None:
-        """Gives it pages of its own, for an image to be written to."""
+        """Gives it pages of its own, for a blob to be written to."""
         self._clear(state)
         self._tables[state] = {index: self._take() for index in sorted(_indexes(self._shape.kept(position)))}
 
     def pieces(self, state: int, position: int) -> Iterator[tuple[int, int, int]]:
-        """Of its image, in order: a page, the first row and the number of rows."""
+        """Of its blob, in order: a page, the first row and the number of rows."""
         for tokens in self._shape.kept(position):
             for index in sorted(_indexes([tokens])):
                 first, end = max(tokens.start, index * PAGE_TOKENS), min(tokens.stop, (index + 1) * PAGE_TOKENS)

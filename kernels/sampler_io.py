@@ -79,7 +79,7 @@ _REALS = (
     "dynatemp_range",
     "dynatemp_exponent",
 )
-RECIPE = np.dtype(
+PARAMS = np.dtype(
     [(name, np.int64) for name in _INTEGERS]
     + [(name, np.float64) for name in _REALS]
     + [("step_count", np.int64), ("steps", np.uint8, MAX_STEPS)]
@@ -99,7 +99,7 @@ ANSWER = np.dtype([("token", np.int64), ("logprob", np.float64), ("surprise", np
 
 
 @dataclass(frozen=True)
-class Recipe:
+class SamplerParams:
     """The settings that last for a whole job. One matters only if its step is in `steps`; the defaults are greedy."""
 
     steps: tuple[Step, ...] = (Step.TEMPERATURE,)
@@ -122,13 +122,13 @@ class Recipe:
     @cached_property
     def record(self) -> np.void:
         steps = self.steps + (0,) * (MAX_STEPS - len(self.steps))
-        return np.array([(*(getattr(self, name) for name in _INTEGERS + _REALS), len(self.steps), steps)], RECIPE)[0]
+        return np.array([(*(getattr(self, name) for name in _INTEGERS + _REALS), len(self.steps), steps)], PARAMS)[0]
 
 
-class Draw(NamedTuple):
+class SamplerInput(NamedTuple):
     """How to sample the token at one position. `Draw()` is greedy."""
 
-    recipe: Recipe = Recipe()
+    params: SamplerParams = SamplerParams()
     position: int = 0
     edits: tuple[Edits, Edits, Edits] = (NO_EDITS, NO_EDITS, NO_EDITS)  # the bias must leave a token unbanned
     mu: float = 0.0  # mirostat's bound on surprise, in bits
@@ -137,26 +137,26 @@ class Draw(NamedTuple):
 
     def chance(self, purpose: Purpose) -> float:
         """Uniform in [0, 1), and a function of the seed, the position and the purpose alone."""
-        digest = blake2b(struct.pack("<QQB", self.recipe.seed, self.position, purpose), digest_size=8).digest()
+        digest = blake2b(struct.pack("<QQB", self.params.seed, self.position, purpose), digest_size=8).digest()
         return (int.from_bytes(digest, "little") >> 11) / 2**53
 
     @property
     def xtc_fires(self) -> bool:
-        return self.recipe.xtc_probability > 0 and self.chance(Purpose.XTC) < self.recipe.xtc_probability
+        return self.params.xtc_probability > 0 and self.chance(Purpose.XTC) < self.params.xtc_probability
 
 
-class Drawn(NamedTuple):
+class SamplerOutput(NamedTuple):
     token: int
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()  # (token, logprob), likeliest first
     surprise: float = 0.0  # of the token among those that the chain left, before adaptive_p reweighs them, in bits
 
 
-class PackedDraws:
+class PackedSamplerInputs:
     """A batch's draws and answers at fixed addresses. Lists are packed from the front, so most pages stay untouched."""
 
     def __init__(self, max_rows: int, vocab_size: int) -> None:
-        self.recipes = np.zeros(max_rows, RECIPE)
+        self.all_params = np.zeros(max_rows, PARAMS)
         self.turns = np.zeros(max_rows, TURN)
         self.edit_tokens = np.empty(max_rows * 3 * vocab_size, np.int32)
         self.edit_amounts = np.empty(max_rows * 3 * vocab_size, np.float32)
@@ -166,7 +166,7 @@ class PackedDraws:
         self.top_tokens = np.empty(max_rows * vocab_size, np.int32)
         self.top_logprobs = np.empty(max_rows * vocab_size, np.float64)
 
-    def load(self, draws: Sequence[Draw]) -> None:
+    def load(self, draws: Sequence[SamplerInput]) -> None:
         edit_end = top_start = self.mask_end = 0
         for row, draw in enumerate(draws):
             bounds = [edit_end]
@@ -180,14 +180,16 @@ class PackedDraws:
             if draw.mask is not None:
                 mask_start, self.mask_end = self.mask_end, self.mask_end + len(draw.mask)
                 self.masks[mask_start : self.mask_end] = draw.mask
-            self.recipes[row] = draw.recipe.record
+            self.all_params[row] = draw.params.record
             chance = draw.chance(Purpose.TOKEN)
             self.turns[row] = (chance, draw.xtc_fires, draw.mu, draw.adapted_target, bounds, top_start, mask_start)
-            top_start += max(draw.recipe.top_logprobs, 0)
+            top_start += max(draw.params.top_logprobs, 0)
 
-    def results(self, count: int) -> list[Drawn]:
+    def results(self, count: int) -> list[SamplerOutput]:
         return [
-            Drawn(token, None, (), surprise) if top_count < 0 else Drawn(token, logprob, self._top(row), surprise)
+            SamplerOutput(token, None, (), surprise)
+            if top_count < 0
+            else SamplerOutput(token, logprob, self._top(row), surprise)
             for row, (token, logprob, surprise, top_count) in enumerate(self.answers[:count].tolist())
         ]
 

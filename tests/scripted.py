@@ -59,7 +59,7 @@ class ScriptedServer(Server):
 
 def _serve():
     from warmslot import cli
-    from warmslot.api.app_state import Service
+    from warmslot.api.app_state import AppState
     from warmslot.api.http.routes import ROUTES, Route
     from warmslot.chat.content import PartsTemplate
     from warmslot.flags.parsing import parse_flags
@@ -67,51 +67,53 @@ def _serve():
     from warmslot.text.built_in import template_source
     from warmslot.text.escaping import Escaper
 
-    script, last_prompt, real_jobs = [], [], Service.jobs
+    script, last_prompt, real_requests = [], [], AppState.requests
 
-    async def scripted(service, job):
-        tokenizer, last_prompt[:] = service.model.tokenizer, job.prompt
-        prompt = tokenizer.decode(job.prompt) if any(reply["when"] for reply in script) else ""
+    async def scripted(app, engine_request):
+        tokenizer, last_prompt[:] = app.model.tokenizer, engine_request.prompt
+        prompt = tokenizer.decode(engine_request.prompt) if any(reply["when"] for reply in script) else ""
         if not (reply := next((reply for reply in script if reply["when"] in prompt), None)):
-            return job
+            return engine_request
         script.remove(reply)
         text = reply["text"].replace(reply["spelled"], Escaper(tokenizer.control_tokens).text(reply["spelled"]))
-        if job.grammar:
-            await service.constraints.check(job.grammar._replace(prefix=job.grammar.prefix + text))
+        if engine_request.grammar:
+            await app.constraints.check(engine_request.grammar._replace(prefix=engine_request.grammar.prefix + text))
         pieces = list(reply["text"]) if reply["split"] else [text]
         tokens = [token for piece in [*pieces, reply["stop"]] for token in tokenizer.encode_escaped(piece)]
-        return dataclasses.replace(job, grammar=Grammar("start: " + " ".join(f"<[{token}]>" for token in tokens)))
+        return dataclasses.replace(
+            engine_request, grammar=Grammar("start: " + " ".join(f"<[{token}]>" for token in tokens))
+        )
 
-    async def jobs(service, request, tenant):
-        return [await scripted(service, job) for job in await real_jobs(service, request, tenant)]
+    async def requests(app, request, tenant):
+        return [await scripted(app, engine_request) for engine_request in await real_requests(app, request, tenant)]
 
-    async def add_reply(service, exchange):
-        script.append(await exchange.parse(dict, dict))
-        await exchange.send_json(len(script))
+    async def add_reply(app, ctx):
+        script.append(await ctx.parse(dict, dict))
+        await ctx.send_json(len(script))
 
-    async def show_prompt(service, exchange):
-        await exchange.send_json(service.model.tokenizer.decode(last_prompt))
+    async def show_prompt(app, ctx):
+        await ctx.send_json(app.model.tokenizer.decode(last_prompt))
 
-    async def show_control_tokens(service, exchange):
-        spellings = {token: text for text, token in service.model.tokenizer.control_tokens.items()}
-        await exchange.send_json([spellings[token] for token in last_prompt if token in spellings])
+    async def show_control_tokens(app, ctx):
+        spellings = {token: text for text, token in app.model.tokenizer.control_tokens.items()}
+        await ctx.send_json([spellings[token] for token in last_prompt if token in spellings])
 
-    async def change_time_zone(service, exchange):
-        os.environ["TZ"] = await exchange.parse(str, str)
+    async def change_time_zone(app, ctx):
+        os.environ["TZ"] = await ctx.parse(str, str)
         time.tzset()
-        await exchange.send_json({})
+        await ctx.send_json({})
 
-    async def change_flags(service, exchange):
-        settings, _ = parse_flags([*sys.argv[2:], *await exchange.parse(list, list)], {})
+    async def change_flags(app, ctx):
+        settings, _ = parse_flags([*sys.argv[2:], *await ctx.parse(list, list)], {})
         source = template_source(settings.chat_template, None, jinja=settings.jinja)
         template = PartsTemplate(source, bos_token="<|endoftext|>", eos_token="<|im_end|>")
-        model, constraints = dataclasses.replace(service.model, template=template), service.constraints
-        service.__init__(settings, model, service.capacity, service.runtime)
-        service.constraints = constraints
+        model, constraints = dataclasses.replace(app.model, template=template), app.constraints
+        app.__init__(settings, model, app.limits, app.runtime)
+        app.constraints = constraints
         script.clear()
-        await exchange.send_json({})
+        await ctx.send_json({})
 
-    Service.jobs = jobs
+    AppState.requests = requests
     ROUTES.update({"/script": Route({"POST": add_reply}), "/flags": Route({"POST": change_flags})})
     ROUTES["/prompt"] = Route({"GET": show_prompt})
     ROUTES["/control-tokens"] = Route({"GET": show_control_tokens})

@@ -10,8 +10,8 @@ MAX_TOP_LOGPROBS = 1024
 Finish = Literal["eos", "limit", "context", "halted"]
 """A stop token, `max_tokens`, a full context, or the receiver hanging up."""
 
-FIRST_PICTURE_TOKEN = 2**30
-"""In a prompt, ids from here on stand for parts of a picture. The cache knows its content by them."""
+FIRST_IMAGE_TOKEN = 2**30
+"""In a prompt, ids from here on stand for parts of an image. The cache knows its content by them."""
 
 Source = Literal["slot", "shared", "ram", "disk", "replica"]
 SOURCES: tuple[Source, ...] = get_args(Source)
@@ -21,10 +21,10 @@ Pooling = Literal["none", "mean", "cls", "last"]
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """llama-server's sampling settings, under its names and with its defaults."""
 
-    seed: int = -1  # -1 asks for a random one; the front end picks it, so a job's seed is never negative
+    seed: int = -1  # -1 asks for a random one; the front end picks it, so a request's seed is never negative
     temperature: float = 0.8
     dynatemp_range: float = 0.0
     dynatemp_exponent: float = 1.0
@@ -52,7 +52,7 @@ class Sampling:
     adaptive_decay: float = 0.9
     samplers: tuple[str, ...] = DEFAULT_SAMPLERS
     logit_bias: tuple[tuple[int, float], ...] = ()  # -inf bans a token
-    ignore_eos: bool = False  # bans the job's stop tokens
+    ignore_eos: bool = False  # bans the request's stop tokens
 
 
 class ContextShift(NamedTuple):
@@ -80,7 +80,7 @@ class Grammar(NamedTuple):
     prefix: str = ""  # the start of the reply, which the prompt ends with; control tokens are spelled out
 
 
-class ThoughtBudget(NamedTuple):
+class ReasoningBudget(NamedTuple):
     """Ends reasoning that goes on for too long. Control tokens in these texts are spelled out."""
 
     tokens: int  # that may be sampled after the opening
@@ -90,7 +90,7 @@ class ThoughtBudget(NamedTuple):
     call: str = ""  # ends the reasoning too
 
 
-class Picture(NamedTuple):
+class ImageInput(NamedTuple):
     digest: bytes  # of its content, and of the encoder
     start: int  # the place of its first token in the prompt
     end: int  # and past its last; markup may lie between them
@@ -98,12 +98,12 @@ class Picture(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
-    """One sequence to generate. A request with `n` choices is `n` jobs."""
+class EngineRequest:
+    """One sequence to generate. A request with `n` choices is `n` requests."""
 
     id: int  # unique within its front end
     prompt: list[int]  # not empty, and shorter than a slot's context
-    sampling: Sampling
+    sampling: SamplingParams
     max_tokens: int = -1  # -1: until the context is full; 0: only read the prompt
     stop_tokens: frozenset[int] = frozenset()
     dry_breakers: tuple[tuple[int, ...], ...] = ()  # `dry_sequence_breakers` as token sequences
@@ -111,28 +111,28 @@ class Job:
     post_sampling: bool = False  # report the distribution that the samplers leave, not the model's
     cache_prompt: bool = True
     slot_id: int | None = None
-    tenant: bytes = b""  # a digest; jobs of different tenants share nothing
+    tenant: bytes = b""  # a digest; requests of different tenants share nothing
     anchor_tokens: int = 0  # of a chat's prompt, those that other chats are likely to start with too
     cache_reuse: int = 0  # the shortest run of the slot's tokens to shift into place; 0: none
     context_shift: ContextShift | None = None
     grammar: Grammar | None = None
-    thought_budget: ThoughtBudget | None = None
+    reasoning_budget: ReasoningBudget | None = None
     pooling: Pooling | None = None  # asks for the prompt's embedding, with `max_tokens` 0 and no `cache_prompt`
-    pictures: tuple[Picture, ...] = ()
+    images: tuple[ImageInput, ...] = ()
     turn_ends: frozenset[int] = frozenset()  # the tokens that end a message, after which prompts tend to branch
     max_draft_tokens: int = -1  # of one draft, within the server's own limit; -1: that limit
-    replied_tokens: int = 0  # the last of the prompt, which an earlier attempt at this job drew
-    sampler_state: float | None = None  # `JobSampler`'s state, where that attempt left it
+    replied_tokens: int = 0  # the last of the prompt, which an earlier attempt at this request drew
+    sampler_state: float | None = None  # `RequestSampler`'s state, where that attempt left it
 
     @property
     def is_guided(self) -> bool:
-        return bool(self.max_tokens and (self.grammar or self.thought_budget))
+        return bool(self.max_tokens and (self.grammar or self.reasoning_budget))
 
 
-class Output(NamedTuple):
-    """What one step did for one job; each accepted draft has another. It travels as a msgpack array."""
+class EngineOutput(NamedTuple):
+    """What one step did for one request; each accepted draft has another. It travels as a msgpack array."""
 
-    job_id: int
+    request_id: int
     slot_id: int
     cached_tokens: int  # of the prompt, found in the cache
     read_tokens: int  # of the prompt, cached or computed so far

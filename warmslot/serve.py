@@ -126,17 +126,17 @@ async def _start(settings: Settings, model: "Model", server: "HttpServer", backe
 
     vocabulary = Vocabulary.of(model.tokenizer)
     await asyncio.to_thread(check_flags, settings, vocabulary)
-    capacity = None
+    limits = None
     if settings.is_lone:
-        settings, capacity = await choose_device(model.weights, settings)
+        settings, limits = await choose_device(model.weights, settings)
 
     from warmslot.actors.supervision.runtime import Runtime
 
-    runtime = await Runtime.start(model.weights, capacity, settings, vocabulary, model.path)
+    runtime = await Runtime.start(model.weights, limits, settings, vocabulary, model.path)
     backend.push_async_callback(runtime.close)
     chosen = runtime.settings
     server.ready(
-        replace(settings, device=chosen.device, fast_prefill=chosen.fast_prefill), model, runtime.capacity, runtime
+        replace(settings, device=chosen.device, fast_prefill=chosen.fast_prefill), model, runtime.limits, runtime
     )
     return runtime
 

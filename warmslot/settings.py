@@ -21,7 +21,7 @@ class DiskSettings:
     continued_interval_tokens: int = 2048  # rounded up to `boundary_align_tokens`; 0: no continued saves
     boundary_trim_tokens: int = 32
     boundary_align_tokens: int = 2048
-    saves_images: bool = False  # if not, a sequence is saved up to its first picture
+    saves_images: bool = False  # if not, a sequence is saved up to its first image
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class DraftSettings:
     ngram_draft_tokens: int = 48
 
 
-class Stage(NamedTuple):
+class PipelineStage(NamedTuple):
     """Of a model that is split over several devices."""
 
     layers: range
@@ -102,7 +102,7 @@ class Settings:
     fast_prefill: bool = False
     splits_layers: bool | None = None  # None: if one GPU is too small
     tensor_split: tuple[float, ...] = ()  # each device's share of the layers
-    stages: tuple[Stage, ...] = ()  # chosen with the device
+    stages: tuple[PipelineStage, ...] = ()  # chosen with the device
 
     ray_address: str = ""  # "": a private Ray
     replicas: int = 1  # 0: as many as there is room for

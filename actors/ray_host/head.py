@@ -1,4 +1,4 @@
-"""Starts the least Ray that can run actors, prints its address, and becomes the keeper of its processes.
+"""Starts the least Ray that can run actors, prints its address, and becomes the reaper of its processes.
 
 `ray.init` and `ray start` always add a dashboard process, an autoscaler, a log monitor and two agents, which outweigh
 our actors. Leaving them out takes Ray's private API, so the project pins Ray's minor version.
@@ -103,13 +103,13 @@ def start_node(folder: Path, cpus: int, gpus: int, store_bytes: int) -> Node:
         no_monitor=True,
         _system_config=dict(SYSTEM_CONFIG),
     )
-    # On Linux the reaper is the kernel, which ends Ray even if the keeper is killed outright.
+    # On Linux the reaper is the kernel, which ends Ray even if the reaper is killed outright.
     return BareNode(parameters, head=True, shutdown_at_exit=False, spawn_reaper=sys.platform == "linux")
 
 
 def main(folder: Path, *resources: int) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so the keeper can wait for orphaned actors
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so the reaper can wait for orphaned actors
     try:
         address = start_node(folder / "ray", *resources).gcs_address
     except Exception:

@@ -9,14 +9,14 @@ from warmslot.actors.ray_host.driver import TOKEN_VARIABLES, Driver, JoinedRay
 from warmslot.actors.ray_host.local_ray import LocalRay
 from warmslot.actors.supervision.resources import choose_seats
 from warmslot.errors import StartupError
-from warmslot.kernels.interface import Capacity
+from warmslot.kernels.interface import EngineLimits
 from warmslot.loading.gpu import is_simulated, load_driver, named_gpus
 from warmslot.machine import usable_cores
 from warmslot.models.config import ModelWeights
 from warmslot.settings import RAY_JOB_VARIABLE, Settings
 
 if TYPE_CHECKING:
-    from warmslot.actors.device import Loadout
+    from warmslot.actors.device import DeviceConfig
 
 MOVING_STORE_BYTES = 1 << 30
 """Of Ray's object store, through which a large checkpoint moves between replicas. It is a file, filled on demand."""
@@ -72,13 +72,13 @@ class LoneModel:
 
     weights: ModelWeights
     settings: Settings
-    capacity: Capacity
+    limits: EngineLimits
     disk_bytes: int
     path: str
     _stamps: list[tuple[int, int]] | None = field(default=None, init=False)
 
-    def loadout(self) -> "Loadout":
-        from warmslot.actors.device import Loadout
+    def device_config(self) -> "DeviceConfig":
+        from warmslot.actors.device import DeviceConfig
 
         path = Path(self.path)
         files = [path] if path.is_file() else sorted(path.glob("*.safetensors")) if self.path else []
@@ -86,4 +86,4 @@ class LoneModel:
         if self._stamps not in (None, stamps):
             raise StartupError(f"{self.path} has changed since the server started")
         self._stamps = stamps
-        return Loadout(self.weights, without_secrets(self.settings), self.capacity, self.disk_bytes)
+        return DeviceConfig(self.weights, without_secrets(self.settings), self.limits, self.disk_bytes)

@@ -29,21 +29,21 @@ class Watched:
     `watch` and `pulse` have their own threads, so a long queue of commands does not delay them.
     """
 
-    THREADS: ClassVar = {"lifeline": 2}
+    THREADS: ClassVar = {"liveness": 2}
 
-    @ray.method(concurrency_group="lifeline")
+    @ray.method(concurrency_group="liveness")
     def watch(self) -> None:
         """Never returns, so the call ends only by failing with the actor."""
         threading.Event().wait()
 
-    @ray.method(concurrency_group="lifeline")
+    @ray.method(concurrency_group="liveness")
     def pulse(self) -> None:
         """Answers as long as the process runs."""
 
 
 @dataclass
 class Starts:
-    """What the heartbeats of one fleet know together about Ray's progress in starting actors."""
+    """What the heartbeats of one supervisor know together about Ray's progress in starting actors."""
 
     count: int = 0
     is_stalled: bool = False  # an actor has timed out since the last one started

@@ -8,28 +8,28 @@ from typing import Self
 
 from warmslot.actors.supervision.retries import DeviceLine
 from warmslot.cache.checkpoints.keys import ACKNOWLEDGE_TRAIL_TOKENS
-from warmslot.requests import Output
+from warmslot.requests import EngineOutput
 from warmslot.scheduler.messages import Loss, Release
 
 ACKNOWLEDGE_EVERY_TOKENS = 32
-"""Well within the lead that the device allows, so a reader that keeps up never pauses its job."""
+"""Well within the lead that the device allows, so a reader that keeps up never pauses its request."""
 
 
 class _Taken:
-    """What the reader has seen of one job."""
+    """What the reader has seen of one request."""
 
     def __init__(self) -> None:
-        self.latest: Output | None = None
+        self.latest: EngineOutput | None = None
         self.reply = array("i")
         self.held_tokens = 0
         self.is_embedding = False
 
-    def release(self, job_id: int) -> Release:
+    def release(self, request_id: int) -> Release:
         """The last token of a reply was drawn but need not have been computed, so it is never kept."""
         if self.is_embedding or not (latest := self.latest):
-            return Release(job_id)
+            return Release(request_id)
         return Release(
-            job_id,
+            request_id,
             keep_tokens=latest.read_tokens + max(0, len(self.reply) - 1),
             reply=self.reply,
             is_shifted=latest.is_approximate or latest.is_truncated,
@@ -39,12 +39,12 @@ class _Taken:
         )
 
 
-class Stream:
-    """A job holds its slot until its reader takes its last output, stops it or leaves. Each releases it, once."""
+class OutputStream:
+    """A request holds its slot until its reader takes its last output, stops it or leaves. Each releases it, once."""
 
     def __init__(
         self,
-        job_ids: Iterable[int],
+        request_ids: Iterable[int],
         channel: DeviceLine,
         release: Callable[[list[Release]], None],
         has_state: bool = False,
@@ -52,14 +52,14 @@ class Stream:
         self._receipt_tokens = ACKNOWLEDGE_TRAIL_TOKENS if has_state else ACKNOWLEDGE_EVERY_TOKENS
         self._channel = channel
         self._release = release
-        self._open = {job_id: _Taken() for job_id in job_ids}
-        self._arrived: deque[Output | Loss] = deque()
+        self._open = {request_id: _Taken() for request_id in request_ids}
+        self._arrived: deque[EngineOutput | Loss] = deque()
         self._waiter: asyncio.Future[None] | None = None
 
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Output:
+    async def __anext__(self) -> EngineOutput:
         while not self.ready():
             if not self._open:
                 raise StopAsyncIteration
@@ -75,48 +75,48 @@ class Stream:
     def ready(self) -> bool:
         """Whether the next output is there without waiting."""
         arrived = self._arrived
-        while arrived and arrived[0].job_id not in self._open:
+        while arrived and arrived[0].request_id not in self._open:
             arrived.popleft()
         return bool(arrived)
 
-    def hold_back(self, job_id: int, tokens: int) -> None:
+    def hold_back(self, request_id: int, tokens: int) -> None:
         """The last `tokens` taken may be the start of a stop string, so a checkpoint before them must be kept."""
-        if taken := self._open.get(job_id):
+        if taken := self._open.get(request_id):
             taken.held_tokens = tokens
 
-    def stop(self, job_id: int) -> None:
+    def stop(self, request_id: int) -> None:
         """Ends a job as a success. Its slot keeps what the reader has taken, as if the job had finished there."""
-        if job_id in self._open:
-            self._channel.halt([job_id])
-            self._finish(job_id)
+        if request_id in self._open:
+            self._channel.halt([request_id])
+            self._finish(request_id)
             self._wake()
 
     def cancel(self) -> None:
-        """Ends every unfinished job and clears its slot."""
-        if job_ids := list(self._open):
+        """Ends every unfinished request and clears its slot."""
+        if request_ids := list(self._open):
             self._open.clear()
-            self._channel.halt(job_ids)
-            self._release([Release(job_id) for job_id in job_ids])
+            self._channel.halt(request_ids)
+            self._release([Release(request_id) for request_id in request_ids])
             self._wake()
 
-    def deliver(self, news: Output | Loss) -> None:
+    def deliver(self, news: EngineOutput | Loss) -> None:
         self._arrived.append(news)
         self._wake()
 
-    def _take(self, output: Output) -> None:
-        taken = self._open[output.job_id]
+    def _take(self, output: EngineOutput) -> None:
+        taken = self._open[output.request_id]
         taken.latest = output
         taken.is_embedding |= bool(output.embedding)
         if output.token is not None:
             taken.reply.append(output.token)
             if not len(taken.reply) % self._receipt_tokens:
                 held_tokens = taken.held_tokens and taken.held_tokens + 1  # with this one, which it has not judged yet
-                self._channel.acknowledge(output.job_id, len(taken.reply), held_tokens)
+                self._channel.acknowledge(output.request_id, len(taken.reply), held_tokens)
         if output.finish:
-            self._finish(output.job_id)
+            self._finish(output.request_id)
 
-    def _finish(self, job_id: int) -> None:
-        self._release([self._open.pop(job_id).release(job_id)])
+    def _finish(self, request_id: int) -> None:
+        self._release([self._open.pop(request_id).release(request_id)])
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 from ray.util.placement_group import PlacementGroup, placement_group_table
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from warmslot.actors.device import DeviceActor, Loadout
+from warmslot.actors.device import DeviceActor, DeviceConfig
 from warmslot.actors.slot import SlotActor
 from warmslot.actors.supervision.calls import answer
 from warmslot.actors.supervision.liveness import Heartbeat
-from warmslot.actors.supervision.resources import Seat
+from warmslot.actors.supervision.resources import ReplicaResources
 from warmslot.actors.transport.token_socket import FrontEnd
 from warmslot.errors import GenerationError, StartupError, WarmslotError
-from warmslot.requests import Output
+from warmslot.requests import EngineOutput
 from warmslot.scheduler.messages import Done, Loss
-from warmslot.slot.calls import CacheFacts
+from warmslot.slot.calls import KvCacheInfo
 
 if TYPE_CHECKING:
-    from warmslot.actors.supervision.supervisor import Fleet
+    from warmslot.actors.supervision.supervisor import Supervisor
 
 logger = logging.getLogger("warmslot.runtime")
 
@@ -36,7 +36,7 @@ SUSPECT_SHARE = 0.25
 
 PULSE_INTERVAL_S = 5
 MAX_PULSES_PER_S = 16
-"""The slots of all replicas share this limit, so those of a large fleet are asked less often."""
+"""The slots of all replicas share this limit, so those of a large supervisor are asked less often."""
 
 MIN_LOADING_TIMEOUT_S = 600
 """On slow storage, reading one large tensor can take minutes. So can importing torch, which holds the GIL."""
@@ -48,10 +48,16 @@ NODE_SETUP_TIMEOUT_S = 660
 class Replica:
     """It keeps its number and its placement group for good. Ray moves the group when its node is lost."""
 
-    facts: CacheFacts
-    loadout: Loadout
+    cache_info: KvCacheInfo
+    device_config: DeviceConfig
 
-    def __init__(self, fleet: "Fleet", number: int, seat: Seat | None = None, group: PlacementGroup | None = None):
+    def __init__(
+        self,
+        supervisor: "Supervisor",
+        number: int,
+        seat: ReplicaResources | None = None,
+        group: PlacementGroup | None = None,
+    ):
         self.number, self.group = number, group
         self.device: Any = None
         self.slots: list[Any] = []
@@ -62,8 +68,8 @@ class Replica:
         self.trouble = f"it waits for a node with {seat} free" if seat else "it is starting"  # while it is not ready
         self.failed_starts = 0  # in a row
         self.down_s = self.lost_devices = 0
-        self._fleet, self._seat, self._settings = fleet, seat, fleet.settings
-        self._first_slot = number * fleet.settings.slots
+        self._supervisor, self._seat, self._settings = supervisor, seat, supervisor.settings
+        self._first_slot = number * supervisor.settings.slots
         self._is_admitted = self._is_loaded = False
         self._heartbeats: dict[int, Heartbeat] = {}  # by the slots' ids within this replica
         self._loading: Heartbeat | None = None  # the device's, until its step loop can answer on the channel
@@ -92,29 +98,31 @@ class Replica:
 
     async def admit(self) -> None:
         """Makes the actors, and has the device size its engine unless that has been done for it."""
-        fleet, seat = self._fleet, self._seat
+        supervisor, seat = self._supervisor, self._seat
         gpus = seat.size if seat and seat.kind == "GPU" else 0
         # The device comes first, so that it loads as the others start.
-        self.device = self._new_actor(DeviceActor, num_gpus=gpus, may_download=fleet.may_download)
-        self._loading = fleet.watch("the device actor", self.device, self._watch_loading)
+        self.device = self._new_actor(DeviceActor, num_gpus=gpus, may_download=supervisor.may_download)
+        self._loading = supervisor.watch("the device actor", self.device, self._watch_loading)
         self.slots = [self._new_slot(slot_id, 0) for slot_id in range(self._settings.slots)]
         if self._settings.ray_address:
-            self.node = await fleet.find_node(await self._started(self.device.node_id.remote()))
+            self.node = await supervisor.find_node(await self._started(self.device.node_id.remote()))
         self.is_placed, self.channel = True, FrontEnd(self._receive)
-        invitation, withdraw = fleet.switchboard.invite(self.channel)
+        credentials, withdraw = supervisor.token_server.invite(self.channel)
         try:
-            await self._started(self.device.connect.remote(invitation, self._settings.verbose))
+            await self._started(self.device.connect.remote(credentials, self._settings.verbose))
         finally:
             withdraw()
         if seat:
-            loadout = await self._started(self.device.admit.remote(fleet.settings_on(self.node), fleet.hf_token))
-            self.loadout = fleet.agreed(loadout, self.node)
+            device_config = await self._started(
+                self.device.admit.remote(supervisor.settings_on(self.node), supervisor.hf_token)
+            )
+            self.device_config = supervisor.agreed(device_config, self.node)
         else:
-            self.loadout = fleet.lone_loadout()
+            self.device_config = supervisor.lone_device_config()
         self._is_admitted = True
 
     async def keep_alive(self) -> None:
-        """Until the fleet is closing."""
+        """Until the supervisor is closing."""
         while True:
             try:
                 await self._start()
@@ -126,9 +134,9 @@ class Replica:
             self.failed_starts += not was_ready
             self.lost_devices += was_ready
             self.disconnect()
-            if not self._fleet.lose_replica(self, was_ready):
+            if not self._supervisor.lose_replica(self, was_ready):
                 return
-            await self._fleet.kill(*filter(None, [self.device, *self.slots]))
+            await self._supervisor.kill(*filter(None, [self.device, *self.slots]))
             await asyncio.sleep(min(2**self.failed_starts - 1, MAX_PAUSE_S))
 
     def disconnect(self) -> None:
@@ -152,15 +160,15 @@ class Replica:
     async def _start(self) -> None:
         if not self._is_admitted:
             await self.admit()
-        self.facts = await self._started(self.device.load.remote(self.loadout, self._fleet.vocabulary))
-        self._fleet.require_alike(self)
+        self.cache_info = await self._started(self.device.load.remote(self.device_config, self._supervisor.vocabulary))
+        self._supervisor.require_alike(self)
         assert self._loading
         self._loading.stop()
         self._is_loaded = True
         for slot_id in range(len(self.slots)):
             await self._start_slot(slot_id)
         self.is_ready, self.failed_starts, self.down_s = True, 0, 0
-        self._fleet.add_replica(self)
+        self._supervisor.add_replica(self)
         for slot_id in range(len(self.slots)):
             self._open_slot(slot_id)
 
@@ -181,7 +189,7 @@ class Replica:
         """A load that advances may take any time, and so may the wait for a node."""
         settings = self._settings
         while settings.ray_address and not (heartbeat.has_started or heartbeat.is_stopped):
-            if (await self._fleet.driver.ask(lambda: placement_group_table(self.group)))["state"] == "CREATED":
+            if (await self._supervisor.driver.ask(lambda: placement_group_table(self.group)))["state"] == "CREATED":
                 break
             await asyncio.sleep(PULSE_INTERVAL_S)
         timeout_s = settings.device_timeout_s and max(settings.device_timeout_s, MIN_LOADING_TIMEOUT_S)
@@ -190,10 +198,10 @@ class Replica:
 
     async def _watch_slot(self, heartbeat: Heartbeat) -> None:
         """A slot is blamed only while the device beside it answers. If both are silent, their node may be busy."""
-        timeout_s = self._fleet.actor_timeout_s
+        timeout_s = self._supervisor.actor_timeout_s
 
         def interval_s() -> float:
-            slots = len(self._fleet.replicas) * self._settings.slots
+            slots = len(self._supervisor.replicas) * self._settings.slots
             return max(min(PULSE_INTERVAL_S, timeout_s / 3), slots / MAX_PULSES_PER_S)
 
         await heartbeat.run(timeout_s, interval_s, lambda: self._is_loaded and self.channel.unanswered_pings <= 1)
@@ -209,10 +217,10 @@ class Replica:
     async def _keep_slot_alive(self, slot_id: int) -> None:
         for incarnation in itertools.count():
             cause = await self._heartbeats[slot_id].end()
-            self._fleet.kill(self.slots[slot_id])
-            begun_job_id = await answer(self.device.reap.remote(slot_id, incarnation), GenerationError, DEVICE_DIED)
+            self._supervisor.kill(self.slots[slot_id])
+            begun_request_id = await answer(self.device.reap.remote(slot_id, incarnation), GenerationError, DEVICE_DIED)
             del self.open_slots[self._first_slot + slot_id]
-            self._fleet.lose_slot(self._first_slot + slot_id, begun_job_id, cause)
+            self._supervisor.lose_slot(self._first_slot + slot_id, begun_request_id, cause)
             await self._revive_slot(slot_id, incarnation + 1)
 
     async def _revive_slot(self, slot_id: int, incarnation: int) -> None:
@@ -224,34 +232,34 @@ class Replica:
             except StartupError as error:
                 cause = str(error)
             self._heartbeats[slot_id].stop()
-            self._fleet.kill(self.slots[slot_id])
+            self._supervisor.kill(self.slots[slot_id])
         raise GenerationError(f"{SLOT_START_ATTEMPTS} new actors in a row failed to start for a slot: {cause}")
 
     async def _start_slot(self, slot_id: int) -> None:
-        opening, cause = self.slots[slot_id].open.remote(self.facts), f"the actor of slot {slot_id} did not start"
+        opening, cause = self.slots[slot_id].open.remote(self.cache_info), f"the actor of slot {slot_id} did not start"
         await self._heartbeats[slot_id].answer(opening, StartupError, cause)
 
     def _open_slot(self, slot_id: int) -> None:
         slot = self.open_slots[self._first_slot + slot_id] = self.slots[slot_id]
         self.device.add_slot.remote(slot_id, slot)
-        self._fleet.add_slot(self._first_slot + slot_id, slot)
+        self._supervisor.add_slot(self._first_slot + slot_id, slot)
 
     def _new_slot(self, slot_id: int, incarnation: int) -> Any:
         slot = self._new_actor(SlotActor, slot_id, incarnation, self.device, self._settings)
         name = f"the actor of slot {self._first_slot + slot_id}"
-        self._heartbeats[slot_id] = self._fleet.watch(name, slot, self._watch_slot)
+        self._heartbeats[slot_id] = self._supervisor.watch(name, slot, self._watch_slot)
         return slot
 
     def _new_actor(self, actor_class: type, *arguments: object, **options: Any) -> Any:
         if self.group:
             options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(self.group, 0)
-        return self._fleet.new_actor(actor_class, *arguments, **options)
+        return self._supervisor.new_actor(actor_class, *arguments, **options)
 
     async def _started(self, call: Any) -> Any:
         assert self._loading
         return await self._loading.answer(call, StartupError, DEVICE_DIED)
 
-    def _receive(self, news: Output | Loss | Done) -> None:
-        if self._first_slot and isinstance(news, Output):
+    def _receive(self, news: EngineOutput | Loss | Done) -> None:
+        if self._first_slot and isinstance(news, EngineOutput):
             news = news._replace(slot_id=self._first_slot + news.slot_id)
-        self._fleet.listener.receive(news, self.channel)
+        self._supervisor.listener.receive(news, self.channel)

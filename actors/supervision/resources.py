@@ -9,7 +9,7 @@ Resources = Mapping[str, float]
 """Of one node, as Ray names them."""
 
 
-class Seat(NamedTuple):
+class ReplicaResources(NamedTuple):
     """It lies on one node."""
 
     kind: str  # "GPU" or "CPU"
@@ -22,18 +22,21 @@ class Seat(NamedTuple):
         return sum(int(node.get(self.kind, 0)) // self.size for node in nodes)
 
 
-def choose_seats(settings: Settings, nodes: Sequence[Resources]) -> list[Seat]:
+def choose_seats(settings: Settings, nodes: Sequence[Resources]) -> list[ReplicaResources]:
     """Each is tried if the model is too large for those before it."""
-    if settings.device == "cpu" or (settings.device == "auto" and not Seat("GPU", 1).count_in(*nodes)):
-        return [Seat("CPU", settings.threads or _largest("CPU", settings.replicas, nodes))]
+    if settings.device == "cpu" or (settings.device == "auto" and not ReplicaResources("GPU", 1).count_in(*nodes)):
+        return [ReplicaResources("CPU", settings.threads or _largest("CPU", settings.replicas, nodes))]
     if settings.splits_layers is False:
-        return [Seat("GPU", 1)]
+        return [ReplicaResources("GPU", 1)]
     if shares := sum(map(bool, settings.tensor_split)):
-        return [Seat("GPU", shares)]
+        return [ReplicaResources("GPU", shares)]
     if settings.splits_layers:
-        return [Seat("GPU", _largest("GPU", settings.replicas, nodes))]
+        return [ReplicaResources("GPU", _largest("GPU", settings.replicas, nodes))]
     largest = _largest("GPU", settings.replicas or 1, nodes)
-    return [Seat("GPU", size) for size in (*(1 << power for power in range((largest - 1).bit_length())), largest)]
+    return [
+        ReplicaResources("GPU", size)
+        for size in (*(1 << power for power in range((largest - 1).bit_length())), largest)
+    ]
 
 
 def _largest(kind: str, replicas: int, nodes: Sequence[Resources]) -> int:
@@ -42,4 +45,4 @@ def _largest(kind: str, replicas: int, nodes: Sequence[Resources]) -> int:
     if not replicas:
         return min((count for count in counts if 2 * count > max(counts)), default=1)
     sizes = range(1, max(counts, default=1) + 1)
-    return max((size for size in sizes if Seat(kind, size).count_in(*nodes) >= replicas), default=1)
+    return max((size for size in sizes if ReplicaResources(kind, size).count_in(*nodes) >= replicas), default=1)

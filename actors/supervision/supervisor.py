@@ -11,29 +11,29 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from warmslot.actors.device import Loadout
+from warmslot.actors.device import DeviceConfig
 from warmslot.actors.ray_host.driver import Driver
 from warmslot.actors.scheduler import SchedulerActor
 from warmslot.actors.supervision.calls import DEATHS, remote
 from warmslot.actors.supervision.hosting import hub_token, may_download, without_secrets
 from warmslot.actors.supervision.liveness import Heartbeat, Starts
 from warmslot.actors.supervision.replica import Replica
-from warmslot.actors.supervision.resources import Resources, Seat, choose_seats
+from warmslot.actors.supervision.resources import ReplicaResources, Resources, choose_seats
 from warmslot.actors.supervision.retries import DeviceLine
-from warmslot.actors.transport.token_server import Switchboard
+from warmslot.actors.transport.token_server import TokenSocketServer
 from warmslot.errors import GenerationError, NotEnoughMemoryError, StartupError, UnavailableError
 from warmslot.models.config import ModelWeights
-from warmslot.requests import Output
-from warmslot.scheduler.messages import Done, Loss, Release, Ticket, Work
+from warmslot.requests import EngineOutput
+from warmslot.scheduler.messages import Done, Loss, QueuedRequest, Release, Work
 from warmslot.scheduler.placement import Placement
 from warmslot.scheduler.routing import Link
 from warmslot.scheduler.status import SlotStatus
 from warmslot.settings import Settings
-from warmslot.slot.calls import CacheFacts
+from warmslot.slot.calls import KvCacheInfo
 from warmslot.structured.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from warmslot.engine.stats import Vitals
+    from warmslot.engine.stats import EngineStats
 
 logger = logging.getLogger("warmslot.runtime")
 
@@ -43,7 +43,7 @@ MAX_FAILED_STARTS = 3
 """Of each replica in a row, after which a server on one machine gives up. A cluster may yet get other nodes."""
 
 PLACING_PATIENCE_S = 30
-"""At the start, for replicas beyond the first, whose room other jobs may have taken."""
+"""At the start, for replicas beyond the first, whose room other requests may have taken."""
 
 NODES_INTERVAL_S = 5
 SCHEDULER_PULSE_INTERVAL_S = 1
@@ -51,7 +51,7 @@ MIN_ACTOR_TIMEOUT_S = 5
 
 
 class Listener(Protocol):
-    def receive(self, news: Output | Loss | Done, line: DeviceLine | None = None) -> None: ...
+    def receive(self, news: EngineOutput | Loss | Done, line: DeviceLine | None = None) -> None: ...
 
     def lose(self, work_ids: Sequence[int] | None, cause: str, keeps_pins: bool = True) -> None:
         """Work that the scheduler has forgotten. None: all of it."""
@@ -61,20 +61,20 @@ class Listener(Protocol):
     def fail(self, cause: str) -> None: ...
 
 
-class Fleet:
-    loadout: Loadout  # of the first replica, which the others must be like
-    facts: CacheFacts
+class Supervisor:
+    device_config: DeviceConfig  # of the first replica, which the others must be like
+    cache_info: KvCacheInfo
 
     def __init__(
         self,
         driver: Driver,
-        switchboard: Switchboard,
+        token_server: TokenSocketServer,
         settings: Settings,
         vocabulary: Vocabulary | None,
         listener: Listener,
     ) -> None:
         """It blocks until Ray has registered the scheduler."""
-        self.driver, self.switchboard, self.settings = driver, switchboard, without_secrets(settings)
+        self.driver, self.token_server, self.settings = driver, token_server, without_secrets(settings)
         self.may_download = may_download(settings)
         self.hf_token = hub_token(settings) if self.may_download else ""  # for the devices alone
         self.vocabulary, self.listener = vocabulary, listener
@@ -82,7 +82,7 @@ class Fleet:
         self.is_closing = False
         self._has_started = False
         self._tasks: set[asyncio.Task[None]] = set()
-        self._reign = 0
+        self._scheduler_epoch = 0
         self._starts = Starts()
         self._share_bytes: dict[str, int] = {}  # of a node's memory for each replica, by its id
         self.scheduler = self._new_scheduler()
@@ -98,9 +98,9 @@ class Fleet:
             return ""
         return "the scheduler does not answer" if self._heartbeat.has_started else "the scheduler is being replaced"
 
-    async def start_lone(self, loadout: Callable[[], Loadout]) -> None:
+    async def start_lone(self, device_config: Callable[[], DeviceConfig]) -> None:
         """One replica on this machine, whose device has been chosen."""
-        self.lone_loadout, self.loadout = loadout, loadout()
+        self.lone_device_config, self.device_config = device_config, device_config()
         await self._start([Replica(self, 0)])
 
     async def start_many(self, weights: ModelWeights, nodes: Sequence[Resources]) -> None:
@@ -133,11 +133,11 @@ class Fleet:
         """Sent before this returns, so no scheduler's successor gets it both from here and as lost work."""
         return _placing(self._heartbeat, self.scheduler.submit.remote(request))
 
-    def resubmit(self, tickets: list[Ticket]) -> None:
-        self._supervise(_placing(self._heartbeat, self.scheduler.resubmit.remote(tickets)))
+    def resubmit(self, queued_requests: list[QueuedRequest]) -> None:
+        self._supervise(_placing(self._heartbeat, self.scheduler.resubmit.remote(queued_requests)))
 
     def release(self, releases: list[Release]) -> None:
-        """Sent before this returns, so it reaches the scheduler ahead of any later job."""
+        """Sent before this returns, so it reaches the scheduler ahead of any later request."""
         self._supervise(_placing(self._heartbeat, self.scheduler.release.remote(releases)))
 
     async def drain(self) -> None:
@@ -158,11 +158,11 @@ class Fleet:
                 statuses[slot_id] = replace(status, cached_tokens=min(status.cached_tokens, region.cached_tokens))
         return statuses
 
-    async def queued_jobs(self) -> int:
+    async def queued_requests(self) -> int:
         return await self._ask_scheduler("queued_jobs")
 
-    async def vitals(self, tenant: bytes | None) -> list["Vitals | None"]:
-        return await self._ask_devices("vitals", tenant)
+    async def stats(self, tenant: bytes | None) -> list["EngineStats | None"]:
+        return await self._ask_devices("stats", tenant)
 
     # What replicas ask and report.
 
@@ -195,32 +195,32 @@ class Fleet:
         settings = replace(settings, host_replicas=max(1, min(room, settings.replicas or room)), gpus=())
         settings = replace(settings, host_share_bytes=self._share_bytes.get(node.get("NodeID", ""), 0))
         settings = replace(settings, offline=settings.offline or not settings.ray_address)  # see `may_download`
-        if hasattr(self, "loadout"):
-            settings = replace(settings, least_context_tokens=self.loadout.capacity.context_tokens)
+        if hasattr(self, "device_config"):
+            settings = replace(settings, least_context_tokens=self.device_config.limits.context_tokens)
         if seat.kind == "CPU":
             return replace(settings, device="cpu")
         shares = tuple(filter(None, settings.tensor_split))
         return replace(settings, splits_layers=seat.size > 1, tensor_split=shares if seat.size > 1 else ())
 
-    def agreed(self, loadout: Loadout, node: dict[str, Any]) -> Loadout:
+    def agreed(self, device_config: DeviceConfig, node: dict[str, Any]) -> DeviceConfig:
         """With the context of the others, so that a reply ends alike on all."""
-        own_parts, parts = _parts(loadout.weights), _parts(self._weights)
+        own_parts, parts = _parts(device_config.weights), _parts(self._weights)
         if differing := [name for name in parts if own_parts[name] != parts[name]]:
             raise StartupError(f"its {differing[0]} is missing, or not the one that the front end has found")
-        self._share_bytes.setdefault(node.get("NodeID", ""), loadout.settings.host_share_bytes)
-        if not hasattr(self, "loadout"):
-            self.loadout = loadout
-        if (own := loadout.capacity.context_tokens) < (wanted := self.loadout.capacity.context_tokens):
+        self._share_bytes.setdefault(node.get("NodeID", ""), device_config.settings.host_share_bytes)
+        if not hasattr(self, "device_config"):
+            self.device_config = device_config
+        if (own := device_config.limits.context_tokens) < (wanted := self.device_config.limits.context_tokens):
             raise StartupError(f"it has room for a context of {own} tokens, and the others have {wanted}; set -c")
-        return loadout._replace(capacity=replace(loadout.capacity, context_tokens=wanted))
+        return device_config._replace(limits=replace(device_config.limits, context_tokens=wanted))
 
     def require_alike(self, replica: Replica) -> None:
         """Or a reply would depend on where it runs, and could not be resumed."""
-        if not hasattr(self, "facts"):
-            self.facts = replica.facts
-        if replica.facts.identity.weights != self.facts.identity.weights:
+        if not hasattr(self, "cache_info"):
+            self.cache_info = replica.cache_info
+        if replica.cache_info.identity.weights != self.cache_info.identity.weights:
             raise StartupError("its weights differ from those of the other replicas")
-        if replica.facts.identity != self.facts.identity:
+        if replica.cache_info.identity != self.cache_info.identity:
             raise StartupError("it computes other bits than the other replicas; they need one kind of GPU or CPU")
 
     def add_replica(self, replica: Replica) -> None:
@@ -231,9 +231,9 @@ class Fleet:
     def add_slot(self, slot_id: int, slot: Any) -> None:
         self._supervise(_placing(self._heartbeat, self.scheduler.add_slot.remote(slot_id, slot)))
 
-    def lose_slot(self, slot_id: int, begun_job_id: int | None, cause: str) -> None:
+    def lose_slot(self, slot_id: int, begun_request_id: int | None, cause: str) -> None:
         logger.warning("%s; starting another", cause)
-        lost = self.scheduler.lose_slot.remote(slot_id, begun_job_id)
+        lost = self.scheduler.lose_slot.remote(slot_id, begun_request_id)
         self._supervise(self._pass_on(self._heartbeat, lost, cause, keeps_pins=True))
 
     def lose_replica(self, replica: Replica, was_ready: bool) -> bool:
@@ -265,7 +265,7 @@ class Fleet:
         self._has_started = True
         self._supervise(self._count_outages())
 
-    async def _admit_first(self, seats: list[Seat]) -> Replica:
+    async def _admit_first(self, seats: list[ReplicaResources]) -> Replica:
         while True:
             self._seat = seats.pop(0)
             if self.settings.ray_address:
@@ -305,7 +305,7 @@ class Fleet:
 
     def _introduce(self, replica: Replica) -> None:
         rate = self.settings.move_rate_mb * 1e6
-        link = Link(self.facts.token_bytes / rate, self.facts.state_bytes / rate) if rate else None
+        link = Link(self.cache_info.token_bytes / rate, self.cache_info.state_bytes / rate) if rate else None
         self.scheduler.add_device.remote(replica.number, replica.device, link)
         replica.device.report_to.remote(self.scheduler, replica.number)
 
@@ -329,7 +329,9 @@ class Fleet:
         if settings.ray_address:
             here = ray.get_runtime_context().get_node_id()
             options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(here, soft=False)
-        return self.new_actor(SchedulerActor, self._reign, settings.slots, settings.slot_prompt_similarity, **options)
+        return self.new_actor(
+            SchedulerActor, self._scheduler_epoch, settings.slots, settings.slot_prompt_similarity, **options
+        )
 
     def _watch_scheduler(self) -> None:
         def run(heartbeat: Heartbeat) -> Awaitable[None]:
@@ -349,7 +351,7 @@ class Fleet:
                 raise StartupError(f"{failed_starts} new schedulers in a row failed to start: {cause}")
             logger.warning("%s; starting another", cause)
             self.kill(self.scheduler)
-            self._reign += 1
+            self._scheduler_epoch += 1
             self.scheduler = self._new_scheduler()
             self._watch_scheduler()
             self.scheduler.grow.remote(len(self.replicas))

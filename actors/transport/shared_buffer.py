@@ -1,4 +1,4 @@
-"""The memory through which images pass between a slot and the device."""
+"""The memory through which blobs pass between a slot and the device."""
 
 import itertools
 import mmap
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 BUFFER_BYTES = 32 << 20
-"""The device copies a bufferful between two steps, so this bounds how long it holds up the running jobs."""
+"""The device copies a bufferful between two steps, so this bounds how long it holds up the running requests."""
 
 
 class BufferAddress(NamedTuple):
@@ -23,9 +23,9 @@ class BufferAddress(NamedTuple):
         with self._open() as file:
             return _split(memoryview(mmap.mmap(file.fileno(), 0)), sizes)
 
-    def write(self, images: Sequence[bytes]) -> list[int]:
+    def write(self, blobs: Sequence[bytes]) -> list[int]:
         with self._open() as file:
-            return [file.write(image) for image in images]
+            return [file.write(blob) for blob in blobs]
 
     def _open(self) -> BinaryIO:
         if Path(self.path).stat().st_ino != self.inode:  # a process id can be used again
@@ -47,7 +47,7 @@ class SharedBuffer:
         self.view = memoryview(mmap.mmap(self._descriptor, 0))
         self.address = BufferAddress(path, os.fstat(self._descriptor).st_ino)
 
-    def images(self, sizes: Sequence[int]) -> list[memoryview]:
+    def blobs(self, sizes: Sequence[int]) -> list[memoryview]:
         return _split(self.view, sizes)
 
     def free_memory(self) -> None:

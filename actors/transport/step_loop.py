@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from warmslot.actors.transport.token_socket import DeviceEnd
 from warmslot.cache.messages import IndexChanges, Save
-from warmslot.engine.commands import Desk
+from warmslot.engine.commands import DeviceCommands
 from warmslot.kernels.errors import DeviceLostError
 from warmslot.slot.calls import Call, ReplacedError
 
 if TYPE_CHECKING:
     from warmslot.engine.device_slot import RegionStatus
     from warmslot.engine.engine import Engine
-    from warmslot.engine.stats import Vitals
+    from warmslot.engine.stats import EngineStats
 
 T = TypeVar("T")
 
 INDEX_INTERVAL_S = 5
-"""The scheduler hears of pages when a lease ends, and this often during long jobs."""
+"""The scheduler hears of pages when a lease ends, and this often during long requests."""
 
 
 class StepLoop:
@@ -31,7 +31,7 @@ class StepLoop:
     def __init__(self, engine: "Engine", channel: DeviceEnd) -> None:
         self._engine = engine
         self._channel = channel
-        self._desk = Desk(engine, channel.queue_news)
+        self._device = DeviceCommands(engine, channel.queue_news)
         self._commands: deque[Callable[[], object]] = deque()
         self._push_index: Callable[[IndexChanges], object] = lambda _: None
         self._index_due_at = 0.0
@@ -45,15 +45,15 @@ class StepLoop:
         advanced = False
         while True:
             receipts = self._channel.exchange(wait=not advanced)
-            for job_id, taken_tokens, held_tokens in receipts:
+            for request_id, taken_tokens, held_tokens in receipts:
                 if taken_tokens is None:
-                    self._engine.halt(job_id)
+                    self._engine.halt(request_id)
                 else:
-                    self._engine.acknowledge(job_id, taken_tokens, held_tokens)
+                    self._engine.acknowledge(request_id, taken_tokens, held_tokens)
             for _ in range(len(self._commands)):  # not those that arrive meanwhile, or transfers could keep out steps
                 self._commands.popleft()()
             advanced = self._step()
-            self._desk.report_failures()
+            self._device.report_failures()
             self._push_news()
 
     def add_slot(self, slot_id: int, push_save: Callable[[Save], object]) -> None:
@@ -79,17 +79,17 @@ class StepLoop:
         return self._ask(lambda: self._apply(call))
 
     def reap(self, slot_id: int, incarnation: int) -> Future[int | None]:
-        """Answers with the last job that the dead actor began."""
+        """Answers with the last request that the dead actor began."""
         return self._ask(lambda: self._reap(slot_id, incarnation))
 
     def regions(self) -> Future[list["RegionStatus"]]:
         return self._ask(self._engine.regions)
 
-    def vitals(self, tenant: bytes | None) -> Future["Vitals"]:
-        return self._ask(lambda: self._engine.vitals(tenant))
+    def stats(self, tenant: bytes | None) -> Future["EngineStats"]:
+        return self._ask(lambda: self._engine.stats(tenant))
 
     def drain(self) -> None:
-        """Halts every job, and returns when the slots have saved all that is worth it."""
+        """Halts every request, and returns when the slots have saved all that is worth it."""
         self._ask(self._start_draining).result().wait()
 
     def _post(self, command: Callable[[], object]) -> None:
@@ -115,14 +115,14 @@ class StepLoop:
             raise ReplacedError
         if call.method in ("end", "erase"):
             self._index_due_at = 0.0
-        return call.apply(self._desk)
+        return call.apply(self._device)
 
     def _reap(self, slot_id: int, incarnation: int) -> int | None:
         self._index_due_at = 0.0
         self._reaped.add((slot_id, incarnation))
         self._push_save.pop(slot_id, None)
         self._unpushed = [save for save in self._unpushed if save.slot_id != slot_id]
-        return self._desk.reap(slot_id, incarnation)
+        return self._device.reap(slot_id, incarnation)
 
     def _start_draining(self) -> threading.Event:
         self._engine.drain()
@@ -136,15 +136,15 @@ class StepLoop:
             else:
                 self._engine.check()
         except Exception as error:
-            self._desk.fail_all(error)
+            self._device.fail_all(error)
             return False
         return bool(outputs)
 
     def _push_news(self) -> None:
-        saves, self._unpushed = self._unpushed + self._desk.take_saves(), []
+        saves, self._unpushed = self._unpushed + self._device.take_saves(), []
         for save in saves:
             self._push_save.get(save.slot_id, self._unpushed.append)(save)
-        if self._drained and not self._desk.is_saving:
+        if self._drained and not self._device.is_saving:
             self._drained.set()
         if (now := time.monotonic()) >= self._index_due_at:
             self._index_due_at = now + INDEX_INTERVAL_S

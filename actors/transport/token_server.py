@@ -27,7 +27,7 @@ def _proof(secret: bytes, role: bytes, challenge: bytes) -> bytes:
     return hmac.digest(secret, role + challenge, "sha256")
 
 
-class Invitation(NamedTuple):
+class Credentials(NamedTuple):
     family: socket.AddressFamily
     address: Any
     secret: bytes
@@ -59,7 +59,7 @@ def _read_token(connection: socket.socket) -> bytes:
     return token
 
 
-class Switchboard:
+class TokenSocketServer:
     def __init__(self, listener: socket.socket) -> None:
         listener.setblocking(False)
         self._listener = listener
@@ -67,11 +67,11 @@ class Switchboard:
         self._handshakes: dict[asyncio.Task[None], None] = {}  # oldest first
         self._accepting = asyncio.create_task(self._accept())
 
-    def invite(self, protocol: asyncio.BaseProtocol) -> tuple[Invitation, Callable[[], object]]:
+    def invite(self, protocol: asyncio.BaseProtocol) -> tuple[Credentials, Callable[[], object]]:
         """With what withdraws the invitation."""
         self._expected[secret := secrets.token_bytes(TOKEN_BYTES)] = protocol
-        invitation = Invitation(self._listener.family, self._listener.getsockname(), secret)
-        return invitation, lambda: self._expected.pop(secret, None)
+        credentials = Credentials(self._listener.family, self._listener.getsockname(), secret)
+        return credentials, lambda: self._expected.pop(secret, None)
 
     async def close(self) -> None:
         tasks = [self._accepting, *self._handshakes]

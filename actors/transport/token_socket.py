@@ -1,6 +1,6 @@
 """The socket between a device and the front end, which carries msgpack frames.
 
-To the front end: an array of one step's outputs, or a map that fails a job or ends an errand.
+To the front end: an array of one step's outputs, or a map that fails a request or ends a slot action.
 To the device: [job id, tokens that its reader has taken, those of them that it holds back]. Nil taken halts the job.
 A nil asks the step loop for a sign of life, which is an empty array.
 """
@@ -15,13 +15,13 @@ from typing import cast
 
 import msgpack
 
-from warmslot.requests import Output
+from warmslot.requests import EngineOutput
 from warmslot.scheduler.messages import Done, Loss
 
 READ_BYTES = 65536
-GATHER_S, GATHER_PER_JOB_S, MAX_GATHER_S = 0.02, 0.003, 0.06
+GATHER_S, GATHER_PER_REQUEST_S, MAX_GATHER_S = 0.02, 0.003, 0.06
 """Frames of quick steps are sent together: waking the front end and its client costs a tenth of such a step,
-and more for each stream. A job's progress, first token and end are sent at once."""
+and more for each stream. A request's progress, first token and end are sent at once."""
 
 GATHERED_TOKENS = 32
 
@@ -42,14 +42,14 @@ class DeviceEnd:
         self._poll.register(self._bell, select.POLLIN)
         self._poll.register(connection, select.POLLIN)
         self._awaits_room = False
-        self._send_at, self._jobs = 0.0, 0
-        self._unsent_tokens = 0  # no job has more in the backlog
-        self.gathered_tokens = GATHERED_TOKENS  # the most, so that a job gets its receipts before its lead is spent
+        self._send_at, self._requests = 0.0, 0
+        self._unsent_tokens = 0  # no request has more in the backlog
+        self.gathered_tokens = GATHERED_TOKENS  # the most, so that a request gets its receipts before its lead is spent
 
-    def queue_outputs(self, outputs: list[Output]) -> None:
+    def queue_outputs(self, outputs: list[EngineOutput]) -> None:
         self._backlog += self._packer.pack(outputs)
-        self._jobs = len({output.job_id for output in outputs})
-        self._unsent_tokens += 1 + len(outputs) - self._jobs
+        self._requests = len({output.request_id for output in outputs})
+        self._unsent_tokens += 1 + len(outputs) - self._requests
         if self._unsent_tokens >= self.gathered_tokens or any(each.finish or not each.predicted_ms for each in outputs):
             self._send_at = 0.0
 
@@ -65,7 +65,7 @@ class DeviceEnd:
     def exchange(self, *, wait: bool) -> list[Receipt]:
         """Sends what fits and answers with what has arrived. Raises ConnectionError once the front end has gone."""
         if self._backlog and (wait or self._awaits_room or time.monotonic() >= self._send_at):
-            gather_s = min(GATHER_S + GATHER_PER_JOB_S * self._jobs, MAX_GATHER_S)
+            gather_s = min(GATHER_S + GATHER_PER_REQUEST_S * self._requests, MAX_GATHER_S)
             self._send_at, self._unsent_tokens = time.monotonic() + gather_s, 0
             self._flush()
         receipts: list[Receipt] = []
@@ -97,7 +97,7 @@ class DeviceEnd:
 class FrontEnd(asyncio.BufferedProtocol):
     """Calls back straight from the event loop's read. With a plain Protocol, every read would allocate 256 KiB."""
 
-    def __init__(self, deliver: Callable[[Output | Loss | Done], None]) -> None:
+    def __init__(self, deliver: Callable[[EngineOutput | Loss | Done], None]) -> None:
         self._deliver = deliver
         self._buffer = memoryview(bytearray(READ_BYTES))
         self._unpacker = msgpack.Unpacker(use_list=False)
@@ -112,11 +112,11 @@ class FrontEnd(asyncio.BufferedProtocol):
             self._send([None])
         self._has_heard = False
 
-    def acknowledge(self, job_id: int, taken_tokens: int, held_tokens: int) -> None:
-        self._send([(job_id, taken_tokens, held_tokens)])
+    def acknowledge(self, request_id: int, taken_tokens: int, held_tokens: int) -> None:
+        self._send([(request_id, taken_tokens, held_tokens)])
 
-    def halt(self, job_ids: list[int]) -> None:
-        self._send([(job_id, None, 0) for job_id in job_ids])
+    def halt(self, request_ids: list[int]) -> None:
+        self._send([(request_id, None, 0) for request_id in request_ids])
 
     def close(self) -> None:
         if self._transport:
@@ -136,7 +136,7 @@ class FrontEnd(asyncio.BufferedProtocol):
                 self._deliver(Loss(**frame) if "cause" in frame else Done(**frame))
             else:
                 for fields in frame:
-                    self._deliver(Output._make(fields))
+                    self._deliver(EngineOutput._make(fields))
 
     def _send(self, receipts: list[Receipt | None]) -> None:
         if self._transport and not self._transport.is_closing():

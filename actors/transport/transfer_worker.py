@@ -18,7 +18,7 @@ from warmslot.slot.calls import Call, Procedure, ReplacedError
 logger = logging.getLogger("warmslot.slot")
 
 PAUSE_S = 0.05
-DONOR_TIMEOUT_S = 10
+REPLICA_TIMEOUT_S = 10
 
 
 class DeviceLink:
@@ -35,8 +35,8 @@ class DeviceLink:
             ray.get(self._last_command)
 
 
-class ThreadLane:
-    """A `Lane`. Its thread and its buffer are made when first needed."""
+class TransferThread:
+    """A `Worker`. Its thread and its buffer are made when first needed."""
 
     def __init__(self, name: str, link: DeviceLink, store: DiskStore | None, least_bytes: int) -> None:
         self.store = store
@@ -76,15 +76,17 @@ class ThreadLane:
         self._link.flush()
         device = self._link.device
         try:
-            if call.donor is not None:
-                return ray.get(call.donor.lend.remote(call._replace(donor=None)), timeout=DONOR_TIMEOUT_S)
+            if call.source_replica is not None:
+                return ray.get(
+                    call.source_replica.lend.remote(call._replace(source_replica=None)), timeout=REPLICA_TIMEOUT_S
+                )
             call = call._replace(sender=self._link.sender)
             if call.method in ("export", "export_checkpoint"):
-                return self._shared.images(ray.get(device.export.remote(call, self._shared.address)))
+                return self._shared.blobs(ray.get(device.export.remote(call, self._shared.address)))
             if call.method in ("load", "load_checkpoint"):
-                *arguments, images = call.arguments
+                *arguments, blobs = call.arguments
                 bare = call._replace(arguments=tuple(arguments))
-                return ray.get(device.fill.remote(bare, self._shared.address, list(map(len, images))))
+                return ray.get(device.fill.remote(bare, self._shared.address, list(map(len, blobs))))
             return ray.get(device.ask.remote(call))
         except RayTaskError as error:
             raise error.cause from None

@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
-from warmslot.api.app_state import Service
+from warmslot.api.app_state import AppState
 from warmslot.api.dialects.chat_body import ChatBody, to_chat
-from warmslot.api.dialects.openai import OpenAIReply
+from warmslot.api.dialects.openai import OpenAIWriter
 from warmslot.api.dialects.translation import free_form_input
-from warmslot.api.http.context import Exchange
-from warmslot.api.pipeline.chats import Chat, ChatAnswer, ChatChoice, answer, count_prompt
+from warmslot.api.http.context import RequestContext
+from warmslot.api.pipeline.chats import Chat, ChatChoice, ChatWriter, answer, count_prompt
 from warmslot.api.pipeline.events import Choice, Event
 from warmslot.chat.parts import Delta
-from warmslot.requests import Job
+from warmslot.requests import EngineRequest
 
 _TEXT_FIELDS = {"reasoning": "reasoning_content", "content": "content"}
 
 
-class ChatReply(ChatAnswer, OpenAIReply):
+class ChatCompletionsWriter(ChatWriter, OpenAIWriter):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
@@ -28,8 +28,8 @@ class ChatReply(ChatAnswer, OpenAIReply):
         self._calls: dict[int, _Calls] = {}
         self._has_opened = False
 
-    def new_choice(self, index: int, job: Job) -> ChatChoice:
-        choice = ChatChoice(index, job, self, echoes=self._echoes)
+    def new_choice(self, index: int, request: EngineRequest) -> ChatChoice:
+        choice = ChatChoice(index, request, self, echoes=self._echoes)
         self._calls[index] = _Calls(choice.reply_id, self._free_form_names)
         return choice
 
@@ -116,22 +116,20 @@ class _Calls:
         return {"index": self._index, "id": f"call_{self._reply_id}{self._index}", "type": kind, kind: fields}
 
 
-async def chat_completions(service: Service, exchange: Exchange) -> None:
+async def chat_completions(app: AppState, ctx: RequestContext) -> None:
     await answer(
-        exchange, ChatBody, lambda body: ChatReply(to_chat(service, exchange.tenant(body.cache_salt), body), body)
+        ctx, ChatBody, lambda body: ChatCompletionsWriter(to_chat(app, ctx.tenant(body.cache_salt), body), body)
     )
 
 
-async def apply_template(service: Service, exchange: Exchange) -> None:
+async def apply_template(app: AppState, ctx: RequestContext) -> None:
     def render(body: ChatBody) -> str:
-        chat = to_chat(service, exchange.tenant(body.cache_salt), body)
-        return chat.album.shown(chat.rendered.prompt)
+        chat = to_chat(app, ctx.tenant(body.cache_salt), body)
+        return chat.image_inputs.shown(chat.rendered.prompt)
 
-    await exchange.send_json({"prompt": await exchange.parse(ChatBody, render, may_block=True)})
+    await ctx.send_json({"prompt": await ctx.parse(ChatBody, render, may_block=True)})
 
 
-async def input_tokens(service: Service, exchange: Exchange) -> None:
-    tokens = await count_prompt(
-        exchange, ChatBody, lambda body: to_chat(service, exchange.tenant(body.cache_salt), body)
-    )
-    await exchange.send_json({"object": "response.input_tokens", "input_tokens": tokens})
+async def input_tokens(app: AppState, ctx: RequestContext) -> None:
+    tokens = await count_prompt(ctx, ChatBody, lambda body: to_chat(app, ctx.tenant(body.cache_salt), body))
+    await ctx.send_json({"object": "response.input_tokens", "input_tokens": tokens})

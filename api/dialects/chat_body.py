@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from warmslot.api.app_state import Service
+from warmslot.api.app_state import AppState
 from warmslot.api.dialects.translation import (
     MAX_MESSAGES,
     Moderation,
@@ -21,7 +21,7 @@ from warmslot.api.dialects.translation import (
 )
 from warmslot.api.pipeline.chats import Chat, Thinking
 from warmslot.api.pipeline.fields import GenerationFields, TopCount
-from warmslot.api.pipeline.images import Album
+from warmslot.api.pipeline.images import ImageInputs
 from warmslot.api.pipeline.sampling import CountOrAll, invalid_field
 from warmslot.chat.turns import Call, Conversation, Tool, ToolChoice, Turn, decode_arguments
 from warmslot.errors import InvalidRequestError
@@ -140,10 +140,10 @@ class ChatBody(GenerationFields, kw_only=True):
         return {tool.name for tool in self.tools or () if tool.custom}
 
 
-def to_chat(service: Service, tenant: bytes, body: ChatBody) -> Chat:
+def to_chat(app: AppState, tenant: bytes, body: ChatBody) -> Chat:
     body.refuse_unsupported()
-    album = Album(service.images, service.model, tenant)
-    notes = album.notes
+    image_inputs = ImageInputs(app.images, app.model, tenant)
+    notes = image_inputs.notes
     if body.web_search_options is not None:
         notes.add("tools_skipped", "web_search")
     if body.moderation:
@@ -156,7 +156,7 @@ def to_chat(service: Service, tenant: bytes, body: ChatBody) -> Chat:
         choice = _NamedChoice(function=asked) if isinstance(asked, dict) else asked
     tools = distinct(filter(None, (_tool(tool, f"{field}[{index}]", notes) for index, tool in enumerate(given))))
     turns = [
-        _turn(message, index, album, tools, has_results or message is not body.messages[-1])
+        _turn(message, index, image_inputs, tools, has_results or message is not body.messages[-1])
         for index, message in enumerate(body.messages)
     ]
     tool_choice, chosen_tools = _tool_choice(choice)
@@ -168,11 +168,11 @@ def to_chat(service: Service, tenant: bytes, body: ChatBody) -> Chat:
         parallel_calls=body.parallel_tool_calls is not False and not body.uses_functions,
         variables=body.chat_template_kwargs or {},
         opens_reply=body.add_generation_prompt is not False,
-        continues=_continues(body, turns, service.settings.prefill_assistant),
+        continues=_continues(body, turns, app.settings.prefill_assistant),
     )
     budget = body.thinking_budget_tokens if body.reasoning_budget_tokens is None else body.reasoning_budget_tokens
     thinking = Thinking((budget or 0) > 0 or None, body.reasoning_effort, budget, body.reasoning_format)
-    return Chat(service, tenant, conversation, thinking, album)
+    return Chat(app, tenant, conversation, thinking, image_inputs)
 
 
 def _continues(body: ChatBody, turns: list[Turn], by_default: bool) -> Literal["content", "reasoning"] | None:
@@ -197,7 +197,7 @@ def _with_function_results(turns: list[Turn]) -> list[Turn]:
     return changed
 
 
-def _turn(message: _Message, number: int, album: Album, tools: list[Tool], is_settled: bool) -> Turn:
+def _turn(message: _Message, number: int, image_inputs: ImageInputs, tools: list[Tool], is_settled: bool) -> Turn:
     field = f"messages[{number}]"
     if message.content is None and message.role not in ("assistant", "tool", "function"):
         raise InvalidRequestError(f"invalid {field}: it has no content")
@@ -209,13 +209,13 @@ def _turn(message: _Message, number: int, album: Album, tools: list[Tool], is_se
             thoughts.append(part.thinking or part.text)
         elif part.type in ("image_url", "input_image"):
             url = None if message.role == "assistant" else part.image_url
-            texts.append(album.image(url, part.type, f"{field}.content[{index}]", is_settled=is_settled))
+            texts.append(image_inputs.image(url, part.type, f"{field}.content[{index}]", is_settled=is_settled))
         elif part.type == "tool_reference" and (found := [tool for tool in tools if tool.name == part.name]):
             texts.append(described(found))
         elif part.file and (text := file_text(part.file.get("filename"), part.file.get("file_data"))) is not None:
             texts.append(text)
         elif part.type not in ("text", "refusal", "input_text", "output_text"):
-            texts.append(album.attachment(part.type, f"{field}.content[{index}]", is_settled=is_settled))
+            texts.append(image_inputs.attachment(part.type, f"{field}.content[{index}]", is_settled=is_settled))
         elif (text := part.refusal if part.text is None else part.text) is None:
             raise InvalidRequestError(f"invalid {field}.content[{index}]: it has no text")
         else:
@@ -225,7 +225,7 @@ def _turn(message: _Message, number: int, album: Album, tools: list[Tool], is_se
         calls = [_ToolCall(f"call_{number}", _Called(older.name, older.arguments))]
     return Turn(
         message.role,
-        album.joined(texts),
+        image_inputs.joined(texts),
         next((thought for thought in thoughts if thought and isinstance(thought, str)), ""),
         tuple(_call(call, f"{field}.tool_calls[{index}]") for index, call in enumerate(calls)),
         message.tool_call_id or "",

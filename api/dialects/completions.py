@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from warmslot.api.app_state import Service
-from warmslot.api.dialects.openai import OpenAIReply
-from warmslot.api.http.context import Exchange
+from warmslot.api.app_state import AppState
+from warmslot.api.dialects.openai import OpenAIWriter
+from warmslot.api.http.context import RequestContext
 from warmslot.api.pipeline.events import Event
 from warmslot.api.pipeline.fields import GenerationFields, TopCount
 from warmslot.api.pipeline.generation import generate
@@ -32,14 +32,14 @@ class CompletionsBody(GenerationFields, kw_only=True):
         }
 
 
-class CompletionsReply(OpenAIReply):
+class CompletionsWriter(OpenAIWriter):
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, service: Service, body: CompletionsBody) -> None:
+    def __init__(self, app: AppState, body: CompletionsBody) -> None:
         body.refuse_unsupported()
-        grammar = service.constraints.grammar(body)
-        prompts = [_prompt(service, prompt, bool(body.echo), grammar) for prompt in split_prompts(body.prompt)]
-        super().__init__(service, body, prompts)
+        grammar = app.constraints.grammar(body)
+        prompts = [_prompt(app, prompt, bool(body.echo), grammar) for prompt in split_prompts(body.prompt)]
+        super().__init__(app, body, prompts)
         self._unfinished = len(prompts) * self.request.choices_per_prompt
 
     def chunks(self, event: Event) -> bytes:
@@ -70,14 +70,12 @@ def _by_text(entries: list[dict[str, Any]]) -> dict[str, float]:
     return logprobs
 
 
-def _prompt(service: Service, prompt: Mixed, echo: bool, grammar: Grammar | None) -> Prompt:
-    tokens = service.encoder.prompt(prompt)
+def _prompt(app: AppState, prompt: Mixed, echo: bool, grammar: Grammar | None) -> Prompt:
+    tokens = app.encoder.prompt(prompt)
     if not echo:
         return Prompt(tokens, grammar=grammar)
-    return Prompt(
-        tokens, prompt if isinstance(prompt, str) else service.model.tokenizer.decode(tokens), grammar=grammar
-    )
+    return Prompt(tokens, prompt if isinstance(prompt, str) else app.model.tokenizer.decode(tokens), grammar=grammar)
 
 
-async def completions(service: Service, exchange: Exchange) -> None:
-    await generate(await exchange.parse(CompletionsBody, lambda body: CompletionsReply(service, body)), exchange)
+async def completions(app: AppState, ctx: RequestContext) -> None:
+    await generate(await ctx.parse(CompletionsBody, lambda body: CompletionsWriter(app, body)), ctx)

@@ -4,14 +4,14 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from warmslot.api.app_state import Service
-from warmslot.api.http.context import Exchange, sse
+from warmslot.api.app_state import AppState
+from warmslot.api.http.context import RequestContext, sse
 from warmslot.api.pipeline.events import Choice, Event
 from warmslot.api.pipeline.fields import GenerationFields, TopCount
 from warmslot.api.pipeline.generation import generate
 from warmslot.api.pipeline.prompts import Prompts, split_prompts
 from warmslot.api.pipeline.request import Prompt, sampling_params
-from warmslot.api.pipeline.response_writer import Reply
+from warmslot.api.pipeline.response_writer import ResponseWriter
 
 _STOP_TYPES = {"eos": "eos", "word": "word"}
 
@@ -25,13 +25,13 @@ class NativeBody(GenerationFields, kw_only=True):
         return super().top_logprobs_wanted() or int(self.logprobs or 0) or None
 
 
-class NativeReply(Reply):
-    def __init__(self, service: Service, body: NativeBody) -> None:
+class NativeWriter(ResponseWriter):
+    def __init__(self, app: AppState, body: NativeBody) -> None:
         body.refuse_unsupported()
-        grammar = service.constraints.grammar(body)
-        prompts = [Prompt(service.encoder.prompt(prompt), grammar=grammar) for prompt in split_prompts(body.prompt)]
-        super().__init__(service, body, prompts)
-        self._prompt_texts = [service.model.tokenizer.decode(prompt.tokens) for prompt in prompts]
+        grammar = app.constraints.grammar(body)
+        prompts = [Prompt(app.encoder.prompt(prompt), grammar=grammar) for prompt in split_prompts(body.prompt)]
+        super().__init__(app, body, prompts)
+        self._prompt_texts = [app.model.tokenizer.decode(prompt.tokens) for prompt in prompts]
         self._response_fields = body.response_fields
         self._with_new_line: set[int] = set()
 
@@ -59,7 +59,7 @@ class NativeReply(Reply):
             "stop": False,
             "id_slot": choice.latest.slot_id,
             "tokens_predicted": choice.decoded_tokens,
-            "tokens_evaluated": len(choice.job.prompt),
+            "tokens_evaluated": len(choice.request.prompt),
         }
         if event.tokens and self.request.top_logprobs is not None:
             chunk["completion_probabilities"] = self.probabilities(event.tokens)
@@ -71,9 +71,9 @@ class NativeReply(Reply):
         choice, request = event.choice, self.request
         final = self._partial(event) | {
             "stop": True,
-            "model": self.service.names[0],
+            "model": self.app.names[0],
             "prompt": self._prompt_texts[choice.index // request.choices_per_prompt],
-            "generation_settings": sampling_params(choice.job.sampling, request.max_tokens)
+            "generation_settings": sampling_params(choice.request.sampling, request.max_tokens)
             | {
                 "stop": request.stop_strings,
                 "stream": request.stream,
@@ -96,8 +96,8 @@ class NativeReply(Reply):
         return _selected(final, self._response_fields) if self._response_fields else final
 
     def _held_tokens(self, choice: Choice) -> int:
-        tokens, shift = len(choice.job.prompt) + max(choice.decoded_tokens - 1, 0), choice.job.context_shift
-        return shift.held_tokens(tokens, self.service.capacity.context_tokens) if shift else tokens
+        tokens, shift = len(choice.request.prompt) + max(choice.decoded_tokens - 1, 0), choice.request.context_shift
+        return shift.held_tokens(tokens, self.app.limits.context_tokens) if shift else tokens
 
 
 def _selected(answer: dict[str, Any], paths: list[str]) -> dict[str, Any]:
@@ -112,5 +112,5 @@ def _selected(answer: dict[str, Any], paths: list[str]) -> dict[str, Any]:
     return selected
 
 
-async def completion(service: Service, exchange: Exchange) -> None:
-    await generate(await exchange.parse(NativeBody, lambda body: NativeReply(service, body)), exchange)
+async def completion(app: AppState, ctx: RequestContext) -> None:
+    await generate(await ctx.parse(NativeBody, lambda body: NativeWriter(app, body)), ctx)

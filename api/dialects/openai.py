@@ -4,32 +4,32 @@ import time
 from abc import abstractmethod
 from typing import Any
 
-from warmslot.api.app_state import Service
+from warmslot.api.app_state import AppState
 from warmslot.api.http.context import sse
 from warmslot.api.pipeline.events import Choice, Event
 from warmslot.api.pipeline.fields import GenerationFields
 from warmslot.api.pipeline.request import Prompt
-from warmslot.api.pipeline.response_writer import Reply
+from warmslot.api.pipeline.response_writer import ResponseWriter
 
 _FINISH_REASONS = {None: None, "eos": "stop", "word": "stop"}
 
 
-class OpenAIReply(Reply):
+class OpenAIWriter(ResponseWriter):
     """A choice streams as chunks that add to it, and then an empty one with its `finish_reason`."""
 
     whole_object: str
     chunk_object: str
 
-    def __init__(self, service: Service, body: GenerationFields, prompts: list[Prompt]) -> None:
-        super().__init__(service, body, prompts)
+    def __init__(self, app: AppState, body: GenerationFields, prompts: list[Prompt]) -> None:
+        super().__init__(app, body, prompts)
         self.includes_usage = bool(body.stream_options and body.stream_options.include_usage)
         self.shows_every_token = self.request.returns_tokens or self.request.top_logprobs is not None
         self._envelope = {
             "id": f"chatcmpl-{self.id}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
-            "model": service.names[0],
-            "system_fingerprint": service.build,
+            "model": app.names[0],
+            "system_fingerprint": app.build,
         }
 
     @abstractmethod

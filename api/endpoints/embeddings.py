@@ -10,15 +10,15 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from warmslot.api.http.context import Exchange, encode_json
+from warmslot.api.http.context import RequestContext, encode_json
 from warmslot.api.http.errors import ApiError, ContextOverflowError
 from warmslot.api.http.tenants import Salt
 from warmslot.api.pipeline.prompts import Prompts, split_prompts
 from warmslot.errors import InvalidRequestError
-from warmslot.requests import Job, Pooling, Sampling
+from warmslot.requests import EngineRequest, Pooling, SamplingParams
 
 if TYPE_CHECKING:
-    from warmslot.api.app_state import Service
+    from warmslot.api.app_state import AppState
 
 MAX_INPUTS = 2048
 MAX_INPUT_TOKENS = 2**21  # of all inputs together
@@ -49,43 +49,43 @@ class _Request:
         return sum(map(len, self.inputs))
 
 
-async def openai_embeddings(service: "Service", exchange: Exchange) -> None:
-    if (pooling := _pooling(service)) == "none":
+async def openai_embeddings(app: "AppState", ctx: RequestContext) -> None:
+    if (pooling := _pooling(app)) == "none":
         raise InvalidRequestError("this route needs one vector for each input, but --pooling is none: use /embedding")
-    request = await exchange.parse(_Body, lambda body: _request(service, body, pooling))
-    vectors = await _embed(service, exchange, request, _base64 if request.body.encoding_format == "base64" else _floats)
-    await exchange.send_json(
+    request = await ctx.parse(_Body, lambda body: _request(app, body, pooling))
+    vectors = await _embed(app, ctx, request, _base64 if request.body.encoding_format == "base64" else _floats)
+    await ctx.send_json(
         {
             "object": "list",
-            "model": request.body.model or service.names[0],
+            "model": request.body.model or app.names[0],
             "data": [{"object": "embedding", "index": i, "embedding": rows[0]} for i, rows in enumerate(vectors)],
             "usage": {"prompt_tokens": request.tokens, "total_tokens": request.tokens},
         }
     )
 
 
-async def native_embeddings(service: "Service", exchange: Exchange) -> None:
-    pooling = _pooling(service)
-    request = await exchange.parse(_Body, lambda body: _request(service, body, pooling))
-    vectors = await _embed(service, exchange, request, _floats)
-    await exchange.send_json([{"index": index, "embedding": rows} for index, rows in enumerate(vectors)])
+async def native_embeddings(app: "AppState", ctx: RequestContext) -> None:
+    pooling = _pooling(app)
+    request = await ctx.parse(_Body, lambda body: _request(app, body, pooling))
+    vectors = await _embed(app, ctx, request, _floats)
+    await ctx.send_json([{"index": index, "embedding": rows} for index, rows in enumerate(vectors)])
 
 
-def _pooling(service: "Service") -> Pooling:
-    if pooling := service.model.pooling_under(service.settings):
+def _pooling(app: "AppState") -> Pooling:
+    if pooling := app.model.pooling_under(app.settings):
         return pooling
     raise ApiError(
         501,
-        f"{service.names[0]} was not made for embeddings: serve an embedding model, "
+        f"{app.names[0]} was not made for embeddings: serve an embedding model, "
         "or start the server with --embeddings or --pooling to get this model's anyway",
     )
 
 
-def _request(service: "Service", body: _Body, pooling: Pooling) -> _Request:
+def _request(app: "AppState", body: _Body, pooling: Pooling) -> _Request:
     field, given = ("content", body.content) if body.input is None else ("input", body.input)
     if given is None:
         raise InvalidRequestError("the body needs input or content")
-    width = service.model.weights.config.hidden_size
+    width = app.model.weights.config.hidden_size
     if (dimensions := body.dimensions or width) > width:
         raise InvalidRequestError(f"invalid dimensions: the model's embeddings have only {width}")
     inputs, tokens = [], 0
@@ -93,7 +93,7 @@ def _request(service: "Service", body: _Body, pooling: Pooling) -> _Request:
         if not part:
             raise InvalidRequestError(f"invalid {field}: item {index} is empty")
         try:
-            inputs.append(service.encoder.prompt(part, field))
+            inputs.append(app.encoder.prompt(part, field))
         except ContextOverflowError as error:
             error.args = (f"{field} {index}: {error}",)
             raise
@@ -101,30 +101,32 @@ def _request(service: "Service", body: _Body, pooling: Pooling) -> _Request:
             raise InvalidRequestError(f"invalid {field}: it has over {MAX_INPUT_TOKENS} tokens in all")
     if (numbers := dimensions * (tokens if pooling == "none" else len(inputs))) > MAX_NUMBERS:
         raise InvalidRequestError(f"the answer would hold {numbers} numbers; the limit is {MAX_NUMBERS}")
-    norm = service.settings.embedding_norm if body.embd_normalize is None else body.embd_normalize
+    norm = app.settings.embedding_norm if body.embd_normalize is None else body.embd_normalize
     return _Request(body, inputs, pooling, -1 if pooling == "none" else norm)
 
 
 async def _embed(
-    service: "Service", exchange: Exchange, request: _Request, encode: Callable[[NDArray[np.float32]], object]
+    app: "AppState", ctx: RequestContext, request: _Request, encode: Callable[[NDArray[np.float32]], object]
 ) -> list[list[msgspec.Raw]]:
     """Each input's vectors. They are encoded as they come: all at once, that would pause other streams."""
-    tenant, width = exchange.tenant(request.body.cache_salt), service.model.weights.config.hidden_size
-    new_id, pooling = service.runtime.new_job_id, request.pooling
-    jobs = [
-        Job(new_id(), tokens, Sampling(seed=0), max_tokens=0, cache_prompt=False, tenant=tenant, pooling=pooling)
+    tenant, width = ctx.tenant(request.body.cache_salt), app.model.weights.config.hidden_size
+    new_id, pooling = app.runtime.new_request_id, request.pooling
+    requests = [
+        EngineRequest(
+            new_id(), tokens, SamplingParams(seed=0), max_tokens=0, cache_prompt=False, tenant=tenant, pooling=pooling
+        )
         for tokens in request.inputs
     ]
-    vectors: dict[int, list[msgspec.Raw]] = {job.id: [] for job in jobs}
-    for start in range(0, len(jobs), _QUEUED_INPUTS):
-        async with service.runtime.generate(jobs[start : start + _QUEUED_INPUTS]) as stream:
+    vectors: dict[int, list[msgspec.Raw]] = {engine_request.id: [] for engine_request in requests}
+    for start in range(0, len(requests), _QUEUED_INPUTS):
+        async with app.runtime.generate(requests[start : start + _QUEUED_INPUTS]) as stream:
             async for output in stream:
                 if output.finish:
-                    service.metrics.of(service.runtime.replica_of(output.slot_id)).count(None, output)
+                    app.metrics.of(app.runtime.replica_of(output.slot_id)).count(None, output)
                 for row in np.frombuffer(output.embedding, "<f4").reshape(-1, width):
                     vector = _normalised(row[: request.body.dimensions], request.norm)
-                    vectors[output.job_id].append(msgspec.Raw(encode_json(encode(vector))))
-    exchange.summary = f"{request.tokens} tokens embedded"
+                    vectors[output.request_id].append(msgspec.Raw(encode_json(encode(vector))))
+    ctx.summary = f"{request.tokens} tokens embedded"
     return list(vectors.values())
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from warmslot.actors.supervision.runtime import ask_disk
-from warmslot.api.app_state import Service
-from warmslot.api.http.context import Exchange
+from warmslot.api.app_state import AppState
+from warmslot.api.http.context import RequestContext
 from warmslot.api.http.errors import ApiError
 from warmslot.api.http.tenants import Salt
 from warmslot.api.pipeline.request import sampling_params
@@ -23,37 +23,37 @@ class _ActionBody(msgspec.Struct):
     cache_salt: Salt | None = None
 
 
-async def slots(service: Service, exchange: Exchange) -> None:
-    if not service.settings.slots_endpoint:
+async def slots(app: AppState, ctx: RequestContext) -> None:
+    if not app.settings.slots_endpoint:
         raise ApiError(501, "/slots is turned off by --no-slots")
-    statuses = await service.runtime.slots()
-    wants_idle_slot = exchange.request.query.get("fail_on_no_slot", "") not in ("", "0", "false")
+    statuses = await app.runtime.slots()
+    wants_idle_slot = ctx.request.query.get("fail_on_no_slot", "") not in ("", "0", "false")
     if wants_idle_slot and all(status.is_processing or not status.is_ready for status in statuses):
         raise ApiError(503, "no slot available")
-    tenant = exchange.tenant()
-    await exchange.send_json([_slot(service, status, is_own=status.tenant == tenant) for status in statuses])
+    tenant = ctx.tenant()
+    await ctx.send_json([_slot(app, status, is_own=status.tenant == tenant) for status in statuses])
 
 
-async def slot_action(service: Service, exchange: Exchange) -> None:
-    if not service.settings.slot_save_path:
+async def slot_action(app: AppState, ctx: RequestContext) -> None:
+    if not app.settings.slot_save_path:
         raise ApiError(501, "slot actions are off: start the server with --slot-save-path")
-    request = exchange.request
-    slot_id = _slot_id(request.match_info["id"], service.runtime.slot_count)
+    request = ctx.request
+    slot_id = _slot_id(request.match_info["id"], app.runtime.slot_count)
     if (action := request.query.get("action")) not in ("save", "restore", "erase"):
         raise InvalidRequestError("Invalid action: expected ?action=save, restore or erase")
-    body = await exchange.parse(_ActionBody, lambda body: body, absent=b"{}")
-    tenant = exchange.tenant(body.cache_salt)
+    body = await ctx.parse(_ActionBody, lambda body: body, absent=b"{}")
+    tenant = ctx.tenant(body.cache_salt)
     if action == "erase":
-        answer = {"n_erased": await service.runtime.erase_slot(slot_id, tenant)}
+        answer = {"n_erased": await app.runtime.erase_slot(slot_id, tenant)}
     else:
-        answer = await _transfer(service, action, slot_id, tenant, body.filename or "")
-    await exchange.send_json({"id_slot": slot_id} | answer)
+        answer = await _transfer(app, action, slot_id, tenant, body.filename or "")
+    await ctx.send_json({"id_slot": slot_id} | answer)
 
 
-async def _transfer(service: Service, action: str, slot_id: int, tenant: bytes, filename: str) -> dict[str, Any]:
-    folder, timeout_s = service.settings.slot_save_path, service.settings.device_timeout_s
+async def _transfer(app: AppState, action: str, slot_id: int, tenant: bytes, filename: str) -> dict[str, Any]:
+    folder, timeout_s = app.settings.slot_save_path, app.settings.device_timeout_s
     path = await ask_disk(lambda: slot_file_path(folder, tenant, filename), timeout_s)
-    transfer = service.runtime.save_slot if action == "save" else service.runtime.restore_slot
+    transfer = app.runtime.save_slot if action == "save" else app.runtime.restore_slot
     started_at = time.perf_counter()
     moved = await transfer(slot_id, tenant, path)
     timings = {f"{action}_ms": round((time.perf_counter() - started_at) * 1000, 3)}
@@ -67,16 +67,16 @@ def _slot_id(text: str, slot_count: int) -> int:
     return int(text)
 
 
-def _slot(service: Service, status: SlotStatus, *, is_own: bool) -> dict[str, Any]:
+def _slot(app: AppState, status: SlotStatus, *, is_own: bool) -> dict[str, Any]:
     slot = {
         "id": status.id,
-        "n_ctx": service.capacity.context_tokens,
-        "speculative": service.capacity.draft_tokens > 0,
+        "n_ctx": app.limits.context_tokens,
+        "speculative": app.limits.draft_tokens > 0,
         "is_processing": status.is_processing,
         "n_prompt_tokens": status.cached_tokens if is_own else 0,
     }
-    if not service.settings.is_lone:
-        slot |= {"replica": service.runtime.replica_of(status.id), "is_ready": status.is_ready}
+    if not app.settings.is_lone:
+        slot |= {"replica": app.runtime.replica_of(status.id), "is_ready": status.is_ready}
     if status.sampling is None or not is_own:
         return slot
     next_token = {
@@ -86,4 +86,4 @@ def _slot(service: Service, status: SlotStatus, *, is_own: bool) -> dict[str, An
     }
     params = sampling_params(status.sampling, status.max_tokens)
     del params["logit_bias"], params["dry_sequence_breakers"]  # may quote another user of the same key
-    return slot | {"id_task": status.job_id, "params": params, "next_token": [next_token]}
+    return slot | {"id_task": status.request_id, "params": params, "next_token": [next_token]}

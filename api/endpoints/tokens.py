@@ -4,9 +4,9 @@ import codecs
 
 import msgspec
 
-from warmslot.api.app_state import Service
+from warmslot.api.app_state import AppState
 from warmslot.api.http.bodies import SLICE_ITEMS
-from warmslot.api.http.context import Exchange
+from warmslot.api.http.context import RequestContext
 from warmslot.api.pipeline.prompts import Mixed
 from warmslot.errors import InvalidRequestError
 
@@ -24,24 +24,24 @@ class _DetokenizeBody(msgspec.Struct):
     tokens: list[int] | None = None
 
 
-async def tokenize(service: Service, exchange: Exchange) -> None:
-    await exchange.send_json({"tokens": await exchange.parse(_TokenizeBody, lambda body: _tokens(service, body))})
+async def tokenize(app: AppState, ctx: RequestContext) -> None:
+    await ctx.send_json({"tokens": await ctx.parse(_TokenizeBody, lambda body: _tokens(app, body))})
 
 
-async def detokenize(service: Service, exchange: Exchange) -> None:
-    await exchange.send_json({"content": await exchange.parse(_DetokenizeBody, lambda body: _text(service, body))})
+async def detokenize(app: AppState, ctx: RequestContext) -> None:
+    await ctx.send_json({"content": await ctx.parse(_DetokenizeBody, lambda body: _text(app, body))})
 
 
-def _tokens(service: Service, body: _TokenizeBody) -> object:
+def _tokens(app: AppState, body: _TokenizeBody) -> object:
     parts: list[int | str] = [body.content] if isinstance(body.content, str) else body.content or []
     if (chars := sum(len(part) for part in parts if isinstance(part, str))) > MAX_TOKENIZE_CHARS:
         raise InvalidRequestError(f"invalid content: it has {chars} characters; the limit is {MAX_TOKENIZE_CHARS}")
-    tokens = service.encoder.mixed(
+    tokens = app.encoder.mixed(
         parts, "content", add_special=bool(body.add_special), parse_special=body.parse_special is not False
     )
     if not body.with_pieces:
         return tokens
-    entries = {token: {"id": token, "piece": _printable(service.model.tokenizer.piece(token))} for token in set(tokens)}
+    entries = {token: {"id": token, "piece": _printable(app.model.tokenizer.piece(token))} for token in set(tokens)}
     return [entries[token] for token in tokens]
 
 
@@ -52,9 +52,9 @@ def _printable(piece: bytes) -> str | list[int]:
         return list(piece)
 
 
-def _text(service: Service, body: _DetokenizeBody) -> str:
+def _text(app: AppState, body: _DetokenizeBody) -> str:
     tokens = body.tokens or []
-    service.encoder.check_ids(tokens, "tokens")
-    piece = service.model.tokenizer.piece
+    app.encoder.check_ids(tokens, "tokens")
+    piece = app.model.tokenizer.piece
     slices = (b"".join(map(piece, tokens[at : at + SLICE_ITEMS])) for at in range(0, len(tokens), SLICE_ITEMS))
     return "".join(codecs.iterdecode(slices, "utf-8", "replace"))

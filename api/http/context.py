@@ -13,8 +13,8 @@ from warmslot.api.http.connection import WRITE_BYTES, Connection
 from warmslot.api.http.errors import ApiError, ErrorForm
 from warmslot.api.http.tenants import only_salt, tenant_of
 from warmslot.api.http.workers import Workers
-from warmslot.api.resumable.replay_buffer import Recording
-from warmslot.api.resumable.streams import ID_HEADER, Conversation, Conversations, ReplacedError, checked_id
+from warmslot.api.resumable.replay_buffer import ReplayBuffer
+from warmslot.api.resumable.streams import ID_HEADER, ReplacedError, ResumableStream, ResumableStreams, checked_id
 
 MAX_BODY_BYTES = 64 * 2**20
 
@@ -27,8 +27,8 @@ def sse(data: object) -> bytes:
     return b"data: %b\n\n" % encode_json(data)
 
 
-class Exchange:
-    def __init__(self, connection: Connection, conversations: Conversations, workers: Workers) -> None:
+class RequestContext:
+    def __init__(self, connection: Connection, conversations: ResumableStreams, workers: Workers) -> None:
         self.connection = connection
         self.request = connection.request
         self.arrived_at = time.perf_counter()
@@ -48,8 +48,8 @@ class Exchange:
 
         self._may_stream = False
         self._is_abandoned = False
-        self._conversation: Conversation | None = None
-        self._recording: Recording | None = None
+        self._conversation: ResumableStream | None = None
+        self._recording: ReplayBuffer | None = None
         self._relay: asyncio.Task[None] | None = None
 
     def tenant(self, body_salt: str | None = None) -> bytes:
@@ -121,7 +121,7 @@ class Exchange:
         """Ends the earlier stream under this request's conversation id, so call it once the request is known valid."""
         if self._conversation or not self.conversation_id:
             return
-        self._conversation = Conversation(self.tenant(), checked_id(self.conversation_id))
+        self._conversation = ResumableStream(self.tenant(), checked_id(self.conversation_id))
         earlier = self.conversations.end(self._conversation, ReplacedError())
         if streamed:
             self._recording = self.conversations.open(self._conversation, self.interrupt)
@@ -130,7 +130,7 @@ class Exchange:
         if earlier:
             await earlier.finished()
 
-    def follow(self, recording: Recording, offset: int) -> None:
+    def follow(self, recording: ReplayBuffer, offset: int) -> None:
         """Makes a recording the response, which goes on after the handler has returned."""
         self._relay = recording.follow(self.connection, offset)
 
@@ -178,7 +178,7 @@ class Exchange:
             await write(piece)
         self._sent_at = time.monotonic()
 
-    def _disown(self, recording: Recording) -> None:
+    def _disown(self, recording: ReplayBuffer) -> None:
         """A request that gets a plain error leaves nothing to resume."""
         if self._relay:
             self._relay.cancel()

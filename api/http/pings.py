@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 
-from warmslot.api.http.context import Exchange
+from warmslot.api.http.context import RequestContext
 
 
 @contextlib.asynccontextmanager
-async def pinging(exchange: Exchange, ping: Callable[[], bytes], interval_s: float) -> AsyncIterator[None]:
+async def pinging(ctx: RequestContext, ping: Callable[[], bytes], interval_s: float) -> AsyncIterator[None]:
     """Sends `ping()` after each `interval_s` of silence within the block; never, if that is not above 0."""
-    task = asyncio.create_task(_ping(exchange, ping, interval_s)) if interval_s > 0 else None
+    task = asyncio.create_task(_ping(ctx, ping, interval_s)) if interval_s > 0 else None
     try:
         yield
     finally:
@@ -18,9 +18,9 @@ async def pinging(exchange: Exchange, ping: Callable[[], bytes], interval_s: flo
             task.cancel()
 
 
-async def _ping(exchange: Exchange, ping: Callable[[], bytes], interval_s: float) -> None:
+async def _ping(ctx: RequestContext, ping: Callable[[], bytes], interval_s: float) -> None:
     with contextlib.suppress(ConnectionError):  # a lost connection cancels the request itself
         while True:
-            await asyncio.sleep(interval_s - exchange.silent_s())
-            if exchange.silent_s() >= interval_s:
-                await exchange.send_events(ping())
+            await asyncio.sleep(interval_s - ctx.silent_s())
+            if ctx.silent_s() >= interval_s:
+                await ctx.send_events(ping())

@@ -4,17 +4,17 @@ from collections.abc import Awaitable, Callable
 from operator import methodcaller
 from typing import NamedTuple
 
-from warmslot.api.app_state import Service
+from warmslot.api.app_state import AppState
 from warmslot.api.dialects import chat, completions, native
 from warmslot.api.dialects.anthropic import routes as anthropic
 from warmslot.api.dialects.responses import routes as responses
 from warmslot.api.endpoints import embeddings, slots, status, tokens
-from warmslot.api.http.context import Exchange
+from warmslot.api.http.context import RequestContext
 from warmslot.api.http.errors import ErrorForm
 from warmslot.api.monitoring import routes as monitoring
 from warmslot.api.resumable import routes as streams
 
-Handler = Callable[[Service, Exchange], Awaitable[None]]
+Handler = Callable[[AppState, RequestContext], Awaitable[None]]
 
 
 class Route(NamedTuple):

@@ -9,10 +9,10 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from warmslot.actors.supervision.runtime import Runtime
-from warmslot.api.app_state import Service
+from warmslot.api.app_state import AppState
 from warmslot.api.http.acceptor import Acceptor, in_use
 from warmslot.api.http.connection import Connection
-from warmslot.api.http.context import Exchange
+from warmslot.api.http.context import RequestContext
 from warmslot.api.http.cors import Cors, is_preflight
 from warmslot.api.http.errors import ApiError
 from warmslot.api.http.hosts import HostGuard
@@ -21,9 +21,9 @@ from warmslot.api.http.routes import PAGE, ROUTES, Route
 from warmslot.api.http.tenants import accepted_key
 from warmslot.api.http.workers import Workers, favour_the_event_loop
 from warmslot.api.monitoring.routes import send_page_file
-from warmslot.api.resumable.streams import Conversations
+from warmslot.api.resumable.streams import ResumableStreams
 from warmslot.errors import GenerationError, InvalidRequestError, StartupError, UnavailableError
-from warmslot.kernels.interface import Capacity
+from warmslot.kernels.interface import EngineLimits
 from warmslot.models.model import Model
 from warmslot.scheduler.status import QueueFullError
 from warmslot.settings import Settings
@@ -43,12 +43,12 @@ class HttpServer:
         self.urls = self._listeners.urls
         self.url = self.urls[0]
         self._settings = settings
-        self._service: Service | None = None
+        self._app: AppState | None = None
         self._host_guard = HostGuard(settings)
         self._cors = Cors(settings)
-        self._conversations = Conversations(settings.timeout_s)
+        self._conversations = ResumableStreams(settings.timeout_s)
         self._workers = Workers()
-        self._exchanges: set[Exchange] = set()
+        self._contexts: set[RequestContext] = set()
         self._detachable: set[asyncio.Task[None]] = set()
         self._is_closing = False
 
@@ -73,10 +73,10 @@ class HttpServer:
         )
         return server
 
-    def ready(self, settings: Settings, model: Model, capacity: Capacity, runtime: Runtime) -> None:
+    def ready(self, settings: Settings, model: Model, limits: EngineLimits, runtime: Runtime) -> None:
         """`settings` are those of `bind`, with the device chosen."""
         try:
-            self._service = Service(settings, model, capacity, runtime)
+            self._app = AppState(settings, model, limits, runtime)
         except InvalidRequestError as error:  # in the default sampling settings
             raise StartupError(str(error)) from None
         favour_the_event_loop()
@@ -84,16 +84,16 @@ class HttpServer:
     async def drain(self) -> None:
         """Refuses new requests, and waits for the open ones."""
         self._is_closing = True
-        if self._exchanges:
-            log.info("waiting up to %d s for %d open requests", self._settings.drain_timeout_s, len(self._exchanges))
-        while self._exchanges:  # noqa: ASYNC110
+        if self._contexts:
+            log.info("waiting up to %d s for %d open requests", self._settings.drain_timeout_s, len(self._contexts))
+        while self._contexts:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
 
     async def close(self) -> None:
         """Ends the open requests with a 503, and stops listening."""
         self._is_closing = True
-        for exchange in self._exchanges:
-            exchange.interrupt(_shutting_down())
+        for ctx in self._contexts:
+            ctx.interrupt(_shutting_down())
         await self._acceptor.close()
         self._listeners.close()
         await self._runner.cleanup()
@@ -104,82 +104,82 @@ class HttpServer:
     def _endpoint(self, route: Route) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
         async def endpoint(request: web.Request) -> web.StreamResponse:
             connection = Connection(request, self._settings.timeout_s)
-            exchange = Exchange(connection, self._conversations, self._workers)
+            ctx = RequestContext(connection, self._conversations, self._workers)
             with in_use(request):
-                await (self._serve_detachably if exchange.conversation_id else self._serve)(exchange, route)
+                await (self._serve_detachably if ctx.conversation_id else self._serve)(ctx, route)
             return connection.response
 
         return endpoint
 
-    async def _serve_detachably(self, exchange: Exchange, route: Route) -> None:
+    async def _serve_detachably(self, ctx: RequestContext, route: Route) -> None:
         """In a task of its own, since aiohttp cancels this one when the connection is lost."""
-        task = asyncio.create_task(self._serve(exchange, route))
+        task = asyncio.create_task(self._serve(ctx, route))
         self._detachable.add(task)
         task.add_done_callback(self._detachable.discard)
         try:
             await asyncio.shield(task)
         except asyncio.CancelledError:
-            if not exchange.abandon():
+            if not ctx.abandon():
                 task.cancel()
             raise
 
-    async def _serve(self, exchange: Exchange, route: Route) -> None:
+    async def _serve(self, ctx: RequestContext, route: Route) -> None:
         outcome = "cancelled"
-        self._exchanges.add(exchange)
+        self._contexts.add(ctx)
         try:
-            code = await self._answer(exchange, route)
-            await exchange.relayed()
+            code = await self._answer(ctx, route)
+            await ctx.relayed()
             outcome = str(code)
         except ConnectionError:
             pass  # aiohttp finds the connection closed when it finishes the response
         finally:
-            self._exchanges.discard(exchange)
+            self._contexts.discard(ctx)
             level = logging.DEBUG if route.is_polled and outcome != "401" else logging.INFO
-            _log_request(level, exchange, outcome, time.perf_counter() - exchange.arrived_at)
+            _log_request(level, ctx, outcome, time.perf_counter() - ctx.arrived_at)
 
-    async def _answer(self, exchange: Exchange, route: Route) -> int:
+    async def _answer(self, ctx: RequestContext, route: Route) -> int:
         try:
-            await self._dispatch(exchange, route)
+            await self._dispatch(ctx, route)
         except ConnectionError:
             raise
         except Exception as error:
             failure = _as_api_error(error)
             error.__traceback__ = None  # a cycle through this frame would keep the body until a full collection
-            await exchange.send_error(failure, route.error_form)
+            await ctx.send_error(failure, route.error_form)
             return failure.status
         finally:
-            exchange.finish()
-        return exchange.connection.response.status
+            ctx.finish()
+        return ctx.connection.response.status
 
-    async def _dispatch(self, exchange: Exchange, route: Route) -> None:
-        request = exchange.request
-        exchange.connection.headers = self._cors.headers(request)
+    async def _dispatch(self, ctx: RequestContext, route: Route) -> None:
+        request = ctx.request
+        ctx.connection.headers = self._cors.headers(request)
         self._host_guard.check(request)
         self._cors.check(request)
         if is_preflight(request):
-            exchange.connection.send_no_content()
+            ctx.connection.send_no_content()
             return
         if not route.is_public:
-            exchange.api_key = accepted_key(request.headers, self._settings.api_keys)
+            ctx.api_key = accepted_key(request.headers, self._settings.api_keys)
         handler = route.handlers.get(request.method.replace("HEAD", "GET"), _not_found)
         if handler is _not_found and (allowed := ", ".join(route.handlers)):
             raise ApiError(405, f"this route takes {allowed}, not {request.method}", {"Allow": allowed})
         if route is PAGE:
-            await send_page_file(self._settings, exchange)
+            await send_page_file(self._settings, ctx)
             return
-        if self._service is None:
+        if self._app is None:
             raise ApiError(503, "Loading model")
         if self._is_closing:
             raise _shutting_down()
-        async with exchange.interruptible():
-            await handler(self._service, exchange)
+        async with ctx.interruptible():
+            await handler(self._app, ctx)
 
 
-def _log_request(level: int, exchange: Exchange, outcome: str, elapsed_s: float) -> None:
-    request = exchange.request
+def _log_request(level: int, ctx: RequestContext, outcome: str, elapsed_s: float) -> None:
+    request = ctx.request
     path = ascii(request.rel_url.raw_path[:100])[1:-1]
-    conversation = exchange.conversation_id and f"conversation {exchange.conversation_id[:100]!a}"
-    notes = [exchange.summary, conversation, exchange.connection.fate, str(exchange.interruption or "")]
+    conversation = ctx.conversation_id and f"conversation {ctx.conversation_id[:100]!a}"
+    notes = [ctx.summary, conversation, ctx.connection.fate, str(ctx.interruption or "")]
     summary = f": {'; '.join(filter(None, notes))}" if any(notes) else ""
     log.log(level, "%s %s %s in %.3f s%s", request.method, path, outcome, elapsed_s, summary)
 
@@ -188,8 +188,8 @@ def _shutting_down() -> ApiError:
     return ApiError(503, "the server is shutting down")
 
 
-async def _not_found(service: Service, exchange: Exchange) -> None:
-    raise ApiError(404, f"no such route: {exchange.request.rel_url.raw_path[:100]!a}")
+async def _not_found(app: AppState, ctx: RequestContext) -> None:
+    raise ApiError(404, f"no such route: {ctx.request.rel_url.raw_path[:100]!a}")
 
 
 def _as_api_error(error: Exception) -> ApiError:

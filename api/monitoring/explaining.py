@@ -6,7 +6,7 @@ from typing import Any
 from warmslot.cache.hashes import TOKEN_BYTES, unpack
 from warmslot.cache.misses import Earlier, Miss, Reason
 from warmslot.chat.places import Place
-from warmslot.requests import SOURCES, Output
+from warmslot.requests import SOURCES, EngineOutput
 from warmslot.text.tokenizer import Tokenizer
 
 EXCERPT_TOKENS = 24
@@ -26,7 +26,9 @@ _WORDS: dict[Reason, str] = {
 }
 
 
-def cache_fields(read: Output, miss: Miss, earlier: Earlier, place_of: Callable[[int], Place | None]) -> dict[str, Any]:
+def cache_fields(
+    read: EngineOutput, miss: Miss, earlier: Earlier, place_of: Callable[[int], Place | None]
+) -> dict[str, Any]:
     fields, where = _located(miss.token, None if miss.reason in ("none", "disabled") else place_of(miss.token))
     lost = min(earlier.shared_tokens, earlier.fate.kept_tokens) - miss.token
     words = _WORDS[miss.reason].format(where=where, lost=lost, replica=earlier.fate.replica)

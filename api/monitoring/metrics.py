@@ -6,13 +6,13 @@ from dataclasses import astuple, dataclass
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from warmslot.actors.supervision.runtime import Survey
-from warmslot.engine.stats import Vitals
-from warmslot.requests import SOURCES, Output
+from warmslot.actors.supervision.runtime import ClusterStats
+from warmslot.engine.stats import EngineStats
+from warmslot.requests import SOURCES, EngineOutput
 
 _FIRST_TOKEN_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 _INTER_TOKEN_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 2.5, 10)
-_NOTHING = Output(0, 0, 0, 0, 0.0, 0.0, None, None, (), None)
+_NOTHING = EngineOutput(0, 0, 0, 0, 0.0, 0.0, None, None, (), None)
 
 _CACHED = "Prompt tokens that were not computed"
 _COUNTERS = {
@@ -58,7 +58,7 @@ class ReplicaMetrics:
         self._hits = [metrics.hits.labels(number, source) for source in SOURCES]
         self._steps_seen = (0, 0)
 
-    def count(self, seen: Output | None, output: Output) -> int:
+    def count(self, seen: EngineOutput | None, output: EngineOutput) -> int:
         """What a choice has done since its last output. Answers with the prompt tokens that it has computed."""
         totals, seen = self.totals, seen or _NOTHING
         computed_tokens = max(0, output.read_tokens - output.cached_tokens - seen.read_tokens + seen.cached_tokens)
@@ -76,18 +76,18 @@ class ReplicaMetrics:
             self._inter_token.observe(gap_s)
         return computed_tokens
 
-    def count_prompt(self, read: Output, miss_reason: str) -> None:
+    def count_prompt(self, read: EngineOutput, miss_reason: str) -> None:
         self.totals.cached_tokens += read.cached_tokens
         self._metrics.prompts.labels(self._number, miss_reason).inc()
         for hits, tokens in zip(self._hits, read.sources, strict=True):
             hits.inc(tokens)
 
-    def count_steps(self, vitals: Vitals) -> None:
+    def count_steps(self, stats: EngineStats) -> None:
         """A device that has been replaced starts again from 0."""
-        steps, runs = self._steps_seen if (vitals.steps, vitals.stepped_runs) >= self._steps_seen else (0, 0)
-        self.totals.steps += vitals.steps - steps
-        self.totals.stepped_slots += max(0, vitals.stepped_runs - runs)
-        self._steps_seen = vitals.steps, vitals.stepped_runs
+        steps, runs = self._steps_seen if (stats.steps, stats.stepped_runs) >= self._steps_seen else (0, 0)
+        self.totals.steps += stats.steps - steps
+        self.totals.stepped_slots += max(0, stats.stepped_runs - runs)
+        self._steps_seen = stats.steps, stats.stepped_runs
 
 
 class Metrics:
@@ -122,12 +122,12 @@ class Metrics:
     def count_request(self, replica: int | None, outcome: str) -> None:
         self._requests.labels("none" if replica is None else replica, outcome).inc()
 
-    def scrape(self, survey: Survey) -> bytes:
-        for number, vitals in enumerate(survey.vitals):
+    def scrape(self, cluster_stats: ClusterStats) -> bytes:
+        for number, stats in enumerate(cluster_stats.stats):
             replica = self.of(number)
-            if vitals:
-                replica.count_steps(vitals)
-        self._surveyed = [*self._llama_series(survey), *self._counters(), *_gauges(survey)]
+            if stats:
+                replica.count_steps(stats)
+        self._surveyed = [*self._llama_series(cluster_stats), *self._counters(), *_gauges(cluster_stats)]
         return generate_latest(self._registry)
 
     def collect(self) -> list[Metric]:
@@ -141,7 +141,7 @@ class Metrics:
                 family.add_metric([str(number)], getattr(replica.totals, name))
             yield family
 
-    def _llama_series(self, survey: Survey) -> Iterator[Metric]:
+    def _llama_series(self, cluster_stats: ClusterStats) -> Iterator[Metric]:
         """They have no labels, as there. The two rates are those since the last scrape."""
         now = _Totals(*map(sum, zip(*(astuple(replica.totals) for replica in self._replicas.values()), strict=True)))
         then, self._scraped = self._scraped, now
@@ -165,28 +165,31 @@ class Metrics:
             "n_busy_slots_per_decode": ("Slots in a step, on average", _ratio(now.stepped_slots, now.steps)),
             "prompt_tokens_seconds": ("Prompt tokens computed in a second", prompt_rate),
             "predicted_tokens_seconds": ("Tokens that one choice generates in a second", rate),
-            "requests_processing": ("Busy slots", sum(slot.is_processing for slots in survey.slots for slot in slots)),
-            "requests_deferred": ("Choices that wait for a slot", survey.queued_jobs),
+            "requests_processing": (
+                "Busy slots",
+                sum(slot.is_processing for slots in cluster_stats.slots for slot in slots),
+            ),
+            "requests_deferred": ("Choices that wait for a slot", cluster_stats.queued_requests),
         }
         for name, (meaning, value) in gauges.items():
             yield GaugeMetricFamily(f"llamacpp:{name}", meaning, value)
 
 
-def _gauges(survey: Survey) -> list[Metric]:
+def _gauges(cluster_stats: ClusterStats) -> list[Metric]:
     def gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
         return GaugeMetricFamily(f"warmslot_{name}", meaning, labels=["replica", *labels])
 
     up, busy = gauge("replica_up", "Whether its device answers"), gauge("busy_slots", "Slots with a job")
     pages = gauge("pool_pages", "Pages of 64 tokens in the KV pool", "state")
     used, limit = gauge("tier_bytes", "What a tier holds", "tier"), gauge("tier_limit_bytes", "Its budget", "tier")
-    for number, vitals in enumerate(survey.vitals):
-        up.add_metric([replica := str(number)], vitals is not None)
-        busy.add_metric([replica], sum(slot.is_processing for slot in survey.slots[number]))
-        if vitals is None:
+    for number, stats in enumerate(cluster_stats.stats):
+        up.add_metric([replica := str(number)], stats is not None)
+        busy.add_metric([replica], sum(slot.is_processing for slot in cluster_stats.slots[number]))
+        if stats is None:
             continue
-        for state, count in (("free", vitals.free_pages), ("cached", vitals.cached_pages), ("held", vitals.held_pages)):
+        for state, count in (("free", stats.free_pages), ("cached", stats.cached_pages), ("held", stats.held_pages)):
             pages.add_metric([replica, state], count)
-        for tier, (held_bytes, limit_bytes) in vitals.tiers.items():
+        for tier, (held_bytes, limit_bytes) in stats.tiers.items():
             used.add_metric([replica, tier], held_bytes)
             limit.add_metric([replica, tier], float("inf") if limit_bytes is None else limit_bytes)
     return [up, busy, pages, used, limit]

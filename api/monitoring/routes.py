@@ -6,10 +6,10 @@ from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from warmslot.api.app_state import Service
-from warmslot.api.http.context import Exchange
+from warmslot.api.app_state import AppState
+from warmslot.api.http.context import RequestContext
 from warmslot.api.http.errors import ApiError
-from warmslot.engine.stats import Vitals
+from warmslot.engine.stats import EngineStats
 from warmslot.scheduler.status import SlotStatus
 from warmslot.settings import Settings
 
@@ -21,39 +21,43 @@ _PAGE_HEADERS = {
 }
 
 
-async def metrics(service: Service, exchange: Exchange) -> None:
-    if not service.settings.metrics_endpoint:
+async def metrics(app: AppState, ctx: RequestContext) -> None:
+    if not app.settings.metrics_endpoint:
         raise ApiError(501, "/metrics is off: start the server with --metrics")
-    data = service.metrics.scrape(await service.runtime.survey())
-    headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4, "Process-Start-Time-Unix": str(service.created)}
-    await exchange.connection.send(data, 200, headers)
+    data = app.metrics.scrape(await app.runtime.cluster_stats())
+    headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4, "Process-Start-Time-Unix": str(app.created)}
+    await ctx.connection.send(data, 200, headers)
 
 
-async def overview(service: Service, exchange: Exchange) -> None:
+async def overview(app: AppState, ctx: RequestContext) -> None:
     """Of other tenants it shows only the slots and the room that they take."""
-    if not service.settings.slots_endpoint:
+    if not app.settings.slots_endpoint:
         raise ApiError(501, "/overview is turned off by --no-slots")
-    survey = await service.runtime.survey(tenant := exchange.tenant())
-    activity = service.activities.of(tenant)
+    cluster_stats = await app.runtime.cluster_stats(tenant := ctx.tenant())
+    activity = app.activities.of(tenant)
     replicas = [
-        {"id": number, "slots": [_slot(slot, tenant) for slot in survey.slots[number]]} | _device(vitals)
-        for number, vitals in enumerate(survey.vitals)
+        {"id": number, "slots": [_slot(slot, tenant) for slot in cluster_stats.slots[number]]} | _device(stats)
+        for number, stats in enumerate(cluster_stats.stats)
     ]
-    live = {"queued": survey.queued_jobs, "throughput": activity.throughput(), "requests": list(activity.requests)}
-    await exchange.send_json({"n_ctx": service.capacity.context_tokens, "replicas": replicas} | live)
+    live = {
+        "queued": cluster_stats.queued_requests,
+        "throughput": activity.throughput(),
+        "requests": list(activity.requests),
+    }
+    await ctx.send_json({"n_ctx": app.limits.context_tokens, "replicas": replicas} | live)
 
 
-async def send_page_file(settings: Settings, exchange: Exchange) -> None:
+async def send_page_file(settings: Settings, ctx: RequestContext) -> None:
     """It needs neither a key nor a model: the page asks for the one and waits for the other."""
     if not settings.web_page:
         raise ApiError(404, "the web page is turned off by --no-webui")
-    if exchange.request.method not in ("GET", "HEAD"):
-        raise ApiError(405, f"this route takes GET, not {exchange.request.method}", {"Allow": "GET"})
-    name = exchange.request.match_info.get("name", "index.html")
+    if ctx.request.method not in ("GET", "HEAD"):
+        raise ApiError(405, f"this route takes GET, not {ctx.request.method}", {"Allow": "GET"})
+    name = ctx.request.match_info.get("name", "index.html")
     if name not in _page_files():
         raise ApiError(404, "the web page has no such file")
     content_type = {"Content-Type": f"{_TYPES[name.rpartition('.')[2]]}; charset=utf-8"}
-    await exchange.connection.send(_page_files()[name], 200, _PAGE_HEADERS | content_type)
+    await ctx.connection.send(_page_files()[name], 200, _PAGE_HEADERS | content_type)
 
 
 @cache
@@ -71,13 +75,13 @@ def _slot(status: SlotStatus, tenant: bytes) -> dict[str, Any]:
     return slot | {"tokens": status.cached_tokens}
 
 
-def _device(vitals: Vitals | None) -> dict[str, Any]:
-    if vitals is None or vitals.prefixes is None:
+def _device(stats: EngineStats | None) -> dict[str, Any]:
+    if stats is None or stats.prefixes is None:
         return {"is_ready": False, "tiers": [], "prefixes": [], "has_more_prefixes": False}
     tiers = [
         {"name": name, "limit_bytes": limit, "used": None if limit is None else round(used / max(1, limit), 2)}
-        for name, (used, limit) in vitals.tiers.items()
+        for name, (used, limit) in stats.tiers.items()
     ]
-    branches, is_whole = vitals.prefixes
+    branches, is_whole = stats.prefixes
     prefixes = [branch._asdict() for branch in branches]
     return {"is_ready": True, "tiers": tiers, "prefixes": prefixes, "has_more_prefixes": not is_whole}

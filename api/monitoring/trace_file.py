@@ -14,7 +14,7 @@ log = logging.getLogger("warmslot.trace")
 VERSION = 1
 
 
-class Trace:
+class TraceFile:
     def __init__(self, path: str) -> None:
         """Without a path, it writes nothing."""
         self._descriptor: int | None = None

@@ -12,7 +12,7 @@ from warmslot.errors import InvalidRequestError, StartupError
 from warmslot.requests import Grammar
 from warmslot.settings import Settings
 from warmslot.structured.rules import grammar_rule, json_rule
-from warmslot.structured.sandbox import TrialProcess
+from warmslot.structured.sandbox import GrammarSandbox
 from warmslot.structured.vocabulary import Vocabulary
 from warmslot.text.tokenizer import Tokenizer
 
@@ -26,7 +26,7 @@ class Constraints:
         self._default_rule = _flags_rule(settings)
         self._tokenizer = tokenizer
         self._threads = ThreadPoolExecutor(MAX_TRIALS_AT_ONCE, "warmslot-grammars")
-        self._idle: list[TrialProcess] = []
+        self._idle: list[GrammarSandbox] = []
         self._objections: dict[bytes, str] = {}  # by a grammar's digest, least recently used first
 
     def rule(self, fields: GenerationFields) -> str | None:
@@ -51,7 +51,7 @@ class Constraints:
         return Grammar(f"start: {rule}") if rule else None
 
     async def check(self, grammar: Grammar) -> None:
-        """Raises InvalidRequestError unless a job can run under the grammar."""
+        """Raises InvalidRequestError unless a request can run under the grammar."""
         if (chars := len(grammar.source)) > MAX_SOURCE_CHARS:
             raise InvalidRequestError(
                 f"the grammar is too large: it comes to {chars} characters; the limit is {MAX_SOURCE_CHARS}"
@@ -73,7 +73,7 @@ class Constraints:
         try:
             process = self._idle.pop()
         except IndexError:
-            process = TrialProcess(self._vocabulary)
+            process = GrammarSandbox(self._vocabulary)
         try:
             return process.objection(grammar)
         finally:
@@ -81,9 +81,9 @@ class Constraints:
 
 
 def check_flags(settings: Settings, vocabulary: Vocabulary) -> None:
-    """Raises StartupError unless jobs can run under the flags' constraint."""
+    """Raises StartupError unless requests can run under the flags' constraint."""
     if rule := _flags_rule(settings):
-        with closing(TrialProcess(vocabulary)) as process:
+        with closing(GrammarSandbox(vocabulary)) as process:
             if objection := process.objection(Grammar(f"start: {rule}")):
                 raise StartupError(f"{_flag(settings)}: {objection}")
 

@@ -1,10 +1,10 @@
-"""Turns a job's outputs into text events, from which every dialect builds its chunks and its whole answer."""
+"""Turns a request's outputs into text events, from which every dialect builds its chunks and its whole answer."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from warmslot.chat.parts import Delta
-from warmslot.requests import Finish, Job, Output
+from warmslot.requests import EngineOutput, EngineRequest, Finish
 from warmslot.text.stream import TextStream
 from warmslot.text.tokenizer import Tokenizer
 
@@ -30,14 +30,16 @@ class Event(NamedTuple):
 
 
 class Choice:
-    """One job's reply so far."""
+    """One request's reply so far."""
 
-    latest: Output  # set before its first event
+    latest: EngineOutput  # set before its first event
     shown_tokens: frozenset[int] = frozenset()  # control tokens that count as text
 
-    def __init__(self, index: int, job: Job, echo: str, stop_strings: Sequence[str], tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, index: int, request: EngineRequest, echo: str, stop_strings: Sequence[str], tokenizer: Tokenizer
+    ) -> None:
         self.index = index
-        self.job = job
+        self.request = request
         self.decoded_tokens = 0
         self.cache_fields: dict[str, Any] = {}  # given once the prompt has been read
         self.text = TextStream(stop_strings)
@@ -46,7 +48,7 @@ class Choice:
         self._echo_chars = len(echo)
         self._piece = tokenizer.piece
 
-    def advance(self, output: Output) -> Event:
+    def advance(self, output: EngineOutput) -> Event:
         self.latest = output
         token, finish = output.token, output.finish
         if token is None:
@@ -67,7 +69,7 @@ class Choice:
         for processed, time_ms in ((latest.cached_tokens, 0), (latest.read_tokens, round(latest.prompt_ms))):
             if processed > self._reported_tokens:
                 self._reported_tokens = processed
-                sizes = {"total": len(self.job.prompt), "cache": latest.cached_tokens, "processed": processed}
+                sizes = {"total": len(self.request.prompt), "cache": latest.cached_tokens, "processed": processed}
                 reports.append(sizes | {"time_ms": time_ms})
         return reports
 
@@ -75,7 +77,7 @@ class Choice:
         """For the trace."""
         cached_tokens, generated_tokens = self.latest.cached_tokens, self.decoded_tokens
         return {
-            "prompt_tokens": len(self.job.prompt),
+            "prompt_tokens": len(self.request.prompt),
             "cached_tokens": cached_tokens,
             "generated_tokens": generated_tokens,
         }

@@ -69,7 +69,7 @@ class GenerationFields(SamplingFields, kw_only=True):
     preserved_tokens: list[Any] | None = None
 
     def top_logprobs_wanted(self) -> int | None:
-        """As in `Job.top_logprobs`."""
+        """As in `EngineRequest.top_logprobs`."""
         return self.n_probs or None
 
     def unsupported_features(self) -> dict[str, object]:

@@ -20,11 +20,11 @@ from warmslot.api.pipeline.request import Prompt
 from warmslot.chat.store import Store
 from warmslot.errors import InvalidRequestError
 from warmslot.models.model import Model
-from warmslot.multimodal.ids import picture_ids
+from warmslot.multimodal.ids import image_ids
 from warmslot.multimodal.layouts import Markup, Size
 from warmslot.multimodal.model import VisionModel
 from warmslot.multimodal.placement import encoder_digest
-from warmslot.requests import Picture
+from warmslot.requests import ImageInput
 from warmslot.settings import Settings
 from warmslot.text.escaping import unescaped
 
@@ -73,7 +73,7 @@ class Images:
         return key, msgspec.msgpack.decode(kept, type=self._pixels.Examined) if kept else None
 
 
-class Album:
+class ImageInputs:
     """One request's. In the tokens that it is given, ~n stands for its n-th image."""
 
     def __init__(self, images: Images | None, model: Model, tenant: bytes) -> None:
@@ -93,7 +93,7 @@ class Album:
             return self._model.template.mark(len(self._urls) - 1)
         if not is_settled and self._images:
             raise InvalidRequestError(f"invalid {field}: an image needs a URL or data, and cannot be the assistant's")
-        if not is_settled and (hindrance := self._model.sight_hindrance):
+        if not is_settled and (hindrance := self._model.no_vision_reason):
             raise InvalidRequestError(f"invalid {field}: this server reads no images: {hindrance}")
         return self.attachment(part_type, field, is_settled=is_settled)
 
@@ -148,13 +148,13 @@ class Album:
         if (count := self._count(prompt.tokens, loaded)) >= context_tokens:
             raise ContextOverflowError(count, context_tokens)
         tokens: list[int] = []
-        pictures, anchor_tokens = [], prompt.anchor_tokens
+        images, anchor_tokens = [], prompt.anchor_tokens
         for at, token in enumerate(prompt.tokens):
             if token >= 0:
                 tokens.append(token)
                 continue
             (digest, markup, data), start = loaded[~token], len(tokens)
-            tokens += picture_ids(digest, markup, self._images.encode)
-            pictures.append(Picture(digest, start, len(tokens), data))
+            tokens += image_ids(digest, markup, self._images.encode)
+            images.append(ImageInput(digest, start, len(tokens), data))
             anchor_tokens += (len(tokens) - start - 1) * (at < prompt.anchor_tokens)
-        return replace(prompt, tokens=tokens, pictures=tuple(pictures), anchor_tokens=anchor_tokens)
+        return replace(prompt, tokens=tokens, images=tuple(images), anchor_tokens=anchor_tokens)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from warmslot.api.pipeline.sampling import MAX_SEED
-from warmslot.requests import ContextShift, Grammar, Job, Picture, Sampling, ThoughtBudget
+from warmslot.requests import ContextShift, EngineRequest, Grammar, ImageInput, ReasoningBudget, SamplingParams
 from warmslot.text.tokenizer import Tokenizer
 
 
@@ -17,17 +17,17 @@ class Prompt:
     echo: str = ""  # sent to the client ahead of the generated text
     anchor_tokens: int = 0
     grammar: Grammar | None = None
-    thought_budget: ThoughtBudget | None = None
-    pictures: tuple[Picture, ...] = ()
+    reasoning_budget: ReasoningBudget | None = None
+    images: tuple[ImageInput, ...] = ()
 
 
 @dataclass(frozen=True)
 class GenerationRequest:
-    """Validated, with every default applied. Fields that `Job` has too mean the same."""
+    """Validated, with every default applied. Fields that `EngineRequest` has too mean the same."""
 
     prompts: list[Prompt]
     choices_per_prompt: int
-    sampling: Sampling
+    sampling: SamplingParams
     max_tokens: int
     stop_strings: tuple[str, ...]
     top_logprobs: int | None
@@ -50,16 +50,16 @@ class GenerationRequest:
         sampling = self.sampling
         return bool(sampling.dry_multiplier and sampling.dry_penalty_last_n and "dry" in sampling.samplers)
 
-    def jobs(
+    def requests(
         self, new_id: Callable[[], int], tokenizer: Tokenizer, tenant: bytes, dry_breakers: tuple[tuple[int, ...], ...]
-    ) -> list[Job]:
+    ) -> list[EngineRequest]:
         """One for each choice, prompt by prompt. A prompt's choice i samples with the seed plus i.
 
-        Nothing is shifted in a prompt with pictures: reused text would carry what it had read in another picture.
+        Nothing is shifted in a prompt with images: reused text would carry what it had read in another image.
         """
         seed = self.sampling.seed if self.sampling.seed >= 0 else secrets.randbits(31)
         return [
-            Job(
+            EngineRequest(
                 id=new_id(),
                 prompt=prompt.tokens,
                 sampling=dataclasses.replace(self.sampling, seed=(seed + choice) & MAX_SEED),
@@ -72,11 +72,11 @@ class GenerationRequest:
                 slot_id=self.slot_id,
                 tenant=tenant,
                 anchor_tokens=prompt.anchor_tokens,
-                cache_reuse=self.cache_reuse if self.cache_prompt and not prompt.pictures else 0,
+                cache_reuse=self.cache_reuse if self.cache_prompt and not prompt.images else 0,
                 context_shift=self._context_shift(prompt, len(tokenizer.prefix)),
                 grammar=prompt.grammar,
-                thought_budget=prompt.thought_budget,
-                pictures=prompt.pictures,
+                reasoning_budget=prompt.reasoning_budget,
+                images=prompt.images,
                 turn_ends=tokenizer.turn_ends,
                 max_draft_tokens=self.max_draft_tokens,
             )
@@ -85,13 +85,13 @@ class GenerationRequest:
         ]
 
     def _context_shift(self, prompt: Prompt, bos_tokens: int) -> ContextShift | None:
-        if not self.shifts_context or prompt.pictures:
+        if not self.shifts_context or prompt.images:
             return None
         keep_tokens = len(prompt.tokens) if self.keep_tokens < 0 else self.keep_tokens
         return ContextShift(keep_tokens + bos_tokens, self.discard_tokens)
 
 
-def sampling_params(sampling: Sampling, max_tokens: int) -> dict[str, Any]:
+def sampling_params(sampling: SamplingParams, max_tokens: int) -> dict[str, Any]:
     """Generation settings as llama-server reports them. A ban's bias, -inf, is encoded as null."""
     biases = [{"token": token, "bias": bias} for token, bias in sampling.logit_bias]
     return vars(sampling) | {"logit_bias": biases, "n_predict": max_tokens, "max_tokens": max_tokens}

@@ -7,7 +7,7 @@ from datetime import date
 from functools import cached_property
 from typing import Any
 
-from warmslot.api.app_state import Service
+from warmslot.api.app_state import AppState
 from warmslot.api.http.context import sse
 from warmslot.api.http.errors import ApiError
 from warmslot.api.monitoring.explaining import in_words
@@ -16,20 +16,20 @@ from warmslot.api.pipeline.fields import GenerationFields
 from warmslot.api.pipeline.request import Prompt
 from warmslot.chat.places import Place
 from warmslot.chat.replay import new_reply_id
-from warmslot.requests import Job
+from warmslot.requests import EngineRequest
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
 
 
-class Reply(ABC):
+class ResponseWriter(ABC):
     """A dialect's way of writing the events of one request."""
 
     day: date | None = None  # the date that a chat template has written into the prompt
     has_new_date = False  # with an earlier day's date, more of the prompt would have been known
 
-    def __init__(self, service: Service, body: GenerationFields, prompts: list[Prompt]) -> None:
-        self.service = service
-        self.request = service.request(body, prompts)
+    def __init__(self, app: AppState, body: GenerationFields, prompts: list[Prompt]) -> None:
+        self.app = app
+        self.request = app.request(body, prompts)
         self.choices: list[Choice] = []
         self.top_key = "top_probs" if self.request.post_sampling else "top_logprobs"
 
@@ -65,9 +65,9 @@ class Reply(ABC):
         """Ends a stream whose headers have been sent."""
         return sse(error.body())
 
-    def new_choice(self, index: int, job: Job) -> Choice:
+    def new_choice(self, index: int, request: EngineRequest) -> Choice:
         echo = self.request.prompts[index // self.request.choices_per_prompt].echo
-        return Choice(index, job, echo, self.request.stop_strings, self.service.model.tokenizer)
+        return Choice(index, request, echo, self.request.stop_strings, self.app.model.tokenizer)
 
     def summary(self) -> str:
         """For the log, so with none of the user's text."""
@@ -85,7 +85,7 @@ class Reply(ABC):
     def usage(self) -> dict[str, Any]:
         """Each prompt counts once, however many choices it has."""
         readers = self._prompt_readers()
-        prompt_tokens = sum(len(choice.job.prompt) for choice in readers)
+        prompt_tokens = sum(len(choice.request.prompt) for choice in readers)
         completion_tokens = sum(choice.decoded_tokens for choice in self.choices)
         return {
             "prompt_tokens": prompt_tokens,
@@ -113,7 +113,7 @@ class Reply(ABC):
         ]
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
-        piece = self.service.model.tokenizer.piece(token, special=False)
+        piece = self.app.model.tokenizer.piece(token, special=False)
         entry = {"id": token, "token": piece.decode(errors="replace"), "bytes": tuple(piece)}
         entry["logprob"] = max(logprob, _LEAST_LOGPROB)
         if self.request.post_sampling:

@@ -9,7 +9,7 @@ from warmslot.api.http.connection import WRITE_BYTES, Connection
 RING_BYTES = 4 * 2**20
 
 
-class Recording:
+class ReplayBuffer:
     """An offset counts every byte of the stream, pings included."""
 
     def __init__(self) -> None:

@@ -6,11 +6,11 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from warmslot.api.app_state import Service
-from warmslot.api.http.context import Exchange
+from warmslot.api.app_state import AppState
+from warmslot.api.http.context import RequestContext
 from warmslot.api.http.errors import ApiError
 from warmslot.api.http.tenants import Salt
-from warmslot.api.resumable.streams import MAX_STREAMS, Conversation, StreamEndedError, checked_id
+from warmslot.api.resumable.streams import MAX_STREAMS, ResumableStream, StreamEndedError, checked_id
 
 
 class _LookupBody(msgspec.Struct):
@@ -18,31 +18,31 @@ class _LookupBody(msgspec.Struct):
     cache_salt: Salt | None = None
 
 
-async def follow(service: Service, exchange: Exchange) -> None:
-    conversation = _conversation(exchange)
-    if not re.fullmatch("[0-9]{0,19}", given := exchange.request.query.get("from", "")):
+async def follow(app: AppState, ctx: RequestContext) -> None:
+    conversation = _conversation(ctx)
+    if not re.fullmatch("[0-9]{0,19}", given := ctx.request.query.get("from", "")):
         raise ApiError(400, "invalid from: it must be a count of bytes")
     offset = int(given or 0)
-    if not (recording := exchange.conversations.find(conversation)):
+    if not (recording := ctx.conversations.find(conversation)):
         raise ApiError(404, "no such stream: it may have expired or been cancelled")
     if offset < recording.first_offset:
         raise ApiError(400, f"invalid from: the bytes before {recording.first_offset} are no longer held")
     if offset > recording.total_bytes:
         raise ApiError(400, f"invalid from: the stream has only {recording.total_bytes} bytes")
-    exchange.summary = f"from byte {offset}"
-    await exchange.connection.begin_events()
-    if exchange.request.method != "HEAD":
-        exchange.follow(recording, offset)
+    ctx.summary = f"from byte {offset}"
+    await ctx.connection.begin_events()
+    if ctx.request.method != "HEAD":
+        ctx.follow(recording, offset)
 
 
-async def cancel(service: Service, exchange: Exchange) -> None:
-    if recording := exchange.conversations.end(_conversation(exchange), StreamEndedError("cancelled")):
+async def cancel(app: AppState, ctx: RequestContext) -> None:
+    if recording := ctx.conversations.end(_conversation(ctx), StreamEndedError("cancelled")):
         await recording.finished()
-    exchange.connection.send_no_content()
+    ctx.connection.send_no_content()
 
 
-async def lookup(service: Service, exchange: Exchange) -> None:
-    wanted = await exchange.parse(_LookupBody, lambda body: set(body.conversation_ids or ()) - {""})
+async def lookup(app: AppState, ctx: RequestContext) -> None:
+    wanted = await ctx.parse(_LookupBody, lambda body: set(body.conversation_ids or ()) - {""})
     found = [
         {
             "conversation_id": name,
@@ -51,15 +51,15 @@ async def lookup(service: Service, exchange: Exchange) -> None:
             "started_at": recording.started_at,
             "completed_at": recording.completed_at,
         }
-        for name, recording in exchange.conversations.of_tenant(exchange.tenant()).items()
+        for name, recording in ctx.conversations.of_tenant(ctx.tenant()).items()
         if not wanted.isdisjoint(_stems(name))
     ]
-    await exchange.send_json(found)
+    await ctx.send_json(found)
 
 
-def _conversation(exchange: Exchange) -> Conversation:
-    request = exchange.request
-    return Conversation(exchange.tenant(), checked_id(request.match_info.get("id") or request.query.get("conv_id", "")))
+def _conversation(ctx: RequestContext) -> ResumableStream:
+    request = ctx.request
+    return ResumableStream(ctx.tenant(), checked_id(request.match_info.get("id") or request.query.get("conv_id", "")))
 
 
 def _stems(name: str) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from warmslot.api.http.errors import ApiError
-from warmslot.api.resumable.replay_buffer import Recording
+from warmslot.api.resumable.replay_buffer import ReplayBuffer
 
 ID_HEADER = "X-Conversation-Id"
 MAX_ID_CHARS = 256
@@ -29,7 +29,7 @@ class ReplacedError(StreamEndedError):
         super().__init__(f"replaced by a newer request with the same {ID_HEADER}")
 
 
-class Conversation(NamedTuple):
+class ResumableStream(NamedTuple):
     tenant: bytes
     id: str
 
@@ -42,33 +42,33 @@ def checked_id(text: str) -> str:
 
 @dataclass
 class _Stream:
-    recording: Recording
+    recording: ReplayBuffer
     interrupt: Callable[[ApiError], None] | None  # None once it has finished
     timer: asyncio.TimerHandle
 
 
-class Conversations:
+class ResumableStreams:
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
-        self._streams: dict[Conversation, _Stream] = {}  # the finished ones in the order in which they finished
+        self._streams: dict[ResumableStream, _Stream] = {}  # the finished ones in the order in which they finished
 
-    def find(self, conversation: Conversation) -> Recording | None:
+    def find(self, conversation: ResumableStream) -> ReplayBuffer | None:
         stream = self._streams.get(conversation)
         return stream.recording if stream else None
 
-    def of_tenant(self, tenant: bytes) -> dict[str, Recording]:
+    def of_tenant(self, tenant: bytes) -> dict[str, ReplayBuffer]:
         return {key.id: stream.recording for key, stream in self._streams.items() if key.tenant == tenant}
 
-    def open(self, conversation: Conversation, interrupt: Callable[[ApiError], None]) -> Recording:
+    def open(self, conversation: ResumableStream, interrupt: Callable[[ApiError], None]) -> ReplayBuffer:
         """Any earlier stream of the conversation must have been ended. `interrupt` makes its writer call `finish`."""
         if len(self._streams) >= MAX_STREAMS:
             if not (finished := self._finished()):
                 raise ApiError(429, f"{MAX_STREAMS} streams with an {ID_HEADER} are open", {"Retry-After": "1"})
             self.forget(finished[0])
-        stream = self._streams[conversation] = _Stream(Recording(), interrupt, self._check_later(conversation))
+        stream = self._streams[conversation] = _Stream(ReplayBuffer(), interrupt, self._check_later(conversation))
         return stream.recording
 
-    def finish(self, conversation: Conversation, recording: Recording) -> None:
+    def finish(self, conversation: ResumableStream, recording: ReplayBuffer) -> None:
         recording.finish()
         if self.find(conversation) is not recording:
             return
@@ -83,7 +83,7 @@ class Conversations:
             self.forget(key)
             excess_bytes -= size
 
-    def end(self, conversation: Conversation, error: ApiError) -> Recording | None:
+    def end(self, conversation: ResumableStream, error: ApiError) -> ReplayBuffer | None:
         """Forgets the stream. If it is running, it soon finishes with `error` for those who follow it."""
         if not (stream := self._streams.get(conversation)):
             return None
@@ -92,20 +92,20 @@ class Conversations:
             stream.interrupt(error)
         return stream.recording
 
-    def forget(self, conversation: Conversation) -> None:
+    def forget(self, conversation: ResumableStream) -> None:
         self._streams.pop(conversation).timer.cancel()
 
     def clear(self) -> None:
         for conversation in list(self._streams):
             self.forget(conversation)
 
-    def _finished(self) -> list[Conversation]:
+    def _finished(self) -> list[ResumableStream]:
         return [key for key, stream in self._streams.items() if not stream.interrupt]
 
-    def _check_later(self, conversation: Conversation) -> asyncio.TimerHandle:
+    def _check_later(self, conversation: ResumableStream) -> asyncio.TimerHandle:
         return asyncio.get_running_loop().call_later(min(self._timeout_s, _CHECK_EVERY_S), self._check, conversation)
 
-    def _check(self, conversation: Conversation) -> None:
+    def _check(self, conversation: ResumableStream) -> None:
         """A reply may be endless. It gets less time once nobody can have the whole of it."""
         stream = self._streams[conversation]
         stream.timer = self._check_later(conversation)

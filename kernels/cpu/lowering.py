@@ -19,7 +19,7 @@ from warmslot.kernels.cpu.matmul.panels import Panels, Stack
 from warmslot.kernels.cpu.moe.experts import add_experts, expert_stacks
 from warmslot.kernels.cpu.recurrent import delta_net
 from warmslot.kernels.cpu.recurrent.states import States
-from warmslot.kernels.cpu.runtime.kernel import Argument, Stage
+from warmslot.kernels.cpu.runtime.kernel import Argument, BoundKernel
 from warmslot.kernels.cpu.runtime.plan import Counters, Plan, floats, row_floats
 from warmslot.kernels.cpu.runtime.step_inputs import (
     ANY_HIDDEN,
@@ -36,7 +36,7 @@ from warmslot.kernels.cpu.runtime.step_inputs import (
 )
 from warmslot.kernels.cpu.runtime.thread_pool import Phase
 from warmslot.kernels.cpu.sampling.sampler import Sampler
-from warmslot.kernels.interface import Capacity, KvShape
+from warmslot.kernels.interface import EngineLimits, KvShape
 
 DELTA_NET_TASKS_PER_THREAD = 2
 
@@ -56,12 +56,12 @@ def weight_stacks(op: ops.Op) -> Iterator[Stack]:
 class Lowering:
     """Collects the phases of `plan`, one operation at a time."""
 
-    def __init__(self, packed: dict[Stack, Panels], kv: KvShape, capacity: Capacity, threads: int) -> None:
-        self._packed, self._kv, self._capacity, self._threads = packed, kv, capacity, threads
+    def __init__(self, packed: dict[Stack, Panels], kv: KvShape, limits: EngineLimits, threads: int) -> None:
+        self._packed, self._kv, self._limits, self._threads = packed, kv, limits, threads
         self._frequencies: dict[ops.Buffer, ops.Vector] = {}
-        self.pool, self.states = Pool(kv, capacity.pages), States(kv, capacity)
-        self.inputs = StepInputs(capacity, kv, self.states)
-        self.plan = Plan(self.inputs.counts, capacity.batch_tokens, capacity.draws, threads)
+        self.pool, self.states = Pool(kv, limits.pages), States(kv, limits)
+        self.inputs = StepInputs(limits, kv, self.states)
+        self.plan = Plan(self.inputs.counts, limits.batch_tokens, limits.draws, threads)
         self._paged = AttentionStages(self.plan, self.inputs.positions, self.inputs.paged, PIECES, self.pool)
         self._ring = AttentionStages(
             self.plan, self.inputs.positions, self.inputs.ring, RING_PIECES, self.states.window.pool
@@ -76,7 +76,7 @@ class Lowering:
             return Counters(HIDDEN, ANY_HIDDEN)
         return Counters(SAMPLED, ANY_SAMPLED) if buffer.sampled_only else Counters(TOKENS, ANY_TOKENS)
 
-    def _by_rows(self, buffer: ops.Buffer, stage: Stage) -> None:
+    def _by_rows(self, buffer: ops.Buffer, stage: BoundKernel) -> None:
         self.plan.by_rows(self._counters(buffer).rows, stage)
 
     @singledispatchmethod
@@ -163,7 +163,7 @@ class Lowering:
     def _delta_net(self, op: ops.DeltaNet) -> None:
         shape, x, state = self._kv.recurrent, self.plan.array(op.x), self.states.recurrent[0]
         heads, tasks = 2 * shape.key_heads + shape.value_heads, self._threads * DELTA_NET_TASKS_PER_THREAD
-        most_replayed, draft_inputs = self._capacity.sequences * self._capacity.draft_tokens, self.states.draft_inputs
+        most_replayed, draft_inputs = self._limits.sequences * self._limits.draft_tokens, self.states.draft_inputs
         mixed = self.plan.scratch("convolved", heads, (len(x) + most_replayed) * delta_net.mixed_floats(shape))
         scratch = self.plan.scratch("strips", self._threads, delta_net.scratch_floats(shape))
         common: dict[str, Argument] = {

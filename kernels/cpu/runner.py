@@ -11,9 +11,9 @@ from warmslot.kernels.cpu.lowering import Lowering, weight_stacks
 from warmslot.kernels.cpu.matmul.panels import Panels, Stack, pack_all
 from warmslot.kernels.cpu.runtime.step_inputs import StepInputs
 from warmslot.kernels.cpu.runtime.thread_pool import Workers
-from warmslot.kernels.interface import BlockingProgram, Capacity, Image, KvShape, Segment
+from warmslot.kernels.interface import BlockingRunner, EngineLimits, KvBlob, KvShape, SequenceChunk
 from warmslot.kernels.ops import Buffer, Op
-from warmslot.kernels.sampler_io import Drawn
+from warmslot.kernels.sampler_io import SamplerOutput
 
 NUMERICS_VERSION = 2
 """Raise it with any change that can alter a bit of KV: another rounding, order of a sum, span length or approximation.
@@ -22,7 +22,7 @@ Stored pages are named after it, so otherwise old KV would mix with new, and ans
 """
 
 
-class CpuProgram(BlockingProgram):
+class CpuRunner(BlockingRunner):
     numerics = f"cpu/{ISA}/{NUMERICS_VERSION}"
     has_short_sums = HAS_SHORT_SUMS
 
@@ -30,16 +30,16 @@ class CpuProgram(BlockingProgram):
         self,
         ops: Sequence[Op],
         kv: KvShape,
-        capacity: Capacity,
+        limits: EngineLimits,
         threads: int,
         show_progress: bool = False,
-        beside: "CpuProgram | None" = None,
+        beside: "CpuRunner | None" = None,
     ) -> None:
-        """It shares the weights that the program `beside` it has packed too."""
+        """It shares the weights that the runner `beside` it has packed too."""
         shared: dict[Stack, Panels] = beside._packed if beside else {}
         stacks = (stack for op in ops for stack in weight_stacks(op) if stack not in shared)
         self._packed: dict[Stack, Panels] = shared | pack_all(stacks, show_progress)
-        self._lowering = lowering = Lowering(self._packed, kv, capacity, threads)
+        self._lowering = lowering = Lowering(self._packed, kv, limits, threads)
         for op in ops:
             lowering.add(op)
         phases = lowering.plan.phases
@@ -50,9 +50,9 @@ class CpuProgram(BlockingProgram):
             _ = kernel.compiled
         self._workers = Workers(phases, lowering.inputs.counts, threads)
 
-    def compute(self, batch: Sequence[Segment]) -> list[Drawn]:
+    def compute(self, batch: Sequence[SequenceChunk]) -> list[SamplerOutput]:
         sampler = self._lowering.sampler
-        draws = [draw for segment in batch for draw in segment.draws]
+        draws = [draw for chunk in batch for draw in chunk.draws]
         self._lowering.inputs.load(batch)
         if sampler:
             sampler.load(draws)
@@ -72,8 +72,8 @@ class CpuProgram(BlockingProgram):
     def read_rows(self, page: int, count: int) -> bytes:
         return self._lowering.pool.read_rows(page, 0, count, touch=self._touch)
 
-    def write_rows(self, page: int, offset: int, image: Image, shift: int = 0) -> None:
-        self._lowering.pool.write_rows(page, offset, image, shift)
+    def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int = 0) -> None:
+        self._lowering.pool.write_rows(page, offset, blob, shift)
 
     def copy_state(self, source: int, target: int, position: int) -> None:
         self._lowering.states.copy(source, target, position, self._replay)
@@ -81,8 +81,8 @@ class CpuProgram(BlockingProgram):
     def read_state(self, state: int, position: int) -> bytes:
         return self._lowering.states.read(state, position, self._replay)
 
-    def write_state(self, state: int, position: int, image: Image) -> None:
-        self._lowering.states.write(state, position, image)
+    def write_state(self, state: int, position: int, blob: KvBlob) -> None:
+        self._lowering.states.write(state, position, blob)
 
     def read(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:
         return self._lowering.plan.array(buffer)[:rows, : buffer.width].copy()
@@ -93,9 +93,9 @@ class CpuProgram(BlockingProgram):
     def close(self) -> None:
         self._workers.close()
 
-    def _touch(self, image: NDArray[np.uint8]) -> None:
+    def _touch(self, blob: NDArray[np.uint8]) -> None:
         """On all threads, since fresh memory costs many times more to touch than to fill."""
-        self._run_aside(lambda inputs: inputs.load_fresh(image))
+        self._run_aside(lambda inputs: inputs.load_fresh(blob))
 
     def _replay(self, target: int, source: int, count: int) -> None:
         self._run_aside(lambda inputs: inputs.load_replay(target, source, count))

@@ -8,7 +8,7 @@ from warmslot.kernels.cuda.matmul.activations import BF16, F16, F32, INPUT_SCALE
 from warmslot.kernels.cuda.matmul.packing import TILE_ROWS, Packed, input_form
 from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.cuda.runtime.step_inputs import Placed
-from warmslot.kernels.interface import Capacity, KvShape
+from warmslot.kernels.interface import EngineLimits, KvShape
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.weights import BLOCK
 
@@ -34,8 +34,8 @@ def unpacked_elements(packed: Packed) -> int:
     return _slice_tiles(packed) * _tile_elements(packed)
 
 
-def gathered_elements(kv: KvShape, capacity: Capacity) -> int:
-    return pages_for(capacity.context_tokens) * PAGE_TOKENS * 2 * kv.kv_heads * kv.head_size
+def gathered_elements(kv: KvShape, limits: EngineLimits) -> int:
+    return pages_for(limits.context_tokens) * PAGE_TOKENS * 2 * kv.kv_heads * kv.head_size
 
 
 def multiply(packed: Packed, x: torch.Tensor, out: torch.Tensor, scratch: torch.Tensor) -> None:
@@ -49,7 +49,7 @@ def multiply(packed: Packed, x: torch.Tensor, out: torch.Tensor, scratch: torch.
 
 
 def attend(
-    segment: Placed,
+    chunk: Placed,
     work: torch.Tensor,
     qkv: torch.Tensor,
     heads: int,
@@ -58,9 +58,9 @@ def attend(
     out: Target,
     scratch: torch.Tensor,
 ) -> None:
-    rows, end = slice(segment.row, segment.row + segment.length), segment.position + segment.length
+    rows, end = slice(chunk.row, chunk.row + chunk.length), chunk.position + chunk.length
     width = heads * pool.kv.head_size
-    keys, values = pool.gather(layer, work[segment.table :][: pages_for(end)], scratch)[:, None, :, :end]
+    keys, values = pool.gather(layer, work[chunk.table :][: pages_for(end)], scratch)[:, None, :, :end]
     queries = qkv[rows, :width].half().unflatten(1, (heads, -1)).transpose(0, 1)[None]
     mixed = device.attend_causally(queries, keys, values)[0].transpose(0, 1)
     target = out.data.view(_DTYPES[out.form])[rows, :width].unflatten(1, (heads, -1))

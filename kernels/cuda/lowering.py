@@ -43,7 +43,7 @@ from warmslot.kernels.cuda.runtime.step_inputs import (
 )
 from warmslot.kernels.cuda.runtime.storage import Storage, stride_of
 from warmslot.kernels.cuda.sampling import sampler as sampling
-from warmslot.kernels.interface import Capacity, KvShape, Segment
+from warmslot.kernels.interface import EngineLimits, KvShape, SequenceChunk
 from warmslot.kernels.kv_format import KvFormat, is_quantised
 from warmslot.kernels.ops import Buffer, Op
 
@@ -54,30 +54,32 @@ Launch = Callable[[Step, int], None]
 class Lowering:
     def __init__(
         self,
-        program: Sequence[Op],
+        graph: Sequence[Op],
         kv: KvShape,
-        capacity: Capacity,
+        limits: EngineLimits,
         is_fast: bool,
         allocate: Allocate,
         lent: Mapping[Stack, Packed],
     ) -> None:
-        self._kv, self._capacity, self._is_fast, self._allocate = kv, capacity, is_fast, allocate
-        self.storage = Storage(capacity, allocate, lent)
-        self.pool = (Pool if kv.format == KvFormat() else CompactPool)(kv, capacity.pages, allocate)
-        head_counts = {op.heads for op in program if isinstance(op, ops.Attention)} or {kv.kv_heads}
+        self._kv, self._limits, self._is_fast, self._allocate = kv, limits, is_fast, allocate
+        self.storage = Storage(limits, allocate, lent)
+        self.pool = (Pool if kv.format == KvFormat() else CompactPool)(kv, limits.pages, allocate)
+        head_counts = {op.heads for op in graph if isinstance(op, ops.Attention)} or {kv.kv_heads}
         if len(head_counts) > 1:
             raise ValueError("on a GPU, every layer must have the same number of heads")
-        self.states, self.host = States(kv, capacity, allocate), HostMixtures(program)
+        self.states, self.host = States(kv, limits, allocate), HostMixtures(graph)
         group = head_counts.pop() // kv.kv_heads
         has_graphs = not self.host.ops and not switches.is_set(switches.NO_GRAPHS)
-        self.inputs = StepInputs(capacity, group, allocate, has_graphs)
+        self.inputs = StepInputs(limits, group, allocate, has_graphs)
         self.ring_inputs = None
         if kv.ring_layers:
-            self.ring_inputs = RingInputs(self.states.window.ring, kv.window, capacity, group, allocate, has_graphs)
-        self._loaders: list[Callable[[Sequence[Segment]], object]] = [self.ring_inputs.load] if self.ring_inputs else []
+            self.ring_inputs = RingInputs(self.states.window.ring, kv.window, limits, group, allocate, has_graphs)
+        self._loaders: list[Callable[[Sequence[SequenceChunk]], object]] = (
+            [self.ring_inputs.load] if self.ring_inputs else []
+        )
         self._compact = None
         if isinstance(self.pool, CompactPool) and kv.layers:
-            self._compact = CompactCache(self.pool, self.states.tail, capacity, allocate)
+            self._compact = CompactCache(self.pool, self.states.tail, limits, allocate)
             self._loaders.append(self._compact.load)
         self.sampler: sampling.Sampler | None = None
         self.launches: list[tuple[Buffer, Launch]] = []
@@ -87,11 +89,11 @@ class Lowering:
         self._in_planes: dict[Buffer, Callable[[Step, int], Source]] = {}
         self._frequencies: dict[Buffer, ops.Vector] = {}
         self._forms: dict[Buffer, int] = {}  # in which each was last written
-        for index, op in enumerate(program):
-            self._add(op, program[index + 1 :])
+        for index, op in enumerate(graph):
+            self._add(op, graph[index + 1 :])
         self.storage.allocate_scratch()
 
-    def load(self, batch: Sequence[Segment]) -> Step:
+    def load(self, batch: Sequence[SequenceChunk]) -> Step:
         """Queues the copies of all that the launches read."""
         step = self.inputs.load(batch)
         self.states.begin_step(batch)
@@ -147,7 +149,7 @@ class Lowering:
 
     @cached_property
     def _coordinates(self) -> torch.Tensor:
-        table = self._allocate(self._capacity.batch_tokens, AXES, dtype=torch.int32)
+        table = self._allocate(self._limits.batch_tokens, AXES, dtype=torch.int32)
         self._loaders.append(partial(load_coordinates, table))
         return table
 
@@ -208,9 +210,7 @@ class Lowering:
     def _delta_net(self, op: ops.DeltaNet, later: Sequence[Op]) -> None:
         layer = self.states.recurrent.add_layer(op, self.storage)
         x, out = self._source(op.x), self._target(op.out, form_wanted(op.out, later))
-        self._emit(
-            op.x, lambda step, count: layer.launch(count, step.segments, x(step, count), out), *delta_net.KERNELS
-        )
+        self._emit(op.x, lambda step, count: layer.launch(count, step.chunks, x(step, count), out), *delta_net.KERNELS)
 
     @_add.register
     def _select_sampled(self, op: ops.SelectSampled, later: Sequence[Op]) -> None:
@@ -305,7 +305,7 @@ class Lowering:
         storage.reserve("share sums", inputs.max_shares * op.heads * head_size)
         storage.reserve("share weights", inputs.max_shares * op.heads * 2)
         if suits_torch := self._is_fast and not op.in_ring and sinks is None and not compact:
-            storage.reserve("torch", fast_prefill.gathered_elements(self._kv, self._capacity) // 2)
+            storage.reserve("torch", fast_prefill.gathered_elements(self._kv, self._limits) // 2)
         if spreader := compact if is_quantised(self._kv.format.values) else None:
             storage.reserve("planes", storage.most_rows(op.out) * out.stride)
             self.kernels.add(spread_back)
@@ -317,11 +317,11 @@ class Lowering:
             if step.narrow_pieces:
                 narrow.launch(step.narrow_pieces, inputs.work, queries, keys, shares, mixed)
                 paged.fold(count, inputs.rows, shares, op.heads, keys, mixed)
-            sees_all = all(segment.position + segment.length <= keys.window for segment in step.wide_segments)
+            sees_all = all(chunk.position + chunk.length <= keys.window for chunk in step.wide_chunks)
             if suits_torch and self._uses_torch(step, count) and sees_all:
-                for segment in step.wide_segments:
+                for chunk in step.wide_chunks:
                     scratch = storage.scratch["torch"]
-                    fast_prefill.attend(segment, inputs.work, qkv, op.heads, pool, op.layer, out, scratch)
+                    fast_prefill.attend(chunk, inputs.work, qkv, op.heads, pool, op.layer, out, scratch)
             elif step.wide_pieces:
                 wide.launch(step.wide_pieces, inputs.work, queries, keys, shares, mixed)
             if spreader:

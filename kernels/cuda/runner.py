@@ -17,21 +17,21 @@ from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.cuda.runtime.compiler import SIMULATED
 from warmslot.kernels.cuda.runtime.step_inputs import Step
 from warmslot.kernels.cuda.runtime.storage import Storage, stacks_of
-from warmslot.kernels.interface import Capacity, Image, KvShape, Program, Segment
+from warmslot.kernels.interface import EngineLimits, KvBlob, KvShape, ModelRunner, SequenceChunk
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
-from warmslot.kernels.sampler_io import Drawn
+from warmslot.kernels.sampler_io import SamplerOutput
 
 NUMERICS_VERSION = 1
 """Raise it with any change that can alter a bit of KV, since stored pages are named after it."""
 
 
 def device_bytes(
-    ops: Sequence[Op], kv: KvShape, capacity: Capacity, fast_prefill: bool = False, beside: Sequence[Op] = ()
+    ops: Sequence[Op], kv: KvShape, limits: EngineLimits, fast_prefill: bool = False, beside: Sequence[Op] = ()
 ) -> int:
-    """What the program would take beside its pool, with weights and states. Asking allocates and reads nothing.
+    """What the runner would take beside its pool, with weights and states. Asking allocates and reads nothing.
 
-    `beside` has the operations of a program whose weights it shares.
+    `beside` has the operations of a runner whose weights it shares.
     """
     sizes = []
 
@@ -39,39 +39,39 @@ def device_bytes(
         sizes.append((tensor := torch.empty(shape, dtype=dtype, device="meta")).nbytes)
         return tensor
 
-    other = Storage(capacity, allocate, {})
+    other = Storage(limits, allocate, {})
     lent = {stack: other.packed(stack) for stack in stacks_of(beside)}
     sizes.clear()
-    Lowering(ops, kv, capacity, fast_prefill, allocate, lent)
-    return sum(sizes) - capacity.pages * kv.page_bytes
+    Lowering(ops, kv, limits, fast_prefill, allocate, lent)
+    return sum(sizes) - limits.pages * kv.page_bytes
 
 
 class _Submitted(NamedTuple):
     start: device.Moment
     end: device.Moment
-    read_answers: Callable[[], list[Drawn]]
+    read_answers: Callable[[], list[SamplerOutput]]
     step: Step
     rows: int  # without padding
 
 
-class CudaProgram(Program):
+class CudaRunner(ModelRunner):
     steps_in_flight = 2
 
     def __init__(
         self,
         ops: Sequence[Op],
         kv: KvShape,
-        capacity: Capacity,
+        limits: EngineLimits,
         fast_prefill: bool = False,
         show_progress: bool = False,
         host_threads: int = 1,
-        beside: "CudaProgram | None" = None,
+        beside: "CudaRunner | None" = None,
     ) -> None:
         """`host_threads` compute the experts that are `on_host`. Weights that `beside` has already are shared."""
         hardware = "simulator" if SIMULATED else f"sm_{device.architecture()}"
         self.numerics = f"cuda/{hardware}/{NUMERICS_VERSION}" + "/fast-prefill" * fast_prefill
         lent = beside._lowering.storage.weights if beside else {}
-        self._lowering: Lowering = Lowering(ops, kv, capacity, fast_prefill, device.zeros, lent)
+        self._lowering: Lowering = Lowering(ops, kv, limits, fast_prefill, device.zeros, lent)
         lowering = self._lowering
         lowering.storage.upload(show_progress)
         kernels = sorted(lowering.kernels, key=attrgetter("name"))
@@ -82,26 +82,26 @@ class CudaProgram(Program):
         device.Moment().wait()  # a kernel may read its weights before the work ahead of it has ended
         self._graphs = {step: device.capture(partial(lowering.launch, step)) for step in lowering.inputs.graph_steps}
         self._submitted: deque[_Submitted] = deque()
-        lowering.host.open(capacity.batch_tokens, host_threads)
+        lowering.host.open(limits.batch_tokens, host_threads)
         self.numerics, self.has_short_sums = self.numerics + lowering.host.numerics, lowering.host.has_short_sums
 
     @device.noticing_loss()
-    def submit(self, batch: Sequence[Segment]) -> None:
+    def submit(self, batch: Sequence[SequenceChunk]) -> None:
         lowering, sampler = self._lowering, self._lowering.sampler
         step = lowering.load(batch)
         if sampler:
-            sampler.load([draw for segment in batch for draw in segment.draws])
+            sampler.load([draw for chunk in batch for draw in chunk.draws])
         start = device.Moment()
         if replay := self._graphs.get(step):
             replay()
         else:
             lowering.launch(step)
         read_answers = sampler.fetch() if sampler else list
-        rows = sum(len(segment.tokens) for segment in batch)
+        rows = sum(len(chunk.tokens) for chunk in batch)
         self._submitted.append(_Submitted(start, end := device.Moment(), read_answers, step, rows))
         for tokens, position, pages, *_ in batch:
             lowering.pool.note_writes(pages[position // PAGE_TOKENS : pages_for(position + len(tokens))], end)
-        lowering.states.note_writes((segment.state for segment in batch), end)
+        lowering.states.note_writes((chunk.state for chunk in batch), end)
 
     @device.noticing_loss()
     def fetch_states(self) -> Callable[[], NDArray[np.float32]]:
@@ -112,7 +112,7 @@ class CudaProgram(Program):
         return copy.numpy
 
     @device.noticing_loss()
-    def collect(self) -> list[Drawn]:
+    def collect(self) -> list[SamplerOutput]:
         start, end, read_answers, *_ = self._submitted.popleft()
         end.wait()
         self.last_step_s = end.seconds_since(start)
@@ -127,8 +127,8 @@ class CudaProgram(Program):
         return self._lowering.pool.read_rows(page, count)
 
     @device.noticing_loss()
-    def write_rows(self, page: int, offset: int, image: Image, shift: int = 0) -> None:
-        self._lowering.pool.write_rows(page, offset, image, shift)
+    def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int = 0) -> None:
+        self._lowering.pool.write_rows(page, offset, blob, shift)
 
     @device.noticing_loss()
     def copy_state(self, source: int, target: int, position: int) -> None:
@@ -139,8 +139,8 @@ class CudaProgram(Program):
         return self._lowering.states.read(state, position)
 
     @device.noticing_loss()
-    def write_state(self, state: int, position: int, image: Image) -> None:
-        self._lowering.states.write(state, position, image)
+    def write_state(self, state: int, position: int, blob: KvBlob) -> None:
+        self._lowering.states.write(state, position, blob)
 
     def read(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:
         return self._lowering.storage.rows(buffer)[:rows, : buffer.width].cpu().numpy().copy()
@@ -149,7 +149,7 @@ class CudaProgram(Program):
         self._lowering.storage.rows(buffer)[: len(values), : buffer.width] = torch.tensor(values)
 
     def close(self) -> None:
-        """Frees the device's memory now, for the next program."""
+        """Frees the device's memory now, for the next runner."""
         with suppress(RuntimeError):  # whoever met a fault has reported it
             device.Moment().wait()
         self._graphs.clear()

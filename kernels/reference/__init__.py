@@ -1,1 +1,1 @@
-"""Plain torch twins of the kernels: slow, obvious, and the standard that the others are tested against."""
+"""Plain torch references of the kernels: slow, obvious, and the standard that the others are tested against."""

@@ -10,11 +10,11 @@ import torch
 from numpy.typing import NDArray
 
 from warmslot.kernels import kv_codec, ops
-from warmslot.kernels.interface import BlockingProgram, Image, KvShape, Segment
+from warmslot.kernels.interface import BlockingRunner, KvBlob, KvShape, SequenceChunk
 from warmslot.kernels.reference.attention import Cache
 from warmslot.kernels.reference.sampling import sample
 from warmslot.kernels.reference.state import State, delta_rule
-from warmslot.kernels.sampler_io import Drawn
+from warmslot.kernels.sampler_io import SamplerOutput
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, QUANTISED, Layout, Weight
 
 NUMERICS_VERSION = 1
@@ -77,31 +77,31 @@ def rotate(heads: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin, heads[..., width:]], -1)
 
 
-class ReferenceProgram(BlockingProgram):
-    def __init__(self, program: Sequence[ops.Op], kv: KvShape, *, has_short_sums: bool = False) -> None:
+class ReferenceRunner(BlockingRunner):
+    def __init__(self, graph: Sequence[ops.Op], kv: KvShape, *, has_short_sums: bool = False) -> None:
         isa, sums = torch.backends.cpu.get_cpu_capability().lower(), "short" if has_short_sums else "long"
         self.numerics = f"reference/{isa}/{sums}/{NUMERICS_VERSION}"
         self._roundings = dict.fromkeys(QUANTISED, round_to_int8_blocks)
         if has_short_sums:
             self._roundings["q8_0"] = round_to_int8_groups
-        self._program, self._kv = program, kv
+        self._runner, self._kv = graph, kv
         self._states: dict[int, State] = defaultdict(lambda: State(kv))
         self._cache = Cache(kv, self._states)
         self._values: dict[ops.Buffer, torch.Tensor] = {}
-        self._batch: Sequence[Segment] = ()
-        self._drawn: list[Drawn] = []
+        self._batch: Sequence[SequenceChunk] = ()
+        self._drawn: list[SamplerOutput] = []
 
-    def compute(self, batch: Sequence[Segment]) -> list[Drawn]:
+    def compute(self, batch: Sequence[SequenceChunk]) -> list[SamplerOutput]:
         self._batch, self._drawn = batch, []
-        for segment in batch:
-            self._states[segment.state].reject_drafts(segment.position)
-        for op in self._program:
+        for chunk in batch:
+            self._states[chunk.state].reject_drafts(chunk.position)
+        for op in self._runner:
             if not isinstance(op, ops.HiddenStates):
                 self._apply(op)
         return self._drawn
 
     def fetch_states(self) -> Callable[[], NDArray[np.float32]]:
-        states = self._program[-1]
+        states = self._runner[-1]
         assert isinstance(states, ops.HiddenStates)
         for op in states.ops:
             self._apply(op)
@@ -111,16 +111,16 @@ class ReferenceProgram(BlockingProgram):
         self._cache.pages[target] = self._cache.pages[source].copy()
 
     def read_rows(self, page: int, count: int) -> bytes:
-        return self._cache.image(page, count)
+        return self._cache.blob(page, count)
 
-    def write_rows(self, page: int, offset: int, image: Image, shift: int = 0) -> None:
+    def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int = 0) -> None:
         if shift:
-            frequencies = {op.out: op.frequencies for op in self._program if isinstance(op, ops.RopeAngles)}
-            stores = [op for op in self._program if isinstance(op, ops.RopeStore) and not op.in_ring]
+            frequencies = {op.out: op.frequencies for op in self._runner if isinstance(op, ops.RopeAngles)}
+            stores = [op for op in self._runner if isinstance(op, ops.RopeStore) and not op.in_ring]
             of_layers = {op.layer: frequencies[op.angles] for op in stores}
             each = [of_layers.get(layer, np.zeros(0, np.float32)) for layer in range(self._kv.layers)]
-            image = kv_codec.shifted(self._kv, image, each, shift)
-        rows = np.frombuffer(image, np.uint8).reshape(-1, self._kv.token_bytes)
+            blob = kv_codec.shifted(self._kv, blob, each, shift)
+        rows = np.frombuffer(blob, np.uint8).reshape(-1, self._kv.token_bytes)
         self._cache.pages[page][offset : offset + len(rows)] = rows
 
     def copy_state(self, source: int, target: int, position: int) -> None:
@@ -128,10 +128,10 @@ class ReferenceProgram(BlockingProgram):
         self._states[target].reject_drafts(position)
 
     def read_state(self, state: int, position: int) -> bytes:
-        return self._states[state].image(position)
+        return self._states[state].blob(position)
 
-    def write_state(self, state: int, position: int, image: Image) -> None:
-        self._states[state].load(position, image)
+    def write_state(self, state: int, position: int, blob: KvBlob) -> None:
+        self._states[state].load(position, blob)
 
     def read(self, buffer: ops.Buffer, rows: int) -> NDArray[np.float32]:
         return self._values[buffer][:rows].numpy().copy()
@@ -142,11 +142,11 @@ class ReferenceProgram(BlockingProgram):
     def close(self) -> None:
         self._cache.pages.clear()
 
-    def _rows(self) -> list[tuple[Segment, int]]:
-        return [(segment, segment.position + i) for segment in self._batch for i in range(len(segment.tokens))]
+    def _rows(self) -> list[tuple[SequenceChunk, int]]:
+        return [(chunk, chunk.position + i) for chunk in self._batch for i in range(len(chunk.tokens))]
 
-    def _by_segment(self, rows: torch.Tensor) -> Iterable[tuple[Segment, torch.Tensor]]:
-        return zip(self._batch, rows.split([len(segment.tokens) for segment in self._batch]), strict=True)
+    def _by_chunk(self, rows: torch.Tensor) -> Iterable[tuple[SequenceChunk, torch.Tensor]]:
+        return zip(self._batch, rows.split([len(chunk.tokens) for chunk in self._batch]), strict=True)
 
     def _input_of(self, weight: Weight, x: torch.Tensor) -> torch.Tensor:
         return self._roundings[weight.type](x) if weight.type in QUANTISED else x
@@ -157,11 +157,11 @@ class ReferenceProgram(BlockingProgram):
 
     @_apply.register
     def _embed(self, op: ops.Embed) -> None:
-        tokens = [token for segment in self._batch for token in segment.tokens]
+        tokens = [token for chunk in self._batch for token in chunk.tokens]
         out = dequantise(op.table)[tokens] if op.table else torch.zeros(len(tokens), op.out.width)
-        for segment, own in self._by_segment(out):
-            if segment.inserted:
-                own[segment.inserted.indexes.tolist()] = torch.tensor(segment.inserted.rows)
+        for chunk, own in self._by_chunk(out):
+            if chunk.inserted:
+                own[chunk.inserted.indexes.tolist()] = torch.tensor(chunk.inserted.rows)
         self._values[op.out] = out
 
     @_apply.register
@@ -209,13 +209,13 @@ class ReferenceProgram(BlockingProgram):
     @_apply.register
     def _delta_net(self, op: ops.DeltaNet) -> None:
         out = []
-        for segment, own in self._by_segment(self._values[op.x]):
-            state, certain = self._states[segment.state], len(own) - len(segment.checks)
-            if not segment.position:
+        for chunk, own in self._by_chunk(self._values[op.x]):
+            state, certain = self._states[chunk.state], len(own) - len(chunk.checks)
+            if not chunk.position:
                 state.recurrent[op.layer] = 0
             for count, rows in enumerate([own[:certain], *own[certain:, None]], certain - 1):
                 if count >= certain:
-                    earlier = state.before_drafts.setdefault(segment.position + count, state.recurrent.clone())
+                    earlier = state.before_drafts.setdefault(chunk.position + count, state.recurrent.clone())
                     earlier[op.layer] = state.recurrent[op.layer]
                 heads, gates = delta_rule(op, self._kv.recurrent, state.recurrent[op.layer], rows)
                 out.append(rms_norm(heads, op.norm, op.eps).flatten(1) * torch.nn.functional.silu(gates))
@@ -224,9 +224,9 @@ class ReferenceProgram(BlockingProgram):
     @_apply.register
     def _rope_angles(self, op: ops.RopeAngles) -> None:
         positions = torch.tensor([[float(position)] * len(op.frequencies) for _, position in self._rows()])
-        for segment, own in self._by_segment(positions):
-            if op.axes and segment.coordinates is not None:
-                own[:] = torch.tensor(segment.coordinates[:, op.axes])
+        for chunk, own in self._by_chunk(positions):
+            if op.axes and chunk.coordinates is not None:
+                own[:] = torch.tensor(chunk.coordinates[:, op.axes])
         angles = positions * torch.tensor(op.frequencies)
         self._values[op.out] = torch.cat([angles.cos(), angles.sin()], 1) * op.gain
 
@@ -238,21 +238,21 @@ class ReferenceProgram(BlockingProgram):
         keys = rotate(rms_norm(keys, op.key_norm, op.eps), angles)
         if self._cache.spreads(op)[0]:
             queries[:] = torch.tensor(kv_codec.spread(queries.numpy()))
-        for segment, own in self._by_segment(torch.stack([keys, values], 1)):
-            self._cache.store(op, segment, own.numpy().transpose(1, 2, 0, 3))
+        for chunk, own in self._by_chunk(torch.stack([keys, values], 1)):
+            self._cache.store(op, chunk, own.numpy().transpose(1, 2, 0, 3))
 
     @_apply.register
     def _attention(self, op: ops.Attention) -> None:
         queries = self._values[op.qkv].unflatten(1, (-1, self._kv.head_size))[:, : op.heads]
-        self._values[op.out] = torch.cat([self._cache.attend(op, *each) for each in self._by_segment(queries)])
+        self._values[op.out] = torch.cat([self._cache.attend(op, *each) for each in self._by_chunk(queries)])
 
     @_apply.register
     def _select_sampled(self, op: ops.SelectSampled) -> None:
-        ends = np.cumsum([len(segment.tokens) for segment in self._batch])
+        ends = np.cumsum([len(chunk.tokens) for chunk in self._batch])
         rows = [row for end, each in zip(ends, self._batch, strict=True) for row in range(end - len(each.draws), end)]
         self._values[op.out] = self._values[op.x][rows]
 
     @_apply.register
     def _sample(self, op: ops.Sample) -> None:
-        draws = [draw for segment in self._batch for draw in segment.draws]
+        draws = [draw for chunk in self._batch for draw in chunk.draws]
         self._drawn = [sample(logits, draw) for logits, draw in zip(self._values[op.logits], draws, strict=True)]

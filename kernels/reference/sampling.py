@@ -12,70 +12,70 @@ from warmslot.kernels.sampler_io import (
     MIN_REPORTED_LOGPROB,
     MIN_TEMPERATURE,
     MIROSTAT_FIT_TOKENS,
-    Draw,
-    Drawn,
     Edits,
     Purpose,
-    Recipe,
+    SamplerInput,
+    SamplerOutput,
+    SamplerParams,
     Step,
 )
 
 
-def sample(logits: Tensor, draw: Draw) -> Drawn:
+def sample(logits: Tensor, draw: SamplerInput) -> SamplerOutput:
     """`logits` is one row, as long as the vocabulary."""
-    recipe = draw.recipe
+    params = draw.params
     raw = left = _limited(logits.cpu())
     if draw.mask is not None:
         tokens = torch.arange(len(raw))
         left = raw.masked_fill(torch.tensor(draw.mask)[tokens // 32] >> tokens % 32 & 1 == 0, -math.inf)
     filtered = left
-    for step in recipe.steps:
+    for step in params.steps:
         left = _apply(step, left, draw)
         if step != Step.ADAPTIVE_P:
             filtered = left
     cumulative = left.softmax(0).cumsum(0)
     token = int((cumulative <= draw.chance(Purpose.TOKEN) * cumulative[-1]).sum())
     surprise = -float(filtered.log_softmax(0)[token]) / math.log(2)
-    if recipe.top_logprobs < 0:
-        return Drawn(token, None, (), surprise)
-    reported = left if recipe.post_sampling else raw
+    if params.top_logprobs < 0:
+        return SamplerOutput(token, None, (), surprise)
+    reported = left if params.post_sampling else raw
     logprobs = reported.log_softmax(0)
-    top = [(index, float(logprobs[index])) for index in _ranking(reported)[: recipe.top_logprobs].tolist()]
-    if recipe.post_sampling:
+    top = [(index, float(logprobs[index])) for index in _ranking(reported)[: params.top_logprobs].tolist()]
+    if params.post_sampling:
         top = [entry for entry in top if entry[1] >= MIN_REPORTED_LOGPROB]
-    return Drawn(token, float(logprobs[token]), tuple(top), surprise)
+    return SamplerOutput(token, float(logprobs[token]), tuple(top), surprise)
 
 
-def _apply(step: Step, logits: Tensor, draw: Draw) -> Tensor:
-    recipe = draw.recipe
+def _apply(step: Step, logits: Tensor, draw: SamplerInput) -> Tensor:
+    params = draw.params
     probabilities = logits.softmax(0)
     match step:
         case Step.BIAS | Step.DRY:
             return _edited(logits, draw.edits[step], 1.0)
         case Step.PENALTIES:
-            return _edited(logits, draw.edits[step], recipe.repeat_penalty)
+            return _edited(logits, draw.edits[step], params.repeat_penalty)
         case Step.TEMPERATURE:
-            return _tempered(logits, recipe)
+            return _tempered(logits, params)
         case Step.XTC:
-            return _without_top_choices(logits, recipe) if draw.xtc_fires else logits
+            return _without_top_choices(logits, params) if draw.xtc_fires else logits
         case Step.ADAPTIVE_P:
             distance = (probabilities - draw.adapted_target).abs() / ADAPTIVE_WIDTH
             return _limited(-ADAPTIVE_SHARPNESS * distance**2 / (1 + distance)).where(logits.isfinite(), -math.inf)
         case Step.TYP_P:
             mean = (probabilities * logits).nansum().float()
             order = _ranking(-(logits.float() - mean).abs())
-            count = int((probabilities[order].cumsum(0) <= recipe.typical_p).sum()) + 1
-            return _only(logits, order[: max(count, recipe.min_keep)])
+            count = int((probabilities[order].cumsum(0) <= params.typical_p).sum()) + 1
+            return _only(logits, order[: max(count, params.min_keep)])
         case Step.TOP_N_SIGMA:
             ordinary = logits[logits > -LOGIT_LIMIT]
             deviation = float(ordinary.std(correction=0)) if len(ordinary) else 0.0
-            count = int((logits >= logits.max() - recipe.top_n_sigma * deviation).sum())
+            count = int((logits >= logits.max() - params.top_n_sigma * deviation).sum())
         case Step.TOP_K:
-            count = recipe.top_k
+            count = params.top_k
         case Step.TOP_P:
-            count = max(int((probabilities[_ranking(logits)].cumsum(0) < recipe.top_p).sum()) + 1, recipe.min_keep)
+            count = max(int((probabilities[_ranking(logits)].cumsum(0) < params.top_p).sum()) + 1, params.min_keep)
         case Step.MIN_P:
-            count = max(int((probabilities >= recipe.min_p * probabilities.max()).sum()), recipe.min_keep)
+            count = max(int((probabilities >= params.min_p * probabilities.max()).sum()), params.min_keep)
         case Step.MIROSTAT_1:
             count = _mirostat_count(logits, draw.mu)
         case Step.MIROSTAT_2:
@@ -105,22 +105,22 @@ def _edited(logits: Tensor, edits: Edits, penalty: float) -> Tensor:
     return logits.index_put((tokens,), after.masked_fill(before.isneginf() | amounts.isneginf(), -math.inf))
 
 
-def _tempered(logits: Tensor, recipe: Recipe) -> Tensor:
-    temperature = recipe.temperature
+def _tempered(logits: Tensor, params: SamplerParams) -> Tensor:
+    temperature = params.temperature
     count = int(logits.isfinite().sum())
-    if recipe.dynatemp_range > 0 and count > 1:
-        coldest, hottest = max(0.0, temperature - recipe.dynatemp_range), temperature + recipe.dynatemp_range
+    if params.dynatemp_range > 0 and count > 1:
+        coldest, hottest = max(0.0, temperature - params.dynatemp_range), temperature + params.dynatemp_range
         evenness = torch.special.entr(logits.softmax(0)).sum() / math.log(count)
-        temperature = coldest + (hottest - coldest) * float(evenness**recipe.dynatemp_exponent)
+        temperature = coldest + (hottest - coldest) * float(evenness**params.dynatemp_exponent)
     if temperature >= MIN_TEMPERATURE:
         return _limited(logits / temperature).masked_fill(logits.isneginf(), -math.inf)
     return _only(logits, _ranking(logits)[:1])
 
 
-def _without_top_choices(logits: Tensor, recipe: Recipe) -> Tensor:
+def _without_top_choices(logits: Tensor, params: SamplerParams) -> Tensor:
     live = logits.isfinite()
-    removed = int((logits.softmax(0)[live] >= recipe.xtc_threshold).sum()) - 1
-    if removed < 1 or int(live.sum()) - removed < recipe.min_keep:
+    removed = int((logits.softmax(0)[live] >= params.xtc_threshold).sum()) - 1
+    if removed < 1 or int(live.sum()) - removed < params.min_keep:
         return logits
     return _only(logits, _ranking(logits)[removed:])
 

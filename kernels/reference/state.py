@@ -1,11 +1,11 @@
-"""The twin of a sequence's state, and of the recurrence that advances it."""
+"""The reference of a sequence's state, and of the recurrence that advances it."""
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.nn.functional import silu, softplus
 
-from warmslot.kernels.interface import Image, KvShape, RecurrentShape, RingShape
+from warmslot.kernels.interface import KvBlob, KvShape, RecurrentShape, RingShape
 from warmslot.kernels.ops import DeltaNet
 
 
@@ -20,15 +20,15 @@ class State:
         self.recurrent = self.before_drafts.get(position, self.recurrent)
         self.before_drafts = {}
 
-    def token_image(self, ring: RingShape, position: int) -> NDArray[np.uint8]:
+    def token_blob(self, ring: RingShape, position: int) -> NDArray[np.uint8]:
         return self.rows[ring].setdefault(position, np.zeros(ring.pages.token_bytes, np.uint8))
 
-    def image(self, position: int) -> bytes:
+    def blob(self, position: int) -> bytes:
         rows = [self.rows[ring][at] for ring, at in self._kept(position)]
         return b"".join(part.tobytes() for part in [self.before_drafts.get(position, self.recurrent).numpy(), *rows])
 
-    def load(self, position: int, image: Image) -> None:
-        data, start = np.frombuffer(image, np.uint8), self._kv.recurrent_bytes
+    def load(self, position: int, blob: KvBlob) -> None:
+        data, start = np.frombuffer(blob, np.uint8), self._kv.recurrent_bytes
         self.recurrent, self.before_drafts = torch.tensor(data[:start].view(np.float32)).view_as(self.recurrent), {}
         for ring, at in self._kept(position):
             self.rows[ring][at] = data[start : (start := start + ring.pages.token_bytes)].copy()

@@ -2,7 +2,7 @@ from functools import cache
 
 from tests.families import CONTROL_TOKENS, EDIT, READ
 from warmslot.chat.parser import ReplyParser
-from warmslot.chat.renderer import Prompter
+from warmslot.chat.renderer import ChatRenderer
 from warmslot.chat.turns import Call, Conversation, Tool, Turn, decode_arguments
 from warmslot.text.template import ChatTemplate
 
@@ -12,19 +12,19 @@ CONTROL_IDS = {text: 256 + index for index, text in enumerate(CONTROL_TOKENS)}  
 
 
 @cache
-def prompter(source):
-    return Prompter(ChatTemplate(source, bos_token="<s>", eos_token="</s>"), CONTROL_IDS, {})
+def renderer(source):
+    return ChatRenderer(ChatTemplate(source, bos_token="<s>", eos_token="</s>"), CONTROL_IDS, {})
 
 
 def render(family, turns, **options):
-    return prompter(family.template).render(Conversation(turns, **{"tools": TOOLS} | options))
+    return renderer(family.template).render(Conversation(turns, **{"tools": TOOLS} | options))
 
 
 def parse(family, pieces, *, is_cut=False, reasoning_format="auto", **options):
     """The parser after a reply to QUESTION, and its deltas with neighbours of one kind joined."""
     conversation = Conversation([QUESTION], **{"tools": TOOLS} | options)
-    stage = prompter(family.template).render(conversation).stage
-    parser = ReplyParser(prompter(family.template).format, conversation, stage, reasoning_format)
+    stage = renderer(family.template).render(conversation).stage
+    parser = ReplyParser(renderer(family.template).format, conversation, stage, reasoning_format)
     deltas = [delta for piece in pieces for delta in parser.feed(piece)] + parser.feed("", last=True, is_cut=is_cut)
     joined = []
     for kind, text in deltas:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.chat.support import QUESTION, TOOLS, calling
 from tests.families import CONTROL_TOKENS, FAMILIES, READ_CALL, TEXT_TOKENS, real
-from warmslot.chat.renderer import Prompter
+from warmslot.chat.renderer import ChatRenderer
 from warmslot.chat.turns import Call, Conversation, Tool, Turn
 from warmslot.errors import InvalidRequestError
 from warmslot.text.escaping import MARK, unescaped
@@ -33,13 +33,13 @@ def tokenizer():
 
 
 @cache
-def prompter(source, knows_control=True):
+def renderer(source, knows_control=True):
     control_tokens = tokenizer().control_tokens if knows_control else {}
-    return Prompter(ChatTemplate(source, bos_token="<s>", eos_token="</s>"), control_tokens, {})
+    return ChatRenderer(ChatTemplate(source, bos_token="<s>", eos_token="</s>"), control_tokens, {})
 
 
 def encoded(source, conversation):
-    return tokenizer().encode_escaped(prompter(source).render(conversation).prompt)
+    return tokenizer().encode_escaped(renderer(source).render(conversation).prompt)
 
 
 def control(tokens):
@@ -119,7 +119,7 @@ NEAR_MISSES = st.lists(st.sampled_from([*"<|[]/ \ns", "im_end", "|im_end|", "<S>
 @given(st.sampled_from(list(FAMILIES.values())), NEAR_MISSES.map("".join))
 def test_other_text_gives_the_tokens_of_the_plain_prompt(family, text):
     conversation = Conversation([Turn("user", text), *calling(("read", {"path": text}), content=text)], TOOLS)
-    prompt = unescaped(prompter(family.template, knows_control=False).render(conversation).prompt)
+    prompt = unescaped(renderer(family.template, knows_control=False).render(conversation).prompt)
     tokens = encoded(family.template, conversation)
     assert tokenizer().decode(tokens) == prompt
     if not any(spelling in text for spelling in CONTROL):
@@ -151,14 +151,14 @@ def test_and_so_are_they_in_an_earlier_reply_but_not_in_a_question():
 
 def test_a_pinned_turn_is_escaped_once(family):
     reply, result = calling(("read", {"path": QUOTE}))
-    pinned = prompter(family.template).pinned(reply, {})
+    pinned = renderer(family.template).pinned(reply, {})
     chats = (Conversation([QUESTION, turn, result], TOOLS) for turn in (reply, pinned))
     assert encoded(family.template, next(chats)) == encoded(family.template, next(chats))
 
 
 def test_the_servers_own_variables_are_part_of_the_template():
     own = {"opening": "<s>"}
-    maker = Prompter(ChatTemplate("{{ opening }}{{ messages[0].content }}"), tokenizer().control_tokens, own)
+    maker = ChatRenderer(ChatTemplate("{{ opening }}{{ messages[0].content }}"), tokenizer().control_tokens, own)
     prompts = (maker.render(Conversation([QUESTION], variables=given)).prompt for given in (own, {"opening": "<s>!"}))
     assert [control(tokenizer().encode_escaped(prompt)) for prompt in prompts] == [["<s>"], []]
 

@@ -6,7 +6,7 @@ import msgpack
 import numpy as np
 import pytest
 
-from tests.chat.support import CONTROL_IDS, QUESTION, TOOLS, calls_of, parse, prompter
+from tests.chat.support import CONTROL_IDS, QUESTION, TOOLS, calls_of, parse, renderer
 from tests.families import EDIT, FAMILIES, READ, READ_CALL
 from warmslot.chat.turns import Conversation, Tool
 from warmslot.errors import InvalidRequestError
@@ -30,7 +30,7 @@ def lexicon():
 
 
 def grammar_of(family, answer=None, has_budget=False, **options):
-    conversation, maker = Conversation([QUESTION], **{"tools": TOOLS} | options), prompter(family.template)
+    conversation, maker = Conversation([QUESTION], **{"tools": TOOLS} | options), renderer(family.template)
     return maker.grammar(conversation, maker.render(conversation).stage, answer, has_budget)
 
 
@@ -134,7 +134,7 @@ def walks(grammar, text):
 def requiring(family, *schemas):
     tools = [Tool({"name": f"tool{n}", "parameters": {"properties": schema}}) for n, schema in enumerate(schemas)]
     conversation = Conversation([QUESTION], tools, "required")
-    return prompter(family.template).grammar(conversation, "undecided", None, has_budget=False)
+    return renderer(family.template).grammar(conversation, "undecided", None, has_budget=False)
 
 
 @pytest.mark.parametrize("name", ["qwen2.5", "qwen3-coder"])

@@ -4,7 +4,7 @@ from datetime import date
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from tests.chat.support import QUESTION, TOOLS, calling, parse, prompter, render
+from tests.chat.support import QUESTION, TOOLS, calling, parse, render, renderer
 from tests.families import EDIT, EDIT_CALL, FAMILIES, READ, READ_CALL, TEMPLATES, Family, real
 from warmslot.chat.turns import Call, Conversation, Tool, Turn
 from warmslot.errors import InvalidRequestError, StartupError
@@ -13,12 +13,12 @@ NATIVE = {name: family for name, family in FAMILIES.items() if family.format != 
 
 
 def test_the_format_is_found_in_the_template(family):
-    assert prompter(family.template).format.name == family.format
+    assert renderer(family.template).format.name == family.format
 
 
 @pytest.mark.parametrize("name", ["glm4moe", "deepseekv3", "gemma3", "phi4", "llama3"])
 def test_other_formats_and_none_get_the_generic_one(name):
-    assert prompter(real(name)).format.name == "generic"
+    assert renderer(real(name)).format.name == "generic"
 
 
 @pytest.mark.parametrize("variables", [{}, {"enable_thinking": False}])
@@ -121,7 +121,7 @@ def test_a_prompt_begins_with_the_last_one_and_its_reply_as_generated(family):
 @pytest.mark.parametrize("family", NATIVE.values(), ids=NATIVE)
 def test_a_pinned_turn_is_the_templates_own_and_stays_so(family):
     reply, *results = calling(*[READ_CALL, EDIT_CALL][: 1 + family.parallel], reasoning="Both files.")
-    turns = [QUESTION, prompter(family.template).pinned(reply, {}), *results]
+    turns = [QUESTION, renderer(family.template).pinned(reply, {}), *results]
     before = render(family, turns, opens_reply=False).prompt
     assert before == render(family, [QUESTION, reply, *results], opens_reply=False).prompt
     assert turns[1].generated
@@ -166,12 +166,12 @@ def test_so_does_one_whose_thought_stayed_in_the_content(name):
 
 
 def test_an_effort_that_the_template_refuses_becomes_the_nearest():
-    assert [prompter(real("qwen3_8")).nearest_effort(level) for level in ("minimal", "high", "max")] == [
+    assert [renderer(real("qwen3_8")).nearest_effort(level) for level in ("minimal", "high", "max")] == [
         "low",
         "xhigh",
         "xhigh",
     ]
-    assert prompter(real("gptoss")).nearest_effort("high") == "high"
+    assert renderer(real("gptoss")).nearest_effort("high") == "high"
 
 
 def test_harmony_takes_the_schemas_that_its_template_trips_over():
@@ -182,7 +182,7 @@ def test_harmony_takes_the_schemas_that_its_template_trips_over():
 
 def test_a_template_that_needs_a_list_of_tools_gets_an_empty_one():
     source = "{{ tools | length }}{% for m in messages %}{{ m.content }}{% endfor %}"
-    assert prompter(source).render(Conversation([QUESTION])).prompt == "0Fix it."
+    assert renderer(source).render(Conversation([QUESTION])).prompt == "0Fix it."
 
 
 def test_an_unlisted_tool_leaves_the_prompt_as_it_was(family):

@@ -4,7 +4,7 @@ from datetime import date
 
 import pytest
 
-from tests.chat.support import QUESTION, prompter
+from tests.chat.support import QUESTION, renderer
 from tests.families import real
 from warmslot.chat.turns import Conversation, Turn
 from warmslot.errors import StartupError
@@ -23,14 +23,14 @@ from warmslot.text.template import ChatTemplate
     ],
 )
 def test_a_template_writes_the_day_of_the_request(name, written):
-    prompt = prompter(real(name)).render(Conversation([Turn("user", "{today}")], day=date(2031, 3, 1))).prompt
+    prompt = renderer(real(name)).render(Conversation([Turn("user", "{today}")], day=date(2031, 3, 1))).prompt
     assert written in prompt
     assert prompt.count("{today}") == 1
     assert ChatTemplate(real(name)).shows_date
 
 
 def test_the_day_is_today_unless_a_variable_says_otherwise():
-    render = prompter(real("llama3_1")).render
+    render = renderer(real("llama3_1")).render
     assert f"Today Date: {date.today():%d %b %Y}\n" in render(Conversation([QUESTION])).prompt
     assert "Today Date: never\n" in render(Conversation([QUESTION], variables={"date_string": "never"})).prompt
     assert not ChatTemplate(real("qwen3")).shows_date

@@ -11,7 +11,7 @@ from warmslot.flags.options import OPTIONS
 from warmslot.flags.parsing import FLAGS, parse_flags
 from warmslot.flags.usage import describe, serve_help
 from warmslot.kernels.kv_format import KvFormat
-from warmslot.requests import Sampling
+from warmslot.requests import SamplingParams
 from warmslot.settings import DiskSettings, DraftSettings, Settings
 
 DOC = (Path(__file__).parents[2] / "docs/flags.md").read_text(encoding="utf-8")
@@ -80,7 +80,7 @@ def test_flags_reach_the_settings(line, expected):
 
 
 def test_every_sampling_field_of_llama_servers_command_line_has_a_flag():
-    assert set(vars(Sampling())) - {option.key for option in OPTIONS} == {"min_keep"}
+    assert set(vars(SamplingParams())) - {option.key for option in OPTIONS} == {"min_keep"}
 
 
 def test_variables_mean_the_same_as_flags():

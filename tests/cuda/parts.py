@@ -1,10 +1,10 @@
 from functools import partial
 
-from warmslot.kernels.cuda.runner import CudaProgram
+from warmslot.kernels.cuda.runner import CudaRunner
 from warmslot.kernels.reference.comparisons.backend import Backend
 from warmslot.kernels.weights import LAYOUTS
 
-CUDA = Backend(CudaProgram, "cuda")
-FAST = Backend(partial(CudaProgram, fast_prefill=True), "cuda")
+CUDA = Backend(CudaRunner, "cuda")
+FAST = Backend(partial(CudaRunner, fast_prefill=True), "cuda")
 KINDS = ["f32", "f16", "bf16", "q8_0", "q4_0"]
 OTHER_LAYOUTS = [kind for kind in LAYOUTS if kind not in KINDS]

@@ -9,16 +9,16 @@ import pytest
 
 from benchmarks.gpu_models import as_hybrid, llama, random_weights, with_head
 from warmslot.errors import StartupError
-from warmslot.kernels.interface import Capacity, Segment
-from warmslot.kernels.reference.runner import ReferenceProgram
-from warmslot.kernels.sampler_io import Draw
-from warmslot.loading.builder import gpu_memory, load_program, plan_capacity
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
+from warmslot.kernels.reference.runner import ReferenceRunner
+from warmslot.kernels.sampler_io import SamplerInput
+from warmslot.loading.builder import gpu_memory, load_runner, plan_limits
 from warmslot.loading.offload import Offload
 from warmslot.models.architecture import build_ops, kv_shape, with_kv_format
 from warmslot.multimodal.layouts import Grid
 from warmslot.multimodal.model import Tower, VisionModel
 from warmslot.settings import Settings
-from warmslot.speculative.building import drafting_program
+from warmslot.speculative.building import drafting_runner
 
 LAUNCH_LINE = """-c 262144 --parallel 4 --kv-unified --no-cache-idle-slots
     -ctk kvarn4 -ctv kvarn4 --kv-tail-tokens 1024 --kv-tail-type f16
@@ -26,20 +26,20 @@ LAUNCH_LINE = """-c 262144 --parallel 4 --kv-unified --no-cache-idle-slots
     -ngl all -fa on -b 2048 -ub 1024 --cache-reuse 256 --slot-prompt-similarity 0.5"""
 
 
-def test_a_head_drafts_as_its_twin_does():
+def test_a_head_drafts_as_its_reference_does():
     weights = with_head(random_weights(as_hybrid(llama(2, 32, 32, 1, 1, 32, 32), 2, 1, 1, 32), "bf16"), "bf16")
-    capacity, found = Capacity(8, 1, 64, 1, 1, 1), []
-    target = ReferenceProgram(build_ops(weights, hidden_states=True), kv_shape(weights.config))
-    twin = drafting_program(target, weights, capacity, lambda ops, kv, _: ReferenceProgram(ops, kv))
-    for program in (twin, load_program(weights, capacity, Settings(device="cuda"))):
-        with closing(program):
-            program.run([Segment([3, 9, 4], 0, [0], Draw(), checks=[Draw()])])
-            [draft] = program.propose([Segment([7], 2, [0], Draw())], [2])
-            found.append((draft, program._carried(1)[0], np.frombuffer(program.read_rows(0, 4), np.float16)))
+    limits, found = EngineLimits(8, 1, 64, 1, 1, 1), []
+    target = ReferenceRunner(build_ops(weights, hidden_states=True), kv_shape(weights.config))
+    reference = drafting_runner(target, weights, limits, lambda ops, kv, _: ReferenceRunner(ops, kv))
+    for runner in (reference, load_runner(weights, limits, Settings(device="cuda"))):
+        with closing(runner):
+            runner.run([SequenceChunk([3, 9, 4], 0, [0], SamplerInput(), checks=[SamplerInput()])])
+            [draft] = runner.propose([SequenceChunk([7], 2, [0], SamplerInput())], [2])
+            found.append((draft, runner._carried(1)[0], np.frombuffer(runner.read_rows(0, 4), np.float16)))
     (expected_draft, *expected), (draft, *rows) = found
     assert draft == expected_draft
-    for own, twins in zip(rows, expected, strict=True):
-        assert np.abs(own - twins).max() < 0.1 * twins.std()
+    for own, references in zip(rows, expected, strict=True):
+        assert np.abs(own - references).max() < 0.1 * references.std()
 
 
 def test_the_27b_with_its_head_and_projector_fits_32_gb_at_full_context():
@@ -59,9 +59,9 @@ def test_the_27b_with_its_head_and_projector_fits_32_gb_at_full_context():
     weights = replace(with_kv_format(weights, settings.kv_format), vision=vision, drafter=head)
 
     memory = gpu_memory(weights, settings, 31 * 10**9)  # the driver and a context take the rest
-    capacity, offload = plan_capacity(weights, settings, memory), Offload.of(weights, settings)
-    assert capacity == Capacity(1024, 4, 262_144, 4096, states=20, draft_tokens=3)
-    assert memory.working_bytes(capacity) > offload.pool_kv.states_bytes(capacity) > 20 * 157e6
+    limits, offload = plan_limits(weights, settings, memory), Offload.of(weights, settings)
+    assert limits == EngineLimits(1024, 4, 262_144, 4096, states=20, draft_tokens=3)
+    assert memory.working_bytes(limits) > offload.pool_kv.states_bytes(limits) > 20 * 157e6
     assert offload.pool_kv.token_bytes - offload.device_kv.token_bytes == 4 * 2 * 256 // 32 * 18
     with pytest.raises(StartupError, match=r"not enough GPU memory: [23]\d\.\d GB needed"):
-        plan_capacity(weights, settings, memory._replace(available_bytes=24 * 10**9))
+        plan_limits(weights, settings, memory._replace(available_bytes=24 * 10**9))

@@ -7,20 +7,20 @@ import pytest
 
 from benchmarks.gpu_models import driving, llama, random_prompt, random_weights
 from tests.cuda.parts import CUDA
-from warmslot.kernels.cuda.runner import CudaProgram
+from warmslot.kernels.cuda.runner import CudaRunner
 from warmslot.kernels.cuda.runtime import step_inputs
 from warmslot.kernels.cuda.runtime.compiler import SIMULATED
-from warmslot.kernels.interface import Capacity, Segment
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.kernels.reference.comparisons import decoder
 from warmslot.kernels.reference.comparisons.backend import floats, require_close
 from warmslot.kernels.reference.comparisons.decoder import Shape
 from warmslot.kernels.reference.comparisons.operations import F16_TOLERANCE, Heads, attention_ops
-from warmslot.kernels.reference.runner import ReferenceProgram
+from warmslot.kernels.reference.runner import ReferenceRunner
 
 
-def test_quick_fused_decoder_matches_its_twin():
-    decoder.matches_twin(CUDA, Shape("q8_0", Heads(2, 1, 32, window=2), 64, 96), 3)
+def test_quick_fused_decoder_matches_its_reference():
+    decoder.matches_reference(CUDA, Shape("q8_0", Heads(2, 1, 32, window=2), 64, 96), 3)
 
 
 def test_logits_ignore_chunks_neighbours_pages_and_tiles():
@@ -39,27 +39,27 @@ def test_long_texts(kind, heads):
 def test_spans_fold_alike_in_one_block_and_from_shares(window, monkeypatch):
     """Five tokens cross the border of a span, behind two more spans of KV and ahead of rows that are not finite."""
     rng, start = np.random.default_rng(0), 2 * step_inputs.SPAN_TOKENS + 254
-    program, kv, qkv, out = attention_ops(rng, Heads(2, 1, 16, window))
+    runner, kv, qkv, out = attention_ops(rng, Heads(2, 1, 16, window))
     pages, values = rng.permutation(13).tolist(), floats(rng, 5, qkv.width)
-    images = floats(rng, len(pages), PAGE_TOKENS * kv.token_bytes // 2).astype(np.float16)
-    images[-1] = np.nan
+    blobs = floats(rng, len(pages), PAGE_TOKENS * kv.token_bytes // 2).astype(np.float16)
+    blobs[-1] = np.nan
 
     def attended(backend, sizes):
         with closing(backend):
-            for page, image in zip(pages, images, strict=True):
-                backend.write_rows(page, 0, image.tobytes())
+            for page, blob in zip(pages, blobs, strict=True):
+                backend.write_rows(page, 0, blob.tobytes())
             rows = []
             for size in sizes:
                 backend.write(qkv, values[len(rows) :])
-                backend.run([Segment([0] * size, start + len(rows), pages)])
+                backend.run([SequenceChunk([0] * size, start + len(rows), pages)])
                 rows += list(backend.read(out, size))
             return np.array(rows)
 
-    capacity = Capacity(5, 1, len(pages) * PAGE_TOKENS, len(pages))
-    narrow = attended(CudaProgram(program, kv, capacity), [1, 3, 1])
-    require_close(narrow, attended(ReferenceProgram(program, kv), [5]), F16_TOLERANCE)
+    limits = EngineLimits(5, 1, len(pages) * PAGE_TOKENS, len(pages))
+    narrow = attended(CudaRunner(runner, kv, limits), [1, 3, 1])
+    require_close(narrow, attended(ReferenceRunner(runner, kv), [5]), F16_TOLERANCE)
     monkeypatch.setattr(step_inputs, "SPARE_SHARES", 0)
-    assert attended(CudaProgram(program, kv, capacity), [5]).tobytes() == narrow.tobytes()
+    assert attended(CudaRunner(runner, kv, limits), [5]).tobytes() == narrow.tobytes()
 
 
 def test_quick_steps_in_flight_pass_their_tokens_on():
@@ -69,7 +69,7 @@ def test_quick_steps_in_flight_pass_their_tokens_on():
 def test_a_reply_is_the_same_from_a_copied_page_and_from_ram():
     config = llama(1, 32, 32, 1, 1, 32, 32)
     prompt, *others = (random_prompt(config, 3, seed) for seed in range(3))
-    with driving(random_weights(config, "bf16"), Capacity(4, 1, 8, 2), ram_mb=1) as driver:
+    with driving(random_weights(config, "bf16"), EngineLimits(4, 1, 8, 2), ram_mb=1) as driver:
 
         def reply(tokens, cached, length=2):
             driver.begin(0, tokens, length, cached, logprobs=3)

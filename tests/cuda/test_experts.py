@@ -8,8 +8,8 @@ import pytest
 
 from tests.cuda.parts import CUDA
 from warmslot.kernels.cuda.moe import expert_matmul, experts
-from warmslot.kernels.cuda.runner import CudaProgram, device_bytes
-from warmslot.kernels.interface import Capacity, KvShape, Segment
+from warmslot.kernels.cuda.runner import CudaRunner, device_bytes
+from warmslot.kernels.interface import EngineLimits, KvShape, SequenceChunk
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.reference.comparisons import decoder, moe
 from warmslot.kernels.reference.comparisons.backend import floats
@@ -17,7 +17,7 @@ from warmslot.kernels.reference.comparisons.decoder import Shape
 from warmslot.kernels.reference.comparisons.moe import Mixture, experts_op
 from warmslot.kernels.reference.comparisons.operations import Heads
 
-SMALL, NO_KV, ROOM = Mixture(("f16", "f16", "f16"), 3, 2, 32, 32), KvShape(1, 1, 16), Capacity(4, 1, 4, 1)
+SMALL, NO_KV, ROOM = Mixture(("f16", "f16", "f16"), 3, 2, 32, 32), KvShape(1, 1, 16), EngineLimits(4, 1, 4, 1)
 
 
 def lone_op(shape):
@@ -35,35 +35,35 @@ def lone_op(shape):
     ],
     ids=str,
 )
-def test_quick_experts_match_their_twin_in_any_batch(shape, token_counts):
+def test_quick_experts_match_their_reference_in_any_batch(shape, token_counts):
     moe.experts(CUDA, shape, token_counts)
 
 
 def test_rows_that_pad_a_graph_or_score_nan_are_routed_within_bounds(monkeypatch):
     op, seen = lone_op(SMALL), []
-    with closing(CudaProgram([op], NO_KV, ROOM)) as program:
-        program._graphs.clear()
+    with closing(CudaRunner([op], NO_KV, ROOM)) as runner:
+        runner._graphs.clear()
         monkeypatch.setattr(expert_matmul, "multiply", lambda _, __, groups, ___: seen.append(groups.counts.clone()))
-        program.write(op.scores, np.array([[np.nan] * 3, [-np.inf, np.inf, np.nan], [0, 1, 2], [0, 1, 2]], "f"))
-        program.run([Segment([0] * 3, 0, [0])])
+        runner.write(op.scores, np.array([[np.nan] * 3, [-np.inf, np.inf, np.nan], [0, 1, 2], [0, 1, 2]], "f"))
+        runner.run([SequenceChunk([0] * 3, 0, [0])])
     assert seen[0].cpu().numpy().view(np.int32).tolist() == [3, 2, 3, 1]
 
 
 def test_a_step_that_fails_midway_leaves_no_routes_behind(monkeypatch):
     op, rng = lone_op(SMALL), np.random.default_rng(0)
     inputs = {buffer: floats(rng, 1, buffer.width) for buffer in (op.x, op.scores, op.out)}
-    with CUDA.twins([op], replace(ROOM, batch_tokens=1)) as twins:
-        twins.tested._graphs.clear()
+    with CUDA.references([op], replace(ROOM, batch_tokens=1)) as references:
+        references.tested._graphs.clear()
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
             patch.setattr(experts.activate, "launch", lambda *_, **__: 1 / 0)
-            twins.tested.run([Segment([0], 0, [0])])
-        twins.compare([Segment([0], 0, [0])], inputs, op.out, 8e-3)
+            references.tested.run([SequenceChunk([0], 0, [0])])
+        references.compare([SequenceChunk([0], 0, [0])], inputs, op.out, 8e-3)
 
 
-def test_experts_on_the_host_match_their_twin_alone_and_in_a_decoder():
+def test_experts_on_the_host_match_their_reference_alone_and_in_a_decoder():
     shape = SMALL._replace(is_clamped=True, on_host=True)
     moe.experts(CUDA, shape, [1, 3])
-    decoder.matches_twin(CUDA, Shape("f16", Heads(1, 1, 32), 32, 32, 1, mixture=shape), 3)
+    decoder.matches_reference(CUDA, Shape("f16", Heads(1, 1, 32), 32, 32, 1, mixture=shape), 3)
 
 
 def test_experts_on_the_host_take_no_device_memory_and_name_their_place():
@@ -72,8 +72,8 @@ def test_experts_on_the_host_take_no_device_memory_and_name_their_place():
     weight_bytes = op.gate.nbytes + op.up.nbytes + op.down.nbytes
     assert device_bytes([on_host], NO_KV, ROOM) < weight_bytes / 10 < weight_bytes < device_bytes([op], NO_KV, ROOM)
 
-    def numerics(*program):
-        with closing(CudaProgram(program, NO_KV, replace(ROOM, batch_tokens=1), host_threads=2)) as tested:
+    def numerics(*runner):
+        with closing(CudaRunner(runner, NO_KV, replace(ROOM, batch_tokens=1), host_threads=2)) as tested:
             return tested.numerics
 
     plain, first, second = numerics(), numerics(on_host, op), numerics(op, on_host)

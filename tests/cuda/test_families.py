@@ -8,39 +8,39 @@ import numpy as np
 import pytest
 
 from benchmarks.gpu_models import as_hybrid, driving, llama, random_weights
-from warmslot.kernels.cuda.runner import CudaProgram
+from warmslot.kernels.cuda.runner import CudaRunner
 from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.cuda.runtime.kernel import Kernel
-from warmslot.kernels.interface import Capacity, Segment
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.reference.comparisons import features_of
-from warmslot.kernels.reference.runner import ReferenceProgram
-from warmslot.kernels.sampler_io import Draw, Recipe
+from warmslot.kernels.reference.runner import ReferenceRunner
+from warmslot.kernels.sampler_io import SamplerInput, SamplerParams
 from warmslot.kernels.split import with_rows
 from warmslot.models.architecture import build_ops, kv_shape
-from warmslot.models.config import ExpertsConfig
+from warmslot.models.config import MoeConfig
 
 BASE = llama(2, 32, 32, 1, 1, 32, 32)
 HYBRID = as_hybrid(BASE, 2, 1, 1, 32)
-HYBRID_MOE = replace(HYBRID, architecture="qwen35moe", experts=ExpertsConfig(3, 2, 32))
+HYBRID_MOE = replace(HYBRID, architecture="qwen35moe", experts=MoeConfig(3, 2, 32))
 GPT_OSS = replace(
-    BASE, architecture="gpt-oss", ffn_size=0, windows=(2, 0), has_rings=True, experts=ExpertsConfig(3, 1, 32, limit=7.0)
+    BASE, architecture="gpt-oss", ffn_size=0, windows=(2, 0), has_rings=True, experts=MoeConfig(3, 1, 32, limit=7.0)
 )
 
 
 @pytest.mark.parametrize("config", [HYBRID_MOE, GPT_OSS], ids=lambda config: config.architecture)
-def test_hidden_states_match_the_twin(config):
+def test_hidden_states_match_the_reference(config):
     ops, kv, found = build_ops(random_weights(config, "bf16"), hidden_states=True), kv_shape(config), []
-    for program in CudaProgram(ops, kv, Capacity(3, 1, 64, 1, 1)), ReferenceProgram(ops, kv):
-        with closing(program):
-            program.submit([Segment([7, 30, 2], 0, [0])])
-            read = program.fetch_states()
-            program.collect()
+    for runner in CudaRunner(ops, kv, EngineLimits(3, 1, 64, 1, 1)), ReferenceRunner(ops, kv):
+        with closing(runner):
+            runner.submit([SequenceChunk([7, 30, 2], 0, [0])])
+            read = runner.fetch_states()
+            runner.collect()
             found.append(read())
     assert np.abs(found[0] - found[1]).max() < 0.05 * found[1].std()
 
 
 def test_a_hybrids_next_turn_resumes_from_a_checkpoint_and_equals_a_cold_one():
-    with driving(random_weights(HYBRID, "bf16"), Capacity(4, 1, 8, 3, 4)) as driver:
+    with driving(random_weights(HYBRID, "bf16"), EngineLimits(4, 1, 8, 3, 4)) as driver:
 
         def reply(prompt, cached):
             driver.begin(0, prompt, 1, cached, logprobs=3)
@@ -57,25 +57,25 @@ def test_a_model_compiles_and_checks_only_its_own_kernels_and_fuses_its_planes(m
     monkeypatch.setattr(Kernel, "prepare", lambda kernel: prepared.add(kernel))
     monkeypatch.setattr(Kernel, "launch", lambda kernel, *_, **__: launched.append(kernel))
     monkeypatch.setattr(device, "capture", lambda launches: launches)
-    with closing(CudaProgram(ops, kv_shape(HYBRID_MOE), Capacity(70, 1, 128, 2, 1))) as program:
-        program.run([Segment([1], 0, [0], Draw())])
+    with closing(CudaRunner(ops, kv_shape(HYBRID_MOE), EngineLimits(70, 1, 128, 2, 1))) as runner:
+        runner.run([SequenceChunk([1], 0, [0], SamplerInput())])
         copies = Counter(kernel.name for kernel in launched)["copy_rows"]
-        program.run([Segment([1] * 70, 0, [0, 1], Draw())])
+        runner.run([SequenceChunk([1] * 70, 0, [0, 1], SamplerInput())])
     assert copies == 2 + HYBRID_MOE.layers  # the sampled rows, the logits, and each shared expert's result
     assert set(launched) <= prepared
     assert {kernel.name.split()[1] for kernel in prepared if "matmul" in kernel.name} == {"nl4"}
     assert features_of(ops) == {"core", "nl4", "experts in nl4", "states"}
 
 
-@pytest.mark.parametrize("config", [BASE, replace(BASE, architecture="qwen3moe", experts=ExpertsConfig(3, 2, 32))])
+@pytest.mark.parametrize("config", [BASE, replace(BASE, architecture="qwen3moe", experts=MoeConfig(3, 2, 32))])
 def test_two_stages_give_the_bits_of_the_whole(config):
-    weights, capacity, batch = random_weights(config, "bf16"), Capacity(3, 1, 64, 1), [Segment([7, 30], 0, [0])]
-    drawing = [batch[0]._replace(draw=Draw(Recipe(top_logprobs=4)))]
+    weights, limits, batch = random_weights(config, "bf16"), EngineLimits(3, 1, 64, 1), [SequenceChunk([7, 30], 0, [0])]
+    drawing = [batch[0]._replace(draw=SamplerInput(SamplerParams(top_logprobs=4)))]
     with ExitStack() as stack:
         programs = []
         for layers in range(2), range(1), range(1, 2):
             ops = build_ops(weights, layers=layers)
-            programs.append((stack.enter_context(closing(CudaProgram(ops, kv_shape(config, layers), capacity))), ops))
+            programs.append((stack.enter_context(closing(CudaRunner(ops, kv_shape(config, layers), limits))), ops))
         (whole, _), (first, first_ops), (second, _) = programs
         first.run(batch)
         assert second.run(with_rows(drawing, first.read(first_ops[0].out, 2))) == whole.run(drawing)

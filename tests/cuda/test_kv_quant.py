@@ -8,10 +8,10 @@ from benchmarks.gpu_models import llama, random_weights
 from tests.cuda.parts import CUDA, FAST
 from warmslot.doctor.preflight import used_features
 from warmslot.kernels.cuda import fast_prefill
-from warmslot.kernels.cuda.runner import CudaProgram, device_bytes
+from warmslot.kernels.cuda.runner import CudaRunner, device_bytes
 from warmslot.kernels.cuda.runtime import step_inputs
 from warmslot.kernels.cuda.runtime.kernel import Kernel
-from warmslot.kernels.interface import Capacity
+from warmslot.kernels.interface import EngineLimits
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.reference.comparisons import comparisons, decoder, kv_quant
 from warmslot.kernels.reference.comparisons.decoder import Shape
@@ -37,25 +37,25 @@ def test_quick_attention(heads, kv_format, start, sizes):
 def test_fast_prefill_leaves_attention_to_the_exact_kernel(monkeypatch):
     monkeypatch.setattr(fast_prefill, "LEAST_ROWS", 3)
     monkeypatch.setattr(step_inputs, "MAX_NARROW_TOKENS", 2)
-    decoder.matches_twin(
+    decoder.matches_reference(
         FAST, Shape("f16", Heads(1, 1, 32), 32, 32, 1, format=KvFormat.of("q8_0", "q8_0", 1, "f16")), 3
     )
 
 
-def test_a_program_prepares_only_its_own_format_and_counts_its_tail(monkeypatch):
+def test_a_runner_prepares_only_its_own_format_and_counts_its_tail(monkeypatch):
     prepared, kv_format = [], KvFormat.of("kvarn4", "q8_0", 1024)
     monkeypatch.setattr(Kernel, "prepare", lambda kernel: prepared.append(kernel.name))
     monkeypatch.setattr(Kernel, "launch", lambda *_, **__: None)
-    program, kv, _ = decoder.decoder_ops(Shape("f16", Heads(2, 1, 256), 32, 32, format=kv_format))
-    capacity = Capacity(8, 2, 4096, 7, 2)
-    CudaProgram(program, kv, capacity).close()
+    runner, kv, _ = decoder.decoder_ops(Shape("f16", Heads(2, 1, 256), 32, 32, format=kv_format))
+    limits = EngineLimits(8, 2, 4096, 7, 2)
+    CudaRunner(runner, kv, limits).close()
     assert [name for name in prepared if name.startswith("attend")] == [
         f"attend_compact kvarn4 q8_0 f16 256 {kind}" for kind in ("narrow", "wide")
     ]
     assert {"store_compact", "pack_groups", "spread_back"} < set(prepared)
-    larger = replace(capacity, pages=70, states=5)
-    added = device_bytes(program, kv, larger) - device_bytes(program, kv, capacity)
-    assert added == kv.states_bytes(larger) - kv.states_bytes(capacity) > 0
+    larger = replace(limits, pages=70, states=5)
+    added = device_bytes(runner, kv, larger) - device_bytes(runner, kv, limits)
+    assert added == kv.states_bytes(larger) - kv.states_bytes(limits) > 0
 
 
 def test_a_server_checks_the_formats_and_drafts_that_it_uses():
@@ -65,7 +65,7 @@ def test_a_server_checks_the_formats_and_drafts_that_it_uses():
     used = used_features(with_kv_format(drafted, KvFormat.of("kvarn3", "bf16", 1024)), settings)
     added = used - used_features(weights, Settings())
     assert added == {"drafts", "kv 64 kvarn3 bf16 f16", "kv 64 q4_0 q4_0"}
-    names = [name for name, _ in comparisons(CudaProgram, "cuda", "quick", added)]
+    names = [name for name, _ in comparisons(CudaRunner, "cuda", "quick", added)]
     assert "packing kvarn3/bf16 with 128 tokens of f16, heads of 64" in names
 
 

@@ -1,4 +1,4 @@
-"""Each kernel against its torch twin, on awkward sizes. `warmslot doctor` adds large ones."""
+"""Each kernel against its torch reference, on awkward sizes. `warmslot doctor` adds large ones."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import pytest
 from tests.cuda.parts import CUDA, KINDS, OTHER_LAYOUTS
 from warmslot.kernels import ops
 from warmslot.kernels.cuda.matmul import gemm
-from warmslot.kernels.interface import Capacity, KvShape, Segment
+from warmslot.kernels.interface import EngineLimits, KvShape, SequenceChunk
 from warmslot.kernels.reference.comparisons import operations
 from warmslot.kernels.reference.comparisons.backend import floats, random_weight
 from warmslot.kernels.reference.comparisons.operations import Heads
@@ -60,14 +60,14 @@ def test_matmul_of_mixed_types_with_a_bias_and_a_residual():
 
 def test_a_block_that_adds_its_own_spans_gives_the_bits_of_separate_planes(monkeypatch):
     rng, x, out = np.random.default_rng(0), ops.Buffer(800), ops.Buffer(20)
-    program, values = [ops.Matmul(x, (random_weight(rng, "q4_0", 20, 800),), out)], floats(rng, 2, 800)
+    runner, values = [ops.Matmul(x, (random_weight(rng, "q4_0", 20, 800),), out)], floats(rng, 2, 800)
     products = []
     for split_tokens, planes in (2, 4), (1, 1):
         monkeypatch.setattr(gemm, "SPLIT_TOKENS", split_tokens)
         assert gemm.spans_of(20, 800, 2).planes == planes
-        with CUDA.twins(program, Capacity(2, 1, 2, 1)) as twins:
-            twins.compare([Segment([0, 0], 0, [0])], {x: values}, out, operations.F16_TOLERANCE)
-            products.append(twins.tested.read(out, 2).tobytes())
+        with CUDA.references(runner, EngineLimits(2, 1, 2, 1)) as references:
+            references.compare([SequenceChunk([0, 0], 0, [0])], {x: values}, out, operations.F16_TOLERANCE)
+            products.append(references.tested.read(out, 2).tobytes())
     assert products[0] == products[1]
 
 
@@ -76,8 +76,10 @@ def test_an_outlier_past_the_range_of_f16_is_multiplied(kind):
     rng, x, out = np.random.default_rng(0), ops.Buffer(32), ops.Buffer(16)
     values = floats(rng, 1, 32)
     values[0, 5] = 2.0**19
-    with CUDA.twins([ops.Matmul(x, (random_weight(rng, kind, 16, 32),), out)], Capacity(1, 1, 1, 1)) as twins:
-        twins.compare([Segment([0], 0, [0])], {x: values}, out, operations.F16_TOLERANCE)
+    with CUDA.references(
+        [ops.Matmul(x, (random_weight(rng, kind, 16, 32),), out)], EngineLimits(1, 1, 1, 1)
+    ) as references:
+        references.compare([SequenceChunk([0], 0, [0])], {x: values}, out, operations.F16_TOLERANCE)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What the program launches, allocates and waits for."""
+"""What the runner launches, allocates and waits for."""
 
 from collections import Counter
 from contextlib import closing
@@ -11,25 +11,25 @@ from warmslot.doctor.preflight import admit
 from warmslot.errors import StartupError
 from warmslot.kernels import ops
 from warmslot.kernels.cuda import fast_prefill
-from warmslot.kernels.cuda.runner import CudaProgram, device_bytes
+from warmslot.kernels.cuda.runner import CudaRunner, device_bytes
 from warmslot.kernels.cuda.runtime import device, step_inputs
 from warmslot.kernels.cuda.runtime.kernel import Kernel
 from warmslot.kernels.errors import DeviceLostError
-from warmslot.kernels.interface import Capacity, KvShape, Segment
+from warmslot.kernels.interface import EngineLimits, KvShape, SequenceChunk
 from warmslot.kernels.reference.comparisons import decoder, operations
 from warmslot.kernels.reference.comparisons.decoder import Shape
 from warmslot.kernels.reference.comparisons.operations import Heads
-from warmslot.kernels.sampler_io import Draw
+from warmslot.kernels.sampler_io import SamplerInput
 from warmslot.loading import gpu
-from warmslot.loading.builder import gpu_memory, plan_capacity
+from warmslot.loading.builder import gpu_memory, plan_limits
 from warmslot.models.architecture import build_ops, kv_shape
 from warmslot.settings import Settings
 
 SMALL, LLAMA_8B = llama(3, 64, 96, 4, 2, 16, 50), llama(32, 4096, 14336, 32, 8, 128, 128_256)
 
 
-def small_program(capacity, **options):
-    return CudaProgram(build_ops(random_weights(SMALL, "q4_0")), kv_shape(SMALL), capacity, **options)
+def small_runner(limits, **options):
+    return CudaRunner(build_ops(random_weights(SMALL, "q4_0")), kv_shape(SMALL), limits, **options)
 
 
 @pytest.fixture
@@ -42,8 +42,8 @@ def launched(monkeypatch):
 
 
 def test_a_decoder_block_is_ten_launches(launched):
-    with closing(small_program(Capacity(8, 2, 64, 2))) as program:
-        program.run([Segment([1], 0, [0], Draw())])
+    with closing(small_runner(EngineLimits(8, 2, 64, 2))) as runner:
+        runner.run([SequenceChunk([1], 0, [0], SamplerInput())])
     names = Counter(kernel.function.__name__ for kernel in launched)
     block = Counter(rms_norm=2, matmul=4, rope_store=1, attend=1, fold_shares=1, gate=1)
     ends = Counter(embed=1, rope_angles=1, copy_rows=2, rms_norm=1, matmul=1, _copy_logits=1, _sample_rows=1)
@@ -55,38 +55,38 @@ def test_a_decoder_block_is_ten_launches(launched):
 def test_no_step_needs_a_kernel_that_was_not_compiled_at_the_start(launched, monkeypatch, most_tokens, fast):
     prepared = set()
     monkeypatch.setattr(Kernel, "prepare", lambda kernel: prepared.add(kernel))
-    with closing(small_program(Capacity(most_tokens, 2, 320, 5), fast_prefill=fast)) as program:
+    with closing(small_runner(EngineLimits(most_tokens, 2, 320, 5), fast_prefill=fast)) as runner:
         for tokens in {1, most_tokens // 8, most_tokens}:
-            program.run([Segment([1] * tokens, 0, range(5), Draw())])
+            runner.run([SequenceChunk([1] * tokens, 0, range(5), SamplerInput())])
     assert set(launched) <= prepared
 
 
 def test_every_decoding_batch_replays_a_graph_that_is_little_larger():
-    inputs = step_inputs.StepInputs(Capacity(2048, 100, 4096, 100), 20, device.zeros)
+    inputs = step_inputs.StepInputs(EngineLimits(2048, 100, 4096, 100), 20, device.zeros)
     for count in range(1, 101):
-        step = inputs.load([Segment([0], 4095, [0] * 64, Draw())] * count)
+        step = inputs.load([SequenceChunk([0], 4095, [0] * 64, SamplerInput())] * count)
         assert step in inputs.graph_steps and count <= step.sampled_rows == step.rows < min(2 * count, count + 16)
         assert inputs.work[step_inputs.NARROW] == count * 32 <= step.narrow_pieces
 
 
 @pytest.mark.parametrize("fast", [False, True])
 def test_device_bytes_is_what_is_allocated(launched, monkeypatch, fast):
-    tensors, zeros, capacity = [], device.zeros, Capacity(300, 3, 1000, 7)
+    tensors, zeros, limits = [], device.zeros, EngineLimits(300, 3, 1000, 7)
     monkeypatch.setattr(
         device, "zeros", lambda *shape, dtype: tensors.append(zeros(*shape, dtype=dtype)) or tensors[-1]
     )
-    small_program(capacity, fast_prefill=fast).close()
-    expected = device_bytes(build_ops(random_weights(SMALL, "q4_0")), kv_shape(SMALL), capacity, fast)
-    assert sum(tensor.nbytes for tensor in tensors) == expected + capacity.pages * kv_shape(SMALL).page_bytes
+    small_runner(limits, fast_prefill=fast).close()
+    expected = device_bytes(build_ops(random_weights(SMALL, "q4_0")), kv_shape(SMALL), limits, fast)
+    assert sum(tensor.nbytes for tensor in tensors) == expected + limits.pages * kv_shape(SMALL).page_bytes
 
 
 def test_a_large_model_is_sized_for_the_free_memory_or_refused_with_both_sizes():
     weights, settings = random_weights(LLAMA_8B, "bf16"), Settings(device="cuda", slots=32)
     memory = gpu_memory(weights, settings, 80 * 10**9)
-    capacity = plan_capacity(weights, settings, memory)
-    assert 45e9 < capacity.pages * kv_shape(LLAMA_8B).page_bytes < 52e9 and memory.working_bytes(capacity) < 3e9
+    limits = plan_limits(weights, settings, memory)
+    assert 45e9 < limits.pages * kv_shape(LLAMA_8B).page_bytes < 52e9 and memory.working_bytes(limits) < 3e9
     with pytest.raises(StartupError, match=r"not enough GPU memory: 1[78]\.\d GB needed .* 16\.0 GB available"):
-        plan_capacity(weights, settings, gpu_memory(weights, settings, 16 * 10**9))
+        plan_limits(weights, settings, gpu_memory(weights, settings, 16 * 10**9))
 
 
 def test_a_gpu_that_cannot_take_the_model_or_be_opened_is_unusable_in_one_line(monkeypatch):
@@ -103,22 +103,22 @@ def test_a_gpu_that_cannot_take_the_model_or_be_opened_is_unusable_in_one_line(m
 
 
 def test_reading_a_page_waits_for_its_last_write_and_for_no_other(launched, monkeypatch):
-    with closing(small_program(Capacity(8, 2, 192, 5))) as program:
+    with closing(small_runner(EngineLimits(8, 2, 192, 5))) as runner:
         waited, wait = [], device.Moment.wait
         monkeypatch.setattr(device.Moment, "wait", lambda moment: waited.append(moment) or wait(moment))
 
         def waits_of(page):
             waited.clear()
-            program.read_rows(page, 1)
+            runner.read_rows(page, 1)
             return list(waited)
 
-        program.submit([Segment([1, 2], 127, [0, 1, 2])])
-        program.submit([Segment([1], 129, [0, 1, 2])])
-        program.copy_page(2, 3)
-        program.write_rows(4, 0, bytes(kv_shape(SMALL).token_bytes))
+        runner.submit([SequenceChunk([1, 2], 127, [0, 1, 2])])
+        runner.submit([SequenceChunk([1], 129, [0, 1, 2])])
+        runner.copy_page(2, 3)
+        runner.write_rows(4, 0, bytes(kv_shape(SMALL).token_bytes))
         found = [waits_of(page) for page in range(5)]
         waited.clear()
-        program.collect(), program.collect()
+        runner.collect(), runner.collect()
         assert found[:3] == [[], waited[:1], waited[1:]] and len({*found[2], *found[3], *found[4]}) == 3
 
 
@@ -126,20 +126,20 @@ def test_an_error_after_which_the_gpu_fails_again_is_its_loss(launched, monkeypa
     def fail(*_, **__):
         raise RuntimeError("an illegal memory access\nand much advice")
 
-    with closing(small_program(Capacity(8, 2, 64, 1))) as program:
+    with closing(small_runner(EngineLimits(8, 2, 64, 1))) as runner:
         monkeypatch.setattr(Kernel, "launch", fail)
         with pytest.raises(RuntimeError, match=r"^an illegal"):
-            program.run([Segment([1], 0, [0])])
+            runner.run([SequenceChunk([1], 0, [0])])
         monkeypatch.setattr(device.Moment, "wait", fail)
         with pytest.raises(DeviceLostError, match=r"the GPU has failed \(an illegal memory access\)"):
-            program.run([Segment([1], 0, [0])])
+            runner.run([SequenceChunk([1], 0, [0])])
 
 
 def test_rows_past_the_end_of_a_page_are_refused():
     kv = KvShape(1, 1, 16)
-    program = CudaProgram([ops.Gate(ops.Buffer(64), ops.Buffer(32))], kv, Capacity(1, 1, 1, 2))
-    with closing(program), pytest.raises(ValueError, match="2 rows from row 63 on do not lie in a page"):
-        program.write_rows(0, 63, bytes(2 * kv.token_bytes))
+    runner = CudaRunner([ops.Gate(ops.Buffer(64), ops.Buffer(32))], kv, EngineLimits(1, 1, 1, 2))
+    with closing(runner), pytest.raises(ValueError, match="2 rows from row 63 on do not lie in a page"):
+        runner.write_rows(0, 63, bytes(2 * kv.token_bytes))
 
 
 @pytest.fixture
@@ -167,16 +167,16 @@ def test_quick_fast_prefill_attends_beside_decoding_and_within_a_window(torch_ca
 
 
 @pytest.mark.parametrize("kind", ["bf16", "q4_0"])
-def test_a_decoder_with_fast_prefill_matches_its_twin(torch_calls, kind):
-    decoder.matches_twin(FAST, Shape(kind, Heads(2, 1, 16), 32, 32, layers=1), 3)
+def test_a_decoder_with_fast_prefill_matches_its_reference(torch_calls, kind):
+    decoder.matches_reference(FAST, Shape(kind, Heads(2, 1, 16), 32, 32, layers=1), 3)
     assert torch_calls == {"multiply": 2, "attend_causally": 1}
 
 
 def test_fast_prefill_has_bounded_scratch_and_other_numerics(launched):
-    program, kv, capacity = (
+    runner, kv, limits = (
         build_ops(random_weights(LLAMA_8B, "q4_0")),
         kv_shape(LLAMA_8B),
-        Capacity(2048, 512, 8192, 1),
+        EngineLimits(2048, 512, 8192, 1),
     )
-    assert 0 < device_bytes(program, kv, capacity, True) - device_bytes(program, kv, capacity) <= 256 << 20
-    assert len({small_program(Capacity(1, 1, 1, 1), fast_prefill=fast).numerics for fast in (False, True)}) == 2
+    assert 0 < device_bytes(runner, kv, limits, True) - device_bytes(runner, kv, limits) <= 256 << 20
+    assert len({small_runner(EngineLimits(1, 1, 1, 1), fast_prefill=fast).numerics for fast in (False, True)}) == 2

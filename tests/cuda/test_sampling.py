@@ -1,4 +1,4 @@
-"""The GPU sampler against its torch twin. A real device gets more cases, and vocabularies of real sizes."""
+"""The GPU sampler against its torch reference. A real device gets more cases, and vocabularies of real sizes."""
 
 import math
 import random
@@ -18,12 +18,12 @@ from tests.sampling.cases import (
     odd_batch,
     random_batch,
 )
-from tests.sampling.harness import job_draw, padded
+from tests.sampling.harness import padded, request_draw
 from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.cuda.runtime.compiler import SIMULATED
 from warmslot.kernels.cuda.sampling import sampler as sampling
 from warmslot.kernels.cuda.sampling.sampler import Sampler
-from warmslot.kernels.sampler_io import NO_EDITS, Draw, Edits, Recipe, Step
+from warmslot.kernels.sampler_io import NO_EDITS, Edits, SamplerInput, SamplerParams, Step
 from warmslot.requests import MAX_TOP_LOGPROBS, SAMPLERS
 
 REPEATS = 1 if SIMULATED else 10
@@ -50,13 +50,15 @@ def on_gpu(rows, draws):
 def draws_with_every_step(vocab_size):
     edits = {"logit_bias": ((0, -math.inf),), "presence_penalty": 0.5, "dry_multiplier": 1.0}
     filters = {"top_k": 200, "top_n_sigma": 4.0, "typical_p": 0.99, "min_p": 1e-4, "xtc_probability": 1.0}
-    job = {"top_logprobs": 100, "post_sampling": True}
+    request = {"top_logprobs": 100, "post_sampling": True}
     return [
-        job_draw(vocab_size, [*range(50), 0, 1], job, dynatemp_range=0.3, xtc_threshold=0.01, **edits, **filters),
-        job_draw(vocab_size, job={"top_logprobs": 3}, samplers=("temperature",)),
-        job_draw(vocab_size, mirostat=1),
-        job_draw(vocab_size, job=job, samplers=SAMPLERS, adaptive_target=0.1),
-        job_draw(vocab_size, samplers=("adaptive_p",), adaptive_target=0.3),
+        request_draw(
+            vocab_size, [*range(50), 0, 1], request, dynatemp_range=0.3, xtc_threshold=0.01, **edits, **filters
+        ),
+        request_draw(vocab_size, request={"top_logprobs": 3}, samplers=("temperature",)),
+        request_draw(vocab_size, mirostat=1),
+        request_draw(vocab_size, request=request, samplers=SAMPLERS, adaptive_target=0.1),
+        request_draw(vocab_size, samplers=("adaptive_p",), adaptive_target=0.3),
     ]
 
 
@@ -114,29 +116,33 @@ def test_extreme_settings_give_an_allowed_token_and_finite_plain_numbers():
 
 def test_a_draw_from_the_whole_vocabulary():
     row = np.random.default_rng(0).normal(0, 0.5, 2500 if SIMULATED else LARGE).astype(np.float32)
-    draws = [Draw(Recipe((), seed)) for seed in range(3 * REPEATS)]
+    draws = [SamplerInput(SamplerParams((), seed)) for seed in range(3 * REPEATS)]
     assert_agree(on_gpu, [row] * len(draws), draws)
 
 
 def test_the_longest_list_of_logprobs():
     row = np.random.default_rng(0).normal(0, 3, 1030 if SIMULATED else LARGE).astype(np.float32)
-    assert_agree(on_gpu, [row], [Draw(Recipe(top_logprobs=MAX_TOP_LOGPROBS))])
+    assert_agree(on_gpu, [row], [SamplerInput(SamplerParams(top_logprobs=MAX_TOP_LOGPROBS))])
     with pytest.raises(ValueError, match="at most 1024 top logprobs"):
-        on_gpu([row], [Draw(Recipe(top_logprobs=MAX_TOP_LOGPROBS + 1))])
+        on_gpu([row], [SamplerInput(SamplerParams(top_logprobs=MAX_TOP_LOGPROBS + 1))])
 
 
 def test_every_step_may_edit_every_token():
     rng = np.random.default_rng(0)
     size = 70 if SIMULATED else LARGE
     edits = tuple(Edits(rng.permutation(size).astype(np.int32), rng.normal(0, 3, size).astype("f")) for _ in range(3))
-    recipe = Recipe((Step.BIAS, Step.PENALTIES, Step.DRY, Step.TOP_K), top_k=2, top_logprobs=2, post_sampling=True)
-    assert_agree(on_gpu, rng.normal(0, 1, (2, size)), [Draw(recipe, 0, edits)] * 2)
+    params = SamplerParams(
+        (Step.BIAS, Step.PENALTIES, Step.DRY, Step.TOP_K), top_k=2, top_logprobs=2, post_sampling=True
+    )
+    assert_agree(on_gpu, rng.normal(0, 1, (2, size)), [SamplerInput(params, 0, edits)] * 2)
 
 
 @pytest.mark.parametrize("steps", [(), (Step.TOP_P,), (Step.TOP_N_SIGMA, Step.MIROSTAT_1, Step.TEMPERATURE)])
 def test_the_token_is_in_the_vocabulary_even_if_all_are_banned(steps):
     bans = Edits(np.arange(5, dtype=np.int32), np.full(5, -math.inf, np.float32))
-    (drawn,) = on_gpu([[0] * 5], [Draw(Recipe((Step.BIAS, *steps), top_p=0.5), 0, (bans, NO_EDITS, NO_EDITS))])
+    (drawn,) = on_gpu(
+        [[0] * 5], [SamplerInput(SamplerParams((Step.BIAS, *steps), top_p=0.5), 0, (bans, NO_EDITS, NO_EDITS))]
+    )
     assert drawn.token in range(5)
 
 

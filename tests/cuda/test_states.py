@@ -7,15 +7,15 @@ import pytest
 
 from tests.cuda.parts import CUDA, FAST
 from warmslot.kernels.cuda import fast_prefill
-from warmslot.kernels.cuda.runner import CudaProgram, device_bytes
+from warmslot.kernels.cuda.runner import CudaRunner, device_bytes
 from warmslot.kernels.cuda.runtime import device, step_inputs
-from warmslot.kernels.interface import Capacity, KvShape, RecurrentShape, Segment
+from warmslot.kernels.interface import EngineLimits, KvShape, RecurrentShape, SequenceChunk
 from warmslot.kernels.reference.comparisons import decoder, operations, states
 from warmslot.kernels.reference.comparisons.backend import floats, require_close
 from warmslot.kernels.reference.comparisons.decoder import Shape
 from warmslot.kernels.reference.comparisons.moe import Mixture
 from warmslot.kernels.reference.comparisons.operations import F16_TOLERANCE, Heads, attention_ops, random_state
-from warmslot.kernels.reference.runner import ReferenceProgram
+from warmslot.kernels.reference.runner import ReferenceRunner
 from warmslot.kernels.rings import Ring
 
 NET, RING = RecurrentShape(1, 1, 16, 1, 32, 4), Heads(2, 1, 16, 3, in_ring=True, has_sinks=True)
@@ -44,26 +44,26 @@ def test_quick_attention_goes_round_a_ring():
 def test_a_window_across_two_spans_gives_the_same_bits_in_both_kernels(monkeypatch):
     """Of the five tokens, the first three still see the earlier span."""
     rng, start = np.random.default_rng(0), 3 * step_inputs.SPAN_TOKENS + 6
-    program, kv, qkv, out = attention_ops(rng, RING._replace(window=10))
-    image, values, capacity = random_state(rng, kv, start), floats(rng, 5, qkv.width), Capacity(5, 1, 1024, 1, 1)
+    runner, kv, qkv, out = attention_ops(rng, RING._replace(window=10))
+    blob, values, limits = random_state(rng, kv, start), floats(rng, 5, qkv.width), EngineLimits(5, 1, 1024, 1, 1)
 
     def attended(backend):
         with closing(backend):
-            backend.write_state(0, start, image)
+            backend.write_state(0, start, blob)
             backend.write(qkv, values)
-            backend.run([Segment([0] * 5, start, [0] * 16)])
+            backend.run([SequenceChunk([0] * 5, start, [0] * 16)])
             return backend.read(out, 5)
 
-    narrow = attended(CudaProgram(program, kv, capacity))
-    require_close(narrow, attended(ReferenceProgram(program, kv)), F16_TOLERANCE)
+    narrow = attended(CudaRunner(runner, kv, limits))
+    require_close(narrow, attended(ReferenceRunner(runner, kv)), F16_TOLERANCE)
     monkeypatch.setattr(step_inputs, "SPARE_SHARES", 0)
-    assert attended(CudaProgram(program, kv, capacity)).tobytes() == narrow.tobytes()
+    assert attended(CudaRunner(runner, kv, limits)).tobytes() == narrow.tobytes()
 
 
 def test_the_work_of_a_ring_does_not_grow_with_the_context():
-    kv, capacity = KvShape(1, 1, 16, 1, 128), Capacity(8, 1, 1 << 17, 1, 1)
-    inputs = step_inputs.RingInputs(Ring(kv.window_ring, capacity, print), kv.window, capacity, 8, device.zeros)
-    inputs.load([Segment([0], 100_100, [])])
+    kv, limits = KvShape(1, 1, 16, 1, 128), EngineLimits(8, 1, 1 << 17, 1, 1)
+    inputs = step_inputs.RingInputs(Ring(kv.window_ring, limits, print), kv.window, limits, 8, device.zeros)
+    inputs.load([SequenceChunk([0], 100_100, [])])
     assert inputs.work[:3].tolist() == [2, 0, 3 + 3]  # two spans, on three pages
 
 
@@ -71,25 +71,25 @@ def test_a_hybrid_with_experts_ignores_chunks_and_neighbours():
     decoder.is_exact(CUDA, HYBRID, [4], [(1, 1), (3, 0)])
 
 
-def test_a_hybrid_with_experts_matches_its_twin_under_fast_prefill(monkeypatch):
+def test_a_hybrid_with_experts_matches_its_reference_under_fast_prefill(monkeypatch):
     monkeypatch.setattr(fast_prefill, "LEAST_ROWS", 3)
     monkeypatch.setattr(step_inputs, "MAX_NARROW_TOKENS", 2)
-    decoder.matches_twin(FAST, HYBRID._replace(kind="q5_1"), 3)
+    decoder.matches_reference(FAST, HYBRID._replace(kind="q5_1"), 3)
     operations.attention(FAST, Heads(2, 1, 16, has_sinks=True), [(3,)])
 
 
 def test_device_bytes_counts_the_states():
-    program, kv, _ = decoder.decoder_ops(HYBRID)
-    few, more = (Capacity(8, 2, 64, 1, states, 3) for states in (2, 5))
-    added = device_bytes(program, kv, more) - device_bytes(program, kv, few)
+    runner, kv, _ = decoder.decoder_ops(HYBRID)
+    few, more = (EngineLimits(8, 2, 64, 1, states, 3) for states in (2, 5))
+    added = device_bytes(runner, kv, more) - device_bytes(runner, kv, few)
     assert added == kv.states_bytes(more) - kv.states_bytes(few) > 0
 
 
-def test_a_state_that_is_not_there_or_an_image_of_the_wrong_size_is_refused():
-    program, kv, _ = decoder.decoder_ops(HYBRID)
-    with closing(CudaProgram(program, kv, Capacity(1, 1, 64, 1, 2))) as tested:
+def test_a_state_that_is_not_there_or_an_blob_of_the_wrong_size_is_refused():
+    runner, kv, _ = decoder.decoder_ops(HYBRID)
+    with closing(CudaRunner(runner, kv, EngineLimits(1, 1, 64, 1, 2))) as tested:
         with pytest.raises(ValueError, match="state 2 is not among the 2"):
-            tested.run([Segment([0], 0, [0], state=2)])
+            tested.run([SequenceChunk([0], 0, [0], state=2)])
         with pytest.raises(ValueError, match=r"of 5 tokens has \d+ bytes, not 4"):
             tested.write_state(0, 5, bytes(4))
 
@@ -100,4 +100,4 @@ def test_shapes_that_no_kernel_takes_are_refused():
         (HYBRID._replace(heads=RING._replace(rotated=4)), "a multiple of 8 channels of a head, not 4"),
     ]:
         with pytest.raises(ValueError, match=message):
-            device_bytes(*decoder.decoder_ops(shape)[:2], Capacity(1, 1, 1, 1, 1))
+            device_bytes(*decoder.decoder_ops(shape)[:2], EngineLimits(1, 1, 1, 1, 1))

@@ -20,7 +20,7 @@ def prompt_of(server, body):
     return server.json("/prompt")
 
 
-def exchange(result, name="read"):
+def ctx(result, name="read"):
     call = {"role": "assistant", "content": [{"type": "tool_use", "id": "t1", "name": name, "input": {}}]}
     return [QUESTION, call, {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "t1"} | result]}]
 
@@ -116,7 +116,7 @@ def test_a_final_assistant_message_is_continued(server, claude):
 def test_what_a_result_may_hold(server):
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
     document = {"type": "document", "title": "Notes", "source": {"type": "text", "data": "Words"}}
-    messages = exchange({"content": [{"type": "text", "text": "No."}, image, document], "is_error": True})
+    messages = ctx({"content": [{"type": "text", "text": "No."}, image, document], "is_error": True})
     answer = server.json("/v1/messages", ASK | {"messages": messages, "max_tokens": 1})
     assert answer["warnings"][0].endswith(": image")
     assert "Error: No.\n[image omitted: this model reads only text]\nNotes\nWords\n" in server.json("/prompt")
@@ -126,7 +126,7 @@ def test_what_a_result_may_hold(server):
 
 def test_a_deferred_tool_is_described_where_a_search_finds_it(server, claude):
     search = TOOL | {"name": "search", "description": "Finds tools."}
-    found = exchange({"content": [{"type": "tool_reference", "tool_name": "read"}]}, "search")
+    found = ctx({"content": [{"type": "tool_reference", "tool_name": "read"}]}, "search")
     before = prompt_of(server, {"tools": [search]} | THINKING)
     server.say("", [READ_CALL])
     body = ASK | THINKING | {"messages": found, "tools": [search, TOOL | {"defer_loading": True}]}

@@ -1,4 +1,4 @@
-"""Saving and loading as a slot does, with images that follow from a page's name."""
+"""Saving and loading as a slot does, with blobs that follow from a page's name."""
 
 import hashlib
 import sqlite3
@@ -30,22 +30,22 @@ def text(seed, count):
     return pack(range(seed * 1000, seed * 1000 + count))
 
 
-def image_of(key):
+def blob_of(key):
     return hashlib.shake_128(key.name).digest(len(key.tokens) // 4 * TOKEN_BYTES)
 
 
 def save(store, packed, root=ROOT):
     keys = list(chain(root, packed))
-    return all(store.write(keys[i], image_of(keys[i])) for i in store.missing(keys))
+    return all(store.write(keys[i], blob_of(keys[i])) for i in store.missing(keys))
 
 
 def load(store, packed, root=ROOT):
-    """How many tokens could be read. Every image is checked."""
+    """How many tokens could be read. Every blob is checked."""
     found, buffer = store.find(root, packed), memoryview(bytearray(64 * TOKEN_BYTES))
     for depth, key in enumerate(found.keys):
         if (size := store.read(key, buffer)) is None:
             return depth * 64
-        assert buffer[:size] == image_of(key)
+        assert buffer[:size] == blob_of(key)
     return found.tokens
 
 

@@ -15,7 +15,7 @@ from tests.disk.support import (
     save,
     text,
 )
-from warmslot.cache.checkpoints.keys import Place, parents_along
+from warmslot.cache.checkpoints.keys import CheckpointKey, parents_along
 from warmslot.cache.disk.slot_files import SlotFile, write_slot_file
 from warmslot.cache.hashes import Identity
 from warmslot.errors import InvalidRequestError
@@ -26,7 +26,7 @@ STATE = bytes(range(256)) * 30
 
 def keep(store, packed, *positions, limit=32):
     for position in positions:
-        place = Place.within(parents_along(ROOT, packed), packed, position)
+        place = CheckpointKey.within(parents_along(ROOT, packed), packed, position)
         if store.lacks(place):
             store.write(place.key, b"rows", STATE, follows_page=position >= 64)
             store.thin(ROOT, packed, limit)
@@ -103,4 +103,4 @@ def test_any_damage_to_a_slot_file_is_noticed(tmp_path):
             path.write_bytes(damaged)
             with pytest.raises(InvalidRequestError):
                 file = SlotFile(path)
-                list(file.images()), list(file.checkpoints())
+                list(file.blobs()), list(file.checkpoints())

@@ -12,8 +12,8 @@ from warmslot.cache.hashes import Identity, pack
 FIXTURES = Path(__file__).parent / "fixtures"
 IDENTITY = Identity(b"weights", b"numerics")
 TOKENS = pack(range(70))
-IMAGES = [bytes(range(128)), bytes(range(12))]
-CHECKPOINT = 67, IMAGES[1][:6] + b"a state"
+BLOBS = [bytes(range(128)), bytes(range(12))]
+CHECKPOINT = 67, BLOBS[1][:6] + b"a state"
 
 
 @pytest.mark.parametrize("ignored", ["nothing", "index.sqlite"])
@@ -22,13 +22,13 @@ def test_pages_of_version_1_are_read(tmp_path, caplog, ignored):
     shutil.copytree(FIXTURES / name, tmp_path / name, ignore=shutil.ignore_patterns(ignored))
     store, buffer = DiskStore(tmp_path, 1 << 20), memoryview(bytearray(128))
     found = store.find(IDENTITY.root(b"tenant"), TOKENS)
-    assert [bytes(buffer[: store.read(key, buffer)]) for key in found.keys] == IMAGES
+    assert [bytes(buffer[: store.read(key, buffer)]) for key in found.keys] == BLOBS
     assert not caplog.records
 
 
 def test_a_slot_file_of_version_1_is_read():
     file = SlotFile(FIXTURES / "slot-v1.bin")
-    assert (file.identity, file.tokens, list(file.images())) == (IDENTITY, TOKENS, IMAGES)
+    assert (file.identity, file.tokens, list(file.blobs())) == (IDENTITY, TOKENS, BLOBS)
 
 
 def test_a_checkpoint_of_version_1_is_read(tmp_path, caplog):
@@ -41,15 +41,15 @@ def test_a_checkpoint_of_version_1_is_read(tmp_path, caplog):
 
 def test_a_slot_file_of_version_2_is_read():
     file = SlotFile(FIXTURES / "slot-v2.bin")
-    assert (file.identity, file.tokens, list(file.images())) == (IDENTITY, TOKENS, IMAGES)
+    assert (file.identity, file.tokens, list(file.blobs())) == (IDENTITY, TOKENS, BLOBS)
     assert list(file.checkpoints()) == [CHECKPOINT]
 
 
 def test_a_slot_file_of_version_3_is_read_and_is_what_is_written(tmp_path):
     file = SlotFile(FIXTURES / "slot-v3.bin")
     assert (file.identity, file.identity.stored, file.tokens) == (IDENTITY, b"stored", TOKENS)
-    assert (list(file.images()), list(file.checkpoints())) == (IMAGES, [CHECKPOINT])
-    write_slot_file(tmp_path / "slot", file.identity, TOKENS, 2, IMAGES, [(CHECKPOINT[0], [CHECKPOINT[1]])])
+    assert (list(file.blobs()), list(file.checkpoints())) == (BLOBS, [CHECKPOINT])
+    write_slot_file(tmp_path / "slot", file.identity, TOKENS, 2, BLOBS, [(CHECKPOINT[0], [CHECKPOINT[1]])])
     assert (tmp_path / "slot").read_bytes() == (FIXTURES / "slot-v3.bin").read_bytes()
 
 

@@ -4,7 +4,7 @@ import stat
 
 import pytest
 
-from tests.disk.support import ROOT, TOKEN_BYTES, image_of, text
+from tests.disk.support import ROOT, TOKEN_BYTES, blob_of, text
 from warmslot.cache.disk.file_format import preamble
 from warmslot.cache.disk.slot_files import SlotFile, slot_file_path, write_slot_file
 from warmslot.cache.hashes import Identity, chain
@@ -13,22 +13,22 @@ from warmslot.errors import GenerationError, InvalidRequestError
 IDENTITY = Identity(b"weights", b"numerics")
 
 
-def images(packed):
-    return [image_of(key) for key in chain(ROOT, packed)]
+def blobs(packed):
+    return [blob_of(key) for key in chain(ROOT, packed)]
 
 
 def write(path, packed):
-    return write_slot_file(path, IDENTITY, packed, TOKEN_BYTES, images(packed))
+    return write_slot_file(path, IDENTITY, packed, TOKEN_BYTES, blobs(packed))
 
 
 def read(path):
     file = SlotFile(path)
-    return file.identity, file.tokens, list(file.images())
+    return file.identity, file.tokens, list(file.blobs())
 
 
 @pytest.mark.parametrize(("count", "with_kv"), [(0, 0), (64, 64), (150, 150), (150, 128), (150, 70), (150, 0)])
 def test_a_file_gives_back_what_was_written(tmp_path, count, with_kv):
-    path, pages = slot_file_path(tmp_path, b"", "chat é.bin"), images(text(1, with_kv))
+    path, pages = slot_file_path(tmp_path, b"", "chat é.bin"), blobs(text(1, with_kv))
     size = write_slot_file(path, IDENTITY, text(1, count), TOKEN_BYTES, map(memoryview, pages))
     assert read(tmp_path / "chat é.bin") == (IDENTITY, text(1, count), pages)
     assert size == SlotFile(path).size == path.stat().st_size
@@ -111,7 +111,7 @@ def test_a_file_replaced_while_it_is_read_is_not_mixed_with_the_old_one(tmp_path
     file = SlotFile(tmp_path / "a")
     write(tmp_path / "a", text(2, 70))
     with pytest.raises(InvalidRequestError):
-        next(file.images())
+        next(file.blobs())
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path):
@@ -122,7 +122,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
     write(tmp_path / "a", text(1, 70))
     with pytest.raises(GenerationError, match="No space left"):
         write_slot_file(tmp_path / "a", IDENTITY, text(2, 200), TOKEN_BYTES, failing())
-    assert read(tmp_path / "a") == (IDENTITY, text(1, 70), images(text(1, 70)))
+    assert read(tmp_path / "a") == (IDENTITY, text(1, 70), blobs(text(1, 70)))
     assert list(tmp_path.iterdir()) == [tmp_path / "a"]
 
 

@@ -11,9 +11,9 @@ from tests.disk.support import (
     ROOT,
     Clock,
     assert_sound,
+    blob_of,
     budget,
     bytes_on_disk,
-    image_of,
     load,
     open_store,
     page_files,
@@ -171,7 +171,7 @@ def test_a_save_stops_when_another_process_evicts_its_start(tmp_path):
     save(other, text(1, 128))
     assert store.missing(keys) == [2, 3]
     other.forget(ROOT, text(1, 128))
-    assert not store.write(keys[2], image_of(keys[2]))
+    assert not store.write(keys[2], blob_of(keys[2]))
     assert page_files(tmp_path) == []
 
 

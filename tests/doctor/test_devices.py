@@ -9,7 +9,7 @@ from tests.kernels.parts import random_model
 from warmslot.errors import NotEnoughMemoryError, StartupError
 from warmslot.flags.parsing import parse_flags
 from warmslot.loading import devices, gpu
-from warmslot.loading.builder import plan_capacity
+from warmslot.loading.builder import plan_limits
 
 WEIGHTS = random_model("f16")
 
@@ -45,7 +45,7 @@ def choose(monkeypatch):
         async def admit(weights, settings):
             if len(settings.stages[0].layers) > most_layers:
                 raise NotEnoughMemoryError("not enough GPU memory")
-            return plan_capacity(weights, settings) if usable else gpu.open_gpu()
+            return plan_limits(weights, settings) if usable else gpu.open_gpu()
 
         monkeypatch.setattr(devices, "_admit", admit)
         for module in devices, gpu:

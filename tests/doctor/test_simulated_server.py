@@ -18,10 +18,10 @@ from tests.runtime.harness import Rig
 from tests.server import Server
 from warmslot.doctor import small_model
 from warmslot.engine.leases import Lease
-from warmslot.loading.builder import load_engine, plan_capacity
+from warmslot.loading.builder import load_engine, plan_limits
 from warmslot.loading.devices import choose_device
 from warmslot.models.model import open_model
-from warmslot.requests import Job, Sampling
+from warmslot.requests import EngineRequest, SamplingParams
 from warmslot.settings import Settings
 
 PROMPT, OTHER_PROMPT = [5, 80, 31, 200, 7], [9, 10]
@@ -60,8 +60,8 @@ def test_cached_and_batched_replies_equal_the_cold_one(server, cold):
 def test_its_logprobs_are_the_cpus(toy_model, cold):
     settings = Settings(model=str(toy_model), context_tokens=64, threads=1)
     weights = open_model(settings).weights
-    with closing(load_engine(weights, plan_capacity(weights, settings), settings)) as engine:
-        engine.begin(Lease(0, 0, 0), Job(0, PROMPT, Sampling(seed=0, temperature=0), 3, top_logprobs=0))
+    with closing(load_engine(weights, plan_limits(weights, settings), settings)) as engine:
+        engine.begin(Lease(0, 0, 0), EngineRequest(0, PROMPT, SamplingParams(seed=0, temperature=0), 3, top_logprobs=0))
         expected = [output for outputs in iter(engine.step, []) for output in outputs]
     assert [token for token, *_ in cold] == [output.token for output in expected]
     assert [logprob for _, logprob, _ in cold] == pytest.approx([output.logprob for output in expected], abs=0.01)

@@ -9,8 +9,8 @@ import pytest
 
 from tests.drafters.support import Sequence, drafted, generate, running, undrafted
 from tests.drafters.training import text, write_trained
-from tests.engine.rig import LOOKING_BACK, PLAIN, Rig, SteadyPacer, job, prompt
-from tests.engine.test_embeddings import embedding, embedding_job
+from tests.engine.rig import LOOKING_BACK, PLAIN, Rig, SteadyBudget, make_request, prompt
+from tests.engine.test_embeddings import embedding, embedding_request
 from tests.kv_quant.test_files import OneSlot
 from tests.tiny_mtp import write_model_and_projector
 from tests.vision import support as vision
@@ -26,7 +26,7 @@ from warmslot.speculative.layout import row_parts
 
 @pytest.fixture(autouse=True)
 def drafting_whatever_the_clock_says():
-    with patch.object(builder, "Pacer", lambda *_: SteadyPacer()):
+    with patch.object(builder, "StepBudget", lambda *_: SteadyBudget()):
         yield
 
 
@@ -47,16 +47,16 @@ def settings(request, trained):
 @contextmanager
 def serving(settings):
     weights = open_model(settings).weights
-    rig = Rig(1, capacity := builder.plan_capacity(weights, settings))
-    rig.engine = builder.load_engine(weights, capacity, settings)
+    rig = Rig(1, limits := builder.plan_limits(weights, settings))
+    rig.engine = builder.load_engine(weights, limits, settings)
     rig.kv = with_drafter(kv_shape(weights.config), weights)
     with closing(rig.engine):
         yield rig
 
 
-def cold(settings, *jobs):
+def cold(settings, *requests):
     with serving(replace(undrafted(settings), slots=1, checkpoints=0, context_tokens=512, batch_tokens=512)) as rig:
-        return [rig.run(replace(each, cache_prompt=False))[0] for each in jobs]
+        return [rig.run(replace(each, cache_prompt=False))[0] for each in requests]
 
 
 def counts(rig, each):
@@ -66,7 +66,7 @@ def counts(rig, each):
 
 @pytest.mark.parametrize("sampling", [PLAIN[0], replace(PLAIN[1], temperature=1.0), LOOKING_BACK[0]])
 def test_most_tokens_come_from_drafts_and_the_reply_is_the_same(settings, sampling):
-    each = job(text(1000, 20), 80, sampling)
+    each = make_request(text(1000, 20), 80, sampling)
     with serving(settings) as rig:
         assert rig.run(each) == cold(settings, each)
         accepted, drafted_tokens = counts(rig, each)
@@ -74,7 +74,7 @@ def test_most_tokens_come_from_drafts_and_the_reply_is_the_same(settings, sampli
 
 
 def test_a_hit_is_a_hit_for_the_drafter_too(settings):
-    first, again = (job(text(1001, 40), 24, PLAIN[0]) for _ in range(2))
+    first, again = (make_request(text(1001, 40), 24, PLAIN[0]) for _ in range(2))
     with serving(settings) as rig:
         rig.serve(first)
         assert rig.serve(again, slot_id=1).cached_tokens == 39
@@ -85,15 +85,15 @@ def test_a_hit_is_a_hit_for_the_drafter_too(settings):
 def test_sharers_in_a_small_pool_beside_a_cancelled_one(settings, cache_ram_mb):
     kv_format = KvFormat.of("kvarn4", "kvarn4") if cache_ram_mb else KvFormat()
     settings = replace(settings, context_tokens=448, cache_ram_mb=cache_ram_mb, kv_format=kv_format)
-    jobs = [job(text(1002, 80) + text(seed, 9 * seed), 250) for seed in range(1, 4)]
+    requests = [make_request(text(1002, 80) + text(seed, 9 * seed), 250) for seed in range(1, 4)]
     with serving(settings) as rig:
-        for slot_id, each in enumerate(jobs):
+        for slot_id, each in enumerate(requests):
             rig.begin(slot_id, each)
         rig.step(30)
         rig.end(1)
-        rig.begin(1, late := job(jobs[1].prompt, 100))
+        rig.begin(1, late := make_request(requests[1].prompt, 100))
         rig.settle()
-        finished = [jobs[0], late, jobs[2]]
+        finished = [requests[0], late, requests[2]]
         assert [rig.result(each) for each in finished] == cold(settings, *finished)
         assert all(counts(rig, each)[0] > 10 and rig.outputs[each.id][-1].cached_tokens >= 80 for each in finished[1:])
 
@@ -102,7 +102,7 @@ def test_the_disk_serves_the_drafter_and_no_server_without_it(settings, tmp_path
     def served(settings):
         with serving(replace(settings, slots=1, disk=DiskSettings(str(tmp_path), min_tokens=100))) as rig:
             with closing(DiskStore(tmp_path, 1 << 28)) as store:
-                cached_tokens = OneSlot(rig, rig.kv, store).serve(each := job(text(1006, 110), 20, PLAIN[0]))
+                cached_tokens = OneSlot(rig, rig.kv, store).serve(each := make_request(text(1006, 110), 20, PLAIN[0]))
             return cached_tokens, rig.result(each), counts(rig, each)
 
     first, again, plain = map(served, (settings, settings, undrafted(settings)))
@@ -119,17 +119,17 @@ def test_shifted_kv_is_shifted_for_the_drafter_too(folder_of, kind):
     for is_shifted in (True, False):
         with serving(settings) as rig:
             if is_shifted:
-                rig.serve(job(old, 1))
-            rig.run(each := job([*old[:20], *old[50:], 5], 1, cache_reuse=64))
+                rig.serve(make_request(old, 1))
+            rig.run(each := make_request([*old[:20], *old[50:], 5], 1, cache_reuse=64))
             assert rig.outputs[each.id][-1].is_approximate == is_shifted
-            keys.append(np.frombuffer(row_parts(rig.kv, rig.engine._tenancies[0].region.image(3))[1].image, np.float16))
+            keys.append(np.frombuffer(row_parts(rig.kv, rig.engine._tenancies[0].region.blob(3))[1].blob, np.float16))
     assert np.abs(keys[0] - keys[1]).max() < 0.01
 
 
 def test_an_embedding_is_the_same_beside_a_drafter(settings):
-    document = embedding_job(text(1003, 100), "mean")
+    document = embedding_request(text(1003, 100), "mean")
     with serving(settings) as rig, serving(undrafted(settings)) as plain:
-        rig.run(job(text(1004, 10), 20), document)
+        rig.run(make_request(text(1004, 10), 20), document)
         plain.run(document)
         assert embedding(rig.outputs[document.id]) == embedding(plain.outputs[document.id])
 
@@ -137,27 +137,27 @@ def test_an_embedding_is_the_same_beside_a_drafter(settings):
 def test_a_draft_ends_before_an_unlikely_token(settings):
     """Any phrase may follow the one that ends after two more tokens."""
     settings = replace(settings, draft=replace(settings.draft, min_probability=0.7))
-    with running(settings) as program:
-        generate(program, sequence := Sequence(text(1005, 29), [0]), 1)
-        assert program.propose([sequence.segment()], [4]) == [text(1005, 32)[30:]]
+    with running(settings) as runner:
+        generate(runner, sequence := Sequence(text(1005, 29), [0]), 1)
+        assert runner.propose([sequence.chunk()], [4]) == [text(1005, 32)[30:]]
 
 
 def test_a_drafter_that_cannot_be_used_takes_no_room_and_changes_nothing(trained):
-    settings, each = drafted(trained[1], slots=1), job(text(0, 10))
-    assert builder.plan_capacity(open_model(settings).weights, settings).draft_tokens == 0
+    settings, each = drafted(trained[1], slots=1), make_request(text(0, 10))
+    assert builder.plan_limits(open_model(settings).weights, settings).draft_tokens == 0
     with serving(settings) as rig:
         assert rig.run(each) == cold(settings, each)
 
 
-def test_pictures_with_a_projector_and_either_drafter(tmp_path):
+def test_images_with_a_projector_and_either_drafter(tmp_path):
     path, projector = write_model_and_projector(tmp_path)
     replies = []
     for settings in (undrafted(drafted(path)), drafted(path), drafted(path, path)):
         model = open_model(replace(settings, mmproj=str(projector)))
         assert (model.weights.config.trained_context, model.weights.config.head_size) == (262_144, 64)
         prompt = vision.prompt_of(model, "Look: ", vision.noise(40, 32), "and", vision.noise(24, 48, 1), "Alike?")
-        with vision.Rig(model, on_twin=False, draft=settings.draft, batch_tokens=16) as rig:
-            first, again = vision.job_of(prompt, 12), vision.job_of(prompt, 12)
+        with vision.Rig(model, on_reference=False, draft=settings.draft, batch_tokens=16) as rig:
+            first, again = vision.request_of(prompt, 12), vision.request_of(prompt, 12)
             replies += rig.run(first), rig.run(again, 1)
             assert rig.cached_tokens(again) == len(prompt.tokens) - 1
             assert bool(rig.outputs[again.id][-1].drafted_tokens) == bool(settings.draft.drafters)

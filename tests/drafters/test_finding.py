@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.drafters.support import CAPACITY, Sequence, drafted, generate, running, undrafted
+from tests.drafters.support import LIMITS, Sequence, drafted, generate, running, undrafted
 from tests.engine.rig import prompt
 from tests.tiny_models import write_gguf, write_tiny_model
 from warmslot.loading.cache_setup import cache_settings
@@ -53,8 +53,8 @@ def test_vocabularies_may_differ_in_their_padding(folder_of, sizes):
     assert (
         weights.drafter.config.vocab_size == weights.drafter.matrices["token_embd.weight"].read().shape[0] == sizes[0]
     )
-    with running(settings, weights) as program, running(undrafted(settings)) as plain:
-        assert generate(program, sequence := Sequence(tokens, [0]), 12, 3)
+    with running(settings, weights) as runner, running(undrafted(settings)) as plain:
+        assert generate(runner, sequence := Sequence(tokens, [0]), 12, 3)
         generate(plain, alone := Sequence(tokens, [0]), 12)
     assert sequence.answers == alone.answers
 
@@ -64,16 +64,16 @@ def test_a_head_shares_the_embeddings_and_the_output_matrix(folder_of):
     weights = pickle.loads(pickle.dumps(open_model(settings).weights))
     own = weights.drafter.without(weights).matrices
     assert weights.drafter.matrices.keys() - own.keys() == {"token_embd.weight", "output.weight"}
-    with running(settings, weights) as program:
+    with running(settings, weights) as runner:
         output = (weights.matrices["output.weight"],)
-        assert program.drafter._packed[output] is program._target._packed[output]
+        assert runner.drafter._packed[output] is runner._target._packed[output]
 
 
 def test_a_drafter_changes_the_names_of_stored_pages_but_not_the_weights_of_a_slot_file(folder_of, tmp_path):
     def identity(settings):
         weights, settings = open_model(settings).weights, replace(settings, slot_save_path=str(tmp_path))
-        with running(settings, weights) as program:
-            return cache_settings(weights, program, CAPACITY, settings).identity
+        with running(settings, weights) as runner:
+            return cache_settings(weights, runner, LIMITS, settings).identity
 
     target = folder_of("qwen3_5")
     variants = [undrafted(drafted(target)), drafted(target), drafted(target, draft_kv="q4_0")]

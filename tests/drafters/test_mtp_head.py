@@ -16,20 +16,20 @@ from warmslot.models.model import open_model
 DEPTH = 3
 
 
-def draft_with_logits(program, head):
+def draft_with_logits(runner, head):
     logits = []
     for length in range(1, DEPTH + 1):
-        [draft] = program.propose([head], [length])
-        logits.append(program.drafter.read(program.drafter_logits, 1)[0])
+        [draft] = runner.propose([head], [length])
+        logits.append(runner.drafter.read(runner.drafter_logits, 1)[0])
     return draft, np.stack(logits)
 
 
 @torch.no_grad()
-def expected_logits(head, tokens, draft, picture=None, coordinates=None):
+def expected_logits(head, tokens, draft, image=None, coordinates=None):
     """Each drafted token goes in with the head's own last hidden state."""
     embeddings, logits = head.embed([[*tokens, *draft]]), []
-    if picture:
-        embeddings[0, picture.indexes.tolist()] = torch.tensor(picture.rows)
+    if image:
+        embeddings[0, image.indexes.tolist()] = torch.tensor(image.rows)
 
     def first(count):
         return embeddings[:, :count], None if coordinates is None else torch.tensor(coordinates[:count].T[:, None])
@@ -47,26 +47,26 @@ def test_logits_match_torch_from_safetensors_and_gguf(folder_of, tmp_path, famil
     folder = folder_of(family)
     head = TorchHead(folder, tmp_path)
     for path in (folder, write_gguf(folder, tmp_path / "model.gguf", "f32")):
-        with running(drafted(path)) as program:
-            sequence = read(program, Sequence(prompt(0, 140), [5, 2, 7]))
+        with running(drafted(path)) as runner:
+            sequence = read(runner, Sequence(prompt(0, 140), [5, 2, 7]))
             for _ in range(3):  # the later ones follow a rejected draft
-                draft, logits = draft_with_logits(program, sequence.segment())
+                draft, logits = draft_with_logits(runner, sequence.chunk())
                 assert draft == logits.argmax(1).tolist()
                 assert error_of(logits, expected_logits(head, sequence.tokens, draft)) < TOLERANCES["f32"]
-                step(program, {sequence: sequence.segment(draft)})
+                step(runner, {sequence: sequence.chunk(draft)})
 
 
-def test_it_reads_a_pictures_rows_and_coordinates(folder_of, tmp_path):
+def test_it_reads_a_images_rows_and_coordinates(folder_of, tmp_path):
     folder, tokens = folder_of("qwen3_5"), prompt(0, 30)
-    picture = Inserted(np.arange(4, 16, dtype=np.int32), np.random.default_rng(0).standard_normal((12, 64), np.float32))
+    image = Inserted(np.arange(4, 16, dtype=np.int32), np.random.default_rng(0).standard_normal((12, 64), np.float32))
     places = [[at] * 3 for at in range(4)] + [[4, 4 + y, 4 + x] for y in range(3) for x in range(4)]
     coordinates = np.array(places + [[at] * 3 for at in range(8, 30)], np.int32)
-    with running(drafted(folder)) as program:
+    with running(drafted(folder)) as runner:
         sequence = Sequence(tokens, [0])
-        step(program, {sequence: sequence.segment()._replace(inserted=picture, coordinates=coordinates[:30])})
-        step(program, {sequence: sequence.segment()._replace(coordinates=coordinates[30:31])})
-        draft, logits = draft_with_logits(program, sequence.segment()._replace(coordinates=coordinates[31:32]))
-    expected = expected_logits(TorchHead(folder, tmp_path), sequence.tokens, draft, picture, coordinates)
+        step(runner, {sequence: sequence.chunk()._replace(inserted=image, coordinates=coordinates[:30])})
+        step(runner, {sequence: sequence.chunk()._replace(coordinates=coordinates[30:31])})
+        draft, logits = draft_with_logits(runner, sequence.chunk()._replace(coordinates=coordinates[31:32]))
+    expected = expected_logits(TorchHead(folder, tmp_path), sequence.tokens, draft, image, coordinates)
     assert error_of(logits, expected) < TOLERANCES["f32"]
 
 
@@ -74,9 +74,9 @@ def test_it_reads_a_pictures_rows_and_coordinates(folder_of, tmp_path):
 def test_quantised_kv_and_weights_stay_close(folder_of, tmp_path, quantize, most):
     """The oracle's weights are not rounded, so their error adds to that of the activations."""
     folder = folder_of("qwen3_5")
-    with running(drafted(folder, draft_kv="q8_0", quantize=quantize)) as program:
-        sequence = read(program, Sequence(prompt(0, 70), [0, 1]))
-        draft, logits = draft_with_logits(program, sequence.segment())
+    with running(drafted(folder, draft_kv="q8_0", quantize=quantize)) as runner:
+        sequence = read(runner, Sequence(prompt(0, 70), [0, 1]))
+        draft, logits = draft_with_logits(runner, sequence.chunk())
     assert error_of(logits, expected_logits(TorchHead(folder, tmp_path), sequence.tokens, draft)) < most
 
 

@@ -1,12 +1,12 @@
-"""Programs for testing the engine alone."""
+"""Runners for testing the engine alone."""
 
 import struct
 import zlib
 from collections import Counter, defaultdict, deque
 
-from warmslot.kernels.interface import BlockingProgram, KvShape, Program, RecurrentShape
+from warmslot.kernels.interface import BlockingRunner, KvShape, ModelRunner, RecurrentShape
 from warmslot.kernels.paging import PAGE_TOKENS
-from warmslot.kernels.sampler_io import Drawn
+from warmslot.kernels.sampler_io import SamplerOutput
 
 VOCAB_SIZE = 50
 ROW = struct.Struct("<HH")  # the token, and how far it was shifted; both read as finite f16
@@ -14,7 +14,7 @@ STATE = struct.Struct("<II")  # how many tokens it has seen, and their hash; bot
 HASH_KV = KvShape(1, 1, 1, recurrent=RecurrentShape(layers=1, key_size=1, value_heads=1, value_size=2, taps=1))
 
 
-class PagedHash(BlockingProgram):
+class PagedHash(BlockingRunner):
     """A model whose KV is its tokens. A wrong or overwritten page changes the reply, and so does a wrong draw."""
 
     read = write = None
@@ -25,15 +25,15 @@ class PagedHash(BlockingProgram):
 
     def compute(self, batch):
         drawn = []
-        for segment in batch:
-            tokens, position, pages, *_ = segment
+        for chunk in batch:
+            tokens, position, pages, *_ = chunk
             for i, token in enumerate(tokens, position):
                 ROW.pack_into(self._pages[pages[i // PAGE_TOKENS]], i % PAGE_TOKENS * ROW.size, token, 0)
-            for end, draw in enumerate(segment.draws, position + len(tokens) - len(segment.checks)):
+            for end, draw in enumerate(chunk.draws, position + len(tokens) - len(chunk.checks)):
                 rows = b"".join(self._pages[page] for page in pages)[: end * ROW.size]
                 edits = [tuple(column.tolist()) for edit in draw.edits for column in edit]
                 digest = hash((zlib.crc32(rows), draw.position, draw.mu, draw.adapted_target, *edits))
-                drawn.append(Drawn(digest % VOCAB_SIZE, -(digest % 997) / 100, (), digest % 11))
+                drawn.append(SamplerOutput(digest % VOCAB_SIZE, -(digest % 997) / 100, (), digest % 11))
         return drawn
 
     def copy_page(self, source, target):
@@ -42,8 +42,8 @@ class PagedHash(BlockingProgram):
     def read_rows(self, page, count):
         return bytes(self._pages[page][: count * ROW.size])
 
-    def write_rows(self, page, offset, image, shift=0):
-        for i, (token, shifted) in enumerate(ROW.iter_unpack(image), offset):
+    def write_rows(self, page, offset, blob, shift=0):
+        for i, (token, shifted) in enumerate(ROW.iter_unpack(blob), offset):
             ROW.pack_into(self._pages[page], i * ROW.size, token, (shifted + shift) % 10_000)
 
     def close(self):
@@ -59,13 +59,13 @@ class StatefulHash(PagedHash):
         self.copies = self.reads = self.writes = 0
 
     def compute(self, batch):
-        assert len({segment.state for segment in batch}) == len(batch)
-        for segment in batch:
-            rows = b"".join(self._pages[page] for page in segment.pages)[: segment.position * ROW.size]
-            assert not segment.position or self._states[segment.state][segment.position] == _state_after(rows)
-            rows += b"".join(ROW.pack(token, 0) for token in segment.tokens)
-            ends = [segment.position + len(segment.tokens) - rejected for rejected in range(len(segment.checks) + 1)]
-            self._states[segment.state] = {end: _state_after(rows[: end * ROW.size]) for end in ends}
+        assert len({chunk.state for chunk in batch}) == len(batch)
+        for chunk in batch:
+            rows = b"".join(self._pages[page] for page in chunk.pages)[: chunk.position * ROW.size]
+            assert not chunk.position or self._states[chunk.state][chunk.position] == _state_after(rows)
+            rows += b"".join(ROW.pack(token, 0) for token in chunk.tokens)
+            ends = [chunk.position + len(chunk.tokens) - rejected for rejected in range(len(chunk.checks) + 1)]
+            self._states[chunk.state] = {end: _state_after(rows[: end * ROW.size]) for end in ends}
         return super().compute(batch)
 
     def copy_state(self, source, target, position):
@@ -76,9 +76,9 @@ class StatefulHash(PagedHash):
         self.reads += 1
         return STATE.pack(*self._states[state][position])
 
-    def write_state(self, state, position, image):
+    def write_state(self, state, position, blob):
         self.writes += 1
-        self._states[state] = {position: STATE.unpack(image)}
+        self._states[state] = {position: STATE.unpack(blob)}
         assert self._states[state][position][0] == position
 
 
@@ -86,14 +86,14 @@ def _state_after(rows):
     return len(rows) // ROW.size, zlib.crc32(rows) >> 2
 
 
-class Deferred(Program):
+class Deferred(ModelRunner):
     """Does a step's work as late as a device could, and refuses to let a sequence write a page that another lists."""
 
     read = write = None
 
-    def __init__(self, program, steps_in_flight=2):
+    def __init__(self, runner, steps_in_flight=2):
         self.steps_in_flight = steps_in_flight
-        self.program = program
+        self.runner = runner
         self.queue = deque()  # of the steps that have not been collected
         self.submitted = []
         self.overlapped_steps = 0
@@ -103,7 +103,7 @@ class Deferred(Program):
 
     def submit(self, batch):
         assert len(self.queue) < self.steps_in_flight
-        listed = Counter(page for segment in batch for page in segment.pages)
+        listed = Counter(page for chunk in batch for page in chunk.pages)
         assert all(listed[page] == 1 for s in batch for page in s.pages[s.position // PAGE_TOKENS :])
         self.overlapped_steps += bool(self.queue)
         self.queue.append([s._replace(tokens=list(s.tokens), pages=list(s.pages)) for s in batch])
@@ -115,40 +115,40 @@ class Deferred(Program):
 
     def fetch_states(self):
         self._catch_up()
-        return self.program.fetch_states()
+        return self.runner.fetch_states()
 
     def propose(self, heads, lengths):
         assert not self.queue
-        return self.program.propose(heads, lengths)
+        return self.runner.propose(heads, lengths)
 
     def copy_page(self, source, target):
         self._catch_up()
         self.copied_pages += 1
-        self.program.copy_page(source, target)
+        self.runner.copy_page(source, target)
 
     def read_rows(self, page, count):
         self._catch_up()
-        return self.program.read_rows(page, count)
+        return self.runner.read_rows(page, count)
 
-    def write_rows(self, page, offset, image, shift=0):
+    def write_rows(self, page, offset, blob, shift=0):
         self._catch_up()
-        self.program.write_rows(page, offset, image, shift)
+        self.runner.write_rows(page, offset, blob, shift)
 
     def copy_state(self, source, target, position):
         self._catch_up()
-        self.program.copy_state(source, target, position)
+        self.runner.copy_state(source, target, position)
 
     def read_state(self, state, position):
         self._catch_up()
-        return self.program.read_state(state, position)
+        return self.runner.read_state(state, position)
 
-    def write_state(self, state, position, image):
+    def write_state(self, state, position, blob):
         self._catch_up()
-        self.program.write_state(state, position, image)
+        self.runner.write_state(state, position, blob)
 
     def close(self):
         assert not self.queue
-        self.program.close()
+        self.runner.close()
 
     def _catch_up(self):
         while len(self._results) < len(self.queue):
@@ -157,8 +157,8 @@ class Deferred(Program):
     def _run(self, batch):
         batch = [s._replace(tokens=[self._fetch(token) for token in s.tokens]) for s in batch]
         self._last_drawn = []
-        self._last_drawn = self.program.run(batch)
-        self.last_step_s = self.program.last_step_s
+        self._last_drawn = self.runner.run(batch)
+        self.last_step_s = self.runner.last_step_s
         return self._last_drawn
 
     def _fetch(self, token):

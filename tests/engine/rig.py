@@ -12,23 +12,23 @@ from warmslot.cache.hashes import pack
 from warmslot.engine.engine import CacheSettings, Engine
 from warmslot.engine.leases import Lease
 from warmslot.engine.reuse.states import TRAIL_COPIES
-from warmslot.engine.step_budget import DecodeCosts, Pacer
-from warmslot.kernels.interface import Capacity
+from warmslot.engine.step_budget import DecodeCosts, StepBudget
+from warmslot.kernels.interface import EngineLimits
 from warmslot.kernels.paging import pages_for
-from warmslot.requests import SAMPLERS, Job, Sampling
+from warmslot.requests import SAMPLERS, EngineRequest, SamplingParams
 from warmslot.settings import DraftSettings
-from warmslot.structured.manager import Guides
+from warmslot.structured.manager import GrammarManager
 
-ROOMY = Capacity(batch_tokens=32, sequences=3, context_tokens=512, pages=24)
+ROOMY = EngineLimits(batch_tokens=32, sequences=3, context_tokens=512, pages=24)
 LOOKING_BACK = [
-    Sampling(seed=3, repeat_penalty=1.3, frequency_penalty=0.4),
-    Sampling(seed=4, dry_multiplier=2, dry_allowed_length=1),
-    Sampling(seed=5, mirostat=2, mirostat_eta=0.5),
-    Sampling(seed=6, samplers=SAMPLERS, adaptive_target=0.3, adaptive_decay=0.5),
+    SamplingParams(seed=3, repeat_penalty=1.3, frequency_penalty=0.4),
+    SamplingParams(seed=4, dry_multiplier=2, dry_allowed_length=1),
+    SamplingParams(seed=5, mirostat=2, mirostat_eta=0.5),
+    SamplingParams(seed=6, samplers=SAMPLERS, adaptive_target=0.3, adaptive_decay=0.5),
 ]
-PLAIN = [Sampling(seed=0, temperature=0), Sampling(seed=1, temperature=1.5)]
+PLAIN = [SamplingParams(seed=0, temperature=0), SamplingParams(seed=1, temperature=1.5)]
 
-_job_ids = itertools.count()
+_request_ids = itertools.count()
 
 
 class SteadyCosts(DecodeCosts):
@@ -45,7 +45,7 @@ class SteadyCosts(DecodeCosts):
         pass
 
 
-class SteadyPacer(Pacer):
+class SteadyBudget(StepBudget):
     """Leaves the size of a step to the batch alone, so that a test does not depend on the clock."""
 
     def __init__(self):
@@ -64,8 +64,8 @@ def prompt(seed, length=40):
     return random.Random(seed).choices(range(VOCAB_SIZE), k=length)
 
 
-def job(tokens, max_tokens=8, sampling=PLAIN[1], **fields):
-    return Job(next(_job_ids), tokens, sampling, max_tokens, top_logprobs=3, **fields)
+def make_request(tokens, max_tokens=8, sampling=PLAIN[1], **fields):
+    return EngineRequest(next(_request_ids), tokens, sampling, max_tokens, top_logprobs=3, **fields)
 
 
 def drawn(outputs):
@@ -77,32 +77,32 @@ class Rig:
     def __init__(
         self,
         steps_in_flight,
-        capacity=ROOMY,
-        program=None,
+        limits=ROOMY,
+        runner=None,
         vocab_size=VOCAB_SIZE,
         token_bytes=ROW.size,
         vocabulary=None,
         draft=DraftSettings(),  # noqa: B008 (it is frozen)
         **cache,
     ):
-        self.program = Deferred(program or PagedHash(), steps_in_flight)
-        self.pacer = SteadyPacer()
+        self.runner = Deferred(runner or PagedHash(), steps_in_flight)
+        self.budget = SteadyBudget()
         self.woken = threading.Event()
-        guides = vocabulary and Guides(vocabulary, capacity.sequences, self.woken.set)
+        grammars = vocabulary and GrammarManager(vocabulary, limits.sequences, self.woken.set)
         self.engine = Engine(
-            self.program, capacity, vocab_size, self.pacer, CacheSettings(token_bytes, **cache), guides, draft=draft
+            self.runner, limits, vocab_size, self.budget, CacheSettings(token_bytes, **cache), grammars, draft=draft
         )
-        self.leases = [Lease(slot_id, 0, 0) for slot_id in range(capacity.sequences)]
-        self.outputs = defaultdict(list)  # by job id
+        self.leases = [Lease(slot_id, 0, 0) for slot_id in range(limits.sequences)]
+        self.outputs = defaultdict(list)  # by request id
 
     def new_lease(self, slot_id):
         self.leases[slot_id] = self.leases[slot_id]._replace(counter=self.leases[slot_id].counter + 1)
         return self.leases[slot_id]
 
-    def begin(self, slot_id, job, reads=True):
-        found = self.engine.begin(self.new_lease(slot_id), job)
+    def begin(self, slot_id, request, reads=True):
+        found = self.engine.begin(self.new_lease(slot_id), request)
         if reads:
-            self.engine.acknowledge(job.id, 1 << 20)
+            self.engine.acknowledge(request.id, 1 << 20)
         return found
 
     def end(self, slot_id, keep_tokens=0):
@@ -112,56 +112,56 @@ class Rig:
         for _ in range(count):
             outputs = self.engine.step()
             for output in outputs:
-                self.outputs[output.job_id].append(output)
+                self.outputs[output.request_id].append(output)
         return outputs
 
     def settle(self):
         for _ in range(10_000):
             self.woken.clear()
             if not self.step():
-                if not any(run.waits_for_guide for run in self.engine._runs.values()):
+                if not any(run.waits_for_mask for run in self.engine._runs.values()):
                     return
                 assert self.woken.wait(60)
         raise AssertionError("the engine never comes to rest")
 
-    def run(self, *jobs):
-        for slot_id, each in enumerate(jobs):
+    def run(self, *requests):
+        for slot_id, each in enumerate(requests):
             self.begin(slot_id, each)
         self.settle()
-        return [self.result(each) for each in jobs]
+        return [self.result(each) for each in requests]
 
-    def serve(self, job, slot_id=0):
+    def serve(self, request, slot_id=0):
         """From begin to end. Answers with the last output."""
-        self.begin(slot_id, job)
+        self.begin(slot_id, request)
         self.settle()
         self.end(slot_id, 1 << 20)
-        return self.outputs[job.id][-1]
+        return self.outputs[request.id][-1]
 
     def cached(self, tokens, tenant=b""):
         return self.engine.find(tenant, pack(tokens))
 
-    def result(self, job):
-        return drawn(self.outputs[job.id])
+    def result(self, request):
+        return drawn(self.outputs[request.id])
 
-    def tokens(self, job):
-        return [output.token for output in self.outputs[job.id] if output.token is not None]
+    def tokens(self, request):
+        return [output.token for output in self.outputs[request.id] if output.token is not None]
 
     @property
     def computed_tokens(self):
-        return sum(len(segment.tokens) for batch in self.program.submitted for segment in batch)
+        return sum(len(chunk.tokens) for batch in self.runner.submitted for chunk in batch)
 
 
-def with_states(capacity, has_copies=True):
-    return replace(capacity, states=capacity.sequences * (1 + TRAIL_COPIES * has_copies))
+def with_states(limits, has_copies=True):
+    return replace(limits, states=limits.sequences * (1 + TRAIL_COPIES * has_copies))
 
 
-def stateful_rig(steps_in_flight, capacity=ROOMY, per_sequence=32, step_tokens=0, checkpoint_bytes=1 << 20, **cache):
+def stateful_rig(steps_in_flight, limits=ROOMY, per_sequence=32, step_tokens=0, checkpoint_bytes=1 << 20, **cache):
     """It draws what the plain hash model does."""
-    capacity = with_states(capacity, per_sequence > 0)
+    limits = with_states(limits, per_sequence > 0)
     checkpoints = CheckpointSettings(HASH_KV, per_sequence, step_tokens, checkpoint_bytes)
-    return Rig(steps_in_flight, capacity, StatefulHash(capacity.states), checkpoints=checkpoints, **cache)
+    return Rig(steps_in_flight, limits, StatefulHash(limits.states), checkpoints=checkpoints, **cache)
 
 
-def cold(job, context_tokens=ROOMY.context_tokens):
-    """What the hash model draws for a job alone, with nothing cached and one step at a time."""
-    return Rig(1, Capacity(512, 1, context_tokens, pages_for(context_tokens))).run(job)[0]
+def cold(request, context_tokens=ROOMY.context_tokens):
+    """What the hash model draws for a request alone, with nothing cached and one step at a time."""
+    return Rig(1, EngineLimits(512, 1, context_tokens, pages_for(context_tokens))).run(request)[0]

@@ -2,31 +2,31 @@
 
 from dataclasses import replace
 
-from tests.engine.rig import ROOMY, Rig, cold, job, prompt
+from tests.engine.rig import ROOMY, Rig, cold, make_request, prompt
 from warmslot.engine.batch_scheduler import MAX_PASSED_OVER_STEPS
 
 TIGHT = replace(ROOMY, context_tokens=256, pages=4)
 
 
 def test_a_long_prompt_holds_up_neither_a_reply_nor_a_short_prompt(rig):
-    replying, long, short = job(prompt(0, 5), 100), job(prompt(1, 400)), job(prompt(2, 20))
+    replying, long, short = make_request(prompt(0, 5), 100), make_request(prompt(1, 400)), make_request(prompt(2, 20))
     rig.begin(0, replying)
     rig.begin(1, long)
     rig.step(3)
     rig.begin(2, short)
-    rig.step(rig.program.steps_in_flight)
-    assert len(rig.tokens(replying)) == 3 + rig.program.steps_in_flight
+    rig.step(rig.runner.steps_in_flight)
+    assert len(rig.tokens(replying)) == 3 + rig.runner.steps_in_flight
     assert len(rig.tokens(short)) == 1 and not rig.tokens(long)
-    assert max(sum(len(s.tokens) for s in batch) for batch in rig.program.submitted) == ROOMY.batch_tokens
+    assert max(sum(len(s.tokens) for s in batch) for batch in rig.runner.submitted) == ROOMY.batch_tokens
 
 
 def test_a_stream_of_short_prompts_does_not_starve_a_long_one(rig):
-    long, shorts = job(prompt(0, 320), 1), {}
+    long, shorts = make_request(prompt(0, 320), 1), {}
     rig.begin(0, long)
     for _ in range(10 * (MAX_PASSED_OVER_STEPS + 1) + 2):
         for slot_id in 1, 2:
             if slot_id not in shorts or rig.tokens(shorts[slot_id]):
-                shorts[slot_id] = job(prompt(slot_id, 64), 1)
+                shorts[slot_id] = make_request(prompt(slot_id, 64), 1)
                 rig.begin(slot_id, shorts[slot_id])
         rig.step()
     assert rig.result(long) == cold(long)
@@ -35,19 +35,23 @@ def test_a_stream_of_short_prompts_does_not_starve_a_long_one(rig):
 def test_a_full_pool_takes_from_the_least_recently_used_slot_from_its_end(steps_in_flight):
     rig = Rig(steps_in_flight, TIGHT)
     for slot_id, length in (1, 100), (2, 100), (0, 40):
-        rig.begin(slot_id, job(prompt(slot_id, length), 1))
+        rig.begin(slot_id, make_request(prompt(slot_id, length), 1))
         rig.settle()
     assert [region.cached_tokens for region in rig.engine.regions()] == [40, 64, 100]
 
 
 def test_preemption_does_not_thrash(steps_in_flight):
-    rig, jobs = Rig(steps_in_flight, TIGHT), [job(prompt(seed), -1) for seed in range(3)]
-    assert rig.run(*jobs) == [cold(each, 256) for each in jobs]
+    rig, requests = Rig(steps_in_flight, TIGHT), [make_request(prompt(seed), -1) for seed in range(3)]
+    assert rig.run(*requests) == [cold(each, 256) for each in requests]
     assert 1 < rig.computed_tokens / (3 * 255) < 1.5
 
 
 def test_a_reader_that_stalls_does_not_keep_the_pool(steps_in_flight):
-    rig, stalled, other = Rig(steps_in_flight, TIGHT), job(prompt(0, 100), -1), job(prompt(1, 200), 20)
+    rig, stalled, other = (
+        Rig(steps_in_flight, TIGHT),
+        make_request(prompt(0, 100), -1),
+        make_request(prompt(1, 200), 20),
+    )
     rig.begin(0, stalled, reads=False)
     rig.step(10)
     rig.begin(1, other)
@@ -58,9 +62,13 @@ def test_a_reader_that_stalls_does_not_keep_the_pool(steps_in_flight):
     assert rig.result(stalled) == cold(stalled, 256)
 
 
-def test_a_small_job_passes_a_big_one_that_waits_for_pages(steps_in_flight):
+def test_a_small_request_passes_a_big_one_that_waits_for_pages(steps_in_flight):
     rig = Rig(steps_in_flight, TIGHT)
-    jobs = running, big, small = job(prompt(0, 70), 50), job(prompt(1, 200)), job(prompt(2, 10), 3)
+    requests = running, big, small = (
+        make_request(prompt(0, 70), 50),
+        make_request(prompt(1, 200)),
+        make_request(prompt(2, 10), 3),
+    )
     rig.begin(0, running)
     rig.step(5)
     rig.begin(1, big)
@@ -68,4 +76,4 @@ def test_a_small_job_passes_a_big_one_that_waits_for_pages(steps_in_flight):
     rig.step(5)
     assert rig.result(small) == cold(small) and not rig.outputs[big.id]
     rig.settle()
-    assert [rig.result(each) for each in jobs] == [cold(each) for each in jobs]
+    assert [rig.result(each) for each in requests] == [cold(each) for each in requests]

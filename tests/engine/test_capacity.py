@@ -9,7 +9,7 @@ from warmslot.errors import StartupError
 from warmslot.flags.parsing import parse_flags
 from warmslot.kernels.weights import Weight
 from warmslot.loading import builder
-from warmslot.loading.builder import Memory, plan_capacity
+from warmslot.loading.builder import Memory, plan_limits
 from warmslot.models.config import DeltaConfig, ModelConfig, ModelWeights
 
 GB = 10**9
@@ -21,9 +21,9 @@ WEIGHTS = ModelWeights(
 )
 
 
-def plan(line, gigabytes=1000, working_bytes=lambda capacity: GB, weights=WEIGHTS):
+def plan(line, gigabytes=1000, working_bytes=lambda limits: GB, weights=WEIGHTS):
     memory = Memory("GPU memory", int(gigabytes * GB), working_bytes, "the buffers")
-    return plan_capacity(weights, parse_flags(line.split(), {})[0], memory)
+    return plan_limits(weights, parse_flags(line.split(), {})[0], memory)
 
 
 @pytest.mark.parametrize(
@@ -50,8 +50,8 @@ def test_flags_size_the_batch_the_slots_and_the_pool(line, expected, caplog):
 
 @pytest.mark.parametrize(("line", "pages"), [("-c 65536", 1024), ("-c 1000000", 2048), ("-np 2 -c 1000000", 1024)])
 def test_a_slot_never_exceeds_the_trained_context(line, pages, caplog):
-    capacity = plan(line)
-    assert (capacity.context_tokens, capacity.pages) == (32_768, pages)
+    limits = plan(line)
+    assert (limits.context_tokens, limits.pages) == (32_768, pages)
     assert caplog.messages == ["a slot's context is capped at the 32768 tokens that the model was trained on"]
 
 
@@ -63,14 +63,14 @@ def test_an_unsized_pool_takes_most_of_what_is_left(line, caplog):
 
 
 def test_a_gpus_pool_may_hold_more_than_one_context_and_less_than_all(caplog):
-    capacity = plan("--device cuda", 30)
-    assert capacity.context_tokens == 32_768 and 512 < capacity.pages < 2048 and not caplog.messages
+    limits = plan("--device cuda", 30)
+    assert limits.context_tokens == 32_768 and 512 < limits.pages < 2048 and not caplog.messages
 
 
 def test_buffers_that_grow_with_the_context_do_not_crowd_out_the_pool():
     endless = replace(WEIGHTS, config=replace(WEIGHTS.config, trained_context=10**7))
-    capacity = plan("", 20, lambda capacity: 10_000 * capacity.context_tokens, endless)
-    assert 20_000 < capacity.context_tokens < 4 * GB / (TOKEN_BYTES + 10_000)
+    limits = plan("", 20, lambda limits: 10_000 * limits.context_tokens, endless)
+    assert 20_000 < limits.context_tokens < 4 * GB / (TOKEN_BYTES + 10_000)
 
 
 @pytest.mark.parametrize(
@@ -85,9 +85,9 @@ def test_what_does_not_fit_is_refused_with_both_sizes(line, gigabytes, needed):
 
 def test_on_the_host_every_slots_process_counts(monkeypatch):
     monkeypatch.setattr(builder, "available_memory_bytes", lambda: 18 * GB)
-    assert plan_capacity(WEIGHTS, parse_flags(["-c", "4096"], {})[0]).pages == 64
+    assert plan_limits(WEIGHTS, parse_flags(["-c", "4096"], {})[0]).pages == 64
     with pytest.raises(StartupError, match=r"^not enough memory: 20.6 GB .* the processes of 64 slots\), 18.0 GB"):
-        plan_capacity(WEIGHTS, parse_flags(["-c", "4096", "-np", "64", "-kvu"], {})[0])
+        plan_limits(WEIGHTS, parse_flags(["-c", "4096", "-np", "64", "-kvu"], {})[0])
 
 
 def test_states_and_their_copies_count(monkeypatch):
@@ -95,11 +95,11 @@ def test_states_and_their_copies_count(monkeypatch):
     delta = DeltaConfig(tuple(layer for layer in range(64) if layer % 4 < 3), 16, 128, 48, 128, 4)
     hybrid = replace(WEIGHTS, config=replace(WEIGHTS.config, layers=64, delta=delta))
     monkeypatch.setattr(builder, "available_memory_bytes", lambda: 19 * GB)
-    assert plan_capacity(hybrid, parse_flags(["-c", "4096", "--ctx-checkpoints", "0"], {})[0]).states == 4
+    assert plan_limits(hybrid, parse_flags(["-c", "4096", "--ctx-checkpoints", "0"], {})[0]).states == 4
     with pytest.raises(StartupError, match=r"^not enough memory: 20.4 GB .* the processes and states of 4 slots"):
-        plan_capacity(hybrid, parse_flags(["-c", "4096"], {})[0])
+        plan_limits(hybrid, parse_flags(["-c", "4096"], {})[0])
     with pytest.raises(StartupError, match=r"--ctx-checkpoints 0 would free 2.5 GB$"):
-        plan_capacity(hybrid, parse_flags(["-c", "4096"], {})[0])
+        plan_limits(hybrid, parse_flags(["-c", "4096"], {})[0])
 
 
 def test_a_vision_encoder_counts_where_it_runs():

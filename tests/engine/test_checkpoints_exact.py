@@ -1,17 +1,17 @@
-"""On real hybrid and window models, resuming from a checkpoint changes no bit of a job's tokens or logprobs."""
+"""On real hybrid and window models, resuming from a checkpoint changes no bit of a request's tokens or logprobs."""
 
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
 import pytest
 
-from tests.engine.rig import ROOMY, Rig, job, prompt, with_states
-from tests.engine.test_embeddings import embedding, embedding_job
+from tests.engine.rig import ROOMY, Rig, make_request, prompt, with_states
+from tests.engine.test_embeddings import embedding, embedding_request
 from tests.engine.test_guidance import LINES, PIECES, guided
 from tests.grammars.support import vocabulary_of
 from tests.tiny_models import write_tiny_model
 from warmslot.cache.checkpoints.store import CheckpointSettings
-from warmslot.kernels.cpu.runner import CpuProgram
+from warmslot.kernels.cpu.runner import CpuRunner
 from warmslot.models.architecture import build_ops, kv_shape
 from warmslot.models.model import open_model
 from warmslot.settings import Settings
@@ -32,9 +32,9 @@ def weights(request, tmp_path_factory):
 @contextmanager
 def real_rig(weights, steps_in_flight, per_sequence=32, ram_bytes=0, vocabulary=None, **limits):
     capacity, kv = with_states(replace(ROOMY, **limits)), kv_shape(weights.config)
-    program = CpuProgram(build_ops(weights, hidden_states=True), kv, capacity, threads=1)
+    runner = CpuRunner(build_ops(weights, hidden_states=True), kv, capacity, threads=1)
     cache = {"ram_bytes": ram_bytes, "checkpoints": CheckpointSettings(kv, per_sequence, STEP_TOKENS, 1 << 30)}
-    rig = Rig(steps_in_flight, capacity, program, weights.config.vocab_size, kv.token_bytes, vocabulary, **cache)
+    rig = Rig(steps_in_flight, capacity, runner, weights.config.vocab_size, kv.token_bytes, vocabulary, **cache)
     with closing(rig.engine):
         yield rig
 
@@ -53,7 +53,7 @@ def cold(weights):
 
 def test_every_prefix_around_a_boundary_gives_the_cold_logprobs(weights, cold, steps_in_flight):
     """The ring, of three pages, wraps at 192. One slot has so few copies that most come back from RAM."""
-    first = job(prompt(0, PROMPT_TOKENS), REPLY_TOKENS)
+    first = make_request(prompt(0, PROMPT_TOKENS), REPLY_TOKENS)
     end = PROMPT_TOKENS + REPLY_TOKENS - 1
     with real_rig(weights, steps_in_flight, per_sequence=1000, sequences=1, pages=400) as rig:
         rig.serve(first)
@@ -63,7 +63,7 @@ def test_every_prefix_around_a_boundary_gives_the_cold_logprobs(weights, cold, s
         boundaries = {1, WINDOW, 2 * WINDOW, 64, 128, 192, 256, end, *taken, *(at + WINDOW for at in taken)}
         lengths = {at + offset for at in boundaries for offset in (-1, 0, 1)} & set(range(1, end + 2))
         for length in sorted(lengths, reverse=True):  # so that none finds the checkpoint of the one before
-            for each in (job([*whole[:length], 300, 301], 3), job(whole[:length], 3)):
+            for each in (make_request([*whole[:length], 300, 301], 3), make_request(whole[:length], 3)):
                 cached_tokens = rig.serve(each).cached_tokens
                 assert rig.result(each) == cold(each)[0], length
                 nearest = max(at for at in [0, *taken] if at <= min(length, len(each.prompt) - 1))
@@ -74,18 +74,22 @@ def test_every_prefix_around_a_boundary_gives_the_cold_logprobs(weights, cold, s
 @pytest.mark.parametrize("ram_bytes", [0, None])
 def test_sharing_and_pausing(weights, cold, steps_in_flight, ram_bytes):
     system = prompt(0, 70)
-    jobs = [job([*system, 100, *prompt(1, 20)], 70), job([*system, 101], 90), job(prompt(2, 63), 80)]
+    requests = [
+        make_request([*system, 100, *prompt(1, 20)], 70),
+        make_request([*system, 101], 90),
+        make_request(prompt(2, 63), 80),
+    ]
     with real_rig(weights, steps_in_flight, ram_bytes=ram_bytes, context_tokens=256, pages=4) as rig:
-        assert rig.run(*jobs) == [cold(each)[0] for each in jobs]
-        assert max(rig.outputs[each.id][-1].cached_tokens for each in jobs) == 70
+        assert rig.run(*requests) == [cold(each)[0] for each in requests]
+        assert max(rig.outputs[each.id][-1].cached_tokens for each in requests) == 70
 
 
 def test_an_embedding_and_a_grammar_beside_a_chat(weights, cold, steps_in_flight):
     pieces = [b"%dy" % number for number in range(weights.config.vocab_size - len(PIECES))]
     vocabulary = vocabulary_of(PIECES + pieces, range(4))
     document, chat, lines = (
-        embedding_job(prompt(0, 150), "mean"),
-        job(prompt(0, 150), 30),
+        embedding_request(prompt(0, 150), "mean"),
+        make_request(prompt(0, 150), 30),
         guided(f"/{LINES}/", prompt(1)),
     )
     with real_rig(weights, 1, per_sequence=0, vocabulary=vocabulary) as rig:

@@ -6,29 +6,29 @@ from types import SimpleNamespace
 import pytest
 
 from tests.engine.programs import ROW
-from tests.engine.rig import ROOMY, Rig, cold, job, prompt
+from tests.engine.rig import ROOMY, Rig, cold, make_request, prompt
 from warmslot.actors.transport.step_loop import StepLoop
 from warmslot.cache.disk.store import DiskStore
 from warmslot.cache.hashes import Identity, pack
-from warmslot.engine.commands import MAX_WAITING_SAVES, Desk
+from warmslot.engine.commands import MAX_WAITING_SAVES, DeviceCommands
 from warmslot.kernels.errors import DeviceLostError
-from warmslot.scheduler.messages import issue_tickets
+from warmslot.scheduler.messages import make_queued_requests
 from warmslot.settings import DiskSettings
-from warmslot.slot.calls import CacheFacts, Call
+from warmslot.slot.calls import Call, KvCacheInfo
 from warmslot.slot.restoring import Restore
 from warmslot.slot.saving import write_save
 
-FACTS = CacheFacts(Identity(), ROW.size, ROOMY.context_tokens)
+CACHE_INFO = KvCacheInfo(Identity(), ROW.size, ROOMY.context_tokens)
 
 
-class DeskRig(Rig):
-    """It is a slot's lanes too."""
+class CommandsRig(Rig):
+    """It is a slot's transfer workers too."""
 
     def __init__(self, folder, ram_pages=0, **cache):
         disk = DiskSettings(str(folder), min_tokens=1, cold_max_tokens=0, continued_interval_tokens=0)
-        super().__init__(1, replace(ROOMY, pages=8), ram_bytes=ram_pages * FACTS.page_bytes, disk=disk, **cache)
-        self.desk = Desk(self.engine, print)
-        self.store, self.buffer = DiskStore(folder, 1 << 30), memoryview(bytearray(2 * FACTS.page_bytes))
+        super().__init__(1, replace(ROOMY, pages=8), ram_bytes=ram_pages * CACHE_INFO.page_bytes, disk=disk, **cache)
+        self.commands = DeviceCommands(self.engine, print)
+        self.store, self.buffer = DiskStore(folder, 1 << 30), memoryview(bytearray(2 * CACHE_INFO.page_bytes))
 
     def run(self, procedure):
         """The device takes a step whenever the procedure pauses."""
@@ -36,76 +36,76 @@ class DeskRig(Rig):
         with pytest.raises(StopIteration):
             while True:
                 call = procedure.send(answer)
-                answer = call.apply(self.desk) if call else self.step()
+                answer = call.apply(self.commands) if call else self.step()
 
     def put_on_disk(self, *texts):
         for slot_id, text in enumerate(texts):
-            self.serve(job(text, 1), slot_id)
+            self.serve(make_request(text, 1), slot_id)
             self.write_all()
 
     def restored_tokens(self, text):
-        (ticket,) = issue_tickets([again := job([*text, 1])], FACTS.identity)
-        self.run(Restore(self, FACTS, self.new_lease(0), ticket, lambda: True).from_caches(None, self))
+        (queued,) = make_queued_requests([again := make_request([*text, 1])], CACHE_INFO.identity)
+        self.run(Restore(self, CACHE_INFO, self.new_lease(0), queued, lambda: True).from_caches(None, self))
         self.settle()
         assert self.result(again) == cold(again)
         return self.outputs[again.id][-1].cached_tokens
 
     def write(self, saves):
         for save in saves:
-            self.run(write_save(self, FACTS, save))
+            self.run(write_save(self, CACHE_INFO, save))
 
     def write_all(self):
-        while saves := self.desk.take_saves():
+        while saves := self.commands.take_saves():
             self.write(saves)
 
     def stored(self, tokens, tenant=b""):
-        return self.store.find(FACTS.identity.root(tenant), pack(tokens)).tokens
+        return self.store.find(CACHE_INFO.identity.root(tenant), pack(tokens)).tokens
 
 
 @pytest.mark.parametrize("keeps_idle_pages", [False, True])
 @pytest.mark.parametrize("other_tokens", [500, 400])
 @pytest.mark.parametrize("ram_pages", [0, 1, 3])
 def test_a_conversation_larger_than_the_ram_tier_comes_back_whole(tmp_path, ram_pages, other_tokens, keeps_idle_pages):
-    rig = DeskRig(tmp_path, ram_pages, keeps_idle_pages=keeps_idle_pages)
+    rig = CommandsRig(tmp_path, ram_pages, keeps_idle_pages=keeps_idle_pages)
     rig.put_on_disk(prompt(0, 440), prompt(1, other_tokens))
     assert rig.restored_tokens(prompt(0, 440)) == 440
 
 
 @pytest.mark.parametrize(("shared_tokens", "waits"), [(0, True), (320, False)])
-def test_a_restore_waits_for_an_earlier_job_only_if_that_leaves_it_no_room(tmp_path, shared_tokens, waits):
-    rig, text = DeskRig(tmp_path), prompt(0, 380)
+def test_a_restore_waits_for_an_earlier_request_only_if_that_leaves_it_no_room(tmp_path, shared_tokens, waits):
+    rig, text = CommandsRig(tmp_path), prompt(0, 380)
     rig.put_on_disk(text, prompt(1, 500))
-    rig.begin(1, earlier := job(text[:shared_tokens] + prompt(2, 330 - shared_tokens), 40))
+    rig.begin(1, earlier := make_request(text[:shared_tokens] + prompt(2, 330 - shared_tokens), 40))
     rig.step(15)
     assert rig.restored_tokens(text) == 380
-    assert any(len(batch) == 2 for batch in rig.program.submitted) != waits and rig.result(earlier) == cold(earlier)
+    assert any(len(batch) == 2 for batch in rig.runner.submitted) != waits and rig.result(earlier) == cold(earlier)
 
 
 def test_a_restore_does_not_wait_for_a_stalled_reader(tmp_path):
-    rig = DeskRig(tmp_path)
+    rig = CommandsRig(tmp_path)
     rig.put_on_disk(prompt(0, 380), prompt(1, 500))
-    rig.begin(1, job(prompt(2, 100), 200), reads=False)
+    rig.begin(1, make_request(prompt(2, 100), 200), reads=False)
     rig.settle()
     assert rig.restored_tokens(prompt(0, 380)) >= 256
 
 
 def test_a_full_backlog_drops_the_oldest_save_that_waits_and_not_the_one_being_written(tmp_path):
-    rig, texts = DeskRig(tmp_path, 100), [prompt(seed, 10) for seed in range(MAX_WAITING_SAVES + 3)]
+    rig, texts = CommandsRig(tmp_path, 100), [prompt(seed, 10) for seed in range(MAX_WAITING_SAVES + 3)]
     being_written = []
     for text in texts:
-        rig.serve(job(text, 1))
-        being_written += rig.desk.take_saves()
+        rig.serve(make_request(text, 1))
+        being_written += rig.commands.take_saves()
     rig.write(being_written)
     rig.write_all()
     assert [index for index, text in enumerate(texts) if rig.stored(text) < 10] == [1, 2]
 
 
 def test_a_late_save_drops_none_of_a_shutdown(tmp_path):
-    rig, texts = DeskRig(tmp_path, 100), [prompt(seed, 10) for seed in range(MAX_WAITING_SAVES + 3)]
+    rig, texts = CommandsRig(tmp_path, 100), [prompt(seed, 10) for seed in range(MAX_WAITING_SAVES + 3)]
     for text in texts:
-        rig.serve(job(text, 1))
-        rig.desk.finish_save(rig.desk.take_saves()[0].id, False)
-    rig.begin(0, job(prompt(-1, 10), 1))
+        rig.serve(make_request(text, 1))
+        rig.commands.finish_save(rig.commands.take_saves()[0].id, False)
+    rig.begin(0, make_request(prompt(-1, 10), 1))
     rig.settle()
     rig.engine.drain()
     rig.end(0, 10)
@@ -114,10 +114,10 @@ def test_a_late_save_drops_none_of_a_shutdown(tmp_path):
 
 
 def test_erasing_a_slot_leaves_the_saves_of_its_earlier_sequences(tmp_path):
-    rig = DeskRig(tmp_path)
-    rig.serve(job(prompt(0, 100), 1, tenant=b"other"))
-    rig.serve(job(prompt(1, 100), 1))
-    rig.desk.erase(rig.new_lease(0), b"", pack(prompt(1, 100)))
+    rig = CommandsRig(tmp_path)
+    rig.serve(make_request(prompt(0, 100), 1, tenant=b"other"))
+    rig.serve(make_request(prompt(1, 100), 1))
+    rig.commands.erase(rig.new_lease(0), b"", pack(prompt(1, 100)))
     rig.write_all()
     assert (rig.stored(prompt(0, 100), b"other"), rig.stored(prompt(1, 100))) == (100, 0)
 
@@ -127,7 +127,7 @@ def test_calls_that_keep_coming_do_not_keep_the_device_from_stepping():
         queue_news = queue_outputs = wake = staticmethod(lambda *_: None)
 
         def exchange(self, wait):
-            if rig.program.submitted:
+            if rig.runner.submitted:
                 raise ConnectionError
             return []
 
@@ -138,7 +138,7 @@ def test_calls_that_keep_coming_do_not_keep_the_device_from_stepping():
 
     rig, answered = Rig(1), []
     loop = StepLoop(rig.engine, Channel())
-    rig.begin(0, job(prompt(0)))
+    rig.begin(0, make_request(prompt(0)))
     call_again(None)
     with pytest.raises(ConnectionError):
         loop.run()
@@ -152,7 +152,7 @@ def test_a_device_lost_within_a_slots_call_ends_the_step_loop():
     rounds = iter([[]])  # a second one would raise another error
     channel = SimpleNamespace(queue_news=None, wake=lambda: None, exchange=lambda wait: next(rounds))
     loop = StepLoop(Rig(1).engine, channel)
-    loop._desk.export = fail
+    loop._device.export = fail
     answer = loop.ask(Call("export", (0, [])))
     with pytest.raises(DeviceLostError):
         loop.run()

@@ -7,20 +7,20 @@ import pytest
 import torch
 import transformers
 
-from tests.engine.rig import job, prompt
+from tests.engine.rig import make_request, prompt
 from tests.engine.test_exactness import cold, real_rig
 from tests.models.reference import TOLERANCES, error_of
 from tests.tiny_models import write_gguf, write_tiny_model
 from warmslot.engine.leases import Lease
-from warmslot.loading.builder import load_engine, plan_capacity
+from warmslot.loading.builder import load_engine, plan_limits
 from warmslot.models.model import open_model
 from warmslot.settings import Settings
 
 POOLINGS = ["none", "mean", "cls", "last"]
 
 
-def embedding_job(tokens, pooling):
-    return job(tokens, 0, cache_prompt=False, pooling=pooling)
+def embedding_request(tokens, pooling):
+    return make_request(tokens, 0, cache_prompt=False, pooling=pooling)
 
 
 def embedding(outputs):
@@ -36,9 +36,9 @@ def alone(each):
 
 def embedded(settings, tokens, poolings):
     model = open_model(settings)
-    with closing(load_engine(model.weights, plan_capacity(model.weights, settings), settings)) as engine:
+    with closing(load_engine(model.weights, plan_limits(model.weights, settings), settings)) as engine:
         for counter, pooling in enumerate(poolings):
-            engine.begin(Lease(0, 0, counter), embedding_job(tokens, pooling))
+            engine.begin(Lease(0, 0, counter), embedding_request(tokens, pooling))
             data = embedding([output for outputs in iter(engine.step, []) for output in outputs])
             yield np.frombuffer(data, "<f4").reshape(-1, model.weights.config.hidden_size)
 
@@ -57,8 +57,8 @@ def test_they_are_transformers_last_hidden_states(tmp_path, family, layers):
 @pytest.mark.parametrize("pooling", POOLINGS)
 @pytest.mark.parametrize("batch_tokens", [3, 37])
 def test_beside_generation_with_the_prompt_cached(steps_in_flight, pooling, batch_tokens):
-    talk = job(prompt(0, 150), 60)
-    same, other = embedding_job(talk.prompt, pooling), embedding_job(prompt(1, 1), pooling)
+    talk = make_request(prompt(0, 150), 60)
+    same, other = embedding_request(talk.prompt, pooling), embedding_request(prompt(1, 1), pooling)
     with real_rig(steps_in_flight, batch_tokens=batch_tokens) as rig:
         rig.begin(0, talk)
         while not rig.tokens(talk):
@@ -73,17 +73,17 @@ def test_beside_generation_with_the_prompt_cached(steps_in_flight, pooling, batc
 @pytest.mark.parametrize("pooling", POOLINGS)
 @pytest.mark.parametrize("ram_bytes", [0, None], ids=["computed again", "through RAM"])
 def test_paused(steps_in_flight, pooling, ram_bytes):
-    """The older job needs a second page when the younger has begun the pool's last."""
-    talk, text = job(prompt(0, 5), 200), embedding_job(prompt(1, 190), pooling)
+    """The older request needs a second page when the younger has begun the pool's last."""
+    talk, text = make_request(prompt(0, 5), 200), embedding_request(prompt(1, 190), pooling)
     with real_rig(steps_in_flight, ram_bytes, batch_tokens=4, context_tokens=256, pages=4) as rig:
         rig.run(talk, text)
         assert embedding(rig.outputs[text.id]) == alone(text)
         assert (rig.computed_tokens > 204 + 190) == (ram_bytes == 0)
-        assert [segment.draw for segment in rig.program.submitted[-1]] == [None]
+        assert [chunk.draw for chunk in rig.runner.submitted[-1]] == [None]
 
 
 def test_an_input_leaves_nothing_in_the_cache(steps_in_flight):
-    text = embedding_job(prompt(0, 200), "mean")
+    text = embedding_request(prompt(0, 200), "mean")
     with real_rig(steps_in_flight) as rig:
         rig.serve(text)
         assert not rig.cached(text.prompt) and rig.engine.pool.free_count == rig.engine.pool.size

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import pytest
 
-from tests.engine.rig import LOOKING_BACK, PLAIN, job, prompt
+from tests.engine.rig import LOOKING_BACK, PLAIN, make_request, prompt
 from tests.engine.test_exactness import WEIGHTS, real_rig
 from tests.grammars.support import vocabulary_of
 from warmslot.errors import InvalidRequestError
-from warmslot.requests import ContextShift, Grammar, ThoughtBudget
+from warmslot.requests import ContextShift, Grammar, ReasoningBudget
 from warmslot.structured import grammar_state
 from warmslot.structured.matching import Lexicon, Matcher
-from warmslot.structured.reasoning_budget import ThoughtCounter
+from warmslot.structured.reasoning_budget import ReasoningCounter
 
 END, CALL, THINK, ANSWER = range(4)
 PIECES = [b"<|end|>", b"<|call|>", b"<|think|>", b"<|answer|>", b"<t>", b"</t>", b"ab", b"\xff", b"\xa9", b"\xc3"]
@@ -31,52 +31,52 @@ def guided_rig(steps_in_flight, **limits):
 
 def guided(source, tokens=(9, 8, 7), max_tokens=40, sampling=PLAIN[1], prefix="", **fields):
     grammar = source and Grammar(f"start: {source}", prefix)
-    return job(list(tokens), max_tokens, sampling, grammar=grammar, **{"stop_tokens": STOPS} | fields)
+    return make_request(list(tokens), max_tokens, sampling, grammar=grammar, **{"stop_tokens": STOPS} | fields)
 
 
-def text(rig, job):
-    return b"".join(PIECES[token] for token in rig.tokens(job))
+def text(rig, request):
+    return b"".join(PIECES[token] for token in rig.tokens(request))
 
 
-def reply(job, steps_in_flight=2, **limits):
+def reply(request, steps_in_flight=2, **limits):
     with guided_rig(steps_in_flight, **limits) as rig:
-        rig.run(job)
+        rig.run(request)
         assert not rig.engine.take_failures()
-        return text(rig, job)
+        return text(rig, request)
 
 
-def cold(job, **limits):
+def cold(request, **limits):
     with guided_rig(1, batch_tokens=512, **limits) as rig:
-        return rig.run(job)[0]
+        return rig.run(request)[0]
 
 
 @pytest.fixture(scope="module")
 def case():
-    budget = ThoughtBudget(20, "", "<|answer|>", " So:<|answer|>")
-    jobs = [
+    budget = ReasoningBudget(20, "", "<|answer|>", " So:<|answer|>")
+    requests = [
         guided(f"/{LINES}/", prompt(0, 100), 70, LOOKING_BACK[0]),
-        guided(None, prompt(1, 7), 90, replace(PLAIN[1], logit_bias=((ANSWER, -math.inf),)), thought_budget=budget),
-        job(prompt(2, 63), 80),
+        guided(None, prompt(1, 7), 90, replace(PLAIN[1], logit_bias=((ANSWER, -math.inf),)), reasoning_budget=budget),
+        make_request(prompt(2, 63), 80),
     ]
-    jobs[1] = replace(jobs[1], stop_tokens=frozenset())
-    return jobs, [cold(each) for each in jobs]
+    requests[1] = replace(requests[1], stop_tokens=frozenset())
+    return requests, [cold(each) for each in requests]
 
 
 @pytest.mark.parametrize("limits", [{"batch_tokens": 3}, {}, {"context_tokens": 256, "pages": 4}], ids=str)
 def test_batched_chunked_paused_and_cached(steps_in_flight, case, limits):
-    jobs, expected = case
+    requests, expected = case
     assert [len(result) for result in expected] == [70, 90, 80]
     with guided_rig(steps_in_flight, **limits) as rig:
-        assert rig.run(*jobs) == expected
-        again = [replace(each, id=-1 - each.id) for each in jobs]
+        assert rig.run(*requests) == expected
+        again = [replace(each, id=-1 - each.id) for each in requests]
         assert rig.run(*again) == expected
 
 
 def test_a_first_grammar_on_a_busy_device_does_without_the_second_index(case, monkeypatch):
-    jobs, expected = case
+    requests, expected = case
     monkeypatch.setattr(Lexicon, "speed_up", None)
     with guided_rig(2) as rig:
-        assert rig.run(*jobs[::-1]) == expected[::-1]
+        assert rig.run(*requests[::-1]) == expected[::-1]
 
 
 def test_a_context_shift_does_not_disturb_the_grammar(steps_in_flight):
@@ -124,15 +124,15 @@ def test_a_prefix_is_consumed_first():
     ("source", "cause", "tokens"),
     [('"q" rest\nrest: rest "b"', "no token is allowed", 1), ("undefined", "not usable", 0), ("/q+/", "ms a token", 1)],
 )
-def test_a_grammar_that_fails_ends_its_job_alone(steps_in_flight, case, monkeypatch, source, cause, tokens):
+def test_a_grammar_that_fails_ends_its_request_alone(steps_in_flight, case, monkeypatch, source, cause, tokens):
     [*_, other], [*_, expected] = case
     if cause == "ms a token":
         monkeypatch.setattr(grammar_state, "MAX_DEBT_S", -1)
     with guided_rig(steps_in_flight) as rig:
         failing = guided(source)
         assert rig.run(failing, other)[1] == expected
-        [(job_id, error)] = rig.engine.take_failures()
-        assert job_id == failing.id and isinstance(error, InvalidRequestError) and cause in str(error)
+        [(request_id, error)] = rig.engine.take_failures()
+        assert request_id == failing.id and isinstance(error, InvalidRequestError) and cause in str(error)
         assert len(rig.tokens(failing)) == tokens
 
 
@@ -167,21 +167,21 @@ NO_STOPS = {"stop_tokens": frozenset()}
 @pytest.mark.parametrize("tokens", [0, 1, 2, 7])
 def test_reasoning_is_ended_when_its_tokens_are_spent(steps_in_flight, tokens):
     letters = replace(PLAIN[0], logit_bias=((PIECES.index(b"z"), 1000.0),))
-    budget = ThoughtBudget(tokens, "", "</t>", ".</t><|answer|>")
-    thinking = guided(None, max_tokens=tokens + 6, sampling=letters, thought_budget=budget)
+    budget = ReasoningBudget(tokens, "", "</t>", ".</t><|answer|>")
+    thinking = guided(None, max_tokens=tokens + 6, sampling=letters, reasoning_budget=budget)
     assert reply(thinking, steps_in_flight) == b"z" * tokens + b".</t><|answer|>zzz"
 
 
 def test_a_budget_leaves_steps_overlapped_while_it_cannot_fall_due():
     with guided_rig(2) as rig:
-        rig.run(guided(None, thought_budget=ThoughtBudget(30, "", "</never>", "</never>"), **NO_STOPS))
-        assert 25 < rig.program.overlapped_steps < 35
+        rig.run(guided(None, reasoning_budget=ReasoningBudget(30, "", "</never>", "</never>"), **NO_STOPS))
+        assert 25 < rig.runner.overlapped_steps < 35
 
 
 def test_under_a_grammar_the_ending_waits_until_it_is_accepted(steps_in_flight):
     source = '<[2]> "vwxyz" /[q-z]{0,99}/ <[3]> "!" <[0]>'
     stubborn = replace(PLAIN[1], logit_bias=((ANSWER, -1000.0),))
-    thinking = guided(source, sampling=stubborn, thought_budget=ThoughtBudget(2, "<|think|>", *["<|answer|>"] * 2))
+    thinking = guided(source, sampling=stubborn, reasoning_budget=ReasoningBudget(2, "<|think|>", *["<|answer|>"] * 2))
     assert reply(thinking, steps_in_flight) == b"<|think|>vwxyz<|answer|>!<|end|>"
 
 
@@ -199,7 +199,7 @@ def test_under_a_grammar_the_ending_waits_until_it_is_accepted(steps_in_flight):
     ],
 )
 def test_when_a_budget_falls_due(tokens, pieces, due_after):
-    counter, due = ThoughtCounter(ThoughtBudget(tokens, "<t>", "</t>", "</t>")), []
+    counter, due = ReasoningCounter(ReasoningBudget(tokens, "<t>", "</t>", "</t>")), []
     for count, piece in enumerate(pieces.split(b"|"), 1):
         was_foreseen = counter.may_fall_due
         counter.take(piece)

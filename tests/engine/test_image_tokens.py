@@ -1,28 +1,28 @@
-"""What the cache and the step loop make of the tokens that stand for pictures."""
+"""What the cache and the step loop make of the tokens that stand for images."""
 
 from types import SimpleNamespace
 
 import pytest
 
-from tests.engine.rig import Rig, cold, job, prompt, stateful_rig
-from warmslot.cache.hashes import before_pictures, pack, unpack
-from warmslot.requests import FIRST_PICTURE_TOKEN, Picture
+from tests.engine.rig import Rig, cold, make_request, prompt, stateful_rig
+from warmslot.cache.hashes import before_images, pack, unpack
+from warmslot.requests import FIRST_IMAGE_TOKEN, ImageInput
 from warmslot.settings import DiskSettings
 
 START, END = 100, 200
 PLAIN = prompt(0, 300)
-SHOWN = [*PLAIN[:START], *(FIRST_PICTURE_TOKEN + token for token in PLAIN[START:END]), *PLAIN[END:]]
+SHOWN = [*PLAIN[:START], *(FIRST_IMAGE_TOKEN + token for token in PLAIN[START:END]), *PLAIN[END:]]
 
 
-class Pictures:
+class RequestImages:
     plain_prompt, failure, is_encoded = PLAIN, None, True
 
     def ready_tokens(self, position):
         return 1 << 20 if self.is_encoded else START - position
 
-    def dressed(self, segment):
-        return segment._replace(
-            tokens=[token - FIRST_PICTURE_TOKEN * (token >= FIRST_PICTURE_TOKEN) for token in segment.tokens]
+    def dressed(self, chunk):
+        return chunk._replace(
+            tokens=[token - FIRST_IMAGE_TOKEN * (token >= FIRST_IMAGE_TOKEN) for token in chunk.tokens]
         )
 
     def close(self):
@@ -31,43 +31,45 @@ class Pictures:
 
 @pytest.fixture(params=[Rig, stateful_rig])
 def new_rig(request, steps_in_flight):
-    def build(pictures, **cache):
+    def build(images, **cache):
         rig = request.param(steps_in_flight, **cache)
-        rig.engine._gallery = SimpleNamespace(pictures_for=lambda job: pictures if job.pictures else None)
+        rig.engine._encoder_cache = SimpleNamespace(
+            images_for=lambda engine_request: images if engine_request.images else None
+        )
         return rig
 
     return build
 
 
-def with_picture():
-    return job(SHOWN, pictures=(Picture(b"", START, END, b""),))
+def with_image():
+    return make_request(SHOWN, images=(ImageInput(b"", START, END, b""),))
 
 
 def test_the_cut_is_at_the_first_such_token():
-    tokens = [0x40, 0x4000, 0x7F0000, FIRST_PICTURE_TOKEN - 1]
-    for first in ([], [FIRST_PICTURE_TOKEN, 1], [2**31 - 1, 1]):
-        assert unpack(before_pictures(pack(tokens + first))) == tokens
+    tokens = [0x40, 0x4000, 0x7F0000, FIRST_IMAGE_TOKEN - 1]
+    for first in ([], [FIRST_IMAGE_TOKEN, 1], [2**31 - 1, 1]):
+        assert unpack(before_images(pack(tokens + first))) == tokens
 
 
 def test_a_run_that_waits_for_the_encoder_holds_up_nobody_and_lets_the_loop_sleep(new_rig):
-    rig = new_rig(pictures := Pictures())
-    pictures.is_encoded, waiting, other = False, with_picture(), job([*PLAIN[:START], 60])
+    rig = new_rig(images := RequestImages())
+    images.is_encoded, waiting, other = False, with_image(), make_request([*PLAIN[:START], 60])
     assert rig.run(waiting, other) == [[], cold(other)]
-    pictures.is_encoded = True
+    images.is_encoded = True
     rig.settle()
-    assert rig.result(waiting) == cold(job(PLAIN))
+    assert rig.result(waiting) == cold(make_request(PLAIN))
 
 
 @pytest.mark.parametrize("saves_images", [False, True])
-def test_the_disk_gets_a_sequence_up_to_its_first_picture(new_rig, saves_images):
+def test_the_disk_gets_a_sequence_up_to_its_first_image(new_rig, saves_images):
     disk = DiskSettings(
         "unused", min_tokens=1, continued_interval_tokens=64, boundary_align_tokens=1, saves_images=saves_images
     )
-    rig = new_rig(Pictures(), disk=disk)
-    rig.serve(with_picture())
-    assert rig.serve(with_picture()).cached_tokens == 299
+    rig = new_rig(RequestImages(), disk=disk)
+    rig.serve(with_image())
+    assert rig.serve(with_image()).cached_tokens == 299
     for seed in range(1, 5):
-        rig.serve(job([60, *prompt(seed, 450)]))
+        rig.serve(make_request([60, *prompt(seed, 450)]))
     rig.engine.drain()
     saves = [save for save in rig.engine.take_saves() if unpack(save.tokens)[0] != 60]
     longest = max(saves, key=lambda save: len(save.tokens))

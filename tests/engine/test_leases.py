@@ -2,13 +2,13 @@
 
 import pytest
 
-from tests.engine.rig import cold, job, prompt
+from tests.engine.rig import cold, make_request, prompt
 from warmslot.engine.leases import Lease, StaleLeaseError
-from warmslot.requests import Sampling
+from warmslot.requests import SamplingParams
 
 
 def test_an_old_lease_cannot_write(rig):
-    replaced, current = job(prompt(0), 100), job(prompt(1), 20)
+    replaced, current = make_request(prompt(0), 100), make_request(prompt(1), 20)
     rig.begin(0, replaced)
     old = rig.leases[0]
     rig.step(5)
@@ -18,7 +18,7 @@ def test_an_old_lease_cannot_write(rig):
     before = rig.engine.regions()
     for lease in old, rig.leases[0]:
         with pytest.raises(StaleLeaseError):
-            rig.engine.begin(lease, job(prompt(2)))
+            rig.engine.begin(lease, make_request(prompt(2)))
     with pytest.raises(StaleLeaseError):
         rig.engine.end(old, 0)
     assert rig.engine.regions() == before
@@ -27,7 +27,7 @@ def test_an_old_lease_cannot_write(rig):
 
 
 def test_a_lease_ends_once(rig):
-    rig.run(first := job(prompt(0)))
+    rig.run(first := make_request(prompt(0)))
     assert rig.end(0, 1000) == first.prompt + rig.tokens(first)[:-1]
     with pytest.raises(StaleLeaseError):
         rig.end(0, 0)
@@ -37,12 +37,12 @@ def test_a_lease_ends_once(rig):
 def test_an_end_that_overtakes_its_begin_cancels_it(rig):
     rig.engine.end(Lease(0, 0, 1), 0)
     with pytest.raises(StaleLeaseError):
-        rig.engine.begin(Lease(0, 0, 1), job(prompt(0)))
+        rig.engine.begin(Lease(0, 0, 1), make_request(prompt(0)))
     assert rig.step() == []
 
 
 def test_reaping_frees_one_region_only(rig):
-    idle, dead, running = job(prompt(0)), job(prompt(1), 100), job(prompt(2), 100)
+    idle, dead, running = make_request(prompt(0)), make_request(prompt(1), 100), make_request(prompt(2), 100)
     rig.run(idle)
     rig.begin(1, dead)
     rig.begin(2, running)
@@ -61,10 +61,10 @@ def test_a_dead_slots_commands_are_refused_and_its_successors_are_not(rig, death
         rig.engine.reap(0, incarnation)
     late = Lease(0, deaths - 1, 10**9)
     with pytest.raises(StaleLeaseError):
-        rig.engine.begin(late, job(prompt(0)))
+        rig.engine.begin(late, make_request(prompt(0)))
     with pytest.raises(StaleLeaseError):
         rig.engine.end(late, 0)
-    rig.engine.begin(Lease(0, deaths, 0), successor := job(prompt(1)))
+    rig.engine.begin(Lease(0, deaths, 0), successor := make_request(prompt(1)))
     rig.step(3)
     rig.engine.reap(0, deaths - 1)  # heard twice, or late
     rig.settle()
@@ -72,10 +72,15 @@ def test_a_dead_slots_commands_are_refused_and_its_successors_are_not(rig, death
 
 
 @pytest.mark.parametrize(
-    "unusable", [job([]), job(prompt(0, 512)), job(prompt(0), sampling=Sampling(samplers=("unheard_of",)))]
+    "unusable",
+    [
+        make_request([]),
+        make_request(prompt(0, 512)),
+        make_request(prompt(0), sampling=SamplingParams(samplers=("unheard_of",))),
+    ],
 )
-def test_a_job_that_cannot_begin_leaves_its_slot_usable(rig, unusable):
+def test_a_request_that_cannot_begin_leaves_its_slot_usable(rig, unusable):
     with pytest.raises((ValueError, KeyError)):
         rig.begin(0, unusable)
     assert rig.step() == [] and rig.end(0) == []
-    assert rig.run(following := job(prompt(1))) == [cold(following)]
+    assert rig.run(following := make_request(prompt(1))) == [cold(following)]

@@ -5,16 +5,16 @@ import numpy as np
 import pytest
 
 from tests.tiny_models import write_tiny_model
-from warmslot.kernels.cpu.runner import CpuProgram
-from warmslot.kernels.interface import Capacity, Inserted, Segment
+from warmslot.kernels.cpu.runner import CpuRunner
+from warmslot.kernels.interface import EngineLimits, Inserted, SequenceChunk
 from warmslot.kernels.ops import Experts
-from warmslot.kernels.sampler_io import Draw, Recipe
+from warmslot.kernels.sampler_io import SamplerInput, SamplerParams
 from warmslot.loading.offload import Offload, host_layers
 from warmslot.models.model import open_model
 from warmslot.settings import Settings
 
-CAPACITY = Capacity(batch_tokens=64, sequences=2, context_tokens=128, pages=4, states=3)
-DRAW = Draw(Recipe(top_logprobs=3))
+LIMITS = EngineLimits(batch_tokens=64, sequences=2, context_tokens=128, pages=4, states=3)
+DRAW = SamplerInput(SamplerParams(top_logprobs=3))
 
 
 @pytest.fixture(scope="module")
@@ -24,21 +24,21 @@ def weights_of(tmp_path_factory):
 
 def on_cpu(offload):
     def build(ops, kv):
-        return CpuProgram(ops, kv, CAPACITY, threads=1)
+        return CpuRunner(ops, kv, LIMITS, threads=1)
 
-    return closing(offload.program(build, build(offload.device_ops(), offload.device_kv)))
+    return closing(offload.runner(build, build(offload.device_ops(), offload.device_kv)))
 
 
-def first_steps(program):
-    picture = Inserted(np.array([2], np.int32), np.ones((1, 64), np.float32))
-    batch = [Segment(range(40), 0, [0], DRAW, 0, picture), Segment([7, 8, 9], 0, [1], DRAW, 1)]
-    program.submit(batch)
-    read_states = program.fetch_states()
-    return program.collect(), read_states().tobytes(), program.read_rows(0, 40)
+def first_steps(runner):
+    image = Inserted(np.array([2], np.int32), np.ones((1, 64), np.float32))
+    batch = [SequenceChunk(range(40), 0, [0], DRAW, 0, image), SequenceChunk([7, 8, 9], 0, [1], DRAW, 1)]
+    runner.submit(batch)
+    read_states = runner.fetch_states()
+    return runner.collect(), read_states().tobytes(), runner.read_rows(0, 40)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_moe", "gpt_oss"])
-def test_a_split_model_equals_the_whole_and_takes_its_images(weights_of, family):
+def test_a_split_model_equals_the_whole_and_takes_its_blobs(weights_of, family):
     weights = weights_of(family)
     halves = Offload(weights, weights.config.layers // 2, 0)
     with on_cpu(Offload(weights, 0, 0)) as whole, on_cpu(halves) as split:
@@ -50,7 +50,7 @@ def test_a_split_model_equals_the_whole_and_takes_its_images(weights_of, family)
             assert split.read_state(0, 40) == whole.read_state(0, 40)
             split.write_state(1, 40, whole.read_state(0, 40))
             split.copy_state(1, 2, 40)
-        assert split.run([Segment([5], 40, [3], DRAW, 2)]) == whole.run([Segment([5], 40, [0], DRAW, 0)])
+        assert split.run([SequenceChunk([5], 40, [3], DRAW, 2)]) == whole.run([SequenceChunk([5], 40, [0], DRAW, 0)])
 
 
 def test_each_side_gets_a_layer_with_pages(weights_of):

@@ -9,7 +9,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from tests.engine.rig import LOOKING_BACK, job, prompt
+from tests.engine.rig import LOOKING_BACK, make_request, prompt
 from tests.server import wait_until
 from tests.tiny_models import write_tiny_model
 from tests.tiny_mtp import add_head
@@ -19,17 +19,19 @@ from warmslot.kernels.errors import DeviceLostError
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.loading.offload import Offload, split_layers
 from warmslot.models.model import open_model
-from warmslot.settings import DraftSettings, Settings, Stage
+from warmslot.settings import DraftSettings, PipelineStage, Settings
 
 
 def split(folder, shares, **fields):
     fields = {"slots": 3, "batch_tokens": 48, "context_tokens": 768, "cache_ram_mb": 16, "threads": 1} | fields
     settings = Settings(str(folder), device="cpu", checkpoint_ram_mb=32, **fields)
-    return replace(settings, stages=tuple(map(Stage, split_layers(open_model(settings).weights.config, 0, shares))))
+    return replace(
+        settings, stages=tuple(map(PipelineStage, split_layers(open_model(settings).weights.config, 0, shares)))
+    )
 
 
 def embedded(rig):
-    rig.serve(each := job(prompt(3, 100), 0, cache_prompt=False, pooling="none"))
+    rig.serve(each := make_request(prompt(3, 100), 0, cache_prompt=False, pooling="none"))
     return b"".join(output.embedding for output in rig.outputs[each.id])
 
 
@@ -54,32 +56,32 @@ def test_chats_in_a_small_pool_equal_the_unsplit_models(tmp_path, family, shares
         firsts[0] = replace(firsts[0], sampling=replace(LOOKING_BACK[0], logit_bias=FEW_TOKENS))
         firsts, _ = run_together(rig, rng, firsts, 9)
         seconds, _ = run_together(rig, rng, [follow_up(rng, each, rig.tokens(each)) for each in firsts], None)
-        rows, numerics = embedded(rig), rig.engine.cache.program.numerics
+        rows, numerics = embedded(rig), rig.engine.cache.runner.numerics
     assert [rig.result(each) for each in firsts + seconds] == cold(settings, firsts + seconds)
     assert sum(rig.outputs[each.id][-1].cached_tokens for each in seconds) > 3 * 130
     assert any(rig.outputs[each.id][-1].drafted_tokens for each in firsts + seconds)
     with serving(replace(settings, stages=())) as whole:
-        assert (rows, numerics) == (embedded(whole), whole.engine.cache.program.numerics)
+        assert (rows, numerics) == (embedded(whole), whole.engine.cache.runner.numerics)
 
 
 def test_each_stage_has_a_step_to_work_on_and_a_dead_one_is_noticed(tmp_path):
     before = set(psutil.Process().children())
     with serving(split(write_tiny_model(tmp_path), (1, 1), slots=4)) as rig:
-        program, in_flight = rig.engine.cache.program, []
-        collect = program.collect
-        program.collect = lambda: (in_flight.append([len(step.batch) for step in program._steps]), collect())[1]
-        rig.serve(job(prompt(0, 480), 0))
+        runner, in_flight = rig.engine.cache.runner, []
+        collect = runner.collect
+        runner.collect = lambda: (in_flight.append([len(step.batch) for step in runner._steps]), collect())[1]
+        rig.serve(make_request(prompt(0, 480), 0))
         assert in_flight[:9] == [[1, 1]] * 9  # the pieces of one prompt
         in_flight.clear()
-        rig.run(*(job([seed], 20) for seed in range(4)))
+        rig.run(*(make_request([seed], 20) for seed in range(4)))
         assert in_flight[:37] == [[2, 2]] * 37
 
         (worker,) = set(psutil.Process().children()) - before
         worker.suspend()
         with pytest.raises(StartupError, match="stopped for 1 s"):
-            program._earlier[0].loaded(1)
+            runner._earlier[0].loaded(1)
         (waking := threading.Timer(0.5, worker.resume)).start()
-        program._ping_at, began = 0.0, time.monotonic()
+        runner._ping_at, began = 0.0, time.monotonic()
         rig.engine.check()  # which waits for a frozen stage, so the device falls silent
         assert time.monotonic() - began > 0.4
         waking.join()
@@ -89,7 +91,7 @@ def test_each_stage_has_a_step_to_work_on_and_a_dead_one_is_noticed(tmp_path):
         with pytest.raises(DeviceLostError, match="stage has died"):
             rig.engine.check()
         with pytest.raises(DeviceLostError, match="stage has died"):
-            rig.serve(job(prompt(1)))
+            rig.serve(make_request(prompt(1)))
     assert not worker.is_running()
 
 

@@ -1,4 +1,4 @@
-"""On the real kernels, drafts change no bit of a job's tokens or logprobs."""
+"""On the real kernels, drafts change no bit of a request's tokens or logprobs."""
 
 import math
 import threading
@@ -8,17 +8,17 @@ from dataclasses import replace
 import pytest
 
 from tests.engine.drafts import BY_MODEL, BY_NGRAMS, DRAFTING, Oracle, counts
-from tests.engine.rig import LOOKING_BACK, PLAIN, Rig, job, prompt, with_states
+from tests.engine.rig import LOOKING_BACK, PLAIN, Rig, make_request, prompt, with_states
 from tests.engine.test_exactness import KV, WEIGHTS
 from tests.engine.test_guidance import ANSWER, LINES, PIECES, VOCABULARY, guided
 from tests.tiny_models import write_tiny_model
 from warmslot.cache.checkpoints.store import CheckpointSettings
 from warmslot.engine.speculation import speculator
-from warmslot.kernels.cpu.runner import CpuProgram
+from warmslot.kernels.cpu.runner import CpuRunner
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.models.architecture import build_ops, kv_shape
 from warmslot.models.model import open_model
-from warmslot.requests import Sampling, ThoughtBudget
+from warmslot.requests import ReasoningBudget, SamplingParams
 from warmslot.settings import DraftSettings, Settings
 from warmslot.structured import grammar_state
 from warmslot.structured.matching import Matcher
@@ -26,17 +26,17 @@ from warmslot.structured.matching import Matcher
 
 @contextmanager
 def real_rig(steps_in_flight=1, draft=DraftSettings(), weights=WEIGHTS, kv=KV, vocabulary=VOCABULARY):  # noqa: B008
-    capacity = with_states(DRAFTING) if kv.has_state else DRAFTING
-    program = CpuProgram(build_ops(weights, hidden_states=True), kv, capacity, threads=1)
+    limits = with_states(DRAFTING) if kv.has_state else DRAFTING
+    runner = CpuRunner(build_ops(weights, hidden_states=True), kv, limits, threads=1)
     checkpoints, sizes = CheckpointSettings(kv, 32, 50, 1 << 30), (weights.config.vocab_size, kv.token_bytes)
-    rig = Rig(steps_in_flight, capacity, program, *sizes, vocabulary, draft, checkpoints=checkpoints)
+    rig = Rig(steps_in_flight, limits, runner, *sizes, vocabulary, draft, checkpoints=checkpoints)
     with closing(rig.engine):
         yield rig
 
 
-def cold(jobs, **model):
+def cold(requests, **model):
     results = []
-    for each in jobs:
+    for each in requests:
         with real_rig(**model) as rig:
             results += rig.run(each)
     return results
@@ -53,15 +53,15 @@ def model(request, tmp_path_factory):
 
 def test_replies_and_the_turns_after_them(model, steps_in_flight):
     system = prompt(0, 70)
-    jobs = [job([*system, n], 140, sampling) for n, sampling in enumerate([*PLAIN, LOOKING_BACK[0]])]
-    expected = cold(jobs, **model)
+    requests = [make_request([*system, n], 140, sampling) for n, sampling in enumerate([*PLAIN, LOOKING_BACK[0]])]
+    expected = cold(requests, **model)
     with real_rig(steps_in_flight, replace(BY_MODEL, drafters=("ngram-simple", "draft-simple")), **model) as rig:
-        Oracle(rig, jobs, expected)
-        assert rig.run(*jobs) == expected
-        assert all(60 < accepted < total for total, accepted in (counts(rig, each) for each in jobs))
+        Oracle(rig, requests, expected)
+        assert rig.run(*requests) == expected
+        assert all(60 < accepted < total for total, accepted in (counts(rig, each) for each in requests))
         for slot_id in range(3):
             rig.end(slot_id, 200)
-        turns = [job([*each.prompt, *rig.tokens(each)[:130], 9], 5, max_draft_tokens=0) for each in jobs]
+        turns = [make_request([*each.prompt, *rig.tokens(each)[:130], 9], 5, max_draft_tokens=0) for each in requests]
         assert rig.run(*turns) == cold(turns, **model)
         if not model["kv"].has_state:
             assert all(rig.outputs[each.id][-1].cached_tokens == 200 for each in turns)
@@ -78,59 +78,65 @@ def patient(monkeypatch):
 
 @pytest.fixture(scope="module")
 def guided_case():
-    budget, stubborn = ThoughtBudget(20, "", "<|answer|>", " So:<|answer|>"), ((ANSWER, -math.inf),)
-    jobs = [
+    budget, stubborn = ReasoningBudget(20, "", "<|answer|>", " So:<|answer|>"), ((ANSWER, -math.inf),)
+    requests = [
         guided(f"/{LINES}/", prompt(0, 100), 90, LOOKING_BACK[0]),
-        guided(None, prompt(1), 90, Sampling(seed=7, logit_bias=stubborn, ignore_eos=True), thought_budget=budget),
         guided(
-            "/[a-z :S]{5,}/ <[3]> /[0-9]{30}/", prompt(2), 90, Sampling(8, logit_bias=stubborn), thought_budget=budget
+            None, prompt(1), 90, SamplingParams(seed=7, logit_bias=stubborn, ignore_eos=True), reasoning_budget=budget
+        ),
+        guided(
+            "/[a-z :S]{5,}/ <[3]> /[0-9]{30}/",
+            prompt(2),
+            90,
+            SamplingParams(8, logit_bias=stubborn),
+            reasoning_budget=budget,
         ),
     ]
-    return jobs, cold(jobs)
+    return requests, cold(requests)
 
 
 @pytest.mark.parametrize("accuracy", [0.8, 1])
 def test_grammars_and_budgets(guided_case, steps_in_flight, patient, accuracy):
-    jobs, expected = guided_case
+    requests, expected = guided_case
     assert all(ANSWER in [token for token, *_ in result] for result in expected[1:])
     with real_rig(steps_in_flight, BY_MODEL) as rig:
-        Oracle(rig, jobs, expected, accuracy)
-        assert rig.run(*jobs) == expected and not rig.engine.take_failures()
-        assert all(counts(rig, each)[1] > len(rig.tokens(each)) / 2 for each in jobs)
+        Oracle(rig, requests, expected, accuracy)
+        assert rig.run(*requests) == expected and not rig.engine.take_failures()
+        assert all(counts(rig, each)[1] > len(rig.tokens(each)) / 2 for each in requests)
 
 
-def test_a_draft_into_a_dead_end_of_the_grammar_does_not_fail_the_job(patient):
+def test_a_draft_into_a_dead_end_of_the_grammar_does_not_fail_the_request(patient):
     dead_end = PIECES.index(b"q")
     each = guided(
-        '/[a-p]{30}/ | /[a-p]+/ "q" rest\nrest: rest "b"', sampling=Sampling(0, logit_bias=((dead_end, -99),))
+        '/[a-p]{30}/ | /[a-p]+/ "q" rest\nrest: rest "b"', sampling=SamplingParams(0, logit_bias=((dead_end, -99),))
     )
     each = replace(each, max_tokens=20)
     with real_rig(1, BY_MODEL) as rig:
-        rig.program.program.propose = lambda heads, lengths: [[dead_end] * lengths[0]]
+        rig.runner.runner.propose = lambda heads, lengths: [[dead_end] * lengths[0]]
         assert rig.run(each) == cold([each]) and len(rig.tokens(each)) == 20 and not rig.engine.take_failures()
 
 
 def test_others_go_on_while_a_grammar_is_stuck_on_a_draft(guided_case, steps_in_flight, monkeypatch):
-    jobs, expected = guided_case
+    requests, expected = guided_case
     released, fork = threading.Event(), Matcher.fork
     monkeypatch.setattr(speculator, "QUICK_S", 60)
     monkeypatch.setattr(Matcher, "fork", lambda matcher: released.wait(60) and fork(matcher))
     with real_rig(steps_in_flight, BY_MODEL) as rig:
-        Oracle(rig, jobs, expected)
-        rig.begin(0, jobs[0])
-        while not rig.tokens(jobs[0]):
+        Oracle(rig, requests, expected)
+        rig.begin(0, requests[0])
+        while not rig.tokens(requests[0]):
             rig.step()
-        rig.begin(1, jobs[1])
-        while len(rig.tokens(jobs[1])) < 90:
+        rig.begin(1, requests[1])
+        while len(rig.tokens(requests[1])) < 90:
             rig.step()
-        assert len(rig.tokens(jobs[0])) < 5
+        assert len(rig.tokens(requests[0])) < 5
         released.set()
         rig.settle()
-        assert [rig.result(each) for each in jobs[:2]] == expected[:2]
+        assert [rig.result(each) for each in requests[:2]] == expected[:2]
 
 
 def test_ngrams_speed_up_a_reply_that_repeats(steps_in_flight, patient):
     each = guided('("one, two, three; "){20}', max_tokens=300)
     with real_rig(steps_in_flight, BY_NGRAMS) as rig:
         assert rig.run(each) == cold([each])
-        assert len(rig.program.submitted) < 60
+        assert len(rig.runner.submitted) < 60

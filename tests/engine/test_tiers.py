@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.engine.programs import ROW
-from tests.engine.rig import ROOMY, Rig, cold, job, prompt
+from tests.engine.rig import ROOMY, Rig, cold, make_request, prompt
 from warmslot.cache.disk import saves
 from warmslot.cache.hashes import Identity, chain, pack, unpack
 from warmslot.engine.leases import StaleLeaseError
@@ -18,7 +18,7 @@ SMALL = replace(ROOMY, pages=8)
 DISK = DiskSettings("folder", None, 100, 450, 100, 32, 128)
 
 
-def image(tokens):
+def blob(tokens):
     return b"".join(ROW.pack(token, 0) for token in tokens)
 
 
@@ -29,7 +29,7 @@ def exported(rig, save):
 def due(rig):
     """Also checks that each can be exported whole."""
     found = rig.engine.take_saves()
-    assert [exported(rig, save) for save in found] == [image(unpack(save.tokens)) for save in found]
+    assert [exported(rig, save) for save in found] == [blob(unpack(save.tokens)) for save in found]
     return found
 
 
@@ -40,10 +40,10 @@ def summary(found):
 @pytest.mark.parametrize(("ram_pages", "cached"), [(0, 0), (3, 192), (5.5, 320), (20, 400)])
 def test_ram_keeps_the_longest_prefix_that_fits(steps_in_flight, ram_pages, cached):
     rig = Rig(steps_in_flight, SMALL, ram_bytes=int(ram_pages * PAGE_BYTES))
-    rig.serve(job(prompt(0, 400), 1))
-    rig.serve(job(prompt(1, 500), 1))
+    rig.serve(make_request(prompt(0, 400), 1))
+    rig.serve(make_request(prompt(1, 500), 1))
     assert rig.cached(prompt(0, 400)) == cached and rig.engine.cache.ram_bytes == cached * ROW.size
-    rig.serve(again := job([*prompt(0, 400), 1]))
+    rig.serve(again := make_request([*prompt(0, 400), 1]))
     assert rig.result(again) == cold(again) and rig.engine.cache.ram_bytes <= ram_pages * PAGE_BYTES
     assert rig.outputs[again.id][-1].cached_tokens == cached
 
@@ -52,9 +52,9 @@ def test_a_long_return_from_ram_does_not_hold_up_a_reply(steps_in_flight, monkey
     monkeypatch.setattr(prefix, "MAX_COPIED_BYTES", PAGE_BYTES)
     rig = Rig(steps_in_flight, replace(ROOMY, pages=9), ram_bytes=None)
     for seed in range(3):
-        rig.serve(job(prompt(seed, 400), 1))
-    rig.begin(0, replying := job(prompt(5, 5), 50))
-    rig.begin(1, returning := job(prompt(0, 400)))
+        rig.serve(make_request(prompt(seed, 400), 1))
+    rig.begin(0, replying := make_request(prompt(5, 5), 50))
+    rig.begin(1, returning := make_request(prompt(0, 400)))
     rig.step(4)
     assert len(rig.tokens(replying)) == 4 and 0 < rig.outputs[returning.id][-1].read_tokens < 399
     rig.settle()
@@ -64,37 +64,37 @@ def test_a_long_return_from_ram_does_not_hold_up_a_reply(steps_in_flight, monkey
 def test_side_requests_push_each_other_out_before_a_conversation(steps_in_flight):
     rig, history = Rig(steps_in_flight, SMALL), prompt(0, 280)
     for turn in range(10):
-        last = rig.serve(asked := job(history + prompt(turn, 3), 2))
+        last = rig.serve(asked := make_request(history + prompt(turn, 3), 2))
         assert not turn or last.cached_tokens == len(history) - 1
         history = asked.prompt + rig.tokens(asked)
         for side in range(2):
-            rig.serve(job(prompt(100 + 2 * turn + side, 30), 2))
+            rig.serve(make_request(prompt(100 + 2 * turn + side, 30), 2))
 
 
 def test_a_stale_conversation_does_not_stay_for_good(steps_in_flight):
     rig = Rig(steps_in_flight, SMALL)
     for _ in range(50):
-        rig.serve(job(prompt(0, 380), 1))
+        rig.serve(make_request(prompt(0, 380), 1))
     for seed in range(1, 25):
-        rig.serve(job(prompt(seed, 30), 1))
+        rig.serve(make_request(prompt(seed, 30), 1))
     assert rig.cached(prompt(0, 380)) == 0
 
 
 @pytest.mark.parametrize("keeps", [False, True])
 def test_an_idle_slot_can_keep_its_pages_until_all_others_have_gone(steps_in_flight, keeps):
     rig = Rig(steps_in_flight, SMALL, keeps_idle_pages=keeps)
-    rig.serve(job(prompt(0, 150), 1), 1)
+    rig.serve(make_request(prompt(0, 150), 1), 1)
     for seed in range(1, 9):
-        rig.serve(job(prompt(seed, 200), 1))
-    assert rig.serve(job(prompt(0, 150), 1), 1).cached_tokens == (149 if keeps else 0)
-    rig.serve(whole := job(prompt(9, 500)))
+        rig.serve(make_request(prompt(seed, 200), 1))
+    assert rig.serve(make_request(prompt(0, 150), 1), 1).cached_tokens == (149 if keeps else 0)
+    rig.serve(whole := make_request(prompt(9, 500)))
     assert rig.result(whole) == cold(whole)
 
 
 def test_the_index_follows_full_pages(steps_in_flight):
     rig, index = Rig(steps_in_flight, SMALL, ram_bytes=2 * PAGE_BYTES), {}
     for seed, length in (0, 400), (1, 350):
-        rig.serve(job(prompt(seed, length), 1))
+        rig.serve(make_request(prompt(seed, length), 1))
         index |= rig.engine.take_index_changes()
     names = [key.name for key in chain(Identity().root(b""), pack(prompt(0, 384)))]
     assert [index[name] for name in names] == ["device"] * 2 + ["ram"] * 2 + [None] * 2
@@ -117,14 +117,14 @@ def test_the_size_of_the_ram_tier(flag, spare, expected):
         (80, 0, []),
     ],
 )
-def test_saves_trail_a_job(steps_in_flight, length, anchor, expected):
+def test_saves_trail_a_request(steps_in_flight, length, anchor, expected):
     rig = Rig(steps_in_flight, disk=DISK)
-    rig.serve(job(prompt(0, length), 10, anchor_tokens=anchor))
+    rig.serve(make_request(prompt(0, length), 10, anchor_tokens=anchor))
     assert summary(due(rig)) == expected
 
 
 def test_nothing_is_saved_without_a_folder(rig):
-    rig.serve(job(prompt(0, 500)))
+    rig.serve(make_request(prompt(0, 500)))
     rig.engine.drain()
     assert rig.engine.take_saves() == []
 
@@ -132,26 +132,26 @@ def test_nothing_is_saved_without_a_folder(rig):
 def test_a_save_outlives_the_eviction_of_its_pages_and_never_reads_a_recycled_one(steps_in_flight, monkeypatch):
     monkeypatch.setattr(saves, "MAX_RESCUED_BYTES", 2 * PAGE_BYTES)
     rig = Rig(steps_in_flight, SMALL, disk=DISK)
-    rig.serve(job(prompt(0, 300), 1))
+    rig.serve(make_request(prompt(0, 300), 1))
     save = rig.engine.take_saves()[-1]
-    rig.serve(job(prompt(1, 500), 1))
-    assert rig.cached(prompt(0, 300)) == 0 and exported(rig, save) == image(prompt(0, 128))
+    rig.serve(make_request(prompt(1, 500), 1))
+    assert rig.cached(prompt(0, 300)) == 0 and exported(rig, save) == blob(prompt(0, 128))
 
 
 @pytest.mark.parametrize("is_stored", [False, True])
 @pytest.mark.parametrize("reason", ["evict", "shutdown"])
 def test_a_failed_save_is_tried_once_more_before_the_pages_are_lost(steps_in_flight, reason, is_stored):
     rig = Rig(steps_in_flight, SMALL, disk=DISK)
-    rig.serve(job(prompt(0, 300), 1))
+    rig.serve(make_request(prompt(0, 300), 1))
     for save in due(rig):
         rig.engine.finish_save(save.id, is_stored)
-    rig.engine.drain() if reason == "shutdown" else rig.serve(job(prompt(1, 500), 1))
+    rig.engine.drain() if reason == "shutdown" else rig.serve(make_request(prompt(1, 500), 1))
     assert [each for each in summary(due(rig)) if each[0] == reason] == ([] if is_stored else [(reason, 300)])
 
 
-def test_a_shutdown_saves_a_running_job(steps_in_flight):
+def test_a_shutdown_saves_a_running_request(steps_in_flight):
     rig = Rig(steps_in_flight, disk=DISK)
-    rig.begin(0, job(prompt(0, 400)))
+    rig.begin(0, make_request(prompt(0, 400)))
     rig.step(5)
     rig.engine.drain()
     assert summary(due(rig))[-1] == ("shutdown", 160) and rig.step() == []
@@ -160,21 +160,21 @@ def test_a_shutdown_saves_a_running_job(steps_in_flight):
 @pytest.mark.parametrize(("pages", "ram_bytes", "taken"), [(24, 0, 5), (10, None, 5), (10, 0, 2), (10, PAGE_BYTES, 3)])
 def test_loaded_pages_go_where_there_is_room(steps_in_flight, pages, ram_bytes, taken):
     rig = Rig(steps_in_flight, replace(ROOMY, pages=pages), ram_bytes=ram_bytes)
-    rig.begin(1, other := job(prompt(1, 450), 50))
+    rig.begin(1, other := make_request(prompt(1, 450), 50))
     rig.step(20)
     keys = list(chain(Identity().root(b"t"), pack(prompt(0, 300))))
-    images, lease = [image(unpack(key.tokens)) for key in keys], rig.new_lease(0)
-    assert rig.engine.load(lease, b"t", keys[1:], images[1:], "disk") == 0
-    assert rig.engine.load(lease, b"t", keys, images, "disk") == taken
-    assert rig.engine.begin(lease, resumed := job([*prompt(0, 300), 1], tenant=b"t")) == min(300, 64 * taken)
+    blobs, lease = [blob(unpack(key.tokens)) for key in keys], rig.new_lease(0)
+    assert rig.engine.load(lease, b"t", keys[1:], blobs[1:], "disk") == 0
+    assert rig.engine.load(lease, b"t", keys, blobs, "disk") == taken
+    assert rig.engine.begin(lease, resumed := make_request([*prompt(0, 300), 1], tenant=b"t")) == min(300, 64 * taken)
     rig.settle()
     assert [rig.result(resumed), rig.result(other)] == [cold(resumed), cold(other)]
     with pytest.raises(StaleLeaseError):
-        rig.engine.load(lease, b"t", keys, images, "disk")
+        rig.engine.load(lease, b"t", keys, blobs, "disk")
 
 
 @pytest.mark.parametrize("bad", [bytes(4), bytes(6) + b"\x00\x7e"], ids=["short", "nan"])
-def test_an_unusable_image_is_refused(rig, bad):
+def test_an_unusable_blob_is_refused(rig, bad):
     with pytest.raises(ValueError, match="a page's KV"):
         rig.engine.load(rig.new_lease(0), b"", list(chain(Identity().root(b""), pack([1, 2]))), [bad], "disk")
     assert rig.cached([1, 2]) == 0

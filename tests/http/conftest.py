@@ -93,7 +93,7 @@ async def scripted(monkeypatch):
             monkeypatch.setitem(ROUTES, "/script", Route({"POST": handler}))
             server = await HttpServer.bind(Settings(port=0, **settings))
             runtime = SimpleNamespace(health=lambda: Health(1, 1, ""))
-            server._service = SimpleNamespace(settings=server._settings, runtime=runtime)
+            server._app = SimpleNamespace(settings=server._settings, runtime=runtime)
             cleanup.push_async_callback(server.close)
             session = aiohttp.ClientSession(server.url, timeout=aiohttp.ClientTimeout(60))
             await cleanup.enter_async_context(session)

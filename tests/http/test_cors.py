@@ -14,12 +14,12 @@ def cors_headers(answer):
     return {name[15:]: value for name, value in answer.headers.items() if name.startswith("Access-Control-")}
 
 
-async def act(service, exchange):
-    await exchange.send_json("acted")
+async def act(app, ctx):
+    await ctx.send_json("acted")
 
 
 @pytest.mark.parametrize("origins", [(), ("localhost",), (PAGE_ORIGIN,)])
-async def test_only_the_servers_own_pages_and_other_programs_may_act(scripted, origins):
+async def test_only_the_servers_own_pages_and_other_runners_may_act(scripted, origins):
     server = await scripted(act, cors_origins=origins)
     allowed = [
         {},

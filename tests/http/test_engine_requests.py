@@ -6,14 +6,14 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from warmslot.api.app_state import MAX_UNSTREAMED_SHIFTED_TOKENS, Service
-from warmslot.api.dialects.chat import ChatReply
+from warmslot.api.app_state import MAX_UNSTREAMED_SHIFTED_TOKENS, AppState
+from warmslot.api.dialects.chat import ChatCompletionsWriter
 from warmslot.api.dialects.chat_body import ChatBody, to_chat
 from warmslot.api.http.tenants import accepted_key, tenant_of
 from warmslot.api.pipeline.events import Choice
-from warmslot.kernels.interface import Capacity
+from warmslot.kernels.interface import EngineLimits
 from warmslot.models.model import open_model
-from warmslot.requests import ContextShift, Output
+from warmslot.requests import ContextShift, EngineOutput
 from warmslot.settings import DiskSettings, Settings
 
 DISK = DiskSettings(folder="anywhere")
@@ -30,14 +30,14 @@ def chat(*turns):
 
 def reply_to(tiny_model, body, **settings):
     settings = Settings(model=str(tiny_model), **settings)
-    runtime = SimpleNamespace(new_job_id=itertools.count().__next__)
-    service = Service(settings, open_model(settings), Capacity(512, 2, 2048, 32), runtime)
+    runtime = SimpleNamespace(new_request_id=itertools.count().__next__)
+    app = AppState(settings, open_model(settings), EngineLimits(512, 2, 2048, 32), runtime)
     body = msgspec.convert({"messages": chat("u hi")} | body, ChatBody)
-    return ChatReply(to_chat(service, b"", body), body)
+    return ChatCompletionsWriter(to_chat(app, b"", body), body)
 
 
-async def jobs_of(reply):
-    return await reply.service.jobs(reply.request, b"")
+async def requests_of(reply):
+    return await reply.app.requests(reply.request, b"")
 
 
 @pytest.mark.parametrize(
@@ -54,8 +54,8 @@ async def jobs_of(reply):
 )
 async def test_the_anchor_is_where_the_opening_question_begins(tiny_model, template, messages, shared):
     reply = reply_to(tiny_model, {"messages": messages}, chat_template=template, disk=DISK)
-    (job,) = await jobs_of(reply)
-    assert reply.service.model.tokenizer.decode(job.prompt[: job.anchor_tokens]) == shared
+    (request,) = await requests_of(reply)
+    assert reply.app.model.tokenizer.decode(request.prompt[: request.anchor_tokens]) == shared
 
 
 @pytest.mark.parametrize(
@@ -71,21 +71,21 @@ async def test_the_anchor_is_where_the_opening_question_begins(tiny_model, templ
 )
 async def test_how_a_reply_meets_the_end_of_its_context(tiny_model, settings, body, max_tokens, shift):
     settings = {"context_shift": True, "chat_template": "{{ 12 }}"} | settings
-    (job,) = await jobs_of(reply_to(tiny_model, body, **settings))
-    assert (job.max_tokens, job.context_shift) == (max_tokens, shift)
+    (request,) = await requests_of(reply_to(tiny_model, body, **settings))
+    assert (request.max_tokens, request.context_shift) == (max_tokens, shift)
 
 
 @pytest.mark.parametrize(("body", "tokens"), [({}, 256), ({"n_cache_reuse": 0}, 0), ({"cache_prompt": False}, 0)])
 async def test_a_request_can_decline_cache_reuse(tiny_model, body, tokens):
-    (job,) = await jobs_of(reply_to(tiny_model, body, cache_reuse=256))
-    assert job.cache_reuse == tokens
+    (request,) = await requests_of(reply_to(tiny_model, body, cache_reuse=256))
+    assert request.cache_reuse == tokens
 
 
 async def test_a_prompt_is_not_called_cached_because_a_later_choice_computed_it(tiny_model):
     reply = reply_to(tiny_model, {"n": 2}, chat_template="{{ 12345 }}")
-    for job, cached_tokens in zip(await jobs_of(reply), (4, 1), strict=True):
-        reply.choices.append(Choice(job.id, job, "", (), reply.service.model.tokenizer))
-        reply.choices[-1].advance(Output(job.id, 0, cached_tokens, 5, 1.0, 0.0, 70, None, (), "limit"))
+    for request, cached_tokens in zip(await requests_of(reply), (4, 1), strict=True):
+        reply.choices.append(Choice(request.id, request, "", (), reply.app.model.tokenizer))
+        reply.choices[-1].advance(EngineOutput(request.id, 0, cached_tokens, 5, 1.0, 0.0, 70, None, (), "limit"))
     assert reply.usage()["prompt_tokens_details"] == {"cached_tokens": 1}
     assert ((timings := reply.measures()["timings"])["cache_n"], timings["prompt_n"]) == (1, 4)
 

@@ -31,8 +31,8 @@ async def test_a_keyless_server_answers_to_the_names_that_local_clients_use(scri
 async def test_a_rebound_page_is_refused_before_anything_is_done_and_told_the_cure(scripted):
     calls = []
 
-    async def act(service, exchange):
-        calls.append(exchange)
+    async def act(app, ctx):
+        calls.append(ctx)
 
     server = await scripted(act)
     page = {"Host": "site.example:8080", "Origin": "http://site.example:8080", "X-Forwarded-Host": "localhost"}

@@ -153,18 +153,18 @@ def test_idle_connections_give_way_when_files_run_out(tiny_model):
 
 
 async def test_clients_wait_their_turn_while_every_connection_is_in_use(scripted, monkeypatch):
-    async def answer_slowly(service, exchange):
-        exchanges.add(exchange)
-        open_counts.append(len(exchanges))
+    async def answer_slowly(app, ctx):
+        contexts.add(ctx)
+        open_counts.append(len(contexts))
         await asyncio.sleep(acceptor.MIN_IDLE_S * 1.2)
-        exchanges.remove(exchange)
-        await exchange.send_json("done")
+        contexts.remove(ctx)
+        await ctx.send_json("done")
 
     async def call():
         async with server.request("POST", "/script") as answer:
             return await answer.json()
 
-    exchanges, open_counts = set(), []
+    contexts, open_counts = set(), []
     monkeypatch.setattr(acceptor, "_has_spare_files", lambda _: False)
     server = await scripted(answer_slowly)
     assert await asyncio.gather(*(call() for _ in range(12))) == ["done"] * 12

@@ -43,13 +43,13 @@ async def test_pings_events_and_a_failure_arrive_whole_and_in_the_order_in_which
     def event(kind, padding=0):
         return b"%d %b %b\n\n" % (next(numbers), kind, b"x" * padding)
 
-    async def handler(service, exchange):
-        exchange.failure = lambda error: event(b"failure")
-        async with pinging(exchange, lambda: event(b"ping"), interval_s):
+    async def handler(app, ctx):
+        ctx.failure = lambda error: event(b"failure")
+        async with pinging(ctx, lambda: event(b"ping"), interval_s):
             for padding in [1, 2**23, 1, 2**23]:  # more than a socket takes at once
-                await exchange.send_events(event(b"chunk", padding))
+                await ctx.send_events(event(b"chunk", padding))
                 await asyncio.sleep(0.02)
-            await exchange.send_events(event(b"chunk"), more_ready=True)
+            await ctx.send_events(event(b"chunk"), more_ready=True)
             raise ApiError(500, "lost")
 
     server = await scripted(handler)

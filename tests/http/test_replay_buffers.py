@@ -27,12 +27,12 @@ class Source:
         self.sent_bytes = 0
         self.ending = asyncio.Event()
 
-    async def __call__(self, service, exchange):
-        for _ in range(int(exchange.request.query["pieces"])):
-            await exchange.send_events(PIECE)
+    async def __call__(self, app, ctx):
+        for _ in range(int(ctx.request.query["pieces"])):
+            await ctx.send_events(PIECE)
             self.sent_bytes += len(PIECE)
             await asyncio.sleep(0)
-        if "waits" in exchange.request.query:
+        if "waits" in ctx.request.query:
             await self.ending.wait()
 
     async def held(self):
@@ -137,8 +137,8 @@ async def test_finished_streams_make_room_oldest_first_and_running_ones_never(sc
 
 
 async def test_a_failure_before_the_first_byte_is_a_plain_error_and_leaves_nothing(scripted):
-    async def handler(service, exchange):
-        await exchange.take_conversation(streamed=True)
+    async def handler(app, ctx):
+        await ctx.take_conversation(streamed=True)
         raise ApiError(429, "the queue is full")
 
     server = await scripted(handler)
@@ -152,11 +152,11 @@ async def test_only_a_stream_survives_a_client_that_leaves_while_its_body_is_par
     parsing, may_go_on, ended = threading.Event(), threading.Event(), asyncio.Event()
     seen = []
 
-    async def handler(service, exchange):
-        seen.append(exchange.connection)
+    async def handler(app, ctx):
+        seen.append(ctx.connection)
         try:
-            await exchange.parse(Body, lambda body: (parsing.set(), may_go_on.wait(60)))
-            await exchange.send_events(PIECE)
+            await ctx.parse(Body, lambda body: (parsing.set(), may_go_on.wait(60)))
+            await ctx.send_events(PIECE)
         finally:
             ended.set()
 
@@ -172,9 +172,9 @@ async def test_only_a_stream_survives_a_client_that_leaves_while_its_body_is_par
 
 
 async def test_shutting_down_ends_every_follower_in_the_dialects_words(scripted):
-    async def handler(service, exchange):
-        exchange.failure = lambda error: b" %d" % error.status
-        await exchange.send_events(b"begun")
+    async def handler(app, ctx):
+        ctx.failure = lambda error: b" %d" % error.status
+        await ctx.send_events(b"begun")
         await asyncio.Event().wait()
 
     server = await scripted(handler)

@@ -6,14 +6,14 @@ import pytest
 
 from tests.http.wire import HELLO, SMOL, post, response, stream
 from warmslot.api.pipeline.sampling import SamplingFields
-from warmslot.requests import Sampling
+from warmslot.requests import SamplingParams
 
 COUNTING = {"prompt": "1, 2, 3, 4,", "temperature": 0, "n_predict": 3}
 COUNTING_TOKENS = [33, 28, 216, 34, 28, 216, 35, 28, 216, 36, 28]
 
 
 def test_every_sampling_setting_is_a_request_field():
-    assert set(SamplingFields.__struct_fields__) == {field.name for field in dataclasses.fields(Sampling)}
+    assert set(SamplingFields.__struct_fields__) == {field.name for field in dataclasses.fields(SamplingParams)}
 
 
 def test_completion(smol):

@@ -7,9 +7,9 @@ import pytest
 
 from tests.kernels.parts import random_model
 from tests.logits import any_draw, logits_of
-from warmslot.kernels.cpu.runner import CpuProgram
-from warmslot.kernels.interface import Capacity, Segment
-from warmslot.kernels.reference.runner import ReferenceProgram
+from warmslot.kernels.cpu.runner import CpuRunner
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
+from warmslot.kernels.reference.runner import ReferenceRunner
 from warmslot.models.architecture import build_ops, kv_shape
 
 LENGTH, SEQUENCES, PAGES_EACH = 600, 3, 10
@@ -27,29 +27,29 @@ LENGTH, SEQUENCES, PAGES_EACH = 600, 3, 10
 def test_logits_ignore_chunks_neighbours_pages_and_threads(kind, shape, threads):
     rng, weights = np.random.default_rng(threads), random_model(kind, **shape)
     *ops, sample = build_ops(weights)
-    draw, capacity = any_draw(8), Capacity(SEQUENCES * 300, SEQUENCES, LENGTH, SEQUENCES * PAGES_EACH, 0, 20)
-    with closing(CpuProgram(ops, kv_shape(weights.config), capacity, threads)) as program:
+    draw, limits = any_draw(8), EngineLimits(SEQUENCES * 300, SEQUENCES, LENGTH, SEQUENCES * PAGES_EACH, 0, 20)
+    with closing(CpuRunner(ops, kv_shape(weights.config), limits, threads)) as runner:
         for _ in range(2):  # the second round finds the first one's KV in its pages
             texts = rng.integers(weights.config.vocab_size, size=(SEQUENCES, LENGTH)).tolist()
             expected = [logits_of(weights, text) for text in texts]
-            pages, done = rng.permutation(capacity.pages).reshape(SEQUENCES, -1).tolist(), [0] * SEQUENCES
+            pages, done = rng.permutation(limits.pages).reshape(SEQUENCES, -1).tolist(), [0] * SEQUENCES
             while live := [i for i in rng.permutation(SEQUENCES) if done[i] < LENGTH]:
                 chunks = [texts[i][done[i] : done[i] + rng.choice([1, 1, 2, 7, 21, 33, 64, 300])] for i in live]
                 checks = [[draw] * (len(chunk) - 1 if len(chunk) <= 21 else 0) for chunk in chunks]
                 parts = list(zip(live, chunks, checks, strict=True))
-                program.run([Segment(chunk, done[i], pages[i], draw, checks=own) for i, chunk, own in parts])
-                logits = program.read(sample.logits, len(live) + sum(map(len, checks)))
+                runner.run([SequenceChunk(chunk, done[i], pages[i], draw, checks=own) for i, chunk, own in parts])
+                logits = runner.read(sample.logits, len(live) + sum(map(len, checks)))
                 for i, chunk, own in parts:
                     done[i] += len(chunk)
                     found, logits = np.split(logits, [len(own) + 1])
                     assert found.tobytes() == expected[i][done[i] - len(found) : done[i]].tobytes()
 
 
-def test_a_whole_model_matches_its_twin():
+def test_a_whole_model_matches_its_reference():
     weights, tokens = random_model("f32", window=20), list(range(70))
     ops = build_ops(weights)
-    reference = ReferenceProgram(ops, kv_shape(weights.config))
-    [drawn] = reference.run([Segment(tokens, 0, [3, 1], any_draw(weights.config.vocab_size))])
+    reference = ReferenceRunner(ops, kv_shape(weights.config))
+    [drawn] = reference.run([SequenceChunk(tokens, 0, [3, 1], any_draw(weights.config.vocab_size))])
     logits = logits_of(weights, tokens)[-1]
     np.testing.assert_allclose(logits, reference.read(ops[-1].logits, 1)[0], atol=5e-3)
     assert drawn.token == logits.argmax()

@@ -1,4 +1,4 @@
-"""Mixtures of experts: against their twin, and with the same bits in any batch."""
+"""Mixtures of experts: against their reference, and with the same bits in any batch."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -9,9 +9,9 @@ import pytest
 from tests.kernels.parts import floats, random_weight
 from warmslot.kernels import ops
 from warmslot.kernels.cpu.moe.experts import HostExperts
-from warmslot.kernels.cpu.runner import CpuProgram
-from warmslot.kernels.interface import Capacity, KvShape, Segment
-from warmslot.kernels.reference.runner import ReferenceProgram
+from warmslot.kernels.cpu.runner import CpuRunner
+from warmslot.kernels.interface import EngineLimits, KvShape, SequenceChunk
+from warmslot.kernels.reference.runner import ReferenceRunner
 
 KV, ROWS = KvShape(1, 1, 16), 150
 CASES = {
@@ -39,40 +39,40 @@ def case(request):
 
 
 def on_cpu(op, threads):
-    return closing(CpuProgram([op], KV, Capacity(ROWS, 1, ROWS, 3), threads))
+    return closing(CpuRunner([op], KV, EngineLimits(ROWS, 1, ROWS, 3), threads))
 
 
-def run(program, op, inputs, rows=slice(None)):
+def run(runner, op, inputs, rows=slice(None)):
     for buffer, values in zip((op.x, op.scores, op.out), inputs, strict=True):
-        program.write(buffer, values[rows])
-    program.run([Segment([0] * len(values[rows]), 0, range(3))])
-    return program.read(op.out, len(values[rows]))
+        runner.write(buffer, values[rows])
+    runner.run([SequenceChunk([0] * len(values[rows]), 0, range(3))])
+    return runner.read(op.out, len(values[rows]))
 
 
-def test_experts_match_their_twin(case):
+def test_experts_match_their_reference(case):
     """An activation that differs in its last bit may round to another int8, which moves its row a little."""
     with on_cpu(case[0], 3) as cpu:
-        twin = ReferenceProgram(case[:1], KV, has_short_sums=cpu.has_short_sums)
-        errors = np.abs(run(cpu, *case) - run(twin, *case)).max(1)
+        reference = ReferenceRunner(case[:1], KV, has_short_sums=cpu.has_short_sums)
+        errors = np.abs(run(cpu, *case) - run(reference, *case)).max(1)
     assert np.quantile(errors, 0.9) < 2e-5 and errors.max() < 2e-2
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5], ids="{}threads".format)
 def test_rows_ignore_their_batch_and_the_threads(case, threads):
     rng = np.random.default_rng(threads)
-    with on_cpu(case[0], 1) as alone, on_cpu(case[0], threads) as program:
+    with on_cpu(case[0], 1) as alone, on_cpu(case[0], threads) as runner:
         expected = np.concatenate([run(alone, *case, [row]) for row in range(ROWS)])
         for count in ROWS, 1, 2, 5, 33:
             rows = rng.permutation(ROWS)[:count]
-            assert run(program, *case, rows).tobytes() == expected[rows].tobytes()
+            assert run(runner, *case, rows).tobytes() == expected[rows].tobytes()
 
 
 def test_a_row_without_finite_scores_harms_no_other(case):
     op, (x, scores, out) = case
     broken = scores.copy()
     broken[0], broken[1], broken[2, ::2] = np.nan, -np.inf, np.nan
-    with on_cpu(op, 2) as program:
-        assert run(program, op, (x, broken, out))[3:].tobytes() == run(program, *case)[3:].tobytes()
+    with on_cpu(op, 2) as runner:
+        assert run(runner, op, (x, broken, out))[3:].tobytes() == run(runner, *case)[3:].tobytes()
 
 
 def test_host_experts_answer_with_what_each_operation_adds(case):
@@ -80,8 +80,8 @@ def test_host_experts_answer_with_what_each_operation_adds(case):
     second = replace(first, gate=first.up, up=first.gate)
     with closing(HostExperts([first, second], ROWS, 2)) as host:
         for op, count in (second, ROWS), (first, 1), (first, 9):
-            with on_cpu(op, 1) as program:
-                expected = run(program, op, (x, scores, np.zeros_like(out)), slice(count))
+            with on_cpu(op, 1) as runner:
+                expected = run(runner, op, (x, scores, np.zeros_like(out)), slice(count))
             assert host.compute(op, x[:count], scores[:count]).tobytes() == expected.tobytes()
         assert host.compute(first, x[:0], scores[:0]).shape == (0, first.out.width)
         with pytest.raises(ValueError, match="300 rows"):

@@ -6,12 +6,12 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from warmslot.kernels.interface import Capacity, KvShape, Segment
+from warmslot.kernels.interface import EngineLimits, KvShape, SequenceChunk
 from warmslot.kernels.kv_codec import balance, decode, encode, spread
 from warmslot.kernels.kv_format import GROUP_TOKENS, KvFormat, KvType, code_bits, is_grouped, row_bytes
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.kernels.rings import Ring
-from warmslot.kernels.sampler_io import Draw, Recipe
+from warmslot.kernels.sampler_io import SamplerInput, SamplerParams
 
 KVARN4 = KvFormat.of("kvarn4", "kvarn4", 1024)
 
@@ -70,20 +70,22 @@ def test_a_token_sees_its_whole_tail_exactly_and_groups_only_in_finished_pages(k
 @pytest.mark.parametrize("seed", range(6))
 def test_states_share_finished_pages_of_a_ring_and_never_write_them(seed):
     kv = KvShape(1, 1, 64, 1, 70, format=KvFormat.of("kvarn4" if seed % 3 else "q4_0", "f16", 128))
-    rng, shape, capacity = random.Random(seed), kv.rings[seed % 2], Capacity(200, 2, 1 << 20, 0, 4, 9)
-    pages = np.zeros((shape.pool_pages(capacity), PAGE_TOKENS), int)
-    ring, sequences = Ring(shape, capacity, lambda a, b: pages.__setitem__(b, pages[a])), [[], [], [], []]
+    rng, shape, limits = random.Random(seed), kv.rings[seed % 2], EngineLimits(200, 2, 1 << 20, 0, 4, 9)
+    pages = np.zeros((shape.pool_pages(limits), PAGE_TOKENS), int)
+    ring, sequences = Ring(shape, limits, lambda a, b: pages.__setitem__(b, pages[a])), [[], [], [], []]
     for _ in range(400):
         batch = []
         for state in 0, 1:
             tokens = [rng.randrange(1 << 30) for _ in range(rng.choice([1, 10, 100]))]
-            checks = [Draw(Recipe())] * rng.randrange(min(10, len(tokens)))
-            batch.append(Segment(tokens, len(sequences[state]), (), Draw(Recipe()), state, checks=checks))
+            checks = [SamplerInput(SamplerParams())] * rng.randrange(min(10, len(tokens)))
+            batch.append(
+                SequenceChunk(tokens, len(sequences[state]), (), SamplerInput(SamplerParams()), state, checks=checks)
+            )
         ring.begin_step(batch)
-        for segment in batch:
-            for at, token in enumerate(segment.tokens, segment.position):
-                pages[ring.page(segment.state, at // PAGE_TOKENS), at % PAGE_TOKENS] = token
-            sequences[segment.state] += segment.tokens[: len(segment.tokens) - rng.randint(0, len(segment.checks))]
+        for chunk in batch:
+            for at, token in enumerate(chunk.tokens, chunk.position):
+                pages[ring.page(chunk.state, at // PAGE_TOKENS), at % PAGE_TOKENS] = token
+            sequences[chunk.state] += chunk.tokens[: len(chunk.tokens) - rng.randint(0, len(chunk.checks))]
         ring.end_step(batch)
         source, target, used_pages = rng.randrange(4), rng.randrange(4), ring.used_pages
         ring.share(source, target, len(sequences[source]))

@@ -1,4 +1,4 @@
-"""What a program takes of memory."""
+"""What a runner takes of memory."""
 
 from contextlib import closing
 
@@ -7,8 +7,8 @@ import psutil
 
 from tests.kernels.parts import floats
 from warmslot.kernels import ops
-from warmslot.kernels.cpu.runner import CpuProgram
-from warmslot.kernels.interface import Capacity, KvShape, RecurrentShape, Segment
+from warmslot.kernels.cpu.runner import CpuRunner
+from warmslot.kernels.interface import EngineLimits, KvShape, RecurrentShape, SequenceChunk
 from warmslot.kernels.weights import Weight
 
 
@@ -27,28 +27,28 @@ def test_loading_holds_little_beyond_the_packed_weights():
 
     weights = [Weight("nl4", rows, 1024, lambda rows=rows: read(rows)) for rows in [2048] * 32 + [65536]]
     x, total = ops.Buffer(1024), sum(weight.nbytes for weight in weights)
-    program, before = [ops.Matmul(x, (weight,), ops.Buffer(weight.rows)) for weight in weights], resident_bytes()
-    CpuProgram(program, KvShape(1, 1, 16), Capacity(1, 1, 64, 1), 1).close()
+    runner, before = [ops.Matmul(x, (weight,), ops.Buffer(weight.rows)) for weight in weights], resident_bytes()
+    CpuRunner(runner, KvShape(1, 1, 16), EngineLimits(1, 1, 64, 1), 1).close()
     assert max(samples) - before < 1.15 * total
 
 
-def test_a_program_beside_another_packs_only_the_weights_that_it_adds():
+def test_a_runner_beside_another_packs_only_the_weights_that_it_adds():
     reads, rng = [], np.random.default_rng(0)
     data = [floats(rng, 32, 32).view(np.uint8) for _ in range(2)]
     weights = [Weight("f32", 32, 32, lambda i=i: reads.append(i) or data[i]) for i in range(2)]
-    x, out, shape = ops.Buffer(32), ops.Buffer(32), (KvShape(1, 1, 16), Capacity(32, 1, 64, 1), 2)
-    program = [ops.Matmul(x, (weight,), out, residual=True) for weight in weights]
-    with closing(CpuProgram(program[:1], *shape)) as first, closing(CpuProgram(program, *shape, beside=first)) as both:
+    x, out, shape = ops.Buffer(32), ops.Buffer(32), (KvShape(1, 1, 16), EngineLimits(32, 1, 64, 1), 2)
+    graph = [ops.Matmul(x, (weight,), out, residual=True) for weight in weights]
+    with closing(CpuRunner(graph[:1], *shape)) as first, closing(CpuRunner(graph, *shape, beside=first)) as both:
         both.write(x, np.eye(32, dtype=np.float32))
-        both.run([Segment([0] * 32, 0, [0])])
+        both.run([SequenceChunk([0] * 32, 0, [0])])
         np.testing.assert_array_equal(both.read(out, 32).T, data[0].view(np.float32) + data[1].view(np.float32))
     assert reads == [0, 1]
 
 
 def test_states_take_memory_only_once_they_are_used():
     kv = KvShape(1, 8, 64, 12, 128, RecurrentShape(4, 16, 128, 48, 128, 4))
-    CpuProgram([], kv, Capacity(64, 1, 64, 1), 1).close()  # compiles
+    CpuRunner([], kv, EngineLimits(64, 1, 64, 1), 1).close()  # compiles
     before = resident_bytes()
-    with closing(CpuProgram([], kv, Capacity(64, 1, 64, 1, states=40), 1)) as program:
-        program.copy_state(0, 7, 100)
-        assert resident_bytes() - before < 2 * kv.state_image_bytes(100)
+    with closing(CpuRunner([], kv, EngineLimits(64, 1, 64, 1, states=40), 1)) as runner:
+        runner.copy_state(0, 7, 100)
+        assert resident_bytes() - before < 2 * kv.state_blob_bytes(100)

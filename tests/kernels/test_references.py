@@ -1,4 +1,4 @@
-"""Each CPU kernel against its torch twin, on awkward sizes."""
+"""Each CPU kernel against its torch reference, on awkward sizes."""
 
 from contextlib import closing, contextmanager
 
@@ -10,14 +10,14 @@ import torch
 from tests.kernels.parts import ALL_TYPES, TYPES, floats, random_weight
 from tests.logits import any_draw
 from warmslot.kernels import ops
-from warmslot.kernels.cpu.runner import CpuProgram
-from warmslot.kernels.interface import Capacity, Inserted, KvShape, Segment
+from warmslot.kernels.cpu.runner import CpuRunner
+from warmslot.kernels.interface import EngineLimits, Inserted, KvShape, SequenceChunk
 from warmslot.kernels.ops import Buffer
-from warmslot.kernels.reference.runner import ReferenceProgram, dequantise, round_to_int8_blocks, round_to_int8_groups
+from warmslot.kernels.reference.runner import ReferenceRunner, dequantise, round_to_int8_blocks, round_to_int8_groups
 from warmslot.kernels.weights import LAYOUTS, Weight
 
 ANY_KV = KvShape(1, 1, 16)
-CAPACITY = Capacity(batch_tokens=700, sequences=4, context_tokens=1024, pages=40)
+LIMITS = EngineLimits(batch_tokens=700, sequences=4, context_tokens=1024, pages=40)
 
 
 @pytest.fixture
@@ -26,8 +26,8 @@ def rng():
 
 
 @contextmanager
-def twins(program, kv=ANY_KV):
-    with closing(CpuProgram(program, kv, CAPACITY, threads=3)) as cpu:
+def references(runner, kv=ANY_KV):
+    with closing(CpuRunner(runner, kv, LIMITS, threads=3)) as cpu:
 
         def compare(batch, inputs, out, tolerance=1e-5):
             rows = sum(bool(s.draw) if out.sampled_only else len(s.tokens) for s in batch)
@@ -37,28 +37,28 @@ def twins(program, kv=ANY_KV):
                 backend.run(batch)
             np.testing.assert_allclose(cpu.read(out, rows), reference.read(out, rows), rtol=tolerance, atol=tolerance)
 
-        reference = ReferenceProgram(program, kv, has_short_sums=cpu.has_short_sums)
+        reference = ReferenceRunner(runner, kv, has_short_sums=cpu.has_short_sums)
         yield compare
 
 
 def rows_of(count, position=0):
-    return [Segment([0] * count, position, range(16))]
+    return [SequenceChunk([0] * count, position, range(16))]
 
 
 @pytest.mark.parametrize("kind", ALL_TYPES)
 def test_embed(rng, kind):
     out = Buffer(96)
-    with twins([ops.Embed(random_weight(rng, kind, 77, 96), out)]) as compare:
-        compare([Segment(range(77), 0, [0, 1])], {}, out, tolerance=0)
+    with references([ops.Embed(random_weight(rng, kind, 77, 96), out)]) as compare:
+        compare([SequenceChunk(range(77), 0, [0, 1])], {}, out, tolerance=0)
 
 
 @pytest.mark.parametrize("has_table", [True, False])
 def test_inserted_rows(rng, has_table):
     out, indexes = Buffer(96), np.int32([0, 3, 4] if has_table else range(6))
-    with twins([ops.Embed(random_weight(rng, "f16", 77, 96) if has_table else None, out)]) as compare:
+    with references([ops.Embed(random_weight(rng, "f16", 77, 96) if has_table else None, out)]) as compare:
         for _ in range(2):
-            picture = Segment(range(6), 0, [0], inserted=Inserted(indexes, floats(rng, len(indexes), 96)))
-            compare(rows_of(2) * has_table + [picture, picture], {}, out, tolerance=0)
+            image = SequenceChunk(range(6), 0, [0], inserted=Inserted(indexes, floats(rng, len(indexes), 96)))
+            compare(rows_of(2) * has_table + [image, image], {}, out, tolerance=0)
         if has_table:
             compare(rows_of(14), {}, out, tolerance=0)
 
@@ -67,7 +67,7 @@ def test_inserted_rows(rng, has_table):
 @pytest.mark.parametrize(("rows", "columns"), [(1, 32), (77, 96), (320, 1056)])
 def test_matmul(rng, kind, rows, columns):
     x, out = Buffer(columns), Buffer(rows)
-    with twins([ops.Matmul(x, (random_weight(rng, kind, rows, columns),), out)]) as compare:
+    with references([ops.Matmul(x, (random_weight(rng, kind, rows, columns),), out)]) as compare:
         for tokens in [*range(1, 14), 23, 37, 128, 259]:
             compare(rows_of(tokens), {x: floats(rng, tokens, columns)}, out)
 
@@ -77,7 +77,7 @@ def test_matmul_of_mixed_types_with_a_bias(rng, residual):
     kinds = [("q8_0", 16), ("q8_0", 48), ("f16", 1), ("q6_h", 48), ("q5_1", 1), ("q4_1", 5), ("q4_0", 40), ("f16", 3)]
     x, out = Buffer(64), Buffer(sum(rows for _, rows in kinds))
     weights = tuple(random_weight(rng, kind, rows, 64) for kind, rows in kinds)
-    with twins([ops.Matmul(x, weights, out, floats(rng, out.width), residual)]) as compare:
+    with references([ops.Matmul(x, weights, out, floats(rng, out.width), residual)]) as compare:
         compare(rows_of(7), {x: floats(rng, 7, 64), out: floats(rng, 7, out.width)}, out)
 
 
@@ -86,7 +86,7 @@ def test_extreme_quantised_products_do_not_saturate(rng, kind, byte):
     data = np.full((32, 34 if kind == "q8_0" else 18), byte, np.uint8)
     data[:, :2] = np.array([1], np.float16).view(np.uint8)
     x, out = Buffer(32), Buffer(32)
-    with twins([ops.Matmul(x, (Weight(kind, 32, 32, lambda: data),), out)]) as compare:
+    with references([ops.Matmul(x, (Weight(kind, 32, 32, lambda: data),), out)]) as compare:
         compare(rows_of(3), {x: np.repeat(np.float32([[1], [-1], [0]]), 32, 1)}, out)
         # Values of one sign, some of which all round upwards, and which lie in one group or in all.
         near_ties = 15.5 + rng.random((600, 32), np.float32) / 8
@@ -102,7 +102,7 @@ def test_no_code_of_a_layout_saturates(kind):
     data = np.repeat(np.arange(256, dtype=np.uint8)[:, None], layout.block_bytes, 1)
     data[:, : layout.head_bytes].view(np.float16)[:] = 2**-8
     x, out = Buffer(32), Buffer(256)
-    with twins([ops.Matmul(x, (Weight(kind, 256, 32, lambda: data),), out)]) as compare:
+    with references([ops.Matmul(x, (Weight(kind, 256, 32, lambda: data),), out)]) as compare:
         compare(rows_of(3), {x: np.repeat(np.float32([[1], [-1], [0]]), 32, 1)}, out)
 
 
@@ -115,7 +115,7 @@ def test_rounding_in_groups_against_rounding_in_blocks(rng, outliers, most):
 
 
 @pytest.mark.parametrize("kind", TYPES)
-def test_the_twin_reads_weights_as_gguf_does(rng, kind):
+def test_the_reference_reads_weights_as_gguf_does(rng, kind):
     weight = random_weight(rng, kind, 5, 64)
     expected = gguf.dequantize(weight.read(), gguf.GGMLQuantizationType[kind.upper()])
     np.testing.assert_array_equal(dequantise(weight), expected)
@@ -124,7 +124,7 @@ def test_the_twin_reads_weights_as_gguf_does(rng, kind):
 @pytest.mark.parametrize("kind", ALL_TYPES)
 def test_a_matmul_gives_a_row_the_same_bits_in_any_tile(rng, kind):
     x, out, values = Buffer(96), Buffer(429), floats(rng, 150, 96)  # each thread has more panels than streams
-    with closing(CpuProgram([ops.Matmul(x, (random_weight(rng, kind, 429, 96),), out)], ANY_KV, CAPACITY, 2)) as cpu:
+    with closing(CpuRunner([ops.Matmul(x, (random_weight(rng, kind, 429, 96),), out)], ANY_KV, LIMITS, 2)) as cpu:
         results = set()
         for count in [*range(1, 14), 150]:
             cpu.write(x, values[-count:])
@@ -135,13 +135,13 @@ def test_a_matmul_gives_a_row_the_same_bits_in_any_tile(rng, kind):
 
 def test_rms_norm(rng):
     x, out = Buffer(96), Buffer(96)
-    with twins([ops.RmsNorm(x, floats(rng, 96), 1e-5, out)]) as compare:
+    with references([ops.RmsNorm(x, floats(rng, 96), 1e-5, out)]) as compare:
         compare(rows_of(4), {x: floats(rng, 4, 96) * np.float32([[0], [1e-3], [1], [1e4]])}, out)
 
 
 def test_gate(rng):
     x, out = Buffer(192), Buffer(96)
-    with twins([ops.Gate(x, out)]) as compare:
+    with references([ops.Gate(x, out)]) as compare:
         compare(rows_of(4), {x: floats(rng, 4, 192) * np.float32([[0], [1], [10], [200]])}, out)
 
 
@@ -149,7 +149,7 @@ def test_gate(rng):
 @pytest.mark.parametrize("columns", [1, 96])
 def test_sigmoid_gate(rng, columns, residual):
     x, gate, out = Buffer(96), Buffer(columns), Buffer(96)
-    with twins([ops.SigmoidGate(x, gate, out, residual)]) as compare:
+    with references([ops.SigmoidGate(x, gate, out, residual)]) as compare:
         gates = floats(rng, 4, columns) * np.float32([[0], [1], [10], [200]])
         compare(rows_of(4), {x: floats(rng, 4, 96), gate: gates, out: floats(rng, 4, 96)}, out)
 
@@ -157,16 +157,16 @@ def test_sigmoid_gate(rng, columns, residual):
 @pytest.mark.parametrize("axes", [(), (0, 1, 2) * 7 + (0, 0, 1)])
 def test_rope_angles(rng, axes):
     out = Buffer(48)
-    picture = Segment([0] * 4, 9, [0], coordinates=rng.integers(99, size=(4, 3), dtype=np.int32))
-    with twins([ops.RopeAngles(rng.random(24, np.float32), 1.2, out, axes)]) as compare:
-        compare([*rows_of(5), picture, *rows_of(1, 1000)], {}, out)
+    image = SequenceChunk([0] * 4, 9, [0], coordinates=rng.integers(99, size=(4, 3), dtype=np.int32))
+    with references([ops.RopeAngles(rng.random(24, np.float32), 1.2, out, axes)]) as compare:
+        compare([*rows_of(5), image, *rows_of(1, 1000)], {}, out)
         compare(rows_of(10, 3), {}, out)
 
 
 def test_select_sampled(rng):
     x, out, draw = Buffer(96), Buffer(96, sampled_only=True), any_draw(8)
-    batch = [Segment([0] * 3, 0, [0], draw), Segment([0] * 2, 0, [1]), Segment([0], 0, [2], draw)]
-    with twins([ops.SelectSampled(x, out)]) as compare:
+    batch = [SequenceChunk([0] * 3, 0, [0], draw), SequenceChunk([0] * 2, 0, [1]), SequenceChunk([0], 0, [2], draw)]
+    with references([ops.SelectSampled(x, out)]) as compare:
         compare(batch, {x: floats(rng, 6, 96)}, out, tolerance=0)
 
 
@@ -185,15 +185,15 @@ def test_select_sampled(rng):
 def test_rope_and_paged_attention(rng, heads, kv_heads, head_size, rotated, window, normed, has_sinks):
     qkv, angles, out = Buffer((heads + 2 * kv_heads) * head_size), Buffer(rotated), Buffer(heads * head_size)
     norms = [1 + floats(rng, head_size) / 4 if normed else None for _ in "qk"]
-    program = [
+    graph = [
         ops.RopeAngles(rng.random(rotated // 2, np.float32), 1.0, angles),
         ops.RopeStore(qkv, angles, 1, heads, *norms, 1e-6),
         ops.Attention(qkv, 1, heads, out, window, sinks=3 * floats(rng, heads) if has_sinks else None),
     ]
     pages, lengths = rng.permutation(40).reshape(4, 10).tolist(), [0, 0, 0, 0]
-    with twins(program, KvShape(2, kv_heads, head_size)) as compare:
+    with references(graph, KvShape(2, kv_heads, head_size)) as compare:
         for step in [(1, 63, 255, 300), (1, 1, 1, 1), (17, 1, 1, 211), (1, 2, 270, 1), (1, 1, 1, 1)]:
-            batch = [Segment([0] * count, *where) for count, *where in zip(step, lengths, pages, strict=True)]
+            batch = [SequenceChunk([0] * count, *where) for count, *where in zip(step, lengths, pages, strict=True)]
             # A key that differs in its last bit may round to the other f16.
             compare(batch, {qkv: floats(rng, sum(step), qkv.width)}, out, tolerance=2e-3)
             lengths = [length + count for length, count in zip(lengths, step, strict=True)]
@@ -202,9 +202,9 @@ def test_rope_and_paged_attention(rng, heads, kv_heads, head_size, rotated, wind
 def test_values_round_to_f16_as_torch_rounds_them(rng):
     """With a window of one, attention returns the token's own value."""
     qkv, angles, out = Buffer(48), Buffer(16), Buffer(16)
-    program = [ops.RopeStore(qkv, angles, 0, 1), ops.Attention(qkv, 0, 1, out, window=1)]
+    graph = [ops.RopeStore(qkv, angles, 0, 1), ops.Attention(qkv, 0, 1, out, window=1)]
     values = np.zeros((200, 48), np.float32)
     values[:, 32:] = floats(rng, 200, 16) * np.logspace(-9, 6, 200, dtype=np.float32)[:, None]
     values[0, 32:36] = 1 + 2**-11, 1 + 3 * 2**-11, 2**-25, 3 * 2**-25
-    with twins(program) as compare:
+    with references(graph) as compare:
         compare(rows_of(200), {qkv: values, angles: np.zeros((200, 16), np.float32)}, out, tolerance=0)

@@ -1,4 +1,4 @@
-"""Layers that keep a state: against their twins, and with the same bits however the state came about."""
+"""Layers that keep a state: against their references, and with the same bits however the state came about."""
 
 from contextlib import closing
 
@@ -7,10 +7,10 @@ import pytest
 
 from tests.kernels.parts import floats
 from warmslot.kernels import ops
-from warmslot.kernels.cpu.runner import CpuProgram
-from warmslot.kernels.interface import Capacity, KvShape, RecurrentShape, Segment
-from warmslot.kernels.reference.runner import ReferenceProgram
-from warmslot.kernels.sampler_io import Draw
+from warmslot.kernels.cpu.runner import CpuRunner
+from warmslot.kernels.interface import EngineLimits, KvShape, RecurrentShape, SequenceChunk
+from warmslot.kernels.reference.runner import ReferenceRunner
+from warmslot.kernels.sampler_io import SamplerInput
 
 SHAPES = {
     "wide": KvShape(0, 1, 256, 2, 70, RecurrentShape(2, 1, 128, 2, 128, 4)),
@@ -47,21 +47,21 @@ class Layers:
         self.inputs = {buffer: floats(rng, LENGTH, buffer.width) for buffer in sources}
 
     def on_cpu(self, batch_tokens=LENGTH, threads=1):
-        capacity = Capacity(batch_tokens, 3, LENGTH, 11, states=4, draft_tokens=20)
-        return closing(CpuProgram(self.ops, self.kv, capacity, threads))
+        limits = EngineLimits(batch_tokens, 3, LENGTH, 11, states=4, draft_tokens=20)
+        return closing(CpuRunner(self.ops, self.kv, limits, threads))
 
-    def run(self, program, *parts):
+    def run(self, runner, *parts):
         """Each part is (state, start, end). Answers with the rows of each."""
         rows = np.concatenate([np.arange(start, end) for _, start, end in parts])
         for buffer, values in self.inputs.items():
-            program.write(buffer, values[rows])
-        program.run([Segment([0] * (end - start), start, range(11), state=state) for state, start, end in parts])
-        results = np.concatenate([program.read(out, len(rows)) for out in self.outputs], 1)
+            runner.write(buffer, values[rows])
+        runner.run([SequenceChunk([0] * (end - start), start, range(11), state=state) for state, start, end in parts])
+        results = np.concatenate([runner.read(out, len(rows)) for out in self.outputs], 1)
         return np.split(results, np.cumsum([end - start for _, start, end in parts])[:-1])
 
     def cold(self):
-        with self.on_cpu() as program:
-            return self.run(program, (0, 0, LENGTH))[0]
+        with self.on_cpu() as runner:
+            return self.run(runner, (0, 0, LENGTH))[0]
 
 
 @pytest.fixture(params=SHAPES, scope="module")
@@ -69,56 +69,56 @@ def layers(request):
     return Layers(SHAPES[request.param])
 
 
-def test_states_move_between_the_cpu_and_its_twin(layers):
-    kv, twin = layers.kv, ReferenceProgram(layers.ops, layers.kv)
+def test_states_move_between_the_cpu_and_its_reference(layers):
+    kv, reference = layers.kv, ReferenceRunner(layers.ops, layers.kv)
     with layers.on_cpu(threads=3) as cpu:
         for start, end in (0, 2), (2, 3), (3, 330), (330, 331), (331, 400):
-            [expected], [found] = (layers.run(program, (1, start, end)) for program in (twin, cpu))
+            [expected], [found] = (layers.run(runner, (1, start, end)) for runner in (reference, cpu))
             np.testing.assert_allclose(found, expected, rtol=2e-3, atol=2e-3)
-            ours, theirs = cpu.read_state(1, end), twin.read_state(1, end)
+            ours, theirs = cpu.read_state(1, end), reference.read_state(1, end)
             for kind, part in ("<f4", slice(kv.recurrent_bytes)), ("<f2", slice(kv.recurrent_bytes, None)):
                 np.testing.assert_allclose(*(np.frombuffer(each[part], kind) for each in (ours, theirs)), 1e-3, 1e-5)
             cpu.write_state(1, end, theirs)
-            twin.write_state(1, end, ours)
+            reference.write_state(1, end, ours)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5], ids="{}threads".format)
 def test_rows_ignore_chunks_neighbours_threads_and_what_a_state_held(layers, threads):
     rng, expected = np.random.default_rng(threads), layers.cold()
-    with layers.on_cpu(3 * 70, threads) as program:
+    with layers.on_cpu(3 * 70, threads) as runner:
         for state in range(4):
             for position in range(0, LENGTH, 23):  # NaN all round the rings
-                program.write_state(state, position, b"\xff" * layers.kv.state_image_bytes(position))
+                runner.write_state(state, position, b"\xff" * layers.kv.state_blob_bytes(position))
         done = {3: 0, 0: 0, 2: 0}
         while live := [state for state in rng.permutation(list(done)).tolist() if done[state] < LENGTH]:
             parts = [(s, done[s], min(LENGTH, done[s] + int(rng.choice([1, 1, 1, 2, 3, 17, 70])))) for s in live]
-            for (state, start, end), rows in zip(parts, layers.run(program, *parts), strict=True):
+            for (state, start, end), rows in zip(parts, layers.run(runner, *parts), strict=True):
                 assert rows.tobytes() == expected[start:end].tobytes()
                 done[state] = end
 
 
-def test_segments_may_continue_each_other_within_a_step(layers):
-    with layers.on_cpu(threads=2) as program:
-        rows = np.concatenate(layers.run(program, (2, 0, 1), (2, 1, 40), (2, 40, 41)))
+def test_chunks_may_continue_each_other_within_a_step(layers):
+    with layers.on_cpu(threads=2) as runner:
+        rows = np.concatenate(layers.run(runner, (2, 0, 1), (2, 1, 40), (2, 40, 41)))
     assert rows.tobytes() == layers.cold()[:41].tobytes()
 
 
 @pytest.mark.parametrize("position", [1, 63, 64, 69, 70, 71, 300, 513, 640])
 def test_a_copied_or_moved_state_goes_on_with_the_same_bits(layers, position):
-    with layers.on_cpu() as program, layers.on_cpu(batch_tokens=50) as other:
-        layers.run(program, (1, 0, position))
-        program.copy_state(1, 3, position)
-        other.write_state(2, position, memoryview(image := program.read_state(1, position)))
-        [expected] = layers.run(program, (1, position, position + 50))
-        assert program.read_state(3, position) == other.read_state(2, position) == image
-        for target, state in (program, 3), (other, 2):
+    with layers.on_cpu() as runner, layers.on_cpu(batch_tokens=50) as other:
+        layers.run(runner, (1, 0, position))
+        runner.copy_state(1, 3, position)
+        other.write_state(2, position, memoryview(blob := runner.read_state(1, position)))
+        [expected] = layers.run(runner, (1, position, position + 50))
+        assert runner.read_state(3, position) == other.read_state(2, position) == blob
+        for target, state in (runner, 3), (other, 2):
             assert layers.run(target, (state, position, position + 50))[0].tobytes() == expected.tobytes()
 
 
 @pytest.mark.parametrize("threads", [1, 3], ids="{}threads".format)
 def test_rejected_drafts_leave_no_trace(layers, threads):
     rng, expected, done = np.random.default_rng(threads), layers.cold(), [0, 0]
-    with layers.on_cpu(threads=threads) as program, layers.on_cpu() as plain:
+    with layers.on_cpu(threads=threads) as runner, layers.on_cpu() as plain:
         while max(done) < LENGTH - 70:
             batch, sources, ends = [], [], []
             for state, start in enumerate(done):
@@ -126,28 +126,35 @@ def test_rejected_drafts_leave_no_trace(layers, threads):
                 ends.append(end := start + certain + int(rng.integers(drafts + 1)))
                 sources.append([*range(start, end), *rng.integers(LENGTH, size=start + certain + drafts - end)])
                 batch.append(
-                    Segment([0] * (certain + drafts), start, range(11), Draw(), state, checks=[Draw()] * drafts)
+                    SequenceChunk(
+                        [0] * (certain + drafts),
+                        start,
+                        range(11),
+                        SamplerInput(),
+                        state,
+                        checks=[SamplerInput()] * drafts,
+                    )
                 )
             for buffer, values in layers.inputs.items():
-                program.write(buffer, values[np.concatenate(sources)])
-            program.run(batch)
-            rows = np.concatenate([program.read(out, sum(map(len, sources))) for out in layers.outputs], 1)
+                runner.write(buffer, values[np.concatenate(sources)])
+            runner.run(batch)
+            rows = np.concatenate([runner.read(out, sum(map(len, sources))) for out in layers.outputs], 1)
             for own, start, end in zip(np.split(rows, [len(sources[0])]), done, ends, strict=True):
                 assert own[: end - start].tobytes() == expected[start:end].tobytes()
-            program.read_state(0, done[0] + len(sources[0]))  # which must not accept them all
-            program.copy_state(0, 3, ends[0])
+            runner.read_state(0, done[0] + len(sources[0]))  # which must not accept them all
+            runner.copy_state(0, 3, ends[0])
             layers.run(plain, (0, done[0], ends[0]))
-            assert program.read_state(3, ends[0]) == program.read_state(0, ends[0]) == plain.read_state(0, ends[0])
+            assert runner.read_state(3, ends[0]) == runner.read_state(0, ends[0]) == plain.read_state(0, ends[0])
             done = ends
 
 
-def test_unknown_states_and_images_of_another_size_are_refused(layers):
-    with layers.on_cpu() as program:
+def test_unknown_states_and_blobs_of_another_size_are_refused(layers):
+    with layers.on_cpu() as runner:
         with pytest.raises(ValueError, match="no state 4"):
-            layers.run(program, (4, 0, 1))
+            layers.run(runner, (4, 0, 1))
         with pytest.raises(ValueError, match="takes 0 drafts"):
-            program.run([Segment([0, 0], 0, [0], Draw(), 3, checks=[Draw()])])
+            runner.run([SequenceChunk([0, 0], 0, [0], SamplerInput(), 3, checks=[SamplerInput()])])
         with pytest.raises(ValueError, match="no state -1"):
-            program.copy_state(0, -1, 0)
+            runner.copy_state(0, -1, 0)
         with pytest.raises(ValueError, match="after 5 tokens"):
-            program.write_state(0, 5, bytes(layers.kv.state_image_bytes(5) + 2))
+            runner.write_state(0, 5, bytes(layers.kv.state_blob_bytes(5) + 2))

@@ -6,10 +6,10 @@ from functools import cache
 
 from tests.engine.rig import Rig, with_states
 from tests.tiny_models import write_tiny_model
-from warmslot.kernels.interface import Capacity
+from warmslot.kernels.interface import EngineLimits
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.paging import pages_for
-from warmslot.loading.builder import load_program
+from warmslot.loading.builder import load_runner
 from warmslot.loading.cache_setup import cache_settings
 from warmslot.models.architecture import kv_shape, with_kv_format
 from warmslot.models.model import open_model
@@ -66,20 +66,20 @@ class Bench:
     def rig(self, steps_in_flight=1, slots=4, context=CONTEXT_TOKENS, pages=0, batch_tokens=96, **fields):
         """Further keywords are settings."""
         settings = replace(Settings(cache_ram_mb=0, checkpoint_ram_mb=64, device="cpu", threads=1), **fields)
-        capacity = Capacity(batch_tokens, slots, context, pages or 4 * slots * pages_for(context))
-        capacity = replace(capacity, draft_tokens=4 * bool(self._draft))
+        limits = EngineLimits(batch_tokens, slots, context, pages or 4 * slots * pages_for(context))
+        limits = replace(limits, draft_tokens=4 * bool(self._draft))
         if self.kv.has_state:
-            capacity = with_states(capacity, settings.checkpoints > 0)
-        program = load_program(self.weights, capacity, settings)
-        caching = cache_settings(self.weights, program, capacity, settings)._asdict()
+            limits = with_states(limits, settings.checkpoints > 0)
+        runner = load_runner(self.weights, limits, settings)
+        caching = cache_settings(self.weights, runner, limits, settings)._asdict()
         draft = self._draft or DraftSettings()
-        rig = Rig(steps_in_flight, capacity, program, self.weights.config.vocab_size, draft=draft, **caching)
+        rig = Rig(steps_in_flight, limits, runner, self.weights.config.vocab_size, draft=draft, **caching)
         with closing(rig.engine):
             yield rig
 
-    def cold(self, *jobs, context=CONTEXT_TOKENS):
+    def cold(self, *requests, context=CONTEXT_TOKENS):
         """Each alone, in few steps, with nothing cached and no checkpoint taken."""
         with self.rig(slots=1, context=context, batch_tokens=512, checkpoints=0) as rig:
-            for number, each in enumerate(jobs):
+            for number, each in enumerate(requests):
                 rig.serve(replace(each, tenant=b"%d" % number))
-            return [rig.result(each) for each in jobs]
+            return [rig.result(each) for each in requests]

@@ -5,14 +5,14 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from tests.engine.rig import job, prompt
+from tests.engine.rig import make_request, prompt
 from tests.kv_quant.support import case, case_id
 from tests.tiny_models import write_tiny_model
 from warmslot.cache.checkpoints.keys import TRAIL_STEP_TOKENS
 from warmslot.errors import StartupError
 from warmslot.kernels import ops
-from warmslot.kernels.cpu.runner import CpuProgram
-from warmslot.kernels.interface import Capacity, KvShape, Segment
+from warmslot.kernels.cpu.runner import CpuRunner
+from warmslot.kernels.interface import EngineLimits, KvShape, SequenceChunk
 from warmslot.kernels.kv_codec import sides
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
@@ -42,7 +42,9 @@ def in_flight(bench):
 @every_case
 def test_four_chats_compute_one_system_message_once(bench):
     system = [*prompt(0, 199), END_OF_TURN]
-    chats = [job([*system, 100 + n, *prompt(n + 1, 300 + 20 * n)], 30, turn_ends={END_OF_TURN}) for n in range(4)]
+    chats = [
+        make_request([*system, 100 + n, *prompt(n + 1, 300 + 20 * n)], 30, turn_ends={END_OF_TURN}) for n in range(4)
+    ]
     with bench.rig(in_flight(bench)) as rig:
         assert rig.run(*chats) == bench.cold(*chats)
         assert rig.computed_tokens == sum(len(chat.prompt) + 29 for chat in chats) - 3 * len(system)
@@ -52,77 +54,81 @@ def test_four_chats_compute_one_system_message_once(bench):
         sealed = {node.page for node in rig.engine.cache.tree if node.is_full}
         for tokens, pages, _ in regions:
             assert sealed >= set(pages[: tokens // PAGE_TOKENS])
-            image = rig.program.read_rows(pages[4], PAGE_TOKENS)  # with the second half of the first packed group
-            assert all(side.any() for side in sides(bench.kv, image))
+            blob = rig.runner.read_rows(pages[4], PAGE_TOKENS)  # with the second half of the first packed group
+            assert all(side.any() for side in sides(bench.kv, blob))
 
 
 @pytest.mark.parametrize("bench", [case("plain", "kvarn4", tail_tokens=512)], ids=case_id, indirect=True)
 def test_live_sequences_share_the_finished_pages_of_a_tail(bench):
     system = prompt(0, 520)
-    chats = [job([*system, 100 + n, 7], 4) for n in range(4)]
+    chats = [make_request([*system, 100 + n, 7], 4) for n in range(4)]
     with bench.rig() as rig:
         assert rig.run(*chats) == bench.cold(*chats)
-        tail = rig.program.program._lowering.states.tail
+        tail = rig.runner.runner._lowering.states.tail
         assert [len({tail.page(state, index) for state in range(4)}) for index in range(9)] == [1] * 8 + [4]
 
 
 @every_case
 def test_the_next_turn_continue_and_regenerate_around_every_boundary(bench):
     """One chat grows past the end of a page, of a group, of both its pages, and of the tail. Copies go to RAM."""
-    history, jobs = [], []
+    history, requests = [], []
     with bench.rig(in_flight(bench), slots=1) as rig:
 
         def computed_again(tokens, known_tokens):
-            jobs.append(job(tokens, 6))
-            return known_tokens - rig.serve(jobs[-1]).cached_tokens
+            requests.append(make_request(tokens, 6))
+            return known_tokens - rig.serve(requests[-1]).cached_tokens
 
         for number, boundary in enumerate(range(PAGE_TOKENS, 9 * PAGE_TOKENS, PAGE_TOKENS)):
             length = boundary + (-6, -5, -4, 0, 1)[number % 5]  # the reply ends there, or the prompt
             known_tokens, turn = max(0, len(history) - 1), [*history, *prompt(number, length - len(history))]
             assert computed_again(turn, known_tokens) == 0
-            history = turn + rig.tokens(jobs[-1])[:-1]
+            history = turn + rig.tokens(requests[-1])[:-1]
             assert computed_again(turn, length) <= TRAIL_STEP_TOKENS
             assert computed_again(history, length + 5) <= TRAIL_STEP_TOKENS
-            history = history + rig.tokens(jobs[-1])
+            history = history + rig.tokens(requests[-1])
         for length in (513, 512, 449, 385, 384, 383, 321, 320, 319, 257, 256, 255, 193, 129, 128, 127, 1):
             assert computed_again([*history[:length], 70], length) <= PAGE_TOKENS * bench.kv.has_state
-        assert [rig.result(each) for each in jobs] == bench.cold(*jobs)
+        assert [rig.result(each) for each in requests] == bench.cold(*requests)
         assert not bench.kv.has_state or rig.engine.checkpoints.ram_bytes
 
 
 @every_case
 def test_a_sequence_comes_back_from_ram(bench):
-    first, other = job(prompt(0, 470), 10), job(prompt(1, 500), 2)
+    first, other = make_request(prompt(0, 470), 10), make_request(prompt(1, 500), 2)
     with bench.rig(in_flight(bench), slots=1, context=512, pages=8, cache_ram_mb=-1) as rig:
         rig.serve(first)
         rig.serve(other)
         assert rig.engine.cache.ram_bytes == 479 * bench.kv.token_bytes
-        turn = job([*first.prompt, *rig.tokens(first), 70], 20)
+        turn = make_request([*first.prompt, *rig.tokens(first), 70], 20)
         assert rig.serve(turn).cached_tokens >= 479 - TRAIL_STEP_TOKENS * bench.kv.has_state
         assert [rig.result(turn)] == bench.cold(turn)
 
 
 @every_case
 @pytest.mark.parametrize("cache_ram_mb", [0, -1])
-def test_jobs_pause_in_a_full_pool(bench, cache_ram_mb):
+def test_requests_pause_in_a_full_pool(bench, cache_ram_mb):
     system = prompt(0, 70)
-    jobs = [job([*system, *prompt(1, 240)], 110), job([*system, *prompt(2, 250)], 90), job(prompt(3, 60), 40)]
+    requests = [
+        make_request([*system, *prompt(1, 240)], 110),
+        make_request([*system, *prompt(2, 250)], 90),
+        make_request(prompt(3, 60), 40),
+    ]
     with bench.rig(in_flight(bench), context=512, pages=10, cache_ram_mb=cache_ram_mb) as rig:
-        rig.begin(0, jobs[0], reads=False)
+        rig.begin(0, requests[0], reads=False)
         rig.settle()
-        rig.begin(1, jobs[1])
-        rig.begin(2, jobs[2])
+        rig.begin(1, requests[1])
+        rig.begin(2, requests[2])
         rig.settle()
         assert len(rig.engine.regions()[0].pages) < 6
-        rig.engine.acknowledge(jobs[0].id, 1000)
+        rig.engine.acknowledge(requests[0].id, 1000)
         rig.settle()
-        assert [rig.result(each) for each in jobs] == bench.cold(*jobs)
+        assert [rig.result(each) for each in requests] == bench.cold(*requests)
 
 
 @every_case
-def test_a_cancelled_job_hands_over_and_its_retry_resumes(bench):
+def test_a_cancelled_request_hands_over_and_its_retry_resumes(bench):
     tokens = prompt(0, 560)
-    leader, follower, retry = job(tokens, 500), job([*tokens[:400], 70], 20), job(tokens, 12)
+    leader, follower, retry = make_request(tokens, 500), make_request([*tokens[:400], 70], 20), make_request(tokens, 12)
     with bench.rig(in_flight(bench)) as rig:
         rig.begin(0, leader)
         rig.begin(1, follower)
@@ -130,7 +136,7 @@ def test_a_cancelled_job_hands_over_and_its_retry_resumes(bench):
         rig.end(0)
         rig.settle()
         assert rig.outputs[follower.id][-1].cached_tokens >= 192
-        rig.begin(0, second := job(tokens, 500))
+        rig.begin(0, second := make_request(tokens, 500))
         while len(rig.tokens(second)) < 20:
             rig.step()
         rig.end(0)
@@ -147,12 +153,12 @@ def test_32768_tokens_in_kvarn4_with_a_tail_take_at_most_34_percent_of_f16(head_
     tokens, kv = 32768, KvShape(1, 1, head_size, format=KvFormat.of("kvarn4", "kvarn4", 1024))
     qkv, angles, pages = ops.Buffer(3 * head_size), ops.Buffer(32), range(pages_for(tokens))
     layer = [ops.RopeAngles(np.ones(16, np.float32), 1.0, angles), ops.RopeStore(qkv, angles, 0, 1)]
-    with closing(CpuProgram(layer, kv, Capacity(500, 1, tokens, len(pages), 1), 1)) as program:
-        tail, tail_pages = program._lowering.states.tail, 0
+    with closing(CpuRunner(layer, kv, EngineLimits(500, 1, tokens, len(pages), 1), 1)) as runner:
+        tail, tail_pages = runner._lowering.states.tail, 0
         for start in range(0, tokens, 500):
-            program.run([Segment([0] * min(500, tokens - start), start, pages)])
+            runner.run([SequenceChunk([0] * min(500, tokens - start), start, pages)])
             tail_pages = max(tail_pages, tail.used_pages)
-        held_bytes = program._lowering.pool._pages.nbytes + tail_pages * tail.pool._pages[0].nbytes
+        held_bytes = runner._lowering.pool._pages.nbytes + tail_pages * tail.pool._pages[0].nbytes
     assert tail_pages > (128 + 1024) // PAGE_TOKENS
     assert held_bytes <= 0.34 * tokens * 2 * head_size * 2
 

@@ -7,20 +7,20 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.engine.rig import job, prompt
+from tests.engine.rig import make_request, prompt
 from tests.kv_quant.support import CONTEXT_TOKENS, case, case_id
 from warmslot.cache.blobs import are_rows_finite, is_state_finite
 from warmslot.cache.checkpoints.keys import TRAIL_STEP_TOKENS
 from warmslot.cache.disk.slot_files import SlotFile
 from warmslot.cache.disk.store import DiskStore
 from warmslot.cache.hashes import pack
-from warmslot.engine.commands import Desk
-from warmslot.kernels.interface import KvShape, Segment
+from warmslot.engine.commands import DeviceCommands
+from warmslot.kernels.interface import KvShape, SequenceChunk
 from warmslot.kernels.kv_codec import encode, sides
 from warmslot.kernels.kv_format import GROUP_TOKENS, KvFormat
-from warmslot.scheduler.messages import Done, Errand, issue_tickets
+from warmslot.scheduler.messages import Done, SlotAction, make_queued_requests
 from warmslot.settings import DiskSettings
-from warmslot.slot.calls import CacheFacts
+from warmslot.slot.calls import KvCacheInfo
 from warmslot.slot.slot import Slot
 from warmslot.speculative.layout import DraftedKv
 
@@ -40,14 +40,14 @@ class OneSlot:
 
     def __init__(self, rig, kv, store):
         self.rig, self.store, self.buffer, self.news = rig, store, memoryview(bytearray(8 << 20)), []
-        self._has_state, self._desk = kv.has_state, Desk(rig.engine, self.news.append)
-        state_facts = (kv.largest_state_image_bytes(CONTEXT_TOKENS), 32) if kv.has_state else ()
-        facts = CacheFacts(rig.engine.identity, kv.token_bytes, CONTEXT_TOKENS, *state_facts)
-        self._slot = Slot(0, 0, facts, self.ask, self, self)
+        self._has_state, self._commands = kv.has_state, DeviceCommands(rig.engine, self.news.append)
+        state_cache_info = (kv.largest_state_blob_bytes(CONTEXT_TOKENS), 32) if kv.has_state else ()
+        cache_info = KvCacheInfo(rig.engine.identity, kv.token_bytes, CONTEXT_TOKENS, *state_cache_info)
+        self._slot = Slot(0, 0, cache_info, self.ask, self, self)
 
     def ask(self, call):
-        answer = call.apply(self._desk)
-        return [memoryview(image) for image in answer] if call.method.startswith("export") else answer
+        answer = call.apply(self._commands)
+        return [memoryview(blob) for blob in answer] if call.method.startswith("export") else answer
 
     def run(self, procedure):
         answer = None
@@ -57,17 +57,17 @@ class OneSlot:
 
     def serve(self, each, slot_file=None):
         """Answers with the tokens that it did not compute."""
-        (ticket,) = issue_tickets([each], self.rig.engine.identity, self._has_state)
-        self._slot.begin(ticket._replace(slot_file=slot_file))
+        (queued,) = make_queued_requests([each], self.rig.engine.identity, self._has_state)
+        self._slot.begin(queued._replace(slot_file=slot_file))
         self.rig.engine.acknowledge(each.id, 1 << 20)
         self.rig.settle()
         self._slot.end(each.id, 1 << 20)
-        while saves := self._desk.take_saves():
+        while saves := self._commands.take_saves():
             self._slot.save(*saves)
         return self.rig.outputs[each.id][-1].cached_tokens
 
     def save(self, path, tokens):
-        self._slot.begin(Errand(-1, 0, "save", b"", path, pack(tokens)))
+        self._slot.begin(SlotAction(-1, 0, "save", b"", path, pack(tokens)))
         assert isinstance(self.news.pop(), Done)
 
 
@@ -81,9 +81,9 @@ def started(bench, folder, has_disk_tier=True):
 @every_case
 def test_a_chat_resumes_from_the_disk_after_a_restart(bench, tmp_path):
     with started(bench, tmp_path) as slot:
-        slot.serve(first := job(prompt(0, 500), 30))
+        slot.serve(first := make_request(prompt(0, 500), 30))
         history = first.prompt + slot.rig.tokens(first)
-    for each, cached_tokens in (job([*history, 70], 60), 529), (job(first.prompt), 499):
+    for each, cached_tokens in (make_request([*history, 70], 60), 529), (make_request(first.prompt), 499):
         with started(bench, tmp_path) as slot:
             assert slot.serve(each) >= cached_tokens - TRAIL_STEP_TOKENS * bench.kv.has_state
             assert [slot.rig.result(each)] == bench.cold(each)
@@ -92,12 +92,12 @@ def test_a_chat_resumes_from_the_disk_after_a_restart(bench, tmp_path):
 @every_case
 def test_a_slot_file_resumes_a_chat(bench, tmp_path):
     with started(bench, tmp_path, has_disk_tier=False) as slot:
-        slot.serve(first := job(prompt(0, 440), 30))
+        slot.serve(first := make_request(prompt(0, 440), 30))
         slot.save(path := tmp_path / "chat", saved := first.prompt + slot.rig.tokens(first)[:-1])
     assert SlotFile(path).token_bytes == bench.kv.token_bytes
     with started(bench, tmp_path, has_disk_tier=False) as slot:
-        assert slot.serve(job(saved, 0), path) >= len(saved) - TRAIL_STEP_TOKENS
-        assert slot.serve(turn := job([*saved, 70], 60)) == len(saved)
+        assert slot.serve(make_request(saved, 0), path) >= len(saved) - TRAIL_STEP_TOKENS
+        assert slot.serve(turn := make_request([*saved, 70], 60)) == len(saved)
         assert [slot.rig.result(turn)] == bench.cold(turn)
 
 
@@ -110,40 +110,40 @@ def test_files_of_another_format_miss(models, tmp_path):
         bench = models.bench(*case("plain", *kv_format))
         if path:
             with started(bench, tmp_path, has_disk_tier=False) as slot:
-                assert slot.serve(restored := job(tokens), path) == 0
+                assert slot.serve(restored := make_request(tokens), path) == 0
                 assert [slot.rig.result(restored)] == bench.cold(restored)
         with started(bench, tmp_path) as slot:
-            assert slot.serve(job(tokens, 1)) == 0
+            assert slot.serve(make_request(tokens, 1)) == 0
             slot.save(path := tmp_path / f"{number}", tokens)
 
 
 @pytest.mark.parametrize("bench", [case("plain", "f16")], ids=case_id, indirect=True)
 def test_pages_in_f16_keep_the_names_that_they_were_stored_under(bench, tmp_path):
     with bench.rig(slot_save_path=str(tmp_path)) as rig:
-        program = rig.program.program
-        program.run([Segment([1, bench.weights.config.vocab_size // 2], 0, [1])])
-        described = f"{program.numerics} kv=f16 fast_prefill=False".encode() + program.read_rows(1, 2)
+        runner = rig.runner.runner
+        runner.run([SequenceChunk([1, bench.weights.config.vocab_size // 2], 0, [1])])
+        described = f"{runner.numerics} kv=f16 fast_prefill=False".encode() + runner.read_rows(1, 2)
         assert rig.engine.identity.numerics == hashlib.sha256(described).digest()
 
 
-def noise_image(kv):
-    image = np.zeros((GROUP_TOKENS, kv.token_bytes), np.uint8)
+def noise_blob(kv):
+    blob = np.zeros((GROUP_TOKENS, kv.token_bytes), np.uint8)
     heads = np.random.default_rng(0).standard_normal((kv.layers, kv.kv_heads, GROUP_TOKENS, kv.head_size), np.float32)
-    for rows, kind, is_key in zip(sides(kv, image), kv.format.types, (True, False), strict=True):
+    for rows, kind, is_key in zip(sides(kv, blob), kv.format.types, (True, False), strict=True):
         rows[:] = encode(kind, heads, is_key)
-    return image
+    return blob
 
 
 @pytest.mark.parametrize(("kind", "a_float"), [("bf16", 6), ("q8_0", 34), ("q4_0", 18), ("kvarn3", 26)])
 def test_a_float_that_is_not_finite_is_refused_and_any_code_is_taken(kind, a_float):
     kv = KvShape(2, 2, 64, format=KvFormat.of(kind, kind))
-    drafted, image = DraftedKv.of(replace(kv, format=KvFormat()), kv, 0), noise_image(kv)
+    drafted, blob = DraftedKv.of(replace(kv, format=KvFormat()), kv, 0), noise_blob(kv)
 
     def verdicts():
-        beside_target = np.concatenate([noise_image(drafted.target), image], 1)
-        return {are_rows_finite(kv, image.tobytes()), are_rows_finite(drafted, beside_target.tobytes())}
+        beside_target = np.concatenate([noise_blob(drafted.target), blob], 1)
+        return {are_rows_finite(kv, blob.tobytes()), are_rows_finite(drafted, beside_target.tobytes())}
 
-    row = sides(kv, image)[1][1, 1, 100]
+    row = sides(kv, blob)[1][1, 1, 100]
     row[2:4] = (0, 0x7E) if kind == "bf16" else (0xFF, 0xFF)  # neither is finite as f16
     assert verdicts() == {True}
     row[a_float : a_float + 2] = 0xFF
@@ -152,6 +152,6 @@ def test_a_float_that_is_not_finite_is_refused_and_any_code_is_taken(kind, a_flo
 
 def test_a_tail_that_is_not_finite_is_refused():
     kv = KvShape(1, 1, 64, 1, 24, format=KvFormat.of("q4_0", "q4_0", 64))
-    image = bytes(kv.state_image_bytes(200) - 2)
-    assert is_state_finite(kv, image + b"\x00\x7e", 200)
-    assert not is_state_finite(kv, image + b"\x80\x7f", 200)
+    blob = bytes(kv.state_blob_bytes(200) - 2)
+    assert is_state_finite(kv, blob + b"\x00\x7e", 200)
+    assert not is_state_finite(kv, blob + b"\x80\x7f", 200)

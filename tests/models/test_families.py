@@ -19,10 +19,10 @@ from tests.models.reference import TOLERANCES, error_of, reference_logits
 from tests.models.support import contents_of, edit_json, load, refusal
 from tests.tiny_models import FAMILIES, PLAIN_FAMILIES, VOCAB_SIZE, write_gguf, write_tiny_model
 from warmslot.kernels import ops
-from warmslot.kernels.cpu.runner import CpuProgram
-from warmslot.kernels.interface import Capacity, Inserted, Segment
+from warmslot.kernels.cpu.runner import CpuRunner
+from warmslot.kernels.interface import EngineLimits, Inserted, SequenceChunk
 from warmslot.kernels.paging import pages_for
-from warmslot.kernels.reference.runner import ReferenceProgram, as_floats, dequantise
+from warmslot.kernels.reference.runner import ReferenceRunner, as_floats, dequantise
 from warmslot.models.architecture import active_block_weights, build_ops, kv_shape
 from warmslot.models.identity import weights_digest
 from warmslot.models.loaders import tensors as reading
@@ -49,17 +49,17 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(reading, "_CHUNK_VALUES", 45 * 64)
 
 
-def on_cpu(program, kv):
-    return CpuProgram(program, kv, Capacity(32, 1, len(TOKENS), len(PAGES), states=1), 1)
+def on_cpu(runner, kv):
+    return CpuRunner(runner, kv, EngineLimits(32, 1, len(TOKENS), len(PAGES), states=1), 1)
 
 
 def logits_at_ends(weights, backend=on_cpu, coordinates=None):
-    *program, sample = build_ops(weights)
+    *runner, sample = build_ops(weights)
     logits = []
-    with closing(backend(program, kv_shape(weights.config))) as running:
+    with closing(backend(runner, kv_shape(weights.config))) as running:
         for start, end in pairwise([0, *ENDS]):
             places = None if coordinates is None else coordinates[start:end]
-            running.run([Segment(TOKENS[start:end], start, PAGES, DRAW, coordinates=places)])
+            running.run([SequenceChunk(TOKENS[start:end], start, PAGES, DRAW, coordinates=places)])
             logits.append(running.read(sample.logits, 1))
     return np.concatenate(logits)
 
@@ -79,7 +79,7 @@ def edit_tensors(folder, edit):
     save_file({name: np.ascontiguousarray(values) for name, values in tensors.items()}, folder / "model.safetensors")
 
 
-@pytest.mark.parametrize("backend", [on_cpu, ReferenceProgram])
+@pytest.mark.parametrize("backend", [on_cpu, ReferenceRunner])
 @pytest.mark.parametrize("family", LAYERED)
 def test_every_family_from_both_formats(folder_of, tmp_path, family, backend):
     folder = folder_of(family)
@@ -127,7 +127,7 @@ def test_window_layers_are_rings_unless_swa_full(folder_of):
     assert weights_digest(rings) != weights_digest(full)
 
 
-def test_rope_follows_a_pictures_axes(folder_of):
+def test_rope_follows_a_images_axes(folder_of):
     folder = folder_of("qwen3_5")
     coordinates = np.random.default_rng(0).integers(0, 50, (len(TOKENS), 3), np.int32)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
@@ -146,15 +146,15 @@ def test_the_parts_of_a_model_compute_the_bits_of_the_whole(folder_of, family):
     def through(*cuts):
         rows = None
         for layers in (range(start, stop) for start, stop in pairwise([0, *cuts, count])):
-            program = build_ops(weights, layers=layers, hidden_states=True)
+            runner = build_ops(weights, layers=layers, hidden_states=True)
             inserted = None if rows is None else Inserted(np.arange(30, dtype=np.int32), rows)
             is_last = layers.stop == count
-            with closing(on_cpu(program, kv_shape(weights.config, layers))) as running:
-                running.run([Segment(TOKENS[:30], 0, PAGES, DRAW if is_last else None, inserted=inserted)])
+            with closing(on_cpu(runner, kv_shape(weights.config, layers))) as running:
+                running.run([SequenceChunk(TOKENS[:30], 0, PAGES, DRAW if is_last else None, inserted=inserted)])
                 if is_last:
-                    rows = running.read(program[-2].logits, 1).tobytes(), running.fetch_states()()[:30].tobytes()
+                    rows = running.read(runner[-2].logits, 1).tobytes(), running.fetch_states()()[:30].tobytes()
                 else:
-                    rows = running.read(program[0].out, 30)
+                    rows = running.read(runner[0].out, 30)
         return rows
 
     assert through() == through(count // 2) == through(*range(1, count))
@@ -165,8 +165,8 @@ def test_the_parts_of_a_model_compute_the_bits_of_the_whole(folder_of, family):
 
 def test_which_experts_stay_on_the_host_and_how_many_weights_a_token_uses(folder_of):
     weights = load(folder_of("gpt_oss")).weights
-    program = build_ops(weights, host_expert_layers=3, layers=range(1, 4))
-    assert [op.on_host for op in program if isinstance(op, ops.Experts)] == [True, True, False]
+    runner = build_ops(weights, host_expert_layers=3, layers=range(1, 4))
+    assert [op.on_host for op in runner if isinstance(op, ops.Experts)] == [True, True, False]
     assert active_block_weights(weights) == 4 * 64 * ((4 + 2 + 2 + 4) * 32 + 6 + 2 * 3 * 96)
 
 

@@ -11,9 +11,9 @@ from tests.models.blocks import write_mixed
 from tests.models.reference import error_of
 from tests.models.support import load
 from tests.tiny_models import VOCAB_SIZE, write_tiny_model
-from warmslot.kernels.cuda.runner import CudaProgram
-from warmslot.kernels.interface import Capacity, Segment
-from warmslot.kernels.reference.runner import ReferenceProgram
+from warmslot.kernels.cuda.runner import CudaRunner
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
+from warmslot.kernels.reference.runner import ReferenceRunner
 from warmslot.models.architecture import build_ops, kv_shape
 
 SIZES = {"num_hidden_layers": 1, "hidden_size": 256, "head_dim": 64, "num_key_value_heads": 1}
@@ -28,8 +28,8 @@ def test_the_logits_are_those_of_the_dequantised_copy(tmp_path, family, sizes):
     kv, logits = kv_shape(mixed.config), []
     for weights in mixed, floats:
         *ops, sample = build_ops(weights)
-        program = CudaProgram(ops, kv, Capacity(2, 1, 64, 1)) if weights is mixed else ReferenceProgram(ops, kv)
-        with closing(program):
-            program.run([Segment([7, 300], 0, [0], any_draw(VOCAB_SIZE))])
-            logits.append(program.read(sample.logits, 1))
+        runner = CudaRunner(ops, kv, EngineLimits(2, 1, 64, 1)) if weights is mixed else ReferenceRunner(ops, kv)
+        with closing(runner):
+            runner.run([SequenceChunk([7, 300], 0, [0], any_draw(VOCAB_SIZE))])
+            logits.append(runner.read(sample.logits, 1))
     assert error_of(*logits) < 0.03

@@ -18,7 +18,7 @@ async def shared_rig(model_folder):
 
 @pytest_asyncio.fixture(loop_scope="module")
 async def rig(shared_rig):
-    """With nothing in memory. Afterwards, no job may be left anywhere."""
+    """With nothing in memory. Afterwards, no request may be left anywhere."""
     await shared_rig.clear_memory()
     yield shared_rig
     assert not shared_rig.runtime._streams

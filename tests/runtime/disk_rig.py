@@ -23,24 +23,24 @@ class DiskRig(Rig):
         def shrink_buffers(slot):  # so that a transfer takes several calls
             from warmslot.actors.transport import shared_buffer
 
-            shared_buffer.BUFFER_BYTES = BUFFER_PAGES * slot._slot._facts.page_bytes
+            shared_buffer.BUFFER_BYTES = BUFFER_PAGES * slot._slot._cache_info.page_bytes
 
         await self.__aenter__()
         await asyncio.gather(*[slot.__ray_call__.remote(shrink_buffers) for slot in self.replica.slots])
 
     def keys(self, tokens):
-        return list(chain(self.replica.facts.identity.root(b""), pack(tokens)))
+        return list(chain(self.replica.cache_info.identity.root(b""), pack(tokens)))
 
     def stored_tokens(self, tokens):
-        return self.store.find(self.replica.facts.identity.root(b""), pack(tokens)).tokens
+        return self.store.find(self.replica.cache_info.identity.root(b""), pack(tokens)).tokens
 
     async def cached_tokens(self, tokens, **fields):
-        outputs = await self.run(job := self.job(tokens, **fields))
-        assert drawn(outputs) == self.cold(job)
+        outputs = await self.run(request := self.make_request(tokens, **fields))
+        assert drawn(outputs) == self.cold(request)
         return outputs[-1].cached_tokens
 
     async def put_on_disk_alone(self, tokens):
-        await self.run(self.job(tokens))
+        await self.run(self.make_request(tokens))
         await self.clear_memory()
         assert self.stored_tokens(tokens) == len(tokens)
 
@@ -55,13 +55,13 @@ class DiskRig(Rig):
                 return original(*arguments) if answer is None else slot.gate.wait() if answer == "hang" else answer
 
             slot.counts, slot.gate = vars(slot).get("counts", {}) | {method: 0}, threading.Event()
-            for lane in slot._lanes:
-                original = getattr(lane.store, method)
-                setattr(lane.store, method, lambda *each, original=original: intercept(*each, original=original))
+            for worker in slot._workers:
+                original = getattr(worker.store, method)
+                setattr(worker.store, method, lambda *each, original=original: intercept(*each, original=original))
 
         def remove(slot):
-            for lane in slot._lanes:
-                vars(lane.store).pop(method, None)
+            for worker in slot._workers:
+                vars(worker.store).pop(method, None)
             slot.gate.set()
 
         async def on_slots(action):

@@ -12,11 +12,11 @@ import psutil
 from warmslot.actors.supervision.runtime import Runtime
 from warmslot.engine.leases import Lease
 from warmslot.errors import GenerationError
-from warmslot.loading.builder import load_engine, plan_capacity
+from warmslot.loading.builder import load_engine, plan_limits
 from warmslot.models.model import open_model
-from warmslot.requests import Job, Sampling
+from warmslot.requests import EngineRequest, SamplingParams
 from warmslot.settings import DiskSettings, Settings
-from warmslot.structured.manager import Guides
+from warmslot.structured.manager import GrammarManager
 from warmslot.structured.vocabulary import Vocabulary
 
 SLOTS = 3
@@ -72,14 +72,14 @@ class Rig:
         self.settings = Settings(model=str(model_folder), slots=slots, **settings)
         model = open_model(self.settings)
         self.weights, self.vocabulary = model.weights, Vocabulary.of(model.tokenizer)
-        self.capacity = plan_capacity(self.weights, self.settings)
+        self.limits = plan_limits(self.weights, self.settings)
         self._engine = None
         self._leases = (Lease(0, 0, counter) for counter in itertools.count())
 
     async def __aenter__(self):
-        capacity = self.capacity if self.settings.is_lone else None
-        self.runtime = await Runtime.start(self.weights, capacity, self.settings, self.vocabulary, self.settings.model)
-        self.replica = self.runtime.fleet.replicas[0]
+        limits = self.limits if self.settings.is_lone else None
+        self.runtime = await Runtime.start(self.weights, limits, self.settings, self.vocabulary, self.settings.model)
+        self.replica = self.runtime.supervisor.replicas[0]
         return self
 
     async def __aexit__(self, *exception):
@@ -88,21 +88,26 @@ class Rig:
             self._engine.close()
             self._engine = None
 
-    def job(self, prompt, max_tokens=8, seed=1, top_logprobs=2, **fields):
-        sampling = Sampling(seed=seed)
-        return Job(self.runtime.new_job_id(), prompt, sampling, max_tokens, top_logprobs=top_logprobs, **fields)
+    def make_request(self, prompt, max_tokens=8, seed=1, top_logprobs=2, **fields):
+        sampling = SamplingParams(seed=seed)
+        return EngineRequest(
+            self.runtime.new_request_id(), prompt, sampling, max_tokens, top_logprobs=top_logprobs, **fields
+        )
 
-    async def run(self, *jobs):
-        async with asyncio.timeout(120), self.runtime.generate(list(jobs)) as stream:
+    async def run(self, *requests):
+        async with asyncio.timeout(120), self.runtime.generate(list(requests)) as stream:
             return [output async for output in stream]
 
-    def cold(self, job):
-        """What the job draws with no cache, no other job and no Ray."""
+    def cold(self, request):
+        """What the request draws with no cache, no other request and no Ray."""
         if not self._engine:
-            settings, guides = replace(self.settings, disk=DiskSettings()), Guides(self.vocabulary, 1, lambda: None)
-            self._engine = load_engine(self.weights, self.capacity, settings, guides)
-        self._engine.begin(next(self._leases), replace(job, cache_prompt=False))
-        self._engine.acknowledge(job.id, self.capacity.context_tokens)
+            settings, grammars = (
+                replace(self.settings, disk=DiskSettings()),
+                GrammarManager(self.vocabulary, 1, lambda: None),
+            )
+            self._engine = load_engine(self.weights, self.limits, settings, grammars)
+        self._engine.begin(next(self._leases), replace(request, cache_prompt=False))
+        self._engine.acknowledge(request.id, self.limits.context_tokens)
         outputs = []
         while not (outputs and outputs[-1].finish):
             outputs += self._engine.step()
@@ -114,11 +119,13 @@ class Rig:
         from ray.exceptions import RayError
 
         async def is_whole():
-            fleet = self.runtime.fleet
+            supervisor = self.runtime.supervisor
             with suppress(RayError, GenerationError):
-                if all(len(replica.open_slots) == self.settings.slots for replica in fleet.replicas):
-                    await asyncio.gather(*(process_of(slot) for replica in fleet.replicas for slot in replica.slots))
-                    await asyncio.gather(*(process_of(replica.device) for replica in fleet.replicas))
+                if all(len(replica.open_slots) == self.settings.slots for replica in supervisor.replicas):
+                    await asyncio.gather(
+                        *(process_of(slot) for replica in supervisor.replicas for slot in replica.slots)
+                    )
+                    await asyncio.gather(*(process_of(replica.device) for replica in supervisor.replicas))
                     return all(status.is_ready for status in await self.runtime.slots())
             return False
 
@@ -136,7 +143,7 @@ class Rig:
             for slot in scheduler._slots.values():
                 ray.get(slot.__ray_call__.remote(lambda actor: actor._link.flush()))
 
-        await self.runtime.fleet.scheduler.__ray_call__.remote(follow_the_commands)
+        await self.runtime.supervisor.scheduler.__ray_call__.remote(follow_the_commands)
         return await self.regions()
 
     async def on_engine(self, question, replica=None):
@@ -152,15 +159,15 @@ class Rig:
         await self.settled_regions()
 
         def is_saving(device):
-            desk = device._loop._desk
-            return device._loop._ask(lambda: desk._collect_saves() or desk.is_saving).result()
+            commands = device._loop._device
+            return device._loop._ask(lambda: commands._collect_saves() or commands.is_saving).result()
 
         await eventually(lambda: self.replica.device.__ray_call__.remote(is_saving), lambda answer: not answer)
 
     async def clear_memory(self):
         """Empties the slots and the cache, after which every page must be free."""
         for slot_id in range(self.runtime.slot_count):
-            async with asyncio.timeout(120), self.runtime.generate([self.job([1], slot_id=slot_id)]) as stream:
+            async with asyncio.timeout(120), self.runtime.generate([self.make_request([1], slot_id=slot_id)]) as stream:
                 await anext(stream)
         await self.saved()
 
@@ -169,6 +176,6 @@ class Rig:
                 pass
             return engine.pool.free_count
 
-        for replica in self.runtime.fleet.replicas:
-            assert await self.on_engine(evict_all, replica) == self.capacity.pages
+        for replica in self.runtime.supervisor.replicas:
+            assert await self.on_engine(evict_all, replica) == self.limits.pages
         await self.saved()

@@ -5,12 +5,12 @@ import asyncio
 import pytest
 
 from tests.runtime.harness import drawn, eventually, process_of, prompt, suspended
-from warmslot.engine.commands import Desk
+from warmslot.engine.commands import DeviceCommands
 from warmslot.engine.leases import Lease
 from warmslot.engine.sequence import MAX_LEAD_TOKENS
 from warmslot.errors import GenerationError
-from warmslot.requests import Job, Sampling
-from warmslot.scheduler.messages import issue_tickets
+from warmslot.requests import EngineRequest, SamplingParams
+from warmslot.scheduler.messages import make_queued_requests
 from warmslot.slot.calls import call
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -27,28 +27,32 @@ async def pages_in_use(rig):
 
 async def assert_powerless(rig, lease):
     before = await rig.settled_regions()
-    (ticket,) = issue_tickets([rig.job(prompt(8))], rig.replica.facts.identity)
-    for command in (call(Desk.begin, lease, ticket), call(Desk.end, lease, 0), call(Desk.erase, lease, b"", b"")):
+    (queued,) = make_queued_requests([rig.make_request(prompt(8))], rig.replica.cache_info.identity)
+    for command in (
+        call(DeviceCommands.begin, lease, queued),
+        call(DeviceCommands.end, lease, 0),
+        call(DeviceCommands.erase, lease, b"", b""),
+    ):
         await rig.replica.device.tell.remote(command)
     assert await rig.regions() == before
 
 
 async def test_an_old_lease_can_neither_write_nor_clear(rig):
-    await rig.run(rig.job(prompt(0), slot_id=0))
+    await rig.run(rig.make_request(prompt(0), slot_id=0))
     ended = await lease_of(rig.replica.slots[0])
     await assert_powerless(rig, ended)
 
-    job = rig.job(prompt(0), 2 * MAX_LEAD_TOKENS, slot_id=0)
-    async with rig.runtime.generate([job]) as stream:
+    request = rig.make_request(prompt(0), 2 * MAX_LEAD_TOKENS, slot_id=0)
+    async with rig.runtime.generate([request]) as stream:
         await eventually(rig.regions, lambda regions: regions[0].decoded_tokens == MAX_LEAD_TOKENS)
         await assert_powerless(rig, ended)
-        assert drawn([output async for output in stream]) == rig.cold(job)
+        assert drawn([output async for output in stream]) == rig.cold(request)
 
 
-async def test_killing_a_busy_slot_frees_its_pages_and_its_job_goes_on_in_its_successor(rig):
-    await rig.run(rig.job(prompt(2, 100), slot_id=2))
-    doomed, bystander = rig.job(prompt(0, 200), 400, slot_id=0), rig.job(prompt(1), 300, slot_id=1)
-    queued = rig.job(prompt(0, 200), 2 * MAX_LEAD_TOKENS, slot_id=0)
+async def test_killing_a_busy_slot_frees_its_pages_and_its_request_goes_on_in_its_successor(rig):
+    await rig.run(rig.make_request(prompt(2, 100), slot_id=2))
+    doomed, bystander = rig.make_request(prompt(0, 200), 400, slot_id=0), rig.make_request(prompt(1), 300, slot_id=1)
+    queued = rig.make_request(prompt(0, 200), 2 * MAX_LEAD_TOKENS, slot_id=0)
     async with rig.runtime.generate([doomed]) as lost, rig.runtime.generate([bystander]) as unharmed:
         before = await eventually(rig.regions, lambda r: r[0].decoded_tokens == r[1].decoded_tokens == MAX_LEAD_TOKENS)
         old_lease, used_before = await lease_of(rig.replica.slots[0]), await pages_in_use(rig)
@@ -66,56 +70,58 @@ async def test_killing_a_busy_slot_frees_its_pages_and_its_job_goes_on_in_its_su
 
 
 async def test_killing_an_idle_slot_empties_it_each_time_and_loses_no_cache(rig):
-    await rig.run(rig.job(prompt(2), slot_id=2))
+    await rig.run(rig.make_request(prompt(2), slot_id=2))
     for cached_tokens in (0, 39):
-        assert (await rig.run(rig.job(prompt(1), slot_id=1)))[-1].cached_tokens == cached_tokens
+        assert (await rig.run(rig.make_request(prompt(1), slot_id=1)))[-1].cached_tokens == cached_tokens
         before = await rig.settled_regions()
         (await process_of(rig.replica.slots[1])).kill()
         after = await eventually(rig.regions, lambda regions: not regions[1].cached_tokens)
         assert after[2] == before[2] and after[2].cached_tokens
-    await rig.run(rig.job(prompt(1), slot_id=1))
+    await rig.run(rig.make_request(prompt(1), slot_id=1))
 
 
-async def test_a_job_that_a_dying_slot_never_began_runs_elsewhere(rig):
-    slot, job = await process_of(rig.replica.slots[0]), rig.job(prompt(0))
+async def test_a_request_that_a_dying_slot_never_began_runs_elsewhere(rig):
+    slot, request = await process_of(rig.replica.slots[0]), rig.make_request(prompt(0))
     with suspended(slot):
-        async with rig.runtime.generate([job]) as stream:
-            assert (await rig.runtime.slots())[0].job_id == job.id
+        async with rig.runtime.generate([request]) as stream:
+            assert (await rig.runtime.slots())[0].request_id == request.id
             slot.kill()
             outputs = [output async for output in stream]
-    assert outputs[-1].slot_id == 1 and drawn(outputs) == rig.cold(job)
+    assert outputs[-1].slot_id == 1 and drawn(outputs) == rig.cold(request)
 
 
-async def test_a_failing_step_fails_its_jobs_and_the_device_goes_on(rig):
+async def test_a_failing_step_fails_its_requests_and_the_device_goes_on(rig):
     def break_one_step(actor):
-        program = actor._loop._engine._program
+        runner = actor._loop._engine._runner
 
         def fail(batch):
-            del program.compute
+            del runner.compute
             raise MemoryError("no room")
 
-        program.compute = fail
+        runner.compute = fail
 
     await rig.replica.device.__ray_call__.remote(break_one_step)
     with pytest.raises(GenerationError, match="no room"):
-        await rig.run(rig.job(prompt(0)))
-    job = rig.job(prompt(0))
-    assert drawn(await rig.run(job)) == rig.cold(job)
+        await rig.run(rig.make_request(prompt(0)))
+    request = rig.make_request(prompt(0))
+    assert drawn(await rig.run(request)) == rig.cold(request)
 
 
-async def test_a_job_that_cannot_begin_fails_alone(rig):
-    running = rig.job(prompt(1), 300, slot_id=1)
-    unusable = Job(rig.runtime.new_job_id(), prompt(0), Sampling(samplers=("unheard_of",)), slot_id=0)
+async def test_a_request_that_cannot_begin_fails_alone(rig):
+    running = rig.make_request(prompt(1), 300, slot_id=1)
+    unusable = EngineRequest(
+        rig.runtime.new_request_id(), prompt(0), SamplingParams(samplers=("unheard_of",)), slot_id=0
+    )
     async with rig.runtime.generate([running]) as stream:
         with pytest.raises(GenerationError, match="unheard_of"):
             await rig.run(unusable)
         assert drawn([output async for output in stream]) == rig.cold(running)
-    job = rig.job(prompt(0), slot_id=0)
-    assert drawn(await rig.run(job)) == rig.cold(job)
+    request = rig.make_request(prompt(0), slot_id=0)
+    assert drawn(await rig.run(request)) == rig.cold(request)
 
 
 async def test_slots_and_scheduler_import_nothing_heavy(rig):
-    for actor in (rig.runtime.fleet.scheduler, *rig.replica.slots):
+    for actor in (rig.runtime.supervisor.scheduler, *rig.replica.slots):
         libraries = " ".join(region.path for region in (await process_of(actor)).memory_maps())
         assert "_raylet" in libraries
         assert not [name for name in ("/torch/", "/numba/", "/numpy/") if name in libraries]

@@ -41,7 +41,7 @@ async def test_any_slot_restores_a_prefix_to_the_token_for_its_own_tenant_alone(
 
 
 async def test_a_hit_in_memory_reads_nothing_and_is_recorded(rig):
-    await rig.run(rig.job(prompt(1, 300)))
+    await rig.run(rig.make_request(prompt(1, 300)))
     await rig.saved()
     async with rig.intercepted("read") as reads, rig.intercepted("touch") as hits:
         assert await rig.cached_tokens(prompt(1, 300)) == 299
@@ -52,7 +52,7 @@ async def test_a_hit_in_memory_reads_nothing_and_is_recorded(rig):
 async def test_choices_write_their_prefix_once_and_read_it_once(rig):
     async def run_choices():
         shared = prompt(2, 640)
-        return await rig.run(*[rig.job(shared, 1, seed) for seed in range(SLOTS)])
+        return await rig.run(*[rig.make_request(shared, 1, seed) for seed in range(SLOTS)])
 
     async with rig.intercepted("write") as writes:
         cold = await run_choices()
@@ -92,7 +92,7 @@ async def test_a_bad_entry_is_discarded_recomputed_and_written_again(rig, seed, 
             file.write(b"damage")
     else:
         rig.store.discard(key)
-        assert rig.store.write(key, b"\xff" * rig.replica.facts.page_bytes)
+        assert rig.store.write(key, b"\xff" * rig.replica.cache_info.page_bytes)
     assert await rig.cached_tokens(text) == 4 * 64
     await rig.clear_memory()
     assert await rig.cached_tokens(text) == 499
@@ -109,7 +109,7 @@ async def test_a_cancel_cuts_a_restore_short(rig):
     cancelled = Path(rig.settings.disk.folder) / "cancelled"
     await rig.put_on_disk_alone(prompt(6, 900))
     async with rig.intercepted("read", hold_the_first) as reads:
-        async with rig.runtime.generate([rig.job(prompt(6, 900), slot_id=0)]):
+        async with rig.runtime.generate([rig.make_request(prompt(6, 900), slot_id=0)]):
             await eventually(reads, bool)
         await rig.settled_regions()
         cancelled.touch()
@@ -121,18 +121,18 @@ async def test_a_cancel_cuts_a_restore_short(rig):
 async def test_a_stuck_save_delays_no_request_and_the_backlog_is_bounded(rig):
     await rig.put_on_disk_alone(prompt(8, 300))
     async with rig.intercepted("write", lambda count: "hang") as writes:
-        await rig.run(rig.job(prompt(9, 300), slot_id=0))
+        await rig.run(rig.make_request(prompt(9, 300), slot_id=0))
         await eventually(writes, bool)
         assert await rig.cached_tokens(prompt(8, 300), slot_id=0) == 299
-        await rig.run(*[rig.job(prompt(100 + seed, 100), 1) for seed in range(MAX_WAITING_SAVES + 10)])
-        backlog = await rig.replica.device.__ray_call__.remote(lambda device: len(device._loop._desk._saves))
+        await rig.run(*[rig.make_request(prompt(100 + seed, 100), 1) for seed in range(MAX_WAITING_SAVES + 10)])
+        backlog = await rig.replica.device.__ray_call__.remote(lambda device: len(device._loop._device._saves))
         assert await writes() <= SLOTS and backlog <= MAX_WAITING_SAVES + SLOTS
 
 
 async def test_a_failed_cold_save_does_not_stop_the_continued_one(rig):
     text = prompt(10, 560)  # both saves are at 512 tokens
     failing_once = rig.intercepted("write", lambda count: False if count == 1 else None)
-    async with failing_once as writes, rig.runtime.generate([rig.job(text, ENDLESS)]) as stream:
+    async with failing_once as writes, rig.runtime.generate([rig.make_request(text, ENDLESS)]) as stream:
         await take_tokens(stream, 1)
         await rig.saved()
         assert (rig.stored_tokens(text), await writes()) == (512, 1 + 8)
@@ -165,14 +165,14 @@ async def test_a_slot_killed_in_mid_save_loses_the_rest_of_that_save_alone(rig):
 
         renamed, Path.replace = [], replace
 
-    text, bystander, victim = prompt(14, 500), rig.job(prompt(15, 90), 200, slot_id=1), rig.replica.slots[0]
+    text, bystander, victim = prompt(14, 500), rig.make_request(prompt(15, 90), 200, slot_id=1), rig.replica.slots[0]
     await victim.__ray_call__.remote(die_before_the_fifth_rename)
     async with rig.runtime.generate([bystander]) as unharmed:
-        async with rig.runtime.generate([rig.job(text, ENDLESS, slot_id=0)]):
+        async with rig.runtime.generate([rig.make_request(text, ENDLESS, slot_id=0)]):
             await eventually(lambda: asyncio.sleep(0, rig.replica.slots[0]), lambda slot: slot is not victim)
         assert drawn([output async for output in unharmed]) == rig.cold(bystander)
     async with rig.intercepted("write", lambda count: False, slot_ids=range(1, SLOTS)):
-        await rig.run(rig.job([1], slot_id=0))
+        await rig.run(rig.make_request([1], slot_id=0))
         await rig.clear_memory()  # the last slot that it uses gets the saves of what it evicts
     assert await rig.cached_tokens(text, slot_id=0) == 4 * 64
     await rig.clear_memory()
@@ -186,7 +186,7 @@ def path(tmp_path):
 
 async def converse(rig, text, **fields):
     """Answers with what the slot then holds."""
-    return text + tokens(await rig.run(rig.job(text, slot_id=0, **fields)))[:-1]
+    return text + tokens(await rig.run(rig.make_request(text, slot_id=0, **fields)))[:-1]
 
 
 async def test_a_slot_file_gives_another_slot_the_tokens_without_computing_them(rig, path):
@@ -206,26 +206,26 @@ async def test_a_slot_file_gives_another_slot_the_tokens_without_computing_them(
 
 async def test_a_file_of_other_numerics_is_recomputed_and_other_bad_files_are_refused(rig, path):
     def write(identity, text):
-        write_slot_file(path, identity, pack(text), facts.token_bytes, [bytes(facts.page_bytes)])
+        write_slot_file(path, identity, pack(text), cache_info.token_bytes, [bytes(cache_info.page_bytes)])
 
-    facts, text = rig.replica.facts, prompt(21, 90)
+    cache_info, text = rig.replica.cache_info, prompt(21, 90)
     for saved in (
-        replace(facts.identity, numerics=b"other"),
-        replace(facts.identity, weights=b"converted otherwise"),
-        Identity(min(facts.identity.old_weights), facts.identity.numerics + b"!"),  # as in versions 1 and 2
+        replace(cache_info.identity, numerics=b"other"),
+        replace(cache_info.identity, weights=b"converted otherwise"),
+        Identity(min(cache_info.identity.old_weights), cache_info.identity.numerics + b"!"),  # as in versions 1 and 2
     ):
         write(saved, text)
         assert (await rig.runtime.restore_slot(0, b"", path)).tokens == 90
     for identity, held, cause in [
-        (replace(facts.identity, stored=b"other"), text, "other weights"),
-        (Identity(b"other", facts.identity.numerics), text, "other weights"),
-        (facts.identity, [3] * facts.context_tokens, "do not fit"),
-        (facts.identity, [*text, 10**6], "outside the vocabulary"),
+        (replace(cache_info.identity, stored=b"other"), text, "other weights"),
+        (Identity(b"other", cache_info.identity.numerics), text, "other weights"),
+        (cache_info.identity, [3] * cache_info.context_tokens, "do not fit"),
+        (cache_info.identity, [*text, 10**6], "outside the vocabulary"),
     ]:
         write(identity, held)
         with pytest.raises(InvalidRequestError, match=cause):
             await rig.runtime.restore_slot(0, b"", path)
-    write(facts.identity, prompt(22, 90))
+    write(cache_info.identity, prompt(22, 90))
     path.write_bytes(path.read_bytes()[:-100] + b"!" * 100)
     with pytest.raises(InvalidRequestError, match="damaged after token 0"):
         await rig.runtime.restore_slot(0, b"", path)
@@ -246,7 +246,7 @@ async def test_erasing_forgets_a_sequence_in_every_tier_even_while_it_is_being_s
 
 
 async def test_a_shifted_slot_is_saved_as_the_tokens_left_in_its_context(rig, path):
-    context_tokens = rig.capacity.context_tokens
+    context_tokens = rig.limits.context_tokens
     text = prompt(29, context_tokens - 10)
     unshifted = await converse(rig, text, max_tokens=30, context_shift=ContextShift(100, 1500))
     held = unshifted[:100] + unshifted[1600:]
@@ -268,10 +268,10 @@ async def test_another_tenant_s_slot_looks_empty_and_is_left_alone(rig, path):
 
 async def test_a_save_waits_for_its_slot_and_one_that_is_cancelled_or_fails_changes_nothing(rig, path):
     def queued():
-        return rig.runtime.fleet.scheduler.__ray_call__.remote(lambda actor: actor._scheduler.queued_jobs)
+        return rig.runtime.supervisor.scheduler.__ray_call__.remote(lambda actor: actor._scheduler.queued_requests)
 
-    job = rig.job(prompt(26, 90), ENDLESS, slot_id=0)
-    async with rig.runtime.generate([job]) as stream:
+    request = rig.make_request(prompt(26, 90), ENDLESS, slot_id=0)
+    async with rig.runtime.generate([request]) as stream:
         reply = tokens(await take_tokens(stream, 3))
         erasing, saving = map(
             asyncio.create_task, [rig.runtime.erase_slot(0, b""), rig.runtime.save_slot(0, b"", path)]
@@ -280,9 +280,9 @@ async def test_a_save_waits_for_its_slot_and_one_that_is_cancelled_or_fails_chan
         erasing.cancel()
         await eventually(queued, lambda count: count == 1)
         assert not path.exists()
-        stream.stop(job.id)
-    assert (await saving).tokens == SlotFile(path).image_tokens == 92
-    assert SlotFile(path).tokens == pack(job.prompt + reply[:2])
+        stream.stop(request.id)
+    assert (await saving).tokens == SlotFile(path).blob_tokens == 92
+    assert SlotFile(path).tokens == pack(request.prompt + reply[:2])
 
     with pytest.raises(GenerationError, match="cannot write"):
         await rig.runtime.save_slot(0, b"", path / "below a file" / "name")
@@ -290,7 +290,7 @@ async def test_a_save_waits_for_its_slot_and_one_that_is_cancelled_or_fails_chan
         saving = asyncio.create_task(rig.runtime.save_slot(0, b"", path))
         await asyncio.sleep(attempt / 500)
         saving.cancel()
-    assert (await rig.runtime.save_slot(0, b"", path)).tokens == SlotFile(path).image_tokens == 92
+    assert (await rig.runtime.save_slot(0, b"", path)).tokens == SlotFile(path).blob_tokens == 92
     assert list(path.parent.iterdir()) == [path]
 
 
@@ -307,20 +307,22 @@ async def test_a_slot_that_dies_while_it_writes_a_file_fails_the_save_and_keeps_
     assert (await rig.runtime.restore_slot(0, b"", path)).tokens == 97
 
 
-async def test_closing_saves_a_job_in_flight_despite_a_stuck_slot_and_the_next_server_hits(rig, monkeypatch, caplog):
+async def test_closing_saves_a_request_in_flight_despite_a_stuck_slot_and_the_next_server_hits(
+    rig, monkeypatch, caplog
+):
     monkeypatch.setattr(runtime, "DRAIN_TIMEOUT_S", 3)
     finished, running = await converse(rig, prompt(30, 300)), prompt(31, 200)
     await rig.saved()
     async with rig.intercepted("write", lambda count: "hang", slot_ids=[2]) as writes:
-        await rig.run(rig.job(prompt(32, 300), slot_id=2))
+        await rig.run(rig.make_request(prompt(32, 300), slot_id=2))
         await eventually(writes, bool)
-        async with rig.runtime.generate([rig.job(running, ENDLESS, slot_id=1)]) as stream:
+        async with rig.runtime.generate([rig.make_request(running, ENDLESS, slot_id=1)]) as stream:
             running = running + tokens(await take_tokens(stream, 50))
             await rig.runtime.close()
     assert caplog.messages == ["stopping before everything is saved to the disk cache"]
 
     with caplog.at_level(logging.INFO, "warmslot.runtime"):
         await rig.start()
-    assert f"holds up to {(BUDGET_MB << 20) // rig.replica.facts.token_bytes} tokens" in caplog.messages[-1]
+    assert f"holds up to {(BUDGET_MB << 20) // rig.replica.cache_info.token_bytes} tokens" in caplog.messages[-1]
     assert await rig.cached_tokens([*finished, 5]) == len(finished)
     assert await rig.cached_tokens(running[:-1]) == len(running) - 2

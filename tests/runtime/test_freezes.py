@@ -22,7 +22,7 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 async def shared_rig(model_folder, tmp_path_factory):
     rig = DiskRig(model_folder, tmp_path_factory.mktemp("disk"), slots=2, device_timeout_s=20)
     await rig.start()
-    assert rig.runtime.fleet.actor_timeout_s == supervisor.MIN_ACTOR_TIMEOUT_S
+    assert rig.runtime.supervisor.actor_timeout_s == supervisor.MIN_ACTOR_TIMEOUT_S
     yield rig
     await rig.__aexit__()
     rig.store.close()
@@ -37,8 +37,8 @@ async def gone(process):
     await eventually(lambda: asyncio.to_thread(process.is_running), lambda runs: not runs)
 
 
-async def test_frozen_slots_are_replaced_and_both_a_running_and_a_new_job_finish(rig, caplog):
-    running, new = rig.job(prompt(0), 400), rig.job(prompt(1))
+async def test_frozen_slots_are_replaced_and_both_a_running_and_a_new_request_finish(rig, caplog):
+    running, new = rig.make_request(prompt(0), 400), rig.make_request(prompt(1))
     processes = [await process_of(slot) for slot in rig.replica.slots]
     async with asyncio.timeout(120), rig.runtime.generate([running]) as stream:
         outputs = await take_tokens(stream, 5)
@@ -53,9 +53,9 @@ async def test_frozen_slots_are_replaced_and_both_a_running_and_a_new_job_finish
 
 
 async def test_a_frozen_scheduler_is_replaced_and_does_no_harm_when_it_wakes(rig, monkeypatch):
-    running, new = rig.job(prompt(2), 400), rig.job(prompt(3), 400)
-    old, kill = rig.runtime.fleet.scheduler, rig.runtime.fleet.kill
-    monkeypatch.setattr(rig.runtime.fleet, "kill", lambda _: None)  # as when the signal is slow to arrive
+    running, new = rig.make_request(prompt(2), 400), rig.make_request(prompt(3), 400)
+    old, kill = rig.runtime.supervisor.scheduler, rig.runtime.supervisor.kill
+    monkeypatch.setattr(rig.runtime.supervisor, "kill", lambda _: None)  # as when the signal is slow to arrive
     process = await process_of(old)
     async with asyncio.timeout(120), rig.runtime.generate([running]) as first:
         outputs = await take_tokens(first, 5)
@@ -65,7 +65,7 @@ async def test_a_frozen_scheduler_is_replaced_and_does_no_harm_when_it_wakes(rig
             await rig.runtime.slots()
         async with rig.runtime.generate([new]) as second:
             later = await take_tokens(second, 5)
-            process.resume()  # and it places the new job, on a slot that is busy by now
+            process.resume()  # and it places the new request, on a slot that is busy by now
             assert sum(status.is_processing for status in await old.statuses.remote()) == 2
             await old.release.remote([Release(running.id), Release(new.id)])
             later += [output async for output in second]
@@ -76,13 +76,13 @@ async def test_a_frozen_scheduler_is_replaced_and_does_no_harm_when_it_wakes(rig
 
 
 async def test_a_replaced_slot_that_wakes_overwrites_no_file(rig, tmp_path, monkeypatch):
-    monkeypatch.setattr(rig.runtime.fleet, "kill", lambda _: None)
-    await rig.run(rig.job(prompt(4), slot_id=0))
+    monkeypatch.setattr(rig.runtime.supervisor, "kill", lambda _: None)
+    await rig.run(rig.make_request(prompt(4), slot_id=0))
     await rig.settled_regions()
     (process := await process_of(rig.replica.slots[0])).suspend()
     with pytest.raises(GenerationError, match="slot 0 is frozen"):
         await rig.runtime.save_slot(0, b"", path := tmp_path / "slot")
-    await rig.run(rig.job(prompt(5, 100), slot_id=0))
+    await rig.run(rig.make_request(prompt(5, 100), slot_id=0))
     await rig.runtime.save_slot(0, b"", path)
     saved = path.read_bytes()
     process.resume()
@@ -91,7 +91,7 @@ async def test_a_replaced_slot_that_wakes_overwrites_no_file(rig, tmp_path, monk
 
 
 async def test_busy_actors_are_not_replaced(rig):
-    busy_s = rig.runtime.fleet.actor_timeout_s + 3
+    busy_s = rig.runtime.supervisor.actor_timeout_s + 3
 
     def work(_):
         until = time.monotonic() + busy_s
@@ -99,9 +99,12 @@ async def test_busy_actors_are_not_replaced(rig):
             sum(range(10_000))
             time.sleep(0.001)
 
-    actors = rig.runtime.fleet.scheduler, rig.replica.slots[0]
+    actors = rig.runtime.supervisor.scheduler, rig.replica.slots[0]
     await asyncio.gather(*(actor.__ray_call__.remote(work) for actor in actors))
-    assert (rig.runtime.fleet.scheduler, rig.replica.slots[0]) == actors and rig.runtime.health().ready_replicas == 1
+    assert (
+        rig.runtime.supervisor.scheduler,
+        rig.replica.slots[0],
+    ) == actors and rig.runtime.health().ready_replicas == 1
 
 
 async def test_prompts_are_computed_while_the_disk_hangs_and_restored_once_it_answers(rig):
@@ -129,14 +132,14 @@ async def test_slot_actions_fail_while_the_disk_hangs_and_work_once_it_answers(r
         actor.gate.set()
 
     slot, runtime, path = rig.replica.slots[0], rig.runtime, tmp_path / "slot"
-    await rig.run(rig.job(prompt(9), slot_id=0))
+    await rig.run(rig.make_request(prompt(9), slot_id=0))
     saved = await runtime.save_slot(0, b"", path)
     await slot.__ray_call__.remote(hang)
     async with asyncio.timeout(60):
         for action in (runtime.save_slot, runtime.restore_slot):
             with pytest.raises(UnavailableError, match="the disk has not answered"):
                 await action(0, b"", path)
-        assert drawn(await rig.run(job := rig.job(prompt(10), slot_id=0))) == rig.cold(job)
+        assert drawn(await rig.run(request := rig.make_request(prompt(10), slot_id=0))) == rig.cold(request)
         await slot.__ray_call__.remote(answer)
         assert await runtime.restore_slot(0, b"", path) == saved
 

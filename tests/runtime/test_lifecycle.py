@@ -71,7 +71,7 @@ async def test_ray_is_private_and_leaves_the_process_as_it_was(model_folder, oth
         monkeypatch.setenv("RAY_ADDRESS", address)
         monkeypatch.setenv("RAY_REDIS_ADDRESS", address)
         async with Rig(model_folder, slots=1) as rig:
-            await rig.run(rig.job(prompt(0)))
+            await rig.run(rig.make_request(prompt(0)))
             ours = family() - others
             assert_only_on_loopback(ours)
             assert_least_ray(ours)
@@ -82,7 +82,7 @@ async def test_ray_is_private_and_leaves_the_process_as_it_was(model_folder, oth
             assert cache == (os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"))
             assert (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)) == handlers
             with pytest.raises(StartupError, match="already connected"):
-                await Runtime.start(rig.weights, rig.capacity, rig.settings)
+                await Runtime.start(rig.weights, rig.limits, rig.settings)
         users_cluster.setblocking(False)
         with pytest.raises(BlockingIOError):
             users_cluster.accept()
@@ -100,7 +100,7 @@ def assert_only_on_loopback(processes):
 def assert_least_ray(processes):
     names = sorted(process.name().partition(".")[0] for process in processes if "python" not in process.name())
     assert names == ["gcs_server", "ray::DeviceActor", "ray::SchedulerActor", "ray::SlotActor", "raylet", "sh", "sh"]
-    assert len(processes) == len(names) + 1  # the keeper
+    assert len(processes) == len(names) + 1  # the reaper
     home = folder_of(processes)
     assert (home / "ray_bootstrap_config.yaml").exists() and home.stat().st_mode & 0o077 == 0
 
@@ -115,7 +115,10 @@ def assert_least_ray(processes):
 async def test_losing_a_process_of_ray_fails_every_stream(model_folder, others, victim, cause):
     async with asyncio.timeout(120), Rig(model_folder, slots=1) as rig:
         generate = rig.runtime.generate
-        async with generate([rig.job(prompt(0), ENDLESS)]) as running, generate([rig.job(prompt(1))]) as queued:
+        async with (
+            generate([rig.make_request(prompt(0), ENDLESS)]) as running,
+            generate([rig.make_request(prompt(1))]) as queued,
+        ):
             await take_tokens(running, 1)
             next(process for process in family() - others if process.name().startswith(victim)).kill()
             assert cause in await rig.runtime.failure()
@@ -123,7 +126,7 @@ async def test_losing_a_process_of_ray_fails_every_stream(model_folder, others, 
                 with pytest.raises(GenerationError, match=cause):
                     await take_tokens(stream, 1000)
         with pytest.raises(GenerationError, match=cause):
-            await rig.run(rig.job(prompt(0)))
+            await rig.run(rig.make_request(prompt(0)))
 
 
 async def test_a_lone_device_is_replaced_after_a_fault_unless_its_model_has_changed(tmp_path, others, monkeypatch):
@@ -131,15 +134,15 @@ async def test_a_lone_device_is_replaced_after_a_fault_unless_its_model_has_chan
         def fail(batch):
             raise DeviceLostError("the GPU has failed")
 
-        actor._loop._engine._program.compute = fail
+        actor._loop._engine._runner.compute = fail
 
     monkeypatch.setattr("warmslot.actors.supervision.replica.MAX_PAUSE_S", 0)
     rig = Rig(write_tiny_model(tmp_path), slots=1)
     async with asyncio.timeout(120), rig:
-        async with rig.runtime.generate([job := rig.job(prompt(0), 300)]) as stream:
+        async with rig.runtime.generate([request := rig.make_request(prompt(0), 300)]) as stream:
             outputs = await take_tokens(stream, 1)
             await rig.replica.device.__ray_call__.remote(spoil)
-            assert drawn(outputs + [output async for output in stream]) == rig.cold(job)
+            assert drawn(outputs + [output async for output in stream]) == rig.cold(request)
         (tmp_path / "model.safetensors").touch()
         (await process_of(rig.replica.device)).kill()
         assert await rig.runtime.failure() == f"{tmp_path} has changed since the server started"
@@ -150,15 +153,15 @@ async def test_a_deleted_folder_is_restored_for_each_successor_unless_its_name_i
 ):
     monkeypatch.setattr("warmslot.actors.supervision.replica.MAX_PAUSE_S", 0)
     async with asyncio.timeout(120), Rig(model_folder, slots=1) as rig:
-        folder, fleet = folder_of(family() - others), rig.runtime.fleet
-        for victim in (lambda: rig.replica.slots[0], lambda: fleet.scheduler, lambda: rig.replica.device):
+        folder, supervisor = folder_of(family() - others), rig.runtime.supervisor
+        for victim in (lambda: rig.replica.slots[0], lambda: supervisor.scheduler, lambda: rig.replica.device):
             assert_locked_against_cleaners(folder)
             process = await process_of(victim())
-            async with rig.runtime.generate([job := rig.job(prompt(0), 300)]) as stream:
+            async with rig.runtime.generate([request := rig.make_request(prompt(0), 300)]) as stream:
                 outputs = await take_tokens(stream, 1)
                 shutil.rmtree(folder)
                 process.kill()
-                assert drawn(outputs + [output async for output in stream]) == rig.cold(job)
+                assert drawn(outputs + [output async for output in stream]) == rig.cold(request)
             await rig.whole()
             assert (folder / "ray_bootstrap_config.yaml").exists() and folder.stat().st_mode & 0o077 == 0
 
@@ -183,10 +186,10 @@ async def test_a_frozen_raylet_ends_the_server_once_an_actor_is_needed(model_fol
         monkeypatch.setattr("warmslot.actors.ray_host.driver.CLOSE_TIMEOUT_S", 2)
         monkeypatch.setattr("warmslot.actors.ray_host.driver.LAST_TIMEOUT_S", 60)  # then it would end this process
         named(family() - others, "raylet").suspend()
-        await rig.run(rig.job(prompt(0)))
+        await rig.run(rig.make_request(prompt(0)))
         (await process_of(rig.replica.slots[0])).kill()
         with pytest.raises(GenerationError, match="Ray did not start the actor of slot 0 within 1 s"):
-            await rig.run(rig.job(prompt(0)))
+            await rig.run(rig.make_request(prompt(0)))
 
 
 @pytest.mark.parametrize("fault", ["stopped", "hung", "slow"])
@@ -211,7 +214,7 @@ async def test_a_load_is_given_up_only_if_it_does_not_advance(model_folder, othe
     matrices = {name: replace(matrix, read=read) for name, matrix in rig.weights.matrices.items()}
     with pytest.raises(StartupError, match="run to its end" if fault == "slow" else r"^the device actor is frozen"):
         async with asyncio.timeout(120):
-            await Runtime.start(replace(rig.weights, matrices=matrices), rig.capacity, rig.settings)
+            await Runtime.start(replace(rig.weights, matrices=matrices), rig.limits, rig.settings)
     assert reached.exists()
 
 
@@ -225,13 +228,13 @@ async def test_a_dead_device_takes_its_frozen_child_along_and_the_server_goes_on
         (stage := psutil.Process(await rig.replica.device.__ray_call__.remote(start_a_stage))).suspend()
         (await process_of(rig.replica.device)).kill()
         await eventually(lambda: asyncio.to_thread(stage.is_running), lambda runs: not runs)
-        assert drawn(await rig.run(job := rig.job(prompt(0)))) == rig.cold(job)
+        assert drawn(await rig.run(request := rig.make_request(prompt(0)))) == rig.cold(request)
 
 
 @pytest.mark.parametrize("processes_started", [1, 6])
 async def test_a_cancelled_start_leaves_nothing(model_folder, others, processes_started):
     rig = Rig(model_folder)
-    starting = asyncio.create_task(Runtime.start(rig.weights, rig.capacity, rig.settings))
+    starting = asyncio.create_task(Runtime.start(rig.weights, rig.limits, rig.settings))
     await eventually(lambda: asyncio.to_thread(family), lambda now: len(now - others) >= processes_started)
     starting.cancel()
     with pytest.raises(asyncio.CancelledError):
@@ -242,7 +245,7 @@ async def test_an_unusable_disk_folder_is_refused_before_ray_starts(model_folder
     (tmp_path / "file").touch()
     rig = Rig(model_folder, disk=DiskSettings(str(tmp_path / "file")))
     with pytest.raises(StartupError, match=r"^cannot use --kv-disk-dir [^\n]*$"):
-        await Runtime.start(rig.weights, rig.capacity, rig.settings)
+        await Runtime.start(rig.weights, rig.limits, rig.settings)
 
 
 async def test_a_startup_error_in_the_device_arrives_as_its_line(model_folder, others, capfd):
@@ -253,21 +256,21 @@ async def test_a_startup_error_in_the_device_arrives_as_its_line(model_folder, o
     rig = Rig(model_folder, slots=1)
     matrices = {name: replace(matrix, read=read) for name, matrix in rig.weights.matrices.items()}
     with pytest.raises(StartupError, match=r"^the file is cut short$"):
-        await Runtime.start(replace(rig.weights, matrices=matrices), rig.capacity, rig.settings)
+        await Runtime.start(replace(rig.weights, matrices=matrices), rig.limits, rig.settings)
     assert " I reading a matrix\n" in capfd.readouterr().err
 
 
 def test_two_servers_run_side_by_side_and_take_their_ray_along_when_killed(model_folder):
     first, second = (Server("-m", model_folder, "-np", 1) for _ in range(2))
     with first, second:
-        for server, kill_keeper_too in ((first, False), (second, True)):
+        for server, kill_reaper_too in ((first, False), (second, True)):
             assert server.json("/completion", {"prompt": "hello", "n_predict": 2, "ignore_eos": True})["stop"]
             front_end = psutil.Process(server.process.pid)
-            processes, (keeper,) = family(front_end), front_end.children()
+            processes, (reaper,) = family(front_end), front_end.children()
             folder = folder_of(processes)
-            if kill_keeper_too:
-                keeper.kill()
+            if kill_reaper_too:
+                reaper.kill()
             front_end.kill()
             wait_until(lambda processes=processes: not living(processes))
-            assert folder.exists() == kill_keeper_too
+            assert folder.exists() == kill_reaper_too
             shutil.rmtree(folder, ignore_errors=True)

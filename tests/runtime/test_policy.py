@@ -8,13 +8,13 @@ import pytest
 from warmslot.cache.hashes import Identity, pack
 from warmslot.cache.prefix import common_prefix_length
 from warmslot.engine.leases import Lease
-from warmslot.requests import Job, Sampling
-from warmslot.scheduler.messages import Errand, Release, issue_tickets
+from warmslot.requests import EngineRequest, SamplingParams
+from warmslot.scheduler.messages import Release, SlotAction, make_queued_requests
 from warmslot.scheduler.placement import HALF_LIFE_RELEASES, Placement
-from warmslot.scheduler.prefix_index import PageNames
+from warmslot.scheduler.prefix_index import PageHashes
 from warmslot.scheduler.scheduler import Scheduler
 from warmslot.scheduler.status import QueueFullError, SlotStatus
-from warmslot.slot.calls import CacheFacts
+from warmslot.slot.calls import KvCacheInfo
 from warmslot.slot.slot import Slot
 
 PROMPT = list(range(10))
@@ -28,8 +28,12 @@ def new_scheduler(slots, similarity=0.1, **options):
     return scheduler
 
 
-def submit(scheduler, *job_ids, prompt=PROMPT, **fields):
-    scheduler.submit(issue_tickets([Job(job_id, prompt, Sampling(), **fields) for job_id in job_ids], Identity()))
+def submit(scheduler, *request_ids, prompt=PROMPT, **fields):
+    scheduler.submit(
+        make_queued_requests(
+            [EngineRequest(request_id, prompt, SamplingParams(), **fields) for request_id in request_ids], Identity()
+        )
+    )
     return dispatch(scheduler)
 
 
@@ -53,7 +57,7 @@ def choice(scheduler, prompt, **fields):
 
 
 def names(tokens):
-    names = PageNames.of(Identity().root(b""), pack(tokens))
+    names = PageHashes.of(Identity().root(b""), pack(tokens))
     return [names[page] for page in range(len(names))]
 
 
@@ -61,7 +65,7 @@ def order_of_service(scheduler, running):
     """With one slot."""
     order = []
     while placed := release(scheduler, running):
-        order.append(running := placed[0].job_id)
+        order.append(running := placed[0].request_id)
     return order
 
 
@@ -146,7 +150,7 @@ def test_the_next_turn_reuses_the_prompt_and_the_reply():
     scheduler = new_scheduler(2)
     submit(scheduler, 0, slot_id=1)
     release(scheduler, 0, 12, [50, 51, 52])
-    assert scheduler.statuses()[1] == SlotStatus(1, False, 12, 0, Sampling(), -1, 3)
+    assert scheduler.statuses()[1] == SlotStatus(1, False, 12, 0, SamplingParams(), -1, 3)
     assert submit(scheduler, 1, prompt=[*PROMPT, 50, 51, 52, 7]) == [Placement(1, 1, "prefix", 12, "slot")]
 
 
@@ -167,8 +171,8 @@ def test_a_cancelled_slot_is_empty():
 
 def test_requests_are_served_in_order_whether_pinned_or_not_without_the_cancelled():
     scheduler = new_scheduler(1)
-    for job_id, slot_id in enumerate([None, None, 0, 0, None, None, 0]):
-        submit(scheduler, job_id, slot_id=slot_id)
+    for request_id, slot_id in enumerate([None, None, 0, 0, None, None, 0]):
+        submit(scheduler, request_id, slot_id=slot_id)
     assert release(scheduler, 4) == release(scheduler, 4) == []
     assert order_of_service(scheduler, running=0) == [1, 2, 3, 5, 6]
 
@@ -182,7 +186,7 @@ def test_a_request_with_many_choices_takes_turns_with_later_ones(first_pin, seco
     assert order_of_service(scheduler, running=0) == [1, 10, 20, 2, 11, 3, 4, 5]
 
 
-def test_a_pinned_job_waits_for_its_slot_and_blocks_nobody():
+def test_a_pinned_request_waits_for_its_slot_and_blocks_nobody():
     scheduler = new_scheduler(2)
     assert submit(scheduler, 0, slot_id=5) == [Placement(0, 1, "pinned")]
     assert submit(scheduler, 1, slot_id=1) == []
@@ -190,7 +194,7 @@ def test_a_pinned_job_waits_for_its_slot_and_blocks_nobody():
     assert release(scheduler, 0, 10) == [Placement(1, 1, "pinned", 9, "slot")]
 
 
-def test_of_two_slots_that_come_free_a_job_leaves_the_one_that_another_needs():
+def test_of_two_slots_that_come_free_a_request_leaves_the_one_that_another_needs():
     scheduler = new_scheduler(2)
     submit(scheduler, 0, 1, 2)
     submit(scheduler, 3, slot_id=0)
@@ -204,7 +208,7 @@ def test_a_full_queue_refuses_a_whole_request():
     with pytest.raises(QueueFullError, match="2 jobs wait, the request adds 2, and the limit is 3"):
         submit(scheduler, 3, 4)
     submit(scheduler, 5)
-    assert scheduler.queued_jobs == 3
+    assert scheduler.queued_requests == 3
 
 
 def test_the_queue_is_bounded_in_tokens_and_choices_count_once():
@@ -216,44 +220,52 @@ def test_the_queue_is_bounded_in_tokens_and_choices_count_once():
         submit(scheduler, 5)
     release(scheduler, 4)
     submit(scheduler, 5)
-    assert scheduler.queued_jobs == 4
+    assert scheduler.queued_requests == 4
 
 
-def test_a_lost_slot_takes_a_begun_job_or_an_errand_with_it_and_returns_any_other():
+def test_a_lost_slot_takes_a_begun_request_or_an_slot_action_with_it_and_returns_any_other():
     scheduler = new_scheduler(1)
     submit(scheduler, 0, 1)
-    scheduler.submit([Errand(2, 0, "save", b"")])
-    assert scheduler.lose_slot(0, begun_job_id=0) == 0
+    scheduler.submit([SlotAction(2, 0, "save", b"")])
+    assert scheduler.lose_slot(0, begun_request_id=0) == 0
     assert dispatch(scheduler) == []
     for _ in range(2):
         scheduler.add_slot(0)
         assert dispatch(scheduler) == [Placement(1, 0, "empty")]
-        assert scheduler.lose_slot(0, begun_job_id=None) is None
+        assert scheduler.lose_slot(0, begun_request_id=None) is None
     scheduler.add_slot(0)
     dispatch(scheduler)
-    assert scheduler.lose_slot(0, begun_job_id=None) == 1  # it may be what kills them
+    assert scheduler.lose_slot(0, begun_request_id=None) == 1  # it may be what kills them
     scheduler.add_slot(0)
     assert dispatch(scheduler) == [Placement(2, 0, "pinned")]
-    assert scheduler.lose_slot(0, begun_job_id=None) == 2
+    assert scheduler.lose_slot(0, begun_request_id=None) == 2
 
 
-def test_without_a_disk_a_slot_sends_one_command_to_begin_and_one_to_end_only_its_running_job():
-    sent, lane_that_cannot_run = [], SimpleNamespace(store=None)
-    slot = Slot(3, 2, CacheFacts(Identity(), 8, 256), sent.append, lane_that_cannot_run, lane_that_cannot_run)
-    first, second = issue_tickets([Job(job_id, PROMPT, Sampling()) for job_id in (10, 11)], Identity())
+def test_without_a_disk_a_slot_sends_one_command_to_begin_and_one_to_end_only_its_running_request():
+    sent, worker_that_cannot_run = [], SimpleNamespace(store=None)
+    slot = Slot(3, 2, KvCacheInfo(Identity(), 8, 256), sent.append, worker_that_cannot_run, worker_that_cannot_run)
+    first, second = make_queued_requests(
+        [EngineRequest(request_id, PROMPT, SamplingParams()) for request_id in (10, 11)], Identity()
+    )
     slot.begin(first)
     slot.begin(second)
-    for job_id in (10, 11, 11):
-        slot.end(job_id, 5)
+    for request_id in (10, 11, 11):
+        slot.end(request_id, 5)
     older, newer = Lease(3, 2, 1), Lease(3, 2, 2)
     assert [call[:2] for call in sent] == [("begin", (older, first)), ("begin", (newer, second)), ("end", (newer, 5))]
 
 
-def test_tickets_share_a_prompt_and_give_the_jobs_back():
-    jobs = [Job(0, LONG, Sampling(seed=1)), Job(1, LONG, Sampling(seed=2)), Job(2, [151_000], Sampling())]
-    tickets = issue_tickets(jobs, Identity())
-    assert tickets[0].prompt is tickets[1].prompt and tickets[0].names is tickets[1].names
-    assert [ticket.unpack() for ticket in tickets] == jobs
+def test_queued_requests_share_a_prompt_and_give_the_requests_back():
+    requests = [
+        EngineRequest(0, LONG, SamplingParams(seed=1)),
+        EngineRequest(1, LONG, SamplingParams(seed=2)),
+        EngineRequest(2, [151_000], SamplingParams()),
+    ]
+    queued_requests = make_queued_requests(requests, Identity())
+    assert (
+        queued_requests[0].prompt is queued_requests[1].prompt and queued_requests[0].names is queued_requests[1].names
+    )
+    assert [queued.unpack() for queued in queued_requests] == requests
 
 
 def test_the_policy_imports_nothing_heavy():
@@ -264,7 +276,7 @@ def test_the_policy_imports_nothing_heavy():
 
 def test_a_model_with_state_is_planned_to_resume_at_a_checkpoint():
     def planned(scheduler, tokens):
-        scheduler.submit(issue_tickets([Job(0, tokens, Sampling())], Identity(), has_state=True))
+        scheduler.submit(make_queued_requests([EngineRequest(0, tokens, SamplingParams())], Identity(), has_state=True))
         (placement,) = dispatch(scheduler)
         release(scheduler, 0)
         return placement.reused_tokens

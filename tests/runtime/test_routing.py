@@ -34,7 +34,7 @@ def test_a_conversation_stays_on_its_busy_replica_and_only_its_tenant_follows_it
 @pytest.mark.parametrize(("link", "source"), [(Link(1e-6), "replica"), (Link(1e-2), None), (None, None)])
 def test_from_a_full_replica_kv_moves_if_that_is_cheaper(link, source):
     scheduler = new_scheduler(link=link)
-    scheduler.router.job_s = 100
+    scheduler.router.request_s = 100
     scheduler.update_index(dict.fromkeys(names(LONG), "device"), 1)
     submit(scheduler, 0, slot_id=2), submit(scheduler, 1, slot_id=3)
     (placement,) = submit(scheduler, 2, prompt=[*LONG, 1])
@@ -52,10 +52,12 @@ def test_it_waits_for_a_full_replica_no_longer_than_leaving_would_take(ending):
     elif ending == "time is up":
         assert not scheduler.dispatch(1.9) and scheduler.dispatch(2)[0][0].slot_id not in (2, 3)
     elif ending == "the replica dies":
-        assert scheduler.lose_replica(1) == [0, 1] and [placement.job_id for placement in dispatch(scheduler)] == [2]
+        assert scheduler.lose_replica(1) == [0, 1] and [placement.request_id for placement in dispatch(scheduler)] == [
+            2
+        ]
     else:
         assert release(scheduler, 2) == release(scheduler, 1) == []
-    assert scheduler.due_at_s is None and not scheduler.queued_jobs
+    assert scheduler.due_at_s is None and not scheduler.queued_requests
 
 
 def test_simulated_chats_reuse_their_history_where_round_robin_does_not():

@@ -7,46 +7,46 @@ import psutil
 import pytest
 from ray.exceptions import OutOfMemoryError
 
-from warmslot.actors.device import Loadout
+from warmslot.actors.device import DeviceConfig
 from warmslot.actors.supervision.calls import survives
-from warmslot.actors.supervision.resources import Seat
-from warmslot.actors.supervision.supervisor import Fleet
+from warmslot.actors.supervision.resources import ReplicaResources
+from warmslot.actors.supervision.supervisor import Supervisor
 from warmslot.errors import StartupError
-from warmslot.kernels.interface import Capacity
+from warmslot.kernels.interface import EngineLimits
 from warmslot.loading import devices
 from warmslot.loading.builder import host_memory
-from warmslot.settings import Settings, Stage
+from warmslot.settings import PipelineStage, Settings
 
 NODE = {"NodeID": "a", "Resources": {"CPU": 2}}
 PARTS = {"config": "model", "drafter": SimpleNamespace(config="small"), "vision": SimpleNamespace(digest=b"1")}
 
 
 @pytest.fixture
-def fleet(monkeypatch):
-    monkeypatch.setattr(Fleet, "_new_scheduler", lambda _: None)
-    fleet = Fleet(None, None, Settings(replicas=2), None, None)
-    fleet._weights, fleet._seat = SimpleNamespace(**PARTS), Seat("CPU", 1)
-    return fleet
+def supervisor(monkeypatch):
+    monkeypatch.setattr(Supervisor, "_new_scheduler", lambda _: None)
+    supervisor = Supervisor(None, None, Settings(replicas=2), None, None)
+    supervisor._weights, supervisor._seat = SimpleNamespace(**PARTS), ReplicaResources("CPU", 1)
+    return supervisor
 
 
-def loadout(share_bytes=0, **parts):
+def device_config(share_bytes=0, **parts):
     settings = replace(Settings(), host_share_bytes=share_bytes)
-    return Loadout(SimpleNamespace(**PARTS | parts), settings, Capacity(64, 1, 64, 1), 0)
+    return DeviceConfig(SimpleNamespace(**PARTS | parts), settings, EngineLimits(64, 1, 64, 1), 0)
 
 
 @pytest.mark.parametrize(
     ("parts", "name"), [({"drafter": None}, "drafter"), ({"vision": SimpleNamespace(digest=b"2")}, "projector")]
 )
-def test_a_node_with_another_drafter_or_projector_is_refused(fleet, parts, name):
+def test_a_node_with_another_drafter_or_projector_is_refused(supervisor, parts, name):
     with pytest.raises(StartupError, match=f"its {name} is missing, or not the one"):
-        fleet.agreed(loadout(**parts), NODE)
+        supervisor.agreed(device_config(**parts), NODE)
 
 
-def test_a_restarted_replica_gets_the_share_of_memory_that_its_node_had_at_first(fleet):
+def test_a_restarted_replica_gets_the_share_of_memory_that_its_node_had_at_first(supervisor):
     for share_bytes in (1000, 400):
-        fleet.agreed(loadout(share_bytes), NODE)
-    assert host_memory(fleet.settings_on(NODE)).available_bytes == 1000
-    assert fleet.settings_on(NODE | {"NodeID": "b"}).host_share_bytes == 0
+        supervisor.agreed(device_config(share_bytes), NODE)
+    assert host_memory(supervisor.settings_on(NODE)).available_bytes == 1000
+    assert supervisor.settings_on(NODE | {"NodeID": "b"}).host_share_bytes == 0
 
 
 async def test_a_kill_by_rays_memory_monitor_is_a_death():
@@ -60,5 +60,5 @@ async def test_a_check_of_the_gpu_that_does_not_end_is_killed(monkeypatch):
     monkeypatch.setattr(devices, "CHECK_TIMEOUT_S", 0.001)
     before = psutil.Process().children()
     with pytest.raises(StartupError, match="checking the GPU did not end within"):
-        await devices._admit(None, Settings(stages=(Stage(range(1)),)))
+        await devices._admit(None, Settings(stages=(PipelineStage(range(1)),)))
     assert psutil.Process().children() == before

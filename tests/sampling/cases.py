@@ -8,7 +8,7 @@ import msgpack
 import numpy as np
 import pytest
 
-from tests.sampling.harness import job_draw, on_twin
+from tests.sampling.harness import on_reference, request_draw
 from warmslot.kernels.sampler_io import Step, mask_of
 from warmslot.requests import SAMPLERS, Grammar
 
@@ -51,12 +51,12 @@ def random_draw(rng, logits, **fixed):
     likely = np.argsort(-logits)[:6].tolist()
     biased = rng.choices([*likely, rng.randrange(len(logits)), len(logits) - 1], k=rng.choice([0, 1, 5]))
     settings["logit_bias"] = tuple((token, rng.choice([-math.inf, -2.5, 4.0])) for token in biased)
-    job = {"top_logprobs": rng.choice([None, 0, 1, 20, 1024]), "post_sampling": rng.random() < 0.6}
+    request = {"top_logprobs": rng.choice([None, 0, 1, 20, 1024]), "post_sampling": rng.random() < 0.6}
     history = rng.choices(likely, k=rng.randrange(1, 40))
     seed = rng.getrandbits(64)
     if (mask := random_mask(seed, len(logits))) is not None:
-        job["grammar"] = Grammar("")
-    return job_draw(len(logits), history, job, mask, seed=seed, **settings | fixed)
+        request["grammar"] = Grammar("")
+    return request_draw(len(logits), history, request, mask, seed=seed, **settings | fixed)
 
 
 def random_mask(seed, vocab_size):
@@ -107,18 +107,18 @@ def assert_allowed_and_finite(backend, rows, draws):
 
 def _assert_same_top_but_for_ties(row, draw, actual, expected):
     """adaptive_p gives all unlikely tokens the same logit up to rounding, which then decides their order."""
-    (whole,) = on_twin([row], [draw._replace(recipe=replace(draw.recipe, top_logprobs=len(row)))])
+    (whole,) = on_reference([row], [draw._replace(params=replace(draw.params, top_logprobs=len(row)))])
     by_token, logprobs = dict(whole.top), list(dict(actual).values())
     assert logprobs == pytest.approx([logprob for _, logprob in expected], abs=1e-4), draw
     assert logprobs == pytest.approx([by_token[token] for token, _ in actual], abs=1e-4), draw
 
 
 def assert_agree(backend, rows, draws):
-    for row, draw, actual, expected in zip(rows, draws, backend(rows, draws), on_twin(rows, draws), strict=True):
+    for row, draw, actual, expected in zip(rows, draws, backend(rows, draws), on_reference(rows, draws), strict=True):
         assert actual.token == expected.token, draw
         assert actual.logprob == pytest.approx(expected.logprob, abs=1e-4), draw
         assert actual.surprise == pytest.approx(expected.surprise, abs=1e-4), draw
-        if draw.recipe.post_sampling and Step.ADAPTIVE_P in draw.recipe.steps:
+        if draw.params.post_sampling and Step.ADAPTIVE_P in draw.params.steps:
             _assert_same_top_but_for_ties(row, draw, actual.top, expected.top)
             continue
         assert [token for token, _ in actual.top] == [token for token, _ in expected.top], draw

@@ -1,18 +1,18 @@
-"""Runs the CPU kernel and its twin on rows of logits."""
+"""Runs the CPU kernel and its reference on rows of logits."""
 
 import numpy as np
 import torch
 
-from warmslot.engine.sampling.sampler import JobSampler
+from warmslot.engine.sampling.sampler import RequestSampler
 from warmslot.kernels.cpu.sampling.sampler import Sampler
 from warmslot.kernels.reference.sampling import sample
-from warmslot.requests import Job, Sampling
+from warmslot.requests import EngineRequest, SamplingParams
 
 
-def job_draw(vocab_size, tokens=(0,), job=None, mask=None, **settings):
-    """`job` holds fields of the `Job`, and `settings` those of its `Sampling`."""
-    job = Job(0, list(tokens), Sampling(**{"seed": 0} | settings), **job or {})
-    return JobSampler(job, vocab_size).draw(job.prompt, mask=mask)
+def request_draw(vocab_size, tokens=(0,), request=None, mask=None, **settings):
+    """`request` holds fields of the `EngineRequest`, and `settings` those of its `SamplingParams`."""
+    request = EngineRequest(0, list(tokens), SamplingParams(**{"seed": 0} | settings), **request or {})
+    return RequestSampler(request, vocab_size).draw(request.prompt, mask=mask)
 
 
 def padded(rows):
@@ -36,5 +36,5 @@ def on_kernel(rows, draws):
     return sampler.results(len(draws))
 
 
-def on_twin(rows, draws):
+def on_reference(rows, draws):
     return [sample(torch.tensor(row, dtype=torch.float32), draw) for row, draw in zip(rows, draws, strict=True)]

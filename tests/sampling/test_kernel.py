@@ -1,4 +1,4 @@
-"""The CPU kernel against its torch twin."""
+"""The CPU kernel against its torch reference."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor

@@ -1,13 +1,13 @@
-"""The edits that come from a job's history, against their definitions, as the history grows."""
+"""The edits that come from a request's history, against their definitions, as the history grows."""
 
 import random
 from collections import Counter
 
 import pytest
 
-from warmslot.engine.sampling.sampler import JobSampler
+from warmslot.engine.sampling.sampler import RequestSampler
 from warmslot.kernels.sampler_io import LOGIT_LIMIT, Step
-from warmslot.requests import Job, Sampling
+from warmslot.requests import EngineRequest, SamplingParams
 
 
 def edits_at(sampler, tokens, step):
@@ -46,9 +46,9 @@ def test_dry_matches_its_definition():
     for seed in range(200):
         rng = random.Random(seed)
         window = rng.choice([-1, -1, 0, 1, 2, 9, 30, 10**18])
-        sampling = Sampling(dry_multiplier=0.8, dry_allowed_length=rng.randrange(4), dry_penalty_last_n=window)
+        sampling = SamplingParams(dry_multiplier=0.8, dry_allowed_length=rng.randrange(4), dry_penalty_last_n=window)
         breakers = tuple(tuple(rng.choices(range(4), k=rng.randint(1, 4))) for _ in range(rng.randrange(4)))
-        sampler = JobSampler(Job(0, [0], sampling, dry_breakers=breakers), 6)
+        sampler = RequestSampler(EngineRequest(0, [0], sampling, dry_breakers=breakers), 6)
         for tokens in growing(rng):
             expected = plain_dry(tokens, sampling, breakers)
             assert edits_at(sampler, tokens, Step.DRY) == pytest.approx(expected), (seed, tokens)
@@ -59,14 +59,14 @@ def test_dry_matches_its_definition():
 @pytest.mark.parametrize(("length", "penalised"), [(64, [3]), (65, [])])
 def test_dry_looks_back_64_tokens_by_default(length, penalised):
     tokens = [1, 2, 3, *range(10, 5 + length), 1, 2]
-    sampler = JobSampler(Job(0, tokens, Sampling(dry_multiplier=1.0)), 100)
+    sampler = RequestSampler(EngineRequest(0, tokens, SamplingParams(dry_multiplier=1.0)), 100)
     assert list(edits_at(sampler, tokens, Step.DRY)) == penalised
 
 
 @pytest.mark.parametrize("window", [-1, 0, 1, 7, 10**18])
 def test_penalties_count_the_window(window):
-    sampling = Sampling(frequency_penalty=0.25, presence_penalty=2.0, repeat_last_n=window)
-    sampler = JobSampler(Job(0, [0], sampling), 6)
+    sampling = SamplingParams(frequency_penalty=0.25, presence_penalty=2.0, repeat_last_n=window)
+    sampler = RequestSampler(EngineRequest(0, [0], sampling), 6)
     for tokens in growing(random.Random(5)):
         expected = {token: -2 - count / 4 for token, count in Counter(last(tokens, window)).items()}
         assert edits_at(sampler, tokens, Step.PENALTIES) == expected
@@ -75,8 +75,8 @@ def test_penalties_count_the_window(window):
 @pytest.mark.parametrize("period", [1, 2, 1000])
 def test_a_long_repetitive_history(period):
     tokens = [index % period for index in range(100_000)]
-    sampling = Sampling(dry_multiplier=1.0, dry_penalty_last_n=-1, frequency_penalty=1.0, repeat_last_n=-1)
-    sampler = JobSampler(Job(0, tokens, sampling), 1000)
+    sampling = SamplingParams(dry_multiplier=1.0, dry_penalty_last_n=-1, frequency_penalty=1.0, repeat_last_n=-1)
+    sampler = RequestSampler(EngineRequest(0, tokens, sampling), 1000)
     for _ in range(10):
         following = len(tokens) % period
         assert edits_at(sampler, tokens, Step.DRY) == {following: -LOGIT_LIMIT}

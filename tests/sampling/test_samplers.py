@@ -5,10 +5,10 @@ import math
 import numpy as np
 import pytest
 
-from tests.sampling.harness import job_draw, on_kernel, on_twin
-from warmslot.engine.sampling.sampler import MAX_SAMPLERS, JobSampler
-from warmslot.kernels.sampler_io import Draw, Purpose, Recipe
-from warmslot.requests import SAMPLERS, Job, Sampling
+from tests.sampling.harness import on_kernel, on_reference, request_draw
+from warmslot.engine.sampling.sampler import MAX_SAMPLERS, RequestSampler
+from warmslot.kernels.sampler_io import Purpose, SamplerInput, SamplerParams
+from warmslot.requests import SAMPLERS, EngineRequest, SamplingParams
 
 PROBABILITIES = [0.1, 0.4, 0.05, 0.3, 0.15]  # entropy 1.3923; the logits' standard deviation is 0.7513
 LOGITS = np.log(PROBABILITIES)
@@ -17,15 +17,15 @@ E = math.e
 BAN = -math.inf
 
 
-@pytest.fixture(params=[on_kernel, on_twin])
+@pytest.fixture(params=[on_kernel, on_reference])
 def backend(request):
     return request.param
 
 
-def assert_leaves(backend, logits, weights, job=None, **settings):
+def assert_leaves(backend, logits, weights, request=None, **settings):
     """`weights` is the expected distribution, up to a factor."""
-    job = {"top_logprobs": 1024, "post_sampling": True} | (job or {})
-    (drawn,) = backend([logits], [job_draw(len(logits), job=job, **NEUTRAL | settings)])
+    request = {"top_logprobs": 1024, "post_sampling": True} | (request or {})
+    (drawn,) = backend([logits], [request_draw(len(logits), request=request, **NEUTRAL | settings)])
     expected = {token: weight / sum(weights) for token, weight in enumerate(weights) if weight}
     assert {token: math.exp(logprob) for token, logprob in drawn.top} == pytest.approx(expected, rel=1e-3)
     assert drawn.logprob == dict(drawn.top)[drawn.token]
@@ -69,8 +69,8 @@ def assert_leaves(backend, logits, weights, job=None, **settings):
         ({"logit_bias": tuple((token, BAN) for token in range(5))}, [0, 1, 2, 3, 4]),
         ({"logit_bias": ((-1, 9.0), (5, 9.0), (2**40, BAN))}, [0, 1, 2, 3, 4]),
         ({"logit_bias": ((2, 1e300),), "temperature": 0.01}, [2]),
-        ({"ignore_eos": True, "job": {"stop_tokens": frozenset({1, 4})}}, [0, 2, 3]),
-        ({"job": {"stop_tokens": frozenset({1, 4})}}, [0, 1, 2, 3, 4]),
+        ({"ignore_eos": True, "request": {"stop_tokens": frozenset({1, 4})}}, [0, 2, 3]),
+        ({"request": {"stop_tokens": frozenset({1, 4})}}, [0, 1, 2, 3, 4]),
     ],
     ids=str,
 )
@@ -136,19 +136,19 @@ def test_nan_is_never_sampled_and_infinity_always(backend):
 
 @pytest.mark.parametrize(("asked", "top"), [(0, []), (2, [1, 3]), (1024, [1, 3, 4, 0, 2])])
 def test_logprobs_are_the_models_own(backend, asked, top):
-    draw = job_draw(5, job={"top_logprobs": asked}, temperature=0.1, logit_bias=((2, 50.0), (1, BAN)))
+    draw = request_draw(5, request={"top_logprobs": asked}, temperature=0.1, logit_bias=((2, 50.0), (1, BAN)))
     (drawn,) = backend([LOGITS + 7], [draw])
     assert (drawn.token, drawn.logprob) == (2, pytest.approx(LOGITS[2], abs=1e-5))
     assert list(drawn.top) == [(token, pytest.approx(LOGITS[token], abs=1e-5)) for token in top]
 
 
 def test_the_default_draw_is_greedy_without_logprobs(backend):
-    assert backend([LOGITS], [Draw()])[0][:3] == (1, None, ())
+    assert backend([LOGITS], [SamplerInput()])[0][:3] == (1, None, ())
 
 
 def test_mirostat_learns_from_the_surprise_among_what_was_kept(backend):
-    sampling = Sampling(seed=1, temperature=1.0, mirostat=2, mirostat_tau=1.4, mirostat_eta=0.5)
-    sampler = JobSampler(Job(0, [0], sampling), 5)
+    sampling = SamplingParams(seed=1, temperature=1.0, mirostat=2, mirostat_tau=1.4, mirostat_eta=0.5)
+    sampler = RequestSampler(EngineRequest(0, [0], sampling), 5)
     (drawn,) = backend([LOGITS], [sampler.draw([0])])
     sampler.accept(drawn)
     surprise = -math.log2(PROBABILITIES[drawn.token] / 0.85)
@@ -158,7 +158,9 @@ def test_mirostat_learns_from_the_surprise_among_what_was_kept(backend):
 @pytest.mark.parametrize("version", [1, 2])
 def test_mirostat_holds_the_surprise_at_tau(version):
     zipf = -1.1 * np.log(np.arange(1, 2001))
-    sampler = JobSampler(Job(0, [0], Sampling(seed=1, temperature=1.0, mirostat=version, mirostat_tau=3.0)), 2000)
+    sampler = RequestSampler(
+        EngineRequest(0, [0], SamplingParams(seed=1, temperature=1.0, mirostat=version, mirostat_tau=3.0)), 2000
+    )
     tokens, surprises = [0], []
     for _ in range(600):
         (drawn,) = on_kernel([zipf], [sampler.draw(tokens)])
@@ -195,15 +197,17 @@ def test_adaptive_p_favours_probabilities_near_its_target(backend, settings, wei
 
 
 def test_a_negative_adaptive_target_leaves_the_default_chain_with_its_drafts():
-    named = JobSampler(Job(0, [0], Sampling(seed=1, samplers=SAMPLERS, adaptive_target=-0.01)), 5)
-    assert named.draw([0]) == JobSampler(Job(0, [0], Sampling(seed=1)), 5).draw([0])
+    named = RequestSampler(EngineRequest(0, [0], SamplingParams(seed=1, samplers=SAMPLERS, adaptive_target=-0.01)), 5)
+    assert named.draw([0]) == RequestSampler(EngineRequest(0, [0], SamplingParams(seed=1)), 5).draw([0])
     assert named.can_look_ahead and not named.looks_back
 
 
 @pytest.mark.parametrize(("decay", "clamped", "top_k"), [(0.0, 0.0, 0), (0.6, 0.6, 4), (1.0, 0.99, 0)])
 def test_adaptive_p_averages_the_probabilities_from_before_it(backend, decay, clamped, top_k):
     settings = NEUTRAL | {"samplers": SAMPLERS, "adaptive_target": 0.18, "adaptive_decay": decay, "top_k": top_k}
-    sampler = JobSampler(Job(0, [0], Sampling(seed=1, **settings), top_logprobs=3, post_sampling=True), 5)
+    sampler = RequestSampler(
+        EngineRequest(0, [0], SamplingParams(seed=1, **settings), top_logprobs=3, post_sampling=True), 5
+    )
     tokens, weighted_sum, total_weight = [0], 0.18 / (1 - clamped), 1 / (1 - clamped)
     for _ in range(6):
         (drawn,) = backend([LOGITS], [sampler.draw(tokens)])
@@ -228,14 +232,16 @@ def test_adaptive_p_averages_the_probabilities_from_before_it(backend, decay, cl
 def test_frequencies_match_the_distribution(varied, settings, expected):
     count = 8000
     if varied == "seed":
-        draws = [job_draw(5, seed=2**64 - 1 - index, **NEUTRAL | settings) for index in range(count)]
+        draws = [request_draw(5, seed=2**64 - 1 - index, **NEUTRAL | settings) for index in range(count)]
     else:
-        recipe = job_draw(5, **NEUTRAL | settings).recipe
-        draws = [Draw(recipe, position) for position in range(count)]
+        params = request_draw(5, **NEUTRAL | settings).params
+        draws = [SamplerInput(params, position) for position in range(count)]
     shares = np.bincount([drawn.token for drawn in on_kernel([LOGITS] * count, draws)], minlength=5) / count
     assert (np.abs(shares - expected) <= 4 * np.sqrt(np.multiply(expected, np.subtract(1, expected)) / count)).all()
 
 
 def test_neighbouring_seeds_and_positions_share_no_chances():
-    draws = [Draw(Recipe(seed=seed), position) for seed in (0, 1, 2, 2**32, 2**63) for position in range(100)]
+    draws = [
+        SamplerInput(SamplerParams(seed=seed), position) for seed in (0, 1, 2, 2**32, 2**63) for position in range(100)
+    ]
     assert len({draw.chance(purpose) for draw in draws for purpose in Purpose}) == 2 * len(draws)

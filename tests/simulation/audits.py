@@ -9,7 +9,7 @@ from tests.simulation.model import PAGE_BYTES, exact_rows, require
 from warmslot.cache.disk.index import BASE_BYTES
 from warmslot.cache.hashes import unpack
 from warmslot.kernels.paging import pages_for
-from warmslot.requests import Output
+from warmslot.requests import EngineOutput
 
 DISK_PAGE_BYTES = 8192  # of the budget
 MAX_STEPS_WITHOUT_PROGRESS = 12
@@ -18,36 +18,36 @@ MAX_STEPS_WITHOUT_PROGRESS = 12
 class DeviceAudit:
     def __init__(self, server, seen):
         self._server, self._engine, self._seen = server, server.engine, seen
-        identity = server.facts.identity
+        identity = server.cache_info.identity
         self._owners = {identity.root(tenant): owner_of(identity, tenant) for tenant in TENANTS}
-        self._images = {}  # what each node must hold
+        self._blobs = {}  # what each node must hold
         self._checkpoints = self._engine.checkpoints and CheckpointAudit(server, self._owners, seen)
         self._finished, self._runs = set(), {}
         self._waiting = None, 0  # the oldest run that could go on, and the step in which it last did
 
     def check(self):
-        regions = [tenancy.region for tenancy in self._engine._tenancies]
+        regions = [slot.region for slot in self._engine._tenancies]
         nodes = list(self._engine.cache.tree)
         self._check_pages(regions, nodes)
         self._check_tree(regions, nodes)
-        self._check_jobs()
+        self._check_requests()
         if self._checkpoints:
             self._checkpoints.check()
 
     def check_at_rest(self):
         engine, scheduler = self._engine, self._server.scheduler
-        is_busy = scheduler.queued_jobs or any(status.is_processing for status in scheduler.statuses())
+        is_busy = scheduler.queued_requests or any(status.is_processing for status in scheduler.statuses())
         require(not is_busy and not engine._runs, "nothing is left of a request that has ended")
-        is_saving = engine._saves._unfinished or engine._saves._rescued or self._server.device.loop._desk.is_saving
+        is_saving = engine._saves._unfinished or engine._saves._rescued or self._server.device.loop._device.is_saving
         require(not is_saving and not any(node.savers for node in engine.cache.tree), "every save ends")
         require(not engine.pool.held_count, "no page is leaked", "held for a step")
-        for region in (tenancy.region for tenancy in engine._tenancies):
+        for region in (slot.region for slot in engine._tenancies):
             may_hold = region.is_approximate or self._server.setup.keeps_idle_pages
             require(may_hold or not region.pages, "no page is leaked", "held by an idle slot")
         if self._checkpoints:
             self._checkpoints.check_at_rest()
         scheduler.update_index(engine.take_index_changes())
-        tiers = {node.key.name: "ram" if node.image else "device" for node in engine.cache.tree if node.is_full}
+        tiers = {node.key.name: "ram" if node.blob else "device" for node in engine.cache.tree if node.is_full}
         require(scheduler.replicas[0].index._tiers == tiers, "the scheduler's index catches up")
         if self._checkpoints:
             self._checkpoints.check_index()
@@ -63,17 +63,17 @@ class DeviceAudit:
         require(len(pages) == pool.size, "no page is leaked", pages)
 
     def _check_tree(self, regions, nodes):
-        cache, memory = self._engine.cache, self._server.program.program.pages
+        cache, memory = self._engine.cache, self._server.runner.runner.pages
         holders = Counter(node for region in regions for node in region.sealed)
         ram_bytes = device_pages = 0
         for node in nodes:
-            image = self._images.get(node) or self._expected_image(node)
+            blob = self._blobs.get(node) or self._expected_blob(node)
             if node.page is None:
-                ram_bytes += len(image)
-                is_intact = node.image == image
+                ram_bytes += len(blob)
+                is_intact = node.blob == blob
             else:
                 device_pages += 1
-                is_intact = memory[node.page].startswith(image) and (not node.parent or node.parent.page is not None)
+                is_intact = memory[node.page].startswith(blob) and (not node.parent or node.parent.page is not None)
             require(is_intact, "a sealed page holds the KV that its name says", node.depth, node.count, node.page)
             require(node.holders == holders.get(node, 0), "no page is leaked", "it counts a holder that is gone")
             require(not node.parent or node.parent in cache.tree, "a cached page has all before it")
@@ -83,33 +83,37 @@ class DeviceAudit:
         require(limit is None or ram_bytes <= limit, "the RAM tier keeps its budget", ram_bytes)
         self._seen["page in RAM"] += ram_bytes > 0
 
-    def _expected_image(self, node):
+    def _expected_blob(self, node):
         lineage = node.lineage()
         tokens = unpack(b"".join(each.key.tokens for each in lineage))
         owner = self._owners.get(lineage[0].key.parent)
         require(owner is not None, "a page belongs to a tenant")
-        self._images[node] = exact_rows(owner, tokens)[(len(lineage) - 1) * PAGE_BYTES :]
-        return self._images[node]
+        self._blobs[node] = exact_rows(owner, tokens)[(len(lineage) - 1) * PAGE_BYTES :]
+        return self._blobs[node]
 
-    def _check_jobs(self):
+    def _check_requests(self):
         advanced = set()
         for output in self._server.news:
-            if isinstance(output, Output):
-                require(output.job_id not in self._finished, "a request ends exactly once", output)
-                advanced.add(output.job_id)
+            if isinstance(output, EngineOutput):
+                require(output.request_id not in self._finished, "a request ends exactly once", output)
+                advanced.add(output.request_id)
                 if output.finish:
-                    self._finished.add(output.job_id)
+                    self._finished.add(output.request_id)
         self._server.news.clear()
         runs, step = self._engine._runs.values(), self._engine._pipeline.submitted_steps
         for run in runs:
-            require(self._runs.setdefault(run.job.id, run) is run, "a job begins at most once", run.job.id)
+            require(self._runs.setdefault(run.request.id, run) is run, "a job begins at most once", run.request.id)
             if not run.tokens_in_flight:
                 require(len(run.region.pages) <= pages_for(run.length), "no page is leaked", "reserved for a draft")
             self._seen["job paused"] += run.region.length < run.reached_tokens and not run.dropped_tokens
             self._seen["reader lags"] += run.waits_for_receiver
         oldest = next((run for run in runs if not run.waits_for_receiver), None)
         # One that waits for a twin advances when that does.
-        if not oldest or oldest is not self._waiting[0] or any(r.job.id in advanced for r in (oldest, *oldest.twins)):
+        if (
+            not oldest
+            or oldest is not self._waiting[0]
+            or any(r.request.id in advanced for r in (oldest, *oldest.twins))
+        ):
             self._waiting = oldest, step
         require(step - self._waiting[1] <= MAX_STEPS_WITHOUT_PROGRESS, "no job starves on the device")
 

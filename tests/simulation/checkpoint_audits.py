@@ -10,26 +10,26 @@ class CheckpointAudit:
     def __init__(self, server, owners, seen):
         self._server, self._engine, self._owners, self._seen = server, server.engine, owners, seen
         self._checkpoints = server.engine.checkpoints
-        self._images = {}  # what each checkpoint must hold
+        self._blobs = {}  # what each checkpoint must hold
 
     def check(self):
-        checkpoints, capacity = self._checkpoints, self._server.setup.capacity
-        runs = [tenancy.run.state for tenancy in self._engine._tenancies if tenancy.run]
+        checkpoints, limits = self._checkpoints, self._server.setup.limits
+        runs = [slot.run.state for slot in self._engine._tenancies if slot.run]
         states = checkpoints._free + [each.state for each in checkpoints if each.state is not None]
         states += [copy.state for run in runs for copy in run._in_flight]
         states += [run._spare for run in runs if run._spare is not None]
-        require(sorted(states) == list(range(capacity.sequences, capacity.states)), "no state is leaked", states)
+        require(sorted(states) == list(range(limits.sequences, limits.states)), "no state is leaked", states)
 
         holders = Counter(checkpoint for run in runs for checkpoint in run._trail)
-        memory = self._server.program.program.states
+        memory = self._server.runner.runner.states
         for each in checkpoints:
             require(each.holders == holders[each], "no state is leaked", "it counts a holder that is gone")
             require(each.state is not None or (each.is_lasting and not each.holders), "a copy stays on the device")
-            if image := self._images.get(each) or self._expected_image(each):
-                on_device = image if each.state is None else memory.read(each.state, each.position)
-                is_intact = each.image in (None, image) and on_device == image
+            if blob := self._blobs.get(each) or self._expected_blob(each):
+                on_device = blob if each.state is None else memory.read(each.state, each.position)
+                is_intact = each.blob in (None, blob) and on_device == blob
                 require(is_intact, "a checkpoint holds the state that its name says", each.position)
-        ram_bytes = sum(len(each.image or b"") for each in checkpoints)
+        ram_bytes = sum(len(each.blob or b"") for each in checkpoints)
         require(ram_bytes == checkpoints.ram_bytes <= checkpoints.settings.ram_bytes, "checkpoints keep their budget")
         self._seen.update({"checkpoint in RAM": ram_bytes > 0, "checkpoint on the device": bool(holders)})
 
@@ -37,7 +37,7 @@ class CheckpointAudit:
         self._checkpoints.sweep()
         tree, regions = self._engine.cache.tree, self._engine._regions()
         for each in self._checkpoints:
-            require(not each.holders and not each.keepers, "no state is leaked", "kept for what has ended")
+            require(not each.holders and not each.reapers, "no state is leaked", "kept for what has ended")
             parent, tokens = each.place.key.parent, each.place.tokens
             counts = [tree.closest(parent, tokens)[1], *(region.unsealed_match(parent, tokens) for region in regions)]
             has_pages = max(counts) * 4 == len(tokens) and (tree.named(parent) or parent in self._owners)
@@ -49,12 +49,12 @@ class CheckpointAudit:
         indexed = {(parent, tokens) for parent, tails in known.items() for tokens in tails}
         require(indexed == lasting, "the scheduler's index catches up", "with checkpoints")
 
-    def _expected_image(self, checkpoint):
+    def _expected_blob(self, checkpoint):
         """None while the pages before it are not in the tree, which alone tells their tokens."""
         parent = checkpoint.place.key.parent
         lineage = node.lineage() if (node := self._engine.cache.tree.named(parent)) else []
         owner = self._owners.get(lineage[0].key.parent if lineage else parent)
         if owner is not None:
             tokens = unpack(b"".join(each.key.tokens for each in lineage) + checkpoint.place.tokens)
-            self._images[checkpoint] = state_after(self._checkpoints.settings.kv, exact_rows(owner, tokens))
-        return self._images.get(checkpoint)
+            self._blobs[checkpoint] = state_after(self._checkpoints.settings.kv, exact_rows(owner, tokens))
+        return self._blobs.get(checkpoint)

@@ -55,5 +55,5 @@ def _not_finite(page):
     """With checksums that are right."""
     with page.open("rb") as file:
         header = read_header(file, bytes.fromhex(page.stem))
-    image = b"\xff\xff" + page.read_bytes()[HEADER_BYTES + 2 :]
-    return header._replace(image_checksum=checksum(image)).encode() + image
+    blob = b"\xff\xff" + page.read_bytes()[HEADER_BYTES + 2 :]
+    return header._replace(blob_checksum=checksum(blob)).encode() + blob

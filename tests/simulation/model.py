@@ -13,11 +13,11 @@ from functools import partial
 import numpy as np
 
 from tests.engine.programs import Deferred
-from warmslot.kernels.interface import MAX_STEP_DRAFTS, BlockingProgram, KvShape, RecurrentShape
+from warmslot.kernels.interface import MAX_STEP_DRAFTS, BlockingRunner, KvShape, RecurrentShape
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.rings import Ring
-from warmslot.kernels.sampler_io import Drawn
+from warmslot.kernels.sampler_io import SamplerOutput
 
 VOCAB_SIZE = 50
 STOP_TOKEN = 0
@@ -68,15 +68,15 @@ def state_after(kv, rows):
     return b"".join([rows[-ROW_BYTES:][: kv.recurrent_bytes], *parts])
 
 
-def as_rows(image):
-    return np.frombuffer(image, "<u2").reshape(-1, 4).copy()
+def as_rows(blob):
+    return np.frombuffer(blob, "<u2").reshape(-1, 4).copy()
 
 
 class Script:
-    """A job with the reply that it is going to draw."""
+    """A request with the reply that it is going to draw."""
 
-    def __init__(self, job, owner, reply, context_tokens):
-        self.job, self.owner, self.tokens = job, owner, job.prompt + reply
+    def __init__(self, request, owner, reply, context_tokens):
+        self.request, self.owner, self.tokens = request, owner, request.prompt + reply
         self.context_tokens = context_tokens
         self.has_read_approximate = False
         self.computed_tokens = 0
@@ -85,7 +85,7 @@ class Script:
     def view(self, dropped):
         """Its tokens after context shifts, and their KV as a cold run would compute it."""
         if dropped not in self._views:
-            keep = self.job.context_shift.cut(self.context_tokens)[0] if dropped else 0
+            keep = self.request.context_shift.cut(self.context_tokens)[0] if dropped else 0
             tokens = self.tokens[:keep] + self.tokens[keep + dropped :]
             self._views[dropped] = tokens, exact_rows(self.owner, tokens)
         return self._views[dropped]
@@ -106,10 +106,10 @@ class Rows:
     def read(self, page, offset, count):
         return bytes(self.pages[page][offset * ROW_BYTES : (offset + count) * ROW_BYTES])
 
-    def write(self, page_at, position, image):
-        while image:
+    def write(self, page_at, position, blob):
+        while blob:
             index, offset = divmod(position, PAGE_TOKENS)
-            part, image = image[: PAGE_BYTES - offset * ROW_BYTES], image[PAGE_BYTES - offset * ROW_BYTES :]
+            part, blob = blob[: PAGE_BYTES - offset * ROW_BYTES], blob[PAGE_BYTES - offset * ROW_BYTES :]
             self.pages[page_at(index)][offset * ROW_BYTES : offset * ROW_BYTES + len(part)] = part
             position += len(part) // ROW_BYTES
 
@@ -117,13 +117,11 @@ class Rows:
 class States:
     """The rings are the backends' own, in pools of the size that those would have."""
 
-    def __init__(self, kv, capacity):
+    def __init__(self, kv, limits):
         self._kv = kv
-        self._last_rows = [{} for _ in range(capacity.states)]  # by each position that the state may be taken at
-        pools = [Rows(shape.pool_pages(capacity)) for shape in kv.rings]
-        self.rings = [
-            (Ring(shape, capacity, pool.copy_page), pool) for shape, pool in zip(kv.rings, pools, strict=True)
-        ]
+        self._last_rows = [{} for _ in range(limits.states)]  # by each position that the state may be taken at
+        pools = [Rows(shape.pool_pages(limits)) for shape in kv.rings]
+        self.rings = [(Ring(shape, limits, pool.copy_page), pool) for shape, pool in zip(kv.rings, pools, strict=True)]
 
     def read(self, state, position):
         """None if it does not stand there."""
@@ -132,14 +130,14 @@ class States:
         rows = [pool.read(*piece) for ring, pool in self.rings for piece in ring.pieces(state, position)]
         return b"".join([last_row[: self._kv.recurrent_bytes], *rows])
 
-    def write(self, state, position, image):
-        require(len(image) == self._kv.state_image_bytes(position), "a state is written at its position", position)
-        self._last_rows[state], image = {position: image[:ROW_BYTES]}, image[self._kv.recurrent_bytes :]
+    def write(self, state, position, blob):
+        require(len(blob) == self._kv.state_blob_bytes(position), "a state is written at its position", position)
+        self._last_rows[state], blob = {position: blob[:ROW_BYTES]}, blob[self._kv.recurrent_bytes :]
         for ring, pool in self.rings:
             ring.renew(state, position)
             for page, offset, count in ring.pieces(state, position):
-                pool.write([page].__getitem__, offset, image[: count * ROW_BYTES])
-                image = image[count * ROW_BYTES :]
+                pool.write([page].__getitem__, offset, blob[: count * ROW_BYTES])
+                blob = blob[count * ROW_BYTES :]
 
     def copy(self, source, target, position):
         require(position in self._last_rows[source], "a state is read at its position", position)
@@ -147,32 +145,32 @@ class States:
         for ring, _ in self.rings:
             ring.share(source, target, position)
 
-    def advance(self, segment, written):
-        counts = range(len(segment.tokens) - len(segment.checks), len(segment.tokens) + 1)
-        last_rows = {segment.position + count: written[(count - 1) * ROW_BYTES : count * ROW_BYTES] for count in counts}
-        self._last_rows[segment.state] = last_rows
+    def advance(self, chunk, written):
+        counts = range(len(chunk.tokens) - len(chunk.checks), len(chunk.tokens) + 1)
+        last_rows = {chunk.position + count: written[(count - 1) * ROW_BYTES : count * ROW_BYTES] for count in counts}
+        self._last_rows[chunk.state] = last_rows
         for ring, pool in self.rings:
-            pool.write(partial(ring.page, segment.state), segment.position, written)
+            pool.write(partial(ring.page, chunk.state), chunk.position, written)
 
 
-class Model(BlockingProgram):
+class Model(BlockingRunner):
     read = write = close = None
     numerics = "simulated"
 
-    def __init__(self, kv, capacity):
-        self._kv, self._capacity, self._pool = kv, capacity, Rows(capacity.pages)
-        self.pages, self.copy_page, self.states = self._pool.pages, self._pool.copy_page, States(kv, capacity)
-        self.cast = deque()  # for each segment submitted, its script and the tokens that shifts had dropped
+    def __init__(self, kv, limits):
+        self._kv, self._limits, self._pool = kv, limits, Rows(limits.pages)
+        self.pages, self.copy_page, self.states = self._pool.pages, self._pool.copy_page, States(kv, limits)
+        self.cast = deque()  # for each chunk submitted, its script and the tokens that shifts had dropped
 
     def run(self, batch):
-        rows, capacity = sum(len(segment.tokens) for segment in batch), self._capacity
-        drafts = [len(segment.checks) for segment in batch]
-        fits = max(drafts) <= capacity.draft_tokens and sum(len(segment.draws) for segment in batch) <= capacity.draws
-        require(fits and sum(drafts) <= MAX_STEP_DRAFTS and rows <= capacity.batch_tokens, "a step fits the program")
-        self.last_step_s = 0.001 * (rows + (20 if capacity.draft_tokens else 1))
+        rows, limits = sum(len(chunk.tokens) for chunk in batch), self._limits
+        drafts = [len(chunk.checks) for chunk in batch]
+        fits = max(drafts) <= limits.draft_tokens and sum(len(chunk.draws) for chunk in batch) <= limits.draws
+        require(fits and sum(drafts) <= MAX_STEP_DRAFTS and rows <= limits.batch_tokens, "a step fits the program")
+        self.last_step_s = 0.001 * (rows + (20 if limits.draft_tokens else 1))
         for ring, _ in self.states.rings:
             ring.begin_step(batch)
-        answers = [answer for segment in batch for answer in self._compute(segment, *self.cast.popleft())]
+        answers = [answer for chunk in batch for answer in self._compute(chunk, *self.cast.popleft())]
         for ring, _ in self.states.rings:
             ring.end_step(batch)
         return answers
@@ -184,68 +182,68 @@ class Model(BlockingProgram):
         require(0 < count <= PAGE_TOKENS, "a read lies within its page", count)
         return self._pool.read(page, 0, count)
 
-    def write_rows(self, page, offset, image, shift=0):
-        require(offset * ROW_BYTES + len(image) <= PAGE_BYTES, "a write lies within its page", offset, len(image))
+    def write_rows(self, page, offset, blob, shift=0):
+        require(offset * ROW_BYTES + len(blob) <= PAGE_BYTES, "a write lies within its page", offset, len(blob))
         if shift:
-            rows = as_rows(image)
+            rows = as_rows(blob)
             rows[:, POSITION], rows[:, CONTEXT] = rows[:, POSITION].astype(int) + shift, APPROXIMATE
-            image = rows.tobytes()
-        self._pool.write([page].__getitem__, offset, image)
+            blob = rows.tobytes()
+        self._pool.write([page].__getitem__, offset, blob)
 
     def copy_state(self, source, target, position):
         self.states.copy(source, target, position)
 
     def read_state(self, state, position):
-        image = self.states.read(state, position)
-        require(image is not None, "a state is read at its position", position)
-        return image
+        blob = self.states.read(state, position)
+        require(blob is not None, "a state is read at its position", position)
+        return blob
 
-    def write_state(self, state, position, image):
-        self.states.write(state, position, bytes(image))
+    def write_state(self, state, position, blob):
+        self.states.write(state, position, bytes(blob))
 
-    def _compute(self, segment, script, dropped):
-        job, start, end = script.job, segment.position, segment.position + len(segment.tokens)
-        certain = end - len(segment.checks)
+    def _compute(self, chunk, script, dropped):
+        request, start, end = script.request, chunk.position, chunk.position + len(chunk.tokens)
+        certain = end - len(chunk.checks)
         tokens, exact = script.view(dropped)
         require(
-            segment.tokens[: certain - start] == tokens[start:certain], "a sequence computes its own tokens", job.id
+            chunk.tokens[: certain - start] == tokens[start:certain], "a sequence computes its own tokens", request.id
         )
-        require(end < script.context_tokens, "a sequence fits its context", job.id, end)
-        if segment.checks:
-            exact = exact_rows(script.owner, tokens[:start] + segment.tokens)
+        require(end < script.context_tokens, "a sequence fits its context", request.id, end)
+        if chunk.checks:
+            exact = exact_rows(script.owner, tokens[:start] + chunk.tokens)
         before, written = exact[: start * ROW_BYTES], exact[start * ROW_BYTES : end * ROW_BYTES]
-        seen = b"".join([self.pages[page] for page in segment.pages])[: start * ROW_BYTES]
+        seen = b"".join([self.pages[page] for page in chunk.pages])[: start * ROW_BYTES]
         state, expected = b"", b""
         if self._kv.has_state and start:
-            state, expected = self.states.read(segment.state, start), state_after(self._kv, before)
+            state, expected = self.states.read(chunk.state, start), state_after(self._kv, before)
         if seen != before or state != expected:
-            self._check_shifted(state, expected, job, dropped, "a state has seen exactly the tokens before it")
-            self._check_shifted(seen, before, job, dropped, "a sequence reads the KV of its own tokens")
+            self._check_shifted(state, expected, request, dropped, "a state has seen exactly the tokens before it")
+            self._check_shifted(seen, before, request, dropped, "a sequence reads the KV of its own tokens")
             script.has_read_approximate = True
             rows = as_rows(written)
             rows[:, CONTEXT] = APPROXIMATE
             written = rows.tobytes()
-        self._pool.write(segment.pages.__getitem__, start, written)
+        self._pool.write(chunk.pages.__getitem__, start, written)
         if self._kv.has_state:
-            self.states.advance(segment, written)
-        script.computed_tokens += len(segment.tokens)
-        positions = [draw.position - dropped for draw in segment.draws]
-        require(positions in ([], list(range(certain, end + 1))), "a draw is for the next position", job.id, end)
+            self.states.advance(chunk, written)
+        script.computed_tokens += len(chunk.tokens)
+        positions = [draw.position - dropped for draw in chunk.draws]
+        require(positions in ([], list(range(certain, end + 1))), "a draw is for the next position", request.id, end)
         # A step that was submitted ahead may draw past a stop token.
-        return [Drawn(script.tokens[min(draw.position, len(script.tokens) - 1)]) for draw in segment.draws]
+        return [SamplerOutput(script.tokens[min(draw.position, len(script.tokens) - 1)]) for draw in chunk.draws]
 
-    def _check_shifted(self, found, exact, job, dropped, claim):
+    def _check_shifted(self, found, exact, request, dropped, claim):
         """The host shifts KV that has a tail, and knows nothing of the position in a row."""
         known = POSITION if self._kv.has_state else CONTEXT
         is_own = found is not None and np.array_equal(as_rows(found)[:, :known], as_rows(exact)[:, :known])
-        require(found == exact or (is_own and (job.cache_reuse or dropped)), claim, job.id)
+        require(found == exact or (is_own and (request.cache_reuse or dropped)), claim, request.id)
 
 
 class Device(Deferred):
-    """Tells the model whose segments it is given, and checks that each page written has one writer."""
+    """Tells the model whose chunks it is given, and checks that each page written has one writer."""
 
     def __init__(self, setup, scripts):
-        super().__init__(Model(setup.checkpoints.kv, setup.capacity), setup.steps_in_flight)
+        super().__init__(Model(setup.checkpoints.kv, setup.limits), setup.steps_in_flight)
         self._accuracy, self._rng = setup.draft_accuracy, random.Random(0)
         self.is_staged = setup.is_staged
         self.engine = None
@@ -254,14 +252,14 @@ class Device(Deferred):
 
     def submit(self, batch):
         runs = {id(run.region.pages): run for run in self.engine._runs.values()}
-        listed = [page for tenancy in self.engine._tenancies for page in tenancy.region.pages]
+        listed = [page for slot in self.engine._tenancies for page in slot.region.pages]
         sealed = {node.page for node in self.engine.cache.tree}
-        for segment in batch:
-            run = runs[id(segment.pages)]
-            require(min(segment.tokens) >= 0 or not self.is_staged, "a stage gets only tokens that are known")
-            self.program.cast.append((self._scripts[run.job.id], run.dropped_tokens))
-            for page in segment.pages[segment.position // PAGE_TOKENS :]:
-                require(page not in sealed and listed.count(page) == 1, "a page has one writer", run.job.id, page)
+        for chunk in batch:
+            run = runs[id(chunk.pages)]
+            require(min(chunk.tokens) >= 0 or not self.is_staged, "a stage gets only tokens that are known")
+            self.runner.cast.append((self._scripts[run.request.id], run.dropped_tokens))
+            for page in chunk.pages[chunk.position // PAGE_TOKENS :]:
+                require(page not in sealed and listed.count(page) == 1, "a page has one writer", run.request.id, page)
         super().submit(batch)
         self.submitted.clear()
 
@@ -271,7 +269,7 @@ class Device(Deferred):
         runs, rng, drafts = {id(run.region.pages): run for run in self.engine._runs.values()}, self._rng, []
         for head, length in zip(heads, lengths, strict=True):
             require(len(head.pages) >= pages_for(head.position + 1 + length), "a draft has its pages")
-            right = self._scripts[runs[id(head.pages)].job.id].tokens[head.draw.position :] + [1] * length
+            right = self._scripts[runs[id(head.pages)].request.id].tokens[head.draw.position :] + [1] * length
             guesses = (token if rng.random() < self._accuracy else rng.randrange(VOCAB_SIZE) for token in right)
             drafts.append([next(guesses) for _ in range(length if rng.random() < 0.9 else rng.randrange(length))])
         return drafts

@@ -1,16 +1,16 @@
 """One life of a server: the real engine, step loop, scheduler, slots and disk stores, wired as the actors wire them."""
 
 from tests.simulation.model import ROW_BYTES, VOCAB_SIZE, Device, require
-from tests.simulation.transport import DeviceThread, Lane, Mailbox, Tasks
+from tests.simulation.transport import DeviceThread, Mailbox, Tasks, Worker
 from warmslot.actors.transport.step_loop import StepLoop
 from warmslot.cache.disk.store import DiskStore
 from warmslot.engine.engine import CacheSettings, Engine
-from warmslot.engine.step_budget import Pacer
-from warmslot.requests import Output
+from warmslot.engine.step_budget import StepBudget
+from warmslot.requests import EngineOutput
 from warmslot.scheduler.messages import Loss
 from warmslot.scheduler.scheduler import Scheduler
 from warmslot.scheduler.status import QueueFullError
-from warmslot.slot.calls import CacheFacts
+from warmslot.slot.calls import KvCacheInfo
 from warmslot.slot.slot import Slot
 
 
@@ -19,35 +19,37 @@ class SlotProcess:
         setup, self.id, self.incarnation = server.setup, slot_id, incarnation
         self.from_scheduler, self.from_device = Mailbox("scheduler to slot"), Mailbox("device to slot")
         self.commands = Mailbox("slot to device")
-        self.lanes = [
-            Lane(name, server.open_store(), setup, self.commands, server.device)
+        self.workers = [
+            Worker(name, server.open_store(), setup, self.commands, server.device)
             for name in ("request lane", "save lane")
         ]
         tell = server.device.loop.tell
-        self.slot = Slot(slot_id, incarnation, server.facts, lambda call: self.commands.post(tell, call), *self.lanes)
-        self.outgoing = [self.commands, *(lane.calls for lane in self.lanes)]
-        self.parts = [self.from_scheduler, self.from_device, *self.lanes, *self.outgoing]
+        self.slot = Slot(
+            slot_id, incarnation, server.cache_info, lambda call: self.commands.post(tell, call), *self.workers
+        )
+        self.outgoing = [self.commands, *(worker.calls for worker in self.workers)]
+        self.parts = [self.from_scheduler, self.from_device, *self.workers, *self.outgoing]
 
     def close(self):
-        for lane in self.lanes:
-            if lane.store:
-                lane.store.close()
+        for worker in self.workers:
+            if worker.store:
+                worker.store.close()
 
 
 class Server:
     def __init__(self, setup, identity, scripts, now_s, deliver):
         """`deliver` is the front end's ear."""
-        capacity = setup.capacity
-        state_facts = (setup.state_bytes, setup.checkpoints.per_sequence) if capacity.states else ()
-        self.setup, self.facts = setup, CacheFacts(identity, ROW_BYTES, capacity.context_tokens, *state_facts)
+        limits = setup.limits
+        state_cache_info = (setup.state_bytes, setup.checkpoints.per_sequence) if limits.states else ()
+        self.setup, self.cache_info = setup, KvCacheInfo(identity, ROW_BYTES, limits.context_tokens, *state_cache_info)
         self._now_s, self._deliver = now_s, deliver
-        self.program = Device(setup, scripts)
+        self.runner = Device(setup, scripts)
         settings = CacheSettings(
             ROW_BYTES, setup.ram_bytes, identity, setup.keeps_idle_pages, setup.disk, setup.checkpoints
         )
-        self.engine = Engine(self.program, capacity, VOCAB_SIZE, Pacer(1000, 1), settings, draft=setup.draft)
-        self.program.engine = self.engine
-        self.scheduler = Scheduler(capacity.sequences, setup.similarity, setup.max_queued)
+        self.engine = Engine(self.runner, limits, VOCAB_SIZE, StepBudget(1000, 1), settings, draft=setup.draft)
+        self.runner.engine = self.engine
+        self.scheduler = Scheduler(limits.sequences, setup.similarity, setup.max_queued)
         self.to_scheduler, self.from_scheduler = Mailbox("front to scheduler"), Mailbox("scheduler to front")
         self.receipts, self.frames, self.index = Mailbox("receipts"), Mailbox("frames"), Mailbox("index")
         self.to_device, self.supervisor = Mailbox("front to device"), Tasks("supervisor")
@@ -58,7 +60,7 @@ class Server:
         self.parts = [self.device, self.supervisor, *mailboxes]
         self.news, self.unplaced = [], {}  # for the audits
         self.slots, self._routes, self._frame = {}, {}, []
-        for slot_id in range(capacity.sequences):
+        for slot_id in range(limits.sequences):
             self._start_slot(slot_id, 0)
 
     def open_store(self):
@@ -71,11 +73,11 @@ class Server:
     def release(self, releases):
         self.to_scheduler.post(self._release, releases)
 
-    def acknowledge(self, job_id, taken_tokens, held_tokens):
-        self.receipts.post(lambda: self.device.receipts.append((job_id, taken_tokens, held_tokens)))
+    def acknowledge(self, request_id, taken_tokens, held_tokens):
+        self.receipts.post(lambda: self.device.receipts.append((request_id, taken_tokens, held_tokens)))
 
-    def halt(self, job_ids):
-        self.receipts.post(lambda: self.device.receipts.extend((job_id, None, 0) for job_id in job_ids))
+    def halt(self, request_ids):
+        self.receipts.post(lambda: self.device.receipts.extend((request_id, None, 0) for request_id in request_ids))
 
     def kill_slot(self, slot_id, rng):
         """What it has sent may be lost, or arrive long after its successor has started."""
@@ -92,7 +94,7 @@ class Server:
 
     def _emit(self, news):
         self.news.append(news)
-        if not (isinstance(news, Output) and self.frames.messages and len(self._frame) < 8):
+        if not (isinstance(news, EngineOutput) and self.frames.messages and len(self._frame) < 8):
             self._frame = []
             self.frames.post(self._deliver, self._frame)
         self._frame.append(news)
@@ -138,10 +140,10 @@ class Server:
 
     def _release(self, releases):
         for release in releases:
-            self.unplaced.pop(release.job_id, None)
+            self.unplaced.pop(release.request_id, None)
             if (slot_id := self.scheduler.release(release)) is not None:
                 process = self._routes[slot_id]
-                process.from_scheduler.post(process.slot.end, release.job_id, release.keep_tokens)
+                process.from_scheduler.post(process.slot.end, release.request_id, release.keep_tokens)
         self._dispatch()
 
     def _dispatch(self):

@@ -9,7 +9,7 @@ from tests.simulation.model import HYBRID_KV, PAGE_BYTES, PLAIN_KV, TAILED_HYBRI
 from warmslot.cache.checkpoints.store import CheckpointSettings
 from warmslot.cache.disk.index import BASE_BYTES
 from warmslot.engine.speculation.draft_lengths import draft_limits
-from warmslot.kernels.interface import Capacity
+from warmslot.kernels.interface import EngineLimits
 from warmslot.kernels.paging import pages_for
 from warmslot.settings import DiskSettings, DraftSettings
 
@@ -27,8 +27,8 @@ SMALL_LIMITS = {
 
 class Setup(NamedTuple):
     features: tuple[str, ...]
-    limits: dict[str, int]
-    capacity: Capacity
+    constants: dict[str, int]
+    limits: EngineLimits
     steps_in_flight: int
     ram_bytes: int | None
     keeps_idle_pages: bool
@@ -45,7 +45,7 @@ class Setup(NamedTuple):
 
     @property
     def state_bytes(self):
-        return self.checkpoints.kv.largest_state_image_bytes(self.capacity.context_tokens)
+        return self.checkpoints.kv.largest_state_blob_bytes(self.limits.context_tokens)
 
     @property
     def kinds(self):
@@ -66,17 +66,17 @@ def choose_setup(rng, folder):
 def _with_drafts(rng, setup):
     drafters = rng.choice((("ngram-simple",), ("draft-simple",), ("draft-mtp",), ("ngram-simple", "draft-simple")))
     draft = DraftSettings(drafters, max_tokens=rng.choice((None, None, 1, 64)), min_tokens=rng.choice((0, 0, 0, 2)))
-    capacity = replace(setup.capacity, draft_tokens=max(draft_limits(draft)))
-    return setup._replace(capacity=capacity, draft=draft, draft_accuracy=rng.choice((0.3, 0.8, 0.97)))
+    limits = replace(setup.limits, draft_tokens=max(draft_limits(draft)))
+    return setup._replace(limits=limits, draft=draft, draft_accuracy=rng.choice((0.3, 0.8, 0.97)))
 
 
 def _with_state(rng, setup):
     kv = rng.choice((HYBRID_KV, TAILED_KV, TAILED_HYBRID_KV))
-    ram_bytes = rng.choice((0, 2, 6, 1000)) * kv.largest_state_image_bytes(setup.capacity.context_tokens)
+    ram_bytes = rng.choice((0, 2, 6, 1000)) * kv.largest_state_blob_bytes(setup.limits.context_tokens)
     checkpoints = CheckpointSettings(kv, rng.choice((0, 1, 3, 32, 32, 32)), rng.choice((0, 20, 64)), ram_bytes)
     return setup._replace(
         features=tuple(feature for feature in setup.features if feature not in ("reuse", "shifts")),
-        capacity=with_states(setup.capacity, checkpoints.per_sequence > 0),
+        limits=with_states(setup.limits, checkpoints.per_sequence > 0),
         checkpoints=checkpoints,
     )
 
@@ -94,8 +94,8 @@ def _plain_setup(rng, folder):
     pages = pages_for(context_tokens) + rng.choice((0, 0, 1, 3, 6, 16))
     return Setup(
         features=tuple(feature for feature in FEATURES if rng.random() < 0.55),
-        limits={name: value for name, value in SMALL_LIMITS.items() if rng.random() < 0.35},
-        capacity=Capacity(rng.choice((16, 50, 64, 256)), slots, context_tokens, pages),
+        constants={name: value for name, value in SMALL_LIMITS.items() if rng.random() < 0.35},
+        limits=EngineLimits(rng.choice((16, 50, 64, 256)), slots, context_tokens, pages),
         steps_in_flight=rng.choice((1, 2)),
         ram_bytes=rng.choice((0, 0, PAGE_BYTES, 3 * PAGE_BYTES + 100, 10 * PAGE_BYTES, None)),
         keeps_idle_pages=rng.random() < 0.3,

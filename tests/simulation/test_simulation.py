@@ -16,8 +16,8 @@ from warmslot.cache.paged.region import Region
 from warmslot.cache.paged.tiers import PageCache
 from warmslot.engine import engine
 from warmslot.engine.reuse import prefix
-from warmslot.engine.reuse.states import RunState
-from warmslot.engine.sequence import Run
+from warmslot.engine.reuse.states import SequenceState
+from warmslot.engine.sequence import ActiveSequence
 from warmslot.kernels.rings import Ring
 from warmslot.scheduler.queue import Queue
 from warmslot.scheduler.scheduler import Scheduler
@@ -89,7 +89,7 @@ PLANTED = {
     ),
     "tenants share": (
         (engine, "open_region"),
-        lambda real, old, root, job: real(old, old.root or root, job),
+        lambda real, old, root, request: real(old, old.root or root, request),
         "a sealed page holds|reads the KV of its own tokens",
     ),
     "a copy takes a token too many": (
@@ -126,22 +126,26 @@ PLANTED_WITH_STATE = {
     ),
     "a checkpoint is not restored": ((Checkpoints, "restore"), nothing, "a state has seen exactly"),
     "a checkpoint outlives its pages": ((Checkpoints, "sweep"), nothing, "a checkpoint goes with its pages"),
-    "a step in flight is overlooked": ((RunState, "lose_steps"), nothing, "no state is leaked|a checkpoint holds"),
+    "a step in flight is overlooked": ((SequenceState, "lose_steps"), nothing, "no state is leaked|a checkpoint holds"),
     "checkpoints take any RAM": ((Checkpoints, "_make_room"), lambda *_: True, "checkpoints keep their budget"),
 }
 
 
-def trusting(real, run, segment, answers, *rest):
-    drawn = [answer.token for answer in answers[: len(segment.checks)]]
-    return real(run, segment._replace(tokens=segment.tokens[:1] + drawn) if drawn else segment, answers, *rest)
+def trusting(real, run, chunk, answers, *rest):
+    drawn = [answer.token for answer in answers[: len(chunk.checks)]]
+    return real(run, chunk._replace(tokens=chunk.tokens[:1] + drawn) if drawn else chunk, answers, *rest)
 
 
 PLANTED_WITH_DRAFTS = {
-    "a wrong draft is accepted": ((Run, "commit"), trusting, "has seen exactly|a sealed page holds|a checkpoint holds"),
+    "a wrong draft is accepted": (
+        (ActiveSequence, "commit"),
+        trusting,
+        "has seen exactly|a sealed page holds|a checkpoint holds",
+    ),
     "a draft's pages are kept": ((Region, "unreserve"), nothing, "no page is leaked"),
     "a shared page of a tail is written": (
         (Ring, "begin_step"),
-        lambda real, ring, batch: real(ring, [segment for segment in batch if not segment.position % 64]),
+        lambda real, ring, batch: real(ring, [chunk for chunk in batch if not chunk.position % 64]),
         "a checkpoint holds|a state has seen exactly",
     ),
 }

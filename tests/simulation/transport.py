@@ -56,7 +56,7 @@ class Tasks:
             self._condition = None
 
 
-class Lane(Tasks):
+class Worker(Tasks):
     def __init__(self, name, store, setup, commands, device):
         super().__init__(name)
         self.store = store

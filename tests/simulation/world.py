@@ -16,7 +16,7 @@ from tests.simulation.disk_faults import DiskFaults, Killed
 from tests.simulation.model import InjectedError, Violation, require
 from tests.simulation.server import Server
 from tests.simulation.setups import ROOMY_DISK_PAGES, choose_setup
-from tests.simulation.transport import Lane
+from tests.simulation.transport import Worker
 from warmslot.cache.hashes import Identity, pack
 from warmslot.slot.restoring import MIN_RESTORED_TOKENS
 
@@ -31,7 +31,7 @@ def simulate(seed, trace=None):
     with tempfile.TemporaryDirectory(prefix="warmslot-simulation-") as folder, ExitStack() as stack:
         world = World(seed, Path(folder), trace)
         replaced = {
-            **world.setup.limits,
+            **world.setup.constants,
             "warmslot.actors.transport.step_loop.time": SimpleNamespace(monotonic=world.now_s),
             "warmslot.engine.speculation.speculator.time": SimpleNamespace(
                 perf_counter=itertools.count(0, 0.001).__next__
@@ -114,7 +114,7 @@ class World:
             elif len(front.readers) < clients and rng.random() < 0.15:
                 self._happen("arrive", front.arrive)
             elif not self._advance():
-                require(not front.readers and not front.errands, "every request ends", "all are asleep")
+                require(not front.readers and not front.slot_actions, "every request ends", "all are asleep")
                 self._happen("arrive", front.arrive)
 
     def _parts(self):
@@ -127,9 +127,9 @@ class World:
         # Without the device's head start, nearly all that is ever on its way would be a single step's outputs.
         (part,) = self.rng.choices(ready, [part.speed * (3 if part is self.server.device else 1) for part in ready])
         try:
-            self._happen(part.name, part.act, changes_device=part is self.server.device or isinstance(part, Lane))
+            self._happen(part.name, part.act, changes_device=part is self.server.device or isinstance(part, Worker))
         except Killed:
-            self._kill_slot(next(slot.id for slot in self.server.slots.values() if part in slot.lanes))
+            self._kill_slot(next(slot.id for slot in self.server.slots.values() if part in slot.workers))
         return True
 
     def _happen(self, name, action, changes_device=False):
@@ -154,26 +154,28 @@ class World:
 
     def _rest(self):
         self._settle()
-        require(not self.front.readers and not self.front.errands, "every request ends", "all are asleep")
+        require(not self.front.readers and not self.front.slot_actions, "every request ends", "all are asleep")
         self._audit.check_at_rest()
 
     def _probe(self):
         """Alone on the server, a prompt computes nothing that a tier has."""
         self._rest()
-        (job, send), root = self.front.probe(), self.server.facts.identity.root
-        in_memory, on_disk = self.server.engine.find(job.tenant, pack(job.prompt)), 0
+        (request, send), root = self.front.probe(), self.server.cache_info.identity.root
+        in_memory, on_disk = self.server.engine.find(request.tenant, pack(request.prompt)), 0
         if self.setup.disk.folder and "disk faults" not in self.setup.features:
-            store = self.server.slots[0].lanes[0].store
-            on_disk = store.find(root(job.tenant), pack(job.prompt)).tokens
+            store = self.server.slots[0].workers[0].store
+            on_disk = store.find(root(request.tenant), pack(request.prompt)).tokens
             if self.front.has_state:
-                places = store.checkpoints(root(job.tenant), pack(job.prompt[:-1]))
+                places = store.checkpoints(root(request.tenant), pack(request.prompt[:-1]))
                 on_disk = places[-1].position if places else 0
         reader = send()
         self._rest()
-        if reader.replies[job.id]:
-            expected = min(len(job.prompt) - 1, max(in_memory, on_disk - MIN_RESTORED_TOKENS + 1))
-            computed = self.front.scripts[job.id].computed_tokens
-            require(computed <= len(job.prompt) - expected, "a prefix is computed once", computed, in_memory, on_disk)
+        if reader.replies[request.id]:
+            expected = min(len(request.prompt) - 1, max(in_memory, on_disk - MIN_RESTORED_TOKENS + 1))
+            computed = self.front.scripts[request.id].computed_tokens
+            require(
+                computed <= len(request.prompt) - expected, "a prefix is computed once", computed, in_memory, on_disk
+            )
             kind = "checkpoint from the disk" if self.front.has_state else "disk hit"
             self.seen[kind] += reader.last_output.cached_tokens > in_memory
 
@@ -183,7 +185,7 @@ class World:
             self.seen["slot death"] += 1
 
     def _fail_step(self):
-        self.server.program.fails_next = True
+        self.server.runner.fails_next = True
 
     def _restart(self):
         self.front.hang_up()
@@ -200,9 +202,11 @@ class World:
         leaves = [node.lineage() for node in self.server.engine.cache.tree]
         self._settle()
         require(draining.result().is_set(), "every save ends", "at shutdown")
-        is_lossless = not {"disk faults", "deaths", "slot actions"} & set(self.setup.features) and not self.setup.limits
+        is_lossless = (
+            not {"disk faults", "deaths", "slot actions"} & set(self.setup.features) and not self.setup.constants
+        )
         if disk.folder and is_lossless and self.setup.disk_bytes > ROOMY_DISK_PAGES * DISK_PAGE_BYTES:
-            store = self.server.slots[0].lanes[0].store
+            store = self.server.slots[0].workers[0].store
             for lineage in leaves:
                 packed = b"".join(node.key.tokens for node in lineage)
                 found = store.find(lineage[0].key.parent, packed).tokens

@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 from unittest.mock import patch
 
-from tests.engine.rig import LOOKING_BACK, PLAIN, Rig, SteadyPacer, job, prompt
+from tests.engine.rig import LOOKING_BACK, PLAIN, Rig, SteadyBudget, make_request, prompt
 from tests.kv_quant.test_files import OneSlot
 from tests.tiny_models import write_tiny_model
 from tests.tiny_mtp import add_head
@@ -71,25 +71,25 @@ def settings_for(combination, scratch, disk_folder):
 @contextmanager
 def serving(settings):
     weights = open_model(settings).weights
-    rig = Rig(1, capacity := builder.plan_capacity(weights, settings))
-    with patch.object(builder, "Pacer", lambda *_: SteadyPacer()):
-        rig.engine = builder.load_engine(weights, capacity, settings)
+    rig = Rig(1, limits := builder.plan_limits(weights, settings))
+    with patch.object(builder, "StepBudget", lambda *_: SteadyBudget()):
+        rig.engine = builder.load_engine(weights, limits, settings)
     rig.kv = with_drafter(kv_shape(weights.config), weights)
     with closing(rig.engine):
         yield rig
 
 
-def cold(settings, jobs):
+def cold(settings, requests):
     plain = Settings(settings.model, kv_format=settings.kv_format, slots=1, checkpoints=0, device="cpu", threads=1)
     with serving(plain) as rig:
-        for number, each in enumerate(jobs):
+        for number, each in enumerate(requests):
             rig.serve(replace(each, tenant=b"%d" % number))
-        return [rig.result(each) for each in jobs]
+        return [rig.result(each) for each in requests]
 
 
 def turn(rng, tokens):
     sampling = replace(rng.choice(PLAIN + LOOKING_BACK), logit_bias=rng.choice(((), FEW_TOKENS)))
-    return job(tokens, rng.randint(20, 70), sampling, turn_ends={END_OF_TURN})
+    return make_request(tokens, rng.randint(20, 70), sampling, turn_ends={END_OF_TURN})
 
 
 def follow_up(rng, first, reply):
@@ -99,23 +99,23 @@ def follow_up(rng, first, reply):
     return turn(rng, rng.choice((history + said, history, first.prompt, history[:edit] + said)))
 
 
-def run_together(rig, rng, jobs, cancel_step):
-    """A cancelled job is sent again. Answers with the jobs that ran, in full or not."""
-    for slot_id, each in enumerate(jobs):
+def run_together(rig, rng, requests, cancel_step):
+    """A cancelled request is sent again. Answers with the requests that ran, in full or not."""
+    for slot_id, each in enumerate(requests):
         rig.begin(slot_id, each)
-    ran = list(jobs)
+    ran = list(requests)
     if cancel_step:
         rig.step(cancel_step)
-        victim = jobs[slot_id := rng.randrange(len(jobs))]
+        victim = requests[slot_id := rng.randrange(len(requests))]
         rig.end(slot_id, rng.choice((0, len(victim.prompt) + len(rig.tokens(victim)) // 2)))
-        ran.append(job(victim.prompt, victim.max_tokens, victim.sampling, turn_ends=victim.turn_ends))
+        ran.append(make_request(victim.prompt, victim.max_tokens, victim.sampling, turn_ends=victim.turn_ends))
         rig.begin(slot_id, ran[-1])
         ran[slot_id], ran[-1] = ran[-1], victim
     rig.settle()
-    for slot_id in range(len(jobs)):
+    for slot_id in range(len(requests)):
         rig.end(slot_id, 1 << 20)
     assert not rig.engine.take_failures()
-    return ran[: len(jobs)], ran[len(jobs) :]
+    return ran[: len(requests)], ran[len(requests) :]
 
 
 def check(seed, kv_types, scratch):
@@ -148,8 +148,8 @@ def check(seed, kv_types, scratch):
             again, cancelled = run_together(restarted, rng, again, combination.cancel_step)
             seconds += again
 
-    jobs = firsts + seconds + cancelled
-    for each, expected in zip(jobs, cold(settings, jobs), strict=True):
+    requests = firsts + seconds + cancelled
+    for each, expected in zip(requests, cold(settings, requests), strict=True):
         result = rig.result(each)
         assert result == expected[: len(result) if each in cancelled else None], f"seed {seed}: {combination}"
     lasts = [rig.outputs[each.id][-1] for each in seconds]

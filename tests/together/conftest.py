@@ -1,10 +1,10 @@
 import pytest
 
-from tests.engine.rig import SteadyPacer
+from tests.engine.rig import SteadyBudget
 from warmslot.loading import builder
 
 
 @pytest.fixture
 def free_drafts(monkeypatch):
     """Engines that are loaded in this process draft whatever the clock says."""
-    monkeypatch.setattr(builder, "Pacer", lambda *_: SteadyPacer())
+    monkeypatch.setattr(builder, "StepBudget", lambda *_: SteadyBudget())

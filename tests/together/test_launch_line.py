@@ -8,7 +8,7 @@ from itertools import islice
 import pytest
 
 from benchmarks.launch_line import CHAT_TOKENS, LAUNCH_LINE, SYSTEM_TOKENS, with_ngrams
-from tests.engine.rig import Rig, job, prompt
+from tests.engine.rig import Rig, make_request, prompt
 from tests.http.wire import SMOL, busy_slots, fresh_salt, post, random_tokens, response, sampled, wait_for_decoding
 from tests.server import Server
 from tests.tiny_mtp import write_model_and_projector
@@ -59,7 +59,7 @@ def test_four_chats_share_their_system_message_and_equal_their_lone_runs(hybrid)
     assert sum(timings["cache_n"] >= SYSTEM_TOKENS for *_, timings in together) == 3
 
 
-def test_a_picture_is_cached_on_that_server(hybrid):
+def test_a_image_is_cached_on_that_server(hybrid):
     content, salt = [{"type": "image_url", "image_url": {"url": url_of(noise(64, 32))}}], fresh_salt()
     (first, *_), (again, _, timings) = (chat(hybrid, 0, content, 20, salt) for _ in range(2))
     assert first == again == chat(hybrid, 0, content, 20, fresh_salt() | UNDRAFTED)[0]
@@ -70,12 +70,14 @@ def test_its_groups_are_sealed_and_only_sealed_pages_are_shared(folder, free_dra
     with chdir(folder):
         settings, _ = parse_flags([*LAUNCH_LINE.split(), "--device", "cpu", "-t", "1"], {})
         weights = open_model(settings).weights
-        rig = Rig(1, capacity := builder.plan_capacity(weights, settings))
-        rig.engine = builder.load_engine(weights, capacity, settings)
+        rig = Rig(1, limits := builder.plan_limits(weights, settings))
+        rig.engine = builder.load_engine(weights, limits, settings)
     kv = with_drafter(kv_shape(weights.config), weights)
     system = prompt(0, SYSTEM_TOKENS)
     with closing(rig.engine):
-        rig.run(*(job([*system, n, *prompt(n + 1, 1000)], CHAT_TOKENS - SYSTEM_TOKENS - 1000) for n in range(4)))
+        rig.run(
+            *(make_request([*system, n, *prompt(n + 1, 1000)], CHAT_TOKENS - SYSTEM_TOKENS - 1000) for n in range(4))
+        )
         sealed = {node.page for node in rig.engine.cache.tree if node.is_full}
         regions = rig.engine.regions()
         assert len({region.pages[:3] for region in regions}) == 1
@@ -84,7 +86,7 @@ def test_its_groups_are_sealed_and_only_sealed_pages_are_shared(folder, free_dra
         for tokens, pages, _ in regions:
             assert tokens == CHAT_TOKENS and sealed >= set(pages[: tokens // PAGE_TOKENS]) and pages[-1] not in sealed
             for page in pages[3:-1]:  # all that hold half a group
-                target, _ = row_parts(kv, rig.engine.cache.program.read_rows(page, PAGE_TOKENS))
+                target, _ = row_parts(kv, rig.engine.cache.runner.read_rows(page, PAGE_TOKENS))
                 assert all(side.any() for side in sides(*target))
 
 

@@ -1,4 +1,4 @@
-"""Pictures, prompts that hold them, and an engine on the reference program that reads those."""
+"""Images, prompts that hold them, and an engine on the reference runner that reads those."""
 
 import asyncio
 import base64
@@ -12,13 +12,13 @@ from unittest.mock import patch
 import numpy as np
 from PIL import Image
 
-from warmslot.api.pipeline.images import Album, Images
+from warmslot.api.pipeline.images import ImageInputs, Images
 from warmslot.api.pipeline.request import Prompt
-from warmslot.engine.encoder_cache import Gallery
+from warmslot.engine.encoder_cache import EncoderCache
 from warmslot.engine.leases import Lease
-from warmslot.kernels.reference.runner import ReferenceProgram
+from warmslot.kernels.reference.runner import ReferenceRunner
 from warmslot.loading import builder
-from warmslot.requests import Job, Sampling
+from warmslot.requests import EngineRequest, SamplingParams
 from warmslot.settings import Settings
 
 CAT = Path(__file__).with_name("cat.jpg")  # a photo by Stefan van der Walt, CC0, from scikit-image's data
@@ -45,15 +45,17 @@ def url_of(image):
 
 def prompt_of(model, *parts, settings=None):
     """Of one user message, with texts and images."""
-    album = Album(Images(settings or Settings(), model, model.weights.vision), model, b"")
-    texts = [p if isinstance(p, str) else album.image(url_of(p), "image", "image", is_settled=False) for p in parts]
-    tokens = model.encode_chat(model.template.render([{"role": "user", "content": album.joined(texts)}]))
-    return asyncio.run(album.filled(Prompt(tokens), 1 << 20))
+    image_inputs = ImageInputs(Images(settings or Settings(), model, model.weights.vision), model, b"")
+    texts = [
+        p if isinstance(p, str) else image_inputs.image(url_of(p), "image", "image", is_settled=False) for p in parts
+    ]
+    tokens = model.encode_chat(model.template.render([{"role": "user", "content": image_inputs.joined(texts)}]))
+    return asyncio.run(image_inputs.filled(Prompt(tokens), 1 << 20))
 
 
-def job_of(prompt, max_tokens=4, **fields):
-    fields = {"top_logprobs": 3, "pictures": prompt.pictures} | fields
-    return Job(next(_numbers), prompt.tokens, Sampling(seed=0, temperature=0), max_tokens, **fields)
+def request_of(prompt, max_tokens=4, **fields):
+    fields = {"top_logprobs": 3, "images": prompt.images} | fields
+    return EngineRequest(next(_numbers), prompt.tokens, SamplingParams(seed=0, temperature=0), max_tokens, **fields)
 
 
 class Rig:
@@ -64,13 +66,13 @@ class Rig:
         self.woken, self.may_encode, self.has_begun = threading.Event(), threading.Event(), threading.Event()
         self.may_encode.set()
         self.encoded, self.outputs, self.failures = [], {}, {}
-        self.gallery = Gallery(model.weights, settings, self.woken.set)
+        self.encoder_cache = EncoderCache(model.weights, settings, self.woken.set)
         if model.weights.vision:
-            self.real_encode, self.gallery._encoder.encode = self.gallery._encoder.encode, self._encode
-        capacity = builder.plan_capacity(model.weights, settings)
-        build = (lambda ops, kv, *_, **__: ReferenceProgram(ops, kv)) if on_twin else builder.build_program
-        with patch.object(builder, "build_program", build):
-            self.engine = builder.load_engine(model.weights, capacity, settings, None, self.gallery)
+            self.real_encode, self.encoder_cache._encoder.encode = self.encoder_cache._encoder.encode, self._encode
+        limits = builder.plan_limits(model.weights, settings)
+        build = (lambda ops, kv, *_, **__: ReferenceRunner(ops, kv)) if on_twin else builder.build_runner
+        with patch.object(builder, "build_runner", build):
+            self.engine = builder.load_engine(model.weights, limits, settings, None, self.encoder_cache)
         self.leases = {}
 
     def __enter__(self):
@@ -80,35 +82,35 @@ class Rig:
         self.may_encode.set()
         self.engine.close()
 
-    def begin(self, job, slot_id=0):
-        self.leases[slot_id], self.outputs[job.id] = Lease(slot_id, 0, next(_numbers)), []
-        self.engine.begin(self.leases[slot_id], job)
-        return job
+    def begin(self, request, slot_id=0):
+        self.leases[slot_id], self.outputs[request.id] = Lease(slot_id, 0, next(_numbers)), []
+        self.engine.begin(self.leases[slot_id], request)
+        return request
 
     def advance(self):
         """As far as it goes without waiting."""
         self.woken.clear()
         while outputs := self.engine.step():
             for output in outputs:
-                self.outputs[output.job_id].append(output)
+                self.outputs[output.request_id].append(output)
         self.failures.update(self.engine.take_failures())
 
-    def is_over(self, job):
-        return job.id in self.failures or any(output.finish for output in self.outputs[job.id])
+    def is_over(self, request):
+        return request.id in self.failures or any(output.finish for output in self.outputs[request.id])
 
-    def finish(self, job):
+    def finish(self, request):
         """Answers with what must never vary."""
-        while self.advance() or not self.is_over(job):
+        while self.advance() or not self.is_over(request):
             assert self.woken.wait(60)
-        return [(o.token, o.logprob, o.top) for o in self.outputs[job.id] if o.token is not None]
+        return [(o.token, o.logprob, o.top) for o in self.outputs[request.id] if o.token is not None]
 
-    def run(self, job, slot_id=0):
-        drawn = self.finish(self.begin(job, slot_id))
+    def run(self, request, slot_id=0):
+        drawn = self.finish(self.begin(request, slot_id))
         self.engine.end(self.leases[slot_id], 1 << 20)
         return drawn
 
-    def cached_tokens(self, job):
-        return self.outputs[job.id][-1].cached_tokens
+    def cached_tokens(self, request):
+        return self.outputs[request.id][-1].cached_tokens
 
     def _encode(self, views, is_wanted):
         self.has_begun.set()

@@ -1,4 +1,4 @@
-"""What a server shifts and stores of chats with pictures, over HTTP."""
+"""What a server shifts and stores of chats with images, over HTTP."""
 
 import pytest
 
@@ -24,7 +24,7 @@ def cached(answer):
     return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-def test_text_is_shifted_and_a_chat_with_a_picture_is_not(server):
+def test_text_is_shifted_and_a_chat_with_a_image_is_not(server):
     chat(server, message(BEFORE, "hello world", AFTER))
     assert chat(server, message(BEFORE, AFTER))["choices"][0]["approximate"]
     assert chat(server, message(BEFORE), max_tokens=CONTEXT_TOKENS)["usage"]["completion_tokens"] == CONTEXT_TOKENS
@@ -37,15 +37,15 @@ def test_text_is_shifted_and_a_chat_with_a_picture_is_not(server):
 
 
 @pytest.mark.parametrize("saves_images", [False, True])
-def test_the_disk_has_nothing_past_a_picture_without_the_flag(folders, tmp_path, saves_images):
+def test_the_disk_has_nothing_past_a_image_without_the_flag(folders, tmp_path, saves_images):
     flags = ["--kv-disk-dir", tmp_path / "kv", "--kv-cache-min-tokens", 1, "--trace", trace := tmp_path / "trace"]
     flags += ["--kv-cache-images"] * saves_images
     asked = message(BEFORE * 2, A, AFTER)
-    picture = {"role": "user", "content": [{"type": "input_image", "image_url": url_of(A)}]}
+    image = {"role": "user", "content": [{"type": "input_image", "image_url": url_of(A)}]}
     with Server("-m", folders["qwen"], "-t", 1, "-np", 1, "-c", 1024, *flags) as server:
         first, start = chat(server, asked), cached(chat(server, message(BEFORE * 2, B, AFTER)))
         thinks = {"max_output_tokens": 3, "ignore_eos": True, "chat_template_kwargs": {"enable_thinking": True}}
-        thoughts = [server.json("/v1/responses", {"input": each} | thinks)["output"][0] for each in ("hi", [picture])]
+        thoughts = [server.json("/v1/responses", {"input": each} | thinks)["output"][0] for each in ("hi", [image])]
         server.restart()
         again = chat(server, asked)
         assert drawn(again) == drawn(first)
@@ -61,7 +61,7 @@ def test_the_disk_has_nothing_past_a_picture_without_the_flag(folders, tmp_path,
         assert list(map(is_remembered, thoughts)) == [True, saves_images]
 
 
-def test_a_slot_file_ends_before_the_first_picture(server):
+def test_a_slot_file_ends_before_the_first_image(server):
     chat(server, asked := message(BEFORE, A, AFTER), cache_salt="file")
     start = cached(chat(server, message(BEFORE, B, AFTER), cache_salt="file"))
     body = {"filename": "chat", "cache_salt": "file"}

@@ -5,10 +5,10 @@ import pytest
 from tests.families import TEMPLATES
 from tests.vision.support import noise, prompt_of, url_of
 from warmslot.api.pipeline import images
-from warmslot.api.pipeline.images import Album, Images
+from warmslot.api.pipeline.images import ImageInputs, Images
 from warmslot.api.pipeline.request import Prompt
 from warmslot.chat.content import PartsTemplate
-from warmslot.chat.renderer import Prompter
+from warmslot.chat.renderer import ChatRenderer
 from warmslot.chat.turns import Call, Conversation, Tool, Turn
 from warmslot.errors import InvalidRequestError
 from warmslot.models.model import open_model
@@ -20,7 +20,7 @@ SMOL = (TEMPLATES / "smolvlm.jinja").read_text()
 
 
 def pieces(template, *turns, **fields):
-    return template.split(Prompter(template, {}, {}).render(Conversation(list(turns), **fields)).prompt)
+    return template.split(ChatRenderer(template, {}, {}).render(Conversation(list(turns), **fields)).prompt)
 
 
 @pytest.mark.parametrize("marker", ["", "<image>"])
@@ -57,10 +57,10 @@ def test_an_image_that_the_template_drops_is_refused(folders):
 
 
 def test_a_server_that_could_see_says_why_it_does_not(folders):
-    album = Album(None, open_model(Settings(model=str(folders["smol"]), uses_vision=False)), b"")
+    image_inputs = ImageInputs(None, open_model(Settings(model=str(folders["smol"]), uses_vision=False)), b"")
     with pytest.raises(InvalidRequestError, match="reads no images: it was started with --no-mmproj"):
-        album.image("data:", "image", "content[0]", is_settled=False)
-    assert album.image("data:", "image", "content[0]", is_settled=True).startswith("[image omitted")
+        image_inputs.image("data:", "image", "content[0]", is_settled=False)
+    assert image_inputs.image("data:", "image", "content[0]", is_settled=True).startswith("[image omitted")
 
 
 async def test_a_history_is_decoded_once_for_each_tenant_and_is_bounded(model, monkeypatch):
@@ -69,15 +69,15 @@ async def test_a_history_is_decoded_once_for_each_tenant_and_is_bounded(model, m
     shared = Images(Settings(), model, model.weights.vision)
 
     async def turn(count, tenant=b""):
-        album = Album(shared, model, tenant)
+        image_inputs = ImageInputs(shared, model, tenant)
         for n in range(count):
-            album.image(url_of(noise(20, 20, n)), "image", f"content[{n}]", is_settled=False)
-        return await album.filled(Prompt([5, ~0, 6, *range(~1, ~count, -1), 7], anchor_tokens=3), 4096)
+            image_inputs.image(url_of(noise(20, 20, n)), "image", f"content[{n}]", is_settled=False)
+        return await image_inputs.filled(Prompt([5, ~0, 6, *range(~1, ~count, -1), 7], anchor_tokens=3), 4096)
 
     first, second = await turn(2), await turn(3)
-    assert len(examined) == 3 and second.pictures[:2] == first.pictures
-    assert second.tokens[: second.anchor_tokens] == [*first.tokens[: first.pictures[0].end], 6]
+    assert len(examined) == 3 and second.images[:2] == first.images
+    assert second.tokens[: second.anchor_tokens] == [*first.tokens[: first.images[0].end], 6]
     assert await turn(2, b"other") == first and len(examined) == 5
-    monkeypatch.setattr(images, "MAX_DATA_BYTES", sum(len(picture.data) for picture in first.pictures))
+    monkeypatch.setattr(images, "MAX_DATA_BYTES", sum(len(image.data) for image in first.images))
     with pytest.raises(InvalidRequestError, match=r"content\[2\]: a request's images may have"):
         await turn(3)

@@ -1,18 +1,18 @@
-"""When a picture is encoded, and that nothing else changes a reply to it."""
+"""When an image is encoded, and that nothing else changes a reply to it."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from tests.vision.support import Rig, job_of, noise, prompt_of
+from tests.vision.support import Rig, noise, prompt_of, request_of
 from warmslot.api.pipeline.request import Prompt
 from warmslot.engine import encoder_cache
 from warmslot.errors import GenerationError
 from warmslot.multimodal.encoder import Encoder
-from warmslot.multimodal.ids import picture_ids
+from warmslot.multimodal.ids import image_ids
 from warmslot.multimodal.layouts import Size
-from warmslot.requests import FIRST_PICTURE_TOKEN
+from warmslot.requests import FIRST_IMAGE_TOKEN
 from warmslot.settings import Settings
 
 A, B = noise(64, 64), noise(64, 64, 1)
@@ -24,60 +24,60 @@ def smol(models):
     return models["smol"]
 
 
-def test_a_cached_picture_is_not_encoded_and_a_changed_pixel_misses(smol, monkeypatch):
+def test_a_cached_image_is_not_encoded_and_a_changed_pixel_misses(smol, monkeypatch):
     monkeypatch.setattr(encoder_cache, "CACHED_ROW_BYTES", 0)
     changed = A.copy()
     changed.putpixel((5, 5), tuple(value ^ 1 for value in A.getpixel((5, 5))))
     first, again, other = (prompt_of(smol, "hello", *parts) for parts in ([A, "the"], [A, "story"], [changed, "the"]))
     with Rig(smol) as rig:
-        rig.run(job_of(first))
-        rig.run(job := job_of(again), 1)
-        assert len(rig.encoded) == 1 and rig.cached_tokens(job) >= again.pictures[0].end
-        rig.run(job := job_of(other), 2)
-        assert len(rig.encoded) == 2 and rig.cached_tokens(job) == other.pictures[0].start
+        rig.run(request_of(first))
+        rig.run(request := request_of(again), 1)
+        assert len(rig.encoded) == 1 and rig.cached_tokens(request) >= again.images[0].end
+        rig.run(request := request_of(other), 2)
+        assert len(rig.encoded) == 2 and rig.cached_tokens(request) == other.images[0].start
 
 
 def test_rows_are_kept_for_their_tenant_within_a_budget(model, monkeypatch):
     with Rig(model) as rig:
-        rig.run(job_of(prompt_of(model, "one", A)))
+        rig.run(request_of(prompt_of(model, "one", A)))
         monkeypatch.setattr(encoder_cache, "CACHED_ROW_BYTES", rig.encoded[0] * 64 * 4)
         for image, tenant, count in ((A, b"", 1), (A, b"other", 2), (B, b"other", 3), (A, b"other", 4)):
-            rig.run(job_of(prompt_of(model, f"{count} of them", image), tenant=tenant))
+            rig.run(request_of(prompt_of(model, f"{count} of them", image), tenant=tenant))
             assert len(rig.encoded) == count
 
 
-def test_others_go_on_while_a_picture_is_encoded_and_its_readers_share_it(model):
+def test_others_go_on_while_a_image_is_encoded_and_its_readers_share_it(model):
     with Rig(model) as rig:
         rig.may_encode.clear()
-        first, second = (rig.begin(job_of(prompt_of(model, f"{n} of", A)), n) for n in range(2))
-        assert len(rig.run(job_of(TEXT, 6), 2)) == 6
+        first, second = (rig.begin(request_of(prompt_of(model, f"{n} of", A)), n) for n in range(2))
+        assert len(rig.run(request_of(TEXT, 6), 2)) == 6
         assert rig.has_begun.wait(60) and not rig.is_over(first) and not rig.is_over(second)
         rig.may_encode.set()
         assert rig.finish(first) and rig.finish(second) and len(rig.encoded) == 1
 
 
-def test_a_cancelled_jobs_pictures_are_not_encoded(model):
+def test_a_cancelled_requests_images_are_not_encoded(model):
     with Rig(model) as rig:
         rig.may_encode.clear()
         prompts = [prompt_of(model, f"{n} of", noise(64, 64, n), noise(64, 64, 5 + n)) for n in range(3)]
-        _, _, last = (rig.begin(job_of(prompt), n) for n, prompt in enumerate(prompts))
+        _, _, last = (rig.begin(request_of(prompt), n) for n, prompt in enumerate(prompts))
         rig.advance()
         assert rig.has_begun.wait(60)  # so one is being encoded, and another waits its turn
         rig.engine.end(rig.leases[0], 0)
         rig.engine.end(rig.leases[1], 0)
         rig.may_encode.set()
         assert rig.finish(last) and len(rig.encoded) == 2
-        assert rig.run(job_of(prompts[0])) and len(rig.encoded) == 4
+        assert rig.run(request_of(prompts[0])) and len(rig.encoded) == 4
 
 
-def test_a_failed_encoding_fails_its_job_alone_and_is_tried_again(model):
+def test_a_failed_encoding_fails_its_request_alone_and_is_tried_again(model):
     with Rig(model) as rig:
         working, rig.real_encode = rig.real_encode, lambda *_: np.full((3, 64), np.nan, np.float32)
-        broken, text = rig.begin(job_of(prompt_of(model, A))), rig.begin(job_of(TEXT), 1)
+        broken, text = rig.begin(request_of(prompt_of(model, A))), rig.begin(request_of(TEXT), 1)
         assert not rig.finish(broken) and rig.finish(text)
         assert isinstance(failure := rig.failures[broken.id], GenerationError) and "not finite" in str(failure)
         rig.real_encode = working
-        assert rig.run(job_of(prompt_of(model, A)))
+        assert rig.run(request_of(prompt_of(model, A)))
 
 
 def test_rows_do_not_depend_on_the_threads_or_the_other_views(model):
@@ -95,7 +95,7 @@ def test_ids_name_the_pixels_the_layout_and_the_encoder(model):
         changed = replace(model, weights=replace(model.weights, vision=replace(vision, **changes)))
         tokens = prompt_of(changed, "hello", image, settings=settings).tokens
         assert max(tokens) < 2**31
-        return {token for token in tokens if token >= FIRST_PICTURE_TOKEN}
+        return {token for token in tokens if token >= FIRST_IMAGE_TOKEN}
 
     usual = ids(A)
     assert ids(A.convert("RGBA")) == usual
@@ -110,5 +110,5 @@ def test_ids_name_the_pixels_the_layout_and_the_encoder(model):
 
 
 def test_the_stored_form_of_ids():
-    ids = picture_ids(b"digest", [Size(2, 2), "end"], lambda text: [7])
+    ids = image_ids(b"digest", [Size(2, 2), "end"], lambda text: [7])
     assert ids == [0x4FD93544, 0x66C711A5, 0x5F7213A4, 0x6FDA4A38, 0x532F5F38, 7]

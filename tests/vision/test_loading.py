@@ -106,14 +106,14 @@ def test_other_files_and_models_are_refused(folders, tmp_path):
 
 
 def test_a_folder_whose_encoder_cannot_run_serves_text(folders, tmp_path, monkeypatch, caplog):
-    assert "--no-mmproj" in opened(folders["smol"], uses_vision=False).sight_hindrance
+    assert "--no-mmproj" in opened(folders["smol"], uses_vision=False).no_vision_reason
     (shutil.copytree(folders["smol"], tmp_path / "model") / "preprocessor_config.json").unlink()
     assert not opened(tmp_path / "model").weights.vision and "preprocessor_config.json is missing" in caplog.text
 
     monkeypatch.setattr(finding, "find_spec", lambda name: name != "torch")
     model = opened(folders["smol"])
-    assert not model.weights.vision and "need torch: run `pip install '.[vision]'`" in model.sight_hindrance
-    assert model.sight_hindrance in caplog.text
+    assert not model.weights.vision and "need torch: run `pip install '.[vision]'`" in model.no_vision_reason
+    assert model.no_vision_reason in caplog.text
     with pytest.raises(StartupError, match=r"\[vision\]"):
         opened(folders["smol"], mmproj="p.gguf")
 
@@ -175,7 +175,7 @@ def test_a_repositorys_projector_comes_with_its_model(folders, tmp_path, hub, se
     monkeypatch.setattr(finding, "find_spec", lambda name: None)
     assert lacks_vision(["-hf", "some/model:Q8_0"]) and not lacks_vision(["-m", model.path])
     assert lacks_vision(["-m", model.path, "--mmproj", str(tmp_path / "p.gguf")])
-    assert "without --mmproj" in opened(model.path).sight_hindrance
+    assert "without --mmproj" in opened(model.path).no_vision_reason
 
 
 def rows_in(layout, size):
@@ -184,7 +184,7 @@ def rows_in(layout, size):
 
 @pytest.mark.parametrize("layout", [Tiles(512, 8, 2048), Grid(32, 65536, 16777216)])
 @pytest.mark.parametrize(("least", "most"), [(0, 0), (0, 64), (0, 300), (400, 0), (300, 300), (1500, 4000)])
-def test_the_flags_bound_a_pictures_tokens(layout, least, most):
+def test_the_flags_bound_a_images_tokens(layout, least, most):
     layout = layout.limited(least, most)
     assert layout.most_tokens <= (most or 16384)
     for size in [(1, 1), (640, 480), (1, 65535), (65535, 1000), (8000, 8000), (333, 777)]:

@@ -1,4 +1,4 @@
-"""The real SmolVLM, through the official clients, with one tile for a picture."""
+"""The real SmolVLM, through the official clients, with one tile for an image."""
 
 import anthropic
 import openai
@@ -24,7 +24,7 @@ def drawing(shape, colour):
     return image
 
 
-def test_it_describes_pictures_and_encodes_each_once(server):
+def test_it_describes_images_and_encodes_each_once(server):
     circle, square = drawing("ellipse", "red"), drawing("rectangle", "blue")
     text = {"type": "text", "text": QUESTION}
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as gpt:

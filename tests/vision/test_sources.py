@@ -169,7 +169,7 @@ def test_deep_grey_and_damaged_exif_are_read():
     assert len({pixels.examine(file, LAYOUT).digest for file in files}) == 1
 
 
-def test_a_photo_is_the_same_picture_in_any_container():
+def test_a_photo_is_the_same_image_in_any_container():
     photo, turned = Image.open(CAT), Image.Exif()
     turned[0x0112] = 6
     sideways = photo.transpose(Image.Transpose.ROTATE_90)

@@ -14,7 +14,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 
 from tests.models.reference import TOLERANCES, error_of
 from tests.vision.models import TILE, VOCAB_SIZE
-from tests.vision.support import Rig, file_of, job_of, noise, prompt_of
+from tests.vision.support import Rig, file_of, noise, prompt_of, request_of
 from warmslot.multimodal import pixels
 from warmslot.multimodal.layouts import Grid, Size, Tiles
 
@@ -40,13 +40,13 @@ def inputs_of(folder, family, parts):
 
 
 @pytest.mark.parametrize("ubatch_tokens", [512, 7])
-def test_logits_of_a_reply_to_pictures(folders, model, family, ubatch_tokens):
+def test_logits_of_a_reply_to_images(folders, model, family, ubatch_tokens):
     parts = [noise(90, 50), "hello there", noise(20, 45, 1), noise(150, 140, 2), "the story"]
     inputs = inputs_of(folders[family], family, parts)
     with Rig(model, ubatch_tokens=ubatch_tokens) as rig:
-        job = job_of(prompt_of(model, *parts), 5, top_logprobs=VOCAB_SIZE)
-        assert rig.gallery.pictures_for(job).plain_prompt == inputs["input_ids"][0].tolist()
-        drawn = rig.run(job)
+        request = request_of(prompt_of(model, *parts), 5, top_logprobs=VOCAB_SIZE)
+        assert rig.encoder_cache.images_for(request).plain_prompt == inputs["input_ids"][0].tolist()
+        drawn = rig.run(request)
     logprobs = np.array([[logprob for _, logprob in sorted(top)] for _, _, top in drawn])
 
     reference = transformers.AutoModelForImageTextToText.from_pretrained(folders[family], dtype=torch.float32)

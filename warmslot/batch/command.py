@@ -73,7 +73,7 @@ def _run(file: BinaryIO, lines: list[Line], results: Results, settings: Settings
         return False
 
     async def use(_: "HttpServer", runtime: "Runtime") -> None:
-        pending = resume(runtime.capacity.context_tokens, runtime.settings.device)
+        pending = resume(runtime.limits.context_tokens, runtime.settings.device)
         await _send_all(file, pending, results, socket_path, runtime)
 
     with tempfile.TemporaryDirectory(prefix="warmslot-", dir="/tmp") as folder:  # a socket's path must be short

@@ -55,7 +55,7 @@ class MadeBy(msgspec.Struct):
 def describe(model: "Model", settings: Settings) -> dict[Kind, MadeBy]:
     """Says what makes each kind of result. It reads all the weights once."""
     from warmslot.models.identity import stored_digest
-    from warmslot.requests import Sampling
+    from warmslot.requests import SamplingParams
 
     tokenizer, vision = model.tokenizer, model.weights.vision
     config = _changed(model.weights.config)
@@ -68,7 +68,7 @@ def describe(model: "Model", settings: Settings) -> dict[Kind, MadeBy]:
         "config": _digest(config),
         "tokenizer": _digest([list(tokenizer.pieces), tokenizer.encode("", add_special=True)]),
     }
-    sampling = _changed(Sampling(**model.sampling_defaults | settings.sampling))
+    sampling = _changed(SamplingParams(**model.sampling_defaults | settings.sampling))
     generation = {"stop_tokens": sorted(tokenizer.stop_tokens), **sampling}
     encoder = {_ENCODER: vision.digest.hex()[:_DIGEST_CHARS]} if vision else {}
     own: dict[Kind, dict[str, Any]] = {

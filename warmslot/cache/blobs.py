@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from warmslot.kernels.interface import Image, KvShape
+from warmslot.kernels.interface import KvBlob, KvShape
 from warmslot.kernels.kv_codec import Bytes, sides
 from warmslot.kernels.kv_format import BLOCK_CHANNELS, KvType, code_bits, is_grouped, is_quantised
 from warmslot.speculative.layout import HIDDEN_TYPE, DraftedKv, row_parts, state_parts
@@ -21,26 +21,26 @@ def can_shift(kv: KvShape) -> bool:
     return not (kv.recurrent.layers or kv.ring_layers)
 
 
-def are_rows_finite(kv: KvShape, image: Image) -> bool:
+def are_rows_finite(kv: KvShape, blob: KvBlob) -> bool:
     """Codes are always sound, so it looks only at floats. With no layers given, all is f16."""
     if not kv.layers:
-        return _is_finite(np.frombuffer(image, np.uint8), _F16_EXPONENT)
+        return _is_finite(np.frombuffer(blob, np.uint8), _F16_EXPONENT)
     return all(
         _is_finite(_floats(kind, rows, part.head_size), _BF16_EXPONENT if kind == "bf16" else _F16_EXPONENT)
-        for part, own in row_parts(kv, image)
+        for part, own in row_parts(kv, blob)
         if part.layers
         for kind, rows in zip(part.format.types, sides(part, own), strict=True)
     )
 
 
-def is_state_finite(kv: KvShape, image: Image, position: int) -> bool:
-    parts, hidden = state_parts(kv, image, position)
+def is_state_finite(kv: KvShape, blob: KvBlob, position: int) -> bool:
+    parts, hidden = state_parts(kv, blob, position)
     for part, own in parts:
         floats, start = np.frombuffer(own, "<f4", part.recurrent_bytes // 4), part.recurrent_bytes
         if not np.isfinite([floats.min(initial=0), floats.max(initial=0)]).all():
             return False
         for ring in part.rings:
-            if not are_rows_finite(ring.pages, own[start : (start := start + ring.image_bytes(position))]):
+            if not are_rows_finite(ring.pages, own[start : (start := start + ring.blob_bytes(position))]):
                 return False
     return bool(np.isfinite(np.frombuffer(hidden, HIDDEN_TYPE)).all())
 

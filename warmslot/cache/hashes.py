@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from warmslot.cache.prefix import common_prefix_length
 from warmslot.kernels.paging import PAGE_TOKENS
-from warmslot.requests import FIRST_PICTURE_TOKEN
+from warmslot.requests import FIRST_IMAGE_TOKEN
 
 TOKEN_BYTES = 4
 FULL_PAGE = PAGE_TOKENS * TOKEN_BYTES  # the length of its packed tokens
 
-_PICTURE_BYTE = re.compile(b"[%c-\x7f]" % (FIRST_PICTURE_TOKEN >> 24))  # the last of such a token's
+_IMAGE_BYTE = re.compile(b"[%c-\x7f]" % (FIRST_IMAGE_TOKEN >> 24))  # the last of such a token's
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,6 @@ def shared_tokens(a: bytes, b: bytes) -> int:
     return common_prefix_length(a, b) // TOKEN_BYTES
 
 
-def before_pictures(packed: bytes) -> bytes:
-    found = _PICTURE_BYTE.search(packed[TOKEN_BYTES - 1 :: TOKEN_BYTES])
+def before_images(packed: bytes) -> bytes:
+    found = _IMAGE_BYTE.search(packed[TOKEN_BYTES - 1 :: TOKEN_BYTES])
     return packed[: found.start() * TOKEN_BYTES] if found else packed

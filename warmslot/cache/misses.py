@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from warmslot.cache.hashes import TOKEN_BYTES
 from warmslot.cache.prefix import common_prefix_length
-from warmslot.requests import Job, Output
+from warmslot.requests import EngineOutput, EngineRequest
 
 MAX_BYTES = 32 << 20
 MAX_SEQUENCES = 4096
@@ -30,7 +30,7 @@ Reason = Literal[
 
 
 class Fate(NamedTuple):
-    """Of a sequence whose job has ended."""
+    """Of a sequence whose request has ended."""
 
     replica: int
     kept_tokens: int  # that it left in the cache
@@ -102,14 +102,16 @@ class Sequences:
         return self._fates.pop(key)
 
 
-def find_miss(job: Job, read: Output, earlier: Earlier, is_elsewhere: bool, slack_tokens: int) -> Miss:
+def find_miss(
+    request: EngineRequest, read: EngineOutput, earlier: Earlier, is_elsewhere: bool, slack_tokens: int
+) -> Miss:
     """`read` is from after the prompt. `is_elsewhere`: the earlier sequence ran on another device, which still lives.
 
     A model with state resumes up to `slack_tokens` early as a matter of course.
     """
-    cached, last = read.cached_tokens, len(job.prompt) - 1
+    cached, last = read.cached_tokens, len(request.prompt) - 1
     shared = min(earlier.shared_tokens, last)
-    if not job.cache_prompt:
+    if not request.cache_prompt:
         return Miss("disabled", 0)
     has_parted = shared < min(last, len(earlier.packed) // TOKEN_BYTES) and (cached <= shared or read.is_approximate)
     parting, fate = shared if has_parted else None, earlier.fate

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from warmslot.chat.tool_parsers.base import Format, Thought
+from warmslot.chat.tool_parsers.base import Thought, ToolParser
 from warmslot.chat.turns import Call, Tool, Turn
 from warmslot.errors import InvalidRequestError
 from warmslot.text.escaping import Escaper
@@ -14,7 +14,7 @@ class ClientText:
     def __init__(
         self,
         escaper: Escaper,
-        reply_format: Format,
+        reply_format: ToolParser,
         server_variables: Mapping[str, Any],
         knows_role: Callable[[str], bool],
     ) -> None:

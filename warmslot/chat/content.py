@@ -1,6 +1,6 @@
 """Gives each message's content the form that its template wants: a string, or a list of parts.
 
-Until then a picture is a mark in a turn's text. Marks hold a secret, so no client can write one.
+Until then an image is a mark in a turn's text. Marks hold a secret, so no client can write one.
 """
 
 import re
@@ -22,14 +22,14 @@ _BEFORE: dict[str, list[Message]] = {
 
 
 class PartsTemplate(ChatTemplate):
-    """In what it renders, each mark follows `marker`, which is what the model's own template writes for a picture."""
+    """In what it renders, each mark follows `marker`, which is what the model's own template writes for an image."""
 
     def __init__(self, source: str, marker: str = "", variables: dict[str, Any] | None = None, **tokens: str) -> None:
         """It is examined under `variables`."""
         super().__init__(source, **tokens)
         self._marker, self._secret = marker, secrets.token_hex(16)
         self._marks = re.compile(rf"({self._secret}p\d+p)")
-        self._pictures = re.compile(rf"{re.escape(marker)}{self._secret}p(\d+)p")
+        self._images = re.compile(rf"{re.escape(marker)}{self._secret}p(\d+)p")
         text, variables = {"type": "text", "text": _PROBE}, {"tools": []} | (variables or {})
         takes_strings = _PROBE in self._probe("user", _PROBE, variables)
         self._needs_parts = not takes_strings and _PROBE in self._probe("user", [text], variables)
@@ -44,8 +44,8 @@ class PartsTemplate(ChatTemplate):
         return bool(self._marks.fullmatch(text))
 
     def split(self, prompt: str) -> list[str | int]:
-        """Into its texts, and between them the indexes of its pictures."""
-        pieces = self._pictures.split(prompt)
+        """Into its texts, and between them the indexes of its images."""
+        pieces = self._images.split(prompt)
         if any(self._secret in text for text in pieces[::2]):
             raise InvalidRequestError("the chat template cannot show an image where these messages have one")
         return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)]

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, takewhile
 
-from warmslot.chat.template_caps import Traits
+from warmslot.chat.template_caps import TemplateCaps
 from warmslot.chat.tool_parsers.generic import Generic, result_text
 from warmslot.chat.turns import Tool, Turn, merged
 
 _SYSTEM_ROLES = ("system", "developer")
 
 
-def fit(turns: Sequence[Turn], tools: Sequence[Tool], traits: Traits) -> list[Turn]:
+def fit(turns: Sequence[Turn], tools: Sequence[Tool], traits: TemplateCaps) -> list[Turn]:
     has_generated = any(turn.generated is not None for turn in turns)
     if isinstance(traits.format, Generic) and (tools or has_generated or not traits.calls):
         turns = traits.format.spelled_out(turns, tools)
@@ -40,7 +40,7 @@ def with_ids(turn: Turn, new_id: Callable[[str], str]) -> Turn:
     return replace(turn, calls=tuple(replace(call, id=new_id(call.id)) for call in turn.calls)) if turn.calls else turn
 
 
-def _with_system_placed(turns: Sequence[Turn], traits: Traits) -> list[Turn]:
+def _with_system_placed(turns: Sequence[Turn], traits: TemplateCaps) -> list[Turn]:
     """The first ones become one message, and later ones the user's."""
     if not traits.developer:
         turns = [replace(turn, role="system") if turn.role == "developer" else turn for turn in turns]

@@ -9,7 +9,7 @@ from warmslot.chat.turns import Conversation
 from warmslot.settings import ReasoningFormat
 
 if TYPE_CHECKING:
-    from warmslot.chat.tool_parsers.base import Format
+    from warmslot.chat.tool_parsers.base import ToolParser
 
 Stage = Literal["undecided", "thinking", "answering"]
 """Where a prompt leaves the model. While undecided, it may still open a thought."""
@@ -18,7 +18,7 @@ Stage = Literal["undecided", "thinking", "answering"]
 class ReplyParser:
     def __init__(
         self,
-        reply_format: "Format",
+        reply_format: "ToolParser",
         conversation: Conversation,
         stage: Stage,
         reasoning_format: ReasoningFormat = "auto",

@@ -30,7 +30,7 @@ class _Span(NamedTuple):
 def find_place(
     conversation: Conversation, texts: list[list[str]], prompt: list[int], token: int, tokenizer: Tokenizer
 ) -> Place | None:
-    """`texts` has each turn's content, cut at its pictures. None for the opening of the reply."""
+    """`texts` has each turn's content, cut at its images. None for the opening of the reply."""
     turns, pieces = conversation.turns, tokenizer.pieces_of(prompt)
     text, offset = b"".join(pieces), sum(map(len, pieces[:token]))
     before, after = _Span(-1, 0, 0, False), _Span(len(turns), len(text), len(text), False)

@@ -18,7 +18,7 @@ from warmslot.chat.template_caps import EFFORTS, find_traits
 from warmslot.chat.tool_parsers.base import Demand
 from warmslot.chat.turns import Conversation, Tool, Turn
 from warmslot.errors import InvalidRequestError
-from warmslot.requests import Grammar, ThoughtBudget
+from warmslot.requests import Grammar, ReasoningBudget
 from warmslot.text.escaping import Escaper, unescaped
 from warmslot.text.template import ChatTemplate
 
@@ -31,7 +31,7 @@ class Rendered(NamedTuple):
     stage: Stage
 
 
-class Prompter:
+class ChatRenderer:
     def __init__(
         self,
         template: ChatTemplate,
@@ -116,15 +116,15 @@ class Prompter:
         wanted = EFFORTS.index(effort)
         return min(reversed(self.traits.efforts), key=lambda other: abs(EFFORTS.index(other) - wanted), default=None)
 
-    def thought_budget(
+    def reasoning_budget(
         self, conversation: Conversation, stage: Stage, tokens: int, last_words: str
-    ) -> ThoughtBudget | None:
+    ) -> ReasoningBudget | None:
         thought = self.format.thought
         if not thought or not self.parses_replies or tokens < 0 or stage == "answering":
             return None
         opening = thought.opening if stage == "undecided" else ""
         call = self.format.opening if self.format.call_in_thought and conversation.callable_tools else ""
-        return ThoughtBudget(tokens, opening, thought.closing, last_words + thought.closed, call)
+        return ReasoningBudget(tokens, opening, thought.closing, last_words + thought.closed, call)
 
     def grammar(self, conversation: Conversation, stage: Stage, answer: str | None, has_budget: bool) -> Grammar | None:
         """None where the model can be left to itself. `answer` is the rule that the reply's content must match."""
@@ -134,8 +134,8 @@ class Prompter:
         tools = conversation.callable_tools
         restricts_tools = len(tools) < len(conversation.tools) or any(tool.is_strict for tool in tools)
         needs_call = conversation.tool_choice == "required"
-        guides_calls = restricts_tools or needs_call or (bool(tools) and not self.format.is_native)
-        if not (answer or guides_calls or (has_budget and not self.format.thinks_once)):
+        grammar_calls = restricts_tools or needs_call or (bool(tools) and not self.format.is_native)
+        if not (answer or grammar_calls or (has_budget and not self.format.thinks_once)):
             return None
         lark = Lark(self.markup_tokens(replace(conversation, tool_choice="auto")))
         demand = Demand(stage, tools, needs_call, conversation.parallel_calls, answer and lark.rule(answer))

@@ -7,7 +7,7 @@ between the reply's opening and the placeholder's end is replaced.
 from collections.abc import Iterable
 from dataclasses import replace
 
-from warmslot.chat.tool_parsers.base import Format
+from warmslot.chat.tool_parsers.base import ToolParser
 from warmslot.chat.turns import Turn
 
 _MAX_MARKUP_CHARS = 1024  # on either side of a mark, with the tool's name
@@ -19,7 +19,7 @@ def placeholder(turn: Turn, mark: str) -> Turn:
     return Turn(turn.role, calls=(replace(turn.calls[-1], arguments={"text": mark}),))
 
 
-def call_span(prompt: str, at: int, reply_opening: str, reply_format: Format) -> tuple[int, int] | None:
+def call_span(prompt: str, at: int, reply_opening: str, reply_format: ToolParser) -> tuple[int, int] | None:
     """Of the placeholder with a call whose mark is `at`."""
     start = _start(prompt, at, reply_opening or reply_format.opening)
     end = prompt.find(reply_format.closing, at, at + _MAX_MARKUP_CHARS)
@@ -28,7 +28,9 @@ def call_span(prompt: str, at: int, reply_opening: str, reply_format: Format) ->
     return start + len(reply_opening), end + len(reply_format.closing)
 
 
-def splice(prompt: str, replies: Iterable[tuple[str, Turn]], reply_opening: str, reply_format: Format) -> str | None:
+def splice(
+    prompt: str, replies: Iterable[tuple[str, Turn]], reply_opening: str, reply_format: ToolParser
+) -> str | None:
     """`replies` are in order, each with its mark. None if the template has not written a placeholder as expected."""
     pieces, done = [], 0
     for mark, turn in replies:

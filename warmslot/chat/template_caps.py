@@ -7,7 +7,7 @@ from typing import Any
 
 from warmslot.chat.parser import ReplyParser
 from warmslot.chat.splicing import call_span, placeholder
-from warmslot.chat.tool_parsers.base import Format
+from warmslot.chat.tool_parsers.base import ToolParser
 from warmslot.chat.tool_parsers.generic import Generic
 from warmslot.chat.tool_parsers.harmony import Harmony
 from warmslot.chat.tool_parsers.hermes import Hermes
@@ -31,8 +31,8 @@ _TOOL = Tool(
 
 
 @dataclass(frozen=True)
-class Traits:
-    format: Format
+class TemplateCaps:
+    format: ToolParser
     defaults: dict[str, Any]  # variables that it cannot do without
     reply_opening: str  # what every assistant turn starts with, as does a new reply
     efforts: tuple[str, ...]  # that it does not refuse
@@ -49,7 +49,7 @@ class Traits:
     stray_results: bool
 
 
-def find_traits(template: ChatTemplate, variables: dict[str, Any]) -> Traits:
+def find_traits(template: ChatTemplate, variables: dict[str, Any]) -> TemplateCaps:
     needs_tools = not _Prober(template, Generic(template.source), variables).render(_turns("user"))
     defaults: dict[str, Any] = {"tools": []} if needs_tools else {}
     variables = defaults | variables
@@ -58,7 +58,7 @@ def find_traits(template: ChatTemplate, variables: dict[str, Any]) -> Traits:
     prober = next((native for native in natives if native.reads_its_own_call()), generic)
     shows, developer = prober.shows, "developer" in template.source and prober.shows("developer user")
     later = ["system", "developer"] if developer else ["system"]
-    return Traits(
+    return TemplateCaps(
         format=prober.format,
         defaults=defaults,
         reply_opening=prober.reply_opening(),
@@ -76,7 +76,7 @@ def find_traits(template: ChatTemplate, variables: dict[str, Any]) -> Traits:
 
 
 class _Prober:
-    def __init__(self, template: ChatTemplate, reply_format: Format, variables: dict[str, Any]) -> None:
+    def __init__(self, template: ChatTemplate, reply_format: ToolParser, variables: dict[str, Any]) -> None:
         self.format = reply_format
         self._template = template
         self._variables = variables

@@ -1,10 +1,10 @@
-"""Runs the comparisons of a device's kernels with their twins in torch."""
+"""Runs the comparisons of a device's kernels with their references in torch."""
 
 from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Literal
 
-from warmslot.loading.builder import build_program
+from warmslot.loading.builder import build_runner
 from warmslot.loading.gpu import is_simulated
 from warmslot.settings import Settings
 
@@ -17,7 +17,7 @@ def compare_kernels(
     """Each comparison's name, with its fault in one line, or ""."""
     from warmslot.kernels.reference.comparisons import comparisons
 
-    build = partial(build_program, settings=Settings(device=device))
+    build = partial(build_runner, settings=Settings(device=device))
     is_slow = device == "cuda" and is_simulated()
     for name, check in comparisons(build, device, "tiny" if is_slow else "full" if thorough else "quick", features):
         try:

@@ -11,9 +11,9 @@ import sys
 from warmslot.doctor import record
 from warmslot.doctor.kernels import compare_kernels
 from warmslot.errors import StartupError
-from warmslot.kernels.interface import Capacity
+from warmslot.kernels.interface import EngineLimits
 from warmslot.kernels.paging import PAGE_TOKENS
-from warmslot.loading.builder import gpu_memory, plan_capacity
+from warmslot.loading.builder import gpu_memory, plan_limits
 from warmslot.loading.gpu import UnusableGpuError, open_gpu
 from warmslot.logs import start_logging
 from warmslot.models.architecture import build_ops
@@ -36,10 +36,10 @@ def used_features(weights: ModelWeights, settings: Settings) -> set[str]:
     return features
 
 
-def admit(weights: ModelWeights, settings: Settings) -> Capacity:
+def admit(weights: ModelWeights, settings: Settings) -> EngineLimits:
     gpu = open_gpu()
     try:
-        capacity = plan_capacity(weights, settings, gpu_memory(weights, settings, gpu.free_bytes))
+        limits = plan_limits(weights, settings, gpu_memory(weights, settings, gpu.free_bytes))
     except ValueError as error:  # no kernel takes the model's shape
         raise UnusableGpuError(str(error)) from error
     facts = record.facts(gpu)
@@ -52,8 +52,8 @@ def admit(weights: ModelWeights, settings: Settings) -> Capacity:
                     "`warmslot doctor` runs every check, and --device cpu avoids the GPU"
                 )
         record.note_pass(facts, unchecked)
-    log.info("running on %s, with KV for %d tokens", gpu.name, capacity.pages * PAGE_TOKENS)
-    return capacity
+    log.info("running on %s, with KV for %d tokens", gpu.name, limits.pages * PAGE_TOKENS)
+    return limits
 
 
 def main() -> None:

@@ -5,19 +5,19 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from warmslot.cache.checkpoints.keys import Place
+from warmslot.cache.checkpoints.keys import CheckpointKey
 from warmslot.cache.hashes import FULL_PAGE, PageKey
 from warmslot.cache.messages import Origin, Save
 from warmslot.engine.leases import Lease, StaleLeaseError
 from warmslot.errors import InvalidRequestError
 from warmslot.kernels.errors import DeviceLostError
 from warmslot.kernels.paging import PAGE_TOKENS
-from warmslot.scheduler.messages import Done, Loss, Ticket
-from warmslot.scheduler.prefix_index import PageNames
+from warmslot.scheduler.messages import Done, Loss, QueuedRequest
+from warmslot.scheduler.prefix_index import PageHashes
 
 if TYPE_CHECKING:
     from warmslot.engine.engine import Engine
-    from warmslot.kernels.interface import Image
+    from warmslot.kernels.interface import KvBlob
 
 logger = logging.getLogger("warmslot.device")
 
@@ -29,15 +29,15 @@ class Loaded(NamedTuple):
     is_next_unusable: bool = False
 
 
-class Desk:
+class DeviceCommands:
     """A command under a stale lease changes nothing, and raises nothing."""
 
     def __init__(self, engine: "Engine", report: Callable[[Loss | Done], None]) -> None:
         self._engine = engine
         self._report = report
-        self._last_begun: dict[int, int] = {}  # job id by slot id
+        self._last_begun: dict[int, int] = {}  # request id by slot id
         self._newest: dict[int, Lease] = {}  # that has begun or ended, by slot id
-        self._restoring: dict[Lease, PageNames] = {}
+        self._restoring: dict[Lease, PageHashes] = {}
         self._saves: dict[int, Save] = {}  # unfinished, by id, oldest first
         self._handed_out: set[int] = set()
         self._has_save_news = False
@@ -46,35 +46,35 @@ class Desk:
     def is_saving(self) -> bool:
         return bool(self._saves)
 
-    def begin(self, lease: Lease, ticket: Ticket) -> None:
+    def begin(self, lease: Lease, queued: QueuedRequest) -> None:
         self._pass(lease)
         try:
-            self._engine.begin(lease, ticket.unpack())
+            self._engine.begin(lease, queued.unpack())
         except StaleLeaseError:
             return
         except Exception as error:
-            self._fail([ticket.id], error)
-        self._last_begun[lease.slot_id] = ticket.id
+            self._fail([queued.id], error)
+        self._last_begun[lease.slot_id] = queued.id
 
-    def begin_if_warm(self, lease: Lease, ticket: Ticket, wanted_tokens: int) -> int | Literal["over", "wait"]:
+    def begin_if_warm(self, lease: Lease, queued: QueuedRequest, wanted_tokens: int) -> int | Literal["over", "wait"]:
         """With fewer tokens in memory, it answers the first page to load.
 
-        Or "wait", while another slot restores the next page, or earlier jobs leave the pool no room for the prompt.
+        Or "wait", while another slot restores the next page, or earlier requests leave the pool no room for the prompt.
         """
         if lease <= self._newest.get(lease.slot_id, ()):
             return "over"
         self._restoring.pop(lease, None)  # from another source
-        found = self._engine.find(ticket.job.tenant, ticket.prompt)
+        found = self._engine.find(queued.request.tenant, queued.prompt)
         if found >= wanted_tokens:
-            self.begin(lease, ticket)
+            self.begin(lease, queued)
             return "over"
         page = found // PAGE_TOKENS
-        if (name := ticket.names[page]) and any(names[page] == name for names in self._restoring.values()):
+        if (name := queued.names[page]) and any(names[page] == name for names in self._restoring.values()):
             return "wait"
-        first_page = self._engine.load_point(ticket.id, ticket.job.tenant, ticket.prompt)
+        first_page = self._engine.load_point(queued.id, queued.request.tenant, queued.prompt)
         if first_page is None:
             return "wait"
-        self._restoring[lease] = ticket.names.first(wanted_tokens // PAGE_TOKENS)
+        self._restoring[lease] = queued.names.first(wanted_tokens // PAGE_TOKENS)
         return first_page
 
     def end(self, lease: Lease, keep_tokens: int) -> None:
@@ -83,7 +83,7 @@ class Desk:
             self._engine.end(lease, keep_tokens)
 
     def reap(self, slot_id: int, incarnation: int) -> int | None:
-        """Answers with the last job that the dead actor began."""
+        """Answers with the last request that the dead actor began."""
         self._pass(Lease(slot_id, incarnation + 1, -1))
         self._collect_saves()
         for save in [save for save in self._saves.values() if save.slot_id == slot_id]:
@@ -92,23 +92,23 @@ class Desk:
         return self._last_begun.pop(slot_id, None)
 
     def fail_all(self, error: Exception) -> None:
-        """The front end ignores the news for a job whose last output it already has."""
+        """The front end ignores the news for a request whose last output it already has."""
         self._fail(list(self._last_begun.values()), error)
 
     def report_failures(self) -> None:
-        for job_id, error in self._engine.take_failures():
-            self._report(Loss(job_id, str(error), isinstance(error, InvalidRequestError)))
+        for request_id, error in self._engine.take_failures():
+            self._report(Loss(request_id, str(error), isinstance(error, InvalidRequestError)))
 
     def report(self, news: Loss | Done) -> None:
         self._report(news)
 
     def load(
-        self, lease: Lease, tenant: bytes, keys: Sequence[PageKey], origin: Origin, images: Sequence["Image"]
+        self, lease: Lease, tenant: bytes, keys: Sequence[PageKey], origin: Origin, blobs: Sequence["KvBlob"]
     ) -> Loaded:
         """Page by page, to learn which one the engine refuses."""
-        for page, (key, image) in enumerate(zip(keys, images, strict=True)):
+        for page, (key, blob) in enumerate(zip(keys, blobs, strict=True)):
             try:
-                if not self._engine.load(lease, tenant, [key], [image], origin):
+                if not self._engine.load(lease, tenant, [key], [blob], origin):
                     return Loaded(page)
             except StaleLeaseError:
                 return Loaded(page)
@@ -117,11 +117,11 @@ class Desk:
         return Loaded(len(keys))
 
     def load_checkpoint(
-        self, lease: Lease, tenant: bytes, place: Place, origin: Origin, images: Sequence["Image"]
+        self, lease: Lease, tenant: bytes, place: CheckpointKey, origin: Origin, blobs: Sequence["KvBlob"]
     ) -> Loaded:
         """It counts as one page."""
         try:
-            return Loaded(int(self._engine.load_checkpoint(lease, tenant, place, images, origin)))
+            return Loaded(int(self._engine.load_checkpoint(lease, tenant, place, blobs, origin)))
         except StaleLeaseError:
             return Loaded(0)
         except ValueError:
@@ -131,13 +131,13 @@ class Desk:
         return self._engine.find(tenant, packed)
 
     def lendable(self, tenant: bytes, packed: bytes) -> tuple[int, int]:
-        return self._engine.lender.reach(tenant, packed)
+        return self._engine.exporter.reach(tenant, packed)
 
     def lend_pages(self, names: Sequence[bytes]) -> list[bytes]:
-        return self._engine.lender.pages(names)
+        return self._engine.exporter.pages(names)
 
     def lend_checkpoint(self, tenant: bytes, packed: bytes) -> list[bytes]:
-        return self._engine.lender.checkpoint(tenant, packed)
+        return self._engine.exporter.checkpoint(tenant, packed)
 
     def take_saves(self) -> list[Save]:
         """Those to hand to their slots now: one for each slot, and of those that start alike, one at a time.
@@ -208,13 +208,13 @@ class Desk:
         for over in [other for other in self._restoring if other.slot_id == lease.slot_id and other <= lease]:
             del self._restoring[over]
 
-    def _fail(self, job_ids: list[int], error: Exception) -> None:
-        if isinstance(error, DeviceLostError):  # its jobs go on in its successor
+    def _fail(self, request_ids: list[int], error: Exception) -> None:
+        if isinstance(error, DeviceLostError):  # its requests go on in its successor
             raise error
         logger.error("the device failed", exc_info=error)
-        for job_id in job_ids:
-            self._engine.halt(job_id)
-            self._report(Loss(job_id, f"the device failed: {error!r}"))
+        for request_id in request_ids:
+            self._engine.halt(request_id)
+            self._report(Loss(request_id, f"the device failed: {error!r}"))
 
 
 def _needs(save: Save) -> tuple[int, bytes]:

@@ -1,36 +1,36 @@
-"""A slot on the device: its region, its newest lease, and what it keeps of a job that has ended."""
+"""A slot on the device: its region, its newest lease, and what it keeps of a request that has ended."""
 
 from array import array
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from warmslot.cache.checkpoints.keys import Place
+from warmslot.cache.checkpoints.keys import CheckpointKey
 from warmslot.cache.disk.saves import Saves
 from warmslot.cache.paged.region import Region
 from warmslot.cache.prefix import common_prefix_length
 from warmslot.engine.leases import Lease
-from warmslot.engine.sequence import Run
+from warmslot.engine.sequence import ActiveSequence
 
 
 class RegionStatus(NamedTuple):
     cached_tokens: int
     pages: tuple[int, ...]  # that it holds; an idle slot has usually left them to the cache
-    decoded_tokens: int  # of the job running in it, or 0
+    decoded_tokens: int  # of the request running in it, or 0
 
 
 @dataclass
-class Tenancy:
+class DeviceSlot:
     region: Region
     lease: Lease  # the newest seen
     is_open: bool = False
-    run: Run | None = None  # under that lease; it may be over
-    state_place: Place | None = None  # where its last run left its state, if no checkpoint stands for that
+    seq: ActiveSequence | None = None  # under that lease; it may be over
+    state_place: CheckpointKey | None = None  # where its last run left its state, if no checkpoint stands for that
     state_tokens: int = 0  # how many that state has seen, exact or not; negative if it is not known
 
     def status(self) -> RegionStatus:
-        region, run = self.region, self.run
-        if run and not run.is_over:
-            return RegionStatus(run.reached_tokens, tuple(region.pages), run.decoded_tokens)
+        region, seq = self.region, self.seq
+        if seq and not seq.is_over:
+            return RegionStatus(seq.reached_tokens, tuple(region.pages), seq.decoded_tokens)
         return RegionStatus(max(region.length, region.cached().tokens), tuple(region.pages), 0)
 
     def shared_tokens(self, root: bytes, prompt: list[int]) -> int:
@@ -39,25 +39,25 @@ class Tenancy:
 
     def clear(self, saves: Saves) -> None:
         """Like `keep`, once its run is over."""
-        region, run, slot_id = self.region, self.run, self.lease.slot_id
-        if run and run.state:  # its last checkpoints need the page that is not full
-            run.close_state(None)
+        region, seq, slot_id = self.region, self.seq, self.lease.slot_id
+        if seq and seq.state:  # its last checkpoints need the page that is not full
+            seq.close_state(None)
             region.release()
-            saves.offer(slot_id, "finished", region, 0 if run.pooler else run.reached_tokens)
-        elif run:
+            saves.offer(slot_id, "finished", region, 0 if seq.pooler else seq.reached_tokens)
+        elif seq:
             saves.offer(slot_id, "finished", region, region.sealed_tokens)
         region.truncate(0)
         region.rewind(0)
 
     def keep(self, tokens: int | None, saves: Saves, holds_pages: bool) -> None:
         """With None, all that it has."""
-        region, run = self.region, self.run
-        if run is None:
+        region, seq = self.region, self.seq
+        if seq is None:
             return
-        kept = run.reached_tokens if tokens is None else max(0, tokens - run.dropped_tokens)
+        kept = seq.reached_tokens if tokens is None else max(0, tokens - seq.dropped_tokens)
         # A reader that stopped early may have heard of less of the prompt than the last checkpoint needs.
-        kept = min(max(kept, len(run.job.prompt) if run.state else 0), run.reached_tokens)
-        run.close_state(kept)
+        kept = min(max(kept, len(seq.request.prompt) if seq.state else 0), seq.reached_tokens)
+        seq.close_state(kept)
         region.rewind(kept)
         if not region.is_approximate and not holds_pages:
             region.release()

@@ -1,4 +1,4 @@
-"""The pictures of prompts on the device: encoded off the step loop, and only if their tokens have to be computed."""
+"""The images of prompts on the device: encoded off the step loop, and only if their tokens have to be computed."""
 
 import logging
 import time
@@ -13,23 +13,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.errors import GenerationError, WarmslotError
-from warmslot.kernels.interface import Inserted, Segment
+from warmslot.kernels.interface import Inserted, SequenceChunk
 from warmslot.machine import usable_cores
 from warmslot.models.config import ModelWeights
 from warmslot.multimodal import ids
 from warmslot.multimodal.placement import runs_on_gpu
-from warmslot.requests import FIRST_PICTURE_TOKEN, Job, Picture
+from warmslot.requests import FIRST_IMAGE_TOKEN, EngineRequest, ImageInput
 from warmslot.settings import Settings
 
 log = logging.getLogger("warmslot.vision")
 
 CACHED_ROW_BYTES = 128 << 20
-"""Of pictures that no job is reading. They spare the encoder when the text before a picture has changed."""
+"""Of images that no request is reading. They spare the encoder when the text before an image has changed."""
 
 
 @dataclass(eq=False)
 class _Encoding:
-    key: tuple[bytes, bytes]  # the tenant, and the picture's digest
+    key: tuple[bytes, bytes]  # the tenant, and the image's digest
     readers: int = 0  # once it has lost them all unfinished, it gets no more
     rows: NDArray[np.float32] | None = None
     failure: WarmslotError | None = None
@@ -38,15 +38,15 @@ class _Encoding:
 class _Span(NamedTuple):
     start: int  # the place of its first row
     end: int  # and past its last
-    earlier_rows: int  # of other pictures in the prompt
-    picture: Picture
+    earlier_rows: int  # of other images in the prompt
+    image: ImageInput
 
 
-class Gallery:
-    """Encodes one picture at a time, in the order in which jobs reach them. Its methods are for the step loop."""
+class EncoderCache:
+    """Encodes one image at a time, in the order in which requests reach them. Its methods are for the step loop."""
 
     def __init__(self, weights: ModelWeights, settings: Settings, wake: Callable[[], None]) -> None:
-        """`wake` is called, from any thread, when a job can go on."""
+        """`wake` is called, from any thread, when a request can go on."""
         self.vision, self.wake = weights.vision, wake
         self._encodings: OrderedDict[tuple[bytes, bytes], _Encoding] = OrderedDict()  # least recently read first
         self._worker = ThreadPoolExecutor(1, "warmslot-pictures")
@@ -59,15 +59,15 @@ class Gallery:
             most_tokens = self.vision.layout.most_tokens
             log.info("images are encoded on the %s, into at most %d tokens", "GPU" if on_gpu else "CPU", most_tokens)
 
-    def pictures_for(self, job: Job) -> "Pictures | None":
-        return Pictures(job, self) if job.pictures else None
+    def images_for(self, request: EngineRequest) -> "RequestImages | None":
+        return RequestImages(request, self) if request.images else None
 
-    def claim(self, tenant: bytes, picture: Picture) -> _Encoding:
-        if encoding := self._encodings.get(key := (tenant, picture.digest)):
+    def claim(self, tenant: bytes, image: ImageInput) -> _Encoding:
+        if encoding := self._encodings.get(key := (tenant, image.digest)):
             encoding.readers += 1
         else:
             encoding = self._encodings[key] = _Encoding(key, readers=1)
-            self._worker.submit(self._encode, encoding, picture.data)
+            self._worker.submit(self._encode, encoding, image.data)
         return encoding
 
     def release(self, encoding: _Encoding) -> None:
@@ -106,17 +106,17 @@ class Gallery:
         self.wake()
 
 
-class Pictures:
-    """One job's. It holds the rows of one picture at most: that which the job is reading."""
+class RequestImages:
+    """One request's. It holds the rows of one image at most: that which the request is reading."""
 
-    def __init__(self, job: Job, gallery: Gallery) -> None:
-        prompt, vision = np.array(job.prompt, np.int32), gallery.vision
+    def __init__(self, request: EngineRequest, encoder_cache: EncoderCache) -> None:
+        prompt, vision = np.array(request.prompt, np.int32), encoder_cache.vision
         assert vision
-        self._gallery, self._tenant = gallery, job.tenant
+        self._encoder_cache, self._tenant = encoder_cache, request.tenant
         self._plain_tokens = vision.opening_token, vision.pad_token
         self.plain_prompt = ids.plain(prompt, *self._plain_tokens)  # with a token of the vocabulary for each id
         self._places = ids.row_places(prompt)
-        self._spans = [self._span(picture) for picture in job.pictures]
+        self._spans = [self._span(image) for image in request.images]
         self._coordinates = ids.coordinates(prompt) if vision.layout.has_axes else None
         self._reading: tuple[_Span, _Encoding] | None = None
 
@@ -125,7 +125,7 @@ class Pictures:
         return self._reading[1].failure if self._reading else None
 
     def ready_tokens(self, position: int) -> int:
-        """How many from there on can be computed now. If a picture holds up the first, it sets to work on that."""
+        """How many from there on can be computed now. If an image holds up the first, it sets to work on that."""
         index = bisect_right(self._spans, position, key=lambda span: span.end)
         if index < len(self._spans) and (span := self._spans[index]).start <= position:
             if self._rows_of(span) is None:
@@ -133,40 +133,40 @@ class Pictures:
             index += 1
         else:
             self.close()
-        return self._spans[index].start - position if index < len(self._spans) else FIRST_PICTURE_TOKEN
+        return self._spans[index].start - position if index < len(self._spans) else FIRST_IMAGE_TOKEN
 
-    def dressed(self, segment: Segment) -> Segment:
-        """With plain tokens, the pictures' rows and the coordinates."""
-        start, end = segment.position, segment.position + len(segment.tokens)
-        if max(segment.tokens) >= FIRST_PICTURE_TOKEN:
-            tokens = np.array(segment.tokens, np.int32)
-            segment = segment._replace(tokens=ids.plain(tokens, *self._plain_tokens))
+    def dressed(self, chunk: SequenceChunk) -> SequenceChunk:
+        """With plain tokens, the images' rows and the coordinates."""
+        start, end = chunk.position, chunk.position + len(chunk.tokens)
+        if max(chunk.tokens) >= FIRST_IMAGE_TOKEN:
+            tokens = np.array(chunk.tokens, np.int32)
+            chunk = chunk._replace(tokens=ids.plain(tokens, *self._plain_tokens))
             if len(indexes := ids.row_places(tokens)):
                 assert self._reading
                 span, encoding = self._reading
                 assert encoding.rows is not None
                 first = int(np.searchsorted(self._places, start)) - span.earlier_rows
-                segment = segment._replace(inserted=Inserted(indexes, encoding.rows[first : first + len(indexes)]))
+                chunk = chunk._replace(inserted=Inserted(indexes, encoding.rows[first : first + len(indexes)]))
         if self._reading and end >= self._reading[0].end:
             self.close()
         if self._coordinates is not None and end > self._spans[0].start:
             places = np.arange(start, end, dtype=np.int32)
             known = np.minimum(places, len(self._coordinates) - 1)
-            segment = segment._replace(coordinates=self._coordinates[known] + (places - known)[:, None])
-        return segment
+            chunk = chunk._replace(coordinates=self._coordinates[known] + (places - known)[:, None])
+        return chunk
 
     def close(self) -> None:
-        """Lets go of the picture that it is reading."""
+        """Lets go of the image that it is reading."""
         if self._reading:
-            self._gallery.release(self._reading[1])
+            self._encoder_cache.release(self._reading[1])
             self._reading = None
 
-    def _span(self, picture: Picture) -> _Span:
-        first, last = np.searchsorted(self._places, [picture.start, picture.end]).tolist()
-        return _Span(int(self._places[first]), int(self._places[last - 1]) + 1, first, picture)
+    def _span(self, image: ImageInput) -> _Span:
+        first, last = np.searchsorted(self._places, [image.start, image.end]).tolist()
+        return _Span(int(self._places[first]), int(self._places[last - 1]) + 1, first, image)
 
     def _rows_of(self, span: _Span) -> NDArray[np.float32] | None:
         if not self._reading or self._reading[0] is not span:
             self.close()
-            self._reading = span, self._gallery.claim(self._tenant, span.picture)
+            self._reading = span, self._encoder_cache.claim(self._tenant, span.image)
         return self._reading[1].rows

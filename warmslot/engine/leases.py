@@ -8,7 +8,7 @@ class Lease(NamedTuple):
 
     slot_id: int
     incarnation: int  # of the slot's actor
-    counter: int  # one for each job
+    counter: int  # one for each request
 
 
 class StaleLeaseError(Exception):

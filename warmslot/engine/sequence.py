@@ -1,4 +1,4 @@
-"""A job's progress on the device."""
+"""A request's progress on the device."""
 
 import sys
 from collections import deque
@@ -10,40 +10,48 @@ from numpy.typing import NDArray
 
 from warmslot.cache.checkpoints.keys import TRAIL_LEAD_TOKENS, TRAIL_STEP_TOKENS
 from warmslot.cache.paged.region import Region
-from warmslot.cache.shift.kv_shift import Move, Stretch, as_moves
-from warmslot.cache.shift.quantised import Splice
-from warmslot.engine.encoder_cache import Pictures
+from warmslot.cache.shift.kv_shift import KvShift, Stretch, as_moves
+from warmslot.cache.shift.quantised import QuantisedKvShift
+from warmslot.engine.encoder_cache import RequestImages
 from warmslot.engine.reuse.shifting import Shifter
 from warmslot.engine.reuse.sources import Sources
-from warmslot.engine.reuse.states import RunState
+from warmslot.engine.reuse.states import SequenceState
 from warmslot.engine.sampling.pooling import Pooler
-from warmslot.engine.sampling.sampler import JobSampler
-from warmslot.kernels.interface import Segment
+from warmslot.engine.sampling.sampler import RequestSampler
+from warmslot.kernels.interface import SequenceChunk
 from warmslot.kernels.paging import PAGE_TOKENS
-from warmslot.kernels.sampler_io import Drawn
-from warmslot.requests import ContextShift, Finish, Job, Output
+from warmslot.kernels.sampler_io import SamplerOutput
+from warmslot.requests import ContextShift, EngineOutput, EngineRequest, Finish
 
 if TYPE_CHECKING:
-    from warmslot.structured.grammar_state import Guide
+    from warmslot.structured.grammar_state import GrammarState
 
 MAX_LEAD_TOKENS = 128
-"""How far a job may run past the last token that its receiver has acknowledged."""
+"""How far a request may run past the last token that its receiver has acknowledged."""
 
 
-class Run:
+class ActiveSequence:
     """`region.tokens` is the prompt and the reply so far, less what context shifts have dropped.
 
     The region has the KV of a prefix of them. Steps in flight compute the tokens after that prefix, and may draw a
     token beyond them all. The rest is pending.
     """
 
-    def __init__(self, job: Job, slot_id: int, region: Region, sampler: JobSampler, context_tokens: int, now: float):
-        self.job = job
+    def __init__(
+        self,
+        request: EngineRequest,
+        slot_id: int,
+        region: Region,
+        sampler: RequestSampler,
+        context_tokens: int,
+        now: float,
+    ):
+        self.request = request
         self.slot_id = slot_id
         self.region = region
-        self.length = len(job.prompt)  # once the draws in flight have been answered
-        self.moves: deque[Move | Splice] = deque()
-        self.twins: dict[Run, int] = {}  # that read the same tokens at the same time, with how many
+        self.length = len(request.prompt)  # once the draws in flight have been answered
+        self.moves: deque[KvShift | QuantisedKvShift] = deque()
+        self.twins: dict[ActiveSequence, int] = {}  # that read the same tokens at the same time, with how many
         self.reached_tokens = region.length  # the most that the region has had; a pause takes some away
         self.dropped_tokens = 0
         self.tokens_in_flight = 0
@@ -52,16 +60,16 @@ class Run:
         self.passed_over_steps = 0  # in a row, that read other prompts and nothing of this one
         self.is_over = False
         self.has_finished = False
-        self.guide: Guide | None = None
-        self.pictures: Pictures | None = None
-        self.state: RunState | None = None
+        self.grammar_state: GrammarState | None = None
+        self.images: RequestImages | None = None
+        self.state: SequenceState | None = None
         self.shifter: Shifter | None = None
-        self.pooler = Pooler(job.pooling, len(job.prompt)) if job.pooling else None
+        self.pooler = Pooler(request.pooling, len(request.prompt)) if request.pooling else None
         self.sources = Sources(region.length)
         self._sampler = sampler
-        self.history = list(job.prompt)  # with the dropped tokens, so that a shift does not disturb sampling
-        self._prompt_tokens = len(job.prompt)
-        self._limit = self._prompt_tokens + job.max_tokens if job.max_tokens > 0 else sys.maxsize
+        self.history = list(request.prompt)  # with the dropped tokens, so that a shift does not disturb sampling
+        self._prompt_tokens = len(request.prompt)
+        self._limit = self._prompt_tokens + request.max_tokens if request.max_tokens > 0 else sys.maxsize
         self._context_tokens = context_tokens
         self._cached_tokens = region.length
         self._pauses, self._is_paused = 0, False
@@ -86,22 +94,22 @@ class Run:
 
     @property
     def computable_tokens(self) -> int:
-        """Of the pending ones, those before the next move, checkpoint, or picture that is not encoded yet."""
+        """Of the pending ones, those before the next move, checkpoint, or image that is not encoded yet."""
         tokens = self.moves[0].position - self.position if self.moves else self.pending_tokens
         if self.state:
             tokens = min(tokens, self.state.tokens_to_mark)
-        return min(tokens, self.pictures.ready_tokens(self.position)) if self.pictures and tokens else tokens
+        return min(tokens, self.images.ready_tokens(self.position)) if self.images and tokens else tokens
 
     @property
     def exact_horizon(self) -> int:
-        """Up to here its KV is, or will be, that of any other job with the same tokens."""
+        """Up to here its KV is, or will be, that of any other request with the same tokens."""
         return min(self.region.exact_limit, self.moves[0].position if self.moves else sys.maxsize)
 
     @property
     def cache_limit(self) -> int:
         """How far the cache may take it. The last token is computed, since a draw needs its logits."""
         wanted = len(self.region.tokens) - 1
-        return min(wanted if self.job.cache_prompt else min(wanted, self.reached_tokens), self.exact_horizon)
+        return min(wanted if self.request.cache_prompt else min(wanted, self.reached_tokens), self.exact_horizon)
 
     @property
     def reuse_limit(self) -> int:
@@ -124,7 +132,7 @@ class Run:
             return 0
         end = min(self._context_tokens, self._limit - self.dropped_tokens)
         room = min(end - self.length, self._allowed_tokens) - 1
-        return room if self.job.max_draft_tokens < 0 else min(room, self.job.max_draft_tokens)
+        return room if self.request.max_draft_tokens < 0 else min(room, self.request.max_draft_tokens)
 
     @property
     def _allowed_tokens(self) -> int:
@@ -133,8 +141,8 @@ class Run:
         return (TRAIL_LEAD_TOKENS if self.state and self.state.takes_copies else MAX_LEAD_TOKENS) - lead_tokens
 
     @property
-    def waits_for_guide(self) -> bool:
-        return self.guide is not None and (self.guide.is_busy or self.guide.failure is not None)
+    def waits_for_mask(self) -> bool:
+        return self.grammar_state is not None and (self.grammar_state.is_busy or self.grammar_state.failure is not None)
 
     @property
     def has_token_in_flight(self) -> bool:
@@ -143,9 +151,9 @@ class Run:
     @property
     def needs_token_in_flight(self) -> bool:
         """Whether the host must see the token that is being drawn before it can describe the next draw."""
-        looks_back = self._sampler.looks_back or (self.guide is not None and self.guide.looks_back)
+        looks_back = self._sampler.looks_back or (self.grammar_state is not None and self.grammar_state.looks_back)
         if self.state and not self.state.takes_copies:  # a step past the reply's end would spoil its only state
-            looks_back |= bool(self.job.stop_tokens)
+            looks_back |= bool(self.request.stop_tokens)
         return looks_back and self.has_token_in_flight
 
     def acknowledge(self, decoded_tokens: int, held_tokens: int) -> None:
@@ -154,55 +162,55 @@ class Run:
             released_tokens = self._prompt_tokens + decoded_tokens - held_tokens
             self.state.rollback_limit = released_tokens - 1 if held_tokens else sys.maxsize
 
-    def show(self, pictures: Pictures | None) -> None:
-        if pictures:
-            self.pictures, self.history = pictures, list(pictures.plain_prompt)
+    def show(self, images: RequestImages | None) -> None:
+        if images:
+            self.images, self.history = images, list(images.plain_prompt)
 
-    def advance(self, length: int, draw_index: int, draft: list[int]) -> Segment:
+    def advance(self, length: int, draw_index: int, draft: list[int]) -> SequenceChunk:
         """Puts the next pending tokens in flight. `draw_index` is how many draws precede them in their step.
 
         A draft counts as in flight only as its tokens are accepted.
         """
-        segment = self._advance(length, draw_index)
+        chunk = self._advance(length, draw_index)
         if draft:
-            masks = self.guide.masks_ahead if self.guide else [None] * len(draft)
-            *checks, draw = *segment.draws, *self._sampler.draws_ahead(self.history, draft, masks)
-            segment = segment._replace(tokens=[*segment.tokens, *draft], draw=draw, checks=checks)
-        return self._dressed(segment)
+            masks = self.grammar_state.masks_ahead if self.grammar_state else [None] * len(draft)
+            *checks, draw = *chunk.draws, *self._sampler.draws_ahead(self.history, draft, masks)
+            chunk = chunk._replace(tokens=[*chunk.tokens, *draft], draw=draw, checks=checks)
+        return self._dressed(chunk)
 
-    def head(self) -> Segment:
+    def head(self) -> SequenceChunk:
         """What a draft model goes on from."""
-        draw = self._sampler.draw(self.history, 0, self.guide.mask if self.guide else None)
-        return self._dressed(Segment([self.region.tokens[-1]], self.position, self.region.pages, draw))
+        draw = self._sampler.draw(self.history, 0, self.grammar_state.mask if self.grammar_state else None)
+        return self._dressed(SequenceChunk([self.region.tokens[-1]], self.position, self.region.pages, draw))
 
-    def _dressed(self, segment: Segment) -> Segment:
+    def _dressed(self, chunk: SequenceChunk) -> SequenceChunk:
         if self.state:
-            segment = segment._replace(state=self.state.number)
-        return self.pictures.dressed(segment) if self.pictures else segment
+            chunk = chunk._replace(state=self.state.number)
+        return self.images.dressed(chunk) if self.images else chunk
 
-    def _advance(self, length: int, draw_index: int) -> Segment:
+    def _advance(self, length: int, draw_index: int) -> SequenceChunk:
         region, position = self.region, self.position
         unseen_tokens = self.length - len(region.tokens)
         tokens = [~self._draw_index] if unseen_tokens else region.tokens[position : position + length].tolist()
         self.tokens_in_flight += length
-        if position + length < self.length or self.job.max_tokens == 0:
-            return Segment(tokens, position, region.pages)
+        if position + length < self.length or self.request.max_tokens == 0:
+            return SequenceChunk(tokens, position, region.pages)
         self.length += 1
         self._draw_index = draw_index
-        draw = self._sampler.draw(self.history, unseen_tokens, self.guide.mask if self.guide else None)
-        return Segment(tokens, position, region.pages, draw)
+        draw = self._sampler.draw(self.history, unseen_tokens, self.grammar_state.mask if self.grammar_state else None)
+        return SequenceChunk(tokens, position, region.pages, draw)
 
     def commit(
-        self, segment: Segment, answers: Sequence[Drawn], states: NDArray[np.float32] | None, now: float
-    ) -> list[Output]:
-        """`states` has the segment's rows, if any run wanted that step's.
+        self, chunk: SequenceChunk, answers: Sequence[SamplerOutput], states: NDArray[np.float32] | None, now: float
+    ) -> list[EngineOutput]:
+        """`states` has the chunk's rows, if any run wanted that step's.
 
         A drafted token that equals the draw before it is committed as a step of its own would have been.
         """
-        certain_tokens = len(segment.tokens) - len(segment.checks)
-        self._drafted_tokens += len(segment.checks)
+        certain_tokens = len(chunk.tokens) - len(chunk.checks)
+        self._drafted_tokens += len(chunk.checks)
         outputs = [self._commit(certain_tokens, answers[0] if answers else None, states, now)]
-        for token, drawn in zip(segment.tokens[certain_tokens:], answers[1:], strict=True):
+        for token, drawn in zip(chunk.tokens[certain_tokens:], answers[1:], strict=True):
             if token != outputs[-1].token:
                 break
             self.length += 1
@@ -211,23 +219,25 @@ class Run:
             if self.state:
                 self.state.accept_draft()
             outputs.append(self._commit(1, drawn, None, now))
-        if segment.checks:
+        if chunk.checks:
             self.region.unreserve(self.region.length)
         return outputs
 
-    def _commit(self, length: int, drawn: Drawn | None, states: NDArray[np.float32] | None, now: float) -> Output:
+    def _commit(
+        self, length: int, drawn: SamplerOutput | None, states: NDArray[np.float32] | None, now: float
+    ) -> EngineOutput:
         region = self.region
         region.length += length
         self.tokens_in_flight -= length
         self.reached_tokens = max(self.reached_tokens, region.length)
-        if self.job.cache_prompt:  # if not, it must not be given a cached page in exchange for its own
+        if self.request.cache_prompt:  # if not, it must not be given a cached page in exchange for its own
             region.seal()
         if self.state:
             self.state.commit()
         if not self.decoded_tokens:
             self._prompt_read_at = now
         if drawn is None:
-            is_read = self.job.max_tokens == 0 and region.length == self._prompt_tokens
+            is_read = self.request.max_tokens == 0 and region.length == self._prompt_tokens
             output = self.output(now, None, "limit" if is_read else None)
             if self.pooler and states is not None:
                 return output._replace(embedding=self.pooler.take(region.length - length, states))
@@ -236,8 +246,8 @@ class Run:
         self.history.append(drawn.token)
         region.tokens.append(drawn.token)
         finish = self._finish(drawn.token)
-        if self.guide and not finish:
-            self.guide.accept(drawn.token)
+        if self.grammar_state and not finish:
+            self.grammar_state.accept(drawn.token)
         return self.output(now, drawn, finish)
 
     def count_reuse(self) -> None:
@@ -264,11 +274,11 @@ class Run:
         self.moves.clear()
         if self.state and self.tokens_in_flight:
             self.state.lose_steps()
-        if self.pictures:
-            self.pictures.close()
-        if self.guide:
-            self.guide.is_wanted = False
-            self.guide = None
+        if self.images:
+            self.images.close()
+        if self.grammar_state:
+            self.grammar_state.is_wanted = False
+            self.grammar_state = None
         for twin in self.twins:
             del twin.twins[self]
         self.twins.clear()
@@ -299,12 +309,12 @@ class Run:
         region.give_up_page()
 
     def shift_if_full(self) -> None:
-        if self.job.context_shift and len(self.region.tokens) == self._context_tokens:
-            self._shift(self.job.context_shift)
+        if self.request.context_shift and len(self.region.tokens) == self._context_tokens:
+            self._shift(self.request.context_shift)
 
-    def output(self, now: float, drawn: Drawn | None, finish: Finish | None) -> Output:
-        return Output(
-            job_id=self.job.id,
+    def output(self, now: float, drawn: SamplerOutput | None, finish: Finish | None) -> EngineOutput:
+        return EngineOutput(
+            request_id=self.request.id,
             slot_id=self.slot_id,
             cached_tokens=self._cached_tokens,
             read_tokens=self._prompt_tokens if self.decoded_tokens else self.reached_tokens,
@@ -339,13 +349,13 @@ class Run:
         self.reached_tokens -= discard
         self.dropped_tokens += discard
 
-    def _copied(self, stretch: Stretch) -> list[Move]:
+    def _copied(self, stretch: Stretch) -> list[KvShift]:
         """Moves that need nothing of the region, or of the cache, any more."""
-        return list(as_moves(stretch, self.region.image))
+        return list(as_moves(stretch, self.region.blob))
 
     def _finish(self, token: int) -> Finish | None:
-        if token in self.job.stop_tokens:
+        if token in self.request.stop_tokens:
             return "eos"
         if len(self.history) == self._limit:
             return "limit"
-        return "context" if len(self.region.tokens) == self._context_tokens and not self.job.context_shift else None
+        return "context" if len(self.region.tokens) == self._context_tokens and not self.request.context_shift else None

@@ -5,11 +5,11 @@ from typing import NamedTuple
 from warmslot.cache.checkpoints.store import Checkpoints
 from warmslot.cache.paged.outline import Outline, outline
 from warmslot.cache.paged.tiers import PageCache
-from warmslot.engine.overlap import Pipeline
+from warmslot.engine.overlap import StepOverlap
 from warmslot.kernels.paging import PAGE_TOKENS
 
 
-class Vitals(NamedTuple):
+class EngineStats(NamedTuple):
     steps: int  # since it was started
     stepped_runs: int  # summed over those steps
     free_pages: int
@@ -19,7 +19,9 @@ class Vitals(NamedTuple):
     prefixes: Outline | None
 
 
-def take_vitals(cache: PageCache, checkpoints: Checkpoints | None, pipeline: Pipeline, root: bytes | None) -> Vitals:
+def take_stats(
+    cache: PageCache, checkpoints: Checkpoints | None, pipeline: StepOverlap, root: bytes | None
+) -> EngineStats:
     """With a tenant's root, they show its prefixes."""
     pool, page_bytes = cache.pool, cache.token_bytes * PAGE_TOKENS
     free, cached = pool.free_count + pool.held_count, cache.device_pages - cache.held_pages
@@ -30,4 +32,4 @@ def take_vitals(cache: PageCache, checkpoints: Checkpoints | None, pipeline: Pip
     if checkpoints:
         tiers["checkpoints"] = checkpoints.ram_bytes, checkpoints.settings.ram_bytes
     prefixes = None if root is None else outline(cache.tree, root)
-    return Vitals(pipeline.submitted_steps, pipeline.stepped_runs, free, cached, held, tiers, prefixes)
+    return EngineStats(pipeline.submitted_steps, pipeline.stepped_runs, free, cached, held, tiers, prefixes)

@@ -31,9 +31,9 @@ class DecodeCosts:
     def step_s(self, rows: int) -> float:
         return self.fixed_s + rows * self.row_s
 
-    def affordable_drafts(self, runs: int) -> int:
+    def affordable_drafts(self, seqs: int) -> int:
         """They add no more to a step than prefill would, or than it takes without them. None before the first."""
-        return int(max(STEP_TARGET_S, self.step_s(runs)) / self.row_s) if self.row_s else 0
+        return int(max(STEP_TARGET_S, self.step_s(seqs)) / self.row_s) if self.row_s else 0
 
     def observe(self, rows: int, seconds: float) -> None:
         """A row's cost is taken from neighbouring steps that differ in their rows, as those have the same depth."""
@@ -53,7 +53,7 @@ class DecodeCosts:
         self.round_s += (min(seconds, 4 * self.round_s) - self.round_s) / (2 if seconds < self.round_s else 4)
 
 
-class Pacer:
+class StepBudget:
     """Learns how fast the device works from its recent prefill steps."""
 
     def __init__(self, weight_count: int, attention_width: int) -> None:

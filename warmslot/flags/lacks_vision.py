@@ -19,7 +19,7 @@ def lacks_vision(flags: Sequence[str]) -> bool:
         if not settings.uses_vision or not missing_libraries():
             return False
         model = open_model(replace(settings, uses_vision=False))
-        return bool(model.sight_hindrance and (settings.mmproj or own_encoder(Path(model.path), settings)))
+        return bool(model.no_vision_reason and (settings.mmproj or own_encoder(Path(model.path), settings)))
     except WarmslotError:
         return False
 

@@ -5,7 +5,7 @@ import textwrap
 from warmslot.flags.kinds import Option
 from warmslot.flags.options import DISK, SECTIONS
 from warmslot.flags.sampling import SAMPLING
-from warmslot.requests import Sampling
+from warmslot.requests import SamplingParams
 from warmslot.settings import DiskSettings
 
 _COLUMN = 36
@@ -16,7 +16,7 @@ llama-server's other flags are ignored with a log line, or refused if replies or
 
 
 def describe(option: Option) -> str:
-    defaults = Sampling if option in SAMPLING else DiskSettings if option in DISK else None
+    defaults = SamplingParams if option in SAMPLING else DiskSettings if option in DISK else None
     default = getattr(defaults, option.key, None)
     return f"{option.help} (default: {default:.10g})" if type(default) in (int, float) else option.help
 

@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from warmslot.engine.encoder_cache import Gallery
+from warmslot.engine.encoder_cache import EncoderCache
 from warmslot.engine.engine import Engine
 from warmslot.engine.reuse.states import TRAIL_COPIES
 from warmslot.engine.speculation.draft_lengths import draft_limits
-from warmslot.engine.step_budget import Pacer
+from warmslot.engine.step_budget import StepBudget
 from warmslot.errors import NotEnoughMemoryError
-from warmslot.kernels.interface import Capacity, KvShape, Program
+from warmslot.kernels.interface import EngineLimits, KvShape, ModelRunner
 from warmslot.kernels.ops import Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.loading.cache_setup import cache_settings
@@ -22,11 +22,11 @@ from warmslot.machine import available_memory_bytes, usable_cores
 from warmslot.models.architecture import active_block_weights, kv_shape
 from warmslot.models.config import ModelWeights
 from warmslot.settings import DraftSettings, Settings
-from warmslot.speculative.building import drafter_ops, drafting_program, with_drafter
-from warmslot.speculative.layout import drafter_capacity
+from warmslot.speculative.building import drafter_ops, drafting_runner, with_drafter
+from warmslot.speculative.layout import drafter_limits
 
 if TYPE_CHECKING:
-    from warmslot.structured.manager import Guides
+    from warmslot.structured.manager import GrammarManager
 
 log = logging.getLogger("warmslot.engine")
 
@@ -45,7 +45,7 @@ class Memory(NamedTuple):
 
     name: str
     available_bytes: int
-    working_bytes: Callable[[Capacity], int]  # what is needed there beside them
+    working_bytes: Callable[[EngineLimits], int]  # what is needed there beside them
     worker: str  # what needs those bytes
 
 
@@ -62,33 +62,33 @@ def gpu_memory(weights: ModelWeights, settings: Settings, free_bytes: int) -> Me
 
     offload = Offload.of(weights, settings)
 
-    def working_bytes(capacity: Capacity) -> int:
+    def working_bytes(limits: EngineLimits) -> int:
         ops, is_fast = offload.device_ops(), settings.fast_prefill
-        program_bytes = device_bytes(ops, offload.device_kv, capacity, is_fast)
+        runner_bytes = device_bytes(ops, offload.device_kv, limits, is_fast)
         if (drafter := weights.drafter) and offload.is_last:
             kv = kv_shape(drafter.config)
-            program_bytes += device_bytes(drafter_ops(drafter), kv, drafter_capacity(kv, capacity), is_fast, ops)
-        return program_bytes - offload.device_weight_bytes + GPU_RESERVE_BYTES
+            runner_bytes += device_bytes(drafter_ops(drafter), kv, drafter_limits(kv, limits), is_fast, ops)
+        return runner_bytes - offload.device_weight_bytes + GPU_RESERVE_BYTES
 
     return Memory("GPU memory", free_bytes, working_bytes, "the buffers of a step")
 
 
-def plan_capacity(weights: ModelWeights, settings: Settings, memory: Memory | None = None) -> Capacity:
+def plan_limits(weights: ModelWeights, settings: Settings, memory: Memory | None = None) -> EngineLimits:
     """For the host's memory, unless another is given."""
     memory = memory or host_memory(settings, with_drafter(kv_shape(weights.config), weights))
     offload = Offload.of(weights, settings)
     trained, page_bytes = weights.config.trained_context, offload.pool_kv.page_bytes
     pool_tokens = settings.context_tokens or _fitted_tokens(weights, settings, memory)
-    capacity = _divide(pool_tokens, weights, settings)
+    limits = _divide(pool_tokens, weights, settings)
 
-    kv_bytes, working_bytes = capacity.pages * page_bytes, memory.working_bytes(capacity)
+    kv_bytes, working_bytes = limits.pages * page_bytes, memory.working_bytes(limits)
     weight_bytes = offload.device_weight_bytes + _encoder_bytes(weights, settings)
     if (needed_bytes := weight_bytes + kv_bytes + working_bytes) > memory.available_bytes:
-        without_copies = replace(capacity, states=min(capacity.states, capacity.sequences))
-        copies_bytes = offload.pool_kv.states_bytes(capacity) - offload.pool_kv.states_bytes(without_copies)
+        without_copies = replace(limits, states=min(limits.states, limits.sequences))
+        copies_bytes = offload.pool_kv.states_bytes(limits) - offload.pool_kv.states_bytes(without_copies)
         raise NotEnoughMemoryError(
             f"not enough {memory.name}: {_gigabytes(needed_bytes)} needed ({_gigabytes(weight_bytes)} of weights, "
-            f"{_gigabytes(kv_bytes)} of KV for {capacity.pages * PAGE_TOKENS} tokens, and {memory.worker}), "
+            f"{_gigabytes(kv_bytes)} of KV for {limits.pages * PAGE_TOKENS} tokens, and {memory.worker}), "
             f"{_gigabytes(memory.available_bytes)} available; lower -c or -np, or quantise the model"
             + ", or keep part of it on the CPU with -ngl or --n-cpu-moe" * (settings.device == "cuda")
             + f"; --ctx-checkpoints 0 would free {_gigabytes(copies_bytes)}" * (copies_bytes > 0)
@@ -98,7 +98,7 @@ def plan_capacity(weights: ModelWeights, settings: Settings, memory: Memory | No
         log.warning("the context is cut from %d to %d tokens to fit in %s; -c sets it", whole, pool_tokens, memory.name)
     elif settings.context_tokens > whole:
         log.warning("a slot's context is capped at the %d tokens that the model was trained on", trained)
-    return capacity
+    return limits
 
 
 def _fitted_tokens(weights: ModelWeights, settings: Settings, memory: Memory) -> int:
@@ -115,7 +115,7 @@ def _fitted_tokens(weights: ModelWeights, settings: Settings, memory: Memory) ->
     return fitting(spare_bytes - memory.working_bytes(_divide(fitting(spare_bytes), weights, settings)))
 
 
-def _divide(pool_tokens: int, weights: ModelWeights, settings: Settings) -> Capacity:
+def _divide(pool_tokens: int, weights: ModelWeights, settings: Settings) -> EngineLimits:
     config, kv = weights.config, with_drafter(kv_shape(weights.config), weights)
     if settings.kv_unified:
         context_tokens = min(pool_tokens, config.trained_context)
@@ -128,7 +128,7 @@ def _divide(pool_tokens: int, weights: ModelWeights, settings: Settings) -> Capa
     batch_tokens = min(settings.batch_tokens, settings.ubatch_tokens or suited_tokens)
     states = settings.slots * (1 + TRAIL_COPIES * bool(settings.checkpoints)) if kv.has_state else 0
     draft_tokens = max(draft_limits(_usable(settings.draft, weights)))
-    return Capacity(max(batch_tokens, settings.slots), settings.slots, context_tokens, pages, states, draft_tokens)
+    return EngineLimits(max(batch_tokens, settings.slots), settings.slots, context_tokens, pages, states, draft_tokens)
 
 
 def _usable(draft: DraftSettings, weights: ModelWeights) -> DraftSettings:
@@ -148,63 +148,63 @@ def _gigabytes(count: int) -> str:
 
 def load_engine(
     weights: ModelWeights,
-    capacity: Capacity,
+    limits: EngineLimits,
     settings: Settings,
-    guides: "Guides | None" = None,
-    gallery: Gallery | None = None,
+    grammars: "GrammarManager | None" = None,
+    encoder_cache: EncoderCache | None = None,
 ) -> Engine:
     """On the CPU, unless the device is "cuda"."""
     config, kv = weights.config, with_drafter(kv_shape(weights.config), weights)
-    pacer = Pacer(active_block_weights(weights), 2 * kv.layers * config.heads * config.head_size)
-    program = load_program(weights, capacity, settings)
-    caching = cache_settings(weights, program, capacity, settings)
+    budget = StepBudget(active_block_weights(weights), 2 * kv.layers * config.heads * config.head_size)
+    runner = load_runner(weights, limits, settings)
+    caching = cache_settings(weights, runner, limits, settings)
     engine = Engine(
-        program, capacity, config.vocab_size, pacer, caching, guides, gallery, _usable(settings.draft, weights)
+        runner, limits, config.vocab_size, budget, caching, grammars, encoder_cache, _usable(settings.draft, weights)
     )
     tiers = engine.tier_tokens()
     in_ram = "any number" if tiers["ram"] is None else f"{tiers['ram']:,}"
     log.info("the cache holds %s tokens in the KV pool, and %s more in RAM", f"{tiers['device']:,}", in_ram)
-    if (copies := capacity.states - capacity.sequences) > 0:
-        size = kv.largest_state_image_bytes(capacity.context_tokens)
+    if (copies := limits.states - limits.sequences) > 0:
+        size = kv.largest_state_blob_bytes(limits.context_tokens)
         more = caching.checkpoints.ram_bytes // size
         log.info("it holds %d checkpoints of %.3g MB beside the pool, and %d more in RAM", copies, size / 1e6, more)
     return engine
 
 
-def load_program(weights: ModelWeights, capacity: Capacity, settings: Settings) -> Program:
+def load_runner(weights: ModelWeights, limits: EngineLimits, settings: Settings) -> ModelRunner:
     """Of the whole model, and its drafter."""
-    offload, build = Offload.of(weights, settings), partial(build_program, settings=settings, show_progress=True)
+    offload, build = Offload.of(weights, settings), partial(build_runner, settings=settings, show_progress=True)
     if len(settings.stages) > 1:
-        from warmslot.loading.pipeline_parallel import StagedProgram  # it needs torch
+        from warmslot.loading.pipeline_parallel import PipelineParallelRunner  # it needs torch
 
-        device: Program = (staged := StagedProgram(weights, capacity, settings, build_program))
+        device: ModelRunner = (staged := PipelineParallelRunner(weights, limits, settings, build_runner))
         last = staged.last
     else:
-        device = last = build(offload.device_ops(), offload.device_kv, capacity)
-    target = offload.program(partial(build, capacity=capacity, settings=replace(settings, device="cpu")), device)
+        device = last = build(offload.device_ops(), offload.device_kv, limits)
+    target = offload.runner(partial(build, limits=limits, settings=replace(settings, device="cpu")), device)
     if not weights.drafter:
         return target
-    return drafting_program(target, weights, capacity, partial(build, beside=last), settings.draft.min_probability)
+    return drafting_runner(target, weights, limits, partial(build, beside=last), settings.draft.min_probability)
 
 
-def build_program(
+def build_runner(
     ops: Sequence[Op],
     kv: KvShape,
-    capacity: Capacity,
+    limits: EngineLimits,
     settings: Settings,
     show_progress: bool = False,
     beside: Any = None,
-) -> Program:
+) -> ModelRunner:
     """A backend is imported only here: the front end needs neither, and a CPU server no torch.
 
-    `beside` is a program of the same backend, whose weights it shares.
+    `beside` is a runner of the same backend, whose weights it shares.
     """
     threads = settings.threads or usable_cores()
     if settings.device == "cuda":
-        from warmslot.kernels.cuda.runner import CudaProgram
+        from warmslot.kernels.cuda.runner import CudaRunner
 
-        return CudaProgram(ops, kv, capacity, settings.fast_prefill, show_progress, threads, beside)
+        return CudaRunner(ops, kv, limits, settings.fast_prefill, show_progress, threads, beside)
 
-    from warmslot.kernels.cpu.runner import CpuProgram
+    from warmslot.kernels.cpu.runner import CpuRunner
 
-    return CpuProgram(ops, kv, capacity, threads, show_progress, beside)
+    return CpuRunner(ops, kv, limits, threads, show_progress, beside)

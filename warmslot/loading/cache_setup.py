@@ -9,7 +9,7 @@ from warmslot.cache.checkpoints.store import CheckpointSettings
 from warmslot.cache.hashes import Identity
 from warmslot.cache.shift.quantised import Rope
 from warmslot.engine.engine import CacheSettings
-from warmslot.kernels.interface import Capacity, KvShape, Program, Segment
+from warmslot.kernels.interface import EngineLimits, KvShape, ModelRunner, SequenceChunk
 from warmslot.machine import available_memory_bytes
 from warmslot.models.architecture import kv_shape
 from warmslot.models.config import ModelWeights
@@ -21,9 +21,11 @@ RAM_TIER_SHARE = 0.5
 CHECKPOINT_SHARE = 0.25
 
 
-def cache_settings(weights: ModelWeights, program: Program, capacity: Capacity, settings: Settings) -> CacheSettings:
+def cache_settings(
+    weights: ModelWeights, runner: ModelRunner, limits: EngineLimits, settings: Settings
+) -> CacheSettings:
     kv = with_drafter(kv_shape(weights.config), weights)
-    pool_bytes = 0 if settings.device == "cuda" else capacity.pages * kv.page_bytes + kv.states_bytes(capacity)
+    pool_bytes = 0 if settings.device == "cuda" else limits.pages * kv.page_bytes + kv.states_bytes(limits)
     spare_bytes = max(0, available_memory_bytes() // settings.host_replicas - pool_bytes)
     checkpoint_mb = settings.checkpoint_ram_mb
     checkpoint_bytes = int(spare_bytes * CHECKPOINT_SHARE) if checkpoint_mb is None else checkpoint_mb << 20
@@ -32,7 +34,7 @@ def cache_settings(weights: ModelWeights, program: Program, capacity: Capacity, 
     return CacheSettings(
         token_bytes=kv.token_bytes,
         ram_bytes=ram_tier_bytes(settings.cache_ram_mb, spare_bytes),
-        identity=_identify(weights, kv, program, settings) if leaves_process else Identity(),
+        identity=_identify(weights, kv, runner, settings) if leaves_process else Identity(),
         keeps_idle_pages=not settings.cache_idle_slots,
         disk=settings.disk,
         checkpoints=CheckpointSettings(kv, settings.checkpoints, settings.checkpoint_step_tokens, checkpoint_bytes),
@@ -46,16 +48,16 @@ def ram_tier_bytes(cache_ram_mb: int | None, spare_bytes: int) -> int | None:
     return None if cache_ram_mb < 0 else cache_ram_mb << 20
 
 
-def _identify(weights: ModelWeights, kv: KvShape, program: Program, settings: Settings) -> Identity:
+def _identify(weights: ModelWeights, kv: KvShape, runner: ModelRunner, settings: Settings) -> Identity:
     """The KV of two tokens is part of it, in case a compiler or a library rounds otherwise under the same name."""
     from warmslot.models.identity import Digests, weights_digest
 
     for position, token in enumerate((1, weights.config.vocab_size // 2)):
-        program.run([Segment([token], position, [0])])
+        runner.run([SequenceChunk([token], position, [0])])
     is_fast = settings.fast_prefill and settings.device == "cuda"
-    description = f"{program.numerics} kv={kv.format} fast_prefill={is_fast}".encode()
+    description = f"{runner.numerics} kv={kv.format} fast_prefill={is_fast}".encode()
     if weights.drafter:  # not among the weights, so that a slot file still opens with another drafter or none
         description += weights_digest(weights.drafter.without(weights))
-    computed = program.read_rows(0, 2) + (program.read_state(0, 2) if kv.has_state else b"")
+    computed = runner.read_rows(0, 2) + (runner.read_state(0, 2) if kv.has_state else b"")
     digests, numerics = Digests(weights), hashlib.sha256(description + computed).digest()
     return Identity(digests.loaded(), numerics, digests.stored(), digests.in_old_slot_files())

@@ -10,12 +10,12 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from warmslot.errors import NotEnoughMemoryError, StartupError
-from warmslot.kernels.interface import Capacity
-from warmslot.loading.builder import host_memory, plan_capacity
+from warmslot.kernels.interface import EngineLimits
+from warmslot.loading.builder import host_memory, plan_limits
 from warmslot.loading.gpu import NoGpuError, UnusableGpuError, is_simulated, load_driver, named_gpus
 from warmslot.loading.offload import Offload, host_layers, split_layers
 from warmslot.models.config import ModelWeights
-from warmslot.settings import Settings, Stage
+from warmslot.settings import PipelineStage, Settings
 
 log = logging.getLogger("warmslot.serve")
 
@@ -23,7 +23,7 @@ CHECK_TIMEOUT_S = 600
 """The check of one GPU may take this long. A call to a broken driver may never return."""
 
 
-async def choose_device(weights: ModelWeights, settings: Settings) -> tuple[Settings, Capacity]:
+async def choose_device(weights: ModelWeights, settings: Settings) -> tuple[Settings, EngineLimits]:
     """The settings that come back name "cpu" or "cuda", and have `fast_prefill` only where it takes effect."""
     if host_layers(weights.config, settings.gpu_layers) == weights.config.layers:
         log.warning("running on the CPU: -ngl %d leaves a GPU no layer with full attention", settings.gpu_layers)
@@ -38,25 +38,25 @@ async def choose_device(weights: ModelWeights, settings: Settings) -> tuple[Sett
     if settings.fast_prefill:
         log.warning("ignoring --fast-prefill: the model runs on the CPU")
     settings = replace(settings, device="cpu", fast_prefill=False, stages=_cpu_stages(weights, settings))
-    return settings, plan_capacity(weights, settings)
+    return settings, plan_limits(weights, settings)
 
 
-async def _on_gpu(weights: ModelWeights, settings: Settings) -> tuple[Settings, Capacity]:
+async def _on_gpu(weights: ModelWeights, settings: Settings) -> tuple[Settings, EngineLimits]:
     if not (is_simulated() or load_driver()):
         raise NoGpuError
     gpus = named_gpus(settings.gpus) or named_gpus([0])
     shares = _shares(settings, gpus)
     try:
-        settings, capacity = await _spread(weights, settings, shares)
+        settings, limits = await _spread(weights, settings, shares)
     except NotEnoughMemoryError:
         if settings.splits_layers is False or settings.tensor_split or len(shares) == len(gpus):
             raise
         log.info("the model is too large for one GPU, so it is split over %d", len(gpus))
-        settings, capacity = await _spread(weights, settings, dict.fromkeys(gpus, 1.0))
-    _check_host_share(Offload.of(weights, settings), capacity, settings)
+        settings, limits = await _spread(weights, settings, dict.fromkeys(gpus, 1.0))
+    _check_host_share(Offload.of(weights, settings), limits, settings)
     if settings.fast_prefill:
         log.warning("--fast-prefill is not exact: a reply may depend on the cache and on other requests")
-    return settings, capacity
+    return settings, limits
 
 
 def _shares(settings: Settings, gpus: Sequence[str]) -> dict[str, float]:
@@ -71,32 +71,32 @@ def _shares(settings: Settings, gpus: Sequence[str]) -> dict[str, float]:
     return {gpus[0]: 1.0}
 
 
-async def _spread(weights: ModelWeights, settings: Settings, shares: dict[str, float]) -> tuple[Settings, Capacity]:
+async def _spread(weights: ModelWeights, settings: Settings, shares: dict[str, float]) -> tuple[Settings, EngineLimits]:
     """The pool is as large as the tightest GPU allows."""
     first = host_layers(weights.config, settings.gpu_layers)
-    stages = tuple(map(Stage, split_layers(weights.config, first, list(shares.values())), shares))
+    stages = tuple(map(PipelineStage, split_layers(weights.config, first, list(shares.values())), shares))
     capacities = [await _admit(weights, replace(settings, stages=(stage,))) for stage in stages]
     # Every later process inherits the variable. The device actor runs the last stage itself.
     os.environ["CUDA_VISIBLE_DEVICES"] = stages[-1].gpu
-    return replace(settings, stages=stages), min(capacities, key=lambda capacity: capacity.pages)
+    return replace(settings, stages=stages), min(capacities, key=lambda limits: limits.pages)
 
 
-def _cpu_stages(weights: ModelWeights, settings: Settings) -> tuple[Stage, ...]:
+def _cpu_stages(weights: ModelWeights, settings: Settings) -> tuple[PipelineStage, ...]:
     """They gain nothing, and are there to rehearse a split. So it takes all three flags to get them."""
     shares = [share for share in settings.tensor_split if share]
     if len(shares) > 1 and settings.splits_layers and settings.device == "cpu" and find_spec("torch"):
-        return tuple(map(Stage, split_layers(weights.config, 0, shares)))
+        return tuple(map(PipelineStage, split_layers(weights.config, 0, shares)))
     if shares or settings.splits_layers:
         log.warning("ignoring --split-mode and --tensor-split: the model runs on the CPU")
     return ()
 
 
-def _check_host_share(offload: Offload, capacity: Capacity, settings: Settings) -> None:
+def _check_host_share(offload: Offload, limits: EngineLimits, settings: Settings) -> None:
     if not (weight_bytes := offload.host_weight_bytes):
         return
     kv, memory = offload.host_kv, host_memory(settings)
-    cache_bytes = capacity.pages * kv.page_bytes + kv.states_bytes(capacity)
-    if (needed_bytes := weight_bytes + cache_bytes + memory.working_bytes(capacity)) > memory.available_bytes:
+    cache_bytes = limits.pages * kv.page_bytes + kv.states_bytes(limits)
+    if (needed_bytes := weight_bytes + cache_bytes + memory.working_bytes(limits)) > memory.available_bytes:
         raise StartupError(
             f"not enough memory for the CPU's share of the model: {needed_bytes / 1e9:.1f} GB needed, "
             f"{memory.available_bytes / 1e9:.1f} GB available; raise -ngl, or lower --n-cpu-moe or -c"
@@ -104,7 +104,7 @@ def _check_host_share(offload: Offload, capacity: Capacity, settings: Settings) 
     log.info("the CPU keeps %.1f GB of weights, with %d whole layers", weight_bytes / 1e9, offload.host_layers)
 
 
-async def _admit(weights: ModelWeights, settings: Settings) -> Capacity:
+async def _admit(weights: ModelWeights, settings: Settings) -> EngineLimits:
     child = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "warmslot.doctor.preflight"),
         stdin=asyncio.subprocess.PIPE,

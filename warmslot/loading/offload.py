@@ -5,15 +5,15 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple, cast
 
 from warmslot.errors import StartupError
-from warmslot.kernels.interface import KvShape, Program
+from warmslot.kernels.interface import KvShape, ModelRunner
 from warmslot.kernels.ops import Embed, Op
-from warmslot.kernels.split import Half, SplitProgram
+from warmslot.kernels.split import Half, SplitRunner
 from warmslot.models.architecture import build_ops, kv_shape
 from warmslot.models.config import ModelConfig, ModelWeights
 from warmslot.settings import Settings
 from warmslot.speculative.building import with_drafter
 
-Build = Callable[[Sequence[Op], KvShape], Program]
+Build = Callable[[Sequence[Op], KvShape], ModelRunner]
 
 
 def host_layers(config: ModelConfig, gpu_layers: int) -> int:
@@ -97,13 +97,13 @@ class Offload(NamedTuple):
             self.weights, hidden_states=True, host_expert_layers=self.host_expert_layers, layers=self.device_layers
         )
 
-    def program(self, on_host: Build, device: Program) -> Program:
+    def runner(self, on_host: Build, device: ModelRunner) -> ModelRunner:
         """Of the whole model, given one of `device_ops`."""
         if not self.host_layers:
             return device
         ops = build_ops(self.weights, layers=range(self.host_layers))
         host = Half(on_host(ops, self.host_kv), self.host_kv)
-        return SplitProgram(host, cast(Embed, ops[0]).out, Half(device, self.device_kv))
+        return SplitRunner(host, cast(Embed, ops[0]).out, Half(device, self.device_kv))
 
     def _is_on_host(self, name: str) -> bool:
         if (layer := _layer_of(name)) is None:

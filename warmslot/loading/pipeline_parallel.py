@@ -29,10 +29,10 @@ from torch.distributed import FileStore, ProcessGroupGloo
 
 from warmslot.errors import StartupError
 from warmslot.kernels.errors import DeviceLostError
-from warmslot.kernels.interface import Capacity, Image, Program, Segment
+from warmslot.kernels.interface import EngineLimits, KvBlob, ModelRunner, SequenceChunk
 from warmslot.kernels.ops import Buffer
-from warmslot.kernels.sampler_io import Draw, Drawn
-from warmslot.kernels.split import LayeredProgram, row_count, with_rows
+from warmslot.kernels.sampler_io import SamplerInput, SamplerOutput
+from warmslot.kernels.split import LayeredRunner, row_count, with_rows
 from warmslot.loading.offload import Offload
 from warmslot.machine import usable_cores
 from warmslot.models.config import ModelWeights
@@ -88,8 +88,8 @@ class _Stage(ABC):
     def read_rows(self, page: int, count: int) -> bytes:
         return self.ask("read_rows", page, count)
 
-    def write_rows(self, page: int, offset: int, image: Image, shift: int = 0) -> None:
-        self.tell("write_rows", page, offset, bytes(image), shift)
+    def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int = 0) -> None:
+        self.tell("write_rows", page, offset, bytes(blob), shift)
 
     def copy_state(self, source: int, target: int, position: int) -> None:
         self.tell("copy_state", source, target, position)
@@ -97,8 +97,8 @@ class _Stage(ABC):
     def read_state(self, state: int, position: int) -> bytes:
         return self.ask("read_state", state, position)
 
-    def write_state(self, state: int, position: int, image: Image) -> None:
-        self.tell("write_state", state, position, bytes(image))
+    def write_state(self, state: int, position: int, blob: KvBlob) -> None:
+        self.tell("write_state", state, position, bytes(blob))
 
 
 @contextmanager
@@ -156,18 +156,18 @@ class _EarlierStage(_Stage):
 
 @dataclass
 class _Step:
-    batch: list[Segment]
+    batch: list[SequenceChunk]
     wants_states: bool = False
     read_states: Callable[[], Rows] = lambda: np.zeros(0, np.float32)
-    result: list[Drawn] | Exception | None = None
+    result: list[SamplerOutput] | Exception | None = None
     seconds: float = 0.0
 
 
 class _LastStage(_Stage):
     """It runs on the caller's thread, as late as it can, so that the earlier stages have their work by then."""
 
-    def __init__(self, program: Program, relay: Relay) -> None:
-        self._program, self._relay = program, relay
+    def __init__(self, runner: ModelRunner, relay: Relay) -> None:
+        self._runner, self._relay = runner, relay
         self._queue: deque[Callable[[], object]] = deque()
 
     def submit(self, step: _Step) -> None:
@@ -178,7 +178,7 @@ class _LastStage(_Stage):
             self._queue.popleft()()
 
     def tell(self, method: str, *arguments: object) -> None:
-        call = partial(getattr(self._program, method), *arguments)
+        call = partial(getattr(self._runner, method), *arguments)
         if self._queue:
             self._queue.append(call)
         else:
@@ -187,30 +187,30 @@ class _LastStage(_Stage):
     def ask(self, method: str, *arguments: object) -> bytes:
         while self._queue:
             self._queue.popleft()()
-        return getattr(self._program, method)(*arguments)
+        return getattr(self._runner, method)(*arguments)
 
     def _run(self, step: _Step) -> None:
         try:
             with _noticing_loss():
                 rows = self._relay.receive(row_count(step.batch))
-            self._program.submit(with_rows(step.batch, rows))
+            self._runner.submit(with_rows(step.batch, rows))
             try:
                 if step.wants_states:
-                    step.read_states = self._program.fetch_states()
+                    step.read_states = self._runner.fetch_states()
             finally:
-                step.result = self._program.collect()
-            step.seconds = self._program.last_step_s
+                step.result = self._runner.collect()
+            step.seconds = self._runner.last_step_s
         except Exception as error:
             step.result = error
 
 
-class StagedProgram(LayeredProgram):
+class PipelineParallelRunner(LayeredRunner):
     """Its bits are those of the unsplit model, since the rows between two layers are float32 there too."""
 
     is_staged = True
 
     def __init__(
-        self, weights: ModelWeights, capacity: Capacity, settings: Settings, build: Callable[..., Program]
+        self, weights: ModelWeights, limits: EngineLimits, settings: Settings, build: Callable[..., ModelRunner]
     ) -> None:
         self.steps_in_flight = count = len(settings.stages)
         threads = max(1, (settings.threads or usable_cores()) // count)
@@ -222,8 +222,8 @@ class StagedProgram(LayeredProgram):
             for stage in self._earlier:
                 cleanup.callback(stage.close)
             for rank, stage in enumerate(self._earlier):
-                stage.tell("load", offloads[rank], capacity, each[rank], folder, rank, count)
-            self.last = build(offloads[-1].device_ops(), offloads[-1].device_kv, capacity, each[-1], True)
+                stage.tell("load", offloads[rank], limits, each[rank], folder, rank, count)
+            self.last = build(offloads[-1].device_ops(), offloads[-1].device_kv, limits, each[-1], True)
             cleanup.callback(self.last.close)
             answers = [stage.loaded(settings.device_timeout_s) for stage in self._earlier]
             if error := next((answer for answer in answers if isinstance(answer, StartupError)), None):
@@ -247,12 +247,12 @@ class StagedProgram(LayeredProgram):
                 stage.ask("ping")
             self._ping_at = time.monotonic() + PING_INTERVAL_S
 
-    def submit(self, batch: Sequence[Segment]) -> None:
-        batch = [segment._replace(tokens=list(segment.tokens), pages=list(segment.pages)) for segment in batch]
-        undrawn = [segment._replace(draw=None, checks=[Draw()] * len(segment.checks)) for segment in batch]
+    def submit(self, batch: Sequence[SequenceChunk]) -> None:
+        batch = [chunk._replace(tokens=list(chunk.tokens), pages=list(chunk.pages)) for chunk in batch]
+        undrawn = [chunk._replace(draw=None, checks=[SamplerInput()] * len(chunk.checks)) for chunk in batch]
         for stage in self._earlier:
             stage.tell("step", undrawn)
-            undrawn = [segment._replace(inserted=None) for segment in undrawn]
+            undrawn = [chunk._replace(inserted=None) for chunk in undrawn]
         self._steps.append(step := _Step(batch))
         self._last.submit(step)
 
@@ -261,7 +261,7 @@ class StagedProgram(LayeredProgram):
         step.wants_states = True
         return lambda: step.read_states()
 
-    def collect(self) -> list[Drawn]:
+    def collect(self) -> list[SamplerOutput]:
         self._last.finish(step := self._steps.popleft())
         if isinstance(step.result, Exception):
             raise step.result

@@ -8,35 +8,35 @@ from multiprocessing.connection import Connection
 from typing import cast
 
 from warmslot.errors import StartupError
-from warmslot.kernels.interface import Capacity
+from warmslot.kernels.interface import EngineLimits
 from warmslot.kernels.ops import Embed
 from warmslot.kernels.split import row_count, with_rows
-from warmslot.loading.builder import build_program
+from warmslot.loading.builder import build_runner
 from warmslot.loading.offload import Offload
 from warmslot.loading.pipeline_parallel import Relay
 from warmslot.settings import Settings
 
 
 def serve(
-    parent: Connection, offload: Offload, capacity: Capacity, settings: Settings, folder: str, rank: int, stages: int
+    parent: Connection, offload: Offload, limits: EngineLimits, settings: Settings, folder: str, rank: int, stages: int
 ) -> None:
     try:
-        program = build_program(ops := offload.device_ops(), offload.device_kv, capacity, settings)
+        runner = build_runner(ops := offload.device_ops(), offload.device_kv, limits, settings)
     except StartupError as error:
         parent.send(error)
         return
-    parent.send(program.numerics)
+    parent.send(runner.numerics)
     stream = cast(Embed, ops[0]).out
     relay = Relay(folder, rank, stages, stream.width)
     while True:
         method, arguments = parent.recv()
         if method == "step":
             (batch,) = arguments
-            program.run(with_rows(batch, relay.receive(row_count(batch))) if rank else batch)
-            relay.send(program.read(stream, row_count(batch)))
+            runner.run(with_rows(batch, relay.receive(row_count(batch))) if rank else batch)
+            relay.send(runner.read(stream, row_count(batch)))
         elif method == "ping":
             parent.send(b"")
-        elif (answer := getattr(program, method)(*arguments)) is not None:
+        elif (answer := getattr(runner, method)(*arguments)) is not None:
             parent.send(answer)
 
 

@@ -14,7 +14,7 @@ from warmslot.multimodal.model import VisionModel
 
 
 @dataclass(frozen=True)
-class ExpertsConfig:
+class MoeConfig:
     count: int
     used: int  # by a token
     size: int  # of one expert's hidden layer
@@ -64,9 +64,9 @@ class ModelConfig:
     rope_gain: float  # multiplies cos and sin; YaRN's attention factor
     windows: tuple[int, ...]  # for each layer, how many positions a token sees, itself included; 0 for all
     has_rings: bool = False  # the layers with a window hold only that
-    rope_axes: tuple[int, ...] = ()  # for each frequency, the coordinate of a picture's token that it follows
+    rope_axes: tuple[int, ...] = ()  # for each frequency, the coordinate of an image's token that it follows
     delta: DeltaConfig | None = None
-    experts: ExpertsConfig | None = None
+    experts: MoeConfig | None = None
     kv_format: KvFormat = KvFormat()
     is_mtp_head: bool = False  # beside each token, it reads another model's hidden state after the token before
 

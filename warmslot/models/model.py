@@ -27,7 +27,7 @@ class Model:
     template: PartsTemplate
     sampling_defaults: dict[str, Any]  # the `Sampling` fields that the model's files set
     pooling: Pooling | None = None  # that its files ask for
-    sight_hindrance: str = ""  # why it reads no images, although such a model can
+    no_vision_reason: str = ""  # why it reads no images, although such a model can
 
     def pooling_under(self, settings: Settings) -> Pooling | None:
         """Returns None if it gives no embeddings. A chat model's retrieve poorly, so a flag must ask for them."""
@@ -41,7 +41,7 @@ class Model:
     def encode_chat(self, prompt: str) -> list[int]:
         """Tokenises a rendered template, which may or may not have written the BOS token itself.
 
-        ~n stands for the n-th picture.
+        ~n stands for the n-th image.
         """
         tokens: list[int] = []
         for piece in self.template.split(prompt) if self.weights.vision else [prompt]:

@@ -1,1 +1,1 @@
-"""Pictures: decoding them, laying them out as tokens, and the encoders that make rows of them."""
+"""Images: decoding them, laying them out as tokens, and the encoders that make rows of them."""

@@ -1,7 +1,7 @@
 """Both families' encoders, in plain torch.
 
 The work is cut into pieces of a fixed size, and on a CPU each piece runs on a single thread. So the rows are the same
-bits for any number of threads, little memory is needed beside a picture's own rows, and it can stop between pieces.
+bits for any number of threads, little memory is needed beside an image's own rows, and it can stop between pieces.
 """
 
 import math

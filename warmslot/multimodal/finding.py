@@ -19,35 +19,35 @@ from warmslot.text.tokenizer import Tokenizer
 log = logging.getLogger("warmslot.models")
 
 
-class Sight(NamedTuple):
+class VisionSupport(NamedTuple):
     vision: VisionModel | None = None
     hindrance: str = ""  # why a model that could see does not; clients are told, so it has no path
 
 
-def find_vision(path: Path, config: ModelConfig, tokenizer: Tokenizer, settings: Settings) -> Sight:
+def find_vision(path: Path, config: ModelConfig, tokenizer: Tokenizer, settings: Settings) -> VisionSupport:
     """An encoder that the user has named must work. One that merely comes with the model need not."""
     if not settings.uses_vision:
-        return Sight(None, "it was started with --no-mmproj" if could_see(config, tokenizer) else "")
+        return VisionSupport(None, "it was started with --no-mmproj" if could_see(config, tokenizer) else "")
     if settings.mmproj:
         with failing_as(f"cannot use the projector {settings.mmproj}"):
             if missing := missing_libraries():
                 raise StartupError(missing)
             vision = assemble(read_projector(Path(settings.mmproj).expanduser()), config, tokenizer)
-        return Sight(_limited(vision, settings))
+        return VisionSupport(_limited(vision, settings))
     if not (has_encoder(path) if path.is_dir() else could_see(config, tokenizer)):
-        return Sight()
+        return VisionSupport()
     try:
         with failing_as("cannot use the model's vision encoder"):
             if not (source := own_encoder(path, settings)):
-                return Sight(None, "it was started without --mmproj")
+                return VisionSupport(None, "it was started without --mmproj")
             if missing := missing_libraries():
                 log.warning("serving text only: %s", missing)
-                return Sight(None, missing)
+                return VisionSupport(None, missing)
             vision = assemble((read_folder if source.is_dir() else read_projector)(source), config, tokenizer)
     except StartupError as error:
         log.warning("serving text only: %s", error)
-        return Sight(None, "the model's vision encoder cannot be used, as the server's log explains")
-    return Sight(_limited(vision, settings))
+        return VisionSupport(None, "the model's vision encoder cannot be used, as the server's log explains")
+    return VisionSupport(_limited(vision, settings))
 
 
 def own_encoder(path: Path, settings: Settings) -> Path | None:

@@ -1,7 +1,7 @@
-"""The ids that stand for a picture in a prompt. Slot files and disk pages store them, so their bits must not change.
+"""The ids that stand for an image in a prompt. Slot files and disk pages store them, so their bits must not change.
 
-An id is FIRST_PICTURE_TOKEN, two bits of its kind and 28 bits that are drawn from the picture's digest. The opening
-marker has one too. Its KV is the same for all pictures, so 56 bits have to match before any of a picture's is reused.
+An id is FIRST_PICTURE_TOKEN, two bits of its kind and 28 bits that are drawn from the image's digest. The opening
+marker has one too. Its KV is the same for all images, so 56 bits have to match before any of an image's is reused.
 The kinds tell the shape of each grid, so a sequence can go on from its ids alone.
 """
 
@@ -12,15 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.multimodal.layouts import Markup, Size
-from warmslot.requests import FIRST_PICTURE_TOKEN
+from warmslot.requests import FIRST_IMAGE_TOKEN
 
 _DRAWN_BITS = 28
-_OPENING, _IN_LINE, _LINE_START = (FIRST_PICTURE_TOKEN + (kind << _DRAWN_BITS) for kind in range(3))
+_OPENING, _IN_LINE, _LINE_START = (FIRST_IMAGE_TOKEN + (kind << _DRAWN_BITS) for kind in range(3))
 
 Ids = NDArray[np.int32]
 
 
-def picture_ids(digest: bytes, markup: Markup, encode: Callable[[str], list[int]]) -> list[int]:
+def image_ids(digest: bytes, markup: Markup, encode: Callable[[str], list[int]]) -> list[int]:
     count = 1 + sum(piece.area for piece in markup if isinstance(piece, Size))
     drawn = np.frombuffer(hashlib.shake_128(digest).digest(4 * count), "<u4") >> 32 - _DRAWN_BITS
     ids, used = [_OPENING + int(drawn[0])], 1

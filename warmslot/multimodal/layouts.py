@@ -1,4 +1,4 @@
-"""To what size each family scales a picture, and which tokens stand for it, as transformers' processors have it."""
+"""To what size each family scales an image, and which tokens stand for it, as transformers' processors have it."""
 
 import math
 from dataclasses import dataclass, replace
@@ -19,23 +19,23 @@ class Size(NamedTuple):
 
 
 Markup = list[str | Size]
-"""What follows a picture's opening token: text, and grids of tokens whose rows the encoder makes."""
+"""What follows an image's opening token: text, and grids of tokens whose rows the encoder makes."""
 
 
 @dataclass(frozen=True)
 class Tiles:
-    """SmolVLM's: square tiles that are encoded apart, and then the whole picture as one more."""
+    """SmolVLM's: square tiles that are encoded apart, and then the whole image as one more."""
 
     tile: int  # its side in pixels
     tile_tokens: int  # along that side
-    longest_edge: int  # in pixels, to which a picture is scaled
+    longest_edge: int  # in pixels, to which an image is scaled
     resample: int = 1  # Pillow's Lanczos filter
     min_tokens: int = 0
     max_tokens: int = 0
 
     opening: ClassVar = "<fake_token_around_image>"
     pad: ClassVar = "<image>"
-    marker: ClassVar = pad  # what a template writes for a picture
+    marker: ClassVar = pad  # what a template writes for an image
     has_axes: ClassVar = False
 
     def limited(self, min_tokens: int, max_tokens: int) -> "Tiles":
@@ -49,7 +49,7 @@ class Tiles:
         return min(self.max_tokens or 2**30, self._tokens(self._scaled(Size(1, 1), edge)[-1]))
 
     def sizes(self, size: Size) -> list[Size]:
-        """To which a picture is scaled, one after the other."""
+        """To which an image is scaled, one after the other."""
         edge = self.longest_edge
         while self._tokens(self._scaled(size, edge)[-1]) < self.min_tokens and edge < MAX_TILES_A_SIDE * self.tile:
             edge += self.tile - edge % self.tile
@@ -84,7 +84,7 @@ def _with_longer_side(size: Size, side: int) -> Size:
 
 @dataclass(frozen=True)
 class Grid:
-    """Qwen's: the whole picture at about its own size, with a token for each cell."""
+    """Qwen's: the whole image at about its own size, with a token for each cell."""
 
     cell: int  # its side in pixels
     min_pixels: int
@@ -106,7 +106,7 @@ class Grid:
         return max(1, self.max_pixels // self.cell**2)
 
     def sizes(self, size: Size) -> list[Size]:
-        """Unlike transformers, this never exceeds the maximum, and squeezes a very thin picture to keep to it."""
+        """Unlike transformers, this never exceeds the maximum, and squeezes a very thin image to keep to it."""
         cell = self.cell
         cells = Size(*(round(side / cell) for side in size))
         if cells.area * cell**2 < self.min_pixels:

@@ -16,14 +16,14 @@ MAX_PIXELS = 2**26
 MAX_SIDE = 2**16 - 1
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
-_AS_GIVEN, _SCALED = b"g", b"s"  # the first byte of a picture's data, which an image file follows
+_AS_GIVEN, _SCALED = b"g", b"s"  # the first byte of an image's data, which an image file follows
 _BAND_PIXELS = 1 << 18  # copied at a time, under the GIL
 
 
 class Examined(NamedTuple):
     digest: bytes  # of the decoded pixels, and of how they are scaled
     scaled: Size
-    smaller: bytes  # the picture's data, if the file is larger than its scaled pixels
+    smaller: bytes  # the image's data, if the file is larger than its scaled pixels
 
     def data(self, file: bytes) -> bytes:
         return self.smaller or _AS_GIVEN + file
@@ -46,7 +46,7 @@ def examine(file: bytes, layout: Layout) -> Examined:
 
 
 def views(data: bytes, layout: Layout) -> NDArray[np.uint8]:
-    """The parts of a picture that are encoded apart, as (view, line, column, colour)."""
+    """The parts of an image that are encoded apart, as (view, line, column, colour)."""
     if data.startswith(_SCALED):
         image: Image.Image = Image.open(io.BytesIO(data[1:]), formats=["PNG"])
     else:

@@ -1,4 +1,4 @@
-"""Where an encoder runs. That decides the last bits of its rows, and so is part of a picture's name."""
+"""Where an encoder runs. That decides the last bits of its rows, and so is part of an image's name."""
 
 import hashlib
 import platform

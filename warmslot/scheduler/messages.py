@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple
 
 from warmslot.cache.hashes import TOKEN_BYTES, Identity, pack, unpack
 from warmslot.errors import GenerationError, InvalidRequestError, UnavailableError, WarmslotError
-from warmslot.requests import ContextShift, Job
-from warmslot.scheduler.prefix_index import PageNames
+from warmslot.requests import ContextShift, EngineRequest
+from warmslot.scheduler.prefix_index import PageHashes
 
 
-class Donor(NamedTuple):
+class SourceReplica(NamedTuple):
     """Another replica, which has more of a prompt."""
 
     replica: int
@@ -19,40 +19,40 @@ class Donor(NamedTuple):
     is_computing: bool  # them, perhaps still
 
 
-class Ticket(NamedTuple):
-    """A job on its way to the device."""
+class QueuedRequest(NamedTuple):
+    """A request on its way to the device."""
 
-    job: Job  # with an empty prompt
+    request: EngineRequest  # with an empty prompt
     prompt: bytes
-    names: PageNames
+    names: PageHashes
     slot_file: Path | None = None  # has the prompt's pages
     dead_slots: int = 0  # that it was placed in and that never began it
     root: bytes | None = None  # given if the model resumes only at checkpoints
-    donor: Donor | None = None
+    source_replica: SourceReplica | None = None
     has_waited: bool = False  # for the replica that has its cache
 
     @property
     def id(self) -> int:
-        return self.job.id
+        return self.request.id
 
     @property
     def slot_id(self) -> int | None:
-        return self.job.slot_id
+        return self.request.slot_id
 
-    def unpack(self) -> Job:
-        return replace(self.job, prompt=unpack(self.prompt))
+    def unpack(self) -> EngineRequest:
+        return replace(self.request, prompt=unpack(self.prompt))
 
 
-class Errand(NamedTuple):
-    """Work on what a slot holds. It waits for its slot like a pinned job, and ends with `Done` or `Loss`."""
+class SlotAction(NamedTuple):
+    """Work on what a slot holds. It waits for its slot like a pinned request, and ends with `Done` or `Loss`."""
 
-    id: int  # from the same series as job ids
+    id: int  # from the same series as request ids
     slot_id: int
     action: Literal["save", "erase", "clear"]
     tenant: bytes
     path: Path | None = None
     tokens: bytes = b""  # the tenant's in that slot, which the scheduler fills in
-    shift: ContextShift | None = None  # of the job that left them
+    shift: ContextShift | None = None  # of the request that left them
 
     def held_tokens(self, context_tokens: int) -> bytes:
         """Without those that context shifts have dropped."""
@@ -63,26 +63,28 @@ class Errand(NamedTuple):
         return self.tokens[: keep * TOKEN_BYTES] + self.tokens[(keep + dropped) * TOKEN_BYTES :]
 
 
-Work = Ticket | Errand
+Work = QueuedRequest | SlotAction
 
 
-def issue_tickets(jobs: Sequence[Job], identity: Identity, has_state: bool = False) -> list[Ticket]:
-    """The choices of one request share their prompt, and so do their tickets."""
-    prompts: dict[tuple[int, bytes], tuple[bytes, PageNames]] = {}
-    tickets = []
-    for job in jobs:
-        if (key := (id(job.prompt), job.tenant)) not in prompts:
-            packed = pack(job.prompt)
-            prompts[key] = packed, PageNames.of(identity.root(job.tenant), packed)
-        root = identity.root(job.tenant) if has_state else None
-        tickets.append(Ticket(replace(job, prompt=[]), *prompts[key], root=root))
-    return tickets
+def make_queued_requests(
+    requests: Sequence[EngineRequest], identity: Identity, has_state: bool = False
+) -> list[QueuedRequest]:
+    """The choices of one request share their prompt, and so do their requests."""
+    prompts: dict[tuple[int, bytes], tuple[bytes, PageHashes]] = {}
+    queued_requests = []
+    for request in requests:
+        if (key := (id(request.prompt), request.tenant)) not in prompts:
+            packed = pack(request.prompt)
+            prompts[key] = packed, PageHashes.of(identity.root(request.tenant), packed)
+        root = identity.root(request.tenant) if has_state else None
+        queued_requests.append(QueuedRequest(replace(request, prompt=[]), *prompts[key], root=root))
+    return queued_requests
 
 
 class Release(NamedTuple):
-    """The end of a job, as its reader saw it. A job id alone is a cancellation, which leaves the slot empty."""
+    """The end of a request, as its reader saw it. A request id alone is a cancellation, which leaves the slot empty."""
 
-    job_id: int
+    request_id: int
     keep_tokens: int = 0  # of the prompt followed by the reply
     reply: Sequence[int] = ()
     is_shifted: bool = False
@@ -92,7 +94,7 @@ class Release(NamedTuple):
 
 
 class Loss(NamedTuple):
-    job_id: int
+    request_id: int
     cause: str
     is_invalid: bool = False  # the request is at fault
     is_unavailable: bool = False
@@ -103,8 +105,8 @@ class Loss(NamedTuple):
 
 
 class Done(NamedTuple):
-    """The result of an errand."""
+    """The result of a slot action."""
 
-    job_id: int
+    request_id: int
     tokens: int
     bytes: int = 0

@@ -9,8 +9,8 @@ from warmslot.cache.hashes import FULL_PAGE, TOKEN_BYTES, shared_tokens
 from warmslot.cache.messages import IndexChanges, Tier
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.requests import ContextShift
-from warmslot.scheduler.messages import Ticket
-from warmslot.scheduler.prefix_index import PageNames, PrefixIndex
+from warmslot.scheduler.messages import QueuedRequest
+from warmslot.scheduler.prefix_index import PageHashes, PrefixIndex
 
 Reason = Literal["pinned", "prefix", "empty", "cheapest"]
 Source = Literal["slot", "replica"] | Tier
@@ -24,7 +24,7 @@ HALF_LIFE_RELEASES = 64
 
 @dataclass(frozen=True)
 class Placement:
-    job_id: int
+    request_id: int
     slot_id: int
     reason: Reason
     reused_tokens: int = 0  # a hint: the device answers with what it really finds, and the slot may add the disk's
@@ -32,12 +32,12 @@ class Placement:
 
 
 @dataclass
-class Holding:
+class IdleSlot:
     """The sequence in an idle slot."""
 
     tenant: bytes = b""
     packed: bytes = b""
-    names: PageNames = field(default_factory=PageNames)  # of the part that was a prompt
+    names: PageHashes = field(default_factory=PageHashes)  # of the part that was a prompt
     is_shifted: bool = False
     released_at: int = 0  # counted in releases
     shift: ContextShift | None = None  # `packed` is unshifted, as the client knows it
@@ -57,23 +57,25 @@ class Holding:
         while pages and not self.is_shifted and changes.get(self.names[pages - 1], "unchanged") is None:
             self.evicted_from_page = pages = pages - 1
 
-    def shared_tokens(self, ticket: Ticket) -> int:
-        if self.tenant != ticket.job.tenant:
+    def shared_tokens(self, queued: QueuedRequest) -> int:
+        if self.tenant != queued.request.tenant:
             return 0
-        pages = self.names.shared_pages(ticket.names)
+        pages = self.names.shared_pages(queued.names)
         start = pages * FULL_PAGE
         end = start + FULL_PAGE if pages < len(self.names) else len(self.packed)
-        return pages * PAGE_TOKENS + shared_tokens(self.packed[start:end], ticket.prompt[start:end])
+        return pages * PAGE_TOKENS + shared_tokens(self.packed[start:end], queued.prompt[start:end])
 
     def cost_of_losing(self, kept_tokens: int, now: int) -> float:
         lost = max(0, self.cached_tokens - kept_tokens) * (SHIFTED_WEIGHT if self.is_shifted else 1)
         return lost * 0.5 ** ((now - self.released_at) / HALF_LIFE_RELEASES)
 
 
-def choose_slot(ticket: Ticket, idle: Mapping[int, Holding], min_similarity: float, now: int) -> tuple[int, Reason]:
+def choose_slot(
+    queued: QueuedRequest, idle: Mapping[int, IdleSlot], min_similarity: float, now: int
+) -> tuple[int, Reason]:
     """Ties go to the lowest id, or for the cheapest slot to the one that was released first."""
-    prompt_tokens = len(ticket.prompt) // TOKEN_BYTES
-    shared = {slot_id: idle[slot_id].shared_tokens(ticket) for slot_id in sorted(idle)}
+    prompt_tokens = len(queued.prompt) // TOKEN_BYTES
+    shared = {slot_id: idle[slot_id].shared_tokens(queued) for slot_id in sorted(idle)}
     similar = [
         slot_id
         for slot_id, tokens in shared.items()
@@ -87,24 +89,24 @@ def choose_slot(ticket: Ticket, idle: Mapping[int, Holding], min_similarity: flo
     return min(costs, key=costs.__getitem__), "cheapest"
 
 
-def _is_side_request(prompt_tokens: int, held: Holding) -> bool:
+def _is_side_request(prompt_tokens: int, held: IdleSlot) -> bool:
     """It may share a long conversation's system prompt, but is too short to be its next turn."""
     return held.tokens >= LONG_CONVERSATION_TOKENS and 2 * prompt_tokens < held.tokens
 
 
-def plan_reuse(ticket: Ticket, held: Holding, index: PrefixIndex) -> tuple[int, Source | None]:
+def plan_reuse(queued: QueuedRequest, held: IdleSlot, index: PrefixIndex) -> tuple[int, Source | None]:
     """The last token is always computed, since the first draw needs its logits."""
-    if not ticket.job.cache_prompt:
+    if not queued.request.cache_prompt:
         return 0, None
-    in_slot = min(held.shared_tokens(ticket), held.cached_tokens)
-    pages, tier = index.find(ticket.names)
-    tokens = min(max(in_slot, pages * PAGE_TOKENS), len(ticket.prompt) // TOKEN_BYTES - 1)
-    if ticket.root is not None:
+    in_slot = min(held.shared_tokens(queued), held.cached_tokens)
+    pages, tier = index.find(queued.names)
+    tokens = min(max(in_slot, pages * PAGE_TOKENS), len(queued.prompt) // TOKEN_BYTES - 1)
+    if queued.root is not None:
         # The index may not have heard yet of the checkpoint that every reply leaves near its end.
         at_end = held.tokens - TRAIL_STEP_TOKENS if in_slot == held.tokens else 0
-        tokens = max(0, at_end, index.last_checkpoint(ticket.root, ticket.names, ticket.prompt[: tokens * TOKEN_BYTES]))
-    if ticket.donor and ticket.donor.tokens > tokens:
-        return ticket.donor.tokens, "replica"
+        tokens = max(0, at_end, index.last_checkpoint(queued.root, queued.names, queued.prompt[: tokens * TOKEN_BYTES]))
+    if queued.source_replica and queued.source_replica.tokens > tokens:
+        return queued.source_replica.tokens, "replica"
     if not tokens:
         return 0, None
     return tokens, "slot" if in_slot >= tokens and tier != "ram" else tier

@@ -11,13 +11,13 @@ NAME_BYTES = 32
 
 
 @dataclass(frozen=True)
-class PageNames:
+class PageHashes:
     """Of a sequence's full pages. They are one string, so a long prompt costs nothing more to pickle."""
 
     joined: bytes = b""
 
     @classmethod
-    def of(cls, root: bytes, packed: bytes) -> "PageNames":
+    def of(cls, root: bytes, packed: bytes) -> "PageHashes":
         return cls(b"".join(key.name for key in chain(root, packed) if len(key.tokens) == FULL_PAGE))
 
     def __len__(self) -> int:
@@ -30,10 +30,10 @@ class PageNames:
     def __iter__(self) -> Iterator[bytes]:
         return (self.joined[start : start + NAME_BYTES] for start in range(0, len(self.joined), NAME_BYTES))
 
-    def first(self, pages: int) -> "PageNames":
-        return PageNames(self.joined[: pages * NAME_BYTES])
+    def first(self, pages: int) -> "PageHashes":
+        return PageHashes(self.joined[: pages * NAME_BYTES])
 
-    def shared_pages(self, other: "PageNames") -> int:
+    def shared_pages(self, other: "PageHashes") -> int:
         """A name stands for all the pages up to its own, so a bisection will do."""
         return bisect_left(range(min(len(self), len(other))), True, key=lambda page: self[page] != other[page])
 
@@ -58,12 +58,12 @@ class PrefixIndex:
             else:
                 self._tiers.pop(name, None)
 
-    def find(self, names: PageNames) -> tuple[int, Tier | None]:
+    def find(self, names: PageHashes) -> tuple[int, Tier | None]:
         """How many leading pages are in memory, and where the last of them lies."""
         pages = bisect_left(range(len(names)), True, key=lambda page: names[page] not in self._tiers)
         return pages, self._tiers[names[pages - 1]] if pages else None
 
-    def last_checkpoint(self, root: bytes, names: PageNames, packed: bytes) -> int:
+    def last_checkpoint(self, root: bytes, names: PageHashes, packed: bytes) -> int:
         """Its position among the tokens, or 0."""
         for pages in reversed(range(len(packed) // FULL_PAGE + 1)):
             if tails := self._checkpoints.get(names[pages - 1] if pages else root):

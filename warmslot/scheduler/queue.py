@@ -6,10 +6,10 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from warmslot.cache.hashes import TOKEN_BYTES
-from warmslot.scheduler.messages import Ticket, Work
+from warmslot.scheduler.messages import QueuedRequest, Work
 from warmslot.scheduler.status import QueueFullError
 
-MAX_QUEUED_JOBS = 8192
+MAX_QUEUED_REQUESTS = 8192
 MAX_QUEUED_TOKENS = 1 << 24
 
 Pin = int | None
@@ -26,12 +26,14 @@ class _Request:
 class Queue:
     """Requests take turns in the order of their arrival, pinned or not. One with more jobs then goes to the back."""
 
-    def __init__(self, slots: int, max_jobs: int = MAX_QUEUED_JOBS, max_tokens: int = MAX_QUEUED_TOKENS) -> None:
+    def __init__(
+        self, slots: int, max_requests: int = MAX_QUEUED_REQUESTS, max_tokens: int = MAX_QUEUED_TOKENS
+    ) -> None:
         self.slots = slots
-        self._max_jobs = max_jobs
+        self._max_requests = max_requests
         self._max_tokens = max_tokens
         self._lines: defaultdict[Pin, OrderedDict[_Request, None]] = defaultdict(OrderedDict)
-        self._requests: dict[int, _Request] = {}  # by job id
+        self._requests: dict[int, _Request] = {}  # by request id
         self._turns = itertools.count()
         self.tokens = 0
 
@@ -40,7 +42,7 @@ class Queue:
 
     def add(self, request: Sequence[Work]) -> None:
         """An empty queue takes any number of tokens, or such a request would be told to retry for ever."""
-        _require_room("jobs", len(self), len(request), self._max_jobs)
+        _require_room("jobs", len(self), len(request), self._max_requests)
         if self._requests:
             _require_room("prompt tokens", self.tokens, _distinct_tokens(request), self._max_tokens)
         by_pin = defaultdict(list)
@@ -53,9 +55,9 @@ class Queue:
         request = self._enter([work], turn=-next(self._turns) - 1)
         self._lines[request.pin].move_to_end(request, last=False)
 
-    def remove(self, job_id: int) -> None:
-        if request := self._requests.pop(job_id, None):
-            del request.work[job_id]
+    def remove(self, request_id: int) -> None:
+        if request := self._requests.pop(request_id, None):
+            del request.work[request_id]
             if not request.work:
                 del self._lines[request.pin][request]
                 self.tokens -= request.tokens
@@ -89,7 +91,7 @@ class Queue:
 
 
 def _distinct_tokens(request: Sequence[Work]) -> int:
-    prompts = {id(work.prompt): work.prompt for work in request if isinstance(work, Ticket)}
+    prompts = {id(work.prompt): work.prompt for work in request if isinstance(work, QueuedRequest)}
     return sum(map(len, prompts.values())) // TOKEN_BYTES
 
 

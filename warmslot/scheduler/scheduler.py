@@ -7,15 +7,15 @@ from typing import NamedTuple
 from warmslot.cache.hashes import TOKEN_BYTES, pack
 from warmslot.cache.messages import IndexChanges
 from warmslot.kernels.paging import PAGE_TOKENS
-from warmslot.scheduler.messages import Errand, Release, Ticket, Work
-from warmslot.scheduler.placement import Holding, Placement, Reason, choose_slot, plan_reuse
+from warmslot.scheduler.messages import QueuedRequest, Release, SlotAction, Work
+from warmslot.scheduler.placement import IdleSlot, Placement, Reason, choose_slot, plan_reuse
 from warmslot.scheduler.prefix_index import PrefixIndex
-from warmslot.scheduler.queue import MAX_QUEUED_JOBS, MAX_QUEUED_TOKENS, Queue
+from warmslot.scheduler.queue import MAX_QUEUED_REQUESTS, MAX_QUEUED_TOKENS, Queue
 from warmslot.scheduler.routing import ReplicaView, Route, Router
 from warmslot.scheduler.status import SlotStatus
 
 MAX_RETRIES = 2
-"""It may be the job itself, or its restore, that kills slots."""
+"""It may be the request itself, or its restore, that kills slots."""
 
 Placed = tuple[Placement, Work]
 
@@ -23,7 +23,7 @@ Placed = tuple[Placement, Work]
 class _Waiter(NamedTuple):
     """Out of the queue, and waiting for the replica that has its cache."""
 
-    ticket: Ticket
+    queued: QueuedRequest
     home: ReplicaView
     until_s: float
 
@@ -41,7 +41,7 @@ class Scheduler:
         self,
         slots: int,
         min_similarity: float,
-        max_queued: int = MAX_QUEUED_JOBS,
+        max_queued: int = MAX_QUEUED_REQUESTS,
         max_queued_tokens: int = MAX_QUEUED_TOKENS,
     ) -> None:
         self.replicas: list[ReplicaView] = []
@@ -49,17 +49,17 @@ class Scheduler:
         self._slots = slots
         self._min_similarity = min_similarity
         self._queue = Queue(slots, max_queued, max_queued_tokens)
-        self._waiters: dict[int, _Waiter] = {}  # by job id
+        self._waiters: dict[int, _Waiter] = {}  # by request id
         self._idle: set[int] = set()
         self._busy: dict[int, Work] = {}  # by slot id; a slot that is neither idle nor busy has no actor
         self._slot_ids: dict[int, int] = {}  # of that work, by its id
-        self._holdings: list[Holding] = []
+        self._idle_slots: list[IdleSlot] = []
         self._statuses: list[SlotStatus] = []
         self._releases = 0
         self.grow(1)
 
     @property
-    def queued_jobs(self) -> int:
+    def queued_requests(self) -> int:
         return len(self._queue) + len(self._waiters)
 
     @property
@@ -76,27 +76,27 @@ class Scheduler:
 
     def grow(self, replicas: int) -> None:
         self.replicas += map(ReplicaView, range(len(self.replicas), replicas))
-        for slot_id in range(len(self._holdings), replicas * self._slots):
-            self._holdings.append(Holding())
+        for slot_id in range(len(self._idle_slots), replicas * self._slots):
+            self._idle_slots.append(IdleSlot())
             self._statuses.append(SlotStatus(slot_id, False, 0))
-        self._queue.slots = len(self._holdings)
+        self._queue.slots = len(self._idle_slots)
 
     def update_index(self, changes: IndexChanges, replica: int = 0) -> None:
         self.grow(replica + 1)
         self.replicas[replica].index.update(changes)
         for slot_id in self._slots_of(replica):
-            self._holdings[slot_id].note_evictions(changes)
+            self._idle_slots[slot_id].note_evictions(changes)
 
     def add_slot(self, slot_id: int) -> None:
         self.grow(slot_id // self._slots + 1)
         self._idle.add(slot_id)
         self._replica_of(slot_id).idle.add(slot_id)
 
-    def lose_slot(self, slot_id: int, begun_job_id: int | None) -> int | None:
-        """Answers with the work that is lost too. A job that the device never began is queued again, first."""
+    def lose_slot(self, slot_id: int, begun_request_id: int | None) -> int | None:
+        """Answers with the work that is lost too. A request that the device never began is queued again, first."""
         if (work := self._remove_slot(slot_id)) is None:
             return None
-        if work.id == begun_job_id or isinstance(work, Errand) or work.dead_slots == MAX_RETRIES:
+        if work.id == begun_request_id or isinstance(work, SlotAction) or work.dead_slots == MAX_RETRIES:
             return work.id
         self._queue.put_back(work._replace(dead_slots=work.dead_slots + 1))
         return None
@@ -109,18 +109,18 @@ class Scheduler:
     def submit(self, request: Sequence[Work]) -> None:
         self._queue.add(request)
 
-    def resubmit(self, tickets: Sequence[Ticket]) -> None:
+    def resubmit(self, queued_requests: Sequence[QueuedRequest]) -> None:
         """They have been accepted before, so they go first, and whatever the queue's limits."""
-        for ticket in reversed(tickets):
-            self._queue.put_back(ticket)
+        for queued in reversed(queued_requests):
+            self._queue.put_back(queued)
 
     def release(self, release: Release) -> int | None:
         """Answers with the slot that held the work, if one did. Releasing unknown work changes nothing."""
-        if (slot_id := self._slot_ids.get(release.job_id)) is None:
-            self._queue.remove(release.job_id)
-            self._end_wait(release.job_id)
+        if (slot_id := self._slot_ids.get(release.request_id)) is None:
+            self._queue.remove(release.request_id)
+            self._end_wait(release.request_id)
             return None
-        if isinstance(work := self._vacate(slot_id), Ticket):
+        if isinstance(work := self._vacate(slot_id), QueuedRequest):
             self._keep(slot_id, work, release)
             self.router.learn(release)
         self.add_slot(slot_id)
@@ -128,55 +128,59 @@ class Scheduler:
 
     def dispatch(self, now_s: float = 0.0) -> list[Placed]:
         placed: list[Placed] = []
-        for ticket, home, until_s in list(self._waiters.values()):
+        for queued, home, until_s in list(self._waiters.values()):
             if self._unwanted(home):
-                self._end_wait(ticket.id)
-                placed.append(self._start_job(ticket, *self._choose(ticket, home), now_s))
+                self._end_wait(queued.id)
+                placed.append(self._start_request(queued, *self._choose(queued, home), now_s))
             elif now_s >= until_s or not (home.busy or home.idle):
-                self._end_wait(ticket.id)
-                self._queue.put_back(ticket._replace(has_waited=True))
+                self._end_wait(queued.id)
+                self._queue.put_back(queued._replace(has_waited=True))
         while self._idle and (taken := self._queue.take(self._idle)):
             work, pin = taken
-            if isinstance(work, Errand):
+            if isinstance(work, SlotAction):
                 assert pin is not None
-                placed.append(self._occupy(Placement(work.id, pin, "pinned"), self._start_errand(work, pin)))
+                placed.append(self._occupy(Placement(work.id, pin, "pinned"), self._start_slot_action(work, pin)))
             elif pin is not None:
-                placed.append(self._start_job(work, pin, "pinned", now_s))
+                placed.append(self._start_request(work, pin, "pinned", now_s))
             else:
                 placed += self._route(work, now_s)
         return placed
 
-    def _route(self, ticket: Ticket, now_s: float) -> list[Placed]:
-        route = self.router.choose(ticket, self.replicas, now_s) if len(self.replicas) > 1 else Route(0)
+    def _route(self, queued: QueuedRequest, now_s: float) -> list[Placed]:
+        route = self.router.choose(queued, self.replicas, now_s) if len(self.replicas) > 1 else Route(0)
         replica = self.replicas[route.replica]
         if route.wait_s:
-            self._waiters[ticket.id] = _Waiter(ticket, replica, now_s + route.wait_s)
+            self._waiters[queued.id] = _Waiter(queued, replica, now_s + route.wait_s)
             replica.waiters += 1
             return []
-        return [self._start_job(ticket._replace(donor=route.donor), *self._choose(ticket, replica), now_s)]
+        return [
+            self._start_request(
+                queued._replace(source_replica=route.source_replica), *self._choose(queued, replica), now_s
+            )
+        ]
 
-    def _end_wait(self, job_id: int) -> None:
-        if waiter := self._waiters.pop(job_id, None):
+    def _end_wait(self, request_id: int) -> None:
+        if waiter := self._waiters.pop(request_id, None):
             waiter.home.waiters -= 1
 
     def _unwanted(self, replica: ReplicaView) -> list[int]:
         """Its idle slots that no pinned work waits for."""
         return [slot_id for slot_id in replica.idle if not self._queue.is_waiting_for(slot_id)]
 
-    def _choose(self, ticket: Ticket, replica: ReplicaView) -> tuple[int, Reason]:
-        idle = {slot_id: self._holdings[slot_id] for slot_id in self._unwanted(replica) or replica.idle}
-        return choose_slot(ticket, idle, self._min_similarity, self._releases)
+    def _choose(self, queued: QueuedRequest, replica: ReplicaView) -> tuple[int, Reason]:
+        idle = {slot_id: self._idle_slots[slot_id] for slot_id in self._unwanted(replica) or replica.idle}
+        return choose_slot(queued, idle, self._min_similarity, self._releases)
 
-    def _start_job(self, ticket: Ticket, slot_id: int, reason: Reason, now_s: float) -> Placed:
-        job, replica = ticket.job, self._replica_of(slot_id)
-        tokens, source = plan_reuse(ticket, self._holdings[slot_id], replica.index)
-        self._holdings[slot_id] = Holding()
+    def _start_request(self, queued: QueuedRequest, slot_id: int, reason: Reason, now_s: float) -> Placed:
+        request, replica = queued.request, self._replica_of(slot_id)
+        tokens, source = plan_reuse(queued, self._idle_slots[slot_id], replica.index)
+        self._idle_slots[slot_id] = IdleSlot()
         self._statuses[slot_id] = SlotStatus(
-            slot_id, True, tokens, job.id, job.sampling, job.max_tokens, tenant=job.tenant
+            slot_id, True, tokens, request.id, request.sampling, request.max_tokens, tenant=request.tenant
         )
         if len(self.replicas) > 1:
-            self.router.note_start(replica, slot_id, ticket, now_s)
-        return self._occupy(Placement(job.id, slot_id, reason, tokens, source), ticket)
+            self.router.note_start(replica, slot_id, queued, now_s)
+        return self._occupy(Placement(request.id, slot_id, reason, tokens, source), queued)
 
     def _occupy(self, placement: Placement, work: Work) -> Placed:
         replica = self._replica_of(slot_id := placement.slot_id)
@@ -205,28 +209,30 @@ class Scheduler:
     def _slots_of(self, replica: int) -> range:
         return range(replica * self._slots, (replica + 1) * self._slots)
 
-    def _start_errand(self, errand: Errand, slot_id: int) -> Errand:
+    def _start_slot_action(self, slot_action: SlotAction, slot_id: int) -> SlotAction:
         """Another tenant's slot looks empty to it."""
-        held = self._holdings[slot_id]
-        is_own = held.tenant == errand.tenant
-        if errand.action == "clear" or (errand.action == "erase" and is_own):
+        held = self._idle_slots[slot_id]
+        is_own = held.tenant == slot_action.tenant
+        if slot_action.action == "clear" or (slot_action.action == "erase" and is_own):
             self._clear(slot_id)
-        return errand._replace(tokens=held.packed if is_own else b"", shift=held.shift)
+        return slot_action._replace(tokens=held.packed if is_own else b"", shift=held.shift)
 
-    def _keep(self, slot_id: int, ticket: Ticket, release: Release) -> None:
+    def _keep(self, slot_id: int, queued: QueuedRequest, release: Release) -> None:
         self._releases += 1
-        packed = (ticket.prompt + pack(release.reply))[: release.keep_tokens * TOKEN_BYTES]
+        packed = (queued.prompt + pack(release.reply))[: release.keep_tokens * TOKEN_BYTES]
         if not packed:
             self._clear(slot_id)
             return
-        names = ticket.names.first(release.keep_tokens // PAGE_TOKENS)
-        held = Holding(ticket.job.tenant, packed, names, release.is_shifted, self._releases, ticket.job.context_shift)
-        self._holdings[slot_id] = held
+        names = queued.names.first(release.keep_tokens // PAGE_TOKENS)
+        held = IdleSlot(
+            queued.request.tenant, packed, names, release.is_shifted, self._releases, queued.request.context_shift
+        )
+        self._idle_slots[slot_id] = held
         self._statuses[slot_id] = replace(
             self._statuses[slot_id], cached_tokens=held.tokens, decoded_tokens=len(release.reply)
         )
 
     def _clear(self, slot_id: int) -> None:
         self.router.forget(self._replica_of(slot_id), slot_id)
-        self._holdings[slot_id] = Holding()
+        self._idle_slots[slot_id] = IdleSlot()
         self._statuses[slot_id] = SlotStatus(slot_id, False, 0)

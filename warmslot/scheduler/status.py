@@ -4,22 +4,22 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from warmslot.errors import WarmslotError
-from warmslot.requests import Sampling
+from warmslot.requests import SamplingParams
 
 
 class QueueFullError(WarmslotError):
-    """None of the request's jobs was queued."""
+    """None of the request's requests was queued."""
 
 
 @dataclass(frozen=True)
 class SlotStatus:
-    """An idle slot still describes its last job, unless it was cleared."""
+    """An idle slot still describes its last request, unless it was cleared."""
 
     id: int
     is_processing: bool
     cached_tokens: int
-    job_id: int | None = None
-    sampling: Sampling | None = None
+    request_id: int | None = None
+    sampling: SamplingParams | None = None
     max_tokens: int = -1
     decoded_tokens: int = 0
     tenant: bytes = b""

@@ -4,11 +4,11 @@ import sys
 from collections.abc import Callable
 
 from warmslot.cache.messages import Save
-from warmslot.engine.commands import Desk
+from warmslot.engine.commands import DeviceCommands
 from warmslot.engine.leases import Lease
-from warmslot.scheduler.messages import Errand, Loss, Ticket, Work
-from warmslot.slot.actions import run_errand
-from warmslot.slot.calls import CacheFacts, Call, Lane, call
+from warmslot.scheduler.messages import Loss, QueuedRequest, SlotAction, Work
+from warmslot.slot.actions import run_action
+from warmslot.slot.calls import Call, KvCacheInfo, TransferWorker, call
 from warmslot.slot.restoring import Restore
 from warmslot.slot.saving import write_save
 
@@ -23,23 +23,23 @@ class Slot:
         self,
         slot_id: int,
         incarnation: int,
-        facts: CacheFacts,
+        cache_info: KvCacheInfo,
         send: Callable[[Call], None],
-        requests: Lane,
-        saves: Lane,
+        requests: TransferWorker,
+        saves: TransferWorker,
     ) -> None:
         self._lease = Lease(slot_id, incarnation, 0)
-        self._facts = facts
+        self._cache_info = cache_info
         self._send = send
         self._requests = requests
         self._saves = saves
         self._work: Work | None = None
         self._restores = True
 
-    def begin(self, work: Work, donor: object = None) -> None:
-        """Replaces the running job, if there is one: on the device, the new lease ends the old.
+    def begin(self, work: Work, source_replica: object = None) -> None:
+        """Replaces the running request, if there is one: on the device, the new lease ends the old.
 
-        `donor` is the device that the ticket names.
+        `source_replica` is the device that the request names.
         """
         lease = self._lease = self._lease._replace(counter=self._lease.counter + 1)
         self._work = work
@@ -47,40 +47,42 @@ class Slot:
         def is_wanted() -> bool:
             return self._work is work
 
-        if isinstance(work, Errand):
-            self._requests.run(run_errand(self._requests, self._facts, lease, work, is_wanted))
+        if isinstance(work, SlotAction):
+            self._requests.run(run_action(self._requests, self._cache_info, lease, work, is_wanted))
             return
-        restore = Restore(self._requests, self._facts, lease, work, is_wanted)
+        restore = Restore(self._requests, self._cache_info, lease, work, is_wanted)
         if work.slot_file:
             self._requests.run(restore.from_file(work.slot_file))
-        elif self._restores and (donor is not None or (self._requests.store is not None and work.job.cache_prompt)):
-            self._requests.run(restore.from_caches(donor, self._saves))
+        elif self._restores and (
+            source_replica is not None or (self._requests.store is not None and work.request.cache_prompt)
+        ):
+            self._requests.run(restore.from_caches(source_replica, self._saves))
         else:
-            self._send(call(Desk.begin, lease, work))
+            self._send(call(DeviceCommands.begin, lease, work))
 
-    def end(self, job_id: int, keep_tokens: int) -> None:
-        """An errand ends its own lease. A job's may end before it has begun, which cuts its restore short."""
+    def end(self, request_id: int, keep_tokens: int) -> None:
+        """A slot action ends its own lease. A request's may end before it has begun, which cuts its restore short."""
         work = self._work
-        if work is not None and work.id == job_id:
+        if work is not None and work.id == request_id:
             self._work = None
-            if not isinstance(work, Errand):
-                self._send(call(Desk.end, self._lease, keep_tokens))
+            if not isinstance(work, SlotAction):
+                self._send(call(DeviceCommands.end, self._lease, keep_tokens))
 
     def skip_restores(self, skips: bool) -> None:
         """While the lane hangs, jobs begin without it. If the present one has begun, the device ignores the repeat."""
         self._restores = not skips
-        if skips and isinstance(self._work, Ticket) and not self._work.slot_file:
-            self._send(call(Desk.begin, self._lease, self._work))
+        if skips and isinstance(self._work, QueuedRequest) and not self._work.slot_file:
+            self._send(call(DeviceCommands.begin, self._lease, self._work))
 
     def fail_disk_work(self, cause: str) -> None:
-        """Fails a save, restore or erase that waits for the lane, since it cannot go on without the disk."""
-        if (work := self._work) and (isinstance(work, Errand) or work.slot_file):
-            self._send(call(Desk.report, Loss(work.id, cause, is_unavailable=True)))
+        """Fails a save, restore or erase that waits for the transfer worker, since it cannot go on without the disk."""
+        if (work := self._work) and (isinstance(work, SlotAction) or work.slot_file):
+            self._send(call(DeviceCommands.report, Loss(work.id, cause, is_unavailable=True)))
 
     def abandon(self) -> None:
-        """Its scheduler is gone. What the job has computed stays cached, for its next attempt."""
+        """Its scheduler is gone. What the request has computed stays cached, for its next attempt."""
         if self._work:
             self.end(self._work.id, sys.maxsize)
 
     def save(self, save: Save) -> None:
-        self._saves.run(write_save(self._saves, self._facts, save))
+        self._saves.run(write_save(self._saves, self._cache_info, save))

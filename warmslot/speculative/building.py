@@ -1,15 +1,15 @@
-"""From a model's weights with a drafter to the shape that the cache sees, and to the program that runs both."""
+"""From a model's weights with a drafter to the shape that the cache sees, and to the runner that runs both."""
 
 from collections.abc import Callable, Sequence
 from typing import cast
 
-from warmslot.kernels.interface import Capacity, KvShape, Program
+from warmslot.kernels.interface import EngineLimits, KvShape, ModelRunner
 from warmslot.kernels.ops import Op
 from warmslot.models.architecture import build_ops, head_ops, kv_shape
 from warmslot.models.config import ModelWeights
-from warmslot.speculative.draft_model import DraftingProgram
-from warmslot.speculative.layout import DraftedKv, drafter_capacity
-from warmslot.speculative.mtp import MtpProgram
+from warmslot.speculative.draft_model import DraftModelRunner
+from warmslot.speculative.layout import DraftedKv, drafter_limits
+from warmslot.speculative.mtp import MtpRunner
 
 
 def with_drafter(kv: KvShape, weights: ModelWeights) -> KvShape:
@@ -24,17 +24,17 @@ def drafter_ops(drafter: ModelWeights) -> list[Op]:
     return head_ops(drafter).ops if drafter.config.is_mtp_head else build_ops(drafter)
 
 
-def drafting_program(
-    target: Program,
+def drafting_runner(
+    target: ModelRunner,
     weights: ModelWeights,
-    capacity: Capacity,
-    build: Callable[[Sequence[Op], KvShape, Capacity], Program],
+    limits: EngineLimits,
+    build: Callable[[Sequence[Op], KvShape, EngineLimits], ModelRunner],
     min_probability: float = 0.0,
-) -> Program:
+) -> ModelRunner:
     assert weights.drafter
     kv = cast(DraftedKv, with_drafter(kv_shape(weights.config), weights))
-    sizes = kv.drafter, drafter_capacity(kv.drafter, capacity)
+    sizes = kv.drafter, drafter_limits(kv.drafter, limits)
     if not kv.hidden_size:
-        return DraftingProgram(target, build(build_ops(weights.drafter), *sizes), kv, capacity, min_probability)
+        return DraftModelRunner(target, build(build_ops(weights.drafter), *sizes), kv, limits, min_probability)
     ops, hidden, carried = head_ops(weights.drafter)
-    return MtpProgram(target, build(ops, *sizes), kv, capacity, min_probability, hidden, carried)
+    return MtpRunner(target, build(ops, *sizes), kv, limits, min_probability, hidden, carried)

@@ -1,4 +1,4 @@
-"""A model and the smaller one that drafts for it, as one program."""
+"""A model and the smaller one that drafts for it, as one runner."""
 
 import math
 import time
@@ -9,10 +9,10 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from warmslot.kernels.interface import Capacity, Image, KvShape, Program, Segment
+from warmslot.kernels.interface import EngineLimits, KvBlob, KvShape, ModelRunner, SequenceChunk
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.paging import pages_for
-from warmslot.kernels.sampler_io import Draw, Drawn, Recipe
+from warmslot.kernels.sampler_io import SamplerInput, SamplerOutput, SamplerParams
 from warmslot.kernels.split import side_by_side
 from warmslot.speculative.backlog import Owed, is_due, merged
 from warmslot.speculative.layout import DraftedKv, row_parts, state_parts
@@ -20,23 +20,23 @@ from warmslot.speculative.layout import DraftedKv, row_parts, state_parts
 Rows = NDArray[np.float32]
 
 
-class DraftingProgram(Program):
+class DraftModelRunner(ModelRunner):
     """Both have every page and state, under the same numbers, so what the cache does to one it does to the other."""
 
     steps_in_flight = 1
 
     def __init__(
-        self, target: Program, drafter: Program, kv: DraftedKv, capacity: Capacity, min_probability: float
+        self, target: ModelRunner, drafter: ModelRunner, kv: DraftedKv, limits: EngineLimits, min_probability: float
     ) -> None:
-        self._target, self._drafter, self._kv, self._capacity = target, drafter, kv, capacity
+        self._target, self._drafter, self._kv, self._limits = target, drafter, kv, limits
         self._min_logprob = math.log(min_probability) if min_probability > 0 else None
         self._backlog: list[Owed] = []
         self.numerics = f"{target.numerics}, drafted by {drafter.numerics} with kv={kv.drafter.format}"
         self.has_short_sums = target.has_short_sums
 
-    def submit(self, batch: Sequence[Segment]) -> None:
+    def submit(self, batch: Sequence[SequenceChunk]) -> None:
         self._started_at = time.perf_counter()
-        self._owe([self._owed(segment._replace(inserted=None)) for segment in batch])
+        self._owe([self._owed(chunk._replace(inserted=None)) for chunk in batch])
         self._target.submit(batch)
 
     def check(self) -> None:
@@ -45,12 +45,12 @@ class DraftingProgram(Program):
     def fetch_states(self) -> Callable[[], Rows]:
         return self._target.fetch_states()
 
-    def collect(self) -> list[Drawn]:
+    def collect(self) -> list[SamplerOutput]:
         answers = self._target.collect()
         self.last_step_s = time.perf_counter() - self._started_at
         return answers
 
-    def propose(self, heads: Sequence[Segment], lengths: Sequence[int]) -> list[list[int]]:
+    def propose(self, heads: Sequence[SequenceChunk], lengths: Sequence[int]) -> list[list[int]]:
         drafts: list[list[int]] = [[] for _ in heads]
         live = [index for index, length in enumerate(lengths) if length > 0]
         if not live:
@@ -70,29 +70,29 @@ class DraftingProgram(Program):
         return drafts
 
     def copy_page(self, source: int, target: int) -> None:
-        for program in self._for_pages():
-            program.copy_page(source, target)
+        for runner in self._for_pages():
+            runner.copy_page(source, target)
 
     def read_rows(self, page: int, count: int) -> bytes:
-        return side_by_side([program.read_rows(page, count) for program in self._for_pages()], count)
+        return side_by_side([runner.read_rows(page, count) for runner in self._for_pages()], count)
 
-    def write_rows(self, page: int, offset: int, image: Image, shift: int = 0) -> None:
-        for program, part in zip(self._for_pages(), row_parts(self._kv, image), strict=True):
-            program.write_rows(page, offset, part.image, shift)
+    def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int = 0) -> None:
+        for runner, part in zip(self._for_pages(), row_parts(self._kv, blob), strict=True):
+            runner.write_rows(page, offset, part.blob, shift)
 
     def copy_state(self, source: int, target: int, position: int) -> None:
-        for program, _ in self._for_states():
-            program.copy_state(source, target, position)
+        for runner, _ in self._for_states():
+            runner.copy_state(source, target, position)
 
     def read_state(self, state: int, position: int) -> bytes:
-        return b"".join([program.read_state(state, position) for program, _ in self._for_states()])
+        return b"".join([runner.read_state(state, position) for runner, _ in self._for_states()])
 
-    def write_state(self, state: int, position: int, image: Image) -> None:
-        if len(image) != (size := self._kv.state_image_bytes(position)):
-            raise ValueError(f"a state after {position} tokens has {size} bytes, not {len(image)}")
-        parts = [part for part in state_parts(self._kv, image, position)[0] if part.kv.has_state]
-        for (program, _), part in zip(self._for_states(), parts, strict=True):
-            program.write_state(state, position, part.image)
+    def write_state(self, state: int, position: int, blob: KvBlob) -> None:
+        if len(blob) != (size := self._kv.state_blob_bytes(position)):
+            raise ValueError(f"a state after {position} tokens has {size} bytes, not {len(blob)}")
+        parts = [part for part in state_parts(self._kv, blob, position)[0] if part.kv.has_state]
+        for (runner, _), part in zip(self._for_states(), parts, strict=True):
+            runner.write_state(state, position, part.blob)
 
     def read(self, buffer: Buffer, rows: int) -> Rows:
         return self._target.read(buffer, rows)
@@ -104,20 +104,20 @@ class DraftingProgram(Program):
         self._drafter.close()
         self._target.close()
 
-    def _for_pages(self) -> tuple[Program, Program]:
+    def _for_pages(self) -> tuple[ModelRunner, ModelRunner]:
         self._catch_up()
         return self._target, self._drafter
 
-    def _for_states(self) -> list[tuple[Program, KvShape]]:
+    def _for_states(self) -> list[tuple[ModelRunner, KvShape]]:
         if self._kv.drafter.has_state:
             self._catch_up()
         both = (self._target, self._kv.target), (self._drafter, self._kv.drafter)
-        return [(program, kv) for program, kv in both if kv.has_state]
+        return [(runner, kv) for runner, kv in both if kv.has_state]
 
-    def _owed(self, segment: Segment, hidden: Rows | None = None, draw: Draw | None = None) -> Owed:
-        pages = list(segment.pages[: pages_for(segment.position + len(segment.tokens))])
-        own = segment._replace(tokens=list(segment.tokens), pages=pages, draw=draw, checks=())
-        return Owed(own, hidden, len(segment.checks))
+    def _owed(self, chunk: SequenceChunk, hidden: Rows | None = None, draw: SamplerInput | None = None) -> Owed:
+        pages = list(chunk.pages[: pages_for(chunk.position + len(chunk.tokens))])
+        own = chunk._replace(tokens=list(chunk.tokens), pages=pages, draw=draw, checks=())
+        return Owed(own, hidden, len(chunk.checks))
 
     def _owe(self, batch: list[Owed]) -> None:
         self._backlog = self._after_backlog(batch)
@@ -126,7 +126,7 @@ class DraftingProgram(Program):
 
     def _after_backlog(self, batch: list[Owed]) -> list[Owed]:
         """Empties the backlog: into the step that it answers with, or else by computing it."""
-        if step := merged(self._backlog, batch, self._capacity.batch_tokens):
+        if step := merged(self._backlog, batch, self._limits.batch_tokens):
             self._backlog = []
             return step
         self._catch_up()
@@ -135,28 +135,30 @@ class DraftingProgram(Program):
     def _catch_up(self) -> None:
         step, self._backlog = self._backlog, []
         if self._kv.drafter.has_state:  # which can go back only to a draft, and a draft has a draw
-            step = [Owed(_with_drafts(each.segment, each.drafts)) for each in step]
+            step = [Owed(_with_drafts(each.chunk, each.drafts)) for each in step]
         if step:
             self._run(step)
 
-    def _first_step(self, heads: list[Segment]) -> list[Owed]:
-        """Its last segments end in the heads. A drafter with a state drafts on a copy of it."""
-        step = [self._owed(head, self._hidden_before(head), self._draw_like(head.draw or Draw())) for head in heads]
+    def _first_step(self, heads: list[SequenceChunk]) -> list[Owed]:
+        """Its last chunks end in the heads. A drafter with a state drafts on a copy of it."""
+        step = [
+            self._owed(head, self._hidden_before(head), self._draw_like(head.draw or SamplerInput())) for head in heads
+        ]
         if not self._kv.drafter.has_state:
             return self._after_backlog(step)
         self._catch_up()
-        for spare, head in enumerate(heads, self._capacity.states):
+        for spare, head in enumerate(heads, self._limits.states):
             self._drafter.copy_state(head.state, spare, head.position)
-        return [Owed(each.segment._replace(state=spare)) for spare, each in enumerate(step, self._capacity.states)]
+        return [Owed(each.chunk._replace(state=spare)) for spare, each in enumerate(step, self._limits.states)]
 
-    def _draw_like(self, draw: Draw) -> Draw:
+    def _draw_like(self, draw: SamplerInput) -> SamplerInput:
         """With the target's sampler and random number, two similar distributions tend to give the same token."""
-        return draw._replace(recipe=_reporting(draw.recipe, self._min_logprob is not None))
+        return draw._replace(params=_reporting(draw.params, self._min_logprob is not None))
 
-    def _run(self, step: list[Owed]) -> list[Drawn]:
-        return self._drafter.run([each.segment for each in step])
+    def _run(self, step: list[Owed]) -> list[SamplerOutput]:
+        return self._drafter.run([each.chunk for each in step])
 
-    def _hidden_before(self, segment: Segment) -> Rows | None:
+    def _hidden_before(self, chunk: SequenceChunk) -> Rows | None:
         return None
 
     def _carried(self, draws: int) -> Sequence[Rows | None]:
@@ -165,18 +167,18 @@ class DraftingProgram(Program):
 
 
 @lru_cache(256)
-def _reporting(recipe: Recipe, has_logprob: bool) -> Recipe:
-    return replace(recipe, top_logprobs=0 if has_logprob else -1, post_sampling=False)
+def _reporting(params: SamplerParams, has_logprob: bool) -> SamplerParams:
+    return replace(params, top_logprobs=0 if has_logprob else -1, post_sampling=False)
 
 
-def _with_drafts(segment: Segment, drafts: int) -> Segment:
-    return segment._replace(draw=Draw(), checks=[Draw()] * drafts) if drafts else segment
+def _with_drafts(chunk: SequenceChunk, drafts: int) -> SequenceChunk:
+    return chunk._replace(draw=SamplerInput(), checks=[SamplerInput()] * drafts) if drafts else chunk
 
 
-def _following(last: Owed, token: int, pages: Sequence[int]) -> Segment:
+def _following(last: Owed, token: int, pages: Sequence[int]) -> SequenceChunk:
     """A grammar's mask holds for one token. The first draw's penalties will do for the later ones."""
-    draw, coordinates = last.segment.draw, last.segment.coordinates
+    draw, coordinates = last.chunk.draw, last.chunk.coordinates
     assert draw
     draw = draw._replace(position=draw.position + 1, mask=None)
     coordinates = None if coordinates is None else coordinates[-1:] + 1
-    return Segment([token], last.end, pages, draw, last.segment.state, coordinates=coordinates)
+    return SequenceChunk([token], last.end, pages, draw, last.chunk.state, coordinates=coordinates)

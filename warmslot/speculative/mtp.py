@@ -1,19 +1,19 @@
-"""A model and its MTP head, as one program."""
+"""A model and its MTP head, as one runner."""
 
 import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from warmslot.kernels.interface import Capacity, Image, Program, Segment
+from warmslot.kernels.interface import EngineLimits, KvBlob, ModelRunner, SequenceChunk
 from warmslot.kernels.ops import Buffer
-from warmslot.kernels.sampler_io import Drawn
+from warmslot.kernels.sampler_io import SamplerOutput
 from warmslot.speculative.backlog import Owed
-from warmslot.speculative.draft_model import DraftingProgram, Rows
+from warmslot.speculative.draft_model import DraftModelRunner, Rows
 from warmslot.speculative.layout import HIDDEN_TYPE, DraftedKv, state_parts
 
 
-class MtpProgram(DraftingProgram):
+class MtpRunner(DraftModelRunner):
     """The head's row at a position is made from that token and the target's hidden state after the one before.
 
     So a page depends on no later token, and the last hidden state is part of a sequence's state.
@@ -21,20 +21,20 @@ class MtpProgram(DraftingProgram):
 
     def __init__(
         self,
-        target: Program,
-        head: Program,
+        target: ModelRunner,
+        head: ModelRunner,
         kv: DraftedKv,
-        capacity: Capacity,
+        limits: EngineLimits,
         min_probability: float,
         hidden: Buffer,
         carried: Buffer,
     ) -> None:
         """The buffers are those of `HeadOps`."""
-        super().__init__(target, head, kv, capacity, min_probability)
+        super().__init__(target, head, kv, limits, min_probability)
         self._hidden_buffer, self._carried_buffer = hidden, carried
         self._newest: dict[int, dict[int, Rows]] = {}  # by state, then by each position that it can go on from
 
-    def submit(self, batch: Sequence[Segment]) -> None:
+    def submit(self, batch: Sequence[SequenceChunk]) -> None:
         """The head needs the step's hidden states, so it waits for them."""
         started_at = time.perf_counter()
         self._target.submit(batch)
@@ -43,12 +43,12 @@ class MtpProgram(DraftingProgram):
         finally:
             self._answers = self._target.collect()
         self._step_hidden, owed, row = read_hidden(), [], 0
-        for segment in batch:
-            count = len(segment.tokens)
-            rows = np.concatenate([self._hidden_at(segment.state, segment.position), self._step_hidden[row:][:count]])
-            owed.append(self._owed(segment, rows[:-1]))
-            resumable = range(count - len(segment.checks), count + 1)
-            self._newest[segment.state] = {segment.position + index: rows[[index]] for index in resumable}
+        for chunk in batch:
+            count = len(chunk.tokens)
+            rows = np.concatenate([self._hidden_at(chunk.state, chunk.position), self._step_hidden[row:][:count]])
+            owed.append(self._owed(chunk, rows[:-1]))
+            resumable = range(count - len(chunk.checks), count + 1)
+            self._newest[chunk.state] = {chunk.position + index: rows[[index]] for index in resumable}
             row += count
         self._owe(owed)
         self.last_step_s = time.perf_counter() - started_at
@@ -57,7 +57,7 @@ class MtpProgram(DraftingProgram):
         rows = self._step_hidden
         return lambda: rows
 
-    def collect(self) -> list[Drawn]:
+    def collect(self) -> list[SamplerOutput]:
         return self._answers
 
     def copy_state(self, source: int, target: int, position: int) -> None:
@@ -67,9 +67,9 @@ class MtpProgram(DraftingProgram):
     def read_state(self, state: int, position: int) -> bytes:
         return super().read_state(state, position) + self._hidden_at(state, position).astype(HIDDEN_TYPE).tobytes()
 
-    def write_state(self, state: int, position: int, image: Image) -> None:
-        super().write_state(state, position, image)
-        row = np.frombuffer(state_parts(self._kv, image, position)[1], HIDDEN_TYPE)
+    def write_state(self, state: int, position: int, blob: KvBlob) -> None:
+        super().write_state(state, position, blob)
+        row = np.frombuffer(state_parts(self._kv, blob, position)[1], HIDDEN_TYPE)
         self._newest[state] = {position: row.astype(np.float32)[None]}
 
     def _hidden_at(self, state: int, position: int) -> Rows:
@@ -80,10 +80,10 @@ class MtpProgram(DraftingProgram):
             raise ValueError(f"state {state} does not stand at token {position}")
         return self._newest[state][position]
 
-    def _hidden_before(self, segment: Segment) -> Rows:
-        return self._hidden_at(segment.state, segment.position)
+    def _hidden_before(self, chunk: SequenceChunk) -> Rows:
+        return self._hidden_at(chunk.state, chunk.position)
 
-    def _run(self, step: list[Owed]) -> list[Drawn]:
+    def _run(self, step: list[Owed]) -> list[SamplerOutput]:
         self._drafter.write(self._hidden_buffer, np.concatenate([each.hidden for each in step]))
         return super()._run(step)
 

@@ -1,4 +1,4 @@
-"""Decides which tokens a job may draw next, by its grammar and its budget for reasoning."""
+"""Decides which tokens a request may draw next, by its grammar and its budget for reasoning."""
 
 import logging
 import time
@@ -8,34 +8,34 @@ from copy import copy
 
 from warmslot.errors import GenerationError, WarmslotError
 from warmslot.kernels.sampler_io import Mask, mask_of
-from warmslot.requests import Job
+from warmslot.requests import EngineRequest
 from warmslot.structured.matching import GrammarError, Lexicon, Matcher
-from warmslot.structured.reasoning_budget import ThoughtCounter
+from warmslot.structured.reasoning_budget import ReasoningCounter
 
 log = logging.getLogger("warmslot.engine")
 
 ALLOWANCE_S = 0.025
 MAX_DEBT_S = 1.0
-"""A job fails when its masks have taken this much CPU time beyond `ALLOWANCE_S` for each."""
+"""A request fails when its masks have taken this much CPU time beyond `ALLOWANCE_S` for each."""
 
 LOOK_AHEAD_S = 0.003
 """A draft ends where its masks have taken this much CPU time."""
 
 
-class Guide:
-    """One job's. It belongs to one thread at a time: `accept` and `look_ahead` take turns with `work`."""
+class GrammarState:
+    """One request's. It belongs to one thread at a time: `accept` and `look_ahead` take turns with `work`."""
 
-    def __init__(self, job: Job, lexicon: Lexicon) -> None:
+    def __init__(self, request: EngineRequest, lexicon: Lexicon) -> None:
         self.mask: Mask | None = None  # of the next draw; None allows every token
         self.masks_ahead: list[Mask | None] = []  # after each token of a draft, as far as it is allowed
         self.failure: WarmslotError | None = None
-        self.is_busy = True  # it has work to do, or is doing it, so its job sits steps out
+        self.is_busy = True  # it has work to do, or is doing it, so its request sits steps out
         self.is_wanted = True
         self.last_work_s = float("inf")  # of CPU time
-        self._job, self._lexicon = job, lexicon
-        self._stop_tokens = mask_of(list(job.stop_tokens), lexicon.size)
+        self._request, self._lexicon = request, lexicon
+        self._stop_tokens = mask_of(list(request.stop_tokens), lexicon.size)
         self._matcher: Matcher | None = None
-        self._thoughts = ThoughtCounter(job.thought_budget) if job.thought_budget else None
+        self._thoughts = ReasoningCounter(request.reasoning_budget) if request.reasoning_budget else None
         self._ending: list[int] = []  # of the reasoning
         self._forced: deque[int] = deque()
         self._tokens: list[int] = []  # drawn, and not yet taken
@@ -45,10 +45,10 @@ class Guide:
     @property
     def looks_back(self) -> bool:
         """Whether the mask after the next draw depends on that draw."""
-        return bool(self._job.grammar or self._forced or (self._thoughts and self._thoughts.may_fall_due))
+        return bool(self._request.grammar or self._forced or (self._thoughts and self._thoughts.may_fall_due))
 
     def can_look_ahead(self, quick_s: float) -> bool:
-        """Only once at a position, so that a job goes on even if that always takes too long for a step to wait."""
+        """Only once at a position, so that a request goes on even if that always takes too long for a step to wait."""
         return not self.is_busy and not self._draft and self.last_work_s < quick_s
 
     def accept(self, token: int) -> None:
@@ -80,17 +80,17 @@ class Guide:
             self.failure = GenerationError(f"the grammar failed: {error!r}")
 
     def _start(self) -> None:
-        if grammar := self._job.grammar:
+        if grammar := self._request.grammar:
             self._matcher = Matcher(self._lexicon, grammar)
-        if budget := self._job.thought_budget:
+        if budget := self._request.reasoning_budget:
             self._ending = self._lexicon.spell(budget.forced, whole=budget.closing)
         self._force_if_due()
-        for token in self._job.prompt[len(self._job.prompt) - self._job.replied_tokens :]:
+        for token in self._request.prompt[len(self._request.prompt) - self._request.replied_tokens :]:
             self._take(token)
         self.mask, self.last_work_s = self._next_mask(), 0.0
 
     def _follow_draft(self) -> None:
-        """On a copy. A grammar that fails on the way fails its job only if the job gets there."""
+        """On a copy. A grammar that fails on the way fails its request only if the request gets there."""
         fork, deadline = copy(self), time.thread_time() + LOOK_AHEAD_S
         fork._thoughts, fork._forced = copy(self._thoughts), self._forced.copy()
         fork._matcher = self._matcher and self._matcher.fork()

@@ -9,20 +9,20 @@ from queue import Empty, SimpleQueue
 
 from warmslot.engine.step_budget import QUICK_S
 from warmslot.machine import usable_cores
-from warmslot.requests import Job
-from warmslot.structured.grammar_state import Guide
+from warmslot.requests import EngineRequest
+from warmslot.structured.grammar_state import GrammarState
 from warmslot.structured.matching import STACK_BYTES, Lexicon
 from warmslot.structured.vocabulary import Vocabulary
 
 PATIENCE_S = 0.01
-"""A step waits for the quick guides for at most this long."""
+"""A step waits for the quick grammar states for at most this long."""
 
 SHARE_S = 0.0007
 """The work that is worth another thread. With less, they would spend their time on passing the GIL."""
 
 
-class Guides:
-    """`wake` is called from another thread when a guide that no step waits for has done its work.
+class GrammarManager:
+    """`wake` is called from another thread when a grammar state that no step waits for has done its work.
 
     A ThreadPoolExecutor's futures would cost more than most masks do.
     """
@@ -32,32 +32,32 @@ class Guides:
         self._has_seen_grammar = False
         self._wake = wake
         self._cores = usable_cores()
-        self._max_threads = 2 * sequences  # a cancelled job's work runs to its end
+        self._max_threads = 2 * sequences  # a cancelled request's work runs to its end
         self._threads: list[threading.Thread] = []
-        self._orders: SimpleQueue[deque[Guide] | None] = SimpleQueue()  # several threads may share one deque
+        self._orders: SimpleQueue[deque[GrammarState] | None] = SimpleQueue()  # several threads may share one deque
         self._order_ends: SimpleQueue[None] = SimpleQueue()
         self._open_orders = 0
-        self._at_work: set[Guide] = set()
-        self._done: deque[Guide] = deque()
+        self._at_work: set[GrammarState] = set()
+        self._done: deque[GrammarState] = deque()
         self._is_waiting = False
 
-    def guide_for(self, job: Job, *, is_alone: bool) -> Guide | None:
+    def grammar_state_for(self, request: EngineRequest, *, is_alone: bool) -> GrammarState | None:
         """What makes masks quick is built only on a server that sees grammars, and when it pauses no stream."""
-        self._has_seen_grammar |= bool(job.grammar)
+        self._has_seen_grammar |= bool(request.grammar)
         if self._has_seen_grammar and is_alone:
             self._lexicon.speed_up()
-        return Guide(job, self._lexicon) if job.is_guided else None
+        return GrammarState(request, self._lexicon) if request.is_guided else None
 
-    def settle(self, guides: Iterable[Guide]) -> None:
+    def settle(self, grammars: Iterable[GrammarState]) -> None:
         """Starts the work of those that are busy, and waits a little. Only here does a guide stop being busy."""
         quick = []
-        for guide in guides:
-            if guide.is_busy and guide not in self._at_work:
-                self._at_work.add(guide)
-                if guide.last_work_s < QUICK_S:
-                    quick.append(guide)
+        for grammar_state in grammars:
+            if grammar_state.is_busy and grammar_state not in self._at_work:
+                self._at_work.add(grammar_state)
+                if grammar_state.last_work_s < QUICK_S:
+                    quick.append(grammar_state)
                 else:
-                    self._order(deque([guide]))
+                    self._order(deque([grammar_state]))
         if quick:
             self._await(quick)
         self._collect()
@@ -68,14 +68,14 @@ class Guides:
         for thread in self._threads:
             thread.join()
 
-    def _await(self, guides: list[Guide]) -> None:
-        queue, deadline = deque(guides), time.monotonic() + PATIENCE_S
-        shares = math.ceil(sum(guide.last_work_s for guide in guides) / SHARE_S)
+    def _await(self, grammars: list[GrammarState]) -> None:
+        queue, deadline = deque(grammars), time.monotonic() + PATIENCE_S
+        shares = math.ceil(sum(grammar_state.last_work_s for grammar_state in grammars) / SHARE_S)
         self._is_waiting = True
-        for _ in range(max(1, min(shares, len(guides), self._cores))):
+        for _ in range(max(1, min(shares, len(grammars), self._cores))):
             self._order(queue)
         try:
-            while not self._at_work.isdisjoint(guides):
+            while not self._at_work.isdisjoint(grammars):
                 self._order_ends.get(timeout=max(0.0, deadline - time.monotonic()))
                 self._open_orders -= 1
                 self._collect()
@@ -84,7 +84,7 @@ class Guides:
                 self._order(queue)
         self._is_waiting = False
 
-    def _order(self, queue: deque[Guide]) -> None:
+    def _order(self, queue: deque[GrammarState]) -> None:
         self._open_orders += 1
         if len(self._threads) < min(self._open_orders, self._max_threads):
             usual_bytes = threading.stack_size(STACK_BYTES)
@@ -98,15 +98,15 @@ class Guides:
             self._order_ends.get()
             self._open_orders -= 1
         while self._done:
-            self._at_work.remove(guide := self._done.popleft())
-            guide.is_busy = False
+            self._at_work.remove(grammar_state := self._done.popleft())
+            grammar_state.is_busy = False
 
     def _serve(self) -> None:
         for queue in iter(self._orders.get, None):
             try:
                 while True:
-                    (guide := queue.popleft()).work()
-                    self._done.append(guide)
+                    (grammar_state := queue.popleft()).work()
+                    self._done.append(grammar_state)
                     if not self._is_waiting:
                         self._wake()
             except IndexError:

@@ -44,7 +44,7 @@ class GrammarError(InvalidRequestError):
 class Lexicon:
     """The vocabulary as llguidance sees it. Building one holds the GIL; any thread may then use it.
 
-    llguidance is given no end token, so it adds one after the last. A job's stop tokens take that one's place.
+    llguidance is given no end token, so it adds one after the last. A request's stop tokens take that one's place.
     """
 
     def __init__(self, vocabulary: Vocabulary) -> None:

@@ -2,11 +2,11 @@
 
 import codecs
 
-from warmslot.requests import ThoughtBudget
+from warmslot.requests import ReasoningBudget
 
 
-class ThoughtCounter:
-    def __init__(self, budget: ThoughtBudget) -> None:
+class ReasoningCounter:
+    def __init__(self, budget: ReasoningBudget) -> None:
         self.is_over = False  # the reasoning has ended, or the reply has none
         self._opening, self._closing = budget.opening.lstrip().encode(), budget.closing.encode()
         self._call, self._recent = budget.call.encode(), b""

@@ -29,7 +29,7 @@ _FATES = {
 }
 
 
-class TrialProcess:
+class GrammarSandbox:
     """For one thread at a time. The process starts with the first grammar, and again after one has ended it."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -37,7 +37,7 @@ class TrialProcess:
         self._process: subprocess.Popen[bytes] | None = None
 
     def objection(self, grammar: Grammar) -> str:
-        """Why no job can run under the grammar, or ""."""
+        """Why no request can run under the grammar, or ""."""
         messages: list[object] = [grammar]
         if not self._process or self._process.poll() is not None:
             self.close()

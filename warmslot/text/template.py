@@ -65,7 +65,7 @@ class ChatTemplate:
             return _in_time(template.generate(defaults | (variables or {}) | conversation))
         except _RefusalError as error:
             raise InvalidRequestError(f"the chat template rejects these messages: {unescaped(str(error))}") from error
-        except Exception as error:  # a template is a program, and fails in any way on data that it does not expect
+        except Exception as error:  # a template is a runner, and fails in any way on data that it does not expect
             cause = unescaped(str(error))
             raise InvalidRequestError(f"the chat template cannot render these messages: {cause}") from error
 

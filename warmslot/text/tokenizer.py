@@ -95,10 +95,10 @@ class Tokenizer:
         """The token's bytes, which may be part of a character. A control token has none unless `special`."""
         return self.pieces[token] if special or token not in self._control else b""
 
-    def pieces_of(self, prompt: Iterable[int], picture: bytes = b"") -> list[bytes]:
-        """`picture` stands for each id that is a part of one."""
+    def pieces_of(self, prompt: Iterable[int], image: bytes = b"") -> list[bytes]:
+        """`image` stands for each id that is a part of one."""
         pieces, size = self.pieces, self.size
-        return [pieces[token] if token < size else picture for token in prompt]
+        return [pieces[token] if token < size else image for token in prompt]
 
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join([self.pieces[token] for token in tokens]).decode(errors="replace")

@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from warmslot.api.app_state import Service
+from warmslot.api.app_state import AppState
 from warmslot.api.dialects.anthropic.tools import ToolParam, to_tools
 from warmslot.api.dialects.translation import MAX_MESSAGES, Word, continued_part, described, with_replies_joined
 from warmslot.api.pipeline.chats import Chat, Thinking
 from warmslot.api.pipeline.fields import GenerationFields, JsonSchemaFormat, ResponseFormat
-from warmslot.api.pipeline.images import Album
+from warmslot.api.pipeline.images import ImageInputs
 from warmslot.api.pipeline.sampling import Count
 from warmslot.chat.replay import reply_id_in
 from warmslot.chat.turns import Call, Conversation, Tool, ToolChoice, Turn
@@ -112,9 +112,9 @@ class MessagesBody(GenerationFields, kw_only=True):
         }
 
 
-def to_chat(service: Service, tenant: bytes, body: MessagesBody, *, only_counts: bool = False) -> Chat:
-    album = Album(service.images, service.model, tenant)
-    notes = album.notes
+def to_chat(app: AppState, tenant: bytes, body: MessagesBody, *, only_counts: bool = False) -> Chat:
+    image_inputs = ImageInputs(app.images, app.model, tenant)
+    notes = image_inputs.notes
     if body.mcp_servers:
         notes.add("tools_skipped", "mcp_servers")
     if body.thread:
@@ -123,14 +123,14 @@ def to_chat(service: Service, tenant: bytes, body: MessagesBody, *, only_counts:
         if not edit.type.startswith("clear_thinking"):  # Claude Code always sends this one, to keep all thinking
             notes.add("fields_ignored", f"context_management ({edit.type})")
     tools = to_tools(body.tools or (), notes)
-    history = _History(tools, album)
+    history = _History(tools, image_inputs)
     turns = [Turn("system", history.text(body.system, "system"), origin="system")] if body.system else []
     for index, message in enumerate(body.messages):
         added = history.turns(message, f"messages[{index}].content", message is not body.messages[-1])
         turns += [replace(turn, origin=f"messages[{index}]") for turn in added]
     if not (turns := with_replies_joined(turns)):
         raise InvalidRequestError("invalid messages: none has content")
-    is_continued = service.settings.prefill_assistant and turns[-1].role == "assistant"
+    is_continued = app.settings.prefill_assistant and turns[-1].role == "assistant"
     choice = body.tool_choice or _ToolChoice()
     if choice.type == "tool" and not choice.name:
         raise InvalidRequestError("invalid tool_choice: it names no tool")
@@ -143,13 +143,13 @@ def to_chat(service: Service, tenant: bytes, body: MessagesBody, *, only_counts:
         variables=body.chat_template_kwargs or {},
         continues=continued_part(turns, "messages", only_counts) if is_continued else None,
     )
-    return Chat(service, tenant, conversation, _thinking(service, body), album)
+    return Chat(app, tenant, conversation, _thinking(app, body), image_inputs)
 
 
-def _thinking(service: Service, body: MessagesBody) -> Thinking:
+def _thinking(app: AppState, body: MessagesBody) -> Thinking:
     """As at Anthropic, a request that does not ask for it wants none, unless the server's flags do."""
     configs = (body.output_config, *(message.output_config for message in body.messages))
-    settings, effort = service.settings, next((c.effort for c in reversed(configs) if c and c.effort), None)
+    settings, effort = app.settings, next((c.effort for c in reversed(configs) if c and c.effort), None)
     if body.thinking:
         return Thinking(_THINKS.get(body.thinking.type), effort, body.thinking.budget_tokens)
     is_set = settings.reasoning is not None or "enable_thinking" in settings.chat_template_kwargs
@@ -157,9 +157,9 @@ def _thinking(service: Service, body: MessagesBody) -> Thinking:
 
 
 class _History:
-    def __init__(self, tools: list[Tool], album: Album) -> None:
+    def __init__(self, tools: list[Tool], image_inputs: ImageInputs) -> None:
         self._undescribed = {tool.name: tool for tool in tools if not tool.is_listed}
-        self._album, self._notes = album, album.notes
+        self._image_inputs, self._notes = image_inputs, image_inputs.notes
 
     def turns(self, message: _Message, field: str, is_settled: bool) -> list[Turn]:
         if message.content is None:
@@ -175,7 +175,7 @@ class _History:
     def text(self, content: str | list[_Block] | dict[str, Any] | None, field: str, is_settled: bool = False) -> str:
         if isinstance(content, list):
             texts = (self._block_text(block, f"{field}[{n}]", is_settled) for n, block in enumerate(content))
-            return self._album.joined(texts)
+            return self._image_inputs.joined(texts)
         return msgspec.json.encode(content).decode() if isinstance(content, dict) else content or ""
 
     def _reply(self, blocks: dict[str, _Block]) -> Iterator[Turn]:
@@ -204,7 +204,7 @@ class _History:
             else:
                 self._notes.add("items_skipped", block.type)
         if texts:
-            yield Turn(role, self._album.joined(texts))
+            yield Turn(role, self._image_inputs.joined(texts))
 
     def _block_text(self, block: _Block, field: str, is_settled: bool) -> str:
         source = block.source if isinstance(block.source, _Source) else _Source()
@@ -221,8 +221,8 @@ class _History:
             return "\n".join(line for line in lines if line and isinstance(line, str))
         if block.type == "image":
             url = f"data:;base64,{source.data}" if source.type == "base64" and source.data else source.url
-            return self._album.image(url, block.type, field, is_settled=is_settled)
-        return self._album.attachment(block.type, field, is_settled=is_settled)
+            return self._image_inputs.image(url, block.type, field, is_settled=is_settled)
+        return self._image_inputs.attachment(block.type, field, is_settled=is_settled)
 
 
 def _arguments(given: Any) -> dict[str, Any] | str:

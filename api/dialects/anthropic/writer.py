@@ -6,7 +6,7 @@ from typing import Any, cast
 from warmslot.api.dialects.anthropic.body import MessagesBody
 from warmslot.api.dialects.named_events import named_sse
 from warmslot.api.http.errors import ApiError, ContextOverflowError
-from warmslot.api.pipeline.chats import Chat, ChatAnswer, ChatChoice
+from warmslot.api.pipeline.chats import Chat, ChatChoice, ChatWriter
 from warmslot.api.pipeline.events import Event
 from warmslot.chat.parts import Delta
 from warmslot.chat.turns import Call, decode_arguments
@@ -31,7 +31,7 @@ def error_form(error: ApiError) -> dict[str, Any]:
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
-class MessagesReply(ChatAnswer):
+class MessagesWriter(ChatWriter):
     def __init__(self, chat: Chat, body: MessagesBody) -> None:
         super().__init__(chat, body)
         self._blocks: list[dict[str, Any]] = []
@@ -119,7 +119,7 @@ class MessagesReply(ChatAnswer):
             "id": f"msg_{self.chat.id}",
             "type": "message",
             "role": "assistant",
-            "model": self.service.names[0],
+            "model": self.app.names[0],
             "content": self._blocks,
             **(self._stop(result) if result else {"stop_reason": None, "stop_sequence": None}),
             "usage": self._usage(),
@@ -136,7 +136,7 @@ class MessagesReply(ChatAnswer):
         """The three counts of the input add up to the prompt."""
         choice = cast(ChatChoice, self.choices[0])
         return {
-            "input_tokens": len(choice.job.prompt) - choice.latest.cached_tokens,
+            "input_tokens": len(choice.request.prompt) - choice.latest.cached_tokens,
             "cache_creation_input_tokens": 0,
             "cache_read_input_tokens": choice.latest.cached_tokens,
             "output_tokens": choice.decoded_tokens,

@@ -6,14 +6,14 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from warmslot.api.app_state import Service
+from warmslot.api.app_state import AppState
 from warmslot.api.dialects.responses.items import History, Item
 from warmslot.api.dialects.responses.stored import MAX_ITEMS, StoredResponses
 from warmslot.api.dialects.responses.tools import Toolbox, ToolParam, flat_name
 from warmslot.api.dialects.translation import Moderation, Word, continued_part, converted, distinct
 from warmslot.api.pipeline.chats import Chat, Thinking
 from warmslot.api.pipeline.fields import GenerationFields, JsonSchemaFormat, Length, ResponseFormat, TopCount
-from warmslot.api.pipeline.images import Album
+from warmslot.api.pipeline.images import ImageInputs
 from warmslot.chat.turns import Conversation, ToolChoice, Turn
 from warmslot.errors import InvalidRequestError
 
@@ -98,42 +98,42 @@ class ResponsesBody(GenerationFields, kw_only=True):
 class Input:
     """All of a request's items, the stored ones first. Building it puts their sealed replies back in memory."""
 
-    def __init__(self, service: Service, tenant: bytes, body: ResponsesBody, *, only_counts: bool = False) -> None:
+    def __init__(self, app: AppState, tenant: bytes, body: ResponsesBody, *, only_counts: bool = False) -> None:
         body.refuse_unsupported()
-        self.service, self.tenant, self.body, self.only_counts = service, tenant, body, only_counts
-        self.stored = StoredResponses(service.responses, tenant)
+        self.app, self.tenant, self.body, self.only_counts = app, tenant, body, only_counts
+        self.stored = StoredResponses(app.responses, tenant)
         self.sent = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input or []
         self.tools = converted(body.tools or (), ToolParam, "tools")
         own = converted(self.sent, Item, "input")
         self.items = self.stored.resolved(self.stored.history(body.previous_response_id) + own)
-        if service.replies and service.replies.sealer:
+        if app.replies and app.replies.sealer:
             if body.store is False:
-                service.replies.sealer.load()
+                app.replies.sealer.load()
             for item in self.items:
                 if reply_id := item.sealed_reply_id:
-                    service.replies.restore(tenant, reply_id, item.encrypted_content or "")
+                    app.replies.restore(tenant, reply_id, item.encrypted_content or "")
 
 
 class Translation:
     """The chat that the items make, without those whose indexes are `dropped`."""
 
     def __init__(self, given: Input, dropped: Set[int] = frozenset()) -> None:
-        self.given, service, tenant, body = given, given.service, given.tenant, given.body
-        album = Album(service.images, service.model, tenant)
+        self.given, app, tenant, body = given, given.app, given.tenant, given.body
+        image_inputs = ImageInputs(app.images, app.model, tenant)
         for field in ("context_management", "moderation"):
             if getattr(body, field):
-                album.notes.add("fields_ignored", field)
+                image_inputs.notes.add("fields_ignored", field)
         if dropped:
-            album.notes.add("items_truncated", str(len(dropped)))
-        self.toolbox = Toolbox(album.notes)
+            image_inputs.notes.add("items_truncated", str(len(dropped)))
+        self.toolbox = Toolbox(image_inputs.notes)
         self.toolbox.add(given.tools)
-        history = History(self.toolbox, album)
+        history = History(self.toolbox, image_inputs)
         turns = history.turns(given.items, dropped)
         if body.instructions:
             turns.insert(0, Turn("system", body.instructions, origin="instructions"))
         if not turns:
             raise InvalidRequestError("invalid input: it is empty")
-        is_continued = service.settings.prefill_assistant and history.ends_with_reply
+        is_continued = app.settings.prefill_assistant and history.ends_with_reply
         tool_choice, chosen_tools = _tool_choice(body.tool_choice)
         conversation = Conversation(
             turns,
@@ -144,7 +144,9 @@ class Translation:
             variables=body.chat_template_kwargs or {},
             continues=continued_part(turns, "input", given.only_counts) if is_continued else None,
         )
-        self.chat = Chat(service, tenant, conversation, Thinking(effort=(body.reasoning or _Reasoning()).effort), album)
+        self.chat = Chat(
+            app, tenant, conversation, Thinking(effort=(body.reasoning or _Reasoning()).effort), image_inputs
+        )
 
 
 def _tool_choice(choice: ToolChoice | _NamedChoice | None) -> tuple[ToolChoice, frozenset[str] | None]:

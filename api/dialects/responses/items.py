@@ -8,7 +8,7 @@ import msgspec
 
 from warmslot.api.dialects.responses.tools import BUILT_IN, Toolbox, ToolParam, flat_name
 from warmslot.api.dialects.translation import Word, converted, described, file_text, with_replies_joined
-from warmslot.api.pipeline.images import Album
+from warmslot.api.pipeline.images import ImageInputs
 from warmslot.chat.replay import reply_id_in
 from warmslot.chat.sealing import is_sealed
 from warmslot.chat.turns import Call, Turn, decode_arguments
@@ -86,10 +86,10 @@ def trailing_seals(items: Sequence[Item]) -> set[int]:
 
 
 class History:
-    def __init__(self, toolbox: Toolbox, album: Album) -> None:
+    def __init__(self, toolbox: Toolbox, image_inputs: ImageInputs) -> None:
         self.ends_with_reply = False
         self._toolbox = toolbox
-        self._album, self._notes = album, album.notes
+        self._image_inputs, self._notes = image_inputs, image_inputs.notes
 
     def turns(self, items: Sequence[Item], dropped: Container[int] = ()) -> list[Turn]:
         """The items whose indexes are `dropped` add nothing but their tools, which are then listed with the rest."""
@@ -138,7 +138,9 @@ class History:
             return described(self._toolbox.add(_tool_params(item, field), is_listed=False)) or "No tool was found."
         if isinstance(item.output, dict):
             if item.kind == "computer_call_output":
-                return self._album.image(item.output.get("image_url"), "computer_screenshot", field, is_settled=True)
+                return self._image_inputs.image(
+                    item.output.get("image_url"), "computer_screenshot", field, is_settled=True
+                )
             return to_json(item.output)
         text = self._text(item.output, f"{field}.output", is_settled=True)
         return f"{item.status}\n{text}".strip() if item.kind == "apply_patch_call_output" and item.status else text
@@ -154,12 +156,12 @@ class History:
                 texts.append(msgspec.json.encode(part).decode())
             elif part.type in ("input_image", "computer_screenshot"):
                 url = part.image_url if sees else None
-                texts.append(self._album.image(url, part.type, f"{field}[{index}]", is_settled=is_settled))
+                texts.append(self._image_inputs.image(url, part.type, f"{field}[{index}]", is_settled=is_settled))
             elif part.type == "input_file" and (text := file_text(part.filename, part.file_data)) is not None:
                 texts.append(text)
             else:
-                texts.append(self._album.attachment(part.type, f"{field}[{index}]", is_settled=is_settled))
-        return self._album.joined(texts)
+                texts.append(self._image_inputs.attachment(part.type, f"{field}[{index}]", is_settled=is_settled))
+        return self._image_inputs.joined(texts)
 
 
 def _is_another_message(before: Item, item: Item) -> bool:

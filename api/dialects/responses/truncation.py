@@ -43,7 +43,7 @@ class Cuts:
 
 async def truncated(given: Input) -> Translation:
     """Translates the longest end of the conversation that leaves room for a reply, or else the shortest."""
-    context_tokens, asked = given.service.capacity.context_tokens, given.body.max_completion_tokens
+    context_tokens, asked = given.app.limits.context_tokens, given.body.max_completion_tokens
     reply_tokens = context_tokens // _REPLY_SHARE
     limit_tokens = context_tokens - max(1, reply_tokens if asked is None or asked < 0 else min(asked, reply_tokens))
     cuts = await asyncio.to_thread(Cuts, given.items, context_tokens)
@@ -72,10 +72,10 @@ async def truncated(given: Input) -> Translation:
 
 async def _fits(chat: Chat, limit_tokens: int) -> bool:
     try:
-        tokens = await asyncio.to_thread(chat.service.encoder.chat, chat.rendered.prompt)
+        tokens = await asyncio.to_thread(chat.app.encoder.chat, chat.rendered.prompt)
     except ContextOverflowError:
         return False
-    return await chat.album.count_tokens(tokens) <= limit_tokens
+    return await chat.image_inputs.count_tokens(tokens) <= limit_tokens
 
 
 def _may_cut_between(before: Item, item: Item) -> bool:

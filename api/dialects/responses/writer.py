@@ -12,7 +12,7 @@ from warmslot.api.dialects.responses.output import Events, Message, OutputItem, 
 from warmslot.api.dialects.responses.stored import NotStoredError
 from warmslot.api.http.context import encode_json
 from warmslot.api.http.errors import ApiError, ContextOverflowError
-from warmslot.api.pipeline.chats import ChatAnswer, ChatChoice
+from warmslot.api.pipeline.chats import ChatChoice, ChatWriter
 from warmslot.api.pipeline.events import Event, Sampled
 
 _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
@@ -29,7 +29,7 @@ def error_form(error: ApiError) -> dict[str, Any]:
     return {"error": fields}
 
 
-class ResponsesReply(ChatAnswer):
+class ResponsesWriter(ChatWriter):
     def __init__(self, translation: Translation) -> None:
         given, body = translation.given, translation.given.body
         super().__init__(translation.chat, body)
@@ -45,7 +45,7 @@ class ResponsesReply(ChatAnswer):
             "id": f"resp_{self.chat.id}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": self.service.names[0],
+            "model": self.app.names[0],
             "previous_response_id": body.previous_response_id,
             "instructions": body.instructions,
             "max_output_tokens": body.max_output_tokens,
@@ -124,7 +124,7 @@ class ResponsesReply(ChatAnswer):
 
     def _seal(self) -> Events:
         """Hands the client what the server may not write to disk. Only a client that asks gets a further item."""
-        replies = self.service.replies
+        replies = self.app.replies
         if self._input is not None or not replies or not (sealed := replies.sealed(self.chat.tenant, self.chat.id)):
             return
         carrier = SealedReply(self.chat.id, len(self._output))
@@ -144,7 +144,7 @@ class ResponsesReply(ChatAnswer):
         start, missing_bytes = len(tokens), len(text.encode())
         while start and missing_bytes > 0:
             start -= 1
-            missing_bytes -= len(self.service.model.tokenizer.piece(tokens[start].token, special=False))
+            missing_bytes -= len(self.app.model.tokenizer.piece(tokens[start].token, special=False))
         return self.probabilities(tokens[start:])
 
     def _switch(self, item: OutputItem) -> Events:
@@ -164,11 +164,11 @@ class ResponsesReply(ChatAnswer):
     def _finished(self, event: Event) -> dict[str, Any]:
         choice = cast(ChatChoice, event.choice)
         usage = {
-            "input_tokens": len(choice.job.prompt),
+            "input_tokens": len(choice.request.prompt),
             "input_tokens_details": {"cached_tokens": choice.latest.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": choice.decoded_tokens,
             "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens},
-            "total_tokens": len(choice.job.prompt) + choice.decoded_tokens,
+            "total_tokens": len(choice.request.prompt) + choice.decoded_tokens,
         }
         if _is_complete(event):
             response = self._response("completed", completed_at=int(time.time()))

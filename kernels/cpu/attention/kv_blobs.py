@@ -1,4 +1,4 @@
-"""Moves one side of all heads between a page and an image, and turns f16 keys. Strides are in halves."""
+"""Moves one side of all heads between a page and a blob, and turns f16 keys. Strides are in halves."""
 
 from numba import types
 
@@ -50,7 +50,7 @@ def _clear_byte(e: Emitter, address: Value) -> None:
 
 @Kernel
 def touch_pages(first: int, last: int, thread: int, address: Longs, page_bytes: int) -> None:
-    """Of an image that is still zeros. Work units are the system's pages."""
+    """Of a blob that is still zeros. Work units are the system's pages."""
     for page in range(first, last):
         _clear_byte(address[0] + page * page_bytes)
 
@@ -59,7 +59,7 @@ def touch_pages(first: int, last: int, thread: int, address: Longs, page_bytes: 
 def move_floats(
     side: Halves,
     head_stride: int,
-    image: Halves,
+    blob: Halves,
     layer_stride: int,
     row_halves: int,
     layers: int,
@@ -74,7 +74,7 @@ def move_floats(
     for index in range(layers * heads):
         inside, outside = (
             at(side, index * head_stride),
-            at(image, index // heads * layer_stride + index % heads * row_halves),
+            at(blob, index // heads * layer_stride + index % heads * row_halves),
         )
         if not is_key:
             for token in range(count):
@@ -92,7 +92,7 @@ def move_floats(
 def move_codes(
     side: Halves,
     head_stride: int,
-    image: Halves,
+    blob: Halves,
     layer_stride: int,
     row_halves: int,
     layers: int,
@@ -109,13 +109,13 @@ def move_codes(
     factor_places: Ints,
     matrix: Floats,
 ) -> None:
-    """An image that it fills must be zeros. A code in a page is that of the image with the bits of `flip` flipped."""
+    """A blob that it fills must be zeros. A code in a page is that of the blob with the bits of `flip` flipped."""
     terms, lanes = (head_size, PAGE_TOKENS) if is_key else (PAGE_TOKENS, head_size)
     channel_step, token_step = (PAGE_TOKENS, 1) if is_key else (1, head_size)
     for index in range(layers * heads):
         inside, outside = (
             at(side, index * head_stride),
-            at(image, index // heads * layer_stride + index % heads * row_halves),
+            at(blob, index // heads * layer_stride + index % heads * row_halves),
         )
         if not into_page:
             read_codes(inside, bits, square, terms, lanes, matrix)

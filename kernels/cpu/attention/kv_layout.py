@@ -41,7 +41,7 @@ class Side:
         return 16 if self.head_size % 32 else 32
 
     def code_places(self) -> NDArray[np.int32]:
-        """Each channel's first bit in a row of an image."""
+        """Each channel's first bit in a row of a blob."""
         channels = np.arange(self.head_size, dtype=np.int32)
         if is_grouped(self.kind):
             return channels * self.bits

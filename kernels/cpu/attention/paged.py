@@ -1,7 +1,7 @@
 """Paged attention.
 
 Positions are cut into spans at fixed multiples. A query's softmax is taken over each span alone, and the spans' shares
-are folded together in order. Prefill folds as it goes. A short segment spreads the spans over threads and folds
+are folded together in order. Prefill folds as it goes. A short chunk spreads the spans over threads and folds
 afterwards, with the same arithmetic. What lies before a window has a weight of zero, so skipping it changes no bit.
 
 A span's tokens may lie in the pages and in the tail. Each stretch has its reader, and all of them share one softmax.

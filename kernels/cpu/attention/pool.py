@@ -10,7 +10,7 @@ from warmslot.kernels.cpu.attention.kv_blobs import move_codes, move_floats, rot
 from warmslot.kernels.cpu.attention.kv_layout import Side
 from warmslot.kernels.cpu.runtime.kernel import Argument, Kernel
 from warmslot.kernels.cpu.runtime.memory import reserve_bytes
-from warmslot.kernels.interface import Image, KvShape
+from warmslot.kernels.interface import KvBlob, KvShape
 from warmslot.kernels.kv_format import is_grouped, is_quantised
 from warmslot.kernels.paging import PAGE_TOKENS, require_rows
 
@@ -49,24 +49,24 @@ class Pool:
         self, page: int, offset: int, count: int, *, touch: Callable[[NDArray[np.uint8]], None] | None = None
     ) -> bytes:
         require_rows(offset, count)
-        image = bytes(count * self.kv.token_bytes)  # filled before anything else sees it, which spares a copy
+        blob = bytes(count * self.kv.token_bytes)  # filled before anything else sees it, which spares a copy
         if touch:
-            touch(np.frombuffer(image, np.uint8))
+            touch(np.frombuffer(blob, np.uint8))
         for index, side in enumerate(self.sides):
             if count == PAGE_TOKENS or not is_grouped(side.kind):
-                self._move(page, index, np.frombuffer(image, np.uint8), offset, count, into_page=False)
-        return image
+                self._move(page, index, np.frombuffer(blob, np.uint8), offset, count, into_page=False)
+        return blob
 
-    def write_rows(self, page: int, offset: int, image: Image, shift: int) -> None:
+    def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int) -> None:
         if not self.kv.layers:
             return
-        rows = np.frombuffer(image, np.uint8).reshape(-1, self.kv.token_bytes)
+        rows = np.frombuffer(blob, np.uint8).reshape(-1, self.kv.token_bytes)
         require_rows(offset, count := len(rows))
         if shift and self.kv.format.tail_tokens:
             raise ValueError(f"keys in {self.kv.format} cannot be shifted")
         if shift and count and self.kv.format.keys != "f16":
             frequencies = [own[:pairs] for own, pairs in zip(self._frequencies, self._pairs, strict=True)]
-            rows, shift = np.frombuffer(kv_codec.shifted(self.kv, image, frequencies, shift), np.uint8), 0
+            rows, shift = np.frombuffer(kv_codec.shifted(self.kv, blob, frequencies, shift), np.uint8), 0
         for index in KEYS, VALUES:
             self._move(page, index, rows.reshape(-1), offset, count, into_page=True)
         if shift and count:
@@ -75,9 +75,9 @@ class Pool:
             keys = self._pages[page], self.head_stride
             rotate_keys.bind(*keys, angles, self._pairs, *self._shape, offset, offset + count)()
 
-    def _move(self, page: int, index: int, image: NDArray[np.uint8], offset: int, count: int, into_page: bool) -> None:
+    def _move(self, page: int, index: int, blob: NDArray[np.uint8], offset: int, count: int, into_page: bool) -> None:
         (kernel, extras), side, heads = self._movers[index], self.sides[index], self.kv.kv_heads
-        rows = image[index * heads * self.kv.row_bytes[KEYS] :], heads * sum(self.kv.row_bytes) // 2, side.row_halves
+        rows = blob[index * heads * self.kv.row_bytes[KEYS] :], heads * sum(self.kv.row_bytes) // 2, side.row_halves
         inside = self.side(0, index, page), self.head_stride
         kernel.bind(*inside, *rows, *self._shape, side.is_key, offset, count, into_page, *extras)()
 

@@ -8,11 +8,11 @@ from numba import types
 from warmslot.kernels.cpu.isa.emit import F32, I16, I32, LANES, Emitter, Value
 from warmslot.kernels.cpu.isa.simd import MEMORY, at, operation
 from warmslot.kernels.cpu.matmul.panels import PANEL_LAYOUTS, PANEL_ROWS, Panels
-from warmslot.kernels.cpu.runtime.kernel import Argument, Bytes, Floats, Ints, Kernel, Stage
+from warmslot.kernels.cpu.runtime.kernel import Argument, BoundKernel, Bytes, Floats, Ints, Kernel
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, WeightType
 
 
-def embed_stage(table: Panels, **arguments: Argument) -> Stage:
+def embed_stage(table: Panels, **arguments: Argument) -> BoundKernel:
     """Work units are rows. Those of negative tokens stay as they are."""
     if table.type not in QUANTISED:
         return _embed_floats(table.type).stage(table=table.data, columns=table.columns, **arguments)

@@ -9,7 +9,7 @@ from warmslot.kernels.cpu.isa.features import HAS_SHORT_SUMS
 from warmslot.kernels.cpu.matmul.panels import Panels
 from warmslot.kernels.cpu.matmul.quantise import Rounding, quantise, rounding_for
 from warmslot.kernels.cpu.rows import select_rows
-from warmslot.kernels.cpu.runtime.kernel import Stage
+from warmslot.kernels.cpu.runtime.kernel import BoundKernel
 from warmslot.kernels.cpu.runtime.plan import Plan
 from warmslot.kernels.weights import BLOCK, QUANTISED
 
@@ -17,7 +17,7 @@ from warmslot.kernels.weights import BLOCK, QUANTISED
 class MatmulInput(NamedTuple):
     data: NDArray[np.float32]  # a matmul strides over its first axis: blocks where sums are short, and rows otherwise
     row_step: int  # in bytes
-    stages: list[Stage]  # that fill it; their work units are its rows
+    stages: list[BoundKernel]  # that fill it; their work units are its rows
 
 
 def input_form(weights: Panels) -> Rounding | None:

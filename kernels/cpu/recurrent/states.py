@@ -1,4 +1,4 @@
-"""The sequences' states. A recurrent one lies as in its image, and a ring is some pages of a pool of its own.
+"""The sequences' states. A recurrent one lies as in its blob, and a ring is some pages of a pool of its own.
 
 A recurrent state holds no draft. The drafts' inputs lie beside it, and the accepted ones are replayed from there.
 """
@@ -9,7 +9,7 @@ import numpy as np
 
 from warmslot.kernels.cpu.attention.pool import Pool
 from warmslot.kernels.cpu.runtime.memory import reserve_bytes
-from warmslot.kernels.interface import Capacity, Image, KvShape, RingShape, Segment
+from warmslot.kernels.interface import EngineLimits, KvBlob, KvShape, RingShape, SequenceChunk
 from warmslot.kernels.rings import Ring
 
 Replay = Callable[[int, int, int], None]
@@ -17,31 +17,31 @@ Replay = Callable[[int, int, int], None]
 
 
 class PooledRing(Ring):
-    def __init__(self, shape: RingShape, capacity: Capacity) -> None:
-        self.shape, self.pool = shape, Pool(shape.pages, shape.pool_pages(capacity))
-        super().__init__(shape, capacity, self.pool.copy_page)
+    def __init__(self, shape: RingShape, limits: EngineLimits) -> None:
+        self.shape, self.pool = shape, Pool(shape.pages, shape.pool_pages(limits))
+        super().__init__(shape, limits, self.pool.copy_page)
 
 
 class States:
-    def __init__(self, kv: KvShape, capacity: Capacity) -> None:
-        self._kv, self._capacity, self._count = kv, capacity, max(1, capacity.states)
-        self.window, self.tail = PooledRing(kv.window_ring, capacity), PooledRing(kv.tail_ring, capacity)
+    def __init__(self, kv: KvShape, limits: EngineLimits) -> None:
+        self._kv, self._limits, self._count = kv, limits, max(1, limits.states)
+        self.window, self.tail = PooledRing(kv.window_ring, limits), PooledRing(kv.tail_ring, limits)
         self.rings = [ring for ring in (self.window, self.tail) if ring.shape.pages.layers]
         shape, self._spare = kv.recurrent, self._count
         self.recurrent = _floats(self._count + 1, shape.layers, shape.layer_floats)
-        self.draft_inputs = _floats(shape.layers, capacity.sequences, capacity.draft_tokens * shape.input_floats)
+        self.draft_inputs = _floats(shape.layers, limits.sequences, limits.draft_tokens * shape.input_floats)
         self._drafts: dict[int, range] = {}  # their positions, by state
 
     def check(self, state: int, drafts: int = 0) -> None:
         if not 0 <= state < self._count:
             raise ValueError(f"there is no state {state}: the program was built for {self._count}")
-        if drafts > (most := self._capacity.draft_tokens if state < self._capacity.sequences else 0):
+        if drafts > (most := self._limits.draft_tokens if state < self._limits.sequences else 0):
             raise ValueError(f"state {state} takes {most} drafts, not {drafts}")
 
-    def advance(self, segment: Segment) -> int:
+    def advance(self, chunk: SequenceChunk) -> int:
         """Notes its drafts, and answers how many of the earlier ones it accepts."""
-        accepted, end = self._accepted(segment.state, segment.position), segment.position + len(segment.tokens)
-        self._drafts[segment.state] = range(end - len(segment.checks), end)
+        accepted, end = self._accepted(chunk.state, chunk.position), chunk.position + len(chunk.tokens)
+        self._drafts[chunk.state] = range(end - len(chunk.checks), end)
         return accepted
 
     def copy(self, source: int, target: int, position: int, replay: Replay) -> None:
@@ -58,10 +58,10 @@ class States:
             self._copy_recurrent(state, state := self._spare, position, replay)
         return b"".join([self.recurrent[state].reshape(-1).data, *rows])
 
-    def write(self, state: int, position: int, image: Image) -> None:
+    def write(self, state: int, position: int, blob: KvBlob) -> None:
         self.check(state)
-        data, done = np.frombuffer(image, np.uint8), self._kv.recurrent_bytes
-        if len(data) != (size := self._kv.state_image_bytes(position)):
+        data, done = np.frombuffer(blob, np.uint8), self._kv.recurrent_bytes
+        if len(data) != (size := self._kv.state_blob_bytes(position)):
             raise ValueError(f"a state after {position} tokens has {size} bytes, not {len(data)}")
         self.recurrent[state].reshape(-1).view(np.uint8)[:] = data[:done]
         self._drafts.pop(state, None)

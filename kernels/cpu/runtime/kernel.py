@@ -31,7 +31,7 @@ Argument: TypeAlias = "int | NDArray[Any] | Kernel | None"
 
 
 @dataclass(frozen=True)
-class Stage:
+class BoundKernel:
     kernel: "Kernel"
     arguments: tuple[Argument, ...]
 
@@ -56,11 +56,11 @@ class Kernel:
     def compiled(self) -> Any:
         return compile_kernel(self._function, types.void(*self._parameters.values()))
 
-    def stage(self, **arguments: Argument) -> Stage:
+    def stage(self, **arguments: Argument) -> BoundKernel:
         names = list(self._parameters)[3:]
         assert arguments.keys() == set(names) and len(names) <= MAX_ARGUMENTS
         assert all(each.flags.c_contiguous for each in arguments.values() if isinstance(each, np.ndarray))
-        return Stage(self, tuple(arguments[name] for name in names))
+        return BoundKernel(self, tuple(arguments[name] for name in names))
 
     def bind(self, *arguments: Argument) -> Callable[[], None]:
         """The call releases the GIL. The caller keeps the arrays alive."""

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.kernels.cpu.matmul.panels import PANEL_ROWS
-from warmslot.kernels.cpu.runtime.kernel import Stage
+from warmslot.kernels.cpu.runtime.kernel import BoundKernel
 from warmslot.kernels.cpu.runtime.memory import reserve_floats
 from warmslot.kernels.cpu.runtime.thread_pool import Phase
 from warmslot.kernels.ops import Buffer
@@ -50,7 +50,7 @@ class Plan:
             self._scratch[purpose, count, width] = reserve_floats(count, width)
         return self._scratch[purpose, count, width]
 
-    def by_rows(self, counter: int, stage: Stage) -> None:
+    def by_rows(self, counter: int, stage: BoundKernel) -> None:
         """Consecutive stages on the same rows need no barrier between them."""
         if not self._row_phase or self._row_phase is not self.phases[-1] or self._row_phase.counter != counter:
             self._row_phase = Phase(counter, 1, self.threads)

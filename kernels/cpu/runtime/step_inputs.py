@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from warmslot.kernels.cpu.attention.page_inputs import PageInputs
 from warmslot.kernels.cpu.recurrent.delta_net import RUN_FIELDS, Run
 from warmslot.kernels.cpu.recurrent.states import States
-from warmslot.kernels.interface import Capacity, KvShape, Segment
+from warmslot.kernels.interface import EngineLimits, KvShape, SequenceChunk
 
 TOKENS, ANY_TOKENS, SAMPLED, ANY_SAMPLED, HIDDEN, ANY_HIDDEN, PIECES, RING_PIECES, ENDINGS, RUNS, FRESH = range(11)
 """Indices into `StepInputs.counts`."""
@@ -19,32 +19,32 @@ INSERTED = -1
 
 
 class StepInputs:
-    def __init__(self, capacity: Capacity, kv: KvShape, states: States) -> None:
+    def __init__(self, limits: EngineLimits, kv: KvShape, states: States) -> None:
         self._kv, self._states = kv, states
         self.counts = np.zeros(FRESH + 1, np.int64)
         self.fresh_address = np.zeros(1, np.int64)
-        self.tokens, self.positions = np.zeros((2, capacity.batch_tokens), np.int32)
-        self.coordinates = np.zeros((capacity.batch_tokens, 3), np.int32)
-        self.sampled_rows = np.zeros(capacity.draws, np.int32)
-        self.runs = np.zeros((capacity.sequences, RUN_FIELDS), np.int32)
-        self.paged = PageInputs(capacity, tail=states.tail if kv.format.tail_tokens else None)
-        self.ring = PageInputs(capacity, window=states.window)
+        self.tokens, self.positions = np.zeros((2, limits.batch_tokens), np.int32)
+        self.coordinates = np.zeros((limits.batch_tokens, 3), np.int32)
+        self.sampled_rows = np.zeros(limits.draws, np.int32)
+        self.runs = np.zeros((limits.sequences, RUN_FIELDS), np.int32)
+        self.paged = PageInputs(limits, tail=states.tail if kv.format.tail_tokens else None)
+        self.ring = PageInputs(limits, window=states.window)
         self.has_axes = False
         self.embeddings: list[NDArray[np.float32]] = []  # the outputs of `Embed`
 
-    def load(self, batch: Sequence[Segment]) -> None:
+    def load(self, batch: Sequence[SequenceChunk]) -> None:
         tokens: list[int] = []
         positions: list[int] = []
         sampled_rows: list[int] = []
-        for segment in batch:
-            tokens += segment.tokens
-            positions += range(segment.position, segment.position + len(segment.tokens))
-            sampled_rows += range(len(tokens) - len(segment.draws), len(tokens))
+        for chunk in batch:
+            tokens += chunk.tokens
+            positions += range(chunk.position, chunk.position + len(chunk.tokens))
+            sampled_rows += range(len(tokens) - len(chunk.draws), len(tokens))
             if self._kv.has_state:
-                self._states.check(segment.state, len(segment.checks))
+                self._states.check(chunk.state, len(chunk.checks))
         self.tokens[: len(tokens)], self.positions[: len(tokens)] = tokens, positions
         self.sampled_rows[: len(sampled_rows)] = sampled_rows
-        self._load_pictures(batch, len(tokens))
+        self._load_images(batch, len(tokens))
         for ring in self._states.rings:
             ring.begin_step(batch)
         self.counts[:] = (
@@ -76,32 +76,32 @@ class StepInputs:
         self.counts[[HIDDEN, ANY_HIDDEN]] = rows, 1
         return rows
 
-    def _load_pictures(self, batch: Sequence[Segment], rows: int) -> None:
+    def _load_images(self, batch: Sequence[SequenceChunk], rows: int) -> None:
         if self.has_axes:
             self.coordinates[:rows] = self.positions[:rows, None]
         row = 0
-        for segment in batch:
-            if segment.coordinates is not None:
-                self.coordinates[row : row + len(segment.tokens)] = segment.coordinates
-            if segment.inserted:
-                places = row + segment.inserted.indexes
+        for chunk in batch:
+            if chunk.coordinates is not None:
+                self.coordinates[row : row + len(chunk.tokens)] = chunk.coordinates
+            if chunk.inserted:
+                places = row + chunk.inserted.indexes
                 self.tokens[places] = INSERTED
                 for out in self.embeddings:
-                    out[places, : segment.inserted.rows.shape[1]] = segment.inserted.rows
-            row += len(segment.tokens)
+                    out[places, : chunk.inserted.rows.shape[1]] = chunk.inserted.rows
+            row += len(chunk.tokens)
 
-    def _load_runs(self, batch: Sequence[Segment]) -> int:
-        """A segment that continues the one before it joins its run, as two threads cannot advance one state."""
+    def _load_runs(self, batch: Sequence[SequenceChunk]) -> int:
+        """A chunk that continues the one before it joins its run, as two threads cannot advance one state."""
         runs: list[Run] = []
         row, replayed, reached = 0, 0, None
-        for segment in batch:
-            state, length, drafts = segment.state, len(segment.tokens), len(segment.checks)
-            accepted = self._states.advance(segment)
-            if reached == (state, segment.position):
+        for chunk in batch:
+            state, length, drafts = chunk.state, len(chunk.tokens), len(chunk.checks)
+            accepted = self._states.advance(chunk)
+            if reached == (state, chunk.position):
                 runs[-1] = runs[-1]._replace(tokens=runs[-1].tokens + length, drafts=drafts)
             else:
-                runs.append(Run(row, length, state, not segment.position, row + replayed, accepted, state, drafts))
+                runs.append(Run(row, length, state, not chunk.position, row + replayed, accepted, state, drafts))
                 replayed += accepted
-            row, reached = row + length, (state, segment.position + length)
+            row, reached = row + length, (state, chunk.position + length)
         self.runs[: len(runs)] = np.reshape(runs, (-1, RUN_FIELDS))
         return len(runs)

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.kernels.cpu.isa.simd import at, helper
-from warmslot.kernels.cpu.runtime.kernel import MAX_ARGUMENTS, Kernel, Longs, Stage, as_word
+from warmslot.kernels.cpu.runtime.kernel import MAX_ARGUMENTS, BoundKernel, Kernel, Longs, as_word
 from warmslot.kernels.cpu.runtime.memory import reserve_bytes
 from warmslot.kernels.cpu.runtime.native import (
     add_shared,
@@ -51,7 +51,7 @@ class Phase:
     counter: int
     factor: int
     max_tasks: int
-    stages: list[Stage] = field(default_factory=list)
+    stages: list[BoundKernel] = field(default_factory=list)
 
 
 @helper
@@ -158,7 +158,7 @@ class Workers:
 
 def _tabulate(phases: Sequence[Phase]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     phase_table = np.zeros((len(phases), PHASE_WORDS), np.int64)
-    stages: list[Stage] = []
+    stages: list[BoundKernel] = []
     for row, phase in zip(phase_table, phases, strict=True):
         row[[FIRST_STAGE, END_STAGE]] = len(stages), len(stages) + len(phase.stages)
         row[[COUNTER, FACTOR, MAX_TASKS]] = phase.counter, phase.factor, phase.max_tasks

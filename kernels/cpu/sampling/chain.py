@@ -9,6 +9,7 @@ from warmslot.kernels.cpu.isa.simd import keep_flagged, load, store
 from warmslot.kernels.cpu.sampling.selection import (
     MASS_UNIT,
     Row,
+    cluster_stats,
     index_of,
     keep_selection,
     limited,
@@ -17,7 +18,6 @@ from warmslot.kernels.cpu.sampling.selection import (
     select_best,
     select_from,
     sort_selection,
-    survey,
     weigh,
 )
 from warmslot.kernels.sampler_io import (
@@ -62,38 +62,38 @@ def _search(tokens: Any, size: int, token: int) -> int:
 
 
 @routine
-def apply_step(row: Row, size: int, step: int, recipe: Any, turn: Any) -> int:
+def apply_step(row: Row, size: int, step: int, params: Any, turn: Any) -> int:
     """Applies a step that is no edit, and returns how many candidates it leaves.
 
     A filter makes a selection; if that is smaller than `least`, the `least` best are kept instead.
     """
     keys, count, least = row.logits, 0, 1
-    peak = survey(row, keys, size)
+    peak = cluster_stats(row, keys, size)
     if step == Step.TOP_K:
-        least = recipe.top_k
+        least = params.top_k
     elif step == Step.TOP_P:
         mass = weigh(row, size, peak)
         # Tokens below this floor weigh less together than what top_p leaves out.
-        count = select_from(row, keys, size, peak + math.log((1 - recipe.top_p) * mass / (2 * size)))
-        count, least = narrow_to_mass(row, count, recipe.top_p * mass * MASS_UNIT), recipe.min_keep
+        count = select_from(row, keys, size, peak + math.log((1 - params.top_p) * mass / (2 * size)))
+        count, least = narrow_to_mass(row, count, params.top_p * mass * MASS_UNIT), params.min_keep
     elif step == Step.MIN_P:
-        count, least = select_from(row, keys, size, peak + math.log(recipe.min_p)), recipe.min_keep
+        count, least = select_from(row, keys, size, peak + math.log(params.min_p)), params.min_keep
     elif step == Step.TYP_P:
-        keys, count, least = row.keys, _select_typical(row, size, peak, recipe.typical_p), recipe.min_keep
+        keys, count, least = row.keys, _select_typical(row, size, peak, params.typical_p), params.min_keep
     elif step == Step.TOP_N_SIGMA:
-        count = select_from(row, keys, size, peak - recipe.top_n_sigma * _deviation(row, size, peak))
+        count = select_from(row, keys, size, peak - params.top_n_sigma * _deviation(row, size, peak))
     elif step == Step.MIROSTAT_1:
         least = _mirostat_count(row, size, turn.mu)
     elif step == Step.MIROSTAT_2:
         count = select_from(row, keys, size, _floor(peak, math.log(weigh(row, size, peak)) - turn.mu * _LN_2))
     elif step == Step.XTC:
         if turn.xtc_fires:
-            _exclude_top_choices(row, size, peak, recipe.xtc_threshold, recipe.min_keep)
+            _exclude_top_choices(row, size, peak, params.xtc_threshold, params.min_keep)
         return size
     elif step == Step.ADAPTIVE_P:
         _favour_target(row, size, peak, turn.adapted_target)
         return size
-    elif _temper(row, size, _temperature(row, size, peak, recipe)):
+    elif _temper(row, size, _temperature(row, size, peak, params)):
         return size
     if count < least:
         count = select_best(row, keys, size, least)
@@ -133,7 +133,7 @@ def _select_typical(row: Row, size: int, peak: float, share: float) -> int:
     expected = np.float32(peak - _mean_gap(row, size, peak, mass))
     for index in range(size):
         row.keys[index] = -abs(row.logits[index] - expected)
-    survey(row, row.keys, size)
+    cluster_stats(row, row.keys, size)
     return narrow_to_mass(row, select_from(row, row.keys, size, -math.inf), share * mass * MASS_UNIT + 1)
 
 
@@ -158,14 +158,14 @@ def _exclude_top_choices(row: Row, size: int, peak: float, threshold: float, min
 
 
 @routine
-def _temperature(row: Row, size: int, peak: float, recipe: Any) -> float:
-    count = _live_count(row, size) if recipe.dynatemp_range > 0 else 0
+def _temperature(row: Row, size: int, peak: float, params: Any) -> float:
+    count = _live_count(row, size) if params.dynatemp_range > 0 else 0
     if count < 2:
-        return recipe.temperature
+        return params.temperature
     mass = weigh(row, size, peak)
     evenness = (math.log(mass) + _mean_gap(row, size, peak, mass)) / math.log(count)
-    coldest, hottest = max(0.0, recipe.temperature - recipe.dynatemp_range), recipe.temperature + recipe.dynatemp_range
-    return coldest + (hottest - coldest) * evenness**recipe.dynatemp_exponent
+    coldest, hottest = max(0.0, params.temperature - params.dynatemp_range), params.temperature + params.dynatemp_range
+    return coldest + (hottest - coldest) * evenness**params.dynatemp_exponent
 
 
 @routine

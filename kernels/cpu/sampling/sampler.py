@@ -15,16 +15,25 @@ from warmslot.kernels.cpu.sampling.chain import apply_mask, apply_step, edit
 from warmslot.kernels.cpu.sampling.selection import (
     BLOCK,
     Row,
+    cluster_stats,
     index_of,
     limited,
     routine,
     select_best,
     sort_selection,
-    survey,
     token_at,
     weigh,
 )
-from warmslot.kernels.sampler_io import ANSWER, MIN_REPORTED_LOGPROB, RECIPE, TURN, Draw, Drawn, PackedDraws, Step
+from warmslot.kernels.sampler_io import (
+    ANSWER,
+    MIN_REPORTED_LOGPROB,
+    PARAMS,
+    TURN,
+    PackedSamplerInputs,
+    SamplerInput,
+    SamplerOutput,
+    Step,
+)
 
 
 class Sampler:
@@ -32,7 +41,7 @@ class Sampler:
 
     def __init__(self, logits: NDArray[np.float32], vocab_size: int, threads: int) -> None:
         max_rows, stride = logits.shape
-        self._packed = packed = PackedDraws(max_rows, vocab_size)
+        self._packed = packed = PackedSamplerInputs(max_rows, vocab_size)
         room = -(-vocab_size // BLOCK) * BLOCK
         self.stage = _sample_rows.stage(
             logits=logits,
@@ -42,7 +51,7 @@ class Sampler:
             floats=reserve_floats(threads * 4, room),
             ints=np.empty((threads, room), np.int32),
             longs=np.empty((threads, 3, room), np.int64),
-            recipes=packed.recipes,
+            all_params=packed.all_params,
             turns=packed.turns,
             edit_tokens=packed.edit_tokens,
             edit_amounts=packed.edit_amounts,
@@ -52,10 +61,10 @@ class Sampler:
             top_logprobs=packed.top_logprobs,
         )
 
-    def load(self, draws: Sequence[Draw]) -> None:
+    def load(self, draws: Sequence[SamplerInput]) -> None:
         self._packed.load(draws)
 
-    def results(self, count: int) -> list[Drawn]:
+    def results(self, count: int) -> list[SamplerOutput]:
         return self._packed.results(count)
 
 
@@ -71,7 +80,7 @@ def _sample_rows(
     floats: Floats,
     ints: Ints,
     longs: Longs,
-    recipes: Opaque,
+    all_params: Opaque,
     turns: Opaque,
     edit_tokens: Ints,
     edit_amounts: Floats,
@@ -82,34 +91,34 @@ def _sample_rows(
 ) -> None:
     row = _scratch(vocab_size, room, thread, floats, ints, longs)
     for unit in range(first, last):
-        recipe, turn = carray(recipes, last, RECIPE)[unit], carray(turns, last, TURN)[unit]
+        params, turn = carray(all_params, last, PARAMS)[unit], carray(turns, last, TURN)[unit]
         answer, raw = carray(answers, last, ANSWER)[unit], at(logits, unit * stride)
         top = (at(top_tokens, turn.top_start), carray(top_logprobs, last * vocab_size, np.float64)[turn.top_start :])
         for token in range(vocab_size):
             row.logits[token] = limited(raw[token])
 
-        reports_raw, raw_peak, raw_log_mass = recipe.top_logprobs >= 0 and not recipe.post_sampling, 0.0, 0.0
+        reports_raw, raw_peak, raw_log_mass = params.top_logprobs >= 0 and not params.post_sampling, 0.0, 0.0
         answer.top_count = -1
         if reports_raw:
-            raw_peak = survey(row, row.logits, vocab_size)
+            raw_peak = cluster_stats(row, row.logits, vocab_size)
             raw_log_mass = math.log(weigh(row, vocab_size, raw_peak))
-            answer.top_count = _report(row, vocab_size, raw_peak, raw_log_mass, recipe, top)
+            answer.top_count = _report(row, vocab_size, raw_peak, raw_log_mass, params, top)
 
         if turn.mask_start >= 0:
             apply_mask(row, at(masks, turn.mask_start))
-        size = _run_chain(row, recipe, turn, edit_tokens, edit_amounts)
-        peak = survey(row, row.logits, size)
+        size = _run_chain(row, params, turn, edit_tokens, edit_amounts)
+        peak = cluster_stats(row, row.logits, size)
         mass = weigh(row, size, peak)
         index = _pick(row, size, turn.chance * mass)
         answer.token = token_at(row, size, index)
         answer.logprob = row.logits[index] - peak - math.log(mass)
-        is_reweighed = recipe.step_count > 0 and recipe.steps[recipe.step_count - 1] == Step.ADAPTIVE_P
+        is_reweighed = params.step_count > 0 and params.steps[params.step_count - 1] == Step.ADAPTIVE_P
         answer.surprise = -(row.keys[index] if is_reweighed else answer.logprob) / math.log(2)
 
         if reports_raw:
             answer.logprob = limited(raw[answer.token]) - raw_peak - raw_log_mass
-        elif recipe.top_logprobs >= 0:
-            answer.top_count = _report(row, size, peak, math.log(mass), recipe, top)
+        elif params.top_logprobs >= 0:
+            answer.top_count = _report(row, size, peak, math.log(mass), params, top)
 
 
 @routine
@@ -129,14 +138,14 @@ def _scratch(vocab_size: int, room: int, thread: int, floats: Any, ints: Any, lo
 
 
 @routine
-def _run_chain(row: Row, recipe: Any, turn: Any, edit_tokens: Any, edit_amounts: Any) -> int:
+def _run_chain(row: Row, params: Any, turn: Any, edit_tokens: Any, edit_amounts: Any) -> int:
     size = row.vocab_size
-    for link in range(recipe.step_count):
-        step = int(recipe.steps[link])
+    for link in range(params.step_count):
+        step = int(params.steps[link])
         if step > Step.DRY:
-            size = apply_step(row, size, step, recipe, turn)
+            size = apply_step(row, size, step, params, turn)
         else:
-            penalty = recipe.repeat_penalty if step == Step.PENALTIES else 1.0
+            penalty = params.repeat_penalty if step == Step.PENALTIES else 1.0
             for entry in range(turn.edit_bounds[step], turn.edit_bounds[step + 1]):
                 edit(row, size, edit_tokens[entry], edit_amounts[entry], penalty)
     return size
@@ -156,14 +165,14 @@ def _pick(row: Row, size: int, target: float) -> int:
 
 
 @routine
-def _report(row: Row, size: int, peak: float, log_mass: float, recipe: Any, top: Any) -> int:
+def _report(row: Row, size: int, peak: float, log_mass: float, params: Any, top: Any) -> int:
     """Writes the top logprobs, and returns how many."""
     tokens, logprobs = top
-    count = select_best(row, row.logits, size, recipe.top_logprobs) if recipe.top_logprobs else 0
+    count = select_best(row, row.logits, size, params.top_logprobs) if params.top_logprobs else 0
     sort_selection(row, count)
     for place in range(count):
         index = index_of(row.ranks[place])
         tokens[place], logprobs[place] = token_at(row, size, index), row.logits[index] - peak - log_mass
-        if recipe.post_sampling and logprobs[place] < MIN_REPORTED_LOGPROB:
+        if params.post_sampling and logprobs[place] < MIN_REPORTED_LOGPROB:
             return place
     return count

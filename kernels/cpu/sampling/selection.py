@@ -66,7 +66,7 @@ def _blocks(size: int) -> int:
 
 
 @routine
-def survey(row: Row, keys: Any, size: int) -> float:
+def cluster_stats(row: Row, keys: Any, size: int) -> float:
     """Pads the keys to whole blocks, notes each block's peak and returns the highest. Precedes all that follows."""
     for index in range(size, _blocks(size) * BLOCK):
         keys[index] = -np.inf

@@ -106,7 +106,7 @@ def fold_span(totals: Any, sums: Any, count: Any, whole: Any, span: Any) -> Any:
 
 @device_function
 def _query_place(query: Any, queries: Any) -> Any:
-    """Its token within the segment, and its head."""
+    """Its token within the chunk, and its head."""
     token = p.quotient(query, queries.group)
     return token, (p.block_index()[0] - token) * queries.group + query
 

@@ -8,7 +8,7 @@ import torch
 from warmslot.kernels.cuda.attention.tiles import Keys
 from warmslot.kernels.cuda.matmul.activations import LARGEST_F16
 from warmslot.kernels.cuda.runtime import device
-from warmslot.kernels.interface import Image, KvShape
+from warmslot.kernels.interface import KvBlob, KvShape
 from warmslot.kernels.ops import Vector
 from warmslot.kernels.paging import PAGE_TOKENS, require_rows
 
@@ -48,10 +48,10 @@ class Pool:
         self._await_writes(page)
         return device.read_aside(self._rows(page, offset, count)).tobytes()
 
-    def write_rows(self, page: int, offset: int, image: Image, shift: int) -> None:
+    def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int) -> None:
         if not self.kv.layers:
             return
-        halves = np.frombuffer(image, np.float16).reshape(-1, self.kv.layers, 2, self.kv.kv_heads, self.kv.head_size)
+        halves = np.frombuffer(blob, np.float16).reshape(-1, self.kv.layers, 2, self.kv.kv_heads, self.kv.head_size)
         rows, values = self._rows(page, offset, len(halves)), device.to_device(halves)
         if shift and self._frequencies.size:
             turns, keys = shift * self._frequencies[:, None], values[:, :, 0, :, : 2 * self._frequencies.shape[1]]
@@ -73,7 +73,7 @@ class Pool:
         return gathered.view(torch.float16).flatten(2, 3)
 
     def _rows(self, page: int, offset: int, count: int) -> torch.Tensor:
-        """In the order of an image."""
+        """In the order of a blob."""
         require_rows(offset, count)
         return self._by_head(self._pages[page]).narrow(3, offset, count).permute(3, 0, 1, 2, 4)
 

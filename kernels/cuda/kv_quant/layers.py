@@ -18,22 +18,22 @@ from warmslot.kernels.cuda.recurrent.states import PooledRing
 from warmslot.kernels.cuda.rows import HEADS_PER_BLOCK
 from warmslot.kernels.cuda.runtime.device import Allocate
 from warmslot.kernels.cuda.runtime.step_inputs import NARROW, WIDE, Step
-from warmslot.kernels.interface import Capacity, Segment
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
 
 
 class CompactCache:
-    def __init__(self, pool: CompactPool, tail: PooledRing, capacity: Capacity, allocate: Allocate) -> None:
+    def __init__(self, pool: CompactPool, tail: PooledRing, limits: EngineLimits, allocate: Allocate) -> None:
         self._pool, self._exact, self._kv, kv = pool, tail.pool, pool.kv, pool.kv
         if kv.head_size % 8:
             raise ValueError(f"on a GPU, a KV cache in {kv.format} needs a head size that 8 divides")
-        self._table, self._spreading = TailTable(kv, capacity, tail.ring, allocate), Spreading.of(kv.head_size)
+        self._table, self._spreading = TailTable(kv, limits, tail.ring, allocate), Spreading.of(kv.head_size)
         heads, tail_type = paged.head_class(kv.head_size), kv.format.tail_type if kv.format.tail_tokens else None
         self._variants = [
             compact_attention.variant(heads, kind, *kv.format.types, tail_type) for kind in (NARROW, WIDE)
         ]
         self.store_kernels = [store_compact] + [pack_groups] * kv.format.has_groups
 
-    def load(self, batch: Sequence[Segment]) -> None:
+    def load(self, batch: Sequence[SequenceChunk]) -> None:
         if self._kv.format.tail_tokens:
             self._table.load(batch)
 
@@ -56,7 +56,7 @@ class CompactCache:
             grid, qkv=qkv, stride=qkv.shape[1], heads=heads, spreading=self._spreading, rows=rows, **where
         )
         if kv.format.has_groups:
-            packs = most_packs(step.rows, step.segments)
+            packs = most_packs(step.rows, step.chunks)
             pack_groups.launch((packs, kv.kv_heads, 2), *threads_and_shared_bytes(kv.head_size), **where)
 
     def attender(self, layer: int, kind: int) -> paged.Attender:

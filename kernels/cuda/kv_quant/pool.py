@@ -1,4 +1,4 @@
-"""Pages of any format but plain f16: where their parts lie, and their images.
+"""Pages of any format but plain f16: where their parts lie, and their blobs.
 
 A layer holds each head's keys, then each head's values. A head's 64 rows are taken apart, so that all is aligned:
 first the codes of every row, then the rows' own scales, then the rows' shares of a group's factors for its channels.
@@ -14,7 +14,7 @@ from warmslot.kernels import kv_codec
 from warmslot.kernels.cuda.attention.pool import Pool
 from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.cuda.runtime.kernel import Halves
-from warmslot.kernels.interface import Image, KvShape
+from warmslot.kernels.interface import KvBlob, KvShape
 from warmslot.kernels.kv_format import BLOCK_CHANNELS, KvType, code_bits, is_grouped, is_quantised, row_bytes
 from warmslot.kernels.paging import PAGE_TOKENS, require_rows
 
@@ -69,30 +69,30 @@ class CompactPool(Pool):
             return b""
         self._await_writes(page)
         with device.aside():
-            image = torch.zeros(count, self.kv.token_bytes, dtype=torch.uint8, device=device.DEVICE)
-            for side, in_page, in_image in self._parts(page, offset, image):
+            blob = torch.zeros(count, self.kv.token_bytes, dtype=torch.uint8, device=device.DEVICE)
+            for side, in_page, in_blob in self._parts(page, offset, blob):
                 if side.family != GROUPS or count == PAGE_TOKENS:
-                    in_image.copy_(in_page)
-            return device.read_aside(image).tobytes()
+                    in_blob.copy_(in_page)
+            return device.read_aside(blob).tobytes()
 
-    def write_rows(self, page: int, offset: int, image: Image, shift: int) -> None:
-        if not len(image):
+    def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int) -> None:
+        if not len(blob):
             return
         if shift and self.kv.format.tail_tokens:
             raise ValueError(f"keys in {self.kv.format} cannot be shifted")
         if shift and self._frequencies.size:
-            image = kv_codec.shifted(self.kv, image, list(self._frequencies), shift)
-        rows = np.frombuffer(image, np.uint8).reshape(-1, self.kv.token_bytes)
+            blob = kv_codec.shifted(self.kv, blob, list(self._frequencies), shift)
+        rows = np.frombuffer(blob, np.uint8).reshape(-1, self.kv.token_bytes)
         require_rows(offset, len(rows))
-        for _, in_page, in_image in self._parts(page, offset, device.to_device(rows)):
-            in_page.copy_(in_image)
+        for _, in_page, in_blob in self._parts(page, offset, device.to_device(rows)):
+            in_page.copy_(in_blob)
         self.note_writes([page], device.Moment())
 
-    def _parts(self, page: int, offset: int, image: torch.Tensor) -> Iterator[tuple[Side, torch.Tensor, torch.Tensor]]:
-        """Views of the same bytes in the page and in the image, as [token][layer][head][block][byte]."""
+    def _parts(self, page: int, offset: int, blob: torch.Tensor) -> Iterator[tuple[Side, torch.Tensor, torch.Tensor]]:
+        """Views of the same bytes in the page and in the blob, as [token][layer][head][block][byte]."""
         kv, layers = self.kv, self._pages[page].view(torch.uint8)
         stored = layers.split([kv.kv_heads * PAGE_TOKENS * size for size in kv.row_bytes], -1)
-        given = image.view(len(image), kv.layers, -1).split([kv.kv_heads * size for size in kv.row_bytes], -1)
+        given = blob.view(len(blob), kv.layers, -1).split([kv.kv_heads * size for size in kv.row_bytes], -1)
         for side, heads, rows in zip(self.sides, stored, given, strict=True):
             sizes = (2 * np.diff([0, side.scales_at, side.shares_at, side.head_stride])).tolist()
             blocks = kv.head_size // BLOCK_CHANNELS if side.family == BLOCKS else 1
@@ -101,5 +101,5 @@ class CompactPool(Pool):
             if side.family == BLOCKS:
                 parts.reverse()  # a block's scale comes first
             columns = rows.unflatten(-1, (kv.kv_heads, blocks, -1)).split([part.shape[-1] for part in parts], -1)
-            for part, in_image in zip(parts, columns, strict=True):
-                yield side, part.narrow(2, offset, len(image)).permute(2, 0, 1, 3, 4), in_image
+            for part, in_blob in zip(parts, columns, strict=True):
+                yield side, part.narrow(2, offset, len(blob)).permute(2, 0, 1, 3, 4), in_blob

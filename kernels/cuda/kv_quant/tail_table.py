@@ -10,7 +10,7 @@ from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function
 from warmslot.kernels.cuda.runtime.kernel import Ints
-from warmslot.kernels.interface import Capacity, KvShape, Segment
+from warmslot.kernels.interface import EngineLimits, KvShape, SequenceChunk
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.rings import Ring
 
@@ -41,39 +41,39 @@ def tail_page(tail: Any, row: Any, position: Any) -> Any:
     return p.load_int(tail.table, listed + position // PAGE_TOKENS)
 
 
-def most_packs(rows: int, segments: int) -> int:
-    return rows // PAGE_TOKENS + segments
+def most_packs(rows: int, chunks: int) -> int:
+    return rows // PAGE_TOKENS + chunks
 
 
 class TailTable:
-    """The count and the place of the packs; two places for each row; each segment's pages; the packs.
+    """The count and the place of the packs; two places for each row; each chunk's pages; the packs.
 
     A row's places say where its sequence's page 0 is, or would be, listed: for the first tokens, and for the newest.
     A pack is a page, which half of its group it gets, and the two pages of the tail that hold the group.
     """
 
-    def __init__(self, kv: KvShape, capacity: Capacity, ring: Ring, allocate: device.Allocate) -> None:
-        self._format, self._ring, rows = kv.format, ring, capacity.batch_tokens
-        pages = capacity.sequences * (kv.tail_ring.state_pages() + 2) + pages_for(rows)
-        size = FIRST_ROW + 2 * rows + pages + PACK_FIELDS * most_packs(rows, capacity.sequences)
+    def __init__(self, kv: KvShape, limits: EngineLimits, ring: Ring, allocate: device.Allocate) -> None:
+        self._format, self._ring, rows = kv.format, ring, limits.batch_tokens
+        pages = limits.sequences * (kv.tail_ring.state_pages() + 2) + pages_for(rows)
+        size = FIRST_ROW + 2 * rows + pages + PACK_FIELDS * most_packs(rows, limits.sequences)
         self._words, is_bf16 = allocate(size, dtype=torch.int32), int(kv.format.tail_type == "bf16")
         self.tail = Tail(self._words, kv.format.tail_tokens, kv.format.grain, kv.format.first_tokens, is_bf16)
 
-    def load(self, batch: Sequence[Segment]) -> None:
+    def load(self, batch: Sequence[SequenceChunk]) -> None:
         places: list[int] = []
         pages: list[int] = []
         packs: list[int] = []
         pages_at, firsts = FIRST_ROW + 2 * sum(len(each.tokens) for each in batch), pages_for(self._format.first_tokens)
-        for segment in batch:
+        for chunk in batch:
             end, oldest = (
-                segment.position + len(segment.tokens),
-                self._format.tail_start(segment.position) // PAGE_TOKENS,
+                chunk.position + len(chunk.tokens),
+                self._format.tail_start(chunk.position) // PAGE_TOKENS,
             )
-            places += (pages_at + len(pages), pages_at + len(pages) + firsts - oldest) * len(segment.tokens)
-            pages += (self._ring.page(segment.state, i) for i in (*range(firsts), *range(oldest, pages_for(end))))
-            for index in range(segment.position // PAGE_TOKENS, end // PAGE_TOKENS) if firsts else ():
+            places += (pages_at + len(pages), pages_at + len(pages) + firsts - oldest) * len(chunk.tokens)
+            pages += (self._ring.page(chunk.state, i) for i in (*range(firsts), *range(oldest, pages_for(end))))
+            for index in range(chunk.position // PAGE_TOKENS, end // PAGE_TOKENS) if firsts else ():
                 group, half = divmod(index - 1, 2)
-                sources = (self._ring.page(segment.state, 2 * group + i) if group > 0 else NO_GROUP for i in range(2))
-                packs += segment.pages[index], half, *sources
+                sources = (self._ring.page(chunk.state, 2 * group + i) if group > 0 else NO_GROUP for i in range(2))
+                packs += chunk.pages[index], half, *sources
         words = [len(packs) // PACK_FIELDS, pages_at + len(pages), *places, *pages, *packs]
         device.upload(self._words, np.array(words, np.int32))

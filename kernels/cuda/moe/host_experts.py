@@ -1,4 +1,4 @@
-"""Experts whose weights stay on the CPU. A step waits for each, so a program that has any captures no graph."""
+"""Experts whose weights stay on the CPU. A step waits for each, so a runner that has any captures no graph."""
 
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from warmslot.kernels.cpu.moe.experts import HostExperts
 
 
-def _mixtures(program: Sequence[Op]) -> Iterator[Experts]:
-    for op in program:
+def _mixtures(graph: Sequence[Op]) -> Iterator[Experts]:
+    for op in graph:
         if isinstance(op, HiddenStates):
             yield from _mixtures(op.ops)
         elif isinstance(op, Experts):
@@ -23,8 +23,8 @@ def _mixtures(program: Sequence[Op]) -> Iterator[Experts]:
 class HostMixtures:
     """It reads no weights, and imports none of the CPU's kernels, until it is opened with something to do."""
 
-    def __init__(self, program: Sequence[Op]) -> None:
-        self._places = {op: index for index, op in enumerate(_mixtures(program)) if op.on_host}
+    def __init__(self, graph: Sequence[Op]) -> None:
+        self._places = {op: index for index, op in enumerate(_mixtures(graph)) if op.on_host}
         self.ops = list(self._places)
         self.numerics, self.has_short_sums = "", False
         self._experts: HostExperts | None = None
@@ -33,11 +33,11 @@ class HostMixtures:
         if not self.ops:
             return
         from warmslot.kernels.cpu.moe.experts import HostExperts
-        from warmslot.kernels.cpu.runner import CpuProgram
+        from warmslot.kernels.cpu.runner import CpuRunner
 
-        self._experts, self.has_short_sums = HostExperts(self.ops, most_rows, threads), CpuProgram.has_short_sums
+        self._experts, self.has_short_sums = HostExperts(self.ops, most_rows, threads), CpuRunner.has_short_sums
         mask = sum(1 << index for index in self._places.values())
-        self.numerics = f"/experts-{mask:x}-on-{CpuProgram.numerics}"
+        self.numerics = f"/experts-{mask:x}-on-{CpuRunner.numerics}"
 
     def add(self, op: Experts, x: torch.Tensor, scores: torch.Tensor, out: torch.Tensor) -> None:
         assert self._experts

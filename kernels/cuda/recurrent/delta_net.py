@@ -2,7 +2,7 @@
 
 Only the recurrence goes token by token. It is the same loop for a prompt as for one token, with S in registers.
 
-A state stays where a segment's certain tokens leave it, and the drafts' input rows are kept beside it. Those that prove
+A state stays where a chunk's certain tokens leave it, and the drafts' input rows are kept beside it. Those that prove
 right are *replayed*: they go through the first two launches again, ahead of the state's next tokens.
 """
 
@@ -34,7 +34,7 @@ from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers, shared_start
 from warmslot.kernels.cuda.runtime.kernel import Floats, Ints, kernel
 from warmslot.kernels.cuda.runtime.storage import Storage
-from warmslot.kernels.interface import Capacity, RecurrentShape
+from warmslot.kernels.interface import EngineLimits, RecurrentShape
 from warmslot.kernels.ops import DeltaNet
 
 MAX_HEAD_SIZE = 128
@@ -42,8 +42,8 @@ WARP_COLUMNS = 16  # of S. Lane 4 * g + t has columns 4 * t on, four in all, of 
 LANE_ROWS = MAX_HEAD_SIZE // 8
 STAGES, STAGE_BYTES = 8, 3 * WARP_COPY_BYTES  # a token's query; its key; its values, then the decay and the rate
 
-MIXED_COUNT, SEGMENT_COUNT, ROW_COUNT, FIRST_SEGMENT = range(4)
-SEGMENT_FIELDS = 8
+MIXED_COUNT, CHUNK_COUNT, ROW_COUNT, FIRST_CHUNK = range(4)
+CHUNK_FIELDS = 8
 
 _LENGTH_EPS, _LN_2 = np.float32(1e-6), np.float32(math.log(2))
 _SMALL, _MINUS_HALF, _THIRD = np.float32(1 / 32), np.float32(-1 / 2), np.float32(1 / 3)
@@ -61,12 +61,12 @@ class Advance(NamedTuple):
     drafted_by: int  # the state whose kept rows those are
 
 
-class SegmentTable:
-    """The three counts; each segment's fields; the segment of each row of `mixed`; where each row is kept, or -1."""
+class ChunkTable:
+    """The three counts; each chunk's fields; the chunk of each row of `mixed`; where each row is kept, or -1."""
 
-    def __init__(self, capacity: Capacity, allocate: device.Allocate) -> None:
-        self.draft_tokens, self.most_replayed = capacity.draft_tokens, capacity.sequences * capacity.draft_tokens
-        size = FIRST_SEGMENT + capacity.sequences * SEGMENT_FIELDS + 2 * capacity.batch_tokens + self.most_replayed
+    def __init__(self, limits: EngineLimits, allocate: device.Allocate) -> None:
+        self.draft_tokens, self.most_replayed = limits.draft_tokens, limits.sequences * limits.draft_tokens
+        size = FIRST_CHUNK + limits.sequences * CHUNK_FIELDS + 2 * limits.batch_tokens + self.most_replayed
         self.words = allocate(size, dtype=torch.int32)
 
     def load(self, advances: Sequence[Advance]) -> None:
@@ -85,7 +85,7 @@ class SegmentTable:
 class Layer(NamedTuple):
     """A row of `mixed` has the convolution's results, then four floats for each value head: its decay and its rate."""
 
-    segments: Ints
+    chunks: Ints
     states: Floats  # from this layer's part of the first on
     state_stride: int
     kept: Floats  # this layer's rows of drafts
@@ -101,7 +101,7 @@ class Layer(NamedTuple):
 
 
 class _Stretch(NamedTuple):
-    """A segment as a kernel sees it. Its tokens count from the first replayed one."""
+    """A chunk as a kernel sees it. Its tokens count from the first replayed one."""
 
     row: Any  # of the first that is not replayed
     mixed_row: Any
@@ -114,8 +114,8 @@ class _Stretch(NamedTuple):
 
 
 @device_function
-def _segment(layer: Any, index: Any) -> Any:
-    table, at = layer.segments, FIRST_SEGMENT + index * SEGMENT_FIELDS
+def _chunk(layer: Any, index: Any) -> Any:
+    table, at = layer.chunks, FIRST_CHUNK + index * CHUNK_FIELDS
     row, mixed_row, position = p.load_int(table, at), p.load_int(table, at + 1), p.load_int(table, at + 2)
     state, replayed, kept_row = p.load_int(table, at + 3), p.load_int(table, at + 4), p.load_int(table, at + 5)
     certain, length = replayed + p.load_int(table, at + 6), replayed + p.load_int(table, at + 7)
@@ -123,19 +123,19 @@ def _segment(layer: Any, index: Any) -> Any:
 
 
 @device_function
-def _input(x: Any, layer: Any, segment: Any, token: Any, column: Any, live: Any) -> Any:
+def _input(x: Any, layer: Any, chunk: Any, token: Any, column: Any, live: Any) -> Any:
     """Tokens before the first are in the state."""
-    if token >= segment.replayed:
-        return fetch(x, segment.row + token - segment.replayed, column, live)
+    if token >= chunk.replayed:
+        return fetch(x, chunk.row + token - chunk.replayed, column, live)
     if token >= 0:
-        return p.load_4_floats(layer.kept, (segment.kept_row + token) * layer.kept_stride + column, live)
-    at = segment.state + (layer.earlier + token) * layer.channels + column
-    return p.load_4_floats(layer.states, at, live & segment.has_past)
+        return p.load_4_floats(layer.kept, (chunk.kept_row + token) * layer.kept_stride + column, live)
+    at = chunk.state + (layer.earlier + token) * layer.channels + column
+    return p.load_4_floats(layer.states, at, live & chunk.has_past)
 
 
 @device_function
-def _one_input(x: Any, layer: Any, segment: Any, token: Any, column: Any) -> Any:
-    return one_of(_input(x, layer, segment, token, column & -4, True), column)
+def _one_input(x: Any, layer: Any, chunk: Any, token: Any, column: Any) -> Any:
+    return one_of(_input(x, layer, chunk, token, column & -4, True), column)
 
 
 @device_function
@@ -151,17 +151,17 @@ def convolve(x: Source, layer: Layer, taps: Floats, decay: Floats, time_bias: Fl
     """A warp has one head of one row of `mixed`."""
     p.follow_previous_kernel()
     (row, part, _), lane = p.block_index(), p.thread_index() & 31
-    head, segments = part * HEADS_PER_BLOCK + p.warp_index(), p.load_int(layer.segments, SEGMENT_COUNT)
+    head, chunks = part * HEADS_PER_BLOCK + p.warp_index(), p.load_int(layer.chunks, CHUNK_COUNT)
     value_head = head - 2 * layer.key_heads
-    if row >= p.load_int(layer.segments, MIXED_COUNT) or value_head >= layer.value_heads:
+    if row >= p.load_int(layer.chunks, MIXED_COUNT) or value_head >= layer.value_heads:
         return
-    segment = _segment(layer, p.load_int(layer.segments, FIRST_SEGMENT + segments * SEGMENT_FIELDS + row))
-    token = row - segment.mixed_row
+    chunk = _chunk(layer, p.load_int(layer.chunks, FIRST_CHUNK + chunks * CHUNK_FIELDS + row))
+    token = row - chunk.mixed_row
     column = min(head, 2 * layer.key_heads) * layer.key_size + max(value_head, 0) * layer.value_size + 4 * lane
     live, sums, tap = 4 * lane < (layer.key_size if value_head < 0 else layer.value_size), ZEROS, 0
     while tap <= layer.earlier:
         w, y = p.load_4_floats(taps, tap * layer.channels + column, live), sums
-        v = _input(x, layer, segment, token - layer.earlier + tap, column, live)
+        v = _input(x, layer, chunk, token - layer.earlier + tap, column, live)
         sums = p.fma(v[0], w[0], y[0]), p.fma(v[1], w[1], y[1]), p.fma(v[2], w[2], y[2]), p.fma(v[3], w[3], y[3])
         tap += 1
     four, at = silu(sums), row * layer.mixed_stride
@@ -171,20 +171,20 @@ def convolve(x: Source, layer: Layer, taps: Floats, decay: Floats, time_bias: Fl
     p.store_4_floats(layer.mixed, at + column, times(four, factor if value_head < 0 else ONE), live)
     if value_head >= 0:
         b = layer.channels + layer.value_heads * layer.value_size + value_head
-        time = _one_input(x, layer, segment, token, b + layer.value_heads) + p.load_float(time_bias, value_head, True)
+        time = _one_input(x, layer, chunk, token, b + layer.value_heads) + p.load_float(time_bias, value_head, True)
         kept = p.exp2(p.mul(p.mul(p.load_float(decay, value_head, True), _softplus(time)), LOG2_E))
-        gates = kept, sigmoid(_one_input(x, layer, segment, token, b)), ZERO, ZERO
+        gates = kept, sigmoid(_one_input(x, layer, chunk, token, b)), ZERO, ZERO
         p.store_4_floats(layer.mixed, at + layer.channels + 4 * value_head, gates, lane == 0)
 
 
 @device_function
-def _keep_last_inputs(x: Any, layer: Any, segment: Any, first: Any, warps: Any) -> None:
-    """The oldest first, as after a short segment some only move."""
+def _keep_last_inputs(x: Any, layer: Any, chunk: Any, first: Any, warps: Any) -> None:
+    """The oldest first, as after a short chunk some only move."""
     while first < layer.channels:
         column, index = first + 4 * p.thread_index(), 0
         while index < layer.earlier:
-            four = _input(x, layer, segment, segment.certain - layer.earlier + index, column, column < layer.channels)
-            at = segment.state + index * layer.channels + column
+            four = _input(x, layer, chunk, chunk.certain - layer.earlier + index, column, column < layer.channels)
+            at = chunk.state + index * layer.channels + column
             p.store_4_floats(layer.states, at, four, column < layer.channels)
             index += 1
         first += 128 * warps
@@ -237,13 +237,13 @@ def _advance(memory: Any, stage: Any) -> Any:
 
 @kernel(32, lockstep=True)
 def recur(x: Source, layer: Layer, key_head_of: Floats, out: Floats) -> None:
-    """The grid is slices of a value, value heads, and segments. It also moves the convolution's inputs on."""
+    """The grid is slices of a value, value heads, and chunks. It also moves the convolution's inputs on."""
     p.follow_previous_kernel()
     (part, head, index), lane, ring = p.block_index(), p.thread_index(), shared_start()
-    if index >= p.load_int(layer.segments, SEGMENT_COUNT):
+    if index >= p.load_int(layer.chunks, CHUNK_COUNT):
         return
-    segment = _segment(layer, index)
-    row, length, has_past, state = segment.mixed_row, segment.length, segment.has_past, segment.state
+    chunk = _chunk(layer, index)
+    row, length, has_past, state = chunk.mixed_row, chunk.length, chunk.has_past, chunk.state
     width, own = layer.value_heads * layer.value_size, part * WARP_COLUMNS + 4 * (lane & 3)
     at = state + layer.earlier * layer.channels + (head * layer.key_size + (lane & 28)) * layer.value_size + own
     memory, rows_left = registers(LANE_ROWS, ZEROS), layer.key_size - (lane & 28)
@@ -257,7 +257,7 @@ def recur(x: Source, layer: Layer, key_head_of: Floats, out: Floats) -> None:
     for ahead in range(STAGES - 1):
         _copy_token(ring + ahead * STAGE_BYTES, layer, row + ahead, query, last, ahead < length)
     parts = layer.value_size >> 4
-    _keep_last_inputs(x, layer, segment, 128 * (head * parts + part), layer.value_heads * parts)
+    _keep_last_inputs(x, layer, chunk, 128 * (head * parts + part), layer.value_heads * parts)
 
     token = 0
     while token < length:
@@ -266,10 +266,10 @@ def recur(x: Source, layer: Layer, key_head_of: Floats, out: Floats) -> None:
         ahead = token + STAGES - 1
         _copy_token(ring + (ahead & STAGES - 1) * STAGE_BYTES, layer, row + ahead, query, last, ahead < length)
         result = _advance(memory, ring + (token & STAGES - 1) * STAGE_BYTES)
-        is_new, new_row = token >= segment.replayed, segment.row + token - segment.replayed
+        is_new, new_row = token >= chunk.replayed, chunk.row + token - chunk.replayed
         p.store_4_floats(out, new_row * width + column, result, is_new & (lane < 4))
         token += 1
-        if token == segment.certain:
+        if token == chunk.certain:
             first = p.opaque(at)
             for i in range(LANE_ROWS):
                 below = 32 * (i >> 2) + (i & 3)
@@ -278,8 +278,8 @@ def recur(x: Source, layer: Layer, key_head_of: Floats, out: Floats) -> None:
 
 @device_function
 def _keep_draft(x: Any, layer: Any, row: Any, part: Any) -> None:
-    table = layer.segments
-    places = FIRST_SEGMENT + p.load_int(table, SEGMENT_COUNT) * SEGMENT_FIELDS + p.load_int(table, MIXED_COUNT)
+    table = layer.chunks
+    places = FIRST_CHUNK + p.load_int(table, CHUNK_COUNT) * CHUNK_FIELDS + p.load_int(table, MIXED_COUNT)
     if row >= p.load_int(table, ROW_COUNT):
         return
     place, first, width = p.load_int(table, places + row), 4 * part * p.block_size(), layer.kept_stride
@@ -317,7 +317,7 @@ class Recurrence:
         storage: Storage,
         states: torch.Tensor,
         kept: torch.Tensor,
-        table: SegmentTable,
+        table: ChunkTable,
     ) -> None:
         if (size := max(shape.key_size, shape.value_size)) > MAX_HEAD_SIZE:
             raise ValueError(f"the GPU kernels take recurrent heads of at most {MAX_HEAD_SIZE} values, not {size}")
@@ -333,15 +333,15 @@ class Recurrence:
         storage.reserve("convolved", (storage.most_rows(op.x) + table.most_replayed) * mixed_stride)
         storage.reserve("recalled", storage.most_rows(op.x) * op.out.width)
 
-    def launch(self, count: int, segments: int, x: Source, out: Target) -> None:
-        self.advance(count, segments, x)
+    def launch(self, count: int, chunks: int, x: Source, out: Target) -> None:
+        self.advance(count, chunks, x)
         grid, heads = (count, -(-self._layer.value_heads // HEADS_PER_BLOCK)), self._storage.scratch["recalled"]
         gated_norm.launch(grid, x=x, layer=self._layer, heads=heads, weight=self._norm, eps=self._eps, out=out)
 
-    def advance(self, count: int, segments: int, x: Source) -> None:
+    def advance(self, count: int, chunks: int, x: Source) -> None:
         layer, heads = self._layer._replace(mixed=self._storage.scratch["convolved"]), self._storage.scratch["recalled"]
-        rows = count + segments * self._table.draft_tokens
+        rows = count + chunks * self._table.draft_tokens
         grid = rows, -(-(2 * layer.key_heads + layer.value_heads) // HEADS_PER_BLOCK)
         convolve.launch(grid, x=x, layer=layer, **self._vectors)
-        slices = layer.value_size // WARP_COLUMNS, layer.value_heads, segments
+        slices = layer.value_size // WARP_COLUMNS, layer.value_heads, chunks
         recur.launch(slices, 32, STAGES * STAGE_BYTES, x=x, layer=layer, key_head_of=self._key_head_of, out=heads)

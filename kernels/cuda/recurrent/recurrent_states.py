@@ -5,20 +5,20 @@ from collections.abc import Sequence
 import torch
 
 from warmslot.kernels.cuda.matmul.activations import Source
-from warmslot.kernels.cuda.recurrent.delta_net import Advance, Recurrence, SegmentTable
+from warmslot.kernels.cuda.recurrent.delta_net import Advance, ChunkTable, Recurrence
 from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.cuda.runtime.storage import Storage
-from warmslot.kernels.interface import Capacity, KvShape, Segment
+from warmslot.kernels.interface import EngineLimits, KvShape, SequenceChunk
 from warmslot.kernels.ops import DeltaNet
 
 
 class RecurrentStates:
-    """Each lies as in its image. With drafts, a spare one takes a state that must replay some to be read."""
+    """Each lies as in its blob. With drafts, a spare one takes a state that must replay some to be read."""
 
-    def __init__(self, kv: KvShape, capacity: Capacity, allocate: device.Allocate) -> None:
-        self._shape, self._capacity, self.spare = kv.recurrent, capacity, capacity.states
-        self._table = table = SegmentTable(capacity, allocate)
-        count, width = capacity.states + bool(capacity.draft_tokens), -(-kv.recurrent.input_floats // 4) * 4
+    def __init__(self, kv: KvShape, limits: EngineLimits, allocate: device.Allocate) -> None:
+        self._shape, self._limits, self.spare = kv.recurrent, limits, limits.states
+        self._table = table = ChunkTable(limits, allocate)
+        count, width = limits.states + bool(limits.draft_tokens), -(-kv.recurrent.input_floats // 4) * 4
         self.floats = allocate(count, kv.recurrent_bytes // 4, dtype=torch.float32)
         self._kept = allocate(kv.recurrent.layers, table.most_replayed, width, dtype=torch.float32)
         self._layers: list[Recurrence] = []
@@ -28,16 +28,16 @@ class RecurrentStates:
         self._layers.append(Recurrence(op, self._shape, storage, self.floats, self._kept, self._table))
         return self._layers[-1]
 
-    def load(self, batch: Sequence[Segment]) -> None:
+    def load(self, batch: Sequence[SequenceChunk]) -> None:
         if not self._layers:
             return
         advances = []
-        for segment in batch:
-            state, drafts = segment.state, len(segment.checks)
-            if drafts > self._capacity.draft_tokens * (state < self._capacity.sequences):
+        for chunk in batch:
+            state, drafts = chunk.state, len(chunk.checks)
+            if drafts > self._limits.draft_tokens * (state < self._limits.sequences):
                 raise ValueError(f"state {state} has no room for {drafts} drafts")
-            replayed = self.accepted(state, segment.position)
-            advances.append(Advance(state, segment.position, len(segment.tokens), drafts, replayed, state))
+            replayed = self.accepted(state, chunk.position)
+            advances.append(Advance(state, chunk.position, len(chunk.tokens), drafts, replayed, state))
         self._table.load(advances)
         for state, position, length, drafts, *_ in advances:
             self._drafted[state] = range(position + length - drafts, position + length)

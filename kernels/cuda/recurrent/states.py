@@ -7,22 +7,22 @@ import numpy as np
 from warmslot.kernels.cuda.attention.pool import Pool
 from warmslot.kernels.cuda.recurrent.recurrent_states import RecurrentStates
 from warmslot.kernels.cuda.runtime import device
-from warmslot.kernels.interface import Capacity, Image, KvShape, RingShape, Segment
+from warmslot.kernels.interface import EngineLimits, KvBlob, KvShape, RingShape, SequenceChunk
 from warmslot.kernels.rings import Ring
 
 
 class PooledRing:
     """Its pages are only moved here, so any 16-bit type may pass for f16."""
 
-    def __init__(self, shape: RingShape, capacity: Capacity, allocate: device.Allocate) -> None:
-        self.pool = Pool(shape.pages, shape.pool_pages(capacity), allocate)
-        self.ring = Ring(shape, capacity, self.pool.copy_page)
+    def __init__(self, shape: RingShape, limits: EngineLimits, allocate: device.Allocate) -> None:
+        self.pool = Pool(shape.pages, shape.pool_pages(limits), allocate)
+        self.ring = Ring(shape, limits, self.pool.copy_page)
 
 
 class States:
-    def __init__(self, kv: KvShape, capacity: Capacity, allocate: device.Allocate) -> None:
-        self._kv, self._count, self.recurrent = kv, capacity.states, RecurrentStates(kv, capacity, allocate)
-        self.window, self.tail = (PooledRing(shape, capacity, allocate) for shape in (kv.window_ring, kv.tail_ring))
+    def __init__(self, kv: KvShape, limits: EngineLimits, allocate: device.Allocate) -> None:
+        self._kv, self._count, self.recurrent = kv, limits.states, RecurrentStates(kv, limits, allocate)
+        self.window, self.tail = (PooledRing(shape, limits, allocate) for shape in (kv.window_ring, kv.tail_ring))
         self._rings = [each for each in (self.window, self.tail) if each.pool.kv.layers]
         self._written_at: dict[int, device.Moment] = {}
 
@@ -32,14 +32,14 @@ class States:
             if not 0 <= state < self._count:
                 raise ValueError(f"state {state} is not among the {self._count} that the program was built for")
 
-    def begin_step(self, batch: Sequence[Segment]) -> None:
+    def begin_step(self, batch: Sequence[SequenceChunk]) -> None:
         if self._kv.has_state:
-            self.require(segment.state for segment in batch)
+            self.require(chunk.state for chunk in batch)
         self.recurrent.load(batch)
         for each in self._rings:
             each.ring.begin_step(batch)
 
-    def end_step(self, batch: Sequence[Segment]) -> None:
+    def end_step(self, batch: Sequence[SequenceChunk]) -> None:
         """Once its tables are made."""
         for each in self._rings:
             each.ring.end_step(batch)
@@ -71,10 +71,10 @@ class States:
         ]
         return b"".join([device.read_aside(floats).data, *rows])
 
-    def write(self, state: int, position: int, image: Image) -> None:
+    def write(self, state: int, position: int, blob: KvBlob) -> None:
         self.require([state])
-        data, at = memoryview(image).cast("B"), self._kv.recurrent_bytes
-        if len(data) != (size := self._kv.state_image_bytes(position)):
+        data, at = memoryview(blob).cast("B"), self._kv.recurrent_bytes
+        if len(data) != (size := self._kv.state_blob_bytes(position)):
             raise ValueError(f"the image of a state of {position} tokens has {size} bytes, not {len(data)}")
         device.upload(self.recurrent.floats[state], np.frombuffer(data[:at], np.float32))
         self.recurrent.forget_drafts(state)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from warmslot.kernels.cuda.runtime import device
-from warmslot.kernels.interface import Capacity, Segment
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.rings import Ring
 
@@ -20,7 +20,7 @@ PIECE_QUERIES = 16, 128
 
 MAX_NARROW_TOKENS = 64
 SPARE_SHARES = 8192
-"""So that a short segment deep in a long sequence can fill the GPU too."""
+"""So that a short chunk deep in a long sequence can fill the GPU too."""
 
 DEEPEST_DRAFTS = 16
 """That have shares of their own even at the end of the context."""
@@ -46,19 +46,19 @@ class Step(NamedTuple):
 
     rows: int
     sampled_rows: int
-    segments: int
+    chunks: int
     narrow_pieces: int
     wide_pieces: int = 0
-    wide_segments: tuple[Placed, ...] = ()
+    wide_chunks: tuple[Placed, ...] = ()
 
 
 def _spans_for(tokens: int) -> int:
     return -(-tokens // SPAN_TOKENS)
 
 
-def _graph_rows(capacity: Capacity) -> list[int]:
+def _graph_rows(limits: EngineLimits) -> list[int]:
     """Enough for every sequence to decode with its drafts, or for a short piece of a prompt."""
-    most = min(max(capacity.draws, MAX_NARROW_TOKENS), capacity.batch_tokens)
+    most = min(max(limits.draws, MAX_NARROW_TOKENS), limits.batch_tokens)
     return [*(rows for rows in (1, 2, 4, 8, 16, 24, *range(32, most, 16)) if rows < most), most]
 
 
@@ -68,41 +68,41 @@ class StepInputs:
     `counts` holds those of the rows and of the sampled rows, without padding.
     """
 
-    def __init__(self, capacity: Capacity, group: int, allocate: device.Allocate, has_graphs: bool = True) -> None:
+    def __init__(self, limits: EngineLimits, group: int, allocate: device.Allocate, has_graphs: bool = True) -> None:
         self._group = group
-        spans = _spans_for(capacity.context_tokens)
-        of_drafts = min(capacity.sequences * capacity.draft_tokens, DEEPEST_DRAFTS) * spans
-        self._spare_shares = min(SPARE_SHARES + of_drafts, capacity.batch_tokens * spans)
-        self.max_shares = capacity.sequences * spans + self._spare_shares
+        spans = _spans_for(limits.context_tokens)
+        of_drafts = min(limits.sequences * limits.draft_tokens, DEEPEST_DRAFTS) * spans
+        self._spare_shares = min(SPARE_SHARES + of_drafts, limits.batch_tokens * spans)
+        self.max_shares = limits.sequences * spans + self._spare_shares
         pieces_per_token = spans * -(-group // PIECE_QUERIES[NARROW])
-        pieces = (self.max_shares + capacity.batch_tokens) * -(-group // PIECE_QUERIES[NARROW])
-        work = 3 + capacity.sequences * pages_for(capacity.context_tokens) + pieces * PIECE_FIELDS
-        self._sizes = [capacity.batch_tokens * ROW_FIELDS, 2, capacity.draws, work]
+        pieces = (self.max_shares + limits.batch_tokens) * -(-group // PIECE_QUERIES[NARROW])
+        work = 3 + limits.sequences * pages_for(limits.context_tokens) + pieces * PIECE_FIELDS
+        self._sizes = [limits.batch_tokens * ROW_FIELDS, 2, limits.draws, work]
         self._words = allocate(sum(self._sizes), dtype=torch.int32)
         self.rows, self.counts, self.sampled_rows, self.work = self._words.split(self._sizes)
         self.graph_steps = [
-            Step(rows, min(rows, capacity.draws), min(rows, capacity.sequences), rows * pieces_per_token)
-            for rows in _graph_rows(capacity) * has_graphs
+            Step(rows, min(rows, limits.draws), min(rows, limits.sequences), rows * pieces_per_token)
+            for rows in _graph_rows(limits) * has_graphs
         ]
 
     def clear(self) -> None:
         """Makes every row padding, so that any graph can run and change no page."""
         self._upload([], len(self.rows) // ROW_FIELDS, [], [0, 0, 0])
 
-    def load(self, batch: Sequence[Segment]) -> Step:
+    def load(self, batch: Sequence[SequenceChunk]) -> Step:
         """Queues one copy. A batch that one of `graph_steps` can serve is padded to the smallest such."""
         rows: list[tuple[int, int, int, int]] = []
         sampled_rows: list[int] = []
         pieces: tuple[list[int], list[int]] = [], []
-        work, wide_segments, shares, spare_shares = [0, 0, 0], [], 0, self._spare_shares
-        for segment in batch:
-            tokens, position, *_ = segment
-            start, pages = self._reach(segment)
+        work, wide_chunks, shares, spare_shares = [0, 0, 0], [], 0, self._spare_shares
+        for chunk in batch:
+            tokens, position, *_ = chunk
+            start, pages = self._reach(chunk)
             skipped, end_span = start // PAGE_TOKENS, _spans_for(position + len(tokens))
             placed = Placed(len(rows), position, len(tokens), len(work) - skipped)
             work += pages
             extra_shares = (len(tokens) - 1) * end_span  # also in a ring, so that one Step serves both kinds of layer
-            if len(tokens) - len(segment.checks) <= MAX_NARROW_TOKENS and extra_shares <= spare_shares:
+            if len(tokens) - len(chunk.checks) <= MAX_NARROW_TOKENS and extra_shares <= spare_shares:
                 spans = range(start // SPAN_TOKENS, end_span)
                 self._cut(pieces, NARROW, placed, spans, shares)
                 last_shares = [
@@ -112,27 +112,27 @@ class StepInputs:
             else:
                 self._cut(pieces, WIDE, placed, [0], -1)
                 last_shares = [-1] * len(tokens)
-                wide_segments.append(placed)
-            if segment.inserted:
+                wide_chunks.append(placed)
+            if chunk.inserted:
                 tokens = list(tokens)
-                for index in segment.inserted.indexes.tolist():
+                for index in chunk.inserted.indexes.tolist():
                     tokens[index] = INSERTED
             for at, (token, share) in enumerate(zip(tokens, last_shares, strict=True), position):
                 rows.append((token, at, pages[at // PAGE_TOKENS - skipped], share))
-            sampled_rows += range(len(rows) - len(segment.draws), len(rows))
+            sampled_rows += range(len(rows) - len(chunk.draws), len(rows))
         if len(sampled_rows) > len(self.sampled_rows):
             raise ValueError(f"a step takes at most {len(self.sampled_rows)} draws, not {len(sampled_rows)}")
         narrow, wide = (len(fields) // PIECE_FIELDS for fields in pieces)
-        step = Step(len(rows), len(sampled_rows), len(batch), narrow, wide, tuple(wide_segments))
+        step = Step(len(rows), len(sampled_rows), len(batch), narrow, wide, tuple(wide_chunks))
         work[:3] = narrow, wide, len(work)
         if not wide:
             step = next((graph for graph in self.graph_steps if graph.rows >= len(rows)), step)
         self._upload(rows, step.rows, sampled_rows, work + pieces[NARROW] + pieces[WIDE])
         return step
 
-    def _reach(self, segment: Segment) -> tuple[int, Sequence[int]]:
+    def _reach(self, chunk: SequenceChunk) -> tuple[int, Sequence[int]]:
         """The first position that attention may need, and the pages from that one's on."""
-        return 0, segment.pages[: pages_for(segment.position + len(segment.tokens))]
+        return 0, chunk.pages[: pages_for(chunk.position + len(chunk.tokens))]
 
     def _cut(self, pieces: Sequence[list[int]], kind: int, placed: Placed, spans: Sequence[int], share: int) -> None:
         """A query is a token and one head of a group. The last come first, as they have the most to do."""
@@ -159,38 +159,38 @@ class RingInputs(StepInputs):
         self,
         ring: Ring,
         window: int,
-        capacity: Capacity,
+        limits: EngineLimits,
         group: int,
         allocate: device.Allocate,
         has_graphs: bool = True,
     ) -> None:
-        super().__init__(capacity, group, allocate, has_graphs)
+        super().__init__(limits, group, allocate, has_graphs)
         self._ring, self._window = ring, window
 
-    def _reach(self, segment: Segment) -> tuple[int, Sequence[int]]:
-        start = max(0, segment.position - self._window + 1)
-        indexes = range(start // PAGE_TOKENS, pages_for(segment.position + len(segment.tokens)))
-        return start, [self._ring.page(segment.state, index) for index in indexes]
+    def _reach(self, chunk: SequenceChunk) -> tuple[int, Sequence[int]]:
+        start = max(0, chunk.position - self._window + 1)
+        indexes = range(start // PAGE_TOKENS, pages_for(chunk.position + len(chunk.tokens)))
+        return start, [self._ring.page(chunk.state, index) for index in indexes]
 
 
-def load_coordinates(target: torch.Tensor, batch: Sequence[Segment]) -> None:
+def load_coordinates(target: torch.Tensor, batch: Sequence[SequenceChunk]) -> None:
     """A token without coordinates has its position on every axis."""
-    positions = [at for segment in batch for at in range(segment.position, segment.position + len(segment.tokens))]
+    positions = [at for chunk in batch for at in range(chunk.position, chunk.position + len(chunk.tokens))]
     coordinates, row = np.array(positions, np.int32)[:, None].repeat(AXES, 1), 0
-    for segment in batch:
-        if segment.coordinates is not None:
-            coordinates[row : row + len(segment.tokens)] = segment.coordinates
-        row += len(segment.tokens)
+    for chunk in batch:
+        if chunk.coordinates is not None:
+            coordinates[row : row + len(chunk.tokens)] = chunk.coordinates
+        row += len(chunk.tokens)
     device.upload(target, coordinates)
 
 
-def load_inserted(target: torch.Tensor, batch: Sequence[Segment]) -> None:
+def load_inserted(target: torch.Tensor, batch: Sequence[SequenceChunk]) -> None:
     """Straight to their places among the embeddings, with one copy for each run of rows."""
     parts, row = [], 0
-    for segment in batch:
-        if segment.inserted and len(segment.inserted.indexes):
-            parts.append((row + segment.inserted.indexes, segment.inserted.rows))
-        row += len(segment.tokens)
+    for chunk in batch:
+        if chunk.inserted and len(chunk.inserted.indexes):
+            parts.append((row + chunk.inserted.indexes, chunk.inserted.rows))
+        row += len(chunk.tokens)
     if parts:
         rows, values = map(np.concatenate, zip(*parts, strict=True))
         starts = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist()]

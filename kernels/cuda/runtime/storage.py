@@ -1,4 +1,4 @@
-"""A program's memory on the device: its rows, its weights and its scratch. Nothing is allocated after it is built."""
+"""A runner's memory on the device: its rows, its weights and its scratch. Nothing is allocated after it is built."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -8,7 +8,7 @@ from tqdm import tqdm
 from warmslot.kernels.cuda.matmul.activations import F32
 from warmslot.kernels.cuda.matmul.packing import Packed, Stack, pack, packed_shape, packed_type, stacks
 from warmslot.kernels.cuda.runtime.device import Allocate
-from warmslot.kernels.interface import Capacity
+from warmslot.kernels.interface import EngineLimits
 from warmslot.kernels.ops import Buffer, Embed, Experts, HiddenStates, Matmul, Op, Vector
 from warmslot.kernels.weights import BLOCK
 
@@ -21,9 +21,9 @@ def stride_of(buffer: Buffer) -> int:
     return _padded(buffer.width)
 
 
-def stacks_of(program: Sequence[Op]) -> Iterator[Stack]:
+def stacks_of(graph: Sequence[Op]) -> Iterator[Stack]:
     """Those that it holds on the device."""
-    for op in program:
+    for op in graph:
         match op:
             case Embed(table=table) if table:
                 yield (table,)
@@ -36,9 +36,9 @@ def stacks_of(program: Sequence[Op]) -> Iterator[Stack]:
 
 
 class Storage:
-    def __init__(self, capacity: Capacity, allocate: Allocate, lent: Mapping[Stack, Packed]) -> None:
-        """`lent` are the weights of another program."""
-        self._capacity, self._allocate, self._lent = capacity, allocate, dict(lent)
+    def __init__(self, limits: EngineLimits, allocate: Allocate, lent: Mapping[Stack, Packed]) -> None:
+        """`lent` are the weights of another runner."""
+        self._limits, self._allocate, self._lent = limits, allocate, dict(lent)
         self._rows: dict[tuple[Buffer, int], torch.Tensor] = {}
         self._packed: dict[Stack, Packed] = {}
         self._vectors: list[tuple[Vector, torch.Tensor]] = []
@@ -46,7 +46,7 @@ class Storage:
         self.scratch: dict[str, torch.Tensor] = {}
 
     def most_rows(self, buffer: Buffer) -> int:
-        return self._capacity.draws if buffer.sampled_only else self._capacity.batch_tokens
+        return self._limits.draws if buffer.sampled_only else self._limits.batch_tokens
 
     def rows(self, buffer: Buffer, form: int = F32) -> torch.Tensor:
         if (buffer, form) not in self._rows:

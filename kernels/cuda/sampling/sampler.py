@@ -46,7 +46,7 @@ from warmslot.kernels.cuda.sampling.wire import (
     read_answers,
     request_words,
 )
-from warmslot.kernels.sampler_io import Draw, Drawn, PackedDraws
+from warmslot.kernels.sampler_io import PackedSamplerInputs, SamplerInput, SamplerOutput
 
 _COPY_THREADS = 64
 
@@ -76,10 +76,10 @@ class Sampler:
         self._logits, self._vocab_size = logits, vocab_size
         buffers = [allocate(words, dtype=torch.int32) for words in _buffer_words(max_rows, vocab_size)]
         self._copies, self._lists, self._request, self._answers, self.tokens = buffers
-        self._packed = PackedDraws(max_rows, vocab_size)
-        self._draws: Sequence[Draw] = ()
+        self._packed = PackedSamplerInputs(max_rows, vocab_size)
+        self._draws: Sequence[SamplerInput] = ()
 
-    def load(self, draws: Sequence[Draw]) -> None:
+    def load(self, draws: Sequence[SamplerInput]) -> None:
         device.upload(self._request, request_words(draws, self._packed))
         self._draws = tuple(draws)
 
@@ -107,7 +107,7 @@ class Sampler:
             tokens=self.tokens,
         )
 
-    def fetch(self) -> Callable[[], list[Drawn]]:
+    def fetch(self) -> Callable[[], list[SamplerOutput]]:
         """Returns what reads this step's answers, once the device has done all that is queued so far."""
         draws = self._draws
         if not draws:

@@ -13,7 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.kernels.cuda.runtime.compiler import device_function
-from warmslot.kernels.sampler_io import MAX_STEPS, MIN_REPORTED_LOGPROB, Draw, Drawn, PackedDraws, Step, mask_words
+from warmslot.kernels.sampler_io import (
+    MAX_STEPS,
+    MIN_REPORTED_LOGPROB,
+    PackedSamplerInputs,
+    SamplerInput,
+    SamplerOutput,
+    Step,
+    mask_words,
+)
 
 MAX_TOP = 1024
 SHARE_BITS = 31
@@ -72,34 +80,36 @@ def most_answer_words(rows: int) -> int:
     return rows * (Answer.TOP + 2 * MAX_TOP)
 
 
-def answer_bounds(draws: Sequence[Draw]) -> list[int]:
+def answer_bounds(draws: Sequence[SamplerInput]) -> list[int]:
     """Where each draw's answer starts, then where the last ends."""
     bounds = [0]
     for draw in draws:
-        if draw.recipe.top_logprobs > MAX_TOP:
-            raise ValueError(f"at most {MAX_TOP} top logprobs can be listed, not {draw.recipe.top_logprobs}")
-        bounds.append(bounds[-1] + Answer.TOP + 2 * max(draw.recipe.top_logprobs, 0))
+        if draw.params.top_logprobs > MAX_TOP:
+            raise ValueError(f"at most {MAX_TOP} top logprobs can be listed, not {draw.params.top_logprobs}")
+        bounds.append(bounds[-1] + Answer.TOP + 2 * max(draw.params.top_logprobs, 0))
     return bounds
 
 
-def request_words(draws: Sequence[Draw], packed: PackedDraws) -> NDArray[np.int32]:
+def request_words(draws: Sequence[SamplerInput], packed: PackedSamplerInputs) -> NDArray[np.int32]:
     """`packed` is scratch."""
     packed.load(draws)
-    recipes, turns = packed.recipes[: len(draws)], packed.turns[: len(draws)]
+    all_params, turns = packed.all_params[: len(draws)], packed.turns[: len(draws)]
     edits_at, edit_count = 1 + len(draws) * HEADER_WORDS, turns["edit_bounds"].max(initial=0)
     masks_at = edits_at + 2 * edit_count
     words = np.empty(masks_at + packed.mask_end, np.int32)
     words[0] = len(draws)
 
     headers = words[1:edits_at].reshape(-1, HEADER_WORDS)
-    fields = np.transpose([(turns if name in (turns.dtype.names or ()) else recipes)[name] for name in _COPIED_NAMES])
+    fields = np.transpose(
+        [(turns if name in (turns.dtype.names or ()) else all_params)[name] for name in _COPIED_NAMES]
+    )
     headers[:, _INTEGERS] = fields[:, _INTEGERS]
     headers[:, _SHARES] = np.fmax(np.fmin(fields[:, _SHARES], 1 - 2.0**-SHARE_BITS), 0) * 2**SHARE_BITS
     headers.view(np.float32)[:, _REALS] = fields[:, _REALS].clip(-_LARGEST_REAL, _LARGEST_REAL)
     headers[:, Header.ANSWER_AT] = answer_bounds(draws)[:-1]
     headers[:, Header.MASK_AT] = np.where(turns["mask_start"] < 0, 0, masks_at + turns["mask_start"])
     headers[:, Header.EDITS_AT : Header.STEPS] = edits_at + 2 * turns["edit_bounds"]
-    headers[:, Header.STEPS :] = recipes["steps"]
+    headers[:, Header.STEPS :] = all_params["steps"]
 
     words[edits_at:masks_at:2] = packed.edit_tokens[:edit_count]
     words.view(np.float32)[edits_at + 1 : masks_at : 2] = packed.edit_amounts[:edit_count]
@@ -107,22 +117,24 @@ def request_words(draws: Sequence[Draw], packed: PackedDraws) -> NDArray[np.int3
     return words
 
 
-def read_answers(draws: Sequence[Draw], words: NDArray[np.int32]) -> list[Drawn]:
+def read_answers(draws: Sequence[SamplerInput], words: NDArray[np.int32]) -> list[SamplerOutput]:
     return [_read_answer(draw, words[start:]) for draw, start in zip(draws, answer_bounds(draws), strict=False)]
 
 
-def _read_answer(draw: Draw, words: NDArray[np.int32]) -> Drawn:
+def _read_answer(draw: SamplerInput, words: NDArray[np.int32]) -> SamplerOutput:
     reals = words.view(np.float32)
     token, logprob = int(words[Answer.TOKEN]), float(reals[Answer.LOGPROB])
-    is_reweighed = draw.recipe.steps[-1:] == (Step.ADAPTIVE_P,)
+    is_reweighed = draw.params.steps[-1:] == (Step.ADAPTIVE_P,)
     surprise = -(float(reals[Answer.FORMER_LOGPROB]) if is_reweighed else logprob) / math.log(2)
-    if draw.recipe.top_logprobs < 0:
-        return Drawn(token, None, (), surprise)
+    if draw.params.top_logprobs < 0:
+        return SamplerOutput(token, None, (), surprise)
     end = Answer.TOP + 2 * words[Answer.TOP_COUNT]
     top = zip(words[Answer.TOP : end : 2].tolist(), reals[Answer.TOP + 1 : end : 2].tolist(), strict=True)
-    if draw.recipe.post_sampling:
-        return Drawn(token, logprob, tuple(entry for entry in top if entry[1] >= MIN_REPORTED_LOGPROB), surprise)
-    return Drawn(token, float(reals[Answer.RAW_LOGPROB]), tuple(top), surprise)
+    if draw.params.post_sampling:
+        return SamplerOutput(
+            token, logprob, tuple(entry for entry in top if entry[1] >= MIN_REPORTED_LOGPROB), surprise
+        )
+    return SamplerOutput(token, float(reals[Answer.RAW_LOGPROB]), tuple(top), surprise)
 
 
 class Record(NamedTuple):

@@ -51,10 +51,10 @@ def _kv_checks(feature: str) -> Callable[[Size], Iterator[tuple]]:
     return partial(_compact, KvFormat.of(keys, values, len(tail_type), *tail_type), int(head_size))
 
 
-def features_of(program: Sequence[ops.Op]) -> set[str]:
-    """Those that have kernels which the program launches."""
+def features_of(graph: Sequence[ops.Op]) -> set[str]:
+    """Those that have kernels which the graph launches."""
     features = {"core"}
-    for op in program:
+    for op in graph:
         match op:
             case ops.Matmul(weights=weights):
                 features.update(weight.type for weight in weights)
@@ -99,7 +99,7 @@ def _core(size: Size) -> Iterator[tuple]:
     for vocab_size in [259, 151_936] if is_full else [32_003]:
         yield f"sampling from {vocab_size} tokens", operations.sampling, vocab_size
     yield "moving pages", operations.moving_pages, Heads(4, 2, 80, rotated=32)
-    yield "a whole decoder", decoder.matches_twin, Shape("f16", Heads(4, 2, 64, 50), 128, 320), 90
+    yield "a whole decoder", decoder.matches_reference, Shape("f16", Heads(4, 2, 64, 50), 128, 320), 90
     yield "exactness in any batch", decoder.is_exact, Shape("f16", Heads(8, 2, 128), 1024, 1056), _ALONE, _TOGETHER
     yield "steps in flight", decoder.passes_tokens_on, Shape("f16", Heads(4, 2, 64), 128, 320), 8
 

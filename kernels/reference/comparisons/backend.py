@@ -1,4 +1,4 @@
-"""The backend under comparison, its twin, and random things to feed them."""
+"""The backend under comparison, its reference, and random things to feed them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -11,13 +11,13 @@ import torch
 from numpy.typing import NDArray
 
 from warmslot.kernels import ops
-from warmslot.kernels.interface import Capacity, KvShape, Program, Segment
+from warmslot.kernels.interface import EngineLimits, KvShape, ModelRunner, SequenceChunk
 from warmslot.kernels.ops import Buffer, Op
-from warmslot.kernels.reference.runner import ReferenceProgram, as_floats
-from warmslot.kernels.sampler_io import Drawn
+from warmslot.kernels.reference.runner import ReferenceRunner, as_floats
+from warmslot.kernels.sampler_io import SamplerOutput
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, QUANTISED, Layout, Weight, WeightType
 
-Build = Callable[[Sequence[Op], KvShape, Capacity], Program]
+Build = Callable[[Sequence[Op], KvShape, EngineLimits], ModelRunner]
 Floats = NDArray[np.float32]
 
 _NO_KV = KvShape(1, 1, 16)
@@ -60,19 +60,21 @@ def require_equal(found: object, expected: object, what: str) -> None:
         raise AssertionError(f"{what} differ")
 
 
-class Twins(NamedTuple):
-    tested: Program
-    reference: Program
+class References(NamedTuple):
+    tested: ModelRunner
+    reference: ModelRunner
 
-    def run(self, batch: Sequence[Segment], inputs: Mapping[Buffer, Floats]) -> list[list[Drawn]]:
-        for program in self:
+    def run(self, batch: Sequence[SequenceChunk], inputs: Mapping[Buffer, Floats]) -> list[list[SamplerOutput]]:
+        for runner in self:
             for buffer, values in inputs.items():
-                program.write(buffer, values)
-        return [program.run(batch) for program in self]
+                runner.write(buffer, values)
+        return [runner.run(batch) for runner in self]
 
-    def compare(self, batch: Sequence[Segment], inputs: Mapping[Buffer, Floats], out: Buffer, tolerance: float) -> None:
+    def compare(
+        self, batch: Sequence[SequenceChunk], inputs: Mapping[Buffer, Floats], out: Buffer, tolerance: float
+    ) -> None:
         self.run(batch, inputs)
-        rows = sum(len(segment.draws) if out.sampled_only else len(segment.tokens) for segment in batch)
+        rows = sum(len(chunk.draws) if out.sampled_only else len(chunk.tokens) for chunk in batch)
         require_close(self.tested.read(out, rows), self.reference.read(out, rows), tolerance)
 
 
@@ -86,14 +88,14 @@ class Backend(NamedTuple):
         return self.device == "cuda"
 
     @contextmanager
-    def twins(self, program: Sequence[Op], capacity: Capacity, kv: KvShape = _NO_KV) -> Iterator[Twins]:
-        twin = [_in_floats(op) for op in program] if self.multiplies_halves else program
-        with closing(self.build(program, kv, capacity)) as tested:
-            yield Twins(tested, ReferenceProgram(twin, kv, has_short_sums=tested.has_short_sums))
+    def references(self, graph: Sequence[Op], limits: EngineLimits, kv: KvShape = _NO_KV) -> Iterator[References]:
+        reference = [_in_floats(op) for op in graph] if self.multiplies_halves else graph
+        with closing(self.build(graph, kv, limits)) as tested:
+            yield References(tested, ReferenceRunner(reference, kv, has_short_sums=tested.has_short_sums))
 
 
 def _in_floats(op: Op) -> Op:
-    """So that the twin leaves the input as it is."""
+    """So that the reference leaves the input as it is."""
 
     def widened(weight: Weight) -> Weight:
         floats = as_floats(weight)

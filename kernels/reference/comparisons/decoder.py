@@ -1,4 +1,4 @@
-"""The operations together, as a backend fuses them: against the twin, and against itself in other batches."""
+"""The operations together, as a backend fuses them: against the reference, and against itself in other batches."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warmslot.kernels import ops
-from warmslot.kernels.interface import Capacity, KvShape, RecurrentShape, Segment
+from warmslot.kernels.interface import EngineLimits, KvShape, RecurrentShape, SequenceChunk
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
@@ -17,7 +17,7 @@ from warmslot.kernels.reference.comparisons.backend import Backend, floats, rand
 from warmslot.kernels.reference.comparisons.moe import Mixture, experts_op
 from warmslot.kernels.reference.comparisons.operations import Heads
 from warmslot.kernels.reference.comparisons.states import delta_net_op
-from warmslot.kernels.sampler_io import Draw, Recipe, Step
+from warmslot.kernels.sampler_io import SamplerInput, SamplerParams, Step
 from warmslot.kernels.weights import WeightType
 
 VOCAB_SIZE = 77
@@ -38,39 +38,39 @@ def decoder_ops(shape: Shape) -> tuple[list[Op], KvShape, Buffer]:
     """Also the logits, which no operation samples."""
     rng, (kind, heads, hidden_size, ffn_size, layers, recurrent, mixture, _) = np.random.default_rng(0), shape
     stream, angles = Buffer(hidden_size), Buffer(heads.rotated or heads.size)
-    program: list[Op] = [ops.Embed(random_weight(rng, kind, VOCAB_SIZE, hidden_size), stream)]
-    program.append(ops.RopeAngles(rng.random(angles.width // 2, np.float32), 1.0, angles))
+    graph: list[Op] = [ops.Embed(random_weight(rng, kind, VOCAB_SIZE, hidden_size), stream)]
+    graph.append(ops.RopeAngles(rng.random(angles.width // 2, np.float32), 1.0, angles))
 
     def project(x: Buffer, width: int, onto: Buffer | None = None) -> Buffer:
         out, weight = onto or Buffer(width, x.sampled_only), random_weight(rng, kind, width, x.width)
-        program.append(ops.Matmul(x, (weight,), out, None if onto else floats(rng, width, deviation=0.25), bool(onto)))
+        graph.append(ops.Matmul(x, (weight,), out, None if onto else floats(rng, width, deviation=0.25), bool(onto)))
         return out
 
     def normed(x: Buffer) -> Buffer:
         weight = floats(rng, x.width, mean=1, deviation=0.25)
-        program.append(ops.RmsNorm(x, weight, 1e-5, out := Buffer(x.width, x.sampled_only)))
+        graph.append(ops.RmsNorm(x, weight, 1e-5, out := Buffer(x.width, x.sampled_only)))
         return out
 
     def attend(x: Buffer, layer: int, in_ring: bool) -> Buffer:
         gate = project(x, heads.queries * heads.size) if recurrent.layers else None
         qkv, mixed = project(x, heads.qkv_width), Buffer(heads.queries * heads.size)
         sinks, window = floats(rng, heads.queries) if heads.has_sinks else None, heads.window
-        program.append(ops.RopeStore(qkv, angles, layer, heads.queries, in_ring=in_ring))
-        program.append(ops.Attention(qkv, layer, heads.queries, mixed, window, in_ring, sinks))
+        graph.append(ops.RopeStore(qkv, angles, layer, heads.queries, in_ring=in_ring))
+        graph.append(ops.Attention(qkv, layer, heads.queries, mixed, window, in_ring, sinks))
         if gate:
-            program.append(ops.SigmoidGate(mixed, gate, mixed := Buffer(mixed.width)))
+            graph.append(ops.SigmoidGate(mixed, gate, mixed := Buffer(mixed.width)))
         return mixed
 
     def recur(x: Buffer, layer: int) -> Buffer:
         op = delta_net_op(rng, recurrent, layer)
-        program.append(replace(op, x=project(x, op.x.width)))
+        graph.append(replace(op, x=project(x, op.x.width)))
         return op.out
 
     def feed_forward(x: Buffer, onto: Buffer) -> None:
-        program.append(ops.Gate(project(x, 2 * ffn_size), gated := Buffer(ffn_size, x.sampled_only)))
+        graph.append(ops.Gate(project(x, 2 * ffn_size), gated := Buffer(ffn_size, x.sampled_only)))
         if mixture:
-            program.append(experts_op(rng, mixture, x, project(x, mixture.experts), onto))
-            program.append(ops.SigmoidGate(project(gated, hidden_size), project(x, 1), onto, residual=True))
+            graph.append(experts_op(rng, mixture, x, project(x, mixture.experts), onto))
+            graph.append(ops.SigmoidGate(project(gated, hidden_size), project(x, 1), onto, residual=True))
         else:
             project(gated, hidden_size, onto)
 
@@ -79,24 +79,26 @@ def decoder_ops(shape: Shape) -> tuple[list[Op], KvShape, Buffer]:
         mixed = recur(x, layer) if own < 0 else attend(x, max(own - heads.in_ring, 0), heads.in_ring and not own)
         project(mixed, hidden_size, stream)
         if layer == layers - 1:
-            program.append(ops.SelectSampled(stream, stream := Buffer(hidden_size, sampled_only=True)))
+            graph.append(ops.SelectSampled(stream, stream := Buffer(hidden_size, sampled_only=True)))
         feed_forward(normed(stream), stream)
     logits = project(normed(stream), VOCAB_SIZE)
     rings = int(heads.in_ring)
     kv = KvShape(layers - recurrent.layers - rings, heads.keys, heads.size, rings, rings * heads.window, recurrent)
-    return program, replace(kv, format=shape.format), logits
+    return graph, replace(kv, format=shape.format), logits
 
 
 def _text(length: int, seed: int = 0) -> list[int]:
     return np.random.default_rng(seed).integers(VOCAB_SIZE, size=length).tolist()
 
 
-def matches_twin(backend: Backend, shape: Shape, length: int) -> None:
-    (program, kv, logits), pages = decoder_ops(shape), list(reversed(range(pages_for(length + 1))))
+def matches_reference(backend: Backend, shape: Shape, length: int) -> None:
+    (runner, kv, logits), pages = decoder_ops(shape), list(reversed(range(pages_for(length + 1))))
     tolerance = 0.05 if shape.kind == "bf16" else 0.01
-    with backend.twins(program, Capacity(length, 1, length + 1, len(pages), int(kv.has_state)), kv) as twins:
-        twins.compare([Segment(_text(length), 0, pages, Draw())], {}, logits, tolerance)
-        twins.compare([Segment([5], length, pages, Draw())], {}, logits, tolerance)
+    with backend.references(
+        runner, EngineLimits(length, 1, length + 1, len(pages), int(kv.has_state)), kv
+    ) as references:
+        references.compare([SequenceChunk(_text(length), 0, pages, SamplerInput())], {}, logits, tolerance)
+        references.compare([SequenceChunk([5], length, pages, SamplerInput())], {}, logits, tolerance)
 
 
 def is_exact(backend: Backend, shape: Shape, alone: Sequence[int], together: Sequence[tuple[int, int]]) -> None:
@@ -104,29 +106,31 @@ def is_exact(backend: Backend, shape: Shape, alone: Sequence[int], together: Seq
 
     `together` has the size of its chunk and of the other text's, for step after step, over and over.
     """
-    (program, kv, logits), text = decoder_ops(shape), _text(sum(alone))
+    (runner, kv, logits), text = decoder_ops(shape), _text(sum(alone))
     context = len(text) * max(other for _, other in together)
     tables = np.random.default_rng(0).permutation(3 * pages_for(context)).reshape(3, -1).tolist()
-    capacity = Capacity(max(*alone, *map(sum, together)), 2, context, 3 * pages_for(context), 3 * kv.has_state)
-    with closing(backend.build(program, kv, capacity)) as tested:
+    limits = EngineLimits(max(*alone, *map(sum, together)), 2, context, 3 * pages_for(context), 3 * kv.has_state)
+    with closing(backend.build(runner, kv, limits)) as tested:
 
         def outcome(sizes: Sequence[tuple[int, int]], pages: list[int], state: int) -> tuple[bytes, list[bytes]]:
             done, others_done, steps = 0, 0, cycle(sizes)
             while done < len(text):
                 size, other = next(steps)
                 beside = (
-                    [Segment(_text(other, done), others_done, tables[2], Draw(), 2 * kv.has_state)] if other else []
+                    [SequenceChunk(_text(other, done), others_done, tables[2], SamplerInput(), 2 * kv.has_state)]
+                    if other
+                    else []
                 )
-                tested.run([*beside, Segment(text[done : done + size], done, pages, Draw(), state)])
+                tested.run([*beside, SequenceChunk(text[done : done + size], done, pages, SamplerInput(), state)])
                 done, others_done = done + size, others_done + other
             counts = (min(PAGE_TOKENS, len(text) - first) for first in range(0, len(text), PAGE_TOKENS))
-            images = [tested.read_rows(page, count) for page, count in zip(pages, counts, strict=False)]
+            blobs = [tested.read_rows(page, count) for page, count in zip(pages, counts, strict=False)]
             if kv.has_state:
-                images.append(tested.read_state(state, len(text)))
+                blobs.append(tested.read_state(state, len(text)))
             last_logits = tested.read(logits, len(beside) + 1)[-1]
             if not last_logits.std() > 0:
                 raise AssertionError("the logits are all alike, or NaN")
-            return last_logits.tobytes(), images
+            return last_logits.tobytes(), blobs
 
         lone = outcome([(size, 0) for size in alone], tables[0], 0)
         batched = outcome(together, tables[1], int(kv.has_state))
@@ -136,16 +140,16 @@ def is_exact(backend: Backend, shape: Shape, alone: Sequence[int], together: Seq
 
 def passes_tokens_on(backend: Backend, shape: Shape, steps: int) -> None:
     """Submitting ahead, as far as the backend allows, changes no draw. Two sequences swap places at every step."""
-    program, kv, logits = decoder_ops(shape)
-    recipe, starts = Recipe((Step.TEMPERATURE,), temperature=1.0, top_logprobs=1), (3, 50)
+    runner, kv, logits = decoder_ops(shape)
+    params, starts = SamplerParams((Step.TEMPERATURE,), temperature=1.0, top_logprobs=1), (3, 50)
     with closing(
-        backend.build([*program, ops.Sample(logits)], kv, Capacity(2, 2, steps, 2, 2 * kv.has_state))
+        backend.build([*runner, ops.Sample(logits)], kv, EngineLimits(2, 2, steps, 2, 2 * kv.has_state))
     ) as tested:
 
-        def batch(step: int, tokens: Sequence[int]) -> list[Segment]:
+        def batch(step: int, tokens: Sequence[int]) -> list[SequenceChunk]:
             """`tokens` are in the order of the step before."""
             return [
-                Segment([tokens[1 - i]], step, [own], Draw(recipe, 2 * step + i), own * kv.has_state)
+                SequenceChunk([tokens[1 - i]], step, [own], SamplerInput(params, 2 * step + i), own * kv.has_state)
                 for i, own in enumerate([step % 2, 1 - step % 2])
             ]
 

@@ -6,13 +6,13 @@ from contextlib import closing
 import numpy as np
 
 from warmslot.kernels import ops
-from warmslot.kernels.interface import Capacity, Segment
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.reference.comparisons.backend import Backend, require_equal
 from warmslot.kernels.reference.comparisons.decoder import VOCAB_SIZE, Shape, decoder_ops
-from warmslot.kernels.sampler_io import Draw, Drawn, Recipe
+from warmslot.kernels.sampler_io import SamplerInput, SamplerOutput, SamplerParams
 
-_DRAW = Draw(Recipe(top_logprobs=2))
+_DRAW = SamplerInput(SamplerParams(top_logprobs=2))
 
 
 def leave_no_trace(backend: Backend, shape: Shape, start: int, rounds: Sequence[tuple[int, int]]) -> None:
@@ -21,35 +21,35 @@ def leave_no_trace(backend: Backend, shape: Shape, start: int, rounds: Sequence[
     Draws, pages and states must be those of the text alone. After each round the state is read past its last draft,
     and then copied from where the right ones end.
     """
-    (program, kv, logits), drafts = decoder_ops(shape), max(map(sum, rounds))
+    (runner, kv, logits), drafts = decoder_ops(shape), max(map(sum, rounds))
     length = start + sum(1 + right for right, _ in rounds)
     text = np.random.default_rng(0).integers(VOCAB_SIZE, size=length).tolist()
     count = pages_for(length + drafts)
     plain, drafting = ([*range(own, 2 * count, 2)] for own in range(2))
     plain_state, state, copy = (index * kv.has_state for index in range(3))
-    capacity = Capacity(max(start, 2 * drafts + 2), 2, length + drafts, 2 * count, 3 * kv.has_state, drafts)
-    with closing(backend.build([*program, ops.Sample(logits)], kv, capacity)) as tested:
+    limits = EngineLimits(max(start, 2 * drafts + 2), 2, length + drafts, 2 * count, 3 * kv.has_state, drafts)
+    with closing(backend.build([*runner, ops.Sample(logits)], kv, limits)) as tested:
         if start:
-            tested.run([Segment(text[:start], 0, plain, None, plain_state)])
+            tested.run([SequenceChunk(text[:start], 0, plain, None, plain_state)])
             for source, target in zip(plain, drafting, strict=True):
                 tested.copy_page(source, target)
             if kv.has_state:
                 tested.copy_state(plain_state, state, start)
         position = start
         for right, wrong in rounds:
-            end, expected = position + 1 + right, list[Drawn]()
+            end, expected = position + 1 + right, list[SamplerOutput]()
             for at in range(position, end):
-                expected += tested.run([Segment([text[at]], at, plain, _DRAW, plain_state)])
+                expected += tested.run([SequenceChunk([text[at]], at, plain, _DRAW, plain_state)])
             tokens, checks = text[position:end] + [VOCAB_SIZE - 1] * wrong, [_DRAW] * (right + wrong)
-            found = tested.run([Segment(tokens, position, drafting, _DRAW, state, checks=checks)])
+            found = tested.run([SequenceChunk(tokens, position, drafting, _DRAW, state, checks=checks)])
             require_equal(len(found), len(tokens), "the numbers of draws and of tokens")
             require_equal(found[: 1 + right], expected, "the draws with and without drafts")
             if kv.has_state:
                 tested.read_state(state, end + wrong)
                 tested.copy_state(state, copy, end)
-                images = {tested.read_state(each, end) for each in (plain_state, state, copy)}
-                require_equal(len(images), 1, "the states with and without drafts")
+                blobs = {tested.read_state(each, end) for each in (plain_state, state, copy)}
+                require_equal(len(blobs), 1, "the states with and without drafts")
             position = end
         for first, pages in zip(range(0, length, PAGE_TOKENS), zip(plain, drafting, strict=True), strict=False):
-            images = {tested.read_rows(page, min(PAGE_TOKENS, length - first)) for page in pages}
-            require_equal(len(images), 1, "the pages with and without drafts")
+            blobs = {tested.read_rows(page, min(PAGE_TOKENS, length - first)) for page in pages}
+            require_equal(len(blobs), 1, "the pages with and without drafts")

@@ -1,4 +1,4 @@
-"""Compact KV against its twin: what is written to pages and tails, and attention over them."""
+"""Compact KV against its reference: what is written to pages and tails, and attention over them."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -8,11 +8,18 @@ from itertools import pairwise
 import numpy as np
 
 from warmslot.kernels import kv_codec, ops
-from warmslot.kernels.interface import Capacity, KvShape, Program, Segment
+from warmslot.kernels.interface import EngineLimits, KvShape, ModelRunner, SequenceChunk
 from warmslot.kernels.kv_format import GROUP_TOKENS, KvFormat, is_grouped
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
-from warmslot.kernels.reference.comparisons.backend import Backend, Floats, Twins, floats, require_close, require_equal
+from warmslot.kernels.reference.comparisons.backend import (
+    Backend,
+    Floats,
+    References,
+    floats,
+    require_close,
+    require_equal,
+)
 from warmslot.kernels.reference.comparisons.operations import F16_TOLERANCE, Heads, attention_ops
 
 MOST_EXCESS_ERROR = 1.03
@@ -21,10 +28,10 @@ MOST_EXCESS_ERROR = 1.03
 
 def _compact_ops(heads: Heads, kv_format: KvFormat, turns: bool = False) -> tuple[list[Op], KvShape, Buffer, Buffer]:
     """Unless it `turns`, keys keep their bits on the way, so that no rounding of an angle can change a code."""
-    program, kv, qkv, out = attention_ops(np.random.default_rng(0), heads)
-    if not turns and isinstance(angles := program[0], ops.RopeAngles):
-        program[0] = replace(angles, frequencies=0 * angles.frequencies, gain=1.0)
-    return program, replace(kv, format=kv_format), qkv, out
+    runner, kv, qkv, out = attention_ops(np.random.default_rng(0), heads)
+    if not turns and isinstance(angles := runner[0], ops.RopeAngles):
+        runner[0] = replace(angles, frequencies=0 * angles.frequencies, gain=1.0)
+    return runner, replace(kv, format=kv_format), qkv, out
 
 
 def _uneven(rng: np.random.Generator, tokens: int, width: int) -> Floats:
@@ -33,40 +40,40 @@ def _uneven(rng: np.random.Generator, tokens: int, width: int) -> Floats:
     return floats(rng, tokens, width) * sizes + floats(rng, width, deviation=0.3)
 
 
-def _image(kv: KvShape, entries: Floats) -> kv_codec.Bytes:
+def _blob(kv: KvShape, entries: Floats) -> kv_codec.Bytes:
     """Of whole groups, from (side, layer, head, token, channel)."""
-    image = np.zeros((entries.shape[3], kv.token_bytes), np.uint8)
-    for side, (kind, rows) in enumerate(zip(kv.format.types, kv_codec.sides(kv, image), strict=True)):
+    blob = np.zeros((entries.shape[3], kv.token_bytes), np.uint8)
+    for side, (kind, rows) in enumerate(zip(kv.format.types, kv_codec.sides(kv, blob), strict=True)):
         groups = entries[side].reshape(kv.layers, kv.kv_heads, -1, GROUP_TOKENS, kv.head_size)
         rows[:] = kv_codec.encode(kind, groups, not side).reshape(rows.shape)
-    return image
+    return blob
 
 
-def _fill(programs: Sequence[Program], kv: KvShape, pages: Sequence[int], position: int) -> None:
+def _fill(programs: Sequence[ModelRunner], kv: KvShape, pages: Sequence[int], position: int) -> None:
     """With a random past, in state 0. All else in the pages and in the state's ring is not finite."""
     rng, count = np.random.default_rng(1), -(-len(pages) // 2) * GROUP_TOKENS
     entries = _uneven(rng, 2 * kv.layers * kv.kv_heads * count, kv.head_size)
     entries = entries.reshape(2, kv.layers, kv.kv_heads, count, kv.head_size)
-    image, tail = _image(kv, entries), kv.tail_ring
-    for kind, rows in zip(kv.format.types, kv_codec.sides(kv, image), strict=True):
+    blob, tail = _blob(kv, entries), kv.tail_ring
+    for kind, rows in zip(kv.format.types, kv_codec.sides(kv, blob), strict=True):
         if is_grouped(kind):
             rows[:] = np.roll(rows, PAGE_TOKENS, 2)
         rows[:, :, position - position % PAGE_TOKENS * is_grouped(kind) :] = 0xFF
-    for program in programs:
-        for page, rows in zip(pages, np.split(image, count // PAGE_TOKENS), strict=False):
-            program.write_rows(page, 0, rows.tobytes())
+    for runner in programs:
+        for page, rows in zip(pages, np.split(blob, count // PAGE_TOKENS), strict=False):
+            runner.write_rows(page, 0, rows.tobytes())
         if kv.has_state:  # this tail is no likeness of the pages, so a token that is seen in the wrong one shows
             kept, longest = [at for each in tail.kept(position) for at in each], tail.state_pages() * PAGE_TOKENS - 1
-            program.write_state(0, longest, b"\xff" * kv.state_image_bytes(longest))
-            program.write_state(0, position, _image(tail.pages, entries[:, ::-1])[kept].tobytes())
+            runner.write_state(0, longest, b"\xff" * kv.state_blob_bytes(longest))
+            runner.write_state(0, position, _blob(tail.pages, entries[:, ::-1])[kept].tobytes())
 
 
-def _decoded(kv: KvShape, image: bytes, side: int) -> Floats:
-    return kv_codec.decode(kv.format.types[side], kv_codec.sides(kv, image)[side][1], kv.head_size, not side)
+def _decoded(kv: KvShape, blob: bytes, side: int) -> Floats:
+    return kv_codec.decode(kv.format.types[side], kv_codec.sides(kv, blob)[side][1], kv.head_size, not side)
 
 
-def _compare_page(twins: Twins, kv: KvShape, pages: Sequence[int], index: int, count: int) -> None:
-    found, expected = (each.read_rows(pages[index], count) for each in twins)
+def _compare_page(references: References, kv: KvShape, pages: Sequence[int], index: int, count: int) -> None:
+    found, expected = (each.read_rows(pages[index], count) for each in references)
     for side, kind in enumerate(kv.format.types):
         if not is_grouped(kind):
             require_close(_decoded(kv, found, side), _decoded(kv, expected, side), F16_TOLERANCE)
@@ -76,25 +83,27 @@ def _compare_page(twins: Twins, kv: KvShape, pages: Sequence[int], index: int, c
 
 def attention(backend: Backend, heads: Heads, kv_format: KvFormat, start: int, sizes: Sequence[int]) -> None:
     """A sequence goes on from `start` in steps of these sizes. The twin takes over each page that the backend packs."""
-    rng, (program, kv, qkv, out), length = np.random.default_rng(0), _compact_ops(heads, kv_format), start + sum(sizes)
+    rng, (runner, kv, qkv, out), length = np.random.default_rng(0), _compact_ops(heads, kv_format), start + sum(sizes)
     pages = rng.permutation(pages_for(length)).tolist()
-    with backend.twins(program, Capacity(max(sizes), 1, length, len(pages), int(kv.has_state)), kv) as twins:
-        _fill(twins, kv, pages, start)
+    with backend.references(
+        runner, EngineLimits(max(sizes), 1, length, len(pages), int(kv.has_state)), kv
+    ) as references:
+        _fill(references, kv, pages, start)
         for size in sizes:
             values, end = _uneven(rng, size, qkv.width), start + size
-            twins.tested.write(qkv, values)
-            twins.tested.run([Segment([0] * size, start, pages)])
-            found, borders = twins.tested.read(out, size), range(start // PAGE_TOKENS + 1, pages_for(end))
+            references.tested.write(qkv, values)
+            references.tested.run([SequenceChunk([0] * size, start, pages)])
+            found, borders = references.tested.read(out, size), range(start // PAGE_TOKENS + 1, pages_for(end))
             for first, last in pairwise([start, *(index * PAGE_TOKENS for index in borders), end]):
                 index, rows = first // PAGE_TOKENS, slice(first - start, last - start)
-                twins.reference.write(qkv, values[rows])
-                twins.reference.run([Segment([0] * (last - first), first, pages)])
-                require_close(found[rows], twins.reference.read(out, last - first), 2 * F16_TOLERANCE)
-                _compare_page(twins, kv, pages, index, count := last - index * PAGE_TOKENS)
-                twins.reference.write_rows(pages[index], 0, twins.tested.read_rows(pages[index], count))
+                references.reference.write(qkv, values[rows])
+                references.reference.run([SequenceChunk([0] * (last - first), first, pages)])
+                require_close(found[rows], references.reference.read(out, last - first), 2 * F16_TOLERANCE)
+                _compare_page(references, kv, pages, index, count := last - index * PAGE_TOKENS)
+                references.reference.write_rows(pages[index], 0, references.tested.read_rows(pages[index], count))
             start = end
         if kv.has_state:
-            found_tail, expected_tail = (each.read_state(0, length) for each in twins)
+            found_tail, expected_tail = (each.read_state(0, length) for each in references)
             for side in range(2):
                 tails = (_decoded(kv.tail_ring.pages, each, side) for each in (found_tail, expected_tail))
                 require_close(next(tails), next(tails), F16_TOLERANCE)
@@ -102,20 +111,20 @@ def attention(backend: Backend, heads: Heads, kv_format: KvFormat, start: int, s
 
 def packing(backend: Backend, heads: Heads, kv_format: KvFormat) -> None:
     """Group 1 is packed from a given tail, into pages 3 and 4. It must read back as near to that as the twin's does."""
-    rng, (program, kv, qkv, _) = np.random.default_rng(0), _compact_ops(heads, kv_format)
+    rng, (runner, kv, qkv, _) = np.random.default_rng(0), _compact_ops(heads, kv_format)
     tail, pages, ends = kv.tail_ring.pages, [4, 0, 3, 1, 2], (4 * PAGE_TOKENS - 1, 5 * PAGE_TOKENS - 1)
     entries = _uneven(rng, 2 * kv.layers * kv.kv_heads * 3 * GROUP_TOKENS, kv.head_size)
-    image = _image(tail, entries.reshape(2, kv.layers, kv.kv_heads, -1, kv.head_size))
-    with backend.twins(program[:2], Capacity(1, 1, 5 * PAGE_TOKENS, 5, 1), kv) as twins:
+    blob = _blob(tail, entries.reshape(2, kv.layers, kv.kv_heads, -1, kv.head_size))
+    with backend.references(runner[:2], EngineLimits(1, 1, 5 * PAGE_TOKENS, 5, 1), kv) as references:
         for end in ends:
-            for each in twins:
-                each.write_state(0, end, image[:end].tobytes())
-            twins.run([Segment([0], end, pages)], {qkv: _uneven(rng, 1, qkv.width)})
-            image[end] = np.frombuffer(twins.reference.read_state(0, end + 1), np.uint8)[-tail.token_bytes :]
-        packed = [b"".join(each.read_rows(page, PAGE_TOKENS) for page in pages[3:]) for each in twins]
+            for each in references:
+                each.write_state(0, end, blob[:end].tobytes())
+            references.run([SequenceChunk([0], end, pages)], {qkv: _uneven(rng, 1, qkv.width)})
+            blob[end] = np.frombuffer(references.reference.read_state(0, end + 1), np.uint8)[-tail.token_bytes :]
+        packed = [b"".join(each.read_rows(page, PAGE_TOKENS) for page in pages[3:]) for each in references]
     for side, kind in enumerate(kv.format.types):
         if is_grouped(kind):
-            exact = _decoded(tail, image[GROUP_TOKENS : 2 * GROUP_TOKENS].tobytes(), side)
+            exact = _decoded(tail, blob[GROUP_TOKENS : 2 * GROUP_TOKENS].tobytes(), side)
             found, expected = (np.sqrt(np.mean((_decoded(kv, each, side) - exact) ** 2, (1, 2))) for each in packed)
             if not (found <= MOST_EXCESS_ERROR * expected).all():
                 raise AssertionError(f"a group in {kind} is off by {found.max():.4g}, not by {expected.max():.4g}")
@@ -123,41 +132,43 @@ def packing(backend: Backend, heads: Heads, kv_format: KvFormat) -> None:
 
 def moving_pages(backend: Backend, heads: Heads, kv_format: KvFormat) -> None:
     """A page that was written in two parts and copied reads back bit for bit, and shifted keys as the twin's do."""
-    rng, (program, kv, qkv, _) = np.random.default_rng(0), _compact_ops(heads, kv_format, turns=True)
-    program += [replace(op, qkv=Buffer(qkv.width), layer=0) for op in program if isinstance(op, ops.RopeStore)]
-    image = _image(kv, floats(rng, 2, kv.layers, kv.kv_heads, GROUP_TOKENS, kv.head_size))[:PAGE_TOKENS]
-    with backend.twins(program, Capacity(1, 1, PAGE_TOKENS, 3, int(kv.has_state)), kv) as twins:
-        for each in twins:
-            each.write_rows(2, 0, image[:5].tobytes())
-            each.write_rows(2, 5, memoryview(image[5:].tobytes()))
+    rng, (graph, kv, qkv, _) = np.random.default_rng(0), _compact_ops(heads, kv_format, turns=True)
+    graph += [replace(op, qkv=Buffer(qkv.width), layer=0) for op in graph if isinstance(op, ops.RopeStore)]
+    blob = _blob(kv, floats(rng, 2, kv.layers, kv.kv_heads, GROUP_TOKENS, kv.head_size))[:PAGE_TOKENS]
+    with backend.references(graph, EngineLimits(1, 1, PAGE_TOKENS, 3, int(kv.has_state)), kv) as references:
+        for each in references:
+            each.write_rows(2, 0, blob[:5].tobytes())
+            each.write_rows(2, 5, memoryview(blob[5:].tobytes()))
             each.copy_page(2, 0)
-        require_equal(twins.tested.read_rows(0, PAGE_TOKENS), image.tobytes(), "a page and its image")
-        require_equal(twins.tested.read_rows(0, 7), twins.reference.read_rows(0, 7), "the first rows of a page")
+        require_equal(references.tested.read_rows(0, PAGE_TOKENS), blob.tobytes(), "a page and its image")
+        require_equal(
+            references.tested.read_rows(0, 7), references.reference.read_rows(0, 7), "the first rows of a page"
+        )
         if not kv.has_state:
-            for each in twins:
-                each.write_rows(1, 0, image[:9].tobytes(), 1003)
-            _compare_page(twins, kv, [1], 0, 9)
+            for each in references:
+                each.write_rows(1, 0, blob[:9].tobytes(), 1003)
+            _compare_page(references, kv, [1], 0, 9)
 
 
 def is_exact(backend: Backend, heads: Heads, kv_format: KvFormat, start: int, *chunkings: Sequence[int]) -> None:
     """From `start` on, results, pages and tail are the same bits however the tokens are cut into steps."""
-    rng, (program, kv, qkv, out) = np.random.default_rng(0), _compact_ops(heads, kv_format, turns=True)
+    rng, (runner, kv, qkv, out) = np.random.default_rng(0), _compact_ops(heads, kv_format, turns=True)
     values, outcomes = _uneven(rng, sum(chunkings[0]), qkv.width), set()
     length = start + len(values)
-    capacity = Capacity(max(map(max, chunkings)), 1, length, pages_for(length), int(kv.has_state))
-    with closing(backend.build(program, kv, capacity)) as tested:
+    limits = EngineLimits(max(map(max, chunkings)), 1, length, pages_for(length), int(kv.has_state))
+    with closing(backend.build(runner, kv, limits)) as tested:
         for sizes in chunkings:
-            pages, rows = rng.permutation(capacity.pages).tolist(), list[Floats]()
+            pages, rows = rng.permutation(limits.pages).tolist(), list[Floats]()
             _fill([tested], kv, pages, start)
             for size in sizes:
                 tested.write(qkv, values[len(rows) :][:size])
-                tested.run([Segment([0] * size, start + len(rows), pages)])
+                tested.run([SequenceChunk([0] * size, start + len(rows), pages)])
                 rows += list(tested.read(out, size))
             if not np.isfinite(rows).all():
                 raise AssertionError("attention's results are not finite")
             counts = (min(PAGE_TOKENS, length - first) for first in range(0, length, PAGE_TOKENS))
-            images = [(kv, tested.read_rows(page, count)) for page, count in zip(pages, counts, strict=True)]
-            images += [(kv.tail_ring.pages, tested.read_state(0, length))] if kv.has_state else []
-            written = (side[1].tobytes() for each in images for side in kv_codec.sides(*each))
+            blobs = [(kv, tested.read_rows(page, count)) for page, count in zip(pages, counts, strict=True)]
+            blobs += [(kv.tail_ring.pages, tested.read_state(0, length))] if kv.has_state else []
+            written = (side[1].tobytes() for each in blobs for side in kv_codec.sides(*each))
             outcomes.add((np.array(rows).tobytes(), *written))
     require_equal(len(outcomes), 1, "the results or the KV of differently cut runs")

@@ -1,4 +1,4 @@
-"""A mixture of experts against its twin, and against itself in other batches."""
+"""A mixture of experts against its reference, and against itself in other batches."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warmslot.kernels import ops
-from warmslot.kernels.interface import Capacity, Segment
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.paging import pages_for
 from warmslot.kernels.reference.comparisons.backend import Backend, floats, random_weight, require_equal
@@ -49,9 +49,11 @@ def experts(backend: Backend, shape: Mixture, token_counts: Sequence[int]) -> No
     is_coarse = shape.on_host or not backend.multiplies_halves
     is_rough = shape.kinds[2] in QUANTISED if is_coarse else "bf16" in shape.kinds
     last_rows = set()
-    with backend.twins([experts_op(rng, shape, x, scores, out)], Capacity(most, 1, most, 1)) as twins:
+    with backend.references([experts_op(rng, shape, x, scores, out)], EngineLimits(most, 1, most, 1)) as references:
         for count in token_counts:
             inputs = {buffer: rows[-count:] for buffer, rows in values.items()}
-            twins.compare([Segment([0] * count, 0, [0] * pages_for(count))], inputs, out, 0.04 if is_rough else 8e-3)
-            last_rows.add(twins.tested.read(out, count)[-1].tobytes())
+            references.compare(
+                [SequenceChunk([0] * count, 0, [0] * pages_for(count))], inputs, out, 0.04 if is_rough else 8e-3
+            )
+            last_rows.add(references.tested.read(out, count)[-1].tobytes())
     require_equal(len(last_rows), 1, "a row's results in batches of several sizes")

@@ -1,4 +1,4 @@
-"""Each operation on its own, against its twin."""
+"""Each operation on its own, against its reference."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from warmslot.kernels import ops
-from warmslot.kernels.interface import Capacity, Inserted, KvShape, Segment
+from warmslot.kernels.interface import EngineLimits, Inserted, KvShape, SequenceChunk
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.reference.comparisons.backend import (
@@ -19,7 +19,7 @@ from warmslot.kernels.reference.comparisons.backend import (
     require_close,
     require_equal,
 )
-from warmslot.kernels.sampler_io import NO_EDITS, Draw, Edits, Recipe, Step, mask_of
+from warmslot.kernels.sampler_io import NO_EDITS, Edits, SamplerInput, SamplerParams, Step, mask_of
 from warmslot.kernels.weights import WeightType
 
 F16_TOLERANCE = 4e-3
@@ -46,75 +46,81 @@ class Heads(NamedTuple):
         return (self.queries + 2 * self.keys) * self.size
 
 
-def _rows(count: int, position: int = 0) -> list[Segment]:
-    return [Segment([0] * count, position, [0] * pages_for(position + count))]
+def _rows(count: int, position: int = 0) -> list[SequenceChunk]:
+    return [SequenceChunk([0] * count, position, [0] * pages_for(position + count))]
 
 
-def _room_for(rows: int) -> Capacity:
-    return Capacity(rows, 1, rows, 1)
+def _room_for(rows: int) -> EngineLimits:
+    return EngineLimits(rows, 1, rows, 1)
 
 
 def embed(backend: Backend, kind: WeightType, width: int) -> None:
     rng, out, tokens = np.random.default_rng(0), Buffer(width), [0, 7, 8, 29, 76]
-    with backend.twins([ops.Embed(random_weight(rng, kind, 77, width), out)], _room_for(len(tokens))) as twins:
-        twins.compare([Segment(tokens, 0, [0])], {}, out, 5e-4 * backend.multiplies_halves)
+    with backend.references(
+        [ops.Embed(random_weight(rng, kind, 77, width), out)], _room_for(len(tokens))
+    ) as references:
+        references.compare([SequenceChunk(tokens, 0, [0])], {}, out, 5e-4 * backend.multiplies_halves)
 
 
 def inserted_rows(backend: Backend, kind: WeightType | None, width: int) -> None:
     rng, out = np.random.default_rng(0), Buffer(width)
 
-    def segment(length: int, indexes: Sequence[int]) -> Segment:
+    def chunk(length: int, indexes: Sequence[int]) -> SequenceChunk:
         indexes = indexes if kind else range(length)
         inserted = Inserted(np.array(indexes, np.int32), floats(rng, len(indexes), width)) if indexes else None
-        return Segment(range(3, 3 + length), 0, [0], inserted=inserted)
+        return SequenceChunk(range(3, 3 + length), 0, [0], inserted=inserted)
 
-    program = [ops.Embed(random_weight(rng, kind, 77, width) if kind else None, out)]
-    with backend.twins(program, Capacity(12, 3, 6, 1)) as twins:
-        for batch in [segment(2, []), segment(6, [1, 2, 5]), segment(3, [0])], [segment(1, [0])], [segment(3, [])]:
-            twins.compare(batch, {}, out, 5e-4 * backend.multiplies_halves)
+    graph = [ops.Embed(random_weight(rng, kind, 77, width) if kind else None, out)]
+    with backend.references(graph, EngineLimits(12, 3, 6, 1)) as references:
+        for batch in [chunk(2, []), chunk(6, [1, 2, 5]), chunk(3, [0])], [chunk(1, [0])], [chunk(3, [])]:
+            references.compare(batch, {}, out, 5e-4 * backend.multiplies_halves)
 
 
 def rms_norm(backend: Backend, width: int) -> None:
     rng, x, out = np.random.default_rng(0), Buffer(width), Buffer(width)
-    with backend.twins([ops.RmsNorm(x, floats(rng, width), 1e-5, out)], _room_for(4)) as twins:
-        twins.compare(_rows(4), {x: floats(rng, 4, width) * np.array([[0], [1e-3], [1], [1e4]], "f")}, out, 1e-5)
+    with backend.references([ops.RmsNorm(x, floats(rng, width), 1e-5, out)], _room_for(4)) as references:
+        references.compare(_rows(4), {x: floats(rng, 4, width) * np.array([[0], [1e-3], [1], [1e4]], "f")}, out, 1e-5)
 
 
 def gate(backend: Backend, width: int) -> None:
     rng, x, out = np.random.default_rng(0), Buffer(2 * width), Buffer(width)
-    with backend.twins([ops.Gate(x, out)], _room_for(4)) as twins:
-        twins.compare(_rows(4), {x: floats(rng, 4, x.width) * np.array([[0], [1], [10], [200]], "f")}, out, 1e-5)
+    with backend.references([ops.Gate(x, out)], _room_for(4)) as references:
+        references.compare(_rows(4), {x: floats(rng, 4, x.width) * np.array([[0], [1], [10], [200]], "f")}, out, 1e-5)
 
 
 def sigmoid_gate(backend: Backend, width: int) -> None:
     rng, x, wide, narrow, out = np.random.default_rng(0), Buffer(width), Buffer(width), Buffer(1), Buffer(width)
-    program = [ops.SigmoidGate(x, wide, out), ops.SigmoidGate(x, narrow, out, residual=True)]
+    graph = [ops.SigmoidGate(x, wide, out), ops.SigmoidGate(x, narrow, out, residual=True)]
     inputs = {each: floats(rng, 3, each.width) * np.array([[1], [10], [200]], "f") for each in (wide, narrow)}
-    with backend.twins(program, _room_for(3)) as twins:
-        twins.compare(_rows(3), inputs | {x: floats(rng, 3, width), out: floats(rng, 3, width)}, out, 1e-5)
+    with backend.references(graph, _room_for(3)) as references:
+        references.compare(_rows(3), inputs | {x: floats(rng, 3, width), out: floats(rng, 3, width)}, out, 1e-5)
 
 
 def rope_axes(backend: Backend, width: int) -> None:
     rng, out = np.random.default_rng(0), Buffer(width)
-    program = [ops.RopeAngles(rng.random(width // 2, np.float32), 1.0, out, tuple(i % 3 for i in range(width // 2)))]
-    placed = Segment([0] * 3, 5, [0], coordinates=rng.integers(1000, size=(3, 3), dtype=np.int32))
-    with backend.twins(program, Capacity(6, 3, 64, 1)) as twins:
-        twins.compare([*_rows(2, 7), placed, *_rows(1, 60)], {}, out, 1e-5)
-        twins.compare(_rows(4, 9), {}, out, 1e-5)
+    graph = [ops.RopeAngles(rng.random(width // 2, np.float32), 1.0, out, tuple(i % 3 for i in range(width // 2)))]
+    placed = SequenceChunk([0] * 3, 5, [0], coordinates=rng.integers(1000, size=(3, 3), dtype=np.int32))
+    with backend.references(graph, EngineLimits(6, 3, 64, 1)) as references:
+        references.compare([*_rows(2, 7), placed, *_rows(1, 60)], {}, out, 1e-5)
+        references.compare(_rows(4, 9), {}, out, 1e-5)
 
 
 def rope_angles(backend: Backend, head_size: int) -> None:
     rng, out = np.random.default_rng(0), Buffer(head_size)
-    program = [ops.RopeAngles(rng.random(head_size // 2, np.float32), 1.2, out)]
-    with backend.twins(program, Capacity(4, 2, 1 << 18, 1)) as twins:
-        twins.compare(_rows(2) + _rows(1, (1 << 18) - 1), {}, out, 1e-5)
+    graph = [ops.RopeAngles(rng.random(head_size // 2, np.float32), 1.2, out)]
+    with backend.references(graph, EngineLimits(4, 2, 1 << 18, 1)) as references:
+        references.compare(_rows(2) + _rows(1, (1 << 18) - 1), {}, out, 1e-5)
 
 
 def select_sampled(backend: Backend, width: int) -> None:
     x, out = Buffer(width), Buffer(width, sampled_only=True)
-    batch = [Segment([0] * 3, 0, [0], Draw()), Segment([0] * 2, 0, [1]), Segment([0], 0, [2], Draw())]
-    with backend.twins([ops.SelectSampled(x, out)], Capacity(6, 3, 3, 3)) as twins:
-        twins.compare(batch, {x: floats(np.random.default_rng(0), 6, width)}, out, 0)
+    batch = [
+        SequenceChunk([0] * 3, 0, [0], SamplerInput()),
+        SequenceChunk([0] * 2, 0, [1]),
+        SequenceChunk([0], 0, [2], SamplerInput()),
+    ]
+    with backend.references([ops.SelectSampled(x, out)], EngineLimits(6, 3, 3, 3)) as references:
+        references.compare(batch, {x: floats(np.random.default_rng(0), 6, width)}, out, 0)
 
 
 def matmul(
@@ -128,13 +134,13 @@ def matmul(
     rng, x, out = np.random.default_rng(0), Buffer(columns), Buffer(sum(rows for _, rows in parts))
     weights = tuple(random_weight(rng, kind, rows, columns) for kind, rows in parts)
     op = ops.Matmul(x, weights, out, floats(rng, out.width) if adds else None, residual=adds)
-    with backend.twins([op], _room_for(max(token_counts))) as twins:
+    with backend.references([op], _room_for(max(token_counts))) as references:
         for count in token_counts:
             values = floats(rng, count, columns)
             if backend.multiplies_halves:  # so that bf16's coarse rounding cannot hide a fault
                 values = torch.tensor(values).bfloat16().float().numpy()
             inputs = {x: values, out: floats(rng, count, out.width)}
-            twins.compare(_rows(count), inputs, out, F16_TOLERANCE if backend.multiplies_halves else 1e-4)
+            references.compare(_rows(count), inputs, out, F16_TOLERANCE if backend.multiplies_halves else 1e-4)
 
 
 def attention_ops(rng: np.random.Generator, heads: Heads) -> tuple[list[Op], KvShape, Buffer, Buffer]:
@@ -142,57 +148,61 @@ def attention_ops(rng: np.random.Generator, heads: Heads) -> tuple[list[Op], KvS
     qkv, angles, out = Buffer(heads.qkv_width), Buffer(heads.rotated or heads.size), Buffer(heads.queries * heads.size)
     query_norm, key_norm = (floats(rng, heads.size, mean=1, deviation=0.25) if heads.is_normed else None for _ in "qk")
     sinks = floats(rng, heads.queries, mean=1, deviation=2) if heads.has_sinks else None
-    program: list[Op] = [ops.RopeAngles(rng.random(angles.width // 2, np.float32), 1.1, angles)]
-    program += [ops.RopeStore(qkv, angles, 1, heads.queries, query_norm, key_norm, 1e-6, heads.in_ring)]
-    program += [ops.Attention(qkv, 1, heads.queries, out, heads.window, heads.in_ring, sinks)]
+    graph: list[Op] = [ops.RopeAngles(rng.random(angles.width // 2, np.float32), 1.1, angles)]
+    graph += [ops.RopeStore(qkv, angles, 1, heads.queries, query_norm, key_norm, 1e-6, heads.in_ring)]
+    graph += [ops.Attention(qkv, 1, heads.queries, out, heads.window, heads.in_ring, sinks)]
     ring = (2, heads.window) if heads.in_ring else (0, 0)
-    return program, KvShape(2, heads.keys, heads.size, *ring), qkv, out
+    return graph, KvShape(2, heads.keys, heads.size, *ring), qkv, out
 
 
 def random_state(rng: np.random.Generator, kv: KvShape, position: int) -> bytes:
-    window = floats(rng, (kv.state_image_bytes(position) - kv.recurrent_bytes) // 2).astype(np.float16)
+    window = floats(rng, (kv.state_blob_bytes(position) - kv.recurrent_bytes) // 2).astype(np.float16)
     return floats(rng, kv.recurrent_bytes // 4).tobytes() + window.tobytes()
 
 
 def attention(backend: Backend, heads: Heads, steps: Sequence[Sequence[int]], first_page: int = 0) -> None:
     """Each step adds so many tokens to each sequence. Their pages are shuffled, and their rings start as NaN."""
     rng = np.random.default_rng(0)
-    program, kv, qkv, out = attention_ops(rng, heads)
+    runner, kv, qkv, out = attention_ops(rng, heads)
     lengths, context = [0] * len(steps[0]), max(map(sum, zip(*steps, strict=True)))
     tables = first_page + rng.permutation(len(lengths) * pages_for(context)).reshape(len(lengths), -1)
     states = len(lengths) * heads.in_ring
-    capacity = Capacity(max(map(sum, steps)), len(lengths), context, first_page + tables.size, states)
-    with backend.twins(program, capacity, kv) as twins:
+    limits = EngineLimits(max(map(sum, steps)), len(lengths), context, first_page + tables.size, states)
+    with backend.references(runner, limits, kv) as references:
         for state in range(states):
             for position in kv.window - 1, kv.window + PAGE_TOKENS - 2:
-                twins.tested.write_state(state, position, b"\xff" * kv.state_image_bytes(position))
+                references.tested.write_state(state, position, b"\xff" * kv.state_blob_bytes(position))
         for step in steps:
             batch = [
-                Segment([0] * count, lengths[i], tables[i].tolist(), state=(len(step) - 1 - i) * heads.in_ring)
+                SequenceChunk([0] * count, lengths[i], tables[i].tolist(), state=(len(step) - 1 - i) * heads.in_ring)
                 for i, count in enumerate(step)
             ]
-            twins.compare(batch, {qkv: floats(rng, sum(step), qkv.width)}, out, F16_TOLERANCE)
+            references.compare(batch, {qkv: floats(rng, sum(step), qkv.width)}, out, F16_TOLERANCE)
             lengths = [length + count for length, count in zip(lengths, step, strict=True)]
 
 
 def moving_pages(backend: Backend, heads: Heads, first_page: int = 0) -> None:
-    """Rows that were written, copied and shifted read back as the twin's do, and are attended to alike."""
+    """Rows that were written, copied and shifted read back as the reference's do, and are attended to alike."""
     rng = np.random.default_rng(0)
-    program, kv, qkv, out = attention_ops(rng, heads)
-    program += [replace(op, qkv=Buffer(qkv.width), layer=0) for op in program if isinstance(op, ops.RopeStore)]
-    image = floats(rng, PAGE_TOKENS * kv.token_bytes // 2).astype(np.float16).tobytes()
+    graph, kv, qkv, out = attention_ops(rng, heads)
+    graph += [replace(op, qkv=Buffer(qkv.width), layer=0) for op in graph if isinstance(op, ops.RopeStore)]
+    blob = floats(rng, PAGE_TOKENS * kv.token_bytes // 2).astype(np.float16).tobytes()
     written, copied, shifted = first_page + 2, first_page, first_page + 1
-    with backend.twins(program, Capacity(1, 1, 3 * PAGE_TOKENS, first_page + 3), kv) as twins:
-        for each in twins:
-            each.write_rows(written, 0, image[: 5 * kv.token_bytes])
-            each.write_rows(written, 5, memoryview(image)[5 * kv.token_bytes :])
+    with backend.references(graph, EngineLimits(1, 1, 3 * PAGE_TOKENS, first_page + 3), kv) as references:
+        for each in references:
+            each.write_rows(written, 0, blob[: 5 * kv.token_bytes])
+            each.write_rows(written, 5, memoryview(blob)[5 * kv.token_bytes :])
             each.copy_page(written, copied)
-            each.write_rows(shifted, 0, image[: 3 * kv.token_bytes], 100_003)
-            each.write_rows(shifted, 3, image[: 4 * kv.token_bytes], -7)
-        require_equal(twins.tested.read_rows(copied, PAGE_TOKENS), image, "a page and the image that it was made of")
-        inputs = {op.qkv: floats(rng, 1, qkv.width) for op in program if isinstance(op, ops.RopeStore)}
-        twins.compare([Segment([0], PAGE_TOKENS + 7, [copied, shifted])], inputs, out, F16_TOLERANCE)
-        found, expected = (np.frombuffer(each.read_rows(shifted, 8), np.float16).astype(np.float32) for each in twins)
+            each.write_rows(shifted, 0, blob[: 3 * kv.token_bytes], 100_003)
+            each.write_rows(shifted, 3, blob[: 4 * kv.token_bytes], -7)
+        require_equal(
+            references.tested.read_rows(copied, PAGE_TOKENS), blob, "a page and the image that it was made of"
+        )
+        inputs = {op.qkv: floats(rng, 1, qkv.width) for op in graph if isinstance(op, ops.RopeStore)}
+        references.compare([SequenceChunk([0], PAGE_TOKENS + 7, [copied, shifted])], inputs, out, F16_TOLERANCE)
+        found, expected = (
+            np.frombuffer(each.read_rows(shifted, 8), np.float16).astype(np.float32) for each in references
+        )
         require_close(found, expected, F16_TOLERANCE)
 
 
@@ -202,24 +212,27 @@ def sampling(backend: Backend, vocab_size: int) -> None:
     edits = Edits(edited[:2], np.array([-math.inf, 2], "f")), Edits(edited, floats(rng, 9)), NO_EDITS
     filters = Step.BIAS, Step.PENALTIES, Step.TOP_N_SIGMA, Step.TOP_K, Step.TYP_P, Step.TOP_P, Step.MIN_P, Step.XTC
     draws = [
-        Draw(Recipe(top_logprobs=5)),
-        Draw(Recipe((Step.TEMPERATURE,), 1, temperature=0.7, top_logprobs=0)),
-        Draw(Recipe((Step.MIROSTAT_2,), 2, top_logprobs=3, post_sampling=True), mu=7.0),
-        Draw(
-            Recipe((Step.MIN_P, Step.ADAPTIVE_P), 5, min_p=0.05, top_logprobs=3, post_sampling=True), adapted_target=0.1
+        SamplerInput(SamplerParams(top_logprobs=5)),
+        SamplerInput(SamplerParams((Step.TEMPERATURE,), 1, temperature=0.7, top_logprobs=0)),
+        SamplerInput(SamplerParams((Step.MIROSTAT_2,), 2, top_logprobs=3, post_sampling=True), mu=7.0),
+        SamplerInput(
+            SamplerParams((Step.MIN_P, Step.ADAPTIVE_P), 5, min_p=0.05, top_logprobs=3, post_sampling=True),
+            adapted_target=0.1,
         ),
-        Draw(Recipe((Step.ADAPTIVE_P,), 6, top_logprobs=3), adapted_target=0.4),
-        Draw(
-            Recipe((Step.BIAS, Step.TOP_K), 4, top_k=9, top_logprobs=20, post_sampling=True),
+        SamplerInput(SamplerParams((Step.ADAPTIVE_P,), 6, top_logprobs=3), adapted_target=0.4),
+        SamplerInput(
+            SamplerParams((Step.BIAS, Step.TOP_K), 4, top_k=9, top_logprobs=20, post_sampling=True),
             mask=mask_of([*range(32), *range(64, vocab_size, 3)][:vocab_size], vocab_size),
         ),
-        Draw(
-            Recipe(filters, 3, 1.3, 4.0, 30, 0.99, 0.97, 1e-3, 1.0, 0.05, top_logprobs=20, post_sampling=True), 1, edits
+        SamplerInput(
+            SamplerParams(filters, 3, 1.3, 4.0, 30, 0.99, 0.97, 1e-3, 1.0, 0.05, top_logprobs=20, post_sampling=True),
+            1,
+            edits,
         ),
     ]
-    batch = [Segment([0], 0, [page], draw) for page, draw in enumerate(draws)]
-    with backend.twins([ops.Sample(logits)], Capacity(len(batch), len(batch), 1, len(batch))) as twins:
-        for pair in zip(*twins.run(batch, {logits: 3 * floats(rng, len(batch), vocab_size)}), strict=True):
+    batch = [SequenceChunk([0], 0, [page], draw) for page, draw in enumerate(draws)]
+    with backend.references([ops.Sample(logits)], EngineLimits(len(batch), len(batch), 1, len(batch))) as references:
+        for pair in zip(*references.run(batch, {logits: 3 * floats(rng, len(batch), vocab_size)}), strict=True):
             found, expected = (np.array([(drawn.token, drawn.logprob), *drawn.top]) for drawn in pair)
             require_equal(found[:, 0].tolist(), expected[:, 0].tolist(), "the sampled or the likeliest tokens")
             require_close(found[:, 1], expected[:, 1], 1e-4)

@@ -1,4 +1,4 @@
-"""The layers that keep a state against their twins, and moving their states."""
+"""The layers that keep a state against their references, and moving their states."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from warmslot.kernels import ops
-from warmslot.kernels.interface import Capacity, KvShape, RecurrentShape, Segment
+from warmslot.kernels.interface import EngineLimits, KvShape, RecurrentShape, SequenceChunk
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.paging import pages_for
 from warmslot.kernels.reference.comparisons.backend import Backend, floats, require_close, require_equal
@@ -37,38 +37,40 @@ def delta_net(backend: Backend, shape: RecurrentShape, steps: Sequence[Sequence[
     rng, kv = np.random.default_rng(0), KvShape(1, 1, 16, recurrent=shape)
     op, lengths = delta_net_op(rng, shape, shape.layers - 1), [0] * len(steps[0])
     context, idle = max(map(sum, zip(*steps, strict=True))), random_state(rng, kv, 9)
-    capacity = Capacity(max(map(sum, steps)) + 1, len(lengths) + 1, context, 1, len(lengths) + 1)
-    with backend.twins([op], capacity, kv) as twins:
-        for state in range(capacity.states):
-            twins.tested.write_state(state, 9, b"\xff" * len(idle) if state else idle)
+    limits = EngineLimits(max(map(sum, steps)) + 1, len(lengths) + 1, context, 1, len(lengths) + 1)
+    with backend.references([op], limits, kv) as references:
+        for state in range(limits.states):
+            references.tested.write_state(state, 9, b"\xff" * len(idle) if state else idle)
         for step in steps:
             batch = [
-                Segment([0] * count, lengths[i], [0] * pages_for(context), state=len(step) - i)
+                SequenceChunk([0] * count, lengths[i], [0] * pages_for(context), state=len(step) - i)
                 for i, count in enumerate(step)
                 if count
             ]
-            twins.compare(batch, {op.x: floats(rng, sum(step), op.x.width)}, op.out, 1e-3)
+            references.compare(batch, {op.x: floats(rng, sum(step), op.x.width)}, op.out, 1e-3)
             lengths = [length + count for length, count in zip(lengths, step, strict=True)]
         for state, length in enumerate(reversed(lengths), 1):
-            found, expected = (np.frombuffer(each.read_state(state, length), np.float32) for each in twins)
+            found, expected = (np.frombuffer(each.read_state(state, length), np.float32) for each in references)
             require_close(found[-shape.layer_floats :], expected[-shape.layer_floats :], 1e-4)
-        require_equal(twins.tested.read_state(0, 9), idle, "an idle state before and after the steps")
+        require_equal(references.tested.read_state(0, 9), idle, "an idle state before and after the steps")
 
 
 def moving_states(backend: Backend, heads: Heads, shape: RecurrentShape, positions: Sequence[int]) -> None:
-    """A state that was written and copied reads back bit for bit, and goes on as the twin's does."""
+    """A state that was written and copied reads back bit for bit, and goes on as the reference's does."""
     rng = np.random.default_rng(0)
-    program, kv, qkv, out = attention_ops(rng, heads)
+    runner, kv, qkv, out = attention_ops(rng, heads)
     kv, op = replace(kv, recurrent=shape), delta_net_op(rng, shape, 0)
     context = max(positions) + 2
-    with backend.twins([*program, op], Capacity(2, 1, context, 1, 3), kv) as twins:
+    with backend.references([*runner, op], EngineLimits(2, 1, context, 1, 3), kv) as references:
         for position in positions:
-            image = random_state(rng, kv, position)
-            for each in twins:
-                each.write_state(2, position, memoryview(image))
+            blob = random_state(rng, kv, position)
+            for each in references:
+                each.write_state(2, position, memoryview(blob))
                 each.copy_state(2, 1, position)
             inputs = {qkv: floats(rng, 2, qkv.width), op.x: floats(rng, 2, op.x.width)}
-            require_equal(twins.tested.read_state(1, position), image, "a copied state and its source's image")
-            twins.compare([Segment([0, 0], position, [0] * pages_for(context), state=1)], inputs, out, F16_TOLERANCE)
-            require_close(twins.tested.read(op.out, 2), twins.reference.read(op.out, 2), 1e-3)
-            require_equal(twins.tested.read_state(2, position), image, "a state before and after its copy went on")
+            require_equal(references.tested.read_state(1, position), blob, "a copied state and its source's image")
+            references.compare(
+                [SequenceChunk([0, 0], position, [0] * pages_for(context), state=1)], inputs, out, F16_TOLERANCE
+            )
+            require_close(references.tested.read(op.out, 2), references.reference.read(op.out, 2), 1e-3)
+            require_equal(references.tested.read_state(2, position), blob, "a state before and after its copy went on")

@@ -25,21 +25,21 @@ COMPACT = KvFormat.of("q4_0", "kvarn7", tail_type="bf16")
 @pytest.fixture(autouse=True)
 def few_graphs(monkeypatch):
     """Capturing one runs a whole step."""
-    monkeypatch.setattr(step_inputs, "_graph_rows", lambda capacity: [min(2, capacity.batch_tokens)])
+    monkeypatch.setattr(step_inputs, "_graph_rows", lambda limits: [min(2, limits.batch_tokens)])
 
 
-def test_a_decoder_matches_its_twin():
-    decoder.matches_twin(CUDA, SHAPE, 66)
+def test_a_decoder_matches_its_reference():
+    decoder.matches_reference(CUDA, SHAPE, 66)
 
 
 def test_a_decoder_is_exact():
     decoder.is_exact(CUDA, SHAPE, [66], [(1, 1), (60, 0), (5, 1)])
 
 
-def test_a_hybrid_with_experts_matches_its_twin():
+def test_a_hybrid_with_experts_matches_its_reference():
     heads = Heads(2, 1, 48, 5, in_ring=True, has_sinks=True, rotated=16)
     mixture = Mixture(("q4_0", "q4_0", "q4_0"), 3, 2, 32, 32, is_clamped=True)
-    decoder.matches_twin(CUDA, Shape("q4_0", heads, 32, 32, 2, RecurrentShape(1, 1, 48, 2, 16, 4), mixture), 7)
+    decoder.matches_reference(CUDA, Shape("q4_0", heads, 32, 32, 2, RecurrentShape(1, 1, 48, 2, 16, 4), mixture), 7)
 
 
 def test_compact_kv():
@@ -67,7 +67,7 @@ def test_each_way_to_unpack(kind):
 
 def test_fast_prefill(monkeypatch):
     monkeypatch.setattr(fast_prefill, "LEAST_ROWS", 66)
-    decoder.matches_twin(FAST, SHAPE._replace(heads=Heads(2, 1, 48)), 66)
+    decoder.matches_reference(FAST, SHAPE._replace(heads=Heads(2, 1, 48)), 66)
 
 
 def test_pages_past_2_to_the_32_elements():

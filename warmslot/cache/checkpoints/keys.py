@@ -18,7 +18,7 @@ _RECENT_TOKENS = 64
 _RANK_DISCOUNT = 0.25
 
 
-class Place(NamedTuple):
+class CheckpointKey(NamedTuple):
     """Of a checkpoint. Its key is that of a page that holds the tokens after the last full page, behind a negative one.
 
     No sequence has such a page, and as that first token tells how many follow, no such key begins with another.
@@ -28,16 +28,16 @@ class Place(NamedTuple):
     position: int  # how many tokens its state has seen
 
     @classmethod
-    def after(cls, parent: bytes, tokens: bytes, position: int) -> "Place":
+    def after(cls, parent: bytes, tokens: bytes, position: int) -> "CheckpointKey":
         return cls(page_key(parent, pack([~(len(tokens) // TOKEN_BYTES)]) + tokens), position)
 
     @classmethod
-    def within(cls, parents: Sequence[bytes], packed: bytes, position: int) -> "Place":
+    def within(cls, parents: Sequence[bytes], packed: bytes, position: int) -> "CheckpointKey":
         pages = position // PAGE_TOKENS
         return cls.after(parents[pages], packed[pages * FULL_PAGE : position * TOKEN_BYTES], position)
 
     @classmethod
-    def of_key(cls, key: PageKey, depth: int) -> "Place":
+    def of_key(cls, key: PageKey, depth: int) -> "CheckpointKey":
         return cls(key, depth * PAGE_TOKENS + len(key.tokens) // TOKEN_BYTES - 1)
 
     @property

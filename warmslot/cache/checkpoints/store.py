@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
-from warmslot.cache.checkpoints.keys import Place, worths
+from warmslot.cache.checkpoints.keys import CheckpointKey, worths
 from warmslot.cache.hashes import FULL_PAGE, TOKEN_BYTES
 from warmslot.cache.messages import Tier
-from warmslot.cache.paged.prefix_tree import Node
+from warmslot.cache.paged.prefix_tree import PageNode
 from warmslot.cache.paged.region import Region
 from warmslot.cache.paged.tiers import PageCache
-from warmslot.kernels.interface import Image, KvShape
+from warmslot.kernels.interface import KvBlob, KvShape
 from warmslot.kernels.paging import PAGE_TOKENS
 
 MAX_MOVED_BYTES = 32 << 20
@@ -34,15 +34,15 @@ class CheckpointSettings(NamedTuple):
 class Checkpoint:
     """A fleeting one lies only on the device, and is dropped when its state is needed. A lasting one moves to RAM."""
 
-    place: Place
+    place: CheckpointKey
     state: int | None = None
-    image: bytes | None = None
+    blob: bytes | None = None
     is_lasting: bool = False
     is_branch: bool = False
     ends_prompt: bool = False
     is_stored: bool = False  # on the disk
     holders: int = 0  # runs that keep it on the device
-    keepers: int = 0  # runs and saves for which it may outlast its pages
+    reapers: int = 0  # runs and saves for which it may outlast its pages
     worth: float = 1.0
     used_at: int = 0
 
@@ -63,12 +63,12 @@ class Reach(NamedTuple):
 
 
 class Checkpoints:
-    """The program's calls take effect in order, so a state can be given to another while a step still uses it."""
+    """The runner's calls take effect in order, so a state can be given to another while a step still uses it."""
 
     def __init__(
         self, cache: PageCache, settings: CheckpointSettings, states: range, regions: Callable[[], list[Region]]
     ) -> None:
-        self.program = cache.program
+        self.runner = cache.runner
         self.settings = settings
         self.ram_bytes = 0
         self.clock = 0  # counts those that have become lasting
@@ -98,7 +98,7 @@ class Checkpoints:
         self._moved_bytes = 0
         self.sweep()
 
-    def at(self, place: Place) -> Checkpoint | None:
+    def at(self, place: CheckpointKey) -> Checkpoint | None:
         return self._by_parent.get(place.key.parent, {}).get(place.key.name)
 
     def along(self, parents: Iterable[bytes], packed: bytes) -> list[Checkpoint]:
@@ -121,29 +121,29 @@ class Checkpoints:
             unheld = [checkpoint for checkpoint in self._on_device if not checkpoint.holders]
             if not unheld:
                 return None
-            self._evict(min(unheld, key=lambda each: (each.is_lasting, each.image is None)))
+            self._evict(min(unheld, key=lambda each: (each.is_lasting, each.blob is None)))
         return heapq.heappop(self._free)
 
     def give_back(self, state: int) -> None:
         heapq.heappush(self._free, state)
 
-    def add(self, place: Place, state: int) -> Checkpoint:
+    def add(self, place: CheckpointKey, state: int) -> Checkpoint:
         """Takes the state over. A new checkpoint is fleeting."""
         checkpoint = self.at(place) or Checkpoint(place)
         self._by_parent.setdefault(place.key.parent, {})[place.key.name] = checkpoint
         self._doubtful[checkpoint] = None
         if checkpoint.state is None:
-            self._place(checkpoint, state, checkpoint.image)
+            self._place(checkpoint, state, checkpoint.blob)
         else:
             self.give_back(state)
         return checkpoint
 
-    def load(self, place: Place, image: Image) -> Checkpoint | None:
+    def load(self, place: CheckpointKey, blob: KvBlob) -> Checkpoint | None:
         """From a file."""
         if (checkpoint := self.at(place)) is None:
             if (state := self.take_state()) is None:
                 return None
-            self.program.write_state(state, place.position, image)
+            self.runner.write_state(state, place.position, blob)
             checkpoint = self.add(place, state)
         self.make_lasting(checkpoint)
         return checkpoint
@@ -152,7 +152,7 @@ class Checkpoints:
         if not checkpoint.is_lasting:
             self.clock += 1
             checkpoint.is_lasting, checkpoint.worth, checkpoint.used_at = True, checkpoint.position, self.clock
-            self._place(checkpoint, checkpoint.state, checkpoint.image)
+            self._place(checkpoint, checkpoint.state, checkpoint.blob)
 
     def thin(self, sequence: Sequence[Checkpoint]) -> None:
         """Values the checkpoints of a sequence anew, and drops those beyond its limit."""
@@ -177,20 +177,20 @@ class Checkpoints:
     def restore(self, checkpoint: Checkpoint, state: int) -> None:
         checkpoint.used_at = self.clock
         if checkpoint.state is not None:
-            self.program.copy_state(checkpoint.state, state, checkpoint.position)
+            self.runner.copy_state(checkpoint.state, state, checkpoint.position)
             self._on_device[checkpoint] = self._on_device.pop(checkpoint)
-        elif checkpoint.image is not None:
-            self.program.write_state(state, checkpoint.position, checkpoint.image)
-            self._moved_bytes += len(checkpoint.image)
+        elif checkpoint.blob is not None:
+            self.runner.write_state(state, checkpoint.position, checkpoint.blob)
+            self._moved_bytes += len(checkpoint.blob)
 
-    def image(self, checkpoint: Checkpoint) -> bytes | None:
+    def blob(self, checkpoint: Checkpoint) -> bytes | None:
         """None if it is gone. One that has to be read is kept in RAM too, where it would go next."""
-        if checkpoint.image is None and checkpoint.state is not None:
-            image = self.program.read_state(checkpoint.state, checkpoint.position)
+        if checkpoint.blob is None and checkpoint.state is not None:
+            blob = self.runner.read_state(checkpoint.state, checkpoint.position)
             if checkpoint.is_lasting and self._make_room(checkpoint):
-                self._place(checkpoint, checkpoint.state, image)
-            return image
-        return checkpoint.image
+                self._place(checkpoint, checkpoint.state, blob)
+            return blob
+        return checkpoint.blob
 
     def announce_everything(self) -> None:
         for checkpoint in self:
@@ -198,7 +198,7 @@ class Checkpoints:
                 self._announce(checkpoint, "ram" if checkpoint.state is None else "device")
 
     def note_change(self) -> None:
-        """A region has given up private pages, or a keeper a checkpoint."""
+        """A region has given up private pages, or a reaper a checkpoint."""
         self._needs_sweep = True
 
     def sweep(self) -> None:
@@ -207,7 +207,7 @@ class Checkpoints:
             return
         self._needs_sweep = False
         tree = self._cache.tree
-        for checkpoint in [each for each in self._doubtful if not each.holders and not each.keepers]:
+        for checkpoint in [each for each in self._doubtful if not each.holders and not each.reapers]:
             parent, tokens = checkpoint.place.key.parent, checkpoint.place.tokens
             count = len(tokens) // TOKEN_BYTES
             if tree.closest(parent, tokens)[1] == count if count else tree.named(parent):
@@ -218,7 +218,7 @@ class Checkpoints:
     def _in_private_page(self, parent: bytes, tokens: bytes) -> int:
         return max(region.unsealed_match(parent, tokens) for region in self._regions())
 
-    def _doubt(self, node: Node) -> None:
+    def _doubt(self, node: PageNode) -> None:
         for parent in (node.key.parent, node.key.name):
             if siblings := self._by_parent.get(parent):
                 self._doubtful.update(dict.fromkeys(siblings.values()))
@@ -226,16 +226,16 @@ class Checkpoints:
 
     def _evict(self, checkpoint: Checkpoint) -> None:
         """From the device."""
-        image = checkpoint.image
-        if image is None and checkpoint.is_lasting and self._make_room(checkpoint):
+        blob = checkpoint.blob
+        if blob is None and checkpoint.is_lasting and self._make_room(checkpoint):
             assert checkpoint.state is not None
-            image = self.program.read_state(checkpoint.state, checkpoint.position)
-            self._moved_bytes += len(image)
-        self._place(checkpoint, None, image)
+            blob = self.runner.read_state(checkpoint.state, checkpoint.position)
+            self._moved_bytes += len(blob)
+        self._place(checkpoint, None, blob)
 
     def _make_room(self, newcomer: Checkpoint) -> bool:
         """In RAM, at the cost of those that are worth less. A turnover of the tier divides a worth by 256."""
-        room_bytes = self.settings.ram_bytes - self.settings.kv.state_image_bytes(newcomer.position)
+        room_bytes = self.settings.ram_bytes - self.settings.kv.state_blob_bytes(newcomer.position)
         if room_bytes < 0:
             return False
         doublings_per_tick = DOUBLINGS_PER_TURNOVER / (len(self._in_ram) + len(self._on_device))
@@ -255,18 +255,18 @@ class Checkpoints:
             self._announce(checkpoint, None)
         self._place(checkpoint, checkpoint.state if checkpoint.holders else None, None)
 
-    def _place(self, checkpoint: Checkpoint, state: int | None, image: bytes | None) -> None:
+    def _place(self, checkpoint: Checkpoint, state: int | None, blob: bytes | None) -> None:
         """Every change of tier goes through here. In neither, it is forgotten."""
         if checkpoint.state is not None and state is None:
             self.give_back(checkpoint.state)
-        self.ram_bytes += len(image or b"") - len(checkpoint.image or b"")
-        checkpoint.state, checkpoint.image = state, image
-        for tier, content in ((self._on_device, state), (self._in_ram, image)):
+        self.ram_bytes += len(blob or b"") - len(checkpoint.blob or b"")
+        checkpoint.state, checkpoint.blob = state, blob
+        for tier, content in ((self._on_device, state), (self._in_ram, blob)):
             if content is None:
                 tier.pop(checkpoint, None)
             else:
                 tier[checkpoint] = None
-        is_gone = state is None and image is None
+        is_gone = state is None and blob is None
         if checkpoint.is_lasting:
             self._announce(checkpoint, None if is_gone else "ram" if state is None else "device")
         if is_gone:

@@ -18,7 +18,7 @@ CHECKSUM_BYTES = 16
 
 _MAGIC, _CHECKPOINT_MAGIC = b"WSLOTPAG", b"WSLOTCHK"
 _PREAMBLE = struct.Struct("<8sIi")  # magic, version, and its complement: damage must not pass for a later version
-_FIELDS = struct.Struct(f"<32sIIQ{FULL_PAGE}s16s")  # parent, depth, token count, image bytes, tokens, image checksum
+_FIELDS = struct.Struct(f"<32sIIQ{FULL_PAGE}s16s")  # parent, depth, token count, blob bytes, tokens, blob checksum
 HEADER_BYTES = _PREAMBLE.size + _FIELDS.size + CHECKSUM_BYTES
 
 
@@ -33,13 +33,13 @@ class UnknownVersionError(Exception):
 class PageHeader(NamedTuple):
     key: PageKey
     depth: int  # how many pages come before it
-    image_bytes: int
-    image_checksum: bytes
+    blob_bytes: int
+    blob_checksum: bytes
 
     def encode(self) -> bytes:
         _, parent, tokens = self.key
         count = len(tokens) // TOKEN_BYTES
-        fields = _FIELDS.pack(parent, self.depth, count, self.image_bytes, tokens, self.image_checksum)
+        fields = _FIELDS.pack(parent, self.depth, count, self.blob_bytes, tokens, self.blob_checksum)
         return preamble(_CHECKPOINT_MAGIC if is_checkpoint(tokens) else _MAGIC, VERSION) + fields + checksum(fields)
 
 
@@ -86,21 +86,21 @@ def read_header(file: BinaryIO, name: bytes) -> PageHeader:
     fields = read_exactly(file, _FIELDS.size)
     if read_exactly(file, CHECKSUM_BYTES) != checksum(fields):
         raise DamagedError("its header is damaged")
-    parent, depth, count, image_bytes, tokens, image_checksum = _FIELDS.unpack(fields)
+    parent, depth, count, blob_bytes, tokens, blob_checksum = _FIELDS.unpack(fields)
     key = page_key(parent, tokens[: count * TOKEN_BYTES])
     if key.name != name:
         raise DamagedError("it holds another page")
-    if os.fstat(file.fileno()).st_size != HEADER_BYTES + image_bytes:
+    if os.fstat(file.fileno()).st_size != HEADER_BYTES + blob_bytes:
         raise DamagedError("it has the wrong length")
-    return PageHeader(key, depth, image_bytes, image_checksum)
+    return PageHeader(key, depth, blob_bytes, blob_checksum)
 
 
 def read_page(path: Path, name: bytes, into: memoryview) -> int:
-    """Fills the start of `into` with the image, and answers its length."""
+    """Fills the start of `into` with the blob, and answers its length."""
     with open_plain_file(path) as file:
         header = read_header(file, name)
-        with into[: header.image_bytes] as image:  # released, as a view that a traceback holds would pin shared memory
-            file.readinto(image)  # type: ignore[attr-defined]
-            if checksum(image) != header.image_checksum:
+        with into[: header.blob_bytes] as blob:  # released, as a view that a traceback holds would pin shared memory
+            file.readinto(blob)  # type: ignore[attr-defined]
+            if checksum(blob) != header.blob_checksum:
                 raise DamagedError("its checksum is wrong")
-    return header.image_bytes
+    return header.blob_bytes

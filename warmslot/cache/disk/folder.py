@@ -144,7 +144,7 @@ class Folder:
             age_s = max(0, self._now_s() - self.page_path(name).stat().st_mtime)
         except (DamagedError, UnknownVersionError, FileNotFoundError):
             return None
-        return new_entry(header.key, header.depth, header.image_bytes, clock - age_s / HALF_LIFE_S)
+        return new_entry(header.key, header.depth, header.blob_bytes, clock - age_s / HALF_LIFE_S)
 
     def _read_header(self, name: bytes) -> file_format.PageHeader:
         with open_plain_file(self.page_path(name)) as file:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from warmslot.cache.checkpoints.keys import Place, is_checkpoint
+from warmslot.cache.checkpoints.keys import CheckpointKey, is_checkpoint
 from warmslot.cache.disk.file_format import HEADER_BYTES
 from warmslot.cache.hashes import TOKEN_BYTES, PageKey, page_key
 from warmslot.kernels.paging import PAGE_TOKENS
@@ -73,20 +73,20 @@ class Entry(NamedTuple):
         return PageKey(self.name, self.parent, self.tokens)
 
     @property
-    def place(self) -> Place:
+    def place(self) -> CheckpointKey:
         """Of a checkpoint."""
-        return Place.of_key(self.key, self.depth)
+        return CheckpointKey.of_key(self.key, self.depth)
 
     @property
     def is_consistent(self) -> bool:
         return page_key(self.parent, self.tokens).name == self.name
 
 
-def new_entry(key: PageKey, depth: int, image_bytes: int, heat: float) -> Entry:
-    size = math.ceil((HEADER_BYTES + image_bytes) / _BLOCK_BYTES) * _BLOCK_BYTES + _ROW_BYTES
+def new_entry(key: PageKey, depth: int, blob_bytes: int, heat: float) -> Entry:
+    size = math.ceil((HEADER_BYTES + blob_bytes) / _BLOCK_BYTES) * _BLOCK_BYTES + _ROW_BYTES
     compute = len(key.tokens) / TOKEN_BYTES * (1 + depth * PAGE_TOKENS / _ATTENTION_TOKENS)
     if is_checkpoint(key.tokens):
-        compute = Place.of_key(key, depth).position
+        compute = CheckpointKey.of_key(key, depth).position
     return Entry(*key, depth, size, heat, math.log2(compute / size))
 
 

@@ -5,16 +5,16 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from warmslot.cache.checkpoints.store import Checkpoint, Checkpoints
-from warmslot.cache.hashes import TOKEN_BYTES, before_pictures
+from warmslot.cache.hashes import TOKEN_BYTES, before_images
 from warmslot.cache.messages import Save, SaveReason
-from warmslot.cache.paged.prefix_tree import Node
+from warmslot.cache.paged.prefix_tree import PageNode
 from warmslot.cache.paged.region import Region
 from warmslot.cache.paged.tiers import PageCache
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.settings import DiskSettings
 
 MAX_RESCUED_BYTES = 256 << 20
-"""A disk that falls further behind than this loses saves. It never holds up a job."""
+"""A disk that falls further behind than this loses saves. It never holds up a request."""
 
 SLOT_FILE_CHECKPOINTS = 4
 ALWAYS_OFFERED_CHECKPOINTS = 2  # the last ones, in case the disk has evicted them
@@ -22,8 +22,8 @@ ALWAYS_OFFERED_CHECKPOINTS = 2  # the last ones, in case the disk has evicted th
 
 class _Unfinished(NamedTuple):
     save: Save
-    nodes: list[Node]  # the last may be short
-    tail: bytes  # the image of the last page, if the save ends within it
+    nodes: list[PageNode]  # the last may be short
+    tail: bytes  # the blob of the last page, if the save ends within it
     checkpoints: dict[int, Checkpoint]  # by position
 
 
@@ -35,8 +35,8 @@ class Saves:
         self._ids = itertools.count()
         self._unfinished: dict[int, _Unfinished] = {}
         self._due: list[Save] = []
-        self._rescued: dict[Node, bytes] = {}  # pages that left memory before a slot had fetched them
-        self.spare_slot_id = 0  # writes what belongs to no job
+        self._rescued: dict[PageNode, bytes] = {}  # pages that left memory before a slot had fetched them
+        self.spare_slot_id = 0  # writes what belongs to no request
         cache.before_loss = self._rescue
 
     def cold_point(self, prompt_tokens: int, anchor_tokens: int) -> int:
@@ -77,7 +77,7 @@ class Saves:
         tip, start = nodes[full - 1].key.name if full else root, full * PAGE_TOKENS
         for region in regions:
             if (count := region.unsealed_match(tip, packed[start * TOKEN_BYTES :])) > rows:
-                tail, rows = self._cache.program.read_rows(region.pages[full], count), count
+                tail, rows = self._cache.runner.read_rows(region.pages[full], count), count
         if len(nodes) > full and nodes[-1].count != rows:
             nodes.pop()
         packed = packed[: (start + rows) * TOKEN_BYTES]
@@ -85,7 +85,7 @@ class Saves:
         save = Save(next(self._ids), slot_id, reason, root, packed, tuple(sorted(checkpoints)))
         self._unfinished[save.id] = _Unfinished(save, nodes, tail, checkpoints)
         for checkpoint in checkpoints.values():
-            checkpoint.keepers += 1
+            checkpoint.reapers += 1
         for node in nodes:
             node.savers += 1
             node.is_offered |= reason != "slot"
@@ -100,13 +100,13 @@ class Saves:
             return []
         save, nodes, tail, _ = self._unfinished[save_id]
         last_index = (len(save.tokens) // TOKEN_BYTES - 1) // PAGE_TOKENS
-        images = (
+        blobs = (
             tail
             if tail and index == last_index
             else self._cache.rows(nodes[index], PAGE_TOKENS) or self._rescued.get(nodes[index], b"")
             for index in page_indexes
         )
-        return list(itertools.takewhile(len, images))
+        return list(itertools.takewhile(len, blobs))
 
     def export_checkpoint(self, save_id: int, position: int) -> list[bytes]:
         """The KV of the tokens after its last full page, and its state. Nothing if either is gone."""
@@ -114,8 +114,8 @@ class Saves:
             return []
         index, rows = divmod(position, PAGE_TOKENS)
         pages = self.export(save_id, [index]) if rows else [b""]
-        image = pages and self._checkpoints.image(self._unfinished[save_id].checkpoints[position])
-        return [pages[0][: rows * self._cache.token_bytes], image] if image else []
+        blob = pages and self._checkpoints.blob(self._unfinished[save_id].checkpoints[position])
+        return [pages[0][: rows * self._cache.token_bytes], blob] if blob else []
 
     def finish(self, save_id: int, is_stored: bool) -> None:
         """Pages whose save failed are offered once more, when they are about to be lost."""
@@ -123,7 +123,7 @@ class Saves:
             return
         save, nodes, _, checkpoints = self._unfinished.pop(save_id)
         for checkpoint in checkpoints.values():
-            checkpoint.keepers -= 1
+            checkpoint.reapers -= 1
             checkpoint.is_stored |= is_stored
         if self._checkpoints:
             self._checkpoints.note_change()
@@ -141,21 +141,23 @@ class Saves:
             if save.slot_id == slot_id:
                 self.finish(save.id, False)
 
-    def _offer_leaf(self, node: Node, reason: SaveReason) -> None:
+    def _offer_leaf(self, node: PageNode, reason: SaveReason) -> None:
         length = (node.depth - 1) * PAGE_TOKENS + node.count
         if self._disk.folder and not node.is_offered and length >= self._disk.min_tokens:
             lineage = node.lineage()
             packed = b"".join(each.key.tokens for each in lineage)
             self._offer(self.spare_slot_id, reason, lineage[0].key.parent, packed, ())
-            for each in lineage:  # also those after a picture, or each would be offered as it goes
+            for each in lineage:  # also those after an image, or each would be offered as it goes
                 each.is_offered = True
 
     def _offer(self, slot_id: int, reason: SaveReason, root: bytes, packed: bytes, regions: Iterable[Region]) -> None:
-        packed = packed if self._disk.saves_images else before_pictures(packed)
+        packed = packed if self._disk.saves_images else before_images(packed)
         if len(packed) // TOKEN_BYTES >= max(1, self._disk.min_tokens):
             self._due.append(self.start(slot_id, reason, root, packed, regions))
 
-    def _checkpoints_for(self, reason: SaveReason, root: bytes, nodes: list[Node], packed: bytes) -> list[Checkpoint]:
+    def _checkpoints_for(
+        self, reason: SaveReason, root: bytes, nodes: list[PageNode], packed: bytes
+    ) -> list[Checkpoint]:
         if not self._checkpoints:
             return []
         along = self._checkpoints.along([root, *(node.key.name for node in nodes)], packed)
@@ -165,10 +167,10 @@ class Saves:
         offered = [each for each in lasting if not each.is_stored or each in lasting[-ALWAYS_OFFERED_CHECKPOINTS:]]
         return [each for each in offered if each.position >= self._disk.min_tokens]
 
-    def _rescue(self, node: Node) -> None:
+    def _rescue(self, node: PageNode) -> None:
         """Sequences are lost from their end, so of too many pages the last ones rescued are those worth keeping."""
         self._offer_leaf(node, "evict")
         if node.savers and node.is_full and not node.is_stored:
-            image = self._rescued[node] = self._cache.rows(node, PAGE_TOKENS) or b""
-            if len(self._rescued) * len(image) > MAX_RESCUED_BYTES:
+            blob = self._rescued[node] = self._cache.rows(node, PAGE_TOKENS) or b""
+            if len(self._rescued) * len(blob) > MAX_RESCUED_BYTES:
                 del self._rescued[next(iter(self._rescued))]

@@ -33,23 +33,23 @@ _MAGIC = b"WSLOTSEQ"
 _LLAMA_MAGICS = (b"qsgg", b"nsgg")
 _SIZES = {1: struct.Struct("<5I"), 2: struct.Struct("<5IQ"), 3: struct.Struct("<5IQI")}
 """Each version's header holds as many of the fields of `_Sizes` as its struct has room for."""
-_CHECKPOINT = struct.Struct("<IQ")  # position, bytes of the image
+_CHECKPOINT = struct.Struct("<IQ")  # position, bytes of the blob
 _MAX_NAME_BYTES = 255
 # No file name may hold "..", so those of tenants' folders and of temporary files cannot be asked for.
 _BAD_NAME = re.compile(r'[\x00-\x1f\x7f-\x9f\ud800-\udfff/\\:*?"<>|]|\.\.|^ |[ .]$')
 _TEMPORARY_NAME = "..warmslot-{}.tmp"
 _ABANDONED_S = 3600
 
-Images = Iterable[bytes | memoryview]
+Blobs = Iterable[bytes | memoryview]
 Checkpoints = Iterable[tuple[int, Sequence[bytes | memoryview]]]
-"""Positions, each with the parts of its image."""
+"""Positions, each with the parts of its blob."""
 
 
 class _Sizes(NamedTuple):
     weights_bytes: int  # of that digest
     numerics_bytes: int
     tokens: int
-    image_tokens: int  # those that have KV
+    blob_tokens: int  # those that have KV
     token_bytes: int  # of KV
     checkpoints_bytes: int = 0
     stored_bytes: int = 0
@@ -75,10 +75,10 @@ def write_slot_file(
     identity: Identity,
     packed_tokens: bytes,
     token_bytes: int,
-    images: Images,
+    blobs: Blobs,
     checkpoints: Checkpoints | None = None,
 ) -> int:
-    """Answers the file's size. `images` come page by page, and may stop short of the tokens, even inside a page.
+    """Answers the file's size. `blobs` come page by page, and may stop short of the tokens, even inside a page.
 
     `checkpoints` is None for a model without state.
     """
@@ -88,7 +88,7 @@ def write_slot_file(
         _refuse_to_replace_other_file(path)
         _remove_abandoned_files(path.parent)
         with create_private_file(temporary) as file:
-            size = _write(file, identity, packed_tokens, token_bytes, images, checkpoints)
+            size = _write(file, identity, packed_tokens, token_bytes, blobs, checkpoints)
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
@@ -110,9 +110,9 @@ class SlotFile:
             self.size = os.fstat(file.fileno()).st_size
             fields = read_exactly(file, _SIZES[version].size)
             sizes = _Sizes(*_SIZES[version].unpack(fields))
-            self.image_tokens, self.token_bytes = sizes.image_tokens, sizes.token_bytes
+            self.blob_tokens, self.token_bytes = sizes.blob_tokens, sizes.token_bytes
             lengths = (sizes.weights_bytes, sizes.numerics_bytes, sizes.stored_bytes, sizes.tokens * TOKEN_BYTES)
-            pages_bytes = self.image_tokens * self.token_bytes + pages_for(self.image_tokens) * CHECKSUM_BYTES
+            pages_bytes = self.blob_tokens * self.token_bytes + pages_for(self.blob_tokens) * CHECKSUM_BYTES
             if file.tell() + sum(lengths) + CHECKSUM_BYTES + pages_bytes + sizes.checkpoints_bytes != self.size:
                 raise DamagedError("it is truncated or damaged")
             weights, numerics, stored, self.tokens = (read_exactly(file, length) for length in lengths)
@@ -121,29 +121,29 @@ class SlotFile:
                 raise DamagedError("its header is damaged")
             self._pages_start, self._checkpoints_start = file.tell(), self.size - sizes.checkpoints_bytes
 
-    def images(self) -> Iterator[bytes]:
+    def blobs(self) -> Iterator[bytes]:
         previous = _first_link(self.identity, self.tokens)
         with self._open() as file:
             file.seek(self._pages_start)
-            for start in range(0, self.image_tokens, PAGE_TOKENS):
-                image = read_exactly(file, min(PAGE_TOKENS, self.image_tokens - start) * self.token_bytes)
-                previous = _next_link(previous, image)
+            for start in range(0, self.blob_tokens, PAGE_TOKENS):
+                blob = read_exactly(file, min(PAGE_TOKENS, self.blob_tokens - start) * self.token_bytes)
+                previous = _next_link(previous, blob)
                 if read_exactly(file, CHECKSUM_BYTES) != previous:
                     raise DamagedError(f"it is damaged after token {start}")
-                yield image
+                yield blob
 
     def checkpoints(self) -> Iterator[tuple[int, bytes]]:
-        """Their positions, with images as the disk tier's."""
+        """Their positions, with blobs as the disk tier's."""
         previous = _first_link(self.identity, self.tokens)
         with self._open() as file:
             file.seek(self._checkpoints_start)
             while file.tell() < self.size:
-                position, image_bytes = _CHECKPOINT.unpack(fields := read_exactly(file, _CHECKPOINT.size))
-                image = read_exactly(file, min(image_bytes, self.size))
-                previous = _next_link(previous, fields, image)
+                position, blob_bytes = _CHECKPOINT.unpack(fields := read_exactly(file, _CHECKPOINT.size))
+                blob = read_exactly(file, min(blob_bytes, self.size))
+                previous = _next_link(previous, fields, blob)
                 if read_exactly(file, CHECKSUM_BYTES) != previous:
                     raise DamagedError("one of its checkpoints is damaged")
-                yield position, image
+                yield position, blob
 
     @contextmanager
     def _open(self) -> Iterator[BinaryIO]:
@@ -171,24 +171,24 @@ class SlotFile:
 
 
 def _write(
-    file: BinaryIO, identity: Identity, packed: bytes, token_bytes: int, images: Images, checkpoints: Checkpoints | None
+    file: BinaryIO, identity: Identity, packed: bytes, token_bytes: int, blobs: Blobs, checkpoints: Checkpoints | None
 ) -> int:
     count = len(packed) // TOKEN_BYTES
 
-    def header(image_tokens: int, checkpoints_bytes: int) -> bytes:
+    def header(blob_tokens: int, checkpoints_bytes: int) -> bytes:
         weights, numerics, stored = identity.weights, identity.numerics, identity.stored
-        sizes = _Sizes(len(weights), len(numerics), count, image_tokens, token_bytes, checkpoints_bytes, len(stored))
+        sizes = _Sizes(len(weights), len(numerics), count, blob_tokens, token_bytes, checkpoints_bytes, len(stored))
         fields = _SIZES[VERSION].pack(*sizes) + weights + numerics + stored + packed
         return preamble(_MAGIC, VERSION) + fields + checksum(fields)
 
     file.write(header(0, 0))
     written, previous = 0, _first_link(identity, packed)
-    for image in images:
-        tokens, remainder = divmod(len(image), token_bytes)
+    for blob in blobs:
+        tokens, remainder = divmod(len(blob), token_bytes)
         if remainder or written % PAGE_TOKENS or not 0 < tokens <= min(PAGE_TOKENS, count - written):
-            raise ValueError(f"an image of {len(image)} bytes cannot follow token {written} of {count}")
-        previous = _next_link(previous, image)
-        file.write(image)
+            raise ValueError(f"an image of {len(blob)} bytes cannot follow token {written} of {count}")
+        previous = _next_link(previous, blob)
+        file.write(blob)
         file.write(previous)
         written += tokens
     pages_end, previous = file.tell(), _first_link(identity, packed)

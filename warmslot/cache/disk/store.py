@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from warmslot.cache.checkpoints.keys import Place, parents_along, worths
+from warmslot.cache.checkpoints.keys import CheckpointKey, parents_along, worths
 from warmslot.cache.disk.file_format import (
     DamagedError,
     PageHeader,
@@ -109,7 +109,7 @@ class DiskStore:
 
         return self._attempt(search, Found([], 0))
 
-    def checkpoints(self, root: bytes, packed: bytes) -> list[Place]:
+    def checkpoints(self, root: bytes, packed: bytes) -> list[CheckpointKey]:
         """The sequence's, in order. The full pages before each are stored too."""
         parents = parents_along(root, packed)
         return self._attempt(lambda index: [entry.place for entry in index.checkpoints(parents, packed)], [])
@@ -117,7 +117,7 @@ class DiskStore:
     def used_bytes(self) -> int:
         return self._attempt(Index.total_size, 0)
 
-    def lacks(self, place: Place) -> bool:
+    def lacks(self, place: CheckpointKey) -> bool:
         """Whether a checkpoint could be written, and is not there yet."""
 
         def search(index: Index) -> bool:
@@ -171,9 +171,9 @@ class DiskStore:
         self._frontiers.extend(keys[i].parent for i in indexes if i and i - 1 not in absent)
         return indexes
 
-    def write(self, key: PageKey, *image: bytes | memoryview, follows_page: bool = False) -> bool:
+    def write(self, key: PageKey, *blob: bytes | memoryview, follows_page: bool = False) -> bool:
         """Parents first. False: there is no room, the parent is gone or the disk failed, so the save should stop."""
-        image_bytes, image_checksum = sum(map(len, image)), joint_checksum(image)
+        blob_bytes, blob_checksum = sum(map(len, blob)), joint_checksum(blob)
         if follows_page:
             self._frontiers.append(key.parent)
 
@@ -188,9 +188,9 @@ class DiskStore:
                 with index.transaction():
                     if stored and stored.name != key.name:
                         self._remove_subtree(index, stored.name)
-                    entry = index.get(key.name) or self._admit(index, key, image_bytes)
+                    entry = index.get(key.name) or self._admit(index, key, blob_bytes)
                 if entry:
-                    self._write_file(index, PageHeader(key, entry.depth, image_bytes, image_checksum), image)
+                    self._write_file(index, PageHeader(key, entry.depth, blob_bytes, blob_checksum), blob)
                 return entry is not None
 
         is_stored = self._attempt(store, False)
@@ -198,7 +198,7 @@ class DiskStore:
         return is_stored
 
     def read(self, key: PageKey, into: memoryview) -> int | None:
-        """The length of the image. None: it is missing or damaged, and now discarded with all that follows it."""
+        """The length of the blob. None: it is missing or damaged, and now discarded with all that follows it."""
         path = self._folder.page_path(key.name)
         try:
             return read_page(path, key.name, into)
@@ -236,12 +236,12 @@ class DiskStore:
     def close(self) -> None:
         self._folder.close()
 
-    def _admit(self, index: Index, key: PageKey, image_bytes: int) -> Entry | None:
+    def _admit(self, index: Index, key: PageKey, blob_bytes: int) -> Entry | None:
         """Makes room, and adds the row."""
         parent = index.get(key.parent)
         if not parent and key.parent in self._frontiers:
             return None
-        entry = new_entry(key, parent.depth + 1 if parent else 0, image_bytes, index.advance_clock(self._now_s()))
+        entry = new_entry(key, parent.depth + 1 if parent else 0, blob_bytes, index.advance_clock(self._now_s()))
         sequence_bytes = entry.size + (parent.size * entry.depth if parent else 0)
         if sequence_bytes > self._room_bytes:
             return None
@@ -260,11 +260,11 @@ class DiskStore:
         index.advance_clock(self._now_s(), entry.size / self._room_bytes)
         return entry
 
-    def _write_file(self, index: Index, header: PageHeader, image: Sequence[bytes | memoryview]) -> None:
+    def _write_file(self, index: Index, header: PageHeader, blob: Sequence[bytes | memoryview]) -> None:
         incoming = self._folder.incoming_path
         try:
             with create_private_file(incoming) as file:
-                file.writelines([header.encode(), *image])
+                file.writelines([header.encode(), *blob])
             incoming.replace(self._folder.page_path(header.key.name))
         except OSError:
             incoming.unlink(missing_ok=True)

@@ -4,12 +4,12 @@ import heapq
 import itertools
 import math
 
-from warmslot.cache.paged.prefix_tree import Node
+from warmslot.cache.paged.prefix_tree import PageNode
 
 DOUBLINGS_PER_TURNOVER = 10
 
 
-class Victims:
+class EvictionPolicy:
     """Least recently used first, where time is counted in pages sealed.
 
     A page that was hit often, or that ends a long sequence, counts as younger, by at most one turnover of the tier. So
@@ -18,21 +18,21 @@ class Victims:
 
     def __init__(self, tier_pages: int) -> None:
         self._tier_pages = tier_pages
-        self._entries: dict[Node, tuple[float, int, Node]] = {}
-        self._heap: list[tuple[float, int, Node]] = []  # with outdated entries among them
+        self._entries: dict[PageNode, tuple[float, int, PageNode]] = {}
+        self._heap: list[tuple[float, int, PageNode]] = []  # with outdated entries among them
         self._arrivals = itertools.count()
 
-    def add(self, node: Node) -> None:
+    def add(self, node: PageNode) -> None:
         worth = min(1, math.log2((1 + node.hits) * node.depth) / DOUBLINGS_PER_TURNOVER)
         entry = self._entries[node] = node.used_at + worth * self._tier_pages, next(self._arrivals), node
         heapq.heappush(self._heap, entry)
         if len(self._heap) > 2 * len(self._entries) + 16:
             self._heap = sorted(self._entries.values())
 
-    def discard(self, node: Node) -> None:
+    def discard(self, node: PageNode) -> None:
         self._entries.pop(node, None)
 
-    def first(self) -> Node | None:
+    def first(self) -> PageNode | None:
         heap = self._heap
         while heap and self._entries.get(heap[0][2]) is not heap[0]:
             heapq.heappop(heap)

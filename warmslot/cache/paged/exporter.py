@@ -10,7 +10,7 @@ from warmslot.cache.paged.tiers import PageCache
 from warmslot.kernels.paging import PAGE_TOKENS
 
 
-class Lender:
+class KvExporter:
     def __init__(
         self, cache: PageCache, identity: Identity, checkpoints: Checkpoints | None, regions: Callable[[], list[Region]]
     ) -> None:
@@ -38,8 +38,8 @@ class Lender:
             return []
         index, count = divmod(found.position, PAGE_TOKENS)
         rows = self._first_rows(found.place.key.parent, found.place.tokens, index) if count else b""
-        image = None if rows is None else self._checkpoints.image(found)
-        return [rows or b"", image] if image else []
+        blob = None if rows is None else self._checkpoints.blob(found)
+        return [rows or b"", blob] if blob else []
 
     def _first_rows(self, parent: bytes, tokens: bytes, index: int) -> bytes | None:
         count = len(tokens) // TOKEN_BYTES
@@ -47,4 +47,4 @@ class Lender:
         if node and shared == count:
             return self._cache.rows(node, count)
         writer = next((region for region in self._regions() if region.unsealed_match(parent, tokens) == count), None)
-        return self._cache.program.read_rows(writer.pages[index], count) if writer else None
+        return self._cache.runner.read_rows(writer.pages[index], count) if writer else None

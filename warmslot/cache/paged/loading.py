@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from warmslot.cache.blobs import are_rows_finite, is_state_finite
-from warmslot.cache.checkpoints.keys import Place
+from warmslot.cache.checkpoints.keys import CheckpointKey
 from warmslot.cache.checkpoints.store import Checkpoints
 from warmslot.cache.hashes import TOKEN_BYTES, PageKey, page_key
 from warmslot.cache.messages import Origin
 from warmslot.cache.paged.region import Region, give_up_idle_page
 from warmslot.cache.paged.tiers import PageCache
-from warmslot.kernels.interface import Image, KvShape
+from warmslot.kernels.interface import KvBlob, KvShape
 from warmslot.kernels.paging import PAGE_TOKENS
 
 
@@ -19,15 +19,15 @@ def load_pages(
     idle: Sequence[Region],
     root: bytes,
     keys: Sequence[PageKey],
-    images: Sequence[Image],
+    blobs: Sequence[KvBlob],
     origin: Origin,
 ) -> int:
-    """Answers how many it took. Raises ValueError at an image that no step could have computed."""
-    for taken, (key, image) in enumerate(zip(keys, images, strict=True)):
-        _check(kv, image, len(key.tokens) // TOKEN_BYTES * cache.token_bytes)
+    """Answers how many it took. Raises ValueError at a blob that no step could have computed."""
+    for taken, (key, blob) in enumerate(zip(keys, blobs, strict=True)):
+        _check(kv, blob, len(key.tokens) // TOKEN_BYTES * cache.token_bytes)
         parent, known = cache.tree.named(key.parent), cache.tree.covering(key)
         was_on_device = known is not None and known.page is not None
-        node = cache.load(key, parent, image, lambda: give_up_idle_page(idle)) if parent or key.parent == root else None
+        node = cache.load(key, parent, blob, lambda: give_up_idle_page(idle)) if parent or key.parent == root else None
         if node is None:
             return taken
         if not was_on_device:
@@ -42,15 +42,15 @@ def load_checkpoint(
     cache: PageCache,
     idle: Sequence[Region],
     root: bytes,
-    place: Place,
-    images: Sequence[Image],
+    place: CheckpointKey,
+    blobs: Sequence[KvBlob],
     origin: Origin,
 ) -> bool:
-    """`images` are the KV of the tokens after its last full page, and its state. Raises as `load_pages` does."""
-    (rows, image), kv = images, checkpoints.settings.kv
-    if len(image) != (expected_bytes := kv.state_image_bytes(place.position)):
-        raise ValueError(f"a state has {len(image)} bytes instead of {expected_bytes}")
-    if not is_state_finite(kv, image, place.position):
+    """`blobs` are the KV of the tokens after its last full page, and its state. Raises as `load_pages` does."""
+    (rows, blob), kv = blobs, checkpoints.settings.kv
+    if len(blob) != (expected_bytes := kv.state_blob_bytes(place.position)):
+        raise ValueError(f"a state has {len(blob)} bytes instead of {expected_bytes}")
+    if not is_state_finite(kv, blob, place.position):
         raise ValueError("a state is not finite")
     if place.position >= PAGE_TOKENS and not cache.tree.named(place.key.parent):
         return False
@@ -58,13 +58,13 @@ def load_checkpoint(
     page_origin: Origin = "file" if origin == "disk" else origin  # the disk tier has that page only within this file
     if place.tokens and not load_pages(cache, kv, idle, root, [last_page], [rows], page_origin):
         return False
-    if checkpoint := checkpoints.load(place, image):
+    if checkpoint := checkpoints.load(place, blob):
         checkpoint.is_stored |= origin == "disk"
     return checkpoint is not None
 
 
-def _check(kv: KvShape, image: Image, expected_bytes: int) -> None:
-    if len(image) != expected_bytes:
-        raise ValueError(f"a page's KV has {len(image)} bytes instead of {expected_bytes}")
-    if not are_rows_finite(kv, image):
+def _check(kv: KvShape, blob: KvBlob, expected_bytes: int) -> None:
+    if len(blob) != expected_bytes:
+        raise ValueError(f"a page's KV has {len(blob)} bytes instead of {expected_bytes}")
+    if not are_rows_finite(kv, blob):
         raise ValueError("a page's KV is not finite")

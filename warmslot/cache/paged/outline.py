@@ -1,10 +1,10 @@
-"""One tenant's sealed pages as a few branches, for a picture. It is drawn between steps, so its work is bounded."""
+"""One tenant's sealed pages as a few branches, for an image. It is drawn between steps, so its work is bounded."""
 
 import heapq
 from typing import NamedTuple
 
 from warmslot.cache.messages import Tier
-from warmslot.cache.paged.prefix_tree import Node, PrefixTree
+from warmslot.cache.paged.prefix_tree import PageNode, PrefixTree
 from warmslot.kernels.paging import PAGE_TOKENS
 
 MAX_BRANCHES = 48
@@ -44,9 +44,9 @@ def outline(tree: PrefixTree, root: bytes) -> Outline:
     return Outline(branches, is_whole and not pending)
 
 
-def _fare(node: Node) -> tuple[Tier, bool, int]:
+def _fare(node: PageNode) -> tuple[Tier, bool, int]:
     return "ram" if node.page is None else "device", node.is_stored, node.holders
 
 
-def _recent_last(nodes: list[Node]) -> list[Node]:
+def _recent_last(nodes: list[PageNode]) -> list[PageNode]:
     return heapq.nlargest(MAX_FORKS, nodes, key=lambda node: node.used_at)[::-1]

@@ -14,14 +14,14 @@ _tokens_of = attrgetter("key.tokens")
 
 
 @dataclass(eq=False, slots=True)
-class Node:
-    """A sealed page. Its KV is in the pool or in an image, and in neither once it has been dropped."""
+class PageNode:
+    """A sealed page. Its KV is in the pool or in a blob, and in neither once it has been dropped."""
 
     key: PageKey
-    parent: "Node | None"
+    parent: "PageNode | None"
     depth: int  # its place in a sequence's pages, from 1
     page: int | None = None
-    image: bytes | None = None
+    blob: bytes | None = None
     holders: int = 0  # regions that list it
     children_on_device: int = 0
     last_step: int = 0  # that may read it
@@ -40,7 +40,7 @@ class Node:
     def is_full(self) -> bool:
         return len(self.key.tokens) == FULL_PAGE
 
-    def lineage(self) -> list["Node"]:
+    def lineage(self) -> list["PageNode"]:
         """From the sequence's first page to this one."""
         nodes = [self]
         while parent := nodes[-1].parent:
@@ -49,7 +49,7 @@ class Node:
 
 
 class Match(NamedTuple):
-    nodes: list[Node]  # the last may match only in part
+    nodes: list[PageNode]  # the last may match only in part
     tokens: int
 
 
@@ -57,36 +57,36 @@ class PrefixTree:
     """Siblings are sorted by their tokens, and none begins with all of another's."""
 
     def __init__(self) -> None:
-        self._nodes: dict[bytes, Node] = {}
-        self._children: dict[bytes, list[Node]] = {}  # by the name of their parent or root
+        self._nodes: dict[bytes, PageNode] = {}
+        self._children: dict[bytes, list[PageNode]] = {}  # by the name of their parent or root
 
-    def __iter__(self) -> Iterator[Node]:
+    def __iter__(self) -> Iterator[PageNode]:
         return iter(self._nodes.values())
 
-    def __contains__(self, node: Node) -> bool:
+    def __contains__(self, node: PageNode) -> bool:
         return self._nodes.get(node.key.name) is node
 
-    def named(self, name: bytes) -> Node | None:
+    def named(self, name: bytes) -> PageNode | None:
         return self._nodes.get(name)
 
-    def children(self, name: bytes) -> list[Node]:
+    def children(self, name: bytes) -> list[PageNode]:
         return self._children.get(name, [])
 
-    def is_leaf(self, node: Node) -> bool:
+    def is_leaf(self, node: PageNode) -> bool:
         return node.key.name not in self._children
 
-    def add(self, node: Node) -> None:
+    def add(self, node: PageNode) -> None:
         self._nodes[node.key.name] = node
         insort(self._children.setdefault(node.key.parent, []), node, key=_tokens_of)
 
-    def remove(self, node: Node) -> None:
+    def remove(self, node: PageNode) -> None:
         del self._nodes[node.key.name]
         siblings = self._children[node.key.parent]
         del siblings[bisect_left(siblings, node.key.tokens, key=_tokens_of)]
         if not siblings:
             del self._children[node.key.parent]
 
-    def closest(self, parent: bytes, tokens: bytes) -> tuple[Node | None, int]:
+    def closest(self, parent: bytes, tokens: bytes) -> tuple[PageNode | None, int]:
         """The child that shares the most leading tokens, and how many. It is a neighbour in the sorted order."""
         siblings = self.children(parent)
         index = bisect_left(siblings, tokens, key=_tokens_of)
@@ -98,12 +98,12 @@ class PrefixTree:
                 best, most = node, count
         return best, most
 
-    def covering(self, key: PageKey) -> Node | None:
+    def covering(self, key: PageKey) -> PageNode | None:
         """That page, or a longer one that begins with it."""
         node, _ = self.closest(key.parent, key.tokens)
         return node if node and node.key.tokens.startswith(key.tokens) else None
 
-    def outgrown_by(self, key: PageKey) -> Node | None:
+    def outgrown_by(self, key: PageKey) -> PageNode | None:
         """The short sibling that a page about to be added begins with."""
         siblings = self.children(key.parent)
         index = bisect_left(siblings, key.tokens, key=_tokens_of)

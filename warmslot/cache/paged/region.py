@@ -5,9 +5,9 @@ from array import array
 from collections.abc import Iterable
 
 from warmslot.cache.hashes import page_key, shared_tokens
-from warmslot.cache.paged.prefix_tree import Match, Node
+from warmslot.cache.paged.prefix_tree import Match, PageNode
 from warmslot.cache.paged.tiers import PageCache
-from warmslot.kernels.interface import Image
+from warmslot.kernels.interface import KvBlob
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 
 ALL_EXACT = sys.maxsize
@@ -25,7 +25,7 @@ class Region:
         self.tokens = array("i", tokens)
         self.length = 0
         self.pages: list[int] = []
-        self.sealed: list[Node] = []
+        self.sealed: list[PageNode] = []
         self.exact_limit = ALL_EXACT  # shifted KV begins here, and nothing from here on is ever sealed
         self.last_step = 0  # that was submitted with its pages
 
@@ -76,20 +76,20 @@ class Region:
         self.cache.pool.give_back(self.pages[pages_for(length) :], self.last_step)
         del self.pages[pages_for(length) :]
 
-    def image(self, index: int) -> bytes:
-        return self.cache.program.read_rows(self.pages[index], min(PAGE_TOKENS, self.length - index * PAGE_TOKENS))
+    def blob(self, index: int) -> bytes:
+        return self.cache.runner.read_rows(self.pages[index], min(PAGE_TOKENS, self.length - index * PAGE_TOKENS))
 
-    def write(self, image: Image, shift: int = 0) -> None:
+    def write(self, blob: KvBlob, shift: int = 0) -> None:
         """Appends tokens' KV, to pages that are reserved."""
-        rest, token_bytes = memoryview(image), self.cache.token_bytes
+        rest, token_bytes = memoryview(blob), self.cache.token_bytes
         while rest:
             index, offset = divmod(self.length, PAGE_TOKENS)
             part = rest[: (PAGE_TOKENS - offset) * token_bytes]
-            self.cache.program.write_rows(self.pages[index], offset, part, shift)
+            self.cache.runner.write_rows(self.pages[index], offset, part, shift)
             self.length += len(part) // token_bytes
             rest = rest[len(part) :]
 
-    def adopt(self, node: Node) -> None:
+    def adopt(self, node: PageNode) -> None:
         """Takes a full page on the device as its next sealed one, in place of its private ones."""
         self.truncate(self.sealed_tokens)
         node.hits += 1
@@ -141,12 +141,12 @@ class Region:
             self.give_up_page()
         self.truncate(0)
 
-    def _seal_next_page(self) -> Node:
+    def _seal_next_page(self) -> PageNode:
         key = page_key(self.tip, self.next_page_tokens(self.exact_tokens))
         parent = self.sealed[-1] if self.sealed else None
         return self.cache.seal(key, parent, self.pages[len(self.sealed)], self.last_step)
 
-    def _hold(self, node: Node) -> int:
+    def _hold(self, node: PageNode) -> int:
         assert node.page is not None
         self.cache.hold(node)
         self.sealed.append(node)

@@ -5,19 +5,19 @@ from contextlib import contextmanager
 
 from warmslot.cache.hashes import PageKey
 from warmslot.cache.messages import IndexChanges, Tier
-from warmslot.cache.paged.eviction import Victims
+from warmslot.cache.paged.eviction import EvictionPolicy
 from warmslot.cache.paged.pool import PagePool
-from warmslot.cache.paged.prefix_tree import Node, PrefixTree
-from warmslot.kernels.interface import Image, Program
+from warmslot.cache.paged.prefix_tree import PageNode, PrefixTree
+from warmslot.kernels.interface import KvBlob, ModelRunner
 from warmslot.kernels.paging import PAGE_TOKENS
 
 
 class PageCache:
     """A page lies in one tier. Sequences leave a tier from their end, so what stays is always a prefix."""
 
-    def __init__(self, program: Program, pages: int, token_bytes: int, ram_bytes: int | None) -> None:
+    def __init__(self, runner: ModelRunner, pages: int, token_bytes: int, ram_bytes: int | None) -> None:
         """`ram_bytes` is None for no limit."""
-        self.program = program
+        self.runner = runner
         self.token_bytes = token_bytes
         self.pool = PagePool(pages)
         self.tree = PrefixTree()
@@ -26,10 +26,10 @@ class PageCache:
         self.ram_bytes = 0
         self.device_pages = 0
         self.held_pages = 0  # of those, the ones that a region lists
-        self.before_loss: Callable[[Node], None] = lambda _: None
+        self.before_loss: Callable[[PageNode], None] = lambda _: None
         """Sees a page that is about to be dropped for lack of room."""
-        self.after_removal: Callable[[Node], None] = lambda _: None
-        self._device_victims, self._ram_victims = Victims(pages), Victims(ram_pages)
+        self.after_removal: Callable[[PageNode], None] = lambda _: None
+        self._device_victims, self._ram_victims = EvictionPolicy(pages), EvictionPolicy(ram_pages)
         self._clock = 0
         self._is_swapping = False
         self._changes: IndexChanges = {}
@@ -44,29 +44,29 @@ class PageCache:
     def announce_everything(self) -> None:
         self._changes |= {node.key.name: "ram" if node.page is None else "device" for node in self.tree if node.is_full}
 
-    def rows(self, node: Node, count: int) -> bytes | None:
+    def rows(self, node: PageNode, count: int) -> bytes | None:
         if node.page is not None:
-            return self.program.read_rows(node.page, count)
-        return node.image and node.image[: count * self.token_bytes]
+            return self.runner.read_rows(node.page, count)
+        return node.blob and node.blob[: count * self.token_bytes]
 
-    def touch(self, nodes: Iterable[Node]) -> None:
+    def touch(self, nodes: Iterable[PageNode]) -> None:
         for node in nodes:
             node.used_at = self._clock
             self._rank(node)
 
-    def hold(self, node: Node) -> None:
+    def hold(self, node: PageNode) -> None:
         """Keeps a page on the device. A holder holds the pages before it too."""
         self.held_pages += not node.holders
         node.holders += 1
         self._device_victims.discard(node)
 
-    def let_go(self, node: Node, last_step: int) -> None:
+    def let_go(self, node: PageNode, last_step: int) -> None:
         node.holders -= 1
         self.held_pages -= not node.holders
         node.last_step = max(node.last_step, last_step)
         self.touch([node])
 
-    def seal(self, key: PageKey, parent: Node | None, page: int, last_step: int) -> Node:
+    def seal(self, key: PageKey, parent: PageNode | None, page: int, last_step: int) -> PageNode:
         """Takes over a private page. If its tokens are cached already, the answer is the page that has them."""
         node = self.tree.covering(key)
         if node:
@@ -81,7 +81,7 @@ class PageCache:
         self.touch([node])
         return node
 
-    def unseal(self, node: Node) -> bool:
+    def unseal(self, node: PageNode) -> bool:
         """Gives a page back to its only holder, unless it has ever been of use to another."""
         if node.holders > 1 or node.hits or node.savers or not self.tree.is_leaf(node):
             return False
@@ -89,7 +89,9 @@ class PageCache:
         self._remove(node)
         return True
 
-    def load(self, key: PageKey, parent: Node | None, image: Image, make_room: Callable[[], bool]) -> Node | None:
+    def load(
+        self, key: PageKey, parent: PageNode | None, blob: KvBlob, make_room: Callable[[], bool]
+    ) -> PageNode | None:
         """Adds a page from outside, to the device if it can, even if RAM has it. None if no tier has room.
 
         `make_room` has a region give up a page once none is left to evict, and answers whether one did.
@@ -100,15 +102,15 @@ class PageCache:
             while not self.pool.free_count and (self.evict(spared=parent) or make_room()):
                 pass
             if self.pool.free_count:
-                self.program.write_rows(self.pool.next_free, 0, image)
+                self.runner.write_rows(self.pool.next_free, 0, blob)
                 return self.seal(key, parent, self.pool.take(1)[0], 0)
         if (node := self.tree.covering(key)) or self.ram_limit_bytes == 0:
             return node
-        self._place(node := self._add(key, parent), image=bytes(image))
+        self._place(node := self._add(key, parent), blob=bytes(blob))
         self._trim_ram()
         return node if node in self.tree else None
 
-    def evict(self, spared: Node | None = None) -> bool:
+    def evict(self, spared: PageNode | None = None) -> bool:
         """Takes one page that nobody holds off the device. The pool may go on holding it for a step in flight."""
         if spared:
             self._device_victims.discard(spared)
@@ -121,9 +123,9 @@ class PageCache:
             self.before_loss(node)
             self._drop(node)
         else:
-            image = self.rows(node, node.count)
+            blob = self.rows(node, node.count)
             self._free_page(node)
-            self._place(node, image=image)
+            self._place(node, blob=blob)
             self._trim_ram()
         return True
 
@@ -145,11 +147,11 @@ class PageCache:
         while nodes and not nodes[-1].holders and self.tree.is_leaf(nodes[-1]):
             self._drop(nodes.pop())
 
-    def _add(self, key: PageKey, parent: Node | None) -> Node:
+    def _add(self, key: PageKey, parent: PageNode | None) -> PageNode:
         if outgrown := self.tree.outgrown_by(key):
             self._drop(outgrown)
         self._clock += 1
-        node = Node(key, parent, parent.depth + 1 if parent else 1, used_at=self._clock)
+        node = PageNode(key, parent, parent.depth + 1 if parent else 1, used_at=self._clock)
         self.tree.add(node)
         return node
 
@@ -160,37 +162,37 @@ class PageCache:
             self.before_loss(node)
             self._drop(node)
 
-    def _drop(self, node: Node) -> None:
+    def _drop(self, node: PageNode) -> None:
         self._free_page(node)
         self._remove(node)
 
-    def _free_page(self, node: Node) -> None:
+    def _free_page(self, node: PageNode) -> None:
         if node.page is not None:
             self.pool.give_back([node.page], node.last_step)
 
-    def _remove(self, node: Node) -> None:
+    def _remove(self, node: PageNode) -> None:
         self.tree.remove(node)
         self._place(node)
         self.after_removal(node)
 
-    def _place(self, node: Node, page: int | None = None, image: bytes | None = None) -> None:
+    def _place(self, node: PageNode, page: int | None = None, blob: bytes | None = None) -> None:
         """Every change of tier goes through here, so that the counts, the ranks and the index follow it."""
         arrivals = (page is not None) - (node.page is not None)
         self.device_pages += arrivals
-        self.ram_bytes += len(image or b"") - len(node.image or b"")
-        node.page, node.image = page, image
+        self.ram_bytes += len(blob or b"") - len(node.blob or b"")
+        node.page, node.blob = page, blob
         self._rank(node)
         if node.parent:
             node.parent.children_on_device += arrivals
             self._rank(node.parent)
         if node.is_full:
-            tier: Tier | None = "device" if page is not None else "ram" if image else None
+            tier: Tier | None = "device" if page is not None else "ram" if blob else None
             self._changes[node.key.name] = tier
 
-    def _rank(self, node: Node) -> None:
+    def _rank(self, node: PageNode) -> None:
         self._device_victims.discard(node)
         self._ram_victims.discard(node)
         if node.page is not None and not node.holders and not node.children_on_device:
             self._device_victims.add(node)
-        elif node.image and self.tree.is_leaf(node):
+        elif node.blob and self.tree.is_leaf(node):
             self._ram_victims.add(node)

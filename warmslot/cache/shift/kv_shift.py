@@ -24,7 +24,7 @@ class Stretch(NamedTuple):
     tokens: int
 
 
-class Move(NamedTuple):
+class KvShift(NamedTuple):
     """Rows of one page, to be written once a region has reached `position`."""
 
     position: int
@@ -34,12 +34,12 @@ class Move(NamedTuple):
     shift: int
 
 
-def as_moves(stretch: Stretch, page_at: Callable[[int], PageKey | bytes]) -> Iterator[Move]:
+def as_moves(stretch: Stretch, page_at: Callable[[int], PageKey | bytes]) -> Iterator[KvShift]:
     position, end, shift = stretch.source, stretch.source + stretch.tokens, stretch.target - stretch.source
     while position < end:
         index, first_row = divmod(position, PAGE_TOKENS)
         rows = min(PAGE_TOKENS - first_row, end - position)
-        yield Move(position + shift, page_at(index), first_row, rows, shift)
+        yield KvShift(position + shift, page_at(index), first_row, rows, shift)
         position += rows
 
 

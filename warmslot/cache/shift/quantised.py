@@ -113,7 +113,7 @@ class Snapshot:
         return _decoded(self._target, self.rows(tokens)[:, : self._target.token_bytes], side)
 
 
-class Splice:
+class QuantisedKvShift:
     """Stretches of a snapshot that follow each other in a region. It stores them as a step would, a group at a time.
 
     The new tail grows on the host, and the device's stays as it was until the end.
@@ -134,11 +134,11 @@ class Splice:
 
     @property
     def tail(self) -> bytes:
-        """The state's image, at the end."""
+        """The state's blob, at the end."""
         return b"".join(self._tail)
 
     def begin(self, tail: bytes) -> None:
-        """Given the state's image at its first position."""
+        """Given the state's blob at its first position."""
         before, self.has_begun = Snapshot(self._kv, tail, self.position), True
         self._tail = [before.tail_rows(_overlap(tokens, range(self.position))) for tokens in self._kept]
         newest = range(max(0, self.position - GROUP_TOKENS), self.position)
@@ -151,8 +151,8 @@ class Splice:
         target, tokens = self._target, range(self.position, self.next_position)
         index, offset = divmod(tokens.start, PAGE_TOKENS)
         pieces = list(self._pieces(tokens))
-        image = b"".join([region.image(index) if offset else b"", *(self._rows(*piece) for piece in pieces)])
-        rows = np.frombuffer(image, np.uint8).reshape(-1, self._kv.token_bytes)
+        blob = b"".join([region.blob(index) if offset else b"", *(self._rows(*piece) for piece in pieces)])
+        rows = np.frombuffer(blob, np.uint8).reshape(-1, self._kv.token_bytes)
         own = rows[:, : target.token_bytes].copy()
         floats = [np.concatenate([self._floats(side, *piece) for piece in pieces], 2) for side in (KEYS, VALUES)]
         for side, (kind, encoded) in enumerate(zip(target.format.types, sides(target, own), strict=True)):
@@ -177,8 +177,8 @@ class Splice:
     def _rows(self, tokens: range, shift: int) -> bytes:
         """With a drafter's keys turned."""
         target, *drafters = row_parts(self._kv, self._source.rows(tokens).tobytes())
-        turned = [shifted(kv, image, [self._rope.drafter] * kv.layers, shift) for kv, image in drafters]
-        return side_by_side([target.image, *turned], len(tokens))
+        turned = [shifted(kv, blob, [self._rope.drafter] * kv.layers, shift) for kv, blob in drafters]
+        return side_by_side([target.blob, *turned], len(tokens))
 
     def _floats(self, side: int, tokens: range, shift: int) -> Floats:
         floats = self._source.floats(side, tokens)
@@ -233,7 +233,7 @@ def _decoded(kv: KvShape, rows: Bytes, side: int) -> Floats:
 
 def _as_tail(kv: KvShape, floats: Sequence[Floats]) -> bytes:
     pages = kv.tail_ring.pages
-    image = np.empty((floats[KEYS].shape[2], pages.token_bytes), np.uint8)
-    for side, rows in enumerate(sides(pages, image)):
+    blob = np.empty((floats[KEYS].shape[2], pages.token_bytes), np.uint8)
+    for side, rows in enumerate(sides(pages, blob)):
         rows[:] = encode(kv.format.tail_type, floats[side], side == KEYS)
-    return image.tobytes()
+    return blob.tobytes()

@@ -36,7 +36,7 @@ _THOUGHTS = (
 )
 
 
-class Format(ABC):
+class ToolParser(ABC):
     name: str
     opening: str  # of a call
     closing: str  # as a template writes it, when the call's last argument is a string

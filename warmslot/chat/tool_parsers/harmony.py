@@ -7,7 +7,7 @@ from typing import Any
 from warmslot.chat.lark import Lark, quoted
 from warmslot.chat.parser import ReplyParser, Stage
 from warmslot.chat.reader import Waiting
-from warmslot.chat.tool_parsers.base import THINK, Demand, Format, Thought, arguments_grammar
+from warmslot.chat.tool_parsers.base import THINK, Demand, Thought, ToolParser, arguments_grammar
 from warmslot.chat.turns import Tool, Turn
 from warmslot.text.template import to_json
 
@@ -21,7 +21,7 @@ _HEADER = re.compile(r"<\|start\|>assistant|<\|channel\|>\w* ?|<\|\w+\|>")  # wh
 _RECIPIENT = re.compile(r"\bto=([^\s<]+)")
 
 
-class Harmony(Format):
+class Harmony(ToolParser):
     name = "harmony"
     opening, closing = " to=", '"}'
     answer_opening = f"{_CHANNEL}final{_MESSAGE}"

@@ -3,11 +3,11 @@
 from warmslot.chat.lark import Lark
 from warmslot.chat.parser import ReplyParser
 from warmslot.chat.reader import Waiting
-from warmslot.chat.tool_parsers.base import Demand, Format
+from warmslot.chat.tool_parsers.base import Demand, ToolParser
 from warmslot.chat.tool_parsers.json_calls import json_call_grammar, read_json_call
 
 
-class Llama(Format):
+class Llama(ToolParser):
     name = "llama3"
     opening, closing = "<|python_tag|>", '"}}'
 

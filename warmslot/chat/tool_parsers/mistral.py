@@ -5,7 +5,7 @@ from typing import Any
 from warmslot.chat.lark import Lark, quoted
 from warmslot.chat.parser import ReplyParser
 from warmslot.chat.reader import Waiting
-from warmslot.chat.tool_parsers.base import Demand, Format, arguments_grammar
+from warmslot.chat.tool_parsers.base import Demand, ToolParser, arguments_grammar
 from warmslot.chat.tool_parsers.json_calls import json_call_grammar, read_json_call
 from warmslot.chat.turns import Turn
 
@@ -13,7 +13,7 @@ _ID, _ARGUMENTS = "[CALL_ID]", "[ARGS]"
 _ID_GRAMMAR = "/[a-zA-Z0-9]{9}/"
 
 
-class Mistral(Format):
+class Mistral(ToolParser):
     name = "mistral"
     opening, closing = "[TOOL_CALLS]", '"}'
     call_in_thought = opening
@@ -56,7 +56,7 @@ class Mistral(Format):
         return self.repeated(lark, demand, call, self.opening)
 
 
-class MistralList(Format):
+class MistralList(ToolParser):
     name = "mistral-list"
     opening, closing = "[TOOL_CALLS]", "}]"
     list_closing = "]"

@@ -8,7 +8,7 @@ import msgspec
 from warmslot.chat.lark import Lark, quoted
 from warmslot.chat.parser import ReplyParser
 from warmslot.chat.reader import Emit, Waiting
-from warmslot.chat.tool_parsers.base import Demand, Format
+from warmslot.chat.tool_parsers.base import Demand, ToolParser
 from warmslot.chat.turns import Tool
 from warmslot.structured.rules import json_rule
 from warmslot.structured.schemas import check_optional_properties
@@ -22,7 +22,7 @@ _TYPE_NAMES = {str: "string", bool: "boolean", int: "number", float: "number", l
 _MAX_SCHEMA_PARTS = 256
 
 
-class QwenXml(Format):
+class QwenXml(ToolParser):
     name = "qwen-xml"
     opening, closing = "<tool_call>", "</tool_call>"
     call_in_thought = f"{opening}\n{_FUNCTION}"

@@ -3,19 +3,19 @@
 from collections.abc import Iterable, Sequence
 
 from warmslot.cache.hashes import PageKey
-from warmslot.cache.paged.prefix_tree import Node
+from warmslot.cache.paged.prefix_tree import PageNode
 from warmslot.cache.paged.region import Region
 from warmslot.cache.paged.tiers import PageCache
 from warmslot.cache.prefix import common_prefix_length
-from warmslot.cache.shift.kv_shift import Move, as_moves, common_stretches
-from warmslot.cache.shift.quantised import Splice
-from warmslot.engine.preemption import Seating
-from warmslot.engine.reuse.boundaries import Mark
+from warmslot.cache.shift.kv_shift import KvShift, as_moves, common_stretches
+from warmslot.cache.shift.quantised import QuantisedKvShift
+from warmslot.engine.preemption import Admission
+from warmslot.engine.reuse.boundaries import CheckpointBoundary
 from warmslot.engine.reuse.shifting import Opening
-from warmslot.engine.reuse.states import RunState
-from warmslot.engine.sequence import Run
+from warmslot.engine.reuse.states import SequenceState
+from warmslot.engine.sequence import ActiveSequence
 from warmslot.kernels.paging import PAGE_TOKENS
-from warmslot.requests import Job
+from warmslot.requests import EngineRequest
 
 MIN_AWAITED_TOKENS = 16
 """Fewer, such as a template's opening, are quicker to compute twice than to wait for."""
@@ -24,18 +24,18 @@ MAX_COPIED_BYTES = 32 << 20
 """For each step, as running streams wait for the copying."""
 
 
-def may_shift(old: Region, root: bytes, job: Job) -> bool:
-    return bool(job.cache_prompt and job.cache_reuse and old.root == root)
+def may_shift(old: Region, root: bytes, request: EngineRequest) -> bool:
+    return bool(request.cache_prompt and request.cache_reuse and old.root == root)
 
 
-def open_region(old: Region, root: bytes, job: Job) -> Opening:
+def open_region(old: Region, root: bytes, request: EngineRequest) -> Opening:
     """Makes a slot's region for a job, and gives up its old one. Shifted KV is kept only for a job that asks for it."""
     cache = old.cache
-    region = Region(cache, root, job.prompt)
+    region = Region(cache, root, request.prompt)
     wanted = region.tokens[:-1]
-    if not may_shift(old, root, job):
+    if not may_shift(old, root, request):
         old.release()
-        return Opening(region, [], _find(cache, root, wanted.tobytes()) if job.cache_prompt else 0)
+        return Opening(region, [], _find(cache, root, wanted.tobytes()) if request.cache_prompt else 0)
 
     exact = old.cached()
     cache.touch(exact.nodes)
@@ -45,9 +45,9 @@ def open_region(old: Region, root: bytes, job: Job) -> Opening:
 
     def page_at(index: int) -> PageKey | bytes:
         is_private = len(old.sealed) <= index < len(old.pages) and old.length == len(usable)
-        return old.image(index) if is_private else exact.nodes[index].key
+        return old.blob(index) if is_private else exact.nodes[index].key
 
-    stretches = common_stretches(usable, wanted, max(found, in_slot), job.cache_reuse)
+    stretches = common_stretches(usable, wanted, max(found, in_slot), request.cache_reuse)
     moves = [move for stretch in stretches for move in as_moves(stretch, page_at)]
     if in_slot > max(found, old.exact_limit):
         old.truncate(in_slot)
@@ -63,122 +63,124 @@ def _find(cache: PageCache, root: bytes, packed: bytes) -> int:
     return tokens
 
 
-def pair_twins(run: Run, others: Iterable[Run], found_tokens: int) -> None:
-    region = run.region
-    if run.state and not run.state.takes_copies:
+def pair_twins(seq: ActiveSequence, others: Iterable[ActiveSequence], found_tokens: int) -> None:
+    region = seq.region
+    if seq.state and not seq.state.takes_copies:
         return
     for other in others:
-        if run.job.cache_prompt and other.job.cache_prompt and other.region.root == region.root:
+        if seq.request.cache_prompt and other.request.cache_prompt and other.region.root == region.root:
             shared = common_prefix_length(region.tokens, other.region.tokens)
             is_worth_it = shared >= min(found_tokens + MIN_AWAITED_TOKENS, len(region.tokens) - 1)
             if is_worth_it and shared > found_tokens:
-                run.twins[other] = other.twins[run] = shared
-                for state in filter(None, (run.state, other.state)):  # either may come to lead
-                    state.marks.add(Mark(min(shared, len(region.tokens) - 1, len(other.job.prompt) - 1), True))
+                seq.twins[other] = other.twins[seq] = shared
+                for state in filter(None, (seq.state, other.state)):  # either may come to lead
+                    state.marks.add(
+                        CheckpointBoundary(min(shared, len(region.tokens) - 1, len(other.request.prompt) - 1), True)
+                    )
 
 
-def find_leader(run: Run, working: dict[Run, int]) -> Run | None:
+def find_leader(seq: ActiveSequence, working: dict[ActiveSequence, int]) -> ActiveSequence | None:
     """A run that is ahead on tokens that this one needs too. `working` gives the ages of those that will go on."""
-    for twin, shared in run.twins.items():
-        target = min(shared, run.cache_limit, twin.exact_horizon)
-        is_coming = twin in working and run.position < target and twin.region.length < target
-        if is_coming and (twin.position, -working[twin]) > (run.position, -working[run]):
+    for twin, shared in seq.twins.items():
+        target = min(shared, seq.cache_limit, twin.exact_horizon)
+        is_coming = twin in working and seq.position < target and twin.region.length < target
+        if is_coming and (twin.position, -working[twin]) > (seq.position, -working[seq]):
             return twin
     return None
 
 
-def adopt_pages(run: Run) -> None:
+def adopt_pages(seq: ActiveSequence) -> None:
     """Takes the full pages that are on the device. That costs neither a page nor a copy."""
-    region, limit = run.region, run.reuse_limit
+    region, limit = seq.region, seq.reuse_limit
     while region.length < region.sealed_tokens + PAGE_TOKENS <= limit:
         node, count = region.cache.tree.closest(region.tip, region.next_page_tokens(limit))
         if node is None or node.page is None or count < PAGE_TOKENS:
             break
-        run.sources.note(node)
+        seq.sources.note(node)
         region.adopt(node)
-    run.count_reuse()
+    seq.count_reuse()
 
 
 class Copier:
     """Fills seated runs' private pages, within one step's allowance."""
 
-    def __init__(self, cache: PageCache, seating: Seating, regions: Sequence[Region]) -> None:
-        self._cache, self._seating, self._regions = cache, seating, regions
+    def __init__(self, cache: PageCache, admission: Admission, regions: Sequence[Region]) -> None:
+        self._cache, self._admission, self._regions = cache, admission, regions
         self._copied_bytes = 0
 
-    def catch_up(self, run: Run) -> bool:
+    def catch_up(self, seq: ActiveSequence) -> bool:
         """False if there is more to copy in a later step."""
-        while self._is_behind(run):
+        while self._is_behind(seq):
             if self._copied_bytes >= MAX_COPIED_BYTES:
                 return False
-            if run.region.length < run.reuse_limit:
+            if seq.region.length < seq.reuse_limit:
                 with self._cache.swapping():
-                    self._copy_page(run)
-            elif isinstance(move := run.moves[0], Move):
-                self._move(run, move)
-            elif run.state:
-                self._splice(run, run.state, move)
-            adopt_pages(run)
-        if run.state and not run.is_in_step:  # the pages that led to its state are gone
-            run.state.is_stranded = True
-        return run.is_in_step
+                    self._copy_page(seq)
+            elif isinstance(move := seq.moves[0], KvShift):
+                self._move(seq, move)
+            elif seq.state:
+                self._splice(seq, seq.state, move)
+            adopt_pages(seq)
+        if seq.state and not seq.is_in_step:  # the pages that led to its state are gone
+            seq.state.is_stranded = True
+        return seq.is_in_step
 
-    def _is_behind(self, run: Run) -> bool:
-        region = run.region
-        if region.length < run.reuse_limit:
-            return region.sealed_tokens + self._source(run)[1] > region.length
-        if not run.moves or (move := run.moves[0]).position != region.length:
+    def _is_behind(self, seq: ActiveSequence) -> bool:
+        region = seq.region
+        if region.length < seq.reuse_limit:
+            return region.sealed_tokens + self._source(seq)[1] > region.length
+        if not seq.moves or (move := seq.moves[0]).position != region.length:
             return False
-        return isinstance(move, Move) or move.has_begun or run.is_in_step
+        return isinstance(move, KvShift) or move.has_begun or seq.is_in_step
 
-    def _source(self, run: Run) -> tuple[Node | Region | None, int]:
+    def _source(self, seq: ActiveSequence) -> tuple[PageNode | Region | None, int]:
         """Who has the most of the run's next page, and how many tokens of it."""
-        tip, tokens = run.region.tip, run.region.next_page_tokens(run.reuse_limit)
-        sources: list[tuple[Node | Region | None, int]] = [self._cache.tree.closest(tip, tokens)]
+        tip, tokens = seq.region.tip, seq.region.next_page_tokens(seq.reuse_limit)
+        sources: list[tuple[PageNode | Region | None, int]] = [self._cache.tree.closest(tip, tokens)]
         sources += [(other, other.unsealed_match(tip, tokens)) for other in self._regions]
         return max(sources, key=lambda source: source[1])
 
-    def _copy_page(self, run: Run) -> None:
-        region, cache = run.region, self._cache
+    def _copy_page(self, seq: ActiveSequence) -> None:
+        region, cache = seq.region, self._cache
         index, start = len(region.sealed), region.sealed_tokens
-        self._seating.reserve(region, start + 1)
-        source, count = self._source(run)  # only now, as making room may have moved it
+        self._admission.reserve(region, start + 1)
+        source, count = self._source(seq)  # only now, as making room may have moved it
         if source is None or start + count <= region.length:
             return
-        if isinstance(source, Node):
-            run.sources.note(source)
+        if isinstance(source, PageNode):
+            seq.sources.note(source)
         page = source.pages[index] if isinstance(source, Region) else source.page
         if page is not None:
-            cache.program.copy_page(page, region.pages[index])
-        elif isinstance(source, Node) and source.image:
-            cache.program.write_rows(region.pages[index], 0, memoryview(source.image)[: count * cache.token_bytes])
+            cache.runner.copy_page(page, region.pages[index])
+        elif isinstance(source, PageNode) and source.blob:
+            cache.runner.write_rows(region.pages[index], 0, memoryview(source.blob)[: count * cache.token_bytes])
         region.length = start + count
         region.seal()
         self._copied_bytes += PAGE_TOKENS * cache.token_bytes
 
-    def _move(self, run: Run, move: Move) -> None:
-        region, token_bytes = run.region, self._cache.token_bytes
+    def _move(self, seq: ActiveSequence, move: KvShift) -> None:
+        region, token_bytes = seq.region, self._cache.token_bytes
         position, page, first_row, rows, shift = move
-        if image := page if isinstance(page, bytes) else self._cached_rows(page, first_row + rows):
-            self._seating.reserve(region, position + rows)
+        if blob := page if isinstance(page, bytes) else self._cached_rows(page, first_row + rows):
+            self._admission.reserve(region, position + rows)
             region.exact_limit = min(region.exact_limit, position)
-            region.write(memoryview(image)[first_row * token_bytes : (first_row + rows) * token_bytes], shift)
-            self._copied_bytes += len(image)
-        run.moves.popleft()
+            region.write(memoryview(blob)[first_row * token_bytes : (first_row + rows) * token_bytes], shift)
+            self._copied_bytes += len(blob)
+        seq.moves.popleft()
 
-    def _splice(self, run: Run, state: RunState, splice: Splice) -> None:
+    def _splice(self, seq: ActiveSequence, state: SequenceState, splice: QuantisedKvShift) -> None:
         """Encoding is far slower than copying, so one piece uses up the step's allowance."""
-        region, program = run.region, self._cache.program
-        self._seating.reserve(region, splice.next_position)
+        region, runner = seq.region, self._cache.runner
+        self._admission.reserve(region, splice.next_position)
         if not splice.has_begun:
-            splice.begin(program.read_state(state.number, splice.position))
+            splice.begin(runner.read_state(state.number, splice.position))
             state.become_approximate(splice.position)
             region.exact_limit = min(region.exact_limit, splice.position)
         splice.advance(region)
         if splice.position == splice.end:
-            program.write_state(state.number, splice.end, splice.tail)
+            runner.write_state(state.number, splice.end, splice.tail)
             state.become_approximate(splice.end)
-            run.moves.popleft()
+            seq.moves.popleft()
         self._copied_bytes += MAX_COPIED_BYTES
 
     def _cached_rows(self, key: PageKey, count: int) -> bytes | None:

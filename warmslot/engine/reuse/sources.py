@@ -1,6 +1,6 @@
 """Where one run's cached tokens came from."""
 
-from warmslot.cache.paged.prefix_tree import Node
+from warmslot.cache.paged.prefix_tree import PageNode
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.requests import SOURCES, Source
 
@@ -12,7 +12,7 @@ class Sources:
         self.slot_tokens = 0  # of its prompt, those that the slot's last sequence had too
         self._fetched: dict[int, Source] = {}  # by the page's place in the sequence
 
-    def note(self, node: Node) -> None:
+    def note(self, node: PageNode) -> None:
         """The run is taking this page. To whoever takes it next, it is on the device."""
         if source := node.origin or ("ram" if node.page is None else None):
             self._fetched[node.depth - 1], node.origin = source, None

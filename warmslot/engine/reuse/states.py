@@ -5,13 +5,13 @@ import sys
 from collections import deque
 from typing import NamedTuple
 
-from warmslot.cache.checkpoints.keys import TRAIL_STEP_TOKENS, Place
+from warmslot.cache.checkpoints.keys import TRAIL_STEP_TOKENS, CheckpointKey
 from warmslot.cache.checkpoints.store import Checkpoint, Checkpoints
 from warmslot.cache.hashes import page_key
 from warmslot.cache.paged.region import Region
-from warmslot.engine.reuse.boundaries import MIN_GAP_TOKENS, Mark, Marks
+from warmslot.engine.reuse.boundaries import MIN_GAP_TOKENS, CheckpointBoundaries, CheckpointBoundary
 from warmslot.kernels.paging import PAGE_TOKENS
-from warmslot.requests import Job
+from warmslot.requests import EngineRequest
 
 log = logging.getLogger("warmslot.engine")
 
@@ -28,36 +28,38 @@ class _Copy(NamedTuple):
     is_branch: bool
 
 
-class RunState:
+class SequenceState:
     """A run computes only while its region and its state stand at the same token.
 
     The state is loaded first, and the region then follows through the cache. If it cannot, the run is stranded, and
     goes back to the last checkpoint that it can reach. Its newest copies are its trail, which stays on the device.
     """
 
-    def __init__(self, checkpoints: Checkpoints, job: Job, region: Region, number: int, found: Place | None) -> None:
+    def __init__(
+        self, checkpoints: Checkpoints, request: EngineRequest, region: Region, number: int, found: CheckpointKey | None
+    ) -> None:
         """`found` is where the slot's last run left the state."""
         self.number = number
         self.position = 0  # how many tokens it has seen, with those in flight
         self.is_stranded = True
-        self.marks = Marks(job, checkpoints.settings.step_tokens)
-        self.takes_copies = bool(checkpoints.settings.per_sequence and not job.pooling)
+        self.marks = CheckpointBoundaries(request, checkpoints.settings.step_tokens)
+        self.takes_copies = bool(checkpoints.settings.per_sequence and not request.pooling)
         self.rollback_limit = sys.maxsize  # a stop string may have begun after it
-        self.final_place: Place | None = None
+        self.final_place: CheckpointKey | None = None
         self.recompute_reason = ""
         self._checkpoints = checkpoints
-        self._job = job
+        self._request = request
         self._region = region
         self._parents = [region.root]
         self._seen_clock = 0
         self._has_computed = False
         self._last_lasting = self._last_copy = 0
         self._spare: int | None = None
-        self._due: Mark | None = None
+        self._due: CheckpointBoundary | None = None
         self._in_flight: deque[_Copy] = deque()
         self._trail: deque[Checkpoint] = deque()
         self._kept: list[Checkpoint] = []
-        if found and found.position < len(job.prompt) and self._place(found.position) == found:
+        if found and found.position < len(request.prompt) and self._place(found.position) == found:
             self.position = found.position
 
     @property
@@ -111,9 +113,9 @@ class RunState:
         self.position = end = start + length
         if self._due and self._spare is not None:
             is_marked = mark is not None and mark.position == end
-            is_in_reply = end >= len(self._job.prompt)
+            is_in_reply = end >= len(self._request.prompt)
             is_lasting = is_marked or (is_in_reply and self.marks.passes_interval(self._last_lasting, end))
-            self._checkpoints.program.copy_state(self.number, self._spare, end)
+            self._checkpoints.runner.copy_state(self.number, self._spare, end)
             self._in_flight.append(_Copy(end, self._spare, is_lasting, self._due.is_branch))
             self._spare, self._last_copy = None, end
             if is_lasting:
@@ -162,7 +164,7 @@ class RunState:
             elif self.takes_copies and self._has_computed:
                 self._leave_own(is_lasting=self.position <= wanted_tokens)
         for checkpoint in self._kept:
-            checkpoint.keepers -= 1
+            checkpoint.reapers -= 1
         checkpoints.note_change()
         self.takes_copies, self._spare, self._trail, self._kept = False, None, deque(), []
 
@@ -178,34 +180,38 @@ class RunState:
         if (checkpoint := checkpoints.at(place)) is None:
             if (state := checkpoints.take_state()) is None:
                 return
-            checkpoints.program.copy_state(self.number, state, self.position)
+            checkpoints.runner.copy_state(self.number, state, self.position)
             checkpoint = checkpoints.add(place, state)
         if is_lasting:
             self._keep(checkpoint)
 
-    def _next_mark(self) -> Mark | None:
+    def _next_mark(self) -> CheckpointBoundary | None:
         return self.marks.next(self._last_lasting, self.position) if self.takes_copies else None
 
-    def _copy_at(self, end: int) -> Mark | None:
+    def _copy_at(self, end: int) -> CheckpointBoundary | None:
         if (mark := self._next_mark()) and mark.position == end:
             return mark
         # With two steps in flight, a cancellation finds the state ahead of the KV that is kept.
-        leaves_trail = end >= len(self._job.prompt) or self._checkpoints.program.steps_in_flight > 1
-        return Mark(end) if self.takes_copies and leaves_trail and end >= self._last_copy + TRAIL_STEP_TOKENS else None
+        leaves_trail = end >= len(self._request.prompt) or self._checkpoints.runner.steps_in_flight > 1
+        return (
+            CheckpointBoundary(end)
+            if self.takes_copies and leaves_trail and end >= self._last_copy + TRAIL_STEP_TOKENS
+            else None
+        )
 
     def _keep(self, checkpoint: Checkpoint) -> None:
         checkpoints, packed = self._checkpoints, self._region.tokens.tobytes()
         checkpoints.make_lasting(checkpoint)
         checkpoint.ends_prompt |= self.marks.is_final(checkpoint.position) and checkpoint.position < len(
-            self._job.prompt
+            self._request.prompt
         )
-        checkpoint.keepers += 1
+        checkpoint.reapers += 1
         self._kept.append(checkpoint)
         checkpoints.thin(checkpoints.along(self._parents_of(checkpoint.position), packed))
 
-    def _place(self, position: int) -> Place:
+    def _place(self, position: int) -> CheckpointKey:
         tokens = self._region.tokens[position - position % PAGE_TOKENS : position]
-        return Place.after(self._parents_of(position)[position // PAGE_TOKENS], tokens.tobytes(), position)
+        return CheckpointKey.after(self._parents_of(position)[position // PAGE_TOKENS], tokens.tobytes(), position)
 
     def _parents_of(self, position: int) -> list[bytes]:
         """At least up to there. The region names only the pages that it has sealed."""

@@ -10,7 +10,7 @@ class Pooler:
     def __init__(self, pooling: Pooling, prompt_tokens: int) -> None:
         self._pools = pooling != "none"
         self._wanted = range(prompt_tokens - 1 if pooling == "last" else 0, 1 if pooling == "cls" else prompt_tokens)
-        self._next = self._wanted.start  # a job that was paused may compute earlier tokens again
+        self._next = self._wanted.start  # a request that was paused may compute earlier tokens again
         self._total = np.zeros(1)
 
     def wants(self, position: int, length: int) -> bool:

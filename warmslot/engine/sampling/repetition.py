@@ -1,4 +1,4 @@
-"""The samplers that look back at a job's tokens: the repeat, frequency and presence penalties, and DRY."""
+"""The samplers that look back at a request's tokens: the repeat, frequency and presence penalties, and DRY."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from warmslot.kernels.interface import MAX_STEP_DRAFTS
 from warmslot.kernels.sampler_io import LOGIT_LIMIT, NO_EDITS, Edits
-from warmslot.requests import Sampling
+from warmslot.requests import SamplingParams
 
 Tokens = NDArray[np.int32]
 
@@ -40,7 +40,7 @@ def _window(history: Tokens, last_n: int) -> Tokens:
     return history[-last_n:] if last_n > 0 else history
 
 
-def window_penalties(history: Tokens, sampling: Sampling) -> Edits:
+def window_penalties(history: Tokens, sampling: SamplingParams) -> Edits:
     """Lists every token of the window, as the device applies `repeat_penalty` to those listed."""
     tokens, counts = np.unique(_window(history, sampling.repeat_last_n), return_counts=True)
     with np.errstate(over="ignore", invalid="ignore"):
@@ -50,10 +50,10 @@ def window_penalties(history: Tokens, sampling: Sampling) -> Edits:
 class Dry:
     """Penalises each token that would extend a repeat of the history's end. A step is linear in the window."""
 
-    def __init__(self, sampling: Sampling, breakers: Iterable[tuple[int, ...]]) -> None:
+    def __init__(self, sampling: SamplingParams, breakers: Iterable[tuple[int, ...]]) -> None:
         self._sampling = sampling
         self._breakers = _Breakers(breakers)
-        self._runs = np.empty(0, np.int32)  # [d]: how many last tokens equal those `d` places before them
+        self._seqs = np.empty(0, np.int32)  # [d]: how many last tokens equal those `d` places before them
         self._seen_tokens = 0
 
     def fork(self) -> "Dry":
@@ -70,8 +70,8 @@ class Dry:
         longest = self._breakers.tokens_since_last(history, len(backwards))
         if longest < allowed or len(backwards) <= allowed:
             return NO_EDITS
-        distances = np.flatnonzero(self._runs[1:] >= allowed) + 1
-        lengths = np.minimum(self._runs[distances], longest)
+        distances = np.flatnonzero(self._seqs[1:] >= allowed) + 1
+        lengths = np.minimum(self._seqs[distances], longest)
         tokens, lengths = _longest_by_token(backwards[distances - 1], lengths)
         penalised = ~self._breakers.are_whole(tokens)
         with np.errstate(over="ignore"):
@@ -83,12 +83,12 @@ class Dry:
         if 0 <= len(history) - self._seen_tokens <= 1 + MAX_STEP_DRAFTS:
             for end in range(self._seen_tokens + 1, len(history) + 1):
                 backwards = _window(history[:end], last_n)[::-1]
-                runs = np.ones(len(backwards), np.int32)
-                runs[: len(self._runs)] += self._runs
-                runs *= backwards == backwards[0]
-                self._runs = np.minimum(runs, np.arange(len(runs), 0, -1, dtype=np.int32))  # a run ends with the window
+                seqs = np.ones(len(backwards), np.int32)
+                seqs[: len(self._seqs)] += self._seqs
+                seqs *= backwards == backwards[0]
+                self._seqs = np.minimum(seqs, np.arange(len(seqs), 0, -1, dtype=np.int32))  # a run ends with the window
         else:
-            self._runs = _self_overlaps(_window(history, last_n)[::-1])
+            self._seqs = _self_overlaps(_window(history, last_n)[::-1])
         self._seen_tokens = len(history)
 
 

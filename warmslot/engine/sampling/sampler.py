@@ -1,4 +1,4 @@
-"""The host's half of sampling: a job's settings and history become one `Draw` for each position."""
+"""The host's half of sampling: a request's settings and history become one `SamplerInput` for each position."""
 
 import math
 from collections import defaultdict
@@ -7,8 +7,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from warmslot.engine.sampling.repetition import Dry, History, Tokens, as_edits, window_penalties
-from warmslot.kernels.sampler_io import MAX_STEPS, NO_EDITS, Draw, Drawn, Edits, Mask, Recipe, Step, mask_of
-from warmslot.requests import MAX_TOP_LOGPROBS, Job, Sampling
+from warmslot.kernels.sampler_io import (
+    MAX_STEPS,
+    NO_EDITS,
+    Edits,
+    Mask,
+    SamplerInput,
+    SamplerOutput,
+    SamplerParams,
+    Step,
+    mask_of,
+)
+from warmslot.requests import MAX_TOP_LOGPROBS, EngineRequest, SamplingParams
 
 MAX_SAMPLERS = MAX_STEPS - 1  # the bias takes a step too
 
@@ -16,31 +26,31 @@ _MAX_ADAPTIVE_DECAY = 0.99
 _KEEP_THE_LIKELIEST = (Step.TOP_N_SIGMA, Step.TOP_K, Step.TOP_P, Step.MIN_P)
 
 
-class JobSampler:
-    """Describes each draw of one job.
+class RequestSampler:
+    """Describes each draw of one request.
 
     Its only state that does not follow from the tokens is one number: Mirostat's bound on surprise, or adaptive_p's
     moving average of the probabilities of the tokens drawn.
     """
 
-    def __init__(self, job: Job, vocab_size: int) -> None:
-        self._sampling = job.sampling
-        self._bias = _bias(job, vocab_size)
-        steps = _steps(job.sampling)
-        is_biased = len(self._bias.tokens) or job.is_guided
-        self._recipe = _recipe(job, (Step.BIAS, *steps) if is_biased else steps, vocab_size)
+    def __init__(self, request: EngineRequest, vocab_size: int) -> None:
+        self._sampling = request.sampling
+        self._bias = _bias(request, vocab_size)
+        steps = _steps(request.sampling)
+        is_biased = len(self._bias.tokens) or request.is_guided
+        self._params = _params(request, (Step.BIAS, *steps) if is_biased else steps, vocab_size)
         bans = self._bias.tokens[self._bias.amounts == -math.inf]
-        self._unbanned = ~mask_of(bans, vocab_size) if job.is_guided and len(bans) else None
+        self._unbanned = ~mask_of(bans, vocab_size) if request.is_guided and len(bans) else None
         self._penalizes = Step.PENALTIES in steps
-        self._dry = Dry(job.sampling, job.dry_breakers) if Step.DRY in steps else None
+        self._dry = Dry(request.sampling, request.dry_breakers) if Step.DRY in steps else None
         self._history = History()
         self._adapts = Step.ADAPTIVE_P in steps
-        first_state = job.sampling.adaptive_target if self._adapts else 2 * job.sampling.mirostat_tau
-        self.state = first_state if job.sampler_state is None else job.sampler_state
-        self.can_look_ahead = not (job.sampling.mirostat or self._adapts)  # their state needs each draw's answer
+        first_state = request.sampling.adaptive_target if self._adapts else 2 * request.sampling.mirostat_tau
+        self.state = first_state if request.sampler_state is None else request.sampler_state
+        self.can_look_ahead = not (request.sampling.mirostat or self._adapts)  # their state needs each draw's answer
         self.looks_back = bool(self._penalizes or self._dry or not self.can_look_ahead)
 
-    def draw(self, tokens: list[int], unseen_tokens: int = 0, mask: Mask | None = None) -> Draw:
+    def draw(self, tokens: list[int], unseen_tokens: int = 0, mask: Mask | None = None) -> SamplerInput:
         """`tokens` is the prompt and the reply so far. It may only grow from one call to the next.
 
         Unless the sampler `looks_back`, tokens that the host has not seen yet may follow them. Where the bias bans
@@ -49,20 +59,20 @@ class JobSampler:
         history = self._history.of(tokens) if self._penalizes or self._dry else None
         return self._draw(history, len(tokens) + unseen_tokens, self._dry, mask)
 
-    def draws_ahead(self, tokens: list[int], draft: list[int], masks: Sequence[Mask | None]) -> list[Draw]:
+    def draws_ahead(self, tokens: list[int], draft: list[int], masks: Sequence[Mask | None]) -> list[SamplerInput]:
         """What `draw` would answer after each token of the draft. It leaves no trace."""
         history = self._history.of(tokens, draft) if self._penalizes or self._dry else None
         dry, ends = self._dry and self._dry.fork(), range(len(tokens) + 1, len(tokens) + len(draft) + 1)
         return [self._draw(history, end, dry, mask) for end, mask in zip(ends, masks, strict=True)]
 
-    def accept(self, drawn: Drawn) -> None:
+    def accept(self, drawn: SamplerOutput) -> None:
         if self._sampling.mirostat:
             self.state -= self._sampling.mirostat_eta * (drawn.surprise - self._sampling.mirostat_tau)
         elif self._adapts:
             decay = min(self._sampling.adaptive_decay, _MAX_ADAPTIVE_DECAY)
             self.state = decay * self.state + (1 - decay) * 2.0**-drawn.surprise
 
-    def _draw(self, history: Tokens | None, position: int, dry: Dry | None, mask: Mask | None) -> Draw:
+    def _draw(self, history: Tokens | None, position: int, dry: Dry | None, mask: Mask | None) -> SamplerInput:
         penalties = repeats = NO_EDITS
         if history is not None:
             penalties = window_penalties(history[:position], self._sampling) if self._penalizes else NO_EDITS
@@ -72,14 +82,14 @@ class JobSampler:
         edits = bias, penalties, repeats
         if self._adapts:  # it aims as far above the target as the average has fallen below it
             adapted_target = min(1.0, max(0.0, 2 * self._sampling.adaptive_target - self.state))
-            return Draw(self._recipe, position, edits, mask=mask, adapted_target=adapted_target)
-        return Draw(self._recipe, position, edits, self.state, mask)
+            return SamplerInput(self._params, position, edits, mask=mask, adapted_target=adapted_target)
+        return SamplerInput(self._params, position, edits, self.state, mask)
 
 
-def _bias(job: Job, vocab_size: int) -> Edits:
+def _bias(request: EngineRequest, vocab_size: int) -> Edits:
     totals: defaultdict[int, float] = defaultdict(float)
-    banned = set(job.stop_tokens if job.sampling.ignore_eos else ())
-    for token, amount in job.sampling.logit_bias:
+    banned = set(request.stop_tokens if request.sampling.ignore_eos else ())
+    for token, amount in request.sampling.logit_bias:
         totals[token] += amount
         if amount == -math.inf:
             banned.add(token)
@@ -92,7 +102,7 @@ def _bias(job: Job, vocab_size: int) -> Edits:
     return edits
 
 
-def _steps(sampling: Sampling) -> tuple[Step, ...]:
+def _steps(sampling: SamplingParams) -> tuple[Step, ...]:
     """The chain, without the links that cannot change the result."""
     if sampling.mirostat:
         return (Step.TEMPERATURE, Step.MIROSTAT_1 if sampling.mirostat == 1 else Step.MIROSTAT_2)
@@ -120,9 +130,9 @@ def _steps(sampling: Sampling) -> tuple[Step, ...]:
     return tuple(steps)
 
 
-def _recipe(job: Job, steps: tuple[Step, ...], vocab_size: int) -> Recipe:
-    sampling = job.sampling
-    return Recipe(
+def _params(request: EngineRequest, steps: tuple[Step, ...], vocab_size: int) -> SamplerParams:
+    sampling = request.sampling
+    return SamplerParams(
         steps=steps,
         seed=sampling.seed % 2**64,
         repeat_penalty=sampling.repeat_penalty,
@@ -137,6 +147,6 @@ def _recipe(job: Job, steps: tuple[Step, ...], vocab_size: int) -> Recipe:
         dynatemp_range=0.0 if sampling.mirostat else sampling.dynatemp_range,
         dynatemp_exponent=sampling.dynatemp_exponent,
         min_keep=max(1, min(sampling.min_keep, vocab_size)),
-        top_logprobs=-1 if job.top_logprobs is None else min(job.top_logprobs, MAX_TOP_LOGPROBS, vocab_size),
-        post_sampling=job.post_sampling,
+        top_logprobs=-1 if request.top_logprobs is None else min(request.top_logprobs, MAX_TOP_LOGPROBS, vocab_size),
+        post_sampling=request.post_sampling,
     )

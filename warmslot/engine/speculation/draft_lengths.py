@@ -33,21 +33,21 @@ def draft_limits(settings: DraftSettings) -> tuple[int, int]:
     return min(of_ngrams, MAX_STEP_DRAFTS), min(of_model, MAX_STEP_DRAFTS)
 
 
-def choose_lengths(offers: Sequence[Offer], runs: int, room: int, costs: DecodeCosts) -> Choice:
-    """Up to `room` tokens in all, for a step in which `runs` decode, some of them with no offer.
+def choose_lengths(offers: Sequence[Offer], seqs: int, room: int, costs: DecodeCosts) -> Choice:
+    """Up to `room` tokens in all, for a step in which `seqs` decode, some of them with no offer.
 
     It maximises the product of their speeds. So drafts shorten as the device gets busier, and a run that drafts slows
     the others only by as much as it gains itself.
     """
     lengths, expected = [0] * len(offers), [1.0] * len(offers)  # tokens that each gets out of the step
-    best, best_score = lengths.copy(), runs * math.log(MIN_GAIN)
-    step_s = plain_s = costs.step_s(runs)
+    best, best_score = lengths.copy(), seqs * math.log(MIN_GAIN)
+    step_s = plain_s = costs.step_s(seqs)
     rounds, growth = 0, 0.0
     # A token's worth is its chance of being accepted, over what its run expects without it.
     candidates = [(-offer.chances[0], offer.chances[0], index) for index, offer in enumerate(offers) if offer.chances]
     heapq.heapify(candidates)
     for _ in range(room):
-        if not candidates or -candidates[0][0] * step_s <= runs * costs.row_s:
+        if not candidates or -candidates[0][0] * step_s <= seqs * costs.row_s:
             break
         loss, chance, index = heapq.heappop(candidates)
         chances, is_of_model = offers[index]
@@ -57,9 +57,9 @@ def choose_lengths(offers: Sequence[Offer], runs: int, room: int, costs: DecodeC
         step_s += costs.row_s
         if is_of_model and length > rounds:
             rounds, step_s = length, step_s + costs.round_s
-        if (score := growth - runs * math.log(step_s / plain_s)) > best_score:
+        if (score := growth - seqs * math.log(step_s / plain_s)) > best_score:
             best, best_score = lengths.copy(), score
         if length < len(chances):
             chance *= chances[length]
             heapq.heappush(candidates, (-chance / expected[index], chance, index))
-    return Choice(best, math.exp(best_score / runs) if any(best) else 1.0)
+    return Choice(best, math.exp(best_score / seqs) if any(best) else 1.0)

@@ -6,18 +6,18 @@ from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from warmslot.cache.paged.tiers import PageCache
-from warmslot.engine.batch_scheduler import StepPlan
-from warmslot.engine.sequence import Run
+from warmslot.engine.batch_scheduler import ScheduledBatch
+from warmslot.engine.sequence import ActiveSequence
 from warmslot.engine.speculation.draft_lengths import Offer, choose_lengths, draft_limits
 from warmslot.engine.step_budget import QUICK_S, DecodeCosts
-from warmslot.kernels.interface import MAX_STEP_DRAFTS, Capacity
+from warmslot.kernels.interface import MAX_STEP_DRAFTS, EngineLimits
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.settings import DraftSettings
 from warmslot.speculative.hit_rates import HitRate
 from warmslot.speculative.ngrams import NgramDrafter
 
 if TYPE_CHECKING:
-    from warmslot.structured.manager import Guides
+    from warmslot.structured.manager import GrammarManager
 
 FIRST_MODEL_RATE = 0.7
 PROBE_STEPS = 64
@@ -48,79 +48,84 @@ class _Drafters:
 
 class Speculator:
     def __init__(
-        self, settings: DraftSettings, capacity: Capacity, cache: PageCache, costs: DecodeCosts, guides: "Guides | None"
+        self,
+        settings: DraftSettings,
+        limits: EngineLimits,
+        cache: PageCache,
+        costs: DecodeCosts,
+        grammars: "GrammarManager | None",
     ) -> None:
-        self._settings, self._capacity, self._cache, self._costs, self._guides = (
+        self._settings, self._limits, self._cache, self._costs, self._grammars = (
             settings,
-            capacity,
+            limits,
             cache,
             costs,
-            guides,
+            grammars,
         )
-        self._ngram_tokens, self._model_tokens = (min(capacity.draft_tokens, most) for most in draft_limits(settings))
+        self._ngram_tokens, self._model_tokens = (min(limits.draft_tokens, most) for most in draft_limits(settings))
         self._steps_to_probe = PROBE_STEPS
-        self._drafters: dict[Run, _Drafters] = {}
+        self._drafters: dict[ActiveSequence, _Drafters] = {}
 
-    def forget(self, run: Run) -> None:
-        self._drafters.pop(run, None)
+    def forget(self, seq: ActiveSequence) -> None:
+        self._drafters.pop(seq, None)
 
-    def wants_to_draft(self, runs: Iterable[Run]) -> bool:
+    def wants_to_draft(self, seqs: Iterable[ActiveSequence]) -> bool:
         """Whether the next step should wait for the one in flight, as a draft follows a token that the host knows."""
-        decoding = [run for run in runs if run.pending_tokens == 1 and not run.waits_for_receiver]
+        decoding = [seq for seq in seqs if seq.pending_tokens == 1 and not seq.waits_for_receiver]
         return bool(self._choose(decoding, MAX_STEP_DRAFTS))
 
-    def add_drafts(self, plan: StepPlan, is_overlapped: bool) -> None:
+    def add_drafts(self, plan: ScheduledBatch, is_overlapped: bool) -> None:
         """A run whose grammar takes too long over its draft leaves the plan."""
         self._steps_to_probe -= 1
         if is_overlapped:
             return
-        capacity, decoding = self._capacity, [run for run in plan.lengths if run.pending_tokens == 1]
-        room = min(MAX_STEP_DRAFTS, capacity.draws - len(plan.lengths), capacity.batch_tokens - plan.rows)
+        limits, decoding = self._limits, [seq for seq in plan.lengths if seq.pending_tokens == 1]
+        room = min(MAX_STEP_DRAFTS, limits.draws - len(plan.lengths), limits.batch_tokens - plan.rows)
         if not (chosen := self._choose(decoding, room)):
             return
         drafts, asked = {}, {}
-        for run, (length, is_of_model) in chosen.items():
-            if not (length := self._reserve(run, length)):
+        for seq, (length, is_of_model) in chosen.items():
+            if not (length := self._reserve(seq, length)):
                 continue
             if is_of_model:
-                asked[run] = length
-            elif ngrams := self._drafters[run].ngrams:
-                drafts[run] = ngrams.draft(length)
+                asked[seq] = length
+            elif ngrams := self._drafters[seq].ngrams:
+                drafts[seq] = ngrams.draft(length)
         if asked:
             drafts |= self._propose(asked)
-        drafts = {run: _before_stop(draft, run.job.stop_tokens) for run, draft in drafts.items()}
-        self._guide(drafts, plan)
-        for run, draft in drafts.items():
+        drafts = {seq: _before_stop(draft, seq.request.stop_tokens) for seq, draft in drafts.items()}
+        self._grammar_state(drafts, plan)
+        for seq, draft in drafts.items():
             if len(draft) >= max(1, self._settings.min_tokens):
-                plan.drafts[run] = draft
-            run.region.unreserve(run.position + 1 + len(plan.drafts.get(run, ())))
+                plan.drafts[seq] = draft
+            seq.region.unreserve(seq.position + 1 + len(plan.drafts.get(seq, ())))
 
-    def _choose(self, decoding: list[Run], room: int) -> dict[Run, tuple[int, bool]]:
+    def _choose(self, decoding: list[ActiveSequence], room: int) -> dict[ActiveSequence, tuple[int, bool]]:
         """For those that should draft: how many tokens, and whether the model drafts them."""
         room = min(room, self._costs.affordable_drafts(len(decoding)))
-        offers = {run: offer for run in decoding if room > 0 and (offer := self._offer(run)).chances}
+        offers = {seq: offer for seq in decoding if room > 0 and (offer := self._offer(seq)).chances}
         if not offers:
             return {}
         lengths, _ = choose_lengths(list(offers.values()), len(decoding), room, self._costs)
         chosen, spare = {}, room - sum(lengths)
-        for (run, offer), length in zip(offers.items(), lengths, strict=True):
+        for (seq, offer), length in zip(offers.items(), lengths, strict=True):
             is_probed = offer.is_of_model and self._steps_to_probe <= 0
             if length or is_probed:
                 wanted = max(length, self._settings.min_tokens, 1)
                 if wanted <= min(len(offer.chances), length + spare):
-                    chosen[run], spare = (wanted, offer.is_of_model), spare - (wanted - length)
+                    chosen[seq], spare = (wanted, offer.is_of_model), spare - (wanted - length)
                     if not length:
-                        self._drafters[run].model_rate.doubt()
+                        self._drafters[seq].model_rate.doubt()
         return chosen
 
-    def _offer(self, run: Run) -> Offer:
+    def _offer(self, seq: ActiveSequence) -> Offer:
         """That of the drafter which promises more."""
-        if (room := run.draft_room) <= 0 or (run.guide and not run.guide.can_look_ahead(QUICK_S)):
+        if (room := seq.draft_room) <= 0 or (seq.grammar_state and not seq.grammar_state.can_look_ahead(QUICK_S)):
             return _NO_OFFER
-        if (drafters := self._drafters.get(run)) is None:
-            ngrams = NgramDrafter(run.history, self._settings.ngram_match_tokens) if self._ngram_tokens else None
-            drafters = self._drafters[run] = _Drafters(ngrams)
-        drafters.follow(run.history)
+        if (drafters := self._drafters.get(seq)) is None:
+            ngrams = NgramDrafter(seq.history, self._settings.ngram_match_tokens) if self._ngram_tokens else None
+            drafters = self._drafters[seq] = _Drafters(ngrams)
+        drafters.follow(seq.history)
         copied = Offer(drafters.ngrams.chances(min(room, self._ngram_tokens))) if drafters.ngrams else _NO_OFFER
         if not self._model_tokens:
             return copied
@@ -129,38 +134,38 @@ class Speculator:
             return modelled
         return max(modelled, copied, key=lambda offer: choose_lengths([offer], 1, room, self._costs).gain)
 
-    def _reserve(self, run: Run, length: int) -> int:
+    def _reserve(self, seq: ActiveSequence, length: int) -> int:
         """As much of a draft as the pool has pages for. It takes none from another sequence."""
-        region, cache, start = run.region, self._cache, run.position + 1
+        region, cache, start = seq.region, self._cache, seq.position + 1
         while cache.pool.free_count < region.missing_pages(start + length):
             if not cache.evict():
                 length = (len(region.pages) + cache.pool.free_count) * PAGE_TOKENS - start
         region.reserve(start + length)
         return length
 
-    def _propose(self, lengths: dict[Run, int]) -> dict[Run, list[int]]:
+    def _propose(self, lengths: dict[ActiveSequence, int]) -> dict[ActiveSequence, list[int]]:
         if self._steps_to_probe <= 0:
             self._steps_to_probe = PROBE_STEPS
-        heads, started_at = [run.head() for run in lengths], time.perf_counter()
-        drafts = self._cache.program.propose(heads, list(lengths.values()))
+        heads, started_at = [seq.head() for seq in lengths], time.perf_counter()
+        drafts = self._cache.runner.propose(heads, list(lengths.values()))
         rounds = min(max(lengths.values()), max(map(len, drafts)) + 1)  # an unlikely token is drafted and left out
         self._costs.observe_round((time.perf_counter() - started_at) / rounds)
-        for run, draft in zip(lengths, drafts, strict=True):
-            self._drafters[run].proposal = len(run.history), draft
+        for seq, draft in zip(lengths, drafts, strict=True):
+            self._drafters[seq].proposal = len(seq.history), draft
         return dict(zip(lengths, drafts, strict=True))
 
-    def _guide(self, drafts: dict[Run, list[int]], plan: StepPlan) -> None:
-        """Cuts each draft to what its guide allows and has masks for."""
-        guided = {run.guide: run for run, draft in drafts.items() if run.guide and draft}
-        if not guided or not self._guides:
+    def _grammar_state(self, drafts: dict[ActiveSequence, list[int]], plan: ScheduledBatch) -> None:
+        """Cuts each draft to what its grammar state allows and has masks for."""
+        guided = {seq.grammar_state: seq for seq, draft in drafts.items() if seq.grammar_state and draft}
+        if not guided or not self._grammars:
             return
-        for guide, run in guided.items():
-            guide.look_ahead(drafts[run])
-        self._guides.settle(guided)
-        for guide, run in guided.items():
-            drafts[run] = [] if guide.is_busy else drafts[run][: len(guide.masks_ahead)]
-            if guide.is_busy:
-                del plan.lengths[run]
+        for grammar_state, seq in guided.items():
+            grammar_state.look_ahead(drafts[seq])
+        self._grammars.settle(guided)
+        for grammar_state, seq in guided.items():
+            drafts[seq] = [] if grammar_state.is_busy else drafts[seq][: len(grammar_state.masks_ahead)]
+            if grammar_state.is_busy:
+                del plan.lengths[seq]
 
 
 def _before_stop(draft: list[int], stop_tokens: frozenset[int]) -> list[int]:

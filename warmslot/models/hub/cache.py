@@ -1,6 +1,6 @@
 """One repository's folder in the hub cache, and what is known of the commits in it.
 
-A snapshot holds only those files of its commit that some program has asked for. So Warmslot keeps the hub's listing
+A snapshot holds only those files of its commit that some runner has asked for. So Warmslot keeps the hub's listing
 of each commit that it uses, in warmslot/COMMIT.json, which tells what the snapshot lacks.
 """
 
@@ -26,7 +26,7 @@ class Snapshot(NamedTuple):
     files: list[str]  # that it holds
     listed: list[str] | None  # that its commit has, if they are known
     is_main: bool
-    was_main: bool  # also if it still is; any other may be a revision that some program has pinned
+    was_main: bool  # also if it still is; any other may be a revision that some runner has pinned
 
     @property
     def commit(self) -> str:

@@ -4,7 +4,7 @@ import msgspec
 from msgspec import field
 
 from warmslot.errors import StartupError
-from warmslot.models.config import DeltaConfig, ExpertsConfig, ModelConfig
+from warmslot.models.config import DeltaConfig, ModelConfig, MoeConfig
 from warmslot.models.loaders.files import Count, Index, Positive, SmallCount, typed
 from warmslot.models.loaders.gguf.header import GgufHeader
 from warmslot.models.loaders.tensors import StoredTensor
@@ -138,10 +138,10 @@ def _delta(keys: _Hybrid, layers: int) -> DeltaConfig:
     return DeltaConfig(recurrent, keys.key_heads, keys.key_size, keys.value_heads, value_size, keys.taps, is_tiled=True)
 
 
-def _experts(architecture: str, keys: _Experts) -> ExpertsConfig:
+def _experts(architecture: str, keys: _Experts) -> MoeConfig:
     """GGUF has no keys for the rest, so it is as in the published models, and as llama.cpp takes it."""
     sizes = keys.expert_count, keys.expert_used_count, keys.expert_feed_forward_length
-    return ExpertsConfig(*sizes, limit=7.0, alpha=1.702) if architecture == "gpt-oss" else ExpertsConfig(*sizes)
+    return MoeConfig(*sizes, limit=7.0, alpha=1.702) if architecture == "gpt-oss" else MoeConfig(*sizes)
 
 
 def _rope(header: GgufHeader, architecture: str, sizes: _Sizes, head_size: int) -> tuple[Rope, tuple[int, ...]]:

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from warmslot.errors import StartupError
-from warmslot.models.config import DeltaConfig, ExpertsConfig, ModelConfig
+from warmslot.models.config import DeltaConfig, ModelConfig, MoeConfig
 from warmslot.models.loaders.files import Count, Index, Positive, SmallCount, read_json, typed
 from warmslot.models.rope import RopeSettings, build_rope, interleaved_axes, used_rope_keys
 from warmslot.models.shapes import ARCHITECTURES, Traits
@@ -177,7 +177,7 @@ def _delta(config: FolderConfig, layer_types: list[str]) -> DeltaConfig:
     )
 
 
-def _experts(config: FolderConfig) -> ExpertsConfig:
+def _experts(config: FolderConfig) -> MoeConfig:
     if config.mlp_only_layers or config.decoder_sparse_step != 1:
         raise StartupError(
             "dense layers among those with experts (mlp_only_layers, decoder_sparse_step) are not supported"
@@ -186,9 +186,9 @@ def _experts(config: FolderConfig) -> ExpertsConfig:
     used = _given(config.num_experts_per_tok, "num_experts_per_tok")
     if config.model_type == "gpt_oss":
         size = _given(config.intermediate_size, "intermediate_size")
-        return ExpertsConfig(count, used, size, limit=config.swiglu_limit, alpha=config.swiglu_alpha)
+        return MoeConfig(count, used, size, limit=config.swiglu_limit, alpha=config.swiglu_alpha)
     size = _given(config.moe_intermediate_size, "moe_intermediate_size")
-    return ExpertsConfig(count, used, size, renormalises=config.norm_topk_prob or config.model_type != "qwen3_moe")
+    return MoeConfig(count, used, size, renormalises=config.norm_topk_prob or config.model_type != "qwen3_moe")
 
 
 def _rope_settings(config: FolderConfig) -> RopeSettings:

@@ -27,7 +27,7 @@ _SPECIAL_TOKENS = "special_tokens_map.json"
 _GENERATION_CONFIG = "generation_config.json"
 _TEMPLATE_FILE = "chat_template.jinja"
 _PROCESSOR_TEMPLATE = "chat_template.json"
-_PICTURE_FILES = ("preprocessor_config.json", "processor_config.json")  # read with a vision encoder
+_IMAGE_FILES = ("preprocessor_config.json", "processor_config.json")  # read with a vision encoder
 
 SMALL_FILES = (
     CONFIG_FILE,
@@ -39,7 +39,7 @@ SMALL_FILES = (
     SHARD_INDEX,
     POOLING_FILE,
     _PROCESSOR_TEMPLATE,
-    *_PICTURE_FILES,
+    *_IMAGE_FILES,
 )
 """All that is read from a folder besides the weights."""
 
