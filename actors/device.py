@@ -11,7 +11,6 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import ray
@@ -27,7 +26,7 @@ from warmslot.cache.checkpoints.keys import TRAIL_LEAD_TOKENS
 from warmslot.cache.disk.store import DiskStore, prepare_folder
 from warmslot.engine.commands import Loaded
 from warmslot.logs import Throttle, start_logging
-from warmslot.settings import Settings
+from warmslot.settings import DeviceSettings
 from warmslot.slot.calls import Call, KvCacheInfo
 from warmslot.structured.vocabulary import Vocabulary
 
@@ -42,7 +41,7 @@ class DeviceConfig(NamedTuple):
     """All that a device loads."""
 
     weights: "ModelWeights"  # whose files lie on its node
-    settings: Settings  # with the device chosen
+    settings: DeviceSettings  # with the device chosen
     limits: "EngineLimits"
     disk_bytes: int
 
@@ -80,16 +79,16 @@ class DeviceActor(Watched):
         return ray.get_runtime_context().get_node_id()
 
     @ray.method(concurrency_group="steps")
-    def admit(self, settings: Settings, hf_token: str) -> DeviceConfig:
+    def admit(self, settings: DeviceSettings, hf_token: str) -> DeviceConfig:
         """Finds the model on this node, and sizes an engine for the devices that Ray has given this actor."""
         from warmslot.loading.devices import choose_device
         from warmslot.machine import available_memory_bytes, usable_cores
         from warmslot.models.model import open_model
 
-        weights = open_model(replace(settings, hf_token=hf_token)).weights
-        threads = settings.threads or max(1, usable_cores() // settings.host_replicas)
-        share_bytes = settings.host_share_bytes or available_memory_bytes() // settings.host_replicas
-        settings = replace(settings, threads=threads, host_share_bytes=share_bytes)
+        weights = open_model(settings.updated(hf_token=hf_token)).weights
+        threads = settings.hardware.threads or max(1, usable_cores() // settings.assigned.host_replicas)
+        share_bytes = settings.assigned.host_share_bytes or available_memory_bytes() // settings.assigned.host_replicas
+        settings = settings.updated(threads=threads, host_share_bytes=share_bytes)
         settings, limits = asyncio.run(choose_device(weights, settings))
         return DeviceConfig(weights, settings, limits, prepare_folder(settings.disk) if settings.disk.folder else 0)
 
@@ -118,7 +117,7 @@ class DeviceActor(Watched):
             return cache_info
         channel.gathered_tokens = TRAIL_LEAD_TOKENS // 2
         state_bytes = engine.checkpoints.settings.kv.largest_state_blob_bytes(limits.context_tokens)
-        return cache_info._replace(state_bytes=state_bytes, checkpoints=settings.checkpoints)
+        return cache_info._replace(state_bytes=state_bytes, checkpoints=settings.cache.checkpoints)
 
     @ray.method(concurrency_group="steps")
     def run(self) -> None:

@@ -31,7 +31,7 @@ class SlotActor(Watched):
         self._disk_folder = settings.disk.folder
         self._scheduler_epoch = 0
         self._workers: list[TransferThread] = []
-        self._disk_timeout_s, self._is_stalled = settings.device_timeout_s, False
+        self._disk_timeout_s, self._is_stalled = settings.hardware.device_timeout_s, False
         logger = logging.getLogger("warmslot")
         logger.setLevel(logging.DEBUG if settings.verbose else logging.INFO)
         logger.addHandler(_ToDevice(device))

@@ -47,30 +47,32 @@ class AppState:
         self.model = model
         self.limits = limits
         self.runtime = runtime
-        self.names = settings.aliases or (model.name,)
+        self.names = settings.status.aliases or (model.name,)
         self.build = f"warmslot-{VERSION}"
         self.created = int(time.time())
         self.encoder = PromptEncoder(model, limits.context_tokens)
         self.images = Images(settings, model, model.weights.vision) if model.weights.vision else None
         self.default_sampling = self._overridden(
-            SamplingParams(**model.sampling_defaults), check_sampling(settings.sampling)
+            SamplingParams(**model.sampling_defaults), check_sampling(settings.defaults.sampling)
         )
         self.constraints = Constraints(settings, model.tokenizer)
         self.renderer = ChatRenderer(
             model.template,
             model.tokenizer.control_tokens,
-            settings.chat_template_kwargs,
-            jinja=settings.jinja,
-            parses_chat=settings.parses_chat,
+            settings.template.chat_template_kwargs,
+            jinja=settings.template.jinja,
+            parses_chat=settings.chat.parses_chat,
         )
-        self.replies = ReplyMemory(model.template.source, settings.disk.folder) if settings.replay_replies else None
+        self.replies = (
+            ReplyMemory(model.template.source, settings.disk.folder) if settings.chat.replay_replies else None
+        )
         self.responses = Store(STORED_RESPONSES_BYTES)
-        self.trace = TraceFile(settings.trace_path)
+        self.trace = TraceFile(settings.status.trace_path)
         self.sequences, self.metrics, self.activities = Sequences(), Metrics(), Activities()
         self._breakers = BreakerIndex(model.tokenizer)
         self._has_refused_shifts = False
-        may_shift = self._may_shift(settings.context_shift or settings.cache_reuse > 0)
-        self._shifts_context = settings.context_shift and may_shift
+        may_shift = self._may_shift(settings.defaults.context_shift or settings.defaults.cache_reuse > 0)
+        self._shifts_context = settings.defaults.context_shift and may_shift
 
     def request(self, fields: GenerationFields, prompts: list[Prompt]) -> GenerationRequest:
         choices_per_prompt = fields.n_cmpl or fields.n or 1
@@ -84,7 +86,7 @@ class AppState:
                 f"invalid logit_bias: {biases} tokens times {choices} choices is over {MAX_BIASES}"
             )
         max_tokens, shifts_context = self._length(fields)
-        cache_reuse = _first_given(fields.n_cache_reuse, default=self.settings.cache_reuse)
+        cache_reuse = _first_given(fields.n_cache_reuse, default=self.settings.defaults.cache_reuse)
         slot_id = _first_given(fields.id_slot, default=-1)
         return GenerationRequest(
             prompts=prompts,
@@ -94,11 +96,11 @@ class AppState:
             stop_strings=(fields.stop,) if isinstance(fields.stop, str) else tuple(fields.stop or ()),
             top_logprobs=fields.top_logprobs_wanted(),
             post_sampling=bool(fields.post_sampling_probs),
-            cache_prompt=_first_given(fields.cache_prompt, default=self.settings.cache_prompt),
+            cache_prompt=_first_given(fields.cache_prompt, default=self.settings.defaults.cache_prompt),
             cache_salt=fields.cache_salt or "",
             cache_reuse=cache_reuse if self._may_shift(cache_reuse > 0) else 0,
             shifts_context=shifts_context,
-            keep_tokens=_first_given(fields.n_keep, default=self.settings.keep_tokens),
+            keep_tokens=_first_given(fields.n_keep, default=self.settings.defaults.keep_tokens),
             discard_tokens=fields.n_discard or 0,
             max_draft_tokens=_first_given(fields.max_draft_tokens, default=-1),
             slot_id=None if slot_id < 0 else slot_id % self.runtime.slot_count,
@@ -127,7 +129,7 @@ class AppState:
     def _length(self, fields: GenerationFields) -> tuple[int, bool]:
         """A request's `max_tokens`, and whether it goes on when its context is full."""
         asked = _first_given(fields.n_predict, fields.max_completion_tokens, fields.max_tokens, default=-1)
-        max_tokens = self.settings.max_tokens if asked < 0 else min(asked, MAX_INT32)
+        max_tokens = self.settings.defaults.max_tokens if asked < 0 else min(asked, MAX_INT32)
         if not self._shifts_context or max_tokens == _UNTIL_CONTEXT_IS_FULL:
             return max(max_tokens, -1), False
         if not fields.stream and not 0 <= max_tokens <= MAX_UNSTREAMED_SHIFTED_TOKENS:

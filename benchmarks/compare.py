@@ -135,7 +135,7 @@ def _targets(weights: ModelWeights) -> dict[str, float]:
 
 
 def _report_rates(model: str, names: list[str], options: argparse.Namespace) -> None:
-    weights = open_model(Settings(model=model)).weights
+    weights = open_model(Settings.of(model=model)).weights
     decodes = "decode" in names
     bandwidth = read_bandwidth(options.threads) if decodes else 0.0
     results = {name: _compare(model, name, options) for name in names}

@@ -25,10 +25,10 @@ def _weight(kind: WeightType, rows: int, columns: int) -> Weight:
     return Weight(kind, rows, columns, lambda: np.broadcast_to(blocks.reshape(-1), (rows, blocks.size)))
 
 
-def _seconds(graph: Sequence[ops.Op], inputs: list[ops.Buffer], kv: KvShape, threads: int) -> Iterator[float]:
+def _seconds(op_list: Sequence[ops.Op], inputs: list[ops.Buffer], kv: KvShape, threads: int) -> Iterator[float]:
     """Of the best step: for one row, for a few sequences, and for a prefill."""
     limits = EngineLimits(_PREFILL_ROWS, _BATCH_ROWS, 256, 4, _BATCH_ROWS)
-    with closing(CpuRunner(graph, kv, limits, threads)) as cpu:
+    with closing(CpuRunner(op_list, kv, limits, threads)) as cpu:
         for sequences, tokens in (1, 1), (_BATCH_ROWS, 1), (1, _PREFILL_ROWS):
             passes = []
             for _ in range(_PASSES if tokens > 1 else 4 * _PASSES):
@@ -70,10 +70,10 @@ def _delta_net(threads: int) -> None:
     heads, width = shape.value_heads, shape.value_heads * shape.value_size
     x, out, ones = ops.Buffer(shape.channels + width + 2 * heads), ops.Buffer(width), np.ones(width, np.float32)
     taps, key_heads = np.ones((shape.taps, shape.channels), np.float32), tuple(head // 3 for head in range(heads))
-    graph = [ops.DeltaNet(x, layer, taps, -ones, ones, ones, 1e-6, key_heads, out) for layer in range(shape.layers)]
+    op_list = [ops.DeltaNet(x, layer, taps, -ones, ones, ones, 1e-6, key_heads, out) for layer in range(shape.layers)]
     kv = KvShape(1, 1, 16, recurrent=shape)
     _report(
-        "delta-net", kv.recurrent_bytes, 4 * shape.layers * width * shape.key_size, _seconds(graph, [x], kv, threads)
+        "delta-net", kv.recurrent_bytes, 4 * shape.layers * width * shape.key_size, _seconds(op_list, [x], kv, threads)
     )
 
 

@@ -129,6 +129,6 @@ class Driver:
 def driving(
     weights: ModelWeights, limits: EngineLimits, fast_prefill: bool = False, ram_mb: int = 0
 ) -> Iterator[Driver]:
-    settings = Settings(device="cuda", fast_prefill=fast_prefill, cache_ram_mb=ram_mb)
+    settings = Settings.of(device="cuda", fast_prefill=fast_prefill, cache_ram_mb=ram_mb)
     with closing(load_engine(weights, limits, settings)) as engine:
         yield Driver(engine)

@@ -111,15 +111,15 @@ def attention_seconds(sizes: Sizes, kv_format: KvFormat) -> float:
     config, length, rng = sizes.model, sizes.attended_tokens, np.random.default_rng(0)
     qkv = ops.Buffer((config.heads + 2 * config.kv_heads) * config.head_size)
     angles, out = ops.Buffer(config.head_size), ops.Buffer(config.heads * config.head_size)
-    graph: list[ops.Op] = [ops.RopeAngles(np.array(config.rope_frequencies, np.float32), 1.0, angles)]
+    op_list: list[ops.Op] = [ops.RopeAngles(np.array(config.rope_frequencies, np.float32), 1.0, angles)]
     for layer in range(sizes.attention_layers):
-        graph += ops.RopeStore(qkv, angles, layer, config.heads), ops.Attention(qkv, layer, config.heads, out)
+        op_list += ops.RopeStore(qkv, angles, layer, config.heads), ops.Attention(qkv, layer, config.heads, out)
     limits = EngineLimits(sizes.batch_tokens, sizes.streams, length, sizes.streams * pages_for(length))
     tables = rng.permutation(limits.pages).reshape(sizes.streams, -1).tolist()
     noise = rng.standard_normal((sizes.batch_tokens, qkv.width), np.float32)
     kv = KvShape(sizes.attention_layers, config.kv_heads, config.head_size, format=kv_format)
     limits = replace(limits, states=sizes.streams * kv.has_state)
-    with closing(CudaRunner(graph, kv, limits)) as backend:
+    with closing(CudaRunner(op_list, kv, limits)) as backend:
         for state, pages in enumerate(tables):
             for position in range(0, length, sizes.batch_tokens):
                 backend.write(qkv, noise)

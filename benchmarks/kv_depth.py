@@ -70,7 +70,10 @@ def main() -> None:
     default = ["bf16", "q8_0", "q4_0", "kvarn4", "kvarn4+1024"]
     parser.add_argument("types", nargs="*", default=default, help="as TYPE or TYPE+TAIL (default: %(default)s)")
     arguments = parser.parse_args()
-    weights, formats = open_model(Settings(model=arguments.model)).weights, [KvFormat(), *map(_format, arguments.types)]
+    weights, formats = (
+        open_model(Settings.of(model=arguments.model)).weights,
+        [KvFormat(), *map(_format, arguments.types)],
+    )
     length = arguments.depth + _TURNS * _TURN_TOKENS + len(_DRAFTS) * _VERIFYING_TURNS + max(_DRAFTS)
     tokens = np.random.default_rng(0).integers(weights.config.vocab_size, size=length).tolist()
     ops, limits = build_ops(weights), EngineLimits(_CHUNK_TOKENS, 1, length, pages_for(length), 1, max(_DRAFTS))

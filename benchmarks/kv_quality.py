@@ -147,7 +147,10 @@ def main() -> None:
     except ValueError as error:
         parser.error(f"not a KV type: {error}")
 
-    model, text = open_model(Settings(model=str(arguments.model))), "\n".join(topics[name] for name in sorted(topics))
+    model, text = (
+        open_model(Settings.of(model=str(arguments.model))),
+        "\n".join(topics[name] for name in sorted(topics)),
+    )
     tokens, length = model.tokenizer.encode(text, add_special=False), arguments.tokens
     if len(tokens) < arguments.chunks * length:
         parser.error(f"the text has only {len(tokens)} tokens")

@@ -138,7 +138,7 @@ def served(command: list[str], path: Path) -> Logprobs:
 
 
 def weights_of(path: Path) -> ModelWeights:
-    return open_model(Settings(model=str(path), uses_vision=False)).weights
+    return open_model(Settings.of(model=str(path), uses_vision=False)).weights
 
 
 def weight_error(found: ModelWeights, expected: ModelWeights) -> float:

@@ -51,7 +51,7 @@ def _fill_cache(endpoint: Endpoint, pages: int) -> None:
 
 
 def _report_memory(server: Running, model: str, cache_ram_bytes: int, count: int) -> None:
-    settings = Settings(model=model, context_tokens=_CONTEXT_TOKENS)
+    settings = Settings.of(model=model, context_tokens=_CONTEXT_TOKENS)
     weights = open_model(settings).weights
     page_bytes = kv_shape(weights.config).page_bytes
     pool_bytes = plan_limits(weights, settings).pages * page_bytes

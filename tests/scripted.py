@@ -105,7 +105,7 @@ def _serve():
 
     async def change_flags(app, ctx):
         settings, _ = parse_flags([*sys.argv[2:], *await ctx.parse(list, list)], {})
-        source = template_source(settings.chat_template, None, jinja=settings.jinja)
+        source = template_source(settings.template.chat_template, None, jinja=settings.template.jinja)
         template = PartsTemplate(source, bos_token="<|endoftext|>", eos_token="<|im_end|>")
         model, constraints = dataclasses.replace(app.model, template=template), app.constraints
         app.__init__(settings, model, app.limits, app.runtime)

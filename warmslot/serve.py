@@ -33,7 +33,7 @@ IsNeeded = Callable[["Model"], Coroutine[Any, Any, bool]]
 
 def serve(settings: Settings, use: Use | None = None, is_needed: IsNeeded | None = None) -> None:
     """Returns once asked to stop, with no process left. Raises WarmslotError if it cannot start or go on."""
-    if settings.offline:
+    if settings.source.offline:
         os.environ["HF_HUB_OFFLINE"] = "1"  # huggingface_hub reads it at import
     asyncio.run(_serve_until_stopped(settings, use or _listen, is_needed))
 
@@ -52,8 +52,8 @@ async def _serve_until_stopped(settings: Settings, use: Use, is_needed: IsNeeded
         model = await _open_model(settings, server, stop_status=0 if use is _listen else 1)
         if is_needed and not await is_needed(model):
             return
-        is_ray_job = settings.ray_address and os.environ.get(RAY_JOB_VARIABLE)
-        if is_ray_job and use is _listen and not settings.drain_timeout_s:
+        is_ray_job = settings.cluster.ray_address and os.environ.get(RAY_JOB_VARIABLE)
+        if is_ray_job and use is _listen and not settings.http.drain_timeout_s:
             log.warning("`ray job stop` will cut requests and saves short: set RAY_JOB_STOP_WAIT_TIME_S to 150 or more")
         runtime = await _start(settings, model, server, backend)
         servers.append(server)
@@ -67,10 +67,10 @@ async def _serve_until_stopped(settings: Settings, use: Use, is_needed: IsNeeded
             await stop.wait()
             if serving.cancel():
                 log.info("stopping")
-                if servers and settings.drain_timeout_s:  # a second signal cuts it short
+                if servers and settings.http.drain_timeout_s:  # a second signal cuts it short
                     await asyncio.wait([serving])  # whose end sets `stop` too
                     stop.clear()
-                    await _first_of(servers[0].drain(), stop.wait(), asyncio.sleep(settings.drain_timeout_s))
+                    await _first_of(servers[0].drain(), stop.wait(), asyncio.sleep(settings.http.drain_timeout_s))
         with suppress(asyncio.CancelledError):
             await serving
 
@@ -127,17 +127,15 @@ async def _start(settings: Settings, model: "Model", server: "HttpServer", backe
     vocabulary = Vocabulary.of(model.tokenizer)
     await asyncio.to_thread(check_flags, settings, vocabulary)
     limits = None
-    if settings.is_lone:
-        settings, limits = await choose_device(model.weights, settings)
+    if settings.cluster.is_lone:
+        chosen, limits = await choose_device(model.weights, settings.for_device())
+        settings = replace(settings, hardware=chosen.hardware, assigned=chosen.assigned)
 
     from warmslot.actors.supervision.runtime import Runtime
 
     runtime = await Runtime.start(model.weights, limits, settings, vocabulary, model.path)
     backend.push_async_callback(runtime.close)
-    chosen = runtime.settings
-    server.ready(
-        replace(settings, device=chosen.device, fast_prefill=chosen.fast_prefill), model, runtime.limits, runtime
-    )
+    server.ready(replace(settings, hardware=runtime.settings.hardware), model, runtime.limits, runtime)
     return runtime
 
 

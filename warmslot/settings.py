@@ -1,15 +1,75 @@
-"""Everything that a server is started with."""
+"""Everything that a server is started with, in small groups. Each option's name occurs in only one of them."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, NamedTuple, Self
 
 from warmslot.kernels.kv_format import KvFormat
 
 RAY_JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
-"""Ray sets it for a job, to JSON that names its `working_dir` if that was uploaded."""
+"""Ray sets this variable for a job. It holds JSON that names the job's `working_dir`, if that was uploaded."""
 
 ReasoningFormat = Literal["auto", "none", "deepseek", "deepseek-legacy"]
 Drafter = Literal["ngram-simple", "draft-simple", "draft-mtp"]
+
+
+@dataclass(frozen=True)
+class SourceSettings:
+    model: str = ""  # a GGUF file, a folder or a hub name
+    hf_repo: str = ""  # repo[:quant]
+    hf_file: str = ""
+    hf_token: str = field(default="", repr=False)
+    offline: bool = False
+    quantize: Literal["q8_0", "q4_0"] | None = None
+
+
+@dataclass(frozen=True)
+class TemplateSettings:
+    chat_template: str | None = None  # Jinja source, in place of the model's
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    jinja: bool = True  # if not, chats use a built-in template and take no tools
+
+
+@dataclass(frozen=True)
+class VisionSettings:
+    mmproj: str = ""  # a GGUF file with a vision encoder
+    uses_vision: bool = True
+    vision_on_gpu: bool = True
+    image_min_tokens: int = 0  # 0: the model's
+    image_max_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class HardwareSettings:
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    gpus: tuple[int, ...] = ()  # among the visible ones; none: any
+    gpu_layers: int = 0  # as many as were asked for, if any
+    cpu_moe_layers: int = 0  # the first ones, whose experts stay on the CPU
+    fast_prefill: bool = False
+    splits_layers: bool | None = None  # None: if one GPU is too small
+    tensor_split: tuple[float, ...] = ()  # each device's share of the layers
+    threads: int = 0  # 0: one for each physical core
+    device_timeout_s: int = 60  # 0: none
+
+
+@dataclass(frozen=True)
+class BatchSettings:
+    slots: int = 4
+    kv_unified: bool = True  # every slot may use the whole pool
+    context_tokens: int = 0  # of the whole pool; 0: the model's, or as much of it as fits in memory
+    batch_tokens: int = 2048  # the most that one step computes
+    ubatch_tokens: int = 0  # the same, and the smaller counts; 0: what suits the device
+
+
+@dataclass(frozen=True)
+class CacheSettings:
+    kv_format: KvFormat = KvFormat()
+    swa_full: bool = False  # sliding-window layers keep every token, in pages
+    cache_ram_mb: int | None = None  # None: derived from the free memory; 0: no RAM tier; -1: no limit
+    cache_idle_slots: bool = True  # if not, an idle slot's pages are the last to leave the device
+    checkpoints: int = 32  # of one sequence
+    checkpoint_step_tokens: int = 8192
+    checkpoint_ram_mb: int | None = None  # None: derived from the free memory
+    slot_save_path: str = ""
 
 
 @dataclass(frozen=True)
@@ -27,7 +87,7 @@ class DiskSettings:
 @dataclass(frozen=True)
 class DraftSettings:
     drafters: tuple[Drafter, ...] = ()  # n-grams first, and at most one model
-    model: str = ""  # as in Settings
+    model: str = ""  # as in SourceSettings
     hf_repo: str = ""
     kv_format: KvFormat = KvFormat()  # with no tail
     max_tokens: int | None = None  # of one draft; None: what suits each drafter
@@ -38,34 +98,57 @@ class DraftSettings:
 
 
 class PipelineStage(NamedTuple):
-    """Of a model that is split over several devices."""
+    """The layers that one device runs, when a model is split for pipeline parallelism."""
 
     layers: range
     gpu: str = ""  # as CUDA_VISIBLE_DEVICES names it
 
 
 @dataclass(frozen=True)
-class Settings:
-    model: str = ""  # a GGUF file, a folder or a hub name
-    hf_repo: str = ""  # repo[:quant]
-    hf_file: str = ""
-    hf_token: str = field(default="", repr=False)
-    offline: bool = False
-    quantize: Literal["q8_0", "q4_0"] | None = None
-    mmproj: str = ""  # a GGUF file with a vision encoder
-    uses_vision: bool = True
-    vision_on_gpu: bool = True
-    image_min_tokens: int = 0  # 0: the model's
-    image_max_tokens: int = 0
+class Assignment:
+    """What the server works out for a replica while it starts. No flag sets these."""
+
+    stages: tuple[PipelineStage, ...] = ()
+    has_peers: bool = False  # other replicas may read its pages
+    host_replicas: int = 1  # that share a machine's memory and cores
+    host_share_bytes: int = 0  # of that memory, as it was before any of them loaded; 0: not measured yet
+    least_context_tokens: int = 0  # of a slot, as the other replicas have it
+
+
+@dataclass(frozen=True)
+class HttpSettings:
+    hosts: tuple[str, ...] = ("127.0.0.1",)  # addresses, names, and paths of Unix sockets
+    allowed_hosts: tuple[str, ...] = ()  # more names for the Host header, with * for any text
+    port: int = 8080  # 0: any free port
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    timeout_s: int = 600  # for reading a request, and for a client that stops reading
+    ping_interval_s: float = 30  # not above 0: no pings
+    drain_timeout_s: int = 0
+    cors_origins: tuple[str, ...] = ()
+    cors_methods: tuple[str, ...] = ("GET", "POST", "DELETE", "OPTIONS")
+    cors_headers: tuple[str, ...] = ("*",)
+    cors_credentials: bool = True
+
+
+@dataclass(frozen=True)
+class StatusSettings:
+    aliases: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()
+    slots_endpoint: bool = True
+    metrics_endpoint: bool = False
+    web_page: bool = True
+    trace_path: str = ""
+
+
+@dataclass(frozen=True)
+class MediaSettings:
     media_path: str = ""  # a folder whose files requests may name
     fetches_images: bool = False
     fetches_private_urls: bool = False
-    aliases: tuple[str, ...] = ()
-    tags: tuple[str, ...] = ()
-    chat_template: str | None = None  # Jinja source, in place of the model's
-    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
-    jinja: bool = True  # if not, chats use a built-in template and take no tools
+
+@dataclass(frozen=True)
+class ChatSettings:
     parses_chat: bool = True  # if not, reasoning and tool calls stay in a reply's content
     reasoning: bool | None = None  # None: as the template has it
     reasoning_format: ReasoningFormat = "auto"
@@ -74,76 +157,89 @@ class Settings:
     reasoning_budget_message: str = ""
     prefill_assistant: bool = True
     replay_replies: bool = True
+
+
+@dataclass(frozen=True)
+class RequestDefaults:
+    max_tokens: int = -1
+    sampling: dict[str, Any] = field(default_factory=dict)  # the fields of `SamplingParams` that were given
     grammar: str = ""  # GBNF, for the requests that bring no constraint
     json_schema: dict[str, Any] | None = None  # the same
-    embeddings: bool = False  # give them even if the model was not made for them
-    pooling: Literal["none", "mean", "cls", "last"] | None = None  # None: the model's
-    embedding_norm: int = 2
-
-    hosts: tuple[str, ...] = ("127.0.0.1",)  # addresses, names, and paths of Unix sockets
-    allowed_hosts: tuple[str, ...] = ()  # more names for the Host header, with * for any text
-    port: int = 8080  # 0: any free port
-    api_keys: tuple[str, ...] = field(default=(), repr=False)
-    timeout_s: int = 600  # for reading a request, and for a client that stops reading
-    slots_endpoint: bool = True
-    metrics_endpoint: bool = False
-    web_page: bool = True
-    ping_interval_s: float = 30  # not above 0: no pings
-    cors_origins: tuple[str, ...] = ()
-    cors_methods: tuple[str, ...] = ("GET", "POST", "DELETE", "OPTIONS")
-    cors_headers: tuple[str, ...] = ("*",)
-    cors_credentials: bool = True
-    trace_path: str = ""
-
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    gpus: tuple[int, ...] = ()  # among the visible ones; none: any
-    gpu_layers: int = 0  # as many as were asked for, if any
-    cpu_moe_layers: int = 0  # the first ones, whose experts stay on the CPU
-    fast_prefill: bool = False
-    splits_layers: bool | None = None  # None: if one GPU is too small
-    tensor_split: tuple[float, ...] = ()  # each device's share of the layers
-    stages: tuple[PipelineStage, ...] = ()  # chosen with the device
-
-    ray_address: str = ""  # "": a private Ray
-    replicas: int = 1  # 0: as many as there is room for
-    host_replicas: int = 1  # that share a machine's memory and cores; chosen with the device
-    host_share_bytes: int = 0  # of that memory, as it was before any of them loaded; 0: not measured yet
-    least_context_tokens: int = 0  # of a slot, as the other replicas have it
-    token_port: int = 0
-    move_rate_mb: int = 500  # a second, between replicas; 0: nothing moves
-    device_timeout_s: int = 60  # 0: none
-    resume_timeout_s: int = 120
-    drain_timeout_s: int = 0
-
-    slots: int = 4
-    kv_unified: bool = True  # every slot may use the whole pool
-    context_tokens: int = 0  # of the whole pool; 0: the model's, or as much of it as fits in memory
-    batch_tokens: int = 2048  # the most that one step computes
-    ubatch_tokens: int = 0  # the same, and the smaller counts; 0: what suits the device
-    threads: int = 0  # 0: one for each physical core
-    slot_prompt_similarity: float = 0.1
     cache_prompt: bool = True
-    cache_ram_mb: int | None = None  # None: derived from the free memory; 0: no RAM tier; -1: no limit
-    cache_idle_slots: bool = True  # if not, an idle slot's pages are the last to leave the device
-    checkpoints: int = 32  # of one sequence
-    checkpoint_step_tokens: int = 8192
-    checkpoint_ram_mb: int | None = None  # None: derived from the free memory
-    kv_format: KvFormat = KvFormat()
-    swa_full: bool = False  # window layers keep every token, in pages
-    disk: DiskSettings = DiskSettings()
-    slot_save_path: str = ""
     cache_reuse: int = 0
     context_shift: bool = False
     keep_tokens: int = 0  # in a context shift; -1: the whole prompt
 
-    draft: DraftSettings = DraftSettings()
 
-    max_tokens: int = -1
-    sampling: dict[str, Any] = field(default_factory=dict)  # the `Sampling` fields that were given
-    verbose: bool = False
-    stop_on_eof: bool = False  # of standard input
+@dataclass(frozen=True)
+class EmbeddingSettings:
+    embeddings: bool = False  # give them even if the model was not made for them
+    pooling: Literal["none", "mean", "cls", "last"] | None = None  # None: the model's
+    embedding_norm: int = 2
+
+
+@dataclass(frozen=True)
+class ClusterSettings:
+    ray_address: str = ""  # "": a private Ray
+    replicas: int = 1  # 0: as many as there is room for
+    token_port: int = 0
+    move_rate_mb: int = 500  # a second, between replicas; 0: nothing moves
+    resume_timeout_s: int = 120
+    slot_prompt_similarity: float = 0.1
 
     @property
     def is_lone(self) -> bool:
-        """Whether it has one replica, on this machine. The front end then chooses the device."""
+        """Whether the server has one replica, on this machine. The front end then chooses the device."""
         return self.replicas == 1 and not self.ray_address
+
+
+@dataclass(frozen=True)
+class DeviceSettings:
+    """The groups that a device actor gets. They say which model to open and how to build its engine."""
+
+    source: SourceSettings = SourceSettings()
+    template: TemplateSettings = TemplateSettings()
+    vision: VisionSettings = VisionSettings()
+    hardware: HardwareSettings = HardwareSettings()
+    batch: BatchSettings = BatchSettings()
+    cache: CacheSettings = CacheSettings()
+    disk: DiskSettings = DiskSettings()
+    draft: DraftSettings = DraftSettings()
+    assigned: Assignment = Assignment()
+    verbose: bool = False
+
+    @classmethod
+    def of(cls, **options: Any) -> Self:
+        return cls().updated(**options)
+
+    def groups(self) -> dict[str, Any]:
+        """Returns the groups whose options go by their bare names. The disk's and the drafter's are given whole."""
+        values = {name: value for name, value in vars(self).items() if name not in ("disk", "draft")}
+        return {name: value for name, value in values.items() if not isinstance(value, bool)}
+
+    def updated(self, **options: Any) -> Self:
+        """Returns a copy with these options changed, whichever groups hold them. An unknown name is a TypeError."""
+        changed = {
+            name: replace(group, **{option: options.pop(option) for option in vars(group).keys() & options})
+            for name, group in self.groups().items()
+        }
+        return replace(self, **changed | options)
+
+
+@dataclass(frozen=True)
+class Settings(DeviceSettings):
+    """All the groups. Those that this class adds never leave the front end."""
+
+    http: HttpSettings = HttpSettings()
+    status: StatusSettings = StatusSettings()
+    media: MediaSettings = MediaSettings()
+    chat: ChatSettings = ChatSettings()
+    defaults: RequestDefaults = RequestDefaults()
+    embedding: EmbeddingSettings = EmbeddingSettings()
+    cluster: ClusterSettings = ClusterSettings()
+    stop_on_eof: bool = False  # of standard input
+
+    def for_device(self) -> DeviceSettings:
+        """Returns a device's groups, without the hub's token, which it is given only if it may need to download."""
+        own = DeviceSettings(**{each.name: getattr(self, each.name) for each in fields(DeviceSettings)})
+        return own.updated(hf_token="", has_peers=not self.cluster.is_lone)

@@ -13,7 +13,7 @@ from warmslot.kernels.interface import EngineLimits
 from warmslot.loading.gpu import is_simulated, load_driver, named_gpus
 from warmslot.machine import usable_cores
 from warmslot.models.config import ModelWeights
-from warmslot.settings import RAY_JOB_VARIABLE, Settings
+from warmslot.settings import RAY_JOB_VARIABLE, DeviceSettings, Settings
 
 if TYPE_CHECKING:
     from warmslot.actors.device import DeviceConfig
@@ -23,14 +23,16 @@ MOVING_STORE_BYTES = 1 << 30
 
 
 def choose_ray(settings: Settings) -> Driver:
-    if settings.ray_address:
-        return JoinedRay(settings.ray_address, settings.token_port)
-    if settings.is_lone:
+    if settings.cluster.ray_address:
+        return JoinedRay(settings.cluster.ray_address, settings.cluster.token_port)
+    if settings.cluster.is_lone:
         return LocalRay()
-    wants_gpus = settings.device == "cuda" or (settings.device == "auto" and load_driver() and not is_simulated())
-    gpus = list(filter(None, named_gpus(settings.gpus))) if wants_gpus else []
+    wants_gpus = settings.hardware.device == "cuda" or (
+        settings.hardware.device == "auto" and load_driver() and not is_simulated()
+    )
+    gpus = list(filter(None, named_gpus(settings.hardware.gpus))) if wants_gpus else []
     seat = choose_seats(settings, [{"CPU": usable_cores(), "GPU": len(gpus)}])[0]
-    wanted = max(1, settings.replicas) * seat.size
+    wanted = max(1, settings.cluster.replicas) * seat.size
     if seat.kind == "GPU" and wanted > len(gpus):
         raise StartupError(f"the replicas need {wanted} GPUs, and {len(gpus)} are visible")
     return LocalRay(max(usable_cores(), wanted), gpus, MOVING_STORE_BYTES)
@@ -41,29 +43,25 @@ def for_nodes(settings: Settings) -> Settings:
     is_uploaded = "working_dir" in os.environ.get(RAY_JOB_VARIABLE, "")
 
     def absolute(name: str) -> str:
-        if not settings.ray_address:
+        if not settings.cluster.ray_address:
             return os.path.expanduser(name)  # noqa: PTH111 - a Path would rewrite an empty name
         return str(Path(name).absolute()) if name and not is_uploaded and Path(name).exists() else name
 
     draft = replace(settings.draft, model=absolute(settings.draft.model))
-    return replace(settings, model=absolute(settings.model), mmproj=absolute(settings.mmproj), draft=draft)
-
-
-def without_secrets(settings: Settings) -> Settings:
-    return replace(settings, api_keys=(), hf_token="")
+    return settings.updated(model=absolute(settings.source.model), mmproj=absolute(settings.vision.mmproj), draft=draft)
 
 
 def may_download(settings: Settings) -> bool:
     """Whether devices may need the hub. On a private Ray they find in the cache what the front end has downloaded."""
-    paths = filter(None, (settings.model, settings.draft.model))
+    paths = filter(None, (settings.source.model, settings.draft.model))
     names_a_repo = not all(os.path.exists(os.path.expanduser(path)) for path in paths)  # noqa: PTH110, PTH111 - never raise
-    uses_hub = names_a_repo or settings.hf_repo or settings.draft.hf_repo
-    return bool(uses_hub and settings.ray_address and not settings.offline)
+    uses_hub = names_a_repo or settings.source.hf_repo or settings.draft.hf_repo
+    return bool(uses_hub and settings.cluster.ray_address and not settings.source.offline)
 
 
 def hub_token(settings: Settings) -> str:
     """Returns the token that this server was given. Without one, each node uses its own variable or saved login."""
-    return next(filter(None, (settings.hf_token, *map(os.environ.get, TOKEN_VARIABLES))), "")
+    return next(filter(None, (settings.source.hf_token, *map(os.environ.get, TOKEN_VARIABLES))), "")
 
 
 @dataclass
@@ -71,7 +69,7 @@ class LoneModel:
     """A device that is replaced reads the weights again, from where the front end once found them in their files."""
 
     weights: ModelWeights
-    settings: Settings
+    settings: DeviceSettings
     limits: EngineLimits
     disk_bytes: int
     path: str
@@ -86,4 +84,4 @@ class LoneModel:
         if self._stamps not in (None, stamps):
             raise StartupError(f"{self.path} has changed since the server started")
         self._stamps = stamps
-        return DeviceConfig(self.weights, without_secrets(self.settings), self.limits, self.disk_bytes)
+        return DeviceConfig(self.weights, self.settings, self.limits, self.disk_bytes)

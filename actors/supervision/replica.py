@@ -69,7 +69,7 @@ class Replica:
         self.failed_starts = 0  # in a row
         self.down_s = self.lost_devices = 0
         self._supervisor, self._seat, self._settings = supervisor, seat, supervisor.settings
-        self._first_slot = number * supervisor.settings.slots
+        self._first_slot = number * supervisor.settings.batch.slots
         self._is_admitted = self._is_loaded = False
         self._heartbeats: dict[int, Heartbeat] = {}  # by the slots' ids within this replica
         self._loading: Heartbeat | None = None  # the device's, until its step loop can answer on the channel
@@ -87,11 +87,11 @@ class Replica:
 
     @property
     def _device_answers(self) -> bool:
-        patience_s = self._settings.device_timeout_s * SUSPECT_SHARE
+        patience_s = self._settings.hardware.device_timeout_s * SUSPECT_SHARE
         return self.is_ready and not 0 < patience_s < self.channel.unanswered_pings - 1
 
     def named(self, message: str) -> str:
-        if self._settings.is_lone:
+        if self._settings.cluster.is_lone:
             return message
         place = f" on node {self.node['NodeManagerAddress']} ({self.node['NodeID'][:8]})" if self.node else ""
         return f"replica {self.number}{place}: {message}"
@@ -103,8 +103,8 @@ class Replica:
         # The device comes first, so that it loads as the others start.
         self.device = self._new_actor(DeviceActor, num_gpus=gpus, may_download=supervisor.may_download)
         self._loading = supervisor.watch("the device actor", self.device, self._watch_loading)
-        self.slots = [self._new_slot(slot_id, 0) for slot_id in range(self._settings.slots)]
-        if self._settings.ray_address:
+        self.slots = [self._new_slot(slot_id, 0) for slot_id in range(self._settings.batch.slots)]
+        if self._settings.cluster.ray_address:
             self.node = await supervisor.find_node(await self._started(self.device.node_id.remote()))
         self.is_placed, self.channel = True, FrontEnd(self._receive)
         credentials, withdraw = supervisor.token_server.invite(self.channel)
@@ -188,12 +188,14 @@ class Replica:
     async def _watch_loading(self, heartbeat: Heartbeat) -> None:
         """A load that advances may take any time, and so may the wait for a node."""
         settings = self._settings
-        while settings.ray_address and not (heartbeat.has_started or heartbeat.is_stopped):
+        while settings.cluster.ray_address and not (heartbeat.has_started or heartbeat.is_stopped):
             if (await self._supervisor.driver.ask(lambda: placement_group_table(self.group)))["state"] == "CREATED":
                 break
             await asyncio.sleep(PULSE_INTERVAL_S)
-        timeout_s = settings.device_timeout_s and max(settings.device_timeout_s, MIN_LOADING_TIMEOUT_S)
-        start_timeout_s = NODE_SETUP_TIMEOUT_S if settings.ray_address else 0
+        timeout_s = settings.hardware.device_timeout_s and max(
+            settings.hardware.device_timeout_s, MIN_LOADING_TIMEOUT_S
+        )
+        start_timeout_s = NODE_SETUP_TIMEOUT_S if settings.cluster.ray_address else 0
         await heartbeat.run(timeout_s, lambda: PULSE_INTERVAL_S, start_timeout_s=start_timeout_s)
 
     async def _watch_slot(self, heartbeat: Heartbeat) -> None:
@@ -201,14 +203,14 @@ class Replica:
         timeout_s = self._supervisor.actor_timeout_s
 
         def interval_s() -> float:
-            slots = len(self._supervisor.replicas) * self._settings.slots
+            slots = len(self._supervisor.replicas) * self._settings.batch.slots
             return max(min(PULSE_INTERVAL_S, timeout_s / 3), slots / MAX_PULSES_PER_S)
 
         await heartbeat.run(timeout_s, interval_s, lambda: self._is_loaded and self.channel.unanswered_pings <= 1)
 
     async def _watch_pulse(self) -> None:
         """It counts pings and not seconds, as this process may be the one that was stopped."""
-        if timeout_s := self._settings.device_timeout_s:
+        if timeout_s := self._settings.hardware.device_timeout_s:
             while self.channel.unanswered_pings <= timeout_s:
                 await asyncio.sleep(1)
                 self.channel.ping()

@@ -24,15 +24,17 @@ class ReplicaResources(NamedTuple):
 
 def choose_seats(settings: Settings, nodes: Sequence[Resources]) -> list[ReplicaResources]:
     """Each is tried if the model is too large for those before it."""
-    if settings.device == "cpu" or (settings.device == "auto" and not ReplicaResources("GPU", 1).count_in(*nodes)):
-        return [ReplicaResources("CPU", settings.threads or _largest("CPU", settings.replicas, nodes))]
-    if settings.splits_layers is False:
+    if settings.hardware.device == "cpu" or (
+        settings.hardware.device == "auto" and not ReplicaResources("GPU", 1).count_in(*nodes)
+    ):
+        return [ReplicaResources("CPU", settings.hardware.threads or _largest("CPU", settings.cluster.replicas, nodes))]
+    if settings.hardware.splits_layers is False:
         return [ReplicaResources("GPU", 1)]
-    if shares := sum(map(bool, settings.tensor_split)):
+    if shares := sum(map(bool, settings.hardware.tensor_split)):
         return [ReplicaResources("GPU", shares)]
-    if settings.splits_layers:
-        return [ReplicaResources("GPU", _largest("GPU", settings.replicas, nodes))]
-    largest = _largest("GPU", settings.replicas or 1, nodes)
+    if settings.hardware.splits_layers:
+        return [ReplicaResources("GPU", _largest("GPU", settings.cluster.replicas, nodes))]
+    largest = _largest("GPU", settings.cluster.replicas or 1, nodes)
     return [
         ReplicaResources("GPU", size)
         for size in (*(1 << power for power in range((largest - 1).bit_length())), largest)

@@ -24,7 +24,7 @@ from warmslot.models.config import ModelWeights
 from warmslot.requests import EngineOutput, EngineRequest, SamplingParams
 from warmslot.scheduler.messages import Done, Loss, QueuedRequest, Release, SlotAction, Work, make_queued_requests
 from warmslot.scheduler.status import SlotStatus, SlotTransfer
-from warmslot.settings import Settings
+from warmslot.settings import DeviceSettings, Settings
 from warmslot.structured.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class Runtime:
     """A process has at most one at a time, since it can join only one Ray."""
 
     supervisor: "Supervisor"
-    settings: Settings  # with the device chosen
+    settings: DeviceSettings  # with the device chosen
     limits: EngineLimits  # of one replica
 
     def __init__(self, driver: Driver) -> None:
@@ -160,7 +160,7 @@ class Runtime:
     async def restore_slot(self, slot_id: int, tenant: bytes, path: Path) -> SlotTransfer:
         """It is a request that only reads its prompt, so whatever the file's pages do not give is computed."""
         file, cache_info = (
-            await ask_disk(lambda: SlotFile(path), self.settings.device_timeout_s),
+            await ask_disk(lambda: SlotFile(path), self.settings.hardware.device_timeout_s),
             self.supervisor.cache_info,
         )
         tokens = unpack(file.tokens)
@@ -266,7 +266,9 @@ class Runtime:
             lambda: self._new_supervisor(token_server, settings, vocabulary)
         )
         if limits:
-            starting = supervisor.start_lone(LoneModel(weights, settings, limits, disk_bytes, model_path).device_config)
+            starting = supervisor.start_lone(
+                LoneModel(weights, settings.for_device(), limits, disk_bytes, model_path).device_config
+            )
         else:
             starting = supervisor.start_many(weights, await self._ray.ask(self._ray.nodes))
         await self._unless_lost(starting, StartupError)

@@ -90,7 +90,9 @@ class Supervisor:
     @property
     def actor_timeout_s(self) -> int:
         """The silence after which a slot or the scheduler is replaced. Unlike a device, they have no long steps."""
-        return self.settings.device_timeout_s and max(MIN_ACTOR_TIMEOUT_S, self.settings.device_timeout_s // 4)
+        return self.settings.hardware.device_timeout_s and max(
+            MIN_ACTOR_TIMEOUT_S, self.settings.hardware.device_timeout_s // 4
+        )
 
     @property
     def scheduler_trouble(self) -> str:
@@ -108,9 +110,9 @@ class Supervisor:
         self._weights, self._nodes = weights, nodes
         replicas = [await self._admit_first(choose_seats(self.settings, nodes))]
         room = self._seat.count_in(*nodes)
-        replicas += [await self._new_replica(number) for number in range(1, self.settings.replicas or room)]
+        replicas += [await self._new_replica(number) for number in range(1, self.settings.cluster.replicas or room)]
         await self._start(replicas)
-        if not self.settings.replicas and self.settings.ray_address:
+        if not self.settings.cluster.replicas and self.settings.cluster.ray_address:
             self._supervise(self._take_up_nodes())
 
     def stop_supervising(self) -> None:
@@ -123,9 +125,11 @@ class Supervisor:
     def hindrance(self, slot_id: int | None = None) -> str:
         """Why work for that slot, or for any, has nowhere to go and should wait no longer. Empty if it has."""
         replicas = (
-            self.replicas if slot_id is None else [self.replicas[slot_id // self.settings.slots % len(self.replicas)]]
+            self.replicas
+            if slot_id is None
+            else [self.replicas[slot_id // self.settings.batch.slots % len(self.replicas)]]
         )
-        if any(replica.is_ready or replica.down_s < self.settings.resume_timeout_s for replica in replicas):
+        if any(replica.is_ready or replica.down_s < self.settings.cluster.resume_timeout_s for replica in replicas):
             return ""
         return f"no replica has been ready for it within --resume-timeout: {replicas[0].trouble}"
 
@@ -151,7 +155,7 @@ class Supervisor:
         found = self._ask_devices("regions")
         statuses: list[SlotStatus] = await self._ask_scheduler("statuses")
         for number, regions in enumerate(await found):
-            for slot_id, region in enumerate(regions or (), number * self.settings.slots):
+            for slot_id, region in enumerate(regions or (), number * self.settings.batch.slots):
                 if (status := statuses[slot_id]).is_processing:
                     status = replace(status, cached_tokens=region.cached_tokens, decoded_tokens=region.decoded_tokens)
                 # The device may have evicted an idle slot's tokens, or not yet have heard that it should drop some.
@@ -175,7 +179,12 @@ class Supervisor:
 
         async def supervise() -> None:
             await run(heartbeat)
-            if is_retry and heartbeat.has_timed_out and self._starts.is_stalled and not self.settings.ray_address:
+            if (
+                is_retry
+                and heartbeat.has_timed_out
+                and self._starts.is_stalled
+                and not self.settings.cluster.ray_address
+            ):
                 raise StartupError(f"{await heartbeat.end()}, nor any actor since the last try")
 
         self._supervise(supervise())
@@ -191,23 +200,24 @@ class Supervisor:
     def settings_on(self, node: dict[str, Any]) -> Settings:
         """For a device that sees only its own GPUs."""
         settings, seat = self.settings, self._seat
-        room = seat.count_in(node["Resources"]) if node else settings.replicas or seat.count_in(*self._nodes)
-        settings = replace(settings, host_replicas=max(1, min(room, settings.replicas or room)), gpus=())
-        settings = replace(settings, host_share_bytes=self._share_bytes.get(node.get("NodeID", ""), 0))
-        settings = replace(settings, offline=settings.offline or not settings.ray_address)  # see `may_download`
+        room = seat.count_in(node["Resources"]) if node else settings.cluster.replicas or seat.count_in(*self._nodes)
+        settings = settings.updated(host_replicas=max(1, min(room, settings.cluster.replicas or room)), gpus=())
+        settings = settings.updated(host_share_bytes=self._share_bytes.get(node.get("NodeID", ""), 0))
+        # see `may_download`
+        settings = settings.updated(offline=settings.source.offline or not settings.cluster.ray_address)
         if hasattr(self, "device_config"):
-            settings = replace(settings, least_context_tokens=self.device_config.limits.context_tokens)
+            settings = settings.updated(least_context_tokens=self.device_config.limits.context_tokens)
         if seat.kind == "CPU":
-            return replace(settings, device="cpu")
-        shares = tuple(filter(None, settings.tensor_split))
-        return replace(settings, splits_layers=seat.size > 1, tensor_split=shares if seat.size > 1 else ())
+            return settings.updated(device="cpu")
+        shares = tuple(filter(None, settings.hardware.tensor_split))
+        return settings.updated(splits_layers=seat.size > 1, tensor_split=shares if seat.size > 1 else ())
 
     def agreed(self, device_config: DeviceConfig, node: dict[str, Any]) -> DeviceConfig:
         """With the context of the others, so that a reply ends alike on all."""
         own_parts, parts = _parts(device_config.weights), _parts(self._weights)
         if differing := [name for name in parts if own_parts[name] != parts[name]]:
             raise StartupError(f"its {differing[0]} is missing, or not the one that the front end has found")
-        self._share_bytes.setdefault(node.get("NodeID", ""), device_config.settings.host_share_bytes)
+        self._share_bytes.setdefault(node.get("NodeID", ""), device_config.settings.assigned.host_share_bytes)
         if not hasattr(self, "device_config"):
             self.device_config = device_config
         if (own := device_config.limits.context_tokens) < (wanted := self.device_config.limits.context_tokens):
@@ -241,7 +251,9 @@ class Supervisor:
         if was_ready:
             lost = self.scheduler.lose_replica.remote(replica.number)
             self._supervise(self._pass_on(self._heartbeat, lost, replica.trouble, keeps_pins=len(self.replicas) == 1))
-        is_hopeless = not self.settings.ray_address and all(r.failed_starts >= MAX_FAILED_STARTS for r in self.replicas)
+        is_hopeless = not self.settings.cluster.ray_address and all(
+            r.failed_starts >= MAX_FAILED_STARTS for r in self.replicas
+        )
         if is_hopeless or not self._has_started:
             self.listener.fail(replica.trouble)
         elif not self.is_closing:
@@ -253,11 +265,11 @@ class Supervisor:
         for replica in replicas:
             self._enlist(replica)
         self._supervise(self._keep_scheduler_alive())
-        expected = replicas if self.settings.is_lone else replicas[: max(1, self._seat.count_in(*self._nodes))]
+        expected = replicas if self.settings.cluster.is_lone else replicas[: max(1, self._seat.count_in(*self._nodes))]
         deadline = asyncio.get_running_loop().time() + PLACING_PATIENCE_S
         while not all(replica.is_ready for replica in expected):
             await asyncio.sleep(0.01)
-            if self.settings.ray_address and asyncio.get_running_loop().time() > deadline:
+            if self.settings.cluster.ray_address and asyncio.get_running_loop().time() > deadline:
                 expected = [replica for replica in replicas if replica.is_placed]
         await self._heartbeat.answer(self.scheduler.statuses.remote(), StartupError, SCHEDULER_DIED)
         if missing := sum(not replica.is_ready for replica in replicas):
@@ -268,7 +280,7 @@ class Supervisor:
     async def _admit_first(self, seats: list[ReplicaResources]) -> Replica:
         while True:
             self._seat = seats.pop(0)
-            if self.settings.ray_address:
+            if self.settings.cluster.ray_address:
                 logger.info("placing the first replica, on a node with %s free", self._seat)
             replica = await self._new_replica(0)
             try:
@@ -304,7 +316,7 @@ class Supervisor:
         self._supervise(replica.keep_alive())
 
     def _introduce(self, replica: Replica) -> None:
-        rate = self.settings.move_rate_mb * 1e6
+        rate = self.settings.cluster.move_rate_mb * 1e6
         link = Link(self.cache_info.token_bytes / rate, self.cache_info.state_bytes / rate) if rate else None
         self.scheduler.add_device.remote(replica.number, replica.device, link)
         replica.device.report_to.remote(self.scheduler, replica.number)
@@ -320,17 +332,23 @@ class Supervisor:
             await asyncio.sleep(1)
             for replica in self.replicas:
                 replica.down_s += not replica.is_ready
-            if any(not each.is_ready and each.down_s >= self.settings.resume_timeout_s for each in self.replicas):
+            if any(
+                not each.is_ready and each.down_s >= self.settings.cluster.resume_timeout_s for each in self.replicas
+            ):
                 self.listener.fail_overdue()
 
     def _new_scheduler(self) -> Any:
         """Beside the front end, so that losing a worker's node does not take it along."""
         settings, options = self.settings, dict[str, Any]()
-        if settings.ray_address:
+        if settings.cluster.ray_address:
             here = ray.get_runtime_context().get_node_id()
             options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(here, soft=False)
         return self.new_actor(
-            SchedulerActor, self._scheduler_epoch, settings.slots, settings.slot_prompt_similarity, **options
+            SchedulerActor,
+            self._scheduler_epoch,
+            settings.batch.slots,
+            settings.cluster.slot_prompt_similarity,
+            **options,
         )
 
     def _watch_scheduler(self) -> None:

@@ -168,7 +168,7 @@ def to_chat(app: AppState, tenant: bytes, body: ChatBody) -> Chat:
         parallel_calls=body.parallel_tool_calls is not False and not body.uses_functions,
         variables=body.chat_template_kwargs or {},
         opens_reply=body.add_generation_prompt is not False,
-        continues=_continues(body, turns, app.settings.prefill_assistant),
+        continues=_continues(body, turns, app.settings.chat.prefill_assistant),
     )
     budget = body.thinking_budget_tokens if body.reasoning_budget_tokens is None else body.reasoning_budget_tokens
     thinking = Thinking((budget or 0) > 0 or None, body.reasoning_effort, budget, body.reasoning_format)

@@ -101,7 +101,7 @@ def _request(app: "AppState", body: _Body, pooling: Pooling) -> _Request:
             raise InvalidRequestError(f"invalid {field}: it has over {MAX_INPUT_TOKENS} tokens in all")
     if (numbers := dimensions * (tokens if pooling == "none" else len(inputs))) > MAX_NUMBERS:
         raise InvalidRequestError(f"the answer would hold {numbers} numbers; the limit is {MAX_NUMBERS}")
-    norm = app.settings.embedding_norm if body.embd_normalize is None else body.embd_normalize
+    norm = app.settings.embedding.embedding_norm if body.embd_normalize is None else body.embd_normalize
     return _Request(body, inputs, pooling, -1 if pooling == "none" else norm)
 
 

@@ -24,7 +24,7 @@ class _ActionBody(msgspec.Struct):
 
 
 async def slots(app: AppState, ctx: RequestContext) -> None:
-    if not app.settings.slots_endpoint:
+    if not app.settings.status.slots_endpoint:
         raise ApiError(501, "/slots is turned off by --no-slots")
     statuses = await app.runtime.slots()
     wants_idle_slot = ctx.request.query.get("fail_on_no_slot", "") not in ("", "0", "false")
@@ -35,7 +35,7 @@ async def slots(app: AppState, ctx: RequestContext) -> None:
 
 
 async def slot_action(app: AppState, ctx: RequestContext) -> None:
-    if not app.settings.slot_save_path:
+    if not app.settings.cache.slot_save_path:
         raise ApiError(501, "slot actions are off: start the server with --slot-save-path")
     request = ctx.request
     slot_id = _slot_id(request.match_info["id"], app.runtime.slot_count)
@@ -51,7 +51,7 @@ async def slot_action(app: AppState, ctx: RequestContext) -> None:
 
 
 async def _transfer(app: AppState, action: str, slot_id: int, tenant: bytes, filename: str) -> dict[str, Any]:
-    folder, timeout_s = app.settings.slot_save_path, app.settings.device_timeout_s
+    folder, timeout_s = app.settings.cache.slot_save_path, app.settings.hardware.device_timeout_s
     path = await ask_disk(lambda: slot_file_path(folder, tenant, filename), timeout_s)
     transfer = app.runtime.save_slot if action == "save" else app.runtime.restore_slot
     started_at = time.perf_counter()
@@ -75,7 +75,7 @@ def _slot(app: AppState, status: SlotStatus, *, is_own: bool) -> dict[str, Any]:
         "is_processing": status.is_processing,
         "n_prompt_tokens": status.cached_tokens if is_own else 0,
     }
-    if not app.settings.is_lone:
+    if not app.settings.cluster.is_lone:
         slot |= {"replica": app.runtime.replica_of(status.id), "is_ready": status.is_ready}
     if status.sampling is None or not is_own:
         return slot

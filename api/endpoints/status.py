@@ -12,8 +12,8 @@ from warmslot.api.pipeline.request import sampling_params
 async def health(app: AppState, ctx: RequestContext) -> None:
     ready, total, trouble = app.runtime.health()
     if not ready:
-        raise ApiError(503, "no replica is ready" if app.settings.api_keys else f"no replica is ready: {trouble}")
-    counts = {} if app.settings.is_lone else {"replicas": total, "replicas_ready": ready}
+        raise ApiError(503, "no replica is ready" if app.settings.http.api_keys else f"no replica is ready: {trouble}")
+    counts = {} if app.settings.cluster.is_lone else {"replicas": total, "replicas_ready": ready}
     await ctx.send_json({"status": "ok"} | counts)
 
 
@@ -23,7 +23,7 @@ async def props(app: AppState, ctx: RequestContext) -> None:
     await ctx.send_json(
         {
             "default_generation_settings": {
-                "params": sampling_params(app.default_sampling, max(app.settings.max_tokens, -1)),
+                "params": sampling_params(app.default_sampling, max(app.settings.defaults.max_tokens, -1)),
                 "n_ctx": app.limits.context_tokens,
             },
             "total_slots": app.runtime.slot_count,
@@ -41,14 +41,14 @@ async def props(app: AppState, ctx: RequestContext) -> None:
             "bos_token": "" if tokenizer.bos_id is None else tokenizer.decode([tokenizer.bos_id]),
             "eos_token": "" if tokenizer.eos_id is None else tokenizer.decode([tokenizer.eos_id]),
             "build_info": app.build,
-            "device": app.settings.device,
-            "fast_prefill": app.settings.fast_prefill,
-            "exact": not app.settings.fast_prefill,
+            "device": app.settings.hardware.device,
+            "fast_prefill": app.settings.hardware.fast_prefill,
+            "exact": not app.settings.hardware.fast_prefill,
             "is_sleeping": False,
-            "endpoint_slots": app.settings.slots_endpoint,
+            "endpoint_slots": app.settings.status.slots_endpoint,
             "endpoint_props": False,
-            "endpoint_metrics": app.settings.metrics_endpoint,
-            "webui": app.settings.web_page,
+            "endpoint_metrics": app.settings.status.metrics_endpoint,
+            "webui": app.settings.status.web_page,
         }
     )
 
@@ -72,7 +72,7 @@ def _model(app: AppState) -> dict[str, Any]:
     return {
         "id": app.names[0],
         "aliases": app.names,
-        "tags": app.settings.tags,
+        "tags": app.settings.status.tags,
         "object": "model",
         "created": app.created,
         "owned_by": "warmslot",

@@ -39,14 +39,14 @@ class HttpServer:
     _acceptor: Acceptor
 
     def __init__(self, settings: Settings) -> None:
-        self._listeners = Listeners(settings.hosts, settings.port)
+        self._listeners = Listeners(settings.http.hosts, settings.http.port)
         self.urls = self._listeners.urls
         self.url = self.urls[0]
         self._settings = settings
         self._app: AppState | None = None
         self._host_guard = HostGuard(settings)
         self._cors = Cors(settings)
-        self._conversations = ResumableStreams(settings.timeout_s)
+        self._conversations = ResumableStreams(settings.http.timeout_s)
         self._workers = Workers()
         self._contexts: set[RequestContext] = set()
         self._detachable: set[asyncio.Task[None]] = set()
@@ -69,7 +69,7 @@ class HttpServer:
             server._runner.server,
             access_log=None,
             logger=log,
-            keepalive_timeout=settings.timeout_s,
+            keepalive_timeout=settings.http.timeout_s,
         )
         return server
 
@@ -85,7 +85,9 @@ class HttpServer:
         """Refuses new requests, and waits for the open ones."""
         self._is_closing = True
         if self._contexts:
-            log.info("waiting up to %d s for %d open requests", self._settings.drain_timeout_s, len(self._contexts))
+            log.info(
+                "waiting up to %d s for %d open requests", self._settings.http.drain_timeout_s, len(self._contexts)
+            )
         while self._contexts:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
 
@@ -103,7 +105,7 @@ class HttpServer:
 
     def _endpoint(self, route: Route) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
         async def endpoint(request: web.Request) -> web.StreamResponse:
-            connection = Connection(request, self._settings.timeout_s)
+            connection = Connection(request, self._settings.http.timeout_s)
             ctx = RequestContext(connection, self._conversations, self._workers)
             with in_use(request):
                 await (self._serve_detachably if ctx.conversation_id else self._serve)(ctx, route)
@@ -160,7 +162,7 @@ class HttpServer:
             ctx.connection.send_no_content()
             return
         if not route.is_public:
-            ctx.api_key = accepted_key(request.headers, self._settings.api_keys)
+            ctx.api_key = accepted_key(request.headers, self._settings.http.api_keys)
         handler = route.handlers.get(request.method.replace("HEAD", "GET"), _not_found)
         if handler is _not_found and (allowed := ", ".join(route.handlers)):
             raise ApiError(405, f"this route takes {allowed}, not {request.method}", {"Allow": allowed})

@@ -22,7 +22,7 @@ _PAGE_HEADERS = {
 
 
 async def metrics(app: AppState, ctx: RequestContext) -> None:
-    if not app.settings.metrics_endpoint:
+    if not app.settings.status.metrics_endpoint:
         raise ApiError(501, "/metrics is off: start the server with --metrics")
     data = app.metrics.scrape(await app.runtime.cluster_stats())
     headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4, "Process-Start-Time-Unix": str(app.created)}
@@ -31,7 +31,7 @@ async def metrics(app: AppState, ctx: RequestContext) -> None:
 
 async def overview(app: AppState, ctx: RequestContext) -> None:
     """Of other tenants it shows only the slots and the room that they take."""
-    if not app.settings.slots_endpoint:
+    if not app.settings.status.slots_endpoint:
         raise ApiError(501, "/overview is turned off by --no-slots")
     cluster_stats = await app.runtime.cluster_stats(tenant := ctx.tenant())
     activity = app.activities.of(tenant)
@@ -49,7 +49,7 @@ async def overview(app: AppState, ctx: RequestContext) -> None:
 
 async def send_page_file(settings: Settings, ctx: RequestContext) -> None:
     """It needs neither a key nor a model: the page asks for the one and waits for the other."""
-    if not settings.web_page:
+    if not settings.status.web_page:
         raise ApiError(404, "the web page is turned off by --no-webui")
     if ctx.request.method not in ("GET", "HEAD"):
         raise ApiError(405, f"this route takes GET, not {ctx.request.method}", {"Allow": "GET"})

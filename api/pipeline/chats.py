@@ -53,9 +53,9 @@ class Chat:
         self.app, self.tenant, self.image_inputs, self.notes = app, tenant, image_inputs, image_inputs.notes
         self.id = new_reply_id()  # also that of its first choice
         settings = app.settings
-        self.reasoning_format = thinking.format or settings.reasoning_format
+        self.reasoning_format = thinking.format or settings.chat.reasoning_format
         budget = thinking.budget_tokens
-        self._budget_tokens = settings.reasoning_budget if budget is None or budget < 0 else budget
+        self._budget_tokens = settings.chat.reasoning_budget if budget is None or budget < 0 else budget
         _check_tool_choice(conversation)
         turns, variables = without_billing_stamp(conversation.turns), self._variables(conversation, thinking)
         self.conversation = self._recalled(replace(conversation, turns=turns, variables=variables))
@@ -68,7 +68,7 @@ class Chat:
         fields.refuse_unsupported()
         tokens = app.encoder.chat(self.rendered.prompt)
         self._answer_rule = app.constraints.rule(fields)
-        last_words = app.settings.reasoning_budget_message
+        last_words = app.settings.chat.reasoning_budget_message
         return Prompt(
             tokens,
             anchor_tokens=self._anchor_tokens(tokens) if app.settings.disk.folder else 0,
@@ -121,8 +121,8 @@ class Chat:
     def _variables(self, conversation: Conversation, thinking: Thinking) -> dict[str, Any]:
         """The request's beat the flags', and a variable that is given by name beats a derived one."""
         settings = self.app.settings
-        by_flags = Thinking(settings.reasoning, settings.reasoning_effort, settings.reasoning_budget)
-        by_server = self._derived(by_flags) | settings.chat_template_kwargs
+        by_flags = Thinking(settings.chat.reasoning, settings.chat.reasoning_effort, settings.chat.reasoning_budget)
+        by_server = self._derived(by_flags) | settings.template.chat_template_kwargs
         return by_server | self._derived(thinking) | conversation.variables
 
     def _derived(self, thinking: Thinking) -> dict[str, Any]:

@@ -89,18 +89,18 @@ def check_flags(settings: Settings, vocabulary: Vocabulary) -> None:
 
 
 def _flags_rule(settings: Settings) -> str | None:
-    if settings.grammar and settings.json_schema is not None:
+    if settings.defaults.grammar and settings.defaults.json_schema is not None:
         raise StartupError("--grammar and --json-schema conflict: give only one of them")
     try:
-        if settings.grammar:
-            return grammar_rule(settings.grammar)
-        return None if settings.json_schema is None else _schema_rule(settings.json_schema)
+        if settings.defaults.grammar:
+            return grammar_rule(settings.defaults.grammar)
+        return None if settings.defaults.json_schema is None else _schema_rule(settings.defaults.json_schema)
     except InvalidRequestError as error:
         raise StartupError(f"{_flag(settings)}: {error}") from None
 
 
 def _flag(settings: Settings) -> str:
-    return "--grammar" if settings.grammar else "--json-schema"
+    return "--grammar" if settings.defaults.grammar else "--json-schema"
 
 
 def _format_rule(form: ResponseFormat) -> str:

@@ -64,7 +64,7 @@ async def generate(reply: ResponseWriter, ctx: RequestContext) -> None:
 async def _run(reply: ResponseWriter, ctx: RequestContext, sink: _Streamed | _Unstreamed, report: RequestTrace) -> None:
     app, choices = reply.app, {choice.request.id: choice for choice in reply.choices}
     requests = [choice.request for choice in reply.choices]
-    ping_interval_s = app.settings.ping_interval_s if reply.request.stream else 0
+    ping_interval_s = app.settings.http.ping_interval_s if reply.request.stream else 0
     # A ping sends the headers, so they begin only once nothing can refuse the request.
     async with app.runtime.generate(requests) as stream, pinging(ctx, reply.ping, ping_interval_s):
         try:

@@ -27,15 +27,15 @@ async def read_image(url: str, settings: Settings) -> bytes:
     if scheme == "data":
         return await asyncio.to_thread(_inline, url)
     if scheme == "file":
-        if not settings.media_path:
+        if not settings.media.media_path:
             raise InvalidRequestError("this server reads no files; send a data URL, or start it with --media-path")
-        return await asyncio.to_thread(_local, url, settings.media_path)
+        return await asyncio.to_thread(_local, url, settings.media.media_path)
     if scheme not in ("http", "https"):
         complaint = "it must be base64, or a URL that starts with data:, file://, http:// or https://"
         return await asyncio.to_thread(_from_base64, url, complaint)
-    if not (settings.fetches_images or settings.fetches_private_urls):
+    if not (settings.media.fetches_images or settings.media.fetches_private_urls):
         raise InvalidRequestError("this server fetches no URLs; send a data URL, or start it with --media-allow-urls")
-    return await _remote(url, settings.fetches_private_urls)
+    return await _remote(url, settings.media.fetches_private_urls)
 
 
 def is_public(address: str) -> bool:

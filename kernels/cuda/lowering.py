@@ -54,7 +54,7 @@ Launch = Callable[[Step, int], None]
 class Lowering:
     def __init__(
         self,
-        graph: Sequence[Op],
+        op_list: Sequence[Op],
         kv: KvShape,
         limits: EngineLimits,
         is_fast: bool,
@@ -64,10 +64,10 @@ class Lowering:
         self._kv, self._limits, self._is_fast, self._allocate = kv, limits, is_fast, allocate
         self.storage = Storage(limits, allocate, lent)
         self.pool = (Pool if kv.format == KvFormat() else CompactPool)(kv, limits.pages, allocate)
-        head_counts = {op.heads for op in graph if isinstance(op, ops.Attention)} or {kv.kv_heads}
+        head_counts = {op.heads for op in op_list if isinstance(op, ops.Attention)} or {kv.kv_heads}
         if len(head_counts) > 1:
             raise ValueError("on a GPU, every layer must have the same number of heads")
-        self.states, self.host = States(kv, limits, allocate), HostMixtures(graph)
+        self.states, self.host = States(kv, limits, allocate), HostMixtures(op_list)
         group = head_counts.pop() // kv.kv_heads
         has_graphs = not self.host.ops and not switches.is_set(switches.NO_GRAPHS)
         self.inputs = StepInputs(limits, group, allocate, has_graphs)
@@ -89,8 +89,8 @@ class Lowering:
         self._in_planes: dict[Buffer, Callable[[Step, int], Source]] = {}
         self._frequencies: dict[Buffer, ops.Vector] = {}
         self._forms: dict[Buffer, int] = {}  # in which each was last written
-        for index, op in enumerate(graph):
-            self._add(op, graph[index + 1 :])
+        for index, op in enumerate(op_list):
+            self._add(op, op_list[index + 1 :])
         self.storage.allocate_scratch()
 
     def load(self, batch: Sequence[SequenceChunk]) -> Step:

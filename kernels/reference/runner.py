@@ -78,13 +78,13 @@ def rotate(heads: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
 
 
 class ReferenceRunner(BlockingRunner):
-    def __init__(self, graph: Sequence[ops.Op], kv: KvShape, *, has_short_sums: bool = False) -> None:
+    def __init__(self, op_list: Sequence[ops.Op], kv: KvShape, *, has_short_sums: bool = False) -> None:
         isa, sums = torch.backends.cpu.get_cpu_capability().lower(), "short" if has_short_sums else "long"
         self.numerics = f"reference/{isa}/{sums}/{NUMERICS_VERSION}"
         self._roundings = dict.fromkeys(QUANTISED, round_to_int8_blocks)
         if has_short_sums:
             self._roundings["q8_0"] = round_to_int8_groups
-        self._runner, self._kv = graph, kv
+        self._runner, self._kv = op_list, kv
         self._states: dict[int, State] = defaultdict(lambda: State(kv))
         self._cache = Cache(kv, self._states)
         self._values: dict[ops.Buffer, torch.Tensor] = {}

@@ -25,7 +25,7 @@ TURNS = [replace(turn, origin=f"messages[{index}]") for index, turn in enumerate
 
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
-    return open_model(Settings(str(write_chat_model(tmp_path_factory.mktemp("places"))))).tokenizer
+    return open_model(Settings.of(model=str(write_chat_model(tmp_path_factory.mktemp("places"))))).tokenizer
 
 
 def place_of_change(family, tokenizer, turns=TURNS, tools=TOOLS):

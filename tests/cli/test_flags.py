@@ -22,7 +22,7 @@ def settings(line="", **environment):
 
 
 def test_no_flags_serve_the_default_model_on_8080():
-    assert parse_flags([], {}) == (Settings(model="HuggingFaceTB/SmolLM2-360M-Instruct"), [])
+    assert parse_flags([], {}) == (Settings.of(model="HuggingFaceTB/SmolLM2-360M-Instruct"), [])
     assert (settings().hosts, settings().port) == (("127.0.0.1",), 8080)
 
 

@@ -78,11 +78,16 @@ def test_the_kuberay_manifest_leaves_rays_token_to_the_operator_and_serves_where
 
     variables |= yaml.safe_load(job["runtimeEnvYAML"])["env_vars"] | {RAY_JOB_VARIABLE: "{}"}
     settings, notes = parse_flags(shlex.split(job["entrypoint"].removeprefix("python -m warmslot serve")), variables)
-    assert not notes and settings.api_keys and settings.drain_timeout_s and settings.replicas == workers["replicas"]
-    assert service["ports"] == [{"port": settings.port}]
+    assert (
+        not notes
+        and settings.http.api_keys
+        and settings.http.drain_timeout_s
+        and settings.cluster.replicas == workers["replicas"]
+    )
+    assert service["ports"] == [{"port": settings.http.port}]
     assert service["selector"] == head["template"]["metadata"]["labels"]
     metrics_port = int(head["rayStartParams"].get("metrics-export-port", 8080))  # which KubeRay sets otherwise
-    assert metrics_port not in (settings.port, settings.token_port)
+    assert metrics_port not in (settings.http.port, settings.cluster.token_port)
     ports = {port["name"]: port["containerPort"] for port in front_end["ports"]}
     assert ports == {"gcs-server": 6379, "dashboard": 8265, "metrics": metrics_port}
 

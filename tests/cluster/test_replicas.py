@@ -141,7 +141,7 @@ async def test_a_request_that_keeps_crashing_workers_is_failed_and_others_go_on(
 
 async def test_with_nowhere_to_resume_a_request_ends_with_the_cause(rig, monkeypatch):
     supervisor = rig.runtime.supervisor
-    monkeypatch.setattr(supervisor, "settings", replace(supervisor.settings, resume_timeout_s=1, model="/nowhere.gguf"))
+    monkeypatch.setattr(supervisor, "settings", supervisor.settings.updated(resume_timeout_s=1, model="/nowhere.gguf"))
     processes = [await process_of(replica.device) for replica in supervisor.replicas]
     async with asyncio.timeout(60), rig.runtime.generate([rig.make_request(prompt(13), -1)]) as stream:
         await take_tokens(stream, 5)

@@ -102,7 +102,7 @@ def test_on_a_cluster_only_the_device_gets_the_token_and_downloads_a_gated_model
     ],
 )
 def test_a_node_may_download_only_what_is_named_on_the_hub(fields, expected):
-    assert may_download(Settings(ray_address="auto", **fields)) == expected
+    assert may_download(Settings.of(ray_address="auto", **fields)) == expected
 
 
 def test_every_variable_that_holds_keys_is_hidden():

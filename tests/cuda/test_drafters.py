@@ -31,7 +31,7 @@ def test_a_head_drafts_as_its_reference_does():
     limits, found = EngineLimits(8, 1, 64, 1, 1, 1), []
     target = ReferenceRunner(build_ops(weights, hidden_states=True), kv_shape(weights.config))
     reference = drafting_runner(target, weights, limits, lambda ops, kv, _: ReferenceRunner(ops, kv))
-    for runner in (reference, load_runner(weights, limits, Settings(device="cuda"))):
+    for runner in (reference, load_runner(weights, limits, Settings.of(device="cuda"))):
         with closing(runner):
             runner.run([SequenceChunk([3, 9, 4], 0, [0], SamplerInput(), checks=[SamplerInput()])])
             [draft] = runner.propose([SequenceChunk([7], 2, [0], SamplerInput())], [2])
@@ -56,7 +56,7 @@ def test_the_27b_with_its_head_and_projector_fits_32_gb_at_full_context():
     )
     vision = VisionModel(tower, Grid(32, 0, 4096 * 32**2), tensors, 0, 0, b"")
     head = with_kv_format(weights.drafter, settings.draft.kv_format)
-    weights = replace(with_kv_format(weights, settings.kv_format), vision=vision, drafter=head)
+    weights = replace(with_kv_format(weights, settings.cache.kv_format), vision=vision, drafter=head)
 
     memory = gpu_memory(weights, settings, 31 * 10**9)  # the driver and a context take the rest
     limits, offload = plan_limits(weights, settings, memory), Offload.of(weights, settings)

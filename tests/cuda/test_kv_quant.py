@@ -61,7 +61,7 @@ def test_a_runner_prepares_only_its_own_format_and_counts_its_tail(monkeypatch):
 def test_a_server_checks_the_formats_and_drafts_that_it_uses():
     weights = random_weights(llama(1, 64, 64, 1, 1, 64, 32), "bf16")
     drafted = replace(weights, drafter=with_kv_format(weights, KvFormat.of("q4_0", "q4_0")))
-    settings = Settings(draft=DraftSettings(("draft-simple",)))
+    settings = Settings.of(draft=DraftSettings(("draft-simple",)))
     used = used_features(with_kv_format(drafted, KvFormat.of("kvarn3", "bf16", 1024)), settings)
     added = used - used_features(weights, Settings())
     assert added == {"drafts", "kv 64 kvarn3 bf16 f16", "kv 64 q4_0 q4_0"}

@@ -81,7 +81,7 @@ def test_device_bytes_is_what_is_allocated(launched, monkeypatch, fast):
 
 
 def test_a_large_model_is_sized_for_the_free_memory_or_refused_with_both_sizes():
-    weights, settings = random_weights(LLAMA_8B, "bf16"), Settings(device="cuda", slots=32)
+    weights, settings = random_weights(LLAMA_8B, "bf16"), Settings.of(device="cuda", slots=32)
     memory = gpu_memory(weights, settings, 80 * 10**9)
     limits = plan_limits(weights, settings, memory)
     assert 45e9 < limits.pages * kv_shape(LLAMA_8B).page_bytes < 52e9 and memory.working_bytes(limits) < 3e9
@@ -94,7 +94,7 @@ def test_a_gpu_that_cannot_take_the_model_or_be_opened_is_unusable_in_one_line(m
         raise RuntimeError("CUDA error: out of memory\nand much advice")
 
     monkeypatch.setattr(gpu, "is_simulated", lambda: True)  # so that no driver is asked
-    weights, settings = random_weights(llama(1, 32, 32, 1, 1, 288, 32), "bf16"), Settings(device="cuda")
+    weights, settings = random_weights(llama(1, 32, 32, 1, 1, 288, 32), "bf16"), Settings.of(device="cuda")
     with pytest.raises(gpu.UnusableGpuError, match="heads of at most 256 values, not 288"):
         admit(weights, settings)
     monkeypatch.setattr(device, "describe", fail)

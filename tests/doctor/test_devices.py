@@ -43,7 +43,7 @@ def choose(monkeypatch):
 
     def choose(line, driver, usable=False, most_layers=99):
         async def admit(weights, settings):
-            if len(settings.stages[0].layers) > most_layers:
+            if len(settings.assigned.stages[0].layers) > most_layers:
                 raise NotEnoughMemoryError("not enough GPU memory")
             return plan_limits(weights, settings) if usable else gpu.open_gpu()
 
@@ -102,7 +102,7 @@ def test_an_unusable_gpu_gets_one_line(choose, caplog, driver, cause):
 )
 def test_flags_beside_a_sound_gpu(choose, caplog, line, device, message):
     settings = choose(line, Driver(), usable=True)
-    assert (settings.device, settings.fast_prefill) == (device, line == "--fast-prefill")
+    assert (settings.hardware.device, settings.hardware.fast_prefill) == (device, line == "--fast-prefill")
     assert "\n".join(caplog.messages) == message
 
 

@@ -58,7 +58,7 @@ def test_cached_and_batched_replies_equal_the_cold_one(server, cold):
 
 
 def test_its_logprobs_are_the_cpus(toy_model, cold):
-    settings = Settings(model=str(toy_model), context_tokens=64, threads=1)
+    settings = Settings.of(model=str(toy_model), context_tokens=64, threads=1)
     weights = open_model(settings).weights
     with closing(load_engine(weights, plan_limits(weights, settings), settings)) as engine:
         engine.begin(Lease(0, 0, 0), EngineRequest(0, PROMPT, SamplingParams(seed=0, temperature=0), 3, top_logprobs=0))
@@ -86,7 +86,7 @@ def test_the_first_start_checks_the_kernels_and_the_next_does_not(server, toy_mo
     assert found["version"] == 3 and len(found["features"]) == 2 and "core" in found["features"]  # and the model's type
 
     monkeypatch.setattr(os, "environ", os.environ | simulated)
-    settings = Settings(model=str(toy_model), device="cuda", context_tokens=64)
+    settings = Settings.of(model=str(toy_model), device="cuda", context_tokens=64)
     asyncio.run(choose_device(open_model(settings).weights, settings))
     log = capfd.readouterr().err
     assert "running on numba's CUDA simulator" in log and CHECKING not in log

@@ -1,7 +1,6 @@
 """Models with drafters, and sequences that are driven through their runners as an engine would."""
 
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from unittest.mock import patch
 
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
@@ -19,11 +18,11 @@ def drafted(target, drafter="", draft_kv="f16", kind=None, **settings):
     """By a model, or else by its own head."""
     kind = kind or ("draft-simple" if drafter else "draft-mtp")
     draft = DraftSettings((kind,), str(drafter), kv_format=KvFormat(draft_kv, draft_kv))
-    return Settings(str(target), draft=draft, device="cpu", threads=1, **settings)
+    return Settings.of(model=str(target), draft=draft, device="cpu", threads=1, **settings)
 
 
 def undrafted(settings):
-    return replace(settings, draft=DraftSettings())
+    return settings.updated(draft=DraftSettings())
 
 
 @contextmanager

@@ -84,7 +84,7 @@ def test_a_hit_is_a_hit_for_the_drafter_too(settings):
 @pytest.mark.parametrize("cache_ram_mb", [0, 16])
 def test_sharers_in_a_small_pool_beside_a_cancelled_one(settings, cache_ram_mb):
     kv_format = KvFormat.of("kvarn4", "kvarn4") if cache_ram_mb else KvFormat()
-    settings = replace(settings, context_tokens=448, cache_ram_mb=cache_ram_mb, kv_format=kv_format)
+    settings = settings.updated(context_tokens=448, cache_ram_mb=cache_ram_mb, kv_format=kv_format)
     requests = [make_request(text(1002, 80) + text(seed, 9 * seed), 250) for seed in range(1, 4)]
     with serving(settings) as rig:
         for slot_id, each in enumerate(requests):
@@ -100,7 +100,7 @@ def test_sharers_in_a_small_pool_beside_a_cancelled_one(settings, cache_ram_mb):
 
 def test_the_disk_serves_the_drafter_and_no_server_without_it(settings, tmp_path):
     def served(settings):
-        with serving(replace(settings, slots=1, disk=DiskSettings(str(tmp_path), min_tokens=100))) as rig:
+        with serving(settings.updated(slots=1, disk=DiskSettings(str(tmp_path), min_tokens=100))) as rig:
             with closing(DiskStore(tmp_path, 1 << 28)) as store:
                 cached_tokens = OneSlot(rig, rig.kv, store).serve(each := make_request(text(1006, 110), 20, PLAIN[0]))
             return cached_tokens, rig.result(each), counts(rig, each)
@@ -136,7 +136,7 @@ def test_an_embedding_is_the_same_beside_a_drafter(settings):
 
 def test_a_draft_ends_before_an_unlikely_token(settings):
     """Any phrase may follow the one that ends after two more tokens."""
-    settings = replace(settings, draft=replace(settings.draft, min_probability=0.7))
+    settings = settings.updated(draft=replace(settings.draft, min_probability=0.7))
     with running(settings) as runner:
         generate(runner, sequence := Sequence(text(1005, 29), [0]), 1)
         assert runner.propose([sequence.chunk()], [4]) == [text(1005, 32)[30:]]
@@ -153,7 +153,7 @@ def test_images_with_a_projector_and_either_drafter(tmp_path):
     path, projector = write_model_and_projector(tmp_path)
     replies = []
     for settings in (undrafted(drafted(path)), drafted(path), drafted(path, path)):
-        model = open_model(replace(settings, mmproj=str(projector)))
+        model = open_model(settings.updated(mmproj=str(projector)))
         assert (model.weights.config.trained_context, model.weights.config.head_size) == (262_144, 64)
         prompt = vision.prompt_of(model, "Look: ", vision.noise(40, 32), "and", vision.noise(24, 48, 1), "Alike?")
         with vision.Rig(model, on_reference=False, draft=settings.draft, batch_tokens=16) as rig:

@@ -3,7 +3,6 @@
 import json
 import pickle
 import shutil
-from dataclasses import replace
 
 import pytest
 
@@ -71,7 +70,7 @@ def test_a_head_shares_the_embeddings_and_the_output_matrix(folder_of):
 
 def test_a_drafter_changes_the_names_of_stored_pages_but_not_the_weights_of_a_slot_file(folder_of, tmp_path):
     def identity(settings):
-        weights, settings = open_model(settings).weights, replace(settings, slot_save_path=str(tmp_path))
+        weights, settings = open_model(settings).weights, settings.updated(slot_save_path=str(tmp_path))
         with running(settings, weights) as runner:
             return cache_settings(weights, runner, LIMITS, settings).identity
 

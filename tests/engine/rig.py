@@ -9,7 +9,7 @@ from dataclasses import replace
 from tests.engine.programs import HASH_KV, ROW, VOCAB_SIZE, Deferred, PagedHash, StatefulHash
 from warmslot.cache.checkpoints.store import CheckpointSettings
 from warmslot.cache.hashes import pack
-from warmslot.engine.engine import CacheSettings, Engine
+from warmslot.engine.engine import CacheConfig, Engine
 from warmslot.engine.leases import Lease
 from warmslot.engine.reuse.states import TRAIL_COPIES
 from warmslot.engine.step_budget import DecodeCosts, StepBudget
@@ -90,7 +90,7 @@ class Rig:
         self.woken = threading.Event()
         grammars = vocabulary and GrammarManager(vocabulary, limits.sequences, self.woken.set)
         self.engine = Engine(
-            self.runner, limits, vocab_size, self.budget, CacheSettings(token_bytes, **cache), grammars, draft=draft
+            self.runner, limits, vocab_size, self.budget, CacheConfig(token_bytes, **cache), grammars, draft=draft
         )
         self.leases = [Lease(slot_id, 0, 0) for slot_id in range(limits.sequences)]
         self.outputs = defaultdict(list)  # by request id

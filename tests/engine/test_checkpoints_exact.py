@@ -24,7 +24,7 @@ PROMPT_TOKENS, REPLY_TOKENS = 215, 60
 @pytest.fixture(scope="module", params=["qwen3_5", "gpt_oss"])
 def weights(request, tmp_path_factory):
     folder = write_tiny_model(tmp_path_factory.mktemp(request.param), request.param)
-    weights = open_model(Settings(model=str(folder))).weights
+    weights = open_model(Settings.of(model=str(folder))).weights
     assert kv_shape(weights.config).window in (0, WINDOW)
     return weights
 

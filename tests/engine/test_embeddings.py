@@ -48,7 +48,7 @@ def test_they_are_transformers_last_hidden_states(tmp_path, family, layers):
     folder, tokens = write_tiny_model(tmp_path, family, num_hidden_layers=layers), prompt(0, 90)
     with torch.no_grad():
         states = transformers.AutoModel.from_pretrained(folder)(torch.tensor([tokens])).last_hidden_state[0].numpy()
-    settings = Settings(model=str(folder), context_tokens=256, batch_tokens=32, threads=1)
+    settings = Settings.of(model=str(folder), context_tokens=256, batch_tokens=32, threads=1)
     expected = [states, states.mean(0, keepdims=True), states[:1], states[-1:]]
     for ours, theirs in zip(embedded(settings, tokens, POOLINGS), expected, strict=True):
         assert ours.shape == theirs.shape and error_of(ours, theirs) < TOLERANCES["f32"]
@@ -92,7 +92,7 @@ def test_an_input_leaves_nothing_in_the_cache(steps_in_flight):
 @pytest.mark.parametrize(("number", "pooling"), [(None, None), (0, None), (1, "mean"), (2, "cls"), (3, "last")])
 def test_a_gguf_file_names_its_pooling(tmp_path, number, pooling):
     path = write_gguf(write_tiny_model(tmp_path), tmp_path / "m.gguf", metadata={"llama.pooling_type": number})
-    assert open_model(Settings(model=str(path))).pooling == pooling
+    assert open_model(Settings.of(model=str(path))).pooling == pooling
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_a_gguf_file_names_its_pooling(tmp_path, number, pooling):
 )
 def test_a_sentence_transformers_folder_names_its_pooling_and_has_no_head(tmp_path, config):
     folder, tokens = write_tiny_model(tmp_path, "qwen3"), prompt(0, 9)
-    settings = Settings(model=str(folder), context_tokens=64, threads=1)
+    settings = Settings.of(model=str(folder), context_tokens=64, threads=1)
     [expected] = embedded(settings, tokens, ["last"])
     assert open_model(settings).pooling is None
     transformers.AutoModel.from_pretrained(folder).save_pretrained(tmp_path / "bare")

@@ -1,5 +1,4 @@
 from contextlib import closing
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -19,7 +18,9 @@ DRAW = SamplerInput(SamplerParams(top_logprobs=3))
 
 @pytest.fixture(scope="module")
 def weights_of(tmp_path_factory):
-    return lambda family: open_model(Settings(str(write_tiny_model(tmp_path_factory.mktemp(family), family)))).weights
+    return lambda family: (
+        open_model(Settings.of(model=str(write_tiny_model(tmp_path_factory.mktemp(family), family)))).weights
+    )
 
 
 def on_cpu(offload):
@@ -60,11 +61,11 @@ def test_each_side_gets_a_layer_with_pages(weights_of):
 
 def test_the_flags_move_weights_off_a_gpu_and_mean_nothing_on_a_cpu(weights_of):
     weights = weights_of("qwen3_moe")
-    settings = Settings(device="cuda", cpu_moe_layers=1)
+    settings = Settings.of(device="cuda", cpu_moe_layers=1)
     offload = Offload.of(weights, settings)
     experts = [op for op in offload.device_ops()[:-1] if isinstance(op, Experts)]
     assert [op.on_host for op in experts] == [True, False]
     assert offload.host_weight_bytes == sum(w.nbytes for w in (experts[0].gate, experts[0].up, experts[0].down))
-    both = Offload.of(weights, replace(settings, gpu_layers=1))
+    both = Offload.of(weights, settings.updated(gpu_layers=1))
     assert offload.host_weight_bytes < both.host_weight_bytes == weights.nbytes - both.device_weight_bytes
-    assert Offload.of(weights, replace(settings, device="cpu", gpu_layers=1)).host_weight_bytes == 0
+    assert Offload.of(weights, settings.updated(device="cpu", gpu_layers=1)).host_weight_bytes == 0

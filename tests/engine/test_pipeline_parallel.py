@@ -24,7 +24,7 @@ from warmslot.settings import DraftSettings, PipelineStage, Settings
 
 def split(folder, shares, **fields):
     fields = {"slots": 3, "batch_tokens": 48, "context_tokens": 768, "cache_ram_mb": 16, "threads": 1} | fields
-    settings = Settings(str(folder), device="cpu", checkpoint_ram_mb=32, **fields)
+    settings = Settings.of(model=str(folder), device="cpu", checkpoint_ram_mb=32, **fields)
     return replace(
         settings, stages=tuple(map(PipelineStage, split_layers(open_model(settings).weights.config, 0, shares)))
     )
@@ -60,7 +60,7 @@ def test_chats_in_a_small_pool_equal_the_unsplit_models(tmp_path, family, shares
     assert [rig.result(each) for each in firsts + seconds] == cold(settings, firsts + seconds)
     assert sum(rig.outputs[each.id][-1].cached_tokens for each in seconds) > 3 * 130
     assert any(rig.outputs[each.id][-1].drafted_tokens for each in firsts + seconds)
-    with serving(replace(settings, stages=())) as whole:
+    with serving(settings.updated(stages=())) as whole:
         assert (rows, numerics) == (embedded(whole), whole.engine.cache.runner.numerics)
 
 
@@ -96,7 +96,8 @@ def test_each_stage_has_a_step_to_work_on_and_a_dead_one_is_noticed(tmp_path):
 
 
 def test_layers_follow_the_shares_and_each_device_gets_a_paged_one(tmp_path):
-    weights = open_model(Settings(str(write_tiny_model(tmp_path, "qwen3_5")))).weights  # recurrent and paged in turn
+    # recurrent and paged in turn
+    weights = open_model(Settings.of(model=str(write_tiny_model(tmp_path, "qwen3_5")))).weights
     config = replace(weights.config, layers=8, windows=(0,) * 8, delta=None)
     assert split_layers(config, 0, (3, 1)) == [range(6), range(6, 8)]
     assert split_layers(config, 2, (1, 1, 1)) == [range(2, 4), range(4, 6), range(6, 8)]

@@ -47,7 +47,7 @@ def model(request, tmp_path_factory):
     if request.param in ("plain", "tail"):
         return {"kv": replace(KV, format=KvFormat("bf16", "f16", 64)) if request.param == "tail" else KV}
     folder = write_tiny_model(tmp_path_factory.mktemp(request.param), request.param)
-    weights = open_model(Settings(model=str(folder))).weights
+    weights = open_model(Settings.of(model=str(folder))).weights
     return {"weights": weights, "kv": kv_shape(weights.config), "vocabulary": None}
 
 

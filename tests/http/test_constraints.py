@@ -115,7 +115,7 @@ def test_hanging_up_frees_the_slot(pinged):
 
 
 def test_the_flags_apply_to_requests_without_a_constraint():
-    constraints = Constraints(Settings(json_schema=PERSON), None)
+    constraints = Constraints(Settings.of(json_schema=PERSON), None)
     assert constraints.rule(GenerationFields(grammar="")) == json_rule(PERSON, strict=False)
     assert constraints.rule(GenerationFields(**WORDS)) == grammar_rule(WORDS["grammar"])
     assert Constraints(Settings(), None).rule(GenerationFields(json_schema="")) is None
@@ -127,7 +127,7 @@ async def test_200_tools_fit_one_grammar_and_verdicts_are_remembered(tiny_model,
         return f't{number}: "{number}:" a{number}\na{number}: {json_rule({"properties": properties}, strict=False)}'
 
     source = "\n".join(["start: " + " | ".join(f"t{number}" for number in range(200)), *map(tool, range(200))])
-    constraints = Constraints(Settings(), open_model(Settings(model=str(tiny_model))).tokenizer)
+    constraints = Constraints(Settings(), open_model(Settings.of(model=str(tiny_model))).tokenizer)
     for _ in range(2):
         await constraints.check(Grammar(source, '199:{"p199_3": "'))
         with pytest.raises(InvalidRequestError, match="does not match"):

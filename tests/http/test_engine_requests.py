@@ -29,7 +29,7 @@ def chat(*turns):
 
 
 def reply_to(tiny_model, body, **settings):
-    settings = Settings(model=str(tiny_model), **settings)
+    settings = Settings.of(model=str(tiny_model), **settings)
     runtime = SimpleNamespace(new_request_id=itertools.count().__next__)
     app = AppState(settings, open_model(settings), EngineLimits(512, 2, 2048, 32), runtime)
     body = msgspec.convert({"messages": chat("u hi")} | body, ChatBody)

@@ -61,7 +61,7 @@ async def test_the_cures_admit_a_proxys_name(scripted, settings, other):
 
 async def test_a_unix_socket_takes_any_host(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    server = await HttpServer.bind(Settings(hosts=("llm.sock",)))
+    server = await HttpServer.bind(Settings.of(hosts=("llm.sock",)))
     try:
         async with aiohttp.ClientSession("http://site.example", connector=aiohttp.UnixConnector("llm.sock")) as session:
             assert await status(session, "site.example", "/") == 200

@@ -48,7 +48,7 @@ async def page_status(url):
 
 @pytest.mark.skipif(not has_ipv6_loopback(), reason="the machine has no ::1")
 async def test_every_host_is_served_and_all_share_one_free_port():
-    server = await HttpServer.bind(Settings(hosts=("llm.sock", "127.0.0.1", "::1", "localhost"), port=0))
+    server = await HttpServer.bind(Settings.of(hosts=("llm.sock", "127.0.0.1", "::1", "localhost"), port=0))
     try:
         port = urlsplit(server.url).port
         tcp = [f"http://{host}:{port}" for host in ("127.0.0.1", "[::1]", "localhost")]

@@ -28,7 +28,7 @@ from warmslot.settings import Settings
 
 
 async def test_every_route_answers_503_while_loading_and_the_port_is_taken():
-    server = await HttpServer.bind(Settings(port=0))
+    server = await HttpServer.bind(Settings.of(port=0))
     try:
         async with aiohttp.ClientSession(server.url) as session:
             for method, path in [("GET", "/health"), ("GET", "/v1/models"), ("POST", "/completion")]:
@@ -37,7 +37,7 @@ async def test_every_route_answers_503_while_loading_and_the_port_is_taken():
                     assert (answer.status, await answer.json()) == (503, {"error": error})
         port = int(server.url.rpartition(":")[2])
         with pytest.raises(StartupError, match=f"127.0.0.1:{port}: Address already in use"):
-            await HttpServer.bind(Settings(port=port))
+            await HttpServer.bind(Settings.of(port=port))
     finally:
         await server.close()
 

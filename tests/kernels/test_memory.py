@@ -37,8 +37,8 @@ def test_a_runner_beside_another_packs_only_the_weights_that_it_adds():
     data = [floats(rng, 32, 32).view(np.uint8) for _ in range(2)]
     weights = [Weight("f32", 32, 32, lambda i=i: reads.append(i) or data[i]) for i in range(2)]
     x, out, shape = ops.Buffer(32), ops.Buffer(32), (KvShape(1, 1, 16), EngineLimits(32, 1, 64, 1), 2)
-    graph = [ops.Matmul(x, (weight,), out, residual=True) for weight in weights]
-    with closing(CpuRunner(graph[:1], *shape)) as first, closing(CpuRunner(graph, *shape, beside=first)) as both:
+    op_list = [ops.Matmul(x, (weight,), out, residual=True) for weight in weights]
+    with closing(CpuRunner(op_list[:1], *shape)) as first, closing(CpuRunner(op_list, *shape, beside=first)) as both:
         both.write(x, np.eye(32, dtype=np.float32))
         both.run([SequenceChunk([0] * 32, 0, [0])])
         np.testing.assert_array_equal(both.read(out, 32).T, data[0].view(np.float32) + data[1].view(np.float32))

@@ -185,13 +185,13 @@ def test_select_sampled(rng):
 def test_rope_and_paged_attention(rng, heads, kv_heads, head_size, rotated, window, normed, has_sinks):
     qkv, angles, out = Buffer((heads + 2 * kv_heads) * head_size), Buffer(rotated), Buffer(heads * head_size)
     norms = [1 + floats(rng, head_size) / 4 if normed else None for _ in "qk"]
-    graph = [
+    op_list = [
         ops.RopeAngles(rng.random(rotated // 2, np.float32), 1.0, angles),
         ops.RopeStore(qkv, angles, 1, heads, *norms, 1e-6),
         ops.Attention(qkv, 1, heads, out, window, sinks=3 * floats(rng, heads) if has_sinks else None),
     ]
     pages, lengths = rng.permutation(40).reshape(4, 10).tolist(), [0, 0, 0, 0]
-    with references(graph, KvShape(2, kv_heads, head_size)) as compare:
+    with references(op_list, KvShape(2, kv_heads, head_size)) as compare:
         for step in [(1, 63, 255, 300), (1, 1, 1, 1), (17, 1, 1, 211), (1, 2, 270, 1), (1, 1, 1, 1)]:
             batch = [SequenceChunk([0] * count, *where) for count, *where in zip(step, lengths, pages, strict=True)]
             # A key that differs in its last bit may round to the other f16.
@@ -202,9 +202,9 @@ def test_rope_and_paged_attention(rng, heads, kv_heads, head_size, rotated, wind
 def test_values_round_to_f16_as_torch_rounds_them(rng):
     """With a window of one, attention returns the token's own value."""
     qkv, angles, out = Buffer(48), Buffer(16), Buffer(16)
-    graph = [ops.RopeStore(qkv, angles, 0, 1), ops.Attention(qkv, 0, 1, out, window=1)]
+    op_list = [ops.RopeStore(qkv, angles, 0, 1), ops.Attention(qkv, 0, 1, out, window=1)]
     values = np.zeros((200, 48), np.float32)
     values[:, 32:] = floats(rng, 200, 16) * np.logspace(-9, 6, 200, dtype=np.float32)[:, None]
     values[0, 32:36] = 1 + 2**-11, 1 + 3 * 2**-11, 2**-25, 3 * 2**-25
-    with references(graph) as compare:
+    with references(op_list) as compare:
         compare(rows_of(200), {qkv: values, angles: np.zeros((200, 16), np.float32)}, out, tolerance=0)

@@ -46,14 +46,16 @@ class Models:
         return str(write_tiny_model(self._folder / model, family, head_dim=64, **config))
 
     def _open(self, model):
-        return open_model(Settings(model=self._written(model))).weights
+        return open_model(Settings.of(model=self._written(model))).weights
 
     def bench(self, model, kv_format):
         return Bench(with_kv_format(self._opened(model), kv_format))
 
     def drafted_bench(self, model, kv_format, drafter):
         draft = DraftSettings(("draft-simple",), self._written(drafter), kv_format=KvFormat("q8_0", "q8_0"))
-        return Bench(open_model(Settings(model=self._written(model), kv_format=kv_format, draft=draft)).weights, draft)
+        return Bench(
+            open_model(Settings.of(model=self._written(model), kv_format=kv_format, draft=draft)).weights, draft
+        )
 
 
 class Bench:
@@ -65,11 +67,11 @@ class Bench:
     @contextmanager
     def rig(self, steps_in_flight=1, slots=4, context=CONTEXT_TOKENS, pages=0, batch_tokens=96, **fields):
         """Further keywords are settings."""
-        settings = replace(Settings(cache_ram_mb=0, checkpoint_ram_mb=64, device="cpu", threads=1), **fields)
+        settings = Settings.of(cache_ram_mb=0, checkpoint_ram_mb=64, device="cpu", threads=1).updated(**fields)
         limits = EngineLimits(batch_tokens, slots, context, pages or 4 * slots * pages_for(context))
         limits = replace(limits, draft_tokens=4 * bool(self._draft))
         if self.kv.has_state:
-            limits = with_states(limits, settings.checkpoints > 0)
+            limits = with_states(limits, settings.cache.checkpoints > 0)
         runner = load_runner(self.weights, limits, settings)
         caching = cache_settings(self.weights, runner, limits, settings)._asdict()
         draft = self._draft or DraftSettings()

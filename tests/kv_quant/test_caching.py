@@ -166,6 +166,6 @@ def test_32768_tokens_in_kvarn4_with_a_tail_take_at_most_34_percent_of_f16(head_
 def test_a_type_that_does_not_suit_the_heads_is_refused(tmp_path):
     folder = str(write_tiny_model(tmp_path))
     with pytest.raises(StartupError, match="kvarn4 needs heads of 64 or more, not of 16"):
-        open_model(Settings(model=folder, kv_format=KvFormat.of("f16", "kvarn4")))
+        open_model(Settings.of(model=folder, kv_format=KvFormat.of("f16", "kvarn4")))
     with pytest.raises(StartupError, match="q8_0 needs a head size that 32 divides, not 16"):
-        open_model(Settings(model=folder, kv_format=KvFormat.of("q8_0", "f16")))
+        open_model(Settings.of(model=folder, kv_format=KvFormat.of("q8_0", "f16")))

@@ -11,7 +11,7 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def load(model="", **settings):
-    return open_model(Settings(model=str(model), **settings))
+    return open_model(Settings.of(model=str(model), **settings))
 
 
 def refusal(model="", **settings):

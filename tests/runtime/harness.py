@@ -69,7 +69,7 @@ def suspended(process):
 class Rig:
     def __init__(self, model_folder, slots=SLOTS, **settings):
         settings = {"context_tokens": 8192, "batch_tokens": 16, "threads": 1, "cache_ram_mb": 0} | settings
-        self.settings = Settings(model=str(model_folder), slots=slots, **settings)
+        self.settings = Settings.of(model=str(model_folder), slots=slots, **settings)
         model = open_model(self.settings)
         self.weights, self.vocabulary = model.weights, Vocabulary.of(model.tokenizer)
         self.limits = plan_limits(self.weights, self.settings)
@@ -77,8 +77,10 @@ class Rig:
         self._leases = (Lease(0, 0, counter) for counter in itertools.count())
 
     async def __aenter__(self):
-        limits = self.limits if self.settings.is_lone else None
-        self.runtime = await Runtime.start(self.weights, limits, self.settings, self.vocabulary, self.settings.model)
+        limits = self.limits if self.settings.cluster.is_lone else None
+        self.runtime = await Runtime.start(
+            self.weights, limits, self.settings, self.vocabulary, self.settings.source.model
+        )
         self.replica = self.runtime.supervisor.replicas[0]
         return self
 
@@ -102,7 +104,7 @@ class Rig:
         """What the request draws with no cache, no other request and no Ray."""
         if not self._engine:
             settings, grammars = (
-                replace(self.settings, disk=DiskSettings()),
+                self.settings.updated(disk=DiskSettings()),
                 GrammarManager(self.vocabulary, 1, lambda: None),
             )
             self._engine = load_engine(self.weights, self.limits, settings, grammars)
@@ -121,7 +123,7 @@ class Rig:
         async def is_whole():
             supervisor = self.runtime.supervisor
             with suppress(RayError, GenerationError):
-                if all(len(replica.open_slots) == self.settings.slots for replica in supervisor.replicas):
+                if all(len(replica.open_slots) == self.settings.batch.slots for replica in supervisor.replicas):
                     await asyncio.gather(
                         *(process_of(slot) for replica in supervisor.replicas for slot in replica.slots)
                     )

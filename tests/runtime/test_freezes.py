@@ -4,7 +4,6 @@ import asyncio
 import os
 import threading
 import time
-from dataclasses import replace
 
 import pytest
 import pytest_asyncio
@@ -147,7 +146,7 @@ async def test_slot_actions_fail_while_the_disk_hangs_and_work_once_it_answers(r
 async def test_a_slot_file_that_cannot_be_opened_in_time_is_refused(rig, tmp_path, monkeypatch):
     gate = threading.Event()
     monkeypatch.setattr("warmslot.actors.supervision.runtime.SlotFile", lambda _: gate.wait(60))
-    monkeypatch.setattr(rig.runtime, "settings", replace(rig.runtime.settings, device_timeout_s=1))
+    monkeypatch.setattr(rig.runtime, "settings", rig.runtime.settings.updated(device_timeout_s=1))
     with pytest.raises(UnavailableError, match="the disk has not answered for 1 s"):
         await rig.runtime.restore_slot(0, b"", tmp_path / "slot")
     gate.set()

@@ -24,7 +24,7 @@ PARTS = {"config": "model", "drafter": SimpleNamespace(config="small"), "vision"
 @pytest.fixture
 def supervisor(monkeypatch):
     monkeypatch.setattr(Supervisor, "_new_scheduler", lambda _: None)
-    supervisor = Supervisor(None, None, Settings(replicas=2), None, None)
+    supervisor = Supervisor(None, None, Settings.of(replicas=2), None, None)
     supervisor._weights, supervisor._seat = SimpleNamespace(**PARTS), ReplicaResources("CPU", 1)
     return supervisor
 
@@ -60,5 +60,5 @@ async def test_a_check_of_the_gpu_that_does_not_end_is_killed(monkeypatch):
     monkeypatch.setattr(devices, "CHECK_TIMEOUT_S", 0.001)
     before = psutil.Process().children()
     with pytest.raises(StartupError, match="checking the GPU did not end within"):
-        await devices._admit(None, Settings(stages=(PipelineStage(range(1)),)))
+        await devices._admit(None, Settings.of(stages=(PipelineStage(range(1)),)))
     assert psutil.Process().children() == before

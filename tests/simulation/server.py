@@ -4,7 +4,7 @@ from tests.simulation.model import ROW_BYTES, VOCAB_SIZE, Device, require
 from tests.simulation.transport import DeviceThread, Mailbox, Tasks, Worker
 from warmslot.actors.transport.step_loop import StepLoop
 from warmslot.cache.disk.store import DiskStore
-from warmslot.engine.engine import CacheSettings, Engine
+from warmslot.engine.engine import CacheConfig, Engine
 from warmslot.engine.step_budget import StepBudget
 from warmslot.requests import EngineOutput
 from warmslot.scheduler.messages import Loss
@@ -44,7 +44,7 @@ class Server:
         self.setup, self.cache_info = setup, KvCacheInfo(identity, ROW_BYTES, limits.context_tokens, *state_cache_info)
         self._now_s, self._deliver = now_s, deliver
         self.runner = Device(setup, scripts)
-        settings = CacheSettings(
+        settings = CacheConfig(
             ROW_BYTES, setup.ram_bytes, identity, setup.keeps_idle_pages, setup.disk, setup.checkpoints
         )
         self.engine = Engine(self.runner, limits, VOCAB_SIZE, StepBudget(1000, 1), settings, draft=setup.draft)

@@ -53,7 +53,7 @@ def model_folder(scratch, family):
 def settings_for(combination, scratch, disk_folder):
     """A draft model is the target itself with other KV, so that it is often right and sometimes wrong."""
     model, drafters, tier = str(model_folder(scratch, combination.family)), combination.drafters, combination.tier
-    return Settings(
+    return Settings.of(
         model,
         kv_format=combination.kv_format,
         draft=DraftSettings(drafters, model * ("draft-simple" in drafters), kv_format=KvFormat("q4_0", "q4_0")),
@@ -80,7 +80,9 @@ def serving(settings):
 
 
 def cold(settings, requests):
-    plain = Settings(settings.model, kv_format=settings.kv_format, slots=1, checkpoints=0, device="cpu", threads=1)
+    plain = Settings.of(
+        settings.source.model, kv_format=settings.cache.kv_format, slots=1, checkpoints=0, device="cpu", threads=1
+    )
     with serving(plain) as rig:
         for number, each in enumerate(requests):
             rig.serve(replace(each, tenant=b"%d" % number))

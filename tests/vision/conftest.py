@@ -19,7 +19,7 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def models(folders):
-    return {family: open_model(Settings(model=str(folder))) for family, folder in folders.items()}
+    return {family: open_model(Settings.of(model=str(folder))) for family, folder in folders.items()}
 
 
 @pytest.fixture(params=["smol", "qwen"])

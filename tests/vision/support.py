@@ -5,7 +5,6 @@ import base64
 import io
 import itertools
 import threading
-from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -62,7 +61,7 @@ class Rig:
     """`encoded` has the number of rows of each encoding that ran to its end. They wait for `may_encode`."""
 
     def __init__(self, model, on_twin=True, **settings):
-        settings = replace(Settings(slots=3, context_tokens=2048, threads=1, device="cpu"), **settings)
+        settings = Settings.of(slots=3, context_tokens=2048, threads=1, device="cpu").updated(**settings)
         self.woken, self.may_encode, self.has_begun = threading.Event(), threading.Event(), threading.Event()
         self.may_encode.set()
         self.encoded, self.outputs, self.failures = [], {}, {}

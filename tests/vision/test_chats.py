@@ -51,13 +51,13 @@ def test_a_mark_never_reaches_a_client():
 
 
 def test_an_image_that_the_template_drops_is_refused(folders):
-    model = open_model(Settings(model=str(folders["smol"]), chat_template="{{ 'hello' }}"))
+    model = open_model(Settings.of(model=str(folders["smol"]), chat_template="{{ 'hello' }}"))
     with pytest.raises(InvalidRequestError, match="leaves out the image"):
         prompt_of(model, noise(8, 8))
 
 
 def test_a_server_that_could_see_says_why_it_does_not(folders):
-    image_inputs = ImageInputs(None, open_model(Settings(model=str(folders["smol"]), uses_vision=False)), b"")
+    image_inputs = ImageInputs(None, open_model(Settings.of(model=str(folders["smol"]), uses_vision=False)), b"")
     with pytest.raises(InvalidRequestError, match="reads no images: it was started with --no-mmproj"):
         image_inputs.image("data:", "image", "content[0]", is_settled=False)
     assert image_inputs.image("data:", "image", "content[0]", is_settled=True).startswith("[image omitted")

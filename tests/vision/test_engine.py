@@ -104,7 +104,7 @@ def test_ids_name_the_pixels_the_layout_and_the_encoder(model):
         ids(noise(128, 32)),  # the same bytes
         ids(A, digest=b"other weights"),
         ids(A, layout=vision.layout.limited(0, 20)),
-        ids(A, Settings(device="cuda")),
+        ids(A, Settings.of(device="cuda")),
     ]
     assert not any(usual & other for other in others)
 

@@ -24,7 +24,7 @@ from warmslot.settings import Settings
 
 def opened(folder, **settings):
     return open_model(
-        Settings(model=str(folder), **{name: str(v) if name == "mmproj" else v for name, v in settings.items()})
+        Settings.of(model=str(folder), **{name: str(v) if name == "mmproj" else v for name, v in settings.items()})
     )
 
 
@@ -132,7 +132,7 @@ import sys
 import warmslot.api.http.routes
 from warmslot.engine.encoder_cache import Gallery
 from warmslot.models.model import Settings, open_model
-settings = Settings(model={str(folders["smol"])!r}, uses_vision=False)
+settings = Settings.of(model={str(folders["smol"])!r}, uses_vision=False)
 Gallery(open_model(settings).weights, settings, print).close()
 assert not {{"torch", "PIL"}} & sys.modules.keys()
 """
@@ -158,7 +158,7 @@ def seeing_gguf(tmp_path):
 def test_a_projector_is_refused_before_its_download(folders, tmp_path, hub, seeing_gguf, caplog, changes, cause):  # noqa: F811
     projector = write_projector(folders["smol"], tmp_path / "p.gguf", **changes)
     hub.repos["some/model"] = {"m.gguf": seeing_gguf, "mmproj-f16.gguf": projector.read_bytes()}
-    assert not open_model(Settings(hf_repo="some/model")).weights.vision
+    assert not open_model(Settings.of(hf_repo="some/model")).weights.vision
     assert cause in caplog.text and hub.downloads == ["m.gguf"]
 
 
@@ -166,12 +166,12 @@ def test_a_repositorys_projector_comes_with_its_model(folders, tmp_path, hub, se
     files = {"m-Q8_0.gguf": seeing_gguf}
     files |= {"mmproj-m-f16.gguf": write_projector(folders["smol"], tmp_path / "p.gguf").read_bytes()}
     hub.repos["some/model"] = files | {"mmproj-m-Q8_0.gguf": b"not wanted"}
-    assert not open_model(Settings(hf_repo="some/model:Q8_0", uses_vision=False)).weights.vision
+    assert not open_model(Settings.of(hf_repo="some/model:Q8_0", uses_vision=False)).weights.vision
     assert hub.downloads == ["m-Q8_0.gguf"]
-    assert (model := open_model(Settings(hf_repo="some/model:Q8_0"))).weights.vision
+    assert (model := open_model(Settings.of(hf_repo="some/model:Q8_0"))).weights.vision
     assert hub.downloads == list(files)
     hub.requests.clear()
-    assert open_model(Settings(hf_repo="some/model:Q8_0")).weights.vision and not hub.requests
+    assert open_model(Settings.of(hf_repo="some/model:Q8_0")).weights.vision and not hub.requests
     monkeypatch.setattr(finding, "find_spec", lambda name: None)
     assert lacks_vision(["-hf", "some/model:Q8_0"]) and not lacks_vision(["-m", model.path])
     assert lacks_vision(["-m", model.path, "--mmproj", str(tmp_path / "p.gguf")])

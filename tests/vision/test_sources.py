@@ -20,7 +20,7 @@ from warmslot.multimodal import pixels
 from warmslot.multimodal.layouts import Grid
 from warmslot.settings import Settings
 
-PUBLIC, ANY = Settings(fetches_images=True), Settings(fetches_private_urls=True)
+PUBLIC, ANY = Settings.of(fetches_images=True), Settings.of(fetches_private_urls=True)
 LAYOUT = Grid(8, 64, 6400)
 
 
@@ -59,9 +59,9 @@ async def site():
 async def test_nothing_is_fetched_or_read_without_a_flag(site, tmp_path):
     url, _, requests = site
     (tmp_path / "a.png").write_bytes(b"file")
-    assert "--media-allow-urls" in await refusal(url, Settings(media_path=str(tmp_path)))
+    assert "--media-allow-urls" in await refusal(url, Settings.of(media_path=str(tmp_path)))
     assert "--media-path" in await refusal(f"file://{tmp_path}/a.png", ANY)
-    assert "must be base64, or a URL" in await refusal(f"{tmp_path}/a.png", Settings(media_path=str(tmp_path)))
+    assert "must be base64, or a URL" in await refusal(f"{tmp_path}/a.png", Settings.of(media_path=str(tmp_path)))
     assert not requests
 
 
@@ -114,7 +114,7 @@ async def test_files_are_confined_to_the_folder(tmp_path, monkeypatch):
         (folder / name).symlink_to(target)
     os.mkfifo(folder / "pipe")
     (tmp_path / "link").symlink_to(folder)
-    settings = Settings(media_path=str(tmp_path / "link"))
+    settings = Settings.of(media_path=str(tmp_path / "link"))
     for name in ("a b.png", "a%20b.png", "in", f"{folder}/a b.png"):
         assert await read_image(f"file://{name}", settings) == b"a b.png"
     outside = ["../secret.png", "%2e%2e/secret.png", "out", "up/secret.png", f"{tmp_path}/media-2/secret.png"]

@@ -7,7 +7,6 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
@@ -45,7 +44,7 @@ def batch(source: Path, target: Path, settings: Settings) -> None:
         if target.exists() and target.samefile(source):
             raise StartupError("the input and the output are the same file")
         with source.open("rb") as file, closing(Results(target, lines := read_lines(file))) as results:
-            _run(file, lines, results, replace(settings, api_keys=(), drain_timeout_s=0))
+            _run(file, lines, results, settings.updated(api_keys=(), drain_timeout_s=0))
     except OSError as error:
         raise WarmslotError(
             f"cannot use {error.filename or 'a file of the batch'}: {error.strerror or error}"
@@ -66,19 +65,19 @@ def _run(file: BinaryIO, lines: list[Line], results: Results, settings: Settings
         return sorted((line for line in lines if line.id not in results.done), key=attrgetter("order"))
 
     async def needs_server(model: "Model") -> bool:
-        results.require_same_maker(await asyncio.to_thread(describe, model, settings), settings.aliases)
+        results.require_same_maker(await asyncio.to_thread(describe, model, settings), settings.status.aliases)
         if results.cut_replies or any(not line.fault and line.id not in results.done for line in lines):
             return True
         resume()
         return False
 
     async def use(_: "HttpServer", runtime: "Runtime") -> None:
-        pending = resume(runtime.limits.context_tokens, runtime.settings.device)
+        pending = resume(runtime.limits.context_tokens, runtime.settings.hardware.device)
         await _send_all(file, pending, results, socket_path, runtime)
 
     with tempfile.TemporaryDirectory(prefix="warmslot-", dir="/tmp") as folder:  # a socket's path must be short
         socket_path = f"{folder}/http.sock"
-        serve(replace(settings, hosts=(socket_path,)), use, needs_server)
+        serve(settings.updated(hosts=(socket_path,)), use, needs_server)
 
 
 async def _send_all(

@@ -68,7 +68,7 @@ def describe(model: "Model", settings: Settings) -> dict[Kind, MadeBy]:
         "config": _digest(config),
         "tokenizer": _digest([list(tokenizer.pieces), tokenizer.encode("", add_special=True)]),
     }
-    sampling = _changed(SamplingParams(**model.sampling_defaults | settings.sampling))
+    sampling = _changed(SamplingParams(**model.sampling_defaults | settings.defaults.sampling))
     generation = {"stop_tokens": sorted(tokenizer.stop_tokens), **sampling}
     encoder = {_ENCODER: vision.digest.hex()[:_DIGEST_CHARS]} if vision else {}
     own: dict[Kind, dict[str, Any]] = {
@@ -76,7 +76,8 @@ def describe(model: "Model", settings: Settings) -> dict[Kind, MadeBy]:
         "completion": generation,
         "embedding": {"pooling": model.pooling_under(settings)},
     }
-    changed, made_by = _changed(settings), {}
+    changed = {name: value for group in settings.groups().values() for name, value in _changed(group).items()}
+    made_by = {}
     for kind, names in DECIDING_SETTINGS.items():
         recipe = common | own[kind] | {name: value for name, value in changed.items() if name in names}
         made_by[kind] = MadeBy(model.name, kind, {name: _stored(value) for name, value in recipe.items()})

@@ -173,7 +173,7 @@ def start(model: str | os.PathLike[str] | None = None, *flags: str | int | float
         settings, _ = parse_flags(arguments, os.environ)
         child = ChildServer(arguments)
         try:
-            return Client(await child.url(), next(iter(settings.api_keys), None), child)
+            return Client(await child.url(), next(iter(settings.http.api_keys), None), child)
         except BaseException:
             await child.stop()
             raise

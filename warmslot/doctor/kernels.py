@@ -17,7 +17,7 @@ def compare_kernels(
     """Each comparison's name, with its fault in one line, or ""."""
     from warmslot.kernels.reference.comparisons import comparisons
 
-    build = partial(build_runner, settings=Settings(device=device))
+    build = partial(build_runner, settings=Settings.of(device=device))
     is_slow = device == "cuda" and is_simulated()
     for name, check in comparisons(build, device, "tiny" if is_slow else "full" if thorough else "quick", features):
         try:

@@ -18,13 +18,13 @@ from warmslot.loading.gpu import UnusableGpuError, open_gpu
 from warmslot.logs import start_logging
 from warmslot.models.architecture import build_ops
 from warmslot.models.config import ModelWeights
-from warmslot.settings import Settings
+from warmslot.settings import DeviceSettings
 from warmslot.speculative.building import drafter_ops
 
 log = logging.getLogger("warmslot.doctor")
 
 
-def used_features(weights: ModelWeights, settings: Settings) -> set[str]:
+def used_features(weights: ModelWeights, settings: DeviceSettings) -> set[str]:
     from warmslot.kernels.reference.comparisons import features_of, kv_features  # they need torch
 
     config, draft = weights.config, settings.draft
@@ -36,7 +36,7 @@ def used_features(weights: ModelWeights, settings: Settings) -> set[str]:
     return features
 
 
-def admit(weights: ModelWeights, settings: Settings) -> EngineLimits:
+def admit(weights: ModelWeights, settings: DeviceSettings) -> EngineLimits:
     gpu = open_gpu()
     try:
         limits = plan_limits(weights, settings, gpu_memory(weights, settings, gpu.free_bytes))

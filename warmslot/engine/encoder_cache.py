@@ -19,7 +19,7 @@ from warmslot.models.config import ModelWeights
 from warmslot.multimodal import ids
 from warmslot.multimodal.placement import runs_on_gpu
 from warmslot.requests import FIRST_IMAGE_TOKEN, EngineRequest, ImageInput
-from warmslot.settings import Settings
+from warmslot.settings import DeviceSettings
 
 log = logging.getLogger("warmslot.vision")
 
@@ -45,7 +45,7 @@ class _Span(NamedTuple):
 class EncoderCache:
     """Encodes one image at a time, in the order in which requests reach them. Its methods are for the step loop."""
 
-    def __init__(self, weights: ModelWeights, settings: Settings, wake: Callable[[], None]) -> None:
+    def __init__(self, weights: ModelWeights, settings: DeviceSettings, wake: Callable[[], None]) -> None:
         """`wake` is called, from any thread, when a request can go on."""
         self.vision, self.wake = weights.vision, wake
         self._encodings: OrderedDict[tuple[bytes, bytes], _Encoding] = OrderedDict()  # least recently read first
@@ -55,7 +55,7 @@ class EncoderCache:
             from warmslot.multimodal.pixels import views
 
             self._views, on_gpu = views, runs_on_gpu(settings)
-            self._encoder = Encoder(self.vision, on_gpu, settings.threads or usable_cores())
+            self._encoder = Encoder(self.vision, on_gpu, settings.hardware.threads or usable_cores())
             most_tokens = self.vision.layout.most_tokens
             log.info("images are encoded on the %s, into at most %d tokens", "GPU" if on_gpu else "CPU", most_tokens)
 

@@ -40,7 +40,7 @@ if TYPE_CHECKING:  # they import llguidance, which an engine without grammars do
     from warmslot.structured.manager import GrammarManager
 
 
-class CacheSettings(NamedTuple):
+class CacheConfig(NamedTuple):
     token_bytes: int
     ram_bytes: int | None = 0  # None: no limit
     identity: Identity = Identity()
@@ -59,7 +59,7 @@ class Engine:
         limits: EngineLimits,
         vocab_size: int,
         budget: StepBudget,
-        settings: CacheSettings,
+        settings: CacheConfig,
         grammars: "GrammarManager | None" = None,
         encoder_cache: EncoderCache | None = None,
         draft: DraftSettings = DraftSettings(),  # noqa: B008 (it is frozen)

@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from warmslot.errors import WarmslotError
@@ -16,10 +15,10 @@ def lacks_vision(flags: Sequence[str]) -> bool:
     """Whatever is wrong with the flags or the model is left for the server to report."""
     try:
         settings, _ = parse_flags(flags, os.environ)
-        if not settings.uses_vision or not missing_libraries():
+        if not settings.vision.uses_vision or not missing_libraries():
             return False
-        model = open_model(replace(settings, uses_vision=False))
-        return bool(model.no_vision_reason and (settings.mmproj or own_encoder(Path(model.path), settings)))
+        model = open_model(settings.updated(uses_vision=False))
+        return bool(model.no_vision_reason and (settings.vision.mmproj or own_encoder(Path(model.path), settings)))
     except WarmslotError:
         return False
 

@@ -58,7 +58,7 @@ def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> tup
         notes |= {flag: f"ignoring {name}: it needs --kv-disk-dir" for flag, name, _ in uses if flag in DISK}
     draft, left_out = _draft({key[6:]: given.pop(key) for key in list(given) if key.startswith("draft.")})
     settings = _settings(_of_ray_job(environment) | given | {"draft": draft})
-    if not settings.kv_format.tail_tokens:
+    if not settings.cache.kv_format.tail_tokens:
         tails = [use for use in uses if use.flag in KV_FORMAT[2:] and use.text != "0"]
         notes |= {flag: f"ignoring {name}: only a quantised cache has a tail" for flag, name, _ in tails}
     if not settings.draft.drafters:
@@ -165,7 +165,7 @@ def _settings(given: dict[str, Any]) -> Settings:
         given["device"] = "cpu"
     given["gpu_layers"] = max(given.get("gpu_layers", 0), 0)
     given["threads"] = max(given.get("threads", 0), 0)
-    return Settings(**given, sampling=sampling, disk=DiskSettings(**disk))
+    return Settings.of(**given, sampling=sampling, disk=DiskSettings(**disk))
 
 
 def _draft(given: dict[str, Any]) -> tuple[DraftSettings, list[str]]:

@@ -21,7 +21,7 @@ from warmslot.loading.offload import Offload
 from warmslot.machine import available_memory_bytes, usable_cores
 from warmslot.models.architecture import active_block_weights, kv_shape
 from warmslot.models.config import ModelWeights
-from warmslot.settings import DraftSettings, Settings
+from warmslot.settings import DeviceSettings, DraftSettings
 from warmslot.speculative.building import drafter_ops, drafting_runner, with_drafter
 from warmslot.speculative.layout import drafter_limits
 
@@ -49,21 +49,21 @@ class Memory(NamedTuple):
     worker: str  # what needs those bytes
 
 
-def host_memory(settings: Settings, kv: KvShape = KvShape(0, 0, 0)) -> Memory:  # noqa: B008 (it is frozen)
+def host_memory(settings: DeviceSettings, kv: KvShape = KvShape(0, 0, 0)) -> Memory:  # noqa: B008 (it is frozen)
     """The states of `kv` count as working memory, as a GPU's do."""
-    process_bytes = BASE_PROCESS_BYTES + settings.slots * SLOT_PROCESS_BYTES
-    worker = f"the processes {'and states ' * kv.has_state}of {settings.slots} slots"
-    available_bytes = min(available_memory_bytes(), settings.host_share_bytes or sys.maxsize)
+    process_bytes = BASE_PROCESS_BYTES + settings.batch.slots * SLOT_PROCESS_BYTES
+    worker = f"the processes {'and states ' * kv.has_state}of {settings.batch.slots} slots"
+    available_bytes = min(available_memory_bytes(), settings.assigned.host_share_bytes or sys.maxsize)
     return Memory("memory", available_bytes, lambda sizes: process_bytes + kv.states_bytes(sizes), worker)
 
 
-def gpu_memory(weights: ModelWeights, settings: Settings, free_bytes: int) -> Memory:
+def gpu_memory(weights: ModelWeights, settings: DeviceSettings, free_bytes: int) -> Memory:
     from warmslot.kernels.cuda.runner import device_bytes
 
     offload = Offload.of(weights, settings)
 
     def working_bytes(limits: EngineLimits) -> int:
-        ops, is_fast = offload.device_ops(), settings.fast_prefill
+        ops, is_fast = offload.device_ops(), settings.hardware.fast_prefill
         runner_bytes = device_bytes(ops, offload.device_kv, limits, is_fast)
         if (drafter := weights.drafter) and offload.is_last:
             kv = kv_shape(drafter.config)
@@ -73,12 +73,12 @@ def gpu_memory(weights: ModelWeights, settings: Settings, free_bytes: int) -> Me
     return Memory("GPU memory", free_bytes, working_bytes, "the buffers of a step")
 
 
-def plan_limits(weights: ModelWeights, settings: Settings, memory: Memory | None = None) -> EngineLimits:
+def plan_limits(weights: ModelWeights, settings: DeviceSettings, memory: Memory | None = None) -> EngineLimits:
     """For the host's memory, unless another is given."""
     memory = memory or host_memory(settings, with_drafter(kv_shape(weights.config), weights))
     offload = Offload.of(weights, settings)
     trained, page_bytes = weights.config.trained_context, offload.pool_kv.page_bytes
-    pool_tokens = settings.context_tokens or _fitted_tokens(weights, settings, memory)
+    pool_tokens = settings.batch.context_tokens or _fitted_tokens(weights, settings, memory)
     limits = _divide(pool_tokens, weights, settings)
 
     kv_bytes, working_bytes = limits.pages * page_bytes, memory.working_bytes(limits)
@@ -90,23 +90,26 @@ def plan_limits(weights: ModelWeights, settings: Settings, memory: Memory | None
             f"not enough {memory.name}: {_gigabytes(needed_bytes)} needed ({_gigabytes(weight_bytes)} of weights, "
             f"{_gigabytes(kv_bytes)} of KV for {limits.pages * PAGE_TOKENS} tokens, and {memory.worker}), "
             f"{_gigabytes(memory.available_bytes)} available; lower -c or -np, or quantise the model"
-            + ", or keep part of it on the CPU with -ngl or --n-cpu-moe" * (settings.device == "cuda")
+            + ", or keep part of it on the CPU with -ngl or --n-cpu-moe" * (settings.hardware.device == "cuda")
             + f"; --ctx-checkpoints 0 would free {_gigabytes(copies_bytes)}" * (copies_bytes > 0)
         )
-    whole = trained * (1 if settings.kv_unified else settings.slots)
-    if not settings.context_tokens and pool_tokens < whole:
+    whole = trained * (1 if settings.batch.kv_unified else settings.batch.slots)
+    if not settings.batch.context_tokens and pool_tokens < whole:
         log.warning("the context is cut from %d to %d tokens to fit in %s; -c sets it", whole, pool_tokens, memory.name)
-    elif settings.context_tokens > whole:
+    elif settings.batch.context_tokens > whole:
         log.warning("a slot's context is capped at the %d tokens that the model was trained on", trained)
     return limits
 
 
-def _fitted_tokens(weights: ModelWeights, settings: Settings, memory: Memory) -> int:
+def _fitted_tokens(weights: ModelWeights, settings: DeviceSettings, memory: Memory) -> int:
     """A GPU's memory is of no use to the rest of the machine, so there even a unified pool grows to fill all slots."""
     offload = Offload.of(weights, settings)
     trained, page_bytes = weights.config.trained_context, offload.pool_kv.page_bytes
-    wanted = trained * (1 if settings.kv_unified and settings.device != "cuda" else settings.slots)
-    least = max(MIN_FITTED_TOKENS, settings.least_context_tokens * (1 if settings.kv_unified else settings.slots))
+    wanted = trained * (1 if settings.batch.kv_unified and settings.hardware.device != "cuda" else settings.batch.slots)
+    least = max(
+        MIN_FITTED_TOKENS,
+        settings.assigned.least_context_tokens * (1 if settings.batch.kv_unified else settings.batch.slots),
+    )
 
     def fitting(spare_bytes: int) -> int:
         return min(wanted, max(int(spare_bytes * FITTED_SHARE) // page_bytes * PAGE_TOKENS, least))
@@ -115,20 +118,22 @@ def _fitted_tokens(weights: ModelWeights, settings: Settings, memory: Memory) ->
     return fitting(spare_bytes - memory.working_bytes(_divide(fitting(spare_bytes), weights, settings)))
 
 
-def _divide(pool_tokens: int, weights: ModelWeights, settings: Settings) -> EngineLimits:
+def _divide(pool_tokens: int, weights: ModelWeights, settings: DeviceSettings) -> EngineLimits:
     config, kv = weights.config, with_drafter(kv_shape(weights.config), weights)
-    if settings.kv_unified:
+    if settings.batch.kv_unified:
         context_tokens = min(pool_tokens, config.trained_context)
-        pages = min(pages_for(pool_tokens), settings.slots * pages_for(context_tokens))
+        pages = min(pages_for(pool_tokens), settings.batch.slots * pages_for(context_tokens))
     else:
-        share = -(-pool_tokens // (settings.slots * SPLIT_GRAIN_TOKENS)) * SPLIT_GRAIN_TOKENS
+        share = -(-pool_tokens // (settings.batch.slots * SPLIT_GRAIN_TOKENS)) * SPLIT_GRAIN_TOKENS
         context_tokens = min(share, config.trained_context)
-        pages = settings.slots * pages_for(context_tokens)
-    suited_tokens = GPU_BATCH_TOKENS if settings.device == "cuda" else CPU_BATCH_TOKENS
-    batch_tokens = min(settings.batch_tokens, settings.ubatch_tokens or suited_tokens)
-    states = settings.slots * (1 + TRAIL_COPIES * bool(settings.checkpoints)) if kv.has_state else 0
+        pages = settings.batch.slots * pages_for(context_tokens)
+    suited_tokens = GPU_BATCH_TOKENS if settings.hardware.device == "cuda" else CPU_BATCH_TOKENS
+    batch_tokens = min(settings.batch.batch_tokens, settings.batch.ubatch_tokens or suited_tokens)
+    states = settings.batch.slots * (1 + TRAIL_COPIES * bool(settings.cache.checkpoints)) if kv.has_state else 0
     draft_tokens = max(draft_limits(_usable(settings.draft, weights)))
-    return EngineLimits(max(batch_tokens, settings.slots), settings.slots, context_tokens, pages, states, draft_tokens)
+    return EngineLimits(
+        max(batch_tokens, settings.batch.slots), settings.batch.slots, context_tokens, pages, states, draft_tokens
+    )
 
 
 def _usable(draft: DraftSettings, weights: ModelWeights) -> DraftSettings:
@@ -136,9 +141,11 @@ def _usable(draft: DraftSettings, weights: ModelWeights) -> DraftSettings:
     return replace(draft, drafters=tuple(name for name in draft.drafters if weights.drafter or name == "ngram-simple"))
 
 
-def _encoder_bytes(weights: ModelWeights, settings: Settings) -> int:
+def _encoder_bytes(weights: ModelWeights, settings: DeviceSettings) -> int:
     """Of the vision encoder, if it lies beside the pool."""
-    is_here = (settings.device != "cuda" or settings.vision_on_gpu) and Offload.of(weights, settings).is_last
+    is_here = (settings.hardware.device != "cuda" or settings.vision.vision_on_gpu) and Offload.of(
+        weights, settings
+    ).is_last
     return weights.vision.nbytes if weights.vision and is_here else 0
 
 
@@ -149,7 +156,7 @@ def _gigabytes(count: int) -> str:
 def load_engine(
     weights: ModelWeights,
     limits: EngineLimits,
-    settings: Settings,
+    settings: DeviceSettings,
     grammars: "GrammarManager | None" = None,
     encoder_cache: EncoderCache | None = None,
 ) -> Engine:
@@ -171,17 +178,17 @@ def load_engine(
     return engine
 
 
-def load_runner(weights: ModelWeights, limits: EngineLimits, settings: Settings) -> ModelRunner:
+def load_runner(weights: ModelWeights, limits: EngineLimits, settings: DeviceSettings) -> ModelRunner:
     """Of the whole model, and its drafter."""
     offload, build = Offload.of(weights, settings), partial(build_runner, settings=settings, show_progress=True)
-    if len(settings.stages) > 1:
+    if len(settings.assigned.stages) > 1:
         from warmslot.loading.pipeline_parallel import PipelineParallelRunner  # it needs torch
 
         device: ModelRunner = (staged := PipelineParallelRunner(weights, limits, settings, build_runner))
         last = staged.last
     else:
         device = last = build(offload.device_ops(), offload.device_kv, limits)
-    target = offload.runner(partial(build, limits=limits, settings=replace(settings, device="cpu")), device)
+    target = offload.runner(partial(build, limits=limits, settings=settings.updated(device="cpu")), device)
     if not weights.drafter:
         return target
     return drafting_runner(target, weights, limits, partial(build, beside=last), settings.draft.min_probability)
@@ -191,7 +198,7 @@ def build_runner(
     ops: Sequence[Op],
     kv: KvShape,
     limits: EngineLimits,
-    settings: Settings,
+    settings: DeviceSettings,
     show_progress: bool = False,
     beside: Any = None,
 ) -> ModelRunner:
@@ -199,11 +206,11 @@ def build_runner(
 
     `beside` is a runner of the same backend, whose weights it shares.
     """
-    threads = settings.threads or usable_cores()
-    if settings.device == "cuda":
+    threads = settings.hardware.threads or usable_cores()
+    if settings.hardware.device == "cuda":
         from warmslot.kernels.cuda.runner import CudaRunner
 
-        return CudaRunner(ops, kv, limits, settings.fast_prefill, show_progress, threads, beside)
+        return CudaRunner(ops, kv, limits, settings.hardware.fast_prefill, show_progress, threads, beside)
 
     from warmslot.kernels.cpu.runner import CpuRunner
 

@@ -8,12 +8,12 @@ from warmslot.cache.blobs import can_shift
 from warmslot.cache.checkpoints.store import CheckpointSettings
 from warmslot.cache.hashes import Identity
 from warmslot.cache.shift.quantised import Rope
-from warmslot.engine.engine import CacheSettings
+from warmslot.engine.engine import CacheConfig
 from warmslot.kernels.interface import EngineLimits, KvShape, ModelRunner, SequenceChunk
 from warmslot.machine import available_memory_bytes
 from warmslot.models.architecture import kv_shape
 from warmslot.models.config import ModelWeights
-from warmslot.settings import Settings
+from warmslot.settings import DeviceSettings
 from warmslot.speculative.building import with_drafter
 
 RAM_TIER_SHARE = 0.5
@@ -22,22 +22,24 @@ CHECKPOINT_SHARE = 0.25
 
 
 def cache_settings(
-    weights: ModelWeights, runner: ModelRunner, limits: EngineLimits, settings: Settings
-) -> CacheSettings:
+    weights: ModelWeights, runner: ModelRunner, limits: EngineLimits, settings: DeviceSettings
+) -> CacheConfig:
     kv = with_drafter(kv_shape(weights.config), weights)
-    pool_bytes = 0 if settings.device == "cuda" else limits.pages * kv.page_bytes + kv.states_bytes(limits)
-    spare_bytes = max(0, available_memory_bytes() // settings.host_replicas - pool_bytes)
-    checkpoint_mb = settings.checkpoint_ram_mb
+    pool_bytes = 0 if settings.hardware.device == "cuda" else limits.pages * kv.page_bytes + kv.states_bytes(limits)
+    spare_bytes = max(0, available_memory_bytes() // settings.assigned.host_replicas - pool_bytes)
+    checkpoint_mb = settings.cache.checkpoint_ram_mb
     checkpoint_bytes = int(spare_bytes * CHECKPOINT_SHARE) if checkpoint_mb is None else checkpoint_mb << 20
-    leaves_process = settings.disk.folder or settings.slot_save_path or not settings.is_lone
+    leaves_process = settings.disk.folder or settings.cache.slot_save_path or settings.assigned.has_peers
     frequencies = [np.array(each.config.rope_frequencies, np.float32) for each in (weights, weights.drafter) if each]
-    return CacheSettings(
+    return CacheConfig(
         token_bytes=kv.token_bytes,
-        ram_bytes=ram_tier_bytes(settings.cache_ram_mb, spare_bytes),
+        ram_bytes=ram_tier_bytes(settings.cache.cache_ram_mb, spare_bytes),
         identity=_identify(weights, kv, runner, settings) if leaves_process else Identity(),
-        keeps_idle_pages=not settings.cache_idle_slots,
+        keeps_idle_pages=not settings.cache.cache_idle_slots,
         disk=settings.disk,
-        checkpoints=CheckpointSettings(kv, settings.checkpoints, settings.checkpoint_step_tokens, checkpoint_bytes),
+        checkpoints=CheckpointSettings(
+            kv, settings.cache.checkpoints, settings.cache.checkpoint_step_tokens, checkpoint_bytes
+        ),
         rope=Rope(*frequencies) if can_shift(kv) else None,
     )
 
@@ -48,13 +50,13 @@ def ram_tier_bytes(cache_ram_mb: int | None, spare_bytes: int) -> int | None:
     return None if cache_ram_mb < 0 else cache_ram_mb << 20
 
 
-def _identify(weights: ModelWeights, kv: KvShape, runner: ModelRunner, settings: Settings) -> Identity:
+def _identify(weights: ModelWeights, kv: KvShape, runner: ModelRunner, settings: DeviceSettings) -> Identity:
     """The KV of two tokens is part of it, in case a compiler or a library rounds otherwise under the same name."""
     from warmslot.models.identity import Digests, weights_digest
 
     for position, token in enumerate((1, weights.config.vocab_size // 2)):
         runner.run([SequenceChunk([token], position, [0])])
-    is_fast = settings.fast_prefill and settings.device == "cuda"
+    is_fast = settings.hardware.fast_prefill and settings.hardware.device == "cuda"
     description = f"{runner.numerics} kv={kv.format} fast_prefill={is_fast}".encode()
     if weights.drafter:  # not among the weights, so that a slot file still opens with another drafter or none
         description += weights_digest(weights.drafter.without(weights))

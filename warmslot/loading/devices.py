@@ -6,7 +6,6 @@ import os
 import pickle
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from importlib.util import find_spec
 
 from warmslot.errors import NotEnoughMemoryError, StartupError
@@ -15,7 +14,7 @@ from warmslot.loading.builder import host_memory, plan_limits
 from warmslot.loading.gpu import NoGpuError, UnusableGpuError, is_simulated, load_driver, named_gpus
 from warmslot.loading.offload import Offload, host_layers, split_layers
 from warmslot.models.config import ModelWeights
-from warmslot.settings import PipelineStage, Settings
+from warmslot.settings import DeviceSettings, PipelineStage
 
 log = logging.getLogger("warmslot.serve")
 
@@ -23,75 +22,79 @@ CHECK_TIMEOUT_S = 600
 """The check of one GPU may take this long. A call to a broken driver may never return."""
 
 
-async def choose_device(weights: ModelWeights, settings: Settings) -> tuple[Settings, EngineLimits]:
+async def choose_device(weights: ModelWeights, settings: DeviceSettings) -> tuple[DeviceSettings, EngineLimits]:
     """The settings that come back name "cpu" or "cuda", and have `fast_prefill` only where it takes effect."""
-    if host_layers(weights.config, settings.gpu_layers) == weights.config.layers:
-        log.warning("running on the CPU: -ngl %d leaves a GPU no layer with full attention", settings.gpu_layers)
-    elif settings.device == "cuda" or (settings.device == "auto" and not is_simulated()):
+    if host_layers(weights.config, settings.hardware.gpu_layers) == weights.config.layers:
+        log.warning(
+            "running on the CPU: -ngl %d leaves a GPU no layer with full attention", settings.hardware.gpu_layers
+        )
+    elif settings.hardware.device == "cuda" or (settings.hardware.device == "auto" and not is_simulated()):
         try:
-            return await _on_gpu(weights, replace(settings, device="cuda"))
+            return await _on_gpu(weights, settings.updated(device="cuda"))
         except UnusableGpuError as error:
-            if settings.device == "cuda":
+            if settings.hardware.device == "cuda":
                 raise
-            if settings.gpu_layers or not isinstance(error, NoGpuError):
+            if settings.hardware.gpu_layers or not isinstance(error, NoGpuError):
                 log.warning("running on the CPU: %s", error)
-    if settings.fast_prefill:
+    if settings.hardware.fast_prefill:
         log.warning("ignoring --fast-prefill: the model runs on the CPU")
-    settings = replace(settings, device="cpu", fast_prefill=False, stages=_cpu_stages(weights, settings))
+    settings = settings.updated(device="cpu", fast_prefill=False, stages=_cpu_stages(weights, settings))
     return settings, plan_limits(weights, settings)
 
 
-async def _on_gpu(weights: ModelWeights, settings: Settings) -> tuple[Settings, EngineLimits]:
+async def _on_gpu(weights: ModelWeights, settings: DeviceSettings) -> tuple[DeviceSettings, EngineLimits]:
     if not (is_simulated() or load_driver()):
         raise NoGpuError
-    gpus = named_gpus(settings.gpus) or named_gpus([0])
+    gpus = named_gpus(settings.hardware.gpus) or named_gpus([0])
     shares = _shares(settings, gpus)
     try:
         settings, limits = await _spread(weights, settings, shares)
     except NotEnoughMemoryError:
-        if settings.splits_layers is False or settings.tensor_split or len(shares) == len(gpus):
+        if settings.hardware.splits_layers is False or settings.hardware.tensor_split or len(shares) == len(gpus):
             raise
         log.info("the model is too large for one GPU, so it is split over %d", len(gpus))
         settings, limits = await _spread(weights, settings, dict.fromkeys(gpus, 1.0))
     _check_host_share(Offload.of(weights, settings), limits, settings)
-    if settings.fast_prefill:
+    if settings.hardware.fast_prefill:
         log.warning("--fast-prefill is not exact: a reply may depend on the cache and on other requests")
     return settings, limits
 
 
-def _shares(settings: Settings, gpus: Sequence[str]) -> dict[str, float]:
+def _shares(settings: DeviceSettings, gpus: Sequence[str]) -> dict[str, float]:
     """Of the GPUs to try first."""
-    if settings.splits_layers is not False:
-        if len(settings.tensor_split) > len(gpus):
+    if settings.hardware.splits_layers is not False:
+        if len(settings.hardware.tensor_split) > len(gpus):
             log.warning("ignoring the shares of --tensor-split beyond the %d GPUs that are visible", len(gpus))
-        if shares := {gpu: share for gpu, share in zip(gpus, settings.tensor_split, strict=False) if share}:
+        if shares := {gpu: share for gpu, share in zip(gpus, settings.hardware.tensor_split, strict=False) if share}:
             return shares
-        if settings.splits_layers or settings.gpus:
+        if settings.hardware.splits_layers or settings.hardware.gpus:
             return dict.fromkeys(gpus, 1.0)
     return {gpus[0]: 1.0}
 
 
-async def _spread(weights: ModelWeights, settings: Settings, shares: dict[str, float]) -> tuple[Settings, EngineLimits]:
+async def _spread(
+    weights: ModelWeights, settings: DeviceSettings, shares: dict[str, float]
+) -> tuple[DeviceSettings, EngineLimits]:
     """The pool is as large as the tightest GPU allows."""
-    first = host_layers(weights.config, settings.gpu_layers)
+    first = host_layers(weights.config, settings.hardware.gpu_layers)
     stages = tuple(map(PipelineStage, split_layers(weights.config, first, list(shares.values())), shares))
-    capacities = [await _admit(weights, replace(settings, stages=(stage,))) for stage in stages]
+    capacities = [await _admit(weights, settings.updated(stages=(stage,))) for stage in stages]
     # Every later process inherits the variable. The device actor runs the last stage itself.
     os.environ["CUDA_VISIBLE_DEVICES"] = stages[-1].gpu
-    return replace(settings, stages=stages), min(capacities, key=lambda limits: limits.pages)
+    return settings.updated(stages=stages), min(capacities, key=lambda limits: limits.pages)
 
 
-def _cpu_stages(weights: ModelWeights, settings: Settings) -> tuple[PipelineStage, ...]:
+def _cpu_stages(weights: ModelWeights, settings: DeviceSettings) -> tuple[PipelineStage, ...]:
     """They gain nothing, and are there to rehearse a split. So it takes all three flags to get them."""
-    shares = [share for share in settings.tensor_split if share]
-    if len(shares) > 1 and settings.splits_layers and settings.device == "cpu" and find_spec("torch"):
+    shares = [share for share in settings.hardware.tensor_split if share]
+    if len(shares) > 1 and settings.hardware.splits_layers and settings.hardware.device == "cpu" and find_spec("torch"):
         return tuple(map(PipelineStage, split_layers(weights.config, 0, shares)))
-    if shares or settings.splits_layers:
+    if shares or settings.hardware.splits_layers:
         log.warning("ignoring --split-mode and --tensor-split: the model runs on the CPU")
     return ()
 
 
-def _check_host_share(offload: Offload, limits: EngineLimits, settings: Settings) -> None:
+def _check_host_share(offload: Offload, limits: EngineLimits, settings: DeviceSettings) -> None:
     if not (weight_bytes := offload.host_weight_bytes):
         return
     kv, memory = offload.host_kv, host_memory(settings)
@@ -104,13 +107,14 @@ def _check_host_share(offload: Offload, limits: EngineLimits, settings: Settings
     log.info("the CPU keeps %.1f GB of weights, with %d whole layers", weight_bytes / 1e9, offload.host_layers)
 
 
-async def _admit(weights: ModelWeights, settings: Settings) -> EngineLimits:
+async def _admit(weights: ModelWeights, settings: DeviceSettings) -> EngineLimits:
     child = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "warmslot.doctor.preflight"),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=sys.stderr,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": settings.stages[0].gpu},
+        env=os.environ
+        | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": settings.assigned.stages[0].gpu},
         start_new_session=True,  # out of Ctrl-C's reach
     )
     try:

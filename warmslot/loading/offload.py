@@ -10,7 +10,7 @@ from warmslot.kernels.ops import Embed, Op
 from warmslot.kernels.split import Half, SplitRunner
 from warmslot.models.architecture import build_ops, kv_shape
 from warmslot.models.config import ModelConfig, ModelWeights
-from warmslot.settings import Settings
+from warmslot.settings import DeviceSettings
 from warmslot.speculative.building import with_drafter
 
 Build = Callable[[Sequence[Op], KvShape], ModelRunner]
@@ -47,13 +47,15 @@ class Offload(NamedTuple):
     stage: range | None = None  # the layers of one device among several
 
     @classmethod
-    def of(cls, weights: ModelWeights, settings: Settings) -> "Offload":
+    def of(cls, weights: ModelWeights, settings: DeviceSettings) -> "Offload":
         """The device stands for all the settings' stages."""
-        stages = settings.stages
+        stages = settings.assigned.stages
         layers = range(stages[0].layers.start, stages[-1].layers.stop) if stages else None
-        if settings.device != "cuda":
+        if settings.hardware.device != "cuda":
             return cls(weights, 0, 0, layers)
-        return cls(weights, host_layers(weights.config, settings.gpu_layers), settings.cpu_moe_layers, layers)
+        return cls(
+            weights, host_layers(weights.config, settings.hardware.gpu_layers), settings.hardware.cpu_moe_layers, layers
+        )
 
     @property
     def device_layers(self) -> range:

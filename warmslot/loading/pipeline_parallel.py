@@ -16,7 +16,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, cast
@@ -36,7 +36,7 @@ from warmslot.kernels.split import LayeredRunner, row_count, with_rows
 from warmslot.loading.offload import Offload
 from warmslot.machine import usable_cores
 from warmslot.models.config import ModelWeights
-from warmslot.settings import Settings
+from warmslot.settings import DeviceSettings
 
 log = logging.getLogger("warmslot.engine")
 
@@ -210,22 +210,22 @@ class PipelineParallelRunner(LayeredRunner):
     is_staged = True
 
     def __init__(
-        self, weights: ModelWeights, limits: EngineLimits, settings: Settings, build: Callable[..., ModelRunner]
+        self, weights: ModelWeights, limits: EngineLimits, settings: DeviceSettings, build: Callable[..., ModelRunner]
     ) -> None:
-        self.steps_in_flight = count = len(settings.stages)
-        threads = max(1, (settings.threads or usable_cores()) // count)
-        each = [replace(settings, stages=(stage,), threads=threads) for stage in settings.stages]
+        self.steps_in_flight = count = len(settings.assigned.stages)
+        threads = max(1, (settings.hardware.threads or usable_cores()) // count)
+        each = [settings.updated(stages=(stage,), threads=threads) for stage in settings.assigned.stages]
         offloads = [Offload.of(weights, own) for own in each]
         with ExitStack() as cleanup:
             cleanup.callback(shutil.rmtree, folder := tempfile.mkdtemp(prefix="warmslot-"), ignore_errors=True)
-            self._earlier = [_EarlierStage(stage.gpu) for stage in settings.stages[:-1]]
+            self._earlier = [_EarlierStage(stage.gpu) for stage in settings.assigned.stages[:-1]]
             for stage in self._earlier:
                 cleanup.callback(stage.close)
             for rank, stage in enumerate(self._earlier):
                 stage.tell("load", offloads[rank], limits, each[rank], folder, rank, count)
             self.last = build(offloads[-1].device_ops(), offloads[-1].device_kv, limits, each[-1], True)
             cleanup.callback(self.last.close)
-            answers = [stage.loaded(settings.device_timeout_s) for stage in self._earlier]
+            answers = [stage.loaded(settings.hardware.device_timeout_s) for stage in self._earlier]
             if error := next((answer for answer in answers if isinstance(answer, StartupError)), None):
                 raise error
             self._last = _LastStage(self.last, Relay(folder, count - 1, count, weights.config.hidden_size))
@@ -236,7 +236,7 @@ class PipelineParallelRunner(LayeredRunner):
         self.has_short_sums = self.last.has_short_sums
         self._steps: deque[_Step] = deque()
         self._ping_at = 0.0
-        for layers, gpu in settings.stages:
+        for layers, gpu in settings.assigned.stages:
             log.info("layers %d to %d run on %s", layers[0], layers[-1], f"GPU {gpu}" if gpu else "the CPU")
 
     def check(self) -> None:

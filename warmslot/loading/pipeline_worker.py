@@ -14,11 +14,17 @@ from warmslot.kernels.split import row_count, with_rows
 from warmslot.loading.builder import build_runner
 from warmslot.loading.offload import Offload
 from warmslot.loading.pipeline_parallel import Relay
-from warmslot.settings import Settings
+from warmslot.settings import DeviceSettings
 
 
 def serve(
-    parent: Connection, offload: Offload, limits: EngineLimits, settings: Settings, folder: str, rank: int, stages: int
+    parent: Connection,
+    offload: Offload,
+    limits: EngineLimits,
+    settings: DeviceSettings,
+    folder: str,
+    rank: int,
+    stages: int,
 ) -> None:
     try:
         runner = build_runner(ops := offload.device_ops(), offload.device_kv, limits, settings)

@@ -9,38 +9,38 @@ from warmslot.models.hub.choice import HubRequest
 from warmslot.models.hub.fetching import fetch
 from warmslot.models.loaders.gguf.file_names import models_among
 from warmslot.models.loaders.hf.safetensors_files import weight_files
-from warmslot.settings import Settings
+from warmslot.settings import DeviceSettings
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[\w.-]+))?", re.ASCII)
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json")
 
 
-def locate(settings: Settings, *, is_whole_model: bool = True) -> tuple[str, Path]:
+def locate(settings: DeviceSettings, *, is_whole_model: bool = True) -> tuple[str, Path]:
     """Returns the model's name and its absolute path. Files that may hold only an MTP head are checked less."""
-    if settings.hf_repo:
-        return settings.hf_repo, _from_hub(settings.hf_repo, settings, is_whole_model, prefer_gguf=True)
-    if not settings.model:
+    if settings.source.hf_repo:
+        return settings.source.hf_repo, _from_hub(settings.source.hf_repo, settings, is_whole_model, prefer_gguf=True)
+    if not settings.source.model:
         raise StartupError("no model was given; pass -m or -hf")
-    path = Path(os.path.abspath(os.path.expanduser(settings.model)))  # noqa: PTH100, PTH111 - keeps links; never raises
+    path = Path(os.path.abspath(os.path.expanduser(settings.source.model)))  # noqa: PTH100, PTH111 - keeps links; never raises
     if path.exists():
-        if settings.hf_file:
+        if settings.source.hf_file:
             raise StartupError("--hf-file picks a file from a hub repository, and this is a local path")
         found = _in_folder(path) if path.is_dir() else _file_or_its_folder(path)
         return found.name, found
-    if not _HUB_NAME.fullmatch(settings.model) or settings.model.lower().endswith(_FILE_SUFFIXES):
+    if not _HUB_NAME.fullmatch(settings.source.model) or settings.source.model.lower().endswith(_FILE_SUFFIXES):
         raise StartupError("no such file or folder")
     if path.parent.is_dir():
         raise StartupError(f"no such file or folder in {path.parent} (for a hub repository of this name, use -hf)")
     try:
-        return settings.model, _from_hub(settings.model, settings, is_whole_model, prefer_gguf=False)
+        return settings.source.model, _from_hub(settings.source.model, settings, is_whole_model, prefer_gguf=False)
     except StartupError as error:
         raise StartupError(f"it is no local file or folder, and as a hub name: {error}") from error
 
 
-def _from_hub(name: str, settings: Settings, is_whole_model: bool, *, prefer_gguf: bool) -> Path:
+def _from_hub(name: str, settings: DeviceSettings, is_whole_model: bool, *, prefer_gguf: bool) -> Path:
     if not (match := _HUB_NAME.fullmatch(name)):
         raise StartupError("a hub name has the form owner/repository[:quant]")
-    request = HubRequest(match["repo"], match["quant"] or "", settings.hf_file, prefer_gguf, is_whole_model)
+    request = HubRequest(match["repo"], match["quant"] or "", settings.source.hf_file, prefer_gguf, is_whole_model)
     return fetch(request, settings)
 
 

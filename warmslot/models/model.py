@@ -12,7 +12,7 @@ from warmslot.models.loaders.hf.reader import read_folder
 from warmslot.models.location import locate
 from warmslot.multimodal.finding import find_vision
 from warmslot.requests import Pooling
-from warmslot.settings import Settings
+from warmslot.settings import DeviceSettings, Settings
 from warmslot.speculative.finding import find_drafter
 from warmslot.text.built_in import check_given_template, template_source
 from warmslot.text.tokenizer import Tokenizer
@@ -31,7 +31,7 @@ class Model:
 
     def pooling_under(self, settings: Settings) -> Pooling | None:
         """Returns None if it gives no embeddings. A chat model's retrieve poorly, so a flag must ask for them."""
-        return settings.pooling or self.pooling or ("mean" if settings.embeddings else None)
+        return settings.embedding.pooling or self.pooling or ("mean" if settings.embedding.embeddings else None)
 
     @property
     def parameter_count(self) -> int:
@@ -50,22 +50,22 @@ class Model:
         return tokens if tokens[: len(prefix)] == prefix else prefix + tokens
 
 
-def open_model(settings: Settings) -> Model:
+def open_model(settings: DeviceSettings) -> Model:
     """Blocks while it downloads. Every failure is a StartupError."""
-    check_given_template(settings.chat_template)
-    with failing_as(f"cannot load {settings.hf_repo or settings.model}"):
+    check_given_template(settings.template.chat_template)
+    with failing_as(f"cannot load {settings.source.hf_repo or settings.source.model}"):
         name, path = locate(settings)
-        contents = (read_folder if path.is_dir() else read_gguf)(path, settings.quantize)
+        contents = (read_folder if path.is_dir() else read_gguf)(path, settings.source.quantize)
     tokenizer = contents.tokenizer
     vision, hindrance = find_vision(path, contents.weights.config, tokenizer, settings)
     bos, eos = ("" if token is None else tokenizer.decode([token]) for token in (tokenizer.bos_id, tokenizer.eos_id))
-    source = template_source(settings.chat_template, contents.template_source, jinja=settings.jinja)
-    culprit = "the given chat template" if settings.chat_template else f"the chat template of {name}"
+    source = template_source(settings.template.chat_template, contents.template_source, jinja=settings.template.jinja)
+    culprit = "the given chat template" if settings.template.chat_template else f"the chat template of {name}"
     with failing_as(f"{culprit} is broken"):
         marker = vision.layout.marker if vision else ""
-        template = PartsTemplate(source, marker, settings.chat_template_kwargs, bos_token=bos, eos_token=eos)
-        template.check(settings.chat_template_kwargs)
-    weights = without_rings(contents.weights) if settings.swa_full else contents.weights
-    weights = replace(with_kv_format(weights, settings.kv_format), vision=vision)
+        template = PartsTemplate(source, marker, settings.template.chat_template_kwargs, bos_token=bos, eos_token=eos)
+        template.check(settings.template.chat_template_kwargs)
+    weights = without_rings(contents.weights) if settings.cache.swa_full else contents.weights
+    weights = replace(with_kv_format(weights, settings.cache.kv_format), vision=vision)
     weights = replace(weights, drafter=find_drafter(path, weights, tokenizer, settings))
     return Model(name, str(path), weights, tokenizer, template, contents.sampling_defaults, contents.pooling, hindrance)

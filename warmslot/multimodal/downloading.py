@@ -10,19 +10,19 @@ from warmslot.models.hub.headers import gguf_header
 from warmslot.models.loaders.gguf.file_names import with_quant
 from warmslot.multimodal.assembly import check_encoder
 from warmslot.multimodal.reading import describe_projector
-from warmslot.settings import Settings
+from warmslot.settings import DeviceSettings
 
 _PREFERRED_TYPES = ("BF16", "F16", "Q8_0", "F32")
 
 
-def fetch_projector(model_path: Path, settings: Settings) -> Path | None:
+def fetch_projector(model_path: Path, settings: DeviceSettings) -> Path | None:
     """Returns the projector of the model's own commit, or None if it has none or the model is a local file."""
     snapshot = next((folder for folder in model_path.parents if folder.parent.name == "snapshots"), None)
-    if not snapshot or (not settings.hf_repo and Path(settings.model).expanduser().exists()):
+    if not snapshot or (not settings.source.hf_repo and Path(settings.source.model).expanduser().exists()):
         return None
     if cached := _choose(path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()):
         return snapshot / cached
-    repo, commit = (settings.hf_repo or settings.model).partition(":")[0], snapshot.name
+    repo, commit = (settings.source.hf_repo or settings.source.model).partition(":")[0], snapshot.name
     hub, cache = HubClient(repo, settings), RepoCache(repo)
     if (files := cache.listed(commit)) is None:
         cache.keep_listing(listing := hub.listing(commit))

@@ -13,7 +13,7 @@ from warmslot.multimodal.assembly import assemble, could_see
 from warmslot.multimodal.downloading import fetch_projector
 from warmslot.multimodal.model import VisionModel
 from warmslot.multimodal.reading import has_encoder, read_folder, read_projector
-from warmslot.settings import Settings
+from warmslot.settings import DeviceSettings
 from warmslot.text.tokenizer import Tokenizer
 
 log = logging.getLogger("warmslot.models")
@@ -24,15 +24,15 @@ class VisionSupport(NamedTuple):
     hindrance: str = ""  # why a model that could see does not; clients are told, so it has no path
 
 
-def find_vision(path: Path, config: ModelConfig, tokenizer: Tokenizer, settings: Settings) -> VisionSupport:
+def find_vision(path: Path, config: ModelConfig, tokenizer: Tokenizer, settings: DeviceSettings) -> VisionSupport:
     """An encoder that the user has named must work. One that merely comes with the model need not."""
-    if not settings.uses_vision:
+    if not settings.vision.uses_vision:
         return VisionSupport(None, "it was started with --no-mmproj" if could_see(config, tokenizer) else "")
-    if settings.mmproj:
-        with failing_as(f"cannot use the projector {settings.mmproj}"):
+    if settings.vision.mmproj:
+        with failing_as(f"cannot use the projector {settings.vision.mmproj}"):
             if missing := missing_libraries():
                 raise StartupError(missing)
-            vision = assemble(read_projector(Path(settings.mmproj).expanduser()), config, tokenizer)
+            vision = assemble(read_projector(Path(settings.vision.mmproj).expanduser()), config, tokenizer)
         return VisionSupport(_limited(vision, settings))
     if not (has_encoder(path) if path.is_dir() else could_see(config, tokenizer)):
         return VisionSupport()
@@ -50,7 +50,7 @@ def find_vision(path: Path, config: ModelConfig, tokenizer: Tokenizer, settings:
     return VisionSupport(_limited(vision, settings))
 
 
-def own_encoder(path: Path, settings: Settings) -> Path | None:
+def own_encoder(path: Path, settings: DeviceSettings) -> Path | None:
     """The folder or file of the encoder that comes with a model. It may have to be downloaded."""
     if path.is_dir():
         return path if has_encoder(path) else None
@@ -62,8 +62,8 @@ def missing_libraries() -> str:
     return f"images need {' and '.join(missing)}: run `pip install '.[vision]'` in Warmslot's folder" if missing else ""
 
 
-def _limited(vision: VisionModel, settings: Settings) -> VisionModel:
-    least, most = max(0, settings.image_min_tokens), max(0, settings.image_max_tokens)
+def _limited(vision: VisionModel, settings: DeviceSettings) -> VisionModel:
+    least, most = max(0, settings.vision.image_min_tokens), max(0, settings.vision.image_max_tokens)
     if 0 < most < least:
         raise StartupError(f"--image-min-tokens, {least}, is more than --image-max-tokens, {most}")
     return replace(vision, layout=vision.layout.limited(least, most))

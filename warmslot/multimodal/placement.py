@@ -8,17 +8,17 @@ from pathlib import Path
 
 from warmslot.loading.gpu import is_simulated
 from warmslot.multimodal.model import VisionModel
-from warmslot.settings import Settings
+from warmslot.settings import DeviceSettings
 
 NUMERICS_VERSION = 1
 """Raise it with any change to this package that can alter a bit of a row, since stored pages are named after it."""
 
 
-def runs_on_gpu(settings: Settings) -> bool:
-    return settings.device == "cuda" and settings.vision_on_gpu and not is_simulated()
+def runs_on_gpu(settings: DeviceSettings) -> bool:
+    return settings.hardware.device == "cuda" and settings.vision.vision_on_gpu and not is_simulated()
 
 
-def encoder_digest(model: VisionModel, settings: Settings) -> bytes:
+def encoder_digest(model: VisionModel, settings: DeviceSettings) -> bytes:
     """The kind of GPU is in the name of every page already."""
     place = "cuda" if runs_on_gpu(settings) else _processor()
     description = f"{NUMERICS_VERSION} {place} torch={version('torch')} pillow={version('pillow')}"

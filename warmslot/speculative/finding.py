@@ -17,7 +17,7 @@ from warmslot.models.loaders.gguf.reader import read_gguf
 from warmslot.models.loaders.hf.reader import read_folder
 from warmslot.models.location import locate
 from warmslot.models.mtp import read_head
-from warmslot.settings import Settings
+from warmslot.settings import DeviceSettings
 from warmslot.text.tokenizer import Tokenizer
 
 log = logging.getLogger("warmslot.models")
@@ -26,7 +26,9 @@ MAX_DIFFERING_SHARE = 0.01
 """Of two vocabularies' ids. The models of one family differ in their padding and in a few added tokens."""
 
 
-def find_drafter(path: Path, target: ModelWeights, tokenizer: Tokenizer, settings: Settings) -> ModelWeights | None:
+def find_drafter(
+    path: Path, target: ModelWeights, tokenizer: Tokenizer, settings: DeviceSettings
+) -> ModelWeights | None:
     """One that cannot be used costs only speed, so it is left out with a warning."""
     draft, is_head = settings.draft, "draft-mtp" in settings.draft.drafters
     if not is_head and "draft-simple" not in draft.drafters:
@@ -34,9 +36,9 @@ def find_drafter(path: Path, target: ModelWeights, tokenizer: Tokenizer, setting
     named = draft.hf_repo or draft.model
     try:
         with failing_as(f"cannot draft with {named or 'an MTP head'}"):
-            quantize = settings.quantize
+            quantize = settings.source.quantize
             if named or not is_head:
-                own = replace(settings, model=draft.model, hf_repo=draft.hf_repo, hf_file="", quantize=None)
+                own = settings.updated(model=draft.model, hf_repo=draft.hf_repo, hf_file="", quantize=None)
                 _, path = locate(own, is_whole_model=not is_head)
                 quantize = quantize if path.is_dir() else None
             if is_head:
@@ -44,7 +46,7 @@ def find_drafter(path: Path, target: ModelWeights, tokenizer: Tokenizer, setting
             contents = (read_folder if path.is_dir() else read_gguf)(path, quantize)
             _check_vocabulary(contents.tokenizer, tokenizer)
             weights = _with_vocab_size(contents.weights, target.config.vocab_size)
-            return with_kv_format(without_rings(weights) if settings.swa_full else weights, draft.kv_format)
+            return with_kv_format(without_rings(weights) if settings.cache.swa_full else weights, draft.kv_format)
     except StartupError as error:
         log.warning("going on without the drafter: %s", error)
         return None

@@ -130,7 +130,7 @@ def to_chat(app: AppState, tenant: bytes, body: MessagesBody, *, only_counts: bo
         turns += [replace(turn, origin=f"messages[{index}]") for turn in added]
     if not (turns := with_replies_joined(turns)):
         raise InvalidRequestError("invalid messages: none has content")
-    is_continued = app.settings.prefill_assistant and turns[-1].role == "assistant"
+    is_continued = app.settings.chat.prefill_assistant and turns[-1].role == "assistant"
     choice = body.tool_choice or _ToolChoice()
     if choice.type == "tool" and not choice.name:
         raise InvalidRequestError("invalid tool_choice: it names no tool")
@@ -152,7 +152,7 @@ def _thinking(app: AppState, body: MessagesBody) -> Thinking:
     settings, effort = app.settings, next((c.effort for c in reversed(configs) if c and c.effort), None)
     if body.thinking:
         return Thinking(_THINKS.get(body.thinking.type), effort, body.thinking.budget_tokens)
-    is_set = settings.reasoning is not None or "enable_thinking" in settings.chat_template_kwargs
+    is_set = settings.chat.reasoning is not None or "enable_thinking" in settings.template.chat_template_kwargs
     return Thinking(None if is_set else False, effort)
 
 

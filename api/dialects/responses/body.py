@@ -133,7 +133,7 @@ class Translation:
             turns.insert(0, Turn("system", body.instructions, origin="instructions"))
         if not turns:
             raise InvalidRequestError("invalid input: it is empty")
-        is_continued = app.settings.prefill_assistant and history.ends_with_reply
+        is_continued = app.settings.chat.prefill_assistant and history.ends_with_reply
         tool_choice, chosen_tools = _tool_choice(body.tool_choice)
         conversation = Conversation(
             turns,

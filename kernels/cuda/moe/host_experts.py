@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from warmslot.kernels.cpu.moe.experts import HostExperts
 
 
-def _mixtures(graph: Sequence[Op]) -> Iterator[Experts]:
-    for op in graph:
+def _mixtures(op_list: Sequence[Op]) -> Iterator[Experts]:
+    for op in op_list:
         if isinstance(op, HiddenStates):
             yield from _mixtures(op.ops)
         elif isinstance(op, Experts):
@@ -23,8 +23,8 @@ def _mixtures(graph: Sequence[Op]) -> Iterator[Experts]:
 class HostMixtures:
     """It reads no weights, and imports none of the CPU's kernels, until it is opened with something to do."""
 
-    def __init__(self, graph: Sequence[Op]) -> None:
-        self._places = {op: index for index, op in enumerate(_mixtures(graph)) if op.on_host}
+    def __init__(self, op_list: Sequence[Op]) -> None:
+        self._places = {op: index for index, op in enumerate(_mixtures(op_list)) if op.on_host}
         self.ops = list(self._places)
         self.numerics, self.has_short_sums = "", False
         self._experts: HostExperts | None = None

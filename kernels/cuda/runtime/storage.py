@@ -21,9 +21,9 @@ def stride_of(buffer: Buffer) -> int:
     return _padded(buffer.width)
 
 
-def stacks_of(graph: Sequence[Op]) -> Iterator[Stack]:
+def stacks_of(op_list: Sequence[Op]) -> Iterator[Stack]:
     """Those that it holds on the device."""
-    for op in graph:
+    for op in op_list:
         match op:
             case Embed(table=table) if table:
                 yield (table,)

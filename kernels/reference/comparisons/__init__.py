@@ -51,10 +51,10 @@ def _kv_checks(feature: str) -> Callable[[Size], Iterator[tuple]]:
     return partial(_compact, KvFormat.of(keys, values, len(tail_type), *tail_type), int(head_size))
 
 
-def features_of(graph: Sequence[ops.Op]) -> set[str]:
-    """Those that have kernels which the graph launches."""
+def features_of(op_list: Sequence[ops.Op]) -> set[str]:
+    """Those that have kernels which the op_list launches."""
     features = {"core"}
-    for op in graph:
+    for op in op_list:
         match op:
             case ops.Matmul(weights=weights):
                 features.update(weight.type for weight in weights)

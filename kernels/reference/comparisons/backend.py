@@ -88,9 +88,9 @@ class Backend(NamedTuple):
         return self.device == "cuda"
 
     @contextmanager
-    def references(self, graph: Sequence[Op], limits: EngineLimits, kv: KvShape = _NO_KV) -> Iterator[References]:
-        reference = [_in_floats(op) for op in graph] if self.multiplies_halves else graph
-        with closing(self.build(graph, kv, limits)) as tested:
+    def references(self, op_list: Sequence[Op], limits: EngineLimits, kv: KvShape = _NO_KV) -> Iterator[References]:
+        reference = [_in_floats(op) for op in op_list] if self.multiplies_halves else op_list
+        with closing(self.build(op_list, kv, limits)) as tested:
             yield References(tested, ReferenceRunner(reference, kv, has_short_sums=tested.has_short_sums))
 
 

@@ -38,39 +38,39 @@ def decoder_ops(shape: Shape) -> tuple[list[Op], KvShape, Buffer]:
     """Also the logits, which no operation samples."""
     rng, (kind, heads, hidden_size, ffn_size, layers, recurrent, mixture, _) = np.random.default_rng(0), shape
     stream, angles = Buffer(hidden_size), Buffer(heads.rotated or heads.size)
-    graph: list[Op] = [ops.Embed(random_weight(rng, kind, VOCAB_SIZE, hidden_size), stream)]
-    graph.append(ops.RopeAngles(rng.random(angles.width // 2, np.float32), 1.0, angles))
+    op_list: list[Op] = [ops.Embed(random_weight(rng, kind, VOCAB_SIZE, hidden_size), stream)]
+    op_list.append(ops.RopeAngles(rng.random(angles.width // 2, np.float32), 1.0, angles))
 
     def project(x: Buffer, width: int, onto: Buffer | None = None) -> Buffer:
         out, weight = onto or Buffer(width, x.sampled_only), random_weight(rng, kind, width, x.width)
-        graph.append(ops.Matmul(x, (weight,), out, None if onto else floats(rng, width, deviation=0.25), bool(onto)))
+        op_list.append(ops.Matmul(x, (weight,), out, None if onto else floats(rng, width, deviation=0.25), bool(onto)))
         return out
 
     def normed(x: Buffer) -> Buffer:
         weight = floats(rng, x.width, mean=1, deviation=0.25)
-        graph.append(ops.RmsNorm(x, weight, 1e-5, out := Buffer(x.width, x.sampled_only)))
+        op_list.append(ops.RmsNorm(x, weight, 1e-5, out := Buffer(x.width, x.sampled_only)))
         return out
 
     def attend(x: Buffer, layer: int, in_ring: bool) -> Buffer:
         gate = project(x, heads.queries * heads.size) if recurrent.layers else None
         qkv, mixed = project(x, heads.qkv_width), Buffer(heads.queries * heads.size)
         sinks, window = floats(rng, heads.queries) if heads.has_sinks else None, heads.window
-        graph.append(ops.RopeStore(qkv, angles, layer, heads.queries, in_ring=in_ring))
-        graph.append(ops.Attention(qkv, layer, heads.queries, mixed, window, in_ring, sinks))
+        op_list.append(ops.RopeStore(qkv, angles, layer, heads.queries, in_ring=in_ring))
+        op_list.append(ops.Attention(qkv, layer, heads.queries, mixed, window, in_ring, sinks))
         if gate:
-            graph.append(ops.SigmoidGate(mixed, gate, mixed := Buffer(mixed.width)))
+            op_list.append(ops.SigmoidGate(mixed, gate, mixed := Buffer(mixed.width)))
         return mixed
 
     def recur(x: Buffer, layer: int) -> Buffer:
         op = delta_net_op(rng, recurrent, layer)
-        graph.append(replace(op, x=project(x, op.x.width)))
+        op_list.append(replace(op, x=project(x, op.x.width)))
         return op.out
 
     def feed_forward(x: Buffer, onto: Buffer) -> None:
-        graph.append(ops.Gate(project(x, 2 * ffn_size), gated := Buffer(ffn_size, x.sampled_only)))
+        op_list.append(ops.Gate(project(x, 2 * ffn_size), gated := Buffer(ffn_size, x.sampled_only)))
         if mixture:
-            graph.append(experts_op(rng, mixture, x, project(x, mixture.experts), onto))
-            graph.append(ops.SigmoidGate(project(gated, hidden_size), project(x, 1), onto, residual=True))
+            op_list.append(experts_op(rng, mixture, x, project(x, mixture.experts), onto))
+            op_list.append(ops.SigmoidGate(project(gated, hidden_size), project(x, 1), onto, residual=True))
         else:
             project(gated, hidden_size, onto)
 
@@ -79,12 +79,12 @@ def decoder_ops(shape: Shape) -> tuple[list[Op], KvShape, Buffer]:
         mixed = recur(x, layer) if own < 0 else attend(x, max(own - heads.in_ring, 0), heads.in_ring and not own)
         project(mixed, hidden_size, stream)
         if layer == layers - 1:
-            graph.append(ops.SelectSampled(stream, stream := Buffer(hidden_size, sampled_only=True)))
+            op_list.append(ops.SelectSampled(stream, stream := Buffer(hidden_size, sampled_only=True)))
         feed_forward(normed(stream), stream)
     logits = project(normed(stream), VOCAB_SIZE)
     rings = int(heads.in_ring)
     kv = KvShape(layers - recurrent.layers - rings, heads.keys, heads.size, rings, rings * heads.window, recurrent)
-    return graph, replace(kv, format=shape.format), logits
+    return op_list, replace(kv, format=shape.format), logits
 
 
 def _text(length: int, seed: int = 0) -> list[int]:

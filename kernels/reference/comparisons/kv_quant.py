@@ -132,10 +132,10 @@ def packing(backend: Backend, heads: Heads, kv_format: KvFormat) -> None:
 
 def moving_pages(backend: Backend, heads: Heads, kv_format: KvFormat) -> None:
     """A page that was written in two parts and copied reads back bit for bit, and shifted keys as the twin's do."""
-    rng, (graph, kv, qkv, _) = np.random.default_rng(0), _compact_ops(heads, kv_format, turns=True)
-    graph += [replace(op, qkv=Buffer(qkv.width), layer=0) for op in graph if isinstance(op, ops.RopeStore)]
+    rng, (op_list, kv, qkv, _) = np.random.default_rng(0), _compact_ops(heads, kv_format, turns=True)
+    op_list += [replace(op, qkv=Buffer(qkv.width), layer=0) for op in op_list if isinstance(op, ops.RopeStore)]
     blob = _blob(kv, floats(rng, 2, kv.layers, kv.kv_heads, GROUP_TOKENS, kv.head_size))[:PAGE_TOKENS]
-    with backend.references(graph, EngineLimits(1, 1, PAGE_TOKENS, 3, int(kv.has_state)), kv) as references:
+    with backend.references(op_list, EngineLimits(1, 1, PAGE_TOKENS, 3, int(kv.has_state)), kv) as references:
         for each in references:
             each.write_rows(2, 0, blob[:5].tobytes())
             each.write_rows(2, 5, memoryview(blob[5:].tobytes()))

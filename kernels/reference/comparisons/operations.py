@@ -70,8 +70,8 @@ def inserted_rows(backend: Backend, kind: WeightType | None, width: int) -> None
         inserted = Inserted(np.array(indexes, np.int32), floats(rng, len(indexes), width)) if indexes else None
         return SequenceChunk(range(3, 3 + length), 0, [0], inserted=inserted)
 
-    graph = [ops.Embed(random_weight(rng, kind, 77, width) if kind else None, out)]
-    with backend.references(graph, EngineLimits(12, 3, 6, 1)) as references:
+    op_list = [ops.Embed(random_weight(rng, kind, 77, width) if kind else None, out)]
+    with backend.references(op_list, EngineLimits(12, 3, 6, 1)) as references:
         for batch in [chunk(2, []), chunk(6, [1, 2, 5]), chunk(3, [0])], [chunk(1, [0])], [chunk(3, [])]:
             references.compare(batch, {}, out, 5e-4 * backend.multiplies_halves)
 
@@ -90,25 +90,25 @@ def gate(backend: Backend, width: int) -> None:
 
 def sigmoid_gate(backend: Backend, width: int) -> None:
     rng, x, wide, narrow, out = np.random.default_rng(0), Buffer(width), Buffer(width), Buffer(1), Buffer(width)
-    graph = [ops.SigmoidGate(x, wide, out), ops.SigmoidGate(x, narrow, out, residual=True)]
+    op_list = [ops.SigmoidGate(x, wide, out), ops.SigmoidGate(x, narrow, out, residual=True)]
     inputs = {each: floats(rng, 3, each.width) * np.array([[1], [10], [200]], "f") for each in (wide, narrow)}
-    with backend.references(graph, _room_for(3)) as references:
+    with backend.references(op_list, _room_for(3)) as references:
         references.compare(_rows(3), inputs | {x: floats(rng, 3, width), out: floats(rng, 3, width)}, out, 1e-5)
 
 
 def rope_axes(backend: Backend, width: int) -> None:
     rng, out = np.random.default_rng(0), Buffer(width)
-    graph = [ops.RopeAngles(rng.random(width // 2, np.float32), 1.0, out, tuple(i % 3 for i in range(width // 2)))]
+    op_list = [ops.RopeAngles(rng.random(width // 2, np.float32), 1.0, out, tuple(i % 3 for i in range(width // 2)))]
     placed = SequenceChunk([0] * 3, 5, [0], coordinates=rng.integers(1000, size=(3, 3), dtype=np.int32))
-    with backend.references(graph, EngineLimits(6, 3, 64, 1)) as references:
+    with backend.references(op_list, EngineLimits(6, 3, 64, 1)) as references:
         references.compare([*_rows(2, 7), placed, *_rows(1, 60)], {}, out, 1e-5)
         references.compare(_rows(4, 9), {}, out, 1e-5)
 
 
 def rope_angles(backend: Backend, head_size: int) -> None:
     rng, out = np.random.default_rng(0), Buffer(head_size)
-    graph = [ops.RopeAngles(rng.random(head_size // 2, np.float32), 1.2, out)]
-    with backend.references(graph, EngineLimits(4, 2, 1 << 18, 1)) as references:
+    op_list = [ops.RopeAngles(rng.random(head_size // 2, np.float32), 1.2, out)]
+    with backend.references(op_list, EngineLimits(4, 2, 1 << 18, 1)) as references:
         references.compare(_rows(2) + _rows(1, (1 << 18) - 1), {}, out, 1e-5)
 
 
@@ -148,11 +148,11 @@ def attention_ops(rng: np.random.Generator, heads: Heads) -> tuple[list[Op], KvS
     qkv, angles, out = Buffer(heads.qkv_width), Buffer(heads.rotated or heads.size), Buffer(heads.queries * heads.size)
     query_norm, key_norm = (floats(rng, heads.size, mean=1, deviation=0.25) if heads.is_normed else None for _ in "qk")
     sinks = floats(rng, heads.queries, mean=1, deviation=2) if heads.has_sinks else None
-    graph: list[Op] = [ops.RopeAngles(rng.random(angles.width // 2, np.float32), 1.1, angles)]
-    graph += [ops.RopeStore(qkv, angles, 1, heads.queries, query_norm, key_norm, 1e-6, heads.in_ring)]
-    graph += [ops.Attention(qkv, 1, heads.queries, out, heads.window, heads.in_ring, sinks)]
+    op_list: list[Op] = [ops.RopeAngles(rng.random(angles.width // 2, np.float32), 1.1, angles)]
+    op_list += [ops.RopeStore(qkv, angles, 1, heads.queries, query_norm, key_norm, 1e-6, heads.in_ring)]
+    op_list += [ops.Attention(qkv, 1, heads.queries, out, heads.window, heads.in_ring, sinks)]
     ring = (2, heads.window) if heads.in_ring else (0, 0)
-    return graph, KvShape(2, heads.keys, heads.size, *ring), qkv, out
+    return op_list, KvShape(2, heads.keys, heads.size, *ring), qkv, out
 
 
 def random_state(rng: np.random.Generator, kv: KvShape, position: int) -> bytes:
@@ -184,11 +184,11 @@ def attention(backend: Backend, heads: Heads, steps: Sequence[Sequence[int]], fi
 def moving_pages(backend: Backend, heads: Heads, first_page: int = 0) -> None:
     """Rows that were written, copied and shifted read back as the reference's do, and are attended to alike."""
     rng = np.random.default_rng(0)
-    graph, kv, qkv, out = attention_ops(rng, heads)
-    graph += [replace(op, qkv=Buffer(qkv.width), layer=0) for op in graph if isinstance(op, ops.RopeStore)]
+    op_list, kv, qkv, out = attention_ops(rng, heads)
+    op_list += [replace(op, qkv=Buffer(qkv.width), layer=0) for op in op_list if isinstance(op, ops.RopeStore)]
     blob = floats(rng, PAGE_TOKENS * kv.token_bytes // 2).astype(np.float16).tobytes()
     written, copied, shifted = first_page + 2, first_page, first_page + 1
-    with backend.references(graph, EngineLimits(1, 1, 3 * PAGE_TOKENS, first_page + 3), kv) as references:
+    with backend.references(op_list, EngineLimits(1, 1, 3 * PAGE_TOKENS, first_page + 3), kv) as references:
         for each in references:
             each.write_rows(written, 0, blob[: 5 * kv.token_bytes])
             each.write_rows(written, 5, memoryview(blob)[5 * kv.token_bytes :])
@@ -198,7 +198,7 @@ def moving_pages(backend: Backend, heads: Heads, first_page: int = 0) -> None:
         require_equal(
             references.tested.read_rows(copied, PAGE_TOKENS), blob, "a page and the image that it was made of"
         )
-        inputs = {op.qkv: floats(rng, 1, qkv.width) for op in graph if isinstance(op, ops.RopeStore)}
+        inputs = {op.qkv: floats(rng, 1, qkv.width) for op in op_list if isinstance(op, ops.RopeStore)}
         references.compare([SequenceChunk([0], PAGE_TOKENS + 7, [copied, shifted])], inputs, out, F16_TOLERANCE)
         found, expected = (
             np.frombuffer(each.read_rows(shifted, 8), np.float16).astype(np.float32) for each in references

@@ -12,7 +12,7 @@ from huggingface_hub import constants, errors, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff, http_stream_backoff
 
 from warmslot.errors import StartupError
-from warmslot.settings import Settings
+from warmslot.settings import DeviceSettings
 
 if TYPE_CHECKING:
     from httpx2 import Response
@@ -42,13 +42,15 @@ class _Repository(msgspec.Struct):
 
 
 class HubClient:
-    def __init__(self, repo: str, settings: Settings) -> None:
-        self.repo, self._is_offline = repo, settings.offline
+    def __init__(self, repo: str, settings: DeviceSettings) -> None:
+        self.repo, self._is_offline = repo, settings.source.offline
         mirror = os.environ.get("MODEL_ENDPOINT", "").strip().rstrip("/")
         self.endpoint = mirror or constants.ENDPOINT
         self._endpoint_note = " (which MODEL_ENDPOINT names)" if mirror else ""
         # Other programs use that variable for other things, so it never gets the token that `hf auth login` saved.
-        self.token: str | bool | None = settings.hf_token or (os.environ.get("HF_TOKEN") or False if mirror else None)
+        self.token: str | bool | None = settings.source.hf_token or (
+            os.environ.get("HF_TOKEN") or False if mirror else None
+        )
 
     def url(self, commit: str, file: str) -> str:
         return hf_hub_url(self.repo, file, revision=commit, endpoint=self.endpoint)

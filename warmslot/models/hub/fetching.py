@@ -18,7 +18,7 @@ from warmslot.models.loaders.gguf.reader import gguf_contents
 from warmslot.models.loaders.hf.config import CONFIG_FILE, model_config, read_config
 from warmslot.models.loaders.hf.reader import SMALL_FILES, read_folder
 from warmslot.models.loaders.hf.safetensors_files import SHARD_INDEX, SINGLE_FILE, weight_files
-from warmslot.settings import Settings
+from warmslot.settings import DeviceSettings
 
 logger = logging.getLogger("warmslot.models")
 
@@ -36,7 +36,7 @@ class _Cached(NamedTuple):
         return self.snapshot.folder / self.choice
 
 
-def fetch(request: HubRequest, settings: Settings) -> Path:
+def fetch(request: HubRequest, settings: DeviceSettings) -> Path:
     """Returns a GGUF file or a safetensors folder in the cache."""
     hub, cache = HubClient(request.repo, settings), RepoCache(request.repo)
     remove_orphans(cache)
@@ -53,9 +53,9 @@ def fetch(request: HubRequest, settings: Settings) -> Path:
     choice = choose(request, listing.files)
     cache.keep_listing(listing)
     if choice == FOLDER:
-        path = _download_folder(request, hub, cache, listing, settings.quantize)
+        path = _download_folder(request, hub, cache, listing, settings.source.quantize)
     else:
-        path = _download_gguf(request, hub, cache, listing.commit, choice, settings.quantize)
+        path = _download_gguf(request, hub, cache, listing.commit, choice, settings.source.quantize)
     if is_newest:
         cache.set_main(listing.commit)
     return path
