@@ -1,4 +1,4 @@
-# A Ray cluster on your own machines: a head, which runs the front end, and workers with GPUs. See docs/deploy.md.
+# A Ray cluster on your own machines: a head, which runs the front end, and workers with GPUs. See docs/guide/deploy.md.
 #
 #     ray get-auth-token --generate
 #     ray up cluster.yaml

@@ -11,7 +11,7 @@ from warmslot.actors.transport.transfer_worker import DeviceLink, TransferThread
 from warmslot.cache.disk.store import DiskStore
 from warmslot.cache.messages import Save
 from warmslot.scheduler.messages import Work
-from warmslot.settings import Settings
+from warmslot.settings import DeviceSettings
 from warmslot.slot.calls import KvCacheInfo
 from warmslot.slot.slot import Slot
 
@@ -22,7 +22,7 @@ FILE_TIMEOUT_FACTOR = 10
 class SlotActor(Watched):
     """Its methods never wait, so one request can end and the next begin between the same two steps."""
 
-    def __init__(self, slot_id: int, incarnation: int, device: ActorHandle, settings: Settings) -> None:
+    def __init__(self, slot_id: int, incarnation: int, device: ActorHandle, settings: DeviceSettings) -> None:
         """`slot_id` counts within its replica."""
         slow_ray_timers()
         self._slot_id = slot_id

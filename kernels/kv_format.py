@@ -1,4 +1,4 @@
-"""How the paged layers' keys and values are stored, and which of them a token sees exactly. See docs/kv-types.md."""
+"""How the paged layers' keys and values are stored, and which of them a token sees exactly."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -1,4 +1,4 @@
-"""What a device needs to sample one row, what it answers, and both as flat arrays. docs/sampling.md has the rules."""
+"""What a device needs to sample one row, what it answers, and both as flat arrays."""
 
 import struct
 from collections.abc import Sequence

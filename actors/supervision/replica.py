@@ -247,7 +247,7 @@ class Replica:
         self._supervisor.add_slot(self._first_slot + slot_id, slot)
 
     def _new_slot(self, slot_id: int, incarnation: int) -> Any:
-        slot = self._new_actor(SlotActor, slot_id, incarnation, self.device, self._settings)
+        slot = self._new_actor(SlotActor, slot_id, incarnation, self.device, self._settings.for_device())
         name = f"the actor of slot {self._first_slot + slot_id}"
         self._heartbeats[slot_id] = self._supervisor.watch(name, slot, self._watch_slot)
         return slot

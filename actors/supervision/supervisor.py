@@ -15,7 +15,7 @@ from warmslot.actors.device import DeviceConfig
 from warmslot.actors.ray_host.driver import Driver
 from warmslot.actors.scheduler import SchedulerActor
 from warmslot.actors.supervision.calls import DEATHS, remote
-from warmslot.actors.supervision.hosting import hub_token, may_download, without_secrets
+from warmslot.actors.supervision.hosting import hub_token, may_download
 from warmslot.actors.supervision.liveness import Heartbeat, Starts
 from warmslot.actors.supervision.replica import Replica
 from warmslot.actors.supervision.resources import ReplicaResources, Resources, choose_seats
@@ -28,7 +28,7 @@ from warmslot.scheduler.messages import Done, Loss, QueuedRequest, Release, Work
 from warmslot.scheduler.placement import Placement
 from warmslot.scheduler.routing import Link
 from warmslot.scheduler.status import SlotStatus
-from warmslot.settings import Settings
+from warmslot.settings import DeviceSettings, Settings
 from warmslot.slot.calls import KvCacheInfo
 from warmslot.structured.vocabulary import Vocabulary
 
@@ -74,7 +74,7 @@ class Supervisor:
         listener: Listener,
     ) -> None:
         """It blocks until Ray has registered the scheduler."""
-        self.driver, self.token_server, self.settings = driver, token_server, without_secrets(settings)
+        self.driver, self.token_server, self.settings = driver, token_server, settings
         self.may_download = may_download(settings)
         self.hf_token = hub_token(settings) if self.may_download else ""  # for the devices alone
         self.vocabulary, self.listener = vocabulary, listener
@@ -197,7 +197,7 @@ class Supervisor:
     async def find_node(self, node_id: str) -> dict[str, Any]:
         return next(node for node in await self.driver.ask(ray.nodes) if node["NodeID"] == node_id)
 
-    def settings_on(self, node: dict[str, Any]) -> Settings:
+    def settings_on(self, node: dict[str, Any]) -> DeviceSettings:
         """For a device that sees only its own GPUs."""
         settings, seat = self.settings, self._seat
         room = seat.count_in(node["Resources"]) if node else settings.cluster.replicas or seat.count_in(*self._nodes)
@@ -208,9 +208,9 @@ class Supervisor:
         if hasattr(self, "device_config"):
             settings = settings.updated(least_context_tokens=self.device_config.limits.context_tokens)
         if seat.kind == "CPU":
-            return settings.updated(device="cpu")
+            return settings.for_device().updated(device="cpu")
         shares = tuple(filter(None, settings.hardware.tensor_split))
-        return settings.updated(splits_layers=seat.size > 1, tensor_split=shares if seat.size > 1 else ())
+        return settings.for_device().updated(splits_layers=seat.size > 1, tensor_split=shares if seat.size > 1 else ())
 
     def agreed(self, device_config: DeviceConfig, node: dict[str, Any]) -> DeviceConfig:
         """With the context of the others, so that a reply ends alike on all."""

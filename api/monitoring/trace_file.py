@@ -1,4 +1,4 @@
-"""--trace: a line of JSON for each event. docs/monitoring.md lists them."""
+"""--trace: a line of JSON for each event. docs/guide/monitoring.md lists them."""
 
 import logging
 import os

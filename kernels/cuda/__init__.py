@@ -1,1 +1,1 @@
-"""The CUDA backend. docs/cuda-kernels.md has its layouts and the order of its sums."""
+"""The CUDA backend. docs/internals/cuda-kernels.md has its layouts and the order of its sums."""

@@ -1,6 +1,6 @@
 """The real agents: how each is installed, set up and run, and the calls that its tools take.
 
-Their settings are read from docs/clients/, so that what those pages show is what runs.
+Their settings are read from docs/guide/clients/, so that what those pages show is what runs.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from tests.agents import mcp_server
 API_KEY = "my-key"
 TURN_TIMEOUT_S = 120
 
-_PAGES = Path(__file__).parents[2] / "docs/clients"
+_PAGES = Path(__file__).parents[2] / "docs/guide/clients"
 _INSTALLS = Path(sys.prefix) / "agents"
 _MCP_COMMAND = [sys.executable, mcp_server.__file__]
 _COUNTRY = {"country": "Norway"}

@@ -1,6 +1,5 @@
 """What a later run of `warmslot batch` makes of results from another model, other flags or a smaller context."""
 
-import dataclasses
 import json
 import shutil
 from contextlib import closing
@@ -131,12 +130,15 @@ def test_every_setting_is_known_to_change_results_or_not():
         hosts allowed_hosts port api_keys timeout_s slots_endpoint metrics_endpoint web_page ping_interval_s
         cors_origins cors_methods cors_headers cors_credentials trace_path device gpus gpu_layers cpu_moe_layers
         splits_layers tensor_split stages ray_address replicas host_replicas host_share_bytes least_context_tokens
+        has_peers
         token_port move_rate_mb device_timeout_s resume_timeout_s drain_timeout_s slots kv_unified context_tokens
         batch_tokens ubatch_tokens threads slot_prompt_similarity cache_prompt cache_ram_mb cache_idle_slots
         checkpoints checkpoint_step_tokens checkpoint_ram_mb swa_full disk slot_save_path draft verbose stop_on_eof
     """
     known = set(f"{by_content} {neutral}".split()).union(*DECIDING_SETTINGS.values())
-    assert known == {field.name for field in dataclasses.fields(Settings)}
+    groups = Settings().groups()
+    options = [option for group in groups.values() for option in vars(group)]
+    assert sorted(known) == sorted([*options, *vars(Settings()).keys() - groups])
 
 
 def test_an_output_of_version_1_goes_on_under_its_models_name(model, tmp_path, caplog):

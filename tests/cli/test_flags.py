@@ -14,7 +14,7 @@ from warmslot.kernels.kv_format import KvFormat
 from warmslot.requests import SamplingParams
 from warmslot.settings import DiskSettings, DraftSettings, Settings
 
-DOC = (Path(__file__).parents[2] / "docs/flags.md").read_text(encoding="utf-8")
+DOC = (Path(__file__).parents[2] / "docs/reference/flags.md").read_text(encoding="utf-8")
 
 
 def settings(line="", **environment):

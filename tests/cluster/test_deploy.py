@@ -66,7 +66,7 @@ def test_the_cluster_file_passes_rays_schema_and_allows_time_to_stop():
 def test_the_kuberay_manifest_leaves_rays_token_to_the_operator_and_serves_where_its_service_points():
     import ray
 
-    [manifest] = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deploy.md").read_text(), re.DOTALL)
+    [manifest] = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/guide/deploy.md").read_text(), re.DOTALL)
     job, service = (document["spec"] for document in yaml.safe_load_all(manifest))
     head, [workers] = (spec := job["rayClusterSpec"])["headGroupSpec"], spec["workerGroupSpecs"]
     assert spec["authOptions"] == {"mode": "token"}

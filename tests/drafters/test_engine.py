@@ -122,7 +122,7 @@ def test_shifted_kv_is_shifted_for_the_drafter_too(folder_of, kind):
                 rig.serve(make_request(old, 1))
             rig.run(each := make_request([*old[:20], *old[50:], 5], 1, cache_reuse=64))
             assert rig.outputs[each.id][-1].is_approximate == is_shifted
-            keys.append(np.frombuffer(row_parts(rig.kv, rig.engine._tenancies[0].region.blob(3))[1].blob, np.float16))
+            keys.append(np.frombuffer(row_parts(rig.kv, rig.engine._slots[0].region.blob(3))[1].blob, np.float16))
     assert np.abs(keys[0] - keys[1]).max() < 0.01
 
 

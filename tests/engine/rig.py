@@ -119,7 +119,7 @@ class Rig:
         for _ in range(10_000):
             self.woken.clear()
             if not self.step():
-                if not any(run.waits_for_mask for run in self.engine._runs.values()):
+                if not any(run.waits_for_mask for run in self.engine._seqs.values()):
                     return
                 assert self.woken.wait(60)
         raise AssertionError("the engine never comes to rest")

@@ -25,8 +25,8 @@ from warmslot.settings import DraftSettings, PipelineStage, Settings
 def split(folder, shares, **fields):
     fields = {"slots": 3, "batch_tokens": 48, "context_tokens": 768, "cache_ram_mb": 16, "threads": 1} | fields
     settings = Settings.of(model=str(folder), device="cpu", checkpoint_ram_mb=32, **fields)
-    return replace(
-        settings, stages=tuple(map(PipelineStage, split_layers(open_model(settings).weights.config, 0, shares)))
+    return settings.updated(
+        stages=tuple(map(PipelineStage, split_layers(open_model(settings).weights.config, 0, shares)))
     )
 
 

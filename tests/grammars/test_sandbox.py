@@ -17,7 +17,7 @@ GOOD = Grammar('start: "a" "b"')
 @pytest.fixture
 def process():
     before = set(psutil.Process().children())
-    with closing(sandbox.TrialProcess(BYTES)) as process:
+    with closing(sandbox.GrammarSandbox(BYTES)) as process:
         yield process
     assert set(psutil.Process().children()) <= before
 

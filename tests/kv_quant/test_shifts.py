@@ -147,7 +147,7 @@ def test_random_edits_pauses_and_cancellations(models, seed):
                 rig.end(slot_id, rng.choice([0, 1 << 20]))
             for last in [output for output in rig.step() if output.finish]:
                 each = running.pop(last.slot_id)
-                tokens = rig.engine._tenancies[last.slot_id].region.tokens.tolist()
+                tokens = rig.engine._slots[last.slot_id].region.tokens.tolist()
                 if last.is_approximate:
                     assert_as_if_computed(bench, rig, tokens[:-1], last.slot_id, most=0.08)
                 else:

@@ -1,6 +1,5 @@
 """What the front end settles with a replica's node, and what it takes for an actor's death."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import psutil
@@ -30,7 +29,7 @@ def supervisor(monkeypatch):
 
 
 def device_config(share_bytes=0, **parts):
-    settings = replace(Settings(), host_share_bytes=share_bytes)
+    settings = Settings.of(host_share_bytes=share_bytes)
     return DeviceConfig(SimpleNamespace(**PARTS | parts), settings, EngineLimits(64, 1, 64, 1), 0)
 
 

@@ -22,11 +22,11 @@ class DeviceAudit:
         self._owners = {identity.root(tenant): owner_of(identity, tenant) for tenant in TENANTS}
         self._blobs = {}  # what each node must hold
         self._checkpoints = self._engine.checkpoints and CheckpointAudit(server, self._owners, seen)
-        self._finished, self._runs = set(), {}
+        self._finished, self._seqs = set(), {}
         self._waiting = None, 0  # the oldest run that could go on, and the step in which it last did
 
     def check(self):
-        regions = [slot.region for slot in self._engine._tenancies]
+        regions = [slot.region for slot in self._engine._slots]
         nodes = list(self._engine.cache.tree)
         self._check_pages(regions, nodes)
         self._check_tree(regions, nodes)
@@ -37,11 +37,11 @@ class DeviceAudit:
     def check_at_rest(self):
         engine, scheduler = self._engine, self._server.scheduler
         is_busy = scheduler.queued_requests or any(status.is_processing for status in scheduler.statuses())
-        require(not is_busy and not engine._runs, "nothing is left of a request that has ended")
+        require(not is_busy and not engine._seqs, "nothing is left of a request that has ended")
         is_saving = engine._saves._unfinished or engine._saves._rescued or self._server.device.loop._device.is_saving
         require(not is_saving and not any(node.savers for node in engine.cache.tree), "every save ends")
         require(not engine.pool.held_count, "no page is leaked", "held for a step")
-        for region in (slot.region for slot in engine._tenancies):
+        for region in (slot.region for slot in engine._slots):
             may_hold = region.is_approximate or self._server.setup.keeps_idle_pages
             require(may_hold or not region.pages, "no page is leaked", "held by an idle slot")
         if self._checkpoints:
@@ -100,9 +100,9 @@ class DeviceAudit:
                 if output.finish:
                     self._finished.add(output.request_id)
         self._server.news.clear()
-        runs, step = self._engine._runs.values(), self._engine._pipeline.submitted_steps
+        runs, step = self._engine._seqs.values(), self._engine._pipeline.submitted_steps
         for run in runs:
-            require(self._runs.setdefault(run.request.id, run) is run, "a job begins at most once", run.request.id)
+            require(self._seqs.setdefault(run.request.id, run) is run, "a job begins at most once", run.request.id)
             if not run.tokens_in_flight:
                 require(len(run.region.pages) <= pages_for(run.length), "no page is leaked", "reserved for a draft")
             self._seen["job paused"] += run.region.length < run.reached_tokens and not run.dropped_tokens

@@ -14,7 +14,7 @@ class CheckpointAudit:
 
     def check(self):
         checkpoints, limits = self._checkpoints, self._server.setup.limits
-        runs = [slot.run.state for slot in self._engine._tenancies if slot.run]
+        runs = [slot.seq.state for slot in self._engine._slots if slot.seq]
         states = checkpoints._free + [each.state for each in checkpoints if each.state is not None]
         states += [copy.state for run in runs for copy in run._in_flight]
         states += [run._spare for run in runs if run._spare is not None]

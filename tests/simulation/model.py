@@ -251,8 +251,8 @@ class Device(Deferred):
         self._scripts = scripts
 
     def submit(self, batch):
-        runs = {id(run.region.pages): run for run in self.engine._runs.values()}
-        listed = [page for slot in self.engine._tenancies for page in slot.region.pages]
+        runs = {id(run.region.pages): run for run in self.engine._seqs.values()}
+        listed = [page for slot in self.engine._slots for page in slot.region.pages]
         sealed = {node.page for node in self.engine.cache.tree}
         for chunk in batch:
             run = runs[id(chunk.pages)]
@@ -266,7 +266,7 @@ class Device(Deferred):
     def propose(self, heads, lengths):
         """A model that mostly knows the replies. It may guess a stop token, or give up early."""
         require(not self.queue, "a model drafts between steps")
-        runs, rng, drafts = {id(run.region.pages): run for run in self.engine._runs.values()}, self._rng, []
+        runs, rng, drafts = {id(run.region.pages): run for run in self.engine._seqs.values()}, self._rng, []
         for head, length in zip(heads, lengths, strict=True):
             require(len(head.pages) >= pages_for(head.position + 1 + length), "a draft has its pages")
             right = self._scripts[runs[id(head.pages)].request.id].tokens[head.draw.position :] + [1] * length

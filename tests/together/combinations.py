@@ -81,7 +81,7 @@ def serving(settings):
 
 def cold(settings, requests):
     plain = Settings.of(
-        settings.source.model, kv_format=settings.cache.kv_format, slots=1, checkpoints=0, device="cpu", threads=1
+        model=settings.source.model, kv_format=settings.cache.kv_format, slots=1, checkpoints=0, device="cpu", threads=1
     )
     with serving(plain) as rig:
         for number, each in enumerate(requests):
@@ -145,7 +145,7 @@ def check(seed, kv_types, scratch):
             restarted.outputs, slot = rig.outputs, OneSlot(restarted, rig.kv, store)
             for each in seconds:
                 slot.serve(each)
-            restarted.leases[0] = restarted.engine._tenancies[0].lease
+            restarted.leases[0] = restarted.engine._slots[0].lease
             again = [turn(rng, each.prompt + rig.tokens(each)) for each in seconds]
             again, cancelled = run_together(restarted, rng, again, combination.cancel_step)
             seconds += again

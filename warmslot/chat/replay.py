@@ -32,7 +32,7 @@ class KeptCall(msgspec.Struct):
 
 
 class KeptReply(msgspec.Struct):
-    """A stored format: docs/history.md describes it."""
+    """A stored format: docs/internals/chat-history.md describes it."""
 
     generated: str | None  # None if it was cut short
     content: str  # this and the rest are what the client was sent

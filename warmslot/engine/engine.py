@@ -83,9 +83,9 @@ class Engine:
         self._shifter = Shifter(self.checkpoints, settings.rope) if self.checkpoints and settings.rope else None
         self.exporter = KvExporter(self.cache, self.identity, self.checkpoints, self._regions)
         self._saves = Saves(self.cache, settings.disk, self.checkpoints)
-        self._tenancies = [DeviceSlot(Region(self.cache), Lease(i, -1, 0)) for i in range(limits.sequences)]
+        self._slots = [DeviceSlot(Region(self.cache), Lease(i, -1, 0)) for i in range(limits.sequences)]
         self._seqs: dict[int, ActiveSequence] = {}  # by request id, oldest first
-        self._idle = [slot.region for slot in self._tenancies]  # with no run, least recently used first
+        self._idle = [slot.region for slot in self._slots]  # with no run, least recently used first
         self._pipeline = StepOverlap(runner, self.pool, budget)
         is_drafting = draft.drafters and limits.draft_tokens
         self._speculator = Speculator(draft, limits, self.cache, budget.decoding, grammars) if is_drafting else None
@@ -130,7 +130,7 @@ class Engine:
         `keep_tokens` counts the prompt and the reply. 0 clears the slot, though its full pages stay in the cache. A
         lease may end before it has begun; the late `begin` is then refused.
         """
-        slot = self._tenancies[lease.slot_id]
+        slot = self._slots[lease.slot_id]
         if lease < slot.lease or (lease == slot.lease and not slot.is_open):
             raise StaleLeaseError(lease)
         self._close(slot, lease, keep_tokens)
@@ -138,7 +138,7 @@ class Engine:
 
     def reap(self, slot_id: int, incarnation: int) -> None:
         """Clears the region of a dead slot actor, and refuses its commands that are still on their way."""
-        slot = self._tenancies[slot_id]
+        slot = self._slots[slot_id]
         if incarnation >= slot.lease.incarnation:
             self._close(slot, Lease(slot_id, incarnation + 1, -1), 0)
             self._saves.abandon(slot_id)
@@ -189,7 +189,7 @@ class Engine:
         return failures
 
     def regions(self) -> list[RegionStatus]:
-        return [slot.status() for slot in self._tenancies]
+        return [slot.status() for slot in self._slots]
 
     def stats(self, tenant: bytes | None) -> EngineStats:
         root = None if tenant is None else self.identity.root(tenant)
@@ -269,7 +269,7 @@ class Engine:
         """Halts every request, and makes all that is unsaved due."""
         for seq in list(self._seqs.values()):
             self._retire(seq)
-        for seq in filter(None, (slot.seq for slot in self._tenancies)):
+        for seq in filter(None, (slot.seq for slot in self._slots)):
             seq.close_state(None)
         for region in self._idle:
             region.release()
@@ -284,7 +284,7 @@ class Engine:
             self._encoder_cache.close()
 
     def _regions(self) -> list[Region]:
-        return [slot.region for slot in self._tenancies]
+        return [slot.region for slot in self._slots]
 
     def _open_region(self, slot: DeviceSlot, request: EngineRequest) -> Opening:
         old, root = slot.region, self.identity.root(request.tenant)
@@ -364,7 +364,7 @@ class Engine:
             seq.abandon_steps()
 
     def _require_new(self, lease: Lease) -> DeviceSlot:
-        slot = self._tenancies[lease.slot_id]
+        slot = self._slots[lease.slot_id]
         if lease <= slot.lease:
             raise StaleLeaseError(lease)
         return slot

@@ -1,4 +1,4 @@
-"""The flags that Warmslot acts on. `--help` and docs/flags.md list them in this order."""
+"""The flags that Warmslot acts on. `--help` and docs/reference/flags.md list them in this order."""
 
 from typing import get_args
 

@@ -72,21 +72,21 @@ def build_ops(
     stream, sampled = Buffer(config.hidden_size), Buffer(config.hidden_size, sampled_only=True)
     logits = Buffer(config.vocab_size, sampled_only=True)
 
-    runner: list[Op] = [ops.Embed(None if layers.start else embeddings, stream), parts.rope_angles]
+    op_list: list[Op] = [ops.Embed(None if layers.start else embeddings, stream), parts.rope_angles]
     states = [parts.hidden_states(stream)] if hidden_states else []
     for layer in layers:
         mixer = parts.delta_net if config.kind_of(layer) == "recurrent" else parts.attention
-        runner += mixer(layer, stream)
+        op_list += mixer(layer, stream)
         if layer == config.layers - 1:  # no KV is written after this, so only embeddings need the other rows
-            runner.append(ops.SelectSampled(stream, sampled))
+            op_list.append(ops.SelectSampled(stream, sampled))
             stream = sampled
-        runner += parts.feed_forward(layer, stream)
+        op_list += parts.feed_forward(layer, stream)
     if layers.stop < config.layers:
-        return runner
+        return op_list
     norm = parts.norm("output_norm", stream)
     head = weights.matrices.get("output.weight", embeddings)
     return [
-        *runner,
+        *op_list,
         norm,
         ops.Matmul(norm.out, (head,), logits, weights.vectors.get("output.bias")),
         ops.Sample(logits),
@@ -119,13 +119,13 @@ def head_ops(head: ModelWeights) -> HeadOps:
     assert isinstance(embed, ops.Embed) and isinstance(norm, ops.RmsNorm)
     width, joint = head.config.hidden_size, head.matrices["blk.0.nextn.eh_proj.weight"]
     embedded, hidden, normed = Buffer(width), Buffer(width), Buffer(width)
-    runner: list[Op] = [replace(embed, out=embedded)]
+    op_list: list[Op] = [replace(embed, out=embedded)]
     for half, (x, name) in enumerate([(embedded, "enorm"), (hidden, "hnorm")]):
         weight = Weight(joint.type, width, width, partial(_half_of, joint, half))
-        runner.append(ops.RmsNorm(x, head.vectors[f"blk.0.nextn.{name}.weight"], head.config.norm_eps, normed))
-        runner.append(ops.Matmul(normed, (weight,), embed.out, residual=bool(half)))
+        op_list.append(ops.RmsNorm(x, head.vectors[f"blk.0.nextn.{name}.weight"], head.config.norm_eps, normed))
+        op_list.append(ops.Matmul(normed, (weight,), embed.out, residual=bool(half)))
     carry = replace(norm, out=Buffer(width, sampled_only=True))  # a GPU keeps a matmul's input only in 16 bits
-    return HeadOps([*runner, *block, norm, carry, output, sample], hidden, carry.out)
+    return HeadOps([*op_list, *block, norm, carry, output, sample], hidden, carry.out)
 
 
 def _half_of(weight: Weight, half: int) -> NDArray[np.uint8]:
@@ -157,7 +157,7 @@ class _Layers:
         norm = self.norm(f"{block}.attn_norm", stream)
         query_norm, key_norm = (self._vectors.get(f"{block}.attn_{part}_norm.weight") for part in "qk")
         sinks = self._vectors.get(f"{block}.attn_sinks.weight")
-        runner: list[Op] = [
+        op_list: list[Op] = [
             norm,
             self._linear([f"{block}.attn_{part}" for part in "qkv"], norm.out, qkv),
             ops.RopeStore(
@@ -167,9 +167,9 @@ class _Layers:
         ]
         if f"{block}.attn_gate.weight" in self._matrices:
             gate, gated = (self._buffer(name, mixed.width, stream) for name in ("attention gate", "gated heads"))
-            runner += [self._linear([f"{block}.attn_gate"], norm.out, gate), ops.SigmoidGate(mixed, gate, gated)]
+            op_list += [self._linear([f"{block}.attn_gate"], norm.out, gate), ops.SigmoidGate(mixed, gate, gated)]
             mixed = gated
-        return [*runner, self._linear([f"{block}.attn_output"], mixed, stream, residual=True)]
+        return [*op_list, self._linear([f"{block}.attn_output"], mixed, stream, residual=True)]
 
     def delta_net(self, layer: int, stream: Buffer) -> list[Op]:
         config, block, vectors = self._config, f"blk.{layer}", self._vectors

@@ -1,4 +1,4 @@
-"""Which replica a prompt should go to, and whether its KV should follow it there. docs/cluster.md has the rules."""
+"""Which replica a prompt should go to, and whether its KV should follow it there."""
 
 from bisect import bisect_left
 from collections import Counter

@@ -1,1 +1,1 @@
-"""Drafting with a smaller model or an MTP head. See docs/speculation.md."""
+"""Drafting with a smaller model or an MTP head. See docs/guide/speculation.md."""

@@ -1,4 +1,4 @@
-"""Copies of the state that cannot be rewound, on the device and in RAM. docs/checkpoints.md has the rules."""
+"""Copies of the state that cannot be rewound, on the device and in RAM. docs/internals/checkpoints.md has the rules."""
 
 import heapq
 import math

@@ -1,4 +1,4 @@
-"""The file of a page or a checkpoint, and the preamble that it shares with slot files. docs/disk.md has the layouts."""
+"""The file of a page or a checkpoint, and the preamble that it shares with slot files."""
 
 import os
 import stat

@@ -1,4 +1,4 @@
-"""The files of /slots/{id}?action=save and restore. docs/disk.md has the layout."""
+"""The files of /slots/{id}?action=save and restore. docs/guide/disk.md has the layout."""
 
 import hashlib
 import os

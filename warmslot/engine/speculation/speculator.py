@@ -1,4 +1,4 @@
-"""Adds drafts to the steps that have been planned. docs/speculation.md has the rules."""
+"""Adds drafts to the steps that have been planned. docs/guide/speculation.md has the rules."""
 
 import time
 from collections.abc import Iterable
