@@ -1,4 +1,4 @@
-"""Draws docs/images/speed.svg from the tables of docs/reference/benchmarks.md, which stay the one record of the figures."""
+"""Draws docs/images/speed.svg from the tables of docs/reference/benchmarks.md, the one record of the figures."""
 
 import re
 from pathlib import Path

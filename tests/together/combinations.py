@@ -54,7 +54,7 @@ def settings_for(combination, scratch, disk_folder):
     """A draft model is the target itself with other KV, so that it is often right and sometimes wrong."""
     model, drafters, tier = str(model_folder(scratch, combination.family)), combination.drafters, combination.tier
     return Settings.of(
-        model,
+        model=model,
         kv_format=combination.kv_format,
         draft=DraftSettings(drafters, model * ("draft-simple" in drafters), kv_format=KvFormat("q4_0", "q4_0")),
         disk=DiskSettings(str(disk_folder) * (tier == "disk"), min_tokens=100, boundary_align_tokens=128),
