@@ -139,7 +139,7 @@ def test_a_step_holds_no_more_drafts_than_the_runner_takes(new_rig):
 
 
 @pytest.mark.parametrize(
-    ("settings", "of_job", "lengths"),
+    ("settings", "of_request", "lengths"),
     [({"max_tokens": None}, -1, {8}), ({"max_tokens": 5}, 3, {3}), ({"min_tokens": 4}, 3, set()), ({}, 0, set())],
 )
 def test_the_limits_of_the_server_and_of_the_request(settings, of_request, lengths):
