@@ -1,8 +1,9 @@
-"""How the front end makes actors and awaits them."""
+"""Creates Ray actor classes, and turns the failures of calls to actors into Warmslot's errors."""
 
 import logging
+from collections.abc import Awaitable
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
@@ -11,23 +12,25 @@ from warmslot.errors import WarmslotError
 
 logger = logging.getLogger("warmslot.runtime")
 
+T = TypeVar("T")
+
 
 class ActorLostError(Exception):
     """The front end has given up on an actor that Ray may still take for alive."""
 
 
 DEATHS = (RayActorError, OutOfMemoryError, ActorLostError)
-"""The second is how Ray's memory monitor kills."""
+"""A call to a dead actor raises one of these. OutOfMemoryError means that Ray's memory monitor has killed it."""
 
 
 @cache
 def remote(actor_class: Any) -> Any:
-    """The class's `THREADS` are the sizes of its concurrency groups, beside the default one."""
+    """Returns the Ray actor class. Its `THREADS` give the sizes of its concurrency groups, beside the default one."""
     options: dict[str, Any] = {"num_cpus": 0, "concurrency_groups": dict(actor_class.THREADS)}
     return ray.remote(**options)(actor_class)
 
 
-async def answer(call: Any, failure: type[WarmslotError], cause_of_death: str) -> Any:
+async def answer(call: Awaitable[T], failure: type[WarmslotError], cause_of_death: str) -> T:
     """Awaits an actor's call, and turns Ray's pages of error into one line."""
     try:
         return await call
@@ -44,11 +47,3 @@ async def answer(call: Any, failure: type[WarmslotError], cause_of_death: str) -
             missing = words.rpartition("ModuleNotFoundError: ")[2].partition("\n")[0]
             raise failure(f"an actor cannot import its code ({missing})") from error
         raise failure(cause_of_death) from error
-
-
-async def survives(call: Any) -> bool:
-    try:
-        await call
-    except DEATHS:
-        return False
-    return True

@@ -1,4 +1,4 @@
-"""How the front end learns that an actor has died, is frozen, or does not start.
+"""Heartbeats, by which the front end learns that an actor has died, is frozen, or does not start.
 
 Every deadline here counts ticks of the front end's event loop, and not time. A front end that was stopped, or a machine
 that was suspended, therefore blames no actor for the time that has passed.
@@ -7,26 +7,31 @@ that was suspended, therefore blames no actor for the time that has passed.
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import ray
 from ray.exceptions import RayError
 
-from warmslot.actors.supervision.calls import ActorLostError, answer, survives
+from warmslot.actors.supervision.calls import DEATHS, ActorLostError, answer
 from warmslot.errors import WarmslotError
+
+T = TypeVar("T")
 
 TICK_S = 1
 START_TIMEOUT_S = 60
-"""How long an actor may wait for its process while no other actor starts either. Ray starts only a few at a time."""
+"""An actor may wait this long for its process while no other actor starts either. Ray starts only a few at a time."""
 
-MIN_SUSPECT_S = 3
+MIN_UNHEALTHY_S = 3
+"""An actor counts as unhealthy once it has been silent for a third of its timeout, and at least this long."""
 
 
 class Watched:
-    """An actor's own methods keep Ray's default group, which runs one caller's calls one at a time and in order.
+    """The base class of every actor, with the two methods that a `Heartbeat` calls.
 
-    `watch` and `pulse` have their own threads, so a long queue of commands does not delay them.
+    An actor's own methods stay in Ray's default concurrency group, which runs one caller's calls one at a time and in
+    order. `watch` and `pulse` have their own threads, so a long queue of commands does not delay them.
     """
 
     THREADS: ClassVar = {"liveness": 2}
@@ -43,7 +48,7 @@ class Watched:
 
 @dataclass
 class Starts:
-    """What the heartbeats of one supervisor know together about Ray's progress in starting actors."""
+    """Ray's progress in starting actors, which all the heartbeats of one supervisor share."""
 
     count: int = 0
     is_stalled: bool = False  # an actor has timed out since the last one started
@@ -53,7 +58,7 @@ class Heartbeat:
     """Watches one actor from its creation, and ends the calls that wait for it once it is given up."""
 
     def __init__(self, name: str, actor: Any, starts: Starts) -> None:
-        self.has_started = self.has_timed_out = False  # the second, if it has not started in time
+        self.has_started = self.has_timed_out = False  # it has timed out if it did not start in time
         self._name, self._actor, self._starts = name, actor, starts
         self._silent_s = self._timeout_s = 0
         self._loss: asyncio.Future[str] = asyncio.get_running_loop().create_future()
@@ -64,8 +69,8 @@ class Heartbeat:
 
     @property
     def is_answering(self) -> bool:
-        is_suspect = self._silent_s >= max(MIN_SUSPECT_S, self._timeout_s // 3)
-        return self.has_started and not is_suspect and not self._loss.done()
+        is_silent = self._silent_s >= max(MIN_UNHEALTHY_S, self._timeout_s // 3)
+        return self.has_started and not is_silent and not self._loss.done()
 
     async def run(
         self,
@@ -93,15 +98,19 @@ class Heartbeat:
     async def end(self) -> str:
         """Waits until the actor is dead or given up, and returns the cause."""
         if not self._loss.done():
-            await survives(self.guard(self._actor.watch.remote()))
+            with suppress(*DEATHS):
+                await self.guard(self._actor.watch.remote())
         self.stop()
         return self._loss.result()
 
-    async def answer(self, call: Any, failure: type[WarmslotError], cause_of_death: str) -> Any:
+    async def answer(self, call: Awaitable[T], failure: type[WarmslotError], cause_of_death: str) -> T:
         return await answer(self.guard(call), failure, cause_of_death)
 
-    async def guard(self, call: Awaitable[Any]) -> Any:
-        """Ray would fail a call to a frozen actor only once its process is gone, and that may be never."""
+    async def guard(self, call: Awaitable[T]) -> T:
+        """Awaits a call, and raises ActorLostError if the actor is given up first.
+
+        Ray would fail a call to a frozen actor only once its process is gone, and that may be never.
+        """
         reply = asyncio.ensure_future(call)
         try:
             await asyncio.wait([reply, self._loss], return_when=asyncio.FIRST_COMPLETED)
@@ -131,7 +140,7 @@ class Heartbeat:
             reply.cancel()
 
     async def _pulse(self) -> None:
-        """Returns with the actor's answer or when it is given up. An error is no answer."""
+        """Returns once the actor has answered a pulse or has been given up. An error is not an answer."""
         try:
             await self.guard(self._actor.pulse.remote())
         except (RayError, ActorLostError):

@@ -1,4 +1,4 @@
-"""What a replica takes of a cluster, and how many have room there."""
+"""Works out the CPUs or GPUs that each replica reserves, and how many replicas a cluster has room for."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -6,11 +6,11 @@ from typing import NamedTuple
 from warmslot.settings import Settings
 
 Resources = Mapping[str, float]
-"""Of one node, as Ray names them."""
+"""The resources of one node, under Ray's names for them."""
 
 
 class ReplicaResources(NamedTuple):
-    """It lies on one node."""
+    """The CPUs or GPUs that one replica reserves, all on one node."""
 
     kind: str  # "GPU" or "CPU"
     size: int
@@ -19,30 +19,32 @@ class ReplicaResources(NamedTuple):
         return f"{self.size} {self.kind}{'s' * (self.size > 1)}"
 
     def count_in(self, *nodes: Resources) -> int:
+        """Returns how many such replicas fit on these nodes."""
         return sum(int(node.get(self.kind, 0)) // self.size for node in nodes)
 
 
-def choose_seats(settings: Settings, nodes: Sequence[Resources]) -> list[ReplicaResources]:
-    """Each is tried if the model is too large for those before it."""
-    if settings.hardware.device == "cpu" or (
-        settings.hardware.device == "auto" and not ReplicaResources("GPU", 1).count_in(*nodes)
-    ):
-        return [ReplicaResources("CPU", settings.hardware.threads or _largest("CPU", settings.cluster.replicas, nodes))]
-    if settings.hardware.splits_layers is False:
-        return [ReplicaResources("GPU", 1)]
-    if shares := sum(map(bool, settings.hardware.tensor_split)):
-        return [ReplicaResources("GPU", shares)]
-    if settings.hardware.splits_layers:
-        return [ReplicaResources("GPU", _largest("GPU", settings.cluster.replicas, nodes))]
-    largest = _largest("GPU", settings.cluster.replicas or 1, nodes)
-    return [
-        ReplicaResources("GPU", size)
-        for size in (*(1 << power for power in range((largest - 1).bit_length())), largest)
-    ]
+def choose_resources(settings: Settings, nodes: Sequence[Resources]) -> list[ReplicaResources]:
+    """Returns what a replica might reserve, smallest first. The first that is large enough for the model is used."""
+    hardware, replicas = settings.hardware, settings.cluster.replicas
+    if hardware.device == "cpu" or (hardware.device == "auto" and not ReplicaResources("GPU", 1).count_in(*nodes)):
+        return [ReplicaResources("CPU", hardware.threads or _largest_size("CPU", replicas, nodes))]
+    if hardware.splits_layers is False:
+        sizes = [1]
+    elif stages := sum(map(bool, hardware.tensor_split)):
+        sizes = [stages]
+    elif hardware.splits_layers:
+        sizes = [_largest_size("GPU", replicas, nodes)]
+    else:
+        largest = _largest_size("GPU", replicas or 1, nodes)
+        sizes = [*(1 << power for power in range((largest - 1).bit_length())), largest]
+    return [ReplicaResources("GPU", size) for size in sizes]
 
 
-def _largest(kind: str, replicas: int, nodes: Sequence[Resources]) -> int:
-    """That leaves room for so many replicas, or for one on each node that has over half as many as the largest."""
+def _largest_size(kind: str, replicas: int, nodes: Sequence[Resources]) -> int:
+    """Returns the most CPUs or GPUs that each of so many replicas can have.
+
+    If `replicas` is 0, the size is such that a replica fits on each node that has over half as many as the largest.
+    """
     counts = [count for node in nodes if (count := int(node.get(kind, 0)))]
     if not replicas:
         return min((count for count in counts if 2 * count > max(counts)), default=1)
