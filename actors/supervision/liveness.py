@@ -7,14 +7,13 @@ that was suspended, therefore blames no actor for the time that has passed.
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 import ray
 from ray.exceptions import RayError
 
-from warmslot.actors.supervision.calls import DEATHS, ActorLostError, answer
+from warmslot.actors.supervision.calls import ActorLostError, answer, survives
 from warmslot.errors import WarmslotError
 
 T = TypeVar("T")
@@ -98,8 +97,7 @@ class Heartbeat:
     async def end(self) -> str:
         """Waits until the actor is dead or given up, and returns the cause."""
         if not self._loss.done():
-            with suppress(*DEATHS):
-                await self.guard(self._actor.watch.remote())
+            await survives(self.guard(self._actor.watch.remote()))
         self.stop()
         return self._loss.result()
 
