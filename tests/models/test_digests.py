@@ -9,8 +9,10 @@ from safetensors.numpy import load_file, save_file
 
 from tests.models.support import contents_of, edit_json, load
 from tests.tiny_models import write_gguf, write_tiny_model
+from warmslot.batch.provenance import describe
 from warmslot.cache.hashes import Identity
 from warmslot.models import identity, quant
+from warmslot.settings import Settings
 
 STRAYS = {"output.weight": "q6_k", "blk.0.ffn_down.weight": "q4_1"}
 CASES = {
@@ -39,6 +41,9 @@ STORED = {
     "llama q4_0 with strays": "2669f1724e6eabc5",
     "llama q5_0": "8ea2185171b7331a",
 }
+LAYERED = {
+    # (family, the GGUF file's type or None for the folder): the digest in its pages, and a batch result's "config"
+}
 
 
 def fixed_bytes(name, count):
@@ -56,6 +61,8 @@ def write_case(folder, family, weight_type):
     tensors = load_file(folder / "model.safetensors")
     for name, values in tensors.items():  # free of any library's random numbers
         tensors[name] = fixed_bytes(name, values.size).view(np.int8).reshape(values.shape) / np.float32(256)
+        if name.endswith("A_log"):  # exp() of anything else differs between CPUs
+            tensors[name] = np.zeros_like(values)
     save_file(tensors, folder / "model.safetensors")
     if weight_type:
         strays = {"tensor_types": STRAYS, "edit": with_q6_k_output} if weight_type in ("q4_0", "q5_0") else {}
@@ -112,3 +119,15 @@ def test_another_conversion_of_the_same_tensors_is_the_same_model_with_other_pag
     variants.append(identity_of(folder))
     assert len({variant.root(b"") for variant in variants}) == len(variants)
     assert all(server.is_model_of(saved) for server in variants for saved in variants)
+
+
+def digests_of(path, **settings):
+    made_by = describe(load(path, **settings), Settings.of(**settings))["chat"]
+    return identity.weights_digest(weights_of(path, **settings)).hex()[:16], made_by.recipe["config"]
+
+
+@pytest.mark.parametrize(("family", "weight_type"), LAYERED)
+def test_every_family_and_layout_keeps_its_pages_and_its_batch_results(tmp_path, family, weight_type):
+    path = write_case(tmp_path, family, weight_type)
+    assert digests_of(path) == LAYERED[family, weight_type]
+    assert digests_of(path, swa_full=True)[1] == LAYERED[family, weight_type][1]

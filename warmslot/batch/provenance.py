@@ -54,13 +54,12 @@ class MadeBy(msgspec.Struct):
 
 def describe(model: "Model", settings: Settings) -> dict[Kind, MadeBy]:
     """Says what makes each kind of result. It reads all the weights once."""
-    from warmslot.models.identity import stored_digest
+    from warmslot.models.identity import stored_description, stored_digest
     from warmslot.requests import SamplingParams
 
     tokenizer, vision = model.tokenizer, model.weights.vision
-    config = _changed(model.weights.config)
-    for name in ("kv_format", "has_rings"):  # flags set these
-        config.pop(name, None)
+    config = stored_description(model.weights.config)
+    config.pop("has_rings", None)  # a flag sets it
     # The last bits of a computed float, such as a RoPE frequency, can differ from machine to machine.
     config = json.loads(msgspec.json.encode(config), parse_float=lambda text: f"{float(text):.3g}")
     common = {

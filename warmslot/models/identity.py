@@ -12,12 +12,41 @@ from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from warmslot.kernels.weights import Weight
 from warmslot.models import quant
-from warmslot.models.config import ModelWeights
+from warmslot.models.config import ModelConfig, ModelWeights
 from warmslot.models.loaders.tensors import StoredWeight
 from warmslot.models.quant.old_conversions import old_conversions
 
 _CHUNK_BYTES = 1 << 20  # hashed while it is still in the CPU's cache
 _THREADS = 8
+_STORED_LAYOUT_NAMES = {"iq4_nl": "nl4", "mxfp4": "fp4"}
+"""These layouts were first hashed under other names, which users' pages still depend on."""
+
+
+def stored_description(config: ModelConfig) -> dict[str, Any]:
+    """Describes a model as users' pages, slot files and batch results have hashed it. No key or order may change."""
+    description: dict[str, Any] = {
+        "architecture": config.architecture,
+        "layers": config.layers,
+        "hidden_size": config.hidden_size,
+        "ffn_size": config.ffn_size,
+        "heads": config.heads,
+        "kv_heads": config.kv_heads,
+        "head_size": config.head_size,
+        "vocab_size": config.vocab_size,
+        "trained_context": config.trained_context,
+        "norm_eps": config.norm_eps,
+        "rope_frequencies": config.rope_frequencies,
+        "rope_gain": config.rope_gain,
+        "windows": config.windows,
+    }
+    optional = {
+        "has_rings": config.has_rings,
+        "rope_axes": config.rope_axes,
+        "delta": config.delta and dataclasses.asdict(config.delta),
+        "experts": config.experts and dataclasses.asdict(config.experts),
+        "is_mtp_head": config.is_mtp_head,
+    }
+    return description | {key: value for key, value in optional.items() if value}
 
 
 class Digests:
@@ -52,14 +81,14 @@ class Digests:
         matrices = {}
         for name, weight in self._weights.matrices.items():
             layout, converter = conversions[name]
-            matrices[name] = [layout, weight.rows, weight.columns, *self._matrices[name]]
+            matrices[name] = [
+                _STORED_LAYOUT_NAMES.get(layout, layout),
+                weight.rows,
+                weight.columns,
+                *self._matrices[name],
+            ]
             matrices[name] += [] if converter is None else [converter]
-        defaults = {field.name: field.default for field in dataclasses.fields(self._weights.config)}
-        config = {
-            key: value for key, value in dataclasses.asdict(self._weights.config).items() if value != defaults[key]
-        }
-        del config["kv_format"]  # it belongs to the numerics
-        return _sha256([config, matrices, self._vectors])
+        return _sha256([stored_description(self._weights.config), matrices, self._vectors])
 
 
 def stored_digest(weights: ModelWeights) -> bytes:
