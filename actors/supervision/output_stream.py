@@ -8,8 +8,9 @@ from typing import Self
 
 from warmslot.actors.supervision.retries import DeviceLine
 from warmslot.cache.checkpoints.keys import ACKNOWLEDGE_TRAIL_TOKENS
+from warmslot.engine.messages import RequestFailure
 from warmslot.requests import EngineOutput
-from warmslot.scheduler.messages import Loss, Release
+from warmslot.scheduler.messages import Release
 
 ACKNOWLEDGE_EVERY_TOKENS = 32
 """Well within the lead that the device allows, so a reader that keeps up never pauses its request."""
@@ -53,7 +54,7 @@ class OutputStream:
         self._channel = channel
         self._release = release
         self._open = {request_id: _Taken() for request_id in request_ids}
-        self._arrived: deque[EngineOutput | Loss] = deque()
+        self._arrived: deque[EngineOutput | RequestFailure] = deque()
         self._waiter: asyncio.Future[None] | None = None
 
     def __aiter__(self) -> Self:
@@ -66,7 +67,7 @@ class OutputStream:
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
         output = self._arrived.popleft()
-        if isinstance(output, Loss):
+        if isinstance(output, RequestFailure):
             self.cancel()
             raise output.error()
         self._take(output)
@@ -99,7 +100,7 @@ class OutputStream:
             self._release([Release(request_id) for request_id in request_ids])
             self._wake()
 
-    def deliver(self, news: EngineOutput | Loss) -> None:
+    def deliver(self, news: EngineOutput | RequestFailure) -> None:
         self._arrived.append(news)
         self._wake()
 

@@ -15,9 +15,9 @@ from warmslot.actors.supervision.calls import answer
 from warmslot.actors.supervision.liveness import Heartbeat
 from warmslot.actors.supervision.resources import ReplicaResources
 from warmslot.actors.transport.token_socket import FrontEnd
+from warmslot.engine.messages import ActionResult, RequestFailure
 from warmslot.errors import GenerationError, StartupError, WarmslotError
 from warmslot.requests import EngineOutput
-from warmslot.scheduler.messages import Done, Loss
 from warmslot.slot.calls import KvCacheInfo
 
 if TYPE_CHECKING:
@@ -261,7 +261,7 @@ class Replica:
         assert self._loading
         return await self._loading.answer(call, StartupError, DEVICE_DIED)
 
-    def _receive(self, news: EngineOutput | Loss | Done) -> None:
+    def _receive(self, news: EngineOutput | RequestFailure | ActionResult) -> None:
         if self._first_slot and isinstance(news, EngineOutput):
             news = news._replace(slot_id=self._first_slot + news.slot_id)
         self._supervisor.listener.receive(news, self.channel)

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from warmslot.cache.hashes import TOKEN_BYTES, unpack
+from warmslot.engine.messages import RequestFailure
 from warmslot.requests import EngineOutput, EngineRequest
-from warmslot.scheduler.messages import Loss, QueuedRequest, Release
+from warmslot.scheduler.messages import QueuedRequest, Release
 
 CLEARING_TOKENS = 8
 """A request that gets this much further than it ever has is not what made its last worker crash."""
@@ -54,7 +55,7 @@ class RetryTracker:
         new_id: Callable[[], int],
         issue: Callable[[EngineRequest], QueuedRequest],
         resubmit: Callable[[list[QueuedRequest]], None],
-        deliver: Callable[[EngineOutput | Loss], None],
+        deliver: Callable[[EngineOutput | RequestFailure], None],
         lines: Callable[[], Iterable[DeviceLine]],
         context_tokens: int,
     ) -> None:
@@ -71,10 +72,10 @@ class RetryTracker:
     def live_requests(self) -> list[QueuedRequest]:
         return [record.queued for record in self._live.values()]
 
-    def receive(self, news: EngineOutput | Loss, line: DeviceLine | None = None) -> None:
+    def receive(self, news: EngineOutput | RequestFailure, line: DeviceLine | None = None) -> None:
         if (record := self._live.get(news.request_id)) is None:
             return
-        if isinstance(news, Loss):
+        if isinstance(news, RequestFailure):
             self._fail(record, news)
             return
         record.line = line
@@ -103,7 +104,7 @@ class RetryTracker:
             record.losses, record.strikes = record.losses + 1, record.strikes + is_strike
             record.cleared_at = max(record.cleared_at, record.reach + CLEARING_TOKENS)
             if hindrance := self._hindrance(record):
-                self._deliver(Loss(record.first.id, f"{cause}, and {hindrance}"))
+                self._deliver(RequestFailure(record.first.id, f"{cause}, and {hindrance}"))
                 continue
             record.queued, record.line = self._next_request(record, keeps_pin), None
             record.before, record.repeated_bytes = record.latest, record.embedded_bytes
@@ -140,7 +141,7 @@ class RetryTracker:
         reply = release.reply[record.queued.request.replied_tokens :]
         return Release(record.queued.id, release.keep_tokens, reply, release.is_shifted)
 
-    def _fail(self, record: _Record, loss: Loss) -> None:
+    def _fail(self, record: _Record, loss: RequestFailure) -> None:
         del self._live[record.queued.id]
         self._dismiss(record)
         self._deliver(loss._replace(request_id=record.first.id))

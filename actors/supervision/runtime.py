@@ -18,11 +18,12 @@ from warmslot.actors.transport.token_server import TokenSocketServer
 from warmslot.cache.disk.slot_files import SlotFile
 from warmslot.cache.disk.store import prepare_folder
 from warmslot.cache.hashes import unpack
+from warmslot.engine.messages import ActionResult, RequestFailure
 from warmslot.errors import GenerationError, InvalidRequestError, StartupError, UnavailableError, WarmslotError
 from warmslot.kernels.interface import EngineLimits
 from warmslot.models.config import ModelWeights
 from warmslot.requests import EngineOutput, EngineRequest, SamplingParams
-from warmslot.scheduler.messages import Done, Loss, QueuedRequest, Release, SlotAction, Work, make_queued_requests
+from warmslot.scheduler.messages import QueuedRequest, Release, SlotAction, Work, make_queued_requests
 from warmslot.scheduler.status import SlotStatus, SlotTransfer
 from warmslot.settings import DeviceSettings, Settings
 from warmslot.structured.vocabulary import Vocabulary
@@ -80,7 +81,7 @@ class Runtime:
         self._token_server: TokenSocketServer | None = None
         self._request_ids = itertools.count()
         self._streams: dict[int, OutputStream] = {}  # by request id
-        self._slot_actions: dict[int, tuple[SlotAction, asyncio.Future[Done | Loss]]] = {}
+        self._slot_actions: dict[int, tuple[SlotAction, asyncio.Future[ActionResult | RequestFailure]]] = {}
         self._saves_on_close = False
         self._failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._closing: asyncio.Task[None] | None = None
@@ -191,11 +192,11 @@ class Runtime:
 
     # What the supervisor reports.
 
-    def receive(self, news: EngineOutput | Loss | Done, line: DeviceLine | None = None) -> None:
+    def receive(self, news: EngineOutput | RequestFailure | ActionResult, line: DeviceLine | None = None) -> None:
         if news.request_id in self._slot_actions:
             if not (ending := self._slot_actions[news.request_id][1]).done() and not isinstance(news, EngineOutput):
                 ending.set_result(news)
-        elif not isinstance(news, Done):
+        elif not isinstance(news, ActionResult):
             self._attempts.receive(news, line)
 
     def lose(self, work_ids: Sequence[int] | None, cause: str, keeps_pins: bool = True) -> None:
@@ -204,14 +205,14 @@ class Runtime:
         is_all = work_ids is None
         work_ids = [work.id for work in self._open_work()] if work_ids is None else work_ids
         for action_id in self._slot_actions.keys() & work_ids:
-            self.receive(Loss(action_id, cause))
+            self.receive(RequestFailure(action_id, cause))
         if not self._failure.done():
             self._attempts.lose(work_ids, cause, is_strike=not is_all, keeps_pin=keeps_pins)
 
     def fail_overdue(self) -> None:
         """A request that fails may put the next suspect on trial."""
         while losses := [
-            Loss(work.id, cause, is_unavailable=True)
+            RequestFailure(work.id, cause, is_unavailable=True)
             for work in self._open_work()
             if (cause := self.supervisor.hindrance(work.slot_id))
         ]:
@@ -237,7 +238,7 @@ class Runtime:
         finally:
             stream.cancel()
 
-    async def _run_slot_action(self, slot_action: SlotAction) -> Done:
+    async def _run_slot_action(self, slot_action: SlotAction) -> ActionResult:
         self._require_room([slot_action])
         self._slot_actions[slot_action.id] = slot_action, (ending := asyncio.get_running_loop().create_future())
         try:
@@ -245,7 +246,7 @@ class Runtime:
             news = await ending
         finally:
             self._release([Release(slot_action.id)])
-        if isinstance(news, Loss):
+        if isinstance(news, RequestFailure):
             raise news.error()
         return news
 
@@ -339,7 +340,7 @@ class Runtime:
         slot_actions = [slot_action for slot_action, ending in self._slot_actions.values() if not ending.done()]
         return [*self._attempts.live_requests(), *slot_actions]
 
-    def _deliver(self, news: EngineOutput | Loss) -> None:
+    def _deliver(self, news: EngineOutput | RequestFailure) -> None:
         if stream := self._streams.get(news.request_id):
             stream.deliver(news)
 
@@ -355,6 +356,6 @@ class Runtime:
         if not self._failure.done():
             self._failure.set_result(cause)
             for request_id in list(self._streams):
-                self._deliver(Loss(request_id, cause))
+                self._deliver(RequestFailure(request_id, cause))
             for action_id in list(self._slot_actions):
-                self.receive(Loss(action_id, cause))
+                self.receive(RequestFailure(action_id, cause))

@@ -21,10 +21,11 @@ from warmslot.actors.supervision.replica import Replica
 from warmslot.actors.supervision.resources import ReplicaResources, Resources, choose_seats
 from warmslot.actors.supervision.retries import DeviceLine
 from warmslot.actors.transport.token_server import TokenSocketServer
+from warmslot.engine.messages import ActionResult, RequestFailure
 from warmslot.errors import GenerationError, NotEnoughMemoryError, StartupError, UnavailableError
 from warmslot.models.config import ModelWeights
 from warmslot.requests import EngineOutput
-from warmslot.scheduler.messages import Done, Loss, QueuedRequest, Release, Work
+from warmslot.scheduler.messages import QueuedRequest, Release, Work
 from warmslot.scheduler.placement import Placement
 from warmslot.scheduler.routing import Link
 from warmslot.scheduler.status import SlotStatus
@@ -51,7 +52,7 @@ MIN_ACTOR_TIMEOUT_S = 5
 
 
 class Listener(Protocol):
-    def receive(self, news: EngineOutput | Loss | Done, line: DeviceLine | None = None) -> None: ...
+    def receive(self, news: EngineOutput | RequestFailure | ActionResult, line: DeviceLine | None = None) -> None: ...
 
     def lose(self, work_ids: Sequence[int] | None, cause: str, keeps_pins: bool = True) -> None:
         """Work that the scheduler has forgotten. None: all of it."""

@@ -15,8 +15,8 @@ from typing import cast
 
 import msgpack
 
+from warmslot.engine.messages import ActionResult, RequestFailure
 from warmslot.requests import EngineOutput
-from warmslot.scheduler.messages import Done, Loss
 
 READ_BYTES = 65536
 GATHER_S, GATHER_PER_REQUEST_S, MAX_GATHER_S = 0.02, 0.003, 0.06
@@ -53,7 +53,7 @@ class DeviceEnd:
         if self._unsent_tokens >= self.gathered_tokens or any(each.finish or not each.predicted_ms for each in outputs):
             self._send_at = 0.0
 
-    def queue_news(self, news: Loss | Done) -> None:
+    def queue_news(self, news: RequestFailure | ActionResult) -> None:
         self._backlog += self._packer.pack(news._asdict())
         self._send_at = 0.0
 
@@ -97,7 +97,7 @@ class DeviceEnd:
 class FrontEnd(asyncio.BufferedProtocol):
     """Calls back straight from the event loop's read. With a plain Protocol, every read would allocate 256 KiB."""
 
-    def __init__(self, deliver: Callable[[EngineOutput | Loss | Done], None]) -> None:
+    def __init__(self, deliver: Callable[[EngineOutput | RequestFailure | ActionResult], None]) -> None:
         self._deliver = deliver
         self._buffer = memoryview(bytearray(READ_BYTES))
         self._unpacker = msgpack.Unpacker(use_list=False)
@@ -133,7 +133,7 @@ class FrontEnd(asyncio.BufferedProtocol):
         self._unpacker.feed(self._buffer[:nbytes])
         for frame in self._unpacker:
             if isinstance(frame, dict):
-                self._deliver(Loss(**frame) if "cause" in frame else Done(**frame))
+                self._deliver(RequestFailure(**frame) if "cause" in frame else ActionResult(**frame))
             else:
                 for fields in frame:
                     self._deliver(EngineOutput._make(fields))

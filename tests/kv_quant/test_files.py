@@ -15,10 +15,11 @@ from warmslot.cache.disk.slot_files import SlotFile
 from warmslot.cache.disk.store import DiskStore
 from warmslot.cache.hashes import pack
 from warmslot.engine.commands import DeviceCommands
+from warmslot.engine.messages import ActionResult
 from warmslot.kernels.interface import KvShape, SequenceChunk
 from warmslot.kernels.kv_codec import encode, sides
 from warmslot.kernels.kv_format import GROUP_TOKENS, KvFormat
-from warmslot.scheduler.messages import Done, SlotAction, make_queued_requests
+from warmslot.scheduler.messages import SlotAction, make_queued_requests
 from warmslot.settings import DiskSettings
 from warmslot.slot.calls import KvCacheInfo
 from warmslot.slot.slot import Slot
@@ -68,7 +69,7 @@ class OneSlot:
 
     def save(self, path, tokens):
         self._slot.begin(SlotAction(-1, 0, "save", b"", path, pack(tokens)))
-        assert isinstance(self.news.pop(), Done)
+        assert isinstance(self.news.pop(), ActionResult)
 
 
 @contextmanager

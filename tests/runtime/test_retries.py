@@ -8,8 +8,9 @@ import pytest
 from tests.engine.rig import LOOKING_BACK, PLAIN, Rig, cold, drawn, make_request, prompt
 from warmslot.actors.supervision.retries import MAX_LOSSES, RetryTracker
 from warmslot.cache.hashes import Identity
+from warmslot.engine.messages import RequestFailure
 from warmslot.requests import ContextShift, EngineOutput
-from warmslot.scheduler.messages import Loss, Release, make_queued_requests
+from warmslot.scheduler.messages import Release, make_queued_requests
 
 
 class Front:
@@ -56,8 +57,10 @@ def test_suspects_run_one_at_a_time_so_only_the_culprit_is_given_up():
     for _ in range(10):
         is_poisoned = any(queued.request.tenant == b"1" for queued in front.attempts.live_requests())
         front.run(0 if is_poisoned else 100, is_lost=is_poisoned)
-    [loss] = [news for news in front.heard if isinstance(news, Loss)]
-    assert loss == Loss(requests[1].id, "it died, and this request is given up, as it was running in 4 such failures")
+    [loss] = [news for news in front.heard if isinstance(news, RequestFailure)]
+    assert loss == RequestFailure(
+        requests[1].id, "it died, and this request is given up, as it was running in 4 such failures"
+    )
     for each in requests[::2]:
         assert drawn(output for output in front.heard if output.request_id == each.id) == cold(each)
 
@@ -65,9 +68,9 @@ def test_suspects_run_one_at_a_time_so_only_the_culprit_is_given_up():
 def test_progress_between_crashes_does_not_save_a_request_for_ever():
     front = Front(make_request(prompt(0, 5), 400))
     for _ in range(MAX_LOSSES):
-        assert not any(isinstance(news, Loss) for news in front.heard)
+        assert not any(isinstance(news, RequestFailure) for news in front.heard)
         front.run(20)
-    assert isinstance(front.heard[-1], Loss)
+    assert isinstance(front.heard[-1], RequestFailure)
 
 
 def test_a_shifted_context_is_not_resumed():
@@ -92,10 +95,10 @@ def test_an_embeddings_rows_arrive_once():
 def test_a_culprit_that_is_sent_again_takes_no_other_along():
     front = Front(make_request(prompt(1), 30, tenant=b"poison"), innocent := make_request(prompt(2), 30))
     for _ in range(12):
-        if sum(isinstance(news, Loss) for news in front.heard) == 1 and not hasattr(front, "retry"):
+        if sum(isinstance(news, RequestFailure) for news in front.heard) == 1 and not hasattr(front, "retry"):
             front.retry = make_queued_requests([make_request(prompt(1), 30, tenant=b"poison")], Identity())
             front.attempts.open(front.retry)
         is_poisoned = any(queued.request.tenant for queued in front.attempts.live_requests())
         front.run(0 if is_poisoned else 100, is_lost=is_poisoned)
-    assert sum(isinstance(news, Loss) for news in front.heard) == 2
+    assert sum(isinstance(news, RequestFailure) for news in front.heard) == 2
     assert drawn(output for output in front.heard if output.request_id == innocent.id) == cold(innocent)

@@ -9,10 +9,10 @@ import pytest_asyncio
 
 from warmslot.actors.transport.token_server import TokenSocketServer
 from warmslot.actors.transport.token_socket import FrontEnd
+from warmslot.engine.messages import RequestFailure
 from warmslot.errors import StartupError
-from warmslot.scheduler.messages import Loss
 
-FRAME = msgpack.packb(Loss(7, "x" * 100)._asdict())
+FRAME = msgpack.packb(RequestFailure(7, "x" * 100)._asdict())
 
 
 @pytest_asyncio.fixture

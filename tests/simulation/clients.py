@@ -6,9 +6,10 @@ from tests.simulation.model import ROW_BYTES, STOP_TOKEN, VOCAB_SIZE, Script, ex
 from warmslot.actors.supervision.output_stream import OutputStream
 from warmslot.cache.disk.slot_files import SlotFile, slot_file_path
 from warmslot.cache.hashes import unpack
+from warmslot.engine.messages import ActionResult, RequestFailure
 from warmslot.errors import InvalidRequestError, WarmslotError
 from warmslot.requests import ContextShift, EngineRequest, SamplingParams
-from warmslot.scheduler.messages import Done, Loss, Release, SlotAction, make_queued_requests
+from warmslot.scheduler.messages import Release, SlotAction, make_queued_requests
 
 TENANTS = (b"", b"first", b"second")
 SAMPLINGS = (SamplingParams(seed=1), SamplingParams(seed=1), SamplingParams(seed=1), SamplingParams(seed=2, mirostat=2))
@@ -148,9 +149,9 @@ class Front:
                 reader.stream.deliver(news)
             elif slot_action := self.slot_actions.get(news.request_id):
                 self.release([Release(slot_action.id)])
-                if isinstance(news, Loss):
+                if isinstance(news, RequestFailure):
                     self.note_loss(news.cause)
-                elif isinstance(news, Done) and news.tokens:
+                elif isinstance(news, ActionResult) and news.tokens:
                     self.seen[f"slot {slot_action.action}"] += 1
                     if slot_action.action == "save":
                         self._check_slot_file(slot_action)

@@ -5,9 +5,9 @@ from tests.simulation.transport import DeviceThread, Mailbox, Tasks, Worker
 from warmslot.actors.transport.step_loop import StepLoop
 from warmslot.cache.disk.store import DiskStore
 from warmslot.engine.engine import CacheConfig, Engine
+from warmslot.engine.messages import RequestFailure
 from warmslot.engine.step_budget import StepBudget
 from warmslot.requests import EngineOutput
-from warmslot.scheduler.messages import Loss
 from warmslot.scheduler.scheduler import Scheduler
 from warmslot.scheduler.status import QueueFullError
 from warmslot.slot.calls import KvCacheInfo
@@ -120,7 +120,7 @@ class Server:
         self.to_scheduler.post(lose)
         yield lambda: buried
         if buried[0] is not None:
-            self._deliver([Loss(buried[0], "its slot died")])
+            self._deliver([RequestFailure(buried[0], "its slot died")])
         yield None
         self._start_slot(dead.id, dead.incarnation + 1)
 
@@ -133,7 +133,7 @@ class Server:
         try:
             self.scheduler.submit(request)
         except QueueFullError:
-            self.from_scheduler.post(self._deliver, [Loss(request[0].id, "the queue is full")])
+            self.from_scheduler.post(self._deliver, [RequestFailure(request[0].id, "the queue is full")])
             return
         self.unplaced[request[0].id] = request[0].slot_id
         self._dispatch()

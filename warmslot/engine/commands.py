@@ -9,10 +9,11 @@ from warmslot.cache.checkpoints.keys import CheckpointKey
 from warmslot.cache.hashes import FULL_PAGE, PageKey
 from warmslot.cache.messages import Origin, Save
 from warmslot.engine.leases import Lease, StaleLeaseError
+from warmslot.engine.messages import ActionResult, RequestFailure
 from warmslot.errors import InvalidRequestError
 from warmslot.kernels.errors import DeviceLostError
 from warmslot.kernels.paging import PAGE_TOKENS
-from warmslot.scheduler.messages import Done, Loss, QueuedRequest
+from warmslot.scheduler.messages import QueuedRequest
 from warmslot.scheduler.prefix_index import PageHashes
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ class Loaded(NamedTuple):
 class DeviceCommands:
     """A command under a stale lease changes nothing, and raises nothing."""
 
-    def __init__(self, engine: "Engine", report: Callable[[Loss | Done], None]) -> None:
+    def __init__(self, engine: "Engine", report: Callable[[RequestFailure | ActionResult], None]) -> None:
         self._engine = engine
         self._report = report
         self._last_begun: dict[int, int] = {}  # request id by slot id
@@ -97,9 +98,9 @@ class DeviceCommands:
 
     def report_failures(self) -> None:
         for request_id, error in self._engine.take_failures():
-            self._report(Loss(request_id, str(error), isinstance(error, InvalidRequestError)))
+            self._report(RequestFailure(request_id, str(error), isinstance(error, InvalidRequestError)))
 
-    def report(self, news: Loss | Done) -> None:
+    def report(self, news: RequestFailure | ActionResult) -> None:
         self._report(news)
 
     def load(
@@ -214,7 +215,7 @@ class DeviceCommands:
         logger.error("the device failed", exc_info=error)
         for request_id in request_ids:
             self._engine.halt(request_id)
-            self._report(Loss(request_id, f"the device failed: {error!r}"))
+            self._report(RequestFailure(request_id, f"the device failed: {error!r}"))
 
 
 def _needs(save: Save) -> tuple[int, bytes]:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from warmslot.cache.hashes import TOKEN_BYTES, Identity, pack, unpack
-from warmslot.errors import GenerationError, InvalidRequestError, UnavailableError, WarmslotError
 from warmslot.requests import ContextShift, EngineRequest
 from warmslot.scheduler.prefix_index import PageHashes
 
@@ -44,7 +43,7 @@ class QueuedRequest(NamedTuple):
 
 
 class SlotAction(NamedTuple):
-    """Work on what a slot holds. It waits for its slot like a pinned request, and ends with `Done` or `Loss`."""
+    """Work on what a slot holds. It waits for its slot like a pinned request, and ends with a result or a failure."""
 
     id: int  # from the same series as request ids
     slot_id: int
@@ -91,22 +90,3 @@ class Release(NamedTuple):
     computed_tokens: int = 0  # of the prompt
     prompt_s: float = 0.0
     total_s: float = 0.0
-
-
-class Loss(NamedTuple):
-    request_id: int
-    cause: str
-    is_invalid: bool = False  # the request is at fault
-    is_unavailable: bool = False
-
-    def error(self) -> WarmslotError:
-        kind = InvalidRequestError if self.is_invalid else UnavailableError if self.is_unavailable else GenerationError
-        return kind(self.cause)
-
-
-class Done(NamedTuple):
-    """The result of a slot action."""
-
-    request_id: int
-    tokens: int
-    bytes: int = 0

@@ -8,9 +8,10 @@ from warmslot.cache.hashes import TOKEN_BYTES, before_images
 from warmslot.cache.messages import Save
 from warmslot.engine.commands import DeviceCommands
 from warmslot.engine.leases import Lease
+from warmslot.engine.messages import ActionResult, RequestFailure
 from warmslot.errors import GenerationError, InvalidRequestError, WarmslotError
 from warmslot.kernels.paging import pages_for
-from warmslot.scheduler.messages import Done, Loss, SlotAction
+from warmslot.scheduler.messages import SlotAction
 from warmslot.slot.calls import Call, KvCacheInfo, Procedure, TransferWorker, call
 
 
@@ -22,7 +23,9 @@ def run_action(
     is_wanted: Callable[[], bool],
 ) -> Procedure:
     """A cancelled save leaves the old file as it was. An erase goes through, since the scheduler has counted on it."""
-    news: Done | Loss = Done(slot_action.id, len(slot_action.held_tokens(cache_info.context_tokens)) // TOKEN_BYTES)
+    news: ActionResult | RequestFailure = ActionResult(
+        slot_action.id, len(slot_action.held_tokens(cache_info.context_tokens)) // TOKEN_BYTES
+    )
     try:
         if slot_action.action == "save":
             news = yield from _save(worker, cache_info, lease, slot_action, is_wanted)
@@ -33,10 +36,10 @@ def run_action(
             if worker.store is not None:
                 worker.store.forget(cache_info.identity.root(slot_action.tenant), slot_action.tokens)
     except WarmslotError as error:
-        news = Loss(slot_action.id, str(error), isinstance(error, InvalidRequestError))
+        news = RequestFailure(slot_action.id, str(error), isinstance(error, InvalidRequestError))
     except Exception as error:
         cause = error.strerror if isinstance(error, OSError) else repr(error)
-        news = Loss(slot_action.id, f"cannot {slot_action.action} slot {lease.slot_id}: {cause}")
+        news = RequestFailure(slot_action.id, f"cannot {slot_action.action} slot {lease.slot_id}: {cause}")
     yield call(DeviceCommands.report, news)
 
 
@@ -46,7 +49,7 @@ def _save(
     lease: Lease,
     slot_action: SlotAction,
     is_wanted: Callable[[], bool],
-) -> Generator[Call, Any, Done]:
+) -> Generator[Call, Any, ActionResult]:
     def require_wanted() -> None:
         if not is_wanted():
             raise GenerationError("the save was cancelled")
@@ -84,4 +87,4 @@ def _save(
         yield call(DeviceCommands.finish_save, save.id, False)  # not in the disk tier
     if failure:
         raise failure
-    return Done(slot_action.id, len(packed) // TOKEN_BYTES, size)
+    return ActionResult(slot_action.id, len(packed) // TOKEN_BYTES, size)

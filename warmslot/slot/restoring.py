@@ -15,9 +15,10 @@ from warmslot.cache.hashes import TOKEN_BYTES, PageKey, chain
 from warmslot.cache.messages import Origin
 from warmslot.engine.commands import DeviceCommands, Loaded
 from warmslot.engine.leases import Lease
+from warmslot.engine.messages import RequestFailure
 from warmslot.errors import InvalidRequestError
 from warmslot.kernels.paging import PAGE_TOKENS
-from warmslot.scheduler.messages import Loss, QueuedRequest
+from warmslot.scheduler.messages import QueuedRequest
 from warmslot.slot.calls import Call, KvCacheInfo, Procedure, TransferWorker, call
 from warmslot.slot.saving import record_hit
 
@@ -76,7 +77,7 @@ class Restore:
                     buffer[: len(blob)] = blob
                     yield self._load_checkpoint(CheckpointKey.within(parents, file.tokens, position), len(blob), "file")
         except InvalidRequestError as error:
-            yield call(DeviceCommands.report, Loss(self.queued.id, str(error), is_invalid=True))
+            yield call(DeviceCommands.report, RequestFailure(self.queued.id, str(error), is_invalid=True))
             return
         except Exception as error:
             logger.warning("cannot load a slot file's pages, so its tokens are computed: %r", error)

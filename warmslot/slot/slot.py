@@ -6,7 +6,8 @@ from collections.abc import Callable
 from warmslot.cache.messages import Save
 from warmslot.engine.commands import DeviceCommands
 from warmslot.engine.leases import Lease
-from warmslot.scheduler.messages import Loss, QueuedRequest, SlotAction, Work
+from warmslot.engine.messages import RequestFailure
+from warmslot.scheduler.messages import QueuedRequest, SlotAction, Work
 from warmslot.slot.actions import run_action
 from warmslot.slot.calls import Call, KvCacheInfo, TransferWorker, call
 from warmslot.slot.restoring import Restore
@@ -77,7 +78,7 @@ class Slot:
     def fail_disk_work(self, cause: str) -> None:
         """Fails a save, restore or erase that waits for the transfer worker, since it cannot go on without the disk."""
         if (work := self._work) and (isinstance(work, SlotAction) or work.slot_file):
-            self._send(call(DeviceCommands.report, Loss(work.id, cause, is_unavailable=True)))
+            self._send(call(DeviceCommands.report, RequestFailure(work.id, cause, is_unavailable=True)))
 
     def abandon(self) -> None:
         """Its scheduler is gone. What the request has computed stays cached, for its next attempt."""
