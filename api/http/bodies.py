@@ -8,17 +8,15 @@ from warmslot.api.pipeline.sampling import invalid_field
 from warmslot.errors import InvalidRequestError
 from warmslot.text import json_reader
 
-IN_PROCESS_BYTES = 2**21
 SLICE_ITEMS = 2**15  # of a list, or characters of a string
 
 Body = TypeVar("Body")
 
 
 def decode_body(data: bytes | bytearray, body_type: type[Body]) -> Body:
-    """Above IN_PROCESS_BYTES it waits for a child process, and `body_type` must suit `msgspec.convert`."""
-    read = json_reader.read if len(data) <= IN_PROCESS_BYTES else json_reader.read_in_child
+    """Decodes and validates a body. It may wait for a child process, so `body_type` must suit `msgspec.convert`."""
     try:
-        body: Body = read(data, body_type)
+        body: Body = json_reader.read(data, body_type)
     except msgspec.ValidationError as error:
         raise invalid_field(error) from None
     except ValueError as error:

@@ -1,8 +1,11 @@
-"""Large bodies and answers take another way than small ones, so as not to pause other streams."""
+"""Large bodies and answers take another way than small ones, so as not to stall other streams."""
 
 import asyncio
+import base64
 import gc
 import json
+import random
+import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -16,11 +19,12 @@ from hypothesis import strategies as st
 from tests.http.wire import HELLO
 from warmslot.api.dialects.chat import ChatBody
 from warmslot.api.dialects.native import NativeBody
-from warmslot.api.http.bodies import IN_PROCESS_BYTES, SLICE_ITEMS, decode_body, encode_in_slices, has_long_field
+from warmslot.api.http.bodies import SLICE_ITEMS, decode_body, encode_in_slices, has_long_field
 from warmslot.api.http.workers import Workers
 from warmslot.errors import InvalidRequestError
+from warmslot.text import json_reader
 
-PADDING = b" " * IN_PROCESS_BYTES
+PADDING = b" " * json_reader.SMALL_BYTES
 
 
 def outcome(data, body_type):
@@ -40,6 +44,7 @@ def outcome(data, body_type):
         (NativeBody, b'{"prompt": "a", "top_p": 2}'),
         (NativeBody, b'{"prompt": [1.0]}'),
         (NativeBody, b'{"prompt": "\xff"}'),
+        (NativeBody, b'{"prompt": "a", "unknown": "\xff"}'),
         (NativeBody, b'{"prompt": "a"} x'),
         (NativeBody, b'{"x": ' + b"[" * 10**5),
         (ChatBody, json.dumps({"messages": HELLO, "chat_template_kwargs": {"a": [1e3, 10**30, None]}}).encode()),
@@ -47,8 +52,38 @@ def outcome(data, body_type):
     ],
     ids=lambda value: value[:40].decode(errors="replace") if isinstance(value, bytes) else "",
 )
-def test_a_body_means_the_same_at_any_size(body_type, data):
+def test_a_body_means_the_same_at_any_size_and_in_either_process(body_type, data, monkeypatch):
     assert outcome(data + PADDING, body_type) == outcome(data, body_type)
+    monkeypatch.setattr(json_reader, "MAX_IN_PROCESS_COST", 0)
+    assert outcome(data + PADDING, body_type) == outcome(data, body_type)
+
+
+def photos():
+    urls = [f"data:image/jpeg;base64,{base64.b64encode(random.Random(n).randbytes(2**22)).decode()}" for n in range(4)]
+    return [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}} for url in urls]}]
+
+
+@pytest.mark.parametrize(
+    ("make", "children"),
+    [
+        (photos, 0),
+        (
+            lambda: [{"role": "user", "content": 'Run `f([1, 2])`, say "voilà" 🙂 and then stop there.\n' * 40}] * 1500,
+            0,
+        ),
+        (lambda: [[]] * 600_000, 1),
+        (lambda: [10**3999] * 600, 1),
+        (lambda: "a" * json_reader.MAX_IN_PROCESS_COST, 1),
+    ],
+    ids=["photos", "a long chat", "many values", "long numbers", "a huge string"],
+)
+def test_only_a_costly_body_starts_a_process(make, children, monkeypatch):
+    started, start = [], subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda *args, **options: started.append(args) or start(*args, **options))
+    data = json.dumps(value := make(), ensure_ascii=False).encode()
+    assert len(data) > json_reader.SMALL_BYTES
+    assert decode_body(bytearray(data), Any) == value
+    assert len(started) == children
 
 
 def test_other_threads_run_while_a_body_is_half_decoded():

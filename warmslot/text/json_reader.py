@@ -1,5 +1,6 @@
 """Decodes JSON, in this process or in a child. The child runs this file, which therefore imports none of ours."""
 
+import codecs
 import gc
 import pickle
 import re
@@ -9,7 +10,15 @@ from typing import Any
 
 import msgspec
 
-MAX_JSON_MARKS = 2**21
+MAX_JSON_VALUES = 2**21  # counted by commas and opening brackets
+SMALL_BYTES = 2**21  # a body up to this size is decoded without a look at its cost
+MAX_IN_PROCESS_COST = 2**25
+
+# The cost of a body bounds the time that msgspec takes for it. The unit is the worst cost of one byte of a string.
+_VALUE_COST = 128
+_LONG_DIGITS, _LONG_DIGITS_COST = b"0" * 16, 4096  # converting a long number takes far more than linear time
+_BYTE_CLASSES = bytes.maketrans(b"[{123456789", b",,000000000")
+_SLICE_BYTES = 2**18
 
 _HIGH, _LOW = r"[dD][89abAB][0-9a-fA-F]{2}", r"[dD][c-fC-F][0-9a-fA-F]{2}"
 _LONE_SURROGATE = re.compile(rf"\\u(?:{_HIGH}(?!\\u{_LOW})|(?<!\\u{_HIGH}\\u){_LOW})")
@@ -33,9 +42,37 @@ def decode(text: str, value_type: Any = Any) -> Any:
 
 
 def read(data: bytes | bytearray, value_type: Any = Any) -> Any:
-    """Raises msgspec's ValidationError, or else a ValueError that is fit for the client."""
-    if len(data) > MAX_JSON_MARKS and (marks := sum(map(data.count, (b",", b"[", b"{")))) > MAX_JSON_MARKS:
-        raise ValueError(f"the body has {marks} commas and opening brackets; the limit is {MAX_JSON_MARKS}")
+    """Decodes a request body. Raises msgspec's ValidationError, or else a ValueError that is fit for the client.
+
+    msgspec holds the GIL throughout a call. So a large body that is costly, or that needs mending, goes to a child.
+    """
+    if len(data) <= SMALL_BYTES:
+        return _read_here(data, value_type)
+    try:
+        if _is_cheap(data):
+            return msgspec.json.decode(memoryview(data)[3 * data.startswith(codecs.BOM_UTF8) :], type=value_type)
+    except msgspec.ValidationError:
+        raise
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        pass  # the child mends the body, or says what is wrong with it
+    return _read_in_child(data, value_type)
+
+
+def _is_cheap(data: bytes | bytearray) -> bool:
+    """Adds up the body's cost in slices, between which other threads run. It also checks all of the UTF-8."""
+    cost, utf8 = len(data), codecs.getincrementaldecoder("utf-8")()
+    for start in range(0, len(data), _SLICE_BYTES):
+        utf8.decode(piece := data[start : start + _SLICE_BYTES])  # msgspec does not check the fields that it skips
+        classes = piece.translate(_BYTE_CLASSES)
+        cost += _VALUE_COST * classes.count(b",") + _LONG_DIGITS_COST * classes.count(_LONG_DIGITS)
+        if cost > MAX_IN_PROCESS_COST:
+            return False
+    return True
+
+
+def _read_here(data: bytes | bytearray, value_type: Any = Any) -> Any:
+    if len(data) > MAX_JSON_VALUES and (values := sum(map(data.count, (b",", b"[", b"{")))) > MAX_JSON_VALUES:
+        raise ValueError(f"the body has {values} commas and opening brackets; the limit is {MAX_JSON_VALUES}")
     try:
         return decode(data.decode("utf-8-sig", "surrogatepass"), value_type)
     except msgspec.ValidationError:
@@ -46,8 +83,8 @@ def read(data: bytes | bytearray, value_type: Any = Any) -> Any:
         raise ValueError(f"the body is not valid JSON: {error}") from None
 
 
-def read_in_child(data: bytes | bytearray, value_type: Any) -> Any:
-    """Like `read`, whose decoder holds the GIL throughout. Unpickling from a pipe lets go of it every 64 KiB."""
+def _read_in_child(data: bytes | bytearray, value_type: Any) -> Any:
+    """Unpickles the child's result from a pipe, which releases the GIL every 64 KiB."""
     pipe = subprocess.PIPE
     with subprocess.Popen([sys.executable, "-P", __file__], stdin=pipe, stdout=pipe, start_new_session=True) as child:
         assert child.stdin is not None
@@ -66,7 +103,7 @@ def read_in_child(data: bytes | bytearray, value_type: Any) -> Any:
 def _answer_parent() -> None:
     gc.disable()
     try:
-        answer = pickle.dumps(read(sys.stdin.buffer.read()))
+        answer = pickle.dumps(_read_here(sys.stdin.buffer.read()))
     except (ValueError, RecursionError) as error:
         answer = pickle.dumps(error)
     sys.stdout.buffer.write(answer)
