@@ -1,80 +1,107 @@
-"""What the front end asks of the slots, and what comes back. Slot actors import this, so it stays light."""
+"""The engine's requests and outputs. Slot actors import this module, so it uses only the standard library."""
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, get_args
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, get_args
 
 DEFAULT_SAMPLERS = ("penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature")
 SAMPLERS = (*DEFAULT_SAMPLERS, "adaptive_p")
 MAX_TOP_LOGPROBS = 1024
+MAX_INT32 = 2**31 - 1
+MAX_SEED = 2**63 - 1
+MAX_FLOAT = 1e30  # leaves float32 room for sums of such values
+
+_COUNT, _COUNT_OR_ALL = (0, MAX_INT32), (-1, MAX_INT32)
+_REAL, _NOT_NEGATIVE, _DIVISOR = (-MAX_FLOAT, MAX_FLOAT), (0, MAX_FLOAT), (1e-6, MAX_FLOAT)
 
 Finish = Literal["eos", "limit", "context", "halted"]
-"""A stop token, `max_tokens`, a full context, or the receiver hanging up."""
+"""A sequence ends on a stop token, at `max_tokens`, with a full context, or when its receiver hangs up."""
 
 FIRST_IMAGE_TOKEN = 2**30
-"""In a prompt, ids from here on stand for parts of an image. The cache knows its content by them."""
+"""In a prompt, ids from here on stand for parts of an image. The cache identifies the image by these ids."""
 
 Source = Literal["slot", "shared", "ram", "disk", "replica"]
 SOURCES: tuple[Source, ...] = get_args(Source)
-"""Of cached tokens. "shared" ones were on the device, from another sequence than the slot's last."""
+"""These say where cached tokens came from. "shared" means the device, from a sequence other than the slot's last."""
 
 Pooling = Literal["none", "mean", "cls", "last"]
 
 
+def _option(default: float, bounds: tuple[float, float] | None, flag: str = "", help: str = "") -> Any:
+    """Declares a sampling option, from which its request field and its flag are derived. `flag` is a `Flag.spec`."""
+    return field(default=default, metadata={"bounds": bounds, "flag": flag, "help": help})
+
+
 @dataclass(frozen=True)
 class SamplingParams:
-    """llama-server's sampling settings, under its names and with its defaults."""
+    """llama-server's sampling settings. /props shows their names and defaults and batch outputs hash them."""
 
-    seed: int = -1  # -1 asks for a random one; the front end picks it, so a request's seed is never negative
-    temperature: float = 0.8
-    dynatemp_range: float = 0.0
-    dynatemp_exponent: float = 1.0
-    top_k: int = 40
-    top_p: float = 0.95
-    min_p: float = 0.05
-    typical_p: float = 1.0
-    top_n_sigma: float = -1.0
-    xtc_probability: float = 0.0
-    xtc_threshold: float = 0.1
-    min_keep: int = 0
-    repeat_last_n: int = 64
-    repeat_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    dry_multiplier: float = 0.0
-    dry_base: float = 1.75
-    dry_allowed_length: int = 2
-    dry_penalty_last_n: int = 64
+    # The front end draws the random seed, so that of an `EngineRequest` is never negative.
+    seed: int = _option(-1, (-MAX_SEED - 1, MAX_SEED), "-s --seed N", "seed; -1 draws one for each request")
+    temperature: float = _option(0.8, _NOT_NEGATIVE, "--temp --temperature X $TEMPERATURE", "temperature; 0 is greedy")
+    dynatemp_range: float = _option(0.0, _NOT_NEGATIVE, "--dynatemp-range X", "how far entropy moves the temperature")
+    dynatemp_exponent: float = _option(1.0, _NOT_NEGATIVE, "--dynatemp-exp X", "exponent of that entropy")
+    top_k: int = _option(40, _COUNT_OR_ALL, "--top-k N $", "keep the N likeliest tokens; 0 is off")
+    top_p: float = _option(0.95, (0, 1), "--top-p X $", "keep this much probability; 1 is off")
+    min_p: float = _option(0.05, (0, 1), "--min-p X $", "keep tokens at least this share as likely as the best")
+    typical_p: float = _option(1.0, (0, 1), "--typical --typical-p X", "locally typical sampling; 1 is off")
+    top_n_sigma: float = _option(
+        -1.0, _REAL, "--top-nsigma --top-n-sigma X", "keep logits within X deviations of the best"
+    )
+    xtc_probability: float = _option(0.0, (0, 1), "--xtc-probability X", "chance of excluding the top choices")
+    xtc_threshold: float = _option(0.1, (0, 1), "--xtc-threshold X", "probability that makes a token a top choice")
+    min_keep: int = _option(0, _COUNT)
+    repeat_last_n: int = _option(
+        64, _COUNT_OR_ALL, "--repeat-last-n N", "tokens that penalties look back on; -1 is all"
+    )
+    repeat_penalty: float = _option(1.0, _DIVISOR, "--repeat-penalty X $", "scales the logits of seen tokens; 1 is off")
+    presence_penalty: float = _option(0.0, _REAL, "--presence-penalty X $", "subtracted once from a seen token")
+    frequency_penalty: float = _option(
+        0.0, _REAL, "--frequency-penalty X $", "subtracted for each time a token was seen"
+    )
+    dry_multiplier: float = _option(
+        0.0, _NOT_NEGATIVE, "--dry-multiplier X", "penalty for repeated sequences (DRY); 0 is off"
+    )
+    dry_base: float = _option(1.75, _NOT_NEGATIVE, "--dry-base X", "its growth with each token of the repeat")
+    dry_allowed_length: int = _option(2, _COUNT, "--dry-allowed-length N", "length of a repeat that goes free")
+    dry_penalty_last_n: int = _option(
+        64, _COUNT_OR_ALL, "--dry-penalty-last-n N", "tokens that DRY looks back on; -1 is all"
+    )
     dry_sequence_breakers: tuple[str, ...] = ("\n", ":", '"', "*")
-    mirostat: int = 0
-    mirostat_tau: float = 5.0
-    mirostat_eta: float = 0.1
-    adaptive_target: float = -1.0  # negative: adaptive_p is off, even if `samplers` names it
-    adaptive_decay: float = 0.9
+    mirostat: int = _option(0, (0, 2), "--mirostat N", "Mirostat version 1 or 2; 0 is off")
+    mirostat_tau: float = _option(5.0, _NOT_NEGATIVE, "--mirostat-ent X", "its target entropy")
+    mirostat_eta: float = _option(0.1, _NOT_NEGATIVE, "--mirostat-lr X", "its learning rate")
+    adaptive_target: float = _option(
+        -1.0,
+        (-MAX_FLOAT, 1),
+        "--adaptive-target X",
+        "probability that adaptive_p aims at, if --samplers names it; negative is off",
+    )
+    adaptive_decay: float = _option(0.9, (0, 1), "--adaptive-decay X", "how slowly it forgets the tokens that it chose")
     samplers: tuple[str, ...] = DEFAULT_SAMPLERS
     logit_bias: tuple[tuple[int, float], ...] = ()  # -inf bans a token
-    ignore_eos: bool = False  # bans the request's stop tokens
+    ignore_eos: bool = _option(False, None, "--ignore-eos", "never sample an end-of-generation token")
 
 
 class ContextShift(NamedTuple):
-    """What to drop when a reply fills the context."""
+    """Says which tokens to drop when a reply fills the context."""
 
-    keep_tokens: int  # at the start; at most the context less 4 are kept
-    discard_tokens: int = 0  # after them; 0: half of the rest
+    keep_tokens: int  # the tokens kept at the start, at most the context less 4
+    discard_tokens: int = 0  # the tokens dropped after the kept ones; 0: half of the rest
 
     def cut(self, context_tokens: int) -> tuple[int, int]:
-        """How many tokens a shift keeps, and how many it then drops. The one just drawn has no KV, and is neither."""
+        """Returns how many tokens a shift keeps and drops. The token just sampled has no KV, so neither counts it."""
         keep = max(0, min(self.keep_tokens, context_tokens - 4))
         rest = context_tokens - 1 - keep
         return keep, min(rest, self.discard_tokens or max(1, rest // 2))
 
     def held_tokens(self, computed_tokens: int, context_tokens: int) -> int:
-        """How many are left in the context once that many have been computed."""
+        """Returns how many tokens are left in the context once `computed_tokens` have been computed."""
         _, discard = self.cut(context_tokens)
         return computed_tokens - max(0, -((context_tokens - 1 - computed_tokens) // discard)) * discard
 
 
 class Grammar(NamedTuple):
-    """What a reply must match."""
+    """A grammar that a reply must match."""
 
     source: str  # in llguidance's Lark syntax
     prefix: str = ""  # the start of the reply, which the prompt ends with; control tokens are spelled out
@@ -83,23 +110,23 @@ class Grammar(NamedTuple):
 class ReasoningBudget(NamedTuple):
     """Ends reasoning that goes on for too long. Control tokens in these texts are spelled out."""
 
-    tokens: int  # that may be sampled after the opening
+    tokens: int  # how many tokens may be sampled after the opening
     opening: str  # "" if the prompt has opened it; otherwise it counts only at the start of the reply
     closing: str
     forced: str  # written once the tokens are spent; it holds `closing`
-    call: str = ""  # ends the reasoning too
+    call: str = ""  # the opening of a tool call, which ends the reasoning too
 
 
 class ImageInput(NamedTuple):
-    digest: bytes  # of its content, and of the encoder
-    start: int  # the place of its first token in the prompt
-    end: int  # and past its last; markup may lie between them
-    data: bytes  # for the encoder
+    digest: bytes  # a hash of the image's content and of the encoder
+    start: int  # the index of the image's first token in the prompt
+    end: int  # the index past its last token; markup may lie in between
+    data: bytes  # the encoder's input
 
 
 @dataclass(frozen=True)
 class EngineRequest:
-    """One sequence to generate. A request with `n` choices is `n` requests."""
+    """One sequence to generate. An API request with `n` choices becomes `n` of these."""
 
     id: int  # unique within its front end
     prompt: list[int]  # not empty, and shorter than a slot's context
@@ -112,16 +139,16 @@ class EngineRequest:
     cache_prompt: bool = True
     slot_id: int | None = None
     tenant: bytes = b""  # a digest; requests of different tenants share nothing
-    anchor_tokens: int = 0  # of a chat's prompt, those that other chats are likely to start with too
-    cache_reuse: int = 0  # the shortest run of the slot's tokens to shift into place; 0: none
+    anchor_tokens: int = 0  # the length of the prompt's prefix that other chats are likely to share
+    cache_reuse: int = 0  # the shortest chunk of the slot's tokens to reuse by KV shift; 0: none
     context_shift: ContextShift | None = None
     grammar: Grammar | None = None
     reasoning_budget: ReasoningBudget | None = None
     pooling: Pooling | None = None  # asks for the prompt's embedding, with `max_tokens` 0 and no `cache_prompt`
     images: tuple[ImageInput, ...] = ()
     turn_ends: frozenset[int] = frozenset()  # the tokens that end a message, after which prompts tend to branch
-    max_draft_tokens: int = -1  # of one draft, within the server's own limit; -1: that limit
-    replied_tokens: int = 0  # the last of the prompt, which an earlier attempt at this request drew
+    max_draft_tokens: int = -1  # the longest draft, within the server's own limit; -1: that limit
+    replied_tokens: int = 0  # how many of the prompt's last tokens an earlier attempt at this request sampled
     sampler_state: float | None = None  # `RequestSampler`'s state, where that attempt left it
 
     @property
@@ -130,26 +157,26 @@ class EngineRequest:
 
 
 class EngineOutput(NamedTuple):
-    """What one step did for one request; each accepted draft has another. It travels as a msgpack array."""
+    """One step's result for one request. Each accepted draft token adds another. It travels as a msgpack array."""
 
     request_id: int
     slot_id: int
-    cached_tokens: int  # of the prompt, found in the cache
-    read_tokens: int  # of the prompt, cached or computed so far
+    cached_tokens: int  # the prompt tokens that were found in the cache
+    read_tokens: int  # the prompt tokens that are cached or computed so far
     prompt_ms: float
     predicted_ms: float
-    token: int | None  # None while the prompt is being read; a stop token is delivered too
+    token: int | None  # None during prefill; a stop token is delivered too
     logprob: float | None
     top: tuple[tuple[int, float], ...]  # (token, logprob), likeliest first
     finish: Finish | None
-    is_approximate: bool = False  # it has read shifted KV
+    is_approximate: bool = False  # the sequence has attended to shifted KV
     is_truncated: bool = False  # a context shift has dropped tokens
     embedding: bytes = b""  # little-endian f32: once if it is pooled, else the rows of the tokens just read
     recompute_reason: str = ""  # why cached tokens were computed again, on a model with state
-    drafted_tokens: int = 0  # checked so far
-    accepted_tokens: int = 0  # of those
+    drafted_tokens: int = 0  # the draft tokens verified so far
+    accepted_tokens: int = 0  # the draft tokens accepted so far
     sampler_state: float = 0.0  # all of a sampler's state that does not follow from the tokens
-    sources: tuple[int, ...] = (0,) * len(SOURCES)  # of `cached_tokens`
-    pauses: int = 0  # times that it has had to wait for room in the pool
-    losses: int = 0  # of its slot, device or scheduler; the front end fills it in
-    exact_tokens: int = 0  # before its shifted KV, if it has read any
+    sources: tuple[int, ...] = (0,) * len(SOURCES)  # `cached_tokens`, split by SOURCES
+    pauses: int = 0  # how often the request was preempted
+    losses: int = 0  # how often it lost its slot, device or scheduler; the front end fills this in
+    exact_tokens: int = 0  # the tokens that precede the shifted KV, if there is any

@@ -6,8 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from warmslot.api.pipeline.sampling import MAX_SEED
-from warmslot.requests import ContextShift, EngineRequest, Grammar, ImageInput, ReasoningBudget, SamplingParams
+from warmslot.requests import (
+    MAX_SEED,
+    ContextShift,
+    EngineRequest,
+    Grammar,
+    ImageInput,
+    ReasoningBudget,
+    SamplingParams,
+)
 from warmslot.text.tokenizer import Tokenizer
 
 

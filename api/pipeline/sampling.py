@@ -1,32 +1,27 @@
-"""The sampling fields and their ranges, for requests and flags alike."""
+"""Validates and normalises the options that `SamplingParams` declares, for requests and flags alike."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
 from warmslot.errors import InvalidRequestError
-from warmslot.requests import SAMPLERS
+from warmslot.requests import MAX_FLOAT, MAX_INT32, MAX_SEED, SAMPLERS, SamplingParams
 
-MAX_INT32 = 2**31 - 1
-MAX_SEED = 2**63 - 1
-MAX_FLOAT = 1e30  # leaves float32 room for sums of them
 MAX_BIASES = 2**17
 
 Count = Annotated[int, Meta(ge=0, le=MAX_INT32)]
 CountOrAll = Annotated[int, Meta(ge=-1, le=MAX_INT32)]
-Real = Annotated[float, Meta(ge=-MAX_FLOAT, le=MAX_FLOAT)]
-NonNegative = Annotated[float, Meta(ge=0, le=MAX_FLOAT)]
-Share = Annotated[float, Meta(ge=0, le=1)]
 _Breaker = Annotated[str, Meta(max_length=40)]
 _SamplerName = Annotated[str, Meta(max_length=32)]
 
 
 class _ReportedBias(msgspec.Struct):
-    """As /props and `generation_settings` give it, which clients send back. JSON turns a ban's -inf into null."""
+    """A bias in the form of /props and `generation_settings`, which clients send back. A ban's -inf is null."""
 
     token: int
     bias: float | None
@@ -46,44 +41,30 @@ _SAMPLER_NAMES = {name.replace("_", ""): name for name in SAMPLERS} | {
     "typical": "typ_p",
     "typicalp": "typ_p",
 }
+_LIST_TYPES = {
+    "dry_sequence_breakers": Annotated[tuple[_Breaker, ...], Meta(max_length=64)],
+    "samplers": _SamplerName | Annotated[tuple[_SamplerName, ...], Meta(max_length=32)],
+    "logit_bias": _Biases,
+}
 
 
-class SamplingFields(msgspec.Struct, kw_only=True):
-    """The fields of `Sampling` as users write them. None means that one was not given."""
+def _request_field(option: dataclasses.Field[Any]) -> tuple[str, Any, None]:
+    """Returns the name, type and default of an option's field in a request. None means that it was not given."""
+    kind: Any = _LIST_TYPES.get(option.name, option.type)
+    if bounds := option.metadata.get("bounds"):
+        kind = Annotated[kind, Meta(ge=bounds[0], le=bounds[1])]
+    return option.name, kind | None, None
 
-    seed: Annotated[int, Meta(ge=-MAX_SEED - 1, le=MAX_SEED)] | None = None
-    temperature: NonNegative | None = None
-    dynatemp_range: NonNegative | None = None
-    dynatemp_exponent: NonNegative | None = None
-    top_k: CountOrAll | None = None
-    top_p: Share | None = None
-    min_p: Share | None = None
-    typical_p: Share | None = None
-    top_n_sigma: Real | None = None
-    xtc_probability: Share | None = None
-    xtc_threshold: Share | None = None
-    min_keep: Count | None = None
-    repeat_last_n: CountOrAll | None = None
-    repeat_penalty: Annotated[float, Meta(ge=1e-6, le=MAX_FLOAT)] | None = None  # logits are divided by it
-    presence_penalty: Real | None = None
-    frequency_penalty: Real | None = None
-    dry_multiplier: NonNegative | None = None
-    dry_base: NonNegative | None = None
-    dry_allowed_length: Count | None = None
-    dry_penalty_last_n: CountOrAll | None = None
-    dry_sequence_breakers: Annotated[tuple[_Breaker, ...], Meta(max_length=64)] | None = None
-    mirostat: Annotated[int, Meta(ge=0, le=2)] | None = None
-    mirostat_tau: NonNegative | None = None
-    mirostat_eta: NonNegative | None = None
-    adaptive_target: Annotated[float, Meta(ge=-MAX_FLOAT, le=1)] | None = None
-    adaptive_decay: Share | None = None
-    samplers: _SamplerName | Annotated[tuple[_SamplerName, ...], Meta(max_length=32)] | None = None
-    logit_bias: _Biases | None = None
-    ignore_eos: bool | None = None
+
+_FIELDS = [_request_field(option) for option in dataclasses.fields(SamplingParams)]
+if TYPE_CHECKING:  # mypy takes no computed base class
+    SamplingFields = msgspec.Struct
+else:
+    SamplingFields = msgspec.defstruct("SamplingFields", _FIELDS, kw_only=True)
 
 
 def check_sampling(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Validates `Sampling` fields that did not come in a request, and answers as `given_sampling` does."""
+    """Validates options that come from flags, and returns them as `given_sampling` does."""
     try:
         return given_sampling(msgspec.convert(fields, SamplingFields))
     except msgspec.ValidationError as error:
@@ -91,20 +72,20 @@ def check_sampling(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def given_sampling(fields: SamplingFields) -> dict[str, Any]:
-    """The fields that were given, as `Sampling` holds them, except that `logit_bias` may still name text."""
-    given = {name: value for name in SamplingFields.__struct_fields__ if (value := getattr(fields, name)) is not None}
-    if fields.seed == _RANDOM_SEED_UINT32:
+    """Returns the options that were given, as `SamplingParams` holds them, except that `logit_bias` may name text."""
+    given = {name: value for name, *_ in _FIELDS if (value := getattr(fields, name)) is not None}
+    if (seed := given.get("seed", -1)) == _RANDOM_SEED_UINT32:
         given["seed"] = -1
-    elif fields.seed is not None and fields.seed < -1:  # OpenAI takes any 64-bit integer
-        given["seed"] = fields.seed & MAX_SEED
-    if fields.top_k == -1:
+    elif seed < -1:  # OpenAI takes any 64-bit integer
+        given["seed"] = seed & MAX_SEED
+    if given.get("top_k") == -1:
         given["top_k"] = 0
-    if fields.dry_base is not None and fields.dry_base < 1:  # llama-server reads this as "the default"
+    if given.get("dry_base", 1) < 1:  # llama-server reads this as "the default"
         del given["dry_base"]
-    if fields.samplers is not None:
-        given["samplers"] = _sampler_order(fields.samplers)
-    if fields.logit_bias is not None:
-        given["logit_bias"] = _bias_pairs(fields.logit_bias)
+    if "samplers" in given:
+        given["samplers"] = _sampler_order(given["samplers"])
+    if "logit_bias" in given:
+        given["logit_bias"] = _bias_pairs(given["logit_bias"])
     return given
 
 
@@ -136,7 +117,7 @@ def _bias_pairs(biases: _Biases) -> tuple[tuple[int | str, float], ...]:
 
 
 def _bias_target(key: str) -> int | str:
-    """An object's keys are always strings: those that spell a number are token ids."""
+    """Reads a key that spells a number as a token id, since a JSON object's keys are always strings."""
     return int(key) if re.fullmatch(r"-?[0-9]{1,18}", key) else key
 
 

@@ -5,8 +5,9 @@ import pytest
 
 from tests.http.wire import ENDLESS, HELLO, connect, head, post, response, sampled, stream, wait_for_decoding
 from warmslot.api.http.context import MAX_BODY_BYTES
-from warmslot.api.pipeline.sampling import MAX_FLOAT, MAX_INT32, MAX_SEED, check_sampling
+from warmslot.api.pipeline.sampling import check_sampling
 from warmslot.errors import InvalidRequestError
+from warmslot.requests import MAX_FLOAT, MAX_INT32, MAX_SEED
 
 CHAT = "/v1/chat/completions"
 VALID = {"prompt": "Hi", "messages": HELLO, "n_predict": 1}
