@@ -11,11 +11,12 @@ from benchmarks.bandwidth import add_threads_flag
 from warmslot.kernels import ops
 from warmslot.kernels.cpu.isa.features import ISA
 from warmslot.kernels.cpu.runner import CpuRunner
-from warmslot.kernels.interface import EngineLimits, KvShape, RecurrentShape, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape, RecurrentShape
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, QUANTISED, Weight, WeightType
 
 _PREFILL_ROWS, _BATCH_ROWS, _PASSES = 128, 4, 5
-_HIDDEN, _NO_STATE = 2048, KvShape(1, 1, 16)
+_HIDDEN, _NO_STATE = 2048, KvShape.uniform(1, 1, 16)
 _rng = np.random.default_rng(0)
 
 
@@ -71,7 +72,7 @@ def _delta_net(threads: int) -> None:
     x, out, ones = ops.Buffer(shape.channels + width + 2 * heads), ops.Buffer(width), np.ones(width, np.float32)
     taps, key_heads = np.ones((shape.taps, shape.channels), np.float32), tuple(head // 3 for head in range(heads))
     op_list = [ops.DeltaNet(x, layer, taps, -ones, ones, ones, 1e-6, key_heads, out) for layer in range(shape.layers)]
-    kv = KvShape(1, 1, 16, recurrent=shape)
+    kv = KvShape.uniform(1, 1, 16, recurrent=shape)
     _report(
         "delta-net", kv.recurrent_bytes, 4 * shape.layers * width * shape.key_size, _seconds(op_list, [x], kv, threads)
     )

@@ -16,8 +16,9 @@ from benchmarks.gpu_models import Driver, as_hybrid, driving, llama, random_prom
 from warmslot.kernels import ops
 from warmslot.kernels.cuda.runner import CudaRunner
 from warmslot.kernels.cuda.runtime.device import DEVICE
-from warmslot.kernels.interface import EngineLimits, KvShape, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_format import KvFormat
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.paging import pages_for
 from warmslot.kernels.sampler_io import SamplerInput
 from warmslot.kernels.weights import WeightType
@@ -117,7 +118,7 @@ def attention_seconds(sizes: Sizes, kv_format: KvFormat) -> float:
     limits = EngineLimits(sizes.batch_tokens, sizes.streams, length, sizes.streams * pages_for(length))
     tables = rng.permutation(limits.pages).reshape(sizes.streams, -1).tolist()
     noise = rng.standard_normal((sizes.batch_tokens, qkv.width), np.float32)
-    kv = KvShape(sizes.attention_layers, config.kv_heads, config.head_size, format=kv_format)
+    kv = KvShape.uniform(sizes.attention_layers, config.kv_heads, config.head_size, format=kv_format)
     limits = replace(limits, states=sizes.streams * kv.has_state)
     with closing(CudaRunner(op_list, kv, limits)) as backend:
         for state, pages in enumerate(tables):

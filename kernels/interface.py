@@ -4,42 +4,16 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warmslot.kernels.kv_format import KvFormat, row_bytes
 from warmslot.kernels.ops import Buffer
-from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.sampler_io import SamplerInput, SamplerOutput
 
 MAX_STEP_DRAFTS = 64
-"""Drafted tokens that one step checks, of all its sequences together."""
-
-
-@dataclass(frozen=True)
-class RecurrentShape:
-    layers: int = 0
-    key_heads: int = 0
-    key_size: int = 0  # a multiple of 16, as is value_size
-    value_heads: int = 0
-    value_size: int = 0
-    taps: int = 1  # of the convolution
-
-    @property
-    def channels(self) -> int:
-        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
-
-    @property
-    def input_floats(self) -> int:
-        """Of a row of `DeltaNet.x`."""
-        return self.channels + self.value_heads * (self.value_size + 2)
-
-    @property
-    def layer_floats(self) -> int:
-        return (self.taps - 1) * self.channels + self.value_heads * self.key_size * self.value_size
+"""The most draft tokens that one step verifies, over all its sequences."""
 
 
 @dataclass(frozen=True)
@@ -48,120 +22,15 @@ class EngineLimits:
 
     batch_tokens: int  # at least `sequences`
     sequences: int
-    context_tokens: int  # of one sequence
+    context_tokens: int  # the longest sequence
     pages: int
-    states: int = 0  # for a model that has any: those of the running sequences, and then copies
-    draft_tokens: int = 0  # of one chunk, at most MAX_STEP_DRAFTS
+    states: int = 0  # one for each running sequence, and then the copies; 0 if the model has no state
+    draft_tokens: int = 0  # the most in one chunk, up to MAX_STEP_DRAFTS
 
     @property
     def draws(self) -> int:
-        """Of one step."""
+        """The most tokens that one step samples."""
         return min(self.batch_tokens, self.sequences + min(self.sequences * self.draft_tokens, MAX_STEP_DRAFTS))
-
-
-@dataclass(frozen=True)
-class KvShape:
-    """A page holds the keys and values of every paged layer in one piece, so it can be copied or shared as a unit.
-
-    All else that is kept of a sequence is its *state*, which cannot be rewound: that of the recurrent layers, the f16
-    keys and values of the ring layers, which hold little more than their window, and the paged layers' exact tail.
-    """
-
-    layers: int  # that are paged
-    kv_heads: int
-    head_size: int
-    ring_layers: int = 0
-    window: int = 0  # of those
-    recurrent: RecurrentShape = RecurrentShape()
-    format: KvFormat = KvFormat()  # of the paged layers
-
-    @cached_property
-    def has_state(self) -> bool:
-        return bool(self.recurrent.layers or self.rings)
-
-    @property
-    def ring(self) -> "KvShape":
-        """Of the pages that the window layers' ring is made of."""
-        return KvShape(self.ring_layers, self.kv_heads, self.head_size)
-
-    @property
-    def window_ring(self) -> "RingShape":
-        return RingShape(self.ring, window=self.window)
-
-    @property
-    def tail_ring(self) -> "RingShape":
-        layers, floats = self.layers if self.format.tail_tokens else 0, self.format.tail_type
-        pages = KvShape(layers, self.kv_heads, self.head_size, format=KvFormat(floats, floats))
-        return RingShape(pages, tail_of=self.format)
-
-    @property
-    def rings(self) -> list["RingShape"]:
-        """Those that have any layers, in the order of a state's blob."""
-        return [ring for ring in (self.window_ring, self.tail_ring) if ring.pages.layers]
-
-    def window_start(self, position: int) -> int:
-        """The first token that the one at `position` sees in a ring."""
-        return max(0, position - self.window + 1) if self.ring_layers else position
-
-    @property
-    def recurrent_bytes(self) -> int:
-        return 4 * self.recurrent.layers * self.recurrent.layer_floats
-
-    def state_blob_bytes(self, position: int) -> int:
-        return self.recurrent_bytes + sum(ring.blob_bytes(position) for ring in self.rings)
-
-    def largest_state_blob_bytes(self, context_tokens: int) -> int:
-        """A tail is longest just before some tokens leave it."""
-        return max(map(self.state_blob_bytes, range(max(0, context_tokens - self.format.grain), context_tokens + 1)))
-
-    def states_bytes(self, limits: EngineLimits) -> int:
-        """Of all states on the device, if none shared a page."""
-        in_rings = sum(ring.pool_pages(limits) * ring.pages.page_bytes for ring in self.rings)
-        drafts = limits.sequences * limits.draft_tokens * 4 * self.recurrent.layers * self.recurrent.input_floats
-        return limits.states * self.recurrent_bytes + in_rings + drafts
-
-    @property
-    def row_bytes(self) -> tuple[int, int]:
-        """Of one head of one token: its key, and its value."""
-        return row_bytes(self.format.keys, self.head_size, True), row_bytes(self.format.values, self.head_size, False)
-
-    @property
-    def token_bytes(self) -> int:
-        return self.layers * self.kv_heads * sum(self.row_bytes)
-
-    @property
-    def page_bytes(self) -> int:
-        return PAGE_TOKENS * self.token_bytes
-
-
-@dataclass(frozen=True)
-class RingShape:
-    """The newest tokens of a state, for a window or else for a tail. `rings.py` deals out its pages."""
-
-    pages: KvShape
-    window: int = 0
-    tail_of: KvFormat = KvFormat()
-
-    def kept(self, position: int) -> tuple[range, ...]:
-        """The tokens before `position` that the one there sees in it."""
-        if self.window:
-            return (range(max(0, position - self.window + 1), position),)
-        return range(min(position, self.tail_of.first_tokens)), range(self.tail_of.tail_start(position), position)
-
-    def blob_bytes(self, position: int) -> int:
-        return sum(map(len, self.kept(position))) * self.pages.token_bytes
-
-    def state_pages(self, draft_tokens: int = 0) -> int:
-        """The most that a state holds between steps."""
-        if self.window:
-            return pages_for(self.window + draft_tokens) + 1
-        return pages_for(self.tail_of.first_tokens + self.tail_of.tail_tokens + self.tail_of.grain + draft_tokens)
-
-    def pool_pages(self, limits: EngineLimits) -> int:
-        if not self.pages.layers:
-            return 0
-        of_step = pages_for(limits.batch_tokens) + 2 * limits.sequences
-        return max(1, limits.states) * self.state_pages(limits.draft_tokens) + of_step
 
 
 class Inserted(NamedTuple):
@@ -216,7 +85,7 @@ class ModelRunner(ABC):
     steps_in_flight: int
     """How many steps may be submitted and not yet collected."""
 
-    is_staged = False
+    is_pipeline_parallel = False
     """Whether those are worked on at once, by one device each. It then takes no token that the host has not seen."""
 
     last_step_s: float

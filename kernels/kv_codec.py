@@ -18,8 +18,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from warmslot.kernels.interface import KvBlob, KvShape
+from warmslot.kernels.interface import KvBlob
 from warmslot.kernels.kv_format import BLOCK_CHANNELS, GROUP_TOKENS, KvType, code_bits, is_grouped, is_quantised
+from warmslot.kernels.kv_spec import KvShape
 
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
@@ -31,14 +32,14 @@ MIN_DEVIATION, MIN_STEP = 1e-8, 1e-10
 LARGEST_HALF = 65504.0
 
 
-def spread_size(head_size: int) -> int:
+def hadamard_size(head_size: int) -> int:
     """How many channels are rotated together: the largest power of two that divides a head."""
     return head_size & -head_size
 
 
-def spread(heads: Floats) -> Floats:
+def hadamard(heads: Floats) -> Floats:
     """The orthonormal Walsh-Hadamard transform, which shares an outlier among all channels and is its own inverse."""
-    size, result = spread_size(heads.shape[-1]), heads
+    size, result = hadamard_size(heads.shape[-1]), heads
     for stage in range(size.bit_length() - 1):
         low, high = np.split(result.reshape(-1, 2 << stage), 2, -1)
         result = np.concatenate([low + high, low - high], -1)
@@ -83,12 +84,12 @@ def sides(kv: KvShape, blob: KvBlob | Bytes) -> tuple[Bytes, Bytes]:
 
 def turn_keys(keys: Floats, frequencies: Sequence[NDArray[np.floating]], shift: int, is_spread: bool) -> Floats:
     """As if they lay `shift` positions later. They are (layer, ..., channel), and each layer has its frequencies."""
-    keys = spread(keys) if is_spread else keys.copy()
+    keys = hadamard(keys) if is_spread else keys.copy()
     for layer, own in zip(keys, frequencies, strict=True):
         cos, sin = (wave(shift * own.astype(np.float64)).astype(np.float32) for wave in (np.cos, np.sin))
         low, high = layer[..., : len(own)], layer[..., len(own) : 2 * len(own)]
         low[:], high[:] = low * cos - high * sin, high * cos + low * sin
-    return spread(keys) if is_spread else keys
+    return hadamard(keys) if is_spread else keys
 
 
 def shifted(kv: KvShape, blob: KvBlob, frequencies: Sequence[NDArray[np.floating]], shift: int) -> bytes:

@@ -41,7 +41,7 @@ def row_bytes(kind: KvType, head_size: int, is_key: bool) -> int:
 
 @dataclass(frozen=True)
 class KvFormat:
-    """A quantised side is stored *spread*: rotated by `kv_codec.spread`, in the tail too.
+    """A quantised side is stored *spread*: rotated by `kv_codec.hadamard`, in the tail too.
 
     Queries are then spread like keys, and what is mixed from spread values is spread again, which undoes it.
 

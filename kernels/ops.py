@@ -4,7 +4,9 @@ A model is a list of these, built once. A backend turns the list into whatever i
 gives a row the same bits whatever other rows are in the batch.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +14,7 @@ from numpy.typing import NDArray
 from warmslot.kernels.weights import Weight
 
 Vector = NDArray[np.float32]
+Activation = Literal["silu", "gelu_tanh"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,10 +53,37 @@ class Matmul:
 
 
 @dataclass(frozen=True, eq=False)
-class Gate:
-    """out = silu(first half of x) * second half of x."""
+class ActAndMul:
+    """out = activation(first half of x) * second half of x. `gelu_tanh` is GELU in its tanh approximation."""
 
     x: Buffer
+    out: Buffer
+    activation: Activation = "silu"
+
+
+@dataclass(frozen=True, eq=False)
+class Add:
+    """out += x."""
+
+    x: Buffer
+    out: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Scale:
+    """out = x * factor. `out` may be `x`."""
+
+    x: Buffer
+    factor: float
+    out: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class SoftCap:
+    """out = cap * tanh(x / cap). `out` may be `x`."""
+
+    x: Buffer
+    cap: float
     out: Buffer
 
 
@@ -136,7 +166,11 @@ class RopeStore:
     A row of `qkv` holds the query heads, the key heads and the value heads. The queries are rotated in place; the
     rest of the row is left undefined. Only a head's first `angles.width` channels are rotated.
 
-    A paged layer follows its `KvFormat`: it spreads, writes the tail too, and packs the groups of the pages it ends.
+    A paged layer follows its `KvFormat`: it applies the Hadamard rotation, writes the tail too, and packs the groups of
+    the pages that it completes.
+
+    A layer that shares an earlier layer's KV names that layer and sets `queries_only`. Its rows then hold only query
+    heads, which are prepared in the same way, and nothing is stored.
     """
 
     qkv: Buffer
@@ -146,7 +180,8 @@ class RopeStore:
     query_norm: Vector | None = None
     key_norm: Vector | None = None
     eps: float = 0.0
-    in_ring: bool = False  # `layer` counts among the ring layers, whose KV lies in the chunk's state
+    sliding: bool = False  # `layer` indexes `KvShape.sliding` and not `KvShape.paged`
+    queries_only: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,7 +193,7 @@ class Attention:
     heads: int
     out: Buffer
     window: int = 0  # how many positions a token sees, itself included; 0 for all
-    in_ring: bool = False  # as in RopeStore; `window` is then the KV shape's
+    sliding: bool = False  # as in RopeStore; `window` is then the KV shape's
     sinks: Vector | None = None  # for each head, a score that takes part in the softmax and has no value
 
 
@@ -188,7 +223,10 @@ Op = (
     Embed
     | RmsNorm
     | Matmul
-    | Gate
+    | ActAndMul
+    | Add
+    | Scale
+    | SoftCap
     | SigmoidGate
     | Experts
     | DeltaNet
@@ -199,3 +237,11 @@ Op = (
     | Sample
     | HiddenStates
 )
+
+
+def key_frequencies(op_list: Sequence[Op], paged_layers: int) -> list[Vector]:
+    """Returns the RoPE frequencies of each paged layer's keys, which a KV shift needs. They are empty if unknown."""
+    angles = {op.out: op.frequencies for op in op_list if isinstance(op, RopeAngles)}
+    stores = (op for op in op_list if isinstance(op, RopeStore) and not op.sliding and not op.queries_only)
+    found = {op.layer: angles[op.angles] for op in stores if op.angles in angles}
+    return [found.get(layer, np.zeros(0, np.float32)) for layer in range(paged_layers)]

@@ -7,7 +7,8 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from warmslot.kernels.interface import EngineLimits, RingShape, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
+from warmslot.kernels.kv_spec import RingShape
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 
 

@@ -84,7 +84,7 @@ PARAMS = np.dtype(
     + [(name, np.float64) for name in _REALS]
     + [("step_count", np.int64), ("steps", np.uint8, MAX_STEPS)]
 )
-TURN = np.dtype(
+DRAW = np.dtype(
     [
         ("chance", np.float64),
         ("xtc_fires", np.int64),
@@ -95,7 +95,7 @@ TURN = np.dtype(
         ("mask_start", np.int64),  # -1: it has none
     ]
 )
-ANSWER = np.dtype([("token", np.int64), ("logprob", np.float64), ("surprise", np.float64), ("top_count", np.int64)])
+OUTPUT = np.dtype([("token", np.int64), ("logprob", np.float64), ("surprise", np.float64), ("top_count", np.int64)])
 
 
 @dataclass(frozen=True)
@@ -157,12 +157,12 @@ class PackedSamplerInputs:
 
     def __init__(self, max_rows: int, vocab_size: int) -> None:
         self.all_params = np.zeros(max_rows, PARAMS)
-        self.turns = np.zeros(max_rows, TURN)
+        self.draws = np.zeros(max_rows, DRAW)
         self.edit_tokens = np.empty(max_rows * 3 * vocab_size, np.int32)
         self.edit_amounts = np.empty(max_rows * 3 * vocab_size, np.float32)
         self.masks = np.empty(max_rows * mask_words(vocab_size), np.int32)
         self.mask_end = 0
-        self.answers = np.zeros(max_rows, ANSWER)  # a `top_count` of -1 means no logprobs
+        self.outputs = np.zeros(max_rows, OUTPUT)  # a `top_count` of -1 means no logprobs
         self.top_tokens = np.empty(max_rows * vocab_size, np.int32)
         self.top_logprobs = np.empty(max_rows * vocab_size, np.float64)
 
@@ -182,7 +182,7 @@ class PackedSamplerInputs:
                 self.masks[mask_start : self.mask_end] = draw.mask
             self.all_params[row] = draw.params.record
             chance = draw.chance(Purpose.TOKEN)
-            self.turns[row] = (chance, draw.xtc_fires, draw.mu, draw.adapted_target, bounds, top_start, mask_start)
+            self.draws[row] = (chance, draw.xtc_fires, draw.mu, draw.adapted_target, bounds, top_start, mask_start)
             top_start += max(draw.params.top_logprobs, 0)
 
     def results(self, count: int) -> list[SamplerOutput]:
@@ -190,10 +190,10 @@ class PackedSamplerInputs:
             SamplerOutput(token, None, (), surprise)
             if top_count < 0
             else SamplerOutput(token, logprob, self._top(row), surprise)
-            for row, (token, logprob, surprise, top_count) in enumerate(self.answers[:count].tolist())
+            for row, (token, logprob, surprise, top_count) in enumerate(self.outputs[:count].tolist())
         ]
 
     def _top(self, row: int) -> tuple[tuple[int, float], ...]:
-        start = self.turns["top_start"][row]
-        top = slice(start, start + self.answers["top_count"][row])
+        start = self.draws["top_start"][row]
+        top = slice(start, start + self.outputs["top_count"][row])
         return tuple(zip(self.top_tokens[top].tolist(), self.top_logprobs[top].tolist(), strict=True))

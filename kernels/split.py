@@ -8,7 +8,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from warmslot.kernels.interface import Inserted, KvBlob, KvShape, ModelRunner, RingShape, SequenceChunk
+from warmslot.kernels.interface import Inserted, KvBlob, ModelRunner, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape, RingShape
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.sampler_io import SamplerOutput
 
@@ -25,7 +26,7 @@ class Store(Protocol):
     def check(self) -> None: ...
 
 
-class Half(NamedTuple):
+class SplitPart(NamedTuple):
     runner: ModelRunner
     kv: KvShape
 
@@ -48,10 +49,10 @@ class LayeredRunner(ModelRunner):
             runner.copy_page(source, target)
 
     def read_rows(self, page: int, count: int) -> bytes:
-        return side_by_side([runner.read_rows(page, count) for runner, _ in self._parts], count)
+        return join_layers([runner.read_rows(page, count) for runner, _ in self._parts], count)
 
     def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int = 0) -> None:
-        parts = apart(blob, [kv.token_bytes for _, kv in self._parts])
+        parts = split_layers(blob, [kv.token_bytes for _, kv in self._parts])
         for (runner, _), part in zip(self._parts, parts, strict=True):
             runner.write_rows(page, offset, part, shift)
 
@@ -63,14 +64,14 @@ class LayeredRunner(ModelRunner):
         parts = [_sections(kv, runner.read_state(state, position), position) for runner, kv in self._stateful]
         recurrent, *rings = zip(*parts, strict=True)
         counts = [max(_kept_tokens(ring, position) for ring in shapes) for shapes in self._ring_shapes]
-        return b"".join([*recurrent, *map(side_by_side, rings, counts)])
+        return b"".join([*recurrent, *map(join_layers, rings, counts)])
 
     def write_state(self, state: int, position: int, blob: KvBlob) -> None:
         sizes = [kv.recurrent_bytes for _, kv in self._stateful]
         sizes += [sum(ring.blob_bytes(position) for ring in shapes) for shapes in self._ring_shapes]
         *recurrent, window, tail = _cut(blob, sizes)
         rings = [
-            apart(whole, [ring.pages.token_bytes for ring in shapes])
+            split_layers(whole, [ring.pages.token_bytes for ring in shapes])
             for whole, shapes in zip((window, tail), self._ring_shapes, strict=True)
         ]
         for (runner, _), *parts in zip(self._stateful, recurrent, *rings, strict=True):
@@ -82,11 +83,11 @@ class SplitRunner(LayeredRunner):
 
     steps_in_flight = 1
 
-    def __init__(self, first: Half, stream: Buffer, second: Half) -> None:
+    def __init__(self, first: SplitPart, stream: Buffer, second: SplitPart) -> None:
         """The first leaves a row for each token in `stream`, and the second takes all its rows inserted."""
         super().__init__([first, second])
         self._first, self._stream, self._second = first.runner, stream, second.runner
-        layers = first.kv.layers, first.kv.ring_layers, first.kv.recurrent.layers
+        layers = len(first.kv.paged), len(first.kv.sliding), first.kv.recurrent.layers
         self.numerics = f"{self._first.numerics} for {layers} layers, then {self._second.numerics}"
 
     def submit(self, batch: Sequence[SequenceChunk]) -> None:
@@ -142,12 +143,12 @@ def _cut(blob: KvBlob, sizes: Sequence[int]) -> list[memoryview]:
     return [memoryview(blob)[end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
 
-def side_by_side(blobs: Sequence[KvBlob], tokens: int) -> bytes:
+def join_layers(blobs: Sequence[KvBlob], tokens: int) -> bytes:
     """One blob, in which each token has the layers of all."""
     rows = [np.frombuffer(blob, np.uint8).reshape(tokens, -1) for blob in blobs if len(blob)]
     return np.concatenate(rows, 1).tobytes() if rows else b""
 
 
-def apart(blob: KvBlob, token_bytes: Sequence[int]) -> list[bytes]:
+def split_layers(blob: KvBlob, token_bytes: Sequence[int]) -> list[bytes]:
     rows = np.frombuffer(blob, np.uint8).reshape(-1, sum(token_bytes) or 1)
     return [part.tobytes() for part in np.split(rows, np.cumsum(token_bytes)[:-1], 1)]

@@ -36,7 +36,8 @@ from warmslot.kernels.cpu.runtime.step_inputs import (
 )
 from warmslot.kernels.cpu.runtime.thread_pool import Phase
 from warmslot.kernels.cpu.sampling.sampler import Sampler
-from warmslot.kernels.interface import EngineLimits, KvShape
+from warmslot.kernels.interface import EngineLimits
+from warmslot.kernels.kv_spec import KvShape
 
 DELTA_NET_TASKS_PER_THREAD = 2
 
@@ -135,7 +136,7 @@ class Lowering:
         add_experts(self.plan, op, self._packed, self._counters(op.x))
 
     @add.register
-    def _gate(self, op: ops.Gate) -> None:
+    def _gate(self, op: ops.ActAndMul) -> None:
         stage = rows.gate.stage(
             x=self.plan.array(op.x),
             x_stride=row_floats(op.x.width),
@@ -223,13 +224,13 @@ class Lowering:
 
     @add.register
     def _rope_store(self, op: ops.RopeStore) -> None:
-        if not op.in_ring and op.angles in self._frequencies:
+        if not op.sliding and op.angles in self._frequencies:
             self.pool.set_frequencies(op.layer, self._frequencies[op.angles])
-        (self._ring if op.in_ring else self._paged).store(op)
+        (self._ring if op.sliding else self._paged).store(op)
 
     @add.register
     def _attention(self, op: ops.Attention) -> None:
-        (self._ring if op.in_ring else self._paged).attend(op, self._kv.window if op.in_ring else op.window)
+        (self._ring if op.sliding else self._paged).attend(op, self._kv.window if op.sliding else op.window)
 
     @add.register
     def _select_sampled(self, op: ops.SelectSampled) -> None:

@@ -11,7 +11,8 @@ from warmslot.kernels.cpu.lowering import Lowering, weight_stacks
 from warmslot.kernels.cpu.matmul.panels import Panels, Stack, pack_all
 from warmslot.kernels.cpu.runtime.step_inputs import StepInputs
 from warmslot.kernels.cpu.runtime.thread_pool import Workers
-from warmslot.kernels.interface import BlockingRunner, EngineLimits, KvBlob, KvShape, SequenceChunk
+from warmslot.kernels.interface import BlockingRunner, EngineLimits, KvBlob, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.sampler_io import SamplerOutput
 

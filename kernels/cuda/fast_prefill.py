@@ -8,7 +8,8 @@ from warmslot.kernels.cuda.matmul.activations import BF16, F16, F32, INPUT_SCALE
 from warmslot.kernels.cuda.matmul.packing import TILE_ROWS, Packed, input_form
 from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.cuda.runtime.step_inputs import Placed
-from warmslot.kernels.interface import EngineLimits, KvShape
+from warmslot.kernels.interface import EngineLimits
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.weights import BLOCK
 

@@ -43,8 +43,9 @@ from warmslot.kernels.cuda.runtime.step_inputs import (
 )
 from warmslot.kernels.cuda.runtime.storage import Storage, stride_of
 from warmslot.kernels.cuda.sampling import sampler as sampling
-from warmslot.kernels.interface import EngineLimits, KvShape, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_format import KvFormat, is_quantised
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Buffer, Op
 
 Launch = Callable[[Step, int], None]
@@ -72,7 +73,7 @@ class Lowering:
         has_graphs = not self.host.ops and not switches.is_set(switches.NO_GRAPHS)
         self.inputs = StepInputs(limits, group, allocate, has_graphs)
         self.ring_inputs = None
-        if kv.ring_layers:
+        if kv.sliding:
             self.ring_inputs = RingInputs(self.states.window.ring, kv.window, limits, group, allocate, has_graphs)
         self._loaders: list[Callable[[Sequence[SequenceChunk]], object]] = (
             [self.ring_inputs.load] if self.ring_inputs else []
@@ -141,8 +142,8 @@ class Lowering:
                 self._copy(buffer, Target(x, stride_of(buffer), form))
         return inputs
 
-    def _paging(self, in_ring: bool) -> tuple[Pool, StepInputs]:
-        if not in_ring:
+    def _paging(self, sliding: bool) -> tuple[Pool, StepInputs]:
+        if not sliding:
             return self.pool, self.inputs
         assert self.ring_inputs
         return self.states.window.pool, self.ring_inputs
@@ -181,7 +182,7 @@ class Lowering:
         self._emit(op.x, launch, rows.rms_norm)
 
     @_add.register
-    def _gate(self, op: ops.Gate, later: Sequence[Op]) -> None:
+    def _gate(self, op: ops.ActAndMul, later: Sequence[Op]) -> None:
         x, out = self._source(op.x), self._target(op.out, form_wanted(op.out, later))
         self._emit(op.x, lambda step, count: rows.open_gates(count, x(step, count), op.out.width, out), rows.gate)
 
@@ -272,7 +273,7 @@ class Lowering:
 
     @_add.register
     def _rope_store(self, op: ops.RopeStore, later: Sequence[Op]) -> None:
-        (pool, inputs), width = self._paging(op.in_ring), op.angles.width
+        (pool, inputs), width = self._paging(op.sliding), op.angles.width
         if width % 8:
             raise ValueError(f"the GPU kernels rotate a multiple of 8 channels of a head, not {width}")
         if op.angles in self._frequencies:
@@ -280,7 +281,7 @@ class Lowering:
         x, qkv, angles = self._source(op.qkv), self.storage.rows(op.qkv), self.storage.rows(op.angles)
         query_norm, key_norm = (None if v is None else self.storage.vector(v) for v in (op.query_norm, op.key_norm))
         norms, keys = rope.HeadNorms.of(query_norm, key_norm, op.eps), pool.keys(op.layer)
-        if compact := None if op.in_ring else self._compact:
+        if compact := None if op.sliding else self._compact:
             keys = keys._replace(page_stride=0)
             self.kernels.update(compact.store_kernels)
 
@@ -293,18 +294,18 @@ class Lowering:
 
     @_add.register
     def _attention(self, op: ops.Attention, later: Sequence[Op]) -> None:
-        storage, (pool, inputs), head_size = self.storage, self._paging(op.in_ring), self._kv.head_size
+        storage, (pool, inputs), head_size = self.storage, self._paging(op.sliding), self._kv.head_size
         qkv, out = storage.rows(op.qkv), self._target(op.out, form_wanted(op.out, later))
         queries = paged.queries_of(qkv, op.heads // self._kv.kv_heads, head_size)
-        keys, compact = pool.keys(op.layer, self._kv.window if op.in_ring else op.window), None
+        keys, compact = pool.keys(op.layer, self._kv.window if op.sliding else op.window), None
         narrow, wide = (paged.plain_attender(head_size, kind) for kind in (NARROW, WIDE))
-        if self._compact and not op.in_ring:
+        if self._compact and not op.sliding:
             keys, compact = self._compact.tail_keys(op.layer, op.window), self._compact
             narrow, wide = (compact.attender(op.layer, kind) for kind in (NARROW, WIDE))
         sinks = None if op.sinks is None else storage.vector(op.sinks)
         storage.reserve("share sums", inputs.max_shares * op.heads * head_size)
         storage.reserve("share weights", inputs.max_shares * op.heads * 2)
-        if suits_torch := self._is_fast and not op.in_ring and sinks is None and not compact:
+        if suits_torch := self._is_fast and not op.sliding and sinks is None and not compact:
             storage.reserve("torch", fast_prefill.gathered_elements(self._kv, self._limits) // 2)
         if spreader := compact if is_quantised(self._kv.format.values) else None:
             storage.reserve("planes", storage.most_rows(op.out) * out.stride)

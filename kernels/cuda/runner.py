@@ -17,7 +17,8 @@ from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.cuda.runtime.compiler import SIMULATED
 from warmslot.kernels.cuda.runtime.step_inputs import Step
 from warmslot.kernels.cuda.runtime.storage import Storage, stacks_of
-from warmslot.kernels.interface import EngineLimits, KvBlob, KvShape, ModelRunner, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, KvBlob, ModelRunner, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.sampler_io import SamplerOutput

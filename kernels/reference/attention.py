@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from warmslot.kernels import ops
-from warmslot.kernels.interface import KvShape, RingShape, SequenceChunk
-from warmslot.kernels.kv_codec import Bytes, Floats, decode, encode, sides, spread
+from warmslot.kernels.interface import SequenceChunk
+from warmslot.kernels.kv_codec import Bytes, Floats, decode, encode, hadamard, sides
 from warmslot.kernels.kv_format import GROUP_TOKENS, is_grouped, is_quantised
+from warmslot.kernels.kv_spec import KvShape, RingShape
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.reference.state import State
 
@@ -24,7 +25,7 @@ class Cache:
         self.pages: dict[int, Bytes] = defaultdict(lambda: np.zeros((PAGE_TOKENS, kv.token_bytes), np.uint8))
 
     def spreads(self, op: ops.RopeStore | ops.Attention) -> list[bool]:
-        return [is_quantised(kind) and not op.in_ring for kind in self._kv.format.types]
+        return [is_quantised(kind) and not op.sliding for kind in self._kv.format.types]
 
     def blob(self, page: int, count: int) -> bytes:
         rows = self.pages[page][:count].copy()
@@ -35,13 +36,13 @@ class Cache:
 
     def store(self, op: ops.RopeStore, chunk: SequenceChunk, entries: Floats) -> None:
         kv, positions = self._kv, range(chunk.position, chunk.position + len(chunk.tokens))
-        ring = kv.window_ring if op.in_ring else kv.tail_ring
+        ring = kv.window_ring if op.sliding else kv.tail_ring
         for side, (heads, spreads) in enumerate(zip(entries, self.spreads(op), strict=True)):
-            heads, kind = spread(heads) if spreads else heads, kv.format.types[side]
+            heads, kind = hadamard(heads) if spreads else heads, kv.format.types[side]
             if ring.pages.layers:
                 blobs = [self._states[chunk.state].token_blob(ring, at) for at in positions]
                 _write(ring.pages, blobs, op.layer, side, encode(ring.pages.format.keys, heads, side == KEYS))
-            if op.in_ring:
+            if op.sliding:
                 continue
             if is_grouped(kind):
                 for index in range(positions.start // PAGE_TOKENS, positions.stop // PAGE_TOKENS):
@@ -52,9 +53,9 @@ class Cache:
 
     def attend(self, op: ops.Attention, chunk: SequenceChunk, queries: torch.Tensor) -> torch.Tensor:
         kv, positions = self._kv, np.arange(chunk.position, chunk.position + len(queries))
-        ring, end = kv.window_ring if op.in_ring else kv.tail_ring, positions[-1] + 1
-        starts = np.array([[0 if op.in_ring else kv.format.tail_start(int(at))] for at in positions])
-        first_tokens = 0 if op.in_ring else kv.format.first_tokens
+        ring, end = kv.window_ring if op.sliding else kv.tail_ring, positions[-1] + 1
+        starts = np.array([[0 if op.sliding else kv.format.tail_start(int(at))] for at in positions])
+        first_tokens = 0 if op.sliding else kv.format.first_tokens
         paged = np.arange(starts.max() if starts.max() > first_tokens else 0)
         held = (*ring.kept(chunk.position), positions) if ring.pages.layers else ()
         exact = np.array([at for tokens in held for at in tokens], int)
@@ -73,7 +74,7 @@ class Cache:
         if op.sinks is not None:
             scores = torch.cat([scores, torch.tensor(op.sinks)[:, None, None].expand(-1, len(queries), 1)], -1)
         out = torch.einsum("hqk,hkd->qhd", scores.softmax(-1)[..., : is_seen.shape[1]], heads(VALUES))
-        return (torch.tensor(spread(out.numpy())) if self.spreads(op)[VALUES] else out).flatten(1)
+        return (torch.tensor(hadamard(out.numpy())) if self.spreads(op)[VALUES] else out).flatten(1)
 
     def _pack(self, chunk: SequenceChunk, index: int, layer: int, side: int) -> None:
         kv, (group, half) = self._kv, divmod(index - 1, 2)

@@ -8,9 +8,11 @@ from functools import singledispatchmethod
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.functional import gelu, silu
 
 from warmslot.kernels import kv_codec, ops
-from warmslot.kernels.interface import BlockingRunner, KvBlob, KvShape, SequenceChunk
+from warmslot.kernels.interface import BlockingRunner, KvBlob, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.reference.attention import Cache
 from warmslot.kernels.reference.sampling import sample
 from warmslot.kernels.reference.state import State, delta_rule
@@ -116,7 +118,7 @@ class ReferenceRunner(BlockingRunner):
     def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int = 0) -> None:
         if shift:
             frequencies = {op.out: op.frequencies for op in self._runner if isinstance(op, ops.RopeAngles)}
-            stores = [op for op in self._runner if isinstance(op, ops.RopeStore) and not op.in_ring]
+            stores = [op for op in self._runner if isinstance(op, ops.RopeStore) and not op.sliding]
             of_layers = {op.layer: frequencies[op.angles] for op in stores}
             each = [of_layers.get(layer, np.zeros(0, np.float32)) for layer in range(self._kv.layers)]
             blob = kv_codec.shifted(self._kv, blob, each, shift)
@@ -177,9 +179,21 @@ class ReferenceRunner(BlockingRunner):
         self._values[op.out] = out if op.bias is None else out + torch.tensor(op.bias)
 
     @_apply.register
-    def _gate(self, op: ops.Gate) -> None:
-        opener, value = self._values[op.x].chunk(2, 1)
-        self._values[op.out] = torch.nn.functional.silu(opener) * value
+    def _act_and_mul(self, op: ops.ActAndMul) -> None:
+        gate, up = self._values[op.x].chunk(2, 1)
+        self._values[op.out] = (silu(gate) if op.activation == "silu" else gelu(gate, approximate="tanh")) * up
+
+    @_apply.register
+    def _add(self, op: ops.Add) -> None:
+        self._values[op.out] = self._values[op.out] + self._values[op.x]
+
+    @_apply.register
+    def _scale(self, op: ops.Scale) -> None:
+        self._values[op.out] = self._values[op.x] * op.factor
+
+    @_apply.register
+    def _soft_cap(self, op: ops.SoftCap) -> None:
+        self._values[op.out] = op.cap * (self._values[op.x] / op.cap).tanh()
 
     @_apply.register
     def _sigmoid_gate(self, op: ops.SigmoidGate) -> None:
@@ -218,7 +232,7 @@ class ReferenceRunner(BlockingRunner):
                     earlier = state.before_drafts.setdefault(chunk.position + count, state.recurrent.clone())
                     earlier[op.layer] = state.recurrent[op.layer]
                 heads, gates = delta_rule(op, self._kv.recurrent, state.recurrent[op.layer], rows)
-                out.append(rms_norm(heads, op.norm, op.eps).flatten(1) * torch.nn.functional.silu(gates))
+                out.append(rms_norm(heads, op.norm, op.eps).flatten(1) * silu(gates))
         self._values[op.out] = torch.cat(out)
 
     @_apply.register
@@ -237,7 +251,7 @@ class ReferenceRunner(BlockingRunner):
         queries[:] = rotate(rms_norm(queries, op.query_norm, op.eps), angles)
         keys = rotate(rms_norm(keys, op.key_norm, op.eps), angles)
         if self._cache.spreads(op)[0]:
-            queries[:] = torch.tensor(kv_codec.spread(queries.numpy()))
+            queries[:] = torch.tensor(kv_codec.hadamard(queries.numpy()))
         for chunk, own in self._by_chunk(torch.stack([keys, values], 1)):
             self._cache.store(op, chunk, own.numpy().transpose(1, 2, 0, 3))
 

@@ -5,7 +5,8 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.functional import silu, softplus
 
-from warmslot.kernels.interface import KvBlob, KvShape, RecurrentShape, RingShape
+from warmslot.kernels.interface import KvBlob
+from warmslot.kernels.kv_spec import KvShape, RecurrentShape, RingShape
 from warmslot.kernels.ops import DeltaNet
 
 

@@ -9,7 +9,8 @@ from tests.cuda.parts import CUDA
 from warmslot.kernels import ops
 from warmslot.kernels.cuda.runner import CudaRunner, device_bytes
 from warmslot.kernels.cuda.runtime import device, step_inputs
-from warmslot.kernels.interface import EngineLimits, KvShape, RecurrentShape, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape, RecurrentShape
 from warmslot.kernels.reference.comparisons import decoder, drafts, states
 from warmslot.kernels.reference.comparisons.backend import floats, require_close
 from warmslot.kernels.reference.comparisons.decoder import Shape
@@ -21,14 +22,14 @@ SMALL = Shape("f16", Heads(2, 1, 16), 32, 32, layers=1)
 
 
 def test_quick_drafts_leave_no_trace_in_a_hybrid():
-    shape = SMALL._replace(heads=Heads(2, 1, 16, 2, in_ring=True), layers=2, recurrent=NET)
+    shape = SMALL._replace(heads=Heads(2, 1, 16, 2, sliding=True), layers=2, recurrent=NET)
     drafts.leave_no_trace(CUDA, shape, 0, [(1, 1), (0, 1)])
 
 
 def test_quick_several_states_replay_their_own_drafts():
     """Each is the certain tokens, the drafts, and how many of those are accepted. The second sits a step out."""
     steps = [(2, 3, 3), (1, 2, 1)], [(1, 3, 0), None], [(1, 1, 1), (3, 0, 0)], [(1, 0, 0), (1, 0, 0)]
-    rng, kv, positions = np.random.default_rng(0), KvShape(1, 1, 16, recurrent=NET), [0, 0]
+    rng, kv, positions = np.random.default_rng(0), KvShape.uniform(1, 1, 16, recurrent=NET), [0, 0]
     op = states.delta_net_op(rng, NET, 0)
     with CUDA.references([op], EngineLimits(8, 2, 64, 1, 2, 3), kv) as references:
         for step in steps:

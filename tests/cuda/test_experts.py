@@ -9,7 +9,8 @@ import pytest
 from tests.cuda.parts import CUDA
 from warmslot.kernels.cuda.moe import expert_matmul, experts
 from warmslot.kernels.cuda.runner import CudaRunner, device_bytes
-from warmslot.kernels.interface import EngineLimits, KvShape, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.reference.comparisons import decoder, moe
 from warmslot.kernels.reference.comparisons.backend import floats
@@ -17,7 +18,7 @@ from warmslot.kernels.reference.comparisons.decoder import Shape
 from warmslot.kernels.reference.comparisons.moe import Mixture, experts_op
 from warmslot.kernels.reference.comparisons.operations import Heads
 
-SMALL, NO_KV, ROOM = Mixture(("f16", "f16", "f16"), 3, 2, 32, 32), KvShape(1, 1, 16), EngineLimits(4, 1, 4, 1)
+SMALL, NO_KV, ROOM = Mixture(("f16", "f16", "f16"), 3, 2, 32, 32), KvShape.uniform(1, 1, 16), EngineLimits(4, 1, 4, 1)
 
 
 def lone_op(shape):

@@ -6,7 +6,8 @@ import pytest
 from tests.cuda.parts import CUDA, KINDS, OTHER_LAYOUTS
 from warmslot.kernels import ops
 from warmslot.kernels.cuda.matmul import gemm
-from warmslot.kernels.interface import EngineLimits, KvShape, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.reference.comparisons import operations
 from warmslot.kernels.reference.comparisons.backend import floats, random_weight
 from warmslot.kernels.reference.comparisons.operations import Heads
@@ -106,7 +107,7 @@ def test_quick_moving_pages():
 @pytest.mark.parametrize("elements", [1 << 30, 1 << 31, 1 << 32], ids=["2^31 bytes", "2^31 elements", "2^32 elements"])
 def test_quick_pages_on_both_sides_of_a_32_bit_limit(elements):
     heads = Heads(2, 1, 16)
-    last_below = elements * 2 // KvShape(2, heads.keys, heads.size).page_bytes - 1
+    last_below = elements * 2 // KvShape.uniform(2, heads.keys, heads.size).page_bytes - 1
     operations.attention(CUDA, heads, [(1, 2, 65), (1, 1, 1)], first_page=last_below)
     operations.moving_pages(CUDA, heads, first_page=last_below)
 

@@ -15,7 +15,8 @@ from warmslot.kernels.cuda.runner import CudaRunner, device_bytes
 from warmslot.kernels.cuda.runtime import device, step_inputs
 from warmslot.kernels.cuda.runtime.kernel import Kernel
 from warmslot.kernels.errors import DeviceLostError
-from warmslot.kernels.interface import EngineLimits, KvShape, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.reference.comparisons import decoder, operations
 from warmslot.kernels.reference.comparisons.decoder import Shape
 from warmslot.kernels.reference.comparisons.operations import Heads
@@ -136,8 +137,8 @@ def test_an_error_after_which_the_gpu_fails_again_is_its_loss(launched, monkeypa
 
 
 def test_rows_past_the_end_of_a_page_are_refused():
-    kv = KvShape(1, 1, 16)
-    runner = CudaRunner([ops.Gate(ops.Buffer(64), ops.Buffer(32))], kv, EngineLimits(1, 1, 1, 2))
+    kv = KvShape.uniform(1, 1, 16)
+    runner = CudaRunner([ops.ActAndMul(ops.Buffer(64), ops.Buffer(32))], kv, EngineLimits(1, 1, 1, 2))
     with closing(runner), pytest.raises(ValueError, match="2 rows from row 63 on do not lie in a page"):
         runner.write_rows(0, 63, bytes(2 * kv.token_bytes))
 

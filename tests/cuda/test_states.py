@@ -9,7 +9,8 @@ from tests.cuda.parts import CUDA, FAST
 from warmslot.kernels.cuda import fast_prefill
 from warmslot.kernels.cuda.runner import CudaRunner, device_bytes
 from warmslot.kernels.cuda.runtime import device, step_inputs
-from warmslot.kernels.interface import EngineLimits, KvShape, RecurrentShape, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape, RecurrentShape
 from warmslot.kernels.reference.comparisons import decoder, operations, states
 from warmslot.kernels.reference.comparisons.backend import floats, require_close
 from warmslot.kernels.reference.comparisons.decoder import Shape
@@ -18,7 +19,7 @@ from warmslot.kernels.reference.comparisons.operations import F16_TOLERANCE, Hea
 from warmslot.kernels.reference.runner import ReferenceRunner
 from warmslot.kernels.rings import Ring
 
-NET, RING = RecurrentShape(1, 1, 16, 1, 32, 4), Heads(2, 1, 16, 3, in_ring=True, has_sinks=True)
+NET, RING = RecurrentShape(1, 1, 16, 1, 32, 4), Heads(2, 1, 16, 3, sliding=True, has_sinks=True)
 HYBRID = Shape("f16", RING, 32, 32, 2, NET, Mixture(("f16", "f16", "f16"), 2, 1, 32, 32))
 
 
@@ -38,7 +39,7 @@ def test_quick_moving_states():
 
 
 def test_quick_attention_goes_round_a_ring():
-    operations.attention(CUDA, Heads(1, 1, 16, 20, in_ring=True, has_sinks=True), [(65,)] * 3 + [(2,)])
+    operations.attention(CUDA, Heads(1, 1, 16, 20, sliding=True, has_sinks=True), [(65,)] * 3 + [(2,)])
 
 
 def test_a_window_across_two_spans_gives_the_same_bits_in_both_kernels(monkeypatch):
@@ -61,7 +62,7 @@ def test_a_window_across_two_spans_gives_the_same_bits_in_both_kernels(monkeypat
 
 
 def test_the_work_of_a_ring_does_not_grow_with_the_context():
-    kv, limits = KvShape(1, 1, 16, 1, 128), EngineLimits(8, 1, 1 << 17, 1, 1)
+    kv, limits = KvShape.uniform(1, 1, 16, 1, 128), EngineLimits(8, 1, 1 << 17, 1, 1)
     inputs = step_inputs.RingInputs(Ring(kv.window_ring, limits, print), kv.window, limits, 8, device.zeros)
     inputs.load([SequenceChunk([0], 100_100, [])])
     assert inputs.work[:3].tolist() == [2, 0, 3 + 3]  # two spans, on three pages

@@ -15,13 +15,13 @@ from tests.kv_quant.test_files import OneSlot
 from tests.tiny_mtp import write_model_and_projector
 from tests.vision import support as vision
 from warmslot.cache.disk.store import DiskStore
+from warmslot.kernels.drafted_kv import row_parts
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.loading import builder
 from warmslot.models.architecture import kv_shape
 from warmslot.models.model import open_model
 from warmslot.settings import DiskSettings
 from warmslot.speculative.building import with_drafter
-from warmslot.speculative.layout import row_parts
 
 
 @pytest.fixture(autouse=True)

@@ -6,12 +6,12 @@ import pytest
 
 from tests.drafters.support import Sequence, blobs_of, drafted, generate, read, running, step, undrafted
 from tests.engine.rig import prompt
+from warmslot.kernels.drafted_kv import row_parts, state_parts
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.sampler_io import SamplerInput, SamplerParams, Step, mask_of
 from warmslot.models.architecture import kv_shape
 from warmslot.models.model import open_model
 from warmslot.speculative.building import with_drafter
-from warmslot.speculative.layout import row_parts, state_parts
 
 WARM = SamplerParams(seed=3, temperature=0.8, top_logprobs=2)
 PAIRS = {

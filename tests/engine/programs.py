@@ -4,14 +4,15 @@ import struct
 import zlib
 from collections import Counter, defaultdict, deque
 
-from warmslot.kernels.interface import BlockingRunner, KvShape, ModelRunner, RecurrentShape
+from warmslot.kernels.interface import BlockingRunner, ModelRunner
+from warmslot.kernels.kv_spec import KvShape, RecurrentShape
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.kernels.sampler_io import SamplerOutput
 
 VOCAB_SIZE = 50
 ROW = struct.Struct("<HH")  # the token, and how far it was shifted; both read as finite f16
 STATE = struct.Struct("<II")  # how many tokens it has seen, and their hash; both read as finite f32
-HASH_KV = KvShape(1, 1, 1, recurrent=RecurrentShape(layers=1, key_size=1, value_heads=1, value_size=2, taps=1))
+HASH_KV = KvShape.uniform(1, 1, 1, recurrent=RecurrentShape(layers=1, key_size=1, value_heads=1, value_size=2, taps=1))
 
 
 class PagedHash(BlockingRunner):

@@ -10,10 +10,11 @@ from tests.kernels.parts import floats, random_weight
 from warmslot.kernels import ops
 from warmslot.kernels.cpu.moe.experts import HostExperts
 from warmslot.kernels.cpu.runner import CpuRunner
-from warmslot.kernels.interface import EngineLimits, KvShape, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.reference.runner import ReferenceRunner
 
-KV, ROWS = KvShape(1, 1, 16), 150
+KV, ROWS = KvShape.uniform(1, 1, 16), 150
 CASES = {
     "plain": (("q4_0", "q4_0", "q8_0"), 7, 3, {}),
     "mixed": (("q5_1", "nl4", "q6_h"), 256, 8, {"renormalises": False}),

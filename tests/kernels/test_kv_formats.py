@@ -6,9 +6,10 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from warmslot.kernels.interface import EngineLimits, KvShape, SequenceChunk
-from warmslot.kernels.kv_codec import balance, decode, encode, spread
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
+from warmslot.kernels.kv_codec import balance, decode, encode, hadamard
 from warmslot.kernels.kv_format import GROUP_TOKENS, KvFormat, KvType, code_bits, is_grouped, row_bytes
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.kernels.rings import Ring
 from warmslot.kernels.sampler_io import SamplerInput, SamplerParams
@@ -39,14 +40,14 @@ def test_kvarn_costs_three_eighths_of_a_bit_more_than_its_codes():
 
 @pytest.mark.parametrize("head_size", [64, 128, 256])
 def test_a_long_sequence_in_kvarn4_takes_about_a_third_of_f16(head_size):
-    tokens, kv = 32768, KvShape(4, 2, head_size, format=KVARN4)
+    tokens, kv = 32768, KvShape.uniform(4, 2, head_size, format=KVARN4)
     tail_bytes = kv.tail_ring.state_pages() * kv.tail_ring.pages.page_bytes
-    assert tokens * kv.token_bytes + tail_bytes <= 0.34 * tokens * KvShape(4, 2, head_size).token_bytes
+    assert tokens * kv.token_bytes + tail_bytes <= 0.34 * tokens * KvShape.uniform(4, 2, head_size).token_bytes
 
 
 def test_spreading_shares_out_an_outlier_and_undoes_itself():
-    assert np.abs(spread(np.eye(64, dtype=np.float32))).tolist() == [[1 / 8] * 64] * 64
-    np.testing.assert_allclose(spread(spread(heads := noise(3, 96))), heads, atol=1e-5)
+    assert np.abs(hadamard(np.eye(64, dtype=np.float32))).tolist() == [[1 / 8] * 64] * 64
+    np.testing.assert_allclose(hadamard(hadamard(heads := noise(3, 96))), heads, atol=1e-5)
 
 
 def test_balancing_evens_out_rows_and_columns():
@@ -69,7 +70,7 @@ def test_a_token_sees_its_whole_tail_exactly_and_groups_only_in_finished_pages(k
 
 @pytest.mark.parametrize("seed", range(6))
 def test_states_share_finished_pages_of_a_ring_and_never_write_them(seed):
-    kv = KvShape(1, 1, 64, 1, 70, format=KvFormat.of("kvarn4" if seed % 3 else "q4_0", "f16", 128))
+    kv = KvShape.uniform(1, 1, 64, 1, 70, format=KvFormat.of("kvarn4" if seed % 3 else "q4_0", "f16", 128))
     rng, shape, limits = random.Random(seed), kv.rings[seed % 2], EngineLimits(200, 2, 1 << 20, 0, 4, 9)
     pages = np.zeros((shape.pool_pages(limits), PAGE_TOKENS), int)
     ring, sequences = Ring(shape, limits, lambda a, b: pages.__setitem__(b, pages[a])), [[], [], [], []]

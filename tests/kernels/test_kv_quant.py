@@ -8,9 +8,10 @@ import pytest
 from tests.kernels.parts import floats
 from warmslot.kernels import ops
 from warmslot.kernels.cpu.runner import CpuRunner
-from warmslot.kernels.interface import EngineLimits, KvShape, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_codec import decode, sides
 from warmslot.kernels.kv_format import KvFormat, is_grouped
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.reference.runner import ReferenceRunner
 from warmslot.kernels.sampler_io import SamplerInput
@@ -33,7 +34,7 @@ class Layer:
     """The second of two, with sinks, and inputs whose tokens and channels differ in size."""
 
     def __init__(self, kv_format, head_size, group, window):
-        rng, heads, self.kv = np.random.default_rng(0), 2 * group, KvShape(2, 2, head_size, format=kv_format)
+        rng, heads, self.kv = np.random.default_rng(0), 2 * group, KvShape.uniform(2, 2, head_size, format=kv_format)
         self.qkv, self.out, angles = ops.Buffer((heads + 4) * head_size), ops.Buffer(heads * head_size), ops.Buffer(24)
         self.ops = [
             ops.RopeAngles(rng.random(12, np.float32), 1.0, angles),

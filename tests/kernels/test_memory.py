@@ -8,7 +8,8 @@ import psutil
 from tests.kernels.parts import floats
 from warmslot.kernels import ops
 from warmslot.kernels.cpu.runner import CpuRunner
-from warmslot.kernels.interface import EngineLimits, KvShape, RecurrentShape, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape, RecurrentShape
 from warmslot.kernels.weights import Weight
 
 
@@ -28,7 +29,7 @@ def test_loading_holds_little_beyond_the_packed_weights():
     weights = [Weight("nl4", rows, 1024, lambda rows=rows: read(rows)) for rows in [2048] * 32 + [65536]]
     x, total = ops.Buffer(1024), sum(weight.nbytes for weight in weights)
     runner, before = [ops.Matmul(x, (weight,), ops.Buffer(weight.rows)) for weight in weights], resident_bytes()
-    CpuRunner(runner, KvShape(1, 1, 16), EngineLimits(1, 1, 64, 1), 1).close()
+    CpuRunner(runner, KvShape.uniform(1, 1, 16), EngineLimits(1, 1, 64, 1), 1).close()
     assert max(samples) - before < 1.15 * total
 
 
@@ -36,7 +37,7 @@ def test_a_runner_beside_another_packs_only_the_weights_that_it_adds():
     reads, rng = [], np.random.default_rng(0)
     data = [floats(rng, 32, 32).view(np.uint8) for _ in range(2)]
     weights = [Weight("f32", 32, 32, lambda i=i: reads.append(i) or data[i]) for i in range(2)]
-    x, out, shape = ops.Buffer(32), ops.Buffer(32), (KvShape(1, 1, 16), EngineLimits(32, 1, 64, 1), 2)
+    x, out, shape = ops.Buffer(32), ops.Buffer(32), (KvShape.uniform(1, 1, 16), EngineLimits(32, 1, 64, 1), 2)
     op_list = [ops.Matmul(x, (weight,), out, residual=True) for weight in weights]
     with closing(CpuRunner(op_list[:1], *shape)) as first, closing(CpuRunner(op_list, *shape, beside=first)) as both:
         both.write(x, np.eye(32, dtype=np.float32))
@@ -46,7 +47,7 @@ def test_a_runner_beside_another_packs_only_the_weights_that_it_adds():
 
 
 def test_states_take_memory_only_once_they_are_used():
-    kv = KvShape(1, 8, 64, 12, 128, RecurrentShape(4, 16, 128, 48, 128, 4))
+    kv = KvShape.uniform(1, 8, 64, 12, 128, RecurrentShape(4, 16, 128, 48, 128, 4))
     CpuRunner([], kv, EngineLimits(64, 1, 64, 1), 1).close()  # compiles
     before = resident_bytes()
     with closing(CpuRunner([], kv, EngineLimits(64, 1, 64, 1, states=40), 1)) as runner:

@@ -8,10 +8,11 @@ import pytest
 from tests.kernels.parts import floats
 from warmslot.kernels import ops
 from warmslot.kernels.cpu.runner import CpuRunner
-from warmslot.kernels.interface import EngineLimits, KvShape, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.reference.runner import ReferenceRunner
 
-SHAPES = [KvShape(2, 1, 16), KvShape(3, 2, 80)]
+SHAPES = [KvShape.uniform(2, 1, 16), KvShape.uniform(3, 2, 80)]
 
 
 class Rig:

@@ -11,12 +11,13 @@ from tests.kernels.parts import ALL_TYPES, TYPES, floats, random_weight
 from tests.logits import any_draw
 from warmslot.kernels import ops
 from warmslot.kernels.cpu.runner import CpuRunner
-from warmslot.kernels.interface import EngineLimits, Inserted, KvShape, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, Inserted, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.reference.runner import ReferenceRunner, dequantise, round_to_int8_blocks, round_to_int8_groups
 from warmslot.kernels.weights import LAYOUTS, Weight
 
-ANY_KV = KvShape(1, 1, 16)
+ANY_KV = KvShape.uniform(1, 1, 16)
 LIMITS = EngineLimits(batch_tokens=700, sequences=4, context_tokens=1024, pages=40)
 
 
@@ -141,7 +142,7 @@ def test_rms_norm(rng):
 
 def test_gate(rng):
     x, out = Buffer(192), Buffer(96)
-    with references([ops.Gate(x, out)]) as compare:
+    with references([ops.ActAndMul(x, out)]) as compare:
         compare(rows_of(4), {x: floats(rng, 4, 192) * np.float32([[0], [1], [10], [200]])}, out)
 
 
@@ -191,7 +192,7 @@ def test_rope_and_paged_attention(rng, heads, kv_heads, head_size, rotated, wind
         ops.Attention(qkv, 1, heads, out, window, sinks=3 * floats(rng, heads) if has_sinks else None),
     ]
     pages, lengths = rng.permutation(40).reshape(4, 10).tolist(), [0, 0, 0, 0]
-    with references(op_list, KvShape(2, kv_heads, head_size)) as compare:
+    with references(op_list, KvShape.uniform(2, kv_heads, head_size)) as compare:
         for step in [(1, 63, 255, 300), (1, 1, 1, 1), (17, 1, 1, 211), (1, 2, 270, 1), (1, 1, 1, 1)]:
             batch = [SequenceChunk([0] * count, *where) for count, *where in zip(step, lengths, pages, strict=True)]
             # A key that differs in its last bit may round to the other f16.

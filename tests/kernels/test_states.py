@@ -8,15 +8,16 @@ import pytest
 from tests.kernels.parts import floats
 from warmslot.kernels import ops
 from warmslot.kernels.cpu.runner import CpuRunner
-from warmslot.kernels.interface import EngineLimits, KvShape, RecurrentShape, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape, RecurrentShape
 from warmslot.kernels.reference.runner import ReferenceRunner
 from warmslot.kernels.sampler_io import SamplerInput
 
 SHAPES = {
-    "wide": KvShape(0, 1, 256, 2, 70, RecurrentShape(2, 1, 128, 2, 128, 4)),
-    "odd": KvShape(1, 2, 48, 2, 300, RecurrentShape(2, 2, 32, 3, 48, 2)),
-    "rings": KvShape(1, 1, 16, 2, 1),
-    "recurrent": KvShape(1, 1, 16, recurrent=RecurrentShape(2, 1, 16, 1, 16, 1)),
+    "wide": KvShape.uniform(0, 1, 256, 2, 70, RecurrentShape(2, 1, 128, 2, 128, 4)),
+    "odd": KvShape.uniform(1, 2, 48, 2, 300, RecurrentShape(2, 2, 32, 3, 48, 2)),
+    "rings": KvShape.uniform(1, 1, 16, 2, 1),
+    "recurrent": KvShape.uniform(1, 1, 16, recurrent=RecurrentShape(2, 1, 16, 1, 16, 1)),
 }
 LENGTH = 700
 
@@ -35,12 +36,12 @@ class Layers:
             self.ops.append(ops.DeltaNet(x, 1, *vectors, floats(rng, shape.value_size), 1e-6, key_heads, out))
             sources.append(x)
             self.outputs.append(out)
-        if kv.ring_layers:
+        if kv.sliding:
             heads, angles = 3 * kv.kv_heads, ops.Buffer(12)
             qkv, out = ops.Buffer((heads + 2 * kv.kv_heads) * kv.head_size), ops.Buffer(heads * kv.head_size)
             self.ops.append(ops.RopeAngles(rng.random(6, np.float32), 1.0, angles))
             stored = ops.Buffer(qkv.width), qkv
-            self.ops += [ops.RopeStore(each, angles, layer, heads, in_ring=True) for layer, each in enumerate(stored)]
+            self.ops += [ops.RopeStore(each, angles, layer, heads, sliding=True) for layer, each in enumerate(stored)]
             self.ops.append(ops.Attention(qkv, 1, heads, out, kv.window, True, 2 * floats(rng, heads)))
             sources += stored
             self.outputs.append(out)

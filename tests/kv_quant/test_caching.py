@@ -12,9 +12,10 @@ from warmslot.cache.checkpoints.keys import TRAIL_STEP_TOKENS
 from warmslot.errors import StartupError
 from warmslot.kernels import ops
 from warmslot.kernels.cpu.runner import CpuRunner
-from warmslot.kernels.interface import EngineLimits, KvShape, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_codec import sides
 from warmslot.kernels.kv_format import KvFormat
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.models.model import open_model
 from warmslot.settings import Settings
@@ -150,7 +151,7 @@ def test_a_cancelled_request_hands_over_and_its_retry_resumes(bench):
 @pytest.mark.parametrize("head_size", [64, 256])
 def test_32768_tokens_in_kvarn4_with_a_tail_take_at_most_34_percent_of_f16(head_size):
     """The tail is counted at its longest, as the backend holds it."""
-    tokens, kv = 32768, KvShape(1, 1, head_size, format=KvFormat.of("kvarn4", "kvarn4", 1024))
+    tokens, kv = 32768, KvShape.uniform(1, 1, head_size, format=KvFormat.of("kvarn4", "kvarn4", 1024))
     qkv, angles, pages = ops.Buffer(3 * head_size), ops.Buffer(32), range(pages_for(tokens))
     layer = [ops.RopeAngles(np.ones(16, np.float32), 1.0, angles), ops.RopeStore(qkv, angles, 0, 1)]
     with closing(CpuRunner(layer, kv, EngineLimits(500, 1, tokens, len(pages), 1), 1)) as runner:

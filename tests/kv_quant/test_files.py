@@ -16,14 +16,15 @@ from warmslot.cache.disk.store import DiskStore
 from warmslot.cache.hashes import pack
 from warmslot.engine.commands import DeviceCommands
 from warmslot.engine.messages import ActionResult
-from warmslot.kernels.interface import KvShape, SequenceChunk
+from warmslot.kernels.drafted_kv import DraftedKv
+from warmslot.kernels.interface import SequenceChunk
 from warmslot.kernels.kv_codec import encode, sides
 from warmslot.kernels.kv_format import GROUP_TOKENS, KvFormat
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.scheduler.messages import SlotAction, make_queued_requests
 from warmslot.settings import DiskSettings
 from warmslot.slot.calls import KvCacheInfo
 from warmslot.slot.slot import Slot
-from warmslot.speculative.layout import DraftedKv
 
 CASES = [
     case("plain", "q8_0", "bf16"),
@@ -137,7 +138,7 @@ def noise_blob(kv):
 
 @pytest.mark.parametrize(("kind", "a_float"), [("bf16", 6), ("q8_0", 34), ("q4_0", 18), ("kvarn3", 26)])
 def test_a_float_that_is_not_finite_is_refused_and_any_code_is_taken(kind, a_float):
-    kv = KvShape(2, 2, 64, format=KvFormat.of(kind, kind))
+    kv = KvShape.uniform(2, 2, 64, format=KvFormat.of(kind, kind))
     drafted, blob = DraftedKv.of(replace(kv, format=KvFormat()), kv, 0), noise_blob(kv)
 
     def verdicts():
@@ -152,7 +153,7 @@ def test_a_float_that_is_not_finite_is_refused_and_any_code_is_taken(kind, a_flo
 
 
 def test_a_tail_that_is_not_finite_is_refused():
-    kv = KvShape(1, 1, 64, 1, 24, format=KvFormat.of("q4_0", "q4_0", 64))
+    kv = KvShape.uniform(1, 1, 64, 1, 24, format=KvFormat.of("q4_0", "q4_0", 64))
     blob = bytes(kv.state_blob_bytes(200) - 2)
     assert is_state_finite(kv, blob + b"\x00\x7e", 200)
     assert not is_state_finite(kv, blob + b"\x80\x7f", 200)

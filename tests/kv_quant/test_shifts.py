@@ -9,11 +9,11 @@ import pytest
 from tests.engine.rig import make_request, prompt
 from tests.kv_quant.support import case, case_id
 from warmslot.cache.shift.quantised import KEYS, VALUES, Snapshot
+from warmslot.kernels.drafted_kv import row_parts
 from warmslot.kernels.kv_codec import decode, sides
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.requests import ContextShift
-from warmslot.speculative.layout import row_parts
 
 FINE = [
     case("one layer", "q8_0", "bf16"),

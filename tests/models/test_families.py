@@ -122,7 +122,7 @@ def test_window_layers_are_rings_unless_swa_full(folder_of):
     folder = folder_of("gpt_oss")
     rings, full = load(folder).weights, load(folder, swa_full=True).weights
     shapes = [kv_shape(weights.config) for weights in (rings, full, load(folder_of("mistral")).weights)]
-    assert [(kv.layers, kv.ring_layers, kv.window) for kv in shapes] == [(2, 2, 24), (4, 0, 0), (2, 0, 0)]
+    assert [(len(kv.paged), len(kv.sliding), kv.window) for kv in shapes] == [(2, 2, 24), (4, 0, 0), (2, 0, 0)]
     assert matches(full, folder)
     assert weights_digest(rings) != weights_digest(full)
 

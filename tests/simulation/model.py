@@ -13,8 +13,9 @@ from functools import partial
 import numpy as np
 
 from tests.engine.programs import Deferred
-from warmslot.kernels.interface import MAX_STEP_DRAFTS, BlockingRunner, KvShape, RecurrentShape
+from warmslot.kernels.interface import MAX_STEP_DRAFTS, BlockingRunner
 from warmslot.kernels.kv_format import KvFormat
+from warmslot.kernels.kv_spec import KvShape, RecurrentShape
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.rings import Ring
 from warmslot.kernels.sampler_io import SamplerOutput
@@ -33,9 +34,9 @@ class _KeepingFirstTokens(KvFormat):
     first_tokens = PAGE_TOKENS
 
 
-PLAIN_KV = KvShape(1, 1, 2)
+PLAIN_KV = KvShape.uniform(1, 1, 2)
 TAILED_KV = replace(PLAIN_KV, format=KvFormat(tail_tokens=PAGE_TOKENS))
-HYBRID_KV = KvShape(1, 1, 2, 1, 4, RecurrentShape(layers=1, key_size=1, value_heads=1, value_size=2))
+HYBRID_KV = KvShape.uniform(1, 1, 2, 1, 4, RecurrentShape(layers=1, key_size=1, value_heads=1, value_size=2))
 TAILED_HYBRID_KV = replace(HYBRID_KV, format=_KeepingFirstTokens(tail_tokens=PAGE_TOKENS))
 
 _MIXERS = np.random.default_rng(0).integers(1, APPROXIMATE, 4096)
@@ -245,7 +246,7 @@ class Device(Deferred):
     def __init__(self, setup, scripts):
         super().__init__(Model(setup.checkpoints.kv, setup.limits), setup.steps_in_flight)
         self._accuracy, self._rng = setup.draft_accuracy, random.Random(0)
-        self.is_staged = setup.is_staged
+        self.is_pipeline_parallel = setup.is_pipeline_parallel
         self.engine = None
         self.fails_next = False
         self._scripts = scripts
@@ -256,7 +257,7 @@ class Device(Deferred):
         sealed = {node.page for node in self.engine.cache.tree}
         for chunk in batch:
             run = runs[id(chunk.pages)]
-            require(min(chunk.tokens) >= 0 or not self.is_staged, "a stage gets only tokens that are known")
+            require(min(chunk.tokens) >= 0 or not self.is_pipeline_parallel, "a stage gets only tokens that are known")
             self.runner.cast.append((self._scripts[run.request.id], run.dropped_tokens))
             for page in chunk.pages[chunk.position // PAGE_TOKENS :]:
                 require(page not in sealed and listed.count(page) == 1, "a page has one writer", run.request.id, page)

@@ -41,7 +41,7 @@ class Setup(NamedTuple):
     checkpoints: CheckpointSettings = CheckpointSettings(PLAIN_KV)
     draft: DraftSettings = DraftSettings()
     draft_accuracy: float = 0  # of the model that drafts
-    is_staged: bool = False
+    is_pipeline_parallel: bool = False
 
     @property
     def state_bytes(self):
@@ -59,8 +59,8 @@ def choose_setup(rng, folder):
         setup = _with_state(rng, setup)
     if rng.random() < 0.5:
         setup = _with_drafts(rng, setup)
-    is_staged = rng.random() < 0.25 and set(setup.draft.drafters) <= {"ngram-simple"}
-    return setup._replace(steps_in_flight=rng.choice((2, 3, 6)), is_staged=True) if is_staged else setup
+    has_stages = rng.random() < 0.25 and set(setup.draft.drafters) <= {"ngram-simple"}
+    return setup._replace(steps_in_flight=rng.choice((2, 3, 6)), is_pipeline_parallel=True) if has_stages else setup
 
 
 def _with_drafts(rng, setup):

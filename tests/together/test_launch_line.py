@@ -14,13 +14,13 @@ from tests.server import Server
 from tests.tiny_mtp import write_model_and_projector
 from tests.vision.support import noise, url_of
 from warmslot.flags.parsing import parse_flags
+from warmslot.kernels.drafted_kv import row_parts
 from warmslot.kernels.kv_codec import sides
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.loading import builder
 from warmslot.models.architecture import kv_shape
 from warmslot.models.model import open_model
 from warmslot.speculative.building import with_drafter
-from warmslot.speculative.layout import row_parts
 
 UNDRAFTED = {"speculative.n_max": 0}
 SYSTEM = {"role": "system", "content": "0123456789" * (SYSTEM_TOKENS // 10)}  # the tiny vocabulary has a token for each

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from warmslot.kernels.interface import KvBlob, KvShape
+from warmslot.kernels.drafted_kv import HIDDEN_TYPE, DraftedKv, row_parts, state_parts
+from warmslot.kernels.interface import KvBlob
 from warmslot.kernels.kv_codec import Bytes, sides
 from warmslot.kernels.kv_format import BLOCK_CHANNELS, KvType, code_bits, is_grouped, is_quantised
-from warmslot.speculative.layout import HIDDEN_TYPE, DraftedKv, row_parts, state_parts
+from warmslot.kernels.kv_spec import KvShape
 
 _F16_EXPONENT, _BF16_EXPONENT = 0x7C00, 0x7F80
 
@@ -18,7 +19,7 @@ def can_shift(kv: KvShape) -> bool:
     """Whether all that is kept of a sequence is the keys and values of every token, in pages or in a tail."""
     if isinstance(kv, DraftedKv) and (kv.hidden_size or kv.drafter.has_state):
         return False
-    return not (kv.recurrent.layers or kv.ring_layers)
+    return not (kv.recurrent.layers or kv.sliding)
 
 
 def are_rows_finite(kv: KvShape, blob: KvBlob) -> bool:

@@ -42,7 +42,7 @@ def plan_step(
             seq.state.resume(seq.cache_limit)
         adopt_pages(seq)
     admission, plan = Admission(cache, seqs, idle), ScheduledBatch()
-    stages = cache.runner.steps_in_flight if cache.runner.is_staged else 0
+    stages = cache.runner.steps_in_flight if cache.runner.is_pipeline_parallel else 0
     if not stages and any(seq.needs_token_in_flight for seq in admission.seated):
         return plan
     group_size = -(-sum(seq.pending_tokens == 1 for seq in admission.seated) // stages) if stages else len(seqs)

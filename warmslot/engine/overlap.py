@@ -49,7 +49,7 @@ class StepOverlap:
     @property
     def is_overlapped(self) -> bool:
         """Whether the next step would build on tokens that the host has not seen."""
-        return bool(self._in_flight) and not self._runner.is_staged
+        return bool(self._in_flight) and not self._runner.is_pipeline_parallel
 
     def submit(self, plan: ScheduledBatch) -> None:
         self.submitted_steps += 1

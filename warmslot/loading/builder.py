@@ -13,7 +13,9 @@ from warmslot.engine.reuse.states import TRAIL_COPIES
 from warmslot.engine.speculation.draft_lengths import draft_limits
 from warmslot.engine.step_budget import StepBudget
 from warmslot.errors import NotEnoughMemoryError
-from warmslot.kernels.interface import EngineLimits, KvShape, ModelRunner
+from warmslot.kernels.drafted_kv import drafter_limits
+from warmslot.kernels.interface import EngineLimits, ModelRunner
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.loading.cache_setup import cache_settings
@@ -23,7 +25,6 @@ from warmslot.models.architecture import active_block_weights, kv_shape
 from warmslot.models.config import ModelWeights
 from warmslot.settings import DeviceSettings, DraftSettings
 from warmslot.speculative.building import drafter_ops, drafting_runner, with_drafter
-from warmslot.speculative.layout import drafter_limits
 
 if TYPE_CHECKING:
     from warmslot.structured.manager import GrammarManager
@@ -49,7 +50,7 @@ class Memory(NamedTuple):
     worker: str  # what needs those bytes
 
 
-def host_memory(settings: DeviceSettings, kv: KvShape = KvShape(0, 0, 0)) -> Memory:  # noqa: B008 (it is frozen)
+def host_memory(settings: DeviceSettings, kv: KvShape = KvShape()) -> Memory:  # noqa: B008 (it is frozen)
     """The states of `kv` count as working memory, as a GPU's do."""
     process_bytes = BASE_PROCESS_BYTES + settings.batch.slots * SLOT_PROCESS_BYTES
     worker = f"the processes {'and states ' * kv.has_state}of {settings.batch.slots} slots"
@@ -162,7 +163,7 @@ def load_engine(
 ) -> Engine:
     """On the CPU, unless the device is "cuda"."""
     config, kv = weights.config, with_drafter(kv_shape(weights.config), weights)
-    budget = StepBudget(active_block_weights(weights), 2 * kv.layers * config.heads * config.head_size)
+    budget = StepBudget(active_block_weights(weights), 2 * len(kv.paged) * config.heads * config.head_size)
     runner = load_runner(weights, limits, settings)
     caching = cache_settings(weights, runner, limits, settings)
     engine = Engine(

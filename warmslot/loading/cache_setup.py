@@ -9,7 +9,8 @@ from warmslot.cache.checkpoints.store import CheckpointSettings
 from warmslot.cache.hashes import Identity
 from warmslot.cache.shift.quantised import Rope
 from warmslot.engine.engine import CacheConfig
-from warmslot.kernels.interface import EngineLimits, KvShape, ModelRunner, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, ModelRunner, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.machine import available_memory_bytes
 from warmslot.models.architecture import kv_shape
 from warmslot.models.config import ModelWeights
@@ -30,7 +31,8 @@ def cache_settings(
     checkpoint_mb = settings.cache.checkpoint_ram_mb
     checkpoint_bytes = int(spare_bytes * CHECKPOINT_SHARE) if checkpoint_mb is None else checkpoint_mb << 20
     leaves_process = settings.disk.folder or settings.cache.slot_save_path or settings.assigned.has_peers
-    frequencies = [np.array(each.config.rope_frequencies, np.float32) for each in (weights, weights.drafter) if each]
+    configs = [each.config for each in (weights, weights.drafter) if each]
+    frequencies = [[np.array(each.rope_frequencies, np.float32)] * len(kv_shape(each).paged) for each in configs]
     return CacheConfig(
         token_bytes=kv.token_bytes,
         ram_bytes=ram_tier_bytes(settings.cache.cache_ram_mb, spare_bytes),

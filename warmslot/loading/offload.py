@@ -5,9 +5,10 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple, cast
 
 from warmslot.errors import StartupError
-from warmslot.kernels.interface import KvShape, ModelRunner
+from warmslot.kernels.interface import ModelRunner
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Embed, Op
-from warmslot.kernels.split import Half, SplitRunner
+from warmslot.kernels.split import SplitPart, SplitRunner
 from warmslot.models.architecture import build_ops, kv_shape
 from warmslot.models.config import ModelConfig, ModelWeights
 from warmslot.settings import DeviceSettings
@@ -104,8 +105,8 @@ class Offload(NamedTuple):
         if not self.host_layers:
             return device
         ops = build_ops(self.weights, layers=range(self.host_layers))
-        host = Half(on_host(ops, self.host_kv), self.host_kv)
-        return SplitRunner(host, cast(Embed, ops[0]).out, Half(device, self.device_kv))
+        host = SplitPart(on_host(ops, self.host_kv), self.host_kv)
+        return SplitRunner(host, cast(Embed, ops[0]).out, SplitPart(device, self.device_kv))
 
     def _is_on_host(self, name: str) -> bool:
         if (layer := _layer_of(name)) is None:

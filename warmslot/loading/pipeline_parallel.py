@@ -207,7 +207,7 @@ class _LastStage(_Stage):
 class PipelineParallelRunner(LayeredRunner):
     """Its bits are those of the unsplit model, since the rows between two layers are float32 there too."""
 
-    is_staged = True
+    is_pipeline_parallel = True
 
     def __init__(
         self, weights: ModelWeights, limits: EngineLimits, settings: DeviceSettings, build: Callable[..., ModelRunner]

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from warmslot.errors import StartupError
 from warmslot.kernels import ops
-from warmslot.kernels.interface import KvShape, RecurrentShape
 from warmslot.kernels.kv_format import BLOCK_CHANNELS, MIN_GROUPED_HEAD_SIZE, KvFormat, is_grouped, is_quantised
+from warmslot.kernels.kv_spec import KvShape, RecurrentShape
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.weights import Weight
 from warmslot.models.config import ModelConfig, ModelWeights
@@ -26,7 +26,7 @@ def kv_shape(config: ModelConfig, layers: range | None = None) -> KvShape:
     if config.delta and "recurrent" in kinds:
         recurrent = replace(config.delta.shape, layers=kinds.count("recurrent"))
     paged, rings = kinds.count("paged"), kinds.count("ring")
-    return KvShape(paged, config.kv_heads, config.head_size, rings, window, recurrent, config.kv_format)
+    return KvShape.uniform(paged, config.kv_heads, config.head_size, rings, window, recurrent, config.kv_format)
 
 
 def with_kv_format(weights: ModelWeights, kv_format: KvFormat) -> ModelWeights:
@@ -151,7 +151,7 @@ class _Layers:
 
     def attention(self, layer: int, stream: Buffer) -> list[Op]:
         config, block, index = self._config, f"blk.{layer}", self._index(layer)
-        in_ring = config.kind_of(layer) == "ring"
+        sliding = config.kind_of(layer) == "ring"
         qkv = self._buffer("qkv", (config.heads + 2 * config.kv_heads) * config.head_size, stream)
         mixed = self._buffer("mixed", config.heads * config.head_size, stream)
         norm = self.norm(f"{block}.attn_norm", stream)
@@ -161,9 +161,9 @@ class _Layers:
             norm,
             self._linear([f"{block}.attn_{part}" for part in "qkv"], norm.out, qkv),
             ops.RopeStore(
-                qkv, self.rope_angles.out, index, config.heads, query_norm, key_norm, config.norm_eps, in_ring
+                qkv, self.rope_angles.out, index, config.heads, query_norm, key_norm, config.norm_eps, sliding
             ),
-            ops.Attention(qkv, index, config.heads, mixed, config.windows[layer], in_ring, sinks),
+            ops.Attention(qkv, index, config.heads, mixed, config.windows[layer], sliding, sinks),
         ]
         if f"{block}.attn_gate.weight" in self._matrices:
             gate, gated = (self._buffer(name, mixed.width, stream) for name in ("attention gate", "gated heads"))
@@ -212,7 +212,7 @@ class _Layers:
         gated = self._buffer("gated", self._config.ffn_size, x)
         return [
             self._linear([pattern.format("gate"), pattern.format("up")], x, both),
-            ops.Gate(both, gated),
+            ops.ActAndMul(both, gated),
             self._linear([pattern.format("down")], gated, out, residual),
         ]
 

@@ -7,8 +7,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from warmslot.kernels.interface import RecurrentShape
 from warmslot.kernels.kv_format import KvFormat
+from warmslot.kernels.kv_spec import RecurrentShape
 from warmslot.kernels.weights import Weight
 from warmslot.multimodal.model import VisionModel
 

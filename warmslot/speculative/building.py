@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import cast
 
-from warmslot.kernels.interface import EngineLimits, KvShape, ModelRunner
+from warmslot.kernels.drafted_kv import DraftedKv, drafter_limits
+from warmslot.kernels.interface import EngineLimits, ModelRunner
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Op
 from warmslot.models.architecture import build_ops, head_ops, kv_shape
 from warmslot.models.config import ModelWeights
 from warmslot.speculative.draft_model import DraftModelRunner
-from warmslot.speculative.layout import DraftedKv, drafter_limits
 from warmslot.speculative.mtp import MtpRunner
 
 

@@ -9,13 +9,14 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from warmslot.kernels.interface import EngineLimits, KvBlob, KvShape, ModelRunner, SequenceChunk
+from warmslot.kernels.drafted_kv import DraftedKv, row_parts, state_parts
+from warmslot.kernels.interface import EngineLimits, KvBlob, ModelRunner, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.paging import pages_for
 from warmslot.kernels.sampler_io import SamplerInput, SamplerOutput, SamplerParams
-from warmslot.kernels.split import side_by_side
+from warmslot.kernels.split import join_layers
 from warmslot.speculative.backlog import Owed, is_due, merged
-from warmslot.speculative.layout import DraftedKv, row_parts, state_parts
 
 Rows = NDArray[np.float32]
 
@@ -74,7 +75,7 @@ class DraftModelRunner(ModelRunner):
             runner.copy_page(source, target)
 
     def read_rows(self, page: int, count: int) -> bytes:
-        return side_by_side([runner.read_rows(page, count) for runner in self._for_pages()], count)
+        return join_layers([runner.read_rows(page, count) for runner in self._for_pages()], count)
 
     def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int = 0) -> None:
         for runner, part in zip(self._for_pages(), row_parts(self._kv, blob), strict=True):

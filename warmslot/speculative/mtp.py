@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from warmslot.kernels.drafted_kv import HIDDEN_TYPE, DraftedKv, state_parts
 from warmslot.kernels.interface import EngineLimits, KvBlob, ModelRunner, SequenceChunk
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.sampler_io import SamplerOutput
 from warmslot.speculative.backlog import Owed
 from warmslot.speculative.draft_model import DraftModelRunner, Rows
-from warmslot.speculative.layout import HIDDEN_TYPE, DraftedKv, state_parts
 
 
 class MtpRunner(DraftModelRunner):

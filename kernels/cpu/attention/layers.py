@@ -11,7 +11,7 @@ from warmslot.kernels.cpu.runtime.kernel import Argument
 from warmslot.kernels.cpu.runtime.plan import Plan, floats, row_floats
 from warmslot.kernels.cpu.runtime.step_inputs import ENDINGS, TOKENS
 from warmslot.kernels.cpu.runtime.thread_pool import Phase
-from warmslot.kernels.kv_codec import spread_size
+from warmslot.kernels.kv_codec import hadamard_size
 from warmslot.kernels.kv_format import is_grouped, is_quantised
 
 TASKS_PER_THREAD = 16
@@ -122,7 +122,7 @@ class AttentionStages:
         if is_quantised(self._pool.sides[side].kind):
             x, size = self._plan.array(buffer), self._head_size
             stage = kv_store.spread.stage(
-                x=x[0, first_head * size :], stride=x.shape[1], width=heads * size, size=spread_size(size)
+                x=x[0, first_head * size :], stride=x.shape[1], width=heads * size, size=hadamard_size(size)
             )
             self._plan.by_rows(TOKENS, stage)
 

@@ -10,8 +10,9 @@ from warmslot.kernels.cpu.attention.kv_blobs import move_codes, move_floats, rot
 from warmslot.kernels.cpu.attention.kv_layout import Side
 from warmslot.kernels.cpu.runtime.kernel import Argument, Kernel
 from warmslot.kernels.cpu.runtime.memory import reserve_bytes
-from warmslot.kernels.interface import KvBlob, KvShape
+from warmslot.kernels.interface import KvBlob
 from warmslot.kernels.kv_format import is_grouped, is_quantised
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.paging import PAGE_TOKENS, require_rows
 
 KEYS, VALUES = range(2)

@@ -19,7 +19,7 @@ from warmslot.kernels.cpu.isa.features import ISA
 from warmslot.kernels.cpu.isa.simd import MEMORY, at, fma, helper, load, operation, prefetch, splat, store, sum_lanes
 from warmslot.kernels.cpu.rows import normalise, silu
 from warmslot.kernels.cpu.runtime.kernel import Floats, Ints, Kernel, Longs
-from warmslot.kernels.interface import RecurrentShape
+from warmslot.kernels.kv_spec import RecurrentShape
 
 
 class Run(NamedTuple):

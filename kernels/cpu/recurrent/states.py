@@ -9,7 +9,8 @@ import numpy as np
 
 from warmslot.kernels.cpu.attention.pool import Pool
 from warmslot.kernels.cpu.runtime.memory import reserve_bytes
-from warmslot.kernels.interface import EngineLimits, KvBlob, KvShape, RingShape, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, KvBlob, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape, RingShape
 from warmslot.kernels.rings import Ring
 
 Replay = Callable[[int, int, int], None]

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from warmslot.kernels.cpu.attention.page_inputs import PageInputs
 from warmslot.kernels.cpu.recurrent.delta_net import RUN_FIELDS, Run
 from warmslot.kernels.cpu.recurrent.states import States
-from warmslot.kernels.interface import EngineLimits, KvShape, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape
 
 TOKENS, ANY_TOKENS, SAMPLED, ANY_SAMPLED, HIDDEN, ANY_HIDDEN, PIECES, RING_PIECES, ENDINGS, RUNS, FRESH = range(11)
 """Indices into `StepInputs.counts`."""
@@ -50,7 +51,7 @@ class StepInputs:
         self.counts[:] = (
             *(len(tokens), bool(tokens), len(sampled_rows), bool(sampled_rows), 0, 0),
             self.paged.load(batch) if self._kv.layers else 0,
-            self.ring.load(batch) if self._kv.ring_layers else 0,
+            self.ring.load(batch) if self._kv.sliding else 0,
             self.paged.load_endings(batch) if self._kv.layers and self._kv.format.has_groups else 0,
             self._load_runs(batch) if self._kv.recurrent.layers else 0,
             0,

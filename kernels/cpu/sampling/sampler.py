@@ -25,10 +25,10 @@ from warmslot.kernels.cpu.sampling.selection import (
     weigh,
 )
 from warmslot.kernels.sampler_io import (
-    ANSWER,
+    DRAW,
     MIN_REPORTED_LOGPROB,
+    OUTPUT,
     PARAMS,
-    TURN,
     PackedSamplerInputs,
     SamplerInput,
     SamplerOutput,
@@ -52,11 +52,11 @@ class Sampler:
             ints=np.empty((threads, room), np.int32),
             longs=np.empty((threads, 3, room), np.int64),
             all_params=packed.all_params,
-            turns=packed.turns,
+            turns=packed.draws,
             edit_tokens=packed.edit_tokens,
             edit_amounts=packed.edit_amounts,
             masks=packed.masks,
-            answers=packed.answers,
+            answers=packed.outputs,
             top_tokens=packed.top_tokens,
             top_logprobs=packed.top_logprobs,
         )
@@ -91,8 +91,8 @@ def _sample_rows(
 ) -> None:
     row = _scratch(vocab_size, room, thread, floats, ints, longs)
     for unit in range(first, last):
-        params, turn = carray(all_params, last, PARAMS)[unit], carray(turns, last, TURN)[unit]
-        answer, raw = carray(answers, last, ANSWER)[unit], at(logits, unit * stride)
+        params, turn = carray(all_params, last, PARAMS)[unit], carray(turns, last, DRAW)[unit]
+        answer, raw = carray(answers, last, OUTPUT)[unit], at(logits, unit * stride)
         top = (at(top_tokens, turn.top_start), carray(top_logprobs, last * vocab_size, np.float64)[turn.top_start :])
         for token in range(vocab_size):
             row.logits[token] = limited(raw[token])

@@ -8,7 +8,8 @@ import torch
 from warmslot.kernels.cuda.attention.tiles import Keys
 from warmslot.kernels.cuda.matmul.activations import LARGEST_F16
 from warmslot.kernels.cuda.runtime import device
-from warmslot.kernels.interface import KvBlob, KvShape
+from warmslot.kernels.interface import KvBlob
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Vector
 from warmslot.kernels.paging import PAGE_TOKENS, require_rows
 

@@ -14,8 +14,9 @@ from warmslot.kernels import kv_codec
 from warmslot.kernels.cuda.attention.pool import Pool
 from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.cuda.runtime.kernel import Halves
-from warmslot.kernels.interface import KvBlob, KvShape
+from warmslot.kernels.interface import KvBlob
 from warmslot.kernels.kv_format import BLOCK_CHANNELS, KvType, code_bits, is_grouped, is_quantised, row_bytes
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.paging import PAGE_TOKENS, require_rows
 
 HALVES, BRAIN_FLOATS, BLOCKS, GROUPS = range(4)

@@ -27,7 +27,7 @@ class Spreading(NamedTuple):
 
     @classmethod
     def of(cls, head_size: int) -> "Spreading":
-        return cls(size := kv_codec.spread_size(head_size), size**-0.5)
+        return cls(size := kv_codec.hadamard_size(head_size), size**-0.5)
 
 
 @device_function
@@ -40,7 +40,7 @@ def _load_head(values: Any, rows: Any, at: Any, live: Any) -> None:
 
 @device_function
 def _spread(values: Any, spreading: Any) -> None:
-    """With the sums of `kv_codec.spread`, in their order."""
+    """With the sums of `kv_codec.hadamard`, in their order."""
     for stage in range(3):
         for i in range(8):
             if not i >> stage & 1:

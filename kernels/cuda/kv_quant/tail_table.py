@@ -10,7 +10,8 @@ from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function
 from warmslot.kernels.cuda.runtime.kernel import Ints
-from warmslot.kernels.interface import EngineLimits, KvShape, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.rings import Ring
 

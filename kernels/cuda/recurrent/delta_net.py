@@ -34,7 +34,8 @@ from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers, shared_start
 from warmslot.kernels.cuda.runtime.kernel import Floats, Ints, kernel
 from warmslot.kernels.cuda.runtime.storage import Storage
-from warmslot.kernels.interface import EngineLimits, RecurrentShape
+from warmslot.kernels.interface import EngineLimits
+from warmslot.kernels.kv_spec import RecurrentShape
 from warmslot.kernels.ops import DeltaNet
 
 MAX_HEAD_SIZE = 128

@@ -8,7 +8,8 @@ from warmslot.kernels.cuda.matmul.activations import Source
 from warmslot.kernels.cuda.recurrent.delta_net import Advance, ChunkTable, Recurrence
 from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.cuda.runtime.storage import Storage
-from warmslot.kernels.interface import EngineLimits, KvShape, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import DeltaNet
 
 

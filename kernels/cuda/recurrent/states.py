@@ -7,7 +7,8 @@ import numpy as np
 from warmslot.kernels.cuda.attention.pool import Pool
 from warmslot.kernels.cuda.recurrent.recurrent_states import RecurrentStates
 from warmslot.kernels.cuda.runtime import device
-from warmslot.kernels.interface import EngineLimits, KvBlob, KvShape, RingShape, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, KvBlob, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape, RingShape
 from warmslot.kernels.rings import Ring
 
 

@@ -43,7 +43,7 @@ def next_takes_planes(product: Buffer, later: Sequence[Op]) -> bool:
     match later[0] if later else None:
         case ops.RmsNorm(x=x) | ops.RopeStore(qkv=x):
             return x is product
-        case ops.Gate(x=x) | ops.SelectSampled(x=x) | ops.DeltaNet(x=x) | ops.Experts(scores=x, on_host=False):
+        case ops.ActAndMul(x=x) | ops.SelectSampled(x=x) | ops.DeltaNet(x=x) | ops.Experts(scores=x, on_host=False):
             takes = x is product
         case ops.SigmoidGate(x=x, gate=gate):
             takes = product in (x, gate)

@@ -93,7 +93,7 @@ def answer_bounds(draws: Sequence[SamplerInput]) -> list[int]:
 def request_words(draws: Sequence[SamplerInput], packed: PackedSamplerInputs) -> NDArray[np.int32]:
     """`packed` is scratch."""
     packed.load(draws)
-    all_params, turns = packed.all_params[: len(draws)], packed.turns[: len(draws)]
+    all_params, turns = packed.all_params[: len(draws)], packed.draws[: len(draws)]
     edits_at, edit_count = 1 + len(draws) * HEADER_WORDS, turns["edit_bounds"].max(initial=0)
     masks_at = edits_at + 2 * edit_count
     words = np.empty(masks_at + packed.mask_end, np.int32)

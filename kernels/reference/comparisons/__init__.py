@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any, Literal, get_args
 
 from warmslot.kernels import ops
-from warmslot.kernels.interface import RecurrentShape
 from warmslot.kernels.kv_format import KvFormat
+from warmslot.kernels.kv_spec import RecurrentShape
 from warmslot.kernels.reference.comparisons import decoder, drafts, kv_quant, moe, operations, states
 from warmslot.kernels.reference.comparisons.backend import Backend, Build
 from warmslot.kernels.reference.comparisons.decoder import Shape
@@ -62,7 +62,7 @@ def features_of(op_list: Sequence[ops.Op]) -> set[str]:
                 features.add(table.type)
             case ops.Experts(on_host=False):
                 features.update(f"experts in {weight.type}" for weight in (op.gate, op.up, op.down))
-            case ops.DeltaNet() | ops.Attention(in_ring=True):
+            case ops.DeltaNet() | ops.Attention(sliding=True):
                 features.add("states")
             case ops.HiddenStates():
                 features |= features_of(op.ops)
@@ -139,13 +139,13 @@ def _experts(kind: WeightType, size: Size) -> Iterator[tuple]:
 
 def _states(size: Size) -> Iterator[tuple]:
     if size == "tiny":
-        yield "states", states.moving_states, Heads(2, 1, 16, 5, in_ring=True), _TINY_NET, [66]
+        yield "states", states.moving_states, Heads(2, 1, 16, 5, sliding=True), _TINY_NET, [66]
         return
     steps = (1, 2, 70), (1, 1, 1), (9, 0, 2), (1, 1, 1)
     yield "delta net", states.delta_net, _SMALL_NET, steps
     if size == "full":
         yield "delta net of 48 heads of 128", states.delta_net, RecurrentShape(1, 16, 128, 48, 128, 4), steps
-    ring = Heads(8, 1, 64, 128, in_ring=True, has_sinks=True)
+    ring = Heads(8, 1, 64, 128, sliding=True, has_sinks=True)
     yield f"attention, {ring}", operations.attention, ring, _MIXED_STEPS * 2
     yield "moving states", states.moving_states, ring, _SMALL_NET, [0, 1, 127, 128, 191, 192, 1000]
     shape = Shape("f16", ring, 128, 160, 4, _SMALL_NET, Mixture(("f16", "f16", "f16"), 8, 2, 128, 96))
@@ -157,7 +157,7 @@ def _drafts(size: Size) -> Iterator[tuple]:
         shape = Shape("f16", Heads(2, 1, 16), 32, 32, 1, RecurrentShape(1, 1, 16, 1, 32, 2))
         yield "drafts", drafts.leave_no_trace, shape, 0, [(0, 1)]
         return
-    shape = Shape("f16", Heads(8, 1, 64, 128, in_ring=True), 128, 160, 4, _SMALL_NET)
+    shape = Shape("f16", Heads(8, 1, 64, 128, sliding=True), 128, 160, 4, _SMALL_NET)
     yield "drafts, with recurrent and ring layers", drafts.leave_no_trace, shape, 250, _DRAFT_ROUNDS
 
 

@@ -11,7 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from warmslot.kernels import ops
-from warmslot.kernels.interface import EngineLimits, KvShape, ModelRunner, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, ModelRunner, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.reference.runner import ReferenceRunner, as_floats
 from warmslot.kernels.sampler_io import SamplerOutput
@@ -20,7 +21,7 @@ from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, QUANTISED, Lay
 Build = Callable[[Sequence[Op], KvShape, EngineLimits], ModelRunner]
 Floats = NDArray[np.float32]
 
-_NO_KV = KvShape(1, 1, 16)
+_NO_KV = KvShape.uniform(1, 1, 16)
 
 
 def floats(rng: np.random.Generator, *shape: int, mean: float = 0, deviation: float = 1) -> Floats:

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from warmslot.kernels import ops
-from warmslot.kernels.interface import EngineLimits, KvShape, RecurrentShape, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_format import KvFormat
+from warmslot.kernels.kv_spec import KvShape, RecurrentShape
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.reference.comparisons.backend import Backend, floats, random_weight, require_equal
@@ -51,12 +52,12 @@ def decoder_ops(shape: Shape) -> tuple[list[Op], KvShape, Buffer]:
         op_list.append(ops.RmsNorm(x, weight, 1e-5, out := Buffer(x.width, x.sampled_only)))
         return out
 
-    def attend(x: Buffer, layer: int, in_ring: bool) -> Buffer:
+    def attend(x: Buffer, layer: int, sliding: bool) -> Buffer:
         gate = project(x, heads.queries * heads.size) if recurrent.layers else None
         qkv, mixed = project(x, heads.qkv_width), Buffer(heads.queries * heads.size)
         sinks, window = floats(rng, heads.queries) if heads.has_sinks else None, heads.window
-        op_list.append(ops.RopeStore(qkv, angles, layer, heads.queries, in_ring=in_ring))
-        op_list.append(ops.Attention(qkv, layer, heads.queries, mixed, window, in_ring, sinks))
+        op_list.append(ops.RopeStore(qkv, angles, layer, heads.queries, sliding=sliding))
+        op_list.append(ops.Attention(qkv, layer, heads.queries, mixed, window, sliding, sinks))
         if gate:
             op_list.append(ops.SigmoidGate(mixed, gate, mixed := Buffer(mixed.width)))
         return mixed
@@ -67,7 +68,7 @@ def decoder_ops(shape: Shape) -> tuple[list[Op], KvShape, Buffer]:
         return op.out
 
     def feed_forward(x: Buffer, onto: Buffer) -> None:
-        op_list.append(ops.Gate(project(x, 2 * ffn_size), gated := Buffer(ffn_size, x.sampled_only)))
+        op_list.append(ops.ActAndMul(project(x, 2 * ffn_size), gated := Buffer(ffn_size, x.sampled_only)))
         if mixture:
             op_list.append(experts_op(rng, mixture, x, project(x, mixture.experts), onto))
             op_list.append(ops.SigmoidGate(project(gated, hidden_size), project(x, 1), onto, residual=True))
@@ -76,14 +77,16 @@ def decoder_ops(shape: Shape) -> tuple[list[Op], KvShape, Buffer]:
 
     for layer in range(layers):
         x, own = normed(stream), layer - recurrent.layers
-        mixed = recur(x, layer) if own < 0 else attend(x, max(own - heads.in_ring, 0), heads.in_ring and not own)
+        mixed = recur(x, layer) if own < 0 else attend(x, max(own - heads.sliding, 0), heads.sliding and not own)
         project(mixed, hidden_size, stream)
         if layer == layers - 1:
             op_list.append(ops.SelectSampled(stream, stream := Buffer(hidden_size, sampled_only=True)))
         feed_forward(normed(stream), stream)
     logits = project(normed(stream), VOCAB_SIZE)
-    rings = int(heads.in_ring)
-    kv = KvShape(layers - recurrent.layers - rings, heads.keys, heads.size, rings, rings * heads.window, recurrent)
+    rings = int(heads.sliding)
+    kv = KvShape.uniform(
+        layers - recurrent.layers - rings, heads.keys, heads.size, rings, rings * heads.window, recurrent
+    )
     return op_list, replace(kv, format=shape.format), logits
 
 

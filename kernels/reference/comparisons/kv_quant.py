@@ -8,8 +8,9 @@ from itertools import pairwise
 import numpy as np
 
 from warmslot.kernels import kv_codec, ops
-from warmslot.kernels.interface import EngineLimits, KvShape, ModelRunner, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, ModelRunner, SequenceChunk
 from warmslot.kernels.kv_format import GROUP_TOKENS, KvFormat, is_grouped
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.reference.comparisons.backend import (

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from warmslot.kernels import ops
-from warmslot.kernels.interface import EngineLimits, Inserted, KvShape, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, Inserted, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.reference.comparisons.backend import (
@@ -32,13 +33,13 @@ class Heads(NamedTuple):
     size: int
     window: int = 0
     is_normed: bool = False
-    in_ring: bool = False
+    sliding: bool = False
     has_sinks: bool = False
     rotated: int = 0  # channels, if not all
 
     def __str__(self) -> str:
         name = f"{self.queries} on {self.keys} heads of {self.size}" + f", window {self.window}" * bool(self.window)
-        name += " in a ring" * self.in_ring + ", sinks" * self.has_sinks
+        name += " in a ring" * self.sliding + ", sinks" * self.has_sinks
         return name + f", {self.rotated} rotated" * bool(self.rotated)
 
     @property
@@ -84,7 +85,7 @@ def rms_norm(backend: Backend, width: int) -> None:
 
 def gate(backend: Backend, width: int) -> None:
     rng, x, out = np.random.default_rng(0), Buffer(2 * width), Buffer(width)
-    with backend.references([ops.Gate(x, out)], _room_for(4)) as references:
+    with backend.references([ops.ActAndMul(x, out)], _room_for(4)) as references:
         references.compare(_rows(4), {x: floats(rng, 4, x.width) * np.array([[0], [1], [10], [200]], "f")}, out, 1e-5)
 
 
@@ -149,10 +150,10 @@ def attention_ops(rng: np.random.Generator, heads: Heads) -> tuple[list[Op], KvS
     query_norm, key_norm = (floats(rng, heads.size, mean=1, deviation=0.25) if heads.is_normed else None for _ in "qk")
     sinks = floats(rng, heads.queries, mean=1, deviation=2) if heads.has_sinks else None
     op_list: list[Op] = [ops.RopeAngles(rng.random(angles.width // 2, np.float32), 1.1, angles)]
-    op_list += [ops.RopeStore(qkv, angles, 1, heads.queries, query_norm, key_norm, 1e-6, heads.in_ring)]
-    op_list += [ops.Attention(qkv, 1, heads.queries, out, heads.window, heads.in_ring, sinks)]
-    ring = (2, heads.window) if heads.in_ring else (0, 0)
-    return op_list, KvShape(2, heads.keys, heads.size, *ring), qkv, out
+    op_list += [ops.RopeStore(qkv, angles, 1, heads.queries, query_norm, key_norm, 1e-6, heads.sliding)]
+    op_list += [ops.Attention(qkv, 1, heads.queries, out, heads.window, heads.sliding, sinks)]
+    ring = (2, heads.window) if heads.sliding else (0, 0)
+    return op_list, KvShape.uniform(2, heads.keys, heads.size, *ring), qkv, out
 
 
 def random_state(rng: np.random.Generator, kv: KvShape, position: int) -> bytes:
@@ -166,7 +167,7 @@ def attention(backend: Backend, heads: Heads, steps: Sequence[Sequence[int]], fi
     runner, kv, qkv, out = attention_ops(rng, heads)
     lengths, context = [0] * len(steps[0]), max(map(sum, zip(*steps, strict=True)))
     tables = first_page + rng.permutation(len(lengths) * pages_for(context)).reshape(len(lengths), -1)
-    states = len(lengths) * heads.in_ring
+    states = len(lengths) * heads.sliding
     limits = EngineLimits(max(map(sum, steps)), len(lengths), context, first_page + tables.size, states)
     with backend.references(runner, limits, kv) as references:
         for state in range(states):
@@ -174,7 +175,7 @@ def attention(backend: Backend, heads: Heads, steps: Sequence[Sequence[int]], fi
                 references.tested.write_state(state, position, b"\xff" * kv.state_blob_bytes(position))
         for step in steps:
             batch = [
-                SequenceChunk([0] * count, lengths[i], tables[i].tolist(), state=(len(step) - 1 - i) * heads.in_ring)
+                SequenceChunk([0] * count, lengths[i], tables[i].tolist(), state=(len(step) - 1 - i) * heads.sliding)
                 for i, count in enumerate(step)
             ]
             references.compare(batch, {qkv: floats(rng, sum(step), qkv.width)}, out, F16_TOLERANCE)

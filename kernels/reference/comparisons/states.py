@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from warmslot.kernels import ops
-from warmslot.kernels.interface import EngineLimits, KvShape, RecurrentShape, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape, RecurrentShape
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.paging import pages_for
 from warmslot.kernels.reference.comparisons.backend import Backend, floats, require_close, require_equal
@@ -34,7 +35,7 @@ def delta_net(backend: Backend, shape: RecurrentShape, steps: Sequence[Sequence[
 
     State 0 belongs to no sequence, so no row that pads a batch may change it.
     """
-    rng, kv = np.random.default_rng(0), KvShape(1, 1, 16, recurrent=shape)
+    rng, kv = np.random.default_rng(0), KvShape.uniform(1, 1, 16, recurrent=shape)
     op, lengths = delta_net_op(rng, shape, shape.layers - 1), [0] * len(steps[0])
     context, idle = max(map(sum, zip(*steps, strict=True))), random_state(rng, kv, 9)
     limits = EngineLimits(max(map(sum, steps)) + 1, len(lengths) + 1, context, 1, len(lengths) + 1)

@@ -11,8 +11,8 @@ from warmslot.kernels.cuda.runtime import compile_check, step_inputs, switches
 from warmslot.kernels.cuda.runtime.compiler import registers
 from warmslot.kernels.cuda.runtime.kernel import DECLARED, Floats, kernel
 from warmslot.kernels.cuda.runtime.primitives import thread_index
-from warmslot.kernels.interface import RecurrentShape
 from warmslot.kernels.kv_format import KvFormat
+from warmslot.kernels.kv_spec import RecurrentShape
 from warmslot.kernels.reference.comparisons import decoder, drafts, kv_quant, moe, operations
 from warmslot.kernels.reference.comparisons.decoder import Shape
 from warmslot.kernels.reference.comparisons.moe import Mixture
@@ -37,7 +37,7 @@ def test_a_decoder_is_exact():
 
 
 def test_a_hybrid_with_experts_matches_its_reference():
-    heads = Heads(2, 1, 48, 5, in_ring=True, has_sinks=True, rotated=16)
+    heads = Heads(2, 1, 48, 5, sliding=True, has_sinks=True, rotated=16)
     mixture = Mixture(("q4_0", "q4_0", "q4_0"), 3, 2, 32, 32, is_clamped=True)
     decoder.matches_reference(CUDA, Shape("q4_0", heads, 32, 32, 2, RecurrentShape(1, 1, 48, 2, 16, 4), mixture), 7)
 

@@ -13,7 +13,8 @@ from warmslot.cache.messages import Tier
 from warmslot.cache.paged.prefix_tree import PageNode
 from warmslot.cache.paged.region import Region
 from warmslot.cache.paged.tiers import PageCache
-from warmslot.kernels.interface import KvBlob, KvShape
+from warmslot.kernels.interface import KvBlob
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.paging import PAGE_TOKENS
 
 MAX_MOVED_BYTES = 32 << 20
@@ -24,7 +25,7 @@ PROMPT_END_SHARE = 0.75
 
 
 class CheckpointSettings(NamedTuple):
-    kv: KvShape = KvShape(0, 0, 0)
+    kv: KvShape = KvShape()
     per_sequence: int = 0  # 0: none are taken
     step_tokens: int = 0  # not above 0: none at intervals
     ram_bytes: int = 0

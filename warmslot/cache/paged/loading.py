@@ -9,7 +9,8 @@ from warmslot.cache.hashes import TOKEN_BYTES, PageKey, page_key
 from warmslot.cache.messages import Origin
 from warmslot.cache.paged.region import Region, give_up_idle_page
 from warmslot.cache.paged.tiers import PageCache
-from warmslot.kernels.interface import KvBlob, KvShape
+from warmslot.kernels.interface import KvBlob
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.paging import PAGE_TOKENS
 
 

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from warmslot.cache.blobs import target_of
 from warmslot.cache.paged.region import Region
 from warmslot.cache.shift.kv_shift import Stretch
-from warmslot.kernels.interface import KvShape
+from warmslot.kernels.drafted_kv import row_parts
 from warmslot.kernels.kv_codec import Bytes, Floats, decode, encode, shifted, sides, turn_keys
 from warmslot.kernels.kv_format import GROUP_TOKENS, KvFormat, is_grouped, is_quantised
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
-from warmslot.kernels.split import side_by_side
-from warmslot.speculative.layout import row_parts
+from warmslot.kernels.split import join_layers
 
 KEYS, VALUES = range(2)
 
@@ -24,10 +24,10 @@ CACHED_FLOATS = 1 << 18
 
 
 class Rope(NamedTuple):
-    """The frequencies by which keys turn."""
+    """The RoPE frequencies of each paged layer's keys."""
 
-    target: NDArray[np.float32]
-    drafter: NDArray[np.float32] = np.zeros(0, np.float32)
+    target: Sequence[NDArray[np.float32]]
+    drafter: Sequence[NDArray[np.float32]] = ()
 
 
 def splits_group(kv_format: KvFormat, position: int) -> bool:
@@ -177,15 +177,15 @@ class QuantisedKvShift:
     def _rows(self, tokens: range, shift: int) -> bytes:
         """With a drafter's keys turned."""
         target, *drafters = row_parts(self._kv, self._source.rows(tokens).tobytes())
-        turned = [shifted(kv, blob, [self._rope.drafter] * kv.layers, shift) for kv, blob in drafters]
-        return side_by_side([target.blob, *turned], len(tokens))
+        turned = [shifted(kv, blob, self._rope.drafter, shift) for kv, blob in drafters]
+        return join_layers([target.blob, *turned], len(tokens))
 
     def _floats(self, side: int, tokens: range, shift: int) -> Floats:
         floats = self._source.floats(side, tokens)
         if side == VALUES or not shift:
             return floats
         channels = np.eye(self._kv.head_size, dtype=np.float32)[None]
-        return floats @ turn_keys(channels, [self._rope.target], shift, is_quantised(self._kv.format.keys))[0]
+        return floats @ turn_keys(channels, self._rope.target[:1], shift, is_quantised(self._kv.format.keys))[0]
 
     def _pack(self, side: int, floats: Floats, end: int) -> Bytes | int:
         """The rows of the two pages that end there, if they hold a group."""

@@ -1,13 +1,13 @@
 """Where a drafter's KV lies in the blobs of its target. The functions take a shape without a drafter too."""
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple
 
-from warmslot.kernels.interface import EngineLimits, KvBlob, KvShape
-from warmslot.kernels.split import apart
+from warmslot.kernels.interface import EngineLimits, KvBlob
+from warmslot.kernels.kv_spec import KvShape
+from warmslot.kernels.split import split_layers
 
 HIDDEN_TYPE = "<f4"
-_NO_LAYERS = KvShape(0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -18,30 +18,34 @@ class DraftedKv(KvShape):
     target's last hidden state if an MTP head reads that.
     """
 
-    drafter: KvShape = _NO_LAYERS  # whose format has no tail
+    drafter: KvShape = field(default_factory=KvShape)  # whose format has no tail
     hidden_size: int = 0
 
     @classmethod
     def of(cls, target: KvShape, drafter: KvShape, hidden_size: int) -> "DraftedKv":
-        return cls(**vars(target), drafter=drafter, hidden_size=hidden_size)
+        return cls(**_own_fields(target), drafter=drafter, hidden_size=hidden_size)
 
     @property
     def target(self) -> KvShape:
-        return KvShape(**{name: getattr(self, name) for name in KvShape.__dataclass_fields__})
+        return KvShape(**_own_fields(self))
 
     @property
     def has_state(self) -> bool:
-        return super().has_state or self.drafter.has_state or bool(self.hidden_size)
+        return bool(self.recurrent.layers or self.rings) or self.drafter.has_state or bool(self.hidden_size)
 
     @property
     def token_bytes(self) -> int:
-        return super().token_bytes + self.drafter.token_bytes
+        return sum(group.token_bytes for group in self.groups) + self.drafter.token_bytes
 
     def state_blob_bytes(self, position: int) -> int:
         return super().state_blob_bytes(position) + self.drafter.state_blob_bytes(position) + 4 * self.hidden_size
 
     def states_bytes(self, limits: EngineLimits) -> int:
         return super().states_bytes(limits) + self.drafter.states_bytes(drafter_limits(self.drafter, limits))
+
+
+def _own_fields(kv: KvShape) -> dict[str, Any]:
+    return {each.name: getattr(kv, each.name) for each in fields(KvShape)}
 
 
 class Part(NamedTuple):
@@ -57,11 +61,11 @@ def drafter_limits(drafter: KvShape, limits: EngineLimits) -> EngineLimits:
 
 
 def row_parts(kv: KvShape, blob: KvBlob) -> list[Part]:
-    """Of some tokens' rows, the target's first. `split.side_by_side` joins them again."""
+    """Of some tokens' rows, the target's first. `split.join_layers` joins them again."""
     if not isinstance(kv, DraftedKv):
         return [Part(kv, blob)]
     shapes = kv.target, kv.drafter
-    return list(map(Part, shapes, apart(blob, [shape.token_bytes for shape in shapes])))
+    return list(map(Part, shapes, split_layers(blob, [shape.token_bytes for shape in shapes])))
 
 
 def state_parts(kv: KvShape, blob: KvBlob, position: int) -> tuple[list[Part], KvBlob]:

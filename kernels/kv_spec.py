@@ -1,0 +1,213 @@
+"""The shape of a model's KV cache and of its sequences' states, and the sizes that follow from it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from typing import NamedTuple
+
+from warmslot.kernels.interface import EngineLimits
+from warmslot.kernels.kv_format import KvFormat, row_bytes
+from warmslot.kernels.paging import PAGE_TOKENS, pages_for
+
+
+@dataclass(frozen=True)
+class RecurrentShape:
+    """The sizes of a model's gated delta-net layers, which are all alike."""
+
+    layers: int = 0
+    key_heads: int = 0
+    key_size: int = 0  # a multiple of 16, as is value_size
+    value_heads: int = 0
+    value_size: int = 0
+    taps: int = 1  # the length of the convolution
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+    @property
+    def input_floats(self) -> int:
+        """The width of `DeltaNet.x`."""
+        return self.channels + self.value_heads * (self.value_size + 2)
+
+    @property
+    def layer_floats(self) -> int:
+        return (self.taps - 1) * self.channels + self.value_heads * self.key_size * self.value_size
+
+
+class KvHeads(NamedTuple):
+    """The KV geometry of one layer."""
+
+    kv_heads: int
+    head_size: int
+
+
+@dataclass(frozen=True)
+class KvGroup:
+    """Consecutive layers with the same geometry, whose KV can be handled as one array."""
+
+    first_layer: int
+    layers: int
+    kv_heads: int
+    head_size: int
+    format: KvFormat
+    offset: int  # the bytes that earlier groups take in each token of a blob
+
+    @property
+    def row_bytes(self) -> tuple[int, int]:
+        """The sizes of the key and of the value of one head of one token."""
+        return row_bytes(self.format.keys, self.head_size, True), row_bytes(self.format.values, self.head_size, False)
+
+    @property
+    def token_bytes(self) -> int:
+        return self.layers * self.kv_heads * sum(self.row_bytes)
+
+    @property
+    def page_bytes(self) -> int:
+        return PAGE_TOKENS * self.token_bytes
+
+
+@dataclass(frozen=True)
+class KvShape:
+    """Says what each layer keeps of a sequence. A layer that shares another's KV, or has none, is not listed.
+
+    A page holds the keys and values of every paged layer in one piece, so it can be copied or shared as a unit.
+    All else is the sequence's *state*, which cannot be rewound: the recurrent layers' memory, the sliding-window cache,
+    which holds little more than the window in f16, and the exact tail of quantised KV.
+    """
+
+    paged: tuple[KvHeads, ...] = ()  # the layers that keep every token in pages
+    sliding: tuple[KvHeads, ...] = ()  # the layers in the sliding-window cache
+    window: int = 0  # how many positions a token sees in the sliding-window cache, itself included
+    recurrent: RecurrentShape = RecurrentShape()
+    format: KvFormat = KvFormat()  # how the paged layers are stored
+
+    @staticmethod
+    def uniform(
+        layers: int,
+        kv_heads: int,
+        head_size: int,
+        sliding_layers: int = 0,
+        window: int = 0,
+        recurrent: RecurrentShape = RecurrentShape(),
+        format: KvFormat = KvFormat(),
+    ) -> "KvShape":
+        """Returns a shape in which all layers have the same heads. `layers` counts the paged ones."""
+        heads = (KvHeads(kv_heads, head_size),)
+        return KvShape(heads * layers, heads * sliding_layers, window, recurrent, format)
+
+    def heads(self, layer: int, sliding: bool = False) -> KvHeads:
+        return (self.sliding if sliding else self.paged)[layer]
+
+    @cached_property
+    def groups(self) -> tuple[KvGroup, ...]:
+        """The paged layers, in the order of a blob."""
+        groups, first_layer, offset = [], 0, 0
+        for heads, alike in groupby(self.paged):
+            groups.append(group := KvGroup(first_layer, len(list(alike)), *heads, self.format, offset))
+            first_layer, offset = first_layer + group.layers, offset + group.token_bytes
+        return tuple(groups)
+
+    def group_of(self, layer: int) -> KvGroup:
+        return next(group for group in self.groups if layer < group.first_layer + group.layers)
+
+    @cached_property
+    def token_bytes(self) -> int:
+        return sum(group.token_bytes for group in self.groups)
+
+    @property
+    def page_bytes(self) -> int:
+        return PAGE_TOKENS * self.token_bytes
+
+    @cached_property
+    def has_state(self) -> bool:
+        return bool(self.recurrent.layers or self.rings)
+
+    @cached_property
+    def window_ring(self) -> "RingShape":
+        """The sliding-window cache."""
+        return RingShape(KvShape(self.sliding), window=self.window)
+
+    @cached_property
+    def tail_ring(self) -> "RingShape":
+        """The exact tail of the paged layers. It has no layers unless the format has a tail."""
+        layers, floats = self.paged if self.format.tail_tokens else (), self.format.tail_type
+        return RingShape(KvShape(layers, format=KvFormat(floats, floats)), tail_of=self.format)
+
+    @property
+    def rings(self) -> list["RingShape"]:
+        """The rings that have any layers, in the order of a state's blob."""
+        return [ring for ring in (self.window_ring, self.tail_ring) if ring.pages.paged]
+
+    @property
+    def recurrent_bytes(self) -> int:
+        return 4 * self.recurrent.layers * self.recurrent.layer_floats
+
+    def state_blob_bytes(self, position: int) -> int:
+        return self.recurrent_bytes + sum(ring.blob_bytes(position) for ring in self.rings)
+
+    def largest_state_blob_bytes(self, context_tokens: int) -> int:
+        """Tries the last few positions, because a tail is longest just before some tokens leave it."""
+        return max(map(self.state_blob_bytes, range(max(0, context_tokens - self.format.grain), context_tokens + 1)))
+
+    def states_bytes(self, limits: EngineLimits) -> int:
+        """Returns the device memory that all states take if none shares a page with another."""
+        in_rings = sum(ring.pool_pages(limits) * ring.pages.page_bytes for ring in self.rings)
+        drafts = limits.sequences * limits.draft_tokens * 4 * self.recurrent.layers * self.recurrent.input_floats
+        return limits.states * self.recurrent_bytes + in_rings + drafts
+
+    # The four properties below serve the code that still takes one geometry for all layers.
+
+    @property
+    def layers(self) -> int:
+        return len(self.paged)
+
+    @property
+    def kv_heads(self) -> int:
+        (heads,) = {*self.paged, *self.sliding} or {KvHeads(1, 16)}
+        return heads.kv_heads
+
+    @property
+    def head_size(self) -> int:
+        (heads,) = {*self.paged, *self.sliding} or {KvHeads(1, 16)}
+        return heads.head_size
+
+    @property
+    def row_bytes(self) -> tuple[int, int]:
+        return KvGroup(0, 0, self.kv_heads, self.head_size, self.format, 0).row_bytes
+
+
+@dataclass(frozen=True)
+class RingShape:
+    """A *ring* holds the newest tokens of each state in pages of its own, which `rings.py` reuses as tokens leave.
+
+    It serves as the sliding-window cache if `window` is set, and otherwise as the exact tail of quantised KV.
+    """
+
+    pages: KvShape
+    window: int = 0
+    tail_of: KvFormat = KvFormat()
+
+    def kept(self, position: int) -> tuple[range, ...]:
+        """Returns the earlier tokens that the token at `position` reads from the ring."""
+        if self.window:
+            return (range(max(0, position - self.window + 1), position),)
+        return range(min(position, self.tail_of.first_tokens)), range(self.tail_of.tail_start(position), position)
+
+    def kept_tokens(self, position: int) -> int:
+        return sum(map(len, self.kept(position)))
+
+    def blob_bytes(self, position: int) -> int:
+        return self.kept_tokens(position) * self.pages.token_bytes
+
+    def state_pages(self, draft_tokens: int = 0) -> int:
+        """Returns the most pages that one state holds between steps."""
+        if self.window:
+            return pages_for(self.window + draft_tokens) + 1
+        return pages_for(self.tail_of.first_tokens + self.tail_of.tail_tokens + self.tail_of.grain + draft_tokens)
+
+    def pool_pages(self, limits: EngineLimits) -> int:
+        if not self.pages.paged:
+            return 0
+        of_step = pages_for(limits.batch_tokens) + 2 * limits.sequences
+        return max(1, limits.states) * self.state_pages(limits.draft_tokens) + of_step
