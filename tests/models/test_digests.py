@@ -43,6 +43,16 @@ STORED = {
 }
 LAYERED = {
     # (family, the GGUF file's type or None for the folder): the digest in its pages, and a batch result's "config"
+    ("llama", "iq4_nl"): ("9627a1904efa6639", "3c2f70f27d28ce61"),
+    ("mistral", None): ("a714293e1ac6e2f8", "e113facb63409c0b"),
+    ("qwen3_moe", None): ("a8f64056abe77903", "3f2c8b3b5aafc5f2"),
+    ("qwen3_moe", "f16"): ("be7e257d71795725", "3f2c8b3b5aafc5f2"),
+    ("qwen3_5", None): ("3430b2d61f13ba0b", "30cb94c5c4e7e2b2"),
+    ("qwen3_5", "f16"): ("025de11631b6d4c5", "63ae032ff0447a78"),
+    ("qwen3_5_moe", None): ("6a0df9c72a3f4a31", "3958db4f344a392a"),
+    ("qwen3_5_moe", "f16"): ("cb29038cc93eb55d", "b77a341256356d48"),
+    ("gpt_oss", None): ("970a564d026d1e4a", "60bf9dc8fcac6bb0"),
+    ("gpt_oss", "mxfp4"): ("b1faa1f79efe7f80", "60bf9dc8fcac6bb0"),
 }
 
 
