@@ -20,8 +20,8 @@ from warmslot.api.pipeline.sampling import MAX_BIASES, MAX_INT32, check_sampling
 from warmslot.cache.blobs import can_shift
 from warmslot.cache.misses import Sequences
 from warmslot.chat.renderer import ChatRenderer
-from warmslot.chat.replay import ReplyMemory
-from warmslot.chat.store import Store
+from warmslot.chat.replay import ReplyStore
+from warmslot.chat.tenant_cache import TenantCache
 from warmslot.errors import InvalidRequestError
 from warmslot.kernels.interface import EngineLimits
 from warmslot.models.architecture import kv_shape
@@ -63,10 +63,8 @@ class AppState:
             jinja=settings.template.jinja,
             parses_chat=settings.chat.parses_chat,
         )
-        self.replies = (
-            ReplyMemory(model.template.source, settings.disk.folder) if settings.chat.replay_replies else None
-        )
-        self.responses = Store(STORED_RESPONSES_BYTES)
+        self.replies = ReplyStore(model.template.source, settings.disk.folder) if settings.chat.replay_replies else None
+        self.responses = TenantCache(STORED_RESPONSES_BYTES)
         self.trace = TraceFile(settings.status.trace_path)
         self.sequences, self.metrics, self.activities = Sequences(), Metrics(), Activities()
         self._breakers = BreakerIndex(model.tokenizer)

@@ -24,8 +24,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from benchmarks.peer_files import convert
 from benchmarks.servers import WARMSLOT, running
-from tests.vision.models import CELL, write_vision_model
-from tests.vision.support import CAT
+from tests.multimodal.models import CELL, write_vision_model
+from tests.multimodal.support import CAT
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MOST_ERROR = {("f16", "f16"): 0.1, ("f16", "q8_0"): 0.25, ("q8_0", "q8_0"): 0.5}

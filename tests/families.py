@@ -38,26 +38,26 @@ _LISTED = (
 
 class Family(NamedTuple):
     template: str
-    format: str
+    tool_parser: str
     calls: Callable  # the text of a list of (name, arguments)
-    thought: str = ""  # with {} for the reasoning
+    reasoning_tags: str = ""  # with {} for the reasoning
     parallel: bool = True
     has_preamble: bool = True
 
     def write(self, content="", calls=(), reasoning="Let me see."):
         """What the model samples, without the token that ends it."""
-        thought = self.thought.format(reasoning)
-        if self.format == "harmony":
+        thought = self.reasoning_tags.format(reasoning)
+        if self.tool_parser == "harmony":
             channel = "commentary" if calls else "final"
             said = f"<|channel|>{channel}<|message|>{content}" + "<|end|><|start|>assistant" * bool(calls)
             return thought + said * bool(content) + self.calls(calls)
-        gap = "\n" if content and calls and self.format in ("hermes", "generic", "qwen-xml") else ""
+        gap = "\n" if content and calls and self.tool_parser in ("hermes", "generic", "qwen-xml") else ""
         return thought + content + gap + self.calls(calls)
 
     def stop(self, text):
-        if self.format == "harmony":
+        if self.tool_parser == "harmony":
             return "<|call|>" if "to=functions" in text else "<|return|>"
-        return "<|eot_id|>" if self.format == "llama3" else "<|im_end|>"
+        return "<|eot_id|>" if self.tool_parser == "llama3" else "<|im_end|>"
 
 
 def real(name):

@@ -64,7 +64,7 @@ def _serve():
     from warmslot.chat.content import PartsTemplate
     from warmslot.flags.parsing import parse_flags
     from warmslot.requests import Grammar
-    from warmslot.text.built_in import template_source
+    from warmslot.text.built_in_templates import template_source
     from warmslot.text.escaping import Escaper
 
     script, last_prompt, real_requests = [], [], AppState.requests

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from tests.multimodal.models import write_projector, write_vision_model
 from tests.tiny_models import write_gguf
-from tests.vision.models import write_projector, write_vision_model
 
 
 def add_head(folder: Path, seed=0) -> Path:

@@ -73,3 +73,8 @@ def _read(path: Path) -> str:
     with suppress(OSError):
         return os.fsdecode(path.read_bytes())
     return ""
+
+
+def is_simulated() -> bool:
+    """Whether numba's simulator would run the kernels."""
+    return os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0")

@@ -19,7 +19,7 @@ async def health(app: AppState, ctx: RequestContext) -> None:
 
 async def props(app: AppState, ctx: RequestContext) -> None:
     model, tokenizer = app.model, app.model.tokenizer
-    traits = app.renderer.traits
+    caps = app.renderer.caps
     await ctx.send_json(
         {
             "default_generation_settings": {
@@ -34,10 +34,10 @@ async def props(app: AppState, ctx: RequestContext) -> None:
             "chat_template_caps": {
                 "supports_tools": True,
                 "supports_tool_calls": True,
-                "supports_parallel_tool_calls": traits.parallel_calls or not traits.format.is_native,
-                "supports_system_role": traits.system,
+                "supports_parallel_tool_calls": caps.parallel_calls or not caps.tool_parser.is_native,
+                "supports_system_role": caps.system,
             },
-            "chat_format": traits.format.name,
+            "chat_format": caps.tool_parser.name,
             "bos_token": "" if tokenizer.bos_id is None else tokenizer.decode([tokenizer.bos_id]),
             "eos_token": "" if tokenizer.eos_id is None else tokenizer.decode([tokenizer.eos_id]),
             "build_info": app.build,

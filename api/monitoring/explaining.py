@@ -5,7 +5,7 @@ from typing import Any
 
 from warmslot.cache.hashes import TOKEN_BYTES, unpack
 from warmslot.cache.misses import Earlier, Miss, Reason
-from warmslot.chat.places import Place
+from warmslot.chat.token_origin import TokenOrigin
 from warmslot.requests import SOURCES, EngineOutput
 from warmslot.text.tokenizer import Tokenizer
 
@@ -27,7 +27,7 @@ _WORDS: dict[Reason, str] = {
 
 
 def cache_fields(
-    read: EngineOutput, miss: Miss, earlier: Earlier, place_of: Callable[[int], Place | None]
+    read: EngineOutput, miss: Miss, earlier: Earlier, place_of: Callable[[int], TokenOrigin | None]
 ) -> dict[str, Any]:
     fields, where = _located(miss.token, None if miss.reason in ("none", "disabled") else place_of(miss.token))
     lost = min(earlier.shared_tokens, earlier.fate.kept_tokens) - miss.token
@@ -39,7 +39,7 @@ def cache_fields(
     return {"cache_sources": dict(zip(SOURCES, read.sources, strict=True)), "cache_miss": cache_miss}
 
 
-def _located(token: int, place: Place | None) -> tuple[dict[str, Any], str]:
+def _located(token: int, place: TokenOrigin | None) -> tuple[dict[str, Any], str]:
     """As fields, and in words."""
     if place is None:
         return {"token": token}, f"token {token}"

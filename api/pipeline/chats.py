@@ -22,8 +22,8 @@ from warmslot.cache.hashes import pack
 from warmslot.cache.prefix import common_prefix_length
 from warmslot.chat.parser import ReplyParser
 from warmslot.chat.parts import Delta
-from warmslot.chat.places import Place, find_place
-from warmslot.chat.replay import KeptCall, KeptReply, new_reply_id
+from warmslot.chat.replay import StoredCall, StoredReply, new_reply_id
+from warmslot.chat.token_origin import TokenOrigin, find_token_origin
 from warmslot.chat.turns import Conversation, Tool, Turn
 from warmslot.errors import InvalidRequestError
 from warmslot.requests import EngineOutput, EngineRequest, Grammar
@@ -74,7 +74,7 @@ class Chat:
             anchor_tokens=self._anchor_tokens(tokens) if app.settings.disk.folder else 0,
             grammar=self._grammar(self.conversation),
             reasoning_budget=app.renderer.reasoning_budget(
-                self.conversation, self.rendered.stage, self._budget_tokens, last_words
+                self.conversation, self.rendered.phase, self._budget_tokens, last_words
             ),
         )
 
@@ -100,16 +100,16 @@ class Chat:
 
     def _grammar(self, conversation: Conversation) -> Grammar | None:
         has_budget = self._budget_tokens >= 0
-        return self.app.renderer.grammar(conversation, self.rendered.stage, self._answer_rule, has_budget)
+        return self.app.renderer.grammar(conversation, self.rendered.phase, self._answer_rule, has_budget)
 
     def _recalled(self, conversation: Conversation) -> Conversation:
         if self.app.replies is None or not self.app.renderer.parses_replies:
             return conversation
         turns = conversation.turns
         history = turns[:-1] if conversation.continues else turns
-        recalled = self.app.replies.recall(self.tenant, history, conversation.tools)
+        recalled = self.app.replies.replay(self.tenant, history, conversation.tools)
         for index in recalled.changed:
-            recalled.turns[index] = self.app.renderer.pinned(recalled.turns[index], conversation.variables)
+            recalled.turns[index] = self.app.renderer.freeze_turn(recalled.turns[index], conversation.variables)
         if recalled.changed:
             self.app.trace.write("replies_changed", self.id, turns=recalled.changed)
         if recalled.lost:
@@ -136,7 +136,7 @@ class Chat:
     def _anchor_tokens(self, tokens: list[int]) -> int:
         """Those that it shares with a chat that opens with another question, which needs no markers of the template."""
         try:
-            other = self.app.renderer.other_opening(self.conversation)
+            other = self.app.renderer.with_other_question(self.conversation)
         except InvalidRequestError:
             return 0
         return common_prefix_length(tokens, self.app.model.encode_chat(other)) if other else 0
@@ -150,7 +150,11 @@ class ChatChoice(Choice):
         self.reply_id = new_reply_id() if index else chat.id
         self.shown_tokens = frozenset(renderer.markup_tokens(conversation).values())
         self.parser = ReplyParser(
-            renderer.format, conversation, chat.rendered.stage, chat.reasoning_format, parses=renderer.parses_replies
+            renderer.tool_parser,
+            conversation,
+            chat.rendered.phase,
+            chat.reasoning_format,
+            parses=renderer.parses_replies,
         )
         self._markup_spans: list[tuple[int, int]] = []  # where the reply's text comes from real control tokens
         self.reasoning_tokens = 0
@@ -188,14 +192,14 @@ class ChatChoice(Choice):
     def _conclude(self, finish: str) -> None:
         """Before the client hears of the end, since its next request may come at once."""
         chat, parts, start = self._chat, self.parser.parts, self._start
-        calls = [KeptCall(call.name, call.arguments, call.own_id) for call in parts.calls]
+        calls = [StoredCall(call.name, call.arguments, call.own_id) for call in parts.calls]
         content, reasoning = start.content + parts.content.text, start.reasoning + parts.reasoning.text
         if chat.app.replies and chat.app.renderer.parses_replies and (calls or self._is_named(reasoning)):
             is_whole = finish in ("eos", "call")  # otherwise it may have left markup open
-            generated = chat.rendered.lead + self._escaped(self.parser.generated) if is_whole else None
+            generated = chat.rendered.reply_prefix + self._escaped(self.parser.generated) if is_whole else None
             on_disk = self._may_store and (not self.request.images or chat.app.settings.disk.saves_images)
-            kept = KeptReply(generated, content, reasoning, calls)
-            chat.app.replies.keep(chat.tenant, self.reply_id, kept, on_disk=on_disk)
+            kept = StoredReply(generated, content, reasoning, calls)
+            chat.app.replies.put(chat.tenant, self.reply_id, kept, on_disk=on_disk)
 
     def _escaped(self, generated: str) -> str:
         """A control token that the model has only spelled, as when it quotes a file, stays text in later prompts."""
@@ -219,10 +223,10 @@ class ChatWriter(ResponseWriter):
     def id(self) -> str:
         return self.chat.id
 
-    def place(self, token: int) -> Place | None:
+    def place(self, token: int) -> TokenOrigin | None:
         conversation, model = self.chat.conversation, self.app.model
-        texts = [model.template.between_marks(turn.content) for turn in conversation.turns]
-        return find_place(conversation, texts, self.request.prompts[0].tokens, token, model.tokenizer)
+        texts = [model.template.split_at_images(turn.content) for turn in conversation.turns]
+        return find_token_origin(conversation, texts, self.request.prompts[0].tokens, token, model.tokenizer)
 
     def is_named(self, reasoning: str) -> bool:
         """Whether a reply without calls has an id that the client can return."""

@@ -75,7 +75,7 @@ class Constraints:
         except IndexError:
             process = GrammarSandbox(self._vocabulary)
         try:
-            return process.objection(grammar)
+            return process.find_error(grammar)
         finally:
             self._idle.append(process)
 
@@ -84,7 +84,7 @@ def check_flags(settings: Settings, vocabulary: Vocabulary) -> None:
     """Raises StartupError unless requests can run under the flags' constraint."""
     if rule := _flags_rule(settings):
         with closing(GrammarSandbox(vocabulary)) as process:
-            if objection := process.objection(Grammar(f"start: {rule}")):
+            if objection := process.find_error(Grammar(f"start: {rule}")):
                 raise StartupError(f"{_flag(settings)}: {objection}")
 
 

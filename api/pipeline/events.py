@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from warmslot.chat.parts import Delta
 from warmslot.requests import EngineOutput, EngineRequest, Finish
-from warmslot.text.stream import TextStream
+from warmslot.text.detokenizer import IncrementalDetokenizer
 from warmslot.text.tokenizer import Tokenizer
 
 
@@ -42,7 +42,7 @@ class Choice:
         self.request = request
         self.decoded_tokens = 0
         self.cache_fields: dict[str, Any] = {}  # given once the prompt has been read
-        self.text = TextStream(stop_strings)
+        self.text = IncrementalDetokenizer(stop_strings)
         self._reported_tokens = -1
         self._unsent_echo = echo
         self._echo_chars = len(echo)

@@ -17,19 +17,19 @@ from warmslot.api.dialects.translation import Notes
 from warmslot.api.http.errors import ContextOverflowError
 from warmslot.api.pipeline.image_sources import read_image
 from warmslot.api.pipeline.request import Prompt
-from warmslot.chat.store import Store
+from warmslot.chat.tenant_cache import TenantCache
 from warmslot.errors import InvalidRequestError
 from warmslot.models.model import Model
 from warmslot.multimodal.ids import image_ids
 from warmslot.multimodal.layouts import Markup, Size
 from warmslot.multimodal.model import VisionModel
-from warmslot.multimodal.placement import encoder_digest
+from warmslot.multimodal.numerics import encoder_digest
 from warmslot.requests import ImageInput
 from warmslot.settings import Settings
 from warmslot.text.escaping import unescaped
 
 if TYPE_CHECKING:
-    from warmslot.multimodal.pixels import Examined
+    from warmslot.multimodal.pixels import ImageInfo
 
 MAX_IMAGES = 512
 MAX_DATA_BYTES = 48 << 20  # of one request. A call of an actor carries at most 64 MiB by itself
@@ -52,7 +52,7 @@ class Images:
         self.encode = lru_cache(256)(partial(model.tokenizer.encode, add_special=False))  # for markup
         self._settings, self._layout, self._pixels = settings, vision.layout, pixels
         self._encoder_digest = encoder_digest(vision, settings)
-        self._seen = Store(SEEN_BYTES)
+        self._seen = TenantCache(SEEN_BYTES)
         self._decoders = ThreadPoolExecutor(DECODING_THREADS, "warmslot-images")
 
     async def load(self, tenant: bytes, url: str) -> Loaded:
@@ -68,9 +68,9 @@ class Images:
     def count_tokens(self, markup: Markup) -> int:
         return 1 + sum(piece.area if isinstance(piece, Size) else len(self.encode(piece)) for piece in markup)
 
-    def _recall(self, tenant: bytes, file: bytes) -> "tuple[str, Examined | None]":
+    def _recall(self, tenant: bytes, file: bytes) -> "tuple[str, ImageInfo | None]":
         kept = self._seen.get(tenant, key := hashlib.sha256(file).hexdigest())
-        return key, msgspec.msgpack.decode(kept, type=self._pixels.Examined) if kept else None
+        return key, msgspec.msgpack.decode(kept, type=self._pixels.ImageInfo) if kept else None
 
 
 class ImageInputs:
@@ -90,7 +90,7 @@ class ImageInputs:
                 raise InvalidRequestError(f"invalid {field}: a request may have at most {MAX_IMAGES} images")
             self._fields.setdefault(url, field)
             self._urls.append(url)
-            return self._model.template.mark(len(self._urls) - 1)
+            return self._model.template.placeholder(len(self._urls) - 1)
         if not is_settled and self._images:
             raise InvalidRequestError(f"invalid {field}: an image needs a URL or data, and cannot be the assistant's")
         if not is_settled and (hindrance := self._model.no_vision_reason):
@@ -105,13 +105,13 @@ class ImageInputs:
         """A line break parts two texts, and nothing an image from its neighbours, as in the model's training."""
         pieces, was_text = [], False
         for text in texts:
-            is_text = not (self._urls and self._model.template.is_mark(text))
+            is_text = not (self._urls and self._model.template.is_placeholder(text))
             pieces += ["\n" * (was_text and is_text), text]
             was_text = is_text
         return "".join(pieces)
 
     def shown(self, prompt: str) -> str:
-        return unescaped(self._model.template.without_marks(prompt) if self._urls else prompt)
+        return unescaped(self._model.template.without_placeholders(prompt) if self._urls else prompt)
 
     async def count_tokens(self, tokens: list[int]) -> int:
         return await asyncio.to_thread(self._count, tokens, await self._load()) if self._urls else len(tokens)

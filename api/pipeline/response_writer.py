@@ -14,8 +14,8 @@ from warmslot.api.monitoring.explaining import in_words
 from warmslot.api.pipeline.events import Choice, Event, Sampled
 from warmslot.api.pipeline.fields import GenerationFields
 from warmslot.api.pipeline.request import Prompt
-from warmslot.chat.places import Place
 from warmslot.chat.replay import new_reply_id
+from warmslot.chat.token_origin import TokenOrigin
 from warmslot.requests import EngineRequest
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
@@ -38,7 +38,7 @@ class ResponseWriter(ABC):
         """In the answer's own id, the log and the trace."""
         return new_reply_id()
 
-    def place(self, token: int) -> Place | None:
+    def place(self, token: int) -> TokenOrigin | None:
         """Of a token of the prompt, among a chat's messages."""
         return None
 

@@ -23,8 +23,8 @@ def render(family, turns, **options):
 def parse(family, pieces, *, is_cut=False, reasoning_format="auto", **options):
     """The parser after a reply to QUESTION, and its deltas with neighbours of one kind joined."""
     conversation = Conversation([QUESTION], **{"tools": TOOLS} | options)
-    stage = renderer(family.template).render(conversation).stage
-    parser = ReplyParser(renderer(family.template).format, conversation, stage, reasoning_format)
+    phase = renderer(family.template).render(conversation).phase
+    parser = ReplyParser(renderer(family.template).tool_parser, conversation, phase, reasoning_format)
     deltas = [delta for piece in pieces for delta in parser.feed(piece)] + parser.feed("", last=True, is_cut=is_cut)
     joined = []
     for kind, text in deltas:

@@ -151,7 +151,7 @@ def test_and_so_are_they_in_an_earlier_reply_but_not_in_a_question():
 
 def test_a_pinned_turn_is_escaped_once(family):
     reply, result = calling(("read", {"path": QUOTE}))
-    pinned = renderer(family.template).pinned(reply, {})
+    pinned = renderer(family.template).freeze_turn(reply, {})
     chats = (Conversation([QUESTION, turn, result], TOOLS) for turn in (reply, pinned))
     assert encoded(family.template, next(chats)) == encoded(family.template, next(chats))
 

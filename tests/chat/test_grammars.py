@@ -11,7 +11,7 @@ from tests.families import EDIT, FAMILIES, READ, READ_CALL
 from warmslot.chat.turns import Conversation, Tool
 from warmslot.errors import InvalidRequestError
 from warmslot.kernels.sampler_io import mask_of
-from warmslot.structured.matching import GrammarError, Lexicon, Matcher
+from warmslot.structured.matcher import GrammarError, GrammarMatcher, GrammarTokenizer
 from warmslot.structured.rules import json_rule
 from warmslot.structured.schemas import MAX_OPTIONAL_PROPERTIES
 from warmslot.structured.vocabulary import Vocabulary
@@ -26,24 +26,24 @@ STOP = mask_of(np.array([STOP_TOKEN]), len(PIECES))
 
 @cache
 def lexicon():
-    return Lexicon(Vocabulary(msgpack.packb(PIECES), frozenset(CONTROL_IDS.values())))
+    return GrammarTokenizer(Vocabulary(msgpack.packb(PIECES), frozenset(CONTROL_IDS.values())))
 
 
 def grammar_of(family, answer=None, has_budget=False, **options):
     conversation, maker = Conversation([QUESTION], **{"tools": TOOLS} | options), renderer(family.template)
-    return maker.grammar(conversation, maker.render(conversation).stage, answer, has_budget)
+    return maker.grammar(conversation, maker.render(conversation).phase, answer, has_budget)
 
 
 def allows(grammar, text):
-    Matcher(lexicon(), grammar).mask(STOP)  # a grammar that is broken must not pass for a strict one
+    GrammarMatcher(lexicon(), grammar).mask(STOP)  # a grammar that is broken must not pass for a strict one
     try:
-        return Matcher(lexicon(), grammar._replace(prefix=text)).is_complete
+        return GrammarMatcher(lexicon(), grammar._replace(prefix=text)).is_complete
     except GrammarError:
         return False
 
 
 def test_only_the_generic_format_needs_a_grammar_for_ordinary_tools(family):
-    assert (grammar_of(family) is not None) == (family.format == "generic")
+    assert (grammar_of(family) is not None) == (family.tool_parser == "generic")
     assert grammar_of(family, tools=[]) is None
 
 
@@ -97,19 +97,19 @@ def test_harmony_cannot_think_again_once_its_budget_is_spent():
     family = FAMILIES["gpt-oss"]
     grammar = grammar_of(family, has_budget=True)
     assert allows(grammar, family.write("Yes."))
-    assert not allows(grammar, family.thought.format("More.") + family.write("Yes."))
+    assert not allows(grammar, family.reasoning_tags.format("More.") + family.write("Yes."))
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_whatever_a_required_call_allows_is_parsed_into_valid_arguments(family, seed):
-    chance, matcher = random.Random(seed), Matcher(lexicon(), grammar_of(family, tool_choice="required"))
-    script, written = lexicon().spell(family.thought.format("Hm.")), b""
+    chance, matcher = random.Random(seed), GrammarMatcher(lexicon(), grammar_of(family, tool_choice="required"))
+    script, written = lexicon().spell(family.reasoning_tags.format("Hm.")), b""
     while not (matcher.is_complete and chance.random() < 0.5):
         bits = np.unpackbits(matcher.mask(STOP).view(np.uint8), bitorder="little")
         if not (allowed := [token for token in np.flatnonzero(bits).tolist() if token != STOP_TOKEN]):
             break
         if not script and len(allowed) > 100 and chance.random() < 0.2:
-            script = [] if family.format != "qwen-xml" else lexicon().spell("\n</parameter>\n")
+            script = [] if family.tool_parser != "qwen-xml" else lexicon().spell("\n</parameter>\n")
         if script and script[0] not in allowed:
             script = []
         ends = [token for token in allowed if PIECES[token] in (b'"', b"}", b"]", b",")]
@@ -124,7 +124,7 @@ def test_whatever_a_required_call_allows_is_parsed_into_valid_arguments(family, 
 
 def walks(grammar, text):
     """Unlike `allows`, it makes every mask, as a reply does."""
-    matcher = Matcher(lexicon(), grammar)
+    matcher = GrammarMatcher(lexicon(), grammar)
     for token in lexicon().spell(text):
         matcher.mask(STOP)
         matcher.take(token)
@@ -156,4 +156,4 @@ def test_so_do_a_thousand_tools(name):
 def test_a_grammar_beyond_what_llguidance_can_number_is_refused_in_plain_words():
     schemas = [{f"key{n}_{k}": {"type": "null"} for k in range(100)} for n in range(200)]
     with pytest.raises(GrammarError, match="over 65,000 symbols; give fewer tools"):
-        Matcher(lexicon(), requiring(FAMILIES["qwen2.5"], *schemas))
+        GrammarMatcher(lexicon(), requiring(FAMILIES["qwen2.5"], *schemas))

@@ -11,11 +11,11 @@ SEEDED = settings(derandomize=True, deadline=None, database=None)
 
 
 def test_a_reply_is_split_into_its_parts_character_by_character(family):
-    calls = [READ_CALL, EDIT_CALL] if family.format != "harmony" else [EDIT_CALL]
+    calls = [READ_CALL, EDIT_CALL] if family.tool_parser != "harmony" else [EDIT_CALL]
     content = "I will  look.\nNow." if family.has_preamble else ""
     text = family.write(content, calls, "First <this>,\n\nthen that.")
     parser, deltas = parse(family, text)
-    assert parser.parts.reasoning.text == ("First <this>,\n\nthen that." if family.thought else "")
+    assert parser.parts.reasoning.text == ("First <this>,\n\nthen that." if family.reasoning_tags else "")
     assert (parser.parts.content.text, calls_of(parser), parser.generated) == (content, calls, text)
     assert [kind for kind, _ in deltas][-3:] == ["call", "arguments", "call_end"]
 
@@ -40,7 +40,7 @@ def test_without_tools_a_call_is_text():
 
 def test_a_second_call_halts_a_reply_that_may_make_one(family):
     parser, _ = parse(family, family.write(calls=[READ_CALL, EDIT_CALL]), parallel_calls=False)
-    if family.format != "harmony":  # whose first call ends the reply anyway
+    if family.tool_parser != "harmony":  # whose first call ends the reply anyway
         assert parser.is_halted
         assert (calls_of(parser), parser.generated) == ([READ_CALL], family.write(calls=[READ_CALL]))
 

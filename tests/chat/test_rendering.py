@@ -9,16 +9,16 @@ from tests.families import EDIT, EDIT_CALL, FAMILIES, READ, READ_CALL, TEMPLATES
 from warmslot.chat.turns import Call, Conversation, Tool, Turn
 from warmslot.errors import InvalidRequestError, StartupError
 
-NATIVE = {name: family for name, family in FAMILIES.items() if family.format != "generic"}
+NATIVE = {name: family for name, family in FAMILIES.items() if family.tool_parser != "generic"}
 
 
 def test_the_format_is_found_in_the_template(family):
-    assert renderer(family.template).format.name == family.format
+    assert renderer(family.template).tool_parser.name == family.tool_parser
 
 
 @pytest.mark.parametrize("name", ["glm4moe", "deepseekv3", "gemma3", "phi4", "llama3"])
 def test_other_formats_and_none_get_the_generic_one(name):
-    assert renderer(real(name)).format.name == "generic"
+    assert renderer(real(name)).tool_parser.name == "generic"
 
 
 @pytest.mark.parametrize("variables", [{}, {"enable_thinking": False}])
@@ -36,7 +36,7 @@ def test_rendering_equals_transformers(family, variables):
         {
             "role": "assistant",
             "content": "",
-            "thinking" if family.format == "harmony" else "reasoning_content": "Both files.",
+            "thinking" if family.tool_parser == "harmony" else "reasoning_content": "Both files.",
             "tool_calls": [{"id": f"callid{n:03}", "type": "function", "function": f} for n, f in enumerate(functions)],
         },
         *({"role": "tool", "content": f"Result-{n}", "tool_call_id": f"callid{n:03}"} for n in range(len(calls))),
@@ -112,7 +112,7 @@ def test_a_prompt_begins_with_the_last_one_and_its_reply_as_generated(family):
         content = "On it." if family.has_preamble or not calls else ""
         text = family.write(content, calls)
         reply, *results = calling(*calls, content=content)
-        turns += [replace(reply, generated=before.lead + text), *results]
+        turns += [replace(reply, generated=before.reply_prefix + text), *results]
         turns += [Turn("system", "A reminder."), Turn("user", "Go on.")] if step % 2 == 0 else []
         after = render(family, turns, variables={"enable_thinking": step != 3}).prompt
         assert after.startswith(before.prompt + text), step
@@ -121,7 +121,7 @@ def test_a_prompt_begins_with_the_last_one_and_its_reply_as_generated(family):
 @pytest.mark.parametrize("family", NATIVE.values(), ids=NATIVE)
 def test_a_pinned_turn_is_the_templates_own_and_stays_so(family):
     reply, *results = calling(*[READ_CALL, EDIT_CALL][: 1 + family.parallel], reasoning="Both files.")
-    turns = [QUESTION, renderer(family.template).pinned(reply, {}), *results]
+    turns = [QUESTION, renderer(family.template).freeze_turn(reply, {}), *results]
     before = render(family, turns, opens_reply=False).prompt
     assert before == render(family, [QUESTION, reply, *results], opens_reply=False).prompt
     assert turns[1].generated
@@ -144,16 +144,16 @@ def test_splicing_loses_no_turn_with_any_template():
                 assert all(prompt.count(f"Word-{n}") == 1 for n in range(5)), path.name
 
 
-@pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.thought])
+@pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.reasoning_tags])
 def test_a_continued_turn_resumes_what_the_model_wrote(name):
     family = FAMILIES[name]
     opening = render(family, [QUESTION]).prompt
     whole = family.write("It is fi", reasoning="Let me see.")
     in_content = render(family, [QUESTION, Turn("assistant", "It is fi", "Let me see.")], continues="content")
     in_thought = render(family, [QUESTION, Turn("assistant", "", "Let me ")], continues="reasoning")
-    assert (in_content.prompt, in_content.stage) == (opening + whole, "answering")
-    assert (in_thought.prompt, in_thought.stage) == (opening + whole.partition("see.")[0], "thinking")
-    assert render(family, [QUESTION, Turn("assistant", "It is")], continues="content").stage == "answering"
+    assert (in_content.prompt, in_content.phase) == (opening + whole, "answering")
+    assert (in_thought.prompt, in_thought.phase) == (opening + whole.partition("see.")[0], "thinking")
+    assert render(family, [QUESTION, Turn("assistant", "It is")], continues="content").phase == "answering"
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3.5"])
@@ -162,7 +162,7 @@ def test_so_does_one_whose_thought_stayed_in_the_content(name):
     whole = family.write("It is fi")
     parser, _ = parse(family, [whole], is_cut=True, reasoning_format="none")
     continued = render(family, [QUESTION, Turn("assistant", parser.parts.content.text)], continues="content")
-    assert (continued.prompt, continued.stage) == (render(family, [QUESTION]).prompt + whole, "answering")
+    assert (continued.prompt, continued.phase) == (render(family, [QUESTION]).prompt + whole, "answering")
 
 
 def test_an_effort_that_the_template_refuses_becomes_the_nearest():

@@ -10,24 +10,26 @@ import pytest
 
 from tests.chat.support import QUESTION, TOOLS
 from warmslot.chat import reply_file
-from warmslot.chat.replay import KeptCall, KeptReply, ReplyMemory, new_reply_id
+from warmslot.chat.replay import ReplyStore, StoredCall, StoredReply, new_reply_id
 from warmslot.chat.reply_file import NotErasedError, ReplyFile
-from warmslot.chat.store import Store
+from warmslot.chat.tenant_cache import TenantCache
 from warmslot.chat.turns import Call, Turn
 
 REPLY_ID = "ws" + "0123456789ab" * 2
-REPLY = KeptReply("as generated", "On it.", "Hm.", [KeptCall("edit", '{"text" : "a", "spans": [1.0]}', "ownid0000")])
+REPLY = StoredReply(
+    "as generated", "On it.", "Hm.", [StoredCall("edit", '{"text" : "a", "spans": [1.0]}', "ownid0000")]
+)
 CALL = Call(f"call_{REPLY_ID}0", "edit", {"spans": [1], "text": "a"})
 TURN = Turn("assistant", "On it.", "Hm.", (CALL,))
 
 
 def recall(memory, turn=TURN, tenant=b"a"):
-    return memory.recall(tenant, [QUESTION, turn, Turn("tool", "Done.", call_id=CALL.id)], TOOLS)
+    return memory.replay(tenant, [QUESTION, turn, Turn("tool", "Done.", call_id=CALL.id)], TOOLS)
 
 
 def remembering(folder=""):
-    memory = ReplyMemory("template", str(folder))
-    memory.keep(b"a", REPLY_ID, REPLY)
+    memory = ReplyStore("template", str(folder))
+    memory.put(b"a", REPLY_ID, REPLY)
     return memory
 
 
@@ -68,14 +70,14 @@ def test_a_changed_reply_is_the_clients(turn):
 
 
 def test_a_reply_is_recalled_once():
-    turns = remembering().recall(b"a", [TURN] * 3, TOOLS).turns
+    turns = remembering().replay(b"a", [TURN] * 3, TOOLS).turns
     assert [turn.generated for turn in turns] == ["as generated", None, None]
 
 
 def test_another_tenants_reply_is_lost_and_a_foreign_id_is_not(tmp_path):
     memory = remembering(tmp_path)
     memory.file.close()
-    assert recall(ReplyMemory("template", str(tmp_path)), tenant=b"b").lost == [1]
+    assert recall(ReplyStore("template", str(tmp_path)), tenant=b"b").lost == [1]
     assert recall(remembering(), tenant=b"b").lost == [1]
     assert recall(remembering(), replace(TURN, calls=(replace(CALL, id="call_1"),))).lost == []
     assert new_reply_id() != new_reply_id()
@@ -85,13 +87,13 @@ def test_the_file_serves_a_later_server_with_the_same_template(tmp_path):
     memory = remembering(tmp_path)
     memory.file.close()
     assert stat.S_IMODE(memory.file.path.stat().st_mode) == 0o600
-    assert recall(ReplyMemory("template", str(tmp_path))).turns[1].generated == "as generated"
-    assert recall(ReplyMemory("another", str(tmp_path))).lost == [1]
+    assert recall(ReplyStore("template", str(tmp_path))).turns[1].generated == "as generated"
+    assert recall(ReplyStore("another", str(tmp_path))).lost == [1]
 
 
 def test_a_file_of_version_1_opens(tmp_path):
     shutil.copy(Path(__file__).with_name("fixtures") / "warmslot-replies-v1.sqlite", tmp_path)
-    assert recall(ReplyMemory("template", str(tmp_path))).turns[1].generated == "as generated"
+    assert recall(ReplyStore("template", str(tmp_path))).turns[1].generated == "as generated"
 
 
 def held_bytes(folder):
@@ -102,10 +104,10 @@ def held_bytes(folder):
 def test_a_forgotten_reply_is_gone_whatever_the_template_is_by_then(tmp_path, template):
     first = remembering(tmp_path)
     first.file.close()
-    later = ReplyMemory(template, str(tmp_path))
+    later = ReplyStore(template, str(tmp_path))
     recall(later)
-    assert (later.forget(b"b", REPLY_ID), later.forget(b"a", REPLY_ID)) == (False, True)
-    assert recall(later).lost == recall(ReplyMemory("template", str(tmp_path))).lost == [1]
+    assert (later.delete(b"b", REPLY_ID), later.delete(b"a", REPLY_ID)) == (False, True)
+    assert recall(later).lost == recall(ReplyStore("template", str(tmp_path))).lost == [1]
 
 
 def test_a_reply_in_a_file_of_version_1_can_be_forgotten(tmp_path):
@@ -113,7 +115,7 @@ def test_a_reply_in_a_file_of_version_1_can_be_forgotten(tmp_path):
     with closing(sqlite3.connect(path)) as database:
         [(data,)] = database.execute("SELECT reply FROM replies")
     assert data in held_bytes(tmp_path)
-    assert ReplyMemory("template", str(tmp_path)).forget(b"a", REPLY_ID)
+    assert ReplyStore("template", str(tmp_path)).delete(b"a", REPLY_ID)
     assert data not in held_bytes(tmp_path)
 
 
@@ -145,45 +147,45 @@ def test_neither_a_waiting_write_nor_a_late_refresh_brings_an_erased_reply_back(
 def test_an_erasure_that_fails_says_so_and_can_be_tried_again(tmp_path, monkeypatch):
     monkeypatch.setattr(reply_file, "_LOCK_TIMEOUT_S", 0.01)
     remembering(tmp_path).file.close()
-    memory = ReplyMemory("template", str(tmp_path))
+    memory = ReplyStore("template", str(tmp_path))
     with closing(sqlite3.connect(memory.file.path)) as other:
         other.execute("BEGIN EXCLUSIVE")
         with pytest.raises(NotErasedError, match="locked"):
-            memory.forget(b"a", REPLY_ID)
-    assert memory.forget(b"a", REPLY_ID)
+            memory.delete(b"a", REPLY_ID)
+    assert memory.delete(b"a", REPLY_ID)
 
 
 def test_a_sealed_reply_serves_only_its_tenant_template_and_folder(tmp_path):
-    memory = ReplyMemory("template", str(tmp_path))
-    memory.keep(b"a", REPLY_ID, REPLY, on_disk=False)
-    sealed = memory.sealed(b"a", REPLY_ID)
-    assert stat.S_IMODE(memory.sealer.path.stat().st_mode) == 0o600
+    memory = ReplyStore("template", str(tmp_path))
+    memory.put(b"a", REPLY_ID, REPLY, on_disk=False)
+    sealed = memory.encrypt(b"a", REPLY_ID)
+    assert stat.S_IMODE(memory.cipher.path.stat().st_mode) == 0o600
 
     def restored(text=sealed, tenant=b"a", template="template", folder=tmp_path):
-        later = ReplyMemory(template, str(folder))
+        later = ReplyStore(template, str(folder))
         later.restore(tenant, REPLY_ID, text)
         generated = recall(later, tenant=tenant).turns[1].generated
         later.file.close()
         return generated
 
     assert restored() == "as generated"
-    assert list(tmp_path.iterdir()) == [memory.sealer.path]
+    assert list(tmp_path.iterdir()) == [memory.cipher.path]
     assert {restored(tenant=b"b"), restored(template="another"), restored(folder=tmp_path / "other")} == {None}
     assert {restored(sealed[:-9]), restored(sealed[:50] + "é" + sealed[51:]), restored("")} == {None}
-    memory.sealer.path.write_bytes(b"")
+    memory.cipher.path.write_bytes(b"")
     assert restored() is None
-    assert memory.sealer.path.stat().st_size == 32
+    assert memory.cipher.path.stat().st_size == 32
 
 
 def test_a_reply_that_was_sealed_in_version_1_opens(tmp_path):
     (tmp_path / "warmslot-replies-v1.key").write_bytes(bytes(32))
-    memory = ReplyMemory("template", str(tmp_path))
+    memory = ReplyStore("template", str(tmp_path))
     memory.restore(b"a", REPLY_ID, (Path(__file__).with_name("fixtures") / "sealed-reply-v1.txt").read_text().strip())
     assert recall(memory).turns[1].generated == "as generated"
 
 
 def test_a_damaged_file_costs_its_replies_and_is_made_anew(tmp_path, caplog):
-    memory = ReplyMemory("template", str(tmp_path))
+    memory = ReplyStore("template", str(tmp_path))
     memory.file.path.write_bytes(b"not a database" * 100)
     assert recall(memory).lost == [1]
     assert "cannot use" in caplog.text
@@ -196,7 +198,7 @@ def test_a_folder_that_cannot_be_written_leaves_the_memory_working(tmp_path, cap
     memory = remembering(tmp_path / "file")
     memory.file.close()
     assert "cannot use" in caplog.text
-    assert memory.recall(b"a", [replace(TURN, calls=(CALL,))], TOOLS).turns[0].generated == "as generated"
+    assert memory.replay(b"a", [replace(TURN, calls=(CALL,))], TOOLS).turns[0].generated == "as generated"
 
 
 def test_the_file_drops_the_oldest_replies_at_its_limit(tmp_path):
@@ -217,7 +219,7 @@ def test_the_file_drops_the_oldest_replies_at_its_limit(tmp_path):
 
 
 def test_a_store_evicts_the_least_recently_used_and_holds_a_tenant_to_half():
-    store, value = Store(80_000), bytes(8_976)  # with its overhead, an eighth
+    store, value = TenantCache(80_000), bytes(8_976)  # with its overhead, an eighth
     store.put(b"quiet", "only", value)
     for number in range(20):
         store.put(b"busy", str(number), value)

@@ -8,7 +8,7 @@ from tests.chat.support import QUESTION, renderer
 from tests.families import real
 from warmslot.chat.turns import Conversation, Turn
 from warmslot.errors import StartupError
-from warmslot.text.built_in import template_source
+from warmslot.text.built_in_templates import template_source
 from warmslot.text.template import ChatTemplate
 
 

@@ -15,8 +15,8 @@ from warmslot.kernels.sampler_io import SamplerInput
 from warmslot.loading.builder import gpu_memory, load_runner, plan_limits
 from warmslot.loading.offload import Offload
 from warmslot.models.architecture import build_ops, kv_shape, with_kv_format
-from warmslot.multimodal.layouts import Grid
-from warmslot.multimodal.model import Tower, VisionModel
+from warmslot.multimodal.layouts import GridLayout
+from warmslot.multimodal.model import VisionModel, VisionTower
 from warmslot.settings import Settings
 from warmslot.speculative.building import drafting_runner
 
@@ -51,10 +51,10 @@ def test_the_27b_with_its_head_and_projector_fits_32_gb_at_full_context():
     output = replace(weights.matrices["output.weight"], type="q6_h")
     weights = with_head(replace(weights, matrices=weights.matrices | {"output.weight": output}), "q8_0")
     tower, tensors = (
-        Tower("", 27, 1152, 16, 16, 2, 0, (), ()),
+        VisionTower("", 27, 1152, 16, 16, 2, 0, (), ()),
         {"all": SimpleNamespace(shape=[461_000_000], type=SimpleNamespace(name="F16"))},
     )
-    vision = VisionModel(tower, Grid(32, 0, 4096 * 32**2), tensors, 0, 0, b"")
+    vision = VisionModel(tower, GridLayout(32, 0, 4096 * 32**2), tensors, 0, 0, b"")
     head = with_kv_format(weights.drafter, settings.draft.kv_format)
     weights = replace(with_kv_format(weights, settings.cache.kv_format), vision=vision, drafter=head)
 

@@ -36,7 +36,9 @@ def test_calls_and_reasoning_whole_and_streamed(server, gpt, family):
     (joined,), chunks = streamed(gpt, tools=TOOLS)
     for choice in (whole, joined):
         assert (choice.message.content, calls_of(choice.message)) == (content or None, calls)
-        assert getattr(choice.message, "reasoning_content", None) == ("Two files." if server.family.thought else None)
+        assert getattr(choice.message, "reasoning_content", None) == (
+            "Two files." if server.family.reasoning_tags else None
+        )
         assert choice.finish_reason == "tool_calls"
     assert sum(bool(chunk.choices[0].delta.tool_calls) for chunk in chunks) > 10
     assert len({call.id for choice in (whole, joined) for call in choice.message.tool_calls}) == 2 * len(calls)

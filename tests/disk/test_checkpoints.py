@@ -27,9 +27,9 @@ STATE = bytes(range(256)) * 30
 def keep(store, packed, *positions, limit=32):
     for position in positions:
         place = CheckpointKey.within(parents_along(ROOT, packed), packed, position)
-        if store.lacks(place):
+        if store.needs_checkpoint(place):
             store.write(place.key, b"rows", STATE, follows_page=position >= 64)
-            store.thin(ROOT, packed, limit)
+            store.prune_checkpoints(ROOT, packed, limit)
 
 
 def positions(store, packed):

@@ -12,8 +12,8 @@ from tests.drafters.training import text, write_trained
 from tests.engine.rig import LOOKING_BACK, PLAIN, Rig, SteadyBudget, make_request, prompt
 from tests.engine.test_embeddings import embedding, embedding_request
 from tests.kv_quant.test_files import OneSlot
+from tests.multimodal import support as vision
 from tests.tiny_mtp import write_model_and_projector
-from tests.vision import support as vision
 from warmslot.cache.disk.store import DiskStore
 from warmslot.kernels.drafted_kv import row_parts
 from warmslot.kernels.kv_format import KvFormat

@@ -8,7 +8,7 @@ import pytest
 from tests.engine.rig import ROOMY, Rig, make_request, prompt, with_states
 from tests.engine.test_embeddings import embedding, embedding_request
 from tests.engine.test_guidance import LINES, PIECES, guided
-from tests.grammars.support import vocabulary_of
+from tests.structured.support import vocabulary_of
 from tests.tiny_models import write_tiny_model
 from warmslot.cache.checkpoints.store import CheckpointSettings
 from warmslot.kernels.cpu.runner import CpuRunner

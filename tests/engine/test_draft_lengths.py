@@ -3,7 +3,7 @@ import random
 import pytest
 
 from tests.engine.rig import SteadyCosts
-from warmslot.engine.speculation.draft_lengths import Offer, choose_lengths, draft_limits
+from warmslot.engine.speculation.draft_lengths import DraftCandidate, choose_lengths, draft_limits
 from warmslot.engine.step_budget import STEP_TARGET_S, DecodeCosts
 from warmslot.settings import DraftSettings
 
@@ -11,7 +11,7 @@ COSTS = SteadyCosts(row_s=0.001, round_s=0.003)
 
 
 def lengths(chance, runs=1, is_of_model=False, room=64):
-    return choose_lengths([Offer([chance] * 48, is_of_model)] * runs, runs, room, COSTS).lengths
+    return choose_lengths([DraftCandidate([chance] * 48, is_of_model)] * runs, runs, room, COSTS).lengths
 
 
 @pytest.mark.parametrize("is_of_model", [False, True])
@@ -30,7 +30,7 @@ def test_drafts_shorten_with_the_load_and_share_the_room():
 
 
 def test_a_run_that_drafts_at_most_doubles_the_step_of_another():
-    [length], _ = choose_lengths([Offer([1.0] * 48)], 2, 64, COSTS)
+    [length], _ = choose_lengths([DraftCandidate([1.0] * 48)], 2, 64, COSTS)
     assert length > 5 and COSTS.step_s(2 + length) <= 2 * COSTS.step_s(2)
 
 

@@ -9,11 +9,11 @@ import pytest
 
 from tests.engine.rig import LOOKING_BACK, PLAIN, make_request, prompt
 from tests.engine.test_exactness import WEIGHTS, real_rig
-from tests.grammars.support import vocabulary_of
+from tests.structured.support import vocabulary_of
 from warmslot.errors import InvalidRequestError
 from warmslot.requests import ContextShift, Grammar, ReasoningBudget
 from warmslot.structured import grammar_state
-from warmslot.structured.matching import Lexicon, Matcher
+from warmslot.structured.matcher import GrammarMatcher, GrammarTokenizer
 from warmslot.structured.reasoning_budget import ReasoningCounter
 
 END, CALL, THINK, ANSWER = range(4)
@@ -74,7 +74,7 @@ def test_batched_chunked_paused_and_cached(steps_in_flight, case, limits):
 
 def test_a_first_grammar_on_a_busy_device_does_without_the_second_index(case, monkeypatch):
     requests, expected = case
-    monkeypatch.setattr(Lexicon, "speed_up", None)
+    monkeypatch.setattr(GrammarTokenizer, "speed_up", None)
     with guided_rig(2) as rig:
         assert rig.run(*requests[::-1]) == expected[::-1]
 
@@ -140,13 +140,13 @@ def test_a_grammar_that_fails_ends_its_request_alone(steps_in_flight, case, monk
 @pytest.mark.parametrize("is_cancelled", [False, True])
 def test_others_go_on_while_a_grammar_is_stuck(steps_in_flight, case, monkeypatch, slow_call, is_cancelled):
     [first, _, other], [expected, _, expected_other] = case
-    released, original = threading.Event(), getattr(Matcher, slow_call)
+    released, original = threading.Event(), getattr(GrammarMatcher, slow_call)
 
     def stuck(*arguments):
         assert released.wait(60)
         original(*arguments)
 
-    monkeypatch.setattr(Matcher, slow_call, stuck)
+    monkeypatch.setattr(GrammarMatcher, slow_call, stuck)
     with guided_rig(steps_in_flight) as rig:
         rig.begin(0, first)
         rig.begin(1, other)

@@ -13,7 +13,6 @@ from tests.engine.test_exactness import KV, WEIGHTS
 from tests.engine.test_guidance import ANSWER, LINES, PIECES, VOCABULARY, guided
 from tests.tiny_models import write_tiny_model
 from warmslot.cache.checkpoints.store import CheckpointSettings
-from warmslot.engine.speculation import speculator
 from warmslot.kernels.cpu.runner import CpuRunner
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.models.architecture import build_ops, kv_shape
@@ -21,7 +20,7 @@ from warmslot.models.model import open_model
 from warmslot.requests import ReasoningBudget, SamplingParams
 from warmslot.settings import DraftSettings, Settings
 from warmslot.structured import grammar_state
-from warmslot.structured.matching import Matcher
+from warmslot.structured.matcher import GrammarMatcher
 
 
 @contextmanager
@@ -71,8 +70,7 @@ def test_replies_and_the_turns_after_them(model, steps_in_flight):
 def patient(monkeypatch):
     """So that no draft depends on the clock."""
     monkeypatch.setattr(grammar_state, "LOOK_AHEAD_S", 60)
-    monkeypatch.setattr(speculator, "QUICK_S", 60)
-    monkeypatch.setattr("warmslot.structured.manager.QUICK_S", 60)
+    monkeypatch.setattr(grammar_state, "QUICK_S", 60)
     monkeypatch.setattr("warmslot.structured.manager.PATIENCE_S", 60)
 
 
@@ -118,9 +116,9 @@ def test_a_draft_into_a_dead_end_of_the_grammar_does_not_fail_the_request(patien
 
 def test_others_go_on_while_a_grammar_is_stuck_on_a_draft(guided_case, steps_in_flight, monkeypatch):
     requests, expected = guided_case
-    released, fork = threading.Event(), Matcher.fork
-    monkeypatch.setattr(speculator, "QUICK_S", 60)
-    monkeypatch.setattr(Matcher, "fork", lambda matcher: released.wait(60) and fork(matcher))
+    released, fork = threading.Event(), GrammarMatcher.fork
+    monkeypatch.setattr(grammar_state, "QUICK_S", 60)
+    monkeypatch.setattr(GrammarMatcher, "fork", lambda matcher: released.wait(60) and fork(matcher))
     with real_rig(steps_in_flight, BY_MODEL) as rig:
         Oracle(rig, requests, expected)
         rig.begin(0, requests[0])

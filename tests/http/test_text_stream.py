@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from warmslot.text.stream import TextStream
+from warmslot.text.detokenizer import IncrementalDetokenizer
 
 FRAGMENTS = [
     b"a",
@@ -20,7 +20,7 @@ FRAGMENTS = [
 
 
 def released(pieces, stop_strings=()):
-    stream = TextStream(stop_strings)
+    stream = IncrementalDetokenizer(stop_strings)
     texts = []
     for index, piece in enumerate(pieces):
         texts.append(stream.feed(piece, last=index == len(pieces) - 1))

@@ -4,9 +4,9 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.multimodal.models import write_vision_model
 from tests.page.browsing import BROWSER_FLAGS, KEY, REPLY
 from tests.server import Server
-from tests.vision.models import write_vision_model
 
 expect.set_options(timeout=30_000)
 

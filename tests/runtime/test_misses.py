@@ -5,7 +5,7 @@ import pytest
 from warmslot.api.monitoring.explaining import cache_fields
 from warmslot.cache.hashes import pack
 from warmslot.cache.misses import Fate, Sequences, find_miss
-from warmslot.chat.places import Place
+from warmslot.chat.token_origin import TokenOrigin
 from warmslot.requests import EngineOutput, EngineRequest, SamplingParams
 
 PROMPT = list(range(200))
@@ -44,7 +44,7 @@ def test_an_edit_is_named_beside_the_checkpoint_that_it_falls_back_to():
     (sequences := Sequences()).add(b"", pack([*PROMPT[:150], 7]), Fate(0, 151))
     found, earlier = miss(sequences, 64, recompute_reason="why"), sequences.closest(b"", pack(PROMPT))
     fields = cache_fields(
-        EngineOutput(0, 0, 64, 200, 0, 0, 1, None, (), None), found, earlier, lambda at: Place("system", at - 5)
+        EngineOutput(0, 0, 64, 200, 0, 0, 1, None, (), None), found, earlier, lambda at: TokenOrigin("system", at - 5)
     )
     assert fields["cache_miss"]["differs_at"] == {"token": 150, "message": "system", "message_token": 145}
     assert fields["cache_miss"]["explanation"].startswith(

@@ -199,7 +199,7 @@ def test_adaptive_p_favours_probabilities_near_its_target(backend, settings, wei
 def test_a_negative_adaptive_target_leaves_the_default_chain_with_its_drafts():
     named = RequestSampler(EngineRequest(0, [0], SamplingParams(seed=1, samplers=SAMPLERS, adaptive_target=-0.01)), 5)
     assert named.draw([0]) == RequestSampler(EngineRequest(0, [0], SamplingParams(seed=1)), 5).draw([0])
-    assert named.can_look_ahead and not named.looks_back
+    assert named.supports_drafts and not named.needs_last_token
 
 
 @pytest.mark.parametrize(("decay", "clamped", "top_k"), [(0.0, 0.0, 0), (0.6, 0.6, 4), (1.0, 0.99, 0)])

@@ -98,7 +98,7 @@ PLANTED = {
         "reads the KV of its own tokens|no job starves|all are asleep",  # the latter two if it ends the prompt
     ),
     "RAM is never trimmed": ((PageCache, "_trim_ram"), nothing, "the RAM tier keeps its budget"),
-    "the disk evicts nothing": ((index.Index, "total_size"), lambda *_: 0, "the disk tier keeps its budget"),
+    "the disk evicts nothing": ((index.PageIndex, "total_size"), lambda *_: 0, "the disk tier keeps its budget"),
     "a finish is sent twice": (
         (engine.Engine, "step"),
         lambda real, self: (lambda outputs: outputs + [output for output in outputs if output.finish])(real(self)),

@@ -10,9 +10,9 @@ import pytest
 from benchmarks.launch_line import CHAT_TOKENS, LAUNCH_LINE, SYSTEM_TOKENS, with_ngrams
 from tests.engine.rig import Rig, make_request, prompt
 from tests.http.wire import SMOL, busy_slots, fresh_salt, post, random_tokens, response, sampled, wait_for_decoding
+from tests.multimodal.support import noise, url_of
 from tests.server import Server
 from tests.tiny_mtp import write_model_and_projector
-from tests.vision.support import noise, url_of
 from warmslot.flags.parsing import parse_flags
 from warmslot.kernels.drafted_kv import row_parts
 from warmslot.kernels.kv_codec import sides

@@ -4,22 +4,22 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from warmslot.chat.tool_parsers.base import Thought, ToolParser
+from warmslot.chat.tool_parsers.base import ReasoningTags, ToolParser
 from warmslot.chat.turns import Call, Tool, Turn
 from warmslot.errors import InvalidRequestError
 from warmslot.text.escaping import Escaper
 
 
-class ClientText:
+class ClientTextEscaper:
     def __init__(
         self,
         escaper: Escaper,
-        reply_format: ToolParser,
+        tool_parser: ToolParser,
         server_variables: Mapping[str, Any],
         knows_role: Callable[[str], bool],
     ) -> None:
         """`knows_role` tells whether the template looks a role up, so that it must be left as it is."""
-        self._escaper, self._format, self._server_variables = escaper, reply_format, server_variables
+        self._escaper, self._tool_parser, self._server_variables = escaper, tool_parser, server_variables
         self._knows_role = knows_role
 
     def turn(self, turn: Turn) -> Turn:
@@ -28,7 +28,7 @@ class ClientText:
         return replace(
             turn,
             role=turn.role if self._knows_role(turn.role) else self._escaper.enclosed(turn.role),
-            content=self._reply(turn.content, self._format.shown_thought) if is_reply else text(turn.content),
+            content=self._reply(turn.content, self._tool_parser.shown_tags) if is_reply else text(turn.content),
             reasoning=text(turn.reasoning),
             calls=tuple(Call(text(call.id), text(call.name), self._value(call.arguments)) for call in turn.calls),
             call_id=text(turn.call_id),
@@ -37,7 +37,9 @@ class ClientText:
 
     def prefill(self, turn: Turn, *, is_thinking: bool) -> Turn:
         """Escapes a reply that is to be continued. `is_thinking` says that the template has opened a thought."""
-        content = self._reply(turn.content, self._format.thought or self._format.shown_thought, is_thinking)
+        content = self._reply(
+            turn.content, self._tool_parser.reasoning_tags or self._tool_parser.shown_tags, is_thinking
+        )
         return replace(self.turn(turn), content=content)
 
     def tool(self, tool: Tool) -> Tool:
@@ -48,15 +50,15 @@ class ClientText:
         own = self._server_variables
         return {name: value if value is own.get(name) else self._value(value) for name, value in variables.items()}
 
-    def _reply(self, content: str, thought: Thought, is_open: bool = False) -> str:
+    def _reply(self, content: str, tags: ReasoningTags, is_open: bool = False) -> str:
         """The tags around a thought that begins the content stay markup: `reasoning_format: none` leaves them there."""
         text, opening = self._escaper.text, ""
-        if content.lstrip().startswith(thought.opening):
-            opening = content[: content.index(thought.opening) + len(thought.opening)]
+        if content.lstrip().startswith(tags.opening):
+            opening = content[: content.index(tags.opening) + len(tags.opening)]
         elif not is_open:
             return text(content)
-        reasoning, closing, answer = content[len(opening) :].partition(thought.closing)
-        sequel = (thought.closed + self._format.answer_opening).strip().removeprefix(thought.closing)
+        reasoning, closing, answer = content[len(opening) :].partition(tags.closing)
+        sequel = (tags.closed + self._tool_parser.answer_opening).strip().removeprefix(tags.closing)
         if answer.startswith(sequel):
             closing, answer = closing + sequel, answer[len(sequel) :]
         return opening + text(reasoning) + closing + text(answer)

@@ -28,7 +28,7 @@ class PartsTemplate(ChatTemplate):
         """It is examined under `variables`."""
         super().__init__(source, **tokens)
         self._marker, self._secret = marker, secrets.token_hex(16)
-        self._marks = re.compile(rf"({self._secret}p\d+p)")
+        self._placeholders = re.compile(rf"({self._secret}p\d+p)")
         self._images = re.compile(rf"{re.escape(marker)}{self._secret}p(\d+)p")
         text, variables = {"type": "text", "text": _PROBE}, {"tools": []} | (variables or {})
         takes_strings = _PROBE in self._probe("user", _PROBE, variables)
@@ -37,11 +37,11 @@ class PartsTemplate(ChatTemplate):
         self._roles_with_images = {role for role, prompt in shown.items() if marker + _PROBE in prompt}
         self.reply_gap = self._find_gap(variables) if marker or self._needs_parts else ""
 
-    def mark(self, index: int) -> str:
+    def placeholder(self, index: int) -> str:
         return f"{self._secret}p{index}p"
 
-    def is_mark(self, text: str) -> bool:
-        return bool(self._marks.fullmatch(text))
+    def is_placeholder(self, text: str) -> bool:
+        return bool(self._placeholders.fullmatch(text))
 
     def split(self, prompt: str) -> list[str | int]:
         """Into its texts, and between them the indexes of its images."""
@@ -50,11 +50,11 @@ class PartsTemplate(ChatTemplate):
             raise InvalidRequestError("the chat template cannot show an image where these messages have one")
         return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)]
 
-    def between_marks(self, text: str) -> list[str]:
-        return self._marks.split(text)[::2] if self._secret in text else [text]
+    def split_at_images(self, text: str) -> list[str]:
+        return self._placeholders.split(text)[::2] if self._secret in text else [text]
 
-    def without_marks(self, text: str) -> str:
-        return self._marks.sub("", text)
+    def without_placeholders(self, text: str) -> str:
+        return self._placeholders.sub("", text)
 
     def render(
         self,
@@ -68,7 +68,7 @@ class PartsTemplate(ChatTemplate):
         try:
             return super().render(shaped, add_generation_prompt=add_generation_prompt, variables=variables, day=day)
         except InvalidRequestError as error:
-            raise InvalidRequestError(self.without_marks(str(error))) from error.__cause__
+            raise InvalidRequestError(self.without_placeholders(str(error))) from error.__cause__
 
     def _shaped(self, message: Message) -> Message:
         if not isinstance(text := message.get("content"), str):
@@ -77,10 +77,10 @@ class PartsTemplate(ChatTemplate):
             text = text.removeprefix(self.reply_gap)
         if self._secret in text and message["role"] in self._roles_with_images:
             parts = []
-            for at, piece in enumerate(self._marks.split(text)):
+            for at, piece in enumerate(self._placeholders.split(text)):
                 parts += [{"type": "image"}] * (at % 2) + [{"type": "text", "text": piece}] * bool(piece)
             return message | {"content": parts}
-        text = self._marks.sub(lambda mark: self._marker + mark[0], text)
+        text = self._placeholders.sub(lambda placeholder: self._marker + placeholder[0], text)
         return message | {"content": [{"type": "text", "text": text}] if self._needs_parts else text}
 
     def _find_gap(self, variables: dict[str, Any]) -> str:

@@ -10,26 +10,26 @@ from dataclasses import replace
 from itertools import groupby, takewhile
 
 from warmslot.chat.template_caps import TemplateCaps
-from warmslot.chat.tool_parsers.generic import Generic, result_text
+from warmslot.chat.tool_parsers.generic import GenericParser, result_text
 from warmslot.chat.turns import Tool, Turn, merged
 
 _SYSTEM_ROLES = ("system", "developer")
 
 
-def fit(turns: Sequence[Turn], tools: Sequence[Tool], traits: TemplateCaps) -> list[Turn]:
+def normalise_turns(turns: Sequence[Turn], tools: Sequence[Tool], caps: TemplateCaps) -> list[Turn]:
     has_generated = any(turn.generated is not None for turn in turns)
-    if isinstance(traits.format, Generic) and (tools or has_generated or not traits.calls):
-        turns = traits.format.spelled_out(turns, tools)
-    turns = _with_system_placed(turns, traits)
-    if not traits.empty_reply:
+    if isinstance(caps.tool_parser, GenericParser) and (tools or has_generated or not caps.calls):
+        turns = caps.tool_parser.spelled_out(turns, tools)
+    turns = _with_system_placed(turns, caps)
+    if not caps.empty_reply:
         turns = [turn for turn in turns if turn.role != "assistant" or turn.content or turn.calls or turn.generated]
-    if not traits.stray_results:
+    if not caps.stray_results:
         turns = list(_without_stray_results(turns))
-    if not traits.repeated_roles:
+    if not caps.repeated_roles:
         turns = _alternating(turns)
-    if not traits.parallel_calls:
+    if not caps.parallel_calls:
         turns = list(_one_call_each(turns))
-    if not traits.long_call_ids:
+    if not caps.long_call_ids:
         turns = [with_ids(turn, _short_id) for turn in turns]
     return list(turns)
 
@@ -40,15 +40,15 @@ def with_ids(turn: Turn, new_id: Callable[[str], str]) -> Turn:
     return replace(turn, calls=tuple(replace(call, id=new_id(call.id)) for call in turn.calls)) if turn.calls else turn
 
 
-def _with_system_placed(turns: Sequence[Turn], traits: TemplateCaps) -> list[Turn]:
+def _with_system_placed(turns: Sequence[Turn], caps: TemplateCaps) -> list[Turn]:
     """The first ones become one message, and later ones the user's."""
-    if not traits.developer:
+    if not caps.developer:
         turns = [replace(turn, role="system") if turn.role == "developer" else turn for turn in turns]
-    if traits.later_system:
+    if caps.later_system:
         return list(turns)
     leading = list(takewhile(lambda turn: turn.role in _SYSTEM_ROLES, turns))
     turns = [merged(leading), *turns[len(leading) :]] if leading else turns
-    kept = bool(leading) and traits.system
+    kept = bool(leading) and caps.system
     return [*turns[:kept], *(replace(t, role="user") if t.role in _SYSTEM_ROLES else t for t in turns[kept:])]
 
 

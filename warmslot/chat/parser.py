@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
-from warmslot.chat.parts import Delta, Parts, TooManyCallsError
+from warmslot.chat.parts import Delta, ReplyParts, TooManyCallsError
 from warmslot.chat.reader import Emit, Reader, Waiting
 from warmslot.chat.turns import Conversation
 from warmslot.settings import ReasoningFormat
@@ -11,34 +11,34 @@ from warmslot.settings import ReasoningFormat
 if TYPE_CHECKING:
     from warmslot.chat.tool_parsers.base import ToolParser
 
-Stage = Literal["undecided", "thinking", "answering"]
+ReasoningPhase = Literal["undecided", "thinking", "answering"]
 """Where a prompt leaves the model. While undecided, it may still open a thought."""
 
 
 class ReplyParser:
     def __init__(
         self,
-        reply_format: "ToolParser",
+        tool_parser: "ToolParser",
         conversation: Conversation,
-        stage: Stage,
+        phase: ReasoningPhase,
         reasoning_format: ReasoningFormat = "auto",
         *,
         parses: bool = True,
     ) -> None:
         """Unless it `parses`, the whole reply is content."""
         self.reader = Reader()
-        self.parts = Parts(parallel_calls=conversation.parallel_calls)
+        self.parts = ReplyParts(parallel_calls=conversation.parallel_calls)
         self.tools = {tool.name: tool for tool in conversation.tools if conversation.tool_choice != "none"}
         self.needs_call = conversation.tool_choice == "required"
-        self.is_thinking = parses and stage == "thinking"
+        self.is_thinking = parses and phase == "thinking"
         self.is_halted = False  # before a call that it may not make
-        self._format = reply_format
-        self._splits_thoughts = reasoning_format != "none"
-        self._shows_thoughts = reasoning_format in ("none", "deepseek-legacy")
+        self._tool_parser = tool_parser
+        self._splits_reasoning = reasoning_format != "none"
+        self._shows_reasoning = reasoning_format in ("none", "deepseek-legacy")
         self._is_continued = conversation.continues is not None
         self._call_end = 0
         self._steps = (
-            reply_format.read(self, stage) if parses else self.reader.until((), self.parts.content.add_verbatim)
+            tool_parser.read(self, phase) if parses else self.reader.until((), self.parts.content.add_verbatim)
         )
 
     def feed(self, text: str, *, last: bool = False, is_cut: bool = False) -> list[Delta]:
@@ -58,7 +58,7 @@ class ReplyParser:
     def generated(self) -> str:
         """All that was fed, with its markup, up to where it was halted."""
         if self.is_halted:
-            return self.reader.taken(0, self._call_end) + self._format.list_closing
+            return self.reader.taken(0, self._call_end) + self._tool_parser.list_closing
         return self.reader.taken()
 
     def drops_cut_markup(self, *markers: str) -> bool:
@@ -84,22 +84,22 @@ class ReplyParser:
 
     def close_call(self) -> None:
         self.parts.close_call()
-        self._call_end = self.reader.mark()
+        self._call_end = self.reader.cursor()
 
-    def read_thought(self, closings: tuple[str, ...], opened_by: str | None, call: str = "") -> Waiting[None]:
+    def read_reasoning(self, closings: tuple[str, ...], opened_by: str | None, call: str = "") -> Waiting[None]:
         """`opened_by` is the markup that the reply opened it with, unless the prompt did. `call` ends it unread."""
-        reasoning, content, tags = self.parts.reasoning, self.parts.content, self._format.shown_thought
+        reasoning, content, tags = self.parts.reasoning, self.parts.content, self._tool_parser.shown_tags
         self.is_thinking = True
         is_resumed = opened_by is None and self._is_continued
         if not is_resumed:
             reasoning.meet_markup()
 
         def show(text: str) -> None:
-            if self._shows_thoughts:
+            if self._shows_reasoning:
                 content.add_verbatim(text)
 
         def add(text: str) -> None:
-            if self._splits_thoughts:
+            if self._splits_reasoning:
                 reasoning.add(text)
             show(text)
 
@@ -109,8 +109,8 @@ class ReplyParser:
             reasoning.add_verbatim("")
             return
         if closing == call:
-            self.reader.put_back(self.reader.mark() - 1)
+            self.reader.put_back(self.reader.cursor() - 1)
         self.is_thinking = False
         show(tags.closing)
-        if not self._shows_thoughts:
+        if not self._shows_reasoning:
             content.meet_markup()

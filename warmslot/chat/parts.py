@@ -26,7 +26,7 @@ class TooManyCallsError(Exception):
     """The reply has begun one more call than it may make."""
 
 
-class Prose:
+class TextPart:
     """Text of one kind. Space at its end is held back, since it belongs to the markup if that follows."""
 
     def __init__(self, kind: Kind, deltas: list[Delta]) -> None:
@@ -66,11 +66,11 @@ class Prose:
         self._space, self._follows_markup = "", True
 
 
-class Parts:
+class ReplyParts:
     def __init__(self, *, parallel_calls: bool) -> None:
         self.deltas: list[Delta] = []
-        self.reasoning = Prose("reasoning", self.deltas)
-        self.content = Prose("content", self.deltas)
+        self.reasoning = TextPart("reasoning", self.deltas)
+        self.content = TextPart("content", self.deltas)
         self.calls: list[ParsedCall] = []
         self.is_in_call = False
         self._parallel_calls = parallel_calls

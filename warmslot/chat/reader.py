@@ -25,16 +25,16 @@ class Reader:
         self.ran_out = False  # since this was last cleared, more text might have given another answer
         self._taken: list[str] = []
 
-    def mark(self) -> int:
+    def cursor(self) -> int:
         return len(self._taken)
 
     def taken(self, start: int = 0, end: int | None = None) -> str:
         """The text between two marks."""
         return "".join(self._taken[start:end])
 
-    def put_back(self, mark: int) -> None:
-        self.unread = self.taken(mark) + self.unread
-        del self._taken[mark:]
+    def put_back(self, cursor: int) -> None:
+        self.unread = self.taken(cursor) + self.unread
+        del self._taken[cursor:]
 
     def take(self, count: int) -> str:
         text, self.unread = self.unread[:count], self.unread[count:]
@@ -65,10 +65,10 @@ class Reader:
 
     def accept_after_space(self, *markers: str) -> Waiting[str]:
         """If no marker comes, the space stays unread."""
-        mark = self.mark()
+        cursor = self.cursor()
         yield from self.skip_space()
         if not (found := (yield from self.accept(*markers))):
-            self.put_back(mark)
+            self.put_back(cursor)
         return found
 
     def until(self, markers: Sequence[str], emit: Emit, *, leaves_cut_marker: bool = False) -> Waiting[str]:
@@ -97,7 +97,7 @@ class Reader:
         """
         if (yield from self.peek()) not in ('"', "{", "["):
             text, end = yield from self.text_until(*_SCALAR_ENDS)
-            self.put_back(self.mark() - bool(end))
+            self.put_back(self.cursor() - bool(end))
             emit(text.rstrip())
             return bool(end)
         depth, is_in_string = 0, False

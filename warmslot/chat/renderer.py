@@ -8,15 +8,15 @@ from datetime import date
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from warmslot.chat.client_text import ClientText
+from warmslot.chat.client_text import ClientTextEscaper
 from warmslot.chat.content import PartsTemplate
 from warmslot.chat.lark import Lark
-from warmslot.chat.normalise import fit
-from warmslot.chat.parser import Stage
-from warmslot.chat.splicing import call_span, placeholder, splice
-from warmslot.chat.template_caps import EFFORTS, find_traits
-from warmslot.chat.tool_parsers.base import Demand
+from warmslot.chat.normalise import normalise_turns
+from warmslot.chat.parser import ReasoningPhase
+from warmslot.chat.template_caps import EFFORTS, detect_caps
+from warmslot.chat.tool_parsers.base import GrammarSpec
 from warmslot.chat.turns import Conversation, Tool, Turn
+from warmslot.chat.verbatim import call_span, insert_replies, placeholder
 from warmslot.errors import InvalidRequestError
 from warmslot.requests import Grammar, ReasoningBudget
 from warmslot.text.escaping import Escaper, unescaped
@@ -25,10 +25,10 @@ from warmslot.text.template import ChatTemplate
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-class Rendered(NamedTuple):
+class RenderedPrompt(NamedTuple):
     prompt: str  # escaped, for `Tokenizer.encode_escaped`
-    lead: str  # with which `prompt` ends: what it has of the reply, after the opening that all replies share
-    stage: Stage
+    reply_prefix: str  # with which `prompt` ends: what it has of the reply, after the opening that all replies share
+    phase: ReasoningPhase
 
 
 class ChatRenderer:
@@ -42,11 +42,11 @@ class ChatRenderer:
         parses_chat: bool = True,
     ) -> None:
         """`variables` are the server's, under which the template is examined. The switches are those of `Settings`."""
-        self.traits = find_traits(template, variables)
-        self.format = self.traits.format
+        self.caps = detect_caps(template, variables)
+        self.tool_parser = self.caps.tool_parser
         self.parses_replies = jinja and parses_chat
         self.escaper = Escaper(control_tokens)
-        self._client_text = ClientText(self.escaper, self.format, variables, self._knows_role)
+        self._client_text = ClientTextEscaper(self.escaper, self.tool_parser, variables, self._knows_role)
         self._variables = variables
         self._quoted_words = set(re.findall(r"""(?<=['"])[\w-]+(?=['"])""", template.source))
         self._known_roles = dict.fromkeys(_ROLES, True)
@@ -58,10 +58,10 @@ class ChatRenderer:
     def markup_tokens(self, conversation: Conversation) -> dict[str, int]:
         """The control tokens that the reply's parser has to see."""
         with_calls = bool(conversation.tools) and conversation.tool_choice != "none"
-        markers = self.format.markers(with_calls=with_calls) if self.parses_replies else ()
+        markers = self.tool_parser.markers(with_calls=with_calls) if self.parses_replies else ()
         return {text: self._control_tokens[text] for text in markers if text in self._control_tokens}
 
-    def render(self, conversation: Conversation) -> Rendered:
+    def render(self, conversation: Conversation) -> RenderedPrompt:
         if not self._jinja and (conversation.tools or conversation.tool_choice != "auto"):
             field = "tools" if conversation.tools else "tool_choice"
             raise InvalidRequestError(f"invalid {field}: it requires --jinja, and this server runs with --no-jinja")
@@ -69,38 +69,40 @@ class ChatRenderer:
         opens_reply = conversation.opens_reply or bool(conversation.continues)
         prompt = self._history(turns, conversation, opens_reply)
         if not opens_reply:
-            return Rendered(prompt, "", "answering")
-        opening, stage = self.traits.reply_opening, self._stage(prompt)
-        lead = prompt.rpartition(opening)[2] if opening and opening in prompt else ""
+            return RenderedPrompt(prompt, "", "answering")
+        opening, phase = self.caps.reply_opening, self._phase(prompt)
+        reply_prefix = prompt.rpartition(opening)[2] if opening and opening in prompt else ""
         if not conversation.continues:
-            return Rendered(prompt, lead, stage)
-        last = self._client_text.prefill(conversation.turns[-1], is_thinking=stage == "thinking")
-        prefill, stage = self._prefill(last, conversation.continues == "reasoning", stage)
+            return RenderedPrompt(prompt, reply_prefix, phase)
+        last = self._client_text.prefill(conversation.turns[-1], is_thinking=phase == "thinking")
+        prefill, phase = self._prefill(last, conversation.continues == "reasoning", phase)
         prefill = prefill and self._reply_gap + prefill.removeprefix(self._reply_gap)
-        return Rendered(prompt + prefill, lead + prefill, stage)
+        return RenderedPrompt(prompt + prefill, reply_prefix + prefill, phase)
 
-    def pinned(self, turn: Turn, variables: dict[str, Any]) -> Turn:
+    def freeze_turn(self, turn: Turn, variables: dict[str, Any]) -> Turn:
         """A turn with calls, fixed as the template renders it while it is the latest.
 
         Many templates rewrite it after the user's next message, and every turn since would be computed again.
         """
-        if not turn.calls or not self.format.is_native or (len(turn.calls) > 1 and not self.traits.parallel_calls):
+        if not turn.calls or not self.tool_parser.is_native or (len(turn.calls) > 1 and not self.caps.parallel_calls):
             return turn
         escaped, variables = self._client_text.turn(turn), self._client_text.variables(variables)
-        mark, result = secrets.token_hex(8), Turn("tool", "Done.", call_id=escaped.calls[-1].id)
+        nonce, result = secrets.token_hex(8), Turn("tool", "Done.", call_id=escaped.calls[-1].id)
         try:
             stub, whole = (
-                self._fill_template(fit([Turn("user", "Go."), reply, result], [], self.traits), [], variables, True)
-                for reply in (placeholder(escaped, mark), escaped)
+                self._fill_template(
+                    normalise_turns([Turn("user", "Go."), reply, result], [], self.caps), [], variables, True
+                )
+                for reply in (placeholder(escaped, nonce), escaped)
             )
         except InvalidRequestError:
             return turn
-        span = call_span(stub, stub.find(mark), self.traits.reply_opening, self.format)
+        span = call_span(stub, stub.find(nonce), self.caps.reply_opening, self.tool_parser)
         if not span or not whole.startswith(stub[: span[0]]) or not whole.endswith(stub[span[1] :]):
             return turn
         return replace(turn, generated=whole[span[0] : len(whole) - len(stub) + span[1]])
 
-    def other_opening(self, conversation: Conversation) -> str | None:
+    def with_other_question(self, conversation: Conversation) -> str | None:
         """The prompt of a chat that asks something else in the last user message before the first reply."""
         opening = list(takewhile(lambda turn: turn.role != "assistant", conversation.turns))
         index = max((index for index, turn in enumerate(opening) if turn.role == "user"), default=None)
@@ -114,19 +116,21 @@ class ChatRenderer:
         if effort not in EFFORTS:
             return effort
         wanted = EFFORTS.index(effort)
-        return min(reversed(self.traits.efforts), key=lambda other: abs(EFFORTS.index(other) - wanted), default=None)
+        return min(reversed(self.caps.efforts), key=lambda other: abs(EFFORTS.index(other) - wanted), default=None)
 
     def reasoning_budget(
-        self, conversation: Conversation, stage: Stage, tokens: int, last_words: str
+        self, conversation: Conversation, phase: ReasoningPhase, tokens: int, last_words: str
     ) -> ReasoningBudget | None:
-        thought = self.format.thought
-        if not thought or not self.parses_replies or tokens < 0 or stage == "answering":
+        tags = self.tool_parser.reasoning_tags
+        if not tags or not self.parses_replies or tokens < 0 or phase == "answering":
             return None
-        opening = thought.opening if stage == "undecided" else ""
-        call = self.format.opening if self.format.call_in_thought and conversation.callable_tools else ""
-        return ReasoningBudget(tokens, opening, thought.closing, last_words + thought.closed, call)
+        opening = tags.opening if phase == "undecided" else ""
+        call = self.tool_parser.opening if self.tool_parser.call_in_reasoning and conversation.callable_tools else ""
+        return ReasoningBudget(tokens, opening, tags.closing, last_words + tags.closed, call)
 
-    def grammar(self, conversation: Conversation, stage: Stage, answer: str | None, has_budget: bool) -> Grammar | None:
+    def grammar(
+        self, conversation: Conversation, phase: ReasoningPhase, answer: str | None, has_budget: bool
+    ) -> Grammar | None:
         """None where the model can be left to itself. `answer` is the rule that the reply's content must match."""
         if not self.parses_replies:
             prefix = self.escaper.text(conversation.turns[-1].content) if conversation.continues else ""
@@ -134,27 +138,27 @@ class ChatRenderer:
         tools = conversation.callable_tools
         restricts_tools = len(tools) < len(conversation.tools) or any(tool.is_strict for tool in tools)
         needs_call = conversation.tool_choice == "required"
-        grammar_calls = restricts_tools or needs_call or (bool(tools) and not self.format.is_native)
-        if not (answer or grammar_calls or (has_budget and not self.format.thinks_once)):
+        grammar_calls = restricts_tools or needs_call or (bool(tools) and not self.tool_parser.is_native)
+        if not (answer or grammar_calls or (has_budget and not self.tool_parser.reasons_once)):
             return None
         lark = Lark(self.markup_tokens(replace(conversation, tool_choice="auto")))
-        demand = Demand(stage, tools, needs_call, conversation.parallel_calls, answer and lark.rule(answer))
-        resumes_answer = answer and not needs_call and conversation.continues and stage == "answering"
+        spec = GrammarSpec(phase, tools, needs_call, conversation.parallel_calls, answer and lark.rule(answer))
+        resumes_answer = answer and not needs_call and conversation.continues and phase == "answering"
         prefix = self.escaper.text(self._visible(conversation.turns[-1].content)) if resumes_answer else ""
-        return Grammar(lark.source(self.format.grammar(lark, demand)), prefix)
+        return Grammar(lark.source(self.tool_parser.grammar(lark, spec)), prefix)
 
     def _history(self, turns: Sequence[Turn], conversation: Conversation, opens_reply: bool) -> str:
         escape, secret = self._client_text, secrets.token_hex(8)
         tools = [escape.tool(tool) for tool in conversation.tools if tool.is_listed]
         escaped = [escape.turn(turn) for turn in turns]
-        fitted = fit(escaped, tools, self.traits) if self._jinja else escaped
-        marks = {index: f"{secret}x{index}x" for index, turn in enumerate(fitted) if turn.generated is not None}
-        stubs = [placeholder(turn, marks[index]) if index in marks else turn for index, turn in enumerate(fitted)]
+        fitted = normalise_turns(escaped, tools, self.caps) if self._jinja else escaped
+        nonces = {index: f"{secret}x{index}x" for index, turn in enumerate(fitted) if turn.generated is not None}
+        stubs = [placeholder(turn, nonces[index]) if index in nonces else turn for index, turn in enumerate(fitted)]
         prompt = self._fill_template(
             stubs, tools, escape.variables(conversation.variables), opens_reply, conversation.day
         )
-        replies = [(mark, fitted[index]) for index, mark in marks.items()]
-        spliced = splice(prompt, replies, self.traits.reply_opening, self.format)
+        replies = [(nonce, fitted[index]) for index, nonce in nonces.items()]
+        spliced = insert_replies(prompt, replies, self.caps.reply_opening, self.tool_parser)
         if spliced is None or secret in spliced:
             return self._history([replace(turn, generated=None) for turn in turns], conversation, opens_reply)
         return spliced
@@ -180,36 +184,36 @@ class ChatRenderer:
         opens_reply: bool,
         day: date | None = None,
     ) -> str:
-        if tools and self.format.is_native:
-            variables = variables | {"tools": [self.format.tool(tool) for tool in tools]}
-        messages = [self.format.message(turn) for turn in turns]
+        if tools and self.tool_parser.is_native:
+            variables = variables | {"tools": [self.tool_parser.tool(tool) for tool in tools]}
+        messages = [self.tool_parser.message(turn) for turn in turns]
         return self._template.render(
-            messages, add_generation_prompt=opens_reply, variables=self.traits.defaults | variables, day=day
+            messages, add_generation_prompt=opens_reply, variables=self.caps.defaults | variables, day=day
         )
 
-    def _stage(self, prompt: str) -> Stage:
-        thought, ending = self.format.thought, prompt[-64:].rstrip()
-        if not thought or ending.endswith(thought.closing):
+    def _phase(self, prompt: str) -> ReasoningPhase:
+        tags, ending = self.tool_parser.reasoning_tags, prompt[-64:].rstrip()
+        if not tags or ending.endswith(tags.closing):
             return "answering"
-        return "thinking" if ending.endswith(thought.opening) else "undecided"
+        return "thinking" if ending.endswith(tags.opening) else "undecided"
 
-    def _prefill(self, turn: Turn, continues_reasoning: bool, stage: Stage) -> tuple[str, Stage]:
+    def _prefill(self, turn: Turn, continues_reasoning: bool, phase: ReasoningPhase) -> tuple[str, ReasoningPhase]:
         """The text that resumes a turn, and where that leaves the model."""
-        thought = self.format.thought
-        if not thought or stage == "answering":
+        tags = self.tool_parser.reasoning_tags
+        if not tags or phase == "answering":
             return turn.content, "answering"
         if not turn.reasoning and not (turn.content and self.parses_replies):
-            return turn.content, stage  # an unparsed reply's content starts where the prompt ends
-        is_open = stage == "thinking"
-        if turn.content.lstrip().startswith(thought.opening) or (is_open and thought.closing in turn.content):
-            text = turn.content.lstrip().removeprefix(thought.opened) if is_open else turn.content
-            return text, "answering" if thought.closing in text else "thinking"
-        reasoning = (thought.opened if turn.reasoning and not is_open else "") + turn.reasoning
+            return turn.content, phase  # an unparsed reply's content starts where the prompt ends
+        is_open = phase == "thinking"
+        if turn.content.lstrip().startswith(tags.opening) or (is_open and tags.closing in turn.content):
+            text = turn.content.lstrip().removeprefix(tags.opened) if is_open else turn.content
+            return text, "answering" if tags.closing in text else "thinking"
+        reasoning = (tags.opened if turn.reasoning and not is_open else "") + turn.reasoning
         if continues_reasoning:
-            return reasoning, "thinking" if reasoning or is_open else stage
-        closed = thought.closed if reasoning or is_open else ""
-        return reasoning + closed + self.format.answer_opening + turn.content, "answering"
+            return reasoning, "thinking" if reasoning or is_open else phase
+        closed = tags.closed if reasoning or is_open else ""
+        return reasoning + closed + self.tool_parser.answer_opening + turn.content, "answering"
 
     def _visible(self, content: str) -> str:
-        thought = self.format.thought
-        return content.partition(thought.closing)[2].lstrip() if thought and thought.closing in content else content
+        tags = self.tool_parser.reasoning_tags
+        return content.partition(tags.closing)[2].lstrip() if tags and tags.closing in content else content

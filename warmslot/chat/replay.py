@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from warmslot.chat.encryption import ReplyCipher
 from warmslot.chat.normalise import with_ids
 from warmslot.chat.reply_file import ReplyFile
-from warmslot.chat.sealing import Sealer
-from warmslot.chat.store import Store
+from warmslot.chat.tenant_cache import TenantCache
 from warmslot.chat.turns import Call, Tool, Turn, decode_arguments
 
 MEMORY_BYTES = 128 << 20
@@ -25,27 +25,27 @@ MEMORY_BYTES = 128 << 20
 _ID = re.compile(r"_(ws[0-9a-f]{24})[0-9]*$")
 
 
-class KeptCall(msgspec.Struct):
+class StoredCall(msgspec.Struct):
     name: str
     arguments: str
     own_id: str = ""
 
 
-class KeptReply(msgspec.Struct):
+class StoredReply(msgspec.Struct):
     """A stored format: docs/internals/chat-history.md describes it."""
 
     generated: str | None  # None if it was cut short
     content: str  # this and the rest are what the client was sent
     reasoning: str
-    calls: list[KeptCall]
+    calls: list[StoredCall]
 
     @property
-    def is_worth_sealing(self) -> bool:
+    def is_worth_encrypting(self) -> bool:
         """Says whether it is whole, and has more in it than the plain text that a client returns anyway."""
         return self.generated not in (None, self.content.strip())
 
 
-class Recalled(NamedTuple):
+class ReplayedHistory(NamedTuple):
     turns: list[Turn]
     lost: list[int]  # the indexes of the turns that name a reply that is not held
     changed: list[int]  # and of those that differ from it, or that it was cut short in
@@ -60,45 +60,45 @@ def reply_id_in(*ids: str | None) -> str:
     return next((found[1] for text in ids if text and (found := _ID.search(text[-64:]))), "")
 
 
-class ReplyMemory:
+class ReplyStore:
     def __init__(self, template_source: str, folder: str = "") -> None:
         self._template = hashlib.sha256(template_source.encode()).digest()
-        self._store = Store(MEMORY_BYTES)
+        self._memory = TenantCache(MEMORY_BYTES)
         self.file = ReplyFile(folder, self._template) if folder else None
-        self.sealer = Sealer(folder) if folder else None
-        self.deletions = asyncio.Lock()  # callers of `forget` queue here, so that they do not hold a thread each
+        self.cipher = ReplyCipher(folder) if folder else None
+        self.deletions = asyncio.Lock()  # callers of `delete` queue here, so that they do not hold a thread each
         self._copying = threading.Lock()  # keeps a reply from passing to memory while it is erased from the file
 
-    def keep(self, tenant: bytes, reply_id: str, reply: KeptReply, *, on_disk: bool = True) -> None:
+    def put(self, tenant: bytes, reply_id: str, reply: StoredReply, *, on_disk: bool = True) -> None:
         data = zlib.compress(msgspec.json.encode(reply), level=1)  # its checksum gives damage away
-        self._store.put(tenant, reply_id, data)
+        self._memory.put(tenant, reply_id, data)
         if self.file and on_disk:
             self.file.write({_file_key(tenant, reply_id, self._template): data})
 
-    def forget(self, tenant: bytes, reply_id: str) -> bool:
+    def delete(self, tenant: bytes, reply_id: str) -> bool:
         """Removes a reply from memory and from the file, and says whether the file had it. It waits for the disk."""
         with self._copying:
-            self._store.delete(tenant, reply_id)
+            self._memory.delete(tenant, reply_id)
             return self.file.erase(partial(_file_key, tenant, reply_id)) if self.file else False
 
-    def sealed(self, tenant: bytes, reply_id: str) -> str:
+    def encrypt(self, tenant: bytes, reply_id: str) -> str:
         """Returns a reply that is in memory as encrypted text for `restore`, or "" if its client will not need that."""
-        if self.sealer and (data := self._store.get(tenant, reply_id)) and _decoded(data).is_worth_sealing:
-            return self.sealer.seal(data, _file_key(tenant, reply_id, self._template))
+        if self.cipher and (data := self._memory.get(tenant, reply_id)) and _decoded(data).is_worth_encrypting:
+            return self.cipher.encrypt(data, _file_key(tenant, reply_id, self._template))
         return ""
 
-    def restore(self, tenant: bytes, reply_id: str, sealed: str) -> None:
+    def restore(self, tenant: bytes, reply_id: str, encrypted: str) -> None:
         """Puts a sealed reply back in memory. One that is damaged, or another tenant's or template's, is ignored."""
-        if not self.sealer or self._store.get(tenant, reply_id):
+        if not self.cipher or self._memory.get(tenant, reply_id):
             return
-        if data := self.sealer.unseal(sealed, _file_key(tenant, reply_id, self._template)):
-            self._store.put(tenant, reply_id, data)
+        if data := self.cipher.decrypt(encrypted, _file_key(tenant, reply_id, self._template)):
+            self._memory.put(tenant, reply_id, data)
 
-    def recall(self, tenant: bytes, turns: Sequence[Turn], tools: Sequence[Tool]) -> Recalled:
+    def replay(self, tenant: bytes, turns: Sequence[Turn], tools: Sequence[Tool]) -> ReplayedHistory:
         """May read the disk."""
         ids = {index: reply_id for index, turn in enumerate(turns) if (reply_id := _reply_id(turn))}
         replies = self._find(tenant, set(ids.values()))
-        recalled = Recalled(list(turns), [index for index in ids if ids[index] not in replies], [])
+        history = ReplayedHistory(list(turns), [index for index in ids if ids[index] not in replies], [])
         properties = {tool.name: tool.properties for tool in tools}
         own_ids: dict[str, str] = {}
 
@@ -110,21 +110,23 @@ class ReplyMemory:
             reply = replies.pop(ids.get(index, ""), None)  # once, or a short history could stand for a huge one
             if reply and reply.generated is not None and _is_unchanged(turn, reply, properties):
                 turn = replace(turn, generated=reply.generated)
-                own_ids |= {c.id: kept.own_id for c, kept in zip(turn.calls, reply.calls, strict=True) if kept.own_id}
+                own_ids |= {
+                    c.id: stored.own_id for c, stored in zip(turn.calls, reply.calls, strict=True) if stored.own_id
+                }
             elif reply:
-                recalled.changed.append(index)
-            recalled.turns[index] = with_ids(turn, own_id) if own_ids else turn
-        return recalled
+                history.changed.append(index)
+            history.turns[index] = with_ids(turn, own_id) if own_ids else turn
+        return history
 
-    def _find(self, tenant: bytes, reply_ids: set[str]) -> dict[str, KeptReply]:
-        found = {reply_id: self._store.get(tenant, reply_id) for reply_id in reply_ids}
+    def _find(self, tenant: bytes, reply_ids: set[str]) -> dict[str, StoredReply]:
+        found = {reply_id: self._memory.get(tenant, reply_id) for reply_id in reply_ids}
         missing = {_file_key(tenant, name, self._template): name for name, data in found.items() if data is None}
         if self.file and missing:
             with self._copying:
                 on_disk = self.file.read(list(missing))
                 for key, data in on_disk.items():
                     found[missing[key]] = data
-                    self._store.put(tenant, missing[key], data)
+                    self._memory.put(tenant, missing[key], data)
             self.file.refresh(list(on_disk))
         replies = {}
         for reply_id, stored in found.items():
@@ -138,33 +140,33 @@ def _file_key(tenant: bytes, reply_id: str, template: bytes) -> bytes:
     return hashlib.sha256(template + hashlib.sha256(tenant).digest() + reply_id.encode()).digest()
 
 
-def _decoded(data: bytes) -> KeptReply:
-    return msgspec.json.decode(zlib.decompress(data), type=KeptReply)
+def _decoded(data: bytes) -> StoredReply:
+    return msgspec.json.decode(zlib.decompress(data), type=StoredReply)
 
 
 def _reply_id(turn: Turn) -> str:
     return (reply_id_in(*(call.id for call in turn.calls)) or turn.reply_id) if turn.role == "assistant" else ""
 
 
-def _is_unchanged(turn: Turn, reply: KeptReply, properties: dict[str, dict[str, Any]]) -> bool:
+def _is_unchanged(turn: Turn, reply: StoredReply, properties: dict[str, dict[str, Any]]) -> bool:
     """A client may trim the text, drop the reasoning or move it into the content, and write the JSON in another way."""
     content, reasoning = turn.content.strip(), turn.reasoning.strip()
     if content != reply.content.strip() and content.startswith("<think>"):
         reasoning, _, content = (text.strip() for text in content.removeprefix("<think>").partition("</think>"))
     if content != reply.content.strip() or reasoning not in ("", reply.reasoning.strip()):
         return False
-    return [call.name for call in turn.calls] == [kept.name for kept in reply.calls] and all(
-        _has_same_arguments(call, kept, properties.get(call.name, {}))
-        for call, kept in zip(turn.calls, reply.calls, strict=True)
+    return [call.name for call in turn.calls] == [stored.name for stored in reply.calls] and all(
+        _has_same_arguments(call, stored, properties.get(call.name, {}))
+        for call, stored in zip(turn.calls, reply.calls, strict=True)
     )
 
 
-def _has_same_arguments(call: Call, kept: KeptCall, properties: dict[str, Any]) -> bool:
+def _has_same_arguments(call: Call, stored: StoredCall, properties: dict[str, Any]) -> bool:
     """Claude Code spells out the defaults of the tool's schema."""
     defaults = {
         key: part["default"] for key, part in properties.items() if isinstance(part, dict) and "default" in part
     }
-    generated = replace(call, arguments=decode_arguments(kept.arguments))
+    generated = replace(call, arguments=decode_arguments(stored.arguments))
     try:
         return _is_same_value(defaults | call.argument_object, defaults | generated.argument_object)
     except RecursionError:

@@ -6,21 +6,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from warmslot.chat.parser import ReplyParser
-from warmslot.chat.splicing import call_span, placeholder
 from warmslot.chat.tool_parsers.base import ToolParser
-from warmslot.chat.tool_parsers.generic import Generic
-from warmslot.chat.tool_parsers.harmony import Harmony
-from warmslot.chat.tool_parsers.hermes import Hermes
-from warmslot.chat.tool_parsers.llama import Llama
-from warmslot.chat.tool_parsers.mistral import Mistral, MistralList
-from warmslot.chat.tool_parsers.qwen_xml import QwenXml
+from warmslot.chat.tool_parsers.generic import GenericParser
+from warmslot.chat.tool_parsers.harmony import HarmonyParser
+from warmslot.chat.tool_parsers.hermes import HermesParser
+from warmslot.chat.tool_parsers.llama import LlamaParser
+from warmslot.chat.tool_parsers.mistral import MistralListParser, MistralParser
+from warmslot.chat.tool_parsers.qwen_xml import QwenXmlParser
 from warmslot.chat.turns import Call, Conversation, Tool, Turn, decode_arguments
+from warmslot.chat.verbatim import call_span, placeholder
 from warmslot.errors import InvalidRequestError
 from warmslot.text.template import ChatTemplate
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
-_NATIVE_FORMATS = (Hermes, QwenXml, Mistral, MistralList, Llama, Harmony)
+_NATIVE_PARSERS = (HermesParser, QwenXmlParser, MistralParser, MistralListParser, LlamaParser, HarmonyParser)
 _TOOL = Tool(
     {
         "name": "probe",
@@ -32,7 +32,7 @@ _TOOL = Tool(
 
 @dataclass(frozen=True)
 class TemplateCaps:
-    format: ToolParser
+    tool_parser: ToolParser
     defaults: dict[str, Any]  # variables that it cannot do without
     reply_opening: str  # what every assistant turn starts with, as does a new reply
     efforts: tuple[str, ...]  # that it does not refuse
@@ -49,17 +49,17 @@ class TemplateCaps:
     stray_results: bool
 
 
-def find_traits(template: ChatTemplate, variables: dict[str, Any]) -> TemplateCaps:
-    needs_tools = not _Prober(template, Generic(template.source), variables).render(_turns("user"))
+def detect_caps(template: ChatTemplate, variables: dict[str, Any]) -> TemplateCaps:
+    needs_tools = not _Prober(template, GenericParser(template.source), variables).render(_turns("user"))
     defaults: dict[str, Any] = {"tools": []} if needs_tools else {}
     variables = defaults | variables
-    generic = _Prober(template, Generic(template.source), variables)
-    natives = (_Prober(template, kind(template.source), variables) for kind in _NATIVE_FORMATS)
+    generic = _Prober(template, GenericParser(template.source), variables)
+    natives = (_Prober(template, kind(template.source), variables) for kind in _NATIVE_PARSERS)
     prober = next((native for native in natives if native.reads_its_own_call()), generic)
     shows, developer = prober.shows, "developer" in template.source and prober.shows("developer user")
     later = ["system", "developer"] if developer else ["system"]
     return TemplateCaps(
-        format=prober.format,
+        tool_parser=prober.tool_parser,
         defaults=defaults,
         reply_opening=prober.reply_opening(),
         efforts=tuple(effort for effort in EFFORTS if prober.render(_turns("user"), reasoning_effort=effort)),
@@ -76,14 +76,14 @@ def find_traits(template: ChatTemplate, variables: dict[str, Any]) -> TemplateCa
 
 
 class _Prober:
-    def __init__(self, template: ChatTemplate, reply_format: ToolParser, variables: dict[str, Any]) -> None:
-        self.format = reply_format
+    def __init__(self, template: ChatTemplate, tool_parser: ToolParser, variables: dict[str, Any]) -> None:
+        self.tool_parser = tool_parser
         self._template = template
         self._variables = variables
 
     def render(self, turns: Sequence[Turn], opens_reply: bool = True, **variables: Any) -> str:
         """Empty if the template refuses them."""
-        messages = [self.format.message(turn) for turn in turns]
+        messages = [self.tool_parser.message(turn) for turn in turns]
         try:
             return self._template.render(
                 messages, add_generation_prompt=opens_reply, variables=self._variables | variables
@@ -109,7 +109,7 @@ class _Prober:
         closed, *opened = (prompt.partition(question.content)[2].partition(answer.content)[0] for prompt in prompts)
         shared = _common_start(opened)
         opening = shared[len(_common_start([shared, closed])) :]
-        for marker in (self.format.thought or ())[:2]:
+        for marker in (self.tool_parser.reasoning_tags or ())[:2]:
             opening = opening.partition(marker)[0]
         return opening
 
@@ -117,11 +117,11 @@ class _Prober:
         """Whether the template lists a tool, and writes a call that this format's parser reads back."""
         question, call, result = _turns("user call tool")
         stub = placeholder(call, "Probe-mark")
-        prompt = self.render([question, stub, result], tools=[self.format.tool(_TOOL)])
-        span = call_span(prompt, prompt.find("Probe-mark"), self.reply_opening(), self.format)
+        prompt = self.render([question, stub, result], tools=[self.tool_parser.tool(_TOOL)])
+        span = call_span(prompt, prompt.find("Probe-mark"), self.reply_opening(), self.tool_parser)
         if not span or _TOOL.function["description"] not in prompt:
             return False
-        parser = ReplyParser(self.format, Conversation([], [_TOOL]), "undecided")
+        parser = ReplyParser(self.tool_parser, Conversation([], [_TOOL]), "undecided")
         parser.feed(prompt[slice(*span)], last=True)
         found = [(parsed.name, decode_arguments(parsed.arguments)) for parsed in parser.parts.calls]
         return found == [(_TOOL.name, stub.calls[0].arguments)] and not parser.parts.content.text.strip()

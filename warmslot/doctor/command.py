@@ -15,8 +15,8 @@ from pathlib import Path
 from warmslot.doctor import record
 from warmslot.doctor.kernels import compare_kernels
 from warmslot.errors import StartupError, WarmslotError
-from warmslot.loading.gpu import OLDEST_ARCHITECTURE, UnusableGpuError, driver_release, is_simulated, open_gpu
-from warmslot.machine import available_memory_bytes, usable_cores
+from warmslot.loading.gpu import OLDEST_ARCHITECTURE, UnusableGpuError, driver_release, open_gpu
+from warmslot.machine import available_memory_bytes, is_simulated, usable_cores
 
 COMPILER_BYTES = 1 << 30
 """The memory that one compiling process may come to use."""

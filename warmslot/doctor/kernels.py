@@ -5,7 +5,7 @@ from functools import partial
 from typing import Literal
 
 from warmslot.loading.builder import build_runner
-from warmslot.loading.gpu import is_simulated
+from warmslot.machine import is_simulated
 from warmslot.settings import Settings
 
 MAX_FAULT_CHARS = 300

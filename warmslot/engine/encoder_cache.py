@@ -17,7 +17,7 @@ from warmslot.kernels.interface import Inserted, SequenceChunk
 from warmslot.machine import usable_cores
 from warmslot.models.config import ModelWeights
 from warmslot.multimodal import ids
-from warmslot.multimodal.placement import runs_on_gpu
+from warmslot.multimodal.numerics import runs_on_gpu
 from warmslot.requests import FIRST_IMAGE_TOKEN, EngineRequest, ImageInput
 from warmslot.settings import DeviceSettings
 
@@ -51,11 +51,11 @@ class EncoderCache:
         self._encodings: OrderedDict[tuple[bytes, bytes], _Encoding] = OrderedDict()  # least recently read first
         self._worker = ThreadPoolExecutor(1, "warmslot-pictures")
         if self.vision:
-            from warmslot.multimodal.encoder import Encoder
+            from warmslot.multimodal.encoder import VisionEncoder
             from warmslot.multimodal.pixels import views
 
             self._views, on_gpu = views, runs_on_gpu(settings)
-            self._encoder = Encoder(self.vision, on_gpu, settings.hardware.threads or usable_cores())
+            self._encoder = VisionEncoder(self.vision, on_gpu, settings.hardware.threads or usable_cores())
             most_tokens = self.vision.layout.most_tokens
             log.info("images are encoded on the %s, into at most %d tokens", "GPU" if on_gpu else "CPU", most_tokens)
 
@@ -115,7 +115,7 @@ class RequestImages:
         self._encoder_cache, self._tenant = encoder_cache, request.tenant
         self._plain_tokens = vision.opening_token, vision.pad_token
         self.plain_prompt = ids.plain(prompt, *self._plain_tokens)  # with a token of the vocabulary for each id
-        self._places = ids.row_places(prompt)
+        self._positions = ids.embedding_positions(prompt)
         self._spans = [self._span(image) for image in request.images]
         self._coordinates = ids.coordinates(prompt) if vision.layout.has_axes else None
         self._reading: tuple[_Span, _Encoding] | None = None
@@ -135,24 +135,24 @@ class RequestImages:
             self.close()
         return self._spans[index].start - position if index < len(self._spans) else FIRST_IMAGE_TOKEN
 
-    def dressed(self, chunk: SequenceChunk) -> SequenceChunk:
+    def insert_into(self, chunk: SequenceChunk) -> SequenceChunk:
         """With plain tokens, the images' rows and the coordinates."""
         start, end = chunk.position, chunk.position + len(chunk.tokens)
         if max(chunk.tokens) >= FIRST_IMAGE_TOKEN:
             tokens = np.array(chunk.tokens, np.int32)
             chunk = chunk._replace(tokens=ids.plain(tokens, *self._plain_tokens))
-            if len(indexes := ids.row_places(tokens)):
+            if len(indexes := ids.embedding_positions(tokens)):
                 assert self._reading
                 span, encoding = self._reading
                 assert encoding.rows is not None
-                first = int(np.searchsorted(self._places, start)) - span.earlier_rows
+                first = int(np.searchsorted(self._positions, start)) - span.earlier_rows
                 chunk = chunk._replace(inserted=Inserted(indexes, encoding.rows[first : first + len(indexes)]))
         if self._reading and end >= self._reading[0].end:
             self.close()
         if self._coordinates is not None and end > self._spans[0].start:
-            places = np.arange(start, end, dtype=np.int32)
-            known = np.minimum(places, len(self._coordinates) - 1)
-            chunk = chunk._replace(coordinates=self._coordinates[known] + (places - known)[:, None])
+            positions = np.arange(start, end, dtype=np.int32)
+            known = np.minimum(positions, len(self._coordinates) - 1)
+            chunk = chunk._replace(coordinates=self._coordinates[known] + (positions - known)[:, None])
         return chunk
 
     def close(self) -> None:
@@ -162,8 +162,8 @@ class RequestImages:
             self._reading = None
 
     def _span(self, image: ImageInput) -> _Span:
-        first, last = np.searchsorted(self._places, [image.start, image.end]).tolist()
-        return _Span(int(self._places[first]), int(self._places[last - 1]) + 1, first, image)
+        first, last = np.searchsorted(self._positions, [image.start, image.end]).tolist()
+        return _Span(int(self._positions[first]), int(self._positions[last - 1]) + 1, first, image)
 
     def _rows_of(self, span: _Span) -> NDArray[np.float32] | None:
         if not self._reading or self._reading[0] is not span:

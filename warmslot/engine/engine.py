@@ -303,7 +303,7 @@ class Engine:
         if not self._grammars:
             return
         guided = {seq.grammar_state: seq for seq in self._seqs.values() if seq.grammar_state}
-        self._grammars.settle(guided)
+        self._grammars.compute_masks(guided)
         for grammar_state, seq in guided.items():
             if not grammar_state.is_busy and grammar_state.failure:
                 self._failures.append((seq.request.id, grammar_state.failure))

@@ -128,7 +128,7 @@ class ActiveSequence:
     @property
     def draft_room(self) -> int:
         """How many drafts may follow its one pending token. With them all accepted, it has still passed no limit."""
-        if not self.decoded_tokens or self.moves or not self._sampler.can_look_ahead:
+        if not self.decoded_tokens or self.moves or not self._sampler.supports_drafts:
             return 0
         end = min(self._context_tokens, self._limit - self.dropped_tokens)
         room = min(end - self.length, self._allowed_tokens) - 1
@@ -151,10 +151,12 @@ class ActiveSequence:
     @property
     def needs_token_in_flight(self) -> bool:
         """Whether the host must see the token that is being drawn before it can describe the next draw."""
-        looks_back = self._sampler.looks_back or (self.grammar_state is not None and self.grammar_state.looks_back)
+        needs_last_token = self._sampler.needs_last_token or (
+            self.grammar_state is not None and self.grammar_state.needs_last_token
+        )
         if self.state and not self.state.takes_copies:  # a step past the reply's end would spoil its only state
-            looks_back |= bool(self.request.stop_tokens)
-        return looks_back and self.has_token_in_flight
+            needs_last_token |= bool(self.request.stop_tokens)
+        return needs_last_token and self.has_token_in_flight
 
     def acknowledge(self, decoded_tokens: int, held_tokens: int) -> None:
         self.acknowledged_tokens = decoded_tokens
@@ -173,8 +175,8 @@ class ActiveSequence:
         """
         chunk = self._advance(length, draw_index)
         if draft:
-            masks = self.grammar_state.masks_ahead if self.grammar_state else [None] * len(draft)
-            *checks, draw = *chunk.draws, *self._sampler.draws_ahead(self.history, draft, masks)
+            masks = self.grammar_state.draft_masks if self.grammar_state else [None] * len(draft)
+            *checks, draw = *chunk.draws, *self._sampler.draft_draws(self.history, draft, masks)
             chunk = chunk._replace(tokens=[*chunk.tokens, *draft], draw=draw, checks=checks)
         return self._dressed(chunk)
 
@@ -186,7 +188,7 @@ class ActiveSequence:
     def _dressed(self, chunk: SequenceChunk) -> SequenceChunk:
         if self.state:
             chunk = chunk._replace(state=self.state.number)
-        return self.images.dressed(chunk) if self.images else chunk
+        return self.images.insert_into(chunk) if self.images else chunk
 
     def _advance(self, length: int, draw_index: int) -> SequenceChunk:
         region, position = self.region, self.position

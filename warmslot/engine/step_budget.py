@@ -6,9 +6,6 @@ STEP_TARGET_S = 0.07
 It keeps them under 0.25 s even if a shared machine slows to a third in mid-step.
 """
 
-QUICK_S = 0.002
-"""A step waits only for the grammars whose last mask took less CPU time than this."""
-
 GRAIN_TOKENS = 8
 MIN_PREFILL_TOKENS = 16
 """Below this a step is spent on reading the weights, and a smaller one would be no quicker."""

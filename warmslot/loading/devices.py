@@ -11,8 +11,9 @@ from importlib.util import find_spec
 from warmslot.errors import NotEnoughMemoryError, StartupError
 from warmslot.kernels.interface import EngineLimits
 from warmslot.loading.builder import host_memory, plan_limits
-from warmslot.loading.gpu import NoGpuError, UnusableGpuError, is_simulated, load_driver, named_gpus
+from warmslot.loading.gpu import NoGpuError, UnusableGpuError, load_driver, named_gpus
 from warmslot.loading.offload import Offload, host_layers, split_layers
+from warmslot.machine import is_simulated
 from warmslot.models.config import ModelWeights
 from warmslot.settings import DeviceSettings, PipelineStage
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from warmslot.errors import StartupError
+from warmslot.machine import is_simulated
 
 if TYPE_CHECKING:
     from warmslot.kernels.cuda.runtime.device import DeviceInfo
@@ -35,11 +36,6 @@ class _Card(NamedTuple):
     name: str
     architecture: int  # 90 for sm_90
     cuda_major: int  # the newest that its driver runs
-
-
-def is_simulated() -> bool:
-    """Whether numba's simulator would run the kernels."""
-    return os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0")
 
 
 def load_driver() -> Any:

@@ -14,7 +14,7 @@ from warmslot.multimodal.finding import find_vision
 from warmslot.requests import Pooling
 from warmslot.settings import DeviceSettings, Settings
 from warmslot.speculative.finding import find_drafter
-from warmslot.text.built_in import check_given_template, template_source
+from warmslot.text.built_in_templates import check_given_template, template_source
 from warmslot.text.tokenizer import Tokenizer
 
 

@@ -9,13 +9,13 @@ from warmslot.errors import StartupError
 from warmslot.models.config import ModelConfig
 from warmslot.models.loaders.tensors import StoredTensor
 from warmslot.models.quant import is_supported, unsupported
-from warmslot.multimodal.layouts import Grid, Tiles
+from warmslot.multimodal.layouts import GridLayout, TileLayout
+from warmslot.multimodal.loader import QWEN, SMOL, EncoderSpec
 from warmslot.multimodal.model import VisionModel
-from warmslot.multimodal.reading import QWEN, SMOL, Description
 from warmslot.text.tokenizer import Tokenizer
 
 _ARCHITECTURES = {SMOL: ("llama",), QWEN: ("qwen35", "qwen35moe")}
-_LAYOUTS: dict[str, type[Tiles | Grid]] = {SMOL: Tiles, QWEN: Grid}
+_LAYOUTS: dict[str, type[TileLayout | GridLayout]] = {SMOL: TileLayout, QWEN: GridLayout}
 _CHUNK_VALUES = 1 << 20
 
 
@@ -24,32 +24,31 @@ def could_see(config: ModelConfig, tokenizer: Tokenizer) -> bool:
     return any(not _misfit(family, config, tokenizer) for family in _ARCHITECTURES)
 
 
-def assemble(description: Description, config: ModelConfig, tokenizer: Tokenizer) -> VisionModel:
-    tower, layout, tensors = description
+def assemble(spec: EncoderSpec, config: ModelConfig, tokenizer: Tokenizer) -> VisionModel:
+    tower, layout, tensors = spec
     if misfit := _misfit(tower.family, config, tokenizer):
         raise StartupError(misfit)
-    if (width := _out_width(description)) != config.hidden_size:
+    if (width := _out_width(spec)) != config.hidden_size:
         raise StartupError(f"it is for a model of width {width}, and this one has {config.hidden_size}")
-    check_encoder(description)
+    check_encoder(spec)
     opening, pad = (tokenizer.encode(text, add_special=False)[0] for text in (layout.opening, layout.pad))
-    digest = hashlib.sha256(repr([tower, [_describe(tensors[name]) for name in _shapes(description)]]).encode())
-    return VisionModel(tower, layout, tensors, opening, pad, digest.digest())
+    return VisionModel(tower, layout, tensors, opening, pad, _digest(spec))
 
 
-def check_encoder(description: Description) -> None:
+def check_encoder(spec: EncoderSpec) -> None:
     """Makes the checks that need neither the text model nor the tensors' values."""
-    tower, _, tensors = description
+    tower, _, tensors = spec
     if tower.width % (tower.heads * (4 if tower.family == QWEN else 1)):
         raise StartupError(f"a width of {tower.width} does not suit {tower.heads} heads")
-    shapes = _shapes(description)
+    shapes = _shapes(spec)
     if unknown := tensors.keys() - shapes.keys():
         raise StartupError(f"it has the unknown tensor {min(unknown)}")
     for name, shape in shapes.items():
         _check(_required(tensors, name), shape)
 
 
-def _out_width(description: Description) -> int:
-    return _rows(description.tensors, "mm.2.weight" if description.tower.family == QWEN else "mm.model.fc.weight")
+def _out_width(spec: EncoderSpec) -> int:
+    return _rows(spec.tensors, "mm.2.weight" if spec.tower.family == QWEN else "mm.model.fc.weight")
 
 
 def _misfit(family: str, config: ModelConfig, tokenizer: Tokenizer) -> str | None:
@@ -61,15 +60,15 @@ def _misfit(family: str, config: ModelConfig, tokenizer: Tokenizer) -> str | Non
     return None
 
 
-def _shapes(description: Description) -> dict[str, tuple[int, ...]]:
-    tower, layout, tensors = description
+def _shapes(spec: EncoderSpec) -> dict[str, tuple[int, ...]]:
+    tower, layout, tensors = spec
     width, patch, merged = tower.width, tower.patch, tower.width * tower.merge**2
-    ffn, out_width = _rows(tensors, "v.blk.0.ffn_up.weight"), _out_width(description)
+    ffn, out_width = _rows(tensors, "v.blk.0.ffn_up.weight"), _out_width(spec)
     block = {"ln1": (width,), "ln2": (width,), "attn_out": (width, width)}
     block |= {"ffn_up": (ffn, width), "ffn_down": (width, ffn)}
     biased: dict[str, tuple[int, ...]] = {"v.patch_embd": (width, 3, patch, patch), "v.post_ln": (width,)}
     shapes: dict[str, tuple[int, ...]] = {}
-    if isinstance(layout, Tiles):
+    if isinstance(layout, TileLayout):
         block |= dict.fromkeys(["attn_q", "attn_k", "attn_v"], (width, width))
         shapes["mm.model.fc.weight"] = (out_width, merged)
         side = layout.tile // patch
@@ -103,6 +102,14 @@ def _check(tensor: StoredTensor, shape: tuple[int, ...]) -> None:
     if not is_supported(tensor.type):
         raise StartupError(f"tensor {tensor.name}: {unsupported(tensor.type.name)}")
     tensor.require_whole_blocks()
+
+
+def _digest(spec: EncoderSpec) -> bytes:
+    """Hashes the tower and its weights. Stored pages depend on the exact text, so it must outlast any rename."""
+    fields = ("family", "layers", "width", "heads", "patch", "merge", "eps", "mean", "deviation")
+    tower = ", ".join(f"{name}={getattr(spec.tower, name)!r}" for name in fields)
+    tensors = [_describe(spec.tensors[name]) for name in _shapes(spec)]
+    return hashlib.sha256(f"[Tower({tower}), {tensors!r}]".encode()).digest()
 
 
 def _describe(tensor: StoredTensor) -> tuple[str, str]:

@@ -22,8 +22,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from warmslot.models.loaders.tensors import StoredTensor
+from warmslot.multimodal.loader import QWEN
 from warmslot.multimodal.model import VisionModel
-from warmslot.multimodal.reading import QWEN
 
 NICENESS = 5
 """A step waits for the slowest of its threads, so the encoder's give way to them."""
@@ -35,7 +35,7 @@ _DTYPES = {TensorType.F32: torch.float32, TensorType.F16: torch.float16, TensorT
 Weights = dict[str, Tensor]
 
 
-class Encoder:
+class VisionEncoder:
     """It multiplies in f32 on a CPU, and in bf16 on a GPU, where it has a stream of its own."""
 
     def __init__(self, model: VisionModel, on_gpu: bool, threads: int) -> None:
@@ -114,9 +114,9 @@ class Encoder:
     def _angles(self, lines: int, columns: int) -> Tensor:
         """Half of a head's pairs turn with the line, and half with the column."""
         pairs = self._tower.width // self._tower.heads // 4
-        places = torch.cartesian_prod(torch.arange(lines), torch.arange(columns)).view(1, lines, columns, 2)
+        positions = torch.cartesian_prod(torch.arange(lines), torch.arange(columns)).view(1, lines, columns, 2)
         frequencies = 1 / _ROPE_BASE ** (torch.arange(pairs) / pairs)
-        return (self._in_squares(places)[0, :, :, None] * frequencies).flatten(1).to(self._device)
+        return (self._in_squares(positions)[0, :, :, None] * frequencies).flatten(1).to(self._device)
 
     def _section(self, prefix: str) -> Weights:
         return {n.removeprefix(prefix): w.to(self._dtype) for n, w in self._weights.items() if n.startswith(prefix)}

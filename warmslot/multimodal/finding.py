@@ -10,9 +10,9 @@ from warmslot.errors import StartupError
 from warmslot.models.config import ModelConfig
 from warmslot.models.loaders.files import failing_as
 from warmslot.multimodal.assembly import assemble, could_see
-from warmslot.multimodal.downloading import fetch_projector
+from warmslot.multimodal.hub import fetch_projector
+from warmslot.multimodal.loader import has_encoder, read_folder, read_projector
 from warmslot.multimodal.model import VisionModel
-from warmslot.multimodal.reading import has_encoder, read_folder, read_projector
 from warmslot.settings import DeviceSettings
 from warmslot.text.tokenizer import Tokenizer
 

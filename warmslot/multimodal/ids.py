@@ -34,7 +34,7 @@ def image_ids(digest: bytes, markup: Markup, encode: Callable[[str], list[int]])
     return ids
 
 
-def row_places(ids: Ids) -> Ids:
+def embedding_positions(ids: Ids) -> Ids:
     """Of the tokens for which the encoder makes a row."""
     return np.flatnonzero(ids >= _IN_LINE).astype(np.int32)
 
@@ -45,9 +45,9 @@ def plain(ids: Ids, opening_token: int, pad_token: int) -> list[int]:
 
 def coordinates(ids: Ids) -> Ids:
     """Time, line and column of each token, and of one more. A grid takes as many positions as its longer side has."""
-    places = row_places(ids)
+    positions = embedding_positions(ids)
     axes, steps = np.zeros((len(ids) + 1, 3), np.int32), np.ones(len(ids) + 1, np.int32)
-    for grid in np.split(places, np.flatnonzero(np.diff(places) > 1) + 1) if len(places) else ():
+    for grid in np.split(positions, np.flatnonzero(np.diff(positions) > 1) + 1) if len(positions) else ():
         width = np.append(np.flatnonzero(ids[grid[1:]] >= _LINE_START) + 1, len(grid))[0]
         axes[grid, 1], axes[grid, 2] = np.divmod(np.arange(len(grid)), width)
         steps[grid] = 0

@@ -23,7 +23,7 @@ Markup = list[str | Size]
 
 
 @dataclass(frozen=True)
-class Tiles:
+class TileLayout:
     """SmolVLM's: square tiles that are encoded apart, and then the whole image as one more."""
 
     tile: int  # its side in pixels
@@ -38,7 +38,7 @@ class Tiles:
     marker: ClassVar = pad  # what a template writes for an image
     has_axes: ClassVar = False
 
-    def limited(self, min_tokens: int, max_tokens: int) -> "Tiles":
+    def limited(self, min_tokens: int, max_tokens: int) -> "TileLayout":
         if 0 < max_tokens < self.tile_tokens**2:
             raise StartupError(f"--image-max-tokens is {max_tokens}, and an image takes at least {self.tile_tokens**2}")
         return replace(self, min_tokens=min_tokens, max_tokens=max_tokens)
@@ -83,7 +83,7 @@ def _with_longer_side(size: Size, side: int) -> Size:
 
 
 @dataclass(frozen=True)
-class Grid:
+class GridLayout:
     """Qwen's: the whole image at about its own size, with a token for each cell."""
 
     cell: int  # its side in pixels
@@ -96,7 +96,7 @@ class Grid:
     marker: ClassVar = "<|vision_start|><|image_pad|><|vision_end|>"
     has_axes: ClassVar = True
 
-    def limited(self, min_tokens: int, max_tokens: int) -> "Grid":
+    def limited(self, min_tokens: int, max_tokens: int) -> "GridLayout":
         least = min_tokens * self.cell**2 or self.min_pixels
         most = max_tokens * self.cell**2 or max(least, self.max_pixels)
         return replace(self, min_pixels=min(least, most), max_pixels=most)
@@ -121,4 +121,4 @@ class Grid:
         return [Size(scaled.width // self.cell, scaled.height // self.cell), "<|vision_end|>"]
 
 
-Layout = Tiles | Grid
+Layout = TileLayout | GridLayout

@@ -15,7 +15,7 @@ _SPARE_BYTES = 256 << 20  # for a block's weights in f32, the pieces in work, an
 
 
 @dataclass(frozen=True)
-class Tower:
+class VisionTower:
     """A vision transformer, and a projector that makes one row of each square of patches."""
 
     family: str  # GGUF's name for the projector: "idefics3" or "qwen3vl_merger"
@@ -31,7 +31,7 @@ class Tower:
 
 @dataclass(frozen=True)
 class VisionModel:
-    tower: Tower
+    tower: VisionTower
     layout: Layout
     tensors: Mapping[str, "StoredTensor"]  # under GGUF's names
     opening_token: int

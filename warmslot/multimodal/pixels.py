@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from warmslot.errors import InvalidRequestError
-from warmslot.multimodal.layouts import Layout, Size, Tiles
+from warmslot.multimodal.layouts import Layout, Size, TileLayout
 
 MAX_PIXELS = 2**26
 MAX_SIDE = 2**16 - 1
@@ -20,7 +20,7 @@ _AS_GIVEN, _SCALED = b"g", b"s"  # the first byte of an image's data, which an i
 _BAND_PIXELS = 1 << 18  # copied at a time, under the GIL
 
 
-class Examined(NamedTuple):
+class ImageInfo(NamedTuple):
     digest: bytes  # of the decoded pixels, and of how they are scaled
     scaled: Size
     smaller: bytes  # the image's data, if the file is larger than its scaled pixels
@@ -29,7 +29,7 @@ class Examined(NamedTuple):
         return self.smaller or _AS_GIVEN + file
 
 
-def examine(file: bytes, layout: Layout) -> Examined:
+def examine(file: bytes, layout: Layout) -> ImageInfo:
     image = _decoded(file)
     sizes = layout.sizes(Size(*image.size))
     digest = hashlib.sha256(repr((image.size, [tuple(size) for size in sizes], layout.resample)).encode())
@@ -42,7 +42,7 @@ def examine(file: bytes, layout: Layout) -> Examined:
         bare = _scaled(image, layout)
         bare.info = {}
         bare.save(smaller, "PNG", compress_level=1)
-    return Examined(digest.digest(), sizes[-1], smaller.getvalue())
+    return ImageInfo(digest.digest(), sizes[-1], smaller.getvalue())
 
 
 def views(data: bytes, layout: Layout) -> NDArray[np.uint8]:
@@ -52,7 +52,7 @@ def views(data: bytes, layout: Layout) -> NDArray[np.uint8]:
     else:
         image = _scaled(_decoded(data[1:]), layout)
     whole = np.array(image)[None]
-    if not isinstance(layout, Tiles) or image.size == (layout.tile, layout.tile):
+    if not isinstance(layout, TileLayout) or image.size == (layout.tile, layout.tile):
         return whole
     side = layout.tile
     tiles = whole.reshape(-1, side, image.width // side, side, 3).swapaxes(1, 2).reshape(-1, side, side, 3)

@@ -10,7 +10,7 @@ from typing import Any
 
 from warmslot.cache.checkpoints.keys import CheckpointKey, parents_along
 from warmslot.cache.disk.slot_files import SlotFile
-from warmslot.cache.disk.store import DiskStore, Found
+from warmslot.cache.disk.store import DiskStore, StoredPrefix
 from warmslot.cache.hashes import TOKEN_BYTES, PageKey, chain
 from warmslot.cache.messages import Origin
 from warmslot.engine.commands import DeviceCommands, Loaded
@@ -166,7 +166,7 @@ class Restore:
         places = store.checkpoints(self._root, self.queued.prompt[:-TOKEN_BYTES]) if self.cache_info.state_bytes else []
         if self.cache_info.state_bytes:
             tokens = places[-1].position if places else 0
-            found = Found(found.keys[: tokens // PAGE_TOKENS], tokens)
+            found = StoredPrefix(found.keys[: tokens // PAGE_TOKENS], tokens)
         if found.tokens < MIN_RESTORED_TOKENS:
             return False
         if (first_page := (yield from self._first_missing_page(found.tokens))) is not None:
@@ -234,7 +234,7 @@ def _copied(blob: bytes | memoryview, into: memoryview) -> int | None:
     return len(blob) or None
 
 
-def _whole_pages(found: Found) -> list[PageKey]:
+def _whole_pages(found: StoredPrefix) -> list[PageKey]:
     """Chats that part within a page share its first tokens, which is no hit for that page."""
     is_last_whole = found.tokens == (len(found.keys) - 1) * PAGE_TOKENS + len(found.keys[-1].tokens) // TOKEN_BYTES
     return found.keys if is_last_whole else found.keys[:-1]

@@ -54,6 +54,8 @@ def _write_checkpoints(worker: TransferWorker, cache_info: KvCacheInfo, save: Sa
     store, parents = worker.store, parents_along(save.root, save.tokens)
     assert store is not None
     for place in (CheckpointKey.within(parents, save.tokens, position) for position in save.checkpoints):
-        if store.lacks(place) and (blobs := (yield call(DeviceCommands.export_checkpoint, save.id, place.position))):
+        if store.needs_checkpoint(place) and (
+            blobs := (yield call(DeviceCommands.export_checkpoint, save.id, place.position))
+        ):
             store.write(place.key, *blobs, follows_page=place.position >= PAGE_TOKENS)
-            store.thin(save.root, save.tokens, cache_info.checkpoints)
+            store.prune_checkpoints(save.root, save.tokens, cache_info.checkpoints)

@@ -9,10 +9,13 @@ from copy import copy
 from warmslot.errors import GenerationError, WarmslotError
 from warmslot.kernels.sampler_io import Mask, mask_of
 from warmslot.requests import EngineRequest
-from warmslot.structured.matching import GrammarError, Lexicon, Matcher
+from warmslot.structured.matcher import GrammarError, GrammarMatcher, GrammarTokenizer
 from warmslot.structured.reasoning_budget import ReasoningCounter
 
 log = logging.getLogger("warmslot.engine")
+
+QUICK_S = 0.002
+"""A step waits only for the grammars whose last mask took less CPU time than this."""
 
 ALLOWANCE_S = 0.025
 MAX_DEBT_S = 1.0
@@ -23,19 +26,19 @@ LOOK_AHEAD_S = 0.003
 
 
 class GrammarState:
-    """One request's. It belongs to one thread at a time: `accept` and `look_ahead` take turns with `work`."""
+    """One request's. It belongs to one thread at a time: `accept` and `check_draft` take turns with `work`."""
 
-    def __init__(self, request: EngineRequest, lexicon: Lexicon) -> None:
+    def __init__(self, request: EngineRequest, tokenizer: GrammarTokenizer) -> None:
         self.mask: Mask | None = None  # of the next draw; None allows every token
-        self.masks_ahead: list[Mask | None] = []  # after each token of a draft, as far as it is allowed
+        self.draft_masks: list[Mask | None] = []  # after each token of a draft, as far as it is allowed
         self.failure: WarmslotError | None = None
         self.is_busy = True  # it has work to do, or is doing it, so its request sits steps out
         self.is_wanted = True
         self.last_work_s = float("inf")  # of CPU time
-        self._request, self._lexicon = request, lexicon
-        self._stop_tokens = mask_of(list(request.stop_tokens), lexicon.size)
-        self._matcher: Matcher | None = None
-        self._thoughts = ReasoningCounter(request.reasoning_budget) if request.reasoning_budget else None
+        self._request, self._tokenizer = request, tokenizer
+        self._stop_tokens = mask_of(list(request.stop_tokens), tokenizer.size)
+        self._matcher: GrammarMatcher | None = None
+        self._reasoning = ReasoningCounter(request.reasoning_budget) if request.reasoning_budget else None
         self._ending: list[int] = []  # of the reasoning
         self._forced: deque[int] = deque()
         self._tokens: list[int] = []  # drawn, and not yet taken
@@ -43,13 +46,18 @@ class GrammarState:
         self._debt_s = 0.0
 
     @property
-    def looks_back(self) -> bool:
+    def needs_last_token(self) -> bool:
         """Whether the mask after the next draw depends on that draw."""
-        return bool(self._request.grammar or self._forced or (self._thoughts and self._thoughts.may_fall_due))
+        return bool(self._request.grammar or self._forced or (self._reasoning and self._reasoning.may_fall_due))
 
-    def can_look_ahead(self, quick_s: float) -> bool:
+    @property
+    def is_quick(self) -> bool:
+        return self.last_work_s < QUICK_S
+
+    @property
+    def can_check_draft(self) -> bool:
         """Only once at a position, so that a request goes on even if that always takes too long for a step to wait."""
-        return not self.is_busy and not self._draft and self.last_work_s < quick_s
+        return not self.is_busy and not self._draft and self.is_quick
 
     def accept(self, token: int) -> None:
         self._tokens.append(token)
@@ -57,8 +65,8 @@ class GrammarState:
         if not self.is_busy:
             self._advance()
 
-    def look_ahead(self, draft: list[int]) -> None:
-        """Asks for `masks_ahead`."""
+    def check_draft(self, draft: list[int]) -> None:
+        """Asks for `draft_masks`."""
         self._draft, self.is_busy = draft, bool(self._matcher)
         if not self.is_busy:
             self._follow_draft()
@@ -81,9 +89,9 @@ class GrammarState:
 
     def _start(self) -> None:
         if grammar := self._request.grammar:
-            self._matcher = Matcher(self._lexicon, grammar)
+            self._matcher = GrammarMatcher(self._tokenizer, grammar)
         if budget := self._request.reasoning_budget:
-            self._ending = self._lexicon.spell(budget.forced, whole=budget.closing)
+            self._ending = self._tokenizer.spell(budget.forced, whole=budget.closing)
         self._force_if_due()
         for token in self._request.prompt[len(self._request.prompt) - self._request.replied_tokens :]:
             self._take(token)
@@ -92,15 +100,15 @@ class GrammarState:
     def _follow_draft(self) -> None:
         """On a copy. A grammar that fails on the way fails its request only if the request gets there."""
         fork, deadline = copy(self), time.thread_time() + LOOK_AHEAD_S
-        fork._thoughts, fork._forced = copy(self._thoughts), self._forced.copy()
+        fork._reasoning, fork._forced = copy(self._reasoning), self._forced.copy()
         fork._matcher = self._matcher and self._matcher.fork()
-        self.masks_ahead, mask = [], self.mask
+        self.draft_masks, mask = [], self.mask
         with suppress(GrammarError):
             for token in self._draft:
                 if (mask is not None and not mask[token // 32] >> token % 32 & 1) or time.thread_time() > deadline:
                     break
                 fork._take(token)
-                self.masks_ahead.append(mask := fork._next_mask())
+                self.draft_masks.append(mask := fork._next_mask())
 
     def _advance_in_time(self) -> None:
         started_at, allowance_s = time.thread_time(), ALLOWANCE_S * len(self._tokens)
@@ -122,16 +130,16 @@ class GrammarState:
             self._matcher.take(token)
         if self._forced:
             self._forced.popleft()
-        elif self._thoughts:
-            self._thoughts.take(self._lexicon.piece(token))
+        elif self._reasoning:
+            self._reasoning.take(self._tokenizer.piece(token))
         self._force_if_due()
 
     def _force_if_due(self) -> None:
         matcher = self._matcher
-        if self._thoughts and self._thoughts.is_due and (not matcher or matcher.accepts(self._ending)):
-            self._thoughts, self._forced = None, deque(self._ending)
+        if self._reasoning and self._reasoning.is_due and (not matcher or matcher.accepts(self._ending)):
+            self._reasoning, self._forced = None, deque(self._ending)
 
     def _next_mask(self) -> Mask | None:
         if self._forced:
-            return mask_of([self._forced[0]], self._lexicon.size)
+            return mask_of([self._forced[0]], self._tokenizer.size)
         return self._matcher.mask(self._stop_tokens) if self._matcher else None

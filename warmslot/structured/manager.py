@@ -7,11 +7,10 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from queue import Empty, SimpleQueue
 
-from warmslot.engine.step_budget import QUICK_S
 from warmslot.machine import usable_cores
 from warmslot.requests import EngineRequest
 from warmslot.structured.grammar_state import GrammarState
-from warmslot.structured.matching import STACK_BYTES, Lexicon
+from warmslot.structured.matcher import STACK_BYTES, GrammarTokenizer
 from warmslot.structured.vocabulary import Vocabulary
 
 PATIENCE_S = 0.01
@@ -28,7 +27,7 @@ class GrammarManager:
     """
 
     def __init__(self, vocabulary: Vocabulary, sequences: int, wake: Callable[[], None]) -> None:
-        self._lexicon = Lexicon(vocabulary)
+        self._tokenizer = GrammarTokenizer(vocabulary)
         self._has_seen_grammar = False
         self._wake = wake
         self._cores = usable_cores()
@@ -45,16 +44,16 @@ class GrammarManager:
         """What makes masks quick is built only on a server that sees grammars, and when it pauses no stream."""
         self._has_seen_grammar |= bool(request.grammar)
         if self._has_seen_grammar and is_alone:
-            self._lexicon.speed_up()
-        return GrammarState(request, self._lexicon) if request.is_guided else None
+            self._tokenizer.speed_up()
+        return GrammarState(request, self._tokenizer) if request.is_guided else None
 
-    def settle(self, grammars: Iterable[GrammarState]) -> None:
+    def compute_masks(self, grammars: Iterable[GrammarState]) -> None:
         """Starts the work of those that are busy, and waits a little. Only here does a guide stop being busy."""
         quick = []
         for grammar_state in grammars:
             if grammar_state.is_busy and grammar_state not in self._at_work:
                 self._at_work.add(grammar_state)
-                if grammar_state.last_work_s < QUICK_S:
+                if grammar_state.is_quick:
                     quick.append(grammar_state)
                 else:
                     self._order(deque([grammar_state]))

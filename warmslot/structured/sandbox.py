@@ -16,7 +16,7 @@ from contextlib import suppress
 from typing import IO, cast
 
 from warmslot.requests import Grammar
-from warmslot.structured.matching import STACK_BYTES, GrammarError, Lexicon, Matcher
+from warmslot.structured.matcher import STACK_BYTES, GrammarError, GrammarMatcher, GrammarTokenizer
 from warmslot.structured.vocabulary import Vocabulary
 
 MAX_CPU_S = 2.0
@@ -36,7 +36,7 @@ class GrammarSandbox:
         self._vocabulary = vocabulary
         self._process: subprocess.Popen[bytes] | None = None
 
-    def objection(self, grammar: Grammar) -> str:
+    def find_error(self, grammar: Grammar) -> str:
         """Why no request can run under the grammar, or ""."""
         messages: list[object] = [grammar]
         if not self._process or self._process.poll() is not None:
@@ -81,16 +81,16 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 def _answer() -> None:
     """Ends with an EOFError when the server hangs up."""
     requests, answers = sys.stdin.buffer, sys.stdout.buffer
-    lexicon = Lexicon(pickle.load(requests))
+    tokenizer = GrammarTokenizer(pickle.load(requests))
     while True:
-        grammar, objection = pickle.load(requests), ""
+        grammar, problem = pickle.load(requests), ""
         signal.setitimer(signal.ITIMER_PROF, MAX_CPU_S)  # counts CPU time, and its signal ends the process
         try:
-            Matcher(lexicon, grammar).mask(lexicon.all_tokens)
+            GrammarMatcher(tokenizer, grammar).mask(tokenizer.all_tokens)
         except GrammarError as error:
-            objection = str(error)
+            problem = str(error)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        pickle.dump(objection, answers)
+        pickle.dump(problem, answers)
         answers.flush()
 
 

@@ -106,9 +106,9 @@ class Input:
         self.tools = converted(body.tools or (), ToolParam, "tools")
         own = converted(self.sent, Item, "input")
         self.items = self.stored.resolved(self.stored.history(body.previous_response_id) + own)
-        if app.replies and app.replies.sealer:
+        if app.replies and app.replies.cipher:
             if body.store is False:
-                app.replies.sealer.load()
+                app.replies.cipher.load()
             for item in self.items:
                 if reply_id := item.sealed_reply_id:
                     app.replies.restore(tenant, reply_id, item.encrypted_content or "")

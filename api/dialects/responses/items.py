@@ -9,8 +9,8 @@ import msgspec
 from warmslot.api.dialects.responses.tools import BUILT_IN, Toolbox, ToolParam, flat_name
 from warmslot.api.dialects.translation import Word, converted, described, file_text, with_replies_joined
 from warmslot.api.pipeline.images import ImageInputs
+from warmslot.chat.encryption import is_encrypted
 from warmslot.chat.replay import reply_id_in
-from warmslot.chat.sealing import is_sealed
 from warmslot.chat.turns import Call, Turn, decode_arguments
 from warmslot.errors import InvalidRequestError
 from warmslot.text.template import to_json
@@ -71,7 +71,7 @@ class Item(msgspec.Struct, omit_defaults=True):
     @property
     def sealed_reply_id(self) -> str:
         """Returns the id of the reply that its `encrypted_content` holds, or ""."""
-        return reply_id_in(self.encrypted_content) if is_sealed(self.encrypted_content) else ""
+        return reply_id_in(self.encrypted_content) if is_encrypted(self.encrypted_content) else ""
 
 
 def trailing_seals(items: Sequence[Item]) -> set[int]:

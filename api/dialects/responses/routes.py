@@ -13,7 +13,7 @@ from warmslot.api.dialects.responses.writer import ResponsesWriter, error_form
 from warmslot.api.http.context import RequestContext
 from warmslot.api.http.errors import ApiError, unsupported
 from warmslot.api.pipeline.chats import send_reply
-from warmslot.chat.replay import ReplyMemory, reply_id_in
+from warmslot.chat.replay import ReplyStore, reply_id_in
 from warmslot.chat.reply_file import NotErasedError
 
 __all__ = ["create", "delete", "error_form", "input_items", "input_tokens", "retrieve"]
@@ -46,12 +46,12 @@ async def input_items(app: AppState, ctx: RequestContext) -> None:
 async def delete(app: AppState, ctx: RequestContext) -> None:
     """Erases the reply on disk too, where it may be left from before a restart, even with --no-replay-replies."""
     response_id, tenant = ctx.request.match_info["id"], ctx.tenant()
-    replies = app.replies or ReplyMemory(app.model.template.source, app.settings.disk.folder)
+    replies = app.replies or ReplyStore(app.model.template.source, app.settings.disk.folder)
     if response_id != f"resp_{(reply_id := reply_id_in(response_id))}":
         raise NotStoredError(404, "Response", response_id)
     try:
         async with replies.deletions:
-            was_on_disk = await asyncio.to_thread(replies.forget, tenant, reply_id)
+            was_on_disk = await asyncio.to_thread(replies.delete, tenant, reply_id)
     except NotErasedError as error:
         raise ApiError(503, f"the response is not deleted, as its reply cannot be erased on disk: {error}") from None
     if not StoredResponses(app.responses, tenant).delete(response_id) and not was_on_disk:

@@ -8,7 +8,7 @@ from warmslot.api.dialects.responses.items import Item
 from warmslot.api.dialects.translation import MAX_MESSAGES
 from warmslot.api.http.errors import ApiError
 from warmslot.chat.replay import reply_id_in
-from warmslot.chat.store import Store
+from warmslot.chat.tenant_cache import TenantCache
 from warmslot.errors import InvalidRequestError
 
 MAX_ITEMS = 4 * MAX_MESSAGES
@@ -37,7 +37,7 @@ class _Record(msgspec.Struct):
 class StoredResponses:
     """The stored responses of one tenant."""
 
-    def __init__(self, store: Store, tenant: bytes) -> None:
+    def __init__(self, store: TenantCache, tenant: bytes) -> None:
         self._store = store
         self._tenant = tenant
 

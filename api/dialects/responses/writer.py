@@ -125,7 +125,7 @@ class ResponsesWriter(ChatWriter):
     def _seal(self) -> Events:
         """Hands the client what the server may not write to disk. Only a client that asks gets a further item."""
         replies = self.app.replies
-        if self._input is not None or not replies or not (sealed := replies.sealed(self.chat.tenant, self.chat.id)):
+        if self._input is not None or not replies or not (sealed := replies.encrypt(self.chat.tenant, self.chat.id)):
             return
         carrier = SealedReply(self.chat.id, len(self._output))
         if self._may_add_item and self.request.stream:  # the reasoning item's events have been sent by now

@@ -16,20 +16,20 @@ from pathlib import Path
 
 from warmslot.cache.disk import file_format
 from warmslot.cache.disk.file_format import DamagedError, UnknownVersionError, create_private_file, open_plain_file
-from warmslot.cache.disk.index import HALF_LIFE_S, Entry, Index, new_entry
+from warmslot.cache.disk.index import HALF_LIFE_S, PageEntry, PageIndex, new_entry
 
 LOCK_TIMEOUT_S = 5.0  # its holder may have been suspended
 
 _PAGE_FILE = re.compile(r"[0-9a-f]{64}\.kv")
 
 
-class Folder:
+class CacheFolder:
     def __init__(self, parent: str | Path, now_s: Callable[[], float]) -> None:
         self.path = Path(parent).absolute() / f"warmslot-pages-v{file_format.VERSION}"
         self.incoming_path = self.path / "incoming.tmp"
         self.index_path = self.path / "index.sqlite"
         self._now_s = now_s
-        self._index: Index | None = None
+        self._index: PageIndex | None = None
         self._index_inode = 0
 
     def page_path(self, name: bytes) -> Path:
@@ -52,7 +52,7 @@ class Folder:
         finally:
             os.close(descriptor)
 
-    def index(self) -> Index:
+    def index(self) -> PageIndex:
         """Follows the file when another process replaces it, and rebuilds one that is lost. Not under the lock."""
         if index := self._open_index():
             return index
@@ -64,7 +64,7 @@ class Folder:
         with self.lock():
             self._rebuild()
 
-    def remove(self, index: Index, name: bytes) -> None:
+    def remove(self, index: PageIndex, name: bytes) -> None:
         if not self.is_of_other_version(name):
             self.page_path(name).unlink(missing_ok=True)
         index.remove(name)
@@ -86,7 +86,7 @@ class Folder:
                     total += file.stat(follow_symlinks=False).st_size
         return total
 
-    def repair(self, index: Index, room_bytes: int) -> None:
+    def repair(self, index: PageIndex, room_bytes: int) -> None:
         with self.lock():
             with index.large_cache():
                 index.check()
@@ -100,7 +100,7 @@ class Folder:
             self._index.close()
             self._index = None
 
-    def _reconcile(self, index: Index) -> None:
+    def _reconcile(self, index: PageIndex) -> None:
         """Under the lock: leaves in the index and the folder exactly the pages that can be reached from a root."""
         self.incoming_path.unlink(missing_ok=True)
         files = {bytes.fromhex(file[:64]) for file in os.listdir(self.path) if _PAGE_FILE.fullmatch(file)}  # noqa: PTH208
@@ -118,27 +118,27 @@ class Folder:
                 self.remove(index, name)
             index.mark_complete()
 
-    def _open_index(self) -> Index | None:
+    def _open_index(self) -> PageIndex | None:
         with suppress(FileNotFoundError):
             inode = self.index_path.stat().st_ino
             if not self._index or inode != self._index_inode:
                 self.close()
-                self._index, self._index_inode = Index(self.index_path), inode
+                self._index, self._index_inode = PageIndex(self.index_path), inode
             if self._index.is_complete():
                 return self._index
         return None
 
-    def _rebuild(self) -> Index:
+    def _rebuild(self) -> PageIndex:
         self.close()
         for suffix in ("", "-journal"):
             Path(f"{self.index_path}{suffix}").unlink(missing_ok=True)
         create_private_file(self.index_path).close()
-        self._index, self._index_inode = Index(self.index_path), self.index_path.stat().st_ino
+        self._index, self._index_inode = PageIndex(self.index_path), self.index_path.stat().st_ino
         self._index.create()
         self._reconcile(self._index)
         return self._index
 
-    def _entry_from_file(self, name: bytes, clock: float) -> Entry | None:
+    def _entry_from_file(self, name: bytes, clock: float) -> PageEntry | None:
         try:
             header = self._read_header(name)
             age_s = max(0, self._now_s() - self.page_path(name).stat().st_mtime)

@@ -54,7 +54,7 @@ COMMIT;
 """
 
 
-class Entry(NamedTuple):
+class PageEntry(NamedTuple):
     name: bytes
     parent: bytes
     tokens: bytes
@@ -73,7 +73,7 @@ class Entry(NamedTuple):
         return PageKey(self.name, self.parent, self.tokens)
 
     @property
-    def place(self) -> CheckpointKey:
+    def checkpoint(self) -> CheckpointKey:
         """Of a checkpoint."""
         return CheckpointKey.of_key(self.key, self.depth)
 
@@ -82,19 +82,19 @@ class Entry(NamedTuple):
         return page_key(self.parent, self.tokens).name == self.name
 
 
-def new_entry(key: PageKey, depth: int, blob_bytes: int, heat: float) -> Entry:
+def new_entry(key: PageKey, depth: int, blob_bytes: int, heat: float) -> PageEntry:
     size = math.ceil((HEADER_BYTES + blob_bytes) / _BLOCK_BYTES) * _BLOCK_BYTES + _ROW_BYTES
     compute = len(key.tokens) / TOKEN_BYTES * (1 + depth * PAGE_TOKENS / _ATTENTION_TOKENS)
     if is_checkpoint(key.tokens):
         compute = CheckpointKey.of_key(key, depth).position
-    return Entry(*key, depth, size, heat, math.log2(compute / size))
+    return PageEntry(*key, depth, size, heat, math.log2(compute / size))
 
 
 def _after_hit(heat: float, clock: float) -> float:
     return clock + math.log2(min(2 ** min(heat - clock, MAX_HITS) + 1, MAX_HITS))
 
 
-class Index:
+class PageIndex:
     """Every page's parent is a page in it, or a root. A checkpoint counts as a page that none continues from."""
 
     def __init__(self, path: Path) -> None:
@@ -147,13 +147,13 @@ class Index:
     def total_size(self) -> int:
         return int(self._db.execute("SELECT size FROM totals").fetchone()[0])
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[PageEntry]:
         return self._select("")
 
-    def get(self, name: bytes) -> Entry | None:
+    def get(self, name: bytes) -> PageEntry | None:
         return next(iter(self._select("WHERE name = ?", name)), None)
 
-    def neighbours(self, key: PageKey) -> list[Entry]:
+    def neighbours(self, key: PageKey) -> list[PageEntry]:
         """The siblings on either side in byte order. No other has more tokens in common with it."""
         found = [
             *self._select("WHERE parent = ? AND tokens >= ? ORDER BY tokens LIMIT 1", key.parent, key.tokens),
@@ -163,28 +163,30 @@ class Index:
             raise sqlite3.DatabaseError("the index contradicts itself")
         return found
 
-    def checkpoints(self, parents: Sequence[bytes], packed: bytes) -> list[Entry]:
+    def checkpoints(self, parents: Sequence[bytes], packed: bytes) -> list[PageEntry]:
         """Of the sequence with these parents, in order."""
-        found: list[Entry] = []
+        found: list[PageEntry] = []
         for start in range(0, len(parents), _NAMES_PER_QUERY):
             names = parents[start : start + _NAMES_PER_QUERY]
             clause = f"WHERE parent IN ({','.join('?' * len(names))}) AND substr(tokens, {TOKEN_BYTES}, 1) = x'ff'"
             found += self._select(clause, *names)
         if not all(entry.is_consistent and parents[entry.depth : entry.depth + 1] == [entry.parent] for entry in found):
             raise sqlite3.DatabaseError("the index contradicts itself")
-        return sorted((entry for entry in found if entry.place.is_on(packed)), key=lambda entry: entry.place.position)
+        return sorted(
+            (entry for entry in found if entry.checkpoint.is_on(packed)), key=lambda entry: entry.checkpoint.position
+        )
 
     def has_page(self, parent: bytes, tokens: bytes) -> bool:
         """One that begins with the tokens."""
         children = self._select("WHERE parent = ? AND substr(tokens, 1, ?) = ?", parent, len(tokens), tokens)
         return any(not is_checkpoint(child.tokens) for child in children)
 
-    def revalue(self, entry: Entry, saved_tokens: float) -> None:
+    def revalue(self, entry: PageEntry, saved_tokens: float) -> None:
         self._db.execute(
             "UPDATE pages SET saving = ? WHERE name = ?", (math.log2(saved_tokens / entry.size), entry.name)
         )
 
-    def cheapest_leaf(self, but: Sequence[bytes]) -> Entry | None:
+    def cheapest_leaf(self, but: Sequence[bytes]) -> PageEntry | None:
         leaves = self._select("WHERE children = 0 ORDER BY heat + saving LIMIT ?", len(but) + 1)
         leaf = next((leaf for leaf in leaves if leaf.name not in but), None)
         if leaf and (leaf != self.get(leaf.name) or not leaf.is_consistent):
@@ -198,7 +200,7 @@ class Index:
             SELECT name FROM tree"""
         return [row[0] for row in self._db.execute(query, (name,))][::-1]
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: PageEntry) -> None:
         self._db.execute("INSERT INTO pages VALUES (?, ?, ?, ?, ?, ?, ?, ?)", entry)
 
     def remove(self, name: bytes) -> None:
@@ -218,5 +220,5 @@ class Index:
     def close(self) -> None:
         self._db.close()
 
-    def _select(self, clause: str, *values: object) -> list[Entry]:
-        return list(map(Entry._make, self._db.execute(f"SELECT * FROM pages {clause}", values)))
+    def _select(self, clause: str, *values: object) -> list[PageEntry]:
+        return list(map(PageEntry._make, self._db.execute(f"SELECT * FROM pages {clause}", values)))

@@ -22,8 +22,8 @@ from warmslot.cache.disk.file_format import (
     joint_checksum,
     read_page,
 )
-from warmslot.cache.disk.folder import Folder, is_index_damage
-from warmslot.cache.disk.index import BASE_BYTES, Entry, Index, new_entry
+from warmslot.cache.disk.folder import CacheFolder, is_index_damage
+from warmslot.cache.disk.index import BASE_BYTES, PageEntry, PageIndex, new_entry
 from warmslot.cache.hashes import FULL_PAGE, PageKey, chain, shared_tokens
 from warmslot.errors import StartupError
 from warmslot.kernels.paging import PAGE_TOKENS
@@ -42,14 +42,14 @@ _FAULTS = (OSError, sqlite3.Error, TypeError, AttributeError, UnicodeDecodeError
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # these say nothing about the file
 
 
-class Found(NamedTuple):
+class StoredPrefix(NamedTuple):
     keys: list[PageKey]
     tokens: int  # the last page may match only in part
 
 
 def prepare_folder(settings: DiskSettings) -> int:
     """Makes the folder, repairs what a crash left, and evicts down to the budget, which it answers in bytes."""
-    folder = Folder(settings.folder, time.time)
+    folder = CacheFolder(settings.folder, time.time)
     try:
         folder.make()
         if folder.path.stat().st_uid != os.geteuid():
@@ -67,12 +67,12 @@ def prepare_folder(settings: DiskSettings) -> int:
     return budget_bytes
 
 
-def _default_budget(folder: Folder) -> int:
+def _default_budget(folder: CacheFolder) -> int:
     """What the cache holds counts as free, or the budget would shrink with every restart."""
     return min((shutil.disk_usage(folder.path).free + folder.held_bytes()) // 2, MAX_DEFAULT_BUDGET_BYTES)
 
 
-def _with_index(folder: Folder, action: Callable[[Index], T]) -> T:
+def _with_index(folder: CacheFolder, action: Callable[[PageIndex], T]) -> T:
     try:
         return action(folder.index())
     except _FAULTS as error:
@@ -87,55 +87,55 @@ class DiskStore:
     """Its calls block, take one thread at a time, and never raise for a fault of the disk."""
 
     def __init__(self, folder: str | Path, budget_bytes: int, now_s: Callable[[], float] = time.time) -> None:
-        self._folder = Folder(folder, now_s)
+        self._folder = CacheFolder(folder, now_s)
         self._room_bytes = budget_bytes - BASE_BYTES
         self._now_s = now_s
         self._throttle = Throttle()
         # Pages that saves under way continue from. It tells a parent that was evicted meanwhile from a root.
         self._frontiers: deque[bytes] = deque(maxlen=256)
 
-    def find(self, root: bytes, packed: bytes) -> Found:
+    def find(self, root: bytes, packed: bytes) -> StoredPrefix:
         """The longest stored prefix, to the token."""
         keys = list(chain(root, packed))
 
-        def search(index: Index) -> Found:
+        def search(index: PageIndex) -> StoredPrefix:
             with index.transaction(writes=False):
                 full = bisect_left(range(len(packed) // FULL_PAGE), True, key=lambda i: not index.get(keys[i].name))
                 siblings = index.neighbours(keys[full]) if full < len(keys) else []
             best = max(siblings, key=lambda entry: shared_tokens(entry.tokens, keys[full].tokens), default=None)
             if best and (shared := shared_tokens(best.tokens, keys[full].tokens)):
-                return Found([*keys[:full], best.key], full * PAGE_TOKENS + shared)
-            return Found(keys[:full], full * PAGE_TOKENS)
+                return StoredPrefix([*keys[:full], best.key], full * PAGE_TOKENS + shared)
+            return StoredPrefix(keys[:full], full * PAGE_TOKENS)
 
-        return self._attempt(search, Found([], 0))
+        return self._attempt(search, StoredPrefix([], 0))
 
     def checkpoints(self, root: bytes, packed: bytes) -> list[CheckpointKey]:
         """The sequence's, in order. The full pages before each are stored too."""
         parents = parents_along(root, packed)
-        return self._attempt(lambda index: [entry.place for entry in index.checkpoints(parents, packed)], [])
+        return self._attempt(lambda index: [entry.checkpoint for entry in index.checkpoints(parents, packed)], [])
 
     def used_bytes(self) -> int:
-        return self._attempt(Index.total_size, 0)
+        return self._attempt(PageIndex.total_size, 0)
 
-    def lacks(self, place: CheckpointKey) -> bool:
+    def needs_checkpoint(self, checkpoint: CheckpointKey) -> bool:
         """Whether a checkpoint could be written, and is not there yet."""
 
-        def search(index: Index) -> bool:
-            entry = index.get(place.key.name)
-            has_pages = place.position < PAGE_TOKENS or index.get(place.key.parent)
+        def search(index: PageIndex) -> bool:
+            entry = index.get(checkpoint.key.name)
+            has_pages = checkpoint.position < PAGE_TOKENS or index.get(checkpoint.key.parent)
             return bool(has_pages) and not (entry and self._has_file(entry))
 
         return self._attempt(search, False)
 
-    def thin(self, root: bytes, packed: bytes, limit: int) -> None:
+    def prune_checkpoints(self, root: bytes, packed: bytes, limit: int) -> None:
         """Values a sequence's checkpoints anew, and drops those beyond the limit. Hits stand in for branches."""
         parents = parents_along(root, packed)
 
-        def revalue(index: Index) -> None:
+        def revalue(index: PageIndex) -> None:
             with self._folder.lock(), index.transaction():
                 kept = index.checkpoints(parents, packed)
                 while True:
-                    values = worths([entry.place.position for entry in kept], [not i for i in range(len(kept))])
+                    values = worths([entry.checkpoint.position for entry in kept], [not i for i in range(len(kept))])
                     if len(kept) <= limit:
                         break
                     scores = [entry.heat + math.log2(value) for entry, value in zip(kept, values, strict=True)]
@@ -148,7 +148,7 @@ class DiskStore:
     def touch(self, keys: Sequence[PageKey]) -> None:
         """Records a hit on those that are stored."""
 
-        def record(index: Index) -> None:
+        def record(index: PageIndex) -> None:
             with index.transaction():
                 names = [key.name for key in keys[:-1]]
                 if last := _covering(index, keys[-1]):
@@ -161,7 +161,7 @@ class DiskStore:
     def missing(self, keys: Sequence[PageKey]) -> list[int]:
         """Which of a sequence's pages a save has to write."""
 
-        def search(index: Index) -> list[int]:
+        def search(index: PageIndex) -> list[int]:
             with index.transaction(writes=False):
                 stored = [_covering(index, key) for key in keys]
             return [i for i, entry in enumerate(stored) if not (entry and self._has_file(entry))]
@@ -177,7 +177,7 @@ class DiskStore:
         if follows_page:
             self._frontiers.append(key.parent)
 
-        def store(index: Index) -> bool:
+        def store(index: PageIndex) -> bool:
             with self._folder.lock():
                 self._folder.incoming_path.unlink(missing_ok=True)
                 stored = _covering(index, key)
@@ -218,7 +218,7 @@ class DiskStore:
         """Drops the sequence's pages that no other continues from, and the checkpoints that lie in them."""
         keys = list(chain(root, packed))
 
-        def remove(index: Index) -> None:
+        def remove(index: PageIndex) -> None:
             with self._folder.lock(), index.transaction():
                 checkpoints = index.checkpoints(parents_along(root, packed), packed)
                 for depth, key in reversed(list(enumerate(keys))):
@@ -236,7 +236,7 @@ class DiskStore:
     def close(self) -> None:
         self._folder.close()
 
-    def _admit(self, index: Index, key: PageKey, blob_bytes: int) -> Entry | None:
+    def _admit(self, index: PageIndex, key: PageKey, blob_bytes: int) -> PageEntry | None:
         """Makes room, and adds the row."""
         parent = index.get(key.parent)
         if not parent and key.parent in self._frontiers:
@@ -260,7 +260,7 @@ class DiskStore:
         index.advance_clock(self._now_s(), entry.size / self._room_bytes)
         return entry
 
-    def _write_file(self, index: Index, header: PageHeader, blob: Sequence[bytes | memoryview]) -> None:
+    def _write_file(self, index: PageIndex, header: PageHeader, blob: Sequence[bytes | memoryview]) -> None:
         incoming = self._folder.incoming_path
         try:
             with create_private_file(incoming) as file:
@@ -273,26 +273,26 @@ class DiskStore:
             raise
 
     def _discard(self, key: PageKey, unless: Callable[[], bool]) -> None:
-        def remove(index: Index) -> None:
+        def remove(index: PageIndex) -> None:
             with self._folder.lock(), index.transaction():
                 if not unless():
                     self._remove_subtree(index, key.name)
 
         self._attempt(remove, None)
 
-    def _forget_checkpoint(self, index: Index, entry: Entry) -> None:
+    def _forget_checkpoint(self, index: PageIndex, entry: PageEntry) -> None:
         """Unless a page is left that leads through it."""
-        if not index.has_page(entry.parent, entry.place.tokens):
+        if not index.has_page(entry.parent, entry.checkpoint.tokens):
             self._folder.remove(index, entry.name)
 
-    def _remove_subtree(self, index: Index, name: bytes) -> None:
+    def _remove_subtree(self, index: PageIndex, name: bytes) -> None:
         for descendant in index.subtree(name):
             self._folder.remove(index, descendant)
 
-    def _has_file(self, entry: Entry) -> bool:
+    def _has_file(self, entry: PageEntry) -> bool:
         return self._folder.page_path(entry.name).exists()
 
-    def _attempt(self, action: Callable[[Index], T], otherwise: T) -> T:
+    def _attempt(self, action: Callable[[PageIndex], T], otherwise: T) -> T:
         try:
             return _with_index(self._folder, action)
         except _FAULTS as error:
@@ -304,7 +304,7 @@ class DiskStore:
             logger.warning("disk cache in %s: %s", self._folder.path, message)
 
 
-def _covering(index: Index, key: PageKey) -> Entry | None:
+def _covering(index: PageIndex, key: PageKey) -> PageEntry | None:
     """The page itself, or a longer one that begins with it."""
     if len(key.tokens) == FULL_PAGE:
         return index.get(key.name)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from warmslot.chat.tool_parsers.hermes import Hermes
+from warmslot.chat.tool_parsers.hermes import HermesParser
 from warmslot.chat.turns import Tool, Turn, merged
 from warmslot.text.template import to_json
 
@@ -19,7 +19,7 @@ To use one, write exactly this, once for each call, and then wait for the result
 If you need no tool, just answer."""
 
 
-class Generic(Hermes):
+class GenericParser(HermesParser):
     name = "generic"
     is_native = False
 

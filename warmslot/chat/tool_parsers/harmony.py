@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from warmslot.chat.lark import Lark, quoted
-from warmslot.chat.parser import ReplyParser, Stage
+from warmslot.chat.parser import ReasoningPhase, ReplyParser
 from warmslot.chat.reader import Waiting
-from warmslot.chat.tool_parsers.base import THINK, Demand, Thought, ToolParser, arguments_grammar
+from warmslot.chat.tool_parsers.base import THINK, GrammarSpec, ReasoningTags, ToolParser, arguments_grammar
 from warmslot.chat.turns import Tool, Turn
 from warmslot.text.template import to_json
 
@@ -21,17 +21,17 @@ _HEADER = re.compile(r"<\|start\|>assistant|<\|channel\|>\w* ?|<\|\w+\|>")  # wh
 _RECIPIENT = re.compile(r"\bto=([^\s<]+)")
 
 
-class Harmony(ToolParser):
+class HarmonyParser(ToolParser):
     name = "harmony"
     opening, closing = " to=", '"}'
     answer_opening = f"{_CHANNEL}final{_MESSAGE}"
-    thinks_once = False
+    reasons_once = False
 
     def __init__(self, template_source: str) -> None:
-        self.thought = Thought(_ANALYSIS, _END, _ANALYSIS, _NEXT)
+        self.reasoning_tags = ReasoningTags(_ANALYSIS, _END, _ANALYSIS, _NEXT)
 
     @property
-    def shown_thought(self) -> Thought:
+    def shown_tags(self) -> ReasoningTags:
         return THINK
 
     def markers(self, *, with_calls: bool) -> tuple[str, ...]:
@@ -52,11 +52,11 @@ class Harmony(ToolParser):
         message = super().message(replace(turn, reasoning=""))
         return message | {"thinking": turn.reasoning} if turn.reasoning else message
 
-    def read(self, reply: ReplyParser, stage: Stage) -> Waiting[None]:
+    def read(self, reply: ReplyParser, phase: ReasoningPhase) -> Waiting[None]:
         reader, content = reply.reader, reply.parts.content
-        if stage == "thinking":
-            yield from reply.read_thought(_ENDS, None)
-        elif stage == "answering" or not ((yield from self._sees_header(reply)) or reply.drops_cut_markup(*_HEADS)):
+        if phase == "thinking":
+            yield from reply.read_reasoning(_ENDS, None)
+        elif phase == "answering" or not ((yield from self._sees_header(reply)) or reply.drops_cut_markup(*_HEADS)):
             yield from reply.until(_ENDS, content.add_unheld)
         while (yield from reader.peek()):
             header, marker = yield from reader.text_until(_MESSAGE)
@@ -67,15 +67,15 @@ class Harmony(ToolParser):
             if recipient and recipient[1] != "assistant" and reply.tools:
                 yield from self.read_calls(reply, recipient[1])
             elif f"{_CHANNEL}analysis" in header:
-                yield from reply.read_thought(_ENDS, THINK.opening)
+                yield from reply.read_reasoning(_ENDS, THINK.opening)
             else:
                 yield from reply.until(_ENDS, content.add_unheld)
                 content.meet_markup()
 
     def _sees_header(self, reply: ReplyParser) -> Waiting[bool]:
-        mark = reply.reader.mark()
+        cursor = reply.reader.cursor()
         found = yield from reply.reader.accept_after_space(*_HEADS)
-        reply.reader.put_back(mark)
+        reply.reader.put_back(cursor)
         return bool(found)
 
     def read_calls(self, reply: ReplyParser, opening: str) -> Waiting[None]:
@@ -84,24 +84,24 @@ class Harmony(ToolParser):
         if (yield from reply.reader.until(_ENDS, reply.parts.add_arguments)) or not reply.reader.is_cut:
             reply.close_call()
 
-    def grammar(self, lark: Lark, demand: Demand) -> str:
-        text = demand.answer or "TEXT"
-        if demand.stage == "answering":
+    def grammar(self, lark: Lark, spec: GrammarSpec) -> str:
+        text = spec.answer or "TEXT"
+        if spec.phase == "answering":
             return text
         final = f"{lark.markup(f'{_CHANNEL}final')} {_header_end(lark)} {text}"
-        choices = [] if demand.needs_call else [final]
-        if demand.tools:
+        choices = [] if spec.needs_call else [final]
+        if spec.tools:
             preamble = f"{lark.markup(f'{_CHANNEL}commentary{_MESSAGE}')} {lark.text_through(_NEXT)}"
-            choices.append(f"{'' if demand.needs_call else f'({preamble})?'} {self.calls_grammar(lark, demand)}")
-        thought = lark.text_through(_NEXT)
-        opened = thought if demand.stage == "thinking" else f"({lark.markup(_ANALYSIS)} {thought})?"
+            choices.append(f"{'' if spec.needs_call else f'({preamble})?'} {self.calls_grammar(lark, spec)}")
+        tags = lark.text_through(_NEXT)
+        opened = tags if spec.phase == "thinking" else f"({lark.markup(_ANALYSIS)} {tags})?"
         return f"{opened} {lark.either(choices)}"
 
-    def calls_grammar(self, lark: Lark, demand: Demand) -> str:
+    def calls_grammar(self, lark: Lark, spec: GrammarSpec) -> str:
         """One, as its last token ends the reply. The template names the tool before the channel, the models after."""
         channel = lark.markup(_CHANNEL)
         calls = []
-        for tool in demand.tools:
+        for tool in spec.tools:
             recipient = f" to=functions.{tool.name}"
             header = f'({quoted(recipient)} {channel} "commentary" | {channel} {quoted(f"commentary{recipient}")})'
             calls.append(f"{header} {_header_end(lark)} {arguments_grammar(lark, tool)}")

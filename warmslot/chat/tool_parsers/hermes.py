@@ -3,11 +3,11 @@
 from warmslot.chat.lark import Lark
 from warmslot.chat.parser import ReplyParser
 from warmslot.chat.reader import Waiting
-from warmslot.chat.tool_parsers.base import Demand, ToolParser
+from warmslot.chat.tool_parsers.base import GrammarSpec, ToolParser
 from warmslot.chat.tool_parsers.json_calls import json_call_grammar, read_json_call
 
 
-class Hermes(ToolParser):
+class HermesParser(ToolParser):
     name = "hermes"
     opening, closing = "<tool_call>", "</tool_call>"
 
@@ -19,7 +19,7 @@ class Hermes(ToolParser):
         if is_whole or (is_closed and len(reply.parts.calls) > calls):
             reply.close_call()
 
-    def calls_grammar(self, lark: Lark, demand: Demand) -> str:
+    def calls_grammar(self, lark: Lark, spec: GrammarSpec) -> str:
         ending = lark.markup(f"}}\n{self.closing}")
-        call = lark.rule(f'"\\n" {json_call_grammar(lark, demand.tools, "arguments")} {ending}')
-        return self.repeated(lark, demand, call, f"\n{self.opening}")
+        call = lark.rule(f'"\\n" {json_call_grammar(lark, spec.tools, "arguments")} {ending}')
+        return self.repeated(lark, spec, call, f"\n{self.opening}")

@@ -3,11 +3,11 @@
 from warmslot.chat.lark import Lark
 from warmslot.chat.parser import ReplyParser
 from warmslot.chat.reader import Waiting
-from warmslot.chat.tool_parsers.base import Demand, ToolParser
+from warmslot.chat.tool_parsers.base import GrammarSpec, ToolParser
 from warmslot.chat.tool_parsers.json_calls import json_call_grammar, read_json_call
 
 
-class Llama(ToolParser):
+class LlamaParser(ToolParser):
     name = "llama3"
     opening, closing = "<|python_tag|>", '"}}'
 
@@ -22,25 +22,25 @@ class Llama(ToolParser):
         """With no marker to go by, only an object that names one of the tools is a call."""
         reader, calls = reply.reader, reply.parts.calls
         while True:
-            mark, count = reader.mark(), len(calls)
+            cursor, count = reader.cursor(), len(calls)
             if calls:
                 yield from reader.accept_after_space(";", ",")
             if not (yield from read_json_call(reply, reply.tools)):
                 break
             reply.close_call()
         if len(calls) == count:
-            reader.put_back(mark)
+            reader.put_back(cursor)
 
-    def answer_grammar(self, lark: Lark, demand: Demand) -> str:
-        text = demand.answer or lark.rule(r"/(\s*[^{\s](?s:.*))?/")
-        if not demand.tools:
+    def answer_grammar(self, lark: Lark, spec: GrammarSpec) -> str:
+        text = spec.answer or lark.rule(r"/(\s*[^{\s](?s:.*))?/")
+        if not spec.tools:
             return text
-        call = lark.rule(f"({lark.markup(self.opening)})? {self.calls_grammar(lark, demand)}")
-        return call if demand.needs_call else lark.either([text, call])
+        call = lark.rule(f"({lark.markup(self.opening)})? {self.calls_grammar(lark, spec)}")
+        return call if spec.needs_call else lark.either([text, call])
 
-    def calls_grammar(self, lark: Lark, demand: Demand) -> str:
+    def calls_grammar(self, lark: Lark, spec: GrammarSpec) -> str:
         """One: the template refuses more, so the models have not learnt to make them."""
-        return f'{json_call_grammar(lark, demand.tools, "parameters")} "}}"'
+        return f'{json_call_grammar(lark, spec.tools, "parameters")} "}}"'
 
 
 def _may_begin_call(reply: ReplyParser) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 from warmslot.chat.lark import Lark, quoted
 from warmslot.chat.parser import ReplyParser
 from warmslot.chat.reader import Waiting
-from warmslot.chat.tool_parsers.base import Demand, ToolParser, arguments_grammar
+from warmslot.chat.tool_parsers.base import GrammarSpec, ToolParser, arguments_grammar
 from warmslot.chat.tool_parsers.json_calls import json_call_grammar, read_json_call
 from warmslot.chat.turns import Turn
 
@@ -13,10 +13,10 @@ _ID, _ARGUMENTS = "[CALL_ID]", "[ARGS]"
 _ID_GRAMMAR = "/[a-zA-Z0-9]{9}/"
 
 
-class Mistral(ToolParser):
+class MistralParser(ToolParser):
     name = "mistral"
     opening, closing = "[TOOL_CALLS]", '"}'
-    call_in_thought = opening
+    call_in_reasoning = opening
     other_markers = (_ID, _ARGUMENTS)
 
     def __init__(self, template_source: str) -> None:
@@ -26,7 +26,7 @@ class Mistral(ToolParser):
 
     def message(self, turn: Turn) -> dict[str, Any]:
         message = super().message(turn)
-        if self.thought and turn.reasoning and self._wants_blocks:
+        if self.reasoning_tags and turn.reasoning and self._wants_blocks:
             del message["reasoning_content"]
             message["content"] = [
                 {"type": "thinking", "thinking": turn.reasoning},
@@ -47,16 +47,16 @@ class Mistral(ToolParser):
         if (yield from reader.json_value(parts.add_arguments)):
             reply.close_call()
 
-    def calls_grammar(self, lark: Lark, demand: Demand) -> str:
+    def calls_grammar(self, lark: Lark, spec: GrammarSpec) -> str:
         own_id = f"{lark.markup(_ID)} {_ID_GRAMMAR}" if self._has_ids else ""
         call = lark.either(
             f"{quoted(tool.name)} {own_id} {lark.markup(_ARGUMENTS)} {arguments_grammar(lark, tool)}"
-            for tool in demand.tools
+            for tool in spec.tools
         )
-        return self.repeated(lark, demand, call, self.opening)
+        return self.repeated(lark, spec, call, self.opening)
 
 
-class MistralList(ToolParser):
+class MistralListParser(ToolParser):
     name = "mistral-list"
     opening, closing = "[TOOL_CALLS]", "}]"
     list_closing = "]"
@@ -68,7 +68,7 @@ class MistralList(ToolParser):
             goes_on = yield from reply.reader.accept_after_space(",")
         yield from reply.reader.accept_after_space(self.list_closing)
 
-    def calls_grammar(self, lark: Lark, demand: Demand) -> str:
+    def calls_grammar(self, lark: Lark, spec: GrammarSpec) -> str:
         own_id = f"""({quoted(', "id": "')} {_ID_GRAMMAR} {quoted('"')})?"""
-        call = lark.rule(f'{json_call_grammar(lark, demand.tools, "arguments")} {own_id} "}}"')
-        return f'"[" {self.repeated(lark, demand, call, ", ")} "]"'
+        call = lark.rule(f'{json_call_grammar(lark, spec.tools, "arguments")} {own_id} "}}"')
+        return f'"[" {self.repeated(lark, spec, call, ", ")} "]"'

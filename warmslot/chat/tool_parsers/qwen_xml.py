@@ -8,7 +8,7 @@ import msgspec
 from warmslot.chat.lark import Lark, quoted
 from warmslot.chat.parser import ReplyParser
 from warmslot.chat.reader import Emit, Waiting
-from warmslot.chat.tool_parsers.base import Demand, ToolParser
+from warmslot.chat.tool_parsers.base import GrammarSpec, ToolParser
 from warmslot.chat.turns import Tool
 from warmslot.structured.rules import json_rule
 from warmslot.structured.schemas import check_optional_properties
@@ -22,10 +22,10 @@ _TYPE_NAMES = {str: "string", bool: "boolean", int: "number", float: "number", l
 _MAX_SCHEMA_PARTS = 256
 
 
-class QwenXml(ToolParser):
+class QwenXmlParser(ToolParser):
     name = "qwen-xml"
     opening, closing = "<tool_call>", "</tool_call>"
-    call_in_thought = f"{opening}\n{_FUNCTION}"
+    call_in_reasoning = f"{opening}\n{_FUNCTION}"
 
     def openings(self) -> tuple[str, ...]:
         """Qwen3-Coder often leaves the outer tag out."""
@@ -68,10 +68,10 @@ class QwenXml(ToolParser):
         sequels = [f"\n{_FUNCTION_END}\n{self.closing}", *(f"\n{_PARAMETER}{key}>" for key in unused)]
         while end := (yield from reply.until((f"\n{_PARAMETER_END}", _PARAMETER_END, *sequels), add)):
             if end in sequels:
-                reader.put_back(reader.mark() - 1)
-            mark = reader.mark()
+                reader.put_back(reader.cursor() - 1)
+            cursor = reader.cursor()
             tag = yield from reader.accept_after_space(_PARAMETER, _FUNCTION_END, self.closing)
-            reader.put_back(mark)
+            reader.put_back(cursor)
             rest = reader.unread.lstrip()
             if tag or (reader.has_ended and (_PARAMETER.startswith(rest) or _FUNCTION_END.startswith(rest))):
                 emit('"' if is_text else _typed("".join(pieces), types))
@@ -79,11 +79,11 @@ class QwenXml(ToolParser):
             add(end)
         return False
 
-    def calls_grammar(self, lark: Lark, demand: Demand) -> str:
-        heads = {tool.name: quoted(f"\n{_FUNCTION}{tool.name}>\n") for tool in demand.tools}
-        function = lark.either(f"{heads[tool.name]} {_parameters_grammar(lark, tool)}" for tool in demand.tools)
+    def calls_grammar(self, lark: Lark, spec: GrammarSpec) -> str:
+        heads = {tool.name: quoted(f"\n{_FUNCTION}{tool.name}>\n") for tool in spec.tools}
+        function = lark.either(f"{heads[tool.name]} {_parameters_grammar(lark, tool)}" for tool in spec.tools)
         ending = lark.markup(f"{_FUNCTION_END}\n{self.closing}")
-        return self.repeated(lark, demand, lark.rule(f"{function} {ending}"), f"\n{self.opening}")
+        return self.repeated(lark, spec, lark.rule(f"{function} {ending}"), f"\n{self.opening}")
 
 
 def _parameters_grammar(lark: Lark, tool: Tool) -> str:

@@ -14,7 +14,7 @@ from warmslot.requests import SamplingParams
 Tokens = NDArray[np.int32]
 
 
-class History:
+class TokenHistory:
     """Mirrors a growing list as an array, converting each token once."""
 
     def __init__(self) -> None:
@@ -47,7 +47,7 @@ def window_penalties(history: Tokens, sampling: SamplingParams) -> Edits:
         return as_edits(tokens, counts * -float(sampling.frequency_penalty) - sampling.presence_penalty)
 
 
-class Dry:
+class DrySampler:
     """Penalises each token that would extend a repeat of the history's end. A step is linear in the window."""
 
     def __init__(self, sampling: SamplingParams, breakers: Iterable[tuple[int, ...]]) -> None:
@@ -56,7 +56,7 @@ class Dry:
         self._seqs = np.empty(0, np.int32)  # [d]: how many last tokens equal those `d` places before them
         self._seen_tokens = 0
 
-    def fork(self) -> "Dry":
+    def fork(self) -> "DrySampler":
         """For a history that may be taken back. Neither object ever changes its arrays in place."""
         fork = copy(self)
         fork._breakers = copy(self._breakers)

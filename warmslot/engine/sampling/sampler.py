@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from warmslot.engine.sampling.repetition import Dry, History, Tokens, as_edits, window_penalties
+from warmslot.engine.sampling.repetition import DrySampler, TokenHistory, Tokens, as_edits, window_penalties
 from warmslot.kernels.sampler_io import (
     MAX_STEPS,
     NO_EDITS,
@@ -42,24 +42,24 @@ class RequestSampler:
         bans = self._bias.tokens[self._bias.amounts == -math.inf]
         self._unbanned = ~mask_of(bans, vocab_size) if request.is_guided and len(bans) else None
         self._penalizes = Step.PENALTIES in steps
-        self._dry = Dry(request.sampling, request.dry_breakers) if Step.DRY in steps else None
-        self._history = History()
+        self._dry = DrySampler(request.sampling, request.dry_breakers) if Step.DRY in steps else None
+        self._history = TokenHistory()
         self._adapts = Step.ADAPTIVE_P in steps
         first_state = request.sampling.adaptive_target if self._adapts else 2 * request.sampling.mirostat_tau
         self.state = first_state if request.sampler_state is None else request.sampler_state
-        self.can_look_ahead = not (request.sampling.mirostat or self._adapts)  # their state needs each draw's answer
-        self.looks_back = bool(self._penalizes or self._dry or not self.can_look_ahead)
+        self.supports_drafts = not (request.sampling.mirostat or self._adapts)  # their state needs each draw's answer
+        self.needs_last_token = bool(self._penalizes or self._dry or not self.supports_drafts)
 
     def draw(self, tokens: list[int], unseen_tokens: int = 0, mask: Mask | None = None) -> SamplerInput:
         """`tokens` is the prompt and the reply so far. It may only grow from one call to the next.
 
-        Unless the sampler `looks_back`, tokens that the host has not seen yet may follow them. Where the bias bans
-        all that the mask allows, the mask wins.
+        Unless the sampler `needs_last_token`, tokens that the host has not seen yet may follow them. Where the bias
+        bans all that the mask allows, the mask wins.
         """
         history = self._history.of(tokens) if self._penalizes or self._dry else None
         return self._draw(history, len(tokens) + unseen_tokens, self._dry, mask)
 
-    def draws_ahead(self, tokens: list[int], draft: list[int], masks: Sequence[Mask | None]) -> list[SamplerInput]:
+    def draft_draws(self, tokens: list[int], draft: list[int], masks: Sequence[Mask | None]) -> list[SamplerInput]:
         """What `draw` would answer after each token of the draft. It leaves no trace."""
         history = self._history.of(tokens, draft) if self._penalizes or self._dry else None
         dry, ends = self._dry and self._dry.fork(), range(len(tokens) + 1, len(tokens) + len(draft) + 1)
@@ -72,7 +72,7 @@ class RequestSampler:
             decay = min(self._sampling.adaptive_decay, _MAX_ADAPTIVE_DECAY)
             self.state = decay * self.state + (1 - decay) * 2.0**-drawn.surprise
 
-    def _draw(self, history: Tokens | None, position: int, dry: Dry | None, mask: Mask | None) -> SamplerInput:
+    def _draw(self, history: Tokens | None, position: int, dry: DrySampler | None, mask: Mask | None) -> SamplerInput:
         penalties = repeats = NO_EDITS
         if history is not None:
             penalties = window_penalties(history[:position], self._sampling) if self._penalizes else NO_EDITS

@@ -14,12 +14,12 @@ MIN_GAIN = 1.03
 """Drafts must promise this much. They cost the host some time too, and keep a GPU's steps from overlapping."""
 
 
-class Offer(NamedTuple):
+class DraftCandidate(NamedTuple):
     chances: Sequence[float]  # for each token, that it is right if those before it are
     is_of_model: bool = False  # which then runs once for each token of the longest such draft
 
 
-class Choice(NamedTuple):
+class DraftLengths(NamedTuple):
     lengths: list[int]  # for each offer
     gain: float  # the geometric mean of the speed-ups that the decoding runs can expect
 
@@ -33,7 +33,7 @@ def draft_limits(settings: DraftSettings) -> tuple[int, int]:
     return min(of_ngrams, MAX_STEP_DRAFTS), min(of_model, MAX_STEP_DRAFTS)
 
 
-def choose_lengths(offers: Sequence[Offer], seqs: int, room: int, costs: DecodeCosts) -> Choice:
+def choose_lengths(offers: Sequence[DraftCandidate], seqs: int, room: int, costs: DecodeCosts) -> DraftLengths:
     """Up to `room` tokens in all, for a step in which `seqs` decode, some of them with no offer.
 
     It maximises the product of their speeds. So drafts shorten as the device gets busier, and a run that drafts slows
@@ -62,4 +62,4 @@ def choose_lengths(offers: Sequence[Offer], seqs: int, room: int, costs: DecodeC
         if length < len(chances):
             chance *= chances[length]
             heapq.heappush(candidates, (-chance / expected[index], chance, index))
-    return Choice(best, math.exp(best_score / seqs) if any(best) else 1.0)
+    return DraftLengths(best, math.exp(best_score / seqs) if any(best) else 1.0)

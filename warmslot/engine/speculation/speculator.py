@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from warmslot.cache.paged.tiers import PageCache
 from warmslot.engine.batch_scheduler import ScheduledBatch
 from warmslot.engine.sequence import ActiveSequence
-from warmslot.engine.speculation.draft_lengths import Offer, choose_lengths, draft_limits
-from warmslot.engine.step_budget import QUICK_S, DecodeCosts
+from warmslot.engine.speculation.draft_lengths import DraftCandidate, choose_lengths, draft_limits
+from warmslot.engine.step_budget import DecodeCosts
 from warmslot.kernels.interface import MAX_STEP_DRAFTS, EngineLimits
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.settings import DraftSettings
@@ -23,7 +23,7 @@ FIRST_MODEL_RATE = 0.7
 PROBE_STEPS = 64
 """A model's rate is known only from its drafts, so this often it drafts a token even where that does not pay."""
 
-_NO_OFFER = Offer(())
+_NO_OFFER = DraftCandidate(())
 
 
 class _Drafters:
@@ -118,18 +118,20 @@ class Speculator:
                         self._drafters[seq].model_rate.doubt()
         return chosen
 
-    def _offer(self, seq: ActiveSequence) -> Offer:
+    def _offer(self, seq: ActiveSequence) -> DraftCandidate:
         """That of the drafter which promises more."""
-        if (room := seq.draft_room) <= 0 or (seq.grammar_state and not seq.grammar_state.can_look_ahead(QUICK_S)):
+        if (room := seq.draft_room) <= 0 or (seq.grammar_state and not seq.grammar_state.can_check_draft):
             return _NO_OFFER
         if (drafters := self._drafters.get(seq)) is None:
             ngrams = NgramDrafter(seq.history, self._settings.ngram_match_tokens) if self._ngram_tokens else None
             drafters = self._drafters[seq] = _Drafters(ngrams)
         drafters.follow(seq.history)
-        copied = Offer(drafters.ngrams.chances(min(room, self._ngram_tokens))) if drafters.ngrams else _NO_OFFER
+        copied = (
+            DraftCandidate(drafters.ngrams.chances(min(room, self._ngram_tokens))) if drafters.ngrams else _NO_OFFER
+        )
         if not self._model_tokens:
             return copied
-        modelled = Offer([drafters.model_rate.value] * min(room, self._model_tokens), is_of_model=True)
+        modelled = DraftCandidate([drafters.model_rate.value] * min(room, self._model_tokens), is_of_model=True)
         if not copied.chances:
             return modelled
         return max(modelled, copied, key=lambda offer: choose_lengths([offer], 1, room, self._costs).gain)
@@ -160,10 +162,10 @@ class Speculator:
         if not guided or not self._grammars:
             return
         for grammar_state, seq in guided.items():
-            grammar_state.look_ahead(drafts[seq])
-        self._grammars.settle(guided)
+            grammar_state.check_draft(drafts[seq])
+        self._grammars.compute_masks(guided)
         for grammar_state, seq in guided.items():
-            drafts[seq] = [] if grammar_state.is_busy else drafts[seq][: len(grammar_state.masks_ahead)]
+            drafts[seq] = [] if grammar_state.is_busy else drafts[seq][: len(grammar_state.draft_masks)]
             if grammar_state.is_busy:
                 del plan.lengths[seq]
 

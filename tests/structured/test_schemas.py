@@ -8,7 +8,7 @@ from typing import Literal
 import pydantic
 import pytest
 
-from tests.grammars.support import matches
+from tests.structured.support import matches
 from warmslot.errors import InvalidRequestError
 from warmslot.structured.rules import json_rule
 from warmslot.structured.schemas import MAX_SCHEMA_DEPTH, MAX_SCHEMA_VALUES

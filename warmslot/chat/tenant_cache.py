@@ -6,7 +6,7 @@ from collections import OrderedDict
 _ENTRY_BYTES = 1024  # about what Python needs for an entry and, at worst, its tenant
 
 
-class Store:
+class TenantCache:
     """The least recently used value goes first. No tenant takes more than half. Any thread may use it."""
 
     def __init__(self, limit_bytes: int) -> None:

@@ -19,11 +19,11 @@ _PREFIX = f"sealed{VERSION}."
 _SECRET_BYTES = 32
 
 
-def is_sealed(text: str | None) -> bool:
+def is_encrypted(text: str | None) -> bool:
     return bool(text and text.startswith(_PREFIX))
 
 
-class Sealer:
+class ReplyCipher:
     """Encrypts and decrypts replies with a secret that all servers of one disk cache share through its folder."""
 
     def __init__(self, folder: str) -> None:
@@ -42,17 +42,17 @@ class Sealer:
                     log.warning("cannot use %s: %s", self.path, error)
             return self._secret
 
-    def seal(self, data: bytes, owner: bytes) -> str:
-        return _PREFIX + self._cipher(owner).encrypt(data).decode()
+    def encrypt(self, data: bytes, owner: bytes) -> str:
+        return _PREFIX + self._fernet(owner).encrypt(data).decode()
 
-    def unseal(self, text: str, owner: bytes) -> bytes | None:
+    def decrypt(self, text: str, owner: bytes) -> bytes | None:
         """Returns None unless the text was sealed for this owner with this secret. It ignores a suffix after a dot."""
         try:
-            return self._cipher(owner).decrypt(text.removeprefix(_PREFIX).partition(".")[0].encode())
+            return self._fernet(owner).decrypt(text.removeprefix(_PREFIX).partition(".")[0].encode())
         except InvalidToken:
             return None
 
-    def _cipher(self, owner: bytes) -> Fernet:
+    def _fernet(self, owner: bytes) -> Fernet:
         return Fernet(base64.urlsafe_b64encode(hmac.digest(self.load(), owner, "sha256")))
 
     def _shared(self, fresh: bytes) -> bytes:

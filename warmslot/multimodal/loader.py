@@ -12,8 +12,8 @@ from warmslot.models.loaders.files import Count, Positive, SmallCount, read_opti
 from warmslot.models.loaders.gguf.header import GgufHeader, read_header
 from warmslot.models.loaders.hf.safetensors_files import find_tensors
 from warmslot.models.loaders.tensors import StoredTensor
-from warmslot.multimodal.layouts import MAX_TILES_A_SIDE, Grid, Layout, Tiles
-from warmslot.multimodal.model import Tower
+from warmslot.multimodal.layouts import MAX_TILES_A_SIDE, GridLayout, Layout, TileLayout
+from warmslot.multimodal.model import VisionTower
 
 SMOL, QWEN = "idefics3", "qwen3vl_merger"
 
@@ -54,8 +54,8 @@ _Colours = tuple[float, float, float]
 _Deviations = tuple[Positive, Positive, Positive]
 
 
-class Description(NamedTuple):
-    tower: Tower
+class EncoderSpec(NamedTuple):
+    tower: VisionTower
     layout: Layout
     tensors: dict[str, StoredTensor]
 
@@ -120,7 +120,7 @@ def has_encoder(folder: Path) -> bool:
     return isinstance(read_optional_json(folder / "config.json").get("vision_config"), dict)
 
 
-def read_folder(folder: Path) -> Description:
+def read_folder(folder: Path) -> EncoderSpec:
     config = read_optional_json(folder / "config.json")
     if not (family := _FAMILIES.get(str(config.get("model_type")))):
         raise StartupError(f"that of {config.get('model_type')!r} is not supported (supported: {', '.join(_FAMILIES)})")
@@ -131,14 +131,14 @@ def read_folder(folder: Path) -> Description:
     if family == SMOL:
         smol = typed(config["vision_config"] | {"scale_factor": config.get("scale_factor", 2)}, _SmolConfig, "config")
         sizes = smol.num_hidden_layers, smol.hidden_size, smol.num_attention_heads, smol.patch_size, smol.scale_factor
-        tower = Tower(family, *sizes, smol.layer_norm_eps, *colours)
+        tower = VisionTower(family, *sizes, smol.layer_norm_eps, *colours)
         layout = _tiles(tower, smol.image_size, limits.longest_edge if pre.do_image_splitting else None, **resample)
     else:
         qwen = typed(config["vision_config"], _QwenConfig, "config")
         sizes = qwen.depth, qwen.hidden_size, qwen.num_heads, qwen.patch_size, qwen.spatial_merge_size
-        tower = Tower(family, *sizes, _QWEN_EPS, *colours)
+        tower = VisionTower(family, *sizes, _QWEN_EPS, *colours)
         layout = _grid(tower, pre.min_pixels or limits.shortest_edge, pre.max_pixels or limits.longest_edge, **resample)
-    return Description(tower, layout, {_gguf_name(t.name): t for t in find_tensors(folder, _NOT_THE_ENCODER)})
+    return EncoderSpec(tower, layout, {_gguf_name(t.name): t for t in find_tensors(folder, _NOT_THE_ENCODER)})
 
 
 def _preprocessor_config(folder: Path) -> dict[str, Any]:
@@ -156,11 +156,11 @@ def _gguf_name(name: str) -> str:
     return f"{f'v.blk.{layer}.' if layer else ''}{_GGUF_NAMES[module]}.{part}"
 
 
-def read_projector(path: Path) -> Description:
+def read_projector(path: Path) -> EncoderSpec:
     return describe_projector(read_header(path))
 
 
-def describe_projector(header: GgufHeader) -> Description:
+def describe_projector(header: GgufHeader) -> EncoderSpec:
     if (architecture := header.metadata.get("general.architecture")) != "clip":
         raise StartupError(f"it holds no projector: its architecture is {architecture!r}")
     family = header.metadata.get("clip.projector_type") or header.metadata.get("clip.vision.projector_type")
@@ -171,14 +171,14 @@ def describe_projector(header: GgufHeader) -> Description:
         raise StartupError("projectors with DeepStack layers, as Qwen3-VL has, are not supported")
     sizes, colours = (keys.block_count, keys.embedding_length, keys.heads), (keys.image_mean, keys.image_std)
     if family == QWEN:
-        tower = Tower(QWEN, *sizes, keys.patch_size, keys.spatial_merge_size, _QWEN_EPS, *colours)
-        return Description(tower, _grid(tower, keys.image_min_pixels, keys.image_max_pixels), header.tensors)
-    tower = Tower(SMOL, *sizes, keys.patch_size, keys.scale_factor, keys.eps, *colours)
+        tower = VisionTower(QWEN, *sizes, keys.patch_size, keys.spatial_merge_size, _QWEN_EPS, *colours)
+        return EncoderSpec(tower, _grid(tower, keys.image_min_pixels, keys.image_max_pixels), header.tensors)
+    tower = VisionTower(SMOL, *sizes, keys.patch_size, keys.scale_factor, keys.eps, *colours)
     layout = _tiles(tower, keys.image_size, keys.preproc_image_size)
-    return Description(tower, layout, _with_ffn_in_order(header.tensors, tower))
+    return EncoderSpec(tower, layout, _with_ffn_in_order(header.tensors, tower))
 
 
-def _with_ffn_in_order(tensors: dict[str, StoredTensor], tower: Tower) -> dict[str, StoredTensor]:
+def _with_ffn_in_order(tensors: dict[str, StoredTensor], tower: VisionTower) -> dict[str, StoredTensor]:
     """Earlier converters swapped the names of SmolVLM's two matrices."""
     if not (up := tensors.get("v.blk.0.ffn_up.weight")) or up.shape[-1:] == (tower.width,):
         return tensors
@@ -186,14 +186,14 @@ def _with_ffn_in_order(tensors: dict[str, StoredTensor], tower: Tower) -> dict[s
     return {".".join(other.get(word, word) for word in name.split(".")): tensor for name, tensor in tensors.items()}
 
 
-def _tiles(tower: Tower, tile: int, longest_edge: int | None, **options: int) -> Tiles:
+def _tiles(tower: VisionTower, tile: int, longest_edge: int | None, **options: int) -> TileLayout:
     side, rest = divmod(tile // tower.patch, tower.merge)
     if rest or not side:
         raise StartupError(f"{tile // tower.patch} patches a side cannot be merged by {tower.merge}")
-    return Tiles(tile, side, min(longest_edge or tile, MAX_TILES_A_SIDE * tile), **options)
+    return TileLayout(tile, side, min(longest_edge or tile, MAX_TILES_A_SIDE * tile), **options)
 
 
-def _grid(tower: Tower, min_pixels: int | None, max_pixels: int | None, **options: int) -> Grid:
+def _grid(tower: VisionTower, min_pixels: int | None, max_pixels: int | None, **options: int) -> GridLayout:
     cell = tower.patch * tower.merge
     least, most = (tokens * cell**2 for tokens in _QWEN_TOKENS)
-    return Grid(cell, min_pixels or least, max_pixels or most, **options)
+    return GridLayout(cell, min_pixels or least, max_pixels or most, **options)

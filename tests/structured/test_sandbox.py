@@ -3,7 +3,7 @@ from contextlib import closing
 import psutil
 import pytest
 
-from tests.grammars.support import BYTES
+from tests.structured.support import BYTES
 from warmslot.api.pipeline.constraints import check_flags
 from warmslot.errors import StartupError
 from warmslot.requests import Grammar
@@ -28,22 +28,22 @@ def chain(links):
 
 
 def test_a_grammar_that_overflows_the_stack_costs_only_the_process(process):
-    assert process.objection(chain(200)) == ""
-    assert "too long a chain of references" in process.objection(chain(5000))
-    assert process.objection(GOOD) == ""
+    assert process.find_error(chain(200)) == ""
+    assert "too long a chain of references" in process.find_error(chain(5000))
+    assert process.find_error(GOOD) == ""
 
 
 def test_compiling_is_cut_short(process):
     """Folding the case of all of Unicode takes milliseconds, and none of llguidance's own limits counts them."""
     pattern = r"[\x00-\x{10ffff}]" * 50_000
-    assert "did not compile in" in process.objection(Grammar(f"start: /(?i){pattern}/"))
-    assert process.objection(GOOD) == ""
+    assert "did not compile in" in process.find_error(Grammar(f"start: /(?i){pattern}/"))
+    assert process.find_error(GOOD) == ""
 
 
 def test_a_prefix_must_match_and_a_first_token_exist(process):
-    assert process.objection(GOOD._replace(prefix="a")) == ""
-    assert "does not match the grammar, from 'c' on" in process.objection(GOOD._replace(prefix="ac"))
-    assert "no token is allowed" in process.objection(Grammar('start: start "a"'))
+    assert process.find_error(GOOD._replace(prefix="a")) == ""
+    assert "does not match the grammar, from 'c' on" in process.find_error(GOOD._replace(prefix="ac"))
+    assert "no token is allowed" in process.find_error(Grammar('start: start "a"'))
 
 
 @pytest.mark.parametrize(

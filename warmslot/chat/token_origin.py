@@ -15,7 +15,7 @@ _MAX_OCCURRENCES = 256
 _BEFORE_TEXT, _AFTER_TEXT = b"\n>]:", b"\n<["
 
 
-class Place(NamedTuple):
+class TokenOrigin(NamedTuple):
     message: str  # as the request names it, such as "messages[2]", "system" or "tools"
     token: int | None = None  # counted from the start of its text; None in its markup, reasoning or calls
 
@@ -27,9 +27,9 @@ class _Span(NamedTuple):
     is_text: bool
 
 
-def find_place(
+def find_token_origin(
     conversation: Conversation, texts: list[list[str]], prompt: list[int], token: int, tokenizer: Tokenizer
-) -> Place | None:
+) -> TokenOrigin | None:
     """`texts` has each turn's content, cut at its images. None for the opening of the reply."""
     turns, pieces = conversation.turns, tokenizer.pieces_of(prompt)
     text, offset = b"".join(pieces), sum(map(len, pieces[:token]))
@@ -38,7 +38,7 @@ def find_place(
     for span in _spans(turns, texts, text):
         if span.start <= offset <= span.end and span.is_text and pieces[token]:
             reach = accumulate(map(len, reversed(pieces[:token])), initial=0)
-            return Place(turns[span.turn].origin, sum(1 for _ in takewhile((offset - span.start).__gt__, reach)))
+            return TokenOrigin(turns[span.turn].origin, sum(1 for _ in takewhile((offset - span.start).__gt__, reach)))
         if offset < span.start or (offset == span.start and not pieces[token]):
             after = span
             break
@@ -48,11 +48,11 @@ def find_place(
     if before.end <= tools_at < after.start and not any(
         end in text[min(offset, tools_at) : max(offset, tools_at)] for end in ends
     ):
-        return Place("tools")
+        return TokenOrigin("tools")
     if not passed_ends and not any(text.find(end, before.end, after.start) >= 0 for end in ends):
         passed_ends = offset > before.end and (before.is_text or before.turn < 0)
     turn = min(max(0, before.turn + passed_ends), after.turn)
-    return Place(turns[turn].origin) if turn < len(turns) else None
+    return TokenOrigin(turns[turn].origin) if turn < len(turns) else None
 
 
 def _tools_offset(conversation: Conversation, text: bytes) -> int:

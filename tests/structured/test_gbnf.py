@@ -3,10 +3,10 @@ import random
 
 import pytest
 
-from tests.grammars.support import LEXICON, matches
+from tests.structured.support import LEXICON, matches
 from warmslot.errors import InvalidRequestError
 from warmslot.requests import Grammar
-from warmslot.structured.matching import Matcher
+from warmslot.structured.matcher import GrammarMatcher
 from warmslot.structured.rules import MAX_GRAMMAR_CHARS, grammar_rule
 
 SUMS = 'root ::= term ws "\\n"\nterm ::= [0-9]+ ws | "(" ws term ("+" ws term)* ")" ws\nws ::= [ \\n]*'
@@ -105,7 +105,7 @@ def test_random_grammars_allow_exactly_their_texts():
         expected = {"è"}
         for _ in range(LONGEST + 1):
             expected |= texts_of(expected)
-        matcher = Matcher(LEXICON, Grammar("start: " + grammar_rule(f'root ::= "è" | {spelling}') + ' "$"'))
+        matcher = GrammarMatcher(LEXICON, Grammar("start: " + grammar_rule(f'root ::= "è" | {spelling}') + ' "$"'))
         assert {text for text in TEXTS if matcher.accepts(f"{text}$".encode())} == expected, spelling
         recursive += "root" in spelling
     assert recursive > 50

@@ -13,10 +13,10 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
 
 from tests.models.reference import TOLERANCES, error_of
-from tests.vision.models import TILE, VOCAB_SIZE
-from tests.vision.support import Rig, file_of, noise, prompt_of, request_of
+from tests.multimodal.models import TILE, VOCAB_SIZE
+from tests.multimodal.support import Rig, file_of, noise, prompt_of, request_of
 from warmslot.multimodal import pixels
-from warmslot.multimodal.layouts import Grid, Size, Tiles
+from warmslot.multimodal.layouts import GridLayout, Size, TileLayout
 
 
 def image_processor(folder, family):
@@ -97,7 +97,7 @@ def test_pixels(folders, model, family, name):
 
 
 def test_sizes_at_the_real_models_scale():
-    tiles, grid = Tiles(512, 8, 2048), Grid(32, 65536, 16777216)
+    tiles, grid = TileLayout(512, 8, 2048), GridLayout(32, 65536, 16777216)
     processor = Idefics3ImageProcessorPil(size={"longest_edge": 2048}, max_image_size={"longest_edge": 512})
     draw = random.Random(0)
     for _ in range(1000):

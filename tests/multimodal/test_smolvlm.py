@@ -5,8 +5,8 @@ import openai
 import pytest
 from PIL import Image, ImageDraw
 
+from tests.multimodal.support import CAT, base64_of, url_of
 from tests.server import Server, wait_until
-from tests.vision.support import CAT, base64_of, url_of
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "What is the colour and the shape of the object?"

@@ -41,7 +41,7 @@ class GrammarError(InvalidRequestError):
     """A grammar cannot be compiled, or cannot go on."""
 
 
-class Lexicon:
+class GrammarTokenizer:
     """The vocabulary as llguidance sees it. Building one holds the GIL; any thread may then use it.
 
     llguidance is given no end token, so it adds one after the last. A request's stop tokens take that one's place.
@@ -60,7 +60,7 @@ class Lexicon:
             bos_token_id=None,
             eos_token_id=None,
         )
-        self.tokenizer = llguidance.LLTokenizer(cast(llguidance.TokenizerWrapper, described), slices=[])
+        self.ll_tokenizer = llguidance.LLTokenizer(cast(llguidance.TokenizerWrapper, described), slices=[])
         self._is_sliced = False
         self._special_pieces = {token: pieces[token] for token in vocabulary.special_tokens}
         self._marker_piece = {token: piece for token, piece in enumerate(pieces) if piece[:1] == b"\xff"}
@@ -68,10 +68,12 @@ class Lexicon:
     def speed_up(self) -> None:
         """For later matchers, whose masks stay the same. It holds the GIL, and takes memory, three times as much."""
         if not self._is_sliced:
-            self.tokenizer, self._is_sliced = self.tokenizer.with_slices(_SLICES), True
+            self.ll_tokenizer, self._is_sliced = self.ll_tokenizer.with_slices(_SLICES), True
 
     def piece(self, token: int) -> bytes:
-        return self._special_pieces.get(token) or self._marker_piece.get(token) or self.tokenizer.decode_bytes([token])
+        return (
+            self._special_pieces.get(token) or self._marker_piece.get(token) or self.ll_tokenizer.decode_bytes([token])
+        )
 
     def spell(self, text: str, whole: str = "") -> list[int]:
         """Spells a text with the longest tokens, unescaped control tokens included. None crosses an end of `whole`."""
@@ -79,30 +81,32 @@ class Lexicon:
         tokens = []
         for stretch in text.partition(whole) if whole else [text]:
             for part in re.split(f"({'|'.join(map(re.escape, marks))})", stretch) if marks else [stretch]:
-                tokens += [self._spelled[part]] if part in marks else self.tokenizer.greedy_tokenize(unescaped(part))
+                tokens += [self._spelled[part]] if part in marks else self.ll_tokenizer.greedy_tokenize(unescaped(part))
         return tokens
 
 
-class Matcher:
+class GrammarMatcher:
     """One reply's way through a grammar.
 
     Each is compiled anew: copies would share a cache, and whether one exceeds a limit would depend on the others.
     """
 
-    def __init__(self, lexicon: Lexicon, grammar: Grammar) -> None:
-        self._lexicon = lexicon
-        self._matcher = llguidance.LLMatcher(lexicon.tokenizer, grammar.source + _OPTIONS, log_level=0, limits=_LIMITS)
+    def __init__(self, tokenizer: GrammarTokenizer, grammar: Grammar) -> None:
+        self._tokenizer = tokenizer
+        self._matcher = llguidance.LLMatcher(
+            tokenizer.ll_tokenizer, grammar.source + _OPTIONS, log_level=0, limits=_LIMITS
+        )
         self._raise_if_failed("the grammar is not usable")
-        tokens = lexicon.spell(grammar.prefix)
+        tokens = tokenizer.spell(grammar.prefix)
         if (taken := self._matcher.try_consume_tokens(tokens)) < len(tokens):
-            rest = b"".join(map(lexicon.piece, tokens[taken : taken + 8])).decode(errors="replace")
+            rest = b"".join(map(tokenizer.piece, tokens[taken : taken + 8])).decode(errors="replace")
             raise GrammarError(f"the reply to continue does not match the grammar, from {rest!r} on")
 
     @property
     def is_complete(self) -> bool:
         return self._matcher.is_accepting()
 
-    def fork(self) -> "Matcher":
+    def fork(self) -> "GrammarMatcher":
         """For tokens that may be taken back."""
         fork = copy(self)
         fork._matcher = self._matcher.deep_copy()
@@ -110,12 +114,12 @@ class Matcher:
 
     def mask(self, stop_tokens: Mask) -> Mask:
         """It allows at least one token, and the stop tokens if the reply is complete."""
-        bits, end = self._matcher.compute_bitmask(), self._lexicon.size
+        bits, end = self._matcher.compute_bitmask(), self._tokenizer.size
         mask = np.frombuffer(bits, np.int32, len(stop_tokens))
         if not bits[end >> 3] >> (end & 7) & 1:  # a matcher that has failed allows the end too
             return mask
         self._raise_if_failed("the grammar cannot go on")
-        mask = mask & self._lexicon.all_tokens | (stop_tokens if self.is_complete else 0)
+        mask = mask & self._tokenizer.all_tokens | (stop_tokens if self.is_complete else 0)
         if not np.count_nonzero(mask):
             raise GrammarError("the grammar cannot go on: it allows no token of the model's")
         return mask

@@ -13,33 +13,33 @@ from warmslot.chat.turns import Turn
 _MAX_MARKUP_CHARS = 1024  # on either side of a mark, with the tool's name
 
 
-def placeholder(turn: Turn, mark: str) -> Turn:
+def placeholder(turn: Turn, nonce: str) -> Turn:
     if not turn.calls:
-        return Turn(turn.role, mark)
-    return Turn(turn.role, calls=(replace(turn.calls[-1], arguments={"text": mark}),))
+        return Turn(turn.role, nonce)
+    return Turn(turn.role, calls=(replace(turn.calls[-1], arguments={"text": nonce}),))
 
 
-def call_span(prompt: str, at: int, reply_opening: str, reply_format: ToolParser) -> tuple[int, int] | None:
+def call_span(prompt: str, at: int, reply_opening: str, tool_parser: ToolParser) -> tuple[int, int] | None:
     """Of the placeholder with a call whose mark is `at`."""
-    start = _start(prompt, at, reply_opening or reply_format.opening)
-    end = prompt.find(reply_format.closing, at, at + _MAX_MARKUP_CHARS)
+    start = _start(prompt, at, reply_opening or tool_parser.opening)
+    end = prompt.find(tool_parser.closing, at, at + _MAX_MARKUP_CHARS)
     if min(at, start, end) < 0:
         return None
-    return start + len(reply_opening), end + len(reply_format.closing)
+    return start + len(reply_opening), end + len(tool_parser.closing)
 
 
-def splice(
-    prompt: str, replies: Iterable[tuple[str, Turn]], reply_opening: str, reply_format: ToolParser
+def insert_replies(
+    prompt: str, replies: Iterable[tuple[str, Turn]], reply_opening: str, tool_parser: ToolParser
 ) -> str | None:
     """`replies` are in order, each with its mark. None if the template has not written a placeholder as expected."""
     pieces, done = [], 0
-    for mark, turn in replies:
-        at = prompt.find(mark, done)
+    for nonce, turn in replies:
+        at = prompt.find(nonce, done)
         if turn.calls:
-            span = call_span(prompt, at, reply_opening, reply_format)
+            span = call_span(prompt, at, reply_opening, tool_parser)
         else:
             start = _start(prompt, at, reply_opening)
-            span = (start + len(reply_opening), at + len(mark)) if min(at, start) >= 0 else None
+            span = (start + len(reply_opening), at + len(nonce)) if min(at, start) >= 0 else None
         if not span or span[0] < done:
             return None
         pieces += [prompt[done : span[0]], turn.generated or ""]

@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 
 from tests.models.test_location import hub  # noqa: F401 - a fixture
+from tests.multimodal.models import MARKERS, write_projector
+from tests.multimodal.support import file_of, noise
 from tests.tiny_models import write_gguf, write_tiny_model
-from tests.vision.models import MARKERS, write_projector
-from tests.vision.support import file_of, noise
 from warmslot.errors import StartupError
 from warmslot.flags.lacks_vision import lacks_vision
 from warmslot.models.model import open_model
 from warmslot.multimodal import finding, pixels
-from warmslot.multimodal.encoder import Encoder
-from warmslot.multimodal.layouts import Grid, Size, Tiles
+from warmslot.multimodal.encoder import VisionEncoder
+from warmslot.multimodal.layouts import GridLayout, Size, TileLayout
 from warmslot.settings import Settings
 
 
@@ -29,7 +29,7 @@ def opened(folder, **settings):
 
 
 def rows_of(vision):
-    encoder = Encoder(vision, False, 1)
+    encoder = VisionEncoder(vision, False, 1)
     rows = encoder.encode(
         pixels.views(pixels.examine(file := file_of(noise(70, 40)), vision.layout).data(file), vision.layout)
     )
@@ -182,7 +182,7 @@ def rows_in(layout, size):
     return sum(piece.area for piece in layout.markup(layout.sizes(size)[-1]) if isinstance(piece, Size))
 
 
-@pytest.mark.parametrize("layout", [Tiles(512, 8, 2048), Grid(32, 65536, 16777216)])
+@pytest.mark.parametrize("layout", [TileLayout(512, 8, 2048), GridLayout(32, 65536, 16777216)])
 @pytest.mark.parametrize(("least", "most"), [(0, 0), (0, 64), (0, 300), (400, 0), (300, 300), (1500, 4000)])
 def test_the_flags_bound_a_images_tokens(layout, least, most):
     layout = layout.limited(least, most)

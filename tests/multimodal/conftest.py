@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.vision.models import write_vision_model
+from tests.multimodal.models import write_vision_model
 from warmslot.models.model import open_model
 from warmslot.settings import Settings
 

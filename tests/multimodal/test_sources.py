@@ -12,16 +12,16 @@ import pytest
 from aiohttp import web
 from PIL import Image
 
-from tests.vision.support import CAT, file_of, noise
+from tests.multimodal.support import CAT, file_of, noise
 from warmslot.api.pipeline import image_sources
 from warmslot.api.pipeline.image_sources import is_public, read_image
 from warmslot.errors import InvalidRequestError
 from warmslot.multimodal import pixels
-from warmslot.multimodal.layouts import Grid
+from warmslot.multimodal.layouts import GridLayout
 from warmslot.settings import Settings
 
 PUBLIC, ANY = Settings.of(fetches_images=True), Settings.of(fetches_private_urls=True)
-LAYOUT = Grid(8, 64, 6400)
+LAYOUT = GridLayout(8, 64, 6400)
 
 
 async def refusal(url, settings):

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 
 
-class TextStream:
+class IncrementalDetokenizer:
     """Holds back an unfinished character, and text that may become a stop string. Invalid bytes give U+FFFD."""
 
     def __init__(self, stop_strings: Iterable[str] = ()) -> None:

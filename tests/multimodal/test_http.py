@@ -6,8 +6,8 @@ import anthropic
 import openai
 import pytest
 
+from tests.multimodal.support import base64_of, file_of, noise, url_of
 from tests.server import Server
-from tests.vision.support import base64_of, file_of, noise, url_of
 
 A, B = noise(64, 48), noise(32, 32, 1)
 TOKENS = {"A": 48, "B": 16}

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.families import TEMPLATES
-from tests.vision.support import noise, prompt_of, url_of
+from tests.multimodal.support import noise, prompt_of, url_of
 from warmslot.api.pipeline import images
 from warmslot.api.pipeline.images import ImageInputs, Images
 from warmslot.api.pipeline.request import Prompt
@@ -35,7 +35,11 @@ def test_a_template_that_takes_only_parts_shows_text(marker, reply):
 def test_a_template_without_parts_or_tools_shows_a_results_image_after_a_replayed_reply():
     for template in (PartsTemplate(CHATML, "<image>"), PartsTemplate(SMOL, "<image>")):
         call = Turn("assistant", calls=(Call("c", "look", {}),), generated="as it was sampled")
-        turns = [Turn("user", f"<image>{template.mark(0)}"), call, Turn("tool", template.mark(1), call_id="c")]
+        turns = [
+            Turn("user", f"<image>{template.placeholder(0)}"),
+            call,
+            Turn("tool", template.placeholder(1), call_id="c"),
+        ]
         first, zero, between, one, _ = pieces(template, *turns, tools=[Tool({"name": "look"})])
         assert (zero, one) == (0, 1) and first.endswith("<image>")
         assert "as it was sampled" in between and between.endswith("<tool_response>\n")
@@ -44,10 +48,10 @@ def test_a_template_without_parts_or_tools_shows_a_results_image_after_a_replaye
 def test_a_mark_never_reaches_a_client():
     template = PartsTemplate("{{ raise_exception(messages[0].content) }}", "<image>")
     with pytest.raises(InvalidRequestError, match=r"messages: a<image>b$"):
-        template.render([{"role": "user", "content": f"a{template.mark(0)}b"}])
+        template.render([{"role": "user", "content": f"a{template.placeholder(0)}b"}])
     template = PartsTemplate("{{ messages[0].content | string | replace('<image>', '') }}", "<image>")
     with pytest.raises(InvalidRequestError, match="cannot show an image"):
-        pieces(template, Turn("user", template.mark(0)))
+        pieces(template, Turn("user", template.placeholder(0)))
 
 
 def test_an_image_that_the_template_drops_is_refused(folders):

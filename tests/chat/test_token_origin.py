@@ -7,7 +7,7 @@ import pytest
 from tests.chat.support import TOOLS, calling, render
 from tests.scripted import write_chat_model
 from warmslot.cache.prefix import common_prefix_length
-from warmslot.chat.places import find_place
+from warmslot.chat.token_origin import find_token_origin
 from warmslot.chat.turns import Conversation, Tool, Turn
 from warmslot.models.model import open_model
 from warmslot.settings import Settings
@@ -32,7 +32,7 @@ def place_of_change(family, tokenizer, turns=TURNS, tools=TOOLS):
     prompts = [render(family, TURNS).prompt, render(family, turns, tools=tools).prompt]
     before, now = (tokenizer.encode(prompt, add_special=False) for prompt in prompts)
     texts = [[turn.content] for turn in turns]
-    return find_place(Conversation(turns, tools), texts, now, common_prefix_length(before, now), tokenizer)
+    return find_token_origin(Conversation(turns, tools), texts, now, common_prefix_length(before, now), tokenizer)
 
 
 def edited(index, **fields):

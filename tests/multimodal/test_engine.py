@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.vision.support import Rig, noise, prompt_of, request_of
+from tests.multimodal.support import Rig, noise, prompt_of, request_of
 from warmslot.api.pipeline.request import Prompt
 from warmslot.engine import encoder_cache
 from warmslot.errors import GenerationError
-from warmslot.multimodal.encoder import Encoder
+from warmslot.multimodal.encoder import VisionEncoder
 from warmslot.multimodal.ids import image_ids
 from warmslot.multimodal.layouts import Size
 from warmslot.requests import FIRST_IMAGE_TOKEN
@@ -82,7 +82,7 @@ def test_a_failed_encoding_fails_its_request_alone_and_is_tried_again(model):
 
 def test_rows_do_not_depend_on_the_threads_or_the_other_views(model):
     views = np.stack([np.asarray(noise(*[32 if model.name.startswith("smol") else 136] * 2, n)) for n in range(3)])
-    lone, wide = (Encoder(model.weights.vision, False, threads) for threads in (1, 3))
+    lone, wide = (VisionEncoder(model.weights.vision, False, threads) for threads in (1, 3))
     assert np.array_equal(wide.encode(views), np.concatenate([lone.encode(view[None]) for view in views]))
     lone.close()
     wide.close()

@@ -6,7 +6,7 @@ from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
-from warmslot.loading.gpu import is_simulated
+from warmslot.machine import is_simulated
 from warmslot.multimodal.model import VisionModel
 from warmslot.settings import DeviceSettings
 

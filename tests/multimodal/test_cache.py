@@ -2,9 +2,9 @@
 
 import pytest
 
+from tests.multimodal.support import noise, url_of
+from tests.multimodal.test_http import chat, drawn, message
 from tests.server import Server
-from tests.vision.support import noise, url_of
-from tests.vision.test_http import chat, drawn, message
 
 A, B = noise(32, 32), noise(32, 32, 1)
 BEFORE, AFTER = "once upon a time " * 8, "the little story " * 8

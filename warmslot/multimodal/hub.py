@@ -9,7 +9,7 @@ from warmslot.models.hub.downloads import download
 from warmslot.models.hub.headers import gguf_header
 from warmslot.models.loaders.gguf.file_names import with_quant
 from warmslot.multimodal.assembly import check_encoder
-from warmslot.multimodal.reading import describe_projector
+from warmslot.multimodal.loader import describe_projector
 from warmslot.settings import DeviceSettings
 
 _PREFERRED_TYPES = ("BF16", "F16", "Q8_0", "F32")

@@ -3,7 +3,7 @@
 import msgpack
 
 from warmslot.requests import Grammar
-from warmslot.structured.matching import GrammarError, Lexicon, Matcher
+from warmslot.structured.matcher import GrammarError, GrammarMatcher, GrammarTokenizer
 from warmslot.structured.vocabulary import Vocabulary
 
 
@@ -12,13 +12,13 @@ def vocabulary_of(pieces, special_tokens=()):
 
 
 BYTES = vocabulary_of([*(bytes([byte]) for byte in range(256)), b"<|end|>"], [256])
-LEXICON = Lexicon(BYTES)
+LEXICON = GrammarTokenizer(BYTES)
 
 
 def matches(rule, text):
     """A rule that does not compile raises."""
     try:
-        return Matcher(LEXICON, Grammar(f"start: {rule}", text)).is_complete
+        return GrammarMatcher(LEXICON, Grammar(f"start: {rule}", text)).is_complete
     except GrammarError as error:
         if "does not match" not in str(error):
             raise
