@@ -10,8 +10,8 @@ from warmslot.actors.ray_host.local_ray import LocalRay
 from warmslot.actors.supervision.resources import choose_seats
 from warmslot.errors import StartupError
 from warmslot.kernels.interface import EngineLimits
-from warmslot.loading.gpu import load_driver, named_gpus
-from warmslot.machine import is_simulated, usable_cores
+from warmslot.loading.gpu import is_simulated, load_driver, named_gpus
+from warmslot.machine import usable_cores
 from warmslot.models.config import ModelWeights
 from warmslot.settings import RAY_JOB_VARIABLE, DeviceSettings, Settings
 

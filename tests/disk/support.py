@@ -31,7 +31,7 @@ def text(seed, count):
 
 
 def blob_of(key):
-    return hashlib.shake_128(key.name).digest(len(key.tokens) // 4 * TOKEN_BYTES)
+    return hashlib.shake_128(key.hash).digest(len(key.tokens) // 4 * TOKEN_BYTES)
 
 
 def save(store, packed, root=ROOT):
@@ -66,7 +66,7 @@ def page_files(folder):
 
 
 def page_file(folder, packed, depth):
-    return pages_folder(folder) / f"{list(chain(ROOT, packed))[depth].name.hex()}.kv"
+    return pages_folder(folder) / f"{list(chain(ROOT, packed))[depth].hash.hex()}.kv"
 
 
 def bytes_on_disk(folder):

@@ -58,7 +58,7 @@ def test_they_are_found_by_the_tokens_before_them_and_disturb_no_page(store, tmp
 def test_a_damaged_one_is_discarded_alone_and_a_damaged_page_takes_the_later_ones(store, tmp_path):
     buffer, last = memoryview(bytearray(1 << 14)), store.checkpoints(ROOT, CHAT)[-1]
     assert buffer[: store.read(last.key, buffer)] == b"rows" + STATE
-    path = pages_folder(tmp_path) / f"{last.key.name.hex()}.kv"
+    path = pages_folder(tmp_path) / f"{last.key.hash.hex()}.kv"
     path.write_bytes(path.read_bytes()[:-1] + b"?")
     assert store.read(last.key, buffer) is None
     assert (positions(store, CHAT)[-1], load(store, CHAT)) == (310, 640)

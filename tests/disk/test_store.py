@@ -43,7 +43,7 @@ def test_the_longest_prefix_is_found_to_the_token(tmp_path):
     keys = {key for packed in saved for key in chain(ROOT, packed)}
     superseded = {a for a in keys for b in keys if a != b and a.parent == b.parent and b.tokens.startswith(a.tokens)}
     assert superseded
-    assert {path.stem for path in page_files(tmp_path)} == {key.name.hex() for key in keys - superseded}
+    assert {path.stem for path in page_files(tmp_path)} == {key.hash.hex() for key in keys - superseded}
     assert_sound(tmp_path)
 
 

@@ -96,7 +96,7 @@ def test_the_index_follows_full_pages(steps_in_flight):
     for seed, length in (0, 400), (1, 350):
         rig.serve(make_request(prompt(seed, length), 1))
         index |= rig.engine.take_index_changes()
-    names = [key.name for key in chain(Identity().root(b""), pack(prompt(0, 384)))]
+    names = [key.hash for key in chain(Identity().root(b""), pack(prompt(0, 384)))]
     assert [index[name] for name in names] == ["device"] * 2 + ["ram"] * 2 + [None] * 2
 
 

@@ -87,7 +87,7 @@ async def test_a_bad_entry_is_discarded_recomputed_and_written_again(rig, seed, 
     await rig.put_on_disk_alone(text)
     key = rig.keys(text)[4]
     if fault == "damaged":
-        with rig.store._folder.page_path(key.name).open("r+b") as file:
+        with rig.store._folder.page_path(key.hash).open("r+b") as file:
             file.seek(-100, os.SEEK_END)
             file.write(b"damage")
     else:

@@ -47,7 +47,7 @@ class DeviceAudit:
         if self._checkpoints:
             self._checkpoints.check_at_rest()
         scheduler.update_index(engine.take_index_changes())
-        tiers = {node.key.name: "ram" if node.blob else "device" for node in engine.cache.tree if node.is_full}
+        tiers = {node.key.hash: "ram" if node.blob else "device" for node in engine.cache.tree if node.is_full}
         require(scheduler.replicas[0].index._tiers == tiers, "the scheduler's index catches up")
         if self._checkpoints:
             self._checkpoints.check_index()

@@ -42,8 +42,8 @@ class Identity:
 
 
 class PageKey(NamedTuple):
-    name: bytes
-    parent: bytes  # the name of the page before it, or a root
+    hash: bytes
+    parent: bytes  # the hash of the page before it, or a root
     tokens: bytes  # packed; only the last page of a sequence is short
 
 
@@ -64,7 +64,7 @@ def chain(root: bytes, packed: bytes) -> Iterator[PageKey]:
     parent = root
     for start in range(0, len(packed), FULL_PAGE):
         key = page_key(parent, packed[start : start + FULL_PAGE])
-        parent = key.name
+        parent = key.hash
         yield key
 
 

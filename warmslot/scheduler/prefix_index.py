@@ -18,7 +18,7 @@ class PageHashes:
 
     @classmethod
     def of(cls, root: bytes, packed: bytes) -> "PageHashes":
-        return cls(b"".join(key.name for key in chain(root, packed) if len(key.tokens) == FULL_PAGE))
+        return cls(b"".join(key.hash for key in chain(root, packed) if len(key.tokens) == FULL_PAGE))
 
     def __len__(self) -> int:
         return len(self.joined) // NAME_BYTES

@@ -108,7 +108,7 @@ class Restore:
             return True
         packed, started_at = self.queued.prompt[: tokens * TOKEN_BYTES], time.perf_counter()
         keys = list(chain(self._root, packed))[first_page : tokens // PAGE_TOKENS]
-        unasked, blobs = deque(key.name for key in keys), deque[bytes]()
+        unasked, blobs = deque(key.hash for key in keys), deque[bytes]()
 
         def read(_: PageKey, into: memoryview) -> int | None:
             if not blobs:

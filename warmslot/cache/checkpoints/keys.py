@@ -56,7 +56,7 @@ def is_checkpoint(tokens: bytes) -> bool:
 
 def parents_along(root: bytes, packed: bytes) -> list[bytes]:
     """The root and the names of the full pages: all that a checkpoint of the sequence can follow."""
-    return [root, *(key.name for key in chain(root, packed[: len(packed) // FULL_PAGE * FULL_PAGE]))]
+    return [root, *(key.hash for key in chain(root, packed[: len(packed) // FULL_PAGE * FULL_PAGE]))]
 
 
 def worths(positions: Sequence[int], branches: Sequence[bool]) -> list[float]:

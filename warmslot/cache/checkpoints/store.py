@@ -100,7 +100,7 @@ class Checkpoints:
         self.sweep()
 
     def at(self, place: CheckpointKey) -> Checkpoint | None:
-        return self._by_parent.get(place.key.parent, {}).get(place.key.name)
+        return self._by_parent.get(place.key.parent, {}).get(place.key.hash)
 
     def along(self, parents: Iterable[bytes], packed: bytes) -> list[Checkpoint]:
         """In order."""
@@ -111,7 +111,7 @@ class Checkpoints:
     def reach(self, root: bytes, packed: bytes) -> Reach:
         nodes, tokens = self._cache.tree.match(root, packed)
         pages = tokens // PAGE_TOKENS
-        parents = [root, *(node.key.name for node in nodes[:pages])]
+        parents = [root, *(node.key.hash for node in nodes[:pages])]
         rest = packed[pages * FULL_PAGE : (pages + 1) * FULL_PAGE]
         tokens = max(tokens, pages * PAGE_TOKENS + self._in_private_page(parents[-1], rest))
         return Reach(tokens, next(reversed(self.along(parents, packed[: tokens * TOKEN_BYTES])), None))
@@ -131,7 +131,7 @@ class Checkpoints:
     def add(self, place: CheckpointKey, state: int) -> Checkpoint:
         """Takes the state over. A new checkpoint is fleeting."""
         checkpoint = self.at(place) or Checkpoint(place)
-        self._by_parent.setdefault(place.key.parent, {})[place.key.name] = checkpoint
+        self._by_parent.setdefault(place.key.parent, {})[place.key.hash] = checkpoint
         self._doubtful[checkpoint] = None
         if checkpoint.state is None:
             self._place(checkpoint, state, checkpoint.blob)
@@ -220,7 +220,7 @@ class Checkpoints:
         return max(region.unsealed_match(parent, tokens) for region in self._regions())
 
     def _doubt(self, node: PageNode) -> None:
-        for parent in (node.key.parent, node.key.name):
+        for parent in (node.key.parent, node.key.hash):
             if siblings := self._by_parent.get(parent):
                 self._doubtful.update(dict.fromkeys(siblings.values()))
                 self._needs_sweep = True

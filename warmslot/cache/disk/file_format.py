@@ -88,7 +88,7 @@ def read_header(file: BinaryIO, name: bytes) -> PageHeader:
         raise DamagedError("its header is damaged")
     parent, depth, count, blob_bytes, tokens, blob_checksum = _FIELDS.unpack(fields)
     key = page_key(parent, tokens[: count * TOKEN_BYTES])
-    if key.name != name:
+    if key.hash != name:
         raise DamagedError("it holds another page")
     if os.fstat(file.fileno()).st_size != HEADER_BYTES + blob_bytes:
         raise DamagedError("it has the wrong length")

@@ -93,7 +93,7 @@ class CacheFolder:
             self._reconcile(index)
             with index.transaction():
                 while index.total_size() > room_bytes and (leaf := index.cheapest_leaf(but=())):
-                    self.remove(index, leaf.name)
+                    self.remove(index, leaf.hash)
 
     def close(self) -> None:
         if self._index:
@@ -106,13 +106,13 @@ class CacheFolder:
         files = {bytes.fromhex(file[:64]) for file in os.listdir(self.path) if _PAGE_FILE.fullmatch(file)}  # noqa: PTH208
         with index.large_cache(), index.transaction():
             clock = index.advance_clock(self._now_s())
-            indexed = {entry.name: entry for entry in index.entries()}
+            indexed = {entry.hash: entry for entry in index.entries()}
             entries = (indexed.get(name) or self._entry_from_file(name, clock) for name in files)
             reachable: set[bytes] = set()
             for entry in sorted(filter(None, entries), key=attrgetter("depth")):
                 if entry.depth == 0 or entry.parent in reachable:
-                    reachable.add(entry.name)
-                    if entry.name not in indexed:
+                    reachable.add(entry.hash)
+                    if entry.hash not in indexed:
                         index.add(entry)
             for name in (files | indexed.keys()) - reachable:
                 self.remove(index, name)

@@ -55,7 +55,7 @@ COMMIT;
 
 
 class PageEntry(NamedTuple):
-    name: bytes
+    hash: bytes
     parent: bytes
     tokens: bytes
     depth: int
@@ -70,7 +70,7 @@ class PageEntry(NamedTuple):
 
     @property
     def key(self) -> PageKey:
-        return PageKey(self.name, self.parent, self.tokens)
+        return PageKey(self.hash, self.parent, self.tokens)
 
     @property
     def checkpoint(self) -> CheckpointKey:
@@ -79,7 +79,7 @@ class PageEntry(NamedTuple):
 
     @property
     def is_consistent(self) -> bool:
-        return page_key(self.parent, self.tokens).name == self.name
+        return page_key(self.parent, self.tokens).hash == self.hash
 
 
 def new_entry(key: PageKey, depth: int, blob_bytes: int, heat: float) -> PageEntry:
@@ -124,7 +124,7 @@ class PageIndex:
         if (
             self._db.execute("PRAGMA integrity_check(1)").fetchall() != [("ok",)]
             or self.total_size() != sum(entry.size for entry in entries)
-            or not all(entry.is_consistent and entry.children == children[entry.name] for entry in entries)
+            or not all(entry.is_consistent and entry.children == children[entry.hash] for entry in entries)
         ):
             raise sqlite3.DatabaseError("the index contradicts itself")
 
@@ -183,13 +183,13 @@ class PageIndex:
 
     def revalue(self, entry: PageEntry, saved_tokens: float) -> None:
         self._db.execute(
-            "UPDATE pages SET saving = ? WHERE name = ?", (math.log2(saved_tokens / entry.size), entry.name)
+            "UPDATE pages SET saving = ? WHERE name = ?", (math.log2(saved_tokens / entry.size), entry.hash)
         )
 
     def cheapest_leaf(self, but: Sequence[bytes]) -> PageEntry | None:
         leaves = self._select("WHERE children = 0 ORDER BY heat + saving LIMIT ?", len(but) + 1)
-        leaf = next((leaf for leaf in leaves if leaf.name not in but), None)
-        if leaf and (leaf != self.get(leaf.name) or not leaf.is_consistent):
+        leaf = next((leaf for leaf in leaves if leaf.hash not in but), None)
+        if leaf and (leaf != self.get(leaf.hash) or not leaf.is_consistent):
             raise sqlite3.DatabaseError("the index contradicts itself")  # removing it might make no room, for ever
         return leaf
 

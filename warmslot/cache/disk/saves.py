@@ -74,7 +74,7 @@ class Saves:
         nodes, length = self._cache.tree.match(root, packed)
         full, rows = divmod(length, PAGE_TOKENS)
         tail = (self._cache.rows(nodes[-1], rows) if rows else None) or b""
-        tip, start = nodes[full - 1].key.name if full else root, full * PAGE_TOKENS
+        tip, start = nodes[full - 1].key.hash if full else root, full * PAGE_TOKENS
         for region in regions:
             if (count := region.unsealed_match(tip, packed[start * TOKEN_BYTES :])) > rows:
                 tail, rows = self._cache.runner.read_rows(region.pages[full], count), count
@@ -160,7 +160,7 @@ class Saves:
     ) -> list[Checkpoint]:
         if not self._checkpoints:
             return []
-        along = self._checkpoints.along([root, *(node.key.name for node in nodes)], packed)
+        along = self._checkpoints.along([root, *(node.key.hash for node in nodes)], packed)
         lasting = [checkpoint for checkpoint in along if checkpoint.is_lasting]
         if reason == "slot":
             return sorted(lasting, key=lambda each: each.worth)[-SLOT_FILE_CHECKPOINTS:]

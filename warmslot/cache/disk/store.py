@@ -100,7 +100,7 @@ class DiskStore:
 
         def search(index: PageIndex) -> StoredPrefix:
             with index.transaction(writes=False):
-                full = bisect_left(range(len(packed) // FULL_PAGE), True, key=lambda i: not index.get(keys[i].name))
+                full = bisect_left(range(len(packed) // FULL_PAGE), True, key=lambda i: not index.get(keys[i].hash))
                 siblings = index.neighbours(keys[full]) if full < len(keys) else []
             best = max(siblings, key=lambda entry: shared_tokens(entry.tokens, keys[full].tokens), default=None)
             if best and (shared := shared_tokens(best.tokens, keys[full].tokens)):
@@ -121,7 +121,7 @@ class DiskStore:
         """Whether a checkpoint could be written, and is not there yet."""
 
         def search(index: PageIndex) -> bool:
-            entry = index.get(checkpoint.key.name)
+            entry = index.get(checkpoint.key.hash)
             has_pages = checkpoint.position < PAGE_TOKENS or index.get(checkpoint.key.parent)
             return bool(has_pages) and not (entry and self._has_file(entry))
 
@@ -139,7 +139,7 @@ class DiskStore:
                     if len(kept) <= limit:
                         break
                     scores = [entry.heat + math.log2(value) for entry, value in zip(kept, values, strict=True)]
-                    self._folder.remove(index, kept.pop(scores.index(min(scores[:-1] or scores))).name)
+                    self._folder.remove(index, kept.pop(scores.index(min(scores[:-1] or scores))).hash)
                 for entry, value in zip(kept, values, strict=True):
                     index.revalue(entry, value)
 
@@ -150,9 +150,9 @@ class DiskStore:
 
         def record(index: PageIndex) -> None:
             with index.transaction():
-                names = [key.name for key in keys[:-1]]
+                names = [key.hash for key in keys[:-1]]
                 if last := _covering(index, keys[-1]):
-                    names.append(last.name)
+                    names.append(last.hash)
                 index.hit(names, index.advance_clock(self._now_s()))
 
         if keys:
@@ -183,25 +183,25 @@ class DiskStore:
                 stored = _covering(index, key)
                 if stored and self._has_file(stored):
                     return True
-                if self._folder.is_of_other_version(key.name):
+                if self._folder.is_of_other_version(key.hash):
                     return False
                 with index.transaction():
-                    if stored and stored.name != key.name:
-                        self._remove_subtree(index, stored.name)
-                    entry = index.get(key.name) or self._admit(index, key, blob_bytes)
+                    if stored and stored.hash != key.hash:
+                        self._remove_subtree(index, stored.hash)
+                    entry = index.get(key.hash) or self._admit(index, key, blob_bytes)
                 if entry:
                     self._write_file(index, PageHeader(key, entry.depth, blob_bytes, blob_checksum), blob)
                 return entry is not None
 
         is_stored = self._attempt(store, False)
-        self._frontiers.append(key.name)
+        self._frontiers.append(key.hash)
         return is_stored
 
     def read(self, key: PageKey, into: memoryview) -> int | None:
         """The length of the blob. None: it is missing or damaged, and now discarded with all that follows it."""
-        path = self._folder.page_path(key.name)
+        path = self._folder.page_path(key.hash)
         try:
-            return read_page(path, key.name, into)
+            return read_page(path, key.hash, into)
         except FileNotFoundError:
             self._discard(key, unless=path.exists)  # its writer may be about to rename it
         except (DamagedError, UnknownVersionError, OSError) as error:
@@ -227,7 +227,7 @@ class DiskStore:
                     # What was saved may end a little before the sequence does, inside this page.
                     for entry in index.neighbours(key):
                         if key.tokens.startswith(entry.tokens) and not entry.children:
-                            self._folder.remove(index, entry.name)
+                            self._folder.remove(index, entry.hash)
                 for entry in checkpoints:
                     self._forget_checkpoint(index, entry)
 
@@ -248,12 +248,12 @@ class DiskStore:
         superseded = [sibling for sibling in index.neighbours(key) if key.tokens.startswith(sibling.tokens)]
         needed_bytes = entry.size - sum(sibling.size for sibling in superseded)
         while index.total_size() + needed_bytes > self._room_bytes:
-            leaf = index.cheapest_leaf(but=[key.parent, *(sibling.name for sibling in superseded)])
+            leaf = index.cheapest_leaf(but=[key.parent, *(sibling.hash for sibling in superseded)])
             if not leaf or (leaf.worth > entry.worth and sequence_bytes > NEWCOMER_SHARE * self._room_bytes):
                 return None
-            self._folder.remove(index, leaf.name)
+            self._folder.remove(index, leaf.hash)
         for sibling in superseded:
-            self._folder.remove(index, sibling.name)
+            self._folder.remove(index, sibling.hash)
             entry = entry._replace(heat=max(entry.heat, sibling.heat))
         index.add(entry)
         # Writing a whole budget ages the rest by a half-life, so that dead favourites give way however fast work comes.
@@ -265,32 +265,32 @@ class DiskStore:
         try:
             with create_private_file(incoming) as file:
                 file.writelines([header.encode(), *blob])
-            incoming.replace(self._folder.page_path(header.key.name))
+            incoming.replace(self._folder.page_path(header.key.hash))
         except OSError:
             incoming.unlink(missing_ok=True)
             with index.transaction():
-                self._remove_subtree(index, header.key.name)
+                self._remove_subtree(index, header.key.hash)
             raise
 
     def _discard(self, key: PageKey, unless: Callable[[], bool]) -> None:
         def remove(index: PageIndex) -> None:
             with self._folder.lock(), index.transaction():
                 if not unless():
-                    self._remove_subtree(index, key.name)
+                    self._remove_subtree(index, key.hash)
 
         self._attempt(remove, None)
 
     def _forget_checkpoint(self, index: PageIndex, entry: PageEntry) -> None:
         """Unless a page is left that leads through it."""
         if not index.has_page(entry.parent, entry.checkpoint.tokens):
-            self._folder.remove(index, entry.name)
+            self._folder.remove(index, entry.hash)
 
     def _remove_subtree(self, index: PageIndex, name: bytes) -> None:
         for descendant in index.subtree(name):
             self._folder.remove(index, descendant)
 
     def _has_file(self, entry: PageEntry) -> bool:
-        return self._folder.page_path(entry.name).exists()
+        return self._folder.page_path(entry.hash).exists()
 
     def _attempt(self, action: Callable[[PageIndex], T], otherwise: T) -> T:
         try:
@@ -307,5 +307,5 @@ class DiskStore:
 def _covering(index: PageIndex, key: PageKey) -> PageEntry | None:
     """The page itself, or a longer one that begins with it."""
     if len(key.tokens) == FULL_PAGE:
-        return index.get(key.name)
+        return index.get(key.hash)
     return next((entry for entry in index.neighbours(key) if entry.tokens.startswith(key.tokens)), None)

@@ -36,7 +36,7 @@ def outline(tree: PrefixTree, root: bytes) -> Outline:
     while pending and room_pages and len(branches) < MAX_BRANCHES:
         parent, last = pending.pop()
         start, fare, room_pages = (last.depth - 1) * PAGE_TOKENS, _fare(last), room_pages - 1
-        while len(children := tree.children(last.key.name)) == 1 and _fare(children[0]) == fare and room_pages:
+        while len(children := tree.children(last.key.hash)) == 1 and _fare(children[0]) == fare and room_pages:
             last, room_pages = children[0], room_pages - 1
         pending += [(len(branches), child) for child in _recent_last(children)]
         branches.append(Branch(parent, start, (last.depth - 1) * PAGE_TOKENS + last.count - start, *fare))

@@ -64,7 +64,7 @@ class PrefixTree:
         return iter(self._nodes.values())
 
     def __contains__(self, node: PageNode) -> bool:
-        return self._nodes.get(node.key.name) is node
+        return self._nodes.get(node.key.hash) is node
 
     def named(self, name: bytes) -> PageNode | None:
         return self._nodes.get(name)
@@ -73,14 +73,14 @@ class PrefixTree:
         return self._children.get(name, [])
 
     def is_leaf(self, node: PageNode) -> bool:
-        return node.key.name not in self._children
+        return node.key.hash not in self._children
 
     def add(self, node: PageNode) -> None:
-        self._nodes[node.key.name] = node
+        self._nodes[node.key.hash] = node
         insort(self._children.setdefault(node.key.parent, []), node, key=_tokens_of)
 
     def remove(self, node: PageNode) -> None:
-        del self._nodes[node.key.name]
+        del self._nodes[node.key.hash]
         siblings = self._children[node.key.parent]
         del siblings[bisect_left(siblings, node.key.tokens, key=_tokens_of)]
         if not siblings:
@@ -116,7 +116,7 @@ class PrefixTree:
             if node is None:
                 break
             nodes.append(node)
-            tokens, parent = tokens + count, node.key.name
+            tokens, parent = tokens + count, node.key.hash
             if count < PAGE_TOKENS:
                 break
         return Match(nodes, tokens)

@@ -48,7 +48,7 @@ class Region:
     @property
     def tip(self) -> bytes:
         """The parent of its next sealed page."""
-        return self.sealed[-1].key.name if self.sealed else self.root
+        return self.sealed[-1].key.hash if self.sealed else self.root
 
     def cached(self) -> Match:
         """What the cache has of its exact tokens."""

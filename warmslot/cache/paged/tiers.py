@@ -42,7 +42,7 @@ class PageCache:
         self._changes[name] = tier
 
     def announce_everything(self) -> None:
-        self._changes |= {node.key.name: "ram" if node.page is None else "device" for node in self.tree if node.is_full}
+        self._changes |= {node.key.hash: "ram" if node.page is None else "device" for node in self.tree if node.is_full}
 
     def rows(self, node: PageNode, count: int) -> bytes | None:
         if node.page is not None:
@@ -187,7 +187,7 @@ class PageCache:
             self._rank(node.parent)
         if node.is_full:
             tier: Tier | None = "device" if page is not None else "ram" if blob else None
-            self._changes[node.key.name] = tier
+            self._changes[node.key.hash] = tier
 
     def _rank(self, node: PageNode) -> None:
         self._device_victims.discard(node)

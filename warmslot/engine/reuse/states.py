@@ -217,7 +217,7 @@ class SequenceState:
         """At least up to there. The region names only the pages that it has sealed."""
         parents, tokens = self._parents, self._region.tokens
         for start in range((len(parents) - 1) * PAGE_TOKENS, position - PAGE_TOKENS + 1, PAGE_TOKENS):
-            parents.append(page_key(parents[-1], tokens[start : start + PAGE_TOKENS].tobytes()).name)
+            parents.append(page_key(parents[-1], tokens[start : start + PAGE_TOKENS].tobytes()).hash)
         return parents
 
     def _explain(self) -> None:
