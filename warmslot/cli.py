@@ -7,14 +7,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from warmslot.errors import StartupError, WarmslotError
+from warmslot.errors import ERROR_PREFIX, StartupError, WarmslotError
 from warmslot.logs import start_logging
 from warmslot.version import VERSION
 
 if TYPE_CHECKING:
     from warmslot.settings import Settings
 
-ERROR_PREFIX = "warmslot: error: "
 _HELP_FLAGS = {"-h", "--help", "--usage"}
 _USAGE = """usage: warmslot COMMAND [FLAG ...]
 
@@ -83,7 +82,7 @@ def _batch(arguments: Sequence[str]) -> None:
         return
     if len(paths := arguments[:2]) < 2 or any(path.startswith("-") for path in paths):
         raise StartupError("expected the input and the output first, as in: warmslot batch in.jsonl out.jsonl -m MODEL")
-    # A batch opens no port, so an empty variable for keys is no fault.
+    # A batch opens no port, so an empty variable for keys is not an error.
     settings = _settings(arguments[2:], {name: value for name, value in os.environ.items() if value})
 
     from warmslot.batch.command import batch

@@ -1,5 +1,8 @@
 """Errors whose message is written for the user."""
 
+ERROR_PREFIX = "warmslot: error: "
+"""The command starts its one line of error with this, and the client looks for it in a server's log."""
+
 
 class WarmslotError(Exception):
     """The base of every error that Warmslot raises on purpose."""
@@ -10,7 +13,7 @@ class StartupError(WarmslotError):
 
 
 class NotEnoughMemoryError(StartupError):
-    """More devices might do."""
+    """The model does not fit in memory, though it might if it were split over more devices."""
 
 
 class InvalidRequestError(WarmslotError):

@@ -13,8 +13,9 @@ from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from warmslot.actors.ray_host.job import STOP_VARIABLE, is_ray_job
 from warmslot.errors import WarmslotError
-from warmslot.settings import RAY_JOB_VARIABLE, Settings
+from warmslot.settings import Settings
 
 if TYPE_CHECKING:
     from warmslot.actors.supervision.runtime import Runtime
@@ -33,8 +34,6 @@ IsNeeded = Callable[["Model"], Coroutine[Any, Any, bool]]
 
 def serve(settings: Settings, use: Use | None = None, is_needed: IsNeeded | None = None) -> None:
     """Returns once asked to stop, with no process left. Raises WarmslotError if it cannot start or go on."""
-    if settings.source.offline:
-        os.environ["HF_HUB_OFFLINE"] = "1"  # huggingface_hub reads it at import
     asyncio.run(_serve_until_stopped(settings, use or _listen, is_needed))
 
 
@@ -52,9 +51,8 @@ async def _serve_until_stopped(settings: Settings, use: Use, is_needed: IsNeeded
         model = await _open_model(settings, server, stop_status=0 if use is _listen else 1)
         if is_needed and not await is_needed(model):
             return
-        is_ray_job = settings.cluster.ray_address and os.environ.get(RAY_JOB_VARIABLE)
-        if is_ray_job and use is _listen and not settings.http.drain_timeout_s:
-            log.warning("`ray job stop` will cut requests and saves short: set RAY_JOB_STOP_WAIT_TIME_S to 150 or more")
+        if is_ray_job() and settings.cluster.ray_address and use is _listen and not settings.http.drain_timeout_s:
+            log.warning("`ray job stop` will cut requests and saves short: set %s to 150 or more", STOP_VARIABLE)
         runtime = await _start(settings, model, server, backend)
         servers.append(server)
         await _first_of(use(server, runtime), _raise_failure(runtime))

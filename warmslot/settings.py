@@ -1,12 +1,12 @@
-"""Everything that a server is started with, in small groups. Each option's name occurs in only one of them."""
+"""Everything that a server is started with, in small groups.
 
-from dataclasses import dataclass, field, fields, replace
+The flags' defaults are declared here. A field's name occurs in only one group, the disk's and the drafter's aside.
+"""
+
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, Literal, NamedTuple, Self
 
 from warmslot.kernels.kv_format import KvFormat
-
-RAY_JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
-"""Ray sets this variable for a job. It holds JSON that names the job's `working_dir`, if that was uploaded."""
 
 ReasoningFormat = Literal["auto", "none", "deepseek", "deepseek-legacy"]
 Drafter = Literal["ngram-simple", "draft-simple", "draft-mtp"]
@@ -41,23 +41,23 @@ class VisionSettings:
 @dataclass(frozen=True)
 class HardwareSettings:
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    gpus: tuple[int, ...] = ()  # among the visible ones; none: any
-    gpu_layers: int = 0  # as many as were asked for, if any
-    cpu_moe_layers: int = 0  # the first ones, whose experts stay on the CPU
+    gpus: tuple[int, ...] = ()  # indexes among the visible GPUs; empty: any
+    gpu_layers: int = 0  # the layers that a GPU takes; 0: as many as fit
+    cpu_moe_layers: int = 0  # this many first layers keep their experts on the CPU
     fast_prefill: bool = False
-    splits_layers: bool | None = None  # None: if one GPU is too small
+    splits_layers: bool | None = None  # pipeline parallelism; None: only if one GPU is too small
     tensor_split: tuple[float, ...] = ()  # each device's share of the layers
     threads: int = 0  # 0: one for each physical core
-    device_timeout_s: int = 60  # 0: none
+    device_timeout_s: int = 60  # 0: no timeout
 
 
 @dataclass(frozen=True)
 class BatchSettings:
     slots: int = 4
     kv_unified: bool = True  # every slot may use the whole pool
-    context_tokens: int = 0  # of the whole pool; 0: the model's, or as much of it as fits in memory
-    batch_tokens: int = 2048  # the most that one step computes
-    ubatch_tokens: int = 0  # the same, and the smaller counts; 0: what suits the device
+    context_tokens: int = 0  # the size of the KV pool; 0: the model's context, or as much as fits in memory
+    batch_tokens: int = 2048  # the most tokens that one step computes
+    ubatch_tokens: int = 0  # a second limit on a step, and the smaller one counts; 0: what suits the device
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class CacheSettings:
     swa_full: bool = False  # sliding-window layers keep every token, in pages
     cache_ram_mb: int | None = None  # None: derived from the free memory; 0: no RAM tier; -1: no limit
     cache_idle_slots: bool = True  # if not, an idle slot's pages are the last to leave the device
-    checkpoints: int = 32  # of one sequence
+    checkpoints: int = 32  # the most that one sequence keeps
     checkpoint_step_tokens: int = 8192
     checkpoint_ram_mb: int | None = None  # None: derived from the free memory
     slot_save_path: str = ""
@@ -87,13 +87,13 @@ class DiskSettings:
 @dataclass(frozen=True)
 class DraftSettings:
     drafters: tuple[Drafter, ...] = ()  # n-grams first, and at most one model
-    model: str = ""  # as in SourceSettings
+    model: str = ""  # a GGUF file, a folder or a hub name
     hf_repo: str = ""
-    kv_format: KvFormat = KvFormat()  # with no tail
-    max_tokens: int | None = None  # of one draft; None: what suits each drafter
+    kv_format: KvFormat = KvFormat()  # a draft model's KV has no exact tail
+    max_tokens: int | None = None  # the length of the longest draft; None: what suits each drafter
     min_tokens: int = 0  # a shorter draft is not checked
     min_probability: float = 0.0  # a model's draft ends before a token that it finds less likely
-    ngram_match_tokens: int | None = None  # the fewest that must repeat; None: as acceptance suggests
+    ngram_match_tokens: int | None = None  # the fewest tokens that must repeat; None: as acceptance suggests
     ngram_draft_tokens: int = 48
 
 
@@ -110,9 +110,9 @@ class Assignment:
 
     stages: tuple[PipelineStage, ...] = ()
     has_peers: bool = False  # other replicas may read its pages
-    host_replicas: int = 1  # that share a machine's memory and cores
-    host_share_bytes: int = 0  # of that memory, as it was before any of them loaded; 0: not measured yet
-    least_context_tokens: int = 0  # of a slot, as the other replicas have it
+    host_replicas: int = 1  # the replicas that share this machine's memory and cores
+    host_share_bytes: int = 0  # each one's part of the memory that was free before any loaded; 0: not measured yet
+    least_context_tokens: int = 0  # the context that a slot has on the other replicas
 
 
 @dataclass(frozen=True)
@@ -164,16 +164,16 @@ class RequestDefaults:
     max_tokens: int = -1
     sampling: dict[str, Any] = field(default_factory=dict)  # the fields of `SamplingParams` that were given
     grammar: str = ""  # GBNF, for the requests that bring no constraint
-    json_schema: dict[str, Any] | None = None  # the same
+    json_schema: dict[str, Any] | None = None  # a schema for those requests, in place of a grammar
     cache_prompt: bool = True
     cache_reuse: int = 0
     context_shift: bool = False
-    keep_tokens: int = 0  # in a context shift; -1: the whole prompt
+    keep_tokens: int = 0  # the first tokens that a context shift keeps; -1: the whole prompt
 
 
 @dataclass(frozen=True)
 class EmbeddingSettings:
-    embeddings: bool = False  # give them even if the model was not made for them
+    embeddings: bool = False  # serve embeddings even if the model was not made for them
     pooling: Literal["none", "mean", "cls", "last"] | None = None  # None: the model's
     embedding_norm: int = 2
 
@@ -183,13 +183,13 @@ class ClusterSettings:
     ray_address: str = ""  # "": a private Ray
     replicas: int = 1  # 0: as many as there is room for
     token_port: int = 0
-    move_rate_mb: int = 500  # a second, between replicas; 0: nothing moves
+    move_rate_mb: int = 500  # the MB a second at which KV is transferred between replicas; 0: it never is
     resume_timeout_s: int = 120
     slot_prompt_similarity: float = 0.1
 
     @property
     def is_lone(self) -> bool:
-        """Whether the server has one replica, on this machine. The front end then chooses the device."""
+        """Is true if the server has one replica, on this machine. The front end then chooses the device."""
         return self.replicas == 1 and not self.ray_address
 
 
@@ -214,8 +214,11 @@ class DeviceSettings:
 
     def groups(self) -> dict[str, Any]:
         """Returns the groups whose options go by their bare names. The disk's and the drafter's are given whole."""
-        values = {name: value for name, value in vars(self).items() if name not in ("disk", "draft")}
-        return {name: value for name, value in values.items() if not isinstance(value, bool)}
+        return {name: each for name, each in vars(self).items() if is_dataclass(each) and name not in ("disk", "draft")}
+
+    def options(self) -> dict[str, Any]:
+        """Returns the value of each name that `updated` takes."""
+        return vars(self) | {name: value for group in self.groups().values() for name, value in vars(group).items()}
 
     def updated(self, **options: Any) -> Self:
         """Returns a copy with these options changed, whichever groups hold them. An unknown name is a TypeError."""
@@ -237,7 +240,7 @@ class Settings(DeviceSettings):
     defaults: RequestDefaults = RequestDefaults()
     embedding: EmbeddingSettings = EmbeddingSettings()
     cluster: ClusterSettings = ClusterSettings()
-    stop_on_eof: bool = False  # of standard input
+    stop_on_eof: bool = False  # stop when standard input ends
 
     def for_device(self) -> DeviceSettings:
         """Returns a device's groups, without the hub's token, which it is given only if it may need to download."""

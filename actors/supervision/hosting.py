@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from warmslot.actors.ray_host.driver import TOKEN_VARIABLES, Driver, JoinedRay
+from warmslot.actors.ray_host.job import has_uploaded_folder
 from warmslot.actors.ray_host.local_ray import LocalRay
 from warmslot.actors.supervision.resources import choose_seats
 from warmslot.errors import StartupError
@@ -13,7 +14,7 @@ from warmslot.kernels.interface import EngineLimits
 from warmslot.loading.gpu import is_simulated, load_driver, named_gpus
 from warmslot.machine import usable_cores
 from warmslot.models.config import ModelWeights
-from warmslot.settings import RAY_JOB_VARIABLE, DeviceSettings, Settings
+from warmslot.settings import DeviceSettings, Settings
 
 if TYPE_CHECKING:
     from warmslot.actors.device import DeviceConfig
@@ -40,12 +41,11 @@ def choose_ray(settings: Settings) -> Driver:
 
 def for_nodes(settings: Settings) -> Settings:
     """A cluster's actors work in another folder, unless a job has uploaded this one. Local ones have another home."""
-    is_uploaded = "working_dir" in os.environ.get(RAY_JOB_VARIABLE, "")
 
     def absolute(name: str) -> str:
         if not settings.cluster.ray_address:
             return os.path.expanduser(name)  # noqa: PTH111 - a Path would rewrite an empty name
-        return str(Path(name).absolute()) if name and not is_uploaded and Path(name).exists() else name
+        return str(Path(name).absolute()) if name and not has_uploaded_folder() and Path(name).exists() else name
 
     draft = replace(settings.draft, model=absolute(settings.draft.model))
     return settings.updated(model=absolute(settings.source.model), mmproj=absolute(settings.vision.mmproj), draft=draft)

@@ -1,18 +1,21 @@
 import math
+import pickle
 import re
 from collections import Counter
+from dataclasses import is_dataclass
 from pathlib import Path
 
 import pytest
 
 from warmslot.errors import StartupError
 from warmslot.flags.foreign import IGNORED, REFUSED
-from warmslot.flags.options import OPTIONS
+from warmslot.flags.options import HISTORY_KEY, OPTIONS
 from warmslot.flags.parsing import FLAGS, parse_flags
+from warmslot.flags.sampling import SAMPLING
 from warmslot.flags.usage import describe, serve_help
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.requests import SamplingParams
-from warmslot.settings import DiskSettings, DraftSettings, Settings
+from warmslot.settings import Assignment, BatchSettings, DiskSettings, DraftSettings, HttpSettings, Settings
 
 DOC = (Path(__file__).parents[2] / "docs/reference/flags.md").read_text(encoding="utf-8")
 
@@ -23,7 +26,7 @@ def settings(line="", **environment):
 
 def test_no_flags_serve_the_default_model_on_8080():
     assert parse_flags([], {}) == (Settings.of(model="HuggingFaceTB/SmolLM2-360M-Instruct"), [])
-    assert (settings().hosts, settings().port) == (("127.0.0.1",), 8080)
+    assert (settings().http.hosts, settings().http.port) == (("127.0.0.1",), 8080)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +79,47 @@ def test_no_flags_serve_the_default_model_on_8080():
 )
 def test_flags_reach_the_settings(line, expected):
     parsed = settings(line)
-    assert {name: getattr(parsed, name) for name in expected} == expected
+    assert {name: parsed.options()[name] for name in expected} == expected
+
+
+def leaves(value, path):
+    if not is_dataclass(value):
+        return [path]
+    return [leaf for name, inner in vars(value).items() for leaf in leaves(inner, f"{path}.{name}")]
+
+
+def test_each_option_names_one_field_and_each_field_has_an_option():
+    options = {name: value for name, value in Settings().options().items() if name not in Settings().groups()}
+    fields = [leaf for name, value in options.items() for leaf in leaves(value, name)]
+    without_flags = {*vars(Assignment()), "draft.kv_format.tail_tokens", "draft.kv_format.tail_type"}
+    derived = {"gpus", "sampling"}
+    keys = {option.key for option in OPTIONS if option not in SAMPLING}
+    assert sorted(keys - {HISTORY_KEY} | without_flags | derived) == sorted(fields)
+    assert {option.key for option in SAMPLING} <= vars(SamplingParams()).keys()
+
+
+def test_a_bare_name_belongs_to_one_group():
+    names = [name for group in (Settings(), *Settings().groups().values()) for name in vars(group)]
+    assert [name for name, count in Counter(names).items() if count > 1] == []
+    assert Settings.of(port=1, slots=2, verbose=True) == Settings(
+        http=HttpSettings(port=1), batch=BatchSettings(slots=2), verbose=True
+    )
+    with pytest.raises(TypeError, match="prot"):
+        Settings.of(prot=1)
+
+
+def test_a_device_gets_no_secret_and_no_group_of_the_front_end():
+    sent = settings("--api-key secret --hf-token secret -np 2").for_device()
+    assert sent.batch.slots == 2 and not hasattr(sent, "http") and b"secret" not in pickle.dumps(sent)
+
+
+def test_help_takes_its_defaults_from_the_settings(monkeypatch):
+    changed = Settings.of(port=1234, hosts=("a", "b"), max_tokens=77, jinja=False, offline=True)
+    monkeypatch.setattr("warmslot.flags.usage.Settings", lambda: changed)
+    helps = {option.long_name: describe(option) for option in OPTIONS}
+    flags = "--port", "--host", "--predict", "--jinja", "--offline"
+    defaults = [helps[flag].partition("(default: ")[2] for flag in flags]
+    assert defaults == ["1234)", "a,b)", "77, any)", "", "on)"]
 
 
 def test_every_sampling_field_of_llama_servers_command_line_has_a_flag():
@@ -123,7 +166,7 @@ def test_the_command_line_beats_the_environment(line, environment):
 
 @pytest.mark.parametrize("variable", ["LLAMA_API_KEY", "LLAMA_ARG_API_KEY"])
 def test_either_name_of_the_key_variable_protects_the_server(variable):
-    assert settings(**{variable: "a,b"}).api_keys == ("a", "b")
+    assert settings(**{variable: "a,b"}).http.api_keys == ("a", "b")
 
 
 @pytest.mark.parametrize("variable", ["LLAMA_API_KEY", "LLAMA_ARG_API_KEY", "LLAMA_ARG_API_KEY_FILE"])
@@ -134,15 +177,15 @@ def test_a_key_variable_without_a_key_never_starts_an_open_server(variable, valu
 
 
 def test_an_empty_key_variable_is_harmless_beside_a_key():
-    assert settings("--api-key k", LLAMA_API_KEY="", LLAMA_ARG_API_KEY_FILE="").api_keys == ("k",)
+    assert settings("--api-key k", LLAMA_API_KEY="", LLAMA_ARG_API_KEY_FILE="").http.api_keys == ("k",)
 
 
 def test_reasoning_preserve_sets_the_variables_that_templates_read():
-    kept = settings("--reasoning-preserve").chat_template_kwargs
+    kept = settings("--reasoning-preserve").template.chat_template_kwargs
     assert [name for name in kept if kept[name]] == ["preserve_thinking"] and kept["clear_thinking"] is False
-    assert settings("--no-reasoning-preserve").chat_template_kwargs == {name: not kept[name] for name in kept}
+    assert settings("--no-reasoning-preserve").template.chat_template_kwargs == {name: not kept[name] for name in kept}
     overridden = settings('--chat-template-kwargs {"clear_thinking":true} --reasoning-preserve')
-    assert overridden.chat_template_kwargs == kept | {"clear_thinking": True}
+    assert overridden.template.chat_template_kwargs == kept | {"clear_thinking": True}
 
 
 def test_a_variable_that_no_flag_has_is_named_without_its_value():
@@ -219,7 +262,7 @@ def test_so_is_its_variable(variable):
     ],
 )
 def test_kv_types_get_a_tail_that_suits_them(line, expected):
-    assert settings(line).kv_format == expected
+    assert settings(line).cache.kv_format == expected
 
 
 @pytest.mark.parametrize(
@@ -311,9 +354,9 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, start, newline, e
     def saved(text):
         return (start + text + end).replace("\n", newline).encode()
 
-    assert from_file(tmp_path, "--api-key-file", saved("one\n\n# old\ntwo")).api_keys == ("one", "two")
+    assert from_file(tmp_path, "--api-key-file", saved("one\n\n# old\ntwo")).http.api_keys == ("one", "two")
     template = "{{ a }}\n\n{{ b }}"
-    assert from_file(tmp_path, "--chat-template-file", saved(template)).chat_template == template
+    assert from_file(tmp_path, "--chat-template-file", saved(template)).template.chat_template == template
 
 
 @pytest.mark.parametrize(

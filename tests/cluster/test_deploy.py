@@ -15,8 +15,8 @@ from tests.cluster.ray_nodes import ROOT, Cluster, free_port
 from tests.http.wire import post, response
 from tests.server import Server, wait_until
 from tests.tiny_models import write_tiny_model
+from warmslot.actors.ray_host.job import JOB_VARIABLE
 from warmslot.flags.parsing import parse_flags
-from warmslot.settings import RAY_JOB_VARIABLE
 
 LONG = {"prompt": [5, 6, 7], "n_predict": 2000, "ignore_eos": True, "seed": 1, "return_tokens": True}
 SLOWLY_READ = LONG | {"stream": True, "n_probs": 100}  # far more than the sockets hold, so it waits for its reader
@@ -76,7 +76,7 @@ def test_the_kuberay_manifest_leaves_rays_token_to_the_operator_and_serves_where
     assert "envFrom" not in front_end and not any(name.startswith("RAY_") for name in variables)
     assert worker.keys().isdisjoint({"env", "envFrom"})
 
-    variables |= yaml.safe_load(job["runtimeEnvYAML"])["env_vars"] | {RAY_JOB_VARIABLE: "{}"}
+    variables |= yaml.safe_load(job["runtimeEnvYAML"])["env_vars"] | {JOB_VARIABLE: "{}"}
     settings, notes = parse_flags(shlex.split(job["entrypoint"].removeprefix("python -m warmslot serve")), variables)
     assert (
         not notes

@@ -2,11 +2,11 @@
 
 import asyncio
 import logging
-import os
 import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
@@ -15,12 +15,13 @@ import aiohttp
 import msgspec
 from tqdm import tqdm
 
+from warmslot.actors.ray_host.job import has_uploaded_folder
 from warmslot.batch.provenance import describe
 from warmslot.batch.requests import Line, read_lines, request_at
 from warmslot.batch.results import Results
 from warmslot.errors import StartupError, WarmslotError
 from warmslot.serve import serve
-from warmslot.settings import RAY_JOB_VARIABLE, Settings
+from warmslot.settings import Settings
 
 if TYPE_CHECKING:
     from warmslot.actors.supervision.runtime import Runtime
@@ -38,13 +39,13 @@ LOG_PROGRESS_S = 10
 def batch(source: Path, target: Path, settings: Settings) -> None:
     if not settings.verbose:
         logging.getLogger("warmslot.http").setLevel(logging.WARNING)
-    if "working_dir" in os.environ.get(RAY_JOB_VARIABLE, "") and not target.is_absolute():
+    if has_uploaded_folder() and not target.is_absolute():
         raise StartupError("Ray deletes a job's folder when it ends, so give the output an absolute path")
     try:
         if target.exists() and target.samefile(source):
             raise StartupError("the input and the output are the same file")
         with source.open("rb") as file, closing(Results(target, lines := read_lines(file))) as results:
-            _run(file, lines, results, settings.updated(api_keys=(), drain_timeout_s=0))
+            _run(file, lines, results, settings)
     except OSError as error:
         raise WarmslotError(
             f"cannot use {error.filename or 'a file of the batch'}: {error.strerror or error}"
@@ -77,7 +78,8 @@ def _run(file: BinaryIO, lines: list[Line], results: Results, settings: Settings
 
     with tempfile.TemporaryDirectory(prefix="warmslot-", dir="/tmp") as folder:  # a socket's path must be short
         socket_path = f"{folder}/http.sock"
-        serve(settings.updated(hosts=(socket_path,)), use, needs_server)
+        http = replace(settings.http, hosts=(socket_path,), api_keys=(), drain_timeout_s=0)
+        serve(replace(settings, http=http), use, needs_server)
 
 
 async def _send_all(

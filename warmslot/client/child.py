@@ -11,9 +11,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 
-from warmslot.cli import ERROR_PREFIX
-from warmslot.errors import StartupError
-from warmslot.settings import RAY_JOB_VARIABLE
+from warmslot.actors.ray_host.job import JOB_VARIABLE
+from warmslot.errors import ERROR_PREFIX, StartupError
 
 log = logging.getLogger("warmslot.server")
 
@@ -32,7 +31,7 @@ class ChildServer:
             encoding="utf-8",
             errors="replace",
             # Even inside a Ray job it has a Ray of its own, unless a flag says otherwise.
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), RAY_JOB_VARIABLE: ""},
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), JOB_VARIABLE: ""},
             start_new_session=True,  # what Ctrl-C means is up to the caller
         )
         self._url: Future[str] = Future()

@@ -2,7 +2,7 @@
 
 from warmslot.flags.kinds import Ignored, Refused
 
-# Without these, every reply is the same and nothing is exposed that the user meant to protect.
+# Ignoring these changes no reply, and exposes nothing that the user meant to protect.
 _IGNORED = {
     "Warmslot always does this its own way": """
         -fa --flash-attn [MODE] $; -cb --cont-batching !-nocb !--no-cont-batching $;

@@ -10,7 +10,7 @@ ENV_PREFIX = "LLAMA_ARG_"
 
 @dataclass(frozen=True)
 class Flag:
-    """`spec` is made of these words:
+    """One flag with all its spellings. Its `spec` is made of these words:
 
     -c --ctx-size    names
     !--no-slots      a name that turns a switch off
@@ -56,20 +56,31 @@ class Flag:
 
 @dataclass(frozen=True)
 class Option(Flag):
-    key: str  # a field of Settings, DiskSettings or Sampling, or an input to one that `parsing` derives
+    """A flag that Warmslot acts on. `usage.describe` adds its default to its help."""
+
+    key: str  # an option of `Settings` ("port"), a path within one ("disk.folder"), or a field of `SamplingParams`
     parse: Callable[[str], Any]  # raises ValueError; a switch is given "on" or "off"
     help: str
     repeats: bool = False  # `parse` returns a tuple, and the tuples of all uses are joined; () starts over
 
+    def value(self, text: str, earlier: Any) -> Any:
+        """Returns the option's value after one more use, given its value from the earlier ones."""
+        value = self.parse(text)
+        return earlier + value if self.repeats and value else value
+
 
 @dataclass(frozen=True)
 class Ignored(Flag):
+    """A flag of llama-server that changes no reply. It is accepted, and a line is logged."""
+
     reason: str
 
 
 @dataclass(frozen=True)
 class Refused(Flag):
-    lacking: str
+    """A flag of llama-server that stops the start, unless its value changes nothing."""
+
+    lacking: str  # the feature that Warmslot does not support
 
     @property
     def neutral_values(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""For `make serve`: exits with 0 if its flags name a model with a vision encoder, whose libraries are not installed."""
+"""Exits with 0 if the flags name a model whose vision encoder needs libraries that are missing. `make serve` asks."""
 
 import os
 import sys

@@ -1,51 +1,50 @@
-"""From a command line and an environment to `Settings`."""
+"""Builds `Settings` from a command line and an environment."""
 
 import difflib
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple, get_args
 
+from warmslot.actors.ray_host.job import job_defaults
 from warmslot.api.pipeline.sampling import check_sampling
 from warmslot.errors import InvalidRequestError, StartupError
 from warmslot.flags.foreign import IGNORED, REFUSED
 from warmslot.flags.kinds import ENV_PREFIX, Flag, Ignored, Option, Refused
-from warmslot.flags.options import DEFAULT_MODEL, DISK, DRAFT, KV_FORMAT, OPTIONS
+from warmslot.flags.options import DEFAULT_MODEL, HISTORY_KEY, OPTIONS
 from warmslot.flags.sampling import SAMPLING
 from warmslot.flags.stand_ins import stand_in
 from warmslot.flags.values import FOREIGN_DRAFTERS, switch
 from warmslot.kernels.kv_format import KvFormat
-from warmslot.settings import RAY_JOB_VARIABLE, DiskSettings, Drafter, DraftSettings, Settings
+from warmslot.settings import Drafter, Settings
 
 FLAGS = (*OPTIONS, *IGNORED, *REFUSED)
 _BY_NAME = {name: flag for flag in FLAGS for name in flag.names}
 _VARIABLES = {name for flag in FLAGS for name in (*flag.variables, *flag.negating_variables)}
 _MODEL_FLAGS = {_BY_NAME[name] for name in ("--model", "--hf-repo")}
 _KEY_VARIABLES = [name for option in OPTIONS if option.key == "api_keys" for name in option.variables]
-_JOB_SAVE_S = 30  # of the time that Ray gives a job to stop, what is kept for saving the cache
 
 
 class _Use(NamedTuple):
     flag: Flag
-    name: str  # of the flag or variable, as the user gave it
+    name: str  # the flag or variable, as the user spelled it
     text: str
 
 
 def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple[Settings, list[str]]:
     """Returns the settings and a line to log for each ignored flag or variable. Raises StartupError."""
-    given: dict[str, Any] = {}
-    notes: dict[Flag, str] = {}
+    given, sampling, notes = dict[str, Any](), dict[str, Any](), dict[Flag, str]()
     uses = _uses(arguments, environment)
     for flag, name, text in uses:
         if other := stand_in(flag.long_name, text):
             notes[flag] = f"taking {name} {text!r} as {' '.join(other).removesuffix(' on')}"
             flag, text = _BY_NAME[other[0]], other[1]
         try:
-            if isinstance(flag, Option):
-                value = flag.parse(text)
-                given[flag.key] = given.get(flag.key, ()) + value if flag.repeats and value else value
-                if flag in SAMPLING:
-                    given |= check_sampling({flag.key: given.pop(flag.key)})
+            if isinstance(flag, Option) and flag in SAMPLING:
+                sampling |= check_sampling({flag.key: flag.value(text, sampling.pop(flag.key, ()))})
+            elif isinstance(flag, Option):
+                given[flag.key] = flag.value(text, given.get(flag.key, ()))
             elif isinstance(flag, Ignored):
                 notes[flag] = f"ignoring {name}: {flag.reason}"
             elif isinstance(flag, Refused):
@@ -54,29 +53,74 @@ def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> tup
             raise StartupError(f"{name}: {error}") from None
     if "api_keys" not in given and (empty := [name for name in _KEY_VARIABLES if name in environment]):
         raise StartupError(f"{empty[0]}: the value is empty; give it one, or unset it for a server without keys")
-    if "folder" not in given:
-        notes |= {flag: f"ignoring {name}: it needs --kv-disk-dir" for flag, name, _ in uses if flag in DISK}
-    draft, left_out = _draft({key[6:]: given.pop(key) for key in list(given) if key.startswith("draft.")})
-    settings = _settings(_of_ray_job(environment) | given | {"draft": draft})
-    if not settings.cache.kv_format.tail_tokens:
-        tails = [use for use in uses if use.flag in KV_FORMAT[2:] and use.text != "0"]
-        notes |= {flag: f"ignoring {name}: only a quantised cache has a tail" for flag, name, _ in tails}
-    if not settings.draft.drafters:
-        drafts = [use for use in uses if use.flag in DRAFT[2:]]
-        notes |= {flag: f"ignoring {name}: it needs a --spec-type" for flag, name, _ in drafts} | notes
+    drafters, left_out = _choose_drafters(given)
+    given = job_defaults(environment) | given | {"sampling": sampling, "draft.drafters": drafters}
+    settings = Settings()
+    for key, value in _resolved(given).items():
+        name, *path = key.split(".")
+        settings = settings.updated(**{name: _replaced(settings.options()[name], path, value)})
+    for flag, name, text in uses:
+        if isinstance(flag, Option) and (reason := _why_unused(flag.key, text, settings)):
+            notes.setdefault(flag, f"ignoring {name}: {reason}")
     return settings, [*left_out, *notes.values(), *_unknown_variables(environment)]
 
 
-def _of_ray_job(environment: Mapping[str, str]) -> dict[str, Any]:
-    """RAY_ADDRESS alone may be meant for other programs."""
-    if not environment.get(RAY_JOB_VARIABLE):
-        return {}
-    allowed_s = int(environment.get("RAY_JOB_STOP_WAIT_TIME_S", 0))
-    return {"ray_address": environment.get("RAY_ADDRESS", "auto"), "drain_timeout_s": max(0, allowed_s - _JOB_SAVE_S)}
+def _replaced(old: Any, path: Sequence[str], value: object) -> object:
+    """Returns a copy of a dataclass with this value at a path of fields. An empty path replaces all of it."""
+    return replace(old, **{path[0]: _replaced(getattr(old, path[0]), path[1:], value)}) if path else value
+
+
+def _resolved(given: dict[str, Any]) -> dict[str, Any]:
+    """Applies the rules by which one flag bears on another, and returns the value of each field that is set."""
+    if given.get("slots") == 0:
+        raise StartupError("--parallel: a server needs at least one slot")
+    if given.get("slots") == -1:
+        del given["slots"]
+    given.setdefault("kv_unified", "slots" not in given)
+    if "hf_repo" not in given:
+        if "hf_file" in given:
+            raise StartupError("--hf-file: needs --hf-repo")
+        given.setdefault("model", DEFAULT_MODEL)
+    variables = given.pop(HISTORY_KEY, {}) | given.get("chat_template_kwargs", {})
+    device, gpus = given.get("device", ("auto", ()))
+    kv_options = {name: given.pop(key) for name in vars(KvFormat()) if (key := f"kv_format.{name}") in given}
+    return given | {
+        "chat_template_kwargs": variables,
+        "device": "cpu" if given.get("gpu_layers") == 0 else device,
+        "gpus": gpus,
+        "gpu_layers": max(given.get("gpu_layers", 0), 0),
+        "kv_format": KvFormat.of(**{"keys": KvFormat.keys, "values": KvFormat.values} | kv_options),
+    }
+
+
+def _choose_drafters(given: Mapping[str, Any]) -> tuple[tuple[Drafter, ...], list[str]]:
+    """Returns the drafters, and a line to log for each one that cannot be used. Leaving one out costs only speed.
+
+    A draft model that is named drafts, unless the type is none or one that takes the model for a head.
+    """
+    named, has_model = set(given.get("draft.drafters", ())), "draft.model" in given or "draft.hf_repo" in given
+    faults = {name: "Warmslot lacks this drafter" for name in FOREIGN_DRAFTERS if name in named}
+    if "draft-simple" in named and ("draft-mtp" in named or not has_model):
+        faults["draft-simple"] = "the MTP head drafts" if has_model else "it needs a model, given with -md or -hfd"
+    if has_model and named != {"none"} and named.isdisjoint(("draft-mtp", *FOREIGN_DRAFTERS)):
+        named.add("draft-simple")
+    drafters = tuple(name for name in get_args(Drafter) if name in named and name not in faults)
+    return drafters, [f"ignoring --spec-type {name}: {fault}" for name, fault in faults.items()]
+
+
+def _why_unused(key: str, text: str, settings: Settings) -> str:
+    """Returns the reason for which an option that was given has no effect, or "" if it has one."""
+    if key.startswith("disk.") and not settings.disk.folder:
+        return "it needs --kv-disk-dir"
+    if key.startswith("kv_format.tail_") and text != "0" and not settings.cache.kv_format.tail_tokens:
+        return "only a quantised cache has a tail"
+    if key.startswith("draft.") and key != "draft.drafters" and not settings.draft.drafters:
+        return "it needs a --spec-type"
+    return ""
 
 
 def _uses(arguments: Sequence[str], environment: Mapping[str, str]) -> list[_Use]:
-    """The variables that the command line does not override, then the command line."""
+    """Returns the variables that the command line does not override, followed by the command line's flags."""
     typed = list(_read_arguments(deque(arguments)))
     overridden = {use.flag for use in typed}
     if overridden & _MODEL_FLAGS:
@@ -143,43 +187,3 @@ def _require_neutral(flag: Refused, text: str) -> None:
     if spellings.isdisjoint(flag.neutral_values):
         allowed = f"; it can only be {' or '.join(flag.neutral_values)}" if flag.neutral_values else ""
         raise ValueError(f"Warmslot does not support {flag.lacking}{allowed}")
-
-
-def _settings(given: dict[str, Any]) -> Settings:
-    sampling = {option.key: given.pop(option.key) for option in SAMPLING if option.key in given}
-    disk = {option.key: given.pop(option.key) for option in DISK if option.key in given}
-    kv_format = {option.key: given.pop(option.key) for option in KV_FORMAT if option.key in given}
-    given["kv_format"] = KvFormat.of(kv_format.pop("keys", "f16"), kv_format.pop("values", "f16"), **kv_format)
-    if given.get("slots") == 0:
-        raise StartupError("--parallel: a server needs at least one slot")
-    if given.get("slots") == -1:
-        del given["slots"]
-    if "hf_file" in given and "hf_repo" not in given:
-        raise StartupError("--hf-file: needs --hf-repo")
-    if "hf_repo" not in given:
-        given.setdefault("model", DEFAULT_MODEL)
-    given["chat_template_kwargs"] = given.pop("history_variables", {}) | given.get("chat_template_kwargs", {})
-    given.setdefault("kv_unified", "slots" not in given)
-    given["device"], given["gpus"] = given.get("device", ("auto", ()))
-    if given.get("gpu_layers") == 0:
-        given["device"] = "cpu"
-    given["gpu_layers"] = max(given.get("gpu_layers", 0), 0)
-    given["threads"] = max(given.get("threads", 0), 0)
-    return Settings.of(**given, sampling=sampling, disk=DiskSettings(**disk))
-
-
-def _draft(given: dict[str, Any]) -> tuple[DraftSettings, list[str]]:
-    """Also gives a line to log for each drafter that cannot be used. Leaving one out costs only speed.
-
-    A draft model that is named drafts, unless the type is none or one that takes the model for a head.
-    """
-    named, has_model = set(given.pop("drafters", ())), "model" in given or "hf_repo" in given
-    faults = {name: "Warmslot lacks this drafter" for name in FOREIGN_DRAFTERS if name in named}
-    if "draft-simple" in named and ("draft-mtp" in named or not has_model):
-        faults["draft-simple"] = "the MTP head drafts" if has_model else "it needs a model, given with -md or -hfd"
-    if has_model and named != {"none"} and named.isdisjoint(("draft-mtp", *FOREIGN_DRAFTERS)):
-        named.add("draft-simple")
-    drafters = tuple(name for name in get_args(Drafter) if name in named and name not in faults)
-    kv_format = KvFormat(given.pop("keys", "f16"), given.pop("values", "f16"))
-    notes = [f"ignoring --spec-type {name}: {fault}" for name, fault in faults.items()]
-    return DraftSettings(drafters, kv_format=kv_format, **given), notes

@@ -1,4 +1,4 @@
-"""Uses of llama-server's flags that Warmslot serves by other means."""
+"""Translates some values of llama-server's flags into the nearest that Warmslot supports."""
 
 import re
 
@@ -10,7 +10,7 @@ _OTHERS = ("attn_q", "attn_qkv", "attn_output", "ffn_up", "ffn_down", "ffn_gate_
 
 
 def stand_in(long_name: str, text: str) -> tuple[str, str] | None:
-    """The flag and the value to take in its place."""
+    """Returns the flag and the value to use instead, if there are any."""
     if long_name in _KV_FLAGS and text.lower() in _FINER_KV:
         return long_name, "q8_0"
     if long_name == "--override-tensor" and (layers := _expert_layers(text)):
@@ -19,13 +19,13 @@ def stand_in(long_name: str, text: str) -> tuple[str, str] | None:
 
 
 def _expert_layers(override: str) -> int:
-    """How many, if it sends just the experts of the first layers to the CPU."""
-    pattern, _, place = override.rpartition("=")
+    """Returns N if the override sends exactly the experts of the first N layers to the CPU, and otherwise 0."""
+    pattern, _, device = override.rpartition("=")
     try:
         search = re.compile(pattern).search
     except re.error:
         return 0
-    moved = [[bool(search(f"blk.{layer}.{name}.weight")) for name in _EXPERTS + _OTHERS] for layer in range(_LAYERS)]
+    matched = [[bool(search(f"blk.{layer}.{name}.weight")) for name in _EXPERTS + _OTHERS] for layer in range(_LAYERS)]
     just_experts = [True] * len(_EXPERTS) + [False] * len(_OTHERS)
-    layers = moved.count(just_experts)
-    return layers if place == "CPU" and not any(map(any, moved[layers:])) else 0
+    layers = matched.count(just_experts)
+    return layers if device == "CPU" and not any(map(any, matched[layers:])) else 0

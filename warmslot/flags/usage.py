@@ -1,12 +1,13 @@
 """The text of `warmslot serve --help`."""
 
 import textwrap
+from functools import reduce
 
 from warmslot.flags.kinds import Option
-from warmslot.flags.options import DISK, SECTIONS
+from warmslot.flags.options import SECTIONS
 from warmslot.flags.sampling import SAMPLING
 from warmslot.requests import SamplingParams
-from warmslot.settings import DiskSettings
+from warmslot.settings import Settings
 
 _COLUMN = 36
 _OPENING = """usage: warmslot serve [FLAG ...]
@@ -16,9 +17,14 @@ llama-server's other flags are ignored with a log line, or refused if replies or
 
 
 def describe(option: Option) -> str:
-    defaults = SamplingParams if option in SAMPLING else DiskSettings if option in DISK else None
-    default = getattr(defaults, option.key, None)
-    return f"{option.help} (default: {default:.10g})" if type(default) in (int, float) else option.help
+    """Returns an option's help with its default, which takes the place of `{}` or else is added where it is telling."""
+    name, *path = option.key.split(".")
+    default = reduce(getattr, path, (vars(SamplingParams()) if option in SAMPLING else Settings().options()).get(name))
+    if "(default:" in option.help:
+        return option.help.format(",".join(default) if isinstance(default, tuple) else default)
+    if not option.placeholders:
+        return f"{option.help} (default: on)" if default == option.parse("on") else option.help
+    return f"{option.help} (default: {default:.10g})" if isinstance(default, int | float) else option.help
 
 
 def _entry(option: Option) -> str:

@@ -1,4 +1,4 @@
-"""From a flag's text to its value. Each parser raises ValueError with a message that follows the flag's name."""
+"""Parsers of the flags' values. Each raises ValueError with a message that follows the flag's name."""
 
 import json
 import os
@@ -66,7 +66,7 @@ def choice(*choices: str) -> Callable[[str], str]:
 
 
 def device(text: str) -> tuple[str, tuple[int, ...]]:
-    """The kind, and the indexes of the GPUs that are named."""
+    """Returns the kind of device, and the indexes of the GPUs that are named."""
     name = text.strip().lower()
     if re.fullmatch(r"cuda[0-9]{1,3}(, *cuda[0-9]{1,3})*", name):
         return "cuda", tuple(dict.fromkeys(map(int, re.findall("[0-9]+", name))))
@@ -76,12 +76,12 @@ def device(text: str) -> tuple[str, tuple[int, ...]]:
 
 
 def split_mode(text: str) -> bool:
-    """Whether to split. llama-server's other ways to do so give the same replies as that by layers."""
+    """Returns whether to split the model. llama-server's other modes give the same replies as a split by layers."""
     return choice("none", "layer", "row", "tensor")(text) != "none"
 
 
 def shares(text: str) -> tuple[float, ...]:
-    """As in llama-server, all zeros are as good as none."""
+    """Parses each GPU's share of the layers. As in llama-server, all zeros mean that none were given."""
     found = tuple(map(number(0), comma_list(text.replace("/", ","))))
     return found if any(found) else ()
 
@@ -96,6 +96,10 @@ def ray_address(text: str) -> str:
     return text
 
 
+def threads(text: str) -> float:
+    return max(integer(-1, 1024)(text), 0)
+
+
 def gpu_layers(text: str) -> float:
     return integer()({"auto": "-1", "all": str(_INT_MAX)}.get(text.lower(), text))
 
@@ -105,7 +109,7 @@ def all_or_none(text: str) -> int:
 
 
 def tail_tokens(text: str) -> float:
-    """Of `full=N,swa=M` only N counts, since window layers are always exact."""
+    """In `full=N,swa=M` only N counts, since sliding-window layers are always exact."""
     counts = {"full": 0.0}
     for part in text.lower().split(","):
         layers, _, count = part.strip().rpartition("=")
@@ -136,7 +140,7 @@ def alignment(text: str) -> float:
 
 
 def path(text: str) -> str:
-    """Absolute, since the actors have a home and a working directory of their own."""
+    """Makes the path absolute, since the actors have a home and a working directory of their own."""
     return os.path.abspath(os.path.expanduser(filled(text)))  # noqa: PTH100, PTH111 - Path's raises on an unknown ~user
 
 
@@ -147,7 +151,7 @@ def folder(text: str) -> str:
 
 
 def future_folder(text: str) -> str:
-    """One that is made if it is missing."""
+    """Accepts a folder that does not exist yet, as the server will make it."""
     return folder(text) if os.path.exists(path(text)) else path(text)  # noqa: PTH110 - as above
 
 
@@ -201,7 +205,7 @@ def json_object_file(path: str) -> dict[str, Any]:
 
 
 def keys(text: str) -> tuple[str, ...]:
-    """Quotes alone are no key, since `docker run --env-file` passes KEY="" on with its quotes."""
+    """Quotes alone are not a key, since `docker run --env-file` passes KEY="" on with its quotes."""
     filled(re.sub("""["',]""", "", text))
     return comma_list(text)
 
@@ -215,7 +219,7 @@ def key_file(path: str) -> tuple[str, ...]:
 
 
 def template_file(path: str) -> str:
-    """Blank lines before the source, or after its last tag, would end up in every prompt."""
+    """Drops blank lines before the source and after its last tag, which would end up in every prompt."""
     source = re.sub(r"\A\s*\n|(?<=[%#}]})\s+\Z", "", _read(path))
     if not source.strip():
         raise ValueError(f"{path!r} is empty")
