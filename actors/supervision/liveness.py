@@ -111,7 +111,8 @@ class Heartbeat:
         """
         reply = asyncio.ensure_future(call)
         try:
-            await asyncio.wait([reply, self._loss], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [reply, self._loss]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if not reply.done():
                 raise ActorLostError(self._loss.result())
             result = reply.result()

@@ -17,7 +17,7 @@ from warmslot.errors import StartupError
 
 logger = logging.getLogger("warmslot.runtime")
 
-TOKEN_BYTES = 32  # of a secret, a challenge and a proof
+TOKEN_BYTES = 32  # the size of a secret, of a challenge and of a proof
 HANDSHAKE_TIMEOUT_S = 30
 MAX_HANDSHAKES = 256
 STDERR = 2
@@ -28,12 +28,14 @@ def _proof(secret: bytes, role: bytes, challenge: bytes) -> bytes:
 
 
 class Credentials(NamedTuple):
+    """The address of the token socket, and the secret with which one device may connect to it once."""
+
     family: socket.AddressFamily
     address: Any
     secret: bytes
 
     def accept(self) -> tuple[socket.socket, TextIO | None]:
-        """On one machine it also gets the front end's stderr, so a progress bar can tell that it is on a terminal."""
+        """Returns the connection and, on one machine, the front end's stderr, so a progress bar sees the terminal."""
         connection, challenge = socket.socket(self.family), secrets.token_bytes(TOKEN_BYTES)
         connection.settimeout(HANDSHAKE_TIMEOUT_S)
         try:
@@ -60,6 +62,8 @@ def _read_token(connection: socket.socket) -> bytes:
 
 
 class TokenSocketServer:
+    """Accepts connections, and hands each one that proves a secret to the protocol for which it was issued."""
+
     def __init__(self, listener: socket.socket) -> None:
         listener.setblocking(False)
         self._listener = listener
@@ -68,7 +72,7 @@ class TokenSocketServer:
         self._accepting = asyncio.create_task(self._accept())
 
     def invite(self, protocol: asyncio.BaseProtocol) -> tuple[Credentials, Callable[[], object]]:
-        """With what withdraws the invitation."""
+        """Returns new credentials, and a function that revokes them."""
         self._expected[secret := secrets.token_bytes(TOKEN_BYTES)] = protocol
         credentials = Credentials(self._listener.family, self._listener.getsockname(), secret)
         return credentials, lambda: self._expected.pop(secret, None)
@@ -87,13 +91,13 @@ class TokenSocketServer:
             except OSError:  # out of descriptors, for now
                 await asyncio.sleep(1)
                 continue
-            self._handshakes[task := asyncio.create_task(self._greet(connection))] = None
+            self._handshakes[task := asyncio.create_task(self._handshake(connection))] = None
             task.add_done_callback(self._handshakes.pop)
             await asyncio.sleep(0)
             if len(self._handshakes) > MAX_HANDSHAKES:
                 next(iter(self._handshakes)).cancel()
 
-    async def _greet(self, connection: socket.socket) -> None:
+    async def _handshake(self, connection: socket.socket) -> None:
         with connection:
             try:
                 protocol = await asyncio.wait_for(self._identify(connection), HANDSHAKE_TIMEOUT_S)

@@ -1,9 +1,4 @@
-"""The socket between a device and the front end, which carries msgpack frames.
-
-To the front end: an array of one step's outputs, or a map that fails a request or ends a slot action.
-To the device: [job id, tokens that its reader has taken, those of them that it holds back]. Nil taken halts the job.
-A nil asks the step loop for a sign of life, which is an empty array.
-"""
+"""The socket between a device and the front end. Each frame is a msgpack array of its `Frame` type and a payload."""
 
 import asyncio
 import select
@@ -11,6 +6,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from enum import IntEnum
 from typing import cast
 
 import msgpack
@@ -26,52 +22,62 @@ and more for each stream. A request's progress, first token and end are sent at 
 GATHERED_TOKENS = 32
 
 Receipt = tuple[int, int | None, int]
+"""A request's id, the tokens that its reader has taken (None halts it), and how many of those it holds back."""
+
+
+class Frame(IntEnum):
+    OUTPUTS = 0  # to the front end: the EngineOutputs of one step
+    FAILURE = 1  # to the front end: a RequestFailure
+    RESULT = 2  # to the front end: an ActionResult
+    PONG = 3  # to the front end: the answer to a ping, with no payload
+    RECEIPTS = 4  # to the device: a list of Receipts
+    PING = 5  # to the device: asks the step loop for a sign of life, with no payload
 
 
 class DeviceEnd:
-    """Never waits to write. The backlog is bounded, because a job pauses when it runs too far ahead of its receipts."""
+    """The device's side. It never waits to write, as the limit on a request's lead caps the backlog."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
         self._backlog = bytearray()
         self._packer = msgpack.Packer(unicode_errors="backslashreplace")
         self._unpacker = msgpack.Unpacker(use_list=False)
-        self._bell, self._bell_pull = socket.socketpair()
-        self._bell_pull.setblocking(False)
+        self._wake_reader, self._wake_writer = socket.socketpair()
+        self._wake_writer.setblocking(False)
         self._poll = select.poll()
-        self._poll.register(self._bell, select.POLLIN)
+        self._poll.register(self._wake_reader, select.POLLIN)
         self._poll.register(connection, select.POLLIN)
         self._awaits_room = False
         self._send_at, self._requests = 0.0, 0
-        self._unsent_tokens = 0  # no request has more in the backlog
-        self.gathered_tokens = GATHERED_TOKENS  # the most, so that a request gets its receipts before its lead is spent
+        self._unsent_tokens = 0  # no request has more tokens than this in the backlog
+        self.gathered_tokens = GATHERED_TOKENS  # the limit on that, so receipts come before a request's lead is spent
 
     def queue_outputs(self, outputs: list[EngineOutput]) -> None:
-        self._backlog += self._packer.pack(outputs)
+        self._backlog += self._packer.pack((Frame.OUTPUTS, outputs))
         self._requests = len({output.request_id for output in outputs})
         self._unsent_tokens += 1 + len(outputs) - self._requests
         if self._unsent_tokens >= self.gathered_tokens or any(each.finish or not each.predicted_ms for each in outputs):
             self._send_at = 0.0
 
     def queue_news(self, news: RequestFailure | ActionResult) -> None:
-        self._backlog += self._packer.pack(news._asdict())
+        self._backlog += self._packer.pack((Frame.FAILURE if isinstance(news, RequestFailure) else Frame.RESULT, news))
         self._send_at = 0.0
 
     def wake(self) -> None:
         """Ends the wait in `exchange`, from any thread."""
         with suppress(BlockingIOError):
-            self._bell_pull.send(b"!")
+            self._wake_writer.send(b"!")
 
     def exchange(self, *, wait: bool) -> list[Receipt]:
-        """Sends what fits and answers with what has arrived. Raises ConnectionError once the front end has gone."""
+        """Sends what fits and returns what has arrived. Raises ConnectionError once the front end has gone."""
         if self._backlog and (wait or self._awaits_room or time.monotonic() >= self._send_at):
             gather_s = min(GATHER_S + GATHER_PER_REQUEST_S * self._requests, MAX_GATHER_S)
             self._send_at, self._unsent_tokens = time.monotonic() + gather_s, 0
             self._flush()
         receipts: list[Receipt] = []
         for descriptor, events in self._poll.poll(None if wait else 0):
-            if descriptor == self._bell.fileno():
-                self._bell.recv(READ_BYTES)
+            if descriptor == self._wake_reader.fileno():
+                self._wake_reader.recv(READ_BYTES)
             elif events != select.POLLOUT:
                 receipts = self._read()
         return receipts
@@ -88,14 +94,17 @@ class DeviceEnd:
         if not data:
             raise ConnectionResetError("the front end hung up")
         self._unpacker.feed(data)
-        messages = list(self._unpacker)
-        if None in messages:
-            self._backlog += self._packer.pack(())
-        return list(filter(None, messages))
+        receipts: list[Receipt] = []
+        for kind, payload in self._unpacker:
+            if kind == Frame.RECEIPTS:
+                receipts += payload
+            elif kind == Frame.PING:
+                self._backlog += self._packer.pack((Frame.PONG, None))
+        return receipts
 
 
 class FrontEnd(asyncio.BufferedProtocol):
-    """Calls back straight from the event loop's read. With a plain Protocol, every read would allocate 256 KiB."""
+    """The front end's side of the socket. It is buffered, as a plain Protocol would allocate 256 KiB for every read."""
 
     def __init__(self, deliver: Callable[[EngineOutput | RequestFailure | ActionResult], None]) -> None:
         self._deliver = deliver
@@ -106,17 +115,17 @@ class FrontEnd(asyncio.BufferedProtocol):
         self._has_heard = False
 
     def ping(self) -> None:
-        """Unless the device has sent something since the last call."""
+        """Sends a ping, unless the device has sent something since the last call."""
         if not self._has_heard:
             self.unanswered_pings += 1
-            self._send([None])
+            self._send(Frame.PING, None)
         self._has_heard = False
 
     def acknowledge(self, request_id: int, taken_tokens: int, held_tokens: int) -> None:
-        self._send([(request_id, taken_tokens, held_tokens)])
+        self._send(Frame.RECEIPTS, [(request_id, taken_tokens, held_tokens)])
 
     def halt(self, request_ids: list[int]) -> None:
-        self._send([(request_id, None, 0) for request_id in request_ids])
+        self._send(Frame.RECEIPTS, [(request_id, None, 0) for request_id in request_ids])
 
     def close(self) -> None:
         if self._transport:
@@ -131,13 +140,15 @@ class FrontEnd(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         self._has_heard, self.unanswered_pings = True, 0
         self._unpacker.feed(self._buffer[:nbytes])
-        for frame in self._unpacker:
-            if isinstance(frame, dict):
-                self._deliver(RequestFailure(**frame) if "cause" in frame else ActionResult(**frame))
-            else:
-                for fields in frame:
+        for kind, payload in self._unpacker:
+            if kind == Frame.OUTPUTS:
+                for fields in payload:
                     self._deliver(EngineOutput._make(fields))
+            elif kind == Frame.FAILURE:
+                self._deliver(RequestFailure._make(payload))
+            elif kind == Frame.RESULT:
+                self._deliver(ActionResult._make(payload))
 
-    def _send(self, receipts: list[Receipt | None]) -> None:
+    def _send(self, kind: Frame, payload: list[Receipt] | None) -> None:
         if self._transport and not self._transport.is_closing():
-            self._transport.write(b"".join(map(msgpack.packb, receipts)))
+            self._transport.write(msgpack.packb((kind, payload)))

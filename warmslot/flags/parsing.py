@@ -83,13 +83,13 @@ def _resolved(given: dict[str, Any]) -> dict[str, Any]:
         given.setdefault("model", DEFAULT_MODEL)
     variables = given.pop(HISTORY_KEY, {}) | given.get("chat_template_kwargs", {})
     device, gpus = given.get("device", ("auto", ()))
-    kv_options = {name: given.pop(key) for name in vars(KvFormat()) if (key := f"kv_format.{name}") in given}
+    kv = {name: given.pop(key) for name in vars(KvFormat()) if (key := f"kv_format.{name}") in given}
     return given | {
         "chat_template_kwargs": variables,
         "device": "cpu" if given.get("gpu_layers") == 0 else device,
         "gpus": gpus,
         "gpu_layers": max(given.get("gpu_layers", 0), 0),
-        "kv_format": KvFormat.of(**{"keys": KvFormat.keys, "values": KvFormat.values} | kv_options),
+        "kv_format": KvFormat.of(kv.pop("keys", KvFormat.keys), kv.pop("values", KvFormat.values), **kv),
     }
 
 
