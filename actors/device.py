@@ -70,7 +70,7 @@ class DeviceActor(Watched):
 
     @ray.method(concurrency_group="steps")
     def connect(self, credentials: Credentials, verbose: bool) -> None:
-        connection, stderr = credentials.accept()
+        connection, stderr = credentials.connect()
         self._channel = DeviceEnd(connection)
         sys.stderr = stderr or sys.stderr  # Python's alone: what Ray writes to descriptor 2 stays in its logs
         start_logging(verbose)

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from warmslot.actors.ray_host.driver import TOKEN_VARIABLES, Driver, JoinedRay
 from warmslot.actors.ray_host.job import has_uploaded_folder
 from warmslot.actors.ray_host.local_ray import LocalRay
-from warmslot.actors.supervision.resources import choose_seats
+from warmslot.actors.supervision.resources import choose_resources
 from warmslot.errors import StartupError
 from warmslot.kernels.interface import EngineLimits
-from warmslot.loading.gpu import is_simulated, load_driver, named_gpus
-from warmslot.machine import usable_cores
+from warmslot.loading.gpu import load_driver, named_gpus
+from warmslot.machine import is_simulated, usable_cores
 from warmslot.models.config import ModelWeights
 from warmslot.settings import DeviceSettings, Settings
 
@@ -32,7 +32,7 @@ def choose_ray(settings: Settings) -> Driver:
         settings.hardware.device == "auto" and load_driver() and not is_simulated()
     )
     gpus = list(filter(None, named_gpus(settings.hardware.gpus))) if wants_gpus else []
-    seat = choose_seats(settings, [{"CPU": usable_cores(), "GPU": len(gpus)}])[0]
+    seat = choose_resources(settings, [{"CPU": usable_cores(), "GPU": len(gpus)}])[0]
     wanted = max(1, settings.cluster.replicas) * seat.size
     if seat.kind == "GPU" and wanted > len(gpus):
         raise StartupError(f"the replicas need {wanted} GPUs, and {len(gpus)} are visible")

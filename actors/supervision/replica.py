@@ -107,11 +107,11 @@ class Replica:
         if self._settings.cluster.ray_address:
             self.node = await supervisor.find_node(await self._started(self.device.node_id.remote()))
         self.is_placed, self.channel = True, FrontEnd(self._receive)
-        credentials, withdraw = supervisor.token_server.invite(self.channel)
+        credentials, revoke = supervisor.token_server.issue(self.channel)
         try:
             await self._started(self.device.connect.remote(credentials, self._settings.verbose))
         finally:
-            withdraw()
+            revoke()
         if seat:
             device_config = await self._started(
                 self.device.admit.remote(supervisor.settings_on(self.node), supervisor.hf_token)

@@ -23,7 +23,7 @@ class ReplicaResources(NamedTuple):
         return sum(int(node.get(self.kind, 0)) // self.size for node in nodes)
 
 
-def choose_seats(settings: Settings, nodes: Sequence[Resources]) -> list[ReplicaResources]:
+def choose_resources(settings: Settings, nodes: Sequence[Resources]) -> list[ReplicaResources]:
     """Returns what a replica might reserve, smallest first. The first that is large enough for the model is used."""
     hardware, replicas = settings.hardware, settings.cluster.replicas
     if hardware.device == "cpu" or (hardware.device == "auto" and not ReplicaResources("GPU", 1).count_in(*nodes)):

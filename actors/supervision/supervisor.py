@@ -18,7 +18,7 @@ from warmslot.actors.supervision.calls import DEATHS, remote
 from warmslot.actors.supervision.hosting import hub_token, may_download
 from warmslot.actors.supervision.liveness import Heartbeat, Starts
 from warmslot.actors.supervision.replica import Replica
-from warmslot.actors.supervision.resources import ReplicaResources, Resources, choose_seats
+from warmslot.actors.supervision.resources import ReplicaResources, Resources, choose_resources
 from warmslot.actors.supervision.retries import DeviceLine
 from warmslot.actors.transport.token_server import TokenSocketServer
 from warmslot.engine.messages import ActionResult, RequestFailure
@@ -109,7 +109,7 @@ class Supervisor:
     async def start_many(self, weights: ModelWeights, nodes: Sequence[Resources]) -> None:
         """`weights` are as the front end has found them."""
         self._weights, self._nodes = weights, nodes
-        replicas = [await self._admit_first(choose_seats(self.settings, nodes))]
+        replicas = [await self._admit_first(choose_resources(self.settings, nodes))]
         room = self._seat.count_in(*nodes)
         replicas += [await self._new_replica(number) for number in range(1, self.settings.cluster.replicas or room)]
         await self._start(replicas)

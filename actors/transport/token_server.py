@@ -34,7 +34,7 @@ class Credentials(NamedTuple):
     address: Any
     secret: bytes
 
-    def accept(self) -> tuple[socket.socket, TextIO | None]:
+    def connect(self) -> tuple[socket.socket, TextIO | None]:
         """Returns the connection and, on one machine, the front end's stderr, so a progress bar sees the terminal."""
         connection, challenge = socket.socket(self.family), secrets.token_bytes(TOKEN_BYTES)
         connection.settimeout(HANDSHAKE_TIMEOUT_S)
@@ -71,7 +71,7 @@ class TokenSocketServer:
         self._handshakes: dict[asyncio.Task[None], None] = {}  # oldest first
         self._accepting = asyncio.create_task(self._accept())
 
-    def invite(self, protocol: asyncio.BaseProtocol) -> tuple[Credentials, Callable[[], object]]:
+    def issue(self, protocol: asyncio.BaseProtocol) -> tuple[Credentials, Callable[[], object]]:
         """Returns new credentials, and a function that revokes them."""
         self._expected[secret := secrets.token_bytes(TOKEN_BYTES)] = protocol
         credentials = Credentials(self._listener.family, self._listener.getsockname(), secret)

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.cluster_policy import Scenario, simulate
 from tests.runtime.test_policy import LONG, dispatch, fill, names, release, submit
-from warmslot.actors.supervision.resources import choose_seats
+from warmslot.actors.supervision.resources import choose_resources
 from warmslot.flags.parsing import parse_flags
 from warmslot.scheduler.routing import Link
 from warmslot.scheduler.scheduler import Scheduler
@@ -81,4 +81,4 @@ def test_simulated_chats_reuse_their_history_where_round_robin_does_not():
     ],
 )
 def test_seats(flags, nodes, seats):
-    assert ", ".join(map(str, choose_seats(parse_flags(flags.split(), {})[0], nodes))) == seats
+    assert ", ".join(map(str, choose_resources(parse_flags(flags.split(), {})[0], nodes))) == seats

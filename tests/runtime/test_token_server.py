@@ -19,8 +19,8 @@ FRAME = msgpack.packb((Frame.FAILURE, RequestFailure(7, "x" * 100)))
 @pytest_asyncio.fixture
 async def line():
     server, heard = TokenSocketServer(socket.create_server(("127.0.0.1", 0))), asyncio.Queue()
-    credentials, withdraw = server.invite(channel := FrontEnd(heard.put_nowait))
-    yield credentials, withdraw, heard, channel
+    credentials, revoke = server.issue(channel := FrontEnd(heard.put_nowait))
+    yield credentials, revoke, heard, channel
     channel.close()
     await server.close()
 
@@ -28,23 +28,23 @@ async def line():
 async def test_only_a_peer_with_the_secret_is_heard_and_only_once(line):
     credentials, _, heard, _ = line
     with pytest.raises(StartupError, match="refused this device"):
-        await asyncio.to_thread(credentials._replace(secret=bytes(32)).accept)
+        await asyncio.to_thread(credentials._replace(secret=bytes(32)).connect)
     with socket.create_connection(credentials.address) as blunt, socket.create_connection(credentials.address):
         blunt.sendall(FRAME)  # and the other stays silent
-        connection, _ = await asyncio.to_thread(credentials.accept)
+        connection, _ = await asyncio.to_thread(credentials.connect)
     with connection:
         assert heard.empty()
         connection.sendall(FRAME)
         assert (await asyncio.wait_for(heard.get(), 30)).request_id == 7 and heard.empty()
         with pytest.raises(StartupError, match="refused this device"):
-            await asyncio.to_thread(credentials.accept)
+            await asyncio.to_thread(credentials.connect)
 
 
 async def test_revoked_credentials_are_void(line):
-    credentials, withdraw, *_ = line
-    withdraw()
+    credentials, revoke, *_ = line
+    revoke()
     with pytest.raises(StartupError, match="refused this device"):
-        await asyncio.to_thread(credentials.accept)
+        await asyncio.to_thread(credentials.connect)
 
 
 async def test_a_device_refuses_a_front_end_without_the_secret(line):
@@ -55,12 +55,12 @@ async def test_a_device_refuses_a_front_end_without_the_secret(line):
 
     async with await asyncio.start_server(pretend, "127.0.0.1", 0) as server:
         with pytest.raises(StartupError, match="lacks the secret"):
-            await asyncio.to_thread(line[0]._replace(address=server.sockets[0].getsockname()).accept)
+            await asyncio.to_thread(line[0]._replace(address=server.sockets[0].getsockname()).connect)
 
 
 async def test_each_kind_of_frame_arrives_as_what_was_sent(line):
     credentials, _, heard, front_end = line
-    connection, _ = await asyncio.to_thread(credentials.accept)
+    connection, _ = await asyncio.to_thread(credentials.connect)
     with connection:
         device = DeviceEnd(connection)
         output = EngineOutput._make(range(len(EngineOutput._fields)))
