@@ -3,12 +3,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 INSTALL := $(PIP) -e
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadgroup
 # The cuda extra takes gigabytes, so it is installed only beside a GPU that can use it: sm_80 or newer.
 GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -E '^([89]|[1-9][0-9])\.')
 # Many containers set it, and then each of a server's processes compiles every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve doctor bench test lint gpu-check agent-check
+.PHONY: serve doctor bench test test-slow lint gpu-check agent-check
 
 # The vision extra has torch, so it waits until a model needs it.
 serve: .venv/.installed$(if $(GPU),-cuda)
@@ -22,7 +23,10 @@ bench: .venv/.installed
 	@exec $(BIN)/warmslot bench $(ARGS)
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: .venv/.installed-dev
+	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check
