@@ -59,33 +59,31 @@ class ScriptedServer(Server):
 
 def _serve():
     from warmslot import cli
-    from warmslot.api.app_state import AppState
     from warmslot.api.http.routes import ROUTES, Route
+    from warmslot.api.pipeline import generation
     from warmslot.chat.content import PartsTemplate
     from warmslot.flags.parsing import parse_flags
     from warmslot.requests import Grammar
     from warmslot.text.built_in_templates import template_source
     from warmslot.text.escaping import Escaper
 
-    script, last_prompt, real_requests = [], [], AppState.requests
+    script, last_prompt, real_requests = [], [], generation.engine_requests
 
-    async def scripted(app, engine_request):
-        tokenizer, last_prompt[:] = app.model.tokenizer, engine_request.prompt
-        prompt = tokenizer.decode(engine_request.prompt) if any(reply["when"] for reply in script) else ""
+    async def scripted(app, request):
+        tokenizer, last_prompt[:] = app.model.tokenizer, request.prompt
+        prompt = tokenizer.decode(request.prompt) if any(reply["when"] for reply in script) else ""
         if not (reply := next((reply for reply in script if reply["when"] in prompt), None)):
-            return engine_request
+            return request
         script.remove(reply)
         text = reply["text"].replace(reply["spelled"], Escaper(tokenizer.control_tokens).text(reply["spelled"]))
-        if engine_request.grammar:
-            await app.constraints.check(engine_request.grammar._replace(prefix=engine_request.grammar.prefix + text))
+        if request.grammar:
+            await app.constraints.check(request.grammar._replace(prefix=request.grammar.prefix + text))
         pieces = list(reply["text"]) if reply["split"] else [text]
         tokens = [token for piece in [*pieces, reply["stop"]] for token in tokenizer.encode_escaped(piece)]
-        return dataclasses.replace(
-            engine_request, grammar=Grammar("start: " + " ".join(f"<[{token}]>" for token in tokens))
-        )
+        return dataclasses.replace(request, grammar=Grammar("start: " + " ".join(f"<[{token}]>" for token in tokens)))
 
-    async def requests(app, request, tenant):
-        return [await scripted(app, engine_request) for engine_request in await real_requests(app, request, tenant)]
+    async def requests(app, *arguments):
+        return [await scripted(app, request) for request in await real_requests(app, *arguments)]
 
     async def add_reply(app, ctx):
         script.append(await ctx.parse(dict, dict))
@@ -113,7 +111,7 @@ def _serve():
         script.clear()
         await ctx.send_json({})
 
-    AppState.requests = requests
+    generation.engine_requests = requests
     ROUTES.update({"/script": Route({"POST": add_reply}), "/flags": Route({"POST": change_flags})})
     ROUTES["/prompt"] = Route({"GET": show_prompt})
     ROUTES["/control-tokens"] = Route({"GET": show_control_tokens})

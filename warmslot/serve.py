@@ -123,7 +123,7 @@ async def _start(settings: Settings, model: "Model", server: "HttpServer", backe
     from warmslot.structured.vocabulary import Vocabulary
 
     vocabulary = Vocabulary.of(model.tokenizer)
-    await asyncio.to_thread(check_flags, settings, vocabulary)
+    await asyncio.to_thread(check_flags, settings.defaults, vocabulary)
     limits = None
     if settings.cluster.is_lone:
         chosen, limits = await choose_device(model.weights, settings.for_device())

@@ -8,8 +8,10 @@ from warmslot.api.dialects.chat_body import ChatBody, to_chat
 from warmslot.api.dialects.openai import OpenAIWriter
 from warmslot.api.dialects.translation import free_form_input
 from warmslot.api.http.context import RequestContext
-from warmslot.api.pipeline.chats import Chat, ChatChoice, ChatWriter, answer, count_prompt
+from warmslot.api.pipeline.chat_choice import ChatChoice
 from warmslot.api.pipeline.events import Choice, Event
+from warmslot.api.pipeline.generation import Dialect
+from warmslot.api.pipeline.response_writer import ChatWriter
 from warmslot.chat.parts import Delta
 from warmslot.requests import EngineRequest
 
@@ -19,19 +21,13 @@ _TEXT_FIELDS = {"reasoning": "reasoning_content", "content": "content"}
 class ChatCompletionsWriter(ChatWriter, OpenAIWriter):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    body: ChatBody
+    _has_opened = False
 
-    def __init__(self, chat: Chat, body: ChatBody) -> None:
-        super().__init__(chat, body)
-        self._echoes = bool(body.echo)
-        self._free_form_names = body.free_form_names
-        self._uses_functions = body.uses_functions
-        self._calls: dict[int, _Calls] = {}
-        self._has_opened = False
-
-    def new_choice(self, index: int, request: EngineRequest) -> ChatChoice:
-        choice = ChatChoice(index, request, self, echoes=self._echoes)
-        self._calls[index] = _Calls(choice.reply_id, self._free_form_names)
-        return choice
+    def add_choices(self, requests: list[EngineRequest]) -> None:
+        super().add_choices(requests)
+        free_form_names = self.body.free_form_names
+        self._calls = [_Calls(cast(ChatChoice, choice).reply_id, free_form_names) for choice in self.choices]
 
     def chunks(self, event: Event) -> bytes:
         data = self.progress_chunks(event, {"delta": {}})
@@ -47,8 +43,8 @@ class ChatCompletionsWriter(ChatWriter, OpenAIWriter):
             data = b"".join(openings) + data
         return data
 
-    def whole(self, results: list[Event]) -> dict[str, Any]:
-        return super().whole(results) | self.warnings()
+    def whole(self) -> dict[str, Any]:
+        return super().whole() | self.warnings()
 
     def whole_fields(self, result: Event) -> dict[str, Any]:
         fields = self._fields(result)
@@ -59,7 +55,7 @@ class ChatCompletionsWriter(ChatWriter, OpenAIWriter):
 
     def finish_reason(self, choice: Choice, finish: str | None) -> str | None:
         if finish in ("eos", "call") and cast(ChatChoice, choice).has_calls:
-            return "function_call" if self._uses_functions else "tool_calls"
+            return "function_call" if self.body.uses_functions else "tool_calls"
         return super().finish_reason(choice, finish)
 
     def logprobs(self, event: Event) -> dict[str, Any]:
@@ -72,7 +68,7 @@ class ChatCompletionsWriter(ChatWriter, OpenAIWriter):
             if text := "".join([delta.text for delta in event.deltas if delta.kind == kind]):
                 fields[field] = text
         if calls := self._calls[event.choice.index].entries(event.deltas, last=bool(event.finish)):
-            if not self._uses_functions:
+            if not self.body.uses_functions:
                 fields["tool_calls"] = calls
             elif calls[0]["index"] == 0:  # the older form has room for one call
                 fields["function_call"] = calls[0]["function"]
@@ -116,20 +112,19 @@ class _Calls:
         return {"index": self._index, "id": f"call_{self._reply_id}{self._index}", "type": kind, kind: fields}
 
 
-async def chat_completions(app: AppState, ctx: RequestContext) -> None:
-    await answer(
-        ctx, ChatBody, lambda body: ChatCompletionsWriter(to_chat(app, ctx.tenant(body.cache_salt), body), body)
-    )
+DIALECT = Dialect(ChatBody, ChatCompletionsWriter, to_chat)
 
 
 async def apply_template(app: AppState, ctx: RequestContext) -> None:
     def render(body: ChatBody) -> str:
-        chat = to_chat(app, ctx.tenant(body.cache_salt), body)
+        chat = to_chat(app, ctx.tenant(body.cache_salt), body).render()
         return chat.image_inputs.shown(chat.rendered.prompt)
 
     await ctx.send_json({"prompt": await ctx.parse(ChatBody, render, may_block=True)})
 
 
 async def input_tokens(app: AppState, ctx: RequestContext) -> None:
-    tokens = await count_prompt(ctx, ChatBody, lambda body: to_chat(app, ctx.tenant(body.cache_salt), body))
-    await ctx.send_json({"object": "response.input_tokens", "input_tokens": tokens})
+    count = await ctx.parse(
+        ChatBody, lambda body: to_chat(app, ctx.tenant(body.cache_salt), body).render().counter(), may_block=True
+    )
+    await ctx.send_json({"object": "response.input_tokens", "input_tokens": await count()})

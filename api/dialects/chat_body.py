@@ -10,7 +10,6 @@ from warmslot.api.app_state import AppState
 from warmslot.api.dialects.translation import (
     MAX_MESSAGES,
     Moderation,
-    Notes,
     ToolName,
     Word,
     continued_part,
@@ -19,10 +18,12 @@ from warmslot.api.dialects.translation import (
     file_text,
     free_form_tool,
 )
+from warmslot.api.http.errors import invalid_field
 from warmslot.api.pipeline.chats import Chat, Thinking
 from warmslot.api.pipeline.fields import GenerationFields, TopCount
 from warmslot.api.pipeline.images import ImageInputs
-from warmslot.api.pipeline.sampling import CountOrAll, invalid_field
+from warmslot.api.pipeline.notes import Notes
+from warmslot.api.pipeline.sampling import CountOrAll
 from warmslot.chat.turns import Call, Conversation, Tool, ToolChoice, Turn, decode_arguments
 from warmslot.errors import InvalidRequestError
 from warmslot.settings import ReasoningFormat

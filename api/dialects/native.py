@@ -5,34 +5,33 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from warmslot.api.app_state import AppState
-from warmslot.api.http.context import RequestContext, sse
+from warmslot.api.http.context import sse
 from warmslot.api.pipeline.events import Choice, Event
-from warmslot.api.pipeline.fields import GenerationFields, TopCount
-from warmslot.api.pipeline.generation import generate
-from warmslot.api.pipeline.prompts import Prompts, split_prompts
-from warmslot.api.pipeline.request import Prompt, sampling_params
+from warmslot.api.pipeline.generation import Dialect
+from warmslot.api.pipeline.prompts import Prompt, TextCompletionFields
+from warmslot.api.pipeline.request import GenerationRequest, first_given
 from warmslot.api.pipeline.response_writer import ResponseWriter
+from warmslot.api.pipeline.sampling import generation_settings
 
 _STOP_TYPES = {"eos": "eos", "word": "word"}
 
 
-class NativeBody(GenerationFields, kw_only=True):
-    prompt: Prompts
-    logprobs: TopCount | bool | None = None  # llama-server's other name for n_probs
+class NativeBody(TextCompletionFields, kw_only=True):
     response_fields: Annotated[list[Annotated[str, Meta(max_length=128)]], Meta(max_length=128)] | None = None
+
+    def __post_init__(self) -> None:
+        self.echo = None
 
     def top_logprobs_wanted(self) -> int | None:
         return super().top_logprobs_wanted() or int(self.logprobs or 0) or None
 
 
 class NativeWriter(ResponseWriter):
-    def __init__(self, app: AppState, body: NativeBody) -> None:
-        body.refuse_unsupported()
-        grammar = app.constraints.grammar(body)
-        prompts = [Prompt(app.encoder.prompt(prompt), grammar=grammar) for prompt in split_prompts(body.prompt)]
-        super().__init__(app, body, prompts)
+    body: NativeBody
+
+    def __init__(self, app: AppState, request: GenerationRequest, prompts: list[Prompt]) -> None:
+        super().__init__(app, request, prompts)
         self._prompt_texts = [app.model.tokenizer.decode(prompt.tokens) for prompt in prompts]
-        self._response_fields = body.response_fields
         self._with_new_line: set[int] = set()
 
     def chunks(self, event: Event) -> bytes:
@@ -46,7 +45,8 @@ class NativeWriter(ResponseWriter):
             data += sse(self._final(event.emptied(), choice.index in self._with_new_line))
         return data
 
-    def whole(self, results: list[Event]) -> object:
+    def whole(self) -> object:
+        results = (choice.merged() for choice in self.choices)
         finals = [self._final(result, "\n" in result.text) for result in results]
         return finals if len(finals) > 1 else finals[0]
 
@@ -61,27 +61,27 @@ class NativeWriter(ResponseWriter):
             "tokens_predicted": choice.decoded_tokens,
             "tokens_evaluated": len(choice.request.prompt),
         }
-        if event.tokens and self.request.top_logprobs is not None:
+        if event.tokens and self.has_logprobs:
             chunk["completion_probabilities"] = self.probabilities(event.tokens)
-        if self.request.timings_per_token:
+        if self.body.timings_per_token:
             chunk |= choice.measures()
         return chunk
 
     def _final(self, event: Event, has_new_line: bool) -> dict[str, Any]:
-        choice, request = event.choice, self.request
+        choice, body = event.choice, self.body
         final = self._partial(event) | {
             "stop": True,
             "model": self.app.names[0],
-            "prompt": self._prompt_texts[choice.index // request.choices_per_prompt],
-            "generation_settings": sampling_params(choice.request.sampling, request.max_tokens)
+            "prompt": self._prompt_texts[choice.index // body.choices_per_prompt],
+            "generation_settings": generation_settings(choice.request.sampling, choice.request.max_tokens)
             | {
-                "stop": request.stop_strings,
-                "stream": request.stream,
-                "n_keep": request.keep_tokens,
-                "n_discard": request.discard_tokens,
-                "n_probs": request.top_logprobs or 0,
-                "post_sampling_probs": request.post_sampling,
-                "timings_per_token": request.timings_per_token,
+                "stop": body.stop_strings,
+                "stream": bool(body.stream),
+                "n_keep": first_given(body.n_keep, default=self.app.settings.defaults.keep_tokens),
+                "n_discard": body.n_discard or 0,
+                "n_probs": choice.request.top_logprobs or 0,
+                "post_sampling_probs": choice.request.post_sampling,
+                "timings_per_token": bool(body.timings_per_token),
             },
             "has_new_line": has_new_line,
             "truncated": event.finish == "context" or choice.latest.is_truncated,
@@ -91,9 +91,9 @@ class NativeWriter(ResponseWriter):
             "tokens_cached": self._held_tokens(choice),
             **choice.measures(),
         }
-        if not request.returns_tokens:
+        if not self.body.return_tokens:
             final["tokens"] = []
-        return _selected(final, self._response_fields) if self._response_fields else final
+        return _selected(final, body.response_fields) if body.response_fields else final
 
     def _held_tokens(self, choice: Choice) -> int:
         tokens, shift = len(choice.request.prompt) + max(choice.decoded_tokens - 1, 0), choice.request.context_shift
@@ -112,5 +112,4 @@ def _selected(answer: dict[str, Any], paths: list[str]) -> dict[str, Any]:
     return selected
 
 
-async def completion(app: AppState, ctx: RequestContext) -> None:
-    await generate(await ctx.parse(NativeBody, lambda body: NativeWriter(app, body)), ctx)
+DIALECT = Dialect(NativeBody, NativeWriter)

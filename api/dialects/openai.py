@@ -7,8 +7,8 @@ from typing import Any
 from warmslot.api.app_state import AppState
 from warmslot.api.http.context import sse
 from warmslot.api.pipeline.events import Choice, Event
-from warmslot.api.pipeline.fields import GenerationFields
-from warmslot.api.pipeline.request import Prompt
+from warmslot.api.pipeline.prompts import Prompt
+from warmslot.api.pipeline.request import GenerationRequest
 from warmslot.api.pipeline.response_writer import ResponseWriter
 
 _FINISH_REASONS = {None: None, "eos": "stop", "word": "stop"}
@@ -20,12 +20,13 @@ class OpenAIWriter(ResponseWriter):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, app: AppState, body: GenerationFields, prompts: list[Prompt]) -> None:
-        super().__init__(app, body, prompts)
+    def __init__(self, app: AppState, request: GenerationRequest, prompts: list[Prompt]) -> None:
+        super().__init__(app, request, prompts)
+        body = request.body
         self.includes_usage = bool(body.stream_options and body.stream_options.include_usage)
-        self.shows_every_token = self.request.returns_tokens or self.request.top_logprobs is not None
+        self.shows_every_token = self.body.return_tokens or self.has_logprobs
         self._envelope = {
-            "id": f"chatcmpl-{self.id}",
+            "id": f"chatcmpl-{request.id}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": app.names[0],
@@ -39,7 +40,8 @@ class OpenAIWriter(ResponseWriter):
         """The fields of an unstreamed choice that hold its text."""
         return {"text": result.text}
 
-    def whole(self, results: list[Event]) -> dict[str, Any]:
+    def whole(self) -> dict[str, Any]:
+        results = (choice.merged() for choice in self.choices)
         choices = [self._choice(result, self.whole_fields(result), result.finish) for result in results]
         return self._with_totals(choices)
 
@@ -58,7 +60,7 @@ class OpenAIWriter(ResponseWriter):
     def adding_chunk(self, event: Event, text_fields: dict[str, Any]) -> bytes:
         if not (event.text or event.deltas or (event.tokens and self.shows_every_token)):
             return b""
-        extra = event.choice.measures() if self.request.timings_per_token else {}
+        extra = event.choice.measures() if self.body.timings_per_token else {}
         return self._chunk(self._choice(event, text_fields, None), extra)
 
     def closing_chunk(self, event: Event, text_fields: dict[str, Any], **extra: Any) -> bytes:
@@ -69,10 +71,10 @@ class OpenAIWriter(ResponseWriter):
         choice = {
             "index": event.choice.index,
             **text_fields,
-            "logprobs": self.logprobs(event) if event.tokens and self.request.top_logprobs is not None else None,
+            "logprobs": self.logprobs(event) if event.tokens and self.has_logprobs else None,
             "finish_reason": self.finish_reason(event.choice, finish),
         }
-        if self.request.returns_tokens:
+        if self.body.return_tokens:
             choice["tokens"] = [sampled.token for sampled in event.tokens]
         latest = event.choice.latest if finish else None
         if latest and (latest.is_approximate or latest.is_truncated):

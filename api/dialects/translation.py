@@ -1,17 +1,15 @@
 """Steps that the chat dialects share on their way to a `Conversation`."""
 
 import base64
-import re
+import io
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from itertools import groupby
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
 
-from warmslot.api.http.errors import unsupported
-from warmslot.api.pipeline.sampling import invalid_field
+from warmslot.api.http.errors import invalid_field
 from warmslot.chat.turns import Tool, Turn, decode_arguments, merged
 from warmslot.errors import InvalidRequestError
 from warmslot.text.template import to_json
@@ -21,55 +19,13 @@ MAX_TOOLS = 4096
 
 Word = Annotated[str, Meta(min_length=1, max_length=64)]
 ToolName = Annotated[str, Meta(min_length=1, max_length=256)]
-NoteKind = Literal[
-    "tools_skipped", "items_skipped", "parts_replaced", "schemas_not_enforced", "fields_ignored", "items_truncated"
-]
 Part = TypeVar("Part")
 
-_MAX_NOTED_NAMES = 32
-_NOTE_TEXTS: dict[NoteKind, str] = {
-    "tools_skipped": "tools that this server cannot offer were skipped",
-    "items_skipped": "history that this server cannot show to the model was skipped",
-    "parts_replaced": "the model cannot read these parts, so placeholders stand for them",
-    "schemas_not_enforced": "the tools' schemas are not enforced",
-    "fields_ignored": "these fields have no effect on this server",
-    "items_truncated": "the number of old items that were dropped to fit the context",
-}
-_BILLING_STAMP = re.compile(r"x-anthropic-billing-header:(?: *[\w.-]+=[^;\s]*;?)*\s*")
 _FREE_FORM_SCHEMA = {
     "type": "object",
     "properties": {"input": {"type": "string", "description": "The tool's whole input, as plain text."}},
     "required": ["input"],
 }
-
-
-class Notes:
-    """What was left out of a request, to be reported."""
-
-    def __init__(self) -> None:
-        self.by_kind: dict[NoteKind, dict[str, None]] = {}
-
-    def add(self, kind: NoteKind, name: str) -> None:
-        if len(names := self.by_kind.setdefault(kind, {})) < _MAX_NOTED_NAMES:
-            names[name] = None
-
-    def messages(self) -> list[str]:
-        return [f"{_NOTE_TEXTS[kind]}: {', '.join(names)}" for kind, names in self.by_kind.items()]
-
-    def counts(self) -> list[str]:
-        """For the log, which takes no text from a client."""
-        return [f"{kind.replace('_', ' ')}: {len(names)}" for kind, names in self.by_kind.items()]
-
-    def placeholder(self, part_type: str, field: str, *, is_settled: bool, reads_images: bool = False) -> str:
-        """A user can be told about the message just sent, whereas history and results come back with every request.
-
-        Some clients move a result's images to a message that follows it, which is then settled too.
-        """
-        if not is_settled:
-            raise unsupported(f"{field} of type {part_type!r}")
-        self.add("parts_replaced", part_type)
-        kind = "image" if "image" in part_type or "screenshot" in part_type else "attachment"
-        return f"[{kind} omitted: this model reads only {'text and inline images' if reads_images else 'text'}]"
 
 
 class _ModerationRule(msgspec.Struct):
@@ -103,12 +59,11 @@ def file_text(name: object, data: object) -> str | None:
         return None
     try:
         content = base64.b64decode(data.partition(",")[2] if data.startswith("data:") else data)
-        text = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
     except ValueError:
         return None
     if not content or "\0" in text or text.startswith("%PDF-"):
         return None
-    text = text.replace("\r\n", "\n")
     return f"{name}\n{text}" if name and isinstance(name, str) else text
 
 
@@ -177,10 +132,3 @@ def continued_part(
     if len(turns) > 1 and turns[-2].role == "assistant":
         raise InvalidRequestError(f"invalid {field}: they end with two assistant messages")
     return "reasoning" if last.reasoning and not last.content else "content"
-
-
-def without_billing_stamp(turns: Sequence[Turn]) -> list[Turn]:
-    """Claude Code starts its system prompt with one that keeps changing, and that tells the model nothing."""
-    if turns and turns[0].role in ("system", "developer") and (stamp := _BILLING_STAMP.match(turns[0].content)):
-        return [replace(turns[0], content=turns[0].content[stamp.end() :]), *turns[1:]]
-    return list(turns)

@@ -3,22 +3,20 @@
 import base64
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
+from warmslot.api.app_state import AppState
 from warmslot.api.http.context import RequestContext, encode_json
 from warmslot.api.http.errors import ApiError, ContextOverflowError
 from warmslot.api.http.tenants import Salt
 from warmslot.api.pipeline.prompts import Prompts, split_prompts
 from warmslot.errors import InvalidRequestError
 from warmslot.requests import EngineRequest, Pooling, SamplingParams
-
-if TYPE_CHECKING:
-    from warmslot.api.app_state import AppState
 
 MAX_INPUTS = 2048
 MAX_INPUT_TOKENS = 2**21  # of all inputs together
@@ -49,7 +47,7 @@ class _Request:
         return sum(map(len, self.inputs))
 
 
-async def openai_embeddings(app: "AppState", ctx: RequestContext) -> None:
+async def openai_embeddings(app: AppState, ctx: RequestContext) -> None:
     if (pooling := _pooling(app)) == "none":
         raise InvalidRequestError("this route needs one vector for each input, but --pooling is none: use /embedding")
     request = await ctx.parse(_Body, lambda body: _request(app, body, pooling))
@@ -64,14 +62,14 @@ async def openai_embeddings(app: "AppState", ctx: RequestContext) -> None:
     )
 
 
-async def native_embeddings(app: "AppState", ctx: RequestContext) -> None:
+async def native_embeddings(app: AppState, ctx: RequestContext) -> None:
     pooling = _pooling(app)
     request = await ctx.parse(_Body, lambda body: _request(app, body, pooling))
     vectors = await _embed(app, ctx, request, _floats)
     await ctx.send_json([{"index": index, "embedding": rows} for index, rows in enumerate(vectors)])
 
 
-def _pooling(app: "AppState") -> Pooling:
+def _pooling(app: AppState) -> Pooling:
     if pooling := app.model.pooling_under(app.settings):
         return pooling
     raise ApiError(
@@ -81,7 +79,7 @@ def _pooling(app: "AppState") -> Pooling:
     )
 
 
-def _request(app: "AppState", body: _Body, pooling: Pooling) -> _Request:
+def _request(app: AppState, body: _Body, pooling: Pooling) -> _Request:
     field, given = ("content", body.content) if body.input is None else ("input", body.input)
     if given is None:
         raise InvalidRequestError("the body needs input or content")
@@ -106,7 +104,7 @@ def _request(app: "AppState", body: _Body, pooling: Pooling) -> _Request:
 
 
 async def _embed(
-    app: "AppState", ctx: RequestContext, request: _Request, encode: Callable[[NDArray[np.float32]], object]
+    app: AppState, ctx: RequestContext, request: _Request, encode: Callable[[NDArray[np.float32]], object]
 ) -> list[list[msgspec.Raw]]:
     """Each input's vectors. They are encoded as they come: all at once, that would pause other streams."""
     tenant, width = ctx.tenant(request.body.cache_salt), app.model.weights.config.hidden_size

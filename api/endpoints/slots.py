@@ -10,7 +10,7 @@ from warmslot.api.app_state import AppState
 from warmslot.api.http.context import RequestContext
 from warmslot.api.http.errors import ApiError
 from warmslot.api.http.tenants import Salt
-from warmslot.api.pipeline.request import sampling_params
+from warmslot.api.pipeline.sampling import generation_settings
 from warmslot.cache.disk.slot_files import slot_file_path
 from warmslot.errors import InvalidRequestError
 from warmslot.scheduler.status import SlotStatus
@@ -27,7 +27,7 @@ async def slots(app: AppState, ctx: RequestContext) -> None:
     if not app.settings.status.slots_endpoint:
         raise ApiError(501, "/slots is turned off by --no-slots")
     statuses = await app.runtime.slots()
-    wants_idle_slot = ctx.request.query.get("fail_on_no_slot", "") not in ("", "0", "false")
+    wants_idle_slot = ctx.http_request.query.get("fail_on_no_slot", "") not in ("", "0", "false")
     if wants_idle_slot and all(status.is_processing or not status.is_ready for status in statuses):
         raise ApiError(503, "no slot available")
     tenant = ctx.tenant()
@@ -37,7 +37,7 @@ async def slots(app: AppState, ctx: RequestContext) -> None:
 async def slot_action(app: AppState, ctx: RequestContext) -> None:
     if not app.settings.cache.slot_save_path:
         raise ApiError(501, "slot actions are off: start the server with --slot-save-path")
-    request = ctx.request
+    request = ctx.http_request
     slot_id = _slot_id(request.match_info["id"], app.runtime.slot_count)
     if (action := request.query.get("action")) not in ("save", "restore", "erase"):
         raise InvalidRequestError("Invalid action: expected ?action=save, restore or erase")
@@ -84,6 +84,6 @@ def _slot(app: AppState, status: SlotStatus, *, is_own: bool) -> dict[str, Any]:
         "n_remain": -1 if status.max_tokens < 0 else status.max_tokens - status.decoded_tokens,
         "n_decoded": status.decoded_tokens,
     }
-    params = sampling_params(status.sampling, status.max_tokens)
+    params = generation_settings(status.sampling, status.max_tokens)
     del params["logit_bias"], params["dry_sequence_breakers"]  # may quote another user of the same key
     return slot | {"id_task": status.request_id, "params": params, "next_token": [next_token]}

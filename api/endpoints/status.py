@@ -6,7 +6,7 @@ from typing import Any
 from warmslot.api.app_state import AppState
 from warmslot.api.http.context import RequestContext
 from warmslot.api.http.errors import ApiError
-from warmslot.api.pipeline.request import sampling_params
+from warmslot.api.pipeline.sampling import generation_settings
 
 
 async def health(app: AppState, ctx: RequestContext) -> None:
@@ -23,7 +23,7 @@ async def props(app: AppState, ctx: RequestContext) -> None:
     await ctx.send_json(
         {
             "default_generation_settings": {
-                "params": sampling_params(app.default_sampling, max(app.settings.defaults.max_tokens, -1)),
+                "params": generation_settings(app.default_sampling, max(app.settings.defaults.max_tokens, -1)),
                 "n_ctx": app.limits.context_tokens,
             },
             "total_slots": app.runtime.slot_count,
@@ -62,7 +62,7 @@ async def models(app: AppState, ctx: RequestContext) -> None:
 
 
 async def model(app: AppState, ctx: RequestContext) -> None:
-    if ctx.request.match_info["name"] not in app.names:
+    if ctx.http_request.match_info["name"] not in app.names:
         raise ApiError(404, f"no such model: this server has {app.names[0]}")
     await ctx.send_json(_model(app))
 

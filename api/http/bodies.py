@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from warmslot.api.pipeline.sampling import invalid_field
+from warmslot.api.http.errors import invalid_field
 from warmslot.errors import InvalidRequestError
 from warmslot.text import json_reader
 

@@ -13,7 +13,7 @@ _EVENT_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cach
 
 class Connection:
     def __init__(self, request: web.Request, timeout_s: float) -> None:
-        self.request = request
+        self.http_request = request
         self.response = web.StreamResponse()
         self.headers: dict[str, str] = {}  # for whichever response is sent
         self.fate = ""  # for the log line: why the client is gone
@@ -21,12 +21,12 @@ class Connection:
 
     async def read(self, max_bytes: int) -> bytearray:
         """aiohttp's own `read` would keep a copy for as long as the request runs."""
-        if (size := self.request.content_length or 0) > max_bytes:
+        if (size := self.http_request.content_length or 0) > max_bytes:
             raise ApiError(413, f"the body has {size} bytes; the limit is {max_bytes}")
         data = bytearray()
         try:
             async with asyncio.timeout(self._timeout_s):
-                async for part in self.request.content.iter_any():
+                async for part in self.http_request.content.iter_any():
                     data += part
                     if len(data) > max_bytes:
                         raise ApiError(413, f"the body is over the limit of {max_bytes} bytes")
@@ -41,10 +41,10 @@ class Connection:
 
     async def send(self, data: bytes, status: int, headers: dict[str, str]) -> None:
         self.response = web.Response(body=data, status=status, headers=self.headers | headers)
-        if len(data) > WRITE_BYTES and self.request.method != "HEAD":  # aiohttp would send it with no timeout
+        if len(data) > WRITE_BYTES and self.http_request.method != "HEAD":  # aiohttp would send it with no timeout
             self.response = web.StreamResponse(status=status, headers=self.response.headers)
             self.response.content_length = len(data)
-            await self.response.prepare(self.request)
+            await self.response.prepare(self.http_request)
             for start in range(0, len(data), WRITE_BYTES):
                 await self._write(data[start : start + WRITE_BYTES])
                 await asyncio.sleep(0)  # a client that keeps up never makes a write wait
@@ -52,7 +52,7 @@ class Connection:
     async def begin_events(self) -> None:
         if not self.response.prepared:
             self.response.headers.update(self.headers | _EVENT_HEADERS)
-            await self.response.prepare(self.request)
+            await self.response.prepare(self.http_request)
 
     async def send_events(self, data: bytes) -> None:
         """Takes up to WRITE_BYTES, which are sent even if the call is cancelled."""
@@ -62,18 +62,18 @@ class Connection:
     def drop(self, fate: str) -> ConnectionError:
         """Breaks the connection, so that the client cannot take a part for the whole."""
         self.fate = fate
-        if transport := self.request.transport:
+        if transport := self.http_request.transport:
             transport.abort()
         return ConnectionResetError()
 
     async def _write(self, data: bytes) -> None:
-        transport = self.request.transport
+        transport = self.http_request.transport
         if transport and len(data) < WRITE_BYTES // 2 and not transport.get_write_buffer_size():
             await self.response.write(data)  # cannot wait, so it needs no timer
             return
         try:
             async with asyncio.timeout(self._timeout_s):
                 await self.response.write(data)
-                await self.request.writer.drain()
+                await self.http_request.writer.drain()
         except TimeoutError:
             raise self.drop(f"its client read nothing for {self._timeout_s} s") from None

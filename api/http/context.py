@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -14,7 +14,7 @@ from warmslot.api.http.errors import ApiError, ErrorForm
 from warmslot.api.http.tenants import only_salt, tenant_of
 from warmslot.api.http.workers import Workers
 from warmslot.api.resumable.replay_buffer import ReplayBuffer
-from warmslot.api.resumable.streams import ID_HEADER, ReplacedError, ResumableStream, ResumableStreams, checked_id
+from warmslot.api.resumable.streams import ID_HEADER, ReplacedError, ResumableStreams, StreamKey, checked_id
 
 MAX_BODY_BYTES = 64 * 2**20
 
@@ -27,13 +27,18 @@ def sse(data: object) -> bytes:
     return b"data: %b\n\n" % encode_json(data)
 
 
+def named_sse(event: dict[str, Any]) -> bytes:
+    """Encodes a server-sent event that is named after its type, as in the Responses and Messages APIs."""
+    return b"event: %b\n%b" % (event["type"].encode(), sse(event))
+
+
 class RequestContext:
-    def __init__(self, connection: Connection, conversations: ResumableStreams, workers: Workers) -> None:
+    def __init__(self, connection: Connection, streams: ResumableStreams, workers: Workers) -> None:
         self.connection = connection
-        self.request = connection.request
+        self.http_request = connection.http_request
         self.arrived_at = time.perf_counter()
-        self.conversations = conversations
-        self.conversation_id = self.request.headers.get(ID_HEADER, "") if self.request.method == "POST" else ""
+        self.streams = streams
+        self.stream_id = self.http_request.headers.get(ID_HEADER, "") if self.http_request.method == "POST" else ""
         self.api_key = ""  # set once it has been accepted
         self.summary = ""  # for the log line; never the user's text
         self.failure: Callable[[ApiError], bytes] = lambda error: sse(error.body())  # ends a stream that has begun
@@ -48,12 +53,12 @@ class RequestContext:
 
         self._may_stream = False
         self._is_abandoned = False
-        self._conversation: ResumableStream | None = None
-        self._recording: ReplayBuffer | None = None
+        self._stream_key: StreamKey | None = None
+        self._buffer: ReplayBuffer | None = None
         self._relay: asyncio.Task[None] | None = None
 
     def tenant(self, body_salt: str | None = None) -> bytes:
-        salts = [body_salt, self._body_salt, *self.request.query.getall("cache_salt", ())]
+        salts = [body_salt, self._body_salt, *self.http_request.query.getall("cache_salt", ())]
         return tenant_of(self.api_key, only_salt(salts))
 
     async def parse(
@@ -93,8 +98,8 @@ class RequestContext:
         if not self._unsent or (more_ready and len(self._unsent) < WRITE_BYTES):
             return
         async with self._sending:
-            if self.conversation_id:
-                await self.take_conversation(streamed=True)
+            if self.stream_id:
+                await self.claim_stream_id(streamed=True)
             await self._flush()
 
     def silent_s(self) -> float:
@@ -102,13 +107,13 @@ class RequestContext:
         return 0 if self._sending.locked() else time.monotonic() - self._sent_at
 
     async def send_error(self, error: ApiError, form: ErrorForm) -> None:
-        connection, recording = self.connection, self._recording
-        if recording:
-            has_begun = recording.total_bytes > 0
-            recording.append(self._unsent + self.failure(error))
+        connection, buffer = self.connection, self._buffer
+        if buffer:
+            has_begun = buffer.total_bytes > 0
+            buffer.append(self._unsent + self.failure(error))
             if has_begun or self._is_abandoned:
                 return
-            self._disown(recording)
+            self._disown(buffer)
         if not connection.response.prepared:
             await self.send_json(form(error), error.status, error.headers)
         elif connection.response.content_length is None:
@@ -117,22 +122,22 @@ class RequestContext:
         else:
             raise connection.drop("its answer was cut short")
 
-    async def take_conversation(self, *, streamed: bool) -> None:
+    async def claim_stream_id(self, *, streamed: bool) -> None:
         """Ends the earlier stream under this request's conversation id, so call it once the request is known valid."""
-        if self._conversation or not self.conversation_id:
+        if self._stream_key or not self.stream_id:
             return
-        self._conversation = ResumableStream(self.tenant(), checked_id(self.conversation_id))
-        earlier = self.conversations.end(self._conversation, ReplacedError())
+        self._stream_key = StreamKey(self.tenant(), checked_id(self.stream_id))
+        earlier = self.streams.end(self._stream_key, ReplacedError())
         if streamed:
-            self._recording = self.conversations.open(self._conversation, self.interrupt)
+            self._buffer = self.streams.open(self._stream_key, self.interrupt)
             if not self._is_abandoned:
-                self.follow(self._recording, 0)
+                self.follow(self._buffer, 0)
         if earlier:
             await earlier.finished()
 
-    def follow(self, recording: ReplayBuffer, offset: int) -> None:
-        """Makes a recording the response, which goes on after the handler has returned."""
-        self._relay = recording.follow(self.connection, offset)
+    def follow(self, buffer: ReplayBuffer, offset: int) -> None:
+        """Makes a buffer the response, which goes on after the handler has returned."""
+        self._relay = buffer.follow(self.connection, offset)
 
     def abandon(self) -> bool:
         """Takes note that the client has gone, and answers whether the handler should go on."""
@@ -140,7 +145,7 @@ class RequestContext:
         self.connection.fate = self.connection.fate or "its client left"
         if self._relay:
             self._relay.cancel()
-        return self._may_stream or self._recording is not None
+        return self._may_stream or self._buffer is not None
 
     @contextlib.asynccontextmanager
     async def interruptible(self) -> AsyncIterator[None]:
@@ -160,11 +165,11 @@ class RequestContext:
 
     def finish(self) -> None:
         """The handler has ended, in whatever way."""
-        if self._conversation and self._recording:
-            self.conversations.finish(self._conversation, self._recording)
+        if self._stream_key and self._buffer:
+            self.streams.finish(self._stream_key, self._buffer)
 
     async def relayed(self) -> None:
-        """Waits until the client has all of the recording that it follows, or has gone."""
+        """Waits until the client has all of the buffer that it follows, or has gone."""
         if self._relay:
             try:
                 await asyncio.wait([self._relay])
@@ -172,15 +177,15 @@ class RequestContext:
                 self._relay.cancel()
 
     async def _flush(self) -> None:
-        write = self._recording.write if self._recording else self.connection.send_events
+        write = self._buffer.write if self._buffer else self.connection.send_events
         while piece := bytes(self._unsent[:WRITE_BYTES]):
             del self._unsent[:WRITE_BYTES]
             await write(piece)
         self._sent_at = time.monotonic()
 
-    def _disown(self, recording: ReplayBuffer) -> None:
+    def _disown(self, buffer: ReplayBuffer) -> None:
         """A request that gets a plain error leaves nothing to resume."""
         if self._relay:
             self._relay.cancel()
-        if self._conversation and self.conversations.find(self._conversation) is recording:
-            self.conversations.forget(self._conversation)
+        if self._stream_key and self.streams.find(self._stream_key) is buffer:
+            self.streams.forget(self._stream_key)

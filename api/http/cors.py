@@ -3,18 +3,18 @@
 from aiohttp import web
 
 from warmslot.api.http.errors import ApiError
-from warmslot.settings import Settings
+from warmslot.settings import HttpSettings
 
 _ONLY_SAME_ORIGIN = "localhost"  # as in llama-server, where it admits no other port either
 _PREFLIGHT_LIFE_S = 600
 
 
 class Cors:
-    def __init__(self, settings: Settings) -> None:
-        self._origins = {origin.lower().rstrip("/") for origin in settings.http.cors_origins} - {_ONLY_SAME_ORIGIN}
-        self._methods = [method.upper() for method in settings.http.cors_methods]
-        self._headers = settings.http.cors_headers
-        self._credentials = settings.http.cors_credentials
+    def __init__(self, settings: HttpSettings) -> None:
+        self._origins = {origin.lower().rstrip("/") for origin in settings.cors_origins} - {_ONLY_SAME_ORIGIN}
+        self._methods = [method.upper() for method in settings.cors_methods]
+        self._headers = settings.cors_headers
+        self._credentials = settings.cors_credentials
 
     def headers(self, request: web.Request) -> dict[str, str]:
         """For the response, whatever its status."""

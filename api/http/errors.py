@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from warmslot.errors import InvalidRequestError, WarmslotError
 
 _TYPES = {
@@ -45,3 +47,10 @@ class ContextOverflowError(ApiError):
 
 def unsupported(feature: str) -> InvalidRequestError:
     return InvalidRequestError(f"{feature} is not supported by this server")
+
+
+def invalid_field(error: msgspec.ValidationError, within: str = "") -> InvalidRequestError:
+    """Rewords msgspec's "Expected `int` - at `$.a.b`" to lead with the field, whose path starts with `within`."""
+    problem, _, path = str(error).partition(" - at `$")
+    field = (within + path.removesuffix("`")).removeprefix(".")
+    return InvalidRequestError(f"invalid {field or 'request'}: {problem[0].lower()}{problem[1:]}")

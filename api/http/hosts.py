@@ -13,7 +13,7 @@ from pathlib import Path
 from aiohttp import web
 
 from warmslot.api.http.errors import ApiError
-from warmslot.settings import Settings
+from warmslot.settings import HttpSettings
 
 HOSTS_FILE = Path("/etc/hosts")
 
@@ -21,15 +21,13 @@ _PRIVATE_NAMES = ("localhost", "*.localhost", "*.internal")  # reserved, so no s
 
 
 class HostGuard:
-    def __init__(self, settings: Settings) -> None:
-        self._is_needed = not settings.http.api_keys and "*" not in settings.http.cors_origins
-        self._patterns = [*_PRIVATE_NAMES, *map(_name, settings.http.allowed_hosts)]
+    def __init__(self, settings: HttpSettings) -> None:
+        self._is_needed = not settings.api_keys and "*" not in settings.cors_origins
+        self._patterns = [*_PRIVATE_NAMES, *map(_name, settings.allowed_hosts)]
         machine = socket.gethostname()
         short = machine.partition(".")[0]
-        origins = (origin.partition("://")[2].rstrip("/") for origin in settings.http.cors_origins)
-        self._names = set(
-            map(_name, (machine, short, f"{short}.local", *settings.http.hosts, *origins, *_pinned_names()))
-        )
+        origins = (origin.partition("://")[2].rstrip("/") for origin in settings.cors_origins)
+        self._names = set(map(_name, (machine, short, f"{short}.local", *settings.hosts, *origins, *_pinned_names())))
 
     def check(self, request: web.Request) -> None:
         """Raises a 403 if the request came to a loopback address under a name that a site could own."""

@@ -42,11 +42,11 @@ class HttpServer:
         self._listeners = Listeners(settings.http.hosts, settings.http.port)
         self.urls = self._listeners.urls
         self.url = self.urls[0]
-        self._settings = settings
+        self._settings, self._status_settings = settings.http, settings.status
         self._app: AppState | None = None
-        self._host_guard = HostGuard(settings)
-        self._cors = Cors(settings)
-        self._conversations = ResumableStreams(settings.http.timeout_s)
+        self._host_guard = HostGuard(settings.http)
+        self._cors = Cors(settings.http)
+        self._streams = ResumableStreams(settings.http.timeout_s)
         self._workers = Workers()
         self._contexts: set[RequestContext] = set()
         self._detachable: set[asyncio.Task[None]] = set()
@@ -85,9 +85,7 @@ class HttpServer:
         """Refuses new requests, and waits for the open ones."""
         self._is_closing = True
         if self._contexts:
-            log.info(
-                "waiting up to %d s for %d open requests", self._settings.http.drain_timeout_s, len(self._contexts)
-            )
+            log.info("waiting up to %d s for %d open requests", self._settings.drain_timeout_s, len(self._contexts))
         while self._contexts:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
 
@@ -100,15 +98,15 @@ class HttpServer:
         self._listeners.close()
         await self._runner.cleanup()
         await asyncio.gather(*self._detachable, return_exceptions=True)
-        self._conversations.clear()
+        self._streams.clear()
         self._workers.close()
 
     def _endpoint(self, route: Route) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
         async def endpoint(request: web.Request) -> web.StreamResponse:
-            connection = Connection(request, self._settings.http.timeout_s)
-            ctx = RequestContext(connection, self._conversations, self._workers)
+            connection = Connection(request, self._settings.timeout_s)
+            ctx = RequestContext(connection, self._streams, self._workers)
             with in_use(request):
-                await (self._serve_detachably if ctx.conversation_id else self._serve)(ctx, route)
+                await (self._serve_detachably if ctx.stream_id else self._serve)(ctx, route)
             return connection.response
 
         return endpoint
@@ -154,7 +152,7 @@ class HttpServer:
         return ctx.connection.response.status
 
     async def _dispatch(self, ctx: RequestContext, route: Route) -> None:
-        request = ctx.request
+        request = ctx.http_request
         ctx.connection.headers = self._cors.headers(request)
         self._host_guard.check(request)
         self._cors.check(request)
@@ -162,12 +160,12 @@ class HttpServer:
             ctx.connection.send_no_content()
             return
         if not route.is_public:
-            ctx.api_key = accepted_key(request.headers, self._settings.http.api_keys)
+            ctx.api_key = accepted_key(request.headers, self._settings.api_keys)
         handler = route.handlers.get(request.method.replace("HEAD", "GET"), _not_found)
         if handler is _not_found and (allowed := ", ".join(route.handlers)):
             raise ApiError(405, f"this route takes {allowed}, not {request.method}", {"Allow": allowed})
         if route is PAGE:
-            await send_page_file(self._settings, ctx)
+            await send_page_file(self._status_settings, ctx)
             return
         if self._app is None:
             raise ApiError(503, "Loading model")
@@ -178,10 +176,10 @@ class HttpServer:
 
 
 def _log_request(level: int, ctx: RequestContext, outcome: str, elapsed_s: float) -> None:
-    request = ctx.request
+    request = ctx.http_request
     path = ascii(request.rel_url.raw_path[:100])[1:-1]
-    conversation = ctx.conversation_id and f"conversation {ctx.conversation_id[:100]!a}"
-    notes = [ctx.summary, conversation, ctx.connection.fate, str(ctx.interruption or "")]
+    stream = ctx.stream_id and f"conversation {ctx.stream_id[:100]!a}"
+    notes = [ctx.summary, stream, ctx.connection.fate, str(ctx.interruption or "")]
     summary = f": {'; '.join(filter(None, notes))}" if any(notes) else ""
     log.log(level, "%s %s %s in %.3f s%s", request.method, path, outcome, elapsed_s, summary)
 
@@ -191,7 +189,7 @@ def _shutting_down() -> ApiError:
 
 
 async def _not_found(app: AppState, ctx: RequestContext) -> None:
-    raise ApiError(404, f"no such route: {ctx.request.rel_url.raw_path[:100]!a}")
+    raise ApiError(404, f"no such route: {ctx.http_request.rel_url.raw_path[:100]!a}")
 
 
 def _as_api_error(error: Exception) -> ApiError:

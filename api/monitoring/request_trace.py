@@ -2,16 +2,19 @@
 
 import asyncio
 import time
-from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import NoneType
 from typing import Any, Self
 
+from warmslot.api.app_state import AppState
+from warmslot.api.http.context import RequestContext
 from warmslot.api.monitoring.explaining import cache_fields, excerpts
 from warmslot.api.pipeline.events import Choice, Event
-from warmslot.api.pipeline.response_writer import ResponseWriter
+from warmslot.api.pipeline.request import GenerationRequest
 from warmslot.cache.hashes import TOKEN_BYTES, pack
 from warmslot.cache.misses import Earlier, Fate, find_miss
+from warmslot.cache.prefix import common_prefix_length
+from warmslot.chat.token_origin import TokenOrigin, find_token_origin
 from warmslot.engine.reuse.boundaries import MIN_GAP_TOKENS
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.requests import EngineOutput
@@ -28,51 +31,67 @@ _OUTCOMES: dict[str, tuple[type, ...]] = {
 
 
 @dataclass(slots=True)
-class _Course:
-    """Of one choice."""
-
-    packed: bytes
-    earlier: Earlier
-    is_forgotten: bool
-    reply: "array[int]" = field(default_factory=lambda: array("i"))  # up to a context shift
-    seen: EngineOutput | None = None
+class _ChoiceRecord:
+    packed: bytes  # the prompt
+    earlier: Earlier  # the remembered sequence that is closest to the prompt
+    seen: EngineOutput | None = None  # the last output that was recorded
     has_ended: bool = False
 
 
 class RequestTrace:
-    def __init__(self, reply: ResponseWriter, route: str, tenant: bytes, arrived_at: float) -> None:
-        self._reply, self._app, self._tenant, self._arrived_at = reply, reply.app, tenant, arrived_at
-        self._activity = self._app.activities.of(tenant)
-        self._courses: list[_Course] = []
-        self._read_prompts: set[int] = set()
-        for prompt in reply.request.prompts:
-            earlier = self._app.sequences.closest(tenant, packed := pack(prompt.tokens))
-            self._courses += [
-                _Course(packed, earlier, n >= REMEMBERED_CHOICES) for n in range(reply.request.choices_per_prompt)
-            ]
-        prompt_tokens = sum(len(prompt.tokens) for prompt in reply.request.prompts)
-        facts = {"route": route, "prompt_tokens": prompt_tokens, "choices": len(self._courses)}
-        self._trace("received", **facts, stream=reply.request.stream)
-        self._row: dict[str, Any] = {"time": time.time(), "state": "queued", "generated_tokens": 0}
-        self._row |= facts
+    """Reports one request's progress, and explains its use of the cache. It is a context manager around generation."""
+
+    def __init__(self, app: AppState, request: GenerationRequest, choices: list[Choice], ctx: RequestContext) -> None:
+        self._app, self._request, self._choices, self._arrived_at = app, request, choices, ctx.arrived_at
+        self._activity = app.activities.of(request.tenant)
+        self._day = request.chat.conversation.day if request.chat and app.model.template.shows_date else None
+        self._has_new_date = False
+        self._records: list[_ChoiceRecord] = []
+        self._counted_prompts: set[int] = set()
+        prompts = [choice.request.prompt for choice in choices[:: request.body.choices_per_prompt]]
+        for packed in map(pack, prompts):
+            earlier = app.sequences.closest(request.tenant, packed)
+            self._records += [_ChoiceRecord(packed, earlier) for _ in range(request.body.choices_per_prompt)]
+        for kind, names in request.chat.notes.by_kind.items() if request.chat else ():
+            self._trace(kind, names=list(names))
+        details = {"route": ctx.http_request.path, "prompt_tokens": sum(map(len, prompts)), "choices": len(choices)}
+        self._trace("received", **details, stream=bool(request.body.stream))
+        self._row: dict[str, Any] = {"time": time.time(), "state": "queued", "generated_tokens": 0} | details
         self._activity.requests.appendleft(self._row)
 
-    def see(self, event: Event) -> None:
+    async def check_date(self, unfilled: list[int]) -> None:
+        """Finds out whether less of the prompt would be new if the template had written an earlier day's date.
+
+        Where it parts from the closest earlier prompt does not tell, as that is often another chat of today.
+        `unfilled` is the prompt before its images were expanded.
+        """
+        if not (self._day and (chat := self._request.chat)):
+            return
+        sequences, filled, earlier = self._app.sequences, self._choices[0].request.prompt, self._records[0].earlier
+        for day in sequences.days_to_try(earlier, self._day):
+            then = await asyncio.to_thread(chat.tokens_on, day)
+            same_end = common_prefix_length(then[::-1], unfilled[::-1])
+            if min(head := then[: len(then) - same_end], default=-1) < 0:  # no date, or one that follows an image
+                continue
+            then = head + filled[len(unfilled) - same_end :]
+            new_tokens = len(then) - sequences.closest(chat.tenant, pack(then)).shared_tokens
+            if new_tokens < len(filled) - earlier.shared_tokens:
+                self._has_new_date = True
+                return
+
+    def record(self, event: Event) -> None:
         choice, output = event.choice, event.choice.latest
-        course, replica = self._courses[choice.index], self._replica(output)
-        seen, course.seen = course.seen, output
+        record, replica = self._records[choice.index], self._replica(output)
+        seen, record.seen = record.seen, output
         if seen is None or (seen.losses, seen.pauses) != (output.losses, output.pauses):
             self._trace_turn(choice, seen)
         computed_tokens = self._app.metrics.of(replica).count(seen, output)
         self._activity.count(computed_tokens, len(event.tokens))
-        if output.token is not None:
-            self._row["generated_tokens"] += 1
-            if not output.is_truncated:
-                course.reply.append(output.token)
+        self._row["generated_tokens"] += len(event.tokens)
         if not choice.cache_fields and (output.token is not None or output.finish):
-            self._explain(choice, course, output)
+            self._explain(choice, record, output)
         if event.finish:
-            self._remember(course, output, is_finished=True)
+            self._remember(choice, record, output, is_finished=True)
             self._trace("reply", choice=choice.index, finish=event.finish, **choice.counts())
 
     def __enter__(self) -> Self:
@@ -80,10 +99,10 @@ class RequestTrace:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         outcome = next((name for name, kinds in _OUTCOMES.items() if isinstance(error, kinds)), "failed")
-        for course in self._courses:
-            if not course.has_ended and course.seen:
-                self._remember(course, course.seen, is_finished=False)
-        first = self._reply.choices[0]
+        for choice, record in zip(self._choices, self._records, strict=True):
+            if not record.has_ended and record.seen:
+                self._remember(choice, record, record.seen, is_finished=False)
+        first = self._choices[0]
         self._row["state"] = outcome
         if first.decoded_tokens > 1:
             self._row["tokens_per_second"] = first.reply_timings()["predicted_per_second"]
@@ -104,41 +123,49 @@ class RequestTrace:
         if output.pauses > (seen.pauses if seen else 0):
             self._trace("resumed", choice=choice.index, **place, cause="paused", generated_tokens=choice.decoded_tokens)
 
-    def _explain(self, choice: Choice, course: _Course, read: EngineOutput) -> None:
+    def _explain(self, choice: Choice, record: _ChoiceRecord, read: EngineOutput) -> None:
         app, replica, elapsed_ms = self._app, self._replica(read), self._elapsed_ms()
-        fate, slack_tokens = course.earlier.fate, MIN_GAP_TOKENS if app.limits.states else 0
+        fate, slack_tokens = record.earlier.fate, MIN_GAP_TOKENS if app.limits.states else 0
         is_elsewhere = fate.replica != replica and fate.device == app.runtime.lost_devices(fate.replica)
-        miss = find_miss(choice.request, read, course.earlier, is_elsewhere, slack_tokens)
-        if self._reply.has_new_date and miss.reason in ("new", "differs", "no_checkpoint"):
+        miss = find_miss(choice.request, read, record.earlier, is_elsewhere, slack_tokens)
+        if self._has_new_date and miss.reason in ("new", "differs", "no_checkpoint"):
             miss = miss._replace(reason="date_changed")
-        fields = choice.cache_fields = cache_fields(read, miss, course.earlier, self._reply.place)
+        fields = choice.cache_fields = cache_fields(read, miss, record.earlier, self._origin_of)
         app.metrics.of(replica).first_token.observe(elapsed_ms / 1000)
-        if (prompt := choice.index // self._reply.request.choices_per_prompt) not in self._read_prompts:
-            self._read_prompts.add(prompt)  # to its other choices, what this one has computed looks cached
+        if (prompt := choice.index // self._request.body.choices_per_prompt) not in self._counted_prompts:
+            self._counted_prompts.add(prompt)  # to its other choices, what this one has computed looks cached
             app.metrics.of(replica).count_prompt(read, miss.reason)
-        facts = {"cached_tokens": read.cached_tokens, "first_token_ms": elapsed_ms} | fields
+        details = {"cached_tokens": read.cached_tokens, "first_token_ms": elapsed_ms} | fields
         if app.trace.is_on:
-            texts = excerpts(choice.request.prompt, miss, course.earlier, app.model.tokenizer)
-            self._trace("prompt_read", choice=choice.index, **facts, **texts)
+            texts = excerpts(choice.request.prompt, miss, record.earlier, app.model.tokenizer)
+            self._trace("prompt_read", choice=choice.index, **details, **texts)
         if self._row["state"] == "reading":
-            self._row |= facts | {"state": "generating"}
-        course.earlier = Earlier()
+            self._row |= details | {"state": "generating"}
+        record.earlier = Earlier()
 
-    def _remember(self, course: _Course, last: EngineOutput, *, is_finished: bool) -> None:
+    def _remember(self, choice: Choice, record: _ChoiceRecord, last: EngineOutput, *, is_finished: bool) -> None:
         """The last token of a reply was never computed."""
-        course.has_ended, reply = True, course.reply[:-1]
+        record.has_ended, reply = True, choice.token_ids[:-1]
         computed_tokens = last.read_tokens + len(reply)
         metrics = self._app.metrics
         metrics.longest_tokens = max(metrics.longest_tokens, computed_tokens)
         replica = self._replica(last)
         fate = Fate(replica, computed_tokens, device=self._app.runtime.lost_devices(replica))
-        fate = fate._replace(prompt_tokens=len(course.packed) // TOKEN_BYTES, day=self._reply.day)
+        fate = fate._replace(prompt_tokens=len(record.packed) // TOKEN_BYTES, day=self._day)
         if last.is_approximate:
             fate = fate._replace(kept_tokens=last.exact_tokens, beyond="shifted")
         elif not is_finished:
             fate = fate._replace(kept_tokens=computed_tokens - computed_tokens % PAGE_TOKENS, beyond="cancelled")
-        if not course.is_forgotten:
-            self._app.sequences.add(self._tenant, course.packed + reply.tobytes(), fate)
+        if choice.index % self._request.body.choices_per_prompt < REMEMBERED_CHOICES:
+            self._app.sequences.add(self._request.tenant, record.packed + reply.tobytes(), fate)
+
+    def _origin_of(self, token: int) -> TokenOrigin | None:
+        """Finds the chat message that a token of the prompt comes from."""
+        if not (chat := self._request.chat):
+            return None
+        model, prompt = self._app.model, self._choices[0].request.prompt
+        texts = [model.template.split_at_images(turn.content) for turn in chat.conversation.turns]
+        return find_token_origin(chat.conversation, texts, prompt, token, model.tokenizer)
 
     def _replica(self, output: EngineOutput) -> int:
         return self._app.runtime.replica_of(output.slot_id)
@@ -147,4 +174,4 @@ class RequestTrace:
         return round((time.perf_counter() - self._arrived_at) * 1000, 3)
 
     def _trace(self, event: str, **details: Any) -> None:
-        self._app.trace.write(event, self._reply.id, **details)
+        self._app.trace.write(event, self._request.id, **details)

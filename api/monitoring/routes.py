@@ -11,7 +11,7 @@ from warmslot.api.http.context import RequestContext
 from warmslot.api.http.errors import ApiError
 from warmslot.engine.stats import EngineStats
 from warmslot.scheduler.status import SlotStatus
-from warmslot.settings import Settings
+from warmslot.settings import StatusSettings
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _PAGE_HEADERS = {
@@ -47,13 +47,13 @@ async def overview(app: AppState, ctx: RequestContext) -> None:
     await ctx.send_json({"n_ctx": app.limits.context_tokens, "replicas": replicas} | live)
 
 
-async def send_page_file(settings: Settings, ctx: RequestContext) -> None:
+async def send_page_file(settings: StatusSettings, ctx: RequestContext) -> None:
     """It needs neither a key nor a model: the page asks for the one and waits for the other."""
-    if not settings.status.web_page:
+    if not settings.web_page:
         raise ApiError(404, "the web page is turned off by --no-webui")
-    if ctx.request.method not in ("GET", "HEAD"):
-        raise ApiError(405, f"this route takes GET, not {ctx.request.method}", {"Allow": "GET"})
-    name = ctx.request.match_info.get("name", "index.html")
+    if ctx.http_request.method not in ("GET", "HEAD"):
+        raise ApiError(405, f"this route takes GET, not {ctx.http_request.method}", {"Allow": "GET"})
+    name = ctx.http_request.match_info.get("name", "index.html")
     if name not in _page_files():
         raise ApiError(404, "the web page has no such file")
     content_type = {"Content-Type": f"{_TYPES[name.rpartition('.')[2]]}; charset=utf-8"}

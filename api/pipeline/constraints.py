@@ -10,7 +10,7 @@ from typing import Any
 from warmslot.api.pipeline.fields import GenerationFields, ResponseFormat
 from warmslot.errors import InvalidRequestError, StartupError
 from warmslot.requests import Grammar
-from warmslot.settings import Settings
+from warmslot.settings import RequestDefaults
 from warmslot.structured.rules import grammar_rule, json_rule
 from warmslot.structured.sandbox import GrammarSandbox
 from warmslot.structured.vocabulary import Vocabulary
@@ -22,8 +22,8 @@ REMEMBERED_TRIALS = 1024
 
 
 class Constraints:
-    def __init__(self, settings: Settings, tokenizer: Tokenizer) -> None:
-        self._default_rule = _flags_rule(settings)
+    def __init__(self, defaults: RequestDefaults, tokenizer: Tokenizer) -> None:
+        self._default_rule = _flags_rule(defaults)
         self._tokenizer = tokenizer
         self._threads = ThreadPoolExecutor(MAX_TRIALS_AT_ONCE, "warmslot-grammars")
         self._idle: list[GrammarSandbox] = []
@@ -80,27 +80,27 @@ class Constraints:
             self._idle.append(process)
 
 
-def check_flags(settings: Settings, vocabulary: Vocabulary) -> None:
+def check_flags(defaults: RequestDefaults, vocabulary: Vocabulary) -> None:
     """Raises StartupError unless requests can run under the flags' constraint."""
-    if rule := _flags_rule(settings):
+    if rule := _flags_rule(defaults):
         with closing(GrammarSandbox(vocabulary)) as process:
             if objection := process.find_error(Grammar(f"start: {rule}")):
-                raise StartupError(f"{_flag(settings)}: {objection}")
+                raise StartupError(f"{_flag(defaults)}: {objection}")
 
 
-def _flags_rule(settings: Settings) -> str | None:
-    if settings.defaults.grammar and settings.defaults.json_schema is not None:
+def _flags_rule(defaults: RequestDefaults) -> str | None:
+    if defaults.grammar and defaults.json_schema is not None:
         raise StartupError("--grammar and --json-schema conflict: give only one of them")
     try:
-        if settings.defaults.grammar:
-            return grammar_rule(settings.defaults.grammar)
-        return None if settings.defaults.json_schema is None else _schema_rule(settings.defaults.json_schema)
+        if defaults.grammar:
+            return grammar_rule(defaults.grammar)
+        return None if defaults.json_schema is None else _schema_rule(defaults.json_schema)
     except InvalidRequestError as error:
-        raise StartupError(f"{_flag(settings)}: {error}") from None
+        raise StartupError(f"{_flag(defaults)}: {error}") from None
 
 
-def _flag(settings: Settings) -> str:
-    return "--grammar" if settings.defaults.grammar else "--json-schema"
+def _flag(defaults: RequestDefaults) -> str:
+    return "--grammar" if defaults.grammar else "--json-schema"
 
 
 def _format_rule(form: ResponseFormat) -> str:

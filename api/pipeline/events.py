@@ -1,8 +1,10 @@
 """Turns a request's outputs into text events, from which every dialect builds its chunks and its whole answer."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
+from warmslot.api.pipeline.fields import GenerationFields
 from warmslot.chat.parts import Delta
 from warmslot.requests import EngineOutput, EngineRequest, Finish
 from warmslot.text.detokenizer import IncrementalDetokenizer
@@ -30,19 +32,22 @@ class Event(NamedTuple):
 
 
 class Choice:
-    """One request's reply so far."""
+    """The reply to one engine request so far. The writers and the trace read the reply from here."""
 
     latest: EngineOutput  # set before its first event
     shown_tokens: frozenset[int] = frozenset()  # control tokens that count as text
 
     def __init__(
-        self, index: int, request: EngineRequest, echo: str, stop_strings: Sequence[str], tokenizer: Tokenizer
+        self, index: int, request: EngineRequest, body: GenerationFields, tokenizer: Tokenizer, echo: str = ""
     ) -> None:
         self.index = index
         self.request = request
         self.decoded_tokens = 0
-        self.cache_fields: dict[str, Any] = {}  # given once the prompt has been read
-        self.text = IncrementalDetokenizer(stop_strings)
+        self.token_ids = array("i")  # the sampled tokens, up to the first context shift
+        self.events: list[Event] = []  # kept only if the response is not streamed
+        self.cache_fields: dict[str, Any] = {}  # the trace fills this in after prefill
+        self.text = IncrementalDetokenizer(body.stop_strings)
+        self._body = body
         self._reported_tokens = -1
         self._unsent_echo = echo
         self._echo_chars = len(echo)
@@ -50,6 +55,18 @@ class Choice:
 
     def advance(self, output: EngineOutput) -> Event:
         self.latest = output
+        event = self._event(output)
+        if not self._body.stream:
+            self.events.append(event)
+        return event
+
+    def merged(self) -> Event:
+        """Returns the whole of an unstreamed reply as one event."""
+        tokens = [token for event in self.events for token in event.tokens]
+        deltas = [delta for event in self.events for delta in event.deltas]
+        return Event(self, "".join(event.text for event in self.events), tokens, self.events[-1].finish, deltas)
+
+    def _event(self, output: EngineOutput) -> Event:
         token, finish = output.token, output.finish
         if token is None:
             if finish is None:
@@ -57,6 +74,8 @@ class Choice:
             piece, tokens = b"", []
         else:
             self.decoded_tokens += 1
+            if not output.is_truncated:
+                self.token_ids.append(token)
             piece = b"" if finish == "eos" else self._piece(token, special=token in self.shown_tokens)
             tokens = [Sampled(token, output.logprob, output.top, self._echo_chars + self.text.decoded_chars)]
         text = self._unsent_echo + self.text.feed(piece, last=finish is not None)
@@ -99,13 +118,6 @@ class Choice:
         rates = _rates("predicted", self.decoded_tokens, self.decoded_tokens - 1, latest.predicted_ms)
         drafts = {"draft_n": latest.drafted_tokens, "draft_n_accepted": latest.accepted_tokens}
         return rates | drafts if latest.drafted_tokens else rates
-
-
-def merge(events: Sequence[Event]) -> Event:
-    """All the events of one choice, as one."""
-    tokens = [token for event in events for token in event.tokens]
-    deltas = [delta for event in events for delta in event.deltas]
-    return Event(events[-1].choice, "".join(event.text for event in events), tokens, events[-1].finish, deltas)
 
 
 def _rates(phase: str, tokens: int, timed_tokens: int, time_ms: float) -> dict[str, Any]:

@@ -68,6 +68,14 @@ class GenerationFields(SamplingFields, kw_only=True):
     t_max_predict_ms: int | None = None
     preserved_tokens: list[Any] | None = None
 
+    @property
+    def choices_per_prompt(self) -> int:
+        return self.n_cmpl or self.n or 1
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+
     def top_logprobs_wanted(self) -> int | None:
         """As in `EngineRequest.top_logprobs`."""
         return self.n_probs or None

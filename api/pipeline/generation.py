@@ -1,82 +1,97 @@
-"""Runs a request of any dialect, and sends its events as they come or its answer at the end."""
+"""The path that a generation request of every dialect takes."""
 
 import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
+from warmslot.actors.supervision.output_stream import OutputStream
+from warmslot.api.app_state import AppState
 from warmslot.api.http.context import RequestContext
 from warmslot.api.http.pings import pinging
 from warmslot.api.monitoring.request_trace import RequestTrace
-from warmslot.api.pipeline.events import Event, merge
+from warmslot.api.pipeline.chats import Chat
+from warmslot.api.pipeline.fields import GenerationFields
+from warmslot.api.pipeline.request import GenerationRequest, engine_requests, render, tokenise
 from warmslot.api.pipeline.response_writer import ResponseWriter
 from warmslot.api.resumable.streams import ReplacedError
 from warmslot.errors import InvalidRequestError
 
 MAX_UNSTREAMED_LOGPROBS = 2**19
+_INLINE_TOKENS = 256  # a longer unstreamed response is built off the event loop
+
+Result = TypeVar("Result")
 
 
-class _Streamed:
-    def __init__(self, reply: ResponseWriter, ctx: RequestContext) -> None:
-        self._reply = reply
-        self._ctx = ctx
-        ctx.failure = reply.failure
+@dataclass(frozen=True)
+class Dialect:
+    """Says how one API's request is parsed and how its response is written."""
 
-    async def add(self, event: Event, *, more_ready: bool) -> None:
-        await self._ctx.send_events(self._reply.chunks(event), more_ready=more_ready)
+    body_type: type[GenerationFields]
+    writer_type: type[ResponseWriter]
+    to_chat: Callable[[AppState, bytes, Any], Chat] | None = None  # None if the body has text prompts
 
-    async def finish(self) -> None:
-        await self._ctx.send_events(self._reply.ending())
+    async def parse(self, app: AppState, ctx: RequestContext, then: Callable[[GenerationRequest], Result]) -> Result:
+        """Parses the body and calls `then` on the request, all in one trip to a worker thread if it needs one."""
 
+        def work(body: GenerationFields) -> Result:
+            tenant = ctx.tenant(body.cache_salt)
+            return then(GenerationRequest.of(app, tenant, body, self.to_chat and self.to_chat(app, tenant, body)))
 
-class _Unstreamed:
-    def __init__(self, reply: ResponseWriter, ctx: RequestContext) -> None:
-        self._reply = reply
-        self._ctx = ctx
-        self._events: list[list[Event]] = [[] for _ in reply.choices]
-        self._logprobs = 0
-
-    async def add(self, event: Event, *, more_ready: bool) -> None:
-        self._reply.absorb(event)
-        self._events[event.choice.index].append(event)
-        self._logprobs += len(event.choice.latest.top)
-        if self._logprobs > MAX_UNSTREAMED_LOGPROBS:
-            raise InvalidRequestError(
-                f"the answer would hold over {MAX_UNSTREAMED_LOGPROBS} top logprobs: ask for fewer, or set stream"
-            )
-
-    async def finish(self) -> None:
-        results = [merge(events) for events in self._events]
-        whole = self._reply.whole
-        await self._ctx.send_json(await asyncio.to_thread(whole, results) if self._logprobs else whole(results))
+        return await ctx.parse(self.body_type, work, may_block=self.to_chat is not None)
 
 
-async def generate(reply: ResponseWriter, ctx: RequestContext) -> None:
-    """Any exception, such as the cancellation that a lost connection causes, cancels all of the request's requests."""
-    app, request = reply.app, reply.request
-    requests = await app.requests(request, tenant := ctx.tenant(request.cache_salt))
-    reply.choices += [reply.new_choice(index, engine_request) for index, engine_request in enumerate(requests)]
-    sink = _Streamed(reply, ctx) if request.stream else _Unstreamed(reply, ctx)
-    await ctx.take_conversation(streamed=request.stream)
-    ctx.summary = f"id {reply.id}"
-    with RequestTrace(reply, ctx.request.path, tenant, ctx.arrived_at) as report:
-        await _run(reply, ctx, sink, report)
-    await sink.finish()
+async def generate(dialect: Dialect, app: AppState, ctx: RequestContext) -> None:
+    """Parses, renders, tokenises, submits and streams. Any exception, or a lost connection, cancels every choice."""
+
+    def prepare(parsed: GenerationRequest) -> ResponseWriter:
+        request = render(parsed)
+        prompts = tokenise(app, request)
+        return dialect.writer_type(app, request, prompts)
+
+    writer = await dialect.parse(app, ctx, then=prepare)
+    requests = await engine_requests(app, writer.request, writer.prompts)
+    writer.add_choices(requests)
+    if is_streamed := bool(writer.body.stream):
+        ctx.failure = writer.failure
+    await ctx.claim_stream_id(streamed=is_streamed)
+    ctx.summary = f"id {writer.request.id}"
+    ping_interval_s = app.settings.http.ping_interval_s if is_streamed else 0
+    with RequestTrace(app, writer.request, writer.choices, ctx) as trace:
+        await trace.check_date(writer.prompts[0].tokens)
+        # A ping sends the headers, so pings begin only once the scheduler has accepted the requests.
+        async with app.runtime.generate(requests) as outputs, pinging(ctx, writer.ping, ping_interval_s):
+            await _stream(outputs, writer, ctx, trace)
+    await _finish(writer, ctx)
 
 
-async def _run(reply: ResponseWriter, ctx: RequestContext, sink: _Streamed | _Unstreamed, report: RequestTrace) -> None:
-    app, choices = reply.app, {choice.request.id: choice for choice in reply.choices}
-    requests = [choice.request for choice in reply.choices]
-    ping_interval_s = app.settings.http.ping_interval_s if reply.request.stream else 0
-    # A ping sends the headers, so they begin only once nothing can refuse the request.
-    async with app.runtime.generate(requests) as stream, pinging(ctx, reply.ping, ping_interval_s):
-        try:
-            async for output in stream:
-                report.see(event := choices[output.request_id].advance(output))
-                stream.hold_back(output.request_id, event.choice.text.held_pieces)
-                if event.finish and not output.finish:
-                    stream.stop(output.request_id)
-                await sink.add(event, more_ready=stream.ready())
-        finally:
-            if isinstance(ctx.interruption, ReplacedError):
-                for request in requests:
-                    stream.stop(request.id)  # unlike cancelling, it leaves the successor every token
-            if all(hasattr(choice, "latest") for choice in reply.choices):
-                ctx.summary = reply.summary()
+async def _stream(outputs: OutputStream, writer: ResponseWriter, ctx: RequestContext, trace: RequestTrace) -> None:
+    """Turns each output into an event of its choice, and sends that at once if the response is streamed."""
+    choices, logprobs = {choice.request.id: choice for choice in writer.choices}, 0
+    try:
+        async for output in outputs:
+            trace.record(event := choices[output.request_id].advance(output))
+            outputs.hold_back(output.request_id, event.choice.text.held_pieces)
+            if event.finish and not output.finish:
+                outputs.stop(output.request_id)
+            if writer.body.stream:
+                await ctx.send_events(writer.chunks(event), more_ready=outputs.ready())
+            elif (logprobs := logprobs + len(output.top)) > MAX_UNSTREAMED_LOGPROBS:
+                raise InvalidRequestError(
+                    f"the answer would hold over {MAX_UNSTREAMED_LOGPROBS} top logprobs: ask for fewer, or set stream"
+                )
+    finally:
+        if isinstance(ctx.interruption, ReplacedError):
+            for request_id in choices:
+                outputs.stop(request_id)  # unlike cancelling, this leaves every token in the cache for the successor
+        if all(hasattr(choice, "latest") for choice in writer.choices):
+            ctx.summary = writer.summary()
+
+
+async def _finish(writer: ResponseWriter, ctx: RequestContext) -> None:
+    if writer.body.stream:
+        await ctx.send_events(writer.ending())
+    elif writer.body.top_logprobs_wanted() or writer.usage()["completion_tokens"] > _INLINE_TOKENS:
+        await ctx.send_json(await asyncio.to_thread(writer.whole))
+    else:
+        await ctx.send_json(writer.whole())

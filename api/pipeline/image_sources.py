@@ -12,7 +12,7 @@ from urllib.parse import unquote
 import aiohttp
 
 from warmslot.errors import InvalidRequestError
-from warmslot.settings import Settings
+from warmslot.settings import MediaSettings
 
 MAX_FILE_BYTES = 32 << 20
 MAX_REDIRECTS = 5
@@ -22,20 +22,20 @@ _SLICE_CHARS = 1 << 18  # decoded at a time, under the GIL
 _UNICAST, _NAT64 = IPv6Network("2000::/3"), IPv6Network("64:ff9b::/96")
 
 
-async def read_image(url: str, settings: Settings) -> bytes:
+async def read_image(url: str, settings: MediaSettings) -> bytes:
     scheme = url[:8].partition(":")[0].lower()
     if scheme == "data":
         return await asyncio.to_thread(_inline, url)
     if scheme == "file":
-        if not settings.media.media_path:
+        if not settings.media_path:
             raise InvalidRequestError("this server reads no files; send a data URL, or start it with --media-path")
-        return await asyncio.to_thread(_local, url, settings.media.media_path)
+        return await asyncio.to_thread(_local, url, settings.media_path)
     if scheme not in ("http", "https"):
         complaint = "it must be base64, or a URL that starts with data:, file://, http:// or https://"
         return await asyncio.to_thread(_from_base64, url, complaint)
-    if not (settings.media.fetches_images or settings.media.fetches_private_urls):
+    if not (settings.fetches_images or settings.fetches_private_urls):
         raise InvalidRequestError("this server fetches no URLs; send a data URL, or start it with --media-allow-urls")
-    return await _remote(url, settings.media.fetches_private_urls)
+    return await _remote(url, settings.fetches_private_urls)
 
 
 def is_public(address: str) -> bool:

@@ -13,19 +13,18 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
-from warmslot.api.dialects.translation import Notes
-from warmslot.api.http.errors import ContextOverflowError
+from warmslot.api.http.errors import ContextOverflowError, unsupported
 from warmslot.api.pipeline.image_sources import read_image
-from warmslot.api.pipeline.request import Prompt
+from warmslot.api.pipeline.notes import Notes
+from warmslot.api.pipeline.prompts import Prompt
 from warmslot.chat.tenant_cache import TenantCache
 from warmslot.errors import InvalidRequestError
 from warmslot.models.model import Model
 from warmslot.multimodal.ids import image_ids
 from warmslot.multimodal.layouts import Markup, Size
 from warmslot.multimodal.model import VisionModel
-from warmslot.multimodal.numerics import encoder_digest
 from warmslot.requests import ImageInput
-from warmslot.settings import Settings
+from warmslot.settings import MediaSettings
 from warmslot.text.escaping import unescaped
 
 if TYPE_CHECKING:
@@ -46,12 +45,12 @@ class Loaded(NamedTuple):
 class Images:
     """The server's. It remembers what it has learnt of a file, since a client sends it again with every turn."""
 
-    def __init__(self, settings: Settings, model: Model, vision: VisionModel) -> None:
+    def __init__(self, settings: MediaSettings, model: Model, vision: VisionModel, encoder_digest: bytes) -> None:
         from warmslot.multimodal import pixels
 
         self.encode = lru_cache(256)(partial(model.tokenizer.encode, add_special=False))  # for markup
         self._settings, self._layout, self._pixels = settings, vision.layout, pixels
-        self._encoder_digest = encoder_digest(vision, settings)
+        self._encoder_digest = encoder_digest
         self._seen = TenantCache(SEEN_BYTES)
         self._decoders = ThreadPoolExecutor(DECODING_THREADS, "warmslot-images")
 
@@ -98,8 +97,16 @@ class ImageInputs:
         return self.attachment(part_type, field, is_settled=is_settled)
 
     def attachment(self, part_type: str, field: str, *, is_settled: bool) -> str:
-        """The same for a part that the model cannot read."""
-        return self.notes.placeholder(part_type, field, is_settled=is_settled, reads_images=bool(self._images))
+        """Returns the text that stands for a part that the model cannot read, or refuses the part.
+
+        A user can be told about the message just sent, whereas history and tool results are settled: they come back
+        with every request. Some clients move a result's images to the next message, which is then settled too.
+        """
+        if not is_settled:
+            raise unsupported(f"{field} of type {part_type!r}")
+        self.notes.add("parts_replaced", part_type)
+        kind = "image" if "image" in part_type or "screenshot" in part_type else "attachment"
+        return f"[{kind} omitted: this model reads only {'text and inline images' if self._images else 'text'}]"
 
     def joined(self, texts: Iterable[str]) -> str:
         """A line break parts two texts, and nothing an image from its neighbours, as in the model's training."""

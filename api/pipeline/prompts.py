@@ -1,15 +1,18 @@
 """Prompts as users write them (text, token ids, a mix, or a list of prompts), turned into tokens that fit."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import msgspec
 
 from warmslot.api.http.errors import ContextOverflowError, unsupported
-from warmslot.api.pipeline.fields import MAX_CHOICES
+from warmslot.api.pipeline.fields import MAX_CHOICES, GenerationFields, TopCount
 from warmslot.errors import InvalidRequestError
 from warmslot.models.model import Model
+from warmslot.requests import Grammar, ImageInput, ReasoningBudget
 
+MAX_BIAS_TEXT_CHARS = 2**16
 MAX_TEXT_PARTS = 4096  # of one mixed prompt
 _SLICE_CHARS = 2**16
 
@@ -28,6 +31,25 @@ class _Wrapped(msgspec.Struct):
 
 Mixed = str | list[int | str]
 Prompts = str | _Wrapped | list[int | str | _Wrapped | list[int | str]]
+
+
+class TextCompletionFields(GenerationFields, kw_only=True):
+    """The fields of the routes that take prompts rather than a chat."""
+
+    prompt: Prompts
+    logprobs: TopCount | bool | None = None  # llama-server's other name for n_probs
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A tokenised prompt, with what its choices share. The fields that `EngineRequest` has too mean the same."""
+
+    tokens: list[int]
+    echo: str = ""  # sent to the client ahead of the generated text
+    anchor_tokens: int = 0
+    grammar: Grammar | None = None
+    reasoning_budget: ReasoningBudget | None = None
+    images: tuple[ImageInput, ...] = ()
 
 
 def split_prompts(given: Prompts, field: str = "prompt", limit: int = MAX_CHOICES) -> list[Mixed]:
@@ -74,6 +96,19 @@ class PromptEncoder:
             else:
                 tokens += encode(part, add_special=add_special and index == 0, parse_special=parse_special)
         return tokens
+
+    def token_biases(self, biases: tuple[tuple[int | str, float], ...]) -> tuple[tuple[int, float], ...]:
+        """Replaces each bias on a text with the same bias on each of its tokens."""
+        if (chars := sum(len(target) for target, _ in biases if isinstance(target, str))) > MAX_BIAS_TEXT_CHARS:
+            raise InvalidRequestError(
+                f"invalid logit_bias: it has {chars} characters of text; the limit is {MAX_BIAS_TEXT_CHARS}"
+            )
+        return tuple(
+            (token, bias)
+            for target, bias in biases
+            if target != ""
+            for token in self.mixed([target], "logit_bias", add_special=False, parse_special=False)
+        )
 
     def check_ids(self, tokens: Iterable[int], field: str) -> None:
         size = self._model.weights.config.vocab_size

@@ -1,104 +1,129 @@
-"""The one request that every dialect is translated to."""
+"""The one typed request that every dialect is parsed into, and the engine's requests that it becomes."""
 
-import dataclasses
+import asyncio
 import secrets
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Self, TypeVar
 
-from warmslot.requests import (
-    MAX_SEED,
-    ContextShift,
-    EngineRequest,
-    Grammar,
-    ImageInput,
-    ReasoningBudget,
-    SamplingParams,
-)
-from warmslot.text.tokenizer import Tokenizer
+from warmslot.api.app_state import AppState
+from warmslot.api.pipeline.chats import Chat
+from warmslot.api.pipeline.fields import MAX_CHOICES, GenerationFields
+from warmslot.api.pipeline.prompts import Mixed, Prompt, TextCompletionFields, split_prompts
+from warmslot.api.pipeline.sampling import MAX_BIASES, given_sampling
+from warmslot.chat.replay import new_reply_id
+from warmslot.errors import InvalidRequestError
+from warmslot.requests import MAX_INT32, MAX_SEED, ContextShift, EngineRequest, SamplingParams
 
+MAX_UNSTREAMED_SHIFTED_TOKENS = 2**20  # for one choice, which is held in memory and has no full context to end it
+_UNTIL_CONTEXT_IS_FULL = -2  # a value of -n
 
-@dataclass(frozen=True)
-class Prompt:
-    tokens: list[int]
-    echo: str = ""  # sent to the client ahead of the generated text
-    anchor_tokens: int = 0
-    grammar: Grammar | None = None
-    reasoning_budget: ReasoningBudget | None = None
-    images: tuple[ImageInput, ...] = ()
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
 class GenerationRequest:
-    """Validated, with every default applied. Fields that `EngineRequest` has too mean the same."""
+    """A validated request with either a chat or text prompts. Each option is read from `body` where it is used."""
 
-    prompts: list[Prompt]
-    choices_per_prompt: int
-    sampling: SamplingParams
-    max_tokens: int
-    stop_strings: tuple[str, ...]
-    top_logprobs: int | None
-    post_sampling: bool
-    cache_prompt: bool
-    cache_salt: str
-    cache_reuse: int
-    shifts_context: bool
-    keep_tokens: int  # as users give it: -1 is the whole prompt, and BOS is not counted
-    discard_tokens: int
-    max_draft_tokens: int
-    slot_id: int | None
-    stream: bool
-    returns_tokens: bool
-    reports_progress: bool
-    timings_per_token: bool
+    id: str  # identifies the request in the response, the log and the trace
+    tenant: bytes
+    body: GenerationFields
+    sampling: SamplingParams  # with the server's defaults applied
+    chat: Chat | None
+    texts: list[Mixed]
 
-    @property
-    def uses_dry(self) -> bool:
-        sampling = self.sampling
-        return bool(sampling.dry_multiplier and sampling.dry_penalty_last_n and "dry" in sampling.samplers)
-
-    def requests(
-        self, new_id: Callable[[], int], tokenizer: Tokenizer, tenant: bytes, dry_breakers: tuple[tuple[int, ...], ...]
-    ) -> list[EngineRequest]:
-        """One for each choice, prompt by prompt. A prompt's choice i samples with the seed plus i.
-
-        Nothing is shifted in a prompt with images: reused text would carry what it had read in another image.
-        """
-        seed = self.sampling.seed if self.sampling.seed >= 0 else secrets.randbits(31)
-        return [
-            EngineRequest(
-                id=new_id(),
-                prompt=prompt.tokens,
-                sampling=dataclasses.replace(self.sampling, seed=(seed + choice) & MAX_SEED),
-                max_tokens=self.max_tokens,
-                stop_tokens=tokenizer.stop_tokens,
-                dry_breakers=dry_breakers,
-                top_logprobs=self.top_logprobs,
-                post_sampling=self.post_sampling,
-                cache_prompt=self.cache_prompt,
-                slot_id=self.slot_id,
-                tenant=tenant,
-                anchor_tokens=prompt.anchor_tokens,
-                cache_reuse=self.cache_reuse if self.cache_prompt and not prompt.images else 0,
-                context_shift=self._context_shift(prompt, len(tokenizer.prefix)),
-                grammar=prompt.grammar,
-                reasoning_budget=prompt.reasoning_budget,
-                images=prompt.images,
-                turn_ends=tokenizer.turn_ends,
-                max_draft_tokens=self.max_draft_tokens,
+    @classmethod
+    def of(cls, app: AppState, tenant: bytes, body: GenerationFields, chat: Chat | None) -> Self:
+        body.refuse_unsupported()
+        texts = split_prompts(body.prompt) if isinstance(body, TextCompletionFields) else []
+        if (choices := (len(texts) or 1) * body.choices_per_prompt) > MAX_CHOICES:
+            raise InvalidRequestError(
+                f"invalid n: {body.choices_per_prompt} for each of {len(texts)} prompts is over {MAX_CHOICES} choices"
             )
-            for prompt in self.prompts
-            for choice in range(self.choices_per_prompt)
-        ]
-
-    def _context_shift(self, prompt: Prompt, bos_tokens: int) -> ContextShift | None:
-        if not self.shifts_context or prompt.images:
-            return None
-        keep_tokens = len(prompt.tokens) if self.keep_tokens < 0 else self.keep_tokens
-        return ContextShift(keep_tokens + bos_tokens, self.discard_tokens)
+        sampling = app.overridden(app.default_sampling, given_sampling(body))
+        if (biases := len(sampling.logit_bias)) * choices > MAX_BIASES:
+            raise InvalidRequestError(
+                f"invalid logit_bias: {biases} tokens times {choices} choices is over {MAX_BIASES}"
+            )
+        return cls(chat.id if chat else new_reply_id(), tenant, body, sampling, chat, texts)
 
 
-def sampling_params(sampling: SamplingParams, max_tokens: int) -> dict[str, Any]:
-    """Generation settings as llama-server reports them. A ban's bias, -inf, is encoded as null."""
-    biases = [{"token": token, "bias": bias} for token, bias in sampling.logit_bias]
-    return vars(sampling) | {"logit_bias": biases, "n_predict": max_tokens, "max_tokens": max_tokens}
+def render(request: GenerationRequest) -> GenerationRequest:
+    """Applies the chat template, which can take long and read the disk. Text prompts need no rendering."""
+    return replace(request, chat=request.chat.render()) if request.chat else request
+
+
+def tokenise(app: AppState, request: GenerationRequest) -> list[Prompt]:
+    """Returns the prompts, in which each image is still one placeholder token."""
+    if request.chat:
+        return [request.chat.tokenise(request.body)]
+    grammar, prompts = app.constraints.grammar(request.body), []
+    for text in request.texts:
+        tokens, echo = app.encoder.prompt(text), ""
+        if request.body.echo:
+            echo = text if isinstance(text, str) else app.model.tokenizer.decode(tokens)
+        prompts.append(Prompt(tokens, echo, grammar=grammar))
+    return prompts
+
+
+async def engine_requests(app: AppState, request: GenerationRequest, prompts: list[Prompt]) -> list[EngineRequest]:
+    """Checks the grammar, loads the images, and returns one engine request for each choice, prompt by prompt."""
+    body, sampling, defaults, tokenizer = request.body, request.sampling, app.settings.defaults, app.model.tokenizer
+    if request.chat:
+        prompts = [await request.chat.completed(prompts[0], body)]
+    if grammar := prompts[0].grammar:  # all prompts have the same one
+        await app.constraints.check(grammar)
+    uses_dry = sampling.dry_multiplier and sampling.dry_penalty_last_n and "dry" in sampling.samplers
+    breakers = await asyncio.to_thread(app.breakers.sequences, sampling.dry_sequence_breakers) if uses_dry else ()
+    seed = sampling.seed if sampling.seed >= 0 else secrets.randbits(31)
+    max_tokens, shifts_context = _length(app, body)
+    cache_prompt = first_given(body.cache_prompt, default=defaults.cache_prompt)
+    cache_reuse = first_given(body.n_cache_reuse, default=defaults.cache_reuse)
+    reuses_chunks = cache_reuse > 0 and app.grants_shift() and cache_prompt
+    return [
+        EngineRequest(
+            id=app.runtime.new_request_id(),
+            prompt=prompt.tokens,
+            sampling=replace(sampling, seed=(seed + choice) & MAX_SEED),
+            max_tokens=max_tokens,
+            stop_tokens=tokenizer.stop_tokens,
+            dry_breakers=breakers,
+            top_logprobs=body.top_logprobs_wanted(),
+            post_sampling=bool(body.post_sampling_probs),
+            cache_prompt=cache_prompt,
+            slot_id=None if body.id_slot is None or body.id_slot < 0 else body.id_slot % app.runtime.slot_count,
+            tenant=request.tenant,
+            anchor_tokens=prompt.anchor_tokens,
+            # Nothing is shifted in a prompt with images: reused text would carry what it had read in another image.
+            cache_reuse=cache_reuse if reuses_chunks and not prompt.images else 0,
+            context_shift=_context_shift(app, body, prompt) if shifts_context and not prompt.images else None,
+            grammar=prompt.grammar,
+            reasoning_budget=prompt.reasoning_budget,
+            images=prompt.images,
+            turn_ends=tokenizer.turn_ends,
+            max_draft_tokens=first_given(body.max_draft_tokens, default=-1),
+        )
+        for prompt in prompts
+        for choice in range(body.choices_per_prompt)
+    ]
+
+
+def first_given(*values: Value | None, default: Value) -> Value:
+    return next((value for value in values if value is not None), default)
+
+
+def _length(app: AppState, body: GenerationFields) -> tuple[int, bool]:
+    """Returns a request's `max_tokens`, and whether it goes on when its context is full."""
+    asked = first_given(body.n_predict, body.max_completion_tokens, body.max_tokens, default=-1)
+    max_tokens = app.settings.defaults.max_tokens if asked < 0 else min(asked, MAX_INT32)
+    if not app.shifts_context or max_tokens == _UNTIL_CONTEXT_IS_FULL:
+        return max(max_tokens, -1), False
+    if not body.stream and not 0 <= max_tokens <= MAX_UNSTREAMED_SHIFTED_TOKENS:
+        return MAX_UNSTREAMED_SHIFTED_TOKENS, True
+    return max_tokens, True
+
+
+def _context_shift(app: AppState, body: GenerationFields, prompt: Prompt) -> ContextShift:
+    """Converts `n_keep`, which does not count BOS and is -1 for the whole prompt."""
+    asked = first_given(body.n_keep, default=app.settings.defaults.keep_tokens)
+    keep_tokens = len(prompt.tokens) if asked < 0 else asked
+    return ContextShift(keep_tokens + len(app.model.tokenizer.prefix), body.n_discard or 0)

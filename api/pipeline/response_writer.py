@@ -3,55 +3,43 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from datetime import date
-from functools import cached_property
 from typing import Any
 
 from warmslot.api.app_state import AppState
 from warmslot.api.http.context import sse
 from warmslot.api.http.errors import ApiError
 from warmslot.api.monitoring.explaining import in_words
+from warmslot.api.pipeline.chat_choice import ChatChoice
+from warmslot.api.pipeline.chats import Chat
 from warmslot.api.pipeline.events import Choice, Event, Sampled
-from warmslot.api.pipeline.fields import GenerationFields
-from warmslot.api.pipeline.request import Prompt
-from warmslot.chat.replay import new_reply_id
-from warmslot.chat.token_origin import TokenOrigin
+from warmslot.api.pipeline.prompts import Prompt
+from warmslot.api.pipeline.request import GenerationRequest
 from warmslot.requests import EngineRequest
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
 
 
 class ResponseWriter(ABC):
-    """A dialect's way of writing the events of one request."""
+    """Writes the response to one request in a dialect. It is built in the worker thread that tokenises the prompts."""
 
-    day: date | None = None  # the date that a chat template has written into the prompt
-    has_new_date = False  # with an earlier day's date, more of the prompt would have been known
-
-    def __init__(self, app: AppState, body: GenerationFields, prompts: list[Prompt]) -> None:
-        self.app = app
-        self.request = app.request(body, prompts)
+    def __init__(self, app: AppState, request: GenerationRequest, prompts: list[Prompt]) -> None:
+        self.app, self.request, self.body, self.prompts = app, request, request.body, prompts
         self.choices: list[Choice] = []
-        self.top_key = "top_probs" if self.request.post_sampling else "top_logprobs"
+        self.has_logprobs = request.body.top_logprobs_wanted() is not None
+        self.top_key = "top_probs" if request.body.post_sampling_probs else "top_logprobs"
 
-    @cached_property
-    def id(self) -> str:
-        """In the answer's own id, the log and the trace."""
-        return new_reply_id()
-
-    def place(self, token: int) -> TokenOrigin | None:
-        """Of a token of the prompt, among a chat's messages."""
-        return None
+    def add_choices(self, requests: list[EngineRequest]) -> None:
+        for index, request in enumerate(requests):
+            echo = self.prompts[index // self.body.choices_per_prompt].echo
+            self.choices.append(Choice(index, request, self.body, self.app.model.tokenizer, echo))
 
     @abstractmethod
     def chunks(self, event: Event) -> bytes:
-        """The server-sent events for one event."""
+        """Returns the server-sent events for one event of a streamed response."""
 
     @abstractmethod
-    def whole(self, results: list[Event]) -> object:
-        """The unstreamed answer, given each choice's events merged into one."""
-
-    def absorb(self, event: Event) -> None:  # noqa: B027 - most dialects need only the merged events
-        """Sees each event of an unstreamed request, in place of `chunks`."""
+    def whole(self) -> object:
+        """Returns the unstreamed response, once all the choices have finished."""
 
     def ending(self) -> bytes:
         """What follows the last chunk."""
@@ -65,10 +53,6 @@ class ResponseWriter(ABC):
         """Ends a stream whose headers have been sent."""
         return sse(error.body())
 
-    def new_choice(self, index: int, request: EngineRequest) -> Choice:
-        echo = self.request.prompts[index // self.request.choices_per_prompt].echo
-        return Choice(index, request, echo, self.request.stop_strings, self.app.model.tokenizer)
-
     def summary(self) -> str:
         """For the log, so with none of the user's text."""
         usage, fields = self.usage(), self._prompt_readers()[0].cache_fields
@@ -76,11 +60,11 @@ class ResponseWriter(ABC):
             f"{usage['prompt_tokens']} prompt tokens ({usage['prompt_tokens_details']['cached_tokens']} cached), "
             f"{usage['completion_tokens']} generated"
         )
-        return "; ".join(filter(None, [counts, in_words(fields) if fields else "", f"id {self.id}"]))
+        return "; ".join(filter(None, [counts, in_words(fields) if fields else "", f"id {self.request.id}"]))
 
     def progress(self, event: Event) -> list[dict[str, int]]:
         """The values of `prompt_progress` to send ahead of the event."""
-        return event.choice.take_progress() if self.request.reports_progress else []
+        return event.choice.take_progress() if self.body.return_progress else []
 
     def usage(self) -> dict[str, Any]:
         """Each prompt counts once, however many choices it has."""
@@ -101,7 +85,7 @@ class ResponseWriter(ABC):
 
     def _prompt_readers(self) -> list[Choice]:
         """For each prompt, the choice that computed it. That can be any, and to the others its work looks cached."""
-        size = self.request.choices_per_prompt
+        size = self.body.choices_per_prompt
         siblings = (self.choices[start : start + size] for start in range(0, len(self.choices), size))
         return [min(choices, key=lambda choice: choice.latest.cached_tokens) for choices in siblings]
 
@@ -116,6 +100,29 @@ class ResponseWriter(ABC):
         piece = self.app.model.tokenizer.piece(token, special=False)
         entry = {"id": token, "token": piece.decode(errors="replace"), "bytes": tuple(piece)}
         entry["logprob"] = max(logprob, _LEAST_LOGPROB)
-        if self.request.post_sampling:
+        if self.body.post_sampling_probs:
             entry["prob"] = math.exp(logprob)
         return entry
+
+
+class ChatWriter(ResponseWriter):
+    """The writer of a chat dialect, whose events carry deltas of reasoning, content and tool calls."""
+
+    @property
+    def chat(self) -> Chat:
+        assert self.request.chat
+        return self.request.chat
+
+    def add_choices(self, requests: list[EngineRequest]) -> None:
+        self.choices += [ChatChoice(n, each, self.body, self.chat, self.is_named) for n, each in enumerate(requests)]
+
+    def is_named(self, reasoning: str) -> bool:
+        """Says whether a reply without tool calls has an id that the client can send back."""
+        return False
+
+    def summary(self) -> str:
+        return "; ".join([super().summary(), *self.chat.notes.counts()])
+
+    def warnings(self) -> dict[str, Any]:
+        """Returns the response's `warnings` field, if there is anything to warn of."""
+        return {"warnings": messages} if (messages := self.chat.notes.messages()) else {}

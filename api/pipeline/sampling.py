@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from warmslot.api.http.errors import invalid_field
 from warmslot.errors import InvalidRequestError
 from warmslot.requests import MAX_FLOAT, MAX_INT32, MAX_SEED, SAMPLERS, SamplingParams
 
@@ -89,11 +90,10 @@ def given_sampling(fields: SamplingFields) -> dict[str, Any]:
     return given
 
 
-def invalid_field(error: msgspec.ValidationError, within: str = "") -> InvalidRequestError:
-    """Rewords msgspec's "Expected `int` - at `$.a.b`" to lead with the field, whose path starts with `within`."""
-    problem, _, path = str(error).partition(" - at `$")
-    field = (within + path.removesuffix("`")).removeprefix(".")
-    return InvalidRequestError(f"invalid {field or 'request'}: {problem[0].lower()}{problem[1:]}")
+def generation_settings(sampling: SamplingParams, max_tokens: int) -> dict[str, Any]:
+    """Returns the settings as llama-server reports them. A ban's bias, -inf, is encoded as null."""
+    biases = [{"token": token, "bias": bias} for token, bias in sampling.logit_bias]
+    return vars(sampling) | {"logit_bias": biases, "n_predict": max_tokens, "max_tokens": max_tokens}
 
 
 def _sampler_order(samplers: str | tuple[str, ...]) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from warmslot.api.app_state import AppState
 from warmslot.api.http.context import RequestContext
 from warmslot.api.http.errors import ApiError
 from warmslot.api.http.tenants import Salt
-from warmslot.api.resumable.streams import MAX_STREAMS, ResumableStream, StreamEndedError, checked_id
+from warmslot.api.resumable.streams import MAX_STREAMS, StreamEndedError, StreamKey, checked_id
 
 
 class _LookupBody(msgspec.Struct):
@@ -19,25 +19,25 @@ class _LookupBody(msgspec.Struct):
 
 
 async def follow(app: AppState, ctx: RequestContext) -> None:
-    conversation = _conversation(ctx)
-    if not re.fullmatch("[0-9]{0,19}", given := ctx.request.query.get("from", "")):
+    key = _stream_key(ctx)
+    if not re.fullmatch("[0-9]{0,19}", given := ctx.http_request.query.get("from", "")):
         raise ApiError(400, "invalid from: it must be a count of bytes")
     offset = int(given or 0)
-    if not (recording := ctx.conversations.find(conversation)):
+    if not (buffer := ctx.streams.find(key)):
         raise ApiError(404, "no such stream: it may have expired or been cancelled")
-    if offset < recording.first_offset:
-        raise ApiError(400, f"invalid from: the bytes before {recording.first_offset} are no longer held")
-    if offset > recording.total_bytes:
-        raise ApiError(400, f"invalid from: the stream has only {recording.total_bytes} bytes")
+    if offset < buffer.first_offset:
+        raise ApiError(400, f"invalid from: the bytes before {buffer.first_offset} are no longer held")
+    if offset > buffer.total_bytes:
+        raise ApiError(400, f"invalid from: the stream has only {buffer.total_bytes} bytes")
     ctx.summary = f"from byte {offset}"
     await ctx.connection.begin_events()
-    if ctx.request.method != "HEAD":
-        ctx.follow(recording, offset)
+    if ctx.http_request.method != "HEAD":
+        ctx.follow(buffer, offset)
 
 
 async def cancel(app: AppState, ctx: RequestContext) -> None:
-    if recording := ctx.conversations.end(_conversation(ctx), StreamEndedError("cancelled")):
-        await recording.finished()
+    if buffer := ctx.streams.end(_stream_key(ctx), StreamEndedError("cancelled")):
+        await buffer.finished()
     ctx.connection.send_no_content()
 
 
@@ -46,20 +46,20 @@ async def lookup(app: AppState, ctx: RequestContext) -> None:
     found = [
         {
             "conversation_id": name,
-            "is_done": bool(recording.completed_at),
-            "total_bytes": recording.total_bytes,
-            "started_at": recording.started_at,
-            "completed_at": recording.completed_at,
+            "is_done": bool(buffer.completed_at),
+            "total_bytes": buffer.total_bytes,
+            "started_at": buffer.started_at,
+            "completed_at": buffer.completed_at,
         }
-        for name, recording in ctx.conversations.of_tenant(ctx.tenant()).items()
+        for name, buffer in ctx.streams.of_tenant(ctx.tenant()).items()
         if not wanted.isdisjoint(_stems(name))
     ]
     await ctx.send_json(found)
 
 
-def _conversation(ctx: RequestContext) -> ResumableStream:
-    request = ctx.request
-    return ResumableStream(ctx.tenant(), checked_id(request.match_info.get("id") or request.query.get("conv_id", "")))
+def _stream_key(ctx: RequestContext) -> StreamKey:
+    request = ctx.http_request
+    return StreamKey(ctx.tenant(), checked_id(request.match_info.get("id") or request.query.get("conv_id", "")))
 
 
 def _stems(name: str) -> list[str]:

@@ -29,7 +29,7 @@ class ReplacedError(StreamEndedError):
         super().__init__(f"replaced by a newer request with the same {ID_HEADER}")
 
 
-class ResumableStream(NamedTuple):
+class StreamKey(NamedTuple):
     tenant: bytes
     id: str
 
@@ -42,7 +42,7 @@ def checked_id(text: str) -> str:
 
 @dataclass
 class _Stream:
-    recording: ReplayBuffer
+    buffer: ReplayBuffer
     interrupt: Callable[[ApiError], None] | None  # None once it has finished
     timer: asyncio.TimerHandle
 
@@ -50,65 +50,65 @@ class _Stream:
 class ResumableStreams:
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
-        self._streams: dict[ResumableStream, _Stream] = {}  # the finished ones in the order in which they finished
+        self._streams: dict[StreamKey, _Stream] = {}  # the finished ones in the order in which they finished
 
-    def find(self, conversation: ResumableStream) -> ReplayBuffer | None:
-        stream = self._streams.get(conversation)
-        return stream.recording if stream else None
+    def find(self, key: StreamKey) -> ReplayBuffer | None:
+        stream = self._streams.get(key)
+        return stream.buffer if stream else None
 
     def of_tenant(self, tenant: bytes) -> dict[str, ReplayBuffer]:
-        return {key.id: stream.recording for key, stream in self._streams.items() if key.tenant == tenant}
+        return {key.id: stream.buffer for key, stream in self._streams.items() if key.tenant == tenant}
 
-    def open(self, conversation: ResumableStream, interrupt: Callable[[ApiError], None]) -> ReplayBuffer:
-        """Any earlier stream of the conversation must have been ended. `interrupt` makes its writer call `finish`."""
+    def open(self, key: StreamKey, interrupt: Callable[[ApiError], None]) -> ReplayBuffer:
+        """Any earlier stream of the key must have been ended. `interrupt` makes its writer call `finish`."""
         if len(self._streams) >= MAX_STREAMS:
             if not (finished := self._finished()):
                 raise ApiError(429, f"{MAX_STREAMS} streams with an {ID_HEADER} are open", {"Retry-After": "1"})
             self.forget(finished[0])
-        stream = self._streams[conversation] = _Stream(ReplayBuffer(), interrupt, self._check_later(conversation))
-        return stream.recording
+        stream = self._streams[key] = _Stream(ReplayBuffer(), interrupt, self._check_later(key))
+        return stream.buffer
 
-    def finish(self, conversation: ResumableStream, recording: ReplayBuffer) -> None:
-        recording.finish()
-        if self.find(conversation) is not recording:
+    def finish(self, key: StreamKey, buffer: ReplayBuffer) -> None:
+        buffer.finish()
+        if self.find(key) is not buffer:
             return
-        self.forget(conversation)
-        expiry = asyncio.get_running_loop().call_later(RETENTION_S, self.forget, conversation)
-        self._streams[conversation] = _Stream(recording, None, expiry)
-        sizes = {key: self._streams[key].recording.held_bytes for key in self._finished()}
+        self.forget(key)
+        expiry = asyncio.get_running_loop().call_later(RETENTION_S, self.forget, key)
+        self._streams[key] = _Stream(buffer, None, expiry)
+        sizes = {each: self._streams[each].buffer.held_bytes for each in self._finished()}
         excess_bytes = sum(sizes.values()) - MAX_FINISHED_BYTES
-        for key, size in sizes.items():
+        for oldest, size in sizes.items():
             if excess_bytes <= 0:
                 break
-            self.forget(key)
+            self.forget(oldest)
             excess_bytes -= size
 
-    def end(self, conversation: ResumableStream, error: ApiError) -> ReplayBuffer | None:
+    def end(self, key: StreamKey, error: ApiError) -> ReplayBuffer | None:
         """Forgets the stream. If it is running, it soon finishes with `error` for those who follow it."""
-        if not (stream := self._streams.get(conversation)):
+        if not (stream := self._streams.get(key)):
             return None
-        self.forget(conversation)
+        self.forget(key)
         if stream.interrupt:
             stream.interrupt(error)
-        return stream.recording
+        return stream.buffer
 
-    def forget(self, conversation: ResumableStream) -> None:
-        self._streams.pop(conversation).timer.cancel()
+    def forget(self, key: StreamKey) -> None:
+        self._streams.pop(key).timer.cancel()
 
     def clear(self) -> None:
-        for conversation in list(self._streams):
-            self.forget(conversation)
+        for key in list(self._streams):
+            self.forget(key)
 
-    def _finished(self) -> list[ResumableStream]:
+    def _finished(self) -> list[StreamKey]:
         return [key for key, stream in self._streams.items() if not stream.interrupt]
 
-    def _check_later(self, conversation: ResumableStream) -> asyncio.TimerHandle:
-        return asyncio.get_running_loop().call_later(min(self._timeout_s, _CHECK_EVERY_S), self._check, conversation)
+    def _check_later(self, key: StreamKey) -> asyncio.TimerHandle:
+        return asyncio.get_running_loop().call_later(min(self._timeout_s, _CHECK_EVERY_S), self._check, key)
 
-    def _check(self, conversation: ResumableStream) -> None:
+    def _check(self, key: StreamKey) -> None:
         """A reply may be endless. It gets less time once nobody can have the whole of it."""
-        stream = self._streams[conversation]
-        stream.timer = self._check_later(conversation)
-        limit_s = min(self._timeout_s, MAX_UNFOLLOWED_S) if stream.recording.has_lost_unread_bytes else MAX_UNFOLLOWED_S
-        if stream.interrupt and stream.recording.unfollowed_s() >= limit_s:
+        stream = self._streams[key]
+        stream.timer = self._check_later(key)
+        limit_s = min(self._timeout_s, MAX_UNFOLLOWED_S) if stream.buffer.has_lost_unread_bytes else MAX_UNFOLLOWED_S
+        if stream.interrupt and stream.buffer.unfollowed_s() >= limit_s:
             stream.interrupt(StreamEndedError(f"ended because nobody followed it for {limit_s:g} s"))

@@ -121,8 +121,8 @@ def test_a_negative_seed_is_a_seed(server):
     assert first == again != other
 
 
-@pytest.mark.parametrize("content", [b"one\ntw\xc3\xb6", b"\xef\xbb\xbfone\r\ntw\xc3\xb6", "one\ntwö".encode("utf-16")])
-def test_an_inline_text_file_is_read_and_a_pdf_is_refused(server, gpt, content):
+@pytest.mark.parametrize("content", [b"one\ntw\xc3\xb6", b"\xef\xbb\xbfone\r\ntw\xc3\xb6"])
+def test_an_inline_text_file_is_read_and_a_file_that_is_not_utf8_text_is_refused(server, gpt, content):
     def file(data):
         return {"filename": "a.txt", "file_data": f"data:text/plain;base64,{base64.b64encode(data).decode()}"}
 
@@ -131,8 +131,9 @@ def test_an_inline_text_file_is_read_and_a_pdf_is_refused(server, gpt, content):
     messages = [USER | {"content": [{"type": "file", "file": file(content)}]}]
     assert server.json("/prompt") == server.json("/apply-template", {"messages": messages})["prompt"]
     assert "user\na.txt\none\ntwö<|im_end|>" in server.json("/prompt")
-    with pytest.raises(openai.BadRequestError, match="input_file"):
-        gpt.responses.create(model="any", input=[USER | {"content": [{"type": "input_file"} | file(b"%PDF-1.7")]}])
+    for other in (b"%PDF-1.7", "one\ntwö".encode("utf-16")):
+        with pytest.raises(openai.BadRequestError, match="input_file"):
+            gpt.responses.create(model="any", input=[USER | {"content": [{"type": "input_file"} | file(other)]}])
 
 
 def test_prewarming_reads_the_prompt_and_generates_nothing(gpt):

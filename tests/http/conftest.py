@@ -91,9 +91,9 @@ async def scripted(monkeypatch):
 
         async def start(handler=None, **settings):
             monkeypatch.setitem(ROUTES, "/script", Route({"POST": handler}))
-            server = await HttpServer.bind(Settings.of(port=0, **settings))
+            server = await HttpServer.bind(given := Settings.of(port=0, **settings))
             runtime = SimpleNamespace(health=lambda: Health(1, 1, ""))
-            server._app = SimpleNamespace(settings=server._settings, runtime=runtime)
+            server._app = SimpleNamespace(settings=given, runtime=runtime)
             cleanup.push_async_callback(server.close)
             session = aiohttp.ClientSession(server.url, timeout=aiohttp.ClientTimeout(60))
             await cleanup.enter_async_context(session)

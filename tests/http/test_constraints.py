@@ -13,7 +13,7 @@ from warmslot.api.pipeline.fields import GenerationFields
 from warmslot.errors import InvalidRequestError
 from warmslot.models.model import open_model
 from warmslot.requests import Grammar
-from warmslot.settings import Settings
+from warmslot.settings import RequestDefaults, Settings
 from warmslot.structured.rules import grammar_rule, json_rule
 
 PROMPT = "Ada is 36 and likes chess. As JSON:"
@@ -115,10 +115,10 @@ def test_hanging_up_frees_the_slot(pinged):
 
 
 def test_the_flags_apply_to_requests_without_a_constraint():
-    constraints = Constraints(Settings.of(json_schema=PERSON), None)
+    constraints = Constraints(RequestDefaults(json_schema=PERSON), None)
     assert constraints.rule(GenerationFields(grammar="")) == json_rule(PERSON, strict=False)
     assert constraints.rule(GenerationFields(**WORDS)) == grammar_rule(WORDS["grammar"])
-    assert Constraints(Settings(), None).rule(GenerationFields(json_schema="")) is None
+    assert Constraints(RequestDefaults(), None).rule(GenerationFields(json_schema="")) is None
 
 
 async def test_200_tools_fit_one_grammar_and_verdicts_are_remembered(tiny_model, monkeypatch):
@@ -127,7 +127,7 @@ async def test_200_tools_fit_one_grammar_and_verdicts_are_remembered(tiny_model,
         return f't{number}: "{number}:" a{number}\na{number}: {json_rule({"properties": properties}, strict=False)}'
 
     source = "\n".join(["start: " + " | ".join(f"t{number}" for number in range(200)), *map(tool, range(200))])
-    constraints = Constraints(Settings(), open_model(Settings.of(model=str(tiny_model))).tokenizer)
+    constraints = Constraints(RequestDefaults(), open_model(Settings.of(model=str(tiny_model))).tokenizer)
     for _ in range(2):
         await constraints.check(Grammar(source, '199:{"p199_3": "'))
         with pytest.raises(InvalidRequestError, match="does not match"):

@@ -6,11 +6,17 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from warmslot.api.app_state import MAX_UNSTREAMED_SHIFTED_TOKENS, AppState
+from warmslot.api.app_state import AppState
 from warmslot.api.dialects.chat import ChatCompletionsWriter
 from warmslot.api.dialects.chat_body import ChatBody, to_chat
 from warmslot.api.http.tenants import accepted_key, tenant_of
-from warmslot.api.pipeline.events import Choice
+from warmslot.api.pipeline.request import (
+    MAX_UNSTREAMED_SHIFTED_TOKENS,
+    GenerationRequest,
+    engine_requests,
+    render,
+    tokenise,
+)
 from warmslot.kernels.interface import EngineLimits
 from warmslot.models.model import open_model
 from warmslot.requests import ContextShift, EngineOutput
@@ -28,16 +34,17 @@ def chat(*turns):
     return [{"role": roles[turn[0]], "content": turn[2:]} for turn in turns]
 
 
-def reply_to(tiny_model, body, **settings):
+def writer_for(tiny_model, body, **settings):
     settings = Settings.of(model=str(tiny_model), **settings)
     runtime = SimpleNamespace(new_request_id=itertools.count().__next__)
     app = AppState(settings, open_model(settings), EngineLimits(512, 2, 2048, 32), runtime)
     body = msgspec.convert({"messages": chat("u hi")} | body, ChatBody)
-    return ChatCompletionsWriter(to_chat(app, b"", body), body)
+    request = render(GenerationRequest.of(app, b"", body, to_chat(app, b"", body)))
+    return ChatCompletionsWriter(app, request, tokenise(app, request))
 
 
-async def requests_of(reply):
-    return await reply.app.requests(reply.request, b"")
+async def requests_of(writer):
+    return await engine_requests(writer.app, writer.request, writer.prompts)
 
 
 @pytest.mark.parametrize(
@@ -53,9 +60,9 @@ async def requests_of(reply):
     ],
 )
 async def test_the_anchor_is_where_the_opening_question_begins(tiny_model, template, messages, shared):
-    reply = reply_to(tiny_model, {"messages": messages}, chat_template=template, disk=DISK)
-    (request,) = await requests_of(reply)
-    assert reply.app.model.tokenizer.decode(request.prompt[: request.anchor_tokens]) == shared
+    writer = writer_for(tiny_model, {"messages": messages}, chat_template=template, disk=DISK)
+    (request,) = await requests_of(writer)
+    assert writer.app.model.tokenizer.decode(request.prompt[: request.anchor_tokens]) == shared
 
 
 @pytest.mark.parametrize(
@@ -71,23 +78,33 @@ async def test_the_anchor_is_where_the_opening_question_begins(tiny_model, templ
 )
 async def test_how_a_reply_meets_the_end_of_its_context(tiny_model, settings, body, max_tokens, shift):
     settings = {"context_shift": True, "chat_template": "{{ 12 }}"} | settings
-    (request,) = await requests_of(reply_to(tiny_model, body, **settings))
+    (request,) = await requests_of(writer_for(tiny_model, body, **settings))
     assert (request.max_tokens, request.context_shift) == (max_tokens, shift)
 
 
 @pytest.mark.parametrize(("body", "tokens"), [({}, 256), ({"n_cache_reuse": 0}, 0), ({"cache_prompt": False}, 0)])
 async def test_a_request_can_decline_cache_reuse(tiny_model, body, tokens):
-    (request,) = await requests_of(reply_to(tiny_model, body, cache_reuse=256))
+    (request,) = await requests_of(writer_for(tiny_model, body, cache_reuse=256))
     assert request.cache_reuse == tokens
 
 
 async def test_a_prompt_is_not_called_cached_because_a_later_choice_computed_it(tiny_model):
-    reply = reply_to(tiny_model, {"n": 2}, chat_template="{{ 12345 }}")
-    for request, cached_tokens in zip(await requests_of(reply), (4, 1), strict=True):
-        reply.choices.append(Choice(request.id, request, "", (), reply.app.model.tokenizer))
-        reply.choices[-1].advance(EngineOutput(request.id, 0, cached_tokens, 5, 1.0, 0.0, 70, None, (), "limit"))
-    assert reply.usage()["prompt_tokens_details"] == {"cached_tokens": 1}
-    assert ((timings := reply.measures()["timings"])["cache_n"], timings["prompt_n"]) == (1, 4)
+    writer = writer_for(tiny_model, {"n": 2}, chat_template="{{ 12345 }}")
+    writer.add_choices(await requests_of(writer))
+    for choice, cached_tokens in zip(writer.choices, (4, 1), strict=True):
+        choice.advance(EngineOutput(choice.request.id, 0, cached_tokens, 5, 1.0, 0.0, 70, None, (), "limit"))
+    assert writer.usage()["prompt_tokens_details"] == {"cached_tokens": 1}
+    assert ((timings := writer.measures()["timings"])["cache_n"], timings["prompt_n"]) == (1, 4)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_only_an_unstreamed_choice_keeps_its_events(tiny_model, stream):
+    writer = writer_for(tiny_model, {"stream": stream})
+    writer.add_choices(await requests_of(writer))
+    (choice,) = writer.choices
+    for token, finish in ((70, None), (71, "limit")):
+        choice.advance(EngineOutput(choice.request.id, 0, 0, 5, 1.0, 0.0, token, None, (), finish))
+    assert (list(choice.token_ids), len(choice.events)) == ([70, 71], 0 if stream else 2)
 
 
 def test_no_two_pairs_of_key_and_salt_are_one_tenant():

@@ -28,11 +28,11 @@ class Source:
         self.ending = asyncio.Event()
 
     async def __call__(self, app, ctx):
-        for _ in range(int(ctx.request.query["pieces"])):
+        for _ in range(int(ctx.http_request.query["pieces"])):
             await ctx.send_events(PIECE)
             self.sent_bytes += len(PIECE)
             await asyncio.sleep(0)
-        if "waits" in ctx.request.query:
+        if "waits" in ctx.http_request.query:
             await self.ending.wait()
 
     async def held(self):
@@ -138,7 +138,7 @@ async def test_finished_streams_make_room_oldest_first_and_running_ones_never(sc
 
 async def test_a_failure_before_the_first_byte_is_a_plain_error_and_leaves_nothing(scripted):
     async def handler(app, ctx):
-        await ctx.take_conversation(streamed=True)
+        await ctx.claim_stream_id(streamed=True)
         raise ApiError(429, "the queue is full")
 
     server = await scripted(handler)

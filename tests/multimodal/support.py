@@ -12,11 +12,12 @@ import numpy as np
 from PIL import Image
 
 from warmslot.api.pipeline.images import ImageInputs, Images
-from warmslot.api.pipeline.request import Prompt
+from warmslot.api.pipeline.prompts import Prompt
 from warmslot.engine.encoder_cache import EncoderCache
 from warmslot.engine.leases import Lease
 from warmslot.kernels.reference.runner import ReferenceRunner
 from warmslot.loading import builder
+from warmslot.multimodal.numerics import encoder_digest
 from warmslot.requests import EngineRequest, SamplingParams
 from warmslot.settings import Settings
 
@@ -42,9 +43,14 @@ def url_of(image):
     return f"data:image/png;base64,{base64_of(image)}"
 
 
+def images_of(model, settings=None):
+    settings, vision = settings or Settings(), model.weights.vision
+    return Images(settings.media, model, vision, encoder_digest(vision, settings))
+
+
 def prompt_of(model, *parts, settings=None):
     """Of one user message, with texts and images."""
-    image_inputs = ImageInputs(Images(settings or Settings(), model, model.weights.vision), model, b"")
+    image_inputs = ImageInputs(images_of(model, settings), model, b"")
     texts = [
         p if isinstance(p, str) else image_inputs.image(url_of(p), "image", "image", is_settled=False) for p in parts
     ]

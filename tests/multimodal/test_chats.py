@@ -3,10 +3,10 @@
 import pytest
 
 from tests.families import TEMPLATES
-from tests.multimodal.support import noise, prompt_of, url_of
+from tests.multimodal.support import images_of, noise, prompt_of, url_of
 from warmslot.api.pipeline import images
-from warmslot.api.pipeline.images import ImageInputs, Images
-from warmslot.api.pipeline.request import Prompt
+from warmslot.api.pipeline.images import ImageInputs
+from warmslot.api.pipeline.prompts import Prompt
 from warmslot.chat.content import PartsTemplate
 from warmslot.chat.renderer import ChatRenderer
 from warmslot.chat.turns import Call, Conversation, Tool, Turn
@@ -70,7 +70,7 @@ def test_a_server_that_could_see_says_why_it_does_not(folders):
 async def test_a_history_is_decoded_once_for_each_tenant_and_is_bounded(model, monkeypatch):
     examined, examine = [], pixels.examine
     monkeypatch.setattr(pixels, "examine", lambda *arguments: examined.append(1) or examine(*arguments))
-    shared = Images(Settings(), model, model.weights.vision)
+    shared = images_of(model)
 
     async def turn(count, tenant=b""):
         image_inputs = ImageInputs(shared, model, tenant)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.multimodal.support import Rig, noise, prompt_of, request_of
-from warmslot.api.pipeline.request import Prompt
+from warmslot.api.pipeline.prompts import Prompt
 from warmslot.engine import encoder_cache
 from warmslot.errors import GenerationError
 from warmslot.multimodal.encoder import VisionEncoder

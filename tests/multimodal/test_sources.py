@@ -18,9 +18,9 @@ from warmslot.api.pipeline.image_sources import is_public, read_image
 from warmslot.errors import InvalidRequestError
 from warmslot.multimodal import pixels
 from warmslot.multimodal.layouts import GridLayout
-from warmslot.settings import Settings
+from warmslot.settings import MediaSettings
 
-PUBLIC, ANY = Settings.of(fetches_images=True), Settings.of(fetches_private_urls=True)
+PUBLIC, ANY = MediaSettings(fetches_images=True), MediaSettings(fetches_private_urls=True)
 LAYOUT = GridLayout(8, 64, 6400)
 
 
@@ -59,9 +59,9 @@ async def site():
 async def test_nothing_is_fetched_or_read_without_a_flag(site, tmp_path):
     url, _, requests = site
     (tmp_path / "a.png").write_bytes(b"file")
-    assert "--media-allow-urls" in await refusal(url, Settings.of(media_path=str(tmp_path)))
+    assert "--media-allow-urls" in await refusal(url, MediaSettings(media_path=str(tmp_path)))
     assert "--media-path" in await refusal(f"file://{tmp_path}/a.png", ANY)
-    assert "must be base64, or a URL" in await refusal(f"{tmp_path}/a.png", Settings.of(media_path=str(tmp_path)))
+    assert "must be base64, or a URL" in await refusal(f"{tmp_path}/a.png", MediaSettings(media_path=str(tmp_path)))
     assert not requests
 
 
@@ -114,7 +114,7 @@ async def test_files_are_confined_to_the_folder(tmp_path, monkeypatch):
         (folder / name).symlink_to(target)
     os.mkfifo(folder / "pipe")
     (tmp_path / "link").symlink_to(folder)
-    settings = Settings.of(media_path=str(tmp_path / "link"))
+    settings = MediaSettings(media_path=str(tmp_path / "link"))
     for name in ("a b.png", "a%20b.png", "in", f"{folder}/a b.png"):
         assert await read_image(f"file://{name}", settings) == b"a b.png"
     outside = ["../secret.png", "%2e%2e/secret.png", "out", "up/secret.png", f"{tmp_path}/media-2/secret.png"]
@@ -127,14 +127,14 @@ async def test_files_are_confined_to_the_folder(tmp_path, monkeypatch):
 async def test_data_urls(monkeypatch):
     file = np.random.default_rng(0).bytes(400_000)
     for text in (base64.b64encode(file), base64.encodebytes(file), base64.b64encode(file).rstrip(b"=")):
-        assert await read_image(f"DATA:image/png;charset=utf-8;base64,{text.decode()}", Settings()) == file
-        assert await read_image(text.decode().replace("\n", "\r\n\t"), Settings()) == file
+        assert await read_image(f"DATA:image/png;charset=utf-8;base64,{text.decode()}", MediaSettings()) == file
+        assert await read_image(text.decode().replace("\n", "\r\n\t"), MediaSettings()) == file
     for text in ("ab!d", "abcde", "äbcd"):
-        assert "not valid base64" in await refusal(f"data:;base64,{text}", Settings())
-    assert "has the form" in await refusal("data:image/svg+xml,<svg/>", Settings())
+        assert "not valid base64" in await refusal(f"data:;base64,{text}", MediaSettings())
+    assert "has the form" in await refusal("data:image/svg+xml,<svg/>", MediaSettings())
     monkeypatch.setattr(image_sources, "MAX_FILE_BYTES", 4)
-    assert await read_image("data:;base64,YWJjZA==", Settings()) == b"abcd"
-    assert "limit of 4 bytes" in await refusal("data:;base64,YWJjZGU=", Settings())
+    assert await read_image("data:;base64,YWJjZA==", MediaSettings()) == b"abcd"
+    assert "limit of 4 bytes" in await refusal("data:;base64,YWJjZGU=", MediaSettings())
 
 
 def claiming(width, height):

@@ -56,4 +56,4 @@ def test_a_prefix_must_match_and_a_first_token_exist(process):
 )
 def test_a_bad_flag_stops_the_start(flags, cause):
     with pytest.raises(StartupError, match=cause):
-        check_flags(Settings.of(**flags), BYTES)
+        check_flags(Settings.of(**flags).defaults, BYTES)

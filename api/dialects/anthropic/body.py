@@ -99,7 +99,7 @@ class MessagesBody(GenerationFields, kw_only=True):
     thread: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        self.n = self.n_cmpl = None
+        self.n = self.n_cmpl = self.echo = None
         self.stop = self.stop_sequences or self.stop
         if output := (self.output_config and self.output_config.format) or self.output_format:
             self.response_format = ResponseFormat("json_schema", json_schema=JsonSchemaFormat(schema=output.schema))

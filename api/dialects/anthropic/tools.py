@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from warmslot.api.dialects.translation import Notes, ToolName, Word, distinct, function_tool, object_schema, screen_line
+from warmslot.api.dialects.translation import ToolName, Word, distinct, function_tool, object_schema, screen_line
+from warmslot.api.pipeline.notes import Notes
 from warmslot.chat.turns import Tool
 from warmslot.errors import InvalidRequestError
 from warmslot.text.template import to_json

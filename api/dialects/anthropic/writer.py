@@ -3,11 +3,15 @@
 from collections.abc import Iterator
 from typing import Any, cast
 
+from warmslot.api.app_state import AppState
 from warmslot.api.dialects.anthropic.body import MessagesBody
-from warmslot.api.dialects.named_events import named_sse
+from warmslot.api.http.context import named_sse
 from warmslot.api.http.errors import ApiError, ContextOverflowError
-from warmslot.api.pipeline.chats import Chat, ChatChoice, ChatWriter
+from warmslot.api.pipeline.chat_choice import ChatChoice
 from warmslot.api.pipeline.events import Event
+from warmslot.api.pipeline.prompts import Prompt
+from warmslot.api.pipeline.request import GenerationRequest
+from warmslot.api.pipeline.response_writer import ChatWriter
 from warmslot.chat.parts import Delta
 from warmslot.chat.turns import Call, decode_arguments
 
@@ -22,7 +26,7 @@ _ERROR_TYPES = {
 _BLOCK_TYPES = {"reasoning": "thinking", "content": "text", "call": "tool_use", "arguments": "tool_use"}
 
 
-def error_form(error: ApiError) -> dict[str, Any]:
+def anthropic_error(error: ApiError) -> dict[str, Any]:
     kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
     message = str(error)
     if isinstance(error, ContextOverflowError):  # Claude Code compacts on these words, and reads the numbers
@@ -32,12 +36,14 @@ def error_form(error: ApiError) -> dict[str, Any]:
 
 
 class MessagesWriter(ChatWriter):
-    def __init__(self, chat: Chat, body: MessagesBody) -> None:
-        super().__init__(chat, body)
+    body: MessagesBody
+
+    def __init__(self, app: AppState, request: GenerationRequest, prompts: list[Prompt]) -> None:
+        super().__init__(app, request, prompts)
         self._blocks: list[dict[str, Any]] = []
         self._pieces: list[str] | None = None  # of the last block, while it is open
         self._calls = 0
-        self._omits_thinking = bool(body.thinking and body.thinking.display == "omitted")
+        self._omits_thinking = bool(self.body.thinking and self.body.thinking.display == "omitted")
         self._has_started = False
 
     def is_named(self, reasoning: str) -> bool:
@@ -58,18 +64,16 @@ class MessagesWriter(ChatWriter):
             data += named_sse({"type": "message_delta"} | ending) + named_sse({"type": "message_stop"})
         return data
 
-    def absorb(self, event: Event) -> None:
-        for _ in self._events(event):
-            pass
-
-    def whole(self, results: list[Event]) -> object:
-        return self._message(results[0]) | self.measures()
+    def whole(self) -> object:
+        for _ in self._events(result := self.choices[0].merged()):
+            pass  # they fill in the blocks
+        return self._message(result) | self.measures()
 
     def ping(self) -> bytes:
         return named_sse({"type": "ping"})
 
     def failure(self, error: ApiError) -> bytes:
-        return named_sse(error_form(error))
+        return named_sse(anthropic_error(error))
 
     def _events(self, event: Event) -> Iterator[dict[str, Any]]:
         """Each is to be used before the next is taken."""

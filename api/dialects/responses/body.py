@@ -1,6 +1,7 @@
 """The request of /v1/responses, and the conversation that it holds."""
 
 from collections.abc import Set
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -74,7 +75,7 @@ class ResponsesBody(GenerationFields, kw_only=True):
     prompt: Any = None
 
     def __post_init__(self) -> None:
-        self.n = self.n_cmpl = None
+        self.n = self.n_cmpl = self.echo = None
         if self.max_output_tokens is not None:
             self.max_completion_tokens = self.max_output_tokens
         if self.prompt_cache_options and self.prompt_cache_options.prewarm:
@@ -114,39 +115,42 @@ class Input:
                     app.replies.restore(tenant, reply_id, item.encrypted_content or "")
 
 
-class Translation:
-    """The chat that the items make, without those whose indexes are `dropped`."""
+@dataclass(frozen=True, kw_only=True)
+class ResponsesChat(Chat):
+    given: Input
+    toolbox: Toolbox
 
-    def __init__(self, given: Input, dropped: Set[int] = frozenset()) -> None:
-        self.given, app, tenant, body = given, given.app, given.tenant, given.body
-        image_inputs = ImageInputs(app.images, app.model, tenant)
-        for field in ("context_management", "moderation"):
-            if getattr(body, field):
-                image_inputs.notes.add("fields_ignored", field)
-        if dropped:
-            image_inputs.notes.add("items_truncated", str(len(dropped)))
-        self.toolbox = Toolbox(image_inputs.notes)
-        self.toolbox.add(given.tools)
-        history = History(self.toolbox, image_inputs)
-        turns = history.turns(given.items, dropped)
-        if body.instructions:
-            turns.insert(0, Turn("system", body.instructions, origin="instructions"))
-        if not turns:
-            raise InvalidRequestError("invalid input: it is empty")
-        is_continued = app.settings.chat.prefill_assistant and history.ends_with_reply
-        tool_choice, chosen_tools = _tool_choice(body.tool_choice)
-        conversation = Conversation(
-            turns,
-            distinct(self.toolbox.tools),
-            tool_choice,
-            chosen_tools,
-            parallel_calls=body.parallel_tool_calls is not False,
-            variables=body.chat_template_kwargs or {},
-            continues=continued_part(turns, "input", given.only_counts) if is_continued else None,
-        )
-        self.chat = Chat(
-            app, tenant, conversation, Thinking(effort=(body.reasoning or _Reasoning()).effort), image_inputs
-        )
+
+def to_chat(given: Input, dropped: Set[int] = frozenset()) -> ResponsesChat:
+    """Returns the chat that the items make, without those whose indexes are `dropped`."""
+    app, tenant, body = given.app, given.tenant, given.body
+    image_inputs = ImageInputs(app.images, app.model, tenant)
+    for field in ("context_management", "moderation"):
+        if getattr(body, field):
+            image_inputs.notes.add("fields_ignored", field)
+    if dropped:
+        image_inputs.notes.add("items_truncated", str(len(dropped)))
+    toolbox = Toolbox(image_inputs.notes)
+    toolbox.add(given.tools)
+    history = History(toolbox, image_inputs)
+    turns = history.turns(given.items, dropped)
+    if body.instructions:
+        turns.insert(0, Turn("system", body.instructions, origin="instructions"))
+    if not turns:
+        raise InvalidRequestError("invalid input: it is empty")
+    is_continued = app.settings.chat.prefill_assistant and history.ends_with_reply
+    tool_choice, chosen_tools = _tool_choice(body.tool_choice)
+    conversation = Conversation(
+        turns,
+        distinct(toolbox.tools),
+        tool_choice,
+        chosen_tools,
+        parallel_calls=body.parallel_tool_calls is not False,
+        variables=body.chat_template_kwargs or {},
+        continues=continued_part(turns, "input", given.only_counts) if is_continued else None,
+    )
+    thinking = Thinking(effort=(body.reasoning or _Reasoning()).effort)
+    return ResponsesChat(app, tenant, conversation, thinking, image_inputs, given=given, toolbox=toolbox)
 
 
 def _tool_choice(choice: ToolChoice | _NamedChoice | None) -> tuple[ToolChoice, frozenset[str] | None]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from warmslot.api.pipeline.sampling import invalid_field
+from warmslot.api.http.errors import invalid_field
 from warmslot.errors import InvalidRequestError
 
 _PART_DEFAULTS: dict[str, dict[str, Any]] = {"output_text": {"annotations": []}, "input_image": {"detail": "auto"}}

@@ -6,15 +6,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from warmslot.api.dialects.translation import (
-    Notes,
-    ToolName,
-    Word,
-    free_form_tool,
-    function_tool,
-    object_schema,
-    screen_line,
-)
+from warmslot.api.dialects.translation import ToolName, Word, free_form_tool, function_tool, object_schema, screen_line
+from warmslot.api.pipeline.notes import Notes
 from warmslot.chat.turns import Tool
 from warmslot.errors import InvalidRequestError
 

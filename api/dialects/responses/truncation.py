@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 import msgspec
 
-from warmslot.api.dialects.responses.body import Input, Translation
+from warmslot.api.dialects.responses.body import Input, ResponsesChat, to_chat
 from warmslot.api.dialects.responses.items import Item, trailing_seals
 from warmslot.api.http.errors import ContextOverflowError
 from warmslot.api.pipeline.chats import Chat
@@ -41,16 +41,16 @@ class Cuts:
         return frozenset(at for at in range(place) if at != question and roles[at] not in ("system", "developer"))
 
 
-async def truncated(given: Input) -> Translation:
-    """Translates the longest end of the conversation that leaves room for a reply, or else the shortest."""
+async def truncated(given: Input) -> ResponsesChat:
+    """Renders the longest end of the conversation that leaves room for a reply, or else the shortest."""
     context_tokens, asked = given.app.limits.context_tokens, given.body.max_completion_tokens
     reply_tokens = context_tokens // _REPLY_SHARE
     limit_tokens = context_tokens - max(1, reply_tokens if asked is None or asked < 0 else min(asked, reply_tokens))
     cuts = await asyncio.to_thread(Cuts, given.items, context_tokens)
 
-    async def attempt(index: int) -> tuple[Translation, bool]:
-        translation = await asyncio.to_thread(lambda: Translation(given, cuts.dropped(cuts.places[index])))
-        return translation, await _fits(translation.chat, limit_tokens)
+    async def attempt(index: int) -> tuple[ResponsesChat, bool]:
+        chat = await asyncio.to_thread(lambda: to_chat(given, cuts.dropped(cuts.places[index])).render())
+        return chat, await _fits(chat, limit_tokens)
 
     too_long, fitting, stride = -1, len(cuts.places) - 1, 1
     if cuts.total_bytes <= _MOST_BYTES_PER_TOKEN * context_tokens:
@@ -62,9 +62,9 @@ async def truncated(given: Input) -> Translation:
     best, fits = await attempt(fitting)
     while fits and fitting - too_long > 1:
         index = max(fitting - stride, (too_long + fitting) // 2)
-        translation, is_short_enough = await attempt(index)
+        chat, is_short_enough = await attempt(index)
         if is_short_enough:
-            best, fitting, stride = translation, index, 2 * stride
+            best, fitting, stride = chat, index, 2 * stride
         else:
             too_long = index
     return best

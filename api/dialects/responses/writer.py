@@ -6,20 +6,23 @@ from typing import Any, cast
 
 import msgspec
 
-from warmslot.api.dialects.named_events import named_sse
-from warmslot.api.dialects.responses.body import Translation
+from warmslot.api.app_state import AppState
+from warmslot.api.dialects.responses.body import ResponsesBody, ResponsesChat
 from warmslot.api.dialects.responses.output import Events, Message, OutputItem, Reasoning, SealedReply, call_item
 from warmslot.api.dialects.responses.stored import NotStoredError
-from warmslot.api.http.context import encode_json
+from warmslot.api.http.context import encode_json, named_sse
 from warmslot.api.http.errors import ApiError, ContextOverflowError
-from warmslot.api.pipeline.chats import ChatChoice, ChatWriter
+from warmslot.api.pipeline.chat_choice import ChatChoice
 from warmslot.api.pipeline.events import Event, Sampled
+from warmslot.api.pipeline.prompts import Prompt
+from warmslot.api.pipeline.request import GenerationRequest
+from warmslot.api.pipeline.response_writer import ChatWriter
 
 _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 _PROSE = {"reasoning": Reasoning, "content": Message}
 
 
-def error_form(error: ApiError) -> dict[str, Any]:
+def responses_error(error: ApiError) -> dict[str, Any]:
     """OpenAI's, whose code is a word."""
     fields = error.body()["error"] | {"param": None, "code": _CODES.get(error.status)}
     if isinstance(error, ContextOverflowError):
@@ -30,10 +33,13 @@ def error_form(error: ApiError) -> dict[str, Any]:
 
 
 class ResponsesWriter(ChatWriter):
-    def __init__(self, translation: Translation) -> None:
-        given, body = translation.given, translation.given.body
-        super().__init__(translation.chat, body)
-        self._toolbox, self._stored = translation.toolbox, given.stored
+    body: ResponsesBody
+
+    def __init__(self, app: AppState, request: GenerationRequest, prompts: list[Prompt]) -> None:
+        super().__init__(app, request, prompts)
+        assert isinstance(request.chat, ResponsesChat)
+        given, body = request.chat.given, self.body
+        self._toolbox, self._stored = request.chat.toolbox, given.stored
         self._input = None if body.store is False else encode_json(given.sent)
         self._may_add_item = "reasoning.encrypted_content" in (body.include or ())
         self._output: list[OutputItem] = []
@@ -70,7 +76,7 @@ class ResponsesWriter(ChatWriter):
         data = self._start()
         for progress in self.progress(event):
             data += self._sse("in_progress", {"response": self._response("in_progress"), "prompt_progress": progress})
-        measures = event.choice.measures() if self.request.timings_per_token else {}
+        measures = event.choice.measures() if self.body.timings_per_token else {}
         for name, fields in self._events(event):
             data += self._sse(name, fields | measures if name.endswith(".delta") else fields)
         if event.finish:
@@ -78,12 +84,11 @@ class ResponsesWriter(ChatWriter):
             data += self._sse(response["status"], {"response": response} | measures)
         return data
 
-    def absorb(self, event: Event) -> None:
-        for _ in self._events(event):
-            pass
-
-    def whole(self, results: list[Event]) -> object:
-        return self._finished(results[0])
+    def whole(self) -> object:
+        events = self.choices[0].events  # not merged, since each text takes the logprobs of its own tokens
+        for _ in itertools.chain.from_iterable(map(self._events, events)):
+            pass  # they fill in the output items
+        return self._finished(events[-1])
 
     def ping(self) -> bytes:
         """An event, as Codex's idle timer takes no notice of comments."""
@@ -106,7 +111,7 @@ class ResponsesWriter(ChatWriter):
 
     def _events(self, event: Event) -> Events:
         """Each is to be used before the next is taken."""
-        if self.request.top_logprobs is not None:
+        if self.has_logprobs:
             self._unsent_tokens += event.tokens
         for kind, text in event.deltas:
             index, prose = len(self._output), _PROSE.get(kind)
@@ -128,7 +133,7 @@ class ResponsesWriter(ChatWriter):
         if self._input is not None or not replies or not (sealed := replies.encrypt(self.chat.tenant, self.chat.id)):
             return
         carrier = SealedReply(self.chat.id, len(self._output))
-        if self._may_add_item and self.request.stream:  # the reasoning item's events have been sent by now
+        if self._may_add_item and self.body.stream:  # the reasoning item's events have been sent by now
             yield from self._switch(carrier)
             carrier.sealed_reply = sealed
             yield from self._close("completed")
