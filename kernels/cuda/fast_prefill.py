@@ -4,12 +4,12 @@ import torch
 
 from warmslot.kernels.cuda.attention.pool import Pool
 from warmslot.kernels.cuda.matmul import unpacking
-from warmslot.kernels.cuda.matmul.activations import BF16, F16, F32, INPUT_SCALE, Target
+from warmslot.kernels.cuda.matmul.activations import BF16, F16, F32, INPUT_SCALE, Target, saturated_f16
 from warmslot.kernels.cuda.matmul.packing import TILE_ROWS, Packed, input_form
 from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.cuda.runtime.step_inputs import Placed
 from warmslot.kernels.interface import EngineLimits
-from warmslot.kernels.kv_spec import KvShape
+from warmslot.kernels.kv_spec import KvHeads
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.weights import BLOCK
 
@@ -35,7 +35,7 @@ def unpacked_elements(packed: Packed) -> int:
     return _slice_tiles(packed) * _tile_elements(packed)
 
 
-def gathered_elements(kv: KvShape, limits: EngineLimits) -> int:
+def gathered_elements(kv: KvHeads, limits: EngineLimits) -> int:
     return pages_for(limits.context_tokens) * PAGE_TOKENS * 2 * kv.kv_heads * kv.head_size
 
 
@@ -60,9 +60,9 @@ def attend(
     scratch: torch.Tensor,
 ) -> None:
     rows, end = slice(chunk.row, chunk.row + chunk.length), chunk.position + chunk.length
-    width = heads * pool.kv.head_size
+    width = heads * pool.kv.heads(layer).head_size
     keys, values = pool.gather(layer, work[chunk.table :][: pages_for(end)], scratch)[:, None, :, :end]
-    queries = qkv[rows, :width].half().unflatten(1, (heads, -1)).transpose(0, 1)[None]
+    queries = saturated_f16(qkv[rows, :width]).unflatten(1, (heads, -1)).transpose(0, 1)[None]
     mixed = device.attend_causally(queries, keys, values)[0].transpose(0, 1)
     target = out.data.view(_DTYPES[out.form])[rows, :width].unflatten(1, (heads, -1))
     torch.mul(mixed, 1.0 if out.form == F32 else float(INPUT_SCALE), out=target)

@@ -7,6 +7,7 @@ is never filled.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial, singledispatchmethod
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,9 +16,10 @@ from warmslot.kernels import ops
 from warmslot.kernels.cuda import fast_prefill, rows
 from warmslot.kernels.cuda.attention import paged, rope
 from warmslot.kernels.cuda.attention.pool import Pool
-from warmslot.kernels.cuda.kv_quant.layers import CompactCache
+from warmslot.kernels.cuda.kv_quant.layers import QuantisedLayer
 from warmslot.kernels.cuda.kv_quant.pool import CompactPool
 from warmslot.kernels.cuda.kv_quant.store import spread_back
+from warmslot.kernels.cuda.kv_quant.tail_table import Tail, TailTable
 from warmslot.kernels.cuda.matmul import gemm, unpacking
 from warmslot.kernels.cuda.matmul.activations import F32, INPUT_SCALE, Source, Target
 from warmslot.kernels.cuda.matmul.packing import Packed, Stack, input_form, stacks
@@ -25,22 +27,11 @@ from warmslot.kernels.cuda.moe import experts
 from warmslot.kernels.cuda.moe.host_experts import HostMixtures
 from warmslot.kernels.cuda.recurrent import delta_net
 from warmslot.kernels.cuda.recurrent.states import States
-from warmslot.kernels.cuda.runtime import switches
+from warmslot.kernels.cuda.runtime import step_inputs, switches
 from warmslot.kernels.cuda.runtime.dataflow import form_wanted, next_takes_planes
 from warmslot.kernels.cuda.runtime.device import Allocate
 from warmslot.kernels.cuda.runtime.kernel import Kernel
-from warmslot.kernels.cuda.runtime.step_inputs import (
-    AXES,
-    NARROW,
-    POSITION,
-    ROW_FIELDS,
-    WIDE,
-    RingInputs,
-    Step,
-    StepInputs,
-    load_coordinates,
-    load_inserted,
-)
+from warmslot.kernels.cuda.runtime.step_inputs import NARROW, WIDE, Step, StepInputs
 from warmslot.kernels.cuda.runtime.storage import Storage, stride_of
 from warmslot.kernels.cuda.sampling import sampler as sampling
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
@@ -64,31 +55,22 @@ class Lowering:
     ) -> None:
         self._kv, self._limits, self._is_fast, self._allocate = kv, limits, is_fast, allocate
         self.storage = Storage(limits, allocate, lent)
-        self.pool = (Pool if kv.format == KvFormat() else CompactPool)(kv, limits.pages, allocate)
-        head_counts = {op.heads for op in op_list if isinstance(op, ops.Attention)} or {kv.kv_heads}
-        if len(head_counts) > 1:
-            raise ValueError("on a GPU, every layer must have the same number of heads")
+        frequencies = ops.key_frequencies(op_list, len(kv.paged))
+        self.pool = (Pool if kv.format == KvFormat() else CompactPool)(kv, limits.pages, allocate, frequencies)
         self.states, self.host = States(kv, limits, allocate), HostMixtures(op_list)
-        group = head_counts.pop() // kv.kv_heads
-        has_graphs = not self.host.ops and not switches.is_set(switches.NO_GRAPHS)
-        self.inputs = StepInputs(limits, group, allocate, has_graphs)
-        self.ring_inputs = None
-        if kv.sliding:
-            self.ring_inputs = RingInputs(self.states.window.ring, kv.window, limits, group, allocate, has_graphs)
-        self._loaders: list[Callable[[Sequence[SequenceChunk]], object]] = (
-            [self.ring_inputs.load] if self.ring_inputs else []
-        )
-        self._compact = None
-        if isinstance(self.pool, CompactPool) and kv.layers:
-            self._compact = CompactCache(self.pool, self.states.tail, limits, allocate)
-            self._loaders.append(self._compact.load)
+        # The largest group has the most pieces of work, so its `Step` bounds the launches of every layer.
+        group = max((self._group(op) for op in op_list if isinstance(op, ops.Attention)), default=1)
+        self.inputs = StepInputs(limits, group, allocate)
+        if self.host.ops or switches.is_set(switches.NO_GRAPHS):
+            self.inputs.graph_steps.clear()
+        self.tables = {(False, group): self.inputs}  # by whether a layer is sliding, and by its group
+        self._loaders: list[Callable[[Sequence[SequenceChunk]], object]] = []
         self.sampler: sampling.Sampler | None = None
         self.launches: list[tuple[Buffer, Launch]] = []
         self.hidden_launches: list[tuple[Buffer, Launch]] = []
         self.hidden: Buffer | None = None
         self.kernels: set[Kernel] = set()
         self._in_planes: dict[Buffer, Callable[[Step, int], Source]] = {}
-        self._frequencies: dict[Buffer, ops.Vector] = {}
         self._forms: dict[Buffer, int] = {}  # in which each was last written
         for index, op in enumerate(op_list):
             self._add(op, op_list[index + 1 :])
@@ -134,6 +116,14 @@ class Lowering:
         x = self._source(buffer)
         self._emit(buffer, lambda step, count: rows.copy(count, x(step, count), buffer.width, out), rows.copy_rows)
 
+    def _elementwise(self, kernel: Kernel, op: ops.ActAndMul | ops.SoftCap, later: Sequence[Op], **more: Any) -> None:
+        x, out, width = self._source(op.x), self._target(op.out, form_wanted(op.out, later)), op.out.width
+
+        def launch(step: Step, count: int) -> None:
+            kernel.launch(*rows.by_parts(count, width), x=x(step, count), width=width, out=out, **more)
+
+        self._emit(op.x, launch, kernel)
+
     def _halves(self, buffer: Buffer, forms: Iterable[int]) -> dict[int, torch.Tensor]:
         """Its rows in these forms, for a matmul."""
         inputs = {form: self.storage.rows(buffer, form) for form in sorted(forms)}
@@ -142,16 +132,37 @@ class Lowering:
                 self._copy(buffer, Target(x, stride_of(buffer), form))
         return inputs
 
-    def _paging(self, sliding: bool) -> tuple[Pool, StepInputs]:
-        if not sliding:
-            return self.pool, self.inputs
-        assert self.ring_inputs
-        return self.states.window.pool, self.ring_inputs
+    def _defer(self, buffer: Buffer, source: Callable[[Step, int], Source], later: Sequence[Op]) -> None:
+        """Leaves the sum that fills a buffer to the next kernel, or launches a copy if that one cannot take it."""
+        self._in_planes[buffer], self._forms[buffer] = source, F32
+        if not next_takes_planes(buffer, later):
+            self._copy(buffer, self._target(buffer, F32))
+
+    def _group(self, op: ops.RopeStore | ops.Attention) -> int:
+        """Returns how many query heads share a KV head."""
+        return op.heads // self._kv.heads(op.layer, op.sliding).kv_heads
+
+    def _cache(self, op: ops.RopeStore | ops.Attention) -> tuple[Pool, StepInputs, QuantisedLayer | None]:
+        """Returns the layer's pool, the tables that index it, and its launches if it is not in plain f16."""
+        pool, ring = (self.states.window.pool, self.states.window.ring) if op.sliding else (self.pool, None)
+        if (key := (op.sliding, self._group(op))) not in self.tables:
+            self.tables[key] = StepInputs(self._limits, self._group(op), self._allocate, ring, self._kv.window)
+            self._loaders.append(self.tables[key].load)
+        if not isinstance(pool, CompactPool):
+            return pool, self.tables[key], None
+        return pool, self.tables[key], QuantisedLayer(pool, op.layer, self._tail, self.states.tail.pool)
+
+    @cached_property
+    def _tail(self) -> Tail:
+        table = TailTable(self._kv, self._limits, self.states.tail.ring, self._allocate)
+        if table.tail.tokens:
+            self._loaders.append(table.load)
+        return table.tail
 
     @cached_property
     def _coordinates(self) -> torch.Tensor:
-        table = self._allocate(self._limits.batch_tokens, AXES, dtype=torch.int32)
-        self._loaders.append(partial(load_coordinates, table))
+        table = self._allocate(self._limits.batch_tokens, step_inputs.AXES, dtype=torch.int32)
+        self._loaders.append(partial(step_inputs.load_coordinates, table))
         return table
 
     @singledispatchmethod
@@ -161,7 +172,7 @@ class Lowering:
     @_add.register
     def _embed(self, op: ops.Embed, later: Sequence[Op]) -> None:
         out = self._target(op.out, F32).data
-        self._loaders.append(partial(load_inserted, out[:, : op.out.width]))
+        self._loaders.append(partial(step_inputs.load_inserted, out[:, : op.out.width]))
         if not op.table:
             return
         table = self.storage.packed((op.table,))
@@ -182,18 +193,32 @@ class Lowering:
         self._emit(op.x, launch, rows.rms_norm)
 
     @_add.register
-    def _gate(self, op: ops.ActAndMul, later: Sequence[Op]) -> None:
-        x, out = self._source(op.x), self._target(op.out, form_wanted(op.out, later))
-        self._emit(op.x, lambda step, count: rows.open_gates(count, x(step, count), op.out.width, out), rows.gate)
+    def _act_and_mul(self, op: ops.ActAndMul, later: Sequence[Op]) -> None:
+        self._elementwise(rows.act_and_mul, op, later, is_gelu={"silu": 0, "gelu_tanh": 1}[op.activation])
+
+    @_add.register
+    def _soft_cap(self, op: ops.SoftCap, later: Sequence[Op]) -> None:
+        self._elementwise(rows.soft_cap, op, later, cap=op.cap)
+
+    @_add.register
+    def _scale(self, op: ops.Scale, later: Sequence[Op]) -> None:
+        scaled = Source(self.storage.rows(op.x), stride_of(op.x), gain=op.factor)
+        self._defer(op.out, lambda step, count: scaled, later)
+
+    @_add.register
+    def _sum(self, op: ops.Add, later: Sequence[Op]) -> None:
+        total = Source(self.storage.rows(op.x), stride_of(op.x), residual=self.storage.rows(op.out), has_residual=1)
+        self._defer(op.out, lambda step, count: total, later)
 
     @_add.register
     def _sigmoid_gate(self, op: ops.SigmoidGate, later: Sequence[Op]) -> None:
-        x, gate, is_one = self._source(op.x), self._source(op.gate), op.gate.width == 1
+        x, gate, width = self._source(op.x), self._source(op.gate), op.x.width
         residual = self.storage.rows(op.out) if op.residual else None
         out = self._target(op.out, form_wanted(op.out, later))
+        kernel = rows.sigmoid_gate.bind(is_one=int(op.gate.width == 1), residual=residual, adds=int(op.residual))
 
         def launch(step: Step, count: int) -> None:
-            rows.apply_sigmoid_gates(count, x(step, count), gate(step, count), is_one, op.x.width, residual, out)
+            kernel(*rows.by_parts(count, width), x=x(step, count), gates=gate(step, count), width=width, out=out)
 
         self._emit(op.x, launch, rows.sigmoid_gate)
 
@@ -254,60 +279,59 @@ class Lowering:
             return Source(storage.scratch["planes"], stride, planes, count * stride, *extras)
 
         self._emit(op.out, launch)
-        self._in_planes[op.out], self._forms[op.out] = product, F32
-        if not next_takes_planes(op.out, later):
-            self._copy(op.out, self._target(op.out, F32))
+        self._defer(op.out, product, later)
 
     @_add.register
     def _rope_angles(self, op: ops.RopeAngles, later: Sequence[Op]) -> None:
-        self._frequencies[op.out] = op.frequencies
-        frequencies, out = self.storage.vector(op.frequencies), self._target(op.out, F32).data
-        positions = rope.Positions(self.inputs.rows[POSITION:], ROW_FIELDS)
+        frequencies, pairs = self.storage.vector(op.frequencies), len(op.frequencies)
+        positions = rope.Positions(self.inputs.rows[step_inputs.POSITION :], step_inputs.ROW_FIELDS)
         if op.axes:
-            positions = rope.Positions(self._coordinates, AXES, self.storage.vector(np.array(op.axes, np.float32)), 1)
-
-        def launch(step: Step, count: int) -> None:
-            rope.find_angles(count, positions, frequencies, len(op.frequencies), op.gain, out)
-
-        self._emit(op.out, launch, rope.rope_angles)
+            axes = self.storage.vector(np.array(op.axes, np.float32))
+            positions = rope.Positions(self._coordinates, step_inputs.AXES, axes, 1)
+        out, threads = self._target(op.out, F32), rows.threads_for(4 * pairs)
+        kernel = rope.rope_angles.bind(positions=positions, frequencies=frequencies, pairs=pairs, gain=op.gain)
+        self._emit(
+            op.out, lambda step, count: kernel((count,), threads, out=out.data, stride=out.stride), rope.rope_angles
+        )
 
     @_add.register
     def _rope_store(self, op: ops.RopeStore, later: Sequence[Op]) -> None:
-        (pool, inputs), width = self._paging(op.sliding), op.angles.width
+        (pool, inputs, quantised), width = self._cache(op), op.angles.width
         if width % 8:
             raise ValueError(f"the GPU kernels rotate a multiple of 8 channels of a head, not {width}")
-        if op.angles in self._frequencies:
-            pool.note_frequencies(op.layer, self._frequencies[op.angles])
         x, qkv, angles = self._source(op.qkv), self.storage.rows(op.qkv), self.storage.rows(op.angles)
         query_norm, key_norm = (None if v is None else self.storage.vector(v) for v in (op.query_norm, op.key_norm))
-        norms, keys = rope.HeadNorms.of(query_norm, key_norm, op.eps), pool.keys(op.layer)
-        if compact := None if op.sliding else self._compact:
+        norms = rope.HeadNorms(query_norm, int(query_norm is not None), key_norm, int(key_norm is not None), op.eps)
+        keys = pool.keys(op.layer)
+        if op.queries_only:
+            keys = keys._replace(kv_heads=0)
+        if quantised:
             keys = keys._replace(page_stride=0)
-            self.kernels.update(compact.store_kernels)
+        rotate = rope.rope_store.bind(qkv=qkv, angles=angles, angles_stride=angles.shape[1], rotated=width // 2)
 
         def launch(step: Step, count: int) -> None:
-            rope.rotate_and_store(count, x(step, count), qkv, angles, width, op.heads, norms, inputs.rows, keys)
-            if compact:
-                compact.store(op.layer, step, qkv, op.heads, inputs.rows)
+            grid = rows.by_heads(count, op.heads + 2 * keys.kv_heads)
+            rotate(grid, x=x(step, count), heads=op.heads, norms=norms, rows=inputs.rows, keys=keys)
 
         self._emit(op.qkv, launch, rope.rope_store)
+        if quantised:
+            self._emit(op.qkv, quantised.storer(qkv, op.heads, keys.kv_heads, inputs.rows), *quantised.store_kernels)
 
     @_add.register
     def _attention(self, op: ops.Attention, later: Sequence[Op]) -> None:
-        storage, (pool, inputs), head_size = self.storage, self._paging(op.sliding), self._kv.head_size
+        storage, (pool, inputs, quantised) = self.storage, self._cache(op)
         qkv, out = storage.rows(op.qkv), self._target(op.out, form_wanted(op.out, later))
-        queries = paged.queries_of(qkv, op.heads // self._kv.kv_heads, head_size)
-        keys, compact = pool.keys(op.layer, self._kv.window if op.sliding else op.window), None
-        narrow, wide = (paged.plain_attender(head_size, kind) for kind in (NARROW, WIDE))
-        if self._compact and not op.sliding:
-            keys, compact = self._compact.tail_keys(op.layer, op.window), self._compact
-            narrow, wide = (compact.attender(op.layer, kind) for kind in (NARROW, WIDE))
+        window = self._kv.window if op.sliding else op.window
+        keys = quantised.tail_keys(window) if quantised else pool.keys(op.layer, window)
+        queries = paged.queries_of(qkv, self._group(op), keys.head_size)
+        kernel_of = quantised.attender if quantised else partial(paged.plain_attender, keys.head_size)
+        narrow, wide = kernel_of(NARROW), kernel_of(WIDE)
         sinks = None if op.sinks is None else storage.vector(op.sinks)
-        storage.reserve("share sums", inputs.max_shares * op.heads * head_size)
+        storage.reserve("share sums", inputs.max_shares * op.heads * keys.head_size)
         storage.reserve("share weights", inputs.max_shares * op.heads * 2)
-        if suits_torch := self._is_fast and not op.sliding and sinks is None and not compact:
-            storage.reserve("torch", fast_prefill.gathered_elements(self._kv, self._limits) // 2)
-        if spreader := compact if is_quantised(self._kv.format.values) else None:
+        if suits_torch := self._is_fast and not op.sliding and sinks is None and not quantised:
+            storage.reserve("torch", fast_prefill.gathered_elements(self._kv.heads(op.layer), self._limits) // 2)
+        if spreader := quantised if is_quantised(self._kv.format.values) else None:
             storage.reserve("planes", storage.most_rows(op.out) * out.stride)
             self.kernels.add(spread_back)
 

@@ -15,6 +15,8 @@ THREADS, NORM_THREADS, HEADS_PER_BLOCK = 256, 1024, 4
 NORM_SHARED_BYTES = NORM_THREADS // 32 * 4
 
 _MINUS_LOG2_E = np.float32(-math.log2(math.e))
+_GELU_LINEAR, _GELU_CUBIC = (np.float32(factor * math.sqrt(8 / math.pi)) for factor in (1, 0.044715))
+_TWO, _SERIES_BOUND, _MINUS_THIRD, _TWO_FIFTEENTHS = map(np.float32, (2, 1 / 8, -1 / 3, 2 / 15))
 
 
 def threads_for(width: int, most: int = THREADS) -> int:
@@ -24,6 +26,11 @@ def threads_for(width: int, most: int = THREADS) -> int:
 def by_parts(count: int, width: int) -> tuple[tuple[int, int], int]:
     """The grid and the block in which `place` finds its place."""
     return (count, -(-width // (4 * THREADS))), threads_for(width)
+
+
+def by_heads(count: int, heads: int) -> tuple[int, int]:
+    """Returns the grid in which each warp has one head of one row."""
+    return count, -(-heads // HEADS_PER_BLOCK)
 
 
 @device_function
@@ -60,16 +67,35 @@ def silu(four: Any) -> Any:
     return products(four, _sigmoids(four))
 
 
+@device_function
+def _gelu(value: Any) -> Any:
+    """Uses 1 + tanh(y) = 2 sigmoid(2 y), which stays finite even if the cube overflows."""
+    return p.mul(value, sigmoid(p.mul(value, p.fma(p.mul(value, _GELU_CUBIC), value, _GELU_LINEAR))))
+
+
 @kernel(THREADS, lockstep=True)
-def gate(x: Source, width: int, out: Target) -> None:
+def act_and_mul(x: Source, width: int, is_gelu: int, out: Target) -> None:
     p.follow_previous_kernel()
     row, column, live = place(width)
-    openers, values = fetch(x, row, column, live), fetch(x, row, width + column, live)
-    put_4(out, row, column, products(silu(openers), values), live)
+    (a, b, c, d), up = fetch(x, row, column, live), fetch(x, row, width + column, live)
+    activated = (_gelu(a), _gelu(b), _gelu(c), _gelu(d)) if is_gelu else silu((a, b, c, d))
+    put_4(out, row, column, products(activated, up), live)
 
 
-def open_gates(count: int, x: Source, width: int, out: Target) -> None:
-    gate.launch(*by_parts(count, width), x=x, width=width, out=out)
+@device_function
+def _tanh(value: Any) -> Any:
+    """Takes a series near zero, where 2 sigmoid(2 x) - 1 would cancel."""
+    square = p.mul(value, value)
+    series = p.mul(value, p.fma(square, p.fma(square, _TWO_FIFTEENTHS, _MINUS_THIRD), ONE))
+    return p.choose(p.maximum(value, -value) < _SERIES_BOUND, series, p.fma(sigmoid(p.mul(value, _TWO)), _TWO, -ONE))
+
+
+@kernel(THREADS, lockstep=True)
+def soft_cap(x: Source, width: int, cap: float, out: Target) -> None:
+    p.follow_previous_kernel()
+    row, column, live = place(width)
+    a, b, c, d = times(fetch(x, row, column, live), p.divide(ONE, cap))
+    put_4(out, row, column, times((_tanh(a), _tanh(b), _tanh(c), _tanh(d)), cap), live)
 
 
 @kernel(THREADS, lockstep=True)
@@ -80,13 +106,6 @@ def sigmoid_gate(x: Source, gates: Source, is_one: int, width: int, residual: Fl
     before = p.load_4_floats(residual, row * out.stride + column, live & (adds != 0))
     gated = products(values, _sigmoids((four[0], four[0], four[0], four[0]) if is_one else four))
     put_4(out, row, column, add_times(before, gated, ONE), live)
-
-
-def apply_sigmoid_gates(
-    count: int, x: Source, gates: Source, is_one: bool, width: int, residual: torch.Tensor | None, out: Target
-) -> None:
-    flags: dict[str, Any] = {"is_one": int(is_one), "adds": int(residual is not None)}
-    sigmoid_gate.launch(*by_parts(count, width), x=x, gates=gates, width=width, residual=residual, out=out, **flags)
 
 
 @device_function

@@ -78,7 +78,7 @@ class CudaRunner(ModelRunner):
         kernels = sorted(lowering.kernels, key=attrgetter("name"))
         for kernel in tqdm(kernels, "Compiling kernels", disable=not show_progress, delay=1, unit="kernel"):
             kernel.prepare()
-        for inputs in filter(None, (lowering.inputs, lowering.ring_inputs)):
+        for inputs in lowering.tables.values():
             inputs.clear()
         device.Moment().wait()  # a kernel may read its weights before the work ahead of it has ended
         self._graphs = {step: device.capture(partial(lowering.launch, step)) for step in lowering.inputs.graph_steps}

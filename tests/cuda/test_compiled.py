@@ -32,13 +32,14 @@ def test_compiled_kernels_on_an_emulated_gpu():
 
 def test_kernels_compiled_in_one_checkout_load_in_another_without_compiling(tmp_path):
     shutil.copytree(ROOT / "warmslot", tmp_path / "warmslot", ignore=shutil.ignore_patterns("__pycache__"))
-    compile_ = "warmslot", "doctor", "--compile-for", "sm_90", "--kernels", "gate"
+    compile_ = "warmslot", "doctor", "--compile-for", "sm_90", "--kernels", "act_and_mul"
     require_success(*compile_, XDG_CACHE_HOME=str(tmp_path / "made"))
     (tmp_path / "made").rename(tmp_path / "brought")
     (tmp_path / "load.py").write_text(
-        "from warmslot.kernels.cuda import compiler, rows, toolchain\n"
+        "from warmslot.kernels.cuda import rows\n"
+        "from warmslot.kernels.cuda.runtime import compiler, toolchain\n"
         f"assert rows.__file__.startswith({str(tmp_path)!r})\n"
         "compiler.to_ptx = toolchain.assemble = lambda *_: exit(1)\n"
-        "assert toolchain.cached_cubin('gate', rows.gate.to_ptx(), 90).startswith(b'\\x7fELF')\n"
+        "assert toolchain.cached_cubin('act_and_mul', rows.act_and_mul.to_ptx(), 90).startswith(b'\\x7fELF')\n"
     )
     require_success("load", cwd=tmp_path, XDG_CACHE_HOME=str(tmp_path / "brought"), NUMBA_ENABLE_CUDASIM="0")

@@ -45,7 +45,7 @@ def test_a_head_drafts_as_its_reference_does():
 def test_the_27b_with_its_head_and_projector_fits_32_gb_at_full_context():
     """In IQ4_NL, whose output matrix is Q6_K. The projector has 461 million weights."""
     parse_flags = pytest.importorskip("warmslot.flags.parsing").parse_flags  # the GPU checks run without msgspec
-    settings = replace(parse_flags(LAUNCH_LINE.split(), {})[0], device="cuda")
+    settings = parse_flags([*LAUNCH_LINE.split(), "--device", "cuda"], {})[0]
     config = replace(as_hybrid(llama(64, 5120, 17408, 24, 4, 256, 248_320), 4, 16, 48, 128), trained_context=262_144)
     weights = random_weights(config, "nl4")
     output = replace(weights.matrices["output.weight"], type="q6_h")

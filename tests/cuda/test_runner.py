@@ -46,7 +46,7 @@ def test_a_decoder_block_is_ten_launches(launched):
     with closing(small_runner(EngineLimits(8, 2, 64, 2))) as runner:
         runner.run([SequenceChunk([1], 0, [0], SamplerInput())])
     names = Counter(kernel.function.__name__ for kernel in launched)
-    block = Counter(rms_norm=2, matmul=4, rope_store=1, attend=1, fold_shares=1, gate=1)
+    block = Counter(rms_norm=2, matmul=4, rope_store=1, attend=1, fold_shares=1, act_and_mul=1)
     ends = Counter(embed=1, rope_angles=1, copy_rows=2, rms_norm=1, matmul=1, _copy_logits=1, _sample_rows=1)
     assert names == sum([block] * SMALL.layers, ends)
 

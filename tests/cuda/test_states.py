@@ -63,7 +63,7 @@ def test_a_window_across_two_spans_gives_the_same_bits_in_both_kernels(monkeypat
 
 def test_the_work_of_a_ring_does_not_grow_with_the_context():
     kv, limits = KvShape.uniform(1, 1, 16, 1, 128), EngineLimits(8, 1, 1 << 17, 1, 1)
-    inputs = step_inputs.RingInputs(Ring(kv.window_ring, limits, print), kv.window, limits, 8, device.zeros)
+    inputs = step_inputs.StepInputs(limits, 8, device.zeros, Ring(kv.window_ring, limits, print), kv.window)
     inputs.load([SequenceChunk([0], 100_100, [])])
     assert inputs.work[:3].tolist() == [2, 0, 3 + 3]  # two spans, on three pages
 
@@ -86,7 +86,7 @@ def test_device_bytes_counts_the_states():
     assert added == kv.states_bytes(more) - kv.states_bytes(few) > 0
 
 
-def test_a_state_that_is_not_there_or_an_blob_of_the_wrong_size_is_refused():
+def test_a_state_that_is_not_there_or_a_blob_of_the_wrong_size_is_refused():
     runner, kv, _ = decoder.decoder_ops(HYBRID)
     with closing(CudaRunner(runner, kv, EngineLimits(1, 1, 64, 1, 2))) as tested:
         with pytest.raises(ValueError, match="state 2 is not among the 2"):

@@ -1,42 +1,43 @@
 """The KV pages on the device, and moving them within it and to and from the host."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from warmslot.kernels.cuda.attention.tiles import Keys
-from warmslot.kernels.cuda.matmul.activations import LARGEST_F16
+from warmslot.kernels.cuda.matmul.activations import saturated_f16
 from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.interface import KvBlob
-from warmslot.kernels.kv_spec import KvShape
+from warmslot.kernels.kv_spec import KvGroup, KvShape
 from warmslot.kernels.ops import Vector
 from warmslot.kernels.paging import PAGE_TOKENS, require_rows
 
 NO_WINDOW = 1 << 30
 
 
-class Pool:
-    """Of f16 rows, as [layer][key, value][head][token][channel]."""
+class Part(NamedTuple):
+    """Two views of one shape, tokens first, of the same KV: in a page and in a blob."""
 
-    def __init__(self, kv: KvShape, pages: int, allocate: device.Allocate) -> None:
-        self.kv = kv
-        self._pages = allocate(
-            pages, kv.layers, kv.kv_heads * PAGE_TOKENS * sum(kv.row_bytes) // 2, dtype=torch.float16
-        )
+    in_page: torch.Tensor
+    in_blob: torch.Tensor
+    needs_whole_page: bool = False  # reads as zeros unless all the page's tokens are read
+
+
+class Pool:
+    """Holds pages of f16 KV, each laid out as [layer][key, value][head][token][channel]."""
+
+    def __init__(self, kv: KvShape, pages: int, allocate: device.Allocate, frequencies: Sequence[Vector] = ()) -> None:
+        """`frequencies` are the RoPE frequencies of each layer's keys, which only a KV shift needs."""
+        self.kv, self._frequencies = kv, [each.astype(np.float64) for each in frequencies]
+        self._pages = allocate(pages, kv.page_bytes // 2, dtype=torch.float16)
         self._written_at: dict[int, device.Moment] = {}
-        self._frequencies = np.zeros((kv.layers, 0))  # of each layer's keys
 
     def keys(self, layer: int, window: int = 0) -> Keys:
-        layer_kv = self._pages.view(-1)[layer * self._pages.stride(1) :]
-        return Keys(layer_kv, self._pages.stride(0), self.kv.kv_heads, self.kv.head_size, window or NO_WINDOW)
-
-    def note_frequencies(self, layer: int, frequencies: Vector) -> None:
-        if not self._frequencies.size:
-            self._frequencies = np.zeros((self.kv.layers, len(frequencies)))
-        if len(frequencies) != self._frequencies.shape[1]:
-            raise ValueError("on a GPU, every layer must rotate the same number of channels")
-        self._frequencies[layer] = frequencies
+        layer_kv = self._pages.view(-1)[self._layer(layer).storage_offset() :]
+        return Keys(layer_kv, self._pages.stride(0), *self.kv.heads(layer), window or NO_WINDOW)
 
     def note_writes(self, pages: Iterable[int], end: device.Moment) -> None:
         self._written_at.update(dict.fromkeys(pages, end))
@@ -46,42 +47,71 @@ class Pool:
         self.note_writes([target], device.Moment())
 
     def read_rows(self, page: int, count: int, offset: int = 0) -> bytes:
-        self._await_writes(page)
-        return device.read_aside(self._rows(page, offset, count)).tobytes()
+        """Waits only for the last write of this page, so that evicting it does not leave the GPU idle."""
+        require_rows(offset, count)
+        if not count * self.kv.token_bytes:
+            return b""
+        if event := self._written_at.get(page):
+            event.wait()
+        with device.aside():
+            blob = torch.zeros(count, self.kv.token_bytes, dtype=torch.uint8, device=device.DEVICE)
+            for in_page, in_blob, needs_whole_page in self._parts(page, blob):
+                if count == PAGE_TOKENS or not needs_whole_page:
+                    in_blob.copy_(in_page[offset : offset + count])
+            return device.read_aside(blob).tobytes()
 
     def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int) -> None:
-        if not self.kv.layers:
+        if not len(blob):
             return
-        halves = np.frombuffer(blob, np.float16).reshape(-1, self.kv.layers, 2, self.kv.kv_heads, self.kv.head_size)
-        rows, values = self._rows(page, offset, len(halves)), device.to_device(halves)
-        if shift and self._frequencies.size:
-            turns, keys = shift * self._frequencies[:, None], values[:, :, 0, :, : 2 * self._frequencies.shape[1]]
-            cos, sin = device.to_device(np.array([np.cos(turns), np.sin(turns)], np.float32))
-            low, high = keys.float().chunk(2, -1)
-            turned = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
-            keys[:] = turned.clamp(-float(LARGEST_F16), float(LARGEST_F16))
-        rows.copy_(values)
+        rows = self._shifted(blob, shift) if shift else self._to_device(blob)
+        require_rows(offset, len(rows))
+        for in_page, in_blob, _ in self._parts(page, rows):
+            in_page[offset : offset + len(rows)] = in_blob
         self.note_writes([page], device.Moment())
 
     def gather(self, layer: int, pages: torch.Tensor, scratch: torch.Tensor) -> torch.Tensor:
-        """One layer of the pages in a row, as [key, value][head][token][channel]."""
-        source = (
-            self._by_head(self._pages[:, layer]).permute(1, 2, 0, 3, 4).view(torch.int64)
-        )  # four channels at a time
-        shape = 2, self.kv.kv_heads, len(pages), *source.shape[3:]
+        """Copies one layer of the pages into `scratch`, and returns it as [key, value][head][token][channel]."""
+        source = self._layer(layer).unflatten(-1, (2, self.kv.heads(layer).kv_heads, PAGE_TOKENS, -1))
+        source = source.permute(1, 2, 0, 3, 4).view(torch.int64)  # four channels at a time
+        shape = *source.shape[:2], len(pages), *source.shape[3:]
         gathered = scratch.view(torch.int64)[: len(pages) * source[:, :, 0].numel()].view(shape)
         torch.gather(source, 2, pages.long()[:, None, None].expand(shape), out=gathered)
         return gathered.view(torch.float16).flatten(2, 3)
 
-    def _rows(self, page: int, offset: int, count: int) -> torch.Tensor:
-        """In the order of a blob."""
-        require_rows(offset, count)
-        return self._by_head(self._pages[page]).narrow(3, offset, count).permute(3, 0, 1, 2, 4)
+    def _layer(self, layer: int) -> torch.Tensor:
+        group = self.kv.group_of(layer)
+        return _columns(self._pages, group, PAGE_TOKENS)[:, layer - group.first_layer]
 
-    def _by_head(self, layers: torch.Tensor) -> torch.Tensor:
-        return layers.unflatten(-1, (2, self.kv.kv_heads, PAGE_TOKENS, self.kv.head_size))
+    def _to_device(self, blob: KvBlob) -> torch.Tensor:
+        return device.to_device(np.frombuffer(blob, np.uint8).reshape(-1, self.kv.token_bytes))
 
-    def _await_writes(self, page: int) -> None:
-        """Only those of this page, so that evicting one does not leave the GPU idle."""
-        if moment := self._written_at.get(page):
-            moment.wait()
+    def _shifted(self, blob: KvBlob, shift: int) -> torch.Tensor:
+        """Uploads the blob and rotates its keys, all neighbouring layers with equally many frequencies at once."""
+        rows = self._to_device(blob)
+        for group in self.kv.groups:
+            layers, first = _by_head(_columns(rows, group), group), 0
+            for pairs, alike in groupby(self._frequencies[group.first_layer :][: group.layers], len):
+                turns = shift * np.array(list(alike))[:, None]
+                keys, first = layers[:, first : first + len(turns), 0, :, : 2 * pairs], first + len(turns)
+                cos, sin = device.to_device(np.array([np.cos(turns), np.sin(turns)], np.float32))
+                low, high = keys.float().tensor_split(2, -1)
+                keys[:] = saturated_f16(torch.cat([low * cos - high * sin, high * cos + low * sin], -1))
+        return rows
+
+    def _parts(self, page: int, blob: torch.Tensor) -> Iterator[Part]:
+        for group in self.kv.groups:
+            yield from self._group_parts(group, _columns(self._pages[page], group, PAGE_TOKENS), _columns(blob, group))
+
+    def _group_parts(self, group: KvGroup, in_page: torch.Tensor, in_blob: torch.Tensor) -> Iterator[Part]:
+        in_page = in_page.unflatten(-1, (2, group.kv_heads, PAGE_TOKENS, group.head_size))
+        yield Part(in_page.permute(3, 0, 1, 2, 4), _by_head(in_blob, group))
+
+
+def _columns(rows: torch.Tensor, group: KvGroup, tokens: int = 1) -> torch.Tensor:
+    """Returns the group's part of each row as [layer][element], where a row holds this many tokens of all layers."""
+    start, count = (tokens * size // rows.itemsize for size in (group.offset, group.token_bytes))
+    return rows.narrow(-1, start, count).unflatten(-1, (group.layers, -1))
+
+
+def _by_head(in_blob: torch.Tensor, group: KvGroup) -> torch.Tensor:
+    return in_blob.view(torch.float16).unflatten(-1, (2, group.kv_heads, group.head_size))

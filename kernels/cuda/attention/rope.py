@@ -4,14 +4,13 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from warmslot.kernels.cuda.attention.tiles import Keys
 from warmslot.kernels.cuda.matmul.activations import ONE, ZERO, Source, fetch, finite_f16, products, times
-from warmslot.kernels.cuda.rows import HEADS_PER_BLOCK, THREADS, add_squares, norm_factor, threads_for, warp_sum
+from warmslot.kernels.cuda.rows import HEADS_PER_BLOCK, THREADS, add_squares, norm_factor, warp_sum
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function
-from warmslot.kernels.cuda.runtime.kernel import Floats, Ints, Words, kernel
+from warmslot.kernels.cuda.runtime.kernel import Floats, Ints, kernel
 from warmslot.kernels.cuda.runtime.step_inputs import PAGE, POSITION, ROW_FIELDS
 from warmslot.kernels.paging import PAGE_TOKENS
 
@@ -42,23 +41,12 @@ def rope_angles(positions: Positions, frequencies: Floats, pairs: int, gain: flo
     p.store_float(out, row * stride + pairs + pair, p.mul(p.small_sin(angle), gain), live)
 
 
-def find_angles(
-    count: int, positions: Positions, frequencies: torch.Tensor, pairs: int, gain: float, out: torch.Tensor
-) -> None:
-    arguments: dict[str, Any] = {"positions": positions, "frequencies": frequencies, "pairs": pairs, "gain": gain}
-    rope_angles.launch((count,), threads_for(4 * pairs), out=out, stride=out.shape[1], **arguments)
-
-
 class HeadNorms(NamedTuple):
     query: Floats
     has_query: int
     key: Floats
     has_key: int
     eps: float
-
-    @classmethod
-    def of(cls, query: torch.Tensor | None, key: torch.Tensor | None, eps: float) -> "HeadNorms":
-        return cls(query, int(query is not None), key, int(key is not None), eps)
 
 
 @device_function
@@ -78,7 +66,7 @@ def _turned(own: Any, other: Any, cos: Any, sin: Any) -> Any:
 
 @device_function
 def _store_halves(pool: Any, at: Any, four: Any, live: Any) -> None:
-    p.store_2_words(pool, at >> 1, (finite_f16(four[0], four[1]), finite_f16(four[2], four[3])), live)
+    p.store_4_halves(pool, at, (finite_f16(four[0], four[1]), finite_f16(four[2], four[3])), live)
 
 
 @kernel(32 * HEADS_PER_BLOCK, lockstep=True)
@@ -88,13 +76,10 @@ def rope_store(
     angles: Floats,
     angles_stride: int,
     heads: int,
-    kv_heads: int,
-    pairs: int,
     rotated: int,
     norms: HeadNorms,
     rows: Ints,
-    layer_kv: Words,
-    page_stride: int,
+    keys: Keys,
 ) -> None:
     """A warp has one head of one row. A row whose page is negative only pads the batch.
 
@@ -103,8 +88,8 @@ def rope_store(
     Of a head's `pairs` of channels, `rotated` are. Those beyond are paired up too, to be turned by no angle.
     """
     p.follow_previous_kernel()
-    row, part, _ = p.block_index()
-    head, pair = part * HEADS_PER_BLOCK + p.warp_index(), 4 * (p.thread_index() & 31)
+    (row, part, _), (layer_kv, page_stride, kv_heads, head_size, _) = p.block_index(), keys
+    pairs, head, pair = head_size >> 1, part * HEADS_PER_BLOCK + p.warp_index(), 4 * (p.thread_index() & 31)
     if head >= heads + 2 * kv_heads:
         return
     live, turns, is_query, is_value = pair < pairs, pair < rotated, head < heads, head >= heads + kv_heads
@@ -125,31 +110,3 @@ def rope_store(
         at = page * page_stride + ((head - heads) * PAGE_TOKENS + position % PAGE_TOKENS) * 2 * pairs
         _store_halves(layer_kv, at + channels[0], low, live)
         _store_halves(layer_kv, at + channels[1], high, live)
-
-
-def rotate_and_store(
-    count: int,
-    x: Source,
-    qkv: torch.Tensor,
-    angles: torch.Tensor,
-    angles_width: int,
-    heads: int,
-    norms: HeadNorms,
-    rows: torch.Tensor,
-    keys: Keys,
-) -> None:
-    rope_store.launch(
-        (count, -(-(heads + 2 * keys.kv_heads) // HEADS_PER_BLOCK)),
-        x=x,
-        qkv=qkv,
-        angles=angles,
-        angles_stride=angles.shape[1],
-        heads=heads,
-        kv_heads=keys.kv_heads,
-        pairs=keys.head_size // 2,
-        rotated=angles_width // 2,
-        norms=norms,
-        rows=rows,
-        layer_kv=keys.layer_kv,
-        page_stride=keys.page_stride,
-    )

@@ -5,11 +5,11 @@ from the others. That changes none of their bits.
 """
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from warmslot.kernels.cuda.attention.paged import Queries, Shares, finisher, fold_span, load_queries, sliced
+from warmslot.kernels.cuda.attention.paged import Attender, Queries, Shares, finisher, fold_span, load_queries, sliced
 from warmslot.kernels.cuda.attention.tiles import (
     HEAD_CLASSES,
     ROW_PADDING_BYTES,
@@ -25,19 +25,13 @@ from warmslot.kernels.cuda.kv_quant.tiles import reader
 from warmslot.kernels.cuda.matmul.activations import ZEROS, Target
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers, shared_start
-from warmslot.kernels.cuda.runtime.kernel import Ints, Kernel, kernel
+from warmslot.kernels.cuda.runtime.kernel import Ints, kernel
 from warmslot.kernels.cuda.runtime.step_inputs import NARROW, PIECE_FIELDS, PIECE_QUERIES, SPAN_TOKENS, WIDE
 from warmslot.kernels.kv_format import FloatType, KvType
 from warmslot.kernels.paging import PAGE_TOKENS
 
 WIDE_VALUE_SIZE = 64
 """Of a slice. With more, no registers would be left for unpacking."""
-
-
-class Variant(NamedTuple):
-    kernel: Kernel
-    value_size: int
-    shared_bytes: int
 
 
 @device_function
@@ -56,7 +50,7 @@ def _age(tail: Any, position: Any, start: Any, is_paged: Any) -> Any:
 
 
 @cache
-def variant(whole: HeadClass, kind: int, key_type: KvType, value_type: KvType, tail_type: FloatType | None) -> Variant:
+def variant(whole: HeadClass, kind: int, key_type: KvType, value_type: KvType, tail_type: FloatType | None) -> Attender:
     heads = whole._replace(value_size=WIDE_VALUE_SIZE) if kind == WIDE else sliced(whole, kind)
     piece_queries, tile_keys, threads = PIECE_QUERIES[kind], heads.tile_keys, 2 * PIECE_QUERIES[kind]
     steps, results, folds, has_tail = heads.size // 16, heads.value_size // 8, kind == WIDE, tail_type is not None
@@ -174,7 +168,7 @@ def variant(whole: HeadClass, kind: int, key_type: KvType, value_type: KvType, t
             attend_piece(work, first + piece * PIECE_FIELDS, tile, queries, keys, cache, tail, shares, out)
             piece += workers
 
-    return Variant(attend_compact, heads.value_size, raw_values_at + value_bytes)
+    return Attender(attend_compact, heads.value_size, raw_values_at + value_bytes, kind, {})
 
 
 _SAMPLES: list[tuple[KvType, KvType, FloatType | None]] = [

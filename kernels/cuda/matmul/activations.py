@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function
@@ -37,6 +38,10 @@ class Target(NamedTuple):
     data: Words
     stride: int  # in elements
     form: int
+
+
+def saturated_f16(values: torch.Tensor) -> torch.Tensor:
+    return values.clamp(-float(LARGEST_F16), float(LARGEST_F16)).half()
 
 
 @device_function

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from warmslot.kernels.cuda.matmul.activations import BF16, F16, LARGEST_F16
+from warmslot.kernels.cuda.matmul.activations import BF16, F16, saturated_f16
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, QUANTISED, Layout, Weight, WeightType
 
 TILE_ROWS = 16
@@ -75,10 +75,7 @@ def pack(stack: Stack, units: torch.Tensor) -> Iterator[int]:
 def _as_units(kind: WeightType, rows: torch.Tensor) -> torch.Tensor:
     """A row is 8 * h + g of tile T, and a column 16 * s + 8 * c + 2 * t + e of block B. The lane is 4 * g + t."""
     if kind == "f32":
-        kind, rows = (
-            "f16",
-            rows.view(torch.float32).clamp(-float(LARGEST_F16), float(LARGEST_F16)).half().view(torch.uint8),
-        )
+        kind, rows = "f16", saturated_f16(rows.view(torch.float32)).view(torch.uint8)
     blocks = rows.view(len(rows) // TILE_ROWS, 2, 8, -1, BLOCK_BYTES[kind])
     if kind in ("f16", "bf16"):
         return _reordered(blocks, "TBsgtche")

@@ -28,7 +28,7 @@ from warmslot.kernels.cuda.matmul.activations import (
     times,
 )
 from warmslot.kernels.cuda.matmul.units import WARP_COPY_BYTES
-from warmslot.kernels.cuda.rows import HEADS_PER_BLOCK, add_squares, norm_factor, sigmoid, silu, warp_sum
+from warmslot.kernels.cuda.rows import HEADS_PER_BLOCK, add_squares, by_heads, norm_factor, sigmoid, silu, warp_sum
 from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers, shared_start
@@ -336,13 +336,12 @@ class Recurrence:
 
     def launch(self, count: int, chunks: int, x: Source, out: Target) -> None:
         self.advance(count, chunks, x)
-        grid, heads = (count, -(-self._layer.value_heads // HEADS_PER_BLOCK)), self._storage.scratch["recalled"]
+        grid, heads = by_heads(count, self._layer.value_heads), self._storage.scratch["recalled"]
         gated_norm.launch(grid, x=x, layer=self._layer, heads=heads, weight=self._norm, eps=self._eps, out=out)
 
     def advance(self, count: int, chunks: int, x: Source) -> None:
         layer, heads = self._layer._replace(mixed=self._storage.scratch["convolved"]), self._storage.scratch["recalled"]
-        rows = count + chunks * self._table.draft_tokens
-        grid = rows, -(-(2 * layer.key_heads + layer.value_heads) // HEADS_PER_BLOCK)
+        grid = by_heads(count + chunks * self._table.draft_tokens, 2 * layer.key_heads + layer.value_heads)
         convolve.launch(grid, x=x, layer=layer, **self._vectors)
         slices = layer.value_size // WARP_COLUMNS, layer.value_heads, chunks
         recur.launch(slices, 32, STAGES * STAGE_BYTES, x=x, layer=layer, key_head_of=self._key_head_of, out=heads)

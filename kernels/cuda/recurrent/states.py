@@ -24,14 +24,14 @@ class States:
     def __init__(self, kv: KvShape, limits: EngineLimits, allocate: device.Allocate) -> None:
         self._kv, self._count, self.recurrent = kv, limits.states, RecurrentStates(kv, limits, allocate)
         self.window, self.tail = (PooledRing(shape, limits, allocate) for shape in (kv.window_ring, kv.tail_ring))
-        self._rings = [each for each in (self.window, self.tail) if each.pool.kv.layers]
+        self._rings = [each for each in (self.window, self.tail) if each.pool.kv.paged]
         self._written_at: dict[int, device.Moment] = {}
 
     def require(self, states: Iterable[int]) -> None:
         """A kernel would write past the end."""
         for state in states:
             if not 0 <= state < self._count:
-                raise ValueError(f"state {state} is not among the {self._count} that the program was built for")
+                raise ValueError(f"state {state} is not among the {self._count} that the runner was built for")
 
     def begin_step(self, batch: Sequence[SequenceChunk]) -> None:
         if self._kv.has_state:
@@ -76,7 +76,7 @@ class States:
         self.require([state])
         data, at = memoryview(blob).cast("B"), self._kv.recurrent_bytes
         if len(data) != (size := self._kv.state_blob_bytes(position)):
-            raise ValueError(f"the image of a state of {position} tokens has {size} bytes, not {len(data)}")
+            raise ValueError(f"the blob of a state of {position} tokens has {size} bytes, not {len(data)}")
         device.upload(self.recurrent.floats[state], np.frombuffer(data[:at], np.float32))
         self.recurrent.forget_drafts(state)
         for each in self._rings:

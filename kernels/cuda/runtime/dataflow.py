@@ -12,7 +12,7 @@ def _inputs(op: Op) -> list[Buffer]:
     named = [value for name, value in vars(op).items() if isinstance(value, Buffer) and name != "out"]
     if isinstance(op, ops.Matmul | ops.SigmoidGate):
         return [*named, op.out] if op.residual else named
-    return [*named, op.out] if isinstance(op, ops.Experts) else named
+    return [*named, op.out] if isinstance(op, ops.Experts | ops.Add) else named
 
 
 def _readers(buffer: Buffer, later: Sequence[Op]) -> Iterator[Op]:
@@ -42,6 +42,8 @@ def next_takes_planes(product: Buffer, later: Sequence[Op]) -> bool:
     """Whether the next operation can add up a matmul's planes itself. A norm and a rotation also store the sums."""
     match later[0] if later else None:
         case ops.RmsNorm(x=x) | ops.RopeStore(qkv=x):
+            return x is product
+        case ops.SoftCap(x=x, out=out) if out is x:
             return x is product
         case ops.ActAndMul(x=x) | ops.SelectSampled(x=x) | ops.DeltaNet(x=x) | ops.Experts(scores=x, on_host=False):
             takes = x is product

@@ -87,6 +87,10 @@ class Kernel:
             words = tuple(value.data_ptr() if isinstance(value, torch.Tensor) else value or 0 for value in values)
             self.loaded.launch(grid, threads, shared_bytes, words)
 
+    def bind(self, **fixed: Any) -> Callable[..., None]:
+        """Returns `launch` with the arguments that are the same in every step."""
+        return lambda *sizes, **arguments: self.launch(*sizes, **fixed | arguments)
+
     def _simulate(self, grid: tuple[int, ...], threads: int, shared_bytes: int, arguments: dict[str, Any]) -> None:
         values = {name: _simulated(kind, arguments[name]) for name, kind in self._kinds.items()}
         if _WEIGHTS in values:

@@ -68,8 +68,11 @@ class StepInputs:
     `counts` holds those of the rows and of the sampled rows, without padding.
     """
 
-    def __init__(self, limits: EngineLimits, group: int, allocate: device.Allocate, has_graphs: bool = True) -> None:
-        self._group = group
+    def __init__(
+        self, limits: EngineLimits, group: int, allocate: device.Allocate, ring: Ring | None = None, window: int = 0
+    ) -> None:
+        """`group` query heads share a KV head. Tables for a sliding-window cache's `ring` cover only the `window`."""
+        self._group, self._ring, self._window = group, ring, window
         spans = _spans_for(limits.context_tokens)
         of_drafts = min(limits.sequences * limits.draft_tokens, DEEPEST_DRAFTS) * spans
         self._spare_shares = min(SPARE_SHARES + of_drafts, limits.batch_tokens * spans)
@@ -82,7 +85,7 @@ class StepInputs:
         self.rows, self.counts, self.sampled_rows, self.work = self._words.split(self._sizes)
         self.graph_steps = [
             Step(rows, min(rows, limits.draws), min(rows, limits.sequences), rows * pieces_per_token)
-            for rows in _graph_rows(limits) * has_graphs
+            for rows in _graph_rows(limits)
         ]
 
     def clear(self) -> None:
@@ -132,7 +135,10 @@ class StepInputs:
 
     def _reach(self, chunk: SequenceChunk) -> tuple[int, Sequence[int]]:
         """The first position that attention may need, and the pages from that one's on."""
-        return 0, chunk.pages[: pages_for(chunk.position + len(chunk.tokens))]
+        start, end = max(0, chunk.position - self._window + 1), pages_for(chunk.position + len(chunk.tokens))
+        if not self._ring:
+            return 0, chunk.pages[:end]
+        return start, [self._ring.page(chunk.state, index) for index in range(start // PAGE_TOKENS, end)]
 
     def _cut(self, pieces: Sequence[list[int]], kind: int, placed: Placed, spans: Sequence[int], share: int) -> None:
         """A query is a token and one head of a group. The last come first, as they have the most to do."""
@@ -145,32 +151,9 @@ class StepInputs:
         counts_at, work_at = self._sizes[0], sum(self._sizes[:-1])
         words = np.zeros(work_at + len(work), np.int32)
         words[: padded * ROW_FIELDS].reshape(-1, ROW_FIELDS)[:] = [*rows, *[PADDING_ROW] * (padded - len(rows))]
-        words[counts_at:][: 2 + len(sampled_rows)], words[work_at:] = (
-            [len(rows), len(sampled_rows), *sampled_rows],
-            work,
-        )
+        words[counts_at:][: 2 + len(sampled_rows)] = len(rows), len(sampled_rows), *sampled_rows
+        words[work_at:] = work
         device.upload(self._words, words)
-
-
-class RingInputs(StepInputs):
-    """The same tables for the ring layers. They cover only the window, so the work does not grow with the context."""
-
-    def __init__(
-        self,
-        ring: Ring,
-        window: int,
-        limits: EngineLimits,
-        group: int,
-        allocate: device.Allocate,
-        has_graphs: bool = True,
-    ) -> None:
-        super().__init__(limits, group, allocate, has_graphs)
-        self._ring, self._window = ring, window
-
-    def _reach(self, chunk: SequenceChunk) -> tuple[int, Sequence[int]]:
-        start = max(0, chunk.position - self._window + 1)
-        indexes = range(start // PAGE_TOKENS, pages_for(chunk.position + len(chunk.tokens)))
-        return start, [self._ring.page(chunk.state, index) for index in indexes]
 
 
 def load_coordinates(target: torch.Tensor, batch: Sequence[SequenceChunk]) -> None:

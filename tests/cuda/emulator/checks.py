@@ -83,7 +83,7 @@ def test_the_switches_turn_off_graphs_and_dependent_launch(monkeypatch):
         replays, early = [], []
         launch, replay = driver.cuLaunchKernelEx, torch.cuda.CUDAGraph.replay
         with monkeypatch.context() as patches:
-            patches.delitem(vars(rows.gate), "loaded", raising=False)
+            patches.delitem(vars(rows.act_and_mul), "loaded", raising=False)
             patches.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
             patches.setattr(driver, "cuLaunchKernelEx", lambda *args: early.append(args[0].numAttrs) or launch(*args))
             decoder.passes_tokens_on(CUDA, SHAPE, 2)
