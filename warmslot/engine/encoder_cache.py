@@ -1,4 +1,4 @@
-"""The images of prompts on the device: encoded off the step loop, and only if their tokens have to be computed."""
+"""Encodes the images of prompts off the step loop, and only when their tokens have to be computed."""
 
 import logging
 import time
@@ -24,32 +24,36 @@ from warmslot.settings import DeviceSettings
 log = logging.getLogger("warmslot.vision")
 
 CACHED_ROW_BYTES = 128 << 20
-"""Of images that no request is reading. They spare the encoder when the text before an image has changed."""
+"""The budget for embeddings that no request is reading. They save encoding when the text before an image changes."""
 
 
 @dataclass(eq=False)
 class _Encoding:
+    """One image's embeddings, or the work in progress on them."""
+
     key: tuple[bytes, bytes]  # the tenant, and the image's digest
-    readers: int = 0  # once it has lost them all unfinished, it gets no more
+    readers: int = 0  # if this falls to 0 before the image is encoded, the work is cancelled for good
     rows: NDArray[np.float32] | None = None
     failure: WarmslotError | None = None
 
 
 class _Span(NamedTuple):
-    start: int  # the place of its first row
-    end: int  # and past its last
-    earlier_rows: int  # of other images in the prompt
+    """The positions in a prompt that take one image's embeddings."""
+
+    start: int
+    end: int
+    earlier_rows: int  # the embeddings of the images before it in the prompt
     image: ImageInput
 
 
 class EncoderCache:
-    """Encodes one image at a time, in the order in which requests reach them. Its methods are for the step loop."""
+    """Encodes one image at a time, in the order in which the step loop claims them, and keeps recent results."""
 
     def __init__(self, weights: ModelWeights, settings: DeviceSettings, wake: Callable[[], None]) -> None:
-        """`wake` is called, from any thread, when a request can go on."""
+        """`wake` is called, from any thread, when an image is ready or has failed."""
         self.vision, self.wake = weights.vision, wake
         self._encodings: OrderedDict[tuple[bytes, bytes], _Encoding] = OrderedDict()  # least recently read first
-        self._worker = ThreadPoolExecutor(1, "warmslot-pictures")
+        self._worker = ThreadPoolExecutor(1, "warmslot-images")
         if self.vision:
             from warmslot.multimodal.encoder import VisionEncoder
             from warmslot.multimodal.pixels import views
@@ -78,7 +82,7 @@ class EncoderCache:
             if (rows := unread.rows) is None or rows.nbytes > spare_bytes:
                 del self._encodings[unread.key]
             else:
-                spare_bytes -= max(rows.nbytes, CACHED_ROW_BYTES // 256)  # which bounds their number too
+                spare_bytes -= max(rows.nbytes, CACHED_ROW_BYTES // 256)  # at most 256 images are kept
 
     def close(self) -> None:
         for encoding in self._encodings.values():
@@ -107,14 +111,14 @@ class EncoderCache:
 
 
 class RequestImages:
-    """One request's. It holds the rows of one image at most: that which the request is reading."""
+    """Feeds one request's images to its prefill. It holds the embeddings of one image at a time."""
 
     def __init__(self, request: EngineRequest, encoder_cache: EncoderCache) -> None:
         prompt, vision = np.array(request.prompt, np.int32), encoder_cache.vision
         assert vision
         self._encoder_cache, self._tenant = encoder_cache, request.tenant
         self._plain_tokens = vision.opening_token, vision.pad_token
-        self.plain_prompt = ids.plain(prompt, *self._plain_tokens)  # with a token of the vocabulary for each id
+        self.plain_prompt = ids.plain(prompt, *self._plain_tokens)  # with real tokens in place of the image ids
         self._positions = ids.embedding_positions(prompt)
         self._spans = [self._span(image) for image in request.images]
         self._coordinates = ids.coordinates(prompt) if vision.layout.has_axes else None
@@ -125,7 +129,7 @@ class RequestImages:
         return self._reading[1].failure if self._reading else None
 
     def ready_tokens(self, position: int) -> int:
-        """How many from there on can be computed now. If an image holds up the first, it sets to work on that."""
+        """Returns how many tokens from `position` can be computed now. An image at `position` starts to encode."""
         index = bisect_right(self._spans, position, key=lambda span: span.end)
         if index < len(self._spans) and (span := self._spans[index]).start <= position:
             if self._rows_of(span) is None:
@@ -136,7 +140,7 @@ class RequestImages:
         return self._spans[index].start - position if index < len(self._spans) else FIRST_IMAGE_TOKEN
 
     def insert_into(self, chunk: SequenceChunk) -> SequenceChunk:
-        """With plain tokens, the images' rows and the coordinates."""
+        """Returns the chunk with real tokens for its image ids, the images' embeddings and the M-RoPE positions."""
         start, end = chunk.position, chunk.position + len(chunk.tokens)
         if max(chunk.tokens) >= FIRST_IMAGE_TOKEN:
             tokens = np.array(chunk.tokens, np.int32)
@@ -156,7 +160,7 @@ class RequestImages:
         return chunk
 
     def close(self) -> None:
-        """Lets go of the image that it is reading."""
+        """Releases the image that the request is reading."""
         if self._reading:
             self._encoder_cache.release(self._reading[1])
             self._reading = None

@@ -1,14 +1,13 @@
-"""The file of a page or a checkpoint, and the preamble that it shares with slot files."""
+"""The file format of a page or a checkpoint, whose preamble slot files share. docs/reference/formats.md has it."""
 
 import os
 import stat
 import struct
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from xxhash import xxh3_128
-from xxhash import xxh3_128_digest as checksum
 
 from warmslot.cache.checkpoints.keys import is_checkpoint
 from warmslot.cache.hashes import FULL_PAGE, TOKEN_BYTES, PageKey, page_key
@@ -23,11 +22,11 @@ HEADER_BYTES = _PREAMBLE.size + _FIELDS.size + CHECKSUM_BYTES
 
 
 class DamagedError(Exception):
-    pass
+    """A file is truncated, corrupt or not what its name says. The message completes a sentence about the file."""
 
 
 class UnknownVersionError(Exception):
-    """Its argument is the version."""
+    """Another release wrote the file. The argument is the format's version."""
 
 
 class PageHeader(NamedTuple):
@@ -48,7 +47,7 @@ def preamble(magic: bytes, version: int) -> bytes:
 
 
 def check_preamble(file: BinaryIO, magics: Container[bytes], versions: Container[int]) -> int:
-    """Answers the version."""
+    """Reads and checks a file's preamble, and returns its version."""
     found_magic, found_version, complement = _PREAMBLE.unpack(read_exactly(file, _PREAMBLE.size))
     if found_magic not in magics or complement != ~found_version:
         raise DamagedError("its header is damaged")
@@ -57,7 +56,7 @@ def check_preamble(file: BinaryIO, magics: Container[bytes], versions: Container
     return int(found_version)
 
 
-def joint_checksum(parts: Iterable[bytes | memoryview]) -> bytes:
+def checksum(*parts: bytes | memoryview) -> bytes:
     digest = xxh3_128()
     for part in parts:
         digest.update(part)
@@ -71,7 +70,7 @@ def read_exactly(file: BinaryIO, count: int) -> bytes:
 
 
 def open_plain_file(path: Path) -> BinaryIO:
-    """Follows no link, and does not hang on a pipe."""
+    """Opens a regular file for reading, without following a symbolic link or hanging on a pipe."""
     if not stat.S_ISREG(path.lstat().st_mode):
         raise DamagedError("it is not a plain file")
     return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK))
@@ -81,24 +80,24 @@ def create_private_file(path: Path) -> BinaryIO:
     return open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
-def read_header(file: BinaryIO, name: bytes) -> PageHeader:
+def read_header(file: BinaryIO, page_hash: bytes) -> PageHeader:
     check_preamble(file, (_MAGIC, _CHECKPOINT_MAGIC), [VERSION])
     fields = read_exactly(file, _FIELDS.size)
     if read_exactly(file, CHECKSUM_BYTES) != checksum(fields):
         raise DamagedError("its header is damaged")
     parent, depth, count, blob_bytes, tokens, blob_checksum = _FIELDS.unpack(fields)
     key = page_key(parent, tokens[: count * TOKEN_BYTES])
-    if key.hash != name:
+    if key.hash != page_hash:
         raise DamagedError("it holds another page")
     if os.fstat(file.fileno()).st_size != HEADER_BYTES + blob_bytes:
         raise DamagedError("it has the wrong length")
     return PageHeader(key, depth, blob_bytes, blob_checksum)
 
 
-def read_page(path: Path, name: bytes, into: memoryview) -> int:
-    """Fills the start of `into` with the blob, and answers its length."""
+def read_page(path: Path, page_hash: bytes, into: memoryview) -> int:
+    """Reads a page's blob into the start of `into`, and returns its length."""
     with open_plain_file(path) as file:
-        header = read_header(file, name)
+        header = read_header(file, page_hash)
         with into[: header.blob_bytes] as blob:  # released, as a view that a traceback holds would pin shared memory
             file.readinto(blob)  # type: ignore[attr-defined]
             if checksum(blob) != header.blob_checksum:

@@ -1,7 +1,7 @@
-"""The disk tier's index: the tree of stored pages, and what each is worth keeping. SQLite shares it between processes.
+"""The disk tier's index, in SQLite: the tree of stored pages, and the eviction score of each.
 
-Worth is a base-2 logarithm on a clock that counts half-lives, so that the order of two pages changes only when one of
-them is used, and an SQL index can keep it.
+The score is a base-2 logarithm on a clock that counts half-lives. So the order of two pages changes only when one of
+them is used, and an SQL index can keep it. The column `name` holds the page hash.
 """
 
 import math
@@ -9,6 +9,7 @@ import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ _BLOCK_BYTES = 4096
 _ROW_BYTES = 4096  # a page's share of the index, of a journal as large as the index, and of the directory
 _ATTENTION_TOKENS = 32768  # about where a token's attention costs as much as the rest of it
 _BUSY_TIMEOUT_S = 2
-_NAMES_PER_QUERY = 500
+_HASHES_PER_QUERY = 500
 _LARGE_CACHE_KIB = 128 << 10
 
 _SCHEMA = """
@@ -55,17 +56,19 @@ COMMIT;
 
 
 class PageEntry(NamedTuple):
+    """A row of the index. The lowest `score` among the pages without children is evicted first."""
+
     hash: bytes
     parent: bytes
     tokens: bytes
     depth: int
-    size: int  # all the bytes that it takes of the budget
+    size: int  # the bytes that the file and the row take of the budget
     heat: float
     saving: float
     children: int = 0
 
     @property
-    def worth(self) -> float:
+    def score(self) -> float:
         return self.heat + self.saving
 
     @property
@@ -74,7 +77,6 @@ class PageEntry(NamedTuple):
 
     @property
     def checkpoint(self) -> CheckpointKey:
-        """Of a checkpoint."""
         return CheckpointKey.of_key(self.key, self.depth)
 
     @property
@@ -90,15 +92,20 @@ def new_entry(key: PageKey, depth: int, blob_bytes: int, heat: float) -> PageEnt
     return PageEntry(*key, depth, size, heat, math.log2(compute / size))
 
 
+def _require(is_consistent: bool) -> None:
+    if not is_consistent:
+        raise sqlite3.DatabaseError("the index contradicts itself")
+
+
 def _after_hit(heat: float, clock: float) -> float:
     return clock + math.log2(min(2 ** min(heat - clock, MAX_HITS) + 1, MAX_HITS))
 
 
 class PageIndex:
-    """Every page's parent is a page in it, or a root. A checkpoint counts as a page that none continues from."""
+    """The stored pages. Each one's parent is another or a root. A checkpoint is stored as a page without children."""
 
     def __init__(self, path: Path) -> None:
-        """The file must exist."""
+        """Opens the index's file, which must exist."""
         uri = f"{path.as_uri()}?mode=rw"
         self._db = sqlite3.connect(uri, _BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False, uri=True)
         self._db.create_function("after_hit", 2, _after_hit)
@@ -118,15 +125,12 @@ class PageIndex:
         return bool(self._db.execute("PRAGMA user_version").fetchone()[0] == _VERSION)
 
     def check(self) -> None:
-        """Reads all of it."""
+        """Reads the whole index, and raises sqlite3.DatabaseError if it is inconsistent."""
         entries = self.entries()
         children = Counter(entry.parent for entry in entries)
-        if (
-            self._db.execute("PRAGMA integrity_check(1)").fetchall() != [("ok",)]
-            or self.total_size() != sum(entry.size for entry in entries)
-            or not all(entry.is_consistent and entry.children == children[entry.hash] for entry in entries)
-        ):
-            raise sqlite3.DatabaseError("the index contradicts itself")
+        _require(self._db.execute("PRAGMA integrity_check(1)").fetchall() == [("ok",)])
+        _require(self.total_size() == sum(entry.size for entry in entries))
+        _require(all(entry.is_consistent and entry.children == children[entry.hash] for entry in entries))
 
     @contextmanager
     def transaction(self, writes: bool = True) -> Iterator[None]:
@@ -136,7 +140,7 @@ class PageIndex:
 
     @contextmanager
     def large_cache(self) -> Iterator[None]:
-        """For work on all the rows, which lie in no useful order."""
+        """Enlarges SQLite's cache for a pass over all the rows, which lie in no useful order."""
         (usual,) = self._db.execute("PRAGMA cache_size").fetchone()
         self._db.execute(f"PRAGMA cache_size = -{_LARGE_CACHE_KIB}")
         try:
@@ -150,68 +154,63 @@ class PageIndex:
     def entries(self) -> list[PageEntry]:
         return self._select("")
 
-    def get(self, name: bytes) -> PageEntry | None:
-        return next(iter(self._select("WHERE name = ?", name)), None)
+    def get(self, page_hash: bytes) -> PageEntry | None:
+        return next(iter(self._select("WHERE name = ?", page_hash)), None)
 
     def neighbours(self, key: PageKey) -> list[PageEntry]:
-        """The siblings on either side in byte order. No other has more tokens in common with it."""
+        """Returns the siblings on either side of the key in byte order. No other shares more tokens with it."""
         found = [
             *self._select("WHERE parent = ? AND tokens >= ? ORDER BY tokens LIMIT 1", key.parent, key.tokens),
             *self._select("WHERE parent = ? AND tokens < ? ORDER BY tokens DESC LIMIT 1", key.parent, key.tokens),
         ]
-        if not all(entry.is_consistent and entry.parent == key.parent for entry in found):
-            raise sqlite3.DatabaseError("the index contradicts itself")
+        _require(all(entry.is_consistent and entry.parent == key.parent for entry in found))
         return found
 
     def checkpoints(self, parents: Sequence[bytes], packed: bytes) -> list[PageEntry]:
-        """Of the sequence with these parents, in order."""
+        """Returns, by position, the checkpoints of the sequence whose root and page hashes are `parents`."""
         found: list[PageEntry] = []
-        for start in range(0, len(parents), _NAMES_PER_QUERY):
-            names = parents[start : start + _NAMES_PER_QUERY]
-            clause = f"WHERE parent IN ({','.join('?' * len(names))}) AND substr(tokens, {TOKEN_BYTES}, 1) = x'ff'"
-            found += self._select(clause, *names)
-        if not all(entry.is_consistent and parents[entry.depth : entry.depth + 1] == [entry.parent] for entry in found):
-            raise sqlite3.DatabaseError("the index contradicts itself")
-        return sorted(
-            (entry for entry in found if entry.checkpoint.is_on(packed)), key=lambda entry: entry.checkpoint.position
-        )
+        for start in range(0, len(parents), _HASHES_PER_QUERY):
+            hashes = parents[start : start + _HASHES_PER_QUERY]
+            clause = f"WHERE parent IN ({','.join('?' * len(hashes))}) AND substr(tokens, {TOKEN_BYTES}, 1) = x'ff'"
+            found += self._select(clause, *hashes)
+        _require(all(each.is_consistent and parents[each.depth : each.depth + 1] == [each.parent] for each in found))
+        return sorted((each for each in found if each.checkpoint.is_on(packed)), key=attrgetter("checkpoint.position"))
 
     def has_page(self, parent: bytes, tokens: bytes) -> bool:
-        """One that begins with the tokens."""
+        """Returns whether the parent has a child page that begins with the tokens."""
         children = self._select("WHERE parent = ? AND substr(tokens, 1, ?) = ?", parent, len(tokens), tokens)
         return any(not is_checkpoint(child.tokens) for child in children)
 
     def revalue(self, entry: PageEntry, saved_tokens: float) -> None:
-        self._db.execute(
-            "UPDATE pages SET saving = ? WHERE name = ?", (math.log2(saved_tokens / entry.size), entry.hash)
-        )
+        saving = math.log2(saved_tokens / entry.size)
+        self._db.execute("UPDATE pages SET saving = ? WHERE name = ?", (saving, entry.hash))
 
     def cheapest_leaf(self, but: Sequence[bytes]) -> PageEntry | None:
         leaves = self._select("WHERE children = 0 ORDER BY heat + saving LIMIT ?", len(but) + 1)
         leaf = next((leaf for leaf in leaves if leaf.hash not in but), None)
-        if leaf and (leaf != self.get(leaf.hash) or not leaf.is_consistent):
-            raise sqlite3.DatabaseError("the index contradicts itself")  # removing it might make no room, for ever
+        if leaf:  # evicting a corrupt row might free no room, and the caller would loop for ever
+            _require(leaf == self.get(leaf.hash) and leaf.is_consistent)
         return leaf
 
-    def subtree(self, name: bytes) -> list[bytes]:
-        """The page and all that continue from it, children before their parents."""
+    def subtree(self, page_hash: bytes) -> list[bytes]:
+        """Returns the hashes of the page and of all its descendants, children before their parents."""
         query = """
             WITH RECURSIVE tree(name) AS (SELECT ? UNION SELECT pages.name FROM pages, tree WHERE parent = tree.name)
             SELECT name FROM tree"""
-        return [row[0] for row in self._db.execute(query, (name,))][::-1]
+        return [row[0] for row in self._db.execute(query, (page_hash,))][::-1]
 
     def add(self, entry: PageEntry) -> None:
         self._db.execute("INSERT INTO pages VALUES (?, ?, ?, ?, ?, ?, ?, ?)", entry)
 
-    def remove(self, name: bytes) -> None:
-        self._db.execute("DELETE FROM pages WHERE name = ?", (name,))
+    def remove(self, page_hash: bytes) -> None:
+        self._db.execute("DELETE FROM pages WHERE name = ?", (page_hash,))
 
-    def hit(self, names: Iterable[bytes], clock: float) -> None:
-        rows = ((clock, name) for name in names)
+    def hit(self, hashes: Iterable[bytes], clock: float) -> None:
+        rows = ((clock, page_hash) for page_hash in hashes)
         self._db.executemany("UPDATE pages SET heat = after_hit(heat, ?) WHERE name = ?", rows)
 
     def advance_clock(self, time_s: float, half_lives: float = 0) -> float:
-        """Moves it on by the time that has passed, and by `half_lives` more. It never runs backwards."""
+        """Advances the clock by the time that has passed and by `half_lives` more. It never runs backwards."""
         clock, last_s = self._db.execute("SELECT clock, coalesce(time_s, ?) FROM totals", (time_s,)).fetchone()
         clock += max(0, time_s - last_s) / HALF_LIFE_S + half_lives
         self._db.execute("UPDATE totals SET clock = ?, time_s = ?", (clock, time_s))

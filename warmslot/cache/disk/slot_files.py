@@ -1,4 +1,4 @@
-"""The files of /slots/{id}?action=save and restore. docs/guide/disk.md has the layout."""
+"""Reads and writes the files of /slots/{id}?action=save and restore. docs/reference/formats.md has the layout."""
 
 import hashlib
 import os
@@ -18,7 +18,6 @@ from warmslot.cache.disk.file_format import (
     check_preamble,
     checksum,
     create_private_file,
-    joint_checksum,
     open_plain_file,
     preamble,
     read_exactly,
@@ -42,15 +41,15 @@ _ABANDONED_S = 3600
 
 Blobs = Iterable[bytes | memoryview]
 Checkpoints = Iterable[tuple[int, Sequence[bytes | memoryview]]]
-"""Positions, each with the parts of its blob."""
+"""The position of each checkpoint, with the parts of its blob."""
 
 
 class _Sizes(NamedTuple):
-    weights_bytes: int  # of that digest
+    weights_bytes: int  # the length of `Identity.weights`; `numerics_bytes` and `stored_bytes` are alike
     numerics_bytes: int
     tokens: int
-    blob_tokens: int  # those that have KV
-    token_bytes: int  # of KV
+    blob_tokens: int  # the leading tokens whose KV is in the file
+    token_bytes: int  # the bytes of one token's KV
     checkpoints_bytes: int = 0
     stored_bytes: int = 0
 
@@ -78,9 +77,10 @@ def write_slot_file(
     blobs: Blobs,
     checkpoints: Checkpoints | None = None,
 ) -> int:
-    """Answers the file's size. `blobs` come page by page, and may stop short of the tokens, even inside a page.
+    """Writes the file atomically, and returns its size.
 
-    `checkpoints` is None for a model without state.
+    `blobs` come page by page, and may stop short of the tokens, even inside a page. `checkpoints` is None for a model
+    without state.
     """
     temporary = path.with_name(_TEMPORARY_NAME.format(secrets.token_hex(8)))
     try:
@@ -101,7 +101,7 @@ def write_slot_file(
 
 
 class SlotFile:
-    """Whatever is wrong with the file is an InvalidRequestError, here or, for damaged contents, as they are read."""
+    """Reads a slot file. A bad header raises InvalidRequestError at once, and a bad blob does when it is reached."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -127,20 +127,20 @@ class SlotFile:
             file.seek(self._pages_start)
             for start in range(0, self.blob_tokens, PAGE_TOKENS):
                 blob = read_exactly(file, min(PAGE_TOKENS, self.blob_tokens - start) * self.token_bytes)
-                previous = _next_link(previous, blob)
+                previous = checksum(previous, blob)
                 if read_exactly(file, CHECKSUM_BYTES) != previous:
                     raise DamagedError(f"it is damaged after token {start}")
                 yield blob
 
     def checkpoints(self) -> Iterator[tuple[int, bytes]]:
-        """Their positions, with blobs as the disk tier's."""
+        """Yields each checkpoint's position and blob. The blobs have the disk tier's layout."""
         previous = _first_link(self.identity, self.tokens)
         with self._open() as file:
             file.seek(self._checkpoints_start)
             while file.tell() < self.size:
                 position, blob_bytes = _CHECKPOINT.unpack(fields := read_exactly(file, _CHECKPOINT.size))
                 blob = read_exactly(file, min(blob_bytes, self.size))
-                previous = _next_link(previous, fields, blob)
+                previous = checksum(previous, fields, blob)
                 if read_exactly(file, CHECKSUM_BYTES) != previous:
                     raise DamagedError("one of its checkpoints is damaged")
                 yield position, blob
@@ -160,7 +160,7 @@ class SlotFile:
 
     @staticmethod
     def _check_kind(file: BinaryIO) -> int:
-        """Answers the version."""
+        """Checks that this is a Warmslot slot file, and returns its version."""
         magic = file.read(len(_MAGIC))
         if magic.startswith(_LLAMA_MAGICS):
             raise DamagedError("llama-server wrote it, and its KV is not Warmslot's; send the prompt and save again")
@@ -186,15 +186,15 @@ def _write(
     for blob in blobs:
         tokens, remainder = divmod(len(blob), token_bytes)
         if remainder or written % PAGE_TOKENS or not 0 < tokens <= min(PAGE_TOKENS, count - written):
-            raise ValueError(f"an image of {len(blob)} bytes cannot follow token {written} of {count}")
-        previous = _next_link(previous, blob)
+            raise ValueError(f"a blob of {len(blob)} bytes cannot follow token {written} of {count}")
+        previous = checksum(previous, blob)
         file.write(blob)
         file.write(previous)
         written += tokens
     pages_end, previous = file.tell(), _first_link(identity, packed)
     for position, parts in checkpoints or ():
         fields = _CHECKPOINT.pack(position, sum(map(len, parts)))
-        previous = _next_link(previous, fields, *parts)
+        previous = checksum(previous, fields, *parts)
         file.writelines([fields, *parts, previous])
     size = file.tell()
     file.seek(0)
@@ -203,16 +203,12 @@ def _write(
 
 
 def _first_link(identity: Identity, packed: bytes) -> bytes:
-    """Checksums are chained, so a page in another's place, or a file replaced while it is read, is noticed."""
+    """Starts a chain of checksums, which catches a page in another's position or a file replaced during a read."""
     return checksum(identity.weights + identity.numerics + packed)
 
 
-def _next_link(previous: bytes, *parts: bytes | memoryview) -> bytes:
-    return joint_checksum([previous, *parts])
-
-
 def _refuse_to_replace_other_file(path: Path) -> None:
-    """The folder may hold the user's own files, and any client may choose their names."""
+    """Protects the user's own files in the folder, whose names any client may ask for."""
     with suppress(FileNotFoundError):
         with suppress(DamagedError), open_plain_file(path) as file:
             magic = file.read(len(_MAGIC))

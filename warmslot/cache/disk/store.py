@@ -18,8 +18,8 @@ from warmslot.cache.disk.file_format import (
     DamagedError,
     PageHeader,
     UnknownVersionError,
+    checksum,
     create_private_file,
-    joint_checksum,
     read_page,
 )
 from warmslot.cache.disk.folder import CacheFolder, is_index_damage
@@ -35,20 +35,22 @@ logger = logging.getLogger("warmslot.disk")
 T = TypeVar("T")
 
 MAX_DEFAULT_BUDGET_BYTES = 64 << 30  # 150,000 tokens of a 70B model
-NEWCOMER_SHARE = 0.75  # of the budget, which a sequence may take even from pages that are worth more than its own
+NEWCOMER_SHARE = 0.75  # the share of the budget that a sequence may take even from pages with a higher score
 
 # SQLite has no checksums, so a damaged index may also answer with values of the wrong type, or with no row.
 _FAULTS = (OSError, sqlite3.Error, TypeError, AttributeError, UnicodeDecodeError, MemoryError)
-_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # these say nothing about the file
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # errors that say nothing about the file
 
 
 class StoredPrefix(NamedTuple):
+    """The longest prefix of a sequence that the disk holds."""
+
     keys: list[PageKey]
     tokens: int  # the last page may match only in part
 
 
 def prepare_folder(settings: DiskSettings) -> int:
-    """Makes the folder, repairs what a crash left, and evicts down to the budget, which it answers in bytes."""
+    """Creates the folder, repairs what a crash left, and evicts down to the budget. Returns the budget in bytes."""
     folder = CacheFolder(settings.folder, time.time)
     try:
         folder.make()
@@ -68,11 +70,12 @@ def prepare_folder(settings: DiskSettings) -> int:
 
 
 def _default_budget(folder: CacheFolder) -> int:
-    """What the cache holds counts as free, or the budget would shrink with every restart."""
+    """Returns half the free space. The cache's own bytes count as free, or each restart would shrink the budget."""
     return min((shutil.disk_usage(folder.path).free + folder.held_bytes()) // 2, MAX_DEFAULT_BUDGET_BYTES)
 
 
 def _with_index(folder: CacheFolder, action: Callable[[PageIndex], T]) -> T:
+    """Runs the action on the index. If the index proves corrupt, rebuilds it and runs the action again."""
     try:
         return action(folder.index())
     except _FAULTS as error:
@@ -84,18 +87,18 @@ def _with_index(folder: CacheFolder, action: Callable[[PageIndex], T]) -> T:
 
 
 class DiskStore:
-    """Its calls block, take one thread at a time, and never raise for a fault of the disk."""
+    """Stores pages and checkpoints. Calls block, come from one thread at a time, and never raise for a disk fault."""
 
     def __init__(self, folder: str | Path, budget_bytes: int, now_s: Callable[[], float] = time.time) -> None:
         self._folder = CacheFolder(folder, now_s)
         self._room_bytes = budget_bytes - BASE_BYTES
         self._now_s = now_s
         self._throttle = Throttle()
-        # Pages that saves under way continue from. It tells a parent that was evicted meanwhile from a root.
+        # The pages that saves in progress continue from. An evicted parent would otherwise look like a root.
         self._frontiers: deque[bytes] = deque(maxlen=256)
 
     def find(self, root: bytes, packed: bytes) -> StoredPrefix:
-        """The longest stored prefix, to the token."""
+        """Returns the longest stored prefix of the sequence, exact to the token."""
         keys = list(chain(root, packed))
 
         def search(index: PageIndex) -> StoredPrefix:
@@ -110,7 +113,7 @@ class DiskStore:
         return self._attempt(search, StoredPrefix([], 0))
 
     def checkpoints(self, root: bytes, packed: bytes) -> list[CheckpointKey]:
-        """The sequence's, in order. The full pages before each are stored too."""
+        """Returns the sequence's stored checkpoints in order. The full pages before each are stored too."""
         parents = parents_along(root, packed)
         return self._attempt(lambda index: [entry.checkpoint for entry in index.checkpoints(parents, packed)], [])
 
@@ -118,7 +121,7 @@ class DiskStore:
         return self._attempt(PageIndex.total_size, 0)
 
     def needs_checkpoint(self, checkpoint: CheckpointKey) -> bool:
-        """Whether a checkpoint could be written, and is not there yet."""
+        """Returns whether the checkpoint is not stored yet, although the full pages before it are."""
 
         def search(index: PageIndex) -> bool:
             entry = index.get(checkpoint.key.hash)
@@ -128,7 +131,7 @@ class DiskStore:
         return self._attempt(search, False)
 
     def prune_checkpoints(self, root: bytes, packed: bytes, limit: int) -> None:
-        """Values a sequence's checkpoints anew, and drops those beyond the limit. Hits stand in for branches."""
+        """Scores a sequence's checkpoints anew and keeps the best `limit`. Hits stand in for branch points."""
         parents = parents_along(root, packed)
 
         def revalue(index: PageIndex) -> None:
@@ -146,20 +149,20 @@ class DiskStore:
         self._attempt(revalue, None)
 
     def touch(self, keys: Sequence[PageKey]) -> None:
-        """Records a hit on those that are stored."""
+        """Records a hit on each of the pages that is stored."""
 
         def record(index: PageIndex) -> None:
             with index.transaction():
-                names = [key.hash for key in keys[:-1]]
+                hashes = [key.hash for key in keys[:-1]]
                 if last := _covering(index, keys[-1]):
-                    names.append(last.hash)
-                index.hit(names, index.advance_clock(self._now_s()))
+                    hashes.append(last.hash)
+                index.hit(hashes, index.advance_clock(self._now_s()))
 
         if keys:
             self._attempt(record, None)
 
     def missing(self, keys: Sequence[PageKey]) -> list[int]:
-        """Which of a sequence's pages a save has to write."""
+        """Returns the indexes of the sequence's pages that a save has to write."""
 
         def search(index: PageIndex) -> list[int]:
             with index.transaction(writes=False):
@@ -172,8 +175,8 @@ class DiskStore:
         return indexes
 
     def write(self, key: PageKey, *blob: bytes | memoryview, follows_page: bool = False) -> bool:
-        """Parents first. False: there is no room, the parent is gone or the disk failed, so the save should stop."""
-        blob_bytes, blob_checksum = sum(map(len, blob)), joint_checksum(blob)
+        """Stores a page after its parent. False means stop: there is no room, the parent is gone or the disk failed."""
+        blob_bytes, blob_checksum = sum(map(len, blob)), checksum(*blob)
         if follows_page:
             self._frontiers.append(key.parent)
 
@@ -198,21 +201,27 @@ class DiskStore:
         return is_stored
 
     def read(self, key: PageKey, into: memoryview) -> int | None:
-        """The length of the blob. None: it is missing or damaged, and now discarded with all that follows it."""
+        """Reads a blob and returns its length, or None after discarding a missing or damaged page and its subtree."""
         path = self._folder.page_path(key.hash)
         try:
             return read_page(path, key.hash, into)
         except FileNotFoundError:
-            self._discard(key, unless=path.exists)  # its writer may be about to rename it
+            self.discard(key, unless=path.exists)  # its writer may be about to rename it
         except (DamagedError, UnknownVersionError, OSError) as error:
             self._warn(f"cannot read {path.name}: {error!r}")
             if getattr(error, "errno", None) not in _SHORTAGES:
                 self.discard(key)
         return None
 
-    def discard(self, key: PageKey) -> None:
-        """Drops the page and all that continue from it."""
-        self._discard(key, unless=lambda: False)
+    def discard(self, key: PageKey, unless: Callable[[], bool] = lambda: False) -> None:
+        """Drops the page and its descendants. `unless` is asked under the lock."""
+
+        def remove(index: PageIndex) -> None:
+            with self._folder.lock(), index.transaction():
+                if not unless():
+                    self._remove_subtree(index, key.hash)
+
+        self._attempt(remove, None)
 
     def forget(self, root: bytes, packed: bytes) -> None:
         """Drops the sequence's pages that no other continues from, and the checkpoints that lie in them."""
@@ -237,7 +246,7 @@ class DiskStore:
         self._folder.close()
 
     def _admit(self, index: PageIndex, key: PageKey, blob_bytes: int) -> PageEntry | None:
-        """Makes room, and adds the row."""
+        """Evicts to make room for the page and adds its row. Returns None if the page is not to be stored."""
         parent = index.get(key.parent)
         if not parent and key.parent in self._frontiers:
             return None
@@ -249,14 +258,14 @@ class DiskStore:
         needed_bytes = entry.size - sum(sibling.size for sibling in superseded)
         while index.total_size() + needed_bytes > self._room_bytes:
             leaf = index.cheapest_leaf(but=[key.parent, *(sibling.hash for sibling in superseded)])
-            if not leaf or (leaf.worth > entry.worth and sequence_bytes > NEWCOMER_SHARE * self._room_bytes):
+            if not leaf or (leaf.score > entry.score and sequence_bytes > NEWCOMER_SHARE * self._room_bytes):
                 return None
             self._folder.remove(index, leaf.hash)
         for sibling in superseded:
             self._folder.remove(index, sibling.hash)
             entry = entry._replace(heat=max(entry.heat, sibling.heat))
         index.add(entry)
-        # Writing a whole budget ages the rest by a half-life, so that dead favourites give way however fast work comes.
+        # Writing a whole budget ages the rest by a half-life, so once-popular pages give way under any load.
         index.advance_clock(self._now_s(), entry.size / self._room_bytes)
         return entry
 
@@ -272,21 +281,13 @@ class DiskStore:
                 self._remove_subtree(index, header.key.hash)
             raise
 
-    def _discard(self, key: PageKey, unless: Callable[[], bool]) -> None:
-        def remove(index: PageIndex) -> None:
-            with self._folder.lock(), index.transaction():
-                if not unless():
-                    self._remove_subtree(index, key.hash)
-
-        self._attempt(remove, None)
-
     def _forget_checkpoint(self, index: PageIndex, entry: PageEntry) -> None:
-        """Unless a page is left that leads through it."""
+        """Removes the checkpoint, unless a stored page still contains its position."""
         if not index.has_page(entry.parent, entry.checkpoint.tokens):
             self._folder.remove(index, entry.hash)
 
-    def _remove_subtree(self, index: PageIndex, name: bytes) -> None:
-        for descendant in index.subtree(name):
+    def _remove_subtree(self, index: PageIndex, page_hash: bytes) -> None:
+        for descendant in index.subtree(page_hash):
             self._folder.remove(index, descendant)
 
     def _has_file(self, entry: PageEntry) -> bool:
@@ -305,7 +306,7 @@ class DiskStore:
 
 
 def _covering(index: PageIndex, key: PageKey) -> PageEntry | None:
-    """The page itself, or a longer one that begins with it."""
+    """Returns the entry of the page itself, or of a longer page that begins with it."""
     if len(key.tokens) == FULL_PAGE:
         return index.get(key.hash)
     return next((entry for entry in index.neighbours(key) if entry.tokens.startswith(key.tokens)), None)

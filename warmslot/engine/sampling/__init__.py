@@ -1,1 +1,1 @@
-"""The host's part of sampling and of pooling embeddings."""
+"""The host's part of sampling, and the pooling of embeddings."""

@@ -22,7 +22,7 @@ class TokenHistory:
         self._length = 0
 
     def of(self, tokens: list[int], draft: Sequence[int] = ()) -> Tokens:
-        """The draft lasts until the next call."""
+        """Returns the tokens and then the draft. The next call overwrites the draft's part of the array."""
         if (end := len(tokens) + len(draft)) > len(self._tokens):
             self._tokens = np.resize(self._tokens, 2 * end)
         self._tokens[self._length : end] = [*tokens[self._length :], *draft]
@@ -31,7 +31,7 @@ class TokenHistory:
 
 
 def as_edits(tokens: ArrayLike, amounts: ArrayLike) -> Edits:
-    """Amounts are kept finite, so that no penalty turns into a ban."""
+    """Builds logit edits whose amounts are clamped, so that no penalty becomes a ban."""
     limited = np.fmin(np.fmax(amounts, -LOGIT_LIMIT), LOGIT_LIMIT)
     return Edits(np.asarray(tokens, np.int32), limited.astype(np.float32))
 
@@ -41,23 +41,23 @@ def _window(history: Tokens, last_n: int) -> Tokens:
 
 
 def window_penalties(history: Tokens, sampling: SamplingParams) -> Edits:
-    """Lists every token of the window, as the device applies `repeat_penalty` to those listed."""
+    """Returns the penalties of every token in the window. The device applies `repeat_penalty` to those listed."""
     tokens, counts = np.unique(_window(history, sampling.repeat_last_n), return_counts=True)
     with np.errstate(over="ignore", invalid="ignore"):
         return as_edits(tokens, counts * -float(sampling.frequency_penalty) - sampling.presence_penalty)
 
 
 class DrySampler:
-    """Penalises each token that would extend a repeat of the history's end. A step is linear in the window."""
+    """Penalises each token that would extend a repeat of the history's end. A step takes time linear in the window."""
 
     def __init__(self, sampling: SamplingParams, breakers: Iterable[tuple[int, ...]]) -> None:
         self._sampling = sampling
         self._breakers = _Breakers(breakers)
-        self._seqs = np.empty(0, np.int32)  # [d]: how many last tokens equal those `d` places before them
+        self._matches = np.empty(0, np.int32)  # [d]: how many last tokens repeat those `d` positions earlier
         self._seen_tokens = 0
 
     def fork(self) -> "DrySampler":
-        """For a history that may be taken back. Neither object ever changes its arrays in place."""
+        """Returns a copy for draft tokens. The two can share arrays, since neither changes one in place."""
         fork = copy(self)
         fork._breakers = copy(self._breakers)
         return fork
@@ -65,35 +65,36 @@ class DrySampler:
     def penalties(self, history: Tokens) -> Edits:
         sampling = self._sampling
         backwards = _window(history, sampling.dry_penalty_last_n)[::-1]
-        self._update_runs(history)
+        self._update_matches(history)
         allowed = max(sampling.dry_allowed_length, 0)
         longest = self._breakers.tokens_since_last(history, len(backwards))
         if longest < allowed or len(backwards) <= allowed:
             return NO_EDITS
-        distances = np.flatnonzero(self._seqs[1:] >= allowed) + 1
-        lengths = np.minimum(self._seqs[distances], longest)
+        distances = np.flatnonzero(self._matches[1:] >= allowed) + 1
+        lengths = np.minimum(self._matches[distances], longest)
         tokens, lengths = _longest_by_token(backwards[distances - 1], lengths)
         penalised = ~self._breakers.are_whole(tokens)
         with np.errstate(over="ignore"):
             amounts = -sampling.dry_multiplier * float(sampling.dry_base) ** (lengths[penalised] - allowed)
         return as_edits(tokens[penalised], amounts)
 
-    def _update_runs(self, history: Tokens) -> None:
+    def _update_matches(self, history: Tokens) -> None:
         last_n = self._sampling.dry_penalty_last_n
         if 0 <= len(history) - self._seen_tokens <= 1 + MAX_STEP_DRAFTS:
             for end in range(self._seen_tokens + 1, len(history) + 1):
                 backwards = _window(history[:end], last_n)[::-1]
-                seqs = np.ones(len(backwards), np.int32)
-                seqs[: len(self._seqs)] += self._seqs
-                seqs *= backwards == backwards[0]
-                self._seqs = np.minimum(seqs, np.arange(len(seqs), 0, -1, dtype=np.int32))  # a run ends with the window
+                matches = np.ones(len(backwards), np.int32)
+                matches[: len(self._matches)] += self._matches
+                matches *= backwards == backwards[0]
+                to_window_start = np.arange(len(matches), 0, -1, dtype=np.int32)
+                self._matches = np.minimum(matches, to_window_start)
         else:
-            self._seqs = _self_overlaps(_window(history, last_n)[::-1])
+            self._matches = _self_overlaps(_window(history, last_n)[::-1])
         self._seen_tokens = len(history)
 
 
 def _self_overlaps(tokens: Tokens) -> NDArray[np.int32]:
-    """The Z-algorithm: for each later start, the length that `tokens[start:]` shares with the start of `tokens`."""
+    """Returns for each start how long a prefix `tokens[start:]` shares with `tokens`, by the Z-algorithm."""
     items, count = tokens.tolist(), len(tokens)
     overlaps = [0] * count
     known_start = known_end = 0
@@ -115,7 +116,7 @@ def _longest_by_token(tokens: Tokens, lengths: NDArray[np.int32]) -> tuple[Token
 
 
 class _Breakers:
-    """Finds the last sequence breaker, which no repeat reaches across."""
+    """Tracks the last of DRY's sequence breakers in the history. No repeat reaches across a breaker."""
 
     def __init__(self, breakers: Iterable[tuple[int, ...]]) -> None:
         self._sequences = {tuple(breaker) for breaker in breakers if breaker}
@@ -123,10 +124,11 @@ class _Breakers:
         for sequence in self._sequences:
             self._lengths_by_head[sequence[0]].add(len(sequence))
         self._longest = max(map(len, self._sequences), default=0)
-        self._last = (-1, -1)  # start and end
+        self._last = (-1, -1)  # the start and end of the last breaker
         self._seen_tokens = 0
 
     def are_whole(self, tokens: Tokens) -> NDArray[np.bool_]:
+        """Returns for each token whether it is a breaker by itself."""
         return np.array([(token,) in self._sequences for token in tokens.tolist()], np.bool_)
 
     def tokens_since_last(self, history: Tokens, window_tokens: int) -> int:

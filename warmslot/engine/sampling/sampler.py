@@ -1,4 +1,4 @@
-"""The host's half of sampling: a request's settings and history become one `SamplerInput` for each position."""
+"""Turns a request's sampling parameters and its history into one `SamplerInput` for each position."""
 
 import math
 from collections import defaultdict
@@ -20,14 +20,14 @@ from warmslot.kernels.sampler_io import (
 )
 from warmslot.requests import MAX_TOP_LOGPROBS, EngineRequest, SamplingParams
 
-MAX_SAMPLERS = MAX_STEPS - 1  # the bias takes a step too
+MAX_SAMPLERS = MAX_STEPS - 1  # the logit bias takes a step too
 
 _MAX_ADAPTIVE_DECAY = 0.99
 _KEEP_THE_LIKELIEST = (Step.TOP_N_SIGMA, Step.TOP_K, Step.TOP_P, Step.MIN_P)
 
 
 class RequestSampler:
-    """Describes each draw of one request.
+    """Builds the device sampler's input for each draw of one request.
 
     Its only state that does not follow from the tokens is one number: Mirostat's bound on surprise, or adaptive_p's
     moving average of the probabilities of the tokens drawn.
@@ -47,20 +47,20 @@ class RequestSampler:
         self._adapts = Step.ADAPTIVE_P in steps
         first_state = request.sampling.adaptive_target if self._adapts else 2 * request.sampling.mirostat_tau
         self.state = first_state if request.sampler_state is None else request.sampler_state
-        self.supports_drafts = not (request.sampling.mirostat or self._adapts)  # their state needs each draw's answer
+        self.supports_drafts = not (request.sampling.mirostat or self._adapts)  # these two need each draw's result
         self.needs_last_token = bool(self._penalizes or self._dry or not self.supports_drafts)
 
     def draw(self, tokens: list[int], unseen_tokens: int = 0, mask: Mask | None = None) -> SamplerInput:
-        """`tokens` is the prompt and the reply so far. It may only grow from one call to the next.
+        """Returns the input for the draw after `tokens`, the prompt and reply so far, which may only grow.
 
-        Unless the sampler `needs_last_token`, tokens that the host has not seen yet may follow them. Where the bias
-        bans all that the mask allows, the mask wins.
+        `unseen_tokens` more may be in flight on the device, unless the sampler `needs_last_token`. If the logit bias
+        bans every token that the grammar's mask allows, the mask wins.
         """
         history = self._history.of(tokens) if self._penalizes or self._dry else None
         return self._draw(history, len(tokens) + unseen_tokens, self._dry, mask)
 
     def draft_draws(self, tokens: list[int], draft: list[int], masks: Sequence[Mask | None]) -> list[SamplerInput]:
-        """What `draw` would answer after each token of the draft. It leaves no trace."""
+        """Returns what `draw` would return after each token of the draft, without changing any state."""
         history = self._history.of(tokens, draft) if self._penalizes or self._dry else None
         dry, ends = self._dry and self._dry.fork(), range(len(tokens) + 1, len(tokens) + len(draft) + 1)
         return [self._draw(history, end, dry, mask) for end, mask in zip(ends, masks, strict=True)]
@@ -80,7 +80,7 @@ class RequestSampler:
         is_overruled = mask is not None and self._unbanned is not None and not np.count_nonzero(mask & self._unbanned)
         bias = NO_EDITS if is_overruled else self._bias
         edits = bias, penalties, repeats
-        if self._adapts:  # it aims as far above the target as the average has fallen below it
+        if self._adapts:  # adaptive_p aims as far above the target as the average has fallen below it
             adapted_target = min(1.0, max(0.0, 2 * self._sampling.adaptive_target - self.state))
             return SamplerInput(self._params, position, edits, mask=mask, adapted_target=adapted_target)
         return SamplerInput(self._params, position, edits, self.state, mask)
@@ -103,7 +103,7 @@ def _bias(request: EngineRequest, vocab_size: int) -> Edits:
 
 
 def _steps(sampling: SamplingParams) -> tuple[Step, ...]:
-    """The chain, without the links that cannot change the result."""
+    """Returns the sampler chain, without the samplers that cannot change the result."""
     if sampling.mirostat:
         return (Step.TEMPERATURE, Step.MIROSTAT_1 if sampling.mirostat == 1 else Step.MIROSTAT_2)
     penalties = (sampling.repeat_penalty, sampling.frequency_penalty, sampling.presence_penalty)
@@ -120,7 +120,7 @@ def _steps(sampling: SamplingParams) -> tuple[Step, ...]:
     }
     names = sampling.samplers[:MAX_SAMPLERS]
     steps = [Step[name.upper()] for name in names if name != "adaptive_p" and active[name]]
-    if "adaptive_p" in names and sampling.adaptive_target >= 0:  # it runs once and last, wherever it is named
+    if "adaptive_p" in names and sampling.adaptive_target >= 0:  # runs once and last, wherever it is named
         steps.append(Step.ADAPTIVE_P)
     if Step.TEMPERATURE in steps and sampling.temperature <= 0 and sampling.dynatemp_range <= 0:
         del steps[steps.index(Step.TEMPERATURE) :]

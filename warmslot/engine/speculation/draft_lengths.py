@@ -1,4 +1,4 @@
-"""How many tokens each run drafts: what they are likely to save, against what they add to the step."""
+"""Chooses how many tokens each sequence drafts, weighing the steps that drafts save against the time that they add."""
 
 import heapq
 import math
@@ -11,21 +11,23 @@ from warmslot.settings import DraftSettings
 
 MODEL_DRAFT_TOKENS = {"draft-mtp": 3, "draft-simple": 8}
 MIN_GAIN = 1.03
-"""Drafts must promise this much. They cost the host some time too, and keep a GPU's steps from overlapping."""
+"""The least expected speed-up to draft for. Drafts also cost the host time, and keep a GPU's steps from overlapping."""
 
 
 class DraftCandidate(NamedTuple):
-    chances: Sequence[float]  # for each token, that it is right if those before it are
-    is_of_model: bool = False  # which then runs once for each token of the longest such draft
+    """The longest draft that a drafter could make for one sequence."""
+
+    chances: Sequence[float]  # each token's chance of acceptance, given that those before it are accepted
+    is_of_model: bool = False  # the draft model runs once for each token of the step's longest such draft
 
 
 class DraftLengths(NamedTuple):
-    lengths: list[int]  # for each offer
-    gain: float  # the geometric mean of the speed-ups that the decoding runs can expect
+    lengths: list[int]  # one for each candidate
+    gain: float  # the geometric mean of the speed-ups that the decoding sequences can expect
 
 
 def draft_limits(settings: DraftSettings) -> tuple[int, int]:
-    """The longest draft from n-grams, and from a model."""
+    """Returns the most tokens that the n-gram drafter may draft, and the most that a draft model may."""
     of_ngrams = settings.ngram_draft_tokens if "ngram-simple" in settings.drafters else 0
     of_model = max((MODEL_DRAFT_TOKENS.get(name, 0) for name in settings.drafters), default=0)
     if (given := settings.max_tokens) is not None:
@@ -33,24 +35,24 @@ def draft_limits(settings: DraftSettings) -> tuple[int, int]:
     return min(of_ngrams, MAX_STEP_DRAFTS), min(of_model, MAX_STEP_DRAFTS)
 
 
-def choose_lengths(offers: Sequence[DraftCandidate], seqs: int, room: int, costs: DecodeCosts) -> DraftLengths:
-    """Up to `room` tokens in all, for a step in which `seqs` decode, some of them with no offer.
+def choose_lengths(candidates: Sequence[DraftCandidate], seqs: int, room: int, costs: DecodeCosts) -> DraftLengths:
+    """Shares out up to `room` draft tokens in a step that decodes `seqs` sequences, some without a candidate.
 
-    It maximises the product of their speeds. So drafts shorten as the device gets busier, and a run that drafts slows
-    the others only by as much as it gains itself.
+    It maximises the product of the sequences' speeds. So drafts shorten as the device gets busier, and a sequence that
+    drafts slows the others only by as much as it gains itself.
     """
-    lengths, expected = [0] * len(offers), [1.0] * len(offers)  # tokens that each gets out of the step
+    lengths, expected = [0] * len(candidates), [1.0] * len(candidates)  # the tokens that each gains in the step
     best, best_score = lengths.copy(), seqs * math.log(MIN_GAIN)
     step_s = plain_s = costs.step_s(seqs)
     rounds, growth = 0, 0.0
-    # A token's worth is its chance of being accepted, over what its run expects without it.
-    candidates = [(-offer.chances[0], offer.chances[0], index) for index, offer in enumerate(offers) if offer.chances]
-    heapq.heapify(candidates)
+    # A token's worth is its chance of being accepted, over the tokens that its sequence expects without it.
+    heap = [(-each.chances[0], each.chances[0], index) for index, each in enumerate(candidates) if each.chances]
+    heapq.heapify(heap)
     for _ in range(room):
-        if not candidates or -candidates[0][0] * step_s <= seqs * costs.row_s:
+        if not heap or -heap[0][0] * step_s <= seqs * costs.row_s:
             break
-        loss, chance, index = heapq.heappop(candidates)
-        chances, is_of_model = offers[index]
+        loss, chance, index = heapq.heappop(heap)
+        chances, is_of_model = candidates[index]
         lengths[index] = length = lengths[index] + 1
         expected[index] += chance
         growth += math.log1p(-loss)
@@ -61,5 +63,5 @@ def choose_lengths(offers: Sequence[DraftCandidate], seqs: int, room: int, costs
             best, best_score = lengths.copy(), score
         if length < len(chances):
             chance *= chances[length]
-            heapq.heappush(candidates, (-chance / expected[index], chance, index))
+            heapq.heappush(heap, (-chance / expected[index], chance, index))
     return DraftLengths(best, math.exp(best_score / seqs) if any(best) else 1.0)

@@ -1,4 +1,4 @@
-"""Adds drafts to the steps that have been planned. docs/guide/speculation.md has the rules."""
+"""Adds speculative decoding's drafts to a scheduled batch. docs/guide/speculation.md has the rules."""
 
 import time
 from collections.abc import Iterable
@@ -21,21 +21,21 @@ if TYPE_CHECKING:
 
 FIRST_MODEL_RATE = 0.7
 PROBE_STEPS = 64
-"""A model's rate is known only from its drafts, so this often it drafts a token even where that does not pay."""
+"""Only drafting measures a model's acceptance rate, so it drafts once in this many steps even if that does not pay."""
 
-_NO_OFFER = DraftCandidate(())
+_NO_CANDIDATE = DraftCandidate(())
 
 
 class _Drafters:
-    """What is known of one run's."""
+    """One sequence's drafting state: its n-gram drafter, and the draft model's acceptance rate on it."""
 
     def __init__(self, ngrams: NgramDrafter | None) -> None:
         self.ngrams = ngrams
         self.model_rate = HitRate(FIRST_MODEL_RATE)
-        self.proposal: tuple[int, list[int]] | None = None  # the model's last, with its place in the history
+        self.proposal: tuple[int, list[int]] | None = None  # the position and tokens of the model's last draft
 
     def follow(self, history: list[int]) -> None:
-        """A model that has declined to draft has cost time for nothing, like one that was wrong."""
+        """Scores the last drafts against the history. An empty draft cost time too, so it counts as a wrong one."""
         if self.ngrams:
             self.ngrams.follow(history)
         if self.proposal and len(history) > self.proposal[0]:
@@ -47,6 +47,8 @@ class _Drafters:
 
 
 class Speculator:
+    """Decides in each step which sequences draft, how many tokens and with which drafter, and makes the drafts."""
+
     def __init__(
         self,
         settings: DraftSettings,
@@ -55,13 +57,8 @@ class Speculator:
         costs: DecodeCosts,
         grammars: "GrammarManager | None",
     ) -> None:
-        self._settings, self._limits, self._cache, self._costs, self._grammars = (
-            settings,
-            limits,
-            cache,
-            costs,
-            grammars,
-        )
+        self._settings, self._limits, self._cache = settings, limits, cache
+        self._costs, self._grammars = costs, grammars
         self._ngram_tokens, self._model_tokens = (min(limits.draft_tokens, most) for most in draft_limits(settings))
         self._steps_to_probe = PROBE_STEPS
         self._drafters: dict[ActiveSequence, _Drafters] = {}
@@ -70,17 +67,17 @@ class Speculator:
         self._drafters.pop(seq, None)
 
     def wants_to_draft(self, seqs: Iterable[ActiveSequence]) -> bool:
-        """Whether the next step should wait for the one in flight, as a draft follows a token that the host knows."""
+        """Returns whether the next step should wait for the one in flight, whose tokens a draft would follow."""
         decoding = [seq for seq in seqs if seq.pending_tokens == 1 and not seq.waits_for_receiver]
         return bool(self._choose(decoding, MAX_STEP_DRAFTS))
 
-    def add_drafts(self, plan: ScheduledBatch, is_overlapped: bool) -> None:
-        """A run whose grammar takes too long over its draft leaves the plan."""
+    def add_drafts(self, batch: ScheduledBatch, is_overlapped: bool) -> None:
+        """Adds drafts to the batch. A sequence whose grammar is too slow to check its draft leaves the batch."""
         self._steps_to_probe -= 1
         if is_overlapped:
             return
-        limits, decoding = self._limits, [seq for seq in plan.lengths if seq.pending_tokens == 1]
-        room = min(MAX_STEP_DRAFTS, limits.draws - len(plan.lengths), limits.batch_tokens - plan.rows)
+        limits, decoding = self._limits, [seq for seq in batch.lengths if seq.pending_tokens == 1]
+        room = min(MAX_STEP_DRAFTS, limits.draws - len(batch.lengths), limits.batch_tokens - batch.rows)
         if not (chosen := self._choose(decoding, room)):
             return
         drafts, asked = {}, {}
@@ -94,50 +91,50 @@ class Speculator:
         if asked:
             drafts |= self._propose(asked)
         drafts = {seq: _before_stop(draft, seq.request.stop_tokens) for seq, draft in drafts.items()}
-        self._grammar_state(drafts, plan)
+        self._apply_grammars(drafts, batch)
         for seq, draft in drafts.items():
             if len(draft) >= max(1, self._settings.min_tokens):
-                plan.drafts[seq] = draft
-            seq.region.unreserve(seq.position + 1 + len(plan.drafts.get(seq, ())))
+                batch.drafts[seq] = draft
+            seq.region.unreserve(seq.position + 1 + len(batch.drafts.get(seq, ())))
 
     def _choose(self, decoding: list[ActiveSequence], room: int) -> dict[ActiveSequence, tuple[int, bool]]:
-        """For those that should draft: how many tokens, and whether the model drafts them."""
+        """Returns, for each sequence that should draft, the number of tokens and whether the model drafts them."""
         room = min(room, self._costs.affordable_drafts(len(decoding)))
-        offers = {seq: offer for seq in decoding if room > 0 and (offer := self._offer(seq)).chances}
-        if not offers:
+        candidates = {seq: each for seq in decoding if room > 0 and (each := self._candidate(seq)).chances}
+        if not candidates:
             return {}
-        lengths, _ = choose_lengths(list(offers.values()), len(decoding), room, self._costs)
+        lengths, _ = choose_lengths(list(candidates.values()), len(decoding), room, self._costs)
         chosen, spare = {}, room - sum(lengths)
-        for (seq, offer), length in zip(offers.items(), lengths, strict=True):
-            is_probed = offer.is_of_model and self._steps_to_probe <= 0
+        for (seq, candidate), length in zip(candidates.items(), lengths, strict=True):
+            is_probed = candidate.is_of_model and self._steps_to_probe <= 0
             if length or is_probed:
                 wanted = max(length, self._settings.min_tokens, 1)
-                if wanted <= min(len(offer.chances), length + spare):
-                    chosen[seq], spare = (wanted, offer.is_of_model), spare - (wanted - length)
+                if wanted <= min(len(candidate.chances), length + spare):
+                    chosen[seq], spare = (wanted, candidate.is_of_model), spare - (wanted - length)
                     if not length:
                         self._drafters[seq].model_rate.doubt()
         return chosen
 
-    def _offer(self, seq: ActiveSequence) -> DraftCandidate:
-        """That of the drafter which promises more."""
+    def _candidate(self, seq: ActiveSequence) -> DraftCandidate:
+        """Returns the candidate of the drafter with the higher expected gain."""
         if (room := seq.draft_room) <= 0 or (seq.grammar_state and not seq.grammar_state.can_check_draft):
-            return _NO_OFFER
+            return _NO_CANDIDATE
         if (drafters := self._drafters.get(seq)) is None:
             ngrams = NgramDrafter(seq.history, self._settings.ngram_match_tokens) if self._ngram_tokens else None
             drafters = self._drafters[seq] = _Drafters(ngrams)
         drafters.follow(seq.history)
         copied = (
-            DraftCandidate(drafters.ngrams.chances(min(room, self._ngram_tokens))) if drafters.ngrams else _NO_OFFER
+            DraftCandidate(drafters.ngrams.chances(min(room, self._ngram_tokens))) if drafters.ngrams else _NO_CANDIDATE
         )
         if not self._model_tokens:
             return copied
         modelled = DraftCandidate([drafters.model_rate.value] * min(room, self._model_tokens), is_of_model=True)
         if not copied.chances:
             return modelled
-        return max(modelled, copied, key=lambda offer: choose_lengths([offer], 1, room, self._costs).gain)
+        return max(modelled, copied, key=lambda candidate: choose_lengths([candidate], 1, room, self._costs).gain)
 
     def _reserve(self, seq: ActiveSequence, length: int) -> int:
-        """As much of a draft as the pool has pages for. It takes none from another sequence."""
+        """Reserves pages for as much of a draft as fits without preempting a sequence, and returns that length."""
         region, cache, start = seq.region, self._cache, seq.position + 1
         while cache.pool.free_count < region.missing_pages(start + length):
             if not cache.evict():
@@ -150,26 +147,26 @@ class Speculator:
             self._steps_to_probe = PROBE_STEPS
         heads, started_at = [seq.head() for seq in lengths], time.perf_counter()
         drafts = self._cache.runner.propose(heads, list(lengths.values()))
-        rounds = min(max(lengths.values()), max(map(len, drafts)) + 1)  # an unlikely token is drafted and left out
+        rounds = min(max(lengths.values()), max(map(len, drafts)) + 1)  # the token that ended a draft cost one too
         self._costs.observe_round((time.perf_counter() - started_at) / rounds)
         for seq, draft in zip(lengths, drafts, strict=True):
             self._drafters[seq].proposal = len(seq.history), draft
         return dict(zip(lengths, drafts, strict=True))
 
-    def _grammar_state(self, drafts: dict[ActiveSequence, list[int]], plan: ScheduledBatch) -> None:
-        """Cuts each draft to what its grammar state allows and has masks for."""
-        guided = {seq.grammar_state: seq for seq, draft in drafts.items() if seq.grammar_state and draft}
-        if not guided or not self._grammars:
+    def _apply_grammars(self, drafts: dict[ActiveSequence, list[int]], batch: ScheduledBatch) -> None:
+        """Cuts each draft to the tokens that its grammar allows and has computed masks for."""
+        constrained = {seq.grammar_state: seq for seq, draft in drafts.items() if seq.grammar_state and draft}
+        if not constrained or not self._grammars:
             return
-        for grammar_state, seq in guided.items():
+        for grammar_state, seq in constrained.items():
             grammar_state.check_draft(drafts[seq])
-        self._grammars.compute_masks(guided)
-        for grammar_state, seq in guided.items():
+        self._grammars.compute_masks(constrained)
+        for grammar_state, seq in constrained.items():
             drafts[seq] = [] if grammar_state.is_busy else drafts[seq][: len(grammar_state.draft_masks)]
             if grammar_state.is_busy:
-                del plan.lengths[seq]
+                del batch.lengths[seq]
 
 
 def _before_stop(draft: list[int], stop_tokens: frozenset[int]) -> list[int]:
-    """A stop token is drawn, and never computed."""
+    """Cuts a draft before its first stop token, which is sampled but never fed to the model."""
     return list(takewhile(lambda token: token not in stop_tokens, draft))
