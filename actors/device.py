@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from warmslot.engine.device_slot import RegionStatus
     from warmslot.engine.stats import EngineStats
     from warmslot.kernels.interface import EngineLimits
-    from warmslot.models.config import ModelWeights
+    from warmslot.models.spec import ModelWeights
 
 
 class DeviceConfig(NamedTuple):
@@ -82,8 +82,8 @@ class DeviceActor(Watched):
     def admit(self, settings: DeviceSettings, hf_token: str) -> DeviceConfig:
         """Finds the model on this node, and sizes an engine for the devices that Ray has given this actor."""
         from warmslot.loading.devices import choose_device
+        from warmslot.loading.model import open_model
         from warmslot.machine import available_memory_bytes, usable_cores
-        from warmslot.models.model import open_model
 
         weights = open_model(settings.updated(hf_token=hf_token)).weights
         threads = settings.hardware.threads or max(1, usable_cores() // settings.assigned.host_replicas)

@@ -20,8 +20,8 @@ from warmslot.chat.renderer import ChatRenderer
 from warmslot.chat.replay import ReplyStore
 from warmslot.chat.tenant_cache import TenantCache
 from warmslot.kernels.interface import EngineLimits
+from warmslot.loading.model import Model
 from warmslot.models.architecture import kv_shape
-from warmslot.models.model import Model
 from warmslot.multimodal.numerics import encoder_digest
 from warmslot.requests import SamplingParams
 from warmslot.settings import Settings
@@ -64,7 +64,7 @@ class AppState:
         self.sequences, self.metrics, self.activities = Sequences(), Metrics(), Activities()
         self.breakers = BreakerIndex(model.tokenizer)
         self._can_shift, self._has_warned_of_shifts = (
-            can_shift(with_drafter(kv_shape(model.weights.config), model.weights)),
+            can_shift(with_drafter(kv_shape(model.weights.spec), model.weights)),
             False,
         )
         self.shifts_context = settings.defaults.context_shift and self._can_shift

@@ -22,8 +22,8 @@ from warmslot.bench import agent
 from warmslot.bench.command import AGENT, add_workload_flags, positive
 from warmslot.bench.workloads import WORKLOADS, timed_runs
 from warmslot.errors import WarmslotError
-from warmslot.models.config import ModelWeights
-from warmslot.models.model import open_model
+from warmslot.loading.model import open_model
+from warmslot.models.spec import ModelWeights
 from warmslot.settings import Settings
 
 Q8_0_TARGETS = {"decode": 1.2, "prefill": 3.0, "batch": 3.0, "depth": 1.5}
@@ -121,7 +121,7 @@ def _compare(model: str, name: str, options: argparse.Namespace) -> Comparison:
 def _step_bytes(weights: ModelWeights) -> int:
     """A step reads only the experts in use, and one row of the embedding unless that is the output matrix too."""
     unread = weights.matrices["token_embd.weight"].nbytes if "output.weight" in weights.matrices else 0
-    if experts := weights.config.experts:
+    if experts := weights.spec.experts:
         expert_bytes = sum(matrix.nbytes for name, matrix in weights.matrices.items() if "_exps." in name)
         unread += expert_bytes * (experts.count - experts.used) // experts.count
     return sum(matrix.nbytes for matrix in weights.matrices.values()) - unread
@@ -129,7 +129,7 @@ def _step_bytes(weights: ModelWeights) -> int:
 
 def _targets(weights: ModelWeights) -> dict[str, float]:
     """All other work must be level."""
-    if weights.config.delta or weights.config.experts:
+    if weights.spec.delta or weights.spec.experts:
         return HYBRID_AND_EXPERT_TARGETS
     return Q8_0_TARGETS if weights.matrices["blk.0.attn_q.weight"].type == "q8_0" else {}
 

@@ -16,26 +16,26 @@ from warmslot.kernels.interface import EngineLimits
 from warmslot.kernels.weights import BLOCK, LAYOUTS, Weight, WeightType
 from warmslot.loading.builder import load_engine
 from warmslot.models.architecture import completed_head, head_config
-from warmslot.models.config import DeltaConfig, ModelConfig, ModelWeights, MoeConfig
 from warmslot.models.shapes import expected_shapes, is_matrix
+from warmslot.models.spec import DeltaConfig, ModelSpec, ModelWeights, MoeConfig
 from warmslot.requests import EngineOutput, EngineRequest, SamplingParams
 from warmslot.settings import Settings
 
 _DISTINCT_BLOCKS = 65_537  # a prime, so that rows which repeat them still differ
 
 
-def llama(layers: int, hidden: int, ffn: int, heads: int, kv_heads: int, head_size: int, vocab: int) -> ModelConfig:
+def llama(layers: int, hidden: int, ffn: int, heads: int, kv_heads: int, head_size: int, vocab: int) -> ModelSpec:
     frequencies = tuple(500_000.0 ** -(np.arange(0, head_size, 2) / head_size))
     sizes = layers, hidden, ffn, heads, kv_heads, head_size, vocab
-    return ModelConfig("llama", *sizes, 1 << 20, 1e-5, frequencies, 1.0, (0,) * layers)
+    return ModelSpec("llama", *sizes, 1 << 20, 1e-5, frequencies, 1.0, (0,) * layers)
 
 
-def with_experts(config: ModelConfig, count: int, used: int, size: int) -> ModelConfig:
+def with_experts(config: ModelSpec, count: int, used: int, size: int) -> ModelSpec:
     """As Qwen3-MoE."""
     return replace(config, architecture="qwen3moe", ffn_size=0, experts=MoeConfig(count, used, size))
 
 
-def as_hybrid(config: ModelConfig, period: int, key_heads: int, value_heads: int, size: int) -> ModelConfig:
+def as_hybrid(config: ModelSpec, period: int, key_heads: int, value_heads: int, size: int) -> ModelSpec:
     """As Qwen3.5: every `period`-th layer has attention, which rotates a quarter of each head."""
     layers = tuple(layer for layer in range(config.layers) if (layer + 1) % period)
     frequencies, delta = config.rope_frequencies[::4], DeltaConfig(layers, key_heads, size, value_heads, size, 4)
@@ -63,7 +63,7 @@ def _random_vector(name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
     return -np.abs(values) if name.endswith("ssm_a") else values
 
 
-def random_weights(config: ModelConfig, kind: WeightType) -> ModelWeights:
+def random_weights(config: ModelSpec, kind: WeightType) -> ModelWeights:
     """Matrices of one shape are overlapping views of one array on the host. On a device each has memory of its own."""
     shapes = expected_shapes(config)[0] | {"output.weight": (config.vocab_size, config.hidden_size)}
 
@@ -83,12 +83,12 @@ def random_weights(config: ModelConfig, kind: WeightType) -> ModelWeights:
 
 def with_head(model: ModelWeights, kind: WeightType) -> ModelWeights:
     """With an MTP head of random weights."""
-    own = random_weights(head_config(model.config), kind)
+    own = random_weights(head_config(model.spec), kind)
     block = {name: matrix for name, matrix in own.matrices.items() if name.startswith("blk.")}
     return replace(model, drafter=completed_head(replace(own, matrices=block), model))
 
 
-def random_prompt(config: ModelConfig, length: int, seed: int = 0) -> list[int]:
+def random_prompt(config: ModelSpec, length: int, seed: int = 0) -> list[int]:
     return np.random.default_rng(seed).integers(config.vocab_size, size=length).tolist()
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from warmslot.models.config import ModelConfig, ModelWeights
+from warmslot.models.spec import ModelSpec, ModelWeights
 
 
 def median_seconds(work: Callable[[], object], repeats: int) -> float:
@@ -45,7 +45,7 @@ def copy_bytes_per_s(size: int, repeats: int, device: torch.device) -> float:
 
 
 def attention_seconds(
-    config: ModelConfig, layers: int, sequences: int, length: int, repeats: int, device: torch.device
+    config: ModelSpec, layers: int, sequences: int, length: int, repeats: int, device: torch.device
 ) -> float:
     """One query of each sequence over unpaged f16 keys and values, for each of some layers."""
 
@@ -66,7 +66,7 @@ class EagerLlama:
             parts = (torch.from_numpy(weights.matrices[f"{name}.weight"].read()) for name in names)
             return torch.cat([part.to(device).view(torch.bfloat16) for part in parts])
 
-        self._config = config = weights.config
+        self._config = config = weights.spec
         self._norms = {name: torch.tensor(v).to(device, torch.bfloat16) for name, v in weights.vectors.items()}
         self._embeddings, self._head = matrix("token_embd"), matrix("output")
         groups = ["attn_q", "attn_k", "attn_v"], ["attn_output"], ["ffn_gate", "ffn_up"], ["ffn_down"]

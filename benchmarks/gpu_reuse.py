@@ -10,14 +10,14 @@ from warmslot.kernels.interface import EngineLimits
 from warmslot.kernels.paging import pages_for
 from warmslot.loading.gpu import open_gpu
 from warmslot.models.architecture import kv_shape
-from warmslot.models.config import ModelConfig
+from warmslot.models.spec import ModelSpec
 from warmslot.requests import EngineOutput
 
 CONTEXTS = (81_920, 262_144)
 WIDE_BYTES = 1 << 32  # of f16: past 2^31 bytes, and past 2^31 elements
 
 
-def wide_model(context_tokens: int) -> ModelConfig:
+def wide_model(context_tokens: int) -> ModelSpec:
     """Narrow, so that a prompt is quick, but with enough layers for one context's KV to need 64-bit offsets."""
     layer_bytes = pages_for(context_tokens) * kv_shape(llama(1, 1024, 2048, 16, 8, 128, 4096)).page_bytes
     return llama(WIDE_BYTES // layer_bytes + 2, 1024, 2048, 16, 8, 128, 4096)
@@ -31,7 +31,7 @@ def _replies(outputs: Iterable[EngineOutput]) -> dict[int, list[tuple[object, ..
     return replies
 
 
-def check(config: ModelConfig, context_tokens: int, reply_tokens: int, batch_tokens: int) -> Iterator[tuple[str, bool]]:
+def check(config: ModelSpec, context_tokens: int, reply_tokens: int, batch_tokens: int) -> Iterator[tuple[str, bool]]:
     """The pool has room for one long request and one short. Whichever begins second gets the high pages."""
     long, doomed = (random_prompt(config, context_tokens - reply_tokens, seed) for seed in (0, 1))
     short = random_prompt(config, 3, 2)

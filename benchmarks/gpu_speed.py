@@ -25,11 +25,11 @@ from warmslot.kernels.weights import WeightType
 from warmslot.loading.builder import GPU_BATCH_TOKENS
 from warmslot.loading.gpu import driver_release, open_gpu
 from warmslot.models.architecture import build_ops, kv_shape
-from warmslot.models.config import ModelConfig, ModelWeights
+from warmslot.models.spec import ModelSpec, ModelWeights
 
 
 class Sizes(NamedTuple):
-    model: ModelConfig = llama(32, 4096, 14336, 32, 8, 128, 128_256)
+    model: ModelSpec = llama(32, 4096, 14336, 32, 8, 128, 128_256)
     streams: int = 32
     prompt_tokens: int = 64  # of each stream
     reply_tokens: int = 128
@@ -39,8 +39,8 @@ class Sizes(NamedTuple):
     batch_tokens: int = GPU_BATCH_TOKENS
     copy_bytes: int = 2 << 30
     repeats: int = 3
-    hybrid: ModelConfig = as_hybrid(llama(64, 5120, 17408, 24, 4, 256, 248_320), 4, 16, 48, 128)
-    mixture: ModelConfig = with_experts(llama(48, 2048, 0, 32, 4, 128, 151_936), 128, 8, 768)
+    hybrid: ModelSpec = as_hybrid(llama(64, 5120, 17408, 24, 4, 256, 248_320), 4, 16, 48, 128)
+    mixture: ModelSpec = with_experts(llama(48, 2048, 0, 32, 4, 128, 151_936), 128, 8, 768)
     kv_formats: tuple[KvFormat, ...] = (KvFormat.of("q8_0", "q8_0"), KvFormat.of("kvarn4", "kvarn4", 1024))
     draft_tokens: int = 3
 
@@ -99,8 +99,8 @@ def bytes_per_token(weights: ModelWeights, sizes: Sizes) -> float:
 
     That is no more than a row of the embeddings, only the experts in use, the average KV, and a state both ways.
     """
-    kv, idle_bytes = kv_shape(weights.config), float(weights.matrices["token_embd.weight"].nbytes)
-    if experts := weights.config.experts:
+    kv, idle_bytes = kv_shape(weights.spec), float(weights.matrices["token_embd.weight"].nbytes)
+    if experts := weights.spec.experts:
         expert_bytes = sum(matrix.nbytes for name, matrix in weights.matrices.items() if "_exps." in name)
         idle_bytes += expert_bytes * (1 - experts.used / experts.count)
     kv_bytes = (sizes.prompt_tokens + sizes.reply_tokens / 2) * kv.token_bytes
@@ -191,7 +191,7 @@ def model_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
 
 def family_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
     context_tokens = 2 * sizes.prompt_tokens + sizes.reply_tokens + 3
-    families: list[tuple[str, ModelConfig, WeightType]] = [
+    families: list[tuple[str, ModelSpec, WeightType]] = [
         ("27B hybrid, IQ4_NL", sizes.hybrid, "nl4"),
         ("30B-A3B, Q4_K", sizes.mixture, "q4_1"),
     ]

@@ -15,8 +15,8 @@ from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.paging import pages_for
 from warmslot.kernels.sampler_io import SamplerInput
+from warmslot.loading.model import open_model
 from warmslot.models.architecture import build_ops, kv_shape, with_kv_format
-from warmslot.models.model import open_model
 from warmslot.settings import Settings
 
 _CHUNK_TOKENS, _TURNS, _TURN_TOKENS, _DRAFTS, _VERIFYING_TURNS = 256, 8, 16, (3, 15, 48), 5
@@ -75,12 +75,12 @@ def main() -> None:
         [KvFormat(), *map(_format, arguments.types)],
     )
     length = arguments.depth + _TURNS * _TURN_TOKENS + len(_DRAFTS) * _VERIFYING_TURNS + max(_DRAFTS)
-    tokens = np.random.default_rng(0).integers(weights.config.vocab_size, size=length).tolist()
+    tokens = np.random.default_rng(0).integers(weights.spec.vocab_size, size=length).tolist()
     ops, limits = build_ops(weights), EngineLimits(_CHUNK_TOKENS, 1, length, pages_for(length), 1, max(_DRAFTS))
     programs: list[CpuRunner] = []
     with ExitStack() as stack:
         for kv_format in formats:
-            kv, beside = kv_shape(with_kv_format(weights, kv_format).config), programs[0] if programs else None
+            kv, beside = kv_shape(with_kv_format(weights, kv_format).spec), programs[0] if programs else None
             programs.append(stack.enter_context(closing(CpuRunner(ops, kv, limits, arguments.threads, beside=beside))))
         columns = _measure(
             programs, tokens, arguments.depth, time.thread_time if arguments.threads == 1 else time.perf_counter

@@ -24,10 +24,10 @@ from warmslot.kernels.interface import MAX_STEP_DRAFTS, EngineLimits, SequenceCh
 from warmslot.kernels.kv_format import KvFormat, KvType
 from warmslot.kernels.ops import Sample
 from warmslot.kernels.paging import pages_for
+from warmslot.loading.model import open_model
 from warmslot.machine import usable_cores
 from warmslot.models.architecture import build_ops, kv_shape, with_kv_format
-from warmslot.models.config import ModelWeights
-from warmslot.models.model import open_model
+from warmslot.models.spec import ModelWeights
 from warmslot.settings import Settings
 
 TYPES = ["bf16", "q8_0", "q8_0/q4_0", "q4_0", "q4_0+1024", "kvarn4", "kvarn4/kvarn2+1024"]
@@ -61,10 +61,10 @@ def parse_format(name: str) -> KvFormat:
 def logprobs(weights: ModelWeights, chunks: list[list[int]], threads: int) -> Iterator[Floats]:
     """For some positions at a time. Passing the tokens off as drafts gets the logits of each."""
     *ops, sample = build_ops(weights)
-    length, draw = len(chunks[0]), any_draw(weights.config.vocab_size)
+    length, draw = len(chunks[0]), any_draw(weights.spec.vocab_size)
     pages, half = range(pages_for(length)), length // 2
     limits = EngineLimits(PREFILL_TOKENS, 1, length, len(pages), 1, MAX_STEP_DRAFTS - 1)
-    with closing(CpuRunner(ops, kv_shape(weights.config), limits, threads)) as runner:
+    with closing(CpuRunner(ops, kv_shape(weights.spec), limits, threads)) as runner:
         for chunk in chunks:
             for start in range(0, half, PREFILL_TOKENS):
                 runner.run([SequenceChunk(chunk[start : min(half, start + PREFILL_TOKENS)], start, pages)])

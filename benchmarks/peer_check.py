@@ -23,13 +23,13 @@ from warmslot.kernels.cpu.runner import CpuRunner
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.paging import pages_for
 from warmslot.kernels.reference.runner import as_floats, dequantise
+from warmslot.loading.model import open_model
 from warmslot.models.architecture import build_ops, kv_shape
-from warmslot.models.config import ModelWeights
 from warmslot.models.loaders.files import typed
 from warmslot.models.loaders.gguf.header import read_header
 from warmslot.models.loaders.gguf.parts import read_joined_header
-from warmslot.models.model import open_model
 from warmslot.models.quant import UNPACKINGS
+from warmslot.models.spec import ModelWeights
 from warmslot.settings import Settings
 from warmslot.text.tokenizer_gguf import GgufVocabulary, tokenizer_from_gguf
 
@@ -151,7 +151,7 @@ def computed(weights: ModelWeights) -> Logprobs:
     *ops, sample = build_ops(weights)
     pages, draw, logits = list(range(pages_for(len(TOKENS)))), any_draw(VOCAB_SIZE), []
     limits = EngineLimits(32, 1, len(TOKENS), len(pages), states=1)
-    with closing(CpuRunner(ops, kv_shape(weights.config), limits, 1)) as runner:
+    with closing(CpuRunner(ops, kv_shape(weights.spec), limits, 1)) as runner:
         for start, end in pairwise([0, *ENDS]):
             runner.run([SequenceChunk(TOKENS[start:end], start, pages, draw)])
             logits.append(runner.read(sample.logits, 1))

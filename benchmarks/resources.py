@@ -15,8 +15,8 @@ from warmslot.bench.workloads import Requests
 from warmslot.errors import WarmslotError
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.loading.builder import plan_limits
+from warmslot.loading.model import open_model
 from warmslot.models.architecture import kv_shape
-from warmslot.models.model import open_model
 from warmslot.settings import Settings
 
 _CONTEXT_TOKENS = 4096
@@ -53,7 +53,7 @@ def _fill_cache(endpoint: Endpoint, pages: int) -> None:
 def _report_memory(server: Running, model: str, cache_ram_bytes: int, count: int) -> None:
     settings = Settings.of(model=model, context_tokens=_CONTEXT_TOKENS)
     weights = open_model(settings).weights
-    page_bytes = kv_shape(weights.config).page_bytes
+    page_bytes = kv_shape(weights.spec).page_bytes
     pool_bytes = plan_limits(weights, settings).pages * page_bytes
     kv_bytes = pool_bytes + cache_ram_bytes
     _fill_cache(server.endpoint, kv_bytes // page_bytes)

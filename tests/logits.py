@@ -21,11 +21,11 @@ def any_draw(vocab_size):
 def logits_of(weights, tokens):
     """Each token is a chunk of its own, so that each is sampled. A step stores all its KV before it attends."""
     *ops, sample = build_ops(weights)
-    pages, draw = list(range(pages_for(len(tokens)))), any_draw(weights.config.vocab_size)
+    pages, draw = list(range(pages_for(len(tokens)))), any_draw(weights.spec.vocab_size)
     chunks = [SequenceChunk([token], position, pages, draw) for position, token in enumerate(tokens)]
     logits = []
     with closing(
-        CpuRunner(ops, kv_shape(weights.config), EngineLimits(ROWS, ROWS, len(tokens), len(pages)), 1)
+        CpuRunner(ops, kv_shape(weights.spec), EngineLimits(ROWS, ROWS, len(tokens), len(pages)), 1)
     ) as runner:
         for first in range(0, len(tokens), ROWS):
             batch = chunks[first : first + ROWS]

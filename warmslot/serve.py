@@ -20,7 +20,7 @@ from warmslot.settings import Settings
 if TYPE_CHECKING:
     from warmslot.actors.supervision.runtime import Runtime
     from warmslot.api.http.server import HttpServer
-    from warmslot.models.model import Model
+    from warmslot.loading.model import Model
 
 log = logging.getLogger("warmslot.serve")
 
@@ -138,7 +138,7 @@ async def _start(settings: Settings, model: "Model", server: "HttpServer", backe
 
 
 async def _open_model(settings: Settings, server: "HttpServer", stop_status: int) -> "Model":
-    from warmslot.models.model import open_model
+    from warmslot.loading.model import open_model
 
     try:
         return await asyncio.to_thread(open_model, settings)

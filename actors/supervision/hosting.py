@@ -13,7 +13,7 @@ from warmslot.errors import StartupError
 from warmslot.kernels.interface import EngineLimits
 from warmslot.loading.gpu import load_driver, named_gpus
 from warmslot.machine import is_simulated, usable_cores
-from warmslot.models.config import ModelWeights
+from warmslot.models.spec import ModelWeights
 from warmslot.settings import DeviceSettings, Settings
 
 if TYPE_CHECKING:

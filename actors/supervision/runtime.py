@@ -21,7 +21,7 @@ from warmslot.cache.hashes import unpack
 from warmslot.engine.messages import ActionResult, RequestFailure
 from warmslot.errors import GenerationError, InvalidRequestError, StartupError, UnavailableError, WarmslotError
 from warmslot.kernels.interface import EngineLimits
-from warmslot.models.config import ModelWeights
+from warmslot.models.spec import ModelWeights
 from warmslot.requests import EngineOutput, EngineRequest, SamplingParams
 from warmslot.scheduler.messages import QueuedRequest, Release, SlotAction, Work, make_queued_requests
 from warmslot.scheduler.status import SlotStatus, SlotTransfer
@@ -275,7 +275,7 @@ class Runtime:
         await self._unless_lost(starting, StartupError)
 
         _, self.settings, self.limits, disk_bytes = supervisor.device_config
-        self._vocab_size, self._has_state = weights.config.vocab_size, bool(self.limits.states)
+        self._vocab_size, self._has_state = weights.spec.vocab_size, bool(self.limits.states)
         self._attempts = RetryTracker(
             self.new_request_id,
             lambda request: make_queued_requests([request], supervisor.cache_info.identity, self._has_state)[0],

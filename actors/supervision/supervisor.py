@@ -23,7 +23,7 @@ from warmslot.actors.supervision.retries import DeviceLine
 from warmslot.actors.transport.token_server import TokenSocketServer
 from warmslot.engine.messages import ActionResult, RequestFailure
 from warmslot.errors import GenerationError, NotEnoughMemoryError, StartupError, UnavailableError
-from warmslot.models.config import ModelWeights
+from warmslot.models.spec import ModelWeights
 from warmslot.requests import EngineOutput
 from warmslot.scheduler.messages import QueuedRequest, Release, Work
 from warmslot.scheduler.placement import Placement
@@ -404,7 +404,7 @@ class Supervisor:
 
 def _parts(weights: ModelWeights) -> dict[str, object]:
     drafter, vision = weights.drafter, weights.vision
-    return {"model": weights.config, "drafter": drafter and drafter.config, "projector": vision and vision.digest}
+    return {"model": weights.spec, "drafter": drafter and drafter.spec, "projector": vision and vision.digest}
 
 
 async def _placing(scheduler: Heartbeat, call: Any) -> None:

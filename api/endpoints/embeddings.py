@@ -83,7 +83,7 @@ def _request(app: AppState, body: _Body, pooling: Pooling) -> _Request:
     field, given = ("content", body.content) if body.input is None else ("input", body.input)
     if given is None:
         raise InvalidRequestError("the body needs input or content")
-    width = app.model.weights.config.hidden_size
+    width = app.model.weights.spec.hidden_size
     if (dimensions := body.dimensions or width) > width:
         raise InvalidRequestError(f"invalid dimensions: the model's embeddings have only {width}")
     inputs, tokens = [], 0
@@ -107,7 +107,7 @@ async def _embed(
     app: AppState, ctx: RequestContext, request: _Request, encode: Callable[[NDArray[np.float32]], object]
 ) -> list[list[msgspec.Raw]]:
     """Each input's vectors. They are encoded as they come: all at once, that would pause other streams."""
-    tenant, width = ctx.tenant(request.body.cache_salt), app.model.weights.config.hidden_size
+    tenant, width = ctx.tenant(request.body.cache_salt), app.model.weights.spec.hidden_size
     new_id, pooling = app.runtime.new_request_id, request.pooling
     requests = [
         EngineRequest(

@@ -84,10 +84,10 @@ def _model(app: AppState) -> dict[str, Any]:
         "max_input_tokens": app.limits.context_tokens - 1,
         "meta": {
             "vocab_type": app.model.tokenizer.vocab_type,
-            "n_vocab": weights.config.vocab_size,
+            "n_vocab": weights.spec.vocab_size,
             "n_ctx": app.limits.context_tokens,
-            "n_ctx_train": weights.config.trained_context,
-            "n_embd": weights.config.hidden_size,
+            "n_ctx_train": weights.spec.trained_context,
+            "n_embd": weights.spec.hidden_size,
             "n_params": app.model.parameter_count,
             "size": weights.nbytes,
         },

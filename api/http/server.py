@@ -24,7 +24,7 @@ from warmslot.api.monitoring.routes import send_page_file
 from warmslot.api.resumable.streams import ResumableStreams
 from warmslot.errors import GenerationError, InvalidRequestError, StartupError, UnavailableError
 from warmslot.kernels.interface import EngineLimits
-from warmslot.models.model import Model
+from warmslot.loading.model import Model
 from warmslot.scheduler.status import QueueFullError
 from warmslot.settings import Settings
 

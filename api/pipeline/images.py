@@ -19,10 +19,10 @@ from warmslot.api.pipeline.notes import Notes
 from warmslot.api.pipeline.prompts import Prompt
 from warmslot.chat.tenant_cache import TenantCache
 from warmslot.errors import InvalidRequestError
-from warmslot.models.model import Model
+from warmslot.loading.model import Model
+from warmslot.models.image_layouts import Markup, Size
+from warmslot.models.vision import VisionModel
 from warmslot.multimodal.ids import image_ids
-from warmslot.multimodal.layouts import Markup, Size
-from warmslot.multimodal.model import VisionModel
 from warmslot.requests import ImageInput
 from warmslot.settings import MediaSettings
 from warmslot.text.escaping import unescaped

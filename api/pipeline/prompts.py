@@ -9,7 +9,7 @@ import msgspec
 from warmslot.api.http.errors import ContextOverflowError, unsupported
 from warmslot.api.pipeline.fields import MAX_CHOICES, GenerationFields, TopCount
 from warmslot.errors import InvalidRequestError
-from warmslot.models.model import Model
+from warmslot.loading.model import Model
 from warmslot.requests import Grammar, ImageInput, ReasoningBudget
 
 MAX_BIAS_TEXT_CHARS = 2**16
@@ -111,7 +111,7 @@ class PromptEncoder:
         )
 
     def check_ids(self, tokens: Iterable[int], field: str) -> None:
-        size = self._model.weights.config.vocab_size
+        size = self._model.weights.spec.vocab_size
         for token in tokens:
             if not 0 <= token < size:
                 raise InvalidRequestError(f"invalid {field}: token id {token} is outside the vocabulary of {size}")

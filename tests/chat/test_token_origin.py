@@ -9,7 +9,7 @@ from tests.scripted import write_chat_model
 from warmslot.cache.prefix import common_prefix_length
 from warmslot.chat.token_origin import find_token_origin
 from warmslot.chat.turns import Conversation, Tool, Turn
-from warmslot.models.model import open_model
+from warmslot.loading.model import open_model
 from warmslot.settings import Settings
 
 CALL, RESULT = calling((TOOLS[0].name, {"path": "notes.txt"}))

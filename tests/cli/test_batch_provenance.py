@@ -15,7 +15,7 @@ from warmslot.batch.requests import read_lines
 from warmslot.batch.results import Results
 from warmslot.errors import StartupError
 from warmslot.flags.parsing import parse_flags
-from warmslot.models.model import open_model
+from warmslot.loading.model import open_model
 from warmslot.settings import Settings
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -15,8 +15,8 @@ from warmslot.kernels.sampler_io import SamplerInput
 from warmslot.loading.builder import gpu_memory, load_runner, plan_limits
 from warmslot.loading.offload import Offload
 from warmslot.models.architecture import build_ops, kv_shape, with_kv_format
-from warmslot.multimodal.layouts import GridLayout
-from warmslot.multimodal.model import VisionModel, VisionTower
+from warmslot.models.image_layouts import GridLayout
+from warmslot.models.vision import VisionModel, VisionTower
 from warmslot.settings import Settings
 from warmslot.speculative.building import drafting_runner
 
@@ -29,7 +29,7 @@ LAUNCH_LINE = """-c 262144 --parallel 4 --kv-unified --no-cache-idle-slots
 def test_a_head_drafts_as_its_reference_does():
     weights = with_head(random_weights(as_hybrid(llama(2, 32, 32, 1, 1, 32, 32), 2, 1, 1, 32), "bf16"), "bf16")
     limits, found = EngineLimits(8, 1, 64, 1, 1, 1), []
-    target = ReferenceRunner(build_ops(weights, hidden_states=True), kv_shape(weights.config))
+    target = ReferenceRunner(build_ops(weights, hidden_states=True), kv_shape(weights.spec))
     reference = drafting_runner(target, weights, limits, lambda ops, kv, _: ReferenceRunner(ops, kv))
     for runner in (reference, load_runner(weights, limits, Settings.of(device="cuda"))):
         with closing(runner):

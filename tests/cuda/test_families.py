@@ -17,7 +17,7 @@ from warmslot.kernels.reference.runner import ReferenceRunner
 from warmslot.kernels.sampler_io import SamplerInput, SamplerParams
 from warmslot.kernels.split import with_rows
 from warmslot.models.architecture import build_ops, kv_shape
-from warmslot.models.config import MoeConfig
+from warmslot.models.spec import MoeConfig
 
 BASE = llama(2, 32, 32, 1, 1, 32, 32)
 HYBRID = as_hybrid(BASE, 2, 1, 1, 32)

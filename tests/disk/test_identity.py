@@ -8,12 +8,12 @@ from gguf import GGMLQuantizationType as TensorType
 from warmslot.kernels.weights import Weight
 from warmslot.models import identity
 from warmslot.models.assembly import assemble
-from warmslot.models.config import ModelConfig
 from warmslot.models.identity import stored_digest, weights_digest
 from warmslot.models.loaders.tensors import StoredTensor
 from warmslot.models.shapes import expected_shapes
+from warmslot.models.spec import ModelSpec
 
-CONFIG = ModelConfig("llama", 1, 32, 64, 2, 1, 16, 50, 128, 1e-5, (1.0,) * 8, 1.0, (0,))
+CONFIG = ModelSpec("llama", 1, 32, 64, 2, 1, 16, 50, 128, 1e-5, (1.0,) * 8, 1.0, (0,))
 
 
 def write_tensors(path):
@@ -54,7 +54,7 @@ def test_the_configuration_the_quantisation_and_the_row_order_count(tensors):
     keys = dataclasses.replace(tensors["blk.0.attn_k.weight"], interleaved_heads=1)
     variants = [
         weights,
-        *(dataclasses.replace(weights, config=dataclasses.replace(CONFIG, **change)) for change in changes),
+        *(dataclasses.replace(weights, spec=dataclasses.replace(CONFIG, **change)) for change in changes),
         *(assemble(CONFIG, tensors, quantize) for quantize in ("q8_0", "q4_0")),
         assemble(CONFIG, tensors | {keys.name: keys}, None),
         *(

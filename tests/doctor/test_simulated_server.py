@@ -20,7 +20,7 @@ from warmslot.doctor import small_model
 from warmslot.engine.leases import Lease
 from warmslot.loading.builder import load_engine, plan_limits
 from warmslot.loading.devices import choose_device
-from warmslot.models.model import open_model
+from warmslot.loading.model import open_model
 from warmslot.requests import EngineRequest, SamplingParams
 from warmslot.settings import Settings
 

@@ -7,7 +7,7 @@ from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.sampler_io import SamplerInput, SamplerParams
 from warmslot.loading import builder
-from warmslot.models.model import open_model
+from warmslot.loading.model import open_model
 from warmslot.settings import DraftSettings, Settings
 
 LIMITS = EngineLimits(batch_tokens=128, sequences=3, context_tokens=512, pages=24, states=6, draft_tokens=4)

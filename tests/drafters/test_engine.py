@@ -18,8 +18,8 @@ from warmslot.cache.disk.store import DiskStore
 from warmslot.kernels.drafted_kv import row_parts
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.loading import builder
+from warmslot.loading.model import open_model
 from warmslot.models.architecture import kv_shape
-from warmslot.models.model import open_model
 from warmslot.settings import DiskSettings
 from warmslot.speculative.building import with_drafter
 
@@ -49,7 +49,7 @@ def serving(settings):
     weights = open_model(settings).weights
     rig = Rig(1, limits := builder.plan_limits(weights, settings))
     rig.engine = builder.load_engine(weights, limits, settings)
-    rig.kv = with_drafter(kv_shape(weights.config), weights)
+    rig.kv = with_drafter(kv_shape(weights.spec), weights)
     with closing(rig.engine):
         yield rig
 
@@ -154,7 +154,7 @@ def test_images_with_a_projector_and_either_drafter(tmp_path):
     replies = []
     for settings in (undrafted(drafted(path)), drafted(path), drafted(path, path)):
         model = open_model(settings.updated(mmproj=str(projector)))
-        assert (model.weights.config.trained_context, model.weights.config.head_size) == (262_144, 64)
+        assert (model.weights.spec.trained_context, model.weights.spec.head_size) == (262_144, 64)
         prompt = vision.prompt_of(model, "Look: ", vision.noise(40, 32), "and", vision.noise(24, 48, 1), "Alike?")
         with vision.Rig(model, on_reference=False, draft=settings.draft, batch_tokens=16) as rig:
             first, again = vision.request_of(prompt, 12), vision.request_of(prompt, 12)

@@ -10,7 +10,7 @@ from tests.drafters.support import LIMITS, Sequence, drafted, generate, running,
 from tests.engine.rig import prompt
 from tests.tiny_models import write_gguf, write_tiny_model
 from warmslot.loading.cache_setup import cache_settings
-from warmslot.models.model import open_model
+from warmslot.loading.model import open_model
 
 
 def complaint(settings, caplog):
@@ -49,9 +49,7 @@ def test_so_is_a_model_that_is_missing_or_does_not_suit(folder_of, tmp_path, cap
 def test_vocabularies_may_differ_in_their_padding(folder_of, sizes):
     settings, tokens = drafted(*(folder_of("llama", vocab_size=size) for size in sizes)), [*prompt(0), sizes[0] - 1]
     weights = pickle.loads(pickle.dumps(open_model(settings).weights))
-    assert (
-        weights.drafter.config.vocab_size == weights.drafter.matrices["token_embd.weight"].read().shape[0] == sizes[0]
-    )
+    assert weights.drafter.spec.vocab_size == weights.drafter.matrices["token_embd.weight"].read().shape[0] == sizes[0]
     with running(settings, weights) as runner, running(undrafted(settings)) as plain:
         assert generate(runner, sequence := Sequence(tokens, [0]), 12, 3)
         generate(plain, alone := Sequence(tokens, [0]), 12)

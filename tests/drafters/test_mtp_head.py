@@ -10,8 +10,8 @@ from tests.engine.rig import prompt
 from tests.models.reference import TOLERANCES, error_of
 from tests.tiny_models import write_gguf
 from warmslot.kernels.interface import Inserted
+from warmslot.loading.model import open_model
 from warmslot.models.identity import weights_digest
-from warmslot.models.model import open_model
 
 DEPTH = 3
 

@@ -9,8 +9,8 @@ from tests.engine.rig import prompt
 from warmslot.kernels.drafted_kv import row_parts, state_parts
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.sampler_io import SamplerInput, SamplerParams, Step, mask_of
+from warmslot.loading.model import open_model
 from warmslot.models.architecture import kv_shape
-from warmslot.models.model import open_model
 from warmslot.speculative.building import with_drafter
 
 WARM = SamplerParams(seed=3, temperature=0.8, top_logprobs=2)
@@ -33,7 +33,7 @@ def settings(request, folder_of):
 @pytest.fixture(scope="module")
 def kv(settings):
     weights = open_model(settings).weights
-    return with_drafter(kv_shape(weights.config), weights)
+    return with_drafter(kv_shape(weights.spec), weights)
 
 
 def test_any_mix_of_steps_drafts_and_moves_leaves_what_a_cold_lone_run_does(settings, kv):
@@ -144,5 +144,5 @@ def test_a_shift_turns_the_drafters_keys_too(folder_of):
     with running(settings, weights) as runner:
         read(runner, Sequence(prompt(0), [0]))
         runner.write_rows(1, 0, blob := runner.read_rows(0, 40), shift=5)
-        target, drafter = row_parts(with_drafter(kv_shape(weights.config), weights), turned := runner.read_rows(1, 40))
+        target, drafter = row_parts(with_drafter(kv_shape(weights.spec), weights), turned := runner.read_rows(1, 40))
         assert turned != blob and target.blob == drafter.blob

@@ -10,12 +10,12 @@ from warmslot.flags.parsing import parse_flags
 from warmslot.kernels.weights import Weight
 from warmslot.loading import builder
 from warmslot.loading.builder import Memory, plan_limits
-from warmslot.models.config import DeltaConfig, ModelConfig, ModelWeights
+from warmslot.models.spec import DeltaConfig, ModelSpec, ModelWeights
 
 GB = 10**9
 TOKEN_BYTES = 131_072
 WEIGHTS = ModelWeights(
-    ModelConfig("llama", 32, 4096, 14336, 32, 8, 128, 128_256, 32_768, 1e-5, (), 1.0, ()),
+    ModelSpec("llama", 32, 4096, 14336, 32, 8, 128, 128_256, 32_768, 1e-5, (), 1.0, ()),
     {"blk.0.all": Weight("f16", 2_000_000, 4000, None)},  # 16 GB
     {},
 )
@@ -68,7 +68,7 @@ def test_a_gpus_pool_may_hold_more_than_one_context_and_less_than_all(caplog):
 
 
 def test_buffers_that_grow_with_the_context_do_not_crowd_out_the_pool():
-    endless = replace(WEIGHTS, config=replace(WEIGHTS.config, trained_context=10**7))
+    endless = replace(WEIGHTS, spec=replace(WEIGHTS.spec, trained_context=10**7))
     limits = plan("", 20, lambda limits: 10_000 * limits.context_tokens, endless)
     assert 20_000 < limits.context_tokens < 4 * GB / (TOKEN_BYTES + 10_000)
 
@@ -93,7 +93,7 @@ def test_on_the_host_every_slots_process_counts(monkeypatch):
 def test_states_and_their_copies_count(monkeypatch):
     """Of 157 MB each, as those of a 27B hybrid."""
     delta = DeltaConfig(tuple(layer for layer in range(64) if layer % 4 < 3), 16, 128, 48, 128, 4)
-    hybrid = replace(WEIGHTS, config=replace(WEIGHTS.config, layers=64, delta=delta))
+    hybrid = replace(WEIGHTS, spec=replace(WEIGHTS.spec, layers=64, delta=delta))
     monkeypatch.setattr(builder, "available_memory_bytes", lambda: 19 * GB)
     assert plan_limits(hybrid, parse_flags(["-c", "4096", "--ctx-checkpoints", "0"], {})[0]).states == 4
     with pytest.raises(StartupError, match=r"^not enough memory: 20.4 GB .* the processes and states of 4 slots"):

@@ -12,8 +12,8 @@ from tests.structured.support import vocabulary_of
 from tests.tiny_models import write_tiny_model
 from warmslot.cache.checkpoints.store import CheckpointSettings
 from warmslot.kernels.cpu.runner import CpuRunner
+from warmslot.loading.model import open_model
 from warmslot.models.architecture import build_ops, kv_shape
-from warmslot.models.model import open_model
 from warmslot.settings import Settings
 
 STEP_TOKENS = 50
@@ -25,16 +25,16 @@ PROMPT_TOKENS, REPLY_TOKENS = 215, 60
 def weights(request, tmp_path_factory):
     folder = write_tiny_model(tmp_path_factory.mktemp(request.param), request.param)
     weights = open_model(Settings.of(model=str(folder))).weights
-    assert kv_shape(weights.config).window in (0, WINDOW)
+    assert kv_shape(weights.spec).window in (0, WINDOW)
     return weights
 
 
 @contextmanager
 def real_rig(weights, steps_in_flight, per_sequence=32, ram_bytes=0, vocabulary=None, **limits):
-    capacity, kv = with_states(replace(ROOMY, **limits)), kv_shape(weights.config)
+    capacity, kv = with_states(replace(ROOMY, **limits)), kv_shape(weights.spec)
     runner = CpuRunner(build_ops(weights, hidden_states=True), kv, capacity, threads=1)
     cache = {"ram_bytes": ram_bytes, "checkpoints": CheckpointSettings(kv, per_sequence, STEP_TOKENS, 1 << 30)}
-    rig = Rig(steps_in_flight, capacity, runner, weights.config.vocab_size, kv.token_bytes, vocabulary, **cache)
+    rig = Rig(steps_in_flight, capacity, runner, weights.spec.vocab_size, kv.token_bytes, vocabulary, **cache)
     with closing(rig.engine):
         yield rig
 
@@ -85,7 +85,7 @@ def test_sharing_and_pausing(weights, cold, steps_in_flight, ram_bytes):
 
 
 def test_an_embedding_and_a_grammar_beside_a_chat(weights, cold, steps_in_flight):
-    pieces = [b"%dy" % number for number in range(weights.config.vocab_size - len(PIECES))]
+    pieces = [b"%dy" % number for number in range(weights.spec.vocab_size - len(PIECES))]
     vocabulary = vocabulary_of(PIECES + pieces, range(4))
     document, chat, lines = (
         embedding_request(prompt(0, 150), "mean"),

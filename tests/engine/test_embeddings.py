@@ -13,7 +13,7 @@ from tests.models.reference import TOLERANCES, error_of
 from tests.tiny_models import write_gguf, write_tiny_model
 from warmslot.engine.leases import Lease
 from warmslot.loading.builder import load_engine, plan_limits
-from warmslot.models.model import open_model
+from warmslot.loading.model import open_model
 from warmslot.settings import Settings
 
 POOLINGS = ["none", "mean", "cls", "last"]
@@ -40,7 +40,7 @@ def embedded(settings, tokens, poolings):
         for counter, pooling in enumerate(poolings):
             engine.begin(Lease(0, 0, counter), embedding_request(tokens, pooling))
             data = embedding([output for outputs in iter(engine.step, []) for output in outputs])
-            yield np.frombuffer(data, "<f4").reshape(-1, model.weights.config.hidden_size)
+            yield np.frombuffer(data, "<f4").reshape(-1, model.weights.spec.hidden_size)
 
 
 @pytest.mark.parametrize(("family", "layers"), [("llama", 1), ("qwen3", 2)])

@@ -11,7 +11,7 @@ from warmslot.kernels.cpu.runner import CpuRunner
 from warmslot.models.architecture import build_ops, kv_shape
 
 WEIGHTS = random_model("q8_0", window=90)
-KV = kv_shape(WEIGHTS.config)
+KV = kv_shape(WEIGHTS.spec)
 
 
 @contextmanager
@@ -19,7 +19,7 @@ def real_rig(steps_in_flight, ram_bytes=0, vocabulary=None, **limits):
     capacity = replace(ROOMY, **limits)
     runner = CpuRunner(build_ops(WEIGHTS, hidden_states=True), KV, capacity, threads=1)
     rig = Rig(
-        steps_in_flight, capacity, runner, WEIGHTS.config.vocab_size, KV.token_bytes, vocabulary, ram_bytes=ram_bytes
+        steps_in_flight, capacity, runner, WEIGHTS.spec.vocab_size, KV.token_bytes, vocabulary, ram_bytes=ram_bytes
     )
     with closing(rig.engine):
         yield rig

@@ -19,7 +19,7 @@ from warmslot.structured.reasoning_budget import ReasoningCounter
 END, CALL, THINK, ANSWER = range(4)
 PIECES = [b"<|end|>", b"<|call|>", b"<|think|>", b"<|answer|>", b"<t>", b"</t>", b"ab", b"\xff", b"\xa9", b"\xc3"]
 PIECES += [bytes([byte]) for byte in range(10, 127)]
-PIECES += [f"{number}x".encode() for number in range(WEIGHTS.config.vocab_size - len(PIECES))]
+PIECES += [f"{number}x".encode() for number in range(WEIGHTS.spec.vocab_size - len(PIECES))]
 VOCABULARY = vocabulary_of(PIECES, range(4))
 STOPS = frozenset({END, CALL})
 LINES = r"([a-f]{2,9}=([0-9]+x|é)\n){30}"

@@ -8,8 +8,8 @@ from warmslot.kernels.cpu.runner import CpuRunner
 from warmslot.kernels.interface import EngineLimits, Inserted, SequenceChunk
 from warmslot.kernels.ops import Experts
 from warmslot.kernels.sampler_io import SamplerInput, SamplerParams
+from warmslot.loading.model import open_model
 from warmslot.loading.offload import Offload, host_layers
-from warmslot.models.model import open_model
 from warmslot.settings import Settings
 
 LIMITS = EngineLimits(batch_tokens=64, sequences=2, context_tokens=128, pages=4, states=3)
@@ -41,7 +41,7 @@ def first_steps(runner):
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_moe", "gpt_oss"])
 def test_a_split_model_equals_the_whole_and_takes_its_blobs(weights_of, family):
     weights = weights_of(family)
-    halves = Offload(weights, weights.config.layers // 2, 0)
+    halves = Offload(weights, weights.spec.layers // 2, 0)
     with on_cpu(Offload(weights, 0, 0)) as whole, on_cpu(halves) as split:
         assert first_steps(split) == first_steps(whole)
         assert split.numerics != whole.numerics
@@ -55,7 +55,7 @@ def test_a_split_model_equals_the_whole_and_takes_its_blobs(weights_of, family):
 
 
 def test_each_side_gets_a_layer_with_pages(weights_of):
-    config = weights_of("qwen3_5").config  # recurrent and paged in turn
+    config = weights_of("qwen3_5").spec  # recurrent and paged in turn
     assert [host_layers(config, gpu_layers) for gpu_layers in (0, 1, 2, 3, 4, 99)] == [0, 3, 2, 2, 0, 0]
 
 

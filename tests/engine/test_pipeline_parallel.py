@@ -17,8 +17,8 @@ from tests.together.combinations import FEW_TOKENS, cold, follow_up, run_togethe
 from warmslot.errors import StartupError
 from warmslot.kernels.errors import DeviceLostError
 from warmslot.kernels.kv_format import KvFormat
+from warmslot.loading.model import open_model
 from warmslot.loading.offload import Offload, split_layers
-from warmslot.models.model import open_model
 from warmslot.settings import DraftSettings, PipelineStage, Settings
 
 
@@ -26,7 +26,7 @@ def split(folder, shares, **fields):
     fields = {"slots": 3, "batch_tokens": 48, "context_tokens": 768, "cache_ram_mb": 16, "threads": 1} | fields
     settings = Settings.of(model=str(folder), device="cpu", checkpoint_ram_mb=32, **fields)
     return settings.updated(
-        stages=tuple(map(PipelineStage, split_layers(open_model(settings).weights.config, 0, shares)))
+        stages=tuple(map(PipelineStage, split_layers(open_model(settings).weights.spec, 0, shares)))
     )
 
 
@@ -98,13 +98,13 @@ def test_each_stage_has_a_step_to_work_on_and_a_dead_one_is_noticed(tmp_path):
 def test_layers_follow_the_shares_and_each_device_gets_a_paged_one(tmp_path):
     # recurrent and paged in turn
     weights = open_model(Settings.of(model=str(write_tiny_model(tmp_path, "qwen3_5")))).weights
-    config = replace(weights.config, layers=8, windows=(0,) * 8, delta=None)
+    config = replace(weights.spec, layers=8, windows=(0,) * 8, delta=None)
     assert split_layers(config, 0, (3, 1)) == [range(6), range(6, 8)]
     assert split_layers(config, 2, (1, 1, 1)) == [range(2, 4), range(4, 6), range(6, 8)]
     for shares in itertools.product((1, 100), repeat=2):
-        parts = split_layers(weights.config, 0, shares)
+        parts = split_layers(weights.spec, 0, shares)
         assert 1 in parts[0] and 3 in parts[1]
         held = [Offload(weights, 0, 0, part).device_weight_bytes for part in parts]
         assert max(held) < weights.nbytes <= sum(held)
     with pytest.raises(StartupError, match="cannot split over 3 devices: only 2 layers have full attention"):
-        split_layers(weights.config, 0, (1, 1, 1))
+        split_layers(weights.spec, 0, (1, 1, 1))

@@ -15,8 +15,8 @@ from tests.tiny_models import write_tiny_model
 from warmslot.cache.checkpoints.store import CheckpointSettings
 from warmslot.kernels.cpu.runner import CpuRunner
 from warmslot.kernels.kv_format import KvFormat
+from warmslot.loading.model import open_model
 from warmslot.models.architecture import build_ops, kv_shape
-from warmslot.models.model import open_model
 from warmslot.requests import ReasoningBudget, SamplingParams
 from warmslot.settings import DraftSettings, Settings
 from warmslot.structured import grammar_state
@@ -27,7 +27,7 @@ from warmslot.structured.matcher import GrammarMatcher
 def real_rig(steps_in_flight=1, draft=DraftSettings(), weights=WEIGHTS, kv=KV, vocabulary=VOCABULARY):  # noqa: B008
     limits = with_states(DRAFTING) if kv.has_state else DRAFTING
     runner = CpuRunner(build_ops(weights, hidden_states=True), kv, limits, threads=1)
-    checkpoints, sizes = CheckpointSettings(kv, 32, 50, 1 << 30), (weights.config.vocab_size, kv.token_bytes)
+    checkpoints, sizes = CheckpointSettings(kv, 32, 50, 1 << 30), (weights.spec.vocab_size, kv.token_bytes)
     rig = Rig(steps_in_flight, limits, runner, *sizes, vocabulary, draft, checkpoints=checkpoints)
     with closing(rig.engine):
         yield rig
@@ -47,7 +47,7 @@ def model(request, tmp_path_factory):
         return {"kv": replace(KV, format=KvFormat("bf16", "f16", 64)) if request.param == "tail" else KV}
     folder = write_tiny_model(tmp_path_factory.mktemp(request.param), request.param)
     weights = open_model(Settings.of(model=str(folder))).weights
-    return {"weights": weights, "kv": kv_shape(weights.config), "vocabulary": None}
+    return {"weights": weights, "kv": kv_shape(weights.spec), "vocabulary": None}
 
 
 def test_replies_and_the_turns_after_them(model, steps_in_flight):

@@ -11,7 +11,7 @@ from tests.http.wire import ENDLESS, fresh_salt, post, sampled, stream, wait_for
 from warmslot.api.pipeline.constraints import MAX_SOURCE_CHARS, Constraints
 from warmslot.api.pipeline.fields import GenerationFields
 from warmslot.errors import InvalidRequestError
-from warmslot.models.model import open_model
+from warmslot.loading.model import open_model
 from warmslot.requests import Grammar
 from warmslot.settings import RequestDefaults, Settings
 from warmslot.structured.rules import grammar_rule, json_rule

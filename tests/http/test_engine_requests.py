@@ -18,7 +18,7 @@ from warmslot.api.pipeline.request import (
     tokenise,
 )
 from warmslot.kernels.interface import EngineLimits
-from warmslot.models.model import open_model
+from warmslot.loading.model import open_model
 from warmslot.requests import ContextShift, EngineOutput
 from warmslot.settings import DiskSettings, Settings
 

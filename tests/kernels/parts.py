@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 
 from warmslot.kernels.weights import BLOCK, LAYOUTS, Weight
-from warmslot.models.config import ModelConfig, ModelWeights
+from warmslot.models.spec import ModelSpec, ModelWeights
 
 TYPES = ["f32", "f16", "bf16", "q8_0", "q4_0"]
 """Those that are a GGUF file's as they stand."""
@@ -36,7 +36,7 @@ def _random_codes(rng, kind, rows, columns):
 def random_model(kind, *, heads=6, kv_heads=2, head_size=16, window=0, context=1024):
     rng = np.random.default_rng(0)
     hidden, ffn, vocab, frequencies = 64, 96, 203, tuple(1e4 ** -(np.arange(0, head_size, 2) / head_size))
-    config = ModelConfig(
+    config = ModelSpec(
         "llama", 2, hidden, ffn, heads, kv_heads, head_size, vocab, context, 1e-5, frequencies, 1.0, (0, window)
     )
     shapes = {"token_embd": (vocab, hidden), "output": (vocab, hidden)}

@@ -28,9 +28,9 @@ def test_logits_ignore_chunks_neighbours_pages_and_threads(kind, shape, threads)
     rng, weights = np.random.default_rng(threads), random_model(kind, **shape)
     *ops, sample = build_ops(weights)
     draw, limits = any_draw(8), EngineLimits(SEQUENCES * 300, SEQUENCES, LENGTH, SEQUENCES * PAGES_EACH, 0, 20)
-    with closing(CpuRunner(ops, kv_shape(weights.config), limits, threads)) as runner:
+    with closing(CpuRunner(ops, kv_shape(weights.spec), limits, threads)) as runner:
         for _ in range(2):  # the second round finds the first one's KV in its pages
-            texts = rng.integers(weights.config.vocab_size, size=(SEQUENCES, LENGTH)).tolist()
+            texts = rng.integers(weights.spec.vocab_size, size=(SEQUENCES, LENGTH)).tolist()
             expected = [logits_of(weights, text) for text in texts]
             pages, done = rng.permutation(limits.pages).reshape(SEQUENCES, -1).tolist(), [0] * SEQUENCES
             while live := [i for i in rng.permutation(SEQUENCES) if done[i] < LENGTH]:
@@ -48,8 +48,8 @@ def test_logits_ignore_chunks_neighbours_pages_and_threads(kind, shape, threads)
 def test_a_whole_model_matches_its_reference():
     weights, tokens = random_model("f32", window=20), list(range(70))
     ops = build_ops(weights)
-    reference = ReferenceRunner(ops, kv_shape(weights.config))
-    [drawn] = reference.run([SequenceChunk(tokens, 0, [3, 1], any_draw(weights.config.vocab_size))])
+    reference = ReferenceRunner(ops, kv_shape(weights.spec))
+    [drawn] = reference.run([SequenceChunk(tokens, 0, [3, 1], any_draw(weights.spec.vocab_size))])
     logits = logits_of(weights, tokens)[-1]
     np.testing.assert_allclose(logits, reference.read(ops[-1].logits, 1)[0], atol=5e-3)
     assert drawn.token == logits.argmax()

@@ -11,8 +11,8 @@ from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.paging import pages_for
 from warmslot.loading.builder import load_runner
 from warmslot.loading.cache_setup import cache_settings
+from warmslot.loading.model import open_model
 from warmslot.models.architecture import kv_shape, with_kv_format
-from warmslot.models.model import open_model
 from warmslot.settings import DraftSettings, Settings
 from warmslot.speculative.building import with_drafter
 
@@ -62,7 +62,7 @@ class Bench:
     """One model in one format."""
 
     def __init__(self, weights, draft=None):
-        self.weights, self.kv, self._draft = weights, with_drafter(kv_shape(weights.config), weights), draft
+        self.weights, self.kv, self._draft = weights, with_drafter(kv_shape(weights.spec), weights), draft
 
     @contextmanager
     def rig(self, steps_in_flight=1, slots=4, context=CONTEXT_TOKENS, pages=0, batch_tokens=96, **fields):
@@ -75,7 +75,7 @@ class Bench:
         runner = load_runner(self.weights, limits, settings)
         caching = cache_settings(self.weights, runner, limits, settings)._asdict()
         draft = self._draft or DraftSettings()
-        rig = Rig(steps_in_flight, limits, runner, self.weights.config.vocab_size, draft=draft, **caching)
+        rig = Rig(steps_in_flight, limits, runner, self.weights.spec.vocab_size, draft=draft, **caching)
         with closing(rig.engine):
             yield rig
 

@@ -17,7 +17,7 @@ from warmslot.kernels.kv_codec import sides
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
-from warmslot.models.model import open_model
+from warmslot.loading.model import open_model
 from warmslot.settings import Settings
 
 CASES = [

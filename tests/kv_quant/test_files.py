@@ -123,7 +123,7 @@ def test_files_of_another_format_miss(models, tmp_path):
 def test_pages_in_f16_keep_the_names_that_they_were_stored_under(bench, tmp_path):
     with bench.rig(slot_save_path=str(tmp_path)) as rig:
         runner = rig.runner.runner
-        runner.run([SequenceChunk([1, bench.weights.config.vocab_size // 2], 0, [1])])
+        runner.run([SequenceChunk([1, bench.weights.spec.vocab_size // 2], 0, [1])])
         described = f"{runner.numerics} kv=f16 fast_prefill=False".encode() + runner.read_rows(1, 2)
         assert rig.engine.identity.numerics == hashlib.sha256(described).digest()
 

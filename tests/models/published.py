@@ -2,14 +2,14 @@
 
 from gguf import GGMLQuantizationType as TensorType
 
-from warmslot.models.config import DeltaConfig, ModelConfig
 from warmslot.models.shapes import expected_shapes, is_matrix
+from warmslot.models.spec import DeltaConfig, ModelSpec
 
 
 def qwen35_27b(layers=64):
     delta = DeltaConfig(tuple(layer for layer in range(layers) if layer % 4 != 3), 16, 128, 48, 128, 4)
     sizes = layers, 5120, 17408, 24, 4, 256, 248320, 262144
-    return ModelConfig("qwen35", *sizes, 1e-6, (1.0,) * 32, 1.0, (0,) * layers, delta=delta)
+    return ModelSpec("qwen35", *sizes, 1e-6, (1.0,) * 32, 1.0, (0,) * layers, delta=delta)
 
 
 def iq4_nl_tensors(config):

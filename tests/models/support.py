@@ -4,7 +4,7 @@ import gguf
 import pytest
 
 from warmslot.errors import StartupError
-from warmslot.models.model import open_model
+from warmslot.loading.model import open_model
 from warmslot.settings import Settings
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -82,8 +82,8 @@ def write_case(folder, family, weight_type):
 
 def weights_of(path, **settings):
     weights = load(path, **settings).weights
-    frequencies = tuple(round(value, 9) for value in weights.config.rope_frequencies)  # pow() differs between CPUs
-    return replace(weights, config=replace(weights.config, rope_frequencies=frequencies))
+    frequencies = tuple(round(value, 9) for value in weights.spec.rope_frequencies)  # pow() differs between CPUs
+    return replace(weights, spec=replace(weights.spec, rope_frequencies=frequencies))
 
 
 def identity_of(path, **settings):

@@ -74,7 +74,7 @@ def test_a_files_name_refuses_nothing_and_a_header_needs_no_tensors_values(hub, 
     mixed, _ = write_mixed(folder, np.random.default_rng(0), ["IQ3_S", "IQ2_XS"])
     hub.repos[REPO] = {"m-IQ9_NEW.gguf": mixed.read_bytes()}
     assert "needs F32, F16 or BF16" in refusal(hf_repo=REPO, quantize="q8_0") and not hub.downloads
-    assert load(hf_repo=REPO).weights.config == load(mixed).weights.config
+    assert load(hf_repo=REPO).weights.spec == load(mixed).weights.spec
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def on_cpu(runner, kv):
 def logits_at_ends(weights, backend=on_cpu, coordinates=None):
     *runner, sample = build_ops(weights)
     logits = []
-    with closing(backend(runner, kv_shape(weights.config))) as running:
+    with closing(backend(runner, kv_shape(weights.spec))) as running:
         for start, end in pairwise([0, *ENDS]):
             places = None if coordinates is None else coordinates[start:end]
             running.run([SequenceChunk(TOKENS[start:end], start, PAGES, DRAW, coordinates=places)])
@@ -113,7 +113,7 @@ def test_variants(tmp_path, family, settings):
 )
 def test_a_small_change_shows_in_the_logits_and_the_digest(folder_of, family, change):
     weights = load(folder_of(family)).weights
-    changed = replace(weights, config=change(weights.config))
+    changed = replace(weights, spec=change(weights.spec))
     assert not matches(changed, folder_of(family))
     assert weights_digest(changed) != weights_digest(weights)
 
@@ -121,7 +121,7 @@ def test_a_small_change_shows_in_the_logits_and_the_digest(folder_of, family, ch
 def test_window_layers_are_rings_unless_swa_full(folder_of):
     folder = folder_of("gpt_oss")
     rings, full = load(folder).weights, load(folder, swa_full=True).weights
-    shapes = [kv_shape(weights.config) for weights in (rings, full, load(folder_of("mistral")).weights)]
+    shapes = [kv_shape(weights.spec) for weights in (rings, full, load(folder_of("mistral")).weights)]
     assert [(len(kv.paged), len(kv.sliding), kv.window) for kv in shapes] == [(2, 2, 24), (4, 0, 0), (2, 0, 0)]
     assert matches(full, folder)
     assert weights_digest(rings) != weights_digest(full)
@@ -141,7 +141,7 @@ def test_rope_follows_a_images_axes(folder_of):
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_moe", "gpt_oss"])
 def test_the_parts_of_a_model_compute_the_bits_of_the_whole(folder_of, family):
     weights = load(folder_of(family)).weights
-    count = weights.config.layers
+    count = weights.spec.layers
 
     def through(*cuts):
         rows = None
@@ -149,7 +149,7 @@ def test_the_parts_of_a_model_compute_the_bits_of_the_whole(folder_of, family):
             runner = build_ops(weights, layers=layers, hidden_states=True)
             inserted = None if rows is None else Inserted(np.arange(30, dtype=np.int32), rows)
             is_last = layers.stop == count
-            with closing(on_cpu(runner, kv_shape(weights.config, layers))) as running:
+            with closing(on_cpu(runner, kv_shape(weights.spec, layers))) as running:
                 running.run([SequenceChunk(TOKENS[:30], 0, PAGES, DRAW if is_last else None, inserted=inserted)])
                 if is_last:
                     rows = running.read(runner[-2].logits, 1).tobytes(), running.fetch_states()()[:30].tobytes()
@@ -221,10 +221,10 @@ def test_fused_gguf_tensors_and_draft_heads_change_nothing(folder_of, tmp_path, 
         tensors[f"blk.{config.layers}.nextn.eh_proj.weight"] = np.ones((64, 128), np.float32)
 
     plain = load(write_gguf(folder_of(family), tmp_path / "plain.gguf", "q8_0")).weights
-    config = plain.config
+    config = plain.spec
     keys = {f"{config.architecture}.block_count": config.layers + 1, f"{config.architecture}.nextn_predict_layers": 1}
     fused = load(write_gguf(folder_of(family), tmp_path / "fused.gguf", "q8_0", metadata=keys, edit=fuse)).weights
-    assert (fused.config, contents_of(fused)) == (config, contents_of(plain))
+    assert (fused.spec, contents_of(fused)) == (config, contents_of(plain))
 
 
 def test_gpt_oss_in_mxfp4(copy_of):
@@ -278,7 +278,7 @@ def test_the_text_half_of_a_vision_model(folder_of, copy_of, family, wrapper, pr
 
 def test_keys_that_published_files_lack_have_the_published_models_values(tmp_path, folder_of):
     def config_of(folder, *lacking):
-        return load(write_gguf(folder, tmp_path / "m.gguf", metadata=dict.fromkeys(lacking))).weights.config
+        return load(write_gguf(folder, tmp_path / "m.gguf", metadata=dict.fromkeys(lacking))).weights.spec
 
     gpt_oss, hybrid = folder_of("gpt_oss"), write_tiny_model(tmp_path / "hybrid", "qwen3_5", layer_types=None)
     assert config_of(gpt_oss, "gpt-oss.rope.scaling.yarn_truncate") == config_of(gpt_oss)

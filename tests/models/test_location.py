@@ -183,7 +183,7 @@ def test_a_cached_second_choice_serves_only_without_the_hub(hub, gguf_bytes, mon
 
 def test_a_download_from_hf_endpoint_shows_its_progress(hub, gguf_bytes, tmp_path):
     hub.repos[REPO] = {"m.gguf": gguf_bytes}
-    script = f"from warmslot.models.model import Settings, open_model; open_model(Settings.of(hf_repo='{REPO}'))"
+    script = f"from warmslot.loading.model import Settings, open_model; open_model(Settings.of(hf_repo='{REPO}'))"
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "TQDM_"))}
     environment |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "HF_HUB_DISABLE_TELEMETRY": "1"}
     child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment, check=True)

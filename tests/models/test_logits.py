@@ -68,5 +68,5 @@ def test_a_layer_of_mixed_types(original, tmp_path):
 def test_the_tolerances_would_show_a_feature_that_is_left_out(folder_of, original, family, field):
     folder = folder_of(family, "float32")
     weights = load(folder).weights
-    plain = replace(weights.config, **{field: getattr(load(original).weights.config, field)})
-    assert error_against_transformers(replace(weights, config=plain), folder) > 2 * max(TOLERANCES.values())
+    plain = replace(weights.spec, **{field: getattr(load(original).weights.spec, field)})
+    assert error_against_transformers(replace(weights, spec=plain), folder) > 2 * max(TOLERANCES.values())

@@ -25,7 +25,7 @@ TYPES = ["IQ3_S", "IQ2_XS", "Q4_0", "IQ1_S", "NVFP4", "IQ3_S", "TQ1_0", "IQ3_XXS
 def test_the_logits_are_those_of_the_dequantised_copy(tmp_path, family, sizes):
     paths = write_mixed(write_tiny_model(tmp_path, family, **SIZES, **sizes), np.random.default_rng(0), TYPES)
     mixed, floats = (load(path).weights for path in paths)
-    kv, logits = kv_shape(mixed.config), []
+    kv, logits = kv_shape(mixed.spec), []
     for weights in mixed, floats:
         *ops, sample = build_ops(weights)
         runner = CudaRunner(ops, kv, EngineLimits(2, 1, 64, 1)) if weights is mixed else ReferenceRunner(ops, kv)

@@ -71,7 +71,7 @@ def test_where_the_template_comes_from(folder, tmp_path):
 def test_files_with_a_bom_and_crlf_read_the_same(folder):
     def summary():
         model = load(folder)
-        return model.weights.config, model.template.source, model.encode_chat(model.template.render(HELLO))
+        return model.weights.spec, model.template.source, model.encode_chat(model.template.render(HELLO))
 
     (folder / "chat_template.jinja").write_text(EVERY_FEATURE)
     expected = summary()

@@ -41,9 +41,9 @@ def test_a_field_that_transformers_does_not_know_for_the_family(tmp_path, family
     ],
 )
 def test_a_field_that_the_configuration_leaves_without_effect(tmp_path, family, changes):
-    expected = load(write_tiny_model(tmp_path, family)).weights.config
+    expected = load(write_tiny_model(tmp_path, family)).weights.spec
     edit_json(tmp_path / "config.json", **changes)
-    assert load(tmp_path).weights.config == expected
+    assert load(tmp_path).weights.spec == expected
 
 
 def test_the_same_in_a_gguf_file(tmp_path):
@@ -55,4 +55,4 @@ def test_the_same_in_a_gguf_file(tmp_path):
     }
     unused |= {"attention.sliding_window": -1, "attention.sliding_window_pattern": 0}
     odd = write_gguf(folder, tmp_path / "odd.gguf", metadata={f"qwen3moe.{key}": unused[key] for key in unused})
-    assert load(odd).weights.config == load(write_gguf(folder, tmp_path / "plain.gguf")).weights.config
+    assert load(odd).weights.spec == load(write_gguf(folder, tmp_path / "plain.gguf")).weights.spec

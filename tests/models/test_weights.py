@@ -67,7 +67,7 @@ def test_readers_work_in_another_process_and_directory(folder, tmp_path, monkeyp
     script = (
         "import pickle, sys; weights = pickle.load(sys.stdin.buffer);"
         "sys.stdout.buffer.write(weights.matrices['blk.1.ffn_up.weight'].read());"
-        "import warmslot.models.model; assert not {'torch', 'transformers'} & sys.modules.keys()"
+        "import warmslot.loading.model; assert not {'torch', 'transformers'} & sys.modules.keys()"
     )
     environment = os.environ | {"HOME": str(folder)}
     command = [sys.executable, "-c", script]
@@ -100,24 +100,24 @@ def test_a_tied_model_drops_its_output_matrix_only_if_that_is_a_copy(folder):
 @pytest.mark.parametrize("type_key", ["type", "rope_type"])
 def test_the_config_of_transformers_4_reads_the_same(tmp_path, type_key):
     folder = write_tiny_model(tmp_path, "llama3")
-    expected = load(folder).weights.config
+    expected = load(folder).weights.spec
     scaling = dict(PLAIN_FAMILIES["llama3"]["rope_parameters"])
     scaling[type_key] = scaling.pop("rope_type")
     theta = scaling.pop("rope_theta")
     edit_json(folder / "config.json", remove=["rope_parameters", "head_dim"], rope_theta=theta, rope_scaling=scaling)
-    assert load(folder).weights.config == expected
+    assert load(folder).weights.spec == expected
 
 
 @pytest.mark.parametrize(("switch", "windows"), [(False, (0, 0)), (True, (0, 16))])
 def test_qwens_window_applies_only_when_switched_on(tmp_path, switch, windows):
     config = write_tiny_model(tmp_path, "qwen2") / "config.json"
     edit_json(config, remove=["layer_types"], sliding_window=16, max_window_layers=1, use_sliding_window=switch)
-    assert load(tmp_path).weights.config.windows == windows
+    assert load(tmp_path).weights.spec.windows == windows
 
 
 def test_yarn_extends_the_context(folder):
     edit_json(folder / "config.json", rope_scaling={"type": "yarn", "factor": 4.0})
-    assert load(folder).weights.config.trained_context == 4 * 2048
+    assert load(folder).weights.spec.trained_context == 4 * 2048
 
 
 def test_sampling_defaults(folder, tmp_path):

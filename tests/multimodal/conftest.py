@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.multimodal.models import write_vision_model
-from warmslot.models.model import open_model
+from warmslot.loading.model import open_model
 from warmslot.settings import Settings
 
 

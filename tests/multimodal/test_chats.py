@@ -11,7 +11,7 @@ from warmslot.chat.content import PartsTemplate
 from warmslot.chat.renderer import ChatRenderer
 from warmslot.chat.turns import Call, Conversation, Tool, Turn
 from warmslot.errors import InvalidRequestError
-from warmslot.models.model import open_model
+from warmslot.loading.model import open_model
 from warmslot.multimodal import pixels
 from warmslot.settings import Settings
 from warmslot.text.template import CHATML

@@ -9,9 +9,9 @@ from tests.multimodal.support import Rig, noise, prompt_of, request_of
 from warmslot.api.pipeline.prompts import Prompt
 from warmslot.engine import encoder_cache
 from warmslot.errors import GenerationError
+from warmslot.models.image_layouts import Size
 from warmslot.multimodal.encoder import VisionEncoder
 from warmslot.multimodal.ids import image_ids
-from warmslot.multimodal.layouts import Size
 from warmslot.requests import FIRST_IMAGE_TOKEN
 from warmslot.settings import Settings
 

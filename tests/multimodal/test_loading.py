@@ -15,10 +15,10 @@ from tests.multimodal.support import file_of, noise
 from tests.tiny_models import write_gguf, write_tiny_model
 from warmslot.errors import StartupError
 from warmslot.flags.lacks_vision import lacks_vision
-from warmslot.models.model import open_model
+from warmslot.loading.model import open_model
+from warmslot.models.image_layouts import GridLayout, Size, TileLayout
 from warmslot.multimodal import finding, pixels
 from warmslot.multimodal.encoder import VisionEncoder
-from warmslot.multimodal.layouts import GridLayout, Size, TileLayout
 from warmslot.settings import Settings
 
 
@@ -131,7 +131,7 @@ def test_a_text_server_imports_neither_torch_nor_pillow(folders):
 import sys
 import warmslot.api.http.routes
 from warmslot.engine.encoder_cache import Gallery
-from warmslot.models.model import Settings, open_model
+from warmslot.loading.model import Settings, open_model
 settings = Settings.of(model={str(folders["smol"])!r}, uses_vision=False)
 Gallery(open_model(settings).weights, settings, print).close()
 assert not {{"torch", "PIL"}} & sys.modules.keys()

@@ -16,8 +16,8 @@ from tests.multimodal.support import CAT, file_of, noise
 from warmslot.api.pipeline import image_sources
 from warmslot.api.pipeline.image_sources import is_public, read_image
 from warmslot.errors import InvalidRequestError
+from warmslot.models.image_layouts import GridLayout
 from warmslot.multimodal import pixels
-from warmslot.multimodal.layouts import GridLayout
 from warmslot.settings import MediaSettings
 
 PUBLIC, ANY = MediaSettings(fetches_images=True), MediaSettings(fetches_private_urls=True)

@@ -15,8 +15,8 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 from tests.models.reference import TOLERANCES, error_of
 from tests.multimodal.models import TILE, VOCAB_SIZE
 from tests.multimodal.support import Rig, file_of, noise, prompt_of, request_of
+from warmslot.models.image_layouts import GridLayout, Size, TileLayout
 from warmslot.multimodal import pixels
-from warmslot.multimodal.layouts import GridLayout, Size, TileLayout
 
 
 def image_processor(folder, family):

@@ -13,7 +13,7 @@ from warmslot.actors.supervision.runtime import Runtime
 from warmslot.engine.leases import Lease
 from warmslot.errors import GenerationError
 from warmslot.loading.builder import load_engine, plan_limits
-from warmslot.models.model import open_model
+from warmslot.loading.model import open_model
 from warmslot.requests import EngineRequest, SamplingParams
 from warmslot.settings import DiskSettings, Settings
 from warmslot.structured.manager import GrammarManager

@@ -15,8 +15,8 @@ from tests.tiny_mtp import add_head
 from warmslot.cache.disk.store import DiskStore
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.loading import builder
+from warmslot.loading.model import open_model
 from warmslot.models.architecture import kv_shape
-from warmslot.models.model import open_model
 from warmslot.settings import DiskSettings, DraftSettings, Settings
 from warmslot.speculative.building import with_drafter
 
@@ -74,7 +74,7 @@ def serving(settings):
     rig = Rig(1, limits := builder.plan_limits(weights, settings))
     with patch.object(builder, "StepBudget", lambda *_: SteadyBudget()):
         rig.engine = builder.load_engine(weights, limits, settings)
-    rig.kv = with_drafter(kv_shape(weights.config), weights)
+    rig.kv = with_drafter(kv_shape(weights.spec), weights)
     with closing(rig.engine):
         yield rig
 

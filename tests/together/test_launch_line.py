@@ -18,8 +18,8 @@ from warmslot.kernels.drafted_kv import row_parts
 from warmslot.kernels.kv_codec import sides
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.loading import builder
+from warmslot.loading.model import open_model
 from warmslot.models.architecture import kv_shape
-from warmslot.models.model import open_model
 from warmslot.speculative.building import with_drafter
 
 UNDRAFTED = {"speculative.n_max": 0}
@@ -72,7 +72,7 @@ def test_its_groups_are_sealed_and_only_sealed_pages_are_shared(folder, free_dra
         weights = open_model(settings).weights
         rig = Rig(1, limits := builder.plan_limits(weights, settings))
         rig.engine = builder.load_engine(weights, limits, settings)
-    kv = with_drafter(kv_shape(weights.config), weights)
+    kv = with_drafter(kv_shape(weights.spec), weights)
     system = prompt(0, SYSTEM_TOKENS)
     with closing(rig.engine):
         rig.run(

@@ -26,7 +26,7 @@ from warmslot.settings import Settings
 if TYPE_CHECKING:
     from warmslot.actors.supervision.runtime import Runtime
     from warmslot.api.http.server import HttpServer
-    from warmslot.models.model import Model
+    from warmslot.loading.model import Model
 
 log = logging.getLogger("warmslot.batch")
 

@@ -11,7 +11,7 @@ from warmslot.settings import Settings
 from warmslot.version import VERSION
 
 if TYPE_CHECKING:
-    from warmslot.models.model import Model
+    from warmslot.loading.model import Model
 
 Kind = Literal["chat", "completion", "embedding"]
 
@@ -58,7 +58,7 @@ def describe(model: "Model", settings: Settings) -> dict[Kind, MadeBy]:
     from warmslot.requests import SamplingParams
 
     tokenizer, vision = model.tokenizer, model.weights.vision
-    config = stored_description(model.weights.config)
+    config = stored_description(model.weights.spec)
     config.pop("has_rings", None)  # a flag sets it
     # The last bits of a computed float, such as a RoPE frequency, can differ from machine to machine.
     config = json.loads(msgspec.json.encode(config), parse_float=lambda text: f"{float(text):.3g}")

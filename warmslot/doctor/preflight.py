@@ -17,7 +17,7 @@ from warmslot.loading.builder import gpu_memory, plan_limits
 from warmslot.loading.gpu import UnusableGpuError, open_gpu
 from warmslot.logs import start_logging
 from warmslot.models.architecture import build_ops
-from warmslot.models.config import ModelWeights
+from warmslot.models.spec import ModelWeights
 from warmslot.settings import DeviceSettings
 from warmslot.speculative.building import drafter_ops
 
@@ -27,12 +27,12 @@ log = logging.getLogger("warmslot.doctor")
 def used_features(weights: ModelWeights, settings: DeviceSettings) -> set[str]:
     from warmslot.kernels.reference.comparisons import features_of, kv_features  # they need torch
 
-    config, draft = weights.config, settings.draft
+    config, draft = weights.spec, settings.draft
     features = features_of(build_ops(weights)) | kv_features(config.kv_format, config.head_size)
     if draft.drafters:
         features.add("drafts")
     if drafter := weights.drafter:
-        features |= features_of(drafter_ops(drafter)) | kv_features(drafter.config.kv_format, drafter.config.head_size)
+        features |= features_of(drafter_ops(drafter)) | kv_features(drafter.spec.kv_format, drafter.spec.head_size)
     return features
 
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from warmslot.errors import GenerationError, WarmslotError
 from warmslot.kernels.interface import Inserted, SequenceChunk
 from warmslot.machine import usable_cores
-from warmslot.models.config import ModelWeights
+from warmslot.models.spec import ModelWeights
 from warmslot.multimodal import ids
 from warmslot.multimodal.numerics import runs_on_gpu
 from warmslot.requests import FIRST_IMAGE_TOKEN, EngineRequest, ImageInput

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from warmslot.errors import WarmslotError
 from warmslot.flags.parsing import parse_flags
-from warmslot.models.model import open_model
+from warmslot.loading.model import open_model
 from warmslot.multimodal.finding import missing_libraries, own_encoder
 
 

@@ -22,7 +22,7 @@ from warmslot.loading.cache_setup import cache_settings
 from warmslot.loading.offload import Offload
 from warmslot.machine import available_memory_bytes, usable_cores
 from warmslot.models.architecture import active_block_weights, kv_shape
-from warmslot.models.config import ModelWeights
+from warmslot.models.spec import ModelWeights
 from warmslot.settings import DeviceSettings, DraftSettings
 from warmslot.speculative.building import drafter_ops, drafting_runner, with_drafter
 
@@ -67,7 +67,7 @@ def gpu_memory(weights: ModelWeights, settings: DeviceSettings, free_bytes: int)
         ops, is_fast = offload.device_ops(), settings.hardware.fast_prefill
         runner_bytes = device_bytes(ops, offload.device_kv, limits, is_fast)
         if (drafter := weights.drafter) and offload.is_last:
-            kv = kv_shape(drafter.config)
+            kv = kv_shape(drafter.spec)
             runner_bytes += device_bytes(drafter_ops(drafter), kv, drafter_limits(kv, limits), is_fast, ops)
         return runner_bytes - offload.device_weight_bytes + GPU_RESERVE_BYTES
 
@@ -76,9 +76,9 @@ def gpu_memory(weights: ModelWeights, settings: DeviceSettings, free_bytes: int)
 
 def plan_limits(weights: ModelWeights, settings: DeviceSettings, memory: Memory | None = None) -> EngineLimits:
     """For the host's memory, unless another is given."""
-    memory = memory or host_memory(settings, with_drafter(kv_shape(weights.config), weights))
+    memory = memory or host_memory(settings, with_drafter(kv_shape(weights.spec), weights))
     offload = Offload.of(weights, settings)
-    trained, page_bytes = weights.config.trained_context, offload.pool_kv.page_bytes
+    trained, page_bytes = weights.spec.trained_context, offload.pool_kv.page_bytes
     pool_tokens = settings.batch.context_tokens or _fitted_tokens(weights, settings, memory)
     limits = _divide(pool_tokens, weights, settings)
 
@@ -105,7 +105,7 @@ def plan_limits(weights: ModelWeights, settings: DeviceSettings, memory: Memory 
 def _fitted_tokens(weights: ModelWeights, settings: DeviceSettings, memory: Memory) -> int:
     """A GPU's memory is of no use to the rest of the machine, so there even a unified pool grows to fill all slots."""
     offload = Offload.of(weights, settings)
-    trained, page_bytes = weights.config.trained_context, offload.pool_kv.page_bytes
+    trained, page_bytes = weights.spec.trained_context, offload.pool_kv.page_bytes
     wanted = trained * (1 if settings.batch.kv_unified and settings.hardware.device != "cuda" else settings.batch.slots)
     least = max(
         MIN_FITTED_TOKENS,
@@ -120,7 +120,7 @@ def _fitted_tokens(weights: ModelWeights, settings: DeviceSettings, memory: Memo
 
 
 def _divide(pool_tokens: int, weights: ModelWeights, settings: DeviceSettings) -> EngineLimits:
-    config, kv = weights.config, with_drafter(kv_shape(weights.config), weights)
+    config, kv = weights.spec, with_drafter(kv_shape(weights.spec), weights)
     if settings.batch.kv_unified:
         context_tokens = min(pool_tokens, config.trained_context)
         pages = min(pages_for(pool_tokens), settings.batch.slots * pages_for(context_tokens))
@@ -162,7 +162,7 @@ def load_engine(
     encoder_cache: EncoderCache | None = None,
 ) -> Engine:
     """On the CPU, unless the device is "cuda"."""
-    config, kv = weights.config, with_drafter(kv_shape(weights.config), weights)
+    config, kv = weights.spec, with_drafter(kv_shape(weights.spec), weights)
     budget = StepBudget(active_block_weights(weights), 2 * len(kv.paged) * config.heads * config.head_size)
     runner = load_runner(weights, limits, settings)
     caching = cache_settings(weights, runner, limits, settings)

@@ -13,7 +13,7 @@ from warmslot.kernels.interface import EngineLimits, ModelRunner, SequenceChunk
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.machine import available_memory_bytes
 from warmslot.models.architecture import kv_shape
-from warmslot.models.config import ModelWeights
+from warmslot.models.spec import ModelWeights
 from warmslot.settings import DeviceSettings
 from warmslot.speculative.building import with_drafter
 
@@ -25,13 +25,13 @@ CHECKPOINT_SHARE = 0.25
 def cache_settings(
     weights: ModelWeights, runner: ModelRunner, limits: EngineLimits, settings: DeviceSettings
 ) -> CacheConfig:
-    kv = with_drafter(kv_shape(weights.config), weights)
+    kv = with_drafter(kv_shape(weights.spec), weights)
     pool_bytes = 0 if settings.hardware.device == "cuda" else limits.pages * kv.page_bytes + kv.states_bytes(limits)
     spare_bytes = max(0, available_memory_bytes() // settings.assigned.host_replicas - pool_bytes)
     checkpoint_mb = settings.cache.checkpoint_ram_mb
     checkpoint_bytes = int(spare_bytes * CHECKPOINT_SHARE) if checkpoint_mb is None else checkpoint_mb << 20
     leaves_process = settings.disk.folder or settings.cache.slot_save_path or settings.assigned.has_peers
-    configs = [each.config for each in (weights, weights.drafter) if each]
+    configs = [each.spec for each in (weights, weights.drafter) if each]
     frequencies = [[np.array(each.rope_frequencies, np.float32)] * len(kv_shape(each).paged) for each in configs]
     return CacheConfig(
         token_bytes=kv.token_bytes,
@@ -56,7 +56,7 @@ def _identify(weights: ModelWeights, kv: KvShape, runner: ModelRunner, settings:
     """The KV of two tokens is part of it, in case a compiler or a library rounds otherwise under the same name."""
     from warmslot.models.identity import Digests, weights_digest
 
-    for position, token in enumerate((1, weights.config.vocab_size // 2)):
+    for position, token in enumerate((1, weights.spec.vocab_size // 2)):
         runner.run([SequenceChunk([token], position, [0])])
     is_fast = settings.hardware.fast_prefill and settings.hardware.device == "cuda"
     description = f"{runner.numerics} kv={kv.format} fast_prefill={is_fast}".encode()

@@ -14,7 +14,7 @@ from warmslot.loading.builder import host_memory, plan_limits
 from warmslot.loading.gpu import NoGpuError, UnusableGpuError, load_driver, named_gpus
 from warmslot.loading.offload import Offload, host_layers, split_layers
 from warmslot.machine import is_simulated
-from warmslot.models.config import ModelWeights
+from warmslot.models.spec import ModelWeights
 from warmslot.settings import DeviceSettings, PipelineStage
 
 log = logging.getLogger("warmslot.serve")
@@ -25,7 +25,7 @@ CHECK_TIMEOUT_S = 600
 
 async def choose_device(weights: ModelWeights, settings: DeviceSettings) -> tuple[DeviceSettings, EngineLimits]:
     """The settings that come back name "cpu" or "cuda", and have `fast_prefill` only where it takes effect."""
-    if host_layers(weights.config, settings.hardware.gpu_layers) == weights.config.layers:
+    if host_layers(weights.spec, settings.hardware.gpu_layers) == weights.spec.layers:
         log.warning(
             "running on the CPU: -ngl %d leaves a GPU no layer with full attention", settings.hardware.gpu_layers
         )
@@ -77,8 +77,8 @@ async def _spread(
     weights: ModelWeights, settings: DeviceSettings, shares: dict[str, float]
 ) -> tuple[DeviceSettings, EngineLimits]:
     """The pool is as large as the tightest GPU allows."""
-    first = host_layers(weights.config, settings.hardware.gpu_layers)
-    stages = tuple(map(PipelineStage, split_layers(weights.config, first, list(shares.values())), shares))
+    first = host_layers(weights.spec, settings.hardware.gpu_layers)
+    stages = tuple(map(PipelineStage, split_layers(weights.spec, first, list(shares.values())), shares))
     capacities = [await _admit(weights, settings.updated(stages=(stage,))) for stage in stages]
     # Every later process inherits the variable. The device actor runs the last stage itself.
     os.environ["CUDA_VISIBLE_DEVICES"] = stages[-1].gpu
@@ -89,7 +89,7 @@ def _cpu_stages(weights: ModelWeights, settings: DeviceSettings) -> tuple[Pipeli
     """They gain nothing, and are there to rehearse a split. So it takes all three flags to get them."""
     shares = [share for share in settings.hardware.tensor_split if share]
     if len(shares) > 1 and settings.hardware.splits_layers and settings.hardware.device == "cpu" and find_spec("torch"):
-        return tuple(map(PipelineStage, split_layers(weights.config, 0, shares)))
+        return tuple(map(PipelineStage, split_layers(weights.spec, 0, shares)))
     if shares or settings.hardware.splits_layers:
         log.warning("ignoring --split-mode and --tensor-split: the model runs on the CPU")
     return ()

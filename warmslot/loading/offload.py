@@ -10,14 +10,14 @@ from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Embed, Op
 from warmslot.kernels.split import SplitPart, SplitRunner
 from warmslot.models.architecture import build_ops, kv_shape
-from warmslot.models.config import ModelConfig, ModelWeights
+from warmslot.models.spec import ModelSpec, ModelWeights
 from warmslot.settings import DeviceSettings
 from warmslot.speculative.building import with_drafter
 
 Build = Callable[[Sequence[Op], KvShape], ModelRunner]
 
 
-def host_layers(config: ModelConfig, gpu_layers: int) -> int:
+def host_layers(config: ModelSpec, gpu_layers: int) -> int:
     """The first ones. Each side needs a layer with pages, so the CPU may get a few more than -ngl leaves, or all."""
     if not 0 < gpu_layers < config.layers:
         return 0
@@ -26,7 +26,7 @@ def host_layers(config: ModelConfig, gpu_layers: int) -> int:
     return count if count <= paged[-1] else config.layers
 
 
-def split_layers(config: ModelConfig, first: int, shares: Sequence[float]) -> list[range]:
+def split_layers(config: ModelSpec, first: int, shares: Sequence[float]) -> list[range]:
     """Those from `first` on, as near to the shares as leaves each device a layer with pages."""
     paged = [layer for layer in range(first, config.layers) if config.kind_of(layer) == "paged"]
     if len(paged) < len(shares):
@@ -55,20 +55,20 @@ class Offload(NamedTuple):
         if settings.hardware.device != "cuda":
             return cls(weights, 0, 0, layers)
         return cls(
-            weights, host_layers(weights.config, settings.hardware.gpu_layers), settings.hardware.cpu_moe_layers, layers
+            weights, host_layers(weights.spec, settings.hardware.gpu_layers), settings.hardware.cpu_moe_layers, layers
         )
 
     @property
     def device_layers(self) -> range:
-        return self.stage or range(self.host_layers, self.weights.config.layers)
+        return self.stage or range(self.host_layers, self.weights.spec.layers)
 
     @property
     def is_last(self) -> bool:
-        return self.device_layers.stop == self.weights.config.layers
+        return self.device_layers.stop == self.weights.spec.layers
 
     @property
     def device_kv(self) -> KvShape:
-        return kv_shape(self.weights.config, self.device_layers)
+        return kv_shape(self.weights.spec, self.device_layers)
 
     @property
     def pool_kv(self) -> KvShape:
@@ -77,7 +77,7 @@ class Offload(NamedTuple):
 
     @property
     def host_kv(self) -> KvShape:
-        return kv_shape(self.weights.config, range(self.host_layers))
+        return kv_shape(self.weights.spec, range(self.host_layers))
 
     @property
     def host_weight_bytes(self) -> int:

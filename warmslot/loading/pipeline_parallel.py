@@ -35,7 +35,7 @@ from warmslot.kernels.sampler_io import SamplerInput, SamplerOutput
 from warmslot.kernels.split import LayeredRunner, row_count, with_rows
 from warmslot.loading.offload import Offload
 from warmslot.machine import usable_cores
-from warmslot.models.config import ModelWeights
+from warmslot.models.spec import ModelWeights
 from warmslot.settings import DeviceSettings
 
 log = logging.getLogger("warmslot.engine")
@@ -228,7 +228,7 @@ class PipelineParallelRunner(LayeredRunner):
             answers = [stage.loaded(settings.hardware.device_timeout_s) for stage in self._earlier]
             if error := next((answer for answer in answers if isinstance(answer, StartupError)), None):
                 raise error
-            self._last = _LastStage(self.last, Relay(folder, count - 1, count, weights.config.hidden_size))
+            self._last = _LastStage(self.last, Relay(folder, count - 1, count, weights.spec.hidden_size))
             shutil.rmtree(folder, ignore_errors=True)  # now, in case this process is killed
             self._cleanup = cleanup.pop_all()
         super().__init__(list(zip([*self._earlier, self._last], [own.device_kv for own in offloads], strict=True)))

@@ -13,12 +13,12 @@ from warmslot.kernels.kv_format import BLOCK_CHANNELS, MIN_GROUPED_HEAD_SIZE, Kv
 from warmslot.kernels.kv_spec import KvShape, RecurrentShape
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.weights import Weight
-from warmslot.models.config import ModelConfig, ModelWeights
+from warmslot.models.spec import ModelSpec, ModelWeights
 
 _EXPERT_PARTS = ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
 
 
-def kv_shape(config: ModelConfig, layers: range | None = None) -> KvShape:
+def kv_shape(config: ModelSpec, layers: range | None = None) -> KvShape:
     layers = range(config.layers) if layers is None else layers
     kinds = [config.kind_of(layer) for layer in layers]
     window = config.windows[layers[kinds.index("ring")]] if "ring" in kinds else 0
@@ -31,23 +31,23 @@ def kv_shape(config: ModelConfig, layers: range | None = None) -> KvShape:
 
 def with_kv_format(weights: ModelWeights, kv_format: KvFormat) -> ModelWeights:
     """Raises StartupError if its heads do not suit a type."""
-    size = weights.config.head_size
+    size = weights.spec.head_size
     for kind in kv_format.types:
         if is_grouped(kind) and size < MIN_GROUPED_HEAD_SIZE:
             raise StartupError(f"a KV cache in {kind} needs heads of {MIN_GROUPED_HEAD_SIZE} or more, not of {size}")
         if is_quantised(kind) and not is_grouped(kind) and size % BLOCK_CHANNELS:
             raise StartupError(f"a KV cache in {kind} needs a head size that {BLOCK_CHANNELS} divides, not {size}")
-    return replace(weights, config=replace(weights.config, kv_format=kv_format))
+    return replace(weights, spec=replace(weights.spec, kv_format=kv_format))
 
 
 def without_rings(weights: ModelWeights) -> ModelWeights:
     """The same model, with window layers that keep every token in pages."""
-    return replace(weights, config=replace(weights.config, has_rings=False))
+    return replace(weights, spec=replace(weights.spec, has_rings=False))
 
 
 def active_block_weights(weights: ModelWeights) -> int:
     """How many weights of the blocks a token is multiplied by."""
-    experts, total = weights.config.experts, 0
+    experts, total = weights.spec.experts, 0
     for name, matrix in weights.matrices.items():
         if name.startswith("blk."):
             rows = matrix.rows // experts.count * experts.used if experts and "_exps." in name else matrix.rows
@@ -63,7 +63,7 @@ def build_ops(
     `layers` gives a part of the model. One that starts after layer 0 takes its rows as inserted ones, and one that
     stops early leaves them in its first operation's buffer. `host_expert_layers` counts from the model's layer 0.
     """
-    config = weights.config
+    config = weights.spec
     layers = range(config.layers) if layers is None else layers
     if not layers or layers != range(config.layers)[layers.start : layers.stop]:
         raise ValueError(f"{layers} is no stretch of a model's {config.layers} layers")
@@ -94,7 +94,7 @@ def build_ops(
     ]
 
 
-def head_config(model: ModelConfig) -> ModelConfig:
+def head_config(model: ModelSpec) -> ModelSpec:
     """Of its MTP head."""
     return replace(model, layers=1, windows=(0,), delta=None, kv_format=KvFormat(), is_mtp_head=True)
 
@@ -104,7 +104,7 @@ def completed_head(head: ModelWeights, model: ModelWeights) -> ModelWeights:
     embeddings = model.matrices["token_embd.weight"]
     matrices = {"token_embd.weight": embeddings, "output.weight": model.matrices.get("output.weight", embeddings)}
     vectors = {name: vector for name, vector in model.vectors.items() if not name.startswith("blk.")}
-    return ModelWeights(head.config, {**matrices, **head.matrices}, {**vectors, **head.vectors})
+    return ModelWeights(head.spec, {**matrices, **head.matrices}, {**vectors, **head.vectors})
 
 
 class HeadOps(NamedTuple):
@@ -117,12 +117,12 @@ def head_ops(head: ModelWeights) -> HeadOps:
     """An MTP head: a model of one block, whose stream starts as a projection of an embedding and a hidden state."""
     embed, *block, norm, output, sample = build_ops(head)
     assert isinstance(embed, ops.Embed) and isinstance(norm, ops.RmsNorm)
-    width, joint = head.config.hidden_size, head.matrices["blk.0.nextn.eh_proj.weight"]
+    width, joint = head.spec.hidden_size, head.matrices["blk.0.nextn.eh_proj.weight"]
     embedded, hidden, normed = Buffer(width), Buffer(width), Buffer(width)
     op_list: list[Op] = [replace(embed, out=embedded)]
     for half, (x, name) in enumerate([(embedded, "enorm"), (hidden, "hnorm")]):
         weight = Weight(joint.type, width, width, partial(_half_of, joint, half))
-        op_list.append(ops.RmsNorm(x, head.vectors[f"blk.0.nextn.{name}.weight"], head.config.norm_eps, normed))
+        op_list.append(ops.RmsNorm(x, head.vectors[f"blk.0.nextn.{name}.weight"], head.spec.norm_eps, normed))
         op_list.append(ops.Matmul(normed, (weight,), embed.out, residual=bool(half)))
     carry = replace(norm, out=Buffer(width, sampled_only=True))  # a GPU keeps a matmul's input only in 16 bits
     return HeadOps([*op_list, *block, norm, carry, output, sample], hidden, carry.out)
@@ -137,10 +137,10 @@ class _Layers:
     """The parts of a decoder block. Every block works in the same buffers."""
 
     def __init__(self, weights: ModelWeights, first_layer: int, host_expert_layers: int) -> None:
-        self._matrices, self._vectors, self._config = weights.matrices, weights.vectors, weights.config
+        self._matrices, self._vectors, self._config = weights.matrices, weights.vectors, weights.spec
         self._first_layer, self._host_expert_layers = first_layer, host_expert_layers
         self._buffers: dict[tuple[str, bool], Buffer] = {}
-        config = weights.config
+        config = weights.spec
         frequencies = np.array(config.rope_frequencies, np.float32)
         self.rope_angles = ops.RopeAngles(frequencies, config.rope_gain, Buffer(config.rotated_size), config.rope_axes)
 

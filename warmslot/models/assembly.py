@@ -6,10 +6,10 @@ from functools import partial
 
 from warmslot.errors import StartupError
 from warmslot.kernels.weights import QUANTISED, Weight, WeightType
-from warmslot.models.config import ModelConfig, ModelWeights
 from warmslot.models.loaders.tensors import StoredWeight, Tensor
 from warmslot.models.quant import is_supported, is_widened, layout_of, unsupported
 from warmslot.models.shapes import Tensors, check_shapes, check_sizes, is_matrix
+from warmslot.models.spec import ModelSpec, ModelWeights
 
 logger = logging.getLogger("warmslot.models")
 
@@ -17,7 +17,7 @@ _SENSITIVE = ("ffn_gate_inp", "ssm_alpha", "ssm_beta")
 """Small matrices that --quantize leaves alone: they choose the experts, and how fast a state forgets."""
 
 
-def assemble(config: ModelConfig, tensors: Tensors, quantize: WeightType | None) -> ModelWeights:
+def assemble(config: ModelSpec, tensors: Tensors, quantize: WeightType | None) -> ModelWeights:
     check_sizes(config)
     matrices = {name: tensor for name, tensor in tensors.items() if is_matrix(name, tensor.shape)}
     _check_types(matrices)

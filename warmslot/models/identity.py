@@ -12,9 +12,9 @@ from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from warmslot.kernels.weights import Weight
 from warmslot.models import quant
-from warmslot.models.config import ModelConfig, ModelWeights
 from warmslot.models.loaders.tensors import StoredWeight
 from warmslot.models.quant.old_conversions import old_conversions
+from warmslot.models.spec import ModelSpec, ModelWeights
 
 _CHUNK_BYTES = 1 << 20  # hashed while it is still in the CPU's cache
 _THREADS = 8
@@ -22,7 +22,7 @@ _STORED_LAYOUT_NAMES = {"iq4_nl": "nl4", "mxfp4": "fp4"}
 """These layouts were first hashed under other names, which users' pages still depend on."""
 
 
-def stored_description(config: ModelConfig) -> dict[str, Any]:
+def stored_description(config: ModelSpec) -> dict[str, Any]:
     """Describes a model as users' pages, slot files and batch results have hashed it. No key or order may change."""
     description: dict[str, Any] = {
         "architecture": config.architecture,
@@ -73,9 +73,7 @@ class Digests:
         if not all(isinstance(weight, StoredWeight) for weight in self._weights.matrices.values()):
             return frozenset()
         types = {name: str(content[1]) for name, content in self._matrices.items()}
-        return frozenset(
-            map(self._loaded_as, old_conversions(self._weights.config.architecture, types, version("gguf")))
-        )
+        return frozenset(map(self._loaded_as, old_conversions(self._weights.spec.architecture, types, version("gguf"))))
 
     def _loaded_as(self, conversions: Mapping[str, tuple[str, str | None]]) -> bytes:
         matrices = {}
@@ -88,7 +86,7 @@ class Digests:
                 *self._matrices[name],
             ]
             matrices[name] += [] if converter is None else [converter]
-        return _sha256([stored_description(self._weights.config), matrices, self._vectors])
+        return _sha256([stored_description(self._weights.spec), matrices, self._vectors])
 
 
 def stored_digest(weights: ModelWeights) -> bytes:

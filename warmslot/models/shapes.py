@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from warmslot.errors import StartupError
 from warmslot.kernels.weights import BLOCK
-from warmslot.models.config import ModelConfig
+from warmslot.models.spec import ModelSpec
 
 if TYPE_CHECKING:  # it needs the gguf package, which the GPU's checks do without
     from warmslot.models.loaders.tensors import Tensor
@@ -45,7 +45,7 @@ def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
     return len(shape) > 1 and name.endswith(".weight") and "conv1d" not in name
 
 
-def expected_shapes(config: ModelConfig) -> tuple[Shapes, Shapes]:
+def expected_shapes(config: ModelSpec) -> tuple[Shapes, Shapes]:
     """The tensors that a model must have, and those that it may have."""
     hidden, biased = config.hidden_size, ARCHITECTURES[config.architecture].biased
     required: Shapes = {"token_embd.weight": (config.vocab_size, hidden), "output_norm.weight": (hidden,)}
@@ -66,7 +66,7 @@ def expected_shapes(config: ModelConfig) -> tuple[Shapes, Shapes]:
     return required, optional
 
 
-def _attention(config: ModelConfig) -> tuple[Shapes, Shapes]:
+def _attention(config: ModelSpec) -> tuple[Shapes, Shapes]:
     traits, hidden = ARCHITECTURES[config.architecture], config.hidden_size
     queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
     projections: Shapes = {"attn_q": (queries, hidden), "attn_k": (keys, hidden), "attn_v": (keys, hidden)}
@@ -81,7 +81,7 @@ def _attention(config: ModelConfig) -> tuple[Shapes, Shapes]:
     return projections, others
 
 
-def _delta_net(config: ModelConfig) -> tuple[Shapes, Shapes]:
+def _delta_net(config: ModelSpec) -> tuple[Shapes, Shapes]:
     assert config.delta
     shape, hidden = config.delta.shape, config.hidden_size
     heads, values = shape.value_heads, shape.value_heads * shape.value_size
@@ -101,7 +101,7 @@ def _delta_net(config: ModelConfig) -> tuple[Shapes, Shapes]:
     return projections, others
 
 
-def _feed_forward(config: ModelConfig) -> Shapes:
+def _feed_forward(config: ModelSpec) -> Shapes:
     hidden, experts = config.hidden_size, config.experts
 
     def gated_unit(suffix: str, size: int, *count: int) -> Shapes:
@@ -116,7 +116,7 @@ def _feed_forward(config: ModelConfig) -> Shapes:
     return shapes
 
 
-def check_sizes(config: ModelConfig) -> None:
+def check_sizes(config: ModelSpec) -> None:
     sizes = [("hidden size", config.hidden_size, BLOCK)]
     if config.ffn_size or not config.experts:
         sizes.append(("feed-forward size", config.ffn_size, BLOCK))
@@ -145,7 +145,7 @@ def check_sizes(config: ModelConfig) -> None:
         raise StartupError("models without a layer of full attention are not supported")
 
 
-def check_shapes(config: ModelConfig, tensors: Tensors) -> None:
+def check_shapes(config: ModelSpec, tensors: Tensors) -> None:
     required, optional = expected_shapes(config)
     expected = required | optional
     for name, tensor in tensors.items():

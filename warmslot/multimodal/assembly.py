@@ -6,12 +6,12 @@ import math
 from xxhash import xxh3_128
 
 from warmslot.errors import StartupError
-from warmslot.models.config import ModelConfig
+from warmslot.models.image_layouts import GridLayout, TileLayout
 from warmslot.models.loaders.tensors import StoredTensor
 from warmslot.models.quant import is_supported, unsupported
-from warmslot.multimodal.layouts import GridLayout, TileLayout
+from warmslot.models.spec import ModelSpec
+from warmslot.models.vision import VisionModel
 from warmslot.multimodal.loader import QWEN, SMOL, EncoderSpec
-from warmslot.multimodal.model import VisionModel
 from warmslot.text.tokenizer import Tokenizer
 
 _ARCHITECTURES = {SMOL: ("llama",), QWEN: ("qwen35", "qwen35moe")}
@@ -19,12 +19,12 @@ _LAYOUTS: dict[str, type[TileLayout | GridLayout]] = {SMOL: TileLayout, QWEN: Gr
 _CHUNK_VALUES = 1 << 20
 
 
-def could_see(config: ModelConfig, tokenizer: Tokenizer) -> bool:
+def could_see(config: ModelSpec, tokenizer: Tokenizer) -> bool:
     """Whether any encoder could fit the model."""
     return any(not _misfit(family, config, tokenizer) for family in _ARCHITECTURES)
 
 
-def assemble(spec: EncoderSpec, config: ModelConfig, tokenizer: Tokenizer) -> VisionModel:
+def assemble(spec: EncoderSpec, config: ModelSpec, tokenizer: Tokenizer) -> VisionModel:
     tower, layout, tensors = spec
     if misfit := _misfit(tower.family, config, tokenizer):
         raise StartupError(misfit)
@@ -51,7 +51,7 @@ def _out_width(spec: EncoderSpec) -> int:
     return _rows(spec.tensors, "mm.2.weight" if spec.tower.family == QWEN else "mm.model.fc.weight")
 
 
-def _misfit(family: str, config: ModelConfig, tokenizer: Tokenizer) -> str | None:
+def _misfit(family: str, config: ModelSpec, tokenizer: Tokenizer) -> str | None:
     if config.architecture not in _ARCHITECTURES[family]:
         return f"its type, {family}, does not fit a model of the architecture {config.architecture}"
     for text in (_LAYOUTS[family].opening, _LAYOUTS[family].pad):

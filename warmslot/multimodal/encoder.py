@@ -22,8 +22,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from warmslot.models.loaders.tensors import StoredTensor
+from warmslot.models.vision import VisionModel
 from warmslot.multimodal.loader import QWEN
-from warmslot.multimodal.model import VisionModel
 
 NICENESS = 5
 """A step waits for the slowest of its threads, so the encoder's give way to them."""

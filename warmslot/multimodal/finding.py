@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from warmslot.errors import StartupError
-from warmslot.models.config import ModelConfig
 from warmslot.models.loaders.files import failing_as
+from warmslot.models.spec import ModelSpec
+from warmslot.models.vision import VisionModel
 from warmslot.multimodal.assembly import assemble, could_see
 from warmslot.multimodal.hub import fetch_projector
 from warmslot.multimodal.loader import has_encoder, read_folder, read_projector
-from warmslot.multimodal.model import VisionModel
 from warmslot.settings import DeviceSettings
 from warmslot.text.tokenizer import Tokenizer
 
@@ -24,7 +24,7 @@ class VisionSupport(NamedTuple):
     hindrance: str = ""  # why a model that could see does not; clients are told, so it has no path
 
 
-def find_vision(path: Path, config: ModelConfig, tokenizer: Tokenizer, settings: DeviceSettings) -> VisionSupport:
+def find_vision(path: Path, config: ModelSpec, tokenizer: Tokenizer, settings: DeviceSettings) -> VisionSupport:
     """An encoder that the user has named must work. One that merely comes with the model need not."""
     if not settings.vision.uses_vision:
         return VisionSupport(None, "it was started with --no-mmproj" if could_see(config, tokenizer) else "")

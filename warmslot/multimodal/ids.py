@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from warmslot.multimodal.layouts import Markup, Size
+from warmslot.models.image_layouts import Markup, Size
 from warmslot.requests import FIRST_IMAGE_TOKEN
 
 _DRAWN_BITS = 28

@@ -8,12 +8,12 @@ import msgspec
 from msgspec import field
 
 from warmslot.errors import StartupError
+from warmslot.models.image_layouts import MAX_TILES_A_SIDE, GridLayout, Layout, TileLayout
 from warmslot.models.loaders.files import Count, Positive, SmallCount, read_optional_json, typed
 from warmslot.models.loaders.gguf.header import GgufHeader, read_header
 from warmslot.models.loaders.hf.safetensors_files import find_tensors
 from warmslot.models.loaders.tensors import StoredTensor
-from warmslot.multimodal.layouts import MAX_TILES_A_SIDE, GridLayout, Layout, TileLayout
-from warmslot.multimodal.model import VisionTower
+from warmslot.models.vision import VisionTower
 
 SMOL, QWEN = "idefics3", "qwen3vl_merger"
 

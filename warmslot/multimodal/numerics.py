@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from warmslot.machine import is_simulated
-from warmslot.multimodal.model import VisionModel
+from warmslot.models.vision import VisionModel
 from warmslot.settings import DeviceSettings
 
 NUMERICS_VERSION = 1

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from warmslot.errors import InvalidRequestError
-from warmslot.multimodal.layouts import Layout, Size, TileLayout
+from warmslot.models.image_layouts import Layout, Size, TileLayout
 
 MAX_PIXELS = 2**26
 MAX_SIDE = 2**16 - 1

@@ -8,7 +8,7 @@ from warmslot.kernels.interface import EngineLimits, ModelRunner
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Op
 from warmslot.models.architecture import build_ops, head_ops, kv_shape
-from warmslot.models.config import ModelWeights
+from warmslot.models.spec import ModelWeights
 from warmslot.speculative.draft_model import DraftModelRunner
 from warmslot.speculative.mtp import MtpRunner
 
@@ -17,12 +17,12 @@ def with_drafter(kv: KvShape, weights: ModelWeights) -> KvShape:
     """`kv` is of some or all of the model's layers."""
     if not weights.drafter:
         return kv
-    config = weights.drafter.config
+    config = weights.drafter.spec
     return DraftedKv.of(kv, kv_shape(config), config.hidden_size * config.is_mtp_head)
 
 
 def drafter_ops(drafter: ModelWeights) -> list[Op]:
-    return head_ops(drafter).ops if drafter.config.is_mtp_head else build_ops(drafter)
+    return head_ops(drafter).ops if drafter.spec.is_mtp_head else build_ops(drafter)
 
 
 def drafting_runner(
@@ -33,7 +33,7 @@ def drafting_runner(
     min_probability: float = 0.0,
 ) -> ModelRunner:
     assert weights.drafter
-    kv = cast(DraftedKv, with_drafter(kv_shape(weights.config), weights))
+    kv = cast(DraftedKv, with_drafter(kv_shape(weights.spec), weights))
     sizes = kv.drafter, drafter_limits(kv.drafter, limits)
     if not kv.hidden_size:
         return DraftModelRunner(target, build(build_ops(weights.drafter), *sizes), kv, limits, min_probability)

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from warmslot.errors import StartupError
 from warmslot.kernels.weights import Weight
 from warmslot.models.architecture import with_kv_format, without_rings
-from warmslot.models.config import ModelWeights
 from warmslot.models.loaders.files import failing_as
 from warmslot.models.loaders.gguf.reader import read_gguf
 from warmslot.models.loaders.hf.reader import read_folder
 from warmslot.models.location import locate
 from warmslot.models.mtp import read_head
+from warmslot.models.spec import ModelWeights
 from warmslot.settings import DeviceSettings
 from warmslot.text.tokenizer import Tokenizer
 
@@ -45,7 +45,7 @@ def find_drafter(
                 return with_kv_format(read_head(path, target, quantize), draft.kv_format)
             contents = (read_folder if path.is_dir() else read_gguf)(path, quantize)
             _check_vocabulary(contents.tokenizer, tokenizer)
-            weights = _with_vocab_size(contents.weights, target.config.vocab_size)
+            weights = _with_vocab_size(contents.weights, target.spec.vocab_size)
             return with_kv_format(without_rings(weights) if settings.cache.swa_full else weights, draft.kv_format)
     except StartupError as error:
         log.warning("going on without the drafter: %s", error)
@@ -66,7 +66,7 @@ def _check_vocabulary(own: Tokenizer, target: Tokenizer) -> None:
 
 def _with_vocab_size(weights: ModelWeights, size: int) -> ModelWeights:
     """So that the target's tokens, biases and masks suit it."""
-    if weights.config.vocab_size == size:
+    if weights.spec.vocab_size == size:
         return weights
     matrices, vectors = dict(weights.matrices), dict(weights.vectors)
     for name in matrices.keys() & {"token_embd.weight", "output.weight"}:
@@ -74,7 +74,7 @@ def _with_vocab_size(weights: ModelWeights, size: int) -> ModelWeights:
         matrices[name] = Weight(matrix.type, size, matrix.columns, partial(_read_resized, matrix, size))
     if "output.bias" in vectors:
         vectors["output.bias"] = _resized(vectors["output.bias"], size)
-    return ModelWeights(replace(weights.config, vocab_size=size), matrices, vectors)
+    return ModelWeights(replace(weights.spec, vocab_size=size), matrices, vectors)
 
 
 def _read_resized(matrix: Weight, size: int) -> NDArray[np.uint8]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from warmslot.models.config import ModelWeights
+from warmslot.models.spec import ModelWeights
 from warmslot.requests import Pooling
 from warmslot.text.tokenizer import Tokenizer
 

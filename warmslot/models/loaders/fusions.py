@@ -5,10 +5,10 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from warmslot.errors import StartupError
-from warmslot.models.config import ModelConfig
 from warmslot.models.loaders.tensors import Tensor
 from warmslot.models.loaders.views import Floats, Picked
 from warmslot.models.shapes import ARCHITECTURES, Tensors
+from warmslot.models.spec import ModelSpec
 
 
 class _Fusion(NamedTuple):
@@ -18,7 +18,7 @@ class _Fusion(NamedTuple):
     experts: tuple[int, ...] = ()  # their number, if it is a stack
 
 
-def unfused(config: ModelConfig, tensors: Tensors) -> dict[str, Tensor]:
+def unfused(config: ModelSpec, tensors: Tensors) -> dict[str, Tensor]:
     apart = dict(tensors)
     for layer in range(config.layers):
         for fusion in _fusions(config, layer):
@@ -38,7 +38,7 @@ def _picked_values(whole: Tensor, period: int, taken: range) -> Floats:
     return Floats.of(whole, whole.read_vector().reshape(-1, period)[:, taken].reshape(*whole.shape[:-1], -1))
 
 
-def _fusions(config: ModelConfig, layer: int) -> Iterator[_Fusion]:
+def _fusions(config: ModelSpec, layer: int) -> Iterator[_Fusion]:
     """A part may be a fusion itself, which then comes later."""
     if config.delta and config.kind_of(layer) == "recurrent":
         shape = config.delta.shape

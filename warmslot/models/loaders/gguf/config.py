@@ -4,12 +4,12 @@ import msgspec
 from msgspec import field
 
 from warmslot.errors import StartupError
-from warmslot.models.config import DeltaConfig, ModelConfig, MoeConfig
 from warmslot.models.loaders.files import Count, Index, Positive, SmallCount, typed
 from warmslot.models.loaders.gguf.header import GgufHeader
 from warmslot.models.loaders.tensors import StoredTensor
 from warmslot.models.rope import Rope, RopeSettings, build_rope, interleaved_axes, used_rope_keys
 from warmslot.models.shapes import ARCHITECTURES
+from warmslot.models.spec import DeltaConfig, ModelSpec, MoeConfig
 
 ROPE_DIVISORS = "rope_freqs.weight"  # Llama 3's scaling, worked out by the converter
 _ROPE_KEYS = {
@@ -64,7 +64,7 @@ class _Hybrid(msgspec.Struct):
     full_attention_interval: SmallCount = 4
 
 
-def model_config(header: GgufHeader, architecture: str, vocab_size: int) -> ModelConfig:
+def model_config(header: GgufHeader, architecture: str, vocab_size: int) -> ModelSpec:
     keys, origin, traits = (
         header.section(f"{architecture}."),
         f"metadata under {architecture}",
@@ -92,7 +92,7 @@ def model_config(header: GgufHeader, architecture: str, vocab_size: int) -> Mode
         raise StartupError(f"it has {sizes.block_count} blocks, of which {sizes.nextn_predict_layers} are draft heads")
     rope, axes = _rope(header, architecture, sizes, head_size)
     experts = typed(keys, _Experts, origin) if traits.experts else None
-    return ModelConfig(
+    return ModelSpec(
         architecture=architecture,
         layers=layers,
         hidden_size=sizes.embedding_length,

@@ -10,7 +10,6 @@ from msgspec import field
 from warmslot.errors import StartupError
 from warmslot.kernels.weights import WeightType
 from warmslot.models.assembly import assemble, log_widening
-from warmslot.models.config import ModelConfig
 from warmslot.models.loaders.contents import Contents
 from warmslot.models.loaders.files import typed
 from warmslot.models.loaders.fusions import unfused
@@ -23,6 +22,7 @@ from warmslot.models.loaders.views import View
 from warmslot.models.pooling import gguf_pooling
 from warmslot.models.sampling_defaults import sampling_defaults
 from warmslot.models.shapes import ARCHITECTURES, check_sizes
+from warmslot.models.spec import ModelSpec
 from warmslot.text.tokenizer_gguf import GgufVocabulary, tokenizer_from_gguf
 
 
@@ -63,14 +63,14 @@ def _check_supported(general: _General) -> None:
         raise StartupError("weights folded with a Hadamard transform (prism.hadamard) are not supported")
 
 
-def _tensors(header: GgufHeader, config: ModelConfig) -> dict[str, Tensor]:
+def _tensors(header: GgufHeader, config: ModelSpec) -> dict[str, Tensor]:
     check_sizes(config)
     blocks = header.metadata[f"{config.architecture}.block_count"]
     unused = ROPE_DIVISORS, *(f"blk.{layer}." for layer in range(config.layers, blocks))
     return as_expected(config, {name: t for name, t in header.tensors.items() if not name.startswith(unused)})
 
 
-def as_expected(config: ModelConfig, stored: Mapping[str, StoredTensor]) -> dict[str, Tensor]:
+def as_expected(config: ModelSpec, stored: Mapping[str, StoredTensor]) -> dict[str, Tensor]:
     """With the names, shapes and row order of `shapes.py`."""
     tensors = {}
     for name, tensor in with_factors(stored).items():
@@ -81,7 +81,7 @@ def as_expected(config: ModelConfig, stored: Mapping[str, StoredTensor]) -> dict
     return {name: _with_row_order(name, tensor, config) for name, tensor in unfused(config, tensors).items()}
 
 
-def _with_row_order(name: str, tensor: Tensor, config: ModelConfig) -> Tensor:
+def _with_row_order(name: str, tensor: Tensor, config: ModelSpec) -> Tensor:
     if config.architecture == "llama" and isinstance(tensor, StoredTensor | View):
         for projection, heads in ((".attn_q.", config.heads), (".attn_k.", config.kv_heads)):
             if projection in name:

@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 
 from warmslot.errors import StartupError
-from warmslot.models.config import DeltaConfig, ModelConfig, MoeConfig
 from warmslot.models.loaders.files import Count, Index, Positive, SmallCount, read_json, typed
 from warmslot.models.rope import RopeSettings, build_rope, interleaved_axes, used_rope_keys
 from warmslot.models.shapes import ARCHITECTURES, Traits
+from warmslot.models.spec import DeltaConfig, ModelSpec, MoeConfig
 
 CONFIG_FILE = "config.json"
 
@@ -129,7 +129,7 @@ def _text_values(values: dict[str, Any]) -> dict[str, Any]:
     return {"model_type": _WRAPPERS[outer_type]} | text | {"tie_word_embeddings": is_tied}
 
 
-def model_config(config: FolderConfig) -> ModelConfig:
+def model_config(config: FolderConfig) -> ModelSpec:
     architecture = _FAMILIES[config.model_type][0]
     traits, layer_types = ARCHITECTURES[architecture], _layer_types(config)
     head_size = config.head_dim or config.hidden_size // config.num_attention_heads
@@ -139,7 +139,7 @@ def model_config(config: FolderConfig) -> ModelConfig:
         ffn_size = config.shared_expert_intermediate_size if traits.hybrid else 0
     else:
         ffn_size = _given(config.intermediate_size, "intermediate_size")
-    return ModelConfig(
+    return ModelSpec(
         architecture=architecture,
         layers=config.num_hidden_layers,
         hidden_size=config.hidden_size,

@@ -8,7 +8,6 @@ import numpy as np
 from warmslot.errors import StartupError
 from warmslot.kernels.weights import WeightType
 from warmslot.models.assembly import assemble
-from warmslot.models.config import ModelConfig
 from warmslot.models.loaders.contents import Contents
 from warmslot.models.loaders.files import read_optional_json, read_text, typed
 from warmslot.models.loaders.hf.config import CONFIG_FILE, FolderConfig, model_config, read_config
@@ -18,6 +17,7 @@ from warmslot.models.loaders.tensors import StoredTensor, Tensor
 from warmslot.models.pooling import POOLING_FILE, folder_pooling
 from warmslot.models.sampling_defaults import sampling_defaults
 from warmslot.models.shapes import check_sizes
+from warmslot.models.spec import ModelSpec
 from warmslot.text.tokenizer import SpecialTokens, Tokenizer
 from warmslot.text.tokenizer_json import parse_tokenizer_json, wrapping_ids
 
@@ -83,7 +83,7 @@ def read_folder(folder: Path, quantize: WeightType | None, stored: list[StoredTe
     )
 
 
-def _tensors(folder: Path, stored: list[StoredTensor] | None, config: ModelConfig, tied: bool) -> dict[str, Tensor]:
+def _tensors(folder: Path, stored: list[StoredTensor] | None, config: ModelSpec, tied: bool) -> dict[str, Tensor]:
     check_sizes(config)
     used = find_tensors(folder, UNUSED) if stored is None else [t for t in stored if not UNUSED.fullmatch(t.name)]
     tensors = as_in_gguf(config, used)

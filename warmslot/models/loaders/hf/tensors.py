@@ -9,11 +9,11 @@ import numpy as np
 from gguf import GGMLQuantizationType as TensorType
 
 from warmslot.errors import StartupError
-from warmslot.models.config import ModelConfig
 from warmslot.models.loaders.fusions import unfused
 from warmslot.models.loaders.tensors import StoredTensor, Tensor
 from warmslot.models.loaders.views import Floats, Mxfp4, Stacked, Transposed
 from warmslot.models.shapes import ARCHITECTURES
+from warmslot.models.spec import ModelSpec
 
 UNUSED = re.compile(r"(?:model\.)?(?:visual|vision_model|connector|mtp)\..*|.*rotary_emb\.inv_freq")
 """A vision encoder, an MTP head, and what older checkpoints keep although config.json says it."""
@@ -59,7 +59,7 @@ _GGUF_NAMES = {
 }
 
 
-def as_in_gguf(config: ModelConfig, stored: Iterable[StoredTensor]) -> dict[str, Tensor]:
+def as_in_gguf(config: ModelSpec, stored: Iterable[StoredTensor]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for name, tensor in _with_stacked_experts(stored):
         if (name := _gguf_name(name)) in tensors:

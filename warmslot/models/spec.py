@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.kv_spec import RecurrentShape
 from warmslot.kernels.weights import Weight
-from warmslot.multimodal.model import VisionModel
+from warmslot.models.vision import VisionModel
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class DeltaConfig:
 
 
 @dataclass(frozen=True)
-class ModelConfig:
+class ModelSpec:
     """A field with a default counts in a model's identity only if it has another value, so more can be added."""
 
     architecture: str  # GGUF's name for it
@@ -87,7 +87,7 @@ class ModelWeights:
     It is small and picklable: the front end reads a model's header once and hands this to the device.
     """
 
-    config: ModelConfig
+    spec: ModelSpec
     matrices: Mapping[str, Weight]  # a model with tied embeddings has no "output.weight"
     vectors: Mapping[str, NDArray[np.float32]]  # norms, biases and convolutions
     vision: VisionModel | None = None

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from warmslot.multimodal.layouts import Layout
+from warmslot.models.image_layouts import Layout
 
 if TYPE_CHECKING:  # the engine runs without gguf
     from warmslot.models.loaders.tensors import StoredTensor

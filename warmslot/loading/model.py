@@ -5,11 +5,11 @@ from typing import Any
 
 from warmslot.chat.content import PartsTemplate
 from warmslot.models.architecture import with_kv_format, without_rings
-from warmslot.models.config import ModelWeights
 from warmslot.models.loaders.files import failing_as
 from warmslot.models.loaders.gguf.reader import read_gguf
 from warmslot.models.loaders.hf.reader import read_folder
 from warmslot.models.location import locate
+from warmslot.models.spec import ModelWeights
 from warmslot.multimodal.finding import find_vision
 from warmslot.requests import Pooling
 from warmslot.settings import DeviceSettings, Settings
@@ -57,7 +57,7 @@ def open_model(settings: DeviceSettings) -> Model:
         name, path = locate(settings)
         contents = (read_folder if path.is_dir() else read_gguf)(path, settings.source.quantize)
     tokenizer = contents.tokenizer
-    vision, hindrance = find_vision(path, contents.weights.config, tokenizer, settings)
+    vision, hindrance = find_vision(path, contents.weights.spec, tokenizer, settings)
     bos, eos = ("" if token is None else tokenizer.decode([token]) for token in (tokenizer.bos_id, tokenizer.eos_id))
     source = template_source(settings.template.chat_template, contents.template_source, jinja=settings.template.jinja)
     culprit = "the given chat template" if settings.template.chat_template else f"the chat template of {name}"
