@@ -1,1 +1,1 @@
-"""Conversations: from turns to a prompt, and from a reply's text back to a turn. It knows no API dialect."""
+"""Renders a conversation as a prompt, and parses a reply back into a turn. Nothing here knows an API dialect."""

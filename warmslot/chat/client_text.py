@@ -11,6 +11,8 @@ from warmslot.text.escaping import Escaper
 
 
 class ClientTextEscaper:
+    """Applies an `Escaper` to each part of a conversation that a client controls."""
+
     def __init__(
         self,
         escaper: Escaper,
@@ -18,12 +20,12 @@ class ClientTextEscaper:
         server_variables: Mapping[str, Any],
         knows_role: Callable[[str], bool],
     ) -> None:
-        """`knows_role` tells whether the template looks a role up, so that it must be left as it is."""
+        """`knows_role` tells whether the template tests for a role, which must then stay unescaped."""
         self._escaper, self._tool_parser, self._server_variables = escaper, tool_parser, server_variables
         self._knows_role = knows_role
 
     def turn(self, turn: Turn) -> Turn:
-        """An assistant's turn is escaped too, since a model repeats what it reads. `generated` is escaped already."""
+        """Escapes a turn, even an assistant's, since a model repeats what it reads. `generated` is left as it is."""
         text, is_reply = self._escaper.text, turn.role == "assistant"
         return replace(
             turn,
@@ -36,7 +38,7 @@ class ClientTextEscaper:
         )
 
     def prefill(self, turn: Turn, *, is_thinking: bool) -> Turn:
-        """Escapes a reply that is to be continued. `is_thinking` says that the template has opened a thought."""
+        """Escapes a reply that is to be continued. `is_thinking` says that the template has opened the reasoning."""
         content = self._reply(
             turn.content, self._tool_parser.reasoning_tags or self._tool_parser.shown_tags, is_thinking
         )
@@ -51,7 +53,7 @@ class ClientTextEscaper:
         return {name: value if value is own.get(name) else self._value(value) for name, value in variables.items()}
 
     def _reply(self, content: str, tags: ReasoningTags, is_open: bool = False) -> str:
-        """The tags around a thought that begins the content stay markup: `reasoning_format: none` leaves them there."""
+        """Escapes a reply, but for the tags of leading reasoning, which `reasoning_format: none` leaves in it."""
         text, opening = self._escaper.text, ""
         if content.lstrip().startswith(tags.opening):
             opening = content[: content.index(tags.opening) + len(tags.opening)]

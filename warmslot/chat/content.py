@@ -1,6 +1,6 @@
 """Gives each message's content the form that its template wants: a string, or a list of parts.
 
-Until then an image is a mark in a turn's text. Marks hold a secret, so no client can write one.
+Until then an image is a placeholder in a turn's text. Placeholders hold a secret, so no client can write one.
 """
 
 import re
@@ -22,20 +22,25 @@ _BEFORE: dict[str, list[Message]] = {
 
 
 class PartsTemplate(ChatTemplate):
-    """In what it renders, each mark follows `marker`, which is what the model's own template writes for an image."""
+    """A chat template that takes content as strings with image placeholders, whichever form its source expects.
+
+    In the prompt, each placeholder follows `marker`, which is what the model's own template writes for an image.
+    """
 
     def __init__(self, source: str, marker: str = "", variables: dict[str, Any] | None = None, **tokens: str) -> None:
-        """It is examined under `variables`."""
+        """Probes the template, with the server's `variables`, for the forms of content that it takes."""
         super().__init__(source, **tokens)
         self._marker, self._secret = marker, secrets.token_hex(16)
         self._placeholders = re.compile(rf"({self._secret}p\d+p)")
         self._images = re.compile(rf"{re.escape(marker)}{self._secret}p(\d+)p")
+        self._reshapes = False  # the probes must reach the template as they are
         text, variables = {"type": "text", "text": _PROBE}, {"tools": []} | (variables or {})
-        takes_strings = _PROBE in self._probe("user", _PROBE, variables)
-        self._needs_parts = not takes_strings and _PROBE in self._probe("user", [text], variables)
-        shown = {role: self._probe(role, [{"type": "image"}, text], variables) for role in _BEFORE if marker}
+        takes_strings = _PROBE in self._probe_content("user", _PROBE, variables)
+        self._needs_parts = not takes_strings and _PROBE in self._probe_content("user", [text], variables)
+        shown = {role: self._probe_content(role, [{"type": "image"}, text], variables) for role in _BEFORE if marker}
         self._roles_with_images = {role for role, prompt in shown.items() if marker + _PROBE in prompt}
         self.reply_gap = self._find_gap(variables) if marker or self._needs_parts else ""
+        self._reshapes = bool(marker) or self._needs_parts
 
     def placeholder(self, index: int) -> str:
         return f"{self._secret}p{index}p"
@@ -44,7 +49,7 @@ class PartsTemplate(ChatTemplate):
         return bool(self._placeholders.fullmatch(text))
 
     def split(self, prompt: str) -> list[str | int]:
-        """Into its texts, and between them the indexes of its images."""
+        """Splits a rendered prompt into its texts and, between them, the indexes of its images."""
         pieces = self._images.split(prompt)
         if any(self._secret in text for text in pieces[::2]):
             raise InvalidRequestError("the chat template cannot show an image where these messages have one")
@@ -64,7 +69,7 @@ class PartsTemplate(ChatTemplate):
         variables: dict[str, Any] | None = None,
         day: date | None = None,
     ) -> str:
-        shaped = [self._shaped(message) for message in messages] if self._marker or self._needs_parts else messages
+        shaped = [self._shaped(message) for message in messages] if self._reshapes else messages
         try:
             return super().render(shaped, add_generation_prompt=add_generation_prompt, variables=variables, day=day)
         except InvalidRequestError as error:
@@ -84,18 +89,12 @@ class PartsTemplate(ChatTemplate):
         return message | {"content": [{"type": "text", "text": text}] if self._needs_parts else text}
 
     def _find_gap(self, variables: dict[str, Any]) -> str:
-        """SmolVLM's writes a space before a past reply, whereas a new one has to start with that space itself."""
+        """Returns " " if, like SmolVLM's, the template puts a space before a past reply but not before a new one."""
         question, answer = ([{"type": "text", "text": text}] if self._needs_parts else text for text in ("Go.", _PROBE))
         chat = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-        try:
-            opened = super().render(chat[:1], variables=variables)
-            return " " * super().render(chat, variables=variables).startswith(f"{opened} {_PROBE}")
-        except InvalidRequestError:
-            return ""
+        opened = self.probe(chat[:1], variables)
+        return " " if self.probe(chat, variables).startswith(f"{opened} {_PROBE}") else ""
 
-    def _probe(self, role: str, content: str | list[dict[str, str]], variables: dict[str, Any]) -> str:
+    def _probe_content(self, role: str, content: str | list[dict[str, str]], variables: dict[str, Any]) -> str:
         last = {"role": role, "content": content, "tool_call_id": _CALL["id"]}
-        try:
-            return super().render([*_BEFORE[role], last], variables=variables)
-        except InvalidRequestError:
-            return ""
+        return self.probe([*_BEFORE[role], last], variables)

@@ -46,7 +46,7 @@ class ReplyCipher:
         return _PREFIX + self._fernet(owner).encrypt(data).decode()
 
     def decrypt(self, text: str, owner: bytes) -> bytes | None:
-        """Returns None unless the text was sealed for this owner with this secret. It ignores a suffix after a dot."""
+        """Returns None unless the text was encrypted for this owner with this secret. Ignores a suffix after a dot."""
         try:
             return self._fernet(owner).decrypt(text.removeprefix(_PREFIX).partition(".")[0].encode())
         except InvalidToken:

@@ -1,15 +1,16 @@
-"""Writes a grammar in llguidance's Lark syntax, where a control token is no text and has to be named by its id."""
+"""Writes grammars in llguidance's Lark syntax, in which a control token is not text and must be named by its id."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping
 
+from warmslot.structured.gbnf import quoted
+
 
 class Lark:
-    """Each method answers with an expression."""
+    """Collects the rules and terminals of one grammar. Each method but `source` returns an expression to build on."""
 
     def __init__(self, control_tokens: Mapping[str, int]) -> None:
-        """`control_tokens` are those that markup may hold."""
+        """`control_tokens` has the id of each control token that markup may contain."""
         self._control_tokens = control_tokens
         self._splitter = re.compile("(" + "|".join([*map(re.escape, control_tokens), "(?!)"]) + ")")
         self._terminals = {"/(?s:.*)/": "TEXT", r"/[ \n]{1,4}/": "SPACE"}
@@ -31,14 +32,15 @@ class Lark:
         return self._terminal(" | ".join(map(quoted, texts)))
 
     def markup(self, text: str) -> str:
+        """Matches exactly this text, with the control tokens in it as tokens."""
         return " ".join(self._symbol(piece) for piece in self._splitter.split(text) if piece)
 
     def decisive(self, marker: str) -> str:
-        """Once written, it is this and not the start of free text."""
+        """Matches the marker lazily, so that once it is written it cannot be the start of free text."""
         return self.markup(marker) if self._splitter.search(marker) else self.rule(quoted(marker), "[lazy]")
 
     def text_through(self, marker: str) -> str:
-        """Any text, up to the end of the marker's first appearance."""
+        """Matches any text up to and including the marker's first occurrence."""
         body = f"TEXT {self.markup(marker)}"
         return body if self._splitter.search(marker) else self.rule(body, "[lazy]")
 
@@ -52,7 +54,3 @@ class Lark:
 
     def _symbol(self, piece: str) -> str:
         return f"<[{self._control_tokens[piece]}]>" if piece in self._control_tokens else quoted(piece)
-
-
-def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)

@@ -1,6 +1,6 @@
-"""Reshapes the turns that a template would refuse or drop. Those that it takes are left as they are.
+"""Reshapes the turns that a chat template would refuse or drop, and leaves the others as they are.
 
-No rule looks ahead, so the prompt of a conversation still begins with that of its earlier turns.
+No rule looks ahead, so the prompt of a conversation still begins with the prompt of its earlier turns.
 """
 
 import hashlib
@@ -41,7 +41,7 @@ def with_ids(turn: Turn, new_id: Callable[[str], str]) -> Turn:
 
 
 def _with_system_placed(turns: Sequence[Turn], caps: TemplateCaps) -> list[Turn]:
-    """The first ones become one message, and later ones the user's."""
+    """Merges the leading system messages into one, and makes user messages of those that the template refuses."""
     if not caps.developer:
         turns = [replace(turn, role="system") if turn.role == "developer" else turn for turn in turns]
     if caps.later_system:
@@ -53,6 +53,7 @@ def _with_system_placed(turns: Sequence[Turn], caps: TemplateCaps) -> list[Turn]
 
 
 def _without_stray_results(turns: Sequence[Turn]) -> Iterator[Turn]:
+    """Turns each tool result that follows no call into a user message."""
     follows_call = False
     for turn in turns:
         follows_call = bool(turn.calls) or (follows_call and turn.role == "tool")
@@ -60,7 +61,7 @@ def _without_stray_results(turns: Sequence[Turn]) -> Iterator[Turn]:
 
 
 def _alternating(turns: Sequence[Turn]) -> list[Turn]:
-    """The user speaks first, and again only after a reply without calls. Earlier words join the calls' result."""
+    """Merges turns so that the user speaks first and roles alternate. A user who follows a call joins its result."""
     groups: list[list[Turn]] = []
     has_begun = False
     for turn in turns:
@@ -78,7 +79,7 @@ def _alternating(turns: Sequence[Turn]) -> list[Turn]:
 
 
 def _one_call_each(turns: Sequence[Turn]) -> Iterator[Turn]:
-    """Each call gets a turn of its own, followed by its result."""
+    """Gives each call a turn of its own, followed by its result."""
     later: list[Turn] = []
     for are_results, group in groupby(turns, lambda turn: turn.role == "tool"):
         if are_results:
@@ -101,5 +102,5 @@ def _one_call_each(turns: Sequence[Turn]) -> Iterator[Turn]:
 
 
 def _short_id(call_id: str) -> str:
-    """Mistral's templates insist on nine letters and digits."""
+    """Hashes an id to the nine letters and digits that Mistral's templates insist on."""
     return call_id if re.fullmatch(r"[a-zA-Z0-9]{9}", call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]

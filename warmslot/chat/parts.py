@@ -1,21 +1,23 @@
-"""A reply's reasoning, content and calls, as a format's parser finds them."""
+"""Collects a reply's reasoning, content and tool calls as a tool parser finds them."""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-Kind = Literal["reasoning", "content", "call", "arguments", "call_end"]
+DeltaKind = Literal["reasoning", "content", "call", "arguments", "call_end"]
 
 
 class Delta(NamedTuple):
-    kind: Kind
-    text: str = ""  # of a "call", its name. A call that is left unfinished gets no "call_end"
+    """One piece of a streamed reply. A call that is left unfinished gets no "call_end"."""
+
+    kind: DeltaKind
+    text: str = ""  # for a "call", the tool's name
 
 
 @dataclass
 class ParsedCall:
     name: str
     pieces: list[str] = field(default_factory=list)
-    own_id: str = ""  # in the formats whose models write one
+    own_id: str = ""  # the id that the model wrote, as some Mistral models do
 
     @property
     def arguments(self) -> str:
@@ -27,9 +29,9 @@ class TooManyCallsError(Exception):
 
 
 class TextPart:
-    """Text of one kind. Space at its end is held back, since it belongs to the markup if that follows."""
+    """The reasoning or the content. Trailing whitespace is held back, since it belongs to any markup that follows."""
 
-    def __init__(self, kind: Kind, deltas: list[Delta]) -> None:
+    def __init__(self, kind: DeltaKind, deltas: list[Delta]) -> None:
         self._kind = kind
         self._deltas = deltas
         self._pieces: list[str] = []
@@ -51,7 +53,7 @@ class TextPart:
         self._space += text[len(words) :]
 
     def add_unheld(self, text: str) -> None:
-        """For text that no markup can follow."""
+        """Adds text that no markup can follow, so its trailing whitespace is released at once."""
         self.add(text)
         self.add_verbatim("")
 
@@ -62,7 +64,7 @@ class TextPart:
             self._deltas.append(Delta(self._kind, text))
 
     def meet_markup(self) -> None:
-        """Drops the space on both sides of it."""
+        """Notes that markup comes here, which drops the whitespace on both sides of it."""
         self._space, self._follows_markup = "", True
 
 

@@ -1,11 +1,13 @@
-"""Reads text that arrives in pieces, so that a parser is written as if it had it all.
+"""Reads text that arrives in pieces, so that a parser can be written as if it had all of it.
 
-A parser is a generator that delegates to these methods, and is suspended whenever they need more text.
+A parser is a generator that delegates to the reader's methods, and is suspended whenever they need more text.
 """
 
 import re
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
+
+from warmslot.text.detokenizer import partial_match_start
 
 T = TypeVar("T")
 Waiting = Generator[None, None, T]
@@ -21,15 +23,16 @@ class Reader:
     def __init__(self) -> None:
         self.unread = ""
         self.has_ended = False
-        self.is_cut = False  # it ended before the model was done
-        self.ran_out = False  # since this was last cleared, more text might have given another answer
+        self.is_cut = False  # the text ended before the model was done
+        self.ran_out = False  # a read since this was cleared reached the end, and more text might have changed it
         self._taken: list[str] = []
 
     def cursor(self) -> int:
+        """Returns the present position, for `taken` and `put_back`. It counts reads, not characters."""
         return len(self._taken)
 
     def taken(self, start: int = 0, end: int | None = None) -> str:
-        """The text between two marks."""
+        """Returns the text between two cursors."""
         return "".join(self._taken[start:end])
 
     def put_back(self, cursor: int) -> None:
@@ -43,7 +46,7 @@ class Reader:
         return text
 
     def peek(self) -> Waiting[str]:
-        """The next character; "" at the end."""
+        """Returns the next character without taking it, or "" at the end."""
         while not self.unread and not self.has_ended:
             yield
         self.ran_out |= not self.unread
@@ -54,7 +57,7 @@ class Reader:
             self.take(len(self.unread) - len(self.unread.lstrip()))
 
     def accept(self, *markers: str) -> Waiting[str]:
-        """Takes whichever marker comes next, if any does. None may begin with another."""
+        """Takes and returns whichever marker comes next, or "". No marker may begin with another."""
         while not self.has_ended and any(marker.startswith(self.unread) for marker in markers):
             if self.unread in markers:
                 break
@@ -64,7 +67,7 @@ class Reader:
         return self.take(len(found))
 
     def accept_after_space(self, *markers: str) -> Waiting[str]:
-        """If no marker comes, the space stays unread."""
+        """Works like `accept` after any whitespace, which stays unread if no marker follows it."""
         cursor = self.cursor()
         yield from self.skip_space()
         if not (found := (yield from self.accept(*markers))):
@@ -72,12 +75,12 @@ class Reader:
         return found
 
     def until(self, markers: Sequence[str], emit: Emit, *, leaves_cut_marker: bool = False) -> Waiting[str]:
-        """Emits the text before the first marker, and takes that. Answers with it, or with "" at the end."""
+        """Emits the text before the first marker, then takes that marker and returns it. Returns "" at the end."""
         while True:
             start, marker = min(((at, m) for m in markers if (at := self.unread.find(m)) >= 0), default=(-1, ""))
             if not marker:
                 holds_back = not self.has_ended or (leaves_cut_marker and self.is_cut)
-                start = _possible_start(self.unread, markers) if holds_back else len(self.unread)
+                start = partial_match_start(self.unread, sorted(markers)) if holds_back else len(self.unread)
             if start:
                 emit(self.take(start))
             if marker or self.has_ended:
@@ -91,9 +94,9 @@ class Reader:
         return "".join(pieces), marker
 
     def json_value(self, emit: Emit) -> Waiting[bool]:
-        """Emits one value as it is written, escaping raw line breaks and stray backslashes. False if it is left open.
+        """Emits one JSON value, escaping raw line breaks and stray backslashes. Returns False if it is left open.
 
-        Only brackets and quotes are checked. A tag outside a string ends the value, as a model has lost count.
+        Only brackets and quotes are checked. A tag outside a string ends the value, since the model has lost count.
         """
         if (yield from self.peek()) not in ('"', "{", "["):
             text, end = yield from self.text_until(*_SCALAR_ENDS)
@@ -118,13 +121,3 @@ class Reader:
             if not depth and not is_in_string:
                 return True
         return False
-
-
-def _possible_start(text: str, markers: Sequence[str]) -> int:
-    longest = max(map(len, markers), default=0)
-    initials = {marker[0] for marker in markers}
-    for start in range(max(0, len(text) - longest + 1), len(text)):
-        tail = text[start:]
-        if tail[0] in initials and any(marker.startswith(tail) for marker in markers):
-            return start
-    return len(text)

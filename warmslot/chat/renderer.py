@@ -1,4 +1,4 @@
-"""From a conversation to its prompt, and to the rules that its reply is sampled and read by."""
+"""Renders a conversation as a prompt, and derives the grammar and the reasoning budget of its reply."""
 
 import re
 import secrets
@@ -27,11 +27,13 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 class RenderedPrompt(NamedTuple):
     prompt: str  # escaped, for `Tokenizer.encode_escaped`
-    reply_prefix: str  # with which `prompt` ends: what it has of the reply, after the opening that all replies share
+    reply_prefix: str  # the end of `prompt` that is part of the reply, after `TemplateCaps.reply_opening`
     phase: ReasoningPhase
 
 
 class ChatRenderer:
+    """Renders conversations with one chat template, after it has escaped and normalised their turns."""
+
     def __init__(
         self,
         template: ChatTemplate,
@@ -41,7 +43,7 @@ class ChatRenderer:
         jinja: bool = True,
         parses_chat: bool = True,
     ) -> None:
-        """`variables` are the server's, under which the template is examined. The switches are those of `Settings`."""
+        """Probes the template with the server's `variables`. `jinja` and `parses_chat` are the server's settings."""
         self.caps = detect_caps(template, variables)
         self.tool_parser = self.caps.tool_parser
         self.parses_replies = jinja and parses_chat
@@ -56,7 +58,7 @@ class ChatRenderer:
         self._reply_gap = template.reply_gap if isinstance(template, PartsTemplate) else ""
 
     def markup_tokens(self, conversation: Conversation) -> dict[str, int]:
-        """The control tokens that the reply's parser has to see."""
+        """Returns the control tokens that must stay in the reply's text, since its parser looks for them."""
         with_calls = bool(conversation.tools) and conversation.tool_choice != "none"
         markers = self.tool_parser.markers(with_calls=with_calls) if self.parses_replies else ()
         return {text: self._control_tokens[text] for text in markers if text in self._control_tokens}
@@ -80,9 +82,9 @@ class ChatRenderer:
         return RenderedPrompt(prompt + prefill, reply_prefix + prefill, phase)
 
     def freeze_turn(self, turn: Turn, variables: dict[str, Any]) -> Turn:
-        """A turn with calls, fixed as the template renders it while it is the latest.
+        """Returns a turn with calls, with `generated` set to what the template renders while it is the latest turn.
 
-        Many templates rewrite it after the user's next message, and every turn since would be computed again.
+        Many templates rewrite such a turn after the user's next message, and every turn since would be computed again.
         """
         if not turn.calls or not self.tool_parser.is_native or (len(turn.calls) > 1 and not self.caps.parallel_calls):
             return turn
@@ -103,7 +105,7 @@ class ChatRenderer:
         return replace(turn, generated=whole[span[0] : len(whole) - len(stub) + span[1]])
 
     def with_other_question(self, conversation: Conversation) -> str | None:
-        """The prompt of a chat that asks something else in the last user message before the first reply."""
+        """Renders the chat up to its first question, with that question changed. Returns None if there is none."""
         opening = list(takewhile(lambda turn: turn.role != "assistant", conversation.turns))
         index = max((index for index, turn in enumerate(opening) if turn.role == "user"), default=None)
         if index is None:
@@ -112,7 +114,7 @@ class ChatRenderer:
         return self._history([*opening[:index], other], conversation, opens_reply=True)
 
     def nearest_effort(self, effort: str) -> str | None:
-        """Clients send the levels of their makers' models, some of which a template may refuse."""
+        """Maps a reasoning effort to the nearest that the template takes. Clients send the levels of other models."""
         if effort not in EFFORTS:
             return effort
         wanted = EFFORTS.index(effort)
@@ -131,15 +133,15 @@ class ChatRenderer:
     def grammar(
         self, conversation: Conversation, phase: ReasoningPhase, answer: str | None, has_budget: bool
     ) -> Grammar | None:
-        """None where the model can be left to itself. `answer` is the rule that the reply's content must match."""
+        """Returns the reply's grammar, or None if it needs none. `answer` is a rule that the content must match."""
         if not self.parses_replies:
             prefix = self.escaper.text(conversation.turns[-1].content) if conversation.continues else ""
             return Grammar(f"start: {answer}", prefix) if answer else None
         tools = conversation.callable_tools
         restricts_tools = len(tools) < len(conversation.tools) or any(tool.is_strict for tool in tools)
         needs_call = conversation.tool_choice == "required"
-        grammar_calls = restricts_tools or needs_call or (bool(tools) and not self.tool_parser.is_native)
-        if not (answer or grammar_calls or (has_budget and not self.tool_parser.reasons_once)):
+        constrains_calls = restricts_tools or needs_call or (bool(tools) and not self.tool_parser.is_native)
+        if not (answer or constrains_calls or (has_budget and not self.tool_parser.reasons_once)):
             return None
         lark = Lark(self.markup_tokens(replace(conversation, tool_choice="auto")))
         spec = GrammarSpec(phase, tools, needs_call, conversation.parallel_calls, answer and lark.rule(answer))
@@ -148,23 +150,24 @@ class ChatRenderer:
         return Grammar(lark.source(self.tool_parser.grammar(lark, spec)), prefix)
 
     def _history(self, turns: Sequence[Turn], conversation: Conversation, opens_reply: bool) -> str:
+        """Renders the turns, with each replayed reply as it was generated unless the template does not allow that."""
         escape, secret = self._client_text, secrets.token_hex(8)
         tools = [escape.tool(tool) for tool in conversation.tools if tool.is_listed]
         escaped = [escape.turn(turn) for turn in turns]
-        fitted = normalise_turns(escaped, tools, self.caps) if self._jinja else escaped
-        nonces = {index: f"{secret}x{index}x" for index, turn in enumerate(fitted) if turn.generated is not None}
-        stubs = [placeholder(turn, nonces[index]) if index in nonces else turn for index, turn in enumerate(fitted)]
+        normalised = normalise_turns(escaped, tools, self.caps) if self._jinja else escaped
+        nonces = {index: f"{secret}x{index}x" for index, turn in enumerate(normalised) if turn.generated is not None}
+        stubs = [placeholder(turn, nonces[index]) if index in nonces else turn for index, turn in enumerate(normalised)]
         prompt = self._fill_template(
             stubs, tools, escape.variables(conversation.variables), opens_reply, conversation.day
         )
-        replies = [(nonce, fitted[index]) for index, nonce in nonces.items()]
-        spliced = insert_replies(prompt, replies, self.caps.reply_opening, self.tool_parser)
-        if spliced is None or secret in spliced:
+        replies = [(nonce, normalised[index]) for index, nonce in nonces.items()]
+        replayed = insert_replies(prompt, replies, self.caps.reply_opening, self.tool_parser)
+        if replayed is None or secret in replayed:
             return self._history([replace(turn, generated=None) for turn in turns], conversation, opens_reply)
-        return spliced
+        return replayed
 
     def _knows_role(self, role: str) -> bool:
-        """A template knows the usual roles, and any other that it names and does not merely write out."""
+        """Returns whether the role is a usual one, or one that the template tests for and does not just write out."""
         if role in self._quoted_words and role not in self._known_roles:
             try:
                 plain, escaped = (
@@ -198,7 +201,7 @@ class ChatRenderer:
         return "thinking" if ending.endswith(tags.opening) else "undecided"
 
     def _prefill(self, turn: Turn, continues_reasoning: bool, phase: ReasoningPhase) -> tuple[str, ReasoningPhase]:
-        """The text that resumes a turn, and where that leaves the model."""
+        """Returns the text that resumes an assistant's turn, and the phase in which that leaves the model."""
         tags = self.tool_parser.reasoning_tags
         if not tags or phase == "answering":
             return turn.content, "answering"

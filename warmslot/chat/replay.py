@@ -1,4 +1,4 @@
-"""Remembers replies as they were generated, and recognises them in a client's history by their ids."""
+"""Stores replies as they were generated, and replays them when their ids come back in a client's history."""
 
 import asyncio
 import hashlib
@@ -32,27 +32,27 @@ class StoredCall(msgspec.Struct):
 
 
 class StoredReply(msgspec.Struct):
-    """A stored format: docs/internals/chat-history.md describes it."""
+    """A reply in the reply store. Its field names are part of a stored format: see docs/reference/formats.md."""
 
-    generated: str | None  # None if it was cut short
-    content: str  # this and the rest are what the client was sent
+    generated: str | None  # the raw text, escaped; None if the reply was cut short
+    content: str  # this and the fields below are what the client was sent
     reasoning: str
     calls: list[StoredCall]
 
     @property
     def is_worth_encrypting(self) -> bool:
-        """Says whether it is whole, and has more in it than the plain text that a client returns anyway."""
+        """Whether the reply is complete, and has more in it than the plain text that a client returns anyway."""
         return self.generated not in (None, self.content.strip())
 
 
 class ReplayedHistory(NamedTuple):
     turns: list[Turn]
     lost: list[int]  # the indexes of the turns that name a reply that is not held
-    changed: list[int]  # and of those that differ from it, or that it was cut short in
+    changed: list[int]  # the indexes of the turns that differ from their reply, or whose reply was cut short
 
 
 def new_reply_id() -> str:
-    """Unguessable. A call's or an item's id is a prefix, an underscore, this and its number."""
+    """Returns an unguessable id. A call's or an item's id is a prefix, an underscore, this id and a number."""
     return f"ws{secrets.token_hex(12)}"
 
 
@@ -61,6 +61,8 @@ def reply_id_in(*ids: str | None) -> str:
 
 
 class ReplyStore:
+    """Keeps each tenant's replies in memory and, given a folder, in a file that outlasts the server."""
+
     def __init__(self, template_source: str, folder: str = "") -> None:
         self._template = hashlib.sha256(template_source.encode()).digest()
         self._memory = TenantCache(MEMORY_BYTES)
@@ -70,7 +72,7 @@ class ReplyStore:
         self._copying = threading.Lock()  # keeps a reply from passing to memory while it is erased from the file
 
     def put(self, tenant: bytes, reply_id: str, reply: StoredReply, *, on_disk: bool = True) -> None:
-        data = zlib.compress(msgspec.json.encode(reply), level=1)  # its checksum gives damage away
+        data = zlib.compress(msgspec.json.encode(reply), level=1)  # zlib's checksum reveals damage
         self._memory.put(tenant, reply_id, data)
         if self.file and on_disk:
             self.file.write({_file_key(tenant, reply_id, self._template): data})
@@ -88,14 +90,14 @@ class ReplyStore:
         return ""
 
     def restore(self, tenant: bytes, reply_id: str, encrypted: str) -> None:
-        """Puts a sealed reply back in memory. One that is damaged, or another tenant's or template's, is ignored."""
+        """Puts an encrypted reply back in memory, unless it is damaged or of another tenant or template."""
         if not self.cipher or self._memory.get(tenant, reply_id):
             return
         if data := self.cipher.decrypt(encrypted, _file_key(tenant, reply_id, self._template)):
             self._memory.put(tenant, reply_id, data)
 
     def replay(self, tenant: bytes, turns: Sequence[Turn], tools: Sequence[Tool]) -> ReplayedHistory:
-        """May read the disk."""
+        """Sets `generated` on each turn that is a stored reply come back unchanged. It may read the disk."""
         ids = {index: reply_id for index, turn in enumerate(turns) if (reply_id := _reply_id(turn))}
         replies = self._find(tenant, set(ids.values()))
         history = ReplayedHistory(list(turns), [index for index in ids if ids[index] not in replies], [])
@@ -103,11 +105,11 @@ class ReplyStore:
         own_ids: dict[str, str] = {}
 
         def own_id(call_id: str) -> str:
-            """A result has to name its call as the model did."""
+            """Returns the id that the model wrote for a call, which the call's result has to repeat."""
             return own_ids.get(call_id, call_id)
 
         for index, turn in enumerate(turns):
-            reply = replies.pop(ids.get(index, ""), None)  # once, or a short history could stand for a huge one
+            reply = replies.pop(ids.get(index, ""), None)  # only once, or a short history could expand without bound
             if reply and reply.generated is not None and _is_unchanged(turn, reply, properties):
                 turn = replace(turn, generated=reply.generated)
                 own_ids |= {
@@ -149,7 +151,7 @@ def _reply_id(turn: Turn) -> str:
 
 
 def _is_unchanged(turn: Turn, reply: StoredReply, properties: dict[str, dict[str, Any]]) -> bool:
-    """A client may trim the text, drop the reasoning or move it into the content, and write the JSON in another way."""
+    """Compares loosely: a client may trim text, drop the reasoning or move it into the content, and reformat JSON."""
     content, reasoning = turn.content.strip(), turn.reasoning.strip()
     if content != reply.content.strip() and content.startswith("<think>"):
         reasoning, _, content = (text.strip() for text in content.removeprefix("<think>").partition("</think>"))
@@ -162,7 +164,7 @@ def _is_unchanged(turn: Turn, reply: StoredReply, properties: dict[str, dict[str
 
 
 def _has_same_arguments(call: Call, stored: StoredCall, properties: dict[str, Any]) -> bool:
-    """Claude Code spells out the defaults of the tool's schema."""
+    """Compares arguments with the schema's defaults filled in, since Claude Code spells those out."""
     defaults = {
         key: part["default"] for key, part in properties.items() if isinstance(part, dict) and "default" in part
     }
@@ -174,7 +176,7 @@ def _has_same_arguments(call: Call, stored: StoredCall, properties: dict[str, An
 
 
 def _is_same_value(first: Any, second: Any) -> bool:
-    """Python's equality, but true is not 1."""
+    """Compares JSON values as Python does, except that true is not 1."""
     if isinstance(first, dict) and isinstance(second, dict):
         return first.keys() == second.keys() and all(_is_same_value(first[key], second[key]) for key in first)
     if isinstance(first, list) and isinstance(second, list):

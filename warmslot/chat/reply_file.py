@@ -1,4 +1,4 @@
-"""The remembered replies of a disk cache. A fault loses replies, which costs computing, and fails only a deletion."""
+"""The reply store's SQLite file. A disk fault only loses replies, and fails no request but a deletion."""
 
 import logging
 import os
@@ -26,17 +26,17 @@ class NotErasedError(WarmslotError):
 
 
 class ReplyFile:
-    """Each use opens the file anew, so servers may share it and anyone may delete it.
+    """Opens the file anew for each use, so servers may share it and anyone may delete it.
 
     Keys depend on the chat template, whose digest is `template`. The file lists these digests, so that a reply can be
-    erased under another template than it was written under.
+    erased by a server with another template than the one that wrote it.
     """
 
     def __init__(self, folder: str, template: bytes = b"", limit_bytes: int = MAX_FILE_BYTES) -> None:
         self.path = Path(folder) / f"warmslot-replies-v{VERSION}.sqlite"
         self._template = template
         self._limit_bytes = limit_bytes
-        self._writer = ThreadPoolExecutor(1)  # Python finishes its work before it exits
+        self._writer = ThreadPoolExecutor(1)  # Python finishes the queued writes before it exits
         self._room = BoundedSemaphore(_MAX_WAITING_WRITES)
         self._throttle = Throttle()
 
@@ -55,14 +55,14 @@ class ReplyFile:
             self._in_background(lambda: self._write(replies))
 
     def refresh(self, keys: Sequence[bytes]) -> None:
-        """Makes these the newest, in the background. A reply that has been erased meanwhile stays so."""
+        """Marks the replies as the newest, in the background. A reply that was erased meanwhile stays erased."""
         if keys:
             self._in_background(lambda: self._refresh(keys))
 
     def erase(self, key_under: Callable[[bytes], bytes]) -> bool:
-        """Waits until none of a reply's bytes are in the file, and says whether any were.
+        """Waits until none of a reply's bytes are in the file, and returns whether any were.
 
-        `key_under` gives the reply's key under a template. Writes that are waiting come first.
+        `key_under` gives the reply's key for a template's digest. Queued writes run first.
         """
         return self._writer.submit(self._erase, key_under).result()
 
@@ -95,7 +95,7 @@ class ReplyFile:
                     self._list_template(database)
                     keys = [(key_under(digest),) for (digest,) in database.execute("SELECT digest FROM templates")]
                     was_there = database.executemany("DELETE FROM replies WHERE key = ?", keys).rowcount > 0
-                    if was_there:  # until it has been rebuilt, so that a second try finishes what a failed one began
+                    if was_there:  # flagged until the VACUUM is done, so that a retry finishes a failed erasure
                         database.execute("PRAGMA user_version = 1")
                 if was_there or database.execute("PRAGMA user_version").fetchone()[0]:
                     database.execute("VACUUM")  # a row leaves stale copies behind whenever SQLite moves it
@@ -113,9 +113,8 @@ class ReplyFile:
 
     @contextmanager
     def _opened(self) -> Iterator[sqlite3.Connection]:
-        with closing(
-            sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=rw", _LOCK_TIMEOUT_S, uri=True)
-        ) as database:
+        uri = f"{self.path.absolute().as_uri()}?mode=rw"
+        with closing(sqlite3.connect(uri, _LOCK_TIMEOUT_S, uri=True)) as database:
             database.execute("PRAGMA synchronous = OFF")
             database.execute("PRAGMA secure_delete = ON")
             database.execute("PRAGMA temp_store = MEMORY")  # or VACUUM would copy the replies to a temporary file

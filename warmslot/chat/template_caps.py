@@ -1,4 +1,4 @@
-"""What a template can do, found by rendering small conversations and looking for their words."""
+"""Detects a chat template's capabilities, by rendering small conversations and looking for their words."""
 
 import os
 from collections.abc import Sequence
@@ -15,7 +15,6 @@ from warmslot.chat.tool_parsers.mistral import MistralListParser, MistralParser
 from warmslot.chat.tool_parsers.qwen_xml import QwenXmlParser
 from warmslot.chat.turns import Call, Conversation, Tool, Turn, decode_arguments
 from warmslot.chat.verbatim import call_span, placeholder
-from warmslot.errors import InvalidRequestError
 from warmslot.text.template import ChatTemplate
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
@@ -33,20 +32,20 @@ _TOOL = Tool(
 @dataclass(frozen=True)
 class TemplateCaps:
     tool_parser: ToolParser
-    defaults: dict[str, Any]  # variables that it cannot do without
+    defaults: dict[str, Any]  # the variables that the template cannot render without
     reply_opening: str  # what every assistant turn starts with, as does a new reply
-    efforts: tuple[str, ...]  # that it does not refuse
+    efforts: tuple[str, ...]  # the reasoning efforts that the template accepts
 
-    # Each says that the template shows such turns, and does not refuse or drop them.
+    # Each flag says that the template renders such turns, and neither refuses nor drops them.
     system: bool
     developer: bool
-    later_system: bool
+    later_system: bool  # a system message after the start
     repeated_roles: bool
     empty_reply: bool
     calls: bool
     parallel_calls: bool
     long_call_ids: bool
-    stray_results: bool
+    stray_results: bool  # a tool's result that follows no call
 
 
 def detect_caps(template: ChatTemplate, variables: dict[str, Any]) -> TemplateCaps:
@@ -76,22 +75,20 @@ def detect_caps(template: ChatTemplate, variables: dict[str, Any]) -> TemplateCa
 
 
 class _Prober:
+    """Renders test conversations in the message format of one tool parser."""
+
     def __init__(self, template: ChatTemplate, tool_parser: ToolParser, variables: dict[str, Any]) -> None:
         self.tool_parser = tool_parser
         self._template = template
         self._variables = variables
 
     def render(self, turns: Sequence[Turn], opens_reply: bool = True, **variables: Any) -> str:
-        """Empty if the template refuses them."""
+        """Returns the prompt, or "" if the template refuses the turns."""
         messages = [self.tool_parser.message(turn) for turn in turns]
-        try:
-            return self._template.render(
-                messages, add_generation_prompt=opens_reply, variables=self._variables | variables
-            )
-        except InvalidRequestError:
-            return ""
+        return self._template.probe(messages, self._variables | variables, opens_reply)
 
     def shows(self, roles: str, call_id: str = "a1b2c3d4e") -> bool:
+        """Returns whether the text and the calls of every turn reach the prompt. `roles` is as for `_turns`."""
         turns = _turns(roles, call_id)
         prompt = self.render(turns)
         return all(turn.content in prompt for turn in turns) and all(
@@ -102,23 +99,23 @@ class _Prober:
         )
 
     def reply_opening(self) -> str:
-        """Short of a thought's markup, which comes and goes."""
+        """Returns the text that starts every assistant turn, up to any reasoning tag, since those come and go."""
         question, answer, _ = turns = _turns("user assistant user")
         prompts = [self.render([question], opens_reply=False)]
         prompts += [self.render(turns[:count], enable_thinking=thinks) for count in (1, 3) for thinks in (False, True)]
         closed, *opened = (prompt.partition(question.content)[2].partition(answer.content)[0] for prompt in prompts)
-        shared = _common_start(opened)
-        opening = shared[len(_common_start([shared, closed])) :]
+        shared = os.path.commonprefix(opened)  # noqa: RUF071 - these are not paths
+        opening = shared[len(os.path.commonprefix([shared, closed])) :]  # noqa: RUF071
         for marker in (self.tool_parser.reasoning_tags or ())[:2]:
             opening = opening.partition(marker)[0]
         return opening
 
     def reads_its_own_call(self) -> bool:
-        """Whether the template lists a tool, and writes a call that this format's parser reads back."""
+        """Returns whether the template lists a tool, and writes a call that this tool parser reads back."""
         question, call, result = _turns("user call tool")
-        stub = placeholder(call, "Probe-mark")
+        stub = placeholder(call, "Probe-nonce")
         prompt = self.render([question, stub, result], tools=[self.tool_parser.tool(_TOOL)])
-        span = call_span(prompt, prompt.find("Probe-mark"), self.reply_opening(), self.tool_parser)
+        span = call_span(prompt, prompt.find("Probe-nonce"), self.reply_opening(), self.tool_parser)
         if not span or _TOOL.function["description"] not in prompt:
             return False
         parser = ReplyParser(self.tool_parser, Conversation([], [_TOOL]), "undecided")
@@ -127,12 +124,8 @@ class _Prober:
         return found == [(_TOOL.name, stub.calls[0].arguments)] and not parser.parts.content.text.strip()
 
 
-def _common_start(texts: list[str]) -> str:
-    return os.path.commonprefix(texts)  # noqa: RUF071 - these are no paths
-
-
 def _turns(roles: str, call_id: str = "a1b2c3d4e") -> list[Turn]:
-    """Each with words of its own. "call" and "calls" stand for an assistant that makes one or two."""
+    """Builds a turn with distinct text for each role. "call" and "calls" are an assistant that makes one or two."""
     turns = []
     for index, role in enumerate(roles.split()):
         if count := {"call": 1, "calls": 2}.get(role):

@@ -1,4 +1,4 @@
-"""Values that tenants leave with the server, within a budget."""
+"""A byte-budgeted cache for the values that tenants leave with the server."""
 
 import threading
 from collections import OrderedDict
@@ -7,7 +7,7 @@ _ENTRY_BYTES = 1024  # about what Python needs for an entry and, at worst, its t
 
 
 class TenantCache:
-    """The least recently used value goes first. No tenant takes more than half. Any thread may use it."""
+    """A thread-safe LRU cache in which no tenant takes more than half of the budget."""
 
     def __init__(self, limit_bytes: int) -> None:
         self._limit_bytes = limit_bytes
@@ -25,7 +25,7 @@ class TenantCache:
             return value
 
     def put(self, tenant: bytes, key: str, value: bytes) -> None:
-        """A value that is too large for a tenant's share is not kept."""
+        """Stores a value, unless it is larger than a tenant's share."""
         size = len(value) + _ENTRY_BYTES
         if size > self._limit_bytes // 2:
             return

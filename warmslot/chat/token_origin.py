@@ -1,4 +1,4 @@
-"""Which message a token of a prompt belongs to. Templates do not say, so the messages' texts are sought in order."""
+"""Finds which message a prompt's token came from. Templates do not say, so the messages' texts are sought in order."""
 
 from collections.abc import Iterator
 from itertools import accumulate, islice, takewhile
@@ -9,7 +9,7 @@ from warmslot.text.template import to_json
 from warmslot.text.tokenizer import Tokenizer
 
 MAX_FUTILE_SEARCHES = 64
-"""Each reads the rest of the prompt."""
+"""A search that finds nothing reads all the rest of the prompt, so their number is limited."""
 
 _MAX_OCCURRENCES = 256
 _BEFORE_TEXT, _AFTER_TEXT = b"\n>]:", b"\n<["
@@ -17,10 +17,12 @@ _BEFORE_TEXT, _AFTER_TEXT = b"\n>]:", b"\n<["
 
 class TokenOrigin(NamedTuple):
     message: str  # as the request names it, such as "messages[2]", "system" or "tools"
-    token: int | None = None  # counted from the start of its text; None in its markup, reasoning or calls
+    token: int | None = None  # its index in the message's text; None in markup, reasoning or calls
 
 
 class _Span(NamedTuple):
+    """The bytes of the prompt at which a turn's text, or the name of one of its calls, was found."""
+
     turn: int
     start: int
     end: int
@@ -30,7 +32,7 @@ class _Span(NamedTuple):
 def find_token_origin(
     conversation: Conversation, texts: list[list[str]], prompt: list[int], token: int, tokenizer: Tokenizer
 ) -> TokenOrigin | None:
-    """`texts` has each turn's content, cut at its images. None for the opening of the reply."""
+    """Returns None for a token in the generation prompt. `texts` has each turn's content, split at its images."""
     turns, pieces = conversation.turns, tokenizer.pieces_of(prompt)
     text, offset = b"".join(pieces), sum(map(len, pieces[:token]))
     before, after = _Span(-1, 0, 0, False), _Span(len(turns), len(text), len(text), False)
@@ -56,7 +58,7 @@ def find_token_origin(
 
 
 def _tools_offset(conversation: Conversation, text: bytes) -> int:
-    """Where the first is described, or -1."""
+    """Returns the offset at which the prompt describes its first tool, or -1."""
     if not (tool := next((tool for tool in conversation.tools if tool.is_listed), None)):
         return -1
     quoted = to_json(tool.name)
@@ -79,7 +81,7 @@ def _spans(turns: list[Turn], texts: list[list[str]], prompt: bytes) -> Iterator
 
 
 def _find(prompt: bytes, text: str, start: int, stands_alone: bool) -> tuple[int, int] | None:
-    """A short message may also occur within markup or a tool's description. Some templates quote a result."""
+    """Finds a text, as it is or JSON-quoted. `stands_alone` skips matches inside markup or a tool's description."""
     plain = text.encode()
     for at in islice(_occurrences(prompt, plain, start), _MAX_OCCURRENCES):
         end = at + len(plain)

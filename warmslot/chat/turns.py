@@ -1,4 +1,4 @@
-"""What every chat dialect is translated to."""
+"""The conversation that every chat dialect is translated to."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,7 @@ ToolChoice = Literal["auto", "none", "required"]
 class Tool:
     function: dict[str, Any]  # OpenAI's name, description and parameters, in the client's order
     is_strict: bool = False
-    is_listed: bool = True  # if not, a turn describes it, which leaves the start of the prompt as it was
+    is_listed: bool = True  # False if a turn describes it instead, which keeps the prompt's start cached
 
     @property
     def name(self) -> str:
@@ -36,7 +36,7 @@ class Tool:
 class Call:
     id: str
     name: str
-    arguments: dict[str, Any] | str  # text only if it is not a JSON object
+    arguments: dict[str, Any] | str  # a string only if they are not a JSON object
 
     @property
     def argument_object(self) -> dict[str, Any]:
@@ -45,13 +45,15 @@ class Call:
 
 @dataclass(frozen=True)
 class Turn:
+    """One message of a conversation."""
+
     role: str
     content: str = ""
     reasoning: str = ""
     calls: tuple[Call, ...] = ()
-    call_id: str = ""  # that a tool's result answers
+    call_id: str = ""  # the call that a tool's result answers
     name: str = ""
-    reply_id: str = ""  # of the reply that the client says this is, if not by its calls' ids
+    reply_id: str = ""  # the stored reply that the client says this is, unless the calls' ids tell
     generated: str | None = None  # escaped, and rendered in place of the content, the reasoning and the calls
     origin: str = field(default="", compare=False)  # where the request has it, such as "messages[2]"
 
@@ -61,11 +63,11 @@ class Conversation:
     turns: list[Turn]
     tools: list[Tool] = field(default_factory=list)
     tool_choice: ToolChoice = "auto"
-    chosen_tools: frozenset[str] | None = None  # the only ones that may be called
+    chosen_tools: frozenset[str] | None = None  # if set, only these tools may be called
     parallel_calls: bool = True
-    variables: dict[str, Any] = field(default_factory=dict)  # for the template
-    opens_reply: bool = True
-    continues: Literal["content", "reasoning"] | None = None  # that part of the last turn
+    variables: dict[str, Any] = field(default_factory=dict)  # the chat template's variables
+    opens_reply: bool = True  # the template's add_generation_prompt
+    continues: Literal["content", "reasoning"] | None = None  # the part of the last turn that the reply continues
     day: date = field(default_factory=date.today)  # the date that the template is given
 
     @property
@@ -83,7 +85,7 @@ def decode_arguments(text: str) -> dict[str, Any] | str:
 
 
 def merged(turns: Sequence[Turn], separator: str = "\n\n") -> Turn:
-    """One turn, in the role of the first, that says what they all do."""
+    """Joins turns into one that has the role of the first."""
     if len(turns) == 1:
         return turns[0]
     return replace(

@@ -1,7 +1,7 @@
 """Puts a reply into a prompt as it was generated, whatever the template would have made of it.
 
-The template renders a placeholder of the same kind, so that the turns around it come out as usual. Then all that lies
-between the reply's opening and the placeholder's end is replaced.
+The template renders a placeholder turn of the same kind, so that the turns around it come out as usual. The placeholder
+holds a nonce by which it is found. Then all from the reply's opening to the placeholder's end is replaced.
 """
 
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from dataclasses import replace
 from warmslot.chat.tool_parsers.base import ToolParser
 from warmslot.chat.turns import Turn
 
-_MAX_MARKUP_CHARS = 1024  # on either side of a mark, with the tool's name
+_MAX_MARKUP_CHARS = 1024  # on either side of a nonce, with the tool's name
 
 
 def placeholder(turn: Turn, nonce: str) -> Turn:
@@ -20,7 +20,7 @@ def placeholder(turn: Turn, nonce: str) -> Turn:
 
 
 def call_span(prompt: str, at: int, reply_opening: str, tool_parser: ToolParser) -> tuple[int, int] | None:
-    """Of the placeholder with a call whose mark is `at`."""
+    """Returns the span to replace for a placeholder with a call, whose nonce is at offset `at`."""
     start = _start(prompt, at, reply_opening or tool_parser.opening)
     end = prompt.find(tool_parser.closing, at, at + _MAX_MARKUP_CHARS)
     if min(at, start, end) < 0:
@@ -31,7 +31,7 @@ def call_span(prompt: str, at: int, reply_opening: str, tool_parser: ToolParser)
 def insert_replies(
     prompt: str, replies: Iterable[tuple[str, Turn]], reply_opening: str, tool_parser: ToolParser
 ) -> str | None:
-    """`replies` are in order, each with its mark. None if the template has not written a placeholder as expected."""
+    """Replaces the placeholders of `replies`, in order. Returns None if the template wrote one in another way."""
     pieces, done = [], 0
     for nonce, turn in replies:
         at = prompt.find(nonce, done)

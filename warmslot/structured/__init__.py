@@ -1,1 +1,1 @@
-"""Constrained output, on llguidance."""
+"""Structured output with llguidance: grammars, JSON schemas and the reasoning budget."""

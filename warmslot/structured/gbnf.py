@@ -1,7 +1,7 @@
-"""llama.cpp's GBNF as Lark.
+"""Converts llama.cpp's GBNF to llguidance's Lark syntax.
 
-llguidance's converter parses it. Its own output would misread some escapes and character classes, and would make
-lexemes that change what the grammar allows.
+Only the parser of llguidance's converter is used. Its output would misread some escapes and character classes, and
+would make lexemes that change what the grammar allows.
 """
 
 import json
@@ -18,11 +18,11 @@ _CHARACTER = re.compile(r"\\x[0-9a-fA-F]{2}|\\.|.", re.DOTALL)
 _CLASS_ITEM = re.compile(rf"({_CHARACTER.pattern})(?:-({_CHARACTER.pattern}))?", re.DOTALL)
 _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|(.))", re.DOTALL)
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
-_MAX_STEPS = 30_000  # of choosing lexemes, each of a few microseconds; a grammar for a subset of C takes 2,000
+_MAX_STEPS = 30_000  # for choosing lexemes, a few microseconds each; a grammar for a subset of C takes 2,000
 
 
 def gbnf_to_lark(text: str) -> str:
-    """Raises InvalidRequestError."""
+    """Returns an equivalent Lark grammar, or raises InvalidRequestError."""
     try:
         graph = Graph(_root(parsing.GrammarParser().parse(_ESCAPE.sub(_simplified_escape, text))))
         _check_recursion(graph)
@@ -37,7 +37,7 @@ def gbnf_to_lark(text: str) -> str:
 
 
 def _simplified_escape(match: re.Match[str]) -> str:
-    """Leaves only those that the parser keeps intact."""
+    """Rewrites an escape that llguidance's parser would mangle in a form that it keeps intact."""
     if match[3] not in (None, "-"):
         return match[0]
     code = ord("-") if match[3] else int(match[1] or match[2], 16)
@@ -106,7 +106,7 @@ def _check_recursion(graph: Graph) -> None:
 
 
 def _with_regular_choices_joined(graph: Graph) -> Graph:
-    """So that a list of words beside a recursive alternative can be one lexeme. The given graph is spoilt."""
+    """Groups a recursive choice's other alternatives, so that they can be one lexeme. It mutates the nodes."""
     has_changed = False
     for node in graph.nodes:
         if node.kind is Kind.CHOICE and node not in graph.regular:
@@ -118,7 +118,7 @@ def _with_regular_choices_joined(graph: Graph) -> Graph:
 
 
 class _Writer:
-    """Names a part as a terminal within a lexeme, and as a rule elsewhere. Groups get names too: Lark nests only 30."""
+    """Writes a graph as Lark: terminals inside lexemes, rules elsewhere. Groups get names, as Lark nests 30 deep."""
 
     def __init__(self, graph: Graph, lexemes: set[Node]) -> None:
         self._root, self._lexemes = graph.root, lexemes
@@ -127,7 +127,7 @@ class _Writer:
 
     def lark(self) -> str:
         lines = [f"start: {self._use(self._root, False)}"]
-        for node, in_lexeme in self._named:  # which grows meanwhile
+        for node, in_lexeme in self._named:  # the list grows during the loop
             lines.append(f"{self._names[node, in_lexeme]}: {self._expression(node, in_lexeme)}")
         return "\n".join(lines)
 
@@ -144,7 +144,7 @@ class _Writer:
         parts = [self._use(part, in_lexeme) for part in node.parts]
         match node.kind:
             case Kind.TEXT:
-                return _quoted(node.text) if in_lexeme else " ".join(map(_quoted, node.text))
+                return quoted(node.text) if in_lexeme else " ".join(map(quoted, node.text))
             case Kind.CLASS:
                 ranges = "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in node.ranges)
                 return f"/[{'^' * node.is_negated}{ranges}]/" if ranges else "/(?s:.)/"
@@ -155,5 +155,6 @@ class _Writer:
         return " ".join(parts)
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
+    """Returns the text as a Lark string literal."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

@@ -1,4 +1,4 @@
-"""Decides which tokens a request may draw next, by its grammar and its budget for reasoning."""
+"""Decides which tokens a request may sample next, from its grammar and its reasoning budget."""
 
 import logging
 import time
@@ -26,28 +26,32 @@ LOOK_AHEAD_S = 0.003
 
 
 class GrammarState:
-    """One request's. It belongs to one thread at a time: `accept` and `check_draft` take turns with `work`."""
+    """One request's position in its grammar and reasoning budget, and the token mask that follows from it.
+
+    The step thread gives it tokens or a draft, which makes it busy. It then belongs to the `GrammarManager`'s thread
+    that calls `work`, until the manager clears `is_busy`.
+    """
 
     def __init__(self, request: EngineRequest, tokenizer: GrammarTokenizer) -> None:
-        self.mask: Mask | None = None  # of the next draw; None allows every token
-        self.draft_masks: list[Mask | None] = []  # after each token of a draft, as far as it is allowed
+        self.mask: Mask | None = None  # for the next draw; None allows every token
+        self.draft_masks: list[Mask | None] = []  # the mask after each token of a draft, as far as it is allowed
         self.failure: WarmslotError | None = None
-        self.is_busy = True  # it has work to do, or is doing it, so its request sits steps out
-        self.is_wanted = True
-        self.last_work_s = float("inf")  # of CPU time
+        self.is_busy = True  # while work is pending or running, the request is left out of the batch
+        self.is_wanted = True  # False once the request has ended
+        self.last_work_s = float("inf")  # the CPU time of the last mask
         self._request, self._tokenizer = request, tokenizer
         self._stop_tokens = mask_of(list(request.stop_tokens), tokenizer.size)
         self._matcher: GrammarMatcher | None = None
         self._reasoning = ReasoningCounter(request.reasoning_budget) if request.reasoning_budget else None
-        self._ending: list[int] = []  # of the reasoning
+        self._ending: list[int] = []  # the tokens that are forced when the reasoning budget runs out
         self._forced: deque[int] = deque()
-        self._tokens: list[int] = []  # drawn, and not yet taken
-        self._draft: list[int] = []  # that it has been given since the last of them
+        self._tokens: list[int] = []  # sampled, but not yet given to the matcher
+        self._draft: list[int] = []  # the draft to check at this position, if there is one
         self._debt_s = 0.0
 
     @property
     def needs_last_token(self) -> bool:
-        """Whether the mask after the next draw depends on that draw."""
+        """Whether the next mask but one depends on the next token, so that steps cannot overlap."""
         return bool(self._request.grammar or self._forced or (self._reasoning and self._reasoning.may_fall_due))
 
     @property
@@ -56,7 +60,7 @@ class GrammarState:
 
     @property
     def can_check_draft(self) -> bool:
-        """Only once at a position, so that a request goes on even if that always takes too long for a step to wait."""
+        """A draft is checked only once at a position, so a request advances even if the check is always too slow."""
         return not self.is_busy and not self._draft and self.is_quick
 
     def accept(self, token: int) -> None:
@@ -66,7 +70,7 @@ class GrammarState:
             self._advance()
 
     def check_draft(self, draft: list[int]) -> None:
-        """Asks for `draft_masks`."""
+        """Asks for `draft_masks`, which are ready once the state is no longer busy."""
         self._draft, self.is_busy = draft, bool(self._matcher)
         if not self.is_busy:
             self._follow_draft()
@@ -83,7 +87,7 @@ class GrammarState:
                 self._start()
         except GrammarError as error:
             self.failure = error
-        except BaseException as error:  # a panic in Rust is no Exception
+        except BaseException as error:  # a panic in Rust is not an Exception
             log.error("a grammar failed unexpectedly", exc_info=error)
             self.failure = GenerationError(f"the grammar failed: {error!r}")
 
@@ -98,7 +102,7 @@ class GrammarState:
         self.mask, self.last_work_s = self._next_mask(), 0.0
 
     def _follow_draft(self) -> None:
-        """On a copy. A grammar that fails on the way fails its request only if the request gets there."""
+        """Computes `draft_masks` on a copy. A grammar error only ends the draft, as the reply may never get there."""
         fork, deadline = copy(self), time.thread_time() + LOOK_AHEAD_S
         fork._reasoning, fork._forced = copy(self._reasoning), self._forced.copy()
         fork._matcher = self._matcher and self._matcher.fork()

@@ -12,15 +12,15 @@ Kind = Enum("Kind", "TEXT CLASS SEQUENCE CHOICE REPEAT RULE")
 class Node:
     kind: Kind
     parts: Sequence["Node"] = field(default=(), repr=False)
-    text: str = ""  # of a text; a rule's name
-    ranges: Sequence[tuple[int, int]] = ()  # of a class: the code points at both ends
+    text: str = ""  # a TEXT's text, or a RULE's name
+    ranges: Sequence[tuple[int, int]] = ()  # a CLASS's ranges of code points, ends included
     is_negated: bool = False
-    least: int = 1  # of a repeat
+    least: int = 1  # a REPEAT's bounds; None is unbounded
     most: int | None = 1
 
 
 class Graph:
-    """All that the root leads to. Each property takes linear time to find."""
+    """The nodes that the root leads to, and some sets of them, each found in linear time."""
 
     def __init__(self, root: Node) -> None:
         self.root = root
@@ -31,20 +31,20 @@ class Graph:
                 if part not in self._users and part is not root:
                     self.nodes.append(part)
                 self._users[part].append(node)
-        self.regular = self._holding(lambda node: len(node.parts))  # they lead to no recursion
-        self.finite = self._holding(_parts_to_match)
-        self.may_be_empty = self._holding(lambda node: 1 if _is_character(node) else _parts_to_match(node))
+        self.regular = self._closure(lambda node: len(node.parts))  # the nodes that lead to no recursion
+        self.finite = self._closure(_parts_to_match)
+        self.may_be_empty = self._closure(lambda node: 1 if _is_character(node) else _parts_to_match(node))
 
     def leading_parts(self, node: Node) -> Sequence[Node]:
-        """Those that a match of it can start in."""
+        """Returns the parts in which a match of the node can start."""
         if node.kind is Kind.SEQUENCE:
             for count, part in enumerate(node.parts, 1):
                 if part not in self.may_be_empty:
                     return node.parts[:count]
         return node.parts
 
-    def _holding(self, parts_needed: Callable[[Node], int]) -> set[Node]:
-        """The nodes with a property that each has as soon as so many of its parts do."""
+    def _closure(self, parts_needed: Callable[[Node], int]) -> set[Node]:
+        """Returns the nodes with a property that a node has as soon as `parts_needed` of its parts have it."""
         needed = {node: parts_needed(node) for node in self.nodes}
         found = [node for node, count in needed.items() if not count]
         for node in found:

@@ -15,7 +15,7 @@ _OTHERS = 128
 _ASCII = (1 << _OTHERS) - 1
 
 Rest = tuple[Node | str, ...]
-"""What is left of a lexeme, with the next part last."""
+"""The parts of a lexeme that are still to be matched, with the next one last."""
 
 
 class _TooMuchWorkError(Exception):
@@ -23,7 +23,7 @@ class _TooMuchWorkError(Exception):
 
 
 def choose_lexemes(graph: Graph, max_steps: int) -> set[Node]:
-    """After `max_steps` it keeps its last choice, which may refuse some texts of the grammar, but allows no other."""
+    """Returns the lexemes. If `max_steps` runs out, they may refuse some of the grammar's texts, but add none."""
     if graph.root in graph.regular:
         return {graph.root}
     lexer, split = _Lexer(graph, max_steps), set(graph.nodes) - graph.regular
@@ -38,17 +38,17 @@ def choose_lexemes(graph: Graph, max_steps: int) -> set[Node]:
 
 
 class _Lexer:
-    """Runs all lexemes side by side. It errs towards splitting: any may start anywhere, and repeats are not counted."""
+    """Simulates all lexemes at once. It errs towards splitting: any may start anywhere, and repeats are not counted."""
 
     def __init__(self, graph: Graph, max_steps: int) -> None:
         self._steps_left = max_steps
         self._own = {node: _own_characters(node) for node in graph.nodes}
         leading = ((part, node) for node in graph.nodes for part in graph.leading_parts(node))
-        self._followers = _followers(graph, _spread(dict(self._own), leading))
+        self._followers = _followers(graph, _propagate(dict(self._own), leading))
         self._moves: dict[Rest, tuple[list[tuple[int, Rest]], bool]] = {}
 
     def too_greedy(self, lexemes: set[Node], split_texts: set[Node]) -> set[Node]:
-        """Those that can go on with a character that may follow one which has just ended."""
+        """Returns the lexemes that could swallow a character which may follow a lexeme that has just ended."""
         greedy: set[Node] = set()
         after_character = defaultdict[int, int](int)
         for node in split_texts:
@@ -79,7 +79,7 @@ class _Lexer:
         return heads
 
     def _successors(self, heads: list[tuple[Node, int, Rest]]) -> Iterator[tuple[int, frozenset[tuple[Node, Rest]]]]:
-        """For each set of characters that the heads cannot tell apart."""
+        """Yields the next state for each set of characters that the heads cannot tell apart."""
         takers: defaultdict[int, list[tuple[Node, Rest]]] = defaultdict(list)
         for node, wanted, after in heads:
             takers[wanted].append((node, after))
@@ -91,7 +91,7 @@ class _Lexer:
             yield characters, frozenset(head for wanted in takers if wanted & characters for head in takers[wanted])
 
     def _moves_from(self, start: Rest) -> list[tuple[int, Rest]]:
-        """The characters that it can take next, each with what is then left. It notes too whether it can end here."""
+        """Returns the characters that can come next, each with what is then left. Also caches whether it can end."""
         if start not in self._moves:
             moves, unvisited, seen = [], [start], set()
             while unvisited:
@@ -135,7 +135,7 @@ def _bit(character: str) -> int:
 
 
 def _own_characters(node: Node) -> int:
-    """That a text or a class starts with."""
+    """Returns the characters that a TEXT or a CLASS starts with, and none for other nodes."""
     characters = _bit(node.text[:1]) if node.kind is Kind.TEXT else 0
     for low, high in node.ranges:
         characters |= (2 << min(high, _OTHERS)) - (1 << min(low, _OTHERS))
@@ -143,7 +143,7 @@ def _own_characters(node: Node) -> int:
 
 
 def _followers(graph: Graph, first: dict[Node, int]) -> dict[Node, int]:
-    """The characters that can come right after each node."""
+    """Returns the characters that can come right after each node."""
     followers, trailing = dict.fromkeys(graph.nodes, 0), []
     for node in graph.nodes:
         later, is_last = first[node] if node.kind is Kind.REPEAT and node.most != 1 else 0, True
@@ -154,11 +154,11 @@ def _followers(graph: Graph, first: dict[Node, int]) -> dict[Node, int]:
             if node.kind is Kind.SEQUENCE:
                 is_last &= part in graph.may_be_empty
                 later = first[part] | (later if part in graph.may_be_empty else 0)
-    return _spread(followers, trailing)
+    return _propagate(followers, trailing)
 
 
-def _spread(characters: dict[Node, int], edges: Iterable[tuple[Node, Node]]) -> dict[Node, int]:
-    """Adds to each node's characters those of all that lead to it."""
+def _propagate(characters: dict[Node, int], edges: Iterable[tuple[Node, Node]]) -> dict[Node, int]:
+    """Propagates characters along the edges until no node's set grows."""
     targets = defaultdict(list)
     for source, target in edges:
         targets[source].append(target)

@@ -1,4 +1,4 @@
-"""llguidance's matchers, which say which tokens a grammar allows next."""
+"""Wraps llguidance's matcher, which says which tokens a grammar allows next."""
 
 import re
 from collections.abc import Sequence
@@ -17,11 +17,11 @@ from warmslot.structured.vocabulary import Vocabulary
 from warmslot.text.escaping import unescaped
 
 MAX_CAUSE_CHARS = 400
-STACK_BYTES = 16 << 20  # of a thread that compiles grammars
+STACK_BYTES = 16 << 20  # the stack of a thread that compiles grammars
 
 # Where a grammar leaves no choice of text, the model still picks the tokens that spell it, so no encoder is needed.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
-# A mask takes a slice of the vocabulary whole where it can. llguidance's own suit JSON's strings, and these suit words.
+# A mask allows a whole slice of the vocabulary at once where it can. llguidance's suit JSON strings; ours suit words.
 _SLICES = [*llguidance.LLTokenizer.general_slices(), "[a-zA-Z ]{1,30}", " [a-zA-Z]{1,29}", "[a-zA-Z]{1,30}"]
 # A row of the parser has four items for each optional property that may come next, and a mask may make several rows.
 _LIMITS = llguidance.LLParserLimits(
@@ -44,7 +44,7 @@ class GrammarError(InvalidRequestError):
 class GrammarTokenizer:
     """The vocabulary as llguidance sees it. Building one holds the GIL; any thread may then use it.
 
-    llguidance is given no end token, so it adds one after the last. A request's stop tokens take that one's place.
+    llguidance is given no end token, so it adds one after the last. Masks allow a request's stop tokens in its place.
     """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -66,7 +66,7 @@ class GrammarTokenizer:
         self._marker_piece = {token: piece for token, piece in enumerate(pieces) if piece[:1] == b"\xff"}
 
     def speed_up(self) -> None:
-        """For later matchers, whose masks stay the same. It holds the GIL, and takes memory, three times as much."""
+        """Slices the vocabulary: later matchers give the same masks faster, for thrice the build time and memory."""
         if not self._is_sliced:
             self.ll_tokenizer, self._is_sliced = self.ll_tokenizer.with_slices(_SLICES), True
 
@@ -76,19 +76,19 @@ class GrammarTokenizer:
         )
 
     def spell(self, text: str, whole: str = "") -> list[int]:
-        """Spells a text with the longest tokens, unescaped control tokens included. None crosses an end of `whole`."""
-        marks = sorted((mark for mark in self._spelled if mark in text), key=len, reverse=True)
-        tokens = []
+        """Tokenises greedily, with unescaped control tokens as tokens. No token crosses an end of `whole`."""
+        controls = sorted((each for each in self._spelled if each in text), key=len, reverse=True)
+        tokens, tokenize = [], self.ll_tokenizer.greedy_tokenize
         for stretch in text.partition(whole) if whole else [text]:
-            for part in re.split(f"({'|'.join(map(re.escape, marks))})", stretch) if marks else [stretch]:
-                tokens += [self._spelled[part]] if part in marks else self.ll_tokenizer.greedy_tokenize(unescaped(part))
+            for part in re.split(f"({'|'.join(map(re.escape, controls))})", stretch) if controls else [stretch]:
+                tokens += [self._spelled[part]] if part in controls else tokenize(unescaped(part))
         return tokens
 
 
 class GrammarMatcher:
-    """One reply's way through a grammar.
+    """Tracks one reply's position in a grammar.
 
-    Each is compiled anew: copies would share a cache, and whether one exceeds a limit would depend on the others.
+    Each is compiled anew: copies would share a cache, so whether one exceeds a limit would depend on the others.
     """
 
     def __init__(self, tokenizer: GrammarTokenizer, grammar: Grammar) -> None:
@@ -107,13 +107,13 @@ class GrammarMatcher:
         return self._matcher.is_accepting()
 
     def fork(self) -> "GrammarMatcher":
-        """For tokens that may be taken back."""
+        """Returns a copy for draft tokens."""
         fork = copy(self)
         fork._matcher = self._matcher.deep_copy()
         return fork
 
     def mask(self, stop_tokens: Mask) -> Mask:
-        """It allows at least one token, and the stop tokens if the reply is complete."""
+        """Returns a mask that allows at least one token, and the stop tokens if the reply is complete."""
         bits, end = self._matcher.compute_bitmask(), self._tokenizer.size
         mask = np.frombuffer(bits, np.int32, len(stop_tokens))
         if not bits[end >> 3] >> (end & 7) & 1:  # a matcher that has failed allows the end too
@@ -137,7 +137,7 @@ class GrammarMatcher:
 
 
 def _cause(message: str) -> str:
-    """llguidance's message, without the lines of the grammar that it quotes."""
+    """Returns the cause in llguidance's message, without the lines of the grammar that it quotes."""
     if plain := next((words for start, words in _PLAIN_CAUSES.items() if message.startswith(start)), None):
         return plain
     cause = re.split(r"\n\s*(?:\d+ \||<)", message)[0]

@@ -1,4 +1,4 @@
-"""Follows a reply's reasoning, and says when its budget is spent."""
+"""Counts a reply's reasoning tokens against its budget."""
 
 import codecs
 
@@ -6,6 +6,8 @@ from warmslot.requests import ReasoningBudget
 
 
 class ReasoningCounter:
+    """Watches a reply's tokens for the reasoning's markers, and says when the closing marker has to be forced."""
+
     def __init__(self, budget: ReasoningBudget) -> None:
         self.is_over = False  # the reasoning has ended, or the reply has none
         self._opening, self._closing = budget.opening.lstrip().encode(), budget.closing.encode()
@@ -18,13 +20,13 @@ class ReasoningCounter:
 
     @property
     def is_due(self) -> bool:
-        """A character or a closing marker that is under way when the budget ends may be finished first."""
+        """Whether the budget is spent. A character or a closing marker that is under way may be finished first."""
         is_busy = (self._held and self._may_end_marker) or (self._partial_character and self._may_end_character)
         return self._is_open and not self.is_over and self._left_tokens <= 0 and not is_busy
 
     @property
     def may_fall_due(self) -> bool:
-        """With the next token."""
+        """Whether the next token may spend the budget."""
         return not self.is_over and self._left_tokens <= 1
 
     def take(self, piece: bytes) -> None:

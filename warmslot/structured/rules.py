@@ -1,4 +1,4 @@
-"""Expressions in llguidance's Lark syntax. Each can be the whole right side of a rule."""
+"""Turns a JSON schema or a client's grammar into a Lark expression that can be the whole right side of a rule."""
 
 import json
 from functools import lru_cache
@@ -11,11 +11,11 @@ from warmslot.structured.schemas import enforceable
 MAX_GRAMMAR_CHARS = 2**19
 
 _WHITESPACE = r"[ \t]{1,4}|[ \t]?(\r?\n){1,2}[ \t]{0,80}"
-"""Between two symbols of JSON. It is bounded, or a small model may never write anything else."""
+"""The whitespace allowed between JSON's symbols. It is bounded, or a small model might never write anything else."""
 
 
 def json_rule(schema: dict[str, Any], *, strict: bool) -> str:
-    """Unless `strict`, keywords that llguidance cannot enforce are passed over. Raises InvalidRequestError."""
+    """Unless `strict`, the rule ignores keywords that llguidance cannot enforce. Raises InvalidRequestError."""
     options = {
         "lenient": not strict,
         "coerce_one_of": True,
@@ -27,7 +27,7 @@ def json_rule(schema: dict[str, Any], *, strict: bool) -> str:
 
 @lru_cache(maxsize=16)
 def grammar_rule(grammar: str) -> str:
-    """From GBNF, or from Lark that starts with `%llguidance`. Raises InvalidRequestError."""
+    """Takes GBNF, or Lark that starts with `%llguidance`. Raises InvalidRequestError."""
     if len(grammar) > MAX_GRAMMAR_CHARS:
         raise InvalidRequestError(
             f"invalid grammar: it has {len(grammar)} characters; the limit is {MAX_GRAMMAR_CHARS}"

@@ -1,7 +1,7 @@
-"""Tries grammars out in a process of its own, where one can be cut short, and can crash, at no cost to others.
+"""Compiles each grammar in a child process first, where it can time out or crash at no cost to other requests.
 
-Compiling cannot be interrupted, and a long enough chain of references overflows the stack. What passes here, on a
-smaller stack, is safe on the device.
+Compiling cannot be interrupted, and a long enough chain of references overflows the stack. A grammar that passes here,
+on a smaller stack, is safe on the device.
 """
 
 import os
@@ -22,7 +22,7 @@ from warmslot.structured.vocabulary import Vocabulary
 MAX_CPU_S = 2.0
 MAX_MEMORY_BYTES = 1 << 30
 
-_FATES = {
+_ERRORS_BY_STATUS = {
     -signal.SIGPROF: f"the grammar is too complex: it did not compile in {MAX_CPU_S:g} s",
     -signal.SIGSEGV: "the grammar is nested too deeply, or has too long a chain of references",
     -signal.SIGABRT: "the grammar is too complex: it ran out of memory or is nested too deeply",
@@ -30,14 +30,14 @@ _FATES = {
 
 
 class GrammarSandbox:
-    """For one thread at a time. The process starts with the first grammar, and again after one has ended it."""
+    """Serves one thread at a time. The child starts with the first grammar, and again after one has killed it."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._process: subprocess.Popen[bytes] | None = None
 
     def find_error(self, grammar: Grammar) -> str:
-        """Why no request can run under the grammar, or ""."""
+        """Returns why the grammar cannot be used, or "" if it can."""
         messages: list[object] = [grammar]
         if not self._process or self._process.poll() is not None:
             self.close()
@@ -50,8 +50,8 @@ class GrammarSandbox:
             requests.flush()
             return str(pickle.load(answers))
         except (EOFError, BrokenPipeError):
-            if (status := process.wait()) in _FATES:
-                return _FATES[status]
+            if (status := process.wait()) in _ERRORS_BY_STATUS:
+                return _ERRORS_BY_STATUS[status]
             raise RuntimeError(f"the process that checks grammars ended with status {status}") from None
 
     def close(self) -> None:
@@ -78,8 +78,8 @@ def _end(process: subprocess.Popen[bytes]) -> None:
         process.__exit__(None, None, None)
 
 
-def _answer() -> None:
-    """Ends with an EOFError when the server hangs up."""
+def _serve() -> None:
+    """Runs in the child: checks grammars until the server closes the pipe, and then ends with an EOFError."""
     requests, answers = sys.stdin.buffer, sys.stdout.buffer
     tokenizer = GrammarTokenizer(pickle.load(requests))
     while True:
@@ -96,7 +96,7 @@ def _answer() -> None:
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with suppress(ValueError):  # the limit is lower already
+    with suppress(ValueError):  # raised if the limit is lower already
         resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
     threading.stack_size(STACK_BYTES // 4)
-    threading.Thread(target=_answer).start()
+    threading.Thread(target=_serve).start()

@@ -7,8 +7,8 @@ from urllib.parse import unquote
 from warmslot.errors import InvalidRequestError
 
 MAX_SCHEMA_VALUES = 100_000
-MAX_SCHEMA_DEPTH = 100  # of objects and arrays, as written
-MAX_OPTIONAL_PROPERTIES = 2048  # of one object. The time that a mask takes grows with their square
+MAX_SCHEMA_DEPTH = 100  # levels of objects and arrays in the schema's own JSON
+MAX_OPTIONAL_PROPERTIES = 2048  # in one object; a mask's time grows with the square of their number
 
 _ANNOTATIONS = {"title", "description", "default", "examples", "$comment", "discriminator"}
 _NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
@@ -24,7 +24,7 @@ Schema = dict[str, Any]
 
 
 def enforceable(schema: Schema, *, strict: bool) -> Schema:
-    """A copy. Raises InvalidRequestError."""
+    """Returns a copy of the schema that llguidance can compile, or raises InvalidRequestError."""
     _check_size(schema)
     parts: list[Schema] = []
     copy: Schema = _copied(schema, parts)
@@ -34,7 +34,7 @@ def enforceable(schema: Schema, *, strict: bool) -> Schema:
         check_optional_properties(part)
         if may_close:
             _close(part)
-    if _Endlessness(copy, 10 * len(parts)).is_certain():
+    if _EndlessSchemaDetector(copy, 10 * len(parts)).is_certain():
         raise InvalidRequestError("invalid schema: no value can match it, since it always contains itself by $ref")
     return copy
 
@@ -44,7 +44,7 @@ def check_optional_properties(schema: Schema) -> None:
     properties = schema.get("properties")
     if not isinstance(properties, dict):
         return
-    optional = properties.keys() - {name for name in _listed(schema.get("required")) if isinstance(name, str)}
+    optional = properties.keys() - {name for name in as_list(schema.get("required")) if isinstance(name, str)}
     if len(optional) > MAX_OPTIONAL_PROPERTIES:
         raise InvalidRequestError(
             f"invalid schema: an object has {len(optional)} optional properties; the limit is {MAX_OPTIONAL_PROPERTIES}"
@@ -65,7 +65,7 @@ def _check_size(schema: Schema) -> None:
 
 
 def _copied(schema: Any, parts: list[Schema]) -> Any:
-    """Without annotations. Adds every schema in the copy to `parts`."""
+    """Copies a schema without its annotations, and adds every subschema of the copy to `parts`."""
     if isinstance(schema, list):
         return [_copied(item, parts) for item in schema]
     if not isinstance(schema, dict):
@@ -100,13 +100,13 @@ def _relax(schema: Schema, strict: bool) -> None:
 
 
 def _list_property_names(schema: Schema) -> None:
-    """llguidance lacks `propertyNames`, with which pydantic and zod describe the keys of a map."""
+    """Rewrites `propertyNames`, which llguidance lacks and with which pydantic and zod describe a map's keys."""
     names = schema.get("propertyNames")
     if names in (True, {}, {"type": "string"}):
         del schema["propertyNames"]
     elif isinstance(names, dict) and names.keys() - {"type"} == {"enum"}:
         values = schema.get("additionalProperties", True)
-        is_small = len(keys := _listed(names["enum"])) * len(str(values)) <= MAX_SCHEMA_VALUES
+        is_small = len(keys := as_list(names["enum"])) * len(str(values)) <= MAX_SCHEMA_VALUES
         if is_small and schema.keys().isdisjoint({"properties", "patternProperties"}):
             del schema["propertyNames"]
             schema["properties"] = {key: values for key in keys if isinstance(key, str)}
@@ -114,26 +114,26 @@ def _list_property_names(schema: Schema) -> None:
 
 
 def _merges_objects(schema: Schema) -> bool:
-    """If so, one part may describe keys that another does not list."""
+    """Returns whether the schema combines several parts, one of which may have keys that another does not list."""
     sources = len(schema.keys() & {"$ref", "anyOf", "oneOf"}) + (not _ABOUT_KEYS.isdisjoint(schema))
-    return sources + len(_listed(schema.get("allOf"))) > 1
+    return sources + len(as_list(schema.get("allOf"))) > 1
 
 
 def _close(schema: Schema) -> None:
-    """As in llama-server, an object that lists its properties gets no others unless it asks for them."""
+    """Forbids an object the properties that it does not list, unless it asks for them, as llama-server does."""
     properties = schema.get("properties")
     if not isinstance(properties, dict) or not properties or schema.keys() & _ABOUT_OTHER_KEYS:
         return
-    if all(isinstance(name, str) and name in properties for name in _listed(schema.get("required"))):
+    if all(isinstance(name, str) and name in properties for name in as_list(schema.get("required"))):
         schema["additionalProperties"] = False
 
 
-def _listed(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-class _Endlessness:
-    """Finds a schema whose every value would be infinite. llguidance would generate under it until the context ends."""
+class _EndlessSchemaDetector:
+    """Detects a schema whose every value would be infinite. A reply under it would run until the context ends."""
 
     def __init__(self, root: Schema, max_visits: int) -> None:
         self._root = root
@@ -151,20 +151,21 @@ class _Endlessness:
         if not isinstance(schema, dict) or self._visits_left < 0:
             return True
         if isinstance(ref := schema.get("$ref"), str) and ref not in self._finite:
-            if ref in open_refs or not self._ends(self._target(ref), (*open_refs, ref)):
+            if ref in open_refs or not self._ends(resolve_ref(self._root, ref), (*open_refs, ref)):
                 return False
             self._finite.add(ref)
-        needed = list(_listed(schema.get("allOf")))
+        needed = list(as_list(schema.get("allOf")))
         if schema.get("type") == "object" and isinstance(properties := schema.get("properties"), dict):
-            needed += [properties.get(name) for name in _listed(schema.get("required")) if isinstance(name, str)]
+            needed += [properties.get(name) for name in as_list(schema.get("required")) if isinstance(name, str)]
         elif schema.get("type") == "array" and schema.get("minItems") and "prefixItems" not in schema:
             needed.append(schema.get("items"))
-        choices = [[part] for part in needed] + [_listed(schema.get(key)) for key in ("anyOf", "oneOf")]
+        choices = [[part] for part in needed] + [as_list(schema.get(key)) for key in ("anyOf", "oneOf")]
         return all(any(self._ends(part, open_refs) for part in choice) for choice in choices if choice)
 
-    def _target(self, ref: str) -> Any:
-        start, *steps = unquote(ref).split("/")
-        target: Any = self._root if start == "#" else None
-        for step in steps:
-            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-        return target
+
+def resolve_ref(root: Schema, ref: str) -> Any:
+    start, *steps = unquote(ref).split("/")
+    target: Any = root if start == "#" else None
+    for step in steps:
+        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+    return target

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 class Vocabulary(NamedTuple):
     packed_pieces: bytes  # a msgpack array of each token's bytes
-    special_tokens: frozenset[int]  # which add no text to a reply, so that only `<[id]>` matches them
+    special_tokens: frozenset[int]  # these add no text to a reply, so a grammar matches them only as `<[id]>`
 
     @classmethod
     def of(cls, tokenizer: "Tokenizer") -> Self:

@@ -1,1 +1,1 @@
-"""Between text and tokens."""
+"""Tokenisation, detokenisation and Jinja chat templates."""

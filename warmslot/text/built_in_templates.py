@@ -12,10 +12,12 @@ from warmslot.text.template import CHATML
 
 
 class _Layout(NamedTuple):
-    forms: dict[str, str]  # by role, and under "" for any other. A role without one is left out
-    reply: str = ""  # opens a new reply
+    """One built-in template, as the data that `_RENDER_LAYOUT` renders."""
+
+    forms: dict[str, str]  # each role's markup, and under "" that of any other; a role with none is left out
+    reply: str = ""  # the generation prompt
     start: str = ""
-    round: str = ""  # comes before a message that follows a reply
+    round: str = ""  # the text before a message that follows a reply
     trimmed: tuple[str, ...] = ()  # the keys of the forms that strip their text
 
 
@@ -111,7 +113,7 @@ _SIGNS = (
 )
 """A source belongs to the first family whose signs it all holds. GLM-Edge is listed so as not to pass for Zephyr."""
 
-_PROGRAM = r"""
+_RENDER_LAYOUT = r"""
 {{- layout.start }}
 {%- for message in messages %}
     {%- set key = message.role if message.role in layout.forms else "" %}
@@ -126,7 +128,7 @@ _PROGRAM = r"""
 {%- if add_generation_prompt %}{{ layout.reply }}{% endif %}"""
 
 _SOURCES = {"chatml": CHATML} | {
-    name: f"{{% set layout = {json.dumps(layout._asdict(), ensure_ascii=False)} %}}{_PROGRAM}"
+    name: f"{{% set layout = {json.dumps(layout._asdict(), ensure_ascii=False)} %}}{_RENDER_LAYOUT}"
     for name, layout in _LAYOUTS.items()
 }
 

@@ -13,16 +13,18 @@ from typing import Any
 from warmslot.errors import InvalidRequestError
 
 MARK = "9604718253086"
-"""Digits survive a template's `tojson`, `string` and `upper`. The first is unique, so two marks never overlap.
+"""Digits survive a template's `tojson`, `string` and `upper`. The first digit is unique, so two marks never overlap.
 
-Remembered replies are stored with it, so it cannot change.
+Stored replies contain the mark, so it cannot change.
 """
 
-MAX_SPELLINGS = 2**20  # in one text; no context holds them, and each takes memory
-_SLICE_CHARS = 2**16  # one search holds the GIL throughout
+MAX_SPELLINGS = 2**20  # in one text; each takes memory, and no context could hold more
+_SLICE_CHARS = 2**16  # a text is searched in slices, since one search holds the GIL throughout
 
 
 class Escaper:
+    """Marks the spellings of one vocabulary's control tokens in a text."""
+
     def __init__(self, control_tokens: Iterable[str]) -> None:
         spellings = sorted({text for text in control_tokens if len(text) > 1})
         self._longest = max(map(len, [*spellings, MARK]))
@@ -34,17 +36,17 @@ class Escaper:
         self._initials = re.compile("|".join(re.escape(start) for start in self._starts if len(start) == 1) or "(?!)")
         rests = sorted({text[1:] for text in spellings if text != MARK and len(text) > 2})
         self._rests = re.compile(_trie(rests) or "(?!)", re.IGNORECASE)
-        self._insides = {rest[:-1] for rest in rests if not rest[:-1].isalpha()}  # templates look words up
+        self._insides = {rest[:-1] for rest in rests if not rest[:-1].isalpha()}  # templates test for plain words
 
     def text(self, text: str) -> str:
         """Marks each control token, and a part of one at either end, which the template's own text could complete."""
         found = (match.end() - 1 for match in self._matches(self._whole, text))
-        places = sorted({*islice(found, MAX_SPELLINGS + 1), *self._edges(text)})
-        if len(places) > MAX_SPELLINGS:
+        offsets = sorted({*islice(found, MAX_SPELLINGS + 1), *self._edges(text)})
+        if len(offsets) > MAX_SPELLINGS:
             raise InvalidRequestError(f"a text spells over {MAX_SPELLINGS} control tokens")
-        if not places:
+        if not offsets:
             return text
-        return MARK.join([text[start:end] for start, end in zip([0, *places], [*places, len(text)], strict=True)])
+        return MARK.join([text[start:end] for start, end in zip([0, *offsets], [*offsets, len(text)], strict=True)])
 
     def enclosed(self, text: str) -> str:
         """Escapes a text that may stand inside a control token, such as `end` in `<|{role}|>`."""
@@ -63,6 +65,7 @@ class Escaper:
         return sum(1 for _ in self._matches(self._exact, text))
 
     def _edges(self, text: str) -> Iterator[int]:
+        """Yields the offsets at which to mark a partial control token at the start or the end of the text."""
         start, end = len(text) - len(text.lstrip()), len(text.rstrip())
         if rest := self._rests.match(text, start):  # as in `|im_end|>`, which may follow a `<`
             yield rest.end() - 1
@@ -73,7 +76,7 @@ class Escaper:
                 yield end
 
     def _matches(self, pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:
-        """Finds overlapping matches too."""
+        """Yields every match, overlapping ones included."""
         for start in range(0, len(text), _SLICE_CHARS):
             at, end = start, start + _SLICE_CHARS
             while (match := pattern.search(text, at, end + self._longest)) and match.start() < end:
@@ -86,7 +89,7 @@ def unescaped(text: str) -> str:
 
 
 def _trie(texts: list[str]) -> str:
-    """Builds a pattern for the shortest of some sorted texts. Its speed does not depend on their number."""
+    """Builds a pattern for the shortest match among sorted texts, whose speed does not depend on their number."""
     if not texts or not texts[0]:
         return ""
     if len(texts) == 1:

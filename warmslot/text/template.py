@@ -1,9 +1,10 @@
-"""Chat templates, rendered as transformers renders them, in Jinja's sandbox."""
+"""Renders chat templates as transformers does, in Jinja's sandbox."""
 
 import json
 import re
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import date, datetime, timedelta
 from functools import lru_cache
 from itertools import islice
@@ -17,7 +18,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from warmslot.errors import InvalidRequestError, StartupError
 from warmslot.text.escaping import unescaped
 
-MAX_RENDER_S = 20  # of CPU time
+MAX_RENDER_S = 20  # CPU time
 
 CHATML = (
     "{% for message in messages %}"
@@ -27,7 +28,7 @@ CHATML = (
 )
 
 _DATE_VARIABLES = {"date_string": "%d %b %Y", "datetime": "%b %d %Y", "current_date": "%Y-%m-%d"}
-_DATE_BLANKS = re.compile(r"(?<!\{)\{(today|yesterday)\}")  # which Mistral's default system prompts leave to the server
+_DATE_BLANKS = re.compile(r"(?<!\{)\{(today|yesterday)\}")  # Mistral's system prompts leave these to the server
 
 
 class _RefusalError(Exception):
@@ -55,7 +56,7 @@ class ChatTemplate:
         variables: dict[str, Any] | None = None,
         day: date | None = None,
     ) -> str:
-        """The template is told that it is `day`, which by default is today in the server's time zone."""
+        """Returns the prompt. The template's date is `day`, by default today in the server's time zone."""
         now = datetime.combine(day, datetime.now().time()) if day else datetime.now()
         dates = {name: now.strftime(pattern) for name, pattern in _DATE_VARIABLES.items()}
         defaults = self._defaults | dates | {"strftime_now": now.strftime}
@@ -65,9 +66,15 @@ class ChatTemplate:
             return _in_time(template.generate(defaults | (variables or {}) | conversation))
         except _RefusalError as error:
             raise InvalidRequestError(f"the chat template rejects these messages: {unescaped(str(error))}") from error
-        except Exception as error:  # a template is a runner, and fails in any way on data that it does not expect
+        except Exception as error:  # a template can fail in any way on data that it does not expect
             cause = unescaped(str(error))
             raise InvalidRequestError(f"the chat template cannot render these messages: {cause}") from error
+
+    def probe(self, messages: list[dict[str, Any]], variables: dict[str, Any], opens_reply: bool = True) -> str:
+        """Returns the prompt, or "" if the template refuses the messages."""
+        with suppress(InvalidRequestError):
+            return self.render(messages, add_generation_prompt=opens_reply, variables=variables)
+        return ""
 
     def check(self, variables: dict[str, Any]) -> None:
         """Raises StartupError if the simplest conversation crashes the template. It may reject it on purpose."""
@@ -86,7 +93,7 @@ def _with_blanks_filled(source: str, today: date) -> jinja2.Template:
 
 
 def _in_time(pieces: Iterator[str]) -> str:
-    """Some templates take quadratic time, and nothing else can stop the thread that renders."""
+    """Joins a template's output under a deadline. Some take quadratic time, and nothing else can stop the thread."""
     text, deadline = [], time.thread_time() + MAX_RENDER_S
     while some := list(islice(pieces, 64)):
         text += some
@@ -121,9 +128,9 @@ def to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
+    """Stands in for Jinja's `tojson`, which escapes HTML and sorts keys, unlike what models were trained on."""
     encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-    return encoder.encode(value) if isinstance(value, str) else "".join(encoder.iterencode(value))  # shares the GIL
+    return encoder.encode(value) if isinstance(value, str) else "".join(encoder.iterencode(value))  # yields the GIL
 
 
 def _refuse(message: str) -> NoReturn:

@@ -1,4 +1,4 @@
-"""Text to tokens, and tokens to their exact bytes."""
+"""Encodes text as tokens, and gives each token's exact bytes."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -27,7 +27,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class VocabType(IntEnum):
-    """llama-server's numbers."""
+    """The kinds of vocabulary, numbered as llama-server reports them."""
 
     SENTENCEPIECE = 1
     BYTE_LEVEL = 2
@@ -45,7 +45,7 @@ class SpecialTokens:
 
 
 class Tokenizer:
-    """Never changes once built, so any number of threads may use it."""
+    """A model's tokenizer. It never changes once built, so any number of threads may use it."""
 
     def __init__(self, encoder: tokenizers.Tokenizer, vocab_type: VocabType, size: int, special: SpecialTokens) -> None:
         """`size` is the model's number of logits, which may include padding beyond the encoder's tokens."""
@@ -92,11 +92,11 @@ class Tokenizer:
         return encode_in_windows(self._unescaping_encoder, text)
 
     def piece(self, token: int, *, special: bool = True) -> bytes:
-        """The token's bytes, which may be part of a character. A control token has none unless `special`."""
+        """Returns the token's bytes, which may be part of a character. A control token has none unless `special`."""
         return self.pieces[token] if special or token not in self._control else b""
 
     def pieces_of(self, prompt: Iterable[int], image: bytes = b"") -> list[bytes]:
-        """`image` stands for each id that is a part of one."""
+        """Returns each token's bytes, and `image` for each id that stands for a part of an image."""
         pieces, size = self.pieces, self.size
         return [pieces[token] if token < size else image for token in prompt]
 
@@ -104,22 +104,23 @@ class Tokenizer:
         return b"".join([self.pieces[token] for token in tokens]).decode(errors="replace")
 
     def _if_valid(self, token: int | None) -> int | None:
-        """Files write -1, or an id left over from another vocabulary, for a token that they lack."""
+        """Returns None for -1 or an id from another vocabulary, which files write for a token that they lack."""
         return token if token is not None and 0 <= token < self.size else None
 
 
 def _unescaping(encoder: tokenizers.Tokenizer, control: frozenset[int]) -> tokenizers.Tokenizer:
     """Builds an encoder that drops the marks once it has matched the control tokens. It shares the other's model."""
-    twin = tokenizers.Tokenizer(encoder.model)
+    clone = tokenizers.Tokenizer(encoder.model)
     steps = [] if encoder.normalizer is None else [encoder.normalizer]
-    twin.normalizer = normalizers.Sequence([normalizers.Replace(MARK, ""), *steps])
-    twin.pre_tokenizer = encoder.pre_tokenizer
+    clone.normalizer = normalizers.Sequence([normalizers.Replace(MARK, ""), *steps])
+    clone.pre_tokenizer = encoder.pre_tokenizer
     added = sorted(encoder.get_added_tokens_decoder().items())
-    twin.add_tokens([_matched_first(entry) if token in control else entry for token, entry in added])
-    return twin
+    clone.add_tokens([_matched_first(entry) if token in control else entry for token, entry in added])
+    return clone
 
 
 def _matched_first(entry: AddedToken) -> AddedToken:
+    """Returns a control token that is matched before the normaliser drops the marks."""
     edges = {"single_word": entry.single_word, "lstrip": entry.lstrip, "rstrip": entry.rstrip}
     return AddedToken(entry.content, **edges, normalized=False, special=True)
 

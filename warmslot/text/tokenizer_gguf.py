@@ -1,4 +1,4 @@
-"""A tokenizer from the vocabulary inside a GGUF file."""
+"""Builds a tokenizer from the vocabulary inside a GGUF file."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from warmslot.text.tokenizer import SPACE_MARK, SpecialTokens, Tokenizer, VocabT
 
 
 class GgufVocabulary(msgspec.Struct):
-    """The keys under tokenizer.ggml."""
+    """The metadata keys under tokenizer.ggml."""
 
     model: str
     tokens: list[str]
@@ -31,8 +31,8 @@ class GgufVocabulary(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class _Splitting:
-    """How a family of byte-level vocabularies cuts text into words. GGUF stores only its name."""
+class _PreTokenizer:
+    """The pre-tokenizer of a family of byte-level vocabularies, which cuts text into words. GGUF stores its name."""
 
     patterns: tuple[str, ...]  # applied in turn
     whole_words: bool = False  # a word that is in the vocabulary is one token, whatever the merges would make of it
@@ -60,17 +60,17 @@ _QWEN35_WORDS = (  # Qwen2's, but combining marks count as letters
     rf"(?i:{_CONTRACTION})|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|{_SPACES}"
 )
 
-_SPLITTINGS = {
-    name: splitting
-    for names, splitting in (
-        (("gpt-2", "phi-2"), _Splitting((_GPT2_WORDS,))),
-        (("smollm",), _Splitting((r"\p{N}", _GPT2_WORDS))),
-        (("qwen2", "deepseek-r1-qwen", "megrez"), _Splitting((_llama3_words(1),))),
-        (("smaug-bpe",), _Splitting((_llama3_words(3),))),
-        (("llama-bpe", "llama3", "llama-v3", "falcon3"), _Splitting((_llama3_words(3),), True, True)),
-        (("tekken", "pixtral"), _Splitting((_cased_words(1),), True, True)),
-        (("qwen35",), _Splitting((_QWEN35_WORDS,))),
-        (("gpt-4o",), _Splitting((_cased_words(3, f"(?i:{_CONTRACTION})?"),))),
+_PRE_TOKENIZERS = {
+    name: pre
+    for names, pre in (
+        (("gpt-2", "phi-2"), _PreTokenizer((_GPT2_WORDS,))),
+        (("smollm",), _PreTokenizer((r"\p{N}", _GPT2_WORDS))),
+        (("qwen2", "deepseek-r1-qwen", "megrez"), _PreTokenizer((_llama3_words(1),))),
+        (("smaug-bpe",), _PreTokenizer((_llama3_words(3),))),
+        (("llama-bpe", "llama3", "llama-v3", "falcon3"), _PreTokenizer((_llama3_words(3),), True, True)),
+        (("tekken", "pixtral"), _PreTokenizer((_cased_words(1),), True, True)),
+        (("qwen35",), _PreTokenizer((_QWEN35_WORDS,))),
+        (("gpt-4o",), _PreTokenizer((_cased_words(3, f"(?i:{_CONTRACTION})?"),))),
     )
     for name in names
 }
@@ -88,9 +88,9 @@ def tokenizer_from_gguf(vocabulary: GgufVocabulary) -> Tokenizer:
     bos_id, eos_id = vocabulary.bos_token_id, vocabulary.eos_token_id
     match vocabulary.model:
         case "gpt2":
-            splitting = _splitting(vocabulary.pre)
-            encoder = _byte_level(ids, vocabulary.merges, splitting)
-            vocab_type, adds_bos = VocabType.BYTE_LEVEL, splitting.adds_bos
+            pre = _pre_tokenizer(vocabulary.pre)
+            encoder = _byte_level(ids, vocabulary.merges, pre)
+            vocab_type, adds_bos = VocabType.BYTE_LEVEL, pre.adds_bos
         case "llama":
             encoder = _sentencepiece(ids, vocabulary)
             vocab_type, adds_bos = VocabType.SENTENCEPIECE, True
@@ -105,33 +105,33 @@ def tokenizer_from_gguf(vocabulary: GgufVocabulary) -> Tokenizer:
     return Tokenizer(encoder, vocab_type, len(tokens), special)
 
 
-def _splitting(name: str) -> _Splitting:
-    if name not in _SPLITTINGS:
-        raise StartupError(f"the pre-tokenizer {name!r} is not supported (supported: {', '.join(_SPLITTINGS)})")
-    return _SPLITTINGS[name]
+def _pre_tokenizer(name: str) -> _PreTokenizer:
+    if name not in _PRE_TOKENIZERS:
+        raise StartupError(f"the pre-tokenizer {name!r} is not supported (supported: {', '.join(_PRE_TOKENIZERS)})")
+    return _PRE_TOKENIZERS[name]
 
 
-def _byte_level(ids: dict[str, int], merges: list[str], splitting: _Splitting) -> tokenizers.Tokenizer:
+def _byte_level(ids: dict[str, int], merges: list[str], pre: _PreTokenizer) -> tokenizers.Tokenizer:
     if not merges:
         raise StartupError("the vocabulary has no merges")
     pairs = [merge.partition(" ")[::2] for merge in merges]
     try:
-        encoder = tokenizers.Tokenizer(BPE(ids, pairs, ignore_merges=splitting.whole_words))
+        encoder = tokenizers.Tokenizer(BPE(ids, pairs, ignore_merges=pre.whole_words))
     except Exception as error:  # the library raises nothing narrower
         raise StartupError(f"the vocabulary is damaged: {error}") from error
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre.patterns]
     spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     encoder.pre_tokenizer = pre_tokenizers.Sequence([*splits, spelling])
     return encoder
 
 
 def _sentencepiece(ids: dict[str, int], vocabulary: GgufVocabulary) -> tokenizers.Tokenizer:
-    """SentencePiece joins the neighbours that make the best-scored token: BPE, with every cut of a token a merge."""
+    """Builds SentencePiece as BPE: each cut of a token is a merge, ranked by the token's score."""
     scores = vocabulary.scores
     if len(scores) != len(vocabulary.tokens):
         raise StartupError(f"the vocabulary has {len(vocabulary.tokens)} tokens and {len(scores)} scores")
     kinds = zip(vocabulary.tokens, vocabulary.token_type, strict=False)
-    control = {text for text, kind in kinds if _IS_CONTROL.get(kind)}  # which no text may merge into
+    control = {text for text, kind in kinds if _IS_CONTROL.get(kind)}  # no text may merge into these
     merges = [
         (text[:cut], text[cut:])
         for text in sorted(ids, key=lambda text: (-scores[ids[text]], -len(text)))

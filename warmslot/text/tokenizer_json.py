@@ -1,8 +1,8 @@
-"""An encoder from tokenizer.json."""
+"""Loads an encoder from tokenizer.json."""
 
+import json
 import re
 
-import msgspec
 import tokenizers
 
 from warmslot.errors import StartupError
@@ -11,19 +11,9 @@ from warmslot.text.tokenizer import VocabType
 _CONTROL_SPELLING = re.compile(r"<[|\uff5c].*[|\uff5c]>")
 
 
-class _Decoder(msgspec.Struct):
-    type: str
-    decoders: list["_Decoder"] = []
-
-
-class _Outline(msgspec.Struct):
-    decoder: _Decoder | None = None
-
-
 def parse_tokenizer_json(text: str) -> tuple[tokenizers.Tokenizer, VocabType]:
     try:
         encoder = tokenizers.Tokenizer.from_str(text)
-        decoder = msgspec.json.decode(text, type=_Outline).decoder
     except Exception as error:  # the library raises nothing narrower
         raise StartupError(f"tokenizer.json: {error}") from error
     encoder.no_truncation()
@@ -31,7 +21,7 @@ def parse_tokenizer_json(text: str) -> tuple[tokenizers.Tokenizer, VocabType]:
     # Qwen and DeepSeek leave some control tokens unmarked. llama.cpp's converter goes by their spelling too.
     added = encoder.get_added_tokens_decoder().values()
     encoder.add_special_tokens([entry for entry in added if _CONTROL_SPELLING.fullmatch(entry.content)])
-    return encoder, _vocab_type(decoder)
+    return encoder, _vocab_type(encoder)
 
 
 def wrapping_ids(encoder: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
@@ -41,8 +31,9 @@ def wrapping_ids(encoder: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
     return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else ([], [])
 
 
-def _vocab_type(decoder: _Decoder | None) -> VocabType:
-    steps = [step.type for step in decoder.decoders or [decoder]] if decoder else []
+def _vocab_type(encoder: tokenizers.Tokenizer) -> VocabType:
+    decoder = None if encoder.decoder is None else json.loads(encoder.decoder.__getstate__())  # as the file has it
+    steps = [step["type"] for step in decoder.get("decoders") or [decoder]] if decoder else []
     if "ByteLevel" in steps:
         return VocabType.BYTE_LEVEL
     if "ByteFallback" in steps or "Metaspace" in steps:

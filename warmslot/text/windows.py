@@ -1,7 +1,7 @@
 """Tokenises a long text one window at a time, since the library takes some 170 bytes of memory for each character.
 
 A window's last tokens may depend on what follows it, so they are dropped, and the next window starts before them. It
-starts only where a trial shows that starting afresh gives the same tokens as going on. For BPE, two runs of tokens that
+starts only where a test shows that starting afresh gives the same tokens as going on. For BPE, two lists of tokens that
 agree where they meet are the tokens of the whole. A Unigram model weighs all of a word at once, so it gets no windows.
 """
 
@@ -15,7 +15,7 @@ WINDOW_CHARS = 2**16
 OVERLAP_CHARS = 2**10
 
 _TRIED_CUTS = 16
-_LEADS = ("", "\n", "0")  # SentencePiece adds a space to the start of a text, which a lead takes in the text's place
+_LEADS = ("", "\n", "0")  # a lead before a window absorbs the space that SentencePiece adds to the start of a text
 _LINE_BREAK_AHEAD = re.compile(r"[^\S\r\n]*+[\r\n]")
 
 
@@ -43,7 +43,7 @@ def encode_in_windows(encoder: tokenizers.Tokenizer, text: str) -> list[int]:
 
 
 def _cut(encoder: tokenizers.Tokenizer, window: str) -> tuple[list[int], int, str] | None:
-    """Returns the tokens before a cut, its place in characters, and the lead that the next window needs."""
+    """Returns the tokens before a cut, its offset in characters, and the lead that the next window needs."""
     ids = _ids(encoder, window)
     for at in _likely_cuts(encoder, window):
         for lead in _LEADS if at > len(window) // 2 else ():
@@ -55,7 +55,7 @@ def _cut(encoder: tokenizers.Tokenizer, window: str) -> tuple[list[int], int, st
 
 
 def _likely_cuts(encoder: tokenizers.Tokenizer, window: str) -> Iterator[int]:
-    """Guesses first, because the tokens' offsets take another, slower pass."""
+    """Yields offsets to try cutting at. Guesses come first, since the tokens' offsets take another, slower pass."""
     last = len(window) - OVERLAP_CHARS
     yield window.rfind(" ", last - OVERLAP_CHARS, last)
     yield from range(last, last - 4, -1)
@@ -65,10 +65,10 @@ def _likely_cuts(encoder: tokenizers.Tokenizer, window: str) -> Iterator[int]:
 
 
 def _is_in_blank_line(text: str, at: int) -> bool:
-    """Many vocabularies make one word of all the space up to a line break, however far ahead that is."""
+    """Returns whether only whitespace leads from here to a line break. Many vocabularies make one word of that."""
     return text[at - 1].isspace() and bool(_LINE_BREAK_AHEAD.match(text, at))
 
 
 def _ids(encoder: tokenizers.Tokenizer, text: str) -> list[int]:
-    """The batch call releases the GIL, and this one computes no offsets."""
+    """Encodes with the batch call, which releases the GIL, in the variant that computes no offsets."""
     return encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids

@@ -1,1 +1,1 @@
-"""The ways in which model families write tool calls: one module for each, with its parser and its grammar."""
+"""One module for each syntax in which models write tool calls, with its parser and its grammar."""

@@ -1,31 +1,24 @@
-"""What a format does, and the shape that most share: an optional thought, then text in which markers open calls."""
+"""The base of the tool parsers, for the usual reply: optional reasoning, then text in which markers open calls."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from warmslot.chat.lark import Lark
-from warmslot.chat.parser import ReasoningPhase, ReplyParser
+from warmslot.chat.parser import ReasoningPhase, ReasoningTags, ReplyParser
 from warmslot.chat.reader import Waiting
 from warmslot.chat.turns import Tool, Turn
 from warmslot.structured.rules import json_rule
 
 
-class ReasoningTags(NamedTuple):
-    opening: str
-    closing: str
-    opened: str  # the opening as the template writes it
-    closed: str
-
-
 class GrammarSpec(NamedTuple):
-    """What a grammar is to allow."""
+    """The replies that a grammar has to allow."""
 
     phase: ReasoningPhase
     tools: Sequence[Tool]
     needs_call: bool
     parallel_calls: bool
-    answer: str | None  # the rule for a reply that makes no call; None: any text
+    answer: str | None  # the rule for a reply that makes no call; None allows any text
 
 
 THINK = ReasoningTags("<think>", "</think>", "<think>\n", "\n</think>\n\n")
@@ -37,34 +30,33 @@ _KNOWN_TAGS = (
 
 
 class ToolParser(ABC):
+    """One syntax of tool calls: how to give a template its messages, read a reply, and write a grammar for one."""
+
     name: str
-    opening: str  # of a call
-    closing: str  # as a template writes it, when the call's last argument is a string
+    opening: str  # the marker that opens a call
+    closing: str  # the end of a call whose last argument is a string, as the template writes it
+    other_openings: tuple[str, ...] = ()
     other_markers: tuple[str, ...] = ()
-    call_in_reasoning = ""  # the start of a call that ends a thought which the model has not closed
-    list_closing = ""  # follows the last call
-    answer_opening = ""
+    call_in_reasoning = ""  # the start of a call that ends reasoning which the model has not closed
+    list_closing = ""  # the text after the last call
+    answer_opening = ""  # the markup between the reasoning and the content
     is_native = True  # the template writes the tools and the calls
-    reasons_once = True  # without a grammar's help
+    reasons_once = True  # the model opens its reasoning at most once, even without a grammar
 
     def __init__(self, template_source: str) -> None:
         self.reasoning_tags = next((tags for tags in _KNOWN_TAGS if tags.closing in template_source), None)
-
-    @property
-    def shown_tags(self) -> ReasoningTags:
-        """The tags of reasoning that stays in the content."""
-        return self.reasoning_tags or THINK
+        self.shown_tags = self.reasoning_tags or THINK  # for reasoning that stays in the content
 
     def markers(self, *, with_calls: bool) -> tuple[str, ...]:
-        """Any of them may be a control token."""
+        """Returns the markers that the parser looks for. Any of them may be a control token."""
         return (self.opening, self.closing, *self.other_markers) * with_calls + (self.reasoning_tags or ())[:2]
 
     def tool(self, tool: Tool) -> dict[str, Any]:
-        """As the template expects it."""
+        """Returns the tool as the template expects it."""
         return {"type": "function", "function": tool.function}
 
     def message(self, turn: Turn) -> dict[str, Any]:
-        """As the template expects it."""
+        """Returns the turn as the template expects it."""
         calls = [
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.argument_object}}
             for call in turn.calls
@@ -90,12 +82,12 @@ class ToolParser(ABC):
         yield from self.read_answer(reply)
 
     def read_answer(self, reply: ReplyParser) -> Waiting[None]:
-        """What looks like a call and names no tool is content, unless the reply was cut before it could."""
+        """Reads content and calls. An opening that leads to no call is content, unless the reply was cut off there."""
         reader, parts = reply.reader, reply.parts
         if not reply.tools:
             yield from reader.until((), parts.content.add_unheld)
 
-        while opening := (yield from reply.until(self.openings(), parts.content.add)):
+        while opening := (yield from reply.until((self.opening, *self.other_openings), parts.content.add)):
             cursor, calls, reader.ran_out = reader.cursor(), len(parts.calls), False
             yield from self.read_calls(reply, opening)
             if reader.is_cut and reader.ran_out:
@@ -105,12 +97,9 @@ class ToolParser(ABC):
                 reader.put_back(cursor)
                 parts.content.add(opening)
 
-    def openings(self) -> tuple[str, ...]:
-        return (self.opening,)
-
     @abstractmethod
     def read_calls(self, reply: ReplyParser, opening: str) -> Waiting[None]:
-        """What follows an opening."""
+        """Reads the calls that follow an opening."""
 
     def grammar(self, lark: Lark, spec: GrammarSpec) -> str:
         answer, tags = self.answer_grammar(lark, spec), self.reasoning_tags
@@ -137,7 +126,7 @@ class ToolParser(ABC):
 
     @abstractmethod
     def calls_grammar(self, lark: Lark, spec: GrammarSpec) -> str:
-        """What follows the first opening."""
+        """Returns the expression for all that follows the first opening."""
 
     def repeated(self, lark: Lark, spec: GrammarSpec, call: str, separator: str) -> str:
         return f"{call} ({lark.markup(separator)} {call})*" if spec.parallel_calls else call

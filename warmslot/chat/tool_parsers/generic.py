@@ -1,4 +1,4 @@
-"""For a template that writes no tools, or writes them in another way. A grammar holds the model to Hermes' syntax."""
+"""The fallback for a template with no tools or an unknown syntax. A grammar holds the model to Hermes' syntax."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -24,7 +24,7 @@ class GenericParser(HermesParser):
     is_native = False
 
     def spelled_out(self, turns: Sequence[Turn], tools: Sequence[Tool]) -> list[Turn]:
-        """With the tools, the calls and their results as ordinary text."""
+        """Returns the turns with the tools, the calls and their results written as ordinary text."""
         plain = list(self._plain_turns(turns))
         if not tools:
             return plain

@@ -4,20 +4,21 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from warmslot.chat.lark import Lark, quoted
-from warmslot.chat.parser import ReasoningPhase, ReplyParser
+from warmslot.chat.lark import Lark
+from warmslot.chat.parser import ReasoningPhase, ReasoningTags, ReplyParser
 from warmslot.chat.reader import Waiting
-from warmslot.chat.tool_parsers.base import THINK, GrammarSpec, ReasoningTags, ToolParser, arguments_grammar
+from warmslot.chat.tool_parsers.base import THINK, GrammarSpec, ToolParser, arguments_grammar
 from warmslot.chat.turns import Tool, Turn
+from warmslot.structured.gbnf import quoted
 from warmslot.text.template import to_json
 
 _START, _CHANNEL, _CONSTRAIN, _MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 _END, _CALL = "<|end|>", "<|call|>"
 _ENDS = (_END, _START, _CALL, "<|return|>")
-_HEADS = (_CHANNEL, "to=", _MESSAGE, _START)  # with which a header may begin
+_HEADS = (_CHANNEL, "to=", _MESSAGE, _START)  # a header may begin with any of these
 _NEXT = f"{_END}{_START}assistant"
 _ANALYSIS = f"{_CHANNEL}analysis{_MESSAGE}"
-_HEADER = re.compile(r"<\|start\|>assistant|<\|channel\|>\w* ?|<\|\w+\|>")  # what is left is a misplaced answer
+_HEADER = re.compile(r"<\|start\|>assistant|<\|channel\|>\w* ?|<\|\w+\|>")  # the rest of a header is content
 _RECIPIENT = re.compile(r"\bto=([^\s<]+)")
 
 
@@ -29,16 +30,13 @@ class HarmonyParser(ToolParser):
 
     def __init__(self, template_source: str) -> None:
         self.reasoning_tags = ReasoningTags(_ANALYSIS, _END, _ANALYSIS, _NEXT)
-
-    @property
-    def shown_tags(self) -> ReasoningTags:
-        return THINK
+        self.shown_tags = THINK
 
     def markers(self, *, with_calls: bool) -> tuple[str, ...]:
         return (_CHANNEL, _CONSTRAIN, _MESSAGE, *_ENDS)
 
     def tool(self, tool: Tool) -> dict[str, Any]:
-        """The template adds a description, and an enum's default, to a string."""
+        """Makes strings of a missing description and of an enum's default, which the template concatenates."""
         function = tool.function | {"description": tool.function.get("description") or ""}
         if tool.properties:
             printable = {key: _with_default_as_text(schema) for key, schema in tool.properties.items()}
@@ -46,7 +44,7 @@ class HarmonyParser(ToolParser):
         return {"type": "function", "function": function}
 
     def message(self, turn: Turn) -> dict[str, Any]:
-        """Beside a call, the template takes content for reasoning and refuses to have both."""
+        """Moves the content beside a call into the reasoning, since the template refuses to have both."""
         if turn.calls and turn.content and turn.reasoning:
             turn = replace(turn, content="", reasoning=f"{turn.reasoning}\n\n{turn.content}")
         message = super().message(replace(turn, reasoning=""))
@@ -79,7 +77,7 @@ class HarmonyParser(ToolParser):
         return bool(found)
 
     def read_calls(self, reply: ReplyParser, opening: str) -> Waiting[None]:
-        """The opening is the header's recipient."""
+        """Reads one call. `opening` is the recipient that its header names."""
         reply.parts.open_call(opening.removeprefix("functions."))
         if (yield from reply.reader.until(_ENDS, reply.parts.add_arguments)) or not reply.reader.is_cut:
             reply.close_call()
@@ -93,12 +91,12 @@ class HarmonyParser(ToolParser):
         if spec.tools:
             preamble = f"{lark.markup(f'{_CHANNEL}commentary{_MESSAGE}')} {lark.text_through(_NEXT)}"
             choices.append(f"{'' if spec.needs_call else f'({preamble})?'} {self.calls_grammar(lark, spec)}")
-        tags = lark.text_through(_NEXT)
-        opened = tags if spec.phase == "thinking" else f"({lark.markup(_ANALYSIS)} {tags})?"
+        reasoning = lark.text_through(_NEXT)
+        opened = reasoning if spec.phase == "thinking" else f"({lark.markup(_ANALYSIS)} {reasoning})?"
         return f"{opened} {lark.either(choices)}"
 
     def calls_grammar(self, lark: Lark, spec: GrammarSpec) -> str:
-        """One, as its last token ends the reply. The template names the tool before the channel, the models after."""
+        """Allows one call, as it ends the reply. The template names the tool before the channel, the models after."""
         channel = lark.markup(_CHANNEL)
         calls = []
         for tool in spec.tools:

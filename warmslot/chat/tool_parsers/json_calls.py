@@ -1,21 +1,22 @@
-"""A call that is a JSON object with a name and arguments, as several formats have it."""
+"""Reads a call that is a JSON object with a name and arguments, as several syntaxes have it."""
 
 from collections.abc import Container, Sequence
 
 import msgspec
 
-from warmslot.chat.lark import Lark, quoted
+from warmslot.chat.lark import Lark
 from warmslot.chat.parser import ReplyParser
 from warmslot.chat.reader import Reader, Waiting
 from warmslot.chat.tool_parsers.base import arguments_grammar
 from warmslot.chat.turns import Tool
+from warmslot.structured.gbnf import quoted
 from warmslot.text import json_reader
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 
 
 def read_json_call(reply: ReplyParser, names: Container[str] | None = None) -> Waiting[bool]:
-    """Streams the arguments if the name precedes them. True if a call is open and lacks only its closing."""
+    """Reads a call, streaming its arguments if the name comes first. Returns True if the caller is to close it."""
     reader, parts = reply.reader, reply.parts
     fields: dict[str, str] = {}
     is_open = False
@@ -48,7 +49,7 @@ def read_json_call(reply: ReplyParser, names: Container[str] | None = None) -> W
 
 
 def json_call_grammar(lark: Lark, tools: Sequence[Tool], arguments_key: str) -> str:
-    """Up to the end of the arguments. It starts in JSON's own lexemes, so an answer in JSON can start alike."""
+    """Matches a call through its arguments. It starts with JSON's own lexemes, so a JSON answer can start alike."""
     start, between = " ".join(map(quoted, ("{", '"name"', ":", " "))), quoted(f', "{arguments_key}": ')
     calls = (f"{quoted(quoted(tool.name))} {between} {arguments_grammar(lark, tool)}" for tool in tools)
     return f"{start} {lark.either(calls)}"
@@ -71,7 +72,7 @@ def _value(reader: Reader) -> Waiting[str | None]:
 
 
 def _string(value: str) -> str:
-    """Empty if the value is something else."""
+    """Decodes a JSON string. Returns "" for any other value."""
     try:
         return json_reader.decode(value, str)
     except msgspec.DecodeError:

@@ -19,7 +19,7 @@ class LlamaParser(ToolParser):
         yield from super().read_answer(reply)
 
     def read_calls(self, reply: ReplyParser, opening: str) -> Waiting[None]:
-        """With no marker to go by, only an object that names one of the tools is a call."""
+        """Reads calls. There may be no marker, so only an object that names one of the tools counts as a call."""
         reader, calls = reply.reader, reply.parts.calls
         while True:
             cursor, count = reader.cursor(), len(calls)
@@ -39,12 +39,12 @@ class LlamaParser(ToolParser):
         return call if spec.needs_call else lark.either([text, call])
 
     def calls_grammar(self, lark: Lark, spec: GrammarSpec) -> str:
-        """One: the template refuses more, so the models have not learnt to make them."""
+        """Allows one call: the template refuses more, so the models have not learnt to make them."""
         return f'{json_call_grammar(lark, spec.tools, "parameters")} "}}"'
 
 
 def _may_begin_call(reply: ReplyParser) -> bool:
-    """Says whether the unread text may be the start of a call. An answer in JSON that is cut short is still content."""
+    """Returns whether the unread text may be the start of a call. A JSON answer that is cut short stays content."""
     text = "".join(reply.reader.unread.split())
     if reply.needs_call or reply.parts.calls:
         return True

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from warmslot.chat.lark import Lark, quoted
+from warmslot.chat.lark import Lark
 from warmslot.chat.parser import ReplyParser
 from warmslot.chat.reader import Waiting
 from warmslot.chat.tool_parsers.base import GrammarSpec, ToolParser, arguments_grammar
 from warmslot.chat.tool_parsers.json_calls import json_call_grammar, read_json_call
 from warmslot.chat.turns import Turn
+from warmslot.structured.gbnf import quoted
 
 _ID, _ARGUMENTS = "[CALL_ID]", "[ARGS]"
 _ID_GRAMMAR = "/[a-zA-Z0-9]{9}/"

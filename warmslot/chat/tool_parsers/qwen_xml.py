@@ -5,13 +5,14 @@ from typing import Any
 
 import msgspec
 
-from warmslot.chat.lark import Lark, quoted
+from warmslot.chat.lark import Lark
 from warmslot.chat.parser import ReplyParser
 from warmslot.chat.reader import Emit, Waiting
 from warmslot.chat.tool_parsers.base import GrammarSpec, ToolParser
 from warmslot.chat.turns import Tool
+from warmslot.structured.gbnf import quoted
 from warmslot.structured.rules import json_rule
-from warmslot.structured.schemas import check_optional_properties
+from warmslot.structured.schemas import as_list, check_optional_properties, resolve_ref
 from warmslot.text import json_reader
 from warmslot.text.template import to_json
 
@@ -26,10 +27,7 @@ class QwenXmlParser(ToolParser):
     name = "qwen-xml"
     opening, closing = "<tool_call>", "</tool_call>"
     call_in_reasoning = f"{opening}\n{_FUNCTION}"
-
-    def openings(self) -> tuple[str, ...]:
-        """Qwen3-Coder often leaves the outer tag out."""
-        return (self.opening, _FUNCTION)
+    other_openings = (_FUNCTION,)  # Qwen3-Coder often leaves the outer tag out
 
     def read_calls(self, reply: ReplyParser, opening: str) -> Waiting[None]:
         reader, parts = reply.reader, reply.parts
@@ -59,7 +57,11 @@ class QwenXmlParser(ToolParser):
         reply.close_call()
 
     def _read_value(self, reply: ReplyParser, types: set[str], unused: Iterable[str], emit: Emit) -> Waiting[bool]:
-        """A closing tag that other text follows is part of the value. If it is missing, what comes next ends it."""
+        """Emits a parameter's value as JSON, and returns whether it was complete.
+
+        A closing tag that is followed by other text is part of the value. If the tag is missing, the next tag ends the
+        value.
+        """
         reader, pieces = reply.reader, list[str]()
         is_text = types == {"string"}
         add = (lambda text: emit(to_json(text)[1:-1])) if is_text else pieces.append
@@ -91,11 +93,10 @@ def _parameters_grammar(lark: Lark, tool: Tool) -> str:
     if "properties" not in schema:
         return f'({quoted(_PARAMETER)} /[^>\\n]+/ ">\\n" {lark.text_through(ending)})*'
     check_optional_properties(schema)
-    required = schema.get("required")
-    parameters = []
+    required, parameters = as_list(schema.get("required")), []
     for key, part in tool.properties.items():
         head, value = quoted(f"{_PARAMETER}{key}>\n"), _value_grammar(lark, tool, part, ending)
-        parameters.append(f"({head} {value}){'' if isinstance(required, list) and key in required else '?'}")
+        parameters.append(f"({head} {value}){'' if key in required else '?'}")
     return " ".join(parameters)
 
 
@@ -112,7 +113,7 @@ def _value_grammar(lark: Lark, tool: Tool, part: Any, ending: str) -> str:
 
 
 def _alternatives(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
-    """The schemas that this one is a union of, or refers to."""
+    """Returns the schemas that this one refers to or is a union of, or else the schema itself."""
     found, unseen = [], [schema]
     for _ in range(_MAX_SCHEMA_PARTS):
         if not unseen:
@@ -122,9 +123,7 @@ def _alternatives(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
             continue
         options = part.get("anyOf") or part.get("oneOf") or part.get("allOf")
         if isinstance(reference := part.get("$ref"), str):
-            unseen.append(root)
-            for key in reference.split("/")[1:]:
-                unseen[-1] = unseen[-1].get(key) if isinstance(unseen[-1], dict) else None
+            unseen.append(resolve_ref(root, reference))
         elif isinstance(options, list) and "type" not in part:
             unseen += options
         else:
@@ -133,12 +132,11 @@ def _alternatives(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _listed(part: dict[str, Any]) -> list[Any]:
-    values = [part["const"]] if "const" in part else part.get("enum")
-    return values if isinstance(values, list) else []
+    return [part["const"]] if "const" in part else as_list(part.get("enum"))
 
 
 def _types(schema: Any, root: dict[str, Any]) -> set[str]:
-    """Empty if they are unknown."""
+    """Returns the JSON types that the schema allows, or an empty set if they are unknown."""
     types = set()
     for part in _alternatives(schema, root):
         given = part.get("type") or [_type_of(value) for value in _listed(part)]
@@ -147,7 +145,7 @@ def _types(schema: Any, root: dict[str, Any]) -> set[str]:
 
 
 def _choices(schema: Any, root: dict[str, Any]) -> list[str]:
-    """How each allowed value is written, if they are all listed."""
+    """Returns the text of each value that the schema allows, or [] unless it lists them all."""
     lists = [[None] if part.get("type") == "null" else _listed(part) for part in _alternatives(schema, root)]
     values = [value for values in lists for value in values] if all(lists) else []
     return [value if isinstance(value, str) else to_json(value) for value in values]
@@ -158,7 +156,7 @@ def _type_of(value: object) -> str:
 
 
 def _typed(text: str, types: set[str]) -> str:
-    """The JSON for a value that may or may not be text."""
+    """Returns the JSON for a parameter whose schema allows more than strings."""
     written = _PYTHON_WORDS.get(text.strip(), text.strip())
     try:
         kind = _type_of(json_reader.decode(written))
