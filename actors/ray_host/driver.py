@@ -1,4 +1,4 @@
-"""This process's connection to a Ray."""
+"""Connects this process to a Ray as its driver, and gives every wait for Ray a deadline."""
 
 import asyncio
 import logging
@@ -24,7 +24,7 @@ START_TIMEOUT_S = 300
 ANSWER_TIMEOUT_S = 60
 CLOSE_TIMEOUT_S = 20
 LAST_TIMEOUT_S = 10
-"""How much longer leaving Ray may take after its processes have been ended, if they are ours."""
+"""Leaving Ray may take this much longer after its processes have been ended, if they are ours."""
 
 EXIT_DELAY_S = 3
 """A server that cannot leave its Ray gets this long to report why it stops."""
@@ -34,7 +34,7 @@ TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 
 
 async def within(timeout_s: int, work: Awaitable[T], cause: str) -> T:
-    """Counts seconds one by one, so that the time for which this process was stopped is not held against Ray."""
+    """Awaits the work or times out. It counts ticks, so time for which this process was stopped does not count."""
     task = asyncio.ensure_future(work)
     try:
         for _ in range(timeout_s):
@@ -47,6 +47,8 @@ async def within(timeout_s: int, work: Awaitable[T], cause: str) -> T:
 
 
 class Driver(ABC):
+    """A connection to a private Ray or to the user's cluster. A process can have only one at a time."""
+
     _in_use = False
 
     def __init__(self) -> None:
@@ -64,11 +66,11 @@ class Driver(ABC):
 
     @abstractmethod
     def listen(self) -> socket.socket:
-        """Where this Ray's actors can reach it."""
+        """Returns a listening socket that this Ray's actors can reach."""
 
     @abstractmethod
     def nodes(self) -> list[Resources]:
-        """What replicas may take. It can block."""
+        """Returns each node's resources that replicas may reserve. It can block."""
 
     @abstractmethod
     def prepare_actor(self, may_download: bool) -> dict[str, Any]:
@@ -83,13 +85,13 @@ class Driver(ABC):
         return await asyncio.wrap_future(self._thread.submit(work))
 
     async def close(self) -> None:
-        """Ray then ends every actor and placement group that this process has made."""
+        """Leaves Ray, which then ends every actor and placement group that this process has made."""
         leaving = asyncio.wrap_future(self._thread.submit(_leave_ray))
         try:
             with suppress(StartupError):
                 await within(CLOSE_TIMEOUT_S, asyncio.shield(leaving), "")
         finally:
-            await self._end_processes()  # which also frees a call that waits for a frozen one
+            await self._end_processes()  # this also frees a call that waits for a frozen one
             self._thread.shutdown(wait=False)
             Driver._in_use = False
         try:
@@ -118,7 +120,7 @@ class JoinedRay(Driver):
         await within(START_TIMEOUT_S, self.in_thread(self._connect), f"cannot join the Ray cluster at {self._address}")
 
     async def lost(self) -> None:
-        """Ray ends a driver whose head stays away."""
+        """Never returns, since Ray itself ends a driver whose head stays away."""
         await asyncio.Future()
 
     def listen(self) -> socket.socket:
@@ -142,7 +144,7 @@ class JoinedRay(Driver):
         return {"runtime_env": {"env_vars": dict.fromkeys(names, "")}}
 
     def _connect(self) -> None:
-        os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")  # of calls to actors that have been replaced
+        os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")  # calls to replaced actors fail unread
         os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # it would print a stack on SIGTERM
         import ray
 

@@ -1,7 +1,6 @@
-"""A private Ray on this machine's loopback, and this process's connection to it."""
+"""Starts a private Ray on this machine's loopback, and connects this process to it."""
 
 import asyncio
-import ctypes
 import fcntl
 import logging
 import os
@@ -20,13 +19,14 @@ from pathlib import Path
 from typing import Any
 
 from warmslot.actors.ray_host.driver import KEY_VARIABLES, START_TIMEOUT_S, TOKEN_VARIABLES, Driver, within
+from warmslot.actors.ray_host.timers import OWN_RAY_VARIABLE
 from warmslot.actors.supervision.resources import Resources
 from warmslot.errors import StartupError
 
 logger = logging.getLogger("warmslot.runtime")
 
 MAX_TEMP_PATH_BYTES = 64
-"""Leaves room for our folder and a name in the 104 bytes that a Unix socket's path may have."""
+"""This limit leaves room for our folder and a name in the 104 bytes that a Unix socket's path may have."""
 
 HEAD_EXIT_TIMEOUT_S = 20
 
@@ -38,12 +38,12 @@ CACHE_VARIABLES = ("LLAMA_CACHE", "HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CA
 
 
 class LocalRay(Driver):
-    """The head runs in a session of its own, out of Ctrl-C's reach, and ends all of Ray when its stdin closes."""
+    """A Ray whose head runs in a session of its own, out of Ctrl-C's reach, and ends it all when its stdin closes."""
 
     folder: Path  # private to the user, and removed on closing
 
     def __init__(self, cpus: int = 0, gpus: Sequence[str] = (), store_bytes: int = 0) -> None:
-        """The resources are those that Ray deals out to replicas."""
+        """Ray may assign these CPUs and GPUs to replicas."""
         self.folder = _private_folder()
         try:
             super().__init__()
@@ -55,7 +55,7 @@ class LocalRay(Driver):
         self._head: asyncio.subprocess.Process | None = None
         self._users_variables = _replace_ray_variables(_driver_variables())
         self._descriptors = ExitStack()
-        self._sockets: dict[Path, str] = {}  # a second path to each, which stays when the first is deleted
+        self._sockets: dict[Path, str] = {}  # each socket's second path, which works after the first is deleted
 
     async def start(self) -> None:
         await within(START_TIMEOUT_S, self._start(), "Ray did not start")
@@ -177,22 +177,22 @@ def _driver_variables() -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": _token(),
-        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the current folder
         "RAY_ENABLE_AUTO_CONNECT": "0",  # a call after closing must not start another Ray
         "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it would print a stack on SIGTERM
-        "RAY_IGNORE_UNHANDLED_ERRORS": "1",
+        "RAY_IGNORE_UNHANDLED_ERRORS": "1",  # calls to actors that have been replaced fail unread
     }
 
 
 def _replace_ray_variables(variables: dict[str, str]) -> dict[str, str]:
-    """Answers with the old ones. A user's are meant for their own cluster, and could lead us to it."""
+    """Returns the variables that were set before. A user's are meant for their own cluster, and could lead us to it."""
     replaced = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("RAY_")}
     os.environ.update(variables)
     return replaced
 
 
 def _head_environment(folder: Path) -> dict[str, str]:
-    """Actors inherit it. Their home is private, but they must find the user's caches (Hugging Face's too) and code."""
+    """Returns what actors inherit. Their home is private, but they must find the user's caches and code."""
     try:
         home = Path.home()
     except RuntimeError:  # a container's user may have none
@@ -201,6 +201,7 @@ def _head_environment(folder: Path) -> dict[str, str]:
         **{name: value for name, value in os.environ.items() if name not in KEY_VARIABLES + TOKEN_VARIABLES},
         **{name: os.path.expanduser(os.environ[name]) for name in CACHE_VARIABLES if name in os.environ},  # noqa: PTH111
         "HOME": str(folder),
+        OWN_RAY_VARIABLE: "1",
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(home / ".cache"),
         "PYTHONUSERBASE": site.getuserbase(),
         "PYTHONPATH": os.pathsep.join(sys.path),
@@ -221,7 +222,7 @@ def _connect(address: str) -> None:
     from ray._private.worker import global_worker
     from ray.job_config import JobConfig
 
-    # Any other kind of job puts the current folder first on its actors' import path.
+    # Any other kind of Ray job puts the current folder first on its actors' import path.
     job_config = JobConfig(_client_job=True)
     try:
         ray.init(address, job_config=job_config, logging_level=logging.CRITICAL, log_to_driver=False)
@@ -230,16 +231,6 @@ def _connect(address: str) -> None:
     # Ends the thread that prints Ray's own report of each dead actor.
     global_worker.threads_stopped.set()
     global_worker.gcs_error_subscriber.close()  # type: ignore[attr-defined]
-    _silence_core_errors()
-
-
-def _silence_core_errors() -> None:
-    """They go to stderr, as when a stop cuts an actor's creation short. Ray's variable for this logs a line itself."""
-    from ray import _raylet
-
-    fatal_level = 3
-    with suppress(AttributeError):  # a build need not export it
-        ctypes.CDLL(_raylet.__file__)._ZN3ray6RayLog21InitSeverityThresholdENS_11RayLogLevelE(fatal_level)
 
 
 async def _end_head(head: asyncio.subprocess.Process) -> None:

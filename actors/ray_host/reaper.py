@@ -23,7 +23,7 @@ def report_first_death() -> None:
 
 
 def end_descendants() -> None:
-    """In rounds, because the raylet may start an actor at the last moment."""
+    """Kills in rounds, because the raylet may start an actor at the last moment."""
     while descendants := psutil.Process().children(recursive=True):
         for process in descendants:
             with suppress(psutil.NoSuchProcess):

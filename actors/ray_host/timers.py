@@ -13,14 +13,17 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+OWN_RAY_VARIABLE = "WARMSLOT_OWN_RAY"
+"""Only the actors of a Ray that we started inherit this. The timers of a user's cluster are not ours to change."""
+
 PERIOD_S = 1
 AWAKE_S = 0.005
-"""Long enough for what is overdue to run, and too short for it to fall due again."""
+"""The timers are let go for this long: enough for what is overdue to run, and too short for it to fall due again."""
 
 
 def slow_ray_timers() -> None:
-    """Call it in an actor's constructor, before anything but Ray can have made a timer."""
-    if sys.platform == "linux":
+    """Each actor's constructor calls this first, before anything but Ray can have made a timer."""
+    if sys.platform == "linux" and OWN_RAY_VARIABLE in os.environ:
         threading.Thread(target=_keep_postponing, args=(_timer_descriptors(),), name="timers", daemon=True).start()
 
 

@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 from tests.cluster.ray_nodes import ROOT, Cluster, free_port
+from tests.cluster.timers import next_wake_up_s
 from tests.http.wire import post, response
 from tests.server import Server, wait_until
 from tests.tiny_models import write_tiny_model
@@ -153,6 +154,12 @@ def test_a_wrong_token_and_a_model_that_a_node_lacks_are_named(cluster, model):
     for server, cause in zip(servers, causes, strict=True):
         with pytest.raises(RuntimeError, match=f"warmslot: error: {cause}"), server:
             pass
+    wait_until(lambda: not cluster.actors())
+
+
+def test_the_timers_of_a_joined_cluster_are_left_alone(cluster, model):
+    with Server("-m", model, "--ray-address", cluster.address, "--device", "cpu", *SMALL, env=cluster.variables):
+        assert [0 < next_wake_up_s(actor) <= 0.01 for actor in cluster.actors()] == [True] * 3
     wait_until(lambda: not cluster.actors())
 
 

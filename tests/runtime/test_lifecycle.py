@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.cluster.timers import next_wake_up_s
 from tests.runtime.harness import ENDLESS, Rig, drawn, eventually, process_of, prompt, take_tokens
 from tests.server import Server, wait_until
 from tests.tiny_models import write_tiny_model
@@ -78,6 +79,7 @@ async def test_ray_is_private_and_leaves_the_process_as_it_was(model_folder, oth
             assert os.getsid(0) not in {os.getsid(process.pid) for process in ours}  # so Ctrl-C reaches none of them
             device = await process_of(rig.replica.device)
             assert device.nice() == psutil.Process().nice()
+            assert [next_wake_up_s(each) > 0.1 for each in ours if each.name().startswith("ray::")] == [True] * 3
             cache = await rig.replica.device.__ray_call__.remote(lambda _: os.environ["XDG_CACHE_HOME"])
             assert cache == (os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"))
             assert (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)) == handlers
