@@ -1,4 +1,4 @@
-"""How fast this machine reads memory: the ceiling of one stream's decoding, which reads every matrix for each token."""
+"""Measures how fast memory is read. That caps one stream's decoding, which reads every matrix for each token."""
 
 import argparse
 import mmap
@@ -63,7 +63,7 @@ def _reader(places: int, ahead_bytes: int) -> Callable[[int, int], int]:
 
 
 def read_bandwidth(threads: int) -> float:
-    """Bytes per second in the best pass of any pattern."""
+    """Returns the bytes per second in the best pass of any pattern."""
     buffer = mmap.mmap(-1, _BUFFER_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if hasattr(mmap, "MADV_HUGEPAGE"):
         buffer.madvise(mmap.MADV_HUGEPAGE)

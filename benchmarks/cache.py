@@ -21,7 +21,7 @@ from warmslot.bench.session import Session, together
 from warmslot.bench.workloads import check_work
 from warmslot.errors import WarmslotError
 
-_NEW_TOKENS = 16  # follow a cached prefix, as a short message would
+_NEW_TOKENS = 16  # these follow a cached prefix, as a short message would
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def _waste(session: Session) -> str:
 
 
 def _first_token(endpoint: Endpoint, prompt: list[int]) -> tuple[float, int]:
-    """Seconds until it arrives, and the tokens that were found in the cache."""
+    """Returns the time to first token (TTFT) in seconds, and the tokens that were found in the cache."""
     body = {"prompt": prompt, "n_predict": 1, "ignore_eos": True, "cache_prompt": True}
     (stream,) = endpoint.complete([body])
     check_work(body, stream.timings)

@@ -41,8 +41,8 @@ class Scenario(NamedTuple):
 
 class Figures(NamedTuple):
     reused: float  # the share of the tokens that an earlier turn of the same chat had computed
-    moved: float  # of them
-    first_token_s: float  # the mean
+    moved: float  # the share of those tokens that came from another replica
+    first_token_s: float  # the mean TTFT
     decision_ms: float  # the scheduler's time for a request: submitting, placing, releasing and its index
     requests: int
 

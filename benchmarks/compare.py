@@ -47,7 +47,7 @@ Rates = dict[str, list[float]]
 class Comparison(NamedTuple):
     ours: float
     theirs: float
-    ratios: list[float]  # of each pair of neighbouring runs
+    ratios: list[float]  # one for each pair of neighbouring runs
     peer_flags: str
 
 
@@ -81,7 +81,7 @@ def _parse() -> argparse.Namespace:
 
 
 def _in_turns(commands: dict[str, Sequence[str]], name: str, repeats: int, reply_tokens: int) -> Rates:
-    """Each server's runs. They alternate run by run, so that a machine whose speed drifts treats all alike."""
+    """Returns each server's rates. They take turns, so that a machine whose speed drifts treats all alike."""
     rates: Rates = {label: [] for label in commands}
     with ExitStack() as stack:
         turns = []
@@ -128,7 +128,7 @@ def _step_bytes(weights: ModelWeights) -> int:
 
 
 def _targets(weights: ModelWeights) -> dict[str, float]:
-    """All other work must be level."""
+    """Returns the ratios to reach. For any other workload the ratio is 1."""
     if weights.spec.delta or weights.spec.experts:
         return HYBRID_AND_EXPERT_TARGETS
     return Q8_0_TARGETS if weights.matrices["blk.0.attn_q.weight"].type == "q8_0" else {}

@@ -1,4 +1,4 @@
-"""The CPU kernels one at a time, at real models' shapes, on random weights that are far larger than any cache."""
+"""Times the CPU kernels one at a time, at real models' shapes, on random weights far larger than any cache."""
 
 import argparse
 import time
@@ -27,7 +27,7 @@ def _weight(kind: WeightType, rows: int, columns: int) -> Weight:
 
 
 def _seconds(op_list: Sequence[ops.Op], inputs: list[ops.Buffer], kv: KvShape, threads: int) -> Iterator[float]:
-    """Of the best step: for one row, for a few sequences, and for a prefill."""
+    """Returns the time of the best step: for one row, for a few sequences, and for a prefill."""
     limits = EngineLimits(_PREFILL_ROWS, _BATCH_ROWS, 256, 4, _BATCH_ROWS)
     with closing(CpuRunner(op_list, kv, limits, threads)) as cpu:
         for sequences, tokens in (1, 1), (_BATCH_ROWS, 1), (1, _PREFILL_ROWS):
@@ -56,7 +56,7 @@ def _matmul(kind: WeightType, threads: int) -> None:
 
 
 def _experts(kind: WeightType, threads: int) -> None:
-    """Qwen3-30B-A3B's."""
+    """Times the experts of Qwen3-30B-A3B."""
     count, used, width = 128, 8, 768
     x, scores, out = ops.Buffer(_HIDDEN), ops.Buffer(count), ops.Buffer(_HIDDEN)
     gate, up = (_weight(kind, count * width, _HIDDEN) for _ in range(2))
@@ -66,7 +66,7 @@ def _experts(kind: WeightType, threads: int) -> None:
 
 
 def _delta_net(threads: int) -> None:
-    """Qwen3.5-27B's. Its bytes are read and written, and a cell of S takes four products."""
+    """Times the DeltaNet of Qwen3.5-27B. Its state is read and written, and each cell of it takes four products."""
     shape = RecurrentShape(48, 16, 128, 48, 128, 4)
     heads, width = shape.value_heads, shape.value_heads * shape.value_size
     x, out, ones = ops.Buffer(shape.channels + width + 2 * heads), ops.Buffer(width), np.ones(width, np.float32)

@@ -1,4 +1,4 @@
-"""Each type of KV beside f16 on the CPU, deep in a context. The types take turns, so noise slows all alike."""
+"""Times each type of KV beside f16 on the CPU, deep in a context. The types take turns, so noise slows all alike."""
 
 import argparse
 import statistics
@@ -28,12 +28,12 @@ def _format(text: str) -> KvFormat:
 
 
 def _in_turns(
-    programs: Sequence[CpuRunner], turns: Sequence[Sequence[SequenceChunk]], clock: Callable[[], float]
+    runners: Sequence[CpuRunner], turns: Sequence[Sequence[SequenceChunk]], clock: Callable[[], float]
 ) -> list[list[float]]:
-    """Each chunk is a step. Answers with each runner's seconds for each turn."""
-    seconds: list[list[float]] = [[] for _ in programs]
+    """Runs each chunk as a step, and returns each runner's seconds for each turn."""
+    seconds: list[list[float]] = [[] for _ in runners]
     for turn in turns:
-        for runner, own in zip(programs, seconds, strict=True):
+        for runner, own in zip(runners, seconds, strict=True):
             began = clock()
             for chunk in turn:
                 runner.run([chunk])
@@ -42,23 +42,23 @@ def _in_turns(
 
 
 def _measure(
-    programs: Sequence[CpuRunner], tokens: list[int], depth: int, clock: Callable[[], float]
+    runners: Sequence[CpuRunner], tokens: list[int], depth: int, clock: Callable[[], float]
 ) -> dict[str, list[float]]:
     pages, decoded = range(pages_for(len(tokens))), depth + _TURNS * _TURN_TOKENS
     chunks = [
         [SequenceChunk(tokens[at : min(at + _CHUNK_TOKENS, depth)], at, pages)] for at in range(0, depth, _CHUNK_TOKENS)
     ]
-    columns = {"Prefill, tokens/s": [depth / sum(own) for own in _in_turns(programs, chunks, clock)]}
+    columns = {"Prefill, tokens/s": [depth / sum(own) for own in _in_turns(runners, chunks, clock)]}
     steps = [SequenceChunk([tokens[at]], at, pages, SamplerInput()) for at in range(depth, decoded)]
     turns = [steps[first : first + _TURN_TOKENS] for first in range(0, len(steps), _TURN_TOKENS)]
-    columns["Decode, tokens/s"] = [(decoded - depth) / sum(own) for own in _in_turns(programs, turns, clock)]
+    columns["Decode, tokens/s"] = [(decoded - depth) / sum(own) for own in _in_turns(runners, turns, clock)]
     for drafts in _DRAFTS:  # all of which are rejected
         starts, decoded = range(decoded, decoded + _VERIFYING_TURNS), decoded + _VERIFYING_TURNS
         turns = [
             [SequenceChunk(tokens[at : at + 1 + drafts], at, pages, SamplerInput(), checks=[SamplerInput()] * drafts)]
             for at in starts
         ]
-        columns[f"{drafts} drafts, ms"] = [1e3 * statistics.median(own) for own in _in_turns(programs, turns, clock)]
+        columns[f"{drafts} drafts, ms"] = [1e3 * statistics.median(own) for own in _in_turns(runners, turns, clock)]
     return columns
 
 
@@ -77,13 +77,13 @@ def main() -> None:
     length = arguments.depth + _TURNS * _TURN_TOKENS + len(_DRAFTS) * _VERIFYING_TURNS + max(_DRAFTS)
     tokens = np.random.default_rng(0).integers(weights.spec.vocab_size, size=length).tolist()
     ops, limits = build_ops(weights), EngineLimits(_CHUNK_TOKENS, 1, length, pages_for(length), 1, max(_DRAFTS))
-    programs: list[CpuRunner] = []
+    runners: list[CpuRunner] = []
     with ExitStack() as stack:
         for kv_format in formats:
-            kv, beside = kv_shape(with_kv_format(weights, kv_format).spec), programs[0] if programs else None
-            programs.append(stack.enter_context(closing(CpuRunner(ops, kv, limits, arguments.threads, beside=beside))))
+            kv, beside = kv_shape(with_kv_format(weights, kv_format).spec), runners[0] if runners else None
+            runners.append(stack.enter_context(closing(CpuRunner(ops, kv, limits, arguments.threads, beside=beside))))
         columns = _measure(
-            programs, tokens, arguments.depth, time.thread_time if arguments.threads == 1 else time.perf_counter
+            runners, tokens, arguments.depth, time.thread_time if arguments.threads == 1 else time.perf_counter
         )
     print(f"| {ISA}, {arguments.depth} tokens deep | {' | '.join(columns)} |\n|{'---|' * (1 + len(columns))}")
     for index, kv_format in enumerate(formats):

@@ -1,4 +1,4 @@
-"""Each KV type's KL divergence from f16, beside llama.cpp's, on the help topics that come with Python.
+"""Measures each KV type's KL divergence from f16, beside llama.cpp's, on the help topics that come with Python.
 
 Both read the same tokens in chunks, score each chunk's second half, and are compared with their own f16 cache.
 Results are kept in the work folder, so a run that is interrupted, or given other --types, goes on from them.
@@ -44,13 +44,13 @@ Floats = NDArray[np.float32]
 
 class Divergence(NamedTuple):
     mean: float
-    error: float  # of the mean, as if tokens were independent
+    error: float  # the standard error of the mean, as if tokens were independent
     median: float
-    same_top: float  # the share of positions
+    same_top: float  # the share of positions whose likeliest token is the same
 
 
 def parse_format(name: str) -> KvFormat:
-    """KEYS[/VALUES][+TAIL]"""
+    """Parses KEYS[/VALUES][+TAIL]."""
     types, _, tail = name.partition("+")
     keys, _, values = types.partition("/")
     if not {keys, values or keys} <= set(get_args(KvType)):
@@ -59,7 +59,7 @@ def parse_format(name: str) -> KvFormat:
 
 
 def logprobs(weights: ModelWeights, chunks: list[list[int]], threads: int) -> Iterator[Floats]:
-    """For some positions at a time. Passing the tokens off as drafts gets the logits of each."""
+    """Yields logprobs for some positions at a time. Passing the tokens off as drafts gets the logits of each."""
     *ops, sample = build_ops(weights)
     length, draw = len(chunks[0]), any_draw(weights.spec.vocab_size)
     pages, half = range(pages_for(length)), length // 2
@@ -117,7 +117,7 @@ def measure_peer(binary: Path, model: Path, kind: str, chunks: list[list[int]], 
 
 
 def report(results: dict[str, Divergence]) -> bool:
-    """Whether the targets that have been measured are met."""
+    """Prints the results, and returns whether they meet their targets."""
     print("| Type | Mean KL x 1,000 | Median | Same top token |\n|---|---|---|---|")
     for name, (mean, error, median, same_top) in results.items():
         print(f"| {name} | {1e3 * mean:.3f} ± {1e3 * error:.3f} | {1e3 * median:.3f} | {same_top:.1%} |")

@@ -1,4 +1,4 @@
-"""Four streams beside one, with compact KV, n-gram drafts and a shared system message all at once."""
+"""Measures four streams beside one, with quantised KV, n-gram drafts and a shared system message all at once."""
 
 import argparse
 import sys
@@ -24,7 +24,7 @@ TARGET = 2.2
 
 
 def with_ngrams(model: str) -> list[str]:
-    """The line for a model that has neither an MTP head nor a projector."""
+    """Returns the command line for a model that has neither an MTP head nor a projector."""
     return ["-m", model, *LAUNCH_LINE.replace("draft-mtp", "ngram-simple").split()[4:]]
 
 
@@ -46,7 +46,7 @@ WORKLOADS = {"chats": (_chat, -1), "undrafted": (_chat, 0), "random-words": (_ra
 
 
 def _rate(endpoint: Endpoint, prompts: dict[int, list[int]], most_drafts: int) -> tuple[float, float]:
-    """Tokens a second, and the share of them that were drafted. The prompts go by their seeds."""
+    """Returns the tokens a second, and the share of them that were drafted. Each seed makes one prompt."""
     fields = {"ignore_eos": True, "speculative.n_max": most_drafts}
     streams = endpoint.complete(
         [

@@ -1,4 +1,4 @@
-"""A server's peak memory over the size of its file, for a model with the layers of Qwen3.5-27B in IQ4_NL. Linux only.
+"""Measures a server's peak memory over its file's size, with the layers of Qwen3.5-27B in IQ4_NL. Linux only.
 
 The weights are zeros, in a sparse file: loading does with them what it does with any others.
 """
@@ -59,7 +59,7 @@ def write_zeros(path: Path, layers: int, tiny: Path) -> Path:
 
 
 def peak_bytes(path: Path) -> int:
-    """The sum of each process's own peak, up to the end of a first request."""
+    """Returns the sum of each process's own peak, up to the end of a first request."""
     with running([*WARMSLOT, "-m", str(path), "--device", "cpu", "-c", "2048", "-np", "1"]) as server:
         server.endpoint.json("/completion", {"prompt": [5, 6, 7, 8], "n_predict": 2})
         statuses = [Path(f"/proc/{process.pid}/status").read_text() for process in server.processes()]

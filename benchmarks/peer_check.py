@@ -45,16 +45,16 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3_moe": _WIDE | {"moe_intermediate_size": 256},
     "gpt_oss": _WIDE | {"rope_parameters": _TRUNCATED_YARN},
 }
-FUSIONS = dict.fromkeys(("qwen3_5", "qwen3_5_moe"), ("--fuse-qkv", "--fuse-gate-up-exps"))  # that the converter has
+FUSIONS = dict.fromkeys(("qwen3_5", "qwen3_5_moe"), ("--fuse-qkv", "--fuse-gate-up-exps"))  # the converter's own
 PURE_TYPES = ("F16", "BF16", "Q8_0", "Q6_K", "Q5_K", "Q5_1", "Q5_0", "Q4_K", "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS")
 PURE_TYPES += ("Q3_K", "Q2_K")
 MIXES = ("Q4_K_M", "Q3_K_M", "MXFP4_MOE")
 
 TOKENS = np.random.default_rng(0).integers(3, VOCAB_SIZE, 100).tolist()
-ENDS = [1, 2, 3, 5, 9, 16, 23, 24, 25, 26, 33, 48, 57, 63, 64, 65, 70, 85, 99, 100]  # of the prompts; the window is 24
+ENDS = [1, 2, 3, 5, 9, 16, 23, 24, 25, 26, 33, 48, 57, 63, 64, 65, 70, 85, 99, 100]  # prompt sizes; the window is 24
 
 MAX_MEDIAN_ERROR = 0.001  # not the worst: the least rounding can make a token choose other experts
-MAX_WEIGHT_ERROR = 0.002  # of a matrix; where a type scales in two steps, their product is rounded at load
+MAX_WEIGHT_ERROR = 0.002  # for one matrix; where a type scales in two steps, their product is rounded at load
 MAX_NOISE_RATIO = 2.5
 
 Logprobs = NDArray[np.float64]  # (prompts, vocabulary), each row less its mean
@@ -74,8 +74,8 @@ class Comparison(NamedTuple):
     case: str
     ours: Answers
     theirs: Answers
-    weight_error: float  # of the worst matrix, as unpacked here and there
-    types: set[str]  # of the file's tensors
+    weight_error: float  # the worst difference between a matrix as we unpack it and as llama.cpp does
+    types: set[str]  # the types of the file's tensors
 
 
 def check_vocabulary(source: Path, name: str) -> bool:
@@ -120,9 +120,9 @@ def comparisons(family: str, source: Path, binaries: Path, scratch: Path) -> Ite
     split = against_peer("split, over HTTP", first)
     yield split._replace(ours=split.ours._replace(as_stored=served([*WARMSLOT, "--device", "cpu"], first)))
 
-    for recipe in (*PURE_TYPES, *MIXES):
-        flags = ["--allow-requantize", *["--pure"] * (recipe in PURE_TYPES)]
-        yield against_peer(recipe, quantise(llama_quantize, original, scratch / "q.gguf", recipe, *flags))
+    for quant_type in (*PURE_TYPES, *MIXES):
+        flags = ["--allow-requantize", *["--pure"] * (quant_type in PURE_TYPES)]
+        yield against_peer(quant_type, quantise(llama_quantize, original, scratch / "q.gguf", quant_type, *flags))
 
 
 def served(command: list[str], path: Path) -> Logprobs:
@@ -147,7 +147,7 @@ def weight_error(found: ModelWeights, expected: ModelWeights) -> float:
 
 
 def computed(weights: ModelWeights) -> Logprobs:
-    """By the CPU kernels, without the seconds that a server takes to start."""
+    """Computes the logprobs with the CPU kernels, without the seconds that a server takes to start."""
     *ops, sample = build_ops(weights)
     pages, draw, logits = list(range(pages_for(len(TOKENS)))), any_draw(VOCAB_SIZE), []
     limits = EngineLimits(32, 1, len(TOKENS), len(pages), states=1)

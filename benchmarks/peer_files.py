@@ -1,4 +1,4 @@
-"""GGUF files as llama.cpp's own converter and quantiser write them."""
+"""Writes GGUF files with llama.cpp's own converter and quantiser."""
 
 import subprocess
 import sys
@@ -23,8 +23,8 @@ def convert(source: Path, folder: Path, path: Path, *options: str, is_tiny: bool
     return path
 
 
-def quantise(llama_quantize: Path, original: Path, path: Path, recipe: str, *options: str) -> Path:
-    _run(llama_quantize, *options, original, path, recipe)
+def quantise(llama_quantize: Path, original: Path, path: Path, quant_type: str, *options: str) -> Path:
+    _run(llama_quantize, *options, original, path, quant_type)
     return path
 
 

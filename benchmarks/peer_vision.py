@@ -29,7 +29,7 @@ from tests.multimodal.support import CAT
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MOST_ERROR = {("f16", "f16"): 0.1, ("f16", "q8_0"): 0.25, ("q8_0", "q8_0"): 0.5}
-"""By the types of the model and of its projector, as a share of the difference that other images make."""
+"""These limits go by the types of the model and projector. Each is a share of the difference that other images make."""
 
 QUESTION = "What is in the picture?"
 REPLY = "In this picture a cat with green eyes looks at us."
@@ -44,9 +44,7 @@ def main() -> int:
     parser.add_argument("--peer", help="the path of llama-server")
     parser.add_argument("--models", nargs="+", choices=("qwen", "smolvlm"), default=("qwen", "smolvlm"))
     options = parser.parse_args()
-    print(
-        "| Model | Text, projector | Against | Prompt tokens | Same top token | Logprob error | Of other pictures | |"
-    )
+    print("| Model | Text, projector | Against | Prompt tokens | Same top token | Logprob error | Of other images | |")
     print("|---|---|---|---:|---:|---:|---:|---|")
     verdicts: list[bool] = []
     for name in options.models:
@@ -92,7 +90,7 @@ def _check(name: str, scratch: Path, options: argparse.Namespace) -> Iterator[bo
 def _against_transformers(
     folder: Path, images: RequestImages, files: list[str], ours: Answer, peer: str | None, most: float
 ) -> Iterator[bool]:
-    """On SmolVLM llama-server strays from it, and so is no oracle."""
+    """Compares with transformers, since on SmolVLM llama-server strays from it and cannot be the reference."""
     processor = AutoProcessor.from_pretrained(folder)
     model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     chat = [{"role": "user", "content": [{"type": "text", "text": QUESTION}, {"type": "image"}]}]
@@ -133,7 +131,7 @@ def _part(image: Image.Image) -> dict[str, Any]:
 
 
 def _compare(a: Answer, b: Answer) -> tuple[str, float]:
-    """How often the top token is the same, and the mean difference of the likeliest tokens' logprobs."""
+    """Returns how often the top token is the same, and the mean difference of the likeliest tokens' logprobs."""
     errors: list[float] = []
     steps, same = [[each["choices"][0]["logprobs"]["content"][0] for each in answer] for answer in (a, b)], 0
     for one, other in zip(*steps, strict=True):

@@ -1,4 +1,4 @@
-"""How long the scheduler takes to place a request, with a large index and every slot holding a long conversation.
+"""Times the scheduler's placing of a request, with a large index and a long conversation in every slot.
 
 python -m benchmarks.placement [--pages 100000] [--prompt-tokens 150000] [--slots 16]
 """

@@ -11,7 +11,7 @@ from huggingface_hub import hf_hub_download
 from benchmarks.peer_files import convert, quantise
 from tests.tiny_models import write_tiny_model
 
-RECIPES = ("Q4_K_M", "IQ4_NL")
+QUANT_TYPES = ("Q4_K_M", "IQ4_NL")
 _VOCABULARY = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Qwen's would make the output matrix half of the model
 _COMMON = {"vocab_size": 49152, "context": 32768, "dtype": "bfloat16", "num_key_value_heads": 2}
 MODELS: dict[str, dict[str, Any]] = {
@@ -61,9 +61,9 @@ def main() -> None:
     for name in MODELS:
         with tempfile.TemporaryDirectory(dir=arguments.out) as scratch:
             original = write_unquantised(name, arguments.source, Path(scratch))
-            for recipe in RECIPES:
-                path = arguments.out / f"{name}-{recipe.lower()}.gguf"
-                print(quantise(arguments.llama_quantize, original, path, recipe), flush=True)
+            for quant_type in QUANT_TYPES:
+                path = arguments.out / f"{name}-{quant_type.lower()}.gguf"
+                print(quantise(arguments.llama_quantize, original, path, quant_type), flush=True)
 
 
 if __name__ == "__main__":

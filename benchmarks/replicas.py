@@ -1,4 +1,4 @@
-"""Two replicas of one thread beside one, their reuse of chats beside round-robin, and the CPU that a request costs."""
+"""Measures two replicas beside one, their reuse of chats beside round-robin, and the CPU that a request costs."""
 
 import argparse
 import itertools
@@ -27,7 +27,7 @@ def _throughput(server: Running, first_seed: int) -> float:
 
 
 def _reuse(endpoint: Endpoint, is_round_robin: bool) -> float:
-    """Of the tokens that the same chat's last turn had computed. Round-robin pins each request to the next replica."""
+    """Returns the reused share of the chats' earlier tokens. Round-robin pins each request to the next replica."""
     words, rota = Requests(endpoint).words, itertools.count()
 
     def chat(number: int) -> tuple[int, int]:
@@ -55,7 +55,7 @@ def _reuse(endpoint: Endpoint, is_round_robin: bool) -> float:
 
 
 def _cpu_ms(server: Running, prompt_tokens: int, reply_tokens: int, count: int) -> tuple[float, float]:
-    """That the front end and the scheduler spend on one streamed request with a cached prompt of text."""
+    """Returns the CPU time that the front end and the scheduler spend on one streamed request with a cached prompt."""
     front_end, *others = server.processes()
     scheduler = next(process for process in others if "Scheduler" in process.name())
     body = {"prompt": " the" * prompt_tokens, "n_predict": reply_tokens, "ignore_eos": True}

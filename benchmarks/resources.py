@@ -1,4 +1,4 @@
-"""Measures a server of 4 slots: its second start, its memory, and how soon it is free again after a cancel."""
+"""Measures a server of 4 slots: its second start, idle CPU and memory, and how soon it is free again after a cancel."""
 
 import argparse
 import itertools
@@ -29,9 +29,18 @@ _seeds = itertools.count()
 
 
 def _memory(server: Running) -> tuple[int, int, int]:
-    """Processes, and their summed RSS and PSS. RSS counts a shared library once for each process, PSS once in all."""
+    """Returns the number of processes and their summed RSS and PSS. Only PSS counts a shared library just once."""
     sizes = [process.memory_full_info() for process in server.processes()]
     return len(sizes), sum(size.rss for size in sizes), sum(size.pss for size in sizes)
+
+
+def _idle_cores(server: Running, seconds: float = 10) -> float:
+    def used_s() -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in server.processes())
+
+    before_s = used_s()
+    time.sleep(seconds)
+    return (used_s() - before_s) / seconds
 
 
 def _send_requests(endpoint: Endpoint, count: int) -> None:
@@ -69,7 +78,7 @@ def _report_memory(server: Running, model: str, cache_ram_bytes: int, count: int
 
 
 def _next_token_delay_s(endpoint: Endpoint, requests: Requests) -> float:
-    """An upper bound on when the next request starts: it includes that request's own step."""
+    """Returns an upper bound on when the next request starts: it includes that request's own step."""
     began = time.perf_counter()
     (stream,) = endpoint.complete([requests.make(next(_seeds), 1, 1) | {"id_slot": 0}])
     return stream.first_s - began
@@ -109,6 +118,7 @@ def main() -> None:
             pass  # compiles the kernels, if need be
         with running(command) as server:
             print(f"| Measure | Result |\n|---|---|\n| Second start | {server.start_s:.1f} s |", flush=True)
+            print(f"| CPU while idle | {_idle_cores(server):.1%} of a core |", flush=True)
             _report_cancels(server.endpoint, options.cancels)
             _report_memory(server, options.model, options.cache_ram << 20, options.requests)
     except WarmslotError as error:

@@ -1,4 +1,4 @@
-"""What ten times the usual prompt, messages, tools and connections cost. A tiny model leaves the server's own work."""
+"""Measures ten times the usual prompt, messages, tools and connections. A tiny model leaves the server's own cost."""
 
 import asyncio
 import statistics
@@ -55,7 +55,7 @@ async def timed(server, bodies):
 
 
 def peak_mb(server):
-    """Of the front end, since the last call."""
+    """Returns the front end's peak memory since the last call."""
     folder = Path(f"/proc/{server.process.pid}")
     peak_kb = int((folder / "status").read_text().partition("VmHWM:")[2].split()[0])
     (folder / "clear_refs").write_text("5")

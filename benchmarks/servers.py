@@ -35,7 +35,7 @@ class Running:
     def resume(self) -> None:
         for process in self.processes():
             process.resume()
-        time.sleep(0.3)  # for its overdue timers
+        time.sleep(0.3)  # lets its overdue timers run
 
 
 @contextmanager

@@ -69,7 +69,7 @@ _GREEDY, _SAMPLED = {"temperature": 0}, {"temperature": 0.8}
 
 class Workload(NamedTuple):
     questions: Sequence[str]
-    opening: str  # of the reply, which keeps a small model to its task
+    opening: str  # the start of the reply, which keeps a small model to its task
     sampling: dict[str, Any]
 
 

@@ -18,7 +18,7 @@ START_TIMEOUT_S = 600  # a first start compiles the kernels, and may download a 
 
 
 def wait_until(condition, timeout_s=60):
-    """Polls until `condition()` is true, and answers with its value."""
+    """Polls until `condition()` is true, and returns its value."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {timeout_s} s"
@@ -69,7 +69,7 @@ class Server:
         self.__enter__()
 
     def stop(self):
-        """Sends SIGTERM and answers with the exit status."""
+        """Sends SIGTERM and returns the exit status."""
         if self.process.poll() is None:
             family = psutil.Process(self.process.pid).children(recursive=True)
             self.process.terminate()
@@ -85,7 +85,7 @@ class Server:
         return self.process.returncode
 
     def call(self, path, body=None, *, method=None, headers=None):
-        """The status and decoded JSON of a GET or, given a body (bytes, or a value to encode), a POST."""
+        """Returns the status and decoded JSON of a GET or, given a body (bytes, or a value to encode), a POST."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         with self._open(path, data, method, headers) as response:
             return response.status, json.load(response)
@@ -100,7 +100,7 @@ class Server:
             return response.read().decode()
 
     def metrics(self):
-        """By a sample's name and the values of its labels, in the order of their names."""
+        """Returns the metrics by a sample's name and the values of its labels, in the order of their names."""
         from prometheus_client.parser import text_string_to_metric_families  # the GPU checks run without it
 
         samples = (each for family in text_string_to_metric_families(self.text("/metrics")) for each in family.samples)

@@ -7,7 +7,7 @@ WARNING_INTERVAL_S = 60
 
 
 def start_logging(verbose: bool) -> logging.Logger:
-    """To `sys.stderr` as it is now."""
+    """Sends the log to the stream that `sys.stderr` is now."""
     logging.basicConfig(format="%(asctime)s %(levelname).1s %(message)s", datefmt="%H:%M:%S")
     log = logging.getLogger("warmslot")
     log.setLevel(logging.DEBUG if verbose else logging.INFO)
@@ -15,7 +15,7 @@ def start_logging(verbose: bool) -> logging.Logger:
 
 
 class Throttle:
-    """For a warning whose cause may recur with every request."""
+    """Limits a warning to one a minute, as its cause may recur with every request."""
 
     def __init__(self) -> None:
         self._quiet_until_s = 0.0

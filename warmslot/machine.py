@@ -1,4 +1,4 @@
-"""How much of this machine a server may use, also inside a container or a systemd unit."""
+"""Finds how many cores and how much memory a server may use, also inside a container or a systemd unit."""
 
 import os
 import re
@@ -14,7 +14,7 @@ PROC = Path("/proc/self")
 def usable_cores() -> int:
     """Counts physical cores, since a core's second thread adds nothing to kernels that already fill it.
 
-    A quota is rounded down: threads that exceed it are all paused until its next period.
+    A quota is rounded down: threads that exceed it are all throttled until its next period.
     """
     cores = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):

@@ -1,6 +1,6 @@
-"""A server's life: bind, open the model, start the actors, serve, and stop cleanly at any point of that.
+"""Runs a server: binds, opens the model, starts the actors, serves, and stops cleanly at any point of that.
 
-Heavy modules are imported as their stage begins, so that a taken port or a bad model is reported without them.
+Heavy modules are imported only when they are needed, so that a taken port or a bad model is reported without them.
 """
 
 import asyncio
@@ -26,10 +26,10 @@ log = logging.getLogger("warmslot.serve")
 
 
 Use = Callable[["HttpServer", "Runtime"], Coroutine[Any, Any, None]]
-"""What is done with a server once it is ready. Its end stops the server."""
+"""This is called once the server is ready, and the server stops when it returns."""
 
 IsNeeded = Callable[["Model"], Coroutine[Any, Any, bool]]
-"""It is asked once the model is open. If it answers False, no actor starts and the server stops."""
+"""This is called once the model is open. If it returns False, no actor starts and the server stops."""
 
 
 def serve(settings: Settings, use: Use | None = None, is_needed: IsNeeded | None = None) -> None:
@@ -66,7 +66,7 @@ async def _serve_until_stopped(settings: Settings, use: Use, is_needed: IsNeeded
             if serving.cancel():
                 log.info("stopping")
                 if servers and settings.http.drain_timeout_s:  # a second signal cuts it short
-                    await asyncio.wait([serving])  # whose end sets `stop` too
+                    await asyncio.wait([serving])  # its end sets `stop` too
                     stop.clear()
                     await _first_of(servers[0].drain(), stop.wait(), asyncio.sleep(settings.http.drain_timeout_s))
         with suppress(asyncio.CancelledError):
@@ -97,7 +97,7 @@ async def _listen(server: "HttpServer", runtime: "Runtime") -> None:
 
 @contextmanager
 def _signals_call(stop: Callable[[], None]) -> Iterator[None]:
-    """After the block they are ignored, so that a second Ctrl-C does not disturb the exit."""
+    """Makes the stop signals call `stop`. Afterwards they are ignored, so a second Ctrl-C does not disturb the exit."""
     loop = asyncio.get_running_loop()
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup

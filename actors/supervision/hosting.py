@@ -1,4 +1,4 @@
-"""Which Ray a server runs on, and what its devices are told of the model."""
+"""Chooses the Ray that a server runs on, and prepares what its devices need to find the model."""
 
 import os
 from dataclasses import dataclass, field, replace
@@ -19,8 +19,8 @@ from warmslot.settings import DeviceSettings, Settings
 if TYPE_CHECKING:
     from warmslot.actors.device import DeviceConfig
 
-MOVING_STORE_BYTES = 1 << 30
-"""Of Ray's object store, through which a large checkpoint moves between replicas. It is a file, filled on demand."""
+TRANSFER_STORE_BYTES = 1 << 30
+"""Large checkpoints pass between replicas through an object store of this size. It is a file, filled on demand."""
 
 
 def choose_ray(settings: Settings) -> Driver:
@@ -28,19 +28,21 @@ def choose_ray(settings: Settings) -> Driver:
         return JoinedRay(settings.cluster.ray_address, settings.cluster.token_port)
     if settings.cluster.is_lone:
         return LocalRay()
-    wants_gpus = settings.hardware.device == "cuda" or (
-        settings.hardware.device == "auto" and load_driver() and not is_simulated()
-    )
+    device = settings.hardware.device
+    wants_gpus = device == "cuda" or (device == "auto" and load_driver() and not is_simulated())
     gpus = list(filter(None, named_gpus(settings.hardware.gpus))) if wants_gpus else []
-    seat = choose_resources(settings, [{"CPU": usable_cores(), "GPU": len(gpus)}])[0]
-    wanted = max(1, settings.cluster.replicas) * seat.size
-    if seat.kind == "GPU" and wanted > len(gpus):
+    resources = choose_resources(settings, [{"CPU": usable_cores(), "GPU": len(gpus)}])[0]
+    wanted = max(1, settings.cluster.replicas) * resources.size
+    if resources.kind == "GPU" and wanted > len(gpus):
         raise StartupError(f"the replicas need {wanted} GPUs, and {len(gpus)} are visible")
-    return LocalRay(max(usable_cores(), wanted), gpus, MOVING_STORE_BYTES)
+    return LocalRay(max(usable_cores(), wanted), gpus, TRANSFER_STORE_BYTES)
 
 
 def for_nodes(settings: Settings) -> Settings:
-    """A cluster's actors work in another folder, unless a job has uploaded this one. Local ones have another home."""
+    """Returns the settings with paths that actors can follow.
+
+    A cluster's actors work in another folder, unless a Ray job has uploaded this one. Local actors have another home.
+    """
 
     def absolute(name: str) -> str:
         if not settings.cluster.ray_address:
@@ -52,7 +54,7 @@ def for_nodes(settings: Settings) -> Settings:
 
 
 def may_download(settings: Settings) -> bool:
-    """Whether devices may need the hub. On a private Ray they find in the cache what the front end has downloaded."""
+    """Returns whether devices may need the hub. On a private Ray they find the front end's download in the cache."""
     paths = filter(None, (settings.source.model, settings.draft.model))
     names_a_repo = not all(os.path.exists(os.path.expanduser(path)) for path in paths)  # noqa: PTH110, PTH111 - never raise
     uses_hub = names_a_repo or settings.source.hf_repo or settings.draft.hf_repo
@@ -66,7 +68,7 @@ def hub_token(settings: Settings) -> str:
 
 @dataclass
 class LoneModel:
-    """A device that is replaced reads the weights again, from where the front end once found them in their files."""
+    """The model of a lone replica. A new device rereads it at the offsets first found, so its files must not change."""
 
     weights: ModelWeights
     settings: DeviceSettings

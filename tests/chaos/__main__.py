@@ -23,7 +23,7 @@ async def main(arguments):
 
 parser = argparse.ArgumentParser("python -m tests.chaos", description=__doc__)
 parser.add_argument("--kills", type=int, default=50)
-parser.add_argument("--freeze", action="store_true", help="stop every second victim in place of killing it")
+parser.add_argument("--freeze", action="store_true", help="stop every second actor in place of killing it")
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--family", default="qwen3_5")
 asyncio.run(main(parser.parse_args()))

@@ -14,7 +14,7 @@ CHATS = 6
 
 
 async def kill_under_load(rig, rng, count, signals=(signal.SIGKILL,)):
-    """Answers with the kills by kind, and the number of requests."""
+    """Returns the kills by kind, and the number of requests."""
     supervisor, kills, replies = rig.runtime.supervisor, Counter(), []
 
     async def chat(system):

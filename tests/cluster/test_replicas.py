@@ -78,11 +78,11 @@ def hard_requests(rig):
     ]
 
 
-@pytest.mark.parametrize("victim", ["slots", "device", "scheduler"])
-async def test_streams_carry_on_unchanged_and_the_part_comes_back(rig, victim):
+@pytest.mark.parametrize("target", ["slots", "device", "scheduler"])
+async def test_streams_carry_on_unchanged_and_the_part_comes_back(rig, target):
     supervisor, requests = rig.runtime.supervisor, hard_requests(rig)
     actors = {"slots": [each.slots[0] for each in supervisor.replicas], "device": [rig.replica.device]}
-    processes = [await process_of(actor) for actor in actors.get(victim, [supervisor.scheduler])]
+    processes = [await process_of(actor) for actor in actors.get(target, [supervisor.scheduler])]
     async with asyncio.timeout(120), rig.runtime.generate(requests) as stream:
         outputs = await take_tokens(stream, 120)
         for process in processes:

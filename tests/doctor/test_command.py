@@ -82,14 +82,16 @@ def test_bad_flags_are_named(line, message, capsys):
 
 def test_a_record_that_is_damaged_or_cannot_be_written_only_costs_another_check(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    facts = {"version": record.FORMAT_VERSION, "driver": "580"}
-    record.note_pass(facts, ["core", "q4_0"])
-    record.note_pass(facts, ["states"])
-    assert record.passed(facts) == {"core", "q4_0", "states"} and not record.passed(facts | {"driver": "590"})
+    fingerprint = {"version": record.FORMAT_VERSION, "driver": "580"}
+    record.note_pass(fingerprint, ["core", "q4_0"])
+    record.note_pass(fingerprint, ["states"])
+    assert record.passed(fingerprint) == {"core", "q4_0", "states"} and not record.passed(
+        fingerprint | {"driver": "590"}
+    )
     [path] = tmp_path.rglob("*.json")
     path.write_bytes(path.read_bytes()[:9])
-    assert not record.passed(facts)
+    assert not record.passed(fingerprint)
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(path))
-    record.note_pass(facts, ["core"])
-    assert not record.passed(facts) and "will run again" in caplog.text
+    record.note_pass(fingerprint, ["core"])
+    assert not record.passed(fingerprint) and "will run again" in caplog.text

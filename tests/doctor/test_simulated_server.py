@@ -25,7 +25,7 @@ from warmslot.requests import EngineRequest, SamplingParams
 from warmslot.settings import Settings
 
 PROMPT, OTHER_PROMPT = [5, 80, 31, 200, 7], [9, 10]
-CHECKING = "comparing the kernels with their twins"
+CHECKING = "comparing the kernels with their references"
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +94,7 @@ def test_the_first_start_checks_the_kernels_and_the_next_does_not(server, toy_mo
 
 def test_kernels_that_have_changed_and_are_wrong_are_refused(server, toy_model, simulated, python, tmp_path):
     shutil.copytree(ROOT / "warmslot", tmp_path / "warmslot", ignore=shutil.ignore_patterns("__pycache__"))
-    with (tmp_path / "warmslot/kernels/cuda/primitives.py").open("a") as primitives:
+    with (tmp_path / "warmslot/kernels/cuda/runtime/primitives.py").open("a") as primitives:
         primitives.write("\ndef shuffle_xor(value, mask):\n    return value\n")
     flags = "-m", toy_model, "--device", "cuda", "--port", "0"
     status, output = python("warmslot", "serve", *flags, cwd=tmp_path, **simulated)

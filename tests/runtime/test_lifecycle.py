@@ -108,13 +108,13 @@ def assert_least_ray(processes):
 
 
 @pytest.mark.parametrize(
-    ("victim", "cause"),
+    ("target", "cause"),
     [
         ("raylet", "Ray died"),
         ("gcs_server", "Ray died"),
     ],
 )
-async def test_losing_a_process_of_ray_fails_every_stream(model_folder, others, victim, cause):
+async def test_losing_a_process_of_ray_fails_every_stream(model_folder, others, target, cause):
     async with asyncio.timeout(120), Rig(model_folder, slots=1) as rig:
         generate = rig.runtime.generate
         async with (
@@ -122,7 +122,7 @@ async def test_losing_a_process_of_ray_fails_every_stream(model_folder, others, 
             generate([rig.make_request(prompt(1))]) as queued,
         ):
             await take_tokens(running, 1)
-            next(process for process in family() - others if process.name().startswith(victim)).kill()
+            next(process for process in family() - others if process.name().startswith(target)).kill()
             assert cause in await rig.runtime.failure()
             for stream in (running, queued):
                 with pytest.raises(GenerationError, match=cause):
@@ -156,9 +156,9 @@ async def test_a_deleted_folder_is_restored_for_each_successor_unless_its_name_i
     monkeypatch.setattr("warmslot.actors.supervision.replica.MAX_PAUSE_S", 0)
     async with asyncio.timeout(120), Rig(model_folder, slots=1) as rig:
         folder, supervisor = folder_of(family() - others), rig.runtime.supervisor
-        for victim in (lambda: rig.replica.slots[0], lambda: supervisor.scheduler, lambda: rig.replica.device):
+        for target in (lambda: rig.replica.slots[0], lambda: supervisor.scheduler, lambda: rig.replica.device):
             assert_locked_against_cleaners(folder)
-            process = await process_of(victim())
+            process = await process_of(target())
             async with rig.runtime.generate([request := rig.make_request(prompt(0), 300)]) as stream:
                 outputs = await take_tokens(stream, 1)
                 shutil.rmtree(folder)

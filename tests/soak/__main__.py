@@ -19,7 +19,7 @@ from tests.tiny_models import write_tiny_model
 POOL_TOKENS = 1024
 CLIENTS = 8
 MAX_GROWTH = 0.03
-"""From the second quarter of the run to the last. The first fills the tiers and the stores."""
+"""Memory may grow this much from the second quarter to the last. The first fills the tiers and the stores."""
 
 WORDS = ["river", "stone", "été", "東京", "slot", "cache", "\n", "{", '"', "🙂"]
 SCHEMA = {"type": "object", "properties": {"answer": {"type": "integer"}}, "required": ["answer"]}
@@ -97,7 +97,7 @@ def main(arguments):
     quarters = [round(statistics.median(samples_mb[start : start + size])) for start in range(0, 4 * size, size)]
     pages = {state: int(metrics[f"warmslot_pool_pages 0 {state}"]) for state in ("free", "cached", "held")}
     print(f"{seen.total()} requests: {dict(seen)}")
-    print(f"{metrics['warmslot_pauses_total 0']:.0f} pauses; pages at the end: {pages}; RSS by quarter: {quarters} MB")
+    print(f"{metrics['warmslot_pauses_total 0']:.0f} preemptions; final pages: {pages}; RSS by quarter: {quarters} MB")
     assert not alarms, alarms
     assert pages["free"] + pages["cached"] == POOL_TOKENS // 64, "a page is lost"
     assert quarters[3] <= quarters[1] * (1 + MAX_GROWTH), "memory grows"

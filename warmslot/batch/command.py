@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("warmslot.batch")
 
 REQUESTS_PER_SLOT = 2
-"""Open at once, so that no slot waits for its next one to be tokenised."""
+"""This many requests are open at once, so that no slot waits for its next one to be tokenised."""
 
 LOG_PROGRESS_S = 10
 

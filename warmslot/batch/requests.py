@@ -1,4 +1,4 @@
-"""Reads a batch's input. Only each line's place is kept, so the file may be larger than memory."""
+"""Reads a batch's input. Only each line's offset is kept, so the file may be larger than memory."""
 
 import hashlib
 from collections import Counter
@@ -15,7 +15,7 @@ MAX_LINE_BYTES = 64 << 20
 
 _KINDS: dict[str, Kind] = {"/v1/completions": "completion", "/v1/embeddings": "embedding"}
 _CHUNK_BYTES, _CHUNK_DIGEST_BYTES = 256, 4
-_PROMPT_FIELDS = ("cache_salt", "tools", "system", "instructions", "messages", "input", "prompt")  # as rendered
+_PROMPT_FIELDS = ("cache_salt", "tools", "system", "instructions", "messages", "input", "prompt")  # in prompt order
 
 
 class Request(msgspec.Struct):
@@ -30,6 +30,8 @@ class _Named(msgspec.Struct):
 
 
 class Line(NamedTuple):
+    """What is kept in memory of one line of the input."""
+
     number: int
     offset: int
     digest: bytes
@@ -73,7 +75,7 @@ def request_at(file: BinaryIO, line: Line) -> Request:
 
 
 def _raw_lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
-    """Of one that is too long, only enough to show that."""
+    """Yields each line with its offset. A line that is too long is cut just past the limit."""
     while True:
         offset = file.tell()
         if not (data := (rest := file.readline(MAX_LINE_BYTES + 8))):

@@ -61,13 +61,13 @@ class _Answer(msgspec.Struct):
 class CutReply(NamedTuple):
     """Points to a result whose reply stopped because the context was full."""
 
-    number: int  # of its line in the output
+    number: int  # its line in the output
     line_id: str
     context_tokens: int
 
 
 class Results:
-    """Opening it locks and reads the file. Nothing in the file changes before `resume`."""
+    """The output file. Opening it locks and reads it, and nothing in it changes before `resume`."""
 
     def __init__(self, path: Path, lines: Sequence[Line]) -> None:
         self.done: set[str] = set()  # the ids of the input's lines that have a result
@@ -77,8 +77,8 @@ class Results:
         self._path = path
         self._made_by: dict[Kind, MadeBy] = {}
         self._dropped: set[int] = set()  # the numbers of the output's lines that `resume` takes out
-        self._makers: dict[bytes, tuple[int, MadeBy]] = {}  # each recipe, with the first line that has it
-        self._old_models: dict[str, int] = {}  # the same for the model names in version 1; "" is an unknown one
+        self._makers: dict[bytes, tuple[int, MadeBy]] = {}  # each distinct `made_by`, with the first line that has it
+        self._old_models: dict[str, int] = {}  # the first line of each model name in version 1; "" is unknown
         self._file = _locked(path)
         try:
             self._read(lines)
@@ -119,7 +119,7 @@ class Results:
         self.is_resumed = True
 
     def add(self, line: Line, status: int, body: bytes) -> None:
-        """`body` is JSON on one line."""
+        """Appends the server's answer to a line. `body` is JSON without line breaks."""
         error = None if status == 200 else _error(line, "request_failed", msgspec.json.decode(body)["error"]["message"])
         response = _Response(status, f"req_v{FORMAT_VERSION}_{line.id}", msgspec.Raw(body))
         self._write(line, response, error, self._made_by[line.kind])

@@ -13,7 +13,7 @@ from warmslot.bench.session import Session, together
 TITLE = "An agent's session"
 _SUB_AGENTS = 4
 
-# In tokens.
+# These lengths are in tokens.
 _SYSTEM_PROMPT = 3000  # with the definitions of the tools
 _TASK = 60
 _TOOL_CALL = 24
@@ -45,7 +45,7 @@ def _play(session: Session) -> None:
     system_prompt, side_instruction = session.text(_SYSTEM_PROMPT), session.text(_SIDE_INSTRUCTION)
 
     def side_request(history: list[int]) -> None:
-        """Such as a title, or a safety check of the last tool call."""
+        """Asks for something like a title, or a safety check of the last tool call."""
         session.ask(side_instruction + history[-_TASK:], _SIDE_REPLY)
 
     def sub_agent(_: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""`warmslot bench`."""
+"""`warmslot bench`, which runs the workloads against a URL and prints their speeds."""
 
 import argparse
 import dataclasses

@@ -19,7 +19,7 @@ from urllib.parse import urlsplit
 
 from warmslot.errors import WarmslotError
 
-_TIMEOUT_S = 1800  # of silence: a large model on a CPU takes minutes over a long prompt
+_TIMEOUT_S = 1800  # the longest silence: a large model on a CPU takes minutes over a long prompt
 _TOKEN_COUNT = re.compile(rb'"tokens_predicted":\s*(\d+)\D')
 _CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
 
@@ -34,9 +34,9 @@ class Stream:
 
     sent_s: float
     first_s: float = 0.0
-    first_tokens: int = 0  # delivered by `first_s`: servers hold back the halves of a character
+    first_tokens: int = 0  # the tokens delivered by `first_s`, as servers hold back part of a character
     last_s: float = 0.0
-    timings: dict[str, Any] = field(default_factory=dict)  # the server's own
+    timings: dict[str, Any] = field(default_factory=dict)  # as the server reports them
     events: list[dict[str, Any]] = field(default_factory=list, repr=False)
     received: bytearray = field(default_factory=bytearray, repr=False)
 

@@ -15,11 +15,11 @@ Result = TypeVar("Result")
 
 
 class Session:
-    """Its text is new each time, so that no cache of an earlier run can serve it."""
+    """Counts its requests' prompt tokens. Its text is new each time, so that no earlier cache can serve it."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.requests = 0
-        self.computed_tokens = 0  # of the prompts, as the server reports
+        self.computed_tokens = 0  # the prompt tokens that the server reports as computed
         self.necessary_tokens = 0  # those that a perfect cache would have computed
         self._endpoint = endpoint
         self._words = Requests(endpoint).words
@@ -30,7 +30,7 @@ class Session:
         return random.choices(self._words, k=tokens)
 
     def ask(self, prompt: list[int], reply_tokens: int) -> list[int]:
-        """The server's own reply, which a client would send back in its next turn."""
+        """Returns the server's own reply, which a client would send back in its next turn."""
         body = {"prompt": prompt, "n_predict": reply_tokens, "ignore_eos": True, "cache_prompt": True}
         answer = self._endpoint.json("/completion", body | {"return_tokens": True})
         check_work(body, answer.get("timings", {}))
@@ -43,7 +43,7 @@ class Session:
         return answer["tokens"]
 
     def turn(self, history: list[int], message_tokens: int, reply_tokens: int) -> list[int]:
-        """The history after one more message and its reply."""
+        """Returns the history after one more message and its reply."""
         prompt = history + self.text(message_tokens)
         return prompt + self.ask(prompt, reply_tokens)
 

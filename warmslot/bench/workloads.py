@@ -1,4 +1,4 @@
-"""What is measured, and the checks that the server really did that work."""
+"""The workloads that are measured, and the checks that the server really did that work."""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -72,7 +72,7 @@ def measure(endpoint: Endpoint, workload: Workload, repeats: int, reply_tokens: 
 
 
 def timed_runs(endpoint: Endpoint, workload: Workload, reply_tokens: int) -> Iterator[float]:
-    """Warms up now. Each item is the tokens/s of one more run."""
+    """Warms up now, and returns an iterator that times one more run for each item, in tokens/s."""
     requests = Requests(endpoint)
 
     def run(number: int, prompt_tokens: int, tokens: int) -> list[Stream]:
@@ -92,7 +92,7 @@ def timed_runs(endpoint: Endpoint, workload: Workload, reply_tokens: int) -> Ite
 
 
 def check_work(body: dict[str, Any], timings: dict[str, Any]) -> None:
-    """Without `cache_prompt`, a server that takes any of the prompt from a cache fails."""
+    """Raises unless the server did all the work. Without `cache_prompt`, none of the prompt may come from a cache."""
     read = timings.get("prompt_n", 0) + (timings.get("cache_n", 0) if body["cache_prompt"] else 0)
     if read != len(body["prompt"]):
         raise BenchError(f"the server computed {read} of a prompt's {len(body['prompt'])} tokens")

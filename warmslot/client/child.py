@@ -1,4 +1,4 @@
-"""`warmslot serve` as a child process, which keeps Ray out of the caller's."""
+"""Runs `warmslot serve` as a child process, which keeps Ray out of the caller's."""
 
 import asyncio
 import logging
@@ -21,7 +21,7 @@ _READY = re.compile(r"[\d:]+ I listening on ((?:http|unix)://.+)")
 
 
 class ChildServer:
-    """It stops when its standard input closes, so it cannot outlive this process."""
+    """A server that stops when its standard input closes, so it cannot outlive this process."""
 
     def __init__(self, flags: Sequence[str]) -> None:
         self._process = subprocess.Popen(
@@ -36,7 +36,7 @@ class ChildServer:
         )
         self._url: Future[str] = Future()
         self._url.set_running_or_notify_cancel()
-        # In a thread, so that a caller who blocks the event loop does not block the server on a full pipe.
+        # A thread reads the log, so that a caller who blocks the event loop does not block the server on a full pipe.
         threading.Thread(target=self._relay_log, daemon=True).start()
 
     async def url(self) -> str:

@@ -7,26 +7,26 @@ from typing import Any, Literal
 @dataclass(frozen=True, kw_only=True)
 class Usage:
     prompt_tokens: int
-    cached_tokens: int  # of the prompt
+    cached_tokens: int  # the prompt's tokens that came from the cache
     completion_tokens: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Chunk:
-    """A choice's last chunk, and no other, has a `finish_reason`. It has `usage` too, unless it was replaced."""
+    """A piece of a reply. Only a choice's last has a `finish_reason`, and `usage` too unless it was replaced."""
 
     text: str = ""
     tokens: tuple[int, ...] = ()
     logprobs: tuple[float, ...] = ()  # one for each of `tokens`, if asked for
     top_logprobs: tuple[dict[int, float], ...] = ()  # for each of `tokens`, the likeliest ones by id
-    index: int = 0  # of the choice, when `n` is above 1
+    index: int = 0  # which choice it belongs to, when `n` is above 1
     finish_reason: Literal["stop", "length", "replaced"] | None = None
     usage: Usage | None = None
     approximate: bool = False  # with `usage`: the reply came from shifted KV
 
 
 def read_chunk(event: dict[str, Any]) -> Chunk:
-    """From one event of a streamed chat or text completion."""
+    """Builds a chunk from one event of a streamed chat or text completion."""
     (choice,) = event["choices"]
     entries = choice["logprobs"]["content"] if choice["logprobs"] else ()
     return Chunk(

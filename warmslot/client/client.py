@@ -23,7 +23,7 @@ _UNIX = "unix://"
 
 
 class Client:
-    """Made by `start` or `connect`. It belongs to the event loop that made it."""
+    """A connection to a server, made by `start` or `connect`. It belongs to the event loop that made it."""
 
     def __init__(self, url: str, api_key: str | None, child: ChildServer | None = None) -> None:
         path = url[len(_UNIX) :] if url.lower().startswith(_UNIX) else None
@@ -31,7 +31,7 @@ class Client:
         self._base = "http://localhost" if path else self.url
         connector = partial(aiohttp.UnixConnector, path) if path else aiohttp.TCPConnector
         self._child = child
-        self._transfers: dict[Transfer, Hashable] = {}  # those under way, with their conversations
+        self._transfers: dict[Transfer, Hashable] = {}  # the conversation of each transfer under way
         self._session = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
             connector=connector(limit=0, force_close=True),
@@ -110,7 +110,7 @@ class Client:
 
 
 async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
-    """Not by aiohttp's lines, whose length is limited."""
+    """Yields the server-sent events. It splits the lines itself, as aiohttp limits their length."""
     unread = b""
     async for data in response.content.iter_any():
         *lines, unread = (unread + data).split(b"\n")
@@ -132,7 +132,7 @@ def _error(error: dict[str, Any]) -> WarmslotError:
 
 
 class Opening:
-    """Gives a `Client`, to `await` or to `async with`."""
+    """Opens a `Client` when it is awaited, or entered with `async with`."""
 
     def __init__(self, open_client: Callable[[], Awaitable[Client]]) -> None:
         self._open = open_client

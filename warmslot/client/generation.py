@@ -9,14 +9,14 @@ from typing import Any, Self
 from warmslot.client.chunks import Chunk
 
 Request = Callable[[Callable[[Chunk], None]], Coroutine[Any, Any, None]]
-"""Passes each chunk to the function that it is given. Cancelled, it hangs up."""
+"""A request passes each chunk to the function that it is given, and hangs up if it is cancelled."""
 
 
 class Transfer:
     """Runs the request in a task. It has no reference to its `Generation`, so that dropping that is noticed."""
 
     def __init__(self, request: Request) -> None:
-        self._items: asyncio.Queue[Chunk | BaseException | None] = asyncio.Queue()  # None follows the last
+        self._items: asyncio.Queue[Chunk | BaseException | None] = asyncio.Queue()  # None marks the end
         self.task = asyncio.get_running_loop().create_task(request(self._items.put_nowait))
         self.task.add_done_callback(self._finish)
 
@@ -38,12 +38,12 @@ class Transfer:
         self._end(ending)
 
     def interrupt(self, ending: Chunk | BaseException) -> None:
-        """Stops it unless it has already ended."""
+        """Stops the request unless it has already ended."""
         if not self.task.done() and not self.task.cancelling():
             self.stop(ending)
 
     def abandon(self) -> None:
-        """For finalizers, which run in any thread and may outlive the loop."""
+        """Stops the request from a finalizer, which may run in any thread and after the loop has closed."""
         with suppress(RuntimeError):
             self.task.get_loop().call_soon_threadsafe(self.stop)
 

@@ -1,1 +1,1 @@
-"""`warmslot doctor`, and the quick form of it that a server runs before it first uses a GPU."""
+"""`warmslot doctor`, and the preflight check that a server runs before it first uses a GPU."""

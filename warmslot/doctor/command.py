@@ -1,4 +1,4 @@
-"""`warmslot doctor`."""
+"""`warmslot doctor`, which reports the hardware and checks the kernels or a whole server."""
 
 import argparse
 import asyncio
@@ -19,7 +19,7 @@ from warmslot.loading.gpu import OLDEST_ARCHITECTURE, UnusableGpuError, driver_r
 from warmslot.machine import available_memory_bytes, is_simulated, usable_cores
 
 COMPILER_BYTES = 1 << 30
-"""The memory that one compiling process may come to use."""
+"""One compiling process may use this much memory."""
 
 
 def _architecture(text: str) -> int:
@@ -31,7 +31,7 @@ def _architecture(text: str) -> int:
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "warmslot doctor",
-        description="Reports the hardware, and compares each kernel with its twin in torch on the device.",
+        description="Reports the hardware, and compares each kernel with its reference in torch on the device.",
         allow_abbrev=False,
     )
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="(default: auto)")
@@ -98,15 +98,15 @@ def _check_kernels(device: str) -> list[str]:
     if gpu:
         memory = f"{gpu.free_bytes / 1e9:.1f} of {gpu.total_bytes / 1e9:.1f} GB free"
         print(f"GPU: {gpu.name}, sm_{gpu.capability[0]}{gpu.capability[1]}, {memory}; driver {driver_release()}")
-    _require(["torch"], "comparing kernels with their twins")
+    _require(["torch"], "comparing kernels with their references")
     print(f"Kernels on the {'GPU' if gpu else 'CPU'}:", flush=True)
     faults = [_show(*result) for result in compare_kernels("cuda" if gpu else "cpu", thorough=True)]
     if gpu and any(faults):
-        record.forget(record.facts(gpu))
+        record.forget(record.fingerprint(gpu))
     elif gpu:
         from warmslot.kernels.reference.comparisons import FEATURES
 
-        record.note_pass(record.facts(gpu), FEATURES)
+        record.note_pass(record.fingerprint(gpu), FEATURES)
     return faults
 
 

@@ -14,7 +14,7 @@ MAX_FAULT_CHARS = 300
 def compare_kernels(
     device: Literal["cpu", "cuda"], thorough: bool, features: Collection[str] | None = None
 ) -> Iterator[tuple[str, str]]:
-    """Each comparison's name, with its fault in one line, or ""."""
+    """Yields each comparison's name with its fault in one line, which is empty if it passed."""
     from warmslot.kernels.reference.comparisons import comparisons
 
     build = partial(build_runner, settings=Settings.of(device=device))

@@ -1,6 +1,6 @@
 """A server's child process: it sizes the engine for the GPU, and checks the kernels there unless that has been done.
 
-It reads the pickled weights and settings, and writes the pickled Capacity or StartupError.
+It reads the pickled weights and settings, and writes the pickled EngineLimits or StartupError.
 """
 
 import logging
@@ -42,16 +42,16 @@ def admit(weights: ModelWeights, settings: DeviceSettings) -> EngineLimits:
         limits = plan_limits(weights, settings, gpu_memory(weights, settings, gpu.free_bytes))
     except ValueError as error:  # no kernel takes the model's shape
         raise UnusableGpuError(str(error)) from error
-    facts = record.facts(gpu)
-    if unchecked := used_features(weights, settings) - record.passed(facts):
-        log.info("comparing the kernels with their twins, once for this GPU and this kind of model")
+    fingerprint = record.fingerprint(gpu)
+    if unchecked := used_features(weights, settings) - record.passed(fingerprint):
+        log.info("comparing the kernels with their references, once for this GPU and this kind of model")
         for name, fault in compare_kernels("cuda", thorough=False, features=unchecked):
             if fault:
                 raise StartupError(
                     f"refusing to serve wrong numbers: on the {gpu.name}, the check of {name} fails ({fault}); "
                     "`warmslot doctor` runs every check, and --device cpu avoids the GPU"
                 )
-        record.note_pass(facts, unchecked)
+        record.note_pass(fingerprint, unchecked)
     log.info("running on %s, with KV for %d tokens", gpu.name, limits.pages * PAGE_TOKENS)
     return limits
 

@@ -1,7 +1,6 @@
-"""Remembers which kernels passed their check: a file for each combination of GPU, driver, libraries, switches and
-sources.
+"""Remembers which kernels passed their check: there is a file for each fingerprint of a GPU and its software.
 
-It holds those facts as a JSON object, with the names of the groups of comparisons that passed under "features".
+The file holds the fingerprint as a JSON object, and under "features" the groups of comparisons that passed.
 """
 
 import hashlib
@@ -28,12 +27,12 @@ _LIBRARY_PREFIXES = ("cuda-", "llvmlite", "numba", "nvidia-", "torch")
 
 
 def libraries() -> dict[str, str]:
-    """The versions of those that have a hand in what a kernel computes."""
+    """Returns the versions of the libraries that bear on what a kernel computes."""
     found = {package.name or "": package.version for package in distributions()}
     return {name: found[name] for name in sorted(found) if name.startswith(_LIBRARY_PREFIXES)}
 
 
-def facts(gpu: "DeviceInfo") -> dict[str, Any]:
+def fingerprint(gpu: "DeviceInfo") -> dict[str, Any]:
     kernels, sources = Path(interface.__file__).parent, hashlib.sha256()
     for source in sorted([*kernels.glob("*.py"), *kernels.glob("cuda/**/*.py"), *kernels.glob("reference/**/*.py")]):
         sources.update(source.read_bytes())
@@ -48,28 +47,28 @@ def facts(gpu: "DeviceInfo") -> dict[str, Any]:
     }
 
 
-def passed(facts: dict[str, Any]) -> set[str]:
+def passed(fingerprint: dict[str, Any]) -> set[str]:
     try:
-        found = json.loads(_path(facts).read_bytes())
-        return set(found["features"]) if found == facts | {"features": found["features"]} else set()
+        found = json.loads(_path(fingerprint).read_bytes())
+        return set(found["features"]) if found == fingerprint | {"features": found["features"]} else set()
     except (OSError, ValueError, KeyError, TypeError):
         return set()
 
 
-def note_pass(facts: dict[str, Any], features: Iterable[str]) -> None:
-    content = facts | {"features": sorted(passed(facts).union(features))}
+def note_pass(fingerprint: dict[str, Any], features: Iterable[str]) -> None:
+    content = fingerprint | {"features": sorted(passed(fingerprint).union(features))}
     try:
-        (path := _path(facts)).parent.mkdir(parents=True, exist_ok=True)
+        (path := _path(fingerprint)).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(content, indent=2) + "\n")
     except OSError as error:
         log.warning("the check will run again at the next start, as it cannot be recorded: %s", error)
 
 
-def forget(facts: dict[str, Any]) -> None:
+def forget(fingerprint: dict[str, Any]) -> None:
     with suppress(FileNotFoundError):
-        _path(facts).unlink()
+        _path(fingerprint).unlink()
 
 
-def _path(facts: dict[str, Any]) -> Path:
-    name = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+def _path(fingerprint: dict[str, Any]) -> Path:
+    name = hashlib.sha256(json.dumps(fingerprint).encode()).hexdigest()[:16]
     return cache_home() / "checked" / f"{name}.json"

@@ -1,4 +1,4 @@
-"""Checks a whole server: however a request is served, its reply must be that of a cold, lone run."""
+"""Checks a whole server: however a request is served, its reply must equal that of a cold, lone request."""
 
 import asyncio
 import random
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from warmslot.client import Client, Generation, start
 
 SLOTS = 3
-_LOW_TOKENS = range(3, 200)  # in any vocabulary
+_LOW_TOKENS = range(3, 200)  # every vocabulary has these
 _SAMPLINGS: tuple[dict[str, Any], ...] = (
     {"temperature": 0},
     {"temperature": 1.2, "seed": 1},
@@ -22,7 +22,7 @@ class Reply(NamedTuple):
 
 
 class Requests:
-    """One for each slot, with a prompt and a sampler of its own."""
+    """Sends one request for each slot, each with a prompt and sampling parameters of its own."""
 
     def __init__(self, client: Client, prompt_tokens: int, reply_tokens: int) -> None:
         self._client, self._reply_tokens = client, reply_tokens
@@ -46,7 +46,7 @@ class Requests:
 async def check_server(
     model: str, device: str, prompt_tokens: int, reply_tokens: int
 ) -> AsyncIterator[tuple[str, str]]:
-    """Each check's name, with its fault or ""."""
+    """Yields each check's name with its fault, which is empty if it passed."""
     sizes = ["--parallel", SLOTS, "--ctx-size", SLOTS * 2 * (prompt_tokens + reply_tokens)]
     async with start(model, "--device", device, *map(str, sizes)) as client:
         async for result in check_replies(Requests(client, prompt_tokens, reply_tokens), reply_tokens):
