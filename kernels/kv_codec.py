@@ -20,10 +20,13 @@ from numpy.typing import NDArray
 
 from warmslot.kernels.interface import KvBlob
 from warmslot.kernels.kv_format import BLOCK_CHANNELS, GROUP_TOKENS, KvType, code_bits, is_grouped, is_quantised
-from warmslot.kernels.kv_spec import KvShape
+from warmslot.kernels.kv_spec import KvGroup, KvShape
 
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
+
+KEYS, VALUES = range(2)
+"""The two *sides* of KV."""
 
 BALANCING_ROUNDS = 16
 DEVIATION_RANGE = 1e-3, 1e3
@@ -72,32 +75,40 @@ def decode(kind: KvType, rows: Bytes, head_size: int, is_key: bool) -> Floats:
     return (_from_halves(blocks[..., :2]) * codes).reshape(*rows.shape[:-1], head_size)
 
 
-def sides(kv: KvShape, blob: KvBlob | Bytes) -> tuple[Bytes, Bytes]:
-    """Views of a blob's keys and values, as (layer, head, token, row)."""
-    layers = np.frombuffer(blob, np.uint8).reshape(-1, kv.layers, kv.token_bytes // kv.layers)
+def sides(kv: KvShape, blob: KvBlob | Bytes, group: KvGroup | None = None) -> tuple[Bytes, Bytes]:
+    """Returns views of a group's keys and values as (layer, head, token, row). A lone group need not be named."""
+    (group,) = [group] if group else kv.groups
+    own = np.frombuffer(blob, np.uint8).reshape(-1, kv.token_bytes)[:, group.offset :][:, : group.token_bytes]
+    layers = own.reshape(len(own), group.layers, group.token_bytes // group.layers)
     keys, values = (
-        side.reshape(*side.shape[:2], kv.kv_heads, size).transpose(1, 2, 0, 3)
-        for side, size in zip(np.split(layers, [kv.kv_heads * kv.row_bytes[0]], -1), kv.row_bytes, strict=True)
+        side.reshape(*side.shape[:2], group.kv_heads, size).transpose(1, 2, 0, 3)
+        for side, size in zip(np.split(layers, [group.kv_heads * group.row_bytes[0]], -1), group.row_bytes, strict=True)
     )
     return keys, values
 
 
-def turn_keys(keys: Floats, frequencies: Sequence[NDArray[np.floating]], shift: int, is_spread: bool) -> Floats:
-    """As if they lay `shift` positions later. They are (layer, ..., channel), and each layer has its frequencies."""
-    keys = hadamard(keys) if is_spread else keys.copy()
+def layer_rows(kv: KvShape, blob: KvBlob | Bytes, layer: int, side: int) -> Bytes:
+    """Returns a view of one layer's keys or values, as (head, token, row)."""
+    return sides(kv, blob, group := kv.group_of(layer))[side][layer - group.first_layer]
+
+
+def shift_keys(keys: Floats, frequencies: Sequence[NDArray[np.floating]], shift: int, has_hadamard: bool) -> Floats:
+    """Applies RoPE for `shift` more positions to keys of (layer, ..., channel). Each layer has its own frequencies."""
+    keys = hadamard(keys) if has_hadamard else keys.copy()
     for layer, own in zip(keys, frequencies, strict=True):
         cos, sin = (wave(shift * own.astype(np.float64)).astype(np.float32) for wave in (np.cos, np.sin))
         low, high = layer[..., : len(own)], layer[..., len(own) : 2 * len(own)]
         low[:], high[:] = low * cos - high * sin, high * cos + low * sin
-    return hadamard(keys) if is_spread else keys
+    return hadamard(keys) if has_hadamard else keys
 
 
 def shifted(kv: KvShape, blob: KvBlob, frequencies: Sequence[NDArray[np.floating]], shift: int) -> bytes:
-    """Of a format without groups."""
+    """Returns the blob with its keys shifted. They must not be of a KVarN type."""
     kind, result = kv.format.keys, np.frombuffer(blob, np.uint8).copy()
-    rows, _ = sides(kv, result)
-    keys = turn_keys(decode(kind, rows, kv.head_size, True), frequencies, shift, is_quantised(kind))
-    rows[:] = encode(kind, keys, True)
+    for group in kv.groups:
+        rows, _ = sides(kv, result, group)
+        keys = decode(kind, rows, group.head_size, True)
+        rows[:] = encode(kind, shift_keys(keys, frequencies[group.layer_slice], shift, is_quantised(kind)), True)
     return result.tobytes()
 
 

@@ -54,6 +54,10 @@ class KvGroup:
     offset: int  # the bytes that earlier groups take in each token of a blob
 
     @property
+    def layer_slice(self) -> slice:
+        return slice(self.first_layer, self.first_layer + self.layers)
+
+    @property
     def row_bytes(self) -> tuple[int, int]:
         """The sizes of the key and of the value of one head of one token."""
         return row_bytes(self.format.keys, self.head_size, True), row_bytes(self.format.values, self.head_size, False)
@@ -109,7 +113,7 @@ class KvShape:
         return tuple(groups)
 
     def group_of(self, layer: int) -> KvGroup:
-        return next(group for group in self.groups if layer < group.first_layer + group.layers)
+        return next(group for group in self.groups if layer < group.layer_slice.stop)
 
     @cached_property
     def token_bytes(self) -> int:

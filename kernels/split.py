@@ -130,7 +130,7 @@ def with_rows(batch: Sequence[SequenceChunk], rows: NDArray[np.float32]) -> list
 
 
 def _kept_tokens(ring: RingShape, position: int) -> int:
-    return sum(map(len, ring.kept(position))) if ring.pages.layers else 0
+    return ring.kept_tokens(position) if ring.pages.paged else 0
 
 
 def _sections(kv: KvShape, blob: KvBlob, position: int) -> list[memoryview]:

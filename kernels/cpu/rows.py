@@ -5,7 +5,20 @@ import math
 import numpy as np
 
 from warmslot.kernels.cpu.isa.emit import LANES, Value
-from warmslot.kernels.cpu.isa.simd import at, exp, fma, helper, is_given, load, splat, store, store_first, sum_lanes
+from warmslot.kernels.cpu.isa.simd import (
+    at,
+    exp,
+    fma,
+    helper,
+    is_given,
+    load,
+    maximum,
+    minimum,
+    splat,
+    store,
+    store_first,
+    sum_lanes,
+)
 from warmslot.kernels.cpu.runtime.kernel import Floats, Ints, Kernel
 
 
@@ -15,13 +28,19 @@ def silu(x: Value) -> Value:
 
 
 @helper
+def _gelu_tanh(x: Value) -> Value:
+    """Uses (1 + tanh(u)) / 2 = sigmoid(2 u), where u = sqrt(2 / pi) * (x + 0.044715 x^3)."""
+    return x / (splat(1) + exp(x * fma(x * x, splat(0.044715), splat(1)) * splat(-math.sqrt(8 / math.pi))))
+
+
+@helper
 def normalise(x: Floats, weight: Floats, width: int, eps: float, out: Floats) -> None:
     squares = splat(0)
     for i in range(0, width, LANES):
         squares = fma(load(x, i), load(x, i), squares)
-    scale = splat(1 / math.sqrt(sum_lanes(squares) / width + eps))
+    inverse = splat(1 / math.sqrt(sum_lanes(squares) / width + eps))
     for i in range(0, width, LANES):
-        store(out, i, load(x, i) * scale * load(weight, i))
+        store(out, i, load(x, i) * inverse * load(weight, i))
 
 
 @Kernel
@@ -40,11 +59,36 @@ def add_bias(first: int, last: int, thread: int, x: Floats, bias: Floats, width:
 
 
 @Kernel
-def gate(first: int, last: int, thread: int, x: Floats, x_stride: int, width: int, out: Floats, stride: int) -> None:
+def act_and_mul(
+    first: int, last: int, thread: int, x: Floats, x_stride: int, width: int, is_gelu: int, out: Floats, stride: int
+) -> None:
     for row in range(first, last):
         for i in range(0, width, LANES):
-            opener, value = load(x, row * x_stride + i), load(x, row * x_stride + width + i)
-            store(out, row * stride + i, silu(opener) * value)
+            gate, up = load(x, row * x_stride + i), load(x, row * x_stride + width + i)
+            store(out, row * stride + i, (_gelu_tanh(gate) if is_gelu else silu(gate)) * up)
+
+
+@Kernel
+def add(first: int, last: int, thread: int, x: Floats, width: int, stride: int, out: Floats) -> None:
+    for row in range(first, last):
+        for i in range(row * stride, row * stride + width, LANES):
+            store(out, i, load(out, i) + load(x, i))
+
+
+@Kernel
+def scale(first: int, last: int, thread: int, x: Floats, width: int, stride: int, factor: Floats, out: Floats) -> None:
+    for row in range(first, last):
+        for i in range(row * stride, row * stride + width, LANES):
+            store(out, i, load(x, i) * splat(factor[0]))
+
+
+@Kernel
+def soft_cap(first: int, last: int, thread: int, x: Floats, width: int, stride: int, cap: Floats, out: Floats) -> None:
+    for row in range(first, last):
+        for i in range(row * stride, row * stride + width, LANES):
+            decay = exp(load(x, i) * splat(-2 / cap[0]))
+            capped = (splat(1) - decay) / (splat(1) + decay) * splat(cap[0])
+            store(out, i, minimum(capped, maximum(splat(0), load(x, i))))  # keeps a NaN, which `exp` turns into 0
 
 
 @Kernel
@@ -63,8 +107,8 @@ def sigmoid_gate(
 ) -> None:
     for row in range(first, last):
         for i in range(0, width, LANES):
-            opener = splat(gates[row * gates_stride]) if is_one_column else load(gates, row * gates_stride + i)
-            gated = load(x, row * stride + i) / (splat(1) + exp(splat(0) - opener))
+            gate = splat(gates[row * gates_stride]) if is_one_column else load(gates, row * gates_stride + i)
+            gated = load(x, row * stride + i) / (splat(1) + exp(splat(0) - gate))
             store(out, row * stride + i, gated + load(out, row * stride + i) if residual else gated)
 
 

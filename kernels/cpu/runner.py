@@ -40,11 +40,9 @@ class CpuRunner(BlockingRunner):
         shared: dict[Stack, Panels] = beside._packed if beside else {}
         stacks = (stack for op in ops for stack in weight_stacks(op) if stack not in shared)
         self._packed: dict[Stack, Panels] = shared | pack_all(stacks, show_progress)
-        self._lowering = lowering = Lowering(self._packed, kv, limits, threads)
-        for op in ops:
-            lowering.add(op)
+        self._lowering = lowering = Lowering(ops, self._packed, kv, limits, threads)
         phases = lowering.plan.phases
-        used = [kernel for phase in phases for stage in phase.stages for kernel in stage.kernels]
+        used = [kernel for phase in phases for bound in phase.kernels for kernel in bound.needed]
         pools = [lowering.pool, *(ring.pool for ring in lowering.states.rings)]
         kernels = dict.fromkeys([*used, *(kernel for pool in pools for kernel in pool.kernels)])
         for kernel in tqdm(kernels, "Compiling kernels", disable=not show_progress, delay=1, unit="kernel"):

@@ -86,7 +86,7 @@ class ReferenceRunner(BlockingRunner):
         self._roundings = dict.fromkeys(QUANTISED, round_to_int8_blocks)
         if has_short_sums:
             self._roundings["q8_0"] = round_to_int8_groups
-        self._runner, self._kv = op_list, kv
+        self._ops, self._kv = op_list, kv
         self._states: dict[int, State] = defaultdict(lambda: State(kv))
         self._cache = Cache(kv, self._states)
         self._values: dict[ops.Buffer, torch.Tensor] = {}
@@ -97,13 +97,13 @@ class ReferenceRunner(BlockingRunner):
         self._batch, self._drawn = batch, []
         for chunk in batch:
             self._states[chunk.state].reject_drafts(chunk.position)
-        for op in self._runner:
+        for op in self._ops:
             if not isinstance(op, ops.HiddenStates):
                 self._apply(op)
         return self._drawn
 
     def fetch_states(self) -> Callable[[], NDArray[np.float32]]:
-        states = self._runner[-1]
+        states = self._ops[-1]
         assert isinstance(states, ops.HiddenStates)
         for op in states.ops:
             self._apply(op)
@@ -117,11 +117,7 @@ class ReferenceRunner(BlockingRunner):
 
     def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int = 0) -> None:
         if shift:
-            frequencies = {op.out: op.frequencies for op in self._runner if isinstance(op, ops.RopeAngles)}
-            stores = [op for op in self._runner if isinstance(op, ops.RopeStore) and not op.sliding]
-            of_layers = {op.layer: frequencies[op.angles] for op in stores}
-            each = [of_layers.get(layer, np.zeros(0, np.float32)) for layer in range(self._kv.layers)]
-            blob = kv_codec.shifted(self._kv, blob, each, shift)
+            blob = kv_codec.shifted(self._kv, blob, ops.key_frequencies(self._ops, len(self._kv.paged)), shift)
         rows = np.frombuffer(blob, np.uint8).reshape(-1, self._kv.token_bytes)
         self._cache.pages[page][offset : offset + len(rows)] = rows
 
@@ -150,12 +146,15 @@ class ReferenceRunner(BlockingRunner):
     def _by_chunk(self, rows: torch.Tensor) -> Iterable[tuple[SequenceChunk, torch.Tensor]]:
         return zip(self._batch, rows.split([len(chunk.tokens) for chunk in self._batch]), strict=True)
 
+    def _heads(self, op: ops.RopeStore | ops.Attention) -> torch.Tensor:
+        return self._values[op.qkv].unflatten(1, (-1, self._kv.heads(op.layer, op.sliding).head_size))
+
     def _input_of(self, weight: Weight, x: torch.Tensor) -> torch.Tensor:
         return self._roundings[weight.type](x) if weight.type in QUANTISED else x
 
     @singledispatchmethod
     def _apply(self, op: ops.Op) -> None:
-        raise TypeError(f"no twin for {type(op).__name__}")
+        raise TypeError(f"no reference for {type(op).__name__}")
 
     @_apply.register
     def _embed(self, op: ops.Embed) -> None:
@@ -246,18 +245,19 @@ class ReferenceRunner(BlockingRunner):
 
     @_apply.register
     def _rope_store(self, op: ops.RopeStore) -> None:
-        heads, angles = self._values[op.qkv].unflatten(1, (-1, self._kv.head_size)), self._values[op.angles]
-        queries, keys, values = heads.split([op.heads, self._kv.kv_heads, self._kv.kv_heads], 1)
-        queries[:] = rotate(rms_norm(queries, op.query_norm, op.eps), angles)
+        heads, angles = self._heads(op), self._values[op.angles]
+        queries = rotate(rms_norm(heads[:, : op.heads], op.query_norm, op.eps), angles)
+        heads[:, : op.heads] = torch.tensor(self._cache.rotated(op, kv_codec.KEYS, queries.numpy()))
+        if op.queries_only:
+            return
+        keys, values = heads[:, op.heads :].chunk(2, 1)
         keys = rotate(rms_norm(keys, op.key_norm, op.eps), angles)
-        if self._cache.spreads(op)[0]:
-            queries[:] = torch.tensor(kv_codec.hadamard(queries.numpy()))
         for chunk, own in self._by_chunk(torch.stack([keys, values], 1)):
             self._cache.store(op, chunk, own.numpy().transpose(1, 2, 0, 3))
 
     @_apply.register
     def _attention(self, op: ops.Attention) -> None:
-        queries = self._values[op.qkv].unflatten(1, (-1, self._kv.head_size))[:, : op.heads]
+        queries = self._heads(op)[:, : op.heads]
         self._values[op.out] = torch.cat([self._cache.attend(op, *each) for each in self._by_chunk(queries)])
 
     @_apply.register

@@ -30,7 +30,7 @@ IN_A_PROCESS = f"""{MODULE}
 import sys, numpy as np
 for factor in map(int, sys.argv[1:]):
     kernel, out = variant(factor), np.zeros(1, np.int64)
-    kernel.bind(out)()
+    kernel.as_function(out)()
     print(out[0], "loaded" if kernel.compiled.cache_hits else "compiled", kernel.compiled.native_name)
 """
 
@@ -55,7 +55,7 @@ def module(tmp_path, monkeypatch):
 def is_loaded(module, factor=3):
     """Also checks what the kernel computes."""
     kernel, out = module.variant(factor), np.zeros(1, np.int64)
-    kernel.bind(out)()
+    kernel.as_function(out)()
     assert out[0] == factor * module.PAGE_TOKENS
     return bool(kernel.compiled.cache_hits)
 

@@ -17,7 +17,7 @@ TARGETS = {
     "avx2": ("haswell", AVX2, "avx2.pmadd.ub.sw"),
     "portable": ("generic", set(), None),
 }
-SUITE = [f"tests/kernels/test_{name}.py" for name in ("twins", "pages", "exactness", "states", "experts")]
+SUITE = [f"tests/kernels/test_{name}.py" for name in ("references", "pages", "exactness", "states", "experts")]
 SKIPPED = ["1thread", "5thread", "fp4", "q3_h"]  # those two layouts have no trait that another lacks
 ALIKE = {"avx512": ["test_states.py", "test_experts.py"], "portable": ["test_experts.py"]}
 """What has the same code there as on a path that does run it."""

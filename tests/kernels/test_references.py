@@ -1,6 +1,7 @@
 """Each CPU kernel against its torch reference, on awkward sizes."""
 
 from contextlib import closing, contextmanager
+from functools import partial
 
 import gguf
 import numpy as np
@@ -14,6 +15,8 @@ from warmslot.kernels.cpu.runner import CpuRunner
 from warmslot.kernels.interface import EngineLimits, Inserted, SequenceChunk
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Buffer
+from warmslot.kernels.reference.comparisons.backend import Backend
+from warmslot.kernels.reference.comparisons.operations import general_ops
 from warmslot.kernels.reference.runner import ReferenceRunner, dequantise, round_to_int8_blocks, round_to_int8_groups
 from warmslot.kernels.weights import LAYOUTS, Weight
 
@@ -140,9 +143,21 @@ def test_rms_norm(rng):
         compare(rows_of(4), {x: floats(rng, 4, 96) * np.float32([[0], [1e-3], [1], [1e4]])}, out)
 
 
-def test_gate(rng):
+@pytest.mark.parametrize("width", [7, 96, 1000])
+def test_gelu_scale_add_and_soft_cap(width):
+    general_ops(Backend(partial(CpuRunner, threads=3), "cpu"), width)
+
+
+def test_a_soft_cap_bounds_infinities_and_keeps_nan():
+    x = Buffer(5)
+    with references([ops.SoftCap(x, 30.0, x)]) as compare:
+        compare(rows_of(1), {x: np.float32([[np.inf, -np.inf, np.nan, 3e38, 1e-4]])}, x)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_act_and_mul(rng, activation):
     x, out = Buffer(192), Buffer(96)
-    with references([ops.ActAndMul(x, out)]) as compare:
+    with references([ops.ActAndMul(x, out, activation)]) as compare:
         compare(rows_of(4), {x: floats(rng, 4, 192) * np.float32([[0], [1], [10], [200]])}, out)
 
 

@@ -8,9 +8,9 @@ import pytest
 
 from tests.engine.rig import make_request, prompt
 from tests.kv_quant.support import case, case_id
-from warmslot.cache.shift.quantised import KEYS, VALUES, Snapshot
+from warmslot.cache.shift.quantised import Snapshot
 from warmslot.kernels.drafted_kv import row_parts
-from warmslot.kernels.kv_codec import decode, sides
+from warmslot.kernels.kv_codec import KEYS, VALUES, decode, sides
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.requests import ContextShift
@@ -42,9 +42,9 @@ def held(rig, kv, slot_id):
     length, pages, _ = rig.engine.regions()[slot_id]
     snapshot = Snapshot(kv, rig.runner.read_state(slot_id, length) if kv.has_state else b"", length * kv.has_state)
     snapshot.fetch(range(length), lambda index: rig.runner.read_rows(pages[index], PAGE_TOKENS), length)
-    floats = [snapshot.floats(side, range(length)) for side in (KEYS, VALUES)]
+    floats = [each for side in (KEYS, VALUES) for each in snapshot.floats(side, range(length))]
     for drafter, blob in row_parts(kv, snapshot.rows(range(length)).tobytes())[1:]:
-        floats += [decode("q8_0", rows, drafter.head_size, True) for rows in sides(drafter, blob)]
+        floats += [decode("q8_0", rows, drafter.paged[0].head_size, True) for rows in sides(drafter, blob)]
     return np.stack(floats)
 
 

@@ -23,15 +23,15 @@ def padded(rows):
     return logits
 
 
-def run_stage(stage, first, last, thread):
-    stage.kernel.bind(first, last, thread, *stage.arguments)()
+def run_kernel(bound, first, last, thread):
+    bound.kernel.as_function(first, last, thread, *bound.arguments)()
 
 
 def on_kernel(rows, draws):
     logits = padded(rows)
     sampler = Sampler(logits, len(rows[0]), threads=1)
     sampler.load(draws)
-    run_stage(sampler.stage, 0, len(draws), 0)
+    run_kernel(sampler.kernel, 0, len(draws), 0)
     assert logits.tobytes() == padded(rows).tobytes()
     return sampler.results(len(draws))
 

@@ -15,7 +15,7 @@ from tests.sampling.cases import (
     odd_batch,
     random_batch,
 )
-from tests.sampling.harness import on_kernel, padded, run_stage
+from tests.sampling.harness import on_kernel, padded, run_kernel
 from warmslot.kernels.cpu.sampling.sampler import Sampler
 
 
@@ -54,6 +54,6 @@ def test_results_do_not_depend_on_row_batch_thread_or_earlier_steps():
         logits[: len(order)] = padded(rows)[order]
         sampler.load([draws[index] for index in order])
         with ThreadPoolExecutor(3) as pool:
-            runs = [pool.submit(run_stage, sampler.stage, n * per_thread, (n + 1) * per_thread, n) for n in range(3)]
+            runs = [pool.submit(run_kernel, sampler.kernel, n * per_thread, (n + 1) * per_thread, n) for n in range(3)]
         assert not any(run.exception() for run in runs)
         assert sampler.results(len(order)) == [alone[index] for index in order]

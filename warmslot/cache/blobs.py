@@ -24,13 +24,13 @@ def can_shift(kv: KvShape) -> bool:
 
 def are_rows_finite(kv: KvShape, blob: KvBlob) -> bool:
     """Codes are always sound, so it looks only at floats. With no layers given, all is f16."""
-    if not kv.layers:
+    if not kv.paged:
         return _is_finite(np.frombuffer(blob, np.uint8), _F16_EXPONENT)
     return all(
-        _is_finite(_floats(kind, rows, part.head_size), _BF16_EXPONENT if kind == "bf16" else _F16_EXPONENT)
+        _is_finite(_floats(kind, rows, group.head_size), _BF16_EXPONENT if kind == "bf16" else _F16_EXPONENT)
         for part, own in row_parts(kv, blob)
-        if part.layers
-        for kind, rows in zip(part.format.types, sides(part, own), strict=True)
+        for group in part.groups
+        for kind, rows in zip(part.format.types, sides(part, own, group), strict=True)
     )
 
 

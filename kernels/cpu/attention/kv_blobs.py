@@ -60,8 +60,9 @@ def move_floats(
     side: Halves,
     head_stride: int,
     blob: Halves,
+    token_stride: int,
     layer_stride: int,
-    row_halves: int,
+    row_words: int,
     layers: int,
     heads: int,
     head_size: int,
@@ -70,22 +71,21 @@ def move_floats(
     count: int,
     into_page: int,
 ) -> None:
-    stride = layers * layer_stride
     for index in range(layers * heads):
         inside, outside = (
             at(side, index * head_stride),
-            at(blob, index // heads * layer_stride + index % heads * row_halves),
+            at(blob, index // heads * layer_stride + index % heads * row_words),
         )
         if not is_key:
             for token in range(count):
-                inner, outer = at(inside, (offset + token) * head_size), at(outside, token * stride)
+                inner, outer = at(inside, (offset + token) * head_size), at(outside, token * token_stride)
                 source, target = (outer, inner) if into_page else (inner, outer)
                 for i in range(0, head_size, LANES):
                     _copy_lanes(at(source, i), at(target, i))
         elif into_page:
-            _transpose(outside, stride, count, head_size, at(inside, offset), PAGE_TOKENS)
+            _transpose(outside, token_stride, count, head_size, at(inside, offset), PAGE_TOKENS)
         else:
-            _transpose(at(inside, offset), PAGE_TOKENS, head_size, count, outside, stride)
+            _transpose(at(inside, offset), PAGE_TOKENS, head_size, count, outside, token_stride)
 
 
 @Kernel
@@ -93,8 +93,9 @@ def move_codes(
     side: Halves,
     head_stride: int,
     blob: Halves,
+    token_stride: int,
     layer_stride: int,
-    row_halves: int,
+    row_words: int,
     layers: int,
     heads: int,
     head_size: int,
@@ -115,12 +116,12 @@ def move_codes(
     for index in range(layers * heads):
         inside, outside = (
             at(side, index * head_stride),
-            at(blob, index // heads * layer_stride + index % heads * row_halves),
+            at(blob, index // heads * layer_stride + index % heads * row_words),
         )
         if not into_page:
             read_codes(inside, bits, square, terms, lanes, matrix)
         for token in range(offset, offset + count):
-            row, codes = at(outside, (token - offset) * layers * layer_stride), at(matrix, token * token_step)
+            row, codes = at(outside, (token - offset) * token_stride), at(matrix, token * token_step)
             for channel in range(head_size):
                 low, high, shift = (
                     code_places[channel] >> 4,
@@ -136,7 +137,7 @@ def move_codes(
                     row[low] |= code
                     if high > low:
                         row[high] |= code >> 16
-            for factor in range(row_halves - head_size * bits // 16):
+            for factor in range(row_words - head_size * bits // 16):
                 place = at(factor_places, 3 * factor)
                 inner, outer = at(inside, place[1] + token * place[2]), at(row, place[0])
                 source, target = (outer, inner) if into_page else (inner, outer)

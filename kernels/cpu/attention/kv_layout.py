@@ -25,12 +25,8 @@ class Side:
     is_key: bool
 
     @property
-    def row_halves(self) -> int:
+    def row_words(self) -> int:
         return row_bytes(self.kind, self.head_size, self.is_key) // 2
-
-    @property
-    def halves(self) -> int:
-        return PAGE_TOKENS * self.row_halves
 
     @property
     def bits(self) -> int:
@@ -52,9 +48,9 @@ class Side:
     def factor_places(self) -> NDArray[np.int32]:
         """For each factor of a row: where it lies in the row, where in the side for token 0, and the step by token."""
         codes = self.head_size * self.bits // 16
-        count, start = self.row_halves - codes, PAGE_TOKENS * codes
+        count, start = self.row_words - codes, PAGE_TOKENS * codes
         if not is_grouped(self.kind):
-            return np.array([(i * self.row_halves // count, start + i * PAGE_TOKENS, 1) for i in range(count)], "i")
+            return np.array([(i * self.row_words // count, start + i * PAGE_TOKENS, 1) for i in range(count)], "i")
         own = 1 if self.is_key else 2
         places = [(codes + i, start + i * PAGE_TOKENS, 1) for i in range(own)]
         places += [(codes + own + i, start + own * PAGE_TOKENS + i, count - own) for i in range(count - own)]

@@ -1,6 +1,6 @@
 """Attention's two products for each type of KV: a tile of queries times keys, and their weights times values.
 
-A reader covers the tokens from `begin` up to `end` of a span, whose part of the page table is `pages`. `own` is its
+A reader covers the tokens from `begin` up to `end` of a split, whose part of the page table is `pages`. `own` is its
 side in page 0, and `other` the opposite one, which is read next. The table ends in spare entries, for prefetching.
 Other tokens may hold anything. They get scores, but their values enter no sum.
 
@@ -34,12 +34,12 @@ from warmslot.kernels.cpu.runtime.kernel import Floats, Halves, Ints, Kernel
 from warmslot.kernels.kv_format import BLOCK_CHANNELS, GROUP_TOKENS, is_grouped, is_quantised
 from warmslot.kernels.paging import PAGE_TOKENS
 
-SPAN_PAGES = 4
-SPAN_TOKENS = SPAN_PAGES * PAGE_TOKENS
+SPLIT_PAGES = 4
+SPLIT_TOKENS = SPLIT_PAGES * PAGE_TOKENS
 
 TILE_ROWS, TILE_VECTORS = {"avx512-vnni": (6, 4), "avx512": (6, 4), "avx2": (6, 1), "portable": (3, 1)}[ISA]
 TILE_COLUMNS = TILE_VECTORS * LANES
-LINE_HALVES = 32
+LINE_WORDS = 32
 
 # A reader's scratch: steps and lows by term, and then operands, each the rows' biases and the scaled rows.
 BLOCK_OPERAND = LANES + TILE_ROWS * BLOCK_CHANNELS
@@ -101,7 +101,7 @@ def _score_floats(kind: str) -> Kernel:
                     PAGE_TOKENS,
                     head_size,
                     out,
-                    SPAN_TOKENS,
+                    SPLIT_TOKENS,
                     0,
                     soon,
                     step,
@@ -122,7 +122,7 @@ def _mix_floats(kind: str) -> Kernel:
         pages: Ints,
         begin: int,
         end: int,
-        shares: Floats,
+        partials: Floats,
         adds: int,
         scratch: Floats,
     ) -> None:
@@ -134,13 +134,13 @@ def _mix_floats(kind: str) -> Kernel:
             ahead = at(other if start + PAGE_TOKENS >= end else own, pages[page + 1] * page_stride)
             a, terms = at(weights, start + skipped), min(PAGE_TOKENS, end - start) - skipped
             for i in range(0, wide_end, TILE_COLUMNS):
-                b, out, soon = at(values, i), at(shares, i), at(ahead, i * PAGE_TOKENS)
+                b, out, soon = at(values, i), at(partials, i), at(ahead, i * PAGE_TOKENS)
                 _float_product(
-                    kind, TILE_VECTORS, rows, a, SPAN_TOKENS, b, head_size, terms, out, size, adds, soon, step
+                    kind, TILE_VECTORS, rows, a, SPLIT_TOKENS, b, head_size, terms, out, size, adds, soon, step
                 )
             for i in range(wide_end, head_size, LANES):
-                b, out, soon = at(values, i), at(shares, i), at(ahead, i * PAGE_TOKENS)
-                _float_product(kind, 1, rows, a, SPAN_TOKENS, b, head_size, terms, out, size, adds, soon, 2 * LANES)
+                b, out, soon = at(values, i), at(partials, i), at(ahead, i * PAGE_TOKENS)
+                _float_product(kind, 1, rows, a, SPLIT_TOKENS, b, head_size, terms, out, size, adds, soon, 2 * LANES)
             adds = 1
 
     return Kernel(mix_floats)
@@ -167,9 +167,9 @@ def _hide_unseen(rows: int, a: Floats, stride: int, first: int, end: int) -> Non
 
 
 @helper
-def _prefetch_factors(side: Halves, code_halves: int, count: int) -> None:
-    for i in range(0, count, LINE_HALVES):
-        prefetch(side, code_halves + i)
+def _prefetch_factors(side: Halves, code_words: int, count: int) -> None:
+    for i in range(0, count, LINE_WORDS):
+        prefetch(side, code_words + i)
 
 
 @cache
@@ -190,7 +190,7 @@ def _score_blocks(bits: int) -> Kernel:
         adds: int,
         scratch: Floats,
     ) -> None:
-        blocks, code_halves = head_size // square, PAGE_TOKENS * head_size * bits // 16
+        blocks, code_words = head_size // square, PAGE_TOKENS * head_size * bits // 16
         lows, operands = at(scratch, square), at(scratch, 2 * square)
         for i in range(0, square, LANES):
             store(scratch, i, term_scales(bits, square, i))
@@ -204,16 +204,16 @@ def _score_blocks(bits: int) -> Kernel:
             page = start // PAGE_TOKENS
             keys = at(own, pages[page] * page_stride)
             ahead = first_values if start + PAGE_TOKENS >= end else at(own, pages[page + 1] * page_stride)
-            _prefetch_factors(ahead, code_halves, blocks * PAGE_TOKENS)
+            _prefetch_factors(ahead, code_words, blocks * PAGE_TOKENS)
             for lane in range(0, min(PAGE_TOKENS, end - start), square):
                 for block in range(blocks):
                     operand, offset = (
                         at(operands, block * BLOCK_OPERAND),
                         (lane * head_size + block * square * square) * bits // 16,
                     )
-                    codes, scales = at(keys, offset), at(keys, code_halves + block * PAGE_TOKENS + lane)
+                    codes, scales = at(keys, offset), at(keys, code_words + block * PAGE_TOKENS + lane)
                     for r in range(0, rows, CODE_ROWS):
-                        a, out = at(operand, LANES + r * square), at(scores, r * SPAN_TOKENS + start + lane)
+                        a, out = at(operand, LANES + r * square), at(scores, r * SPLIT_TOKENS + start + lane)
                         code_product(
                             bits,
                             square,
@@ -225,7 +225,7 @@ def _score_blocks(bits: int) -> Kernel:
                             square,
                             scales,
                             out,
-                            SPAN_TOKENS,
+                            SPLIT_TOKENS,
                             block,
                             at(ahead, offset),
                         )
@@ -247,28 +247,28 @@ def _mix_blocks(bits: int) -> Kernel:
         pages: Ints,
         begin: int,
         end: int,
-        shares: Floats,
+        partials: Floats,
         adds: int,
         scratch: Floats,
     ) -> None:
-        size, code_halves = head_size + 2 * LANES, PAGE_TOKENS * head_size * bits // 16
+        size, code_words = head_size + 2 * LANES, PAGE_TOKENS * head_size * bits // 16
         lows, operand = at(scratch, PAGE_TOKENS), at(scratch, 2 * PAGE_TOKENS)
         for start in range(begin - begin % PAGE_TOKENS, end, PAGE_TOKENS):
             page = start // PAGE_TOKENS
             values = at(own, pages[page] * page_stride)
             ahead = at(other if start + PAGE_TOKENS >= end else own, pages[page + 1] * page_stride)
-            _prefetch_factors(ahead, code_halves, head_size // square * PAGE_TOKENS)
-            _hide_unseen(rows, at(weights, start), SPAN_TOKENS, begin - start, end - start)
+            _prefetch_factors(ahead, code_words, head_size // square * PAGE_TOKENS)
+            _hide_unseen(rows, at(weights, start), SPLIT_TOKENS, begin - start, end - start)
             for lane in range(0, head_size, square):
                 for i in range(0, PAGE_TOKENS, LANES):
-                    scales = load_halves(values, code_halves + lane // square * PAGE_TOKENS + i, False)
+                    scales = load_halves(values, code_words + lane // square * PAGE_TOKENS + i, False)
                     store(scratch, i, scales * term_scales(bits, square, i))
                     store(lows, i, scales * splat(-(1 << bits - 1)))
                 _hide_unseen(2, scratch, PAGE_TOKENS, begin - start, end - start)
-                _prepare(rows, at(weights, start), SPAN_TOKENS, PAGE_TOKENS, scratch, lows, operand)
+                _prepare(rows, at(weights, start), SPLIT_TOKENS, PAGE_TOKENS, scratch, lows, operand)
                 offset = lane * PAGE_TOKENS * bits // 16
                 for r in range(0, rows, CODE_ROWS):
-                    a, out = at(operand, LANES + r * PAGE_TOKENS), at(shares, r * size + lane)
+                    a, out = at(operand, LANES + r * PAGE_TOKENS), at(partials, r * size + lane)
                     code_product(
                         bits,
                         square,
@@ -305,7 +305,7 @@ def _score_groups(bits: int, square: int) -> Kernel:
         adds: int,
         scratch: Floats,
     ) -> None:
-        code_halves, lows, operand = (
+        code_words, lows, operand = (
             PAGE_TOKENS * head_size * bits // 16,
             at(scratch, head_size),
             at(scratch, 2 * head_size),
@@ -315,24 +315,24 @@ def _score_groups(bits: int, square: int) -> Kernel:
             page = start // PAGE_TOKENS + 1
             keys, following = at(own, pages[page] * page_stride), at(own, pages[page + 1] * page_stride)
             if start % GROUP_TOKENS == 0:
-                _prefetch_factors(at(own, pages[page + 2] * page_stride), code_halves, PAGE_TOKENS + head_size)
-                _prefetch_factors(at(own, pages[page + 3] * page_stride), code_halves, PAGE_TOKENS + head_size)
+                _prefetch_factors(at(own, pages[page + 2] * page_stride), code_words, PAGE_TOKENS + head_size)
+                _prefetch_factors(at(own, pages[page + 3] * page_stride), code_words, PAGE_TOKENS + head_size)
                 for i in range(0, head_size, LANES):
                     store(
                         scratch,
                         i,
-                        load_halves(keys, code_halves + PAGE_TOKENS + i, False) * term_scales(bits, square, i),
+                        load_halves(keys, code_words + PAGE_TOKENS + i, False) * term_scales(bits, square, i),
                     )
-                    store(lows, i, load_halves(following, code_halves + PAGE_TOKENS + i, False))
+                    store(lows, i, load_halves(following, code_words + PAGE_TOKENS + i, False))
                 _prepare(rows, queries, head_size, head_size, scratch, lows, operand)
             ahead = following
             if start + PAGE_TOKENS >= end:
                 ahead = first_values
-                _prefetch_factors(ahead, code_halves, GROUP_TOKENS + head_size)
+                _prefetch_factors(ahead, code_words, GROUP_TOKENS + head_size)
             for lane in range(0, PAGE_TOKENS, square):
-                offset, gains = lane * head_size * bits // 16, at(keys, code_halves + lane)
+                offset, gains = lane * head_size * bits // 16, at(keys, code_words + lane)
                 for r in range(0, rows, CODE_ROWS):
-                    a, out = at(operand, LANES + r * head_size), at(scores, r * SPAN_TOKENS + start + lane)
+                    a, out = at(operand, LANES + r * head_size), at(scores, r * SPLIT_TOKENS + start + lane)
                     code_product(
                         bits,
                         square,
@@ -344,7 +344,7 @@ def _score_groups(bits: int, square: int) -> Kernel:
                         head_size,
                         gains,
                         out,
-                        SPAN_TOKENS,
+                        SPLIT_TOKENS,
                         0,
                         at(ahead, offset),
                     )
@@ -364,29 +364,29 @@ def _mix_groups(bits: int, square: int) -> Kernel:
         pages: Ints,
         begin: int,
         end: int,
-        shares: Floats,
+        partials: Floats,
         adds: int,
         scratch: Floats,
     ) -> None:
-        size, code_halves = head_size + 2 * LANES, PAGE_TOKENS * head_size * bits // 16
+        size, code_words = head_size + 2 * LANES, PAGE_TOKENS * head_size * bits // 16
         lows, operand = at(scratch, PAGE_TOKENS), at(scratch, 2 * PAGE_TOKENS)
         page_gains = (head_size + GROUP_TOKENS - 1) // GROUP_TOKENS * PAGE_TOKENS
         for start in range(begin - begin % PAGE_TOKENS, end, PAGE_TOKENS):
             page, group = start // PAGE_TOKENS + 1, start // GROUP_TOKENS
             values = at(own, pages[page] * page_stride)
             ahead = at(other if start + PAGE_TOKENS >= end else own, pages[page + 1] * page_stride)
-            _prefetch_factors(ahead, code_halves, GROUP_TOKENS + page_gains)
-            _hide_unseen(rows, at(weights, start), SPAN_TOKENS, begin - start, end - start)
+            _prefetch_factors(ahead, code_words, GROUP_TOKENS + page_gains)
+            _hide_unseen(rows, at(weights, start), SPLIT_TOKENS, begin - start, end - start)
             for i in range(0, PAGE_TOKENS, LANES):
-                store(scratch, i, load_halves(values, code_halves + i, False) * term_scales(bits, square, i))
-                store(lows, i, load_halves(values, code_halves + PAGE_TOKENS + i, False))
-            _prepare(rows, at(weights, start), SPAN_TOKENS, PAGE_TOKENS, scratch, lows, operand)
+                store(scratch, i, load_halves(values, code_words + i, False) * term_scales(bits, square, i))
+                store(lows, i, load_halves(values, code_words + PAGE_TOKENS + i, False))
+            _prepare(rows, at(weights, start), SPLIT_TOKENS, PAGE_TOKENS, scratch, lows, operand)
             for lane in range(0, head_size, square):
                 is_late, offset = lane >= page_gains, lane * PAGE_TOKENS * bits // 16
                 holder = at(own, pages[2 * group + 1 + is_late] * page_stride)
-                gains = at(holder, code_halves + GROUP_TOKENS + lane - is_late * page_gains)
+                gains = at(holder, code_words + GROUP_TOKENS + lane - is_late * page_gains)
                 for r in range(0, rows, CODE_ROWS):
-                    a, out = at(operand, LANES + r * PAGE_TOKENS), at(shares, r * size + lane)
+                    a, out = at(operand, LANES + r * PAGE_TOKENS), at(partials, r * size + lane)
                     code_product(
                         bits,
                         square,

@@ -29,7 +29,7 @@ from warmslot.kernels.paging import PAGE_TOKENS
 
 
 @operation(lanes_type, lanes_type)
-def _spread_lanes(e: Emitter, x: Value) -> Value:
+def _hadamard_lanes(e: Emitter, x: Value) -> Value:
     for gap in 1, 2, 4, 8:
         partner = e.shuffle(x, x, (lane ^ gap for lane in range(LANES)))
         order = (lane + LANES * bool(lane & gap) for lane in range(LANES))
@@ -38,13 +38,13 @@ def _spread_lanes(e: Emitter, x: Value) -> Value:
 
 
 @Kernel
-def spread(first: int, last: int, thread: int, x: Floats, stride: int, width: int, size: int) -> None:
+def hadamard(first: int, last: int, thread: int, x: Floats, stride: int, width: int, size: int) -> None:
     """Each `size` of a row's first columns, in place. Work units are rows."""
     scale = splat(1 / math.sqrt(size))
     for row in range(first, last):
         own, gap = at(x, row * stride), LANES
         for i in range(0, width, LANES):
-            store(own, i, _spread_lanes(load(own, i)))
+            store(own, i, _hadamard_lanes(load(own, i)))
         while gap < size:
             for i in range(0, width, LANES):
                 if not i & gap:
@@ -132,9 +132,9 @@ def store_blocks(
     scratch: Floats,
     scratch_stride: int,
 ) -> None:
-    """Work units are (head, row). Up to 16 tokens share words, so the first of those writes them all."""
+    """Work units are (head, row). Up to 16 tokens partial words, so the first of those writes them all."""
     rows, codes = row_count[0], at(scratch, thread * scratch_stride)
-    matrix, code_halves = at(codes, BLOCK_CHANNELS), PAGE_TOKENS * head_size * bits // 16
+    matrix, code_words = at(codes, BLOCK_CHANNELS), PAGE_TOKENS * head_size * bits // 16
     terms, lanes = (head_size, PAGE_TOKENS) if is_key else (PAGE_TOKENS, head_size)
     for unit in range(first, last):
         head, row = divmod(unit, rows)
@@ -146,7 +146,7 @@ def store_blocks(
             for i in range(0, head_size, BLOCK_CHANNELS):
                 block = at(x, row * x_stride + head * head_size + i)
                 scale = _round_block(block, bits, codes if is_key else at(matrix, token * head_size + i))
-                store_half(target, code_halves + i // BLOCK_CHANNELS * PAGE_TOKENS + token, scale)
+                store_half(target, code_words + i // BLOCK_CHANNELS * PAGE_TOKENS + token, scale)
                 for j in range(BLOCK_CHANNELS * is_key):
                     matrix[(i + j) * PAGE_TOKENS + token] = codes[j]
             row, token = row + 1, token + 1

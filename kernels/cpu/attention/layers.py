@@ -1,131 +1,140 @@
-"""The stages that store an attention layer's KV and attend to it, in whatever format it has."""
+"""Adds the kernels of an attention layer to a step: those that store its KV in any format, and those that attend."""
 
 from warmslot.kernels import ops
 from warmslot.kernels.cpu import rows
 from warmslot.kernels.cpu.attention import kv_store, paged
 from warmslot.kernels.cpu.attention.kv_readers import reader
 from warmslot.kernels.cpu.attention.page_inputs import PageInputs
-from warmslot.kernels.cpu.attention.pool import KEYS, VALUES, Pool
+from warmslot.kernels.cpu.attention.pool import LayerSide, Pool
 from warmslot.kernels.cpu.kv_quant import kv_groups
 from warmslot.kernels.cpu.runtime.kernel import Argument
 from warmslot.kernels.cpu.runtime.plan import Plan, floats, row_floats
-from warmslot.kernels.cpu.runtime.step_inputs import ENDINGS, TOKENS
+from warmslot.kernels.cpu.runtime.step_inputs import PACKS, TOKENS
 from warmslot.kernels.cpu.runtime.thread_pool import Phase
-from warmslot.kernels.kv_codec import hadamard_size
+from warmslot.kernels.kv_codec import KEYS, VALUES, hadamard_size
 from warmslot.kernels.kv_format import is_grouped, is_quantised
+from warmslot.kernels.paging import PAGE_TOKENS
 
 TASKS_PER_THREAD = 16
 
 
-class AttentionStages:
-    """Of the paged layers, or else of those in the window's ring. `counter` is that of their pieces."""
+class AttentionLayers:
+    """Serves the layers of one pool: the paged ones, or those of the sliding-window cache."""
 
-    def __init__(self, plan: Plan, positions: Argument, inputs: PageInputs, counter: int, pool: Pool) -> None:
-        self._plan, self._positions, self._inputs, self._counter, self._pool = plan, positions, inputs, counter, pool
-        self._tail = inputs.tail.pool if inputs.tail else None
-        self._kv_heads, self._head_size = pool.kv.kv_heads, pool.kv.head_size
+    def __init__(self, plan: Plan, positions: Argument, inputs: PageInputs, piece_counter: int, pool: Pool) -> None:
+        self._plan, self._positions, self._inputs, self._counter = plan, positions, inputs, piece_counter
+        self._pool, self._tail = pool, inputs.tail.pool if inputs.tail else None
 
-    def store(self, op: ops.RopeStore) -> None:
-        plan, qkv = self._plan, self._plan.array(op.qkv)
-        stage = rows.rope.stage(
+    def rope_and_store(self, op: ops.RopeStore) -> None:
+        plan, qkv, (kv_heads, head_size) = self._plan, self._plan.array(op.qkv), self._pool.kv.paged[op.layer]
+        key_heads = 0 if op.queries_only else kv_heads
+        kernel = rows.rope.bind(
             qkv=qkv,
             qkv_stride=qkv.shape[1],
             angles=plan.array(op.angles),
             angles_stride=row_floats(op.angles.width),
             pairs=op.angles.width // 2,
             heads=op.heads,
-            kv_heads=self._kv_heads,
-            head_size=self._head_size,
+            kv_heads=key_heads,
+            head_size=head_size,
             query_norm=op.query_norm,
             key_norm=op.key_norm,
             eps=floats(op.eps),
         )
-        plan.by_rows(TOKENS, stage)
-        self._spread(KEYS, op.qkv, 0, op.heads + self._kv_heads)
-        self._spread(VALUES, op.qkv, op.heads + self._kv_heads, self._kv_heads)
-        blocks, groups = (Phase(counter, self._kv_heads, plan.threads) for counter in (TOKENS, ENDINGS))
-        scratch = plan.scratch("packing", plan.threads, kv_groups.scratch_floats(self._head_size))
-        for index, side in enumerate(self._pool.sides):
-            x = qkv[0, (op.heads + index * self._kv_heads) * self._head_size :]
-            source: dict[str, Argument] = {"x": x, "x_stride": qkv.shape[1], "positions": self._positions}
-            packing = self._target(self._pool, op.layer, index)
-            packing |= {"bits": side.bits, "scratch": scratch, "scratch_stride": scratch.shape[1]}
-            for pool, row_pages in (self._pool, self._inputs.row_pages), (self._tail, self._inputs.tail_row_pages):
-                if pool and not is_quantised(kind := pool.sides[index].kind):
-                    target = self._target(pool, op.layer, index)
-                    stage = kv_store.store_floats.stage(
-                        row_pages=row_pages, heads=self._kv_heads, is_bf16=kind == "bf16", **source, **target
-                    )
-                    plan.by_rows(TOKENS, stage)
-            if is_grouped(side.kind):
-                assert self._tail
-                stage = kv_groups.pack_groups.stage(
-                    endings=self._inputs.endings,
-                    ending_count=plan.counts[ENDINGS:],
-                    tail=self._tail.side(op.layer, index),
-                    tail_head_stride=self._tail.head_stride,
-                    tail_page_stride=self._tail.page_stride,
-                    is_bf16=self._tail.sides[index].kind == "bf16",
-                    side_halves=side.halves,
-                    square=side.square,
-                    **packing,
-                )
-                groups.stages.append(stage)
-            elif is_quantised(side.kind):
-                stage = kv_store.store_blocks.stage(
-                    row_pages=self._inputs.row_pages, row_count=plan.counts[TOKENS:], **source, **packing
-                )
-                blocks.stages.append(stage)
-        plan.phases += [phase for phase in (blocks, groups) if phase.stages]
+        plan.by_rows(TOKENS, kernel)
+        self._hadamard(op.layer, KEYS, op.qkv, 0, op.heads + key_heads)
+        if not op.queries_only:
+            self._hadamard(op.layer, VALUES, op.qkv, op.heads + kv_heads, kv_heads)
+            self._store(op)
 
-    def attend(self, op: ops.Attention, window: int) -> None:
-        plan, inputs, pool, tail = self._plan, self._inputs, self._pool, self._tail or self._pool
-        group, share_floats = op.heads // self._kv_heads, paged.share_floats(self._head_size)
-        scratch = plan.scratch("attention", plan.threads, paged.scratch_floats(group, self._head_size))
+    def attend(self, op: ops.Attention) -> None:
+        plan, inputs, (kv_heads, head_size) = self._plan, self._inputs, self._pool.kv.paged[op.layer]
+        keys, values = (self._pool.side(op.layer, side) for side in (KEYS, VALUES))
+        tail_keys, tail_values = ((self._tail or self._pool).side(op.layer, side) for side in (KEYS, VALUES))
+        scratch = plan.scratch("attention", plan.threads, paged.scratch_floats(op.heads // kv_heads, head_size))
         common: dict[str, Argument] = {
             "positions": self._positions,
-            "last_shares": inputs.last_shares,
+            "last_partials": inputs.last_partials,
             "heads": op.heads,
-            "head_size": self._head_size,
-            "window": window,
+            "head_size": head_size,
+            "window": inputs.window.shape.window if inputs.window else op.window,
             "sinks": op.sinks,
             "scratch": scratch,
             "scratch_stride": scratch.shape[1],
-            "kept_shares": plan.scratch("shares", inputs.max_shares, op.heads * share_floats),
+            "kept_partials": plan.scratch("partials", inputs.max_partials, op.heads * paged.partial_floats(head_size)),
             "out": plan.array(op.out),
             "out_stride": row_floats(op.out.width),
         }
-        stage = paged.attend.stage(
+        kernel = paged.attend.bind(
             pieces=inputs.pieces,
             piece_count=plan.counts[self._counter :],
             page_table=inputs.page_table,
             qkv=plan.array(op.qkv),
             qkv_stride=row_floats(op.qkv.width),
-            group=group,
-            score=reader(pool.sides[KEYS]),
-            mix=reader(pool.sides[VALUES]),
-            keys=pool.side(op.layer, KEYS),
-            values=pool.side(op.layer, VALUES),
-            head_stride=pool.head_stride,
-            page_stride=pool.page_stride,
-            score_tail=reader(tail.sides[KEYS]),
-            mix_tail=reader(tail.sides[VALUES]),
-            tail=tail.side(op.layer, KEYS),
-            tail_page_stride=tail.page_stride,
+            group=op.heads // kv_heads,
+            score=reader(keys.layout),
+            mix=reader(values.layout),
+            keys=keys.data,
+            values=values.data,
+            head_stride=keys.head_stride,
+            page_stride=keys.page_stride,
+            score_tail=reader(tail_keys.layout),
+            mix_tail=reader(tail_values.layout),
+            tail=tail_keys.data,
+            tail_page_stride=tail_keys.page_stride,
             **common,
         )
-        plan.phases.append(Phase(self._counter, self._kv_heads, plan.threads * TASKS_PER_THREAD, [stage]))
-        plan.by_rows(TOKENS, paged.fold_kept_shares.stage(**common))
-        self._spread(VALUES, op.out, 0, op.heads)
+        plan.phases.append(Phase(self._counter, kv_heads, plan.threads * TASKS_PER_THREAD, [kernel]))
+        plan.by_rows(TOKENS, paged.merge_kept_partials.bind(**common))
+        self._hadamard(op.layer, VALUES, op.out, 0, op.heads)
 
-    def _spread(self, side: int, buffer: ops.Buffer, first_head: int, heads: int) -> None:
-        if is_quantised(self._pool.sides[side].kind):
-            x, size = self._plan.array(buffer), self._head_size
-            stage = kv_store.spread.stage(
+    def _store(self, op: ops.RopeStore) -> None:
+        plan, inputs, (kv_heads, head_size) = self._plan, self._inputs, self._pool.kv.paged[op.layer]
+        blocks, groups = (Phase(counter, kv_heads, plan.threads) for counter in (TOKENS, PACKS))
+        qkv, scratch = plan.array(op.qkv), plan.scratch("packing", plan.threads, kv_groups.scratch_floats(head_size))
+        for side in KEYS, VALUES:
+            own, tail = self._pool.side(op.layer, side), self._tail.side(op.layer, side) if self._tail else None
+            x = qkv[0, (op.heads + side * kv_heads) * head_size :]
+            source: dict[str, Argument] = {"x": x, "x_stride": qkv.shape[1], "positions": self._positions}
+            packing = _target(own)
+            packing |= {"bits": own.layout.bits, "scratch": scratch, "scratch_stride": scratch.shape[1]}
+            for target, row_pages in (own, inputs.row_pages), (tail, inputs.tail_row_pages):
+                if target and not is_quantised(kind := target.layout.kind):
+                    kernel = kv_store.store_floats.bind(
+                        row_pages=row_pages, heads=kv_heads, is_bf16=kind == "bf16", **source, **_target(target)
+                    )
+                    plan.by_rows(TOKENS, kernel)
+            if is_grouped(own.layout.kind):
+                assert tail
+                kernel = kv_groups.pack_groups.bind(
+                    packs=inputs.packs,
+                    pack_count=plan.counts[PACKS:],
+                    tail=tail.data,
+                    tail_head_stride=tail.head_stride,
+                    tail_page_stride=tail.page_stride,
+                    is_bf16=tail.layout.kind == "bf16",
+                    side_words=PAGE_TOKENS * own.layout.row_words,
+                    square=own.layout.square,
+                    **packing,
+                )
+                groups.kernels.append(kernel)
+            elif is_quantised(own.layout.kind):
+                kernel = kv_store.store_blocks.bind(
+                    row_pages=inputs.row_pages, row_count=plan.counts[TOKENS:], **source, **packing
+                )
+                blocks.kernels.append(kernel)
+        plan.phases += [phase for phase in (blocks, groups) if phase.kernels]
+
+    def _hadamard(self, layer: int, side: int, buffer: ops.Buffer, first_head: int, heads: int) -> None:
+        """Rotates some heads of each row, if the layer stores that side quantised."""
+        if is_quantised(self._pool.kv.format.types[side]):
+            x, size = self._plan.array(buffer), self._pool.kv.paged[layer].head_size
+            kernel = kv_store.hadamard.bind(
                 x=x[0, first_head * size :], stride=x.shape[1], width=heads * size, size=hadamard_size(size)
             )
-            self._plan.by_rows(TOKENS, stage)
+            self._plan.by_rows(TOKENS, kernel)
 
-    def _target(self, pool: Pool, layer: int, side: int) -> dict[str, Argument]:
-        strides = {"head_stride": pool.head_stride, "page_stride": pool.page_stride}
-        return {"side": pool.side(layer, side), "head_size": self._head_size, "is_key": side == KEYS, **strides}
+
+def _target(side: LayerSide) -> dict[str, Argument]:
+    strides = {"head_stride": side.head_stride, "page_stride": side.page_stride}
+    return {"side": side.data, "head_size": side.layout.head_size, "is_key": side.layout.is_key, **strides}

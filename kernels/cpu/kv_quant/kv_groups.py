@@ -30,7 +30,7 @@ from warmslot.kernels.kv_codec import BALANCING_ROUNDS, DEVIATION_RANGE, LOG_FAC
 from warmslot.kernels.kv_format import GROUP_TOKENS
 from warmslot.kernels.paging import PAGE_TOKENS
 
-ENDING_FIELDS = 4
+PACK_FIELDS = 4
 PAGE, HALF, TAIL_PAGES = range(3)
 """A page that the step ends: it, which half of a group it gets or -1 for zeros, and that group's pages in the tail."""
 
@@ -136,8 +136,8 @@ def pack_groups(
     first: int,
     last: int,
     thread: int,
-    endings: Ints,
-    ending_count: Longs,
+    packs: Ints,
+    pack_count: Longs,
     tail: Halves,
     tail_head_stride: int,
     tail_page_stride: int,
@@ -145,7 +145,7 @@ def pack_groups(
     side: Halves,
     head_stride: int,
     page_stride: int,
-    side_halves: int,
+    side_words: int,
     head_size: int,
     is_key: int,
     bits: int,
@@ -153,21 +153,21 @@ def pack_groups(
     scratch: Floats,
     scratch_stride: int,
 ) -> None:
-    """Work units are (head, ending)."""
+    """Work units are (head, pack)."""
     terms, lanes = (head_size, GROUP_TOKENS) if is_key else (GROUP_TOKENS, head_size)
     page_terms, page_lanes = (head_size, PAGE_TOKENS) if is_key else (PAGE_TOKENS, head_size)
     tile, half_step = at(scratch, thread * scratch_stride), PAGE_TOKENS * (1 if is_key else head_size)
     by_term, by_lane = at(tile, terms * lanes), at(tile, terms * (lanes + AXIS_VECTORS))
-    gains, code_halves = at(by_lane, BEST * lanes), PAGE_TOKENS * head_size * bits // 16
+    gains, code_words = at(by_lane, BEST * lanes), PAGE_TOKENS * head_size * bits // 16
     for unit in range(first, last):
-        head, ending = unit // ending_count[0], at(endings, unit % ending_count[0] * ENDING_FIELDS)
-        target, half = at(side, ending[PAGE] * page_stride + head * head_stride), ending[HALF]
-        for i in range(side_halves):
+        head, pack = unit // pack_count[0], at(packs, unit % pack_count[0] * PACK_FIELDS)
+        target, half = at(side, pack[PAGE] * page_stride + head * head_stride), pack[HALF]
+        for i in range(side_words):
             target[i] = 0
         if half < 0:
             continue
         for part in range(2):
-            source = at(tail, ending[TAIL_PAGES + part] * tail_page_stride + head * tail_head_stride)
+            source = at(tail, pack[TAIL_PAGES + part] * tail_page_stride + head * tail_head_stride)
             for term in range(page_terms):
                 for i in range(0, page_lanes, LANES):
                     store(
@@ -175,14 +175,14 @@ def pack_groups(
                     )
         _balance(tile, terms, lanes, by_term, by_lane)
 
-        factors, first_term = at(target, code_halves), 0 if is_key else half * PAGE_TOKENS
+        factors, first_term = at(target, code_words), 0 if is_key else half * PAGE_TOKENS
         for term in range(page_terms):
             step, low = _round_term(at(tile, (first_term + term) * lanes), lanes, gains, (1 << bits) - 1)
             store_half(factors, PAGE_TOKENS + term, step if is_key and not half else low)
             if not is_key:
                 store_half(factors, term, step)
         gains_at = 0 if is_key else GROUP_TOKENS
-        count = PAGE_TOKENS if is_key else side_halves - code_halves - GROUP_TOKENS
+        count = PAGE_TOKENS if is_key else side_words - code_words - GROUP_TOKENS
         for i in range(0, min(count, lanes - half * count), LANES):
             store_halves(factors, gains_at + i, load(gains, half * count + i), False)
         write_codes(

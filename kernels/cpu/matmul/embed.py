@@ -12,12 +12,12 @@ from warmslot.kernels.cpu.runtime.kernel import Argument, BoundKernel, Bytes, Fl
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, WeightType
 
 
-def embed_stage(table: Panels, **arguments: Argument) -> BoundKernel:
+def embed_kernel(table: Panels, **arguments: Argument) -> BoundKernel:
     """Work units are rows. Those of negative tokens stay as they are."""
     if table.type not in QUANTISED:
-        return _embed_floats(table.type).stage(table=table.data, columns=table.columns, **arguments)
+        return _embed_floats(table.type).bind(table=table.data, columns=table.columns, **arguments)
     layout = PANEL_LAYOUTS[table.type]
-    return _embed_codes.stage(
+    return _embed_codes.bind(
         table=table.data,
         blocks=table.columns // BLOCK,
         block_bytes=PANEL_ROWS * layout.block_bytes,

@@ -17,7 +17,7 @@ from warmslot.kernels.weights import BLOCK, QUANTISED
 class MatmulInput(NamedTuple):
     data: NDArray[np.float32]  # a matmul strides over its first axis: blocks where sums are short, and rows otherwise
     row_step: int  # in bytes
-    stages: list[BoundKernel]  # that fill it; their work units are its rows
+    kernels: list[BoundKernel]  # that fill it; their work units are its rows
 
 
 def input_form(weights: Panels) -> Rounding | None:
@@ -34,7 +34,7 @@ def matmul_input(
         if sources is None:
             return MatmulInput(x, x.strides[0], [])
         out = plan.scratch(purpose, count, x.shape[1])
-        return MatmulInput(out, out.strides[0], [select_rows.stage(x=x, sources=sources, stride=x.shape[1], out=out)])
+        return MatmulInput(out, out.strides[0], [select_rows.bind(x=x, sources=sources, stride=x.shape[1], out=out)])
     size = rounding.block_bytes
     if HAS_SHORT_SUMS:  # an odd count keeps a row's blocks out of each other's sets in the cache
         out = plan.scratch(purpose, blocks, (count | 1) * size // 4)
@@ -42,7 +42,7 @@ def matmul_input(
     else:
         out = plan.scratch(purpose, count, blocks * size // 4)
         row_step, block_step = out.strides[0], size
-    stage = quantise.stage(
+    kernel = quantise.bind(
         x=x,
         x_stride=x.shape[1],
         sources=sources,
@@ -52,4 +52,4 @@ def matmul_input(
         row_step=row_step,
         block_step=block_step,
     )
-    return MatmulInput(out, row_step, [stage])
+    return MatmulInput(out, row_step, [kernel])

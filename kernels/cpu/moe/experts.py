@@ -44,13 +44,13 @@ class _Mixture:
         self._route()
 
         for_gate = for_up = matmul_input(plan, "for gates", x, gate, self._seat_rows)
-        plan.phases.append(Phase(self._counters.rows, op.used, plan.threads, [*for_gate.stages]))
+        plan.phases.append(Phase(self._counters.rows, op.used, plan.threads, [*for_gate.kernels]))
         if input_form(up) != input_form(gate):
             for_up = matmul_input(plan, "for ups", x, up, self._seat_rows)
-            plan.phases[-1].stages += for_up.stages
+            plan.phases[-1].kernels += for_up.kernels
         self._multiply([(gate, for_gate, both[0]), (up, for_up, both[0, width:])], stride)
 
-        activate = routing.activate.stage(
+        activate = routing.activate.bind(
             x=both,
             stride=stride,
             width=width,
@@ -61,10 +61,10 @@ class _Mixture:
             alpha=floats(op.alpha),
         )
         for_down = matmul_input(plan, "for downs", both, down)
-        plan.phases.append(Phase(self._counters.rows, op.used, plan.threads, [activate, *for_down.stages]))
+        plan.phases.append(Phase(self._counters.rows, op.used, plan.threads, [activate, *for_down.kernels]))
         self._multiply([(down, for_down, results[0])], stride)
 
-        combine = routing.combine.stage(
+        combine = routing.combine.bind(
             results=results,
             results_stride=stride,
             used=op.used,
@@ -80,7 +80,7 @@ class _Mixture:
 
     def _route(self) -> None:
         plan, op, experts = self._plan, self._op, self._op.scores.width
-        choose = routing.choose.stage(
+        choose = routing.choose.bind(
             scores=plan.array(op.scores),
             stride=row_floats(experts),
             experts=experts,
@@ -89,7 +89,7 @@ class _Mixture:
             choices=self._choices,
             shares=self._shares,
         )
-        seat = routing.seat.stage(
+        seat = routing.seat.bind(
             row_count=plan.counts[self._counters.rows :],
             experts=experts,
             used=op.used,
@@ -108,8 +108,8 @@ class _Mixture:
         plan, experts = self._plan, self._op.scores.width
         all_bytes = sum(weights.data.nbytes for weights, _, _ in products)
         row_units = task_count(all_bytes * self._op.used // experts, plan.threads)
-        stages = [
-            routing.multiply.stage(
+        kernels = [
+            routing.multiply.bind(
                 row_count=plan.counts[self._counters.rows :],
                 row_units=row_units,
                 groups=self._groups,
@@ -126,7 +126,7 @@ class _Mixture:
             )
             for weights, x, out in products
         ]
-        plan.phases.append(Phase(self._counters.rows, row_units, task_count(all_bytes, plan.threads), stages))
+        plan.phases.append(Phase(self._counters.rows, row_units, task_count(all_bytes, plan.threads), kernels))
 
 
 class HostExperts:

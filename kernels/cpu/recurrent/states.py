@@ -27,7 +27,7 @@ class States:
     def __init__(self, kv: KvShape, limits: EngineLimits) -> None:
         self._kv, self._limits, self._count = kv, limits, max(1, limits.states)
         self.window, self.tail = PooledRing(kv.window_ring, limits), PooledRing(kv.tail_ring, limits)
-        self.rings = [ring for ring in (self.window, self.tail) if ring.shape.pages.layers]
+        self.rings = [ring for ring in (self.window, self.tail) if ring.shape.pages.paged]
         shape, self._spare = kv.recurrent, self._count
         self.recurrent = _floats(self._count + 1, shape.layers, shape.layer_floats)
         self.draft_inputs = _floats(shape.layers, limits.sequences, limits.draft_tokens * shape.input_floats)

@@ -36,7 +36,8 @@ class BoundKernel:
     arguments: tuple[Argument, ...]
 
     @property
-    def kernels(self) -> list["Kernel"]:
+    def needed(self) -> list["Kernel"]:
+        """The kernel itself, and those that it is given to call."""
         return [self.kernel, *(argument for argument in self.arguments if isinstance(argument, Kernel))]
 
 
@@ -56,13 +57,13 @@ class Kernel:
     def compiled(self) -> Any:
         return compile_kernel(self._function, types.void(*self._parameters.values()))
 
-    def stage(self, **arguments: Argument) -> BoundKernel:
+    def bind(self, **arguments: Argument) -> BoundKernel:
         names = list(self._parameters)[3:]
         assert arguments.keys() == set(names) and len(names) <= MAX_ARGUMENTS
         assert all(each.flags.c_contiguous for each in arguments.values() if isinstance(each, np.ndarray))
         return BoundKernel(self, tuple(arguments[name] for name in names))
 
-    def bind(self, *arguments: Argument) -> Callable[[], None]:
+    def as_function(self, *arguments: Argument) -> Callable[[], None]:
         """The call releases the GIL. The caller keeps the arrays alive."""
         function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))(self.compiled.address)
         return partial(function, *map(as_word, arguments))

@@ -50,9 +50,9 @@ class Plan:
             self._scratch[purpose, count, width] = reserve_floats(count, width)
         return self._scratch[purpose, count, width]
 
-    def by_rows(self, counter: int, stage: BoundKernel) -> None:
-        """Consecutive stages on the same rows need no barrier between them."""
+    def by_rows(self, counter: int, kernel: BoundKernel) -> None:
+        """Consecutive kernels on the same rows need no barrier between them."""
         if not self._row_phase or self._row_phase is not self.phases[-1] or self._row_phase.counter != counter:
             self._row_phase = Phase(counter, 1, self.threads)
             self.phases.append(self._row_phase)
-        self._row_phase.stages.append(stage)
+        self._row_phase.kernels.append(kernel)

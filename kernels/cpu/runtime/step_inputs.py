@@ -12,7 +12,7 @@ from warmslot.kernels.cpu.recurrent.states import States
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_spec import KvShape
 
-TOKENS, ANY_TOKENS, SAMPLED, ANY_SAMPLED, HIDDEN, ANY_HIDDEN, PIECES, RING_PIECES, ENDINGS, RUNS, FRESH = range(11)
+TOKENS, ANY_TOKENS, SAMPLED, ANY_SAMPLED, HIDDEN, ANY_HIDDEN, PIECES, WINDOW_PIECES, PACKS, RUNS, FRESH = range(11)
 """Indices into `StepInputs.counts`."""
 
 INSERTED = -1
@@ -29,7 +29,7 @@ class StepInputs:
         self.sampled_rows = np.zeros(limits.draws, np.int32)
         self.runs = np.zeros((limits.sequences, RUN_FIELDS), np.int32)
         self.paged = PageInputs(limits, tail=states.tail if kv.format.tail_tokens else None)
-        self.ring = PageInputs(limits, window=states.window)
+        self.window = PageInputs(limits, window=states.window)
         self.has_axes = False
         self.embeddings: list[NDArray[np.float32]] = []  # the outputs of `Embed`
 
@@ -50,9 +50,9 @@ class StepInputs:
             ring.begin_step(batch)
         self.counts[:] = (
             *(len(tokens), bool(tokens), len(sampled_rows), bool(sampled_rows), 0, 0),
-            self.paged.load(batch) if self._kv.layers else 0,
-            self.ring.load(batch) if self._kv.sliding else 0,
-            self.paged.load_endings(batch) if self._kv.layers and self._kv.format.has_groups else 0,
+            self.paged.load(batch) if self._kv.paged else 0,
+            self.window.load(batch) if self._kv.sliding else 0,
+            self.paged.load_packs(batch) if self._kv.paged and self._kv.format.has_groups else 0,
             self._load_runs(batch) if self._kv.recurrent.layers else 0,
             0,
         )

@@ -34,8 +34,8 @@ from warmslot.kernels.cpu.runtime.native import (
 TAKEN, DONE, OFFERED, SLEEPERS, WAITS_FIRST, SPARE = range(0, 96, 16)
 
 # A row of the phase table. The last three are filled in for each step.
-FIRST_STAGE, END_STAGE, COUNTER, FACTOR, MAX_TASKS, UNITS, FIRST_TASK, END_TASK = range(8)
-PHASE_WORDS, STAGE_WORDS = 8, 1 + MAX_ARGUMENTS
+FIRST_KERNEL, END_KERNEL, COUNTER, FACTOR, MAX_TASKS, UNITS, FIRST_TASK, END_TASK = range(8)
+PHASE_WORDS, KERNEL_WORDS = 8, 1 + MAX_ARGUMENTS
 
 SPINS_BEFORE_YIELD, SPINS_BEFORE_SLEEP = 1000, 2000
 
@@ -46,12 +46,12 @@ holds nobody up. Many would all contend for the counter as each phase starts."""
 
 @dataclass
 class Phase:
-    """Stages that run back to back on the same work units, of which a step has `counts[counter] * factor`."""
+    """Kernels that run back to back on the same work units, of which a step has `counts[counter] * factor`."""
 
     counter: int
     factor: int
     max_tasks: int
-    stages: list[BoundKernel] = field(default_factory=list)
+    kernels: list[BoundKernel] = field(default_factory=list)
 
 
 @helper
@@ -68,7 +68,7 @@ def _wait(shared: Longs, done: int) -> None:
 
 
 @helper
-def _take_tasks(thread: int, shared: Longs, phases: Longs, stages: Longs) -> None:
+def _take_tasks(thread: int, shared: Longs, phases: Longs, kernels: Longs) -> None:
     phase = phases
     while True:
         task = load_shared(shared, TAKEN)
@@ -85,13 +85,13 @@ def _take_tasks(thread: int, shared: Longs, phases: Longs, stages: Longs) -> Non
         index, tasks = task - phase[FIRST_TASK], phase[END_TASK] - phase[FIRST_TASK]
         first, last = phase[UNITS] * index // tasks, phase[UNITS] * (index + 1) // tasks
         _wait(shared, phase[FIRST_TASK])
-        for stage in range(phase[FIRST_STAGE], phase[END_STAGE]):
-            call_kernel(stages[stage * STAGE_WORDS], first, last, thread, at(stages, stage * STAGE_WORDS + 1))
+        for kernel in range(phase[FIRST_KERNEL], phase[END_KERNEL]):
+            call_kernel(kernels[kernel * KERNEL_WORDS], first, last, thread, at(kernels, kernel * KERNEL_WORDS + 1))
         add_shared(shared, DONE, 1)
 
 
 @Kernel
-def _lead(shared: Longs, phases: Longs, stages: Longs, phase_count: int, counts: Longs, alarm: int) -> None:
+def _lead(shared: Longs, phases: Longs, kernels: Longs, phase_count: int, counts: Longs, alarm: int) -> None:
     start = end = shared[OFFERED]
     for index in range(phase_count):
         phase = at(phases, index * PHASE_WORDS)
@@ -103,16 +103,16 @@ def _lead(shared: Longs, phases: Longs, stages: Longs, phase_count: int, counts:
     sleepers = load_shared(shared, SLEEPERS)
     if sleepers:
         add_shared(shared, SLEEPERS, -max(0, write_pipe(alarm, at(shared, SPARE), sleepers)))
-    _take_tasks(0, shared, phases, stages)
+    _take_tasks(0, shared, phases, kernels)
     _wait(shared, end)
 
 
 @Kernel
-def _follow(thread: int, shared: Longs, phases: Longs, stages: Longs, alarm: int) -> None:
+def _follow(thread: int, shared: Longs, phases: Longs, kernels: Longs, alarm: int) -> None:
     """Until the pipe is closed."""
     while True:
         add_shared(shared, SLEEPERS, 1)
-        _take_tasks(thread, shared, phases, stages)
+        _take_tasks(thread, shared, phases, kernels)
         if read_pipe(alarm, at(shared, SPARE), 1) == 0:
             return
 
@@ -120,12 +120,12 @@ def _follow(thread: int, shared: Longs, phases: Longs, stages: Longs, alarm: int
 class Workers:
     def __init__(self, phases: Sequence[Phase], counts: NDArray[np.int64], threads: int) -> None:
         self._phases = phases  # they own the arrays that the tables point into
-        self._tables = shared, phase_table, stage_table = reserve_bytes(8 * SPARE + threads), *_tabulate(phases)
+        self._tables = shared, phase_table, kernel_table = reserve_bytes(8 * SPARE + threads), *_tabulate(phases)
         self._alarm_out, self._alarm_in = os.pipe()
-        self._step = _lead.bind(shared, phase_table, stage_table, len(phases), counts, self._alarm_in)
+        self._step = _lead.as_function(shared, phase_table, kernel_table, len(phases), counts, self._alarm_in)
         self._helpers = [
             threading.Thread(
-                target=_follow.bind(thread, shared, phase_table, stage_table, self._alarm_out),
+                target=_follow.as_function(thread, shared, phase_table, kernel_table, self._alarm_out),
                 name=f"warmslot-kernels-{thread}",
                 daemon=True,
             )
@@ -158,12 +158,12 @@ class Workers:
 
 def _tabulate(phases: Sequence[Phase]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     phase_table = np.zeros((len(phases), PHASE_WORDS), np.int64)
-    stages: list[BoundKernel] = []
+    kernels: list[BoundKernel] = []
     for row, phase in zip(phase_table, phases, strict=True):
-        row[[FIRST_STAGE, END_STAGE]] = len(stages), len(stages) + len(phase.stages)
+        row[[FIRST_KERNEL, END_KERNEL]] = len(kernels), len(kernels) + len(phase.kernels)
         row[[COUNTER, FACTOR, MAX_TASKS]] = phase.counter, phase.factor, phase.max_tasks
-        stages += phase.stages
-    stage_table = np.zeros((len(stages), STAGE_WORDS), np.int64)
-    for row, stage in zip(stage_table, stages, strict=True):
-        row[: 1 + len(stage.arguments)] = stage.kernel.compiled.address, *map(as_word, stage.arguments)
-    return phase_table, stage_table
+        kernels += phase.kernels
+    kernel_table = np.zeros((len(kernels), KERNEL_WORDS), np.int64)
+    for row, bound in zip(kernel_table, kernels, strict=True):
+        row[: 1 + len(bound.arguments)] = bound.kernel.compiled.address, *map(as_word, bound.arguments)
+    return phase_table, kernel_table

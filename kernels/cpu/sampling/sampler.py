@@ -37,13 +37,13 @@ from warmslot.kernels.sampler_io import (
 
 
 class Sampler:
-    """Samples the first rows of `logits`, which it leaves unchanged: `load`, run the stage, then read `results`."""
+    """Samples the first rows of `logits`, which it leaves unchanged: `load`, run the kernel, then read `results`."""
 
     def __init__(self, logits: NDArray[np.float32], vocab_size: int, threads: int) -> None:
         max_rows, stride = logits.shape
         self._packed = packed = PackedSamplerInputs(max_rows, vocab_size)
         room = -(-vocab_size // BLOCK) * BLOCK
-        self.stage = _sample_rows.stage(
+        self.kernel = _sample_rows.bind(
             logits=logits,
             stride=stride,
             vocab_size=vocab_size,

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from warmslot.kernels import ops
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.kv_spec import RecurrentShape
-from warmslot.kernels.reference.comparisons import decoder, drafts, kv_quant, moe, operations, states
+from warmslot.kernels.reference.comparisons import decoder, drafts, kv_quant, mixed_kv, moe, operations, states
 from warmslot.kernels.reference.comparisons.backend import Backend, Build
 from warmslot.kernels.reference.comparisons.decoder import Shape
 from warmslot.kernels.reference.comparisons.moe import Mixture
@@ -72,7 +72,7 @@ def features_of(op_list: Sequence[ops.Op]) -> set[str]:
 def _core(size: Size) -> Iterator[tuple]:
     if size == "tiny":
         yield "rms norm", operations.rms_norm, 96
-        yield "gate", operations.gate, 96
+        yield "SiLU and multiply", operations.act_and_mul, 96
         yield "sigmoid gate", operations.sigmoid_gate, 96
         yield "rope angles", operations.rope_angles, 48
         yield "attention", operations.attention, Heads(2, 1, 16, is_normed=True), [(3,), (1,)]
@@ -82,7 +82,7 @@ def _core(size: Size) -> Iterator[tuple]:
     is_full = size == "full"
     for width in [96, 4096, 8224] if is_full else [4128]:
         yield f"rms norm of {width}", operations.rms_norm, width
-        yield f"gate of {width}", operations.gate, width
+        yield f"SiLU and multiply of {width}", operations.act_and_mul, width
         yield f"sigmoid gate of {width}", operations.sigmoid_gate, width
     yield "rope angles", operations.rope_angles, 96
     yield "rope angles on three axes", operations.rope_axes, 64
@@ -102,6 +102,30 @@ def _core(size: Size) -> Iterator[tuple]:
     yield "a whole decoder", decoder.matches_reference, Shape("f16", Heads(4, 2, 64, 50), 128, 320), 90
     yield "exactness in any batch", decoder.is_exact, Shape("f16", Heads(8, 2, 128), 1024, 1056), _ALONE, _TOGETHER
     yield "steps in flight", decoder.passes_tokens_on, Shape("f16", Heads(4, 2, 64), 128, 320), 8
+
+
+def _general(size: Size) -> Iterator[tuple]:
+    yield "GELU, scale, add and soft cap", operations.general_ops, 96 if size == "tiny" else 4128
+
+
+MIXED_FORMATS = KvFormat(), KvFormat.of("q8_0", "q8_0"), KvFormat.of("kvarn4", "kvarn4")
+MIXED_LAYERS = (
+    Heads(4, 2, 64, is_normed=True),
+    Heads(6, 3, 32, 70, sliding=True),
+    Heads(4, 2, 64, 90, rotated=32),
+    Heads(4, 1, 128, has_sinks=True),
+    Heads(2, 1, 80, 70, sliding=True, rotated=16),
+    Heads(2, 2, 64),
+)
+
+
+def _mixed_kv(size: Size) -> Iterator[tuple]:
+    if size == "tiny":
+        layers = Heads(2, 1, 16), Heads(1, 1, 32, 2, sliding=True), Heads(2, 2, 32, rotated=16)
+        yield "mixed and shared KV", mixed_kv.matches_single_layers, layers, KvFormat(), [3, 1]
+        return
+    for each in MIXED_FORMATS:
+        yield f"mixed and shared KV in {each}", mixed_kv.matches_single_layers, MIXED_LAYERS, each, [70, 1, 330, 2, 1]
 
 
 def _weights(kind: WeightType, size: Size) -> Iterator[tuple]:

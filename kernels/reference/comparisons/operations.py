@@ -83,10 +83,36 @@ def rms_norm(backend: Backend, width: int) -> None:
         references.compare(_rows(4), {x: floats(rng, 4, width) * np.array([[0], [1e-3], [1], [1e4]], "f")}, out, 1e-5)
 
 
-def gate(backend: Backend, width: int) -> None:
+def act_and_mul(backend: Backend, width: int) -> None:
     rng, x, out = np.random.default_rng(0), Buffer(2 * width), Buffer(width)
     with backend.references([ops.ActAndMul(x, out)], _room_for(4)) as references:
         references.compare(_rows(4), {x: floats(rng, 4, x.width) * np.array([[0], [1], [10], [200]], "f")}, out, 1e-5)
+
+
+def general_ops(backend: Backend, width: int) -> None:
+    """Checks GELU, Scale, Add and SoftCap on all rows, on the sampled rows and inside HiddenStates."""
+
+    def chain(x: Buffer) -> tuple[list[Op], list[Buffer]]:
+        gated, summed, capped = (Buffer(width, x.sampled_only) for _ in range(3))
+        sums: list[Op] = [ops.ActAndMul(x, gated, "gelu_tanh"), ops.Scale(gated, -2.5, summed), ops.Add(gated, summed)]
+        return [*sums, ops.SoftCap(summed, 5.0, capped), ops.Scale(capped, 0.3, capped)], [summed, capped]
+
+    x, sampled = Buffer(2 * width), Buffer(2 * width, sampled_only=True)
+    (for_all, outs), (for_sampled, sampled_outs), (hidden, (_, hidden_out)) = chain(x), chain(sampled), chain(x)
+    op_list = [*for_all, ops.SelectSampled(x, sampled), *for_sampled, ops.HiddenStates(x, tuple(hidden), hidden_out)]
+    values = floats(np.random.default_rng(0), 5, x.width)
+    values[:, :width] *= np.array([[0], [200], [10], [0.01], [1]], "f")
+    batch = [SequenceChunk([0] * count, 0, [page], SamplerInput()) for page, count in enumerate((3, 2))]
+    with backend.references(op_list, EngineLimits(5, 2, 3, 2)) as references:
+        for out in *outs, *sampled_outs:
+            references.compare(batch, {x: values}, out, 1e-5)
+        tested, together = references.tested, references.tested.read(outs[-1], 5)[-1].tobytes()
+        tested.write(x, values[-1:])
+        tested.submit(_rows(1))
+        read_hidden = tested.fetch_states()
+        tested.collect()
+        alone = tested.read(outs[-1], 1).tobytes(), read_hidden().tobytes()
+    require_equal(alone, (together, together), "a row's results alone, as a hidden state and in a batch")
 
 
 def sigmoid_gate(backend: Backend, width: int) -> None:

@@ -1,6 +1,7 @@
 """Carrying KV that has a tail to other positions. The host decodes it, turns its keys, and encodes it again."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -11,16 +12,18 @@ from warmslot.cache.blobs import target_of
 from warmslot.cache.paged.region import Region
 from warmslot.cache.shift.kv_shift import Stretch
 from warmslot.kernels.drafted_kv import row_parts
-from warmslot.kernels.kv_codec import Bytes, Floats, decode, encode, shifted, sides, turn_keys
+from warmslot.kernels.kv_codec import KEYS, VALUES, Bytes, Floats, decode, encode, shift_keys, shifted, sides
 from warmslot.kernels.kv_format import GROUP_TOKENS, KvFormat, is_grouped, is_quantised
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.split import join_layers
 
-KEYS, VALUES = range(2)
-
 CACHED_FLOATS = 1 << 18
 """Packing makes many passes, so it takes about this many at a time."""
+
+
+Layers = list[Floats]
+"""The keys or the values of some tokens: an array of (layer, head, token, channel) for each `KvGroup`."""
 
 
 class Rope(NamedTuple):
@@ -52,16 +55,17 @@ def readable_tokens(kv_format: KvFormat, paged_tokens: int, tail_position: int) 
 
 
 class Snapshot:
-    """A sequence's KV on the host. Floats are (layer, head, token, channel), and come from the tail if it has them."""
+    """A sequence's KV on the host. It decodes a token from the exact tail if that holds it, and else from pages."""
 
     def __init__(self, kv: KvShape, tail: bytes, position: int) -> None:
         self.kv, self.position = kv, position
         self._target = target_of(kv)
         self._ring = self._target.tail_ring
-        tail_tokens = sum(map(len, self._ring.kept(position)))
-        self._tail = np.frombuffer(tail, np.uint8).reshape(tail_tokens, self._ring.pages.token_bytes)
+        self._tail = np.frombuffer(tail, np.uint8).reshape(
+            self._ring.kept_tokens(position), self._ring.pages.token_bytes
+        )
         self._pages: dict[int, Bytes] = {}
-        self._last_group: dict[int, tuple[int, Floats]] = {}  # by side
+        self._last_group: dict[int, tuple[int, Layers]] = {}  # the KVarN group last decoded, by side
 
     def fetch(self, tokens: range, page_at: Callable[[int], bytes], paged_tokens: int) -> None:
         """Copies the pages that they lie in."""
@@ -79,8 +83,8 @@ class Snapshot:
             [self._pages[part.start // PAGE_TOKENS][part.start % PAGE_TOKENS :][: len(part)] for part in _paged(tokens)]
         )
 
-    def floats(self, side: int, tokens: range) -> Floats:
-        return np.concatenate([self._floats(side, part) for part in _paged(tokens, self.position)], 2)
+    def floats(self, side: int, tokens: range) -> Layers:
+        return _joined(self._floats(side, part) for part in _paged(tokens, self.position))
 
     def tail_rows(self, tokens: range) -> bytes:
         """As a tail holds them."""
@@ -97,7 +101,7 @@ class Snapshot:
             return self._tail[tokens.start :][: len(tokens)]
         return self._tail[len(first) + tokens.start - newest.start :][: len(tokens)] if tokens.start in newest else None
 
-    def _floats(self, side: int, tokens: range) -> Floats:
+    def _floats(self, side: int, tokens: range) -> Layers:
         kind = self.kv.format.types[side]
         if (rows := self._in_tail(tokens)) is not None:
             return _decoded(self._ring.pages, rows, side)
@@ -107,9 +111,9 @@ class Snapshot:
         if side not in self._last_group or self._last_group[side][0] != group:
             start = group * GROUP_TOKENS + PAGE_TOKENS
             self._last_group[side] = group, self._from_pages(side, range(start, start + GROUP_TOKENS))
-        return self._last_group[side][1][:, :, offset : offset + len(tokens)]
+        return _sliced(self._last_group[side][1], slice(offset, offset + len(tokens)))
 
-    def _from_pages(self, side: int, tokens: range) -> Floats:
+    def _from_pages(self, side: int, tokens: range) -> Layers:
         return _decoded(self._target, self.rows(tokens)[:, : self._target.token_bytes], side)
 
 
@@ -126,7 +130,7 @@ class QuantisedKvShift:
         self._kv, self._target = source.kv, target_of(source.kv)
         self._kept = self._target.tail_ring.kept(self.end)
         self._tail: list[bytes] = []
-        self._unpacked: dict[int, Floats] = {}  # the newest tokens of each grouped side
+        self._unpacked: dict[int, Layers] = {}  # the newest tokens of each grouped side
 
     @property
     def next_position(self) -> int:
@@ -154,16 +158,16 @@ class QuantisedKvShift:
         blob = b"".join([region.blob(index) if offset else b"", *(self._rows(*piece) for piece in pieces)])
         rows = np.frombuffer(blob, np.uint8).reshape(-1, self._kv.token_bytes)
         own = rows[:, : target.token_bytes].copy()
-        floats = [np.concatenate([self._floats(side, *piece) for piece in pieces], 2) for side in (KEYS, VALUES)]
-        for side, (kind, encoded) in enumerate(zip(target.format.types, sides(target, own), strict=True)):
+        floats = [_joined(self._floats(side, *piece) for piece in pieces) for side in (KEYS, VALUES)]
+        for side, kind in enumerate(target.format.types):
             if is_grouped(kind):
-                encoded[:] = self._pack(side, floats[side], tokens.stop)
+                self._pack(own, side, floats[side], tokens.stop)
             elif side == KEYS:
-                encoded[:, :, offset:] = encode(kind, floats[side], True)
+                _encode_into(target, own[offset:], KEYS, floats[KEYS])
         for kept in self._kept:
             if part := _overlap(kept, tokens):
                 among = slice(part.start - tokens.start, part.stop - tokens.start)
-                self._tail.append(_as_tail(target, [each[:, :, among] for each in floats]))
+                self._tail.append(_as_tail(target, [_sliced(each, among) for each in floats]))
         region.length = index * PAGE_TOKENS
         region.write(np.concatenate([own, rows[:, target.token_bytes :]], 1).tobytes())
         self.position = tokens.stop
@@ -180,22 +184,25 @@ class QuantisedKvShift:
         turned = [shifted(kv, blob, self._rope.drafter, shift) for kv, blob in drafters]
         return join_layers([target.blob, *turned], len(tokens))
 
-    def _floats(self, side: int, tokens: range, shift: int) -> Floats:
+    def _floats(self, side: int, tokens: range, shift: int) -> Layers:
         floats = self._source.floats(side, tokens)
         if side == VALUES or not shift:
             return floats
-        channels = np.eye(self._kv.head_size, dtype=np.float32)[None]
-        return floats @ turn_keys(channels, self._rope.target[:1], shift, is_quantised(self._kv.format.keys))[0]
+        has_hadamard = is_quantised(self._kv.format.keys)
+        for group, keys in zip(self._target.groups, floats, strict=True):
+            for layer, own in zip(keys, self._rope.target[group.layer_slice], strict=True):
+                layer[:] = layer @ _shift_matrix(tuple(own.tolist()), group.head_size, shift, has_hadamard)
+        return floats
 
-    def _pack(self, side: int, floats: Floats, end: int) -> Bytes | int:
-        """The rows of the two pages that end there, if they hold a group."""
-        newest = np.concatenate([self._unpacked[side], floats], 2) if side in self._unpacked else floats
-        self._unpacked[side] = newest[:, :, -PAGE_TOKENS:]
-        if end % GROUP_TOKENS != PAGE_TOKENS or end < 2 * GROUP_TOKENS:
-            return 0
-        group = newest[:, :, -PAGE_TOKENS - GROUP_TOKENS : -PAGE_TOKENS]
-        parts = np.array_split(group, min(len(group), -(-group.size // CACHED_FLOATS)))
-        return np.concatenate([encode(self._kv.format.types[side], part, side == KEYS) for part in parts])
+    def _pack(self, blob: Bytes, side: int, floats: Layers, end: int) -> None:
+        """Fills a KVarN side of the pages up to `end`: with a group if two pages end there, and otherwise zeros."""
+        newest = _joined([self._unpacked[side], floats]) if side in self._unpacked else floats
+        self._unpacked[side] = _sliced(newest, slice(-PAGE_TOKENS, None))
+        if end % GROUP_TOKENS == PAGE_TOKENS and end >= 2 * GROUP_TOKENS:
+            _encode_into(self._target, blob, side, _sliced(newest, slice(-PAGE_TOKENS - GROUP_TOKENS, -PAGE_TOKENS)))
+        else:
+            for group in self._target.groups:
+                sides(self._target, blob, group)[side][:] = 0
 
 
 def spliced(kv_format: KvFormat, stretches: Iterable[Stretch]) -> Iterator[tuple[list[Stretch], range]]:
@@ -227,13 +234,34 @@ def _paged(tokens: range, cut: int = 0) -> list[range]:
     return [range(*pair) for pair in pairwise([*starts, tokens.stop])]
 
 
-def _decoded(kv: KvShape, rows: Bytes, side: int) -> Floats:
-    return decode(kv.format.types[side], sides(kv, np.ascontiguousarray(rows))[side], kv.head_size, side == KEYS)
+@lru_cache(16)
+def _shift_matrix(frequencies: tuple[float, ...], head_size: int, shift: int, has_hadamard: bool) -> Floats:
+    """Returns the matrix that shifts a key. One product with it is faster than the two Hadamard rotations in it."""
+    return shift_keys(np.eye(head_size, dtype=np.float32)[None], [np.array(frequencies)], shift, has_hadamard)[0]
 
 
-def _as_tail(kv: KvShape, floats: Sequence[Floats]) -> bytes:
-    pages = kv.tail_ring.pages
-    blob = np.empty((floats[KEYS].shape[2], pages.token_bytes), np.uint8)
-    for side, rows in enumerate(sides(pages, blob)):
-        rows[:] = encode(kv.format.tail_type, floats[side], side == KEYS)
+def _joined(parts: Iterable[Layers]) -> Layers:
+    return [np.concatenate(each, 2) for each in zip(*parts, strict=True)]
+
+
+def _sliced(floats: Layers, tokens: slice) -> Layers:
+    return [each[:, :, tokens] for each in floats]
+
+
+def _decoded(kv: KvShape, rows: Bytes, side: int) -> Layers:
+    kind, blob = kv.format.types[side], np.ascontiguousarray(rows)
+    return [decode(kind, sides(kv, blob, group)[side], group.head_size, side == KEYS) for group in kv.groups]
+
+
+def _encode_into(kv: KvShape, blob: Bytes, side: int, floats: Layers) -> None:
+    for group, own in zip(kv.groups, floats, strict=True):
+        rows, at_once = sides(kv, blob, group)[side], max(1, CACHED_FLOATS // own[0].size)
+        for first in range(0, len(own), at_once):
+            rows[first : first + at_once] = encode(kv.format.types[side], own[first : first + at_once], side == KEYS)
+
+
+def _as_tail(kv: KvShape, floats: Sequence[Layers]) -> bytes:
+    blob = np.empty((floats[KEYS][0].shape[2], kv.tail_ring.pages.token_bytes), np.uint8)
+    for side in KEYS, VALUES:
+        _encode_into(kv.tail_ring.pages, blob, side, floats[side])
     return blob.tobytes()
