@@ -53,7 +53,9 @@ def _kv_checks(feature: str) -> Callable[[Size], Iterator[tuple]]:
 
 def features_of(op_list: Sequence[ops.Op]) -> set[str]:
     """Those that have kernels which the op_list launches."""
-    features = {"core"}
+    stores = [op for op in op_list if isinstance(op, ops.RopeStore)]
+    is_mixed = len({(op.heads, op.qkv.width, op.angles.width, op.queries_only) for op in stores}) > 1
+    features = {"core", "mixed kv"} if is_mixed else {"core"}
     for op in op_list:
         match op:
             case ops.Matmul(weights=weights):
@@ -64,6 +66,8 @@ def features_of(op_list: Sequence[ops.Op]) -> set[str]:
                 features.update(f"experts in {weight.type}" for weight in (op.gate, op.up, op.down))
             case ops.DeltaNet() | ops.Attention(sliding=True):
                 features.add("states")
+            case ops.Add() | ops.Scale() | ops.SoftCap() | ops.ActAndMul(activation="gelu_tanh"):
+                features.add("general")
             case ops.HiddenStates():
                 features |= features_of(op.ops)
     return features
@@ -208,6 +212,8 @@ _SOME_FORMATS = "256 kvarn4 kvarn4 f16", "64 q4_0 kvarn7 bf16", "128 q8_0 q8_0",
 
 FEATURES: dict[str, Callable[[Size], Iterator[tuple]]] = {
     "core": _core,
+    "general": _general,
+    "mixed kv": _mixed_kv,
     **{kind: partial(_weights, kind) for kind in _KINDS},
     **{f"experts in {kind}": partial(_experts, kind) for kind in _KINDS},
     "states": _states,
