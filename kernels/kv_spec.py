@@ -160,26 +160,6 @@ class KvShape:
         drafts = limits.sequences * limits.draft_tokens * 4 * self.recurrent.layers * self.recurrent.input_floats
         return limits.states * self.recurrent_bytes + in_rings + drafts
 
-    # The four properties below serve the code that still takes one geometry for all layers.
-
-    @property
-    def layers(self) -> int:
-        return len(self.paged)
-
-    @property
-    def kv_heads(self) -> int:
-        (heads,) = {*self.paged, *self.sliding} or {KvHeads(1, 16)}
-        return heads.kv_heads
-
-    @property
-    def head_size(self) -> int:
-        (heads,) = {*self.paged, *self.sliding} or {KvHeads(1, 16)}
-        return heads.head_size
-
-    @property
-    def row_bytes(self) -> tuple[int, int]:
-        return KvGroup(0, 0, self.kv_heads, self.head_size, self.format, 0).row_bytes
-
 
 @dataclass(frozen=True)
 class RingShape:

@@ -64,7 +64,7 @@ class Layer:
         if is_grouped(kind):
             assert not rows[:, : 3 * PAGE_TOKENS].any()
             rows = rows[:, 3 * PAGE_TOKENS :].reshape(2, -1, 128, rows.shape[-1])
-        return decode(kind, rows, self.kv.head_size, side == 0)
+        return decode(kind, rows, self.kv.paged[1].head_size, side == 0)
 
 
 @pytest.fixture(params=CASES, scope="module")

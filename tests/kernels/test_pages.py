@@ -21,11 +21,11 @@ class Rig:
     def __init__(self, backend, kv):
         self.rng, self.kv = np.random.default_rng(0), kv
         self.inputs, runner = {}, []
-        for layer in range(kv.layers):
-            qkv, angles = ops.Buffer(3 * kv.kv_heads * kv.head_size), ops.Buffer(kv.head_size - 6 * layer)
+        for layer, (kv_heads, head_size) in enumerate(kv.paged):
+            qkv, angles = ops.Buffer(3 * kv_heads * head_size), ops.Buffer(head_size - 6 * layer)
             self.inputs[qkv] = floats(self.rng, 64, qkv.width)
             frequencies = self.rng.random(angles.width // 2, np.float32)
-            runner += ops.RopeAngles(frequencies, 1.3, angles), ops.RopeStore(qkv, angles, layer, kv.kv_heads)
+            runner += ops.RopeAngles(frequencies, 1.3, angles), ops.RopeStore(qkv, angles, layer, kv_heads)
         is_cpu = backend == "cpu"
         self.runner = CpuRunner(runner, kv, EngineLimits(64, 1, 1024, 4), 1) if is_cpu else ReferenceRunner(runner, kv)
 
@@ -36,7 +36,7 @@ class Rig:
 
     def rows(self, page):
         blob = self.runner.read_rows(page, 64)
-        return np.frombuffer(blob, "<f2").reshape(64, self.kv.layers, 2, self.kv.kv_heads, -1)
+        return np.frombuffer(blob, "<f2").reshape(64, len(self.kv.paged), 2, *self.kv.paged[0])
 
     def noise(self, count):
         return self.rng.bytes(count * self.kv.token_bytes)
@@ -45,7 +45,7 @@ class Rig:
         self.runner.close()
 
 
-@pytest.fixture(params=[(backend, kv) for backend in ("cpu", "twin") for kv in SHAPES], ids=str)
+@pytest.fixture(params=[(backend, kv) for backend in ("cpu", "reference") for kv in SHAPES], ids=str)
 def rig(request):
     with closing(Rig(*request.param)) as rig:
         yield rig
@@ -53,12 +53,12 @@ def rig(request):
 
 @pytest.mark.parametrize("kv", SHAPES)
 def test_blobs_are_alike_on_both_backends(kv):
-    with closing(Rig("cpu", kv)) as cpu, closing(Rig("twin", kv)) as reference:
+    with closing(Rig("cpu", kv)) as cpu, closing(Rig("reference", kv)) as reference:
         for rig in cpu, reference:
             rig.compute(2, 64, 64)
         np.testing.assert_allclose(cpu.rows(2), reference.rows(2), rtol=1e-3, atol=1e-5)
         for layer, qkv in enumerate(cpu.inputs.values()):
-            values = qkv.reshape(64, 3, kv.kv_heads, -1)[:, 2].astype(np.float16)
+            values = qkv.reshape(64, 3, *kv.paged[layer])[:, 2].astype(np.float16)
             np.testing.assert_array_equal(cpu.rows(2)[:, layer, 1], values)
         assert cpu.runner.numerics != reference.runner.numerics
 

@@ -37,8 +37,9 @@ class Layers:
             sources.append(x)
             self.outputs.append(out)
         if kv.sliding:
-            heads, angles = 3 * kv.kv_heads, ops.Buffer(12)
-            qkv, out = ops.Buffer((heads + 2 * kv.kv_heads) * kv.head_size), ops.Buffer(heads * kv.head_size)
+            (kv_heads, head_size), angles = kv.sliding[0], ops.Buffer(12)
+            heads = 3 * kv_heads
+            qkv, out = ops.Buffer((heads + 2 * kv_heads) * head_size), ops.Buffer(heads * head_size)
             self.ops.append(ops.RopeAngles(rng.random(6, np.float32), 1.0, angles))
             stored = ops.Buffer(qkv.width), qkv
             self.ops += [ops.RopeStore(each, angles, layer, heads, sliding=True) for layer, each in enumerate(stored)]

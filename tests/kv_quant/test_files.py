@@ -130,7 +130,8 @@ def test_pages_in_f16_keep_the_names_that_they_were_stored_under(bench, tmp_path
 
 def noise_blob(kv):
     blob = np.zeros((GROUP_TOKENS, kv.token_bytes), np.uint8)
-    heads = np.random.default_rng(0).standard_normal((kv.layers, kv.kv_heads, GROUP_TOKENS, kv.head_size), np.float32)
+    kv_heads, head_size = kv.paged[0]
+    heads = np.random.default_rng(0).standard_normal((len(kv.paged), kv_heads, GROUP_TOKENS, head_size), np.float32)
     for rows, kind, is_key in zip(sides(kv, blob), kv.format.types, (True, False), strict=True):
         rows[:] = encode(kind, heads, is_key)
     return blob

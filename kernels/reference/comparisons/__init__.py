@@ -76,7 +76,7 @@ def features_of(op_list: Sequence[ops.Op]) -> set[str]:
 def _core(size: Size) -> Iterator[tuple]:
     if size == "tiny":
         yield "rms norm", operations.rms_norm, 96
-        yield "SiLU and multiply", operations.act_and_mul, 96
+        yield "SiLU and multiply", operations.gate, 96
         yield "sigmoid gate", operations.sigmoid_gate, 96
         yield "rope angles", operations.rope_angles, 48
         yield "attention", operations.attention, Heads(2, 1, 16, is_normed=True), [(3,), (1,)]
@@ -86,7 +86,7 @@ def _core(size: Size) -> Iterator[tuple]:
     is_full = size == "full"
     for width in [96, 4096, 8224] if is_full else [4128]:
         yield f"rms norm of {width}", operations.rms_norm, width
-        yield f"SiLU and multiply of {width}", operations.act_and_mul, width
+        yield f"SiLU and multiply of {width}", operations.gate, width
         yield f"sigmoid gate of {width}", operations.sigmoid_gate, width
     yield "rope angles", operations.rope_angles, 96
     yield "rope angles on three axes", operations.rope_axes, 64

@@ -41,11 +41,17 @@ def _uneven(rng: np.random.Generator, tokens: int, width: int) -> Floats:
     return floats(rng, tokens, width) * sizes + floats(rng, width, deviation=0.3)
 
 
+def _random_kv(rng: np.random.Generator, kv: KvShape, tokens: int) -> Floats:
+    """Returns floats of (side, layer, head, token, channel)."""
+    layers, (kv_heads, head_size) = len(kv.paged), kv.paged[0]
+    return _uneven(rng, 2 * layers * kv_heads * tokens, head_size).reshape(2, layers, kv_heads, tokens, head_size)
+
+
 def _blob(kv: KvShape, entries: Floats) -> kv_codec.Bytes:
     """Of whole groups, from (side, layer, head, token, channel)."""
     blob = np.zeros((entries.shape[3], kv.token_bytes), np.uint8)
     for side, (kind, rows) in enumerate(zip(kv.format.types, kv_codec.sides(kv, blob), strict=True)):
-        groups = entries[side].reshape(kv.layers, kv.kv_heads, -1, GROUP_TOKENS, kv.head_size)
+        groups = entries[side].reshape(*entries.shape[1:3], -1, GROUP_TOKENS, entries.shape[-1])
         rows[:] = kv_codec.encode(kind, groups, not side).reshape(rows.shape)
     return blob
 
@@ -53,8 +59,7 @@ def _blob(kv: KvShape, entries: Floats) -> kv_codec.Bytes:
 def _fill(programs: Sequence[ModelRunner], kv: KvShape, pages: Sequence[int], position: int) -> None:
     """With a random past, in state 0. All else in the pages and in the state's ring is not finite."""
     rng, count = np.random.default_rng(1), -(-len(pages) // 2) * GROUP_TOKENS
-    entries = _uneven(rng, 2 * kv.layers * kv.kv_heads * count, kv.head_size)
-    entries = entries.reshape(2, kv.layers, kv.kv_heads, count, kv.head_size)
+    entries = _random_kv(rng, kv, count)
     blob, tail = _blob(kv, entries), kv.tail_ring
     for kind, rows in zip(kv.format.types, kv_codec.sides(kv, blob), strict=True):
         if is_grouped(kind):
@@ -70,7 +75,7 @@ def _fill(programs: Sequence[ModelRunner], kv: KvShape, pages: Sequence[int], po
 
 
 def _decoded(kv: KvShape, blob: bytes, side: int) -> Floats:
-    return kv_codec.decode(kv.format.types[side], kv_codec.sides(kv, blob)[side][1], kv.head_size, not side)
+    return kv_codec.decode(kv.format.types[side], kv_codec.sides(kv, blob)[side][1], kv.paged[1].head_size, not side)
 
 
 def _compare_page(references: References, kv: KvShape, pages: Sequence[int], index: int, count: int) -> None:
@@ -114,8 +119,7 @@ def packing(backend: Backend, heads: Heads, kv_format: KvFormat) -> None:
     """Group 1 is packed from a given tail, into pages 3 and 4. It must read back as near to that as the twin's does."""
     rng, (runner, kv, qkv, _) = np.random.default_rng(0), _compact_ops(heads, kv_format)
     tail, pages, ends = kv.tail_ring.pages, [4, 0, 3, 1, 2], (4 * PAGE_TOKENS - 1, 5 * PAGE_TOKENS - 1)
-    entries = _uneven(rng, 2 * kv.layers * kv.kv_heads * 3 * GROUP_TOKENS, kv.head_size)
-    blob = _blob(tail, entries.reshape(2, kv.layers, kv.kv_heads, -1, kv.head_size))
+    blob = _blob(tail, _random_kv(rng, kv, 3 * GROUP_TOKENS))
     with backend.references(runner[:2], EngineLimits(1, 1, 5 * PAGE_TOKENS, 5, 1), kv) as references:
         for end in ends:
             for each in references:
@@ -135,7 +139,7 @@ def moving_pages(backend: Backend, heads: Heads, kv_format: KvFormat) -> None:
     """A page that was written in two parts and copied reads back bit for bit, and shifted keys as the twin's do."""
     rng, (op_list, kv, qkv, _) = np.random.default_rng(0), _compact_ops(heads, kv_format, turns=True)
     op_list += [replace(op, qkv=Buffer(qkv.width), layer=0) for op in op_list if isinstance(op, ops.RopeStore)]
-    blob = _blob(kv, floats(rng, 2, kv.layers, kv.kv_heads, GROUP_TOKENS, kv.head_size))[:PAGE_TOKENS]
+    blob = _blob(kv, floats(rng, 2, len(kv.paged), heads.keys, GROUP_TOKENS, heads.size))[:PAGE_TOKENS]
     with backend.references(op_list, EngineLimits(1, 1, PAGE_TOKENS, 3, int(kv.has_state)), kv) as references:
         for each in references:
             each.write_rows(2, 0, blob[:5].tobytes())
