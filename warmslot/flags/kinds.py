@@ -1,11 +1,19 @@
 """The three things that a flag can be: used, ignored or refused."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass, fields
+from functools import cached_property, reduce
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+from warmslot.flags.values import choice, comma_list, filled, integer, switch
+from warmslot.settings import Settings
 
 ENV_PREFIX = "LLAMA_ARG_"
+
+Parser = Callable[[str], Any]
+_PARSERS: dict[object, Parser] = {bool: switch, int: integer(0), str: filled, tuple[str, ...]: comma_list}
+_TYPES = {each.name: each.type for group in (Settings(), *Settings().groups().values()) for each in fields(group)}
 
 
 @dataclass(frozen=True)
@@ -59,7 +67,7 @@ class Option(Flag):
     """A flag that Warmslot acts on. `usage.describe` adds its default to its help."""
 
     key: str  # an option of `Settings` ("port"), a path within one ("disk.folder"), or a field of `SamplingParams`
-    parse: Callable[[str], Any]  # raises ValueError; a switch is given "on" or "off"
+    parse: Parser  # raises ValueError; a switch is given "on" or "off"
     help: str
     repeats: bool = False  # `parse` returns a tuple, and the tuples of all uses are joined; () starts over
 
@@ -67,6 +75,17 @@ class Option(Flag):
         """Returns the option's value after one more use, given its value from the earlier ones."""
         value = self.parse(text)
         return earlier + value if self.repeats and value else value
+
+
+def option(spec: str, key: str, help: str, parse: Parser | None = None, repeats: bool = False) -> Option:
+    """Declares an option of `Settings`. Unless it has a parser of its own, the type of its field chooses one."""
+    if parse is None:
+        name, *path = key.split(".")
+        kind: Any = reduce(lambda group, field: group.__annotations__[field], path, _TYPES[name])
+        if get_origin(kind) in (Union, UnionType):  # no text stands for None
+            kind = get_args(kind)[0]
+        parse = choice(*get_args(kind)) if get_origin(kind) is Literal else _PARSERS[kind]
+    return Option(spec, key, parse, help, repeats)
 
 
 @dataclass(frozen=True)
