@@ -1,4 +1,4 @@
-"""--fast-prefill: torch's matrix product and attention in place of ours, for steps that read much of a prompt."""
+"""Implements --fast-prefill, which gives large prefill steps to torch's matmul and attention."""
 
 import torch
 
@@ -7,19 +7,19 @@ from warmslot.kernels.cuda.matmul import unpacking
 from warmslot.kernels.cuda.matmul.activations import BF16, F16, F32, INPUT_SCALE, Target, saturated_f16
 from warmslot.kernels.cuda.matmul.packing import TILE_ROWS, Packed, input_form
 from warmslot.kernels.cuda.runtime import device
-from warmslot.kernels.cuda.runtime.step_inputs import Placed
+from warmslot.kernels.cuda.runtime.step_inputs import ChunkPlace
 from warmslot.kernels.interface import EngineLimits
 from warmslot.kernels.kv_spec import KvHeads
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.weights import BLOCK
 
 LEAST_ROWS = 256
-"""With fewer, unpacking the weights costs more than torch's product saves."""
+"""With fewer rows, unpacking the weights costs more than torch's matmul saves."""
 
 UNPACKED_BYTES = 256 << 20
 """A larger matrix is unpacked and multiplied in slices."""
 
-_MOST_TILES = (1 << 16) - 1  # in one launch
+_MOST_TILES = (1 << 16) - 1  # the most blocks that a grid has along y
 _DTYPES = {F32: torch.float32, F16: torch.float16, BF16: torch.bfloat16}
 
 
@@ -40,7 +40,7 @@ def gathered_elements(kv: KvHeads, limits: EngineLimits) -> int:
 
 
 def multiply(packed: Packed, x: torch.Tensor, out: torch.Tensor, scratch: torch.Tensor) -> None:
-    """`x` holds 16-bit rows, and `out` as many rows of floats."""
+    """Writes x @ weights.T to `out`. `x` holds 16-bit rows, and `out` as many rows of float32."""
     dtype, columns, step = _DTYPES[input_form(packed.type)], packed.blocks * BLOCK, _slice_tiles(packed)
     for tile in range(0, len(packed.data), step):
         unpacking.unpack(packed, packed.data[tile : tile + step], scratch)
@@ -50,7 +50,7 @@ def multiply(packed: Packed, x: torch.Tensor, out: torch.Tensor, scratch: torch.
 
 
 def attend(
-    chunk: Placed,
+    chunk: ChunkPlace,
     work: torch.Tensor,
     qkv: torch.Tensor,
     heads: int,
@@ -59,6 +59,7 @@ def attend(
     out: Target,
     scratch: torch.Tensor,
 ) -> None:
+    """Computes one chunk's attention with torch's flash attention, on a contiguous copy of its pages."""
     rows, end = slice(chunk.row, chunk.row + chunk.length), chunk.position + chunk.length
     width = heads * pool.kv.heads(layer).head_size
     keys, values = pool.gather(layer, work[chunk.table :][: pages_for(end)], scratch)[:, None, :, :end]

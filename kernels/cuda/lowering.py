@@ -1,8 +1,8 @@
-"""Turns operations into launches on memory of a fixed place and size.
+"""Turns a list of operations into kernel launches on memory whose place and size never change.
 
-A matmul leaves planes of partial sums. The kernel after it adds those, the bias and the residual as it reads, and
-writes 16-bit rows if a matmul is next. So a decoder block is ten launches, and a buffer between two fused operations
-is never filled.
+A matmul leaves split-K partials. The kernel after it adds them, the bias and the residual as it reads, and writes
+16-bit rows if a matmul comes next. An `Add` or a `Scale` is left to the next kernel in the same way. A Llama block is
+therefore ten launches, and the buffer between two fused operations is never filled.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,21 +17,21 @@ from warmslot.kernels.cuda import fast_prefill, rows
 from warmslot.kernels.cuda.attention import paged, rope
 from warmslot.kernels.cuda.attention.pool import Pool
 from warmslot.kernels.cuda.kv_quant.layers import QuantisedLayer
-from warmslot.kernels.cuda.kv_quant.pool import CompactPool
-from warmslot.kernels.cuda.kv_quant.store import spread_back
+from warmslot.kernels.cuda.kv_quant.pool import QuantisedPool
+from warmslot.kernels.cuda.kv_quant.store import undo_hadamard
 from warmslot.kernels.cuda.kv_quant.tail_table import Tail, TailTable
 from warmslot.kernels.cuda.matmul import gemm, unpacking
 from warmslot.kernels.cuda.matmul.activations import F32, INPUT_SCALE, Source, Target
 from warmslot.kernels.cuda.matmul.packing import Packed, Stack, input_form, stacks
 from warmslot.kernels.cuda.moe import experts
-from warmslot.kernels.cuda.moe.host_experts import HostMixtures
+from warmslot.kernels.cuda.moe.host_experts import HostMoeLayers
 from warmslot.kernels.cuda.recurrent import delta_net
 from warmslot.kernels.cuda.recurrent.states import States
 from warmslot.kernels.cuda.runtime import step_inputs, switches
-from warmslot.kernels.cuda.runtime.dataflow import form_wanted, next_takes_planes
+from warmslot.kernels.cuda.runtime.dataflow import form_wanted, next_takes_source
 from warmslot.kernels.cuda.runtime.device import Allocate
 from warmslot.kernels.cuda.runtime.kernel import Kernel
-from warmslot.kernels.cuda.runtime.step_inputs import NARROW, WIDE, Step, StepInputs
+from warmslot.kernels.cuda.runtime.step_inputs import DECODE, PREFILL, Step, StepInputs
 from warmslot.kernels.cuda.runtime.storage import Storage, stride_of
 from warmslot.kernels.cuda.sampling import sampler as sampling
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
@@ -40,10 +40,12 @@ from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Buffer, Op
 
 Launch = Callable[[Step, int], None]
-"""Also given how many rows its buffer has in that step."""
+"""Launches an operation's kernels, given the step and the number of rows that its buffer has in that step."""
 
 
 class Lowering:
+    """Allocates a runner's device memory, and holds the launches that make up a step."""
+
     def __init__(
         self,
         op_list: Sequence[Op],
@@ -51,14 +53,14 @@ class Lowering:
         limits: EngineLimits,
         is_fast: bool,
         allocate: Allocate,
-        lent: Mapping[Stack, Packed],
+        borrowed: Mapping[Stack, Packed],
     ) -> None:
         self._kv, self._limits, self._is_fast, self._allocate = kv, limits, is_fast, allocate
-        self.storage = Storage(limits, allocate, lent)
+        self.storage = Storage(limits, allocate, borrowed)
         frequencies = ops.key_frequencies(op_list, len(kv.paged))
-        self.pool = (Pool if kv.format == KvFormat() else CompactPool)(kv, limits.pages, allocate, frequencies)
-        self.states, self.host = States(kv, limits, allocate), HostMixtures(op_list)
-        # The largest group has the most pieces of work, so its `Step` bounds the launches of every layer.
+        self.pool = (Pool if kv.format == KvFormat() else QuantisedPool)(kv, limits.pages, allocate, frequencies)
+        self.states, self.host = States(kv, limits, allocate), HostMoeLayers(op_list)
+        # The largest group has the most work items, so its `Step` bounds the launches of every layer.
         group = max((self._group(op) for op in op_list if isinstance(op, ops.Attention)), default=1)
         self.inputs = StepInputs(limits, group, allocate)
         if self.host.ops or switches.is_set(switches.NO_GRAPHS):
@@ -70,14 +72,14 @@ class Lowering:
         self.hidden_launches: list[tuple[Buffer, Launch]] = []
         self.hidden: Buffer | None = None
         self.kernels: set[Kernel] = set()
-        self._in_planes: dict[Buffer, Callable[[Step, int], Source]] = {}
-        self._forms: dict[Buffer, int] = {}  # in which each was last written
+        self._deferred: dict[Buffer, Callable[[Step, int], Source]] = {}
+        self._forms: dict[Buffer, int] = {}  # the form in which each buffer was last written
         for index, op in enumerate(op_list):
             self._add(op, op_list[index + 1 :])
         self.storage.allocate_scratch()
 
     def load(self, batch: Sequence[SequenceChunk]) -> Step:
-        """Queues the copies of all that the launches read."""
+        """Queues the uploads of all tables that the launches read."""
         step = self.inputs.load(batch)
         self.states.begin_step(batch)
         for load in self._loaders:
@@ -91,7 +93,7 @@ class Lowering:
                 launch(step, count)
 
     def launch_hidden(self, step: Step) -> torch.Tensor:
-        """Answers with their rows, padding included."""
+        """Runs the `HiddenStates` operation and returns its rows, padding included."""
         assert self.hidden
         for _, launch in self.hidden_launches:
             launch(step, step.rows)
@@ -103,14 +105,14 @@ class Lowering:
 
     def _source(self, buffer: Buffer) -> Callable[[Step, int], Source]:
         stored = Source(self.storage.rows(buffer), stride_of(buffer))
-        return self._in_planes.pop(buffer, lambda step, count: stored)
+        return self._deferred.pop(buffer, lambda step, count: stored)
 
     def _target(self, buffer: Buffer, form: int) -> Target:
         self._forms[buffer] = form
         return Target(self.storage.rows(buffer, form), stride_of(buffer), form)
 
     def _uses_torch(self, step: Step, count: int) -> bool:
-        return self._is_fast and step.wide_pieces > 0 and count >= fast_prefill.LEAST_ROWS
+        return self._is_fast and step.prefill_items > 0 and count >= fast_prefill.LEAST_ROWS
 
     def _copy(self, buffer: Buffer, out: Target) -> None:
         x = self._source(buffer)
@@ -124,8 +126,8 @@ class Lowering:
 
         self._emit(op.x, launch, kernel)
 
-    def _halves(self, buffer: Buffer, forms: Iterable[int]) -> dict[int, torch.Tensor]:
-        """Its rows in these forms, for a matmul."""
+    def _matmul_inputs(self, buffer: Buffer, forms: Iterable[int]) -> dict[int, torch.Tensor]:
+        """Returns the buffer's rows in each of these 16-bit forms, converting them if they are float32."""
         inputs = {form: self.storage.rows(buffer, form) for form in sorted(forms)}
         if self._forms.get(buffer, F32) == F32:
             for form, x in inputs.items():
@@ -134,8 +136,8 @@ class Lowering:
 
     def _defer(self, buffer: Buffer, source: Callable[[Step, int], Source], later: Sequence[Op]) -> None:
         """Leaves the sum that fills a buffer to the next kernel, or launches a copy if that one cannot take it."""
-        self._in_planes[buffer], self._forms[buffer] = source, F32
-        if not next_takes_planes(buffer, later):
+        self._deferred[buffer], self._forms[buffer] = source, F32
+        if not next_takes_source(buffer, later):
             self._copy(buffer, self._target(buffer, F32))
 
     def _group(self, op: ops.RopeStore | ops.Attention) -> int:
@@ -148,7 +150,7 @@ class Lowering:
         if (key := (op.sliding, self._group(op))) not in self.tables:
             self.tables[key] = StepInputs(self._limits, self._group(op), self._allocate, ring, self._kv.window)
             self._loaders.append(self.tables[key].load)
-        if not isinstance(pool, CompactPool):
+        if not isinstance(pool, QuantisedPool):
             return pool, self.tables[key], None
         return pool, self.tables[key], QuantisedLayer(pool, op.layer, self._tail, self.states.tail.pool)
 
@@ -186,9 +188,11 @@ class Lowering:
     def _rms_norm(self, op: ops.RmsNorm, later: Sequence[Op]) -> None:
         x, stream, weight = self._source(op.x), self.storage.rows(op.x), self.storage.vector(op.weight)
         out = self._target(op.out, form_wanted(op.out, later))
+        threads = rows.threads_for(op.x.width, rows.NORM_THREADS)  # this orders the sum, so it must ignore the batch
+        kernel = rows.rms_norm.bind(width=op.x.width, stream=stream, weight=weight, eps=op.eps, out=out)
 
         def launch(step: Step, count: int) -> None:
-            rows.normalise(count, x(step, count), op.x.width, stream, weight, op.eps, out)
+            kernel((count,), threads, rows.NORM_SHARED_BYTES, x=x(step, count))
 
         self._emit(op.x, launch, rows.rms_norm)
 
@@ -228,9 +232,9 @@ class Lowering:
             x, scored, out = map(self.storage.rows, (op.x, op.scores, op.out))
             self._emit(op.x, lambda step, count: self.host.add(op, x[:count], scored[:count], out[:count]))
             return
-        mixture = experts.Mixture(op, self.storage, self.inputs.counts[int(op.x.sampled_only) :])
-        scores, inputs = self._source(op.scores), self._halves(op.x, mixture.input_forms)
-        self._emit(op.x, lambda step, count: mixture.launch(count, inputs, scores(step, count)), *mixture.kernels)
+        layer = experts.MoeLayer(op, self.storage, self.inputs.counts[int(op.x.sampled_only) :])
+        scores, inputs = self._source(op.scores), self._matmul_inputs(op.x, layer.input_forms)
+        self._emit(op.x, lambda step, count: layer.launch(count, inputs, scores(step, count)), *layer.kernels)
 
     @_add.register
     def _delta_net(self, op: ops.DeltaNet, later: Sequence[Op]) -> None:
@@ -251,8 +255,8 @@ class Lowering:
     def _matmul(self, op: ops.Matmul, later: Sequence[Op]) -> None:
         storage, stride = self.storage, stride_of(op.out)
         parts = [storage.packed(stack) for stack in stacks(op.weights)]
-        inputs = self._halves(op.x, {input_form(part.type) for part in parts})
-        storage.reserve("planes", stride * gemm.plane_rows(op.out.width, op.x.width, storage.most_rows(op.out)))
+        inputs = self._matmul_inputs(op.x, {input_form(part.type) for part in parts})
+        storage.reserve("partials", stride * gemm.partial_rows(op.out.width, op.x.width, storage.most_rows(op.out)))
         for part in parts:
             self.kernels.update(gemm.kernels_for(part.type, storage.most_rows(op.out)))
             if self._is_fast and storage.most_rows(op.out) >= fast_prefill.LEAST_ROWS:
@@ -260,14 +264,14 @@ class Lowering:
                 self.kernels.add(unpacking.KERNELS[part.type][1])
 
         def launch(step: Step, count: int) -> None:
-            planes, first, spans = storage.scratch["planes"], 0, gemm.spans_of(op.out.width, op.x.width, count)
+            partials, first, splits = storage.scratch["partials"], 0, gemm.splits_of(op.out.width, op.x.width, count)
             for part in parts:
                 x = inputs[input_form(part.type)]
                 if self._uses_torch(step, count):
-                    out = planes[: count * stride].view(count, stride)[:, first:]
+                    out = partials[: count * stride].view(count, stride)[:, first:]
                     fast_prefill.multiply(part, x[:count], out, storage.scratch["torch"].view(torch.int16))
                 else:
-                    gemm.multiply(part, x, count, spans, planes[first:], stride)
+                    gemm.multiply(part, x, count, splits, partials[first:], stride)
                 first += part.rows
 
         bias = None if op.bias is None else storage.vector(op.bias)
@@ -275,8 +279,8 @@ class Lowering:
         extras = float(1 / INPUT_SCALE), bias, int(bias is not None), residual, int(op.residual)
 
         def product(step: Step, count: int) -> Source:
-            planes = 1 if self._uses_torch(step, count) else gemm.spans_of(op.out.width, op.x.width, count).planes
-            return Source(storage.scratch["planes"], stride, planes, count * stride, *extras)
+            partials = 1 if self._uses_torch(step, count) else gemm.splits_of(op.out.width, op.x.width, count).partials
+            return Source(storage.scratch["partials"], stride, partials, count * stride, *extras)
 
         self._emit(op.out, launch)
         self._defer(op.out, product, later)
@@ -324,35 +328,35 @@ class Lowering:
         window = self._kv.window if op.sliding else op.window
         keys = quantised.tail_keys(window) if quantised else pool.keys(op.layer, window)
         queries = paged.queries_of(qkv, self._group(op), keys.head_size)
-        kernel_of = quantised.attender if quantised else partial(paged.plain_attender, keys.head_size)
-        narrow, wide = kernel_of(NARROW), kernel_of(WIDE)
+        kernel_of = quantised.attention_kernel if quantised else partial(paged.f16_kernel, keys.head_size)
+        decode, prefill = kernel_of(DECODE), kernel_of(PREFILL)
         sinks = None if op.sinks is None else storage.vector(op.sinks)
-        storage.reserve("share sums", inputs.max_shares * op.heads * keys.head_size)
-        storage.reserve("share weights", inputs.max_shares * op.heads * 2)
+        storage.reserve("partial sums", inputs.max_partials * op.heads * keys.head_size)
+        storage.reserve("partial weights", inputs.max_partials * op.heads * 2)
         if suits_torch := self._is_fast and not op.sliding and sinks is None and not quantised:
             storage.reserve("torch", fast_prefill.gathered_elements(self._kv.heads(op.layer), self._limits) // 2)
-        if spreader := quantised if is_quantised(self._kv.format.values) else None:
-            storage.reserve("planes", storage.most_rows(op.out) * out.stride)
-            self.kernels.add(spread_back)
+        if rotated := quantised if is_quantised(self._kv.format.values) else None:
+            storage.reserve("partials", storage.most_rows(op.out) * out.stride)
+            self.kernels.add(undo_hadamard)
 
         def launch(step: Step, count: int) -> None:
-            sums, weights = storage.scratch["share sums"], storage.scratch["share weights"]
-            shares = paged.Shares(sums, weights, sinks, int(sinks is not None))
-            mixed = Target(storage.scratch["planes"], out.stride, F32) if spreader else out
-            if step.narrow_pieces:
-                narrow.launch(step.narrow_pieces, inputs.work, queries, keys, shares, mixed)
-                paged.fold(count, inputs.rows, shares, op.heads, keys, mixed)
-            sees_all = all(chunk.position + chunk.length <= keys.window for chunk in step.wide_chunks)
+            sums, weights = storage.scratch["partial sums"], storage.scratch["partial weights"]
+            partials = paged.Partials(sums, weights, sinks, int(sinks is not None))
+            attended = Target(storage.scratch["partials"], out.stride, F32) if rotated else out
+            if step.decode_items:
+                decode.launch(step.decode_items, inputs.work, queries, keys, partials, attended)
+                paged.merge(count, inputs.rows, partials, op.heads, keys, attended)
+            sees_all = all(chunk.position + chunk.length <= keys.window for chunk in step.prefill_chunks)
             if suits_torch and self._uses_torch(step, count) and sees_all:
-                for chunk in step.wide_chunks:
+                for chunk in step.prefill_chunks:
                     scratch = storage.scratch["torch"]
                     fast_prefill.attend(chunk, inputs.work, qkv, op.heads, pool, op.layer, out, scratch)
-            elif step.wide_pieces:
-                wide.launch(step.wide_pieces, inputs.work, queries, keys, shares, mixed)
-            if spreader:
-                spreader.spread_back(count, mixed.data, op.heads, out)
+            elif step.prefill_items:
+                prefill.launch(step.prefill_items, inputs.work, queries, keys, partials, attended)
+            if rotated:
+                rotated.undo_hadamard(count, attended.data, op.heads, out)
 
-        self._emit(op.qkv, launch, paged.fold_shares, narrow.kernel, wide.kernel)
+        self._emit(op.qkv, launch, paged.merge_partials, decode.kernel, prefill.kernel)
 
     @_add.register
     def _sample(self, op: ops.Sample, later: Sequence[Op]) -> None:

@@ -1,4 +1,4 @@
-"""Kernels that treat each row on its own. A thread has four neighbouring values at a time."""
+"""Kernels that treat each row on its own. A thread handles four neighbouring values at a time."""
 
 import math
 from typing import Any
@@ -24,7 +24,7 @@ def threads_for(width: int, most: int = THREADS) -> int:
 
 
 def by_parts(count: int, width: int) -> tuple[tuple[int, int], int]:
-    """The grid and the block in which `place` finds its place."""
+    """Returns the grid and the block size in which each thread has four values of a row."""
     return (count, -(-width // (4 * THREADS))), threads_for(width)
 
 
@@ -35,7 +35,7 @@ def by_heads(count: int, heads: int) -> tuple[int, int]:
 
 @device_function
 def place(width: Any) -> Any:
-    """In a grid of rows and of parts of a row."""
+    """Returns the thread's row and first column in a grid from `by_parts`, and whether that column exists."""
     row, part, _ = p.block_index()
     column = (part * p.block_size() + p.thread_index()) * 4
     return row, column, column < width
@@ -129,7 +129,7 @@ def norm_factor(squares: Any, count: Any, eps: Any) -> Any:
 
 @kernel(NORM_THREADS, lockstep=True)
 def rms_norm(x: Source, width: int, stream: Floats, weight: Floats, eps: float, out: Target) -> None:
-    """Also leaves the rows of `x`, with their residual added, in `stream`."""
+    """Normalises each row of `x`, and also stores the row itself, with its residual added, in `stream`."""
     p.follow_previous_kernel()
     row, lane, totals = p.block_index()[0], p.thread_index() & 31, shared_start()
     squares, first = ZERO, 0
@@ -147,12 +147,3 @@ def rms_norm(x: Source, width: int, stream: Floats, weight: Floats, eps: float, 
         live, first = column < width, first + 4 * p.block_size()
         four, weights = p.load_4_floats(stream, row * x.stride + column, live), p.load_4_floats(weight, column, live)
         put_4(out, row, column, products(times(four, factor), weights), live)
-
-
-def normalise(
-    count: int, x: Source, width: int, stream: torch.Tensor, weight: torch.Tensor, eps: float, out: Target
-) -> None:
-    threads = threads_for(width, NORM_THREADS)  # it orders the sum, so it may not follow the batch
-    rms_norm.launch(
-        (count,), threads, NORM_SHARED_BYTES, x=x, width=width, stream=stream, weight=weight, eps=eps, out=out
-    )

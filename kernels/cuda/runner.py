@@ -1,4 +1,4 @@
-"""The CUDA backend. All that writes is queued on one stream, so it takes effect in the order of the calls."""
+"""The CUDA backend's runner. Every write is queued on one stream, so calls take effect in their order."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -24,15 +24,15 @@ from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.sampler_io import SamplerOutput
 
 NUMERICS_VERSION = 1
-"""Raise it with any change that can alter a bit of KV, since stored pages are named after it."""
+"""Raise it with any change that can alter a bit of KV, since it is part of every page hash."""
 
 
 def device_bytes(
     ops: Sequence[Op], kv: KvShape, limits: EngineLimits, fast_prefill: bool = False, beside: Sequence[Op] = ()
 ) -> int:
-    """What the runner would take beside its pool, with weights and states. Asking allocates and reads nothing.
+    """Returns the memory that a runner would take apart from its KV pool. It allocates nothing and reads no weights.
 
-    `beside` has the operations of a runner whose weights it shares.
+    `beside` has the operations of a runner whose weights this one would share.
     """
     sizes = []
 
@@ -41,21 +41,23 @@ def device_bytes(
         return tensor
 
     other = Storage(limits, allocate, {})
-    lent = {stack: other.packed(stack) for stack in stacks_of(beside)}
+    borrowed = {stack: other.packed(stack) for stack in stacks_of(beside)}
     sizes.clear()
-    Lowering(ops, kv, limits, fast_prefill, allocate, lent)
+    Lowering(ops, kv, limits, fast_prefill, allocate, borrowed)
     return sum(sizes) - limits.pages * kv.page_bytes
 
 
 class _Submitted(NamedTuple):
-    start: device.Moment
-    end: device.Moment
-    read_answers: Callable[[], list[SamplerOutput]]
+    start: device.Event
+    end: device.Event
+    read_outputs: Callable[[], list[SamplerOutput]]
     step: Step
     rows: int  # without padding
 
 
 class CudaRunner(ModelRunner):
+    """Runs a model on one GPU, and replays small steps as CUDA graphs."""
+
     steps_in_flight = 2
 
     def __init__(
@@ -71,8 +73,8 @@ class CudaRunner(ModelRunner):
         """`host_threads` compute the experts that are `on_host`. Weights that `beside` has already are shared."""
         hardware = "simulator" if SIMULATED else f"sm_{device.architecture()}"
         self.numerics = f"cuda/{hardware}/{NUMERICS_VERSION}" + "/fast-prefill" * fast_prefill
-        lent = beside._lowering.storage.weights if beside else {}
-        self._lowering: Lowering = Lowering(ops, kv, limits, fast_prefill, device.zeros, lent)
+        borrowed = beside._lowering.storage.weights if beside else {}
+        self._lowering: Lowering = Lowering(ops, kv, limits, fast_prefill, device.zeros, borrowed)
         lowering = self._lowering
         lowering.storage.upload(show_progress)
         kernels = sorted(lowering.kernels, key=attrgetter("name"))
@@ -80,66 +82,66 @@ class CudaRunner(ModelRunner):
             kernel.prepare()
         for inputs in lowering.tables.values():
             inputs.clear()
-        device.Moment().wait()  # a kernel may read its weights before the work ahead of it has ended
+        device.Event().wait()  # a kernel may read its weights before the work ahead of it has ended
         self._graphs = {step: device.capture(partial(lowering.launch, step)) for step in lowering.inputs.graph_steps}
         self._submitted: deque[_Submitted] = deque()
         lowering.host.open(limits.batch_tokens, host_threads)
         self.numerics, self.has_short_sums = self.numerics + lowering.host.numerics, lowering.host.has_short_sums
 
-    @device.noticing_loss()
+    @device.detect_device_loss()
     def submit(self, batch: Sequence[SequenceChunk]) -> None:
         lowering, sampler = self._lowering, self._lowering.sampler
         step = lowering.load(batch)
         if sampler:
             sampler.load([draw for chunk in batch for draw in chunk.draws])
-        start = device.Moment()
+        start = device.Event()
         if replay := self._graphs.get(step):
             replay()
         else:
             lowering.launch(step)
-        read_answers = sampler.fetch() if sampler else list
+        read_outputs = sampler.fetch() if sampler else list
         rows = sum(len(chunk.tokens) for chunk in batch)
-        self._submitted.append(_Submitted(start, end := device.Moment(), read_answers, step, rows))
+        self._submitted.append(_Submitted(start, end := device.Event(), read_outputs, step, rows))
         for tokens, position, pages, *_ in batch:
             lowering.pool.note_writes(pages[position // PAGE_TOKENS : pages_for(position + len(tokens))], end)
         lowering.states.note_writes((chunk.state for chunk in batch), end)
 
-    @device.noticing_loss()
+    @device.detect_device_loss()
     def fetch_states(self) -> Callable[[], NDArray[np.float32]]:
         last = self._submitted[-1]
         states = self._lowering.launch_hidden(last.step)[: last.rows]
         copy = device.pinned(*states.shape, dtype=torch.float32).copy_(states, non_blocking=True)
-        self._submitted[-1] = last._replace(end=device.Moment())
+        self._submitted[-1] = last._replace(end=device.Event())
         return copy.numpy
 
-    @device.noticing_loss()
+    @device.detect_device_loss()
     def collect(self) -> list[SamplerOutput]:
-        start, end, read_answers, *_ = self._submitted.popleft()
+        start, end, read_outputs, *_ = self._submitted.popleft()
         end.wait()
         self.last_step_s = end.seconds_since(start)
-        return read_answers()
+        return read_outputs()
 
-    @device.noticing_loss()
+    @device.detect_device_loss()
     def copy_page(self, source: int, target: int) -> None:
         self._lowering.pool.copy_page(source, target)
 
-    @device.noticing_loss()
+    @device.detect_device_loss()
     def read_rows(self, page: int, count: int) -> bytes:
         return self._lowering.pool.read_rows(page, count)
 
-    @device.noticing_loss()
+    @device.detect_device_loss()
     def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int = 0) -> None:
         self._lowering.pool.write_rows(page, offset, blob, shift)
 
-    @device.noticing_loss()
+    @device.detect_device_loss()
     def copy_state(self, source: int, target: int, position: int) -> None:
         self._lowering.states.copy(source, target, position)
 
-    @device.noticing_loss()
+    @device.detect_device_loss()
     def read_state(self, state: int, position: int) -> bytes:
         return self._lowering.states.read(state, position)
 
-    @device.noticing_loss()
+    @device.detect_device_loss()
     def write_state(self, state: int, position: int, blob: KvBlob) -> None:
         self._lowering.states.write(state, position, blob)
 
@@ -151,10 +153,10 @@ class CudaRunner(ModelRunner):
 
     def close(self) -> None:
         """Frees the device's memory now, for the next runner."""
-        with suppress(RuntimeError):  # whoever met a fault has reported it
-            device.Moment().wait()
+        with suppress(RuntimeError):  # the call that met a device fault has already reported it
+            device.Event().wait()
         self._graphs.clear()
         self._submitted.clear()
-        if host := vars(self._lowering).get("host"):  # it may be closed twice
+        if host := vars(self._lowering).get("host"):  # a second close finds nothing
             host.close()
         vars(self._lowering).clear()

@@ -23,13 +23,13 @@ def pairs(kinds, sizes):
     ]
 
 
-@pytest.mark.parametrize("is_wide", [False, True])
+@pytest.mark.parametrize("is_prefill", [False, True])
 @pytest.mark.parametrize(
     ("size", "keys", "values"), pairs(KINDS, [64, 96, 128, 160, 256]) + pairs(GROUPED, [72]) + pairs(KINDS[:4], [32])
 )
-def test_attention(size, keys, values, is_wide, monkeypatch):
-    if is_wide:
-        monkeypatch.setattr(step_inputs, "MAX_NARROW_TOKENS", 1)
+def test_attention(size, keys, values, is_prefill, monkeypatch):
+    if is_prefill:
+        monkeypatch.setattr(step_inputs, "MAX_DECODE_TOKENS", 1)
     kv_format = KvFormat.of(keys, values, size % 64, "bf16" if size % 3 else "f16")
     kv_quant.attention(CUDA, Heads(1, 1, size, 200), kv_format, 384, [2])
     kv_quant.moving_pages(CUDA, Heads(2, 2, size), kv_format)

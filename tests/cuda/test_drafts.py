@@ -27,7 +27,7 @@ def test_quick_drafts_leave_no_trace_in_a_hybrid():
 
 
 def test_quick_several_states_replay_their_own_drafts():
-    """Each is the certain tokens, the drafts, and how many of those are accepted. The second sits a step out."""
+    """Each triple counts certain tokens, drafts and accepted drafts. The second state sits a step out."""
     steps = [(2, 3, 3), (1, 2, 1)], [(1, 3, 0), None], [(1, 1, 1), (3, 0, 0)], [(1, 0, 0), (1, 0, 0)]
     rng, kv, positions = np.random.default_rng(0), KvShape.uniform(1, 1, 16, recurrent=NET), [0, 0]
     op = states.delta_net_op(rng, NET, 0)
@@ -55,8 +55,8 @@ def test_quick_several_states_replay_their_own_drafts():
 
 
 def test_a_token_in_flight_counts_every_draw_of_the_step_before():
-    (runner, kv, logits), draw = decoder.decoder_ops(SMALL), SamplerInput(SamplerParams(top_logprobs=1))
-    with closing(CudaRunner([*runner, ops.Sample(logits)], kv, EngineLimits(4, 2, 64, 2, 0, 2))) as tested:
+    (op_list, kv, logits), draw = decoder.decoder_ops(SMALL), SamplerInput(SamplerParams(top_logprobs=1))
+    with closing(CudaRunner([*op_list, ops.Sample(logits)], kv, EngineLimits(4, 2, 64, 2, 0, 2))) as tested:
         tested.submit([SequenceChunk([1, 2, 3], 0, [0], draw, checks=[draw] * 2), SequenceChunk([4], 0, [1], draw)])
         tested.submit([SequenceChunk([~3], 1, [1], draw)])
         tokens = [drawn.token for drawn in tested.collect()]
@@ -74,12 +74,12 @@ def test_a_step_that_checks_drafts_replays_a_graph(sequences, count, context):
 
 
 def test_a_runner_beside_another_shares_its_weights_and_outlives_it():
-    (runner, kv, _), limits = decoder.decoder_ops(SMALL), EngineLimits(1, 1, 64, 1)
-    embed, out = runner[0], ops.Buffer(runner[-1].out.width)
-    drafter, batch = [embed, ops.Matmul(embed.out, runner[-1].weights, out)], [SequenceChunk([5], 0, [0])]
-    saved = device_bytes(drafter, kv, limits) - device_bytes(drafter, kv, limits, beside=runner)
+    (op_list, kv, _), limits = decoder.decoder_ops(SMALL), EngineLimits(1, 1, 64, 1)
+    embed, out = op_list[0], ops.Buffer(op_list[-1].out.width)
+    drafter, batch = [embed, ops.Matmul(embed.out, op_list[-1].weights, out)], [SequenceChunk([5], 0, [0])]
+    saved = device_bytes(drafter, kv, limits) - device_bytes(drafter, kv, limits, beside=op_list)
     assert saved == 2 * 80 * 32 * 2  # two matrices of five tiles
-    with closing(CudaRunner(runner, kv, limits)) as model:
+    with closing(CudaRunner(op_list, kv, limits)) as model:
         beside = CudaRunner(drafter, kv, limits, beside=model)
         assert all(
             beside._lowering.storage.weights[key] is each for key, each in model._lowering.storage.weights.items()

@@ -24,7 +24,7 @@ def test_quick_fused_decoder_matches_its_reference():
 
 
 def test_logits_ignore_chunks_neighbours_pages_and_tiles():
-    """Alone, the text meets the widest matmul and attention; in company, the others, in padded graphs."""
+    """Alone, the text meets the largest matmul tile and prefill attention. In a batch, it meets the others."""
     decoder.is_exact(CUDA, Shape("q4_0", Heads(2, 1, 16), 32, 32, layers=1), [65, 1], [(1, 2), (59, 0), (6, 1)])
 
 
@@ -36,10 +36,10 @@ def test_long_texts(kind, heads):
 
 
 @pytest.mark.parametrize("window", [0, 300])
-def test_spans_fold_alike_in_one_block_and_from_shares(window, monkeypatch):
-    """Five tokens cross the border of a span, behind two more spans of KV and ahead of rows that are not finite."""
-    rng, start = np.random.default_rng(0), 2 * step_inputs.SPAN_TOKENS + 254
-    runner, kv, qkv, out = attention_ops(rng, Heads(2, 1, 16, window))
+def test_splits_merge_alike_in_one_block_and_from_partials(window, monkeypatch):
+    """Five tokens cross the border of a split, behind two more splits of KV and ahead of rows that are not finite."""
+    rng, start = np.random.default_rng(0), 2 * step_inputs.SPLIT_TOKENS + 254
+    op_list, kv, qkv, out = attention_ops(rng, Heads(2, 1, 16, window))
     pages, values = rng.permutation(13).tolist(), floats(rng, 5, qkv.width)
     blobs = floats(rng, len(pages), PAGE_TOKENS * kv.token_bytes // 2).astype(np.float16)
     blobs[-1] = np.nan
@@ -56,10 +56,10 @@ def test_spans_fold_alike_in_one_block_and_from_shares(window, monkeypatch):
             return np.array(rows)
 
     limits = EngineLimits(5, 1, len(pages) * PAGE_TOKENS, len(pages))
-    narrow = attended(CudaRunner(runner, kv, limits), [1, 3, 1])
-    require_close(narrow, attended(ReferenceRunner(runner, kv), [5]), F16_TOLERANCE)
-    monkeypatch.setattr(step_inputs, "SPARE_SHARES", 0)
-    assert attended(CudaRunner(runner, kv, limits), [5]).tobytes() == narrow.tobytes()
+    decoded = attended(CudaRunner(op_list, kv, limits), [1, 3, 1])
+    require_close(decoded, attended(ReferenceRunner(op_list, kv), [5]), F16_TOLERANCE)
+    monkeypatch.setattr(step_inputs, "SPARE_PARTIALS", 0)
+    assert attended(CudaRunner(op_list, kv, limits), [5]).tobytes() == decoded.tobytes()
 
 
 def test_quick_steps_in_flight_pass_their_tokens_on():

@@ -29,7 +29,7 @@ def lone_op(shape):
 @pytest.mark.parametrize(
     ("shape", "token_counts"),
     [
-        (SMALL._replace(is_clamped=True), [1, 9, 10]),  # a second narrow tile, then a wide one
+        (SMALL._replace(is_clamped=True), [1, 9, 10]),  # a second small tile, then a large one
         (Mixture(("q4_1", "bf16", "q6_h"), 37, 5, 32, 32, renormalises=False), [1]),
         (Mixture(("f16", "f16", "f16"), 1, 1, 544, 96), [1]),
         (Mixture(("f16", "f16", "f16"), 1, 1, 32, 32), [65, 1]),
@@ -73,8 +73,8 @@ def test_experts_on_the_host_take_no_device_memory_and_name_their_place():
     weight_bytes = op.gate.nbytes + op.up.nbytes + op.down.nbytes
     assert device_bytes([on_host], NO_KV, ROOM) < weight_bytes / 10 < weight_bytes < device_bytes([op], NO_KV, ROOM)
 
-    def numerics(*runner):
-        with closing(CudaRunner(runner, NO_KV, replace(ROOM, batch_tokens=1), host_threads=2)) as tested:
+    def numerics(*op_list):
+        with closing(CudaRunner(op_list, NO_KV, replace(ROOM, batch_tokens=1), host_threads=2)) as tested:
             return tested.numerics
 
     plain, first, second = numerics(), numerics(on_host, op), numerics(op, on_host)

@@ -1,4 +1,4 @@
-"""Compact KV. The emulator's checks pack groups, and kv_sweep.py takes every type."""
+"""Quantised KV. The emulator's checks pack groups, and kv_sweep.py takes every type."""
 
 from dataclasses import replace
 
@@ -36,7 +36,7 @@ def test_quick_attention(heads, kv_format, start, sizes):
 
 def test_fast_prefill_leaves_attention_to_the_exact_kernel(monkeypatch):
     monkeypatch.setattr(fast_prefill, "LEAST_ROWS", 3)
-    monkeypatch.setattr(step_inputs, "MAX_NARROW_TOKENS", 2)
+    monkeypatch.setattr(step_inputs, "MAX_DECODE_TOKENS", 2)
     decoder.matches_reference(
         FAST, Shape("f16", Heads(1, 1, 32), 32, 32, 1, format=KvFormat.of("q8_0", "q8_0", 1, "f16")), 3
     )
@@ -46,15 +46,15 @@ def test_a_runner_prepares_only_its_own_format_and_counts_its_tail(monkeypatch):
     prepared, kv_format = [], KvFormat.of("kvarn4", "q8_0", 1024)
     monkeypatch.setattr(Kernel, "prepare", lambda kernel: prepared.append(kernel.name))
     monkeypatch.setattr(Kernel, "launch", lambda *_, **__: None)
-    runner, kv, _ = decoder.decoder_ops(Shape("f16", Heads(2, 1, 256), 32, 32, format=kv_format))
+    op_list, kv, _ = decoder.decoder_ops(Shape("f16", Heads(2, 1, 256), 32, 32, format=kv_format))
     limits = EngineLimits(8, 2, 4096, 7, 2)
-    CudaRunner(runner, kv, limits).close()
+    CudaRunner(op_list, kv, limits).close()
     assert [name for name in prepared if name.startswith("attend")] == [
-        f"attend_compact kvarn4 q8_0 f16 256 {kind}" for kind in ("narrow", "wide")
+        f"attend_quantised kvarn4 q8_0 f16 256 {kind}" for kind in ("decode", "prefill")
     ]
-    assert {"store_compact", "pack_groups", "spread_back"} < set(prepared)
+    assert {"store_quantised", "pack_groups", "undo_hadamard"} < set(prepared)
     larger = replace(limits, pages=70, states=5)
-    added = device_bytes(runner, kv, larger) - device_bytes(runner, kv, limits)
+    added = device_bytes(op_list, kv, larger) - device_bytes(op_list, kv, limits)
     assert added == kv.states_bytes(larger) - kv.states_bytes(limits) > 0
 
 

@@ -35,7 +35,7 @@ def small_runner(limits, **options):
 
 @pytest.fixture
 def launched(monkeypatch):
-    """The kernels that are launched. None runs."""
+    """Collects the kernels that are launched, and runs none of them."""
     kernels = []
     monkeypatch.setattr(Kernel, "launch", lambda kernel, *_, **__: kernels.append(kernel))
     monkeypatch.setattr(device, "capture", lambda launches: launches)
@@ -46,7 +46,7 @@ def test_a_decoder_block_is_ten_launches(launched):
     with closing(small_runner(EngineLimits(8, 2, 64, 2))) as runner:
         runner.run([SequenceChunk([1], 0, [0], SamplerInput())])
     names = Counter(kernel.function.__name__ for kernel in launched)
-    block = Counter(rms_norm=2, matmul=4, rope_store=1, attend=1, fold_shares=1, act_and_mul=1)
+    block = Counter(rms_norm=2, matmul=4, rope_store=1, attend=1, merge_partials=1, act_and_mul=1)
     ends = Counter(embed=1, rope_angles=1, copy_rows=2, rms_norm=1, matmul=1, _copy_logits=1, _sample_rows=1)
     assert names == sum([block] * SMALL.layers, ends)
 
@@ -67,7 +67,7 @@ def test_every_decoding_batch_replays_a_graph_that_is_little_larger():
     for count in range(1, 101):
         step = inputs.load([SequenceChunk([0], 4095, [0] * 64, SamplerInput())] * count)
         assert step in inputs.graph_steps and count <= step.sampled_rows == step.rows < min(2 * count, count + 16)
-        assert inputs.work[step_inputs.NARROW] == count * 32 <= step.narrow_pieces
+        assert inputs.work[step_inputs.DECODE] == count * 32 <= step.decode_items
 
 
 @pytest.mark.parametrize("fast", [False, True])
@@ -105,8 +105,8 @@ def test_a_gpu_that_cannot_take_the_model_or_be_opened_is_unusable_in_one_line(m
 
 def test_reading_a_page_waits_for_its_last_write_and_for_no_other(launched, monkeypatch):
     with closing(small_runner(EngineLimits(8, 2, 192, 5))) as runner:
-        waited, wait = [], device.Moment.wait
-        monkeypatch.setattr(device.Moment, "wait", lambda moment: waited.append(moment) or wait(moment))
+        waited, wait = [], device.Event.wait
+        monkeypatch.setattr(device.Event, "wait", lambda event: waited.append(event) or wait(event))
 
         def waits_of(page):
             waited.clear()
@@ -131,7 +131,7 @@ def test_an_error_after_which_the_gpu_fails_again_is_its_loss(launched, monkeypa
         monkeypatch.setattr(Kernel, "launch", fail)
         with pytest.raises(RuntimeError, match=r"^an illegal"):
             runner.run([SequenceChunk([1], 0, [0])])
-        monkeypatch.setattr(device.Moment, "wait", fail)
+        monkeypatch.setattr(device.Event, "wait", fail)
         with pytest.raises(DeviceLostError, match=r"the GPU has failed \(an illegal memory access\)"):
             runner.run([SequenceChunk([1], 0, [0])])
 
@@ -149,7 +149,7 @@ def torch_calls(monkeypatch):
     calls = Counter()
     monkeypatch.setattr(fast_prefill, "LEAST_ROWS", 3)
     monkeypatch.setattr(fast_prefill, "UNPACKED_BYTES", 2 * 16 * 96 * 2)
-    monkeypatch.setattr(step_inputs, "MAX_NARROW_TOKENS", 2)
+    monkeypatch.setattr(step_inputs, "MAX_DECODE_TOKENS", 2)
     for name in "multiply", "attend_causally":
         function = getattr(device, name)
         monkeypatch.setattr(device, name, lambda *given, f=function, name=name: calls.update([name]) or f(*given))
@@ -174,10 +174,10 @@ def test_a_decoder_with_fast_prefill_matches_its_reference(torch_calls, kind):
 
 
 def test_fast_prefill_has_bounded_scratch_and_other_numerics(launched):
-    runner, kv, limits = (
+    op_list, kv, limits = (
         build_ops(random_weights(LLAMA_8B, "q4_0")),
         kv_shape(LLAMA_8B),
         EngineLimits(2048, 512, 8192, 1),
     )
-    assert 0 < device_bytes(runner, kv, limits, True) - device_bytes(runner, kv, limits) <= 256 << 20
+    assert 0 < device_bytes(op_list, kv, limits, True) - device_bytes(op_list, kv, limits) <= 256 << 20
     assert len({small_runner(EngineLimits(1, 1, 1, 1), fast_prefill=fast).numerics for fast in (False, True)}) == 2

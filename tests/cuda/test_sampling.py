@@ -41,7 +41,7 @@ def on_gpu(rows, draws):
     sampler.load(draws)
     sampler.launch(len(draws))
     read = sampler.fetch()
-    device.Moment().wait()
+    device.Event().wait()
     assert logits.cpu().numpy().tobytes() == padded(rows).tobytes()
     assert sampler.tokens.tolist() == [drawn.token for drawn in read()]
     return read()
@@ -170,5 +170,5 @@ def test_steps_in_flight_through_one_graph_match_lone_draws():
         sampler.load([draws[index] for index in order])
         replay()
         reads.append(sampler.fetch())
-    device.Moment().wait()
+    device.Event().wait()
     assert [read() for read in reads] == [[alone[index] for index in order] for order in orders]

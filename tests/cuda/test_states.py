@@ -1,4 +1,4 @@
-"""Recurrent and ring layers, and their states."""
+"""Recurrent and sliding-window layers, and their states."""
 
 from contextlib import closing
 
@@ -19,8 +19,8 @@ from warmslot.kernels.reference.comparisons.operations import F16_TOLERANCE, Hea
 from warmslot.kernels.reference.runner import ReferenceRunner
 from warmslot.kernels.rings import Ring
 
-NET, RING = RecurrentShape(1, 1, 16, 1, 32, 4), Heads(2, 1, 16, 3, sliding=True, has_sinks=True)
-HYBRID = Shape("f16", RING, 32, 32, 2, NET, Mixture(("f16", "f16", "f16"), 2, 1, 32, 32))
+NET, SLIDING = RecurrentShape(1, 1, 16, 1, 32, 4), Heads(2, 1, 16, 3, sliding=True, has_sinks=True)
+HYBRID = Shape("f16", SLIDING, 32, 32, 2, NET, Mixture(("f16", "f16", "f16"), 2, 1, 32, 32))
 
 
 @pytest.mark.parametrize(
@@ -35,17 +35,17 @@ def test_quick_delta_net(shape, steps):
 
 
 def test_quick_moving_states():
-    states.moving_states(CUDA, RING._replace(window=70), NET, [0, 64, 1030])
+    states.moving_states(CUDA, SLIDING._replace(window=70), NET, [0, 64, 1030])
 
 
-def test_quick_attention_goes_round_a_ring():
+def test_quick_sliding_window_attention_reuses_its_pages():
     operations.attention(CUDA, Heads(1, 1, 16, 20, sliding=True, has_sinks=True), [(65,)] * 3 + [(2,)])
 
 
-def test_a_window_across_two_spans_gives_the_same_bits_in_both_kernels(monkeypatch):
-    """Of the five tokens, the first three still see the earlier span."""
-    rng, start = np.random.default_rng(0), 3 * step_inputs.SPAN_TOKENS + 6
-    runner, kv, qkv, out = attention_ops(rng, RING._replace(window=10))
+def test_a_window_across_two_splits_gives_the_same_bits_in_both_kernels(monkeypatch):
+    """Of the five tokens, the first three still see the earlier split."""
+    rng, start = np.random.default_rng(0), 3 * step_inputs.SPLIT_TOKENS + 6
+    op_list, kv, qkv, out = attention_ops(rng, SLIDING._replace(window=10))
     blob, values, limits = random_state(rng, kv, start), floats(rng, 5, qkv.width), EngineLimits(5, 1, 1024, 1, 1)
 
     def attended(backend):
@@ -55,17 +55,17 @@ def test_a_window_across_two_spans_gives_the_same_bits_in_both_kernels(monkeypat
             backend.run([SequenceChunk([0] * 5, start, [0] * 16)])
             return backend.read(out, 5)
 
-    narrow = attended(CudaRunner(runner, kv, limits))
-    require_close(narrow, attended(ReferenceRunner(runner, kv)), F16_TOLERANCE)
-    monkeypatch.setattr(step_inputs, "SPARE_SHARES", 0)
-    assert attended(CudaRunner(runner, kv, limits)).tobytes() == narrow.tobytes()
+    decoded = attended(CudaRunner(op_list, kv, limits))
+    require_close(decoded, attended(ReferenceRunner(op_list, kv)), F16_TOLERANCE)
+    monkeypatch.setattr(step_inputs, "SPARE_PARTIALS", 0)
+    assert attended(CudaRunner(op_list, kv, limits)).tobytes() == decoded.tobytes()
 
 
-def test_the_work_of_a_ring_does_not_grow_with_the_context():
+def test_the_work_of_a_sliding_window_does_not_grow_with_the_context():
     kv, limits = KvShape.uniform(1, 1, 16, 1, 128), EngineLimits(8, 1, 1 << 17, 1, 1)
     inputs = step_inputs.StepInputs(limits, 8, device.zeros, Ring(kv.window_ring, limits, print), kv.window)
     inputs.load([SequenceChunk([0], 100_100, [])])
-    assert inputs.work[:3].tolist() == [2, 0, 3 + 3]  # two spans, on three pages
+    assert inputs.work[:3].tolist() == [2, 0, 3 + 3]  # two splits, on three pages
 
 
 def test_a_hybrid_with_experts_ignores_chunks_and_neighbours():
@@ -74,21 +74,21 @@ def test_a_hybrid_with_experts_ignores_chunks_and_neighbours():
 
 def test_a_hybrid_with_experts_matches_its_reference_under_fast_prefill(monkeypatch):
     monkeypatch.setattr(fast_prefill, "LEAST_ROWS", 3)
-    monkeypatch.setattr(step_inputs, "MAX_NARROW_TOKENS", 2)
+    monkeypatch.setattr(step_inputs, "MAX_DECODE_TOKENS", 2)
     decoder.matches_reference(FAST, HYBRID._replace(kind="q5_1"), 3)
     operations.attention(FAST, Heads(2, 1, 16, has_sinks=True), [(3,)])
 
 
 def test_device_bytes_counts_the_states():
-    runner, kv, _ = decoder.decoder_ops(HYBRID)
+    op_list, kv, _ = decoder.decoder_ops(HYBRID)
     few, more = (EngineLimits(8, 2, 64, 1, states, 3) for states in (2, 5))
-    added = device_bytes(runner, kv, more) - device_bytes(runner, kv, few)
+    added = device_bytes(op_list, kv, more) - device_bytes(op_list, kv, few)
     assert added == kv.states_bytes(more) - kv.states_bytes(few) > 0
 
 
 def test_a_state_that_is_not_there_or_a_blob_of_the_wrong_size_is_refused():
-    runner, kv, _ = decoder.decoder_ops(HYBRID)
-    with closing(CudaRunner(runner, kv, EngineLimits(1, 1, 64, 1, 2))) as tested:
+    op_list, kv, _ = decoder.decoder_ops(HYBRID)
+    with closing(CudaRunner(op_list, kv, EngineLimits(1, 1, 64, 1, 2))) as tested:
         with pytest.raises(ValueError, match="state 2 is not among the 2"):
             tested.run([SequenceChunk([0], 0, [0], state=2)])
         with pytest.raises(ValueError, match=r"of 5 tokens has \d+ bytes, not 4"):
@@ -98,7 +98,7 @@ def test_a_state_that_is_not_there_or_a_blob_of_the_wrong_size_is_refused():
 def test_shapes_that_no_kernel_takes_are_refused():
     for shape, message in [
         (HYBRID._replace(recurrent=RecurrentShape(1, 1, 144, 1, 32, 4)), "recurrent heads of at most 128 values"),
-        (HYBRID._replace(heads=RING._replace(rotated=4)), "a multiple of 8 channels of a head, not 4"),
+        (HYBRID._replace(heads=SLIDING._replace(rotated=4)), "a multiple of 8 channels of a head, not 4"),
     ]:
         with pytest.raises(ValueError, match=message):
             device_bytes(*decoder.decoder_ops(shape)[:2], EngineLimits(1, 1, 1, 1, 1))

@@ -1,8 +1,8 @@
 """Paged attention on tensor cores.
 
-A warp has 16 queries: tokens, times the heads that share a key head. Each query meets its keys in tiles and spans that
-lie at fixed positions, and a tile or span that it cannot see changes none of its bits. So it does not matter which
-queries share a warp, nor whether the spans are folded in the same block (prefill) or by a second kernel (decode).
+A warp has 16 queries: tokens, times the heads that share a KV head. Each query meets its keys in tiles and splits that
+lie at fixed positions, and a tile or split that it cannot see changes none of its bits. So it does not matter which
+queries share a warp, nor whether the splits are merged in the same block (prefill) or by a second kernel (decode).
 """
 
 import math
@@ -14,8 +14,8 @@ import torch
 
 from warmslot.kernels.cuda.attention.tiles import (
     HEAD_CLASSES,
-    HIDDEN,
-    UNSEEN,
+    MASKED,
+    NO_STATS,
     HeadClass,
     Keys,
     quad_sum,
@@ -39,19 +39,19 @@ from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers, shared_start
 from warmslot.kernels.cuda.runtime.kernel import Floats, Ints, Kernel, kernel
 from warmslot.kernels.cuda.runtime.step_inputs import (
-    LAST_SHARE,
-    NARROW,
-    PIECE_FIELDS,
-    PIECE_QUERIES,
+    DECODE,
+    ITEM_FIELDS,
+    ITEM_QUERIES,
+    LAST_PARTIAL,
     POSITION,
+    PREFILL,
     ROW_FIELDS,
-    SPAN_TOKENS,
-    WIDE,
+    SPLIT_TOKENS,
 )
 from warmslot.kernels.paging import PAGE_TOKENS
 
-MOST_RESIDENT = 8  # warps of 255 registers on a multiprocessor
-FOLD_BATCH = 8  # shares whose loads are in flight together
+MOST_RESIDENT = 8  # the warps of 255 registers that fit on a multiprocessor
+MERGE_BATCH = 8  # the partials whose loads are in flight together
 _LOG2_E = math.log2(math.e)
 
 
@@ -59,39 +59,39 @@ class Queries(NamedTuple):
     data: Floats
     stride: int
     group: int
-    scale: float  # of scores, to powers of two
+    scale: float  # the softmax scale, for exponentials of base 2
 
 
-class Shares(NamedTuple):
-    """For each query and span: the weighted sum of its values; and its peak score and the sum of its weights."""
+class Partials(NamedTuple):
+    """The split-KV partials. Each query and split has a weighted sum of values, a peak score and a sum of weights."""
 
     sums: Floats
     weights: Floats
-    sinks: Floats  # for each head, a last share, with no value
+    sinks: Floats  # a score for each head, merged last like a split without values
     has_sinks: int
 
 
 @device_function
-def _fold_factors(peak: Any, mass: Any, span_peak: Any, span_mass: Any) -> Any:
-    """The new peak and mass, and what to multiply the old sums and the span's by."""
-    both = p.maximum(peak, span_peak)
-    old, new = p.exp2(peak - both), p.exp2(span_peak - both)
-    return both, p.fma(span_mass, new, p.mul(mass, old)), old, new
+def _merge_factors(peak: Any, mass: Any, split_peak: Any, split_mass: Any) -> Any:
+    """Returns the merged peak and mass, and the factors for the sums so far and for the split's sums."""
+    both = p.maximum(peak, split_peak)
+    old, new = p.exp2(peak - both), p.exp2(split_peak - both)
+    return both, p.fma(split_mass, new, p.mul(mass, old)), old, new
 
 
 @device_function
-def _last_factor(peak: Any, mass: Any, shares: Any, head: Any) -> Any:
-    """What turns the folded sums into the result. An absent sink changes no bit."""
-    sink = p.choose(shares.has_sinks, p.mul(p.load_float(shares.sinks, head, shares.has_sinks), LOG2_E), HIDDEN)
-    _, mass, old, _ = _fold_factors(peak, mass, sink, ONE)
+def _last_factor(peak: Any, mass: Any, partials: Any, head: Any) -> Any:
+    """Returns the factor that turns the merged sums into the result. An absent sink changes no bit."""
+    sink = p.choose(partials.has_sinks, p.mul(p.load_float(partials.sinks, head, partials.has_sinks), LOG2_E), MASKED)
+    _, mass, old, _ = _merge_factors(peak, mass, sink, ONE)
     return p.mul(old, p.reciprocal(mass))
 
 
 @device_function
-def fold_span(totals: Any, sums: Any, count: Any, whole: Any, span: Any) -> Any:
-    """`whole` and `span` are the peak and mass of a lane's upper query, then of its lower one."""
-    peak, mass, old, new = _fold_factors(whole[0], whole[1], span[0], span[1])
-    low_peak, low_mass, low_old, low_new = _fold_factors(whole[2], whole[3], span[2], span[3])
+def merge_split(totals: Any, sums: Any, count: Any, whole: Any, split: Any) -> Any:
+    """Merges a split's `sums` into `totals`, clears them, and returns the softmax statistics of both together."""
+    peak, mass, old, new = _merge_factors(whole[0], whole[1], split[0], split[1])
+    low_peak, low_mass, low_old, low_new = _merge_factors(whole[2], whole[3], split[2], split[3])
     for i in range(count):
         total, part = totals[i], sums[i]
         totals[i] = (
@@ -106,7 +106,7 @@ def fold_span(totals: Any, sums: Any, count: Any, whole: Any, span: Any) -> Any:
 
 @device_function
 def _query_place(query: Any, queries: Any) -> Any:
-    """Its token within the chunk, and its head."""
+    """Returns the query's token within the chunk, and its head."""
     token = p.quotient(query, queries.group)
     return token, (p.block_index()[0] - token) * queries.group + query
 
@@ -122,122 +122,123 @@ def load_queries(words: Any, steps: Any, queries: Any, head_size: Any, row: Any,
 
 
 def sliced(heads: HeadClass, kind: int) -> HeadClass:
-    """The narrow kernel keeps no totals, so it has the registers for more of each value, and reads keys less often."""
-    return heads._replace(value_size=min(heads.size, 128)) if kind == NARROW else heads
+    """Gives the decode kernel longer slices of each value. It keeps no totals, so it has the registers for them."""
+    return heads._replace(value_size=min(heads.size, 128)) if kind == DECODE else heads
 
 
 def finisher(heads: HeadClass, kind: int) -> Any:
-    results, folds = heads.value_size // 8, kind == WIDE
+    """Makes the function that writes a warp's results: the output in prefill, and partials in decode."""
+    results, is_prefill = heads.value_size // 8, kind == PREFILL
 
     @device_function
-    def finish(sums: Any, state: Any, piece: Any, queries: Any, keys: Any, shares: Any, out: Any) -> None:
-        row, upper, count, share, spans = piece
+    def finish(sums: Any, stats: Any, item: Any, queries: Any, keys: Any, partials: Any, out: Any) -> None:
+        row, upper, count, partial, splits = item
         first, lane = p.block_index()[2] * results * 8, p.thread_index() & 31
         for lower in range(2):
             token, head = _query_place(p.opaque(upper + 8 * lower), queries)
             live, column = upper + 8 * lower < count, first + 2 * (lane & 3)
-            if folds:
-                factor = _last_factor(state[2 * lower], state[2 * lower + 1], shares, head)
+            if is_prefill:
+                factor = _last_factor(stats[2 * lower], stats[2 * lower + 1], partials, head)
                 for i in range(results):
                     a, b = p.mul(sums[i][2 * lower], factor), p.mul(sums[i][2 * lower + 1], factor)
                     at = head * keys.head_size + column + 8 * i
                     put_2(out, row + token, at, a, b, live & (first + 8 * i < keys.head_size))
             else:
-                place = (share + token * spans) * keys.kv_heads * queries.group + head
-                weights = state[2 * lower], quad_sum(state[2 * lower + 1])
-                p.store_2_floats(shares.weights, 2 * place, weights, live & (column == 0))
+                place = (partial + token * splits) * keys.kv_heads * queries.group + head
+                weights = stats[2 * lower], quad_sum(stats[2 * lower + 1])
+                p.store_2_floats(partials.weights, 2 * place, weights, live & (column == 0))
                 for i in range(results):
                     at, pair = place * keys.head_size + column + 8 * i, (sums[i][2 * lower], sums[i][2 * lower + 1])
-                    p.store_2_floats(shares.sums, at, pair, live & (first + 8 * i < keys.head_size))
+                    p.store_2_floats(partials.sums, at, pair, live & (first + 8 * i < keys.head_size))
 
     return finish
 
 
 def _kernel(heads: HeadClass, kind: int) -> Kernel:
-    piece_queries, tile_keys, stage_bytes = PIECE_QUERIES[kind], heads.tile_keys, heads.stage_bytes
-    steps, results, folds = heads.size // 16, heads.value_size // 8, kind == WIDE
+    item_queries, tile_keys, buffer_bytes = ITEM_QUERIES[kind], heads.tile_keys, heads.buffer_bytes
+    steps, results, is_prefill = heads.size // 16, heads.value_size // 8, kind == PREFILL
     query_words, finish = 4 * steps, finisher(heads, kind)
-    copy_tile, attend_tile = tile_functions(heads, 2 * piece_queries)
+    copy_tile, attend_tile = tile_functions(heads, 2 * item_queries)
 
     @device_function
-    def attend_piece(work: Any, at: Any, ring: Any, queries: Any, keys: Any, shares: Any, out: Any) -> None:
+    def attend_item(work: Any, at: Any, shared: Any, queries: Any, keys: Any, partials: Any, out: Any) -> None:
         row, position, table = p.load_int(work, at), p.load_int(work, at + 1), p.load_int(work, at + 2)
-        first, count, span = p.load_int(work, at + 3), p.load_int(work, at + 4), p.load_int(work, at + 5)
+        first, count, split = p.load_int(work, at + 3), p.load_int(work, at + 4), p.load_int(work, at + 5)
         earliest = position + p.quotient(first, queries.group)
-        latest = position + p.quotient(min(first + piece_queries, count) - 1, queries.group)
-        low = max(earliest - keys.window + 1, span * SPAN_TOKENS)
-        end = latest + 1 if folds else min(latest + 1, (span + 1) * SPAN_TOKENS)
+        latest = position + p.quotient(min(first + item_queries, count) - 1, queries.group)
+        low = max(earliest - keys.window + 1, split * SPLIT_TOKENS)
+        end = latest + 1 if is_prefill else min(latest + 1, (split + 1) * SPLIT_TOKENS)
         if low >= end:
             return
         start, last_page = low & -tile_keys, table + (end - 1) // PAGE_TOKENS
-        copy_tile(ring, keys, p.load_int(work, table + start // PAGE_TOKENS), start, low, end)
+        copy_tile(shared, keys, p.load_int(work, table + start // PAGE_TOKENS), start, low, end)
         next_page = p.load_int(work, min(table + (start + tile_keys) // PAGE_TOKENS, last_page))
 
         upper, words = first + p.warp_index() * 16 + (p.thread_index() >> 2 & 7), registers(query_words, np.uint32(0))
         load_queries(words, steps, queries, keys.head_size, row, upper, count)
         positions = position + p.quotient(upper, queries.group), position + p.quotient(upper + 8, queries.group)
-        is_busy, stage = first + p.warp_index() * 16 < count, 0
+        is_busy, buffer = first + p.warp_index() * 16 < count, 0
         sums, totals = registers(results, ZEROS), registers(results, ZEROS)
-        state, whole = UNSEEN, UNSEEN
+        stats, whole = NO_STATS, NO_STATS
         while start < end:
             following = start + tile_keys
             p.await_copies()
             p.sync_block()
             if following < end:
-                copy_tile(ring + stage_bytes - stage, keys, next_page, following, low, end)
+                copy_tile(shared + buffer_bytes - buffer, keys, next_page, following, low, end)
                 next_page = p.load_int(work, min(table + (following + tile_keys) // PAGE_TOKENS, last_page))
             if is_busy:
-                is_cut = following > earliest + 1 or start <= latest - keys.window
+                needs_mask = following > earliest + 1 or start <= latest - keys.window
                 ages = positions[0] - start, positions[1] - start
-                state = attend_tile(sums, state, words, ring + stage, is_cut, ages, keys.window)
-                if folds:
+                stats = attend_tile(sums, stats, words, shared + buffer, needs_mask, ages, keys.window)
+                if is_prefill:
                     # Before sm_90, shuffles behind the next branch become calls, around which registers spill.
-                    so_far = state[0], quad_sum(state[1]), state[2], quad_sum(state[3])
-                    if following & (SPAN_TOKENS - 1) == 0 or following >= end:
-                        whole, state = fold_span(totals, sums, results, whole, so_far), UNSEEN
-            start, stage = following, stage_bytes - stage
-        piece = row, upper, count, p.load_int(work, at + 6), p.load_int(work, at + 7)
+                    so_far = stats[0], quad_sum(stats[1]), stats[2], quad_sum(stats[3])
+                    if following & (SPLIT_TOKENS - 1) == 0 or following >= end:
+                        whole, stats = merge_split(totals, sums, results, whole, so_far), NO_STATS
+            start, buffer = following, buffer_bytes - buffer
+        item = row, upper, count, p.load_int(work, at + 6), p.load_int(work, at + 7)
         if is_busy:
-            finish(totals if folds else sums, whole if folds else state, piece, queries, keys, shares, out)
+            finish(totals if is_prefill else sums, whole if is_prefill else stats, item, queries, keys, partials, out)
         p.sync_block()
 
-    @kernel(2 * piece_queries, lockstep=True, variant=f"{heads.size} {'wide' if folds else 'narrow'}")
-    def attend(work: Ints, workers: int, queries: Queries, keys: Keys, shares: Shares, out: Target) -> None:
-        """The grid is key heads, workers that share the pieces, and slices of a value."""
+    @kernel(2 * item_queries, lockstep=True, variant=f"{heads.size} {'prefill' if is_prefill else 'decode'}")
+    def attend(work: Ints, workers: int, queries: Queries, keys: Keys, partials: Partials, out: Target) -> None:
+        """The grid is KV heads, workers that share the work items, and slices of a value."""
         p.follow_previous_kernel()
-        skipped, ring = p.load_int(work, NARROW) if folds else 0, shared_start()
-        piece, end, first = skipped + p.block_index()[1], skipped + p.load_int(work, kind), p.load_int(work, 2)
-        while piece < end:
-            attend_piece(work, first + piece * PIECE_FIELDS, ring, queries, keys, shares, out)
-            piece += workers
+        skipped, shared = p.load_int(work, DECODE) if is_prefill else 0, shared_start()
+        item, end, first = skipped + p.block_index()[1], skipped + p.load_int(work, kind), p.load_int(work, 2)
+        while item < end:
+            attend_item(work, first + item * ITEM_FIELDS, shared, queries, keys, partials, out)
+            item += workers
 
     return attend
 
 
-KERNELS = {(heads, kind): _kernel(sliced(heads, kind), kind) for heads in HEAD_CLASSES for kind in (NARROW, WIDE)}
+KERNELS = {(heads, kind): _kernel(sliced(heads, kind), kind) for heads in HEAD_CLASSES for kind in (DECODE, PREFILL)}
 
 
 @kernel(64, lockstep=True)
-def fold_shares(rows: Ints, shares: Shares, heads: int, head_size: int, window: int, out: Target) -> None:
+def merge_partials(rows: Ints, partials: Partials, heads: int, head_size: int, window: int, out: Target) -> None:
     p.follow_previous_kernel()
     (row, head, _), column = p.block_index(), 4 * p.thread_index()
-    own, position = p.load_int(rows, row * ROW_FIELDS + LAST_SHARE), p.load_int(rows, row * ROW_FIELDS + POSITION)
+    own, position = p.load_int(rows, row * ROW_FIELDS + LAST_PARTIAL), p.load_int(rows, row * ROW_FIELDS + POSITION)
     if own < 0:
         return
-    span, last = max(position - window + 1, 0) // SPAN_TOKENS, position // SPAN_TOKENS
-    total, peak, mass, live = ZEROS, UNSEEN[0], ZERO, column < head_size
-    sums, weights = registers(FOLD_BATCH, ZEROS), registers(FOLD_BATCH, (ZERO, ZERO))
-    while span <= last:
-        for i in range(FOLD_BATCH):
-            place = (own - last + span + i) * heads + head
-            weights[i] = p.load_2_floats(shares.weights, 2 * place, span + i <= last)
-            sums[i] = p.load_4_floats(shares.sums, place * head_size + column, live & (span + i <= last))
-        for i in range(FOLD_BATCH):
-            if span + i <= last:
-                peak, mass, old, new = _fold_factors(peak, mass, weights[i][0], weights[i][1])
+    split, last = max(position - window + 1, 0) // SPLIT_TOKENS, position // SPLIT_TOKENS
+    total, peak, mass, live = ZEROS, NO_STATS[0], ZERO, column < head_size
+    sums, weights = registers(MERGE_BATCH, ZEROS), registers(MERGE_BATCH, (ZERO, ZERO))
+    while split <= last:
+        for i in range(MERGE_BATCH):
+            place = (own - last + split + i) * heads + head
+            weights[i] = p.load_2_floats(partials.weights, 2 * place, split + i <= last)
+            sums[i] = p.load_4_floats(partials.sums, place * head_size + column, live & (split + i <= last))
+        for i in range(MERGE_BATCH):
+            if split + i <= last:
+                peak, mass, old, new = _merge_factors(peak, mass, weights[i][0], weights[i][1])
                 total = add_times(times(total, old), sums[i], new)
-        span += FOLD_BATCH
-    put_4(out, row, head * head_size + column, times(total, _last_factor(peak, mass, shares, head)), live)
+        split += MERGE_BATCH
+    put_4(out, row, head * head_size + column, times(total, _last_factor(peak, mass, partials, head)), live)
 
 
 def head_class(head_size: int) -> HeadClass:
@@ -251,20 +252,22 @@ def queries_of(qkv: torch.Tensor, group: int, head_size: int) -> Queries:
     return Queries(qkv, qkv.shape[1], group, _LOG2_E / math.sqrt(head_size))
 
 
-class Attender(NamedTuple):
+class AttentionKernel(NamedTuple):
+    """One variant of the attention kernel, with what its launch needs."""
+
     kernel: Kernel
-    value_size: int  # of a slice
+    value_size: int  # the channels of each value that one block computes
     shared_bytes: int
     kind: int
-    more: Mapping[str, Any]  # arguments
+    more: Mapping[str, Any]  # the further arguments of a kernel for quantised KV
 
     def launch(
-        self, pieces: int, work: torch.Tensor, queries: Queries, keys: Keys, shares: Shares, out: Target
+        self, items: int, work: torch.Tensor, queries: Queries, keys: Keys, partials: Partials, out: Target
     ) -> None:
-        """There are only as many narrow blocks as fit on the GPU at once, so a graph's size ignores the context."""
+        """Launches no more decode blocks than fit on the GPU at once, so that a graph serves any context length."""
         slices = -(-keys.head_size // self.value_size)
         resident = device.multiprocessors() * min(device.shared_bytes_per_block() // self.shared_bytes, MOST_RESIDENT)
-        workers = pieces if self.kind == WIDE else min(pieces, max(1, resident // (keys.kv_heads * slices)))
+        workers = items if self.kind == PREFILL else min(items, max(1, resident // (keys.kv_heads * slices)))
         self.kernel.launch(
             (keys.kv_heads, workers, slices),
             shared_bytes=self.shared_bytes,
@@ -272,17 +275,17 @@ class Attender(NamedTuple):
             workers=workers,
             queries=queries,
             keys=keys,
-            shares=shares,
+            partials=partials,
             out=out,
             **self.more,
         )
 
 
-def plain_attender(head_size: int, kind: int) -> Attender:
+def f16_kernel(head_size: int, kind: int) -> AttentionKernel:
     own = sliced(heads := head_class(head_size), kind)
-    return Attender(KERNELS[heads, kind], own.value_size, 2 * own.stage_bytes, kind, {})
+    return AttentionKernel(KERNELS[heads, kind], own.value_size, 2 * own.buffer_bytes, kind, {})
 
 
-def fold(count: int, rows: torch.Tensor, shares: Shares, heads: int, keys: Keys, out: Target) -> None:
+def merge(count: int, rows: torch.Tensor, partials: Partials, heads: int, keys: Keys, out: Target) -> None:
     sizes = {"heads": heads, "head_size": keys.head_size, "window": keys.window}
-    fold_shares.launch((count, heads), threads_for(keys.head_size), rows=rows, shares=shares, out=out, **sizes)
+    merge_partials.launch((count, heads), threads_for(keys.head_size), rows=rows, partials=partials, out=out, **sizes)

@@ -1,4 +1,4 @@
-"""The KV pages on the device, and moving them within it and to and from the host."""
+"""Holds the KV pages on the device, and copies them within it and to and from the host."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
@@ -33,18 +33,18 @@ class Pool:
         """`frequencies` are the RoPE frequencies of each layer's keys, which only a KV shift needs."""
         self.kv, self._frequencies = kv, [each.astype(np.float64) for each in frequencies]
         self._pages = allocate(pages, kv.page_bytes // 2, dtype=torch.float16)
-        self._written_at: dict[int, device.Moment] = {}
+        self._written_at: dict[int, device.Event] = {}
 
     def keys(self, layer: int, window: int = 0) -> Keys:
         layer_kv = self._pages.view(-1)[self._layer(layer).storage_offset() :]
         return Keys(layer_kv, self._pages.stride(0), *self.kv.heads(layer), window or NO_WINDOW)
 
-    def note_writes(self, pages: Iterable[int], end: device.Moment) -> None:
+    def note_writes(self, pages: Iterable[int], end: device.Event) -> None:
         self._written_at.update(dict.fromkeys(pages, end))
 
     def copy_page(self, source: int, target: int) -> None:
         self._pages[target].copy_(self._pages[source])
-        self.note_writes([target], device.Moment())
+        self.note_writes([target], device.Event())
 
     def read_rows(self, page: int, count: int, offset: int = 0) -> bytes:
         """Waits only for the last write of this page, so that evicting it does not leave the GPU idle."""
@@ -53,12 +53,12 @@ class Pool:
             return b""
         if event := self._written_at.get(page):
             event.wait()
-        with device.aside():
+        with device.side_stream():
             blob = torch.zeros(count, self.kv.token_bytes, dtype=torch.uint8, device=device.DEVICE)
             for in_page, in_blob, needs_whole_page in self._parts(page, blob):
                 if count == PAGE_TOKENS or not needs_whole_page:
                     in_blob.copy_(in_page[offset : offset + count])
-            return device.read_aside(blob).tobytes()
+            return device.read_on_side_stream(blob).tobytes()
 
     def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int) -> None:
         if not len(blob):
@@ -67,7 +67,7 @@ class Pool:
         require_rows(offset, len(rows))
         for in_page, in_blob, _ in self._parts(page, rows):
             in_page[offset : offset + len(rows)] = in_blob
-        self.note_writes([page], device.Moment())
+        self.note_writes([page], device.Event())
 
     def gather(self, layer: int, pages: torch.Tensor, scratch: torch.Tensor) -> torch.Tensor:
         """Copies one layer of the pages into `scratch`, and returns it as [key, value][head][token][channel]."""

@@ -1,4 +1,4 @@
-"""Rotary positions: each row's angles, and rotating the heads on the way to their page."""
+"""RoPE kernels: one computes each row's angles, and one rotates the heads and stores K and V in their page."""
 
 import math
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ _TURN_REST = np.float32(math.tau - float(_TURN))
 
 
 class Positions(NamedTuple):
-    """Each frequency takes the element of a row that its axis names, or without axes the first."""
+    """The rows' positions. Each frequency takes the element of a row that its axis names, or else the first."""
 
     rows: Ints
     stride: int
@@ -65,8 +65,8 @@ def _turned(own: Any, other: Any, cos: Any, sin: Any) -> Any:
 
 
 @device_function
-def _store_halves(pool: Any, at: Any, four: Any, live: Any) -> None:
-    p.store_4_halves(pool, at, (finite_f16(four[0], four[1]), finite_f16(four[2], four[3])), live)
+def _store_f16(pool: Any, at: Any, four: Any, live: Any) -> None:
+    p.store_4_shorts(pool, at, (finite_f16(four[0], four[1]), finite_f16(four[2], four[3])), live)
 
 
 @kernel(32 * HEADS_PER_BLOCK, lockstep=True)
@@ -83,9 +83,8 @@ def rope_store(
 ) -> None:
     """A warp has one head of one row. A row whose page is negative only pads the batch.
 
-    With a `page_stride` of 0, keys and values are left in `qkv` like the queries.
-
-    Of a head's `pairs` of channels, `rotated` are. Those beyond are paired up too, to be turned by no angle.
+    With a `page_stride` of 0, keys and values are left in `qkv` like the queries. With no KV heads, a row has only
+    queries. The first `rotated` pairs of channels are rotated, and the rest are paired up too, with an angle of zero.
     """
     p.follow_previous_kernel()
     (row, part, _), (layer_kv, page_stride, kv_heads, head_size, _) = p.block_index(), keys
@@ -108,5 +107,5 @@ def rope_store(
         p.store_4_floats(qkv, row * x.stride + column + channels[1], high, live)
     elif page >= 0:
         at = page * page_stride + ((head - heads) * PAGE_TOKENS + position % PAGE_TOKENS) * 2 * pairs
-        _store_halves(layer_kv, at + channels[0], low, live)
-        _store_halves(layer_kv, at + channels[1], high, live)
+        _store_f16(layer_kv, at + channels[0], low, live)
+        _store_f16(layer_kv, at + channels[1], high, live)

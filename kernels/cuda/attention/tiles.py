@@ -1,4 +1,4 @@
-"""One tile of keys and values: how it reaches shared memory, and what a warp's 16 queries make of it."""
+"""Copies one tile of keys and values to shared memory, and attends to it with a warp's 16 queries."""
 
 from typing import Any, NamedTuple
 
@@ -7,24 +7,25 @@ import numpy as np
 from warmslot.kernels.cuda.matmul.activations import ZERO, ZEROS, products
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers
-from warmslot.kernels.cuda.runtime.kernel import Halves
+from warmslot.kernels.cuda.runtime.kernel import Shorts
 from warmslot.kernels.paging import PAGE_TOKENS
 
 ROW_PADDING_BYTES = 16  # puts the eight rows of a matrix in different banks
-HIDDEN, NO_PEAK = np.float32(-np.inf), np.float32(-1e30)  # finite, so that two of them differ by zero
-UNSEEN = NO_PEAK, ZERO, NO_PEAK, ZERO
-"""A lane's state: the peak score and its part of the weights' sum, for its upper query and then its lower one."""
+MASKED, NO_PEAK = np.float32(-np.inf), np.float32(-1e30)  # NO_PEAK - NO_PEAK must be 0, not NaN
+NO_STATS = NO_PEAK, ZERO, NO_PEAK, ZERO
+"""A lane's softmax statistics at the start: the peak score and the lane's part of the *mass*, which is the sum of the
+weights, first for its upper query and then for its lower one."""
 
 
 class HeadClass(NamedTuple):
-    """A smaller head is padded with zeros to `size`. A block has `value_size` of each value, to spare registers."""
+    """A kernel's sizes. Heads are padded with zeros to `size`, and a block has `value_size` channels of each value."""
 
     size: int
     value_size: int
     tile_keys: int
 
     @property
-    def stage_bytes(self) -> int:
+    def buffer_bytes(self) -> int:
         return self.tile_keys * 2 * (self.size + self.value_size + ROW_PADDING_BYTES)
 
 
@@ -32,9 +33,9 @@ HEAD_CLASSES = HeadClass(64, 64, 64), HeadClass(128, 128, 64), HeadClass(256, 64
 
 
 class Keys(NamedTuple):
-    """A layer's part of a page holds each head's keys, then each head's values, as rows of f16."""
+    """Locates one layer's KV. Its part of a page holds each head's keys, then each head's values, as rows of f16."""
 
-    layer_kv: Halves
+    layer_kv: Shorts
     page_stride: int
     kv_heads: int
     head_size: int
@@ -55,11 +56,11 @@ def _quad_maximum(value: Any) -> Any:
 
 @device_function
 def _if_visible(score: Any, age: Any, window: Any) -> Any:
-    return p.choose(np.uint32(age) < np.uint32(window), score, HIDDEN)  # a negative age wraps
+    return p.choose(np.uint32(age) < np.uint32(window), score, MASKED)  # a negative age wraps
 
 
 @device_function
-def _hide(scores: Any, count: Any, ages: Any, window: Any) -> None:
+def _mask(scores: Any, count: Any, ages: Any, window: Any) -> None:
     own = 2 * (p.thread_index() & 3)
     for i in range(count):
         (a, b, c, d), upper, lower = scores[i], ages[0] - own - 8 * i, ages[1] - own - 8 * i
@@ -72,14 +73,14 @@ def _hide(scores: Any, count: Any, ages: Any, window: Any) -> None:
 
 
 @device_function
-def _weigh(scores: Any, count: Any, sums: Any, results: Any, state: Any) -> Any:
+def _weigh(scores: Any, count: Any, sums: Any, results: Any, stats: Any) -> Any:
     """Turns scores into weights relative to the new peaks, and scales what came before to match."""
-    upper, upper_mass, lower, lower_mass = state
+    upper, upper_mass, lower, lower_mass = stats
     for i in range(count):
         a, b, c, d = scores[i]
         upper, lower = p.maximum(upper, p.maximum(a, b)), p.maximum(lower, p.maximum(c, d))
     upper, lower = _quad_maximum(upper), _quad_maximum(lower)
-    upper_factor, lower_factor = p.exp2(state[0] - upper), p.exp2(state[2] - lower)
+    upper_factor, lower_factor = p.exp2(stats[0] - upper), p.exp2(stats[2] - lower)
     for i in range(results):
         sums[i] = products(sums[i], (upper_factor, upper_factor, lower_factor, lower_factor))
     upper_mass, lower_mass = p.mul(upper_mass, upper_factor), p.mul(lower_mass, lower_factor)
@@ -114,36 +115,36 @@ def tile_functions(heads: HeadClass, threads: int) -> tuple[Any, Any]:
     score_count, results = tile_keys // 8, value_size // 8
 
     @device_function
-    def copy_tile(stage: Any, keys: Any, page: Any, start: Any, low: Any, end: Any) -> None:
+    def copy_tile(buffer: Any, keys: Any, page: Any, start: Any, low: Any, end: Any) -> None:
         head, _, part = p.block_index()
         at = page * keys.page_stride + (head * PAGE_TOKENS + (start & PAGE_TOKENS - 1)) * keys.head_size
-        copy_keys(stage, keys, at, keys.head_size, low - start, end - start)
+        copy_keys(buffer, keys, at, keys.head_size, low - start, end - start)
         at += keys.kv_heads * PAGE_TOKENS * keys.head_size + part * value_size
         columns = keys.head_size - part * value_size
-        copy_values(stage + tile_keys * key_bytes, keys, at, columns, low - start, end - start)
+        copy_values(buffer + tile_keys * key_bytes, keys, at, columns, low - start, end - start)
         p.commit_copies()
 
     @device_function
-    def attend_tile(sums: Any, state: Any, queries: Any, stage: Any, is_cut: Any, ages: Any, window: Any) -> Any:
+    def attend_tile(sums: Any, stats: Any, queries: Any, buffer: Any, needs_mask: Any, ages: Any, window: Any) -> Any:
         """`ages` says how far the tile's first key lies before each of the lane's two queries."""
         lane, scores = p.thread_index() & 31, registers(score_count, ZEROS)
-        rows = stage + ((lane >> 4) * 8 + (lane & 7)) * key_bytes + (lane & 8) * 2
+        rows = buffer + ((lane >> 4) * 8 + (lane & 7)) * key_bytes + (lane & 8) * 2
         for step in range(size // 16):
             query = queries[4 * step], queries[4 * step + 1], queries[4 * step + 2], queries[4 * step + 3]
             for i in range(0, score_count, 2):
                 a, b, c, d = p.load_matrices(rows + 8 * i * key_bytes + 32 * step)
                 scores[i], scores[i + 1] = p.mma_f16(query, (a, b), scores[i]), p.mma_f16(query, (c, d), scores[i + 1])
-        if is_cut:
-            _hide(scores, score_count, ages, window)
-        state = _weigh(scores, score_count, sums, results, state)
+        if needs_mask:
+            _mask(scores, score_count, ages, window)
+        stats = _weigh(scores, score_count, sums, results, stats)
 
-        rows = stage + tile_keys * key_bytes + (lane & 15) * value_bytes + (lane & 16)
+        rows = buffer + tile_keys * key_bytes + (lane & 15) * value_bytes + (lane & 16)
         for step in range(0, score_count, 2):
             (a, b, c, d), (e, f, g, h) = scores[step], scores[step + 1]
             weights = p.pack_f16(a, b), p.pack_f16(c, d), p.pack_f16(e, f), p.pack_f16(g, h)
             for i in range(0, results, 2):
                 w, x, y, z = p.load_transposed(rows + 8 * step * value_bytes + 16 * i)
                 sums[i], sums[i + 1] = p.mma_f16(weights, (w, x), sums[i]), p.mma_f16(weights, (y, z), sums[i + 1])
-        return state
+        return stats
 
     return copy_tile, attend_tile

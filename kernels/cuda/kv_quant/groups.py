@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warmslot.kernels import kv_codec
-from warmslot.kernels.cuda.attention.tiles import HIDDEN, Keys
+from warmslot.kernels.cuda.attention.tiles import MASKED, Keys
 from warmslot.kernels.cuda.kv_quant.pool import GROUPS, Pages, Side
 from warmslot.kernels.cuda.kv_quant.tail_table import (
     FIRST_PACK,
@@ -22,6 +22,7 @@ from warmslot.kernels.cuda.kv_quant.tail_table import (
     SOURCES,
     Tail,
 )
+from warmslot.kernels.cuda.kv_quant.tiles import short_twice
 from warmslot.kernels.cuda.matmul.activations import ONE, ZERO, bf16_to_f16, finite_f16
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, shared_start
@@ -32,7 +33,7 @@ from warmslot.kernels.paging import PAGE_TOKENS
 MAX_THREADS = 256
 _VECTOR_BYTES = 4 * MAX_THREADS
 COLUMN_INVERSES, ROW_INVERSES, BIASES, GAINS, STEPS, LOWS, EXTREMES, TILE = range(0, 8 * _VECTOR_BYTES, _VECTOR_BYTES)
-"""Where things lie in shared memory."""
+"""The offsets of the vectors and of the group in shared memory."""
 
 _TOKEN_PADDING_BYTES = 4  # puts the tokens of one channel in different banks
 _LEAST_DEVIATION, _MOST_DEVIATION = map(np.float32, kv_codec.DEVIATION_RANGE)
@@ -42,11 +43,11 @@ _ROUNDS = kv_codec.BALANCING_ROUNDS
 
 
 class _Lines(NamedTuple):
-    """The rows or the columns."""
+    """Describes either the rows or the columns of a group."""
 
     number: Any
-    stride: Any  # from one to the next, in bytes
-    inverses: Any  # where those of their factors lie
+    stride: Any  # the bytes from one line to the next
+    inverses: Any  # the address of the inverses of the lines' factors
 
 
 def threads_and_shared_bytes(head_size: int) -> tuple[int, int]:
@@ -60,7 +61,7 @@ def _load_page(tile: Any, exact: Any, at: Any, is_bf16: Any) -> None:
     while first < PAGE_TOKENS * chunks:
         chunk, first = first + p.thread_index(), first + p.block_size()
         live = chunk < PAGE_TOKENS * chunks
-        words = p.load_8_halves(exact.layer_kv, at + 8 * chunk, live)
+        words = p.load_8_shorts(exact.layer_kv, at + 8 * chunk, live)
         address = tile + 16 * chunk + _TOKEN_PADDING_BYTES * p.quotient(chunk, chunks)
         for i in range(4):
             p.share_word(address + 4 * i, bf16_to_f16(words[i]) if is_bf16 else words[i], live)
@@ -68,8 +69,7 @@ def _load_page(tile: Any, exact: Any, at: Any, is_bf16: Any) -> None:
 
 @device_function
 def _element(address: Any) -> Any:
-    word = p.shared_word(address & -4)
-    return p.unpack_f16(p.pick_bytes(word, word, 0x1010 + 0x1111 * (address & 2)))[0]
+    return p.unpack_f16(short_twice(address))[0]
 
 
 @device_function
@@ -79,7 +79,7 @@ def _own_line(tile: Any, lines: Any) -> Any:
 
 @device_function
 def _deviation(tile: Any, lines: Any, across: Any) -> Any:
-    """Of the thread's line, balanced only by the lines across it. Sums are taken about its first element."""
+    """Returns the deviation of the thread's line, scaled only by the lines across it. Sums centre on its start."""
     address, first, total, squares = _own_line(tile, lines), 0, ZERO, ZERO
     origin = p.mul(_element(address), p.shared_float(across.inverses))
     while first < across.number and 32 * p.warp_index() < lines.number:
@@ -95,9 +95,9 @@ def _deviation(tile: Any, lines: Any, across: Any) -> Any:
 
 @device_function
 def _share_extremes(address: Any, deviation: Any, lines: Any) -> None:
-    """A warp's largest, and its smallest negated."""
+    """Stores a warp's largest deviation, and its smallest negated, in shared memory."""
     live = p.thread_index() < lines.number
-    most, least = p.choose(live, deviation, HIDDEN), p.choose(live, -deviation, HIDDEN)
+    most, least = p.choose(live, deviation, MASKED), p.choose(live, -deviation, MASKED)
     for bit in range(5):
         most, least = p.maximum(most, p.shuffle_xor(most, 1 << bit)), p.maximum(least, p.shuffle_xor(least, 1 << bit))
     lane = p.thread_index() & 31
@@ -106,7 +106,7 @@ def _share_extremes(address: Any, deviation: Any, lines: Any) -> None:
 
 @device_function
 def _imbalance(extremes: Any) -> Any:
-    a, b, c, d, warp = HIDDEN, HIDDEN, HIDDEN, HIDDEN, 0
+    a, b, c, d, warp = MASKED, MASKED, MASKED, MASKED, 0
     while 32 * warp < p.block_size():
         w, x, y, z = p.shared_4_floats(extremes + 16 * warp)
         a, b, c, d, warp = p.maximum(a, w), p.maximum(b, x), p.maximum(c, y), p.maximum(d, z), warp + 1
@@ -127,8 +127,8 @@ def _adjusted(log: Any, deviation: Any) -> Any:
 
 @device_function
 def _balance(shared: Any, rows: Any, columns: Any) -> Any:
-    """The binary logarithms of the factors of the thread's row and column. Two passes serve a round and its verdict."""
-    row_log, column_log, best_row, best_column, least, rounds = ZERO, ZERO, ZERO, ZERO, -HIDDEN, p.opaque(0)
+    """Returns log2 of the factors of the thread's row and column. Two passes both run a round and score it."""
+    row_log, column_log, best_row, best_column, least, rounds = ZERO, ZERO, ZERO, ZERO, -MASKED, p.opaque(0)
     _share_inverse(columns, ZERO)
     while rounds <= _ROUNDS:
         of_row = _deviation(shared + TILE, rows, columns)
@@ -140,19 +140,17 @@ def _balance(shared: Any, rows: Any, columns: Any) -> Any:
         following = _adjusted(column_log, of_column)
         _share_inverse(columns, following)
         found = _imbalance(shared + EXTREMES)
-        best_row, best_column = (
-            p.choose(found <= least, row_log, best_row),
-            p.choose(found <= least, column_log, best_column),
-        )
+        best_row = p.choose(found <= least, row_log, best_row)
+        best_column = p.choose(found <= least, column_log, best_column)
         least, column_log, rounds = p.minimum(found, least), following, rounds + 1
     return best_row, best_column
 
 
 @device_function
 def _share_factors(shared: Any, rows: Any, columns: Any, logs: Any, top: Any) -> None:
-    """What the page keeps, padded with zeros; and what makes a code: element * both inverses + bias."""
+    """Stores the page's factors, padded with zeros, and those for a code: element * both inverses + bias."""
     _share_inverse(columns, logs[1])
-    address, column, low, high = _own_line(shared + TILE, rows), 0, -HIDDEN, HIDDEN
+    address, column, low, high = _own_line(shared + TILE, rows), 0, -MASKED, MASKED
     while column < columns.number:
         value = p.mul(_element(address + column * columns.stride), p.shared_float(columns.inverses + 4 * column))
         low, high, column = p.minimum(low, value), p.maximum(high, value), column + 1
@@ -168,7 +166,7 @@ def _share_factors(shared: Any, rows: Any, columns: Any, logs: Any, top: Any) ->
 
 @device_function
 def _code(shared: Any, index: Any, head_size: Any, is_value: Any, top: Any) -> Any:
-    """Of the group's elements, token by token."""
+    """Returns the code of one element. `index` counts the group's elements token by token."""
     token = p.quotient(index, head_size)
     channel = index - token * head_size
     row, column = (token, channel) if is_value else (channel, token)
@@ -181,16 +179,16 @@ def _code(shared: Any, index: Any, head_size: Any, is_value: Any, top: Any) -> A
 @device_function
 def _store_codes(shared: Any, pages: Any, at: Any, side: Any, half: Any, is_value: Any, top: Any) -> None:
     """A thread makes eight codes at a time, which fill whole bytes."""
-    units, first = PAGE_TOKENS * pages.head_size >> 3, 0
-    while first < units:
-        unit, first, codes = first + p.thread_index(), first + p.block_size(), 0
-        live = unit < units
+    octets, first = PAGE_TOKENS * pages.head_size >> 3, 0
+    while first < octets:
+        octet, first, codes = first + p.thread_index(), first + p.block_size(), 0
+        live = octet < octets
         for i in range(8):
-            code = _code(shared, 8 * (half * units + live * unit) + i, pages.head_size, is_value, top)
+            code = _code(shared, 8 * (half * octets + live * octet) + i, pages.head_size, is_value, top)
             codes = codes | code << i * side.bits
         byte = 0
         while byte < side.bits:
-            p.store_byte(pages.layer_kv, at, unit * side.bits + byte, codes >> 8 * byte, live)
+            p.store_byte(pages.layer_kv, at, octet * side.bits + byte, codes >> 8 * byte, live)
             byte += 1
 
 
@@ -199,7 +197,7 @@ def _store_pairs(pages: Any, at: Any, count: Any, firsts: Any, seconds: Any, str
     live = p.thread_index() < count
     own = live * p.thread_index() * stride
     word = finite_f16(p.shared_float(firsts + own), p.shared_float(seconds + own))
-    p.store_2_halves(pages.layer_kv, at + 2 * p.thread_index(), word, live)
+    p.store_2_shorts(pages.layer_kv, at + 2 * p.thread_index(), word, live)
 
 
 @kernel(MAX_THREADS, lockstep=True)
@@ -208,7 +206,7 @@ def pack_groups(pages: Pages, keys: Side, values: Side, tail: Tail, exact: Keys)
     p.follow_previous_kernel()
     (number, head, is_value), shared = p.block_index(), shared_start()
     side = values if is_value else keys
-    if number >= p.load_int(tail.table, PACK_COUNT) or side.family != GROUPS:
+    if number >= p.load_int(tail.table, PACK_COUNT) or side.scheme != GROUPS:
         return
     pack, size = p.load_int(tail.table, FIRST_PACK) + number * PACK_FIELDS, pages.head_size
     at = p.load_int(tail.table, pack + PACKED_PAGE) * pages.page_stride + side.start + head * side.head_stride
@@ -216,7 +214,7 @@ def pack_groups(pages: Pages, keys: Side, values: Side, tail: Tail, exact: Keys)
         first = 0
         while first < side.head_stride:
             own, first = first + 2 * p.thread_index(), first + 2 * p.block_size()
-            p.store_2_halves(pages.layer_kv, at + own, 0, own < side.head_stride)
+            p.store_2_shorts(pages.layer_kv, at + own, 0, own < side.head_stride)
         return
 
     token_bytes, half = 2 * size + _TOKEN_PADDING_BYTES, p.load_int(tail.table, pack + HALF)
@@ -226,18 +224,16 @@ def pack_groups(pages: Pages, keys: Side, values: Side, tail: Tail, exact: Keys)
         _load_page(shared + TILE + i * PAGE_TOKENS * token_bytes, exact, source, tail.is_bf16)
     tokens, channels = (p.opaque(GROUP_TOKENS), token_bytes), (size, p.opaque(2))
     down, across = (tokens, channels) if is_value else (channels, tokens)
-    rows, columns = (
-        _Lines(down[0], down[1], shared + ROW_INVERSES),
-        _Lines(across[0], across[1], shared + COLUMN_INVERSES),
-    )
+    rows = _Lines(down[0], down[1], shared + ROW_INVERSES)
+    columns = _Lines(across[0], across[1], shared + COLUMN_INVERSES)
     top = np.float32((1 << side.bits) - 1)
     _share_factors(shared, rows, columns, _balance(shared, rows, columns), top)
 
     _store_codes(shared, pages, at, side, half, is_value, top)
-    own, share_pairs = shared + 4 * PAGE_TOKENS * half, side.head_stride - side.shares_at >> 1
+    own, factor_pairs = shared + 4 * PAGE_TOKENS * half, side.head_stride - side.factors_at >> 1
     if is_value:
         _store_pairs(pages, at + side.scales_at, PAGE_TOKENS, own + STEPS, own + LOWS, 4)
     else:
         _store_pairs(pages, at + side.scales_at, PAGE_TOKENS // 2, own + GAINS, own + GAINS + 4, 8)
-    shares = shared + (GAINS + 8 * share_pairs * half if is_value else LOWS if half else STEPS)
-    _store_pairs(pages, at + side.shares_at, share_pairs, shares, shares + 4, 8)
+    factors = shared + (GAINS + 8 * factor_pairs * half if is_value else LOWS if half else STEPS)
+    _store_pairs(pages, at + side.factors_at, factor_pairs, factors, factors + 4, 8)

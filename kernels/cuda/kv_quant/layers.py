@@ -1,4 +1,4 @@
-"""The launches of a paged layer whose format is not plain f16."""
+"""Launches the kernels of a paged layer whose format is not plain f16."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +8,10 @@ import torch
 from warmslot.kernels.cuda.attention import paged
 from warmslot.kernels.cuda.attention.pool import Pool
 from warmslot.kernels.cuda.attention.tiles import Keys
-from warmslot.kernels.cuda.kv_quant import attention as compact_attention
+from warmslot.kernels.cuda.kv_quant import attention as quantised_attention
 from warmslot.kernels.cuda.kv_quant.groups import pack_groups, threads_and_shared_bytes
 from warmslot.kernels.cuda.kv_quant.pool import Pages, side_of
-from warmslot.kernels.cuda.kv_quant.store import Spreading, spread_back, store_compact
+from warmslot.kernels.cuda.kv_quant.store import Hadamard, store_quantised, undo_hadamard
 from warmslot.kernels.cuda.kv_quant.tail_table import Tail, most_packs
 from warmslot.kernels.cuda.matmul.activations import Target
 from warmslot.kernels.cuda.rows import by_heads
@@ -27,8 +27,8 @@ class QuantisedLayer:
             raise ValueError(f"on a GPU, a KV cache in {group.format} needs a head size that 8 divides")
         self._layer, self._tail, self._exact = layer, tail, tail_pool if tail.tokens else pool
         self._pages, self._sides = Pages(*pool.keys(layer)[:-1]), (side_of(group, True), side_of(group, False))
-        self._spreading = Spreading.of(group.head_size)
-        self.store_kernels = [store_compact] + [pack_groups] * group.format.has_groups
+        self._hadamard = Hadamard.of(group.head_size)
+        self.store_kernels = [store_quantised] + [pack_groups] * group.format.has_groups
 
     def tail_keys(self, window: int = 0) -> Keys:
         """Returns where the exact tail lies. If the format has none, kernels use only the sizes."""
@@ -41,20 +41,20 @@ class QuantisedLayer:
         source: dict[str, Any] = {"qkv": qkv, "stride": qkv.shape[1], "heads": heads, "rows": rows}
 
         def store(step: Step, count: int) -> None:
-            store_compact.launch(by_heads(count, heads + 2 * kv_heads), spreading=self._spreading, **source, **where)
+            store_quantised.launch(by_heads(count, heads + 2 * kv_heads), hadamard=self._hadamard, **source, **where)
             if self._format.has_groups and kv_heads:
                 grid = most_packs(count, step.chunks), kv_heads, 2
                 pack_groups.launch(grid, *threads_and_shared_bytes(pages.head_size), **where)
 
         return store
 
-    def attender(self, kind: int) -> paged.Attender:
+    def attention_kernel(self, kind: int) -> paged.AttentionKernel:
         heads = paged.head_class(self._pages.head_size)
         tail_type = self._format.tail_type if self._tail.tokens else None
-        variant = compact_attention.variant(heads, kind, *self._format.types, tail_type)
+        variant = quantised_attention.variant(heads, kind, *self._format.types, tail_type)
         more = {"pages": self._pages, "key_side": self._sides[0], "value_side": self._sides[1], "tail": self._tail}
         return variant._replace(more=more)
 
-    def spread_back(self, count: int, mixed: torch.Tensor, heads: int, out: Target) -> None:
+    def undo_hadamard(self, count: int, attended: torch.Tensor, heads: int, out: Target) -> None:
         grid, size = by_heads(count, heads), self._pages.head_size
-        spread_back.launch(grid, mixed=mixed, heads=heads, head_size=size, spreading=self._spreading, out=out)
+        undo_hadamard.launch(grid, attended=attended, heads=heads, head_size=size, hadamard=self._hadamard, out=out)

@@ -1,4 +1,4 @@
-"""Spreading heads, and writing a token's row in a float or block type. A warp has one head, and a lane 8 channels."""
+"""Applies the Hadamard rotation, and stores KV in a float or block type. A warp has a head, and a lane 8 channels."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from warmslot.kernels import kv_codec
 from warmslot.kernels.cuda.attention.tiles import Keys, quad_sum
-from warmslot.kernels.cuda.kv_quant.pool import BLOCKS, BRAIN_FLOATS, GROUPS, Pages, Side
+from warmslot.kernels.cuda.kv_quant.pool import BF16_ROWS, BLOCKS, GROUPS, Pages, Side
 from warmslot.kernels.cuda.kv_quant.tail_table import Tail, tail_page
 from warmslot.kernels.cuda.matmul.activations import LARGEST_F16, ONE, ZERO, Target, finite, finite_f16, put_4
 from warmslot.kernels.cuda.rows import HEADS_PER_BLOCK
@@ -21,12 +21,12 @@ _LOW_BYTE = np.float32(3 << 22)  # added to a small integer, leaves that in the 
 _SIXTEEN, _BOTH_EIGHTS = np.float32(16), np.float32(0x88)
 
 
-class Spreading(NamedTuple):
+class Hadamard(NamedTuple):
     size: int
     gain: float
 
     @classmethod
-    def of(cls, head_size: int) -> "Spreading":
+    def of(cls, head_size: int) -> "Hadamard":
         return cls(size := kv_codec.hadamard_size(head_size), size**-0.5)
 
 
@@ -39,21 +39,21 @@ def _load_head(values: Any, rows: Any, at: Any, live: Any) -> None:
 
 
 @device_function
-def _spread(values: Any, spreading: Any) -> None:
-    """With the sums of `kv_codec.hadamard`, in their order."""
-    for stage in range(3):
+def _rotate(values: Any, hadamard: Any) -> None:
+    """Applies the Hadamard rotation with the sums of `kv_codec.hadamard`, in their order."""
+    for bit in range(3):
         for i in range(8):
-            if not i >> stage & 1:
-                low, high = values[i], values[i + (1 << stage)]
-                values[i], values[i + (1 << stage)] = low + high, low - high
+            if not i >> bit & 1:
+                low, high = values[i], values[i + (1 << bit)]
+                values[i], values[i + (1 << bit)] = low + high, low - high
     lanes = 1
-    while 8 * lanes < spreading.size:
+    while 8 * lanes < hadamard.size:
         sign = p.choose(p.thread_index() & lanes, -ONE, ONE)
         for i in range(8):
             values[i] = p.fma(values[i], sign, p.shuffle_xor(values[i], lanes))
         lanes *= 2
     for i in range(8):
-        values[i] = p.mul(values[i], spreading.gain)
+        values[i] = p.mul(values[i], hadamard.gain)
 
 
 @device_function
@@ -62,7 +62,7 @@ def _store_floats(pool: Any, at: Any, values: Any, is_bf16: Any, live: Any) -> N
     for i in range(4):
         low, high = values[2 * i], values[2 * i + 1]
         words[i] = p.pack_bf16(low, high) if is_bf16 else finite_f16(low, high)
-    p.store_8_halves(pool, at, (words[0], words[1], words[2], words[3]), live)
+    p.store_8_shorts(pool, at, (words[0], words[1], words[2], words[3]), live)
 
 
 @device_function
@@ -72,7 +72,7 @@ def _size(value: Any) -> Any:
 
 @device_function
 def _block_peak(values: Any) -> Any:
-    """The first value of the largest size, among those of four lanes."""
+    """Returns the first value of the largest magnitude among those of four lanes."""
     peak = values[0]
     for i in range(1, 8):
         peak = p.choose(_size(values[i]) > _size(peak), values[i], peak)
@@ -91,32 +91,32 @@ def _four_bytes(levels: Any, first: Any) -> Any:
 
 @device_function
 def _store_blocks(pages: Any, side: Any, head_at: Any, token: Any, values: Any, live: Any) -> None:
-    """It spoils the values."""
-    lane, span, fit, squares = p.thread_index() & 31, np.float32(1 << side.bits - 1), ZERO, ZERO
+    """Quantises a head to q8_0 or q4_0 and stores it. It overwrites `values`."""
+    lane, reach, fit, squares = p.thread_index() & 31, np.float32(1 << side.bits - 1), ZERO, ZERO
     for i in range(8):
         values[i] = finite(values[i])
     peak = _block_peak(values)
-    inverse = p.choose(_size(peak) > _MIN_PEAK, p.divide(-span, peak), ZERO)
+    inverse = p.choose(_size(peak) > _MIN_PEAK, p.divide(-reach, peak), ZERO)
     for i in range(8):
-        level = p.minimum(p.maximum(p.nearest(p.mul(values[i], inverse)), -span), span - ONE)
+        level = p.minimum(p.maximum(p.nearest(p.mul(values[i], inverse)), -reach), reach - ONE)
         fit, squares, values[i] = p.fma(values[i], level, fit), p.fma(level, level, squares), level
-    scale, most = p.divide(quad_sum(fit), p.maximum(quad_sum(squares), ONE)), p.divide(LARGEST_F16, span)
+    scale, most = p.divide(quad_sum(fit), p.maximum(quad_sum(squares), ONE)), p.divide(LARGEST_F16, reach)
     scale = p.pack_f16(p.minimum(p.maximum(scale, -most), most), ZERO)  # so that every level is finite in f16
     block = token * (pages.head_size >> 5) + (lane >> 2)
-    p.store_half(pages.layer_kv, head_at + side.scales_at + block, scale, live & (lane & 3 == 0))
+    p.store_short(pages.layer_kv, head_at + side.scales_at + block, scale, live & (lane & 3 == 0))
     if side.bits == 4:
         for i in range(8):
             values[i] = p.fma(p.shuffle_xor(values[i], 2), _SIXTEEN, values[i] + _BOTH_EIGHTS)
     at, words = head_at + 2 * side.bits * block + 4 * (lane & 3), (_four_bytes(values, 0), _four_bytes(values, 4))
-    p.store_4_halves(pages.layer_kv, at, words, live & (2 * (lane & 3) < side.bits))
+    p.store_4_shorts(pages.layer_kv, at, words, live & (2 * (lane & 3) < side.bits))
 
 
 @kernel(32 * HEADS_PER_BLOCK, lockstep=True)
-def store_compact(
+def store_quantised(
     qkv: Floats,
     stride: int,
     heads: int,
-    spreading: Spreading,
+    hadamard: Hadamard,
     rows: Ints,
     pages: Pages,
     keys: Side,
@@ -124,22 +124,19 @@ def store_compact(
     tail: Tail,
     exact: Keys,
 ) -> None:
-    """Of rows that are already rotated. Queries are spread in place."""
+    """Stores the keys and values that RoPE has left in `qkv`. Queries get the keys' Hadamard rotation in place."""
     p.follow_previous_kernel()
     (row, part, _), channel = p.block_index(), 8 * (p.thread_index() & 31)
     head, live = part * HEADS_PER_BLOCK + p.warp_index(), channel < pages.head_size
     page, position = p.load_int(rows, row * ROW_FIELDS + PAGE), p.load_int(rows, row * ROW_FIELDS + POSITION)
     if head >= heads + 2 * pages.kv_heads or page < 0:
         return
-    own, at, is_value = (
-        registers(8, ZERO),
-        row * stride + head * pages.head_size + channel,
-        head >= heads + pages.kv_heads,
-    )
+    own, is_value = registers(8, ZERO), head >= heads + pages.kv_heads
+    at = row * stride + head * pages.head_size + channel
     side, token = values if is_value else keys, position & PAGE_TOKENS - 1
     _load_head(own, qkv, at, live)
-    if side.family >= BLOCKS:
-        _spread(own, spreading)
+    if side.scheme >= BLOCKS:
+        _rotate(own, hadamard)
     if head < heads:
         p.store_4_floats(qkv, at, (own[0], own[1], own[2], own[3]), live)
         p.store_4_floats(qkv, at + 4, (own[4], own[5], own[6], own[7]), live)
@@ -151,20 +148,20 @@ def store_compact(
         )
         _store_floats(exact.layer_kv, at + channel, own, tail.is_bf16, live)
     at = page * pages.page_stride + side.start + (head - heads - is_value * pages.kv_heads) * side.head_stride
-    if side.family == BLOCKS:
+    if side.scheme == BLOCKS:
         _store_blocks(pages, side, at, token, own, live)
-    elif side.family != GROUPS:
-        _store_floats(pages.layer_kv, at + token * pages.head_size + channel, own, side.family == BRAIN_FLOATS, live)
+    elif side.scheme != GROUPS:
+        _store_floats(pages.layer_kv, at + token * pages.head_size + channel, own, side.scheme == BF16_ROWS, live)
 
 
 @kernel(32 * HEADS_PER_BLOCK, lockstep=True)
-def spread_back(mixed: Floats, heads: int, head_size: int, spreading: Spreading, out: Target) -> None:
-    """Of attention's results, where the values were spread."""
+def undo_hadamard(attended: Floats, heads: int, head_size: int, hadamard: Hadamard, out: Target) -> None:
+    """Rotates attention's results again, which undoes the Hadamard rotation of the values."""
     p.follow_previous_kernel()
     (row, part, _), channel, own = p.block_index(), 8 * (p.thread_index() & 31), registers(8, ZERO)
     head = part * HEADS_PER_BLOCK + p.warp_index()
     column, live = head * head_size + channel, (channel < head_size) & (head < heads)
-    _load_head(own, mixed, row * out.stride + column, live)
-    _spread(own, spreading)
+    _load_head(own, attended, row * out.stride + column, live)
+    _rotate(own, hadamard)
     put_4(out, row, column, (own[0], own[1], own[2], own[3]), live)
     put_4(out, row, column + 4, (own[4], own[5], own[6], own[7]), live)

@@ -1,4 +1,4 @@
-"""Where a step finds the exact tail of each sequence, and which pages it fills with groups from there."""
+"""Tells a step where each sequence's exact tail lies, and which pages to fill with groups from it."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -31,13 +31,13 @@ class Tail(NamedTuple):
 
 @device_function
 def tail_start(tail: Any, position: Any) -> Any:
-    """As `KvFormat.tail_start`, for a position that the warp shares."""
+    """Computes `KvFormat.tail_start` for a position that the warp shares."""
     return max(tail.first_tokens, position - tail.tokens & -tail.grain)
 
 
 @device_function
 def tail_page(tail: Any, row: Any, position: Any) -> Any:
-    """Of any token in the tail of that row's sequence."""
+    """Returns the page that holds a position in the tail of this row's sequence."""
     listed = p.load_int(tail.table, FIRST_ROW + 2 * row + (position >= tail.first_tokens))
     return p.load_int(tail.table, listed + position // PAGE_TOKENS)
 
@@ -47,10 +47,10 @@ def most_packs(rows: int, chunks: int) -> int:
 
 
 class TailTable:
-    """The count and the place of the packs; two places for each row; each chunk's pages; the packs.
+    """Holds the count and the offset of the packs, two offsets for each row, each chunk's pages, and the packs.
 
-    A row's places say where its sequence's page 0 is, or would be, listed: for the first tokens, and for the newest.
-    A pack is a page, which half of its group it gets, and the two pages of the tail that hold the group.
+    A row's offsets say where its sequence's page 0 is, or would be, listed: for the first tokens, and for the newest. A
+    *pack* is a page, which half of its group it gets, and the two pages of the tail that hold the group.
     """
 
     def __init__(self, kv: KvShape, limits: EngineLimits, ring: Ring, allocate: device.Allocate) -> None:
@@ -66,10 +66,8 @@ class TailTable:
         packs: list[int] = []
         pages_at, firsts = FIRST_ROW + 2 * sum(len(each.tokens) for each in batch), pages_for(self._format.first_tokens)
         for chunk in batch:
-            end, oldest = (
-                chunk.position + len(chunk.tokens),
-                self._format.tail_start(chunk.position) // PAGE_TOKENS,
-            )
+            end = chunk.position + len(chunk.tokens)
+            oldest = self._format.tail_start(chunk.position) // PAGE_TOKENS
             places += (pages_at + len(pages), pages_at + len(pages) + firsts - oldest) * len(chunk.tokens)
             pages += (self._ring.page(chunk.state, i) for i in (*range(firsts), *range(oldest, pages_for(end))))
             for index in range(chunk.position // PAGE_TOKENS, end // PAGE_TOKENS) if firsts else ():

@@ -1,4 +1,4 @@
-"""Where a kernel's rows come from and go to, so that what precedes and follows a matmul needs no launch."""
+"""Describes how a kernel reads and writes its rows, so that the work before and after a matmul needs no launch."""
 
 from typing import Any, NamedTuple
 
@@ -14,19 +14,19 @@ ZEROS = ZERO, ZERO, ZERO, ZERO
 LARGEST_F16 = np.float32(65504)
 INPUT_SCALE = np.float32(1 / 16)  # lets f16 hold outliers of up to a million
 LOG2_E = np.float32(np.log2(np.e))
-MAX_PLANES = 4
+MAX_SPLITS = 4
 
 F32, F16, BF16 = range(3)
-"""Forms of a row. The 16-bit ones feed a matmul, and hold each value times INPUT_SCALE."""
+"""The forms of a row. The 16-bit ones feed a matmul, and hold each value times INPUT_SCALE."""
 
 
 class Source(NamedTuple):
-    """Rows of floats: the sum of some planes, times `gain`, plus the bias, plus the residual."""
+    """Rows that are computed as they are read: the sum of `splits` partials, times `gain`, plus bias and residual."""
 
-    planes: Floats
-    stride: int  # of the residual too
-    plane_count: int = 1
-    plane_stride: int = 0
+    partials: Floats
+    stride: int  # also the residual's
+    splits: int = 1
+    partial_stride: int = 0
     gain: float = 1.0
     bias: Floats = None
     has_bias: int = 0
@@ -65,7 +65,7 @@ def add_times(sums: Any, four: Any, factor: Any) -> Any:
 
 
 @device_function
-def _add_plane(a: Any, b: Any) -> Any:
+def _add_partial(a: Any, b: Any) -> Any:
     return (
         p.add_flushing(a[0], b[0]),
         p.add_flushing(a[1], b[1]),
@@ -76,12 +76,12 @@ def _add_plane(a: Any, b: Any) -> Any:
 
 @device_function
 def fetch(source: Any, row: Any, column: Any, live: Any) -> Any:
-    """Four neighbouring values."""
+    """Returns four neighbouring values of a row."""
     at = row * source.stride + column
-    sums = p.load_4_floats(source.planes, at, live)
-    for plane in range(1, MAX_PLANES):
-        is_there = live & (plane < source.plane_count)
-        sums = _add_plane(sums, p.load_4_floats(source.planes, at + plane * source.plane_stride, is_there))
+    sums = p.load_4_floats(source.partials, at, live)
+    for split in range(1, MAX_SPLITS):
+        is_there = live & (split < source.splits)
+        sums = _add_partial(sums, p.load_4_floats(source.partials, at + split * source.partial_stride, is_there))
     bias = p.load_4_floats(source.bias, column, live & (source.has_bias != 0))
     residual = p.load_4_floats(source.residual, at, live & (source.has_residual != 0))
     return add_times(residual, add_times(bias, sums, source.gain), ONE)
@@ -100,7 +100,7 @@ def fetch_one(source: Any, row: Any, column: Any, live: Any) -> Any:
 
 @device_function
 def finite(value: Any) -> Any:
-    """In f16. Even NaN becomes so, so that a masked value times zero is zero."""
+    """Clamps to f16's range. Even NaN becomes finite, so that a masked value times zero is zero."""
     return p.minimum(p.maximum(value, -LARGEST_F16), LARGEST_F16)
 
 
@@ -121,7 +121,7 @@ def bf16_to_f16(word: Any) -> Any:
 
 
 @device_function
-def _narrowed(form: Any, first: Any, second: Any) -> Any:
+def _to_16_bits(form: Any, first: Any, second: Any) -> Any:
     first, second = p.mul(first, INPUT_SCALE), p.mul(second, INPUT_SCALE)
     return p.pack_bf16(first, second) if form == BF16 else finite_f16(first, second)
 
@@ -132,7 +132,7 @@ def put_2(target: Any, row: Any, column: Any, first: Any, second: Any, live: Any
     if target.form == F32:
         p.store_2_floats(target.data, at, (first, second), live)
     else:
-        p.store_word(target.data, at >> 1, _narrowed(target.form, first, second), live)
+        p.store_word(target.data, at >> 1, _to_16_bits(target.form, first, second), live)
 
 
 @device_function
@@ -141,5 +141,5 @@ def put_4(target: Any, row: Any, column: Any, four: Any, live: Any) -> None:
     if target.form == F32:
         p.store_4_floats(target.data, at, four, live)
     else:
-        words = _narrowed(target.form, four[0], four[1]), _narrowed(target.form, four[2], four[3])
+        words = _to_16_bits(target.form, four[0], four[1]), _to_16_bits(target.form, four[2], four[3])
         p.store_2_words(target.data, at >> 1, words, live)

@@ -1,8 +1,8 @@
-"""Weights in the order in which tensor cores take them, as they are packed at load. `units.py` reads them.
+"""Repacks weights at load into the order in which tensor cores take them. `fragments.py` reads them.
 
-A unit holds one block of 32 columns for a tile of 16 rows, and a tile's units lie in a row. A unit has the values of
-each lane side by side, plane after plane. If quantised, each group's scales follow, then its offsets, with those of
-rows g and g + 8 together. It is no larger than the blocks that it came from.
+A *fragment* holds one block of 32 columns for a tile of 16 rows, and a tile's fragments are contiguous. It has the
+values of each lane side by side, one bit plane after another. If quantised, each group's scales follow, then its
+offsets, with those of rows g and g + 8 together. It is no larger than the blocks that it came from.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,10 +16,10 @@ from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, QUANTISED, Lay
 
 TILE_ROWS = 16
 PACKED_TYPES: tuple[WeightType, ...] = ("f16", "bf16", *QUANTISED)
-UNIT_BYTES = {kind: TILE_ROWS * BLOCK_BYTES[kind] for kind in PACKED_TYPES}
+FRAGMENT_BYTES = {kind: TILE_ROWS * BLOCK_BYTES[kind] for kind in PACKED_TYPES}
 UPLOAD_BYTES = 16 << 20
 Q8_0 = Layout((8,), zero=128)
-"""Once the top bit of each byte is flipped."""
+"""The layout of q8_0 once the top bit of each byte is flipped."""
 
 _BYTE_ORDER, _FIELD_ORDERS = "TBgtsche", {4: "TBgtsech", 2: "TBgtesch", 1: "TBgetsch"}
 
@@ -35,9 +35,11 @@ def input_form(kind: WeightType) -> int:
 
 
 class Packed(NamedTuple):
+    """A stack of weights on the device."""
+
     type: WeightType
     rows: int
-    data: torch.Tensor  # (tiles, blocks, unit bytes)
+    data: torch.Tensor  # (tiles, blocks, fragment bytes)
 
     @property
     def blocks(self) -> int:
@@ -45,7 +47,7 @@ class Packed(NamedTuple):
 
 
 def stacks(weights: Sequence[Weight]) -> list[Stack]:
-    """Neighbouring weights of one type are multiplied as one, if all but the last fill their tiles."""
+    """Groups neighbouring weights of one type to be multiplied as one, if all but the last fill their tiles."""
     found: list[Stack] = []
     for weight in weights:
         if found and packed_type(last := found[-1][-1]) == packed_type(weight) and not last.rows % TILE_ROWS:
@@ -57,23 +59,23 @@ def stacks(weights: Sequence[Weight]) -> list[Stack]:
 
 def packed_shape(stack: Stack) -> tuple[int, int, int]:
     tiles = -(-sum(weight.rows for weight in stack) // TILE_ROWS)
-    return tiles, stack[0].columns // BLOCK, UNIT_BYTES[packed_type(stack[0])]
+    return tiles, stack[0].columns // BLOCK, FRAGMENT_BYTES[packed_type(stack[0])]
 
 
-def pack(stack: Stack, units: torch.Tensor) -> Iterator[int]:
-    """Fills `units`, and yields the bytes of each piece. The host holds one matrix at a time; the device reorders."""
+def pack(stack: Stack, fragments: torch.Tensor) -> Iterator[int]:
+    """Fills `fragments` and yields the size of each upload. The host holds one matrix, and the device reorders it."""
     for weight in stack:
         data, step = weight.read(), max(1, UPLOAD_BYTES // weight.row_bytes // TILE_ROWS) * TILE_ROWS
         for first in range(0, weight.rows, step):
-            rows = torch.tensor(data[first : first + step], device=units.device)
-            tiles = _as_units(weight.type, torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % TILE_ROWS)))
-            units[: len(tiles)] = tiles
-            units = units[len(tiles) :]
+            rows = torch.tensor(data[first : first + step], device=fragments.device)
+            tiles = _as_fragments(weight.type, torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % TILE_ROWS)))
+            fragments[: len(tiles)] = tiles
+            fragments = fragments[len(tiles) :]
             yield tiles.numel()
 
 
-def _as_units(kind: WeightType, rows: torch.Tensor) -> torch.Tensor:
-    """A row is 8 * h + g of tile T, and a column 16 * s + 8 * c + 2 * t + e of block B. The lane is 4 * g + t."""
+def _as_fragments(kind: WeightType, rows: torch.Tensor) -> torch.Tensor:
+    """Reorders rows. Row 8 * h + g of tile T, column 16 * s + 8 * c + 2 * t + e of block B, goes to lane 4 * g + t."""
     if kind == "f32":
         kind, rows = "f16", saturated_f16(rows.view(torch.float32)).view(torch.uint8)
     blocks = rows.view(len(rows) // TILE_ROWS, 2, 8, -1, BLOCK_BYTES[kind])

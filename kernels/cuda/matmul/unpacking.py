@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from warmslot.kernels.cuda.matmul.activations import unpack_bf16
-from warmslot.kernels.cuda.matmul.packing import PACKED_TYPES, TILE_ROWS, UNIT_BYTES, Packed
-from warmslot.kernels.cuda.matmul.units import READ_UNIT, copy_units, shared_tile_bytes
+from warmslot.kernels.cuda.matmul.fragments import READ_FRAGMENT, copy_fragments, shared_tile_bytes
+from warmslot.kernels.cuda.matmul.packing import FRAGMENT_BYTES, PACKED_TYPES, TILE_ROWS, Packed
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, shared_start
 from warmslot.kernels.cuda.runtime.kernel import Bytes, Floats, Ints, Kernel, Words, kernel
@@ -17,17 +17,21 @@ WARP_BLOCKS = 4
 
 
 def _kernels(kind: WeightType) -> tuple[Kernel, Kernel]:
-    unit_bytes, room, read_unit = UNIT_BYTES[kind], shared_tile_bytes(kind, WARP_BLOCKS), READ_UNIT[kind]
+    fragment_bytes, room, read_fragment = (
+        FRAGMENT_BYTES[kind],
+        shared_tile_bytes(kind, WARP_BLOCKS),
+        READ_FRAGMENT[kind],
+    )
     widen = unpack_bf16 if kind == "bf16" else p.unpack_f16
 
     @device_function
-    def stage(weights: Any, blocks: Any, tile: Any, first: Any, lane: Any) -> Any:
-        units, count = shared_start(), min(WARP_BLOCKS, blocks - first) * unit_bytes
-        copy_units(units, weights, (tile * blocks + first) * unit_bytes, count, room, lane)
+    def load_tile(weights: Any, blocks: Any, tile: Any, first: Any, lane: Any) -> Any:
+        fragments, count = shared_start(), min(WARP_BLOCKS, blocks - first) * fragment_bytes
+        copy_fragments(fragments, weights, (tile * blocks + first) * fragment_bytes, count, room, lane)
         p.commit_copies()
         p.await_copies()
         p.sync_block()
-        return units
+        return fragments
 
     @kernel(32, lockstep=True, variant=kind)
     def embed(weights: Bytes, blocks: int, rows: Ints, drawn: Ints, out: Floats, stride: int) -> None:
@@ -38,9 +42,9 @@ def _kernels(kind: WeightType) -> tuple[Kernel, Kernel]:
             return
         if token < 0:
             token = p.load_int(drawn, ~token)
-        units = stage(weights, blocks, token >> 4, first, lane)
+        fragments = load_tile(weights, blocks, token >> 4, first, lane)
         for block in range(WARP_BLOCKS):
-            left, right = read_unit(units + block * unit_bytes, lane)
+            left, right = read_fragment(fragments + block * fragment_bytes, lane)
             words = (left[1], left[3], right[1], right[3]) if token & 8 else (left[0], left[2], right[0], right[2])
             at = row * stride + (first + block) * BLOCK + 2 * (lane & 3)
             for i in range(4):
@@ -51,9 +55,9 @@ def _kernels(kind: WeightType) -> tuple[Kernel, Kernel]:
         p.follow_previous_kernel()
         (part, tile, _), lane = p.block_index(), p.thread_index()
         first, stride = part * WARP_BLOCKS, blocks * (BLOCK // 2)
-        units = stage(weights, blocks, tile, first, lane)
+        fragments = load_tile(weights, blocks, tile, first, lane)
         for block in range(WARP_BLOCKS):
-            left, right = read_unit(units + block * unit_bytes, lane)
+            left, right = read_fragment(fragments + block * fragment_bytes, lane)
             words, at = left + right, (tile * TILE_ROWS + (lane >> 2)) * stride + (first + block) * (BLOCK // 2)
             for i in range(8):
                 p.store_word(
@@ -84,7 +88,7 @@ def embed(table: Packed, count: int, rows: torch.Tensor, drawn: torch.Tensor | N
 
 
 def unpack(packed: Packed, tiles: torch.Tensor, out: torch.Tensor) -> None:
-    """Some of the tiles, as rows of bf16 if that is their type and else of f16."""
+    """Unpacks some of the tiles into rows of bf16 if that is their type, and otherwise of f16."""
     KERNELS[packed.type][1].launch(
         (_parts(packed), len(tiles)),
         shared_bytes=shared_tile_bytes(packed.type, WARP_BLOCKS),

@@ -9,26 +9,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warmslot.kernels.cuda.matmul.activations import ZEROS
-from warmslot.kernels.cuda.matmul.gemm import TILES, Operands, Tile, stage_multiplier, weight_copier
-from warmslot.kernels.cuda.matmul.packing import PACKED_TYPES, TILE_ROWS, UNIT_BYTES, Packed
-from warmslot.kernels.cuda.matmul.units import shared_tile_bytes
+from warmslot.kernels.cuda.matmul.fragments import shared_tile_bytes
+from warmslot.kernels.cuda.matmul.gemm import TILES, Operands, Tile, buffer_multiplier, weight_copier
+from warmslot.kernels.cuda.matmul.packing import FRAGMENT_BYTES, PACKED_TYPES, TILE_ROWS, Packed
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers, shared_start
 from warmslot.kernels.cuda.runtime.kernel import Bytes, Ints, Kernel, kernel
 from warmslot.kernels.weights import BLOCK, WeightType
 
-NARROW_PAIRS, WIDE_PAIRS = 8, 64
-"""In a tile."""
+SMALL_TILE, LARGE_TILE = 8, 64
+"""The pairs in each of the two tiles."""
 
-CROWD = 6
-"""With more pairs than this for the average expert, the wide tile reads the weights less often."""
+MOST_SMALL_TILE_PAIRS = 6
+"""With more pairs than this for the average expert, the large tile is used, as it reads the weights less often."""
 
 
 class Groups(NamedTuple):
     """The pairs of each expert, cut into tiles."""
 
-    counts: Ints  # of tiles, then of each expert's pairs; zeros between operations
-    tiles: Ints  # for each, its expert and the place of its first pair among that one's
+    counts: Ints  # the number of tiles, then of each expert's pairs; zeros between operations
+    tiles: Ints  # for each tile, its expert and the index of its first pair among that expert's
     members: Ints  # for each expert, `room` for its pairs
     room: int
     experts: int
@@ -36,7 +36,7 @@ class Groups(NamedTuple):
 
 
 def tile_pairs_for(pairs: int, experts: int) -> int:
-    return NARROW_PAIRS if pairs <= CROWD * experts else WIDE_PAIRS
+    return SMALL_TILE if pairs <= MOST_SMALL_TILE_PAIRS * experts else LARGE_TILE
 
 
 def most_tiles(pairs: int, experts: int, tile_pairs: int) -> int:
@@ -44,25 +44,25 @@ def most_tiles(pairs: int, experts: int, tile_pairs: int) -> int:
 
 
 def _tile(kind: WeightType, tile_pairs: int) -> Tile:
-    return TILES[kind][0] if tile_pairs == NARROW_PAIRS else Tile(4, 1, 2, 8, 2, 3)
+    return TILES[kind][0] if tile_pairs == SMALL_TILE else Tile(4, 1, 2, 8, 2, 3)
 
 
 def _kernel(kind: WeightType, tile: Tile) -> Kernel:
-    copy_weights, multiply = weight_copier(kind, tile), stage_multiplier(kind, tile)
-    row_warps, _, warp_rows, warp_tokens, depth, stages = tile
-    tiles, stage_bytes, unit_bytes = tile.tiles, tile.stage_bytes(kind), UNIT_BYTES[kind]
-    inputs_at, chunks, await_oldest = tiles * shared_tile_bytes(kind, depth), depth * 4, p.copy_waiter(stages - 2)
+    copy_weights, multiply = weight_copier(kind, tile), buffer_multiplier(kind, tile)
+    row_warps, _, warp_rows, warp_tokens, depth, buffers = tile
+    tiles, buffer_bytes, fragment_bytes = tile.tiles, tile.buffer_bytes(kind), FRAGMENT_BYTES[kind]
+    inputs_at, chunks, await_oldest = tiles * shared_tile_bytes(kind, depth), depth * 4, p.copy_waiter(buffers - 2)
     round_pairs = row_warps * 32 // chunks
     rounds, results, lane_pairs = tile.tokens // round_pairs, warp_rows * warp_tokens, 2 * warp_tokens
 
     @device_function
-    def copy_inputs(stage: Any, operands: Any, sources: Any, count: Any, block: Any) -> None:
-        """In the order that `multiply` expects."""
+    def copy_inputs(buffer: Any, operands: Any, sources: Any, count: Any, block: Any) -> None:
+        """Starts to copy the pairs' inputs, in the order that `multiply` expects."""
         chunk = p.thread_index() & (chunks - 1)
         column = block * BLOCK + chunk * 8
         for round_ in range(rounds):
             own = round_ * round_pairs + p.thread_index() // chunks
-            address = stage + inputs_at + (own * chunks + (chunk ^ own & 7)) * 16
+            address = buffer + inputs_at + (own * chunks + (chunk ^ own & 7)) * 16
             p.copy_async(
                 address, operands.x, sources[round_] + column, (own < count) & (column < operands.blocks * BLOCK)
             )
@@ -79,61 +79,61 @@ def _kernel(kind: WeightType, tile: Tile) -> Kernel:
                 p.store_float(operands.out, at + 8 * i, value, is_there & (row + 8 * i < operands.rows))
 
     @kernel(row_warps * 32, lockstep=True, variant=f"{kind} {tile.tokens}")
-    def expert_matmul(weights: Bytes, operands: Operands, groups: Groups, sharers: int) -> None:
-        """The grid is tiles of pairs, blocks of an expert's rows, and matrices. `sharers` pairs have one row of x."""
+    def expert_matmul(weights: Bytes, operands: Operands, groups: Groups, row_pairs: int) -> None:
+        """The grid is tiles of pairs, blocks of an expert's rows, and matrices. `row_pairs` pairs share a row of x."""
         p.follow_previous_kernel()
-        (number, _, part), ring = p.block_index(), shared_start()
+        (number, _, part), shared = p.block_index(), shared_start()
         expert, first = p.load_int(groups.tiles, 2 * number), p.load_int(groups.tiles, 2 * number + 1)
         if number >= p.load_int(groups.counts, 0):
             return
-        origin = (part * groups.experts + expert) * (operands.rows >> 4) * operands.blocks * unit_bytes
-        for ahead in range(stages - 1):
+        origin = (part * groups.experts + expert) * (operands.rows >> 4) * operands.blocks * fragment_bytes
+        for ahead in range(buffers - 1):
             if ahead * depth < operands.blocks:
-                copy_weights(ring + ahead * stage_bytes, weights, origin, operands, ahead * depth)
+                copy_weights(shared + ahead * buffer_bytes, weights, origin, operands, ahead * depth)
 
         members, count = expert * groups.room + first, p.load_int(groups.counts, 1 + expert) - first
         sources, pairs = registers(rounds, np.int64(0)), registers(lane_pairs, np.uint32(0))
         for round_ in range(rounds):
             own = round_ * round_pairs + p.thread_index() // chunks
             pair = np.int64(p.load_word(groups.members, members + own, own < count))
-            sources[round_] = p.quotient(pair, sharers) * operands.x_stride
-        for ahead in range(stages - 1):
+            sources[round_] = p.quotient(pair, row_pairs) * operands.x_stride
+        for ahead in range(buffers - 1):
             if ahead * depth < operands.blocks:
-                copy_inputs(ring + ahead * stage_bytes, operands, sources, count, ahead * depth)
+                copy_inputs(shared + ahead * buffer_bytes, operands, sources, count, ahead * depth)
             p.commit_copies()
         for j in range(lane_pairs):
             own = 8 * (j >> 1) + 2 * (p.thread_index() & 3) + (j & 1)
             pairs[j] = p.load_word(groups.members, members + own, own < count)
 
-        sums, block, full, empty, lead = registers(results, ZEROS), 0, 0, stages - 1, (stages - 1) * depth
+        sums, block, full, empty, lead = registers(results, ZEROS), 0, 0, buffers - 1, (buffers - 1) * depth
         while block < operands.blocks:
             await_oldest()
             p.sync_block()
             if block + lead < operands.blocks:
-                copy_weights(ring + empty * stage_bytes, weights, origin, operands, block + lead)
-                copy_inputs(ring + empty * stage_bytes, operands, sources, count, block + lead)
+                copy_weights(shared + empty * buffer_bytes, weights, origin, operands, block + lead)
+                copy_inputs(shared + empty * buffer_bytes, operands, sources, count, block + lead)
             p.commit_copies()
-            multiply(sums, ring + full * stage_bytes)
-            block, empty, full = block + depth, full, full + 1 if full + 1 < stages else 0
+            multiply(sums, shared + full * buffer_bytes)
+            block, empty, full = block + depth, full, full + 1 if full + 1 < buffers else 0
         flush(sums, operands, pairs, count)
 
     return expert_matmul
 
 
 KERNELS = {
-    (kind, pairs): _kernel(kind, _tile(kind, pairs)) for kind in PACKED_TYPES for pairs in (NARROW_PAIRS, WIDE_PAIRS)
+    (kind, pairs): _kernel(kind, _tile(kind, pairs)) for kind in PACKED_TYPES for pairs in (SMALL_TILE, LARGE_TILE)
 }
 
 
-def multiply(packed: Packed, operands: Operands, groups: Groups, sharers: int) -> None:
+def multiply(packed: Packed, operands: Operands, groups: Groups, row_pairs: int) -> None:
     """The operands' rows are one expert's, and their tokens are pairs. Stacked matrices' results lie side by side."""
     tile, matrices = _tile(packed.type, groups.tile_pairs), packed.rows // (groups.experts * operands.rows)
     tiles = most_tiles(operands.tokens, groups.experts, groups.tile_pairs)
     KERNELS[packed.type, groups.tile_pairs].launch(
         (tiles, -(-operands.rows // (tile.tiles * TILE_ROWS)), matrices),
-        shared_bytes=tile.stages * tile.stage_bytes(packed.type),
+        shared_bytes=tile.buffers * tile.buffer_bytes(packed.type),
         weights=packed.data,
         operands=operands,
         groups=groups,
-        sharers=sharers,
+        row_pairs=row_pairs,
     )

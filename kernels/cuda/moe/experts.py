@@ -25,7 +25,7 @@ from warmslot.kernels.cuda.matmul.activations import (
 from warmslot.kernels.cuda.matmul.gemm import Operands
 from warmslot.kernels.cuda.matmul.packing import TILE_ROWS, input_form, stacks
 from warmslot.kernels.cuda.moe import expert_matmul
-from warmslot.kernels.cuda.moe.expert_matmul import NARROW_PAIRS, Groups, most_tiles, tile_pairs_for
+from warmslot.kernels.cuda.moe.expert_matmul import SMALL_TILE, Groups, most_tiles, tile_pairs_for
 from warmslot.kernels.cuda.rows import THREADS, by_parts, place, sigmoid, warp_sum
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers, shared_start
@@ -34,15 +34,15 @@ from warmslot.kernels.cuda.runtime.storage import Storage, stride_of
 from warmslot.kernels.ops import Experts
 
 MAX_EXPERTS = 1024
-SUM_BATCH = 4  # results whose loads are in flight together
+SUM_BATCH = 4  # the results whose loads are in flight together
 _GAIN, _LARGEST, _ABSENT = ONE / INPUT_SCALE, np.float32(1e38), np.float32(-np.inf)
 
 
 class Routes(NamedTuple):
-    real_rows: Ints  # their count
+    real_rows: Ints  # points to the number of rows without padding
     used: int
-    experts: Ints  # of each pair
-    shares: Floats
+    experts: Ints  # the expert of each pair
+    weights: Floats
 
 
 @device_function
@@ -75,16 +75,16 @@ def route(scores: Source, summed: int, routes: Routes, groups: Groups) -> None:
     while first < summed:
         other, first = first + (expert & 31), first + 32
         mass = mass + p.choose(other < summed, p.exp2(p.mul(p.shared_float(ranked + 4 * other) - peak, LOG2_E)), ZERO)
-    share = p.mul(p.exp2(p.mul(score - peak, LOG2_E)), p.reciprocal(warp_sum(mass)))
+    weight = p.mul(p.exp2(p.mul(score - peak, LOG2_E)), p.reciprocal(warp_sum(mass)))
 
     pair, is_chosen = row * routes.used + rank, rank < routes.used
     p.store_word(routes.experts, pair, expert, is_chosen)
-    p.store_float(routes.shares, pair, share, is_chosen)
-    seat = np.int64(p.count_up(groups.counts, 1 + expert, is_chosen))
-    p.store_word(groups.members, expert * groups.room + seat, pair, is_chosen)
-    opens_tile = is_chosen & (seat & (groups.tile_pairs - 1) == 0)
+    p.store_float(routes.weights, pair, weight, is_chosen)
+    index = np.int64(p.count_up(groups.counts, 1 + expert, is_chosen))
+    p.store_word(groups.members, expert * groups.room + index, pair, is_chosen)
+    opens_tile = is_chosen & (index & (groups.tile_pairs - 1) == 0)
     number = np.int64(p.count_up(groups.counts, 0, opens_tile))
-    p.store_2_words(groups.tiles, 2 * number, (expert, seat), opens_tile)
+    p.store_2_words(groups.tiles, 2 * number, (expert, index), opens_tile)
 
 
 class Biases(NamedTuple):
@@ -97,7 +97,7 @@ class Biases(NamedTuple):
 class Activation(NamedTuple):
     alpha: float
     limit: float
-    lift: float  # of `up`
+    lift: float  # added to `up` after clamping
 
 
 @device_function
@@ -124,7 +124,7 @@ def activate(products: Floats, width: int, routes: Routes, biases: Biases, how: 
 def add_experts(
     products: Floats, width: int, routes: Routes, biases: Biases, groups: Groups, out: Floats, stride: int
 ) -> None:
-    """Also empties the groups, for the next operation."""
+    """Adds each row's weighted results to `out`, and empties the groups for the next operation."""
     p.follow_previous_kernel()
     row, column, live = place(width)
     if row >= p.load_int(routes.real_rows, 0):
@@ -135,23 +135,23 @@ def add_experts(
         first += p.block_size()
 
     total, pair, end = p.load_4_floats(out, row * stride + column, live), row * routes.used, (row + 1) * routes.used
-    results, shares = registers(SUM_BATCH, ZEROS), registers(SUM_BATCH, ZERO)
+    results, weights = registers(SUM_BATCH, ZEROS), registers(SUM_BATCH, ZERO)
     experts = registers(SUM_BATCH, np.uint32(0))
     while pair < end:
         for i in range(SUM_BATCH):
             results[i] = p.load_4_floats(products, (pair + i) * width + column, live & (pair + i < end))
-            shares[i] = p.load_float(routes.shares, pair + i, pair + i < end)
+            weights[i] = p.load_float(routes.weights, pair + i, pair + i < end)
             experts[i] = p.load_word(routes.experts, pair + i, pair + i < end)
         for i in range(SUM_BATCH):
             is_biased = live & (biases.are_there != 0) & (pair + i < end)
             bias = p.load_4_floats(biases.down, np.int64(experts[i]) * width + column, is_biased)
-            total = add_times(total, add_times(bias, results[i], _GAIN), shares[i])
+            total = add_times(total, add_times(bias, results[i], _GAIN), weights[i])
         pair += SUM_BATCH
     p.store_4_floats(out, row * stride + column, total, live)
 
 
-class Mixture:
-    """One operation's weights and launches."""
+class MoeLayer:
+    """Holds the weights of one `Experts` operation and launches its kernels."""
 
     def __init__(self, op: Experts, storage: Storage, real_rows: torch.Tensor) -> None:
         experts, width = op.scores.width, op.down.columns
@@ -170,9 +170,9 @@ class Mixture:
 
         self._room = storage.most_rows(op.x)
         pairs = self._room * op.used
-        words = {"planes": pairs * max(2 * width, op.out.width), "activated": pairs * width // 2}
-        words |= {"pair experts": pairs, "pair shares": pairs, "group counts": 1 + experts}
-        words |= {"group tiles": 2 * most_tiles(pairs, experts, NARROW_PAIRS), "group members": experts * self._room}
+        words = {"partials": pairs * max(2 * width, op.out.width), "activated": pairs * width // 2}
+        words |= {"pair experts": pairs, "pair weights": pairs, "group counts": 1 + experts}
+        words |= {"group tiles": 2 * most_tiles(pairs, experts, SMALL_TILE), "group members": experts * self._room}
         for name, count in words.items():
             storage.reserve(name, count)
         tiles = {tile_pairs_for(count, experts) for count in (op.used, pairs)}
@@ -189,8 +189,8 @@ class Mixture:
 
     def _launch(self, count: int, inputs: Mapping[int, torch.Tensor], scores: Source) -> None:
         op, scratch, down = self._op, self._storage.scratch, self._down
-        experts, width, pairs, products = op.scores.width, op.down.columns, count * op.used, scratch["planes"]
-        routes = Routes(self._real_rows, op.used, scratch["pair experts"], scratch["pair shares"])
+        experts, width, pairs, products = op.scores.width, op.down.columns, count * op.used, scratch["partials"]
+        routes = Routes(self._real_rows, op.used, scratch["pair experts"], scratch["pair weights"])
         tables = scratch["group counts"], scratch["group tiles"], scratch["group members"]
         groups = Groups(*tables, self._room, experts, tile_pairs_for(pairs, experts))
         threads, summed = -(-experts // 32) * 32, op.used if op.renormalises else experts

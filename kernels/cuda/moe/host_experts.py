@@ -1,4 +1,4 @@
-"""Experts whose weights stay on the CPU. A step waits for each, so a runner that has any captures no graph."""
+"""Runs the experts that are offloaded to the CPU. A step waits for them, so such a runner captures no graph."""
 
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -12,19 +12,19 @@ if TYPE_CHECKING:
     from warmslot.kernels.cpu.moe.experts import HostExperts
 
 
-def _mixtures(op_list: Sequence[Op]) -> Iterator[Experts]:
+def _moe_ops(op_list: Sequence[Op]) -> Iterator[Experts]:
     for op in op_list:
         if isinstance(op, HiddenStates):
-            yield from _mixtures(op.ops)
+            yield from _moe_ops(op.ops)
         elif isinstance(op, Experts):
             yield op
 
 
-class HostMixtures:
-    """It reads no weights, and imports none of the CPU's kernels, until it is opened with something to do."""
+class HostMoeLayers:
+    """The offloaded layers. No weights are read and no CPU kernels imported until `open` finds any."""
 
     def __init__(self, op_list: Sequence[Op]) -> None:
-        self._places = {op: index for index, op in enumerate(_mixtures(op_list)) if op.on_host}
+        self._places = {op: index for index, op in enumerate(_moe_ops(op_list)) if op.on_host}
         self.ops = list(self._places)
         self.numerics, self.has_short_sums = "", False
         self._experts: HostExperts | None = None

@@ -27,7 +27,7 @@ from warmslot.kernels.cuda.matmul.activations import (
     put_4,
     times,
 )
-from warmslot.kernels.cuda.matmul.units import WARP_COPY_BYTES
+from warmslot.kernels.cuda.matmul.fragments import WARP_COPY_BYTES
 from warmslot.kernels.cuda.rows import HEADS_PER_BLOCK, add_squares, by_heads, norm_factor, sigmoid, silu, warp_sum
 from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.cuda.runtime import primitives as p
@@ -39,31 +39,31 @@ from warmslot.kernels.kv_spec import RecurrentShape
 from warmslot.kernels.ops import DeltaNet
 
 MAX_HEAD_SIZE = 128
-WARP_COLUMNS = 16  # of S. Lane 4 * g + t has columns 4 * t on, four in all, of the rows 32 * j + 4 * g + i
+WARP_COLUMNS = 16  # Lane 4 * g + t has the four columns of S from 4 * t on, in the rows 32 * j + 4 * g + i.
 LANE_ROWS = MAX_HEAD_SIZE // 8
-STAGES, STAGE_BYTES = 8, 3 * WARP_COPY_BYTES  # a token's query; its key; its values, then the decay and the rate
+BUFFERS, BUFFER_BYTES = 8, 3 * WARP_COPY_BYTES  # each holds a token's query, key, values, decay and rate
 
 MIXED_COUNT, CHUNK_COUNT, ROW_COUNT, FIRST_CHUNK = range(4)
 CHUNK_FIELDS = 8
 
 _LENGTH_EPS, _LN_2 = np.float32(1e-6), np.float32(math.log(2))
 _SMALL, _MINUS_HALF, _THIRD = np.float32(1 / 32), np.float32(-1 / 2), np.float32(1 / 3)
-_await_oldest = p.copy_waiter(STAGES - 2)
+_await_oldest = p.copy_waiter(BUFFERS - 2)
 
 
 class Advance(NamedTuple):
-    """What a launch does to one state."""
+    """Describes what a launch does to one state."""
 
     state: int
-    position: int  # of the first token that is not replayed
+    position: int  # the position of the first token that is not replayed
     length: int
     drafts: int
     replayed: int
-    drafted_by: int  # the state whose kept rows those are
+    drafted_by: int  # the state whose kept rows are replayed
 
 
 class ChunkTable:
-    """The three counts; each chunk's fields; the chunk of each row of `mixed`; where each row is kept, or -1."""
+    """Holds three counts, each chunk's fields, the chunk of each row of `mixed`, and where each row is kept, or -1."""
 
     def __init__(self, limits: EngineLimits, allocate: device.Allocate) -> None:
         self.draft_tokens, self.most_replayed = limits.draft_tokens, limits.sequences * limits.draft_tokens
@@ -87,27 +87,27 @@ class Layer(NamedTuple):
     """A row of `mixed` has the convolution's results, then four floats for each value head: its decay and its rate."""
 
     chunks: Ints
-    states: Floats  # from this layer's part of the first on
+    states: Floats  # points to this layer's part of state 0
     state_stride: int
     kept: Floats  # this layer's rows of drafts
     kept_stride: int
     mixed: Floats
     mixed_stride: int
     channels: int
-    earlier: int  # inputs that the convolution keeps
+    earlier: int  # the number of inputs that the convolution keeps
     key_heads: int
     key_size: int
     value_heads: int
     value_size: int
 
 
-class _Stretch(NamedTuple):
+class _Chunk(NamedTuple):
     """A chunk as a kernel sees it. Its tokens count from the first replayed one."""
 
-    row: Any  # of the first that is not replayed
+    row: Any  # the row of the first token that is not replayed
     mixed_row: Any
     has_past: Any
-    state: Any  # where that starts
+    state: Any  # the offset of its state
     replayed: Any
     kept_row: Any
     certain: Any
@@ -120,12 +120,12 @@ def _chunk(layer: Any, index: Any) -> Any:
     row, mixed_row, position = p.load_int(table, at), p.load_int(table, at + 1), p.load_int(table, at + 2)
     state, replayed, kept_row = p.load_int(table, at + 3), p.load_int(table, at + 4), p.load_int(table, at + 5)
     certain, length = replayed + p.load_int(table, at + 6), replayed + p.load_int(table, at + 7)
-    return _Stretch(row, mixed_row, position > 0, state * layer.state_stride, replayed, kept_row, certain, length)
+    return _Chunk(row, mixed_row, position > 0, state * layer.state_stride, replayed, kept_row, certain, length)
 
 
 @device_function
 def _input(x: Any, layer: Any, chunk: Any, token: Any, column: Any, live: Any) -> Any:
-    """Tokens before the first are in the state."""
+    """Returns four of a token's inputs. Those of tokens before the first come from the state."""
     if token >= chunk.replayed:
         return fetch(x, chunk.row + token - chunk.replayed, column, live)
     if token >= 0:
@@ -141,7 +141,7 @@ def _one_input(x: Any, layer: Any, chunk: Any, token: Any, column: Any) -> Any:
 
 @device_function
 def _softplus(value: Any) -> Any:
-    """The hardware's logarithm is coarse near 1, which is where a head with a long memory needs it."""
+    """Takes a series for small values, as the hardware's logarithm is too coarse for a head with a long memory."""
     t = p.exp2(p.mul(p.minimum(value, -value), LOG2_E))
     series = p.mul(t, p.fma(t, p.fma(t, _THIRD, _MINUS_HALF), ONE))
     return p.maximum(value, ZERO) + p.choose(t < _SMALL, series, p.mul(p.log2(ONE + t), _LN_2))
@@ -180,7 +180,7 @@ def convolve(x: Source, layer: Layer, taps: Floats, decay: Floats, time_bias: Fl
 
 @device_function
 def _keep_last_inputs(x: Any, layer: Any, chunk: Any, first: Any, warps: Any) -> None:
-    """The oldest first, as after a short chunk some only move."""
+    """Stores the convolution's last inputs, the oldest first, because after a short chunk some of them only move."""
     while first < layer.channels:
         column, index = first + 4 * p.thread_index(), 0
         while index < layer.earlier:
@@ -192,10 +192,10 @@ def _keep_last_inputs(x: Any, layer: Any, chunk: Any, first: Any, warps: Any) ->
 
 
 @device_function
-def _copy_token(stage: Any, layer: Any, row: Any, query: Any, last: Any, is_there: Any) -> None:
+def _copy_token(buffer: Any, layer: Any, row: Any, query: Any, last: Any, is_there: Any) -> None:
     lane, at = p.thread_index(), row * layer.mixed_stride
     if is_there:
-        address, key, live = stage + 16 * lane, query + layer.key_heads * layer.key_size, 4 * lane < layer.key_size
+        address, key, live = buffer + 16 * lane, query + layer.key_heads * layer.key_size, 4 * lane < layer.key_size
         p.copy_async(address, layer.mixed, at + query, live)
         p.copy_async(address + WARP_COPY_BYTES, layer.mixed, at + key, live)
         p.copy_async(address + 2 * WARP_COPY_BYTES, layer.mixed, at + last, lane <= 4)
@@ -223,10 +223,10 @@ def _times_memory(vector: Any, memory: Any) -> Any:
 
 
 @device_function
-def _advance(memory: Any, stage: Any) -> Any:
-    query, key, rest = registers(LANE_ROWS, ZERO), registers(LANE_ROWS, ZERO), stage + 2 * WARP_COPY_BYTES
-    _lane_rows(key, stage + WARP_COPY_BYTES)
-    _lane_rows(query, stage)
+def _advance(memory: Any, buffer: Any) -> Any:
+    query, key, rest = registers(LANE_ROWS, ZERO), registers(LANE_ROWS, ZERO), buffer + 2 * WARP_COPY_BYTES
+    _lane_rows(key, buffer + WARP_COPY_BYTES)
+    _lane_rows(query, buffer)
     values, gates = p.shared_4_floats(rest + 16 * (p.thread_index() & 3)), p.shared_4_floats(rest + 4 * WARP_COLUMNS)
     for i in range(LANE_ROWS):
         memory[i] = times(memory[i], gates[0])
@@ -240,7 +240,7 @@ def _advance(memory: Any, stage: Any) -> Any:
 def recur(x: Source, layer: Layer, key_head_of: Floats, out: Floats) -> None:
     """The grid is slices of a value, value heads, and chunks. It also moves the convolution's inputs on."""
     p.follow_previous_kernel()
-    (part, head, index), lane, ring = p.block_index(), p.thread_index(), shared_start()
+    (part, head, index), lane, shared = p.block_index(), p.thread_index(), shared_start()
     if index >= p.load_int(layer.chunks, CHUNK_COUNT):
         return
     chunk = _chunk(layer, index)
@@ -255,8 +255,8 @@ def recur(x: Source, layer: Layer, key_head_of: Floats, out: Floats) -> None:
     column = head * layer.value_size + own
     query = np.int64(p.load_float(key_head_of, head, True)) * layer.key_size + 4 * lane
     last = layer.channels + (lane < 4) * (column - width) + (lane == 4) * 4 * head
-    for ahead in range(STAGES - 1):
-        _copy_token(ring + ahead * STAGE_BYTES, layer, row + ahead, query, last, ahead < length)
+    for ahead in range(BUFFERS - 1):
+        _copy_token(shared + ahead * BUFFER_BYTES, layer, row + ahead, query, last, ahead < length)
     parts = layer.value_size >> 4
     _keep_last_inputs(x, layer, chunk, 128 * (head * parts + part), layer.value_heads * parts)
 
@@ -264,9 +264,9 @@ def recur(x: Source, layer: Layer, key_head_of: Floats, out: Floats) -> None:
     while token < length:
         _await_oldest()
         p.sync_block()
-        ahead = token + STAGES - 1
-        _copy_token(ring + (ahead & STAGES - 1) * STAGE_BYTES, layer, row + ahead, query, last, ahead < length)
-        result = _advance(memory, ring + (token & STAGES - 1) * STAGE_BYTES)
+        ahead = token + BUFFERS - 1
+        _copy_token(shared + (ahead & BUFFERS - 1) * BUFFER_BYTES, layer, row + ahead, query, last, ahead < length)
+        result = _advance(memory, shared + (token & BUFFERS - 1) * BUFFER_BYTES)
         is_new, new_row = token >= chunk.replayed, chunk.row + token - chunk.replayed
         p.store_4_floats(out, new_row * width + column, result, is_new & (lane < 4))
         token += 1
@@ -292,7 +292,7 @@ def _keep_draft(x: Any, layer: Any, row: Any, part: Any) -> None:
 
 @kernel(32 * HEADS_PER_BLOCK, lockstep=True)
 def gated_norm(x: Source, layer: Layer, heads: Floats, weight: Floats, eps: float, out: Target) -> None:
-    """It also keeps the drafts' rows, now that the earlier ones have been replayed."""
+    """Norms and gates the heads. It also keeps the drafts' rows, now that the earlier ones have been replayed."""
     p.follow_previous_kernel()
     (row, part, _), channel = p.block_index(), 4 * (p.thread_index() & 31)
     head = part * HEADS_PER_BLOCK + p.warp_index()
@@ -309,7 +309,7 @@ KERNELS = convolve, recur, gated_norm
 
 
 class Recurrence:
-    """One operation's weights and launches."""
+    """Holds the weights of one `DeltaNet` operation and launches its kernels."""
 
     def __init__(
         self,
@@ -344,4 +344,4 @@ class Recurrence:
         grid = by_heads(count + chunks * self._table.draft_tokens, 2 * layer.key_heads + layer.value_heads)
         convolve.launch(grid, x=x, layer=layer, **self._vectors)
         slices = layer.value_size // WARP_COLUMNS, layer.value_heads, chunks
-        recur.launch(slices, 32, STAGES * STAGE_BYTES, x=x, layer=layer, key_head_of=self._key_head_of, out=heads)
+        recur.launch(slices, 32, BUFFERS * BUFFER_BYTES, x=x, layer=layer, key_head_of=self._key_head_of, out=heads)

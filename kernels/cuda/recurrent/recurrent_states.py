@@ -1,4 +1,4 @@
-"""The recurrent layers' part of the states, and which drafts each has yet to take in."""
+"""Holds the recurrent layers' part of the states, and the drafts that each has yet to replay."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from warmslot.kernels.ops import DeltaNet
 
 
 class RecurrentStates:
-    """Each lies as in its blob. With drafts, a spare one takes a state that must replay some to be read."""
+    """Each state is laid out as its blob. With drafts, a spare state serves to read one that must first replay some."""
 
     def __init__(self, kv: KvShape, limits: EngineLimits, allocate: device.Allocate) -> None:
         self._shape, self._limits, self.spare = kv.recurrent, limits, limits.states
@@ -44,12 +44,12 @@ class RecurrentStates:
             self._drafted[state] = range(position + length - drafts, position + length)
 
     def accepted(self, state: int, position: int) -> int:
-        """How many of its kept rows lie before the position."""
+        """Returns how many of the state's kept rows lie before the position."""
         drafted = self._drafted.get(state, range(0))
         return position - drafted.start if position - 1 in drafted else 0
 
     def copy(self, source: int, target: int, position: int) -> None:
-        """The source keeps its drafts, so it may yet go on from another position."""
+        """Copies the state as of `position`. The source keeps its drafts, so it can still go on from elsewhere."""
         self.floats[target].copy_(self.floats[source])
         if replayed := self.accepted(source, position):
             self._table.load([Advance(target, position, 0, 0, replayed, source)])

@@ -1,4 +1,4 @@
-"""The sequences' states on the device, and moving them within it and to and from the host."""
+"""Holds the sequences' states on the device, and copies them within it and to and from the host."""
 
 from collections.abc import Iterable, Sequence
 
@@ -13,7 +13,7 @@ from warmslot.kernels.rings import Ring
 
 
 class PooledRing:
-    """Its pages are only moved here, so any 16-bit type may pass for f16."""
+    """The pages of the sliding-window cache or of the exact tail. They are only copied here, so bf16 passes for f16."""
 
     def __init__(self, shape: RingShape, limits: EngineLimits, allocate: device.Allocate) -> None:
         self.pool = Pool(shape.pages, shape.pool_pages(limits), allocate)
@@ -25,10 +25,10 @@ class States:
         self._kv, self._count, self.recurrent = kv, limits.states, RecurrentStates(kv, limits, allocate)
         self.window, self.tail = (PooledRing(shape, limits, allocate) for shape in (kv.window_ring, kv.tail_ring))
         self._rings = [each for each in (self.window, self.tail) if each.pool.kv.paged]
-        self._written_at: dict[int, device.Moment] = {}
+        self._written_at: dict[int, device.Event] = {}
 
     def require(self, states: Iterable[int]) -> None:
-        """A kernel would write past the end."""
+        """Refuses a state that does not exist, because a kernel would write past the end."""
         for state in states:
             if not 0 <= state < self._count:
                 raise ValueError(f"state {state} is not among the {self._count} that the runner was built for")
@@ -41,11 +41,11 @@ class States:
             each.ring.begin_step(batch)
 
     def end_step(self, batch: Sequence[SequenceChunk]) -> None:
-        """Once its tables are made."""
+        """Frees the pages that no later step needs. The step's tables must be made first."""
         for each in self._rings:
             each.ring.end_step(batch)
 
-    def note_writes(self, states: Iterable[int], end: device.Moment) -> None:
+    def note_writes(self, states: Iterable[int], end: device.Event) -> None:
         self._written_at.update(dict.fromkeys(states, end))
 
     def copy(self, source: int, target: int, position: int) -> None:
@@ -53,7 +53,7 @@ class States:
         self.recurrent.copy(source, target, position)
         for each in self._rings:
             each.ring.share(source, target, position)
-        self.note_writes([target], device.Moment())
+        self.note_writes([target], device.Event())
 
     def read(self, state: int, position: int) -> bytes:
         """Waits only for what writes this state, so that saving a copy does not leave the GPU idle."""
@@ -62,15 +62,15 @@ class States:
         if self.recurrent.accepted(state, position):
             self.recurrent.copy(state, self.recurrent.spare, position)
             floats = self.recurrent.floats[self.recurrent.spare]
-            device.Moment().wait()
-        elif moment := self._written_at.get(state):
-            moment.wait()
+            device.Event().wait()
+        elif event := self._written_at.get(state):
+            event.wait()
         rows = [
             each.pool.read_rows(page, count, offset)
             for each in self._rings
             for page, offset, count in each.ring.pieces(state, position)
         ]
-        return b"".join([device.read_aside(floats).data, *rows])
+        return b"".join([device.read_on_side_stream(floats).data, *rows])
 
     def write(self, state: int, position: int, blob: KvBlob) -> None:
         self.require([state])
@@ -85,4 +85,4 @@ class States:
                 end = at + count * each.pool.kv.token_bytes
                 each.pool.write_rows(page, offset, data[at:end], 0)
                 at = end
-        self.note_writes([state], device.Moment())
+        self.note_writes([state], device.Event())

@@ -19,8 +19,8 @@ class Report(NamedTuple):
     kernel: str
     architecture: int
     registers: int
-    spilled_bytes: int  # a thread's memory that should have been registers: spills, and arrays indexed at run time
-    hot_float64: int  # instructions
+    spilled_bytes: int  # a thread's local memory: register spills, and arrays indexed at run time
+    hot_float64: int  # the number of float64 instructions in loops
 
     @property
     def faults(self) -> list[str]:
@@ -35,8 +35,9 @@ def shipped_kernels() -> list[Kernel]:
 
 
 def check(architectures: Iterable[int], kernels: Iterable[Kernel] | None = None, workers: int = 1) -> Iterator[Report]:
-    """Yields a report for each kernel on each architecture, given as 90 for sm_90. By default it takes every shipped
-    kernel. Those that it compiles stay in the kernel cache.
+    """Yields a report for each kernel, by default every shipped one, on each architecture (90 means sm_90).
+
+    The compiled kernels stay in the kernel cache.
     """
     architectures = list(architectures)
     if SIMULATED:
@@ -61,12 +62,12 @@ def _report(kernel: Kernel, ptx: str, architecture: int) -> Report:
         toolchain.keep_cubin(kernel.name, ptx, architecture, cubin)
     registers = max(map(int, re.findall(r"(?i)used (\d+) registers", log)))
     spilled_bytes = max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill)", log)))
-    hot = [ptx] if kernel.lockstep else _loops(ptx)  # the grid is a lockstep kernel's loop
+    hot = [ptx] if kernel.lockstep else _loops(ptx)  # the grid of a lockstep kernel counts as a loop
     float64 = {line for text in hot for line in text.splitlines() if re.match(r"\s*[@a-z].*\.f64\b", line)}
     return Report(kernel.name, architecture, registers, spilled_bytes, len(float64))
 
 
 def _loops(ptx: str) -> list[str]:
-    """The text from each label to a later branch to it."""
+    """Returns the text from each label to a later branch to it."""
     labels = {label[1]: label.start() for label in re.finditer(r"(?m)^([$\w]+):", ptx)}
     return [ptx[labels[branch[1]] : branch.start()] for branch in re.finditer(r"\bbra(?:\.uni)?\s+([$\w]+);", ptx)]

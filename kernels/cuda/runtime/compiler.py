@@ -1,4 +1,4 @@
-"""The only module that imports numba.cuda: how Python becomes PTX, or runs in numba's simulator."""
+"""Compiles Python to PTX, or runs it in numba's simulator. No other module imports numba.cuda."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -31,7 +31,7 @@ def device_function(function: Function) -> Function:
 
 
 def on_device(name: str) -> Callable[[Function], Function]:
-    """Decorates the stand-in of something that numba.cuda has under this dotted name."""
+    """Decorates the simulator's version of a function that numba.cuda has under this dotted name."""
 
     def choose(stand_in: Function) -> Function:
         if SIMULATED:
@@ -39,7 +39,7 @@ def on_device(name: str) -> Callable[[Function], Function]:
         from numba.cuda import cudadecl
 
         found = attrgetter(name)(cuda)
-        if template := getattr(cudadecl, f"Cuda_{name.replace('.', '_')}", None):  # known only as an attribute so far
+        if template := getattr(cudadecl, f"Cuda_{name.replace('.', '_')}", None):  # numba types it only as an attribute
             cudadecl.register_global(found, types.Function(template))
         return found
 
@@ -58,11 +58,11 @@ def _built_in(define: Callable[..., Any]) -> Callable[[Function], Function]:
 
 
 def ptx(text: str, gives: str = "", takes: str = "", pure: bool = False) -> Callable[[Function], Function]:
-    """Decorates the stand-in of some inline PTX.
+    """Decorates the simulator's version of some inline PTX.
 
-    A letter stands for a register: f for float32, r for 32 bits, l for int64. `takes` has a word for each argument,
-    of several letters for a tuple; the word @ takes two arguments, a pointer and an index, and makes one address.
-    Unless `pure`, the text keeps its place among memory accesses and branches.
+    A letter stands for a register: f for float32, r for 32 bits, l for int64. `takes` has a word for each argument, of
+    several letters for a tuple; the word @ takes two arguments, a pointer and an index, and makes one address. Unless
+    `pure`, the text keeps its place among memory accesses and branches.
     """
     results = [_REGISTER_TYPES[letter] for letter in gives]
     result = types.UniTuple(results[0], len(results)) if len(results) > 1 else (results or [types.none])[0]
@@ -119,7 +119,7 @@ def _define_registers(typing_context: Any, count: Any, fill: Any) -> Any:
 
 @_built_in(_define_registers)
 def registers(count: int, fill: Any) -> Any:
-    """An array of a constant size that stays in registers, as long as every index is constant after unrolling."""
+    """Makes an array of a constant size, which stays in registers if every index is constant after unrolling."""
     return [fill] * count
 
 
@@ -134,7 +134,7 @@ def _define_shared_start(typing_context: Any) -> Any:
 
 @_built_in(_define_shared_start)
 def shared_start() -> Any:
-    """The address of the shared memory that the launch asked for. A kernel calls this once."""
+    """Returns the address of the shared memory that the launch asked for. A kernel calls this once."""
     return 0
 
 
@@ -147,10 +147,10 @@ def _numba_type(kind: Any) -> Any:
 
 
 def to_ptx(function: Callable[..., None], kinds: Sequence[Any], threads: int, unroll: bool) -> str:
-    """PTX that suits every architecture. It needs no driver.
+    """Returns PTX that suits every architecture. It needs no driver.
 
-    A parameter's kind is int, float, the dtype that it points to, or a named tuple of kinds. With `unroll`, every
-    loop of a constant length is unrolled; numba has no way to ask for that, so its IR is marked on the way to NVVM.
+    A parameter's kind is int, float, the dtype that it points to, or a named tuple of kinds. With `unroll`, every loop
+    of a constant length is unrolled; numba has no way to ask for that, so its IR is marked on the way to NVVM.
     """
     from numba.cuda import compiler, dispatcher
     from numba.cuda.cudadrv import nvvm
@@ -165,7 +165,7 @@ def to_ptx(function: Callable[..., None], kinds: Sequence[Any], threads: int, un
             abi="numba",
             launch_bounds=(threads, 1),
         )
-    modules = list(dict.fromkeys(library.llvm_strs))  # one for each call of a device function
+    modules = list(dict.fromkeys(library.llvm_strs))  # numba repeats a module for each call of a device function
     if unroll:
         modules = [
             re.sub(r"(?m)^ *br label .*$", r"\g<0>, !llvm.loop !900000", text) + "\n" + _UNROLL for text in modules

@@ -1,4 +1,4 @@
-"""Which operations can share a launch, because nothing else reads what passes between them."""
+"""Finds the operations that can share a launch, because nothing else reads what passes between them."""
 
 from collections.abc import Iterator, Sequence
 
@@ -16,7 +16,7 @@ def _inputs(op: Op) -> list[Buffer]:
 
 
 def _readers(buffer: Buffer, later: Sequence[Op]) -> Iterator[Op]:
-    """Up to the operation that next writes it."""
+    """Yields the operations that read the buffer, up to the one that next writes it."""
     for op in later:
         if buffer in _inputs(op):
             yield op
@@ -25,7 +25,7 @@ def _readers(buffer: Buffer, later: Sequence[Op]) -> Iterator[Op]:
 
 
 def form_wanted(buffer: Buffer, later: Sequence[Op]) -> int:
-    """What only matmuls multiply is written in the 16 bits that they take."""
+    """Returns the 16-bit form that matmuls take if only they read the buffer, and otherwise float32."""
     forms = set()
     for op in _readers(buffer, later):
         if isinstance(op, ops.Matmul) and op.out is not buffer:
@@ -38,8 +38,11 @@ def form_wanted(buffer: Buffer, later: Sequence[Op]) -> int:
     return forms.pop() if len(forms) == 1 else F32
 
 
-def next_takes_planes(product: Buffer, later: Sequence[Op]) -> bool:
-    """Whether the next operation can add up a matmul's planes itself. A norm and a rotation also store the sums."""
+def next_takes_source(product: Buffer, later: Sequence[Op]) -> bool:
+    """Returns whether the next operation can compute the buffer from a `Source` as it reads.
+
+    The operations of the first two cases write the buffer. The others do not, so no later operation may need it.
+    """
     match later[0] if later else None:
         case ops.RmsNorm(x=x) | ops.RopeStore(qkv=x):
             return x is product

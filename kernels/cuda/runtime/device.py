@@ -1,4 +1,4 @@
-"""The GPU as torch offers it: facts, memory, events and graphs. In the simulator, the host plays it."""
+"""Wraps torch's view of the GPU: properties, memory, events and graphs. In the simulator, the host stands in."""
 
 import math
 import mmap
@@ -19,7 +19,7 @@ from warmslot.kernels.errors import DeviceLostError
 DEVICE = torch.device("cpu" if SIMULATED else "cuda")
 
 Allocate = Callable[..., torch.Tensor]
-"""`zeros`, or something that only counts what it would take."""
+"""Either `zeros`, or a function that only counts the memory that it would take."""
 
 
 class DeviceInfo(NamedTuple):
@@ -30,7 +30,7 @@ class DeviceInfo(NamedTuple):
 
 
 def describe() -> DeviceInfo | None:
-    """None if torch finds no GPU. Asking opens a CUDA context, whose memory then counts as used."""
+    """Returns None if torch finds no GPU. It opens a CUDA context, whose memory then counts as used."""
     if SIMULATED:
         memory = psutil.virtual_memory()
         return DeviceInfo("numba's CUDA simulator", (8, 0), memory.available, memory.total)
@@ -54,12 +54,12 @@ def multiprocessors() -> int:
 
 
 def shared_bytes_per_block() -> int:
-    """The simulator has the least of any supported GPU."""
+    """Returns the GPU's limit, or in the simulator the smallest limit of any supported GPU."""
     return 99 << 10 if SIMULATED else _properties().shared_memory_per_block_optin
 
 
 def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """In the simulator it takes memory only where it is touched."""
+    """Allocates device memory. In the simulator, only the parts that are touched take memory."""
     if not SIMULATED or 0 in shape:
         return torch.zeros(shape, dtype=dtype, device=DEVICE)
     mapping = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -67,11 +67,11 @@ def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
 
 
 def pinned(*shape: int, dtype: torch.dtype) -> torch.Tensor:
-    """Host memory for a queued copy in either direction. torch does not hand it out again until the copy is done."""
+    """Allocates host memory for a queued copy. torch does not hand it out again until the copy is done."""
     return torch.empty(shape, dtype=dtype, pin_memory=not SIMULATED)
 
 
-def _staged(values: NDArray[Any]) -> torch.Tensor:
+def _in_pinned_memory(values: NDArray[Any]) -> torch.Tensor:
     tensor = pinned(*values.shape, dtype=getattr(torch, values.dtype.name))
     np.copyto(tensor.numpy(), values)
     return tensor
@@ -79,27 +79,27 @@ def _staged(values: NDArray[Any]) -> torch.Tensor:
 
 def upload(target: torch.Tensor, values: NDArray[Any]) -> None:
     """Queues a copy to the start of `target`, without waiting for the device."""
-    target[: len(values)].copy_(_staged(values), non_blocking=True)
+    target[: len(values)].copy_(_in_pinned_memory(values), non_blocking=True)
 
 
 def to_device(values: NDArray[Any]) -> torch.Tensor:
-    return _staged(values).to(DEVICE, non_blocking=True)
+    return _in_pinned_memory(values).to(DEVICE, non_blocking=True)
 
 
 def to_host(*sources: torch.Tensor) -> list[NDArray[Any]]:
-    """Waits for all the work queued so far, once."""
+    """Copies the tensors to the host, and waits once for all the work queued so far."""
     copies = [pinned(*source.shape, dtype=source.dtype).copy_(source, non_blocking=True) for source in sources]
-    Moment().wait()
+    Event().wait()
     return [copy.numpy() for copy in copies]
 
 
-def read_aside(source: torch.Tensor) -> NDArray[Any]:
-    """Copies to the host at once, on a stream of its own. Nothing that is still queued may write the source."""
-    with aside():
+def read_on_side_stream(source: torch.Tensor) -> NDArray[Any]:
+    """Copies to the host without waiting for the main stream, so nothing queued there may write the source."""
+    with side_stream():
         return pinned(*source.shape, dtype=source.dtype).copy_(source).numpy()
 
 
-def aside() -> AbstractContextManager[object]:
+def side_stream() -> AbstractContextManager[object]:
     return nullcontext() if SIMULATED else torch.cuda.stream(_side_stream())
 
 
@@ -109,7 +109,7 @@ def _side_stream() -> torch.cuda.Stream:
 
 
 def multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
-    """Of 16-bit matrices, to float32. torch has that only on a GPU."""
+    """Multiplies 16-bit matrices into float32, which torch does directly only on a GPU."""
     if SIMULATED:
         torch.mm(a.float(), b.float(), out=out)
     else:
@@ -117,16 +117,16 @@ def multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
 
 
 def attend_causally(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """The queries belong to the last keys, and several heads of them may share a head of keys."""
+    """Computes causal attention for queries at the last positions. Several query heads may share a KV head."""
     if SIMULATED:
         visible = torch.ones(queries.shape[2], keys.shape[2], dtype=torch.bool).tril(keys.shape[2] - queries.shape[2])
         return torch.nn.functional.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
-    # What torch's `causal_lower_right` comes down to. That would import torch's compiler, and allocate a mask.
+    # torch's `causal_lower_right` ends in this call, but it would import torch's compiler and allocate a mask.
     return torch.ops.aten._scaled_dot_product_flash_attention(queries, keys, values, is_causal=True)[0]
 
 
-class Moment:
-    """When the device gets past all the work queued so far."""
+class Event:
+    """A CUDA event, which completes when the device gets past all the work queued before it."""
 
     def __init__(self) -> None:
         if SIMULATED:
@@ -139,18 +139,18 @@ class Moment:
         if not SIMULATED:
             self._event.synchronize()
 
-    def seconds_since(self, earlier: "Moment") -> float:
+    def seconds_since(self, earlier: "Event") -> float:
         return self._time_s - earlier._time_s if SIMULATED else earlier._event.elapsed_time(self._event) / 1e3
 
 
 @contextmanager
-def noticing_loss() -> Iterator[None]:
-    """A fault in a kernel spoils the context for good, and then even waiting fails. Other errors pass as they are."""
+def detect_device_loss() -> Iterator[None]:
+    """Raises DeviceLostError if an error has spoiled the CUDA context, which shows in that even waiting fails."""
     try:
         yield
     except RuntimeError as error:
         try:
-            Moment().wait()
+            Event().wait()
         except RuntimeError:
             cause = str(error).partition("\n")[0]
             raise DeviceLostError(f"the GPU has failed ({cause}); `warmslot doctor` checks it") from error

@@ -13,14 +13,16 @@ from warmslot.kernels.cuda.runtime import device
 _Attribute = driver.CUfunction_attribute
 
 
-def _checked(answer: tuple[Any, ...]) -> Any:
-    status, *results = answer
+def _checked(returned: tuple[Any, ...]) -> Any:
+    status, *results = returned
     if status != driver.CUresult.CUDA_SUCCESS:
         raise RuntimeError(f"the CUDA driver reports {status.name}")
     return results[0] if results else None
 
 
 class LoadedKernel:
+    """A kernel in the driver. If it `overlaps`, it uses programmatic dependent launch."""
+
     def __init__(self, cubin: bytes, entry: str, parameters: tuple[type, ...], overlaps: bool) -> None:
         torch.cuda.synchronize()  # makes torch's context current in this thread
         self._parameters = parameters

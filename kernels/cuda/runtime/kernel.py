@@ -1,4 +1,4 @@
-"""How a CUDA kernel is declared and launched."""
+"""Declares and launches CUDA kernels."""
 
 import ctypes
 from collections.abc import Callable, Iterable, Iterator
@@ -14,9 +14,9 @@ from warmslot.kernels.cuda.runtime.driver import LoadedKernel
 Floats = Annotated[Any, np.dtype(np.float32)]
 Ints = Annotated[Any, np.dtype(np.int32)]
 Words = Annotated[Any, np.dtype(np.uint32)]
-Halves = Annotated[Any, np.dtype(np.uint16)]
+Shorts = Annotated[Any, np.dtype(np.uint16)]
 Bytes = Annotated[Any, np.dtype(np.uint8)]
-"""Pointers. One to any other dtype, a record included, is declared in the same way."""
+"""These annotate pointer parameters. A pointer to any other dtype, a record included, is declared in the same way."""
 
 _WEIGHTS = "weights"
 DECLARED: list["Kernel"] = []
@@ -71,12 +71,12 @@ class Kernel:
         return LoadedKernel(cubin, toolchain.entry_name(ptx), tuple(kinds), overlaps)
 
     def prepare(self) -> None:
-        """Compiles and loads it now, rather than in the middle of a request."""
+        """Compiles and loads the kernel now, rather than in the middle of a request."""
         if not compiler.SIMULATED:
             _ = self.loaded
 
     def launch(self, grid: tuple[int, ...], threads: int = 0, shared_bytes: int = 0, **arguments: Any) -> None:
-        """Queues it on torch's current stream. A pointer is given as a contiguous tensor of any dtype, or None."""
+        """Queues the kernel on torch's current stream. A pointer is a contiguous tensor of any dtype, or None."""
         threads, grid = threads or self.threads, (*grid, 1, 1)[:3]
         assert arguments.keys() == self._kinds.keys() and 0 < threads <= self.threads
         assert min(grid) > 0 and max(grid[1:]) < 1 << 16 and shared_bytes <= device.shared_bytes_per_block()

@@ -72,7 +72,7 @@ def sync_block() -> None:
 
 @ptx("griddepcontrol.wait; griddepcontrol.launch_dependents;")
 def follow_previous_kernel() -> None:
-    """From sm_90 a lockstep kernel starts while the one before still runs. Until this call it may only read weights."""
+    """Waits for the previous kernel, which from sm_90 may still be running. Before this, read only weights."""
     current.may_use_memory = True
 
 
@@ -125,31 +125,31 @@ load_float, load_2_floats, load_4_floats, load_4_words = _load("f"), _load("ff")
 load_word = _load("r")
 store_float, store_2_floats, store_4_floats = _store("f"), _store("ff"), _store("ffff")
 store_word, store_2_words = _store("r"), _store("rr")
-load_8_halves, store_2_halves, store_4_halves, store_8_halves = load_4_words, store_word, store_2_words, _store("rrrr")
-"""As words, through a pointer to 16-bit elements."""
+load_8_shorts, store_2_shorts, store_4_shorts, store_8_shorts = load_4_words, store_word, store_2_words, _store("rrrr")
+"""These move 32-bit words through a pointer to 16-bit elements."""
 
 
 @ptx(_if_live(2, "@live st.global.b16 [$0], $1;"), takes="@ r r")
-def store_half(array: Array, index: Lanes, word: Lanes, live: Lanes) -> None:
+def store_short(array: Array, index: Lanes, word: Lanes, live: Lanes) -> None:
     simulator.write(array, index, [word & 0xFFFF], live)
 
 
 @ptx(_if_live(3, ".reg .b64 at; add.s64 at, $0, $1; @live st.global.b8 [at], $2;"), takes="@ l r r")
 def store_byte(array: Array, index: Lanes, offset: Lanes, word: Lanes, live: Lanes) -> None:
-    """So many bytes past the element."""
+    """Stores a byte `offset` bytes past the indexed element."""
     simulator.write(array.view(np.uint8), index * array.itemsize + offset, [word & 0xFF], live)
 
 
 @ptx("ld.global.s32 $0, [$1];", "l", "@")
 def load_int(array: Array, index: int) -> Any:
-    """One int32, the same for the whole warp, widened."""
+    """Loads one int32, the same for the whole warp, and widens it."""
     assert np.ndim(index) == 0
     return int(simulator.read(array, index, 1, True)[0, 0])
 
 
 @ptx("add.rn.ftz.f32 $0, $1, $2;", "f", "f f", pure=True)
 def add_flushing(a: Lanes, b: Lanes) -> Lanes:
-    """Rounds as `add_to` does: subnormals count as zero."""
+    """Adds as `add_to` does, with subnormals counting as zero."""
     return _flush(_flush(a) + _flush(b))
 
 
@@ -165,7 +165,7 @@ def add_to(array: Array, index: Lanes, value: Lanes, live: Lanes) -> None:
 
 @ptx(_if_live(2, "mov.b32 $0, 0; @live atom.global.add.u32 $0, [$1], 1;"), "r", "@ r")
 def count_up(array: Array, index: Lanes, live: Lanes) -> Lanes:
-    """Returns what was there. Threads take turns in any order."""
+    """Adds 1 atomically and returns the old value. Threads arrive in any order."""
     indexes, lives = stack([index, live], np.int64).T
     before = np.zeros_like(indexes)
     for lane in np.flatnonzero(lives)[::-1]:
@@ -179,7 +179,7 @@ def count_up(array: Array, index: Lanes, live: Lanes) -> Lanes:
 
 @on_device("shared.array")
 def shared_array(count: int, dtype: Any) -> Array:
-    """A static array, for a kernel that is not lockstep."""
+    """Declares a static array in shared memory, for a kernel that is not lockstep."""
     caller = sys._getframe(1)
     poison = np.full(count * np.dtype(dtype).itemsize, simulator.POISON, np.uint8).view(dtype)
     return current.block.arrays.setdefault((caller.f_code, caller.f_lasti), poison)
@@ -187,7 +187,7 @@ def shared_array(count: int, dtype: Any) -> Array:
 
 @on_device("atomic.add")
 def atomic_add(array: Array, index: int, value: Any) -> Any:
-    """On a `shared_array`. Returns what was there."""
+    """Adds to an element of a `shared_array` and returns the old value."""
     assert index >= 0
     before = array[index]
     array[index] = before + np.asarray(value).astype(array.dtype)
@@ -232,7 +232,7 @@ def share_4_words(address: Lanes, words: Several) -> None:
     takes="r @ r",
 )
 def copy_async(address: Lanes, array: Array, index: Lanes, live: Lanes) -> None:
-    """Starts to copy 16 bytes to shared memory; zeros if not `live`."""
+    """Starts to copy 16 bytes to shared memory, or zeros if not `live`."""
     simulator.start_copy(address, simulator.read(array, index, 16 // array.itemsize, live).view(np.uint8))
 
 
@@ -242,7 +242,7 @@ def commit_copies() -> None:
 
 
 def copy_waiter(pending_groups: int) -> Callable[[], None]:
-    """Makes a function that waits for this thread's committed copies, but for the latest groups."""
+    """Makes a function that waits for this thread's committed copies, except the latest `pending_groups`."""
 
     @ptx(f"cp.async.wait_group {pending_groups};")
     def wait() -> None:
@@ -257,7 +257,7 @@ await_copies = copy_waiter(0)
 
 
 def _load_matrices(transposed: bool) -> Callable[[Lanes], Several]:
-    """Four matrices of 16-bit elements. Lane 8 * m + r gives the address of row r of matrix m."""
+    """Makes a load of four 16-bit matrices. Lane 8 * m + r gives the address of row r of matrix m."""
     order = (2, 1, 0) if transposed else (1, 2, 0)
 
     @ptx(f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {{$0, $1, $2, $3}}, [$4];", "rrrr", "r")
@@ -272,16 +272,16 @@ load_matrices, load_transposed = _load_matrices(False), _load_matrices(True)
 
 
 def _matrices(words: Several, kind: str) -> NDArray[np.float64]:
-    halves = stack(words, np.uint32).T.copy().view(np.uint16).reshape(-1, 8, 8)
-    values = halves.view(np.float16) if kind == "f16" else (halves.astype(np.uint32) << 16).view(np.float32)
+    shorts = stack(words, np.uint32).T.copy().view(np.uint16).reshape(-1, 8, 8)
+    values = shorts.view(np.float16) if kind == "f16" else (shorts.astype(np.uint32) << 16).view(np.float32)
     return values.astype(np.float64)
 
 
 def _mma(kind: str) -> Callable[[Several, Several, Several], Several]:
-    """c + a @ b.T, with a of 16 x 16 and b of 8 x 16.
+    """Makes a function that computes c + a @ b.T, with a of 16 x 16 and b of 8 x 16.
 
-    The matrices of `a` are its upper left, lower left, upper right and lower right; of `b` its left and right. `c`
-    and the result are floats: two of the upper matrix, then two of the lower.
+    The matrices of `a` are its upper left, lower left, upper right and lower right, and those of `b` its left and
+    right. `c` and the result are floats: two of the upper matrix, then two of the lower.
     """
     operands = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
 
@@ -343,7 +343,7 @@ def opaque(index: Lanes) -> Lanes:
 
 @ptx("{ .reg .u32 q; div.u32 q, $1, $2; cvt.u64.u32 $0, q; }", "l", "r r", pure=True)
 def quotient(dividend: Lanes, divisor: int) -> Lanes:
-    """Of numbers from 0 to 2**32."""
+    """Divides numbers from 0 to 2**32, which is faster than a 64-bit division."""
     return dividend // divisor
 
 
@@ -370,13 +370,13 @@ def pick_bytes(a: Lanes, b: Lanes, choices: Lanes) -> Lanes:
     return picked.view(np.uint32)[:, 0]
 
 
-def _halves(word: Lanes) -> NDArray[np.float64]:
+def _f16_pairs(word: Lanes) -> NDArray[np.float64]:
     return stack([word], np.uint32).view(np.float16).astype(np.float64)
 
 
 @ptx("fma.rn.f16x2 $0, $1, $2, $3;", "r", "r r r", pure=True)
-def fma_halves(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
-    return (_halves(a) * _halves(b) + _halves(c)).astype(np.float16).view(np.uint32)[:, 0]
+def fma_f16x2(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
+    return (_f16_pairs(a) * _f16_pairs(b) + _f16_pairs(c)).astype(np.float16).view(np.uint32)[:, 0]
 
 
 @ptx("cvt.rn.f16x2.f32 $0, $2, $1;", "r", "f f", pure=True)
@@ -392,4 +392,4 @@ def pack_bf16(first: Lanes, second: Lanes) -> Lanes:
 
 @ptx("{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }", "ff", "r", pure=True)
 def unpack_f16(word: Lanes) -> Several:
-    return unstack(_halves(word).astype(np.float32))
+    return unstack(_f16_pairs(word).astype(np.float32))

@@ -1,4 +1,4 @@
-"""What numba's CUDA simulator lacks: warps, byte-addressed shared memory and asynchronous copies.
+"""Adds what numba's CUDA simulator lacks: warps, byte-addressed shared memory and asynchronous copies.
 
 In a lockstep kernel one simulated thread plays a whole warp, and a value that differs between lanes is an array of 32.
 So a branch that would split a warp raises. The threads of a block take turns from barrier to barrier, which makes a
@@ -21,6 +21,8 @@ Lanes = Any  # an array with an element for each lane, or a scalar if all are al
 
 
 class Block:
+    """A simulated thread block, whose threads run one at a time."""
+
     def __init__(self, index: tuple[int, ...], threads: int, lockstep: bool, shared_bytes: int) -> None:
         self.index, self.threads, self.lockstep = index, threads, lockstep
         self.shared = np.full(shared_bytes, POISON, np.uint8)
@@ -48,7 +50,7 @@ class _AbandonedError(Exception):
 
 class _Current(threading.local):
     block: Block
-    number: int  # of the warp in a lockstep kernel, else of the thread
+    number: int  # the warp's number in a lockstep kernel, else the thread's
     may_use_memory: bool
     copies: list[list[tuple[Lanes, NDArray[np.uint8]]]]  # by group, oldest first; the last is still open
 
@@ -57,7 +59,7 @@ current = _Current()
 
 
 def thread_body(body: Callable[[], None], threads: int, lockstep: bool, shared_bytes: int) -> Callable[[], None]:
-    """What each of the simulator's threads runs in one launch."""
+    """Returns the function that each of the simulator's threads runs in one launch."""
     blocks: dict[tuple[int, ...], Block] = {}
 
     def run() -> None:
@@ -88,7 +90,7 @@ def barrier() -> None:
 
 
 def stack(values: Sequence[Lanes], dtype: DTypeLike) -> NDArray[Any]:
-    """A row for each lane, and a column for each value."""
+    """Returns an array with a row for each lane and a column for each value."""
     rows = np.empty((WARP if current.block.lockstep else 1, len(values)), dtype)
     for column, value in enumerate(values):
         rows[:, column] = value
@@ -100,7 +102,7 @@ def unstack(rows: NDArray[Any]) -> tuple[Lanes, ...]:
 
 
 def places(array: NDArray[Any], index: Lanes, count: int, live: Lanes = True) -> tuple[Lanes, NDArray[np.int64]]:
-    """Which lanes take part in an access of `count` elements, and the elements of each."""
+    """Returns the lanes that take part in an access of `count` elements, and the elements of each."""
     firsts, chosen = stack([index, live], np.int64).T
     chosen = chosen != 0
     firsts = firsts[chosen]
@@ -135,7 +137,7 @@ def read_shared(address: Lanes, count: int) -> NDArray[np.uint8]:
 
 
 def start_copy(address: Lanes, data: NDArray[np.uint8]) -> None:
-    """Until the copy is awaited its target holds neither the old bytes nor the new."""
+    """Poisons the target, so that it holds neither the old bytes nor the new until the copy is awaited."""
     shared = current.block.shared
     _, elements = places(shared, address, data.shape[1])
     shared[elements] = POISON

@@ -1,4 +1,4 @@
-"""A batch as the tables that kernels read, and their way to the device."""
+"""Turns a batch into the tables that kernels read, and uploads them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,30 +11,33 @@ from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.rings import Ring
 
-SPAN_TOKENS = 256
-"""Attention starts afresh at each multiple of this position, and folds the spans' results in order."""
+SPLIT_TOKENS = 256
+"""Attention's KV is split at each multiple of this position, and the splits' results are merged in order."""
 
-NARROW, WIDE = range(2)
-PIECE_QUERIES = 16, 128
-"""A narrow piece has a few queries and one span, and leaves a share to be folded. A wide one folds its own."""
+DECODE, PREFILL = range(2)
+ITEM_QUERIES = 16, 128
+"""The queries in a *work item*, which one block computes. A decode item has one split and leaves split-KV partials for
+`merge_partials`. A prefill item has all splits and merges them itself."""
 
-MAX_NARROW_TOKENS = 64
-SPARE_SHARES = 8192
-"""So that a short chunk deep in a long sequence can fill the GPU too."""
+MAX_DECODE_TOKENS = 64
+SPARE_PARTIALS = 8192
+"""Partials beyond one query for each sequence, so that a short chunk deep in a long sequence can fill the GPU too."""
 
 DEEPEST_DRAFTS = 16
-"""That have shares of their own even at the end of the context."""
+"""This many draft tokens get partials of their own even at the end of the context."""
 
-ROW_FIELDS, PIECE_FIELDS = 4, 8
-TOKEN, POSITION, PAGE, LAST_SHARE = range(ROW_FIELDS)
+ROW_FIELDS, ITEM_FIELDS = 4, 8
+TOKEN, POSITION, PAGE, LAST_PARTIAL = range(ROW_FIELDS)
 PADDING_ROW = 0, 0, -1, -1
 INSERTED = 2**31 - 1
-"""The token of a row that the host has put in place."""
+"""Stands for the token of a row whose embedding the host has uploaded."""
 
 AXES = 3
 
 
-class Placed(NamedTuple):
+class ChunkPlace(NamedTuple):
+    """Says where a chunk lies in the batch and in its sequence."""
+
     row: int
     position: int
     length: int
@@ -42,30 +45,31 @@ class Placed(NamedTuple):
 
 
 class Step(NamedTuple):
-    """What a launch may depend on. The counts are bounds, so that a graph serves any step within them."""
+    """Holds all that a launch may depend on. The counts are bounds, so that a graph serves any step within them."""
 
     rows: int
     sampled_rows: int
     chunks: int
-    narrow_pieces: int
-    wide_pieces: int = 0
-    wide_chunks: tuple[Placed, ...] = ()
+    decode_items: int
+    prefill_items: int = 0
+    prefill_chunks: tuple[ChunkPlace, ...] = ()
 
 
-def _spans_for(tokens: int) -> int:
-    return -(-tokens // SPAN_TOKENS)
+def _splits_for(tokens: int) -> int:
+    return -(-tokens // SPLIT_TOKENS)
 
 
 def _graph_rows(limits: EngineLimits) -> list[int]:
-    """Enough for every sequence to decode with its drafts, or for a short piece of a prompt."""
-    most = min(max(limits.draws, MAX_NARROW_TOKENS), limits.batch_tokens)
+    """Returns the graphs' batch sizes. The largest fits all sequences with their drafts, or a short prefill chunk."""
+    most = min(max(limits.draws, MAX_DECODE_TOKENS), limits.batch_tokens)
     return [*(rows for rows in (1, 2, 4, 8, 16, 24, *range(32, most, 16)) if rows < most), most]
 
 
 class StepInputs:
-    """`work` holds the counts of narrow and of wide pieces, the page tables' end, the page tables, then the pieces.
+    """Holds a step's tables on the device, for the layers that share a cache and a GQA group size.
 
-    `counts` holds those of the rows and of the sampled rows, without padding.
+    `work` holds the counts of decode and of prefill items, the page tables' end, the page tables, and then the items.
+    `counts` holds the numbers of rows and of sampled rows, without padding.
     """
 
     def __init__(
@@ -73,18 +77,18 @@ class StepInputs:
     ) -> None:
         """`group` query heads share a KV head. Tables for a sliding-window cache's `ring` cover only the `window`."""
         self._group, self._ring, self._window = group, ring, window
-        spans = _spans_for(limits.context_tokens)
-        of_drafts = min(limits.sequences * limits.draft_tokens, DEEPEST_DRAFTS) * spans
-        self._spare_shares = min(SPARE_SHARES + of_drafts, limits.batch_tokens * spans)
-        self.max_shares = limits.sequences * spans + self._spare_shares
-        pieces_per_token = spans * -(-group // PIECE_QUERIES[NARROW])
-        pieces = (self.max_shares + limits.batch_tokens) * -(-group // PIECE_QUERIES[NARROW])
-        work = 3 + limits.sequences * pages_for(limits.context_tokens) + pieces * PIECE_FIELDS
+        splits = _splits_for(limits.context_tokens)
+        of_drafts = min(limits.sequences * limits.draft_tokens, DEEPEST_DRAFTS) * splits
+        self._spare_partials = min(SPARE_PARTIALS + of_drafts, limits.batch_tokens * splits)
+        self.max_partials = limits.sequences * splits + self._spare_partials
+        items_per_token = splits * -(-group // ITEM_QUERIES[DECODE])
+        items = (self.max_partials + limits.batch_tokens) * -(-group // ITEM_QUERIES[DECODE])
+        work = 3 + limits.sequences * pages_for(limits.context_tokens) + items * ITEM_FIELDS
         self._sizes = [limits.batch_tokens * ROW_FIELDS, 2, limits.draws, work]
         self._words = allocate(sum(self._sizes), dtype=torch.int32)
         self.rows, self.counts, self.sampled_rows, self.work = self._words.split(self._sizes)
         self.graph_steps = [
-            Step(rows, min(rows, limits.draws), min(rows, limits.sequences), rows * pieces_per_token)
+            Step(rows, min(rows, limits.draws), min(rows, limits.sequences), rows * items_per_token)
             for rows in _graph_rows(limits)
         ]
 
@@ -96,56 +100,59 @@ class StepInputs:
         """Queues one copy. A batch that one of `graph_steps` can serve is padded to the smallest such."""
         rows: list[tuple[int, int, int, int]] = []
         sampled_rows: list[int] = []
-        pieces: tuple[list[int], list[int]] = [], []
-        work, wide_chunks, shares, spare_shares = [0, 0, 0], [], 0, self._spare_shares
+        items: tuple[list[int], list[int]] = [], []
+        work, prefill_chunks, partials, spare = [0, 0, 0], [], 0, self._spare_partials
         for chunk in batch:
             tokens, position, *_ = chunk
-            start, pages = self._reach(chunk)
-            skipped, end_span = start // PAGE_TOKENS, _spans_for(position + len(tokens))
-            placed = Placed(len(rows), position, len(tokens), len(work) - skipped)
+            start, pages = self._visible_pages(chunk)
+            skipped, end_split = start // PAGE_TOKENS, _splits_for(position + len(tokens))
+            place = ChunkPlace(len(rows), position, len(tokens), len(work) - skipped)
             work += pages
-            extra_shares = (len(tokens) - 1) * end_span  # also in a ring, so that one Step serves both kinds of layer
-            if len(tokens) - len(chunk.checks) <= MAX_NARROW_TOKENS and extra_shares <= spare_shares:
-                spans = range(start // SPAN_TOKENS, end_span)
-                self._cut(pieces, NARROW, placed, spans, shares)
-                last_shares = [
-                    shares + i * len(spans) + (position + i) // SPAN_TOKENS - spans.start for i in range(len(tokens))
+            extra = (len(tokens) - 1) * end_split  # the same with a window, so that one Step serves all layers
+            if len(tokens) - len(chunk.checks) <= MAX_DECODE_TOKENS and extra <= spare:
+                splits = range(start // SPLIT_TOKENS, end_split)
+                self._add_items(items, DECODE, place, splits, partials)
+                last_partials = [
+                    partials + i * len(splits) + (position + i) // SPLIT_TOKENS - splits.start
+                    for i in range(len(tokens))
                 ]
-                shares, spare_shares = shares + len(tokens) * len(spans), spare_shares - extra_shares
+                partials, spare = partials + len(tokens) * len(splits), spare - extra
             else:
-                self._cut(pieces, WIDE, placed, [0], -1)
-                last_shares = [-1] * len(tokens)
-                wide_chunks.append(placed)
+                self._add_items(items, PREFILL, place, [0], -1)
+                last_partials = [-1] * len(tokens)
+                prefill_chunks.append(place)
             if chunk.inserted:
                 tokens = list(tokens)
                 for index in chunk.inserted.indexes.tolist():
                     tokens[index] = INSERTED
-            for at, (token, share) in enumerate(zip(tokens, last_shares, strict=True), position):
-                rows.append((token, at, pages[at // PAGE_TOKENS - skipped], share))
+            for at, (token, partial) in enumerate(zip(tokens, last_partials, strict=True), position):
+                rows.append((token, at, pages[at // PAGE_TOKENS - skipped], partial))
             sampled_rows += range(len(rows) - len(chunk.draws), len(rows))
         if len(sampled_rows) > len(self.sampled_rows):
             raise ValueError(f"a step takes at most {len(self.sampled_rows)} draws, not {len(sampled_rows)}")
-        narrow, wide = (len(fields) // PIECE_FIELDS for fields in pieces)
-        step = Step(len(rows), len(sampled_rows), len(batch), narrow, wide, tuple(wide_chunks))
-        work[:3] = narrow, wide, len(work)
-        if not wide:
+        decode, prefill = (len(fields) // ITEM_FIELDS for fields in items)
+        step = Step(len(rows), len(sampled_rows), len(batch), decode, prefill, tuple(prefill_chunks))
+        work[:3] = decode, prefill, len(work)
+        if not prefill:
             step = next((graph for graph in self.graph_steps if graph.rows >= len(rows)), step)
-        self._upload(rows, step.rows, sampled_rows, work + pieces[NARROW] + pieces[WIDE])
+        self._upload(rows, step.rows, sampled_rows, work + items[DECODE] + items[PREFILL])
         return step
 
-    def _reach(self, chunk: SequenceChunk) -> tuple[int, Sequence[int]]:
-        """The first position that attention may need, and the pages from that one's on."""
+    def _visible_pages(self, chunk: SequenceChunk) -> tuple[int, Sequence[int]]:
+        """Returns the first position that attention may need, and the pages from that position on."""
         start, end = max(0, chunk.position - self._window + 1), pages_for(chunk.position + len(chunk.tokens))
         if not self._ring:
             return 0, chunk.pages[:end]
         return start, [self._ring.page(chunk.state, index) for index in range(start // PAGE_TOKENS, end)]
 
-    def _cut(self, pieces: Sequence[list[int]], kind: int, placed: Placed, spans: Sequence[int], share: int) -> None:
-        """A query is a token and one head of a group. The last come first, as they have the most to do."""
-        queries, fields = placed.length * self._group, pieces[kind]
-        for first in reversed(range(0, queries, PIECE_QUERIES[kind])):
-            for own, span in enumerate(spans, share):
-                fields += placed.row, placed.position, placed.table, first, queries, span, own, len(spans)
+    def _add_items(
+        self, items: Sequence[list[int]], kind: int, place: ChunkPlace, splits: Sequence[int], partial: int
+    ) -> None:
+        """Adds a chunk's items. A query is one head of one token. The last go first, as they have the most work."""
+        queries, fields = place.length * self._group, items[kind]
+        for first in reversed(range(0, queries, ITEM_QUERIES[kind])):
+            for own, split in enumerate(splits, partial):
+                fields += place.row, place.position, place.table, first, queries, split, own, len(splits)
 
     def _upload(self, rows: Sequence[Sequence[int]], padded: int, sampled_rows: list[int], work: list[int]) -> None:
         counts_at, work_at = self._sizes[0], sum(self._sizes[:-1])
@@ -157,7 +164,7 @@ class StepInputs:
 
 
 def load_coordinates(target: torch.Tensor, batch: Sequence[SequenceChunk]) -> None:
-    """A token without coordinates has its position on every axis."""
+    """Uploads each row's RoPE coordinates. A token without any has its position on every axis."""
     positions = [at for chunk in batch for at in range(chunk.position, chunk.position + len(chunk.tokens))]
     coordinates, row = np.array(positions, np.int32)[:, None].repeat(AXES, 1), 0
     for chunk in batch:
@@ -168,7 +175,7 @@ def load_coordinates(target: torch.Tensor, batch: Sequence[SequenceChunk]) -> No
 
 
 def load_inserted(target: torch.Tensor, batch: Sequence[SequenceChunk]) -> None:
-    """Straight to their places among the embeddings, with one copy for each run of rows."""
+    """Uploads inserted rows straight to their places among the embeddings, with one copy for consecutive rows."""
     parts, row = [], 0
     for chunk in batch:
         if chunk.inserted and len(chunk.inserted.indexes):
@@ -177,5 +184,5 @@ def load_inserted(target: torch.Tensor, batch: Sequence[SequenceChunk]) -> None:
     if parts:
         rows, values = map(np.concatenate, zip(*parts, strict=True))
         starts = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist()]
-        for start, run in zip(starts, np.split(values, starts[1:]), strict=True):
-            device.upload(target[int(rows[start]) :], run)
+        for start, own in zip(starts, np.split(values, starts[1:]), strict=True):
+            device.upload(target[int(rows[start]) :], own)

@@ -1,4 +1,4 @@
-"""A runner's memory on the device: its rows, its weights and its scratch. Nothing is allocated after it is built."""
+"""Holds a runner's activations, weights and scratch on the device. Nothing is allocated after the runner is built."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -22,7 +22,7 @@ def stride_of(buffer: Buffer) -> int:
 
 
 def stacks_of(op_list: Sequence[Op]) -> Iterator[Stack]:
-    """Those that it holds on the device."""
+    """Yields the stacks of weights that these operations keep on the device."""
     for op in op_list:
         match op:
             case Embed(table=table) if table:
@@ -36,9 +36,9 @@ def stacks_of(op_list: Sequence[Op]) -> Iterator[Stack]:
 
 
 class Storage:
-    def __init__(self, limits: EngineLimits, allocate: Allocate, lent: Mapping[Stack, Packed]) -> None:
-        """`lent` are the weights of another runner."""
-        self._limits, self._allocate, self._lent = limits, allocate, dict(lent)
+    def __init__(self, limits: EngineLimits, allocate: Allocate, borrowed: Mapping[Stack, Packed]) -> None:
+        """`borrowed` has the weights of another runner, which this one uses in place of its own copies."""
+        self._limits, self._allocate, self._borrowed = limits, allocate, dict(borrowed)
         self._rows: dict[tuple[Buffer, int], torch.Tensor] = {}
         self._packed: dict[Stack, Packed] = {}
         self._vectors: list[tuple[Vector, torch.Tensor]] = []
@@ -55,9 +55,9 @@ class Storage:
         return self._rows[buffer, form]
 
     def packed(self, stack: Stack) -> Packed:
-        """Tied weights are held once."""
-        if stack in self._lent:
-            return self._lent[stack]
+        """Returns the stack's memory on the device. Tied weights are held once."""
+        if stack in self._borrowed:
+            return self._borrowed[stack]
         if stack not in self._packed:
             data = self._allocate(*packed_shape(stack), dtype=torch.uint8)
             self._packed[stack] = Packed(packed_type(stack[0]), sum(weight.rows for weight in stack), data)
@@ -65,14 +65,14 @@ class Storage:
 
     @property
     def weights(self) -> dict[Stack, Packed]:
-        return self._lent | self._packed
+        return self._borrowed | self._packed
 
     def vector(self, values: Vector) -> torch.Tensor:
         self._vectors.append((values, tensor := self._allocate(_padded(len(values)), dtype=torch.float32)))
         return tensor
 
     def reserve(self, name: str, words: int) -> None:
-        """All who reserve one name share the memory, from one launch to the next."""
+        """Reserves scratch. All users of a name share its memory, so its contents last only until the next user."""
         self._scratch_words[name] = max(words, self._scratch_words.get(name, 0))
 
     def allocate_scratch(self) -> None:

@@ -8,7 +8,7 @@ from cuda.bindings import nvjitlink
 from warmslot.kernels.cuda.runtime import kernel_cache
 
 OVERLAP_ARCHITECTURE = 90
-"""The first on which a kernel can start before the one ahead of it has ended."""
+"""The first architecture on which a kernel can start before the previous one has ended."""
 
 
 def entry_name(ptx: str) -> str:
@@ -17,7 +17,7 @@ def entry_name(ptx: str) -> str:
 
 
 def assemble(ptx: str, architecture: int) -> tuple[bytes, str]:
-    """The cubin, and the assembler's report."""
+    """Returns the cubin and the assembler's report."""
     if architecture >= OVERLAP_ARCHITECTURE:
         ptx = re.sub(r"\.target sm_\d+", f".target sm_{OVERLAP_ARCHITECTURE}", ptx)
     else:

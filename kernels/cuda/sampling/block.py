@@ -1,4 +1,4 @@
-"""What the threads of a sampling block work out together. Every thread must call, and all get the same result.
+"""Reductions over the threads of a sampling block. Every thread must call, and all get the same result.
 
 The values are integers, so no result depends on how the work was divided. The threads number a power of two.
 
@@ -27,7 +27,7 @@ def block_threads(vocab_size: int) -> int:
 
 @device_function
 def thread_count() -> Any:
-    """A constant on a GPU, which spares every strided loop a 64-bit division."""
+    """Returns the block size. On a GPU it is a constant, which spares every strided loop a 64-bit division."""
     return block_size() if SIMULATED else MAX_THREADS
 
 
@@ -73,7 +73,7 @@ def block_sum(value: Any) -> Any:
 
 @device_function
 def block_max(value: Any) -> Any:
-    """Of values that are not negative."""
+    """Returns the greatest of the threads' values, none of which may be negative."""
     return _reduce(value, np.True_)
 
 
@@ -88,7 +88,7 @@ def _walk(values: Any, index: Any, count: Any, wanted: Any) -> tuple[Any, Any]:
 
 @device_function
 def thread_reaching(value: Any, wanted: Any) -> tuple[Any, Any]:
-    """The thread at which the values add up to `wanted`, else the last, and how much is wanted of it.
+    """Returns the thread at which the values add up to `wanted`, else the last, and how much is wanted of it.
 
     A barrier must separate two calls.
     """

@@ -9,17 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function
-from warmslot.kernels.cuda.runtime.primitives import (
-    exp,
-    float_bits,
-    load_4_floats,
-    load_4_words,
-    log,
-    maximum,
-    minimum,
-    thread_index,
-)
 from warmslot.kernels.cuda.sampling.block import block_max, block_sum, thread_count
 from warmslot.kernels.sampler_io import LOGIT_LIMIT
 
@@ -76,17 +67,17 @@ def all_chunks(row: Row) -> Candidates:
 
 @device_function
 def limited(logit: Any) -> Any:
-    return minimum(maximum(logit, -LIMIT), LIMIT)  # NaN counts as the lowest
+    return p.minimum(p.maximum(logit, -LIMIT), LIMIT)  # NaN counts as the lowest
 
 
 @device_function
 def highest(four: Any) -> Any:
-    return maximum(maximum(four[0], four[1]), maximum(four[2], four[3]))
+    return p.maximum(p.maximum(four[0], four[1]), p.maximum(four[2], four[3]))
 
 
 @device_function
 def my_quads(candidates: Candidates) -> range:
-    return range(4 * thread_index(), candidates.size, 4 * thread_count())
+    return range(4 * p.thread_index(), candidates.size, 4 * thread_count())
 
 
 @device_function
@@ -97,11 +88,11 @@ def _listed(row: Row, candidates: Candidates, index: int, word: Any) -> tuple[An
 
 @device_function
 def quad(row: Row, candidates: Candidates, start: Any) -> tuple[tuple[Any, Any], ...]:
-    """Four candidates as pairs of token and logit."""
+    """Returns four candidates as pairs of token and logit."""
     if candidates.list_at == UNLISTED:
-        logits = load_4_floats(row.logits, candidates.logits_at + start, True)
+        logits = p.load_4_floats(row.logits, candidates.logits_at + start, True)
         return (start, logits[0]), (start + 1, logits[1]), (start + 2, logits[2]), (start + 3, logits[3])
-    tokens = load_4_words(row.lists, candidates.list_at + start, True)
+    tokens = p.load_4_words(row.lists, candidates.list_at + start, True)
     return (
         _listed(row, candidates, start, tokens[0]),
         _listed(row, candidates, start + 1, tokens[1]),
@@ -112,8 +103,8 @@ def quad(row: Row, candidates: Candidates, start: Any) -> tuple[tuple[Any, Any],
 
 @device_function
 def key_rank(key: Any) -> Any:
-    """The lowest rank that has this key."""
-    bits = np.int64(float_bits(key + ZERO))  # adding zero turns -0 into 0
+    """Returns the lowest rank that has this key."""
+    bits = np.int64(p.float_bits(key + ZERO))  # adding zero turns -0 into 0
     return (bits ^ (0xFFFFFFFF if bits >> 31 else 0x80000000)) << RANK_BITS - 32
 
 
@@ -131,8 +122,8 @@ def token_of(rank: Any) -> Any:
 
 @device_function
 def rank_from(peak: Any, offset: Any) -> Any:
-    """The lowest rank of a logit that is at least `peak + offset`, however that sum rounds."""
-    floor = maximum(peak + offset, -LIMIT)
+    """Returns the lowest rank of a logit that is at least `peak + offset`, however that sum rounds."""
+    floor = p.maximum(peak + offset, -LIMIT)
     return key_rank(floor) + (1 << RANK_BITS - 32 if floor - peak < offset else 0)
 
 
@@ -155,7 +146,7 @@ def peak_of(row: Row, candidates: Candidates) -> Any:
 
 @device_function
 def count_from(row: Row, candidates: Candidates, floor: Any) -> Any:
-    """How many rank at least this high by logit."""
+    """Counts the candidates that rank at least this high by logit."""
     count = np.int64(0)
     for start in my_quads(candidates):
         for _, logit in quad(row, candidates, start):
@@ -166,7 +157,7 @@ def count_from(row: Row, candidates: Candidates, floor: Any) -> Any:
 
 @device_function
 def to_fixed(value: Any) -> Any:
-    """A value from 0 to 1 as an integer, of which a vocabulary's worth can be summed."""
+    """Turns a value from 0 to 1 into an integer, of which a vocabulary's worth can be summed."""
     return np.int64(value * _UNIT)
 
 
@@ -177,7 +168,7 @@ def from_fixed(value: Any) -> Any:
 
 @device_function
 def mass_of(logit: Any, peak: Any) -> Any:
-    return to_fixed(exp(logit - peak))
+    return to_fixed(p.exp(logit - peak))
 
 
 @device_function
@@ -192,15 +183,15 @@ def total_mass(row: Row, candidates: Candidates, peak: Any) -> Any:
 
 @device_function
 def log_of(mass: Any) -> Any:
-    return log(from_fixed(mass))
+    return p.log(from_fixed(mass))
 
 
 @device_function
 def mean_gap(row: Row, candidates: Candidates, peak: Any, mass: Any) -> Any:
-    """How far below the peak a sampled logit is expected to be."""
+    """Returns how far below the peak a sampled logit is expected to be."""
     total = np.int64(0)
     for start in my_quads(candidates):
         for _, logit in quad(row, candidates, start):
             if logit > OUT:
-                total += to_fixed((peak - logit) * exp(logit - peak))
+                total += to_fixed((peak - logit) * p.exp(logit - peak))
     return np.float32(block_sum(total)) / np.float32(mass)

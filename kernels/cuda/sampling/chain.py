@@ -1,23 +1,12 @@
-"""The links of the sampler chain. All threads of a block hold the same values here, and take the same branches."""
+"""The steps of the sampler chain. All threads of a block hold the same values here, and take the same branches."""
 
 import math
 from typing import Any
 
 import numpy as np
 
+from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function
-from warmslot.kernels.cuda.runtime.primitives import (
-    exp,
-    float_bits,
-    load_4_floats,
-    log,
-    maximum,
-    minimum,
-    power,
-    store_4_floats,
-    sync_block,
-    thread_index,
-)
 from warmslot.kernels.cuda.sampling.block import block_max, block_sum, thread_count
 from warmslot.kernels.cuda.sampling.candidates import (
     ABOVE_ALL,
@@ -69,7 +58,7 @@ _SHARPNESS, _WIDTH = np.float32(ADAPTIVE_SHARPNESS), np.float32(ADAPTIVE_WIDTH)
 
 @device_function
 def apply_step(row: Row, candidates: Candidates, step: Any, header: Record, vocab_size: int) -> Candidates:
-    """A filter makes a selection; if that is smaller than `least`, the `least` best are kept instead."""
+    """Returns the candidates after one step. If a filter keeps fewer than `least`, the `least` best are kept."""
     if step == Step.BIAS and integer(header, Header.MASK_AT):
         _mask(row, header, vocab_size)
     if step <= Step.DRY:
@@ -100,42 +89,42 @@ def apply_step(row: Row, candidates: Candidates, step: Any, header: Record, voca
 @device_function
 def _mask(row: Row, header: Record, vocab_size: int) -> None:
     """A word of the mask is a chunk of the row. `_edit` follows, and waits for all threads."""
-    sync_block()
-    for chunk in range(thread_index(), (vocab_size + CHUNK - 1) // CHUNK, thread_count()):
+    p.sync_block()
+    for chunk in range(p.thread_index(), (vocab_size + CHUNK - 1) // CHUNK, thread_count()):
         bits, peak = np.int64(header.words[integer(header, Header.MASK_AT) + chunk]), OUT
         if bits != -1:
             for offset in range(0, CHUNK, 4):
                 at, flags = row.logits_at + chunk * CHUNK + offset, bits >> offset
-                old = load_4_floats(row.logits, at, flags & 15 != 0)
+                old = p.load_4_floats(row.logits, at, flags & 15 != 0)
                 four = (
                     old[0] if flags & 1 else OUT,
                     old[1] if flags & 2 else OUT,
                     old[2] if flags & 4 else OUT,
                     old[3] if flags & 8 else OUT,
                 )
-                store_4_floats(row.logits, at, four, True)
-                peak = maximum(peak, highest(four))
+                p.store_4_floats(row.logits, at, four, True)
+                peak = p.maximum(peak, highest(four))
             row.logits[all_chunks(row).logits_at + chunk] = peak
 
 
 @device_function
 def _edit(row: Row, candidates: Candidates, step: Any, header: Record) -> None:
-    """It does no harm to edit a token that is no longer listed."""
+    """Applies biases or penalties. It does no harm to edit a token that is no longer listed."""
     penalty = real(header, Header.REPEAT_PENALTY) if step == Step.PENALTIES else ONE
     first, end = integer(header, Header.EDITS_AT + step), integer(header, Header.EDITS_AT + step + 1)
-    my_entries = range(first + 2 * thread_index(), end, 2 * thread_count())
-    sync_block()
+    my_entries = range(first + 2 * p.thread_index(), end, 2 * thread_count())
+    p.sync_block()
     for entry in my_entries:
         at, amount = row.logits_at + np.int64(header.words[entry]), header.reals[entry + 1]
         logit = row.logits[at]
         if logit > OUT:
             scaled = logit / penalty if logit > ZERO else logit * penalty
             row.logits[at] = limited(scaled + amount) if amount > OUT else OUT
-    sync_block()
+    p.sync_block()
     if candidates.list_at == UNLISTED:
         for entry in my_entries:
             _renew_peak(row, np.int64(header.words[entry]) // CHUNK)
-        sync_block()
+        p.sync_block()
 
 
 @device_function
@@ -143,7 +132,7 @@ def _renew_peak(row: Row, chunk: Any) -> None:
     """Threads whose edits share a chunk write the same value."""
     peak = OUT
     for offset in range(0, CHUNK, 4):
-        peak = maximum(peak, highest(load_4_floats(row.logits, row.logits_at + chunk * CHUNK + offset, True)))
+        peak = p.maximum(peak, highest(p.load_4_floats(row.logits, row.logits_at + chunk * CHUNK + offset, True)))
     row.logits[all_chunks(row).logits_at + chunk] = peak
 
 
@@ -151,7 +140,7 @@ def _renew_peak(row: Row, chunk: Any) -> None:
 def _filter(row: Row, candidates: Candidates, step: Any, header: Record) -> tuple[Candidates, Order]:
     order, peak = order_of(BY_LOGIT), peak_of(row, candidates)
     if step == Step.MIN_P:
-        floor = rank_from(peak, log(real(header, Header.MIN_P)))
+        floor = rank_from(peak, p.log(real(header, Header.MIN_P)))
     elif step == Step.TOP_N_SIGMA:
         floor = rank_from(peak, -real(header, Header.TOP_N_SIGMA) * _deviation(row, candidates, peak))
     elif step == Step.MIROSTAT_2:
@@ -164,7 +153,7 @@ def _filter(row: Row, candidates: Candidates, step: Any, header: Record) -> tupl
         else:
             wanted = max(portion(mass, integer(header, Header.TOP_P)), 1)
             if candidates.list_at == UNLISTED:  # what this drops weighs less together than what top_p leaves out
-                negligible = log(from_fixed(mass - wanted) / np.float32(2 * candidates.size))
+                negligible = p.log(from_fixed(mass - wanted) / np.float32(2 * candidates.size))
                 candidates = select(row, candidates, order, rank_from(peak, negligible), ABOVE_ALL)
         floor = cut_by_mass(row, candidates, order, peak, wanted)
     return select(row, candidates, order, floor, ABOVE_ALL), order
@@ -172,7 +161,7 @@ def _filter(row: Row, candidates: Candidates, step: Any, header: Record) -> tupl
 
 @device_function
 def _deviation(row: Row, candidates: Candidates, peak: Any) -> Any:
-    """Of the logits above the limit. Their gaps are measured in units of the widest, so that they fit fixed point."""
+    """Returns the deviation of the logits above -LIMIT. Gaps are scaled by the widest, to fit fixed point."""
     lowest = count = np.int64(0)
     for start in my_quads(candidates):
         for token, logit in quad(row, candidates, start):
@@ -200,7 +189,7 @@ def _moment(row: Row, candidates: Candidates, peak: Any, unit: Any, centre: Any,
 @device_function
 def _without_top_choices(row: Row, candidates: Candidates, header: Record) -> Candidates:
     order, peak = order_of(BY_LOGIT), peak_of(row, candidates)
-    offset = log(real(header, Header.XTC_THRESHOLD) * from_fixed(total_mass(row, candidates, peak)))
+    offset = p.log(real(header, Header.XTC_THRESHOLD) * from_fixed(total_mass(row, candidates, peak)))
     removed = count_from(row, candidates, rank_from(peak, offset)) - 1
     if removed < 1 or count_from(row, candidates, BELOW_ALL) - removed < integer(header, Header.MIN_KEEP):
         return candidates
@@ -209,15 +198,15 @@ def _without_top_choices(row: Row, candidates: Candidates, header: Record) -> Ca
 
 @device_function
 def _temperature(row: Row, candidates: Candidates, header: Record) -> Any:
-    temperature, spread = real(header, Header.TEMPERATURE), real(header, Header.DYNATEMP_RANGE)
-    count = count_from(row, candidates, BELOW_ALL) if spread > ZERO else 0
+    temperature, leeway = real(header, Header.TEMPERATURE), real(header, Header.DYNATEMP_RANGE)
+    count = count_from(row, candidates, BELOW_ALL) if leeway > ZERO else 0
     if count < 2:
         return temperature
     peak = peak_of(row, candidates)
     mass = total_mass(row, candidates, peak)
-    evenness = (log_of(mass) + mean_gap(row, candidates, peak, mass)) / log(np.float32(count))
-    coldest, hottest = maximum(ZERO, temperature - spread), temperature + spread
-    return coldest + (hottest - coldest) * power(evenness, real(header, Header.DYNATEMP_EXPONENT))
+    evenness = (log_of(mass) + mean_gap(row, candidates, peak, mass)) / p.log(np.float32(count))
+    coldest, hottest = p.maximum(ZERO, temperature - leeway), temperature + leeway
+    return coldest + (hottest - coldest) * p.power(evenness, real(header, Header.DYNATEMP_EXPONENT))
 
 
 @device_function
@@ -227,12 +216,12 @@ def _temper(row: Row, candidates: Candidates, temperature: Any) -> bool:
         return False
     if candidates.list_at == UNLISTED:  # the peaks follow the logits, and dividing keeps each the highest of its chunk
         candidates = Candidates(candidates.logits_at, candidates.list_at, row.room + all_chunks(row).size)
-    sync_block()
+    p.sync_block()
     for start in my_quads(candidates):
         for token, logit in quad(row, candidates, start):
             if logit > OUT:
                 row.logits[candidates.logits_at + token] = limited(logit / temperature)
-    sync_block()
+    p.sync_block()
     return True
 
 
@@ -244,19 +233,19 @@ def _favour_target(row: Row, candidates: Candidates, target: Any) -> None:
     """
     peak, spare_at = peak_of(row, candidates), spare_list(row, candidates)
     log_mass = log_of(total_mass(row, candidates, peak))
-    sync_block()
+    p.sync_block()
     for start in my_quads(candidates):
         for token, logit in quad(row, candidates, start):
             if logit > OUT:
                 logprob = logit - peak - log_mass
-                row.lists[spare_at + token] = np.int32(float_bits(logprob))
-                distance = abs(exp(logprob) - target) / _WIDTH
+                row.lists[spare_at + token] = np.int32(p.float_bits(logprob))
+                distance = abs(p.exp(logprob) - target) / _WIDTH
                 row.logits[candidates.logits_at + token] = -_SHARPNESS * distance * distance / (ONE + distance)
-    sync_block()
+    p.sync_block()
     if candidates.list_at == UNLISTED:
-        for chunk in range(thread_index(), all_chunks(row).size, thread_count()):
+        for chunk in range(p.thread_index(), all_chunks(row).size, thread_count()):
             _renew_peak(row, chunk)
-        sync_block()
+        p.sync_block()
 
 
 @device_function
@@ -266,9 +255,9 @@ def _mirostat_count(row: Row, candidates: Candidates, mu: Any, vocab_size: int) 
     products = squares = ZERO
     for place in range(1, best.size):
         higher, lower = np.int64(row.lists[best.list_at + place - 1]), np.int64(row.lists[best.list_at + place])
-        rank_gap = log(np.float32(place + 1) / np.float32(place))
+        rank_gap = p.log(np.float32(place + 1) / np.float32(place))
         products += rank_gap * (row.logits[best.logits_at + higher] - row.logits[best.logits_at + lower])
         squares += rank_gap * rank_gap
     slope, size = products / squares, np.float32(vocab_size)
-    count = exp((log((slope - ONE) / (ONE - power(size, ONE - slope))) + mu * _LN_2) / slope)
-    return np.int64(minimum(maximum(count, ONE), size))
+    count = p.exp((p.log((slope - ONE) / (ONE - p.power(size, ONE - slope))) + mu * _LN_2) / slope)
+    return np.int64(p.minimum(p.maximum(count, ONE), size))

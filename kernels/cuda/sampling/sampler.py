@@ -7,16 +7,9 @@ import numpy as np
 import torch
 
 from warmslot.kernels.cuda.runtime import device
+from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function
 from warmslot.kernels.cuda.runtime.kernel import Floats, Ints, kernel
-from warmslot.kernels.cuda.runtime.primitives import (
-    block_index,
-    block_size,
-    load_4_floats,
-    maximum,
-    store_4_floats,
-    thread_index,
-)
 from warmslot.kernels.cuda.sampling.block import MAX_THREADS, block_threads, thread_count
 from warmslot.kernels.cuda.sampling.candidates import (
     CHUNK,
@@ -36,14 +29,14 @@ from warmslot.kernels.cuda.sampling.chain import apply_step
 from warmslot.kernels.cuda.sampling.selection import likeliest_first, portion, spare_list, token_reaching
 from warmslot.kernels.cuda.sampling.wire import (
     HEADER_WORDS,
-    Answer,
     Header,
+    Output,
     Record,
-    answer_bounds,
     integer,
-    most_answer_words,
+    most_output_words,
     most_request_words,
-    read_answers,
+    output_bounds,
+    read_outputs,
     request_words,
 )
 from warmslot.kernels.sampler_io import PackedSamplerInputs, SamplerInput, SamplerOutput
@@ -58,7 +51,7 @@ def _room(vocab_size: int) -> int:
 def _buffer_words(max_rows: int, vocab_size: int) -> tuple[int, ...]:
     room = _room(vocab_size)
     logits, lists = max_rows * (room + room // CHUNK), max_rows * 2 * room
-    return logits, lists, most_request_words(max_rows, vocab_size), most_answer_words(max_rows), max_rows
+    return logits, lists, most_request_words(max_rows, vocab_size), most_output_words(max_rows), max_rows
 
 
 class Sampler:
@@ -75,7 +68,7 @@ class Sampler:
             raise ValueError(f"the GPU samples from at most {1 << TOKEN_BITS} tokens, not {vocab_size}")
         self._logits, self._vocab_size = logits, vocab_size
         buffers = [allocate(words, dtype=torch.int32) for words in _buffer_words(max_rows, vocab_size)]
-        self._copies, self._lists, self._request, self._answers, self.tokens = buffers
+        self._copies, self._lists, self._request, self._outputs, self.tokens = buffers
         self._packed = PackedSamplerInputs(max_rows, vocab_size)
         self._draws: Sequence[SamplerInput] = ()
 
@@ -102,19 +95,19 @@ class Sampler:
             **shared,
             request_reals=self._request,
             lists=self._lists,
-            answers=self._answers,
-            answer_reals=self._answers,
+            outputs=self._outputs,
+            output_reals=self._outputs,
             tokens=self.tokens,
         )
 
     def fetch(self) -> Callable[[], list[SamplerOutput]]:
-        """Returns what reads this step's answers, once the device has done all that is queued so far."""
+        """Returns a function that reads this step's outputs, once the device has done all that is queued so far."""
         draws = self._draws
         if not draws:
             return list
-        words = device.pinned(answer_bounds(draws)[-1], dtype=torch.int32)
-        words.copy_(self._answers[: len(words)], non_blocking=True)
-        return lambda: read_answers(draws, words.numpy())
+        words = device.pinned(output_bounds(draws)[-1], dtype=torch.int32)
+        words.copy_(self._outputs[: len(words)], non_blocking=True)
+        return lambda: read_outputs(draws, words.numpy())
 
 
 @device_function
@@ -129,21 +122,21 @@ def _copied(logit: Any, token: Any, vocab_size: int) -> Any:
 
 @kernel(_COPY_THREADS)
 def _copy_logits(logits: Floats, stride: int, vocab_size: int, room: int, copies: Floats, request: Ints) -> None:
-    block, index, _ = block_index()
-    chunk, peak = block * block_size() + thread_index(), OUT
+    block, index, _ = p.block_index()
+    chunk, peak = block * p.block_size() + p.thread_index(), OUT
     if index >= request[0] or chunk * CHUNK >= room:
         return
     for offset in range(0, CHUNK, 4):
         token = chunk * CHUNK + offset
-        raw = load_4_floats(logits, index * stride + token, token < vocab_size)
+        raw = p.load_4_floats(logits, index * stride + token, token < vocab_size)
         four = (
             _copied(raw[0], token, vocab_size),
             _copied(raw[1], token + 1, vocab_size),
             _copied(raw[2], token + 2, vocab_size),
             _copied(raw[3], token + 3, vocab_size),
         )
-        store_4_floats(copies, _copy_at(index, room) + token, four, True)
-        peak = maximum(peak, highest(four))
+        p.store_4_floats(copies, _copy_at(index, room) + token, four, True)
+        peak = p.maximum(peak, highest(four))
     copies[_copy_at(index, room) + room + chunk] = peak
 
 
@@ -157,60 +150,60 @@ def _sample_rows(
     request: Ints,
     request_reals: Floats,
     lists: Ints,
-    answers: Ints,
-    answer_reals: Floats,
+    outputs: Ints,
+    output_reals: Floats,
     tokens: Ints,
 ) -> None:
-    index = block_index()[0]
+    index = p.block_index()[0]
     if index >= request[0]:
         return
     row = Row(copies, _copy_at(index, room), lists, index * 2 * room, room)
     header = Record(request, request_reals, 1 + index * HEADER_WORDS)
-    answer = Record(answers, answer_reals, integer(header, Header.ANSWER_AT))
-    links = integer(header, Header.STEP_COUNT)
-    reported_link = links if integer(header, Header.POST_SAMPLING) else 0
+    output = Record(outputs, output_reals, integer(header, Header.OUTPUT_AT))
+    steps = integer(header, Header.STEP_COUNT)
+    reported_step = steps if integer(header, Header.POST_SAMPLING) else 0
 
     candidates, reported_peak, reported_log_mass = all_tokens(row), ZERO, ZERO
-    for link in range(links + 1):
-        if link == links:  # before the report, which overwrites what adaptive_p has left in the spare list
-            _draw(row, candidates, integer(header, Header.CHANCE), vocab_size, answer)
-        if link == reported_link and integer(header, Header.TOP_LOGPROBS) >= 0:
-            reported_peak, reported_log_mass = _report(row, candidates, integer(header, Header.TOP_LOGPROBS), answer)
-        if link < links:
-            candidates = apply_step(row, candidates, integer(header, Header.STEPS + link), header, vocab_size)
+    for step in range(steps + 1):
+        if step == steps:  # before the report, which overwrites what adaptive_p has left in the spare list
+            _draw(row, candidates, integer(header, Header.CHANCE), vocab_size, output)
+        if step == reported_step and integer(header, Header.TOP_LOGPROBS) >= 0:
+            reported_peak, reported_log_mass = _report(row, candidates, integer(header, Header.TOP_LOGPROBS), output)
+        if step < steps:
+            candidates = apply_step(row, candidates, integer(header, Header.STEPS + step), header, vocab_size)
 
-    if thread_index() == 0:
-        tokens[index] = token = answers[answer.start + Answer.TOKEN]
+    if p.thread_index() == 0:
+        tokens[index] = token = outputs[output.start + Output.TOKEN]
         raw = limited(logits[index * stride + token])
-        answer_reals[answer.start + Answer.RAW_LOGPROB] = raw - reported_peak - reported_log_mass
+        output_reals[output.start + Output.RAW_LOGPROB] = raw - reported_peak - reported_log_mass
 
 
 @device_function
-def _draw(row: Row, candidates: Candidates, chance: Any, vocab_size: int, answer: Record) -> None:
+def _draw(row: Row, candidates: Candidates, chance: Any, vocab_size: int, output: Record) -> None:
     """Writes the token that `chance` picks, and its logprobs among the candidates."""
     peak = peak_of(row, candidates)
     mass = total_mass(row, candidates, peak)
     token = token_reaching(row, candidates, peak, portion(mass, chance) + 1)
     token = min(token, vocab_size - 1)  # even if all are banned, the next step looks it up
-    if thread_index() == 0:
-        answer.words[answer.start + Answer.TOKEN] = token
-        answer.reals[answer.start + Answer.LOGPROB] = row.logits[row.logits_at + token] - peak - log_of(mass)
-        answer.words[answer.start + Answer.FORMER_LOGPROB] = row.lists[spare_list(row, candidates) + token]
+    if p.thread_index() == 0:
+        output.words[output.start + Output.TOKEN] = token
+        output.reals[output.start + Output.LOGPROB] = row.logits[row.logits_at + token] - peak - log_of(mass)
+        output.words[output.start + Output.FORMER_LOGPROB] = row.lists[spare_list(row, candidates) + token]
 
 
 @device_function
-def _report(row: Row, candidates: Candidates, wanted: Any, answer: Record) -> tuple[Any, Any]:
+def _report(row: Row, candidates: Candidates, wanted: Any, output: Record) -> tuple[Any, Any]:
     """Writes the top logprobs. Returns the peak and the log of the mass, which turn a logit into a logprob."""
     peak, count = peak_of(row, candidates), np.int64(0)
     log_mass = log_of(total_mass(row, candidates, peak))
     if wanted:
         best = likeliest_first(row, candidates, wanted)
         count = best.size
-        for place in range(thread_index(), count, thread_count()):
-            token, at = np.int64(row.lists[best.list_at + place]), answer.start + Answer.TOP + 2 * place
-            answer.words[at], answer.reals[at + 1] = token, row.logits[best.logits_at + token] - peak - log_mass
-    if thread_index() == 0:
-        answer.words[answer.start + Answer.TOP_COUNT] = count
+        for place in range(p.thread_index(), count, thread_count()):
+            token, at = np.int64(row.lists[best.list_at + place]), output.start + Output.TOP + 2 * place
+            output.words[at], output.reals[at + 1] = token, row.logits[best.logits_at + token] - peak - log_mass
+    if p.thread_index() == 0:
+        output.words[output.start + Output.TOP_COUNT] = count
     return peak, log_mass
 
 

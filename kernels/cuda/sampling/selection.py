@@ -1,4 +1,4 @@
-"""Picking candidates without sorting them: a cut is found by histograms of their ranks, one digit at a time.
+"""Picks candidates without sorting them: a cut is found by histograms of their ranks, one digit at a time.
 
 A selection goes to the list that its source does not use, and leaves the source as it was.
 """
@@ -32,13 +32,13 @@ from warmslot.kernels.cuda.sampling.candidates import (
     token_of,
     top_rank,
 )
-from warmslot.kernels.cuda.sampling.wire import MAX_TOP, SHARE_BITS
+from warmslot.kernels.cuda.sampling.wire import FRACTION_BITS, MAX_TOP
 
 _DIGIT_BITS = 11  # it divides RANK_BITS and TOKEN_BITS
 _BINS = 1 << _DIGIT_BITS
 _LAST_BIN = _BINS - 1
 _WORD_MASK = 0xFFFFFFFF
-_SHARE_MASK = (1 << SHARE_BITS) - 1
+_FRACTION_MASK = (1 << FRACTION_BITS) - 1
 
 
 class _Histogram(NamedTuple):
@@ -50,9 +50,9 @@ class _Histogram(NamedTuple):
 
 
 @device_function
-def portion(mass: Any, share: Any) -> Any:
-    """Rounded down, so it is less than the whole."""
-    return (mass >> SHARE_BITS) * share + ((mass & _SHARE_MASK) * share >> SHARE_BITS)
+def portion(mass: Any, fraction: Any) -> Any:
+    """Returns a fraction of a mass, rounded down so that it is less than the whole."""
+    return (mass >> FRACTION_BITS) * fraction + ((mass & _FRACTION_MASK) * fraction >> FRACTION_BITS)
 
 
 @device_function
@@ -75,7 +75,7 @@ def _amount(histogram: _Histogram, place: Any, by_mass: np.bool_) -> Any:
 
 @device_function
 def _bin_reaching(histogram: _Histogram, by_mass: np.bool_, wanted: Any) -> tuple[Any, Any]:
-    """The bin at which the amounts add up to `wanted`, else the last, and how much is wanted of it."""
+    """Returns the bin at which the amounts add up to `wanted`, else the last, and how much is wanted of it."""
     span, total = _BINS // thread_count(), np.int64(0)
     for place in range(thread_index() * span, (thread_index() + 1) * span):
         total += _amount(histogram, place, by_mass)
@@ -89,7 +89,7 @@ def _bin_reaching(histogram: _Histogram, by_mass: np.bool_, wanted: Any) -> tupl
 
 @device_function
 def _cut(row: Row, candidates: Candidates, order: Order, by_mass: np.bool_, peak: Any, wanted: Any) -> Any:
-    """A rank that parts the fewest best that amount to `wanted` from the rest. BY_TOKEN, it is the last one's own."""
+    """Returns a rank that parts the fewest best that amount to `wanted` from the rest; BY_TOKEN, the last's own."""
     counts = shared_array(_BINS, np.uint32)
     lows = shared_array(_BINS, np.uint32)
     highs = shared_array(_BINS, np.uint32)
@@ -139,7 +139,7 @@ def spare_list(row: Row, candidates: Candidates) -> Any:
 
 @device_function
 def select(row: Row, candidates: Candidates, order: Order, floor: Any, ceiling: Any) -> Candidates:
-    """Those whose rank is at least `floor` and below `ceiling`."""
+    """Lists the candidates whose rank is at least `floor` and below `ceiling`."""
     count = shared_array(1, np.uint32)
     list_at = _other_list(row, candidates)
     sync_block()
@@ -212,7 +212,7 @@ def _stretch_reaching(row: Row, peak: Any, wanted: Any) -> tuple[Candidates, Any
 
 @device_function
 def token_reaching(row: Row, candidates: Candidates, peak: Any, wanted: Any) -> Any:
-    """The token at which the masses, in order of token, add up to `wanted`."""
+    """Returns the token at which the masses, in order of token, add up to `wanted`."""
     if candidates.list_at == UNLISTED:
         candidates, wanted = _stretch_reaching(row, peak, wanted)
     if candidates.size == 1:

@@ -19,12 +19,12 @@ from warmslot.kernels.reference.comparisons.moe import Mixture
 from warmslot.kernels.reference.comparisons.operations import Heads
 
 SHAPE = Shape("q4_0", Heads(2, 1, 48, window=40), 32, 32, layers=1)
-COMPACT = KvFormat.of("q4_0", "kvarn7", tail_type="bf16")
+QUANTISED = KvFormat.of("q4_0", "kvarn7", tail_type="bf16")
 
 
 @pytest.fixture(autouse=True)
 def few_graphs(monkeypatch):
-    """Capturing one runs a whole step."""
+    """Captures only one graph, because each capture runs a whole step."""
     monkeypatch.setattr(step_inputs, "_graph_rows", lambda limits: [min(2, limits.batch_tokens)])
 
 
@@ -42,18 +42,18 @@ def test_a_hybrid_with_experts_matches_its_reference():
     decoder.matches_reference(CUDA, Shape("q4_0", heads, 32, 32, 2, RecurrentShape(1, 1, 48, 2, 16, 4), mixture), 7)
 
 
-def test_compact_kv():
+def test_quantised_kv():
     """In the second step some queries see group 1 in pages, and others in the tail."""
-    kv_quant.attention(CUDA, Heads(2, 1, 64), COMPACT, 380, [2, 66])
-    kv_quant.packing(CUDA, Heads(1, 1, 64), COMPACT)
+    kv_quant.attention(CUDA, Heads(2, 1, 64), QUANTISED, 380, [2, 66])
+    kv_quant.packing(CUDA, Heads(1, 1, 64), QUANTISED)
 
 
-def test_compact_kv_is_exact():
-    kv_quant.is_exact(CUDA, Heads(1, 1, 64), COMPACT, 382, [65], [1, 3, 61])
+def test_quantised_kv_is_exact():
+    kv_quant.is_exact(CUDA, Heads(1, 1, 64), QUANTISED, 382, [65], [1, 3, 61])
 
 
 def test_a_group_that_a_wrong_draft_completed_is_packed_again():
-    drafts.leave_no_trace(CUDA, SHAPE._replace(heads=Heads(1, 1, 64), format=COMPACT), 254, [(0, 1), (0, 0)])
+    drafts.leave_no_trace(CUDA, SHAPE._replace(heads=Heads(1, 1, 64), format=QUANTISED), 254, [(0, 1), (0, 0)])
 
 
 def test_experts_in_both_tiles():

@@ -87,7 +87,7 @@ class Gpu:
         return cubin
 
     def _zeros(self, *shape, dtype=torch.float32):
-        """Sparse, and with a gap after it."""
+        """Allocates sparse memory with a gap after it, so that an overrun is caught."""
         self._require_no_capture()
         if not (size := math.prod(shape) * dtype.itemsize):
             return torch.zeros(shape, dtype=dtype)

@@ -22,7 +22,7 @@ _ELEMENTWISE = {
 
 
 def decode(opcode, operands):
-    """A function that carries the instruction out on a launch."""
+    """Returns a function that carries the instruction out on a launch."""
     name, *modifiers = opcode.split(".")
     if name in ("griddepcontrol", "cp") and "shared" not in modifiers:
         return lambda launch: None  # a kernel ends before the next begins, and a copy lands at once

@@ -102,7 +102,7 @@ class Launch:
             assert (warps.all(1) == warps.any(1)).all(), "part of a warp runs an instruction that needs all of it"
 
     def locate(self, space, addresses, words, chosen):
-        """The memory, and a row of indexes into it for each chosen thread."""
+        """Returns the memory, and a row of indexes into it for each chosen thread."""
         chosen = slice(None) if chosen is None else chosen
         addresses = addresses[chosen].astype(np.int64)
         assert not (addresses % (4 * words)).any(), "an access is misaligned"
@@ -127,7 +127,7 @@ class Launch:
         memory[indexes] = rows if self.active is None else rows[self.active]
 
     def store_bytes(self, addresses, rows):
-        """Of less than a word, to global memory."""
+        """Stores less than a word for each thread, in global memory."""
         chosen, count = slice(None) if self.active is None else self.active, rows.shape[1]
         assert not (addresses[chosen] % count).any(), "an access is misaligned"
         memory, indexes = self.locate("global", addresses & -4, 1, self.active)

@@ -1,28 +1,28 @@
-"""How a kernel reads the units of `packing.py`: into shared memory, and from there as f16 into registers.
+"""Reads the weight fragments of `packing.py` into shared memory, and from there as f16 into registers.
 
-A lane has eight words of a unit. Word 4 * s + 2 * c + h holds two neighbouring columns of row 8 * h + g.
+A lane has eight words of a fragment. Word 4 * s + 2 * c + h holds two neighbouring columns of row 8 * h + g.
 """
 
 from typing import Any
 
 import numpy as np
 
-from warmslot.kernels.cuda.matmul.packing import Q8_0, TILE_ROWS, UNIT_BYTES
+from warmslot.kernels.cuda.matmul.packing import FRAGMENT_BYTES, Q8_0, TILE_ROWS
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers
 from warmslot.kernels.weights import BLOCK, LAYOUTS, Layout, WeightType
 
 WARP_COPY_BYTES = 32 * 16
-_PLANE_BYTES = TILE_ROWS * BLOCK // 8  # for each bit
-_FIELD_BYTES = TILE_ROWS * 2  # of the scales, or the offsets, of one group
+_PLANE_BYTES = TILE_ROWS * BLOCK // 8  # the bytes that each bit of a code takes in a fragment
+_FIELD_BYTES = TILE_ROWS * 2  # the bytes of one group's scales, or of its offsets
 
 
 def shared_tile_bytes(kind: WeightType, blocks: int) -> int:
-    return -(-blocks * UNIT_BYTES[kind] // WARP_COPY_BYTES) * WARP_COPY_BYTES
+    return -(-blocks * FRAGMENT_BYTES[kind] // WARP_COPY_BYTES) * WARP_COPY_BYTES
 
 
 @device_function
-def copy_units(address: Any, weights: Any, start: Any, count: Any, room: Any, lane: Any) -> None:
+def copy_fragments(address: Any, weights: Any, start: Any, count: Any, room: Any, lane: Any) -> None:
     """A warp starts to copy `count` bytes, and fills the rest of `room` with zeros. `room` is constant."""
     left = np.int32(count - 16 * lane)
     for offset in range(0, room, WARP_COPY_BYTES):
@@ -40,31 +40,31 @@ _NO_OFFSETS = (np.uint32(_twice(-0.0)),) * 2
 
 @device_function
 def _from_bytes(levels: Any, first: Any, four: Any) -> None:
-    """Each is 128 more than its level."""
+    """Converts four bytes, each 128 more than its level, to f16."""
     for h in range(2):
-        levels[first + h] = p.fma_halves(p.pick_bytes(four, _PLUS_1024, 0x5150 + 0x0202 * h), _ONES, _MINUS_1152)
+        levels[first + h] = p.fma_f16x2(p.pick_bytes(four, _PLUS_1024, 0x5150 + 0x0202 * h), _ONES, _MINUS_1152)
 
 
 @device_function
-def _byte_levels(levels: Any, unit: Any, lane: Any) -> None:
-    words = p.shared_4_words(unit + 16 * lane)
+def _byte_levels(levels: Any, fragment: Any, lane: Any) -> None:
+    words = p.shared_4_words(fragment + 16 * lane)
     for i in range(4):
         _from_bytes(levels, 2 * i, words[i])
 
 
 def _table_levels(layout: Layout) -> Any:
-    """The table lies in four constants. One instruction looks up four codes in each half of it, and one picks."""
+    """Holds the table in four constants. One instruction looks up four codes in each half of it, and one picks."""
     assert layout.planes == (4,)
     a, b, c, d = np.array([level + 128 for level in layout.table], np.uint8).view("<u4").tolist()
 
     @device_function
-    def read(levels: Any, unit: Any, lane: Any) -> None:
-        words = p.shared_2_words(unit + 8 * lane)
+    def read(levels: Any, fragment: Any, lane: Any) -> None:
+        words = p.shared_2_words(fragment + 8 * lane)
         for s in range(2):
-            entries, halves = p.and_or(words[s], 0x77777777, 0), p.and_or(words[s] >> 1, 0x44444444, 0x32103210)
+            entries, picks = p.and_or(words[s], 0x77777777, 0), p.and_or(words[s] >> 1, 0x44444444, 0x32103210)
             for i in range(2):
                 low, high = p.pick_bytes(a, b, entries >> 16 * i), p.pick_bytes(c, d, entries >> 16 * i)
-                _from_bytes(levels, 4 * s + 2 * i, p.pick_bytes(low, high, halves >> 16 * i))
+                _from_bytes(levels, 4 * s + 2 * i, p.pick_bytes(low, high, picks >> 16 * i))
 
     return read
 
@@ -88,7 +88,7 @@ def _plane_of_1(plane: Any, lane: Any) -> Any:
 
 
 _READ_PLANE = {4: _plane_of_4, 2: _plane_of_2, 1: _plane_of_1}
-"""The fields of a lane's word i lie in element i // 4 of the answer, at bit width * i % 16 of each half."""
+"""These read a bit plane. A lane's word i has its fields in result i // 4, at bit width * i % 16 of each half."""
 
 
 def _code_levels(layout: Layout) -> Any:
@@ -102,23 +102,23 @@ def _code_levels(layout: Layout) -> Any:
     biases = tuple(_twice(-(1024 >> place) - layout.zero) for place in places)
 
     @device_function
-    def read(levels: Any, unit: Any, lane: Any) -> None:
-        low = read_low(unit, lane)
-        high = read_high(unit + low_bits * _PLANE_BYTES, lane) if high_bits else low
+    def read(levels: Any, fragment: Any, lane: Any) -> None:
+        low = read_low(fragment, lane)
+        high = read_high(fragment + low_bits * _PLANE_BYTES, lane) if high_bits else low
         for i in range(8):
             place = low_bits * i & 7
             codes = p.and_or(low[i >> 2] >> (low_bits * i & 8), low_mask << place, _PLUS_1024)
             if high_bits:
                 up = place + low_bits - (high_bits * i & 15)
                 codes = p.and_or(high[i >> 2] << max(up, 0) >> max(-up, 0), high_mask << place, codes)
-            levels[i] = p.fma_halves(codes, factors[i], biases[i])
+            levels[i] = p.fma_f16x2(codes, factors[i], biases[i])
 
     return read
 
 
 @device_function
 def _field(address: Any, lane: Any) -> Any:
-    """For row g and for row g + 8, in both halves of a word."""
+    """Returns the scale or offset of row g and that of row g + 8, each in both halves of a word."""
     both = p.shared_word(address + (lane & 28))
     return p.pick_bytes(both, both, 0x1010), p.pick_bytes(both, both, 0x3232)
 
@@ -132,27 +132,27 @@ def _quantised(layout: Layout) -> Any:
     assert layout.groups <= 2
 
     @device_function
-    def read(unit: Any, lane: Any) -> Any:
+    def read(fragment: Any, lane: Any) -> Any:
         words = registers(8, np.uint32(0))
-        read_levels(words, unit, lane)
+        read_levels(words, fragment, lane)
         scales, offsets = _NO_OFFSETS, _NO_OFFSETS
         for s in range(2):
             if s == 0 or is_halved:
-                scales = _field(unit + scales_at + s * _FIELD_BYTES, lane)
+                scales = _field(fragment + scales_at + s * _FIELD_BYTES, lane)
                 if has_offsets:
-                    offsets = _field(unit + offsets_at + s * _FIELD_BYTES, lane)
+                    offsets = _field(fragment + offsets_at + s * _FIELD_BYTES, lane)
             for i in range(4):
-                words[4 * s + i] = p.fma_halves(words[4 * s + i], scales[i & 1], offsets[i & 1])
+                words[4 * s + i] = p.fma_f16x2(words[4 * s + i], scales[i & 1], offsets[i & 1])
         return (words[0], words[1], words[2], words[3]), (words[4], words[5], words[6], words[7])
 
     return read
 
 
 @device_function
-def _read_halves(unit: Any, lane: Any) -> Any:
-    return p.shared_4_words(unit + 16 * lane), p.shared_4_words(unit + 16 * lane + 512)
+def _read_floats(fragment: Any, lane: Any) -> Any:
+    return p.shared_4_words(fragment + 16 * lane), p.shared_4_words(fragment + 16 * lane + 512)
 
 
-READ_UNIT = {"f16": _read_halves, "bf16": _read_halves, "q8_0": _quantised(Q8_0)}
-"""From a unit in shared memory, the first operands of the two mma that cover it."""
-READ_UNIT |= {kind: _quantised(layout) for kind, layout in LAYOUTS.items()}
+READ_FRAGMENT = {"f16": _read_floats, "bf16": _read_floats, "q8_0": _quantised(Q8_0)}
+"""For each type, reads a fragment from shared memory as the first operands of the two mma that cover it."""
+READ_FRAGMENT |= {kind: _quantised(layout) for kind, layout in LAYOUTS.items()}
