@@ -1,4 +1,4 @@
-"""The loaded model and its runtime, as the routes see them."""
+"""The state that all routes share: the loaded model, its runtime and the front end's caches."""
 
 import dataclasses
 import logging
@@ -34,7 +34,7 @@ STORED_RESPONSES_BYTES = 256 << 20
 
 
 class AppState:
-    """What all requests share once the model has loaded."""
+    """Is built once the model has loaded, and passed to every handler."""
 
     def __init__(self, settings: Settings, model: Model, limits: EngineLimits, runtime: Runtime) -> None:
         self.settings = settings
@@ -63,10 +63,8 @@ class AppState:
         self.trace = TraceFile(settings.status.trace_path)
         self.sequences, self.metrics, self.activities = Sequences(), Metrics(), Activities()
         self.breakers = BreakerIndex(model.tokenizer)
-        self._can_shift, self._has_warned_of_shifts = (
-            can_shift(with_drafter(kv_shape(model.weights.spec), model.weights)),
-            False,
-        )
+        self._can_shift = can_shift(with_drafter(kv_shape(model.weights.spec), model.weights))
+        self._has_warned_of_shifts = False
         self.shifts_context = settings.defaults.context_shift and self._can_shift
         if settings.defaults.context_shift or settings.defaults.cache_reuse:
             self.grants_shift()

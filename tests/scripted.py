@@ -60,14 +60,14 @@ class ScriptedServer(Server):
 def _serve():
     from warmslot import cli
     from warmslot.api.http.routes import ROUTES, Route
-    from warmslot.api.pipeline import generation
+    from warmslot.api.pipeline.request import GenerationRequest
     from warmslot.chat.content import PartsTemplate
     from warmslot.flags.parsing import parse_flags
     from warmslot.requests import Grammar
     from warmslot.text.built_in_templates import template_source
     from warmslot.text.escaping import Escaper
 
-    script, last_prompt, real_requests = [], [], generation.engine_requests
+    script, last_prompt, real_requests = [], [], GenerationRequest.engine_requests
 
     async def scripted(app, request):
         tokenizer, last_prompt[:] = app.model.tokenizer, request.prompt
@@ -82,8 +82,8 @@ def _serve():
         tokens = [token for piece in [*pieces, reply["stop"]] for token in tokenizer.encode_escaped(piece)]
         return dataclasses.replace(request, grammar=Grammar("start: " + " ".join(f"<[{token}]>" for token in tokens)))
 
-    async def requests(app, *arguments):
-        return [await scripted(app, request) for request in await real_requests(app, *arguments)]
+    async def requests(request):
+        return [await scripted(request.app, each) for each in await real_requests(request)]
 
     async def add_reply(app, ctx):
         script.append(await ctx.parse(dict, dict))
@@ -111,7 +111,7 @@ def _serve():
         script.clear()
         await ctx.send_json({})
 
-    generation.engine_requests = requests
+    GenerationRequest.engine_requests = requests
     ROUTES.update({"/script": Route({"POST": add_reply}), "/flags": Route({"POST": change_flags})})
     ROUTES["/prompt"] = Route({"GET": show_prompt})
     ROUTES["/control-tokens"] = Route({"GET": show_control_tokens})

@@ -1,1 +1,1 @@
-"""One module for each API dialect: its request body, and its `Reply`."""
+"""Each API dialect: its request body, how that becomes a request, and its response writer."""

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from warmslot.api.app_state import AppState
-from warmslot.api.dialects.chat_body import ChatBody, to_chat
+from warmslot.api.dialects.chat_body import ChatBody, to_request
 from warmslot.api.dialects.openai import OpenAIWriter
 from warmslot.api.dialects.translation import free_form_input
 from warmslot.api.http.context import RequestContext
 from warmslot.api.pipeline.chat_choice import ChatChoice
 from warmslot.api.pipeline.events import Choice, Event
-from warmslot.api.pipeline.generation import Dialect
+from warmslot.api.pipeline.generation import Dialect, count_prompt
 from warmslot.api.pipeline.response_writer import ChatWriter
 from warmslot.chat.parts import Delta
 from warmslot.requests import EngineRequest
@@ -62,7 +62,7 @@ class ChatCompletionsWriter(ChatWriter, OpenAIWriter):
         return {"content": self.probabilities(event.tokens)}
 
     def _fields(self, event: Event) -> dict[str, Any]:
-        """Of a message, or of a delta."""
+        """Returns the fields of a message or of a delta."""
         fields: dict[str, Any] = {}
         for kind, field in _TEXT_FIELDS.items():
             if text := "".join([delta.text for delta in event.deltas if delta.kind == kind]):
@@ -76,7 +76,7 @@ class ChatCompletionsWriter(ChatWriter, OpenAIWriter):
 
 
 class _Calls:
-    """Writes one choice's calls. That of a free-form tool waits for its end, where its input is unwrapped."""
+    """Writes one choice's tool calls. A free-form call is held until its end, when its input can be unwrapped."""
 
     def __init__(self, reply_id: str, free_form_names: set[str]) -> None:
         self._reply_id = reply_id
@@ -85,7 +85,7 @@ class _Calls:
         self._held: list[str] = []  # the name, then the pieces of the arguments
 
     def entries(self, deltas: Sequence[Delta], *, last: bool) -> list[dict[str, Any]]:
-        """At most one for each call, as OpenAI's streaming helper needs."""
+        """Returns at most one entry for each call, as OpenAI's streaming helper needs."""
         entries: list[dict[str, Any]] = []
         for kind, text in deltas:
             if kind in ("call", "call_end"):
@@ -112,19 +112,16 @@ class _Calls:
         return {"index": self._index, "id": f"call_{self._reply_id}{self._index}", "type": kind, kind: fields}
 
 
-DIALECT = Dialect(ChatBody, ChatCompletionsWriter, to_chat)
+DIALECT = Dialect(ChatBody, to_request, ChatCompletionsWriter)
 
 
 async def apply_template(app: AppState, ctx: RequestContext) -> None:
     def render(body: ChatBody) -> str:
-        chat = to_chat(app, ctx.tenant(body.cache_salt), body).render()
+        chat = to_request(app, ctx.tenant(body.cache_salt), body).render()
         return chat.image_inputs.shown(chat.rendered.prompt)
 
     await ctx.send_json({"prompt": await ctx.parse(ChatBody, render, may_block=True)})
 
 
 async def input_tokens(app: AppState, ctx: RequestContext) -> None:
-    count = await ctx.parse(
-        ChatBody, lambda body: to_chat(app, ctx.tenant(body.cache_salt), body).render().counter(), may_block=True
-    )
-    await ctx.send_json({"object": "response.input_tokens", "input_tokens": await count()})
+    await ctx.send_json({"object": "response.input_tokens", "input_tokens": await count_prompt(DIALECT, app, ctx)})

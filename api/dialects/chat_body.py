@@ -1,4 +1,4 @@
-"""The request of OpenAI's chat completions, and the conversation that it holds."""
+"""Parses the body of OpenAI's chat completions into a chat request."""
 
 from dataclasses import replace
 from typing import Annotated, Any, Literal
@@ -18,8 +18,8 @@ from warmslot.api.dialects.translation import (
     file_text,
     free_form_tool,
 )
-from warmslot.api.http.errors import invalid_field
-from warmslot.api.pipeline.chats import Chat, Thinking
+from warmslot.api.http.errors import validated
+from warmslot.api.pipeline.chats import ChatRequest, Thinking
 from warmslot.api.pipeline.fields import GenerationFields, TopCount
 from warmslot.api.pipeline.images import ImageInputs
 from warmslot.api.pipeline.notes import Notes
@@ -36,7 +36,7 @@ class _Part(msgspec.Struct):
     thinking: Any = None
     image_url: Any = None
     file: dict[str, Any] | None = None
-    name: Any = None  # of a `tool_reference`
+    name: Any = None  # the tool that a `tool_reference` names
 
 
 class _Called(msgspec.Struct):
@@ -61,7 +61,7 @@ class _Message(msgspec.Struct):
     content: str | list[_Part] | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    reasoning: Any = None  # its name at other servers
+    reasoning: Any = None  # other servers' name for `reasoning_content`
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
     function_call: _OlderCall | None = None
@@ -141,7 +141,7 @@ class ChatBody(GenerationFields, kw_only=True):
         return {tool.name for tool in self.tools or () if tool.custom}
 
 
-def to_chat(app: AppState, tenant: bytes, body: ChatBody) -> Chat:
+def to_request(app: AppState, tenant: bytes, body: ChatBody) -> ChatRequest:
     body.refuse_unsupported()
     image_inputs = ImageInputs(app.images, app.model, tenant)
     notes = image_inputs.notes
@@ -173,7 +173,7 @@ def to_chat(app: AppState, tenant: bytes, body: ChatBody) -> Chat:
     )
     budget = body.thinking_budget_tokens if body.reasoning_budget_tokens is None else body.reasoning_budget_tokens
     thinking = Thinking((budget or 0) > 0 or None, body.reasoning_effort, budget, body.reasoning_format)
-    return Chat(app, tenant, conversation, thinking, image_inputs)
+    return ChatRequest(app, tenant, body, conversation, thinking, image_inputs)
 
 
 def _continues(body: ChatBody, turns: list[Turn], by_default: bool) -> Literal["content", "reasoning"] | None:
@@ -190,7 +190,7 @@ def _continues(body: ChatBody, turns: list[Turn], by_default: bool) -> Literal["
 
 
 def _with_function_results(turns: list[Turn]) -> list[Turn]:
-    """A message of the older role `function` has no call id, and answers the call before it."""
+    """Links each message of the older role `function`, which has no call id, to the call before it."""
     changed, call_id = [], ""
     for turn in turns:
         changed.append(replace(turn, role="tool", call_id=call_id) if turn.role == "function" else turn)
@@ -204,10 +204,10 @@ def _turn(message: _Message, number: int, image_inputs: ImageInputs, tools: list
         raise InvalidRequestError(f"invalid {field}: it has no content")
     content = message.content or message.refusal or []
     parts = [_Part("text", content)] if isinstance(content, str) else content
-    texts, thoughts = [], [message.reasoning_content or message.reasoning]
+    texts, reasonings = [], [message.reasoning_content or message.reasoning]
     for index, part in enumerate(parts):
         if part.type in ("thinking", "reasoning"):
-            thoughts.append(part.thinking or part.text)
+            reasonings.append(part.thinking or part.text)
         elif part.type in ("image_url", "input_image"):
             url = None if message.role == "assistant" else part.image_url
             texts.append(image_inputs.image(url, part.type, f"{field}.content[{index}]", is_settled=is_settled))
@@ -227,7 +227,7 @@ def _turn(message: _Message, number: int, image_inputs: ImageInputs, tools: list
     return Turn(
         message.role,
         image_inputs.joined(texts),
-        next((thought for thought in thoughts if thought and isinstance(thought, str)), ""),
+        next((each for each in reasonings if each and isinstance(each, str)), ""),
         tuple(_call(call, f"{field}.tool_calls[{index}]") for index, call in enumerate(calls)),
         message.tool_call_id or "",
         message.name or "",
@@ -254,10 +254,7 @@ def _tool(tool: _Tool, field: str, notes: Notes) -> Tool | None:
         return None
     if tool.function is None:
         raise InvalidRequestError(f"invalid {field}: it has no {tool.type}")
-    try:
-        definition = msgspec.convert(tool.function, _Definition)
-    except msgspec.ValidationError as error:
-        raise InvalidRequestError(f"invalid {field}.function: {invalid_field(error)}") from None
+    definition = validated(tool.function, _Definition, f"{field}.function")
     return Tool({key: value for key, value in tool.function.items() if value is not None}, bool(definition.strict))
 
 

@@ -6,6 +6,7 @@ from warmslot.api.dialects.openai import OpenAIWriter
 from warmslot.api.pipeline.events import Event
 from warmslot.api.pipeline.generation import Dialect
 from warmslot.api.pipeline.prompts import TextCompletionFields
+from warmslot.api.pipeline.request import GenerationRequest
 
 
 class CompletionsBody(TextCompletionFields, kw_only=True):
@@ -38,7 +39,7 @@ class CompletionsWriter(OpenAIWriter):
         return data
 
     def logprobs(self, event: Event) -> dict[str, Any]:
-        """llama-server's `content`, beside OpenAI's four lists."""
+        """Returns llama-server's `content` beside OpenAI's four lists."""
         entries = self.probabilities(event.tokens)
         return {
             "content": entries,
@@ -50,11 +51,11 @@ class CompletionsWriter(OpenAIWriter):
 
 
 def _by_text(entries: list[dict[str, Any]]) -> dict[str, float]:
-    """Of tokens that read alike, the first and likeliest wins."""
+    """Maps each text to its logprob. If two tokens have one text, the first and likeliest wins."""
     logprobs: dict[str, float] = {}
     for entry in entries:
         logprobs.setdefault(entry["token"], entry["logprob"])
     return logprobs
 
 
-DIALECT = Dialect(CompletionsBody, CompletionsWriter)
+DIALECT = Dialect(CompletionsBody, GenerationRequest, CompletionsWriter)

@@ -4,11 +4,10 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from warmslot.api.app_state import AppState
 from warmslot.api.http.context import sse
 from warmslot.api.pipeline.events import Choice, Event
 from warmslot.api.pipeline.generation import Dialect
-from warmslot.api.pipeline.prompts import Prompt, TextCompletionFields
+from warmslot.api.pipeline.prompts import TextCompletionFields
 from warmslot.api.pipeline.request import GenerationRequest, first_given
 from warmslot.api.pipeline.response_writer import ResponseWriter
 from warmslot.api.pipeline.sampling import generation_settings
@@ -29,9 +28,9 @@ class NativeBody(TextCompletionFields, kw_only=True):
 class NativeWriter(ResponseWriter):
     body: NativeBody
 
-    def __init__(self, app: AppState, request: GenerationRequest, prompts: list[Prompt]) -> None:
-        super().__init__(app, request, prompts)
-        self._prompt_texts = [app.model.tokenizer.decode(prompt.tokens) for prompt in prompts]
+    def __init__(self, request: GenerationRequest) -> None:
+        super().__init__(request)
+        self._prompt_texts = [self.app.model.tokenizer.decode(prompt.tokens) for prompt in request.prompts]
         self._with_new_line: set[int] = set()
 
     def chunks(self, event: Event) -> bytes:
@@ -101,7 +100,7 @@ class NativeWriter(ResponseWriter):
 
 
 def _selected(answer: dict[str, Any], paths: list[str]) -> dict[str, Any]:
-    """The values at paths such as "timings/prompt_n", under those names. Paths that lead nowhere are left out."""
+    """Returns the values at paths such as "timings/prompt_n", by path. Paths that lead nowhere are left out."""
     selected = {}
     for path in paths:
         value: Any = answer
@@ -112,4 +111,4 @@ def _selected(answer: dict[str, Any], paths: list[str]) -> dict[str, Any]:
     return selected
 
 
-DIALECT = Dialect(NativeBody, NativeWriter)
+DIALECT = Dialect(NativeBody, GenerationRequest, NativeWriter)

@@ -4,10 +4,8 @@ import time
 from abc import abstractmethod
 from typing import Any
 
-from warmslot.api.app_state import AppState
 from warmslot.api.http.context import sse
 from warmslot.api.pipeline.events import Choice, Event
-from warmslot.api.pipeline.prompts import Prompt
 from warmslot.api.pipeline.request import GenerationRequest
 from warmslot.api.pipeline.response_writer import ResponseWriter
 
@@ -20,8 +18,8 @@ class OpenAIWriter(ResponseWriter):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, app: AppState, request: GenerationRequest, prompts: list[Prompt]) -> None:
-        super().__init__(app, request, prompts)
+    def __init__(self, request: GenerationRequest) -> None:
+        super().__init__(request)
         body = request.body
         self.includes_usage = bool(body.stream_options and body.stream_options.include_usage)
         self.shows_every_token = self.body.return_tokens or self.has_logprobs
@@ -29,15 +27,15 @@ class OpenAIWriter(ResponseWriter):
             "id": f"chatcmpl-{request.id}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
-            "model": app.names[0],
-            "system_fingerprint": app.build,
+            "model": self.app.names[0],
+            "system_fingerprint": self.app.build,
         }
 
     @abstractmethod
     def logprobs(self, event: Event) -> dict[str, Any]: ...
 
     def whole_fields(self, result: Event) -> dict[str, Any]:
-        """The fields of an unstreamed choice that hold its text."""
+        """Returns the fields of an unstreamed choice that hold its text."""
         return {"text": result.text}
 
     def whole(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta
 
-from warmslot.api.http.errors import invalid_field
+from warmslot.api.http.errors import validated
 from warmslot.chat.turns import Tool, Turn, decode_arguments, merged
 from warmslot.errors import InvalidRequestError
 from warmslot.text.template import to_json
@@ -21,11 +21,7 @@ Word = Annotated[str, Meta(min_length=1, max_length=64)]
 ToolName = Annotated[str, Meta(min_length=1, max_length=256)]
 Part = TypeVar("Part")
 
-_FREE_FORM_SCHEMA = {
-    "type": "object",
-    "properties": {"input": {"type": "string", "description": "The tool's whole input, as plain text."}},
-    "required": ["input"],
-}
+_FREE_FORM_FIELDS = {"input": {"type": "string", "description": "The tool's whole input, as plain text."}}
 
 
 class _ModerationRule(msgspec.Struct):
@@ -33,7 +29,7 @@ class _ModerationRule(msgspec.Struct):
 
 
 class Moderation(msgspec.Struct):
-    """OpenAI's check of what is said. Missing scores leave the answer right, but a block that never comes does not."""
+    """OpenAI's content check. Missing scores leave a response valid, but a block that never comes does not."""
 
     policy: dict[str, _ModerationRule | None] | None = None
 
@@ -44,13 +40,7 @@ class Moderation(msgspec.Struct):
 
 def converted(values: Iterable[Any], kind: type[Part], field: str) -> list[Part]:
     """Checks the members of a list that was decoded as plain JSON, so that it can be sent back whole."""
-    parts: list[Part] = []
-    try:
-        for value in values:
-            parts.append(msgspec.convert(value, kind))
-    except msgspec.ValidationError as error:
-        raise invalid_field(error, f"{field}[{len(parts)}]") from None
-    return parts
+    return [validated(value, kind, f"{field}[{index}]") for index, value in enumerate(values)]
 
 
 def file_text(name: object, data: object) -> str | None:
@@ -82,15 +72,15 @@ def object_schema(properties: dict[str, Any], *required: str) -> dict[str, Any]:
 
 
 def free_form_tool(name: str, description: str | None, text_format: dict[str, Any] | None) -> Tool:
-    """To the model it is a function of one string. Its grammar, if any, is only described."""
+    """Presents a free-form tool as a function of one string. Its grammar, if any, is described but not enforced."""
     grammar = (text_format or {}).get("grammar", text_format)
     if isinstance(grammar, dict) and (definition := grammar.get("definition")):
         description = f"{description or ''}\n\nThe input must match this {grammar.get('syntax')} grammar:\n{definition}"
-    return function_tool(name, (description or "").strip(), _FREE_FORM_SCHEMA, strict=False)
+    return function_tool(name, (description or "").strip(), object_schema(_FREE_FORM_FIELDS, "input"), strict=False)
 
 
 def free_form_input(arguments: str) -> str:
-    """Also of a call that was cut short."""
+    """Unwraps the input of a free-form call, even one that was cut short."""
     for whole in (arguments, f"{arguments}}}", f'{arguments}"}}', f'{arguments[:-1]}"}}'):
         if isinstance(decoded := decode_arguments(whole), dict) and isinstance(text := decoded.get("input"), str):
             return text
@@ -98,7 +88,7 @@ def free_form_input(arguments: str) -> str:
 
 
 def distinct(tools: Iterable[Tool]) -> list[Tool]:
-    """Of those with one name, the first."""
+    """Drops each tool whose name an earlier tool has."""
     by_name: dict[str, Tool] = {}
     for tool in tools:
         by_name.setdefault(tool.name, tool)
@@ -108,12 +98,12 @@ def distinct(tools: Iterable[Tool]) -> list[Tool]:
 
 
 def described(tools: Iterable[Tool]) -> str:
-    """For tools that arrive in mid-conversation."""
+    """Returns the text that introduces tools in mid-conversation."""
     return "\n".join(f"This tool is now available: {to_json(tool.function)}" for tool in tools)
 
 
 def with_replies_joined(turns: Sequence[Turn]) -> list[Turn]:
-    """For the dialects in which neighbouring assistant turns are one. A later one may continue a word."""
+    """Merges neighbouring assistant turns with no separator, since a later one may continue a word."""
     joined = []
     for is_reply, group in groupby(turns, lambda turn: turn.role == "assistant"):
         neighbours = list(group)

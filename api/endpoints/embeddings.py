@@ -1,8 +1,7 @@
 """/v1/embeddings and /embedding."""
 
 import base64
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Annotated, Literal
 
 import msgspec
@@ -19,10 +18,10 @@ from warmslot.errors import InvalidRequestError
 from warmslot.requests import EngineRequest, Pooling, SamplingParams
 
 MAX_INPUTS = 2048
-MAX_INPUT_TOKENS = 2**21  # of all inputs together
-MAX_NUMBERS = 2**24  # in one answer
-_QUEUED_INPUTS = 128  # at a time, so that a few requests cannot fill the queue
-_INT16_RANGE = 32760  # llama-server's, for a norm of 0
+MAX_INPUT_TOKENS = 2**21  # for all inputs together
+MAX_NUMBERS = 2**24  # the most that one response holds
+_QUEUED_INPUTS = 128  # queued at a time, so that a few requests cannot fill the queue
+_INT16_RANGE = 32760  # llama-server's scale for a norm of 0
 
 
 class _Body(msgspec.Struct):
@@ -35,37 +34,19 @@ class _Body(msgspec.Struct):
     cache_salt: Salt | None = None
 
 
-@dataclass(frozen=True)
-class _Request:
-    body: _Body
-    inputs: list[list[int]]
-    pooling: Pooling
-    norm: int
-
-    @property
-    def tokens(self) -> int:
-        return sum(map(len, self.inputs))
-
-
 async def openai_embeddings(app: AppState, ctx: RequestContext) -> None:
-    if (pooling := _pooling(app)) == "none":
+    if _pooling(app) == "none":
         raise InvalidRequestError("this route needs one vector for each input, but --pooling is none: use /embedding")
-    request = await ctx.parse(_Body, lambda body: _request(app, body, pooling))
-    vectors = await _embed(app, ctx, request, _base64 if request.body.encoding_format == "base64" else _floats)
-    await ctx.send_json(
-        {
-            "object": "list",
-            "model": request.body.model or app.names[0],
-            "data": [{"object": "embedding", "index": i, "embedding": rows[0]} for i, rows in enumerate(vectors)],
-            "usage": {"prompt_tokens": request.tokens, "total_tokens": request.tokens},
-        }
-    )
+    body, inputs = await ctx.parse(_Body, lambda body: (body, _tokenised(app, body)))
+    vectors = await _embed(app, ctx, body, inputs, as_base64=body.encoding_format == "base64")
+    data = [{"object": "embedding", "index": index, "embedding": rows[0]} for index, rows in enumerate(vectors)]
+    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, inputs)))
+    await ctx.send_json({"object": "list", "model": body.model or app.names[0], "data": data, "usage": usage})
 
 
 async def native_embeddings(app: AppState, ctx: RequestContext) -> None:
-    pooling = _pooling(app)
-    request = await ctx.parse(_Body, lambda body: _request(app, body, pooling))
-    vectors = await _embed(app, ctx, request, _floats)
+    _pooling(app)  # refuses before the body is read
+    vectors = await _embed(app, ctx, *await ctx.parse(_Body, lambda body: (body, _tokenised(app, body))))
     await ctx.send_json([{"index": index, "embedding": rows} for index, rows in enumerate(vectors)])
 
 
@@ -79,7 +60,7 @@ def _pooling(app: AppState) -> Pooling:
     )
 
 
-def _request(app: AppState, body: _Body, pooling: Pooling) -> _Request:
+def _tokenised(app: AppState, body: _Body) -> list[list[int]]:
     field, given = ("content", body.content) if body.input is None else ("input", body.input)
     if given is None:
         raise InvalidRequestError("the body needs input or content")
@@ -97,34 +78,30 @@ def _request(app: AppState, body: _Body, pooling: Pooling) -> _Request:
             raise
         if (tokens := tokens + len(inputs[-1])) > MAX_INPUT_TOKENS:
             raise InvalidRequestError(f"invalid {field}: it has over {MAX_INPUT_TOKENS} tokens in all")
-    if (numbers := dimensions * (tokens if pooling == "none" else len(inputs))) > MAX_NUMBERS:
+    if (numbers := dimensions * (tokens if _pooling(app) == "none" else len(inputs))) > MAX_NUMBERS:
         raise InvalidRequestError(f"the answer would hold {numbers} numbers; the limit is {MAX_NUMBERS}")
-    norm = app.settings.embedding.embedding_norm if body.embd_normalize is None else body.embd_normalize
-    return _Request(body, inputs, pooling, -1 if pooling == "none" else norm)
+    return inputs
 
 
 async def _embed(
-    app: AppState, ctx: RequestContext, request: _Request, encode: Callable[[NDArray[np.float32]], object]
+    app: AppState, ctx: RequestContext, body: _Body, inputs: list[list[int]], as_base64: bool = False
 ) -> list[list[msgspec.Raw]]:
-    """Each input's vectors. They are encoded as they come: all at once, that would pause other streams."""
-    tenant, width = ctx.tenant(request.body.cache_salt), app.model.weights.spec.hidden_size
-    new_id, pooling = app.runtime.new_request_id, request.pooling
-    requests = [
-        EngineRequest(
-            new_id(), tokens, SamplingParams(seed=0), max_tokens=0, cache_prompt=False, tenant=tenant, pooling=pooling
-        )
-        for tokens in request.inputs
-    ]
-    vectors: dict[int, list[msgspec.Raw]] = {engine_request.id: [] for engine_request in requests}
+    """Returns each input's vectors. They are encoded as they come, since all at once would stall other streams."""
+    tenant, width, pooling = ctx.tenant(body.cache_salt), app.model.weights.spec.hidden_size, _pooling(app)
+    norm = app.settings.embedding.embedding_norm if body.embd_normalize is None else body.embd_normalize
+    shared = EngineRequest(0, [], SamplingParams(seed=0), 0, cache_prompt=False, tenant=tenant, pooling=pooling)
+    requests = [replace(shared, id=app.runtime.new_request_id(), prompt=tokens) for tokens in inputs]
+    vectors: dict[int, list[msgspec.Raw]] = {request.id: [] for request in requests}
     for start in range(0, len(requests), _QUEUED_INPUTS):
         async with app.runtime.generate(requests[start : start + _QUEUED_INPUTS]) as stream:
             async for output in stream:
                 if output.finish:
                     app.metrics.of(app.runtime.replica_of(output.slot_id)).count(None, output)
                 for row in np.frombuffer(output.embedding, "<f4").reshape(-1, width):
-                    vector = _normalised(row[: request.body.dimensions], request.norm)
-                    vectors[output.request_id].append(msgspec.Raw(encode_json(encode(vector))))
-    ctx.summary = f"{request.tokens} tokens embedded"
+                    vector = _normalised(row[: body.dimensions], -1 if pooling == "none" else norm)
+                    value = base64.b64encode(vector.tobytes()).decode() if as_base64 else vector.tolist()
+                    vectors[output.request_id].append(msgspec.Raw(encode_json(value)))
+    ctx.summary = f"{sum(map(len, inputs))} tokens embedded"
     return list(vectors.values())
 
 
@@ -134,11 +111,3 @@ def _normalised(vector: NDArray[np.float32], norm: int) -> NDArray[np.float32]:
         return vector
     scaled = vector / peak  # so that no power overflows
     return (scaled / np.linalg.norm(scaled, norm) if norm else scaled * _INT16_RANGE).astype("<f4")
-
-
-def _floats(vector: NDArray[np.float32]) -> object:
-    return vector.tolist()
-
-
-def _base64(vector: NDArray[np.float32]) -> object:
-    return base64.b64encode(vector.tobytes()).decode()

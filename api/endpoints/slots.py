@@ -15,7 +15,7 @@ from warmslot.cache.disk.slot_files import slot_file_path
 from warmslot.errors import InvalidRequestError
 from warmslot.scheduler.status import SlotStatus
 
-_COUNT_NAMES = {"save": ("n_saved", "n_written"), "restore": ("n_restored", "n_read")}  # of tokens, of bytes
+_COUNT_NAMES = {"save": ("n_saved", "n_written"), "restore": ("n_restored", "n_read")}  # tokens, then bytes
 
 
 class _ActionBody(msgspec.Struct):

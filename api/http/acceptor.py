@@ -23,8 +23,8 @@ log = logging.getLogger("warmslot.http")
 MIN_IDLE_S = 1.0
 """A connection that has been silent for less than this may be about to send its request."""
 
-_SPARE_FILES = 128  # that connections leave for the server's own files, pipes and actors
-_MIN_CONNECTIONS = 8  # that are accepted even if they use up spare files
+_SPARE_FILES = 128  # kept free for the server's own files, pipes and actors
+_MIN_CONNECTIONS = 8  # this many are accepted even if they use up spare files
 _RETRY_S = 0.05
 _EPISODE_GAP_S = 600  # a shortage that follows another within this time is not logged again
 _ACCEPTS_PER_TURN = 64
@@ -141,7 +141,7 @@ async def _until_readable(listener: socket.socket) -> None:
 
 
 def _has_spare_files(listener: socket.socket) -> bool:
-    """A new descriptor gets the lowest free number, which shows how full the table is without counting it."""
+    """Judges by a new descriptor's number, which is the lowest free one, so that nothing has to be counted."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     try:
         os.close(lowest_free := os.dup(listener.fileno()))

@@ -1,4 +1,4 @@
-"""JSON bodies, decoded and encoded so that no one call holds the GIL for long."""
+"""Decodes and encodes JSON bodies so that no one call holds the GIL for long."""
 
 from typing import Any, TypeVar
 
@@ -8,7 +8,7 @@ from warmslot.api.http.errors import invalid_field
 from warmslot.errors import InvalidRequestError
 from warmslot.text import json_reader
 
-SLICE_ITEMS = 2**15  # of a list, or characters of a string
+SLICE_ITEMS = 2**15  # the items of a list, or characters of a string, that one call encodes
 
 Body = TypeVar("Body")
 

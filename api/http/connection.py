@@ -1,4 +1,4 @@
-"""The bytes of one HTTP request and its response, with bounds on size and on how long a client may stall."""
+"""Reads one HTTP request and writes its response, with bounds on size and on how long a client may stall."""
 
 import asyncio
 
@@ -15,12 +15,12 @@ class Connection:
     def __init__(self, request: web.Request, timeout_s: float) -> None:
         self.http_request = request
         self.response = web.StreamResponse()
-        self.headers: dict[str, str] = {}  # for whichever response is sent
-        self.fate = ""  # for the log line: why the client is gone
+        self.headers: dict[str, str] = {}  # added to whichever response is sent
+        self.drop_reason = ""  # why the client is gone, for the log line
         self._timeout_s = timeout_s
 
     async def read(self, max_bytes: int) -> bytearray:
-        """aiohttp's own `read` would keep a copy for as long as the request runs."""
+        """Reads the body. aiohttp's own `read` would keep a copy for as long as the request runs."""
         if (size := self.http_request.content_length or 0) > max_bytes:
             raise ApiError(413, f"the body has {size} bytes; the limit is {max_bytes}")
         data = bytearray()
@@ -55,13 +55,13 @@ class Connection:
             await self.response.prepare(self.http_request)
 
     async def send_events(self, data: bytes) -> None:
-        """Takes up to WRITE_BYTES, which are sent even if the call is cancelled."""
+        """Sends up to WRITE_BYTES of events, which go out even if the call is cancelled."""
         await self.begin_events()
         await self._write(data)
 
-    def drop(self, fate: str) -> ConnectionError:
+    def drop(self, drop_reason: str) -> ConnectionError:
         """Breaks the connection, so that the client cannot take a part for the whole."""
-        self.fate = fate
+        self.drop_reason = drop_reason
         if transport := self.http_request.transport:
             transport.abort()
         return ConnectionResetError()

@@ -1,4 +1,4 @@
-"""One request as its handler sees it. With a conversation id, its events are recorded and it outlives its client."""
+"""One HTTP request as its handler sees it."""
 
 import asyncio
 import contextlib
@@ -33,6 +33,8 @@ def named_sse(event: dict[str, Any]) -> bytes:
 
 
 class RequestContext:
+    """Reads the body and sends the response. With a stream id, events go to a replay buffer and outlive the client."""
+
     def __init__(self, connection: Connection, streams: ResumableStreams, workers: Workers) -> None:
         self.connection = connection
         self.http_request = connection.http_request
@@ -71,7 +73,7 @@ class RequestContext:
     ) -> Result:
         """Reads and decodes the body, and calls `interpret` on it: in a thread if it is big enough to stall others.
 
-        With `may_block` even a small one is, as it can name stored history.
+        With `may_block`, `interpret` runs in a thread even for a small body.
         """
         data = await self.connection.read(MAX_BODY_BYTES) or absent
 
@@ -102,9 +104,15 @@ class RequestContext:
                 await self.claim_stream_id(streamed=True)
             await self._flush()
 
-    def silent_s(self) -> float:
-        """How long there has been nothing to send."""
-        return 0 if self._sending.locked() else time.monotonic() - self._sent_at
+    @contextlib.asynccontextmanager
+    async def pinging(self, ping: Callable[[], bytes], interval_s: float) -> AsyncIterator[None]:
+        """Sends `ping()` after each `interval_s` of silence within the block, unless the interval is not above 0."""
+        task = asyncio.create_task(self._ping(ping, interval_s)) if interval_s > 0 else None
+        try:
+            yield
+        finally:
+            if task:
+                task.cancel()
 
     async def send_error(self, error: ApiError, form: ErrorForm) -> None:
         connection, buffer = self.connection, self._buffer
@@ -123,7 +131,7 @@ class RequestContext:
             raise connection.drop("its answer was cut short")
 
     async def claim_stream_id(self, *, streamed: bool) -> None:
-        """Ends the earlier stream under this request's conversation id, so call it once the request is known valid."""
+        """Ends the earlier stream with this request's stream id, so call it only once the request is known valid."""
         if self._stream_key or not self.stream_id:
             return
         self._stream_key = StreamKey(self.tenant(), checked_id(self.stream_id))
@@ -136,20 +144,20 @@ class RequestContext:
             await earlier.finished()
 
     def follow(self, buffer: ReplayBuffer, offset: int) -> None:
-        """Makes a buffer the response, which goes on after the handler has returned."""
+        """Responds with a replay buffer from `offset` on, which continues after the handler has returned."""
         self._relay = buffer.follow(self.connection, offset)
 
     def abandon(self) -> bool:
-        """Takes note that the client has gone, and answers whether the handler should go on."""
+        """Notes that the client has gone, and returns whether the handler should go on."""
         self._is_abandoned = True
-        self.connection.fate = self.connection.fate or "its client left"
+        self.connection.drop_reason = self.connection.drop_reason or "its client left"
         if self._relay:
             self._relay.cancel()
         return self._may_stream or self._buffer is not None
 
     @contextlib.asynccontextmanager
     async def interruptible(self) -> AsyncIterator[None]:
-        """`interrupt` cancels the block, which then raises the error given."""
+        """Lets `interrupt` cancel the block, which then raises the error that was given."""
         try:
             async with asyncio.timeout(None) as self._deadline:
                 yield
@@ -164,7 +172,7 @@ class RequestContext:
             self._deadline.reschedule(0)
 
     def finish(self) -> None:
-        """The handler has ended, in whatever way."""
+        """Closes the replay buffer, if there is one. Call it however the handler has ended."""
         if self._stream_key and self._buffer:
             self.streams.finish(self._stream_key, self._buffer)
 
@@ -176,6 +184,12 @@ class RequestContext:
             finally:
                 self._relay.cancel()
 
+    async def _ping(self, ping: Callable[[], bytes], interval_s: float) -> None:
+        with contextlib.suppress(ConnectionError):  # a lost connection cancels the request itself
+            while True:
+                silent_s = 0 if self._sending.locked() else time.monotonic() - self._sent_at
+                await (asyncio.sleep(interval_s - silent_s) if silent_s < interval_s else self.send_events(ping()))
+
     async def _flush(self) -> None:
         write = self._buffer.write if self._buffer else self.connection.send_events
         while piece := bytes(self._unsent[:WRITE_BYTES]):
@@ -184,7 +198,7 @@ class RequestContext:
         self._sent_at = time.monotonic()
 
     def _disown(self, buffer: ReplayBuffer) -> None:
-        """A request that gets a plain error leaves nothing to resume."""
+        """Forgets the stream, since a request that gets a plain error leaves nothing to resume."""
         if self._relay:
             self._relay.cancel()
         if self._stream_key and self.streams.find(self._stream_key) is buffer:

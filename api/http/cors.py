@@ -1,4 +1,4 @@
-"""Which web pages may call the server: its own, and those of --cors-origins."""
+"""Decides which web pages may call the server: its own, and those of --cors-origins."""
 
 from aiohttp import web
 
@@ -17,7 +17,7 @@ class Cors:
         self._credentials = settings.cors_credentials
 
     def headers(self, request: web.Request) -> dict[str, str]:
-        """For the response, whatever its status."""
+        """Returns the CORS headers for the response, whatever its status."""
         headers = {"Vary": "Origin"} if self._origins else {}
         origin = _echoed(request, "Origin")
         if not origin or not self._admits(origin):
@@ -38,7 +38,7 @@ class Cors:
         }
 
     def check(self, request: web.Request) -> None:
-        """Withholding the headers only hides the answer: a browser posts text to any origin without asking first."""
+        """Refuses a foreign page. Withholding the headers is not enough, as a browser posts text without asking."""
         if not _is_from_another_origin(request) or _is_followed_link(request):
             return
         if not self._admits(origin := request.headers.get("Origin", "")):
@@ -58,7 +58,7 @@ def is_preflight(request: web.Request) -> bool:
 
 
 def _is_from_another_origin(request: web.Request) -> bool:
-    """The browser's own verdict comes first, since a reverse proxy may have changed Host."""
+    """Trusts the browser's own verdict first, since a reverse proxy may have changed Host."""
     headers = request.headers
     if site := headers.get("Sec-Fetch-Site"):
         return site not in ("same-origin", "none")  # none: the user typed the address

@@ -1,11 +1,13 @@
-"""How each failure is told to a client: llama-server's error object, whose code is the HTTP status."""
+"""The errors that clients see. Their default form is llama-server's error object, whose code is the HTTP status."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from warmslot.errors import InvalidRequestError, WarmslotError
+
+Value = TypeVar("Value")
 
 _TYPES = {
     401: "authentication",
@@ -54,3 +56,11 @@ def invalid_field(error: msgspec.ValidationError, within: str = "") -> InvalidRe
     problem, _, path = str(error).partition(" - at `$")
     field = (within + path.removesuffix("`")).removeprefix(".")
     return InvalidRequestError(f"invalid {field or 'request'}: {problem[0].lower()}{problem[1:]}")
+
+
+def validated(value: object, kind: type[Value], field: str = "", *, strict: bool = True) -> Value:
+    """Converts plain JSON to `kind`, or raises InvalidRequestError."""
+    try:
+        return msgspec.convert(value, kind, strict=strict)
+    except msgspec.ValidationError as error:
+        raise invalid_field(error, field) from None

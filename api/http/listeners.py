@@ -40,7 +40,7 @@ class Listeners:
             self.sockets.pop().close()
 
     def _listen_on_port(self, hosts: list[str], port: int) -> None:
-        """The free port that the first address gets may be taken on another one, so port 0 is tried again."""
+        """Retries port 0, since the free port that the first address gets may be taken on another address."""
         for _ in range(0 if port else _FREE_PORT_ATTEMPTS - 1):
             with suppress(_AddressInUseError):
                 return self._bind_hosts(hosts, port)
@@ -102,11 +102,11 @@ def _is_stale(path: str) -> bool:
 
 
 @contextmanager
-def _failing_as(place: str) -> Iterator[None]:
+def _failing_as(address: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
         code, cause = getattr(error, "errno", None), getattr(error, "strerror", None) or error
         kind = _AddressInUseError if code == errno.EADDRINUSE else StartupError
         # A resolver's codes are negative, and its own text names them.
-        raise kind(f"cannot listen on {place}: {os.strerror(code) if code and code > 0 else cause}") from None
+        raise kind(f"cannot listen on {address}: {os.strerror(code) if code and code > 0 else cause}") from None

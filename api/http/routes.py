@@ -1,4 +1,4 @@
-"""Which handler answers which path, and in whose form its errors are written."""
+"""Maps each path to its handlers, and to the form of its errors."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -30,7 +30,7 @@ class Route(NamedTuple):
 
 HEALTH = Route({"GET": status.health}, is_public=True, is_polled=True)
 PAGE = Route({}, is_public=True, is_polled=True)
-"""The server answers it itself, since it needs no model."""
+"""The server answers this route itself, since the page needs no model."""
 
 _CHAT = Route({"POST": partial(generate, chat.DIALECT)})
 _RESPONSES = Route({"POST": partial(generate, responses.DIALECT)}, responses_error)

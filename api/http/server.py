@@ -1,4 +1,4 @@
-"""The routes, and what every request goes through: host, origin, key, readiness, errors and the log."""
+"""The HTTP server, and what every request goes through: host, origin, key, readiness, errors and the log."""
 
 import asyncio
 import logging
@@ -74,7 +74,7 @@ class HttpServer:
         return server
 
     def ready(self, settings: Settings, model: Model, limits: EngineLimits, runtime: Runtime) -> None:
-        """`settings` are those of `bind`, with the device chosen."""
+        """Starts to serve the model. `settings` are those of `bind`, with the device chosen."""
         try:
             self._app = AppState(settings, model, limits, runtime)
         except InvalidRequestError as error:  # in the default sampling settings
@@ -112,7 +112,7 @@ class HttpServer:
         return endpoint
 
     async def _serve_detachably(self, ctx: RequestContext, route: Route) -> None:
-        """In a task of its own, since aiohttp cancels this one when the connection is lost."""
+        """Serves the request in a task of its own, since aiohttp cancels this one when the connection is lost."""
         task = asyncio.create_task(self._serve(ctx, route))
         self._detachable.add(task)
         task.add_done_callback(self._detachable.discard)
@@ -179,7 +179,7 @@ def _log_request(level: int, ctx: RequestContext, outcome: str, elapsed_s: float
     request = ctx.http_request
     path = ascii(request.rel_url.raw_path[:100])[1:-1]
     stream = ctx.stream_id and f"conversation {ctx.stream_id[:100]!a}"
-    notes = [ctx.summary, stream, ctx.connection.fate, str(ctx.interruption or "")]
+    notes = [ctx.summary, stream, ctx.connection.drop_reason, str(ctx.interruption or "")]
     summary = f": {'; '.join(filter(None, notes))}" if any(notes) else ""
     log.log(level, "%s %s %s in %.3f s%s", request.method, path, outcome, elapsed_s, summary)
 
@@ -210,7 +210,7 @@ def _as_api_error(error: Exception) -> ApiError:
 
 
 def _without_client_bytes(record: logging.LogRecord) -> bool:
-    """aiohttp logs malformed HTTP with a traceback that quotes it."""
+    """Removes the traceback that aiohttp logs for malformed HTTP, which quotes the client's bytes."""
     if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError):
         record.msg, record.args, record.exc_info = "malformed HTTP request", (), None
     return True

@@ -1,4 +1,4 @@
-"""Who is asking. An API key and a `cache_salt` together make a tenant, which shares nothing with any other."""
+"""Identifies the caller. An API key and a `cache_salt` together make a tenant, which shares nothing with any other."""
 
 import hashlib
 import hmac
@@ -15,7 +15,7 @@ Salt = Annotated[str, Meta(max_length=MAX_SALT_CHARS)]
 
 
 def accepted_key(headers: Mapping[str, str], keys: Sequence[str]) -> str:
-    """The key that the request holds, or a 401. A server without keys takes no notice of any."""
+    """Returns the key that the request holds, or raises a 401. A server without keys ignores any that is sent."""
     if not keys:
         return ""
     authorization = headers.get("Authorization", "")
@@ -28,7 +28,7 @@ def accepted_key(headers: Mapping[str, str], keys: Sequence[str]) -> str:
 
 
 def only_salt(given: Iterable[str | None]) -> str:
-    """To pass over a salt would put the request with a tenant that it did not ask for."""
+    """Returns the request's one salt. Ignoring a second would give the request a tenant that it did not ask for."""
     salt, *others = set(filter(None, given)) or {""}
     if others:
         raise ApiError(400, "invalid cache_salt: the request has two different ones")
@@ -38,7 +38,7 @@ def only_salt(given: Iterable[str | None]) -> str:
 
 
 def tenant_of(api_key: str, salt: str) -> bytes:
-    """Stored pages and slot files are found by it, so it must never change.
+    """Returns the tenant's digest. Stored pages and slot files are found by it, so it must never change.
 
     The parts are hashed apart: no salt can make one key pass for another.
     """

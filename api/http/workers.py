@@ -1,4 +1,4 @@
-"""Where the work on a request's body runs, so that it does not pause other streams."""
+"""Chooses the thread for the work on a request's body, so that it does not stall other streams."""
 
 import asyncio
 import gc
@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 
 class Workers:
     def __init__(self) -> None:
-        self._huge = ThreadPoolExecutor(1)  # they wait for each other, and no ordinary request for them
+        self._huge = ThreadPoolExecutor(1)  # huge bodies take turns, and no ordinary request waits for them
 
     async def run(self, work: Callable[[], Result], body_bytes: int, may_block: bool = False) -> Result:
         if body_bytes <= _INLINE_BYTES and not may_block:
@@ -38,7 +38,7 @@ def favour_the_event_loop() -> None:
 
 
 def _without_collections(work: Callable[[], Result]) -> Result:
-    """A huge body's millions of objects would be walked again and again, yet they are freed by their counts."""
+    """Pauses the collector, which would walk a huge body's objects again and again. Reference counts free them."""
     gc.disable()
     try:
         return work()

@@ -11,8 +11,10 @@ HISTORY_S = 120
 
 class Activity:
     def __init__(self) -> None:
-        self.requests: deque[dict[str, Any]] = deque(maxlen=MAX_REQUESTS)  # newest first; a running one's changes
-        self._seconds: deque[list[int]] = deque(maxlen=HISTORY_S + 1)  # each with its computed and generated tokens
+        self.requests: deque[dict[str, Any]] = deque(
+            maxlen=MAX_REQUESTS
+        )  # newest first; an open request's row is updated in place
+        self._seconds: deque[list[int]] = deque(maxlen=HISTORY_S + 1)  # [second, computed tokens, generated tokens]
 
     def count(self, computed_tokens: int, generated_tokens: int) -> None:
         now = int(time.monotonic())
@@ -22,7 +24,7 @@ class Activity:
         self._seconds[-1][2] += generated_tokens
 
     def throughput(self) -> dict[str, list[int]]:
-        """Tokens in each of the last whole seconds, oldest first."""
+        """Returns the tokens of each of the last whole seconds, oldest first."""
         now, counts = int(time.monotonic()), {second: tokens for second, *tokens in self._seconds}
         computed, generated = zip(*(counts.get(second, (0, 0)) for second in range(now - HISTORY_S, now)), strict=True)
         return {"computed": list(computed), "generated": list(generated)}

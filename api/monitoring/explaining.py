@@ -1,4 +1,4 @@
-"""Puts a choice's use of the cache into fields and words. They hold none of the user's text, except for the trace."""
+"""Explains a choice's use of the cache in fields and in words. Only `excerpts` returns any of the user's text."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,26 +27,26 @@ _WORDS: dict[Reason, str] = {
 
 
 def cache_fields(
-    read: EngineOutput, miss: Miss, earlier: Earlier, place_of: Callable[[int], TokenOrigin | None]
+    read: EngineOutput, miss: Miss, earlier: Earlier, origin_of: Callable[[int], TokenOrigin | None]
 ) -> dict[str, Any]:
-    fields, where = _located(miss.token, None if miss.reason in ("none", "disabled") else place_of(miss.token))
+    fields, where = _located(miss.token, None if miss.reason in ("none", "disabled") else origin_of(miss.token))
     lost = min(earlier.shared_tokens, earlier.fate.kept_tokens) - miss.token
     words = _WORDS[miss.reason].format(where=where, lost=lost, replica=earlier.fate.replica)
     if miss.parting is not None and miss.reason not in ("differs", "date_changed"):
-        fields["differs_at"], where = _located(miss.parting, place_of(miss.parting))
+        fields["differs_at"], where = _located(miss.parting, origin_of(miss.parting))
         words += f", and {_WORDS['differs'].format(where=where)}"
     cache_miss = {"reason": miss.reason, **fields, "explanation": words}
     return {"cache_sources": dict(zip(SOURCES, read.sources, strict=True)), "cache_miss": cache_miss}
 
 
-def _located(token: int, place: TokenOrigin | None) -> tuple[dict[str, Any], str]:
-    """As fields, and in words."""
-    if place is None:
+def _located(token: int, origin: TokenOrigin | None) -> tuple[dict[str, Any], str]:
+    """Returns a token's position as fields and in words."""
+    if origin is None:
         return {"token": token}, f"token {token}"
-    fields = {"token": token, "message": place.message}
-    if place.token is None:
-        return fields, f"token {token} (in {place.message})"
-    return fields | {"message_token": place.token}, f"token {token} (token {place.token} of {place.message})"
+    fields = {"token": token, "message": origin.message}
+    if origin.token is None:
+        return fields, f"token {token} (in {origin.message})"
+    return fields | {"message_token": origin.token}, f"token {token} (token {origin.token} of {origin.message})"
 
 
 def in_words(fields: dict[str, Any]) -> str:
@@ -55,7 +55,7 @@ def in_words(fields: dict[str, Any]) -> str:
 
 
 def excerpts(prompt: Sequence[int], miss: Miss, earlier: Earlier, tokenizer: Tokenizer) -> dict[str, str]:
-    """The text around a mismatch."""
+    """Returns the text around a mismatch, for the trace."""
     if miss.parting is None:
         return {}
     start, end = miss.parting, miss.parting + EXCERPT_TOKENS

@@ -1,4 +1,4 @@
-"""Follows one request, for its answer, the log, the trace, the metrics and the web page."""
+"""Follows one request, for its response, the log, the trace file, the metrics and the web page."""
 
 import asyncio
 import time
@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from types import NoneType
 from typing import Any, Self
 
-from warmslot.api.app_state import AppState
 from warmslot.api.http.context import RequestContext
 from warmslot.api.monitoring.explaining import cache_fields, excerpts
+from warmslot.api.pipeline.chats import ChatRequest
 from warmslot.api.pipeline.events import Choice, Event
 from warmslot.api.pipeline.request import GenerationRequest
 from warmslot.cache.hashes import TOKEN_BYTES, pack
@@ -21,7 +21,7 @@ from warmslot.requests import EngineOutput
 from warmslot.scheduler.status import QueueFullError
 
 REMEMBERED_CHOICES = 4
-"""Of one prompt. Each takes the room of that prompt, which more would take from all other chats."""
+"""Only this many choices of a prompt are remembered. Each takes the prompt's room, at other chats' expense."""
 
 _OUTCOMES: dict[str, tuple[type, ...]] = {
     "finished": (NoneType,),
@@ -41,10 +41,12 @@ class _ChoiceRecord:
 class RequestTrace:
     """Reports one request's progress, and explains its use of the cache. It is a context manager around generation."""
 
-    def __init__(self, app: AppState, request: GenerationRequest, choices: list[Choice], ctx: RequestContext) -> None:
-        self._app, self._request, self._choices, self._arrived_at = app, request, choices, ctx.arrived_at
+    def __init__(self, request: GenerationRequest, choices: list[Choice], ctx: RequestContext) -> None:
+        app = self._app = request.app
+        chat = self._chat = request if isinstance(request, ChatRequest) else None
+        self._request, self._choices, self._arrived_at = request, choices, ctx.arrived_at
         self._activity = app.activities.of(request.tenant)
-        self._day = request.chat.conversation.day if request.chat and app.model.template.shows_date else None
+        self._day = chat.conversation.day if chat and app.model.template.shows_date else None
         self._has_new_date = False
         self._records: list[_ChoiceRecord] = []
         self._counted_prompts: set[int] = set()
@@ -52,22 +54,22 @@ class RequestTrace:
         for packed in map(pack, prompts):
             earlier = app.sequences.closest(request.tenant, packed)
             self._records += [_ChoiceRecord(packed, earlier) for _ in range(request.body.choices_per_prompt)]
-        for kind, names in request.chat.notes.by_kind.items() if request.chat else ():
+        for kind, names in chat.notes.by_kind.items() if chat else ():
             self._trace(kind, names=list(names))
         details = {"route": ctx.http_request.path, "prompt_tokens": sum(map(len, prompts)), "choices": len(choices)}
         self._trace("received", **details, stream=bool(request.body.stream))
         self._row: dict[str, Any] = {"time": time.time(), "state": "queued", "generated_tokens": 0} | details
         self._activity.requests.appendleft(self._row)
 
-    async def check_date(self, unfilled: list[int]) -> None:
+    async def check_date(self) -> None:
         """Finds out whether less of the prompt would be new if the template had written an earlier day's date.
 
         Where it parts from the closest earlier prompt does not tell, as that is often another chat of today.
-        `unfilled` is the prompt before its images were expanded.
         """
-        if not (self._day and (chat := self._request.chat)):
+        if not (self._day and (chat := self._chat)):
             return
         sequences, filled, earlier = self._app.sequences, self._choices[0].request.prompt, self._records[0].earlier
+        unfilled = chat.prompts[0].tokens  # before the images were expanded
         for day in sequences.days_to_try(earlier, self._day):
             then = await asyncio.to_thread(chat.tokens_on, day)
             same_end = common_prefix_length(then[::-1], unfilled[::-1])
@@ -84,7 +86,7 @@ class RequestTrace:
         record, replica = self._records[choice.index], self._replica(output)
         seen, record.seen = record.seen, output
         if seen is None or (seen.losses, seen.pauses) != (output.losses, output.pauses):
-            self._trace_turn(choice, seen)
+            self._trace_start_or_resumption(choice, seen)
         computed_tokens = self._app.metrics.of(replica).count(seen, output)
         self._activity.count(computed_tokens, len(event.tokens))
         self._row["generated_tokens"] += len(event.tokens)
@@ -109,19 +111,19 @@ class RequestTrace:
         self._app.metrics.count_request(self._row.get("replica"), outcome)
         self._trace("ended", outcome=outcome, elapsed_ms=self._elapsed_ms())
 
-    def _trace_turn(self, choice: Choice, seen: EngineOutput | None) -> None:
+    def _trace_start_or_resumption(self, choice: Choice, seen: EngineOutput | None) -> None:
         output = choice.latest
-        place = {"slot": output.slot_id, "replica": self._replica(output)}
+        where = {"slot": output.slot_id, "replica": self._replica(output)}
         if seen is None:
             waited_ms = max(0.0, round(self._elapsed_ms() - output.prompt_ms, 3))
-            self._trace("started", choice=choice.index, **place, waited_ms=waited_ms)
+            self._trace("started", choice=choice.index, **where, waited_ms=waited_ms)
             if self._row["state"] == "queued":
-                self._row |= place | {"state": "reading"}
+                self._row |= where | {"state": "reading"}
         if output.losses > (seen.losses if seen else 0):
-            self._row |= place
-            self._trace("resumed", choice=choice.index, **place, cause="lost", generated_tokens=choice.decoded_tokens)
+            self._row |= where
+            self._trace("resumed", choice=choice.index, **where, cause="lost", generated_tokens=choice.decoded_tokens)
         if output.pauses > (seen.pauses if seen else 0):
-            self._trace("resumed", choice=choice.index, **place, cause="paused", generated_tokens=choice.decoded_tokens)
+            self._trace("resumed", choice=choice.index, **where, cause="paused", generated_tokens=choice.decoded_tokens)
 
     def _explain(self, choice: Choice, record: _ChoiceRecord, read: EngineOutput) -> None:
         app, replica, elapsed_ms = self._app, self._replica(read), self._elapsed_ms()
@@ -131,7 +133,7 @@ class RequestTrace:
         if self._has_new_date and miss.reason in ("new", "differs", "no_checkpoint"):
             miss = miss._replace(reason="date_changed")
         fields = choice.cache_fields = cache_fields(read, miss, record.earlier, self._origin_of)
-        app.metrics.of(replica).first_token.observe(elapsed_ms / 1000)
+        app.metrics.of(replica).ttft.observe(elapsed_ms / 1000)
         if (prompt := choice.index // self._request.body.choices_per_prompt) not in self._counted_prompts:
             self._counted_prompts.add(prompt)  # to its other choices, what this one has computed looks cached
             app.metrics.of(replica).count_prompt(read, miss.reason)
@@ -144,7 +146,7 @@ class RequestTrace:
         record.earlier = Earlier()
 
     def _remember(self, choice: Choice, record: _ChoiceRecord, last: EngineOutput, *, is_finished: bool) -> None:
-        """The last token of a reply was never computed."""
+        """Remembers the sequence for later explanations, without the reply's last token, which was never computed."""
         record.has_ended, reply = True, choice.token_ids[:-1]
         computed_tokens = last.read_tokens + len(reply)
         metrics = self._app.metrics
@@ -161,7 +163,7 @@ class RequestTrace:
 
     def _origin_of(self, token: int) -> TokenOrigin | None:
         """Finds the chat message that a token of the prompt comes from."""
-        if not (chat := self._request.chat):
+        if not (chat := self._chat):
             return None
         model, prompt = self._app.model, self._choices[0].request.prompt
         texts = [model.template.split_at_images(turn.content) for turn in chat.conversation.turns]

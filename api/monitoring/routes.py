@@ -30,7 +30,7 @@ async def metrics(app: AppState, ctx: RequestContext) -> None:
 
 
 async def overview(app: AppState, ctx: RequestContext) -> None:
-    """Of other tenants it shows only the slots and the room that they take."""
+    """Shows the tenant's own work, and of other tenants only the slots and the room that they take."""
     if not app.settings.status.slots_endpoint:
         raise ApiError(501, "/overview is turned off by --no-slots")
     cluster_stats = await app.runtime.cluster_stats(tenant := ctx.tenant())
@@ -48,7 +48,7 @@ async def overview(app: AppState, ctx: RequestContext) -> None:
 
 
 async def send_page_file(settings: StatusSettings, ctx: RequestContext) -> None:
-    """It needs neither a key nor a model: the page asks for the one and waits for the other."""
+    """Needs neither a key nor a model, since the page asks for the one and waits for the other."""
     if not settings.web_page:
         raise ApiError(404, "the web page is turned off by --no-webui")
     if ctx.http_request.method not in ("GET", "HEAD"):

@@ -1,4 +1,4 @@
-"""--trace: a line of JSON for each event. docs/guide/monitoring.md lists them."""
+"""Writes --trace, a line of JSON for each event. docs/reference/metrics.md lists the events."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ VERSION = 1
 
 class TraceFile:
     def __init__(self, path: str) -> None:
-        """Without a path, it writes nothing."""
+        """Opens the file. Without a path, nothing is written."""
         self._descriptor: int | None = None
         try:
             if path:

@@ -14,7 +14,7 @@ class BreakerIndex:
         self._cached_spellings = lru_cache(maxsize=128)(self._spellings)
 
     def sequences(self, breakers: Iterable[str]) -> tuple[tuple[int, ...], ...]:
-        """Each breaker not seen lately costs a scan of the vocabulary, so call this off the event loop."""
+        """Scans the vocabulary for each breaker that was not seen lately, so call this off the event loop."""
         return tuple(sorted({tokens for breaker in breakers if breaker for tokens in self._cached_spellings(breaker)}))
 
     @cached_property
@@ -22,7 +22,7 @@ class BreakerIndex:
         return [self._tokenizer.piece(token) for token in range(self._tokenizer.size)]
 
     def _spellings(self, breaker: str) -> list[tuple[int, ...]]:
-        """Every token that contains the breaker; and every token that ends with its start, followed by the rest."""
+        """Returns each token that contains the breaker, and each that ends with its start, followed by the rest."""
         whole = breaker.encode()
         tails = {breaker[:cut].encode(): self._tail(breaker[cut:]) for cut in range(1, len(breaker))}
         starts = tuple(tails)

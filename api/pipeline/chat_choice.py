@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
-from warmslot.api.pipeline.chats import Chat
+from warmslot.api.pipeline.chats import ChatRequest
 from warmslot.api.pipeline.events import Choice, Event
-from warmslot.api.pipeline.fields import GenerationFields
 from warmslot.chat.parser import ReplyParser
 from warmslot.chat.parts import Delta
 from warmslot.chat.replay import StoredCall, StoredReply, new_reply_id
@@ -13,11 +12,9 @@ from warmslot.requests import EngineOutput, EngineRequest
 
 
 class ChatChoice(Choice):
-    def __init__(
-        self, index: int, request: EngineRequest, body: GenerationFields, chat: Chat, is_named: Callable[[str], bool]
-    ) -> None:
+    def __init__(self, index: int, request: EngineRequest, chat: ChatRequest, is_named: Callable[[str], bool]) -> None:
         renderer, conversation = chat.app.renderer, chat.conversation
-        super().__init__(index, request, body, chat.app.model.tokenizer)
+        super().__init__(index, request, chat.body, chat.app.model.tokenizer)
         self.reply_id = new_reply_id() if index else chat.id
         self.shown_tokens = frozenset(renderer.markup_tokens(conversation).values())
         self.parser = ReplyParser(
@@ -32,7 +29,7 @@ class ChatChoice(Choice):
         self._chat, self._is_named = chat, is_named
         self._start = conversation.turns[-1] if conversation.continues else Turn("assistant")
         echo = [Delta("reasoning", self._start.reasoning), Delta("content", self._start.content)]
-        self._unsent = [delta for delta in echo if body.echo and delta.text]
+        self._unsent = [delta for delta in echo if chat.body.echo and delta.text]
 
     @property
     def has_calls(self) -> bool:
@@ -61,7 +58,7 @@ class ChatChoice(Choice):
         return event
 
     def _conclude(self, finish: str) -> None:
-        """Before the client hears of the end, since its next request may come at once."""
+        """Stores the reply before the client hears of its end, since the next request may come at once."""
         chat, parts, start = self._chat, self.parser.parts, self._start
         calls = [StoredCall(call.name, call.arguments, call.own_id) for call in parts.calls]
         content, reasoning = start.content + parts.content.text, start.reasoning + parts.reasoning.text
@@ -74,7 +71,7 @@ class ChatChoice(Choice):
             chat.app.replies.put(chat.tenant, self.reply_id, reply, on_disk=on_disk)
 
     def _escaped(self, generated: str) -> str:
-        """A control token that the model has only spelled, as when it quotes a file, stays text in later prompts."""
+        """Escapes control tokens that the model only spelled, as when it quotes a file, so that they stay text."""
         escape, pieces, done = self._chat.app.renderer.escaper.text, [], 0
         for start, end in self._markup_spans:
             pieces += [escape(generated[done:start]), generated[start:end]]

@@ -1,22 +1,20 @@
-"""What the chat dialects share: a conversation becomes a prompt, and a reply is parsed and remembered."""
+"""Turns a conversation into a prompt, for all the chat dialects."""
 
 import asyncio
 import logging
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import partial
 from typing import Any, Self
 
-from warmslot.api.app_state import AppState
-from warmslot.api.pipeline.fields import GenerationFields
 from warmslot.api.pipeline.images import ImageInputs
 from warmslot.api.pipeline.notes import Notes
 from warmslot.api.pipeline.prompts import Prompt
+from warmslot.api.pipeline.request import GenerationRequest
 from warmslot.cache.prefix import common_prefix_length
 from warmslot.chat.renderer import RenderedPrompt
-from warmslot.chat.replay import new_reply_id
 from warmslot.chat.turns import Conversation, Tool, Turn
 from warmslot.errors import InvalidRequestError
 from warmslot.requests import Grammar
@@ -32,7 +30,7 @@ _BILLING_STAMP = re.compile(r"x-anthropic-billing-header:(?: *[\w.-]+=[^;\s]*;?)
 
 @dataclass(frozen=True)
 class Thinking:
-    """What a request says about reasoning. None leaves it to the flags."""
+    """Holds what a request says about reasoning. None leaves a choice to the flags."""
 
     is_on: bool | None = None
     effort: str | None = None
@@ -41,16 +39,13 @@ class Thinking:
 
 
 @dataclass(frozen=True)
-class Chat:
-    """A conversation as a dialect has parsed it. All methods but `render` need the copy that `render` returns."""
+class ChatRequest(GenerationRequest):
+    """A request with a conversation. Its id is also the reply id of its first choice."""
 
-    app: AppState
-    tenant: bytes
     conversation: Conversation
     thinking: Thinking
     image_inputs: ImageInputs
-    id: str = field(default_factory=new_reply_id)  # also the reply id of its first choice
-    rendered: RenderedPrompt = _NOT_RENDERED
+    rendered: RenderedPrompt = _NOT_RENDERED  # set by `render`
 
     @property
     def notes(self) -> Notes:
@@ -65,30 +60,6 @@ class Chat:
         conversation = self._replayed(replace(given, turns=turns, variables=variables))
         return replace(self, conversation=conversation, rendered=self.app.renderer.render(conversation))
 
-    def tokenise(self, body: GenerationFields) -> Prompt:
-        """Returns the prompt, in which each image is still one placeholder token."""
-        app, tokens = self.app, self.app.encoder.chat(self.rendered.prompt)
-        return Prompt(
-            tokens,
-            anchor_tokens=self._anchor_tokens(tokens) if app.settings.disk.folder else 0,
-            grammar=self._grammar(self.conversation, body),
-            reasoning_budget=app.renderer.reasoning_budget(
-                self.conversation, self.rendered.phase, self._budget_tokens, app.settings.chat.reasoning_budget_message
-            ),
-        )
-
-    async def completed(self, prompt: Prompt, body: GenerationFields) -> Prompt:
-        """Expands the images, and loosens tool schemas that cannot be enforced, so that an agent keeps its tools."""
-        try:
-            if prompt.grammar:
-                await self.app.constraints.check(prompt.grammar)
-        except InvalidRequestError as error:
-            if not (grammar := await asyncio.to_thread(self._loose_grammar, body)):
-                raise
-            prompt = replace(prompt, grammar=grammar)
-            self.notes.add("schemas_not_enforced", str(error))
-        return await self.image_inputs.filled(prompt, self.app.limits.context_tokens)
-
     def counter(self) -> Callable[[], Awaitable[int]]:
         """Tokenises the text now, and leaves the images to the call. A prompt that overflows is counted too."""
         if (chars := len(self.rendered.prompt)) > MAX_COUNTED_CHARS:
@@ -96,26 +67,46 @@ class Chat:
         return partial(self.image_inputs.count_tokens, self.app.model.encode_chat(self.rendered.prompt))
 
     def tokens_on(self, day: date) -> list[int]:
-        """Returns the prompt as it was on another day. The album has yet to fill its images in."""
+        """Returns the prompt as it was on another day, with each image still one placeholder token."""
         rendered = self.app.renderer.render(replace(self.conversation, day=day))
         return self.app.model.encode_chat(rendered.prompt)
 
-    def _loose_grammar(self, body: GenerationFields) -> Grammar | None:
-        """One that takes any arguments, unless the request has insisted on the tools' schemas."""
+    def _tokenised_prompts(self) -> list[Prompt]:
+        app, tokens = self.app, self.app.encoder.chat(self.rendered.prompt)
+        anchor_tokens = self._anchor_tokens(tokens) if app.settings.disk.folder else 0
+        grammar, last_words = self._grammar(self.conversation), app.settings.chat.reasoning_budget_message
+        budget = app.renderer.reasoning_budget(self.conversation, self.rendered.phase, self._budget_tokens, last_words)
+        return [Prompt(tokens, "", anchor_tokens, grammar, budget)]
+
+    async def _completed_prompts(self) -> list[Prompt]:
+        """Expands the images, and loosens tool schemas that cannot be enforced, so that an agent keeps its tools."""
+        (prompt,) = self.prompts
+        try:
+            if prompt.grammar:
+                await self.app.constraints.check(prompt.grammar)
+        except InvalidRequestError as error:
+            if not (grammar := await asyncio.to_thread(self._loose_grammar)):
+                raise
+            prompt = replace(prompt, grammar=grammar)
+            self.notes.add("schemas_not_enforced", str(error))
+        return [await self.image_inputs.filled(prompt, self.app.limits.context_tokens)]
+
+    def _loose_grammar(self) -> Grammar | None:
+        """Returns a grammar that takes any arguments, unless the request has insisted on the tools' schemas."""
         conversation = self.conversation
         if conversation.tool_choice != "auto" or not conversation.tools:
             return None
         any_object = {"parameters": {"type": "object"}}
         tools = [tool if tool.is_strict else Tool(tool.function | any_object) for tool in conversation.tools]
-        return self._grammar(replace(conversation, tools=tools), body)
+        return self._grammar(replace(conversation, tools=tools))
 
     @property
     def _budget_tokens(self) -> int:
         asked = self.thinking.budget_tokens
         return self.app.settings.chat.reasoning_budget if asked is None or asked < 0 else asked
 
-    def _grammar(self, conversation: Conversation, body: GenerationFields) -> Grammar | None:
-        answer_rule, has_budget = self.app.constraints.rule(body), self._budget_tokens >= 0
+    def _grammar(self, conversation: Conversation) -> Grammar | None:
+        answer_rule, has_budget = self.app.constraints.rule(self.body), self._budget_tokens >= 0
         return self.app.renderer.grammar(conversation, self.rendered.phase, answer_rule, has_budget)
 
     def _replayed(self, conversation: Conversation) -> Conversation:
@@ -135,7 +126,7 @@ class Chat:
         return replace(conversation, turns=replayed.turns + turns[len(history) :])
 
     def _variables(self) -> dict[str, Any]:
-        """The request's beat the flags', and a variable that is given by name beats a derived one."""
+        """Returns the template's variables. The request overrides the flags, and a named value a derived one."""
         settings = self.app.settings
         by_flags = Thinking(settings.chat.reasoning, settings.chat.reasoning_effort, settings.chat.reasoning_budget)
         by_server = self._derived(by_flags) | settings.template.chat_template_kwargs
@@ -150,7 +141,7 @@ class Chat:
         return {name: value for name, value in variables.items() if value is not None}
 
     def _anchor_tokens(self, tokens: list[int]) -> int:
-        """Those that it shares with a chat that opens with another question, which needs no markers of the template."""
+        """Counts the tokens shared with a chat that opens with another question, which works with any template."""
         try:
             other = self.app.renderer.with_other_question(self.conversation)
         except InvalidRequestError:
@@ -166,7 +157,7 @@ def _check_tool_choice(conversation: Conversation) -> None:
 
 
 def _without_billing_stamp(turns: Sequence[Turn]) -> list[Turn]:
-    """Claude Code starts its system prompt with one that keeps changing, and that tells the model nothing."""
+    """Removes the header that Claude Code puts before its system prompt. It keeps changing and means nothing here."""
     if turns and turns[0].role in ("system", "developer") and (stamp := _BILLING_STAMP.match(turns[0].content)):
         return [replace(turns[0], content=turns[0].content[stamp.end() :]), *turns[1:]]
     return list(turns)

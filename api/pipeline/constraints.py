@@ -1,4 +1,4 @@
-"""The constraint that a request asks for, and the check that it can be met."""
+"""Finds the grammar that a request asks for, and checks in a sandbox that it can be met."""
 
 import asyncio
 import hashlib
@@ -17,20 +17,20 @@ from warmslot.structured.vocabulary import Vocabulary
 from warmslot.text.tokenizer import Tokenizer
 
 MAX_SOURCE_CHARS = 2**22
-MAX_TRIALS_AT_ONCE = 2
-REMEMBERED_TRIALS = 1024
+MAX_CHECKS_AT_ONCE = 2
+REMEMBERED_CHECKS = 1024
 
 
 class Constraints:
     def __init__(self, defaults: RequestDefaults, tokenizer: Tokenizer) -> None:
         self._default_rule = _flags_rule(defaults)
         self._tokenizer = tokenizer
-        self._threads = ThreadPoolExecutor(MAX_TRIALS_AT_ONCE, "warmslot-grammars")
+        self._threads = ThreadPoolExecutor(MAX_CHECKS_AT_ONCE, "warmslot-grammars")
         self._idle: list[GrammarSandbox] = []
-        self._objections: dict[bytes, str] = {}  # by a grammar's digest, least recently used first
+        self._errors: dict[bytes, str] = {}  # by grammar digest, "" if it is valid; least recently used first
 
     def rule(self, fields: GenerationFields) -> str | None:
-        """The right side of a Lark rule for the request's constraint, else for the flags'."""
+        """Returns the right side of a Lark rule for the request's constraint, or else for that of the flags."""
         form = fields.response_format or ResponseFormat()
         given = {
             "grammar": bool(fields.grammar),
@@ -46,7 +46,7 @@ class Constraints:
         return _format_rule(form) if names else self._default_rule
 
     def grammar(self, fields: GenerationFields) -> Grammar | None:
-        """For a reply that is nothing but the answer."""
+        """Returns the grammar for a reply that has neither reasoning nor tool calls."""
         rule = self.rule(fields)
         return Grammar(f"start: {rule}") if rule else None
 
@@ -57,35 +57,35 @@ class Constraints:
                 f"the grammar is too large: it comes to {chars} characters; the limit is {MAX_SOURCE_CHARS}"
             )
         key = b"".join(hashlib.sha256(text.encode(errors="surrogatepass")).digest() for text in grammar)
-        if (objection := self._objections.pop(key, None)) is None:
-            objection = await asyncio.get_running_loop().run_in_executor(self._threads, self._objection, grammar)
-        self._objections[key] = objection
-        if len(self._objections) > REMEMBERED_TRIALS:
-            del self._objections[next(iter(self._objections))]
-        if objection:
-            raise InvalidRequestError(objection)
+        if (error := self._errors.pop(key, None)) is None:
+            error = await asyncio.get_running_loop().run_in_executor(self._threads, self._find_error, grammar)
+        self._errors[key] = error
+        if len(self._errors) > REMEMBERED_CHECKS:
+            del self._errors[next(iter(self._errors))]
+        if error:
+            raise InvalidRequestError(error)
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary.of(self._tokenizer)
 
-    def _objection(self, grammar: Grammar) -> str:
+    def _find_error(self, grammar: Grammar) -> str:
         try:
-            process = self._idle.pop()
+            sandbox = self._idle.pop()
         except IndexError:
-            process = GrammarSandbox(self._vocabulary)
+            sandbox = GrammarSandbox(self._vocabulary)
         try:
-            return process.find_error(grammar)
+            return sandbox.find_error(grammar)
         finally:
-            self._idle.append(process)
+            self._idle.append(sandbox)
 
 
 def check_flags(defaults: RequestDefaults, vocabulary: Vocabulary) -> None:
     """Raises StartupError unless requests can run under the flags' constraint."""
     if rule := _flags_rule(defaults):
-        with closing(GrammarSandbox(vocabulary)) as process:
-            if objection := process.find_error(Grammar(f"start: {rule}")):
-                raise StartupError(f"{_flag(defaults)}: {objection}")
+        with closing(GrammarSandbox(vocabulary)) as sandbox:
+            if error := sandbox.find_error(Grammar(f"start: {rule}")):
+                raise StartupError(f"{_flag(defaults)}: {error}")
 
 
 def _flags_rule(defaults: RequestDefaults) -> str | None:

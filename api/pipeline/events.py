@@ -15,17 +15,17 @@ class Sampled(NamedTuple):
     token: int
     logprob: float | None
     top: tuple[tuple[int, float], ...]
-    text_offset: int  # in characters, in the choice's whole text
+    text_offset: int  # the token's position in the choice's whole text, in characters
 
 
 class Event(NamedTuple):
-    """What was added to one choice. The event with no tokens and no `finish` reports progress on the prompt."""
+    """Holds what one output added to a choice. An event with no tokens and no `finish` reports prefill progress."""
 
     choice: "Choice"
     text: str
     tokens: Sequence[Sampled]
-    finish: Finish | Literal["word", "call"] | None  # a stop string; one call too many
-    deltas: Sequence[Delta] = ()  # in a chat, what `text` turned out to be
+    finish: Finish | Literal["word", "call"] | None  # "word": a stop string; "call": one call too many
+    deltas: Sequence[Delta] = ()  # in a chat, `text` parsed into reasoning, content and calls
 
     def emptied(self) -> "Event":
         return Event(self.choice, "", (), self.finish)
@@ -83,7 +83,7 @@ class Choice:
         return Event(self, text, tokens, finish if self.text.stop_string is None else "word")
 
     def take_progress(self) -> list[dict[str, int]]:
-        """What is new about the prompt. As llama-server's, the first report has only the cached tokens processed."""
+        """Returns the new prefill progress. As in llama-server, the first report counts only the cached tokens."""
         latest, reports = self.latest, []
         for processed, time_ms in ((latest.cached_tokens, 0), (latest.read_tokens, round(latest.prompt_ms))):
             if processed > self._reported_tokens:
@@ -93,7 +93,7 @@ class Choice:
         return reports
 
     def counts(self) -> dict[str, int]:
-        """For the trace."""
+        """Returns the token counts for the trace."""
         cached_tokens, generated_tokens = self.latest.cached_tokens, self.decoded_tokens
         return {
             "prompt_tokens": len(self.request.prompt),
@@ -102,7 +102,7 @@ class Choice:
         }
 
     def measures(self) -> dict[str, Any]:
-        """The cache's fields stand beside `timings`, which clients take for a table of numbers."""
+        """Returns `timings`, with the cache's fields beside it, since clients take it for a table of numbers."""
         return {"timings": self.prompt_timings() | self.reply_timings()} | self.cache_fields
 
     def prompt_timings(self) -> dict[str, Any]:
@@ -113,7 +113,7 @@ class Choice:
         return {"cache_n": latest.cached_tokens} | rates | reason
 
     def reply_timings(self) -> dict[str, Any]:
-        """The first token comes out of the prompt's last step."""
+        """Returns the decode timings. The first token is not timed, as it comes out of the last prefill step."""
         latest = self.latest
         rates = _rates("predicted", self.decoded_tokens, self.decoded_tokens - 1, latest.predicted_ms)
         drafts = {"draft_n": latest.drafted_tokens, "draft_n_accepted": latest.accepted_tokens}

@@ -10,7 +10,7 @@ from warmslot.api.http.tenants import Salt
 from warmslot.api.pipeline.sampling import Count, CountOrAll, SamplingFields
 from warmslot.requests import MAX_TOP_LOGPROBS
 
-MAX_CHOICES = 128  # of one request: prompts times `n`
+MAX_CHOICES = 128  # the most for one request: its prompts times `n`
 
 TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Length = Annotated[int, Meta(ge=-1)]  # clients write huge numbers for "no limit"
@@ -29,7 +29,7 @@ class JsonSchemaFormat(msgspec.Struct):
 
 class ResponseFormat(msgspec.Struct):
     type: Annotated[str, Meta(max_length=64)] | None = None
-    schema: dict[str, Any] | None = None  # llama-server's place for it
+    schema: dict[str, Any] | None = None  # where llama-server takes the schema
     json_schema: JsonSchemaFormat | None = None
 
 
@@ -77,11 +77,11 @@ class GenerationFields(SamplingFields, kw_only=True):
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
 
     def top_logprobs_wanted(self) -> int | None:
-        """As in `EngineRequest.top_logprobs`."""
+        """Returns the value for `EngineRequest.top_logprobs`."""
         return self.n_probs or None
 
     def unsupported_features(self) -> dict[str, object]:
-        """Features that this server lacks, each with a value that is true if the request asks for it."""
+        """Returns the features that this server lacks, each with a value that is true if the request asks for it."""
         return {
             "grammar_lazy": self.grammar_lazy and self.grammar,
             "lora": any(adapter.get("scale") for adapter in self.lora or ()),

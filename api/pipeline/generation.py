@@ -1,18 +1,17 @@
 """The path that a generation request of every dialect takes."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from warmslot.actors.supervision.output_stream import OutputStream
 from warmslot.api.app_state import AppState
 from warmslot.api.http.context import RequestContext
-from warmslot.api.http.pings import pinging
 from warmslot.api.monitoring.request_trace import RequestTrace
-from warmslot.api.pipeline.chats import Chat
 from warmslot.api.pipeline.fields import GenerationFields
-from warmslot.api.pipeline.request import GenerationRequest, engine_requests, render, tokenise
+from warmslot.api.pipeline.prompts import TextCompletionFields
+from warmslot.api.pipeline.request import GenerationRequest
 from warmslot.api.pipeline.response_writer import ResponseWriter
 from warmslot.api.resumable.streams import ReplacedError
 from warmslot.errors import InvalidRequestError
@@ -20,49 +19,52 @@ from warmslot.errors import InvalidRequestError
 MAX_UNSTREAMED_LOGPROBS = 2**19
 _INLINE_TOKENS = 256  # a longer unstreamed response is built off the event loop
 
+Request = TypeVar("Request", bound=GenerationRequest)
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Dialect:
+class Dialect(Generic[Request]):
     """Says how one API's request is parsed and how its response is written."""
 
     body_type: type[GenerationFields]
-    writer_type: type[ResponseWriter]
-    to_chat: Callable[[AppState, bytes, Any], Chat] | None = None  # None if the body has text prompts
+    # It may return an async function that gives the request, if it has to wait for something without holding a thread.
+    to_request: Callable[[AppState, bytes, Any], Request | Callable[[], Awaitable[Request]]]
+    writer_type: Callable[[Request], ResponseWriter]
 
-    async def parse(self, app: AppState, ctx: RequestContext, then: Callable[[GenerationRequest], Result]) -> Result:
-        """Parses the body and calls `then` on the request, all in one trip to a worker thread if it needs one."""
+    async def parse(self, app: AppState, ctx: RequestContext, then: Callable[[Request], Result]) -> Result:
+        """Parses the body and calls `then` on the request. Both share one trip to a worker thread, if they need one."""
 
-        def work(body: GenerationFields) -> Result:
-            tenant = ctx.tenant(body.cache_salt)
-            return then(GenerationRequest.of(app, tenant, body, self.to_chat and self.to_chat(app, tenant, body)))
+        def work(body: GenerationFields) -> tuple[Result] | Callable[[], Awaitable[Request]]:
+            request = self.to_request(app, ctx.tenant(body.cache_salt), body)
+            return request if callable(request) else (then(request),)
 
-        return await ctx.parse(self.body_type, work, may_block=self.to_chat is not None)
+        is_chat = not issubclass(self.body_type, TextCompletionFields)  # even a short chat can name stored history
+        done = await ctx.parse(self.body_type, work, may_block=is_chat)
+        return await asyncio.to_thread(then, await done()) if callable(done) else done[0]
 
 
-async def generate(dialect: Dialect, app: AppState, ctx: RequestContext) -> None:
+async def generate(dialect: Dialect[Request], app: AppState, ctx: RequestContext) -> None:
     """Parses, renders, tokenises, submits and streams. Any exception, or a lost connection, cancels every choice."""
-
-    def prepare(parsed: GenerationRequest) -> ResponseWriter:
-        request = render(parsed)
-        prompts = tokenise(app, request)
-        return dialect.writer_type(app, request, prompts)
-
-    writer = await dialect.parse(app, ctx, then=prepare)
-    requests = await engine_requests(app, writer.request, writer.prompts)
+    writer = await dialect.parse(app, ctx, then=lambda parsed: dialect.writer_type(parsed.render().tokenise()))
+    requests = await writer.request.engine_requests()
     writer.add_choices(requests)
     if is_streamed := bool(writer.body.stream):
         ctx.failure = writer.failure
     await ctx.claim_stream_id(streamed=is_streamed)
     ctx.summary = f"id {writer.request.id}"
     ping_interval_s = app.settings.http.ping_interval_s if is_streamed else 0
-    with RequestTrace(app, writer.request, writer.choices, ctx) as trace:
-        await trace.check_date(writer.prompts[0].tokens)
+    with RequestTrace(writer.request, writer.choices, ctx) as trace:
+        await trace.check_date()
         # A ping sends the headers, so pings begin only once the scheduler has accepted the requests.
-        async with app.runtime.generate(requests) as outputs, pinging(ctx, writer.ping, ping_interval_s):
+        async with app.runtime.generate(requests) as outputs, ctx.pinging(writer.ping, ping_interval_s):
             await _stream(outputs, writer, ctx, trace)
     await _finish(writer, ctx)
+
+
+async def count_prompt(dialect: Dialect[Any], app: AppState, ctx: RequestContext) -> int:
+    count = await dialect.parse(app, ctx, then=lambda parsed: parsed.render().counter())
+    return await count()
 
 
 async def _stream(outputs: OutputStream, writer: ResponseWriter, ctx: RequestContext, trace: RequestTrace) -> None:

@@ -1,4 +1,4 @@
-"""The file that an image's URL stands for. Only inline data is read, unless a flag allows more."""
+"""Reads the file that an image's URL stands for. Only inline data is read, unless a flag allows more."""
 
 import asyncio
 import base64
@@ -39,7 +39,7 @@ async def read_image(url: str, settings: MediaSettings) -> bytes:
 
 
 def is_public(address: str) -> bool:
-    """An IPv6 address that stands for an IPv4 one is judged as that."""
+    """Says whether an address is public. An IPv6 address that stands for an IPv4 one is judged as that."""
     parsed = ip_address(address)
     if isinstance(parsed, IPv6Address):
         if inner := ip_address(parsed.packed[-4:]) if parsed in _NAT64 else parsed.ipv4_mapped or parsed.sixtofour:
@@ -50,7 +50,7 @@ def is_public(address: str) -> bool:
 
 
 def _inline(url: str) -> bytes:
-    """The declared media type is ignored, as clients often get it wrong."""
+    """Decodes a data URL. Its declared media type is ignored, as clients often get it wrong."""
     head, _, text = url.partition(",")
     if not head.lower().endswith(";base64"):
         raise InvalidRequestError("a data URL has the form data:image/png;base64,...")
@@ -70,7 +70,7 @@ def _from_base64(text: str, complaint: str) -> bytes:
 
 
 def _local(url: str, folder: str) -> bytes:
-    """One message for all failures, which so tells nothing of what lies outside the folder."""
+    """Reads a file within the folder. All failures share one message, which reveals nothing of what lies outside."""
     try:
         root = Path(folder).resolve()
         path = (root / unquote(url[len("file:") :].removeprefix("//"))).resolve()
@@ -89,7 +89,7 @@ def _open_without_waiting(path: str, flags: int) -> int:
 
 
 def _public_socket(target: aiohttp.AddrInfoType) -> socket.socket:
-    """Every connection starts here, with the very address that it will use: after any lookup, and any redirect."""
+    """Refuses a private address. Every connection starts here, after any lookup or redirect."""
     family, kind, protocol, _, address = target
     if not is_public(str(address[0])):
         raise OSError("its address is not public, and the server has no --media-allow-private-urls")
@@ -97,7 +97,7 @@ def _public_socket(target: aiohttp.AddrInfoType) -> socket.socket:
 
 
 async def _remote(url: str, allows_private: bool) -> bytes:
-    """With no proxy, cookies or compression."""
+    """Fetches a URL with no proxy, cookies or compression."""
     connector = aiohttp.TCPConnector(socket_factory=None if allows_private else _public_socket)
     headers = {"Accept": "image/*", "Accept-Encoding": "identity", "User-Agent": "warmslot"}
     try:

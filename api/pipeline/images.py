@@ -1,4 +1,4 @@
-"""The images of a chat. A dialect leaves a mark for each in the text, and the prompt's tokens are filled in last.
+"""Loads a chat's images. A dialect leaves a placeholder for each in the text, and its tokens are filled in last.
 
 That step is asynchronous, so neither a slow URL nor a large image holds a thread that other requests need.
 """
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from warmslot.multimodal.pixels import ImageInfo
 
 MAX_IMAGES = 512
-MAX_DATA_BYTES = 48 << 20  # of one request. A call of an actor carries at most 64 MiB by itself
+MAX_DATA_BYTES = 48 << 20  # for one request, since an actor call carries at most 64 MiB inline
 SEEN_BYTES = 128 << 20
 DECODING_THREADS = 2
 
@@ -43,7 +43,7 @@ class Loaded(NamedTuple):
 
 
 class Images:
-    """The server's. It remembers what it has learnt of a file, since a client sends it again with every turn."""
+    """Loads images for all requests. It caches what it learns of a file, which a client sends with every turn."""
 
     def __init__(self, settings: MediaSettings, model: Model, vision: VisionModel, encoder_digest: bytes) -> None:
         from warmslot.multimodal import pixels
@@ -56,13 +56,13 @@ class Images:
 
     async def load(self, tenant: bytes, url: str) -> Loaded:
         file = await read_image(url, self._settings)
-        key, examined = await asyncio.to_thread(self._recall, tenant, file)
-        if not examined:
+        key, info = await asyncio.to_thread(self._recall, tenant, file)
+        if not info:
             examine = partial(self._pixels.examine, file, self._layout)
-            examined = await asyncio.get_running_loop().run_in_executor(self._decoders, examine)
-            self._seen.put(tenant, key, msgspec.msgpack.encode(examined))
-        digest = hashlib.sha256(self._encoder_digest + examined.digest).digest()
-        return Loaded(digest, self._layout.markup(examined.scaled), examined.data(file))
+            info = await asyncio.get_running_loop().run_in_executor(self._decoders, examine)
+            self._seen.put(tenant, key, msgspec.msgpack.encode(info))
+        digest = hashlib.sha256(self._encoder_digest + info.digest).digest()
+        return Loaded(digest, self._layout.markup(info.scaled), info.data(file))
 
     def count_tokens(self, markup: Markup) -> int:
         return 1 + sum(piece.area if isinstance(piece, Size) else len(self.encode(piece)) for piece in markup)
@@ -73,16 +73,16 @@ class Images:
 
 
 class ImageInputs:
-    """One request's. In the tokens that it is given, ~n stands for its n-th image."""
+    """Collects one request's images. In the tokens that it is given, ~n stands for the n-th image."""
 
     def __init__(self, images: Images | None, model: Model, tenant: bytes) -> None:
         self.notes = Notes()
         self._images, self._model, self._tenant = images, model, tenant
-        self._fields: dict[str, str] = {}  # by URL, where it is first
+        self._fields: dict[str, str] = {}  # the field in which each URL first occurs
         self._urls: list[str] = []
 
     def image(self, url: object, part_type: str, field: str, *, is_settled: bool) -> str:
-        """The text that stands for it. `url` is as the client gave it: a string, an object with one, or nothing."""
+        """Returns the text that stands for an image. `url` is a string, an object that holds one, or nothing."""
         url = url.get("url") if isinstance(url, dict) else url
         if self._images and isinstance(url, str):
             if len(self._urls) == MAX_IMAGES:
@@ -92,8 +92,8 @@ class ImageInputs:
             return self._model.template.placeholder(len(self._urls) - 1)
         if not is_settled and self._images:
             raise InvalidRequestError(f"invalid {field}: an image needs a URL or data, and cannot be the assistant's")
-        if not is_settled and (hindrance := self._model.no_vision_reason):
-            raise InvalidRequestError(f"invalid {field}: this server reads no images: {hindrance}")
+        if not is_settled and (reason := self._model.no_vision_reason):
+            raise InvalidRequestError(f"invalid {field}: this server reads no images: {reason}")
         return self.attachment(part_type, field, is_settled=is_settled)
 
     def attachment(self, part_type: str, field: str, *, is_settled: bool) -> str:
@@ -109,7 +109,7 @@ class ImageInputs:
         return f"[{kind} omitted: this model reads only {'text and inline images' if self._images else 'text'}]"
 
     def joined(self, texts: Iterable[str]) -> str:
-        """A line break parts two texts, and nothing an image from its neighbours, as in the model's training."""
+        """Joins texts with line breaks, and puts nothing around an image, as in the model's training."""
         pieces, was_text = [], False
         for text in texts:
             is_text = not (self._urls and self._model.template.is_placeholder(text))
@@ -129,7 +129,7 @@ class ImageInputs:
         return await asyncio.to_thread(self._fill, prompt, await self._load(), context_tokens)
 
     async def _load(self) -> list[Loaded]:
-        """One at a time, so that requests take turns, and one that is cancelled stops."""
+        """Loads one image at a time, so that requests take turns and a cancelled one stops."""
         assert self._images
         by_url, data_bytes = {}, 0
         for url, field in self._fields.items():

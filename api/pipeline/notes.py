@@ -29,5 +29,5 @@ class Notes:
         return [f"{_NOTE_TEXTS[kind]}: {', '.join(names)}" for kind, names in self.by_kind.items()]
 
     def counts(self) -> list[str]:
-        """For the log, which takes no text from a client."""
+        """Returns only counts, for the log, which takes no text from a client."""
         return [f"{kind.replace('_', ' ')}: {len(names)}" for kind, names in self.by_kind.items()]

@@ -1,4 +1,4 @@
-"""Prompts as users write them (text, token ids, a mix, or a list of prompts), turned into tokens that fit."""
+"""Tokenises prompts as users write them: text, token ids, a mix of both, or a list of prompts."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from warmslot.loading.model import Model
 from warmslot.requests import Grammar, ImageInput, ReasoningBudget
 
 MAX_BIAS_TEXT_CHARS = 2**16
-MAX_TEXT_PARTS = 4096  # of one mixed prompt
+MAX_TEXT_PARTS = 4096  # the most strings in one mixed prompt
 _SLICE_CHARS = 2**16
 
 
@@ -53,7 +53,7 @@ class Prompt:
 
 
 def split_prompts(given: Prompts, field: str = "prompt", limit: int = MAX_CHOICES) -> list[Mixed]:
-    """As in llama-server, an array is one prompt if it holds a token id, and a list of prompts if not."""
+    """Lists the prompts. As in llama-server, an array is one prompt if it holds a token id, and else several."""
     if not isinstance(given, list):
         return [given if isinstance(given, str) else given.text()]
     prompt = [part.text() if isinstance(part, _Wrapped) else part for part in given]
@@ -69,6 +69,8 @@ def split_prompts(given: Prompts, field: str = "prompt", limit: int = MAX_CHOICE
 
 
 class PromptEncoder:
+    """Tokenises prompts, and refuses those that are empty or do not fit a slot's context."""
+
     def __init__(self, model: Model, context_tokens: int) -> None:
         self._model = model
         self._context_tokens = context_tokens
@@ -83,7 +85,7 @@ class PromptEncoder:
         return self._fitting(self._model.encode_chat(rendered))
 
     def mixed(self, content: Mixed, field: str, *, add_special: bool, parse_special: bool = True) -> list[int]:
-        """Special tokens, such as BOS, are added only to text that comes first."""
+        """Tokenises text and token ids. Special tokens, such as BOS, are added only to text that comes first."""
         parts: Sequence[int | str] = [content] if isinstance(content, str) else content
         if (text_parts := len(_texts(parts))) > MAX_TEXT_PARTS:
             raise InvalidRequestError(f"invalid {field}: it has {text_parts} strings; the limit is {MAX_TEXT_PARTS}")

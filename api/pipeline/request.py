@@ -2,13 +2,13 @@
 
 import asyncio
 import secrets
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Self, TypeVar
 
 from warmslot.api.app_state import AppState
-from warmslot.api.pipeline.chats import Chat
 from warmslot.api.pipeline.fields import MAX_CHOICES, GenerationFields
-from warmslot.api.pipeline.prompts import Mixed, Prompt, TextCompletionFields, split_prompts
+from warmslot.api.pipeline.prompts import Prompt, TextCompletionFields, split_prompts
 from warmslot.api.pipeline.sampling import MAX_BIASES, given_sampling
 from warmslot.chat.replay import new_reply_id
 from warmslot.errors import InvalidRequestError
@@ -22,108 +22,105 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class GenerationRequest:
-    """A validated request with either a chat or text prompts. Each option is read from `body` where it is used."""
+    """A request with text prompts; `ChatRequest` extends it. Each option is read from `body` where it is used.
 
-    id: str  # identifies the request in the response, the log and the trace
+    `render` and `tokenise` each return a copy that is one step further.
+    """
+
+    app: AppState
     tenant: bytes
     body: GenerationFields
-    sampling: SamplingParams  # with the server's defaults applied
-    chat: Chat | None
-    texts: list[Mixed]
+    _: KW_ONLY
+    id: str = field(default_factory=new_reply_id)  # identifies the request in the response, the log and the trace
+    prompts: Sequence[Prompt] = ()  # set by `tokenise`; each image is still one placeholder token
+    sampling: SamplingParams = field(default_factory=SamplingParams)  # set by `tokenise`, as a bias may name text
 
-    @classmethod
-    def of(cls, app: AppState, tenant: bytes, body: GenerationFields, chat: Chat | None) -> Self:
-        body.refuse_unsupported()
-        texts = split_prompts(body.prompt) if isinstance(body, TextCompletionFields) else []
-        if (choices := (len(texts) or 1) * body.choices_per_prompt) > MAX_CHOICES:
+    def render(self) -> Self:
+        return self
+
+    def tokenise(self) -> Self:
+        self.body.refuse_unsupported()
+        prompts, per_prompt = self._tokenised_prompts(), self.body.choices_per_prompt
+        if (choices := len(prompts) * per_prompt) > MAX_CHOICES:
             raise InvalidRequestError(
-                f"invalid n: {body.choices_per_prompt} for each of {len(texts)} prompts is over {MAX_CHOICES} choices"
+                f"invalid n: {per_prompt} for each of {len(prompts)} prompts is over {MAX_CHOICES} choices"
             )
-        sampling = app.overridden(app.default_sampling, given_sampling(body))
+        sampling = self.app.overridden(self.app.default_sampling, given_sampling(self.body))
         if (biases := len(sampling.logit_bias)) * choices > MAX_BIASES:
             raise InvalidRequestError(
                 f"invalid logit_bias: {biases} tokens times {choices} choices is over {MAX_BIASES}"
             )
-        return cls(chat.id if chat else new_reply_id(), tenant, body, sampling, chat, texts)
+        return replace(self, prompts=prompts, sampling=sampling)
 
+    async def engine_requests(self) -> list[EngineRequest]:
+        """Returns one engine request for each choice, prompt by prompt. Choice i samples with the seed plus i."""
+        app, body, sampling, prompts = self.app, self.body, self.sampling, await self._completed_prompts()
+        defaults, tokenizer = app.settings.defaults, app.model.tokenizer
+        if grammar := prompts[0].grammar:  # all prompts have the same one
+            await app.constraints.check(grammar)
+        uses_dry = sampling.dry_multiplier and sampling.dry_penalty_last_n and "dry" in sampling.samplers
+        breakers = await asyncio.to_thread(app.breakers.sequences, sampling.dry_sequence_breakers) if uses_dry else ()
+        seed = sampling.seed if sampling.seed >= 0 else secrets.randbits(31)
+        max_tokens, shifts_context = self._length()
+        cache_prompt = first_given(body.cache_prompt, default=defaults.cache_prompt)
+        cache_reuse = first_given(body.n_cache_reuse, default=defaults.cache_reuse)
+        reuses_chunks = cache_reuse > 0 and app.grants_shift() and cache_prompt
+        return [
+            EngineRequest(
+                id=app.runtime.new_request_id(),
+                prompt=prompt.tokens,
+                sampling=replace(sampling, seed=(seed + choice) & MAX_SEED),
+                max_tokens=max_tokens,
+                stop_tokens=tokenizer.stop_tokens,
+                dry_breakers=breakers,
+                top_logprobs=body.top_logprobs_wanted(),
+                post_sampling=bool(body.post_sampling_probs),
+                cache_prompt=cache_prompt,
+                slot_id=None if body.id_slot is None or body.id_slot < 0 else body.id_slot % app.runtime.slot_count,
+                tenant=self.tenant,
+                anchor_tokens=prompt.anchor_tokens,
+                # Nothing is shifted in a prompt with images: reused text would carry what it had read in another image.
+                cache_reuse=cache_reuse if reuses_chunks and not prompt.images else 0,
+                context_shift=self._context_shift(prompt) if shifts_context and not prompt.images else None,
+                grammar=prompt.grammar,
+                reasoning_budget=prompt.reasoning_budget,
+                images=prompt.images,
+                turn_ends=tokenizer.turn_ends,
+                max_draft_tokens=first_given(body.max_draft_tokens, default=-1),
+            )
+            for prompt in prompts
+            for choice in range(body.choices_per_prompt)
+        ]
 
-def render(request: GenerationRequest) -> GenerationRequest:
-    """Applies the chat template, which can take long and read the disk. Text prompts need no rendering."""
-    return replace(request, chat=request.chat.render()) if request.chat else request
+    def _tokenised_prompts(self) -> list[Prompt]:
+        assert isinstance(self.body, TextCompletionFields)
+        grammar, prompts = self.app.constraints.grammar(self.body), []
+        for text in split_prompts(self.body.prompt):
+            tokens, echo = self.app.encoder.prompt(text), ""
+            if self.body.echo:
+                echo = text if isinstance(text, str) else self.app.model.tokenizer.decode(tokens)
+            prompts.append(Prompt(tokens, echo, grammar=grammar))
+        return prompts
 
+    async def _completed_prompts(self) -> Sequence[Prompt]:
+        return self.prompts
 
-def tokenise(app: AppState, request: GenerationRequest) -> list[Prompt]:
-    """Returns the prompts, in which each image is still one placeholder token."""
-    if request.chat:
-        return [request.chat.tokenise(request.body)]
-    grammar, prompts = app.constraints.grammar(request.body), []
-    for text in request.texts:
-        tokens, echo = app.encoder.prompt(text), ""
-        if request.body.echo:
-            echo = text if isinstance(text, str) else app.model.tokenizer.decode(tokens)
-        prompts.append(Prompt(tokens, echo, grammar=grammar))
-    return prompts
+    def _length(self) -> tuple[int, bool]:
+        """Returns a request's `max_tokens`, and whether it goes on when its context is full."""
+        asked = first_given(self.body.n_predict, self.body.max_completion_tokens, self.body.max_tokens, default=-1)
+        max_tokens = self.app.settings.defaults.max_tokens if asked < 0 else min(asked, MAX_INT32)
+        if not self.app.shifts_context or max_tokens == _UNTIL_CONTEXT_IS_FULL:
+            return max(max_tokens, -1), False
+        if not self.body.stream and not 0 <= max_tokens <= MAX_UNSTREAMED_SHIFTED_TOKENS:
+            return MAX_UNSTREAMED_SHIFTED_TOKENS, True
+        return max_tokens, True
 
-
-async def engine_requests(app: AppState, request: GenerationRequest, prompts: list[Prompt]) -> list[EngineRequest]:
-    """Checks the grammar, loads the images, and returns one engine request for each choice, prompt by prompt."""
-    body, sampling, defaults, tokenizer = request.body, request.sampling, app.settings.defaults, app.model.tokenizer
-    if request.chat:
-        prompts = [await request.chat.completed(prompts[0], body)]
-    if grammar := prompts[0].grammar:  # all prompts have the same one
-        await app.constraints.check(grammar)
-    uses_dry = sampling.dry_multiplier and sampling.dry_penalty_last_n and "dry" in sampling.samplers
-    breakers = await asyncio.to_thread(app.breakers.sequences, sampling.dry_sequence_breakers) if uses_dry else ()
-    seed = sampling.seed if sampling.seed >= 0 else secrets.randbits(31)
-    max_tokens, shifts_context = _length(app, body)
-    cache_prompt = first_given(body.cache_prompt, default=defaults.cache_prompt)
-    cache_reuse = first_given(body.n_cache_reuse, default=defaults.cache_reuse)
-    reuses_chunks = cache_reuse > 0 and app.grants_shift() and cache_prompt
-    return [
-        EngineRequest(
-            id=app.runtime.new_request_id(),
-            prompt=prompt.tokens,
-            sampling=replace(sampling, seed=(seed + choice) & MAX_SEED),
-            max_tokens=max_tokens,
-            stop_tokens=tokenizer.stop_tokens,
-            dry_breakers=breakers,
-            top_logprobs=body.top_logprobs_wanted(),
-            post_sampling=bool(body.post_sampling_probs),
-            cache_prompt=cache_prompt,
-            slot_id=None if body.id_slot is None or body.id_slot < 0 else body.id_slot % app.runtime.slot_count,
-            tenant=request.tenant,
-            anchor_tokens=prompt.anchor_tokens,
-            # Nothing is shifted in a prompt with images: reused text would carry what it had read in another image.
-            cache_reuse=cache_reuse if reuses_chunks and not prompt.images else 0,
-            context_shift=_context_shift(app, body, prompt) if shifts_context and not prompt.images else None,
-            grammar=prompt.grammar,
-            reasoning_budget=prompt.reasoning_budget,
-            images=prompt.images,
-            turn_ends=tokenizer.turn_ends,
-            max_draft_tokens=first_given(body.max_draft_tokens, default=-1),
-        )
-        for prompt in prompts
-        for choice in range(body.choices_per_prompt)
-    ]
+    def _context_shift(self, prompt: Prompt) -> ContextShift:
+        """Converts `n_keep`, which does not count BOS and is -1 for the whole prompt."""
+        asked = first_given(self.body.n_keep, default=self.app.settings.defaults.keep_tokens)
+        keep_tokens = len(prompt.tokens) if asked < 0 else asked
+        return ContextShift(keep_tokens + len(self.app.model.tokenizer.prefix), self.body.n_discard or 0)
 
 
 def first_given(*values: Value | None, default: Value) -> Value:
     return next((value for value in values if value is not None), default)
-
-
-def _length(app: AppState, body: GenerationFields) -> tuple[int, bool]:
-    """Returns a request's `max_tokens`, and whether it goes on when its context is full."""
-    asked = first_given(body.n_predict, body.max_completion_tokens, body.max_tokens, default=-1)
-    max_tokens = app.settings.defaults.max_tokens if asked < 0 else min(asked, MAX_INT32)
-    if not app.shifts_context or max_tokens == _UNTIL_CONTEXT_IS_FULL:
-        return max(max_tokens, -1), False
-    if not body.stream and not 0 <= max_tokens <= MAX_UNSTREAMED_SHIFTED_TOKENS:
-        return MAX_UNSTREAMED_SHIFTED_TOKENS, True
-    return max_tokens, True
-
-
-def _context_shift(app: AppState, body: GenerationFields, prompt: Prompt) -> ContextShift:
-    """Converts `n_keep`, which does not count BOS and is -1 for the whole prompt."""
-    asked = first_given(body.n_keep, default=app.settings.defaults.keep_tokens)
-    keep_tokens = len(prompt.tokens) if asked < 0 else asked
-    return ContextShift(keep_tokens + len(app.model.tokenizer.prefix), body.n_discard or 0)

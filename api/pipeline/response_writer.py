@@ -1,18 +1,16 @@
-"""What a dialect implements to answer a generation request."""
+"""The base classes of the writers that turn a request's events into a dialect's response."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from warmslot.api.app_state import AppState
 from warmslot.api.http.context import sse
 from warmslot.api.http.errors import ApiError
 from warmslot.api.monitoring.explaining import in_words
 from warmslot.api.pipeline.chat_choice import ChatChoice
-from warmslot.api.pipeline.chats import Chat
+from warmslot.api.pipeline.chats import ChatRequest
 from warmslot.api.pipeline.events import Choice, Event, Sampled
-from warmslot.api.pipeline.prompts import Prompt
 from warmslot.api.pipeline.request import GenerationRequest
 from warmslot.requests import EngineRequest
 
@@ -22,15 +20,15 @@ _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
 class ResponseWriter(ABC):
     """Writes the response to one request in a dialect. It is built in the worker thread that tokenises the prompts."""
 
-    def __init__(self, app: AppState, request: GenerationRequest, prompts: list[Prompt]) -> None:
-        self.app, self.request, self.body, self.prompts = app, request, request.body, prompts
+    def __init__(self, request: GenerationRequest) -> None:
+        self.app, self.request, self.body = request.app, request, request.body
         self.choices: list[Choice] = []
         self.has_logprobs = request.body.top_logprobs_wanted() is not None
         self.top_key = "top_probs" if request.body.post_sampling_probs else "top_logprobs"
 
     def add_choices(self, requests: list[EngineRequest]) -> None:
         for index, request in enumerate(requests):
-            echo = self.prompts[index // self.body.choices_per_prompt].echo
+            echo = self.request.prompts[index // self.body.choices_per_prompt].echo
             self.choices.append(Choice(index, request, self.body, self.app.model.tokenizer, echo))
 
     @abstractmethod
@@ -42,7 +40,7 @@ class ResponseWriter(ABC):
         """Returns the unstreamed response, once all the choices have finished."""
 
     def ending(self) -> bytes:
-        """What follows the last chunk."""
+        """Returns what follows the last chunk."""
         return b""
 
     def ping(self) -> bytes:
@@ -54,7 +52,7 @@ class ResponseWriter(ABC):
         return sse(error.body())
 
     def summary(self) -> str:
-        """For the log, so with none of the user's text."""
+        """Returns a line for the log, which holds none of the user's text."""
         usage, fields = self.usage(), self._prompt_readers()[0].cache_fields
         counts = (
             f"{usage['prompt_tokens']} prompt tokens ({usage['prompt_tokens_details']['cached_tokens']} cached), "
@@ -63,11 +61,11 @@ class ResponseWriter(ABC):
         return "; ".join(filter(None, [counts, in_words(fields) if fields else "", f"id {self.request.id}"]))
 
     def progress(self, event: Event) -> list[dict[str, int]]:
-        """The values of `prompt_progress` to send ahead of the event."""
+        """Returns the values of `prompt_progress` to send ahead of the event."""
         return event.choice.take_progress() if self.body.return_progress else []
 
     def usage(self) -> dict[str, Any]:
-        """Each prompt counts once, however many choices it has."""
+        """Returns the usage, in which each prompt counts once, however many choices it has."""
         readers = self._prompt_readers()
         prompt_tokens = sum(len(choice.request.prompt) for choice in readers)
         completion_tokens = sum(choice.decoded_tokens for choice in self.choices)
@@ -79,12 +77,12 @@ class ResponseWriter(ABC):
         }
 
     def measures(self) -> dict[str, Any]:
-        """Of the first prompt, and of the first choice's reply."""
+        """Returns the timings and cache fields of the first prompt and of the first choice's reply."""
         reader = self._prompt_readers()[0]
         return {"timings": reader.prompt_timings() | self.choices[0].reply_timings()} | reader.cache_fields
 
     def _prompt_readers(self) -> list[Choice]:
-        """For each prompt, the choice that computed it. That can be any, and to the others its work looks cached."""
+        """Returns the choice that computed each prompt. That can be any, and to the others its work looks cached."""
         size = self.body.choices_per_prompt
         siblings = (self.choices[start : start + size] for start in range(0, len(self.choices), size))
         return [min(choices, key=lambda choice: choice.latest.cached_tokens) for choices in siblings]
@@ -108,21 +106,18 @@ class ResponseWriter(ABC):
 class ChatWriter(ResponseWriter):
     """The writer of a chat dialect, whose events carry deltas of reasoning, content and tool calls."""
 
-    @property
-    def chat(self) -> Chat:
-        assert self.request.chat
-        return self.request.chat
+    request: ChatRequest
 
     def add_choices(self, requests: list[EngineRequest]) -> None:
-        self.choices += [ChatChoice(n, each, self.body, self.chat, self.is_named) for n, each in enumerate(requests)]
+        self.choices += [ChatChoice(index, each, self.request, self.is_named) for index, each in enumerate(requests)]
 
     def is_named(self, reasoning: str) -> bool:
         """Says whether a reply without tool calls has an id that the client can send back."""
         return False
 
     def summary(self) -> str:
-        return "; ".join([super().summary(), *self.chat.notes.counts()])
+        return "; ".join([super().summary(), *self.request.notes.counts()])
 
     def warnings(self) -> dict[str, Any]:
         """Returns the response's `warnings` field, if there is anything to warn of."""
-        return {"warnings": messages} if (messages := self.chat.notes.messages()) else {}
+        return {"warnings": messages} if (messages := self.request.notes.messages()) else {}

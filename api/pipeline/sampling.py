@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from warmslot.api.http.errors import invalid_field
+from warmslot.api.http.errors import validated
 from warmslot.errors import InvalidRequestError
 from warmslot.requests import MAX_FLOAT, MAX_INT32, MAX_SEED, SAMPLERS, SamplingParams
 
@@ -66,10 +66,7 @@ else:
 
 def check_sampling(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Validates options that come from flags, and returns them as `given_sampling` does."""
-    try:
-        return given_sampling(msgspec.convert(fields, SamplingFields))
-    except msgspec.ValidationError as error:
-        raise invalid_field(error) from None
+    return given_sampling(validated(fields, SamplingFields))
 
 
 def given_sampling(fields: SamplingFields) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The latest bytes of one stream, and the connections that follow it."""
+"""Keeps the latest bytes of one stream, and relays them to the connections that follow it."""
 
 import asyncio
 import contextlib
@@ -10,15 +10,15 @@ RING_BYTES = 4 * 2**20
 
 
 class ReplayBuffer:
-    """An offset counts every byte of the stream, pings included."""
+    """A ring of a stream's bytes. An offset counts every byte of the stream, pings included."""
 
     def __init__(self) -> None:
         self.started_at = int(time.time())
         self.completed_at = 0
         self.total_bytes = 0
         self._ring = bytearray()
-        self._offsets: dict[Connection, int] = {}  # of the next byte for each follower
-        self._furthest_offset = 0  # of the followers that have left
+        self._offsets: dict[Connection, int] = {}  # the offset of each follower's next byte
+        self._furthest_offset = 0  # the furthest that a departed follower had read
         self._left_at = time.monotonic()
         self._changed = asyncio.Event()
 
@@ -44,7 +44,7 @@ class ReplayBuffer:
         self._announce()
 
     async def write(self, data: bytes) -> None:
-        """Keeps pace with the foremost follower alone: one that has stalled may have resumed on another connection."""
+        """Appends, and waits only for the foremost follower, since a stalled one may have reconnected."""
         self.append(data)
         while self._offsets and self.total_bytes - max(self._offsets.values()) > RING_BYTES // 2:
             await self._changed.wait()
@@ -58,7 +58,7 @@ class ReplayBuffer:
             await self._changed.wait()
 
     def follow(self, connection: Connection, offset: int) -> asyncio.Task[None]:
-        """Sends it all from `offset` on. The task ends with the stream or the connection."""
+        """Sends the stream from `offset` on, in a task that ends with the stream or the connection."""
         self._offsets[connection] = offset
         task = asyncio.create_task(self._relay(connection))
         task.add_done_callback(lambda _: self._leave(connection))

@@ -63,5 +63,5 @@ def _stream_key(ctx: RequestContext) -> StreamKey:
 
 
 def _stems(name: str) -> list[str]:
-    """llama-server's web page streams under `id::model`, and looks that up by `id`."""
+    """Returns the ids that match a stream. llama-server's page streams under `id::model`, and looks up `id`."""
     return [name, *(name[: separator.start()] for separator in re.finditer("(?=::)", name))]

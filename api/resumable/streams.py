@@ -18,7 +18,7 @@ _CHECK_EVERY_S = 10.0
 
 
 class StreamEndedError(ApiError):
-    """Not a 409, on which the official clients would send the request again, and so replace its successor."""
+    """A 410 rather than a 409, on which the official clients would retry and so replace the stream's successor."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(410, f"this stream was {cause}")
@@ -60,7 +60,7 @@ class ResumableStreams:
         return {key.id: stream.buffer for key, stream in self._streams.items() if key.tenant == tenant}
 
     def open(self, key: StreamKey, interrupt: Callable[[ApiError], None]) -> ReplayBuffer:
-        """Any earlier stream of the key must have been ended. `interrupt` makes its writer call `finish`."""
+        """Opens a stream, whose key must be free. `interrupt` makes the stream's handler end and call `finish`."""
         if len(self._streams) >= MAX_STREAMS:
             if not (finished := self._finished()):
                 raise ApiError(429, f"{MAX_STREAMS} streams with an {ID_HEADER} are open", {"Retry-After": "1"})
@@ -106,7 +106,7 @@ class ResumableStreams:
         return asyncio.get_running_loop().call_later(min(self._timeout_s, _CHECK_EVERY_S), self._check, key)
 
     def _check(self, key: StreamKey) -> None:
-        """A reply may be endless. It gets less time once nobody can have the whole of it."""
+        """Ends a stream that nobody follows, as a reply may be endless. It does so sooner if unread bytes are lost."""
         stream = self._streams[key]
         stream.timer = self._check_later(key)
         limit_s = min(self._timeout_s, MAX_UNFOLLOWED_S) if stream.buffer.has_lost_unread_bytes else MAX_UNFOLLOWED_S

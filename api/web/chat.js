@@ -7,7 +7,7 @@ const SETTINGS = { system: "system", temperature: "temperature", maxTokens: "max
 const NEAR_THE_END_PX = 40;
 
 const conversation = new Conversation(scheduleDrawing, showProblem);
-const articles = new WeakMap(); // by turn
+const articles = new WeakMap(); // each turn's element
 let images = [];
 let isScheduled = false;
 
@@ -42,7 +42,7 @@ export async function startChat() {
   }
 }
 
-/** The button that was pressed is about to be disabled or hidden, so the focus moves on. */
+/** Runs a button's action. The focus moves to the draft, as the button is about to be disabled or hidden. */
 function act(action) {
   showProblem("");
   byId("draft").focus({ preventScroll: true });

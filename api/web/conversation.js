@@ -1,4 +1,4 @@
-// The turns, and the reply that is being generated. It knows nothing of the page.
+// Holds the turns and the reply that is being generated, and never touches the DOM.
 
 import { sleep } from "./dom.js";
 import { ServerError, call, events } from "./server.js";
@@ -43,7 +43,7 @@ export class Conversation {
     }
   }
 
-  /** Answers false if the server refused, which leaves the chat as it was. */
+  /** Returns false if the server refused, which leaves the chat as it was. */
   send(content, images) {
     return this.#begin([...this.turns, { role: "user", content, images }]);
   }
@@ -103,7 +103,7 @@ export class Conversation {
     };
   }
 
-  /** Without a body, it takes up a reply that was running when the page was left. */
+  /** Generates a reply. Without a body, it resumes one that was running when the page was left. */
   async #run(body, turnsBefore) {
     const { signal } = (this.#stopping = new AbortController());
     const { id, turn, replaced } = this.reply;
@@ -137,7 +137,7 @@ export class Conversation {
     return !isRefused;
   }
 
-  /** Answers false if the connection was lost, which the server's generation outlives. */
+  /** Follows the stream. Returns false if the connection was lost, in which case the server goes on generating. */
   async #follow(body, signal) {
     const reply = this.reply;
     try {

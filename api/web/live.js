@@ -1,13 +1,13 @@
-// Shows an answer of /overview.
+// Shows a response of /overview in the live panels.
 
 import { byId, cachedShare, count, duration, html, percent, setText } from "./dom.js";
-import { barPlot, linePlot, meter, prefixTree } from "./pictures.js";
+import { barPlot, linePlot, meter, prefixTree } from "./charts.js";
 
 const TIERS = { device: "Pool", ram: "RAM", disk: "Disk", checkpoints: "Checkpoints" };
 
-const drawnFrom = new Map(); // by panel
+const drawnFrom = new Map(); // the JSON that each panel was last drawn from
 
-/** An unchanged panel is left alone, so that its text can be selected. */
+/** Redraws a panel only if its data has changed, so that its text can be selected. */
 function panel(id, data, draw) {
   const json = JSON.stringify(data);
   if (drawnFrom.get(id) === json) return;
@@ -54,12 +54,12 @@ function trees(replicas) {
 
 function plots({ computed, generated }, requests) {
   const rate = (tokens) => `${count(tokens)}/s`;
-  const firstTokens = requests.flatMap((request) => request.first_token_ms ?? []);
+  const ttfts = requests.flatMap((request) => request.first_token_ms ?? []);
   const gaps = requests.flatMap(({ tokens_per_second: speed }) => (speed ? 1000 / speed : []));
   return [
     linePlot("Generated tokens, last 2 min", generated, rate, "held"),
     linePlot("Computed prompt tokens", computed, rate, "ram"),
-    barPlot("First token, by request", firstTokens, duration, "held"),
+    barPlot("TTFT, by request", ttfts, duration, "held"),
     barPlot("Between tokens, by request", gaps, duration, "ram"),
   ];
 }
@@ -70,7 +70,7 @@ function requestRow(request) {
   const head = [time, route, slot !== undefined && `slot ${slot}`, `${count(request.generated_tokens)} generated`];
   const row = html("li", {}, html("b", { class: state }, state), ` ${head.filter(Boolean).join(" · ")}`);
   if (!miss) return row;
-  const share = `${cachedShare(cached, total, request.cache_sources)} · first token ${duration(request.first_token_ms)}`;
+  const share = `${cachedShare(cached, total, request.cache_sources)} · TTFT ${duration(request.first_token_ms)}`;
   row.append(meter(cached / total), html("small", {}, share), html("small", {}, miss.explanation));
   return row;
 }

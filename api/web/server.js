@@ -1,4 +1,4 @@
-// Calls to the server. Paths are relative, so the page works below a reverse proxy's prefix.
+// Calls the server. Paths are relative, so the page works below a reverse proxy's prefix.
 
 const KEY = "warmslot-key";
 
@@ -23,7 +23,7 @@ export async function call(path, { body, headers = {}, ...options } = {}) {
 
 export const get = async (path) => (await call(path)).json();
 
-/** Yields each line's data, or null, with its bytes: a stream is resumed by its count of bytes. */
+/** Yields each line's data, or null, with its size in bytes, since a stream is resumed at a byte offset. */
 export async function* events(response, signal) {
   const reader = response.body.pipeThrough(new TextDecoderStream(), { signal }).getReader();
   const encoder = new TextEncoder();

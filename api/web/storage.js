@@ -21,7 +21,7 @@ async function store(mode) {
 
 export const load = async (name) => settled((await store("readonly")).get(name));
 
-/** All the entries, or none. */
+/** Saves all the entries or none. */
 export async function save(entries) {
   const chat = await store("readwrite");
   for (const [name, value] of Object.entries(entries)) chat.put(value, name);

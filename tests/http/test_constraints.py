@@ -132,4 +132,4 @@ async def test_200_tools_fit_one_grammar_and_verdicts_are_remembered(tiny_model,
         await constraints.check(Grammar(source, '199:{"p199_3": "'))
         with pytest.raises(InvalidRequestError, match="does not match"):
             await constraints.check(Grammar(source, '199:{"p0_'))
-        monkeypatch.setattr(constraints, "_objection", None)
+        monkeypatch.setattr(constraints, "_find_error", None)

@@ -8,14 +8,10 @@ import pytest
 
 from warmslot.api.app_state import AppState
 from warmslot.api.dialects.chat import ChatCompletionsWriter
-from warmslot.api.dialects.chat_body import ChatBody, to_chat
+from warmslot.api.dialects.chat_body import ChatBody, to_request
 from warmslot.api.http.tenants import accepted_key, tenant_of
 from warmslot.api.pipeline.request import (
     MAX_UNSTREAMED_SHIFTED_TOKENS,
-    GenerationRequest,
-    engine_requests,
-    render,
-    tokenise,
 )
 from warmslot.kernels.interface import EngineLimits
 from warmslot.loading.model import open_model
@@ -39,12 +35,7 @@ def writer_for(tiny_model, body, **settings):
     runtime = SimpleNamespace(new_request_id=itertools.count().__next__)
     app = AppState(settings, open_model(settings), EngineLimits(512, 2, 2048, 32), runtime)
     body = msgspec.convert({"messages": chat("u hi")} | body, ChatBody)
-    request = render(GenerationRequest.of(app, b"", body, to_chat(app, b"", body)))
-    return ChatCompletionsWriter(app, request, tokenise(app, request))
-
-
-async def requests_of(writer):
-    return await engine_requests(writer.app, writer.request, writer.prompts)
+    return ChatCompletionsWriter(to_request(app, b"", body).render().tokenise())
 
 
 @pytest.mark.parametrize(
@@ -61,7 +52,7 @@ async def requests_of(writer):
 )
 async def test_the_anchor_is_where_the_opening_question_begins(tiny_model, template, messages, shared):
     writer = writer_for(tiny_model, {"messages": messages}, chat_template=template, disk=DISK)
-    (request,) = await requests_of(writer)
+    (request,) = await writer.request.engine_requests()
     assert writer.app.model.tokenizer.decode(request.prompt[: request.anchor_tokens]) == shared
 
 
@@ -78,19 +69,19 @@ async def test_the_anchor_is_where_the_opening_question_begins(tiny_model, templ
 )
 async def test_how_a_reply_meets_the_end_of_its_context(tiny_model, settings, body, max_tokens, shift):
     settings = {"context_shift": True, "chat_template": "{{ 12 }}"} | settings
-    (request,) = await requests_of(writer_for(tiny_model, body, **settings))
+    (request,) = await writer_for(tiny_model, body, **settings).request.engine_requests()
     assert (request.max_tokens, request.context_shift) == (max_tokens, shift)
 
 
 @pytest.mark.parametrize(("body", "tokens"), [({}, 256), ({"n_cache_reuse": 0}, 0), ({"cache_prompt": False}, 0)])
 async def test_a_request_can_decline_cache_reuse(tiny_model, body, tokens):
-    (request,) = await requests_of(writer_for(tiny_model, body, cache_reuse=256))
+    (request,) = await writer_for(tiny_model, body, cache_reuse=256).request.engine_requests()
     assert request.cache_reuse == tokens
 
 
 async def test_a_prompt_is_not_called_cached_because_a_later_choice_computed_it(tiny_model):
     writer = writer_for(tiny_model, {"n": 2}, chat_template="{{ 12345 }}")
-    writer.add_choices(await requests_of(writer))
+    writer.add_choices(await writer.request.engine_requests())
     for choice, cached_tokens in zip(writer.choices, (4, 1), strict=True):
         choice.advance(EngineOutput(choice.request.id, 0, cached_tokens, 5, 1.0, 0.0, 70, None, (), "limit"))
     assert writer.usage()["prompt_tokens_details"] == {"cached_tokens": 1}
@@ -100,7 +91,7 @@ async def test_a_prompt_is_not_called_cached_because_a_later_choice_computed_it(
 @pytest.mark.parametrize("stream", [False, True])
 async def test_only_an_unstreamed_choice_keeps_its_events(tiny_model, stream):
     writer = writer_for(tiny_model, {"stream": stream})
-    writer.add_choices(await requests_of(writer))
+    writer.add_choices(await writer.request.engine_requests())
     (choice,) = writer.choices
     for token, finish in ((70, None), (71, "limit")):
         choice.advance(EngineOutput(choice.request.id, 0, 0, 5, 1.0, 0.0, token, None, (), finish))

@@ -7,7 +7,6 @@ import pytest
 
 from tests.http.wire import ENDLESS, HELLO, TINY_KEY, post, response, wait_for_decoding, wait_for_idle
 from warmslot.api.http.errors import ApiError
-from warmslot.api.http.pings import pinging
 
 
 def test_a_queued_stream_is_pinged_and_then_answered(pinged):
@@ -45,7 +44,7 @@ async def test_pings_events_and_a_failure_arrive_whole_and_in_the_order_in_which
 
     async def handler(app, ctx):
         ctx.failure = lambda error: event(b"failure")
-        async with pinging(ctx, lambda: event(b"ping"), interval_s):
+        async with ctx.pinging(lambda: event(b"ping"), interval_s):
             for padding in [1, 2**23, 1, 2**23]:  # more than a socket takes at once
                 await ctx.send_events(event(b"chunk", padding))
                 await asyncio.sleep(0.02)

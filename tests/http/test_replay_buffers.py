@@ -165,7 +165,7 @@ async def test_only_a_stream_survives_a_client_that_leaves_while_its_body_is_par
     asking = asyncio.ensure_future(server.request("POST", "/script", json=body, headers=headers))
     await asyncio.to_thread(parsing.wait, 60)
     asking.cancel()
-    await until(server, "a", lambda _: seen[0].fate)
+    await until(server, "a", lambda _: seen[0].drop_reason)
     may_go_on.set()
     await ended.wait()
     assert list(await lookup(server, "a")) == ["a"] * streamed

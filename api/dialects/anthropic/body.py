@@ -1,4 +1,4 @@
-"""The request of /v1/messages, and the conversation that it holds."""
+"""Parses the body of /v1/messages into a chat request."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,7 +10,7 @@ from msgspec import Meta
 from warmslot.api.app_state import AppState
 from warmslot.api.dialects.anthropic.tools import ToolParam, to_tools
 from warmslot.api.dialects.translation import MAX_MESSAGES, Word, continued_part, described, with_replies_joined
-from warmslot.api.pipeline.chats import Chat, Thinking
+from warmslot.api.pipeline.chats import ChatRequest, Thinking
 from warmslot.api.pipeline.fields import GenerationFields, JsonSchemaFormat, ResponseFormat
 from warmslot.api.pipeline.images import ImageInputs
 from warmslot.api.pipeline.sampling import Count
@@ -43,7 +43,7 @@ class _Block(msgspec.Struct):
     content: "str | list[_Block] | dict[str, Any] | None" = None
     is_error: bool | None = None
     title: str | None = None
-    context: Any = None  # of a document
+    context: Any = None  # a document's context
     source: str | _Source | None = None
 
 
@@ -90,7 +90,7 @@ class MessagesBody(GenerationFields, kw_only=True):
     stop_sequences: Annotated[list[Annotated[str, Meta(max_length=1024)]], Meta(max_length=256)] | None = None
     thinking: _Thinking | None = None
     output_config: _OutputConfig | None = None
-    output_format: _OutputFormat | None = None  # its older place
+    output_format: _OutputFormat | None = None  # the older spelling of `output_config.format`
     mcp_servers: list[Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     context_management: _ContextManagement | None = None
@@ -105,14 +105,14 @@ class MessagesBody(GenerationFields, kw_only=True):
             self.response_format = ResponseFormat("json_schema", json_schema=JsonSchemaFormat(schema=output.schema))
 
     def unsupported_features(self) -> dict[str, object]:
-        """A client would take an ordinary reply for a summary, or for an answer to history that was never sent."""
+        """Adds those where a client would take an ordinary reply for a summary, or for an answer to unsent history."""
         return super().unsupported_features() | {
             "compaction": self.compaction is not None,
             "continuing a thread (send the whole conversation)": (self.thread or {}).get("previous_message_id"),
         }
 
 
-def to_chat(app: AppState, tenant: bytes, body: MessagesBody, *, only_counts: bool = False) -> Chat:
+def to_request(app: AppState, tenant: bytes, body: MessagesBody, *, only_counts: bool = False) -> ChatRequest:
     image_inputs = ImageInputs(app.images, app.model, tenant)
     notes = image_inputs.notes
     if body.mcp_servers:
@@ -143,11 +143,11 @@ def to_chat(app: AppState, tenant: bytes, body: MessagesBody, *, only_counts: bo
         variables=body.chat_template_kwargs or {},
         continues=continued_part(turns, "messages", only_counts) if is_continued else None,
     )
-    return Chat(app, tenant, conversation, _thinking(app, body), image_inputs)
+    return ChatRequest(app, tenant, body, conversation, _thinking(app, body), image_inputs)
 
 
 def _thinking(app: AppState, body: MessagesBody) -> Thinking:
-    """As at Anthropic, a request that does not ask for it wants none, unless the server's flags do."""
+    """Turns reasoning off unless the request or the server's flags ask for it, as Anthropic does."""
     configs = (body.output_config, *(message.output_config for message in body.messages))
     settings, effort = app.settings, next((c.effort for c in reversed(configs) if c and c.effort), None)
     if body.thinking:
@@ -157,6 +157,8 @@ def _thinking(app: AppState, body: MessagesBody) -> Thinking:
 
 
 class _History:
+    """Translates messages to turns. A deferred tool is described where it is first referred to."""
+
     def __init__(self, tools: list[Tool], image_inputs: ImageInputs) -> None:
         self._undescribed = {tool.name: tool for tool in tools if not tool.is_listed}
         self._image_inputs, self._notes = image_inputs, image_inputs.notes
@@ -169,7 +171,11 @@ class _History:
         if isinstance(message.content, str):
             return [Turn(message.role, message.content)]
         blocks = {f"{field}[{index}]": block for index, block in enumerate(message.content)}
-        turns = self._reply(blocks) if message.role == "assistant" else self._said(message.role, blocks, is_settled)
+        turns = (
+            self._assistant_turns(blocks)
+            if message.role == "assistant"
+            else self._input_turns(message.role, blocks, is_settled)
+        )
         return list(turns) or [Turn(message.role)]
 
     def text(self, content: str | list[_Block] | dict[str, Any] | None, field: str, is_settled: bool = False) -> str:
@@ -178,7 +184,7 @@ class _History:
             return self._image_inputs.joined(texts)
         return msgspec.json.encode(content).decode() if isinstance(content, dict) else content or ""
 
-    def _reply(self, blocks: dict[str, _Block]) -> Iterator[Turn]:
+    def _assistant_turns(self, blocks: dict[str, _Block]) -> Iterator[Turn]:
         for field, block in blocks.items():
             if block.type == "thinking":
                 yield Turn("assistant", reasoning=block.thinking or "", reply_id=reply_id_in(block.signature))
@@ -191,8 +197,8 @@ class _History:
             else:
                 self._notes.add("items_skipped", block.type)
 
-    def _said(self, role: str, blocks: dict[str, _Block], is_settled: bool) -> Iterator[Turn]:
-        """Results come first, since templates want them right after their calls."""
+    def _input_turns(self, role: str, blocks: dict[str, _Block], is_settled: bool) -> Iterator[Turn]:
+        """Yields a message's tool results before its text, since templates want them right after their calls."""
         texts = []
         is_settled |= any(block.type == "tool_result" for block in blocks.values())
         for field, block in blocks.items():

@@ -1,4 +1,4 @@
-"""Tools, including those that a client runs but does not describe, as Anthropic's models know them by heart."""
+"""Translates tools, including the built-in ones, which a client runs but does not describe."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -29,7 +29,7 @@ _FILE_HELP = (
 )
 _ACTIONS = "screenshot left_click right_click double_click mouse_move left_click_drag scroll type key wait"
 
-# By their type, less its date.
+# Each tool's description and schema, by its type without the date.
 _BUILT_IN = {
     "bash": (
         "Runs a command in a shell that lasts from call to call.",
@@ -84,7 +84,7 @@ class ToolParam(msgspec.Struct):
 
 
 def to_tools(params: Sequence[ToolParam], notes: Notes) -> list[Tool]:
-    """A deferred tool is described where a search finds it, unless the search was to be hosted."""
+    """Leaves a deferred tool unlisted until a search finds it, unless that search was to be hosted."""
     can_search = not any((param.type or "").startswith("tool_search") for param in params)
     tools = []
     for index, param in enumerate(params):

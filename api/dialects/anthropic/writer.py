@@ -1,15 +1,13 @@
-"""A message's content blocks, whole or as events."""
+"""Writes a Messages response as content blocks, whole or as events."""
 
 from collections.abc import Iterator
 from typing import Any, cast
 
-from warmslot.api.app_state import AppState
 from warmslot.api.dialects.anthropic.body import MessagesBody
 from warmslot.api.http.context import named_sse
 from warmslot.api.http.errors import ApiError, ContextOverflowError
 from warmslot.api.pipeline.chat_choice import ChatChoice
 from warmslot.api.pipeline.events import Event
-from warmslot.api.pipeline.prompts import Prompt
 from warmslot.api.pipeline.request import GenerationRequest
 from warmslot.api.pipeline.response_writer import ChatWriter
 from warmslot.chat.parts import Delta
@@ -38,20 +36,20 @@ def anthropic_error(error: ApiError) -> dict[str, Any]:
 class MessagesWriter(ChatWriter):
     body: MessagesBody
 
-    def __init__(self, app: AppState, request: GenerationRequest, prompts: list[Prompt]) -> None:
-        super().__init__(app, request, prompts)
+    def __init__(self, request: GenerationRequest) -> None:
+        super().__init__(request)
         self._blocks: list[dict[str, Any]] = []
-        self._pieces: list[str] | None = None  # of the last block, while it is open
+        self._pieces: list[str] | None = None  # the text of the last block, while it is open
         self._calls = 0
         self._omits_thinking = bool(self.body.thinking and self.body.thinking.display == "omitted")
         self._has_started = False
 
     def is_named(self, reasoning: str) -> bool:
-        """By a thinking block's signature."""
+        """A thinking block's signature carries the id."""
         return bool(reasoning)
 
     def chunks(self, event: Event) -> bytes:
-        """The message starts with its first token, when the cached share of the prompt is known."""
+        """Starts the message only at its first token, when the cached share of the prompt is known."""
         if not event.tokens and not event.finish:
             return b""
         data = b""
@@ -76,7 +74,7 @@ class MessagesWriter(ChatWriter):
         return named_sse(anthropic_error(error))
 
     def _events(self, event: Event) -> Iterator[dict[str, Any]]:
-        """Each is to be used before the next is taken."""
+        """Yields the block events. Encode each before taking the next, which may change its block."""
         for delta in event.deltas:
             kind = _BLOCK_TYPES.get(delta.kind)
             if self._pieces is None or delta.kind == "call" or kind != self._blocks[-1]["type"]:
@@ -96,7 +94,7 @@ class MessagesWriter(ChatWriter):
         if delta.kind == "reasoning":
             block = {"type": "thinking", "thinking": "", "signature": ""}
         elif delta.kind == "call":
-            block = {"type": "tool_use", "id": f"toolu_{self.chat.id}{self._calls}", "name": delta.text, "input": {}}
+            block = {"type": "tool_use", "id": f"toolu_{self.request.id}{self._calls}", "name": delta.text, "input": {}}
             self._calls += 1
         self._blocks.append(block)
         self._pieces = []
@@ -111,7 +109,7 @@ class MessagesWriter(ChatWriter):
         else:
             block[block["type"]] = text
         if block["type"] == "thinking":
-            block["signature"] = f"sig_{self.chat.id}"
+            block["signature"] = f"sig_{self.request.id}"
             yield self._block_event("delta", delta={"type": "signature_delta", "signature": block["signature"]})
         yield self._block_event("stop")
 
@@ -120,7 +118,7 @@ class MessagesWriter(ChatWriter):
 
     def _message(self, result: Event | None) -> dict[str, Any]:
         return {
-            "id": f"msg_{self.chat.id}",
+            "id": f"msg_{self.request.id}",
             "type": "message",
             "role": "assistant",
             "model": self.app.names[0],
@@ -137,7 +135,7 @@ class MessagesWriter(ChatWriter):
         return {"stop_reason": reason, "stop_sequence": event.choice.text.stop_string}
 
     def _usage(self) -> dict[str, Any]:
-        """The three counts of the input add up to the prompt."""
+        """Returns the usage, whose three input counts add up to the prompt."""
         choice = cast(ChatChoice, self.choices[0])
         return {
             "input_tokens": len(choice.request.prompt) - choice.latest.cached_tokens,

@@ -1,4 +1,4 @@
-"""The request of /v1/responses, and the conversation that it holds."""
+"""Parses the body of /v1/responses into a chat request."""
 
 from collections.abc import Set
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from warmslot.api.dialects.responses.items import History, Item
 from warmslot.api.dialects.responses.stored import MAX_ITEMS, StoredResponses
 from warmslot.api.dialects.responses.tools import Toolbox, ToolParam, flat_name
 from warmslot.api.dialects.translation import Moderation, Word, continued_part, converted, distinct
-from warmslot.api.pipeline.chats import Chat, Thinking
+from warmslot.api.pipeline.chats import ChatRequest, Thinking
 from warmslot.api.pipeline.fields import GenerationFields, JsonSchemaFormat, Length, ResponseFormat, TopCount
 from warmslot.api.pipeline.images import ImageInputs
 from warmslot.chat.turns import Conversation, ToolChoice, Turn
@@ -97,7 +97,7 @@ class ResponsesBody(GenerationFields, kw_only=True):
 
 
 class Input:
-    """All of a request's items, the stored ones first. Building it puts their sealed replies back in memory."""
+    """Holds a request's items, the stored ones first. Building it restores the encrypted replies that they carry."""
 
     def __init__(self, app: AppState, tenant: bytes, body: ResponsesBody, *, only_counts: bool = False) -> None:
         body.refuse_unsupported()
@@ -111,17 +111,17 @@ class Input:
             if body.store is False:
                 app.replies.cipher.load()
             for item in self.items:
-                if reply_id := item.sealed_reply_id:
+                if reply_id := item.encrypted_reply_id:
                     app.replies.restore(tenant, reply_id, item.encrypted_content or "")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ResponsesChat(Chat):
+class ResponsesRequest(ChatRequest):
     given: Input
     toolbox: Toolbox
 
 
-def to_chat(given: Input, dropped: Set[int] = frozenset()) -> ResponsesChat:
+def to_request(given: Input, dropped: Set[int] = frozenset()) -> ResponsesRequest:
     """Returns the chat that the items make, without those whose indexes are `dropped`."""
     app, tenant, body = given.app, given.tenant, given.body
     image_inputs = ImageInputs(app.images, app.model, tenant)
@@ -150,7 +150,7 @@ def to_chat(given: Input, dropped: Set[int] = frozenset()) -> ResponsesChat:
         continues=continued_part(turns, "input", given.only_counts) if is_continued else None,
     )
     thinking = Thinking(effort=(body.reasoning or _Reasoning()).effort)
-    return ResponsesChat(app, tenant, conversation, thinking, image_inputs, given=given, toolbox=toolbox)
+    return ResponsesRequest(app, tenant, body, conversation, thinking, image_inputs, given=given, toolbox=toolbox)
 
 
 def _tool_choice(choice: ToolChoice | _NamedChoice | None) -> tuple[ToolChoice, frozenset[str] | None]:

@@ -1,4 +1,4 @@
-"""A stored response's input, as the pages of GET /v1/responses/{id}/input_items."""
+"""Lists a stored response's input in the pages of GET /v1/responses/{id}/input_items."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from warmslot.api.http.errors import invalid_field
+from warmslot.api.http.errors import validated
 from warmslot.errors import InvalidRequestError
 
 _PART_DEFAULTS: dict[str, dict[str, Any]] = {"output_text": {"annotations": []}, "input_image": {"detail": "auto"}}
@@ -19,10 +19,7 @@ class _Query(msgspec.Struct):
 
 
 def page(response_id: str, given: list[dict[str, Any]], query: Mapping[str, str]) -> dict[str, Any]:
-    try:
-        asked = msgspec.convert(dict(query), _Query, strict=False)
-    except msgspec.ValidationError as error:
-        raise invalid_field(error) from None
+    asked = validated(dict(query), _Query, strict=False)
     items, ids = [], set()
     for index, item in enumerate(given):
         is_named = item.get("id") and item["id"] not in ids  # paging would never end if an id came twice

@@ -1,4 +1,4 @@
-"""A request's input items, as turns."""
+"""Translates a request's input items to turns."""
 
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ from warmslot.errors import InvalidRequestError
 from warmslot.text.template import to_json
 
 FOREIGN_REPLY = "foreign"
-"""Stands for a reply whose reasoning another server has sealed."""
+"""This id stands for a reply whose reasoning another server has encrypted."""
 
 _TEXT_TYPES = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
 _BUILT_IN_NAMES = {built_in.item_type: name for name, built_in in BUILT_IN.items()}
@@ -25,7 +25,7 @@ _RESULT_TYPES = {f"{kind}_output" for kind in _CALL_TYPES} | {"tool_search_outpu
 
 
 class _Part(msgspec.Struct, omit_defaults=True):
-    """Of a message or a result. A shell's result has parts without a type."""
+    """A part of a message or of a tool result. The parts of a shell's result have no type."""
 
     type: Word | None = None
     text: str | None = None
@@ -39,7 +39,7 @@ class _Part(msgspec.Struct, omit_defaults=True):
 
 
 class Item(msgspec.Struct, omit_defaults=True):
-    """Has the fields of all kinds. Hosted tools' items put other things in some of them."""
+    """An input item, with the fields of all kinds. Hosted tools' items put other things in some of them."""
 
     type: Word | None = None
     id: str | None = None
@@ -69,16 +69,16 @@ class Item(msgspec.Struct, omit_defaults=True):
         return self.kind in _RESULT_TYPES
 
     @property
-    def sealed_reply_id(self) -> str:
+    def encrypted_reply_id(self) -> str:
         """Returns the id of the reply that its `encrypted_content` holds, or ""."""
         return reply_id_in(self.encrypted_content) if is_encrypted(self.encrypted_content) else ""
 
 
-def trailing_seals(items: Sequence[Item]) -> set[int]:
-    """Returns the indexes of the items that only seal an earlier reply. They may even follow its calls' results."""
+def reply_carriers(items: Sequence[Item]) -> set[int]:
+    """Returns the indexes of the items that only carry an earlier reply, encrypted. They may follow its results."""
     found, reply_ids = set(), set()
     for index, item in enumerate(items):
-        if item.sealed_reply_id in reply_ids and not item.content:
+        if item.encrypted_reply_id in reply_ids and not item.content:
             found.add(index)
         elif not item.is_result and (reply_id := reply_id_in(item.id, item.call_id)):
             reply_ids.add(reply_id)
@@ -92,16 +92,16 @@ class History:
         self._image_inputs, self._notes = image_inputs, image_inputs.notes
 
     def turns(self, items: Sequence[Item], dropped: Container[int] = ()) -> list[Turn]:
-        """The items whose indexes are `dropped` add nothing but their tools, which are then listed with the rest."""
+        """Returns the turns. A `dropped` item adds nothing but its tools, which are then listed with the rest."""
         turns: list[Turn] = []
         has_results = any(item.is_result for item in items[-2:])
-        seals = trailing_seals(items)
+        carriers = reply_carriers(items)
         for index, item in enumerate(items):
             if index in dropped:
                 if item.kind in ("additional_tools", "tool_search_output") and item.execution != "server":
                     self._toolbox.add(_tool_params(item, f"input[{index}]"))
                 continue
-            if index in seals:
+            if index in carriers:
                 continue
             added = list(self._turns(item, f"input[{index}]", not turns, has_results or item is not items[-1]))
             if added and index and _is_another_message(items[index - 1], item):
@@ -165,7 +165,7 @@ class History:
 
 
 def _is_another_message(before: Item, item: Item) -> bool:
-    """Of the assistant's, and not the rest of one that was cut short."""
+    """Says whether `item` is a second assistant message, rather than the rest of one that was cut short."""
     return before.role == item.role == "assistant" and before.status != "incomplete"
 
 

@@ -1,4 +1,4 @@
-"""A response's output items. Each writes its own events, as their type after "response." and their fields."""
+"""A response's output items. Each yields its events as pairs of the type after "response." and the fields."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -42,8 +42,8 @@ class OutputItem(ABC):
         yield from self.closing_events()
         yield "output_item.done", {"output_index": self.index, "item": self.as_json()}
 
-    @abstractmethod
-    def closing_events(self) -> Events: ...
+    def closing_events(self) -> Events:
+        yield from ()
 
     def _about(self, **fields: Any) -> dict[str, Any]:
         return {"item_id": self.id, "output_index": self.index, **fields}
@@ -76,22 +76,18 @@ class _Prose(OutputItem):
 
 class Reasoning(_Prose):
     id_prefix, part_type = "rs", "reasoning_text"
-    sealed_reply = ""
+    encrypted_reply = ""
 
     def fields(self) -> dict[str, Any]:
-        """`encrypted_content` ends with the item's id, for the clients that return it and drop the id."""
-        encrypted = f"{self.sealed_reply}.{self.id}" if self.sealed_reply else self.id
+        """Ends `encrypted_content` with the item's id, for the clients that return it and drop the id."""
+        encrypted = f"{self.encrypted_reply}.{self.id}" if self.encrypted_reply else self.id
         return {"type": "reasoning", "summary": [], "content": self.content(), "encrypted_content": encrypted}
 
 
-class SealedReply(Reasoning):
-    """An item without text. It carries the sealed reply if the reasoning item has been sent, or there is none."""
+class EncryptedReply(Reasoning):
+    """An item without text that carries the encrypted reply if the reasoning item has been sent, or there is none."""
 
-    def open(self) -> Events:
-        yield "output_item.added", {"output_index": self.index, "item": self.as_json()}
-
-    def closing_events(self) -> Events:
-        yield from ()
+    open, closing_events = OutputItem.open, OutputItem.closing_events  # it has no content part
 
 
 class Message(_Prose):
@@ -140,7 +136,7 @@ class FunctionCall(OutputItem):
 
 
 class CustomCall(FunctionCall):
-    """Its input comes in one piece, once it can be unwrapped."""
+    """A call of a free-form tool. Its input is sent in one piece, once it can be unwrapped."""
 
     id_prefix = "ctc"
 
@@ -154,7 +150,7 @@ class CustomCall(FunctionCall):
 
 
 class BuiltInCall(FunctionCall):
-    """It is added only at its end, since its arguments are an object."""
+    """A call of a built-in tool. It is announced only at its end, since its arguments are an object."""
 
     def fields(self) -> dict[str, Any]:
         kind = self._target.kind

@@ -1,36 +1,35 @@
 """/v1/responses, and the routes below it."""
 
 import asyncio
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 from warmslot.api.app_state import AppState
-from warmslot.api.dialects.responses.body import Input, ResponsesBody, ResponsesChat, to_chat
+from warmslot.api.dialects.responses.body import Input, ResponsesBody, ResponsesRequest, to_request
 from warmslot.api.dialects.responses.input_items import page
 from warmslot.api.dialects.responses.stored import NotStoredError, StoredResponses
 from warmslot.api.dialects.responses.truncation import truncated
 from warmslot.api.dialects.responses.writer import ResponsesWriter
 from warmslot.api.http.context import RequestContext
 from warmslot.api.http.errors import ApiError, unsupported
-from warmslot.api.pipeline.generation import Dialect
-from warmslot.api.pipeline.request import GenerationRequest
+from warmslot.api.pipeline.generation import Dialect, count_prompt
 from warmslot.chat.replay import ReplyStore, reply_id_in
 from warmslot.chat.reply_file import NotErasedError
 
-Result = TypeVar("Result")
+
+def _parse(
+    app: AppState, tenant: bytes, body: ResponsesBody, only_counts: bool = False
+) -> ResponsesRequest | Callable[[], Awaitable[ResponsesRequest]]:
+    given = Input(app, tenant, body, only_counts=only_counts)
+    return partial(truncated, given) if body.truncation == "auto" else to_request(given)
 
 
-class _ResponsesDialect(Dialect):
-    async def parse(self, app: AppState, ctx: RequestContext, then: Callable[[GenerationRequest], Result]) -> Result:
-        return await _parse(app, ctx, lambda chat: then(GenerationRequest.of(app, chat.tenant, chat.given.body, chat)))
-
-
-DIALECT = _ResponsesDialect(ResponsesBody, ResponsesWriter)
+DIALECT = Dialect(ResponsesBody, _parse, ResponsesWriter)
+_COUNTING = Dialect(ResponsesBody, partial(_parse, only_counts=True), ResponsesWriter)
 
 
 async def input_tokens(app: AppState, ctx: RequestContext) -> None:
-    count = await _parse(app, ctx, lambda chat: chat.render().counter(), only_counts=True)
-    await ctx.send_json({"object": "response.input_tokens", "input_tokens": await count()})
+    await ctx.send_json({"object": "response.input_tokens", "input_tokens": await count_prompt(_COUNTING, app, ctx)})
 
 
 async def retrieve(app: AppState, ctx: RequestContext) -> None:
@@ -60,16 +59,3 @@ async def delete(app: AppState, ctx: RequestContext) -> None:
     if not StoredResponses(app.responses, tenant).delete(response_id) and not was_on_disk:
         raise NotStoredError(404, "Response", response_id)
     await ctx.send_json({"id": response_id, "object": "response.deleted", "deleted": True})
-
-
-async def _parse(
-    app: AppState, ctx: RequestContext, then: Callable[[ResponsesChat], Result], *, only_counts: bool = False
-) -> Result:
-    """Parses the body, and calls `then` in a thread. Truncation may wait for images, so it holds no thread."""
-
-    def read(body: ResponsesBody) -> Input | Result:
-        given = Input(app, ctx.tenant(body.cache_salt), body, only_counts=only_counts)
-        return given if body.truncation == "auto" else then(to_chat(given))
-
-    result = await ctx.parse(ResponsesBody, read, may_block=True)
-    return await asyncio.to_thread(then, await truncated(result)) if isinstance(result, Input) else result

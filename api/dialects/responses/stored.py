@@ -20,12 +20,8 @@ class NotStoredError(ApiError):
         self.code = code
 
 
-class _Link(msgspec.Struct):
+class _Response(msgspec.Struct):
     previous_response_id: str | None
-    output: list[Item]
-
-
-class _Output(msgspec.Struct):
     output: list[dict[str, Any]]
 
 
@@ -61,13 +57,15 @@ class StoredResponses:
         return self._store.delete(self._tenant, response_id)
 
     def history(self, response_id: str | None) -> list[Item]:
-        """Reading the chain also keeps all of it from being evicted."""
+        """Returns the items of a chain of responses, oldest first. Reading the chain also keeps it from eviction."""
         stretches, count = [], 0
         while response_id:
             if (record := self._record(response_id)) is None:
                 raise NotStoredError(400, "Previous response", response_id, "previous_response_not_found")
-            link = msgspec.json.decode(record.response, type=_Link)
-            stretches.append(msgspec.json.decode(record.input, type=list[Item]) + link.output)
+            link = msgspec.json.decode(record.response, type=_Response)
+            stretches.append(
+                msgspec.json.decode(record.input, type=list[Item]) + msgspec.convert(link.output, list[Item])
+            )
             if (count := count + len(stretches[-1]) + 1) > MAX_ITEMS:
                 raise InvalidRequestError(f"invalid previous_response_id: its history has over {MAX_ITEMS} items")
             response_id = link.previous_response_id
@@ -93,7 +91,7 @@ class StoredResponses:
         outputs: dict[str, dict[str, Any]] = {}
         for reply_id in {reply_id_in(reference) for reference in references}:
             if record := self._record(f"resp_{reply_id}"):
-                outputs |= {item["id"]: item for item in msgspec.json.decode(record.response, type=_Output).output}
+                outputs |= {item["id"]: item for item in msgspec.json.decode(record.response, type=_Response).output}
         return outputs
 
     def _required(self, response_id: str) -> _Record:

@@ -1,4 +1,4 @@
-"""Every kind of tool that a client runs, as a function for the model, and its calls as items for the client."""
+"""Presents every kind of tool that a client runs as a function, and maps its calls back to the client's items."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -25,10 +25,10 @@ _ACTION = object_schema(
 
 
 class BuiltIn(NamedTuple):
-    """A tool that OpenAI's models know by heart, so that a client does not describe it."""
+    """A tool that OpenAI's models are trained on, so that a client does not describe it."""
 
     item_type: str
-    field: str  # of that item, with the arguments
+    field: str  # the item's field that holds the arguments
     description: str
     parameters: dict[str, Any]
     implied: dict[str, Any] | None = None  # arguments that the item must have
@@ -77,7 +77,7 @@ class ToolParam(msgspec.Struct, omit_defaults=True):
     strict: bool | None = None
     format: dict[str, Any] | None = None
     defer_loading: bool | None = None
-    tools: "list[ToolParam] | None" = None  # of a namespace
+    tools: "list[ToolParam] | None" = None  # the members of a namespace
     execution: Word | None = None
     environment: str | dict[str, Any] | None = None
     display_width: int | None = None
@@ -85,7 +85,7 @@ class ToolParam(msgspec.Struct, omit_defaults=True):
 
     @property
     def kind(self) -> str | None:
-        """None if it is hosted."""
+        """Returns the kind of a tool that the client runs, or None for a hosted one."""
         is_in_container = isinstance(self.environment, dict) and self.environment.get("type") != "local"
         if is_in_container or (self.type == "tool_search" and self.execution != "client"):
             return None
@@ -94,7 +94,7 @@ class ToolParam(msgspec.Struct, omit_defaults=True):
 
 
 class Target(NamedTuple):
-    """Where a call goes."""
+    """The client's tool that a call is meant for."""
 
     kind: str  # "function", "custom" or a key of BUILT_IN
     name: str
@@ -102,13 +102,15 @@ class Target(NamedTuple):
 
 
 class Toolbox:
+    """Collects a request's tools under flat names, and remembers which of the client's tools each name means."""
+
     def __init__(self, notes: Notes) -> None:
         self.tools: list[Tool] = []
         self._targets: dict[str, Target] = {}
         self._notes = notes
 
     def add(self, params: Iterable[ToolParam], *, is_listed: bool = True) -> list[Tool]:
-        """A deferred tool is described where the client's search finds it, if there is such a search."""
+        """Adds tools and returns them. A deferred one stays unlisted if the client has a search that can find it."""
         params = list(params)
         can_search = any(param.kind == "tool_search" for param in params)
         added = []
@@ -123,7 +125,7 @@ class Toolbox:
         return added
 
     def target(self, name: str) -> Target:
-        """A model may call a tool that there is not, and the client then tells it so."""
+        """Takes an unknown name for a function. A model may invent a tool, and the client then tells it so."""
         return self._targets.get(name) or Target("function", name)
 
     def _tool(self, param: ToolParam, namespace: str | None, preface: str) -> Tool | None:
@@ -145,5 +147,5 @@ class Toolbox:
 
 
 def flat_name(namespace: str | None, name: str) -> str:
-    """As the model sees it."""
+    """Returns a tool's name as the model sees it."""
     return name if namespace in (None, "", "functions") else f"{str(namespace).removesuffix('__')}__{name}"

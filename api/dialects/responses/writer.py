@@ -1,4 +1,4 @@
-"""A response, whole or as numbered events."""
+"""Writes a Responses response, whole or as numbered events."""
 
 import itertools
 import time
@@ -6,16 +6,13 @@ from typing import Any, cast
 
 import msgspec
 
-from warmslot.api.app_state import AppState
-from warmslot.api.dialects.responses.body import ResponsesBody, ResponsesChat
-from warmslot.api.dialects.responses.output import Events, Message, OutputItem, Reasoning, SealedReply, call_item
+from warmslot.api.dialects.responses.body import ResponsesBody, ResponsesRequest
+from warmslot.api.dialects.responses.output import EncryptedReply, Events, Message, OutputItem, Reasoning, call_item
 from warmslot.api.dialects.responses.stored import NotStoredError
 from warmslot.api.http.context import encode_json, named_sse
 from warmslot.api.http.errors import ApiError, ContextOverflowError
 from warmslot.api.pipeline.chat_choice import ChatChoice
 from warmslot.api.pipeline.events import Event, Sampled
-from warmslot.api.pipeline.prompts import Prompt
-from warmslot.api.pipeline.request import GenerationRequest
 from warmslot.api.pipeline.response_writer import ChatWriter
 
 _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
@@ -23,7 +20,7 @@ _PROSE = {"reasoning": Reasoning, "content": Message}
 
 
 def responses_error(error: ApiError) -> dict[str, Any]:
-    """OpenAI's, whose code is a word."""
+    """Returns OpenAI's error object, whose code is a word."""
     fields = error.body()["error"] | {"param": None, "code": _CODES.get(error.status)}
     if isinstance(error, ContextOverflowError):
         fields |= {"type": "invalid_request_error", "param": "input", "code": "context_length_exceeded"}
@@ -35,20 +32,19 @@ def responses_error(error: ApiError) -> dict[str, Any]:
 class ResponsesWriter(ChatWriter):
     body: ResponsesBody
 
-    def __init__(self, app: AppState, request: GenerationRequest, prompts: list[Prompt]) -> None:
-        super().__init__(app, request, prompts)
-        assert isinstance(request.chat, ResponsesChat)
-        given, body = request.chat.given, self.body
-        self._toolbox, self._stored = request.chat.toolbox, given.stored
+    def __init__(self, request: ResponsesRequest) -> None:
+        super().__init__(request)
+        given, body = request.given, self.body
+        self._toolbox, self._stored = request.toolbox, given.stored
         self._input = None if body.store is False else encode_json(given.sent)
         self._may_add_item = "reasoning.encrypted_content" in (body.include or ())
         self._output: list[OutputItem] = []
         self._open: OutputItem | None = None
-        self._unsent_tokens: list[Sampled] = []  # of text that is held back
+        self._unsent_tokens: list[Sampled] = []  # the tokens whose text is held back
         self._numbers = itertools.count()
         self._has_started = False
         self._head = {
-            "id": f"resp_{self.chat.id}",
+            "id": f"resp_{self.request.id}",
             "object": "response",
             "created_at": int(time.time()),
             "model": self.app.names[0],
@@ -91,7 +87,7 @@ class ResponsesWriter(ChatWriter):
         return self._finished(events[-1])
 
     def ping(self) -> bytes:
-        """An event, as Codex's idle timer takes no notice of comments."""
+        """Returns a real event, since Codex's idle timer ignores comments."""
         return self._start() or self._sse("in_progress", {"response": self._response("in_progress", output=[])})
 
     def failure(self, error: ApiError) -> bytes:
@@ -110,7 +106,7 @@ class ResponsesWriter(ChatWriter):
         return named_sse({"type": f"response.{name}", "sequence_number": next(self._numbers), **fields})
 
     def _events(self, event: Event) -> Events:
-        """Each is to be used before the next is taken."""
+        """Yields the item events. Encode each before taking the next, which may change its item."""
         if self.has_logprobs:
             self._unsent_tokens += event.tokens
         for kind, text in event.deltas:
@@ -118,33 +114,37 @@ class ResponsesWriter(ChatWriter):
             if kind == "call_end":
                 yield from self._close("completed")
             elif kind == "call":
-                yield from self._switch(call_item(self.chat.id, index, self._toolbox.target(text)))
+                yield from self._switch(call_item(self.request.id, index, self._toolbox.target(text)))
             elif prose and not isinstance(self._open, prose):
-                yield from self._switch(prose(self.chat.id, index))
+                yield from self._switch(prose(self.request.id, index))
             if self._open and kind != "call":
                 yield from self._open.add(text, self._logprobs_of(text))
         if event.finish:
             yield from self._close("completed" if _is_complete(event) else "incomplete")
-            yield from self._seal()
+            yield from self._attach_encrypted_reply()
 
-    def _seal(self) -> Events:
+    def _attach_encrypted_reply(self) -> Events:
         """Hands the client what the server may not write to disk. Only a client that asks gets a further item."""
         replies = self.app.replies
-        if self._input is not None or not replies or not (sealed := replies.encrypt(self.chat.tenant, self.chat.id)):
+        if (
+            self._input is not None
+            or not replies
+            or not (encrypted := replies.encrypt(self.request.tenant, self.request.id))
+        ):
             return
-        carrier = SealedReply(self.chat.id, len(self._output))
+        carrier = EncryptedReply(self.request.id, len(self._output))
         if self._may_add_item and self.body.stream:  # the reasoning item's events have been sent by now
             yield from self._switch(carrier)
-            carrier.sealed_reply = sealed
+            carrier.encrypted_reply = encrypted
             yield from self._close("completed")
         elif reasoning := next((item for item in self._output if isinstance(item, Reasoning)), None):
-            reasoning.sealed_reply = sealed
+            reasoning.encrypted_reply = encrypted
         elif self._may_add_item:
-            carrier.sealed_reply, carrier.status = sealed, "completed"
+            carrier.encrypted_reply, carrier.status = encrypted, "completed"
             self._output.insert(0, carrier)  # as at OpenAI, reasoning comes first
 
     def _logprobs_of(self, text: str) -> list[dict[str, Any]]:
-        """Of the latest tokens, which spell the text. Any before them were markup."""
+        """Returns the logprobs of the latest tokens, which spell the text. Any tokens before them were markup."""
         tokens, self._unsent_tokens = self._unsent_tokens, []
         start, missing_bytes = len(tokens), len(text.encode())
         while start and missing_bytes > 0:
@@ -191,7 +191,7 @@ class ResponsesWriter(ChatWriter):
 
 
 def _encoded(value: object) -> msgspec.Raw:
-    """Once and off the event loop, as it goes out with every state of the response."""
+    """Encodes a value once and off the event loop, since it goes out with every state of the response."""
     return msgspec.Raw(encode_json(value))
 
 

@@ -1,4 +1,4 @@
-// The drawings. Each stretches to its figure's width, so its words are in the caption.
+// Draws the charts. Each stretches to its figure's width, so its text goes in the caption.
 
 import { count, html, svg } from "./dom.js";
 
@@ -19,7 +19,7 @@ export function meter(share) {
   return html("div", { class: "meter" }, bar);
 }
 
-/** Positions run from left to right. A branch goes on in its parent's row, or forks into a new one. */
+/** Draws token positions from left to right. A branch continues its parent's row, or forks into a new one. */
 export function prefixTree(title, branches, hasMore) {
   const longest = Math.max(...branches.map(({ start, tokens }) => start + tokens));
   const scale = WIDTH / longest;
