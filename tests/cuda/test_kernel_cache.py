@@ -1,6 +1,20 @@
+import inspect
+from pathlib import Path
+
 import pytest
 
+from warmslot.kernels import cuda
 from warmslot.kernels.cuda.runtime import kernel_cache
+from warmslot.kernels.cuda.runtime.compile_check import shipped_kernels
+
+
+def test_the_digest_and_the_list_of_kernels_cover_every_subfolder(monkeypatch):
+    sources, hashed = set(Path(cuda.__file__).parent.rglob("*.py")), set()
+    declaring = {source for source in sources if "@kernel(" in source.read_text()}
+    assert {Path(inspect.getfile(kernel.function)) for kernel in shipped_kernels()} == declaring
+    monkeypatch.setattr(Path, "read_bytes", lambda source: hashed.add(source) or b"")
+    kernel_cache._sources_digest.__wrapped__()
+    assert sources < hashed
 
 
 @pytest.mark.parametrize("damage", [lambda kept: b"", lambda kept: kept[:-1], lambda kept: kept[:-1] + b"?"])
