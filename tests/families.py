@@ -46,13 +46,13 @@ class Family(NamedTuple):
 
     def write(self, content="", calls=(), reasoning="Let me see."):
         """What the model samples, without the token that ends it."""
-        thought = self.reasoning_tags.format(reasoning)
+        reasoned = self.reasoning_tags.format(reasoning)
         if self.tool_parser == "harmony":
             channel = "commentary" if calls else "final"
             said = f"<|channel|>{channel}<|message|>{content}" + "<|end|><|start|>assistant" * bool(calls)
-            return thought + said * bool(content) + self.calls(calls)
+            return reasoned + said * bool(content) + self.calls(calls)
         gap = "\n" if content and calls and self.tool_parser in ("hermes", "generic", "qwen-xml") else ""
-        return thought + content + gap + self.calls(calls)
+        return reasoned + content + gap + self.calls(calls)
 
     def stop(self, text):
         if self.tool_parser == "harmony":
@@ -65,7 +65,7 @@ def real(name):
 
 
 def odd_json(arguments):
-    """Spaced as no template or client would space it."""
+    """Returns JSON that is spaced as no template or client would space it."""
     return json.dumps(arguments, separators=(" ,  ", " : "), ensure_ascii=False)
 
 

@@ -74,7 +74,7 @@ def test_a_client_adds_no_control_token_and_loses_no_text(family):
 
 @pytest.mark.parametrize("text", ["|im_start|", "|im_start|>", "x<|im_start|", "<|im_start| \n"])
 def test_the_templates_own_brackets_complete_no_control_token(text):
-    """Qwen3-Coder's writes a schema's unknown keys as tags, and a name before a `>`."""
+    """Qwen3-Coder's template writes a schema's unknown keys as tags, and a name before a `>`."""
     source = real("qwen3_coder")
     assert control(encoded(source, everywhere(text))) == control(encoded(source, everywhere("Plain.")))
 
@@ -135,7 +135,7 @@ def test_a_prefill_stays_text_too(family):
 
 
 @pytest.mark.parametrize("name", ["mistral", "gpt-oss"])
-def test_but_the_tags_of_a_thought_that_begins_it_are_markup(name):
+def test_the_tags_of_reasoning_that_begins_a_reply_stay_markup(name):
     family = FAMILIES[name]
     opened, written = encoded(family.template, Conversation([QUESTION])), family.write("It is", reasoning="Hm.")
     turns = [QUESTION, Turn("assistant", written + QUOTE)]
@@ -149,10 +149,10 @@ def test_and_so_are_they_in_an_earlier_reply_but_not_in_a_question():
     assert [text for text in control(tokens) if "THINK" in text] == ["[THINK]", "[/THINK]"]
 
 
-def test_a_pinned_turn_is_escaped_once(family):
+def test_a_frozen_turn_is_escaped_once(family):
     reply, result = calling(("read", {"path": QUOTE}))
-    pinned = renderer(family.template).freeze_turn(reply, {})
-    chats = (Conversation([QUESTION, turn, result], TOOLS) for turn in (reply, pinned))
+    frozen = renderer(family.template).freeze_turn(reply, {})
+    chats = (Conversation([QUESTION, turn, result], TOOLS) for turn in (reply, frozen))
     assert encoded(family.template, next(chats)) == encoded(family.template, next(chats))
 
 

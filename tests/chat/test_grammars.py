@@ -25,7 +25,7 @@ STOP = mask_of(np.array([STOP_TOKEN]), len(PIECES))
 
 
 @cache
-def lexicon():
+def grammar_tokenizer():
     return GrammarTokenizer(Vocabulary(msgpack.packb(PIECES), frozenset(CONTROL_IDS.values())))
 
 
@@ -35,9 +35,9 @@ def grammar_of(family, answer=None, has_budget=False, **options):
 
 
 def allows(grammar, text):
-    GrammarMatcher(lexicon(), grammar).mask(STOP)  # a grammar that is broken must not pass for a strict one
+    GrammarMatcher(grammar_tokenizer(), grammar).mask(STOP)  # a grammar that is broken must not pass for a strict one
     try:
-        return GrammarMatcher(lexicon(), grammar._replace(prefix=text)).is_complete
+        return GrammarMatcher(grammar_tokenizer(), grammar._replace(prefix=text)).is_complete
     except GrammarError:
         return False
 
@@ -77,7 +77,7 @@ def test_no_call(family):
     assert not allows(grammar, family.write(calls=[READ_CALL]))
 
 
-def test_an_answers_rule_applies_after_the_thought_and_beside_calls(family):
+def test_an_answers_rule_applies_after_the_reasoning_and_beside_calls(family):
     grammar = grammar_of(family, NUMBER)
     assert allows(grammar, family.write('{"n": 1}', reasoning="Not {JSON} <at> all"))
     assert allows(grammar, family.write(calls=[READ_CALL]))
@@ -86,7 +86,7 @@ def test_an_answers_rule_applies_after_the_thought_and_beside_calls(family):
     assert not allows(grammar_of(family, NUMBER, tools=[]), family.write(calls=[READ_CALL]))
 
 
-def test_a_call_that_ends_a_thought_is_held_to_its_schema():
+def test_a_call_that_ends_the_reasoning_is_held_to_its_schema():
     family = FAMILIES["qwen3.5"]
     grammar = grammar_of(family, tool_choice="required")
     assert allows(grammar, "Hm.\n" + family.calls([READ_CALL]))
@@ -102,14 +102,17 @@ def test_harmony_cannot_think_again_once_its_budget_is_spent():
 
 @pytest.mark.parametrize("seed", range(4))
 def test_whatever_a_required_call_allows_is_parsed_into_valid_arguments(family, seed):
-    chance, matcher = random.Random(seed), GrammarMatcher(lexicon(), grammar_of(family, tool_choice="required"))
-    script, written = lexicon().spell(family.reasoning_tags.format("Hm.")), b""
+    chance, matcher = (
+        random.Random(seed),
+        GrammarMatcher(grammar_tokenizer(), grammar_of(family, tool_choice="required")),
+    )
+    script, written = grammar_tokenizer().spell(family.reasoning_tags.format("Hm.")), b""
     while not (matcher.is_complete and chance.random() < 0.5):
         bits = np.unpackbits(matcher.mask(STOP).view(np.uint8), bitorder="little")
         if not (allowed := [token for token in np.flatnonzero(bits).tolist() if token != STOP_TOKEN]):
             break
         if not script and len(allowed) > 100 and chance.random() < 0.2:
-            script = [] if family.tool_parser != "qwen-xml" else lexicon().spell("\n</parameter>\n")
+            script = [] if family.tool_parser != "qwen-xml" else grammar_tokenizer().spell("\n</parameter>\n")
         if script and script[0] not in allowed:
             script = []
         ends = [token for token in allowed if PIECES[token] in (b'"', b"}", b"]", b",")]
@@ -124,8 +127,8 @@ def test_whatever_a_required_call_allows_is_parsed_into_valid_arguments(family, 
 
 def walks(grammar, text):
     """Unlike `allows`, it makes every mask, as a reply does."""
-    matcher = GrammarMatcher(lexicon(), grammar)
-    for token in lexicon().spell(text):
+    matcher = GrammarMatcher(grammar_tokenizer(), grammar)
+    for token in grammar_tokenizer().spell(text):
         matcher.mask(STOP)
         matcher.take(token)
     return matcher.is_complete
@@ -156,4 +159,4 @@ def test_so_do_a_thousand_tools(name):
 def test_a_grammar_beyond_what_llguidance_can_number_is_refused_in_plain_words():
     schemas = [{f"key{n}_{k}": {"type": "null"} for k in range(100)} for n in range(200)]
     with pytest.raises(GrammarError, match="over 65,000 symbols; give fewer tools"):
-        GrammarMatcher(lexicon(), requiring(FAMILIES["qwen2.5"], *schemas))
+        GrammarMatcher(grammar_tokenizer(), requiring(FAMILIES["qwen2.5"], *schemas))

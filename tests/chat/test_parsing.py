@@ -45,18 +45,18 @@ def test_a_second_call_halts_a_reply_that_may_make_one(family):
         assert (calls_of(parser), parser.generated) == ([READ_CALL], family.write(calls=[READ_CALL]))
 
 
-def test_a_call_inside_a_thought_is_thought():
-    thought = "I could write " + QWEN3.calls([READ_CALL])
-    assert parse(QWEN3, QWEN3.write("No.", reasoning=thought))[1] == [("reasoning", thought), ("content", "No.")]
+def test_a_call_inside_reasoning_is_reasoning():
+    reasoning = "I could write " + QWEN3.calls([READ_CALL])
+    assert parse(QWEN3, QWEN3.write("No.", reasoning=reasoning))[1] == [("reasoning", reasoning), ("content", "No.")]
 
 
-@pytest.mark.parametrize(("name", "thought"), [("qwen3.5", "Hm.\n\n"), ("mistral", "[THINK]Hm.")])
-def test_in_some_formats_a_call_ends_a_thought_that_was_not_closed(name, thought):
-    parser, _ = parse(FAMILIES[name], thought + FAMILIES[name].calls([READ_CALL]))
+@pytest.mark.parametrize(("name", "reasoning"), [("qwen3.5", "Hm.\n\n"), ("mistral", "[THINK]Hm.")])
+def test_in_some_syntaxes_a_call_ends_reasoning_that_was_not_closed(name, reasoning):
+    parser, _ = parse(FAMILIES[name], reasoning + FAMILIES[name].calls([READ_CALL]))
     assert (parser.parts.reasoning.text, parser.parts.content.text, calls_of(parser)) == ("Hm.", "", [READ_CALL])
 
 
-def test_a_thought_that_the_prompt_opened_is_shown_with_both_tags():
+def test_reasoning_that_the_prompt_opened_is_shown_with_both_tags():
     parser, _ = parse(FAMILIES["qwen3.5"], "Hm.\n</think>\n\nYes.", reasoning_format="none")
     assert parser.parts.content.text == "<think>\nHm.\n</think>\n\nYes."
 

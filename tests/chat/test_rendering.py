@@ -119,7 +119,7 @@ def test_a_prompt_begins_with_the_last_one_and_its_reply_as_generated(family):
 
 
 @pytest.mark.parametrize("family", NATIVE.values(), ids=NATIVE)
-def test_a_pinned_turn_is_the_templates_own_and_stays_so(family):
+def test_a_frozen_turn_is_the_templates_own_and_stays_so(family):
     reply, *results = calling(*[READ_CALL, EDIT_CALL][: 1 + family.parallel], reasoning="Both files.")
     turns = [QUESTION, renderer(family.template).freeze_turn(reply, {}), *results]
     before = render(family, turns, opens_reply=False).prompt
@@ -128,7 +128,7 @@ def test_a_pinned_turn_is_the_templates_own_and_stays_so(family):
     assert render(family, [*turns, Turn("assistant", "Done."), Turn("user", "More.")]).prompt.startswith(before)
 
 
-def test_splicing_loses_no_turn_with_any_template():
+def test_replaying_loses_no_turn_with_any_template():
     turns = [Turn("user", "Word-0")]
     for n in (1, 3):
         turns += [Turn("assistant", "Plain", generated=f"Word-{n}"), Turn("user", f"Word-{n + 1}")]
@@ -150,14 +150,14 @@ def test_a_continued_turn_resumes_what_the_model_wrote(name):
     opening = render(family, [QUESTION]).prompt
     whole = family.write("It is fi", reasoning="Let me see.")
     in_content = render(family, [QUESTION, Turn("assistant", "It is fi", "Let me see.")], continues="content")
-    in_thought = render(family, [QUESTION, Turn("assistant", "", "Let me ")], continues="reasoning")
+    in_reasoning = render(family, [QUESTION, Turn("assistant", "", "Let me ")], continues="reasoning")
     assert (in_content.prompt, in_content.phase) == (opening + whole, "answering")
-    assert (in_thought.prompt, in_thought.phase) == (opening + whole.partition("see.")[0], "thinking")
+    assert (in_reasoning.prompt, in_reasoning.phase) == (opening + whole.partition("see.")[0], "thinking")
     assert render(family, [QUESTION, Turn("assistant", "It is")], continues="content").phase == "answering"
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3.5"])
-def test_so_does_one_whose_thought_stayed_in_the_content(name):
+def test_a_prefill_whose_reasoning_stayed_in_the_content_resumes_too(name):
     family = FAMILIES[name]
     whole = family.write("It is fi")
     parser, _ = parse(family, [whole], is_cut=True, reasoning_format="none")

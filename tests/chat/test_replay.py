@@ -23,11 +23,11 @@ CALL = Call(f"call_{REPLY_ID}0", "edit", {"spans": [1], "text": "a"})
 TURN = Turn("assistant", "On it.", "Hm.", (CALL,))
 
 
-def recall(memory, turn=TURN, tenant=b"a"):
+def replay(memory, turn=TURN, tenant=b"a"):
     return memory.replay(tenant, [QUESTION, turn, Turn("tool", "Done.", call_id=CALL.id)], TOOLS)
 
 
-def remembering(folder=""):
+def store_with_reply(folder=""):
     memory = ReplyStore("template", str(folder))
     memory.put(b"a", REPLY_ID, REPLY)
     return memory
@@ -48,7 +48,7 @@ def with_arguments(**arguments):
     ],
 )
 def test_a_reply_that_is_only_written_differently_is_recognised(turn):
-    (_, reply, result), lost, changed = recall(remembering(), turn)
+    (_, reply, result), lost, changed = replay(store_with_reply(), turn)
     assert (reply.generated, result.call_id, lost, changed) == ("as generated", "ownid0000", [], [])
 
 
@@ -65,35 +65,35 @@ def test_a_reply_that_is_only_written_differently_is_recognised(turn):
     ],
 )
 def test_a_changed_reply_is_the_clients(turn):
-    (_, reply, result), lost, changed = recall(remembering(), turn)
+    (_, reply, result), lost, changed = replay(store_with_reply(), turn)
     assert (reply, result.call_id, lost, changed) == (turn, CALL.id, [], [1])
 
 
-def test_a_reply_is_recalled_once():
-    turns = remembering().replay(b"a", [TURN] * 3, TOOLS).turns
+def test_a_reply_is_replayed_once():
+    turns = store_with_reply().replay(b"a", [TURN] * 3, TOOLS).turns
     assert [turn.generated for turn in turns] == ["as generated", None, None]
 
 
 def test_another_tenants_reply_is_lost_and_a_foreign_id_is_not(tmp_path):
-    memory = remembering(tmp_path)
+    memory = store_with_reply(tmp_path)
     memory.file.close()
-    assert recall(ReplyStore("template", str(tmp_path)), tenant=b"b").lost == [1]
-    assert recall(remembering(), tenant=b"b").lost == [1]
-    assert recall(remembering(), replace(TURN, calls=(replace(CALL, id="call_1"),))).lost == []
+    assert replay(ReplyStore("template", str(tmp_path)), tenant=b"b").lost == [1]
+    assert replay(store_with_reply(), tenant=b"b").lost == [1]
+    assert replay(store_with_reply(), replace(TURN, calls=(replace(CALL, id="call_1"),))).lost == []
     assert new_reply_id() != new_reply_id()
 
 
 def test_the_file_serves_a_later_server_with_the_same_template(tmp_path):
-    memory = remembering(tmp_path)
+    memory = store_with_reply(tmp_path)
     memory.file.close()
     assert stat.S_IMODE(memory.file.path.stat().st_mode) == 0o600
-    assert recall(ReplyStore("template", str(tmp_path))).turns[1].generated == "as generated"
-    assert recall(ReplyStore("another", str(tmp_path))).lost == [1]
+    assert replay(ReplyStore("template", str(tmp_path))).turns[1].generated == "as generated"
+    assert replay(ReplyStore("another", str(tmp_path))).lost == [1]
 
 
 def test_a_file_of_version_1_opens(tmp_path):
     shutil.copy(Path(__file__).with_name("fixtures") / "warmslot-replies-v1.sqlite", tmp_path)
-    assert recall(ReplyStore("template", str(tmp_path))).turns[1].generated == "as generated"
+    assert replay(ReplyStore("template", str(tmp_path))).turns[1].generated == "as generated"
 
 
 def held_bytes(folder):
@@ -102,12 +102,12 @@ def held_bytes(folder):
 
 @pytest.mark.parametrize("template", ["template", "another"])
 def test_a_forgotten_reply_is_gone_whatever_the_template_is_by_then(tmp_path, template):
-    first = remembering(tmp_path)
+    first = store_with_reply(tmp_path)
     first.file.close()
     later = ReplyStore(template, str(tmp_path))
-    recall(later)
+    replay(later)
     assert (later.delete(b"b", REPLY_ID), later.delete(b"a", REPLY_ID)) == (False, True)
-    assert recall(later).lost == recall(ReplyStore("template", str(tmp_path))).lost == [1]
+    assert replay(later).lost == replay(ReplyStore("template", str(tmp_path))).lost == [1]
 
 
 def test_a_reply_in_a_file_of_version_1_can_be_forgotten(tmp_path):
@@ -146,7 +146,7 @@ def test_neither_a_waiting_write_nor_a_late_refresh_brings_an_erased_reply_back(
 
 def test_an_erasure_that_fails_says_so_and_can_be_tried_again(tmp_path, monkeypatch):
     monkeypatch.setattr(reply_file, "_LOCK_TIMEOUT_S", 0.01)
-    remembering(tmp_path).file.close()
+    store_with_reply(tmp_path).file.close()
     memory = ReplyStore("template", str(tmp_path))
     with closing(sqlite3.connect(memory.file.path)) as other:
         other.execute("BEGIN EXCLUSIVE")
@@ -155,47 +155,47 @@ def test_an_erasure_that_fails_says_so_and_can_be_tried_again(tmp_path, monkeypa
     assert memory.delete(b"a", REPLY_ID)
 
 
-def test_a_sealed_reply_serves_only_its_tenant_template_and_folder(tmp_path):
+def test_an_encrypted_reply_serves_only_its_tenant_template_and_folder(tmp_path):
     memory = ReplyStore("template", str(tmp_path))
     memory.put(b"a", REPLY_ID, REPLY, on_disk=False)
-    sealed = memory.encrypt(b"a", REPLY_ID)
+    encrypted = memory.encrypt(b"a", REPLY_ID)
     assert stat.S_IMODE(memory.cipher.path.stat().st_mode) == 0o600
 
-    def restored(text=sealed, tenant=b"a", template="template", folder=tmp_path):
+    def restored(text=encrypted, tenant=b"a", template="template", folder=tmp_path):
         later = ReplyStore(template, str(folder))
         later.restore(tenant, REPLY_ID, text)
-        generated = recall(later, tenant=tenant).turns[1].generated
+        generated = replay(later, tenant=tenant).turns[1].generated
         later.file.close()
         return generated
 
     assert restored() == "as generated"
     assert list(tmp_path.iterdir()) == [memory.cipher.path]
     assert {restored(tenant=b"b"), restored(template="another"), restored(folder=tmp_path / "other")} == {None}
-    assert {restored(sealed[:-9]), restored(sealed[:50] + "é" + sealed[51:]), restored("")} == {None}
+    assert {restored(encrypted[:-9]), restored(encrypted[:50] + "é" + encrypted[51:]), restored("")} == {None}
     memory.cipher.path.write_bytes(b"")
     assert restored() is None
     assert memory.cipher.path.stat().st_size == 32
 
 
-def test_a_reply_that_was_sealed_in_version_1_opens(tmp_path):
+def test_a_reply_that_was_encrypted_in_version_1_opens(tmp_path):
     (tmp_path / "warmslot-replies-v1.key").write_bytes(bytes(32))
     memory = ReplyStore("template", str(tmp_path))
     memory.restore(b"a", REPLY_ID, (Path(__file__).with_name("fixtures") / "sealed-reply-v1.txt").read_text().strip())
-    assert recall(memory).turns[1].generated == "as generated"
+    assert replay(memory).turns[1].generated == "as generated"
 
 
 def test_a_damaged_file_costs_its_replies_and_is_made_anew(tmp_path, caplog):
     memory = ReplyStore("template", str(tmp_path))
     memory.file.path.write_bytes(b"not a database" * 100)
-    assert recall(memory).lost == [1]
+    assert replay(memory).lost == [1]
     assert "cannot use" in caplog.text
-    remembering(tmp_path).file.close()
-    assert recall(memory).lost == []
+    store_with_reply(tmp_path).file.close()
+    assert replay(memory).lost == []
 
 
 def test_a_folder_that_cannot_be_written_leaves_the_memory_working(tmp_path, caplog):
     (tmp_path / "file").touch()
-    memory = remembering(tmp_path / "file")
+    memory = store_with_reply(tmp_path / "file")
     memory.file.close()
     assert "cannot use" in caplog.text
     assert memory.replay(b"a", [replace(TURN, calls=(CALL,))], TOOLS).turns[0].generated == "as generated"

@@ -25,10 +25,10 @@ TURNS = [replace(turn, origin=f"messages[{index}]") for index, turn in enumerate
 
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
-    return open_model(Settings.of(model=str(write_chat_model(tmp_path_factory.mktemp("places"))))).tokenizer
+    return open_model(Settings.of(model=str(write_chat_model(tmp_path_factory.mktemp("model"))))).tokenizer
 
 
-def place_of_change(family, tokenizer, turns=TURNS, tools=TOOLS):
+def origin_of_change(family, tokenizer, turns=TURNS, tools=TOOLS):
     prompts = [render(family, TURNS).prompt, render(family, turns, tools=tools).prompt]
     before, now = (tokenizer.encode(prompt, add_special=False) for prompt in prompts)
     texts = [[turn.content] for turn in turns]
@@ -47,11 +47,11 @@ def test_an_edit_is_found_in_its_message(family, tokenizer, index, content):
     token = common_prefix_length(
         *(tokenizer.encode(text, add_special=False) for text in (content, TURNS[index].content))
     )
-    assert place_of_change(family, tokenizer, edited(index, content=content)) == (f"messages[{index}]", token)
+    assert origin_of_change(family, tokenizer, edited(index, content=content)) == (f"messages[{index}]", token)
 
 
 def test_a_changed_call_or_tool_is_named(family, tokenizer):
     call = replace(CALL.calls[0], arguments={"path": "other.txt"})
-    assert place_of_change(family, tokenizer, edited(4, calls=(call,))) == ("messages[4]", None)
+    assert origin_of_change(family, tokenizer, edited(4, calls=(call,))) == ("messages[4]", None)
     tools = [TOOLS[0], Tool(TOOLS[1].function | {"description": "Something else."})]
-    assert place_of_change(family, tokenizer, tools=tools) == ("tools", None)
+    assert origin_of_change(family, tokenizer, tools=tools) == ("tools", None)

@@ -1,4 +1,4 @@
-"""Saving and loading as a slot does, with blobs that follow from a page's name."""
+"""Saving and loading as a slot does, with blobs that follow from a page's hash."""
 
 import hashlib
 import sqlite3
@@ -12,7 +12,7 @@ from warmslot.cache.hashes import Identity, chain, pack
 
 ROOT = Identity(b"weights", b"numerics").root(b"")
 TOKEN_BYTES = 120
-PAGE_COST = 3 * 4096  # of the budget, for a full page
+PAGE_COST = 3 * 4096  # the bytes that a full page takes of the budget
 
 
 class Clock:
@@ -40,7 +40,7 @@ def save(store, packed, root=ROOT):
 
 
 def load(store, packed, root=ROOT):
-    """How many tokens could be read. Every blob is checked."""
+    """Returns how many tokens could be read, after checking every blob."""
     found, buffer = store.find(root, packed), memoryview(bytearray(64 * TOKEN_BYTES))
     for depth, key in enumerate(found.keys):
         if (size := store.read(key, buffer)) is None:

@@ -26,14 +26,14 @@ STATE = bytes(range(256)) * 30
 
 def keep(store, packed, *positions, limit=32):
     for position in positions:
-        place = CheckpointKey.within(parents_along(ROOT, packed), packed, position)
-        if store.needs_checkpoint(place):
-            store.write(place.key, b"rows", STATE, follows_page=position >= 64)
+        checkpoint = CheckpointKey.within(parents_along(ROOT, packed), packed, position)
+        if store.needs_checkpoint(checkpoint):
+            store.write(checkpoint.key, b"rows", STATE, follows_page=position >= 64)
             store.prune_checkpoints(ROOT, packed, limit)
 
 
 def positions(store, packed):
-    return [place.position for place in store.checkpoints(ROOT, packed)]
+    return [checkpoint.position for checkpoint in store.checkpoints(ROOT, packed)]
 
 
 @pytest.fixture

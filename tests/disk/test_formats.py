@@ -34,8 +34,8 @@ def test_a_slot_file_of_version_1_is_read():
 def test_a_checkpoint_of_version_1_is_read(tmp_path, caplog):
     shutil.copytree(FIXTURES / "checkpoint-v1", tmp_path / "warmslot-pages-v1")
     store, buffer = DiskStore(tmp_path, 1 << 20), memoryview(bytearray(128))
-    (place,) = store.checkpoints(IDENTITY.root(b"tenant"), TOKENS)
-    assert (place.position, buffer[: store.read(place.key, buffer)]) == CHECKPOINT
+    (checkpoint,) = store.checkpoints(IDENTITY.root(b"tenant"), TOKENS)
+    assert (checkpoint.position, buffer[: store.read(checkpoint.key, buffer)]) == CHECKPOINT
     assert not caplog.records
 
 

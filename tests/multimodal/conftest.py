@@ -8,7 +8,7 @@ from warmslot.settings import Settings
 
 @pytest.fixture(scope="package", autouse=True)
 def one_thread():
-    """On tensors this small, more would only wait for each other."""
+    """On tensors this small, more threads would only wait for each other."""
     torch.set_num_threads(1)
 
 

@@ -78,7 +78,7 @@ def _config(family, token_id):
 
 
 def write_projector(folder, path, weight_type="f32", *, metadata=None, edit=None):
-    """With the keys, names and types that llama.cpp's converter gives it."""
+    """Writes a projector with the keys, names and types that llama.cpp's converter gives it."""
     from safetensors.numpy import load_file
 
     config = json.loads((folder / "config.json").read_text())

@@ -49,7 +49,7 @@ def images_of(model, settings=None):
 
 
 def prompt_of(model, *parts, settings=None):
-    """Of one user message, with texts and images."""
+    """Returns the prompt of one user message with texts and images."""
     image_inputs = ImageInputs(images_of(model, settings), model, b"")
     texts = [
         p if isinstance(p, str) else image_inputs.image(url_of(p), "image", "image", is_settled=False) for p in parts
@@ -64,9 +64,9 @@ def request_of(prompt, max_tokens=4, **fields):
 
 
 class Rig:
-    """`encoded` has the number of rows of each encoding that ran to its end. They wait for `may_encode`."""
+    """Encodings wait for `may_encode`, and `encoded` has the number of tokens of each that finished."""
 
-    def __init__(self, model, on_twin=True, **settings):
+    def __init__(self, model, on_reference=True, **settings):
         settings = Settings.of(slots=3, context_tokens=2048, threads=1, device="cpu").updated(**settings)
         self.woken, self.may_encode, self.has_begun = threading.Event(), threading.Event(), threading.Event()
         self.may_encode.set()
@@ -75,7 +75,7 @@ class Rig:
         if model.weights.vision:
             self.real_encode, self.encoder_cache._encoder.encode = self.encoder_cache._encoder.encode, self._encode
         limits = builder.plan_limits(model.weights, settings)
-        build = (lambda ops, kv, *_, **__: ReferenceRunner(ops, kv)) if on_twin else builder.build_runner
+        build = (lambda ops, kv, *_, **__: ReferenceRunner(ops, kv)) if on_reference else builder.build_runner
         with patch.object(builder, "build_runner", build):
             self.engine = builder.load_engine(model.weights, limits, settings, None, self.encoder_cache)
         self.leases = {}
@@ -93,7 +93,7 @@ class Rig:
         return request
 
     def advance(self):
-        """As far as it goes without waiting."""
+        """Steps the engine as far as it goes without waiting."""
         self.woken.clear()
         while outputs := self.engine.step():
             for output in outputs:
@@ -104,7 +104,7 @@ class Rig:
         return request.id in self.failures or any(output.finish for output in self.outputs[request.id])
 
     def finish(self, request):
-        """Answers with what must never vary."""
+        """Runs the request, and returns the outputs that must never vary."""
         while self.advance() or not self.is_over(request):
             assert self.woken.wait(60)
         return [(o.token, o.logprob, o.top) for o in self.outputs[request.id] if o.token is not None]

@@ -45,20 +45,20 @@ def test_the_disk_has_nothing_past_a_image_without_the_flag(folders, tmp_path, s
     with Server("-m", folders["qwen"], "-t", 1, "-np", 1, "-c", 1024, *flags) as server:
         first, start = chat(server, asked), cached(chat(server, message(BEFORE * 2, B, AFTER)))
         thinks = {"max_output_tokens": 3, "ignore_eos": True, "chat_template_kwargs": {"enable_thinking": True}}
-        thoughts = [server.json("/v1/responses", {"input": each} | thinks)["output"][0] for each in ("hi", [image])]
+        reasonings = [server.json("/v1/responses", {"input": each} | thinks)["output"][0] for each in ("hi", [image])]
         server.restart()
         again = chat(server, asked)
         assert drawn(again) == drawn(first)
         assert cached(again) > start + 16 if saves_images else 0 < cached(again) <= start
 
-        def is_remembered(thought):
-            """One that is not is reported as lost."""
+        def is_stored(reasoning):
+            """A reply that is not stored is reported as lost."""
             trace.write_text("")
-            items = [{"role": "user", "content": "hi"}, thought, {"role": "user", "content": "and"}]
+            items = [{"role": "user", "content": "hi"}, reasoning, {"role": "user", "content": "and"}]
             server.json("/v1/responses/input_tokens", {"input": items})
             return "reply_state_lost" not in trace.read_text()
 
-        assert list(map(is_remembered, thoughts)) == [True, saves_images]
+        assert list(map(is_stored, reasonings)) == [True, saves_images]
 
 
 def test_a_slot_file_ends_before_the_first_image(server):

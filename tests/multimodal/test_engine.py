@@ -37,7 +37,7 @@ def test_a_cached_image_is_not_encoded_and_a_changed_pixel_misses(smol, monkeypa
         assert len(rig.encoded) == 2 and rig.cached_tokens(request) == other.images[0].start
 
 
-def test_rows_are_kept_for_their_tenant_within_a_budget(model, monkeypatch):
+def test_embeddings_are_kept_for_their_tenant_within_a_budget(model, monkeypatch):
     with Rig(model) as rig:
         rig.run(request_of(prompt_of(model, "one", A)))
         monkeypatch.setattr(encoder_cache, "CACHED_ROW_BYTES", rig.encoded[0] * 64 * 4)
@@ -88,7 +88,7 @@ def test_rows_do_not_depend_on_the_threads_or_the_other_views(model):
     wide.close()
 
 
-def test_ids_name_the_pixels_the_layout_and_the_encoder(model):
+def test_ids_depend_on_the_pixels_the_layout_and_the_encoder(model):
     vision = model.weights.vision
 
     def ids(image, settings=None, **changes):

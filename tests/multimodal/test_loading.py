@@ -47,6 +47,15 @@ def test_a_projector_gives_its_folders_rows(folders, model, family, tmp_path, we
     assert vision.digest != model.weights.vision.digest or weight_type == "f32"
 
 
+def test_an_encoders_digest_is_the_one_that_stored_pages_depend_on(folders, family, tmp_path):
+    def count_up(tensors):
+        tensors.update({name: np.arange(t.size, dtype=np.float32).reshape(t.shape) for name, t in tensors.items()})
+
+    released = {"smol": "8b846953d4bdfaee4a851149a1f4d5f9", "qwen": "5b04c874477b65ad257e6cc7b3781382"}
+    projector = write_projector(folders[family], tmp_path / "p.gguf", edit=count_up)
+    assert opened(folders[family], mmproj=projector).weights.vision.digest.hex()[:32] == released[family]
+
+
 def test_a_projector_of_four_bits_gives_the_rows_of_its_dequantised_copy(folders, tmp_path):
     path = write_projector(folders["qwen"], tmp_path / "p.gguf", "q4_0")
     quantised = [tensor for tensor in gguf.GGUFReader(path).tensors if tensor.tensor_type.name == "Q4_0"]
@@ -130,10 +139,10 @@ def test_a_text_server_imports_neither_torch_nor_pillow(folders):
     script = f"""
 import sys
 import warmslot.api.http.routes
-from warmslot.engine.encoder_cache import Gallery
+from warmslot.engine.encoder_cache import EncoderCache
 from warmslot.loading.model import Settings, open_model
 settings = Settings.of(model={str(folders["smol"])!r}, uses_vision=False)
-Gallery(open_model(settings).weights, settings, print).close()
+EncoderCache(open_model(settings).weights, settings, print).close()
 assert not {{"torch", "PIL"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -12,13 +12,13 @@ def vocabulary_of(pieces, special_tokens=()):
 
 
 BYTES = vocabulary_of([*(bytes([byte]) for byte in range(256)), b"<|end|>"], [256])
-LEXICON = GrammarTokenizer(BYTES)
+TOKENIZER = GrammarTokenizer(BYTES)
 
 
 def matches(rule, text):
     """A rule that does not compile raises."""
     try:
-        return GrammarMatcher(LEXICON, Grammar(f"start: {rule}", text)).is_complete
+        return GrammarMatcher(TOKENIZER, Grammar(f"start: {rule}", text)).is_complete
     except GrammarError as error:
         if "does not match" not in str(error):
             raise

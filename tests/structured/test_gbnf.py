@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from tests.structured.support import LEXICON, matches
+from tests.structured.support import TOKENIZER, matches
 from warmslot.errors import InvalidRequestError
 from warmslot.requests import Grammar
 from warmslot.structured.matcher import GrammarMatcher
@@ -73,7 +73,7 @@ def joined(heads, tails):
 
 
 def random_expression(rng, depth):
-    """Its GBNF, and a function from the short texts of `root` to its own."""
+    """Returns an expression's GBNF, and a function that gives its short texts from those of `root`."""
     kind = rng.choice(["text", "class", "root"] + ["sequence", "sequence", "choice", "repeat"] * depth)
     if kind == "text":
         text = "".join(rng.choices("aéè", k=rng.randrange(4)))
@@ -105,7 +105,7 @@ def test_random_grammars_allow_exactly_their_texts():
         expected = {"è"}
         for _ in range(LONGEST + 1):
             expected |= texts_of(expected)
-        matcher = GrammarMatcher(LEXICON, Grammar("start: " + grammar_rule(f'root ::= "è" | {spelling}') + ' "$"'))
+        matcher = GrammarMatcher(TOKENIZER, Grammar("start: " + grammar_rule(f'root ::= "è" | {spelling}') + ' "$"'))
         assert {text for text in TEXTS if matcher.accepts(f"{text}$".encode())} == expected, spelling
         recursive += "root" in spelling
     assert recursive > 50

@@ -157,9 +157,8 @@ class ChatRenderer:
         normalised = normalise_turns(escaped, tools, self.caps) if self._jinja else escaped
         nonces = {index: f"{secret}x{index}x" for index, turn in enumerate(normalised) if turn.generated is not None}
         stubs = [placeholder(turn, nonces[index]) if index in nonces else turn for index, turn in enumerate(normalised)]
-        prompt = self._fill_template(
-            stubs, tools, escape.variables(conversation.variables), opens_reply, conversation.day
-        )
+        variables = escape.variables(conversation.variables)
+        prompt = self._fill_template(stubs, tools, variables, opens_reply, conversation.day)
         replies = [(nonce, normalised[index]) for index, nonce in nonces.items()]
         replayed = insert_replies(prompt, replies, self.caps.reply_opening, self.tool_parser)
         if replayed is None or secret in replayed:

@@ -19,6 +19,8 @@ MAX_FILE_BYTES = 64 << 20
 _MAX_WAITING_WRITES = 1024
 _LOCK_TIMEOUT_S = 2
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_USED_BYTES = """
+    SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
 
 
 class NotErasedError(WarmslotError):
@@ -51,8 +53,7 @@ class ReplyFile:
 
     def write(self, replies: dict[bytes, bytes]) -> None:
         """Writes in the background. The replies that were written or refreshed longest ago make room."""
-        if replies:
-            self._in_background(lambda: self._write(replies))
+        self._in_background(lambda: self._write(replies))
 
     def refresh(self, keys: Sequence[bytes]) -> None:
         """Marks the replies as the newest, in the background. A reply that was erased meanwhile stays erased."""
@@ -80,7 +81,7 @@ class ReplyFile:
             with self._opened() as database, database:
                 self._list_template(database)
                 database.executemany("REPLACE INTO replies VALUES (?, ?)", replies.items())
-                while _used_bytes(database) > self._limit_bytes:
+                while database.execute(_USED_BYTES).fetchone()[0] > self._limit_bytes:
                     database.execute("DELETE FROM replies WHERE rowid = (SELECT min(rowid) FROM replies)")
 
     def _refresh(self, keys: Sequence[bytes]) -> None:
@@ -90,7 +91,7 @@ class ReplyFile:
 
     def _erase(self, key_under: Callable[[bytes], bytes]) -> bool:
         try:
-            with self._removed_if_damaged(), self._opened() as database:
+            with self._opened() as database:
                 with database:
                     self._list_template(database)
                     keys = [(key_under(digest),) for (digest,) in database.execute("SELECT digest FROM templates")]
@@ -113,18 +114,15 @@ class ReplyFile:
 
     @contextmanager
     def _opened(self) -> Iterator[sqlite3.Connection]:
+        """Connects to the file, and deletes it if it proves corrupt, so that the next write starts a new one."""
         uri = f"{self.path.absolute().as_uri()}?mode=rw"
-        with closing(sqlite3.connect(uri, _LOCK_TIMEOUT_S, uri=True)) as database:
-            database.execute("PRAGMA synchronous = OFF")
-            database.execute("PRAGMA secure_delete = ON")
-            database.execute("PRAGMA temp_store = MEMORY")  # or VACUUM would copy the replies to a temporary file
-            database.execute("CREATE TABLE IF NOT EXISTS replies (key BLOB PRIMARY KEY, reply BLOB NOT NULL)")
-            yield database
-
-    @contextmanager
-    def _removed_if_damaged(self) -> Iterator[None]:
         try:
-            yield
+            with closing(sqlite3.connect(uri, _LOCK_TIMEOUT_S, uri=True)) as database:
+                database.execute("PRAGMA synchronous = OFF")
+                database.execute("PRAGMA secure_delete = ON")
+                database.execute("PRAGMA temp_store = MEMORY")  # or VACUUM would copy the replies to a temporary file
+                database.execute("CREATE TABLE IF NOT EXISTS replies (key BLOB PRIMARY KEY, reply BLOB NOT NULL)")
+                yield database
         except sqlite3.DatabaseError as error:
             if getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE:
                 self.path.unlink(missing_ok=True)
@@ -133,15 +131,7 @@ class ReplyFile:
     @contextmanager
     def _faults_logged(self) -> Iterator[None]:
         try:
-            with self._removed_if_damaged():
-                yield
+            yield
         except (OSError, sqlite3.Error) as error:
             if self._throttle.admits():
                 log.warning("cannot use %s: %s", self.path, error)
-
-
-def _used_bytes(database: sqlite3.Connection) -> int:
-    pages, free, size = (
-        database.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "freelist_count", "page_size")
-    )
-    return (pages - free) * size

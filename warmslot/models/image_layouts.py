@@ -1,4 +1,4 @@
-"""To what size each family scales an image, and which tokens stand for it, as transformers' processors have it."""
+"""The size to which each family scales an image, and the tokens that stand for it, as in transformers' processors."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 from warmslot.errors import StartupError
 
-MAX_TILES_A_SIDE = 6  # SmolVLM has no names for more
+MAX_TILES_A_SIDE = 6  # SmolVLM has no row and column tokens for more
 
 
 class Size(NamedTuple):
@@ -19,16 +19,16 @@ class Size(NamedTuple):
 
 
 Markup = list[str | Size]
-"""What follows an image's opening token: text, and grids of tokens whose rows the encoder makes."""
+"""What follows an image's opening token: text, and grids of tokens that the vision encoder embeds."""
 
 
 @dataclass(frozen=True)
 class TileLayout:
-    """SmolVLM's: square tiles that are encoded apart, and then the whole image as one more."""
+    """SmolVLM's layout: square tiles that are encoded separately, and then the whole image as one more tile."""
 
-    tile: int  # its side in pixels
-    tile_tokens: int  # along that side
-    longest_edge: int  # in pixels, to which an image is scaled
+    tile: int  # a tile's side in pixels
+    tile_tokens: int  # a tile's side in tokens
+    longest_edge: int  # the pixels to which an image's longer side is scaled
     resample: int = 1  # Pillow's Lanczos filter
     min_tokens: int = 0
     max_tokens: int = 0
@@ -49,7 +49,7 @@ class TileLayout:
         return min(self.max_tokens or 2**30, self._tokens(self._scaled(Size(1, 1), edge)[-1]))
 
     def sizes(self, size: Size) -> list[Size]:
-        """To which an image is scaled, one after the other."""
+        """Returns the sizes to which an image is scaled, one after the other."""
         edge = self.longest_edge
         while self._tokens(self._scaled(size, edge)[-1]) < self.min_tokens and edge < MAX_TILES_A_SIDE * self.tile:
             edge += self.tile - edge % self.tile
@@ -84,9 +84,9 @@ def _with_longer_side(size: Size, side: int) -> Size:
 
 @dataclass(frozen=True)
 class GridLayout:
-    """Qwen's: the whole image at about its own size, with a token for each cell."""
+    """Qwen's layout: the whole image at about its own size, with a token for each cell."""
 
-    cell: int  # its side in pixels
+    cell: int  # a cell's side in pixels
     min_pixels: int
     max_pixels: int
     resample: int = 3  # Pillow's bicubic filter
@@ -94,7 +94,7 @@ class GridLayout:
     opening: ClassVar = "<|vision_start|>"
     pad: ClassVar = "<|image_pad|>"
     marker: ClassVar = "<|vision_start|><|image_pad|><|vision_end|>"
-    has_axes: ClassVar = True
+    has_axes: ClassVar = True  # the text model gives its tokens M-RoPE positions
 
     def limited(self, min_tokens: int, max_tokens: int) -> "GridLayout":
         least = min_tokens * self.cell**2 or self.min_pixels
@@ -106,7 +106,7 @@ class GridLayout:
         return max(1, self.max_pixels // self.cell**2)
 
     def sizes(self, size: Size) -> list[Size]:
-        """Unlike transformers, this never exceeds the maximum, and squeezes a very thin image to keep to it."""
+        """Returns the size to scale to. Unlike transformers, it squeezes a very thin image to keep to the maximum."""
         cell = self.cell
         cells = Size(*(round(side / cell) for side in size))
         if cells.area * cell**2 < self.min_pixels:

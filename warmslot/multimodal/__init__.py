@@ -1,1 +1,1 @@
-"""Images: decoding them, laying them out as tokens, and the encoders that make rows of them."""
+"""Image inputs: decoding them, the ids that stand for them in a prompt, and the vision encoders that embed them."""

@@ -1,7 +1,8 @@
-"""Both families' encoders, in plain torch.
+"""The vision encoders of SmolVLM and Qwen3.5, in plain torch.
 
-The work is cut into pieces of a fixed size, and on a CPU each piece runs on a single thread. So the rows are the same
-bits for any number of threads, little memory is needed beside an image's own rows, and it can stop between pieces.
+The work is cut into pieces of a fixed size, and on a CPU each piece runs on a single thread. So the embeddings have the
+same bits for any number of threads, little memory is needed beside the image's own activations, and the work can be
+cancelled between pieces.
 """
 
 import math
@@ -26,7 +27,7 @@ from warmslot.models.vision import VisionModel
 from warmslot.multimodal.loader import QWEN
 
 NICENESS = 5
-"""A step waits for the slowest of its threads, so the encoder's give way to them."""
+"""A step waits for the slowest of its threads, so the encoder's threads run at a lower priority."""
 
 _CPU_PIECE_ROWS, _GPU_PIECE_ROWS = 256, 4096
 _ROPE_BASE = 10000.0
@@ -36,7 +37,7 @@ Weights = dict[str, Tensor]
 
 
 class VisionEncoder:
-    """It multiplies in f32 on a CPU, and in bf16 on a GPU, where it has a stream of its own."""
+    """Turns pixels into embeddings: in f32 on a CPU, and in bf16 on a GPU, where it has its own stream."""
 
     def __init__(self, model: VisionModel, on_gpu: bool, threads: int) -> None:
         self._tower = model.tower
@@ -49,7 +50,7 @@ class VisionEncoder:
         self._weights = self._lead.submit(self._load, model).result()
 
     def encode(self, views: NDArray[np.uint8], is_wanted: Callable[[], bool] = lambda: True) -> NDArray[np.float32]:
-        """A row for each token, view after view. Raises CancelledError soon after it is no longer wanted."""
+        """Returns each token's embedding, view after view. Raises CancelledError soon after `is_wanted` fails."""
         return self._lead.submit(self._encode, views, is_wanted).result()
 
     def close(self) -> None:
@@ -57,10 +58,10 @@ class VisionEncoder:
         self._pool.shutdown()
 
     def _load(self, model: VisionModel) -> Weights:
-        """Weights stay as narrow as their file has them, and are widened a block at a time."""
+        """Loads the weights in their file's precision. `_section` widens them a block at a time."""
         weights = {name: _read(tensor).to(self._device) for name, tensor in model.tensors.items()}
         frames = weights["v.patch_embd.weight"].float() + weights.pop("v.patch_embd.weight.1", torch.tensor(0)).float()
-        weights["v.patch_embd.weight"] = (frames.sum(2) if frames.ndim == 5 else frames).flatten(1)  # both are alike
+        weights["v.patch_embd.weight"] = (frames.sum(2) if frames.ndim == 5 else frames).flatten(1)  # 2 equal frames
         for name in [name for name in weights if ".attn_q." in name]:
             parts = [weights.pop(name.replace("attn_q", f"attn_{part}")) for part in "qkv"]
             weights[name.replace("attn_q", "attn_qkv")] = torch.cat(parts)
@@ -102,7 +103,7 @@ class VisionEncoder:
         return out.flatten(0, 1).numpy()
 
     def _in_squares(self, grid: Tensor) -> Tensor:
-        """From (view, line, column, ...) to (view, patch, ...), in which a token's patches follow one another."""
+        """Reorders (view, line, column, ...) as (view, patch, ...), with each token's patches together."""
         merge = self._tower.merge
         return grid.unflatten(2, (-1, merge)).unflatten(1, (-1, merge)).transpose(2, 3).flatten(1, 4)
 
@@ -112,7 +113,7 @@ class VisionEncoder:
         return functional.interpolate(grid, (lines, columns), mode="bilinear", align_corners=True).permute(0, 2, 3, 1)
 
     def _angles(self, lines: int, columns: int) -> Tensor:
-        """Half of a head's pairs turn with the line, and half with the column."""
+        """Returns the angles of 2D RoPE: half of a head's pairs rotate with the line, and half with the column."""
         pairs = self._tower.width // self._tower.heads // 4
         positions = torch.cartesian_prod(torch.arange(lines), torch.arange(columns)).view(1, lines, columns, 2)
         frequencies = 1 / _ROPE_BASE ** (torch.arange(pairs) / pairs)
@@ -160,7 +161,7 @@ def _linear(weights: Weights, name: str, x: Tensor) -> Tensor:
 
 def _read(tensor: StoredTensor) -> Tensor:
     stored = tensor.read_rows(0, tensor.rows)
-    if tensor.type in _DTYPES:  # a copy, since torch's own memory is aligned, and that can change how a sum is ordered
+    if tensor.type in _DTYPES:  # copied into torch's aligned memory, since alignment can change the order of a sum
         return torch.from_numpy(stored).view(_DTYPES[tensor.type]).view(tensor.shape).clone()
     return torch.from_numpy(gguf.dequantize(stored, tensor.type)).half().view(tensor.shape)
 

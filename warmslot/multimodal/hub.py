@@ -1,4 +1,4 @@
-"""The projector that a hub repository keeps beside its GGUF models."""
+"""Finds or downloads the projector (mmproj) file that a hub repository keeps beside its GGUF models."""
 
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath

@@ -1,9 +1,10 @@
-"""Reading an encoder's description, from a folder in Hugging Face's layout or from a projector's GGUF file."""
+"""Reads a vision encoder's hyperparameters and tensors from a Hugging Face folder or a projector's GGUF file."""
 
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
+import gguf
 import msgspec
 from msgspec import field
 
@@ -18,50 +19,27 @@ from warmslot.models.vision import VisionTower
 SMOL, QWEN = "idefics3", "qwen3vl_merger"
 
 _FAMILIES = {"idefics3": SMOL, "smolvlm": SMOL, "qwen3_5": QWEN, "qwen3_5_moe": QWEN}  # by model_type
-_QWEN_EPS = 1e-6  # the converter writes the text model's
+_QWEN_EPS = 1e-6  # a projector's own value is wrong: the converter writes the text model's
 _QWEN_TOKENS = (8, 4096)  # llama-server's limits, for a file that has none
 
-_PREFIX = r"(?:model\.)?(?:vision_model|visual|connector)\."
-_NOT_THE_ENCODER = re.compile(rf"(?!{_PREFIX}).*")
-_NAME = re.compile(rf"{_PREFIX}(?:(?:encoder\.layers|blocks)\.(\d+)\.)?(.+)\.(weight|bias)")
-_GGUF_NAMES = {
-    "embeddings.patch_embedding": "v.patch_embd",
-    "embeddings.position_embedding": "v.position_embd",
-    "layer_norm1": "ln1",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.out_proj": "attn_out",
-    "layer_norm2": "ln2",
-    "mlp.fc1": "ffn_up",
-    "mlp.fc2": "ffn_down",
-    "post_layernorm": "v.post_ln",
-    "modality_projection.proj": "mm.model.fc",
-    "patch_embed.proj": "v.patch_embd",
-    "pos_embed": "v.position_embd",
-    "norm1": "ln1",
-    "attn.qkv": "attn_qkv",
-    "attn.proj": "attn_out",
-    "norm2": "ln2",
-    "mlp.linear_fc1": "ffn_up",
-    "mlp.linear_fc2": "ffn_down",
-    "merger.norm": "v.post_ln",
-    "merger.linear_fc1": "mm.0",
-    "merger.linear_fc2": "mm.2",
-}
+_NOT_THE_ENCODER = re.compile(r"(?!(?:model\.)?(?:vision_model|visual|connector)\.).*")
+_MERGER = {"visual.merger.norm": "v.post_ln", "visual.merger.linear_fc1": "mm.0", "visual.merger.linear_fc2": "mm.2"}
+"""The GGUF names of the Qwen modules that the gguf library's table lacks."""
 
 _Colours = tuple[float, float, float]
 _Deviations = tuple[Positive, Positive, Positive]
 
 
 class EncoderSpec(NamedTuple):
+    """An encoder as its files describe it, before it is checked against the text model."""
+
     tower: VisionTower
     layout: Layout
     tensors: dict[str, StoredTensor]
 
 
 class _SmolConfig(msgspec.Struct):
-    """With transformers' defaults, which some folders leave out."""
+    """SmolVLM's `vision_config`, with transformers' defaults, which some folders leave out."""
 
     hidden_size: Count = 1152
     num_hidden_layers: SmallCount = 12
@@ -98,7 +76,7 @@ class _Preprocessor(msgspec.Struct):
 
 
 class _Projector(msgspec.Struct):
-    """The keys under clip.vision."""
+    """The metadata keys under clip.vision."""
 
     image_size: SmallCount
     patch_size: SmallCount
@@ -138,7 +116,8 @@ def read_folder(folder: Path) -> EncoderSpec:
         sizes = qwen.depth, qwen.hidden_size, qwen.num_heads, qwen.patch_size, qwen.spatial_merge_size
         tower = VisionTower(family, *sizes, _QWEN_EPS, *colours)
         layout = _grid(tower, pre.min_pixels or limits.shortest_edge, pre.max_pixels or limits.longest_edge, **resample)
-    return EncoderSpec(tower, layout, {_gguf_name(t.name): t for t in find_tensors(folder, _NOT_THE_ENCODER)})
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, tower.layers)
+    return EncoderSpec(tower, layout, {_gguf_name(t.name, names): t for t in find_tensors(folder, _NOT_THE_ENCODER)})
 
 
 def _preprocessor_config(folder: Path) -> dict[str, Any]:
@@ -148,12 +127,11 @@ def _preprocessor_config(folder: Path) -> dict[str, Any]:
     return found
 
 
-def _gguf_name(name: str) -> str:
-    """An unknown name stays as it is, and is refused later."""
-    if not (match := _NAME.fullmatch(name)) or match[2] not in _GGUF_NAMES:
-        return name
-    layer, module, part = match.groups()
-    return f"{f'v.blk.{layer}.' if layer else ''}{_GGUF_NAMES[module]}.{part}"
+def _gguf_name(name: str, names: gguf.TensorNameMap) -> str:
+    """Returns GGUF's name for a tensor. An unknown name stays as it is, and is refused later."""
+    module, _, part = name.removeprefix("model.").rpartition(".")
+    renamed = _MERGER.get(module) or names.get_name(module) or names.get_name(f"model.{module}")
+    return f"{renamed}.{part}" if renamed else name
 
 
 def read_projector(path: Path) -> EncoderSpec:
@@ -179,7 +157,7 @@ def describe_projector(header: GgufHeader) -> EncoderSpec:
 
 
 def _with_ffn_in_order(tensors: dict[str, StoredTensor], tower: VisionTower) -> dict[str, StoredTensor]:
-    """Earlier converters swapped the names of SmolVLM's two matrices."""
+    """Undoes the swap of SmolVLM's `ffn_up` and `ffn_down` that earlier converters made."""
     if not (up := tensors.get("v.blk.0.ffn_up.weight")) or up.shape[-1:] == (tower.width,):
         return tensors
     other = {"ffn_up": "ffn_down", "ffn_down": "ffn_up"}

@@ -1,4 +1,4 @@
-"""Where an encoder runs. That decides the last bits of its rows, and so is part of an image's name."""
+"""Identifies the vision encoder's arithmetic, which decides the last bits of an embedding and so an image's ids."""
 
 import hashlib
 import platform
@@ -11,7 +11,7 @@ from warmslot.models.vision import VisionModel
 from warmslot.settings import DeviceSettings
 
 NUMERICS_VERSION = 1
-"""Raise it with any change to this package that can alter a bit of a row, since stored pages are named after it."""
+"""Raise this with any change to the package that can alter a bit of an embedding, since page hashes depend on it."""
 
 
 def runs_on_gpu(settings: DeviceSettings) -> bool:
@@ -19,14 +19,14 @@ def runs_on_gpu(settings: DeviceSettings) -> bool:
 
 
 def encoder_digest(model: VisionModel, settings: DeviceSettings) -> bytes:
-    """The kind of GPU is in the name of every page already."""
-    place = "cuda" if runs_on_gpu(settings) else _processor()
-    description = f"{NUMERICS_VERSION} {place} torch={version('torch')} pillow={version('pillow')}"
+    """Hashes the encoder with the hardware and libraries that run it. Page hashes already cover the kind of GPU."""
+    hardware_name = "cuda" if runs_on_gpu(settings) else _processor()
+    description = f"{NUMERICS_VERSION} {hardware_name} torch={version('torch')} pillow={version('pillow')}"
     return hashlib.sha256(model.digest + description.encode()).digest()
 
 
 def _processor() -> str:
-    """torch's libraries choose their kernels by its make and its features."""
+    """Returns the CPU's model and features, by which torch's libraries choose their kernels."""
     with suppress(OSError):
         lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
         return " ".join(line for line in lines if line.startswith(("model name", "flags", "CPU part", "Features")))

@@ -1,4 +1,4 @@
-"""From an image file to the pixels that an encoder reads. Only this module imports Pillow."""
+"""Turns an image file into the pixels that a vision encoder reads. Only this module imports Pillow."""
 
 import hashlib
 import io
@@ -16,14 +16,16 @@ MAX_PIXELS = 2**26
 MAX_SIDE = 2**16 - 1
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
-_AS_GIVEN, _SCALED = b"g", b"s"  # the first byte of an image's data, which an image file follows
-_BAND_PIXELS = 1 << 18  # copied at a time, under the GIL
+_AS_GIVEN, _SCALED = b"g", b"s"  # `ImageInput.data` is one of these bytes and then an image file
+_BAND_PIXELS = 1 << 18  # the pixels are hashed in bands, since copying them holds the GIL
 
 
 class ImageInfo(NamedTuple):
-    digest: bytes  # of the decoded pixels, and of how they are scaled
+    """What the front end learns from decoding an image once."""
+
+    digest: bytes  # covers the decoded pixels and how they are scaled
     scaled: Size
-    smaller: bytes  # the image's data, if the file is larger than its scaled pixels
+    smaller: bytes  # the data to send the device instead, if the file is larger than its scaled pixels
 
     def data(self, file: bytes) -> bytes:
         return self.smaller or _AS_GIVEN + file
@@ -46,7 +48,7 @@ def examine(file: bytes, layout: Layout) -> ImageInfo:
 
 
 def views(data: bytes, layout: Layout) -> NDArray[np.uint8]:
-    """The parts of an image that are encoded apart, as (view, line, column, colour)."""
+    """Returns the parts of an image that are encoded separately, as (view, line, column, colour)."""
     if data.startswith(_SCALED):
         image: Image.Image = Image.open(io.BytesIO(data[1:]), formats=["PNG"])
     else:
@@ -66,7 +68,7 @@ def _scaled(image: Image.Image, layout: Layout) -> Image.Image:
 
 
 def _decoded(file: bytes) -> Image.Image:
-    """Upright, in RGB and on white. Of an animation, the first frame."""
+    """Decodes an image, or an animation's first frame, as upright RGB on a white background."""
     try:
         image: Image.Image = Image.open(io.BytesIO(file), formats=_FORMATS)
         width, height = image.size
@@ -84,7 +86,7 @@ def _decoded(file: bytes) -> Image.Image:
         raise InvalidRequestError(f"it has too many pixels; the limit is {MAX_PIXELS}") from None
     except UnidentifiedImageError:
         raise InvalidRequestError("it is damaged, or no PNG, JPEG, WebP, GIF or BMP image") from None
-    except Exception as error:  # Pillow's decoders have no common one
+    except Exception as error:  # Pillow's decoders share no exception class
         raise InvalidRequestError(f"it is damaged: {str(error)[:200] or type(error).__name__}") from None
 
 

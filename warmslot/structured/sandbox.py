@@ -38,10 +38,9 @@ class GrammarSandbox:
 
     def find_error(self, grammar: Grammar) -> str:
         """Returns why the grammar cannot be used, or "" if it can."""
-        messages: list[object] = [grammar]
-        if not self._process or self._process.poll() is not None:
+        if self._process and self._process.poll() is not None:
             self.close()
-            messages.insert(0, self._vocabulary)
+        messages = [grammar] if self._process else [self._vocabulary, grammar]
         process = self._process or self._start()
         requests, answers = cast(IO[bytes], process.stdin), cast(IO[bytes], process.stdout)
         try:

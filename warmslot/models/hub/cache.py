@@ -1,6 +1,6 @@
 """One repository's folder in the hub cache, and what is known of the commits in it.
 
-A snapshot holds only those files of its commit that some runner has asked for. So Warmslot keeps the hub's listing
+A snapshot holds only those files of its commit that some program has asked for. So Warmslot keeps the hub's listing
 of each commit that it uses, in warmslot/COMMIT.json, which tells what the snapshot lacks.
 """
 
@@ -22,11 +22,13 @@ class _Record(msgspec.Struct):
 
 
 class Snapshot(NamedTuple):
+    """The files of one commit that are in the cache."""
+
     folder: Path
-    files: list[str]  # that it holds
-    listed: list[str] | None  # that its commit has, if they are known
+    files: list[str]  # the files that the folder holds
+    listed: list[str] | None  # all the files of the commit, if they are known
     is_main: bool
-    was_main: bool  # also if it still is; any other may be a revision that some runner has pinned
+    was_main: bool  # also true if it still is; any other snapshot may be a revision that some program pinned
 
     @property
     def commit(self) -> str:
@@ -48,7 +50,7 @@ class RepoCache:
         return self.root / ".locks" / self._folder.name / f"{etag}.lock"
 
     def snapshots(self) -> list[Snapshot]:
-        """Returns all but those that are known to be of another branch or of a tag."""
+        """Returns the snapshots, except those that are known to be of another branch or of a tag."""
         refs, found = self._refs(), []
         for folder in sorted(self._folder.glob("snapshots/*/")):
             record, is_main = self._record(folder.name), folder.name == refs.get("main")
@@ -92,7 +94,7 @@ class RepoCache:
         return None
 
     def _write(self, name: str, content: bytes) -> None:
-        """A cache that cannot be written still serves what it holds, after a question to the hub at each start."""
+        """Writes a file atomically, if it can. A read-only cache still works, but asks the hub at each start."""
         path, temporary = self._folder / name, self._folder / f".{secrets.token_hex(8)}.tmp"
         with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)

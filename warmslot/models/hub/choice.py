@@ -1,4 +1,4 @@
-"""Which of a repository's files a hub name means."""
+"""Chooses which of a repository's files a name such as `owner/repo:Q4_K_M` means."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class HubRequest:
     repo: str
     quant: str
     file: str
-    prefer_gguf: bool  # where the repository has safetensors too
+    prefer_gguf: bool  # decides when the repository has both GGUF and safetensors
     is_whole_model: bool = True  # a repository for drafting may hold only an MTP head
 
     def rank(self, choice: str) -> tuple[int, int]:

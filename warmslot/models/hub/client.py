@@ -1,4 +1,4 @@
-"""Requests to the hub about one repository, and errors that say what to do."""
+"""Makes the hub requests for one repository, and turns their failures into errors that say what to do."""
 
 import os
 import re
@@ -20,11 +20,11 @@ if TYPE_CHECKING:
 _RANGE_REFUSALS = (400, 405, 416, 501)
 _LISTING_TIMEOUT_S = 20
 _RECHECK_TIMEOUT_S = 2
-_RETRIES = 4  # of a 429 or a 5xx, each after the time that the hub asks for
+_RETRIES = 4  # for a 429 or a 5xx, each after the delay that the hub asks for
 
 
 class NotOnHubError(StartupError):
-    pass
+    """The hub has no such repository, commit or file."""
 
 
 class Listing(NamedTuple):
@@ -56,7 +56,7 @@ class HubClient:
         return hf_hub_url(self.repo, file, revision=commit, endpoint=self.endpoint)
 
     def headers(self) -> dict[str, str]:
-        """Ranges count the bytes of the file itself, so it must not be compressed."""
+        """Returns a download's headers. They forbid compression, since ranges count the bytes of the file itself."""
         return build_hf_headers(token=self.token) | {"Accept-Encoding": "identity"}
 
     def listing(self, commit: str = "", *, is_patient: bool = True) -> Listing:
@@ -76,7 +76,7 @@ class HubClient:
         return Listing(found.sha, [entry.rfilename for entry in found.siblings])
 
     def read_range(self, commit: str, file: str, start: int, stop: int) -> tuple[bytes, int | None]:
-        """Returns those bytes, and the file's size if the hub gives it. A hub that serves no ranges is cut off."""
+        """Returns the bytes, and the file's size if known. Without range support, the download is cut off at `stop`."""
         get = partial(http_stream_backoff, "GET", self.url(commit, file), timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
         with self.requesting():
             with get(headers=self.headers() | {"Range": f"bytes={start}-{stop - 1}"}) as response:
@@ -103,10 +103,10 @@ class HubClient:
                 f"the hub{self._endpoint_note} has no such repository, or it is private and needs --hf-token"
             ) from error
         except errors.HfHubHTTPError as error:
-            status, url = error.response.status_code, error.response.url.copy_with(query=None)  # which may be signed
+            status, url = error.response.status_code, error.response.url.copy_with(query=None)  # a query may be signed
             kind = NotOnHubError if status == 404 else StartupError
             raise kind(f"the hub{self._endpoint_note} answered {status} for {url}") from error
-        except Exception as error:  # the HTTP client's, the transfer library's and the disk's share no base
+        except Exception as error:  # errors of the HTTP client, the transfer library and the disk share no base class
             cause = str(error) or repr(error)
             raise StartupError(f"cannot download from {self.endpoint}{self._endpoint_note}: {cause}") from error
 

@@ -1,4 +1,4 @@
-"""Downloading a file into the cache so that a later start can resume it. huggingface_hub always starts at byte 0."""
+"""Downloads a file into the cache so that a later start can resume it. huggingface_hub always starts at byte 0."""
 
 import hashlib
 import logging
@@ -25,7 +25,7 @@ _LOCK_TIMEOUT_S = 0.05
 _ETAG = re.compile(r"[\w-]+", re.ASCII)
 _SHA256 = re.compile(r"[0-9a-f]{64}")  # the ETag of a large file
 _PARTIAL = re.compile(r"(?P<etag>[\w-]+)\.(?:(?P<tag>warmslot-[0-9a-f]+)|[0-9a-f]{8})\.incomplete", re.ASCII)
-"""The tag stands for the file's name. A random number in its place is huggingface_hub's, and is never resumed."""
+"""Our tag is a hash of the file's name. huggingface_hub puts a random number there, and never resumes its file."""
 
 
 def download(hub: HubClient, cache: RepoCache, commit: str, file: str) -> Path:
@@ -36,13 +36,10 @@ def download(hub: HubClient, cache: RepoCache, commit: str, file: str) -> Path:
     with hub.requesting():
         url = hub.url(commit, file)
         found = get_hf_file_metadata(url, token=hub.token, endpoint=hub.endpoint, retry_on_errors=True)
+        etag, size = found.etag or "", found.size or 0
         # The hub serves a larger file only through Xet, which cannot resume.
-        if (
-            found.etag
-            and _ETAG.fullmatch(found.etag)
-            and 0 < (size := found.size or 0) <= constants.MAX_HTTP_DOWNLOAD_SIZE
-        ):
-            _download_blob(hub, cache, url, file, path, found.etag, size)
+        if _ETAG.fullmatch(etag) and 0 < size <= constants.MAX_HTTP_DOWNLOAD_SIZE:
+            _download_blob(hub, cache, url, file, path, etag, size)
         # This finds the blob, and links it into the snapshot.
         where: dict[str, Any] = {"revision": commit, "cache_dir": cache.root, "endpoint": hub.endpoint}
         return Path(hf_hub_download(hub.repo, file, token=hub.token, tqdm_class=tqdm, **where))
@@ -61,7 +58,7 @@ def remove_orphans(cache: RepoCache, wanted_etag: str = "", wanted_tag: str = ""
 
 
 def _download_blob(hub: HubClient, cache: RepoCache, url: str, file: str, path: Path, etag: str, size: int) -> None:
-    """Where the blob could not be linked to `path`, it is put there, since the library would copy it."""
+    """Downloads or resumes a blob. Without symbolic links it goes straight to `path`, to spare the library's copy."""
     tag = f"warmslot-{hashlib.sha256(file.encode()).hexdigest()[:8]}"
     blob, partial = cache.blobs / etag, cache.blobs / f"{etag}.{tag}.incomplete"
     for folder in cache.blobs, cache.lock_path(etag).parent, path.parent:

@@ -1,4 +1,4 @@
-"""Reading only the headers of weights on the hub, so that a model is refused before it is downloaded."""
+"""Reads only the headers of weights on the hub, so that an unsupported model is refused before it is downloaded."""
 
 import struct
 import sys
@@ -21,7 +21,7 @@ from warmslot.models.loaders.tensors import StoredTensor, byte_count
 T = TypeVar("T")
 
 _PREFIX_BYTES = (1 << 18, 1 << 21, 1 << 24, 1 << 27)  # tried in turn; 250,000 tokens and their merges take 11 MB
-_SMALL_POSITIVE = 0x3C  # repeated, this byte is such a number in every float type
+_SMALL_POSITIVE = 0x3C  # repeated, this byte is a small positive number in every float type
 
 
 class _Unread(StoredTensor):
@@ -61,7 +61,7 @@ def safetensors_header(hub: HubClient, commit: str, file: str) -> list[StoredTen
 
 
 def _parse_start(hub: HubClient, commit: str, file: str, parse: Callable[[bytes, int], T]) -> T:
-    """No header says how long it is before it is parsed, so this reads ever more of the file's start."""
+    """Parses ever longer prefixes of the file until one holds the header, whose length is not known before."""
     data = b""
     for length in _PREFIX_BYTES:
         more, size = hub.read_range(commit, file, len(data), length)
