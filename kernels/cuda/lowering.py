@@ -145,7 +145,7 @@ class Lowering:
         return op.heads // self._kv.heads(op.layer, op.sliding).kv_heads
 
     def _cache(self, op: ops.RopeStore | ops.Attention) -> tuple[Pool, StepInputs, QuantisedLayer | None]:
-        """Returns the layer's pool, the tables that index it, and its launches if it is not in plain f16."""
+        """Returns the layer's pool, the tables that index it, and its `QuantisedLayer` unless it is in plain f16."""
         pool, ring = (self.states.window.pool, self.states.window.ring) if op.sliding else (self.pool, None)
         if (key := (op.sliding, self._group(op))) not in self.tables:
             self.tables[key] = StepInputs(self._limits, self._group(op), self._allocate, ring, self._kv.window)

@@ -19,7 +19,7 @@ from warmslot.kernels.cuda.runtime.step_inputs import Step
 
 
 class QuantisedLayer:
-    """Stores and attends to the KV of one such layer."""
+    """Stores one layer's quantised KV, and selects the attention kernels that read it."""
 
     def __init__(self, pool: Pool, layer: int, tail: Tail, tail_pool: Pool) -> None:
         group, self._format = pool.kv.group_of(layer), pool.kv.format

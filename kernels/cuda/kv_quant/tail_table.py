@@ -22,6 +22,8 @@ NO_GROUP = -1
 
 
 class Tail(NamedTuple):
+    """The `TailTable` and the sizes from `KvFormat` as a kernel takes them. `tokens` is 0 if there is no tail."""
+
     table: Ints
     tokens: int
     grain: int

@@ -31,6 +31,8 @@ class Reader(NamedTuple):
 
 
 class _Shape(NamedTuple):
+    """Says how a block's threads divide a tile's keys, or its values."""
+
     heads: HeadClass
     is_key: bool
     threads: int

@@ -35,6 +35,8 @@ class Source(NamedTuple):
 
 
 class Target(NamedTuple):
+    """Rows that a kernel writes, in one of the forms above."""
+
     data: Words
     stride: int  # in elements
     form: int

@@ -39,6 +39,8 @@ _GAIN, _LARGEST, _ABSENT = ONE / INPUT_SCALE, np.float32(1e38), np.float32(-np.i
 
 
 class Routes(NamedTuple):
+    """The experts that each row chose, and their weights in its result."""
+
     real_rows: Ints  # points to the number of rows without padding
     used: int
     experts: Ints  # the expert of each pair

@@ -21,6 +21,8 @@ class PooledRing:
 
 
 class States:
+    """All that cannot be rewound: the recurrent layers' memory, the sliding-window cache and the exact tail."""
+
     def __init__(self, kv: KvShape, limits: EngineLimits, allocate: device.Allocate) -> None:
         self._kv, self._count, self.recurrent = kv, limits.states, RecurrentStates(kv, limits, allocate)
         self.window, self.tail = (PooledRing(shape, limits, allocate) for shape in (kv.window_ring, kv.tail_ring))
