@@ -3,10 +3,11 @@
 import dataclasses
 import logging
 import time
+from functools import lru_cache
 from typing import Any
 
 from warmslot.actors.supervision.runtime import Runtime
-from warmslot.api.monitoring.activity import Activities
+from warmslot.api.monitoring.activity import Activity
 from warmslot.api.monitoring.metrics import Metrics
 from warmslot.api.monitoring.trace_file import TraceFile
 from warmslot.api.pipeline.breakers import BreakerIndex
@@ -30,11 +31,12 @@ from warmslot.version import VERSION
 
 log = logging.getLogger("warmslot.server")
 
+MAX_ACTIVE_TENANTS = 256  # the web page has the latest requests of this many
 STORED_RESPONSES_BYTES = 256 << 20
 
 
 class AppState:
-    """Is built once the model has loaded, and passed to every handler."""
+    """The server builds one when the model has loaded, and passes it to every handler."""
 
     def __init__(self, settings: Settings, model: Model, limits: EngineLimits, runtime: Runtime) -> None:
         self.settings = settings
@@ -61,7 +63,8 @@ class AppState:
         self.replies = ReplyStore(model.template.source, settings.disk.folder) if settings.chat.replay_replies else None
         self.responses = TenantCache(STORED_RESPONSES_BYTES)
         self.trace = TraceFile(settings.status.trace_path)
-        self.sequences, self.metrics, self.activities = Sequences(), Metrics(), Activities()
+        self.sequences, self.metrics = Sequences(), Metrics()
+        self.activity_of = lru_cache(MAX_ACTIVE_TENANTS)(lambda tenant: Activity())
         self.breakers = BreakerIndex(model.tokenizer)
         self._can_shift = can_shift(with_drafter(kv_shape(model.weights.spec), model.weights))
         self._has_warned_of_shifts = False

@@ -6,11 +6,11 @@ from typing import Any, cast
 from warmslot.api.app_state import AppState
 from warmslot.api.dialects.chat_body import ChatBody, to_request
 from warmslot.api.dialects.openai import OpenAIWriter
-from warmslot.api.dialects.translation import free_form_input
+from warmslot.api.dialects.tools import free_form_input
 from warmslot.api.http.context import RequestContext
 from warmslot.api.pipeline.chat_choice import ChatChoice
 from warmslot.api.pipeline.events import Choice, Event
-from warmslot.api.pipeline.generation import Dialect, count_prompt
+from warmslot.api.pipeline.generation import Dialect
 from warmslot.api.pipeline.response_writer import ChatWriter
 from warmslot.chat.parts import Delta
 from warmslot.requests import EngineRequest
@@ -54,7 +54,7 @@ class ChatCompletionsWriter(ChatWriter, OpenAIWriter):
         return {"message": {"role": "assistant", "content": None if has_calls else ""} | fields}
 
     def finish_reason(self, choice: Choice, finish: str | None) -> str | None:
-        if finish in ("eos", "call") and cast(ChatChoice, choice).has_calls:
+        if finish in ("eos", "call") and cast(ChatChoice, choice).parser.parts.calls:
             return "function_call" if self.body.uses_functions else "tool_calls"
         return super().finish_reason(choice, finish)
 
@@ -121,7 +121,3 @@ async def apply_template(app: AppState, ctx: RequestContext) -> None:
         return chat.image_inputs.shown(chat.rendered.prompt)
 
     await ctx.send_json({"prompt": await ctx.parse(ChatBody, render, may_block=True)})
-
-
-async def input_tokens(app: AppState, ctx: RequestContext) -> None:
-    await ctx.send_json({"object": "response.input_tokens", "input_tokens": await count_prompt(DIALECT, app, ctx)})

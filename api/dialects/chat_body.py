@@ -7,17 +7,8 @@ import msgspec
 from msgspec import Meta
 
 from warmslot.api.app_state import AppState
-from warmslot.api.dialects.translation import (
-    MAX_MESSAGES,
-    Moderation,
-    ToolName,
-    Word,
-    continued_part,
-    described,
-    distinct,
-    file_text,
-    free_form_tool,
-)
+from warmslot.api.dialects.tools import ToolName, described, distinct, free_form_tool
+from warmslot.api.dialects.translation import MAX_MESSAGES, Moderation, Word, continued_part, file_text
 from warmslot.api.http.errors import validated
 from warmslot.api.pipeline.chats import ChatRequest, Thinking
 from warmslot.api.pipeline.fields import GenerationFields, TopCount

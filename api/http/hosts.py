@@ -61,7 +61,7 @@ def _is_loopback(text: str) -> bool:
 
 
 def _came_to_loopback(request: web.Request) -> bool:
-    """Is false for a Unix socket, which no browser can reach and which has a path in place of an address."""
+    """Returns False for a Unix socket, which no browser can reach and which has a path in place of an address."""
     local = request.protocol.sockname
     return isinstance(local, tuple) and _is_loopback(local[0])
 

@@ -77,7 +77,7 @@ class HttpServer:
         """Starts to serve the model. `settings` are those of `bind`, with the device chosen."""
         try:
             self._app = AppState(settings, model, limits, runtime)
-        except InvalidRequestError as error:  # in the default sampling settings
+        except InvalidRequestError as error:  # the flags' default sampling settings are invalid
             raise StartupError(str(error)) from None
         favour_the_event_loop()
 

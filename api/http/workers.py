@@ -38,12 +38,12 @@ def favour_the_event_loop() -> None:
 
 
 def _without_collections(work: Callable[[], Result]) -> Result:
-    """Pauses the collector, which would walk a huge body's objects again and again. Reference counts free them."""
+    """Disables the collector, which would walk a huge body's objects many times. Reference counts free them."""
     gc.disable()
     try:
         return work()
     except Exception as error:
-        traceback.clear_frames(error.__traceback__)  # which hold the body
+        traceback.clear_frames(error.__traceback__)  # the frames hold the body
         raise
     finally:
         gc.enable()

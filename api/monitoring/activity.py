@@ -1,10 +1,9 @@
 """Each tenant's latest requests and rates, for the web page."""
 
 import time
-from collections import OrderedDict, deque
+from collections import deque
 from typing import Any
 
-MAX_TENANTS = 256
 MAX_REQUESTS = 50
 HISTORY_S = 120
 
@@ -28,15 +27,3 @@ class Activity:
         now, counts = int(time.monotonic()), {second: tokens for second, *tokens in self._seconds}
         computed, generated = zip(*(counts.get(second, (0, 0)) for second in range(now - HISTORY_S, now)), strict=True)
         return {"computed": list(computed), "generated": list(generated)}
-
-
-class Activities:
-    def __init__(self) -> None:
-        self._by_tenant: OrderedDict[bytes, Activity] = OrderedDict()
-
-    def of(self, tenant: bytes) -> Activity:
-        activity = self._by_tenant[tenant] = self._by_tenant.get(tenant) or Activity()
-        self._by_tenant.move_to_end(tenant)
-        if len(self._by_tenant) > MAX_TENANTS:
-            self._by_tenant.popitem(last=False)
-        return activity

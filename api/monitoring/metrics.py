@@ -14,18 +14,18 @@ _INTER_TOKEN_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.
 _NOTHING = EngineOutput(0, 0, 0, 0, 0.0, 0.0, None, None, (), None)
 
 _CACHED = "Prompt tokens that were not computed"
-_COUNTERS = {
-    "computed_tokens": "Prompt tokens that were computed",
-    "prompt_seconds": "Time that choices spent reading their prompts",
-    "generated_tokens": "Tokens generated",
-    "generation_seconds": "Time that choices spent generating",
-    "drafts": "Drafts that were checked",
-    "drafted_tokens": "Drafted tokens that were checked",
-    "accepted_draft_tokens": "Drafted tokens that were right",
-    "pauses": "Preemptions of a choice for room in the KV pool",
-    "resumptions": "Times that a choice went on after losing an actor or a node",
-    "steps": "Batched steps",
-    "stepped_slots": "Slots in those steps, summed",
+_COUNTERS = {  # each counter's name at llama-server, if it has one, and its meaning
+    "computed_tokens": ("prompt_tokens", "Prompt tokens that were computed"),
+    "prompt_seconds": ("prompt_seconds", "Time that choices spent reading their prompts"),
+    "generated_tokens": ("tokens_predicted", "Tokens generated"),
+    "generation_seconds": ("tokens_predicted_seconds", "Time that choices spent generating"),
+    "drafts": ("spec_decode_num_drafts", "Drafts that were checked"),
+    "drafted_tokens": ("spec_decode_num_draft_tokens", "Drafted tokens that were checked"),
+    "accepted_draft_tokens": ("spec_decode_num_accepted_tokens", "Drafted tokens that were right"),
+    "pauses": ("", "Preemptions of a choice for room in the KV pool"),
+    "resumptions": ("", "Times that a choice went on after losing an actor or a node"),
+    "steps": ("n_decode", "Batched steps"),
+    "stepped_slots": ("", "Slots in those steps, summed"),
 }
 
 
@@ -116,7 +116,7 @@ class Metrics:
         return self._collected
 
     def _counters(self) -> Iterator[Metric]:
-        for name, meaning in _COUNTERS.items():
+        for name, (_, meaning) in _COUNTERS.items():
             family = CounterMetricFamily(f"warmslot_{name}", meaning, labels=["replica"])
             for number, replica in self._replicas.items():
                 family.add_metric([str(number)], replica.totals[name])
@@ -127,18 +127,9 @@ class Metrics:
         now = {name: sum(replica.totals[name] for replica in self._replicas.values()) for name in self._scraped}
         then, self._scraped = self._scraped, now
         yield CounterMetricFamily("llamacpp:prompt_tokens_cached", _CACHED, now["cached_tokens"])
-        counters = {
-            "prompt_tokens": "computed_tokens",
-            "prompt_seconds": "prompt_seconds",
-            "tokens_predicted": "generated_tokens",
-            "tokens_predicted_seconds": "generation_seconds",
-            "n_decode": "steps",
-            "spec_decode_num_drafts": "drafts",
-            "spec_decode_num_draft_tokens": "drafted_tokens",
-            "spec_decode_num_accepted_tokens": "accepted_draft_tokens",
-        }
-        for name, own in counters.items():
-            yield CounterMetricFamily(f"llamacpp:{name}", _COUNTERS[own], now[own])
+        for name, (llama_name, meaning) in _COUNTERS.items():
+            if llama_name:
+                yield CounterMetricFamily(f"llamacpp:{llama_name}", meaning, now[name])
         added = {name: total - then[name] for name, total in now.items()}
         prompt_rate = _ratio(added["computed_tokens"], added["prompt_seconds"])
         rate = _ratio(added["timed_tokens"], added["generation_seconds"])

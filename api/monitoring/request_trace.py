@@ -45,7 +45,7 @@ class RequestTrace:
         app = self._app = request.app
         chat = self._chat = request if isinstance(request, ChatRequest) else None
         self._request, self._choices, self._arrived_at = request, choices, ctx.arrived_at
-        self._activity = app.activities.of(request.tenant)
+        self._activity = app.activity_of(request.tenant)
         self._day = chat.conversation.day if chat and app.model.template.shows_date else None
         self._has_new_date = False
         self._records: list[_ChoiceRecord] = []

@@ -34,7 +34,7 @@ async def overview(app: AppState, ctx: RequestContext) -> None:
     if not app.settings.status.slots_endpoint:
         raise ApiError(501, "/overview is turned off by --no-slots")
     cluster_stats = await app.runtime.cluster_stats(tenant := ctx.tenant())
-    activity = app.activities.of(tenant)
+    activity = app.activity_of(tenant)
     replicas = [
         {"id": number, "slots": [_slot(slot, tenant) for slot in cluster_stats.slots[number]]} | _device(stats)
         for number, stats in enumerate(cluster_stats.stats)

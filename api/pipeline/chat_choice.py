@@ -31,10 +31,6 @@ class ChatChoice(Choice):
         echo = [Delta("reasoning", self._start.reasoning), Delta("content", self._start.content)]
         self._unsent = [delta for delta in echo if chat.body.echo and delta.text]
 
-    @property
-    def has_calls(self) -> bool:
-        return bool(self.parser.parts.calls)
-
     def counts(self) -> dict[str, int]:
         return super().counts() | {"calls": len(self.parser.parts.calls)}
 

@@ -24,24 +24,30 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
+class Deferred(Generic[Request]):
+    """A request that has to wait for something before it is fully parsed, and must not hold a thread meanwhile."""
+
+    finish: Callable[[], Awaitable[Request]]
+
+
+@dataclass(frozen=True)
 class Dialect(Generic[Request]):
     """Says how one API's request is parsed and how its response is written."""
 
     body_type: type[GenerationFields]
-    # It may return an async function that gives the request, if it has to wait for something without holding a thread.
-    to_request: Callable[[AppState, bytes, Any], Request | Callable[[], Awaitable[Request]]]
+    to_request: Callable[[AppState, bytes, Any], Request | Deferred[Request]]
     writer_type: Callable[[Request], ResponseWriter]
 
     async def parse(self, app: AppState, ctx: RequestContext, then: Callable[[Request], Result]) -> Result:
         """Parses the body and calls `then` on the request. Both share one trip to a worker thread, if they need one."""
 
-        def work(body: GenerationFields) -> tuple[Result] | Callable[[], Awaitable[Request]]:
+        def work(body: GenerationFields) -> Result | Deferred[Request]:
             request = self.to_request(app, ctx.tenant(body.cache_salt), body)
-            return request if callable(request) else (then(request),)
+            return request if isinstance(request, Deferred) else then(request)
 
         is_chat = not issubclass(self.body_type, TextCompletionFields)  # even a short chat can name stored history
-        done = await ctx.parse(self.body_type, work, may_block=is_chat)
-        return await asyncio.to_thread(then, await done()) if callable(done) else done[0]
+        result = await ctx.parse(self.body_type, work, may_block=is_chat)
+        return await asyncio.to_thread(then, await result.finish()) if isinstance(result, Deferred) else result
 
 
 async def generate(dialect: Dialect[Request], app: AppState, ctx: RequestContext) -> None:
@@ -62,9 +68,10 @@ async def generate(dialect: Dialect[Request], app: AppState, ctx: RequestContext
     await _finish(writer, ctx)
 
 
-async def count_prompt(dialect: Dialect[Any], app: AppState, ctx: RequestContext) -> int:
+async def count_tokens(dialect: Dialect[Any], fields: dict[str, str], app: AppState, ctx: RequestContext) -> None:
+    """Answers with the length of a chat's prompt, beside the fixed `fields` of the dialect's response."""
     count = await dialect.parse(app, ctx, then=lambda parsed: parsed.render().counter())
-    return await count()
+    await ctx.send_json(fields | {"input_tokens": await count()})
 
 
 async def _stream(outputs: OutputStream, writer: ResponseWriter, ctx: RequestContext, trace: RequestTrace) -> None:

@@ -48,7 +48,7 @@ class Images:
     def __init__(self, settings: MediaSettings, model: Model, vision: VisionModel, encoder_digest: bytes) -> None:
         from warmslot.multimodal import pixels
 
-        self.encode = lru_cache(256)(partial(model.tokenizer.encode, add_special=False))  # for markup
+        self.encode = lru_cache(256)(partial(model.tokenizer.encode, add_special=False))  # tokenises image markup
         self._settings, self._layout, self._pixels = settings, vision.layout, pixels
         self._encoder_digest = encoder_digest
         self._seen = TenantCache(SEEN_BYTES)

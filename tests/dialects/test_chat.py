@@ -107,7 +107,7 @@ def test_so_does_one_that_the_model_breaks_off(server):
     assert server.json(CHAT, ASK | {"tools": TOOLS})["choices"][0]["finish_reason"] == "length"
 
 
-def test_a_budget_does_not_cut_into_a_call_that_has_ended_the_thought(server, gpt):
+def test_a_budget_does_not_cut_into_a_call_that_has_ended_the_reasoning(server, gpt):
     server.use("qwen3.5", "--reasoning-budget", 6)
     server.sample("Hm.\n" + server.family.calls([EDIT_CALL]))
     assert calls_of(gpt.chat.completions.create(**ASK, tools=TOOLS).choices[0].message) == [EDIT_CALL]

@@ -120,7 +120,7 @@ def test_without_parsing_control_tokens_add_no_text_and_no_call_is_forced(server
     assert answer["choices"][0]["message"] == {"role": "assistant", "content": "analysisHm.assistantfinalHi."}
 
 
-def test_without_parsing_a_reply_that_was_cut_in_its_thought_goes_on_there(server):
+def test_without_parsing_a_reply_that_was_cut_in_its_reasoning_goes_on_there(server):
     server.use("qwen3.5", "--skip-chat-parsing")
     messages = [*HELLO, {"role": "assistant", "content": "Let me"}]
     assert server.json("/apply-template", {"messages": messages})["prompt"].endswith("assistant\n<think>\nLet me")

@@ -104,7 +104,7 @@ def test_unstored_replies_stay_off_the_disk_and_cost_nothing_after_a_restart(ser
     assert rows(tmp_path) == []
 
 
-def test_a_sealed_reply_that_returns_after_its_calls_results_changes_nothing(server, gpt, tmp_path):
+def test_an_encrypted_reply_that_returns_after_its_calls_results_changes_nothing(server, gpt, tmp_path):
     server.use("qwen3-coder", "--kv-disk-dir", tmp_path)
     server.say("", [READ_CALL])
     sealed, call = gpt.responses.create(**ASK, tools=[FUNCTION], **SEALED).to_dict()["output"]
@@ -129,7 +129,7 @@ def test_only_a_client_that_asks_for_encrypted_content_gets_a_further_item(
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_sealed_reply_serves_its_tenant_and_any_other_content_is_only_lost(server, gpt, tmp_path, stream):
+def test_an_encrypted_reply_serves_its_tenant_and_any_other_content_is_only_lost(server, gpt, tmp_path, stream):
     server.use("qwen3", "--kv-disk-dir", tmp_path)
     server.say("Yes.", reasoning="The code is 4711.")
     answer = gpt.responses.create(**ASK, store=False, stream=stream)

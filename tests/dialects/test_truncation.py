@@ -54,7 +54,7 @@ def test_a_long_loop_of_calls_keeps_its_question_its_tools_and_whole_calls(serve
 
 
 @pytest.mark.parametrize("place", [2, 3, 4])
-def test_a_sealed_reply_among_the_results_does_not_part_them_from_their_calls(server, place):
+def test_an_encrypted_reply_among_the_results_does_not_part_them_from_their_calls(server, place):
     ids = [f"call_ws{'0' * 24}{n}" for n in range(2)]
     items = [{"type": "function_call", "call_id": id, "name": "read", "arguments": "{}"} for id in ids]
     items += [{"type": "function_call_output", "call_id": id, "output": FILLER * 21} for id in ids]
@@ -63,7 +63,7 @@ def test_a_sealed_reply_among_the_results_does_not_part_them_from_their_calls(se
     assert (status, answer["error"]["code"]) == (400, "context_length_exceeded")
 
 
-def test_a_loop_of_calls_is_cut_wherever_its_sealed_replies_stand(server):
+def test_a_loop_of_calls_is_cut_wherever_its_encrypted_replies_stand(server):
     def prompt(order):
         history = chat(1)
         for reply_id in (f"ws{n:024}" for n in range(12)):

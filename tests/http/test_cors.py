@@ -19,7 +19,7 @@ async def act(app, ctx):
 
 
 @pytest.mark.parametrize("origins", [(), ("localhost",), (PAGE_ORIGIN,)])
-async def test_only_the_servers_own_pages_and_other_runners_may_act(scripted, origins):
+async def test_only_the_servers_own_pages_and_other_programs_may_act(scripted, origins):
     server = await scripted(act, cors_origins=origins)
     allowed = [
         {},

@@ -109,7 +109,7 @@ def test_metrics_count_what_was_done(cramped, trace_file):
     wait_for_idle(cramped)
     before, salt = cramped.metrics(), fresh_salt()
     options = {"n_predict": 24, "ignore_eos": True} | salt
-    prompts = [random_tokens(name, CRAMPED_POOL_TOKENS // 2 - 2) for name in ("m", "n")]  # so that one must pause
+    prompts = [random_tokens(name, CRAMPED_POOL_TOKENS // 2 - 2) for name in ("m", "n")]  # so that one is preempted
     cramped.json("/completion", options | {"prompt": prompts})
     ask(cramped, prompts[0][:10], salt)
     wait_for_idle(cramped)

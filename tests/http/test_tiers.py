@@ -1,4 +1,4 @@
-"""With a pool that is too small: the RAM tier, pauses, and the disk."""
+"""With a pool that is too small: the RAM tier, preemption, and the disk."""
 
 from tests.http.wire import (
     CRAMPED_DISK_MIN_TOKENS,
@@ -59,7 +59,7 @@ def test_six_chats_with_titles_take_turns_on_two_slots_and_compute_only_what_is_
 
 
 def test_requests_that_overflow_the_pool_together_all_finish_unchanged(cramped):
-    """Any two prompts fill the pool exactly, so one of the two must pause when their replies begin a new page."""
+    """Any two prompts fill the pool exactly, so one of them is preempted when their replies begin a new page."""
     options = {"n_predict": 24, "ignore_eos": True, "seed": 4}
     bodies = [options | {"prompt": random_tokens(name, CRAMPED_POOL_TOKENS // 2 - 2)} for name in "wxyz"]
     salt = fresh_salt()

@@ -45,7 +45,7 @@ def test_a_template_without_parts_or_tools_shows_a_results_image_after_a_replaye
         assert "as it was sampled" in between and between.endswith("<tool_response>\n")
 
 
-def test_a_mark_never_reaches_a_client():
+def test_a_placeholder_never_reaches_a_client():
     template = PartsTemplate("{{ raise_exception(messages[0].content) }}", "<image>")
     with pytest.raises(InvalidRequestError, match=r"messages: a<image>b$"):
         template.render([{"role": "user", "content": f"a{template.placeholder(0)}b"}])

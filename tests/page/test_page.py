@@ -9,7 +9,7 @@ from tests.http.wire import wait_for_idle
 from tests.page.browsing import REPLY
 from tests.server import wait_until
 
-PICTURE = Path(__file__).parents[1] / "vision/cat.jpg"
+PHOTO = Path(__file__).parents[1] / "multimodal/cat.jpg"
 
 
 def button(page, name):
@@ -136,13 +136,13 @@ def test_the_panels_are_hidden_while_the_server_does_not_answer(page):
 
 def test_an_image_reaches_the_model_and_a_refused_message_is_not_lost(page, server):
     limit_replies(page, 40)
-    page.locator("#files").set_input_files({"name": "a.png", "mimeType": "image/png", "buffer": b"no picture"})
+    page.locator("#files").set_input_files({"name": "a.png", "mimeType": "image/png", "buffer": b"no image"})
     expect(page.get_by_alt_text("Remove image 1")).to_be_attached()
     say(page, "What is this?")
     expect(page.locator("#problem")).to_contain_text("invalid image")
     expect(page.get_by_label("Message", exact=True)).to_have_value("What is this?")
     page.get_by_role("button", name="Remove image 1").click()
-    page.locator("#files").set_input_files(PICTURE)
+    page.locator("#files").set_input_files(PHOTO)
     expect(page.get_by_alt_text("Remove image 1")).to_be_visible()
     button(page, "Send").click()
     assert reply(page) != expected(server, "What is this?", 40)

@@ -9,7 +9,8 @@ from msgspec import Meta
 
 from warmslot.api.app_state import AppState
 from warmslot.api.dialects.anthropic.tools import ToolParam, to_tools
-from warmslot.api.dialects.translation import MAX_MESSAGES, Word, continued_part, described, with_replies_joined
+from warmslot.api.dialects.tools import described
+from warmslot.api.dialects.translation import MAX_MESSAGES, Word, continued_part, with_replies_joined
 from warmslot.api.pipeline.chats import ChatRequest, Thinking
 from warmslot.api.pipeline.fields import GenerationFields, JsonSchemaFormat, ResponseFormat
 from warmslot.api.pipeline.images import ImageInputs
@@ -105,7 +106,7 @@ class MessagesBody(GenerationFields, kw_only=True):
             self.response_format = ResponseFormat("json_schema", json_schema=JsonSchemaFormat(schema=output.schema))
 
     def unsupported_features(self) -> dict[str, object]:
-        """Adds those where a client would take an ordinary reply for a summary, or for an answer to unsent history."""
+        """Refuses these since a client would take a plain reply for a summary, or for an answer to unsent history."""
         return super().unsupported_features() | {
             "compaction": self.compaction is not None,
             "continuing a thread (send the whole conversation)": (self.thread or {}).get("previous_message_id"),

@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from warmslot.api.dialects.translation import ToolName, Word, distinct, function_tool, object_schema, screen_line
+from warmslot.api.dialects.tools import ToolName, distinct, enum_schema, function_tool, object_schema, screen_line
+from warmslot.api.dialects.translation import Word
 from warmslot.api.pipeline.notes import Notes
 from warmslot.chat.turns import Tool
 from warmslot.errors import InvalidRequestError
@@ -14,7 +15,7 @@ from warmslot.text.template import to_json
 
 _TEXT, _INTEGER = {"type": "string"}, {"type": "integer"}
 _PAIR = {"type": "array", "items": _INTEGER, "minItems": 2, "maxItems": 2}
-_FILE_COMMANDS = ["view", "create", "str_replace", "insert"]
+_FILE_COMMANDS = "view create str_replace insert"
 _FILE_FIELDS = {
     "path": _TEXT,
     "view_range": _PAIR,
@@ -27,7 +28,17 @@ _FILE_FIELDS = {
 _FILE_HELP = (
     "view shows path, create writes file_text, str_replace swaps the one old_str for new_str, insert adds a text."
 )
+_MEMORY_FIELDS = _FILE_FIELDS | {"old_path": _TEXT, "new_path": _TEXT}
 _ACTIONS = "screenshot left_click right_click double_click mouse_move left_click_drag scroll type key wait"
+_COMPUTER_FIELDS = {
+    "action": enum_schema(_ACTIONS),
+    "start_coordinate": _PAIR,
+    "coordinate": _PAIR,
+    "text": _TEXT,
+    "scroll_direction": enum_schema("up down left right"),
+    "scroll_amount": _INTEGER,
+    "duration": {"type": "number"},
+}
 
 # Each tool's description and schema, by its type without the date.
 _BUILT_IN = {
@@ -37,31 +48,15 @@ _BUILT_IN = {
     ),
     "text_editor": (
         f"Reads and edits files: {_FILE_HELP}",
-        object_schema({"command": {"type": "string", "enum": _FILE_COMMANDS}} | _FILE_FIELDS, "command", "path"),
+        object_schema({"command": enum_schema(_FILE_COMMANDS)} | _FILE_FIELDS, "command", "path"),
     ),
     "memory": (
         f"Keeps notes for later conversations, in files under /memories: {_FILE_HELP}",
-        object_schema(
-            {"command": {"type": "string", "enum": [*_FILE_COMMANDS, "delete", "rename"]}}
-            | _FILE_FIELDS
-            | {"old_path": _TEXT, "new_path": _TEXT},
-            "command",
-        ),
+        object_schema({"command": enum_schema(f"{_FILE_COMMANDS} delete rename")} | _MEMORY_FIELDS, "command"),
     ),
     "computer": (
         "Uses a computer's mouse and keyboard. A coordinate is x and y in pixels.",
-        object_schema(
-            {
-                "action": {"type": "string", "enum": _ACTIONS.split()},
-                "start_coordinate": _PAIR,
-                "coordinate": _PAIR,
-                "text": _TEXT,
-                "scroll_direction": {"type": "string", "enum": ["up", "down", "left", "right"]},
-                "scroll_amount": _INTEGER,
-                "duration": {"type": "number"},
-            },
-            "action",
-        ),
+        object_schema(_COMPUTER_FIELDS, "action"),
     ),
 }
 

@@ -11,7 +11,8 @@ from warmslot.api.app_state import AppState
 from warmslot.api.dialects.responses.items import History, Item
 from warmslot.api.dialects.responses.stored import MAX_ITEMS, StoredResponses
 from warmslot.api.dialects.responses.tools import Toolbox, ToolParam, flat_name
-from warmslot.api.dialects.translation import Moderation, Word, continued_part, converted, distinct
+from warmslot.api.dialects.tools import distinct
+from warmslot.api.dialects.translation import Moderation, Word, continued_part, converted
 from warmslot.api.pipeline.chats import ChatRequest, Thinking
 from warmslot.api.pipeline.fields import GenerationFields, JsonSchemaFormat, Length, ResponseFormat, TopCount
 from warmslot.api.pipeline.images import ImageInputs

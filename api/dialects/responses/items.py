@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 
 from warmslot.api.dialects.responses.tools import BUILT_IN, Toolbox, ToolParam, flat_name
-from warmslot.api.dialects.translation import Word, converted, described, file_text, with_replies_joined
+from warmslot.api.dialects.tools import described
+from warmslot.api.dialects.translation import Word, converted, file_text, with_replies_joined
 from warmslot.api.pipeline.images import ImageInputs
 from warmslot.chat.encryption import is_encrypted
 from warmslot.chat.replay import reply_id_in

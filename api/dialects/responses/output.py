@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from warmslot.api.dialects.responses.tools import BUILT_IN, Target
-from warmslot.api.dialects.translation import free_form_input
+from warmslot.api.dialects.tools import free_form_input
 from warmslot.chat.turns import Call, decode_arguments
 
 Events = Iterator[tuple[str, dict[str, Any]]]

@@ -1,7 +1,6 @@
 """/v1/responses, and the routes below it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from functools import partial
 
 from warmslot.api.app_state import AppState
@@ -12,24 +11,20 @@ from warmslot.api.dialects.responses.truncation import truncated
 from warmslot.api.dialects.responses.writer import ResponsesWriter
 from warmslot.api.http.context import RequestContext
 from warmslot.api.http.errors import ApiError, unsupported
-from warmslot.api.pipeline.generation import Dialect, count_prompt
+from warmslot.api.pipeline.generation import Deferred, Dialect
 from warmslot.chat.replay import ReplyStore, reply_id_in
 from warmslot.chat.reply_file import NotErasedError
 
+_Parsed = ResponsesRequest | Deferred[ResponsesRequest]
 
-def _parse(
-    app: AppState, tenant: bytes, body: ResponsesBody, only_counts: bool = False
-) -> ResponsesRequest | Callable[[], Awaitable[ResponsesRequest]]:
+
+def _parse(app: AppState, tenant: bytes, body: ResponsesBody, only_counts: bool = False) -> _Parsed:
     given = Input(app, tenant, body, only_counts=only_counts)
-    return partial(truncated, given) if body.truncation == "auto" else to_request(given)
+    return Deferred(partial(truncated, given)) if body.truncation == "auto" else to_request(given)
 
 
 DIALECT = Dialect(ResponsesBody, _parse, ResponsesWriter)
-_COUNTING = Dialect(ResponsesBody, partial(_parse, only_counts=True), ResponsesWriter)
-
-
-async def input_tokens(app: AppState, ctx: RequestContext) -> None:
-    await ctx.send_json({"object": "response.input_tokens", "input_tokens": await count_prompt(_COUNTING, app, ctx)})
+COUNTING = Dialect(ResponsesBody, partial(_parse, only_counts=True), ResponsesWriter)
 
 
 async def retrieve(app: AppState, ctx: RequestContext) -> None:

@@ -6,17 +6,18 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from warmslot.api.dialects.translation import ToolName, Word, free_form_tool, function_tool, object_schema, screen_line
+from warmslot.api.dialects.tools import ToolName, enum_schema, free_form_tool, function_tool, object_schema, screen_line
+from warmslot.api.dialects.translation import Word
 from warmslot.api.pipeline.notes import Notes
 from warmslot.chat.turns import Tool
 from warmslot.errors import InvalidRequestError
 
 _TEXT, _INTEGER = {"type": "string"}, {"type": "integer"}
 _TEXTS = {"type": "array", "items": _TEXT}
-_ACTIONS = ["screenshot", "click", "double_click", "move", "drag", "scroll", "type", "keypress", "wait"]
+_PATCH_FIELDS = {"type": enum_schema("create_file update_file delete_file"), "path": _TEXT, "diff": _TEXT}
 _POINT = {"x": _INTEGER, "y": _INTEGER}
 _ACTION = object_schema(
-    {"type": {"type": "string", "enum": _ACTIONS}}
+    {"type": enum_schema("screenshot click double_click move drag scroll type keypress wait")}
     | _POINT
     | {"button": _TEXT, "scroll_x": _INTEGER, "scroll_y": _INTEGER, "text": _TEXT, "keys": _TEXTS}
     | {"path": {"type": "array", "items": object_schema(_POINT, "x", "y")}},
@@ -52,15 +53,7 @@ BUILT_IN = {
         "apply_patch_call",
         "operation",
         "Creates, updates or deletes a file. In the diff, @@ starts a hunk, and each line starts with +, - or a space.",
-        object_schema(
-            {
-                "type": {"type": "string", "enum": ["create_file", "update_file", "delete_file"]},
-                "path": _TEXT,
-                "diff": _TEXT,
-            },
-            "type",
-            "path",
-        ),
+        object_schema(_PATCH_FIELDS, "type", "path"),
     ),
     "tool_search": BuiltIn(
         "tool_search_call", "arguments", "Finds more tools.", object_schema({"query": _TEXT}, "query")

@@ -1,13 +1,15 @@
-"""Writes a Messages response as content blocks, whole or as events."""
+"""Defines the Messages dialect, whose writer sends content blocks whole or as events."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, cast
 
-from warmslot.api.dialects.anthropic.body import MessagesBody
+from warmslot.api.dialects.anthropic.body import MessagesBody, to_request
 from warmslot.api.http.context import named_sse
 from warmslot.api.http.errors import ApiError, ContextOverflowError
 from warmslot.api.pipeline.chat_choice import ChatChoice
 from warmslot.api.pipeline.events import Event
+from warmslot.api.pipeline.generation import Dialect
 from warmslot.api.pipeline.request import GenerationRequest
 from warmslot.api.pipeline.response_writer import ChatWriter
 from warmslot.chat.parts import Delta
@@ -24,7 +26,7 @@ _ERROR_TYPES = {
 _BLOCK_TYPES = {"reasoning": "thinking", "content": "text", "call": "tool_use", "arguments": "tool_use"}
 
 
-def anthropic_error(error: ApiError) -> dict[str, Any]:
+def error_form(error: ApiError) -> dict[str, Any]:
     kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
     message = str(error)
     if isinstance(error, ContextOverflowError):  # Claude Code compacts on these words, and reads the numbers
@@ -71,7 +73,7 @@ class MessagesWriter(ChatWriter):
         return named_sse({"type": "ping"})
 
     def failure(self, error: ApiError) -> bytes:
-        return named_sse(anthropic_error(error))
+        return named_sse(error_form(error))
 
     def _events(self, event: Event) -> Iterator[dict[str, Any]]:
         """Yields the block events. Encode each before taking the next, which may change its block."""
@@ -144,3 +146,7 @@ class MessagesWriter(ChatWriter):
             "output_tokens": choice.decoded_tokens,
             "output_tokens_details": {"thinking_tokens": choice.reasoning_tokens},
         }
+
+
+DIALECT = Dialect(MessagesBody, to_request, MessagesWriter)
+COUNTING = Dialect(MessagesBody, partial(to_request, only_counts=True), MessagesWriter)
