@@ -102,6 +102,6 @@ def test_a_wheel_serves_outside_the_checkout(model, tmp_path, monkeypatch):
         assert "startChat" in server.text("/web/main.js")
     assert answer["tokens_predicted"] == 3
     # Python compiles only what it imports, so these show that the front end and the actors ran the installed copy.
-    assert list(target.glob("warmslot/api/__pycache__/server.*")) and list(
+    assert list(target.glob("warmslot/api/http/__pycache__/server.*")) and list(
         target.glob("warmslot/engine/__pycache__/engine.*")
     )
