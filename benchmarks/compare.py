@@ -129,7 +129,7 @@ def _step_bytes(weights: ModelWeights) -> int:
 
 def _targets(weights: ModelWeights) -> dict[str, float]:
     """Returns the ratios to reach. For any other workload the ratio is 1."""
-    if weights.spec.delta or weights.spec.experts:
+    if weights.spec.layers_with("recurrent") or weights.spec.experts:
         return HYBRID_AND_EXPERT_TARGETS
     return Q8_0_TARGETS if weights.matrices["blk.0.attn_q.weight"].type == "q8_0" else {}
 

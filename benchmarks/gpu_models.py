@@ -15,9 +15,17 @@ from warmslot.engine.leases import Lease
 from warmslot.kernels.interface import EngineLimits
 from warmslot.kernels.weights import BLOCK, LAYOUTS, Weight, WeightType
 from warmslot.loading.builder import load_engine
-from warmslot.models.architecture import completed_head, head_config
-from warmslot.models.shapes import expected_shapes, is_matrix
-from warmslot.models.spec import DeltaConfig, ModelSpec, ModelWeights, MoeConfig
+from warmslot.models.architecture import completed_head, expected_tensors, head_spec
+from warmslot.models.spec import (
+    AttentionSpec,
+    DeltaNetSpec,
+    LayerSpec,
+    MlpSpec,
+    ModelSpec,
+    ModelWeights,
+    MoeSpec,
+    RopeSpec,
+)
 from warmslot.requests import EngineOutput, EngineRequest, SamplingParams
 from warmslot.settings import Settings
 
@@ -26,21 +34,21 @@ _DISTINCT_BLOCKS = 65_537  # a prime, so that rows which repeat them still diffe
 
 def llama(layers: int, hidden: int, ffn: int, heads: int, kv_heads: int, head_size: int, vocab: int) -> ModelSpec:
     frequencies = tuple(500_000.0 ** -(np.arange(0, head_size, 2) / head_size))
-    sizes = layers, hidden, ffn, heads, kv_heads, head_size, vocab
-    return ModelSpec("llama", *sizes, 1 << 20, 1e-5, frequencies, 1.0, (0,) * layers)
+    layer = LayerSpec(AttentionSpec(heads, kv_heads, head_size, RopeSpec(frequencies)), MlpSpec(ffn))
+    return ModelSpec("llama", (layer,) * layers, hidden, vocab, 1 << 20, 1e-5)
 
 
-def with_experts(config: ModelSpec, count: int, used: int, size: int) -> ModelSpec:
-    """As Qwen3-MoE."""
-    return replace(config, architecture="qwen3moe", ffn_size=0, experts=MoeConfig(count, used, size))
+def with_experts(spec: ModelSpec, experts: MoeSpec, architecture: str = "qwen3moe") -> ModelSpec:
+    return replace(spec, architecture=architecture, layers=tuple(replace(each, ffn=experts) for each in spec.layers))
 
 
-def as_hybrid(config: ModelSpec, period: int, key_heads: int, value_heads: int, size: int) -> ModelSpec:
-    """As Qwen3.5: every `period`-th layer has attention, which rotates a quarter of each head."""
-    layers = tuple(layer for layer in range(config.layers) if (layer + 1) % period)
-    frequencies, delta = config.rope_frequencies[::4], DeltaConfig(layers, key_heads, size, value_heads, size, 4)
-    axes = tuple(pair % 3 for pair in range(len(frequencies)))
-    return replace(config, architecture="qwen35", rope_frequencies=frequencies, rope_axes=axes, delta=delta)
+def as_hybrid(spec: ModelSpec, period: int, key_heads: int, value_heads: int, size: int) -> ModelSpec:
+    """Makes it a Qwen3.5: every `period`-th layer has attention, which rotates a quarter of each head."""
+    frequencies = spec.attention[0].rope.frequencies[::4]
+    spec = spec.with_attention(rope=RopeSpec(frequencies, axes=tuple(pair % 3 for pair in range(len(frequencies)))))
+    delta_net = DeltaNetSpec(key_heads, size, value_heads, size, 4)
+    layers = (replace(layer, mixer=delta_net) if at % period else layer for at, layer in enumerate(spec.layers, 1))
+    return replace(spec, architecture="qwen35", layers=tuple(layers))
 
 
 def _random_blocks(kind: WeightType, deviation: float) -> NDArray[np.uint8]:
@@ -63,9 +71,10 @@ def _random_vector(name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
     return -np.abs(values) if name.endswith("ssm_a") else values
 
 
-def random_weights(config: ModelSpec, kind: WeightType) -> ModelWeights:
+def random_weights(spec: ModelSpec, kind: WeightType) -> ModelWeights:
     """Matrices of one shape are overlapping views of one array on the host. On a device each has memory of its own."""
-    shapes = expected_shapes(config)[0] | {"output.weight": (config.vocab_size, config.hidden_size)}
+    expected = expected_tensors(spec)
+    shapes = {name: info.shape for name, info in expected.items() if info.is_required or name == "output.weight"}
 
     @cache
     def rows_of(rows: int, columns: int) -> NDArray[np.uint8]:
@@ -76,20 +85,20 @@ def random_weights(config: ModelSpec, kind: WeightType) -> ModelWeights:
         rows, columns = math.prod(shape[:-1]), shape[-1]
         return Weight(kind, rows, columns, lambda: rows_of(rows, columns)[first : first + rows])
 
-    matrices = {name: weight(i, shape) for i, (name, shape) in enumerate(shapes.items()) if is_matrix(name, shape)}
+    matrices = {name: weight(i, shape) for i, (name, shape) in enumerate(shapes.items()) if expected[name].is_matrix}
     vectors = {name: _random_vector(name, shape) for name, shape in shapes.items() if name not in matrices}
-    return ModelWeights(config, matrices, vectors)
+    return ModelWeights(spec, matrices, vectors)
 
 
 def with_head(model: ModelWeights, kind: WeightType) -> ModelWeights:
     """With an MTP head of random weights."""
-    own = random_weights(head_config(model.spec), kind)
+    own = random_weights(head_spec(model.spec), kind)
     block = {name: matrix for name, matrix in own.matrices.items() if name.startswith("blk.")}
     return replace(model, drafter=completed_head(replace(own, matrices=block), model))
 
 
-def random_prompt(config: ModelSpec, length: int, seed: int = 0) -> list[int]:
-    return np.random.default_rng(seed).integers(config.vocab_size, size=length).tolist()
+def random_prompt(spec: ModelSpec, length: int, seed: int = 0) -> list[int]:
+    return np.random.default_rng(seed).integers(spec.vocab_size, size=length).tolist()
 
 
 class Driver:

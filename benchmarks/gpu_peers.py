@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from warmslot.models.spec import ModelSpec, ModelWeights
+from warmslot.models.spec import AttentionSpec, ModelWeights
 
 
 def median_seconds(work: Callable[[], object], repeats: int) -> float:
@@ -45,15 +45,15 @@ def copy_bytes_per_s(size: int, repeats: int, device: torch.device) -> float:
 
 
 def attention_seconds(
-    config: ModelSpec, layers: int, sequences: int, length: int, repeats: int, device: torch.device
+    attention: AttentionSpec, layers: int, sequences: int, length: int, repeats: int, device: torch.device
 ) -> float:
     """One query of each sequence over unpaged f16 keys and values, for each of some layers."""
 
     def noise(heads: int, tokens: int) -> torch.Tensor:
-        return torch.randn(sequences, heads, tokens, config.head_size, dtype=torch.float16, device=device)
+        return torch.randn(sequences, heads, tokens, attention.head_size, dtype=torch.float16, device=device)
 
-    queries = noise(config.heads, 1)
-    caches = [(noise(config.kv_heads, length), noise(config.kv_heads, length)) for _ in range(layers)]
+    queries = noise(attention.heads, 1)
+    caches = [(noise(attention.kv_heads, length), noise(attention.kv_heads, length)) for _ in range(layers)]
     attend = functional.scaled_dot_product_attention
     return fused_seconds(lambda: [attend(queries, *cache, enable_gqa=True) for cache in caches], repeats)
 
@@ -66,14 +66,15 @@ class EagerLlama:
             parts = (torch.from_numpy(weights.matrices[f"{name}.weight"].read()) for name in names)
             return torch.cat([part.to(device).view(torch.bfloat16) for part in parts])
 
-        self._config = config = weights.spec
+        self._attention = attention = weights.spec.attention[0]
+        self._eps, layers = weights.spec.norm_eps, len(weights.spec.layers)
         self._norms = {name: torch.tensor(v).to(device, torch.bfloat16) for name, v in weights.vectors.items()}
         self._embeddings, self._head = matrix("token_embd"), matrix("output")
         groups = ["attn_q", "attn_k", "attn_v"], ["attn_output"], ["ffn_gate", "ffn_up"], ["ffn_down"]
-        self._blocks = [[matrix(*(f"blk.{i}.{n}" for n in names)) for names in groups] for i in range(config.layers)]
-        shape = config.layers, 2, 1, config.kv_heads, context_tokens, config.head_size
+        self._blocks = [[matrix(*(f"blk.{i}.{n}" for n in names)) for names in groups] for i in range(layers)]
+        shape = layers, 2, 1, attention.kv_heads, context_tokens, attention.head_size
         self._cache = torch.zeros(shape, dtype=torch.bfloat16, device=device)
-        angles = torch.arange(context_tokens)[:, None] * torch.tensor(config.rope_frequencies)
+        angles = torch.arange(context_tokens)[:, None] * torch.tensor(attention.rope.frequencies)
         self._cos = torch.cat([angles.cos(), angles.cos()], 1).to(device, torch.bfloat16)
         self._sin = torch.cat([-angles.sin(), angles.sin()], 1).to(device, torch.bfloat16)
 
@@ -97,14 +98,16 @@ class EagerLlama:
                 token.item()
 
     def _norm(self, x: torch.Tensor, name: str) -> torch.Tensor:
-        return functional.rms_norm(x, x.shape[-1:], self._norms[f"{name}.weight"], self._config.norm_eps)
+        return functional.rms_norm(x, x.shape[-1:], self._norms[f"{name}.weight"], self._eps)
 
     def _attend(self, qkv: torch.Tensor, layer: int, position: int) -> torch.Tensor:
-        config, end = self._config, position + len(qkv)
-        heads = qkv.unflatten(1, (-1, config.head_size)).transpose(0, 1)[None]
-        turning, values = heads.split([config.heads + config.kv_heads, config.kv_heads], 1)
-        turned = turning * self._cos[position:end] + turning.roll(config.head_size // 2, -1) * self._sin[position:end]
-        queries, keys = turned.split([config.heads, config.kv_heads], 1)
+        attention, end = self._attention, position + len(qkv)
+        heads = qkv.unflatten(1, (-1, attention.head_size)).transpose(0, 1)[None]
+        turning, values = heads.split([attention.heads + attention.kv_heads, attention.kv_heads], 1)
+        turned = (
+            turning * self._cos[position:end] + turning.roll(attention.head_size // 2, -1) * self._sin[position:end]
+        )
+        queries, keys = turned.split([attention.heads, attention.kv_heads], 1)
         all_keys, all_values = self._cache[layer, :, :, :, :end]
         all_keys[:, :, position:], all_values[:, :, position:] = keys, values
         mixed = functional.scaled_dot_product_attention(

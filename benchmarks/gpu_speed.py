@@ -25,7 +25,7 @@ from warmslot.kernels.weights import WeightType
 from warmslot.loading.builder import GPU_BATCH_TOKENS
 from warmslot.loading.gpu import driver_release, open_gpu
 from warmslot.models.architecture import build_ops, kv_shape
-from warmslot.models.spec import ModelSpec, ModelWeights
+from warmslot.models.spec import ModelSpec, ModelWeights, MoeSpec
 
 
 class Sizes(NamedTuple):
@@ -40,14 +40,14 @@ class Sizes(NamedTuple):
     copy_bytes: int = 2 << 30
     repeats: int = 3
     hybrid: ModelSpec = as_hybrid(llama(64, 5120, 17408, 24, 4, 256, 248_320), 4, 16, 48, 128)
-    mixture: ModelSpec = with_experts(llama(48, 2048, 0, 32, 4, 128, 151_936), 128, 8, 768)
+    mixture: ModelSpec = with_experts(llama(48, 2048, 0, 32, 4, 128, 151_936), MoeSpec(128, 8, 768))
     kv_formats: tuple[KvFormat, ...] = (KvFormat.of("q8_0", "q8_0"), KvFormat.of("kvarn4", "kvarn4", 1024))
     draft_tokens: int = 3
 
 
 TOY = Sizes(llama(1, 32, 32, 1, 1, 32, 32), 2, 1, 2, 3, 1, 3, 4, 1 << 16, 1)._replace(
     hybrid=as_hybrid(llama(2, 32, 32, 1, 1, 32, 32), 2, 1, 1, 32),
-    mixture=with_experts(llama(1, 32, 0, 1, 1, 32, 32), 2, 1, 32),
+    mixture=with_experts(llama(1, 32, 0, 1, 1, 32, 32), MoeSpec(2, 1, 32)),
     kv_formats=(KvFormat.of("q8_0", "q4_0", 1),),
     draft_tokens=1,
 )
@@ -109,16 +109,16 @@ def bytes_per_token(weights: ModelWeights, sizes: Sizes) -> float:
 
 def attention_seconds(sizes: Sizes, kv_format: KvFormat) -> float:
     """By the device's clock. It includes rotating and storing each new token, which torch's figure does not."""
-    config, length, rng = sizes.model, sizes.attended_tokens, np.random.default_rng(0)
-    qkv = ops.Buffer((config.heads + 2 * config.kv_heads) * config.head_size)
-    angles, out = ops.Buffer(config.head_size), ops.Buffer(config.heads * config.head_size)
-    op_list: list[ops.Op] = [ops.RopeAngles(np.array(config.rope_frequencies, np.float32), 1.0, angles)]
+    attention, length, rng = sizes.model.attention[0], sizes.attended_tokens, np.random.default_rng(0)
+    qkv = ops.Buffer((attention.heads + 2 * attention.kv_heads) * attention.head_size)
+    angles, out = ops.Buffer(attention.head_size), ops.Buffer(attention.heads * attention.head_size)
+    op_list: list[ops.Op] = [ops.RopeAngles(np.array(attention.rope.frequencies, np.float32), 1.0, angles)]
     for layer in range(sizes.attention_layers):
-        op_list += ops.RopeStore(qkv, angles, layer, config.heads), ops.Attention(qkv, layer, config.heads, out)
+        op_list += ops.RopeStore(qkv, angles, layer, attention.heads), ops.Attention(qkv, layer, attention.heads, out)
     limits = EngineLimits(sizes.batch_tokens, sizes.streams, length, sizes.streams * pages_for(length))
     tables = rng.permutation(limits.pages).reshape(sizes.streams, -1).tolist()
     noise = rng.standard_normal((sizes.batch_tokens, qkv.width), np.float32)
-    kv = KvShape.uniform(sizes.attention_layers, config.kv_heads, config.head_size, format=kv_format)
+    kv = KvShape.uniform(sizes.attention_layers, attention.kv_heads, attention.head_size, format=kv_format)
     limits = replace(limits, states=sizes.streams * kv.has_state)
     with closing(CudaRunner(op_list, kv, limits)) as backend:
         for state, pages in enumerate(tables):
@@ -134,12 +134,12 @@ def attention_seconds(sizes: Sizes, kv_format: KvFormat) -> float:
 
 
 def attention_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
-    config, layers = sizes.model, sizes.attention_layers
-    kv_bytes = layers * sizes.streams * sizes.attended_tokens * 2 * config.kv_heads * config.head_size * 2
+    attention, layers = sizes.model.attention[0], sizes.attention_layers
+    kv_bytes = layers * sizes.streams * sizes.attended_tokens * 2 * attention.kv_heads * attention.head_size * 2
     plain_s = attention_seconds(sizes, KvFormat())
     ours = kv_bytes / plain_s
     fused = kv_bytes / gpu_peers.attention_seconds(
-        config, layers, sizes.streams, sizes.attended_tokens, sizes.repeats, DEVICE
+        attention, layers, sizes.streams, sizes.attended_tokens, sizes.repeats, DEVICE
     )
     work, measured = (
         f"Attention, {sizes.streams} sequences of {sizes.attended_tokens:,} tokens",
@@ -195,12 +195,12 @@ def family_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
         ("27B hybrid, IQ4_NL", sizes.hybrid, "nl4"),
         ("30B-A3B, Q4_K", sizes.mixture, "q4_1"),
     ]
-    for name, config, kind in families:
-        weights, states = random_weights(config, kind), int(kv_shape(config).has_state)
+    for name, spec, kind in families:
+        weights, states = random_weights(spec, kind), int(kv_shape(spec).has_state)
         with driving(
             weights, EngineLimits(sizes.batch_tokens, 1, context_tokens, pages_for(context_tokens), states)
         ) as driver:
-            rate = decode_rate(driver, sizes._replace(model=config), 1)
+            rate = decode_rate(driver, sizes._replace(model=spec), 1)
         ratio = rate * bytes_per_token(weights, sizes) / bandwidth
         yield Row(f"One stream, {name}", f"{rate:,.1f} tokens/s", ratio, "copy bandwidth", 0.5)
 

@@ -22,32 +22,32 @@ from warmslot.models.loaders.tensors import byte_count
 
 def write_zeros(path: Path, layers: int, tiny: Path) -> Path:
     """The vocabulary is that of the file `tiny`, padded."""
-    config, small = qwen35_27b(layers), read_header(tiny)
-    assert config.delta
+    spec, small = qwen35_27b(layers), read_header(tiny)
+    attention, delta, ffn = spec.attention[3], spec.layers[0].mixer, spec.layers[0].ffn
     sizes = {
         "block_count": layers,
-        "context_length": config.trained_context,
-        "embedding_length": config.hidden_size,
-        "feed_forward_length": config.ffn_size,
-        "attention.head_count": config.heads,
-        "attention.head_count_kv": config.kv_heads,
-        "attention.key_length": config.head_size,
-        "attention.layer_norm_rms_epsilon": config.norm_eps,
-        "rope.dimension_count": config.rotated_size,
-        "ssm.group_count": config.delta.key_heads,
-        "ssm.state_size": config.delta.key_size,
-        "ssm.time_step_rank": config.delta.value_heads,
-        "ssm.inner_size": config.delta.value_heads * config.delta.value_size,
-        "ssm.conv_kernel": config.delta.taps,
+        "context_length": spec.trained_context,
+        "embedding_length": spec.hidden_size,
+        "feed_forward_length": ffn.size,
+        "attention.head_count": attention.heads,
+        "attention.head_count_kv": attention.kv_heads,
+        "attention.key_length": attention.head_size,
+        "attention.layer_norm_rms_epsilon": spec.norm_eps,
+        "rope.dimension_count": 2 * len(attention.rope.frequencies),
+        "ssm.group_count": delta.key_heads,
+        "ssm.state_size": delta.key_size,
+        "ssm.time_step_rank": delta.value_heads,
+        "ssm.inner_size": delta.value_heads * delta.value_size,
+        "ssm.conv_kernel": delta.taps,
     }
-    vocabulary, padding = small.section("tokenizer.ggml."), range(VOCAB_SIZE, config.vocab_size)
+    vocabulary, padding = small.section("tokenizer.ggml."), range(VOCAB_SIZE, spec.vocab_size)
     vocabulary["tokens"] += [f"[PAD{token}]" for token in padding]
     vocabulary["token_type"] += [int(gguf.TokenType.UNUSED)] * len(padding)
     writer, data_bytes = gguf.GGUFWriter(path, "qwen35"), 0
     for prefix, keys in (("qwen35.", sizes), ("tokenizer.ggml.", vocabulary)):
         for key, value in keys.items():
             writer.add_key_value(prefix + key, value, gguf.GGUFValueType.get_type(value))
-    for name, (kind, shape) in iq4_nl_tensors(config).items():
+    for name, (kind, shape) in iq4_nl_tensors(spec).items():
         writer.add_tensor_info(name, shape, np.dtype(np.float32), size := byte_count(math.prod(shape), kind), kind)
         data_bytes += writer.ggml_pad(size, writer.data_alignment)
     writer.write_header_to_file()

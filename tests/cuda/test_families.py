@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks.gpu_models import as_hybrid, driving, llama, random_weights
+from benchmarks.gpu_models import as_hybrid, driving, llama, random_weights, with_experts
 from warmslot.kernels.cuda.runner import CudaRunner
 from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.cuda.runtime.kernel import Kernel
@@ -17,19 +17,20 @@ from warmslot.kernels.reference.runner import ReferenceRunner
 from warmslot.kernels.sampler_io import SamplerInput, SamplerParams
 from warmslot.kernels.split import with_rows
 from warmslot.models.architecture import build_ops, kv_shape
-from warmslot.models.spec import MoeConfig
+from warmslot.models.spec import MoeSpec, attention_layers
 
 BASE = llama(2, 32, 32, 1, 1, 32, 32)
 HYBRID = as_hybrid(BASE, 2, 1, 1, 32)
-HYBRID_MOE = replace(HYBRID, architecture="qwen35moe", experts=MoeConfig(3, 2, 32))
+HYBRID_MOE = with_experts(HYBRID, MoeSpec(3, 2, 32, shared_size=32), "qwen35moe")
+SLIDING = replace(BASE.attention[0], keeps_window_only=True)
 GPT_OSS = replace(
-    BASE, architecture="gpt-oss", ffn_size=0, windows=(2, 0), has_rings=True, experts=MoeConfig(3, 1, 32, limit=7.0)
+    BASE, architecture="gpt-oss", layers=tuple(attention_layers(SLIDING, MoeSpec(3, 1, 32, limit=7.0), (2, 0)))
 )
 
 
-@pytest.mark.parametrize("config", [HYBRID_MOE, GPT_OSS], ids=lambda config: config.architecture)
-def test_hidden_states_match_the_reference(config):
-    ops, kv, found = build_ops(random_weights(config, "bf16"), hidden_states=True), kv_shape(config), []
+@pytest.mark.parametrize("spec", [HYBRID_MOE, GPT_OSS], ids=lambda spec: spec.architecture)
+def test_hidden_states_match_the_reference(spec):
+    ops, kv, found = build_ops(random_weights(spec, "bf16"), hidden_states=True), kv_shape(spec), []
     for runner in CudaRunner(ops, kv, EngineLimits(3, 1, 64, 1, 1)), ReferenceRunner(ops, kv):
         with closing(runner):
             runner.submit([SequenceChunk([7, 30, 2], 0, [0])])
@@ -61,21 +62,21 @@ def test_a_model_compiles_and_checks_only_its_own_kernels_and_fuses_its_planes(m
         runner.run([SequenceChunk([1], 0, [0], SamplerInput())])
         copies = Counter(kernel.name for kernel in launched)["copy_rows"]
         runner.run([SequenceChunk([1] * 70, 0, [0, 1], SamplerInput())])
-    assert copies == 2 + HYBRID_MOE.layers  # the sampled rows, the logits, and each shared expert's result
+    assert copies == 2 + len(HYBRID_MOE.layers)  # the sampled rows, the logits, and each shared expert's result
     assert set(launched) <= prepared
     assert {kernel.name.split()[1] for kernel in prepared if "matmul" in kernel.name} == {"nl4"}
     assert features_of(ops) == {"core", "nl4", "experts in nl4", "states"}
 
 
-@pytest.mark.parametrize("config", [BASE, replace(BASE, architecture="qwen3moe", experts=MoeConfig(3, 2, 32))])
-def test_two_stages_give_the_bits_of_the_whole(config):
-    weights, limits, batch = random_weights(config, "bf16"), EngineLimits(3, 1, 64, 1), [SequenceChunk([7, 30], 0, [0])]
+@pytest.mark.parametrize("spec", [BASE, with_experts(BASE, MoeSpec(3, 2, 32))])
+def test_two_stages_give_the_bits_of_the_whole(spec):
+    weights, limits, batch = random_weights(spec, "bf16"), EngineLimits(3, 1, 64, 1), [SequenceChunk([7, 30], 0, [0])]
     drawing = [batch[0]._replace(draw=SamplerInput(SamplerParams(top_logprobs=4)))]
     with ExitStack() as stack:
         programs = []
         for layers in range(2), range(1), range(1, 2):
             ops = build_ops(weights, layers=layers)
-            programs.append((stack.enter_context(closing(CudaRunner(ops, kv_shape(config, layers), limits))), ops))
+            programs.append((stack.enter_context(closing(CudaRunner(ops, kv_shape(spec, layers), limits))), ops))
         (whole, _), (first, first_ops), (second, _) = programs
         first.run(batch)
         assert second.run(with_rows(drawing, first.read(first_ops[0].out, 2))) == whole.run(drawing)

@@ -154,7 +154,7 @@ def test_images_with_a_projector_and_either_drafter(tmp_path):
     replies = []
     for settings in (undrafted(drafted(path)), drafted(path), drafted(path, path)):
         model = open_model(settings.updated(mmproj=str(projector)))
-        assert (model.weights.spec.trained_context, model.weights.spec.head_size) == (262_144, 64)
+        assert (model.weights.spec.trained_context, model.weights.spec.attention[1].head_size) == (262_144, 64)
         prompt = vision.prompt_of(model, "Look: ", vision.noise(40, 32), "and", vision.noise(24, 48, 1), "Alike?")
         with vision.Rig(model, on_reference=False, draft=settings.draft, batch_tokens=16) as rig:
             first, again = vision.request_of(prompt, 12), vision.request_of(prompt, 12)

@@ -10,12 +10,13 @@ from warmslot.flags.parsing import parse_flags
 from warmslot.kernels.weights import Weight
 from warmslot.loading import builder
 from warmslot.loading.builder import Memory, plan_limits
-from warmslot.models.spec import DeltaConfig, ModelSpec, ModelWeights
+from warmslot.models.spec import AttentionSpec, DeltaNetSpec, LayerSpec, MlpSpec, ModelSpec, ModelWeights, RopeSpec
 
 GB = 10**9
 TOKEN_BYTES = 131_072
+LAYER = LayerSpec(AttentionSpec(32, 8, 128, RopeSpec(())), MlpSpec(14336))
 WEIGHTS = ModelWeights(
-    ModelSpec("llama", 32, 4096, 14336, 32, 8, 128, 128_256, 32_768, 1e-5, (), 1.0, ()),
+    ModelSpec("llama", (LAYER,) * 32, 4096, 128_256, 32_768, 1e-5),
     {"blk.0.all": Weight("f16", 2_000_000, 4000, None)},  # 16 GB
     {},
 )
@@ -92,8 +93,8 @@ def test_on_the_host_every_slots_process_counts(monkeypatch):
 
 def test_states_and_their_copies_count(monkeypatch):
     """Of 157 MB each, as those of a 27B hybrid."""
-    delta = DeltaConfig(tuple(layer for layer in range(64) if layer % 4 < 3), 16, 128, 48, 128, 4)
-    hybrid = replace(WEIGHTS, spec=replace(WEIGHTS.spec, layers=64, delta=delta))
+    recurrent = replace(LAYER, mixer=DeltaNetSpec(16, 128, 48, 128, 4))
+    hybrid = replace(WEIGHTS, spec=replace(WEIGHTS.spec, layers=(recurrent, recurrent, recurrent, LAYER) * 16))
     monkeypatch.setattr(builder, "available_memory_bytes", lambda: 19 * GB)
     assert plan_limits(hybrid, parse_flags(["-c", "4096", "--ctx-checkpoints", "0"], {})[0]).states == 4
     with pytest.raises(StartupError, match=r"^not enough memory: 20.4 GB .* the processes and states of 4 slots"):

@@ -41,13 +41,13 @@ def first_steps(runner):
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_moe", "gpt_oss"])
 def test_a_split_model_equals_the_whole_and_takes_its_blobs(weights_of, family):
     weights = weights_of(family)
-    halves = Offload(weights, weights.spec.layers // 2, 0)
-    with on_cpu(Offload(weights, 0, 0)) as whole, on_cpu(halves) as split:
+    offload = Offload(weights, len(weights.spec.layers) // 2, 0)
+    with on_cpu(Offload(weights, 0, 0)) as whole, on_cpu(offload) as split:
         assert first_steps(split) == first_steps(whole)
         assert split.numerics != whole.numerics
         split.write_rows(2, 0, whole.read_rows(0, 40))
         split.copy_page(2, 3)
-        if halves.device_kv.has_state:
+        if offload.device_kv.has_state:
             assert split.read_state(0, 40) == whole.read_state(0, 40)
             split.write_state(1, 40, whole.read_state(0, 40))
             split.copy_state(1, 2, 40)
@@ -55,8 +55,8 @@ def test_a_split_model_equals_the_whole_and_takes_its_blobs(weights_of, family):
 
 
 def test_each_side_gets_a_layer_with_pages(weights_of):
-    config = weights_of("qwen3_5").spec  # recurrent and paged in turn
-    assert [host_layers(config, gpu_layers) for gpu_layers in (0, 1, 2, 3, 4, 99)] == [0, 3, 2, 2, 0, 0]
+    spec = weights_of("qwen3_5").spec  # recurrent and paged in turn
+    assert [host_layers(spec, gpu_layers) for gpu_layers in (0, 1, 2, 3, 4, 99)] == [0, 3, 2, 2, 0, 0]
 
 
 def test_the_flags_move_weights_off_a_gpu_and_mean_nothing_on_a_cpu(weights_of):

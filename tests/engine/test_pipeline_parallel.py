@@ -98,7 +98,7 @@ def test_each_stage_has_a_step_to_work_on_and_a_dead_one_is_noticed(tmp_path):
 def test_layers_follow_the_shares_and_each_device_gets_a_paged_one(tmp_path):
     # recurrent and paged in turn
     weights = open_model(Settings.of(model=str(write_tiny_model(tmp_path, "qwen3_5")))).weights
-    config = replace(weights.spec, layers=8, windows=(0,) * 8, delta=None)
+    config = replace(weights.spec, layers=weights.spec.layers[1:2] * 8)
     assert split_layers(config, 0, (3, 1)) == [range(6), range(6, 8)]
     assert split_layers(config, 2, (1, 1, 1)) == [range(2, 4), range(4, 6), range(6, 8)]
     for shares in itertools.product((1, 100), repeat=2):

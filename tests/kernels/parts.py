@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 
 from warmslot.kernels.weights import BLOCK, LAYOUTS, Weight
-from warmslot.models.spec import ModelSpec, ModelWeights
+from warmslot.models.spec import AttentionSpec, MlpSpec, ModelSpec, ModelWeights, RopeSpec, attention_layers
 
 TYPES = ["f32", "f16", "bf16", "q8_0", "q4_0"]
 """Those that are a GGUF file's as they stand."""
@@ -36,9 +36,10 @@ def _random_codes(rng, kind, rows, columns):
 def random_model(kind, *, heads=6, kv_heads=2, head_size=16, window=0, context=1024):
     rng = np.random.default_rng(0)
     hidden, ffn, vocab, frequencies = 64, 96, 203, tuple(1e4 ** -(np.arange(0, head_size, 2) / head_size))
-    config = ModelSpec(
-        "llama", 2, hidden, ffn, heads, kv_heads, head_size, vocab, context, 1e-5, frequencies, 1.0, (0, window)
+    layers = attention_layers(
+        AttentionSpec(heads, kv_heads, head_size, RopeSpec(frequencies)), MlpSpec(ffn), (0, window)
     )
+    spec = ModelSpec("llama", tuple(layers), hidden, vocab, context, 1e-5)
     shapes = {"token_embd": (vocab, hidden), "output": (vocab, hidden)}
     vectors = {"output_norm.weight": 3 + floats(rng, hidden)}
     for block in "blk.0", "blk.1":
@@ -54,4 +55,4 @@ def random_model(kind, *, heads=6, kv_heads=2, head_size=16, window=0, context=1
         vectors |= {f"{block}.{name}_norm.weight": 1 + floats(rng, hidden) / 4 for name in ("attn", "ffn")}
         vectors[f"{block}.attn_q.bias"] = floats(rng, heads * head_size)
     matrices = {f"{name}.weight": random_weight(rng, kind, *shape) for name, shape in shapes.items()}
-    return ModelWeights(config, matrices, vectors)
+    return ModelWeights(spec, matrices, vectors)

@@ -6,7 +6,6 @@ import gguf
 import numpy as np
 
 from tests.tiny_models import write_gguf
-from warmslot.models.shapes import is_matrix
 
 HALVES = {
     # By type: where a block has its f16 factors, and the ratio between them that centres its weights on 0
@@ -61,8 +60,8 @@ def write_mixed(folder, rng, type_names):
     names, stored, types = cycle(type_names), {}, {}
 
     def mix(tensors):
-        for name in sorted(name for name, values in tensors.items() if is_matrix(name, values.shape)):
-            if "gate_inp" not in name:
+        for name in sorted(name for name, values in tensors.items() if values.ndim > 1):
+            if not any(word in name for word in ("gate_inp", "conv1d", ".bias")):
                 types[name] = next(names)
                 stored[name] = tensors[name] = random_rows(types[name], tensors[name].shape, rng)
 

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import gguf
 import pytest
@@ -25,6 +26,14 @@ def refusal(model="", **settings):
 def edit_json(path, *, remove=(), **changes):
     values = {key: value for key, value in json.loads(path.read_text()).items() if key not in remove}
     path.write_text(json.dumps(values | changes))
+
+
+def with_layers(spec, part, layers, **changes):
+    """Changes the mixer or the ffn of some layers."""
+    changed = {
+        at: replace(spec.layers[at], **{part: replace(getattr(spec.layers[at], part), **changes)}) for at in layers
+    }
+    return replace(spec, layers=tuple(changed.get(at, layer) for at, layer in enumerate(spec.layers)))
 
 
 def values_of(weight):

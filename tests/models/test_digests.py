@@ -82,8 +82,9 @@ def write_case(folder, family, weight_type):
 
 def weights_of(path, **settings):
     weights = load(path, **settings).weights
-    frequencies = tuple(round(value, 9) for value in weights.spec.rope_frequencies)  # pow() differs between CPUs
-    return replace(weights, spec=replace(weights.spec, rope_frequencies=frequencies))
+    [rope] = {attention.rope for attention in weights.spec.attention.values()}
+    frequencies = tuple(round(value, 9) for value in rope.frequencies)  # pow() differs between CPUs
+    return replace(weights, spec=weights.spec.with_attention(rope=replace(rope, frequencies=frequencies)))
 
 
 def identity_of(path, **settings):

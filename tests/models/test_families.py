@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 
 from tests.logits import any_draw
 from tests.models.reference import TOLERANCES, error_of, reference_logits
-from tests.models.support import contents_of, edit_json, load, refusal
+from tests.models.support import contents_of, edit_json, load, refusal, with_layers
 from tests.tiny_models import FAMILIES, PLAIN_FAMILIES, VOCAB_SIZE, write_gguf, write_tiny_model
 from warmslot.kernels import ops
 from warmslot.kernels.cpu.runner import CpuRunner
@@ -49,18 +49,18 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(reading, "_CHUNK_VALUES", 45 * 64)
 
 
-def on_cpu(runner, kv):
-    return CpuRunner(runner, kv, EngineLimits(32, 1, len(TOKENS), len(PAGES), states=1), 1)
+def on_cpu(op_list, kv):
+    return CpuRunner(op_list, kv, EngineLimits(32, 1, len(TOKENS), len(PAGES), states=1), 1)
 
 
 def logits_at_ends(weights, backend=on_cpu, coordinates=None):
-    *runner, sample = build_ops(weights)
+    *op_list, sample = build_ops(weights)
     logits = []
-    with closing(backend(runner, kv_shape(weights.spec))) as running:
+    with closing(backend(op_list, kv_shape(weights.spec))) as runner:
         for start, end in pairwise([0, *ENDS]):
             places = None if coordinates is None else coordinates[start:end]
-            running.run([SequenceChunk(TOKENS[start:end], start, PAGES, DRAW, coordinates=places)])
-            logits.append(running.read(sample.logits, 1))
+            runner.run([SequenceChunk(TOKENS[start:end], start, PAGES, DRAW, coordinates=places)])
+            logits.append(runner.read(sample.logits, 1))
     return np.concatenate(logits)
 
 
@@ -106,9 +106,9 @@ def test_variants(tmp_path, family, settings):
 @pytest.mark.parametrize(
     ("family", "change"),
     [
-        ("qwen3_5", lambda config: replace(config, delta=replace(config.delta, is_tiled=True))),
-        ("qwen3_moe", lambda config: replace(config, experts=replace(config.experts, renormalises=False))),
-        ("gpt_oss", lambda config: replace(config, windows=(25, 0, 25, 0))),
+        ("qwen3_5", lambda spec: with_layers(spec, "mixer", (0, 2), is_tiled=True)),
+        ("qwen3_moe", lambda spec: with_layers(spec, "ffn", (0, 1), renormalises=False)),
+        ("gpt_oss", lambda spec: with_layers(spec, "mixer", (0, 2), window=25)),
     ],
 )
 def test_a_small_change_shows_in_the_logits_and_the_digest(folder_of, family, change):
@@ -118,7 +118,7 @@ def test_a_small_change_shows_in_the_logits_and_the_digest(folder_of, family, ch
     assert weights_digest(changed) != weights_digest(weights)
 
 
-def test_window_layers_are_rings_unless_swa_full(folder_of):
+def test_window_layers_keep_only_their_window_unless_swa_full(folder_of):
     folder = folder_of("gpt_oss")
     rings, full = load(folder).weights, load(folder, swa_full=True).weights
     shapes = [kv_shape(weights.spec) for weights in (rings, full, load(folder_of("mistral")).weights)]
@@ -127,7 +127,7 @@ def test_window_layers_are_rings_unless_swa_full(folder_of):
     assert weights_digest(rings) != weights_digest(full)
 
 
-def test_rope_follows_a_images_axes(folder_of):
+def test_rope_follows_an_images_axes(folder_of):
     folder = folder_of("qwen3_5")
     coordinates = np.random.default_rng(0).integers(0, 50, (len(TOKENS), 3), np.int32)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
@@ -141,20 +141,20 @@ def test_rope_follows_a_images_axes(folder_of):
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_moe", "gpt_oss"])
 def test_the_parts_of_a_model_compute_the_bits_of_the_whole(folder_of, family):
     weights = load(folder_of(family)).weights
-    count = weights.spec.layers
+    count = len(weights.spec.layers)
 
     def through(*cuts):
         rows = None
         for layers in (range(start, stop) for start, stop in pairwise([0, *cuts, count])):
-            runner = build_ops(weights, layers=layers, hidden_states=True)
+            op_list = build_ops(weights, layers=layers, hidden_states=True)
             inserted = None if rows is None else Inserted(np.arange(30, dtype=np.int32), rows)
             is_last = layers.stop == count
-            with closing(on_cpu(runner, kv_shape(weights.spec, layers))) as running:
-                running.run([SequenceChunk(TOKENS[:30], 0, PAGES, DRAW if is_last else None, inserted=inserted)])
+            with closing(on_cpu(op_list, kv_shape(weights.spec, layers))) as runner:
+                runner.run([SequenceChunk(TOKENS[:30], 0, PAGES, DRAW if is_last else None, inserted=inserted)])
                 if is_last:
-                    rows = running.read(runner[-2].logits, 1).tobytes(), running.fetch_states()()[:30].tobytes()
+                    rows = runner.read(op_list[-2].logits, 1).tobytes(), runner.fetch_states()()[:30].tobytes()
                 else:
-                    rows = running.read(runner[0].out, 30)
+                    rows = runner.read(op_list[0].out, 30)
         return rows
 
     assert through() == through(count // 2) == through(*range(1, count))
@@ -165,8 +165,8 @@ def test_the_parts_of_a_model_compute_the_bits_of_the_whole(folder_of, family):
 
 def test_which_experts_stay_on_the_host_and_how_many_weights_a_token_uses(folder_of):
     weights = load(folder_of("gpt_oss")).weights
-    runner = build_ops(weights, host_expert_layers=3, layers=range(1, 4))
-    assert [op.on_host for op in runner if isinstance(op, ops.Experts)] == [True, True, False]
+    op_list = build_ops(weights, host_expert_layers=3, layers=range(1, 4))
+    assert [op.on_host for op in op_list if isinstance(op, ops.Experts)] == [True, True, False]
     assert active_block_weights(weights) == 4 * 64 * ((4 + 2 + 2 + 4) * 32 + 6 + 2 * 3 * 96)
 
 
@@ -218,11 +218,14 @@ def test_fused_gguf_tensors_and_draft_heads_change_nothing(folder_of, tmp_path, 
                     tensors[name.replace(parts[0], whole)] = np.concatenate([tensors.pop(n) for n in names], axis)
             if "gate_inp_shexp" in name:  # older files have a vector
                 tensors[name] = tensors[name][0]
-        tensors[f"blk.{config.layers}.nextn.eh_proj.weight"] = np.ones((64, 128), np.float32)
+        tensors[f"blk.{len(config.layers)}.nextn.eh_proj.weight"] = np.ones((64, 128), np.float32)
 
     plain = load(write_gguf(folder_of(family), tmp_path / "plain.gguf", "q8_0")).weights
     config = plain.spec
-    keys = {f"{config.architecture}.block_count": config.layers + 1, f"{config.architecture}.nextn_predict_layers": 1}
+    keys = {
+        f"{config.architecture}.block_count": len(config.layers) + 1,
+        f"{config.architecture}.nextn_predict_layers": 1,
+    }
     fused = load(write_gguf(folder_of(family), tmp_path / "fused.gguf", "q8_0", metadata=keys, edit=fuse)).weights
     assert (fused.spec, contents_of(fused)) == (config, contents_of(plain))
 
@@ -282,7 +285,7 @@ def test_keys_that_published_files_lack_have_the_published_models_values(tmp_pat
 
     gpt_oss, hybrid = folder_of("gpt_oss"), write_tiny_model(tmp_path / "hybrid", "qwen3_5", layer_types=None)
     assert config_of(gpt_oss, "gpt-oss.rope.scaling.yarn_truncate") == config_of(gpt_oss)
-    assert config_of(hybrid, "qwen35.attention.recurrent_layers").delta.layers == (0, 1, 2)
+    assert config_of(hybrid, "qwen35.attention.recurrent_layers").layers_with("recurrent") == [0, 1, 2]
 
 
 @pytest.mark.parametrize(

@@ -64,9 +64,9 @@ def test_a_layer_of_mixed_types(original, tmp_path):
     assert error_against_transformers(weights, original) < TOLERANCES["q8_0"]
 
 
-@pytest.mark.parametrize(("family", "field"), [("llama3", "rope_frequencies"), ("mistral", "windows")])
+@pytest.mark.parametrize(("family", "field"), [("llama3", "rope"), ("mistral", "window")])
 def test_the_tolerances_would_show_a_feature_that_is_left_out(folder_of, original, family, field):
     folder = folder_of(family, "float32")
     weights = load(folder).weights
-    plain = replace(weights.spec, **{field: getattr(load(original).weights.spec, field)})
+    plain = weights.spec.with_attention(**{field: getattr(load(original).weights.spec.attention[0], field)})
     assert error_against_transformers(replace(weights, spec=plain), folder) > 2 * max(TOLERANCES.values())

@@ -11,11 +11,11 @@ from tests.tiny_checkpoints import as_published
 from tests.tiny_models import write_tiny_model
 from warmslot.models.architecture import active_block_weights
 from warmslot.models.assembly import assemble
+from warmslot.models.families import families
 from warmslot.models.identity import weights_digest
-from warmslot.models.loaders.fusions import unfused
-from warmslot.models.loaders.hf.config import model_config, read_config
-from warmslot.models.loaders.hf.tensors import UNUSED, as_in_gguf
+from warmslot.models.loaders.hf.tensors import unused_names
 from warmslot.models.loaders.tensors import StoredTensor
+from warmslot.models.reading import arranged_gguf, arranged_hf, read_config
 
 QWEN35_27B = {
     "num_hidden_layers": 64,
@@ -57,16 +57,17 @@ def test_every_tensor_of_transformers_full_size_model_has_its_place(tmp_path, ze
     with torch.device("meta"):
         kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
         shapes = {name: tuple(tensor.shape) for name, tensor in kind.from_config(settings).state_dict().items()}
-    stored = [StoredTensor(n, zeros, 0, TensorType.BF16, shape) for n, shape in shapes.items() if not UNUSED.match(n)]
-    config = model_config(read_config(tmp_path))
-    weights = assemble(config, as_in_gguf(config, stored), None)
+    _, spec = read_config(tmp_path)
+    unused = unused_names(families()[spec.architecture].hf_skipped)
+    stored = [StoredTensor(n, zeros, 0, TensorType.BF16, shape) for n, shape in shapes.items() if not unused.match(n)]
+    weights = assemble(spec, arranged_hf(spec, stored), None)
     assert round(sum(matrix.rows * matrix.columns for matrix in weights.matrices.values()) / 1e9) == billions
 
 
 def test_the_27b_model_in_iq4_nl_takes_at_most_1_15_times_its_file(zeros):
-    config = qwen35_27b()
-    tensors = {name: StoredTensor(name, zeros, 0, *entry) for name, entry in iq4_nl_tensors(config).items()}
-    weights, file_bytes = assemble(config, unfused(config, tensors), None), sum(t.nbytes for t in tensors.values())
-    assert 26.5e9 < active_block_weights(weights) + 2 * config.vocab_size * config.hidden_size < 27.5e9
+    spec = qwen35_27b()
+    tensors = {name: StoredTensor(name, zeros, 0, *entry) for name, entry in iq4_nl_tensors(spec).items()}
+    weights, file_bytes = assemble(spec, arranged_gguf(spec, tensors), None), sum(t.nbytes for t in tensors.values())
+    assert 26.5e9 < active_block_weights(weights) + 2 * spec.vocab_size * spec.hidden_size < 27.5e9
     # Loading holds one unpacked matrix beside the packed ones.
     assert file_bytes < weights.nbytes + max(matrix.nbytes for matrix in weights.matrices.values()) < 1.15 * file_bytes

@@ -7,10 +7,16 @@ import transformers
 
 from tests.models.support import edit_json, load
 from tests.tiny_models import FAMILIES, write_gguf, write_tiny_model
-from warmslot.models.loaders.hf.config import FolderConfig, model_config, read_config
+from warmslot.models.reading import read_config
 
+KEYS = """
+    intermediate_size num_key_value_heads head_dim hidden_act rms_norm_eps tie_word_embeddings rope_parameters
+    sliding_window use_sliding_window max_window_layers layer_types full_attention_interval linear_num_key_heads
+    linear_key_head_dim linear_num_value_heads linear_value_head_dim linear_conv_kernel_dim num_experts_per_tok
+    moe_intermediate_size shared_expert_intermediate_size norm_topk_prob decoder_sparse_step mlp_only_layers
+    swiglu_limit swiglu_alpha
+"""  # that some families read
 ODD_VALUES = [0, -1, None, "none", [0], 1.5]
-OTHER_SPELLINGS = {"num_experts", "num_local_experts", "rope_theta", "rope_scaling", "partial_rotary_factor"}
 READ_BY_WARMSLOT = {
     "head_dim",
     "layer_types",
@@ -22,12 +28,12 @@ READ_BY_WARMSLOT = {
 def test_a_field_that_transformers_does_not_know_for_the_family(tmp_path, family):
     known = transformers.AutoConfig.for_model(**json.loads(json.dumps(FAMILIES[family]))).to_dict()
     (path := tmp_path / "config.json").write_text(json.dumps(known))
-    expected = model_config(read_config(tmp_path))
-    foreign = set(FolderConfig.__struct_fields__) - known.keys() - OTHER_SPELLINGS - READ_BY_WARMSLOT
+    expected = read_config(tmp_path)[1]
+    foreign = set(KEYS.split()) - known.keys() - READ_BY_WARMSLOT
     assert len(foreign) >= 5
     for value in ODD_VALUES:
         edit_json(path, **dict.fromkeys(foreign, value))
-        assert model_config(read_config(tmp_path)) == expected
+        assert read_config(tmp_path)[1] == expected
 
 
 @pytest.mark.parametrize(

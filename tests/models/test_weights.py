@@ -112,7 +112,7 @@ def test_the_config_of_transformers_4_reads_the_same(tmp_path, type_key):
 def test_qwens_window_applies_only_when_switched_on(tmp_path, switch, windows):
     config = write_tiny_model(tmp_path, "qwen2") / "config.json"
     edit_json(config, remove=["layer_types"], sliding_window=16, max_window_layers=1, use_sliding_window=switch)
-    assert load(tmp_path).weights.spec.windows == windows
+    assert tuple(each.window for each in load(tmp_path).weights.spec.attention.values()) == windows
 
 
 def test_yarn_extends_the_context(folder):

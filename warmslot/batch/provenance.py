@@ -58,8 +58,7 @@ def describe(model: "Model", settings: Settings) -> dict[Kind, MadeBy]:
     from warmslot.requests import SamplingParams
 
     tokenizer, vision = model.tokenizer, model.weights.vision
-    config = stored_description(model.weights.spec)
-    config.pop("has_rings", None)  # a flag sets it
+    config = stored_description(model.weights.spec.with_attention(keeps_window_only=False))  # --swa-full sets that
     # The last bits of a computed float, such as a RoPE frequency, can differ from machine to machine.
     config = json.loads(msgspec.json.encode(config), parse_float=lambda text: f"{float(text):.3g}")
     common = {

@@ -16,7 +16,7 @@ from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.loading.builder import gpu_memory, plan_limits
 from warmslot.loading.gpu import UnusableGpuError, open_gpu
 from warmslot.logs import start_logging
-from warmslot.models.architecture import build_ops
+from warmslot.models.architecture import build_ops, kv_shape
 from warmslot.models.spec import ModelWeights
 from warmslot.settings import DeviceSettings
 from warmslot.speculative.building import drafter_ops
@@ -27,13 +27,11 @@ log = logging.getLogger("warmslot.doctor")
 def used_features(weights: ModelWeights, settings: DeviceSettings) -> set[str]:
     from warmslot.kernels.reference.comparisons import features_of, kv_features  # they need torch
 
-    config, draft = weights.spec, settings.draft
-    features = features_of(build_ops(weights)) | kv_features(config.kv_format, config.head_size)
-    if draft.drafters:
-        features.add("drafts")
-    if drafter := weights.drafter:
-        features |= features_of(drafter_ops(drafter)) | kv_features(drafter.spec.kv_format, drafter.spec.head_size)
-    return features
+    features = features_of(build_ops(weights)) | ({"drafts"} if settings.draft.drafters else set())
+    if weights.drafter:
+        features |= features_of(drafter_ops(weights.drafter))
+    shapes = [kv_shape(each.spec) for each in (weights, weights.drafter) if each]
+    return features.union(*(kv_features(kv.format, heads.head_size) for kv in shapes for heads in kv.paged))
 
 
 def admit(weights: ModelWeights, settings: DeviceSettings) -> EngineLimits:

@@ -162,12 +162,14 @@ def load_engine(
     encoder_cache: EncoderCache | None = None,
 ) -> Engine:
     """On the CPU, unless the device is "cuda"."""
-    config, kv = weights.spec, with_drafter(kv_shape(weights.spec), weights)
-    budget = StepBudget(active_block_weights(weights), 2 * len(kv.paged) * config.heads * config.head_size)
+    spec, kv = weights.spec, with_drafter(kv_shape(weights.spec), weights)
+    paged = spec.layers_with("full")
+    readers = [each for at, each in spec.attention.items() if at in paged or each.kv_source in paged]
+    budget = StepBudget(active_block_weights(weights), sum(2 * each.heads * each.head_size for each in readers))
     runner = load_runner(weights, limits, settings)
     caching = cache_settings(weights, runner, limits, settings)
     engine = Engine(
-        runner, limits, config.vocab_size, budget, caching, grammars, encoder_cache, _usable(settings.draft, weights)
+        runner, limits, spec.vocab_size, budget, caching, grammars, encoder_cache, _usable(settings.draft, weights)
     )
     tiers = engine.tier_tokens()
     in_ram = "any number" if tiers["ram"] is None else f"{tiers['ram']:,}"

@@ -31,8 +31,9 @@ def cache_settings(
     checkpoint_mb = settings.cache.checkpoint_ram_mb
     checkpoint_bytes = int(spare_bytes * CHECKPOINT_SHARE) if checkpoint_mb is None else checkpoint_mb << 20
     leaves_process = settings.disk.folder or settings.cache.slot_save_path or settings.assigned.has_peers
-    configs = [each.spec for each in (weights, weights.drafter) if each]
-    frequencies = [[np.array(each.rope_frequencies, np.float32)] * len(kv_shape(each).paged) for each in configs]
+    specs = [each.spec for each in (weights, weights.drafter) if each]
+    ropes = [[spec.attention[at].rope for at in spec.layers_with("full")] for spec in specs]
+    frequencies = [[np.array(rope.frequencies, np.float32) for rope in each] for each in ropes]
     return CacheConfig(
         token_bytes=kv.token_bytes,
         ram_bytes=ram_tier_bytes(settings.cache.cache_ram_mb, spare_bytes),

@@ -25,7 +25,7 @@ CHECK_TIMEOUT_S = 600
 
 async def choose_device(weights: ModelWeights, settings: DeviceSettings) -> tuple[DeviceSettings, EngineLimits]:
     """The settings that come back name "cpu" or "cuda", and have `fast_prefill` only where it takes effect."""
-    if host_layers(weights.spec, settings.hardware.gpu_layers) == weights.spec.layers:
+    if host_layers(weights.spec, settings.hardware.gpu_layers) == len(weights.spec.layers):
         log.warning(
             "running on the CPU: -ngl %d leaves a GPU no layer with full attention", settings.hardware.gpu_layers
         )

@@ -4,11 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from warmslot.chat.content import PartsTemplate
-from warmslot.models.architecture import with_kv_format, without_rings
+from warmslot.models.architecture import with_kv_format
 from warmslot.models.loaders.files import failing_as
-from warmslot.models.loaders.gguf.reader import read_gguf
-from warmslot.models.loaders.hf.reader import read_folder
 from warmslot.models.location import locate
+from warmslot.models.reading import read_model
 from warmslot.models.spec import ModelWeights
 from warmslot.multimodal.finding import find_vision
 from warmslot.requests import Pooling
@@ -55,7 +54,7 @@ def open_model(settings: DeviceSettings) -> Model:
     check_given_template(settings.template.chat_template)
     with failing_as(f"cannot load {settings.source.hf_repo or settings.source.model}"):
         name, path = locate(settings)
-        contents = (read_folder if path.is_dir() else read_gguf)(path, settings.source.quantize)
+        contents = read_model(path, settings.source.quantize)
     tokenizer = contents.tokenizer
     vision, hindrance = find_vision(path, contents.weights.spec, tokenizer, settings)
     bos, eos = ("" if token is None else tokenizer.decode([token]) for token in (tokenizer.bos_id, tokenizer.eos_id))
@@ -65,7 +64,8 @@ def open_model(settings: DeviceSettings) -> Model:
         marker = vision.layout.marker if vision else ""
         template = PartsTemplate(source, marker, settings.template.chat_template_kwargs, bos_token=bos, eos_token=eos)
         template.check(settings.template.chat_template_kwargs)
-    weights = without_rings(contents.weights) if settings.cache.swa_full else contents.weights
-    weights = replace(with_kv_format(weights, settings.cache.kv_format), vision=vision)
+    weights = replace(
+        with_kv_format(contents.weights, settings.cache.kv_format, settings.cache.swa_full), vision=vision
+    )
     weights = replace(weights, drafter=find_drafter(path, weights, tokenizer, settings))
     return Model(name, str(path), weights, tokenizer, template, contents.sampling_defaults, contents.pooling, hindrance)

@@ -9,7 +9,7 @@ from warmslot.kernels.interface import ModelRunner
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Embed, Op
 from warmslot.kernels.split import SplitPart, SplitRunner
-from warmslot.models.architecture import build_ops, kv_shape
+from warmslot.models.architecture import build_ops, kv_shape, layer_of
 from warmslot.models.spec import ModelSpec, ModelWeights
 from warmslot.settings import DeviceSettings
 from warmslot.speculative.building import with_drafter
@@ -17,26 +17,36 @@ from warmslot.speculative.building import with_drafter
 Build = Callable[[Sequence[Op], KvShape], ModelRunner]
 
 
-def host_layers(config: ModelSpec, gpu_layers: int) -> int:
-    """The first ones. Each side needs a layer with pages, so the CPU may get a few more than -ngl leaves, or all."""
-    if not 0 < gpu_layers < config.layers:
+def host_layers(spec: ModelSpec, gpu_layers: int) -> int:
+    """Counts the first layers, which stay on the CPU. Each side needs paged KV, so it may be more than -ngl leaves."""
+    if not 0 < gpu_layers < (count := len(spec.layers)):
         return 0
-    paged = [layer for layer in range(config.layers) if config.kind_of(layer) == "paged"]
-    count = max(config.layers - gpu_layers, paged[0] + 1)
-    return count if count <= paged[-1] else config.layers
+    paged = _paged_parts(spec, 0)
+    cut = min(point for point in spec.split_points() if point >= max(count - gpu_layers, paged[0].stop))
+    return cut if cut <= paged[-1].start else count
 
 
-def split_layers(config: ModelSpec, first: int, shares: Sequence[float]) -> list[range]:
-    """Those from `first` on, as near to the shares as leaves each device a layer with pages."""
-    paged = [layer for layer in range(first, config.layers) if config.kind_of(layer) == "paged"]
+def split_layers(spec: ModelSpec, first: int, shares: Sequence[float]) -> list[range]:
+    """Divides the layers from `first` on among devices, as near to their shares as leaves each some paged KV."""
+    paged, count = _paged_parts(spec, first), len(spec.layers)
     if len(paged) < len(shares):
-        raise StartupError(f"cannot split over {len(shares)} devices: only {len(paged)} layers have full attention")
+        raise StartupError(
+            f"cannot split over {len(shares)} devices: only {len(paged)} layers have full attention and can be parted"
+        )
     cuts = [first]
     for done, share in enumerate(accumulate(shares[:-1]), 1):
-        wanted = first + round((config.layers - first) * share / sum(shares))
-        earliest = next(layer for layer in paged if layer >= cuts[-1]) + 1
-        cuts.append(min(max(wanted, earliest), paged[done - len(shares)]))
-    return [range(start, stop) for start, stop in pairwise([*cuts, config.layers])]
+        wanted = first + round((count - first) * share / sum(shares))
+        earliest, latest = next(part.stop for part in paged if part.start >= cuts[-1]), paged[done - len(shares)].start
+        cuts.append(
+            min((abs(point - wanted), point) for point in spec.split_points() if earliest <= point <= latest)[1]
+        )
+    return [range(start, stop) for start, stop in pairwise([*cuts, count])]
+
+
+def _paged_parts(spec: ModelSpec, first: int) -> list[range]:
+    """Lists the smallest ranges of layers that have paged KV and can lie on a device of their own."""
+    parts = (range(start, stop) for start, stop in pairwise(spec.split_points()) if start >= first)
+    return [part for part in parts if spec.layers_with("full", part)]
 
 
 class Offload(NamedTuple):
@@ -60,11 +70,11 @@ class Offload(NamedTuple):
 
     @property
     def device_layers(self) -> range:
-        return self.stage or range(self.host_layers, self.weights.spec.layers)
+        return self.stage or range(self.host_layers, len(self.weights.spec.layers))
 
     @property
     def is_last(self) -> bool:
-        return self.device_layers.stop == self.weights.spec.layers
+        return self.device_layers.stop == len(self.weights.spec.layers)
 
     @property
     def device_kv(self) -> KvShape:
@@ -87,7 +97,7 @@ class Offload(NamedTuple):
     def device_weight_bytes(self) -> int:
         """Tied embeddings lie at both ends."""
         matrices, drafter, layers = self.weights.matrices, self.weights.drafter, self.device_layers
-        own = {name for name in matrices if _layer_of(name) in layers and not self._is_on_host(name)}
+        own = {name for name in matrices if layer_of(name) in layers and not self._is_on_host(name)}
         if not layers.start:
             own.add("token_embd.weight")
         if self.is_last:
@@ -109,10 +119,6 @@ class Offload(NamedTuple):
         return SplitRunner(host, cast(Embed, ops[0]).out, SplitPart(device, self.device_kv))
 
     def _is_on_host(self, name: str) -> bool:
-        if (layer := _layer_of(name)) is None:
+        if (layer := layer_of(name)) is None:
             return bool(self.host_layers) and name == "token_embd.weight"
         return layer < self.host_layers or (layer < self.host_expert_layers and "_exps." in name)
-
-
-def _layer_of(name: str) -> int | None:
-    return int(name.split(".")[1]) if name.startswith("blk.") else None

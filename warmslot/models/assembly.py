@@ -1,39 +1,95 @@
-"""Checking a file's tensors against its configuration, and choosing the type that each is loaded in."""
+"""Checks a file's tensors against the model's spec, and chooses the layout that each matrix is loaded in."""
 
 import logging
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 from warmslot.errors import StartupError
-from warmslot.kernels.weights import QUANTISED, Weight, WeightType
+from warmslot.kernels.weights import BLOCK, QUANTISED, Weight, WeightType
+from warmslot.models.architecture import expected_tensors
 from warmslot.models.loaders.tensors import StoredWeight, Tensor
 from warmslot.models.quant import is_supported, is_widened, layout_of, unsupported
-from warmslot.models.shapes import Tensors, check_shapes, check_sizes, is_matrix
-from warmslot.models.spec import ModelSpec, ModelWeights
+from warmslot.models.spec import AttentionSpec, LayerSpec, ModelSpec, ModelWeights, MoeSpec
 
 logger = logging.getLogger("warmslot.models")
 
+Tensors = Mapping[str, Tensor]  # under GGUF's names
+
 _SENSITIVE = ("ffn_gate_inp", "ssm_alpha", "ssm_beta")
-"""Small matrices that --quantize leaves alone: they choose the experts, and how fast a state forgets."""
+"""--quantize leaves these small matrices alone, because they choose the experts and how fast a state forgets."""
 
 
-def assemble(config: ModelSpec, tensors: Tensors, quantize: WeightType | None) -> ModelWeights:
-    check_sizes(config)
-    matrices = {name: tensor for name, tensor in tensors.items() if is_matrix(name, tensor.shape)}
-    _check_types(matrices)
-    check_shapes(config, tensors)
+def check_spec(spec: ModelSpec) -> None:
+    """Refuses sizes, and combinations of layers, that the kernels cannot run."""
+    sizes = [size for layer in dict.fromkeys(spec.layers) for size in _sizes(layer)]
+    for name, size, multiple in [("hidden size", spec.hidden_size, BLOCK), *sizes]:
+        if size % multiple or not size:
+            raise StartupError(f"the {name} is {size}, and only multiples of {multiple} are supported")
+    if not spec.layers_with("full"):
+        raise StartupError("models without a layer of full attention are not supported")
+    attention = spec.attention
+    if len({attention[at].window for at in spec.layers_with("sliding")}) > 1:
+        raise StartupError("sliding windows of different lengths are not supported")
+    if len({spec.layers[at].mixer for at in spec.layers_with("recurrent")}) > 1:
+        raise StartupError("recurrent layers of different sizes are not supported")
+    for at in spec.layers_with("shared"):
+        own = attention[at]
+        alike = [each for each, other in attention.items() if other.kv_source is None and _kv_of(other) == _kv_of(own)]
+        if own.kv_source not in alike or own.kv_source > at:
+            raise StartupError(f"layer {at} can share only the KV of an earlier layer with its heads and its window")
+
+
+def _kv_of(attention: AttentionSpec) -> tuple[int, int, int]:
+    return attention.kv_heads, attention.head_size, attention.window
+
+
+def _sizes(layer: LayerSpec) -> Iterator[tuple[str, int, int]]:
+    """Yields each of the layer's sizes with its name, and with the number that must divide it."""
+    mixer, ffn = layer.mixer, layer.ffn
+    if isinstance(ffn, MoeSpec):
+        if ffn.used > ffn.count:
+            raise StartupError(f"a token cannot use {ffn.used} of {ffn.count} experts")
+        yield "size of an expert", ffn.size, BLOCK
+    if ffn and (size := ffn.shared_size if isinstance(ffn, MoeSpec) else ffn.size):
+        yield "feed-forward size", size, BLOCK
+    if isinstance(mixer, AttentionSpec):
+        yield "head size", mixer.head_size, 16
+        yield "rotated part of a head", 2 * len(mixer.rope.frequencies), 16
+        yield "total size of the query heads", mixer.heads * mixer.head_size, BLOCK
+        yield "number of query heads", mixer.heads, mixer.kv_heads
+    elif mixer:
+        yield "key size of the linear attention", mixer.key_size, 16
+        yield "value size of the linear attention", mixer.value_size, 16
+        yield "total size of the value heads", mixer.value_heads * mixer.value_size, BLOCK
+        yield "number of value heads", mixer.value_heads, mixer.key_heads
+
+
+def assemble(spec: ModelSpec, tensors: Tensors, quantize: WeightType | None) -> ModelWeights:
+    """Reads the vectors and no matrix. The spec must have passed `check_spec`."""
+    expected = expected_tensors(spec)
+    _check_types(matrices := {name: t for name, t in tensors.items() if name in expected and expected[name].is_matrix})
+    for name, tensor in tensors.items():
+        if name not in expected:
+            raise StartupError(
+                f"tensor {tensor.name!r} has no place in a {spec.architecture} model of {len(spec.layers)} layers"
+            )
+        tensor.require_shape(expected[name].shape)
+    if missing := [name for name, info in expected.items() if info.is_required and name not in tensors]:
+        named = max(missing, key=lambda name: expected[name].is_matrix)
+        raise StartupError(f"tensor {named} is missing ({len(missing)} in all)")
     types = {name: layout_of(tensor.type) for name, tensor in matrices.items()}
     if quantize:
         types |= _quantised_types(matrices, types, quantize)
     return ModelWeights(
-        config,
+        spec,
         {name: _weight(tensor, types[name]) for name, tensor in matrices.items()},
         {name: tensor.read_vector() for name, tensor in tensors.items() if name not in matrices},
     )
 
 
 def log_widening(weights: ModelWeights) -> None:
-    """Says what it costs in memory that some types load in a wider layout than the file's."""
+    """Logs the memory that is lost to types which load in a wider layout than the file's."""
     stored = [matrix for matrix in weights.matrices.values() if isinstance(matrix, StoredWeight)]
     if not (widened := [matrix for matrix in stored if is_widened(matrix.tensor.type)]):
         return
@@ -63,13 +119,13 @@ def _check_types(matrices: Tensors) -> None:
 
 
 def _quantised_types(matrices: Tensors, stored: dict[str, WeightType], quantize: WeightType) -> dict[str, WeightType]:
-    # MXFP4 is what GPT-OSS's experts are published in, beside floats.
+    # Some models are published with their experts in MXFP4, and everything else in floats.
     eligible = {name: kind for name, kind in stored.items() if kind != "fp4" and not any(s in name for s in _SENSITIVE)}
     main_type = max(counts, key=counts.__getitem__) if (counts := Counter(eligible.values())) else quantize
     if main_type in QUANTISED and main_type != quantize:
         found = next(matrices[name].type.name for name, kind in eligible.items() if kind == main_type)
         raise StartupError(f"--quantize {quantize} needs F32, F16 or BF16 weights, and these are {found}")
     wanted = dict.fromkeys(eligible, quantize)
-    # Its rounding errors reach the logits undamped.
+    # The output matrix keeps 8 bits, because its rounding errors reach the logits undamped.
     wanted["output.weight" if "output.weight" in stored else "token_embd.weight"] = "q8_0"
     return {name: kind for name, kind in wanted.items() if name in stored and stored[name] not in QUANTISED}

@@ -1,4 +1,4 @@
-"""Digests of a model. One says which model it is, and the other which KV it computes."""
+"""Computes two digests of a model: one says which model it is, and the other which KV it computes."""
 
 import dataclasses
 import hashlib
@@ -10,43 +10,85 @@ from typing import Any
 
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
+from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.weights import Weight
 from warmslot.models import quant
 from warmslot.models.loaders.tensors import StoredWeight
 from warmslot.models.quant.old_conversions import old_conversions
-from warmslot.models.spec import ModelSpec, ModelWeights
+from warmslot.models.spec import (
+    AttentionSpec,
+    DeltaNetSpec,
+    LayerSpec,
+    MlpSpec,
+    ModelSpec,
+    ModelWeights,
+    MoeSpec,
+    RopeSpec,
+)
 
-_CHUNK_BYTES = 1 << 20  # hashed while it is still in the CPU's cache
+_CHUNK_BYTES = 1 << 20  # a chunk is hashed while it is still in the CPU's cache
 _THREADS = 8
 _STORED_LAYOUT_NAMES = {"iq4_nl": "nl4", "mxfp4": "fp4"}
 """These layouts were first hashed under other names, which users' pages still depend on."""
+_MODEL_KEYS = ("architecture", "hidden_size", "vocab_size", "trained_context", "norm_eps", "is_mtp_head")
+_DELTA_KEYS = ("key_heads", "key_size", "value_heads", "value_size", "taps", "is_tiled")
+_EXPERT_KEYS = ("count", "used", "size", "renormalises", "limit", "alpha")
 
 
-def stored_description(config: ModelSpec) -> dict[str, Any]:
-    """Describes a model as users' pages, slot files and batch results have hashed it. No key or order may change."""
+def stored_description(spec: ModelSpec) -> dict[str, Any]:
+    """Describes a model as users' pages, slot files and batch results have hashed it. No key or order may change.
+
+    These keys assume that all layers are alike. A model that they do not describe in full also gets "spec", with every
+    field that does not have its default. The KV format is left out, since it belongs to the numerics.
+    """
+    attention, experts = spec.attention, spec.experts
+    first, recurrent, ffn = attention[min(attention)], spec.layers_with("recurrent"), spec.layers[0].ffn
+    delta = spec.layers[recurrent[0]].mixer if recurrent else None
+    windows = [attention[at].window if at in attention else 0 for at in range(len(spec.layers))]
     description: dict[str, Any] = {
-        "architecture": config.architecture,
-        "layers": config.layers,
-        "hidden_size": config.hidden_size,
-        "ffn_size": config.ffn_size,
-        "heads": config.heads,
-        "kv_heads": config.kv_heads,
-        "head_size": config.head_size,
-        "vocab_size": config.vocab_size,
-        "trained_context": config.trained_context,
-        "norm_eps": config.norm_eps,
-        "rope_frequencies": config.rope_frequencies,
-        "rope_gain": config.rope_gain,
-        "windows": config.windows,
+        "architecture": spec.architecture,
+        "layers": len(spec.layers),
+        "hidden_size": spec.hidden_size,
+        "ffn_size": experts.shared_size if experts else ffn.size if ffn else 0,
+        "heads": first.heads,
+        "kv_heads": first.kv_heads,
+        "head_size": first.head_size,
+        "vocab_size": spec.vocab_size,
+        "trained_context": spec.trained_context,
+        "norm_eps": spec.norm_eps,
+        "rope_frequencies": first.rope.frequencies,
+        "rope_gain": first.rope.gain,
+        "windows": windows,
     }
     optional = {
-        "has_rings": config.has_rings,
-        "rope_axes": config.rope_axes,
-        "delta": config.delta and dataclasses.asdict(config.delta),
-        "experts": config.experts and dataclasses.asdict(config.experts),
-        "is_mtp_head": config.is_mtp_head,
+        "has_rings": first.keeps_window_only,
+        "rope_axes": first.rope.axes,
+        "delta": delta and {"layers": recurrent} | _picked(delta, _DELTA_KEYS),
+        "experts": experts and _picked(experts, _EXPERT_KEYS),
+        "is_mtp_head": spec.is_mtp_head,
     }
+    # The spec that the keys above imply is built from them alone, so that a field added later makes a difference.
+    rope = RopeSpec(first.rope.frequencies, first.rope.gain, first.rope.axes)
+    sizes, size = (first.heads, first.kv_heads, first.head_size), description["ffn_size"]
+    plain_ffn = MoeSpec(**_picked(experts, _EXPERT_KEYS), shared_size=size) if experts else MlpSpec(size)
+    plain_delta = delta and DeltaNetSpec(**_picked(delta, _DELTA_KEYS))
+    mixers = [AttentionSpec(*sizes, rope, window, first.keeps_window_only) for window in windows]
+    layers = tuple(LayerSpec(plain_delta if at in recurrent else each, plain_ffn) for at, each in enumerate(mixers))
+    implied = ModelSpec(layers=layers, **_picked(spec, _MODEL_KEYS))
+    optional["spec"] = implied != (whole := dataclasses.replace(spec, kv_format=KvFormat())) and _changed_fields(whole)
     return description | {key: value for key, value in optional.items() if value}
+
+
+def _changed_fields(value: Any) -> Any:
+    """Turns dataclasses into dictionaries without the fields that have their defaults, so that more can be added."""
+    if not dataclasses.is_dataclass(value):
+        return list(map(_changed_fields, value)) if isinstance(value, tuple) else value
+    changed = (field.name for field in dataclasses.fields(value) if getattr(value, field.name) != field.default)
+    return {name: _changed_fields(getattr(value, name)) for name in changed}
+
+
+def _picked(value: object, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: getattr(value, name) for name in names}
 
 
 class Digests:
@@ -65,7 +107,7 @@ class Digests:
         return _sha256([self._matrices, vectors])
 
     def loaded(self) -> bytes:
-        """Also covers the configuration, each matrix's layout and the code that converts to it."""
+        """Also covers the spec, each matrix's layout and the code that converts to it."""
         return self._loaded_as({name: (w.type, _converter(w)) for name, w in self._weights.matrices.items()})
 
     def in_old_slot_files(self) -> frozenset[bytes]:

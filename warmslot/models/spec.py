@@ -1,8 +1,12 @@
-"""What the engine needs to know of a model, whichever kind of file it came from."""
+"""Describes a model in the same terms whichever file format it came from: its layers, and its weights.
 
-from collections.abc import Mapping
+The names of the specs' fields enter the digests in users' files, as `identity.stored_description` explains. A field
+may be added if it has a default, and none may be renamed.
+"""
+
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,77 +16,121 @@ from warmslot.kernels.kv_spec import RecurrentShape
 from warmslot.kernels.weights import Weight
 from warmslot.models.vision import VisionModel
 
+KvKind = Literal["full", "sliding", "shared", "recurrent", "none"]
+
 
 @dataclass(frozen=True)
-class MoeConfig:
+class RopeSpec:
+    frequencies: tuple[float, ...]  # radians per position for each rotated pair of channels, with scaling applied
+    gain: float = 1.0  # YaRN's attention factor, which multiplies cos and sin
+    axes: tuple[int, ...] = ()  # for each frequency, the coordinate of an image's token that it follows
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    heads: int
+    kv_heads: int
+    head_size: int
+    rope: RopeSpec
+    window: int = 0  # how many positions a token sees, itself included; 0 for all
+    keeps_window_only: bool = False  # with a window, the layer uses the sliding-window cache instead of pages
+    kv_source: int | None = None  # an earlier layer whose keys and values it reads, computing none of its own
+    query_scale: float = 1.0  # multiplies the usual 1 / sqrt(head_size); it needs a norm on the query heads
+
+
+@dataclass(frozen=True)
+class DeltaNetSpec:
+    """A gated delta-net layer, which has a recurrent state instead of keys and values."""
+
+    key_heads: int
+    key_size: int
+    value_heads: int
+    value_size: int
+    taps: int  # the length of the convolution
+    is_tiled: bool = False  # neighbouring value heads have different key heads, as in GGUF
+
+    def shape(self, layers: int = 1) -> RecurrentShape:
+        return RecurrentShape(layers, self.key_heads, self.key_size, self.value_heads, self.value_size, self.taps)
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    size: int  # the width of the hidden layer
+
+
+@dataclass(frozen=True)
+class MoeSpec:
     count: int
-    used: int  # by a token
-    size: int  # of one expert's hidden layer
-    renormalises: bool = True  # these three as in `ops.Experts`
+    used: int  # the experts that one token goes through
+    size: int  # the width of one expert's hidden layer
+    shared_size: int = 0  # the same width of an expert that every token goes through, if there is one
+    renormalises: bool = True  # `ops.Experts` defines this field and the next two
     limit: float = 0.0
     alpha: float = 1.0
 
 
 @dataclass(frozen=True)
-class DeltaConfig:
-    """The gated delta-net layers of a hybrid model."""
+class LayerSpec:
+    """One block of the decoder: a mixer, which looks at earlier tokens, and then a feed-forward network."""
 
-    layers: tuple[int, ...]
-    key_heads: int
-    key_size: int
-    value_heads: int
-    value_size: int
-    taps: int
-    is_tiled: bool = False  # neighbouring value heads have different key heads, as in GGUF
+    mixer: AttentionSpec | DeltaNetSpec | None
+    ffn: MlpSpec | MoeSpec | None
 
     @property
-    def shape(self) -> RecurrentShape:
-        sizes = self.key_heads, self.key_size, self.value_heads, self.value_size, self.taps
-        return RecurrentShape(len(self.layers), *sizes)
+    def kv(self) -> KvKind:
+        """Says what the layer keeps of a sequence."""
+        if not isinstance(self.mixer, AttentionSpec):
+            return "recurrent" if self.mixer else "none"
+        if self.mixer.kv_source is not None:
+            return "shared"
+        return "sliding" if self.mixer.window and self.mixer.keeps_window_only else "full"
 
-    @property
-    def key_head_of(self) -> tuple[int, ...]:
-        group = self.value_heads // self.key_heads
-        return tuple(head % self.key_heads if self.is_tiled else head // group for head in range(self.value_heads))
+
+def attention_layers(attention: AttentionSpec, ffn: MlpSpec | MoeSpec, windows: Iterable[int]) -> list[LayerSpec]:
+    """Returns layers that differ only in their windows."""
+    return [LayerSpec(replace(attention, window=window), ffn) for window in windows]
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A field with a default counts in a model's identity only if it has another value, so more can be added."""
-
-    architecture: str  # GGUF's name for it
-    layers: int
-    hidden_size: int  # a multiple of 32, as are ffn_size and heads * head_size
-    ffn_size: int  # beside experts, that of the shared one, or 0
-    heads: int
-    kv_heads: int
-    head_size: int  # a multiple of 16
+    architecture: str  # GGUF's name for the family
+    layers: tuple[LayerSpec, ...]
+    hidden_size: int
     vocab_size: int
     trained_context: int
     norm_eps: float
-    rope_frequencies: tuple[float, ...]  # radians per position for each rotated pair of channels, scaling applied
-    rope_gain: float  # multiplies cos and sin; YaRN's attention factor
-    windows: tuple[int, ...]  # for each layer, how many positions a token sees, itself included; 0 for all
-    has_rings: bool = False  # the layers with a window hold only that
-    rope_axes: tuple[int, ...] = ()  # for each frequency, the coordinate of an image's token that it follows
-    delta: DeltaConfig | None = None
-    experts: MoeConfig | None = None
+    embedding_scale: float = 1.0
+    logit_cap: float = 0.0  # unless it is 0, logits become cap * tanh(logit / cap)
     kv_format: KvFormat = KvFormat()
     is_mtp_head: bool = False  # beside each token, it reads another model's hidden state after the token before
 
     @property
-    def rotated_size(self) -> int:
-        return 2 * len(self.rope_frequencies)
+    def attention(self) -> dict[int, AttentionSpec]:
+        """Maps the index of each attention layer to its mixer."""
+        return {at: layer.mixer for at, layer in enumerate(self.layers) if isinstance(layer.mixer, AttentionSpec)}
 
-    def kind_of(self, layer: int) -> Literal["paged", "ring", "recurrent"]:
-        if self.delta and layer in self.delta.layers:
-            return "recurrent"
-        return "ring" if self.has_rings and self.windows[layer] else "paged"
+    @property
+    def experts(self) -> MoeSpec | None:
+        """Returns the experts of the first layer that has any."""
+        return next((layer.ffn for layer in self.layers if isinstance(layer.ffn, MoeSpec)), None)
+
+    def layers_with(self, kv: KvKind, among: range | None = None) -> list[int]:
+        return [at for at, layer in enumerate(self.layers) if layer.kv == kv and (among is None or at in among)]
+
+    def split_points(self) -> list[int]:
+        """Lists where a device's layers may start or stop, so that none is parted from the KV that it shares."""
+        sources = {at: each.kv_source for at, each in self.attention.items() if each.kv_source is not None}
+        return [cut for cut in range(len(self.layers) + 1) if not any(sources[at] < cut <= at for at in sources)]
+
+    def with_attention(self, **changes: Any) -> "ModelSpec":
+        """Returns a copy in which every attention layer has these fields changed."""
+        changed = {at: replace(self.layers[at], mixer=replace(each, **changes)) for at, each in self.attention.items()}
+        return replace(self, layers=tuple(changed.get(at, layer) for at, layer in enumerate(self.layers)))
 
 
 @dataclass(frozen=True)
 class ModelWeights:
-    """The tensors of `shapes.py`. Q and K rows are ordered so that RoPE pairs element i with i + rotated_size / 2.
+    """A model's tensors under GGUF's names. Q and K rows are ordered so that RoPE pairs the two halves of its channels.
 
     It is small and picklable: the front end reads a model's header once and hands this to the device.
     """
@@ -91,7 +139,7 @@ class ModelWeights:
     matrices: Mapping[str, Weight]  # a model with tied embeddings has no "output.weight"
     vectors: Mapping[str, NDArray[np.float32]]  # norms, biases and convolutions
     vision: VisionModel | None = None
-    drafter: "ModelWeights | None" = None  # with as many tokens; an MTP head has some of these very matrices
+    drafter: "ModelWeights | None" = None  # it has the same vocabulary size; an MTP head shares some of the matrices
 
     @property
     def nbytes(self) -> int:

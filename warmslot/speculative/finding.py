@@ -10,12 +10,10 @@ from numpy.typing import NDArray
 
 from warmslot.errors import StartupError
 from warmslot.kernels.weights import Weight
-from warmslot.models.architecture import with_kv_format, without_rings
+from warmslot.models.architecture import with_kv_format
 from warmslot.models.loaders.files import failing_as
-from warmslot.models.loaders.gguf.reader import read_gguf
-from warmslot.models.loaders.hf.reader import read_folder
 from warmslot.models.location import locate
-from warmslot.models.mtp import read_head
+from warmslot.models.reading import read_head, read_model
 from warmslot.models.spec import ModelWeights
 from warmslot.settings import DeviceSettings
 from warmslot.text.tokenizer import Tokenizer
@@ -43,10 +41,10 @@ def find_drafter(
                 quantize = quantize if path.is_dir() else None
             if is_head:
                 return with_kv_format(read_head(path, target, quantize), draft.kv_format)
-            contents = (read_folder if path.is_dir() else read_gguf)(path, quantize)
+            contents = read_model(path, quantize)
             _check_vocabulary(contents.tokenizer, tokenizer)
             weights = _with_vocab_size(contents.weights, target.spec.vocab_size)
-            return with_kv_format(without_rings(weights) if settings.cache.swa_full else weights, draft.kv_format)
+            return with_kv_format(weights, draft.kv_format, settings.cache.swa_full)
     except StartupError as error:
         log.warning("going on without the drafter: %s", error)
         return None

@@ -14,10 +14,10 @@ from warmslot.models.hub.choice import FOLDER, HubRequest, choose
 from warmslot.models.hub.client import HubClient, Listing, NotOnHubError
 from warmslot.models.hub.downloads import download, remove_orphans
 from warmslot.models.loaders.gguf.file_names import parts_of, rank_of
-from warmslot.models.loaders.gguf.reader import gguf_contents
-from warmslot.models.loaders.hf.config import CONFIG_FILE, model_config, read_config
-from warmslot.models.loaders.hf.reader import SMALL_FILES, read_folder
+from warmslot.models.loaders.hf.config import CONFIG_FILE
+from warmslot.models.loaders.hf.reader import SMALL_FILES
 from warmslot.models.loaders.hf.safetensors_files import SHARD_INDEX, SINGLE_FILE, weight_files
+from warmslot.models.reading import read_config, read_folder, read_gguf
 from warmslot.settings import DeviceSettings
 
 logger = logging.getLogger("warmslot.models")
@@ -139,7 +139,7 @@ def _download_gguf(
     if not all((folder / part).exists() for part in parts):
         header = headers.gguf_header(hub, commit, file)
         if request.is_whole_model:
-            gguf_contents(header, quantize)
+            read_gguf(header, quantize)
     first, *_ = [download(hub, cache, commit, part) for part in parts]
     return first
 
@@ -149,7 +149,7 @@ def _download_folder(
 ) -> Path:
     commit, files = listing
     folder = download(hub, cache, commit, CONFIG_FILE).parent
-    model_config(read_config(folder))  # refuses an unsupported family before even its tokenizer is fetched
+    read_config(folder)  # refuses an unsupported family before even its tokenizer is fetched
     for file in SMALL_FILES:
         if file in files:
             download(hub, cache, commit, file)

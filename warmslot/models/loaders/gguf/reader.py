@@ -1,89 +1,81 @@
-"""Reading a model from a GGUF file."""
+"""Finds the parts of a model in the header of a GGUF file."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from pathlib import Path
 
-import msgspec
-from msgspec import field
+from gguf import GGML_QUANT_SIZES
 
 from warmslot.errors import StartupError
-from warmslot.kernels.weights import WeightType
-from warmslot.models.assembly import assemble, log_widening
 from warmslot.models.loaders.contents import Contents
+from warmslot.models.loaders.fields import Fields
 from warmslot.models.loaders.files import typed
-from warmslot.models.loaders.fusions import unfused
-from warmslot.models.loaders.gguf.config import ROPE_DIVISORS, model_config
+from warmslot.models.loaders.gguf.config import ROPE_DIVISORS, GgufConfig
 from warmslot.models.loaders.gguf.header import GgufHeader
-from warmslot.models.loaders.gguf.parts import read_joined_header
-from warmslot.models.loaders.gguf.scales import with_factors
-from warmslot.models.loaders.tensors import StoredTensor, Tensor
-from warmslot.models.loaders.views import View
-from warmslot.models.pooling import gguf_pooling
+from warmslot.models.loaders.tensors import StoredTensor
 from warmslot.models.sampling_defaults import sampling_defaults
-from warmslot.models.shapes import ARCHITECTURES, check_sizes
-from warmslot.models.spec import ModelSpec
+from warmslot.models.spec import ModelWeights
+from warmslot.requests import Pooling
 from warmslot.text.tokenizer_gguf import GgufVocabulary, tokenizer_from_gguf
 
-
-class _General(msgspec.Struct):
-    architecture: str = field(name="general.architecture")
-    kind: str = field(default="model", name="general.type")
-    template: str | None = field(default=None, name="tokenizer.chat_template")
-    hadamard_version: int | None = field(default=None, name="prism.hadamard.version")
-
-
-def read_gguf(path: Path, quantize: WeightType | None) -> Contents:
-    contents = gguf_contents(read_joined_header(path), quantize)
-    log_widening(contents.weights)
-    return contents
+_POOLING_TYPES: dict[int, Pooling] = {1: "mean", 2: "cls", 3: "last"}  # a model without pooling has 0
+_OUTSIDE_THE_HEADS_BLOCK = {
+    "nextn.embed_tokens.weight": "token_embd.weight",
+    "nextn.shared_head_norm.weight": "output_norm.weight",
+    "nextn.shared_head_head.weight": "output.weight",
+}
 
 
-def gguf_contents(header: GgufHeader, quantize: WeightType | None) -> Contents:
-    general = typed(header.metadata, _General, "metadata")
-    _check_supported(general)
-    vocabulary = typed(header.section("tokenizer.ggml."), GgufVocabulary, "metadata under tokenizer.ggml")
-    config = model_config(header, general.architecture, len(vocabulary.tokens))
-    return Contents(
-        assemble(config, _tensors(header, config), quantize),
-        tokenizer_from_gguf(vocabulary),
-        general.template,
-        sampling_defaults(header.section("general.sampling."), "metadata under general.sampling"),
-        gguf_pooling(header.metadata.get(f"{general.architecture}.pooling_type")),
-    )
+class GgufModel:
+    """A header that has been checked to hold a model of one of the supported architectures."""
+
+    def __init__(self, header: GgufHeader, supported: Collection[str]) -> None:
+        self._header, self._general = header, Fields(header.metadata, "the metadata")
+        if (kind := self._general.text("general.type", "model")) != "model":
+            raise StartupError(f"it holds no model: its general.type is {kind!r}")
+        self.architecture = name = self._general.text("general.architecture")
+        if name not in supported:
+            raise StartupError(f"the architecture {name!r} is not supported (supported: {', '.join(supported)})")
+        if "prism.hadamard.version" in header.metadata:  # no name, type or shape of a tensor shows it
+            raise StartupError("weights folded with a Hadamard transform (prism.hadamard) are not supported")
+        self._vocabulary = typed(header.section("tokenizer.ggml."), GgufVocabulary, "metadata under tokenizer.ggml")
+        self.config = GgufConfig(header, name, len(self._vocabulary.tokens))
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        """Leaves out any MTP heads, which follow the model's own blocks."""
+        unused = ROPE_DIVISORS, *(f"blk.{at}." for at in range(self.config.layer_count, self.config.block_count))
+        return _with_factors({name: t for name, t in self._header.tensors.items() if not name.startswith(unused)})
+
+    def contents(self, weights: ModelWeights) -> Contents:
+        pooling_type = self.config.values.get("pooling_type")
+        return Contents(
+            weights,
+            tokenizer_from_gguf(self._vocabulary),
+            self._general.text("tokenizer.chat_template")
+            if "tokenizer.chat_template" in self._general.values
+            else None,
+            sampling_defaults(self._header.section("general.sampling."), "metadata under general.sampling"),
+            _POOLING_TYPES.get(pooling_type) if isinstance(pooling_type, int) else None,
+        )
 
 
-def _check_supported(general: _General) -> None:
-    if general.kind != "model":
-        raise StartupError(f"it holds no model: its general.type is {general.kind!r}")
-    if general.architecture not in ARCHITECTURES:
-        supported = ", ".join(ARCHITECTURES)
-        raise StartupError(f"the architecture {general.architecture!r} is not supported (supported: {supported})")
-    if general.hadamard_version is not None:  # no name, type or shape of a tensor shows it
-        raise StartupError("weights folded with a Hadamard transform (prism.hadamard) are not supported")
+def head_tensors(header: GgufHeader, layer: int) -> dict[str, StoredTensor]:
+    """Returns the tensors of the MTP head in this block, named as those of a model with one block."""
+    block = f"blk.{layer}."
+    own = {name.removeprefix(block): tensor for name, tensor in header.tensors.items() if name.startswith(block)}
+    return _with_factors({_OUTSIDE_THE_HEADS_BLOCK.get(name, f"blk.0.{name}"): tensor for name, tensor in own.items()})
 
 
-def _tensors(header: GgufHeader, config: ModelSpec) -> dict[str, Tensor]:
-    check_sizes(config)
-    blocks = header.metadata[f"{config.architecture}.block_count"]
-    unused = ROPE_DIVISORS, *(f"blk.{layer}." for layer in range(config.layers, blocks))
-    return as_expected(config, {name: t for name, t in header.tensors.items() if not name.startswith(unused)})
-
-
-def as_expected(config: ModelSpec, stored: Mapping[str, StoredTensor]) -> dict[str, Tensor]:
-    """With the names, shapes and row order of `shapes.py`."""
-    tensors = {}
-    for name, tensor in with_factors(stored).items():
-        if (own_name := name.replace(".post_attention_norm.", ".ffn_norm.")) in stored:
-            own_name = name  # a model with both norms is refused by this name
-        is_one_row = name.endswith("ffn_gate_inp_shexp.weight") and len(tensor.shape) == 1
-        tensors[own_name] = replace(tensor, shape=(1, *tensor.shape)) if is_one_row else tensor
-    return {name: _with_row_order(name, tensor, config) for name, tensor in unfused(config, tensors).items()}
-
-
-def _with_row_order(name: str, tensor: Tensor, config: ModelSpec) -> Tensor:
-    if config.architecture == "llama" and isinstance(tensor, StoredTensor | View):
-        for projection, heads in ((".attn_q.", config.heads), (".attn_k.", config.kv_heads)):
-            if projection in name:
-                return replace(tensor, interleaved_heads=heads)
-    return tensor
+def _with_factors(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Moves each NAME.scale, which is the second step of NVFP4's scaling, into the quantised matrix NAME.weight."""
+    tensors = dict(stored)
+    for name, matrix in stored.items():
+        if not name.endswith(".weight") or len(matrix.shape) < 2:
+            continue
+        stem = name.removesuffix(".weight")
+        tensors.pop(f"{stem}.input_scale", None)  # it serves only kernels that round their inputs to four bits
+        if GGML_QUANT_SIZES[matrix.type][0] > 1 and (scale := tensors.pop(f"{stem}.scale", None)):
+            if math.prod(scale.shape) not in (1, math.prod(matrix.shape[:-2])):
+                raise StartupError(f"tensor {scale.name} must hold one number, or one for each expert")
+            tensors[name] = replace(matrix, factors=tuple(scale.read_vector().ravel().tolist()))
+    return tensors

@@ -1,4 +1,4 @@
-"""Reading a model from a folder in Hugging Face's layout."""
+"""Reads what a folder in Hugging Face's layout holds beside the weights: tokenizer, template and defaults."""
 
 from pathlib import Path
 
@@ -6,28 +6,25 @@ import msgspec
 import numpy as np
 
 from warmslot.errors import StartupError
-from warmslot.kernels.weights import WeightType
-from warmslot.models.assembly import assemble
 from warmslot.models.loaders.contents import Contents
 from warmslot.models.loaders.files import read_optional_json, read_text, typed
-from warmslot.models.loaders.hf.config import CONFIG_FILE, FolderConfig, model_config, read_config
-from warmslot.models.loaders.hf.safetensors_files import SHARD_INDEX, find_tensors
-from warmslot.models.loaders.hf.tensors import UNUSED, as_in_gguf
-from warmslot.models.loaders.tensors import StoredTensor, Tensor
-from warmslot.models.pooling import POOLING_FILE, folder_pooling
+from warmslot.models.loaders.hf.config import CONFIG_FILE, HfConfig
+from warmslot.models.loaders.hf.safetensors_files import SHARD_INDEX
+from warmslot.models.loaders.tensors import Tensor
 from warmslot.models.sampling_defaults import sampling_defaults
-from warmslot.models.shapes import check_sizes
-from warmslot.models.spec import ModelSpec
+from warmslot.models.spec import ModelWeights
+from warmslot.requests import Pooling
 from warmslot.text.tokenizer import SpecialTokens, Tokenizer
 from warmslot.text.tokenizer_json import parse_tokenizer_json, wrapping_ids
 
 TOKENIZER_FILE = "tokenizer.json"
+POOLING_FILE = "1_Pooling/config.json"  # sentence-transformers writes it
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _SPECIAL_TOKENS = "special_tokens_map.json"
 _GENERATION_CONFIG = "generation_config.json"
 _TEMPLATE_FILE = "chat_template.jinja"
 _PROCESSOR_TEMPLATE = "chat_template.json"
-_IMAGE_FILES = ("preprocessor_config.json", "processor_config.json")  # read with a vision encoder
+_IMAGE_FILES = ("preprocessor_config.json", "processor_config.json")  # the vision encoder's loader reads these
 
 SMALL_FILES = (
     CONFIG_FILE,
@@ -41,7 +38,13 @@ SMALL_FILES = (
     _PROCESSOR_TEMPLATE,
     *_IMAGE_FILES,
 )
-"""All that is read from a folder besides the weights."""
+"""These are all the files that are read from a folder besides the weights."""
+
+_POOLING_MODES: dict[Pooling, tuple[str, str]] = {  # each mode's name, and the name of its switch in older files
+    "mean": ("mean", "mean_tokens"),
+    "cls": ("cls", "cls_token"),
+    "last": ("lasttoken", "lasttoken"),
+}
 
 
 class _Token(msgspec.Struct):
@@ -61,38 +64,38 @@ class _TokenizerConfig(msgspec.Struct):
     chat_template: str | list[_NamedTemplate] | None = None
 
 
-class _GenerationConfig(msgspec.Struct):
+class _TokenIds(msgspec.Struct):
+    bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
 
 
-def read_folder(folder: Path, quantize: WeightType | None, stored: list[StoredTensor] | None = None) -> Contents:
-    """`stored` takes the place of the tensors in the folder's files."""
-    config, pooling = read_config(folder), folder_pooling(folder)
-    may_lack_output = config.tie_word_embeddings or pooling is not None  # an embedding model is saved without one
-    sizes = model_config(config)
-    weights = assemble(sizes, _tensors(folder, stored, sizes, may_lack_output), quantize)
+def folder_contents(folder: Path, config: HfConfig, weights: ModelWeights) -> Contents:
     generation = read_optional_json(folder / _GENERATION_CONFIG)
     text_settings = read_optional_json(folder / _SPECIAL_TOKENS) | read_optional_json(folder / _TOKENIZER_CONFIG)
-    text_config = typed(text_settings, _TokenizerConfig, _TOKENIZER_CONFIG)
-    return Contents(
-        weights,
-        _tokenizer(folder, text_config, config, typed(generation, _GenerationConfig, _GENERATION_CONFIG)),
-        _template_source(folder, text_config),
-        sampling_defaults(generation, _GENERATION_CONFIG),
-        pooling,
-    )
+    text, ids = typed(text_settings, _TokenizerConfig, _TOKENIZER_CONFIG), typed(config.values, _TokenIds, CONFIG_FILE)
+    more_ids = typed({"eos_token_id": generation.get("eos_token_id")}, _TokenIds, _GENERATION_CONFIG)
+    end_ids = [*_as_list(ids.eos_token_id), *_as_list(more_ids.eos_token_id)]
+    tokenizer = _tokenizer(folder, text, weights.spec.vocab_size, ids.bos_token_id, end_ids)
+    defaults = sampling_defaults(generation, _GENERATION_CONFIG)
+    return Contents(weights, tokenizer, _template_source(folder, text), defaults, _pooling(folder))
 
 
-def _tensors(folder: Path, stored: list[StoredTensor] | None, config: ModelSpec, tied: bool) -> dict[str, Tensor]:
-    check_sizes(config)
-    used = find_tensors(folder, UNUSED) if stored is None else [t for t in stored if not UNUSED.fullmatch(t.name)]
-    tensors = as_in_gguf(config, used)
+def without_tied_output(folder: Path, config: HfConfig, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Drops an output matrix that only repeats the embeddings, and refuses a model that needs one and has none."""
+    is_tied = config.flag("tie_word_embeddings") or _pooling(folder)  # an embedding model is saved without an output
     embedding, output = tensors.get("token_embd.weight"), tensors.get("output.weight")
-    if embedding and not output and not tied:
+    if embedding and not output and not is_tied:
         raise StartupError("tensor lm_head.weight is missing, and tie_word_embeddings is not set")
-    if tied and embedding and output and _is_copy(output, embedding):
-        del tensors["output.weight"]
-    return tensors
+    is_copy = is_tied and embedding and output and _is_copy(output, embedding)
+    return {name: tensor for name, tensor in tensors.items() if not (is_copy and tensor is output)}
+
+
+def _pooling(folder: Path) -> Pooling | None:
+    config = read_optional_json(folder / POOLING_FILE)
+    for pooling, (mode, switch) in _POOLING_MODES.items():
+        if config.get("pooling_mode") == mode or config.get(f"pooling_mode_{switch}"):
+            return pooling
+    return None
 
 
 def _is_copy(a: Tensor, b: Tensor) -> bool:
@@ -106,17 +109,16 @@ def _is_copy(a: Tensor, b: Tensor) -> bool:
     return np.array_equal(a.read_rows(0, rows), b.read_rows(0, rows))
 
 
-def _tokenizer(folder: Path, text: _TokenizerConfig, config: FolderConfig, generation: _GenerationConfig) -> Tokenizer:
+def _tokenizer(folder: Path, text: _TokenizerConfig, size: int, bos_id: int | None, end_ids: list[int]) -> Tokenizer:
     encoder, vocab_type = parse_tokenizer_json(read_text(folder / TOKENIZER_FILE))
-    prefix, suffix = wrapping_ids(encoder)  # as in transformers, they beat add_bos_token and add_eos_token
+    prefix, suffix = wrapping_ids(encoder)  # as in transformers, these override add_bos_token and add_eos_token
 
     def token_id(token: str | _Token | None, *fallbacks: int | None) -> int | None:
         named = encoder.token_to_id(token.content if isinstance(token, _Token) else token) if token else None
         return next((found for found in (named, *fallbacks) if found is not None), None)
 
-    end_ids = [*_as_list(config.eos_token_id), *_as_list(generation.eos_token_id)]
     special = SpecialTokens(
-        bos_id=token_id(text.bos_token, *prefix, config.bos_token_id),
+        bos_id=token_id(text.bos_token, *prefix, bos_id),
         eos_id=token_id(text.eos_token, *suffix[-1:], *end_ids),
         add_bos=bool(text.add_bos_token),
         add_eos=bool(text.add_eos_token),
@@ -124,7 +126,7 @@ def _tokenizer(folder: Path, text: _TokenizerConfig, config: FolderConfig, gener
         prefix=prefix,
         suffix=suffix,
     )
-    return Tokenizer(encoder, vocab_type, config.vocab_size, special)
+    return Tokenizer(encoder, vocab_type, size, special)
 
 
 def _as_list(ids: int | list[int] | None) -> list[int]:

@@ -16,7 +16,7 @@ SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 
 _FLOAT_TYPES = ("BF16", "F16", "F32")
-_MXFP4_PARTS = ("_blocks", "_scales")  # of GPT-OSS's experts, which are bytes
+_MXFP4_PARTS = ("_blocks", "_scales")  # the endings of the only tensors that may be bytes
 
 
 class _ShardIndex(msgspec.Struct):

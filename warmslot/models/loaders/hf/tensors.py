@@ -1,57 +1,32 @@
-"""From the tensors of a transformers checkpoint to those of a GGUF file: their names, arrangement and values."""
+"""Gives the tensors of a transformers checkpoint GGUF's names, and joins those that GGUF stores as one."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-import numpy as np
 from gguf import GGMLQuantizationType as TensorType
 
 from warmslot.errors import StartupError
-from warmslot.models.loaders.fusions import unfused
 from warmslot.models.loaders.tensors import StoredTensor, Tensor
-from warmslot.models.loaders.views import Floats, Mxfp4, Stacked, Transposed
-from warmslot.models.shapes import ARCHITECTURES
-from warmslot.models.spec import ModelSpec
-
-UNUSED = re.compile(r"(?:model\.)?(?:visual|vision_model|connector|mtp)\..*|.*rotary_emb\.inv_freq")
-"""A vision encoder, an MTP head, and what older checkpoints keep although config.json says it."""
+from warmslot.models.loaders.views import Mxfp4, Stacked
 
 _NAME = re.compile(
-    r"(?:model\.)?(?:language_model\.|text_model\.|mtp\.)?"  # an embedding model has no "model."
+    r"(?:(?:model|language_model|text_model|mtp)\.)*"  # an embedding model has none of these
     r"(?:layers\.(?P<layer>\d+)\.)?(?P<module>.+?)(?:[._](?P<part>weight|bias|blocks|scales))?"
 )
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d{1,9})(\..+)")
 _GGUF_NAMES = {
     "embed_tokens": "token_embd",
     "norm": "output_norm",
-    "fc": "blk.0.nextn.eh_proj",  # these three are an MTP head's
-    "pre_fc_norm_embedding": "blk.0.nextn.enorm",
-    "pre_fc_norm_hidden": "blk.0.nextn.hnorm",
     "lm_head": "output",
     "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
     "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "self_attn.sinks": "attn_sinks",
-    "linear_attn.in_proj_qkv": "attn_qkv",
-    "linear_attn.in_proj_z": "attn_gate",
-    "linear_attn.in_proj_b": "ssm_beta",
-    "linear_attn.in_proj_a": "ssm_alpha",
-    "linear_attn.conv1d": "ssm_conv1d",
-    "linear_attn.A_log": "ssm_a",
-    "linear_attn.dt": "ssm_dt",
-    "linear_attn.norm": "ssm_norm",
-    "linear_attn.out_proj": "ssm_out",
     "post_attention_layernorm": "ffn_norm",
     "mlp.gate": "ffn_gate_inp",
-    "mlp.router": "ffn_gate_inp",
     "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
-    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
+    **{f"self_attn.{part}_norm": f"attn_{part}_norm" for part in "qk"},
 } | {
     f"mlp.{module}{part}_proj": f"ffn_{part}{suffix}"
     for module, suffix in (("", ""), ("experts.", "_exps"), ("shared_expert.", "_shexp"))
@@ -59,17 +34,25 @@ _GGUF_NAMES = {
 }
 
 
-def as_in_gguf(config: ModelSpec, stored: Iterable[StoredTensor]) -> dict[str, Tensor]:
+def unused_names(modules: Iterable[str] = ()) -> re.Pattern[str]:
+    """Matches a vision encoder, an MTP head, these further modules, and frequencies that older checkpoints keep."""
+    names = "|".join(["visual", "vision_model", "connector", "mtp", *modules])
+    return re.compile(rf"(?:model\.)?(?:{names})\..*|.*rotary_emb\.inv_freq")
+
+
+def with_gguf_names(stored: Iterable[StoredTensor], own_names: Mapping[str, str]) -> dict[str, Tensor]:
+    """An unknown name stays as it is, and is refused later."""
     tensors: dict[str, Tensor] = {}
+    modules = {**_GGUF_NAMES, **own_names}
     for name, tensor in _with_stacked_experts(stored):
-        if (name := _gguf_name(name)) in tensors:
+        if (match := _NAME.fullmatch(name)) and (module := modules.get(match["module"])):
+            block = f"blk.{match['layer']}." if match["layer"] else ""
+            name = f"{block}{module}.{match['part'] or 'weight'}"
+        if name in tensors:
             raise StartupError(f"tensor {tensor.name} is stored twice")
         tensors[name] = tensor
-    if config.architecture == "gpt-oss":
-        _arrange_gpt_oss(tensors)
-    if ARCHITECTURES[config.architecture].hybrid:
-        tensors = {name: _converted_hybrid(name, tensor) for name, tensor in tensors.items()}
-    return unfused(config, tensors)
+    _join_mxfp4(tensors)
+    return tensors
 
 
 def _with_stacked_experts(stored: Iterable[StoredTensor]) -> Iterable[tuple[str, Tensor]]:
@@ -89,21 +72,11 @@ def _with_stacked_experts(stored: Iterable[StoredTensor]) -> Iterable[tuple[str,
         yield name, Stacked(name, parts[0].type, (len(parts), *parts[0].shape), parts)
 
 
-def _gguf_name(name: str) -> str:
-    """An unknown name stays as it is, and is refused later."""
-    if not (match := _NAME.fullmatch(name)) or not (module := _GGUF_NAMES.get(match["module"])):
-        return name
-    block = f"blk.{match['layer']}." if match["layer"] else ""
-    return f"{block}{module}" if module == "ssm_a" else f"{block}{module}.{match['part'] or 'weight'}"
-
-
-def _arrange_gpt_oss(tensors: dict[str, Tensor]) -> None:
-    """Its experts are floats with a row for each input, or MXFP4 with the codes apart from the scales."""
+def _join_mxfp4(tensors: dict[str, Tensor]) -> None:
+    """Makes one matrix of each pair of tensors in which a checkpoint keeps MXFP4's codes and their scales."""
     for name, tensor in list(tensors.items()):
         stem, _, part = name.rpartition(".")
-        if stem.endswith("_exps") and part == "weight" and len(tensor.shape) == 3:
-            tensors[name] = Transposed.of(tensor)
-        elif part == "blocks" and isinstance(tensor, StoredTensor) and f"{stem}.weight" not in tensors:
+        if part == "blocks" and isinstance(tensor, StoredTensor) and f"{stem}.weight" not in tensors:
             scales = tensors.pop(f"{stem}.scales", None)
             if not scales or len(scales.shape) != 3 or {scales.type, tensor.type} != {TensorType.I8}:
                 raise StartupError(f"tensor {tensor.name} must be U8, with U8 scales of three dimensions beside it")
@@ -112,13 +85,3 @@ def _arrange_gpt_oss(tensors: dict[str, Tensor]) -> None:
             codes = replace(tensor, shape=(*rows, blocks * 16))
             tensors[f"{stem}.weight"] = Mxfp4(tensor.name, TensorType.MXFP4, (*rows, blocks * 32), codes, scales)
             del tensors[name]
-
-
-def _converted_hybrid(name: str, tensor: Tensor) -> Tensor:
-    if name.endswith("norm.weight") and not name.endswith("ssm_norm.weight"):
-        return Floats.of(tensor, tensor.read_vector() + 1)
-    if name.endswith(".ssm_a"):
-        return Floats.of(tensor, -np.exp(tensor.read_vector()))
-    if name.endswith("ssm_conv1d.weight") and len(tensor.shape) == 3 and tensor.shape[1] == 1:
-        return Floats.of(tensor, tensor.read_vector()[:, 0])
-    return tensor

@@ -1,0 +1,126 @@
+"""Qwen3.5 and its successors, dense or with experts: gated delta-net layers between layers of gated attention."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from warmslot.kernels.ops import Buffer
+from warmslot.models.family import Family
+from warmslot.models.graph import Graph
+from warmslot.models.loaders.fields import all_but_every
+from warmslot.models.loaders.gguf.config import GgufConfig
+from warmslot.models.loaders.hf.config import HfConfig
+from warmslot.models.spec import DeltaNetSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec
+
+if TYPE_CHECKING:
+    from warmslot.models.loaders.table import TensorTable
+
+_DEFAULTS = {"max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25}
+_ROPE_SECTIONS = (11, 11, 10)
+
+
+class Qwen35(Family):
+    architecture = "qwen35"
+    hf_defaults = {"qwen3_5_text": _DEFAULTS}
+    hf_wrappers = {"qwen3_5": "qwen3_5_text"}
+    hf_names = {
+        "linear_attn.in_proj_qkv": "attn_qkv",
+        "linear_attn.in_proj_z": "attn_gate",
+        "linear_attn.in_proj_b": "ssm_beta",
+        "linear_attn.in_proj_a": "ssm_alpha",
+        "linear_attn.conv1d": "ssm_conv1d",
+        "linear_attn.A_log": "ssm_a",
+        "linear_attn.dt": "ssm_dt",
+        "linear_attn.norm": "ssm_norm",
+        "linear_attn.out_proj": "ssm_out",
+        "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+        "fc": "blk.0.nextn.eh_proj",  # this module and the next two belong to the MTP head
+        "pre_fc_norm_embedding": "blk.0.nextn.enorm",
+        "pre_fc_norm_hidden": "blk.0.nextn.hnorm",
+    }
+    has_mtp_head = True
+
+    def from_hf(self, config: HfConfig) -> ModelSpec:
+        delta_net = DeltaNetSpec(
+            key_heads=config.count("linear_num_key_heads", 16),
+            key_size=config.count("linear_key_head_dim", 128),
+            value_heads=config.count("linear_num_value_heads", 32),
+            value_size=config.count("linear_value_head_dim", 128),
+            taps=config.count("linear_conv_kernel_dim", 4),
+        )
+        are_recurrent = config.layers_of_type("linear_attention") or all_but_every(
+            config.count("full_attention_interval", 4), config.layer_count
+        )
+        attention, ffn = config.attention(config.rope(sections=_ROPE_SECTIONS)), self.hf_ffn(config)
+        return config.spec(LayerSpec(delta_net if is_recurrent else attention, ffn) for is_recurrent in are_recurrent)
+
+    def from_gguf(self, config: GgufConfig) -> ModelSpec:
+        delta_net = DeltaNetSpec(
+            key_heads=config.count("ssm.group_count"),
+            key_size=config.count("ssm.state_size"),
+            value_heads=(heads := config.count("ssm.time_step_rank")),
+            value_size=config.size("ssm.inner_size") // heads,
+            taps=config.count("ssm.conv_kernel"),
+            is_tiled=True,
+        )
+        are_recurrent = config.pattern("attention.recurrent_layers", config.count("full_attention_interval", 4))
+        attention, ffn = config.attention(config.rope(sections=_ROPE_SECTIONS)), self.gguf_ffn(config)
+        return config.spec(LayerSpec(delta_net if is_recurrent else attention, ffn) for is_recurrent in are_recurrent)
+
+    def hf_ffn(self, config: HfConfig) -> MlpSpec | MoeSpec:
+        return config.mlp()
+
+    def gguf_ffn(self, config: GgufConfig) -> MlpSpec | MoeSpec:
+        return config.mlp()
+
+    def arrange_hf(self, spec: ModelSpec, tensors: "TensorTable") -> None:
+        tensors.rename(".ssm_a.weight", ".ssm_a")
+        tensors.convert(r"\.ssm_a$", lambda log_rate: -np.exp(log_rate))
+        tensors.convert(r"(?<!ssm_)norm\.weight$", lambda weight: weight + 1)
+        tensors.convert(r"ssm_conv1d\.weight$", lambda taps: taps[:, 0] if taps.shape[1:-1] == (1,) else taps)
+        super().arrange_hf(spec, tensors)
+
+    def arrange_gguf(self, spec: ModelSpec, tensors: "TensorTable") -> None:
+        tensors.rename(".post_attention_norm.", ".ffn_norm.")
+        tensors.as_one_row("ffn_gate_inp_shexp.weight")  # older files have a vector
+        super().arrange_gguf(spec, tensors)
+
+    def split_fused(self, spec: ModelSpec, tensors: "TensorTable") -> None:
+        """The query projection has the rows of each head's gate after those of the head."""
+        for at, layer in enumerate(spec.layers):
+            if isinstance(mixer := layer.mixer, DeltaNetSpec):
+                channels, heads = mixer.shape().channels, mixer.value_heads
+                tensors.split(at, "attn_qkv_gate", {"attn_qkv": channels, "attn_gate": heads * mixer.value_size})
+                tensors.split(at, "ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})
+            elif mixer:
+                size, keys = mixer.head_size, mixer.kv_heads * mixer.head_size
+                tensors.split(at, "attn_qkv", {"attn_q": 2 * mixer.heads * size, "attn_k": keys, "attn_v": keys})
+                tensors.split(at, "attn_q", {"attn_q": size, "attn_gate": size}, turns=mixer.heads)
+        super().split_fused(spec, tensors)
+
+    def mixer(self, g: Graph, stream: Buffer) -> None:
+        x = g.norm("attn_norm", stream)
+        if g.layer.kv == "recurrent":
+            g.project("ssm_out", g.delta_net(x), add_to=stream)
+        else:
+            heads = g.attention(x, head_norms=True)
+            g.project("attn_output", g.sigmoid_gate(heads, g.linear({"attn_gate": heads.width}, x)), add_to=stream)
+
+
+class Qwen35Moe(Qwen35):
+    architecture = "qwen35moe"
+    hf_defaults = {"qwen3_5_moe_text": _DEFAULTS}
+    hf_wrappers = {"qwen3_5_moe": "qwen3_5_moe_text"}
+
+    def hf_ffn(self, config: HfConfig) -> MoeSpec:
+        config.require_activation()
+        return config.experts(shared_size=config.index("shared_expert_intermediate_size", 512))
+
+    def gguf_ffn(self, config: GgufConfig) -> MoeSpec:
+        return config.experts(shared_size=config.index("expert_shared_feed_forward_length", 0))
+
+    def ffn(self, g: Graph, stream: Buffer) -> None:
+        x = g.norm("ffn_norm", stream)
+        if isinstance(g.layer.ffn, MoeSpec) and g.layer.ffn.shared_size:
+            g.sigmoid_gate(g.mlp(x, suffix="_shexp"), g.linear({"ffn_gate_inp_shexp": 1}, x), add_to=stream)
+        g.experts(x, add_to=stream)

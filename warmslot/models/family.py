@@ -1,0 +1,63 @@
+"""The base class of the model families, whose defaults are those of a plain pre-norm decoder."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from warmslot.kernels.ops import Buffer
+from warmslot.models.graph import Graph
+from warmslot.models.loaders.gguf.config import GgufConfig
+from warmslot.models.loaders.hf.config import HfConfig
+from warmslot.models.spec import AttentionSpec, ModelSpec, MoeSpec
+
+if TYPE_CHECKING:
+    from warmslot.models.loaders.table import TensorTable
+
+
+class Family(ABC):
+    """Holds all that is particular to an architecture.
+
+    A family's module imports `TensorTable` only for type checking, since `make gpu-check` runs without gguf.
+    """
+
+    architecture: ClassVar[str]  # GGUF's name for it
+    hf_defaults: ClassVar[Mapping[str, Mapping[str, Any]]]  # for each model_type, transformers' values of absent keys
+    hf_wrappers: ClassVar[Mapping[str, str]] = {}  # each vision model's model_type, with that of its text model
+    hf_names: ClassVar[Mapping[str, str]] = {}  # GGUF's names for modules that `hf/tensors.py` lacks or names otherwise
+    hf_skipped: ClassVar[tuple[str, ...]] = ()  # further top-level modules that are no part of the text model
+    hf_quant_methods: ClassVar[tuple[str, ...]] = ()
+    has_mtp_head: ClassVar[bool] = False
+
+    @abstractmethod
+    def from_hf(self, config: HfConfig) -> ModelSpec: ...
+
+    @abstractmethod
+    def from_gguf(self, config: GgufConfig) -> ModelSpec: ...
+
+    def arrange_hf(self, spec: ModelSpec, tensors: "TensorTable") -> None:
+        """Turns a checkpoint's tensors, which already have GGUF's names, into those that the blocks ask for."""
+        self.split_fused(spec, tensors)
+
+    def arrange_gguf(self, spec: ModelSpec, tensors: "TensorTable") -> None:
+        """Turns a GGUF file's tensors into those that the blocks ask for."""
+        self.split_fused(spec, tensors)
+
+    def split_fused(self, spec: ModelSpec, tensors: "TensorTable") -> None:
+        """Splits the tensors in which a file of either format may have joined several projections."""
+        for at, layer in enumerate(spec.layers):
+            if isinstance(mixer := layer.mixer, AttentionSpec):
+                queries, keys = mixer.heads * mixer.head_size, mixer.kv_heads * mixer.head_size
+                tensors.split(at, "attn_qkv", {"attn_q": queries, "attn_k": keys, "attn_v": keys})
+            if isinstance(ffn := layer.ffn, MoeSpec):
+                tensors.split(
+                    at, "ffn_gate_up_exps", {"ffn_gate_exps": ffn.size, "ffn_up_exps": ffn.size}, 1, ffn.count
+                )
+
+    def mixer(self, g: Graph, stream: Buffer) -> None:
+        """Adds the first half of a block to the residual stream. It is not called for a layer without a mixer."""
+        g.project("attn_output", g.attention(g.norm("attn_norm", stream)), add_to=stream)
+
+    def ffn(self, g: Graph, stream: Buffer) -> None:
+        """Adds the second half. It must treat each row on its own, since the last layer gets only the sampled rows."""
+        feed_forward = g.experts if isinstance(g.layer.ffn, MoeSpec) else g.mlp
+        feed_forward(g.norm("ffn_norm", stream), stream)

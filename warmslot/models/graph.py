@@ -1,0 +1,186 @@
+"""The builder in which a family writes its blocks. It emits operations, and notes each tensor that they need."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from warmslot.kernels import ops
+from warmslot.kernels.ops import Buffer, Op, Vector
+from warmslot.kernels.weights import Weight
+from warmslot.models.spec import AttentionSpec, DeltaNetSpec, LayerSpec, ModelSpec, ModelWeights, MoeSpec
+
+_NO_MATRIX = Weight("f32", 0, 0, lambda: np.zeros((0, 0), np.uint8))
+
+
+class TensorInfo(NamedTuple):
+    shape: tuple[int, ...]
+    is_matrix: bool  # it loads as a `Weight`, with any experts stacked by rows, and not as floats
+    is_required: bool
+
+
+class Graph:
+    """Without weights, it hands out empty tensors, and a build serves only to fill `tensors`.
+
+    Tensor names are GGUF's, without the "blk.N." of the current layer. All layers work in the same buffers, so a result
+    lasts only until its method is called again; those of `linear` last until it is called with the same tensor.
+    """
+
+    def __init__(self, spec: ModelSpec, weights: ModelWeights | None, layers: range, host_expert_layers: int = 0):
+        self.spec, self.layers = spec, layers
+        self.ops: list[Op] = []
+        self.tensors: dict[str, TensorInfo] = {}
+        self.index: int | None = None  # the layer that is being built, or None outside the blocks
+        self._weights, self._host_expert_layers = weights, host_expert_layers
+        self._buffers: dict[tuple[str, int, bool], Buffer] = {}
+        self._angles = {each.rope: Buffer(2 * len(each.rope.frequencies)) for each in spec.attention.values()}
+        of_one_kind = (spec.layers_with(kv, layers) for kv in ("full", "sliding", "recurrent"))
+        self._kv_indexes: dict[int | None, int] = {at: index for each in of_one_kind for index, at in enumerate(each)}
+
+    @property
+    def layer(self) -> LayerSpec:
+        assert self.index is not None
+        return self.spec.layers[self.index]
+
+    def matrix(self, name: str, *shape: int, is_required: bool = True) -> Weight:
+        """Returns a matrix without rows in place of an optional one that the model lacks."""
+        name = self._note(name, TensorInfo(shape, True, is_required))
+        if self._weights and (is_required or name in self._weights.matrices):
+            return self._weights.matrices[name]
+        return _NO_MATRIX
+
+    def vector(self, name: str, *shape: int) -> Vector:
+        name = self._note(name, TensorInfo(shape, False, True))
+        return self._weights.vectors[name] if self._weights else np.zeros(0, np.float32)
+
+    def embed(self) -> Buffer:
+        """Starts the residual stream. A part of a model that starts after layer 0 gets its rows as inserted ones."""
+        table, stream = self._embeddings(), Buffer(self.spec.hidden_size)
+        self.ops.append(ops.Embed(None if self.layers.start else table, stream))
+        if self.spec.embedding_scale != 1 and not self.layers.start:
+            self.ops.append(ops.Scale(stream, self.spec.embedding_scale, stream))
+        return stream
+
+    def rope_angles(self) -> None:
+        """Computes the angles of each kind of RoPE in the model, once for all the layers that use it."""
+        for rope, out in self._angles.items():
+            self.ops.append(ops.RopeAngles(np.array(rope.frequencies, np.float32), rope.gain, out, rope.axes))
+
+    def sample(self, x: Buffer) -> None:
+        """Computes logits with the output matrix, or with the embeddings if the two are tied, and samples from them."""
+        logits = Buffer(self.spec.vocab_size, sampled_only=True)
+        own = self.matrix("output.weight", logits.width, x.width, is_required=False)
+        matrix = own if own.rows else self._embeddings()
+        self.ops.append(ops.Matmul(x, (matrix,), logits, self._bias("output", logits.width)))
+        if self.spec.logit_cap:
+            self.ops.append(ops.SoftCap(logits, self.spec.logit_cap, logits))
+        self.ops.append(ops.Sample(logits))
+
+    def norm(self, name: str, x: Buffer, out: Buffer | None = None) -> Buffer:
+        out = out or self._buffer("norm", x.width, x)
+        self.ops.append(ops.RmsNorm(x, self.vector(f"{name}.weight", x.width), self.spec.norm_eps, out))
+        return out
+
+    def add(self, x: Buffer, to: Buffer) -> None:
+        self.ops.append(ops.Add(x, to))
+
+    def linear(
+        self, widths: Mapping[str, int], x: Buffer, add_to: Buffer | None = None, needs_bias: bool = False
+    ) -> Buffer:
+        """Multiplies by the named matrices at once, and puts their results side by side. Each may have a bias."""
+        out = add_to or self._buffer(" ".join(widths), sum(widths.values()), x)
+        matrices = tuple(self.matrix(f"{name}.weight", width, x.width) for name, width in widths.items())
+        biases = [self._bias(name, width, needs_bias) for name, width in widths.items()]
+        joined = None
+        if any(bias is not None for bias in biases):
+            pairs = zip(matrices, biases, strict=True)
+            joined = np.concatenate([np.zeros(m.rows, np.float32) if bias is None else bias for m, bias in pairs])
+        self.ops.append(ops.Matmul(x, matrices, out, joined, residual=add_to is not None))
+        return out
+
+    def project(self, name: str, x: Buffer, add_to: Buffer | None = None) -> Buffer:
+        """Multiplies by a matrix that leads back to the width of the residual stream."""
+        return self.linear({name: self.spec.hidden_size}, x, add_to)
+
+    def sigmoid_gate(self, x: Buffer, gate: Buffer, add_to: Buffer | None = None) -> Buffer:
+        out = add_to or self._buffer("sigmoid gate", x.width, x)
+        self.ops.append(ops.SigmoidGate(x, gate, out, residual=add_to is not None))
+        return out
+
+    def attention(
+        self, x: Buffer, *, head_norms: bool = False, needs_bias: bool = False, sinks: bool = False
+    ) -> Buffer:
+        """Returns the heads' results, before the output projection."""
+        own = self.layer.mixer
+        assert isinstance(own, AttentionSpec) and self.index is not None and (head_norms or own.query_scale == 1)
+        source = self.index if own.kv_source is None else own.kv_source
+        index, is_sliding = self._kv_indexes[source], self.spec.layers[source].kv == "sliding"
+        size, heads, is_shared = own.head_size, own.heads, source != self.index
+        keys = {} if is_shared else dict.fromkeys(("attn_k", "attn_v"), own.kv_heads * size)
+        qkv = self.linear({"attn_q": heads * size} | keys, x, needs_bias=needs_bias)
+        query_norm = self.vector("attn_q_norm.weight", size) * np.float32(own.query_scale) if head_norms else None
+        key_norm = self.vector("attn_k_norm.weight", size) if head_norms and not is_shared else None
+        scores = self.vector("attn_sinks.weight", heads) if sinks else None
+        angles, eps, out = self._angles[own.rope], self.spec.norm_eps, self._buffer("attention", heads * size, x)
+        self.ops.append(ops.RopeStore(qkv, angles, index, heads, query_norm, key_norm, eps, is_sliding, is_shared))
+        self.ops.append(ops.Attention(qkv, index, heads, out, own.window, is_sliding, scores))
+        return out
+
+    def delta_net(self, x: Buffer) -> Buffer:
+        """Returns the value heads' results, before the output projection."""
+        own = self.layer.mixer
+        assert isinstance(own, DeltaNetSpec)
+        heads, channels = own.value_heads, own.shape().channels
+        out, group = self._buffer("delta net", heads * own.value_size, x), heads // own.key_heads
+        delta_net = ops.DeltaNet(
+            self.linear({"attn_qkv": channels, "attn_gate": out.width, "ssm_beta": heads, "ssm_alpha": heads}, x),
+            self._kv_indexes[self.index],
+            convolution=np.ascontiguousarray(self.vector("ssm_conv1d.weight", channels, own.taps).T),
+            decay=self.vector("ssm_a", heads),
+            time_bias=self.vector("ssm_dt.bias", heads),
+            norm=self.vector("ssm_norm.weight", own.value_size),
+            eps=self.spec.norm_eps,
+            key_head_of=tuple(head % own.key_heads if own.is_tiled else head // group for head in range(heads)),
+            out=out,
+        )
+        self.ops.append(delta_net)
+        return out
+
+    def mlp(
+        self, x: Buffer, add_to: Buffer | None = None, activation: ops.Activation = "silu", *, suffix: str = ""
+    ) -> Buffer:
+        """Runs the layer's gated MLP, or its shared expert if it has experts. `suffix` ends the tensors' names."""
+        own = self.layer.ffn
+        assert own
+        size = own.shared_size if isinstance(own, MoeSpec) else own.size
+        both, gated = self.linear({f"ffn_gate{suffix}": size, f"ffn_up{suffix}": size}, x), self._buffer("mlp", size, x)
+        self.ops.append(ops.ActAndMul(both, gated, activation))
+        return self.project(f"ffn_down{suffix}", gated, add_to)
+
+    def experts(self, x: Buffer, add_to: Buffer, *, needs_bias: bool = False) -> None:
+        """Routes each token to some of the layer's experts, and adds their weighted results."""
+        own = self.layer.ffn
+        assert isinstance(own, MoeSpec) and self.index is not None
+        scores = self.linear({"ffn_gate_inp": own.count}, x, needs_bias=needs_bias)
+        shapes = {"gate": (own.size, x.width), "up": (own.size, x.width), "down": (x.width, own.size)}
+        gate, up, down = (self.matrix(f"ffn_{part}_exps.weight", own.count, *shapes[part]) for part in shapes)
+        biases = None
+        if needs_bias:
+            each = [self.vector(f"ffn_{part}_exps.bias", own.count, shapes[part][0]).ravel() for part in shapes]
+            biases = each[0], each[1], each[2]
+        options = own.renormalises, own.limit, own.alpha, self.index < self._host_expert_layers
+        self.ops.append(ops.Experts(x, scores, own.used, gate, up, down, add_to, biases, *options))
+
+    def _embeddings(self) -> Weight:
+        return self.matrix("token_embd.weight", self.spec.vocab_size, self.spec.hidden_size)
+
+    def _bias(self, name: str, width: int, is_required: bool = False) -> Vector | None:
+        name = self._note(f"{name}.bias", TensorInfo((width,), False, is_required))
+        return self._weights.vectors.get(name) if self._weights else None
+
+    def _note(self, name: str, info: TensorInfo) -> str:
+        self.tensors[name := name if self.index is None else f"blk.{self.index}.{name}"] = info
+        return name
+
+    def _buffer(self, name: str, width: int, like: Buffer) -> Buffer:
+        return self._buffers.setdefault((name, width, like.sampled_only), Buffer(width, like.sampled_only))

@@ -1,0 +1,67 @@
+"""The rearrangements that a family can ask for in a file's tensors. None of them reads a matrix."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+from numpy.typing import NDArray
+
+from warmslot.errors import StartupError
+from warmslot.models.loaders.tensors import Tensor
+from warmslot.models.loaders.views import Floats, Mxfp4, Picked, Transposed
+
+
+class TensorTable:
+    """Holds a model's tensors under GGUF's names. A tensor that a method looks for may be absent."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], hidden_size: int) -> None:
+        self.tensors: dict[str, Any] = dict(tensors)
+        self._hidden_size = hidden_size
+
+    def rename(self, old: str, new: str) -> None:
+        """Replaces a part of each name. If the result is taken, the tensor keeps its name, and is refused later."""
+        for name in self._names_with(old):
+            if name.replace(old, new) not in self.tensors:
+                self.tensors[name.replace(old, new)] = self.tensors.pop(name)
+
+    def convert(self, pattern: str, function: Callable[[NDArray], NDArray]) -> None:
+        """Applies a function to the values of each small tensor whose name the regular expression is found in."""
+        for name in filter(re.compile(pattern).search, self.tensors):
+            self.tensors[name] = Floats.of(self.tensors[name], function(self.tensors[name].read_vector()))
+
+    def transpose_floats(self, part: str) -> None:
+        """Swaps the rows and columns in stacks of matrices that are not quantised."""
+        for name in self._names_with(part):
+            if len((tensor := self.tensors[name]).shape) == 3 and not isinstance(tensor, Mxfp4):
+                self.tensors[name] = Transposed.of(tensor)
+
+    def as_one_row(self, part: str) -> None:
+        for name in self._names_with(part):
+            if len((tensor := self.tensors[name]).shape) == 1:
+                self.tensors[name] = replace(tensor, shape=(1, *tensor.shape))
+
+    def mark_interleaved(self, part: str, heads: int) -> None:
+        """Notes that each head has the two rows of a RoPE pair side by side, so that reading reorders them."""
+        for name in self._names_with(part):
+            self.tensors[name] = replace(self.tensors[name], interleaved_heads=heads)
+
+    def split(self, layer: int, fused: str, parts: Mapping[str, int], turns: int = 1, experts: int = 0) -> None:
+        """Splits a projection of the residual stream, and its bias. The parts take so many rows each, `turns` times."""
+        period, stack = sum(parts.values()), (experts,) if experts else ()
+        for suffix, columns in (("weight", (self._hidden_size,)), ("bias", ())):
+            if not (whole := self.tensors.pop(f"blk.{layer}.{fused}.{suffix}", None)):
+                continue
+            whole.require_shape((*stack, turns * period, *columns))
+            for (part, rows), end in zip(parts.items(), accumulate(parts.values()), strict=True):
+                if (name := f"blk.{layer}.{part}.{suffix}") in self.tensors:
+                    raise StartupError(f"tensor {name} is stored twice: on its own, and in {whole.name}")
+                self.tensors[name] = (Picked.of if columns else _picked_values)(whole, period, range(end - rows, end))
+
+    def _names_with(self, part: str) -> list[str]:
+        return [name for name in self.tensors if part in name]
+
+
+def _picked_values(whole: Tensor, period: int, taken: range) -> Floats:
+    return Floats.of(whole, whole.read_vector().reshape(-1, period)[:, taken].reshape(*whole.shape[:-1], -1))

@@ -1,0 +1,103 @@
+"""Reads a model from its files. This is where a file format's loader and a model's family meet."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from warmslot.errors import StartupError
+from warmslot.kernels.weights import WeightType
+from warmslot.models.architecture import completed_head, head_spec
+from warmslot.models.assembly import assemble, check_spec, log_widening
+from warmslot.models.families import families
+from warmslot.models.loaders.contents import Contents
+from warmslot.models.loaders.files import read_json
+from warmslot.models.loaders.gguf.header import GgufHeader
+from warmslot.models.loaders.gguf.parts import read_joined_header
+from warmslot.models.loaders.gguf.reader import GgufModel, head_tensors
+from warmslot.models.loaders.hf.config import CONFIG_FILE, HfConfig
+from warmslot.models.loaders.hf.reader import folder_contents, without_tied_output
+from warmslot.models.loaders.hf.safetensors_files import find_tensors
+from warmslot.models.loaders.hf.tensors import unused_names, with_gguf_names
+from warmslot.models.loaders.table import TensorTable
+from warmslot.models.loaders.tensors import StoredTensor, Tensor
+from warmslot.models.spec import ModelSpec, ModelWeights
+
+_NOT_OF_FIRST_HEAD = re.compile(r"(?!(?:model\.)?mtp\.).*|.*mtp\.layers\.[1-9].*")
+
+
+def read_model(path: Path, quantize: WeightType | None) -> Contents:
+    contents = read_folder(path, quantize) if path.is_dir() else read_gguf(read_joined_header(path), quantize)
+    log_widening(contents.weights)
+    return contents
+
+
+def read_gguf(header: GgufHeader, quantize: WeightType | None) -> Contents:
+    file = GgufModel(header, families())
+    check_spec(spec := families()[file.architecture].from_gguf(file.config))
+    return file.contents(assemble(spec, arranged_gguf(spec, file.tensors()), quantize))
+
+
+def read_folder(folder: Path, quantize: WeightType | None, stored: list[StoredTensor] | None = None) -> Contents:
+    """`stored` takes the place of the tensors in the folder's files, which may not be downloaded yet."""
+    config, spec = read_config(folder)
+    unused = unused_names(families()[spec.architecture].hf_skipped)
+    used = find_tensors(folder, unused) if stored is None else [t for t in stored if not unused.fullmatch(t.name)]
+    tensors = without_tied_output(folder, config, arranged_hf(spec, used))
+    return folder_contents(folder, config, assemble(spec, tensors, quantize))
+
+
+def read_config(folder: Path) -> tuple[HfConfig, ModelSpec]:
+    """Reads only config.json, and refuses a model that cannot be served."""
+    outer = read_json(folder / CONFIG_FILE, dict[str, Any])
+    by_type = {name: family for family in families().values() for name in family.hf_defaults}
+    wrappers = {name: inner for family in families().values() for name, inner in family.hf_wrappers.items()}
+    values = _text_values(outer, wrappers)
+    if not isinstance(model_type := values.get("model_type"), str) or not (family := by_type.get(model_type)):
+        supported = ", ".join(sorted(name for name in (*by_type, *wrappers) if not name.endswith("_text")))
+        raise StartupError(f"the model_type {model_type!r} is not supported (supported: {supported})")
+    scheme = outer.get("quantization_config")
+    method = scheme.get("quant_method", "an unnamed method") if isinstance(scheme, dict) else scheme
+    if scheme and method not in family.hf_quant_methods:
+        raise StartupError(f"weights quantised with {method} are not supported; use the original with --quantize")
+    config = HfConfig({**family.hf_defaults[model_type], **values}, family.architecture)
+    check_spec(spec := family.from_hf(config))
+    return config, spec
+
+
+def _text_values(values: dict[str, Any], wrappers: Mapping[str, str]) -> dict[str, Any]:
+    """Returns the keys of the text model, which a vision model has under text_config."""
+    if not (text_type := wrappers.get(str(values.get("model_type")))):
+        return values
+    if not isinstance(text := values.get("text_config"), dict):
+        return values | {"model_type": text_type}
+    return (
+        {"model_type": text_type} | text | ({"tie_word_embeddings": True} if values.get("tie_word_embeddings") else {})
+    )
+
+
+def read_head(path: Path, model: ModelWeights, quantize: WeightType | None) -> ModelWeights:
+    """Reads the model's MTP head from the model's own file or folder, or from one that holds only the head."""
+    if not families()[model.spec.architecture].has_mtp_head:
+        names = " and ".join(name for name, family in families().items() if family.has_mtp_head)
+        raise StartupError(f"only {names} models have one, and this is a {model.spec.architecture} model")
+    spec = head_spec(model.spec)
+    if path.is_dir():
+        tensors = arranged_hf(spec, find_tensors(path, _NOT_OF_FIRST_HEAD))
+    else:
+        tensors = arranged_gguf(spec, head_tensors(read_joined_header(path), len(model.spec.layers)))
+    if not tensors:
+        raise StartupError(f"{path.name} holds none")
+    log_widening(head := assemble(spec, tensors, quantize))
+    return completed_head(head, model)
+
+
+def arranged_hf(spec: ModelSpec, stored: list[StoredTensor]) -> dict[str, Tensor]:
+    family = families()[spec.architecture]
+    family.arrange_hf(spec, table := TensorTable(with_gguf_names(stored, family.hf_names), spec.hidden_size))
+    return table.tensors
+
+
+def arranged_gguf(spec: ModelSpec, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    families()[spec.architecture].arrange_gguf(spec, table := TensorTable(stored, spec.hidden_size))
+    return table.tensors
