@@ -11,36 +11,38 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 import ray
 from ray.actor import ActorHandle
 
 from warmslot.actors.ray_host.timers import slow_ray_timers
 from warmslot.actors.supervision.liveness import Watched
+from warmslot.actors.transport.remote import on_threads
 from warmslot.actors.transport.shared_buffer import BufferAddress
-from warmslot.actors.transport.step_loop import StepLoop
+from warmslot.actors.transport.step_loop import Sender, StepLoop
 from warmslot.actors.transport.token_server import Credentials
 from warmslot.actors.transport.token_socket import DeviceEnd
 from warmslot.cache.checkpoints.keys import TRAIL_LEAD_TOKENS
 from warmslot.cache.disk.store import DiskStore, prepare_folder
-from warmslot.engine.commands import Loaded
+from warmslot.engine.commands import Command, DeviceCommands, Loaded
 from warmslot.logs import Throttle, start_logging
 from warmslot.settings import DeviceSettings
-from warmslot.slot.calls import Call, KvCacheInfo
+from warmslot.slot.transfers import Export, KvCacheInfo, Load
 from warmslot.structured.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from warmslot.engine.device_slot import RegionStatus
     from warmslot.engine.stats import EngineStats
     from warmslot.kernels.interface import EngineLimits
     from warmslot.models.spec import ModelWeights
+
+T = TypeVar("T")
 
 
 class DeviceConfig(NamedTuple):
     """All that a device loads."""
 
-    weights: "ModelWeights"  # whose files lie on its node
+    weights: "ModelWeights"  # their files lie on the device's node
     settings: DeviceSettings  # with the device chosen
     limits: "EngineLimits"
     disk_bytes: int
@@ -68,7 +70,7 @@ class DeviceActor(Watched):
             while self._load_clock is not None and time.clock_gettime(clock) == used_s:
                 time.sleep(0.1)
 
-    @ray.method(concurrency_group="steps")
+    @on_threads("steps")
     def connect(self, credentials: Credentials, verbose: bool) -> None:
         connection, stderr = credentials.connect()
         self._channel = DeviceEnd(connection)
@@ -78,7 +80,7 @@ class DeviceActor(Watched):
     def node_id(self) -> str:
         return ray.get_runtime_context().get_node_id()
 
-    @ray.method(concurrency_group="steps")
+    @on_threads("steps")
     def admit(self, settings: DeviceSettings, hf_token: str) -> DeviceConfig:
         """Finds the model on this node, and sizes an engine for the devices that Ray has given this actor."""
         from warmslot.loading.devices import choose_device
@@ -92,7 +94,7 @@ class DeviceActor(Watched):
         settings, limits = asyncio.run(choose_device(weights, settings))
         return DeviceConfig(weights, settings, limits, prepare_folder(settings.disk) if settings.disk.folder else 0)
 
-    @ray.method(concurrency_group="steps")
+    @on_threads("steps")
     def load(self, device_config: DeviceConfig, vocabulary: Vocabulary | None) -> KvCacheInfo:
         if sys.platform == "linux":
             self._load_clock = time.pthread_getcpuclockid(threading.get_ident())
@@ -107,64 +109,59 @@ class DeviceActor(Watched):
         from warmslot.structured.manager import GrammarManager
 
         (weights, settings, limits, disk_bytes), channel = device_config, self._channel
-        # Building the guides holds the GIL, so doing it for the first grammar would pause the streams of the time.
+        # Building the grammars' tokenizer holds the GIL, so doing it for the first grammar would stall running streams.
         grammars = GrammarManager(vocabulary, limits.sequences, channel.wake) if vocabulary else None
         engine = load_engine(weights, limits, settings, grammars, EncoderCache(weights, settings, channel.wake))
         self._loop = StepLoop(engine, channel)
         self._disk = settings.disk.folder, disk_bytes
-        cache_info = KvCacheInfo(engine.identity, engine.token_bytes, limits.context_tokens, disk_bytes=disk_bytes)
+        cache_info = KvCacheInfo(
+            engine.identity, engine.cache.token_bytes, limits.context_tokens, disk_bytes=disk_bytes
+        )
         if engine.checkpoints is None:
             return cache_info
         channel.gathered_tokens = TRAIL_LEAD_TOKENS // 2
         state_bytes = engine.checkpoints.settings.kv.largest_state_blob_bytes(limits.context_tokens)
         return cache_info._replace(state_bytes=state_bytes, checkpoints=settings.cache.checkpoints)
 
-    @ray.method(concurrency_group="steps")
+    @on_threads("steps")
     def run(self) -> None:
         self._loop.run()
 
-    def report_to(self, scheduler: ActorHandle, replica: int) -> None:
-        self._loop.report_to(lambda changes: scheduler.update_index.remote(changes, replica))
+    def report_to(self, scheduler: "ActorHandle[Any]", replica: int) -> None:
+        self.tell(Command(DeviceCommands.report_to, lambda changes: scheduler.update_index.remote(changes, replica)))
 
-    def add_slot(self, slot_id: int, slot: ActorHandle) -> None:
-        self._loop.add_slot(slot_id, lambda save: slot.save.remote(save))
+    def add_slot(self, slot_id: int, slot: "ActorHandle[Any]") -> None:
+        self.tell(Command(DeviceCommands.add_slot, slot_id, lambda save: slot.save.remote(save)))
 
-    def tell(self, call: Call) -> None:
-        self._loop.tell(call)
+    def tell(self, command: Command[Any], sender: Sender | None = None) -> None:
+        self._loop.tell(command, sender)
 
     def log(self, name: str, level: int, message: str) -> None:
-        """For the slots. A failing disk fails for them all, and is worth one line."""
+        """Logs a slot's line. A failing disk fails for them all, and is worth one line."""
         if level < logging.WARNING or self._throttles[name].admits():
             logging.getLogger(name).log(level, "%s", message)
 
-    @ray.method(concurrency_group="answers")
-    def ask(self, call: Call) -> Any:
-        return self._loop.ask(call).result()
+    @on_threads("answers")
+    def ask(self, command: Command[T], sender: Sender | None = None) -> T:
+        return self._loop.ask(command, sender).result()
 
-    @ray.method(concurrency_group="fills")
-    def fill(self, call: Call, buffer: BufferAddress, sizes: Sequence[int]) -> Loaded:
-        return self._loop.ask(call._replace(arguments=(*call.arguments, buffer.read(sizes)))).result()
+    @on_threads("fills")
+    def fill(self, command: Load, sender: Sender, buffer: BufferAddress, sizes: Sequence[int]) -> Loaded:
+        command.blobs = buffer.read(sizes)
+        return self._loop.ask(command, sender).result()
 
-    @ray.method(concurrency_group="exports")
-    def export(self, call: Call, buffer: BufferAddress) -> list[int]:
-        return buffer.write(self._loop.ask(call).result())
+    @on_threads("exports")
+    def export(self, command: Export, sender: Sender, buffer: BufferAddress) -> list[int]:
+        return buffer.write(self._loop.ask(command, sender).result())
 
-    @ray.method(concurrency_group="exports")
-    def lend(self, call: Call) -> Any:
-        """For a slot of another replica."""
-        return self._loop.ask(call).result()
+    @on_threads("exports")
+    def answer_replica(self, command: Command[T]) -> T:
+        """Answers a slot of another replica."""
+        return self._loop.ask(command).result()
 
-    @ray.method(concurrency_group="answers")
-    def reap(self, slot_id: int, incarnation: int) -> int | None:
-        return self._loop.reap(slot_id, incarnation).result()
-
-    @ray.method(concurrency_group="answers")
-    def regions(self) -> list["RegionStatus"]:
-        return self._loop.regions().result()
-
-    @ray.method(concurrency_group="answers")
-    def stats(self, tenant: bytes | None) -> "EngineStats":
-        stats, (folder, disk_bytes) = self._loop.stats(tenant).result(), self._disk
+    @on_threads("answers")
+    def stats(self, namespace: bytes | None) -> "EngineStats":
+        stats, (folder, disk_bytes) = self._loop.ask(Command(DeviceCommands.stats, namespace)).result(), self._disk
         if folder and self._measuring_disk.acquire(blocking=False):  # a disk that hangs may hold only one thread
             try:
                 with closing(DiskStore(folder, disk_bytes)) as store:
@@ -175,6 +172,6 @@ class DeviceActor(Watched):
             stats.tiers["disk"] = self._disk_used_bytes, disk_bytes
         return stats
 
-    @ray.method(concurrency_group="answers")
+    @on_threads("answers")
     def drain(self) -> None:
         self._loop.drain()

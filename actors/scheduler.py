@@ -2,41 +2,46 @@
 
 import threading
 import time
+from collections.abc import Sequence
 
 import ray
 from ray.actor import ActorHandle
 
+from warmslot.actors.device import DeviceActor
 from warmslot.actors.ray_host.timers import slow_ray_timers
+from warmslot.actors.slot import SlotActor
 from warmslot.actors.supervision.liveness import Watched
+from warmslot.actors.transport.remote import remote_call
 from warmslot.cache.messages import IndexChanges
 from warmslot.scheduler.messages import QueuedRequest, Release, Work
 from warmslot.scheduler.placement import Placement
+from warmslot.scheduler.plan import FromReplica
 from warmslot.scheduler.routing import Link
 from warmslot.scheduler.scheduler import Scheduler
 from warmslot.scheduler.status import SlotStatus
 
 
 class SchedulerActor(Watched):
-    """It waits for no other actor. A method that can start requests answers with their placements."""
+    """It waits for no other actor. A method that can start requests returns their placements."""
 
-    def __init__(self, scheduler_epoch: int, slots: int, min_similarity: float) -> None:
+    def __init__(self, scheduler_epoch: int, slots: int, min_similarity: float, has_disk_tier: bool) -> None:
         slow_ray_timers()
         self._scheduler_epoch = scheduler_epoch
-        self._scheduler = Scheduler(slots, min_similarity)
-        self._slots: dict[int, ActorHandle] = {}
-        self._devices: dict[int, ActorHandle] = {}
+        self._scheduler = Scheduler(slots, min_similarity, has_disk_tier=has_disk_tier)
+        self._slots: dict[int, ActorHandle[SlotActor]] = {}
+        self._devices: dict[int, ActorHandle[DeviceActor]] = {}
         self._alarm_at_s: float | None = None
 
     def grow(self, replicas: int) -> None:
         self._scheduler.grow(replicas)
 
-    def add_device(self, replica: int, device: ActorHandle, link: Link | None) -> None:
+    def add_device(self, replica: int, device: "ActorHandle[DeviceActor]", link: Link | None) -> None:
         self._devices[replica], self._scheduler.router.link = device, link
 
-    def add_slot(self, slot_id: int, slot: ActorHandle) -> list[Placement]:
+    def add_slot(self, slot_id: int, slot: "ActorHandle[SlotActor]") -> list[Placement]:
         self._slots[slot_id] = slot
         if self._scheduler_epoch:
-            slot.follow.remote(self._scheduler_epoch)
+            remote_call(slot, SlotActor.follow, self._scheduler_epoch)
         self._scheduler.add_slot(slot_id)
         return self._dispatch()
 
@@ -47,8 +52,8 @@ class SchedulerActor(Watched):
     def lose_replica(self, replica: int) -> tuple[list[int], list[Placement]]:
         return self._scheduler.lose_replica(replica), self._dispatch()
 
-    def submit(self, request: list[Work]) -> list[Placement]:
-        self._scheduler.submit(request)
+    def submit(self, submission: Sequence[Work]) -> list[Placement]:
+        self._scheduler.submit(submission)
         return self._dispatch()
 
     def resubmit(self, queued_requests: list[QueuedRequest]) -> list[Placement]:
@@ -57,9 +62,8 @@ class SchedulerActor(Watched):
 
     def release(self, releases: list[Release]) -> list[Placement]:
         for release in releases:
-            slot_id = self._scheduler.release(release)
-            if slot_id is not None:
-                self._slots[slot_id].end.remote(release.request_id, release.keep_tokens)
+            if (slot_id := self._scheduler.release(release)) is not None:
+                remote_call(self._slots[slot_id], SlotActor.end, release)
         return self._dispatch()
 
     def update_index(self, changes: IndexChanges, replica: int) -> None:
@@ -71,20 +75,19 @@ class SchedulerActor(Watched):
     def queued_requests(self) -> int:
         return self._scheduler.queued_requests
 
-    def ring(self) -> None:
+    def wake(self) -> None:
+        """Places the requests whose wait for a replica is over."""
         self._alarm_at_s = None
         self._dispatch()
 
     def _dispatch(self) -> list[Placement]:
         placed = self._scheduler.dispatch(now_s := time.monotonic())
         for placement, work in placed:
-            source_replica = (
-                self._devices[work.source_replica.replica]
-                if isinstance(work, QueuedRequest) and work.source_replica
-                else None
-            )
-            self._slots[placement.slot_id].begin.remote(self._scheduler_epoch, work, source_replica)
+            restore = placement.plan.restore
+            source = self._devices[restore.replica] if isinstance(restore, FromReplica) else None
+            remote_call(self._slots[placement.slot_id], SlotActor.begin, self._scheduler_epoch, work, source)
         if (due_at_s := self._scheduler.due_at_s) and due_at_s < (self._alarm_at_s or float("inf")):
             self._alarm_at_s = due_at_s
-            threading.Timer(due_at_s - now_s, ray.get_runtime_context().current_actor.ring.remote).start()
+            this = ray.get_runtime_context().current_actor
+            threading.Timer(due_at_s - now_s, lambda: remote_call(this, SchedulerActor.wake)).start()
         return [placement for placement, _ in placed]

@@ -1,45 +1,52 @@
-"""The actor that holds the lease on one KV region. There is one process for each, so its imports stay light."""
+"""The actor that owns one KV region. There is one process for each, so its imports stay light."""
 
 import logging
+from typing import NamedTuple
 
 import ray
 from ray.actor import ActorHandle
 
+from warmslot.actors.device import DeviceActor
 from warmslot.actors.ray_host.timers import slow_ray_timers
 from warmslot.actors.supervision.liveness import Watched
-from warmslot.actors.transport.transfer_worker import DeviceLink, TransferThread
+from warmslot.actors.transport.remote import remote_call
+from warmslot.actors.transport.step_loop import Sender
+from warmslot.actors.transport.transfer_worker import DeviceLink, ReplicaLink, TransferThread
 from warmslot.cache.disk.store import DiskStore
 from warmslot.cache.messages import Save
-from warmslot.scheduler.messages import Work
-from warmslot.settings import DeviceSettings
-from warmslot.slot.calls import KvCacheInfo
+from warmslot.scheduler.messages import Release, Work
+from warmslot.settings import DiskSettings
 from warmslot.slot.slot import Slot
+from warmslot.slot.transfers import KvCacheInfo
 
 FILE_TIMEOUT_FACTOR = 10
 """Slot actions wait this many times --device-timeout for the disk, as flushing a large file can take minutes."""
 
 
+class SlotSettings(NamedTuple):
+    disk: DiskSettings
+    disk_timeout_s: int  # 0: none
+    verbose: bool
+
+
 class SlotActor(Watched):
     """Its methods never wait, so one request can end and the next begin between the same two steps."""
 
-    def __init__(self, slot_id: int, incarnation: int, device: ActorHandle, settings: DeviceSettings) -> None:
-        """`slot_id` counts within its replica."""
+    def __init__(self, sender: Sender, device: "ActorHandle[DeviceActor]", settings: SlotSettings) -> None:
+        """The slot's id counts within its replica."""
         slow_ray_timers()
-        self._slot_id = slot_id
-        self._incarnation = incarnation
-        self._link = DeviceLink(device, slot_id, incarnation)
-        self._disk_folder = settings.disk.folder
+        self._link, self._disk = DeviceLink(device, sender), settings.disk
         self._scheduler_epoch = 0
         self._workers: list[TransferThread] = []
-        self._disk_timeout_s, self._is_stalled = settings.hardware.device_timeout_s, False
+        self._disk_timeout_s, self._is_stalled = settings.disk_timeout_s, False
         logger = logging.getLogger("warmslot")
         logger.setLevel(logging.DEBUG if settings.verbose else logging.INFO)
         logger.addHandler(_ToDevice(device))
 
     def open(self, cache_info: KvCacheInfo) -> None:
-        """Apart from the constructor, so that the actor can start while the device loads."""
+        """Finishes what the constructor cannot, so that the actor can start while the device loads."""
         self._workers = [self._new_worker(name, cache_info) for name in ("requests", "saves")]
-        self._slot = Slot(self._slot_id, self._incarnation, cache_info, self._link.send, *self._workers)
+        self._slot = Slot(*self._link.sender, cache_info, self._disk, self._link.send, *self._workers)
 
     def follow(self, scheduler_epoch: int) -> None:
         """Each scheduler has a higher number than the last, whose commands may still be on their way."""
@@ -47,12 +54,12 @@ class SlotActor(Watched):
             self._scheduler_epoch = scheduler_epoch
             self._slot.abandon()
 
-    def begin(self, scheduler_epoch: int, work: Work, source_replica: ActorHandle | None) -> None:
+    def begin(self, scheduler_epoch: int, work: Work, source: "ActorHandle[DeviceActor] | None") -> None:
         if scheduler_epoch == self._scheduler_epoch:
-            self._slot.begin(work, source_replica)
+            self._slot.begin(work, ReplicaLink(source, self._workers[0]) if source else None)
 
-    def end(self, request_id: int, keep_tokens: int) -> None:
-        self._slot.end(request_id, keep_tokens)
+    def end(self, release: Release) -> None:
+        self._slot.end(release)
 
     def save(self, save: Save) -> None:
         self._slot.save(save)
@@ -61,7 +68,7 @@ class SlotActor(Watched):
     def pulse(self) -> None:
         """Also notices a disk that holds up requests, which no thread can interrupt."""
         if self._is_stalled or self._is_disk_silent_for(self._disk_timeout_s):
-            ray.get_runtime_context().current_actor.check_disk.remote()
+            remote_call(ray.get_runtime_context().current_actor, SlotActor.check_disk)
 
     def check_disk(self) -> None:
         """Runs among the slot's commands, so it does not race with them."""
@@ -78,16 +85,16 @@ class SlotActor(Watched):
         return bool(self._workers) and 0 < timeout_s < self._workers[0].stalled_s
 
     def _new_worker(self, name: str, cache_info: KvCacheInfo) -> TransferThread:
-        store = DiskStore(self._disk_folder, cache_info.disk_bytes) if self._disk_folder else None
+        store = DiskStore(self._disk.folder, cache_info.disk_bytes) if self._disk.folder else None
         return TransferThread(name, self._link, store, cache_info.page_bytes + cache_info.state_bytes)
 
 
 class _ToDevice(logging.Handler):
-    """The device has the server's stderr."""
+    """Sends log lines to the device, which has the server's stderr."""
 
-    def __init__(self, device: ActorHandle) -> None:
+    def __init__(self, device: "ActorHandle[DeviceActor]") -> None:
         super().__init__()
         self._device = device
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._device.log.remote(record.name, record.levelno, self.format(record))
+        remote_call(self._device, DeviceActor.log, record.name, record.levelno, self.format(record))

@@ -15,12 +15,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from warmslot.cache.hashes import Identity, pack
+from warmslot.cache.hashes import HashedTokens, Identity
 from warmslot.cache.messages import IndexChanges
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.requests import EngineRequest, SamplingParams
 from warmslot.scheduler.messages import QueuedRequest, Release, make_queued_requests
-from warmslot.scheduler.prefix_index import PageHashes
+from warmslot.scheduler.plan import FromReplica
 from warmslot.scheduler.routing import Link
 from warmslot.scheduler.scheduler import Scheduler
 
@@ -52,14 +52,14 @@ class _Replica:
         self.pages: OrderedDict[bytes, None] = OrderedDict()
         self.running, self.reads_until_s, self._most_pages = 0, 0.0, pages
 
-    def cached_tokens(self, names: PageHashes) -> int:
-        return PAGE_TOKENS * sum(1 for _ in itertools.takewhile(self.pages.__contains__, names))
+    def cached_tokens(self, tokens: HashedTokens) -> int:
+        return PAGE_TOKENS * sum(1 for _ in itertools.takewhile(self.pages.__contains__, tokens.page_hashes()))
 
-    def keep(self, names: PageHashes) -> IndexChanges:
-        changes: IndexChanges = {name: "device" for name in names if name not in self.pages}
-        for name in reversed(list(names)):  # so that a sequence leaves from its end
-            self.pages[name] = None
-            self.pages.move_to_end(name)
+    def keep(self, tokens: HashedTokens) -> IndexChanges:
+        changes: IndexChanges = {page: "device" for page in tokens.page_hashes() if page not in self.pages}
+        for page in reversed(tokens.page_hashes()):  # so that a sequence leaves from its end
+            self.pages[page] = None
+            self.pages.move_to_end(page)
         while len(self.pages) > self._most_pages:
             changes[self.pages.popitem(last=False)[0]] = None
         return changes
@@ -107,12 +107,10 @@ class _World:
 
     def begin(self, number: int, queued: QueuedRequest) -> None:
         (prompt, reusable, turn, arrived_at_s), replica = self.open.pop(queued.id), self.replicas[number]
-        own = replica.cached_tokens(queued.names)
-        cached = max(
-            own,
-            self.replicas[queued.source_replica.replica].cached_tokens(queued.names) if queued.source_replica else 0,
-        )
-        ready_at_s = max(replica.reads_until_s, self.now_s + (LINK.move_s(cached - own) if cached > own else 0))
+        cached = own = replica.cached_tokens(queued.prompt)
+        if isinstance(source := queued.plan.restore, FromReplica):
+            cached = max(own, self.replicas[source.replica].cached_tokens(queued.prompt))
+        ready_at_s = max(replica.reads_until_s, self.now_s + (LINK.transfer_s(cached - own) if cached > own else 0))
         replica.reads_until_s = ready_at_s + (len(prompt) - cached) * PREFILL_TOKEN_S
         replica.running += 1
         self.reusable, self.reused = self.reusable + reusable, self.reused + min(cached, reusable)
@@ -126,7 +124,7 @@ class _World:
 
     def end(self, number: int, release: Release, history: list[int], turns: int) -> None:
         self.replicas[number].running -= 1
-        changes = self.replicas[number].keep(PageHashes.of(Identity().root(b""), pack(history)))
+        changes = self.replicas[number].keep(HashedTokens(Identity().root(b"")).extended(history))
         self.schedule(partial(self.scheduler.release, release), partial(self.scheduler.update_index, changes, number))
         if turns < self.scenario.turns:
             self.after(self.rng.expovariate(1 / THINKING_S), partial(self.ask, history, turns))

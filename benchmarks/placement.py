@@ -59,8 +59,7 @@ def measure(pages: int, prompt_tokens: int, slots: int, rounds: int) -> tuple[in
     conversations: list[list[int]] = []
     while len(traffic.scheduler.replicas[0].index) < pages or len(conversations) <= slots:
         conversations.append(traffic.conversation())
-        names = traffic.queued(conversations[-1]).names
-        traffic.scheduler.update_index({names[page]: "ram" for page in range(len(names))})
+        traffic.scheduler.update_index(dict.fromkeys(traffic.queued(conversations[-1]).prompt.page_hashes(), "ram"))
     for slot_id in range(slots):
         traffic.serve("pinned", conversations[slot_id], slot_id)
     for _ in range(rounds):

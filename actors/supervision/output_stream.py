@@ -1,4 +1,4 @@
-"""The outputs of one request, as its reader takes them."""
+"""The outputs of one submission's requests, as their reader takes them."""
 
 import asyncio
 from array import array
@@ -6,14 +6,14 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Self
 
-from warmslot.actors.supervision.retries import DeviceLine
+from warmslot.actors.supervision.retries import DeviceChannel
 from warmslot.cache.checkpoints.keys import ACKNOWLEDGE_TRAIL_TOKENS
 from warmslot.engine.messages import RequestFailure
 from warmslot.requests import EngineOutput
 from warmslot.scheduler.messages import Release
 
 ACKNOWLEDGE_EVERY_TOKENS = 32
-"""Well within the lead that the device allows, so a reader that keeps up never pauses its request."""
+"""This is well within the lead that the device allows, so a reader that keeps up never holds its request back."""
 
 
 class _Taken:
@@ -46,7 +46,7 @@ class OutputStream:
     def __init__(
         self,
         request_ids: Iterable[int],
-        channel: DeviceLine,
+        channel: DeviceChannel,
         release: Callable[[list[Release]], None],
         has_state: bool = False,
     ) -> None:
@@ -74,7 +74,7 @@ class OutputStream:
         return output
 
     def ready(self) -> bool:
-        """Whether the next output is there without waiting."""
+        """Tells whether the next output is there without waiting."""
         arrived = self._arrived
         while arrived and arrived[0].request_id not in self._open:
             arrived.popleft()
@@ -86,7 +86,7 @@ class OutputStream:
             taken.held_tokens = tokens
 
     def stop(self, request_id: int) -> None:
-        """Ends a job as a success. Its slot keeps what the reader has taken, as if the job had finished there."""
+        """Ends a request as a success. Its slot keeps what the reader has taken, as if it had finished there."""
         if request_id in self._open:
             self._channel.halt([request_id])
             self._finish(request_id)

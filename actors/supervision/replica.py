@@ -2,41 +2,49 @@
 
 import asyncio
 import itertools
-import logging
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, TypeVar
 
+import ray
+from ray.actor import ActorHandle
 from ray.util.placement_group import PlacementGroup, placement_group_table
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from warmslot.actors.device import DeviceActor, DeviceConfig
-from warmslot.actors.slot import SlotActor
+from warmslot.actors.slot import SlotActor, SlotSettings
+from warmslot.actors.supervision.actor_pool import ActorPool
 from warmslot.actors.supervision.calls import answer
 from warmslot.actors.supervision.liveness import Heartbeat
 from warmslot.actors.supervision.resources import ReplicaResources
+from warmslot.actors.supervision.retries import DeviceChannel
+from warmslot.actors.transport.remote import remote_call
+from warmslot.actors.transport.step_loop import Sender
+from warmslot.actors.transport.token_server import TokenSocketServer
 from warmslot.actors.transport.token_socket import FrontEnd
-from warmslot.engine.messages import ActionResult, RequestFailure
+from warmslot.engine.commands import Command, DeviceCommands
+from warmslot.engine.messages import DeviceNews
 from warmslot.errors import GenerationError, StartupError, WarmslotError
 from warmslot.requests import EngineOutput
-from warmslot.slot.calls import KvCacheInfo
+from warmslot.settings import Settings
+from warmslot.slot.transfers import KvCacheInfo
+from warmslot.structured.vocabulary import Vocabulary
 
-if TYPE_CHECKING:
-    from warmslot.actors.supervision.supervisor import Supervisor
-
-logger = logging.getLogger("warmslot.runtime")
+T = TypeVar("T")
+Device = ActorHandle[DeviceActor]
 
 DEVICE_DIED = "the device actor died: it crashed or was killed, perhaps for lack of memory"
 SLOT_START_ATTEMPTS = 3
 ANSWER_TIMEOUT_S = 5
 MAX_PAUSE_S = 60
-"""Between starts that fail."""
+"""The longest wait between starts that fail."""
 
-SUSPECT_SHARE = 0.25
-"""Of --device-timeout, the silence after which a device no longer counts as healthy."""
+UNHEALTHY_SHARE = 0.25
+"""A device that has been silent for this part of --device-timeout no longer counts as healthy."""
 
 PULSE_INTERVAL_S = 5
 MAX_PULSES_PER_S = 16
-"""The slots of all replicas share this limit, so those of a large supervisor are asked less often."""
+"""The slots of all replicas share this limit, so those of a large cluster are asked less often."""
 
 MIN_LOADING_TIMEOUT_S = 600
 """On slow storage, reading one large tensor can take minutes. So can importing torch, which holds the GIL."""
@@ -45,37 +53,60 @@ NODE_SETUP_TIMEOUT_S = 660
 """On a cluster, Ray gives a node ten minutes to install a job's packages before it starts the device."""
 
 
-class Replica:
-    """It keeps its number and its placement group for good. Ray moves the group when its node is lost."""
+class ReplicaOwner(Protocol):
+    """What a replica needs of the supervisor."""
 
-    cache_info: KvCacheInfo
+    settings: Settings
+    actors: ActorPool
+    token_server: TokenSocketServer
+    vocabulary: Vocabulary | None
+    may_download: bool
+    replicas: list["Replica"]
+
+    async def configure(self, replica: "Replica") -> DeviceConfig: ...
+    def require_alike(self, cache_info: KvCacheInfo) -> None: ...
+    def add_replica(self, replica: "Replica") -> None: ...
+    def lose_replica(self, replica: "Replica", was_ready: bool) -> bool: ...
+    def add_slot(self, slot_id: int, slot: ActorHandle[SlotActor]) -> None: ...
+    def lose_slot(self, slot_id: int, begun_request_id: int | None, cause: str) -> None: ...
+    def receive(self, news: DeviceNews, channel: DeviceChannel) -> None: ...
+
+
+class Replica:
+    """A replica keeps its number and its placement group for good. Ray moves the group when its node is lost."""
+
+    device: Device  # set when it is admitted
     device_config: DeviceConfig
+    cache_info: KvCacheInfo  # set when its device has loaded
 
     def __init__(
         self,
-        supervisor: "Supervisor",
+        owner: ReplicaOwner,
         number: int,
-        seat: ReplicaResources | None = None,
+        resources: ReplicaResources | None = None,
         group: PlacementGroup | None = None,
     ):
         self.number, self.group = number, group
-        self.device: Any = None
-        self.slots: list[Any] = []
-        self.open_slots: dict[int, Any] = {}  # by their ids among all replicas
+        self.slots: list[ActorHandle[SlotActor]] = []
+        self.open_slots: dict[int, ActorHandle[SlotActor]] = {}  # by their ids among all replicas
         self.channel = FrontEnd(self._receive)
         self.node: dict[str, Any] = {}  # as Ray lists it; empty on a private Ray, and until it is placed
         self.is_placed = self.is_ready = False
-        self.trouble = f"it waits for a node with {seat} free" if seat else "it is starting"  # while it is not ready
+        self.trouble = (
+            f"it waits for a node with {resources} free" if resources else "it is starting"
+        )  # while it is not ready
         self.failed_starts = 0  # in a row
         self.down_s = self.lost_devices = 0
-        self._supervisor, self._seat, self._settings = supervisor, seat, supervisor.settings
-        self._first_slot = number * supervisor.settings.batch.slots
+        self._owner, self._actors, self._resources, self._settings = owner, owner.actors, resources, owner.settings
+        self._first_slot = number * owner.settings.batch.slots
+        self._strategy = PlacementGroupSchedulingStrategy(group, 0) if group else None
+        self._devices: list[ActorHandle[Any]] = []  # the device, once it has been started
         self._is_admitted = self._is_loaded = False
         self._heartbeats: dict[int, Heartbeat] = {}  # by the slots' ids within this replica
         self._loading: Heartbeat | None = None  # the device's, until its step loop can answer on the channel
 
     @property
-    def ailment(self) -> str:
+    def hindrance(self) -> str:
         """Why no request could start here now. It is empty if one could."""
         if not self.is_ready:
             return self.trouble
@@ -87,7 +118,7 @@ class Replica:
 
     @property
     def _device_answers(self) -> bool:
-        patience_s = self._settings.hardware.device_timeout_s * SUSPECT_SHARE
+        patience_s = self._settings.hardware.device_timeout_s * UNHEALTHY_SHARE
         return self.is_ready and not 0 < patience_s < self.channel.unanswered_pings - 1
 
     def named(self, message: str) -> str:
@@ -97,32 +128,35 @@ class Replica:
         return f"replica {self.number}{place}: {message}"
 
     async def admit(self) -> None:
-        """Makes the actors, and has the device size its engine unless that has been done for it."""
-        supervisor, seat = self._supervisor, self._seat
-        gpus = seat.size if seat and seat.kind == "GPU" else 0
+        """Starts the actors, connects the device, and settles what it will load."""
+        owner, resources = self._owner, self._resources
+        gpus = resources.size if resources and resources.kind == "GPU" else 0
         # The device comes first, so that it loads as the others start.
-        self.device = self._new_actor(DeviceActor, num_gpus=gpus, may_download=supervisor.may_download)
-        self._loading = supervisor.watch("the device actor", self.device, self._watch_loading)
+        self.device = self._actors.starter(
+            DeviceActor, owner.may_download, num_gpus=gpus, scheduling_strategy=self._strategy
+        )()
+        self._devices = [self.device]
+        self._loading = self._actors.watch("the device actor", self.device, self._watch_loading)
         self.slots = [self._new_slot(slot_id, 0) for slot_id in range(self._settings.batch.slots)]
         if self._settings.cluster.ray_address:
-            self.node = await supervisor.find_node(await self._started(self.device.node_id.remote()))
+            node_id = await self.while_loading(remote_call(self.device, DeviceActor.node_id))
+            self.node = next(node for node in await self._actors.driver.ask(ray.nodes) if node["NodeID"] == node_id)
         self.is_placed, self.channel = True, FrontEnd(self._receive)
-        credentials, revoke = supervisor.token_server.issue(self.channel)
+        credentials, revoke = owner.token_server.issue(self.channel)
         try:
-            await self._started(self.device.connect.remote(credentials, self._settings.verbose))
+            await self.while_loading(remote_call(self.device, DeviceActor.connect, credentials, self._settings.verbose))
         finally:
             revoke()
-        if seat:
-            device_config = await self._started(
-                self.device.admit.remote(supervisor.settings_on(self.node), supervisor.hf_token)
-            )
-            self.device_config = supervisor.agreed(device_config, self.node)
-        else:
-            self.device_config = supervisor.lone_device_config()
+        self.device_config = await owner.configure(self)
         self._is_admitted = True
 
+    async def while_loading(self, call: Awaitable[T]) -> T:
+        """Awaits a call to a device whose step loop does not run yet."""
+        assert self._loading
+        return await self._loading.answer(call, StartupError, DEVICE_DIED)
+
     async def keep_alive(self) -> None:
-        """Until the supervisor is closing."""
+        """Serves, and starts again after each failure, until the supervisor is closing."""
         while True:
             try:
                 await self._start()
@@ -134,9 +168,9 @@ class Replica:
             self.failed_starts += not was_ready
             self.lost_devices += was_ready
             self.disconnect()
-            if not self._supervisor.lose_replica(self, was_ready):
+            if not self._owner.lose_replica(self, was_ready):
                 return
-            await self._supervisor.kill(*filter(None, [self.device, *self.slots]))
+            await self._actors.kill(*self._devices, *self.slots)
             await asyncio.sleep(min(2**self.failed_starts - 1, MAX_PAUSE_S))
 
     def disconnect(self) -> None:
@@ -146,35 +180,36 @@ class Replica:
         for heartbeat in filter(None, [self._loading, *self._heartbeats.values()]):
             heartbeat.stop()
 
-    async def ask(self, method: str, *arguments: object) -> Any:
-        """None from a device that does not answer."""
+    async def ask(self, call: Callable[[Device], Awaitable[T]]) -> T | None:
+        """Returns None if the device does not answer."""
         with suppress(GenerationError, TimeoutError):
             if self._device_answers:
-                call = answer(getattr(self.device, method).remote(*arguments), GenerationError, DEVICE_DIED)
-                return await asyncio.wait_for(call, ANSWER_TIMEOUT_S)
+                return await asyncio.wait_for(_answer(call(self.device)), ANSWER_TIMEOUT_S)
         return None
 
     async def drain(self) -> None:
-        await answer(self.device.drain.remote(), GenerationError, DEVICE_DIED)
+        await _answer(remote_call(self.device, DeviceActor.drain))
 
     async def _start(self) -> None:
         if not self._is_admitted:
             await self.admit()
-        self.cache_info = await self._started(self.device.load.remote(self.device_config, self._supervisor.vocabulary))
-        self._supervisor.require_alike(self)
+        loading = remote_call(self.device, DeviceActor.load, self.device_config, self._owner.vocabulary)
+        self.cache_info = await self.while_loading(loading)
+        self._owner.require_alike(self.cache_info)
         assert self._loading
         self._loading.stop()
         self._is_loaded = True
         for slot_id in range(len(self.slots)):
             await self._start_slot(slot_id)
         self.is_ready, self.failed_starts, self.down_s = True, 0, 0
-        self._supervisor.add_replica(self)
+        self._owner.add_replica(self)
         for slot_id in range(len(self.slots)):
             self._open_slot(slot_id)
 
     async def _serve(self) -> None:
-        """Raises what ends it."""
-        watchers = [self._run_device(), self._watch_pulse(), *map(self._keep_slot_alive, range(len(self.slots)))]
+        """Runs the device and watches the actors. It ends only by raising the cause."""
+        running = _answer(remote_call(self.device, DeviceActor.run))
+        watchers = [running, self._watch_pulse(), *map(self._keep_slot_alive, range(len(self.slots)))]
         tasks = list(map(asyncio.create_task, watchers))
         try:
             await asyncio.gather(*tasks)
@@ -182,34 +217,29 @@ class Replica:
             for task in tasks:
                 task.cancel()
 
-    async def _run_device(self) -> None:
-        await answer(self.device.run.remote(), GenerationError, DEVICE_DIED)
-
     async def _watch_loading(self, heartbeat: Heartbeat) -> None:
         """A load that advances may take any time, and so may the wait for a node."""
-        settings = self._settings
-        while settings.cluster.ray_address and not (heartbeat.has_started or heartbeat.is_stopped):
-            if (await self._supervisor.driver.ask(lambda: placement_group_table(self.group)))["state"] == "CREATED":
+        is_on_cluster, timeout_s = bool(self._settings.cluster.ray_address), self._settings.hardware.device_timeout_s
+        while is_on_cluster and not (heartbeat.has_started or heartbeat.is_stopped):
+            if (await self._actors.driver.ask(lambda: placement_group_table(self.group)))["state"] == "CREATED":
                 break
             await asyncio.sleep(PULSE_INTERVAL_S)
-        timeout_s = settings.hardware.device_timeout_s and max(
-            settings.hardware.device_timeout_s, MIN_LOADING_TIMEOUT_S
-        )
-        start_timeout_s = NODE_SETUP_TIMEOUT_S if settings.cluster.ray_address else 0
+        timeout_s = timeout_s and max(timeout_s, MIN_LOADING_TIMEOUT_S)
+        start_timeout_s = NODE_SETUP_TIMEOUT_S if is_on_cluster else 0
         await heartbeat.run(timeout_s, lambda: PULSE_INTERVAL_S, start_timeout_s=start_timeout_s)
 
     async def _watch_slot(self, heartbeat: Heartbeat) -> None:
         """A slot is blamed only while the device beside it answers. If both are silent, their node may be busy."""
-        timeout_s = self._supervisor.actor_timeout_s
+        timeout_s = self._actors.timeout_s
 
         def interval_s() -> float:
-            slots = len(self._supervisor.replicas) * self._settings.batch.slots
+            slots = len(self._owner.replicas) * self._settings.batch.slots
             return max(min(PULSE_INTERVAL_S, timeout_s / 3), slots / MAX_PULSES_PER_S)
 
         await heartbeat.run(timeout_s, interval_s, lambda: self._is_loaded and self.channel.unanswered_pings <= 1)
 
     async def _watch_pulse(self) -> None:
-        """It counts pings and not seconds, as this process may be the one that was stopped."""
+        """Watches the device. It counts pings and not seconds, as this process may be the one that was stopped."""
         if timeout_s := self._settings.hardware.device_timeout_s:
             while self.channel.unanswered_pings <= timeout_s:
                 await asyncio.sleep(1)
@@ -219,10 +249,11 @@ class Replica:
     async def _keep_slot_alive(self, slot_id: int) -> None:
         for incarnation in itertools.count():
             cause = await self._heartbeats[slot_id].end()
-            self._supervisor.kill(self.slots[slot_id])
-            begun_request_id = await answer(self.device.reap.remote(slot_id, incarnation), GenerationError, DEVICE_DIED)
+            self._actors.kill(self.slots[slot_id])
+            reap = Command(DeviceCommands.reap, slot_id, incarnation)
+            begun_request_id = await _answer(remote_call(self.device, DeviceActor.ask, reap))
             del self.open_slots[self._first_slot + slot_id]
-            self._supervisor.lose_slot(self._first_slot + slot_id, begun_request_id, cause)
+            self._owner.lose_slot(self._first_slot + slot_id, begun_request_id, cause)
             await self._revive_slot(slot_id, incarnation + 1)
 
     async def _revive_slot(self, slot_id: int, incarnation: int) -> None:
@@ -234,34 +265,32 @@ class Replica:
             except StartupError as error:
                 cause = str(error)
             self._heartbeats[slot_id].stop()
-            self._supervisor.kill(self.slots[slot_id])
+            self._actors.kill(self.slots[slot_id])
         raise GenerationError(f"{SLOT_START_ATTEMPTS} new actors in a row failed to start for a slot: {cause}")
 
     async def _start_slot(self, slot_id: int) -> None:
-        opening, cause = self.slots[slot_id].open.remote(self.cache_info), f"the actor of slot {slot_id} did not start"
-        await self._heartbeats[slot_id].answer(opening, StartupError, cause)
+        opening = remote_call(self.slots[slot_id], SlotActor.open, self.cache_info)
+        await self._heartbeats[slot_id].answer(opening, StartupError, f"the actor of slot {slot_id} did not start")
 
     def _open_slot(self, slot_id: int) -> None:
         slot = self.open_slots[self._first_slot + slot_id] = self.slots[slot_id]
-        self.device.add_slot.remote(slot_id, slot)
-        self._supervisor.add_slot(self._first_slot + slot_id, slot)
+        remote_call(self.device, DeviceActor.add_slot, slot_id, slot)
+        self._owner.add_slot(self._first_slot + slot_id, slot)
 
-    def _new_slot(self, slot_id: int, incarnation: int) -> Any:
-        slot = self._new_actor(SlotActor, slot_id, incarnation, self.device, self._settings.for_device())
+    def _new_slot(self, slot_id: int, incarnation: int) -> ActorHandle[SlotActor]:
+        settings = SlotSettings(self._settings.disk, self._settings.hardware.device_timeout_s, self._settings.verbose)
+        slot = self._actors.starter(SlotActor, scheduling_strategy=self._strategy)(
+            Sender(slot_id, incarnation), self.device, settings
+        )
         name = f"the actor of slot {self._first_slot + slot_id}"
-        self._heartbeats[slot_id] = self._supervisor.watch(name, slot, self._watch_slot)
+        self._heartbeats[slot_id] = self._actors.watch(name, slot, self._watch_slot)
         return slot
 
-    def _new_actor(self, actor_class: type, *arguments: object, **options: Any) -> Any:
-        if self.group:
-            options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(self.group, 0)
-        return self._supervisor.new_actor(actor_class, *arguments, **options)
-
-    async def _started(self, call: Any) -> Any:
-        assert self._loading
-        return await self._loading.answer(call, StartupError, DEVICE_DIED)
-
-    def _receive(self, news: EngineOutput | RequestFailure | ActionResult) -> None:
+    def _receive(self, news: DeviceNews) -> None:
         if self._first_slot and isinstance(news, EngineOutput):
             news = news._replace(slot_id=self._first_slot + news.slot_id)
-        self._supervisor.listener.receive(news, self.channel)
+        self._owner.receive(news, self.channel)
+
+
+async def _answer(call: Awaitable[T]) -> T:
+    return await answer(call, GenerationError, DEVICE_DIED)

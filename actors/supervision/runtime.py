@@ -13,19 +13,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 from warmslot.actors.ray_host.driver import Driver
 from warmslot.actors.supervision.hosting import LoneModel, choose_ray, for_nodes
 from warmslot.actors.supervision.output_stream import OutputStream
-from warmslot.actors.supervision.retries import DeviceLine, RetryTracker
+from warmslot.actors.supervision.retries import DeviceChannel, RetryTracker
 from warmslot.actors.transport.token_server import TokenSocketServer
 from warmslot.cache.disk.slot_files import SlotFile
 from warmslot.cache.disk.store import prepare_folder
 from warmslot.cache.hashes import unpack
-from warmslot.engine.messages import ActionResult, RequestFailure
+from warmslot.engine.messages import ActionResult, DeviceNews, RequestFailure
 from warmslot.errors import GenerationError, InvalidRequestError, StartupError, UnavailableError, WarmslotError
 from warmslot.kernels.interface import EngineLimits
 from warmslot.models.spec import ModelWeights
 from warmslot.requests import EngineOutput, EngineRequest, SamplingParams
-from warmslot.scheduler.messages import QueuedRequest, Release, SlotAction, Work, make_queued_requests
+from warmslot.scheduler.messages import ActionKind, QueuedRequest, Release, SlotAction, Work, make_queued_requests
 from warmslot.scheduler.status import SlotStatus, SlotTransfer
 from warmslot.settings import DeviceSettings, Settings
+from warmslot.slot.transfers import KvCacheInfo
 from warmslot.structured.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -60,21 +61,22 @@ async def ask_disk(work: Callable[[], T], timeout_s: int) -> T:
 class Health(NamedTuple):
     ready_replicas: int
     replicas: int
-    trouble: str  # of one that is not ready
+    trouble: str  # why the first replica that is not ready is not
 
 
 class ClusterStats(NamedTuple):
     slots: list[list[SlotStatus]]  # by replica
-    stats: list["EngineStats | None"]  # None of a device that does not answer
+    stats: list["EngineStats | None"]  # None for a device that does not answer
     queued_requests: int
 
 
 class Runtime:
-    """A process has at most one at a time, since it can join only one Ray."""
+    """The front end's handle on the actors. A process has at most one at a time, since it can join only one Ray."""
 
     supervisor: "Supervisor"
     settings: DeviceSettings  # with the device chosen
     limits: EngineLimits  # of one replica
+    cache_info: KvCacheInfo
 
     def __init__(self, driver: Driver) -> None:
         self._ray = driver
@@ -83,6 +85,7 @@ class Runtime:
         self._streams: dict[int, OutputStream] = {}  # by request id
         self._slot_actions: dict[int, tuple[SlotAction, asyncio.Future[ActionResult | RequestFailure]]] = {}
         self._saves_on_close = False
+        self._stop_supervising: Callable[[], None] = lambda: None  # until there is a supervisor
         self._failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._closing: asyncio.Task[None] | None = None
 
@@ -97,7 +100,7 @@ class Runtime:
     ) -> Self:
         """Starts or joins a Ray, and returns when the actors are ready. Otherwise it leaves nothing behind.
 
-        A lone replica needs its capacity, and others find their own. Requests with a grammar or a budget for reasoning
+        A lone replica needs its limits, and others find their own. Requests with a grammar or a budget for reasoning
         need the vocabulary.
         """
         runtime = cls(choose_ray(settings))
@@ -120,7 +123,7 @@ class Runtime:
 
     def health(self) -> Health:
         """A replica is ready if a request could start on it now."""
-        troubles = [self.supervisor.scheduler_trouble or replica.ailment for replica in self.supervisor.replicas]
+        troubles = [self.supervisor.scheduler_trouble or replica.hindrance for replica in self.supervisor.replicas]
         return Health(troubles.count(""), len(troubles), next(filter(None, troubles), ""))
 
     async def close(self) -> None:
@@ -131,7 +134,7 @@ class Runtime:
         await asyncio.shield(self._closing)
 
     async def failure(self) -> str:
-        """Waits until the runtime is lost for good or closed, and answers with the cause."""
+        """Waits until the runtime is lost for good or closed, and returns the cause."""
         return await asyncio.shield(self._failure)
 
     def new_request_id(self) -> int:
@@ -142,29 +145,27 @@ class Runtime:
         return await self._unless_lost(self.supervisor.statuses())
 
     async def cluster_stats(self, tenant: bytes | None = None) -> ClusterStats:
-        """With a tenant, it has that one's prefixes too."""
+        """With a tenant, the stats also outline that tenant's cached prefixes."""
+        namespace = None if tenant is None else self.cache_info.identity.root(tenant)
         supervisor, size = self.supervisor, self.limits.sequences
-        found, slots, queued = await self._unless_lost(supervisor.stats(tenant)), list[SlotStatus](), 0
+        found, slots, queued = await self._unless_lost(supervisor.stats(namespace)), list[SlotStatus](), 0
         with suppress(UnavailableError):  # a scheduler that is being replaced has neither slots nor a queue
             slots, queued = await self.slots(), await self._unless_lost(supervisor.queued_requests())
         return ClusterStats([slots[number * size : (number + 1) * size] for number in range(len(found))], found, queued)
 
     def generate(self, requests: list[EngineRequest]) -> AbstractAsyncContextManager[OutputStream]:
         """Queues all the requests, or none with QueueFullError. Leaving the block cancels those that are unfinished."""
-        return self._run(make_queued_requests(requests, self.supervisor.cache_info.identity, self._has_state))
+        return self._run(self._queued(requests))
 
     async def save_slot(self, slot_id: int, tenant: bytes, path: Path) -> SlotTransfer:
         """Like `restore_slot` and `erase_slot`, it waits until the slot is idle."""
-        done = await self._run_slot_action(SlotAction(self.new_request_id(), slot_id, "save", tenant, path))
+        done = await self._run_slot_action(slot_id, "save", tenant, path)
         return SlotTransfer(done.tokens, done.bytes)
 
     async def restore_slot(self, slot_id: int, tenant: bytes, path: Path) -> SlotTransfer:
-        """It is a request that only reads its prompt, so whatever the file's pages do not give is computed."""
-        file, cache_info = (
-            await ask_disk(lambda: SlotFile(path), self.settings.hardware.device_timeout_s),
-            self.supervisor.cache_info,
-        )
-        tokens = unpack(file.tokens)
+        """Runs a request that only reads the file's tokens, so whatever the file's pages do not give is computed."""
+        file = await ask_disk(lambda: SlotFile(path), self.settings.hardware.device_timeout_s)
+        tokens, cache_info = unpack(file.tokens), self.cache_info
         summary = f"cannot restore slot file {path.name!r}"
         if not cache_info.identity.is_model_of(file.identity):
             raise InvalidRequestError(f"{summary}: it was saved with other weights")
@@ -173,33 +174,33 @@ class Runtime:
                 f"{summary}: its {len(tokens)} tokens do not fit a slot's context of {cache_info.context_tokens}"
             )
         if not tokens:
-            await self._run_slot_action(SlotAction(self.new_request_id(), slot_id, "clear", tenant))
+            await self._run_slot_action(slot_id, "clear", tenant)
         elif not 0 <= min(tokens) <= max(tokens) < self._vocab_size:
             raise InvalidRequestError(f"{summary}: it has tokens outside the vocabulary")
         else:
             request = EngineRequest(
                 self.new_request_id(), tokens, SamplingParams(seed=0), max_tokens=0, slot_id=slot_id, tenant=tenant
             )
-            (queued,) = make_queued_requests([request], cache_info.identity, self._has_state)
-            async with self._run([queued._replace(slot_file=path)]) as stream:
+            async with self._run([self._queued([request])[0]._replace(slot_file=path)]) as stream:
                 async for _ in stream:
                     pass
         return SlotTransfer(len(tokens), file.size)
 
     async def erase_slot(self, slot_id: int, tenant: bytes) -> int:
-        """Answers how many tokens the slot held."""
-        return (await self._run_slot_action(SlotAction(self.new_request_id(), slot_id, "erase", tenant))).tokens
+        """Returns how many tokens the slot held."""
+        return (await self._run_slot_action(slot_id, "erase", tenant)).tokens
 
     # What the supervisor reports.
 
-    def receive(self, news: EngineOutput | RequestFailure | ActionResult, line: DeviceLine | None = None) -> None:
+    def receive(self, news: DeviceNews, channel: DeviceChannel | None = None) -> None:
         if news.request_id in self._slot_actions:
             if not (ending := self._slot_actions[news.request_id][1]).done() and not isinstance(news, EngineOutput):
                 ending.set_result(news)
         elif not isinstance(news, ActionResult):
-            self._attempts.receive(news, line)
+            self._attempts.receive(news, channel)
 
     def lose(self, work_ids: Sequence[int] | None, cause: str, keeps_pins: bool = True) -> None:
+        """Handles work that the scheduler has forgotten. None stands for all of it."""
         if not self._streams and not self._slot_actions:
             return
         is_all = work_ids is None
@@ -207,10 +208,10 @@ class Runtime:
         for action_id in self._slot_actions.keys() & work_ids:
             self.receive(RequestFailure(action_id, cause))
         if not self._failure.done():
-            self._attempts.lose(work_ids, cause, is_strike=not is_all, keeps_pin=keeps_pins)
+            self._attempts.lose(work_ids, cause, is_crash=not is_all, keeps_pin=keeps_pins)
 
     def fail_overdue(self) -> None:
-        """A request that fails may put the next suspect on trial."""
+        """Fails the work that has nowhere to go. Each failure may let the next request out of quarantine."""
         while losses := [
             RequestFailure(work.id, cause, is_unavailable=True)
             for work in self._open_work()
@@ -222,14 +223,16 @@ class Runtime:
     def fail(self, cause: str) -> None:
         self._end_service(cause)
         self._saves_on_close = False
-        if hasattr(self, "supervisor"):
-            self.supervisor.stop_supervising()
+        self._stop_supervising()
+
+    def _queued(self, requests: list[EngineRequest]) -> list[QueuedRequest]:
+        return make_queued_requests(requests, self.cache_info.identity, bool(self.limits.states))
 
     @asynccontextmanager
     async def _run(self, queued_requests: list[QueuedRequest]) -> AsyncIterator[OutputStream]:
-        self._require_room(queued_requests)
+        self._require_replica(queued_requests)
         request_ids = [queued.id for queued in queued_requests]
-        stream = OutputStream(request_ids, self._attempts, self._release, self._has_state)
+        stream = OutputStream(request_ids, self._attempts, self._release, bool(self.limits.states))
         self._streams.update(dict.fromkeys(request_ids, stream))
         self._attempts.open(queued_requests)
         try:
@@ -238,8 +241,11 @@ class Runtime:
         finally:
             stream.cancel()
 
-    async def _run_slot_action(self, slot_action: SlotAction) -> ActionResult:
-        self._require_room([slot_action])
+    async def _run_slot_action(
+        self, slot_id: int, kind: ActionKind, tenant: bytes, path: Path | None = None
+    ) -> ActionResult:
+        slot_action = SlotAction(self.new_request_id(), slot_id, kind, self.cache_info.identity.root(tenant), path)
+        self._require_replica([slot_action])
         self._slot_actions[slot_action.id] = slot_action, (ending := asyncio.get_running_loop().create_future())
         try:
             await self._unless_lost(self.supervisor.submit([slot_action]))
@@ -266,19 +272,20 @@ class Runtime:
         self.supervisor = supervisor = await self._ray.ask(
             lambda: self._new_supervisor(token_server, settings, vocabulary)
         )
+        self._stop_supervising = supervisor.stop_supervising
         if limits:
-            starting = supervisor.start_lone(
-                LoneModel(weights, settings.for_device(), limits, disk_bytes, model_path).device_config
-            )
+            model = LoneModel(weights, settings.for_device(), limits, disk_bytes, model_path)
+            starting = supervisor.start_lone(model.device_config)
         else:
             starting = supervisor.start_many(weights, await self._ray.ask(self._ray.nodes))
         await self._unless_lost(starting, StartupError)
 
-        _, self.settings, self.limits, disk_bytes = supervisor.device_config
-        self._vocab_size, self._has_state = weights.spec.vocab_size, bool(self.limits.states)
+        first = next(replica for replica in supervisor.replicas if replica.is_ready or replica.lost_devices)
+        _, self.settings, self.limits, disk_bytes = first.device_config
+        self.cache_info, self._vocab_size = first.cache_info, weights.spec.vocab_size
         self._attempts = RetryTracker(
             self.new_request_id,
-            lambda request: make_queued_requests([request], supervisor.cache_info.identity, self._has_state)[0],
+            lambda request: self._queued([request])[0],
             supervisor.resubmit,
             self._deliver,
             lambda: (replica.channel for replica in supervisor.replicas),
@@ -286,7 +293,7 @@ class Runtime:
         )
         if settings.disk.folder:
             self._saves_on_close = True
-            tokens = disk_bytes // supervisor.cache_info.token_bytes
+            tokens = disk_bytes // self.cache_info.token_bytes
             logger.info("the disk cache holds up to %d tokens (%d MiB)", tokens, disk_bytes >> 20)
 
     async def _close(self) -> None:
@@ -330,9 +337,9 @@ class Runtime:
         if self._failure.done():
             raise GenerationError(self._failure.result())
 
-    def _require_room(self, request: Sequence[Work]) -> None:
+    def _require_replica(self, submission: Sequence[Work]) -> None:
         self._require_alive()
-        for slot_id in {work.slot_id for work in request}:
+        for slot_id in {work.slot_id for work in submission}:
             if cause := self.supervisor.hindrance(slot_id):
                 raise UnavailableError(cause)
 

@@ -5,32 +5,36 @@ import logging
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import ray
+from ray.actor import ActorHandle
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from warmslot.actors.device import DeviceConfig
+from warmslot.actors.device import DeviceActor, DeviceConfig
 from warmslot.actors.ray_host.driver import Driver
 from warmslot.actors.scheduler import SchedulerActor
-from warmslot.actors.supervision.calls import DEATHS, remote
+from warmslot.actors.slot import SlotActor
+from warmslot.actors.supervision.actor_pool import ActorPool
+from warmslot.actors.supervision.calls import DEATHS
 from warmslot.actors.supervision.hosting import hub_token, may_download
-from warmslot.actors.supervision.liveness import Heartbeat, Starts
+from warmslot.actors.supervision.liveness import Heartbeat
 from warmslot.actors.supervision.replica import Replica
 from warmslot.actors.supervision.resources import ReplicaResources, Resources, choose_resources
-from warmslot.actors.supervision.retries import DeviceLine
+from warmslot.actors.supervision.retries import DeviceChannel
+from warmslot.actors.transport.remote import remote_call
 from warmslot.actors.transport.token_server import TokenSocketServer
-from warmslot.engine.messages import ActionResult, RequestFailure
+from warmslot.engine.commands import Command, DeviceCommands
+from warmslot.engine.messages import DeviceNews
 from warmslot.errors import GenerationError, NotEnoughMemoryError, StartupError, UnavailableError
 from warmslot.models.spec import ModelWeights
-from warmslot.requests import EngineOutput
 from warmslot.scheduler.messages import QueuedRequest, Release, Work
 from warmslot.scheduler.placement import Placement
 from warmslot.scheduler.routing import Link
 from warmslot.scheduler.status import SlotStatus
 from warmslot.settings import DeviceSettings, Settings
-from warmslot.slot.calls import KvCacheInfo
+from warmslot.slot.transfers import KvCacheInfo
 from warmslot.structured.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -38,33 +42,31 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("warmslot.runtime")
 
+T = TypeVar("T")
+
 SCHEDULER_DIED = "the scheduler actor died"
 SCHEDULER_REPLACED = f"{SCHEDULER_DIED}, and is being replaced"
 MAX_FAILED_STARTS = 3
-"""Of each replica in a row, after which a server on one machine gives up. A cluster may yet get other nodes."""
+"""A server on one machine gives up once each replica has failed this often in a row. A cluster may get other nodes."""
 
 PLACING_PATIENCE_S = 30
-"""At the start, for replicas beyond the first, whose room other requests may have taken."""
+"""How long a start waits for replicas beyond the first, whose room other Ray jobs may have taken."""
 
 NODES_INTERVAL_S = 5
 SCHEDULER_PULSE_INTERVAL_S = 1
-MIN_ACTOR_TIMEOUT_S = 5
 
 
 class Listener(Protocol):
-    def receive(self, news: EngineOutput | RequestFailure | ActionResult, line: DeviceLine | None = None) -> None: ...
+    """What the supervisor reports to."""
 
-    def lose(self, work_ids: Sequence[int] | None, cause: str, keeps_pins: bool = True) -> None:
-        """Work that the scheduler has forgotten. None: all of it."""
-
+    def receive(self, news: DeviceNews, channel: DeviceChannel | None = None) -> None: ...
+    def lose(self, work_ids: Sequence[int] | None, cause: str, keeps_pins: bool = True) -> None: ...
     def fail_overdue(self) -> None: ...
-
     def fail(self, cause: str) -> None: ...
 
 
 class Supervisor:
-    device_config: DeviceConfig  # of the first replica, which the others must be like
-    cache_info: KvCacheInfo
+    """Starts the scheduler and the replicas, makes the replicas agree, and passes work to the scheduler."""
 
     def __init__(
         self,
@@ -75,25 +77,18 @@ class Supervisor:
         listener: Listener,
     ) -> None:
         """It blocks until Ray has registered the scheduler."""
-        self.driver, self.token_server, self.settings = driver, token_server, settings
-        self.may_download = may_download(settings)
-        self.hf_token = hub_token(settings) if self.may_download else ""  # for the devices alone
-        self.vocabulary, self.listener = vocabulary, listener
+        self.token_server, self.settings, self.vocabulary = token_server, settings, vocabulary
+        self.actors, self.may_download = ActorPool(driver, settings, listener.fail), may_download(settings)
         self.replicas: list[Replica] = []
-        self.is_closing = False
-        self._has_started = False
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._driver, self._listener, self._cluster = driver, listener, settings.cluster
+        self._hf_token = hub_token(settings) if self.may_download else ""  # for the devices alone
+        self._lone_device_config: Callable[[], DeviceConfig] | None = None
+        self._context_tokens = 0  # of the first replica, which the others must match; 0 until it is known
+        self._cache_info: KvCacheInfo | None = None  # of the first replica to load
+        self._has_started = self._is_closing = False
         self._scheduler_epoch = 0
-        self._starts = Starts()
-        self._share_bytes: dict[str, int] = {}  # of a node's memory for each replica, by its id
+        self._share_bytes: dict[str, int] = {}  # each replica's part of a node's memory, by the node's id
         self.scheduler = self._new_scheduler()
-
-    @property
-    def actor_timeout_s(self) -> int:
-        """The silence after which a slot or the scheduler is replaced. Unlike a device, they have no long steps."""
-        return self.settings.hardware.device_timeout_s and max(
-            MIN_ACTOR_TIMEOUT_S, self.settings.hardware.device_timeout_s // 4
-        )
 
     @property
     def scheduler_trouble(self) -> str:
@@ -102,59 +97,57 @@ class Supervisor:
         return "the scheduler does not answer" if self._heartbeat.has_started else "the scheduler is being replaced"
 
     async def start_lone(self, device_config: Callable[[], DeviceConfig]) -> None:
-        """One replica on this machine, whose device has been chosen."""
-        self.lone_device_config, self.device_config = device_config, device_config()
+        """Starts one replica on this machine, whose device has been chosen."""
+        self._lone_device_config = device_config
+        device_config()  # which notes the state of the model's files before anything is loaded
         await self._start([Replica(self, 0)])
 
     async def start_many(self, weights: ModelWeights, nodes: Sequence[Resources]) -> None:
-        """`weights` are as the front end has found them."""
+        """Starts replicas that size their own engines. `weights` are as the front end has found them."""
         self._weights, self._nodes = weights, nodes
         replicas = [await self._admit_first(choose_resources(self.settings, nodes))]
-        room = self._seat.count_in(*nodes)
-        replicas += [await self._new_replica(number) for number in range(1, self.settings.cluster.replicas or room)]
+        room = self._resources.count_in(*nodes)
+        replicas += [await self._new_replica(number) for number in range(1, self._cluster.replicas or room)]
         await self._start(replicas)
-        if not self.settings.cluster.replicas and self.settings.cluster.ray_address:
-            self._supervise(self._take_up_nodes())
+        if not self._cluster.replicas and self._cluster.ray_address:
+            self.actors.supervise(self._use_new_nodes())
 
     def stop_supervising(self) -> None:
-        self.is_closing = True
-        for task in self._tasks:
-            task.cancel()
+        self._is_closing = True
+        self.actors.stop_supervising()
         for replica in self.replicas:
             replica.channel.close()
 
     def hindrance(self, slot_id: int | None = None) -> str:
-        """Why work for that slot, or for any, has nowhere to go and should wait no longer. Empty if it has."""
-        replicas = (
-            self.replicas
-            if slot_id is None
-            else [self.replicas[slot_id // self.settings.batch.slots % len(self.replicas)]]
-        )
-        if any(replica.is_ready or replica.down_s < self.settings.cluster.resume_timeout_s for replica in replicas):
+        """Tells why work for that slot, or for any, has nowhere to go and should wait no longer. Empty if it has."""
+        replicas, settings = self.replicas, self.settings
+        if slot_id is not None:
+            replicas = [replicas[slot_id // settings.batch.slots % len(replicas)]]
+        if any(replica.is_ready or replica.down_s < settings.cluster.resume_timeout_s for replica in replicas):
             return ""
         return f"no replica has been ready for it within --resume-timeout: {replicas[0].trouble}"
 
-    def submit(self, request: Sequence[Work]) -> Coroutine[Any, Any, None]:
-        """Sent before this returns, so no scheduler's successor gets it both from here and as lost work."""
-        return _placing(self._heartbeat, self.scheduler.submit.remote(request))
+    def submit(self, submission: Sequence[Work]) -> Coroutine[Any, Any, None]:
+        """Sends the work before it returns, so no scheduler's successor gets it both from here and as lost work."""
+        return _placing(self._heartbeat, remote_call(self.scheduler, SchedulerActor.submit, submission))
 
     def resubmit(self, queued_requests: list[QueuedRequest]) -> None:
-        self._supervise(_placing(self._heartbeat, self.scheduler.resubmit.remote(queued_requests)))
+        self._place(remote_call(self.scheduler, SchedulerActor.resubmit, queued_requests))
 
     def release(self, releases: list[Release]) -> None:
-        """Sent before this returns, so it reaches the scheduler ahead of any later request."""
-        self._supervise(_placing(self._heartbeat, self.scheduler.release.remote(releases)))
+        """Sends the releases before it returns, so they reach the scheduler ahead of any later request."""
+        self._place(remote_call(self.scheduler, SchedulerActor.release, releases))
 
     async def drain(self) -> None:
         """A replica's failure is raised once the others have finished."""
-        self.is_closing = True
+        self._is_closing = True
         drains = [replica.drain() for replica in self.replicas if replica.is_ready]
         for error in filter(None, await asyncio.gather(*drains, return_exceptions=True)):
             raise error
 
     async def statuses(self) -> list[SlotStatus]:
-        found = self._ask_devices("regions")
-        statuses: list[SlotStatus] = await self._ask_scheduler("statuses")
+        found = self._ask_devices(lambda device: remote_call(device, DeviceActor.ask, Command(DeviceCommands.regions)))
+        statuses = await self._ask_scheduler(SchedulerActor.statuses)
         for number, regions in enumerate(await found):
             for slot_id, region in enumerate(regions or (), number * self.settings.batch.slots):
                 if (status := statuses[slot_id]).is_processing:
@@ -164,202 +157,180 @@ class Supervisor:
         return statuses
 
     async def queued_requests(self) -> int:
-        return await self._ask_scheduler("queued_jobs")
+        return await self._ask_scheduler(SchedulerActor.queued_requests)
 
-    async def stats(self, tenant: bytes | None) -> list["EngineStats | None"]:
-        return await self._ask_devices("stats", tenant)
+    async def stats(self, namespace: bytes | None) -> list["EngineStats | None"]:
+        return await self._ask_devices(lambda device: remote_call(device, DeviceActor.stats, namespace))
 
     # What replicas ask and report.
 
-    def new_actor(self, actor_class: type, *arguments: object, may_download: bool = False, **options: Any) -> Any:
-        return remote(actor_class).options(**options, **self.driver.prepare_actor(may_download)).remote(*arguments)
-
-    def watch(self, name: str, actor: Any, run: Callable[[Heartbeat], Awaitable[None]]) -> Heartbeat:
-        """Gives a new actor its heartbeat. A private Ray that twice in a row starts no actor ends the server."""
-        heartbeat, is_retry = Heartbeat(name, actor, self._starts), self._starts.is_stalled
-
-        async def supervise() -> None:
-            await run(heartbeat)
-            if (
-                is_retry
-                and heartbeat.has_timed_out
-                and self._starts.is_stalled
-                and not self.settings.cluster.ray_address
-            ):
-                raise StartupError(f"{await heartbeat.end()}, nor any actor since the last try")
-
-        self._supervise(supervise())
-        return heartbeat
-
-    def kill(self, *actors: Any) -> Awaitable[None]:
-        """Nothing need wait for it: a replaced actor's commands are refused, however long its process lasts."""
-        return self._supervise(self._kill(actors))
-
-    async def find_node(self, node_id: str) -> dict[str, Any]:
-        return next(node for node in await self.driver.ask(ray.nodes) if node["NodeID"] == node_id)
+    async def configure(self, replica: Replica) -> DeviceConfig:
+        """Returns what a replica's device is to load. Unless it is the lone one, the device sizes its own engine."""
+        if self._lone_device_config:
+            return self._lone_device_config()
+        admission = remote_call(replica.device, DeviceActor.admit, self.settings_on(replica.node), self._hf_token)
+        return self.agreed(await replica.while_loading(admission), replica.node)
 
     def settings_on(self, node: dict[str, Any]) -> DeviceSettings:
-        """For a device that sees only its own GPUs."""
-        settings, seat = self.settings, self._seat
-        room = seat.count_in(node["Resources"]) if node else settings.cluster.replicas or seat.count_in(*self._nodes)
-        settings = settings.updated(host_replicas=max(1, min(room, settings.cluster.replicas or room)), gpus=())
-        settings = settings.updated(host_share_bytes=self._share_bytes.get(node.get("NodeID", ""), 0))
-        # see `may_download`
-        settings = settings.updated(offline=settings.source.offline or not settings.cluster.ray_address)
-        if hasattr(self, "device_config"):
-            settings = settings.updated(least_context_tokens=self.device_config.limits.context_tokens)
-        if seat.kind == "CPU":
-            return settings.for_device().updated(device="cpu")
+        """Returns the settings for a device on that node, which sees only its own GPUs."""
+        resources, wanted = self._resources, self._cluster.replicas
+        room = resources.count_in(node["Resources"]) if node else wanted or resources.count_in(*self._nodes)
+        settings = self.settings.for_device().updated(
+            gpus=(),
+            host_replicas=max(1, min(room, wanted or room)),
+            host_share_bytes=self._share_bytes.get(node.get("NodeID", ""), 0),
+            least_context_tokens=self._context_tokens,
+            offline=self.settings.source.offline or not self._cluster.ray_address,  # see `may_download`
+        )
+        if resources.kind == "CPU":
+            return settings.updated(device="cpu")
         shares = tuple(filter(None, settings.hardware.tensor_split))
-        return settings.for_device().updated(splits_layers=seat.size > 1, tensor_split=shares if seat.size > 1 else ())
+        return settings.updated(splits_layers=resources.size > 1, tensor_split=shares if resources.size > 1 else ())
 
     def agreed(self, device_config: DeviceConfig, node: dict[str, Any]) -> DeviceConfig:
-        """With the context of the others, so that a reply ends alike on all."""
+        """Checks a device's files, and gives it the context of the other replicas so that a reply ends alike on all."""
         own_parts, parts = _parts(device_config.weights), _parts(self._weights)
         if differing := [name for name in parts if own_parts[name] != parts[name]]:
             raise StartupError(f"its {differing[0]} is missing, or not the one that the front end has found")
         self._share_bytes.setdefault(node.get("NodeID", ""), device_config.settings.assigned.host_share_bytes)
-        if not hasattr(self, "device_config"):
-            self.device_config = device_config
-        if (own := device_config.limits.context_tokens) < (wanted := self.device_config.limits.context_tokens):
+        wanted = self._context_tokens = self._context_tokens or device_config.limits.context_tokens
+        if (own := device_config.limits.context_tokens) < wanted:
             raise StartupError(f"it has room for a context of {own} tokens, and the others have {wanted}; set -c")
         return device_config._replace(limits=replace(device_config.limits, context_tokens=wanted))
 
-    def require_alike(self, replica: Replica) -> None:
-        """Or a reply would depend on where it runs, and could not be resumed."""
-        if not hasattr(self, "cache_info"):
-            self.cache_info = replica.cache_info
-        if replica.cache_info.identity.weights != self.cache_info.identity.weights:
+    def require_alike(self, cache_info: KvCacheInfo) -> None:
+        """Refuses a replica that computes otherwise, or a reply would depend on where it runs and could not resume."""
+        first = self._cache_info = self._cache_info or cache_info
+        if cache_info.identity.weights != first.identity.weights:
             raise StartupError("its weights differ from those of the other replicas")
-        if replica.cache_info.identity != self.cache_info.identity:
+        if cache_info.identity != first.identity:
             raise StartupError("it computes other bits than the other replicas; they need one kind of GPU or CPU")
 
     def add_replica(self, replica: Replica) -> None:
-        self._introduce(replica)
+        self._connect_to_scheduler(replica)
         if self._has_started:
             logger.info("%s", replica.named("the device is ready"))
 
-    def add_slot(self, slot_id: int, slot: Any) -> None:
-        self._supervise(_placing(self._heartbeat, self.scheduler.add_slot.remote(slot_id, slot)))
+    def receive(self, news: DeviceNews, channel: DeviceChannel) -> None:
+        self._listener.receive(news, channel)
+
+    def add_slot(self, slot_id: int, slot: ActorHandle[SlotActor]) -> None:
+        self._place(remote_call(self.scheduler, SchedulerActor.add_slot, slot_id, slot))
 
     def lose_slot(self, slot_id: int, begun_request_id: int | None, cause: str) -> None:
         logger.warning("%s; starting another", cause)
-        lost = self.scheduler.lose_slot.remote(slot_id, begun_request_id)
-        self._supervise(self._pass_on(self._heartbeat, lost, cause, keeps_pins=True))
+        lost = remote_call(self.scheduler, SchedulerActor.lose_slot, slot_id, begun_request_id)
+        self.actors.supervise(self._report_lost(self._heartbeat, lost, cause, keeps_pins=True))
 
     def lose_replica(self, replica: Replica, was_ready: bool) -> bool:
-        """Answers whether it should start again."""
+        """Returns whether the replica should start again."""
         if was_ready:
-            lost = self.scheduler.lose_replica.remote(replica.number)
-            self._supervise(self._pass_on(self._heartbeat, lost, replica.trouble, keeps_pins=len(self.replicas) == 1))
-        is_hopeless = not self.settings.cluster.ray_address and all(
-            r.failed_starts >= MAX_FAILED_STARTS for r in self.replicas
-        )
-        if is_hopeless or not self._has_started:
-            self.listener.fail(replica.trouble)
-        elif not self.is_closing:
+            lost = remote_call(self.scheduler, SchedulerActor.lose_replica, replica.number)
+            self.actors.supervise(
+                self._report_lost(self._heartbeat, lost, replica.trouble, keeps_pins=len(self.replicas) == 1)
+            )
+        have_all_failed = all(each.failed_starts >= MAX_FAILED_STARTS for each in self.replicas)
+        if (have_all_failed and not self._cluster.ray_address) or not self._has_started:
+            self._listener.fail(replica.trouble)
+        elif not self._is_closing:
             logger.warning("%s; starting another", replica.trouble)
-        return not self.is_closing
+        return not self._is_closing
 
     async def _start(self, replicas: list[Replica]) -> None:
         self._watch_scheduler()
         for replica in replicas:
-            self._enlist(replica)
-        self._supervise(self._keep_scheduler_alive())
-        expected = replicas if self.settings.cluster.is_lone else replicas[: max(1, self._seat.count_in(*self._nodes))]
+            self._add(replica)
+        self.actors.supervise(self._keep_scheduler_alive())
+        expected = (
+            replicas if self.settings.cluster.is_lone else replicas[: max(1, self._resources.count_in(*self._nodes))]
+        )
         deadline = asyncio.get_running_loop().time() + PLACING_PATIENCE_S
         while not all(replica.is_ready for replica in expected):
             await asyncio.sleep(0.01)
-            if self.settings.cluster.ray_address and asyncio.get_running_loop().time() > deadline:
+            if self._cluster.ray_address and asyncio.get_running_loop().time() > deadline:
                 expected = [replica for replica in replicas if replica.is_placed]
-        await self._heartbeat.answer(self.scheduler.statuses.remote(), StartupError, SCHEDULER_DIED)
+        await self._heartbeat.answer(remote_call(self.scheduler, SchedulerActor.statuses), StartupError, SCHEDULER_DIED)
         if missing := sum(not replica.is_ready for replica in replicas):
-            logger.warning("%d of %d replicas wait for a node with %s free", missing, len(replicas), self._seat)
+            logger.warning("%d of %d replicas wait for a node with %s free", missing, len(replicas), self._resources)
         self._has_started = True
-        self._supervise(self._count_outages())
+        self.actors.supervise(self._count_outages())
 
-    async def _admit_first(self, seats: list[ReplicaResources]) -> Replica:
+    async def _admit_first(self, choices: list[ReplicaResources]) -> Replica:
         while True:
-            self._seat = seats.pop(0)
-            if self.settings.cluster.ray_address:
-                logger.info("placing the first replica, on a node with %s free", self._seat)
+            self._resources = choices.pop(0)
+            if self._cluster.ray_address:
+                logger.info("placing the first replica, on a node with %s free", self._resources)
             replica = await self._new_replica(0)
             try:
                 await replica.admit()
                 return replica
             except StartupError as error:
                 replica.disconnect()
-                if not seats or not isinstance(error, NotEnoughMemoryError):
+                if not choices or not isinstance(error, NotEnoughMemoryError):
                     raise StartupError(replica.named(str(error))) from error
-            logger.info("the model is too large for %s, so it is split over %s", self._seat, seats[0])
-            await self.driver.ask(lambda: remove_placement_group(replica.group))  # noqa: B023
+            logger.info("the model is too large for %s, so it is split over %s", self._resources, choices[0])
+            await self._driver.ask(lambda: remove_placement_group(replica.group))  # noqa: B023
 
     async def _new_replica(self, number: int) -> Replica:
-        seat = self._seat
-        return Replica(self, number, seat, await self.driver.ask(lambda: placement_group([{seat.kind: seat.size}])))
-
-    async def _kill(self, actors: Sequence[Any]) -> None:
-        await self.driver.ask(lambda: [ray.kill(actor) for actor in actors])
-
-    async def _ask_scheduler(self, method: str) -> Any:
-        if self._heartbeat.has_started and self.scheduler_trouble:
-            raise UnavailableError(self.scheduler_trouble)
-        return await self._heartbeat.answer(
-            getattr(self.scheduler, method).remote(), UnavailableError, SCHEDULER_REPLACED
+        resources = self._resources
+        return Replica(
+            self, number, resources, await self._driver.ask(lambda: placement_group([{resources.kind: resources.size}]))
         )
 
-    def _ask_devices(self, method: str, *arguments: object) -> Awaitable[list[Any]]:
-        return asyncio.gather(*(replica.ask(method, *arguments) for replica in self.replicas))
+    async def _ask_scheduler(self, method: Callable[[SchedulerActor], T]) -> T:
+        if self._heartbeat.has_started and self.scheduler_trouble:
+            raise UnavailableError(self.scheduler_trouble)
+        return await self._heartbeat.answer(remote_call(self.scheduler, method), UnavailableError, SCHEDULER_REPLACED)
 
-    def _enlist(self, replica: Replica) -> None:
+    def _ask_devices(self, call: Callable[[ActorHandle[DeviceActor]], Awaitable[T]]) -> Awaitable[list[T | None]]:
+        return asyncio.gather(*(replica.ask(call) for replica in self.replicas))
+
+    def _place(self, call: Awaitable[list[Placement]]) -> None:
+        self.actors.supervise(_placing(self._heartbeat, call))
+
+    def _add(self, replica: Replica) -> None:
         self.replicas.append(replica)
-        self.scheduler.grow.remote(len(self.replicas))
-        self._supervise(replica.keep_alive())
+        remote_call(self.scheduler, SchedulerActor.grow, len(self.replicas))
+        self.actors.supervise(replica.keep_alive())
 
-    def _introduce(self, replica: Replica) -> None:
-        rate = self.settings.cluster.move_rate_mb * 1e6
-        link = Link(self.cache_info.token_bytes / rate, self.cache_info.state_bytes / rate) if rate else None
-        self.scheduler.add_device.remote(replica.number, replica.device, link)
-        replica.device.report_to.remote(self.scheduler, replica.number)
+    def _connect_to_scheduler(self, replica: Replica) -> None:
+        rate, info = self._cluster.move_rate_mb * 1e6, replica.cache_info
+        link = Link(info.token_bytes / rate, info.state_bytes / rate) if rate else None
+        remote_call(self.scheduler, SchedulerActor.add_device, replica.number, replica.device, link)
+        remote_call(replica.device, DeviceActor.report_to, self.scheduler, replica.number)
 
-    async def _take_up_nodes(self) -> None:
+    async def _use_new_nodes(self) -> None:
         while True:
             await asyncio.sleep(NODES_INTERVAL_S)
-            while len(self.replicas) < self._seat.count_in(*await self.driver.ask(self.driver.nodes)):
-                self._enlist(await self._new_replica(len(self.replicas)))
+            while len(self.replicas) < self._resources.count_in(*await self._driver.ask(self._driver.nodes)):
+                self._add(await self._new_replica(len(self.replicas)))
 
     async def _count_outages(self) -> None:
         while True:
             await asyncio.sleep(1)
             for replica in self.replicas:
                 replica.down_s += not replica.is_ready
-            if any(
-                not each.is_ready and each.down_s >= self.settings.cluster.resume_timeout_s for each in self.replicas
-            ):
-                self.listener.fail_overdue()
+            timeout_s = self.settings.cluster.resume_timeout_s
+            if any(not each.is_ready and each.down_s >= timeout_s for each in self.replicas):
+                self._listener.fail_overdue()
 
-    def _new_scheduler(self) -> Any:
-        """Beside the front end, so that losing a worker's node does not take it along."""
+    def _new_scheduler(self) -> ActorHandle[SchedulerActor]:
+        """Starts it beside the front end, so that losing a worker's node does not take it along."""
         settings, options = self.settings, dict[str, Any]()
         if settings.cluster.ray_address:
             here = ray.get_runtime_context().get_node_id()
             options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(here, soft=False)
-        return self.new_actor(
-            SchedulerActor,
-            self._scheduler_epoch,
-            settings.batch.slots,
-            settings.cluster.slot_prompt_similarity,
-            **options,
-        )
+        start, similarity = self.actors.starter(SchedulerActor, **options), self._cluster.slot_prompt_similarity
+        return start(self._scheduler_epoch, settings.batch.slots, similarity, bool(settings.disk.folder))
 
     def _watch_scheduler(self) -> None:
         def run(heartbeat: Heartbeat) -> Awaitable[None]:
-            return heartbeat.run(self.actor_timeout_s, lambda: SCHEDULER_PULSE_INTERVAL_S)
+            return heartbeat.run(self.actors.timeout_s, lambda: SCHEDULER_PULSE_INTERVAL_S)
 
-        self._heartbeat = self.watch("the scheduler actor", self.scheduler, run)
+        self._heartbeat = self.actors.watch("the scheduler actor", self.scheduler, run)
 
     async def _keep_scheduler_alive(self) -> None:
-        """It holds nothing that the front end and the devices cannot tell its successor."""
+        """A scheduler holds nothing that the front end and the devices cannot tell its successor."""
         failed_starts = 0
         while True:
             cause = await self._heartbeat.end()
@@ -369,37 +340,26 @@ class Supervisor:
             if failed_starts == MAX_FAILED_STARTS:
                 raise StartupError(f"{failed_starts} new schedulers in a row failed to start: {cause}")
             logger.warning("%s; starting another", cause)
-            self.kill(self.scheduler)
+            self.actors.kill(self.scheduler)
             self._scheduler_epoch += 1
             self.scheduler = self._new_scheduler()
             self._watch_scheduler()
-            self.scheduler.grow.remote(len(self.replicas))
+            remote_call(self.scheduler, SchedulerActor.grow, len(self.replicas))
             for replica in self.replicas:
                 if replica.is_ready:
-                    self._introduce(replica)
+                    self._connect_to_scheduler(replica)
                 for slot_id, slot in replica.open_slots.items():
                     self.add_slot(slot_id, slot)
-            self.listener.lose(None, cause)
+            self._listener.lose(None, cause)
             await asyncio.sleep(0.1)
 
-    async def _pass_on(self, scheduler: Heartbeat, burial: Any, cause: str, keeps_pins: bool) -> None:
+    async def _report_lost(
+        self, scheduler: Heartbeat, call: Awaitable[tuple[list[int], list[Placement]]], cause: str, keeps_pins: bool
+    ) -> None:
         with suppress(*DEATHS):
-            lost_ids, placements = await scheduler.guard(burial)
-            self.listener.lose(lost_ids, cause, keeps_pins)
+            lost_ids, placements = await scheduler.guard(call)
+            self._listener.lose(lost_ids, cause, keeps_pins)
             _log(placements)
-
-    def _supervise(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Runs work whose failure is the end of the server."""
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._settle)
-        return task
-
-    def _settle(self, task: asyncio.Task[None]) -> None:
-        self._tasks.remove(task)
-        if not task.cancelled() and (error := task.exception()):
-            logger.debug("supervising the actors failed", exc_info=error)
-            self.listener.fail(str(error))
 
 
 def _parts(weights: ModelWeights) -> dict[str, object]:
@@ -407,7 +367,7 @@ def _parts(weights: ModelWeights) -> dict[str, object]:
     return {"model": weights.spec, "drafter": drafter and drafter.spec, "projector": vision and vision.digest}
 
 
-async def _placing(scheduler: Heartbeat, call: Any) -> None:
+async def _placing(scheduler: Heartbeat, call: Awaitable[list[Placement]]) -> None:
     """A scheduler that dies has all its work submitted again, so its death is no error here."""
     try:
         _log(await scheduler.answer(call, GenerationError, SCHEDULER_DIED))

@@ -14,7 +14,7 @@ BUFFER_BYTES = 32 << 20
 
 
 class BufferAddress(NamedTuple):
-    """The device's end. It keeps nothing open between calls, so a slot's buffer dies with the slot."""
+    """The device's end of a buffer. It keeps nothing open between calls, so a slot's buffer dies with the slot."""
 
     path: str
     inode: int
@@ -23,7 +23,7 @@ class BufferAddress(NamedTuple):
         with self._open() as file:
             return _split(memoryview(mmap.mmap(file.fileno(), 0)), sizes)
 
-    def write(self, blobs: Sequence[bytes]) -> list[int]:
+    def write(self, blobs: Sequence[bytes | memoryview]) -> list[int]:
         with self._open() as file:
             return [file.write(blob) for blob in blobs]
 
@@ -34,7 +34,7 @@ class BufferAddress(NamedTuple):
 
 
 class SharedBuffer:
-    """On Linux it has no name, and only its user's processes can open it. Elsewhere it lies in Ray's private home."""
+    """The slot's end. On Linux it is nameless and only its user can open it. Elsewhere it is in Ray's private home."""
 
     def __init__(self, least_bytes: int) -> None:
         if sys.platform == "linux":

@@ -1,48 +1,55 @@
-"""Carries a slot's calls to the device, from its command thread and from the threads that use the disk."""
+"""Carries a slot's commands to devices, from its command thread and from the threads that use the disk."""
 
 import logging
 import os
 import time
+from collections.abc import Awaitable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar, cast
 
-import ray
 from ray.actor import ActorHandle
 from ray.exceptions import RayTaskError
 
+from warmslot.actors.device import DeviceActor
+from warmslot.actors.transport.remote import remote_call, wait_for
 from warmslot.actors.transport.shared_buffer import SharedBuffer
+from warmslot.actors.transport.step_loop import ReplacedError, Sender
 from warmslot.cache.disk.store import DiskStore
-from warmslot.slot.calls import Call, Procedure, ReplacedError
+from warmslot.engine.commands import Command
+from warmslot.slot.transfers import Export, Load, Procedure, Sleep
+
+T = TypeVar("T")
 
 logger = logging.getLogger("warmslot.slot")
 
-PAUSE_S = 0.05
+SLEEP_S = 0.05
 REPLICA_TIMEOUT_S = 10
 
 
 class DeviceLink:
-    def __init__(self, device: ActorHandle, slot_id: int, incarnation: int) -> None:
-        self.device, self.sender = device, (slot_id, incarnation)
-        self._last_command: ray.ObjectRef | None = None
+    def __init__(self, device: "ActorHandle[DeviceActor]", sender: Sender) -> None:
+        self.device, self.sender = device, sender
+        self._last_command: Awaitable[None] | None = None
 
-    def send(self, call: Call) -> None:
-        self._last_command = self.device.tell.remote(call._replace(sender=self.sender))
+    def send(self, command: Command[Any]) -> None:
+        self._last_command = remote_call(self.device, DeviceActor.tell, command, self.sender)
 
     def flush(self) -> None:
         """Waits until the device has queued the commands. Ray keeps no order between concurrency groups."""
         if self._last_command:
-            ray.get(self._last_command)
+            wait_for(self._last_command)
 
 
 class TransferThread:
-    """A `Worker`. Its thread and its buffer are made when first needed."""
+    """A slot actor's `TransferWorker`. Its thread and its buffer are made when first needed."""
 
     def __init__(self, name: str, link: DeviceLink, store: DiskStore | None, least_bytes: int) -> None:
         self.store = store
         self._link = link
         self._least_bytes = least_bytes
         self._thread = ThreadPoolExecutor(1, name)
+        self._shared: SharedBuffer | None = None
         self._disk_work_since: float | None = None
 
     @property
@@ -51,67 +58,75 @@ class TransferThread:
         since = self._disk_work_since
         return 0.0 if since is None else time.monotonic() - since
 
-    @cached_property
-    def _shared(self) -> SharedBuffer:
-        return SharedBuffer(self._least_bytes)
-
     @property
     def buffer(self) -> memoryview:
-        return self._shared.view
+        return self._shared_buffer().view
 
     def run(self, procedure: Procedure) -> None:
         self._thread.submit(self._drive, procedure)
 
-    def ask(self, call: Call) -> Any:
+    def ask(self, command: Command[T]) -> T:
+        device, sender = self._link.device, self._link.sender
+        with self.calling_device():
+            self._link.flush()
+            if isinstance(command, Export):
+                shared = self._shared_buffer()
+                sizes = wait_for(remote_call(device, DeviceActor.export, command, sender, shared.address))
+                return cast(T, shared.blobs(sizes))
+            if isinstance(command, Load):
+                sizes, address, command.blobs = list(map(len, command.blobs)), self._shared_buffer().address, ()
+                return cast(T, wait_for(remote_call(device, DeviceActor.fill, command, sender, address, sizes)))
+            return wait_for(remote_call(device, DeviceActor.ask, command, sender))
+
+    @contextmanager
+    def calling_device(self) -> Iterator[None]:
+        """Stops the disk's clock, and raises the device's own error in place of Ray's."""
         self._disk_work_since = None
         try:
-            return self._ask(call)
-        except ReplacedError:
-            # This actor was frozen and has woken. Going on, it could delete or overwrite what its successor has stored.
-            os._exit(1)
+            yield
+        except RayTaskError as error:
+            if isinstance(error.cause, ReplacedError):
+                os._exit(1)  # this actor was frozen; going on, it could overwrite what its successor has stored
+            raise error.cause from None
         finally:
             self._disk_work_since = time.monotonic()
 
-    def _ask(self, call: Call) -> Any:
-        self._link.flush()
-        device = self._link.device
-        try:
-            if call.source_replica is not None:
-                return ray.get(
-                    call.source_replica.lend.remote(call._replace(source_replica=None)), timeout=REPLICA_TIMEOUT_S
-                )
-            call = call._replace(sender=self._link.sender)
-            if call.method in ("export", "export_checkpoint"):
-                return self._shared.blobs(ray.get(device.export.remote(call, self._shared.address)))
-            if call.method in ("load", "load_checkpoint"):
-                *arguments, blobs = call.arguments
-                bare = call._replace(arguments=tuple(arguments))
-                return ray.get(device.fill.remote(bare, self._shared.address, list(map(len, blobs))))
-            return ray.get(device.ask.remote(call))
-        except RayTaskError as error:
-            raise error.cause from None
+    def _shared_buffer(self) -> SharedBuffer:
+        self._shared = self._shared or SharedBuffer(self._least_bytes)
+        return self._shared
 
-    def _answer(self, call: Call | None) -> Any:
-        if call:
-            return self.ask(call)
-        time.sleep(PAUSE_S)
+    def _answer(self, awaited: Command[T] | Sleep) -> T | None:
+        if isinstance(awaited, Command):
+            return self.ask(awaited)
+        time.sleep(SLEEP_S)
         return None
 
     def _drive(self, procedure: Procedure) -> None:
         self._disk_work_since = time.monotonic()
         try:
-            call = next(procedure)
+            awaited = procedure.send(None)
             while True:
                 try:
-                    answer = self._answer(call)
+                    answer = self._answer(awaited)
                 except Exception as error:
-                    call = procedure.throw(error)
+                    awaited = procedure.throw(error)
                 else:
-                    call = procedure.send(answer)
+                    awaited = procedure.send(answer)
         except StopIteration:
             pass
         except Exception:
             logger.exception("a slot's transfer failed")
         self._disk_work_since = None
-        if "_shared" in vars(self):
+        if self._shared:
             self._shared.free_memory()
+
+
+class ReplicaLink(NamedTuple):
+    """Another replica's device, as the `SourceReplica` of a procedure that runs on `worker`."""
+
+    device: "ActorHandle[DeviceActor]"
+    worker: TransferThread
+
+    def ask(self, command: Command[T]) -> T:
+        with self.worker.calling_device():
+            return wait_for(remote_call(self.device, DeviceActor.answer_replica, command), REPLICA_TIMEOUT_S)

@@ -129,7 +129,7 @@ async def test_a_request_that_keeps_crashing_workers_is_failed_and_others_go_on(
         add_slot(slot_id, slot)
 
     supervisor, add_slot = rig.runtime.supervisor, rig.runtime.supervisor.add_slot
-    supervisor.add_slot = lambda *arguments: supervisor._supervise(arm_and_add(*arguments))
+    supervisor.add_slot = lambda *arguments: supervisor.actors.supervise(arm_and_add(*arguments))
     await asyncio.gather(*(slot.__ray_call__.remote(arm) for each in supervisor.replicas for slot in each.slots))
     try:
         lost, outputs = await asyncio.gather(rig.run(poison), rig.run(neighbour), return_exceptions=True)

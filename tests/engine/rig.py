@@ -8,10 +8,11 @@ from dataclasses import replace
 
 from tests.engine.programs import HASH_KV, ROW, VOCAB_SIZE, Deferred, PagedHash, StatefulHash
 from warmslot.cache.checkpoints.store import CheckpointSettings
-from warmslot.cache.hashes import pack
+from warmslot.cache.hashes import HashedTokens
 from warmslot.engine.engine import CacheConfig, Engine
 from warmslot.engine.leases import Lease
 from warmslot.engine.reuse.states import TRAIL_COPIES
+from warmslot.engine.start import SequenceStart
 from warmslot.engine.step_budget import DecodeCosts, StepBudget
 from warmslot.kernels.interface import EngineLimits
 from warmslot.kernels.paging import pages_for
@@ -94,19 +95,26 @@ class Rig:
         )
         self.leases = [Lease(slot_id, 0, 0) for slot_id in range(limits.sequences)]
         self.outputs = defaultdict(list)  # by request id
+        self._seen_saves = set()
 
     def new_lease(self, slot_id):
         self.leases[slot_id] = self.leases[slot_id]._replace(counter=self.leases[slot_id].counter + 1)
         return self.leases[slot_id]
 
     def begin(self, slot_id, request, reads=True):
-        found = self.engine.begin(self.new_lease(slot_id), request)
+        engine, tokens = self.engine, self.hashed(request.prompt, request.tenant)
+        start = SequenceStart.of(request, tokens, engine.saves.disk, bool(engine.checkpoints))
+        if request.cache_reuse:
+            start = start.with_shifts(engine.region_tokens(slot_id, tokens.namespace), engine.prefixes.find(tokens))
+        found = engine.begin_prepared(self.new_lease(slot_id), engine.prepare(start))
         if reads:
             self.engine.acknowledge(request.id, 1 << 20)
         return found
 
     def end(self, slot_id, keep_tokens=0):
-        return self.engine.end(self.leases[slot_id], keep_tokens)
+        """Returns the tokens that the slot keeps."""
+        self.engine.end(self.leases[slot_id], keep_tokens)
+        return self.engine._slots[slot_id].region.tokens.tolist()
 
     def step(self, count=1):
         for _ in range(count):
@@ -119,7 +127,7 @@ class Rig:
         for _ in range(10_000):
             self.woken.clear()
             if not self.step():
-                if not any(run.waits_for_mask for run in self.engine._seqs.values()):
+                if not any(seq.waits_for_mask for seq in self.engine._seqs.values()):
                     return
                 assert self.woken.wait(60)
         raise AssertionError("the engine never comes to rest")
@@ -131,14 +139,23 @@ class Rig:
         return [self.result(each) for each in requests]
 
     def serve(self, request, slot_id=0):
-        """From begin to end. Answers with the last output."""
+        """Takes a request from begin to end, and returns its last output."""
         self.begin(slot_id, request)
         self.settle()
         self.end(slot_id, 1 << 20)
         return self.outputs[request.id][-1]
 
     def cached(self, tokens, tenant=b""):
-        return self.engine.find(tenant, pack(tokens))
+        return self.engine.prefixes.find(self.hashed(tokens, tenant))
+
+    def hashed(self, tokens, tenant=b""):
+        return HashedTokens(self.engine.identity.root(tenant)).extended(tokens)
+
+    def new_saves(self):
+        """Returns the saves that have fallen due since the last call, whether or not a slot could take them yet."""
+        saves = [each.save for each in self.engine.saves.unfinished.values() if each.save.id not in self._seen_saves]
+        self._seen_saves.update(save.id for save in saves)
+        return saves
 
     def result(self, request):
         return drawn(self.outputs[request.id])

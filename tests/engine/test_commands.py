@@ -1,4 +1,4 @@
-"""The seam between the engine and the slots: a real desk and a slot's procedures, on a real folder."""
+"""The seam between the engine and the slots: real device commands and a slot's procedures, on a real folder."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -7,36 +7,32 @@ import pytest
 
 from tests.engine.programs import ROW
 from tests.engine.rig import ROOMY, Rig, cold, make_request, prompt
+from tests.engine.slot_rig import InlineSlot
 from warmslot.actors.transport.step_loop import StepLoop
+from warmslot.cache.disk.saves import MAX_WAITING_SAVES
 from warmslot.cache.disk.store import DiskStore
 from warmslot.cache.hashes import Identity, pack
-from warmslot.engine.commands import MAX_WAITING_SAVES, DeviceCommands
+from warmslot.engine.commands import Command, DeviceCommands
+from warmslot.engine.start import SequenceStart
 from warmslot.kernels.errors import DeviceLostError
-from warmslot.scheduler.messages import make_queued_requests
+from warmslot.scheduler.plan import FromDisk, ReusePlan
 from warmslot.settings import DiskSettings
-from warmslot.slot.calls import Call, KvCacheInfo
 from warmslot.slot.restoring import Restore
-from warmslot.slot.saving import write_save
 
-CACHE_INFO = KvCacheInfo(Identity(), ROW.size, ROOMY.context_tokens)
+PAGE_BYTES = 64 * ROW.size
 
 
 class CommandsRig(Rig):
-    """It is a slot's transfer workers too."""
+    """One slot writes the saves of all."""
 
     def __init__(self, folder, ram_pages=0, **cache):
         disk = DiskSettings(str(folder), min_tokens=1, cold_max_tokens=0, continued_interval_tokens=0)
-        super().__init__(1, replace(ROOMY, pages=8), ram_bytes=ram_pages * CACHE_INFO.page_bytes, disk=disk, **cache)
-        self.commands = DeviceCommands(self.engine, print)
-        self.store, self.buffer = DiskStore(folder, 1 << 30), memoryview(bytearray(2 * CACHE_INFO.page_bytes))
-
-    def run(self, procedure):
-        """The device takes a step whenever the procedure pauses."""
-        answer = None
-        with pytest.raises(StopIteration):
-            while True:
-                call = procedure.send(answer)
-                answer = call.apply(self.commands) if call else self.step()
+        super().__init__(1, replace(ROOMY, pages=8), ram_bytes=ram_pages * PAGE_BYTES, disk=disk, **cache)
+        self.store = DiskStore(folder, 1 << 30)
+        self.slot = InlineSlot(self, self.store, 2 * PAGE_BYTES)
+        self.write_all = self.slot.write_all
+        for slot_id in range(ROOMY.sequences):
+            self.slot.device.add_slot(slot_id, self.slot.saves.append)
 
     def put_on_disk(self, *texts):
         for slot_id, text in enumerate(texts):
@@ -44,22 +40,16 @@ class CommandsRig(Rig):
             self.write_all()
 
     def restored_tokens(self, text):
-        (queued,) = make_queued_requests([again := make_request([*text, 1])], CACHE_INFO.identity)
-        self.run(Restore(self, CACHE_INFO, self.new_lease(0), queued, lambda: True).from_caches(None, self))
+        slot, again = self.slot, make_request([*text, 1])
+        start = SequenceStart.of(again, self.hashed(again.prompt), self.engine.saves.disk, has_state=False)
+        plan = ReusePlan(restore=FromDisk())
+        slot.run(Restore(slot, slot.cache_info, self.new_lease(0), start, plan, None, lambda: True).run(None, slot))
         self.settle()
         assert self.result(again) == cold(again)
         return self.outputs[again.id][-1].cached_tokens
 
-    def write(self, saves):
-        for save in saves:
-            self.run(write_save(self, CACHE_INFO, save))
-
-    def write_all(self):
-        while saves := self.commands.take_saves():
-            self.write(saves)
-
     def stored(self, tokens, tenant=b""):
-        return self.store.find(CACHE_INFO.identity.root(tenant), pack(tokens)).tokens
+        return self.store.find(Identity().root(tenant), pack(tokens)).tokens
 
 
 @pytest.mark.parametrize("keeps_idle_pages", [False, True])
@@ -91,11 +81,9 @@ def test_a_restore_does_not_wait_for_a_stalled_reader(tmp_path):
 
 def test_a_full_backlog_drops_the_oldest_save_that_waits_and_not_the_one_being_written(tmp_path):
     rig, texts = CommandsRig(tmp_path, 100), [prompt(seed, 10) for seed in range(MAX_WAITING_SAVES + 3)]
-    being_written = []
     for text in texts:
         rig.serve(make_request(text, 1))
-        being_written += rig.commands.take_saves()
-    rig.write(being_written)
+        rig.engine.saves.hand_out()
     rig.write_all()
     assert [index for index, text in enumerate(texts) if rig.stored(text) < 10] == [1, 2]
 
@@ -104,7 +92,7 @@ def test_a_late_save_drops_none_of_a_shutdown(tmp_path):
     rig, texts = CommandsRig(tmp_path, 100), [prompt(seed, 10) for seed in range(MAX_WAITING_SAVES + 3)]
     for text in texts:
         rig.serve(make_request(text, 1))
-        rig.commands.finish_save(rig.commands.take_saves()[0].id, False)
+        rig.engine.saves.finish(rig.new_saves()[0].id, False)
     rig.begin(0, make_request(prompt(-1, 10), 1))
     rig.settle()
     rig.engine.drain()
@@ -117,7 +105,7 @@ def test_erasing_a_slot_leaves_the_saves_of_its_earlier_sequences(tmp_path):
     rig = CommandsRig(tmp_path)
     rig.serve(make_request(prompt(0, 100), 1, tenant=b"other"))
     rig.serve(make_request(prompt(1, 100), 1))
-    rig.commands.erase(rig.new_lease(0), b"", pack(prompt(1, 100)))
+    rig.slot.device.erase(rig.new_lease(0), Identity().root(b""), pack(prompt(1, 100)))
     rig.write_all()
     assert (rig.stored(prompt(0, 100), b"other"), rig.stored(prompt(1, 100))) == (100, 0)
 
@@ -133,7 +121,7 @@ def test_calls_that_keep_coming_do_not_keep_the_device_from_stepping():
 
     def call_again(_):
         if len(answered) < 10:
-            answered.append(loop.ask(Call("export", (0, []))))
+            answered.append(loop.ask(Command(DeviceCommands.export_pages, 0, [])))
             answered[-1].add_done_callback(call_again)
 
     rig, answered = Rig(1), []
@@ -152,8 +140,7 @@ def test_a_device_lost_within_a_slots_call_ends_the_step_loop():
     rounds = iter([[]])  # a second one would raise another error
     channel = SimpleNamespace(queue_news=None, wake=lambda: None, exchange=lambda wait: next(rounds))
     loop = StepLoop(Rig(1).engine, channel)
-    loop._device.export = fail
-    answer = loop.ask(Call("export", (0, [])))
+    answer = loop.ask(Command(fail))
     with pytest.raises(DeviceLostError):
         loop.run()
     assert isinstance(answer.exception(0), DeviceLostError)

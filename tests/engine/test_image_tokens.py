@@ -20,7 +20,7 @@ class RequestImages:
     def ready_tokens(self, position):
         return 1 << 20 if self.is_encoded else START - position
 
-    def dressed(self, chunk):
+    def insert_into(self, chunk):
         return chunk._replace(
             tokens=[token - FIRST_IMAGE_TOKEN * (token >= FIRST_IMAGE_TOKEN) for token in chunk.tokens]
         )
@@ -51,7 +51,7 @@ def test_the_cut_is_at_the_first_such_token():
         assert unpack(before_images(pack(tokens + first))) == tokens
 
 
-def test_a_run_that_waits_for_the_encoder_holds_up_nobody_and_lets_the_loop_sleep(new_rig):
+def test_a_sequence_that_waits_for_the_encoder_holds_up_nobody_and_lets_the_loop_sleep(new_rig):
     rig = new_rig(images := RequestImages())
     images.is_encoded, waiting, other = False, with_image(), make_request([*PLAIN[:START], 60])
     assert rig.run(waiting, other) == [[], cold(other)]
@@ -71,7 +71,7 @@ def test_the_disk_gets_a_sequence_up_to_its_first_image(new_rig, saves_images):
     for seed in range(1, 5):
         rig.serve(make_request([60, *prompt(seed, 450)]))
     rig.engine.drain()
-    saves = [save for save in rig.engine.take_saves() if unpack(save.tokens)[0] != 60]
+    saves = [save for save in rig.new_saves() if unpack(save.tokens)[0] != 60]
     longest = max(saves, key=lambda save: len(save.tokens))
     assert len(unpack(longest.tokens)) == (307 if saves_images else START)
     assert not rig.engine.checkpoints or START in longest.checkpoints

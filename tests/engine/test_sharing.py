@@ -6,6 +6,7 @@ import pytest
 
 from tests.engine.rig import ROOMY, Rig, cold, make_request, prompt
 from warmslot.cache.hashes import pack
+from warmslot.engine.commands import DeviceCommands
 
 SYSTEM = prompt(99, 300)
 
@@ -111,6 +112,6 @@ def test_erasing_spares_what_another_sequence_needs(rig):
     rig.serve(other, 1)
     rig.run(erased)
     kept = rig.end(0, 1000)
-    rig.engine.erase(rig.new_lease(0), b"", pack(kept))
+    DeviceCommands(rig.engine, print).erase(rig.new_lease(0), rig.engine.identity.root(b""), pack(kept))
     assert (rig.cached(erased.prompt), rig.cached(other.prompt)) == (300, 400)
     assert rig.engine.regions()[0] == (0, (), 0)

@@ -8,7 +8,7 @@ from tests.engine.programs import ROW
 from tests.engine.rig import ROOMY, Rig, cold, make_request, prompt
 from warmslot.cache.disk import saves
 from warmslot.cache.hashes import Identity, chain, pack, unpack
-from warmslot.engine.leases import StaleLeaseError
+from warmslot.engine.commands import DeviceCommands, Loaded
 from warmslot.engine.reuse import prefix
 from warmslot.loading.cache_setup import ram_tier_bytes
 from warmslot.settings import DiskSettings
@@ -23,12 +23,12 @@ def blob(tokens):
 
 
 def exported(rig, save):
-    return b"".join(rig.engine.export(save.id, range(len(list(chain(save.root, save.tokens))))))
+    return b"".join(rig.engine.saves.export(save.id, range(len(list(chain(save.namespace, save.tokens))))))
 
 
 def due(rig):
     """Also checks that each can be exported whole."""
-    found = rig.engine.take_saves()
+    found = rig.new_saves()
     assert [exported(rig, save) for save in found] == [blob(unpack(save.tokens)) for save in found]
     return found
 
@@ -95,7 +95,7 @@ def test_the_index_follows_full_pages(steps_in_flight):
     rig, index = Rig(steps_in_flight, SMALL, ram_bytes=2 * PAGE_BYTES), {}
     for seed, length in (0, 400), (1, 350):
         rig.serve(make_request(prompt(seed, length), 1))
-        index |= rig.engine.take_index_changes()
+        index |= rig.engine.cache.take_index_changes()
     names = [key.hash for key in chain(Identity().root(b""), pack(prompt(0, 384)))]
     assert [index[name] for name in names] == ["device"] * 2 + ["ram"] * 2 + [None] * 2
 
@@ -126,14 +126,14 @@ def test_saves_trail_a_request(steps_in_flight, length, anchor, expected):
 def test_nothing_is_saved_without_a_folder(rig):
     rig.serve(make_request(prompt(0, 500)))
     rig.engine.drain()
-    assert rig.engine.take_saves() == []
+    assert rig.new_saves() == []
 
 
 def test_a_save_outlives_the_eviction_of_its_pages_and_never_reads_a_recycled_one(steps_in_flight, monkeypatch):
     monkeypatch.setattr(saves, "MAX_RESCUED_BYTES", 2 * PAGE_BYTES)
     rig = Rig(steps_in_flight, SMALL, disk=DISK)
     rig.serve(make_request(prompt(0, 300), 1))
-    save = rig.engine.take_saves()[-1]
+    save = rig.new_saves()[-1]
     rig.serve(make_request(prompt(1, 500), 1))
     assert rig.cached(prompt(0, 300)) == 0 and exported(rig, save) == blob(prompt(0, 128))
 
@@ -144,7 +144,7 @@ def test_a_failed_save_is_tried_once_more_before_the_pages_are_lost(steps_in_fli
     rig = Rig(steps_in_flight, SMALL, disk=DISK)
     rig.serve(make_request(prompt(0, 300), 1))
     for save in due(rig):
-        rig.engine.finish_save(save.id, is_stored)
+        rig.engine.saves.finish(save.id, is_stored)
     rig.engine.drain() if reason == "shutdown" else rig.serve(make_request(prompt(1, 500), 1))
     assert [each for each in summary(due(rig)) if each[0] == reason] == ([] if is_stored else [(reason, 300)])
 
@@ -164,17 +164,17 @@ def test_loaded_pages_go_where_there_is_room(steps_in_flight, pages, ram_bytes, 
     rig.step(20)
     keys = list(chain(Identity().root(b"t"), pack(prompt(0, 300))))
     blobs, lease = [blob(unpack(key.tokens)) for key in keys], rig.new_lease(0)
-    assert rig.engine.load(lease, b"t", keys[1:], blobs[1:], "disk") == 0
-    assert rig.engine.load(lease, b"t", keys, blobs, "disk") == taken
+    commands, namespace = DeviceCommands(rig.engine, print), keys[0].parent
+    assert commands.load_pages(blobs[1:], lease, namespace, keys[1:], "disk") == Loaded(0)
+    assert commands.load_pages(blobs, lease, namespace, keys, "disk") == Loaded(taken)
     assert rig.engine.begin(lease, resumed := make_request([*prompt(0, 300), 1], tenant=b"t")) == min(300, 64 * taken)
     rig.settle()
     assert [rig.result(resumed), rig.result(other)] == [cold(resumed), cold(other)]
-    with pytest.raises(StaleLeaseError):
-        rig.engine.load(lease, b"t", keys, blobs, "disk")
+    assert commands.load_pages(blobs, lease, namespace, keys, "disk") == Loaded(0)  # the lease has begun
 
 
 @pytest.mark.parametrize("bad", [bytes(4), bytes(6) + b"\x00\x7e"], ids=["short", "nan"])
 def test_an_unusable_blob_is_refused(rig, bad):
     with pytest.raises(ValueError, match="a page's KV"):
-        rig.engine.load(rig.new_lease(0), b"", list(chain(Identity().root(b""), pack([1, 2]))), [bad], "disk")
+        rig.engine.prefixes.load_page(namespace := Identity().root(b""), *chain(namespace, pack([1, 2])), bad, "disk")
     assert rig.cached([1, 2]) == 0

@@ -1,30 +1,27 @@
-"""Compact KV in the disk tier and in slot files, with a real slot whose lanes run at once."""
+"""Quantised KV in the disk tier and in slot files, with a real slot."""
 
 import hashlib
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from tests.engine.rig import make_request, prompt
-from tests.kv_quant.support import CONTEXT_TOKENS, case, case_id
+from tests.engine.slot_rig import InlineSlot
+from tests.kv_quant.support import case, case_id
 from warmslot.cache.blobs import are_rows_finite, is_state_finite
 from warmslot.cache.checkpoints.keys import TRAIL_STEP_TOKENS
 from warmslot.cache.disk.slot_files import SlotFile
 from warmslot.cache.disk.store import DiskStore
-from warmslot.cache.hashes import pack
-from warmslot.engine.commands import DeviceCommands
 from warmslot.engine.messages import ActionResult
 from warmslot.kernels.drafted_kv import DraftedKv
 from warmslot.kernels.interface import SequenceChunk
 from warmslot.kernels.kv_codec import encode, sides
 from warmslot.kernels.kv_format import GROUP_TOKENS, KvFormat
 from warmslot.kernels.kv_spec import KvShape
-from warmslot.scheduler.messages import SlotAction, make_queued_requests
+from warmslot.scheduler.messages import SlotAction
 from warmslot.settings import DiskSettings
-from warmslot.slot.calls import KvCacheInfo
-from warmslot.slot.slot import Slot
 
 CASES = [
     case("plain", "q8_0", "bf16"),
@@ -37,39 +34,12 @@ CASES = [
 every_case = pytest.mark.parametrize("bench", CASES, ids=case_id, indirect=True)
 
 
-class OneSlot:
-    """It is its own two lanes."""
-
+class OneSlot(InlineSlot):
     def __init__(self, rig, kv, store):
-        self.rig, self.store, self.buffer, self.news = rig, store, memoryview(bytearray(8 << 20)), []
-        self._has_state, self._commands = kv.has_state, DeviceCommands(rig.engine, self.news.append)
-        state_cache_info = (kv.largest_state_blob_bytes(CONTEXT_TOKENS), 32) if kv.has_state else ()
-        cache_info = KvCacheInfo(rig.engine.identity, kv.token_bytes, CONTEXT_TOKENS, *state_cache_info)
-        self._slot = Slot(0, 0, cache_info, self.ask, self, self)
+        super().__init__(rig, store)
 
-    def ask(self, call):
-        answer = call.apply(self._commands)
-        return [memoryview(blob) for blob in answer] if call.method.startswith("export") else answer
-
-    def run(self, procedure):
-        answer = None
-        with suppress(StopIteration):
-            while True:
-                answer = self.ask(procedure.send(answer))
-
-    def serve(self, each, slot_file=None):
-        """Answers with the tokens that it did not compute."""
-        (queued,) = make_queued_requests([each], self.rig.engine.identity, self._has_state)
-        self._slot.begin(queued._replace(slot_file=slot_file))
-        self.rig.engine.acknowledge(each.id, 1 << 20)
-        self.rig.settle()
-        self._slot.end(each.id, 1 << 20)
-        while saves := self._commands.take_saves():
-            self._slot.save(*saves)
-        return self.rig.outputs[each.id][-1].cached_tokens
-
-    def save(self, path, tokens):
-        self._slot.begin(SlotAction(-1, 0, "save", b"", path, pack(tokens)))
+    def save(self, path):
+        self.slot.begin(SlotAction(-1, 0, "save", self.cache_info.identity.root(b""), path))
         assert isinstance(self.news.pop(), ActionResult)
 
 
@@ -95,10 +65,11 @@ def test_a_chat_resumes_from_the_disk_after_a_restart(bench, tmp_path):
 def test_a_slot_file_resumes_a_chat(bench, tmp_path):
     with started(bench, tmp_path, has_disk_tier=False) as slot:
         slot.serve(first := make_request(prompt(0, 440), 30))
-        slot.save(path := tmp_path / "chat", saved := first.prompt + slot.rig.tokens(first)[:-1])
+        slot.save(path := tmp_path / "chat")
+        saved = first.prompt + slot.rig.tokens(first)[:-1]
     assert SlotFile(path).token_bytes == bench.kv.token_bytes
     with started(bench, tmp_path, has_disk_tier=False) as slot:
-        assert slot.serve(make_request(saved, 0), path) >= len(saved) - TRAIL_STEP_TOKENS
+        assert slot.serve(make_request(saved, 0), slot_file=path) >= len(saved) - TRAIL_STEP_TOKENS
         assert slot.serve(turn := make_request([*saved, 70], 60)) == len(saved)
         assert [slot.rig.result(turn)] == bench.cold(turn)
 
@@ -112,15 +83,15 @@ def test_files_of_another_format_miss(models, tmp_path):
         bench = models.bench(*case("plain", *kv_format))
         if path:
             with started(bench, tmp_path, has_disk_tier=False) as slot:
-                assert slot.serve(restored := make_request(tokens), path) == 0
+                assert slot.serve(restored := make_request(tokens), slot_file=path) == 0
                 assert [slot.rig.result(restored)] == bench.cold(restored)
         with started(bench, tmp_path) as slot:
             assert slot.serve(make_request(tokens, 1)) == 0
-            slot.save(path := tmp_path / f"{number}", tokens)
+            slot.save(path := tmp_path / f"{number}")
 
 
 @pytest.mark.parametrize("bench", [case("plain", "f16")], ids=case_id, indirect=True)
-def test_pages_in_f16_keep_the_names_that_they_were_stored_under(bench, tmp_path):
+def test_pages_in_f16_keep_the_hashes_that_they_were_stored_under(bench, tmp_path):
     with bench.rig(slot_save_path=str(tmp_path)) as rig:
         runner = rig.runner.runner
         runner.run([SequenceChunk([1, bench.weights.spec.vocab_size // 2], 0, [1])])

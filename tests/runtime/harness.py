@@ -10,6 +10,7 @@ from dataclasses import replace
 import psutil
 
 from warmslot.actors.supervision.runtime import Runtime
+from warmslot.engine.commands import Command, DeviceCommands
 from warmslot.engine.leases import Lease
 from warmslot.errors import GenerationError
 from warmslot.loading.builder import load_engine, plan_limits
@@ -134,7 +135,7 @@ class Rig:
         await eventually(is_whole, bool, 120)
 
     async def regions(self):
-        return await self.replica.device.regions.remote()
+        return await self.replica.device.ask.remote(Command(DeviceCommands.regions))
 
     async def settled_regions(self):
         """Once every command that has been sent has made its way through the scheduler and the slots."""
@@ -159,12 +160,7 @@ class Rig:
     async def saved(self):
         """Waits until no save is due or under way."""
         await self.settled_regions()
-
-        def is_saving(device):
-            commands = device._loop._device
-            return device._loop._ask(lambda: commands._collect_saves() or commands.is_saving).result()
-
-        await eventually(lambda: self.replica.device.__ray_call__.remote(is_saving), lambda answer: not answer)
+        await eventually(lambda: self.on_engine(lambda engine: len(engine.saves.unfinished)), lambda count: not count)
 
     async def clear_memory(self):
         """Empties the slots and the cache, after which every page must be free."""

@@ -5,13 +5,13 @@ import asyncio
 import pytest
 
 from tests.runtime.harness import drawn, eventually, process_of, prompt, suspended
-from warmslot.engine.commands import DeviceCommands
+from warmslot.engine.commands import Begin, Command, DeviceCommands
 from warmslot.engine.leases import Lease
 from warmslot.engine.sequence import MAX_LEAD_TOKENS
+from warmslot.engine.start import SequenceStart
 from warmslot.errors import GenerationError
 from warmslot.requests import EngineRequest, SamplingParams
 from warmslot.scheduler.messages import make_queued_requests
-from warmslot.slot.calls import call
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -29,9 +29,9 @@ async def assert_powerless(rig, lease):
     before = await rig.settled_regions()
     (queued,) = make_queued_requests([rig.make_request(prompt(8))], rig.replica.cache_info.identity)
     for command in (
-        call(DeviceCommands.begin, lease, queued),
-        call(DeviceCommands.end, lease, 0),
-        call(DeviceCommands.erase, lease, b"", b""),
+        Begin(lease, SequenceStart.of(queued.request, queued.prompt, rig.settings.disk, has_state=False)),
+        Command(DeviceCommands.end, lease, 0),
+        Command(DeviceCommands.erase, lease, b"", b""),
     ):
         await rig.replica.device.tell.remote(command)
     assert await rig.regions() == before

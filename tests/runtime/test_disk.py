@@ -13,9 +13,9 @@ import pytest_asyncio
 from tests.runtime.disk_rig import BUDGET_MB, DiskRig
 from tests.runtime.harness import ENDLESS, SLOTS, drawn, eventually, process_of, prompt, take_tokens, tokens
 from warmslot.actors.supervision import runtime
+from warmslot.cache.disk.saves import MAX_WAITING_SAVES
 from warmslot.cache.disk.slot_files import SlotFile, write_slot_file
 from warmslot.cache.hashes import Identity, pack
-from warmslot.engine.commands import MAX_WAITING_SAVES
 from warmslot.errors import GenerationError, InvalidRequestError
 from warmslot.requests import ContextShift
 
@@ -125,7 +125,7 @@ async def test_a_stuck_save_delays_no_request_and_the_backlog_is_bounded(rig):
         await eventually(writes, bool)
         assert await rig.cached_tokens(prompt(8, 300), slot_id=0) == 299
         await rig.run(*[rig.make_request(prompt(100 + seed, 100), 1) for seed in range(MAX_WAITING_SAVES + 10)])
-        backlog = await rig.replica.device.__ray_call__.remote(lambda device: len(device._loop._device._saves))
+        backlog = await rig.on_engine(lambda engine: engine.saves.hand_out() or len(engine.saves.unfinished))
         assert await writes() <= SLOTS and backlog <= MAX_WAITING_SAVES + SLOTS
 
 
@@ -196,9 +196,9 @@ async def test_a_slot_file_gives_another_slot_the_tokens_without_computing_them(
     assert await rig.runtime.erase_slot(0, b"a") == 307
     await rig.clear_memory()
 
-    steps = await rig.on_engine(lambda engine: engine._pipeline.submitted_steps)
+    steps = await rig.on_engine(lambda engine: engine._overlap.submitted_steps)
     assert await rig.runtime.restore_slot(1, b"a", path) == (307, path.stat().st_size)
-    assert await rig.on_engine(lambda engine: engine._pipeline.submitted_steps) <= steps + 1
+    assert await rig.on_engine(lambda engine: engine._overlap.submitted_steps) <= steps + 1
     status = (await rig.runtime.slots())[1]
     assert (status.is_processing, status.cached_tokens, status.tenant) == (False, 307, b"a")
     assert await rig.cached_tokens([*held, 5], tenant=b"a") == 307

@@ -10,7 +10,7 @@ import pytest_asyncio
 
 from tests.runtime.disk_rig import DiskRig
 from tests.runtime.harness import drawn, eventually, process_of, prompt, take_tokens
-from warmslot.actors.supervision import supervisor
+from warmslot.actors.supervision import actor_pool
 from warmslot.errors import GenerationError, UnavailableError
 from warmslot.scheduler.messages import Release
 
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 async def shared_rig(model_folder, tmp_path_factory):
     rig = DiskRig(model_folder, tmp_path_factory.mktemp("disk"), slots=2, device_timeout_s=20)
     await rig.start()
-    assert rig.runtime.supervisor.actor_timeout_s == supervisor.MIN_ACTOR_TIMEOUT_S
+    assert rig.runtime.supervisor.actors.timeout_s == actor_pool.MIN_ACTOR_TIMEOUT_S
     yield rig
     await rig.__aexit__()
     rig.store.close()
@@ -53,8 +53,8 @@ async def test_frozen_slots_are_replaced_and_both_a_running_and_a_new_request_fi
 
 async def test_a_frozen_scheduler_is_replaced_and_does_no_harm_when_it_wakes(rig, monkeypatch):
     running, new = rig.make_request(prompt(2), 400), rig.make_request(prompt(3), 400)
-    old, kill = rig.runtime.supervisor.scheduler, rig.runtime.supervisor.kill
-    monkeypatch.setattr(rig.runtime.supervisor, "kill", lambda _: None)  # as when the signal is slow to arrive
+    old, kill = rig.runtime.supervisor.scheduler, rig.runtime.supervisor.actors.kill
+    monkeypatch.setattr(rig.runtime.supervisor.actors, "kill", lambda _: None)  # as when the signal is slow to arrive
     process = await process_of(old)
     async with asyncio.timeout(120), rig.runtime.generate([running]) as first:
         outputs = await take_tokens(first, 5)
@@ -75,7 +75,7 @@ async def test_a_frozen_scheduler_is_replaced_and_does_no_harm_when_it_wakes(rig
 
 
 async def test_a_replaced_slot_that_wakes_overwrites_no_file(rig, tmp_path, monkeypatch):
-    monkeypatch.setattr(rig.runtime.supervisor, "kill", lambda _: None)
+    monkeypatch.setattr(rig.runtime.supervisor.actors, "kill", lambda _: None)
     await rig.run(rig.make_request(prompt(4), slot_id=0))
     await rig.settled_regions()
     (process := await process_of(rig.replica.slots[0])).suspend()
@@ -90,7 +90,7 @@ async def test_a_replaced_slot_that_wakes_overwrites_no_file(rig, tmp_path, monk
 
 
 async def test_busy_actors_are_not_replaced(rig):
-    busy_s = rig.runtime.supervisor.actor_timeout_s + 3
+    busy_s = rig.runtime.supervisor.actors.timeout_s + 3
 
     def work(_):
         until = time.monotonic() + busy_s

@@ -8,8 +8,10 @@ import psutil
 import pytest
 
 from tests.runtime.harness import ENDLESS, SLOTS, drawn, eventually, process_of, prompt, suspended, take_tokens, tokens
+from warmslot.engine.commands import Command, DeviceCommands
 from warmslot.engine.sequence import MAX_LEAD_TOKENS
 from warmslot.scheduler.placement import Placement
+from warmslot.scheduler.plan import ReusePlan
 from warmslot.scheduler.scheduler import MAX_QUEUED_REQUESTS
 from warmslot.scheduler.status import QueueFullError, SlotStatus
 
@@ -90,7 +92,7 @@ async def test_the_scheduler_s_index_follows_the_device(rig, caplog):
     await eventually(indexed_pages, lambda pages: pages == 3)
     with caplog.at_level(logging.DEBUG, "warmslot.runtime"):
         await rig.run(request := rig.make_request(prompt(0, 200), slot_id=1))
-    assert caplog.messages == [str(Placement(request.id, 1, "pinned", 192, "device"))]
+    assert caplog.messages == [str(Placement(request.id, 1, "pinned", ReusePlan(cached_tokens=192, tier="device")))]
     await rig.runtime.erase_slot(1, b"")
     await eventually(indexed_pages, lambda pages: pages == 0)
 
@@ -132,7 +134,7 @@ async def test_stopping_one_request_leaves_the_others_running(rig):
     assert drawn(output for output in outputs if output.request_id == other.id) == rig.cold(other)
 
 
-async def test_a_request_pauses_for_its_reader_and_holds_up_no_other(rig):
+async def test_a_request_waits_for_its_reader_and_holds_up_no_other(rig):
     unread = rig.make_request(prompt(0), 2 * MAX_LEAD_TOKENS)
     async with rig.runtime.generate([unread]) as stream:
         await eventually(rig.runtime.slots, lambda slots: slots[0].decoded_tokens == MAX_LEAD_TOKENS)
@@ -146,7 +148,8 @@ async def test_a_request_pauses_for_its_reader_and_holds_up_no_other(rig):
 async def test_the_device_steps_on_while_the_front_end_reads_nothing(rig):
     def block_the_event_loop_until_all_pause():
         deadline = time.monotonic() + 60
-        while any(r.decoded_tokens < MAX_LEAD_TOKENS for r in rig.replica.device.regions.remote().future().result(60)):
+        ask, regions = rig.replica.device.ask.remote, Command(DeviceCommands.regions)
+        while any(r.decoded_tokens < MAX_LEAD_TOKENS for r in ask(regions).future().result(60)):
             assert time.monotonic() < deadline
 
     # Over a megabyte of frames, which is more than the socket holds.

@@ -1,21 +1,25 @@
 import random
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from warmslot.cache.hashes import Identity, pack
+from warmslot.cache.hashes import HashedTokens, Identity, pack, unpack
+from warmslot.cache.messages import IndexedCheckpoint
 from warmslot.cache.prefix import common_prefix_length
+from warmslot.engine.commands import DeviceCommands
 from warmslot.engine.leases import Lease
 from warmslot.requests import EngineRequest, SamplingParams
 from warmslot.scheduler.messages import Release, SlotAction, make_queued_requests
 from warmslot.scheduler.placement import HALF_LIFE_RELEASES, Placement
-from warmslot.scheduler.prefix_index import PageHashes
+from warmslot.scheduler.plan import RegionPlan, ReusePlan
 from warmslot.scheduler.scheduler import Scheduler
 from warmslot.scheduler.status import QueueFullError, SlotStatus
-from warmslot.slot.calls import KvCacheInfo
+from warmslot.settings import DiskSettings
 from warmslot.slot.slot import Slot
+from warmslot.slot.transfers import KvCacheInfo
 
 PROMPT = list(range(10))
 LONG = list(range(2000))
@@ -56,9 +60,8 @@ def choice(scheduler, prompt, **fields):
     return placement.slot_id, placement.reason
 
 
-def names(tokens):
-    names = PageHashes.of(Identity().root(b""), pack(tokens))
-    return [names[page] for page in range(len(names))]
+def page_hashes(tokens):
+    return HashedTokens(Identity().root(b"")).extended(tokens).page_hashes()
 
 
 def order_of_service(scheduler, running):
@@ -95,7 +98,10 @@ def test_another_tenant_s_slot_is_not_similar():
     scheduler = new_scheduler(2)
     fill(scheduler, 0, PROMPT, tenant=b"a")
     assert scheduler.statuses()[0].tenant == b"a"
-    assert submit(scheduler, 0, 1, tenant=b"b") == [Placement(0, 1, "empty"), Placement(1, 0, "cheapest")]
+    assert submit(scheduler, 0, 1, tenant=b"b") == [
+        Placement(0, 1, "empty"),
+        Placement(1, 0, "cheapest", ReusePlan(RegionPlan("adopt", 0, 10))),
+    ]
 
 
 def test_shifted_kv_is_dear():
@@ -109,8 +115,8 @@ def test_a_conversation_that_has_left_memory_is_cheap():
     scheduler = new_scheduler(2)
     fill(scheduler, 0, [7] * 200)
     fill(scheduler, 1, LONG)
-    scheduler.update_index(dict.fromkeys(names(LONG)[10:]))
-    scheduler.update_index(dict.fromkeys(names(LONG)[2:10]))
+    scheduler.update_index(dict.fromkeys(page_hashes(LONG)[10:]))
+    scheduler.update_index(dict.fromkeys(page_hashes(LONG)[2:10]))
     assert choice(scheduler, [5]) == (1, "cheapest")
 
 
@@ -122,14 +128,20 @@ def test_an_abandoned_conversation_gives_way_in_the_end():
     assert choice(scheduler, [5]) == (0, "cheapest")
 
 
-def test_the_plan_names_the_slowest_tier_that_it_needs():
+def test_the_plan_gives_the_slowest_tier_that_it_needs():
     scheduler = new_scheduler(4)
-    scheduler.update_index(dict.fromkeys(names(LONG)[:5], "device") | dict.fromkeys(names(LONG)[5:8], "ram"))
-    assert submit(scheduler, 0, prompt=LONG) == [Placement(0, 0, "empty", 8 * 64, "ram")]
-    assert submit(scheduler, 1, prompt=LONG[:128]) == [Placement(1, 1, "empty", 127, "device")]
-    assert submit(scheduler, 2, prompt=LONG, tenant=b"other") == [Placement(2, 2, "empty", 0, None)]
-    scheduler.update_index(dict.fromkeys(names(LONG)[3:]))
-    assert submit(scheduler, 3, prompt=LONG) == [Placement(3, 3, "empty", 3 * 64, "device")]
+    scheduler.update_index(
+        dict.fromkeys(page_hashes(LONG)[:5], "device") | dict.fromkeys(page_hashes(LONG)[5:8], "ram")
+    )
+    assert submit(scheduler, 0, prompt=LONG) == [Placement(0, 0, "empty", ReusePlan(cached_tokens=8 * 64, tier="ram"))]
+    assert submit(scheduler, 1, prompt=LONG[:128]) == [
+        Placement(1, 1, "empty", ReusePlan(cached_tokens=127, tier="device"))
+    ]
+    assert submit(scheduler, 2, prompt=LONG, tenant=b"other") == [Placement(2, 2, "empty", ReusePlan())]
+    scheduler.update_index(dict.fromkeys(page_hashes(LONG)[3:]))
+    assert submit(scheduler, 3, prompt=LONG) == [
+        Placement(3, 3, "empty", ReusePlan(cached_tokens=3 * 64, tier="device"))
+    ]
     assert len(scheduler.replicas[0].index) == 3
 
 
@@ -142,7 +154,7 @@ def test_the_planned_reuse_of_a_slot_is_exact_to_the_token():
         release(scheduler, 0, keep_tokens, LONG[prompt_tokens : prompt_tokens + reply_tokens])
         prompt = LONG[:shared] + [9999] * rng.randint(1, 100)
         (placement,) = submit(scheduler, 1, prompt=prompt)
-        assert placement.reused_tokens == common_prefix_length(LONG[:keep_tokens], prompt)
+        assert placement.plan.cached_tokens == common_prefix_length(LONG[:keep_tokens], prompt)
         release(scheduler, 1)
 
 
@@ -151,14 +163,18 @@ def test_the_next_turn_reuses_the_prompt_and_the_reply():
     submit(scheduler, 0, slot_id=1)
     release(scheduler, 0, 12, [50, 51, 52])
     assert scheduler.statuses()[1] == SlotStatus(1, False, 12, 0, SamplingParams(), -1, 3)
-    assert submit(scheduler, 1, prompt=[*PROMPT, 50, 51, 52, 7]) == [Placement(1, 1, "prefix", 12, "slot")]
+    assert submit(scheduler, 1, prompt=[*PROMPT, 50, 51, 52, 7]) == [
+        Placement(1, 1, "prefix", ReusePlan(RegionPlan("keep", 12, 12), 12))
+    ]
 
 
-@pytest.mark.parametrize(("cache_prompt", "reuse"), [(True, (9, "slot")), (False, (0, None))])
+@pytest.mark.parametrize(
+    ("cache_prompt", "reuse"), [(True, (RegionPlan("keep", 10, 10), 9)), (False, (RegionPlan("adopt", 0, 10), 0))]
+)
 def test_a_repeated_prompt(cache_prompt, reuse):
     scheduler = new_scheduler(2)
     fill(scheduler, 0, PROMPT)
-    assert submit(scheduler, 1, cache_prompt=cache_prompt) == [Placement(1, 0, "prefix", *reuse)]
+    assert submit(scheduler, 1, cache_prompt=cache_prompt) == [Placement(1, 0, "prefix", ReusePlan(*reuse))]
 
 
 def test_a_cancelled_slot_is_empty():
@@ -191,7 +207,7 @@ def test_a_pinned_request_waits_for_its_slot_and_blocks_nobody():
     assert submit(scheduler, 0, slot_id=5) == [Placement(0, 1, "pinned")]
     assert submit(scheduler, 1, slot_id=1) == []
     assert submit(scheduler, 2) == [Placement(2, 0, "empty")]
-    assert release(scheduler, 0, 10) == [Placement(1, 1, "pinned", 9, "slot")]
+    assert release(scheduler, 0, 10) == [Placement(1, 1, "pinned", ReusePlan(RegionPlan("keep", 10, 10), 9))]
 
 
 def test_of_two_slots_that_come_free_a_request_leaves_the_one_that_another_needs():
@@ -223,7 +239,7 @@ def test_the_queue_is_bounded_in_tokens_and_choices_count_once():
     assert scheduler.queued_requests == 4
 
 
-def test_a_lost_slot_takes_a_begun_request_or_an_slot_action_with_it_and_returns_any_other():
+def test_a_lost_slot_takes_a_begun_request_or_a_slot_action_with_it_and_returns_any_other():
     scheduler = new_scheduler(1)
     submit(scheduler, 0, 1)
     scheduler.submit([SlotAction(2, 0, "save", b"")])
@@ -243,16 +259,26 @@ def test_a_lost_slot_takes_a_begun_request_or_an_slot_action_with_it_and_returns
 
 def test_without_a_disk_a_slot_sends_one_command_to_begin_and_one_to_end_only_its_running_request():
     sent, worker_that_cannot_run = [], SimpleNamespace(store=None)
-    slot = Slot(3, 2, KvCacheInfo(Identity(), 8, 256), sent.append, worker_that_cannot_run, worker_that_cannot_run)
+    slot = Slot(
+        3,
+        2,
+        KvCacheInfo(Identity(), 8, 256),
+        DiskSettings(),
+        sent.append,
+        worker_that_cannot_run,
+        worker_that_cannot_run,
+    )
     first, second = make_queued_requests(
         [EngineRequest(request_id, PROMPT, SamplingParams()) for request_id in (10, 11)], Identity()
     )
     slot.begin(first)
     slot.begin(second)
     for request_id in (10, 11, 11):
-        slot.end(request_id, 5)
+        slot.end(Release(request_id, 5))
     older, newer = Lease(3, 2, 1), Lease(3, 2, 2)
-    assert [call[:2] for call in sent] == [("begin", (older, first)), ("begin", (newer, second)), ("end", (newer, 5))]
+    *begins, end = sent
+    assert [(each.lease, each.start.request) for each in begins] == [(older, first.request), (newer, second.request)]
+    assert (end.method, end.args) == (DeviceCommands.end, (newer, 5))
 
 
 def test_queued_requests_share_a_prompt_and_give_the_requests_back():
@@ -262,10 +288,8 @@ def test_queued_requests_share_a_prompt_and_give_the_requests_back():
         EngineRequest(2, [151_000], SamplingParams()),
     ]
     queued_requests = make_queued_requests(requests, Identity())
-    assert (
-        queued_requests[0].prompt is queued_requests[1].prompt and queued_requests[0].names is queued_requests[1].names
-    )
-    assert [queued.unpack() for queued in queued_requests] == requests
+    assert queued_requests[0].prompt is queued_requests[1].prompt
+    assert [replace(each.request, prompt=unpack(each.prompt.packed)) for each in queued_requests] == requests
 
 
 def test_the_policy_imports_nothing_heavy():
@@ -279,10 +303,10 @@ def test_a_model_with_state_is_planned_to_resume_at_a_checkpoint():
         scheduler.submit(make_queued_requests([EngineRequest(0, tokens, SamplingParams())], Identity(), has_state=True))
         (placement,) = dispatch(scheduler)
         release(scheduler, 0)
-        return placement.reused_tokens
+        return placement.plan.cached_tokens
 
-    scheduler, checkpoint = new_scheduler(1), names(LONG)[9] + pack(LONG[640:650]) + b"."
-    scheduler.update_index(dict.fromkeys(names(LONG), "device"))
+    scheduler, checkpoint = new_scheduler(1), IndexedCheckpoint(page_hashes(LONG)[9], pack(LONG[640:650]))
+    scheduler.update_index(dict.fromkeys(page_hashes(LONG), "device"))
     assert planned(scheduler, LONG) == 0
     scheduler.update_index({checkpoint: "ram"})
     assert [planned(scheduler, tokens) for tokens in (LONG, [*LONG[:645], *LONG], LONG[:650])] == [650, 0, 0]

@@ -7,7 +7,7 @@ import pytest
 
 from tests.engine.rig import LOOKING_BACK, PLAIN, Rig, cold, drawn, make_request, prompt
 from warmslot.actors.supervision.retries import MAX_LOSSES, RetryTracker
-from warmslot.cache.hashes import Identity
+from warmslot.cache.hashes import Identity, unpack
 from warmslot.engine.messages import RequestFailure
 from warmslot.requests import ContextShift, EngineOutput
 from warmslot.scheduler.messages import Release, make_queued_requests
@@ -30,7 +30,7 @@ class Front:
         """The live attempts, on a fresh device."""
         rig, queued_requests = Rig(2), self.attempts.live_requests()
         for slot_id, queued in enumerate(queued_requests):
-            rig.begin(slot_id, queued.unpack())
+            rig.begin(slot_id, replace(queued.request, prompt=unpack(queued.prompt.packed)))
         for _ in range(steps):
             for output in rig.step():
                 self.attempts.receive(output)
@@ -49,10 +49,10 @@ def test_a_request_that_is_lost_again_and_again_equals_an_unbroken_one(sampling)
     assert front.heard[-1].read_tokens == 70 and len(front.submitted) == 6
     release = front.attempts.close(Release(each.id, 159, [token for token, *_ in cold(each)]))
     assert release.request_id == front.submitted[-1].id
-    assert front.submitted[-1].unpack().prompt + release.reply == each.prompt + [token for token, *_ in cold(each)]
+    assert unpack(front.submitted[-1].prompt.packed) + release.reply == each.prompt + [token for token, *_ in cold(each)]
 
 
-def test_suspects_run_one_at_a_time_so_only_the_culprit_is_given_up():
+def test_quarantined_requests_run_one_at_a_time_so_only_the_culprit_is_given_up():
     front = Front(*(requests := [make_request(prompt(seed), 30, tenant=b"%d" % seed) for seed in range(3)]))
     for _ in range(10):
         is_poisoned = any(queued.request.tenant == b"1" for queued in front.attempts.live_requests())

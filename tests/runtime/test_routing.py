@@ -3,9 +3,10 @@
 import pytest
 
 from benchmarks.cluster_policy import Scenario, simulate
-from tests.runtime.test_policy import LONG, dispatch, fill, names, release, submit
+from tests.runtime.test_policy import LONG, dispatch, fill, page_hashes, release, submit
 from warmslot.actors.supervision.resources import choose_resources
 from warmslot.flags.parsing import parse_flags
+from warmslot.scheduler.plan import FromReplica
 from warmslot.scheduler.routing import Link
 from warmslot.scheduler.scheduler import Scheduler
 
@@ -31,20 +32,22 @@ def test_a_conversation_stays_on_its_busy_replica_and_only_its_tenant_follows_it
     assert submit(scheduler, 2, prompt=[*LONG, 1])[0].slot_id == 2
 
 
-@pytest.mark.parametrize(("link", "source"), [(Link(1e-6), "replica"), (Link(1e-2), None), (None, None)])
+@pytest.mark.parametrize(
+    ("link", "source"), [(Link(1e-6), FromReplica(1, 1984, False)), (Link(1e-2), None), (None, None)]
+)
 def test_from_a_full_replica_kv_moves_if_that_is_cheaper(link, source):
     scheduler = new_scheduler(link=link)
     scheduler.router.request_s = 100
-    scheduler.update_index(dict.fromkeys(names(LONG), "device"), 1)
+    scheduler.update_index(dict.fromkeys(page_hashes(LONG), "device"), 1)
     submit(scheduler, 0, slot_id=2), submit(scheduler, 1, slot_id=3)
     (placement,) = submit(scheduler, 2, prompt=[*LONG, 1])
-    assert placement.slot_id not in (2, 3) and placement.source == source
+    assert placement.slot_id not in (2, 3) and placement.plan.restore == source
 
 
 @pytest.mark.parametrize("ending", ["a slot comes free", "time is up", "the replica dies", "it is cancelled"])
 def test_it_waits_for_a_full_replica_no_longer_than_leaving_would_take(ending):
     scheduler = new_scheduler()
-    scheduler.update_index(dict.fromkeys(names(LONG), "device"), 1)
+    scheduler.update_index(dict.fromkeys(page_hashes(LONG), "device"), 1)
     submit(scheduler, 0, slot_id=2), submit(scheduler, 1, slot_id=3)
     assert submit(scheduler, 2, prompt=[*LONG, 1]) == [] and scheduler.due_at_s == pytest.approx(1.984)
     if ending == "a slot comes free":

@@ -17,14 +17,14 @@ from warmslot.loading.builder import host_memory
 from warmslot.settings import PipelineStage, Settings
 
 NODE = {"NodeID": "a", "Resources": {"CPU": 2}}
-PARTS = {"config": "model", "drafter": SimpleNamespace(config="small"), "vision": SimpleNamespace(digest=b"1")}
+PARTS = {"spec": "model", "drafter": SimpleNamespace(spec="small"), "vision": SimpleNamespace(digest=b"1")}
 
 
 @pytest.fixture
 def supervisor(monkeypatch):
     monkeypatch.setattr(Supervisor, "_new_scheduler", lambda _: None)
-    supervisor = Supervisor(None, None, Settings.of(replicas=2), None, None)
-    supervisor._weights, supervisor._seat = SimpleNamespace(**PARTS), ReplicaResources("CPU", 1)
+    supervisor = Supervisor(None, None, Settings.of(replicas=2), None, SimpleNamespace(fail=None))
+    supervisor._weights, supervisor._resources = SimpleNamespace(**PARTS), ReplicaResources("CPU", 1)
     return supervisor
 
 
@@ -45,7 +45,7 @@ def test_a_restarted_replica_gets_the_share_of_memory_that_its_node_had_at_first
     for share_bytes in (1000, 400):
         supervisor.agreed(device_config(share_bytes), NODE)
     assert host_memory(supervisor.settings_on(NODE)).available_bytes == 1000
-    assert supervisor.settings_on(NODE | {"NodeID": "b"}).host_share_bytes == 0
+    assert supervisor.settings_on(NODE | {"NodeID": "b"}).assigned.host_share_bytes == 0
 
 
 async def test_a_kill_by_rays_memory_monitor_is_a_death():

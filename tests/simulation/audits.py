@@ -10,6 +10,7 @@ from warmslot.cache.disk.index import BASE_BYTES
 from warmslot.cache.hashes import unpack
 from warmslot.kernels.paging import pages_for
 from warmslot.requests import EngineOutput
+from warmslot.slot.slot import SlotState
 
 DISK_PAGE_BYTES = 8192  # of the budget
 MAX_STEPS_WITHOUT_PROGRESS = 12
@@ -23,7 +24,7 @@ class DeviceAudit:
         self._blobs = {}  # what each node must hold
         self._checkpoints = self._engine.checkpoints and CheckpointAudit(server, self._owners, seen)
         self._finished, self._seqs = set(), {}
-        self._waiting = None, 0  # the oldest run that could go on, and the step in which it last did
+        self._waiting = None, 0  # the oldest seq that could go on, and the step in which it last did
 
     def check(self):
         regions = [slot.region for slot in self._engine._slots]
@@ -38,15 +39,20 @@ class DeviceAudit:
         engine, scheduler = self._engine, self._server.scheduler
         is_busy = scheduler.queued_requests or any(status.is_processing for status in scheduler.statuses())
         require(not is_busy and not engine._seqs, "nothing is left of a request that has ended")
-        is_saving = engine._saves._unfinished or engine._saves._rescued or self._server.device.loop._device.is_saving
+        is_saving = engine.saves.unfinished or engine.saves._rescued or engine.saves._handed_out
         require(not is_saving and not any(node.savers for node in engine.cache.tree), "every save ends")
         require(not engine.pool.held_count, "no page is leaked", "held for a step")
         for region in (slot.region for slot in engine._slots):
             may_hold = region.is_approximate or self._server.setup.keeps_idle_pages
             require(may_hold or not region.pages, "no page is leaked", "held by an idle slot")
+        for slot_id, process in self._server.slots.items():
+            record, region = process.slot.record, engine._slots[slot_id].region
+            require(process.slot.state is SlotState.IDLE, "nothing is left of a request that has ended", slot_id)
+            is_right = (record.tokens.packed == region.tokens.tobytes()) or not record.is_certain
+            require(is_right, "a slot's record is its region's", slot_id, len(record.tokens), len(region.tokens))
         if self._checkpoints:
             self._checkpoints.check_at_rest()
-        scheduler.update_index(engine.take_index_changes())
+        scheduler.update_index(engine.cache.take_index_changes())
         tiers = {node.key.hash: "ram" if node.blob else "device" for node in engine.cache.tree if node.is_full}
         require(scheduler.replicas[0].index._tiers == tiers, "the scheduler's index catches up")
         if self._checkpoints:
@@ -74,7 +80,7 @@ class DeviceAudit:
             else:
                 device_pages += 1
                 is_intact = memory[node.page].startswith(blob) and (not node.parent or node.parent.page is not None)
-            require(is_intact, "a sealed page holds the KV that its name says", node.depth, node.count, node.page)
+            require(is_intact, "a sealed page holds the KV that its hash says", node.depth, node.count, node.page)
             require(node.holders == holders.get(node, 0), "no page is leaked", "it counts a holder that is gone")
             require(not node.parent or node.parent in cache.tree, "a cached page has all before it")
         counts = (cache.ram_bytes, cache.device_pages, cache.held_pages)
@@ -100,22 +106,22 @@ class DeviceAudit:
                 if output.finish:
                     self._finished.add(output.request_id)
         self._server.news.clear()
-        runs, step = self._engine._seqs.values(), self._engine._pipeline.submitted_steps
-        for run in runs:
-            require(self._seqs.setdefault(run.request.id, run) is run, "a job begins at most once", run.request.id)
-            if not run.tokens_in_flight:
-                require(len(run.region.pages) <= pages_for(run.length), "no page is leaked", "reserved for a draft")
-            self._seen["job paused"] += run.region.length < run.reached_tokens and not run.dropped_tokens
-            self._seen["reader lags"] += run.waits_for_receiver
-        oldest = next((run for run in runs if not run.waits_for_receiver), None)
-        # One that waits for a twin advances when that does.
+        seqs, step = self._engine._seqs.values(), self._engine._overlap.submitted_steps
+        for seq in seqs:
+            require(self._seqs.setdefault(seq.request.id, seq) is seq, "a request begins at most once", seq.request.id)
+            if not seq.tokens_in_flight:
+                require(len(seq.region.pages) <= pages_for(seq.length), "no page is leaked", "reserved for a draft")
+            self._seen["request preempted"] += seq.region.length < seq.reached_tokens and not seq.dropped_tokens
+            self._seen["reader lags"] += seq.waits_for_receiver
+        oldest = next((seq for seq in seqs if not seq.waits_for_receiver), None)
+        # One that shares a prefix in flight advances when its leader does.
         if (
             not oldest
             or oldest is not self._waiting[0]
-            or any(r.request.id in advanced for r in (oldest, *oldest.twins))
+            or any(r.request.id in advanced for r in (oldest, *oldest.prefix_sharers))
         ):
             self._waiting = oldest, step
-        require(step - self._waiting[1] <= MAX_STEPS_WITHOUT_PROGRESS, "no job starves on the device")
+        require(step - self._waiting[1] <= MAX_STEPS_WITHOUT_PROGRESS, "no request starves on the device")
 
 
 def check_disk_budget(folder, budget_bytes):

@@ -139,7 +139,9 @@ class Front:
         if action == "restore":
             self._restore(slot_id, tenant, path)
         else:
-            slot_action = SlotAction(next(self._ids), slot_id, action, tenant, path)
+            slot_action = SlotAction(
+                next(self._ids), slot_id, action, self.server.cache_info.identity.root(tenant), path
+            )
             self.slot_actions[slot_action.id] = slot_action
             self.server.submit([slot_action])
 
@@ -152,8 +154,8 @@ class Front:
                 if isinstance(news, RequestFailure):
                     self.note_loss(news.cause)
                 elif isinstance(news, ActionResult) and news.tokens:
-                    self.seen[f"slot {slot_action.action}"] += 1
-                    if slot_action.action == "save":
+                    self.seen[f"slot {slot_action.kind}"] += 1
+                    if slot_action.kind == "save":
                         self._check_slot_file(slot_action)
 
     def release(self, releases):
@@ -197,13 +199,14 @@ class Front:
 
     def _check_slot_file(self, slot_action):
         file = SlotFile(slot_action.path)
-        exact = exact_rows(owner_of(file.identity, slot_action.tenant), unpack(file.tokens))
+        tenant = next(tenant for tenant in TENANTS if file.identity.root(tenant) == slot_action.namespace)
+        exact = exact_rows(owner_of(file.identity, tenant), unpack(file.tokens))
         is_own = b"".join(file.blobs()) == exact[: file.blob_tokens * ROW_BYTES]
         for position, blob in file.checkpoints():
             rows = exact[: position * ROW_BYTES]
             is_own &= blob == rows[position // 64 * 64 * ROW_BYTES :] + state_after(self.setup.checkpoints.kv, rows)
             self.seen["checkpoint in a slot file"] += 1
-        own_scripts = (script for script in self.scripts.values() if script.request.tenant == slot_action.tenant)
+        own_scripts = (script for script in self.scripts.values() if script.request.tenant == tenant)
         sent = (tokens for script in own_scripts for tokens in script.sequences())
         tokens = unpack(file.tokens)
         require(

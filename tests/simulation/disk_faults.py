@@ -18,7 +18,7 @@ class DiskFaults:
         self._damaged = set()
 
     def create_file(self, path):
-        """In place of the store's own."""
+        """Stands in for the store's own function."""
         file = create_private_file(path)
         self._seen["page written"] += 1
         if self._failures:
@@ -26,7 +26,7 @@ class DiskFaults:
             raise self._failures.pop()
         return file
 
-    def strike(self):
+    def inject(self):
         rng, pages = self._rng, sorted(self.folder.glob("*.kv"))
         faults = ("full", "kill", "index lost", "index damaged", "page lost", "page damaged", "page unusable")
         fault, page = rng.choice(faults if pages else faults[:2]), pages and rng.choice(pages)
@@ -52,7 +52,7 @@ class DiskFaults:
 
 
 def _not_finite(page):
-    """With checksums that are right."""
+    """Returns the page's file with a NaN in it, and checksums that are right."""
     with page.open("rb") as file:
         header = read_header(file, bytes.fromhex(page.stem))
     blob = b"\xff\xff" + page.read_bytes()[HEADER_BYTES + 2 :]

@@ -252,25 +252,25 @@ class Device(Deferred):
         self._scripts = scripts
 
     def submit(self, batch):
-        runs = {id(run.region.pages): run for run in self.engine._seqs.values()}
+        seqs = {id(seq.region.pages): seq for seq in self.engine._seqs.values()}
         listed = [page for slot in self.engine._slots for page in slot.region.pages]
         sealed = {node.page for node in self.engine.cache.tree}
         for chunk in batch:
-            run = runs[id(chunk.pages)]
+            seq = seqs[id(chunk.pages)]
             require(min(chunk.tokens) >= 0 or not self.is_pipeline_parallel, "a stage gets only tokens that are known")
-            self.runner.cast.append((self._scripts[run.request.id], run.dropped_tokens))
+            self.runner.cast.append((self._scripts[seq.request.id], seq.dropped_tokens))
             for page in chunk.pages[chunk.position // PAGE_TOKENS :]:
-                require(page not in sealed and listed.count(page) == 1, "a page has one writer", run.request.id, page)
+                require(page not in sealed and listed.count(page) == 1, "a page has one writer", seq.request.id, page)
         super().submit(batch)
         self.submitted.clear()
 
     def propose(self, heads, lengths):
         """A model that mostly knows the replies. It may guess a stop token, or give up early."""
         require(not self.queue, "a model drafts between steps")
-        runs, rng, drafts = {id(run.region.pages): run for run in self.engine._seqs.values()}, self._rng, []
+        seqs, rng, drafts = {id(seq.region.pages): seq for seq in self.engine._seqs.values()}, self._rng, []
         for head, length in zip(heads, lengths, strict=True):
             require(len(head.pages) >= pages_for(head.position + 1 + length), "a draft has its pages")
-            right = self._scripts[runs[id(head.pages)].request.id].tokens[head.draw.position :] + [1] * length
+            right = self._scripts[seqs[id(head.pages)].request.id].tokens[head.draw.position :] + [1] * length
             guesses = (token if rng.random() < self._accuracy else rng.randrange(VOCAB_SIZE) for token in right)
             drafts.append([next(guesses) for _ in range(length if rng.random() < 0.9 else rng.randrange(length))])
         return drafts

@@ -1,17 +1,20 @@
 """One life of a server: the real engine, step loop, scheduler, slots and disk stores, wired as the actors wire them."""
 
+from functools import partial
+
 from tests.simulation.model import ROW_BYTES, VOCAB_SIZE, Device, require
 from tests.simulation.transport import DeviceThread, Mailbox, Tasks, Worker
 from warmslot.actors.transport.step_loop import StepLoop
 from warmslot.cache.disk.store import DiskStore
+from warmslot.engine.commands import Command, DeviceCommands
 from warmslot.engine.engine import CacheConfig, Engine
 from warmslot.engine.messages import RequestFailure
 from warmslot.engine.step_budget import StepBudget
 from warmslot.requests import EngineOutput
 from warmslot.scheduler.scheduler import Scheduler
 from warmslot.scheduler.status import QueueFullError
-from warmslot.slot.calls import KvCacheInfo
 from warmslot.slot.slot import Slot
+from warmslot.slot.transfers import KvCacheInfo
 
 
 class SlotProcess:
@@ -21,41 +24,47 @@ class SlotProcess:
         self.commands = Mailbox("slot to device")
         self.workers = [
             Worker(name, server.open_store(), setup, self.commands, server.device)
-            for name in ("request lane", "save lane")
+            for name in ("request worker", "save worker")
         ]
         tell = server.device.loop.tell
         self.slot = Slot(
-            slot_id, incarnation, server.cache_info, lambda call: self.commands.post(tell, call), *self.workers
+            slot_id,
+            incarnation,
+            server.cache_info,
+            setup.disk,
+            lambda command: self.commands.post(tell, command),
+            *self.workers,
         )
         self.outgoing = [self.commands, *(worker.calls for worker in self.workers)]
         self.parts = [self.from_scheduler, self.from_device, *self.workers, *self.outgoing]
 
     def close(self):
         for worker in self.workers:
-            if worker.store:
-                worker.store.close()
+            worker.close()
 
 
 class Server:
-    def __init__(self, setup, identity, scripts, now_s, deliver):
-        """`deliver` is the front end's ear."""
+    def __init__(self, setup, identity, scripts, now_s, deliver, falsify):
+        """`deliver` takes frames to the front end, and `falsify` may spoil a plan on its way to the slot."""
         limits = setup.limits
         state_cache_info = (setup.state_bytes, setup.checkpoints.per_sequence) if limits.states else ()
         self.setup, self.cache_info = setup, KvCacheInfo(identity, ROW_BYTES, limits.context_tokens, *state_cache_info)
-        self._now_s, self._deliver = now_s, deliver
+        self._now_s, self._deliver, self._falsify = now_s, deliver, falsify
         self.runner = Device(setup, scripts)
         settings = CacheConfig(
             ROW_BYTES, setup.ram_bytes, identity, setup.keeps_idle_pages, setup.disk, setup.checkpoints
         )
         self.engine = Engine(self.runner, limits, VOCAB_SIZE, StepBudget(1000, 1), settings, draft=setup.draft)
         self.runner.engine = self.engine
-        self.scheduler = Scheduler(limits.sequences, setup.similarity, setup.max_queued)
+        self.scheduler = Scheduler(
+            limits.sequences, setup.similarity, setup.max_queued, has_disk_tier=bool(setup.disk.folder)
+        )
         self.to_scheduler, self.from_scheduler = Mailbox("front to scheduler"), Mailbox("scheduler to front")
         self.receipts, self.frames, self.index = Mailbox("receipts"), Mailbox("frames"), Mailbox("index")
         self.to_device, self.supervisor = Mailbox("front to device"), Tasks("supervisor")
         self.device = DeviceThread(self._emit)
         self.device.loop = StepLoop(self.engine, self.device)
-        self.device.loop.report_to(lambda changes: self.index.post(self.scheduler.update_index, changes))
+        self.device.loop.tell(Command(DeviceCommands.report_to, partial(self.index.post, self.scheduler.update_index)))
         mailboxes = [self.to_scheduler, self.from_scheduler, self.receipts, self.frames, self.index, self.to_device]
         self.parts = [self.device, self.supervisor, *mailboxes]
         self.news, self.unplaced = [], {}  # for the audits
@@ -102,14 +111,14 @@ class Server:
     def _start_slot(self, slot_id, incarnation):
         process = self.slots[slot_id] = SlotProcess(self, slot_id, incarnation)
         self.parts += process.parts
-        self.to_device.post(
-            self.device.loop.add_slot, slot_id, lambda save: process.from_device.post(process.slot.save, save)
-        )
+        push_save = partial(process.from_device.post, process.slot.save)
+        self.to_device.post(self.device.loop.tell, Command(DeviceCommands.add_slot, slot_id, push_save))
         self.to_scheduler.post(self._add_slot, process)
 
     def _replace_slot(self, dead):
         reaped, buried = [], []
-        self.to_device.post(lambda: reaped.append(self.device.loop.reap(dead.id, dead.incarnation)))
+        reap = Command(DeviceCommands.reap, dead.id, dead.incarnation)
+        self.to_device.post(lambda: reaped.append(self.device.loop.ask(reap)))
         yield lambda: reaped and reaped[0].done()
 
         def lose():
@@ -143,7 +152,7 @@ class Server:
             self.unplaced.pop(release.request_id, None)
             if (slot_id := self.scheduler.release(release)) is not None:
                 process = self._routes[slot_id]
-                process.from_scheduler.post(process.slot.end, release.request_id, release.keep_tokens)
+                process.from_scheduler.post(process.slot.end, release)
         self._dispatch()
 
     def _dispatch(self):
@@ -154,4 +163,4 @@ class Server:
                 require(first == work.id, "no request starves in the queue", first)
                 del self.unplaced[work.id]
             process = self._routes[placement.slot_id]
-            process.from_scheduler.post(process.slot.begin, work)
+            process.from_scheduler.post(process.slot.begin, self._falsify(work))

@@ -13,14 +13,25 @@ from warmslot.kernels.interface import EngineLimits
 from warmslot.kernels.paging import pages_for
 from warmslot.settings import DiskSettings, DraftSettings
 
-FEATURES = ("tenants", "pins", "reuse", "shifts", "cancels", "slot actions", "deaths", "restarts", "disk faults")
+FEATURES = (
+    "tenants",
+    "pins",
+    "reuse",
+    "shifts",
+    "cancels",
+    "slot actions",
+    "deaths",
+    "restarts",
+    "disk faults",
+    "wrong plans",
+)
 ROOMY_DISK_PAGES = 10_000
 SMALL_LIMITS = {
     "warmslot.engine.reuse.prefix.MAX_COPIED_BYTES": PAGE_BYTES,
     "warmslot.engine.sequence.MAX_LEAD_TOKENS": 34,
     "warmslot.cache.disk.saves.MAX_RESCUED_BYTES": 2 * PAGE_BYTES,
     "warmslot.cache.checkpoints.store.MAX_MOVED_BYTES": 1,
-    "warmslot.engine.commands.MAX_WAITING_SAVES": 2,
+    "warmslot.cache.disk.saves.MAX_WAITING_SAVES": 2,
 }
 """Limits that a model of this size would never reach."""
 

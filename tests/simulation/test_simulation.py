@@ -11,14 +11,16 @@ from tests.simulation.world import simulate
 from warmslot.cache.checkpoints.store import Checkpoints
 from warmslot.cache.disk import index
 from warmslot.cache.disk.saves import Saves
+from warmslot.cache.hashes import HashedTokens, Identity, unpack
 from warmslot.cache.paged.pool import PagePool
 from warmslot.cache.paged.region import Region
 from warmslot.cache.paged.tiers import PageCache
 from warmslot.engine import engine
 from warmslot.engine.reuse import prefix
-from warmslot.engine.reuse.states import SequenceState
+from warmslot.engine.reuse.states import CheckpointedState
 from warmslot.engine.sequence import ActiveSequence
 from warmslot.kernels.rings import Ring
+from warmslot.scheduler.messages import Release
 from warmslot.scheduler.queue import Queue
 from warmslot.scheduler.scheduler import Scheduler
 
@@ -28,16 +30,16 @@ MUST_HAPPEN = [
     *(f"slot {action}" for action in ("save", "restore", "erase", "death")),
     *(f"disk: {fault}" for fault in ("full", "kill", "index lost", "page lost", "page damaged", "page unusable")),
     *("cache hit", "page in RAM", "disk hit", "disk eviction", "cache reuse", "context shift"),
-    *("job paused", "reader lags", "loss: the queue is full", "loss: InjectedError", "shutdown", "crash"),
+    *("request preempted", "reader lags", "loss: the queue is full", "loss: InjectedError", "shutdown", "crash"),
     *(f"checkpoint {where}" for where in ("on the device", "in RAM", "from the disk", "in a slot file")),
     *(f"draft {fate}: {kind}" for fate in ("accepted", "rejected") for kind in ("plain", "hybrid", "tail")),
-    "recomputed",
+    *("recomputed", "wrong plan"),
 ]
 
 
-def test_no_invariant_breaks_in_100_000_events():
+def test_no_invariant_breaks_in_120_000_events():
     seen, seeds = Counter(), itertools.count()
-    while seen["events"] < 100_000:
+    while seen["events"] < 120_000:
         seen.update(simulate(next(seeds)))
     assert [kind for kind in MUST_HAPPEN if not seen[kind]] == []
 
@@ -69,6 +71,10 @@ def nothing(*_):
     pass
 
 
+def in_one_namespace(prompt):
+    return HashedTokens(Identity(b"1", b"1").root(b"")).extended(unpack(prompt.packed))
+
+
 # What is replaced, by what (given the original first), and the claim that must break.
 PLANTED = {
     "a page is not given back": (
@@ -76,7 +82,7 @@ PLANTED = {
         lambda real, pool, pages, step: real(pool, pages[:1], step),
         "no page is leaked",
     ),
-    "a cancelled job keeps its hold": ((PageCache, "let_go"), nothing, "no page is leaked"),
+    "a cancelled request keeps its hold": ((PageCache, "release_hold"), nothing, "no page is leaked"),
     "a page is handed out twice": (
         (PagePool, "take"),
         lambda real, pool, count: real(pool, count) if pool.free_count != 2 else pool._free[:count],
@@ -85,17 +91,17 @@ PLANTED = {
     "shifted KV is published": (
         (Region, "seal"),
         lambda real, region: (setattr(region, "exact_limit", 1 << 63), real(region)),
-        "a sealed page holds the KV that its name says",
+        "a sealed page holds the KV that its hash says",
     ),
     "tenants share": (
-        (engine, "open_region"),
-        lambda real, old, root, request: real(old, old.root or root, request),
+        (Region, "__init__"),
+        lambda real, region, cache, prompt=HashedTokens(): real(region, cache, in_one_namespace(prompt)),  # noqa: B008
         "a sealed page holds|reads the KV of its own tokens",
     ),
     "a copy takes a token too many": (
-        (prefix.Copier, "_source"),
+        (prefix.PageCopier, "_source"),
         lambda real, *rest: (lambda source, count: (source, count + (0 < count < 9)))(*real(*rest)),
-        "reads the KV of its own tokens|no job starves|all are asleep",  # the latter two if it ends the prompt
+        "reads the KV of its own tokens|no request starves|all are asleep",  # the latter two if it ends the prompt
     ),
     "RAM is never trimmed": ((PageCache, "_trim_ram"), nothing, "the RAM tier keeps its budget"),
     "the disk evicts nothing": ((index.PageIndex, "total_size"), lambda *_: 0, "the disk tier keeps its budget"),
@@ -104,7 +110,7 @@ PLANTED = {
         lambda real, self: (lambda outputs: outputs + [output for output in outputs if output.finish])(real(self)),
         "a request ends exactly once",
     ),
-    "a dead slot's job is forgotten": (
+    "a dead slot's request is forgotten": (
         (Scheduler, "lose_slot"),
         lambda real, *rest: nothing(real(*rest)),
         "every request ends",
@@ -113,6 +119,11 @@ PLANTED = {
         (Queue, "_enter"),
         lambda real, queue, part, turn: real(queue, part, -turn),
         "no request starves",
+    ),
+    "a slot forgets the reply": (
+        (Release, "kept"),
+        lambda _, release, prompt: prompt.first(release.keep_tokens),
+        "a slot's record is its region's",
     ),
     "a save is never finished": ((Saves, "finish"), nothing, "every save ends"),
 }
@@ -126,14 +137,18 @@ PLANTED_WITH_STATE = {
     ),
     "a checkpoint is not restored": ((Checkpoints, "restore"), nothing, "a state has seen exactly"),
     "a checkpoint outlives its pages": ((Checkpoints, "sweep"), nothing, "a checkpoint goes with its pages"),
-    "a step in flight is overlooked": ((SequenceState, "lose_steps"), nothing, "no state is leaked|a checkpoint holds"),
+    "a step in flight is overlooked": (
+        (CheckpointedState, "lose_steps"),
+        nothing,
+        "no state is leaked|a checkpoint holds",
+    ),
     "checkpoints take any RAM": ((Checkpoints, "_make_room"), lambda *_: True, "checkpoints keep their budget"),
 }
 
 
-def trusting(real, run, chunk, answers, *rest):
+def trusting(real, seq, chunk, answers, *rest):
     drawn = [answer.token for answer in answers[: len(chunk.checks)]]
-    return real(run, chunk._replace(tokens=chunk.tokens[:1] + drawn) if drawn else chunk, answers, *rest)
+    return real(seq, chunk._replace(tokens=chunk.tokens[:1] + drawn) if drawn else chunk, answers, *rest)
 
 
 PLANTED_WITH_DRAFTS = {

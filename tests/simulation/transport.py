@@ -3,6 +3,7 @@
 from collections import deque
 
 from tests.simulation.model import PAGE_BYTES
+from warmslot.slot.transfers import Sleep
 
 
 class Mailbox:
@@ -62,11 +63,19 @@ class Worker(Tasks):
         self.store = store
         self.buffer = memoryview(bytearray(setup.buffer_pages * PAGE_BYTES + setup.state_bytes))
         self.calls = Mailbox(f"{name} call")
+        self._procedures = []
         self._commands = commands
         self._device = device
 
     def run(self, procedure):
+        self._procedures.append(procedure)
         self.tasks.append(self._drive(procedure))
+
+    def close(self):
+        for procedure in self._procedures:
+            procedure.close()
+        if self.store:
+            self.store.close()
 
     def ask(self, call):
         self._commands.deliver_until(self._commands.posted)
@@ -84,7 +93,7 @@ class Worker(Tasks):
             answer = yield from self._call(call)
 
     def _call(self, call):
-        if call is None:
+        if isinstance(call, Sleep):
             yield None
             return None
         answers, earlier_commands = [], self._commands.posted

@@ -17,8 +17,9 @@ from tests.simulation.model import InjectedError, Violation, require
 from tests.simulation.server import Server
 from tests.simulation.setups import ROOMY_DISK_PAGES, choose_setup
 from tests.simulation.transport import Worker
-from warmslot.cache.hashes import Identity, pack
-from warmslot.slot.restoring import MIN_RESTORED_TOKENS
+from warmslot.cache.hashes import HashedTokens, Identity, pack
+from warmslot.scheduler.messages import SlotAction
+from warmslot.scheduler.plan import MIN_RESTORED_TOKENS, FromDisk, RegionPlan, ReusePlan
 
 ROUNDS = 5  # of arrivals, each followed by a rest or a restart
 ROUND_EVENTS = 300
@@ -27,7 +28,7 @@ SPEEDS = (1, 1, 1, 1, 4, 0.2, 0.01)
 
 
 def simulate(seed, trace=None):
-    """Answers how often each kind of thing happened, "events" among them. `trace` is called with every event."""
+    """Returns how often each kind of thing happened, "events" among them. `trace` is called with every event."""
     with tempfile.TemporaryDirectory(prefix="warmslot-simulation-") as folder, ExitStack() as stack:
         world = World(seed, Path(folder), trace)
         replaced = {
@@ -91,10 +92,24 @@ class World:
 
     def _start(self, identity):
         self.server = self.front.server = Server(
-            self.setup, identity, self.front.scripts, self.now_s, self.front.deliver
+            self.setup, identity, self.front.scripts, self.now_s, self.front.deliver, self._falsify
         )
         self.front.is_closing = False
         self._audit = DeviceAudit(self.server, self.seen)
+
+    def _falsify(self, work):
+        rng = self.rng
+        if isinstance(work, SlotAction) or "wrong plans" not in self.setup.features or rng.random() < 0.3:
+            return work
+        self.seen["wrong plan"] += 1
+        _, kept_tokens, held_tokens = work.plan.region
+        any_tokens = [rng.randrange(len(work.prompt) + 1) for _ in range(3)]
+        region = RegionPlan(
+            rng.choice(("keep", "rewind", "shift", "adopt")),
+            rng.choice((kept_tokens, any_tokens[0])),
+            rng.choice((held_tokens, any_tokens[1])),
+        )
+        return work._replace(plan=ReusePlan(region, any_tokens[2], None, rng.choice((None, FromDisk()))))
 
     def _load(self, clients):
         rng, front, features = self.rng, self.front, self.setup.features
@@ -102,7 +117,7 @@ class World:
             "cancels": [(front.cancel, 0.015), (front.stop, 0.01)],
             "slot actions": [(front.act_on_slot, 0.015)],
             "deaths": [(self._kill_slot, 0.005), (self._fail_step, 0.001)],
-            "disk faults": [(self.disk.strike, 0.015)] if self.setup.disk.folder else [],
+            "disk faults": [(self.disk.inject, 0.015)] if self.setup.disk.folder else [],
         }
         upsets = [upset for feature in features for upset in rates.get(feature, ())]
         for event in range(ROUND_EVENTS):
@@ -161,13 +176,16 @@ class World:
         """Alone on the server, a prompt computes nothing that a tier has."""
         self._rest()
         (request, send), root = self.front.probe(), self.server.cache_info.identity.root
-        in_memory, on_disk = self.server.engine.find(request.tenant, pack(request.prompt)), 0
+        in_memory, on_disk = (
+            self.server.engine.prefixes.find(HashedTokens(root(request.tenant)).extended(request.prompt)),
+            0,
+        )
         if self.setup.disk.folder and "disk faults" not in self.setup.features:
             store = self.server.slots[0].workers[0].store
             on_disk = store.find(root(request.tenant), pack(request.prompt)).tokens
             if self.front.has_state:
-                places = store.checkpoints(root(request.tenant), pack(request.prompt[:-1]))
-                on_disk = places[-1].position if places else 0
+                checkpoints = store.checkpoints(root(request.tenant), pack(request.prompt[:-1]))
+                on_disk = checkpoints[-1].position if checkpoints else 0
         reader = send()
         self._rest()
         if reader.replies[request.id]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from tests.engine.rig import LOOKING_BACK, PLAIN, Rig, SteadyBudget, make_request, prompt
-from tests.kv_quant.test_files import OneSlot
+from tests.engine.slot_rig import InlineSlot
 from tests.tiny_models import write_tiny_model
 from tests.tiny_mtp import add_head
 from warmslot.cache.disk.store import DiskStore
@@ -131,7 +131,7 @@ def check(seed, kv_types, scratch):
     with serving(settings) as rig:
         if combination.tier == "disk":
             with closing(DiskStore(disk_folder, 1 << 28)) as store:
-                slot = OneSlot(rig, rig.kv, store)
+                slot = InlineSlot(rig, store)
                 for each in firsts:
                     slot.serve(each)
         else:
@@ -142,7 +142,7 @@ def check(seed, kv_types, scratch):
             cancelled += more
     if combination.tier == "disk":
         with serving(settings) as restarted, closing(DiskStore(disk_folder, 1 << 28)) as store:
-            restarted.outputs, slot = rig.outputs, OneSlot(restarted, rig.kv, store)
+            restarted.outputs, slot = rig.outputs, InlineSlot(restarted, store)
             for each in seconds:
                 slot.serve(each)
             restarted.leases[0] = restarted.engine._slots[0].lease

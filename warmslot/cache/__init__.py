@@ -1,1 +1,1 @@
-"""Who holds which KV page."""
+"""The KV cache: its pages, checkpoints and shifts, on the device, in RAM and on the disk."""

@@ -1,8 +1,9 @@
-"""What a sealed page is called, in every tier. Slot actors import this, so it stays light."""
+"""Page hashes, which identify a sealed page in every tier. Slot actors import this, so it stays light."""
 
 import hashlib
 import re
 from array import array
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,25 +13,26 @@ from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.requests import FIRST_IMAGE_TOKEN
 
 TOKEN_BYTES = 4
-FULL_PAGE = PAGE_TOKENS * TOKEN_BYTES  # the length of its packed tokens
+FULL_PAGE = PAGE_TOKENS * TOKEN_BYTES  # the bytes of a full page's packed tokens
+HASH_BYTES = 32
 
-_IMAGE_BYTE = re.compile(b"[%c-\x7f]" % (FIRST_IMAGE_TOKEN >> 24))  # the last of such a token's
+_IMAGE_BYTE = re.compile(b"[%c-\x7f]" % (FIRST_IMAGE_TOKEN >> 24))  # matches the last byte of a packed image token
 
 
 @dataclass(frozen=True)
 class Identity:
-    """All that determines a page's bytes, beside its tenant and the tokens up to its end.
+    """Everything that determines a page's bytes, beside its tenant and the tokens up to its end.
 
-    The last two fields only tell whether a slot file is of this model. They count in no name and in no comparison.
+    The last two fields only tell whether a slot file is of this model. They count in no hash and in no comparison.
     """
 
-    weights: bytes = b""  # a digest of them as loaded; left empty by a server whose pages never leave its one device
+    weights: bytes = b""  # a digest of the loaded weights; empty on a server whose pages never leave its one device
     numerics: bytes = b""  # a digest of the arithmetic and the KV type
     stored: bytes = field(default=b"", compare=False)  # a digest of the tensors as the model's files hold them
     old_weights: frozenset[bytes] = field(default=frozenset(), compare=False)  # `weights` in files that lack `stored`
 
     def root(self, tenant: bytes) -> bytes:
-        """The parent of a tenant's first pages."""
+        """Returns a tenant's cache namespace: the hash that stands as the parent of all its first pages."""
         parts = self.weights, self.numerics, tenant
         return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).digest()
 
@@ -43,8 +45,55 @@ class Identity:
 
 class PageKey(NamedTuple):
     hash: bytes
-    parent: bytes  # the hash of the page before it, or a root
+    parent: bytes  # the hash of the page before it, or a namespace
     tokens: bytes  # packed; only the last page of a sequence is short
+
+
+@dataclass(frozen=True)
+class HashedTokens:
+    """A sequence's tokens in a cache namespace, with the hashes of its full pages.
+
+    The front end hashes a prompt once, and every actor uses those hashes. Tokens and hashes are one string each, so a
+    long prompt is quick to pickle and takes a ninth of a list's memory.
+    """
+
+    namespace: bytes = b""
+    packed: bytes = b""
+    hashes: bytes = b""
+
+    def __len__(self) -> int:
+        return len(self.packed) // TOKEN_BYTES
+
+    @property
+    def full_pages(self) -> int:
+        return len(self.hashes) // HASH_BYTES
+
+    def page_hash(self, page: int) -> bytes:
+        """Returns the namespace for page -1, and nothing for a page that is not full."""
+        return self.hashes[page * HASH_BYTES : (page + 1) * HASH_BYTES] if page >= 0 else self.namespace
+
+    def page_hashes(self) -> list[bytes]:
+        return [self.hashes[start : start + HASH_BYTES] for start in range(0, len(self.hashes), HASH_BYTES)]
+
+    def first(self, tokens: int) -> "HashedTokens":
+        hashes = self.hashes[: tokens // PAGE_TOKENS * HASH_BYTES]
+        return HashedTokens(self.namespace, self.packed[: tokens * TOKEN_BYTES], hashes)
+
+    def extended(self, tokens: Iterable[int]) -> "HashedTokens":
+        """Returns a copy with more tokens. Only the pages that they fill are hashed."""
+        packed = self.packed + pack(tokens)
+        keys = chain(self.page_hash(self.full_pages - 1), packed[self.full_pages * FULL_PAGE :])
+        hashes = b"".join(key.hash for key in keys if len(key.tokens) == FULL_PAGE)
+        return HashedTokens(self.namespace, packed, self.hashes + hashes)
+
+    def shared_tokens(self, other: "HashedTokens") -> int:
+        """Returns the length of the common prefix. A hash stands for all tokens up to its page's end, so it bisects."""
+        if self.namespace != other.namespace:
+            return 0
+        both = range(min(self.full_pages, other.full_pages))
+        pages = bisect_left(both, True, key=lambda page: self.page_hash(page) != other.page_hash(page))
+        rest = slice(pages * FULL_PAGE, (pages + 1) * FULL_PAGE)
+        return pages * PAGE_TOKENS + shared_tokens(self.packed[rest], other.packed[rest])
 
 
 def pack(tokens: Iterable[int]) -> bytes:
@@ -59,9 +108,8 @@ def page_key(parent: bytes, tokens: bytes) -> PageKey:
     return PageKey(hashlib.sha256(parent + tokens).digest(), parent, tokens)
 
 
-def chain(root: bytes, packed: bytes) -> Iterator[PageKey]:
-    """The pages of a sequence."""
-    parent = root
+def chain(parent: bytes, packed: bytes) -> Iterator[PageKey]:
+    """Yields the key of each page of the tokens, which follow the page or the namespace `parent`."""
     for start in range(0, len(packed), FULL_PAGE):
         key = page_key(parent, packed[start : start + FULL_PAGE])
         parent = key.hash

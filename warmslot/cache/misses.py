@@ -30,18 +30,18 @@ Reason = Literal[
 
 
 class Fate(NamedTuple):
-    """Of a sequence whose request has ended."""
+    """What became of a sequence whose request has ended."""
 
     replica: int
-    kept_tokens: int  # that it left in the cache
+    kept_tokens: int  # the tokens that it left in the cache
     beyond: Reason = "evicted"  # why it left no more
-    device: int = 0  # how many the replica had lost by then
+    device: int = 0  # how many devices the replica had lost by then
     prompt_tokens: int = 0
     day: date | None = None  # the date that a chat template has written into its prompt
 
 
 class Earlier(NamedTuple):
-    """The sequence that starts most like a prompt."""
+    """The earlier sequence that starts most like a prompt."""
 
     shared_tokens: int = 0
     packed: memoryview = memoryview(b"")
@@ -50,7 +50,7 @@ class Earlier(NamedTuple):
 
 class Miss(NamedTuple):
     reason: Reason
-    token: int  # the first of the prompt that the reason applies to
+    token: int  # the prompt's first token that the reason applies to
     parting: int | None = None  # where the prompt leaves the earlier sequence, whatever the reason
 
 
@@ -81,7 +81,7 @@ class Sequences:
         return sorted(days, reverse=True)[:_TRIED_DAYS]
 
     def add(self, tenant: bytes, packed: bytes, fate: Fate) -> None:
-        """A sequence stands for all that it begins with."""
+        """Records a sequence, which stands for all its prefixes."""
         key = _key(tenant, packed)
         index = bisect_left(self._sorted, key)
         if index < len(self._sorted) and (longer := self._sorted[index]).startswith(key):
@@ -105,7 +105,7 @@ class Sequences:
 def find_miss(
     request: EngineRequest, read: EngineOutput, earlier: Earlier, is_elsewhere: bool, slack_tokens: int
 ) -> Miss:
-    """`read` is from after the prompt. `is_elsewhere`: the earlier sequence ran on another device, which still lives.
+    """`read` is an output from after the prompt. `is_elsewhere` says that `earlier` ran on another, living device.
 
     A model with state resumes up to `slack_tokens` early as a matter of course.
     """

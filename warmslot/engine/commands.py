@@ -1,223 +1,242 @@
-"""The device's side of the slots' calls. Like the engine, it belongs to one thread."""
+"""The commands that a device takes. Slot actors import this, so it stays light."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
 from warmslot.cache.checkpoints.keys import CheckpointKey
-from warmslot.cache.hashes import FULL_PAGE, PageKey
-from warmslot.cache.messages import Origin, Save
+from warmslot.cache.hashes import HashedTokens, PageKey
+from warmslot.cache.messages import IndexChanges, Origin, Save
 from warmslot.engine.leases import Lease, StaleLeaseError
 from warmslot.engine.messages import ActionResult, RequestFailure
+from warmslot.engine.start import SequenceStart
 from warmslot.errors import InvalidRequestError
 from warmslot.kernels.errors import DeviceLostError
 from warmslot.kernels.paging import PAGE_TOKENS
-from warmslot.scheduler.messages import QueuedRequest
-from warmslot.scheduler.prefix_index import PageHashes
 
 if TYPE_CHECKING:
+    from warmslot.engine.device_slot import RegionStatus
     from warmslot.engine.engine import Engine
+    from warmslot.engine.sequence import PreparedRequest
+    from warmslot.engine.stats import EngineStats
     from warmslot.kernels.interface import KvBlob
 
 logger = logging.getLogger("warmslot.device")
 
-MAX_WAITING_SAVES = 64
+P = ParamSpec("P")
+T = TypeVar("T")
+
+INDEX_INTERVAL_S = 5
+"""The scheduler hears of cached pages when a lease ends, and this often during long requests."""
+
+
+class Command(Generic[T]):
+    """A method of `DeviceCommands` with its arguments. mypy checks those, and `T` is the type of the answer."""
+
+    def __init__(self, method: Callable[Concatenate["DeviceCommands", P], T], *args: P.args, **kwargs: P.kwargs):
+        self.method: Callable[..., T] = method
+        self.args: tuple[Any, ...] = args
+        self.kwargs: dict[str, Any] = kwargs
+
+    def bind(self, device: "DeviceCommands") -> Callable[[], T]:
+        """Runs on the thread that receives the command, and returns what the step thread runs."""
+        return partial(self.method, device, *self.args, **self.kwargs)
+
+    def __await__(self) -> Generator["Command[T]", T, T]:
+        """Hands the command to the transfer worker that drives the coroutine, which sends the answer back."""
+        return (yield self)
+
+
+class NeedsPages(NamedTuple):
+    """Memory has too little of the prompt."""
+
+    first_page: int | None  # the first to load; None while the pool has no room, or another slot is loading that page
+
+
+class StaleSearch(NamedTuple):
+    """The search for runs to shift took something for granted that is not so. This is what the device has."""
+
+    region_tokens: bytes
+    cached_tokens: int
+
+
+class Begin(Command[NeedsPages | StaleSearch | None]):
+    """Begins a request if memory has `min_tokens` of its prompt. It answers None unless the slot must try again."""
+
+    def __init__(self, lease: Lease, start: SequenceStart, min_tokens: int = 0) -> None:
+        self.lease, self.start, self.min_tokens = lease, start, min_tokens
+
+    def bind(self, device: "DeviceCommands") -> Callable[[], NeedsPages | StaleSearch | None]:
+        return partial(device.begin, self, device.prepare(self.start))
 
 
 class Loaded(NamedTuple):
-    pages: int
+    pages: int  # how many the device took; a checkpoint counts as one
     is_next_unusable: bool = False
 
 
 class DeviceCommands:
-    """A command under a stale lease changes nothing, and raises nothing."""
+    """Carries out commands on the step thread. A command under a stale lease changes nothing, and raises nothing."""
 
     def __init__(self, engine: "Engine", report: Callable[[RequestFailure | ActionResult], None]) -> None:
-        self._engine = engine
+        self._engine, self._prefixes, self._saves = engine, engine.prefixes, engine.saves
         self._report = report
-        self._last_begun: dict[int, int] = {}  # request id by slot id
-        self._newest: dict[int, Lease] = {}  # that has begun or ended, by slot id
-        self._restoring: dict[Lease, PageHashes] = {}
-        self._saves: dict[int, Save] = {}  # unfinished, by id, oldest first
-        self._handed_out: set[int] = set()
-        self._has_save_news = False
+        self._last_begun: dict[int, int] = {}  # request ids by slot id
+        self._restoring: dict[Lease, HashedTokens] = {}  # the prefix that each lease was told to load
+        self._push_index: Callable[[IndexChanges], object] = lambda _: None
+        self._index_due_at_s = 0.0
 
-    @property
-    def is_saving(self) -> bool:
-        return bool(self._saves)
-
-    def begin(self, lease: Lease, queued: QueuedRequest) -> None:
-        self._pass(lease)
+    def prepare(self, start: SequenceStart) -> "Future[PreparedRequest]":
+        """Unlike the other methods, it runs off the step thread. An error is kept for `begin` to report."""
+        prepared: Future[PreparedRequest] = Future()
         try:
-            self._engine.begin(lease, queued.unpack())
-        except StaleLeaseError:
-            return
+            prepared.set_result(self._engine.prepare(start))
         except Exception as error:
-            self._fail([queued.id], error)
-        self._last_begun[lease.slot_id] = queued.id
+            prepared.set_exception(error)
+        return prepared
 
-    def begin_if_warm(self, lease: Lease, queued: QueuedRequest, wanted_tokens: int) -> int | Literal["over", "wait"]:
-        """With fewer tokens in memory, it answers the first page to load.
-
-        Or "wait", while another slot restores the next page, or earlier requests leave the pool no room for the prompt.
-        """
-        if lease <= self._newest.get(lease.slot_id, ()):
-            return "over"
-        self._restoring.pop(lease, None)  # from another source
-        found = self._engine.find(queued.request.tenant, queued.prompt)
-        if found >= wanted_tokens:
-            self.begin(lease, queued)
-            return "over"
-        page = found // PAGE_TOKENS
-        if (name := queued.names[page]) and any(names[page] == name for names in self._restoring.values()):
-            return "wait"
-        first_page = self._engine.load_point(queued.id, queued.request.tenant, queued.prompt)
-        if first_page is None:
-            return "wait"
-        self._restoring[lease] = queued.names.first(wanted_tokens // PAGE_TOKENS)
-        return first_page
+    def begin(self, command: Begin, prepared: "Future[PreparedRequest]") -> NeedsPages | StaleSearch | None:
+        lease, request_id = command.lease, command.start.request.id
+        if not self._engine.is_new(lease):
+            return None
+        if (command.min_tokens > 0 or command.start.shifts) and (refusal := self._refusal(command)):
+            return refusal
+        self._last_begun[lease.slot_id] = request_id
+        try:
+            self._engine.begin_prepared(lease, prepared.result())
+        except Exception as error:
+            self._fail([request_id], error)
+            self.end(lease, 0)
+        return None
 
     def end(self, lease: Lease, keep_tokens: int) -> None:
-        self._pass(lease)
+        self._index_due_at_s = 0.0
         with suppress(StaleLeaseError):
             self._engine.end(lease, keep_tokens)
-
-    def reap(self, slot_id: int, incarnation: int) -> int | None:
-        """Answers with the last request that the dead actor began."""
-        self._pass(Lease(slot_id, incarnation + 1, -1))
-        self._collect_saves()
-        for save in [save for save in self._saves.values() if save.slot_id == slot_id]:
-            self.finish_save(save.id, False)
-        self._engine.reap(slot_id, incarnation)
-        return self._last_begun.pop(slot_id, None)
-
-    def fail_all(self, error: Exception) -> None:
-        """The front end ignores the news for a request whose last output it already has."""
-        self._fail(list(self._last_begun.values()), error)
-
-    def report_failures(self) -> None:
-        for request_id, error in self._engine.take_failures():
-            self._report(RequestFailure(request_id, str(error), isinstance(error, InvalidRequestError)))
 
     def report(self, news: RequestFailure | ActionResult) -> None:
         self._report(news)
 
-    def load(
-        self, lease: Lease, tenant: bytes, keys: Sequence[PageKey], origin: Origin, blobs: Sequence["KvBlob"]
+    def reach(self, namespace: bytes, packed: bytes) -> tuple[int, int]:
+        return self._prefixes.reach(namespace, packed)
+
+    def load_pages(
+        self, blobs: Sequence["KvBlob"], lease: Lease, namespace: bytes, keys: Sequence[PageKey], origin: Origin
     ) -> Loaded:
-        """Page by page, to learn which one the engine refuses."""
         for page, (key, blob) in enumerate(zip(keys, blobs, strict=True)):
-            try:
-                if not self._engine.load(lease, tenant, [key], [blob], origin):
-                    return Loaded(page)
-            except StaleLeaseError:
-                return Loaded(page)
-            except ValueError:
-                return Loaded(page, is_next_unusable=True)
+            loaded = self._load(lease, partial(self._prefixes.load_page, namespace, key, blob, origin))
+            if not loaded.pages:
+                return loaded._replace(pages=page)
         return Loaded(len(keys))
 
     def load_checkpoint(
-        self, lease: Lease, tenant: bytes, place: CheckpointKey, origin: Origin, blobs: Sequence["KvBlob"]
+        self, blobs: Sequence["KvBlob"], lease: Lease, namespace: bytes, key: CheckpointKey, origin: Origin
     ) -> Loaded:
-        """It counts as one page."""
+        return self._load(lease, partial(self._prefixes.load_checkpoint, namespace, key, blobs, origin))
+
+    def export_cached_pages(self, page_hashes: Sequence[bytes]) -> list[bytes]:
+        return self._prefixes.export_pages(page_hashes)
+
+    def export_cached_checkpoint(self, key: CheckpointKey) -> list[bytes]:
+        return self._prefixes.export_checkpoint(key)
+
+    def save_slot(self, lease: Lease, namespace: bytes, packed: bytes) -> Save | None:
+        """Starts a save of as many of the tokens as are cached exactly. It ends the lease."""
+        if not self._engine.is_new(lease):
+            return None
+        self._engine.end(lease, None)
+        return self._saves.start(lease.slot_id, "slot", namespace, packed, self._prefixes.regions())
+
+    def export_pages(self, save_id: int, pages: Sequence[int]) -> list[bytes]:
+        return self._saves.export(save_id, pages)
+
+    def export_checkpoint(self, save_id: int, position: int) -> list[bytes]:
+        return self._saves.export_checkpoint(save_id, position)
+
+    def finish_save(self, save_id: int, is_stored: bool) -> bool:
+        return self._saves.finish(save_id, is_stored)
+
+    def erase(self, lease: Lease, namespace: bytes, packed: bytes) -> None:
+        """Clears the slot, cancels the sequence's saves, and drops those of its pages that no other sequence needs."""
+        self._saves.cancel(
+            lambda save: save.reason != "slot" and save.namespace == namespace and packed.startswith(save.tokens)
+        )
+        if self._engine.is_new(lease):
+            self.end(lease, 0)
+            self._engine.cache.erase(namespace, packed)
+
+    # The front end's commands.
+
+    def add_slot(self, slot_id: int, push_save: Callable[[Save], object]) -> None:
+        self._saves.add_writer(slot_id, push_save)
+
+    def reap(self, slot_id: int, incarnation: int) -> int | None:
+        """Clears up after a dead slot actor, and returns the id of the last request that it began."""
+        self._index_due_at_s = 0.0
+        self._engine.reap(slot_id, incarnation)
+        return self._last_begun.pop(slot_id, None)
+
+    def report_to(self, push_index: Callable[[IndexChanges], object]) -> None:
+        """Switches to a new scheduler, which first hears of all that is cached."""
+        self._push_index, self._index_due_at_s = push_index, 0.0
+        self._prefixes.announce_everything()
+
+    def regions(self) -> list["RegionStatus"]:
+        return self._engine.regions()
+
+    def stats(self, namespace: bytes | None) -> "EngineStats":
+        return self._engine.stats(namespace)
+
+    # What the step loop calls after a step.
+
+    def push_news(self, now_s: float) -> None:
+        """Sends failures to the front end, saves to the slots, and index changes to the scheduler."""
+        for request_id, error in self._engine.take_failures():
+            self._report(RequestFailure(request_id, str(error), isinstance(error, InvalidRequestError)))
+        self._saves.hand_out()
+        if now_s >= self._index_due_at_s:
+            self._index_due_at_s = now_s + INDEX_INTERVAL_S
+            if changes := self._engine.cache.take_index_changes():
+                self._push_index(changes)
+
+    def fail_all(self, error: Exception) -> None:
+        """Fails each slot's last request. The front end ignores that for a request whose last output it has."""
+        self._fail(list(self._last_begun.values()), error)
+
+    def _refusal(self, command: Begin) -> NeedsPages | StaleSearch | None:
+        """Checks what a slot expects against what is really there."""
+        engine, lease, prompt, search = self._engine, command.lease, command.start.prompt, command.start.shifts
+        self._restoring = {other: own for other, own in self._restoring.items() if engine.is_new(other)}
+        self._restoring.pop(lease, None)  # it may have been loading from another source
+        if (found := self._prefixes.find(prompt)) < command.min_tokens:
+            page = found // PAGE_TOKENS
+            if page < prompt.full_pages and any(
+                other.page_hash(page) == prompt.page_hash(page) for other in self._restoring.values()
+            ):
+                return NeedsPages(None)
+            first_page = self._prefixes.first_page_to_load(prompt, engine.pages_of_older(command.start.request.id))
+            if first_page is not None:
+                self._restoring[lease] = prompt.first(command.min_tokens)
+            return NeedsPages(first_page)
+        if search is None:
+            return None
+        region_tokens = engine.region_tokens(lease.slot_id, prompt.namespace)
+        is_sound = region_tokens == search.region_tokens and found >= search.skipped_tokens
+        return None if is_sound else StaleSearch(region_tokens, found)
+
+    def _load(self, lease: Lease, load: Callable[[], bool]) -> Loaded:
         try:
-            return Loaded(int(self._engine.load_checkpoint(lease, tenant, place, blobs, origin)))
-        except StaleLeaseError:
-            return Loaded(0)
+            return Loaded(int(self._engine.is_new(lease) and load()))
         except ValueError:
             return Loaded(0, is_next_unusable=True)
 
-    def find(self, tenant: bytes, packed: bytes) -> int:
-        return self._engine.find(tenant, packed)
-
-    def lendable(self, tenant: bytes, packed: bytes) -> tuple[int, int]:
-        return self._engine.exporter.reach(tenant, packed)
-
-    def lend_pages(self, names: Sequence[bytes]) -> list[bytes]:
-        return self._engine.exporter.pages(names)
-
-    def lend_checkpoint(self, tenant: bytes, packed: bytes) -> list[bytes]:
-        return self._engine.exporter.checkpoint(tenant, packed)
-
-    def take_saves(self) -> list[Save]:
-        """Those to hand to their slots now: one for each slot, and of those that start alike, one at a time.
-
-        So what two saves share is written once, and a backlog stays here, where it is bounded.
-        """
-        self._collect_saves()
-        if not self._has_save_news:
-            return []
-        self._has_save_news = False
-        due: list[Save] = []
-        taken = {need for save_id in self._handed_out for need in _needs(self._saves[save_id])}
-        for save in self._saves.values():
-            if save.reason != "slot" and taken.isdisjoint(_needs(save)):
-                due.append(save)
-                taken.update(_needs(save))
-        self._handed_out.update(save.id for save in due)
-        return due
-
-    def save_slot(self, lease: Lease, tenant: bytes, packed: bytes) -> Save | None:
-        self._pass(lease)
-        try:
-            save = self._engine.save_slot(lease, tenant, packed)
-        except StaleLeaseError:
-            return None
-        self._saves[save.id] = save
-        return save
-
-    def export(self, save_id: int, pages: Sequence[int]) -> list[bytes]:
-        return self._engine.export(save_id, pages) if save_id in self._saves else []
-
-    def export_checkpoint(self, save_id: int, position: int) -> list[bytes]:
-        return self._engine.export_checkpoint(save_id, position) if save_id in self._saves else []
-
-    def finish_save(self, save_id: int, is_stored: bool) -> bool:
-        """False if the save had been called off."""
-        if self._saves.pop(save_id, None) is None:
-            return False
-        self._handed_out.discard(save_id)
-        self._has_save_news = True
-        self._engine.finish_save(save_id, is_stored)
-        return True
-
-    def erase(self, lease: Lease, tenant: bytes, packed: bytes) -> None:
-        """Calls off the saves that would bring the sequence back to the disk."""
-        self._pass(lease)
-        self._collect_saves()
-        root = self._engine.identity.root(tenant)
-        for save in list(self._saves.values()):
-            if save.reason != "slot" and save.root == root and packed.startswith(save.tokens):
-                self.finish_save(save.id, False)
-        with suppress(StaleLeaseError):
-            self._engine.erase(lease, tenant, packed)
-
-    def _collect_saves(self) -> None:
-        for save in self._engine.take_saves():
-            self._saves[save.id] = save
-            self._has_save_news = True
-            if save.reason != "shutdown":
-                droppable = (each.id for each in self._saves.values() if each.reason not in ("slot", "shutdown"))
-                waiting = [save_id for save_id in droppable if save_id not in self._handed_out]
-                if len(waiting) > MAX_WAITING_SAVES:
-                    self.finish_save(waiting[0], False)
-
-    def _pass(self, lease: Lease) -> None:
-        """Nothing is restored any more under this lease or an older one."""
-        self._newest[lease.slot_id] = max(lease, self._newest.get(lease.slot_id, lease))
-        for over in [other for other in self._restoring if other.slot_id == lease.slot_id and other <= lease]:
-            del self._restoring[over]
-
     def _fail(self, request_ids: list[int], error: Exception) -> None:
-        if isinstance(error, DeviceLostError):  # its requests go on in its successor
+        if isinstance(error, DeviceLostError):  # the requests go on in the device's successor
             raise error
         logger.error("the device failed", exc_info=error)
         for request_id in request_ids:
             self._engine.halt(request_id)
             self._report(RequestFailure(request_id, f"the device failed: {error!r}"))
-
-
-def _needs(save: Save) -> tuple[int, bytes]:
-    """What it has to itself while it is written: its slot, and the sequences with its first page."""
-    return save.slot_id, save.root + save.tokens[:FULL_PAGE]

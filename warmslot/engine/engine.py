@@ -1,37 +1,34 @@
-"""Runs batched steps for all the regions of one device. It is not thread-safe: one thread commands and steps it."""
+"""Continuous batching: runs batched steps for all the regions of one device."""
 
 import time
-from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from warmslot.cache.checkpoints.keys import CheckpointKey
 from warmslot.cache.checkpoints.store import Checkpoints, CheckpointSettings
 from warmslot.cache.disk.saves import Saves
-from warmslot.cache.hashes import TOKEN_BYTES, Identity, PageKey
-from warmslot.cache.messages import IndexChanges, Origin, Save, Tier
-from warmslot.cache.paged.exporter import KvExporter
-from warmslot.cache.paged.loading import load_checkpoint, load_pages
+from warmslot.cache.hashes import HashedTokens, Identity, unpack
+from warmslot.cache.messages import Tier
 from warmslot.cache.paged.region import Region
 from warmslot.cache.paged.tiers import PageCache
+from warmslot.cache.prefix import common_prefix_length
+from warmslot.cache.prefix_cache import PrefixCache
 from warmslot.cache.shift.quantised import Rope
-from warmslot.engine.batch_scheduler import plan_step
+from warmslot.engine.batch_scheduler import schedule_batch
 from warmslot.engine.device_slot import DeviceSlot, RegionStatus
 from warmslot.engine.encoder_cache import EncoderCache
 from warmslot.engine.leases import Lease, StaleLeaseError
-from warmslot.engine.overlap import Result, StepOverlap
-from warmslot.engine.reuse.boundaries import CheckpointBoundary
-from warmslot.engine.reuse.prefix import may_shift, open_region, pair_twins
-from warmslot.engine.reuse.shifting import Opening, Shifter
-from warmslot.engine.reuse.states import SequenceState
+from warmslot.engine.overlap import ChunkResult, StepOverlap
+from warmslot.engine.reuse.prefix import link_prefix_sharers
+from warmslot.engine.reuse.shifting import OpenedRegion, Shifter, TailShifter
+from warmslot.engine.reuse.states import CheckpointedState, SequenceState
 from warmslot.engine.sampling.sampler import RequestSampler
-from warmslot.engine.sequence import ActiveSequence
+from warmslot.engine.sequence import ActiveSequence, PreparedRequest
 from warmslot.engine.speculation.speculator import Speculator
+from warmslot.engine.start import SequenceStart
 from warmslot.engine.stats import EngineStats, take_stats
 from warmslot.engine.step_budget import StepBudget
 from warmslot.errors import WarmslotError
-from warmslot.kernels.interface import EngineLimits, KvBlob, ModelRunner
-from warmslot.kernels.paging import PAGE_TOKENS, pages_for
+from warmslot.kernels.interface import EngineLimits, ModelRunner
 from warmslot.requests import EngineOutput, EngineRequest
 from warmslot.settings import DiskSettings, DraftSettings
 
@@ -44,14 +41,17 @@ class CacheConfig(NamedTuple):
     token_bytes: int
     ram_bytes: int | None = 0  # None: no limit
     identity: Identity = Identity()
-    keeps_idle_pages: bool = False  # on the device, for as long as any other page can go
+    keeps_idle_pages: bool = False  # an idle slot's pages stay on the device for as long as any other page can go
     disk: DiskSettings = DiskSettings()
     checkpoints: CheckpointSettings = CheckpointSettings()
     rope: Rope | None = None  # given if the state is only a tail, which can be shifted
 
 
 class Engine:
-    """A request's life: `begin`, steps until an output has a `finish` (or `halt`, or a failure), then `end`."""
+    """A request is begun, takes steps until an output has a `finish` (or it is halted, or fails), and is ended.
+
+    One thread commands and steps the engine. Only `prepare` may run on another.
+    """
 
     def __init__(
         self,
@@ -72,92 +72,109 @@ class Engine:
         self._encoder_cache = encoder_cache
         self._failures: list[tuple[int, WarmslotError]] = []
         self._keeps_idle_pages = settings.keeps_idle_pages
-        self.identity, self.token_bytes = settings.identity, settings.token_bytes
-        self.cache = PageCache(runner, limits.pages, settings.token_bytes, settings.ram_bytes)
-        self.pool = self.cache.pool
-        copies = range(limits.sequences, limits.states)  # a slot's own state has its number
-        self.checkpoints = (
-            Checkpoints(self.cache, settings.checkpoints, copies, self._regions) if limits.states else None
-        )
-        self._kv = settings.checkpoints.kv
-        self._shifter = Shifter(self.checkpoints, settings.rope) if self.checkpoints and settings.rope else None
-        self.exporter = KvExporter(self.cache, self.identity, self.checkpoints, self._regions)
-        self._saves = Saves(self.cache, settings.disk, self.checkpoints)
-        self._slots = [DeviceSlot(Region(self.cache), Lease(i, -1, 0)) for i in range(limits.sequences)]
+        self.identity = settings.identity
+        self.cache = cache = PageCache(runner, limits.pages, settings.token_bytes, settings.ram_bytes)
+        self.pool = cache.pool
+        self._slots = [DeviceSlot(Region(cache), Lease(i, -1, 0)) for i in range(limits.sequences)]
         self._seqs: dict[int, ActiveSequence] = {}  # by request id, oldest first
-        self._idle = [slot.region for slot in self._slots]  # with no run, least recently used first
-        self._pipeline = StepOverlap(runner, self.pool, budget)
+        self._idle = self._regions()  # the regions without an active sequence, least recently used first
+        copies = range(limits.sequences, limits.states)  # a slot's own state has the slot's number
+        self.checkpoints = Checkpoints(cache, settings.checkpoints, copies, self._regions) if limits.states else None
+        self.prefixes = PrefixCache(cache, self.checkpoints, settings.checkpoints.kv, self._regions, self._idle)
+        self.saves = Saves(cache, settings.disk, self.checkpoints)
+        self._can_shift = bool(settings.rope or not self.checkpoints)
+        self._shifter = (
+            TailShifter(self.checkpoints, settings.rope) if self.checkpoints and settings.rope else Shifter()
+        )
+        self._overlap = StepOverlap(runner, self.pool, budget)
         is_drafting = draft.drafters and limits.draft_tokens
-        self._speculator = Speculator(draft, limits, self.cache, budget.decoding, grammars) if is_drafting else None
+        self._speculator = Speculator(draft, limits, cache, budget.decoding, grammars) if is_drafting else None
 
-    def begin(self, lease: Lease, request: EngineRequest) -> int:
-        """Opens a lease, which ends any older one, and starts a job under it. Answers with the tokens found cached."""
-        slot = self._require_new(lease)
-        self._close(slot, lease, None)
-        slot.is_open = True
-        context_tokens = self._limits.context_tokens
+    def prepare(self, start: SequenceStart) -> PreparedRequest:
+        """Does the work on a request that grows with its prompt. It changes nothing in the engine."""
+        request, context_tokens = (
+            replace(start.request, prompt=unpack(start.prompt.packed)),
+            self._limits.context_tokens,
+        )
         if not 0 < len(request.prompt) < context_tokens:
             raise ValueError(f"a prompt of {len(request.prompt)} tokens does not suit a context of {context_tokens}")
-        if self.checkpoints and not self._shifter:
+        if not self._can_shift:
             request = replace(request, cache_reuse=0, context_shift=None)
-        sampler, grammar_state = RequestSampler(request, self._vocab_size), self._grammar_state(request)
-        slot_tokens = slot.shared_tokens(self.identity.root(request.tenant), request.prompt)
-        region, moves, found_tokens, is_state_approximate = self._open_region(slot, request)
-        seq = ActiveSequence(request, lease.slot_id, region, sampler, context_tokens, time.perf_counter())
-        seq.moves += moves
-        seq.grammar_state, seq.shifter, seq.sources.slot_tokens = grammar_state, self._shifter, slot_tokens
+        images = self._encoder_cache.images_for(request) if self._encoder_cache else None
+        history = list(images.plain_prompt if images else request.prompt)
+        sampler = RequestSampler(request, self._vocab_size)
+        if request.max_tokens:
+            sampler.draw(history)  # penalties and DRY index the whole history on their first draw
+        return PreparedRequest(
+            start._replace(request=request), Region(self.cache, start.prompt), sampler, images, history
+        )
+
+    def begin(self, lease: Lease, request: EngineRequest) -> int:
+        """Prepares a request and begins it, for a caller that has no slot. No runs are shifted for cache reuse."""
+        prompt = HashedTokens(self.identity.root(request.tenant)).extended(request.prompt)
+        start = SequenceStart.of(request, prompt, self.saves.disk, bool(self.checkpoints))
+        return self.begin_prepared(lease, self.prepare(start))
+
+    def begin_prepared(self, lease: Lease, prepared: PreparedRequest) -> int:
+        """Opens a lease, which ends any older one, and begins a request under it. Returns the tokens found cached."""
+        if not self.is_new(lease):
+            raise StaleLeaseError(lease)
+        slot, request = self._slots[lease.slot_id], prepared.start.request
+        self._close(slot, lease, None)
+        slot.is_open = True
+        grammar_state = self._grammar_state(request)
+        opened = self._open_region(slot, prepared)
+        state = SequenceState()
         if self.checkpoints:
-            seq.state = SequenceState(self.checkpoints, request, region, lease.slot_id, slot.state_place)
-            if is_state_approximate:
-                seq.state.become_approximate(found_tokens)
-            elif found_tokens:
-                found_tokens = self.find(request.tenant, region.tokens.tobytes())
-        seq.show(self._encoder_cache.images_for(request) if self._encoder_cache else None)
-        if (cold_point := self._saves.cold_point(len(request.prompt), request.anchor_tokens)) > found_tokens:
-            seq.cold_point = cold_point
-            if seq.state:
-                seq.state.marks.add(CheckpointBoundary(cold_point))
-        pair_twins(seq, self._seqs.values(), found_tokens)
+            state = CheckpointedState(self.checkpoints, prepared.start, opened.region, lease.slot_id, slot.state_key)
+        seq = ActiveSequence(
+            prepared, lease.slot_id, opened, state, self._shifter, grammar_state, self._limits.context_tokens
+        )
+        link_prefix_sharers(seq, self._seqs.values(), opened.found_tokens)
         self._idle.remove(slot.region)
-        slot.region, slot.seq = region, seq
+        slot.region, slot.seq = opened.region, seq
         self._seqs[request.id] = seq
-        self._saves.spare_slot_id = lease.slot_id
-        return found_tokens
+        self.saves.spare_slot_id = lease.slot_id
+        return opened.found_tokens
 
-    def end(self, lease: Lease, keep_tokens: int) -> list[int]:
-        """Ends a lease, stopping its request in silence, and answers with the tokens that the slot keeps.
+    def end(self, lease: Lease, keep_tokens: int | None) -> None:
+        """Ends a lease, and stops its request without an output.
 
-        `keep_tokens` counts the prompt and the reply. 0 clears the slot, though its full pages stay in the cache. A
-        lease may end before it has begun; the late `begin` is then refused.
+        `keep_tokens` counts the prompt and the reply, and None keeps them all. 0 clears the slot, though its full
+        pages stay in the cache. A lease may end before it has begun; the late `begin` is then refused.
         """
         slot = self._slots[lease.slot_id]
         if lease < slot.lease or (lease == slot.lease and not slot.is_open):
             raise StaleLeaseError(lease)
         self._close(slot, lease, keep_tokens)
-        return slot.region.tokens.tolist()
 
     def reap(self, slot_id: int, incarnation: int) -> None:
         """Clears the region of a dead slot actor, and refuses its commands that are still on their way."""
-        slot = self._slots[slot_id]
-        if incarnation >= slot.lease.incarnation:
-            self._close(slot, Lease(slot_id, incarnation + 1, -1), 0)
-            self._saves.abandon(slot_id)
+        if not self.is_reaped(slot_id, incarnation):
+            self._close(self._slots[slot_id], Lease(slot_id, incarnation + 1, -1), 0)
+            self.saves.remove_writer(slot_id)
+
+    def is_new(self, lease: Lease) -> bool:
+        """Tells whether a lease is newer than every one that has begun or ended on its slot."""
+        return lease > self._slots[lease.slot_id].lease
+
+    def is_reaped(self, slot_id: int, incarnation: int) -> bool:
+        return incarnation < self._slots[slot_id].lease.incarnation
 
     def halt(self, request_id: int) -> EngineOutput | None:
         """Stops computing for a receiver that has hung up. The region keeps its tokens until the lease ends."""
-        seq = self._seqs.get(request_id)
-        if seq is None:
+        if (seq := self._seqs.get(request_id)) is None:
             return None
         self._retire(seq)
         return seq.output(time.perf_counter(), None, "halted")
 
     def acknowledge(self, request_id: int, decoded_tokens: int, held_tokens: int = 0) -> None:
-        """The receiver has taken this many tokens, so the request may run on. The last few may begin a stop string."""
+        """Lets a request run on, as its receiver has taken that many tokens. The held ones may begin a stop string."""
         if seq := self._seqs.get(request_id):
             seq.acknowledge(decoded_tokens, held_tokens)
 
     def step(self) -> list[EngineOutput]:
-        """An output for each token drawn, or job that advanced. None means that nothing can until a command or a wake.
+        """Returns an output for each token drawn and each prompt that advanced, or none if all requests must wait.
 
         Where the runner allows it, the next step is submitted before this one is awaited, and is still in flight on
         return. After an exception none is, and each request stands at its last output.
@@ -165,12 +182,12 @@ class Engine:
         outputs: list[EngineOutput] = []
         try:
             while not outputs:
-                self._settle_grammars()
-                self._fail_unseen()
+                self._compute_masks()
+                self._retire_failed()
                 starts = {seq: seq.region.length for seq in self._seqs.values()}
-                is_copying = self._fill_pipeline()
-                if not self._pipeline.is_empty:
-                    outputs = self._commit(self._pipeline.collect())
+                is_copying = self._submit_steps()
+                if not self._overlap.is_empty:
+                    outputs = self._commit(self._overlap.collect())
                 elif not is_copying:
                     return self._report_reuse(starts, outputs)
                 outputs += self._report_reuse(starts, outputs)
@@ -184,86 +201,28 @@ class Engine:
         self._runner.check()
 
     def take_failures(self) -> list[tuple[int, WarmslotError]]:
-        """The ids of the requests that steps have halted for a fault of their own, each with its error."""
+        """Returns the ids of the requests that steps have halted for a fault of their own, each with its error."""
         failures, self._failures = self._failures, []
         return failures
 
     def regions(self) -> list[RegionStatus]:
         return [slot.status() for slot in self._slots]
 
-    def stats(self, tenant: bytes | None) -> EngineStats:
-        root = None if tenant is None else self.identity.root(tenant)
-        return take_stats(self.cache, self.checkpoints, self._pipeline, root)
+    def region_tokens(self, slot_id: int, namespace: bytes) -> bytes:
+        """Returns the packed tokens of a slot's region, which looks empty from another namespace."""
+        region = self._slots[slot_id].region
+        return region.tokens.tobytes() if region.namespace == namespace else b""
+
+    def pages_of_older(self, request_id: int) -> set[int]:
+        """Returns the pages of the requests that are older than this one and are advancing."""
+        older = (seq for seq in self._seqs.values() if seq.request.id < request_id and not seq.waits_for_receiver)
+        return {page for seq in older for page in seq.region.pages}
+
+    def stats(self, namespace: bytes | None) -> EngineStats:
+        return take_stats(self.cache, self.checkpoints, self._overlap, namespace)
 
     def tier_tokens(self) -> dict[Tier, int | None]:
-        """How many each can hold; None for no limit."""
-        ram_bytes = self.cache.ram_limit_bytes
-        return {"device": self.pool.size * PAGE_TOKENS, "ram": ram_bytes and ram_bytes // self.token_bytes}
-
-    def take_index_changes(self) -> IndexChanges:
-        return self.cache.take_index_changes()
-
-    def announce_everything(self) -> None:
-        """For a scheduler that knows nothing yet."""
-        self.cache.announce_everything()
-        if self.checkpoints:
-            self.checkpoints.announce_everything()
-
-    def find(self, tenant: bytes, packed: bytes) -> int:
-        """How many of a prompt's tokens need no computing."""
-        if self.checkpoints:
-            return self.checkpoints.reach(self.identity.root(tenant), packed[:-TOKEN_BYTES]).position
-        return self.cache.tree.match(self.identity.root(tenant), packed).tokens
-
-    def load_point(self, request_id: int, tenant: bytes, packed: bytes) -> int | None:
-        """The prompt's first page that is not in the pool. None while earlier jobs leave no room there for them all.
-
-        Pages in RAM are loaded again, since those that follow them could only go to RAM too, and might not fit.
-        """
-        nodes, tokens = self.cache.tree.match(self.identity.root(tenant), packed)
-        own = {node.page for node in nodes[: tokens // PAGE_TOKENS] if node.page is not None}
-        earlier = (seq for seq in self._seqs.values() if seq.request.id < request_id and not seq.waits_for_receiver)
-        taken = {page for seq in earlier for page in seq.region.pages} - own
-        return len(own) if len(taken) + pages_for(len(packed) // TOKEN_BYTES) <= self.pool.size else None
-
-    def load(
-        self, lease: Lease, tenant: bytes, keys: Sequence[PageKey], blobs: Sequence[KvBlob], origin: Origin
-    ) -> int:
-        """Caches consecutive pages for a lease that is about to begin, and answers how many had room."""
-        self._require_new(lease)
-        return load_pages(self.cache, self._kv, self._idle, self.identity.root(tenant), keys, blobs, origin)
-
-    def load_checkpoint(
-        self, lease: Lease, tenant: bytes, place: CheckpointKey, blobs: Sequence[KvBlob], origin: Origin
-    ) -> bool:
-        """After the full pages before it."""
-        self._require_new(lease)
-        assert self.checkpoints
-        root = self.identity.root(tenant)
-        return load_checkpoint(self.checkpoints, self.cache, self._idle, root, place, blobs, origin)
-
-    def take_saves(self) -> list[Save]:
-        return self._saves.take_due()
-
-    def save_slot(self, lease: Lease, tenant: bytes, packed: bytes) -> Save:
-        """Of as many of the tokens as are cached exactly. It ends the lease."""
-        self._close(self._require_new(lease), lease, None)
-        return self._saves.start(lease.slot_id, "slot", self.identity.root(tenant), packed, self._regions())
-
-    def export(self, save_id: int, page_indexes: Iterable[int]) -> list[bytes]:
-        """Stops at a page that is gone."""
-        return self._saves.export(save_id, page_indexes)
-
-    def export_checkpoint(self, save_id: int, position: int) -> list[bytes]:
-        return self._saves.export_checkpoint(save_id, position)
-
-    def finish_save(self, save_id: int, is_stored: bool) -> None:
-        self._saves.finish(save_id, is_stored)
-
-    def erase(self, lease: Lease, tenant: bytes, packed: bytes) -> None:
-        """Clears the slot, and drops those of the tokens' pages that no other sequence needs. It ends the lease."""
-        self._close(self._require_new(lease), lease, 0)
-        self.cache.erase(self.identity.root(tenant), packed)
+        return self.cache.tier_tokens()
 
     def drain(self) -> None:
         """Halts every request, and makes all that is unsaved due."""
@@ -273,7 +232,7 @@ class Engine:
             seq.close_state(None)
         for region in self._idle:
             region.release()
-        self._saves.offer_the_rest()
+        self.saves.offer_the_rest()
 
     def close(self) -> None:
         self._abandon_steps()
@@ -286,11 +245,17 @@ class Engine:
     def _regions(self) -> list[Region]:
         return [slot.region for slot in self._slots]
 
-    def _open_region(self, slot: DeviceSlot, request: EngineRequest) -> Opening:
-        old, root = slot.region, self.identity.root(request.tenant)
-        if self._shifter and may_shift(old, root, request):
-            return self._shifter.open_region(old, request, slot.lease.slot_id, slot.state_tokens)
-        return open_region(old, root, request)
+    def _open_region(self, slot: DeviceSlot, prepared: PreparedRequest) -> OpenedRegion:
+        """Gives up a slot's old region, or goes on with it. Shifted KV is kept only for a request that asks for it."""
+        old, new, start, request = slot.region, prepared.region, prepared.start, prepared.start.request
+        is_own = old.namespace == new.namespace
+        kept_tokens = common_prefix_length(old.tokens[: start.kept_tokens], new.tokens) if is_own else 0
+        if is_own and request.cache_prompt and request.cache_reuse:
+            start = start._replace(kept_tokens=kept_tokens)
+            return self._shifter.open_region(old, new, start, slot.lease.slot_id, slot.state_tokens)
+        old.release()
+        found = new.touch_cached_prefix() if request.cache_prompt else 0
+        return OpenedRegion(new, kept_tokens, self.prefixes.find(start.prompt) if found and self.checkpoints else found)
 
     def _grammar_state(self, request: EngineRequest) -> "GrammarState | None":
         if self._grammars:
@@ -299,50 +264,42 @@ class Engine:
             raise ValueError("an engine that has no vocabulary cannot follow a grammar")
         return None
 
-    def _settle_grammars(self) -> None:
-        if not self._grammars:
-            return
-        guided = {seq.grammar_state: seq for seq in self._seqs.values() if seq.grammar_state}
-        self._grammars.compute_masks(guided)
-        for grammar_state, seq in guided.items():
-            if not grammar_state.is_busy and grammar_state.failure:
-                self._failures.append((seq.request.id, grammar_state.failure))
-                self._retire(seq)
+    def _compute_masks(self) -> None:
+        if self._grammars:
+            self._grammars.compute_masks([seq.grammar_state for seq in self._seqs.values() if seq.grammar_state])
 
-    def _fail_unseen(self) -> None:
-        """The runs with an image that cannot be encoded."""
+    def _retire_failed(self) -> None:
         for seq in list(self._seqs.values()):
-            if seq.images and seq.images.failure:
-                self._failures.append((seq.request.id, seq.images.failure))
+            if failure := seq.failure:
+                self._failures.append((seq.request.id, failure))
                 self._retire(seq)
 
-    def _fill_pipeline(self) -> bool:
-        """Answers whether a run has more to copy."""
-        seqs, batch_tokens = list(self._seqs.values()), self._limits.batch_tokens
-        pipeline, speculator = self._pipeline, self._speculator
-        while pipeline.has_room:
-            if speculator and pipeline.is_overlapped and speculator.wants_to_draft(seqs):
+    def _submit_steps(self) -> bool:
+        """Submits as many steps as may be in flight. Returns whether a sequence has more to copy from the cache."""
+        seqs, overlap, speculator = list(self._seqs.values()), self._overlap, self._speculator
+        while overlap.has_room:
+            if speculator and overlap.is_overlapped and speculator.wants_to_draft(seqs):
                 break
             if self.checkpoints:
                 self.checkpoints.start_step()
-            plan = plan_step(seqs, self._idle, self.cache, self._budget, batch_tokens)
-            if speculator and plan.lengths:
-                speculator.add_drafts(plan, pipeline.is_overlapped)
-            if not plan.lengths:
-                return plan.is_copying
-            pipeline.submit(plan)
+            batch = schedule_batch(seqs, self._idle, self.cache, self._budget, self._limits.batch_tokens)
+            if speculator and batch.lengths:
+                speculator.add_drafts(batch, overlap.is_overlapped)
+            if not batch.lengths:
+                return batch.is_copying
+            overlap.submit(batch)
         return False
 
-    def _commit(self, results: list[Result]) -> list[EngineOutput]:
-        """What the step did for a run that has ended meanwhile is dropped. That KV lies past its region's length."""
+    def _commit(self, results: list[ChunkResult]) -> list[EngineOutput]:
+        """Drops what the step did for a sequence that has ended meanwhile. That KV lies past its region's length."""
         now, outputs = time.perf_counter(), list[EngineOutput]()
         for seq, chunk, answers, hidden in results:
             if seq.is_over:
                 continue
             reached_tokens = seq.reached_tokens
             outputs += seq.commit(chunk, answers, hidden, now)
-            if seq.request.cache_prompt:
-                self._saves.follow(seq.slot_id, seq.region, reached_tokens, seq.cold_point)
+            for reason, length in seq.saves.passed(reached_tokens, seq.region.exact_tokens):
+                self.saves.offer(seq.slot_id, reason, seq.region, length)
             if outputs[-1].finish:
                 seq.has_finished = True
                 self._retire(seq)
@@ -351,7 +308,7 @@ class Engine:
         return outputs
 
     def _report_reuse(self, starts: dict[ActiveSequence, int], outputs: list[EngineOutput]) -> list[EngineOutput]:
-        """For the runs that advanced only by taking cached KV."""
+        """Returns an output for each sequence that advanced only by taking cached KV."""
         now, reported = time.perf_counter(), {output.request_id for output in outputs}
         if len(reported) == len(starts):
             return []
@@ -359,28 +316,21 @@ class Engine:
         return [seq.output(now, None, None) for seq in grown if seq.request.id not in reported]
 
     def _abandon_steps(self) -> None:
-        self._pipeline.abandon()
+        self._overlap.abandon()
         for seq in self._seqs.values():
             seq.abandon_steps()
 
-    def _require_new(self, lease: Lease) -> DeviceSlot:
-        slot = self._slots[lease.slot_id]
-        if lease <= slot.lease:
-            raise StaleLeaseError(lease)
-        return slot
-
     def _close(self, slot: DeviceSlot, lease: Lease, keep_tokens: int | None) -> None:
-        """With None, the slot keeps all that it has."""
         if slot.seq and not slot.seq.is_over:
             self._retire(slot.seq)
         if keep_tokens == 0:
-            slot.clear(self._saves)
+            slot.clear(self.saves)
         else:
-            slot.keep(keep_tokens, self._saves, self._keeps_idle_pages)
+            slot.keep(keep_tokens, self.saves, self._keeps_idle_pages)
         if self.checkpoints:
             self.checkpoints.note_change()
-        if slot.seq and slot.seq.state:
-            slot.state_place, slot.state_tokens = slot.seq.state.final_place, slot.seq.state.position
+        if slot.seq:
+            slot.state_key, slot.state_tokens = slot.seq.state.final_key, slot.seq.state.position
         slot.lease, slot.is_open, slot.seq = lease, False, None
 
     def _retire(self, seq: ActiveSequence) -> None:

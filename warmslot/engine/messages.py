@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from warmslot.errors import GenerationError, InvalidRequestError, UnavailableError, WarmslotError
+from warmslot.requests import EngineOutput
 
 
 class RequestFailure(NamedTuple):
@@ -24,3 +25,6 @@ class ActionResult(NamedTuple):
     request_id: int
     tokens: int
     bytes: int = 0
+
+
+DeviceNews = EngineOutput | RequestFailure | ActionResult

@@ -1,4 +1,4 @@
-"""The steps that the runner has been given and has not answered yet."""
+"""Overlaps the host's work with the device's, by keeping steps in flight that the runner has not answered yet."""
 
 from collections import deque
 from collections.abc import Callable
@@ -16,14 +16,14 @@ from warmslot.engine.step_budget import StepBudget
 from warmslot.kernels.interface import ModelRunner, SequenceChunk
 from warmslot.kernels.sampler_io import SamplerOutput
 
-Result = tuple[ActiveSequence, SequenceChunk, list[SamplerOutput], NDArray[np.float32] | None]
-"""What a step did for one run: with its draws, and its hidden states if any run wanted that step's."""
+ChunkResult = tuple[ActiveSequence, SequenceChunk, list[SamplerOutput], NDArray[np.float32] | None]
+"""What a step did for one sequence: its chunk, its draws, and its hidden states if any sequence wanted that step's."""
 
 
 class _Step(NamedTuple):
     number: int
-    plan: ScheduledBatch
-    batch: list[SequenceChunk]
+    batch: ScheduledBatch
+    chunks: list[SequenceChunk]
     read_hidden: Callable[[], NDArray[np.float32]] | None
 
 
@@ -34,7 +34,7 @@ class StepOverlap:
         self._budget = budget
         self._in_flight: deque[_Step] = deque()
         self.submitted_steps = 0
-        self.stepped_runs = 0  # summed over those steps
+        self.stepped_sequences = 0  # the chunks sizes of those steps, summed
 
     @property
     def is_empty(self) -> bool:
@@ -42,45 +42,44 @@ class StepOverlap:
 
     @property
     def has_room(self) -> bool:
-        """Nothing builds on a step with drafts, as it is not known where that leaves its runs."""
+        """Nothing builds on a step with drafts, as it is not known where that leaves its sequences."""
         steps = self._in_flight
-        return len(steps) < self._runner.steps_in_flight and not (self.is_overlapped and steps[-1].plan.drafts)
+        return len(steps) < self._runner.steps_in_flight and not (self.is_overlapped and steps[-1].batch.drafts)
 
     @property
     def is_overlapped(self) -> bool:
         """Whether the next step would build on tokens that the host has not seen."""
         return bool(self._in_flight) and not self._runner.is_pipeline_parallel
 
-    def submit(self, plan: ScheduledBatch) -> None:
+    def submit(self, batch: ScheduledBatch) -> None:
         self.submitted_steps += 1
-        self.stepped_runs += len(plan.lengths)
-        batch, draws = [], 0
-        wants_hidden = any(seq.pooler.wants(seq.position, n) for seq, n in plan.lengths.items() if seq.pooler)
-        for seq, length in plan.lengths.items():
+        self.stepped_sequences += len(batch.lengths)
+        chunks, draws = [], 0
+        wants_hidden = any(seq.pooler.wants(seq.position, n) for seq, n in batch.lengths.items() if seq.pooler)
+        for seq, length in batch.lengths.items():
             seq.region.last_step = self.submitted_steps
-            batch.append(chunk := seq.advance(length, draws, plan.drafts.get(seq, [])))
+            chunks.append(chunk := seq.advance(length, draws, batch.drafts.get(seq, [])))
             draws += len(chunk.draws)
-        self._runner.submit(batch)
-        self._in_flight.append(step := _Step(self.submitted_steps, plan, batch, None))
+        self._runner.submit(chunks)
+        self._in_flight.append(step := _Step(self.submitted_steps, batch, chunks, None))
         # The rest comes only now, so that the step is collected even if it raises.
         if wants_hidden:
             self._in_flight[-1] = step._replace(read_hidden=self._runner.fetch_states())
-        for seq, length in plan.lengths.items():
-            if seq.state:
-                seq.state.copy_if_due(length)
+        for seq, length in batch.lengths.items():
+            seq.state.copy_if_due(length)
 
-    def collect(self) -> list[Result]:
+    def collect(self) -> list[ChunkResult]:
         """Waits for the oldest step."""
         step = self._in_flight.popleft()
         drawn = iter(self._runner.collect())
         self._pool.finish_step(step.number)
-        if step.plan.prefill_work:
-            self._budget.observe(step.plan.prefill_work, self._runner.last_step_s)
+        if step.batch.prefill_work:
+            self._budget.observe(step.batch.prefill_work, self._runner.last_step_s)
         else:
-            self._budget.decoding.observe(step.plan.rows, self._runner.last_step_s)
+            self._budget.decoding.observe(step.batch.rows, self._runner.last_step_s)
         hidden = step.read_hidden() if step.read_hidden else None
         results, end_row = [], 0
-        for seq, chunk in zip(step.plan.lengths, step.batch, strict=True):
+        for seq, chunk in zip(step.batch.lengths, step.chunks, strict=True):
             rows = slice(end_row, end_row := end_row + len(chunk.tokens))
             answers = list(islice(drawn, len(chunk.draws)))
             results.append((seq, chunk, answers, None if hidden is None else hidden[rows]))

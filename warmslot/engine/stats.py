@@ -10,19 +10,19 @@ from warmslot.kernels.paging import PAGE_TOKENS
 
 
 class EngineStats(NamedTuple):
-    steps: int  # since it was started
-    stepped_runs: int  # summed over those steps
+    steps: int  # the steps since the device was started
+    stepped_runs: int  # the batch sizes of those steps, summed
     free_pages: int
-    cached_pages: int  # in the pool, and no slot's
-    held_pages: int  # by slots
+    cached_pages: int  # the pages in the pool that no slot holds
+    held_pages: int  # the pages that slots hold
     tiers: dict[str, tuple[int, int | None]]  # the bytes that each holds and may hold; None for no limit
     prefixes: Outline | None
 
 
 def take_stats(
-    cache: PageCache, checkpoints: Checkpoints | None, pipeline: StepOverlap, root: bytes | None
+    cache: PageCache, checkpoints: Checkpoints | None, overlap: StepOverlap, namespace: bytes | None
 ) -> EngineStats:
-    """With a tenant's root, they show its prefixes."""
+    """With a namespace, the stats also outline that tenant's cached prefixes."""
     pool, page_bytes = cache.pool, cache.token_bytes * PAGE_TOKENS
     free, cached = pool.free_count + pool.held_count, cache.device_pages - cache.held_pages
     held = pool.size - free - cached
@@ -31,5 +31,5 @@ def take_stats(
         tiers["ram"] = cache.ram_bytes, cache.ram_limit_bytes
     if checkpoints:
         tiers["checkpoints"] = checkpoints.ram_bytes, checkpoints.settings.ram_bytes
-    prefixes = None if root is None else outline(cache.tree, root)
-    return EngineStats(pipeline.submitted_steps, pipeline.stepped_runs, free, cached, held, tiers, prefixes)
+    prefixes = None if namespace is None else outline(cache.tree, namespace)
+    return EngineStats(overlap.submitted_steps, overlap.stepped_sequences, free, cached, held, tiers, prefixes)

@@ -1,4 +1,4 @@
-"""How fast the device works, and so how much prefill and how many drafts go into one step."""
+"""Learns how fast the device works, and so how large a chunk of prefill and how many drafts go into one step."""
 
 STEP_TARGET_S = 0.07
 """Cancellations and running streams wait for the step in progress, so this bounds their delay.
@@ -11,10 +11,10 @@ MIN_PREFILL_TOKENS = 16
 """Below this a step is spent on reading the weights, and a smaller one would be no quicker."""
 
 FIRST_ROW_SHARE, FIRST_ROUND_SHARE = 0.1, 0.1
-"""Of a step that decodes, what one more row and one run of a draft model are taken to cost until they are measured."""
+"""The parts of a decode step that one more row and one round of a draft model are taken to cost until measured."""
 
 MAX_ROWS_SHARE = 0.85
-"""Of a step, the most that is put down to its rows. Sure drafts then always pay, so a wrong estimate gets corrected."""
+"""The largest part of a step that is put down to its rows. Sure drafts then always pay, which corrects the estimate."""
 
 
 class DecodeCosts:
@@ -22,14 +22,14 @@ class DecodeCosts:
 
     def __init__(self) -> None:
         self.fixed_s = self.row_s = 0.0
-        self.round_s = 0.0  # in which a draft model drafts one token for every run
+        self.round_s = 0.0  # the time in which a draft model drafts one token for every sequence
         self._last = (0, 0.0)  # rows and seconds
 
     def step_s(self, rows: int) -> float:
         return self.fixed_s + rows * self.row_s
 
     def affordable_drafts(self, seqs: int) -> int:
-        """They add no more to a step than prefill would, or than it takes without them. None before the first."""
+        """Drafts may add as much to a step as prefill would, or as it takes without them. The first step gets none."""
         return int(max(STEP_TARGET_S, self.step_s(seqs)) / self.row_s) if self.row_s else 0
 
     def observe(self, rows: int, seconds: float) -> None:
@@ -60,7 +60,7 @@ class StepBudget:
         self.decoding = DecodeCosts()
 
     def token_work(self, position: int) -> int:
-        """In multiply-adds on weights. Attention's are on floats, and cost about three times as much."""
+        """Returns a token's cost in multiply-adds on weights. Attention's are on floats, and count three times."""
         return self._weight_count + 3 * self._attention_width * position
 
     def affordable_tokens(self, position: int, work_planned: int) -> int:

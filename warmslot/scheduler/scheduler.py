@@ -4,24 +4,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from warmslot.cache.hashes import TOKEN_BYTES, pack
 from warmslot.cache.messages import IndexChanges
-from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.scheduler.messages import QueuedRequest, Release, SlotAction, Work
 from warmslot.scheduler.placement import IdleSlot, Placement, Reason, choose_slot, plan_reuse
+from warmslot.scheduler.plan import FromReplica
 from warmslot.scheduler.prefix_index import PrefixIndex
 from warmslot.scheduler.queue import MAX_QUEUED_REQUESTS, MAX_QUEUED_TOKENS, Queue
 from warmslot.scheduler.routing import ReplicaView, Route, Router
 from warmslot.scheduler.status import SlotStatus
 
 MAX_RETRIES = 2
-"""It may be the request itself, or its restore, that kills slots."""
+"""How often a request that a dead slot never began is placed again. It may be what kills slots, or its restore may."""
 
 Placed = tuple[Placement, Work]
 
 
 class _Waiter(NamedTuple):
-    """Out of the queue, and waiting for the replica that has its cache."""
+    """A request that has left the queue, and waits for the replica that has its prefix."""
 
     queued: QueuedRequest
     home: ReplicaView
@@ -43,16 +42,16 @@ class Scheduler:
         min_similarity: float,
         max_queued: int = MAX_QUEUED_REQUESTS,
         max_queued_tokens: int = MAX_QUEUED_TOKENS,
+        has_disk_tier: bool = False,
     ) -> None:
         self.replicas: list[ReplicaView] = []
         self.router = Router(slots)
-        self._slots = slots
-        self._min_similarity = min_similarity
+        self._slots, self._min_similarity, self._has_disk_tier = slots, min_similarity, has_disk_tier
         self._queue = Queue(slots, max_queued, max_queued_tokens)
         self._waiters: dict[int, _Waiter] = {}  # by request id
         self._idle: set[int] = set()
         self._busy: dict[int, Work] = {}  # by slot id; a slot that is neither idle nor busy has no actor
-        self._slot_ids: dict[int, int] = {}  # of that work, by its id
+        self._slot_ids: dict[int, int] = {}  # the slot of each piece of placed work, by the work's id
         self._idle_slots: list[IdleSlot] = []
         self._statuses: list[SlotStatus] = []
         self._releases = 0
@@ -64,7 +63,7 @@ class Scheduler:
 
     @property
     def due_at_s(self) -> float | None:
-        """When to dispatch even if nothing has happened."""
+        """The time at which to dispatch even if nothing has happened."""
         return min((waiter.until_s for waiter in self._waiters.values()), default=None)
 
     def statuses(self) -> list[SlotStatus]:
@@ -93,7 +92,7 @@ class Scheduler:
         self._replica_of(slot_id).idle.add(slot_id)
 
     def lose_slot(self, slot_id: int, begun_request_id: int | None) -> int | None:
-        """Answers with the work that is lost too. A request that the device never began is queued again, first."""
+        """Returns the id of the work that is lost too. A request that the device never began is queued again, first."""
         if (work := self._remove_slot(slot_id)) is None:
             return None
         if work.id == begun_request_id or isinstance(work, SlotAction) or work.dead_slots == MAX_RETRIES:
@@ -102,20 +101,20 @@ class Scheduler:
         return None
 
     def lose_replica(self, replica: int) -> list[int]:
-        """Answers with the work that is lost too."""
+        """Returns the ids of the work that is lost too."""
         self.replicas[replica].index = PrefixIndex()
         return [work.id for work in map(self._remove_slot, self._slots_of(replica)) if work]
 
-    def submit(self, request: Sequence[Work]) -> None:
-        self._queue.add(request)
+    def submit(self, submission: Sequence[Work]) -> None:
+        self._queue.add(submission)
 
     def resubmit(self, queued_requests: Sequence[QueuedRequest]) -> None:
-        """They have been accepted before, so they go first, and whatever the queue's limits."""
+        """Queues requests that were accepted before. They go first, whatever the queue's limits."""
         for queued in reversed(queued_requests):
             self._queue.put_back(queued)
 
     def release(self, release: Release) -> int | None:
-        """Answers with the slot that held the work, if one did. Releasing unknown work changes nothing."""
+        """Returns the slot that held the work, if one did. Releasing unknown work changes nothing."""
         if (slot_id := self._slot_ids.get(release.request_id)) is None:
             self._queue.remove(release.request_id)
             self._end_wait(release.request_id)
@@ -139,7 +138,9 @@ class Scheduler:
             work, pin = taken
             if isinstance(work, SlotAction):
                 assert pin is not None
-                placed.append(self._occupy(Placement(work.id, pin, "pinned"), self._start_slot_action(work, pin)))
+                if work.empties(self._idle_slots[pin].tokens):
+                    self._clear(pin)
+                placed.append(self._occupy(Placement(work.id, pin, "pinned"), work))
             elif pin is not None:
                 placed.append(self._start_request(work, pin, "pinned", now_s))
             else:
@@ -153,34 +154,34 @@ class Scheduler:
             self._waiters[queued.id] = _Waiter(queued, replica, now_s + route.wait_s)
             replica.waiters += 1
             return []
-        return [
-            self._start_request(
-                queued._replace(source_replica=route.source_replica), *self._choose(queued, replica), now_s
-            )
-        ]
+        return [self._start_request(queued, *self._choose(queued, replica), now_s, route.source)]
 
     def _end_wait(self, request_id: int) -> None:
         if waiter := self._waiters.pop(request_id, None):
             waiter.home.waiters -= 1
 
     def _unwanted(self, replica: ReplicaView) -> list[int]:
-        """Its idle slots that no pinned work waits for."""
+        """Returns a replica's idle slots that no pinned work waits for."""
         return [slot_id for slot_id in replica.idle if not self._queue.is_waiting_for(slot_id)]
 
     def _choose(self, queued: QueuedRequest, replica: ReplicaView) -> tuple[int, Reason]:
         idle = {slot_id: self._idle_slots[slot_id] for slot_id in self._unwanted(replica) or replica.idle}
-        return choose_slot(queued, idle, self._min_similarity, self._releases)
+        return choose_slot(queued.prompt, idle, self._min_similarity, self._releases)
 
-    def _start_request(self, queued: QueuedRequest, slot_id: int, reason: Reason, now_s: float) -> Placed:
+    def _start_request(
+        self, queued: QueuedRequest, slot_id: int, reason: Reason, now_s: float, source: FromReplica | None = None
+    ) -> Placed:
         request, replica = queued.request, self._replica_of(slot_id)
-        tokens, source = plan_reuse(queued, self._idle_slots[slot_id], replica.index)
+        plan = plan_reuse(queued, self._idle_slots[slot_id], replica.index, source, self._has_disk_tier)
+        queued = queued._replace(plan=plan)
+        tokens = plan.restore.tokens if isinstance(plan.restore, FromReplica) else plan.cached_tokens
         self._idle_slots[slot_id] = IdleSlot()
         self._statuses[slot_id] = SlotStatus(
             slot_id, True, tokens, request.id, request.sampling, request.max_tokens, tenant=request.tenant
         )
         if len(self.replicas) > 1:
             self.router.note_start(replica, slot_id, queued, now_s)
-        return self._occupy(Placement(request.id, slot_id, reason, tokens, source), queued)
+        return self._occupy(Placement(request.id, slot_id, reason, plan), queued)
 
     def _occupy(self, placement: Placement, work: Work) -> Placed:
         replica = self._replica_of(slot_id := placement.slot_id)
@@ -209,28 +210,14 @@ class Scheduler:
     def _slots_of(self, replica: int) -> range:
         return range(replica * self._slots, (replica + 1) * self._slots)
 
-    def _start_slot_action(self, slot_action: SlotAction, slot_id: int) -> SlotAction:
-        """Another tenant's slot looks empty to it."""
-        held = self._idle_slots[slot_id]
-        is_own = held.tenant == slot_action.tenant
-        if slot_action.action == "clear" or (slot_action.action == "erase" and is_own):
-            self._clear(slot_id)
-        return slot_action._replace(tokens=held.packed if is_own else b"", shift=held.shift)
-
     def _keep(self, slot_id: int, queued: QueuedRequest, release: Release) -> None:
         self._releases += 1
-        packed = (queued.prompt + pack(release.reply))[: release.keep_tokens * TOKEN_BYTES]
-        if not packed:
+        if not (tokens := release.kept(queued.prompt)):
             self._clear(slot_id)
             return
-        names = queued.names.first(release.keep_tokens // PAGE_TOKENS)
-        held = IdleSlot(
-            queued.request.tenant, packed, names, release.is_shifted, self._releases, queued.request.context_shift
-        )
-        self._idle_slots[slot_id] = held
-        self._statuses[slot_id] = replace(
-            self._statuses[slot_id], cached_tokens=held.tokens, decoded_tokens=len(release.reply)
-        )
+        self._idle_slots[slot_id] = IdleSlot(tokens, release.is_shifted, self._releases)
+        status = self._statuses[slot_id]
+        self._statuses[slot_id] = replace(status, cached_tokens=len(tokens), decoded_tokens=len(release.reply))
 
     def _clear(self, slot_id: int) -> None:
         self.router.forget(self._replica_of(slot_id), slot_id)

@@ -8,7 +8,7 @@ from warmslot.requests import SamplingParams
 
 
 class QueueFullError(WarmslotError):
-    """None of the request's requests was queued."""
+    """The queue has no room for a submission, so none of its requests was queued."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class SlotStatus:
     max_tokens: int = -1
     decoded_tokens: int = 0
     tenant: bytes = b""
-    is_ready: bool = True  # it has an actor, and that a device
+    is_ready: bool = True  # the slot has an actor, and that actor has a device
 
 
 class SlotTransfer(NamedTuple):

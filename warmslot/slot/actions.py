@@ -1,90 +1,86 @@
-"""Saving a slot to a file, and erasing it."""
+"""The slot actions: saving a slot to a file, erasing it, and clearing it."""
 
-from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from warmslot.cache.disk.slot_files import write_slot_file
-from warmslot.cache.hashes import TOKEN_BYTES, before_images
+from warmslot.cache.hashes import TOKEN_BYTES, HashedTokens, before_images
 from warmslot.cache.messages import Save
-from warmslot.engine.commands import DeviceCommands
+from warmslot.engine.commands import Command, DeviceCommands
 from warmslot.engine.leases import Lease
 from warmslot.engine.messages import ActionResult, RequestFailure
 from warmslot.errors import GenerationError, InvalidRequestError, WarmslotError
 from warmslot.kernels.paging import pages_for
 from warmslot.scheduler.messages import SlotAction
-from warmslot.slot.calls import Call, KvCacheInfo, Procedure, TransferWorker, call
+from warmslot.slot.transfers import Export, KvCacheInfo, TransferWorker
 
 
-def run_action(
-    worker: TransferWorker,
-    cache_info: KvCacheInfo,
-    lease: Lease,
-    slot_action: SlotAction,
-    is_wanted: Callable[[], bool],
-) -> Procedure:
+@dataclass
+class ActionRunner:
     """A cancelled save leaves the old file as it was. An erase goes through, since the scheduler has counted on it."""
-    news: ActionResult | RequestFailure = ActionResult(
-        slot_action.id, len(slot_action.held_tokens(cache_info.context_tokens)) // TOKEN_BYTES
-    )
-    try:
-        if slot_action.action == "save":
-            news = yield from _save(worker, cache_info, lease, slot_action, is_wanted)
-        elif slot_action.action == "clear":
-            yield call(DeviceCommands.end, lease, 0)
-        elif slot_action.tokens:
-            yield call(DeviceCommands.erase, lease, slot_action.tenant, slot_action.tokens)
-            if worker.store is not None:
-                worker.store.forget(cache_info.identity.root(slot_action.tenant), slot_action.tokens)
-    except WarmslotError as error:
-        news = RequestFailure(slot_action.id, str(error), isinstance(error, InvalidRequestError))
-    except Exception as error:
-        cause = error.strerror if isinstance(error, OSError) else repr(error)
-        news = RequestFailure(slot_action.id, f"cannot {slot_action.action} slot {lease.slot_id}: {cause}")
-    yield call(DeviceCommands.report, news)
 
+    worker: TransferWorker
+    cache_info: KvCacheInfo
+    lease: Lease
+    action: SlotAction
+    is_wanted: Callable[[], bool]
 
-def _save(
-    worker: TransferWorker,
-    cache_info: KvCacheInfo,
-    lease: Lease,
-    slot_action: SlotAction,
-    is_wanted: Callable[[], bool],
-) -> Generator[Call, Any, ActionResult]:
-    def require_wanted() -> None:
-        if not is_wanted():
-            raise GenerationError("the save was cancelled")
+    async def run(self, sequence: HashedTokens, region_tokens: bytes) -> None:
+        """`region_tokens` is the sequence without what context shifts have dropped, as the action's tenant sees it."""
+        action = self.action
+        news: ActionResult | RequestFailure = ActionResult(action.id, len(region_tokens) // TOKEN_BYTES)
+        try:
+            if action.kind == "save":
+                news = await self._save(region_tokens)
+            elif action.kind == "clear":
+                await Command(DeviceCommands.end, self.lease, 0)
+            elif region_tokens:
+                await Command(DeviceCommands.erase, self.lease, action.namespace, sequence.packed)
+                if self.worker.store is not None:
+                    self.worker.store.forget(action.namespace, sequence.packed)
+        except WarmslotError as error:
+            news = RequestFailure(action.id, str(error), isinstance(error, InvalidRequestError))
+        except Exception as error:
+            cause = error.strerror if isinstance(error, OSError) else repr(error)
+            news = RequestFailure(action.id, f"cannot {action.kind} slot {self.lease.slot_id}: {cause}")
+        await Command(DeviceCommands.report, news)
 
-    def blobs(save: Save) -> Iterator[memoryview]:
+    async def _save(self, packed: bytes) -> ActionResult:
+        info, action = self.cache_info, self.action
+        assert action.path
+        self._require_wanted()
+        # A restore reads the tokens as a prompt, which must be shorter than the context and cannot compute an image.
+        packed = before_images(packed[: (info.context_tokens - 1) * TOKEN_BYTES])
+        save = await Command(DeviceCommands.save_slot, self.lease, action.namespace, packed) if packed else None
+        failure = None
+        try:
+            self._require_wanted()
+            contents = self._pages(save) if save else (), self._checkpoints(save) if info.state_bytes else None
+            size = write_slot_file(action.path, info.identity, packed, info.token_bytes, *contents)
+        except Exception as error:  # a `finally` that awaits would break closing the coroutine
+            failure = error
+        if save:
+            await Command(DeviceCommands.finish_save, save.id, False)  # its pages are not in the disk tier
+        if failure:
+            raise failure
+        return ActionResult(action.id, len(packed) // TOKEN_BYTES, size)
+
+    def _pages(self, save: Save) -> Iterator[bytes | memoryview]:
         pages = range(pages_for(len(save.tokens) // TOKEN_BYTES))
-        batch_pages = cache_info.batch_pages(worker.buffer)
+        batch_pages = self.cache_info.batch_pages(self.worker.buffer)
         for start in range(0, len(pages), batch_pages):
-            batch = list(pages[start : start + batch_pages])
-            yield from (exported := worker.ask(call(DeviceCommands.export, save.id, batch)))
-            require_wanted()
-            if len(exported) < len(batch):
+            batch = pages[start : start + batch_pages]
+            yield from (blobs := self.worker.ask(Export(DeviceCommands.export_pages, save.id, batch)))
+            self._require_wanted()
+            if len(blobs) < len(batch):
                 return
 
-    def checkpoints(save: Save | None) -> Iterator[tuple[int, list[memoryview]]]:
+    def _checkpoints(self, save: Save | None) -> Iterator[tuple[int, list[bytes | memoryview]]]:
         for position in save.checkpoints if save else ():
-            if save and (parts := worker.ask(call(DeviceCommands.export_checkpoint, save.id, position))):
-                yield position, parts
-            require_wanted()
+            if save and (parts := self.worker.ask(Export(DeviceCommands.export_checkpoint, save.id, position))):
+                yield position, list(parts)
+            self._require_wanted()
 
-    assert slot_action.path
-    require_wanted()
-    # the longest prompt
-    packed = slot_action.held_tokens(cache_info.context_tokens)[: (cache_info.context_tokens - 1) * TOKEN_BYTES]
-    packed = before_images(packed)  # a restore could not compute their tokens
-    save = (yield call(DeviceCommands.save_slot, lease, slot_action.tenant, packed)) if packed else None
-    failure = None
-    try:
-        require_wanted()
-        contents = blobs(save) if save else (), checkpoints(save) if cache_info.state_bytes else None
-        size = write_slot_file(slot_action.path, cache_info.identity, packed, cache_info.token_bytes, *contents)
-    except Exception as error:  # a `finally` that yields would break closing the generator
-        failure = error
-    if save:
-        yield call(DeviceCommands.finish_save, save.id, False)  # not in the disk tier
-    if failure:
-        raise failure
-    return ActionResult(slot_action.id, len(packed) // TOKEN_BYTES, size)
+    def _require_wanted(self) -> None:
+        if not self.is_wanted():
+            raise GenerationError("the save was cancelled")

@@ -1,47 +1,44 @@
-"""What a slot writes to the disk tier, behind its requests' backs."""
+"""What a slot writes to the disk tier, in the background."""
 
 import logging
-from collections.abc import Generator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from warmslot.cache.checkpoints.keys import CheckpointKey, parents_along
+from warmslot.cache.disk.store import DiskStore
 from warmslot.cache.hashes import PageKey, chain
 from warmslot.cache.messages import Save
-from warmslot.engine.commands import DeviceCommands
+from warmslot.engine.commands import Command, DeviceCommands
 from warmslot.kernels.paging import PAGE_TOKENS
-from warmslot.slot.calls import Call, KvCacheInfo, Procedure, TransferWorker, call
+from warmslot.slot.transfers import Export, KvCacheInfo, TransferWorker
 
 logger = logging.getLogger("warmslot.slot")
 
 
-def write_save(worker: TransferWorker, cache_info: KvCacheInfo, save: Save) -> Procedure:
+async def write_save(worker: TransferWorker, cache_info: KvCacheInfo, save: Save) -> None:
     """A save that fails keeps the pages that it has written, and has no bearing on the next."""
-    is_stored = False
+    store, is_stored = worker.store, False
+    assert store is not None
     try:
-        is_stored = yield from _write_pages(worker, cache_info, save)
+        is_stored = await _write_pages(store, cache_info.batch_pages(worker.buffer), save)
         if save.checkpoints:
-            yield from _write_checkpoints(worker, cache_info, save)
+            await _write_checkpoints(store, cache_info.checkpoints, save)
     except Exception as error:
         logger.warning("cannot save to the disk cache: %r", error)
-    is_wanted = yield call(DeviceCommands.finish_save, save.id, is_stored)
-    if not is_wanted and worker.store is not None:  # its slot was erased meanwhile
-        worker.store.forget(save.root, save.tokens)
+    if not await Command(DeviceCommands.finish_save, save.id, is_stored):  # its slot was erased meanwhile
+        store.forget(save.namespace, save.tokens)
 
 
-def record_hit(worker: TransferWorker, keys: Sequence[PageKey]) -> Procedure:
+async def record_hit(worker: TransferWorker, keys: Sequence[PageKey]) -> None:
     if worker.store is not None and keys:
         worker.store.touch(keys)
-    yield from ()
 
 
-def _write_pages(worker: TransferWorker, cache_info: KvCacheInfo, save: Save) -> Generator[Call, Any, bool]:
-    store, keys = worker.store, list(chain(save.root, save.tokens))
-    assert store is not None
+async def _write_pages(store: DiskStore, batch_pages: int, save: Save) -> bool:
+    keys = list(chain(save.namespace, save.tokens))
     missing = store.missing(keys)
-    batch_pages = cache_info.batch_pages(worker.buffer)
     for start in range(0, len(missing), batch_pages):
         pages = missing[start : start + batch_pages]
-        blobs = yield call(DeviceCommands.export, save.id, pages)
+        blobs = await Export(DeviceCommands.export_pages, save.id, pages)
         written = all(store.write(keys[page], blob) for page, blob in zip(pages, blobs, strict=False))
         if not written or len(blobs) < len(pages):
             return False
@@ -49,13 +46,11 @@ def _write_pages(worker: TransferWorker, cache_info: KvCacheInfo, save: Save) ->
     return True
 
 
-def _write_checkpoints(worker: TransferWorker, cache_info: KvCacheInfo, save: Save) -> Generator[Call, Any, None]:
-    """Oldest first, so that on a full disk each takes its room from earlier ones. One that fails stops no other."""
-    store, parents = worker.store, parents_along(save.root, save.tokens)
-    assert store is not None
-    for place in (CheckpointKey.within(parents, save.tokens, position) for position in save.checkpoints):
-        if store.needs_checkpoint(place) and (
-            blobs := (yield call(DeviceCommands.export_checkpoint, save.id, place.position))
-        ):
-            store.write(place.key, *blobs, follows_page=place.position >= PAGE_TOKENS)
-            store.prune_checkpoints(save.root, save.tokens, cache_info.checkpoints)
+async def _write_checkpoints(store: DiskStore, limit: int, save: Save) -> None:
+    """Writes the oldest first, so that on a full disk each takes room from earlier ones. A failure stops no other."""
+    parents = parents_along(save.namespace, save.tokens)
+    for position in save.checkpoints:
+        key = CheckpointKey.within(parents, save.tokens, position)
+        if store.needs_checkpoint(key) and (blobs := await Export(DeviceCommands.export_checkpoint, save.id, position)):
+            store.write(key.key, *blobs, follows_page=position >= PAGE_TOKENS)
+            store.prune_checkpoints(save.namespace, save.tokens, limit)

@@ -1,23 +1,65 @@
-"""The state machine of one slot."""
+"""The owner of one KV region: its lease, the record of its sequence, and the state of its request."""
 
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from warmslot.cache.hashes import TOKEN_BYTES, HashedTokens
 from warmslot.cache.messages import Save
-from warmslot.engine.commands import DeviceCommands
+from warmslot.engine.commands import Begin, Command, DeviceCommands
 from warmslot.engine.leases import Lease
 from warmslot.engine.messages import RequestFailure
-from warmslot.scheduler.messages import QueuedRequest, SlotAction, Work
-from warmslot.slot.actions import run_action
-from warmslot.slot.calls import Call, KvCacheInfo, TransferWorker, call
+from warmslot.engine.start import MAX_LEAD_TOKENS, SequenceStart
+from warmslot.requests import ContextShift
+from warmslot.scheduler.messages import QueuedRequest, Release, SlotAction, Work
+from warmslot.scheduler.plan import RegionPlan
+from warmslot.settings import DiskSettings
+from warmslot.slot.actions import ActionRunner
 from warmslot.slot.restoring import Restore
 from warmslot.slot.saving import write_save
+from warmslot.slot.transfers import KvCacheInfo, SourceReplica, TransferWorker
+
+
+class SlotState(Enum):
+    IDLE = auto()
+    RESTORING = auto()  # the request's worker is carrying out the plan, and the device has not begun the request
+    RUNNING = auto()  # the device has been told to begin it
+    ACTING = auto()  # a slot action is under way
+
+
+class SequenceRecord(NamedTuple):
+    """The sequence that a request has left in the region."""
+
+    tokens: HashedTokens = HashedTokens()  # as the client knows them, without context shifts
+    context_shift: ContextShift | None = None
+    is_certain: bool = True  # if not, the region may hold other tokens than these
+
+    def region_tokens(self, namespace: bytes, context_tokens: int) -> bytes:
+        """Returns the packed tokens that context shifts have left, or nothing to another namespace."""
+        packed, shift = self.tokens.packed if namespace == self.tokens.namespace else b"", self.context_shift
+        if not packed or shift is None:
+            return packed
+        keep, _ = shift.cut(context_tokens)
+        dropped = len(self.tokens) - shift.held_tokens(len(self.tokens), context_tokens)
+        return packed[: keep * TOKEN_BYTES] + packed[(keep + dropped) * TOKEN_BYTES :]
+
+
+@dataclass
+class _Task:
+    """The work under the current lease. Each has its own state, so a late worker cannot change that of the next."""
+
+    work: Work
+    state: SlotState
+    start: SequenceStart | None = None  # a request's tokens, page hashes, checkpoint boundaries and save schedule
 
 
 class Slot:
-    """Idle, or doing one piece of work under a lease. Every lease that it gives out is newer than those before it.
+    """Does one piece of work at a time, each under a newer lease. It starts empty, as the device clears a dead slot.
 
-    No method waits. Whatever touches the disk runs in a lane, and saves have their own, so they delay no request.
+    No method waits. Slow work runs on a transfer worker, and saves have their own, so they delay no request.
     """
 
     def __init__(
@@ -25,65 +67,106 @@ class Slot:
         slot_id: int,
         incarnation: int,
         cache_info: KvCacheInfo,
-        send: Callable[[Call], None],
+        disk: DiskSettings,
+        send: Callable[[Command[Any]], None],
         requests: TransferWorker,
         saves: TransferWorker,
     ) -> None:
+        self.record = SequenceRecord()
         self._lease = Lease(slot_id, incarnation, 0)
-        self._cache_info = cache_info
-        self._send = send
-        self._requests = requests
-        self._saves = saves
-        self._work: Work | None = None
+        self._cache_info, self._disk = cache_info, disk
+        self._send, self._requests, self._saves = send, requests, saves
+        self._task: _Task | None = None
         self._restores = True
 
-    def begin(self, work: Work, source_replica: object = None) -> None:
-        """Replaces the running request, if there is one: on the device, the new lease ends the old.
+    @property
+    def state(self) -> SlotState:
+        return self._task.state if self._task else SlotState.IDLE
 
-        `source_replica` is the device that the request names.
-        """
-        lease = self._lease = self._lease._replace(counter=self._lease.counter + 1)
-        self._work = work
-
-        def is_wanted() -> bool:
-            return self._work is work
-
+    def begin(self, work: Work, source: SourceReplica | None = None) -> None:
+        """Starts work in place of any that is running. `source` is the replica that the plan restores from."""
+        if self.state in (SlotState.RESTORING, SlotState.RUNNING):
+            self.record = SequenceRecord(is_certain=False)
+        self._lease = self._lease._replace(counter=self._lease.counter + 1)
         if isinstance(work, SlotAction):
-            self._requests.run(run_action(self._requests, self._cache_info, lease, work, is_wanted))
-            return
-        restore = Restore(self._requests, self._cache_info, lease, work, is_wanted)
-        if work.slot_file:
-            self._requests.run(restore.from_file(work.slot_file))
-        elif self._restores and (
-            source_replica is not None or (self._requests.store is not None and work.request.cache_prompt)
-        ):
-            self._requests.run(restore.from_caches(source_replica, self._saves))
+            self._begin_action(work)
         else:
-            self._send(call(DeviceCommands.begin, lease, work))
+            self._begin_request(work, source)
 
-    def end(self, request_id: int, keep_tokens: int) -> None:
-        """A slot action ends its own lease. A request's may end before it has begun, which cuts its restore short."""
-        work = self._work
-        if work is not None and work.id == request_id:
-            self._work = None
-            if not isinstance(work, SlotAction):
-                self._send(call(DeviceCommands.end, self._lease, keep_tokens))
-
-    def skip_restores(self, skips: bool) -> None:
-        """While the lane hangs, jobs begin without it. If the present one has begun, the device ignores the repeat."""
-        self._restores = not skips
-        if skips and isinstance(self._work, QueuedRequest) and not self._work.slot_file:
-            self._send(call(DeviceCommands.begin, self._lease, self._work))
-
-    def fail_disk_work(self, cause: str) -> None:
-        """Fails a save, restore or erase that waits for the transfer worker, since it cannot go on without the disk."""
-        if (work := self._work) and (isinstance(work, SlotAction) or work.slot_file):
-            self._send(call(DeviceCommands.report, RequestFailure(work.id, cause, is_unavailable=True)))
+    def end(self, release: Release) -> None:
+        """Ends a request, which cuts its restore short if it has not begun. A slot action ends its own lease."""
+        if self._task is None or self._task.work.id != release.request_id:
+            return
+        start, self._task = self._task.start, None
+        if start:
+            self._send(Command(DeviceCommands.end, self._lease, release.keep_tokens))
+            tokens, shift = release.kept(start.prompt), start.request.context_shift
+            # The device runs ahead of the reader, so it may have shifted the context unseen.
+            may_have_shifted = shift is not None and len(tokens) + MAX_LEAD_TOKENS >= self._cache_info.context_tokens
+            self.record = SequenceRecord(tokens, shift, not may_have_shifted)
 
     def abandon(self) -> None:
-        """Its scheduler is gone. What the request has computed stays cached, for its next attempt."""
-        if self._work:
-            self.end(self._work.id, sys.maxsize)
+        """Ends the work of a scheduler that is gone. What a request has computed stays cached for its next attempt."""
+        if task := self._task:
+            self.end(Release(task.work.id, sys.maxsize))
+            if task.start:
+                self.record = SequenceRecord(is_certain=False)
+
+    def skip_restores(self, skips: bool) -> None:
+        """Lets requests begin without their worker while it hangs. If one has begun, the device ignores the repeat."""
+        self._restores = not skips
+        task = self._task
+        if skips and task and task.start and task.state is SlotState.RESTORING and not _needs_file(task.work):
+            task.state = SlotState.RUNNING
+            self._send(Begin(self._lease, task.start))
+
+    def fail_disk_work(self, cause: str) -> None:
+        """Fails a save, restore or erase that waits for the worker, since it cannot go on without the disk."""
+        if (task := self._task) and task.state is not SlotState.RUNNING and _needs_file(task.work):
+            self._send(Command(DeviceCommands.report, RequestFailure(task.work.id, cause, is_unavailable=True)))
 
     def save(self, save: Save) -> None:
         self._saves.run(write_save(self._saves, self._cache_info, save))
+
+    def _begin_action(self, action: SlotAction) -> None:
+        task = self._task = _Task(action, SlotState.ACTING)
+        tokens, held = self.record.tokens, self._region_tokens(action.namespace)
+        if action.empties(tokens):
+            self.record = SequenceRecord()
+        runner = ActionRunner(self._requests, self._cache_info, self._lease, action, lambda: self._task is task)
+        self._requests.run(runner.run(tokens, held))
+
+    def _begin_request(self, queued: QueuedRequest, source: SourceReplica | None) -> None:
+        plan, worker = queued.plan._replace(region=self._checked_plan(queued)), self._requests
+        start = SequenceStart.of(queued.request, queued.prompt, self._disk, queued.has_state)
+        start = start._replace(kept_tokens=plan.region.kept_tokens)
+        task = self._task = _Task(queued, SlotState.RESTORING, start)
+        shifts = plan.region.action == "shift" and queued.request.cache_reuse > 0
+        may_use_disk = worker.store is not None and queued.request.cache_prompt
+        if queued.slot_file or (self._restores and (shifts or source or may_use_disk)):
+            held = self._region_tokens(queued.prompt.namespace) if shifts else None
+            restore = Restore(worker, self._cache_info, self._lease, start, plan, held, lambda: self._task is task)
+            worker.run(self._restore(task, restore, queued.slot_file, source))
+        else:
+            task.state = SlotState.RUNNING
+            self._send(Begin(self._lease, start))
+
+    async def _restore(self, task: _Task, restore: Restore, path: Path | None, source: SourceReplica | None) -> None:
+        await (restore.from_file(path) if path else restore.run(source, self._saves))
+        task.state = SlotState.RUNNING
+
+    def _checked_plan(self, queued: QueuedRequest) -> RegionPlan:
+        """Returns the scheduler's plan for the region, unless that was made for another sequence than the record's."""
+        plan, request, held = queued.plan.region, queued.request, self.record.tokens
+        if not self.record.is_certain and request.cache_prompt and request.cache_reuse:
+            return RegionPlan("shift")  # the device answers a search of the wrong tokens with the right ones
+        if (plan.held_tokens, plan.kept_tokens) == (len(held), held.shared_tokens(queued.prompt)):
+            return plan
+        return RegionPlan.of(request, queued.prompt, held)
+
+    def _region_tokens(self, namespace: bytes) -> bytes:
+        return self.record.region_tokens(namespace, self._cache_info.context_tokens)
+
+
+def _needs_file(work: Work) -> bool:
+    return isinstance(work, SlotAction) or work.slot_file is not None

@@ -1,4 +1,4 @@
-"""What checkpoints are called and what they are worth, in every tier. Slot actors import this, so it stays light."""
+"""The keys of checkpoints and what each is worth, in every tier. Slot actors import this, so it stays light."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _RANK_DISCOUNT = 0.25
 
 
 class CheckpointKey(NamedTuple):
-    """Of a checkpoint. Its key is that of a page that holds the tokens after the last full page, behind a negative one.
+    """Identifies a checkpoint by the key of a page with a negative token and then the tokens after the last full page.
 
     No sequence has such a page, and as that first token tells how many follow, no such key begins with another.
     """
@@ -41,26 +41,30 @@ class CheckpointKey(NamedTuple):
         return cls(key, depth * PAGE_TOKENS + len(key.tokens) // TOKEN_BYTES - 1)
 
     @property
+    def parent(self) -> bytes:
+        return self.key.parent
+
+    @property
     def tokens(self) -> bytes:
         return self.key.tokens[TOKEN_BYTES:]
 
     def is_on(self, packed: bytes) -> bool:
-        """For a sequence that is known to have its parent."""
+        """Tells whether the checkpoint lies in a sequence that is known to have its parent page."""
         return packed.startswith(self.tokens, self.position // PAGE_TOKENS * FULL_PAGE)
 
 
 def is_checkpoint(tokens: bytes) -> bool:
-    """Given those of a key."""
+    """Tells from the tokens of a page key whether it is a checkpoint's."""
     return tokens[TOKEN_BYTES - 1 : TOKEN_BYTES] == b"\xff"
 
 
-def parents_along(root: bytes, packed: bytes) -> list[bytes]:
-    """The root and the names of the full pages: all that a checkpoint of the sequence can follow."""
-    return [root, *(key.hash for key in chain(root, packed[: len(packed) // FULL_PAGE * FULL_PAGE]))]
+def parents_along(namespace: bytes, packed: bytes) -> list[bytes]:
+    """Returns the namespace and the hashes of the full pages: all that a checkpoint of the sequence can follow."""
+    return [namespace, *(key.hash for key in chain(namespace, packed[: len(packed) // FULL_PAGE * FULL_PAGE]))]
 
 
 def worths(positions: Sequence[int], branches: Sequence[bool]) -> list[float]:
-    """For one sequence's checkpoints, in order: about how many tokens each saves the next request.
+    """Estimates how many tokens each of a sequence's checkpoints, given in order, saves the next request.
 
     An edit is taken to be the less likely the further back it lies, so the cheapest to lose leave gaps that widen with
     age. Whoever starts at a branch needs that one, and the next turn, Continue and regenerate need the last few.

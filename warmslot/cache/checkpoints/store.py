@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from warmslot.cache.checkpoints.keys import CheckpointKey, worths
 from warmslot.cache.hashes import FULL_PAGE, TOKEN_BYTES
-from warmslot.cache.messages import Tier
+from warmslot.cache.messages import IndexedCheckpoint, Tier
 from warmslot.cache.paged.prefix_tree import PageNode
 from warmslot.cache.paged.region import Region
 from warmslot.cache.paged.tiers import PageCache
@@ -33,30 +33,30 @@ class CheckpointSettings(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Checkpoint:
-    """A fleeting one lies only on the device, and is dropped when its state is needed. A lasting one moves to RAM."""
+    """A copy of a state. When the device needs its room, a lasting one goes to RAM and a temporary one is dropped."""
 
-    place: CheckpointKey
-    state: int | None = None
-    blob: bytes | None = None
+    key: CheckpointKey
+    state: int | None = None  # its number among the runner's states, while it is on the device
+    blob: bytes | None = None  # its copy in RAM
     is_lasting: bool = False
     is_branch: bool = False
     ends_prompt: bool = False
-    is_stored: bool = False  # on the disk
-    holders: int = 0  # runs that keep it on the device
-    reapers: int = 0  # runs and saves for which it may outlast its pages
+    is_stored: bool = False  # the disk tier has it
+    holders: int = 0  # sequences that keep it on the device
+    pins: int = 0  # sequences and saves for which it may outlast its pages
     worth: float = 1.0
     used_at: int = 0
 
     @property
     def position(self) -> int:
-        return self.place.position
+        return self.key.position
 
 
 class Reach(NamedTuple):
-    """Of a prompt in the cache."""
+    """How much of a prompt the cache has."""
 
-    tokens: int  # whose KV is there
-    checkpoint: Checkpoint | None  # the last among them
+    tokens: int  # the tokens whose KV is there
+    checkpoint: Checkpoint | None  # the last checkpoint among them
 
     @property
     def position(self) -> int:
@@ -64,7 +64,7 @@ class Reach(NamedTuple):
 
 
 class Checkpoints:
-    """The runner's calls take effect in order, so a state can be given to another while a step still uses it."""
+    """Holds all checkpoints. The runner's calls take effect in order, so a state can be reused while a step has it."""
 
     def __init__(
         self, cache: PageCache, settings: CheckpointSettings, states: range, regions: Callable[[], list[Region]]
@@ -72,14 +72,14 @@ class Checkpoints:
         self.runner = cache.runner
         self.settings = settings
         self.ram_bytes = 0
-        self.clock = 0  # counts those that have become lasting
+        self.clock = 0  # counts the checkpoints that have become lasting
         self._cache = cache
         self._regions = regions
         self._free = list(states)
-        self._by_parent: dict[bytes, dict[bytes, Checkpoint]] = {}  # then by name
+        self._by_parent: dict[bytes, dict[bytes, Checkpoint]] = {}  # then by the tokens after that parent
         self._on_device: dict[Checkpoint, None] = {}  # least recently used first
         self._in_ram: dict[Checkpoint, None] = {}
-        self._doubtful: dict[Checkpoint, None] = {}  # whose last page may not be in the tree
+        self._doubtful: dict[Checkpoint, None] = {}  # the checkpoints whose last page may not be in the tree
         self._needs_sweep = False
         self._moved_bytes = 0
         cache.after_removal = self._doubt
@@ -99,25 +99,25 @@ class Checkpoints:
         self._moved_bytes = 0
         self.sweep()
 
-    def at(self, place: CheckpointKey) -> Checkpoint | None:
-        return self._by_parent.get(place.key.parent, {}).get(place.key.hash)
+    def at(self, key: CheckpointKey) -> Checkpoint | None:
+        return self._by_parent.get(key.parent, {}).get(key.tokens)
 
     def along(self, parents: Iterable[bytes], packed: bytes) -> list[Checkpoint]:
-        """In order."""
+        """Returns a sequence's checkpoints in order."""
         siblings = (self._by_parent[parent] for parent in parents if parent in self._by_parent)
-        found = (each for named in siblings for each in named.values() if each.place.is_on(packed))
+        found = (each for group in siblings for each in group.values() if each.key.is_on(packed))
         return sorted(found, key=attrgetter("position"))
 
-    def reach(self, root: bytes, packed: bytes) -> Reach:
-        nodes, tokens = self._cache.tree.match(root, packed)
+    def reach(self, namespace: bytes, packed: bytes) -> Reach:
+        nodes, tokens = self._cache.tree.match(namespace, packed)
         pages = tokens // PAGE_TOKENS
-        parents = [root, *(node.key.hash for node in nodes[:pages])]
+        parents = [namespace, *(node.key.hash for node in nodes[:pages])]
         rest = packed[pages * FULL_PAGE : (pages + 1) * FULL_PAGE]
         tokens = max(tokens, pages * PAGE_TOKENS + self._in_private_page(parents[-1], rest))
         return Reach(tokens, next(reversed(self.along(parents, packed[: tokens * TOKEN_BYTES])), None))
 
     def take_state(self) -> int | None:
-        """None if runs hold them all."""
+        """Returns a free state, evicting a checkpoint if need be, or None if sequences hold them all."""
         if not self._free:
             unheld = [checkpoint for checkpoint in self._on_device if not checkpoint.holders]
             if not unheld:
@@ -128,24 +128,24 @@ class Checkpoints:
     def give_back(self, state: int) -> None:
         heapq.heappush(self._free, state)
 
-    def add(self, place: CheckpointKey, state: int) -> Checkpoint:
-        """Takes the state over. A new checkpoint is fleeting."""
-        checkpoint = self.at(place) or Checkpoint(place)
-        self._by_parent.setdefault(place.key.parent, {})[place.key.hash] = checkpoint
+    def add(self, key: CheckpointKey, state: int) -> Checkpoint:
+        """Takes the state over. A new checkpoint is temporary."""
+        checkpoint = self.at(key) or Checkpoint(key)
+        self._by_parent.setdefault(key.parent, {})[key.tokens] = checkpoint
         self._doubtful[checkpoint] = None
         if checkpoint.state is None:
-            self._place(checkpoint, state, checkpoint.blob)
+            self._set_tier(checkpoint, state, checkpoint.blob)
         else:
             self.give_back(state)
         return checkpoint
 
-    def load(self, place: CheckpointKey, blob: KvBlob) -> Checkpoint | None:
-        """From a file."""
-        if (checkpoint := self.at(place)) is None:
+    def load(self, key: CheckpointKey, blob: KvBlob) -> Checkpoint | None:
+        """Adds a lasting checkpoint from a blob. Returns None if no state is free."""
+        if (checkpoint := self.at(key)) is None:
             if (state := self.take_state()) is None:
                 return None
-            self.runner.write_state(state, place.position, blob)
-            checkpoint = self.add(place, state)
+            self.runner.write_state(state, key.position, blob)
+            checkpoint = self.add(key, state)
         self.make_lasting(checkpoint)
         return checkpoint
 
@@ -153,7 +153,7 @@ class Checkpoints:
         if not checkpoint.is_lasting:
             self.clock += 1
             checkpoint.is_lasting, checkpoint.worth, checkpoint.used_at = True, checkpoint.position, self.clock
-            self._place(checkpoint, checkpoint.state, checkpoint.blob)
+            self._set_tier(checkpoint, checkpoint.state, checkpoint.blob)
 
     def thin(self, sequence: Sequence[Checkpoint]) -> None:
         """Values the checkpoints of a sequence anew, and drops those beyond its limit."""
@@ -169,8 +169,8 @@ class Checkpoints:
                 return
             self._drop(kept.pop(values.index(min(values))))
 
-    def let_go(self, checkpoint: Checkpoint, stays: bool = False) -> None:
-        """Unless it `stays`, a fleeting one goes with its last holder."""
+    def release_hold(self, checkpoint: Checkpoint, stays: bool = False) -> None:
+        """Unless it `stays`, a temporary checkpoint is dropped with its last holder."""
         checkpoint.holders -= 1
         if not stays and not checkpoint.is_lasting:
             self._drop(checkpoint)
@@ -185,11 +185,11 @@ class Checkpoints:
             self._moved_bytes += len(checkpoint.blob)
 
     def blob(self, checkpoint: Checkpoint) -> bytes | None:
-        """None if it is gone. One that has to be read is kept in RAM too, where it would go next."""
+        """Returns None if it is gone. A blob read from the device is kept in RAM too, where it would go next."""
         if checkpoint.blob is None and checkpoint.state is not None:
             blob = self.runner.read_state(checkpoint.state, checkpoint.position)
             if checkpoint.is_lasting and self._make_room(checkpoint):
-                self._place(checkpoint, checkpoint.state, blob)
+                self._set_tier(checkpoint, checkpoint.state, blob)
             return blob
         return checkpoint.blob
 
@@ -199,19 +199,19 @@ class Checkpoints:
                 self._announce(checkpoint, "ram" if checkpoint.state is None else "device")
 
     def note_change(self) -> None:
-        """A region has given up private pages, or a reaper a checkpoint."""
+        """Asks for a sweep, as a region has given up private pages or a checkpoint has lost a pin."""
         self._needs_sweep = True
 
     def sweep(self) -> None:
-        """Drops those whose pages are gone. It cannot be done at once, since a page may just be changing hands."""
+        """Drops the checkpoints whose pages are gone. That cannot be done at once, as a page may be changing hands."""
         if not self._needs_sweep:
             return
         self._needs_sweep = False
         tree = self._cache.tree
-        for checkpoint in [each for each in self._doubtful if not each.holders and not each.reapers]:
-            parent, tokens = checkpoint.place.key.parent, checkpoint.place.tokens
+        for checkpoint in [each for each in self._doubtful if not each.holders and not each.pins]:
+            parent, tokens = checkpoint.key.parent, checkpoint.key.tokens
             count = len(tokens) // TOKEN_BYTES
-            if tree.closest(parent, tokens)[1] == count if count else tree.named(parent):
+            if tree.closest(parent, tokens)[1] == count if count else tree.get(parent):
                 del self._doubtful[checkpoint]
             elif not count or self._in_private_page(parent, tokens) < count:
                 self._drop(checkpoint)
@@ -226,38 +226,38 @@ class Checkpoints:
                 self._needs_sweep = True
 
     def _evict(self, checkpoint: Checkpoint) -> None:
-        """From the device."""
+        """Takes a checkpoint off the device."""
         blob = checkpoint.blob
         if blob is None and checkpoint.is_lasting and self._make_room(checkpoint):
             assert checkpoint.state is not None
             blob = self.runner.read_state(checkpoint.state, checkpoint.position)
             self._moved_bytes += len(blob)
-        self._place(checkpoint, None, blob)
+        self._set_tier(checkpoint, None, blob)
 
     def _make_room(self, newcomer: Checkpoint) -> bool:
-        """In RAM, at the cost of those that are worth less. A turnover of the tier divides a worth by 256."""
+        """Makes room in RAM at the cost of checkpoints worth less. A turnover of the tier divides a worth by 256."""
         room_bytes = self.settings.ram_bytes - self.settings.kv.state_blob_bytes(newcomer.position)
         if room_bytes < 0:
             return False
         doublings_per_tick = DOUBLINGS_PER_TURNOVER / (len(self._in_ram) + len(self._on_device))
         while self.ram_bytes > room_bytes:
-            victim = min(
+            cheapest = min(
                 [*self._in_ram, newcomer], key=lambda each: math.log2(each.worth) + each.used_at * doublings_per_tick
             )
-            if victim is newcomer:
+            if cheapest is newcomer:
                 return False
-            self._place(victim, victim.state, None)
+            self._set_tier(cheapest, cheapest.state, None)
         return True
 
     def _drop(self, checkpoint: Checkpoint) -> None:
-        """One that is held becomes fleeting."""
+        """A checkpoint that a sequence holds becomes temporary instead."""
         if checkpoint.is_lasting:
             checkpoint.is_lasting = False
             self._announce(checkpoint, None)
-        self._place(checkpoint, checkpoint.state if checkpoint.holders else None, None)
+        self._set_tier(checkpoint, checkpoint.state if checkpoint.holders else None, None)
 
-    def _place(self, checkpoint: Checkpoint, state: int | None, blob: bytes | None) -> None:
-        """Every change of tier goes through here. In neither, it is forgotten."""
+    def _set_tier(self, checkpoint: Checkpoint, state: int | None, blob: bytes | None) -> None:
+        """Every change of tier goes through here. A checkpoint that is in neither tier is forgotten."""
         if checkpoint.state is not None and state is None:
             self.give_back(checkpoint.state)
         self.ram_bytes += len(blob or b"") - len(checkpoint.blob or b"")
@@ -273,10 +273,10 @@ class Checkpoints:
         if is_gone:
             checkpoint.is_lasting = False
             self._doubtful.pop(checkpoint, None)
-            name, parent, _ = checkpoint.place.key
-            del self._by_parent[parent][name]
+            parent = checkpoint.key.parent
+            del self._by_parent[parent][checkpoint.key.tokens]
             if not self._by_parent[parent]:
                 del self._by_parent[parent]
 
     def _announce(self, checkpoint: Checkpoint, tier: Tier | None) -> None:
-        self._cache.announce(checkpoint.place.key.parent + checkpoint.place.tokens + b".", tier)
+        self._cache.announce(IndexedCheckpoint(checkpoint.key.parent, checkpoint.key.tokens), tier)

@@ -10,7 +10,7 @@ DOUBLINGS_PER_TURNOVER = 10
 
 
 class EvictionPolicy:
-    """Least recently used first, where time is counted in pages sealed.
+    """Evicts the least recently used page first, where time is counted in pages sealed.
 
     A page that was hit often, or that ends a long sequence, counts as younger, by at most one turnover of the tier. So
     a side request's pages go before a conversation's, and yet nothing stale stays for good.

@@ -1,4 +1,4 @@
-"""One tenant's sealed pages as a few branches, for an image. It is drawn between steps, so its work is bounded."""
+"""Sums up one tenant's sealed pages as a few branches, for the web page. It runs between steps, so it is bounded."""
 
 import heapq
 from typing import NamedTuple
@@ -8,14 +8,14 @@ from warmslot.cache.paged.prefix_tree import PageNode, PrefixTree
 from warmslot.kernels.paging import PAGE_TOKENS
 
 MAX_BRANCHES = 48
-MAX_FORKS = 8  # of one branch
+MAX_FORKS = 8  # the most children that are shown of one branch
 MAX_PAGES = 8192
 
 
 class Branch(NamedTuple):
-    """Consecutive pages that fare alike. It follows its parent in the list."""
+    """Consecutive pages with the same tier, disk copy and holders. A branch follows its parent in the list."""
 
-    parent: int  # its place in the list, or -1
+    parent: int  # the parent's index in the list, or -1
     start: int
     tokens: int
     tier: Tier
@@ -28,23 +28,23 @@ class Outline(NamedTuple):
     is_whole: bool
 
 
-def outline(tree: PrefixTree, root: bytes) -> Outline:
-    """Where a sequence forks, the most recently used way comes first."""
+def outline(tree: PrefixTree, namespace: bytes) -> Outline:
+    """Where a sequence forks, the most recently used branch comes first."""
     branches: list[Branch] = []
-    room_pages, is_whole = MAX_PAGES, len(tree.children(root)) <= MAX_FORKS
-    pending = [(-1, node) for node in _recent_last(tree.children(root))]
+    room_pages, is_whole = MAX_PAGES, len(tree.children(namespace)) <= MAX_FORKS
+    pending = [(-1, node) for node in _recent_last(tree.children(namespace))]
     while pending and room_pages and len(branches) < MAX_BRANCHES:
         parent, last = pending.pop()
-        start, fare, room_pages = (last.depth - 1) * PAGE_TOKENS, _fare(last), room_pages - 1
-        while len(children := tree.children(last.key.hash)) == 1 and _fare(children[0]) == fare and room_pages:
+        start, status, room_pages = (last.depth - 1) * PAGE_TOKENS, _status(last), room_pages - 1
+        while len(children := tree.children(last.key.hash)) == 1 and _status(children[0]) == status and room_pages:
             last, room_pages = children[0], room_pages - 1
         pending += [(len(branches), child) for child in _recent_last(children)]
-        branches.append(Branch(parent, start, (last.depth - 1) * PAGE_TOKENS + last.count - start, *fare))
+        branches.append(Branch(parent, start, (last.depth - 1) * PAGE_TOKENS + last.count - start, *status))
         is_whole &= len(children) <= MAX_FORKS
     return Outline(branches, is_whole and not pending)
 
 
-def _fare(node: PageNode) -> tuple[Tier, bool, int]:
+def _status(node: PageNode) -> tuple[Tier, bool, int]:
     return "ram" if node.page is None else "device", node.is_stored, node.holders
 
 

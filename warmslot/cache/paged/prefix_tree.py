@@ -1,4 +1,4 @@
-"""The sealed pages in memory, found by their tokens."""
+"""The radix tree of the sealed pages in memory, with one page in each node."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
@@ -19,18 +19,18 @@ class PageNode:
 
     key: PageKey
     parent: "PageNode | None"
-    depth: int  # its place in a sequence's pages, from 1
+    depth: int  # its number among a sequence's pages, from 1
     page: int | None = None
     blob: bytes | None = None
     holders: int = 0  # regions that list it
     children_on_device: int = 0
-    last_step: int = 0  # that may read it
+    last_step: int = 0  # the last step that may read it
     hits: int = 0
     used_at: int = 0
     savers: int = 0  # unfinished saves that list it
-    is_offered: bool = False  # to the disk
-    is_stored: bool = False  # there
-    origin: Source | None = None  # where it was loaded from, until a run takes it
+    is_offered: bool = False  # a save has offered it to the disk tier
+    is_stored: bool = False  # the disk tier has it
+    origin: Source | None = None  # where it was loaded from, until a sequence takes it
 
     @property
     def count(self) -> int:
@@ -41,7 +41,7 @@ class PageNode:
         return len(self.key.tokens) == FULL_PAGE
 
     def lineage(self) -> list["PageNode"]:
-        """From the sequence's first page to this one."""
+        """Returns the pages from the sequence's first to this one."""
         nodes = [self]
         while parent := nodes[-1].parent:
             nodes.append(parent)
@@ -58,7 +58,7 @@ class PrefixTree:
 
     def __init__(self) -> None:
         self._nodes: dict[bytes, PageNode] = {}
-        self._children: dict[bytes, list[PageNode]] = {}  # by the name of their parent or root
+        self._children: dict[bytes, list[PageNode]] = {}  # by their parent's hash, or their namespace
 
     def __iter__(self) -> Iterator[PageNode]:
         return iter(self._nodes.values())
@@ -66,11 +66,11 @@ class PrefixTree:
     def __contains__(self, node: PageNode) -> bool:
         return self._nodes.get(node.key.hash) is node
 
-    def named(self, name: bytes) -> PageNode | None:
-        return self._nodes.get(name)
+    def get(self, page_hash: bytes) -> PageNode | None:
+        return self._nodes.get(page_hash)
 
-    def children(self, name: bytes) -> list[PageNode]:
-        return self._children.get(name, [])
+    def children(self, page_hash: bytes) -> list[PageNode]:
+        return self._children.get(page_hash, [])
 
     def is_leaf(self, node: PageNode) -> bool:
         return node.key.hash not in self._children
@@ -87,7 +87,7 @@ class PrefixTree:
             del self._children[node.key.parent]
 
     def closest(self, parent: bytes, tokens: bytes) -> tuple[PageNode | None, int]:
-        """The child that shares the most leading tokens, and how many. It is a neighbour in the sorted order."""
+        """Returns the child that shares the most leading tokens, and how many. It is a neighbour in sorted order."""
         siblings = self.children(parent)
         index = bisect_left(siblings, tokens, key=_tokens_of)
         if index < len(siblings) and siblings[index].key.tokens.startswith(tokens):
@@ -99,18 +99,18 @@ class PrefixTree:
         return best, most
 
     def covering(self, key: PageKey) -> PageNode | None:
-        """That page, or a longer one that begins with it."""
+        """Returns that page, or a longer one that begins with it."""
         node, _ = self.closest(key.parent, key.tokens)
         return node if node and node.key.tokens.startswith(key.tokens) else None
 
     def outgrown_by(self, key: PageKey) -> PageNode | None:
-        """The short sibling that a page about to be added begins with."""
+        """Returns the short sibling that a page about to be added begins with."""
         siblings = self.children(key.parent)
         index = bisect_left(siblings, key.tokens, key=_tokens_of)
         return siblings[index - 1] if index and key.tokens.startswith(siblings[index - 1].key.tokens) else None
 
-    def match(self, root: bytes, packed: bytes) -> Match:
-        nodes, tokens, parent = [], 0, root
+    def match(self, namespace: bytes, packed: bytes) -> Match:
+        nodes, tokens, parent = [], 0, namespace
         for start in range(0, len(packed), FULL_PAGE):
             node, count = self.closest(parent, packed[start : start + FULL_PAGE])
             if node is None:

@@ -1,10 +1,10 @@
-"""One slot's share of the pool."""
+"""A slot's region: the block table of its sequence."""
 
 import sys
 from array import array
 from collections.abc import Iterable
 
-from warmslot.cache.hashes import page_key, shared_tokens
+from warmslot.cache.hashes import HashedTokens, PageKey, page_key, shared_tokens
 from warmslot.cache.paged.prefix_tree import Match, PageNode
 from warmslot.cache.paged.tiers import PageCache
 from warmslot.kernels.interface import KvBlob
@@ -16,18 +16,20 @@ ALL_EXACT = sys.maxsize
 class Region:
     """The KV of `tokens[i]` lies in `pages[i // PAGE_TOKENS]`, for each i below `length`.
 
-    The first pages are sealed, and may be shared. The others are private, and only they are ever written.
+    The first pages are sealed, and may be shared. The others are private, and only they are ever written, so writing
+    behind a sealed page is copy-on-write.
     """
 
-    def __init__(self, cache: PageCache, root: bytes = b"", tokens: Iterable[int] = ()) -> None:
+    def __init__(self, cache: PageCache, prompt: HashedTokens = HashedTokens()) -> None:  # noqa: B008 (it is frozen)
         self.cache = cache
-        self.root = root
-        self.tokens = array("i", tokens)
+        self.namespace = prompt.namespace
+        self.tokens = array("i", prompt.packed)
+        self._parents = [prompt.namespace, *prompt.page_hashes()]  # as far as the pages have been hashed
         self.length = 0
         self.pages: list[int] = []
         self.sealed: list[PageNode] = []
         self.exact_limit = ALL_EXACT  # shifted KV begins here, and nothing from here on is ever sealed
-        self.last_step = 0  # that was submitted with its pages
+        self.last_step = 0  # the last step that was submitted with its pages
 
     @property
     def is_in_flight(self) -> bool:
@@ -47,20 +49,42 @@ class Region:
 
     @property
     def tip(self) -> bytes:
-        """The parent of its next sealed page."""
-        return self.sealed[-1].key.hash if self.sealed else self.root
+        """The hash that its next sealed page will have as its parent."""
+        return self.sealed[-1].key.hash if self.sealed else self.namespace
+
+    def parents(self, position: int) -> list[bytes]:
+        """Returns the namespace and the page hashes, at least up to `position`. It hashes only a reply's pages."""
+        parents = self._parents
+        for start in range((len(parents) - 1) * PAGE_TOKENS, position - PAGE_TOKENS + 1, PAGE_TOKENS):
+            parents.append(page_key(parents[-1], self.tokens[start : start + PAGE_TOKENS].tobytes()).hash)
+        return parents
 
     def cached(self) -> Match:
-        """What the cache has of its exact tokens."""
-        return self.cache.tree.match(self.root, self.tokens[: self.exact_limit].tobytes())
+        """Returns what the cache has of its exact tokens."""
+        return self.cache.tree.match(self.namespace, self.tokens[: self.exact_limit].tobytes())
+
+    def touch_cached_prefix(self) -> int:
+        """Returns how many tokens before its last are cached, and marks their pages as just used."""
+        nodes, tokens = self.cache.tree.match(self.namespace, self.tokens[:-1].tobytes())
+        self.cache.touch(nodes)  # so that bringing the first of them back from RAM does not push the last ones out
+        return tokens
+
+    def continued_as(self, new: "Region", length: int) -> "Region":
+        """Keeps the KV of its first `length` tokens, and takes over the tokens of a new region that starts alike."""
+        self.truncate(length)
+        self.tokens, self._parents = new.tokens, new._parents
+        return self
+
+    def drop_tokens(self, start: int, end: int) -> None:
+        del self.tokens[start:end], self._parents[start // PAGE_TOKENS + 1 :]
 
     def next_page_tokens(self, limit: int) -> bytes:
-        """Packed, from the first that is not sealed."""
+        """Returns the packed tokens of its first page that is not sealed, up to `limit`."""
         start = self.sealed_tokens
         return self.tokens[start : min(limit, start + PAGE_TOKENS)].tobytes()
 
     def unsealed_match(self, tip: bytes, packed: bytes) -> int:
-        """How many of the tokens that follow the page `tip` it has exactly, in its first private page."""
+        """Returns how many of the tokens that follow the page `tip` it has exactly, in its first private page."""
         if tip != self.tip or self.exact_tokens <= self.sealed_tokens:
             return 0
         return shared_tokens(self.next_page_tokens(self.exact_tokens), packed)
@@ -97,13 +121,13 @@ class Region:
         self.length = self.sealed_tokens
 
     def seal(self) -> None:
-        """Publishes its full pages. One that is cached already is exchanged for that one."""
+        """Publishes its full pages. A page that is cached already is exchanged for the cached one."""
         while self.sealed_tokens + PAGE_TOKENS <= self.exact_tokens:
             index = len(self.sealed)
             self.pages[index] = self._hold(self._seal_next_page())
 
     def truncate(self, length: int) -> None:
-        """A sealed page is given up whole, so up to a page less may be left."""
+        """Gives up the KV past `length`. A sealed page is given up whole, so up to a page less may be left."""
         length = min(length, self.length)
         if length < self.sealed_tokens:
             length -= length % PAGE_TOKENS
@@ -111,7 +135,7 @@ class Region:
         self.cache.pool.give_back(self.pages[max(kept, len(self.sealed)) :], self.last_step)
         del self.pages[kept:]
         while len(self.sealed) > kept:
-            self.cache.let_go(self.sealed.pop(), self.last_step)
+            self.cache.release_hold(self.sealed.pop(), self.last_step)
         self.length = length
 
     def rewind(self, length: int) -> None:
@@ -119,12 +143,12 @@ class Region:
         while self.sealed_tokens > length and self.cache.unseal(self.sealed[-1]):
             self.last_step = max(self.last_step, self.sealed.pop().last_step)
         self.truncate(length)
-        del self.tokens[length:]
+        self.drop_tokens(length, len(self.tokens))
         if length <= self.exact_limit:
             self.exact_limit = ALL_EXACT
 
     def give_up_page(self) -> None:
-        """Its last one. What is exact in it goes to the cache."""
+        """Gives up its last page. What is exact in it goes to the cache."""
         self.seal()
         if len(self.pages) == len(self.sealed) + 1 and self.exact_tokens > self.sealed_tokens:
             self._seal_next_page()
@@ -142,7 +166,11 @@ class Region:
         self.truncate(0)
 
     def _seal_next_page(self) -> PageNode:
-        key = page_key(self.tip, self.next_page_tokens(self.exact_tokens))
+        tokens, end = self.next_page_tokens(self.exact_tokens), self.sealed_tokens + PAGE_TOKENS
+        if end <= self.exact_tokens:
+            key = PageKey(self.parents(end)[end // PAGE_TOKENS], self.tip, tokens)
+        else:
+            key = page_key(self.tip, tokens)
         parent = self.sealed[-1] if self.sealed else None
         return self.cache.seal(key, parent, self.pages[len(self.sealed)], self.last_step)
 
@@ -154,7 +182,7 @@ class Region:
 
 
 def give_up_idle_page(idle: Iterable[Region]) -> bool:
-    """Of the first region that has any. False if none has."""
+    """Takes a page from the first region that has any. Returns False if none has."""
     if region := next((region for region in idle if region.pages), None):
         region.give_up_page()
     return region is not None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from warmslot.cache.hashes import PageKey
-from warmslot.cache.messages import IndexChanges, Tier
+from warmslot.cache.messages import IndexChanges, IndexedCheckpoint, Tier
 from warmslot.cache.paged.eviction import EvictionPolicy
 from warmslot.cache.paged.pool import PagePool
 from warmslot.cache.paged.prefix_tree import PageNode, PrefixTree
@@ -25,21 +25,26 @@ class PageCache:
         self.ram_limit_bytes = ram_bytes if ram_pages or ram_bytes is None else 0
         self.ram_bytes = 0
         self.device_pages = 0
-        self.held_pages = 0  # of those, the ones that a region lists
+        self.held_pages = 0  # the sealed pages that a region lists
         self.before_loss: Callable[[PageNode], None] = lambda _: None
-        """Sees a page that is about to be dropped for lack of room."""
+        """This is called with a page that is about to be dropped for lack of room."""
         self.after_removal: Callable[[PageNode], None] = lambda _: None
-        self._device_victims, self._ram_victims = EvictionPolicy(pages), EvictionPolicy(ram_pages)
+        self._device_eviction, self._ram_eviction = EvictionPolicy(pages), EvictionPolicy(ram_pages)
         self._clock = 0
         self._is_swapping = False
         self._changes: IndexChanges = {}
+
+    def tier_tokens(self) -> dict[Tier, int | None]:
+        """Returns how many tokens each tier can hold, or None for no limit."""
+        ram_bytes = self.ram_limit_bytes
+        return {"device": self.pool.size * PAGE_TOKENS, "ram": ram_bytes and ram_bytes // self.token_bytes}
 
     def take_index_changes(self) -> IndexChanges:
         changes, self._changes = self._changes, {}
         return changes
 
-    def announce(self, name: bytes, tier: Tier | None) -> None:
-        self._changes[name] = tier
+    def announce(self, checkpoint: IndexedCheckpoint, tier: Tier | None) -> None:
+        self._changes[checkpoint] = tier
 
     def announce_everything(self) -> None:
         self._changes |= {node.key.hash: "ram" if node.page is None else "device" for node in self.tree if node.is_full}
@@ -58,16 +63,16 @@ class PageCache:
         """Keeps a page on the device. A holder holds the pages before it too."""
         self.held_pages += not node.holders
         node.holders += 1
-        self._device_victims.discard(node)
+        self._device_eviction.discard(node)
 
-    def let_go(self, node: PageNode, last_step: int) -> None:
+    def release_hold(self, node: PageNode, last_step: int) -> None:
         node.holders -= 1
         self.held_pages -= not node.holders
         node.last_step = max(node.last_step, last_step)
         self.touch([node])
 
     def seal(self, key: PageKey, parent: PageNode | None, page: int, last_step: int) -> PageNode:
-        """Takes over a private page. If its tokens are cached already, the answer is the page that has them."""
+        """Takes over a private page. If its tokens are cached already, it returns the page that has them."""
         node = self.tree.covering(key)
         if node:
             node.hits += 1
@@ -75,7 +80,7 @@ class PageCache:
             node = self._add(key, parent)
         if node.page is None and node.key == key:
             node.last_step = last_step
-            self._place(node, page=page)
+            self._set_tier(node, page=page)
         else:
             self.pool.give_back([page], last_step)
         self.touch([node])
@@ -85,16 +90,16 @@ class PageCache:
         """Gives a page back to its only holder, unless it has ever been of use to another."""
         if node.holders > 1 or node.hits or node.savers or not self.tree.is_leaf(node):
             return False
-        self.let_go(node, 0)
+        self.release_hold(node, 0)
         self._remove(node)
         return True
 
     def load(
         self, key: PageKey, parent: PageNode | None, blob: KvBlob, make_room: Callable[[], bool]
     ) -> PageNode | None:
-        """Adds a page from outside, to the device if it can, even if RAM has it. None if no tier has room.
+        """Adds a page from outside, to the device if it can, even if RAM has it. Returns None if no tier has room.
 
-        `make_room` has a region give up a page once none is left to evict, and answers whether one did.
+        `make_room` has a region give up a page once none is left to evict, and returns whether one did.
         """
         if (node := self.tree.covering(key)) and (node.page is not None or node.key != key):
             return node
@@ -106,15 +111,15 @@ class PageCache:
                 return self.seal(key, parent, self.pool.take(1)[0], 0)
         if (node := self.tree.covering(key)) or self.ram_limit_bytes == 0:
             return node
-        self._place(node := self._add(key, parent), blob=bytes(blob))
+        self._set_tier(node := self._add(key, parent), blob=bytes(blob))
         self._trim_ram()
         return node if node in self.tree else None
 
     def evict(self, spared: PageNode | None = None) -> bool:
         """Takes one page that nobody holds off the device. The pool may go on holding it for a step in flight."""
         if spared:
-            self._device_victims.discard(spared)
-        node = self._device_victims.first()
+            self._device_eviction.discard(spared)
+        node = self._device_eviction.first()
         if spared:
             self._rank(spared)
         if node is None:
@@ -125,13 +130,13 @@ class PageCache:
         else:
             blob = self.rows(node, node.count)
             self._free_page(node)
-            self._place(node, blob=blob)
+            self._set_tier(node, blob=blob)
             self._trim_ram()
         return True
 
     @contextmanager
     def swapping(self) -> Iterator[None]:
-        """What is evicted meanwhile stays in RAM until the end, so making room for a page's copy cannot drop it."""
+        """Keeps evicted pages in RAM until the block ends, so making room for a page's copy cannot drop that page."""
         self._is_swapping = True
         try:
             yield
@@ -139,9 +144,9 @@ class PageCache:
             self._is_swapping = False
             self._trim_ram()
 
-    def erase(self, root: bytes, packed: bytes) -> None:
+    def erase(self, namespace: bytes, packed: bytes) -> None:
         """Drops a sequence from its end, up to a page that another one holds or continues from."""
-        nodes, tokens = self.tree.match(root, packed)
+        nodes, tokens = self.tree.match(namespace, packed)
         if nodes and (len(nodes) - 1) * PAGE_TOKENS + nodes[-1].count > tokens:
             return
         while nodes and not nodes[-1].holders and self.tree.is_leaf(nodes[-1]):
@@ -157,7 +162,7 @@ class PageCache:
 
     def _trim_ram(self) -> None:
         while not self._is_swapping and self.ram_limit_bytes is not None and self.ram_bytes > self.ram_limit_bytes:
-            node = self._ram_victims.first()
+            node = self._ram_eviction.first()
             assert node, "the pages in RAM are the ends of their sequences"
             self.before_loss(node)
             self._drop(node)
@@ -172,10 +177,10 @@ class PageCache:
 
     def _remove(self, node: PageNode) -> None:
         self.tree.remove(node)
-        self._place(node)
+        self._set_tier(node)
         self.after_removal(node)
 
-    def _place(self, node: PageNode, page: int | None = None, blob: bytes | None = None) -> None:
+    def _set_tier(self, node: PageNode, page: int | None = None, blob: bytes | None = None) -> None:
         """Every change of tier goes through here, so that the counts, the ranks and the index follow it."""
         arrivals = (page is not None) - (node.page is not None)
         self.device_pages += arrivals
@@ -186,13 +191,12 @@ class PageCache:
             node.parent.children_on_device += arrivals
             self._rank(node.parent)
         if node.is_full:
-            tier: Tier | None = "device" if page is not None else "ram" if blob else None
-            self._changes[node.key.hash] = tier
+            self._changes[node.key.hash] = "device" if page is not None else "ram" if blob else None
 
     def _rank(self, node: PageNode) -> None:
-        self._device_victims.discard(node)
-        self._ram_victims.discard(node)
+        self._device_eviction.discard(node)
+        self._ram_eviction.discard(node)
         if node.page is not None and not node.holders and not node.children_on_device:
-            self._device_victims.add(node)
+            self._device_eviction.add(node)
         elif node.blob and self.tree.is_leaf(node):
-            self._ram_victims.add(node)
+            self._ram_eviction.add(node)

@@ -1,9 +1,9 @@
-"""Carrying KV to other positions, or out of the pool and back."""
+"""Finds the runs of tokens whose KV can be shifted. Slot actors import this, so it stays light."""
 
 from array import array
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from warmslot.cache.hashes import PageKey
@@ -13,11 +13,11 @@ from warmslot.kernels.paging import PAGE_TOKENS
 MAX_STRETCHES = 2048
 MAX_TRIES = 4 * MAX_STRETCHES
 CANDIDATES = 4
-"""These bound a search, since the step loop waits for it."""
+"""These bound a search, since the request waits for it."""
 
 
 class Stretch(NamedTuple):
-    """Tokens that two sequences have in common."""
+    """A run of tokens that an old sequence has at `source` and a new one at `target`."""
 
     source: int
     target: int
@@ -25,7 +25,7 @@ class Stretch(NamedTuple):
 
 
 class KvShift(NamedTuple):
-    """Rows of one page, to be written once a region has reached `position`."""
+    """Rows of one page, to be written once a region has reached `position`. A shift of 0 swaps them in."""
 
     position: int
     page: PageKey | bytes  # a sealed one may be dropped meanwhile; those tokens are then computed
@@ -34,7 +34,7 @@ class KvShift(NamedTuple):
     shift: int
 
 
-def as_moves(stretch: Stretch, page_at: Callable[[int], PageKey | bytes]) -> Iterator[KvShift]:
+def page_shifts(stretch: Stretch, page_at: Callable[[int], PageKey | bytes]) -> Iterator[KvShift]:
     position, end, shift = stretch.source, stretch.source + stretch.tokens, stretch.target - stretch.source
     while position < end:
         index, first_row = divmod(position, PAGE_TOKENS)
@@ -43,8 +43,20 @@ def as_moves(stretch: Stretch, page_at: Callable[[int], PageKey | bytes]) -> Ite
         position += rows
 
 
+def verified_stretches(
+    stretches: Iterable[Stretch], old: "array[int]", new: "array[int]", start: int, min_tokens: int
+) -> Iterator[Stretch]:
+    """Cuts each stretch to the part from `start` on that both sequences really have, and drops it if that is short."""
+    for source, target, tokens in stretches:
+        skipped = max(0, start - target)
+        count = common_prefix_length(old[source + skipped : source + tokens], new[target + skipped : target + tokens])
+        if count >= min_tokens:
+            yield Stretch(source + skipped, target + skipped, count)
+            start = target + skipped + count
+
+
 def common_stretches(old: "array[int]", new: "array[int]", start: int, min_tokens: int) -> Iterator[Stretch]:
-    """The parts of `new` from `start` on that `old` has too, beyond the prefix that the two share.
+    """Yields the parts of `new` from `start` on that `old` has too, beyond the prefix that the two share.
 
     `old` is indexed in blocks of half the least length, so that every stretch contains a whole block.
     """
