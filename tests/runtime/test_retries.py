@@ -49,7 +49,9 @@ def test_a_request_that_is_lost_again_and_again_equals_an_unbroken_one(sampling)
     assert front.heard[-1].read_tokens == 70 and len(front.submitted) == 6
     release = front.attempts.close(Release(each.id, 159, [token for token, *_ in cold(each)]))
     assert release.request_id == front.submitted[-1].id
-    assert unpack(front.submitted[-1].prompt.packed) + release.reply == each.prompt + [token for token, *_ in cold(each)]
+    assert unpack(front.submitted[-1].prompt.packed) + release.reply == each.prompt + [
+        token for token, *_ in cold(each)
+    ]
 
 
 def test_quarantined_requests_run_one_at_a_time_so_only_the_culprit_is_given_up():
