@@ -1,4 +1,4 @@
-"""Random models of any size, made in a moment, and an engine to run them on without a server."""
+"""Makes random models of any size quickly, and drives an engine on them without a server."""
 
 import itertools
 import math
@@ -91,7 +91,7 @@ def random_weights(spec: ModelSpec, kind: WeightType) -> ModelWeights:
 
 
 def with_head(model: ModelWeights, kind: WeightType) -> ModelWeights:
-    """With an MTP head of random weights."""
+    """Returns the model with an MTP head of random weights."""
     own = random_weights(head_spec(model.spec), kind)
     block = {name: matrix for name, matrix in own.matrices.items() if name.startswith("blk.")}
     return replace(model, drafter=completed_head(replace(own, matrices=block), model))
@@ -102,7 +102,7 @@ def random_prompt(spec: ModelSpec, length: int, seed: int = 0) -> list[int]:
 
 
 class Driver:
-    """Plays the slots, and readers who never lag."""
+    """Drives an engine in place of the slot actors, and of clients that read every token at once."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -112,7 +112,7 @@ class Driver:
     def begin(
         self, slot_id: int, prompt: list[int], max_tokens: int, cached: bool = False, logprobs: int | None = None
     ) -> int:
-        """Answers with the request's id. It samples with the server's default chain."""
+        """Starts a request with the server's default sampler chain, and returns its id."""
         request = EngineRequest(
             next(self._ids),
             prompt,
@@ -130,7 +130,7 @@ class Driver:
         self.engine.end(self._leases.pop(slot_id), 0)
 
     def outputs(self) -> Iterator[EngineOutput]:
-        """Steps the engine for as long as they are taken, or until every request has finished."""
+        """Steps the engine for as long as its outputs are taken, or until every request has finished."""
         return itertools.chain.from_iterable(iter(self.engine.step, []))
 
 

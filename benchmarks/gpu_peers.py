@@ -1,4 +1,4 @@
-"""What the CUDA kernels are measured against: a copy, the same model in eager torch, and torch's fused attention."""
+"""The baselines for the CUDA kernels: a memory copy, the same model in eager torch, and torch's fused attention."""
 
 import time
 import warnings
@@ -14,7 +14,7 @@ from warmslot.models.spec import AttentionSpec, ModelWeights
 
 
 def median_seconds(work: Callable[[], object], repeats: int) -> float:
-    """By the host's clock, up to the end of what was queued. A first run is not counted."""
+    """Times the work by the host's clock, up to the end of what it queued. A warm-up call is not counted."""
     seconds = []
     for _ in range(repeats + 1):
         started_at = time.perf_counter()
@@ -26,7 +26,7 @@ def median_seconds(work: Callable[[], object], repeats: int) -> float:
 
 
 def fused_seconds(work: Callable[[], object], repeats: int) -> float:
-    """With whichever of torch's fused attention kernels is quickest at it."""
+    """Times the work with whichever of torch's fused attention kernels is quickest at it."""
     seconds = []
     for backend in SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION:
         with sdpa_kernel(backend), warnings.catch_warnings(action="ignore"), suppress(RuntimeError):  # unsuited
@@ -38,7 +38,7 @@ def fused_seconds(work: Callable[[], object], repeats: int) -> float:
 
 
 def copy_bytes_per_s(size: int, repeats: int, device: torch.device) -> float:
-    """Counts what is read and what is written."""
+    """Measures a copy's bandwidth, counting both the bytes read and the bytes written."""
     source = torch.randint(256, (size,), dtype=torch.uint8, device=device)
     target, copies = torch.empty_like(source), 16
     return 2 * size * copies / median_seconds(lambda: [target.copy_(source) for _ in range(copies)], repeats)
@@ -47,7 +47,7 @@ def copy_bytes_per_s(size: int, repeats: int, device: torch.device) -> float:
 def attention_seconds(
     attention: AttentionSpec, layers: int, sequences: int, length: int, repeats: int, device: torch.device
 ) -> float:
-    """One query of each sequence over unpaged f16 keys and values, for each of some layers."""
+    """Times one query of each sequence over unpaged f16 keys and values, in each of the layers."""
 
     def noise(heads: int, tokens: int) -> torch.Tensor:
         return torch.randn(sequences, heads, tokens, attention.head_size, dtype=torch.float16, device=device)
@@ -59,7 +59,7 @@ def attention_seconds(
 
 
 class EagerLlama:
-    """In bf16, with stacked projections and a cache that is allocated once."""
+    """A Llama in eager torch and bf16, with stacked projections and a KV cache that is allocated once."""
 
     def __init__(self, weights: ModelWeights, context_tokens: int, device: torch.device) -> None:
         def matrix(*names: str) -> torch.Tensor:
@@ -80,7 +80,7 @@ class EagerLlama:
 
     @torch.inference_mode()
     def logits(self, tokens: torch.Tensor, position: int) -> torch.Tensor:
-        """Of the last token. Several tokens must begin the sequence."""
+        """Returns the last token's logits. Several tokens at once must begin the sequence."""
         x = self._embeddings[tokens]
         for layer, (qkv, output, gate_up, down) in enumerate(self._blocks):
             heads = functional.linear(self._norm(x, f"blk.{layer}.attn_norm"), qkv)
@@ -90,7 +90,7 @@ class EagerLlama:
         return functional.linear(self._norm(x[-1:], "output_norm"), self._head)[0]
 
     def decode(self, position: int, count: int) -> None:
-        """Greedily, after what the cache holds. The host sees each token, as a server must."""
+        """Decodes greedily after what the cache holds. The host sees each token, as a server must."""
         token = self._head.new_zeros(1, dtype=torch.int64)
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # cuDNN would make a plan for each new length
             for offset in range(count):

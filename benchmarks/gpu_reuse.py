@@ -1,4 +1,4 @@
-"""Cancels a job that fills a long context and reuses its pages at once. Replies must equal those of a fresh pool."""
+"""Cancels a request that fills a long context and reuses its pages. Replies must equal those of a fresh pool."""
 
 import argparse
 import sys
@@ -18,7 +18,7 @@ WIDE_BYTES = 1 << 32  # of f16: past 2^31 bytes, and past 2^31 elements
 
 
 def wide_model(context_tokens: int) -> ModelSpec:
-    """Narrow, so that a prompt is quick, but with enough layers for one context's KV to need 64-bit offsets."""
+    """Returns a small model with enough layers for one context's KV to need 64-bit offsets."""
     layer_bytes = pages_for(context_tokens) * kv_shape(llama(1, 1024, 2048, 16, 8, 128, 4096)).page_bytes
     return llama(WIDE_BYTES // layer_bytes + 2, 1024, 2048, 16, 8, 128, 4096)
 
