@@ -10,7 +10,7 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def cache_home() -> Path:
-    """Returns the folder of Warmslot's caches. Like a folder that cannot be written, having none is an OSError."""
+    """Returns the folder of Warmslot's caches. Raises OSError if the user has no home folder."""
     try:
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "warmslot")
     except RuntimeError:
@@ -27,6 +27,6 @@ def read_checked(path: Path, salt: bytes = b"") -> bytes | None:
 def write_checked(path: Path, content: bytes, salt: bytes = b"") -> None:
     """Replaces the file in one step. The checksum also covers the salt, which is not stored."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # a temporary file would be its owner's alone
-        (draft := Path(scratch, "entry")).write_bytes(hashlib.sha256(salt + content).digest() + content)
-        draft.replace(path)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # a temporary file would be private to its owner
+        (entry := Path(scratch, "entry")).write_bytes(hashlib.sha256(salt + content).digest() + content)
+        entry.replace(path)

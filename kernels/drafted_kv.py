@@ -1,4 +1,4 @@
-"""Where a drafter's KV lies in the blobs of its target. The functions take a shape without a drafter too."""
+"""Says where a drafter's KV lies in its target's blobs. The functions also take a shape without a drafter."""
 
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
@@ -12,13 +12,13 @@ HIDDEN_TYPE = "<f4"
 
 @dataclass(frozen=True)
 class DraftedKv(KvShape):
-    """The target's layers and format, with the sizes of both: it is what the cache sees, and no backend's shape.
+    """The shape that the cache sees, and no backend: the target's layers and format, with the sizes of both.
 
     A token's row is the target's and then the drafter's. A state's blob is the target's, the drafter's, and the
     target's last hidden state if an MTP head reads that.
     """
 
-    drafter: KvShape = field(default_factory=KvShape)  # whose format has no tail
+    drafter: KvShape = field(default_factory=KvShape)  # its format has no tail
     hidden_size: int = 0
 
     @classmethod
@@ -49,19 +49,19 @@ def _own_fields(kv: KvShape) -> dict[str, Any]:
 
 
 class Part(NamedTuple):
-    kv: KvShape  # as its backend has it
+    kv: KvShape  # the shape that the part's own runner has
     blob: KvBlob
 
 
 def drafter_limits(drafter: KvShape, limits: EngineLimits) -> EngineLimits:
-    """Each sequence gets one more state, to draft on. Without states, a draft is a token like any other."""
+    """Gives each sequence one more state to draft on. A drafter without states takes drafts as ordinary tokens."""
     if not drafter.has_state:
         return replace(limits, states=0, draft_tokens=0)
     return replace(limits, states=limits.states + limits.sequences)
 
 
 def row_parts(kv: KvShape, blob: KvBlob) -> list[Part]:
-    """Of some tokens' rows, the target's first. `split.join_layers` joins them again."""
+    """Splits a blob of tokens into the target's part and the drafter's. `split.join_layers` joins them again."""
     if not isinstance(kv, DraftedKv):
         return [Part(kv, blob)]
     shapes = kv.target, kv.drafter
@@ -69,7 +69,7 @@ def row_parts(kv: KvShape, blob: KvBlob) -> list[Part]:
 
 
 def state_parts(kv: KvShape, blob: KvBlob, position: int) -> tuple[list[Part], KvBlob]:
-    """Of a state, the target's first, and then the hidden state in f32. They follow each other in the blob."""
+    """Splits a state's blob into the target's part, the drafter's part, and the hidden state in f32."""
     rest, parts = memoryview(blob), []
     for shape in (kv.target, kv.drafter) if isinstance(kv, DraftedKv) else (kv,):
         size = shape.state_blob_bytes(position)

@@ -1,4 +1,4 @@
-"""Errors of a runner, for those who cannot afford to import numpy."""
+"""The errors of a runner, in a module that does not import numpy."""
 
 
 class DeviceLostError(RuntimeError):

@@ -1,4 +1,4 @@
-"""Between floats and the rows of a blob, on the host: the reference of the kernels that pack KV, and what shifts use.
+"""Converts between floats and the rows of a blob on the host. KV shifts use it, and it is the kernels' reference.
 
 A row is one head of one token, and all its numbers are little-endian:
 
@@ -32,29 +32,29 @@ BALANCING_ROUNDS = 16
 DEVIATION_RANGE = 1e-3, 1e3
 LOG_FACTOR_RANGE = -0.3, 10.0
 MIN_DEVIATION, MIN_STEP = 1e-8, 1e-10
-LARGEST_HALF = 65504.0
+LARGEST_F16 = 65504.0
 
 
 def hadamard_size(head_size: int) -> int:
-    """How many channels are rotated together: the largest power of two that divides a head."""
+    """Returns how many channels are rotated together: the largest power of two that divides the head size."""
     return head_size & -head_size
 
 
 def hadamard(heads: Floats) -> Floats:
-    """The orthonormal Walsh-Hadamard transform, which shares an outlier among all channels and is its own inverse."""
+    """Applies the orthonormal Hadamard rotation, which evens out outlier channels and is its own inverse."""
     size, result = hadamard_size(heads.shape[-1]), heads
-    for stage in range(size.bit_length() - 1):
-        low, high = np.split(result.reshape(-1, 2 << stage), 2, -1)
+    for level in range(size.bit_length() - 1):
+        low, high = np.split(result.reshape(-1, 2 << level), 2, -1)
         result = np.concatenate([low + high, low - high], -1)
     return result.reshape(heads.shape) * np.float32(size**-0.5)
 
 
 def encode(kind: KvType, heads: Floats, is_key: bool) -> Bytes:
-    """From (..., tokens, channels) to rows. A grouped type takes one group."""
+    """Encodes floats of (..., tokens, channels) as rows. A KVarN type takes exactly one group of tokens."""
     if is_grouped(kind):
         return _encode_group(code_bits(kind), heads, is_key)
     if kind == "f16":
-        return _half_bytes(heads)
+        return _to_f16(heads)
     if kind == "bf16":
         bits = np.ascontiguousarray(heads).view(np.uint32)
         return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2").view(np.uint8)
@@ -65,14 +65,14 @@ def decode(kind: KvType, rows: Bytes, head_size: int, is_key: bool) -> Floats:
     if is_grouped(kind):
         return _decode_group(code_bits(kind), rows, head_size, is_key)
     if kind == "f16":
-        return _from_halves(rows)
+        return _from_f16(rows)
     if kind == "bf16":
         return (np.ascontiguousarray(rows).view("<u2").astype(np.uint32) << 16).view(np.float32)
     blocks = rows.reshape(*rows.shape[:-1], head_size // BLOCK_CHANNELS, -1)
     codes = blocks[..., 2:].view(np.int8)
     if kind == "q4_0":
         codes = np.concatenate([codes & 15, codes >> 4 & 15], -1) - 8
-    return (_from_halves(blocks[..., :2]) * codes).reshape(*rows.shape[:-1], head_size)
+    return (_from_f16(blocks[..., :2]) * codes).reshape(*rows.shape[:-1], head_size)
 
 
 def sides(kv: KvShape, blob: KvBlob | Bytes, group: KvGroup | None = None) -> tuple[Bytes, Bytes]:
@@ -113,10 +113,10 @@ def shifted(kv: KvShape, blob: KvBlob, frequencies: Sequence[NDArray[np.floating
 
 
 def balance(tiles: Floats) -> tuple[Floats, Floats]:
-    """Factors of the rows and of the columns, without which all of them deviate about alike."""
+    """Returns factors for the rows and the columns. Divided by them, all have about the same standard deviation."""
 
     def measure(axis: int) -> Floats:
-        """The deviations along an axis, before its own factors. As products, these take no pass to divide the tiles."""
+        """Returns the deviations along an axis before its own factors, by products that never divide the tiles."""
         inverses, count = np.exp(-logs[-3 - axis]).swapaxes(-2, -1), tiles.shape[axis]
         pairs = (tiles, inverses), (squares, inverses * inverses)
         total, of_squares = (x @ weights if axis == -1 else weights @ x for x, weights in pairs)
@@ -144,16 +144,16 @@ def balance(tiles: Floats) -> tuple[Floats, Floats]:
     return np.exp(best[-1]), np.exp(best[-2])
 
 
-def _half_bytes(values: Floats) -> Bytes:
-    return values.clip(-LARGEST_HALF, LARGEST_HALF).astype("<f2", order="C").view(np.uint8)
+def _to_f16(values: Floats) -> Bytes:
+    return values.clip(-LARGEST_F16, LARGEST_F16).astype("<f2", order="C").view(np.uint8)
 
 
-def _from_halves(data: Bytes) -> Floats:
+def _from_f16(data: Bytes) -> Floats:
     return np.ascontiguousarray(data).view("<f2").astype(np.float32)
 
 
 def _encode_blocks(kind: KvType, blocks: Floats) -> Bytes:
-    """The first value of the largest size gets the lowest code. The scale then fits the codes by least squares."""
+    """The first value of the largest magnitude gets the lowest code. The scale then fits the codes by least squares."""
     lowest = -(1 << code_bits(kind) - 1)
     peak = np.take_along_axis(blocks, np.abs(blocks).argmax(-1, keepdims=True), -1)
     inverse = np.divide(np.float32(lowest), peak, out=np.zeros_like(peak), where=np.abs(peak) > MIN_STEP)
@@ -162,23 +162,23 @@ def _encode_blocks(kind: KvType, blocks: Floats) -> Bytes:
     codes = levels.astype(np.int8).view(np.uint8)
     if kind == "q4_0":
         codes = ((codes[..., :16] + 8) | (codes[..., 16:] + 8) << 4).astype(np.uint8)
-    return np.concatenate([_half_bytes(scale), codes], -1)
+    return np.concatenate([_to_f16(scale), codes], -1)
 
 
 def _encode_group(bits: int, heads: Floats, is_key: bool) -> Bytes:
     tiles, top = heads.swapaxes(-2, -1) if is_key else heads, (1 << bits) - 1
-    factors, gains = balance(tiles)
-    balanced = tiles / gains / factors
+    row_factors, gains = balance(tiles)
+    balanced = tiles / gains / row_factors
     lows = balanced.min(-1, keepdims=True)
     steps = ((balanced.max(-1, keepdims=True) - lows) / np.float32(top)).clip(MIN_STEP)
     codes = np.rint((balanced - lows) / steps).clip(0, top).astype(np.uint8)
-    steps, lows = steps * factors, lows * factors
+    steps, lows = steps * row_factors, lows * row_factors
     if is_key:
         shares = np.concatenate([_shared_out(each[..., 0], GROUP_TOKENS // 2) for each in (steps, lows)], -2)
-        codes, halves = codes.swapaxes(-2, -1), [gains.swapaxes(-2, -1), shares]
+        codes, factors = codes.swapaxes(-2, -1), [gains.swapaxes(-2, -1), shares]
     else:
-        halves = [steps, lows, _shared_out(gains[..., 0, :], GROUP_TOKENS)]
-    return np.concatenate([_repacked(codes, bits, 8), _half_bytes(np.concatenate(halves, -1))], -1)
+        factors = [steps, lows, _shared_out(gains[..., 0, :], GROUP_TOKENS)]
+    return np.concatenate([_repacked(codes, bits, 8), _to_f16(np.concatenate(factors, -1))], -1)
 
 
 def _repacked(fields: Bytes, bits: int, new_bits: int) -> Bytes:
@@ -204,8 +204,8 @@ def _decode_group(bits: int, rows: Bytes, head_size: int, is_key: bool) -> Float
 
     code_bytes = head_size * bits // 8
     codes = _repacked(np.ascontiguousarray(rows[..., :code_bytes]), 8, bits)
-    halves = _from_halves(rows[..., code_bytes:])
+    factors = _from_f16(rows[..., code_bytes:])
     if is_key:
-        steps, lows = map(gathered, np.split(halves[..., 1:], 2, -2))
-        return (codes * steps + lows) * halves[..., :1]
-    return (codes * halves[..., :1] + halves[..., 1:2]) * gathered(halves[..., 2:])
+        steps, lows = map(gathered, np.split(factors[..., 1:], 2, -2))
+        return (codes * steps + lows) * factors[..., :1]
+    return (codes * factors[..., :1] + factors[..., 1:2]) * gathered(factors[..., 2:])

@@ -9,11 +9,11 @@ FloatType = Literal["f16", "bf16"]
 KvType = Literal["f16", "bf16", "q8_0", "q4_0", "kvarn2", "kvarn3", "kvarn4", "kvarn5", "kvarn6", "kvarn7", "kvarn8"]
 
 GROUP_TOKENS = 2 * PAGE_TOKENS
-"""That KVarN quantises together."""
+"""The number of tokens that KVarN quantises together, as a *group*."""
 
 MIN_GROUPED_HEAD_SIZE = 64
 BLOCK_CHANNELS = 32
-"""That have one scale in q8_0 and q4_0."""
+"""The number of channels that share a scale in q8_0 and q4_0."""
 
 
 def is_quantised(kind: KvType) -> bool:
@@ -29,21 +29,22 @@ def code_bits(kind: KvType) -> int:
 
 
 def row_bytes(kind: KvType, head_size: int, is_key: bool) -> int:
-    """Of one head of one token in a blob. `kv_codec.py` has the layouts."""
-    halves = 0
+    """Returns the size of one head of one token in a blob. `kv_codec.py` has the layouts."""
+    factors = 0
     if is_grouped(kind):
         per_token, per_channel = (1, 2) if is_key else (2, 1)
-        halves = per_token + -(-per_channel * head_size // GROUP_TOKENS)
+        factors = per_token + -(-per_channel * head_size // GROUP_TOKENS)
     elif is_quantised(kind):
-        halves = head_size // BLOCK_CHANNELS
-    return head_size * code_bits(kind) // 8 + 2 * halves
+        factors = head_size // BLOCK_CHANNELS
+    return head_size * code_bits(kind) // 8 + 2 * factors
 
 
 @dataclass(frozen=True)
 class KvFormat:
-    """A quantised side is stored *spread*: rotated by `kv_codec.hadamard`, in the tail too.
+    """The types of the keys and of the values, and the *tail*: the newest tokens, which are also kept as floats.
 
-    Queries are then spread like keys, and what is mixed from spread values is spread again, which undoes it.
+    A quantised side is stored after a Hadamard rotation, in the tail too. Queries are then rotated like the keys, and
+    attention's result over rotated values is rotated again, which undoes it.
 
     A float or block type is written to the token's own row of its page. A group's rows depend on all its tokens, and a
     page must not depend on later ones, so they lie a page late: group g in pages 2g + 1 and 2g + 2. Each of the two is
@@ -57,7 +58,7 @@ class KvFormat:
 
     @classmethod
     def of(cls, keys: KvType, values: KvType, tail_tokens: int = 0, tail_type: FloatType | None = None) -> "KvFormat":
-        """Rounds the tail up, and leaves out what has no effect."""
+        """Returns a format with the tail rounded up, and without the settings that have no effect."""
         bare = cls(keys, values)
         tail_tokens = max(-(-tail_tokens // bare.grain) * bare.grain, bare.first_tokens)
         if not tail_tokens or not (is_quantised(keys) or is_quantised(values)):
@@ -83,11 +84,11 @@ class KvFormat:
 
     @property
     def first_tokens(self) -> int:
-        """Of a sequence, which never leave the tail."""
+        """How many of a sequence's first tokens never leave the tail."""
         return GROUP_TOKENS if self.has_groups else 0
 
     def tail_start(self, position: int) -> int:
-        """The token at `position` sees those from `first_tokens` up to here in pages, and all others in the tail."""
+        """The token at `position` reads those from `first_tokens` up to here from pages, and the rest from the tail."""
         if not self.tail_tokens:
             return position + 1
         return max(self.first_tokens, (position - self.tail_tokens) // self.grain * self.grain)

@@ -1,7 +1,7 @@
 """The operations that a model is written in.
 
 A model is a list of these, built once. A backend turns the list into whatever it replays fastest. Every operation
-gives a row the same bits whatever other rows are in the batch.
+is batch-invariant: it gives a row the same bits whatever other rows are in the batch.
 """
 
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ class Buffer:
 
 @dataclass(frozen=True, eq=False)
 class Embed:
-    """A row that its chunk inserts takes the place of its token's. Without a table, all rows are inserted."""
+    """Looks up each token's embedding, unless its chunk inserts a row for it. With no table, all rows are inserted."""
 
     table: Weight | None
     out: Buffer
@@ -101,8 +101,8 @@ class SigmoidGate:
 class Experts:
     """Adds to `out` the weighted results of the `used` experts with a row's highest `scores`, the highest first.
 
-    Of equal scores the lower index wins. Shares are a softmax of the chosen scores, or of all unless `renormalises`.
-    Expert e has the e-th equal stretch of each matrix's rows and of each bias, and computes down(act(gate x, up x)):
+    Of equal scores the lower index wins. Weights are a softmax of the chosen scores, or of all unless `renormalises`.
+    Expert e has the e-th equal part of each matrix's rows and of each bias, and computes down(act(gate x, up x)):
 
         act(g, u) = silu(g) * u                                                     without a limit
         act(g, u) = g' * sigmoid(alpha * g') * (u' + 1), g' = min(g, limit), u' = u clamped to +-limit
@@ -115,7 +115,7 @@ class Experts:
     up: Weight
     down: Weight
     out: Buffer
-    biases: tuple[Vector, Vector, Vector] | None = None  # of gate, up and down
+    biases: tuple[Vector, Vector, Vector] | None = None  # the biases of gate, up and down
     renormalises: bool = True
     limit: float = 0.0
     alpha: float = 1.0
@@ -136,13 +136,13 @@ class DeltaNet:
     """
 
     x: Buffer
-    layer: int  # among the recurrent ones
+    layer: int  # the index among the recurrent layers
     convolution: Vector  # (taps, channels), the oldest token's tap first
-    decay: Vector  # negative
+    decay: Vector  # a negative rate for each value head
     time_bias: Vector
-    norm: Vector  # of value_size
+    norm: Vector  # the weight of the RMS norm over a value head
     eps: float
-    key_head_of: tuple[int, ...]  # for each value head
+    key_head_of: tuple[int, ...]  # the key head that each value head reads
     out: Buffer
 
 
@@ -212,7 +212,7 @@ class Sample:
 
 @dataclass(frozen=True, eq=False)
 class HiddenStates:
-    """Comes last, and is no part of a step: `ModelRunner.fetch_states` runs its operations, from `x` to `out`."""
+    """Computes the hidden states. It comes last and is no part of a step: `ModelRunner.fetch_states` runs its `ops`."""
 
     x: Buffer
     ops: tuple["Op", ...]

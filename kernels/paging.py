@@ -1,4 +1,4 @@
-"""The size of a KV page, for those who cannot afford to import numpy."""
+"""The size of a KV page, in a module that does not import numpy."""
 
 PAGE_TOKENS = 64
 

@@ -1,6 +1,6 @@
-"""Which pages hold the newest tokens of each state: those of its window layers, or the exact tail of a quantised cache.
+"""Allocates the pages of a ring: the sliding-window cache, or the exact tail of quantised KV.
 
-A copy of a state only refers to its source's pages. A page that several hold is never written: it is copied first.
+A copy of a state only refers to its source's pages. Shared pages are copy-on-write.
 """
 
 import heapq
@@ -13,78 +13,78 @@ from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 
 
 class Ring:
-    """A backend's calls take effect in order, so a page may change hands while a step still uses it."""
+    """Keeps each state's page table. A backend's calls take effect in order, so a page may be reused during a step."""
 
     def __init__(self, shape: RingShape, limits: EngineLimits, copy_page: Callable[[int, int], None]) -> None:
         self._shape, self._copy_page = shape, copy_page
-        self._holders = [0] * shape.pool_pages(limits)
-        self._free = list(range(len(self._holders)))  # the lowest go first, so that the rest is never touched
+        self._references = [0] * shape.pool_pages(limits)
+        self._free = list(range(len(self._references)))  # the lowest go first, so that the rest is never touched
         self._tables: dict[int, dict[int, int]] = defaultdict(dict)  # by state, then by index in the sequence
 
     @property
     def used_pages(self) -> int:
-        return len(self._holders) - len(self._free)
+        return len(self._references) - len(self._free)
 
     def page(self, state: int, index: int) -> int:
-        """For one that the state does not hold, any page."""
+        """Returns the page at an index of the state's sequence, or an arbitrary page if the state no longer has it."""
         return self._tables[state].get(index, 0)
 
     def begin_step(self, batch: Sequence[SequenceChunk]) -> None:
-        """Gives the chunks pages of their own to write."""
+        """Gives the chunks private pages to write."""
         for chunk in batch:
             table, (first, offset) = self._tables[chunk.state], divmod(chunk.position, PAGE_TOKENS)
             for index in range(first, pages_for(chunk.position + len(chunk.tokens))):
-                if (old := table.get(index)) is not None and self._holders[old] == 1:
+                if (old := table.get(index)) is not None and self._references[old] == 1:
                     continue
                 table[index] = self._take()
                 if old is not None:
-                    self._let_go(old)
+                    self._release(old)
                     if index == first and offset:
                         self._copy_page(old, table[index])
 
     def end_step(self, batch: Sequence[SequenceChunk]) -> None:
-        """Once the step's tables are made, lets go of the pages that no later token can see."""
+        """Releases the pages that no later token can see. The step's tables must have been made already."""
         for state, chunk in {chunk.state: chunk for chunk in batch}.items():
             end = chunk.position + len(chunk.tokens)
             certain = end - len(chunk.checks)
             kept = _indexes([*self._shape.kept(certain), range(certain, end)])
             table = self._tables[state]
             for index in table.keys() - kept:
-                self._let_go(table.pop(index))
+                self._release(table.pop(index))
 
     def share(self, source: int, target: int, position: int) -> None:
         kept = _indexes(self._shape.kept(position))
         table = {index: page for index, page in self._tables[source].items() if index in kept}
         for page in table.values():
-            self._holders[page] += 1
+            self._references[page] += 1
         self._clear(target)
         self._tables[target] = table
 
     def renew(self, state: int, position: int) -> None:
-        """Gives it pages of its own, for a blob to be written to."""
+        """Gives the state new private pages, for a blob to be written to."""
         self._clear(state)
         self._tables[state] = {index: self._take() for index in sorted(_indexes(self._shape.kept(position)))}
 
     def pieces(self, state: int, position: int) -> Iterator[tuple[int, int, int]]:
-        """Of its blob, in order: a page, the first row and the number of rows."""
+        """Yields (page, first row, number of rows) for the state's tokens, in the order of its blob."""
         for tokens in self._shape.kept(position):
             for index in sorted(_indexes([tokens])):
                 first, end = max(tokens.start, index * PAGE_TOKENS), min(tokens.stop, (index + 1) * PAGE_TOKENS)
                 yield self.page(state, index), first % PAGE_TOKENS, end - first
 
     def _take(self) -> int:
-        self._holders[page := heapq.heappop(self._free)] = 1
+        self._references[page := heapq.heappop(self._free)] = 1
         return page
 
-    def _let_go(self, page: int) -> None:
-        self._holders[page] -= 1
-        if not self._holders[page]:
+    def _release(self, page: int) -> None:
+        self._references[page] -= 1
+        if not self._references[page]:
             heapq.heappush(self._free, page)
 
     def _clear(self, state: int) -> None:
         for page in self._tables.pop(state, {}).values():
-            self._let_go(page)
+            self._release(page)
 
 
-def _indexes(stretches: Iterable[range]) -> set[int]:
-    return {index for each in stretches if each for index in range(each.start // PAGE_TOKENS, pages_for(each.stop))}
+def _indexes(ranges: Iterable[range]) -> set[int]:
+    return {index for each in ranges if each for index in range(each.start // PAGE_TOKENS, pages_for(each.stop))}

@@ -1,4 +1,4 @@
-"""What a device needs to sample one row, what it answers, and both as flat arrays."""
+"""The input and the output of sampling one row, as records and as the flat arrays that kernels read."""
 
 import struct
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ ADAPTIVE_SHARPNESS = 10.0
 
 
 class Step(IntEnum):
-    """A link of the chain. The first three apply the draw's edits of the same index, and the bias its mask too."""
+    """A step of the sampler chain. The first three apply the draw's edits of that index, and BIAS its mask too."""
 
     BIAS = 0
     PENALTIES = 1
@@ -40,6 +40,8 @@ class Step(IntEnum):
 
 
 class Purpose(IntEnum):
+    """Tells apart the random numbers of one position."""
+
     TOKEN = 0
     XTC = 1
 
@@ -92,7 +94,7 @@ DRAW = np.dtype(
         ("adapted_target", np.float64),
         ("edit_bounds", np.int64, 4),  # the edits of step `s` lie from bound `s` to bound `s + 1`
         ("top_start", np.int64),
-        ("mask_start", np.int64),  # -1: it has none
+        ("mask_start", np.int64),  # -1 if there is no mask
     ]
 )
 OUTPUT = np.dtype([("token", np.int64), ("logprob", np.float64), ("surprise", np.float64), ("top_count", np.int64)])
@@ -100,7 +102,7 @@ OUTPUT = np.dtype([("token", np.int64), ("logprob", np.float64), ("surprise", np
 
 @dataclass(frozen=True)
 class SamplerParams:
-    """The settings that last for a whole job. One matters only if its step is in `steps`; the defaults are greedy."""
+    """The settings that last for a whole request. Each matters only if its step is in `steps`. Defaults are greedy."""
 
     steps: tuple[Step, ...] = (Step.TEMPERATURE,)
     seed: int = 0
@@ -126,7 +128,7 @@ class SamplerParams:
 
 
 class SamplerInput(NamedTuple):
-    """How to sample the token at one position. `Draw()` is greedy."""
+    """Says how to make one draw: how to sample the token at one position. The default is greedy."""
 
     params: SamplerParams = SamplerParams()
     position: int = 0
@@ -136,7 +138,7 @@ class SamplerInput(NamedTuple):
     adapted_target: float = 0.0  # the probability, from 0 to 1, that adaptive_p favours
 
     def chance(self, purpose: Purpose) -> float:
-        """Uniform in [0, 1), and a function of the seed, the position and the purpose alone."""
+        """Returns a uniform number in [0, 1) that depends only on the seed, the position and the purpose."""
         digest = blake2b(struct.pack("<QQB", self.params.seed, self.position, purpose), digest_size=8).digest()
         return (int.from_bytes(digest, "little") >> 11) / 2**53
 
@@ -149,11 +151,11 @@ class SamplerOutput(NamedTuple):
     token: int
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()  # (token, logprob), likeliest first
-    surprise: float = 0.0  # of the token among those that the chain left, before adaptive_p reweighs them, in bits
+    surprise: float = 0.0  # -log2 of its probability among the tokens that the chain left, before adaptive_p
 
 
 class PackedSamplerInputs:
-    """A batch's draws and answers at fixed addresses. Lists are packed from the front, so most pages stay untouched."""
+    """A batch's draws and outputs at fixed addresses. Lists are packed from the front, so most memory is untouched."""
 
     def __init__(self, max_rows: int, vocab_size: int) -> None:
         self.all_params = np.zeros(max_rows, PARAMS)

@@ -1,4 +1,4 @@
-"""A model whose layers run on several runners, as when it is too large for a GPU."""
+"""Splits a model's layers over several runners, as when it is too large for one GPU."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.kernels.interface import Inserted, KvBlob, ModelRunner, SequenceChunk
-from warmslot.kernels.kv_spec import KvShape, RingShape
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.sampler_io import SamplerOutput
 
 
-class Store(Protocol):
+class KvStore(Protocol):
     """The calls of a `ModelRunner` that concern pages and states."""
 
     def copy_page(self, source: int, target: int) -> None: ...
@@ -32,10 +32,10 @@ class SplitPart(NamedTuple):
 
 
 class LayeredRunner(ModelRunner):
-    """Every part has every page and state, for its own layers. Blobs are those of the whole model."""
+    """Joins runners that each have every page and state for their own layers. Its blobs are the whole model's."""
 
-    def __init__(self, parts: Sequence[tuple[Store, KvShape]]) -> None:
-        """In the order of their layers, of which each has a paged one."""
+    def __init__(self, parts: Sequence[tuple[KvStore, KvShape]]) -> None:
+        """The parts are in the order of their layers, and each has at least one paged layer."""
         self._parts = parts
         self._stateful = [(store, kv) for store, kv in parts if kv.has_state]
         self._ring_shapes = [kv.window_ring for _, kv in self._stateful], [kv.tail_ring for _, kv in self._stateful]
@@ -63,7 +63,9 @@ class LayeredRunner(ModelRunner):
     def read_state(self, state: int, position: int) -> bytes:
         parts = [_sections(kv, runner.read_state(state, position), position) for runner, kv in self._stateful]
         recurrent, *rings = zip(*parts, strict=True)
-        counts = [max(_kept_tokens(ring, position) for ring in shapes) for shapes in self._ring_shapes]
+        counts = [
+            max(ring.kept_tokens(position) * bool(ring.pages.paged) for ring in shapes) for shapes in self._ring_shapes
+        ]
         return b"".join([*recurrent, *map(join_layers, rings, counts)])
 
     def write_state(self, state: int, position: int, blob: KvBlob) -> None:
@@ -79,12 +81,12 @@ class LayeredRunner(ModelRunner):
 
 
 class SplitRunner(LayeredRunner):
-    """The CPU's layers, and then a GPU's."""
+    """Runs the first layers on the CPU, and then the rest on a GPU."""
 
     steps_in_flight = 1
 
     def __init__(self, first: SplitPart, stream: Buffer, second: SplitPart) -> None:
-        """The first leaves a row for each token in `stream`, and the second takes all its rows inserted."""
+        """The first part leaves a row for each token in `stream`, and the second takes those as inserted rows."""
         super().__init__([first, second])
         self._first, self._stream, self._second = first.runner, stream, second.runner
         layers = len(first.kv.paged), len(first.kv.sliding), first.kv.recurrent.layers
@@ -101,9 +103,9 @@ class SplitRunner(LayeredRunner):
         return self._second.fetch_states()
 
     def collect(self) -> list[SamplerOutput]:
-        answers = self._second.collect()
+        outputs = self._second.collect()
         self.last_step_s = self._first_step_s + self._second.last_step_s
-        return answers
+        return outputs
 
     def read(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:
         return self._second.read(buffer, rows)
@@ -121,16 +123,12 @@ def row_count(batch: Sequence[SequenceChunk]) -> int:
 
 
 def with_rows(batch: Sequence[SequenceChunk], rows: NDArray[np.float32]) -> list[SequenceChunk]:
-    """As later layers take it."""
+    """Returns the batch for the next layers, with the earlier layers' output as its inserted rows."""
     ends = np.cumsum([len(chunk.tokens) for chunk in batch])
     return [
         chunk._replace(inserted=Inserted(np.arange(len(own), dtype=np.int32), own))
         for chunk, own in zip(batch, np.split(rows, ends[:-1]), strict=True)
     ]
-
-
-def _kept_tokens(ring: RingShape, position: int) -> int:
-    return ring.kept_tokens(position) if ring.pages.paged else 0
 
 
 def _sections(kv: KvShape, blob: KvBlob, position: int) -> list[memoryview]:
@@ -144,11 +142,12 @@ def _cut(blob: KvBlob, sizes: Sequence[int]) -> list[memoryview]:
 
 
 def join_layers(blobs: Sequence[KvBlob], tokens: int) -> bytes:
-    """One blob, in which each token has the layers of all."""
+    """Joins the blobs of the same tokens in different layers."""
     rows = [np.frombuffer(blob, np.uint8).reshape(tokens, -1) for blob in blobs if len(blob)]
     return np.concatenate(rows, 1).tobytes() if rows else b""
 
 
 def split_layers(blob: KvBlob, token_bytes: Sequence[int]) -> list[bytes]:
+    """Undoes `join_layers`, given the size of a token in each part."""
     rows = np.frombuffer(blob, np.uint8).reshape(-1, sum(token_bytes) or 1)
     return [part.tobytes() for part in np.split(rows, np.cumsum(token_bytes)[:-1], 1)]

@@ -1,4 +1,4 @@
-"""A weight matrix in one of a few layouts, to which model files' types unpack. Each backend repacks it for itself."""
+"""The few layouts to which all weight types of model files are unpacked. Each backend repacks them for itself."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 WeightType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "q5_1", "nl4", "fp4", "q6_h", "q3_h", "q2_h"]
 
 BLOCK = 32
-"""Columns that are stored together in the quantised types."""
+"""The number of columns in a block of a quantised type."""
 
 
 class Layout(NamedTuple):
-    """A block of codes. A weight is scale * level + offset, where the level is `table[code]` or else `code - zero`.
+    """A block of codes. Each weight is scale * level + offset, where the level is `table[code]` or `code - zero`.
 
     The block holds its f16 scales, its f16 offsets if it has any, and then the codes' planes, lowest bits first. A
     plane of w bits has 4 w bytes, and field k of its byte j, from the low end, belongs to column j + 4 w k.
@@ -54,7 +54,7 @@ BLOCK_BYTES |= {kind: layout.block_bytes for kind, layout in LAYOUTS.items()}
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """Read on demand, so that loading holds one unpacked matrix at a time. Tied weights are the same object."""
+    """A matrix that is read on demand, so loading holds one at a time. Tied weights are the same object."""
 
     type: WeightType
     rows: int

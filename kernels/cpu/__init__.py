@@ -1,1 +1,1 @@
-"""Numba SIMD kernels."""
+"""The CPU backend: SIMD kernels in numba. See docs/internals/cpu-kernels.md."""

@@ -20,20 +20,8 @@ from warmslot.kernels.cpu.moe.experts import add_experts, expert_stacks
 from warmslot.kernels.cpu.recurrent import delta_net
 from warmslot.kernels.cpu.recurrent.states import States
 from warmslot.kernels.cpu.runtime.kernel import Argument, BoundKernel, Kernel
-from warmslot.kernels.cpu.runtime.plan import Counters, Plan, floats, row_floats
-from warmslot.kernels.cpu.runtime.step_inputs import (
-    ANY_HIDDEN,
-    ANY_SAMPLED,
-    ANY_TOKENS,
-    FRESH,
-    HIDDEN,
-    PIECES,
-    RUNS,
-    SAMPLED,
-    TOKENS,
-    WINDOW_PIECES,
-    StepInputs,
-)
+from warmslot.kernels.cpu.runtime.plan import Counters, Plan, floats
+from warmslot.kernels.cpu.runtime.step_inputs import Count, StepInputs
 from warmslot.kernels.cpu.runtime.thread_pool import Phase
 from warmslot.kernels.cpu.sampling.sampler import Sampler
 from warmslot.kernels.interface import EngineLimits
@@ -43,7 +31,7 @@ DELTA_NET_TASKS_PER_THREAD = 2
 
 
 def weight_stacks(op: ops.Op) -> Iterator[Stack]:
-    """Neighbouring weights of one type are multiplied as one."""
+    """Yields the operation's weights. Neighbouring weights of one type are stacked, and multiplied as one."""
     if isinstance(op, ops.Embed) and op.table:
         yield (op.table,)
     elif isinstance(op, ops.Matmul):
@@ -64,10 +52,12 @@ class Lowering:
         self.pool, self.states = Pool(kv, limits.pages, ops.key_frequencies(op_list, len(kv.paged))), States(kv, limits)
         self.inputs = inputs = StepInputs(limits, kv, self.states)
         self.plan = plan = Plan(inputs.counts, limits.batch_tokens, limits.draws, threads)
-        self._paged = AttentionLayers(plan, inputs.positions, inputs.paged, PIECES, self.pool)
-        self._sliding = AttentionLayers(plan, inputs.positions, inputs.window, WINDOW_PIECES, self.states.window.pool)
-        touch = touch_pages.bind(address=self.inputs.fresh_address, page_bytes=PAGESIZE)
-        self.plan.phases.append(Phase(FRESH, 1, threads, [touch]))
+        self._paged = AttentionLayers(plan, inputs.positions, inputs.paged, Count.PIECES, self.pool)
+        self._sliding = AttentionLayers(
+            plan, inputs.positions, inputs.window, Count.WINDOW_PIECES, self.states.window.pool
+        )
+        touch = touch_pages.bind(address=self.inputs.blob_address, page_bytes=PAGESIZE)
+        self.plan.phases.append(Phase(Count.BLOB_PAGES, 1, threads, [touch]))
         self.sampler: Sampler | None = None
         self.hidden: ops.Buffer | None = None  # the output of HiddenStates, once that is being lowered
         for op in op_list:
@@ -75,15 +65,18 @@ class Lowering:
 
     def _counters(self, buffer: ops.Buffer) -> Counters:
         if self.hidden:
-            return Counters(HIDDEN, ANY_HIDDEN)
-        return Counters(SAMPLED, ANY_SAMPLED) if buffer.sampled_only else Counters(TOKENS, ANY_TOKENS)
+            return Counters(Count.HIDDEN, Count.ANY_HIDDEN)
+        return (
+            Counters(Count.SAMPLED, Count.ANY_SAMPLED)
+            if buffer.sampled_only
+            else Counters(Count.TOKENS, Count.ANY_TOKENS)
+        )
 
     def _by_rows(self, buffer: ops.Buffer, kernel: BoundKernel) -> None:
         self.plan.by_rows(self._counters(buffer).rows, kernel)
 
-    def _elementwise(self, kernel: Kernel, x: ops.Buffer, out: ops.Buffer, **arguments: Argument) -> None:
-        arguments |= {"x": self.plan.array(x), "out": self.plan.array(out), "stride": row_floats(out.width)}
-        self._by_rows(out, kernel.bind(width=out.width, **arguments))
+    def _row_to_row(self, kernel: Kernel, x: ops.Buffer, out: ops.Buffer, **arguments: Argument) -> None:
+        self._by_rows(out, kernel.bind(x=self.plan.array(x), width=out.width, out=self.plan.array(out), **arguments))
 
     @singledispatchmethod
     def _lower(self, op: ops.Op) -> None:
@@ -91,16 +84,13 @@ class Lowering:
 
     @_lower.register
     def _embed(self, op: ops.Embed) -> None:
-        self.inputs.embeddings.append(self.plan.array(op.out))
-        if not op.table:
-            return
-        table, out = self._packed[op.table,], self.plan.array(op.out)
-        kernel = embed_kernel(table, tokens=self.inputs.tokens, out=out, out_stride=out.shape[1])
-        self._by_rows(op.out, kernel)
+        self.inputs.embeddings.append(out := self.plan.array(op.out))
+        if op.table:
+            self._by_rows(op.out, embed_kernel(self._packed[op.table,], tokens=self.inputs.tokens, out=out))
 
     @_lower.register
     def _rms_norm(self, op: ops.RmsNorm) -> None:
-        self._elementwise(rows.rms_norm, op.x, op.out, weight=op.weight, eps=floats(op.eps))
+        self._row_to_row(rows.rms_norm, op.x, op.out, weight=op.weight, eps=floats(op.eps))
 
     @_lower.register
     def _matmul(self, op: ops.Matmul) -> None:
@@ -126,7 +116,7 @@ class Lowering:
             self.plan.phases.append(Phase(any_rows, len(panels.data), tasks, [kernel]))
             column += sum(weight.rows for weight in stack)
         if op.bias is not None:
-            self._by_rows(op.out, rows.add_bias.bind(x=out, bias=op.bias, width=op.out.width, stride=out.shape[1]))
+            self._by_rows(op.out, rows.add_bias.bind(x=out, bias=op.bias, width=op.out.width))
 
     @_lower.register
     def _experts(self, op: ops.Experts) -> None:
@@ -134,51 +124,45 @@ class Lowering:
 
     @_lower.register
     def _act_and_mul(self, op: ops.ActAndMul) -> None:
-        is_gelu = op.activation == "gelu_tanh"
-        self._elementwise(rows.act_and_mul, op.x, op.out, x_stride=row_floats(op.x.width), is_gelu=is_gelu)
+        self._row_to_row(rows.act_and_mul, op.x, op.out, is_gelu=op.activation == "gelu_tanh")
 
     @_lower.register
     def _add(self, op: ops.Add) -> None:
-        self._elementwise(rows.add, op.x, op.out)
+        self._row_to_row(rows.add, op.x, op.out)
 
     @_lower.register
     def _scale(self, op: ops.Scale) -> None:
-        self._elementwise(rows.scale, op.x, op.out, factor=floats(op.factor))
+        self._row_to_row(rows.scale, op.x, op.out, factor=floats(op.factor))
 
     @_lower.register
     def _soft_cap(self, op: ops.SoftCap) -> None:
-        self._elementwise(rows.soft_cap, op.x, op.out, cap=floats(op.cap))
+        self._row_to_row(rows.soft_cap, op.x, op.out, cap=floats(op.cap))
 
     @_lower.register
     def _sigmoid_gate(self, op: ops.SigmoidGate) -> None:
-        gates: dict[str, Argument] = {"gates": self.plan.array(op.gate), "gates_stride": row_floats(op.gate.width)}
-        is_one_column = op.gate.width == 1
-        self._elementwise(rows.sigmoid_gate, op.x, op.out, is_one_column=is_one_column, residual=op.residual, **gates)
+        gates, is_one = self.plan.array(op.gate), op.gate.width == 1
+        self._row_to_row(rows.sigmoid_gate, op.x, op.out, gates=gates, is_one_column=is_one, residual=op.residual)
 
     @_lower.register
     def _delta_net(self, op: ops.DeltaNet) -> None:
-        shape, x, state = self._kv.recurrent, self.plan.array(op.x), self.states.recurrent[0]
+        shape, x, state = self._kv.recurrent, self.plan.array(op.x), self.states.recurrent[:, op.layer]
         heads, tasks = 2 * shape.key_heads + shape.value_heads, self._threads * DELTA_NET_TASKS_PER_THREAD
         most_replayed, draft_inputs = self._limits.sequences * self._limits.draft_tokens, self.states.draft_inputs
         mixed = self.plan.scratch("convolved", heads, (len(x) + most_replayed) * delta_net.mixed_floats(shape))
         scratch = self.plan.scratch("strips", self._threads, delta_net.scratch_floats(shape))
         common: dict[str, Argument] = {
-            "runs": self.inputs.runs,
-            "run_count": self.inputs.counts[RUNS:],
-            "state_stride": state.size,
+            "scans": self.inputs.scans,
+            "scan_count": self.inputs.counts[Count.SCANS :],
             "key_heads": shape.key_heads,
             "key_size": shape.key_size,
             "value_size": shape.value_size,
             "mixed": mixed,
-            "head_stride": mixed.shape[1],
             "row_stride": delta_net.mixed_floats(shape),
         }
         convolve = delta_net.convolve.bind(
             x=x,
-            x_stride=x.shape[1],
-            histories=state[op.layer],
+            histories=state,
             draft_inputs=draft_inputs[op.layer],
-            drafter_stride=draft_inputs.shape[2],
             weights=np.ascontiguousarray(op.convolution, np.float32),
             taps=shape.taps,
             value_heads=shape.value_heads,
@@ -187,32 +171,30 @@ class Lowering:
             **common,
         )
         recur = delta_net.recur.bind(
-            memories=state[op.layer, (shape.taps - 1) * shape.channels :],
+            memories=state[:, (shape.taps - 1) * shape.channels :],
             key_head_of=np.array(op.key_head_of, np.int32),
-            gates=x[0, shape.channels :],
-            gates_stride=x.shape[1],
+            gates=x[:, shape.channels :],
             norm=op.norm,
             eps=floats(op.eps),
             scratch=scratch,
-            scratch_stride=scratch.shape[1],
             out=self.plan.array(op.out),
-            out_stride=row_floats(op.out.width),
             **common,
         )
-        self.plan.phases += Phase(RUNS, heads, tasks, [convolve]), Phase(RUNS, shape.value_heads, tasks, [recur])
+        self.plan.phases += (
+            Phase(Count.SCANS, heads, tasks, [convolve]),
+            Phase(Count.SCANS, shape.value_heads, tasks, [recur]),
+        )
 
     @_lower.register
     def _rope_angles(self, op: ops.RopeAngles) -> None:
         self.inputs.has_axes |= bool(op.axes)
         kernel = rows.rope_angles.bind(
-            coordinates=self.inputs.coordinates,
+            positions=self.inputs.coordinates if op.axes else self.inputs.positions,
             axes=np.array(op.axes, np.int32) if op.axes else None,
-            positions=self.inputs.positions,
-            frequencies=op.frequencies,
+            rates=op.frequencies,
             pairs=len(op.frequencies),
             gain=floats(op.gain),
             out=self.plan.array(op.out),
-            stride=row_floats(op.out.width),
         )
         self._by_rows(op.out, kernel)
 
@@ -226,13 +208,7 @@ class Lowering:
 
     @_lower.register
     def _select_sampled(self, op: ops.SelectSampled) -> None:
-        kernel = rows.select_rows.bind(
-            x=self.plan.array(op.x),
-            sources=self.inputs.sampled_rows,
-            stride=row_floats(op.x.width),
-            out=self.plan.array(op.out),
-        )
-        self._by_rows(op.out, kernel)
+        self._row_to_row(rows.select_rows, op.x, op.out, sources=self.inputs.sampled_rows)
 
     @_lower.register
     def _sample(self, op: ops.Sample) -> None:

@@ -14,12 +14,13 @@ from warmslot.kernels.cpu.isa.simd import (
     load,
     maximum,
     minimum,
+    row_at,
     splat,
     store,
     store_first,
     sum_lanes,
 )
-from warmslot.kernels.cpu.runtime.kernel import Floats, Ints, Kernel
+from warmslot.kernels.cpu.runtime.kernel import Floats, Ints, Kernel, Rows
 
 
 @helper
@@ -43,102 +44,92 @@ def normalise(x: Floats, weight: Floats, width: int, eps: float, out: Floats) ->
         store(out, i, load(x, i) * inverse * load(weight, i))
 
 
+@helper
+def copy_floats(source: Floats, target: Floats, count: int) -> None:
+    for i in range(0, count, LANES):
+        store(target, i, load(source, i))
+
+
+@helper
+def fill_floats(target: Floats, count: int, value: float) -> None:
+    for i in range(0, count, LANES):
+        store(target, i, splat(value))
+
+
 @Kernel
-def rms_norm(
-    first: int, last: int, thread: int, x: Floats, weight: Floats, width: int, stride: int, eps: Floats, out: Floats
-) -> None:
+def rms_norm(first: int, last: int, thread: int, x: Rows, weight: Floats, width: int, eps: Floats, out: Rows) -> None:
     for row in range(first, last):
-        normalise(at(x, row * stride), weight, width, eps[0], at(out, row * stride))
+        normalise(row_at(x, row), weight, width, eps[0], row_at(out, row))
 
 
 @Kernel
-def add_bias(first: int, last: int, thread: int, x: Floats, bias: Floats, width: int, stride: int) -> None:
+def add_bias(first: int, last: int, thread: int, x: Rows, bias: Floats, width: int) -> None:
     for row in range(first, last):
         for i in range(width):
-            x[row * stride + i] += bias[i]
+            row_at(x, row)[i] += bias[i]
 
 
 @Kernel
-def act_and_mul(
-    first: int, last: int, thread: int, x: Floats, x_stride: int, width: int, is_gelu: int, out: Floats, stride: int
-) -> None:
+def act_and_mul(first: int, last: int, thread: int, x: Rows, width: int, is_gelu: int, out: Rows) -> None:
     for row in range(first, last):
         for i in range(0, width, LANES):
-            gate, up = load(x, row * x_stride + i), load(x, row * x_stride + width + i)
-            store(out, row * stride + i, (_gelu_tanh(gate) if is_gelu else silu(gate)) * up)
+            gate, up = load(row_at(x, row), i), load(row_at(x, row), width + i)
+            store(row_at(out, row), i, (_gelu_tanh(gate) if is_gelu else silu(gate)) * up)
 
 
 @Kernel
-def add(first: int, last: int, thread: int, x: Floats, width: int, stride: int, out: Floats) -> None:
+def add(first: int, last: int, thread: int, x: Rows, width: int, out: Rows) -> None:
     for row in range(first, last):
-        for i in range(row * stride, row * stride + width, LANES):
-            store(out, i, load(out, i) + load(x, i))
+        for i in range(0, width, LANES):
+            store(row_at(out, row), i, load(row_at(out, row), i) + load(row_at(x, row), i))
 
 
 @Kernel
-def scale(first: int, last: int, thread: int, x: Floats, width: int, stride: int, factor: Floats, out: Floats) -> None:
+def scale(first: int, last: int, thread: int, x: Rows, width: int, factor: Floats, out: Rows) -> None:
     for row in range(first, last):
-        for i in range(row * stride, row * stride + width, LANES):
-            store(out, i, load(x, i) * splat(factor[0]))
+        for i in range(0, width, LANES):
+            store(row_at(out, row), i, load(row_at(x, row), i) * splat(factor[0]))
 
 
 @Kernel
-def soft_cap(first: int, last: int, thread: int, x: Floats, width: int, stride: int, cap: Floats, out: Floats) -> None:
+def soft_cap(first: int, last: int, thread: int, x: Rows, width: int, cap: Floats, out: Rows) -> None:
     for row in range(first, last):
-        for i in range(row * stride, row * stride + width, LANES):
-            decay = exp(load(x, i) * splat(-2 / cap[0]))
+        for i in range(0, width, LANES):
+            value = load(row_at(x, row), i)
+            decay = exp(value * splat(-2 / cap[0]))
             capped = (splat(1) - decay) / (splat(1) + decay) * splat(cap[0])
-            store(out, i, minimum(capped, maximum(splat(0), load(x, i))))  # keeps a NaN, which `exp` turns into 0
+            store(row_at(out, row), i, minimum(capped, maximum(splat(0), value)))  # keeps a NaN, which `exp` makes 0
 
 
 @Kernel
 def sigmoid_gate(
-    first: int,
-    last: int,
-    thread: int,
-    x: Floats,
-    width: int,
-    stride: int,
-    gates: Floats,
-    gates_stride: int,
-    is_one_column: int,
-    residual: int,
-    out: Floats,
+    first: int, last: int, thread: int, x: Rows, width: int, gates: Rows, is_one_column: int, residual: int, out: Rows
 ) -> None:
     for row in range(first, last):
+        own_gates, target = row_at(gates, row), row_at(out, row)
         for i in range(0, width, LANES):
-            gate = splat(gates[row * gates_stride]) if is_one_column else load(gates, row * gates_stride + i)
-            gated = load(x, row * stride + i) / (splat(1) + exp(splat(0) - gate))
-            store(out, row * stride + i, gated + load(out, row * stride + i) if residual else gated)
+            gate = splat(own_gates[0]) if is_one_column else load(own_gates, i)
+            gated = load(row_at(x, row), i) / (splat(1) + exp(splat(0) - gate))
+            store(target, i, gated + load(target, i) if residual else gated)
 
 
 @Kernel
-def select_rows(first: int, last: int, thread: int, x: Floats, sources: Ints, stride: int, out: Floats) -> None:
+def select_rows(first: int, last: int, thread: int, x: Rows, sources: Ints, width: int, out: Rows) -> None:
     for row in range(first, last):
-        for i in range(0, stride, LANES):
-            store(out, row * stride + i, load(x, sources[row] * stride + i))
+        copy_floats(row_at(x, sources[row]), row_at(out, row), width)
 
 
 @Kernel
 def rope_angles(
-    first: int,
-    last: int,
-    thread: int,
-    positions: Ints,
-    coordinates: Ints,
-    axes: Ints,
-    frequencies: Floats,
-    pairs: int,
-    gain: Floats,
-    out: Floats,
-    stride: int,
+    first: int, last: int, thread: int, positions: Ints, axes: Ints, rates: Floats, pairs: int, gain: Floats, out: Rows
 ) -> None:
+    """`rates` are the frequencies. With `axes`, `positions` has three coordinates for each row."""
     for row in range(first, last):
         for i in range(pairs):
-            position = coordinates[3 * row + axes[i]] if is_given(axes) else positions[row]
-            angle = np.float64(np.float32(position) * frequencies[i])  # rounded as models were trained
-            out[row * stride + i] = math.cos(angle) * gain[0]
-            out[row * stride + pairs + i] = math.sin(angle) * gain[0]
+            position = positions[3 * row + axes[i]] if is_given(axes) else positions[row]
+            angle = np.float64(np.float32(position) * rates[i])  # rounded to float32, as in training
+            row_at(out, row)[i] = math.cos(angle) * gain[0]
+            row_at(out, row)[pairs + i] = math.sin(angle) * gain[0]
 
 
 @helper
@@ -154,22 +145,18 @@ def rope(
     first: int,
     last: int,
     thread: int,
-    qkv: Floats,
-    qkv_stride: int,
-    angles: Floats,
-    angles_stride: int,
+    x: Rows,
+    angles: Rows,
     pairs: int,
     heads: int,
-    kv_heads: int,
     head_size: int,
-    query_norm: Floats,
-    key_norm: Floats,
+    norm: Floats,
     eps: Floats,
 ) -> None:
+    """Normalises the first `heads` heads of each row if `norm` is given, and rotates them in place."""
     for row in range(first, last):
-        for index in range(heads + kv_heads):
-            head = at(qkv, row * qkv_stride + index * head_size)
-            norm = query_norm if index < heads else key_norm
+        for index in range(heads):
+            head = at(row_at(x, row), index * head_size)
             if is_given(norm):
                 normalise(head, norm, head_size, eps[0], head)
-            _rotate(head, at(angles, row * angles_stride), pairs)
+            _rotate(head, row_at(angles, row), pairs)

@@ -1,4 +1,4 @@
-"""The CPU backend."""
+"""The CPU's `ModelRunner`."""
 
 from collections.abc import Callable, Sequence
 
@@ -17,9 +17,9 @@ from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.sampler_io import SamplerOutput
 
 NUMERICS_VERSION = 2
-"""Raise it with any change that can alter a bit of KV: another rounding, order of a sum, span length or approximation.
+"""Raise it with any change that can alter a bit of KV: another rounding, order of a sum, split length or approximation.
 
-Stored pages are named after it, so otherwise old KV would mix with new, and answers would depend on the cache.
+It goes into the hashes of stored pages. Otherwise old KV would mix with new, and results would depend on the cache.
 """
 
 
@@ -36,7 +36,7 @@ class CpuRunner(BlockingRunner):
         show_progress: bool = False,
         beside: "CpuRunner | None" = None,
     ) -> None:
-        """It shares the weights that the runner `beside` it has packed too."""
+        """Weights that the runner `beside` has already packed are shared with it."""
         shared: dict[Stack, Panels] = beside._packed if beside else {}
         stacks = (stack for op in ops for stack in weight_stacks(op) if stack not in shared)
         self._packed: dict[Stack, Panels] = shared | pack_all(stacks, show_progress)
@@ -93,8 +93,8 @@ class CpuRunner(BlockingRunner):
         self._workers.close()
 
     def _touch(self, blob: NDArray[np.uint8]) -> None:
-        """On all threads, since fresh memory costs many times more to touch than to fill."""
-        self._run_aside(lambda inputs: inputs.load_fresh(blob))
+        """Touches a new blob on all threads, since fresh memory costs many times more to touch than to fill."""
+        self._run_aside(lambda inputs: inputs.load_touch(blob))
 
     def _replay(self, target: int, source: int, count: int) -> None:
         self._run_aside(lambda inputs: inputs.load_replay(target, source, count))

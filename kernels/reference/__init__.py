@@ -1,1 +1,1 @@
-"""Plain torch references of the kernels: slow, obvious, and the standard that the others are tested against."""
+"""The reference implementation of every kernel in plain torch. It is slow, and the backends are tested against it."""

@@ -20,7 +20,7 @@ from warmslot.kernels.sampler_io import SamplerOutput
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, QUANTISED, Layout, Weight
 
 NUMERICS_VERSION = 1
-"""Raise it with any change that can alter a bit of KV, since stored pages are named after it."""
+"""Raise it with any change that can alter a bit of KV, since it goes into the hashes of stored pages."""
 
 
 def as_floats(weight: Weight) -> Weight:
@@ -49,7 +49,7 @@ def _levels(stored: torch.Tensor, layout: Layout) -> torch.Tensor:
 
 
 def round_to_int8_blocks(x: torch.Tensor) -> torch.Tensor:
-    """What a quantised matmul makes of its input."""
+    """Rounds an input as a quantised matmul does."""
     blocks = x.unflatten(-1, (-1, BLOCK))
     largest = blocks.abs().amax(-1, keepdim=True)
     inverse = torch.tensor(127.0) / largest.clamp(min=1e-30)
@@ -57,7 +57,7 @@ def round_to_int8_blocks(x: torch.Tensor) -> torch.Tensor:
 
 
 def round_to_int8_groups(x: torch.Tensor) -> torch.Tensor:
-    """What a Q8_0 matmul with 16-bit sums makes of its input; `cpu/quantise.py` says why, and adds in this order."""
+    """Rounds an input as a Q8_0 matmul with 16-bit sums does, adding in the order of `cpu/matmul/quantise.py`."""
 
     def over_groups(values: torch.Tensor) -> torch.Tensor:
         return values.sum(-4, keepdim=True).sum(-3, keepdim=True).sum(-1, keepdim=True)
@@ -91,16 +91,16 @@ class ReferenceRunner(BlockingRunner):
         self._cache = Cache(kv, self._states)
         self._values: dict[ops.Buffer, torch.Tensor] = {}
         self._batch: Sequence[SequenceChunk] = ()
-        self._drawn: list[SamplerOutput] = []
+        self._outputs: list[SamplerOutput] = []
 
     def compute(self, batch: Sequence[SequenceChunk]) -> list[SamplerOutput]:
-        self._batch, self._drawn = batch, []
+        self._batch, self._outputs = batch, []
         for chunk in batch:
             self._states[chunk.state].reject_drafts(chunk.position)
         for op in self._ops:
             if not isinstance(op, ops.HiddenStates):
                 self._apply(op)
-        return self._drawn
+        return self._outputs
 
     def fetch_states(self) -> Callable[[], NDArray[np.float32]]:
         states = self._ops[-1]
@@ -203,7 +203,9 @@ class ReferenceRunner(BlockingRunner):
     def _experts(self, op: ops.Experts) -> None:
         x, scores, count = self._values[op.x], self._values[op.scores], op.scores.width
         chosen = scores.sort(dim=1, descending=True, stable=True).indices[:, : op.used]
-        shares = scores.gather(1, chosen).softmax(1) if op.renormalises else scores.softmax(1).gather(1, chosen)
+        routing_weights = (
+            scores.gather(1, chosen).softmax(1) if op.renormalises else scores.softmax(1).gather(1, chosen)
+        )
         weights = (op.gate, op.up, op.down)
         matrices = [dequantise(weight).unflatten(0, (count, -1)) for weight in weights]
 
@@ -212,11 +214,11 @@ class ReferenceRunner(BlockingRunner):
             return out + torch.tensor(op.biases[part]).view(count, -1)[experts] if op.biases else out
 
         out = self._values[op.out].clone()
-        for experts, share in zip(chosen.T, shares.T, strict=True):
+        for experts, weight in zip(chosen.T, routing_weights.T, strict=True):
             gate, up = apply(0, experts, x), apply(1, experts, x)
             if op.limit:
                 gate, up = gate.clamp(max=op.limit), up.clamp(-op.limit, op.limit) + 1
-            out += share[:, None] * apply(2, experts, gate * (op.alpha * gate).sigmoid() * up)
+            out += weight[:, None] * apply(2, experts, gate * (op.alpha * gate).sigmoid() * up)
         self._values[op.out] = out
 
     @_apply.register
@@ -269,4 +271,4 @@ class ReferenceRunner(BlockingRunner):
     @_apply.register
     def _sample(self, op: ops.Sample) -> None:
         draws = [draw for chunk in self._batch for draw in chunk.draws]
-        self._drawn = [sample(logits, draw) for logits, draw in zip(self._values[op.logits], draws, strict=True)]
+        self._outputs = [sample(logits, draw) for logits, draw in zip(self._values[op.logits], draws, strict=True)]

@@ -22,7 +22,7 @@ from warmslot.kernels.sampler_io import (
 
 
 def sample(logits: Tensor, draw: SamplerInput) -> SamplerOutput:
-    """`logits` is one row, as long as the vocabulary."""
+    """Samples from one row of logits, which is as long as the vocabulary."""
     params = draw.params
     raw = left = _limited(logits.cpu())
     if draw.mask is not None:

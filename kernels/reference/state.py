@@ -14,8 +14,8 @@ class State:
     def __init__(self, kv: KvShape) -> None:
         self._kv = kv
         self.recurrent = torch.zeros(kv.recurrent.layers, kv.recurrent.layer_floats)
-        self.before_drafts: dict[int, torch.Tensor] = {}  # the same, by position
-        self.rows: dict[RingShape, dict[int, NDArray[np.uint8]]] = {ring: {} for ring in kv.rings}  # by position
+        self.before_drafts: dict[int, torch.Tensor] = {}  # `recurrent` at the position of each draft
+        self.rows: dict[RingShape, dict[int, NDArray[np.uint8]]] = {ring: {} for ring in kv.rings}  # token blobs
 
     def reject_drafts(self, position: int) -> None:
         self.recurrent = self.before_drafts.get(position, self.recurrent)
@@ -41,7 +41,7 @@ class State:
 def delta_rule(
     op: DeltaNet, shape: RecurrentShape, state: torch.Tensor, x: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Advances one layer's state in place. Answers with q @ S for each row and head, and with the rows' gates."""
+    """Advances one layer's state in place. Returns q @ S for each row and head, and the rows' gates."""
     heads, key_width, earlier = shape.value_heads, shape.key_heads * shape.key_size, shape.taps - 1
     inputs, gates, b, a = x.split([shape.channels, heads * shape.value_size, heads, heads], 1)
     history = state[: earlier * shape.channels].view(earlier, shape.channels)

@@ -76,7 +76,7 @@ def test_a_row_without_finite_scores_harms_no_other(case):
         assert run(runner, op, (x, broken, out))[3:].tobytes() == run(runner, *case)[3:].tobytes()
 
 
-def test_host_experts_answer_with_what_each_operation_adds(case):
+def test_host_experts_return_what_each_operation_adds(case):
     first, (x, scores, out) = case
     second = replace(first, gate=first.up, up=first.gate)
     with closing(HostExperts([first, second], ROWS, 2)) as host:

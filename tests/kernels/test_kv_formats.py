@@ -1,4 +1,4 @@
-"""What all backends share: the codec, the rule for the tail, and the pages of rings."""
+"""Tests what all backends share: the codec, the rule for the tail, and the page tables of rings."""
 
 import random
 from typing import get_args
@@ -45,7 +45,7 @@ def test_a_long_sequence_in_kvarn4_takes_about_a_third_of_f16(head_size):
     assert tokens * kv.token_bytes + tail_bytes <= 0.34 * tokens * KvShape.uniform(4, 2, head_size).token_bytes
 
 
-def test_spreading_shares_out_an_outlier_and_undoes_itself():
+def test_the_hadamard_rotation_evens_out_an_outlier_and_undoes_itself():
     assert np.abs(hadamard(np.eye(64, dtype=np.float32))).tolist() == [[1 / 8] * 64] * 64
     np.testing.assert_allclose(hadamard(hadamard(heads := noise(3, 96))), heads, atol=1e-5)
 

@@ -87,7 +87,7 @@ def test_pages_and_attention_match_the_reference(layer):
             assert np.isclose(ours, theirs, rtol=2e-3, atol=8e-3).mean() > 0.998
 
 
-def test_rows_keep_every_bit_of_an_blob(layer):
+def test_rows_keep_every_bit_of_a_blob(layer):
     rng, size = np.random.default_rng(0), layer.kv.token_bytes
     reference = ReferenceRunner(layer.ops, layer.kv)
     with layer.on_cpu() as cpu:

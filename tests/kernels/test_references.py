@@ -15,6 +15,7 @@ from warmslot.kernels.cpu.runner import CpuRunner
 from warmslot.kernels.interface import EngineLimits, Inserted, SequenceChunk
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Buffer
+from warmslot.kernels.reference.comparisons import features_of
 from warmslot.kernels.reference.comparisons.backend import Backend
 from warmslot.kernels.reference.comparisons.operations import general_ops
 from warmslot.kernels.reference.runner import ReferenceRunner, dequantise, round_to_int8_blocks, round_to_int8_groups
@@ -224,3 +225,13 @@ def test_values_round_to_f16_as_torch_rounds_them(rng):
     values[0, 32:36] = 1 + 2**-11, 1 + 3 * 2**-11, 2**-25, 3 * 2**-25
     with references(op_list) as compare:
         compare(rows_of(200), {qkv: values, angles: np.zeros((200, 16), np.float32)}, out, tolerance=0)
+
+
+def test_the_doctor_compares_the_general_operations_and_mixed_kv_only_for_models_that_have_them():
+    x, qkv, angles = Buffer(32), Buffer(48), Buffer(16)
+    plain = [ops.ActAndMul(x, Buffer(16)), ops.RopeStore(qkv, angles, 0, 1), ops.RopeStore(qkv, angles, 1, 1)]
+    assert features_of(plain) == {"core"}
+    for op in ops.Add(x, x), ops.Scale(x, 2, x), ops.SoftCap(x, 2, x), ops.ActAndMul(x, Buffer(16), "gelu_tanh"):
+        assert features_of([*plain, op]) == features_of([ops.HiddenStates(x, (op,), x)]) == {"core", "general"}
+    for op in ops.RopeStore(Buffer(96), angles, 2, 1), ops.RopeStore(qkv, angles, 0, 3, queries_only=True):
+        assert features_of([*plain, op]) == {"core", "mixed kv"}

@@ -16,7 +16,7 @@ from warmslot.kernels.sampler_io import SamplerInput
 SHAPES = {
     "wide": KvShape.uniform(0, 1, 256, 2, 70, RecurrentShape(2, 1, 128, 2, 128, 4)),
     "odd": KvShape.uniform(1, 2, 48, 2, 300, RecurrentShape(2, 2, 32, 3, 48, 2)),
-    "rings": KvShape.uniform(1, 1, 16, 2, 1),
+    "sliding": KvShape.uniform(1, 1, 16, 2, 1),
     "recurrent": KvShape.uniform(1, 1, 16, recurrent=RecurrentShape(2, 1, 16, 1, 16, 1)),
 }
 LENGTH = 700
@@ -53,7 +53,7 @@ class Layers:
         return closing(CpuRunner(self.ops, self.kv, limits, threads))
 
     def run(self, runner, *parts):
-        """Each part is (state, start, end). Answers with the rows of each."""
+        """Each part is (state, start, end). Returns the rows of each."""
         rows = np.concatenate([np.arange(start, end) for _, start, end in parts])
         for buffer, values in self.inputs.items():
             runner.write(buffer, values[rows])

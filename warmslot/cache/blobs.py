@@ -1,4 +1,4 @@
-"""What the cache needs to know of the bytes of KV and of states."""
+"""Inspects KV shapes and blobs for the cache: whether KV can be shifted, and whether loaded bytes are sound."""
 
 import numpy as np
 
@@ -16,14 +16,14 @@ def target_of(kv: KvShape) -> KvShape:
 
 
 def can_shift(kv: KvShape) -> bool:
-    """Whether all that is kept of a sequence is the keys and values of every token, in pages or in a tail."""
+    """Tells whether a sequence keeps only the keys and values of every token, in pages or in a tail."""
     if isinstance(kv, DraftedKv) and (kv.hidden_size or kv.drafter.has_state):
         return False
     return not (kv.recurrent.layers or kv.sliding)
 
 
 def are_rows_finite(kv: KvShape, blob: KvBlob) -> bool:
-    """Codes are always sound, so it looks only at floats. With no layers given, all is f16."""
+    """Checks only the floats, since any code is sound. A shape with no layers stands for plain f16."""
     if not kv.paged:
         return _is_finite(np.frombuffer(blob, np.uint8), _F16_EXPONENT)
     return all(
@@ -55,5 +55,5 @@ def _floats(kind: KvType, rows: Bytes, head_size: int) -> Bytes:
     return rows
 
 
-def _is_finite(halves: Bytes, exponent: int) -> bool:
-    return bool((halves.view("<u2") & exponent).max(initial=0) != exponent)
+def _is_finite(words: Bytes, exponent: int) -> bool:
+    return bool((words.view("<u2") & exponent).max(initial=0) != exponent)

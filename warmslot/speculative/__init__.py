@@ -1,1 +1,1 @@
-"""Drafting with a smaller model or an MTP head. See docs/guide/speculation.md."""
+"""Drafters for speculative decoding: a smaller model, an MTP head, and n-grams. See docs/guide/speculation.md."""

@@ -1,4 +1,4 @@
-"""A model and the smaller one that drafts for it, as one runner."""
+"""Runs a model and the smaller one that drafts for it as one runner."""
 
 import math
 import time
@@ -16,13 +16,13 @@ from warmslot.kernels.ops import Buffer
 from warmslot.kernels.paging import pages_for
 from warmslot.kernels.sampler_io import SamplerInput, SamplerOutput, SamplerParams
 from warmslot.kernels.split import join_layers
-from warmslot.speculative.backlog import Owed, is_due, merged
+from warmslot.speculative.backlog import DeferredChunk, is_due, merged
 
 Rows = NDArray[np.float32]
 
 
 class DraftModelRunner(ModelRunner):
-    """Both have every page and state, under the same numbers, so what the cache does to one it does to the other."""
+    """Both models have every page and state under the same numbers, so the cache treats them as one."""
 
     steps_in_flight = 1
 
@@ -31,13 +31,13 @@ class DraftModelRunner(ModelRunner):
     ) -> None:
         self._target, self._drafter, self._kv, self._limits = target, drafter, kv, limits
         self._min_logprob = math.log(min_probability) if min_probability > 0 else None
-        self._backlog: list[Owed] = []
+        self._backlog: list[DeferredChunk] = []
         self.numerics = f"{target.numerics}, drafted by {drafter.numerics} with kv={kv.drafter.format}"
         self.has_short_sums = target.has_short_sums
 
     def submit(self, batch: Sequence[SequenceChunk]) -> None:
         self._started_at = time.perf_counter()
-        self._owe([self._owed(chunk._replace(inserted=None)) for chunk in batch])
+        self._defer([self._deferred(chunk._replace(inserted=None)) for chunk in batch])
         self._target.submit(batch)
 
     def check(self) -> None:
@@ -47,9 +47,9 @@ class DraftModelRunner(ModelRunner):
         return self._target.fetch_states()
 
     def collect(self) -> list[SamplerOutput]:
-        answers = self._target.collect()
+        outputs = self._target.collect()
         self.last_step_s = time.perf_counter() - self._started_at
-        return answers
+        return outputs
 
     def propose(self, heads: Sequence[SequenceChunk], lengths: Sequence[int]) -> list[list[int]]:
         drafts: list[list[int]] = [[] for _ in heads]
@@ -58,8 +58,8 @@ class DraftModelRunner(ModelRunner):
             return drafts
         step = self._first_step([heads[index] for index in live])
         while live:
-            answers = self._run(step)
-            rows = zip(live, step[-len(live) :], answers, self._carried(len(live)), strict=True)
+            outputs = self._run(step)
+            rows = zip(live, step[-len(live) :], outputs, self._carried(len(live)), strict=True)
             live, step = [], []
             for index, last, drawn, hidden in rows:
                 if self._min_logprob is not None and (drawn.logprob or 0) < self._min_logprob:
@@ -67,7 +67,7 @@ class DraftModelRunner(ModelRunner):
                 drafts[index].append(drawn.token)
                 if len(drafts[index]) < lengths[index]:
                     live.append(index)
-                    step.append(Owed(_following(last, drawn.token, heads[index].pages), hidden))
+                    step.append(DeferredChunk(_following(last, drawn.token, heads[index].pages), hidden))
         return drafts
 
     def copy_page(self, source: int, target: int) -> None:
@@ -115,18 +115,20 @@ class DraftModelRunner(ModelRunner):
         both = (self._target, self._kv.target), (self._drafter, self._kv.drafter)
         return [(runner, kv) for runner, kv in both if kv.has_state]
 
-    def _owed(self, chunk: SequenceChunk, hidden: Rows | None = None, draw: SamplerInput | None = None) -> Owed:
+    def _deferred(
+        self, chunk: SequenceChunk, hidden: Rows | None = None, draw: SamplerInput | None = None
+    ) -> DeferredChunk:
         pages = list(chunk.pages[: pages_for(chunk.position + len(chunk.tokens))])
         own = chunk._replace(tokens=list(chunk.tokens), pages=pages, draw=draw, checks=())
-        return Owed(own, hidden, len(chunk.checks))
+        return DeferredChunk(own, hidden, len(chunk.checks))
 
-    def _owe(self, batch: list[Owed]) -> None:
+    def _defer(self, batch: list[DeferredChunk]) -> None:
         self._backlog = self._after_backlog(batch)
         if is_due(self._backlog):
             self._catch_up()
 
-    def _after_backlog(self, batch: list[Owed]) -> list[Owed]:
-        """Empties the backlog: into the step that it answers with, or else by computing it."""
+    def _after_backlog(self, batch: list[DeferredChunk]) -> list[DeferredChunk]:
+        """Empties the backlog, by merging it into the step that this returns or else by computing it."""
         if step := merged(self._backlog, batch, self._limits.batch_tokens):
             self._backlog = []
             return step
@@ -135,35 +137,36 @@ class DraftModelRunner(ModelRunner):
 
     def _catch_up(self) -> None:
         step, self._backlog = self._backlog, []
-        if self._kv.drafter.has_state:  # which can go back only to a draft, and a draft has a draw
-            step = [Owed(_with_drafts(each.chunk, each.drafts)) for each in step]
+        if self._kv.drafter.has_state:  # a state can rewind only to a draft, and a draft needs a draw
+            step = [DeferredChunk(_with_drafts(each.chunk, each.drafts)) for each in step]
         if step:
             self._run(step)
 
-    def _first_step(self, heads: list[SequenceChunk]) -> list[Owed]:
-        """Its last chunks end in the heads. A drafter with a state drafts on a copy of it."""
+    def _first_step(self, heads: list[SequenceChunk]) -> list[DeferredChunk]:
+        """Returns a draft's first step, whose last chunks end in the heads. A drafter with states drafts on copies."""
         step = [
-            self._owed(head, self._hidden_before(head), self._draw_like(head.draw or SamplerInput())) for head in heads
+            self._deferred(head, self._hidden_before(head), self._draw_like(head.draw or SamplerInput()))
+            for head in heads
         ]
         if not self._kv.drafter.has_state:
             return self._after_backlog(step)
         self._catch_up()
         for spare, head in enumerate(heads, self._limits.states):
             self._drafter.copy_state(head.state, spare, head.position)
-        return [Owed(each.chunk._replace(state=spare)) for spare, each in enumerate(step, self._limits.states)]
+        return [DeferredChunk(each.chunk._replace(state=spare)) for spare, each in enumerate(step, self._limits.states)]
 
     def _draw_like(self, draw: SamplerInput) -> SamplerInput:
-        """With the target's sampler and random number, two similar distributions tend to give the same token."""
+        """Keeps the target's sampler and random number, with which similar distributions tend to give one token."""
         return draw._replace(params=_reporting(draw.params, self._min_logprob is not None))
 
-    def _run(self, step: list[Owed]) -> list[SamplerOutput]:
+    def _run(self, step: list[DeferredChunk]) -> list[SamplerOutput]:
         return self._drafter.run([each.chunk for each in step])
 
     def _hidden_before(self, chunk: SequenceChunk) -> Rows | None:
         return None
 
     def _carried(self, draws: int) -> Sequence[Rows | None]:
-        """What the token of each of the last step's draws takes along."""
+        """Returns the hidden state that goes with each token of the last step's draws. Only an MTP head has any."""
         return [None] * draws
 
 
@@ -176,8 +179,8 @@ def _with_drafts(chunk: SequenceChunk, drafts: int) -> SequenceChunk:
     return chunk._replace(draw=SamplerInput(), checks=[SamplerInput()] * drafts) if drafts else chunk
 
 
-def _following(last: Owed, token: int, pages: Sequence[int]) -> SequenceChunk:
-    """A grammar's mask holds for one token. The first draw's penalties will do for the later ones."""
+def _following(last: DeferredChunk, token: int, pages: Sequence[int]) -> SequenceChunk:
+    """Returns a draft's next chunk. It drops the mask, which holds for one token, and reuses the first penalties."""
     draw, coordinates = last.chunk.draw, last.chunk.coordinates
     assert draw
     draw = draw._replace(position=draw.position + 1, mask=None)

@@ -1,4 +1,4 @@
-"""How often a drafter's guesses have been right of late."""
+"""Tracks how often a drafter's recent guesses have been right."""
 
 FIRST_WEIGHT = 4
 """The rate that is assumed at first counts for this many guesses."""
@@ -7,6 +7,8 @@ MEMORY_GUESSES = 48
 
 
 class HitRate:
+    """A moving average of hits, over about the last MEMORY_GUESSES guesses."""
+
     __slots__ = ("_weight", "value")
 
     def __init__(self, value: float) -> None:
@@ -18,5 +20,5 @@ class HitRate:
         self.value += (is_hit - self.value) / self._weight
 
     def doubt(self) -> None:
-        """It has seen no guess for a while, so the next ones count for more."""
+        """Makes the next guesses count for more. It is called when there has been no guess for a while."""
         self._weight = min(self._weight, FIRST_WEIGHT)

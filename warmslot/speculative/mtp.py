@@ -1,4 +1,4 @@
-"""A model and its MTP head, as one runner."""
+"""Runs a model and its MTP head as one runner."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -9,12 +9,12 @@ from warmslot.kernels.drafted_kv import HIDDEN_TYPE, DraftedKv, state_parts
 from warmslot.kernels.interface import EngineLimits, KvBlob, ModelRunner, SequenceChunk
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.sampler_io import SamplerOutput
-from warmslot.speculative.backlog import Owed
+from warmslot.speculative.backlog import DeferredChunk
 from warmslot.speculative.draft_model import DraftModelRunner, Rows
 
 
 class MtpRunner(DraftModelRunner):
-    """The head's row at a position is made from that token and the target's hidden state after the one before.
+    """The head's row at a position comes from that token and the target's hidden state after the one before.
 
     So a page depends on no later token, and the last hidden state is part of a sequence's state.
     """
@@ -35,22 +35,22 @@ class MtpRunner(DraftModelRunner):
         self._newest: dict[int, dict[int, Rows]] = {}  # by state, then by each position that it can go on from
 
     def submit(self, batch: Sequence[SequenceChunk]) -> None:
-        """The head needs the step's hidden states, so it waits for them."""
+        """Runs the target's whole step, since the head needs its hidden states."""
         started_at = time.perf_counter()
         self._target.submit(batch)
         try:
             read_hidden = self._target.fetch_states()
         finally:
-            self._answers = self._target.collect()
-        self._step_hidden, owed, row = read_hidden(), [], 0
+            self._outputs = self._target.collect()
+        self._step_hidden, deferred, row = read_hidden(), [], 0
         for chunk in batch:
             count = len(chunk.tokens)
             rows = np.concatenate([self._hidden_at(chunk.state, chunk.position), self._step_hidden[row:][:count]])
-            owed.append(self._owed(chunk, rows[:-1]))
+            deferred.append(self._deferred(chunk, rows[:-1]))
             resumable = range(count - len(chunk.checks), count + 1)
             self._newest[chunk.state] = {chunk.position + index: rows[[index]] for index in resumable}
             row += count
-        self._owe(owed)
+        self._defer(deferred)
         self.last_step_s = time.perf_counter() - started_at
 
     def fetch_states(self) -> Callable[[], Rows]:
@@ -58,7 +58,7 @@ class MtpRunner(DraftModelRunner):
         return lambda: rows
 
     def collect(self) -> list[SamplerOutput]:
-        return self._answers
+        return self._outputs
 
     def copy_state(self, source: int, target: int, position: int) -> None:
         super().copy_state(source, target, position)
@@ -73,7 +73,7 @@ class MtpRunner(DraftModelRunner):
         self._newest[state] = {position: row.astype(np.float32)[None]}
 
     def _hidden_at(self, state: int, position: int) -> Rows:
-        """One row: that after the token before the position."""
+        """Returns the hidden state after the token before `position`, as one row."""
         if not position:
             return np.zeros((1, self._kv.hidden_size), np.float32)
         if position not in self._newest.get(state, ()):
@@ -83,7 +83,7 @@ class MtpRunner(DraftModelRunner):
     def _hidden_before(self, chunk: SequenceChunk) -> Rows:
         return self._hidden_at(chunk.state, chunk.position)
 
-    def _run(self, step: list[Owed]) -> list[SamplerOutput]:
+    def _run(self, step: list[DeferredChunk]) -> list[SamplerOutput]:
         self._drafter.write(self._hidden_buffer, np.concatenate([each.hidden for each in step]))
         return super()._run(step)
 

@@ -13,7 +13,7 @@ _FIRST_RATES = {1: 0.15, 2: 0.25, 3: 0.4, 4: 0.5, 6: 0.65, 9: 0.8, 16: 0.9, SURE
 
 
 class NgramDrafter:
-    """One sequence's. It scores its guess at every token, drafted or not, so it learns at no cost when to draft.
+    """Drafts for one sequence. It scores its guess at every token, drafted or not, and so learns when to draft.
 
     Tokens are kept as the characters of a string, which `rfind` searches with no index to build or to hold. A token
     that continues the match needs no search, and any other needs one pass backwards.
@@ -30,7 +30,7 @@ class NgramDrafter:
         self._match_tokens, self._source = self._search(len(self._text))  # the guess lies at the source
 
     def follow(self, tokens: Sequence[int]) -> None:
-        """They may only grow from one call to the next."""
+        """Takes the sequence's tokens, which may only grow from one call to the next."""
         start = len(self._text)
         self._text += "".join(map(chr, tokens[start:]))
         text = self._text
@@ -43,14 +43,14 @@ class NgramDrafter:
             self._match_tokens, self._source = self._search(position + 1)
 
     def chances(self, count: int) -> list[float]:
-        """For each token of a draft, that it is right if those before it are. Empty if nothing matches."""
+        """Returns the chance that each draft token is right if those before it are, or nothing without a match."""
         if not (length := self._match_tokens):
             return []
         chances = [rate.value for rate in self._rates[length : length + count]]
         return chances + [self._rates[-1].value] * (count - len(chances))
 
     def draft(self, count: int) -> list[int]:
-        """A copy that reaches the sequence's end goes on with itself."""
+        """Copies what followed the match. A copy that reaches the sequence's end goes on with itself."""
         copied = self._text[self._source : self._source + count]
         return list(map(ord, (copied * -(-count // len(copied)))[:count]))
 
@@ -58,7 +58,7 @@ class NgramDrafter:
         return self._rates[min(match_tokens, SURE_MATCH_TOKENS)]
 
     def _search(self, end: int) -> tuple[int, int]:
-        """The length and the end of the longest match for the tokens before `end`, and of equal ones the latest."""
+        """Returns the length and the end of the longest, and then latest, match for the tokens before `end`."""
         text, best = self._text, (0, end)
         length, limit = self._min_match_tokens, end - 1
         while length <= min(limit, self._max_match_tokens):

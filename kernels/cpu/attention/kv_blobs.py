@@ -1,14 +1,12 @@
-"""Moves one side of all heads between a page and a blob, and turns f16 keys. Strides are in halves."""
+"""Copies one side of a group's heads between a page and a blob, and shifts f16 keys. Strides count 16-bit words."""
 
 from numba import types
 
 from warmslot.kernels.cpu.isa.emit import I8, I64, LANES, SHORTS, Emitter, Value
-from warmslot.kernels.cpu.isa.simd import MEMORY, at, helper, lanes_below, operation
+from warmslot.kernels.cpu.isa.simd import MEMORY, at, helper, lanes_below, number, operation
 from warmslot.kernels.cpu.kv_quant.kv_codes import read_codes, write_codes
-from warmslot.kernels.cpu.runtime.kernel import Floats, Halves, Ints, Kernel, Longs
+from warmslot.kernels.cpu.runtime.kernel import Floats, Ints, Kernel, Longs, Words
 from warmslot.kernels.paging import PAGE_TOKENS
-
-number = types.int64
 
 
 @operation(types.none, MEMORY, MEMORY)
@@ -31,7 +29,7 @@ def _transpose_square(e: Emitter, source: Value, source_stride: Value, target: V
 
 
 @helper
-def _transpose(source: Halves, source_stride: int, rows: int, columns: int, target: Halves, target_stride: int) -> None:
+def _transpose(source: Words, source_stride: int, rows: int, columns: int, target: Words, target_stride: int) -> None:
     for r in range(0, rows, LANES):
         for c in range(0, columns, LANES):
             square, mirrored = at(source, r * source_stride + c), at(target, c * target_stride + r)
@@ -50,16 +48,16 @@ def _clear_byte(e: Emitter, address: Value) -> None:
 
 @Kernel
 def touch_pages(first: int, last: int, thread: int, address: Longs, page_bytes: int) -> None:
-    """Of a blob that is still zeros. Work units are the system's pages."""
+    """Touches a blob that is still zeros. Work units are the system's pages."""
     for page in range(first, last):
         _clear_byte(address[0] + page * page_bytes)
 
 
 @Kernel
 def move_floats(
-    side: Halves,
+    side: Words,
     head_stride: int,
-    blob: Halves,
+    blob: Words,
     token_stride: int,
     layer_stride: int,
     row_words: int,
@@ -72,10 +70,8 @@ def move_floats(
     into_page: int,
 ) -> None:
     for index in range(layers * heads):
-        inside, outside = (
-            at(side, index * head_stride),
-            at(blob, index // heads * layer_stride + index % heads * row_words),
-        )
+        inside = at(side, index * head_stride)
+        outside = at(blob, index // heads * layer_stride + index % heads * row_words)
         if not is_key:
             for token in range(count):
                 inner, outer = at(inside, (offset + token) * head_size), at(outside, token * token_stride)
@@ -90,9 +86,9 @@ def move_floats(
 
 @Kernel
 def move_codes(
-    side: Halves,
+    side: Words,
     head_stride: int,
-    blob: Halves,
+    blob: Words,
     token_stride: int,
     layer_stride: int,
     row_words: int,
@@ -110,36 +106,30 @@ def move_codes(
     factor_places: Ints,
     matrix: Floats,
 ) -> None:
-    """A blob that it fills must be zeros. A code in a page is that of the blob with the bits of `flip` flipped."""
+    """A blob that this fills must start as zeros. A page's code is the blob's with the bits of `flip` flipped."""
     terms, lanes = (head_size, PAGE_TOKENS) if is_key else (PAGE_TOKENS, head_size)
     channel_step, token_step = (PAGE_TOKENS, 1) if is_key else (1, head_size)
     for index in range(layers * heads):
-        inside, outside = (
-            at(side, index * head_stride),
-            at(blob, index // heads * layer_stride + index % heads * row_words),
-        )
+        inside = at(side, index * head_stride)
+        outside = at(blob, index // heads * layer_stride + index % heads * row_words)
         if not into_page:
             read_codes(inside, bits, square, terms, lanes, matrix)
         for token in range(offset, offset + count):
             row, codes = at(outside, (token - offset) * token_stride), at(matrix, token * token_step)
             for channel in range(head_size):
-                low, high, shift = (
-                    code_places[channel] >> 4,
-                    code_places[channel] + bits - 1 >> 4,
-                    code_places[channel] & 15,
-                )
+                place = code_places[channel]
+                low, high, shift = place >> 4, place + bits - 1 >> 4, place & 15
                 if into_page:
-                    codes[channel * channel_step] = (int(row[low]) | int(row[high]) << 16) >> shift & (
-                        1 << bits
-                    ) - 1 ^ flip
+                    both = int(row[low]) | int(row[high]) << 16
+                    codes[channel * channel_step] = (both >> shift & (1 << bits) - 1) ^ flip
                 else:
                     code = (int(codes[channel * channel_step]) ^ flip) << shift
                     row[low] |= code
                     if high > low:
                         row[high] |= code >> 16
             for factor in range(row_words - head_size * bits // 16):
-                place = at(factor_places, 3 * factor)
-                inner, outer = at(inside, place[1] + token * place[2]), at(row, place[0])
+                places = at(factor_places, 3 * factor)
+                inner, outer = at(inside, places[1] + token * places[2]), at(row, places[0])
                 source, target = (outer, inner) if into_page else (inner, outer)
                 target[0] = source[0]
         if into_page:
@@ -152,12 +142,12 @@ def _rotate_lanes(e: Emitter, low: Value, high: Value, cos: Value, sin: Value, f
     chosen = b.and_(b.not_(lanes_below(e, first)), lanes_below(e, end))
     x, y = e.load_floats("f16", low), e.load_floats("f16", high)
     for pointer, lanes in (low, b.fsub(b.fmul(x, cos), b.fmul(y, sin))), (high, b.fadd(b.fmul(y, cos), b.fmul(x, sin))):
-        e.store(b.select(chosen, e.to_halves(lanes), e.load(SHORTS, pointer)), pointer)
+        e.store(b.select(chosen, e.to_f16(lanes), e.load(SHORTS, pointer)), pointer)
 
 
 @Kernel
 def rotate_keys(
-    page: Halves,
+    page: Words,
     head_stride: int,
     angles: Floats,
     layer_pairs: Ints,

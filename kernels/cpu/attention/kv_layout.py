@@ -1,4 +1,4 @@
-"""How KV lies in a page: layer by layer and head by head, the keys and then the values. Sizes are in 16-bit halves.
+"""Describes a page: layer by layer and head by head, the keys and then the values. Sizes count 16-bit words.
 
 A *side* is one head's keys or values. It is the matrix by which attention multiplies, as (terms, lanes): keys are
 (channels, tokens), and values (tokens, channels). A float side is just that. A quantised side has its codes
@@ -20,6 +20,8 @@ from warmslot.kernels.paging import PAGE_TOKENS
 
 @dataclass(frozen=True)
 class Side:
+    """The layout of one head's keys or values."""
+
     kind: KvType
     head_size: int
     is_key: bool
@@ -37,7 +39,7 @@ class Side:
         return 16 if self.head_size % 32 else 32
 
     def code_places(self) -> NDArray[np.int32]:
-        """Each channel's first bit in a row of a blob."""
+        """Returns each channel's first bit in a row of a blob."""
         channels = np.arange(self.head_size, dtype=np.int32)
         if is_grouped(self.kind):
             return channels * self.bits
@@ -46,7 +48,7 @@ class Side:
         return block * (16 + BLOCK_CHANNELS * self.bits) + 16 + inside
 
     def factor_places(self) -> NDArray[np.int32]:
-        """For each factor of a row: where it lies in the row, where in the side for token 0, and the step by token."""
+        """Returns for each f16 factor: its word in a blob's row, its word in the side for token 0, and its stride."""
         codes = self.head_size * self.bits // 16
         count, start = self.row_words - codes, PAGE_TOKENS * codes
         if not is_grouped(self.kind):

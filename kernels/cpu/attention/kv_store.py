@@ -1,4 +1,4 @@
-"""Writes a step's keys or values to their own rows of pages, as floats or in blocks, and spreads heads."""
+"""Writes a step's keys or values to their rows of pages, as floats or in blocks, and applies the Hadamard rotation."""
 
 import math
 
@@ -6,6 +6,7 @@ from warmslot.kernels.cpu.isa.emit import LANES, Emitter, Value
 from warmslot.kernels.cpu.isa.simd import (
     at,
     fma,
+    head_at,
     helper,
     lanes_type,
     load,
@@ -14,15 +15,16 @@ from warmslot.kernels.cpu.isa.simd import (
     minimum,
     nearest,
     operation,
-    scatter_halves,
+    row_at,
+    scatter_words,
     splat,
     store,
-    store_half,
-    store_halves,
+    store_f16,
+    store_words,
     sum_lanes,
 )
 from warmslot.kernels.cpu.kv_quant.kv_codes import write_codes
-from warmslot.kernels.cpu.runtime.kernel import Floats, Halves, Ints, Kernel, Longs
+from warmslot.kernels.cpu.runtime.kernel import Floats, Heads, Ints, Kernel, Longs, Rows
 from warmslot.kernels.kv_codec import MIN_STEP
 from warmslot.kernels.kv_format import BLOCK_CHANNELS
 from warmslot.kernels.paging import PAGE_TOKENS
@@ -38,11 +40,11 @@ def _hadamard_lanes(e: Emitter, x: Value) -> Value:
 
 
 @Kernel
-def hadamard(first: int, last: int, thread: int, x: Floats, stride: int, width: int, size: int) -> None:
-    """Each `size` of a row's first columns, in place. Work units are rows."""
+def hadamard(first: int, last: int, thread: int, x: Rows, width: int, size: int) -> None:
+    """Rotates each `size` of a row's first `width` columns, in place. Work units are rows."""
     scale = splat(1 / math.sqrt(size))
     for row in range(first, last):
-        own, gap = at(x, row * stride), LANES
+        own, gap = row_at(x, row), LANES
         for i in range(0, width, LANES):
             store(own, i, _hadamard_lanes(load(own, i)))
         while gap < size:
@@ -61,13 +63,10 @@ def store_floats(
     first: int,
     last: int,
     thread: int,
-    x: Floats,
-    x_stride: int,
+    x: Rows,
     positions: Ints,
     row_pages: Ints,
-    side: Halves,
-    head_stride: int,
-    page_stride: int,
+    side: Heads,
     heads: int,
     head_size: int,
     is_key: int,
@@ -77,20 +76,17 @@ def store_floats(
     for row in range(first, last):
         token = positions[row] % PAGE_TOKENS
         for head in range(heads):
-            source, target = (
-                at(x, row * x_stride + head * head_size),
-                at(side, row_pages[row] * page_stride + head * head_stride),
-            )
+            source, target = at(row_at(x, row), head * head_size), head_at(side, row_pages[row], head)
             for i in range(0, head_size, LANES):
                 if is_key:
-                    scatter_halves(target, i * PAGE_TOKENS + token, PAGE_TOKENS, load(source, i), is_bf16)
+                    scatter_words(target, i * PAGE_TOKENS + token, PAGE_TOKENS, load(source, i), is_bf16)
                 else:
-                    store_halves(target, token * head_size + i, load(source, i), is_bf16)
+                    store_words(target, token * head_size + i, load(source, i), is_bf16)
 
 
 @helper
 def _round_block(block: Floats, bits: int, codes: Floats) -> float:
-    """Answers with its scale."""
+    """Writes a block's codes, and returns its scale."""
     a, b, zero = load(block, 0), load(block, LANES), 1 << bits - 1
     highest, lowest = max_lanes(maximum(a, b)), -max_lanes(splat(0) - minimum(a, b))
     peak = highest if highest > -lowest else lowest
@@ -108,9 +104,9 @@ def _round_block(block: Floats, bits: int, codes: Floats) -> float:
 
 @helper
 def _continues(positions: Ints, row_pages: Ints, row: int) -> bool:
-    return (
-        positions[row] % LANES > 0 and positions[row] == positions[row - 1] + 1 and row_pages[row] == row_pages[row - 1]
-    )
+    """Tells whether a row follows the one before it within the same 16 tokens of a page."""
+    position = positions[row]
+    return position % LANES > 0 and position == positions[row - 1] + 1 and row_pages[row] == row_pages[row - 1]
 
 
 @Kernel
@@ -118,35 +114,31 @@ def store_blocks(
     first: int,
     last: int,
     thread: int,
-    x: Floats,
-    x_stride: int,
+    x: Rows,
     positions: Ints,
     row_pages: Ints,
-    side: Halves,
-    head_stride: int,
-    page_stride: int,
+    side: Heads,
     row_count: Longs,
     head_size: int,
     is_key: int,
     bits: int,
-    scratch: Floats,
-    scratch_stride: int,
+    scratch: Rows,
 ) -> None:
     """Work units are (head, row). Up to 16 tokens partial words, so the first of those writes them all."""
-    rows, codes = row_count[0], at(scratch, thread * scratch_stride)
+    rows, codes = row_count[0], row_at(scratch, thread)
     matrix, code_words = at(codes, BLOCK_CHANNELS), PAGE_TOKENS * head_size * bits // 16
     terms, lanes = (head_size, PAGE_TOKENS) if is_key else (PAGE_TOKENS, head_size)
     for unit in range(first, last):
         head, row = divmod(unit, rows)
         if row and _continues(positions, row_pages, row):
             continue
-        target = at(side, row_pages[row] * page_stride + head * head_stride)
+        target = head_at(side, row_pages[row], head)
         start = token = positions[row] % PAGE_TOKENS
         while token == start or (row < rows and _continues(positions, row_pages, row)):
             for i in range(0, head_size, BLOCK_CHANNELS):
-                block = at(x, row * x_stride + head * head_size + i)
+                block = at(row_at(x, row), head * head_size + i)
                 scale = _round_block(block, bits, codes if is_key else at(matrix, token * head_size + i))
-                store_half(target, code_words + i // BLOCK_CHANNELS * PAGE_TOKENS + token, scale)
+                store_f16(target, code_words + i // BLOCK_CHANNELS * PAGE_TOKENS + token, scale)
                 for j in range(BLOCK_CHANNELS * is_key):
                     matrix[(i + j) * PAGE_TOKENS + token] = codes[j]
             row, token = row + 1, token + 1

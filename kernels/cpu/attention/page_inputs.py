@@ -1,4 +1,4 @@
-"""Where a step's rows lie in pages, and the pieces of attention over those."""
+"""Builds a step's page tables, and cuts its attention into the pieces of work that `paged.py` describes."""
 
 from collections.abc import Iterator, Sequence
 
@@ -19,7 +19,7 @@ PREFETCHED_PAGES = 4
 
 
 class PageInputs:
-    """For the pool's pages, with or without a tail, or else for those of a window's ring."""
+    """The tables for the paged layers, with their `tail` if they have one, or for the sliding-window cache."""
 
     def __init__(self, limits: EngineLimits, window: PooledRing | None = None, tail: PooledRing | None = None) -> None:
         self.window, self.tail, self._splits = window, tail, -(-limits.context_tokens // SPLIT_TOKENS)
@@ -31,7 +31,7 @@ class PageInputs:
         self.packs = np.zeros((pages_for(limits.batch_tokens) + limits.sequences) * PACK_FIELDS, np.int32)
 
     def load(self, batch: Sequence[SequenceChunk]) -> int:
-        """Answers how many pieces there are."""
+        """Returns the number of pieces."""
         table: list[int] = []
         pieces: list[int] = []
         row, partials, spare = 0, 0, self.max_partials - len(batch) * self._splits
@@ -39,10 +39,8 @@ class PageInputs:
             length = len(chunk.tokens)
             positions, rows = range(chunk.position, chunk.position + length), slice(row, row + length)
             first_split, pages = self._pages(chunk, pages_for(positions.stop))
-            start, splits = (
-                len(table) - first_split * SPLIT_PAGES,
-                range(first_split, positions[-1] // SPLIT_TOKENS + 1),
-            )
+            start = len(table) - first_split * SPLIT_PAGES
+            splits = range(first_split, positions[-1] // SPLIT_TOKENS + 1)
             table += pages
             self.row_pages[rows] = [table[start + at // PAGE_TOKENS] for at in positions]
             is_short = length <= PIECE_TOKENS or bool(chunk.checks)
@@ -54,7 +52,7 @@ class PageInputs:
                 self.last_partials[rows], splits = -1, range(-1, 0)
             parts = [
                 (row + at - positions.start, min(PIECE_TOKENS, alike.stop - at), *fields)
-                for alike, fields in self._stretches(chunk, rows, table, start)
+                for alike, fields in self._tail_ranges(chunk, rows, table, start)
                 for at in alike[::PIECE_TOKENS]
             ]
             for split in splits:
@@ -66,7 +64,7 @@ class PageInputs:
         return len(pieces) // PIECE_FIELDS
 
     def load_packs(self, batch: Sequence[SequenceChunk]) -> int:
-        """The pages that get half a group in this step. Answers how many they are."""
+        """Lists the pages that get half a KVarN group in this step, and returns their number."""
         assert self.tail
         packs: list[int] = []
         for chunk in batch:
@@ -78,13 +76,13 @@ class PageInputs:
         return len(packs) // PACK_FIELDS
 
     def _pages(self, chunk: SequenceChunk, end: int) -> tuple[int, Sequence[int]]:
-        """The first split that the chunk may see, and the pages from there on."""
+        """Returns the first split that the chunk may see, and the pages from there on."""
         if not (ring := self.window):
             return 0, chunk.pages[:end]
         split = ring.shape.kept(chunk.position)[0].start // SPLIT_TOKENS
         return split, [ring.page(chunk.state, index) for index in range(split * SPLIT_PAGES, end)]
 
-    def _stretches(
+    def _tail_ranges(
         self, chunk: SequenceChunk, rows: slice, table: list[int], start: int
     ) -> Iterator[tuple[range, tuple[int, ...]]]:
         """Adds the tail's pages to the table. Yields tokens that have the same tail, and their pieces' last fields."""

@@ -18,27 +18,29 @@ from warmslot.kernels.cpu.isa.simd import (
     at,
     exp2,
     fma,
+    head_at,
     helper,
     is_given,
     keep_between,
     load,
     max_lanes,
     maximum,
+    row_at,
     splat,
     store,
     sum_lanes,
 )
-from warmslot.kernels.cpu.runtime.kernel import Floats, Halves, Ints, Kernel, Longs
-from warmslot.kernels.cpu.runtime.native import call_reader
-from warmslot.kernels.paging import PAGE_TOKENS
+from warmslot.kernels.cpu.rows import copy_floats, fill_floats
+from warmslot.kernels.cpu.runtime.kernel import Floats, Heads, Ints, Kernel, Longs, Rows
+from warmslot.kernels.cpu.runtime.native import call_address
 
 PIECE_TOKENS = 16
 PIECE_FIELDS = 9
 SPLIT, ROW, COUNT, TABLES, STARTS = 0, 1, 2, 3, 6
-"""A piece of work: its split, its first row and how many it has; then three stretches of its sequence, which lie in the
-tail, the pages and the tail again. Each has the sequence's start in the page table, and then each has its first token.
+"""A piece of work has its split, its first row and its number of rows. Its sequence has three parts, which lie in the
+tail, the pages and the tail again. The piece says where each part's page table starts, and then each one's first token.
 
-Prefill pieces cover every split, and have -1 for it. The others leave their partials in `kept_partials`.
+A prefill piece covers every split, and has -1 there. The others leave their partials in `kept_partials`.
 """
 
 NO_SCORE = -1e30
@@ -49,7 +51,7 @@ def partial_floats(head_size: int) -> int:
 
 
 def scratch_floats(group: int, head_size: int) -> int:
-    """For one thread: a tile's scores and partials, a piece's queries and folded partials, and a reader's own."""
+    """Returns one thread's need: a tile's scores and partials, a piece's queries and totals, and a reader's own."""
     size = partial_floats(head_size)
     return (
         TILE_ROWS * (SPLIT_TOKENS + size) + PIECE_TOKENS * group * (head_size + size) + reader_scratch_floats(head_size)
@@ -63,9 +65,8 @@ def _first_visible(position: int, window: int) -> int:
 
 @helper
 def _begin(total: Floats, head_size: int, sinks: Floats, head: int) -> None:
-    """A sink is a partial with one weight and no value."""
-    for i in range(0, head_size + LANES, LANES):
-        store(total, i, splat(0))
+    """Starts a total. An attention sink is a partial with one weight and no value."""
+    fill_floats(total, head_size + LANES, 0)
     store(total, head_size + LANES, splat(sinks[head] * LOG2_E if is_given(sinks) else NO_SCORE))
     if is_given(sinks):
         total[head_size] = 1
@@ -82,7 +83,7 @@ def _merge(total: Floats, partial: Floats, head_size: int) -> None:
 
 
 @helper
-def _conclude(total: Floats, head_size: int, out: Floats) -> None:
+def _finish(total: Floats, head_size: int, out: Floats) -> None:
     scale = splat(1) / splat(sum_lanes(load(total, head_size)))
     for i in range(0, head_size, LANES):
         store(out, i, load(total, i) * scale)
@@ -109,15 +110,16 @@ def _weigh(scores: Floats, first: int, end: int, begin: int, length: int, partia
 
 @helper
 def _multiply(in_pages: Value, in_tail: Value, tile: Value, a: Floats, out: Floats) -> None:
-    """By one side of a split, stretch by stretch. Each source is (reader, own side, other side, page stride)."""
-    (piece, page_table, split, begin, length, rows, head_size, scratch), adds = tile, 0
-    for stretch in range(3):
-        first = max(begin, piece[STARTS + stretch] - split * SPLIT_TOKENS)
-        end = min(length, piece[STARTS + stretch + 1] - split * SPLIT_TOKENS) if stretch < 2 else length
+    """Multiplies `a` by one side of a split, part by part. Each source is (reader, its side, the other side)."""
+    (piece, page_table, split, begin, length, rows, kv_head, head_size, scratch), adds = tile, 0
+    for part in range(3):
+        first = max(begin, piece[STARTS + part] - split * SPLIT_TOKENS)
+        end = min(length, piece[STARTS + part + 1] - split * SPLIT_TOKENS) if part < 2 else length
         if first < end:
-            reader, own, other, page_stride = in_pages if stretch == 1 else in_tail
-            pages = at(page_table, piece[TABLES + stretch] + split * SPLIT_PAGES)
-            call_reader(reader, rows, a, head_size, own, other, page_stride, pages, first, end, out, adds, scratch)
+            reader, own, other = in_pages if part == 1 else in_tail
+            pages = at(page_table, piece[TABLES + part] + split * SPLIT_PAGES)
+            source = head_at(own, 0, kv_head), head_at(other, 0, kv_head), own[1], pages, first, end
+            call_address(reader, (source, rows, head_size, a, out, adds, scratch))
             adds = 1
 
 
@@ -131,32 +133,27 @@ def attend(
     positions: Ints,
     last_partials: Ints,
     page_table: Ints,
-    qkv: Floats,
-    qkv_stride: int,
+    qkv: Rows,
     score: int,
     mix: int,
-    keys: Halves,
-    values: Halves,
-    head_stride: int,
-    page_stride: int,
+    keys: Heads,
+    values: Heads,
     score_tail: int,
     mix_tail: int,
-    tail: Halves,
-    tail_page_stride: int,
+    tail_keys: Heads,
+    tail_values: Heads,
     heads: int,
     group: int,
     head_size: int,
     window: int,
     sinks: Floats,
-    scratch: Floats,
-    scratch_stride: int,
+    scratch: Rows,
     kept_partials: Floats,
-    out: Floats,
-    out_stride: int,
+    out: Rows,
 ) -> None:
     """Work units are (KV head, piece). A unit's queries are numbered token by token, then head by head."""
     size = head_size + 2 * LANES
-    scores = at(scratch, thread * scratch_stride)
+    scores = row_at(scratch, thread)
     partials = at(scores, TILE_ROWS * SPLIT_TOKENS)
     queries = at(partials, TILE_ROWS * size)
     totals = at(queries, PIECE_TOKENS * group * head_size)
@@ -165,17 +162,9 @@ def attend(
     for unit in range(first, last):
         kv_head, piece = unit // piece_count[0], at(pieces, unit % piece_count[0] * PIECE_FIELDS)
         row, count, only_split = piece[ROW], piece[COUNT] * group, piece[SPLIT]
-        position, own_keys, own_values = (
-            positions[row],
-            at(keys, kv_head * head_stride),
-            at(values, kv_head * head_stride),
-        )
-        tail_keys = at(tail, kv_head * 2 * PAGE_TOKENS * head_size)
-        tail_values = at(tail_keys, PAGE_TOKENS * head_size)
-        of_keys = (score, own_keys, own_values, page_stride), (score_tail, tail_keys, tail_values, tail_page_stride)
-        of_values = (mix, own_values, own_keys, page_stride), (mix_tail, tail_values, tail_keys, tail_page_stride)
+        position = positions[row]
         for query in range(count):
-            source = at(qkv, (row + query // group) * qkv_stride + (kv_head * group + query % group) * head_size)
+            source = at(row_at(qkv, row + query // group), (kv_head * group + query % group) * head_size)
             for i in range(0, head_size, LANES):
                 store(queries, query * head_size + i, load(source, i) * scale)
             _begin(at(totals, query * size), head_size, sinks, kv_head * group + query % group)
@@ -190,29 +179,27 @@ def attend(
                 begin = max(0, _first_visible(position + query // group, window) - start)
                 if length <= begin:
                     continue
-                tile = piece, page_table, split, begin, length, rows, head_size, spare
-                _multiply(of_keys[0], of_keys[1], tile, at(queries, query * head_size), scores)
+                tile = piece, page_table, split, begin, length, rows, kv_head, head_size, spare
+                own_queries = at(queries, query * head_size)
+                _multiply((score, keys, values), (score_tail, tail_keys, tail_values), tile, own_queries, scores)
                 for r in range(rows):
                     own = position + (query + r) // group
                     seen, sums = _first_visible(own, window) - start, at(partials, r * size + head_size)
                     _weigh(at(scores, r * SPLIT_TOKENS), seen, own + 1 - start, begin, length, sums)
-                _multiply(of_values[0], of_values[1], tile, scores, partials)
+                _multiply((mix, values, keys), (mix_tail, tail_values, tail_keys), tile, scores, partials)
                 for r in range(rows):
                     own_row, partial = row + (query + r) // group, at(partials, r * size)
-                    if (
-                        only_split < 0
-                    ):  # the partial of a split that a query cannot see is all zeros, and changes nothing
+                    if only_split < 0:  # a split that the query cannot see gives zeros, which change nothing
                         _merge(at(totals, (query + r) * size), partial, head_size)
                     else:
                         kept = last_partials[own_row] + split - positions[own_row] // SPLIT_TOKENS
                         target = at(kept_partials, (kept * heads + kv_head * group + (query + r) % group) * size)
-                        for i in range(0, size, LANES):
-                            store(target, i, load(partial, i))
+                        copy_floats(partial, target, size)
 
         if only_split < 0:
             for query in range(count):
-                target = at(out, (row + query // group) * out_stride + (kv_head * group + query % group) * head_size)
-                _conclude(at(totals, query * size), head_size, target)
+                target = at(row_at(out, row + query // group), (kv_head * group + query % group) * head_size)
+                _finish(at(totals, query * size), head_size, target)
 
 
 @Kernel
@@ -226,14 +213,12 @@ def merge_kept_partials(
     head_size: int,
     window: int,
     sinks: Floats,
-    scratch: Floats,
-    scratch_stride: int,
+    scratch: Rows,
     kept_partials: Floats,
-    out: Floats,
-    out_stride: int,
+    out: Rows,
 ) -> None:
-    """Work units are rows; those of prefill have -1 for their last partial."""
-    size, total = head_size + 2 * LANES, at(scratch, thread * scratch_stride)
+    """Work units are rows. A row of prefill has -1 for its last partial, and is skipped."""
+    size, total = head_size + 2 * LANES, row_at(scratch, thread)
     for row in range(first, last):
         if last_partials[row] < 0:
             continue
@@ -242,4 +227,4 @@ def merge_kept_partials(
             _begin(total, head_size, sinks, head)
             for kept in range(last_partials[row] + 1 - splits, last_partials[row] + 1):
                 _merge(total, at(kept_partials, (kept * heads + head) * size), head_size)
-            _conclude(total, head_size, at(out, row * out_stride + head * head_size))
+            _finish(total, head_size, at(row_at(out, row), head * head_size))

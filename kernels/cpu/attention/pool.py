@@ -19,12 +19,10 @@ from warmslot.kernels.paging import PAGE_TOKENS, require_rows
 
 
 class LayerSide(NamedTuple):
-    """Locates one layer's keys or values in a pool. Strides count 16-bit words."""
+    """One layer's keys or values in a pool."""
 
     layout: Side
-    data: NDArray[np.uint16]  # starts at the first head
-    head_stride: int
-    page_stride: int
+    data: NDArray[np.uint16]  # (page, head, word)
 
 
 class Pool:
@@ -34,6 +32,10 @@ class Pool:
         # Huge pages speed deep steps by up to 4%, but in a virtual machine their first touch doubles a restore's time.
         memory = reserve_bytes(pages * kv.page_bytes, huge_pages=False)
         self._pages = memory.view(np.uint16).reshape(pages, kv.page_bytes // 2)
+        self._heads = {}  # for each group: (page, head of any of its layers, word of the keys and then the values)
+        for group in kv.groups:
+            own = self._pages[:, PAGE_TOKENS * group.offset // 2 :][:, : group.page_bytes // 2]
+            self._heads[group] = own.reshape(pages, group.layers * group.kv_heads, _head_words(group))
         layouts = {_layout(group, side) for group in kv.groups for side in (KEYS, VALUES)}
         self._movers = {layout: _mover(layout) for layout in layouts}
 
@@ -43,12 +45,13 @@ class Pool:
         rotates = bool(self._frequencies) and self.kv.format.keys == "f16"
         return [kernel for kernel, _ in self._movers.values()] + [rotate_keys] * rotates
 
-    def side(self, layer: int, side: int, page: int = 0) -> LayerSide:
+    def side(self, layer: int, side: int) -> LayerSide:
         group = self.kv.group_of(layer)
-        head_bytes = sum(group.row_bytes)
-        before = group.offset + (layer - group.first_layer) * group.kv_heads * head_bytes + side * group.row_bytes[KEYS]
-        data = self._pages[page, PAGE_TOKENS * before // 2 :]
-        return LayerSide(_layout(group, side), data, PAGE_TOKENS * head_bytes // 2, self._pages.shape[1])
+        first_head, start = (
+            (layer - group.first_layer) * group.kv_heads,
+            side * PAGE_TOKENS * group.row_bytes[KEYS] // 2,
+        )
+        return LayerSide(_layout(group, side), self._heads[group][:, first_head:, start:])
 
     def copy_page(self, source: int, target: int) -> None:
         self._pages[target] = self._pages[source]
@@ -82,20 +85,26 @@ class Pool:
 
     def _move(self, page: int, side: int, blob: NDArray[np.uint8], offset: int, count: int, into_page: bool) -> None:
         for group in self.kv.groups:
-            layout, data, head_stride, _ = self.side(group.first_layer, side, page)
+            layout, data = self.side(group.first_layer, side)
             kernel, extras = self._movers[layout]
             rows = blob[group.offset + side * group.kv_heads * group.row_bytes[KEYS] :]
             strides = self.kv.token_bytes // 2, group.token_bytes // group.layers // 2, layout.row_words
             shape = group.layers, group.kv_heads, group.head_size, layout.is_key
-            kernel.as_function(data, head_stride, rows, *strides, *shape, offset, count, into_page, *extras)()
+            kernel.as_function(
+                data[page], _head_words(group), rows, *strides, *shape, offset, count, into_page, *extras
+            )()
 
     def _shift_keys(self, group: KvGroup, page: int, tokens: range, shift: int) -> None:
         frequencies, pairs = np.zeros((group.layers, group.head_size // 2)), np.zeros(group.layers, np.int32)
         for layer, own in enumerate(self._frequencies[group.layer_slice]):
             frequencies[layer, : len(own)], pairs[layer] = own, len(own)
         angles = np.concatenate([np.cos(shift * frequencies), np.sin(shift * frequencies)], 1, dtype=np.float32)
-        keys, shape = self.side(group.first_layer, KEYS, page), (group.layers, group.kv_heads, group.head_size)
-        rotate_keys.as_function(keys.data, keys.head_stride, angles, pairs, *shape, tokens.start, tokens.stop)()
+        keys, shape = self._heads[group][page], (group.layers, group.kv_heads, group.head_size)
+        rotate_keys.as_function(keys, _head_words(group), angles, pairs, *shape, tokens.start, tokens.stop)()
+
+
+def _head_words(group: KvGroup) -> int:
+    return PAGE_TOKENS * sum(group.row_bytes) // 2
 
 
 def _layout(group: KvGroup, side: int) -> Side:

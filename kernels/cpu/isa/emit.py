@@ -10,12 +10,12 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from warmslot.kernels.cpu.isa.features import CONVERTS_HALVES
+from warmslot.kernels.cpu.isa.features import CONVERTS_F16
 
 LANES = 16
 VECTOR_BYTES = 4 * LANES
 LINE_BYTES = 64
-LARGEST_HALF, LARGEST_BF16 = 65504.0, float.fromhex("0x1.fep127")
+LARGEST_F16, LARGEST_BF16 = 65504.0, float.fromhex("0x1.fep127")
 ROUNDER, ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 """The floats near this one are the integers, and their bits count up with them."""
 
@@ -35,7 +35,7 @@ def constant(kind: Value, value: float) -> Value:
 
 
 class Emitter:
-    """An IR builder with a few more words. Offsets are in bytes, as Python or IR integers."""
+    """Wraps an IR builder with vector operations. Offsets are in bytes, as Python or IR integers."""
 
     def __init__(self, builder: Value) -> None:
         self.b = builder
@@ -55,7 +55,7 @@ class Emitter:
         return self.b.call(cgutils.get_or_insert_function(self.b.module, signature, name), operands)
 
     def call_new_function(self, name: str, operands: Sequence[Value]) -> tuple["Emitter", Sequence[Value]]:
-        """Answers with an emitter for its body, and its parameters.
+        """Calls a new function, and returns an emitter for its body and its parameters.
 
         LLVM may neither inline it nor unroll its loops: either would push sums out of the registers.
         """
@@ -68,16 +68,16 @@ class Emitter:
         return Emitter(ir.IRBuilder(function.append_basic_block())), function.args
 
     def prefetch(self, pointer: Value, offset: Value = 0, is_near: bool = False, is_write: bool = False) -> None:
-        """Into the first cache if `is_near`, else the second. It may point anywhere."""
+        """Prefetches into L1 if `is_near`, and otherwise into L2. The pointer need not be valid."""
         hints = I32(int(is_write)), I32(3 if is_near else 2), I32(1)
         self.call("llvm.prefetch.p0", ir.VoidType(), self.at(pointer, offset), *hints)
 
     def opaque(self, pointer: Value) -> Value:
-        """The same pointer in a register of its own, so that LLVM does not derive it from another in every round."""
+        """Returns the pointer in a register of its own, so that LLVM does not derive it anew in every round."""
         return self.b.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False)
 
     def pinned(self, value: Value) -> Value:
-        """The same pointer or x86 vector, in a register at this very point. LLVM knows nothing more about it."""
+        """Returns the pointer or x86 vector in a register at this very point, and hides its origin from LLVM."""
         register = "=x,0" if isinstance(value.type, ir.VectorType) else "=r,0"
         return self.b.asm(ir.FunctionType(value.type, [value.type]), "", register, [value], side_effect=True)
 
@@ -94,11 +94,11 @@ class Emitter:
         return self.shuffle(self.b.insert_element(empty, scalar, I32(0)), empty, [0] * count)
 
     def fma(self, a: Value, b: Value, c: Value) -> Value:
-        """Fused wherever the CPU can, and nowhere if it cannot."""
+        """Returns a * b + c, which is always fused if the CPU can fuse, and never if it cannot."""
         return self.call(f"llvm.fmuladd.v{a.type.count}f32", a.type, a, b, c)
 
     def maximum(self, a: Value, b: Value) -> Value:
-        """`b` if either is NaN."""
+        """Returns `b` where either is NaN."""
         return self.b.select(self.b.fcmp_ordered(">", a, b), a, b)
 
     def minimum(self, a: Value, b: Value) -> Value:
@@ -113,7 +113,7 @@ class Emitter:
         return self.b.extract_element(lanes, I32(0))
 
     def round(self, lanes: Value) -> tuple[Value, Value]:
-        """To the nearest even, as floats and as integers: adding ROUNDER pushes the fraction out."""
+        """Rounds to the nearest even, as floats and as integers. Adding ROUNDER pushes the fraction out."""
         shifted = self.b.fadd(lanes, constant(FLOATS, ROUNDER))
         integers = self.b.sub(self.b.bitcast(shifted, INTS), constant(INTS, ROUNDER_BITS))
         return self.b.fsub(shifted, constant(FLOATS, ROUNDER)), integers
@@ -125,7 +125,7 @@ class Emitter:
 
     def widen(self, kind: str, shorts: Value) -> Value:
         b = self.b
-        if kind == "f16" and CONVERTS_HALVES:
+        if kind == "f16" and CONVERTS_F16:
             return b.fpext(b.bitcast(shorts, vector(ir.HalfType())), FLOATS)
         high = b.shl(b.zext(shorts, INTS), constant(INTS, 16))
         if kind == "bf16":
@@ -134,18 +134,18 @@ class Emitter:
         return b.fmul(b.bitcast(placed, FLOATS), constant(FLOATS, 2.0**112))
 
     def to_bf16(self, lanes: Value) -> Value:
-        """Like `to_halves`."""
+        """Rounds to the nearest even, and keeps the result finite as `to_f16` does."""
         b, sixteen = self.b, constant(INTS, 16)
         lanes = self.minimum(self.maximum(lanes, constant(FLOATS, -LARGEST_BF16)), constant(FLOATS, LARGEST_BF16))
         bits = b.bitcast(lanes, INTS)
         odd = b.and_(b.lshr(bits, sixteen), constant(INTS, 1))
         return b.trunc(b.lshr(b.add(b.add(bits, odd), constant(INTS, 0x7FFF)), sixteen), SHORTS)
 
-    def to_halves(self, lanes: Value) -> Value:
+    def to_f16(self, lanes: Value) -> Value:
         """Rounds to the nearest even. The result is always finite, so that a masked value times zero is zero."""
         b = self.b
-        lanes = self.minimum(self.maximum(lanes, constant(FLOATS, -LARGEST_HALF)), constant(FLOATS, LARGEST_HALF))
-        if CONVERTS_HALVES:
+        lanes = self.minimum(self.maximum(lanes, constant(FLOATS, -LARGEST_F16)), constant(FLOATS, LARGEST_F16))
+        if CONVERTS_F16:
             return b.bitcast(b.fptrunc(lanes, vector(ir.HalfType())), SHORTS)
         size = self.absolute(lanes)
         bits = b.bitcast(size, INTS)

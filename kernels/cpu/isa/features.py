@@ -1,11 +1,32 @@
-"""Which instructions the kernels may use: those that numba compiles for, which are the host's unless
-NUMBA_CPU_NAME and NUMBA_CPU_FEATURES say otherwise."""
+"""Chooses the instruction set of the kernels, and holds the tile sizes that suit each one.
 
-from typing import Literal
+The choice follows what numba compiles for: the host, unless NUMBA_CPU_NAME and NUMBA_CPU_FEATURES say otherwise.
+"""
+
+from typing import Literal, NamedTuple
 
 from numba.core.registry import cpu_target
 
 Isa = Literal["avx512-vnni", "avx512", "avx2", "portable"]
+
+
+class Tuning(NamedTuple):
+    """How much work each kernel keeps in registers. None of these sizes affects a bit of any result."""
+
+    float_rows: int  # in a tile of a matmul with float weights
+    quantised_rows: int  # in a tile of a matmul with quantised weights
+    streams: int  # the places at which a matmul of few rows reads its weights at once, since memory is faster so
+    attention_tile: tuple[int, int]  # the queries and the vectors of a tile over float KV
+    code_tile: tuple[int, int]  # the queries and the lanes of a register, in a tile over quantised KV
+    strip_vectors: int  # in a strip of a delta-net's state
+
+
+TUNINGS: dict[Isa, Tuning] = {
+    "avx512-vnni": Tuning(8, 4, streams=4, attention_tile=(6, 4), code_tile=(6, 16), strip_vectors=4),
+    "avx512": Tuning(12, 1, streams=4, attention_tile=(6, 4), code_tile=(6, 16), strip_vectors=4),
+    "avx2": Tuning(2, 1, streams=2, attention_tile=(6, 1), code_tile=(3, 8), strip_vectors=2),
+    "portable": Tuning(1, 1, streams=4, attention_tile=(3, 1), code_tile=(1, 16), strip_vectors=1),
+}
 
 _triple, _cpu_name, _feature_list = cpu_target.target_context.codegen().magic_tuple()
 FEATURES = {feature[1:] for feature in _feature_list.split(",") if feature.startswith("+")}
@@ -20,8 +41,9 @@ def choose_isa(features: set[str]) -> Isa:
 
 
 ISA = choose_isa(FEATURES)
-HAS_SHORT_SUMS = ISA in ("avx512", "avx2")
+TUNING = TUNINGS[ISA]
+HAS_SHORT_SUMS = ISA in ("avx512", "avx2")  # quantised products are added in 16 bits: see `short_sums.py`
 
 IS_ZEN = _cpu_name.startswith("znver")
 IS_X86 = _triple.startswith("x86")
-CONVERTS_HALVES = not IS_X86 or "f16c" in FEATURES
+CONVERTS_F16 = not IS_X86 or "f16c" in FEATURES

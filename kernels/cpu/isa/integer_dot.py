@@ -11,45 +11,32 @@ from warmslot.kernels.weights import WeightType
 def group_dots(
     e: Emitter, kind: WeightType, group: int, inputs: list[Value], block: Value
 ) -> dict[tuple[int, int], Value]:
-    """For each input block and each 16 rows of the panel, the sums over the columns that share a scale."""
-    dot, layout, vectors = {"avx512-vnni": _Vnni, "portable": _Portable}[ISA], PANEL_LAYOUTS[kind], range(PANEL_VECTORS)
+    """Returns, for each input block and each 16 rows of the panel, the sums over the columns that share a scale."""
+    add = {"avx512-vnni": _add_vnni, "portable": _add_portable}[ISA]
+    layout, vectors = PANEL_LAYOUTS[kind], range(PANEL_VECTORS)
     starts = [I32(0) if layout.has_offsets else e.load(I32, x, INPUT_CORRECTIONS_AT + 4 * group) for x in inputs]
-    sums = {(r, v): dot(e, start) for r, start in enumerate(starts) for v in vectors}
+    sums = {(r, v): e.splat(start) for r, start in enumerate(starts) for v in vectors}
     for quad in sorted(group_quads(layout, group), key=lambda quad: quad % layout.planes[0]):  # word by word
         weights = [unpack(e, layout, unsigned_table(kind), block, quad, v) for v in vectors]
         for r, x in enumerate(inputs):
             values = e.b.bitcast(e.splat(e.load(I32, x, 4 * quad)), BYTES)
             for v in vectors:
-                sums[r, v].add(weights[v], values)
-    return {cell: dot.total for cell, dot in sums.items()}
+                sums[r, v] = add(e, sums[r, v], weights[v], values)
+    return sums
 
 
-class _Dot:
-    """A running sum."""
-
-    def __init__(self, e: Emitter, start: Value) -> None:
-        self.e = e
-        self.total = e.splat(start)
-
-    def add(self, weights: Value, values: Value) -> None:
-        raise NotImplementedError
+def _add_vnni(e: Emitter, total: Value, weights: Value, values: Value) -> Value:
+    return e.call("llvm.x86.avx512.vpdpbusd.512", INTS, total, e.b.bitcast(weights, INTS), e.b.bitcast(values, INTS))
 
 
-class _Vnni(_Dot):
-    def add(self, weights: Value, values: Value) -> None:
-        operands = (self.e.b.bitcast(operand, INTS) for operand in (weights, values))
-        self.total = self.e.call("llvm.x86.avx512.vpdpbusd.512", INTS, self.total, *operands)
-
-
-class _Portable(_Dot):
-    def add(self, weights: Value, values: Value) -> None:
-        """Even and odd bytes are widened in place, in a pattern that LLVM maps to a multiply-add of pairs."""
-        e, b = self.e, self.e.b
-        shorts, wide = vector(I16, 2 * LANES), vector(I32, 2 * LANES)
-        weights, values, eight = b.bitcast(weights, shorts), b.bitcast(values, shorts), constant(shorts, 8)
-        even = b.and_(weights, constant(shorts, 0xFF)), b.ashr(b.shl(values, eight), eight)
-        odd = b.lshr(weights, eight), b.ashr(values, eight)
-        for left, right in even, odd:
-            products = b.mul(b.sext(left, wide), b.sext(right, wide))
-            pairs = [e.shuffle(products, products, range(first, 2 * LANES, 2)) for first in (0, 1)]
-            self.total = b.add(self.total, b.add(*pairs))
+def _add_portable(e: Emitter, total: Value, weights: Value, values: Value) -> Value:
+    """Widens even and odd bytes in place, in a pattern that LLVM maps to a multiply-add of pairs."""
+    b, shorts, wide = e.b, vector(I16, 2 * LANES), vector(I32, 2 * LANES)
+    weights, values, eight = b.bitcast(weights, shorts), b.bitcast(values, shorts), constant(shorts, 8)
+    even = b.and_(weights, constant(shorts, 0xFF)), b.ashr(b.shl(values, eight), eight)
+    odd = b.lshr(weights, eight), b.ashr(values, eight)
+    for left, right in even, odd:
+        products = b.mul(b.sext(left, wide), b.sext(right, wide))
+        pairs = [e.shuffle(products, products, range(first, 2 * LANES, 2)) for first in (0, 1)]
+        total = b.add(total, b.add(*pairs))
+    return total

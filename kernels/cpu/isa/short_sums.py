@@ -48,14 +48,14 @@ TILE_HEIGHTS = (4, 2, 1)
 WORDS = vector(I16, 2 * LANES)
 
 LARGEST_LEVEL_SUM = (2**15 - 1) // 127
-"""Of the unsigned levels whose products one 16-bit sum may take."""
+"""One 16-bit sum can take the products of unsigned levels that add up to this."""
 
 Table = tuple[int, ...]
 Weights = Callable[[Table, int], Value]
-"""Of 16 rows of a panel, by the number of a quad of columns."""
+"""Gives the weights of 16 rows of a panel, for a table and the number of a quad of columns."""
 
 Scaling = tuple[Value, Value, Value | None]
-"""The factor and the addend that turn what `_group_dots` gives into the sum times the weights' scale; their offset."""
+"""The factor and addend that turn a result of `_group_dots` into the sum times the weights' scale, and their offset."""
 
 
 class _Chain(NamedTuple):
@@ -67,7 +67,7 @@ class _Chain(NamedTuple):
 
 
 def _digits(kind: WeightType) -> dict[int, Table]:
-    """Tables whose multiples add up to the unsigned levels."""
+    """Returns tables by their factors. The multiples of the tables add up to the unsigned levels."""
     table = unsigned_table(kind)
     if 2 * max(table, default=0) <= LARGEST_LEVEL_SUM:
         return {1: table}
@@ -97,7 +97,7 @@ def _multiply_pairs(e: Emitter, a: Value, b: Value) -> Value:
 
 
 def _settled(e: Emitter, value: Value) -> Value:
-    """LLVM would reorder a tile's integer sums, and then run out of AVX2's registers."""
+    """Pins a value, or LLVM would reorder a tile's integer sums and run out of AVX2's registers."""
     if ISA == "avx512":
         return value
     low, high = (e.pinned(half) for half in e.halves(value))
@@ -105,7 +105,7 @@ def _settled(e: Emitter, value: Value) -> Value:
 
 
 def _group_dots(e: Emitter, kind: WeightType, group: int, weights: Weights, inputs: list[Value]) -> list[Value]:
-    """For each input block: ROUNDER + its exact sums with the 16 rows, over the columns that share a scale."""
+    """Returns for each input block ROUNDER + its exact sums with 16 rows, over the columns that share a scale."""
 
     def broadcast(x: Value, offset: int, lanes: Value) -> Value:
         return e.b.bitcast(e.splat(e.load(I32, x, offset)), lanes)
@@ -165,7 +165,7 @@ def _add_by_rows(e: Emitter, kind: WeightType, block: Block, x: Value) -> None:
 
 
 def _unpacked(e: Emitter, kind: WeightType, block: Value, v: int) -> Weights:
-    """All at once, here."""
+    """Unpacks the whole block at this point of the code."""
     keys = [(table, quad) for table in _digits(kind).values() for quad in range(QUADS)]
     weights = {(table, quad): unpack(e, PANEL_LAYOUTS[kind], table, block, quad, v) for table, quad in keys}
     return lambda table, quad: weights[table, quad]
@@ -199,6 +199,6 @@ def _add_tile(
 
 
 def add_block(e: Emitter, kind: WeightType, block: Block) -> None:
-    """`x` lies block by block."""
+    """Adds a block's products to the sums of a pass. The input lies block by block."""
     x = e.at(block.x, e.b.mul(block.number, block.x_stride))
     (_add_by_rows if ISA == "avx512" else _add_by_tiles)(e, kind, block, x)

@@ -14,6 +14,7 @@ from warmslot.kernels.cpu.isa.emit import F32, FLOATS, I32, I64, INTS, LANES, Em
 
 LOG2_E = 1 / math.log(2)
 MEMORY = "memory"
+number = types.int64
 
 helper = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 """Decorates a function that kernels call."""
@@ -36,7 +37,7 @@ class _LanesModel(models.PrimitiveModel):
 def operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Value]], Any]:
     """Turns `function(emitter, *IR values)` into something that kernels call.
 
-    A MEMORY parameter arrives as a typed pointer, and a MEMORY result has the type of the first argument.
+    A MEMORY parameter takes any type, and an array arrives as a pointer. A MEMORY result has the first argument's type.
     """
 
     def decorate(function: Callable[..., Value]) -> Any:
@@ -73,9 +74,21 @@ for _operator, _instruction in (("add", "fadd"), ("sub", "fsub"), ("mul", "fmul"
     _define_arithmetic(getattr(operator, _operator), _instruction)
 
 
-@operation(MEMORY, MEMORY, types.int64)
+@operation(MEMORY, MEMORY, number)
 def at(e: Emitter, pointer: Value, index: Value) -> Value:
     return e.b.gep(pointer, [index])
+
+
+@helper
+def row_at(rows: Value, row: int) -> Value:
+    """Returns the start of a row of `kernel.Rows`."""
+    return at(rows[0], row * rows[1])
+
+
+@helper
+def head_at(heads: Value, page: int, head: int) -> Value:
+    """Returns the start of one head's keys or values in a page of `kernel.Heads`."""
+    return at(heads[0], page * heads[1] + head * heads[2])
 
 
 @operation(types.boolean, MEMORY)
@@ -83,19 +96,19 @@ def is_given(e: Emitter, pointer: Value) -> Value:
     return e.b.icmp_unsigned("!=", pointer, pointer.type(None))
 
 
-@operation(lanes_type, MEMORY, types.int64)
+@operation(lanes_type, MEMORY, number)
 def load(e: Emitter, floats: Value, index: Value) -> Value:
     return e.load(FLOATS, e.b.gep(floats, [index]))
 
 
-@operation(types.none, MEMORY, types.int64, lanes_type)
+@operation(types.none, MEMORY, number, lanes_type)
 def store(e: Emitter, floats: Value, index: Value, lanes: Value) -> None:
     e.store(lanes, e.b.gep(floats, [index]))
 
 
-@operation(types.none, MEMORY, types.int64)
+@operation(types.none, MEMORY, number)
 def prefetch(e: Emitter, memory: Value, index: Value) -> None:
-    """It may point anywhere."""
+    """Prefetches into L1. The address need not be valid."""
     e.prefetch(e.b.gep(memory, [index]), is_near=True)
 
 
@@ -103,33 +116,33 @@ def lanes_below(e: Emitter, count: Value) -> Value:
     return e.b.icmp_signed("<", ir.Constant(INTS, list(range(LANES))), e.splat(e.b.trunc(count, I32)))
 
 
-@operation(types.none, MEMORY, types.int64, lanes_type, types.int64)
+@operation(types.none, MEMORY, number, lanes_type, number)
 def store_first(e: Emitter, floats: Value, index: Value, lanes: Value, count: Value) -> None:
-    """Writes the other lanes' memory back as it was."""
+    """Stores the first `count` lanes, and writes the other lanes' memory back as it was."""
     target = e.b.gep(floats, [index])
     e.store(e.b.select(lanes_below(e, count), lanes, e.load(FLOATS, target)), target)
 
 
-@operation(lanes_type, MEMORY, types.int64, types.boolean)
-def load_halves(e: Emitter, halves: Value, index: Value, is_bf16: Value) -> Value:
-    return e.b.select(is_bf16, *(e.load_floats(kind, e.b.gep(halves, [index])) for kind in ("bf16", "f16")))
+@operation(lanes_type, MEMORY, number, types.boolean)
+def load_words(e: Emitter, words: Value, index: Value, is_bf16: Value) -> Value:
+    return e.b.select(is_bf16, *(e.load_floats(kind, e.b.gep(words, [index])) for kind in ("bf16", "f16")))
 
 
-@operation(types.none, MEMORY, types.int64, types.float32)
-def store_half(e: Emitter, halves: Value, index: Value, value: Value) -> None:
-    e.store(e.b.extract_element(e.to_halves(e.splat(value)), I32(0)), e.b.gep(halves, [index]))
+@operation(types.none, MEMORY, number, types.float32)
+def store_f16(e: Emitter, words: Value, index: Value, value: Value) -> None:
+    e.store(e.b.extract_element(e.to_f16(e.splat(value)), I32(0)), e.b.gep(words, [index]))
 
 
-@operation(types.none, MEMORY, types.int64, lanes_type, types.boolean)
-def store_halves(e: Emitter, halves: Value, index: Value, lanes: Value, is_bf16: Value) -> None:
-    e.store(e.b.select(is_bf16, e.to_bf16(lanes), e.to_halves(lanes)), e.b.gep(halves, [index]))
+@operation(types.none, MEMORY, number, lanes_type, types.boolean)
+def store_words(e: Emitter, words: Value, index: Value, lanes: Value, is_bf16: Value) -> None:
+    e.store(e.b.select(is_bf16, e.to_bf16(lanes), e.to_f16(lanes)), e.b.gep(words, [index]))
 
 
-@operation(types.none, MEMORY, types.int64, types.int64, lanes_type, types.boolean)
-def scatter_halves(e: Emitter, halves: Value, index: Value, stride: Value, lanes: Value, is_bf16: Value) -> None:
-    converted = e.b.select(is_bf16, e.to_bf16(lanes), e.to_halves(lanes))
+@operation(types.none, MEMORY, number, number, lanes_type, types.boolean)
+def scatter_words(e: Emitter, words: Value, index: Value, stride: Value, lanes: Value, is_bf16: Value) -> None:
+    converted = e.b.select(is_bf16, e.to_bf16(lanes), e.to_f16(lanes))
     for lane in range(LANES):
-        target = e.b.gep(halves, [e.b.add(index, e.b.mul(stride, I64(lane)))])
+        target = e.b.gep(words, [e.b.add(index, e.b.mul(stride, I64(lane)))])
         e.store(e.b.extract_element(converted, I32(lane)), target)
 
 
@@ -145,19 +158,19 @@ def fma(e: Emitter, a: Value, b: Value, c: Value) -> Value:
 
 @operation(lanes_type, lanes_type, lanes_type)
 def maximum(e: Emitter, a: Value, b: Value) -> Value:
-    """`b` where either is NaN."""
+    """Returns `b` where either is NaN."""
     return e.maximum(a, b)
 
 
 @operation(lanes_type, lanes_type, lanes_type)
 def minimum(e: Emitter, a: Value, b: Value) -> Value:
-    """`b` where either is NaN."""
+    """Returns `b` where either is NaN."""
     return e.minimum(a, b)
 
 
 @operation(lanes_type, lanes_type)
 def nearest(e: Emitter, lanes: Value) -> Value:
-    """The nearest integers, for sizes below 2**22."""
+    """Returns the nearest integers, for magnitudes below 2**22."""
     return e.round(lanes)[0]
 
 
@@ -166,12 +179,12 @@ def square_root(e: Emitter, lanes: Value) -> Value:
     return e.call("llvm.sqrt.v16f32", FLOATS, lanes)
 
 
-@operation(lanes_type, lanes_type, types.int64, types.int64, types.float32)
+@operation(lanes_type, lanes_type, number, number, types.float32)
 def keep_between(e: Emitter, lanes: Value, first: Value, end: Value, fill: Value) -> Value:
     return e.b.select(e.b.and_(e.b.not_(lanes_below(e, first)), lanes_below(e, end)), lanes, e.splat(fill))
 
 
-@operation(lanes_type, lanes_type, types.int64, types.float32)
+@operation(lanes_type, lanes_type, number, types.float32)
 def keep_flagged(e: Emitter, lanes: Value, bits: Value, fill: Value) -> Value:
     """Lane i stays if bit i is set."""
     flags = e.b.and_(e.splat(e.b.trunc(bits, I32)), ir.Constant(INTS, [1 << lane for lane in range(LANES)]))
@@ -203,7 +216,7 @@ def _exp2(e: Emitter, x: Value) -> Value:
 
 @operation(lanes_type, lanes_type)
 def exp2(e: Emitter, x: Value) -> Value:
-    """Within 3e-7, and 1 at 0. NaN and all below -100 give 0, which keeps slow subnormals out of later products."""
+    """Is within 3e-7, and exact at 0. NaN and all below -100 give 0, which keeps slow subnormals out of products."""
     return _exp2(e, x)
 
 

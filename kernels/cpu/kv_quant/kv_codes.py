@@ -29,17 +29,15 @@ from warmslot.kernels.cpu.isa.emit import (
     constant,
     vector,
 )
-from warmslot.kernels.cpu.isa.features import ISA
-from warmslot.kernels.cpu.isa.simd import MEMORY, helper, lanes_below, lanes_type, load, operation, store
-from warmslot.kernels.cpu.runtime.kernel import Floats, Halves
+from warmslot.kernels.cpu.isa.features import ISA, TUNING
+from warmslot.kernels.cpu.isa.simd import MEMORY, at, helper, lanes_below, lanes_type, load, number, operation, store
+from warmslot.kernels.cpu.runtime.kernel import Floats, Words
 
-CODE_ROWS, REGISTER_LANES = {"avx512-vnni": (6, 16), "avx512": (6, 16), "avx2": (3, 8), "portable": (1, 16)}[ISA]
-
-number = types.int64
+CODE_ROWS, REGISTER_LANES = TUNING.code_tile
 
 
 def _shift_in_place(bits: int, square: int, term: int) -> int:
-    """A code that reaches the end of its word is shifted down instead."""
+    """Returns how far a code stays shifted. One that reaches the end of its word is shifted down instead."""
     shift = term * bits % square
     return shift if shift + bits < square else 0
 
@@ -51,18 +49,18 @@ _TERM_SCALES = np.array(
 
 @helper
 def term_scales(bits: int, square: int, term: int) -> Value:
-    """By which the product wants 16 terms scaled."""
+    """Returns the factors by which `code_product` needs 16 terms scaled, from `term` on."""
     return load(_TERM_SCALES, (square // 32 * 9 + bits) * 32 + term % 32)
 
 
-def _load_words(e: Emitter, square: int, pointer: Value, offset: Value = 0, lanes: int = LANES) -> Value:
+def _load_codes(e: Emitter, square: int, pointer: Value, offset: Value = 0, lanes: int = LANES) -> Value:
     return e.b.zext(e.load(vector(ir.IntType(square), lanes), pointer, offset), vector(I32, lanes))
 
 
 def _fields(
     e: Emitter, side: Value, bits: Value, square: Value, terms: Value, term: Value, lane: Value
 ) -> Iterator[tuple[int, Value, Value, Value]]:
-    """In a branch for each square: it, the words in which 16 lanes' codes start and end, and their first bit."""
+    """Yields, in a branch for each square: its size, the words where 16 lanes' codes start and end, and the shift."""
     b = e.b
     for size in 16, 32:
         with b.if_then(b.icmp_signed("==", square, I64(size))):
@@ -83,8 +81,8 @@ def _mask(e: Emitter, bits: Value) -> Value:
 def _get(e: Emitter, side: Value, bits: Value, square: Value, terms: Value, term: Value, lane: Value) -> Value:
     b, result = e.b, cgutils.alloca_once(e.b, INTS)
     for size, low, high, shift in _fields(e, side, bits, square, terms, term, lane):
-        rest = b.shl(b.shl(_load_words(e, size, high), constant(INTS, 1)), b.sub(constant(INTS, size - 1), shift))
-        b.store(b.or_(b.lshr(_load_words(e, size, low), shift), rest), result)
+        rest = b.shl(b.shl(_load_codes(e, size, high), constant(INTS, 1)), b.sub(constant(INTS, size - 1), shift))
+        b.store(b.or_(b.lshr(_load_codes(e, size, low), shift), rest), result)
     return b.sitofp(b.and_(b.load(result), _mask(e, bits)), FLOATS)
 
 
@@ -108,12 +106,12 @@ def _put(
     for size, low, high, shift in _fields(e, side, bits, square, terms, term, lane):
         rest = [b.lshr(b.lshr(each, constant(INTS, 1)), b.sub(constant(INTS, size - 1), shift)) for each in both]
         for words, (cleared, added) in (low, [b.shl(each, shift) for each in both]), (high, rest):
-            merged = b.or_(b.and_(_load_words(e, size, words), b.not_(cleared)), added)
+            merged = b.or_(b.and_(_load_codes(e, size, words), b.not_(cleared)), added)
             e.store(b.trunc(merged, vector(ir.IntType(size))), words)
 
 
 @helper
-def read_codes(side: Halves, bits: int, square: int, terms: int, lanes: int, matrix: Floats) -> None:
+def read_codes(side: Words, bits: int, square: int, terms: int, lanes: int, matrix: Floats) -> None:
     for term in range(terms):
         for lane in range(0, lanes, LANES):
             store(matrix, term * lanes + lane, _get(side, bits, square, terms, term, lane))
@@ -121,9 +119,9 @@ def read_codes(side: Halves, bits: int, square: int, terms: int, lanes: int, mat
 
 @helper
 def write_codes(
-    side: Halves, bits: int, square: int, terms: int, lanes: int, matrix: Floats, stride: int, is_key: int, tokens: Any
+    side: Words, bits: int, square: int, terms: int, lanes: int, matrix: Floats, stride: int, is_key: int, tokens: Any
 ) -> None:
-    """Those of the tokens from `tokens[0]` up to `tokens[1]`. It touches their neighbours, within aligned sixteens."""
+    """Writes the codes of tokens `tokens[0]` to `tokens[1] - 1`, and rewrites their neighbours in aligned sixteens."""
     first_term, end_term = (0, terms) if is_key else tokens
     first, end = tokens if is_key else (0, lanes)
     for term in range(first_term, end_term):
@@ -131,21 +129,34 @@ def write_codes(
             _put(side, bits, square, terms, term, lane, load(matrix, term * stride + lane), first - lane, end - lane)
 
 
-def code_product(bits: int, square: int, has_factors: bool, *arguments: Any) -> None:
-    """The tile for a layout that is known at compile time."""
+def code_product(
+    bits: int, square: int, has_factors: bool, a: Any, b: Any, out: Floats, out_stride: int, adds: int
+) -> None:
+    """Computes out = (biases + A @ codes) * factors for one square's lanes, or adds that to `out` if `adds`.
+
+    `a` is (rows, operand, terms), where the operand has 16 floats for the rows' biases and then the rows of A.
+    `b` is (codes, factors, the codes to prefetch). The first three arguments must be known at compile time.
+    """
 
 
 @overload(code_product, prefer_literal=True, jit_options={"forceinline": True})
-def _choose_product(bits, square, has_factors, *arguments):  # type: ignore[no-untyped-def]
+def _choose_product(bits, square, has_factors, a, b, out, out_stride, adds):  # type: ignore[no-untyped-def]
     tile = _code_tile(bits.literal_value, square.literal_value, has_factors.literal_value)
-    return lambda bits, square, has_factors, *arguments: tile(*arguments)
+
+    def product(bits, square, has_factors, a, b, out, out_stride, adds):  # type: ignore[no-untyped-def]
+        (rows, operand, terms), (codes, factors, ahead) = a, b
+        for r in range(0, rows, CODE_ROWS):
+            left, biases, target = at(operand, LANES + r * terms), at(operand, r), at(out, r * out_stride)
+            tile(min(CODE_ROWS, rows - r), (left, biases, codes, terms, factors, target, out_stride, adds, ahead))
+
+    return product
 
 
 def _unpack(e: Emitter, bits: int, square: int, words: Value, term: int, lane: int) -> Value:
     b, kind, (word, shift) = e.b, vector(I32, REGISTER_LANES), divmod(term * bits, square)
 
     def loaded(index: int) -> Value:
-        return _load_words(e, square, words, (index * square + lane) * square // 8, REGISTER_LANES)
+        return _load_codes(e, square, words, (index * square + lane) * square // 8, REGISTER_LANES)
 
     codes = loaded(word)
     if shift + bits >= square:
@@ -159,7 +170,7 @@ def _unpack(e: Emitter, bits: int, square: int, words: Value, term: int, lane: i
 
 @cache
 def _code_tile(bits: int, square: int, has_factors: bool) -> Any:
-    """out = (biases + a @ codes) * factors, for one square's lanes; out += if `adds`. It prefetches as much `ahead`."""
+    """Returns the operation behind `code_product`, for up to CODE_ROWS rows."""
     period, floats = square // math.gcd(bits, square), vector(F32, REGISTER_LANES)
     period_bytes, lanes = period * bits * square // 8, range(0, square, REGISTER_LANES)
 
@@ -198,24 +209,12 @@ def _code_tile(bits: int, square: int, has_factors: bool) -> Any:
                                 total = b.fmul(total, factor)
                             e.store(total, target, 4 * lane)
 
-    def tile(
-        e: Emitter,
-        rows: Value,
-        a: Value,
-        biases: Value,
-        codes: Value,
-        terms: Value,
-        factors: Value,
-        out: Value,
-        out_stride: Value,
-        adds: Value,
-        ahead: Value,
-    ) -> None:
+    def tile(e: Emitter, rows: Value, arguments: Value) -> None:
         for count in range(1, CODE_ROWS + 1):
             with e.b.if_then(e.b.icmp_signed("==", rows, I64(count))):
-                operands = a, biases, codes, terms, factors, out, out_stride, adds, ahead
+                operands = cgutils.unpack_tuple(e.b, arguments)
                 inner, parameters = e.call_new_function(f"codes_{bits}_{count}x{square}", operands)
                 emit(inner, count, parameters)
                 inner.b.ret_void()
 
-    return operation(types.none, number, MEMORY, MEMORY, MEMORY, number, MEMORY, MEMORY, number, number, MEMORY)(tile)
+    return operation(types.none, number, MEMORY)(tile)

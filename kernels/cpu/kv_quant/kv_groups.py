@@ -1,4 +1,4 @@
-"""Packs KVarN's groups from the tail. A group's tile is (terms, lanes), like a side, and `kv_codec.py` is the twin.
+"""Packs KVarN's groups from the tail, as `kv_codec.py` does. A group's tile is (terms, lanes), like a side.
 
 The deviation of a lane without its gain depends only on the terms' factors, and the other way round. So balancing never
 divides the tile: each half of a round is one pass over it, for the sums of x and of its square.
@@ -10,34 +10,37 @@ from warmslot.kernels.cpu.isa.emit import LANES, Value
 from warmslot.kernels.cpu.isa.simd import (
     at,
     fma,
+    head_at,
     helper,
     load,
-    load_halves,
+    load_words,
     max_lanes,
     maximum,
     minimum,
     nearest,
+    row_at,
     splat,
     square_root,
     store,
-    store_half,
-    store_halves,
+    store_f16,
+    store_words,
     sum_lanes,
 )
 from warmslot.kernels.cpu.kv_quant.kv_codes import write_codes
-from warmslot.kernels.cpu.runtime.kernel import Floats, Halves, Ints, Kernel, Longs
+from warmslot.kernels.cpu.rows import copy_floats, fill_floats
+from warmslot.kernels.cpu.runtime.kernel import Floats, Heads, Ints, Kernel, Longs, Rows
 from warmslot.kernels.kv_codec import BALANCING_ROUNDS, DEVIATION_RANGE, LOG_FACTOR_RANGE, MIN_DEVIATION, MIN_STEP
 from warmslot.kernels.kv_format import GROUP_TOKENS
 from warmslot.kernels.paging import PAGE_TOKENS
 
 PACK_FIELDS = 4
 PAGE, HALF, TAIL_PAGES = range(3)
-"""A page that the step ends: it, which half of a group it gets or -1 for zeros, and that group's pages in the tail."""
+"""A *pack* has a page that the step completes, its half of a group or -1 for zeros, and that group's tail pages."""
 
 FACTOR_RANGE = math.exp(LOG_FACTOR_RANGE[0]), math.exp(LOG_FACTOR_RANGE[1])
 
 FACTORS, INVERSES, BEST, DEVIATIONS, SQUARES, AXIS_VECTORS = range(6)
-"""An *axis* is these vectors, for the terms or for the lanes. Its deviations are those before its own factors."""
+"""An *axis* holds these vectors, for the terms or for the lanes. Its deviations leave out its own factors."""
 
 
 def scratch_floats(head_size: int) -> int:
@@ -98,8 +101,7 @@ def _imbalance(axis: Floats, count: int) -> float:
 @helper
 def _balance(tile: Floats, terms: int, lanes: int, by_term: Floats, by_lane: Floats) -> None:
     for axis, count in (by_term, terms), (by_lane, lanes):
-        for i in range(0, DEVIATIONS * count, LANES):
-            store(axis, i, splat(1))
+        fill_floats(axis, DEVIATIONS * count, 1)
     least = math.inf
     for done in range(BALANCING_ROUNDS + 1):
         if done:
@@ -112,13 +114,12 @@ def _balance(tile: Floats, terms: int, lanes: int, by_term: Floats, by_lane: Flo
         if found <= least:
             least = found
             for axis, count in (by_term, terms), (by_lane, lanes):
-                for i in range(0, count, LANES):
-                    store(axis, BEST * count + i, load(axis, i))
+                copy_floats(axis, at(axis, BEST * count), count)
 
 
 @helper
 def _round_term(row: Floats, lanes: int, gains: Floats, top: int) -> tuple[float, float]:
-    """Leaves its codes in its place, and answers with its step and low, in which its own factor cancels."""
+    """Replaces a term's values by their codes. Returns its step and low, in which the term's own factor cancels."""
     highest, lowest = splat(-math.inf), splat(math.inf)
     for i in range(0, lanes, LANES):
         x = load(row, i) / load(gains, i)
@@ -138,53 +139,46 @@ def pack_groups(
     thread: int,
     packs: Ints,
     pack_count: Longs,
-    tail: Halves,
-    tail_head_stride: int,
-    tail_page_stride: int,
+    tail: Heads,
     is_bf16: int,
-    side: Halves,
-    head_stride: int,
-    page_stride: int,
+    side: Heads,
     side_words: int,
     head_size: int,
     is_key: int,
     bits: int,
     square: int,
-    scratch: Floats,
-    scratch_stride: int,
+    scratch: Rows,
 ) -> None:
     """Work units are (head, pack)."""
     terms, lanes = (head_size, GROUP_TOKENS) if is_key else (GROUP_TOKENS, head_size)
     page_terms, page_lanes = (head_size, PAGE_TOKENS) if is_key else (PAGE_TOKENS, head_size)
-    tile, half_step = at(scratch, thread * scratch_stride), PAGE_TOKENS * (1 if is_key else head_size)
+    tile, half_step = row_at(scratch, thread), PAGE_TOKENS * (1 if is_key else head_size)
     by_term, by_lane = at(tile, terms * lanes), at(tile, terms * (lanes + AXIS_VECTORS))
     gains, code_words = at(by_lane, BEST * lanes), PAGE_TOKENS * head_size * bits // 16
     for unit in range(first, last):
         head, pack = unit // pack_count[0], at(packs, unit % pack_count[0] * PACK_FIELDS)
-        target, half = at(side, pack[PAGE] * page_stride + head * head_stride), pack[HALF]
+        target, half = head_at(side, pack[PAGE], head), pack[HALF]
         for i in range(side_words):
             target[i] = 0
         if half < 0:
             continue
         for part in range(2):
-            source = at(tail, pack[TAIL_PAGES + part] * tail_page_stride + head * tail_head_stride)
+            source = head_at(tail, pack[TAIL_PAGES + part], head)
             for term in range(page_terms):
                 for i in range(0, page_lanes, LANES):
-                    store(
-                        tile, part * half_step + term * lanes + i, load_halves(source, term * page_lanes + i, is_bf16)
-                    )
+                    store(tile, part * half_step + term * lanes + i, load_words(source, term * page_lanes + i, is_bf16))
         _balance(tile, terms, lanes, by_term, by_lane)
 
         factors, first_term = at(target, code_words), 0 if is_key else half * PAGE_TOKENS
         for term in range(page_terms):
             step, low = _round_term(at(tile, (first_term + term) * lanes), lanes, gains, (1 << bits) - 1)
-            store_half(factors, PAGE_TOKENS + term, step if is_key and not half else low)
+            store_f16(factors, PAGE_TOKENS + term, step if is_key and not half else low)
             if not is_key:
-                store_half(factors, term, step)
+                store_f16(factors, term, step)
         gains_at = 0 if is_key else GROUP_TOKENS
         count = PAGE_TOKENS if is_key else side_words - code_words - GROUP_TOKENS
         for i in range(0, min(count, lanes - half * count), LANES):
-            store_halves(factors, gains_at + i, load(gains, half * count + i), False)
+            store_words(factors, gains_at + i, load(gains, half * count + i), False)
         write_codes(
             target, bits, square, page_terms, page_lanes, at(tile, half * half_step), lanes, is_key, (0, PAGE_TOKENS)
         )

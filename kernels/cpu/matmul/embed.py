@@ -6,14 +6,14 @@ import numpy as np
 from numba import types
 
 from warmslot.kernels.cpu.isa.emit import F32, I16, I32, LANES, Emitter, Value
-from warmslot.kernels.cpu.isa.simd import MEMORY, at, operation
+from warmslot.kernels.cpu.isa.simd import MEMORY, at, operation, row_at
 from warmslot.kernels.cpu.matmul.panels import PANEL_LAYOUTS, PANEL_ROWS, Panels
-from warmslot.kernels.cpu.runtime.kernel import Argument, BoundKernel, Bytes, Floats, Ints, Kernel
+from warmslot.kernels.cpu.runtime.kernel import Argument, BoundKernel, Bytes, Floats, Ints, Kernel, Rows
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, WeightType
 
 
 def embed_kernel(table: Panels, **arguments: Argument) -> BoundKernel:
-    """Work units are rows. Those of negative tokens stay as they are."""
+    """Work units are rows. The rows of negative tokens stay as they are."""
     if table.type not in QUANTISED:
         return _embed_floats(table.type).bind(table=table.data, columns=table.columns, **arguments)
     layout = PANEL_LAYOUTS[table.type]
@@ -31,9 +31,9 @@ def embed_kernel(table: Panels, **arguments: Argument) -> BoundKernel:
 
 
 @operation(types.float32, MEMORY, types.boolean)
-def _read_half(e: Emitter, pointer: Value, is_brain_float: Value) -> Value:
+def _read_16_bits(e: Emitter, pointer: Value, is_bf16: Value) -> Value:
     shorts = e.splat(e.load(I16, pointer), LANES)
-    return e.b.extract_element(e.b.select(is_brain_float, e.widen("bf16", shorts), e.widen("f16", shorts)), I32(0))
+    return e.b.extract_element(e.b.select(is_bf16, e.widen("bf16", shorts), e.widen("f16", shorts)), I32(0))
 
 
 @operation(types.float32, MEMORY)
@@ -50,16 +50,14 @@ def _read_word(e: Emitter, pointer: Value) -> Value:
 def _embed_floats(kind: WeightType) -> Kernel:
     size, is_bf16 = BLOCK_BYTES[kind] // BLOCK, kind == "bf16"
 
-    def embed(
-        first: int, last: int, thread: int, table: Bytes, columns: int, tokens: Ints, out: Floats, out_stride: int
-    ) -> None:
+    def embed(first: int, last: int, thread: int, table: Bytes, columns: int, tokens: Ints, out: Rows) -> None:
         for row in range(first, last):
             if tokens[row] < 0:
                 continue
             panel, lane = tokens[row] // PANEL_ROWS, tokens[row] % PANEL_ROWS
             for column in range(columns):
                 value = at(table, size * ((panel * columns + column) * PANEL_ROWS + lane))
-                out[row * out_stride + column] = _read_float(value) if size == 4 else _read_half(value, is_bf16)
+                row_at(out, row)[column] = _read_float(value) if size == 4 else _read_16_bits(value, is_bf16)
 
     return Kernel(embed)
 
@@ -78,8 +76,7 @@ def _embed_codes(
     has_offsets: int,
     levels: Floats,
     tokens: Ints,
-    out: Floats,
-    out_stride: int,
+    out: Rows,
 ) -> None:
     """`unpack.py` says where a quad of columns lies."""
     head_bytes, quads = 2 * PANEL_ROWS * groups * (1 + has_offsets), BLOCK // 4 // groups
@@ -88,11 +85,11 @@ def _embed_codes(
             continue
         panel, lane = tokens[row] // PANEL_ROWS, tokens[row] % PANEL_ROWS
         for index in range(blocks):
-            block, target = at(table, (panel * blocks + index) * block_bytes), at(out, row * out_stride + index * BLOCK)
+            block, target = at(table, (panel * blocks + index) * block_bytes), at(row_at(out, row), index * BLOCK)
             for group in range(groups):
                 head = at(block, 2 * (group * PANEL_ROWS + lane))
-                scale = _read_half(head, False)
-                offset = _read_half(at(head, 2 * groups * PANEL_ROWS), False) if has_offsets else np.float32(-0.0)
+                scale = _read_16_bits(head, False)
+                offset = _read_16_bits(at(head, 2 * groups * PANEL_ROWS), False) if has_offsets else np.float32(-0.0)
                 for quad in range(group * quads, (group + 1) * quads):
                     codes = low_bits = 0
                     for plane in range(plane_count):

@@ -6,7 +6,7 @@ from typing import Any
 from numba.extending import overload
 
 from warmslot.kernels.cpu.isa import short_sums
-from warmslot.kernels.cpu.isa.features import HAS_SHORT_SUMS, IS_ZEN, ISA
+from warmslot.kernels.cpu.isa.features import HAS_SHORT_SUMS, IS_ZEN, ISA, TUNING
 from warmslot.kernels.cpu.isa.simd import at
 from warmslot.kernels.cpu.matmul import tiles
 from warmslot.kernels.cpu.matmul.panels import PANEL_ROWS, PANEL_VECTORS
@@ -15,22 +15,18 @@ from warmslot.kernels.cpu.matmul.quantise import rounding_for
 from warmslot.kernels.cpu.runtime.kernel import Bytes, Floats, Kernel, Longs
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, WeightType
 
-FLOAT_TILE_ROWS = {"avx512-vnni": 8, "avx512": 12, "avx2": 2, "portable": 1}[ISA]
-QUANTISED_TILE_ROWS = 4 if ISA == "avx512-vnni" else 1
+STREAMS = TUNING.streams
 STREAM_AHEAD_BYTES = 4096
 """Prefetching reads a plain stream 50% faster on a Skylake Xeon. On an EPYC with VNNI, F16 gains 10% and Q8_0 none."""
 
 CODES_AHEAD_BYTES = 8192
 """Unpacking fills the CPU's window of instructions, which then holds too few loads to keep memory busy on its own."""
 
-STREAMS = 2 if ISA == "avx2" else 4
-"""Few rows wait for memory, which answers faster when it is read at several places at once."""
-
 STREAMS_FEW_ROWS = ISA == "avx512-vnni" and not IS_ZEN
-"""In place of tiles. One row of Q8_0 is then 1.5 times as fast on Sapphire Rapids, and 0.7 times on Zen 4."""
+"""Whether few rows take passes and not tiles. One row of Q8_0 then runs 1.5x on Sapphire Rapids, 0.7x on Zen 4."""
 
 TASK_BYTES = 1 << 19
-"""Of weights. Each task starts a new stream from memory, so smaller ones cost more than they even out."""
+"""The weights of one task. Each starts a new stream from memory, so smaller tasks cost more than they even out."""
 
 
 def task_count(weight_bytes: int, threads: int) -> int:
@@ -53,16 +49,16 @@ def _most_streamed_rows(kind: WeightType) -> int:
 
 
 def _tile(kind: str, *arguments: Any) -> None:
-    """For a weight type that is known at compile time."""
+    """Calls the tile for a weight type that is known at compile time."""
 
 
 @overload(_tile, prefer_literal=True, jit_options={"forceinline": True})
 def _choose_tile(kind, *arguments):  # type: ignore[no-untyped-def]
     name = kind.literal_value
     if name in QUANTISED:
-        tile = tiles.quantised_tile(name, QUANTISED_TILE_ROWS)
+        tile = tiles.quantised_tile(name, TUNING.quantised_rows)
     else:
-        tile = tiles.float_tile(name, FLOAT_TILE_ROWS, PANEL_VECTORS)
+        tile = tiles.float_tile(name, TUNING.float_rows, PANEL_VECTORS)
     return lambda kind, *arguments: tile(*arguments)
 
 
@@ -87,7 +83,7 @@ def _choose_stream(kind, *arguments):  # type: ignore[no-untyped-def]
 
 
 def _matmul_in_passes(kind: WeightType) -> Kernel:
-    """`x` lies block by block, and `x_stride` leads from one to the next."""
+    """Returns a kernel whose input lies block by block, with `x_stride` from one block to the next."""
     input_bytes = rounding_for(kind).block_bytes
 
     def matmul(
@@ -117,7 +113,8 @@ def _matmul_in_passes(kind: WeightType) -> Kernel:
 
 
 def _matmul_in_tiles(kind: WeightType) -> Kernel:
-    tile_rows, streamed_rows = QUANTISED_TILE_ROWS if kind in QUANTISED else FLOAT_TILE_ROWS, _most_streamed_rows(kind)
+    tile_rows = TUNING.quantised_rows if kind in QUANTISED else TUNING.float_rows
+    streamed_rows = _most_streamed_rows(kind)
     term_columns = BLOCK if kind in QUANTISED else 1
     term_bytes = PANEL_ROWS * BLOCK_BYTES[kind] * term_columns // BLOCK
     stream_step = 0 if kind == "q8_0" else term_bytes

@@ -37,13 +37,13 @@ class Panels:
 
 
 def zero_point(kind: WeightType) -> int:
-    """What makes the levels unsigned."""
+    """Returns the number that is added to the levels to make them unsigned."""
     layout = PANEL_LAYOUTS[kind]
     return -min(layout.table) if layout.table else layout.zero
 
 
 def pack_all(stacks: Iterable[Stack], show_progress: bool) -> dict[Stack, Panels]:
-    """Into one allocation, so that all of it can lie in huge pages.
+    """Packs the weights into one allocation, so that all of it can lie in huge pages.
 
     The largest are read first, while most of it is untouched: so the matrix in hand adds little to the peak of memory.
     """

@@ -1,4 +1,4 @@
-"""A pass of some rows over several panels at once, block by block, with the sums on the stack."""
+"""A *pass* multiplies some rows by several panels at once, block by block, and keeps its sums on the stack."""
 
 import inspect
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from numba import types
 from numba.core import cgutils
 
 from warmslot.kernels.cpu.isa.emit import F32, FLOATS, I32, I64, LINE_BYTES, VECTOR_BYTES, Emitter, Value
-from warmslot.kernels.cpu.isa.simd import MEMORY, operation
+from warmslot.kernels.cpu.isa.simd import MEMORY, number, operation
 from warmslot.kernels.cpu.matmul.panels import PANEL_ROWS, PANEL_VECTORS
 from warmslot.kernels.weights import BLOCK_BYTES, WeightType
 
@@ -22,7 +22,7 @@ ROW_PREFETCH_BYTES = 2 * LINE_BYTES
 
 
 class Block(NamedTuple):
-    """Of a panel, with what it multiplies."""
+    """One block of a panel, with the input that it multiplies and the sums that it adds to."""
 
     weights: Value
     number: Value
@@ -101,6 +101,5 @@ def panel_product(kind: WeightType, add_block: Callable[[Emitter, WeightType, Bl
         inner.b.ret_void()
 
     product.__signature__ = inspect.signature(emit_product)  # type: ignore[attr-defined]
-    number = types.int64
     parameters = number, MEMORY, number, MEMORY, number, number, number, MEMORY, number, number
     return operation(types.none, *parameters)(product)

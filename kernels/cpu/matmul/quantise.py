@@ -1,4 +1,4 @@
-"""Activations as a quantised matmul reads them: blocks of 32 int8, a float32 scale and a correction.
+"""Rounds activations for a quantised matmul: to blocks of 32 int8, a float32 scale and a correction.
 
 A correction is an int32 that takes the weights' zero point out of the sum again. For weights with offsets it is the
 float32 sum of the values, which multiplies the offset. If the weights scale each half of a block, each half has one.
@@ -30,19 +30,19 @@ from warmslot.kernels.cpu.isa.emit import (
     vector,
 )
 from warmslot.kernels.cpu.isa.features import HAS_SHORT_SUMS
-from warmslot.kernels.cpu.isa.simd import MEMORY, at, is_given, operation
+from warmslot.kernels.cpu.isa.simd import MEMORY, at, is_given, operation, row_at
 from warmslot.kernels.cpu.matmul.panels import PANEL_LAYOUTS, zero_point
-from warmslot.kernels.cpu.runtime.kernel import Bytes, Floats, Ints, Kernel
+from warmslot.kernels.cpu.runtime.kernel import Bytes, Ints, Kernel, Rows
 from warmslot.kernels.weights import BLOCK, WeightType
 
 INPUT_SCALE_AT, INPUT_CORRECTIONS_AT, INPUT_MULTIPLIERS_AT = BLOCK, BLOCK + 4, BLOCK + 8
 
 GROUPS = 4
 AT_ONCE = LANES // GROUPS
-"""Blocks that are rounded together, with a lane for each of their groups."""
+"""This many blocks are rounded together, with a lane for each of their groups."""
 
 GROUP_SUM = 124.875
-"""Before rounding, which adds at most a half for each of the 8."""
+"""The bound on a group's sum before rounding, which adds at most a half for each of its 8 values."""
 
 LARGEST_MULTIPLE = 30.875
 """Multipliers up to 31 keep a block's sum below 2**22, so that adding it to ROUNDER_BITS makes it a float."""
@@ -85,7 +85,7 @@ def _over_blocks(e: Emitter, groups: Value, combine: Combine) -> Value:
 
 
 def _scale_blocks(e: Emitter, sizes: Blocks) -> tuple[Value, Value, Value]:
-    """For each group: its block's scale, its multiplier, and the inverse of their product."""
+    """Returns for each group its block's scale, its multiplier, and the inverse of their product."""
     largest = _over_blocks(e, _over_groups(e, sizes, e.maximum), e.maximum)
     inverse = e.b.fdiv(constant(FLOATS, 127.0), e.maximum(largest, constant(FLOATS, 1e-30)))
     return e.b.fmul(largest, constant(FLOATS, 1 / 127)), constant(INTS, 1), inverse
@@ -134,7 +134,7 @@ def _correction(e: Emitter, rounding: Rounding, rounded: Blocks, scales: Value, 
 
 @operation(types.none, MEMORY, types.int64, MEMORY, types.int64, MEMORY)
 def _quantise_blocks(e: Emitter, x: Value, count: Value, out: Value, block_step: Value, rounding: Value) -> None:
-    """The first AT_ONCE of `count` blocks. If there are fewer, it does the first one again."""
+    """Rounds the first AT_ONCE of `count` blocks. If there are fewer, it repeats the first one."""
     b = e.b
     indices = [b.select(b.icmp_signed("<", I64(index), count), I64(index), I64(0)) for index in range(AT_ONCE)]
     sources = [b.gep(x, [b.mul(index, I64(BLOCK))]) for index in indices]
@@ -150,8 +150,7 @@ def quantise(
     first: int,
     last: int,
     thread: int,
-    x: Floats,
-    x_stride: int,
+    x: Rows,
     sources: Ints,
     blocks: int,
     rounding: Ints,
@@ -161,7 +160,7 @@ def quantise(
 ) -> None:
     """Work units are the rows of `out`. `sources` may say which row of `x` each is made from."""
     for row in range(first, last):
-        source = at(x, (sources[row] if is_given(sources) else row) * x_stride)
+        source = row_at(x, sources[row] if is_given(sources) else row)
         for block in range(0, blocks, AT_ONCE):
             target = at(out, row * row_step + block * block_step)
             _quantise_blocks(at(source, block * BLOCK), blocks - block, target, block_step, rounding)

@@ -14,7 +14,7 @@ from numba.core import cgutils
 from warmslot.kernels.cpu.isa.emit import F32, FLOATS, I64, LANES, LINE_BYTES, VECTOR_BYTES, Emitter, Value
 from warmslot.kernels.cpu.isa.features import HAS_SHORT_SUMS
 from warmslot.kernels.cpu.isa.integer_dot import group_dots
-from warmslot.kernels.cpu.isa.simd import MEMORY, operation
+from warmslot.kernels.cpu.isa.simd import MEMORY, number, operation
 from warmslot.kernels.cpu.matmul.panels import PANEL_LAYOUTS, PANEL_ROWS, PANEL_VECTORS
 from warmslot.kernels.cpu.matmul.passes import Block, prefetch_share, sums_of
 from warmslot.kernels.cpu.matmul.quantise import INPUT_CORRECTIONS_AT, INPUT_SCALE_AT, rounding_for
@@ -22,7 +22,7 @@ from warmslot.kernels.cpu.matmul.unpack import load_head
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, WeightType
 
 NEAR_PREFETCH_ROWS = 3 if HAS_SHORT_SUMS else 0
-"""So few rows wait for memory and soon reach what they prefetch, so it goes into the first cache."""
+"""A tile of up to this many rows waits for memory and soon reaches what it prefetches, so it prefetches into L1."""
 
 Cell = tuple[int, int]  # (row, vector)
 AddTerm = Callable[[Emitter, list[Value], Value, Value, dict[Cell, Value]], dict[Cell, Value]]
@@ -40,7 +40,7 @@ def quantised_tile(kind: WeightType, max_rows: int) -> Any:
 
 
 def add_block(e: Emitter, kind: WeightType, block: Block) -> None:
-    """A pass's step with the arithmetic of the tiles. `x` lies row by row."""
+    """Adds a block's products to the sums of a pass, with the arithmetic of the tiles. The input lies row by row."""
     b, terms = e.b, 1 if kind in QUANTISED else BLOCK
     add_term = _quantised_term(kind) if kind in QUANTISED else _float_term(kind, PANEL_VECTORS)
     with cgutils.for_range(b, block.rows) as row:
@@ -130,7 +130,6 @@ def _tile(name: str, add_term: AddTerm, max_rows: int, vectors: int, term_bytes:
                 inner.b.ret_void()
 
     tile.__signature__ = inspect.signature(emit_tile)  # type: ignore[attr-defined]
-    number = types.int64
     return operation(
         types.none, number, MEMORY, number, MEMORY, number, number, MEMORY, number, number, MEMORY, number
     )(tile)

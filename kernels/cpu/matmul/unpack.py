@@ -1,4 +1,4 @@
-"""From a panel's codes to unsigned bytes, for any layout. The products take the zero point out again."""
+"""Unpacks a panel's codes to unsigned bytes, for any layout. The products take the zero point out again."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ TABLE_BYTES = 16
 
 
 def unsigned_table(kind: WeightType) -> tuple[int, ...]:
-    """Empty where the codes serve as they are."""
+    """Returns the unsigned level of each code, or nothing if the codes serve as they are."""
     return tuple(level + zero_point(kind) for level in PANEL_LAYOUTS[kind].table)
 
 
@@ -25,12 +25,12 @@ def group_quads(layout: Layout, group: int) -> range:
 
 
 def load_head(e: Emitter, block: Value, index: int, v: int) -> Value:
-    """For 16 rows of a panel: the scale of group `index`, or past the groups, an offset."""
+    """Loads for 16 rows of a panel the scale of group `index`, or an offset if `index` is past the groups."""
     return e.load_floats("f16", block, 2 * (index * PANEL_ROWS + v * LANES))
 
 
 def unpack(e: Emitter, layout: Layout, table: Sequence[int], block: Value, quad: int, v: int) -> Value:
-    """Four columns of 16 rows. In a plane of w bits they lie in word `quad % w`, from bit `quad - quad % w` on."""
+    """Loads four columns of 16 rows. A plane of w bits has them in word `quad % w`, from bit `quad - quad % w` on."""
     b, codes, start, low_bits = e.b, None, layout.head_bytes * PANEL_ROWS, 0
     for bits in layout.planes:
         words = e.load(INTS, block, start + quad % bits * PANEL_ROWS * 4 + v * LINE_BYTES)
@@ -57,7 +57,7 @@ def _look_up(e: Emitter, table: Sequence[int], codes: Value) -> Value:
 
 
 def _look_up_by_lanes(e: Emitter, table: Value, codes: Value) -> Value:
-    """In the pattern that LLVM makes a byte shuffle of, on a CPU that has one."""
+    """Looks up lane by lane, in a pattern that LLVM turns into a byte shuffle on a CPU that has one."""
     room = cgutils.alloca_once(e.b, BYTES)
     e.store(codes, room)
     with cgutils.for_range_slice(e.b, I64(0), I64(BYTES.count), I64(TABLE_BYTES)) as (offset, _):

@@ -1,4 +1,4 @@
-"""A mixture of experts as phases, within a CPU's step or on their own for a GPU's."""
+"""Builds the phases of a mixture of experts, within a CPU's step or on their own for a GPU's."""
 
 from collections.abc import Sequence
 
@@ -28,33 +28,32 @@ class _Mixture:
         if op.out.width % PANEL_ROWS or not 0 < op.used <= op.scores.width:
             raise ValueError(f"cannot mix {op.used} of {op.scores.width} experts with {op.out.width} outputs each")
         self._plan, self._op, self._counters = plan, op, counters
-        self._seat_count = len(plan.array(op.x)) * op.used
-        tables = plan.scratch("seats", 5, self._seat_count)
-        self._shares = tables[0]
-        self._choices, self._seats, self._seat_rows, self._seat_experts = tables[1:].view(np.int32)
+        self._choice_count = len(plan.array(op.x)) * op.used
+        tables = plan.scratch("places", 5, self._choice_count)
+        self._routing_weights = tables[0]
+        self._choices, self._places, self._sorted_rows, self._sorted_experts = tables[1:].view(np.int32)
         self._groups = plan.scratch("groups", 1, 2 * (1 + op.scores.width * routing.GROUP_FIELDS)).view(np.int64)
 
     def add(self, gate: Panels, up: Panels, down: Panels) -> None:
         plan, op, width = self._plan, self._op, down.columns
         gate_bias, up_bias, down_bias = op.biases or (None, None, None)
         x, stride = plan.array(op.x), row_floats(max(2 * width, op.out.width))
-        both = plan.scratch("gate and up of experts", self._seat_count, stride)
+        both = plan.scratch("gate and up of experts", self._choice_count, stride)
         # Once the activations are rounded, their rows are free for the results.
-        results = both if down.type in QUANTISED else plan.scratch("results of experts", self._seat_count, stride)
+        results = both if down.type in QUANTISED else plan.scratch("results of experts", self._choice_count, stride)
         self._route()
 
-        for_gate = for_up = matmul_input(plan, "for gates", x, gate, self._seat_rows)
+        for_gate = for_up = matmul_input(plan, "for gates", x, gate, self._sorted_rows)
         plan.phases.append(Phase(self._counters.rows, op.used, plan.threads, [*for_gate.kernels]))
         if input_form(up) != input_form(gate):
-            for_up = matmul_input(plan, "for ups", x, up, self._seat_rows)
+            for_up = matmul_input(plan, "for ups", x, up, self._sorted_rows)
             plan.phases[-1].kernels += for_up.kernels
-        self._multiply([(gate, for_gate, both[0]), (up, for_up, both[0, width:])], stride)
+        self._multiply([(gate, for_gate, both), (up, for_up, both[:, width:])])
 
         activate = routing.activate.bind(
             x=both,
-            stride=stride,
             width=width,
-            seat_experts=self._seat_experts,
+            sorted_experts=self._sorted_experts,
             gate_bias=gate_bias,
             up_bias=up_bias,
             limit=floats(op.limit),
@@ -62,19 +61,17 @@ class _Mixture:
         )
         for_down = matmul_input(plan, "for downs", both, down)
         plan.phases.append(Phase(self._counters.rows, op.used, plan.threads, [activate, *for_down.kernels]))
-        self._multiply([(down, for_down, results[0])], stride)
+        self._multiply([(down, for_down, results)])
 
         combine = routing.combine.bind(
             results=results,
-            results_stride=stride,
             used=op.used,
             choices=self._choices,
-            seats=self._seats,
-            shares=self._shares,
+            places=self._places,
+            routing_weights=self._routing_weights,
             bias=down_bias,
             width=op.out.width,
             out=plan.array(op.out),
-            out_stride=row_floats(op.out.width),
         )
         plan.by_rows(self._counters.rows, combine)
 
@@ -82,28 +79,27 @@ class _Mixture:
         plan, op, experts = self._plan, self._op, self._op.scores.width
         choose = routing.choose.bind(
             scores=plan.array(op.scores),
-            stride=row_floats(experts),
             experts=experts,
             used=op.used,
             renormalises=op.renormalises,
             choices=self._choices,
-            shares=self._shares,
+            routing_weights=self._routing_weights,
         )
-        seat = routing.seat.bind(
+        sort_by_expert = routing.sort_by_expert.bind(
             row_count=plan.counts[self._counters.rows :],
             experts=experts,
             used=op.used,
             choices=self._choices,
-            tallies=plan.scratch("tallies", 1, experts),
+            counts=plan.scratch("counts", 1, experts),
             groups=self._groups,
-            seats=self._seats,
-            seat_rows=self._seat_rows,
-            seat_experts=self._seat_experts,
+            places=self._places,
+            sorted_rows=self._sorted_rows,
+            sorted_experts=self._sorted_experts,
         )
         plan.by_rows(self._counters.rows, choose)
-        plan.phases.append(Phase(self._counters.any_rows, 1, 1, [seat]))
+        plan.phases.append(Phase(self._counters.any_rows, 1, 1, [sort_by_expert]))
 
-    def _multiply(self, products: list[tuple[Panels, MatmulInput, NDArray[np.float32]]], out_stride: int) -> None:
+    def _multiply(self, products: list[tuple[Panels, MatmulInput, NDArray[np.float32]]]) -> None:
         """Tasks are fixed before the rows are routed, so they are counted as if no two rows shared an expert."""
         plan, experts = self._plan, self._op.scores.width
         all_bytes = sum(weights.data.nbytes for weights, _, _ in products)
@@ -122,7 +118,6 @@ class _Mixture:
                 x_stride=x.data.strides[0],
                 row_step=x.row_step,
                 out=out,
-                out_stride=out_stride,
             )
             for weights, x, out in products
         ]
@@ -141,7 +136,7 @@ class HostExperts:
         self._workers = Workers(self._plan.phases, self._plan.counts, threads)
 
     def compute(self, op: Experts, x: NDArray[np.float32], scores: NDArray[np.float32]) -> NDArray[np.float32]:
-        """The sum that `op` would add to each row."""
+        """Returns the sum that `op` would add to each row."""
         plan, rows = self._plan, len(x)
         if rows > len(plan.array(op.x)):
             raise ValueError(f"{rows} rows are more than the {len(plan.array(op.x))} that the experts were built for")

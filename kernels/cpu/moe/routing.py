@@ -1,18 +1,15 @@
 """The kernels of a mixture of experts, around the ordinary matmul.
 
-Each row has `used` choices. Sorted by expert they are *seats*, so that an expert's rows lie together and its weights
-are read once. `groups` has the number of experts in use, and then for each (expert, first seat, seats).
+Each row has `used` choices. They are sorted by expert, so that an expert's rows lie together and its weights are read
+once. `groups` has the number of experts in use, and then for each (expert, its first sorted choice, how many).
 """
 
 import math
 
 import numpy as np
-from llvmlite import ir
-from numba import types
 
-from warmslot.kernels.cpu.isa.emit import I64, LANES, Emitter, Value
+from warmslot.kernels.cpu.isa.emit import LANES
 from warmslot.kernels.cpu.isa.simd import (
-    MEMORY,
     at,
     exp,
     fma,
@@ -21,16 +18,16 @@ from warmslot.kernels.cpu.isa.simd import (
     load,
     maximum,
     minimum,
-    operation,
+    row_at,
     splat,
     store,
     sum_lanes,
 )
 from warmslot.kernels.cpu.matmul.panels import PANEL_ROWS
-from warmslot.kernels.cpu.runtime.kernel import Bytes, Floats, Ints, Kernel, Longs
+from warmslot.kernels.cpu.runtime.kernel import Bytes, Floats, Ints, Kernel, Longs, Rows
+from warmslot.kernels.cpu.runtime.native import call_address
 
 GROUP_FIELDS = 3
-number = types.int64
 
 
 @Kernel
@@ -38,17 +35,16 @@ def choose(
     first: int,
     last: int,
     thread: int,
-    scores: Floats,
-    stride: int,
+    scores: Rows,
     experts: int,
     used: int,
     renormalises: int,
     choices: Ints,
-    shares: Floats,
+    routing_weights: Floats,
 ) -> None:
     """Work units are rows. Whatever the scores, NaN included, a row's choices are distinct experts."""
     for row in range(first, last):
-        own, chosen, best = at(scores, row * stride), at(choices, row * used), at(shares, row * used)
+        own, chosen, best = row_at(scores, row), at(choices, row * used), at(routing_weights, row * used)
         for expert in range(experts):
             place = min(expert, used)
             while place > 0 and own[expert] > best[place - 1]:
@@ -71,7 +67,7 @@ def choose(
 
 
 @Kernel
-def seat(
+def sort_by_expert(
     first: int,
     last: int,
     thread: int,
@@ -79,50 +75,31 @@ def seat(
     experts: int,
     used: int,
     choices: Ints,
-    tallies: Ints,
+    counts: Ints,
     groups: Longs,
-    seats: Ints,
-    seat_rows: Ints,
-    seat_experts: Ints,
+    places: Ints,
+    sorted_rows: Ints,
+    sorted_experts: Ints,
 ) -> None:
-    """One work unit: a counting sort, which gives each choice its seat."""
+    """Gives each choice its place in the sorted order, by a counting sort. It has one work unit."""
     for expert in range(experts):
-        tallies[expert] = 0
+        counts[expert] = 0
     for choice in range(row_count[0] * used):
-        tallies[choices[choice]] += 1
+        counts[choices[choice]] += 1
     groups[0] = taken = 0
     for expert in range(experts):
-        count = tallies[expert]
+        count = counts[expert]
         if count:
             group = at(groups, 1 + groups[0] * GROUP_FIELDS)
             group[0], group[1], group[2] = expert, taken, count
             groups[0] += 1
-            tallies[expert] = taken
+            counts[expert] = taken
             taken += count
     for choice in range(row_count[0] * used):
         expert = choices[choice]
-        seats[choice] = own = tallies[expert]
-        seat_rows[own], seat_experts[own] = choice // used, expert
-        tallies[expert] += 1
-
-
-@operation(types.none, number, number, number, MEMORY, number, MEMORY, number, MEMORY, MEMORY, number)
-def _call_matmul(
-    e: Emitter,
-    address: Value,
-    first: Value,
-    last: Value,
-    weights: Value,
-    columns: Value,
-    x: Value,
-    x_stride: Value,
-    row_count: Value,
-    out: Value,
-    out_stride: Value,
-) -> None:
-    arguments = [first, last, I64(0), weights, columns, x, x_stride, row_count, out, out_stride, I64(0)]
-    signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
-    e.b.call(e.b.inttoptr(address, signature.as_pointer()), arguments)
+        places[choice] = own = counts[expert]
+        sorted_rows[own], sorted_experts[own] = choice // used, expert
+        counts[expert] += 1
 
 
 @Kernel
@@ -141,8 +118,7 @@ def multiply(
     x: Bytes,
     x_stride: int,
     row_step: int,
-    out: Floats,
-    out_stride: int,
+    out: Rows,
 ) -> None:
     """Work units, `row_units` for each row, are equal parts of the panels in use. An expert has `panels`."""
     units, in_use = row_count[0] * row_units, groups[0] * panels
@@ -150,8 +126,8 @@ def multiply(
     while start < end:
         group, panel = at(groups, 1 + start // panels * GROUP_FIELDS), start % panels
         count, own = min(panels - panel, end - start), at(weights, (group[0] * panels + panel) * panel_bytes)
-        inputs, target = at(x, group[1] * row_step), at(out, group[1] * out_stride + panel * PANEL_ROWS)
-        _call_matmul(matmul, 0, count, own, columns, inputs, x_stride, at(group, 2), target, out_stride)
+        inputs, target = at(x, group[1] * row_step), at(row_at(out, group[1]), panel * PANEL_ROWS)
+        call_address(matmul, (0, count, 0, own, columns, inputs, x_stride, at(group, 2), target, out[1], 0))
         start += count
 
 
@@ -160,18 +136,17 @@ def activate(
     first: int,
     last: int,
     thread: int,
-    x: Floats,
-    stride: int,
+    x: Rows,
     width: int,
-    seat_experts: Ints,
+    sorted_experts: Ints,
     gate_bias: Floats,
     up_bias: Floats,
     limit: Floats,
     alpha: Floats,
 ) -> None:
-    """Work units are seats. The result replaces the first half of the row, which held the gate."""
+    """Work units are sorted choices. The result replaces the first half of the row, which held the gate."""
     for row in range(first, last):
-        own, bias = at(x, row * stride), seat_experts[row] * width
+        own, bias = row_at(x, row), sorted_experts[row] * width
         for i in range(0, width, LANES):
             gate, up = load(own, i), load(own, width + i)
             if is_given(gate_bias):
@@ -187,23 +162,21 @@ def combine(
     first: int,
     last: int,
     thread: int,
-    results: Floats,
-    results_stride: int,
+    results: Rows,
     used: int,
     choices: Ints,
-    seats: Ints,
-    shares: Floats,
+    places: Ints,
+    routing_weights: Floats,
     bias: Floats,
     width: int,
-    out: Floats,
-    out_stride: int,
+    out: Rows,
 ) -> None:
     """Work units are rows."""
     for row in range(first, last):
-        own = at(out, row * out_stride)
+        own = row_at(out, row)
         for choice in range(row * used, (row + 1) * used):
-            share, result = splat(shares[choice]), at(results, seats[choice] * results_stride)
+            weight, result = splat(routing_weights[choice]), row_at(results, places[choice])
             own_bias = choices[choice] * width
             for i in range(0, width, LANES):
                 term = load(result, i) + load(bias, own_bias + i) if is_given(bias) else load(result, i)
-                store(own, i, fma(share, term, load(own, i)))
+                store(own, i, fma(weight, term, load(own, i)))

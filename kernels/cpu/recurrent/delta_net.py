@@ -1,7 +1,8 @@
 """The gated delta-net: a convolution for each head, then the recurrence for each value head.
 
-Work units are (head, run), and both kernels go token by token, so that decoding is a run of one. A run first replays
-the drafts that were accepted of the last one. It writes the state back before its own drafts, and keeps their inputs.
+A *scan* advances one state over consecutive tokens. Work units are (head, scan), and both kernels go token by token, so
+decoding is a scan of one token. A scan first replays the accepted drafts of the scan before. It writes the state back
+before its own drafts, and keeps their inputs.
 
 `mixed` carries the convolution's results to the recurrence, head by head and then row by row. A row has the head's
 channels and, for a value head, its decay and its rate.
@@ -15,43 +16,54 @@ from numba import types
 from numba.core import cgutils
 
 from warmslot.kernels.cpu.isa.emit import F32, FLOATS, I64, LANES, VECTOR_BYTES, Emitter, Value
-from warmslot.kernels.cpu.isa.features import ISA
-from warmslot.kernels.cpu.isa.simd import MEMORY, at, fma, helper, load, operation, prefetch, splat, store, sum_lanes
-from warmslot.kernels.cpu.rows import normalise, silu
-from warmslot.kernels.cpu.runtime.kernel import Floats, Ints, Kernel, Longs
+from warmslot.kernels.cpu.isa.features import TUNING
+from warmslot.kernels.cpu.isa.simd import (
+    MEMORY,
+    at,
+    fma,
+    helper,
+    load,
+    number,
+    operation,
+    prefetch,
+    row_at,
+    splat,
+    store,
+    sum_lanes,
+)
+from warmslot.kernels.cpu.rows import copy_floats, fill_floats, normalise, silu
+from warmslot.kernels.cpu.runtime.kernel import Floats, Ints, Kernel, Longs, Rows
 from warmslot.kernels.kv_spec import RecurrentShape
 
 
-class Run(NamedTuple):
+class Scan(NamedTuple):
     row: int
     tokens: int
     state: int
     is_new: bool
-    mixed_row: int  # of the first replayed token
+    mixed_row: int  # the row in `mixed` of the first replayed token
     replayed: int
     drafter: int  # the state beside which the drafts' inputs lie
-    drafts: int  # its last tokens
+    drafts: int  # how many of its last tokens are drafts
 
 
-RUN_FIELDS = len(Run._fields)
-ROW, COUNT, STATE, IS_NEW, MIXED_ROW, REPLAYED, DRAFTER, DRAFTS = range(RUN_FIELDS)
+SCAN_FIELDS = len(Scan._fields)
+ROW, COUNT, STATE, IS_NEW, MIXED_ROW, REPLAYED, DRAFTER, DRAFTS = range(SCAN_FIELDS)
 
-STRIP_VECTORS = {"avx512-vnni": 4, "avx512": 4, "avx2": 2, "portable": 1}[ISA]
-"""The columns of S do not depend on each other, so a run advances a strip of them that stays in the first cache."""
+STRIP_VECTORS = TUNING.strip_vectors
+"""The columns of S do not depend on each other, so a scan advances a strip of them that stays in L1."""
 
 ROWS_AHEAD = 4
-"""A head's part of one row lies too far from that of the next for the CPU to foresee it."""
-
-number = types.int64
+"""How far to prefetch. A head's part of one row lies too far from that of the next for the CPU to foresee it."""
 
 
 def mixed_floats(shape: RecurrentShape) -> int:
-    """Of one head in one row."""
+    """Returns the size of one head in one row of `mixed`."""
     return max(shape.key_size, shape.value_size) + LANES
 
 
 def scratch_floats(shape: RecurrentShape) -> int:
-    """For one thread: k @ S for a strip, the strip, and room for a replayed token's unwanted result."""
+    """Returns one thread's need: k @ S for a strip, the strip, and room for a replayed token's unwanted result."""
     return (2 + shape.key_size) * STRIP_VECTORS * LANES
 
 
@@ -60,14 +72,11 @@ def convolve(
     first: int,
     last: int,
     thread: int,
-    runs: Ints,
-    run_count: Longs,
-    x: Floats,
-    x_stride: int,
-    histories: Floats,
-    state_stride: int,
-    draft_inputs: Floats,
-    drafter_stride: int,
+    scans: Ints,
+    scan_count: Longs,
+    x: Rows,
+    histories: Rows,
+    draft_inputs: Rows,
     weights: Floats,
     taps: int,
     key_heads: int,
@@ -76,29 +85,26 @@ def convolve(
     value_size: int,
     decay: Floats,
     time_bias: Floats,
-    mixed: Floats,
-    head_stride: int,
+    mixed: Rows,
     row_stride: int,
 ) -> None:
     channels, earlier = 2 * key_heads * key_size + value_heads * value_size, taps - 1
     rates_at = channels + value_heads * value_size
-    width = rates_at + 2 * value_heads
+    width, x_stride = rates_at + 2 * value_heads, x[1]
     for unit in range(first, last):
-        head, run = unit // run_count[0], at(runs, unit % run_count[0] * RUN_FIELDS)
-        value_head, replayed = head - 2 * key_heads, run[REPLAYED]
+        head, scan = unit // scan_count[0], at(scans, unit % scan_count[0] * SCAN_FIELDS)
+        value_head, replayed = head - 2 * key_heads, scan[REPLAYED]
         size = key_size if value_head < 0 else value_size
         channel = 2 * key_heads * key_size + value_head * size
-        inputs, history = at(x, run[ROW] * x_stride + channel), at(histories, run[STATE] * state_stride + channel)
-        kept, count = at(draft_inputs, run[DRAFTER] * drafter_stride + channel), replayed + run[COUNT]
-        sources, rate = (
-            (history, channels, earlier, kept, width, replayed, inputs, x_stride),
-            rates_at + value_head - channel,
-        )
-        if run[IS_NEW]:
+        inputs, history = at(row_at(x, scan[ROW]), channel), at(row_at(histories, scan[STATE]), channel)
+        kept, count = at(row_at(draft_inputs, scan[DRAFTER]), channel), replayed + scan[COUNT]
+        sources = history, channels, earlier, kept, width, replayed, inputs, x_stride
+        rate = rates_at + value_head - channel
+        if scan[IS_NEW]:
             for token in range(earlier):
-                _fill_zeros(at(history, token * channels), size)
+                fill_floats(at(history, token * channels), size, 0)
         for token in range(count):
-            out, squares = at(mixed, head * head_stride + (run[MIXED_ROW] + token) * row_stride), splat(0)
+            out, squares = at(row_at(mixed, head), (scan[MIXED_ROW] + token) * row_stride), splat(0)
             for i in range(0, size, LANES):
                 prefetch(inputs, (token + ROWS_AHEAD) * x_stride + i)
                 total = splat(0)
@@ -118,37 +124,25 @@ def convolve(
                 out[size] = math.exp(decay[value_head] * (time if time > 20 else math.log1p(math.exp(time))))
                 out[size + 1] = 1 / (1 + math.exp(-b[0]))
         for token in range(earlier):
-            _copy(_input(sources, count - run[DRAFTS] + token), at(history, token * channels), size)
-        for token in range(run[DRAFTS]):
-            source, target = at(inputs, (run[COUNT] - run[DRAFTS] + token) * x_stride), at(kept, token * width)
-            _copy(source, target, size)
+            copy_floats(_input(sources, count - scan[DRAFTS] + token), at(history, token * channels), size)
+        for token in range(scan[DRAFTS]):
+            source, target = at(inputs, (scan[COUNT] - scan[DRAFTS] + token) * x_stride), at(kept, token * width)
+            copy_floats(source, target, size)
             if value_head >= 0:
                 target[rate], target[rate + value_heads] = source[rate], source[rate + value_heads]
 
 
 @helper
 def _input(sources: Value, index: int) -> Floats:
-    """Counted from the oldest of the history, on through the replayed drafts."""
+    """Returns the inputs of a token. The index counts through the history, the replayed drafts and the new rows."""
     history, channels, earlier, kept, width, replayed, inputs, x_stride = sources
     if index >= earlier + replayed:
         return at(inputs, (index - earlier - replayed) * x_stride)
     return at(history, index * channels) if index < earlier else at(kept, (index - earlier) * width)
 
 
-@helper
-def _copy(source: Floats, target: Floats, count: int) -> None:
-    for i in range(0, count, LANES):
-        store(target, i, load(source, i))
-
-
-@helper
-def _fill_zeros(target: Floats, count: int) -> None:
-    for i in range(0, count, LANES):
-        store(target, i, splat(0))
-
-
 def _strip_widths(e: Emitter, columns: Value) -> Iterator[range]:
-    """The byte offsets of a strip's vectors, in a branch for each width that it may have."""
+    """Yields the byte offsets of a strip's vectors, in a branch for each width that a strip may have."""
     for vectors in sorted({1, STRIP_VECTORS}):
         with e.b.if_then(e.b.icmp_signed("==", columns, I64(vectors * LANES))):
             yield range(0, vectors * VECTOR_BYTES, VECTOR_BYTES)
@@ -186,25 +180,13 @@ def _recall(
         _sum_rows(e, rows, [e.at(recalled, offset) for offset in offsets], terms)
 
 
-@operation(types.none, number, number, MEMORY, number, MEMORY, number, *[MEMORY] * 7)
-def _learn(
-    e: Emitter,
-    rows: Value,
-    columns: Value,
-    source: Value,
-    source_stride: Value,
-    target: Value,
-    target_stride: Value,
-    query: Value,
-    key: Value,
-    value: Value,
-    gates: Value,
-    next_key: Value,
-    recalled: Value,
-    out: Value,
+@operation(types.none, number, number, *[MEMORY] * 5)
+def _update(
+    e: Emitter, rows: Value, columns: Value, strips: Value, inputs: Value, next_key: Value, recalled: Value, out: Value
 ) -> None:
-    """Advances a strip by a token. The same pass recalls for the next token, with the very sums of `_recall`."""
-    b = e.b
+    """Advances a strip by a token. The same pass recalls for the next token, with exactly the sums of `_recall`."""
+    source, source_stride, target, target_stride = cgutils.unpack_tuple(b := e.b, strips)
+    query, key, value, gates = cgutils.unpack_tuple(b, inputs)
     decay, rate = _element(e, gates, I64(0)), _element(e, gates, I64(1))
 
     def terms(row: Value) -> list[Value]:
@@ -226,71 +208,51 @@ def recur(
     first: int,
     last: int,
     thread: int,
-    runs: Ints,
-    run_count: Longs,
-    mixed: Floats,
-    head_stride: int,
+    scans: Ints,
+    scan_count: Longs,
+    mixed: Rows,
     row_stride: int,
-    memories: Floats,
-    state_stride: int,
+    memories: Rows,
     key_heads: int,
     key_size: int,
     value_size: int,
     key_head_of: Ints,
-    gates: Floats,
-    gates_stride: int,
+    gates: Rows,
     norm: Floats,
     eps: Floats,
-    scratch: Floats,
-    scratch_stride: int,
-    out: Floats,
-    out_stride: int,
+    scratch: Rows,
+    out: Rows,
 ) -> None:
     width = LANES if value_size % (STRIP_VECTORS * LANES) else STRIP_VECTORS * LANES
-    recalled, cells = at(scratch, thread * scratch_stride), key_size * value_size
+    recalled, cells = row_at(scratch, thread), key_size * value_size
     for unit in range(first, last):
-        head, run = unit // run_count[0], at(runs, unit % run_count[0] * RUN_FIELDS)
-        row, count, memory = run[ROW], run[COUNT], at(memories, run[STATE] * state_stride + head * cells)
-        replayed, unwanted = run[REPLAYED], at(recalled, (1 + key_size) * width)
-        next_state = runs[(unit + 1) % run_count[0] * RUN_FIELDS + STATE]
-        ahead = at(memories, next_state * state_stride + (unit + 1) // run_count[0] * cells)
-        queries = at(mixed, key_head_of[head] * head_stride + run[MIXED_ROW] * row_stride)
-        keys = at(queries, key_heads * head_stride)
-        values = at(mixed, (2 * key_heads + head) * head_stride + run[MIXED_ROW] * row_stride)
-        results = at(out, row * out_stride + head * value_size)
-        if run[IS_NEW]:
-            _fill_zeros(memory, cells)
+        head, scan = unit // scan_count[0], at(scans, unit % scan_count[0] * SCAN_FIELDS)
+        row, count, memory = scan[ROW], scan[COUNT], at(row_at(memories, scan[STATE]), head * cells)
+        replayed, unwanted = scan[REPLAYED], at(recalled, (1 + key_size) * width)
+        next_state = scans[(unit + 1) % scan_count[0] * SCAN_FIELDS + STATE]
+        ahead = at(row_at(memories, next_state), (unit + 1) // scan_count[0] * cells)
+        queries = at(row_at(mixed, key_head_of[head]), scan[MIXED_ROW] * row_stride)
+        keys = at(row_at(mixed, key_heads + key_head_of[head]), scan[MIXED_ROW] * row_stride)
+        values = at(row_at(mixed, 2 * key_heads + head), scan[MIXED_ROW] * row_stride)
+        results, out_stride = at(row_at(out, row), head * value_size), out[1]
+        if scan[IS_NEW]:
+            fill_floats(memory, cells, 0)
         for column in range(0, value_size, width):
             strip = at(memory, column)
             _recall(key_size, width, strip, value_size, keys, recalled, at(ahead, column * key_size))
             source, source_stride = strip, value_size
             for token in range(-replayed, count):
-                own, is_last, is_kept = (
-                    (replayed + token) * row_stride,
-                    token == count - 1,
-                    token == count - run[DRAFTS] - 1,
-                )
+                own, is_kept = (replayed + token) * row_stride, token == count - scan[DRAFTS] - 1
                 target, stride = (strip, value_size) if is_kept else (at(recalled, width), width)
-                _learn(
-                    key_size,
-                    width,
-                    source,
-                    source_stride,
-                    target,
-                    stride,
-                    at(queries, own),
-                    at(keys, own),
-                    at(values, own + column),
-                    at(values, own + value_size),
-                    at(keys, own if is_last else own + row_stride),
-                    recalled,
-                    at(results, token * out_stride + column) if token >= 0 else unwanted,
-                )
+                next_key = at(keys, own if token == count - 1 else own + row_stride)
+                inputs = at(queries, own), at(keys, own), at(values, own + column), at(values, own + value_size)
+                result = at(results, token * out_stride + column) if token >= 0 else unwanted
+                _update(key_size, width, (source, source_stride, target, stride), inputs, next_key, recalled, result)
                 source, source_stride = target, stride
         for token in range(count):
-            result, gate = at(results, token * out_stride), at(gates, (row + token) * gates_stride + head * value_size)
+            result, gate = at(results, token * out_stride), at(row_at(gates, row + token), head * value_size)
             normalise(result, norm, value_size, eps[0], result)
             for i in range(0, value_size, LANES):
-                prefetch(gate, ROWS_AHEAD * gates_stride + i)
+                prefetch(gate, ROWS_AHEAD * gates[1] + i)
                 prefetch(result, ROWS_AHEAD * out_stride + i)
                 store(result, i, load(result, i) * silu(load(gate, i)))

@@ -1,4 +1,4 @@
-"""The sequences' states. A recurrent one lies as in its blob, and a ring is some pages of a pool of its own.
+"""Holds the sequences' states. The recurrent part lies as in a blob, and each ring has a pool of its own.
 
 A recurrent state holds no draft. The drafts' inputs lie beside it, and the accepted ones are replayed from there.
 """
@@ -31,16 +31,16 @@ class States:
         shape, self._spare = kv.recurrent, self._count
         self.recurrent = _floats(self._count + 1, shape.layers, shape.layer_floats)
         self.draft_inputs = _floats(shape.layers, limits.sequences, limits.draft_tokens * shape.input_floats)
-        self._drafts: dict[int, range] = {}  # their positions, by state
+        self._drafts: dict[int, range] = {}  # the positions of each state's drafts
 
     def check(self, state: int, drafts: int = 0) -> None:
         if not 0 <= state < self._count:
-            raise ValueError(f"there is no state {state}: the program was built for {self._count}")
+            raise ValueError(f"there is no state {state}: the runner was built for {self._count}")
         if drafts > (most := self._limits.draft_tokens if state < self._limits.sequences else 0):
             raise ValueError(f"state {state} takes {most} drafts, not {drafts}")
 
     def advance(self, chunk: SequenceChunk) -> int:
-        """Notes its drafts, and answers how many of the earlier ones it accepts."""
+        """Notes the chunk's drafts, and returns how many of the state's earlier drafts the chunk accepts."""
         accepted, end = self._accepted(chunk.state, chunk.position), chunk.position + len(chunk.tokens)
         self._drafts[chunk.state] = range(end - len(chunk.checks), end)
         return accepted

@@ -1,4 +1,4 @@
-"""Compiles CPU kernels, and keeps them between runs in files that are named after all that determines their code.
+"""Compiles CPU kernels, and keeps them between starts in files that are named after all that determines their code.
 
 Numba's own cache depends on the path of a kernel's file, overlooks the modules that the kernel imports, and fails when
 its files are damaged or cannot be written. A fault of this cache only costs the time of compiling.

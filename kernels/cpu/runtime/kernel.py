@@ -1,8 +1,8 @@
-"""How a CPU kernel is declared, and bound to its arguments.
+"""Declares CPU kernels, and binds them to their arguments.
 
 A kernel is a C function `(first, last, thread, *arguments)` that does work units `first` to `last - 1`. Every argument
-is a 64-bit integer or a pointer, so one native loop can call any kernel from a table of numbers.
-What Python calls directly is compiled the same way, with parameters of its own.
+is made of 64-bit integers and pointers, so one native loop can call any kernel from a table of numbers.
+A function that Python calls directly is compiled the same way, but has no work units.
 """
 
 import ctypes
@@ -17,14 +17,18 @@ from numpy.typing import NDArray
 
 from warmslot.kernels.cpu.runtime.compile_cache import compile_kernel
 
-MAX_ARGUMENTS = 27
+MAX_ARGUMENTS = 33
 
 Floats = Annotated[Any, types.CPointer(types.float32)]
-Halves = Annotated[Any, types.CPointer(types.uint16)]
+Words = Annotated[Any, types.CPointer(types.uint16)]
 Bytes = Annotated[Any, types.CPointer(types.uint8)]
 Ints = Annotated[Any, types.CPointer(types.int32)]
 Longs = Annotated[Any, types.CPointer(types.int64)]
 Opaque = Annotated[Any, types.voidptr]  # for `numba.carray(pointer, shape, dtype)`
+
+# A strided array arrives as its address and then the strides, in elements, of all its axes but the last.
+Rows = Annotated[Any, types.Tuple((types.CPointer(types.float32), types.int64))]  # (row, column); see `row_at`
+Heads = Annotated[Any, types.Tuple((types.CPointer(types.uint16), types.int64, types.int64))]  # (page, head, word)
 
 Argument: TypeAlias = "int | NDArray[Any] | Kernel | None"
 """An array or a kernel is passed by its address, and None as a null pointer."""
@@ -42,7 +46,7 @@ class BoundKernel:
 
 
 class Kernel:
-    """Decorates a function whose parameters are annotated with `int` or a pointer type above. Compiles on first use."""
+    """Decorates a function whose parameters are annotated with `int` or a type above. It compiles on first use."""
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
@@ -58,13 +62,20 @@ class Kernel:
         return compile_kernel(self._function, types.void(*self._parameters.values()))
 
     def bind(self, **arguments: Argument) -> BoundKernel:
-        names = list(self._parameters)[3:]
-        assert arguments.keys() == set(names) and len(names) <= MAX_ARGUMENTS
-        assert all(each.flags.c_contiguous for each in arguments.values() if isinstance(each, np.ndarray))
-        return BoundKernel(self, tuple(arguments[name] for name in names))
+        """Fixes all arguments but the first three, for a phase of the thread pool."""
+        flat: list[Argument] = []
+        for name, kind in list(self._parameters.items())[3:]:
+            flat.append(value := arguments.pop(name))
+            if isinstance(kind, types.Tuple):
+                assert isinstance(value, np.ndarray) and value.ndim == len(kind)
+                flat += (stride // value.itemsize for stride in value.strides[:-1])
+            else:
+                assert not isinstance(value, np.ndarray) or value.flags.c_contiguous
+        assert not arguments and len(flat) <= MAX_ARGUMENTS
+        return BoundKernel(self, tuple(flat))
 
     def as_function(self, *arguments: Argument) -> Callable[[], None]:
-        """The call releases the GIL. The caller keeps the arrays alive."""
+        """Returns a function that calls the kernel without the GIL. The caller keeps the arrays alive."""
         function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))(self.compiled.address)
         return partial(function, *map(as_word, arguments))
 

@@ -1,4 +1,4 @@
-"""Large allocations."""
+"""Allocates large arrays as anonymous mappings."""
 
 import mmap
 from contextlib import suppress
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 
 def reserve_bytes(count: int, *, huge_pages: bool = True) -> NDArray[np.uint8]:
-    """Zeroed and page-aligned. It takes memory only where it is touched."""
+    """Returns zeroed, page-aligned bytes that take memory only where they are touched."""
     mapping = mmap.mmap(-1, max(1, count), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if huge_pages and hasattr(mmap, "MADV_HUGEPAGE") and count >= 4 << 20:
         with suppress(OSError):  # a kernel built without them

@@ -1,14 +1,13 @@
-"""Atomics, C library calls and indirect calls, for the thread pool and for attention."""
+"""Atomics, C library calls and indirect calls, as operations for kernels."""
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from warmslot.kernels.cpu.isa.emit import I32, I64, Emitter, Value
 from warmslot.kernels.cpu.isa.features import IS_X86
-from warmslot.kernels.cpu.isa.simd import MEMORY, operation
+from warmslot.kernels.cpu.isa.simd import MEMORY, number, operation
 from warmslot.kernels.cpu.runtime.kernel import MAX_ARGUMENTS
-
-number = types.int64
 
 
 @operation(number, MEMORY, number)
@@ -35,32 +34,18 @@ def relax(e: Emitter) -> None:
 @operation(types.none, number, number, number, number, MEMORY)
 def call_kernel(e: Emitter, address: Value, first: Value, last: Value, thread: Value, arguments: Value) -> None:
     """Always passes MAX_ARGUMENTS: in the C calling conventions a callee ignores those it does not take."""
-    words = [first, last, thread, *(e.load(I64, arguments, 8 * i) for i in range(MAX_ARGUMENTS))]
-    e.b.call(e.b.inttoptr(address, ir.FunctionType(ir.VoidType(), [I64] * len(words)).as_pointer()), words)
+    _call(e, address, [first, last, thread, *(e.load(I64, arguments, 8 * i) for i in range(MAX_ARGUMENTS))])
 
 
-@operation(
-    types.none, number, number, MEMORY, number, MEMORY, MEMORY, number, MEMORY, number, number, MEMORY, number, MEMORY
-)
-def call_reader(
-    e: Emitter,
-    address: Value,
-    rows: Value,
-    a: Value,
-    head_size: Value,
-    own: Value,
-    other: Value,
-    page_stride: Value,
-    pages: Value,
-    begin: Value,
-    end: Value,
-    out: Value,
-    adds: Value,
-    scratch: Value,
-) -> None:
-    """One of `kv_readers.py`."""
-    words = [rows, a, head_size, own, other, page_stride, pages, begin, end, out, adds, scratch]
-    e.b.call(e.b.inttoptr(address, ir.FunctionType(ir.VoidType(), [word.type for word in words]).as_pointer()), words)
+@operation(types.none, number, MEMORY)
+def call_address(e: Emitter, address: Value, arguments: Value) -> None:
+    """Calls a compiled `Kernel`. The tuple's types must be exactly those of the kernel's parameters."""
+    _call(e, address, cgutils.unpack_tuple(e.b, arguments))
+
+
+def _call(e: Emitter, address: Value, arguments: list[Value]) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+    e.b.call(e.b.inttoptr(address, signature.as_pointer()), arguments)
 
 
 @operation(types.none)

@@ -1,4 +1,4 @@
-"""The phases of a step while they are collected, and the memory that they work in."""
+"""Collects the phases of a step, and the memory that they work in."""
 
 from typing import NamedTuple
 
@@ -13,19 +13,19 @@ from warmslot.kernels.ops import Buffer
 
 
 class Counters(NamedTuple):
-    """Indices into a step's counts: of some rows, and of whether there are any."""
+    """Two indices into a step's counts: that of a number of rows, and that of whether there are any."""
 
     rows: int
     any_rows: int
 
 
 def row_floats(width: int) -> int:
-    """Rows have room for a whole panel past their end, which also keeps their stride off powers of two."""
+    """Returns a buffer's stride. A row has room for a panel past its end, which also avoids powers of two."""
     return (-(-width // PANEL_ROWS) + 1) * PANEL_ROWS
 
 
 def floats(*values: float) -> NDArray[np.float32]:
-    """How a kernel is given numbers that are not integers."""
+    """Wraps numbers in an array, since a kernel takes only integers and pointers."""
     return np.array(values, np.float32)
 
 
@@ -45,13 +45,13 @@ class Plan:
         return self._buffers[buffer]
 
     def scratch(self, purpose: str, count: int, width: int) -> NDArray[np.float32]:
-        """All layers share it."""
+        """Returns an array that all layers share."""
         if (purpose, count, width) not in self._scratch:
             self._scratch[purpose, count, width] = reserve_floats(count, width)
         return self._scratch[purpose, count, width]
 
     def by_rows(self, counter: int, kernel: BoundKernel) -> None:
-        """Consecutive kernels on the same rows need no barrier between them."""
+        """Adds a kernel whose work units are rows. Consecutive kernels on the same rows need no barrier."""
         if not self._row_phase or self._row_phase is not self.phases[-1] or self._row_phase.counter != counter:
             self._row_phase = Phase(counter, 1, self.threads)
             self.phases.append(self._row_phase)

@@ -1,33 +1,38 @@
-"""A batch as the flat arrays that kernels read."""
+"""Turns a batch into the flat arrays that kernels read."""
 
 from collections.abc import Sequence
+from enum import IntEnum
 from mmap import PAGESIZE
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.kernels.cpu.attention.page_inputs import PageInputs
-from warmslot.kernels.cpu.recurrent.delta_net import RUN_FIELDS, Run
+from warmslot.kernels.cpu.recurrent.delta_net import SCAN_FIELDS, Scan
 from warmslot.kernels.cpu.recurrent.states import States
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_spec import KvShape
 
-TOKENS, ANY_TOKENS, SAMPLED, ANY_SAMPLED, HIDDEN, ANY_HIDDEN, PIECES, WINDOW_PIECES, PACKS, RUNS, FRESH = range(11)
-"""Indices into `StepInputs.counts`."""
-
 INSERTED = -1
-"""In place of a token whose row is in the embedding's output before the step starts."""
+"""Stands for a token whose row is already in the embedding's output before the step starts."""
+
+
+class Count(IntEnum):
+    """Indexes `StepInputs.counts`, which says how many work units each kind of phase has in this step."""
+
+    TOKENS, ANY_TOKENS, SAMPLED, ANY_SAMPLED, HIDDEN, ANY_HIDDEN, PIECES, WINDOW_PIECES, PACKS, SCANS = range(10)
+    BLOB_PAGES = 10  # the system's pages of a blob that is about to be filled
 
 
 class StepInputs:
     def __init__(self, limits: EngineLimits, kv: KvShape, states: States) -> None:
         self._kv, self._states = kv, states
-        self.counts = np.zeros(FRESH + 1, np.int64)
-        self.fresh_address = np.zeros(1, np.int64)
+        self.counts = np.zeros(len(Count), np.int64)
+        self.blob_address = np.zeros(1, np.int64)
         self.tokens, self.positions = np.zeros((2, limits.batch_tokens), np.int32)
         self.coordinates = np.zeros((limits.batch_tokens, 3), np.int32)
         self.sampled_rows = np.zeros(limits.draws, np.int32)
-        self.runs = np.zeros((limits.sequences, RUN_FIELDS), np.int32)
+        self.scans = np.zeros((limits.sequences, SCAN_FIELDS), np.int32)
         self.paged = PageInputs(limits, tail=states.tail if kv.format.tail_tokens else None)
         self.window = PageInputs(limits, window=states.window)
         self.has_axes = False
@@ -45,7 +50,7 @@ class StepInputs:
                 self._states.check(chunk.state, len(chunk.checks))
         self.tokens[: len(tokens)], self.positions[: len(tokens)] = tokens, positions
         self.sampled_rows[: len(sampled_rows)] = sampled_rows
-        self._load_images(batch, len(tokens))
+        self._load_inserted(batch, len(tokens))
         for ring in self._states.rings:
             ring.begin_step(batch)
         self.counts[:] = (
@@ -53,31 +58,31 @@ class StepInputs:
             self.paged.load(batch) if self._kv.paged else 0,
             self.window.load(batch) if self._kv.sliding else 0,
             self.paged.load_packs(batch) if self._kv.paged and self._kv.format.has_groups else 0,
-            self._load_runs(batch) if self._kv.recurrent.layers else 0,
+            self._load_scans(batch) if self._kv.recurrent.layers else 0,
             0,
         )
         for ring in self._states.rings:
             ring.end_step(batch)
 
     def load_replay(self, target: int, source: int, count: int) -> None:
-        """Leaves work only to the recurrent layers: a run of nothing but the source's accepted drafts."""
-        self.runs[0] = Run(0, 0, target, False, 0, count, source, 0)
+        """Loads a step in which only the recurrent layers work, to replay the source's accepted drafts."""
+        self.scans[0] = Scan(0, 0, target, False, 0, count, source, 0)
         self.counts[:] = 0
-        self.counts[RUNS] = 1
+        self.counts[Count.SCANS] = 1
 
-    def load_fresh(self, memory: NDArray[np.uint8]) -> None:
-        """Leaves only the touching of its pages to do."""
+    def load_touch(self, memory: NDArray[np.uint8]) -> None:
+        """Loads a step that only touches the memory's pages."""
         self.counts[:] = 0
-        self.counts[FRESH], self.fresh_address[0] = len(memory) // PAGESIZE, memory.ctypes.data
+        self.counts[Count.BLOB_PAGES], self.blob_address[0] = len(memory) // PAGESIZE, memory.ctypes.data
 
     def load_hidden(self) -> int:
-        """Leaves work only to the phases of the hidden states, on the batch's rows. Answers how many those are."""
-        rows = int(self.counts[TOKENS])
+        """Loads a step that only computes the last batch's hidden states. Returns their number."""
+        rows = int(self.counts[Count.TOKENS])
         self.counts[:] = 0
-        self.counts[[HIDDEN, ANY_HIDDEN]] = rows, 1
+        self.counts[[Count.HIDDEN, Count.ANY_HIDDEN]] = rows, 1
         return rows
 
-    def _load_images(self, batch: Sequence[SequenceChunk], rows: int) -> None:
+    def _load_inserted(self, batch: Sequence[SequenceChunk], rows: int) -> None:
         if self.has_axes:
             self.coordinates[:rows] = self.positions[:rows, None]
         row = 0
@@ -91,18 +96,18 @@ class StepInputs:
                     out[places, : chunk.inserted.rows.shape[1]] = chunk.inserted.rows
             row += len(chunk.tokens)
 
-    def _load_runs(self, batch: Sequence[SequenceChunk]) -> int:
-        """A chunk that continues the one before it joins its run, as two threads cannot advance one state."""
-        runs: list[Run] = []
+    def _load_scans(self, batch: Sequence[SequenceChunk]) -> int:
+        """A chunk that continues the one before it joins its scan, as two threads cannot advance one state."""
+        scans: list[Scan] = []
         row, replayed, reached = 0, 0, None
         for chunk in batch:
             state, length, drafts = chunk.state, len(chunk.tokens), len(chunk.checks)
             accepted = self._states.advance(chunk)
             if reached == (state, chunk.position):
-                runs[-1] = runs[-1]._replace(tokens=runs[-1].tokens + length, drafts=drafts)
+                scans[-1] = scans[-1]._replace(tokens=scans[-1].tokens + length, drafts=drafts)
             else:
-                runs.append(Run(row, length, state, not chunk.position, row + replayed, accepted, state, drafts))
+                scans.append(Scan(row, length, state, not chunk.position, row + replayed, accepted, state, drafts))
                 replayed += accepted
             row, reached = row + length, (state, chunk.position + length)
-        self.runs[: len(runs)] = np.reshape(runs, (-1, RUN_FIELDS))
-        return len(runs)
+        self.scans[: len(scans)] = np.reshape(scans, (-1, SCAN_FIELDS))
+        return len(scans)

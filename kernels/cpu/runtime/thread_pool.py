@@ -1,9 +1,9 @@
 """Runs a whole step on several threads without returning to Python.
 
 A step is a list of phases, each cut into tasks, and all its tasks are numbered in order. A thread takes the next
-number, waits until the earlier phases are complete, and does that task; `FEW_THREADS` wait first. Nothing waits for a
-particular thread, so one that is late or shares its core simply takes fewer tasks. Between steps the helpers sleep, and
-leave their cores to the front end.
+number, waits until the earlier phases are complete, and does that task. Nothing waits for a particular thread, so one
+that is late or shares its core simply takes fewer tasks. Between steps the helper threads sleep, and leave their cores
+to the front end.
 """
 
 import os
@@ -40,8 +40,8 @@ PHASE_WORDS, KERNEL_WORDS = 8, 1 + MAX_ARGUMENTS
 SPINS_BEFORE_YIELD, SPINS_BEFORE_SLEEP = 1000, 2000
 
 FEW_THREADS = 4
-"""So few, with no CPU to spare, wait for a phase before they take its task: one that loses its core meanwhile then
-holds nobody up. Many would all contend for the counter as each phase starts."""
+"""Up to this many threads, if no CPU is spare, wait for a phase before they take a task of it, so that one that loses
+its core meanwhile holds nobody up. More threads would all contend for the counter as each phase starts."""
 
 
 @dataclass
@@ -91,7 +91,7 @@ def _take_tasks(thread: int, shared: Longs, phases: Longs, kernels: Longs) -> No
 
 
 @Kernel
-def _lead(shared: Longs, phases: Longs, kernels: Longs, phase_count: int, counts: Longs, alarm: int) -> None:
+def _lead(shared: Longs, phases: Longs, kernels: Longs, phase_count: int, counts: Longs, wakeup: int) -> None:
     start = end = shared[OFFERED]
     for index in range(phase_count):
         phase = at(phases, index * PHASE_WORDS)
@@ -102,30 +102,32 @@ def _lead(shared: Longs, phases: Longs, kernels: Longs, phase_count: int, counts
     add_shared(shared, OFFERED, end - start)
     sleepers = load_shared(shared, SLEEPERS)
     if sleepers:
-        add_shared(shared, SLEEPERS, -max(0, write_pipe(alarm, at(shared, SPARE), sleepers)))
+        add_shared(shared, SLEEPERS, -max(0, write_pipe(wakeup, at(shared, SPARE), sleepers)))
     _take_tasks(0, shared, phases, kernels)
     _wait(shared, end)
 
 
 @Kernel
-def _follow(thread: int, shared: Longs, phases: Longs, kernels: Longs, alarm: int) -> None:
-    """Until the pipe is closed."""
+def _follow(thread: int, shared: Longs, phases: Longs, kernels: Longs, wakeup: int) -> None:
+    """Takes the tasks of step after step, until the pipe is closed."""
     while True:
         add_shared(shared, SLEEPERS, 1)
         _take_tasks(thread, shared, phases, kernels)
-        if read_pipe(alarm, at(shared, SPARE), 1) == 0:
+        if read_pipe(wakeup, at(shared, SPARE), 1) == 0:
             return
 
 
 class Workers:
+    """The threads that run the phases. The caller of `run` is thread 0."""
+
     def __init__(self, phases: Sequence[Phase], counts: NDArray[np.int64], threads: int) -> None:
         self._phases = phases  # they own the arrays that the tables point into
         self._tables = shared, phase_table, kernel_table = reserve_bytes(8 * SPARE + threads), *_tabulate(phases)
-        self._alarm_out, self._alarm_in = os.pipe()
-        self._step = _lead.as_function(shared, phase_table, kernel_table, len(phases), counts, self._alarm_in)
+        self._wakeup_out, self._wakeup_in = os.pipe()
+        self._step = _lead.as_function(shared, phase_table, kernel_table, len(phases), counts, self._wakeup_in)
         self._helpers = [
             threading.Thread(
-                target=_follow.as_function(thread, shared, phase_table, kernel_table, self._alarm_out),
+                target=_follow.as_function(thread, shared, phase_table, kernel_table, self._wakeup_out),
                 name=f"warmslot-kernels-{thread}",
                 daemon=True,
             )
@@ -142,7 +144,7 @@ class Workers:
                 os.sched_setaffinity(thread.native_id or 0, [cpu])
 
     def run(self) -> None:
-        """The caller leads, and is pinned only meanwhile: threads and processes that it starts would inherit that."""
+        """Runs one step. The caller is pinned only meanwhile, or threads and processes that it starts would be too."""
         if self._pins:
             os.sched_setaffinity(0, self._cpus[:1])
         self._step()
@@ -150,10 +152,10 @@ class Workers:
             os.sched_setaffinity(0, self._cpus)
 
     def close(self) -> None:
-        os.close(self._alarm_in)
+        os.close(self._wakeup_in)
         for thread in self._helpers:
             thread.join()
-        os.close(self._alarm_out)
+        os.close(self._wakeup_out)
 
 
 def _tabulate(phases: Sequence[Phase]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -1,4 +1,4 @@
-"""The links of the sampler chain. Each works on a row's `size` candidates."""
+"""The steps of the sampler chain. Each works on a row's `size` candidates."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ from warmslot.kernels.cpu.isa.simd import keep_flagged, load, store
 from warmslot.kernels.cpu.sampling.selection import (
     MASS_UNIT,
     Row,
-    cluster_stats,
+    find_peaks,
     index_of,
     keep_selection,
     limited,
@@ -34,7 +34,7 @@ _LN_2 = math.log(2)
 
 @routine
 def apply_mask(row: Row, words: Any) -> None:
-    """While all tokens are candidates. It may write to the padding."""
+    """Bans the masked tokens. All tokens must still be candidates. It may write to the padding."""
     for start in range(0, row.vocab_size, 16):
         bits = words[start >> 5] >> (start & 16)
         store(row.logits, start, keep_flagged(load(row.logits, start), bits, np.float32(-np.inf)))
@@ -62,13 +62,13 @@ def _search(tokens: Any, size: int, token: int) -> int:
 
 
 @routine
-def apply_step(row: Row, size: int, step: int, params: Any, turn: Any) -> int:
+def apply_step(row: Row, size: int, step: int, params: Any, draw: Any) -> int:
     """Applies a step that is no edit, and returns how many candidates it leaves.
 
     A filter makes a selection; if that is smaller than `least`, the `least` best are kept instead.
     """
     keys, count, least = row.logits, 0, 1
-    peak = cluster_stats(row, keys, size)
+    peak = find_peaks(row, keys, size)
     if step == Step.TOP_K:
         least = params.top_k
     elif step == Step.TOP_P:
@@ -83,15 +83,15 @@ def apply_step(row: Row, size: int, step: int, params: Any, turn: Any) -> int:
     elif step == Step.TOP_N_SIGMA:
         count = select_from(row, keys, size, peak - params.top_n_sigma * _deviation(row, size, peak))
     elif step == Step.MIROSTAT_1:
-        least = _mirostat_count(row, size, turn.mu)
+        least = _mirostat_count(row, size, draw.mu)
     elif step == Step.MIROSTAT_2:
-        count = select_from(row, keys, size, _floor(peak, math.log(weigh(row, size, peak)) - turn.mu * _LN_2))
+        count = select_from(row, keys, size, _floor(peak, math.log(weigh(row, size, peak)) - draw.mu * _LN_2))
     elif step == Step.XTC:
-        if turn.xtc_fires:
+        if draw.xtc_fires:
             _exclude_top_choices(row, size, peak, params.xtc_threshold, params.min_keep)
         return size
     elif step == Step.ADAPTIVE_P:
-        _favour_target(row, size, peak, turn.adapted_target)
+        _favour_target(row, size, peak, draw.adapted_target)
         return size
     elif _temper(row, size, _temperature(row, size, peak, params)):
         return size
@@ -118,7 +118,7 @@ def _live_count(row: Row, size: int) -> int:
 
 @routine
 def _mean_gap(row: Row, size: int, peak: float, mass: float) -> float:
-    """How far below the peak a sampled logit is expected to be."""
+    """Returns how far below the peak a sampled logit is expected to be."""
     total = 0.0
     for index in range(size):
         if row.weights[index] > 0:
@@ -133,7 +133,7 @@ def _select_typical(row: Row, size: int, peak: float, share: float) -> int:
     expected = np.float32(peak - _mean_gap(row, size, peak, mass))
     for index in range(size):
         row.keys[index] = -abs(row.logits[index] - expected)
-    cluster_stats(row, row.keys, size)
+    find_peaks(row, row.keys, size)
     return narrow_to_mass(row, select_from(row, row.keys, size, -math.inf), share * mass * MASS_UNIT + 1)
 
 

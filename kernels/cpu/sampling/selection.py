@@ -1,4 +1,4 @@
-"""A row's candidates, and picking the best of them without a sort.
+"""Holds a row's candidates, and selects the best of them without a sort.
 
 Candidates stay in the order of their token ids. A *rank* packs a key and a candidate's index into one integer, which
 is greater for a greater key and, among equals, for a lower index. Each selection leaves its ranks in `row.ranks`, still
@@ -28,14 +28,14 @@ class Row(NamedTuple):
     """One thread's scratch, as pointers with room for the vocabulary in whole blocks."""
 
     vocab_size: int
-    logits: Any  # of the candidates; -inf for one that is out
+    logits: Any  # each candidate's logit; -inf for one that is out
     weights: Any  # exp(logit - peak)
     keys: Any  # for ranking by something other than the logit
-    peaks: Any  # of each block of the keys last surveyed
-    tokens: Any  # of the candidates, once they are fewer than the vocabulary
+    peaks: Any  # the highest of each block of the keys last given to `find_peaks`
+    tokens: Any  # the candidates' ids, once they are fewer than the vocabulary
     ranks: Any
     pool: Any  # the ranks that a search for a boundary has left
-    masses: Any  # of the pool
+    masses: Any  # the mass of each rank in the pool
 
 
 @routine
@@ -56,7 +56,7 @@ def index_of(rank: int) -> int:
 
 @routine
 def _rank(key: np.float32, index: int) -> int:
-    bits = int(np.float32(key + np.float32(0)).view(np.int32))  # adding zero turns -0 into 0
+    bits = int(np.float32(key + np.float32(0)).view(np.int32))  # adding zero draws -0 into 0
     return (bits ^ (bits >> 31 & 0x7FFFFFFF)) << _INDEX_BITS | _INDEX_MASK - index
 
 
@@ -66,8 +66,8 @@ def _blocks(size: int) -> int:
 
 
 @routine
-def cluster_stats(row: Row, keys: Any, size: int) -> float:
-    """Pads the keys to whole blocks, notes each block's peak and returns the highest. Precedes all that follows."""
+def find_peaks(row: Row, keys: Any, size: int) -> float:
+    """Pads the keys to whole blocks, notes each block's peak and returns the highest. It must precede a selection."""
     for index in range(size, _blocks(size) * BLOCK):
         keys[index] = -np.inf
     highest = splat(np.float32(-np.inf))
@@ -145,7 +145,7 @@ def _narrow(row: Row, count: int, mass: float) -> int:
 
 @routine
 def _boundary(row: Row, count: int, mass: float) -> int:
-    """The rank at which the pool, best first, reaches `mass`. Each round halves the range, so 63 always suffice."""
+    """Returns the rank at which the pool, best first, reaches `mass`. Each of at most 63 rounds halves the range."""
     pool, masses = row.pool, row.masses
     while count > 1:
         lowest = highest = pool[0]

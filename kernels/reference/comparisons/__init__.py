@@ -1,4 +1,4 @@
-"""A backend's kernels against their twins, as named checks that raise if they fail. They need no test framework."""
+"""Compares a backend's kernels with their references, in named checks that raise and need no test framework."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
@@ -30,7 +30,7 @@ _TINY_NET, _SMALL_NET = RecurrentShape(1, 1, 16, 1, 16, 2), RecurrentShape(2, 2,
 def comparisons(
     build: Build, device: Literal["cpu", "cuda"], size: Size, features: Collection[str] | None = None
 ) -> Iterator[Comparison]:
-    """By default, of all the `FEATURES`. Others may be named by `kv_features`."""
+    """Yields the checks of some features, or of all `FEATURES`. `kv_features` names further features."""
     backend = Backend(build, device)
     for feature in FEATURES if features is None else sorted(features):
         for name, check, *arguments in (FEATURES.get(feature) or _kv_checks(feature))(size):
@@ -38,7 +38,7 @@ def comparisons(
 
 
 def kv_features(kv_format: KvFormat, head_size: int) -> set[str]:
-    """There are too many formats to list, so the name of the feature describes it."""
+    """Returns the feature of a KV format. There are too many formats to list, so its name describes the format."""
     if kv_format == KvFormat():
         return set()
     tail = f" {kv_format.tail_type}" if kv_format.tail_tokens else ""
@@ -48,11 +48,11 @@ def kv_features(kv_format: KvFormat, head_size: int) -> set[str]:
 def _kv_checks(feature: str) -> Callable[[Size], Iterator[tuple]]:
     words: list[Any] = feature.split()
     _, head_size, keys, values, *tail_type = words
-    return partial(_compact, KvFormat.of(keys, values, len(tail_type), *tail_type), int(head_size))
+    return partial(_quantised_kv, KvFormat.of(keys, values, len(tail_type), *tail_type), int(head_size))
 
 
 def features_of(op_list: Sequence[ops.Op]) -> set[str]:
-    """Those that have kernels which the op_list launches."""
+    """Returns the features whose kernels these operations launch."""
     stores = [op for op in op_list if isinstance(op, ops.RopeStore)]
     is_mixed = len({(op.heads, op.qkv.width, op.angles.width, op.queries_only) for op in stores}) > 1
     features = {"core", "mixed kv"} if is_mixed else {"core"}
@@ -186,10 +186,10 @@ def _drafts(size: Size) -> Iterator[tuple]:
         yield "drafts", drafts.leave_no_trace, shape, 0, [(0, 1)]
         return
     shape = Shape("f16", Heads(8, 1, 64, 128, sliding=True), 128, 160, 4, _SMALL_NET)
-    yield "drafts, with recurrent and ring layers", drafts.leave_no_trace, shape, 250, _DRAFT_ROUNDS
+    yield "drafts, with recurrent and sliding-window layers", drafts.leave_no_trace, shape, 250, _DRAFT_ROUNDS
 
 
-def _compact(kv_format: KvFormat, head_size: int, size: Size) -> Iterator[tuple]:
+def _quantised_kv(kv_format: KvFormat, head_size: int, size: Size) -> Iterator[tuple]:
     name, heads = f"{kv_format}, heads of {head_size}", Heads(6, 2, head_size)
     yield f"moving pages of {name}", kv_quant.moving_pages, heads._replace(rotated=head_size // 8 * 8), kv_format
     if size == "tiny":

@@ -1,4 +1,4 @@
-"""The backend under comparison, its reference, and random things to feed them."""
+"""The backend under comparison, its reference, and random inputs for both."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -29,7 +29,7 @@ def floats(rng: np.random.Generator, *shape: int, mean: float = 0, deviation: fl
 
 
 def random_weight(rng: np.random.Generator, kind: WeightType, rows: int, columns: int) -> Weight:
-    """Its product with ordinary numbers is ordinary. The quantised types use every code, and scales of both signs."""
+    """Returns a weight that keeps products near 1. Quantised types use every code, and scales of both signs."""
     if kind in QUANTISED:
         data = rng.integers(256, size=(rows, columns // BLOCK, BLOCK_BYTES[kind]), dtype=np.uint8)
         layout = LAYOUTS.get(kind, Layout((8,), zero=128))
@@ -45,7 +45,7 @@ def random_weight(rng: np.random.Generator, kind: WeightType, rows: int, columns
 
 
 def require_close(found: NDArray[np.floating], expected: NDArray[np.floating], tolerance: float) -> None:
-    """NaN is close to nothing."""
+    """Raises if any value is off or NaN."""
     if found.shape != expected.shape:
         raise AssertionError(f"the shape is {found.shape}, not {expected.shape}")
     wrong = np.argwhere(~(np.abs(found - expected) <= tolerance * (1 + np.abs(expected))))
@@ -61,7 +61,7 @@ def require_equal(found: object, expected: object, what: str) -> None:
         raise AssertionError(f"{what} differ")
 
 
-class References(NamedTuple):
+class RunnerPair(NamedTuple):
     tested: ModelRunner
     reference: ModelRunner
 
@@ -84,19 +84,19 @@ class Backend(NamedTuple):
     device: Literal["cpu", "cuda"]
 
     @property
-    def multiplies_halves(self) -> bool:
+    def multiplies_f16(self) -> bool:
         """A GPU rounds both sides of a product to 16 bits. A CPU rounds only the input of quantised weights, to 8."""
         return self.device == "cuda"
 
     @contextmanager
-    def references(self, op_list: Sequence[Op], limits: EngineLimits, kv: KvShape = _NO_KV) -> Iterator[References]:
-        reference = [_in_floats(op) for op in op_list] if self.multiplies_halves else op_list
+    def references(self, op_list: Sequence[Op], limits: EngineLimits, kv: KvShape = _NO_KV) -> Iterator[RunnerPair]:
+        reference = [_in_floats(op) for op in op_list] if self.multiplies_f16 else op_list
         with closing(self.build(op_list, kv, limits)) as tested:
-            yield References(tested, ReferenceRunner(reference, kv, has_short_sums=tested.has_short_sums))
+            yield RunnerPair(tested, ReferenceRunner(reference, kv, has_short_sums=tested.has_short_sums))
 
 
 def _in_floats(op: Op) -> Op:
-    """So that the reference leaves the input as it is."""
+    """Converts the weights to f32, so that the reference does not round the operation's input."""
 
     def widened(weight: Weight) -> Weight:
         floats = as_floats(weight)

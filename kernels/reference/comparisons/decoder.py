@@ -1,4 +1,4 @@
-"""The operations together, as a backend fuses them: against the reference, and against itself in other batches."""
+"""Checks whole decoders, as a backend fuses them: against the reference, and for batch invariance."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -29,14 +29,14 @@ class Shape(NamedTuple):
     heads: Heads
     hidden_size: int
     ffn_size: int
-    layers: int = 2  # the first are the recurrent ones, and of the rest the first is the ring's, if there is one
+    layers: int = 2  # the recurrent ones come first, and then one in the sliding-window cache if the heads say so
     recurrent: RecurrentShape = RecurrentShape()
-    mixture: Mixture | None = None  # beside a gated feed-forward, as in Qwen3.5
+    mixture: Mixture | None = None  # experts beside a gated feed-forward, as in Qwen3.5
     format: KvFormat = KvFormat()
 
 
 def decoder_ops(shape: Shape) -> tuple[list[Op], KvShape, Buffer]:
-    """Also the logits, which no operation samples."""
+    """Returns the operations, their KV shape, and the logits, which no operation samples."""
     rng, (kind, heads, hidden_size, ffn_size, layers, recurrent, mixture, _) = np.random.default_rng(0), shape
     stream, angles = Buffer(hidden_size), Buffer(heads.rotated or heads.size)
     op_list: list[Op] = [ops.Embed(random_weight(rng, kind, VOCAB_SIZE, hidden_size), stream)]
@@ -95,25 +95,23 @@ def _text(length: int, seed: int = 0) -> list[int]:
 
 
 def matches_reference(backend: Backend, shape: Shape, length: int) -> None:
-    (runner, kv, logits), pages = decoder_ops(shape), list(reversed(range(pages_for(length + 1))))
+    (op_list, kv, logits), pages = decoder_ops(shape), list(reversed(range(pages_for(length + 1))))
     tolerance = 0.05 if shape.kind == "bf16" else 0.01
-    with backend.references(
-        runner, EngineLimits(length, 1, length + 1, len(pages), int(kv.has_state)), kv
-    ) as references:
-        references.compare([SequenceChunk(_text(length), 0, pages, SamplerInput())], {}, logits, tolerance)
-        references.compare([SequenceChunk([5], length, pages, SamplerInput())], {}, logits, tolerance)
+    with backend.references(op_list, EngineLimits(length, 1, length + 1, len(pages), int(kv.has_state)), kv) as pair:
+        pair.compare([SequenceChunk(_text(length), 0, pages, SamplerInput())], {}, logits, tolerance)
+        pair.compare([SequenceChunk([5], length, pages, SamplerInput())], {}, logits, tolerance)
 
 
 def is_exact(backend: Backend, shape: Shape, alone: Sequence[int], together: Sequence[tuple[int, int]]) -> None:
-    """A text's KV and last logits are the same bits in chunks of the `alone` sizes as in other pages beside another.
+    """A text's KV and last logits have the same bits when it runs alone as in other pages beside another text.
 
-    `together` has the size of its chunk and of the other text's, for step after step, over and over.
+    `alone` has the sizes of its chunks. `together` has each step's chunk size for both texts, and is repeated.
     """
-    (runner, kv, logits), text = decoder_ops(shape), _text(sum(alone))
+    (op_list, kv, logits), text = decoder_ops(shape), _text(sum(alone))
     context = len(text) * max(other for _, other in together)
     tables = np.random.default_rng(0).permutation(3 * pages_for(context)).reshape(3, -1).tolist()
     limits = EngineLimits(max(*alone, *map(sum, together)), 2, context, 3 * pages_for(context), 3 * kv.has_state)
-    with closing(backend.build(runner, kv, limits)) as tested:
+    with closing(backend.build(op_list, kv, limits)) as tested:
 
         def outcome(sizes: Sequence[tuple[int, int]], pages: list[int], state: int) -> tuple[bytes, list[bytes]]:
             done, others_done, steps = 0, 0, cycle(sizes)
@@ -137,16 +135,16 @@ def is_exact(backend: Backend, shape: Shape, alone: Sequence[int], together: Seq
 
         lone = outcome([(size, 0) for size in alone], tables[0], 0)
         batched = outcome(together, tables[1], int(kv.has_state))
-    require_equal(batched[1], lone[1], "the KV of a lone and of a batched run")
-    require_equal(batched[0], lone[0], "the logits of a lone and of a batched run")
+    require_equal(batched[1], lone[1], "the KV of a lone and of a batched sequence")
+    require_equal(batched[0], lone[0], "the logits of a lone and of a batched sequence")
 
 
 def passes_tokens_on(backend: Backend, shape: Shape, steps: int) -> None:
-    """Submitting ahead, as far as the backend allows, changes no draw. Two sequences swap places at every step."""
-    runner, kv, logits = decoder_ops(shape)
+    """Submitting ahead, as far as the backend allows, changes no draw. Two sequences swap rows at every step."""
+    op_list, kv, logits = decoder_ops(shape)
     params, starts = SamplerParams((Step.TEMPERATURE,), temperature=1.0, top_logprobs=1), (3, 50)
     with closing(
-        backend.build([*runner, ops.Sample(logits)], kv, EngineLimits(2, 2, steps, 2, 2 * kv.has_state))
+        backend.build([*op_list, ops.Sample(logits)], kv, EngineLimits(2, 2, steps, 2, 2 * kv.has_state))
     ) as tested:
 
         def batch(step: int, tokens: Sequence[int]) -> list[SequenceChunk]:

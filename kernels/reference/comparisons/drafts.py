@@ -1,4 +1,4 @@
-"""Steps that check drafts, against steps of the same backend that have none."""
+"""Compares steps that verify drafts with steps of the same backend that have none."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -16,19 +16,19 @@ _DRAW = SamplerInput(SamplerParams(top_logprobs=2))
 
 
 def leave_no_trace(backend: Backend, shape: Shape, start: int, rounds: Sequence[tuple[int, int]]) -> None:
-    """After `start` tokens, each round has one certain token, so many right drafts and so many wrong ones.
+    """After `start` tokens, each round has one certain token and then the given numbers of right and wrong drafts.
 
     Draws, pages and states must be those of the text alone. After each round the state is read past its last draft,
     and then copied from where the right ones end.
     """
-    (runner, kv, logits), drafts = decoder_ops(shape), max(map(sum, rounds))
+    (op_list, kv, logits), drafts = decoder_ops(shape), max(map(sum, rounds))
     length = start + sum(1 + right for right, _ in rounds)
     text = np.random.default_rng(0).integers(VOCAB_SIZE, size=length).tolist()
     count = pages_for(length + drafts)
     plain, drafting = ([*range(own, 2 * count, 2)] for own in range(2))
     plain_state, state, copy = (index * kv.has_state for index in range(3))
     limits = EngineLimits(max(start, 2 * drafts + 2), 2, length + drafts, 2 * count, 3 * kv.has_state, drafts)
-    with closing(backend.build([*runner, ops.Sample(logits)], kv, limits)) as tested:
+    with closing(backend.build([*op_list, ops.Sample(logits)], kv, limits)) as tested:
         if start:
             tested.run([SequenceChunk(text[:start], 0, plain, None, plain_state)])
             for source, target in zip(plain, drafting, strict=True):

@@ -1,4 +1,4 @@
-"""Compact KV against its reference: what is written to pages and tails, and attention over them."""
+"""Compares quantised KV with its reference: what is written to pages and tails, and attention over them."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -16,7 +16,7 @@ from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.reference.comparisons.backend import (
     Backend,
     Floats,
-    References,
+    RunnerPair,
     floats,
     require_close,
     require_equal,
@@ -24,19 +24,21 @@ from warmslot.kernels.reference.comparisons.backend import (
 from warmslot.kernels.reference.comparisons.operations import F16_TOLERANCE, Heads, attention_ops
 
 MOST_EXCESS_ERROR = 1.03
-"""Of a packed group, over its twin's. Balancing amplifies the last bits of sums, so their codes need not be alike."""
+"""Bounds a packed group's error over the reference's. Balancing amplifies rounding, so their codes may differ."""
 
 
-def _compact_ops(heads: Heads, kv_format: KvFormat, turns: bool = False) -> tuple[list[Op], KvShape, Buffer, Buffer]:
-    """Unless it `turns`, keys keep their bits on the way, so that no rounding of an angle can change a code."""
-    runner, kv, qkv, out = attention_ops(np.random.default_rng(0), heads)
-    if not turns and isinstance(angles := runner[0], ops.RopeAngles):
-        runner[0] = replace(angles, frequencies=0 * angles.frequencies, gain=1.0)
-    return runner, replace(kv, format=kv_format), qkv, out
+def _quantised_ops(
+    heads: Heads, kv_format: KvFormat, rotates: bool = False
+) -> tuple[list[Op], KvShape, Buffer, Buffer]:
+    """Unless `rotates` is set, RoPE leaves keys as they are, so that no rounding of an angle can change a code."""
+    op_list, kv, qkv, out = attention_ops(np.random.default_rng(0), heads)
+    if not rotates and isinstance(angles := op_list[0], ops.RopeAngles):
+        op_list[0] = replace(angles, frequencies=0 * angles.frequencies, gain=1.0)
+    return op_list, replace(kv, format=kv_format), qkv, out
 
 
 def _uneven(rng: np.random.Generator, tokens: int, width: int) -> Floats:
-    """Tokens and channels differ in size, and channels in their means, so that a misplaced factor shows."""
+    """Returns floats whose tokens and channels differ in size and mean, so that a misplaced factor shows."""
     sizes = np.exp(floats(rng, tokens, 1, deviation=0.3) + floats(rng, width, deviation=0.3))
     return floats(rng, tokens, width) * sizes + floats(rng, width, deviation=0.3)
 
@@ -48,7 +50,7 @@ def _random_kv(rng: np.random.Generator, kv: KvShape, tokens: int) -> Floats:
 
 
 def _blob(kv: KvShape, entries: Floats) -> kv_codec.Bytes:
-    """Of whole groups, from (side, layer, head, token, channel)."""
+    """Encodes whole groups of tokens, given as (side, layer, head, token, channel)."""
     blob = np.zeros((entries.shape[3], kv.token_bytes), np.uint8)
     for side, (kind, rows) in enumerate(zip(kv.format.types, kv_codec.sides(kv, blob), strict=True)):
         groups = entries[side].reshape(*entries.shape[1:3], -1, GROUP_TOKENS, entries.shape[-1])
@@ -56,8 +58,8 @@ def _blob(kv: KvShape, entries: Floats) -> kv_codec.Bytes:
     return blob
 
 
-def _fill(programs: Sequence[ModelRunner], kv: KvShape, pages: Sequence[int], position: int) -> None:
-    """With a random past, in state 0. All else in the pages and in the state's ring is not finite."""
+def _fill(runners: Sequence[ModelRunner], kv: KvShape, pages: Sequence[int], position: int) -> None:
+    """Gives state 0 and the pages a random past. All else in the pages and in the tail is not finite."""
     rng, count = np.random.default_rng(1), -(-len(pages) // 2) * GROUP_TOKENS
     entries = _random_kv(rng, kv, count)
     blob, tail = _blob(kv, entries), kv.tail_ring
@@ -65,10 +67,10 @@ def _fill(programs: Sequence[ModelRunner], kv: KvShape, pages: Sequence[int], po
         if is_grouped(kind):
             rows[:] = np.roll(rows, PAGE_TOKENS, 2)
         rows[:, :, position - position % PAGE_TOKENS * is_grouped(kind) :] = 0xFF
-    for runner in programs:
+    for runner in runners:
         for page, rows in zip(pages, np.split(blob, count // PAGE_TOKENS), strict=False):
             runner.write_rows(page, 0, rows.tobytes())
-        if kv.has_state:  # this tail is no likeness of the pages, so a token that is seen in the wrong one shows
+        if kv.has_state:  # this tail differs from the pages, so a token that is read from the wrong place shows
             kept, longest = [at for each in tail.kept(position) for at in each], tail.state_pages() * PAGE_TOKENS - 1
             runner.write_state(0, longest, b"\xff" * kv.state_blob_bytes(longest))
             runner.write_state(0, position, _blob(tail.pages, entries[:, ::-1])[kept].tobytes())
@@ -78,8 +80,8 @@ def _decoded(kv: KvShape, blob: bytes, side: int) -> Floats:
     return kv_codec.decode(kv.format.types[side], kv_codec.sides(kv, blob)[side][1], kv.paged[1].head_size, not side)
 
 
-def _compare_page(references: References, kv: KvShape, pages: Sequence[int], index: int, count: int) -> None:
-    found, expected = (each.read_rows(pages[index], count) for each in references)
+def _compare_page(pair: RunnerPair, kv: KvShape, pages: Sequence[int], index: int, count: int) -> None:
+    found, expected = (each.read_rows(pages[index], count) for each in pair)
     for side, kind in enumerate(kv.format.types):
         if not is_grouped(kind):
             require_close(_decoded(kv, found, side), _decoded(kv, expected, side), F16_TOLERANCE)
@@ -88,45 +90,47 @@ def _compare_page(references: References, kv: KvShape, pages: Sequence[int], ind
 
 
 def attention(backend: Backend, heads: Heads, kv_format: KvFormat, start: int, sizes: Sequence[int]) -> None:
-    """A sequence goes on from `start` in steps of these sizes. The twin takes over each page that the backend packs."""
-    rng, (runner, kv, qkv, out), length = np.random.default_rng(0), _compact_ops(heads, kv_format), start + sum(sizes)
+    """Continues a sequence from `start` in steps of these sizes. The reference takes over each packed page."""
+    rng, (op_list, kv, qkv, out), length = (
+        np.random.default_rng(0),
+        _quantised_ops(heads, kv_format),
+        start + sum(sizes),
+    )
     pages = rng.permutation(pages_for(length)).tolist()
-    with backend.references(
-        runner, EngineLimits(max(sizes), 1, length, len(pages), int(kv.has_state)), kv
-    ) as references:
-        _fill(references, kv, pages, start)
+    with backend.references(op_list, EngineLimits(max(sizes), 1, length, len(pages), int(kv.has_state)), kv) as pair:
+        _fill(pair, kv, pages, start)
         for size in sizes:
             values, end = _uneven(rng, size, qkv.width), start + size
-            references.tested.write(qkv, values)
-            references.tested.run([SequenceChunk([0] * size, start, pages)])
-            found, borders = references.tested.read(out, size), range(start // PAGE_TOKENS + 1, pages_for(end))
+            pair.tested.write(qkv, values)
+            pair.tested.run([SequenceChunk([0] * size, start, pages)])
+            found, borders = pair.tested.read(out, size), range(start // PAGE_TOKENS + 1, pages_for(end))
             for first, last in pairwise([start, *(index * PAGE_TOKENS for index in borders), end]):
                 index, rows = first // PAGE_TOKENS, slice(first - start, last - start)
-                references.reference.write(qkv, values[rows])
-                references.reference.run([SequenceChunk([0] * (last - first), first, pages)])
-                require_close(found[rows], references.reference.read(out, last - first), 2 * F16_TOLERANCE)
-                _compare_page(references, kv, pages, index, count := last - index * PAGE_TOKENS)
-                references.reference.write_rows(pages[index], 0, references.tested.read_rows(pages[index], count))
+                pair.reference.write(qkv, values[rows])
+                pair.reference.run([SequenceChunk([0] * (last - first), first, pages)])
+                require_close(found[rows], pair.reference.read(out, last - first), 2 * F16_TOLERANCE)
+                _compare_page(pair, kv, pages, index, count := last - index * PAGE_TOKENS)
+                pair.reference.write_rows(pages[index], 0, pair.tested.read_rows(pages[index], count))
             start = end
         if kv.has_state:
-            found_tail, expected_tail = (each.read_state(0, length) for each in references)
+            found_tail, expected_tail = (each.read_state(0, length) for each in pair)
             for side in range(2):
                 tails = (_decoded(kv.tail_ring.pages, each, side) for each in (found_tail, expected_tail))
                 require_close(next(tails), next(tails), F16_TOLERANCE)
 
 
 def packing(backend: Backend, heads: Heads, kv_format: KvFormat) -> None:
-    """Group 1 is packed from a given tail, into pages 3 and 4. It must read back as near to that as the twin's does."""
-    rng, (runner, kv, qkv, _) = np.random.default_rng(0), _compact_ops(heads, kv_format)
+    """Group 1 is packed from a given tail into pages 3 and 4. Its error may hardly exceed the reference's."""
+    rng, (op_list, kv, qkv, _) = np.random.default_rng(0), _quantised_ops(heads, kv_format)
     tail, pages, ends = kv.tail_ring.pages, [4, 0, 3, 1, 2], (4 * PAGE_TOKENS - 1, 5 * PAGE_TOKENS - 1)
     blob = _blob(tail, _random_kv(rng, kv, 3 * GROUP_TOKENS))
-    with backend.references(runner[:2], EngineLimits(1, 1, 5 * PAGE_TOKENS, 5, 1), kv) as references:
+    with backend.references(op_list[:2], EngineLimits(1, 1, 5 * PAGE_TOKENS, 5, 1), kv) as pair:
         for end in ends:
-            for each in references:
+            for each in pair:
                 each.write_state(0, end, blob[:end].tobytes())
-            references.run([SequenceChunk([0], end, pages)], {qkv: _uneven(rng, 1, qkv.width)})
-            blob[end] = np.frombuffer(references.reference.read_state(0, end + 1), np.uint8)[-tail.token_bytes :]
-        packed = [b"".join(each.read_rows(page, PAGE_TOKENS) for page in pages[3:]) for each in references]
+            pair.run([SequenceChunk([0], end, pages)], {qkv: _uneven(rng, 1, qkv.width)})
+            blob[end] = np.frombuffer(pair.reference.read_state(0, end + 1), np.uint8)[-tail.token_bytes :]
+        packed = [b"".join(each.read_rows(page, PAGE_TOKENS) for page in pages[3:]) for each in pair]
     for side, kind in enumerate(kv.format.types):
         if is_grouped(kind):
             exact = _decoded(tail, blob[GROUP_TOKENS : 2 * GROUP_TOKENS].tobytes(), side)
@@ -136,32 +140,30 @@ def packing(backend: Backend, heads: Heads, kv_format: KvFormat) -> None:
 
 
 def moving_pages(backend: Backend, heads: Heads, kv_format: KvFormat) -> None:
-    """A page that was written in two parts and copied reads back bit for bit, and shifted keys as the twin's do."""
-    rng, (op_list, kv, qkv, _) = np.random.default_rng(0), _compact_ops(heads, kv_format, turns=True)
+    """A page that was written in two parts and copied keeps its bits, and shifted keys match the reference's."""
+    rng, (op_list, kv, qkv, _) = np.random.default_rng(0), _quantised_ops(heads, kv_format, rotates=True)
     op_list += [replace(op, qkv=Buffer(qkv.width), layer=0) for op in op_list if isinstance(op, ops.RopeStore)]
     blob = _blob(kv, floats(rng, 2, len(kv.paged), heads.keys, GROUP_TOKENS, heads.size))[:PAGE_TOKENS]
-    with backend.references(op_list, EngineLimits(1, 1, PAGE_TOKENS, 3, int(kv.has_state)), kv) as references:
-        for each in references:
+    with backend.references(op_list, EngineLimits(1, 1, PAGE_TOKENS, 3, int(kv.has_state)), kv) as pair:
+        for each in pair:
             each.write_rows(2, 0, blob[:5].tobytes())
             each.write_rows(2, 5, memoryview(blob[5:].tobytes()))
             each.copy_page(2, 0)
-        require_equal(references.tested.read_rows(0, PAGE_TOKENS), blob.tobytes(), "a page and its image")
-        require_equal(
-            references.tested.read_rows(0, 7), references.reference.read_rows(0, 7), "the first rows of a page"
-        )
+        require_equal(pair.tested.read_rows(0, PAGE_TOKENS), blob.tobytes(), "a page and its blob")
+        require_equal(pair.tested.read_rows(0, 7), pair.reference.read_rows(0, 7), "the first rows of a page")
         if not kv.has_state:
-            for each in references:
+            for each in pair:
                 each.write_rows(1, 0, blob[:9].tobytes(), 1003)
-            _compare_page(references, kv, [1], 0, 9)
+            _compare_page(pair, kv, [1], 0, 9)
 
 
 def is_exact(backend: Backend, heads: Heads, kv_format: KvFormat, start: int, *chunkings: Sequence[int]) -> None:
     """From `start` on, results, pages and tail are the same bits however the tokens are cut into steps."""
-    rng, (runner, kv, qkv, out) = np.random.default_rng(0), _compact_ops(heads, kv_format, turns=True)
+    rng, (op_list, kv, qkv, out) = np.random.default_rng(0), _quantised_ops(heads, kv_format, rotates=True)
     values, outcomes = _uneven(rng, sum(chunkings[0]), qkv.width), set()
     length = start + len(values)
     limits = EngineLimits(max(map(max, chunkings)), 1, length, pages_for(length), int(kv.has_state))
-    with closing(backend.build(runner, kv, limits)) as tested:
+    with closing(backend.build(op_list, kv, limits)) as tested:
         for sizes in chunkings:
             pages, rows = rng.permutation(limits.pages).tolist(), list[Floats]()
             _fill([tested], kv, pages, start)
@@ -176,4 +178,4 @@ def is_exact(backend: Backend, heads: Heads, kv_format: KvFormat, start: int, *c
             blobs += [(kv.tail_ring.pages, tested.read_state(0, length))] if kv.has_state else []
             written = (side[1].tobytes() for each in blobs for side in kv_codec.sides(*each))
             outcomes.add((np.array(rows).tobytes(), *written))
-    require_equal(len(outcomes), 1, "the results or the KV of differently cut runs")
+    require_equal(len(outcomes), 1, "the results or the KV of differently chunked sequences")

@@ -1,4 +1,4 @@
-"""A mixture of experts against its reference, and against itself in other batches."""
+"""Compares a mixture of experts with its reference, and with itself in other batches."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,12 +15,12 @@ from warmslot.kernels.weights import QUANTISED, WeightType
 
 
 class Mixture(NamedTuple):
-    kinds: tuple[WeightType, WeightType, WeightType]  # of gate, up and down
+    kinds: tuple[WeightType, WeightType, WeightType]  # the weight types of gate, up and down
     experts: int
     used: int
     hidden_size: int
     ffn_size: int
-    is_clamped: bool = False  # and has biases, as in GPT-OSS
+    is_clamped: bool = False  # clamped experts also have biases, as in GPT-OSS
     renormalises: bool = True
     on_host: bool = False
 
@@ -46,14 +46,14 @@ def experts(backend: Backend, shape: Mixture, token_counts: Sequence[int]) -> No
     values[scores] = floats(rng, most, shape.experts).round(1)
     values[scores][:, -1] += 3
     # A last bit can move an activation to the next of its 8-bit levels.
-    is_coarse = shape.on_host or not backend.multiplies_halves
+    is_coarse = shape.on_host or not backend.multiplies_f16
     is_rough = shape.kinds[2] in QUANTISED if is_coarse else "bf16" in shape.kinds
     last_rows = set()
-    with backend.references([experts_op(rng, shape, x, scores, out)], EngineLimits(most, 1, most, 1)) as references:
+    with backend.references([experts_op(rng, shape, x, scores, out)], EngineLimits(most, 1, most, 1)) as pair:
         for count in token_counts:
             inputs = {buffer: rows[-count:] for buffer, rows in values.items()}
-            references.compare(
+            pair.compare(
                 [SequenceChunk([0] * count, 0, [0] * pages_for(count))], inputs, out, 0.04 if is_rough else 8e-3
             )
-            last_rows.add(references.tested.read(out, count)[-1].tobytes())
+            last_rows.add(pair.tested.read(out, count)[-1].tobytes())
     require_equal(len(last_rows), 1, "a row's results in batches of several sizes")

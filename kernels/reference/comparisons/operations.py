@@ -1,4 +1,4 @@
-"""Each operation on its own, against its reference."""
+"""Compares each operation on its own with its reference."""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ from warmslot.kernels.sampler_io import NO_EDITS, Edits, SamplerInput, SamplerPa
 from warmslot.kernels.weights import WeightType
 
 F16_TOLERANCE = 4e-3
-"""Wherever a value passes through f16."""
+"""The tolerance wherever a value passes through f16."""
 
 
 class Heads(NamedTuple):
@@ -35,11 +35,11 @@ class Heads(NamedTuple):
     is_normed: bool = False
     sliding: bool = False
     has_sinks: bool = False
-    rotated: int = 0  # channels, if not all
+    rotated: int = 0  # how many channels RoPE rotates; 0 for all
 
     def __str__(self) -> str:
         name = f"{self.queries} on {self.keys} heads of {self.size}" + f", window {self.window}" * bool(self.window)
-        name += " in a ring" * self.sliding + ", sinks" * self.has_sinks
+        name += " in a sliding-window cache" * self.sliding + ", sinks" * self.has_sinks
         return name + f", {self.rotated} rotated" * bool(self.rotated)
 
     @property
@@ -57,10 +57,8 @@ def _room_for(rows: int) -> EngineLimits:
 
 def embed(backend: Backend, kind: WeightType, width: int) -> None:
     rng, out, tokens = np.random.default_rng(0), Buffer(width), [0, 7, 8, 29, 76]
-    with backend.references(
-        [ops.Embed(random_weight(rng, kind, 77, width), out)], _room_for(len(tokens))
-    ) as references:
-        references.compare([SequenceChunk(tokens, 0, [0])], {}, out, 5e-4 * backend.multiplies_halves)
+    with backend.references([ops.Embed(random_weight(rng, kind, 77, width), out)], _room_for(len(tokens))) as pair:
+        pair.compare([SequenceChunk(tokens, 0, [0])], {}, out, 5e-4 * backend.multiplies_f16)
 
 
 def inserted_rows(backend: Backend, kind: WeightType | None, width: int) -> None:
@@ -72,21 +70,21 @@ def inserted_rows(backend: Backend, kind: WeightType | None, width: int) -> None
         return SequenceChunk(range(3, 3 + length), 0, [0], inserted=inserted)
 
     op_list = [ops.Embed(random_weight(rng, kind, 77, width) if kind else None, out)]
-    with backend.references(op_list, EngineLimits(12, 3, 6, 1)) as references:
+    with backend.references(op_list, EngineLimits(12, 3, 6, 1)) as pair:
         for batch in [chunk(2, []), chunk(6, [1, 2, 5]), chunk(3, [0])], [chunk(1, [0])], [chunk(3, [])]:
-            references.compare(batch, {}, out, 5e-4 * backend.multiplies_halves)
+            pair.compare(batch, {}, out, 5e-4 * backend.multiplies_f16)
 
 
 def rms_norm(backend: Backend, width: int) -> None:
     rng, x, out = np.random.default_rng(0), Buffer(width), Buffer(width)
-    with backend.references([ops.RmsNorm(x, floats(rng, width), 1e-5, out)], _room_for(4)) as references:
-        references.compare(_rows(4), {x: floats(rng, 4, width) * np.array([[0], [1e-3], [1], [1e4]], "f")}, out, 1e-5)
+    with backend.references([ops.RmsNorm(x, floats(rng, width), 1e-5, out)], _room_for(4)) as pair:
+        pair.compare(_rows(4), {x: floats(rng, 4, width) * np.array([[0], [1e-3], [1], [1e4]], "f")}, out, 1e-5)
 
 
 def gate(backend: Backend, width: int) -> None:
     rng, x, out = np.random.default_rng(0), Buffer(2 * width), Buffer(width)
-    with backend.references([ops.ActAndMul(x, out)], _room_for(4)) as references:
-        references.compare(_rows(4), {x: floats(rng, 4, x.width) * np.array([[0], [1], [10], [200]], "f")}, out, 1e-5)
+    with backend.references([ops.ActAndMul(x, out)], _room_for(4)) as pair:
+        pair.compare(_rows(4), {x: floats(rng, 4, x.width) * np.array([[0], [1], [10], [200]], "f")}, out, 1e-5)
 
 
 def general_ops(backend: Backend, width: int) -> None:
@@ -103,10 +101,10 @@ def general_ops(backend: Backend, width: int) -> None:
     values = floats(np.random.default_rng(0), 5, x.width)
     values[:, :width] *= np.array([[0], [200], [10], [0.01], [1]], "f")
     batch = [SequenceChunk([0] * count, 0, [page], SamplerInput()) for page, count in enumerate((3, 2))]
-    with backend.references(op_list, EngineLimits(5, 2, 3, 2)) as references:
+    with backend.references(op_list, EngineLimits(5, 2, 3, 2)) as pair:
         for out in *outs, *sampled_outs:
-            references.compare(batch, {x: values}, out, 1e-5)
-        tested, together = references.tested, references.tested.read(outs[-1], 5)[-1].tobytes()
+            pair.compare(batch, {x: values}, out, 1e-5)
+        tested, together = pair.tested, pair.tested.read(outs[-1], 5)[-1].tobytes()
         tested.write(x, values[-1:])
         tested.submit(_rows(1))
         read_hidden = tested.fetch_states()
@@ -119,24 +117,24 @@ def sigmoid_gate(backend: Backend, width: int) -> None:
     rng, x, wide, narrow, out = np.random.default_rng(0), Buffer(width), Buffer(width), Buffer(1), Buffer(width)
     op_list = [ops.SigmoidGate(x, wide, out), ops.SigmoidGate(x, narrow, out, residual=True)]
     inputs = {each: floats(rng, 3, each.width) * np.array([[1], [10], [200]], "f") for each in (wide, narrow)}
-    with backend.references(op_list, _room_for(3)) as references:
-        references.compare(_rows(3), inputs | {x: floats(rng, 3, width), out: floats(rng, 3, width)}, out, 1e-5)
+    with backend.references(op_list, _room_for(3)) as pair:
+        pair.compare(_rows(3), inputs | {x: floats(rng, 3, width), out: floats(rng, 3, width)}, out, 1e-5)
 
 
 def rope_axes(backend: Backend, width: int) -> None:
     rng, out = np.random.default_rng(0), Buffer(width)
     op_list = [ops.RopeAngles(rng.random(width // 2, np.float32), 1.0, out, tuple(i % 3 for i in range(width // 2)))]
     placed = SequenceChunk([0] * 3, 5, [0], coordinates=rng.integers(1000, size=(3, 3), dtype=np.int32))
-    with backend.references(op_list, EngineLimits(6, 3, 64, 1)) as references:
-        references.compare([*_rows(2, 7), placed, *_rows(1, 60)], {}, out, 1e-5)
-        references.compare(_rows(4, 9), {}, out, 1e-5)
+    with backend.references(op_list, EngineLimits(6, 3, 64, 1)) as pair:
+        pair.compare([*_rows(2, 7), placed, *_rows(1, 60)], {}, out, 1e-5)
+        pair.compare(_rows(4, 9), {}, out, 1e-5)
 
 
 def rope_angles(backend: Backend, head_size: int) -> None:
     rng, out = np.random.default_rng(0), Buffer(head_size)
     op_list = [ops.RopeAngles(rng.random(head_size // 2, np.float32), 1.2, out)]
-    with backend.references(op_list, EngineLimits(4, 2, 1 << 18, 1)) as references:
-        references.compare(_rows(2) + _rows(1, (1 << 18) - 1), {}, out, 1e-5)
+    with backend.references(op_list, EngineLimits(4, 2, 1 << 18, 1)) as pair:
+        pair.compare(_rows(2) + _rows(1, (1 << 18) - 1), {}, out, 1e-5)
 
 
 def select_sampled(backend: Backend, width: int) -> None:
@@ -146,8 +144,8 @@ def select_sampled(backend: Backend, width: int) -> None:
         SequenceChunk([0] * 2, 0, [1]),
         SequenceChunk([0], 0, [2], SamplerInput()),
     ]
-    with backend.references([ops.SelectSampled(x, out)], EngineLimits(6, 3, 3, 3)) as references:
-        references.compare(batch, {x: floats(np.random.default_rng(0), 6, width)}, out, 0)
+    with backend.references([ops.SelectSampled(x, out)], EngineLimits(6, 3, 3, 3)) as pair:
+        pair.compare(batch, {x: floats(np.random.default_rng(0), 6, width)}, out, 0)
 
 
 def matmul(
@@ -161,17 +159,17 @@ def matmul(
     rng, x, out = np.random.default_rng(0), Buffer(columns), Buffer(sum(rows for _, rows in parts))
     weights = tuple(random_weight(rng, kind, rows, columns) for kind, rows in parts)
     op = ops.Matmul(x, weights, out, floats(rng, out.width) if adds else None, residual=adds)
-    with backend.references([op], _room_for(max(token_counts))) as references:
+    with backend.references([op], _room_for(max(token_counts))) as pair:
         for count in token_counts:
             values = floats(rng, count, columns)
-            if backend.multiplies_halves:  # so that bf16's coarse rounding cannot hide a fault
+            if backend.multiplies_f16:  # so that bf16's coarse rounding cannot hide a fault
                 values = torch.tensor(values).bfloat16().float().numpy()
             inputs = {x: values, out: floats(rng, count, out.width)}
-            references.compare(_rows(count), inputs, out, F16_TOLERANCE if backend.multiplies_halves else 1e-4)
+            pair.compare(_rows(count), inputs, out, F16_TOLERANCE if backend.multiplies_f16 else 1e-4)
 
 
 def attention_ops(rng: np.random.Generator, heads: Heads) -> tuple[list[Op], KvShape, Buffer, Buffer]:
-    """In the second of two layers. Also the input and the output."""
+    """Returns the operations of the second of two layers, their KV shape, their input and their output."""
     qkv, angles, out = Buffer(heads.qkv_width), Buffer(heads.rotated or heads.size), Buffer(heads.queries * heads.size)
     query_norm, key_norm = (floats(rng, heads.size, mean=1, deviation=0.25) if heads.is_normed else None for _ in "qk")
     sinks = floats(rng, heads.queries, mean=1, deviation=2) if heads.has_sinks else None
@@ -188,23 +186,23 @@ def random_state(rng: np.random.Generator, kv: KvShape, position: int) -> bytes:
 
 
 def attention(backend: Backend, heads: Heads, steps: Sequence[Sequence[int]], first_page: int = 0) -> None:
-    """Each step adds so many tokens to each sequence. Their pages are shuffled, and their rings start as NaN."""
+    """Each step adds the given numbers of tokens to the sequences. Pages are shuffled, and windows start as NaN."""
     rng = np.random.default_rng(0)
-    runner, kv, qkv, out = attention_ops(rng, heads)
+    op_list, kv, qkv, out = attention_ops(rng, heads)
     lengths, context = [0] * len(steps[0]), max(map(sum, zip(*steps, strict=True)))
     tables = first_page + rng.permutation(len(lengths) * pages_for(context)).reshape(len(lengths), -1)
     states = len(lengths) * heads.sliding
     limits = EngineLimits(max(map(sum, steps)), len(lengths), context, first_page + tables.size, states)
-    with backend.references(runner, limits, kv) as references:
+    with backend.references(op_list, limits, kv) as pair:
         for state in range(states):
             for position in kv.window - 1, kv.window + PAGE_TOKENS - 2:
-                references.tested.write_state(state, position, b"\xff" * kv.state_blob_bytes(position))
+                pair.tested.write_state(state, position, b"\xff" * kv.state_blob_bytes(position))
         for step in steps:
             batch = [
                 SequenceChunk([0] * count, lengths[i], tables[i].tolist(), state=(len(step) - 1 - i) * heads.sliding)
                 for i, count in enumerate(step)
             ]
-            references.compare(batch, {qkv: floats(rng, sum(step), qkv.width)}, out, F16_TOLERANCE)
+            pair.compare(batch, {qkv: floats(rng, sum(step), qkv.width)}, out, F16_TOLERANCE)
             lengths = [length + count for length, count in zip(lengths, step, strict=True)]
 
 
@@ -215,21 +213,17 @@ def moving_pages(backend: Backend, heads: Heads, first_page: int = 0) -> None:
     op_list += [replace(op, qkv=Buffer(qkv.width), layer=0) for op in op_list if isinstance(op, ops.RopeStore)]
     blob = floats(rng, PAGE_TOKENS * kv.token_bytes // 2).astype(np.float16).tobytes()
     written, copied, shifted = first_page + 2, first_page, first_page + 1
-    with backend.references(op_list, EngineLimits(1, 1, 3 * PAGE_TOKENS, first_page + 3), kv) as references:
-        for each in references:
+    with backend.references(op_list, EngineLimits(1, 1, 3 * PAGE_TOKENS, first_page + 3), kv) as pair:
+        for each in pair:
             each.write_rows(written, 0, blob[: 5 * kv.token_bytes])
             each.write_rows(written, 5, memoryview(blob)[5 * kv.token_bytes :])
             each.copy_page(written, copied)
             each.write_rows(shifted, 0, blob[: 3 * kv.token_bytes], 100_003)
             each.write_rows(shifted, 3, blob[: 4 * kv.token_bytes], -7)
-        require_equal(
-            references.tested.read_rows(copied, PAGE_TOKENS), blob, "a page and the image that it was made of"
-        )
+        require_equal(pair.tested.read_rows(copied, PAGE_TOKENS), blob, "a page and the blob that it was made of")
         inputs = {op.qkv: floats(rng, 1, qkv.width) for op in op_list if isinstance(op, ops.RopeStore)}
-        references.compare([SequenceChunk([0], PAGE_TOKENS + 7, [copied, shifted])], inputs, out, F16_TOLERANCE)
-        found, expected = (
-            np.frombuffer(each.read_rows(shifted, 8), np.float16).astype(np.float32) for each in references
-        )
+        pair.compare([SequenceChunk([0], PAGE_TOKENS + 7, [copied, shifted])], inputs, out, F16_TOLERANCE)
+        found, expected = (np.frombuffer(each.read_rows(shifted, 8), np.float16).astype(np.float32) for each in pair)
         require_close(found, expected, F16_TOLERANCE)
 
 
@@ -258,9 +252,9 @@ def sampling(backend: Backend, vocab_size: int) -> None:
         ),
     ]
     batch = [SequenceChunk([0], 0, [page], draw) for page, draw in enumerate(draws)]
-    with backend.references([ops.Sample(logits)], EngineLimits(len(batch), len(batch), 1, len(batch))) as references:
-        for pair in zip(*references.run(batch, {logits: 3 * floats(rng, len(batch), vocab_size)}), strict=True):
-            found, expected = (np.array([(drawn.token, drawn.logprob), *drawn.top]) for drawn in pair)
+    with backend.references([ops.Sample(logits)], EngineLimits(len(batch), len(batch), 1, len(batch))) as pair:
+        for both in zip(*pair.run(batch, {logits: 3 * floats(rng, len(batch), vocab_size)}), strict=True):
+            found, expected = (np.array([(drawn.token, drawn.logprob), *drawn.top]) for drawn in both)
             require_equal(found[:, 0].tolist(), expected[:, 0].tolist(), "the sampled or the likeliest tokens")
             require_close(found[:, 1], expected[:, 1], 1e-4)
-            require_close(np.array([pair[0].surprise]), np.array([pair[1].surprise]), 1e-4)
+            require_close(np.array([both[0].surprise]), np.array([both[1].surprise]), 1e-4)

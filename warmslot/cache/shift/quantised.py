@@ -1,4 +1,4 @@
-"""Carrying KV that has a tail to other positions. The host decodes it, turns its keys, and encodes it again."""
+"""Shifts quantised KV that has a tail. The host decodes it, rotates its keys, and encodes it again."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -19,7 +19,7 @@ from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.split import join_layers
 
 CACHED_FLOATS = 1 << 18
-"""Packing makes many passes, so it takes about this many at a time."""
+"""Packing makes many passes, so it takes about this many floats at a time."""
 
 
 Layers = list[Floats]
@@ -34,18 +34,18 @@ class Rope(NamedTuple):
 
 
 def splits_group(kv_format: KvFormat, position: int) -> bool:
-    """Whether just one of a group's two pages is written there. The device and the host must not write one each."""
+    """Tells whether just one of a group's two pages is written there. Device and host must not write one each."""
     return kv_format.has_groups and position >= 2 * GROUP_TOKENS and position % GROUP_TOKENS < PAGE_TOKENS
 
 
 def rewind_point(kv_format: KvFormat, position: int) -> int:
-    """The last page's end from which a rebuilt tail may go on."""
+    """Returns the last page boundary up to `position` from which a rebuilt tail may go on."""
     start = position - position % PAGE_TOKENS
     return start - PAGE_TOKENS * splits_group(kv_format, start)
 
 
 def readable_tokens(kv_format: KvFormat, paged_tokens: int, tail_position: int) -> int:
-    """Of a sequence, from its pages and its tail at some position. Only a tail has the first and the newest groups."""
+    """Returns how many tokens the pages and a tail can give. Only a tail has the first and the newest groups."""
     if not kv_format.has_groups:
         return paged_tokens
     if tail_position < kv_format.first_tokens:
@@ -68,7 +68,7 @@ class Snapshot:
         self._last_group: dict[int, tuple[int, Layers]] = {}  # the KVarN group last decoded, by side
 
     def fetch(self, tokens: range, page_at: Callable[[int], bytes], paged_tokens: int) -> None:
-        """Copies the pages that they lie in."""
+        """Copies the pages that hold these tokens."""
         if not tokens:
             return
         grain, late = self.kv.format.grain, PAGE_TOKENS * self.kv.format.has_groups
@@ -78,7 +78,7 @@ class Snapshot:
                 self._pages[index] = np.frombuffer(page_at(index), np.uint8).reshape(-1, self.kv.token_bytes)
 
     def rows(self, tokens: range) -> Bytes:
-        """As they lie in the pages, a drafter's included."""
+        """Returns the tokens' rows as they lie in the pages, a drafter's included."""
         return np.concatenate(
             [self._pages[part.start // PAGE_TOKENS][part.start % PAGE_TOKENS :][: len(part)] for part in _paged(tokens)]
         )
@@ -87,7 +87,7 @@ class Snapshot:
         return _joined(self._floats(side, part) for part in _paged(tokens, self.position))
 
     def tail_rows(self, tokens: range) -> bytes:
-        """As a tail holds them."""
+        """Returns the tokens' rows in the format of the tail."""
         return b"".join(
             _as_tail(self._target, [self._floats(side, part) for side in (KEYS, VALUES)])
             if (rows := self._in_tail(part)) is None
@@ -118,7 +118,7 @@ class Snapshot:
 
 
 class QuantisedKvShift:
-    """Stretches of a snapshot that follow each other in a region. It stores them as a step would, a group at a time.
+    """Writes stretches of a snapshot one after another to a region, as steps would, a group at a time.
 
     The new tail grows on the host, and the device's stays as it was until the end.
     """
@@ -138,11 +138,11 @@ class QuantisedKvShift:
 
     @property
     def tail(self) -> bytes:
-        """The state's blob, at the end."""
+        """The state's blob, once the shift is complete."""
         return b"".join(self._tail)
 
     def begin(self, tail: bytes) -> None:
-        """Given the state's blob at its first position."""
+        """Starts from the state's blob at the shift's first position."""
         before, self.has_begun = Snapshot(self._kv, tail, self.position), True
         self._tail = [before.tail_rows(_overlap(tokens, range(self.position))) for tokens in self._kept]
         newest = range(max(0, self.position - GROUP_TOKENS), self.position)
@@ -151,7 +151,7 @@ class QuantisedKvShift:
                 self._unpacked[side] = before.floats(side, newest)
 
     def advance(self, region: Region) -> None:
-        """Up to `next_position`, in pages that are reserved. A group takes whole pages, so it rewrites a begun one."""
+        """Writes up to `next_position`, in reserved pages. A group takes whole pages, so a begun page is rewritten."""
         target, tokens = self._target, range(self.position, self.next_position)
         index, offset = divmod(tokens.start, PAGE_TOKENS)
         pieces = list(self._pieces(tokens))
@@ -173,16 +173,16 @@ class QuantisedKvShift:
         self.position = tokens.stop
 
     def _pieces(self, tokens: range) -> Iterator[tuple[range, int]]:
-        """Where they lie in the source, and how far each piece is shifted."""
+        """Yields where the tokens lie in the source, and how far each piece is shifted."""
         for source, target, count in self._stretches:
             if part := _overlap(tokens, range(target, target + count)):
                 yield range(part.start - target + source, part.stop - target + source), target - source
 
     def _rows(self, tokens: range, shift: int) -> bytes:
-        """With a drafter's keys turned."""
+        """Returns the source's rows, with only a drafter's keys shifted."""
         target, *drafters = row_parts(self._kv, self._source.rows(tokens).tobytes())
-        turned = [shifted(kv, blob, self._rope.drafter, shift) for kv, blob in drafters]
-        return join_layers([target.blob, *turned], len(tokens))
+        drafted = [shifted(kv, blob, self._rope.drafter, shift) for kv, blob in drafters]
+        return join_layers([target.blob, *drafted], len(tokens))
 
     def _floats(self, side: int, tokens: range, shift: int) -> Layers:
         floats = self._source.floats(side, tokens)
@@ -206,7 +206,7 @@ class QuantisedKvShift:
 
 
 def spliced(kv_format: KvFormat, stretches: Iterable[Stretch]) -> Iterator[tuple[list[Stretch], range]]:
-    """Joins those that follow each other, and says which tokens they can fill. The few at their ends are computed."""
+    """Joins adjacent stretches, and yields each chain with the tokens that it can fill. The rest are computed."""
     chains: list[list[Stretch]] = []
     for stretch in stretches:
         if chains and chains[-1][-1].target + chains[-1][-1].tokens == stretch.target:
@@ -228,7 +228,7 @@ def _overlap(a: range, b: range) -> range:
 
 
 def _paged(tokens: range, cut: int = 0) -> list[range]:
-    """In parts that end with a page, or at the cut."""
+    """Cuts the tokens at every page boundary, and at `cut`."""
     ends = {tokens.start, cut, *range(tokens.start - tokens.start % PAGE_TOKENS, tokens.stop, PAGE_TOKENS)}
     starts = sorted(at for at in ends if at in tokens)
     return [range(*pair) for pair in pairwise([*starts, tokens.stop])]
