@@ -56,8 +56,11 @@ def touch_pages(first: int, last: int, thread: int, address: Longs, page_bytes: 
 @Kernel
 def move_floats(
     side: Words,
-    head_stride: int,
     blob: Words,
+    offset: int,
+    count: int,
+    into_page: int,
+    head_stride: int,
     token_stride: int,
     layer_stride: int,
     row_words: int,
@@ -65,9 +68,6 @@ def move_floats(
     heads: int,
     head_size: int,
     is_key: int,
-    offset: int,
-    count: int,
-    into_page: int,
 ) -> None:
     for index in range(layers * heads):
         inside = at(side, index * head_stride)
@@ -87,8 +87,11 @@ def move_floats(
 @Kernel
 def move_codes(
     side: Words,
-    head_stride: int,
     blob: Words,
+    offset: int,
+    count: int,
+    into_page: int,
+    head_stride: int,
     token_stride: int,
     layer_stride: int,
     row_words: int,
@@ -96,9 +99,6 @@ def move_codes(
     heads: int,
     head_size: int,
     is_key: int,
-    offset: int,
-    count: int,
-    into_page: int,
     bits: int,
     square: int,
     flip: int,

@@ -25,6 +25,15 @@ class LayerSide(NamedTuple):
     data: NDArray[np.uint16]  # (page, head, word)
 
 
+class _Mover(NamedTuple):
+    """The kernel that copies one side of a group between a page and a blob, with its fixed arguments."""
+
+    kernel: Kernel
+    data: NDArray[np.uint16]  # (page, head, word)
+    blob_offset: int
+    arguments: tuple[Argument, ...]
+
+
 class Pool:
     def __init__(self, kv: KvShape, pages: int, frequencies: Sequence[Vector] = ()) -> None:
         """A pool can shift keys if it is given each layer's RoPE frequencies."""
@@ -36,14 +45,13 @@ class Pool:
         for group in kv.groups:
             own = self._pages[:, PAGE_TOKENS * group.offset // 2 :][:, : group.page_bytes // 2]
             self._heads[group] = own.reshape(pages, group.layers * group.kv_heads, _head_words(group))
-        layouts = {_layout(group, side) for group in kv.groups for side in (KEYS, VALUES)}
-        self._movers = {layout: _mover(layout) for layout in layouts}
+        self._movers = [[self._mover(group, side) for group in kv.groups] for side in (KEYS, VALUES)]
 
     @property
     def kernels(self) -> list[Kernel]:
         """The kernels that the pool may call."""
         rotates = bool(self._frequencies) and self.kv.format.keys == "f16"
-        return [kernel for kernel, _ in self._movers.values()] + [rotate_keys] * rotates
+        return [mover.kernel for movers in self._movers for mover in movers] + [rotate_keys] * rotates
 
     def side(self, layer: int, side: int) -> LayerSide:
         group = self.kv.group_of(layer)
@@ -51,7 +59,9 @@ class Pool:
             (layer - group.first_layer) * group.kv_heads,
             side * PAGE_TOKENS * group.row_bytes[KEYS] // 2,
         )
-        return LayerSide(_layout(group, side), self._heads[group][:, first_head:, start:])
+        return LayerSide(
+            Side(group.format.types[side], group.head_size, side == KEYS), self._heads[group][:, first_head:, start:]
+        )
 
     def copy_page(self, source: int, target: int) -> None:
         self._pages[target] = self._pages[source]
@@ -83,16 +93,19 @@ class Pool:
             for group in self.kv.groups:
                 self._shift_keys(group, page, range(offset, offset + count), shift)
 
+    def _mover(self, group: KvGroup, side: int) -> _Mover:
+        (layout, data), offset = self.side(group.first_layer, side), side * group.kv_heads * group.row_bytes[KEYS]
+        strides = _head_words(group), self.kv.token_bytes // 2, group.token_bytes // group.layers // 2, layout.row_words
+        arguments = *strides, group.layers, group.kv_heads, group.head_size, layout.is_key
+        if not is_quantised(layout.kind):
+            return _Mover(move_floats, data, group.offset + offset, arguments)
+        matrix, flip = np.zeros(PAGE_TOKENS * group.head_size, np.float32), 0x80 * (layout.kind == "q8_0")
+        codes = layout.bits, layout.square, flip, layout.code_places(), layout.factor_places(), matrix
+        return _Mover(move_codes, data, group.offset + offset, arguments + codes)
+
     def _move(self, page: int, side: int, blob: NDArray[np.uint8], offset: int, count: int, into_page: bool) -> None:
-        for group in self.kv.groups:
-            layout, data = self.side(group.first_layer, side)
-            kernel, extras = self._movers[layout]
-            rows = blob[group.offset + side * group.kv_heads * group.row_bytes[KEYS] :]
-            strides = self.kv.token_bytes // 2, group.token_bytes // group.layers // 2, layout.row_words
-            shape = group.layers, group.kv_heads, group.head_size, layout.is_key
-            kernel.as_function(
-                data[page], _head_words(group), rows, *strides, *shape, offset, count, into_page, *extras
-            )()
+        for kernel, data, blob_offset, arguments in self._movers[side]:
+            kernel.as_function(data[page], blob[blob_offset:], offset, count, into_page, *arguments)()
 
     def _shift_keys(self, group: KvGroup, page: int, tokens: range, shift: int) -> None:
         frequencies, pairs = np.zeros((group.layers, group.head_size // 2)), np.zeros(group.layers, np.int32)
@@ -105,15 +118,3 @@ class Pool:
 
 def _head_words(group: KvGroup) -> int:
     return PAGE_TOKENS * sum(group.row_bytes) // 2
-
-
-def _layout(group: KvGroup, side: int) -> Side:
-    return Side(group.format.types[side], group.head_size, side == KEYS)
-
-
-def _mover(side: Side) -> tuple[Kernel, tuple[Argument, ...]]:
-    """Returns the kernel that copies such a side to or from a blob, and the arguments that only this kernel takes."""
-    if not is_quantised(side.kind):
-        return move_floats, ()
-    matrix, flip = np.zeros(PAGE_TOKENS * side.head_size, np.float32), 0x80 * (side.kind == "q8_0")
-    return move_codes, (side.bits, side.square, flip, side.code_places(), side.factor_places(), matrix)
