@@ -192,7 +192,7 @@ def model_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
 def family_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
     context_tokens = 2 * sizes.prompt_tokens + sizes.reply_tokens + 3
     families: list[tuple[str, ModelSpec, WeightType]] = [
-        ("27B hybrid, IQ4_NL", sizes.hybrid, "nl4"),
+        ("27B hybrid, IQ4_NL", sizes.hybrid, "iq4_nl"),
         ("30B-A3B, Q4_K", sizes.mixture, "q4_1"),
     ]
     for name, spec, kind in families:
@@ -207,7 +207,7 @@ def family_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
 
 def draft_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
     """By the device's clock. Every draft is accepted, so each step replays them all in its recurrent layers."""
-    weights, most, steps = random_weights(sizes.hybrid, "nl4"), sizes.draft_tokens, 2 * sizes.repeats
+    weights, most, steps = random_weights(sizes.hybrid, "iq4_nl"), sizes.draft_tokens, 2 * sizes.repeats
     context_tokens = steps * (most + 2)
     limits, seconds = EngineLimits(1 + most, 1, context_tokens, pages_for(context_tokens), 1, most), []
     with closing(CudaRunner(build_ops(weights), kv_shape(sizes.hybrid), limits)) as backend:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-WeightType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "q5_1", "nl4", "fp4", "q6_h", "q3_h", "q2_h"]
+WeightType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "q5_1", "iq4_nl", "mxfp4", "q6_h", "q3_h", "q2_h"]
 
 BLOCK = 32
 """The number of columns in a block of a quantised type."""
@@ -39,8 +39,8 @@ LAYOUTS: dict[WeightType, Layout] = {
     "q4_0": Layout((4,), zero=8),
     "q4_1": Layout((4,), has_offsets=True),
     "q5_1": Layout((4, 1), has_offsets=True),
-    "nl4": Layout((4,), table=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)),
-    "fp4": Layout((4,), table=(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)),
+    "iq4_nl": Layout((4,), table=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)),
+    "mxfp4": Layout((4,), table=(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)),
     "q6_h": Layout((4, 2), zero=32, groups=2),
     "q3_h": Layout((2, 1), zero=4, groups=2),
     "q2_h": Layout((2,), groups=2, has_offsets=True),

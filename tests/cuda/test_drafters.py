@@ -47,7 +47,7 @@ def test_the_27b_with_its_head_and_projector_fits_32_gb_at_full_context():
     parse_flags = pytest.importorskip("warmslot.flags.parsing").parse_flags  # the GPU checks run without msgspec
     settings = parse_flags([*LAUNCH_LINE.split(), "--device", "cuda"], {})[0]
     config = replace(as_hybrid(llama(64, 5120, 17408, 24, 4, 256, 248_320), 4, 16, 48, 128), trained_context=262_144)
-    weights = random_weights(config, "nl4")
+    weights = random_weights(config, "iq4_nl")
     output = replace(weights.matrices["output.weight"], type="q6_h")
     weights = with_head(replace(weights, matrices=weights.matrices | {"output.weight": output}), "q8_0")
     tower, tensors = (

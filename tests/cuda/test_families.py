@@ -54,7 +54,7 @@ def test_a_hybrids_next_turn_resumes_from_a_checkpoint_and_equals_a_cold_one():
 
 
 def test_a_model_compiles_and_checks_only_its_own_kernels_and_fuses_its_planes(monkeypatch):
-    prepared, launched, ops = set(), [], build_ops(random_weights(HYBRID_MOE, "nl4"))
+    prepared, launched, ops = set(), [], build_ops(random_weights(HYBRID_MOE, "iq4_nl"))
     monkeypatch.setattr(Kernel, "prepare", lambda kernel: prepared.add(kernel))
     monkeypatch.setattr(Kernel, "launch", lambda kernel, *_, **__: launched.append(kernel))
     monkeypatch.setattr(device, "capture", lambda launches: launches)
@@ -64,8 +64,8 @@ def test_a_model_compiles_and_checks_only_its_own_kernels_and_fuses_its_planes(m
         runner.run([SequenceChunk([1] * 70, 0, [0, 1], SamplerInput())])
     assert copies == 2 + len(HYBRID_MOE.layers)  # the sampled rows, the logits, and each shared expert's result
     assert set(launched) <= prepared
-    assert {kernel.name.split()[1] for kernel in prepared if "matmul" in kernel.name} == {"nl4"}
-    assert features_of(ops) == {"core", "nl4", "experts in nl4", "states"}
+    assert {kernel.name.split()[1] for kernel in prepared if "matmul" in kernel.name} == {"iq4_nl"}
+    assert features_of(ops) == {"core", "iq4_nl", "experts in iq4_nl", "states"}
 
 
 @pytest.mark.parametrize("spec", [BASE, with_experts(BASE, MoeSpec(3, 2, 32))])

@@ -15,7 +15,7 @@ from warmslot.kernels.reference.comparisons.operations import Heads
 
 @pytest.mark.parametrize("width", [32, 160, 4128])
 @pytest.mark.parametrize(
-    "check", [operations.rms_norm, operations.gate, operations.sigmoid_gate, operations.select_sampled]
+    "check", [operations.rms_norm, operations.act_and_mul, operations.sigmoid_gate, operations.select_sampled]
 )
 def test_quick_rows(check, width):
     check(CUDA, width)

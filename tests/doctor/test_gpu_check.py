@@ -81,7 +81,7 @@ def test_random_weights_give_logits_of_an_ordinary_spread(kind):
 
 def test_the_benchmarks_families_have_their_real_sizes():
     sizes = gpu_speed.Sizes()
-    hybrid, mixture = (random_weights(config, "nl4") for config in (sizes.hybrid, sizes.mixture))
+    hybrid, mixture = (random_weights(config, "iq4_nl") for config in (sizes.hybrid, sizes.mixture))
     parameters = [each.nbytes * 8 / 4.5 / 1e9 for each in (hybrid, mixture)]
     assert parameters == pytest.approx([27, 30.5], abs=0.3)
     assert gpu_speed.bytes_per_token(mixture, sizes) * 8 / 4.5 / 1e9 == pytest.approx(3.1, abs=0.1)

@@ -26,7 +26,7 @@ def test_loading_holds_little_beyond_the_packed_weights():
         samples.append(resident_bytes() + data.nbytes)  # once it is copied to its place
         return data
 
-    weights = [Weight("nl4", rows, 1024, lambda rows=rows: read(rows)) for rows in [2048] * 32 + [65536]]
+    weights = [Weight("iq4_nl", rows, 1024, lambda rows=rows: read(rows)) for rows in [2048] * 32 + [65536]]
     x, total = ops.Buffer(1024), sum(weight.nbytes for weight in weights)
     runner, before = [ops.Matmul(x, (weight,), ops.Buffer(weight.rows)) for weight in weights], resident_bytes()
     CpuRunner(runner, KvShape.uniform(1, 1, 16), EngineLimits(1, 1, 64, 1), 1).close()

@@ -248,7 +248,7 @@ def test_gpt_oss_in_mxfp4(copy_of):
     both, down = (expected[f"model.layers.3.mlp.experts.{part}_proj"] for part in ("gate_up", "down"))
     for part, values in {"gate": both[:, ::2], "up": both[:, 1::2], "down": down}.items():
         assert torch.equal(dequantise(matrices[f"blk.3.ffn_{part}_exps.weight"]), values.flatten(0, 1))
-    assert {matrix.type for name, matrix in matrices.items() if "exps" in name} == {"fp4"}
+    assert {matrix.type for name, matrix in matrices.items() if "exps" in name} == {"mxfp4"}
     assert matrices["blk.0.attn_q.weight"].type == "q8_0"
 
     edit_tensors(folder, lambda tensors: tensors.pop("model.layers.1.mlp.experts.down_proj_scales"))

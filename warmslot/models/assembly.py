@@ -120,7 +120,9 @@ def _check_types(matrices: Tensors) -> None:
 
 def _quantised_types(matrices: Tensors, stored: dict[str, WeightType], quantize: WeightType) -> dict[str, WeightType]:
     # Some models are published with their experts in MXFP4, and everything else in floats.
-    eligible = {name: kind for name, kind in stored.items() if kind != "fp4" and not any(s in name for s in _SENSITIVE)}
+    eligible = {
+        name: kind for name, kind in stored.items() if kind != "mxfp4" and not any(s in name for s in _SENSITIVE)
+    }
     main_type = max(counts, key=counts.__getitem__) if (counts := Counter(eligible.values())) else quantize
     if main_type in QUANTISED and main_type != quantize:
         found = next(matrices[name].type.name for name, kind in eligible.items() if kind == main_type)

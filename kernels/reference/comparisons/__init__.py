@@ -76,7 +76,7 @@ def features_of(op_list: Sequence[ops.Op]) -> set[str]:
 def _core(size: Size) -> Iterator[tuple]:
     if size == "tiny":
         yield "rms norm", operations.rms_norm, 96
-        yield "SiLU and multiply", operations.gate, 96
+        yield "SiLU and multiply", operations.act_and_mul, 96
         yield "sigmoid gate", operations.sigmoid_gate, 96
         yield "rope angles", operations.rope_angles, 48
         yield "attention", operations.attention, Heads(2, 1, 16, is_normed=True), [(3,), (1,)]
@@ -86,7 +86,7 @@ def _core(size: Size) -> Iterator[tuple]:
     is_full = size == "full"
     for width in [96, 4096, 8224] if is_full else [4128]:
         yield f"rms norm of {width}", operations.rms_norm, width
-        yield f"SiLU and multiply of {width}", operations.gate, width
+        yield f"SiLU and multiply of {width}", operations.act_and_mul, width
         yield f"sigmoid gate of {width}", operations.sigmoid_gate, width
     yield "rope angles", operations.rope_angles, 96
     yield "rope angles on three axes", operations.rope_axes, 64
@@ -147,9 +147,9 @@ def _weights(kind: WeightType, size: Size) -> Iterator[tuple]:
 _LARGE_MIXTURES = (
     Mixture(("q4_1", "q4_1", "q6_h"), 128, 8, 256, 96),
     Mixture(("q4_1", "q5_1", "q6_h"), 3, 2, 2048, 768),
-    Mixture(("fp4", "fp4", "fp4"), 32, 4, 160, 160, is_clamped=True),
-    Mixture(("fp4", "fp4", "fp4"), 2, 1, 2880, 2880, is_clamped=True),
-    Mixture(("nl4", "bf16", "nl4"), 256, 8, 64, 32, renormalises=False),
+    Mixture(("mxfp4", "mxfp4", "mxfp4"), 32, 4, 160, 160, is_clamped=True),
+    Mixture(("mxfp4", "mxfp4", "mxfp4"), 2, 1, 2880, 2880, is_clamped=True),
+    Mixture(("iq4_nl", "bf16", "iq4_nl"), 256, 8, 64, 32, renormalises=False),
 )
 
 
@@ -158,7 +158,7 @@ def _experts(kind: WeightType, size: Size) -> Iterator[tuple]:
         if kind == "q4_0":  # the types differ only in what the matmul's comparison covers
             yield "experts", moe.experts, Mixture((kind, kind, kind), 2, 1, 32, 32), [1]
         return
-    shape = Mixture((kind, kind, kind), 5, 2, 288, 160, is_clamped=kind == "fp4")
+    shape = Mixture((kind, kind, kind), 5, 2, 288, 160, is_clamped=kind == "mxfp4")
     yield str(shape), moe.experts, shape, [1, 13, 150]
     for shape in _LARGE_MIXTURES * (size == "full"):
         if shape.kinds[0] == kind:

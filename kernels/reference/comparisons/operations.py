@@ -81,7 +81,7 @@ def rms_norm(backend: Backend, width: int) -> None:
         pair.compare(_rows(4), {x: floats(rng, 4, width) * np.array([[0], [1e-3], [1], [1e4]], "f")}, out, 1e-5)
 
 
-def gate(backend: Backend, width: int) -> None:
+def act_and_mul(backend: Backend, width: int) -> None:
     rng, x, out = np.random.default_rng(0), Buffer(2 * width), Buffer(width)
     with backend.references([ops.ActAndMul(x, out)], _room_for(4)) as pair:
         pair.compare(_rows(4), {x: floats(rng, 4, x.width) * np.array([[0], [1], [10], [200]], "f")}, out, 1e-5)

@@ -69,7 +69,7 @@ def test_experts_in_both_tiles():
     moe.experts(CUDA, Mixture(("q4_0", "q4_0", "q4_0"), 3, 2, 32, 32), [2, 70])
 
 
-@pytest.mark.parametrize("kind", ["q5_1", "nl4", "q3_h"])
+@pytest.mark.parametrize("kind", ["q5_1", "iq4_nl", "q3_h"])
 def test_each_way_to_unpack(kind):
     operations.embed(CUDA, kind, 32)
 
@@ -97,7 +97,7 @@ def test_the_switches_turn_off_graphs_and_dependent_launch(monkeypatch):
             patches.setattr(driver, "cuLaunchKernelEx", lambda *args: early.append(args[0].numAttrs) or launch(*args))
             decoder.passes_tokens_on(CUDA, SHAPE, 2)
             early.clear()
-            operations.gate(CUDA, 32)
+            operations.act_and_mul(CUDA, 32)
         return bool(replays), any(early)
 
     assert observe() == (True, True)

@@ -30,7 +30,7 @@ _IQ2_UNIT = 1.58
 
 _SIGNS_WITH_PARITY = np.array([low | (low.bit_count() & 1) << 7 for low in range(128)], np.uint8)
 _POWERS_OF_THREE = np.array([1, 3, 9, 27, 81], np.uint8)[:, None, None]
-_FP4_CODES = (np.array(LAYOUTS["fp4"].table) + _ZERO).astype(np.uint8)
+_FP4_CODES = (np.array(LAYOUTS["mxfp4"].table) + _ZERO).astype(np.uint8)
 _NVFP4_SCALES = gguf.quants.NVFP4.ue4m3_to_fp32(np.arange(256, dtype=np.uint8)).astype(np.float32)
 
 
