@@ -39,10 +39,8 @@ class ClientTextEscaper:
 
     def prefill(self, turn: Turn, *, is_thinking: bool) -> Turn:
         """Escapes a reply that is to be continued. `is_thinking` says that the template has opened the reasoning."""
-        content = self._reply(
-            turn.content, self._tool_parser.reasoning_tags or self._tool_parser.shown_tags, is_thinking
-        )
-        return replace(self.turn(turn), content=content)
+        tags = self._tool_parser.reasoning_tags or self._tool_parser.shown_tags
+        return replace(self.turn(turn), content=self._reply(turn.content, tags, is_thinking))
 
     def tool(self, tool: Tool) -> Tool:
         return replace(tool, function=self._value(tool.function))

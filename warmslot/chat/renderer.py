@@ -91,12 +91,8 @@ class ChatRenderer:
         escaped, variables = self._client_text.turn(turn), self._client_text.variables(variables)
         nonce, result = secrets.token_hex(8), Turn("tool", "Done.", call_id=escaped.calls[-1].id)
         try:
-            stub, whole = (
-                self._fill_template(
-                    normalise_turns([Turn("user", "Go."), reply, result], [], self.caps), [], variables, True
-                )
-                for reply in (placeholder(escaped, nonce), escaped)
-            )
+            chats = ([Turn("user", "Go."), reply, result] for reply in (placeholder(escaped, nonce), escaped))
+            stub, whole = (self._fill_template(normalise_turns(c, [], self.caps), [], variables, True) for c in chats)
         except InvalidRequestError:
             return turn
         span = call_span(stub, stub.find(nonce), self.caps.reply_opening, self.tool_parser)

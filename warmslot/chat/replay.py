@@ -112,9 +112,8 @@ class ReplyStore:
             reply = replies.pop(ids.get(index, ""), None)  # only once, or a short history could expand without bound
             if reply and reply.generated is not None and _is_unchanged(turn, reply, properties):
                 turn = replace(turn, generated=reply.generated)
-                own_ids |= {
-                    c.id: stored.own_id for c, stored in zip(turn.calls, reply.calls, strict=True) if stored.own_id
-                }
+                pairs = zip(turn.calls, reply.calls, strict=True)
+                own_ids |= {call.id: stored.own_id for call, stored in pairs if stored.own_id}
             elif reply:
                 history.changed.append(index)
             history.turns[index] = with_ids(turn, own_id) if own_ids else turn

@@ -62,8 +62,9 @@ class GrammarTokenizer:
         )
         self.ll_tokenizer = llguidance.LLTokenizer(cast(llguidance.TokenizerWrapper, described), slices=[])
         self._is_sliced = False
-        self._special_pieces = {token: pieces[token] for token in vocabulary.special_tokens}
-        self._marker_piece = {token: piece for token, piece in enumerate(pieces) if piece[:1] == b"\xff"}
+        # llguidance marks special tokens with a leading 0xFF, so it does not give these pieces back as they were.
+        self._own_pieces = {token: piece for token, piece in enumerate(pieces) if piece[:1] == b"\xff"}
+        self._own_pieces |= {token: pieces[token] for token in vocabulary.special_tokens}
 
     def speed_up(self) -> None:
         """Slices the vocabulary: later matchers give the same masks faster, for thrice the build time and memory."""
@@ -71,9 +72,7 @@ class GrammarTokenizer:
             self.ll_tokenizer, self._is_sliced = self.ll_tokenizer.with_slices(_SLICES), True
 
     def piece(self, token: int) -> bytes:
-        return (
-            self._special_pieces.get(token) or self._marker_piece.get(token) or self.ll_tokenizer.decode_bytes([token])
-        )
+        return self._own_pieces.get(token) or self.ll_tokenizer.decode_bytes([token])
 
     def spell(self, text: str, whole: str = "") -> list[int]:
         """Tokenises greedily, with unescaped control tokens as tokens. No token crosses an end of `whole`."""
@@ -93,9 +92,8 @@ class GrammarMatcher:
 
     def __init__(self, tokenizer: GrammarTokenizer, grammar: Grammar) -> None:
         self._tokenizer = tokenizer
-        self._matcher = llguidance.LLMatcher(
-            tokenizer.ll_tokenizer, grammar.source + _OPTIONS, log_level=0, limits=_LIMITS
-        )
+        source = grammar.source + _OPTIONS
+        self._matcher = llguidance.LLMatcher(tokenizer.ll_tokenizer, source, log_level=0, limits=_LIMITS)
         self._raise_if_failed("the grammar is not usable")
         tokens = tokenizer.spell(grammar.prefix)
         if (taken := self._matcher.try_consume_tokens(tokens)) < len(tokens):

@@ -123,9 +123,7 @@ class Speculator:
             ngrams = NgramDrafter(seq.history, self._settings.ngram_match_tokens) if self._ngram_tokens else None
             drafters = self._drafters[seq] = _Drafters(ngrams)
         drafters.follow(seq.history)
-        copied = (
-            DraftCandidate(drafters.ngrams.chances(min(room, self._ngram_tokens))) if drafters.ngrams else _NO_CANDIDATE
-        )
+        copied = DraftCandidate(drafters.ngrams.chances(min(room, self._ngram_tokens)) if drafters.ngrams else ())
         if not self._model_tokens:
             return copied
         modelled = DraftCandidate([drafters.model_rate.value] * min(room, self._model_tokens), is_of_model=True)
