@@ -55,7 +55,7 @@ class AppState:
         self.constraints = Constraints(settings.defaults, model.tokenizer)
         self.renderer = ChatRenderer(
             model.template,
-            model.tokenizer.control_tokens,
+            model.tokenizer.escaper,
             settings.template.chat_template_kwargs,
             jinja=settings.template.jinja,
             parses_chat=settings.chat.parses_chat,

@@ -14,7 +14,7 @@ from tests.families import CONTROL_TOKENS, FAMILIES, READ_CALL, TEXT_TOKENS, rea
 from warmslot.chat.renderer import ChatRenderer
 from warmslot.chat.turns import Call, Conversation, Tool, Turn
 from warmslot.errors import InvalidRequestError
-from warmslot.text.escaping import MARK, unescaped
+from warmslot.text.escaping import MARK, Escaper, unescaped
 from warmslot.text.template import ChatTemplate
 from warmslot.text.tokenizer import SpecialTokens, Tokenizer, VocabType
 
@@ -35,7 +35,7 @@ def tokenizer():
 @cache
 def renderer(source, knows_control=True):
     control_tokens = tokenizer().control_tokens if knows_control else {}
-    return ChatRenderer(ChatTemplate(source, bos_token="<s>", eos_token="</s>"), control_tokens, {})
+    return ChatRenderer(ChatTemplate(source, bos_token="<s>", eos_token="</s>"), Escaper(control_tokens), {})
 
 
 def encoded(source, conversation):
@@ -158,7 +158,7 @@ def test_a_frozen_turn_is_escaped_once(family):
 
 def test_the_servers_own_variables_are_part_of_the_template():
     own = {"opening": "<s>"}
-    maker = ChatRenderer(ChatTemplate("{{ opening }}{{ messages[0].content }}"), tokenizer().control_tokens, own)
+    maker = ChatRenderer(ChatTemplate("{{ opening }}{{ messages[0].content }}"), tokenizer().escaper, own)
     prompts = (maker.render(Conversation([QUESTION], variables=given)).prompt for given in (own, {"opening": "<s>!"}))
     assert [control(tokenizer().encode_escaped(prompt)) for prompt in prompts] == [["<s>"], []]
 

@@ -14,13 +14,14 @@ from warmslot.errors import InvalidRequestError
 from warmslot.loading.model import open_model
 from warmslot.multimodal import pixels
 from warmslot.settings import Settings
+from warmslot.text.escaping import Escaper
 from warmslot.text.template import CHATML
 
 SMOL = (TEMPLATES / "smolvlm.jinja").read_text()
 
 
 def pieces(template, *turns, **fields):
-    return template.split(ChatRenderer(template, {}, {}).render(Conversation(list(turns), **fields)).prompt)
+    return template.split(ChatRenderer(template, Escaper({}), {}).render(Conversation(list(turns), **fields)).prompt)
 
 
 @pytest.mark.parametrize("marker", ["", "<image>"])

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import date
 from itertools import takewhile
@@ -37,7 +37,7 @@ class ChatRenderer:
     def __init__(
         self,
         template: ChatTemplate,
-        control_tokens: Mapping[str, int],
+        escaper: Escaper,
         variables: dict[str, Any],
         *,
         jinja: bool = True,
@@ -47,13 +47,12 @@ class ChatRenderer:
         self.caps = detect_caps(template, variables)
         self.tool_parser = self.caps.tool_parser
         self.parses_replies = jinja and parses_chat
-        self.escaper = Escaper(control_tokens)
+        self.escaper = escaper
         self._client_text = ClientTextEscaper(self.escaper, self.tool_parser, variables, self._knows_role)
         self._variables = variables
         self._quoted_words = set(re.findall(r"""(?<=['"])[\w-]+(?=['"])""", template.source))
         self._known_roles = dict.fromkeys(_ROLES, True)
         self._jinja = jinja
-        self._control_tokens = control_tokens
         self._template = template
         self._reply_gap = template.reply_gap if isinstance(template, PartsTemplate) else ""
 
@@ -61,7 +60,7 @@ class ChatRenderer:
         """Returns the control tokens that must stay in the reply's text, since its parser looks for them."""
         with_calls = bool(conversation.tools) and conversation.tool_choice != "none"
         markers = self.tool_parser.markers(with_calls=with_calls) if self.parses_replies else ()
-        return {text: self._control_tokens[text] for text in markers if text in self._control_tokens}
+        return {text: self.escaper.control_tokens[text] for text in markers if text in self.escaper.control_tokens}
 
     def render(self, conversation: Conversation) -> RenderedPrompt:
         if not self._jinja and (conversation.tools or conversation.tool_choice != "auto"):

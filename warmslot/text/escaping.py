@@ -6,7 +6,7 @@ changes nothing, and a client gains nothing by writing one.
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from itertools import groupby, islice
 from typing import Any
 
@@ -25,7 +25,8 @@ _SLICE_CHARS = 2**16  # a text is searched in slices, since one search holds the
 class Escaper:
     """Marks the spellings of one vocabulary's control tokens in a text."""
 
-    def __init__(self, control_tokens: Iterable[str]) -> None:
+    def __init__(self, control_tokens: Mapping[str, int]) -> None:
+        self.control_tokens = control_tokens
         spellings = sorted({text for text in control_tokens if len(text) > 1})
         self._longest = max(map(len, [*spellings, MARK]))
         self._exact = re.compile(_trie(spellings) or "(?!)")

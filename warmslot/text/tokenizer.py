@@ -68,7 +68,7 @@ class Tokenizer:
         self.stop_tokens = frozenset(token for token in ends if token is not None and token != goes_on)
         self.turn_ends = self.stop_tokens.union(named_ends)
         self.pieces: Sequence[bytes] = _pieces(encoder, vocab_type, size)
-        self._escaper = Escaper(self.control_tokens)
+        self.escaper = Escaper(self.control_tokens)
         self._encoder = encoder
         self._unescaping_encoder = _unescaping(encoder, self._control)
 
@@ -81,13 +81,13 @@ class Tokenizer:
         if parse_special:
             tokens = encode_in_windows(self._encoder, text)
         else:
-            tokens = self.encode_escaped(self._escaper.text(text))
+            tokens = self.encode_escaped(self.escaper.text(text))
         return self.prefix + tokens + self._suffix if add_special else tokens
 
     def encode_escaped(self, text: str) -> list[int]:
         """Tokenises a chat's prompt, in which the control tokens that an `Escaper` has marked are text."""
         plain = unescaped(text)
-        if len(plain) == len(text) or self._escaper.count(plain) == self._escaper.count(text):
+        if len(plain) == len(text) or self.escaper.count(plain) == self.escaper.count(text):
             return self.encode(plain, add_special=False)
         return encode_in_windows(self._unescaping_encoder, text)
 

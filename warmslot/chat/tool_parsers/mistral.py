@@ -59,6 +59,7 @@ class MistralParser(ToolParser):
 
 class MistralListParser(ToolParser):
     """The syntax of Mistral's older models, which write all their calls as one JSON list."""
+
     name = "mistral-list"
     opening, closing = "[TOOL_CALLS]", "}]"
     list_closing = "]"

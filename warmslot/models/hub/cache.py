@@ -18,6 +18,7 @@ from warmslot.models.hub.client import Listing
 
 class _Record(msgspec.Struct):
     """The content of warmslot/COMMIT.json. Its field names are a stored format."""
+
     version: Literal[1]
     files: list[str] | None  # None if all that is known is that the commit was once the newest
 

@@ -16,6 +16,7 @@ FOLDER = ""
 @dataclass(frozen=True)
 class HubRequest:
     """A model's name on the hub, taken apart. `quant` and `file` are empty unless the user gave them."""
+
     repo: str
     quant: str
     file: str
