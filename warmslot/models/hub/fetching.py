@@ -28,7 +28,7 @@ class _Cached(NamedTuple):
 
     snapshot: Snapshot
     choice: str
-    is_settled: bool  # it is what the name means at that commit, and lacks no file
+    is_settled: bool  # it is what the name means at that commit and lacks no file, so the hub need not be asked
     linked_at: float
 
     @property
@@ -99,7 +99,7 @@ def _lacking(snapshot: Snapshot) -> list[str]:
 
 
 def _listing_to_use(request: HubRequest, hub: HubClient, cached: _Cached | None) -> tuple[Listing, bool]:
-    """Also tells whether it is of the newest commit. Cached weights that the name still means keep their commit."""
+    """Returns a listing and whether it is the newest. Cached weights that the name still means keep their commit."""
     may_be_best = cached is not None and cached.choice != FOLDER and cached.snapshot.listed is None
     newest = hub.listing(is_patient=not may_be_best)
     if cached and cached.snapshot.was_main and cached.snapshot.commit != newest.commit:
@@ -110,7 +110,10 @@ def _listing_to_use(request: HubRequest, hub: HubClient, cached: _Cached | None)
 
 
 def _without_hub(versions: list[_Cached], cache: RepoCache, error: StartupError) -> Path:
-    """A folder that another program has filled may lack the files for pooling, the template or the stop tokens."""
+    """Picks a cached version when the hub cannot be reached, and warns of what it may lack.
+
+    A folder that another program has filled may lack the files for pooling, the template or the stop tokens.
+    """
     cached, *older = versions
     snapshot = cached.snapshot
     lacking = _lacking(snapshot) if cached.choice == FOLDER else []
