@@ -124,7 +124,7 @@ class _World:
 
     def end(self, number: int, release: Release, history: list[int], turns: int) -> None:
         self.replicas[number].running -= 1
-        changes = self.replicas[number].keep(HashedTokens(Identity().root(b"")).extended(history))
+        changes = self.replicas[number].keep(HashedTokens(Identity().namespace(b"")).extended(history))
         self.schedule(partial(self.scheduler.release, release), partial(self.scheduler.update_index, changes, number))
         if turns < self.scenario.turns:
             self.after(self.rng.expovariate(1 / THINKING_S), partial(self.ask, history, turns))

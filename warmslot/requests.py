@@ -177,6 +177,6 @@ class EngineOutput(NamedTuple):
     accepted_tokens: int = 0  # the draft tokens accepted so far
     sampler_state: float = 0.0  # all of a sampler's state that does not follow from the tokens
     sources: tuple[int, ...] = (0,) * len(SOURCES)  # `cached_tokens`, split by SOURCES
-    pauses: int = 0  # how often the request was preempted
+    preemptions: int = 0
     losses: int = 0  # how often it lost its slot, device or scheduler; the front end fills this in
     exact_tokens: int = 0  # the tokens that precede the shifted KV, if there is any

@@ -197,7 +197,7 @@ class RetryTracker:
         output = output._replace(losses=record.losses)
         if not (before := record.before):
             return output
-        output = output._replace(pauses=before.pauses + output.pauses)
+        output = output._replace(preemptions=before.preemptions + output.preemptions)
         if not record.queued.request.replied_tokens:
             return output
         return output._replace(

@@ -146,7 +146,7 @@ class Runtime:
 
     async def cluster_stats(self, tenant: bytes | None = None) -> ClusterStats:
         """With a tenant, the stats also outline that tenant's cached prefixes."""
-        namespace = None if tenant is None else self.cache_info.identity.root(tenant)
+        namespace = None if tenant is None else self.cache_info.identity.namespace(tenant)
         supervisor, size = self.supervisor, self.limits.sequences
         found, slots, queued = await self._unless_lost(supervisor.stats(namespace)), list[SlotStatus](), 0
         with suppress(UnavailableError):  # a scheduler that is being replaced has neither slots nor a queue
@@ -244,7 +244,7 @@ class Runtime:
     async def _run_slot_action(
         self, slot_id: int, kind: ActionKind, tenant: bytes, path: Path | None = None
     ) -> ActionResult:
-        slot_action = SlotAction(self.new_request_id(), slot_id, kind, self.cache_info.identity.root(tenant), path)
+        slot_action = SlotAction(self.new_request_id(), slot_id, kind, self.cache_info.identity.namespace(tenant), path)
         self._require_replica([slot_action])
         self._slot_actions[slot_action.id] = slot_action, (ending := asyncio.get_running_loop().create_future())
         try:

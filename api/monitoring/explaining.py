@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from warmslot.cache.hashes import TOKEN_BYTES, unpack
-from warmslot.cache.misses import Earlier, Miss, Reason
+from warmslot.cache.misses import ClosestSequence, Miss, Reason
 from warmslot.chat.token_origin import TokenOrigin
 from warmslot.requests import SOURCES, EngineOutput
 from warmslot.text.tokenizer import Tokenizer
@@ -27,11 +27,11 @@ _WORDS: dict[Reason, str] = {
 
 
 def cache_fields(
-    read: EngineOutput, miss: Miss, earlier: Earlier, origin_of: Callable[[int], TokenOrigin | None]
+    read: EngineOutput, miss: Miss, earlier: ClosestSequence, origin_of: Callable[[int], TokenOrigin | None]
 ) -> dict[str, Any]:
     fields, where = _located(miss.token, None if miss.reason in ("none", "disabled") else origin_of(miss.token))
-    lost = min(earlier.shared_tokens, earlier.fate.kept_tokens) - miss.token
-    words = _WORDS[miss.reason].format(where=where, lost=lost, replica=earlier.fate.replica)
+    lost = min(earlier.shared_tokens, earlier.outcome.kept_tokens) - miss.token
+    words = _WORDS[miss.reason].format(where=where, lost=lost, replica=earlier.outcome.replica)
     if miss.parting is not None and miss.reason not in ("differs", "date_changed"):
         fields["differs_at"], where = _located(miss.parting, origin_of(miss.parting))
         words += f", and {_WORDS['differs'].format(where=where)}"
@@ -54,7 +54,7 @@ def in_words(fields: dict[str, Any]) -> str:
     return f"{f'hits: {sources}; ' if sources else ''}{fields['cache_miss']['explanation']}"
 
 
-def excerpts(prompt: Sequence[int], miss: Miss, earlier: Earlier, tokenizer: Tokenizer) -> dict[str, str]:
+def excerpts(prompt: Sequence[int], miss: Miss, earlier: ClosestSequence, tokenizer: Tokenizer) -> dict[str, str]:
     """Returns the text around a mismatch, for the trace."""
     if miss.parting is None:
         return {}

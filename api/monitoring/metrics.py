@@ -48,7 +48,7 @@ class ReplicaMetrics:
         totals["drafts"] += output.drafted_tokens > seen.drafted_tokens
         totals["drafted_tokens"] += output.drafted_tokens - seen.drafted_tokens
         totals["accepted_draft_tokens"] += output.accepted_tokens - seen.accepted_tokens
-        totals["pauses"] += output.pauses - seen.pauses
+        totals["pauses"] += output.preemptions - seen.preemptions
         totals["resumptions"] += output.losses - seen.losses
         totals["generated_tokens"] += output.token is not None
         if output.token is not None and seen.token is not None:
@@ -65,10 +65,10 @@ class ReplicaMetrics:
 
     def count_steps(self, stats: EngineStats) -> None:
         """Counts the steps since the last scrape. A device that has been replaced starts again from 0."""
-        steps, slots = self._steps_seen if (stats.steps, stats.stepped_runs) >= self._steps_seen else (0, 0)
+        steps, slots = self._steps_seen if (stats.steps, stats.stepped_sequences) >= self._steps_seen else (0, 0)
         self.totals["steps"] += stats.steps - steps
-        self.totals["stepped_slots"] += max(0, stats.stepped_runs - slots)
-        self._steps_seen = stats.steps, stats.stepped_runs
+        self.totals["stepped_slots"] += max(0, stats.stepped_sequences - slots)
+        self._steps_seen = stats.steps, stats.stepped_sequences
 
 
 class Metrics:

@@ -12,7 +12,7 @@ from warmslot.api.pipeline.chats import ChatRequest
 from warmslot.api.pipeline.events import Choice, Event
 from warmslot.api.pipeline.request import GenerationRequest
 from warmslot.cache.hashes import TOKEN_BYTES, pack
-from warmslot.cache.misses import Earlier, Fate, find_miss
+from warmslot.cache.misses import ClosestSequence, Outcome, find_miss
 from warmslot.cache.prefix import common_prefix_length
 from warmslot.chat.token_origin import TokenOrigin, find_token_origin
 from warmslot.engine.reuse.boundaries import MIN_GAP_TOKENS
@@ -33,7 +33,7 @@ _OUTCOMES: dict[str, tuple[type, ...]] = {
 @dataclass(slots=True)
 class _ChoiceRecord:
     packed: bytes  # the prompt
-    earlier: Earlier  # the remembered sequence that is closest to the prompt
+    earlier: ClosestSequence  # the remembered sequence that is closest to the prompt
     seen: EngineOutput | None = None  # the last output that was recorded
     has_ended: bool = False
 
@@ -85,7 +85,7 @@ class RequestTrace:
         choice, output = event.choice, event.choice.latest
         record, replica = self._records[choice.index], self._replica(output)
         seen, record.seen = record.seen, output
-        if seen is None or (seen.losses, seen.pauses) != (output.losses, output.pauses):
+        if seen is None or (seen.losses, seen.preemptions) != (output.losses, output.preemptions):
             self._trace_start_or_resumption(choice, seen)
         computed_tokens = self._app.metrics.of(replica).count(seen, output)
         self._activity.count(computed_tokens, len(event.tokens))
@@ -122,13 +122,13 @@ class RequestTrace:
         if output.losses > (seen.losses if seen else 0):
             self._row |= where
             self._trace("resumed", choice=choice.index, **where, cause="lost", generated_tokens=choice.decoded_tokens)
-        if output.pauses > (seen.pauses if seen else 0):
+        if output.preemptions > (seen.preemptions if seen else 0):
             self._trace("resumed", choice=choice.index, **where, cause="paused", generated_tokens=choice.decoded_tokens)
 
     def _explain(self, choice: Choice, record: _ChoiceRecord, read: EngineOutput) -> None:
         app, replica, elapsed_ms = self._app, self._replica(read), self._elapsed_ms()
-        fate, slack_tokens = record.earlier.fate, MIN_GAP_TOKENS if app.limits.states else 0
-        is_elsewhere = fate.replica != replica and fate.device == app.runtime.lost_devices(fate.replica)
+        outcome, slack_tokens = record.earlier.outcome, MIN_GAP_TOKENS if app.limits.states else 0
+        is_elsewhere = outcome.replica != replica and outcome.device == app.runtime.lost_devices(outcome.replica)
         miss = find_miss(choice.request, read, record.earlier, is_elsewhere, slack_tokens)
         if self._has_new_date and miss.reason in ("new", "differs", "no_checkpoint"):
             miss = miss._replace(reason="date_changed")
@@ -143,7 +143,7 @@ class RequestTrace:
             self._trace("prompt_read", choice=choice.index, **details, **texts)
         if self._row["state"] == "reading":
             self._row |= details | {"state": "generating"}
-        record.earlier = Earlier()
+        record.earlier = ClosestSequence()
 
     def _remember(self, choice: Choice, record: _ChoiceRecord, last: EngineOutput, *, is_finished: bool) -> None:
         """Remembers the sequence for later explanations, without the reply's last token, which was never computed."""
@@ -152,14 +152,14 @@ class RequestTrace:
         metrics = self._app.metrics
         metrics.longest_tokens = max(metrics.longest_tokens, computed_tokens)
         replica = self._replica(last)
-        fate = Fate(replica, computed_tokens, device=self._app.runtime.lost_devices(replica))
-        fate = fate._replace(prompt_tokens=len(record.packed) // TOKEN_BYTES, day=self._day)
+        outcome = Outcome(replica, computed_tokens, device=self._app.runtime.lost_devices(replica))
+        outcome = outcome._replace(prompt_tokens=len(record.packed) // TOKEN_BYTES, day=self._day)
         if last.is_approximate:
-            fate = fate._replace(kept_tokens=last.exact_tokens, beyond="shifted")
+            outcome = outcome._replace(kept_tokens=last.exact_tokens, beyond="shifted")
         elif not is_finished:
-            fate = fate._replace(kept_tokens=computed_tokens - computed_tokens % PAGE_TOKENS, beyond="cancelled")
+            outcome = outcome._replace(kept_tokens=computed_tokens - computed_tokens % PAGE_TOKENS, beyond="cancelled")
         if choice.index % self._request.body.choices_per_prompt < REMEMBERED_CHOICES:
-            self._app.sequences.add(self._request.tenant, record.packed + reply.tobytes(), fate)
+            self._app.sequences.add(self._request.tenant, record.packed + reply.tobytes(), outcome)
 
     def _origin_of(self, token: int) -> TokenOrigin | None:
         """Finds the chat message that a token of the prompt comes from."""

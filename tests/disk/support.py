@@ -10,7 +10,7 @@ from warmslot.cache.disk.index import BASE_BYTES
 from warmslot.cache.disk.store import DiskStore
 from warmslot.cache.hashes import Identity, chain, pack
 
-ROOT = Identity(b"weights", b"numerics").root(b"")
+ROOT = Identity(b"weights", b"numerics").namespace(b"")
 TOKEN_BYTES = 120
 PAGE_COST = 3 * 4096  # the bytes that a full page takes of the budget
 

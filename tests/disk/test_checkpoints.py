@@ -48,7 +48,7 @@ def test_they_are_found_by_the_tokens_before_them_and_disturb_no_page(store, tmp
     assert positions(store, CHAT) == [10, 63, 64, 65, 127, 300, 310, 640]
     assert positions(store, CHAT[: 4 * 305] + text(2, 100)) == [10, 63, 64, 65, 127, 300]
     assert positions(store, CHAT[: 4 * 64]) == [10, 63, 64]
-    assert not store.checkpoints(Identity().root(b""), CHAT)
+    assert not store.checkpoints(Identity().namespace(b""), CHAT)
     assert [load(store, CHAT[: 4 * count] + text(2, 5)) for count in (0, 1, 65, 305)] == [0, 1, 65, 305]
     (pages_folder(tmp_path) / "index.sqlite").unlink()
     assert len(positions(open_store(tmp_path), CHAT)) == 8

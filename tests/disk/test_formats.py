@@ -21,7 +21,7 @@ def test_pages_of_version_1_are_read(tmp_path, caplog, ignored):
     name = "warmslot-pages-v1"
     shutil.copytree(FIXTURES / name, tmp_path / name, ignore=shutil.ignore_patterns(ignored))
     store, buffer = DiskStore(tmp_path, 1 << 20), memoryview(bytearray(128))
-    found = store.find(IDENTITY.root(b"tenant"), TOKENS)
+    found = store.find(IDENTITY.namespace(b"tenant"), TOKENS)
     assert [bytes(buffer[: store.read(key, buffer)]) for key in found.keys] == BLOBS
     assert not caplog.records
 
@@ -34,7 +34,7 @@ def test_a_slot_file_of_version_1_is_read():
 def test_a_checkpoint_of_version_1_is_read(tmp_path, caplog):
     shutil.copytree(FIXTURES / "checkpoint-v1", tmp_path / "warmslot-pages-v1")
     store, buffer = DiskStore(tmp_path, 1 << 20), memoryview(bytearray(128))
-    (checkpoint,) = store.checkpoints(IDENTITY.root(b"tenant"), TOKENS)
+    (checkpoint,) = store.checkpoints(IDENTITY.namespace(b"tenant"), TOKENS)
     assert (checkpoint.position, buffer[: store.read(checkpoint.key, buffer)]) == CHECKPOINT
     assert not caplog.records
 

@@ -50,9 +50,9 @@ def test_the_longest_prefix_is_found_to_the_token(tmp_path):
 @pytest.mark.parametrize(
     "root",
     [
-        Identity(b"other", b"numerics").root(b""),
-        Identity(b"weights", b"other").root(b""),
-        Identity(b"weights", b"numerics").root(b"tenant"),
+        Identity(b"other", b"numerics").namespace(b""),
+        Identity(b"weights", b"other").namespace(b""),
+        Identity(b"weights", b"numerics").namespace(b"tenant"),
     ],
 )
 def test_other_weights_numerics_and_tenants_miss(tmp_path, root):

@@ -10,8 +10,8 @@ import pytest
 from tests.drafters.support import Sequence, drafted, generate, running, undrafted
 from tests.drafters.training import text, write_trained
 from tests.engine.rig import LOOKING_BACK, PLAIN, Rig, SteadyBudget, make_request, prompt
+from tests.engine.slot_rig import InlineSlot
 from tests.engine.test_embeddings import embedding, embedding_request
-from tests.kv_quant.test_files import OneSlot
 from tests.multimodal import support as vision
 from tests.tiny_mtp import write_model_and_projector
 from warmslot.cache.disk.store import DiskStore
@@ -102,7 +102,7 @@ def test_the_disk_serves_the_drafter_and_no_server_without_it(settings, tmp_path
     def served(settings):
         with serving(settings.updated(slots=1, disk=DiskSettings(str(tmp_path), min_tokens=100))) as rig:
             with closing(DiskStore(tmp_path, 1 << 28)) as store:
-                cached_tokens = OneSlot(rig, rig.kv, store).serve(each := make_request(text(1006, 110), 20, PLAIN[0]))
+                cached_tokens = InlineSlot(rig, store).serve(each := make_request(text(1006, 110), 20, PLAIN[0]))
             return cached_tokens, rig.result(each), counts(rig, each)
 
     first, again, plain = map(served, (settings, settings, undrafted(settings)))

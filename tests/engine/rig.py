@@ -149,7 +149,7 @@ class Rig:
         return self.engine.prefixes.find(self.hashed(tokens, tenant))
 
     def hashed(self, tokens, tenant=b""):
-        return HashedTokens(self.engine.identity.root(tenant)).extended(tokens)
+        return HashedTokens(self.engine.identity.namespace(tenant)).extended(tokens)
 
     def new_saves(self):
         """Returns the saves that have fallen due since the last call, whether or not a slot could take them yet."""

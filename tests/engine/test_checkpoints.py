@@ -254,7 +254,7 @@ def test_they_go_with_their_pages(steps_in_flight):
 
 @pytest.mark.parametrize("ram_bytes", [0, None])
 @pytest.mark.parametrize("cache_prompt", [True, False])
-def test_paused_runs_go_on_unchanged(steps_in_flight, ram_bytes, cache_prompt):
+def test_preempted_sequences_go_on_unchanged(steps_in_flight, ram_bytes, cache_prompt):
     rig = stateful_rig(steps_in_flight, replace(ROOMY, context_tokens=256, pages=4), ram_bytes=ram_bytes)
     requests = [
         make_request(prompt(seed, length), 90, cache_prompt=cache_prompt) for seed, length in enumerate((100, 7, 63))
@@ -264,7 +264,7 @@ def test_paused_runs_go_on_unchanged(steps_in_flight, ram_bytes, cache_prompt):
 
 
 @pytest.mark.parametrize("steps", [1, 4, 20])
-def test_after_a_failed_step_runs_go_back_to_a_checkpoint(rig, monkeypatch, steps):
+def test_after_a_failed_step_sequences_go_back_to_a_checkpoint(rig, monkeypatch, steps):
     requests = [make_request(prompt(0, 70), 40), make_request(prompt(1, 5), 40)]
     for slot_id, each in enumerate(requests):
         rig.begin(slot_id, each)

@@ -49,7 +49,7 @@ class CommandsRig(Rig):
         return self.outputs[again.id][-1].cached_tokens
 
     def stored(self, tokens, tenant=b""):
-        return self.store.find(Identity().root(tenant), pack(tokens)).tokens
+        return self.store.find(Identity().namespace(tenant), pack(tokens)).tokens
 
 
 @pytest.mark.parametrize("keeps_idle_pages", [False, True])
@@ -105,7 +105,7 @@ def test_erasing_a_slot_leaves_the_saves_of_its_earlier_sequences(tmp_path):
     rig = CommandsRig(tmp_path)
     rig.serve(make_request(prompt(0, 100), 1, tenant=b"other"))
     rig.serve(make_request(prompt(1, 100), 1))
-    rig.slot.device.erase(rig.new_lease(0), Identity().root(b""), pack(prompt(1, 100)))
+    rig.slot.device.erase(rig.new_lease(0), Identity().namespace(b""), pack(prompt(1, 100)))
     rig.write_all()
     assert (rig.stored(prompt(0, 100), b"other"), rig.stored(prompt(1, 100))) == (100, 0)
 

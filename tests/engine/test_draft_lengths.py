@@ -10,13 +10,13 @@ from warmslot.settings import DraftSettings
 COSTS = SteadyCosts(row_s=0.001, round_s=0.003)
 
 
-def lengths(chance, runs=1, is_of_model=False, room=64):
-    return choose_lengths([DraftCandidate([chance] * 48, is_of_model)] * runs, runs, room, COSTS).lengths
+def lengths(chance, seqs=1, is_of_model=False, room=64):
+    return choose_lengths([DraftCandidate([chance] * 48, is_of_model)] * seqs, seqs, room, COSTS).lengths
 
 
 @pytest.mark.parametrize("is_of_model", [False, True])
 @pytest.mark.parametrize("chance", [0.05, 0.3, 0.6, 0.9, 0.99])
-def test_a_lone_run_gets_the_length_that_makes_it_fastest(chance, is_of_model):
+def test_a_lone_sequence_gets_the_length_that_makes_it_fastest(chance, is_of_model):
     def speed(length):
         seconds = COSTS.step_s(1 + length) + is_of_model * length * COSTS.round_s
         return sum(chance**n for n in range(length + 1)) / seconds
@@ -25,11 +25,11 @@ def test_a_lone_run_gets_the_length_that_makes_it_fastest(chance, is_of_model):
 
 
 def test_drafts_shorten_with_the_load_and_share_the_room():
-    assert [lengths(0.6, runs)[0] for runs in (1, 4, 10, 32)] == [3, 2, 1, 0]
+    assert [lengths(0.6, seqs)[0] for seqs in (1, 4, 10, 32)] == [3, 2, 1, 0]
     assert lengths(0.99, 4, room=12) == [3] * 4
 
 
-def test_a_run_that_drafts_at_most_doubles_the_step_of_another():
+def test_a_sequence_that_drafts_at_most_doubles_the_step_of_another():
     [length], _ = choose_lengths([DraftCandidate([1.0] * 48)], 2, 64, COSTS)
     assert length > 5 and COSTS.step_s(2 + length) <= 2 * COSTS.step_s(2)
 

@@ -72,7 +72,7 @@ def test_beside_generation_with_the_prompt_cached(steps_in_flight, pooling, batc
 
 @pytest.mark.parametrize("pooling", POOLINGS)
 @pytest.mark.parametrize("ram_bytes", [0, None], ids=["computed again", "through RAM"])
-def test_paused(steps_in_flight, pooling, ram_bytes):
+def test_preempted(steps_in_flight, pooling, ram_bytes):
     """The older request needs a second page when the younger has begun the pool's last."""
     talk, text = make_request(prompt(0, 5), 200), embedding_request(prompt(1, 190), pooling)
     with real_rig(steps_in_flight, ram_bytes, batch_tokens=4, context_tokens=256, pages=4) as rig:

@@ -59,7 +59,7 @@ def test_preempted(steps_in_flight, case):
         assert rig.computed_tokens > sum(len(each.prompt) + each.max_tokens for each in requests)
 
 
-def test_paused_through_ram(steps_in_flight, case):
+def test_preempted_through_ram(steps_in_flight, case):
     requests, expected = case
     with real_rig(steps_in_flight, None, context_tokens=256, pages=4) as rig:
         assert rig.run(*requests) == expected

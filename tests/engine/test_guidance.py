@@ -63,7 +63,7 @@ def case():
 
 
 @pytest.mark.parametrize("limits", [{"batch_tokens": 3}, {}, {"context_tokens": 256, "pages": 4}], ids=str)
-def test_batched_chunked_paused_and_cached(steps_in_flight, case, limits):
+def test_batched_chunked_preempted_and_cached(steps_in_flight, case, limits):
     requests, expected = case
     assert [len(result) for result in expected] == [70, 90, 80]
     with guided_rig(steps_in_flight, **limits) as rig:

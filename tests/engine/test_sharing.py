@@ -112,6 +112,6 @@ def test_erasing_spares_what_another_sequence_needs(rig):
     rig.serve(other, 1)
     rig.run(erased)
     kept = rig.end(0, 1000)
-    DeviceCommands(rig.engine, print).erase(rig.new_lease(0), rig.engine.identity.root(b""), pack(kept))
+    DeviceCommands(rig.engine, print).erase(rig.new_lease(0), rig.engine.identity.namespace(b""), pack(kept))
     assert (rig.cached(erased.prompt), rig.cached(other.prompt)) == (300, 400)
     assert rig.engine.regions()[0] == (0, (), 0)

@@ -90,7 +90,7 @@ def test_a_context_shift_keeps_the_start_and_the_end(steps_in_flight, keep, disc
 
 @pytest.mark.parametrize("sampling", [PLAIN[1], LOOKING_BACK[0]])
 @pytest.mark.parametrize("cache_prompt", [False, True])
-def test_shifted_requests_are_paused_with_unchanged_output(steps_in_flight, sampling, cache_prompt):
+def test_shifted_requests_are_preempted_with_unchanged_output(steps_in_flight, sampling, cache_prompt):
     fields = {"context_shift": ContextShift(70), "cache_prompt": cache_prompt}
     rig, requests = (
         Rig(steps_in_flight, TIGHT),

@@ -96,7 +96,7 @@ def test_the_index_follows_full_pages(steps_in_flight):
     for seed, length in (0, 400), (1, 350):
         rig.serve(make_request(prompt(seed, length), 1))
         index |= rig.engine.cache.take_index_changes()
-    names = [key.hash for key in chain(Identity().root(b""), pack(prompt(0, 384)))]
+    names = [key.hash for key in chain(Identity().namespace(b""), pack(prompt(0, 384)))]
     assert [index[name] for name in names] == ["device"] * 2 + ["ram"] * 2 + [None] * 2
 
 
@@ -162,7 +162,7 @@ def test_loaded_pages_go_where_there_is_room(steps_in_flight, pages, ram_bytes, 
     rig = Rig(steps_in_flight, replace(ROOMY, pages=pages), ram_bytes=ram_bytes)
     rig.begin(1, other := make_request(prompt(1, 450), 50))
     rig.step(20)
-    keys = list(chain(Identity().root(b"t"), pack(prompt(0, 300))))
+    keys = list(chain(Identity().namespace(b"t"), pack(prompt(0, 300))))
     blobs, lease = [blob(unpack(key.tokens)) for key in keys], rig.new_lease(0)
     commands, namespace = DeviceCommands(rig.engine, print), keys[0].parent
     assert commands.load_pages(blobs[1:], lease, namespace, keys[1:], "disk") == Loaded(0)
@@ -176,5 +176,7 @@ def test_loaded_pages_go_where_there_is_room(steps_in_flight, pages, ram_bytes, 
 @pytest.mark.parametrize("bad", [bytes(4), bytes(6) + b"\x00\x7e"], ids=["short", "nan"])
 def test_an_unusable_blob_is_refused(rig, bad):
     with pytest.raises(ValueError, match="a page's KV"):
-        rig.engine.prefixes.load_page(namespace := Identity().root(b""), *chain(namespace, pack([1, 2])), bad, "disk")
+        rig.engine.prefixes.load_page(
+            namespace := Identity().namespace(b""), *chain(namespace, pack([1, 2])), bad, "disk"
+        )
     assert rig.cached([1, 2]) == 0

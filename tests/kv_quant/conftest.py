@@ -5,7 +5,7 @@ from tests.kv_quant.support import Models
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    return Models(tmp_path_factory.mktemp("compact"))
+    return Models(tmp_path_factory.mktemp("quantised"))
 
 
 @pytest.fixture

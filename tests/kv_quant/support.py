@@ -1,4 +1,4 @@
-"""Tiny real models with compact KV, on engines that are sized and named as a server's are."""
+"""Tiny real models with quantised KV, on engines that are sized and named as a server's are."""
 
 from contextlib import closing, contextmanager
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""With compact KV, sharing, tiers, pauses, checkpoints and cancellation change no bit of a job's tokens or logprobs."""
+"""With quantised KV, sharing, tiers, preemption, checkpoints and cancellation change no bit of a reply."""
 
 from contextlib import closing
 
@@ -107,7 +107,7 @@ def test_a_sequence_comes_back_from_ram(bench):
 
 @every_case
 @pytest.mark.parametrize("cache_ram_mb", [0, -1])
-def test_requests_pause_in_a_full_pool(bench, cache_ram_mb):
+def test_requests_are_preempted_in_a_full_pool(bench, cache_ram_mb):
     system = prompt(0, 70)
     requests = [
         make_request([*system, *prompt(1, 240)], 110),

@@ -34,20 +34,16 @@ CASES = [
 every_case = pytest.mark.parametrize("bench", CASES, ids=case_id, indirect=True)
 
 
-class OneSlot(InlineSlot):
-    def __init__(self, rig, kv, store):
-        super().__init__(rig, store)
-
-    def save(self, path):
-        self.slot.begin(SlotAction(-1, 0, "save", self.cache_info.identity.root(b""), path))
-        assert isinstance(self.news.pop(), ActionResult)
+def save(slot, path):
+    slot.slot.begin(SlotAction(-1, 0, "save", slot.cache_info.identity.namespace(b""), path))
+    assert isinstance(slot.news.pop(), ActionResult)
 
 
 @contextmanager
 def started(bench, folder, has_disk_tier=True):
     disk = DiskSettings(str(folder) * has_disk_tier, min_tokens=100, boundary_align_tokens=128)
     with bench.rig(slots=1, disk=disk, slot_save_path=str(folder)) as rig, closing(DiskStore(folder, 1 << 28)) as store:
-        yield OneSlot(rig, bench.kv, store if has_disk_tier else None)
+        yield InlineSlot(rig, store if has_disk_tier else None)
 
 
 @every_case
@@ -65,7 +61,7 @@ def test_a_chat_resumes_from_the_disk_after_a_restart(bench, tmp_path):
 def test_a_slot_file_resumes_a_chat(bench, tmp_path):
     with started(bench, tmp_path, has_disk_tier=False) as slot:
         slot.serve(first := make_request(prompt(0, 440), 30))
-        slot.save(path := tmp_path / "chat")
+        save(slot, path := tmp_path / "chat")
         saved = first.prompt + slot.rig.tokens(first)[:-1]
     assert SlotFile(path).token_bytes == bench.kv.token_bytes
     with started(bench, tmp_path, has_disk_tier=False) as slot:
@@ -87,7 +83,7 @@ def test_files_of_another_format_miss(models, tmp_path):
                 assert [slot.rig.result(restored)] == bench.cold(restored)
         with started(bench, tmp_path) as slot:
             assert slot.serve(make_request(tokens, 1)) == 0
-            slot.save(path := tmp_path / f"{number}")
+            save(slot, path := tmp_path / f"{number}")
 
 
 @pytest.mark.parametrize("bench", [case("plain", "f16")], ids=case_id, indirect=True)

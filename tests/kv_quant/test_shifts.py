@@ -1,4 +1,4 @@
-"""Shifts of compact KV. In a model of one layer KV depends on no other token, so a shift gives what a step does."""
+"""Shifts of quantised KV. In a model of one layer KV depends on no other token, so a shift gives what a step does."""
 
 import random
 from dataclasses import replace
@@ -128,7 +128,7 @@ def with_edits(rng, tokens):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_random_edits_pauses_and_cancellations(models, seed):
+def test_random_edits_preemptions_and_cancellations(models, seed):
     """A request is either exact, or says that it is not and holds the KV of its own tokens."""
     rng = random.Random(seed)
     bench, histories = models.bench(*rng.choice(FINE[1:])), [prompt(0, 600)] * 3
@@ -185,7 +185,7 @@ def test_a_shift_disturbs_no_live_sharer_and_no_later_request(bench, checkpoints
 
 @coarse
 @pytest.mark.parametrize("cache_ram_mb", [0, -1])
-def test_shifted_requests_are_paused_with_unchanged_output(bench, cache_ram_mb):
+def test_shifted_requests_are_preempted_with_unchanged_output(bench, cache_ram_mb):
     system, shift = prompt(9, 150), ContextShift(150, 100)
     requests = [make_request([*system, *prompt(seed, 290)], 150 - 50 * seed, context_shift=shift) for seed in range(2)]
     with bench.rig(2, context=448, pages=7, cache_ram_mb=cache_ram_mb) as rig:

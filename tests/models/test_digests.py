@@ -128,7 +128,7 @@ def test_another_conversion_of_the_same_tensors_is_the_same_model_with_other_pag
     variants.append(identity_of(folder, quantize="q8_0"))
     edit_json(folder / "config.json", rms_norm_eps=1e-3)
     variants.append(identity_of(folder))
-    assert len({variant.root(b"") for variant in variants}) == len(variants)
+    assert len({variant.namespace(b"") for variant in variants}) == len(variants)
     assert all(server.is_model_of(saved) for server in variants for saved in variants)
 
 

@@ -29,10 +29,10 @@ class DiskRig(Rig):
         await asyncio.gather(*[slot.__ray_call__.remote(shrink_buffers) for slot in self.replica.slots])
 
     def keys(self, tokens):
-        return list(chain(self.replica.cache_info.identity.root(b""), pack(tokens)))
+        return list(chain(self.replica.cache_info.identity.namespace(b""), pack(tokens)))
 
     def stored_tokens(self, tokens):
-        return self.store.find(self.replica.cache_info.identity.root(b""), pack(tokens)).tokens
+        return self.store.find(self.replica.cache_info.identity.namespace(b""), pack(tokens)).tokens
 
     async def cached_tokens(self, tokens, **fields):
         outputs = await self.run(request := self.make_request(tokens, **fields))

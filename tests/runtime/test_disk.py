@@ -165,11 +165,11 @@ async def test_a_slot_killed_in_mid_save_loses_the_rest_of_that_save_alone(rig):
 
         renamed, Path.replace = [], replace
 
-    text, bystander, victim = prompt(14, 500), rig.make_request(prompt(15, 90), 200, slot_id=1), rig.replica.slots[0]
-    await victim.__ray_call__.remote(die_before_the_fifth_rename)
+    text, bystander, doomed = prompt(14, 500), rig.make_request(prompt(15, 90), 200, slot_id=1), rig.replica.slots[0]
+    await doomed.__ray_call__.remote(die_before_the_fifth_rename)
     async with rig.runtime.generate([bystander]) as unharmed:
         async with rig.runtime.generate([rig.make_request(text, ENDLESS, slot_id=0)]):
-            await eventually(lambda: asyncio.sleep(0, rig.replica.slots[0]), lambda slot: slot is not victim)
+            await eventually(lambda: asyncio.sleep(0, rig.replica.slots[0]), lambda slot: slot is not doomed)
         assert drawn([output async for output in unharmed]) == rig.cold(bystander)
     async with rig.intercepted("write", lambda count: False, slot_ids=range(1, SLOTS)):
         await rig.run(rig.make_request([1], slot_id=0))

@@ -61,7 +61,7 @@ def choice(scheduler, prompt, **fields):
 
 
 def page_hashes(tokens):
-    return HashedTokens(Identity().root(b"")).extended(tokens).page_hashes()
+    return HashedTokens(Identity().namespace(b"")).extended(tokens).page_hashes()
 
 
 def order_of_service(scheduler, running):

@@ -69,7 +69,7 @@ def test_simulated_chats_reuse_their_history_where_round_robin_does_not():
 
 
 @pytest.mark.parametrize(
-    ("flags", "nodes", "seats"),
+    ("flags", "nodes", "resources"),
     [
         ("--replicas auto", [{"CPU": 8}, {"GPU": 6, "CPU": 8}], "1 GPU, 2 GPUs, 4 GPUs, 6 GPUs"),
         ("--replicas 4", [{"GPU": 4}, {"GPU": 4}], "1 GPU, 2 GPUs"),
@@ -83,5 +83,5 @@ def test_simulated_chats_reuse_their_history_where_round_robin_does_not():
         ("--replicas 3 -t 1", [{"CPU": 8}], "1 CPU"),
     ],
 )
-def test_seats(flags, nodes, seats):
-    assert ", ".join(map(str, choose_resources(parse_flags(flags.split(), {})[0], nodes))) == seats
+def test_the_resources_of_a_replica(flags, nodes, resources):
+    assert ", ".join(map(str, choose_resources(parse_flags(flags.split(), {})[0], nodes))) == resources

@@ -20,7 +20,7 @@ class DeviceAudit:
     def __init__(self, server, seen):
         self._server, self._engine, self._seen = server, server.engine, seen
         identity = server.cache_info.identity
-        self._owners = {identity.root(tenant): owner_of(identity, tenant) for tenant in TENANTS}
+        self._owners = {identity.namespace(tenant): owner_of(identity, tenant) for tenant in TENANTS}
         self._blobs = {}  # what each node must hold
         self._checkpoints = self._engine.checkpoints and CheckpointAudit(server, self._owners, seen)
         self._finished, self._seqs = set(), {}

@@ -140,7 +140,7 @@ class Front:
             self._restore(slot_id, tenant, path)
         else:
             slot_action = SlotAction(
-                next(self._ids), slot_id, action, self.server.cache_info.identity.root(tenant), path
+                next(self._ids), slot_id, action, self.server.cache_info.identity.namespace(tenant), path
             )
             self.slot_actions[slot_action.id] = slot_action
             self.server.submit([slot_action])
@@ -199,7 +199,7 @@ class Front:
 
     def _check_slot_file(self, slot_action):
         file = SlotFile(slot_action.path)
-        tenant = next(tenant for tenant in TENANTS if file.identity.root(tenant) == slot_action.namespace)
+        tenant = next(tenant for tenant in TENANTS if file.identity.namespace(tenant) == slot_action.namespace)
         exact = exact_rows(owner_of(file.identity, tenant), unpack(file.tokens))
         is_own = b"".join(file.blobs()) == exact[: file.blob_tokens * ROW_BYTES]
         for position, blob in file.checkpoints():

@@ -72,7 +72,7 @@ def nothing(*_):
 
 
 def in_one_namespace(prompt):
-    return HashedTokens(Identity(b"1", b"1").root(b"")).extended(unpack(prompt.packed))
+    return HashedTokens(Identity(b"1", b"1").namespace(b"")).extended(unpack(prompt.packed))
 
 
 # What is replaced, by what (given the original first), and the claim that must break.

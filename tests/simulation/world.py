@@ -175,16 +175,16 @@ class World:
     def _probe(self):
         """Alone on the server, a prompt computes nothing that a tier has."""
         self._rest()
-        (request, send), root = self.front.probe(), self.server.cache_info.identity.root
+        (request, send), namespace = self.front.probe(), self.server.cache_info.identity.namespace
         in_memory, on_disk = (
-            self.server.engine.prefixes.find(HashedTokens(root(request.tenant)).extended(request.prompt)),
+            self.server.engine.prefixes.find(HashedTokens(namespace(request.tenant)).extended(request.prompt)),
             0,
         )
         if self.setup.disk.folder and "disk faults" not in self.setup.features:
             store = self.server.slots[0].workers[0].store
-            on_disk = store.find(root(request.tenant), pack(request.prompt)).tokens
+            on_disk = store.find(namespace(request.tenant), pack(request.prompt)).tokens
             if self.front.has_state:
-                checkpoints = store.checkpoints(root(request.tenant), pack(request.prompt[:-1]))
+                checkpoints = store.checkpoints(namespace(request.tenant), pack(request.prompt[:-1]))
                 on_disk = checkpoints[-1].position if checkpoints else 0
         reader = send()
         self._rest()

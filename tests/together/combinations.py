@@ -108,11 +108,11 @@ def run_together(rig, rng, requests, cancel_step):
     ran = list(requests)
     if cancel_step:
         rig.step(cancel_step)
-        victim = requests[slot_id := rng.randrange(len(requests))]
-        rig.end(slot_id, rng.choice((0, len(victim.prompt) + len(rig.tokens(victim)) // 2)))
-        ran.append(make_request(victim.prompt, victim.max_tokens, victim.sampling, turn_ends=victim.turn_ends))
+        stopped = requests[slot_id := rng.randrange(len(requests))]
+        rig.end(slot_id, rng.choice((0, len(stopped.prompt) + len(rig.tokens(stopped)) // 2)))
+        ran.append(make_request(stopped.prompt, stopped.max_tokens, stopped.sampling, turn_ends=stopped.turn_ends))
         rig.begin(slot_id, ran[-1])
-        ran[slot_id], ran[-1] = ran[-1], victim
+        ran[slot_id], ran[-1] = ran[-1], stopped
     rig.settle()
     for slot_id in range(len(requests)):
         rig.end(slot_id, 1 << 20)

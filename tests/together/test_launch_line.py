@@ -1,4 +1,4 @@
-"""One launch line with compact KV, a tail, drafts, a projector, sharing and shifting."""
+"""One launch line with quantised KV, a tail, drafts, a projector, sharing and shifting."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor

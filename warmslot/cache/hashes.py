@@ -31,7 +31,7 @@ class Identity:
     stored: bytes = field(default=b"", compare=False)  # a digest of the tensors as the model's files hold them
     old_weights: frozenset[bytes] = field(default=frozenset(), compare=False)  # `weights` in files that lack `stored`
 
-    def root(self, tenant: bytes) -> bytes:
+    def namespace(self, tenant: bytes) -> bytes:
         """Returns a tenant's cache namespace: the hash that stands as the parent of all its first pages."""
         parts = self.weights, self.numerics, tenant
         return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).digest()

@@ -29,7 +29,7 @@ Reason = Literal[
 ]
 
 
-class Fate(NamedTuple):
+class Outcome(NamedTuple):
     """What became of a sequence whose request has ended."""
 
     replica: int
@@ -40,12 +40,12 @@ class Fate(NamedTuple):
     day: date | None = None  # the date that a chat template has written into its prompt
 
 
-class Earlier(NamedTuple):
+class ClosestSequence(NamedTuple):
     """The earlier sequence that starts most like a prompt."""
 
     shared_tokens: int = 0
     packed: memoryview = memoryview(b"")
-    fate: Fate = Fate(0, 0)
+    outcome: Outcome = Outcome(0, 0)
 
 
 class Miss(NamedTuple):
@@ -59,51 +59,51 @@ class Sequences:
 
     def __init__(self, max_bytes: int = MAX_BYTES) -> None:
         self._sorted: list[bytes] = []
-        self._fates: OrderedDict[bytes, Fate] = OrderedDict()  # oldest first
+        self._outcomes: OrderedDict[bytes, Outcome] = OrderedDict()  # oldest first
         self._room_bytes = max_bytes
 
-    def closest(self, tenant: bytes, packed: bytes) -> Earlier:
+    def closest(self, tenant: bytes, packed: bytes) -> ClosestSequence:
         key = _key(tenant, packed)
         index = bisect_left(self._sorted, key)
         neighbours = self._sorted[max(0, index - 1) : index + 1]
         shared_bytes, best = max(((common_prefix_length(key, each), each) for each in neighbours), default=(0, b""))
         if shared_bytes < _TENANT_BYTES + TOKEN_BYTES:
-            return Earlier()
-        return Earlier(
-            (shared_bytes - _TENANT_BYTES) // TOKEN_BYTES, memoryview(best)[_TENANT_BYTES:], self._fates[best]
+            return ClosestSequence()
+        return ClosestSequence(
+            (shared_bytes - _TENANT_BYTES) // TOKEN_BYTES, memoryview(best)[_TENANT_BYTES:], self._outcomes[best]
         )
 
-    def days_to_try(self, earlier: Earlier, today: date) -> list[date]:
+    def days_to_try(self, earlier: ClosestSequence, today: date) -> list[date]:
         """Lists the other days on which a prompt might have found more than `earlier`, the latest first."""
-        if earlier.fate.day == today and earlier.shared_tokens >= earlier.fate.prompt_tokens:
+        if earlier.outcome.day == today and earlier.shared_tokens >= earlier.outcome.prompt_tokens:
             return []  # it continues a chat of today
-        days = {fate.day for fate in self._fates.values() if fate.day and fate.day != today}
+        days = {outcome.day for outcome in self._outcomes.values() if outcome.day and outcome.day != today}
         return sorted(days, reverse=True)[:_TRIED_DAYS]
 
-    def add(self, tenant: bytes, packed: bytes, fate: Fate) -> None:
+    def add(self, tenant: bytes, packed: bytes, outcome: Outcome) -> None:
         """Records a sequence, which stands for all its prefixes."""
         key = _key(tenant, packed)
         index = bisect_left(self._sorted, key)
         if index < len(self._sorted) and (longer := self._sorted[index]).startswith(key):
             key, old = longer, self._remove(longer)
-            fate = old if old.kept_tokens > fate.kept_tokens else fate
+            outcome = old if old.kept_tokens > outcome.kept_tokens else outcome
         elif index and key.startswith(shorter := self._sorted[index - 1]):
             index -= 1
-            fate = fate._replace(kept_tokens=max(fate.kept_tokens, self._remove(shorter).kept_tokens))
+            outcome = outcome._replace(kept_tokens=max(outcome.kept_tokens, self._remove(shorter).kept_tokens))
         self._sorted.insert(index, key)
-        self._fates[key] = fate
+        self._outcomes[key] = outcome
         self._room_bytes -= len(key)
-        while self._room_bytes < 0 or len(self._fates) > MAX_SEQUENCES:
-            self._remove(next(iter(self._fates)))
+        while self._room_bytes < 0 or len(self._outcomes) > MAX_SEQUENCES:
+            self._remove(next(iter(self._outcomes)))
 
-    def _remove(self, key: bytes) -> Fate:
+    def _remove(self, key: bytes) -> Outcome:
         del self._sorted[bisect_left(self._sorted, key)]
         self._room_bytes += len(key)
-        return self._fates.pop(key)
+        return self._outcomes.pop(key)
 
 
 def find_miss(
-    request: EngineRequest, read: EngineOutput, earlier: Earlier, is_elsewhere: bool, slack_tokens: int
+    request: EngineRequest, read: EngineOutput, earlier: ClosestSequence, is_elsewhere: bool, slack_tokens: int
 ) -> Miss:
     """`read` is an output from after the prompt. `is_elsewhere` says that `earlier` ran on another, living device.
 
@@ -114,12 +114,12 @@ def find_miss(
     if not request.cache_prompt:
         return Miss("disabled", 0)
     has_parted = shared < min(last, len(earlier.packed) // TOKEN_BYTES) and (cached <= shared or read.is_approximate)
-    parting, fate = shared if has_parted else None, earlier.fate
+    parting, outcome = shared if has_parted else None, earlier.outcome
     if read.recompute_reason:
         return Miss("no_checkpoint", cached, parting)
     if cached + slack_tokens < shared:
         lost: Reason = "other_replica" if is_elsewhere else "evicted"
-        return Miss(fate.beyond if cached + slack_tokens >= fate.kept_tokens else lost, cached, parting)
+        return Miss(outcome.beyond if cached + slack_tokens >= outcome.kept_tokens else lost, cached, parting)
     if cached < shared == last:
         return Miss("no_checkpoint", cached)
     if has_parted:

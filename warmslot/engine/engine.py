@@ -111,7 +111,7 @@ class Engine:
 
     def begin(self, lease: Lease, request: EngineRequest) -> int:
         """Prepares a request and begins it, for a caller that has no slot. No runs are shifted for cache reuse."""
-        prompt = HashedTokens(self.identity.root(request.tenant)).extended(request.prompt)
+        prompt = HashedTokens(self.identity.namespace(request.tenant)).extended(request.prompt)
         start = SequenceStart.of(request, prompt, self.saves.disk, bool(self.checkpoints))
         return self.begin_prepared(lease, self.prepare(start))
 

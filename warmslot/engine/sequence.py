@@ -347,7 +347,7 @@ class ActiveSequence:
             accepted_tokens=self._accepted_tokens,
             sampler_state=float(self._sampler.state),
             sources=self.sources.counts,
-            pauses=self._preemptions,
+            preemptions=self._preemptions,
             exact_tokens=self.region.exact_limit if self.region.is_approximate else 0,
         )
 

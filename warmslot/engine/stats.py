@@ -11,7 +11,7 @@ from warmslot.kernels.paging import PAGE_TOKENS
 
 class EngineStats(NamedTuple):
     steps: int  # the steps since the device was started
-    stepped_runs: int  # the batch sizes of those steps, summed
+    stepped_sequences: int  # the batch sizes of those steps, summed
     free_pages: int
     cached_pages: int  # the pages in the pool that no slot holds
     held_pages: int  # the pages that slots hold

@@ -53,7 +53,7 @@ def make_queued_requests(
 ) -> list[QueuedRequest]:
     """Gives each request its cache namespace and hashes its prompt, once for all the choices that share it."""
     distinct = {(id(request.prompt), request.tenant): request.prompt for request in requests}
-    prompts = {key: HashedTokens(identity.root(key[1])).extended(tokens) for key, tokens in distinct.items()}
+    prompts = {key: HashedTokens(identity.namespace(key[1])).extended(tokens) for key, tokens in distinct.items()}
     return [
         QueuedRequest(replace(each, prompt=[]), prompts[id(each.prompt), each.tenant], has_state) for each in requests
     ]

@@ -15,8 +15,8 @@ class RegionPlan(NamedTuple):
     """What becomes of the sequence that a slot holds.
 
     keep: the prompt continues it. rewind: it is cut back to the prefix that it shares with the prompt. shift: it is
-    rewound, and its later runs that the prompt has too are shifted into place. adopt: it is given up, and the region
-    starts from the prefix cache.
+    rewound, and later runs of tokens that the prompt has too are shifted into place. adopt: it is given up, and the
+    region starts from the prefix cache.
     """
 
     action: Literal["keep", "rewind", "shift", "adopt"] = "adopt"
