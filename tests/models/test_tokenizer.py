@@ -137,7 +137,7 @@ def sentencepiece_from_json():
     encoder.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(split=False)
     encoder.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
     encoder.add_special_tokens(SENTENCEPIECE_TOKENS[:3])
-    return Tokenizer(*parse_tokenizer_json(encoder.to_str()), len(ids), SpecialTokens(1, 2, True, False, ()))
+    return Tokenizer(*parse_tokenizer_json(encoder.to_str(), len(ids)), len(ids), SpecialTokens(1, 2, True, False, ()))
 
 
 @pytest.mark.parametrize("build", [sentencepiece_from_gguf, sentencepiece_from_json])

@@ -130,7 +130,8 @@ def _pieces(encoder: tokenizers.Tokenizer, vocab_type: VocabType, size: int) -> 
     spelling = encoder.model.id_to_token
     pieces = [unspell(spelling(token) or "") for token in range(size)]
     for token, entry in encoder.get_added_tokens_decoder().items():
-        pieces[token] = entry.content.encode()
+        is_spelled = vocab_type == VocabType.SENTENCEPIECE and not entry.special  # such as a run of spaces
+        pieces[token] = (entry.content.replace(SPACE_MARK, " ") if is_spelled else entry.content).encode()
     return pieces
 
 

@@ -11,9 +11,14 @@ from warmslot.text.tokenizer import VocabType
 _CONTROL_SPELLING = re.compile(r"<[|\uff5c].*[|\uff5c]>")
 
 
-def parse_tokenizer_json(text: str) -> tuple[tokenizers.Tokenizer, VocabType]:
+def parse_tokenizer_json(text: str, size: int) -> tuple[tokenizers.Tokenizer, VocabType]:
+    """Drops added tokens beyond the model's `size`, such as one for images that a text-only model has no row for."""
     try:
         encoder = tokenizers.Tokenizer.from_str(text)
+        if max(encoder.get_added_tokens_decoder(), default=0) >= size:
+            values = json.loads(text)
+            values["added_tokens"] = [entry for entry in values["added_tokens"] if entry["id"] < size]
+            encoder = tokenizers.Tokenizer.from_str(json.dumps(values))
     except Exception as error:  # the library raises nothing narrower
         raise StartupError(f"tokenizer.json: {error}") from error
     encoder.no_truncation()

@@ -110,7 +110,7 @@ def _is_copy(a: Tensor, b: Tensor) -> bool:
 
 
 def _tokenizer(folder: Path, text: _TokenizerConfig, size: int, bos_id: int | None, end_ids: list[int]) -> Tokenizer:
-    encoder, vocab_type = parse_tokenizer_json(read_text(folder / TOKENIZER_FILE))
+    encoder, vocab_type = parse_tokenizer_json(read_text(folder / TOKENIZER_FILE), size)
     prefix, suffix = wrapping_ids(encoder)  # as in transformers, these override add_bos_token and add_eos_token
 
     def token_id(token: str | _Token | None, *fallbacks: int | None) -> int | None:
