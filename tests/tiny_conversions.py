@@ -11,6 +11,7 @@ ARCHITECTURES = {
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",
     "gpt_oss": "gpt-oss",
+    "gemma3_text": "gemma3",
 }
 """Where GGUF's name is not the model_type."""
 
@@ -72,6 +73,12 @@ def family_keys(config):
             "rope.dimension_count": int(config.head_dim * config.rope_parameters["partial_rotary_factor"]),
             "rope.dimension_sections": [*config.rope_parameters["mrope_section"], 0],
         }
+    if config.model_type == "gemma3_text":
+        keys |= {
+            "attention.sliding_window_pattern": [kind == "sliding_attention" for kind in config.layer_types],
+            "rope.freq_base_swa": float(config.rope_parameters["sliding_attention"]["rope_theta"]),
+            "final_logit_softcapping": config.final_logit_softcapping,
+        }
     return keys
 
 
@@ -87,7 +94,7 @@ def family_tensors(config, tensors):
         elif config.model_type.startswith("qwen3_5"):
             converted[name.replace("dt_bias", "dt_proj.bias")] = _of_qwen35(config, name, values)
         else:
-            converted[name] = values
+            converted[name] = values + 1 if config.model_type == "gemma3_text" and "norm" in name else values
     return converted
 
 

@@ -57,6 +57,19 @@ FAMILIES = PLAIN_FAMILIES | {
             "original_max_position_embeddings": 512,
         },
     },
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "head_dim": 32,
+        "query_pre_attn_scalar": 32,
+        "sliding_window": 24,
+        "final_logit_softcapping": 3.0,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "rope_theta": 50000.0, "factor": 4.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+        },
+    },
 }
 CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # ids 0 to 2; the last is EOS
 VOCAB_SIZE = 320
@@ -100,7 +113,7 @@ def write_tiny_model(
             parameter.data = noise / parameter.shape[1 if family == "gpt_oss" else -1] ** 0.5
         elif name.endswith("A_log"):  # from heads that forget within a few tokens to heads that take hundreds
             parameter.data = torch.linspace(-5, -1, len(noise)) + 0.3 * noise
-        elif family.startswith("qwen3_5") and "linear_attn" not in name:  # these norms add 1 to their weights
+        elif family.startswith(("qwen3_5", "gemma3")) and "linear_attn" not in name:  # these norms add 1
             parameter.data = 0.3 * noise
         else:
             parameter.data = 0.3 * noise + ("norm" in name)
@@ -169,7 +182,7 @@ def _head_size(config):
 
 
 def _size_keys(config):
-    rope = config.rope_parameters
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
     keys = {
         "block_count": config.num_hidden_layers + head_blocks(config),
         "context_length": config.max_position_embeddings,
@@ -227,7 +240,7 @@ def _tensors(folder, config, architecture):
             within_head = np.arange(head_size) // 2 + np.arange(head_size) % 2 * (head_size // 2)
             values = values[(np.arange(0, len(values), head_size)[:, None] + within_head).ravel()]
         tensors[names.get_name(name, try_suffixes=(".weight", ".bias")) or name] = np.ascontiguousarray(values)
-    if config.rope_parameters["rope_type"] == "llama3":
+    if config.rope_parameters.get("rope_type") == "llama3":
         plain = config.rope_parameters["rope_theta"] ** (-np.arange(0, head_size, 2) / head_size)
         scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](config, "cpu")
         tensors["rope_freqs.weight"] = (plain / scaled.numpy()).astype(np.float32)

@@ -17,7 +17,7 @@ from warmslot.kernels.reference.runner import ReferenceRunner
 from warmslot.kernels.sampler_io import SamplerInput, SamplerParams
 from warmslot.kernels.split import with_rows
 from warmslot.models.architecture import build_ops, kv_shape
-from warmslot.models.spec import MoeSpec, attention_layers
+from warmslot.models.spec import LayerSpec, MlpSpec, MoeSpec, RopeSpec, attention_layers
 
 BASE = llama(2, 32, 32, 1, 1, 32, 32)
 HYBRID = as_hybrid(BASE, 2, 1, 1, 32)
@@ -26,9 +26,11 @@ SLIDING = replace(BASE.attention[0], keeps_window_only=True)
 GPT_OSS = replace(
     BASE, architecture="gpt-oss", layers=tuple(attention_layers(SLIDING, MoeSpec(3, 1, 32, limit=7.0), (2, 0)))
 )
+LOCAL = LayerSpec(replace(SLIDING, window=2, rope=RopeSpec((0.5,) * 16)), MlpSpec(32))
+GEMMA3 = replace(BASE, architecture="gemma3", layers=(LOCAL, BASE.layers[0]), embedding_scale=32**0.5, logit_cap=2.0)
 
 
-@pytest.mark.parametrize("spec", [HYBRID_MOE, GPT_OSS], ids=lambda spec: spec.architecture)
+@pytest.mark.parametrize("spec", [HYBRID_MOE, GPT_OSS, GEMMA3], ids=lambda spec: spec.architecture)
 def test_hidden_states_match_the_reference(spec):
     ops, kv, found = build_ops(random_weights(spec, "bf16"), hidden_states=True), kv_shape(spec), []
     for runner in CudaRunner(ops, kv, EngineLimits(3, 1, 64, 1, 1)), ReferenceRunner(ops, kv):
@@ -40,8 +42,19 @@ def test_hidden_states_match_the_reference(spec):
     assert np.abs(found[0] - found[1]).max() < 0.05 * found[1].std()
 
 
-def test_a_hybrids_next_turn_resumes_from_a_checkpoint_and_equals_a_cold_one():
-    with driving(random_weights(HYBRID, "bf16"), EngineLimits(4, 1, 8, 3, 4)) as driver:
+def test_gemma3s_logits_match_the_reference_as_its_window_slides():
+    (*ops, sample), kv, found = build_ops(random_weights(GEMMA3, "bf16")), kv_shape(GEMMA3), []
+    for runner in CudaRunner(ops, kv, EngineLimits(3, 1, 64, 1, 1)), ReferenceRunner(ops, kv):
+        with closing(runner):
+            for tokens, position in ([7, 30, 2], 0), ([9], 3):
+                runner.run([SequenceChunk(tokens, position, [0], SamplerInput())])
+                found.append(runner.read(sample.logits, 1))
+    assert np.abs(np.subtract(found[:2], found[2:])).max() < 0.05 * np.std(found[2:])
+
+
+@pytest.mark.parametrize("spec", [HYBRID, GEMMA3], ids=lambda spec: spec.architecture)
+def test_the_next_turn_resumes_from_a_checkpoint_and_equals_a_cold_one(spec):
+    with driving(random_weights(spec, "bf16"), EngineLimits(4, 1, 8, 3, 4)) as driver:
 
         def reply(prompt, cached):
             driver.begin(0, prompt, 1, cached, logprobs=3)

@@ -138,7 +138,7 @@ def test_rope_follows_an_images_axes(folder_of):
     assert error_of(found, expected_of(folder)) > 10 * TOLERANCES["f32"]
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe", "gpt_oss"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe", "gpt_oss", "gemma3"])
 def test_the_parts_of_a_model_compute_the_bits_of_the_whole(folder_of, family):
     weights = load(folder_of(family)).weights
     count = len(weights.spec.layers)

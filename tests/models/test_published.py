@@ -48,12 +48,13 @@ def test_qwen35_with_its_prefixes_fused_experts_and_mtp_block(tmp_path, family):
         ("qwen3_5_moe", {}, 35),
         ("qwen3_moe", QWEN3_30B, 31),
         ("gpt_oss", {"num_hidden_layers": 24, "num_local_experts": 32}, 21),
+        ("gemma3", {"text_config": {"num_hidden_layers": 34, "hidden_size": 2560, "intermediate_size": 10240}}, 5),
     ],
 )
 def test_every_tensor_of_transformers_full_size_model_has_its_place(tmp_path, zeros, model_type, sizes, billions):
     settings = transformers.AutoConfig.for_model(model_type, **sizes)
     settings.save_pretrained(tmp_path)
-    sees = model_type.startswith("qwen3_5")
+    sees = model_type.startswith(("qwen3_5", "gemma3"))
     with torch.device("meta"):
         kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
         shapes = {name: tuple(tensor.shape) for name, tensor in kind.from_config(settings).state_dict().items()}

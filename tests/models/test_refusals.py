@@ -22,7 +22,7 @@ def with_blocks(name, *shape):
 @pytest.mark.parametrize(
     ("metadata", "cause"),
     [
-        ({"general.architecture": "gemma3"}, "architecture 'gemma3' is not supported"),
+        ({"general.architecture": "rwkv7"}, "architecture 'rwkv7' is not supported"),
         ({"general.type": "adapter"}, "'adapter'"),
         ({"prism.hadamard.version": 1}, "Hadamard"),
         ({"split.count": 3}, "split GGUF"),
