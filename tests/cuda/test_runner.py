@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.gpu_models import llama, random_weights
 from tests.cuda.parts import FAST
-from warmslot.doctor.preflight import admit
+from warmslot.doctor.preflight import preflight
 from warmslot.errors import StartupError
 from warmslot.kernels import ops
 from warmslot.kernels.cuda import fast_prefill
@@ -97,10 +97,10 @@ def test_a_gpu_that_cannot_take_the_model_or_be_opened_is_unusable_in_one_line(m
     monkeypatch.setattr(gpu, "is_simulated", lambda: True)  # so that no driver is asked
     weights, settings = random_weights(llama(1, 32, 32, 1, 1, 288, 32), "bf16"), Settings.of(device="cuda")
     with pytest.raises(gpu.UnusableGpuError, match="heads of at most 256 values, not 288"):
-        admit(weights, settings)
+        preflight(weights, settings)
     monkeypatch.setattr(device, "describe", fail)
     with pytest.raises(gpu.UnusableGpuError, match=r"cannot be opened \(CUDA error: out of memory\)"):
-        admit(weights, settings)
+        preflight(weights, settings)
 
 
 def test_reading_a_page_waits_for_its_last_write_and_for_no_other(launched, monkeypatch):

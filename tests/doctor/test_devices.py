@@ -42,12 +42,12 @@ def choose(monkeypatch):
     """The child process's work is done in this one. With `usable`, the GPU is taken to be sound."""
 
     def choose(line, driver, usable=False, most_layers=99):
-        async def admit(weights, settings):
+        async def preflight(weights, settings):
             if len(settings.assigned.stages[0].layers) > most_layers:
                 raise NotEnoughMemoryError("not enough GPU memory")
             return plan_limits(weights, settings) if usable else gpu.open_gpu()
 
-        monkeypatch.setattr(devices, "_admit", admit)
+        monkeypatch.setattr(devices, "_preflight", preflight)
         for module in devices, gpu:
             monkeypatch.setattr(module, "load_driver", lambda: driver)
         return asyncio.run(devices.choose_device(WEIGHTS, parse_flags(line.split(), {})[0]))[0]

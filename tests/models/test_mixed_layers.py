@@ -116,7 +116,10 @@ def test_the_engine_equals_the_reference_runner_and_warm_equals_cold(weights):
         rig.serve(first := make_request(prompt(0, 120), 20, SamplingParams(temperature=0)))
         whole = first.prompt + rig.tokens(first)
         *op_list, sample = build_ops(weights)
-        reference, outputs = ReferenceRunner(op_list, kv_shape(SPEC)), [o for o in rig.outputs[first.id] if o.token is not None]
+        reference, outputs = (
+            ReferenceRunner(op_list, kv_shape(SPEC)),
+            [o for o in rig.outputs[first.id] if o.token is not None],
+        )
         for (start, end), output in zip(itertools.pairwise([0, *range(120, 140)]), outputs, strict=True):
             reference.run([SequenceChunk(whole[start:end], start, [0, 1, 2], DRAW)])
             [logits] = reference.read(sample.logits, 1)

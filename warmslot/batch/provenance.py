@@ -1,4 +1,4 @@
-"""What made a batch's results, so that one output never holds those of two models or two sets of flags."""
+"""Records what made a batch's results, so that one output never holds those of two models or two sets of flags."""
 
 import dataclasses
 import hashlib
@@ -26,7 +26,7 @@ DECIDING_SETTINGS: dict[Kind, set[str]] = {
     "completion": _ANY | _GENERATION,
     "embedding": _ANY | {"embedding_norm"},
 }
-"""The fields of `Settings` that a result depends on, beside the model, its template, the sampling and the pooling."""
+"""A result depends on these settings, beside the model, its template, the sampling and the pooling."""
 
 _ENCODER = "vision_encoder"
 _DIGEST_CHARS = 16
@@ -34,7 +34,7 @@ _MAX_VALUE_BYTES = 80  # a longer setting is stored as its digest
 
 
 class MadeBy(msgspec.Struct):
-    """Each result has one. Only the recipes must agree, so that a batch can go on after a move or an upgrade."""
+    """Says what made a result. Only `recipe` must agree, so that a batch can go on after a move or an upgrade."""
 
     model: str
     kind: Kind

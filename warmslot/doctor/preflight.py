@@ -1,4 +1,4 @@
-"""A server's child process: it sizes the engine for the GPU, and checks the kernels there unless that has been done.
+"""Sizes the engine for the GPU, and checks the kernels there unless that has been done. A server runs it as a child.
 
 It reads the pickled weights and settings, and writes the pickled EngineLimits or StartupError.
 """
@@ -25,6 +25,7 @@ log = logging.getLogger("warmslot.doctor")
 
 
 def used_features(weights: ModelWeights, settings: DeviceSettings) -> set[str]:
+    """Names the groups of kernels that the model needs, so that only those are checked."""
     from warmslot.kernels.reference.comparisons import features_of, kv_features  # they need torch
 
     features = features_of(build_ops(weights)) | ({"drafts"} if settings.draft.drafters else set())
@@ -34,7 +35,7 @@ def used_features(weights: ModelWeights, settings: DeviceSettings) -> set[str]:
     return features.union(*(kv_features(kv.format, heads.head_size) for kv in shapes for heads in kv.paged))
 
 
-def admit(weights: ModelWeights, settings: DeviceSettings) -> EngineLimits:
+def preflight(weights: ModelWeights, settings: DeviceSettings) -> EngineLimits:
     gpu = open_gpu()
     try:
         limits = plan_limits(weights, settings, gpu_memory(weights, settings, gpu.free_bytes))
@@ -60,7 +61,7 @@ def main() -> None:
         weights, settings = pickle.load(sys.stdin.buffer)
         start_logging(settings.verbose)
         try:
-            pickle.dump(admit(weights, settings), answer)
+            pickle.dump(preflight(weights, settings), answer)
         except StartupError as error:
             pickle.dump(error, answer)
 

@@ -1,4 +1,4 @@
-"""A small Llama with random weights, as a Hugging Face folder. Its tokens are bytes."""
+"""Writes a small Llama with random weights as a Hugging Face folder. Its tokens are bytes."""
 
 import json
 from pathlib import Path
@@ -12,7 +12,7 @@ VOCAB_SIZE = 256
 
 
 def write_small_model(folder: Path, is_toy: bool = False) -> Path:
-    """A toy is small enough for the simulator. Two query heads share each KV head."""
+    """With `is_toy`, the model is small enough for the simulator. Two query heads share each KV head."""
     layers, hidden_size, head_size = (1, 64, 32) if is_toy else (4, 512, 128)
     config = {
         "model_type": "llama",

@@ -38,24 +38,24 @@ CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 512, 2048
 SPLIT_GRAIN_TOKENS = 256
 MIN_FITTED_TOKENS = 4096
 FITTED_SHARE = 0.8
-"""Of the memory left beside the weights, what a context that the user did not size may take."""
+"""A context that the user did not size may take this share of the memory that the weights leave."""
 
 
 class Memory(NamedTuple):
-    """Where the weights and the pool go."""
+    """The memory, on the host or on a GPU, that must hold the weights and the KV pool."""
 
     name: str
     available_bytes: int
-    working_bytes: Callable[[EngineLimits], int]  # what is needed there beside them
-    worker: str  # what needs those bytes
+    working_bytes: Callable[[EngineLimits], int]  # what is needed beside the weights and the pool
+    working_name: str  # what an error message calls those bytes
 
 
 def host_memory(settings: DeviceSettings, kv: KvShape = KvShape()) -> Memory:  # noqa: B008 (it is frozen)
-    """The states of `kv` count as working memory, as a GPU's do."""
+    """Counts the states of `kv` as working memory, as `gpu_memory` does."""
     process_bytes = BASE_PROCESS_BYTES + settings.batch.slots * SLOT_PROCESS_BYTES
-    worker = f"the processes {'and states ' * kv.has_state}of {settings.batch.slots} slots"
+    name = f"the processes {'and states ' * kv.has_state}of {settings.batch.slots} slots"
     available_bytes = min(available_memory_bytes(), settings.assigned.host_share_bytes or sys.maxsize)
-    return Memory("memory", available_bytes, lambda sizes: process_bytes + kv.states_bytes(sizes), worker)
+    return Memory("memory", available_bytes, lambda sizes: process_bytes + kv.states_bytes(sizes), name)
 
 
 def gpu_memory(weights: ModelWeights, settings: DeviceSettings, free_bytes: int) -> Memory:
@@ -75,12 +75,12 @@ def gpu_memory(weights: ModelWeights, settings: DeviceSettings, free_bytes: int)
 
 
 def plan_limits(weights: ModelWeights, settings: DeviceSettings, memory: Memory | None = None) -> EngineLimits:
-    """For the host's memory, unless another is given."""
+    """Sizes the KV pool and the batch for the given memory, or else the host's. Raises if they do not fit."""
     memory = memory or host_memory(settings, with_drafter(kv_shape(weights.spec), weights))
     offload = Offload.of(weights, settings)
     trained, page_bytes = weights.spec.trained_context, offload.pool_kv.page_bytes
     pool_tokens = settings.batch.context_tokens or _fitted_tokens(weights, settings, memory)
-    limits = _divide(pool_tokens, weights, settings)
+    limits = _limits_for(pool_tokens, weights, settings)
 
     kv_bytes, working_bytes = limits.pages * page_bytes, memory.working_bytes(limits)
     weight_bytes = offload.device_weight_bytes + _encoder_bytes(weights, settings)
@@ -89,7 +89,7 @@ def plan_limits(weights: ModelWeights, settings: DeviceSettings, memory: Memory 
         copies_bytes = offload.pool_kv.states_bytes(limits) - offload.pool_kv.states_bytes(without_copies)
         raise NotEnoughMemoryError(
             f"not enough {memory.name}: {_gigabytes(needed_bytes)} needed ({_gigabytes(weight_bytes)} of weights, "
-            f"{_gigabytes(kv_bytes)} of KV for {limits.pages * PAGE_TOKENS} tokens, and {memory.worker}), "
+            f"{_gigabytes(kv_bytes)} of KV for {limits.pages * PAGE_TOKENS} tokens, and {memory.working_name}), "
             f"{_gigabytes(memory.available_bytes)} available; lower -c or -np, or quantise the model"
             + ", or keep part of it on the CPU with -ngl or --n-cpu-moe" * (settings.hardware.device == "cuda")
             + f"; --ctx-checkpoints 0 would free {_gigabytes(copies_bytes)}" * (copies_bytes > 0)
@@ -103,50 +103,44 @@ def plan_limits(weights: ModelWeights, settings: DeviceSettings, memory: Memory 
 
 
 def _fitted_tokens(weights: ModelWeights, settings: DeviceSettings, memory: Memory) -> int:
-    """A GPU's memory is of no use to the rest of the machine, so there even a unified pool grows to fill all slots."""
-    offload = Offload.of(weights, settings)
+    """Sizes the pool when -c is not given. Nothing else needs a GPU's memory, so there it may fill every slot."""
+    offload, batch = Offload.of(weights, settings), settings.batch
     trained, page_bytes = weights.spec.trained_context, offload.pool_kv.page_bytes
-    wanted = trained * (1 if settings.batch.kv_unified and settings.hardware.device != "cuda" else settings.batch.slots)
-    least = max(
-        MIN_FITTED_TOKENS,
-        settings.assigned.least_context_tokens * (1 if settings.batch.kv_unified else settings.batch.slots),
-    )
+    wanted = trained * (1 if batch.kv_unified and settings.hardware.device != "cuda" else batch.slots)
+    least = max(MIN_FITTED_TOKENS, settings.assigned.least_context_tokens * (1 if batch.kv_unified else batch.slots))
 
     def fitting(spare_bytes: int) -> int:
         return min(wanted, max(int(spare_bytes * FITTED_SHARE) // page_bytes * PAGE_TOKENS, least))
 
     spare_bytes = memory.available_bytes - offload.device_weight_bytes - _encoder_bytes(weights, settings)
-    return fitting(spare_bytes - memory.working_bytes(_divide(fitting(spare_bytes), weights, settings)))
+    return fitting(spare_bytes - memory.working_bytes(_limits_for(fitting(spare_bytes), weights, settings)))
 
 
-def _divide(pool_tokens: int, weights: ModelWeights, settings: DeviceSettings) -> EngineLimits:
-    config, kv = weights.spec, with_drafter(kv_shape(weights.spec), weights)
-    if settings.batch.kv_unified:
-        context_tokens = min(pool_tokens, config.trained_context)
-        pages = min(pages_for(pool_tokens), settings.batch.slots * pages_for(context_tokens))
+def _limits_for(pool_tokens: int, weights: ModelWeights, settings: DeviceSettings) -> EngineLimits:
+    batch, trained, kv = settings.batch, weights.spec.trained_context, with_drafter(kv_shape(weights.spec), weights)
+    if batch.kv_unified:
+        context_tokens = min(pool_tokens, trained)
+        pages = min(pages_for(pool_tokens), batch.slots * pages_for(context_tokens))
     else:
-        share = -(-pool_tokens // (settings.batch.slots * SPLIT_GRAIN_TOKENS)) * SPLIT_GRAIN_TOKENS
-        context_tokens = min(share, config.trained_context)
-        pages = settings.batch.slots * pages_for(context_tokens)
+        share = -(-pool_tokens // (batch.slots * SPLIT_GRAIN_TOKENS)) * SPLIT_GRAIN_TOKENS
+        context_tokens = min(share, trained)
+        pages = batch.slots * pages_for(context_tokens)
     suited_tokens = GPU_BATCH_TOKENS if settings.hardware.device == "cuda" else CPU_BATCH_TOKENS
-    batch_tokens = min(settings.batch.batch_tokens, settings.batch.ubatch_tokens or suited_tokens)
-    states = settings.batch.slots * (1 + TRAIL_COPIES * bool(settings.cache.checkpoints)) if kv.has_state else 0
-    draft_tokens = max(draft_limits(_usable(settings.draft, weights)))
-    return EngineLimits(
-        max(batch_tokens, settings.batch.slots), settings.batch.slots, context_tokens, pages, states, draft_tokens
-    )
+    batch_tokens = min(batch.batch_tokens, batch.ubatch_tokens or suited_tokens)
+    states = batch.slots * (1 + TRAIL_COPIES * bool(settings.cache.checkpoints)) if kv.has_state else 0
+    draft_tokens = max(draft_limits(_usable_drafters(settings.draft, weights)))
+    return EngineLimits(max(batch_tokens, batch.slots), batch.slots, context_tokens, pages, states, draft_tokens)
 
 
-def _usable(draft: DraftSettings, weights: ModelWeights) -> DraftSettings:
-    """Without a model or head that could not be opened."""
+def _usable_drafters(draft: DraftSettings, weights: ModelWeights) -> DraftSettings:
+    """Leaves out a draft model or MTP head that could not be opened."""
     return replace(draft, drafters=tuple(name for name in draft.drafters if weights.drafter or name == "ngram-simple"))
 
 
 def _encoder_bytes(weights: ModelWeights, settings: DeviceSettings) -> int:
-    """Of the vision encoder, if it lies beside the pool."""
-    is_here = (settings.hardware.device != "cuda" or settings.vision.vision_on_gpu) and Offload.of(
-        weights, settings
-    ).is_last
+    """Returns the size of the vision encoder if it is on the same device as the pool, and otherwise 0."""
+    is_on_device = settings.hardware.device != "cuda" or settings.vision.vision_on_gpu
+    is_here = is_on_device and Offload.of(weights, settings).is_last
     return weights.vision.nbytes if weights.vision and is_here else 0
 
 
@@ -161,16 +155,15 @@ def load_engine(
     grammars: "GrammarManager | None" = None,
     encoder_cache: EncoderCache | None = None,
 ) -> Engine:
-    """On the CPU, unless the device is "cuda"."""
+    """Loads the weights onto the settings' device, and builds an engine around them."""
     spec, kv = weights.spec, with_drafter(kv_shape(weights.spec), weights)
     paged = spec.layers_with("full")
     readers = [each for at, each in spec.attention.items() if at in paged or each.kv_source in paged]
     budget = StepBudget(active_block_weights(weights), sum(2 * each.heads * each.head_size for each in readers))
     runner = load_runner(weights, limits, settings)
     caching = cache_settings(weights, runner, limits, settings)
-    engine = Engine(
-        runner, limits, spec.vocab_size, budget, caching, grammars, encoder_cache, _usable(settings.draft, weights)
-    )
+    draft = _usable_drafters(settings.draft, weights)
+    engine = Engine(runner, limits, spec.vocab_size, budget, caching, grammars, encoder_cache, draft)
     tiers = engine.tier_tokens()
     in_ram = "any number" if tiers["ram"] is None else f"{tiers['ram']:,}"
     log.info("the cache holds %s tokens in the KV pool, and %s more in RAM", f"{tiers['device']:,}", in_ram)
@@ -182,13 +175,13 @@ def load_engine(
 
 
 def load_runner(weights: ModelWeights, limits: EngineLimits, settings: DeviceSettings) -> ModelRunner:
-    """Of the whole model, and its drafter."""
+    """Builds one runner for the whole model and its drafter, however many devices they lie on."""
     offload, build = Offload.of(weights, settings), partial(build_runner, settings=settings, show_progress=True)
     if len(settings.assigned.stages) > 1:
         from warmslot.loading.pipeline_parallel import PipelineParallelRunner  # it needs torch
 
-        device: ModelRunner = (staged := PipelineParallelRunner(weights, limits, settings, build_runner))
-        last = staged.last
+        device: ModelRunner = (pipeline := PipelineParallelRunner(weights, limits, settings, build_runner))
+        last = pipeline.last
     else:
         device = last = build(offload.device_ops(), offload.device_kv, limits)
     target = offload.runner(partial(build, limits=limits, settings=settings.updated(device="cpu")), device)
@@ -205,7 +198,7 @@ def build_runner(
     show_progress: bool = False,
     beside: Any = None,
 ) -> ModelRunner:
-    """A backend is imported only here: the front end needs neither, and a CPU server no torch.
+    """Imports a backend only here, since the front end needs neither and a CPU server needs no torch.
 
     `beside` is a runner of the same backend, whose weights it shares.
     """

@@ -1,4 +1,4 @@
-"""Sizes an engine's cache, and names what its pages depend on."""
+"""Sizes an engine's cache, and computes the identity that its page hashes depend on."""
 
 import hashlib
 
@@ -18,7 +18,7 @@ from warmslot.settings import DeviceSettings
 from warmslot.speculative.building import with_drafter
 
 RAM_TIER_SHARE = 0.5
-"""Of the memory that is free once the model is loaded and a CPU's pool is full."""
+"""By default, the RAM tier takes this share of what is free once the model is loaded and a CPU's pool is full."""
 CHECKPOINT_SHARE = 0.25
 
 
@@ -54,14 +54,14 @@ def ram_tier_bytes(cache_ram_mb: int | None, spare_bytes: int) -> int | None:
 
 
 def _identify(weights: ModelWeights, kv: KvShape, runner: ModelRunner, settings: DeviceSettings) -> Identity:
-    """The KV of two tokens is part of it, in case a compiler or a library rounds otherwise under the same name."""
+    """Hashes the KV of two tokens too, in case a compiler or a library rounds differently under the same name."""
     from warmslot.models.identity import Digests, weights_digest
 
     for position, token in enumerate((1, weights.spec.vocab_size // 2)):
         runner.run([SequenceChunk([token], position, [0])])
     is_fast = settings.hardware.fast_prefill and settings.hardware.device == "cuda"
     description = f"{runner.numerics} kv={kv.format} fast_prefill={is_fast}".encode()
-    if weights.drafter:  # not among the weights, so that a slot file still opens with another drafter or none
+    if weights.drafter:  # it counts as numerics, so that a slot file still opens with another drafter or none
         description += weights_digest(weights.drafter.without(weights))
     computed = runner.read_rows(0, 2) + (runner.read_state(0, 2) if kv.has_state else b"")
     digests, numerics = Digests(weights), hashlib.sha256(description + computed).digest()

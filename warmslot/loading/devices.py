@@ -24,20 +24,19 @@ CHECK_TIMEOUT_S = 600
 
 
 async def choose_device(weights: ModelWeights, settings: DeviceSettings) -> tuple[DeviceSettings, EngineLimits]:
-    """The settings that come back name "cpu" or "cuda", and have `fast_prefill` only where it takes effect."""
-    if host_layers(weights.spec, settings.hardware.gpu_layers) == len(weights.spec.layers):
-        log.warning(
-            "running on the CPU: -ngl %d leaves a GPU no layer with full attention", settings.hardware.gpu_layers
-        )
-    elif settings.hardware.device == "cuda" or (settings.hardware.device == "auto" and not is_simulated()):
+    """Returns settings whose device is "cpu" or "cuda", and which have `fast_prefill` only where it takes effect."""
+    hardware = settings.hardware
+    if host_layers(weights.spec, hardware.gpu_layers) == len(weights.spec.layers):
+        log.warning("running on the CPU: -ngl %d leaves a GPU no layer with full attention", hardware.gpu_layers)
+    elif hardware.device == "cuda" or (hardware.device == "auto" and not is_simulated()):
         try:
             return await _on_gpu(weights, settings.updated(device="cuda"))
         except UnusableGpuError as error:
-            if settings.hardware.device == "cuda":
+            if hardware.device == "cuda":
                 raise
-            if settings.hardware.gpu_layers or not isinstance(error, NoGpuError):
+            if hardware.gpu_layers or not isinstance(error, NoGpuError):
                 log.warning("running on the CPU: %s", error)
-    if settings.hardware.fast_prefill:
+    if hardware.fast_prefill:
         log.warning("ignoring --fast-prefill: the model runs on the CPU")
     settings = settings.updated(device="cpu", fast_prefill=False, stages=_cpu_stages(weights, settings))
     return settings, plan_limits(weights, settings)
@@ -49,12 +48,12 @@ async def _on_gpu(weights: ModelWeights, settings: DeviceSettings) -> tuple[Devi
     gpus = named_gpus(settings.hardware.gpus) or named_gpus([0])
     shares = _shares(settings, gpus)
     try:
-        settings, limits = await _spread(weights, settings, shares)
+        settings, limits = await _plan_stages(weights, settings, shares)
     except NotEnoughMemoryError:
         if settings.hardware.splits_layers is False or settings.hardware.tensor_split or len(shares) == len(gpus):
             raise
         log.info("the model is too large for one GPU, so it is split over %d", len(gpus))
-        settings, limits = await _spread(weights, settings, dict.fromkeys(gpus, 1.0))
+        settings, limits = await _plan_stages(weights, settings, dict.fromkeys(gpus, 1.0))
     _check_host_share(Offload.of(weights, settings), limits, settings)
     if settings.hardware.fast_prefill:
         log.warning("--fast-prefill is not exact: a reply may depend on the cache and on other requests")
@@ -62,7 +61,7 @@ async def _on_gpu(weights: ModelWeights, settings: DeviceSettings) -> tuple[Devi
 
 
 def _shares(settings: DeviceSettings, gpus: Sequence[str]) -> dict[str, float]:
-    """Of the GPUs to try first."""
+    """Chooses the GPUs to try first, and the share of the layers that each gets."""
     if settings.hardware.splits_layers is not False:
         if len(settings.hardware.tensor_split) > len(gpus):
             log.warning("ignoring the shares of --tensor-split beyond the %d GPUs that are visible", len(gpus))
@@ -73,20 +72,20 @@ def _shares(settings: DeviceSettings, gpus: Sequence[str]) -> dict[str, float]:
     return {gpus[0]: 1.0}
 
 
-async def _spread(
+async def _plan_stages(
     weights: ModelWeights, settings: DeviceSettings, shares: dict[str, float]
 ) -> tuple[DeviceSettings, EngineLimits]:
-    """The pool is as large as the tightest GPU allows."""
+    """Divides the layers among the GPUs and checks each. The pool is as large as the tightest of them allows."""
     first = host_layers(weights.spec, settings.hardware.gpu_layers)
     stages = tuple(map(PipelineStage, split_layers(weights.spec, first, list(shares.values())), shares))
-    capacities = [await _admit(weights, settings.updated(stages=(stage,))) for stage in stages]
+    each_limits = [await _preflight(weights, settings.updated(stages=(stage,))) for stage in stages]
     # Every later process inherits the variable. The device actor runs the last stage itself.
     os.environ["CUDA_VISIBLE_DEVICES"] = stages[-1].gpu
-    return settings.updated(stages=stages), min(capacities, key=lambda limits: limits.pages)
+    return settings.updated(stages=stages), min(each_limits, key=lambda limits: limits.pages)
 
 
 def _cpu_stages(weights: ModelWeights, settings: DeviceSettings) -> tuple[PipelineStage, ...]:
-    """They gain nothing, and are there to rehearse a split. So it takes all three flags to get them."""
+    """Stages on the CPU gain nothing and serve only to test pipeline parallelism, so all three flags must ask."""
     shares = [share for share in settings.hardware.tensor_split if share]
     if len(shares) > 1 and settings.hardware.splits_layers and settings.hardware.device == "cpu" and find_spec("torch"):
         return tuple(map(PipelineStage, split_layers(weights.spec, 0, shares)))
@@ -108,7 +107,8 @@ def _check_host_share(offload: Offload, limits: EngineLimits, settings: DeviceSe
     log.info("the CPU keeps %.1f GB of weights, with %d whole layers", weight_bytes / 1e9, offload.host_layers)
 
 
-async def _admit(weights: ModelWeights, settings: DeviceSettings) -> EngineLimits:
+async def _preflight(weights: ModelWeights, settings: DeviceSettings) -> EngineLimits:
+    """Runs `doctor/preflight.py` on the GPU of the settings' one stage."""
     child = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "warmslot.doctor.preflight"),
         stdin=asyncio.subprocess.PIPE,
@@ -116,7 +116,7 @@ async def _admit(weights: ModelWeights, settings: DeviceSettings) -> EngineLimit
         stderr=sys.stderr,
         env=os.environ
         | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": settings.assigned.stages[0].gpu},
-        start_new_session=True,  # out of Ctrl-C's reach
+        start_new_session=True,  # so that Ctrl-C does not reach it
     )
     try:
         answer, _ = await asyncio.wait_for(child.communicate(pickle.dumps((weights, settings))), CHECK_TIMEOUT_S)

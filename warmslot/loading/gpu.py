@@ -1,4 +1,4 @@
-"""Whether this machine has a GPU that the CUDA kernels can run on, and if not, why."""
+"""Finds out whether this machine has a GPU that the CUDA kernels can run on, and if not, why."""
 
 import ctypes
 import os
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from warmslot.kernels.cuda.runtime.device import DeviceInfo
 
 OLDEST_ARCHITECTURE = 80
-CUDA_MAJOR = 13  # of the `cuda` extra's torch and compiler
+CUDA_MAJOR = 13  # the version that the `cuda` extra's torch and compiler are built for
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
 _CUDA_ERROR_STUB_LIBRARY, _CUDA_ERROR_NO_DEVICE = 34, 100
@@ -24,7 +24,7 @@ _DRIVER_RELEASE = Path("/proc/driver/nvidia/version")
 
 
 class UnusableGpuError(StartupError):
-    """`--device auto` says why, and takes the CPU."""
+    """The GPU cannot serve the model. With `--device auto`, the server logs the reason and uses the CPU."""
 
 
 class NoGpuError(UnusableGpuError):
@@ -35,11 +35,11 @@ class NoGpuError(UnusableGpuError):
 class _Card(NamedTuple):
     name: str
     architecture: int  # 90 for sm_90
-    cuda_major: int  # the newest that its driver runs
+    cuda_major: int  # the newest CUDA version that its driver runs
 
 
 def load_driver() -> Any:
-    """None on a machine without one. Loading it touches no GPU."""
+    """Returns NVIDIA's driver library, or None if there is none. Loading it touches no GPU."""
     try:
         return ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -47,7 +47,7 @@ def load_driver() -> Any:
 
 
 def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them. Counting them opens none."""
+    """Lists the GPUs by their names in CUDA_VISIBLE_DEVICES, without opening any."""
     if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return list(takewhile(lambda name: name and not name.startswith("-"), named.split(",")))
     count = ctypes.c_uint()
@@ -59,7 +59,7 @@ def visible_gpus() -> list[str]:
 
 
 def named_gpus(indexes: Sequence[int]) -> list[str]:
-    """All that are visible, if none is named. One that does not exist has an empty name."""
+    """Returns the names of these GPUs, or of all if none is given. A GPU that does not exist has an empty name."""
     if not indexes:
         return visible_gpus()
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
@@ -74,7 +74,7 @@ def driver_release() -> str:
 
 
 def open_gpu() -> "DeviceInfo":
-    """The first visible one. This imports torch and opens a CUDA context, so no front end calls it."""
+    """Opens the first visible GPU. This imports torch and creates a CUDA context, so no front end calls it."""
     if not is_simulated():
         _require_recent(_first_card())
     if not (find_spec("torch") and find_spec("numba_cuda")):
@@ -85,7 +85,7 @@ def open_gpu() -> "DeviceInfo":
     try:
         if gpu := describe():
             return gpu
-    except RuntimeError as error:  # it is full, or another process has it exclusively
+    except RuntimeError as error:  # the GPU is full, or another process has it exclusively
         cause = str(error).partition("\n")[0]
         raise UnusableGpuError(f"the GPU cannot be opened ({cause}); see what nvidia-smi says") from error
     raise UnusableGpuError(f"the installed torch cannot use the GPU: install its build for CUDA {CUDA_MAJOR}")
@@ -99,7 +99,7 @@ def _require_recent(card: _Card) -> None:
 
 
 def _first_card() -> _Card:
-    """From the driver itself, so that nobody is told to install the extra for a GPU that is too old."""
+    """Asks the driver itself, so that nobody is told to install the extra for a GPU that is too old."""
     driver = load_driver()
     status = driver.cuInit(0) if driver else _CUDA_ERROR_NO_DEVICE
     if status in (_CUDA_ERROR_NO_DEVICE, _CUDA_ERROR_STUB_LIBRARY):

@@ -1,4 +1,4 @@
-"""Opening a model: all that the front end needs of it, without reading a matrix."""
+"""Opens a model with its tokenizer, chat template, vision encoder and drafter, without reading a matrix."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,17 +19,19 @@ from warmslot.text.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class Model:
+    """Holds all that the front end needs of a model. A device gets only `weights`."""
+
     name: str
     path: str
     weights: ModelWeights
     tokenizer: Tokenizer
     template: PartsTemplate
-    sampling_defaults: dict[str, Any]  # the `Sampling` fields that the model's files set
-    pooling: Pooling | None = None  # that its files ask for
+    sampling_defaults: dict[str, Any]  # the `SamplingParams` fields that the model's files set
+    pooling: Pooling | None = None  # the pooling that the model's files ask for
     no_vision_reason: str = ""  # why it reads no images, although such a model can
 
     def pooling_under(self, settings: Settings) -> Pooling | None:
-        """Returns None if it gives no embeddings. A chat model's retrieve poorly, so a flag must ask for them."""
+        """Returns None if it serves no embeddings. Those of a chat model retrieve poorly, so a flag must ask."""
         return settings.embedding.pooling or self.pooling or ("mean" if settings.embedding.embeddings else None)
 
     @property
@@ -40,7 +42,7 @@ class Model:
     def encode_chat(self, prompt: str) -> list[int]:
         """Tokenises a rendered template, which may or may not have written the BOS token itself.
 
-        ~n stands for the n-th image.
+        In the result, ~n stands for the n-th image.
         """
         tokens: list[int] = []
         for piece in self.template.split(prompt) if self.weights.vision else [prompt]:
@@ -50,13 +52,13 @@ class Model:
 
 
 def open_model(settings: DeviceSettings) -> Model:
-    """Blocks while it downloads. Every failure is a StartupError."""
+    """Blocks while the model downloads. Every failure is a StartupError."""
     check_given_template(settings.template.chat_template)
     with failing_as(f"cannot load {settings.source.hf_repo or settings.source.model}"):
         name, path = locate(settings)
         contents = read_model(path, settings.source.quantize)
     tokenizer = contents.tokenizer
-    vision, hindrance = find_vision(path, contents.weights.spec, tokenizer, settings)
+    vision, why_not = find_vision(path, contents.weights.spec, tokenizer, settings)
     bos, eos = ("" if token is None else tokenizer.decode([token]) for token in (tokenizer.bos_id, tokenizer.eos_id))
     source = template_source(settings.template.chat_template, contents.template_source, jinja=settings.template.jinja)
     culprit = "the given chat template" if settings.template.chat_template else f"the chat template of {name}"
@@ -64,8 +66,6 @@ def open_model(settings: DeviceSettings) -> Model:
         marker = vision.layout.marker if vision else ""
         template = PartsTemplate(source, marker, settings.template.chat_template_kwargs, bos_token=bos, eos_token=eos)
         template.check(settings.template.chat_template_kwargs)
-    weights = replace(
-        with_kv_format(contents.weights, settings.cache.kv_format, settings.cache.swa_full), vision=vision
-    )
-    weights = replace(weights, drafter=find_drafter(path, weights, tokenizer, settings))
-    return Model(name, str(path), weights, tokenizer, template, contents.sampling_defaults, contents.pooling, hindrance)
+    weights = with_kv_format(contents.weights, settings.cache.kv_format, settings.cache.swa_full)
+    weights = replace(weights, vision=vision, drafter=find_drafter(path, weights, tokenizer, settings))
+    return Model(name, str(path), weights, tokenizer, template, contents.sampling_defaults, contents.pooling, why_not)

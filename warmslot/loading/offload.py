@@ -1,4 +1,4 @@
-"""Which of a model's weights lie where: on the CPU beside a GPU (-ngl, --n-cpu-moe), and on each of several (-ts)."""
+"""Divides a model between the CPU and a GPU (-ngl, --n-cpu-moe), and among several GPUs (-ts)."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
@@ -50,7 +50,10 @@ def _paged_parts(spec: ModelSpec, first: int) -> list[range]:
 
 
 class Offload(NamedTuple):
-    """On a CPU alone, the device is the CPU and the host has nothing. A drafter lies beside the last layer."""
+    """Says which weights and KV lie on one device, and which stay on the host.
+
+    Without a GPU, the device is the CPU and the host has nothing. A drafter lies on the device with the last layer.
+    """
 
     weights: ModelWeights
     host_layers: int
@@ -59,7 +62,7 @@ class Offload(NamedTuple):
 
     @classmethod
     def of(cls, weights: ModelWeights, settings: DeviceSettings) -> "Offload":
-        """The device stands for all the settings' stages."""
+        """Treats all the stages in the settings as one device."""
         stages = settings.assigned.stages
         layers = range(stages[0].layers.start, stages[-1].layers.stop) if stages else None
         if settings.hardware.device != "cuda":
@@ -82,7 +85,7 @@ class Offload(NamedTuple):
 
     @property
     def pool_kv(self) -> KvShape:
-        """All that the device holds of a sequence."""
+        """The shape of all that the device holds of a sequence, including the drafter's KV."""
         return with_drafter(self.device_kv, self.weights) if self.is_last else self.device_kv
 
     @property
@@ -95,7 +98,7 @@ class Offload(NamedTuple):
 
     @property
     def device_weight_bytes(self) -> int:
-        """Tied embeddings lie at both ends."""
+        """Counts tied embeddings on both the first device and the last."""
         matrices, drafter, layers = self.weights.matrices, self.weights.drafter, self.device_layers
         own = {name for name in matrices if layer_of(name) in layers and not self._is_on_host(name)}
         if not layers.start:
@@ -111,7 +114,7 @@ class Offload(NamedTuple):
         )
 
     def runner(self, on_host: Build, device: ModelRunner) -> ModelRunner:
-        """Of the whole model, given one of `device_ops`."""
+        """Returns a runner of the whole model, given one that runs `device_ops`."""
         if not self.host_layers:
             return device
         ops = build_ops(self.weights, layers=range(self.host_layers))

@@ -1,6 +1,6 @@
-"""A model split by layers over several devices, each of which works on another step.
+"""Pipeline parallelism: a model is split by layers over several devices, each of which works on another step.
 
-The CUDA backend takes one GPU for its process, so each stage but the last has a process (`stage_worker.py`).
+The CUDA backend takes one GPU for its process, so each stage but the last has a process (`pipeline_worker.py`).
 Calls reach those through a socket, in order, and rows go from stage to stage through torch.distributed.
 """
 
@@ -47,14 +47,14 @@ PING_INTERVAL_S = 1
 Rows = NDArray[np.float32]
 
 
-class Relay:
-    """One stage's end of the chain, on the loopback. Making it waits for all the others."""
+class StageLink:
+    """Carries rows to and from a stage's neighbours, on the loopback. The constructor waits for all other stages."""
 
     def __init__(self, folder: str, rank: int, stages: int, width: int) -> None:
         options: Any = ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._devices = [ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         self._group: Any = ProcessGroupGloo(FileStore(f"{folder}/stages", stages), rank, stages, options)
-        cast(Any, self._group).barrier().wait()  # after which nobody needs the folder
+        cast(Any, self._group).barrier().wait()  # after this, nobody needs the folder
         self._rank, self._stages, self._width = rank, stages, width
         self._sent: deque[Any] = deque()
 
@@ -71,7 +71,7 @@ class Relay:
 
 
 class _Stage(ABC):
-    """A `Store` whose calls queue behind its steps."""
+    """Gives access to one stage's pages and states. Its calls queue behind its steps."""
 
     @abstractmethod
     def tell(self, method: str, *arguments: object) -> None: ...
@@ -79,7 +79,7 @@ class _Stage(ABC):
     @abstractmethod
     def ask(self, method: str, *arguments: object) -> bytes: ...
 
-    def check(self) -> None:  # noqa: B027 - the last one is this process
+    def check(self) -> None:  # noqa: B027 - the last stage has no process of its own
         pass
 
     def copy_page(self, source: int, target: int) -> None:
@@ -102,7 +102,7 @@ class _Stage(ABC):
 
 
 @contextmanager
-def _noticing_loss() -> Iterator[None]:
+def _as_device_lost() -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, RuntimeError) as error:
@@ -110,6 +110,8 @@ def _noticing_loss() -> Iterator[None]:
 
 
 class _EarlierStage(_Stage):
+    """Stands for a stage in a child process."""
+
     def __init__(self, gpu: str) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
@@ -122,7 +124,7 @@ class _EarlierStage(_Stage):
             )
         self._connection = Connection(ours.detach())
 
-    @_noticing_loss()
+    @_as_device_lost()
     def tell(self, method: str, *arguments: object) -> None:
         self._connection.send((method, arguments))
 
@@ -130,12 +132,12 @@ class _EarlierStage(_Stage):
         self.tell(method, *arguments)
         return self.answer()
 
-    @_noticing_loss()
+    @_as_device_lost()
     def answer(self) -> Any:
         return self._connection.recv()
 
     def loaded(self, timeout_s: int) -> Any:
-        """A load may take any time, so only the seconds for which the process is stopped count."""
+        """Waits for the stage to load. That may take any time, so only the seconds in which it is stopped count."""
         stopped_s = 0
         while not self._connection.poll(1):
             is_stopped = psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
@@ -164,10 +166,10 @@ class _Step:
 
 
 class _LastStage(_Stage):
-    """It runs on the caller's thread, as late as it can, so that the earlier stages have their work by then."""
+    """Runs on the caller's thread, as late as it can, so that the earlier stages have their work by then."""
 
-    def __init__(self, runner: ModelRunner, relay: Relay) -> None:
-        self._runner, self._relay = runner, relay
+    def __init__(self, runner: ModelRunner, link: StageLink) -> None:
+        self._runner, self._link = runner, link
         self._queue: deque[Callable[[], object]] = deque()
 
     def submit(self, step: _Step) -> None:
@@ -191,8 +193,8 @@ class _LastStage(_Stage):
 
     def _run(self, step: _Step) -> None:
         try:
-            with _noticing_loss():
-                rows = self._relay.receive(row_count(step.batch))
+            with _as_device_lost():
+                rows = self._link.receive(row_count(step.batch))
             self._runner.submit(with_rows(step.batch, rows))
             try:
                 if step.wants_states:
@@ -205,7 +207,7 @@ class _LastStage(_Stage):
 
 
 class PipelineParallelRunner(LayeredRunner):
-    """Its bits are those of the unsplit model, since the rows between two layers are float32 there too."""
+    """Computes the same bits as the unsplit model, since the rows between two layers are float32 there too."""
 
     is_pipeline_parallel = True
 
@@ -228,8 +230,8 @@ class PipelineParallelRunner(LayeredRunner):
             answers = [stage.loaded(settings.hardware.device_timeout_s) for stage in self._earlier]
             if error := next((answer for answer in answers if isinstance(answer, StartupError)), None):
                 raise error
-            self._last = _LastStage(self.last, Relay(folder, count - 1, count, weights.spec.hidden_size))
-            shutil.rmtree(folder, ignore_errors=True)  # now, in case this process is killed
+            self._last = _LastStage(self.last, StageLink(folder, count - 1, count, weights.spec.hidden_size))
+            shutil.rmtree(folder, ignore_errors=True)  # it goes now, in case this process is killed
             self._cleanup = cleanup.pop_all()
         super().__init__(list(zip([*self._earlier, self._last], [own.device_kv for own in offloads], strict=True)))
         self.numerics = ", then ".join(dict.fromkeys([*answers, self.last.numerics]))
@@ -249,10 +251,10 @@ class PipelineParallelRunner(LayeredRunner):
 
     def submit(self, batch: Sequence[SequenceChunk]) -> None:
         batch = [chunk._replace(tokens=list(chunk.tokens), pages=list(chunk.pages)) for chunk in batch]
-        undrawn = [chunk._replace(draw=None, checks=[SamplerInput()] * len(chunk.checks)) for chunk in batch]
+        unsampled = [chunk._replace(draw=None, checks=[SamplerInput()] * len(chunk.checks)) for chunk in batch]
         for stage in self._earlier:
-            stage.tell("step", undrawn)
-            undrawn = [chunk._replace(inserted=None) for chunk in undrawn]
+            stage.tell("step", unsampled)
+            unsampled = [chunk._replace(inserted=None) for chunk in unsampled]
         self._steps.append(step := _Step(batch))
         self._last.submit(step)
 

@@ -1,4 +1,4 @@
-"""The process of one stage of a split model. It ends with its parent, and at any error, which the parent notices."""
+"""Runs one pipeline-parallel stage. The process ends with its parent, and at any error, which the parent notices."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ from warmslot.kernels.ops import Embed
 from warmslot.kernels.split import row_count, with_rows
 from warmslot.loading.builder import build_runner
 from warmslot.loading.offload import Offload
-from warmslot.loading.pipeline_parallel import Relay
+from warmslot.loading.pipeline_parallel import StageLink
 from warmslot.settings import DeviceSettings
 
 
@@ -33,13 +33,13 @@ def serve(
         return
     parent.send(runner.numerics)
     stream = cast(Embed, ops[0]).out
-    relay = Relay(folder, rank, stages, stream.width)
+    link = StageLink(folder, rank, stages, stream.width)
     while True:
         method, arguments = parent.recv()
         if method == "step":
             (batch,) = arguments
-            runner.run(with_rows(batch, relay.receive(row_count(batch))) if rank else batch)
-            relay.send(runner.read(stream, row_count(batch)))
+            runner.run(with_rows(batch, link.receive(row_count(batch))) if rank else batch)
+            link.send(runner.read(stream, row_count(batch)))
         elif method == "ping":
             parent.send(b"")
         elif (answer := getattr(runner, method)(*arguments)) is not None:
@@ -47,7 +47,7 @@ def serve(
 
 
 def _exit_with_parent() -> None:
-    """Even from a step that never ends."""
+    """Ends the process when the parent closes its stdin, even during a step that never ends."""
     os.read(0, 1)
     os._exit(0)
 

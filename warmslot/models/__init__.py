@@ -1,1 +1,1 @@
-"""Finding, reading and describing models."""
+"""Finds and reads models, and turns them into the kernels' operations."""

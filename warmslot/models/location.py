@@ -1,4 +1,4 @@
-"""From what the user typed to a GGUF file or a safetensors folder on this machine."""
+"""Turns the model that the user named into a local GGUF file or safetensors folder."""
 
 import os
 import re
@@ -17,22 +17,22 @@ _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json")
 
 def locate(settings: DeviceSettings, *, is_whole_model: bool = True) -> tuple[str, Path]:
     """Returns the model's name and its absolute path. Files that may hold only an MTP head are checked less."""
-    if settings.source.hf_repo:
-        return settings.source.hf_repo, _from_hub(settings.source.hf_repo, settings, is_whole_model, prefer_gguf=True)
-    if not settings.source.model:
+    if (source := settings.source).hf_repo:
+        return source.hf_repo, _from_hub(source.hf_repo, settings, is_whole_model, prefer_gguf=True)
+    if not source.model:
         raise StartupError("no model was given; pass -m or -hf")
-    path = Path(os.path.abspath(os.path.expanduser(settings.source.model)))  # noqa: PTH100, PTH111 - keeps links; never raises
+    path = Path(os.path.abspath(os.path.expanduser(source.model)))  # noqa: PTH100, PTH111 - keeps links; never raises
     if path.exists():
-        if settings.source.hf_file:
+        if source.hf_file:
             raise StartupError("--hf-file picks a file from a hub repository, and this is a local path")
         found = _in_folder(path) if path.is_dir() else _file_or_its_folder(path)
         return found.name, found
-    if not _HUB_NAME.fullmatch(settings.source.model) or settings.source.model.lower().endswith(_FILE_SUFFIXES):
+    if not _HUB_NAME.fullmatch(source.model) or source.model.lower().endswith(_FILE_SUFFIXES):
         raise StartupError("no such file or folder")
     if path.parent.is_dir():
         raise StartupError(f"no such file or folder in {path.parent} (for a hub repository of this name, use -hf)")
     try:
-        return settings.source.model, _from_hub(settings.source.model, settings, is_whole_model, prefer_gguf=False)
+        return source.model, _from_hub(source.model, settings, is_whole_model, prefer_gguf=False)
     except StartupError as error:
         raise StartupError(f"it is no local file or folder, and as a hub name: {error}") from error
 

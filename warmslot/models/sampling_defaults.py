@@ -1,4 +1,4 @@
-"""The sampling settings that a model's authors recommend."""
+"""Reads the sampling settings that a model's authors recommend."""
 
 import logging
 from typing import Annotated, Any, Literal
@@ -16,7 +16,7 @@ _CountOrAll = Annotated[int, msgspec.Meta(ge=-1, le=2**30)]
 
 
 class _Recommended(msgspec.Struct):
-    """`Sampling`'s fields, keyed as under general.sampling in a GGUF file."""
+    """Holds the fields of `SamplingParams`, under the keys that a GGUF file has in general.sampling."""
 
     samplers: str | None = msgspec.field(default=None, name="sequence")
     temperature: _NotNegative | None = msgspec.field(default=None, name="temp")

@@ -1,4 +1,4 @@
-"""What is known of a vision encoder without reading its weights. It is small and picklable."""
+"""Describes a vision encoder without holding its weights, so that it is small and picklable."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from warmslot.models.image_layouts import Layout
 if TYPE_CHECKING:  # the engine runs without gguf
     from warmslot.models.loaders.tensors import StoredTensor
 
-_ROWS_A_PATCH = 6  # of the tower's width in f32: the residual, Q, K and V, and the positions while they are scaled
+_ROWS_A_PATCH = 6  # f32 rows of the tower's width: the residual, Q, K and V, and the positions while they are scaled
 _SPARE_BYTES = 256 << 20  # for a block's weights in f32, the pieces in work, and the libraries
 
 
@@ -22,8 +22,8 @@ class VisionTower:
     layers: int
     width: int
     heads: int
-    patch: int  # its side in pixels
-    merge: int  # the side of such a square
+    patch: int  # the side of a patch, in pixels
+    merge: int  # the side of a square of patches that becomes one token
     eps: float
     mean: tuple[float, float, float]
     deviation: tuple[float, float, float]
@@ -36,11 +36,11 @@ class VisionModel:
     tensors: Mapping[str, "StoredTensor"]  # under GGUF's names
     opening_token: int
     pad_token: int
-    digest: bytes  # of the tower and its weights
+    digest: bytes  # it covers the tower and its weights
 
     @property
     def nbytes(self) -> int:
-        """That it needs on the device, with room to work."""
+        """The memory that the encoder needs on its device, with room to work."""
         weights = sum(math.prod(t.shape) * (4 if t.type.name == "F32" else 2) for t in self.tensors.values())
         patches = self.layout.most_tokens * self.tower.merge**2
         return weights + patches * _ROWS_A_PATCH * 4 * self.tower.width + _SPARE_BYTES

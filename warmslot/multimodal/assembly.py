@@ -19,17 +19,17 @@ _LAYOUTS: dict[str, type[TileLayout | GridLayout]] = {SMOL: TileLayout, QWEN: Gr
 _CHUNK_VALUES = 1 << 20
 
 
-def could_see(config: ModelSpec, tokenizer: Tokenizer) -> bool:
-    """Whether any encoder could fit the model."""
-    return any(not _misfit(family, config, tokenizer) for family in _ARCHITECTURES)
+def could_read_images(model: ModelSpec, tokenizer: Tokenizer) -> bool:
+    """Says whether any supported encoder could fit the model."""
+    return any(not _misfit(family, model, tokenizer) for family in _ARCHITECTURES)
 
 
-def assemble(spec: EncoderSpec, config: ModelSpec, tokenizer: Tokenizer) -> VisionModel:
+def assemble(spec: EncoderSpec, model: ModelSpec, tokenizer: Tokenizer) -> VisionModel:
     tower, layout, tensors = spec
-    if misfit := _misfit(tower.family, config, tokenizer):
+    if misfit := _misfit(tower.family, model, tokenizer):
         raise StartupError(misfit)
-    if (width := _out_width(spec)) != config.hidden_size:
-        raise StartupError(f"it is for a model of width {width}, and this one has {config.hidden_size}")
+    if (width := _out_width(spec)) != model.hidden_size:
+        raise StartupError(f"it is for a model of width {width}, and this one has {model.hidden_size}")
     check_encoder(spec)
     opening, pad = (tokenizer.encode(text, add_special=False)[0] for text in (layout.opening, layout.pad))
     return VisionModel(tower, layout, tensors, opening, pad, _digest(spec))
@@ -51,9 +51,9 @@ def _out_width(spec: EncoderSpec) -> int:
     return _rows(spec.tensors, "mm.2.weight" if spec.tower.family == QWEN else "mm.model.fc.weight")
 
 
-def _misfit(family: str, config: ModelSpec, tokenizer: Tokenizer) -> str | None:
-    if config.architecture not in _ARCHITECTURES[family]:
-        return f"its type, {family}, does not fit a model of the architecture {config.architecture}"
+def _misfit(family: str, model: ModelSpec, tokenizer: Tokenizer) -> str | None:
+    if model.architecture not in _ARCHITECTURES[family]:
+        return f"its type, {family}, does not fit a model of the architecture {model.architecture}"
     for text in (_LAYOUTS[family].opening, _LAYOUTS[family].pad):
         if len(tokenizer.encode(text, add_special=False)) != 1:
             return f"its type, {family}, needs the token {text}, which the model lacks"
@@ -75,7 +75,7 @@ def _shapes(spec: EncoderSpec) -> dict[str, tuple[int, ...]]:
     else:
         block["attn_qkv"] = (3 * width, width)
         biased |= {"mm.0": (merged, merged), "mm.2": (out_width, merged)}
-        if len(_required(tensors, "v.patch_embd.weight").shape) == 5:  # two frames, which GGUF stores apart
+        if len(_required(tensors, "v.patch_embd.weight").shape) == 5:  # it holds two frames, which GGUF stores apart
             biased["v.patch_embd"] = (width, 3, 2, patch, patch)
         else:
             shapes["v.patch_embd.weight.1"] = biased["v.patch_embd"]

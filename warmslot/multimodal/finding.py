@@ -1,4 +1,4 @@
-"""Finding the encoder that goes with a model, or the reason why it reads only text."""
+"""Finds the vision encoder that goes with a model, or the reason why the model reads only text."""
 
 import logging
 from dataclasses import replace
@@ -10,7 +10,7 @@ from warmslot.errors import StartupError
 from warmslot.models.loaders.files import failing_as
 from warmslot.models.spec import ModelSpec
 from warmslot.models.vision import VisionModel
-from warmslot.multimodal.assembly import assemble, could_see
+from warmslot.multimodal.assembly import assemble, could_read_images
 from warmslot.multimodal.hub import fetch_projector
 from warmslot.multimodal.loader import has_encoder, read_folder, read_projector
 from warmslot.settings import DeviceSettings
@@ -21,20 +21,20 @@ log = logging.getLogger("warmslot.models")
 
 class VisionSupport(NamedTuple):
     vision: VisionModel | None = None
-    hindrance: str = ""  # why a model that could see does not; clients are told, so it has no path
+    reason: str = ""  # why a model that could read images does not; clients see this, so it has no path
 
 
-def find_vision(path: Path, config: ModelSpec, tokenizer: Tokenizer, settings: DeviceSettings) -> VisionSupport:
+def find_vision(path: Path, model: ModelSpec, tokenizer: Tokenizer, settings: DeviceSettings) -> VisionSupport:
     """An encoder that the user has named must work. One that merely comes with the model need not."""
     if not settings.vision.uses_vision:
-        return VisionSupport(None, "it was started with --no-mmproj" if could_see(config, tokenizer) else "")
+        return VisionSupport(None, "it was started with --no-mmproj" if could_read_images(model, tokenizer) else "")
     if settings.vision.mmproj:
         with failing_as(f"cannot use the projector {settings.vision.mmproj}"):
             if missing := missing_libraries():
                 raise StartupError(missing)
-            vision = assemble(read_projector(Path(settings.vision.mmproj).expanduser()), config, tokenizer)
+            vision = assemble(read_projector(Path(settings.vision.mmproj).expanduser()), model, tokenizer)
         return VisionSupport(_limited(vision, settings))
-    if not (has_encoder(path) if path.is_dir() else could_see(config, tokenizer)):
+    if not (has_encoder(path) if path.is_dir() else could_read_images(model, tokenizer)):
         return VisionSupport()
     try:
         with failing_as("cannot use the model's vision encoder"):
@@ -43,7 +43,7 @@ def find_vision(path: Path, config: ModelSpec, tokenizer: Tokenizer, settings: D
             if missing := missing_libraries():
                 log.warning("serving text only: %s", missing)
                 return VisionSupport(None, missing)
-            vision = assemble((read_folder if source.is_dir() else read_projector)(source), config, tokenizer)
+            vision = assemble((read_folder if source.is_dir() else read_projector)(source), model, tokenizer)
     except StartupError as error:
         log.warning("serving text only: %s", error)
         return VisionSupport(None, "the model's vision encoder cannot be used, as the server's log explains")
@@ -51,7 +51,7 @@ def find_vision(path: Path, config: ModelSpec, tokenizer: Tokenizer, settings: D
 
 
 def own_encoder(path: Path, settings: DeviceSettings) -> Path | None:
-    """The folder or file of the encoder that comes with a model. It may have to be downloaded."""
+    """Returns the folder or file of the encoder that comes with a model, after downloading it if need be."""
     if path.is_dir():
         return path if has_encoder(path) else None
     return fetch_projector(path, settings)

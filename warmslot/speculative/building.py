@@ -1,4 +1,4 @@
-"""From a model's weights with a drafter to the shape that the cache sees, and to the runner that runs both."""
+"""Builds the KV shape and the runner of a model that has a drafter."""
 
 from collections.abc import Callable, Sequence
 from typing import cast
@@ -14,11 +14,11 @@ from warmslot.speculative.mtp import MtpRunner
 
 
 def with_drafter(kv: KvShape, weights: ModelWeights) -> KvShape:
-    """`kv` is of some or all of the model's layers."""
+    """Adds the drafter's KV, if there is a drafter, to that of some or all of the model's layers."""
     if not weights.drafter:
         return kv
-    config = weights.drafter.spec
-    return DraftedKv.of(kv, kv_shape(config), config.hidden_size * config.is_mtp_head)
+    spec = weights.drafter.spec
+    return DraftedKv.of(kv, kv_shape(spec), spec.hidden_size * spec.is_mtp_head)
 
 
 def drafter_ops(drafter: ModelWeights) -> list[Op]:

@@ -1,4 +1,4 @@
-"""Opening the model or the MTP head that is to draft."""
+"""Opens the draft model or the MTP head for speculative decoding."""
 
 import logging
 from dataclasses import replace
@@ -21,13 +21,13 @@ from warmslot.text.tokenizer import Tokenizer
 log = logging.getLogger("warmslot.models")
 
 MAX_DIFFERING_SHARE = 0.01
-"""Of two vocabularies' ids. The models of one family differ in their padding and in a few added tokens."""
+"""This share of the ids may differ, since the models of one family differ in padding and in a few added tokens."""
 
 
 def find_drafter(
     path: Path, target: ModelWeights, tokenizer: Tokenizer, settings: DeviceSettings
 ) -> ModelWeights | None:
-    """One that cannot be used costs only speed, so it is left out with a warning."""
+    """Leaves out a drafter that cannot be used, with a warning, since that costs only speed."""
     draft, is_head = settings.draft, "draft-mtp" in settings.draft.drafters
     if not is_head and "draft-simple" not in draft.drafters:
         return None
@@ -63,7 +63,7 @@ def _check_vocabulary(own: Tokenizer, target: Tokenizer) -> None:
 
 
 def _with_vocab_size(weights: ModelWeights, size: int) -> ModelWeights:
-    """So that the target's tokens, biases and masks suit it."""
+    """Pads or cuts the drafter's vocabulary, so that the target's tokens, biases and masks suit it."""
     if weights.spec.vocab_size == size:
         return weights
     matrices, vectors = dict(weights.matrices), dict(weights.vectors)

@@ -1,4 +1,4 @@
-"""What a reader finds in a model's files."""
+"""Holds all that is read from a model's own files."""
 
 from dataclasses import dataclass
 from typing import Any

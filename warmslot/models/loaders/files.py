@@ -1,4 +1,4 @@
-"""Reading a model's small files, with errors that name the file and the field."""
+"""Reads a model's small files, with errors that name the file and the field."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

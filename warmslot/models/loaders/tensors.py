@@ -1,4 +1,4 @@
-"""Where a tensor lies in a file, and reading it from there. The device process imports this to load weights."""
+"""Reads a tensor from its place in a file. The device process imports this module to load weights."""
 
 import math
 import os
@@ -17,7 +17,7 @@ from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, Weight, Weight
 from warmslot.models.quant import unpacking_to
 from warmslot.models.quant.blocks import rounded
 
-_CHUNK_VALUES = 1 << 20  # converted at a time: 4 MB as float32
+_CHUNK_VALUES = 1 << 20  # this many are converted at a time, which is 4 MB as float32
 _UNPACKING_THREADS = 4
 
 
@@ -27,9 +27,9 @@ def byte_count(values: int, kind: TensorType) -> int:
 
 
 class Tensor(ABC):
-    """Rows of a file's type. All dimensions but the last count rows, so a vector is one row."""
+    """Holds rows in a file's own type. All dimensions but the last count rows, so a vector is one row."""
 
-    name: str  # as its file has it
+    name: str  # the name in its file
     type: TensorType
     shape: tuple[int, ...]
     interleaved_heads: int  # if not 0, each of this many heads stores the two rows of a RoPE pair side by side
@@ -48,7 +48,7 @@ class Tensor(ABC):
 
     @property
     def grain(self) -> int:
-        """How many rows take no longer to read than one of them."""
+        """The number of rows that take no longer to read than one of them."""
         return 1
 
     def spans(self, rows: int) -> list[tuple[int, int]]:
@@ -115,7 +115,7 @@ class Tensor(ABC):
 @dataclass(frozen=True)
 class StoredTensor(Tensor):
     name: str
-    path: str  # absolute
+    path: str  # an absolute path
     offset: int
     type: TensorType
     shape: tuple[int, ...]
@@ -137,4 +137,4 @@ class StoredTensor(Tensor):
 
 @dataclass(frozen=True, eq=False)
 class StoredWeight(Weight):
-    tensor: Tensor  # what `read` reads, and may convert
+    tensor: Tensor  # the source that `read` reads and may convert

@@ -1,4 +1,4 @@
-"""Tensors that a file holds in another arrangement: within a larger one, in several, or transposed."""
+"""Presents tensors that a file holds in another arrangement: within a larger one, in several, or transposed."""
 
 from dataclasses import dataclass, field
 
@@ -36,7 +36,7 @@ class Floats(View):
 
 @dataclass(frozen=True, eq=False)
 class Picked(View):
-    """The rows `taken` of every `period` rows."""
+    """Selects the rows `taken` from every `period` rows of its source."""
 
     source: Tensor
     period: int
@@ -60,7 +60,7 @@ class Picked(View):
 
 @dataclass(frozen=True, eq=False)
 class Stacked(View):
-    """Matrices of one type and shape, one after another."""
+    """Joins matrices of one type and shape, one after another."""
 
     parts: tuple[Tensor, ...]
 
@@ -74,7 +74,7 @@ class Stacked(View):
 
 @dataclass(frozen=True, eq=False)
 class Transposed(View):
-    """A stack of float matrices, each with its rows and columns swapped."""
+    """Swaps the rows and columns of each matrix in a stack of float matrices."""
 
     source: Tensor
 
@@ -97,7 +97,7 @@ class Transposed(View):
 
 @dataclass(frozen=True, eq=False)
 class Mxfp4(View):
-    """GGUF's blocks, from the two tensors of a checkpoint. There, a byte holds the codes of neighbouring columns."""
+    """Makes GGUF's blocks from a checkpoint's two tensors, in which a byte holds the codes of neighbouring columns."""
 
     codes: Tensor
     exponents: Tensor

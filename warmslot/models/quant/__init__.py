@@ -1,4 +1,4 @@
-"""Which of the kernels' layouts each GGUF type loads in, and the function that unpacks its blocks."""
+"""Says which of the kernels' layouts each GGUF type loads in, and which function unpacks its blocks."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from warmslot.models.quant import native, widened
 from warmslot.models.quant.blocks import Bytes
 
 VERSION = 1
-"""Raise it with any change to the bytes that come out, since stored pages are named after it."""
+"""Raise it with any change to the bytes that come out, since it enters the hashes of stored pages."""
 
 
 class Unpacking(NamedTuple):

@@ -1,4 +1,4 @@
-"""The steps that all unpackers share: splitting a stored block into fields, and writing a layout's blocks.
+"""Holds the steps that all unpackers share: splitting a stored block into fields, and writing a layout's blocks.
 
 A piece of a matrix is first transposed into 32-bit words by blocks, so that each of numpy's loops runs over all the
 blocks and moves four codes at a time. The shape of `codes` is (blocks of 32 columns in a stored block, 8, stored
@@ -16,7 +16,7 @@ Words = NDArray[np.uint32]
 BAD_SCALE = "it has a scale that is no number, or too large for float16"
 
 _ONES = 0x01010101
-_HALF_EXPONENT = 0x7C00  # all set in an infinity or a NaN
+_F16_EXPONENT = 0x7C00  # these bits are all set in an infinity or a NaN
 
 
 def as_words(stored: Bytes) -> Words:
@@ -41,24 +41,24 @@ def in_turn(fields: NDArray) -> NDArray:
     return fields.swapaxes(0, 1).reshape(-1, fields.shape[-1])
 
 
-def half_at(stored: Bytes, at: int) -> NDArray[np.float32]:
+def f16_at(stored: Bytes, at: int) -> NDArray[np.float32]:
     return stored[:, at : at + 2].view(np.float16)[:, 0].astype(np.float32)
 
 
 def rounded(values: NDArray[np.float32]) -> NDArray[np.uint16]:
     """Rounds scales to float16. They overflow only where the weights are in the thousands."""
-    halves = values.astype(np.float16, order="C").view(np.uint16)
-    if (halves & _HALF_EXPONENT).max() == _HALF_EXPONENT:
+    f16_bits = values.astype(np.float16, order="C").view(np.uint16)
+    if (f16_bits & _F16_EXPONENT).max() == _F16_EXPONENT:
         raise OverflowError(BAD_SCALE)
-    return halves
+    return f16_bits
 
 
 def write_blocks(out: Bytes, kind: WeightType, codes: Words, *head: NDArray[np.float32]) -> None:
     """`head` is the scales and any offsets, each as (groups in a stored block, stored blocks)."""
     layout, count = LAYOUTS[kind], codes.shape[-1]
     codes = codes.reshape(-1, 8, count)
-    halves = np.concatenate([rounded(part).reshape(len(codes), layout.groups, count) for part in head], axis=1)
-    words = [halves[:, ::2] | halves[:, 1::2].astype(np.uint32) << 16]
+    f16_bits = np.concatenate([rounded(part).reshape(len(codes), layout.groups, count) for part in head], axis=1)
+    words = [f16_bits[:, ::2] | f16_bits[:, 1::2].astype(np.uint32) << 16]
     low_bits = 0
     for bits in layout.planes:
         fields = (codes >> low_bits if low_bits else codes) & _ONES * ((1 << bits) - 1)

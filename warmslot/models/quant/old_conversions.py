@@ -1,4 +1,4 @@
-"""How the release that wrote slot files of versions 1 and 2 loaded each matrix. Those files' digests depend on it.
+"""Records how the release that wrote slot files of versions 1 and 2 loaded each matrix, which their digests cover.
 
 Nothing here follows the loader. A change would make users' slot files look like those of another model.
 """
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 Conversions = dict[str, tuple[str, str]]
 """This maps each matrix's name to its layout and to the name of the code that converted it."""
 
-_GGUF_VERSION = "0.19.0"  # which that release was pinned to
+_GGUF_VERSION = "0.19.0"  # the version which that release was pinned to
 _FLOATS = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
 _COPIED = _FLOATS | {"Q8_0": "q8_0", "Q4_0": "q4_0", "Q4_1": "q4_1", "IQ4_NL": "nl4"}
 _UNPACKED = {"Q6_K": "q6_h", "Q5_K": "q5_1", "Q5_1": "q5_1", "Q5_0": "q5_1", "Q4_K": "q4_1"}

@@ -1,4 +1,4 @@
-"""Unpackers for the types that have no layout of their own. Each uses the narrowest layout that holds its levels.
+"""Unpacks the types that have no layout of their own. Each uses the narrowest layout that holds its levels.
 
 The IQ types store indexes into a grid, whose entries are the levels of four or eight neighbouring columns. The grids
 come from the gguf package, and become tables of the layout's codes, so unpacking four columns is one look-up.
@@ -15,7 +15,7 @@ from warmslot.models.quant.blocks import (
     Bytes,
     Words,
     as_words,
-    half_at,
+    f16_at,
     in_turn,
     small_fields,
     split_fields,
@@ -79,7 +79,7 @@ def iq3_s(stored: Bytes, out: Bytes) -> None:
     """IQ3_S has as its levels the odd numbers from -15 to 15."""
     rows = _indexes(stored[:, 2:66]) | in_turn(small_fields(stored[:, 66:74], 1)).astype(np.uint16) << 8
     codes = _signed_codes(_signed_table("IQ3_S", 2, 7.5), rows, np.ascontiguousarray(stored[:, 74:106].T))
-    scales = (2 * in_turn(small_fields(stored[:, 106:], 4)) + 1) * half_at(stored, 0)
+    scales = (2 * in_turn(small_fields(stored[:, 106:], 4)) + 1) * f16_at(stored, 0)
     write_blocks(out, "q4_1", codes, 2 * scales, -15 * scales)
 
 
@@ -87,12 +87,12 @@ def iq3_xxs(stored: Bytes, out: Bytes) -> None:
     """IQ3_XXS has as its levels even numbers up to 62."""
     signs, scales = _signs_and_scales(as_words(stored[:, 66:]))
     codes = _signed_codes(_signed_table("IQ3_XXS", 2, _ZERO), _indexes(stored[:, 2:66]), signs)
-    write_blocks(out, "q6_h", codes, (scales + 0.5) * half_at(stored, 0))
+    write_blocks(out, "q6_h", codes, (scales + 0.5) * f16_at(stored, 0))
 
 
 def _write_iq2(stored: Bytes, out: Bytes, type_name: str, entries: NDArray, signs: Bytes, scales: NDArray) -> None:
     codes = _signed_codes(_signed_table(type_name, _IQ2_UNIT, _ZERO), _both_rows(entries), signs)
-    write_blocks(out, "q6_h", codes, (scales + np.float32(0.5)) * (half_at(stored, 0) * (_IQ2_UNIT / 4)))
+    write_blocks(out, "q6_h", codes, (scales + np.float32(0.5)) * (f16_at(stored, 0) * (_IQ2_UNIT / 4)))
 
 
 def iq2_xxs(stored: Bytes, out: Bytes) -> None:
@@ -112,16 +112,16 @@ def iq2_s(stored: Bytes, out: Bytes) -> None:
     _write_iq2(stored, out, "IQ2_S", entries, np.ascontiguousarray(stored[:, 34:66].T), scales)
 
 
-def _triples(halves: NDArray[np.uint16]) -> NDArray:
+def _triples(numbers: NDArray[np.uint16]) -> NDArray:
     """Splits the low 12 bits of each number into four fields."""
-    return (halves[:, None] >> np.arange(0, 12, 3, dtype=np.uint16)[:, None] & 7).reshape(-1, halves.shape[-1])
+    return (numbers[:, None] >> np.arange(0, 12, 3, dtype=np.uint16)[:, None] & 7).reshape(-1, numbers.shape[-1])
 
 
 def iq1_s(stored: Bytes, out: Bytes) -> None:
     """IQ1_S has the levels -1, 0 and 1, which each group of 32 columns moves up or down by an eighth."""
     high = np.ascontiguousarray(stored[:, 34:].view(np.uint16).T)
     codes = _ternary_table(1, (1,)).take(_both_rows(_indexes(stored[:, 2:34]) | _triples(high) << 8))
-    scales = (2 * (high >> 12 & 7) + 1) * half_at(stored, 0)
+    scales = (2 * (high >> 12 & 7) + 1) * f16_at(stored, 0)
     offsets = scales * np.where(high >> 15, np.float32(-9 / 8), np.float32(-7 / 8))
     write_blocks(out, "q2_h", codes, scales.repeat(2, axis=0), offsets.repeat(2, axis=0))
 
@@ -141,7 +141,7 @@ def _write_ternary(out: Bytes, codes: Words, scale: NDArray[np.float32]) -> None
 
 
 def tq2_0(stored: Bytes, out: Bytes) -> None:
-    _write_ternary(out, split_fields(as_words(stored[:, :64]).reshape(2, 8, -1), 2), half_at(stored, 64))
+    _write_ternary(out, split_fields(as_words(stored[:, :64]).reshape(2, 8, -1), 2), f16_at(stored, 64))
 
 
 def tq1_0(stored: Bytes, out: Bytes) -> None:
@@ -149,7 +149,7 @@ def tq1_0(stored: Bytes, out: Bytes) -> None:
     runs = ((0, 32, 5), (32, 48, 5), (48, 52, 4))  # the first byte, the end, and the digits in a byte
     shifted = [(stored[:, first:end] * _POWERS_OF_THREE[:digits]).swapaxes(0, 1) for first, end, digits in runs]
     fractions = np.concatenate([part.reshape(len(stored), -1) for part in shifted], axis=1)
-    _write_ternary(out, as_words((fractions > 85).view(np.uint8) + (fractions > 170)), half_at(stored, 52))
+    _write_ternary(out, as_words((fractions > 85).view(np.uint8) + (fractions > 170)), f16_at(stored, 52))
 
 
 def nvfp4(stored: Bytes, out: Bytes) -> None:

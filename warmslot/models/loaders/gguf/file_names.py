@@ -1,4 +1,4 @@
-"""What the name of a GGUF file says about it, by llama-server's conventions."""
+"""Interprets the names of GGUF files by llama-server's conventions."""
 
 import re
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ _PREFERRED_QUANTS = (
     *(_UNNAMED, "Q2_K_XL", "Q2_K_L", "Q2_K", "Q2_K_S", "NVFP4", "IQ3_M", "IQ3_S", "IQ3_XS", "IQ3_XXS"),
     *("IQ2_M", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S", "TQ2_0", "TQ1_0"),
 )
-"""The order of choice where a hub repository offers several. The first two are llama-server's."""
+"""This is the order of choice when a hub repository offers several types. The first two are llama-server's."""
 UNKNOWN_RANK = len(_PREFERRED_QUANTS)
 
 _COMPANIONS = ("mmproj", "imatrix", "mtp-", "eagle3-", "dflash-", "dspark-")
@@ -26,19 +26,19 @@ def is_model_gguf(path: str) -> bool:
 
 
 def models_among(paths: Iterable[str]) -> list[str]:
-    """One path for each model. That of a split one is its first part's, even if that part is not among them."""
+    """Returns one path for each model. For a split model it is the first part, even if that is not among them."""
     return list(dict.fromkeys(parts_of(path)[0] for path in paths if is_model_gguf(path)))
 
 
 def parts_of(path: str) -> list[str]:
-    """All the files of the model that this one belongs to."""
+    """Lists all the files of the model that this file belongs to."""
     if not (match := _PART.fullmatch(path)) or not 0 < int(match["number"]) <= int(match["count"]):
         return [path]
     return [f"{match['stem']}-{number:05}-of-{match['count']}.gguf" for number in range(1, int(match["count"]) + 1)]
 
 
 def with_quant(paths: Iterable[str], quant: str) -> list[str]:
-    """The files that have `quant` as a whole word, so that F16 does not find BF16. Unsplit ones come first."""
+    """Finds the files that have `quant` as a whole word, so that F16 does not find BF16. Unsplit ones come first."""
     word = re.compile(rf"(?:^|[-./]){re.escape(quant)}[.-]", re.IGNORECASE)
     return sorted(filter(word.search, paths), key=lambda path: len(parts_of(path)) > 1)
 

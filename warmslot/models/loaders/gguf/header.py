@@ -1,4 +1,4 @@
-"""The header of a GGUF file.
+"""Parses the header of a GGUF file.
 
 gguf.GGUFReader keeps two numpy views for every string, which costs 9 s and 500 MB on a vocabulary of 150,000 tokens.
 """
@@ -46,7 +46,7 @@ class GgufHeader:
     tensors: dict[str, StoredTensor]
 
     def section(self, prefix: str) -> dict[str, Any]:
-        """The metadata under `prefix`, keyed by the rest of each name."""
+        """Returns the metadata under `prefix`, keyed by the rest of each name."""
         return {key.removeprefix(prefix): value for key, value in self.metadata.items() if key.startswith(prefix)}
 
 

@@ -1,4 +1,4 @@
-"""A model that is split over several GGUF files. The first has the metadata, and each has some of the tensors."""
+"""Joins the GGUF files of a split model. The first has the metadata, and each has some of the tensors."""
 
 from collections.abc import Callable
 from contextlib import nullcontext

@@ -1,4 +1,4 @@
-"""Finding the tensors in a folder of safetensors files."""
+"""Finds the tensors in a folder of safetensors files."""
 
 import re
 from dataclasses import replace
@@ -24,7 +24,7 @@ class _ShardIndex(msgspec.Struct):
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that the weights should be in, whether or not they exist."""
+    """Lists the files that the weights should be in, whether or not they exist."""
     if (folder / SINGLE_FILE).exists() or not (folder / SHARD_INDEX).exists():
         return [folder / SINGLE_FILE]
     return [folder / name for name in sorted(set(read_json(folder / SHARD_INDEX, _ShardIndex).weight_map.values()))]
