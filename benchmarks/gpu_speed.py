@@ -66,7 +66,7 @@ class Row(NamedTuple):
 
 
 def decode_rate(driver: Driver, sizes: Sizes, streams: int) -> float:
-    """Tokens/s of all streams together, from the step in which the last has begun to reply. The host's work counts."""
+    """Returns all streams' tokens/s from the step in which the last began to reply. The host's work counts."""
     rates = []
     for _ in range(sizes.repeats + 1):
         for slot_id in range(streams):
@@ -83,7 +83,7 @@ def decode_rate(driver: Driver, sizes: Sizes, streams: int) -> float:
 
 
 def prefill_rate(driver: Driver, sizes: Sizes) -> float:
-    """Up to the first token of the reply."""
+    """Returns the prompt's tokens/s, measured up to the first token of the reply."""
     prompt = random_prompt(sizes.model, sizes.prefill_tokens)
 
     def read() -> None:
@@ -95,9 +95,9 @@ def prefill_rate(driver: Driver, sizes: Sizes) -> float:
 
 
 def bytes_per_token(weights: ModelWeights, sizes: Sizes) -> float:
-    """The least that one stream's step moves.
+    """Returns the fewest bytes that one stream's step must move.
 
-    That is no more than a row of the embeddings, only the experts in use, the average KV, and a state both ways.
+    That counts no embeddings, only the experts in use, the average KV, and a state both read and written.
     """
     kv, idle_bytes = kv_shape(weights.spec), float(weights.matrices["token_embd.weight"].nbytes)
     if experts := weights.spec.experts:
@@ -108,7 +108,7 @@ def bytes_per_token(weights: ModelWeights, sizes: Sizes) -> float:
 
 
 def attention_seconds(sizes: Sizes, kv_format: KvFormat) -> float:
-    """By the device's clock. It includes rotating and storing each new token, which torch's figure does not."""
+    """Times decode attention by the device's clock. Unlike torch's figure, it includes RoPE and the KV write."""
     attention, length, rng = sizes.model.attention[0], sizes.attended_tokens, np.random.default_rng(0)
     qkv = ops.Buffer((attention.heads + 2 * attention.kv_heads) * attention.head_size)
     angles, out = ops.Buffer(attention.head_size), ops.Buffer(attention.heads * attention.head_size)
@@ -148,12 +148,12 @@ def attention_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
     yield Row(work, measured, ours / bandwidth, "copy bandwidth", 0.75)
     yield Row(work, measured, ours / fused, f"torch's fused attention ({fused / 1e9:,.0f} GB/s)", 1)
     for kv_format in sizes.kv_formats:
-        compact_s = attention_seconds(sizes, kv_format)
-        yield Row(f"{work}, {kv_format}", f"{compact_s * 1e3:,.2f} ms", plain_s / compact_s, "the speed of f16", 1)
+        quantised_s = attention_seconds(sizes, kv_format)
+        yield Row(f"{work}, {kv_format}", f"{quantised_s * 1e3:,.2f} ms", plain_s / quantised_s, "the speed of f16", 1)
 
 
 def eager_rates(sizes: Sizes) -> tuple[float, float]:
-    """Tokens/s of prefill and of one stream."""
+    """Returns eager torch's tokens/s in prefill and in decoding one stream."""
     context_tokens = max(sizes.prefill_tokens, sizes.prompt_tokens + sizes.reply_tokens)
     eager = gpu_peers.EagerLlama(random_weights(sizes.model, "bf16"), context_tokens, DEVICE)
     prompt = torch.tensor(random_prompt(sizes.model, sizes.prefill_tokens), device=DEVICE)
@@ -206,7 +206,7 @@ def family_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
 
 
 def draft_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
-    """By the device's clock. Every draft is accepted, so each step replays them all in its recurrent layers."""
+    """Times steps by the device's clock. Every draft is accepted, so the recurrent layers replay them all."""
     weights, most, steps = random_weights(sizes.hybrid, "iq4_nl"), sizes.draft_tokens, 2 * sizes.repeats
     context_tokens = steps * (most + 2)
     limits, seconds = EngineLimits(1 + most, 1, context_tokens, pages_for(context_tokens), 1, most), []

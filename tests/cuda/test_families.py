@@ -15,9 +15,11 @@ from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.reference.comparisons import features_of
 from warmslot.kernels.reference.runner import ReferenceRunner
 from warmslot.kernels.sampler_io import SamplerInput, SamplerParams
-from warmslot.kernels.split import with_rows
+from warmslot.kernels.split import SplitRunner, with_rows
+from warmslot.loading.builder import load_runner
 from warmslot.models.architecture import build_ops, kv_shape
 from warmslot.models.spec import LayerSpec, MlpSpec, MoeSpec, RopeSpec, attention_layers
+from warmslot.settings import Settings
 
 BASE = llama(2, 32, 32, 1, 1, 32, 32)
 HYBRID = as_hybrid(BASE, 2, 1, 1, 32)
@@ -66,7 +68,7 @@ def test_the_next_turn_resumes_from_a_checkpoint_and_equals_a_cold_one(spec):
         assert cached_tokens == 2 and reply([5, 9, token, 20], False) == (resumed, 0)
 
 
-def test_a_model_compiles_and_checks_only_its_own_kernels_and_fuses_its_planes(monkeypatch):
+def test_a_model_compiles_and_checks_only_its_own_kernels_and_fuses_its_partials(monkeypatch):
     prepared, launched, ops = set(), [], build_ops(random_weights(HYBRID_MOE, "iq4_nl"))
     monkeypatch.setattr(Kernel, "prepare", lambda kernel: prepared.add(kernel))
     monkeypatch.setattr(Kernel, "launch", lambda kernel, *_, **__: launched.append(kernel))
@@ -81,15 +83,27 @@ def test_a_model_compiles_and_checks_only_its_own_kernels_and_fuses_its_planes(m
     assert features_of(ops) == {"core", "iq4_nl", "experts in iq4_nl", "states"}
 
 
-@pytest.mark.parametrize("spec", [BASE, with_experts(BASE, MoeSpec(3, 2, 32))])
+@pytest.mark.parametrize("spec", [BASE, with_experts(BASE, MoeSpec(3, 2, 32)), GEMMA3])
 def test_two_stages_give_the_bits_of_the_whole(spec):
-    weights, limits, batch = random_weights(spec, "bf16"), EngineLimits(3, 1, 64, 1), [SequenceChunk([7, 30], 0, [0])]
+    weights, limits = random_weights(spec, "bf16"), EngineLimits(3, 1, 64, 1, int(kv_shape(spec).has_state))
+    batch = [SequenceChunk([7, 30], 0, [0])]
     drawing = [batch[0]._replace(draw=SamplerInput(SamplerParams(top_logprobs=4)))]
     with ExitStack() as stack:
-        programs = []
+        stages = []
         for layers in range(2), range(1), range(1, 2):
             ops = build_ops(weights, layers=layers)
-            programs.append((stack.enter_context(closing(CudaRunner(ops, kv_shape(spec, layers), limits))), ops))
-        (whole, _), (first, first_ops), (second, _) = programs
+            stages.append((stack.enter_context(closing(CudaRunner(ops, kv_shape(spec, layers), limits))), ops))
+        (whole, _), (first, first_ops), (second, _) = stages
         first.run(batch)
         assert second.run(with_rows(drawing, first.read(first_ops[0].out, 2))) == whole.run(drawing)
+
+
+def test_gemma3_with_its_first_layers_offloaded_matches_the_reference():
+    spec = replace(GEMMA3, layers=GEMMA3.layers * 2)
+    weights, draw, found = random_weights(spec, "bf16"), SamplerInput(SamplerParams(top_logprobs=spec.vocab_size)), []
+    split = load_runner(weights, EngineLimits(3, 1, 64, 1, 1), Settings.of(device="cuda", gpu_layers=2))
+    for runner in split, ReferenceRunner(build_ops(weights), kv_shape(spec)):
+        with closing(runner):
+            [drawn] = runner.run([SequenceChunk([7, 30, 2], 0, [0], draw)])
+            found.append([logprob for _, logprob in sorted(drawn.top)])
+    assert isinstance(split, SplitRunner) and np.abs(np.subtract(*found)).max() < 0.05 * np.std(found[1])
