@@ -16,7 +16,7 @@ from warmslot.api.pipeline.images import Images
 from warmslot.api.pipeline.prompts import PromptEncoder
 from warmslot.api.pipeline.sampling import check_sampling
 from warmslot.cache.blobs import can_shift
-from warmslot.cache.misses import Sequences
+from warmslot.cache.misses import RecentSequences
 from warmslot.chat.renderer import ChatRenderer
 from warmslot.chat.replay import ReplyStore
 from warmslot.chat.tenant_cache import TenantCache
@@ -63,7 +63,7 @@ class AppState:
         self.replies = ReplyStore(model.template.source, settings.disk.folder) if settings.chat.replay_replies else None
         self.responses = TenantCache(STORED_RESPONSES_BYTES)
         self.trace = TraceFile(settings.status.trace_path)
-        self.sequences, self.metrics = Sequences(), Metrics()
+        self.sequences, self.metrics = RecentSequences(), Metrics()
         self.activity_of = lru_cache(MAX_ACTIVE_TENANTS)(lambda tenant: Activity())
         self.breakers = BreakerIndex(model.tokenizer)
         self._can_shift = can_shift(with_drafter(kv_shape(model.weights.spec), model.weights))

@@ -4,7 +4,7 @@ import pytest
 
 from warmslot.api.monitoring.explaining import cache_fields
 from warmslot.cache.hashes import pack
-from warmslot.cache.misses import Outcome, Sequences, find_miss
+from warmslot.cache.misses import Outcome, RecentSequences, find_miss
 from warmslot.chat.token_origin import TokenOrigin
 from warmslot.requests import EngineOutput, EngineRequest, SamplingParams
 
@@ -38,12 +38,12 @@ def miss(sequences, cached_tokens, prompt=PROMPT, slack_tokens=0, **fields):
     ],
 )
 def test_reasons(earlier, outcome, cached_tokens, fields, expected):
-    (sequences := Sequences()).add(b"", pack(earlier), outcome)
+    (sequences := RecentSequences()).add(b"", pack(earlier), outcome)
     assert miss(sequences, cached_tokens, **fields)[:2] == expected
 
 
 def test_an_edit_is_named_beside_the_checkpoint_that_it_falls_back_to():
-    (sequences := Sequences()).add(b"", pack([*PROMPT[:150], 7]), Outcome(0, 151))
+    (sequences := RecentSequences()).add(b"", pack([*PROMPT[:150], 7]), Outcome(0, 151))
     found, earlier = miss(sequences, 64, recompute_reason="why"), sequences.closest(b"", pack(PROMPT))
     fields = cache_fields(
         EngineOutput(0, 0, 64, 200, 0, 0, 1, None, (), None), found, earlier, lambda at: TokenOrigin("system", at - 5)
@@ -55,7 +55,7 @@ def test_an_edit_is_named_beside_the_checkpoint_that_it_falls_back_to():
 
 
 def test_a_chat_takes_the_room_of_its_longest_turn_and_the_oldest_chat_goes_first():
-    sequences = Sequences(max_bytes=2000)
+    sequences = RecentSequences(max_bytes=2000)
     for first in (1, 2, 3):
         for length in (100, 200, 150):
             sequences.add(b"", pack([first, *PROMPT[:length]]), Outcome(0, length))

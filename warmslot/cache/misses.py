@@ -54,7 +54,7 @@ class Miss(NamedTuple):
     parting: int | None = None  # where the prompt leaves the earlier sequence, whatever the reason
 
 
-class Sequences:
+class RecentSequences:
     """The latest prompts with their replies. They are sorted, tenant first, so the most alike is a neighbour."""
 
     def __init__(self, max_bytes: int = MAX_BYTES) -> None:

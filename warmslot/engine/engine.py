@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from warmslot.cache.checkpoints.store import Checkpoints, CheckpointSettings
 from warmslot.cache.disk.saves import Saves
 from warmslot.cache.hashes import HashedTokens, Identity, unpack
-from warmslot.cache.messages import Tier
 from warmslot.cache.paged.region import Region
 from warmslot.cache.paged.tiers import PageCache
 from warmslot.cache.prefix import common_prefix_length
@@ -103,7 +102,7 @@ class Engine:
         images = self._encoder_cache.images_for(request) if self._encoder_cache else None
         history = list(images.plain_prompt if images else request.prompt)
         sampler = RequestSampler(request, self._vocab_size)
-        if request.max_tokens:
+        if request.max_tokens and sampler.needs_last_token:
             sampler.draw(history)  # penalties and DRY index the whole history on their first draw
         return PreparedRequest(
             start._replace(request=request), Region(self.cache, start.prompt), sampler, images, history
@@ -220,9 +219,6 @@ class Engine:
 
     def stats(self, namespace: bytes | None) -> EngineStats:
         return take_stats(self.cache, self.checkpoints, self._overlap, namespace)
-
-    def tier_tokens(self) -> dict[Tier, int | None]:
-        return self.cache.tier_tokens()
 
     def drain(self) -> None:
         """Halts every request, and makes all that is unsaved due."""

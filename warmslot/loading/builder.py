@@ -164,7 +164,7 @@ def load_engine(
     caching = cache_settings(weights, runner, limits, settings)
     draft = _usable_drafters(settings.draft, weights)
     engine = Engine(runner, limits, spec.vocab_size, budget, caching, grammars, encoder_cache, draft)
-    tiers = engine.tier_tokens()
+    tiers = engine.cache.tier_tokens()
     in_ram = "any number" if tiers["ram"] is None else f"{tiers['ram']:,}"
     log.info("the cache holds %s tokens in the KV pool, and %s more in RAM", f"{tiers['device']:,}", in_ram)
     if (copies := limits.states - limits.sequences) > 0:
