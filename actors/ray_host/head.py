@@ -17,48 +17,28 @@ from ray._private import services
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
-HOUR_MS = 3_600_000
-WEEK_MS = 168 * HOUR_MS
+WEEK_MS = 7 * 24 * 3_600_000
 OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray accepts; it stays untouched
 NO_PORT = -1
 AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port", "runtime_env_agent_port")
 PR_SET_CHILD_SUBREAPER = 36
 
 SYSTEM_CONFIG: dict[str, Any] = {
-    # Actors run at the front end's priority, and only they get a process.
+    # Ray's default of 15 would put the kernels behind every other process.
     "worker_niceness": 0,
+    # Ray would start a worker for each core, and each that no actor takes holds about 49 MB.
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
     # A frozen actor cannot end itself or its stages, whose memory its successor needs.
     "kill_worker_timeout_milliseconds": 200,
     "process_group_cleanup_enabled": True,
-    # A long prompt travels inside its call, not through the object store.
+    # A long prompt travels inside its call. Through the object store, 400 kB take about twice as long.
     "max_direct_call_object_size": 64 << 20,
     "task_rpc_inlined_bytes_limit": 128 << 20,
-    # Nothing is recorded for each call.
+    # Ray's records of calls grow by about 8 kB for each call, and by more for a large one.
     "task_events_report_interval_ms": 0,
-    "enable_timeline": False,
-    "lineage_pinning_enabled": False,
-    "enable_metrics_collection": False,
-    "event_stats": False,
-    "event_log_reporter_enabled": False,
-    # Periodic work that serves clusters, tasks and the object store.
+    # The monitor would kill an actor because of another program's memory.
     "memory_monitor_refresh_ms": 0,
-    "debug_dump_period_milliseconds": 0,
-    "kill_idle_workers_interval_ms": 10_000,
-    "raylet_report_resources_period_milliseconds": 10_000,
-    "gcs_pull_resource_loads_period_milliseconds": 60_000,
-    "raylet_check_gc_period_milliseconds": 60_000,
-    "object_manager_timer_freq_ms": 60_000,
-    "free_objects_period_milliseconds": 60_000,
-    "local_fs_monitor_interval_ms": 60_000,
-    "report_worker_backlog_interval_ms": 60_000,
-    "io_context_event_loop_lag_collection_interval_ms": -1,
-    "io_context_monitor_probe_interval_ms": HOUR_MS,
-    "core_worker_internal_heartbeat_ms": 10_000,
-    "raylet_check_for_unexpected_worker_disconnect_interval_ms": 10_000,
-    "metrics_report_interval_ms": HOUR_MS,
-    "local_gc_interval_s": HOUR_MS // 1000,
     # On one machine a death closes a socket. A process that is only slow, or stopped by Ctrl-Z, is not dead.
     "health_check_period_ms": WEEK_MS,
     "health_check_timeout_ms": WEEK_MS,
@@ -69,8 +49,10 @@ SYSTEM_CONFIG: dict[str, Any] = {
 
 
 class BareNode(Node):
+    """A head node without the dashboard process and the agents, which would reach or listen beyond the loopback."""
+
     def start_api_server(self, **_: Any) -> None:
-        """This process would run even with the dashboard off. It is the one that reports usage and probes clouds."""
+        """Starts nothing. Ray runs this process even with the dashboard off, to report usage and probe clouds."""
 
     def start_raylet(self, *arguments: Any, **options: Any) -> None:
         services._build_python_executable_command_memory_profileable = _idle_agent  # type: ignore[assignment]
@@ -103,7 +85,7 @@ def start_node(folder: Path, cpus: int, gpus: int, store_bytes: int) -> Node:
         no_monitor=True,
         _system_config=dict(SYSTEM_CONFIG),
     )
-    # On Linux the reaper is the kernel, which ends Ray even if the reaper is killed outright.
+    # On Linux this has the kernel end Ray, even if our own reaper is killed outright.
     return BareNode(parameters, head=True, shutdown_at_exit=False, spawn_reaper=sys.platform == "linux")
 
 

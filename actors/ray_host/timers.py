@@ -1,7 +1,7 @@
 """Slows the timers that Ray runs in every actor's process, and that no setting reaches.
 
-One looks for signals every 10 ms, another for lost objects every 100 ms. Each wake-up takes a core from a kernel thread
-that the others then wait for, and with 16 slots that adds a fifth or more to a step. No call waits on these timers.
+One looks for signals every 10 ms, another for lost objects every 100 ms. No call waits on them. Slowing them takes an
+idle server from 5.3% of a core to 2.5% with 4 slots, and from 13.5% to 4.7% with 16.
 """
 
 import ctypes
