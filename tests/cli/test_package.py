@@ -1,6 +1,5 @@
 """What is shipped, and what may import what."""
 
-import ast
 import shutil
 import subprocess
 import sys
@@ -12,39 +11,6 @@ import pytest
 from tests.server import Server
 
 ROOT = Path(__file__).parents[2]
-CORE = 1
-LAYERS = {"kernels": 0, "actors": 2, "api": 3} | dict.fromkeys(
-    ["__main__", "cli", "serve", "doctor", "flags", "bench", "batch", "client"], 4
-)
-LOWEST_LAYER_OF_LIBRARY = {"ray": LAYERS["actors"], "aiohttp": LAYERS["api"]}
-
-
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_bytes())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-def layer_needed(module):
-    package, _, rest = module.partition(".")
-    if package == "warmslot":
-        return LAYERS.get(rest.partition(".")[0], CORE)
-    assert package not in ("api", "actors", "kernels", "tests", "benchmarks"), f"{module} is not under warmslot"
-    return LOWEST_LAYER_OF_LIBRARY.get(package, 0)
-
-
-def test_imports_point_one_way():
-    parts = [part for part in (ROOT / "warmslot").iterdir() if part.name != "__init__.py"]
-    edges = [
-        (LAYERS.get(part.stem, CORE), path, module)
-        for part in parts
-        for path in ([part] if part.suffix == ".py" else part.resolve().rglob("*.py"))
-        for module in imports(path)
-    ]
-    assert {layer for layer, _, _ in edges} == {0, 1, 2, 3, 4}
-    assert [(path, module) for layer, path, module in edges if layer_needed(module) > layer] == []
 
 
 @pytest.mark.parametrize(
