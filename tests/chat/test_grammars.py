@@ -93,6 +93,14 @@ def test_a_call_that_ends_the_reasoning_is_held_to_its_schema():
     assert not allows(grammar, "Hm.\n" + family.calls([("read", {})]) + family.write(calls=[READ_CALL]))
 
 
+def test_a_choice_in_xml_may_hold_a_delete_character():
+    family = FAMILIES["qwen3.5"]
+    tool = Tool({"name": "press", "parameters": {"properties": {"key": {"enum": ["\x7f"]}}}})
+    grammar = grammar_of(family, tools=[tool], tool_choice="required")
+    assert allows(grammar, family.write(calls=[("press", {"key": "\x7f"})]))
+    assert not allows(grammar, family.write(calls=[("press", {"key": "a"})]))
+
+
 def test_harmony_cannot_think_again_once_its_budget_is_spent():
     family = FAMILIES["gpt-oss"]
     grammar = grammar_of(family, has_budget=True)

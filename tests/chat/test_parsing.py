@@ -138,12 +138,16 @@ def test_what_only_looks_like_a_call_is_content(family, text):
         ({"anyOf": [{"type": "string"}, {"type": "integer"}]}, "12", 12),
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"$ref": "#/$defs/name"}, '{"a": 1}', '{"a": 1}'),
+        ({"$ref": "#/$defs/a~1b%20c"}, "12", "12"),
+        ({"$ref": "urn:tool#/$defs/name"}, "12", "12"),
+        ({"$ref": "urn:other#/$defs/name"}, "12", 12),
         ({"$ref": "#/properties/x"}, '{"a": 1}', {"a": 1}),
         (True, '"quoted"', '"quoted"'),
     ],
 )
 def test_an_xml_value_gets_its_type_from_the_schema(schema, written, value):
-    parameters = {"properties": {"x": schema}, "$defs": {"name": {"type": "string"}}}
+    definitions = dict.fromkeys(["name", "a/b c"], {"type": "string"})
+    parameters = {"$id": "urn:tool", "properties": {"x": schema}, "$defs": definitions}
     text = f"<function=f>\n<parameter=x>\n{written}\n</parameter>\n</function>"
     parser, _ = parse(CODER, text, tools=[Tool({"name": "f", "parameters": parameters})])
     assert calls_of(parser) == [("f", {"x": value})]

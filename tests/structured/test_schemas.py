@@ -127,6 +127,7 @@ ENDLESS = {"type": "object", "properties": {"next": {"$ref": "#/$defs/link"}}, "
         ({"enum": list(range(MAX_SCHEMA_VALUES))}, "too large"),
         (nested(MAX_SCHEMA_DEPTH), "levels deep"),
         ({"$ref": "#"}, "contains itself"),
+        ({"$id": "urn:loop", "$ref": "urn:loop#"}, "contains itself"),
         ({"$ref": "#/$defs/link", "$defs": {"link": ENDLESS}}, "contains itself"),
         ({"type": "integer", "minimum": 5, "maximum": 3}, r"minimum \(5\) is greater than maximum"),
         ({"$ref": "#/$defs/none"}, "/\\$defs/none"),

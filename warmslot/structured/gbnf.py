@@ -156,5 +156,5 @@ class _Writer:
 
 
 def quoted(text: str) -> str:
-    """Returns the text as a Lark string literal."""
+    """Returns the text as a Lark string literal, which unlike JSON cannot hold a raw DEL."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

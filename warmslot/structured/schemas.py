@@ -164,7 +164,8 @@ class _EndlessSchemaDetector:
 
 
 def resolve_ref(root: Schema, ref: str) -> Any:
-    start, *steps = unquote(ref).split("/")
+    """Returns what a `$ref` points to within the root schema, or None."""
+    start, *steps = unquote(ref.removeprefix(str(root.get("$id", "")).rstrip("#"))).split("/")
     target: Any = root if start == "#" else None
     for step in steps:
         target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
