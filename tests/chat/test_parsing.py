@@ -146,7 +146,7 @@ def test_what_only_looks_like_a_call_is_content(family, text):
     ],
 )
 def test_an_xml_value_gets_its_type_from_the_schema(schema, written, value):
-    definitions = dict.fromkeys(["name", "a/b c"], {"type": "string"})
+    definitions = {key: {"type": "string"} for key in ("name", "a/b c")}
     parameters = {"$id": "urn:tool", "properties": {"x": schema}, "$defs": definitions}
     text = f"<function=f>\n<parameter=x>\n{written}\n</parameter>\n</function>"
     parser, _ = parse(CODER, text, tools=[Tool({"name": "f", "parameters": parameters})])

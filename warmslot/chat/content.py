@@ -5,7 +5,6 @@ Until then an image is a placeholder in a turn's text. Placeholders hold a secre
 
 import re
 import secrets
-from datetime import date
 from typing import Any
 
 from warmslot.errors import InvalidRequestError
@@ -61,17 +60,10 @@ class PartsTemplate(ChatTemplate):
     def without_placeholders(self, text: str) -> str:
         return self._placeholders.sub("", text)
 
-    def render(
-        self,
-        messages: list[Message],
-        *,
-        add_generation_prompt: bool = True,
-        variables: dict[str, Any] | None = None,
-        day: date | None = None,
-    ) -> str:
+    def render(self, messages: list[Message], **options: Any) -> str:
         shaped = [self._shaped(message) for message in messages] if self._reshapes else messages
         try:
-            return super().render(shaped, add_generation_prompt=add_generation_prompt, variables=variables, day=day)
+            return super().render(shaped, **options)
         except InvalidRequestError as error:
             raise InvalidRequestError(self.without_placeholders(str(error))) from error.__cause__
 

@@ -33,7 +33,8 @@ class Lark:
 
     def markup(self, text: str) -> str:
         """Matches exactly this text, with the control tokens in it as tokens."""
-        return " ".join(self._symbol(piece) for piece in self._splitter.split(text) if piece)
+        pieces, ids = filter(None, self._splitter.split(text)), self._control_tokens
+        return " ".join(f"<[{ids[piece]}]>" if piece in ids else quoted(piece) for piece in pieces)
 
     def decisive(self, marker: str) -> str:
         """Matches the marker lazily, so that once it is written it cannot be the start of free text."""
@@ -51,6 +52,3 @@ class Lark:
 
     def _terminal(self, body: str) -> str:
         return self._terminals.setdefault(body, f"TERMINAL{len(self._terminals)}")
-
-    def _symbol(self, piece: str) -> str:
-        return f"<[{self._control_tokens[piece]}]>" if piece in self._control_tokens else quoted(piece)

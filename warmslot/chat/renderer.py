@@ -2,20 +2,17 @@
 
 import re
 import secrets
-from collections.abc import Sequence
 from dataclasses import replace
-from datetime import date
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 from warmslot.chat.client_text import ClientTextEscaper
-from warmslot.chat.content import PartsTemplate
 from warmslot.chat.lark import Lark
 from warmslot.chat.normalise import normalise_turns
 from warmslot.chat.parser import ReasoningPhase
 from warmslot.chat.template_caps import EFFORTS, detect_caps
 from warmslot.chat.tool_parsers.base import GrammarSpec
-from warmslot.chat.turns import Conversation, Tool, Turn
+from warmslot.chat.turns import Conversation, Turn
 from warmslot.chat.verbatim import call_span, insert_replies, placeholder
 from warmslot.errors import InvalidRequestError
 from warmslot.requests import Grammar, ReasoningBudget
@@ -54,7 +51,6 @@ class ChatRenderer:
         self._known_roles = dict.fromkeys(_ROLES, True)
         self._jinja = jinja
         self._template = template
-        self._reply_gap = template.reply_gap if isinstance(template, PartsTemplate) else ""
 
     def markup_tokens(self, conversation: Conversation) -> dict[str, int]:
         """Returns the control tokens that must stay in the reply's text, since its parser looks for them."""
@@ -68,7 +64,7 @@ class ChatRenderer:
             raise InvalidRequestError(f"invalid {field}: it requires --jinja, and this server runs with --no-jinja")
         turns = conversation.turns[:-1] if conversation.continues else conversation.turns
         opens_reply = conversation.opens_reply or bool(conversation.continues)
-        prompt = self._history(turns, conversation, opens_reply)
+        prompt = self._history(replace(conversation, turns=turns, opens_reply=opens_reply))
         if not opens_reply:
             return RenderedPrompt(prompt, "", "answering")
         opening, phase = self.caps.reply_opening, self._phase(prompt)
@@ -77,7 +73,7 @@ class ChatRenderer:
             return RenderedPrompt(prompt, reply_prefix, phase)
         last = self._client_text.prefill(conversation.turns[-1], is_thinking=phase == "thinking")
         prefill, phase = self._prefill(last, conversation.continues == "reasoning", phase)
-        prefill = prefill and self._reply_gap + prefill.removeprefix(self._reply_gap)
+        prefill = prefill and self._template.reply_gap + prefill.removeprefix(self._template.reply_gap)
         return RenderedPrompt(prompt + prefill, reply_prefix + prefill, phase)
 
     def freeze_turn(self, turn: Turn, variables: dict[str, Any]) -> Turn:
@@ -89,9 +85,10 @@ class ChatRenderer:
             return turn
         escaped, variables = self._client_text.turn(turn), self._client_text.variables(variables)
         nonce, result = secrets.token_hex(8), Turn("tool", "Done.", call_id=escaped.calls[-1].id)
+        replies = placeholder(escaped, nonce), escaped
+        chats = (normalise_turns([Turn("user", "Go."), reply, result], [], self.caps) for reply in replies)
         try:
-            chats = ([Turn("user", "Go."), reply, result] for reply in (placeholder(escaped, nonce), escaped))
-            stub, whole = (self._fill_template(normalise_turns(c, [], self.caps), [], variables, True) for c in chats)
+            stub, whole = (self._fill_template(Conversation(turns, variables=variables)) for turns in chats)
         except InvalidRequestError:
             return turn
         span = call_span(stub, stub.find(nonce), self.caps.reply_opening, self.tool_parser)
@@ -106,7 +103,7 @@ class ChatRenderer:
         if index is None:
             return None
         other = replace(opening[index], content="1" if opening[index].content.lstrip().startswith("0") else "0")
-        return self._history([*opening[:index], other], conversation, opens_reply=True)
+        return self._history(replace(conversation, turns=[*opening[:index], other], opens_reply=True))
 
     def nearest_effort(self, effort: str) -> str | None:
         """Maps a reasoning effort to the nearest that the template takes. Clients send the levels of other models."""
@@ -144,48 +141,42 @@ class ChatRenderer:
         prefix = self.escaper.text(self._visible(conversation.turns[-1].content)) if resumes_answer else ""
         return Grammar(lark.source(self.tool_parser.grammar(lark, spec)), prefix)
 
-    def _history(self, turns: Sequence[Turn], conversation: Conversation, opens_reply: bool) -> str:
+    def _history(self, conversation: Conversation) -> str:
         """Renders the turns, with each replayed reply as it was generated unless the template does not allow that."""
         escape, secret = self._client_text, secrets.token_hex(8)
         tools = [escape.tool(tool) for tool in conversation.tools if tool.is_listed]
-        escaped = [escape.turn(turn) for turn in turns]
+        escaped = [escape.turn(turn) for turn in conversation.turns]
         normalised = normalise_turns(escaped, tools, self.caps) if self._jinja else escaped
         nonces = {index: f"{secret}x{index}x" for index, turn in enumerate(normalised) if turn.generated is not None}
         stubs = [placeholder(turn, nonces[index]) if index in nonces else turn for index, turn in enumerate(normalised)]
         variables = escape.variables(conversation.variables)
-        prompt = self._fill_template(stubs, tools, variables, opens_reply, conversation.day)
+        prompt = self._fill_template(replace(conversation, turns=stubs, tools=tools, variables=variables))
         replies = [(nonce, normalised[index]) for index, nonce in nonces.items()]
         replayed = insert_replies(prompt, replies, self.caps.reply_opening, self.tool_parser)
         if replayed is None or secret in replayed:
-            return self._history([replace(turn, generated=None) for turn in turns], conversation, opens_reply)
+            return self._history(replace(conversation, turns=[replace(t, generated=None) for t in conversation.turns]))
         return replayed
 
     def _knows_role(self, role: str) -> bool:
         """Returns whether the role is a usual one, or one that the template tests for and does not just write out."""
         if role in self._quoted_words and role not in self._known_roles:
+            chats = ([Turn("user", "Go."), Turn(each, "Go.")] for each in (role, self.escaper.enclosed(role)))
+            probes = (Conversation(turns, variables=self._variables, opens_reply=False) for turns in chats)
             try:
-                plain, escaped = (
-                    self._fill_template([Turn("user", "Go."), Turn(each, "Go.")], [], self._variables, False)
-                    for each in (role, self.escaper.enclosed(role))
-                )
+                plain, escaped = map(self._fill_template, probes)
                 self._known_roles[role] = plain != unescaped(escaped)
             except InvalidRequestError:
                 self._known_roles[role] = True
         return self._known_roles.get(role, False)
 
-    def _fill_template(
-        self,
-        turns: Sequence[Turn],
-        tools: Sequence[Tool],
-        variables: dict[str, Any],
-        opens_reply: bool,
-        day: date | None = None,
-    ) -> str:
-        if tools and self.tool_parser.is_native:
-            variables = variables | {"tools": [self.tool_parser.tool(tool) for tool in tools]}
-        messages = [self.tool_parser.message(turn) for turn in turns]
+    def _fill_template(self, chat: Conversation) -> str:
+        """Runs the template on a conversation as it stands, without escaping or normalising it."""
+        variables = self.caps.defaults | chat.variables
+        if chat.tools and self.tool_parser.is_native:
+            variables["tools"] = [self.tool_parser.tool(tool) for tool in chat.tools]
+        messages = [self.tool_parser.message(turn) for turn in chat.turns]
         return self._template.render(
-            messages, add_generation_prompt=opens_reply, variables=self.caps.defaults | variables, day=day
+            messages, add_generation_prompt=chat.opens_reply, variables=variables, day=chat.day
         )
 
     def _phase(self, prompt: str) -> ReasoningPhase:

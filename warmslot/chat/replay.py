@@ -102,21 +102,16 @@ class ReplyStore:
         replies = self._find(tenant, set(ids.values()))
         history = ReplayedHistory(list(turns), [index for index in ids if ids[index] not in replies], [])
         properties = {tool.name: tool.properties for tool in tools}
-        own_ids: dict[str, str] = {}
-
-        def own_id(call_id: str) -> str:
-            """Returns the id that the model wrote for a call, which the call's result has to repeat."""
-            return own_ids.get(call_id, call_id)
-
+        own_ids: dict[str, str] = {}  # the ids that the model wrote for its calls, which their results have to repeat
         for index, turn in enumerate(turns):
             reply = replies.pop(ids.get(index, ""), None)  # only once, or a short history could expand without bound
             if reply and reply.generated is not None and _is_unchanged(turn, reply, properties):
                 turn = replace(turn, generated=reply.generated)
                 pairs = zip(turn.calls, reply.calls, strict=True)
-                own_ids |= {call.id: stored.own_id for call, stored in pairs if stored.own_id}
+                own_ids.update((call.id, stored.own_id) for call, stored in pairs if stored.own_id)
             elif reply:
                 history.changed.append(index)
-            history.turns[index] = with_ids(turn, own_id) if own_ids else turn
+            history.turns[index] = with_ids(turn, lambda each: own_ids.get(each, each)) if own_ids else turn
         return history
 
     def _find(self, tenant: bytes, reply_ids: set[str]) -> dict[str, StoredReply]:

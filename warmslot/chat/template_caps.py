@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from warmslot.chat.parser import ReplyParser
 from warmslot.chat.tool_parsers.base import ToolParser
@@ -74,18 +74,17 @@ def detect_caps(template: ChatTemplate, variables: dict[str, Any]) -> TemplateCa
     )
 
 
-class _Prober:
+class _Prober(NamedTuple):
     """Renders test conversations in the message format of one tool parser."""
 
-    def __init__(self, template: ChatTemplate, tool_parser: ToolParser, variables: dict[str, Any]) -> None:
-        self.tool_parser = tool_parser
-        self._template = template
-        self._variables = variables
+    template: ChatTemplate
+    tool_parser: ToolParser
+    variables: dict[str, Any]
 
     def render(self, turns: Sequence[Turn], opens_reply: bool = True, **variables: Any) -> str:
         """Returns the prompt, or "" if the template refuses the turns."""
         messages = [self.tool_parser.message(turn) for turn in turns]
-        return self._template.probe(messages, self._variables | variables, opens_reply)
+        return self.template.probe(messages, self.variables | variables, opens_reply)
 
     def shows(self, roles: str, call_id: str = "a1b2c3d4e") -> bool:
         """Returns whether the text and the calls of every turn reach the prompt. `roles` is as for `_turns`."""

@@ -44,7 +44,11 @@ def check_encoder(spec: EncoderSpec) -> None:
     if unknown := tensors.keys() - shapes.keys():
         raise StartupError(f"it has the unknown tensor {min(unknown)}")
     for name, shape in shapes.items():
-        _check(_required(tensors, name), shape)
+        tensor = _required(tensors, name)
+        tensor.require_shape(shape)
+        if not is_supported(tensor.type):
+            raise StartupError(f"tensor {tensor.name}: {unsupported(tensor.type.name)}")
+        tensor.require_whole_blocks()
 
 
 def _out_width(spec: EncoderSpec) -> int:
@@ -95,13 +99,6 @@ def _required(tensors: dict[str, StoredTensor], name: str) -> StoredTensor:
 
 def _rows(tensors: dict[str, StoredTensor], name: str) -> int:
     return max((*_required(tensors, name).shape, 1)[0], 1)
-
-
-def _check(tensor: StoredTensor, shape: tuple[int, ...]) -> None:
-    tensor.require_shape(shape)
-    if not is_supported(tensor.type):
-        raise StartupError(f"tensor {tensor.name}: {unsupported(tensor.type.name)}")
-    tensor.require_whole_blocks()
 
 
 def _digest(spec: EncoderSpec) -> bytes:

@@ -25,7 +25,7 @@ class VisionSupport(NamedTuple):
 
 
 def find_vision(path: Path, model: ModelSpec, tokenizer: Tokenizer, settings: DeviceSettings) -> VisionSupport:
-    """An encoder that the user has named must work. One that merely comes with the model need not."""
+    """Raises StartupError for a bad --mmproj. If the model's own encoder is bad, the model serves only text."""
     if not settings.vision.uses_vision:
         return VisionSupport(None, "it was started with --no-mmproj" if could_read_images(model, tokenizer) else "")
     if settings.vision.mmproj:

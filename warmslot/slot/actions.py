@@ -55,7 +55,7 @@ class ActionRunner:
         failure = None
         try:
             self._require_wanted()
-            contents = self._pages(save) if save else (), self._checkpoints(save) if info.state_bytes else None
+            contents = self._pages(save) if save else (), self._checkpoints(save) if info.state_bytes else ()
             size = write_slot_file(action.path, info.identity, packed, info.token_bytes, *contents)
         except Exception as error:  # a `finally` that awaits would break closing the coroutine
             failure = error

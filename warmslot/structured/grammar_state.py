@@ -15,11 +15,10 @@ from warmslot.structured.reasoning_budget import ReasoningCounter
 log = logging.getLogger("warmslot.engine")
 
 QUICK_S = 0.002
-"""A step waits only for the grammars whose last mask took less CPU time than this."""
+"""A grammar is quick if its last mask took less CPU time than this. Only then does a step wait or draft for it."""
 
-ALLOWANCE_S = 0.025
-MAX_DEBT_S = 1.0
-"""A request fails when its masks have taken this much CPU time beyond `ALLOWANCE_S` for each."""
+ALLOWANCE_S = 0.025  # the CPU time that each mask may take
+MAX_DEBT_S = 1.0  # a request fails when its masks have overrun their allowances by this much in all
 
 LOOK_AHEAD_S = 0.003
 """A draft ends where its masks have taken this much CPU time."""

@@ -74,6 +74,7 @@ class _Lexer:
         return greedy
 
     def _heads(self, state: Iterable[tuple[Node, Rest]]) -> list[tuple[Node, int, Rest]]:
+        """Returns the state's moves: a lexeme, the characters that it takes next, and what is left of it then."""
         heads = [(node, wanted, after) for node, rest in state for wanted, after in self._moves_from(rest)]
         self._spend(len(heads))
         return heads
@@ -119,6 +120,7 @@ class _Lexer:
 
 
 def _ways(node: Node) -> list[Rest]:
+    """Returns each way to expand the node by one level."""
     match node.kind:
         case Kind.TEXT:
             return [(node.text,) if node.text else ()]

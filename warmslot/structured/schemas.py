@@ -34,7 +34,7 @@ def enforceable(schema: Schema, *, strict: bool) -> Schema:
         check_optional_properties(part)
         if may_close:
             _close(part)
-    if _EndlessSchemaDetector(copy, 10 * len(parts)).is_certain():
+    if _is_endless(copy, visits_left=10 * len(parts)):
         raise InvalidRequestError("invalid schema: no value can match it, since it always contains itself by $ref")
     return copy
 
@@ -132,41 +132,38 @@ def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-class _EndlessSchemaDetector:
-    """Detects a schema whose every value would be infinite. A reply under it would run until the context ends."""
+def _is_endless(root: Schema, visits_left: int) -> bool:
+    """Returns whether every value of the schema is surely infinite, so that a reply would fill the context."""
+    finite: set[str] = set()
 
-    def __init__(self, root: Schema, max_visits: int) -> None:
-        self._root = root
-        self._visits_left = max_visits
-        self._finite: set[str] = set()
-
-    def is_certain(self) -> bool:
-        try:
-            return not self._ends(self._root, ())
-        except RecursionError:
-            return False
-
-    def _ends(self, schema: Any, open_refs: tuple[str, ...]) -> bool:
-        self._visits_left -= 1
-        if not isinstance(schema, dict) or self._visits_left < 0:
+    def ends(schema: Any, open_refs: tuple[str, ...]) -> bool:
+        nonlocal visits_left
+        visits_left -= 1
+        if not isinstance(schema, dict) or visits_left < 0:
             return True
-        if isinstance(ref := schema.get("$ref"), str) and ref not in self._finite:
-            if ref in open_refs or not self._ends(resolve_ref(self._root, ref), (*open_refs, ref)):
+        if isinstance(ref := schema.get("$ref"), str) and ref not in finite:
+            if ref in open_refs or not ends(resolve_ref(root, ref), (*open_refs, ref)):
                 return False
-            self._finite.add(ref)
+            finite.add(ref)
         needed = list(as_list(schema.get("allOf")))
         if schema.get("type") == "object" and isinstance(properties := schema.get("properties"), dict):
             needed += [properties.get(name) for name in as_list(schema.get("required")) if isinstance(name, str)]
         elif schema.get("type") == "array" and schema.get("minItems") and "prefixItems" not in schema:
             needed.append(schema.get("items"))
         choices = [[part] for part in needed] + [as_list(schema.get(key)) for key in ("anyOf", "oneOf")]
-        return all(any(self._ends(part, open_refs) for part in choice) for choice in choices if choice)
+        return all(any(ends(part, open_refs) for part in choice) for choice in choices if choice)
+
+    try:
+        return not ends(root, ())
+    except RecursionError:
+        return False
 
 
 def resolve_ref(root: Schema, ref: str) -> Any:
     """Returns what a `$ref` points to within the root schema, or None."""
-    start, *steps = unquote(ref.removeprefix(str(root.get("$id", "")).rstrip("#"))).split("/")
-    target: Any = root if start == "#" else None
+    document, _, pointer = ref.partition("#")
+    anchor, *steps = unquote(pointer).split("/")
+    target: Any = root if not anchor and (not document or root.get("$id") in (document, f"{document}#")) else None
     for step in steps:
         target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
     return target

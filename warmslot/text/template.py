@@ -38,6 +38,7 @@ class _RefusalError(Exception):
 class ChatTemplate:
     def __init__(self, source: str, *, bos_token: str = "", eos_token: str = "") -> None:
         self.source = source
+        self.reply_gap = ""  # the space that the template puts before a past reply only; `PartsTemplate` detects it
         self._defaults = {"bos_token": bos_token, "eos_token": eos_token, "tools": None, "documents": None}
         self._has_blanks = "strftime_now" not in source and bool(_DATE_BLANKS.search(source))
         self.shows_date = self._has_blanks or any(name in source for name in ("strftime_now", *_DATE_VARIABLES))

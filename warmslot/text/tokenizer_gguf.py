@@ -88,7 +88,9 @@ def tokenizer_from_gguf(vocabulary: GgufVocabulary) -> Tokenizer:
     bos_id, eos_id = vocabulary.bos_token_id, vocabulary.eos_token_id
     match vocabulary.model:
         case "gpt2":
-            pre = _pre_tokenizer(vocabulary.pre)
+            if not (pre := _PRE_TOKENIZERS.get(vocabulary.pre)):
+                supported = ", ".join(_PRE_TOKENIZERS)
+                raise StartupError(f"the pre-tokenizer {vocabulary.pre!r} is not supported (supported: {supported})")
             encoder = _byte_level(ids, vocabulary.merges, pre)
             vocab_type, adds_bos = VocabType.BYTE_LEVEL, pre.adds_bos
         case "llama":
@@ -103,12 +105,6 @@ def tokenizer_from_gguf(vocabulary: GgufVocabulary) -> Tokenizer:
     end_ids = (vocabulary.eot_token_id, vocabulary.eom_token_id)
     special = SpecialTokens(bos_id, eos_id, add_bos, vocabulary.add_eos_token, end_ids)
     return Tokenizer(encoder, vocab_type, len(tokens), special)
-
-
-def _pre_tokenizer(name: str) -> _PreTokenizer:
-    if name not in _PRE_TOKENIZERS:
-        raise StartupError(f"the pre-tokenizer {name!r} is not supported (supported: {', '.join(_PRE_TOKENIZERS)})")
-    return _PRE_TOKENIZERS[name]
 
 
 def _byte_level(ids: dict[str, int], merges: list[str], pre: _PreTokenizer) -> tokenizers.Tokenizer:

@@ -70,25 +70,16 @@ def slot_file_path(folder: str | Path, tenant: bytes, filename: str) -> Path:
 
 
 def write_slot_file(
-    path: Path,
-    identity: Identity,
-    packed_tokens: bytes,
-    token_bytes: int,
-    blobs: Blobs,
-    checkpoints: Checkpoints | None = None,
+    path: Path, identity: Identity, packed: bytes, token_bytes: int, blobs: Blobs, checkpoints: Checkpoints = ()
 ) -> int:
-    """Writes the file atomically, and returns its size.
-
-    `blobs` come page by page, and may stop short of the tokens, even inside a page. `checkpoints` is None for a model
-    without state.
-    """
+    """Writes the file atomically, and returns its size. `blobs` come page by page, and may stop at any token."""
     temporary = path.with_name(_TEMPORARY_NAME.format(secrets.token_hex(8)))
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         _refuse_to_replace_other_file(path)
         _remove_abandoned_files(path.parent)
         with create_private_file(temporary) as file:
-            size = _write(file, identity, packed_tokens, token_bytes, blobs, checkpoints)
+            size = _write(file, identity, packed, token_bytes, blobs, checkpoints)
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
@@ -171,7 +162,7 @@ class SlotFile:
 
 
 def _write(
-    file: BinaryIO, identity: Identity, packed: bytes, token_bytes: int, blobs: Blobs, checkpoints: Checkpoints | None
+    file: BinaryIO, identity: Identity, packed: bytes, token_bytes: int, blobs: Blobs, checkpoints: Checkpoints
 ) -> int:
     count = len(packed) // TOKEN_BYTES
 
@@ -192,7 +183,7 @@ def _write(
         file.write(previous)
         written += tokens
     pages_end, previous = file.tell(), _first_link(identity, packed)
-    for position, parts in checkpoints or ():
+    for position, parts in checkpoints:
         fields = _CHECKPOINT.pack(position, sum(map(len, parts)))
         previous = checksum(previous, fields, *parts)
         file.writelines([fields, *parts, previous])

@@ -20,7 +20,7 @@ class Pooler:
         return self._next < self._wanted.stop and self._next < position + length
 
     def take(self, position: int, states: NDArray[np.float32]) -> bytes:
-        """Consumes a chunk's hidden states. Returns `EngineOutput.embedding`, or b"" if the pool is incomplete."""
+        """Consumes a chunk's hidden states. Returns `EngineOutput.embedding`, or b"" if it needs more of them."""
         rows = states[self._next - position : self._wanted.stop - position]
         self._next += len(rows)
         if not self._pools:

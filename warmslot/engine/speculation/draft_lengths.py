@@ -18,7 +18,7 @@ class DraftCandidate(NamedTuple):
     """The longest draft that a drafter could make for one sequence."""
 
     chances: Sequence[float]  # each token's chance of acceptance, given that those before it are accepted
-    is_of_model: bool = False  # the draft model runs once for each token of the step's longest such draft
+    is_of_model: bool = False  # it is the draft model's, which runs once for each token of its longest draft
 
 
 class DraftLengths(NamedTuple):

@@ -60,7 +60,7 @@ class HubClient:
         return build_hf_headers(token=self.token) | {"Accept-Encoding": "identity"}
 
     def listing(self, commit: str = "", *, is_patient: bool = True) -> Listing:
-        """Lists a commit, or else the newest one. A caller that has something to fall back on need not be patient."""
+        """Lists a commit, or else the newest one. Unless `is_patient`, it times out early and does not retry."""
         url = f"{self.endpoint}/api/models/{self.repo}" + (f"/revision/{commit}" if commit else "")
         with self.requesting():
             response = http_backoff(
