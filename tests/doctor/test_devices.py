@@ -60,8 +60,8 @@ def choose(monkeypatch):
 
 @pytest.mark.parametrize("driver", [None, Driver(status=100)])
 def test_with_no_gpu_the_cpu_is_taken_in_silence_unless_a_gpu_was_asked_for(choose, caplog, driver):
-    assert choose("", driver).device == "cpu" and not caplog.messages
-    assert choose("-ngl 99", driver).device == "cpu"
+    assert choose("", driver).hardware.device == "cpu" and not caplog.messages
+    assert choose("-ngl 99", driver).hardware.device == "cpu"
     assert caplog.messages == ["running on the CPU: no NVIDIA GPU was found"]
     with pytest.raises(StartupError, match="no NVIDIA GPU was found"):
         choose("--device cuda", driver)
@@ -77,7 +77,7 @@ def test_with_no_gpu_the_cpu_is_taken_in_silence_unless_a_gpu_was_asked_for(choo
     ],
 )
 def test_an_unusable_gpu_gets_one_line(choose, caplog, driver, cause):
-    assert choose("", driver).device == "cpu"
+    assert choose("", driver).hardware.device == "cpu"
     [message] = caplog.messages
     assert message.startswith(f"running on the CPU: {cause}")
     with pytest.raises(StartupError, match=cause):
@@ -108,7 +108,7 @@ def test_flags_beside_a_sound_gpu(choose, caplog, line, device, message):
 
 def test_the_simulator_is_never_chosen_unasked(choose):
     os.environ["NUMBA_ENABLE_CUDASIM"] = "1"
-    assert [choose(line, None, usable=True).device for line in ("", "--device cuda")] == ["cpu", "cuda"]
+    assert [choose(line, None, usable=True).hardware.device for line in ("", "--device cuda")] == ["cpu", "cuda"]
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_a_gpus_number_counts_among_the_visible_ones(choose, visible, name, show
 )
 def test_a_model_is_split_if_it_is_asked_for_or_too_large(choose, line, most_layers, gpus):
     os.environ["CUDA_VISIBLE_DEVICES"] = "4,6"
-    stages = choose(line, Driver(), usable=True, most_layers=most_layers).stages
+    stages = choose(line, Driver(), usable=True, most_layers=most_layers).assigned.stages
     assert ",".join(stage.gpu for stage in stages) == gpus and os.environ["CUDA_VISIBLE_DEVICES"] == gpus[-1]
     assert [layer for stage in stages for layer in stage.layers] == [0, 1]
 
@@ -141,5 +141,5 @@ def test_a_model_that_may_not_be_split_is_refused(choose, line):
 
 
 def test_a_line_for_two_gpus_still_runs_on_a_cpu(choose, caplog):
-    assert choose("-sm layer -ts 1,1", None).stages == () and "ignoring --split-mode" in caplog.text
-    assert len(choose("-sm layer -ts 1,1 --device cpu", None).stages) == 2
+    assert choose("-sm layer -ts 1,1", None).assigned.stages == () and "ignoring --split-mode" in caplog.text
+    assert len(choose("-sm layer -ts 1,1 --device cpu", None).assigned.stages) == 2

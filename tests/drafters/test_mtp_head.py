@@ -56,7 +56,7 @@ def test_logits_match_torch_from_safetensors_and_gguf(folder_of, tmp_path, famil
                 step(runner, {sequence: sequence.chunk(draft)})
 
 
-def test_it_reads_a_images_rows_and_coordinates(folder_of, tmp_path):
+def test_it_reads_an_images_rows_and_coordinates(folder_of, tmp_path):
     folder, tokens = folder_of("qwen3_5"), prompt(0, 30)
     image = Inserted(np.arange(4, 16, dtype=np.int32), np.random.default_rng(0).standard_normal((12, 64), np.float32))
     places = [[at] * 3 for at in range(4)] + [[4, 4 + y, 4 + x] for y in range(3) for x in range(4)]

@@ -7,7 +7,7 @@ import numpy as np
 
 from tests.tiny_models import write_gguf
 
-HALVES = {
+F16_FACTORS = {
     # By type: where a block has its f16 factors, and the ratio between them that centres its weights on 0
     "Q4_0": {0: 1},
     "Q4_1": {0: 1, 2: -7.5},
@@ -34,14 +34,14 @@ def dequantised(rows, name):
     return gguf.dequantize(rows, gguf.GGMLQuantizationType[name])
 
 
-def random_rows(name, shape, rng, spread=None):
+def random_rows(name, shape, rng, deviation=None):
     """Weights of about that standard deviation; by default, one that keeps activations near 1."""
     size, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
     blocks = rng.integers(0, 256, (np.prod(shape) // size, block_bytes), np.uint8)
     factors = rng.uniform(0.5, 1.5, (len(blocks), 1))
 
     def scaled(by):
-        for at, ratio in HALVES[name].items():
+        for at, ratio in F16_FACTORS[name].items():
             blocks[:, at : at + 2] = (factors * by * ratio).astype(np.float16).view(np.uint8)
         if name == "MXFP4":
             blocks[:, :1] = 128 + np.log2(factors * by).round()
@@ -52,7 +52,7 @@ def random_rows(name, shape, rng, spread=None):
             blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
         return blocks.reshape(*shape[:-1], -1)
 
-    return scaled((spread or shape[-1] ** -0.5) / dequantised(scaled(1), name).std())
+    return scaled((deviation or shape[-1] ** -0.5) / dequantised(scaled(1), name).std())
 
 
 def write_mixed(folder, rng, type_names):

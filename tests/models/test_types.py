@@ -9,7 +9,7 @@ import pytest
 from gguf import GGMLQuantizationType as TensorType
 
 from tests.logits import logits_of
-from tests.models.blocks import HALVES, dequantised, random_rows, write_mixed
+from tests.models.blocks import F16_FACTORS, dequantised, random_rows, write_mixed
 from tests.models.reference import TOLERANCES, error_of
 from tests.models.support import contents_of, load, refusal
 from tests.tiny_models import VOCAB_SIZE, write_gguf, write_tiny_model
@@ -36,27 +36,27 @@ def unpacked(path, name, rows, shape):
 
 def test_every_type_that_the_gguf_package_reads_loads_and_is_tested():
     assert {kind for kind in TensorType if is_supported(kind)} >= gguf.quants._type_traits.keys()
-    assert HALVES.keys() == {kind.name for kind in UNPACKINGS} - {"F32", "F16", "BF16", "Q8_0"}
+    assert F16_FACTORS.keys() == {kind.name for kind in UNPACKINGS} - {"F32", "F16", "BF16", "Q8_0"}
 
 
-@pytest.mark.parametrize("spread", [2e-4, 0.02, 100])  # the first makes scales subnormal
-@pytest.mark.parametrize("name", [name for name in HALVES if name not in (*SCALED_GRID_TYPES, *IQ2_TYPES)])
-def test_only_products_of_scales_are_rounded(tmp_path, monkeypatch, name, spread):
+@pytest.mark.parametrize("deviation", [2e-4, 0.02, 100])  # the first makes scales subnormal
+@pytest.mark.parametrize("name", [name for name in F16_FACTORS if name not in (*SCALED_GRID_TYPES, *IQ2_TYPES)])
+def test_only_products_of_scales_are_rounded(tmp_path, monkeypatch, name, deviation):
     monkeypatch.setattr(reading, "_CHUNK_VALUES", 5 * 768)
-    rows = random_rows(name, (13, 768), np.random.default_rng(0), spread)
+    rows = random_rows(name, (13, 768), np.random.default_rng(0), deviation)
     found, expected = dequantise(unpacked(tmp_path / "w", name, rows, (13, 768))).numpy(), dequantised(rows, name)
-    assert 0.5 < expected.std() / spread < 2 or (name, spread) == ("NVFP4", 2e-4)  # its scales end above that
+    assert 0.5 < expected.std() / deviation < 2 or (name, deviation) == ("NVFP4", 2e-4)  # its scales end above that
     if name in TWO_STEP_TYPES:  # a scaled level and an offset, each within 2^-11 of itself
         assert np.abs(found - expected).max() <= 2**-10 * np.abs(expected).max()
     else:
         assert np.array_equal(found, expected)
 
 
-@pytest.mark.parametrize("spread", [0.002, 0.02, 100])
+@pytest.mark.parametrize("deviation", [0.002, 0.02, 100])
 @pytest.mark.parametrize("name", [*SCALED_GRID_TYPES, *IQ2_TYPES])
-def test_each_weight_of_a_grid_type_is_near_the_gguf_packages(tmp_path, monkeypatch, name, spread):
+def test_each_weight_of_a_grid_type_is_near_the_gguf_packages(tmp_path, monkeypatch, name, deviation):
     monkeypatch.setattr(reading, "_CHUNK_VALUES", 50 * 768)
-    rows = random_rows(name, (130, 768), np.random.default_rng(0), spread)
+    rows = random_rows(name, (130, 768), np.random.default_rng(0), deviation)
     found, expected = dequantise(unpacked(tmp_path / "w", name, rows, (130, 768))).numpy(), dequantised(rows, name)
     largest = np.abs(expected).reshape(130, -1, 32).max(axis=2).repeat(32, axis=1)
     # IQ2's level 8 becomes 7.9. IQ3_S's largest level is an offset and twice that offset, which are both rounded.
@@ -67,7 +67,7 @@ def test_each_weight_of_a_grid_type_is_near_the_gguf_packages(tmp_path, monkeypa
 @pytest.mark.parametrize("name", TWO_STEP_TYPES)
 def test_nothing_changes_where_the_products_fit_in_f16(tmp_path, name):
     rows = random_rows(name, (16, 256), np.random.default_rng(1))
-    for at, factor in zip(HALVES[name], (-3 * 2**-24, 5 * 2**-24), strict=False):
+    for at, factor in zip(F16_FACTORS[name], (-3 * 2**-24, 5 * 2**-24), strict=False):
         rows[:, at : at + 2] = np.array([factor], np.float16).view(np.uint8)
     assert np.array_equal(dequantise(unpacked(tmp_path / "w", name, rows, (16, 256))), dequantised(rows, name))
 
@@ -84,7 +84,7 @@ def test_mxfp4_scales_below_f16_become_zero(tmp_path):
 @pytest.mark.parametrize("name", [*TWO_STEP_TYPES, "Q5_0", "MXFP4", "IQ3_S", "IQ2_XS", "IQ1_S"])
 def test_a_scale_beyond_f16_is_reported(tmp_path, name, factor):
     rows = random_rows(name, (4, 256), np.random.default_rng(0))
-    at, stored = min(HALVES[name], default=0), [144] if name == "MXFP4" else np.float16([factor]).view(np.uint8)
+    at, stored = min(F16_FACTORS[name], default=0), [144] if name == "MXFP4" else np.float16([factor]).view(np.uint8)
     rows[2, at : at + len(stored)] = stored
     with pytest.raises(StartupError, match="tensor w is damaged"):
         unpacked(tmp_path / "w", name, rows, (4, 256)).read()
@@ -108,9 +108,9 @@ def test_unpacking_works_in_pieces(tmp_path, name):
 def test_a_file_of_all_types_computes_what_its_dequantised_copy_does(tmp_path, family, sizes):
     """Q, K and V differ in type, as do gate, up and down, and the embedding and the output."""
     rng = np.random.default_rng(0)
-    mixed, copy = write_mixed(write_tiny_model(tmp_path, family, **WIDE, **sizes), rng, HALVES)
+    mixed, copy = write_mixed(write_tiny_model(tmp_path, family, **WIDE, **sizes), rng, F16_FACTORS)
     weights, floats, tokens = load(mixed).weights, load(copy).weights, rng.integers(0, VOCAB_SIZE, 40).tolist()
-    assert {matrix.tensor.type.name for matrix in weights.matrices.values()} - {"F32"} == HALVES.keys()
+    assert {matrix.tensor.type.name for matrix in weights.matrices.values()} - {"F32"} == F16_FACTORS.keys()
     assert error_of(logits_of(weights, tokens), logits_of(floats, tokens)) < TOLERANCES["q4_0"]
     assert weights_digest(weights) != weights_digest(floats)
 
