@@ -22,7 +22,7 @@ from warmslot.scheduler.status import SlotStatus
 
 
 class SchedulerActor(Watched):
-    """It waits for no other actor. A method that can start requests returns their placements."""
+    """The scheduler waits for no other actor. A method that can start requests returns their placements."""
 
     def __init__(self, scheduler_epoch: int, slots: int, min_similarity: float, has_disk_tier: bool) -> None:
         slow_ray_timers()

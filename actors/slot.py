@@ -30,7 +30,7 @@ class SlotSettings(NamedTuple):
 
 
 class SlotActor(Watched):
-    """Its methods never wait, so one request can end and the next begin between the same two steps."""
+    """A slot's methods never wait, so one request can end and the next begin between the same two steps."""
 
     def __init__(self, sender: Sender, device: "ActorHandle[DeviceActor]", settings: SlotSettings) -> None:
         """The slot's id counts within its replica."""

@@ -75,7 +75,7 @@ class Runtime:
 
     supervisor: "Supervisor"
     settings: DeviceSettings  # with the device chosen
-    limits: EngineLimits  # of one replica
+    limits: EngineLimits  # the limits of one replica
     cache_info: KvCacheInfo
 
     def __init__(self, driver: Driver) -> None:

@@ -76,15 +76,15 @@ class Supervisor:
         vocabulary: Vocabulary | None,
         listener: Listener,
     ) -> None:
-        """It blocks until Ray has registered the scheduler."""
+        """Blocks until Ray has registered the scheduler."""
         self.token_server, self.settings, self.vocabulary = token_server, settings, vocabulary
         self.actors, self.may_download = ActorPool(driver, settings, listener.fail), may_download(settings)
         self.replicas: list[Replica] = []
         self._driver, self._listener, self._cluster = driver, listener, settings.cluster
         self._hf_token = hub_token(settings) if self.may_download else ""  # for the devices alone
         self._lone_device_config: Callable[[], DeviceConfig] | None = None
-        self._context_tokens = 0  # of the first replica, which the others must match; 0 until it is known
-        self._cache_info: KvCacheInfo | None = None  # of the first replica to load
+        self._context_tokens = 0  # the first replica's context, which the others must match; 0 until it is known
+        self._cache_info: KvCacheInfo | None = None  # what the first replica to load has reported
         self._has_started = self._is_closing = False
         self._scheduler_epoch = 0
         self._share_bytes: dict[str, int] = {}  # each replica's part of a node's memory, by the node's id

@@ -68,7 +68,7 @@ class PrefixCache:
         return node is not None
 
     def load_checkpoint(self, namespace: bytes, key: CheckpointKey, blobs: Sequence[KvBlob], origin: Origin) -> bool:
-        """Like `load_page`. `blobs` are the KV of the tokens after the last full page, and the state."""
+        """Works like `load_page`. `blobs` are the KV of the tokens after the last full page, and the state."""
         assert self.checkpoints
         rows, blob = blobs
         if len(blob) != (expected_bytes := self.kv.state_blob_bytes(key.position)):

@@ -7,8 +7,8 @@ class Lease(NamedTuple):
     """Of two leases on one slot, the greater is the newer."""
 
     slot_id: int
-    incarnation: int  # of the slot's actor
-    counter: int  # one for each request
+    incarnation: int  # how many actors the slot has had before this one
+    counter: int  # one for each request and slot action
 
 
 class StaleLeaseError(Exception):

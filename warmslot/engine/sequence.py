@@ -106,7 +106,7 @@ class ActiveSequence:
 
     @property
     def pending_tokens(self) -> int:
-        """It has none once the last step is in flight, or the last before a context shift."""
+        """No token is pending once the last step is in flight, or the last before a context shift."""
         goes_on = self.length < self._context_tokens and self.length + self.dropped_tokens < self._limit
         return self.length - self.position if goes_on else 0
 

@@ -21,7 +21,7 @@ class QueuedRequest(NamedTuple):
     slot_file: Path | None = None  # a file to restore the prompt's pages from
     plan: ReusePlan = ReusePlan()  # made when the request is placed
     dead_slots: int = 0  # how many slots have died after it was placed in them and before they began it
-    has_waited: bool = False  # for the replica that has its prefix
+    has_waited: bool = False  # it has already waited for the replica that has its prefix
 
     @property
     def id(self) -> int:

@@ -15,7 +15,7 @@ from warmslot.kernels.paging import PAGE_TOKENS
 log = logging.getLogger("warmslot.engine")
 
 TRAIL_COPIES = 4
-"""They span a reply's lead over its reader, and one more step for the tokens that its client has not seen."""
+"""This many copies span a reply's lead over its reader, and one step more for tokens that its client has not seen."""
 
 UNKNOWN = -1
 
