@@ -74,8 +74,10 @@ def photos():
         (lambda: [[]] * 600_000, 1),
         (lambda: [10**3999] * 600, 1),
         (lambda: "a" * json_reader.MAX_IN_PROCESS_COST, 1),
+        (lambda: "\n" * 2**22, 1),
+        (lambda: "日" * 3 * 2**20, 1),
     ],
-    ids=["photos", "a long chat", "many values", "long numbers", "a huge string"],
+    ids=["photos", "a long chat", "many values", "long numbers", "a huge string", "many escapes", "non-ASCII text"],
 )
 def test_only_a_costly_body_starts_a_process(make, children, monkeypatch):
     started, start = [], subprocess.Popen

@@ -14,7 +14,8 @@ MAX_JSON_VALUES = 2**21  # counted by commas and opening brackets
 SMALL_BYTES = 2**21  # a body up to this size is decoded without a look at its cost
 MAX_IN_PROCESS_COST = 2**25
 
-# The cost of a body bounds the time that msgspec takes for it. The unit is the worst cost of one byte of a string.
+# Costs estimate msgspec's time. The unit is one byte of ASCII without escapes, such as a photo in base64.
+_TEXT_BYTE_COST = 6  # text with escapes or other characters is converted, not just copied
 _VALUE_COST = 128
 _LONG_DIGITS, _LONG_DIGITS_COST = b"0" * 16, 4096  # converting a long number takes far more than linear time
 _BYTE_CLASSES = bytes.maketrans(b"[{123456789", b",,000000000")
@@ -59,13 +60,14 @@ def read(data: bytes | bytearray, value_type: Any = Any) -> Any:
 
 
 def _is_cheap(data: bytes | bytearray) -> bool:
-    """Adds up the body's cost in slices, between which other threads run. It also checks all of the UTF-8."""
-    cost, utf8 = len(data), codecs.getincrementaldecoder("utf-8")()
+    """Adds up the body's costs in slices, between which other threads run. It also checks all of the UTF-8."""
+    bytes_cost, values_cost, utf8 = 0, 0, codecs.getincrementaldecoder("utf-8")()
     for start in range(0, len(data), _SLICE_BYTES):
         utf8.decode(piece := data[start : start + _SLICE_BYTES])  # msgspec does not check the fields that it skips
+        bytes_cost += len(piece) * (1 if piece.isascii() and b"\\" not in piece else _TEXT_BYTE_COST)
         classes = piece.translate(_BYTE_CLASSES)
-        cost += _VALUE_COST * classes.count(b",") + _LONG_DIGITS_COST * classes.count(_LONG_DIGITS)
-        if cost > MAX_IN_PROCESS_COST:
+        values_cost += _VALUE_COST * classes.count(b",") + _LONG_DIGITS_COST * classes.count(_LONG_DIGITS)
+        if max(bytes_cost, values_cost) > MAX_IN_PROCESS_COST:  # not their sum, as commas in text count in both
             return False
     return True
 
