@@ -1,7 +1,6 @@
 """Steps that the chat dialects share on their way to a `Conversation`."""
 
 import base64
-import io
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Annotated, Any, Literal, TypeVar
@@ -44,11 +43,12 @@ def file_text(name: object, data: object) -> str | None:
         return None
     try:
         content = base64.b64decode(data.partition(",")[2] if data.startswith("data:") else data)
-        text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
+        text = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
     except ValueError:
         return None
     if not content or "\0" in text or text.startswith("%PDF-"):
         return None
+    text = text.replace("\r\n", "\n")
     return f"{name}\n{text}" if name and isinstance(name, str) else text
 
 

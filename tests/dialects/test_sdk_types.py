@@ -13,6 +13,7 @@ from tests.dialects.conftest import CONTEXT_TOKENS
 from tests.dialects.sdk_examples import examples, fields, with_distinct_names
 from tests.dialects.test_chat import streamed
 from tests.families import READ, READ_CALL
+from warmslot.api.dialects.translation import file_text
 
 USER = {"role": "user", "content": "Fix it."}
 ROUTES = {
@@ -121,8 +122,8 @@ def test_a_negative_seed_is_a_seed(server):
     assert first == again != other
 
 
-@pytest.mark.parametrize("content", [b"one\ntw\xc3\xb6", b"\xef\xbb\xbfone\r\ntw\xc3\xb6"])
-def test_an_inline_text_file_is_read_and_a_file_that_is_not_utf8_text_is_refused(server, gpt, content):
+@pytest.mark.parametrize("content", [b"one\ntw\xc3\xb6", b"\xef\xbb\xbfone\r\ntw\xc3\xb6", "one\ntwö".encode("utf-16")])
+def test_an_inline_text_file_is_read_and_any_other_file_is_refused(server, gpt, content):
     def file(data):
         return {"filename": "a.txt", "file_data": f"data:text/plain;base64,{base64.b64encode(data).decode()}"}
 
@@ -131,7 +132,7 @@ def test_an_inline_text_file_is_read_and_a_file_that_is_not_utf8_text_is_refused
     messages = [USER | {"content": [{"type": "file", "file": file(content)}]}]
     assert server.json("/prompt") == server.json("/apply-template", {"messages": messages})["prompt"]
     assert "user\na.txt\none\ntwö<|im_end|>" in server.json("/prompt")
-    for other in (b"%PDF-1.7", "one\ntwö".encode("utf-16")):
+    for other in (b"%PDF-1.7", "one\ntwö".encode("latin-1")):
         with pytest.raises(openai.BadRequestError, match="input_file"):
             gpt.responses.create(model="any", input=[USER | {"content": [{"type": "input_file"} | file(other)]}])
 
@@ -206,3 +207,7 @@ def test_context_management_is_reported_as_ignored(gpt, claude):
         model="a", max_tokens=0, messages=[USER], context_management=asked
     ).warnings
     assert warning.endswith("server: context_management (clear_tool_uses_20250919)")
+
+
+def test_a_lone_carriage_return_in_a_text_file_stays():
+    assert file_text(None, base64.b64encode(b"a\rb\r\nc").decode()) == "a\rb\nc"
