@@ -45,8 +45,7 @@ class NativeWriter(ResponseWriter):
         return data
 
     def whole(self) -> object:
-        results = (choice.merged() for choice in self.choices)
-        finals = [self._final(result, "\n" in result.text) for result in results]
+        finals = [self._final(result, "\n" in result.text) for result in self.results()]
         return finals if len(finals) > 1 else finals[0]
 
     def _partial(self, event: Event) -> dict[str, Any]:

@@ -39,8 +39,7 @@ class OpenAIWriter(ResponseWriter):
         return {"text": result.text}
 
     def whole(self) -> dict[str, Any]:
-        results = (choice.merged() for choice in self.choices)
-        choices = [self._choice(result, self.whole_fields(result), result.finish) for result in results]
+        choices = [self._choice(result, self.whole_fields(result), result.finish) for result in self.results()]
         return self._with_totals(choices)
 
     def finish_reason(self, choice: Choice, finish: str | None) -> str | None:

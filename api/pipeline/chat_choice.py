@@ -14,7 +14,7 @@ from warmslot.requests import EngineOutput, EngineRequest
 class ChatChoice(Choice):
     def __init__(self, index: int, request: EngineRequest, chat: ChatRequest, is_named: Callable[[str], bool]) -> None:
         renderer, conversation = chat.app.renderer, chat.conversation
-        super().__init__(index, request, chat.body, chat.app.model.tokenizer)
+        super().__init__(index, request, chat.body.stop_strings, chat.app.model.tokenizer, echo="")
         self.reply_id = new_reply_id() if index else chat.id
         self.shown_tokens = frozenset(renderer.markup_tokens(conversation).values())
         self.parser = ReplyParser(
@@ -34,8 +34,8 @@ class ChatChoice(Choice):
     def counts(self) -> dict[str, int]:
         return super().counts() | {"calls": len(self.parser.parts.calls)}
 
-    def _event(self, output: EngineOutput) -> Event:
-        event, parser = super()._event(output), self.parser
+    def advance(self, output: EngineOutput) -> Event:
+        event, parser = super().advance(output), self.parser
         if not event.tokens and not event.finish:
             return event
         if output.token in self.shown_tokens and event.finish != "eos":
@@ -62,7 +62,7 @@ class ChatChoice(Choice):
             is_whole = finish in ("eos", "call")  # otherwise it may have left markup open
             generated = chat.rendered.reply_prefix + self._escaped(self.parser.generated) if is_whole else None
             images_allow_it = not self.request.images or chat.app.settings.disk.saves_images
-            on_disk = self._body.store is not False and images_allow_it
+            on_disk = chat.body.store is not False and images_allow_it
             reply = StoredReply(generated, content, reasoning, calls)
             chat.app.replies.put(chat.tenant, self.reply_id, reply, on_disk=on_disk)
 

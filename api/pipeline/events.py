@@ -4,7 +4,6 @@ from array import array
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from warmslot.api.pipeline.fields import GenerationFields
 from warmslot.chat.parts import Delta
 from warmslot.requests import EngineOutput, EngineRequest, Finish
 from warmslot.text.detokenizer import IncrementalDetokenizer
@@ -32,41 +31,25 @@ class Event(NamedTuple):
 
 
 class Choice:
-    """The reply to one engine request so far. The writers and the trace read the reply from here."""
+    """The reply to one engine request so far. The writers and the trace read its counts and timings from here."""
 
     latest: EngineOutput  # set before its first event
     shown_tokens: frozenset[int] = frozenset()  # control tokens that count as text
 
-    def __init__(
-        self, index: int, request: EngineRequest, body: GenerationFields, tokenizer: Tokenizer, echo: str = ""
-    ) -> None:
+    def __init__(self, index: int, request: EngineRequest, stop: Sequence[str], vocab: Tokenizer, echo: str) -> None:
         self.index = index
         self.request = request
         self.decoded_tokens = 0
         self.token_ids = array("i")  # the sampled tokens, up to the first context shift
-        self.events: list[Event] = []  # kept only if the response is not streamed
         self.cache_fields: dict[str, Any] = {}  # the trace fills this in after prefill
-        self.text = IncrementalDetokenizer(body.stop_strings)
-        self._body = body
+        self.text = IncrementalDetokenizer(stop)
         self._reported_tokens = -1
         self._unsent_echo = echo
         self._echo_chars = len(echo)
-        self._piece = tokenizer.piece
+        self._piece = vocab.piece
 
     def advance(self, output: EngineOutput) -> Event:
         self.latest = output
-        event = self._event(output)
-        if not self._body.stream:
-            self.events.append(event)
-        return event
-
-    def merged(self) -> Event:
-        """Returns the whole of an unstreamed reply as one event."""
-        tokens = [token for event in self.events for token in event.tokens]
-        deltas = [delta for event in self.events for delta in event.deltas]
-        return Event(self, "".join(event.text for event in self.events), tokens, self.events[-1].finish, deltas)
-
-    def _event(self, output: EngineOutput) -> Event:
         token, finish = output.token, output.finish
         if token is None:
             if finish is None:
@@ -118,6 +101,13 @@ class Choice:
         rates = _rates("predicted", self.decoded_tokens, self.decoded_tokens - 1, latest.predicted_ms)
         drafts = {"draft_n": latest.drafted_tokens, "draft_n_accepted": latest.accepted_tokens}
         return rates | drafts if latest.drafted_tokens else rates
+
+
+def merged(events: Sequence[Event]) -> Event:
+    """Returns all the events of one choice as one."""
+    tokens = [token for event in events for token in event.tokens]
+    deltas = [delta for event in events for delta in event.deltas]
+    return Event(events[-1].choice, "".join(event.text for event in events), tokens, events[-1].finish, deltas)
 
 
 def _rates(phase: str, tokens: int, timed_tokens: int, time_ms: float) -> dict[str, Any]:

@@ -75,7 +75,7 @@ async def count_tokens(dialect: Dialect[Any], fields: dict[str, str], app: AppSt
 
 
 async def _stream(outputs: OutputStream, writer: ResponseWriter, ctx: RequestContext, trace: RequestTrace) -> None:
-    """Turns each output into an event of its choice, and sends that at once if the response is streamed."""
+    """Turns each output into an event of its choice, which is sent at once or kept for an unstreamed response."""
     choices, logprobs = {choice.request.id: choice for choice in writer.choices}, 0
     try:
         async for output in outputs:
@@ -85,7 +85,9 @@ async def _stream(outputs: OutputStream, writer: ResponseWriter, ctx: RequestCon
                 outputs.stop(output.request_id)
             if writer.body.stream:
                 await ctx.send_events(writer.chunks(event), more_ready=outputs.ready())
-            elif (logprobs := logprobs + len(output.top)) > MAX_UNSTREAMED_LOGPROBS:
+                continue
+            writer.events[event.choice].append(event)
+            if (logprobs := logprobs + len(output.top)) > MAX_UNSTREAMED_LOGPROBS:
                 raise InvalidRequestError(
                     f"the answer would hold over {MAX_UNSTREAMED_LOGPROBS} top logprobs: ask for fewer, or set stream"
                 )

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from warmslot.api.http.errors import ApiError
 from warmslot.api.monitoring.explaining import in_words
 from warmslot.api.pipeline.chat_choice import ChatChoice
 from warmslot.api.pipeline.chats import ChatRequest
-from warmslot.api.pipeline.events import Choice, Event, Sampled
+from warmslot.api.pipeline.events import Choice, Event, Sampled, merged
 from warmslot.api.pipeline.request import GenerationRequest
 from warmslot.requests import EngineRequest
 
@@ -23,13 +24,19 @@ class ResponseWriter(ABC):
     def __init__(self, request: GenerationRequest) -> None:
         self.app, self.request, self.body = request.app, request, request.body
         self.choices: list[Choice] = []
+        # A choice does not hold its own events, which refer to it: the cycle would keep them until a full collection.
+        self.events: dict[Choice, list[Event]] = defaultdict(list)  # kept only if the response is not streamed
         self.has_logprobs = request.body.top_logprobs_wanted() is not None
         self.top_key = "top_probs" if request.body.post_sampling_probs else "top_logprobs"
 
     def add_choices(self, requests: list[EngineRequest]) -> None:
         for index, request in enumerate(requests):
             echo = self.request.prompts[index // self.body.choices_per_prompt].echo
-            self.choices.append(Choice(index, request, self.body, self.app.model.tokenizer, echo))
+            self.choices.append(Choice(index, request, self.body.stop_strings, self.app.model.tokenizer, echo))
+
+    def results(self) -> list[Event]:
+        """Returns each choice's whole reply as one event."""
+        return [merged(self.events[choice]) for choice in self.choices]
 
     @abstractmethod
     def chunks(self, event: Event) -> bytes:
@@ -111,7 +118,8 @@ class ChatWriter(ResponseWriter):
     def add_choices(self, requests: list[EngineRequest]) -> None:
         self.choices += [ChatChoice(index, each, self.request, self.is_named) for index, each in enumerate(requests)]
 
-    def is_named(self, reasoning: str) -> bool:
+    @staticmethod
+    def is_named(reasoning: str) -> bool:
         """Says whether a reply without tool calls has an id that the client can send back."""
         return False
 

@@ -1,7 +1,10 @@
 """What requests become, where no answer would show it."""
 
+import gc
 import itertools
+import weakref
 from types import SimpleNamespace
+from unittest.mock import AsyncMock, MagicMock
 
 import msgspec
 import pytest
@@ -10,9 +13,8 @@ from warmslot.api.app_state import AppState
 from warmslot.api.dialects.chat import ChatCompletionsWriter
 from warmslot.api.dialects.chat_body import ChatBody, to_request
 from warmslot.api.http.tenants import accepted_key, tenant_of
-from warmslot.api.pipeline.request import (
-    MAX_UNSTREAMED_SHIFTED_TOKENS,
-)
+from warmslot.api.pipeline.generation import _stream
+from warmslot.api.pipeline.request import MAX_UNSTREAMED_SHIFTED_TOKENS
 from warmslot.kernels.interface import EngineLimits
 from warmslot.loading.model import open_model
 from warmslot.requests import ContextShift, EngineOutput
@@ -88,14 +90,28 @@ async def test_a_prompt_is_not_called_cached_because_a_later_choice_computed_it(
     assert ((timings := writer.measures()["timings"])["cache_n"], timings["prompt_n"]) == (1, 4)
 
 
-@pytest.mark.parametrize("stream", [False, True])
-async def test_only_an_unstreamed_choice_keeps_its_events(tiny_model, stream):
-    writer = writer_for(tiny_model, {"stream": stream})
+async def answered(writer):
+    """Takes the writer's one choice through two tokens."""
     writer.add_choices(await writer.request.engine_requests())
-    (choice,) = writer.choices
-    for token, finish in ((70, None), (71, "limit")):
-        choice.advance(EngineOutput(choice.request.id, 0, 0, 5, 1.0, 0.0, token, None, (), finish))
-    assert (list(choice.token_ids), len(choice.events)) == ([70, 71], 0 if stream else 2)
+    outputs, ctx = MagicMock(), SimpleNamespace(send_events=AsyncMock(), interruption=None)
+    outputs.__aiter__.return_value = [
+        EngineOutput(0, 0, 0, 5, 1.0, 0.0, token, None, (), finish) for token, finish in ((70, None), (71, "limit"))
+    ]
+    await _stream(outputs, writer, ctx, SimpleNamespace(record=lambda event: None))
+    return writer.choices[0]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_only_an_unstreamed_response_keeps_its_events(tiny_model, stream):
+    choice = await answered(writer := writer_for(tiny_model, {"stream": stream}))
+    assert (list(choice.token_ids), len(writer.events[choice])) == ([70, 71], 0 if stream else 2)
+
+
+async def test_an_unstreamed_reply_is_freed_without_the_collector(tiny_model, request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    choice = weakref.ref(await answered(writer_for(tiny_model, {})))
+    assert choice() is None
 
 
 def test_no_two_pairs_of_key_and_salt_are_one_tenant():

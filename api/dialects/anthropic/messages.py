@@ -46,7 +46,8 @@ class MessagesWriter(ChatWriter):
         self._omits_thinking = bool(self.body.thinking and self.body.thinking.display == "omitted")
         self._has_started = False
 
-    def is_named(self, reasoning: str) -> bool:
+    @staticmethod
+    def is_named(reasoning: str) -> bool:
         """A thinking block's signature carries the id."""
         return bool(reasoning)
 
@@ -65,7 +66,7 @@ class MessagesWriter(ChatWriter):
         return data
 
     def whole(self) -> object:
-        for _ in self._events(result := self.choices[0].merged()):
+        for _ in self._events(result := self.results()[0]):
             pass  # they fill in the blocks
         return self._message(result) | self.measures()
 

@@ -65,7 +65,8 @@ class ResponsesWriter(ChatWriter):
             "truncation": body.truncation or "disabled",
         }
 
-    def is_named(self, reasoning: str) -> bool:
+    @staticmethod
+    def is_named(reasoning: str) -> bool:
         return True
 
     def chunks(self, event: Event) -> bytes:
@@ -81,7 +82,7 @@ class ResponsesWriter(ChatWriter):
         return data
 
     def whole(self) -> object:
-        events = self.choices[0].events  # not merged, since each text takes the logprobs of its own tokens
+        events = self.events[self.choices[0]]  # not merged, since each text takes the logprobs of its own tokens
         for _ in itertools.chain.from_iterable(map(self._events, events)):
             pass  # they fill in the output items
         return self._finished(events[-1])
