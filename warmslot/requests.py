@@ -10,8 +10,8 @@ MAX_INT32 = 2**31 - 1
 MAX_SEED = 2**63 - 1
 MAX_FLOAT = 1e30  # leaves float32 room for sums of such values
 
-_COUNT, _COUNT_OR_ALL = (0, MAX_INT32), (-1, MAX_INT32)
-_REAL, _NOT_NEGATIVE, _DIVISOR = (-MAX_FLOAT, MAX_FLOAT), (0, MAX_FLOAT), (1e-6, MAX_FLOAT)
+_COUNT, _LENGTH = (0, MAX_INT32), (-1, MAX_INT32)  # a length of -1 means all
+_REAL, _UNSIGNED, _DIVISOR = (-MAX_FLOAT, MAX_FLOAT), (0, MAX_FLOAT), (1e-6, MAX_FLOAT)
 
 Finish = Literal["eos", "limit", "context", "halted"]
 """A sequence ends on a stop token, at `max_tokens`, with a full context, or when its receiver hangs up."""
@@ -26,9 +26,26 @@ SOURCES: tuple[Source, ...] = get_args(Source)
 Pooling = Literal["none", "mean", "cls", "last"]
 
 
-def _option(default: float, bounds: tuple[float, float] | None, flag: str = "", help: str = "") -> Any:
-    """Declares a sampling option, from which its request field and its flag are derived. `flag` is a `Flag.spec`."""
-    return field(default=default, metadata={"bounds": bounds, "flag": flag, "help": help})
+def _option(default: float, bounds: tuple[float, float] | None, flag: str = "", help: str = "", key: str = "") -> Any:
+    """Declares an option with its flag (a `Flag.spec`) and its request field, whose JSON `key` defaults to its name."""
+    return field(default=default, metadata={"bounds": bounds, "flag": flag, "help": help, "key": key})
+
+
+@dataclass(frozen=True)
+class CacheOptions:
+    """The options, besides those of sampling, whose default a flag sets and a request may override."""
+
+    cache_prompt: bool = _option(True, None, "--cache-prompt !--no-cache-prompt $", "reuse cached prefixes")
+    cache_reuse: int = _option(
+        0,
+        _COUNT,
+        "--cache-reuse N $",
+        "shift runs of N or more tokens into place after an edit; not exact (default: {}, off)",
+        key="n_cache_reuse",
+    )
+    keep_tokens: int = _option(
+        0, _LENGTH, "--keep N", "first tokens that a shift keeps; -1 is the whole prompt", "n_keep"
+    )
 
 
 @dataclass(frozen=True)
@@ -37,10 +54,10 @@ class SamplingParams:
 
     # The front end draws the random seed, so that of an `EngineRequest` is never negative.
     seed: int = _option(-1, (-MAX_SEED - 1, MAX_SEED), "-s --seed N", "seed; -1 draws one for each request")
-    temperature: float = _option(0.8, _NOT_NEGATIVE, "--temp --temperature X $TEMPERATURE", "temperature; 0 is greedy")
-    dynatemp_range: float = _option(0.0, _NOT_NEGATIVE, "--dynatemp-range X", "how far entropy moves the temperature")
-    dynatemp_exponent: float = _option(1.0, _NOT_NEGATIVE, "--dynatemp-exp X", "exponent of that entropy")
-    top_k: int = _option(40, _COUNT_OR_ALL, "--top-k N $", "keep the N likeliest tokens; 0 is off")
+    temperature: float = _option(0.8, _UNSIGNED, "--temp --temperature X $TEMPERATURE", "temperature; 0 is greedy")
+    dynatemp_range: float = _option(0.0, _UNSIGNED, "--dynatemp-range X", "how far entropy moves the temperature")
+    dynatemp_exponent: float = _option(1.0, _UNSIGNED, "--dynatemp-exp X", "exponent of that entropy")
+    top_k: int = _option(40, _LENGTH, "--top-k N $", "keep the N likeliest tokens; 0 is off")
     top_p: float = _option(0.95, (0, 1), "--top-p X $", "keep this much probability; 1 is off")
     min_p: float = _option(0.05, (0, 1), "--min-p X $", "keep tokens at least this share as likely as the best")
     typical_p: float = _option(1.0, (0, 1), "--typical --typical-p X", "locally typical sampling; 1 is off")
@@ -50,26 +67,22 @@ class SamplingParams:
     xtc_probability: float = _option(0.0, (0, 1), "--xtc-probability X", "chance of excluding the top choices")
     xtc_threshold: float = _option(0.1, (0, 1), "--xtc-threshold X", "probability that makes a token a top choice")
     min_keep: int = _option(0, _COUNT)
-    repeat_last_n: int = _option(
-        64, _COUNT_OR_ALL, "--repeat-last-n N", "tokens that penalties look back on; -1 is all"
-    )
+    repeat_last_n: int = _option(64, _LENGTH, "--repeat-last-n N", "tokens that penalties look back on; -1 is all")
     repeat_penalty: float = _option(1.0, _DIVISOR, "--repeat-penalty X $", "scales the logits of seen tokens; 1 is off")
     presence_penalty: float = _option(0.0, _REAL, "--presence-penalty X $", "subtracted once from a seen token")
     frequency_penalty: float = _option(
         0.0, _REAL, "--frequency-penalty X $", "subtracted for each time a token was seen"
     )
     dry_multiplier: float = _option(
-        0.0, _NOT_NEGATIVE, "--dry-multiplier X", "penalty for repeated sequences (DRY); 0 is off"
+        0.0, _UNSIGNED, "--dry-multiplier X", "penalty for repeated sequences (DRY); 0 is off"
     )
-    dry_base: float = _option(1.75, _NOT_NEGATIVE, "--dry-base X", "its growth with each token of the repeat")
+    dry_base: float = _option(1.75, _UNSIGNED, "--dry-base X", "its growth with each token of the repeat")
     dry_allowed_length: int = _option(2, _COUNT, "--dry-allowed-length N", "length of a repeat that goes free")
-    dry_penalty_last_n: int = _option(
-        64, _COUNT_OR_ALL, "--dry-penalty-last-n N", "tokens that DRY looks back on; -1 is all"
-    )
+    dry_penalty_last_n: int = _option(64, _LENGTH, "--dry-penalty-last-n N", "tokens that DRY looks back on; -1 is all")
     dry_sequence_breakers: tuple[str, ...] = ("\n", ":", '"', "*")
     mirostat: int = _option(0, (0, 2), "--mirostat N", "Mirostat version 1 or 2; 0 is off")
-    mirostat_tau: float = _option(5.0, _NOT_NEGATIVE, "--mirostat-ent X", "its target entropy")
-    mirostat_eta: float = _option(0.1, _NOT_NEGATIVE, "--mirostat-lr X", "its learning rate")
+    mirostat_tau: float = _option(5.0, _UNSIGNED, "--mirostat-ent X", "its target entropy")
+    mirostat_eta: float = _option(0.1, _UNSIGNED, "--mirostat-lr X", "its learning rate")
     adaptive_target: float = _option(
         -1.0,
         (-MAX_FLOAT, 1),

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, Literal, NamedTuple, Self
 
 from warmslot.kernels.kv_format import KvFormat
+from warmslot.requests import CacheOptions
 
 ReasoningFormat = Literal["auto", "none", "deepseek", "deepseek-legacy"]
 Drafter = Literal["ngram-simple", "draft-simple", "draft-mtp"]
@@ -160,15 +161,12 @@ class ChatSettings:
 
 
 @dataclass(frozen=True)
-class RequestDefaults:
+class RequestDefaults(CacheOptions):
     max_tokens: int = -1
     sampling: dict[str, Any] = field(default_factory=dict)  # the fields of `SamplingParams` that were given
     grammar: str = ""  # GBNF, for the requests that bring no constraint
     json_schema: dict[str, Any] | None = None  # a schema for those requests, in place of a grammar
-    cache_prompt: bool = True
-    cache_reuse: int = 0
     context_shift: bool = False
-    keep_tokens: int = 0  # the first tokens that a context shift keeps; -1: the whole prompt
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from warmslot.api.http.context import sse
 from warmslot.api.pipeline.events import Choice, Event
 from warmslot.api.pipeline.generation import Dialect
 from warmslot.api.pipeline.prompts import TextCompletionFields
-from warmslot.api.pipeline.request import GenerationRequest, first_given
+from warmslot.api.pipeline.request import GenerationRequest
 from warmslot.api.pipeline.response_writer import ResponseWriter
 from warmslot.api.pipeline.sampling import generation_settings
 
@@ -75,7 +75,7 @@ class NativeWriter(ResponseWriter):
             | {
                 "stop": body.stop_strings,
                 "stream": bool(body.stream),
-                "n_keep": first_given(body.n_keep, default=self.app.settings.defaults.keep_tokens),
+                "n_keep": self.request.cache_options.keep_tokens,
                 "n_discard": body.n_discard or 0,
                 "n_probs": choice.request.top_logprobs or 0,
                 "post_sampling_probs": choice.request.post_sampling,

@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from warmslot.api.http.errors import unsupported
 from warmslot.api.http.tenants import Salt
-from warmslot.api.pipeline.sampling import Count, CountOrAll, SamplingFields
+from warmslot.api.pipeline.sampling import Count, CountOrAll, OptionFields
 from warmslot.requests import MAX_TOP_LOGPROBS
 
 MAX_CHOICES = 128  # the most for one request: its prompts times `n`
@@ -33,7 +33,7 @@ class ResponseFormat(msgspec.Struct):
     json_schema: JsonSchemaFormat | None = None
 
 
-class GenerationFields(SamplingFields, kw_only=True):
+class GenerationFields(OptionFields, kw_only=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     n_predict: Length | None = None
@@ -43,10 +43,7 @@ class GenerationFields(SamplingFields, kw_only=True):
     n: _ChoiceCount | None = None
     stop: _StopString | Annotated[list[_StopString], Meta(max_length=256)] | None = None
     id_slot: CountOrAll | None = None
-    cache_prompt: bool | None = None
     cache_salt: Salt | None = None
-    n_cache_reuse: Count | None = None
-    n_keep: CountOrAll | None = None
     n_discard: Count | None = None
     n_probs: TopCount | None = None
     post_sampling_probs: bool | None = None

@@ -4,25 +4,24 @@ import asyncio
 import secrets
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Self, TypeVar
+from functools import cached_property
+from typing import Self
 
 from warmslot.api.app_state import AppState
 from warmslot.api.pipeline.fields import MAX_CHOICES, GenerationFields
 from warmslot.api.pipeline.prompts import Prompt, TextCompletionFields, split_prompts
-from warmslot.api.pipeline.sampling import MAX_BIASES, given_sampling
+from warmslot.api.pipeline.sampling import MAX_BIASES, given_options, given_sampling
 from warmslot.chat.replay import new_reply_id
 from warmslot.errors import InvalidRequestError
-from warmslot.requests import MAX_INT32, MAX_SEED, ContextShift, EngineRequest, SamplingParams
+from warmslot.requests import MAX_INT32, MAX_SEED, CacheOptions, ContextShift, EngineRequest, SamplingParams
 
 MAX_UNSTREAMED_SHIFTED_TOKENS = 2**20  # for one choice, which is held in memory and has no full context to end it
 _UNTIL_CONTEXT_IS_FULL = -2  # a value of -n
 
-Value = TypeVar("Value")
-
 
 @dataclass(frozen=True)
 class GenerationRequest:
-    """A request with text prompts; `ChatRequest` extends it. Each option is read from `body` where it is used.
+    """A request with text prompts; `ChatRequest` extends it. Its options are read where they are used.
 
     `render` and `tokenise` each return a copy that is one step further.
     """
@@ -34,6 +33,10 @@ class GenerationRequest:
     id: str = field(default_factory=new_reply_id)  # identifies the request in the response, the log and the trace
     prompts: Sequence[Prompt] = ()  # set by `tokenise`; each image is still one placeholder token
     sampling: SamplingParams = field(default_factory=SamplingParams)  # set by `tokenise`, as a bias may name text
+
+    @cached_property
+    def cache_options(self) -> CacheOptions:
+        return replace(self.app.settings.defaults, **given_options(self.body, CacheOptions))
 
     def render(self) -> Self:
         return self
@@ -55,16 +58,14 @@ class GenerationRequest:
     async def engine_requests(self) -> list[EngineRequest]:
         """Returns one engine request for each choice, prompt by prompt. Choice i samples with the seed plus i."""
         app, body, sampling, prompts = self.app, self.body, self.sampling, await self._completed_prompts()
-        defaults, tokenizer = app.settings.defaults, app.model.tokenizer
+        cache, tokenizer = self.cache_options, app.model.tokenizer
         if grammar := prompts[0].grammar:  # all prompts have the same one
             await app.constraints.check(grammar)
         uses_dry = sampling.dry_multiplier and sampling.dry_penalty_last_n and "dry" in sampling.samplers
         breakers = await asyncio.to_thread(app.breakers.sequences, sampling.dry_sequence_breakers) if uses_dry else ()
         seed = sampling.seed if sampling.seed >= 0 else secrets.randbits(31)
         max_tokens, shifts_context = self._length()
-        cache_prompt = first_given(body.cache_prompt, default=defaults.cache_prompt)
-        cache_reuse = first_given(body.n_cache_reuse, default=defaults.cache_reuse)
-        reuses_chunks = cache_reuse > 0 and app.grants_shift() and cache_prompt
+        reuses_chunks = cache.cache_reuse > 0 and app.grants_shift() and cache.cache_prompt
         return [
             EngineRequest(
                 id=app.runtime.new_request_id(),
@@ -75,18 +76,18 @@ class GenerationRequest:
                 dry_breakers=breakers,
                 top_logprobs=body.top_logprobs_wanted(),
                 post_sampling=bool(body.post_sampling_probs),
-                cache_prompt=cache_prompt,
+                cache_prompt=cache.cache_prompt,
                 slot_id=None if body.id_slot is None or body.id_slot < 0 else body.id_slot % app.runtime.slot_count,
                 tenant=self.tenant,
                 anchor_tokens=prompt.anchor_tokens,
                 # Nothing is shifted in a prompt with images: reused text would carry what it had read in another image.
-                cache_reuse=cache_reuse if reuses_chunks and not prompt.images else 0,
+                cache_reuse=cache.cache_reuse if reuses_chunks and not prompt.images else 0,
                 context_shift=self._context_shift(prompt) if shifts_context and not prompt.images else None,
                 grammar=prompt.grammar,
                 reasoning_budget=prompt.reasoning_budget,
                 images=prompt.images,
                 turn_ends=tokenizer.turn_ends,
-                max_draft_tokens=first_given(body.max_draft_tokens, default=-1),
+                max_draft_tokens=_first_given(body.max_draft_tokens),
             )
             for prompt in prompts
             for choice in range(body.choices_per_prompt)
@@ -107,7 +108,7 @@ class GenerationRequest:
 
     def _length(self) -> tuple[int, bool]:
         """Returns a request's `max_tokens`, and whether it goes on when its context is full."""
-        asked = first_given(self.body.n_predict, self.body.max_completion_tokens, self.body.max_tokens, default=-1)
+        asked = _first_given(self.body.n_predict, self.body.max_completion_tokens, self.body.max_tokens)
         max_tokens = self.app.settings.defaults.max_tokens if asked < 0 else min(asked, MAX_INT32)
         if not self.app.shifts_context or max_tokens == _UNTIL_CONTEXT_IS_FULL:
             return max(max_tokens, -1), False
@@ -117,10 +118,10 @@ class GenerationRequest:
 
     def _context_shift(self, prompt: Prompt) -> ContextShift:
         """Converts `n_keep`, which does not count BOS and is -1 for the whole prompt."""
-        asked = first_given(self.body.n_keep, default=self.app.settings.defaults.keep_tokens)
+        asked = self.cache_options.keep_tokens
         keep_tokens = len(prompt.tokens) if asked < 0 else asked
         return ContextShift(keep_tokens + len(self.app.model.tokenizer.prefix), self.body.n_discard or 0)
 
 
-def first_given(*values: Value | None, default: Value) -> Value:
-    return next((value for value in values if value is not None), default)
+def _first_given(*values: int | None) -> int:
+    return next((value for value in values if value is not None), -1)

@@ -1,4 +1,4 @@
-"""Validates and normalises the options that `SamplingParams` declares, for requests and flags alike."""
+"""Validates and normalises the options that `SamplingParams` and `CacheOptions` declare."""
 
 import dataclasses
 import math
@@ -11,7 +11,7 @@ from msgspec import Meta
 
 from warmslot.api.http.errors import validated
 from warmslot.errors import InvalidRequestError
-from warmslot.requests import MAX_FLOAT, MAX_INT32, MAX_SEED, SAMPLERS, SamplingParams
+from warmslot.requests import MAX_FLOAT, MAX_INT32, MAX_SEED, SAMPLERS, CacheOptions, SamplingParams
 
 MAX_BIASES = 2**17
 
@@ -49,29 +49,34 @@ _LIST_TYPES = {
 }
 
 
-def _request_field(option: dataclasses.Field[Any]) -> tuple[str, Any, None]:
+def _request_field(option: dataclasses.Field[Any]) -> tuple[str, Any, Any]:
     """Returns the name, type and default of an option's field in a request. None means that it was not given."""
     kind: Any = _LIST_TYPES.get(option.name, option.type)
     if bounds := option.metadata.get("bounds"):
         kind = Annotated[kind, Meta(ge=bounds[0], le=bounds[1])]
-    return option.name, kind | None, None
+    return option.name, kind | None, msgspec.field(default=None, name=option.metadata.get("key") or None)
 
 
-_FIELDS = [_request_field(option) for option in dataclasses.fields(SamplingParams)]
+_FIELDS = [_request_field(option) for option in dataclasses.fields(SamplingParams) + dataclasses.fields(CacheOptions)]
 if TYPE_CHECKING:  # mypy takes no computed base class
-    SamplingFields = msgspec.Struct
+    OptionFields = msgspec.Struct
 else:
-    SamplingFields = msgspec.defstruct("SamplingFields", _FIELDS, kw_only=True)
+    OptionFields = msgspec.defstruct("OptionFields", _FIELDS, kw_only=True)
+
+
+def given_options(fields: OptionFields, options: type) -> dict[str, Any]:
+    """Returns the values that a request gives for the fields of `options`."""
+    return {name: value for name in options.__annotations__ if (value := getattr(fields, name)) is not None}
 
 
 def check_sampling(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Validates options that come from flags, and returns them as `given_sampling` does."""
-    return given_sampling(validated(fields, SamplingFields))
+    return given_sampling(validated(fields, OptionFields))
 
 
-def given_sampling(fields: SamplingFields) -> dict[str, Any]:
+def given_sampling(fields: OptionFields) -> dict[str, Any]:
     """Returns the options that were given, as `SamplingParams` holds them, except that `logit_bias` may name text."""
-    given = {name: value for name, *_ in _FIELDS if (value := getattr(fields, name)) is not None}
+    given = given_options(fields, SamplingParams)
     if (seed := given.get("seed", -1)) == _RANDOM_SEED_UINT32:
         given["seed"] = -1
     elif seed < -1:  # OpenAI takes any 64-bit integer

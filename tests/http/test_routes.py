@@ -5,7 +5,7 @@ import math
 import pytest
 
 from tests.http.wire import HELLO, SMOL, post, response, stream
-from warmslot.api.pipeline.sampling import SamplingFields
+from warmslot.api.pipeline.sampling import OptionFields
 from warmslot.requests import SamplingParams
 
 COUNTING = {"prompt": "1, 2, 3, 4,", "temperature": 0, "n_predict": 3}
@@ -13,7 +13,8 @@ COUNTING_TOKENS = [33, 28, 216, 34, 28, 216, 35, 28, 216, 36, 28]
 
 
 def test_every_sampling_setting_is_a_request_field():
-    assert set(SamplingFields.__struct_fields__) == {field.name for field in dataclasses.fields(SamplingParams)}
+    sampling = {field.name for field in dataclasses.fields(SamplingParams)}
+    assert set(OptionFields.__struct_encode_fields__) == sampling | {"cache_prompt", "n_cache_reuse", "n_keep"}
 
 
 def test_completion(smol):

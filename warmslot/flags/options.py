@@ -2,7 +2,7 @@
 
 from warmslot.flags import values
 from warmslot.flags.kinds import option
-from warmslot.flags.sampling import SAMPLING
+from warmslot.flags.sampling import SAMPLING, declared
 from warmslot.flags.values import choice, integer, number
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -208,7 +208,7 @@ _SLOTS = (
 )
 
 _CACHE = (
-    option("--cache-prompt !--no-cache-prompt $", "cache_prompt", "reuse cached prefixes"),
+    declared("cache_prompt"),
     option(
         "-cram --cache-ram MIB $",
         "cache_ram_mb",
@@ -235,17 +235,13 @@ _CACHE = (
     option("--checkpoint-ram MIB $", "checkpoint_ram_mb", "RAM for all checkpoints (default: from the free memory)"),
     option("--swa-full $", "swa_full", "let window layers keep every token, so that they need no checkpoints"),
     option("--slot-save-path FOLDER $", "slot_save_path", "allow POST /slots/ID, with its files here", values.folder),
-    option(
-        "--cache-reuse N $",
-        "cache_reuse",
-        "shift runs of N or more tokens into place after an edit; not exact (default: {}, off)",
-    ),
+    declared("cache_reuse"),
     option(
         "--context-shift !--no-context-shift $",
         "context_shift",
         "drop old tokens when a reply fills the context; not exact",
     ),
-    option("--keep N", "keep_tokens", "first tokens that a shift keeps; -1 is the whole prompt", integer(-1)),
+    declared("keep_tokens"),
 )
 
 _draft_kv_type = choice("f16", "bf16", "q8_0", "q4_0")

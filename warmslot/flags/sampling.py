@@ -1,12 +1,12 @@
-"""The flags that set the default sampling. Their ranges are those of a request's fields, and one check serves both."""
+"""The flags that set a request's defaults. Their ranges are those of the request's fields."""
 
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
 from warmslot.flags import values
-from warmslot.flags.kinds import Option
-from warmslot.requests import SamplingParams
+from warmslot.flags.kinds import Option, option
+from warmslot.requests import CacheOptions, SamplingParams
 
 _PARSERS: dict[object, Callable[[str], Any]] = {int: values.integer(), float: values.number(), bool: values.switch}
 
@@ -34,3 +34,9 @@ SAMPLING = (
         repeats=True,
     ),
 )
+
+
+def declared(key: str) -> Option:
+    """Returns the flag that a field of `CacheOptions` declares."""
+    given = next(field.metadata for field in fields(CacheOptions) if field.name == key)
+    return option(given["flag"], key, given["help"], given["bounds"] and values.integer(*given["bounds"]))
