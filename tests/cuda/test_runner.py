@@ -48,7 +48,7 @@ def test_a_decoder_block_is_ten_launches(launched):
     names = Counter(kernel.function.__name__ for kernel in launched)
     block = Counter(rms_norm=2, matmul=4, rope_store=1, attend=1, merge_partials=1, act_and_mul=1)
     ends = Counter(embed=1, rope_angles=1, copy_rows=2, rms_norm=1, matmul=1, _copy_logits=1, _sample_rows=1)
-    assert names == sum([block] * SMALL.layers, ends)
+    assert names == sum([block] * len(SMALL.layers), ends)
 
 
 @pytest.mark.parametrize("fast", [False, True])
