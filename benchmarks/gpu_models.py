@@ -110,17 +110,11 @@ class Driver:
         self._leases: dict[int, Lease] = {}
 
     def begin(
-        self, slot_id: int, prompt: list[int], max_tokens: int, cached: bool = False, logprobs: int | None = None
+        self, slot_id: int, prompt: list[int], tokens: int, cached: bool = False, logprobs: int | None = None
     ) -> int:
-        """Starts a request with the server's default sampler chain, and returns its id."""
-        request = EngineRequest(
-            next(self._ids),
-            prompt,
-            SamplingParams(seed=len(prompt)),
-            max_tokens,
-            top_logprobs=logprobs,
-            cache_prompt=cached,
-        )
+        """Starts a request for up to this many tokens with the server's default sampler chain, and returns its id."""
+        sampling = SamplingParams(seed=len(prompt))
+        request = EngineRequest(next(self._ids), prompt, sampling, tokens, top_logprobs=logprobs, cache_prompt=cached)
         self._leases[slot_id] = Lease(slot_id, 0, request.id)
         self.engine.begin(self._leases[slot_id], request)
         self.engine.acknowledge(request.id, 1 << 30)

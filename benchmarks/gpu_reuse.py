@@ -31,12 +31,12 @@ def _replies(outputs: Iterable[EngineOutput]) -> dict[int, list[tuple[object, ..
     return replies
 
 
-def check(config: ModelSpec, context_tokens: int, reply_tokens: int, batch_tokens: int) -> Iterator[tuple[str, bool]]:
+def check(spec: ModelSpec, context_tokens: int, reply_tokens: int, batch_tokens: int) -> Iterator[tuple[str, bool]]:
     """The pool has room for one long request and one short. Whichever begins second gets the high pages."""
-    long, doomed = (random_prompt(config, context_tokens - reply_tokens, seed) for seed in (0, 1))
-    short = random_prompt(config, 3, 2)
+    long, doomed = (random_prompt(spec, context_tokens - reply_tokens, seed) for seed in (0, 1))
+    short = random_prompt(spec, 3, 2)
     limits = EngineLimits(batch_tokens, 2, context_tokens, pages_for(context_tokens) + 1)
-    with driving(random_weights(config, "bf16"), limits) as driver:
+    with driving(random_weights(spec, "bf16"), limits) as driver:
 
         def begin(slot_id: int, prompt: list[int], cached: bool = False) -> int:
             return driver.begin(slot_id, prompt, reply_tokens, cached, logprobs=4)
@@ -74,8 +74,8 @@ def main() -> int:
         cases = [(llama(1, 32, 32, 1, 1, 32, 32), 8, 2, 3)]
     open_gpu()
     failures = 0
-    for config, context_tokens, *sizes in cases:
-        for name, is_right in check(config, context_tokens, *sizes):
+    for spec, context_tokens, *sizes in cases:
+        for name, is_right in check(spec, context_tokens, *sizes):
             print(f"{'ok' if is_right else 'FAILED':<8}context of {context_tokens:,}: {name}", flush=True)
             failures += not is_right
     return bool(failures)

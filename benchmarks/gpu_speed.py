@@ -31,7 +31,7 @@ from warmslot.models.spec import ModelSpec, ModelWeights, MoeSpec
 class Sizes(NamedTuple):
     model: ModelSpec = llama(32, 4096, 14336, 32, 8, 128, 128_256)
     streams: int = 32
-    prompt_tokens: int = 64  # of each stream
+    prompt_tokens: int = 64  # the length of each stream's prompt
     reply_tokens: int = 128
     attended_tokens: int = 8192
     attention_layers: int = 8
@@ -120,31 +120,27 @@ def attention_seconds(sizes: Sizes, kv_format: KvFormat) -> float:
     noise = rng.standard_normal((sizes.batch_tokens, qkv.width), np.float32)
     kv = KvShape.uniform(sizes.attention_layers, attention.kv_heads, attention.head_size, format=kv_format)
     limits = replace(limits, states=sizes.streams * kv.has_state)
-    with closing(CudaRunner(op_list, kv, limits)) as backend:
+    with closing(CudaRunner(op_list, kv, limits)) as runner:
         for state, pages in enumerate(tables):
             for position in range(0, length, sizes.batch_tokens):
-                backend.write(qkv, noise)
+                runner.write(qkv, noise)
                 tokens = [0] * min(sizes.batch_tokens, length - position)
-                backend.run([SequenceChunk(tokens, position, pages, state=state)])
+                runner.run([SequenceChunk(tokens, position, pages, state=state)])
         seconds = []
         for _ in range(3 * sizes.repeats):
-            backend.run([SequenceChunk([0], length - 2, pages, state=state) for state, pages in enumerate(tables)])
-            seconds.append(backend.last_step_s)
+            runner.run([SequenceChunk([0], length - 2, pages, state=state) for state, pages in enumerate(tables)])
+            seconds.append(runner.last_step_s)
     return median(seconds[1:])
 
 
 def attention_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
     attention, layers = sizes.model.attention[0], sizes.attention_layers
-    kv_bytes = layers * sizes.streams * sizes.attended_tokens * 2 * attention.kv_heads * attention.head_size * 2
+    streams, length = sizes.streams, sizes.attended_tokens
+    kv_bytes = layers * streams * length * 2 * attention.kv_heads * attention.head_size * 2
     plain_s = attention_seconds(sizes, KvFormat())
-    ours = kv_bytes / plain_s
-    fused = kv_bytes / gpu_peers.attention_seconds(
-        attention, layers, sizes.streams, sizes.attended_tokens, sizes.repeats, DEVICE
-    )
-    work, measured = (
-        f"Attention, {sizes.streams} sequences of {sizes.attended_tokens:,} tokens",
-        f"{ours / 1e9:,.0f} GB/s",
-    )
+    fused_s = gpu_peers.attention_seconds(attention, layers, streams, length, sizes.repeats, DEVICE)
+    ours, fused = kv_bytes / plain_s, kv_bytes / fused_s
+    work, measured = f"Attention, {streams} sequences of {length:,} tokens", f"{ours / 1e9:,.0f} GB/s"
     yield Row(work, measured, ours / bandwidth, "copy bandwidth", 0.75)
     yield Row(work, measured, ours / fused, f"torch's fused attention ({fused / 1e9:,.0f} GB/s)", 1)
     for kv_format in sizes.kv_formats:
@@ -197,9 +193,8 @@ def family_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
     ]
     for name, spec, kind in families:
         weights, states = random_weights(spec, kind), int(kv_shape(spec).has_state)
-        with driving(
-            weights, EngineLimits(sizes.batch_tokens, 1, context_tokens, pages_for(context_tokens), states)
-        ) as driver:
+        limits = EngineLimits(sizes.batch_tokens, 1, context_tokens, pages_for(context_tokens), states)
+        with driving(weights, limits) as driver:
             rate = decode_rate(driver, sizes._replace(model=spec), 1)
         ratio = rate * bytes_per_token(weights, sizes) / bandwidth
         yield Row(f"One stream, {name}", f"{rate:,.1f} tokens/s", ratio, "copy bandwidth", 0.5)
@@ -210,14 +205,13 @@ def draft_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
     weights, most, steps = random_weights(sizes.hybrid, "iq4_nl"), sizes.draft_tokens, 2 * sizes.repeats
     context_tokens = steps * (most + 2)
     limits, seconds = EngineLimits(1 + most, 1, context_tokens, pages_for(context_tokens), 1, most), []
-    with closing(CudaRunner(build_ops(weights), kv_shape(sizes.hybrid), limits)) as backend:
+    with closing(CudaRunner(build_ops(weights), kv_shape(sizes.hybrid), limits)) as runner:
         position, pages = 0, range(limits.pages)
         for drafts in [0] * steps + [most] * steps:
-            backend.run(
-                [SequenceChunk([1] * (1 + drafts), position, pages, SamplerInput(), checks=[SamplerInput()] * drafts)]
-            )
+            checks = [SamplerInput()] * drafts
+            runner.run([SequenceChunk([1] * (1 + drafts), position, pages, SamplerInput(), checks=checks)])
             position += 1 + drafts
-            seconds.append(backend.last_step_s)
+            seconds.append(runner.last_step_s)
     plain_s, checking_s = median(seconds[1:steps]), median(seconds[steps + 1 :])
     work, measured = f"A step that checks {most} drafts, 27B hybrid, IQ4_NL", f"{checking_s * 1e3:,.2f} ms"
     yield Row(work, measured, plain_s / checking_s, "the speed of one without", 0.85)

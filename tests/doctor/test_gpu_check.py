@@ -39,7 +39,7 @@ def modules_beyond(packages):
     }
 
 
-def test_every_stage_runs_with_only_the_listed_packages(python, tmp_path):
+def test_every_part_runs_with_only_the_listed_packages(python, tmp_path):
     absent = modules_beyond(gpu_check.PACKAGES)
     assert {"ray", "gguf", "llguidance", "msgspec", "pytest_asyncio", "aiohttp"} <= absent
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent}))\n")
@@ -63,8 +63,8 @@ def test_every_stage_runs_with_only_the_listed_packages(python, tmp_path):
         (["/no/such/sanitizer"], "sanitizer is not installed"),
     ],
 )
-def test_a_stage_that_fails_hangs_or_cannot_start_is_a_failure(command, fault, tmp_path, capsys):
-    assert not gpu_check.run(gpu_check.Stage("it", command, 1 if "done" in fault else 60), tmp_path, toy=True)
+def test_a_part_that_fails_hangs_or_cannot_start_is_a_failure(command, fault, tmp_path, capsys):
+    assert not gpu_check.run(gpu_check.Part("it", command, 1 if "done" in fault else 60), tmp_path, toy=True)
     assert re.match(f"== it: FAILED, {fault}", capsys.readouterr().out)
 
 
