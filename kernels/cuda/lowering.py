@@ -7,7 +7,7 @@ therefore ten launches, and the buffer between two fused operations is never fil
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial, singledispatchmethod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -24,12 +24,10 @@ from warmslot.kernels.cuda.matmul import gemm, unpacking
 from warmslot.kernels.cuda.matmul.activations import F32, INPUT_SCALE, Source, Target
 from warmslot.kernels.cuda.matmul.packing import Packed, Stack, input_form, stacks
 from warmslot.kernels.cuda.moe import experts
-from warmslot.kernels.cuda.moe.host_experts import HostMoeLayers
 from warmslot.kernels.cuda.recurrent import delta_net
 from warmslot.kernels.cuda.recurrent.states import States
-from warmslot.kernels.cuda.runtime import step_inputs, switches
+from warmslot.kernels.cuda.runtime import device, step_inputs, switches
 from warmslot.kernels.cuda.runtime.dataflow import form_wanted, next_takes_source
-from warmslot.kernels.cuda.runtime.device import Allocate
 from warmslot.kernels.cuda.runtime.kernel import Kernel
 from warmslot.kernels.cuda.runtime.step_inputs import DECODE, PREFILL, Step, StepInputs
 from warmslot.kernels.cuda.runtime.storage import Storage, stride_of
@@ -38,6 +36,9 @@ from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_format import KvFormat, is_quantised
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Buffer, Op
+
+if TYPE_CHECKING:
+    from warmslot.kernels.cpu.moe.experts import HostExperts
 
 Launch = Callable[[Step, int], None]
 """Launches an operation's kernels, given the step and the number of rows that its buffer has in that step."""
@@ -52,22 +53,22 @@ class Lowering:
         kv: KvShape,
         limits: EngineLimits,
         is_fast: bool,
-        allocate: Allocate,
+        allocate: device.Allocate,
         borrowed: Mapping[Stack, Packed],
     ) -> None:
         self._kv, self._limits, self._is_fast, self._allocate = kv, limits, is_fast, allocate
         self.storage = Storage(limits, allocate, borrowed)
         frequencies = ops.key_frequencies(op_list, len(kv.paged))
         self.pool = (Pool if kv.format == KvFormat() else QuantisedPool)(kv, limits.pages, allocate, frequencies)
-        self.states, self.host = States(kv, limits, allocate), HostMoeLayers(op_list)
+        self.states = States(kv, limits, allocate)
         # The largest group has the most work items, so its `Step` bounds the launches of every layer.
         group = max((self._group(op) for op in op_list if isinstance(op, ops.Attention)), default=1)
         self.inputs = StepInputs(limits, group, allocate)
-        if self.host.ops or switches.is_set(switches.NO_GRAPHS):
-            self.inputs.graph_steps.clear()
         self.tables = {(False, group): self.inputs}  # by whether a layer is sliding, and by its group
         self._loaders: list[Callable[[Sequence[SequenceChunk]], object]] = []
         self.sampler: sampling.Sampler | None = None
+        self.moe_ops: list[ops.Experts] = []
+        self.host: HostExperts | None = None  # set by the runner if any experts are offloaded to the CPU
         self.launches: list[tuple[Buffer, Launch]] = []
         self.hidden_launches: list[tuple[Buffer, Launch]] = []
         self.hidden: Buffer | None = None
@@ -77,6 +78,8 @@ class Lowering:
         for index, op in enumerate(op_list):
             self._add(op, op_list[index + 1 :])
         self.storage.allocate_scratch()
+        if switches.is_set(switches.NO_GRAPHS) or any(op.on_host for op in self.moe_ops):
+            self.inputs.graph_steps.clear()  # a graph cannot wait for the CPU's experts
 
     def load(self, batch: Sequence[SequenceChunk]) -> Step:
         """Queues the uploads of all tables that the launches read."""
@@ -103,6 +106,15 @@ class Lowering:
         (self.hidden_launches if self.hidden else self.launches).append((buffer, launch))
         self.kernels.update(kernels)
 
+    def _emit_kernel(self, buffer: Buffer, kernel: Kernel, parts: int, threads: int = 0, /, **arguments: Any) -> None:
+        """Emits a kernel with `parts` blocks for each row. A callable argument is called like a `Launch` each time."""
+        varying = [(name, value) for name, value in arguments.items() if callable(value)]
+
+        def launch(step: Step, count: int) -> None:
+            kernel.launch((count, parts), threads, **arguments | {name: value(step, count) for name, value in varying})
+
+        self._emit(buffer, launch, kernel)
+
     def _source(self, buffer: Buffer) -> Callable[[Step, int], Source]:
         stored = Source(self.storage.rows(buffer), stride_of(buffer))
         return self._deferred.pop(buffer, lambda step, count: stored)
@@ -111,20 +123,19 @@ class Lowering:
         self._forms[buffer] = form
         return Target(self.storage.rows(buffer, form), stride_of(buffer), form)
 
+    def _output(self, buffer: Buffer, later: Sequence[Op]) -> Target:
+        return self._target(buffer, form_wanted(buffer, later))
+
     def _uses_torch(self, step: Step, count: int) -> bool:
         return self._is_fast and step.prefill_items > 0 and count >= fast_prefill.LEAST_ROWS
 
     def _copy(self, buffer: Buffer, out: Target) -> None:
-        x = self._source(buffer)
-        self._emit(buffer, lambda step, count: rows.copy(count, x(step, count), buffer.width, out), rows.copy_rows)
+        self._elementwise(buffer, rows.copy_rows, x=self._source(buffer), out=out, chosen=None, chooses=0)
 
-    def _elementwise(self, kernel: Kernel, op: ops.ActAndMul | ops.SoftCap, later: Sequence[Op], **more: Any) -> None:
-        x, out, width = self._source(op.x), self._target(op.out, form_wanted(op.out, later)), op.out.width
-
-        def launch(step: Step, count: int) -> None:
-            kernel.launch(*rows.by_parts(count, width), x=x(step, count), width=width, out=out, **more)
-
-        self._emit(op.x, launch, kernel)
+    def _elementwise(self, buffer: Buffer, kernel: Kernel, /, **arguments: Any) -> None:
+        """Emits a kernel in which each thread has four values of one of the buffer's rows."""
+        (_, parts), threads = rows.by_parts(1, buffer.width)
+        self._emit_kernel(buffer, kernel, parts, threads, width=buffer.width, **arguments)
 
     def _matmul_inputs(self, buffer: Buffer, forms: Iterable[int]) -> dict[int, torch.Tensor]:
         """Returns the buffer's rows in each of these 16-bit forms, converting them if they are float32."""
@@ -146,7 +157,7 @@ class Lowering:
 
     def _cache(self, op: ops.RopeStore | ops.Attention) -> tuple[Pool, StepInputs, QuantisedLayer | None]:
         """Returns the layer's pool, the tables that index it, and its `QuantisedLayer` unless it is in plain f16."""
-        pool, ring = (self.states.window.pool, self.states.window.ring) if op.sliding else (self.pool, None)
+        pool, ring = (self.states.window.pool, self.states.window) if op.sliding else (self.pool, None)
         if (key := (op.sliding, self._group(op))) not in self.tables:
             self.tables[key] = StepInputs(self._limits, self._group(op), self._allocate, ring, self._kv.window)
             self._loaders.append(self.tables[key].load)
@@ -156,7 +167,7 @@ class Lowering:
 
     @cached_property
     def _tail(self) -> Tail:
-        table = TailTable(self._kv, self._limits, self.states.tail.ring, self._allocate)
+        table = TailTable(self._kv, self._limits, self.states.tail, self._allocate)
         if table.tail.tokens:
             self._loaders.append(table.load)
         return table.tail
@@ -178,31 +189,25 @@ class Lowering:
         if not op.table:
             return
         table = self.storage.packed((op.table,))
-
-        def launch(step: Step, count: int) -> None:
-            unpacking.embed(table, count, self.inputs.rows, self.sampler.tokens if self.sampler else None, out)
-
-        self._emit(op.out, launch, unpacking.KERNELS[table.type][0])
+        where = {"weights": table.data, "blocks": table.blocks, "out": out, "stride": out.shape[1]}
+        where |= {"rows": self.inputs.rows, "drawn": lambda step, count: self.sampler and self.sampler.tokens}
+        self._emit_kernel(op.out, unpacking.EMBED[table.type], unpacking.warps_for(table), **where)
 
     @_add.register
     def _rms_norm(self, op: ops.RmsNorm, later: Sequence[Op]) -> None:
         x, stream, weight = self._source(op.x), self.storage.rows(op.x), self.storage.vector(op.weight)
-        out = self._target(op.out, form_wanted(op.out, later))
         threads = rows.threads_for(op.x.width, rows.NORM_THREADS)  # this orders the sum, so it must ignore the batch
-        kernel = rows.rms_norm.bind(width=op.x.width, stream=stream, weight=weight, eps=op.eps, out=out)
-
-        def launch(step: Step, count: int) -> None:
-            kernel((count,), threads, rows.NORM_SHARED_BYTES, x=x(step, count))
-
-        self._emit(op.x, launch, rows.rms_norm)
+        where = {"x": x, "stream": stream, "out": self._output(op.out, later)}
+        self._emit_kernel(op.x, rows.rms_norm, 1, threads, width=op.x.width, weight=weight, eps=op.eps, **where)
 
     @_add.register
     def _act_and_mul(self, op: ops.ActAndMul, later: Sequence[Op]) -> None:
-        self._elementwise(rows.act_and_mul, op, later, is_gelu={"silu": 0, "gelu_tanh": 1}[op.activation])
+        x, is_gelu = self._source(op.x), {"silu": 0, "gelu_tanh": 1}[op.activation]
+        self._elementwise(op.out, rows.act_and_mul, x=x, is_gelu=is_gelu, out=self._output(op.out, later))
 
     @_add.register
     def _soft_cap(self, op: ops.SoftCap, later: Sequence[Op]) -> None:
-        self._elementwise(rows.soft_cap, op, later, cap=op.cap)
+        self._elementwise(op.out, rows.soft_cap, x=self._source(op.x), cap=op.cap, out=self._output(op.out, later))
 
     @_add.register
     def _scale(self, op: ops.Scale, later: Sequence[Op]) -> None:
@@ -216,21 +221,25 @@ class Lowering:
 
     @_add.register
     def _sigmoid_gate(self, op: ops.SigmoidGate, later: Sequence[Op]) -> None:
-        x, gate, width = self._source(op.x), self._source(op.gate), op.x.width
-        residual = self.storage.rows(op.out) if op.residual else None
-        out = self._target(op.out, form_wanted(op.out, later))
-        kernel = rows.sigmoid_gate.bind(is_one=int(op.gate.width == 1), residual=residual, adds=int(op.residual))
+        x, gates, is_one = self._source(op.x), self._source(op.gate), int(op.gate.width == 1)
+        residual, out = self.storage.rows(op.out) if op.residual else None, self._output(op.out, later)
+        where = {"x": x, "gates": gates, "residual": residual, "out": out}
+        self._elementwise(op.x, rows.sigmoid_gate, is_one=is_one, adds=int(op.residual), **where)
+
+    def _offload(self, op: ops.Experts) -> None:
+        x, scores, out = (self.storage.rows(buffer)[:, : buffer.width] for buffer in (op.x, op.scores, op.out))
 
         def launch(step: Step, count: int) -> None:
-            kernel(*rows.by_parts(count, width), x=x(step, count), gates=gate(step, count), width=width, out=out)
+            assert self.host
+            out[:count].add_(device.to_device(self.host.compute(op, *device.to_host(x[:count], scores[:count]))))
 
-        self._emit(op.x, launch, rows.sigmoid_gate)
+        self._emit(op.x, launch)
 
     @_add.register
     def _experts(self, op: ops.Experts, later: Sequence[Op]) -> None:
+        self.moe_ops.append(op)
         if op.on_host:
-            x, scored, out = map(self.storage.rows, (op.x, op.scores, op.out))
-            self._emit(op.x, lambda step, count: self.host.add(op, x[:count], scored[:count], out[:count]))
+            self._offload(op)
             return
         layer = experts.MoeLayer(op, self.storage, self.inputs.counts[int(op.x.sampled_only) :])
         scores, inputs = self._source(op.scores), self._matmul_inputs(op.x, layer.input_forms)
@@ -238,18 +247,14 @@ class Lowering:
 
     @_add.register
     def _delta_net(self, op: ops.DeltaNet, later: Sequence[Op]) -> None:
-        layer = self.states.recurrent.add_layer(op, self.storage)
-        x, out = self._source(op.x), self._target(op.out, form_wanted(op.out, later))
+        layer = self.states.add_layer(op, self.storage)
+        x, out = self._source(op.x), self._output(op.out, later)
         self._emit(op.x, lambda step, count: layer.launch(count, step.chunks, x(step, count), out), *delta_net.KERNELS)
 
     @_add.register
     def _select_sampled(self, op: ops.SelectSampled, later: Sequence[Op]) -> None:
-        x, out = self._source(op.x), self._target(op.out, form_wanted(op.out, later))
-
-        def launch(step: Step, count: int) -> None:
-            rows.copy(count, x(step, step.rows), op.x.width, out, self.inputs.sampled_rows)
-
-        self._emit(op.out, launch, rows.copy_rows)
+        x, where = self._source(op.x), {"chosen": self.inputs.sampled_rows, "out": self._output(op.out, later)}
+        self._elementwise(op.out, rows.copy_rows, x=lambda step, _: x(step, step.rows), chooses=1, **where)
 
     @_add.register
     def _matmul(self, op: ops.Matmul, later: Sequence[Op]) -> None:
@@ -261,7 +266,7 @@ class Lowering:
             self.kernels.update(gemm.kernels_for(part.type, storage.most_rows(op.out)))
             if self._is_fast and storage.most_rows(op.out) >= fast_prefill.LEAST_ROWS:
                 storage.reserve("torch", fast_prefill.unpacked_elements(part) // 2)
-                self.kernels.add(unpacking.KERNELS[part.type][1])
+                self.kernels.add(unpacking.UNPACK[part.type])
 
         def launch(step: Step, count: int) -> None:
             partials, first, splits = storage.scratch["partials"], 0, gemm.splits_of(op.out.width, op.x.width, count)
@@ -293,10 +298,8 @@ class Lowering:
             axes = self.storage.vector(np.array(op.axes, np.float32))
             positions = rope.Positions(self._coordinates, step_inputs.AXES, axes, 1)
         out, threads = self._target(op.out, F32), rows.threads_for(4 * pairs)
-        kernel = rope.rope_angles.bind(positions=positions, frequencies=frequencies, pairs=pairs, gain=op.gain)
-        self._emit(
-            op.out, lambda step, count: kernel((count,), threads, out=out.data, stride=out.stride), rope.rope_angles
-        )
+        where = {"positions": positions, "frequencies": frequencies, "out": out.data, "stride": out.stride}
+        self._emit_kernel(op.out, rope.rope_angles, 1, threads, pairs=pairs, gain=op.gain, **where)
 
     @_add.register
     def _rope_store(self, op: ops.RopeStore, later: Sequence[Op]) -> None:
@@ -311,20 +314,17 @@ class Lowering:
             keys = keys._replace(kv_heads=0)
         if quantised:
             keys = keys._replace(page_stride=0)
-        rotate = rope.rope_store.bind(qkv=qkv, angles=angles, angles_stride=angles.shape[1], rotated=width // 2)
-
-        def launch(step: Step, count: int) -> None:
-            grid = rows.by_heads(count, op.heads + 2 * keys.kv_heads)
-            rotate(grid, x=x(step, count), heads=op.heads, norms=norms, rows=inputs.rows, keys=keys)
-
-        self._emit(op.qkv, launch, rope.rope_store)
+        _, parts = rows.by_heads(1, op.heads + 2 * keys.kv_heads)
+        where = {"x": x, "qkv": qkv, "angles": angles, "angles_stride": angles.shape[1], "rows": inputs.rows}
+        where |= {"keys": keys, "norms": norms}
+        self._emit_kernel(op.qkv, rope.rope_store, parts, heads=op.heads, rotated=width // 2, **where)
         if quantised:
             self._emit(op.qkv, quantised.storer(qkv, op.heads, keys.kv_heads, inputs.rows), *quantised.store_kernels)
 
     @_add.register
     def _attention(self, op: ops.Attention, later: Sequence[Op]) -> None:
         storage, (pool, inputs, quantised) = self.storage, self._cache(op)
-        qkv, out = storage.rows(op.qkv), self._target(op.out, form_wanted(op.out, later))
+        qkv, out = storage.rows(op.qkv), self._output(op.out, later)
         window = self._kv.window if op.sliding else op.window
         keys = quantised.tail_keys(window) if quantised else pool.keys(op.layer, window)
         queries = paged.queries_of(qkv, self._group(op), keys.head_size)
@@ -343,8 +343,9 @@ class Lowering:
             sums, weights = storage.scratch["partial sums"], storage.scratch["partial weights"]
             partials = paged.Partials(sums, weights, sinks, int(sinks is not None))
             attended = Target(storage.scratch["partials"], out.stride, F32) if rotated else out
+            where = {"work": inputs.work, "queries": queries, "partials": partials, "out": attended}
             if step.decode_items:
-                decode.launch(step.decode_items, inputs.work, queries, keys, partials, attended)
+                decode.launch(step.decode_items, keys, **where)
                 paged.merge(count, inputs.rows, partials, op.heads, keys, attended)
             sees_all = all(chunk.position + chunk.length <= keys.window for chunk in step.prefill_chunks)
             if suits_torch and self._uses_torch(step, count) and sees_all:
@@ -352,7 +353,7 @@ class Lowering:
                     scratch = storage.scratch["torch"]
                     fast_prefill.attend(chunk, inputs.work, qkv, op.heads, pool, op.layer, out, scratch)
             elif step.prefill_items:
-                prefill.launch(step.prefill_items, inputs.work, queries, keys, partials, attended)
+                prefill.launch(step.prefill_items, keys, **where)
             if rotated:
                 rotated.undo_hadamard(count, attended.data, op.heads, out)
 

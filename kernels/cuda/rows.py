@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 
 from warmslot.kernels.cuda.matmul.activations import ONE, ZERO, Source, Target, add_times, fetch, products, put_4, times
 from warmslot.kernels.cuda.runtime import primitives as p
@@ -12,7 +11,6 @@ from warmslot.kernels.cuda.runtime.compiler import device_function, shared_start
 from warmslot.kernels.cuda.runtime.kernel import Floats, Ints, kernel
 
 THREADS, NORM_THREADS, HEADS_PER_BLOCK = 256, 1024, 4
-NORM_SHARED_BYTES = NORM_THREADS // 32 * 4
 
 _MINUS_LOG2_E = np.float32(-math.log2(math.e))
 _GELU_LINEAR, _GELU_CUBIC = (np.float32(factor * math.sqrt(8 / math.pi)) for factor in (1, 0.044715))
@@ -46,10 +44,6 @@ def copy_rows(x: Source, width: int, out: Target, chosen: Ints, chooses: int) ->
     p.follow_previous_kernel()
     row, column, live = place(width)
     put_4(out, row, column, fetch(x, p.load_int(chosen, row) if chooses else row, column, live), live)
-
-
-def copy(count: int, x: Source, width: int, out: Target, chosen: torch.Tensor | None = None) -> None:
-    copy_rows.launch(*by_parts(count, width), x=x, width=width, out=out, chosen=chosen, chooses=int(chosen is not None))
 
 
 @device_function
@@ -127,7 +121,7 @@ def norm_factor(squares: Any, count: Any, eps: Any) -> Any:
     return p.inverse_root(p.fma(squares, p.reciprocal(np.float32(count)), eps))
 
 
-@kernel(NORM_THREADS, lockstep=True)
+@kernel(NORM_THREADS, lockstep=True, shared_bytes=NORM_THREADS // 32 * 4)
 def rms_norm(x: Source, width: int, stream: Floats, weight: Floats, eps: float, out: Target) -> None:
     """Normalises each row of `x`, and also stores the row itself, with its residual added, in `stream`."""
     p.follow_previous_kernel()

@@ -85,8 +85,13 @@ class CudaRunner(ModelRunner):
         device.Event().wait()  # a kernel may read its weights before the work ahead of it has ended
         self._graphs = {step: device.capture(partial(lowering.launch, step)) for step in lowering.inputs.graph_steps}
         self._submitted: deque[_Submitted] = deque()
-        lowering.host.open(limits.batch_tokens, host_threads)
-        self.numerics, self.has_short_sums = self.numerics + lowering.host.numerics, lowering.host.has_short_sums
+        if offloaded := {op: index for index, op in enumerate(lowering.moe_ops) if op.on_host}:
+            from warmslot.kernels.cpu.moe.experts import HostExperts  # other models need not import the CPU's kernels
+            from warmslot.kernels.cpu.runner import CpuRunner
+
+            lowering.host = HostExperts(list(offloaded), limits.batch_tokens, host_threads)
+            self.numerics += f"/experts-{sum(1 << index for index in offloaded.values()):x}-on-{CpuRunner.numerics}"
+            self.has_short_sums = CpuRunner.has_short_sums
 
     @device.detect_device_loss()
     def submit(self, batch: Sequence[SequenceChunk]) -> None:
@@ -109,8 +114,7 @@ class CudaRunner(ModelRunner):
     @device.detect_device_loss()
     def fetch_states(self) -> Callable[[], NDArray[np.float32]]:
         last = self._submitted[-1]
-        states = self._lowering.launch_hidden(last.step)[: last.rows]
-        copy = device.pinned(*states.shape, dtype=torch.float32).copy_(states, non_blocking=True)
+        copy = device.download(self._lowering.launch_hidden(last.step)[: last.rows])
         self._submitted[-1] = last._replace(end=device.Event())
         return copy.numpy
 
@@ -127,7 +131,7 @@ class CudaRunner(ModelRunner):
 
     @device.detect_device_loss()
     def read_rows(self, page: int, count: int) -> bytes:
-        return self._lowering.pool.read_rows(page, count)
+        return self._lowering.pool.read_rows(page, 0, count)
 
     @device.detect_device_loss()
     def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int = 0) -> None:

@@ -52,7 +52,6 @@ from warmslot.kernels.paging import PAGE_TOKENS
 
 MOST_RESIDENT = 8  # the warps of 255 registers that fit on a multiprocessor
 MERGE_BATCH = 8  # the partials whose loads are in flight together
-_LOG2_E = math.log2(math.e)
 
 
 class Queries(NamedTuple):
@@ -202,7 +201,9 @@ def _kernel(heads: HeadClass, kind: int) -> Kernel:
             finish(totals if is_prefill else sums, whole if is_prefill else stats, item, queries, keys, partials, out)
         p.sync_block()
 
-    @kernel(2 * item_queries, lockstep=True, variant=f"{heads.size} {'prefill' if is_prefill else 'decode'}")
+    name = f"{heads.size} {'prefill' if is_prefill else 'decode'}"
+
+    @kernel(2 * item_queries, lockstep=True, variant=name, shared_bytes=2 * buffer_bytes)
     def attend(work: Ints, workers: int, queries: Queries, keys: Keys, partials: Partials, out: Target) -> None:
         """The grid is KV heads, workers that share the work items, and slices of a value."""
         p.follow_previous_kernel()
@@ -249,7 +250,7 @@ def head_class(head_size: int) -> HeadClass:
 
 
 def queries_of(qkv: torch.Tensor, group: int, head_size: int) -> Queries:
-    return Queries(qkv, qkv.shape[1], group, _LOG2_E / math.sqrt(head_size))
+    return Queries(qkv, qkv.shape[1], group, math.log2(math.e) / math.sqrt(head_size))
 
 
 class AttentionKernel(NamedTuple):
@@ -257,33 +258,21 @@ class AttentionKernel(NamedTuple):
 
     kernel: Kernel
     value_size: int  # the channels of each value that one block computes
-    shared_bytes: int
     kind: int
     more: Mapping[str, Any]  # the further arguments of a kernel for quantised KV
 
-    def launch(
-        self, items: int, work: torch.Tensor, queries: Queries, keys: Keys, partials: Partials, out: Target
-    ) -> None:
+    def launch(self, items: int, keys: Keys, **arguments: Any) -> None:
         """Launches no more decode blocks than fit on the GPU at once, so that a graph serves any context length."""
         slices = -(-keys.head_size // self.value_size)
-        resident = device.multiprocessors() * min(device.shared_bytes_per_block() // self.shared_bytes, MOST_RESIDENT)
+        fitting = device.shared_bytes_per_block() // self.kernel.shared_bytes
+        resident = device.multiprocessors() * min(fitting, MOST_RESIDENT)
         workers = items if self.kind == PREFILL else min(items, max(1, resident // (keys.kv_heads * slices)))
-        self.kernel.launch(
-            (keys.kv_heads, workers, slices),
-            shared_bytes=self.shared_bytes,
-            work=work,
-            workers=workers,
-            queries=queries,
-            keys=keys,
-            partials=partials,
-            out=out,
-            **self.more,
-        )
+        self.kernel.launch((keys.kv_heads, workers, slices), workers=workers, keys=keys, **arguments, **self.more)
 
 
 def f16_kernel(head_size: int, kind: int) -> AttentionKernel:
-    own = sliced(heads := head_class(head_size), kind)
-    return AttentionKernel(KERNELS[heads, kind], own.value_size, 2 * own.buffer_bytes, kind, {})
+    heads = head_class(head_size)
+    return AttentionKernel(KERNELS[heads, kind], sliced(heads, kind).value_size, kind, {})
 
 
 def merge(count: int, rows: torch.Tensor, partials: Partials, heads: int, keys: Keys, out: Target) -> None:

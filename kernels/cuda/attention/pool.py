@@ -46,7 +46,7 @@ class Pool:
         self._pages[target].copy_(self._pages[source])
         self.note_writes([target], device.Event())
 
-    def read_rows(self, page: int, count: int, offset: int = 0) -> bytes:
+    def read_rows(self, page: int, offset: int, count: int) -> bytes:
         """Waits only for the last write of this page, so that evicting it does not leave the GPU idle."""
         require_rows(offset, count)
         if not count * self.kv.token_bytes:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warmslot.kernels.cuda.attention.tiles import Keys
-from warmslot.kernels.cuda.matmul.activations import ONE, ZERO, Source, fetch, finite_f16, products, times
+from warmslot.kernels.cuda.matmul.activations import ONE, ZERO, Source, add_products, fetch, finite_f16, products, times
 from warmslot.kernels.cuda.rows import HEADS_PER_BLOCK, THREADS, add_squares, norm_factor, warp_sum
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function
@@ -59,12 +59,6 @@ def _normed(low: Any, high: Any, weight: Any, pairs: Any, channels: Any, live: A
 
 
 @device_function
-def _turned(own: Any, other: Any, cos: Any, sin: Any) -> Any:
-    a, b, c, d = products(other, sin)
-    return p.fma(own[0], cos[0], a), p.fma(own[1], cos[1], b), p.fma(own[2], cos[2], c), p.fma(own[3], cos[3], d)
-
-
-@device_function
 def _store_f16(pool: Any, at: Any, four: Any, live: Any) -> None:
     p.store_4_shorts(pool, at, (finite_f16(four[0], four[1]), finite_f16(four[2], four[3])), live)
 
@@ -101,7 +95,8 @@ def rope_store(
     if not is_value:
         if norms.has_query if is_query else norms.has_key:
             low, high = _normed(low, high, norms.query if is_query else norms.key, pairs, channels, live, norms.eps)
-        low, high = _turned(low, high, cos, times(sin, -ONE)), _turned(high, low, cos, sin)
+        turned = add_products(products(high, times(sin, -ONE)), low, cos)
+        low, high = turned, add_products(products(low, sin), high, cos)
     if is_query or not page_stride:
         p.store_4_floats(qkv, row * x.stride + column + channels[0], low, live)
         p.store_4_floats(qkv, row * x.stride + column + channels[1], high, live)

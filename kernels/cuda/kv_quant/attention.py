@@ -63,12 +63,8 @@ def variant(
 ) -> AttentionKernel:
     heads = whole._replace(value_size=PREFILL_VALUE_SIZE) if kind == PREFILL else sliced(whole, kind)
     item_queries, tile_keys, threads = ITEM_QUERIES[kind], heads.tile_keys, 2 * ITEM_QUERIES[kind]
-    steps, results, is_prefill, has_tail = (
-        heads.size // 16,
-        heads.value_size // 8,
-        kind == PREFILL,
-        tail_type is not None,
-    )
+    steps, results = heads.size // 16, heads.value_size // 8
+    is_prefill, has_tail = kind == PREFILL, tail_type is not None
     query_words, finish, (copy_tile, attend_tile) = 4 * steps, finisher(heads, kind), tile_functions(heads, threads)
     key_bytes, prefetch_keys, fetch_keys, unpack_keys = reader(key_type, heads, True, threads)
     value_bytes, prefetch_values, fetch_values, unpack_values = reader(value_type, heads, False, threads)
@@ -161,7 +157,7 @@ def variant(
 
     name = f"{key_type} {value_type} {tail_type or 'bare'} {heads.size} {'prefill' if is_prefill else 'decode'}"
 
-    @kernel(threads, lockstep=True, variant=name)
+    @kernel(threads, lockstep=True, variant=name, shared_bytes=raw_values_at + value_bytes)
     def attend_quantised(
         work: Ints,
         workers: int,
@@ -183,7 +179,7 @@ def variant(
             attend_item(work, first + item * ITEM_FIELDS, tile, queries, keys, cache, tail, partials, out)
             item += workers
 
-    return AttentionKernel(attend_quantised, heads.value_size, raw_values_at + value_bytes, kind, {})
+    return AttentionKernel(attend_quantised, heads.value_size, kind, {})
 
 
 _SAMPLES: list[tuple[KvType, KvType, FloatType | None]] = [

@@ -51,29 +51,26 @@ def times(four: Any, factor: Any) -> Any:
     return p.mul(four[0], factor), p.mul(four[1], factor), p.mul(four[2], factor), p.mul(four[3], factor)
 
 
+def _by_fours(operation: Any) -> Any:
+    @device_function
+    def apply(a: Any, b: Any) -> Any:
+        return operation(a[0], b[0]), operation(a[1], b[1]), operation(a[2], b[2]), operation(a[3], b[3])
+
+    return apply
+
+
+products, _add_partial = _by_fours(p.mul), _by_fours(p.add_flushing)
+
+
 @device_function
-def products(a: Any, b: Any) -> Any:
-    return p.mul(a[0], b[0]), p.mul(a[1], b[1]), p.mul(a[2], b[2]), p.mul(a[3], b[3])
+def add_products(sums: Any, a: Any, b: Any) -> Any:
+    w, x, y, z = sums
+    return p.fma(a[0], b[0], w), p.fma(a[1], b[1], x), p.fma(a[2], b[2], y), p.fma(a[3], b[3], z)
 
 
 @device_function
 def add_times(sums: Any, four: Any, factor: Any) -> Any:
-    return (
-        p.fma(four[0], factor, sums[0]),
-        p.fma(four[1], factor, sums[1]),
-        p.fma(four[2], factor, sums[2]),
-        p.fma(four[3], factor, sums[3]),
-    )
-
-
-@device_function
-def _add_partial(a: Any, b: Any) -> Any:
-    return (
-        p.add_flushing(a[0], b[0]),
-        p.add_flushing(a[1], b[1]),
-        p.add_flushing(a[2], b[2]),
-        p.add_flushing(a[3], b[3]),
-    )
+    return add_products(sums, four, (factor, factor, factor, factor))
 
 
 @device_function

@@ -128,13 +128,9 @@ def _input_copier(kind: WeightType, tile: Tile) -> Any:
 
 
 def buffer_multiplier(kind: WeightType, tile: Tile) -> Any:
-    fragment_bytes, tile_bytes, read_fragment = (
-        FRAGMENT_BYTES[kind],
-        shared_tile_bytes(kind, tile.depth),
-        READ_FRAGMENT[kind],
-    )
+    fragment_bytes, read_fragment = FRAGMENT_BYTES[kind], READ_FRAGMENT[kind]
     row_warps, _, warp_rows, warp_tokens, depth, _ = tile
-    tiles, token_bytes = tile.tiles, depth * BLOCK * 2
+    tiles, tile_bytes, token_bytes = tile.tiles, shared_tile_bytes(kind, depth), depth * BLOCK * 2
     mma = p.mma_bf16 if kind == "bf16" else p.mma_f16
 
     @device_function

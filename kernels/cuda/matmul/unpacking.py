@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from warmslot.kernels.cuda.matmul.activations import unpack_bf16
 from warmslot.kernels.cuda.matmul.fragments import READ_FRAGMENT, copy_fragments, shared_tile_bytes
 from warmslot.kernels.cuda.matmul.packing import FRAGMENT_BYTES, PACKED_TYPES, TILE_ROWS, Packed
@@ -17,11 +15,8 @@ WARP_BLOCKS = 4
 
 
 def _kernels(kind: WeightType) -> tuple[Kernel, Kernel]:
-    fragment_bytes, room, read_fragment = (
-        FRAGMENT_BYTES[kind],
-        shared_tile_bytes(kind, WARP_BLOCKS),
-        READ_FRAGMENT[kind],
-    )
+    fragment_bytes, read_fragment = FRAGMENT_BYTES[kind], READ_FRAGMENT[kind]
+    room = shared_tile_bytes(kind, WARP_BLOCKS)
     widen = unpack_bf16 if kind == "bf16" else p.unpack_f16
 
     @device_function
@@ -33,7 +28,7 @@ def _kernels(kind: WeightType) -> tuple[Kernel, Kernel]:
         p.sync_block()
         return fragments
 
-    @kernel(32, lockstep=True, variant=kind)
+    @kernel(32, lockstep=True, variant=kind, shared_bytes=room)
     def embed(weights: Bytes, blocks: int, rows: Ints, drawn: Ints, out: Floats, stride: int) -> None:
         p.follow_previous_kernel()
         (row, part, _), lane = p.block_index(), p.thread_index()
@@ -50,8 +45,9 @@ def _kernels(kind: WeightType) -> tuple[Kernel, Kernel]:
             for i in range(4):
                 p.store_2_floats(out, at + 8 * i, widen(words[i]), (lane >> 2 == token & 7) & (first + block < blocks))
 
-    @kernel(32, lockstep=True, variant=kind)
+    @kernel(32, lockstep=True, variant=kind, shared_bytes=room)
     def unpack(weights: Bytes, blocks: int, out: Words) -> None:
+        """Unpacks tiles into rows of bf16 if that is their type, and otherwise of f16."""
         p.follow_previous_kernel()
         (part, tile, _), lane = p.block_index(), p.thread_index()
         first, stride = part * WARP_BLOCKS, blocks * (BLOCK // 2)
@@ -60,39 +56,16 @@ def _kernels(kind: WeightType) -> tuple[Kernel, Kernel]:
             left, right = read_fragment(fragments + block * fragment_bytes, lane)
             words, at = left + right, (tile * TILE_ROWS + (lane >> 2)) * stride + (first + block) * (BLOCK // 2)
             for i in range(8):
-                p.store_word(
-                    out, at + (i & 1) * 8 * stride + (i >> 1) * 4 + (lane & 3), words[i], first + block < blocks
-                )
+                own = at + (i & 1) * 8 * stride + (i >> 1) * 4 + (lane & 3)
+                p.store_word(out, own, words[i], first + block < blocks)
 
     return embed, unpack
 
 
-KERNELS = {kind: _kernels(kind) for kind in PACKED_TYPES}
+_KERNELS = {kind: _kernels(kind) for kind in PACKED_TYPES}
+EMBED, UNPACK = ({kind: pair[index] for kind, pair in _KERNELS.items()} for index in range(2))
 
 
-def _parts(packed: Packed) -> int:
+def warps_for(packed: Packed) -> int:
+    """Returns how many warps, each a block of its own, share a tile."""
     return -(-packed.blocks // WARP_BLOCKS)
-
-
-def embed(table: Packed, count: int, rows: torch.Tensor, drawn: torch.Tensor | None, out: torch.Tensor) -> None:
-    KERNELS[table.type][0].launch(
-        (count, _parts(table)),
-        shared_bytes=shared_tile_bytes(table.type, WARP_BLOCKS),
-        weights=table.data,
-        blocks=table.blocks,
-        rows=rows,
-        drawn=drawn,
-        out=out,
-        stride=out.shape[1],
-    )
-
-
-def unpack(packed: Packed, tiles: torch.Tensor, out: torch.Tensor) -> None:
-    """Unpacks some of the tiles into rows of bf16 if that is their type, and otherwise of f16."""
-    KERNELS[packed.type][1].launch(
-        (_parts(packed), len(tiles)),
-        shared_bytes=shared_tile_bytes(packed.type, WARP_BLOCKS),
-        weights=tiles,
-        blocks=packed.blocks,
-        out=out,
-    )

@@ -63,9 +63,8 @@ def _kernel(kind: WeightType, tile: Tile) -> Kernel:
         for round_ in range(rounds):
             own = round_ * round_pairs + p.thread_index() // chunks
             address = buffer + inputs_at + (own * chunks + (chunk ^ own & 7)) * 16
-            p.copy_async(
-                address, operands.x, sources[round_] + column, (own < count) & (column < operands.blocks * BLOCK)
-            )
+            at = sources[round_] + column
+            p.copy_async(address, operands.x, at, (own < count) & (column < operands.blocks * BLOCK))
 
     @device_function
     def flush(sums: Any, operands: Any, pairs: Any, count: Any) -> None:
@@ -78,7 +77,7 @@ def _kernel(kind: WeightType, tile: Tile) -> Kernel:
                 value = sums[(i >> 1) * warp_tokens + (j >> 1)][2 * (i & 1) + (j & 1)]
                 p.store_float(operands.out, at + 8 * i, value, is_there & (row + 8 * i < operands.rows))
 
-    @kernel(row_warps * 32, lockstep=True, variant=f"{kind} {tile.tokens}")
+    @kernel(row_warps * 32, lockstep=True, variant=f"{kind} {tile.tokens}", shared_bytes=buffers * buffer_bytes)
     def expert_matmul(weights: Bytes, operands: Operands, groups: Groups, row_pairs: int) -> None:
         """The grid is tiles of pairs, blocks of an expert's rows, and matrices. `row_pairs` pairs share a row of x."""
         p.follow_previous_kernel()
@@ -129,11 +128,6 @@ def multiply(packed: Packed, operands: Operands, groups: Groups, row_pairs: int)
     """The operands' rows are one expert's, and their tokens are pairs. Stacked matrices' results lie side by side."""
     tile, matrices = _tile(packed.type, groups.tile_pairs), packed.rows // (groups.experts * operands.rows)
     tiles = most_tiles(operands.tokens, groups.experts, groups.tile_pairs)
-    KERNELS[packed.type, groups.tile_pairs].launch(
-        (tiles, -(-operands.rows // (tile.tiles * TILE_ROWS)), matrices),
-        shared_bytes=tile.buffers * tile.buffer_bytes(packed.type),
-        weights=packed.data,
-        operands=operands,
-        groups=groups,
-        row_pairs=row_pairs,
-    )
+    grid = tiles, -(-operands.rows // (tile.tiles * TILE_ROWS)), matrices
+    variant = KERNELS[packed.type, groups.tile_pairs]
+    variant.launch(grid, weights=packed.data, operands=operands, groups=groups, row_pairs=row_pairs)

@@ -35,7 +35,7 @@ from warmslot.kernels.cuda.runtime.compiler import device_function, registers, s
 from warmslot.kernels.cuda.runtime.kernel import Floats, Ints, kernel
 from warmslot.kernels.cuda.runtime.storage import Storage
 from warmslot.kernels.interface import EngineLimits
-from warmslot.kernels.kv_spec import RecurrentShape
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import DeltaNet
 
 MAX_HEAD_SIZE = 128
@@ -62,13 +62,20 @@ class Advance(NamedTuple):
     drafted_by: int  # the state whose kept rows are replayed
 
 
-class ChunkTable:
-    """Holds three counts, each chunk's fields, the chunk of each row of `mixed`, and where each row is kept, or -1."""
+class RecurrentMemory:
+    """Holds the states' recurrent part, each laid out as its blob, the drafts' kept rows, and a step's table.
 
-    def __init__(self, limits: EngineLimits, allocate: device.Allocate) -> None:
-        self.draft_tokens, self.most_replayed = limits.draft_tokens, limits.sequences * limits.draft_tokens
-        size = FIRST_CHUNK + limits.sequences * CHUNK_FIELDS + 2 * limits.batch_tokens + self.most_replayed
-        self.words = allocate(size, dtype=torch.int32)
+    The table has three counts, each chunk's fields, the chunk of each row of `mixed`, and where each row is kept, or
+    -1. With drafts there is one more state, which serves to read a state that must first replay some.
+    """
+
+    def __init__(self, kv: KvShape, limits: EngineLimits, allocate: device.Allocate) -> None:
+        self.shape, self.draft_tokens = kv.recurrent, limits.draft_tokens
+        kept_rows, width = limits.sequences * limits.draft_tokens, -(-self.shape.input_floats // 4) * 4
+        size = FIRST_CHUNK + limits.sequences * CHUNK_FIELDS + 2 * limits.batch_tokens + kept_rows
+        self.table = allocate(size, dtype=torch.int32)
+        self.states = allocate(limits.states + bool(kept_rows), kv.recurrent_bytes // 4, dtype=torch.float32)
+        self.kept = allocate(self.shape.layers, kept_rows, width, dtype=torch.float32)
 
     def load(self, advances: Sequence[Advance]) -> None:
         fields: list[int] = []
@@ -80,7 +87,7 @@ class ChunkTable:
             owners += [index] * (replayed + length)
             places += [-1] * (length - drafts) + list(range(kept, kept + drafts))
         words = [len(owners), len(advances), len(places), *fields, *owners, *places]
-        device.upload(self.words, np.array(words, np.int32))
+        device.upload(self.table, np.array(words, np.int32))
 
 
 class Layer(NamedTuple):
@@ -236,7 +243,7 @@ def _advance(memory: Any, buffer: Any) -> Any:
     return _times_memory(query, memory)
 
 
-@kernel(32, lockstep=True)
+@kernel(32, lockstep=True, shared_bytes=BUFFERS * BUFFER_BYTES)
 def recur(x: Source, layer: Layer, key_head_of: Floats, out: Floats) -> None:
     """The grid is slices of a value, value heads, and chunks. It also moves the convolution's inputs on."""
     p.follow_previous_kernel()
@@ -311,15 +318,8 @@ KERNELS = convolve, recur, gated_norm
 class Recurrence:
     """Holds the weights of one `DeltaNet` operation and launches its kernels."""
 
-    def __init__(
-        self,
-        op: DeltaNet,
-        shape: RecurrentShape,
-        storage: Storage,
-        states: torch.Tensor,
-        kept: torch.Tensor,
-        table: ChunkTable,
-    ) -> None:
+    def __init__(self, op: DeltaNet, storage: Storage, memory: RecurrentMemory) -> None:
+        shape, states, kept, self._draft_tokens = memory.shape, memory.states, memory.kept, memory.draft_tokens
         if (size := max(shape.key_size, shape.value_size)) > MAX_HEAD_SIZE:
             raise ValueError(f"the GPU kernels take recurrent heads of at most {MAX_HEAD_SIZE} values, not {size}")
         self._storage, self._eps, self._norm = storage, op.eps, storage.vector(op.norm)
@@ -328,10 +328,9 @@ class Recurrence:
         self._vectors: dict[str, Any] = {name: storage.vector(values) for name, values in vectors.items()}
         mixed_stride, own = shape.channels + 4 * shape.value_heads, states.view(-1)[op.layer * shape.layer_floats :]
         sizes = shape.channels, shape.taps - 1, shape.key_heads, shape.key_size, shape.value_heads, shape.value_size
-        drafts, draft_stride = (kept[op.layer], kept.shape[2]) if table.draft_tokens else (None, 0)
-        self._layer = Layer(table.words, own, states.shape[1], drafts, draft_stride, None, mixed_stride, *sizes)
-        self._table = table
-        storage.reserve("convolved", (storage.most_rows(op.x) + table.most_replayed) * mixed_stride)
+        drafts, draft_stride = (kept[op.layer], kept.shape[2]) if memory.draft_tokens else (None, 0)
+        self._layer = Layer(memory.table, own, states.shape[1], drafts, draft_stride, None, mixed_stride, *sizes)
+        storage.reserve("convolved", (storage.most_rows(op.x) + kept.shape[1]) * mixed_stride)
         storage.reserve("recalled", storage.most_rows(op.x) * op.out.width)
 
     def launch(self, count: int, chunks: int, x: Source, out: Target) -> None:
@@ -341,7 +340,7 @@ class Recurrence:
 
     def advance(self, count: int, chunks: int, x: Source) -> None:
         layer, heads = self._layer._replace(mixed=self._storage.scratch["convolved"]), self._storage.scratch["recalled"]
-        grid = by_heads(count + chunks * self._table.draft_tokens, 2 * layer.key_heads + layer.value_heads)
+        grid = by_heads(count + chunks * self._draft_tokens, 2 * layer.key_heads + layer.value_heads)
         convolve.launch(grid, x=x, layer=layer, **self._vectors)
         slices = layer.value_size // WARP_COLUMNS, layer.value_heads, chunks
-        recur.launch(slices, 32, BUFFERS * BUFFER_BYTES, x=x, layer=layer, key_head_of=self._key_head_of, out=heads)
+        recur.launch(slices, x=x, layer=layer, key_head_of=self._key_head_of, out=heads)

@@ -10,7 +10,7 @@ from multiprocessing import get_context
 from typing import NamedTuple
 
 from warmslot.kernels import cuda
-from warmslot.kernels.cuda.runtime import toolchain
+from warmslot.kernels.cuda.runtime import kernel_cache, toolchain
 from warmslot.kernels.cuda.runtime.compiler import OLDEST_ARCHITECTURE, SIMULATED
 from warmslot.kernels.cuda.runtime.kernel import DECLARED, Kernel
 
@@ -59,7 +59,7 @@ def _reports(architectures: list[int], index: int) -> list[Report]:
 def _report(kernel: Kernel, ptx: str, architecture: int) -> Report:
     cubin, log = toolchain.assemble(ptx, architecture)
     if kernel.is_shipped:
-        toolchain.keep_cubin(kernel.name, ptx, architecture, cubin)
+        kernel_cache.write(toolchain.cubin_name(kernel.name, ptx, architecture), cubin)
     registers = max(map(int, re.findall(r"(?i)used (\d+) registers", log)))
     spilled_bytes = max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill)", log)))
     hot = [ptx] if kernel.lockstep else _loops(ptx)  # the grid of a lockstep kernel counts as a loop

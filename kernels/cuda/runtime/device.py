@@ -86,9 +86,14 @@ def to_device(values: NDArray[Any]) -> torch.Tensor:
     return _in_pinned_memory(values).to(DEVICE, non_blocking=True)
 
 
+def download(source: torch.Tensor) -> torch.Tensor:
+    """Queues a copy to the host, and returns the tensor that will hold it."""
+    return pinned(*source.shape, dtype=source.dtype).copy_(source, non_blocking=True)
+
+
 def to_host(*sources: torch.Tensor) -> list[NDArray[Any]]:
     """Copies the tensors to the host, and waits once for all the work queued so far."""
-    copies = [pinned(*source.shape, dtype=source.dtype).copy_(source, non_blocking=True) for source in sources]
+    copies = list(map(download, sources))
     Event().wait()
     return [copy.numpy() for copy in copies]
 

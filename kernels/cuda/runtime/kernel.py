@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_type_hints
 import numpy as np
 import torch
 
-from warmslot.kernels.cuda.runtime import compiler, device, simulator, switches, toolchain
+from warmslot.kernels.cuda.runtime import compiler, device, kernel_cache, simulator, switches, toolchain
 from warmslot.kernels.cuda.runtime.driver import LoadedKernel
 
 Floats = Annotated[Any, np.dtype(np.float32)]
@@ -40,11 +40,14 @@ class Kernel:
     through primitives. Its loops of constant length are unrolled, and it must call `follow_previous_kernel`; only the
     parameter named `weights` may be read before that. Any other kernel may branch freely and index its pointers.
 
-    Every variant is made when its module is imported, and compiled when first needed.
+    A block has at most `threads` threads. That number and `shared_bytes` are the defaults of a launch. Every variant is
+    made when its module is imported, and compiled when first needed.
     """
 
-    def __init__(self, function: Callable[..., None], threads: int, lockstep: bool, variant: str = "") -> None:
-        self.function, self.threads, self.lockstep = function, threads, lockstep
+    def __init__(
+        self, function: Callable[..., None], threads: int, lockstep: bool, variant: str, shared_bytes: int
+    ) -> None:
+        self.function, self.threads, self.lockstep, self.shared_bytes = function, threads, lockstep, shared_bytes
         self.name = f"{function.__name__} {variant}".strip()
         hints = get_type_hints(function, include_extras=True)
         self._kinds = {name: _kind(hint) for name, hint in hints.items() if name != "return"}
@@ -52,7 +55,9 @@ class Kernel:
 
     def to_ptx(self) -> str:
         compile_ = partial(compiler.to_ptx, self.function, list(self._kinds.values()), self.threads, self.lockstep)
-        return toolchain.cached_ptx(self.name, compile_) if self.is_shipped else compile_()
+        if not self.is_shipped:
+            return compile_()
+        return kernel_cache.cached(f"{self.name}.ptx", lambda: compile_().encode()).decode()
 
     @property
     def is_shipped(self) -> bool:
@@ -77,7 +82,7 @@ class Kernel:
 
     def launch(self, grid: tuple[int, ...], threads: int = 0, shared_bytes: int = 0, **arguments: Any) -> None:
         """Queues the kernel on torch's current stream. A pointer is a contiguous tensor of any dtype, or None."""
-        threads, grid = threads or self.threads, (*grid, 1, 1)[:3]
+        grid, threads, shared_bytes = (*grid, 1, 1)[:3], threads or self.threads, shared_bytes or self.shared_bytes
         assert arguments.keys() == self._kinds.keys() and 0 < threads <= self.threads
         assert min(grid) > 0 and max(grid[1:]) < 1 << 16 and shared_bytes <= device.shared_bytes_per_block()
         if compiler.SIMULATED:
@@ -86,10 +91,6 @@ class Kernel:
             values = _flatten(arguments[name] for name in self._kinds)
             words = tuple(value.data_ptr() if isinstance(value, torch.Tensor) else value or 0 for value in values)
             self.loaded.launch(grid, threads, shared_bytes, words)
-
-    def bind(self, **fixed: Any) -> Callable[..., None]:
-        """Returns `launch` with the arguments that are the same in every step."""
-        return lambda *sizes, **arguments: self.launch(*sizes, **fixed | arguments)
 
     def _simulate(self, grid: tuple[int, ...], threads: int, shared_bytes: int, arguments: dict[str, Any]) -> None:
         values = {name: _simulated(kind, arguments[name]) for name, kind in self._kinds.items()}
@@ -109,6 +110,6 @@ def _simulated(kind: Any, value: Any) -> Any:
     return np.empty(0, kind) if value is None else value.view(-1).view(torch.uint8).numpy().view(kind)
 
 
-def kernel(threads: int, lockstep: bool = False, variant: str = "") -> Callable[[Callable[..., None]], Kernel]:
-    """Declares a kernel for blocks of at most this many threads."""
-    return partial(Kernel, threads=threads, lockstep=lockstep, variant=variant)
+def kernel(threads: int, lockstep: bool = False, variant: str = "", shared_bytes: int = 0) -> Callable[..., Kernel]:
+    """Returns a decorator that makes a function a `Kernel`."""
+    return partial(Kernel, threads=threads, lockstep=lockstep, variant=variant, shared_bytes=shared_bytes)

@@ -6,6 +6,7 @@ floats, the first in the low half.
 """
 
 import math
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -300,16 +301,12 @@ mma_f16, mma_bf16 = _mma("f16"), _mma("bf16")
 # Arithmetic. The compiler may or may not fuse a plain `*` with an addition, and never fuses `mul`.
 
 
-@ptx("mul.rn.f32 $0, $1, $2;", "f", "f f", pure=True)
-def mul(a: Lanes, b: Lanes) -> Lanes:
-    return a * b
-
-
 @ptx("fma.rn.f32 $0, $1, $2, $3;", "f", "f f f", pure=True)
 def fma(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
     return np.float32(np.float64(a) * b + c)
 
 
+mul = ptx("mul.rn.f32 $0, $1, $2;", "f", "f f", pure=True)(operator.mul)
 maximum = ptx("max.f32 $0, $1, $2;", "f", "f f", pure=True)(np.fmax)
 minimum = ptx("min.f32 $0, $1, $2;", "f", "f f", pure=True)(np.fmin)
 nearest = ptx("cvt.rni.f32.f32 $0, $1;", "f", "f", pure=True)(np.rint)

@@ -38,9 +38,9 @@ def stacks_of(op_list: Sequence[Op]) -> Iterator[Stack]:
 class Storage:
     def __init__(self, limits: EngineLimits, allocate: Allocate, borrowed: Mapping[Stack, Packed]) -> None:
         """`borrowed` has the weights of another runner, which this one uses in place of its own copies."""
-        self._limits, self._allocate, self._borrowed = limits, allocate, dict(borrowed)
+        self._limits, self._allocate, self.weights = limits, allocate, dict(borrowed)
         self._rows: dict[tuple[Buffer, int], torch.Tensor] = {}
-        self._packed: dict[Stack, Packed] = {}
+        self._own_stacks: list[Stack] = []
         self._vectors: list[tuple[Vector, torch.Tensor]] = []
         self._scratch_words: dict[str, int] = {}
         self.scratch: dict[str, torch.Tensor] = {}
@@ -56,16 +56,11 @@ class Storage:
 
     def packed(self, stack: Stack) -> Packed:
         """Returns the stack's memory on the device. Tied weights are held once."""
-        if stack in self._borrowed:
-            return self._borrowed[stack]
-        if stack not in self._packed:
+        if stack not in self.weights:
             data = self._allocate(*packed_shape(stack), dtype=torch.uint8)
-            self._packed[stack] = Packed(packed_type(stack[0]), sum(weight.rows for weight in stack), data)
-        return self._packed[stack]
-
-    @property
-    def weights(self) -> dict[Stack, Packed]:
-        return self._borrowed | self._packed
+            self.weights[stack] = Packed(packed_type(stack[0]), sum(weight.rows for weight in stack), data)
+            self._own_stacks.append(stack)
+        return self.weights[stack]
 
     def vector(self, values: Vector) -> torch.Tensor:
         self._vectors.append((values, tensor := self._allocate(_padded(len(values)), dtype=torch.float32)))
@@ -81,8 +76,8 @@ class Storage:
     def upload(self, show_progress: bool) -> None:
         for values, tensor in self._vectors:
             tensor[: len(values)] = torch.tensor(values)
-        total = sum(packed.data.nbytes for packed in self._packed.values())
+        total = sum(self.weights[stack].data.nbytes for stack in self._own_stacks)
         with tqdm(None, "Loading weights", total, disable=not show_progress, delay=1, unit="B", unit_scale=True) as bar:
-            for stack, packed in self._packed.items():
-                for count in pack(stack, packed.data):
+            for stack in self._own_stacks:
+                for count in pack(stack, self.weights[stack].data):
                     bar.update(count)

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from collections.abc import Callable
 
 from cuda.bindings import nvjitlink
 from warmslot.kernels.cuda.runtime import kernel_cache
@@ -40,19 +39,11 @@ def _output(linker: int, name: str) -> bytes:
     return bytes(output)
 
 
-def cached_ptx(name: str, make: Callable[[], str]) -> str:
-    return kernel_cache.cached(f"{name}.ptx", lambda: make().encode()).decode()
-
-
 def cached_cubin(name: str, ptx: str, architecture: int) -> bytes:
-    return kernel_cache.cached(_cubin_name(name, ptx, architecture), lambda: assemble(ptx, architecture)[0])
+    return kernel_cache.cached(cubin_name(name, ptx, architecture), lambda: assemble(ptx, architecture)[0])
 
 
-def keep_cubin(name: str, ptx: str, architecture: int, cubin: bytes) -> None:
-    kernel_cache.write(_cubin_name(name, ptx, architecture), cubin)
-
-
-def _cubin_name(name: str, ptx: str, architecture: int) -> str:
+def cubin_name(name: str, ptx: str, architecture: int) -> str:
     """The name depends on the PTX too, because its entry point is named anew in every compilation."""
     digest = hashlib.sha256(f"{nvjitlink.version()} {ptx}".encode()).hexdigest()[:8]
     return f"{name}.{digest}.sm_{architecture}.cubin"

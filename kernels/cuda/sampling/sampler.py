@@ -1,7 +1,7 @@
 """The GPU sampler. One kernel copies the logits and notes each chunk's peak; in the next, a block samples each row."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -44,14 +44,15 @@ from warmslot.kernels.sampler_io import PackedSamplerInputs, SamplerInput, Sampl
 _COPY_THREADS = 64
 
 
-def _room(vocab_size: int) -> int:
-    return -(-vocab_size // (4 * CHUNK)) * 4 * CHUNK
+class _Inputs(NamedTuple):
+    """Both kernels' parameters: the model's logits, the rows' scratch for copies of them, and the encoded draws."""
 
-
-def _buffer_words(max_rows: int, vocab_size: int) -> tuple[int, ...]:
-    room = _room(vocab_size)
-    logits, lists = max_rows * (room + room // CHUNK), max_rows * 2 * room
-    return logits, lists, most_request_words(max_rows, vocab_size), most_output_words(max_rows), max_rows
+    logits: Floats
+    stride: int
+    vocab_size: int
+    room: int
+    copies: Floats
+    request: Ints
 
 
 class Sampler:
@@ -66,47 +67,32 @@ class Sampler:
         assert stride % 4 == 0 and stride >= vocab_size
         if vocab_size > 1 << TOKEN_BITS:
             raise ValueError(f"the GPU samples from at most {1 << TOKEN_BITS} tokens, not {vocab_size}")
-        self._logits, self._vocab_size = logits, vocab_size
-        buffers = [allocate(words, dtype=torch.int32) for words in _buffer_words(max_rows, vocab_size)]
-        self._copies, self._lists, self._request, self._outputs, self.tokens = buffers
+        room, request_size = -(-vocab_size // (4 * CHUNK)) * 4 * CHUNK, most_request_words(max_rows, vocab_size)
+        sizes = max_rows * (room + room // CHUNK), request_size, max_rows * 2 * room, most_output_words(max_rows)
+        copies, request, self._lists, self._outputs = (allocate(n, dtype=torch.int32) for n in sizes)
+        self.tokens = allocate(max_rows, dtype=torch.int32)
+        self._inputs = _Inputs(logits, stride, vocab_size, room, copies, request)
         self._packed = PackedSamplerInputs(max_rows, vocab_size)
         self._draws: Sequence[SamplerInput] = ()
 
     def load(self, draws: Sequence[SamplerInput]) -> None:
-        device.upload(self._request, request_words(draws, self._packed))
+        device.upload(self._inputs.request, request_words(draws, self._packed))
         self._draws = tuple(draws)
 
     def launch(self, rows: int) -> None:
         """Serves any number of draws up to `rows`."""
-        room, threads = _room(self._vocab_size), block_threads(self._vocab_size)
-        shared: dict[str, Any] = {
-            "logits": self._logits,
-            "stride": self._logits.shape[1],
-            "vocab_size": self._vocab_size,
-            "room": room,
-            "copies": self._copies,
-            "request": self._request,
-        }
-        copy_threads = min(room // CHUNK, _COPY_THREADS)
-        _copy_logits.launch((-(-room // CHUNK // copy_threads), rows), copy_threads, **shared)
-        _sample_rows.launch(
-            (rows,),
-            threads,
-            **shared,
-            request_reals=self._request,
-            lists=self._lists,
-            outputs=self._outputs,
-            output_reals=self._outputs,
-            tokens=self.tokens,
-        )
+        inputs, chunks = self._inputs, self._inputs.room // CHUNK
+        copy_threads = min(chunks, _COPY_THREADS)
+        _copy_logits.launch((-(-chunks // copy_threads), rows), copy_threads, inputs=inputs)
+        where = {"lists": self._lists, "outputs": self._outputs, "out_reals": self._outputs, "tokens": self.tokens}
+        _sample_rows.launch((rows,), block_threads(inputs.vocab_size), 0, inputs=inputs, reals=inputs.request, **where)
 
     def fetch(self) -> Callable[[], list[SamplerOutput]]:
         """Returns a function that reads this step's outputs, once the device has done all that is queued so far."""
         draws = self._draws
         if not draws:
             return list
-        words = device.pinned(output_bounds(draws)[-1], dtype=torch.int32)
-        words.copy_(self._outputs[: len(words)], non_blocking=True)
+        words = device.download(self._outputs[: output_bounds(draws)[-1]])
         return lambda: read_outputs(draws, words.numpy())
 
 
@@ -121,7 +107,8 @@ def _copied(logit: Any, token: Any, vocab_size: int) -> Any:
 
 
 @kernel(_COPY_THREADS)
-def _copy_logits(logits: Floats, stride: int, vocab_size: int, room: int, copies: Floats, request: Ints) -> None:
+def _copy_logits(inputs: _Inputs) -> None:
+    logits, stride, vocab_size, room, copies, request = inputs
     block, index, _ = p.block_index()
     chunk, peak = block * p.block_size() + p.thread_index(), OUT
     if index >= request[0] or chunk * CHUNK >= room:
@@ -141,25 +128,15 @@ def _copy_logits(logits: Floats, stride: int, vocab_size: int, room: int, copies
 
 
 @kernel(MAX_THREADS)
-def _sample_rows(
-    logits: Floats,
-    stride: int,
-    vocab_size: int,
-    room: int,
-    copies: Floats,
-    request: Ints,
-    request_reals: Floats,
-    lists: Ints,
-    outputs: Ints,
-    output_reals: Floats,
-    tokens: Ints,
-) -> None:
+def _sample_rows(inputs: _Inputs, reals: Floats, lists: Ints, outputs: Ints, out_reals: Floats, tokens: Ints) -> None:
+    """`reals` and `out_reals` point to the same memory as the request and `outputs`."""
+    logits, stride, vocab_size, room, copies, request = inputs
     index = p.block_index()[0]
     if index >= request[0]:
         return
     row = Row(copies, _copy_at(index, room), lists, index * 2 * room, room)
-    header = Record(request, request_reals, 1 + index * HEADER_WORDS)
-    output = Record(outputs, output_reals, integer(header, Header.OUTPUT_AT))
+    header = Record(request, reals, 1 + index * HEADER_WORDS)
+    output = Record(outputs, out_reals, integer(header, Header.OUTPUT_AT))
     steps = integer(header, Header.STEP_COUNT)
     reported_step = steps if integer(header, Header.POST_SAMPLING) else 0
 
@@ -175,7 +152,7 @@ def _sample_rows(
     if p.thread_index() == 0:
         tokens[index] = token = outputs[output.start + Output.TOKEN]
         raw = limited(logits[index * stride + token])
-        output_reals[output.start + Output.RAW_LOGPROB] = raw - reported_peak - reported_log_mass
+        out_reals[output.start + Output.RAW_LOGPROB] = raw - reported_peak - reported_log_mass
 
 
 @device_function

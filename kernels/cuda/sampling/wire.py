@@ -66,7 +66,7 @@ class Output(IntEnum):
 
 HEADER_WORDS = Header.STEPS + MAX_STEPS
 _INTEGERS = slice(Header.TOP_K, Header.TYPICAL_P)
-_FRACTIONS = slice(Header.TYPICAL_P, Header.REPEAT_PENALTY)  # fractions of 2 ** SHARE_BITS
+_FRACTIONS = slice(Header.TYPICAL_P, Header.REPEAT_PENALTY)  # fractions of 2 ** FRACTION_BITS
 _REALS = slice(Header.REPEAT_PENALTY, Header.OUTPUT_AT)
 _COPIED_NAMES = [field.name.lower() for field in Header if field < Header.OUTPUT_AT]
 _LARGEST_REAL = 2.0**126  # the sum of two is finite
@@ -130,11 +130,9 @@ def _read_output(draw: SamplerInput, words: NDArray[np.int32]) -> SamplerOutput:
         return SamplerOutput(token, None, (), surprise)
     end = Output.TOP + 2 * words[Output.TOP_COUNT]
     top = zip(words[Output.TOP : end : 2].tolist(), reals[Output.TOP + 1 : end : 2].tolist(), strict=True)
-    if draw.params.post_sampling:
-        return SamplerOutput(
-            token, logprob, tuple(entry for entry in top if entry[1] >= MIN_REPORTED_LOGPROB), surprise
-        )
-    return SamplerOutput(token, float(reals[Output.RAW_LOGPROB]), tuple(top), surprise)
+    if not draw.params.post_sampling:
+        return SamplerOutput(token, float(reals[Output.RAW_LOGPROB]), tuple(top), surprise)
+    return SamplerOutput(token, logprob, tuple(entry for entry in top if entry[1] >= MIN_REPORTED_LOGPROB), surprise)
 
 
 class Record(NamedTuple):
