@@ -1,6 +1,7 @@
 """Says where a drafter's KV lies in its target's blobs. The functions also take a shape without a drafter."""
 
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from warmslot.kernels.interface import EngineLimits, KvBlob
@@ -25,7 +26,7 @@ class DraftedKv(KvShape):
     def of(cls, target: KvShape, drafter: KvShape, hidden_size: int) -> "DraftedKv":
         return cls(**_own_fields(target), drafter=drafter, hidden_size=hidden_size)
 
-    @property
+    @cached_property
     def target(self) -> KvShape:
         return KvShape(**_own_fields(self))
 

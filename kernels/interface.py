@@ -107,13 +107,13 @@ class ModelRunner(ABC):
         """
         raise NotImplementedError
 
-    def propose(self, heads: Sequence[SequenceChunk], lengths: Sequence[int]) -> list[list[int]]:
+    def propose(self, chunks: Sequence[SequenceChunk], lengths: Sequence[int]) -> list[list[int]]:
         """Drafts up to `lengths[i]` tokens after each chunk, if the runner has a model to draft with.
 
         Each chunk has its sequence's pending token, the draw after that, and pages for the drafts too. No step may be
         in flight. No sequence changes, so the step that follows may take any part of a draft, or leave it out.
         """
-        return [[] for _ in heads]
+        return [[] for _ in chunks]
 
     def run(self, batch: Sequence[SequenceChunk]) -> list[SamplerOutput]:
         """Runs a whole step. No other may be in flight."""

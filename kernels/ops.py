@@ -6,7 +6,7 @@ is batch-invariant: it gives a row the same bits whatever other rows are in the 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, dataclass_transform
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,24 +25,29 @@ class Buffer:
     sampled_only: bool = False
 
 
-@dataclass(frozen=True, eq=False)
-class Embed:
+@dataclass_transform(frozen_default=True, eq_default=False)
+class Op:
+    """An operation. Each subclass is a frozen dataclass, whose instances are equal only to themselves."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False)(cls)
+
+
+class Embed(Op):
     """Looks up each token's embedding, unless its chunk inserts a row for it. With no table, all rows are inserted."""
 
     table: Weight | None
     out: Buffer
 
 
-@dataclass(frozen=True, eq=False)
-class RmsNorm:
+class RmsNorm(Op):
     x: Buffer
     weight: Vector
     eps: float
     out: Buffer
 
 
-@dataclass(frozen=True, eq=False)
-class Matmul:
+class Matmul(Op):
     """out = x @ weights.T, plus the bias, plus what `out` held if `residual`. The weights are stacked by rows."""
 
     x: Buffer
@@ -52,8 +57,7 @@ class Matmul:
     residual: bool = False
 
 
-@dataclass(frozen=True, eq=False)
-class ActAndMul:
+class ActAndMul(Op):
     """out = activation(first half of x) * second half of x. `gelu_tanh` is GELU in its tanh approximation."""
 
     x: Buffer
@@ -61,16 +65,14 @@ class ActAndMul:
     activation: Activation = "silu"
 
 
-@dataclass(frozen=True, eq=False)
-class Add:
+class Add(Op):
     """out += x."""
 
     x: Buffer
     out: Buffer
 
 
-@dataclass(frozen=True, eq=False)
-class Scale:
+class Scale(Op):
     """out = x * factor. `out` may be `x`."""
 
     x: Buffer
@@ -78,8 +80,7 @@ class Scale:
     out: Buffer
 
 
-@dataclass(frozen=True, eq=False)
-class SoftCap:
+class SoftCap(Op):
     """out = cap * tanh(x / cap). `out` may be `x`."""
 
     x: Buffer
@@ -87,8 +88,7 @@ class SoftCap:
     out: Buffer
 
 
-@dataclass(frozen=True, eq=False)
-class SigmoidGate:
+class SigmoidGate(Op):
     """out = x * sigmoid(gate), plus what `out` held if `residual`. `gate` is as wide as `x`, or has one column."""
 
     x: Buffer
@@ -97,8 +97,7 @@ class SigmoidGate:
     residual: bool = False
 
 
-@dataclass(frozen=True, eq=False)
-class Experts:
+class Experts(Op):
     """Adds to `out` the weighted results of the `used` experts with a row's highest `scores`, the highest first.
 
     Of equal scores the lower index wins. Weights are a softmax of the chosen scores, or of all unless `renormalises`.
@@ -122,8 +121,7 @@ class Experts:
     on_host: bool = False  # a GPU's runner leaves these weights and their arithmetic to the CPU
 
 
-@dataclass(frozen=True, eq=False)
-class DeltaNet:
+class DeltaNet(Op):
     """A gated delta-net layer, which advances each chunk's state token by token. It is zero at position 0.
 
     A row of `x` holds the query heads, the key heads and the value heads, which a causal convolution and silu go over;
@@ -146,8 +144,7 @@ class DeltaNet:
     out: Buffer
 
 
-@dataclass(frozen=True, eq=False)
-class RopeAngles:
+class RopeAngles(Op):
     """out = the cosines, then the sines, of position * frequencies, times `gain`.
 
     With `axes`, each frequency takes that one of a row's coordinates for its position, if its chunk has any.
@@ -159,8 +156,7 @@ class RopeAngles:
     axes: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True, eq=False)
-class RopeStore:
+class RopeStore(Op):
     """Norms each query and key head if weights are given, rotates them, and writes K and V to the token's page.
 
     A row of `qkv` holds the query heads, the key heads and the value heads. The queries are rotated in place; the
@@ -184,8 +180,7 @@ class RopeStore:
     queries_only: bool = False
 
 
-@dataclass(frozen=True, eq=False)
-class Attention:
+class Attention(Op):
     """Causal attention of the queries at the start of each `qkv` row over their sequence's pages."""
 
     qkv: Buffer
@@ -197,46 +192,23 @@ class Attention:
     sinks: Vector | None = None  # for each head, a score that takes part in the softmax and has no value
 
 
-@dataclass(frozen=True, eq=False)
-class SelectSampled:
+class SelectSampled(Op):
     """Copies the rows that have a draw."""
 
     x: Buffer
     out: Buffer
 
 
-@dataclass(frozen=True, eq=False)
-class Sample:
+class Sample(Op):
     logits: Buffer
 
 
-@dataclass(frozen=True, eq=False)
-class HiddenStates:
+class HiddenStates(Op):
     """Computes the hidden states. It comes last and is no part of a step: `ModelRunner.fetch_states` runs its `ops`."""
 
     x: Buffer
-    ops: tuple["Op", ...]
+    ops: tuple[Op, ...]
     out: Buffer
-
-
-Op = (
-    Embed
-    | RmsNorm
-    | Matmul
-    | ActAndMul
-    | Add
-    | Scale
-    | SoftCap
-    | SigmoidGate
-    | Experts
-    | DeltaNet
-    | RopeAngles
-    | RopeStore
-    | Attention
-    | SelectSampled
-    | Sample
-    | HiddenStates
-)
 
 
 def key_frequencies(op_list: Sequence[Op], paged_layers: int) -> list[Vector]:

@@ -21,10 +21,6 @@ class Ring:
         self._free = list(range(len(self._references)))  # the lowest go first, so that the rest is never touched
         self._tables: dict[int, dict[int, int]] = defaultdict(dict)  # by state, then by index in the sequence
 
-    @property
-    def used_pages(self) -> int:
-        return len(self._references) - len(self._free)
-
     def page(self, state: int, index: int) -> int:
         """Returns the page at an index of the state's sequence, or an arbitrary page if the state no longer has it."""
         return self._tables[state].get(index, 0)

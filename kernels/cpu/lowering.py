@@ -16,7 +16,7 @@ from warmslot.kernels.cpu.matmul.embed import embed_kernel
 from warmslot.kernels.cpu.matmul.gemm import matmul_kernel, task_count
 from warmslot.kernels.cpu.matmul.inputs import input_form, matmul_input
 from warmslot.kernels.cpu.matmul.panels import Panels, Stack
-from warmslot.kernels.cpu.moe.experts import add_experts, expert_stacks
+from warmslot.kernels.cpu.moe.experts import ExpertPhases, expert_stacks
 from warmslot.kernels.cpu.recurrent import delta_net
 from warmslot.kernels.cpu.recurrent.states import States
 from warmslot.kernels.cpu.runtime.kernel import Argument, BoundKernel, Kernel
@@ -53,9 +53,8 @@ class Lowering:
         self.inputs = inputs = StepInputs(limits, kv, self.states)
         self.plan = plan = Plan(inputs.counts, limits.batch_tokens, limits.draws, threads)
         self._paged = AttentionLayers(plan, inputs.positions, inputs.paged, Count.PIECES, self.pool)
-        self._sliding = AttentionLayers(
-            plan, inputs.positions, inputs.window, Count.WINDOW_PIECES, self.states.window.pool
-        )
+        window_pool = self.states.window.pool
+        self._sliding = AttentionLayers(plan, inputs.positions, inputs.window, Count.WINDOW_PIECES, window_pool)
         touch = touch_pages.bind(address=self.inputs.blob_address, page_bytes=PAGESIZE)
         self.plan.phases.append(Phase(Count.BLOB_PAGES, 1, threads, [touch]))
         self.sampler: Sampler | None = None
@@ -66,11 +65,9 @@ class Lowering:
     def _counters(self, buffer: ops.Buffer) -> Counters:
         if self.hidden:
             return Counters(Count.HIDDEN, Count.ANY_HIDDEN)
-        return (
-            Counters(Count.SAMPLED, Count.ANY_SAMPLED)
-            if buffer.sampled_only
-            else Counters(Count.TOKENS, Count.ANY_TOKENS)
-        )
+        if buffer.sampled_only:
+            return Counters(Count.SAMPLED, Count.ANY_SAMPLED)
+        return Counters(Count.TOKENS, Count.ANY_TOKENS)
 
     def _by_rows(self, buffer: ops.Buffer, kernel: BoundKernel) -> None:
         self.plan.by_rows(self._counters(buffer).rows, kernel)
@@ -108,8 +105,7 @@ class Lowering:
                 x=x.data,
                 x_stride=x.data.strides[0],
                 row_count=self.inputs.counts[counter:],
-                out=out[0, column:],
-                out_stride=out.shape[1],
+                out=out[:, column:],
                 residual=op.residual,
             )
             tasks = task_count(panels.data.nbytes, self._threads)
@@ -120,7 +116,7 @@ class Lowering:
 
     @_lower.register
     def _experts(self, op: ops.Experts) -> None:
-        add_experts(self.plan, op, self._packed, self._counters(op.x))
+        ExpertPhases(self.plan, op, self._counters(op.x)).add(self._packed)
 
     @_lower.register
     def _act_and_mul(self, op: ops.ActAndMul) -> None:

@@ -20,7 +20,7 @@ from warmslot.kernels.cpu.isa.simd import (
     store_first,
     sum_lanes,
 )
-from warmslot.kernels.cpu.runtime.kernel import Floats, Ints, Kernel, Rows
+from warmslot.kernels.cpu.runtime.kernel import Floats, Ints, Kernel, Rows, Work
 
 
 @helper
@@ -57,43 +57,43 @@ def fill_floats(target: Floats, count: int, value: float) -> None:
 
 
 @Kernel
-def rms_norm(first: int, last: int, thread: int, x: Rows, weight: Floats, width: int, eps: Floats, out: Rows) -> None:
-    for row in range(first, last):
+def rms_norm(work: Work, x: Rows, weight: Floats, width: int, eps: Floats, out: Rows) -> None:
+    for row in range(work.first, work.last):
         normalise(row_at(x, row), weight, width, eps[0], row_at(out, row))
 
 
 @Kernel
-def add_bias(first: int, last: int, thread: int, x: Rows, bias: Floats, width: int) -> None:
-    for row in range(first, last):
+def add_bias(work: Work, x: Rows, bias: Floats, width: int) -> None:
+    for row in range(work.first, work.last):
         for i in range(width):
             row_at(x, row)[i] += bias[i]
 
 
 @Kernel
-def act_and_mul(first: int, last: int, thread: int, x: Rows, width: int, is_gelu: int, out: Rows) -> None:
-    for row in range(first, last):
+def act_and_mul(work: Work, x: Rows, width: int, is_gelu: int, out: Rows) -> None:
+    for row in range(work.first, work.last):
         for i in range(0, width, LANES):
             gate, up = load(row_at(x, row), i), load(row_at(x, row), width + i)
             store(row_at(out, row), i, (_gelu_tanh(gate) if is_gelu else silu(gate)) * up)
 
 
 @Kernel
-def add(first: int, last: int, thread: int, x: Rows, width: int, out: Rows) -> None:
-    for row in range(first, last):
+def add(work: Work, x: Rows, width: int, out: Rows) -> None:
+    for row in range(work.first, work.last):
         for i in range(0, width, LANES):
             store(row_at(out, row), i, load(row_at(out, row), i) + load(row_at(x, row), i))
 
 
 @Kernel
-def scale(first: int, last: int, thread: int, x: Rows, width: int, factor: Floats, out: Rows) -> None:
-    for row in range(first, last):
+def scale(work: Work, x: Rows, width: int, factor: Floats, out: Rows) -> None:
+    for row in range(work.first, work.last):
         for i in range(0, width, LANES):
             store(row_at(out, row), i, load(row_at(x, row), i) * splat(factor[0]))
 
 
 @Kernel
-def soft_cap(first: int, last: int, thread: int, x: Rows, width: int, cap: Floats, out: Rows) -> None:
-    for row in range(first, last):
+def soft_cap(work: Work, x: Rows, width: int, cap: Floats, out: Rows) -> None:
+    for row in range(work.first, work.last):
         for i in range(0, width, LANES):
             value = load(row_at(x, row), i)
             decay = exp(value * splat(-2 / cap[0]))
@@ -102,10 +102,8 @@ def soft_cap(first: int, last: int, thread: int, x: Rows, width: int, cap: Float
 
 
 @Kernel
-def sigmoid_gate(
-    first: int, last: int, thread: int, x: Rows, width: int, gates: Rows, is_one_column: int, residual: int, out: Rows
-) -> None:
-    for row in range(first, last):
+def sigmoid_gate(work: Work, x: Rows, width: int, gates: Rows, is_one_column: int, residual: int, out: Rows) -> None:
+    for row in range(work.first, work.last):
         own_gates, target = row_at(gates, row), row_at(out, row)
         for i in range(0, width, LANES):
             gate = splat(own_gates[0]) if is_one_column else load(own_gates, i)
@@ -114,17 +112,15 @@ def sigmoid_gate(
 
 
 @Kernel
-def select_rows(first: int, last: int, thread: int, x: Rows, sources: Ints, width: int, out: Rows) -> None:
-    for row in range(first, last):
+def select_rows(work: Work, x: Rows, sources: Ints, width: int, out: Rows) -> None:
+    for row in range(work.first, work.last):
         copy_floats(row_at(x, sources[row]), row_at(out, row), width)
 
 
 @Kernel
-def rope_angles(
-    first: int, last: int, thread: int, positions: Ints, axes: Ints, rates: Floats, pairs: int, gain: Floats, out: Rows
-) -> None:
+def rope_angles(work: Work, positions: Ints, axes: Ints, rates: Floats, pairs: int, gain: Floats, out: Rows) -> None:
     """`rates` are the frequencies. With `axes`, `positions` has three coordinates for each row."""
-    for row in range(first, last):
+    for row in range(work.first, work.last):
         for i in range(pairs):
             position = positions[3 * row + axes[i]] if is_given(axes) else positions[row]
             angle = np.float64(np.float32(position) * rates[i])  # rounded to float32, as in training
@@ -141,20 +137,9 @@ def _rotate(head: Floats, angles: Floats, pairs: int) -> None:
 
 
 @Kernel
-def rope(
-    first: int,
-    last: int,
-    thread: int,
-    x: Rows,
-    angles: Rows,
-    pairs: int,
-    heads: int,
-    head_size: int,
-    norm: Floats,
-    eps: Floats,
-) -> None:
+def rope(work: Work, x: Rows, angles: Rows, pairs: int, heads: int, head_size: int, norm: Floats, eps: Floats) -> None:
     """Normalises the first `heads` heads of each row if `norm` is given, and rotates them in place."""
-    for row in range(first, last):
+    for row in range(work.first, work.last):
         for index in range(heads):
             head = at(row_at(x, row), index * head_size)
             if is_given(norm):

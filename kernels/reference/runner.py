@@ -140,9 +140,6 @@ class ReferenceRunner(BlockingRunner):
     def close(self) -> None:
         self._cache.pages.clear()
 
-    def _rows(self) -> list[tuple[SequenceChunk, int]]:
-        return [(chunk, chunk.position + i) for chunk in self._batch for i in range(len(chunk.tokens))]
-
     def _by_chunk(self, rows: torch.Tensor) -> Iterable[tuple[SequenceChunk, torch.Tensor]]:
         return zip(self._batch, rows.split([len(chunk.tokens) for chunk in self._batch]), strict=True)
 
@@ -238,7 +235,8 @@ class ReferenceRunner(BlockingRunner):
 
     @_apply.register
     def _rope_angles(self, op: ops.RopeAngles) -> None:
-        positions = torch.tensor([[float(position)] * len(op.frequencies) for _, position in self._rows()])
+        tokens = torch.cat([chunk.position + torch.arange(len(chunk.tokens)) for chunk in self._batch])
+        positions = tokens[:, None].repeat(1, len(op.frequencies)).float()
         for chunk, own in self._by_chunk(positions):
             if op.axes and chunk.coordinates is not None:
                 own[:] = torch.tensor(chunk.coordinates[:, op.axes])

@@ -88,9 +88,9 @@ def test_states_share_finished_pages_of_a_ring_and_never_write_them(seed):
                 pages[ring.page(chunk.state, at // PAGE_TOKENS), at % PAGE_TOKENS] = token
             sequences[chunk.state] += chunk.tokens[: len(chunk.tokens) - rng.randint(0, len(chunk.checks))]
         ring.end_step(batch)
-        source, target, used_pages = rng.randrange(4), rng.randrange(4), ring.used_pages
+        source, target, free_pages = rng.randrange(4), rng.randrange(4), len(ring._free)
         ring.share(source, target, len(sequences[source]))
-        assert ring.used_pages <= used_pages
+        assert len(ring._free) >= free_pages
         sequences[target] = sequences[source][: rng.choice([0, *[None] * 30])]
         for state, tokens in enumerate(sequences):
             held = [pages[page, first : first + count] for page, first, count in ring.pieces(state, len(tokens))]

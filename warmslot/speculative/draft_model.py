@@ -51,12 +51,12 @@ class DraftModelRunner(ModelRunner):
         self.last_step_s = time.perf_counter() - self._started_at
         return outputs
 
-    def propose(self, heads: Sequence[SequenceChunk], lengths: Sequence[int]) -> list[list[int]]:
-        drafts: list[list[int]] = [[] for _ in heads]
+    def propose(self, chunks: Sequence[SequenceChunk], lengths: Sequence[int]) -> list[list[int]]:
+        drafts: list[list[int]] = [[] for _ in chunks]
         live = [index for index, length in enumerate(lengths) if length > 0]
         if not live:
             return drafts
-        step = self._first_step([heads[index] for index in live])
+        step = self._first_step([chunks[index] for index in live])
         while live:
             outputs = self._run(step)
             rows = zip(live, step[-len(live) :], outputs, self._carried(len(live)), strict=True)
@@ -67,7 +67,7 @@ class DraftModelRunner(ModelRunner):
                 drafts[index].append(drawn.token)
                 if len(drafts[index]) < lengths[index]:
                     live.append(index)
-                    step.append(DeferredChunk(_following(last, drawn.token, heads[index].pages), hidden))
+                    step.append(DeferredChunk(_following(last, drawn.token, chunks[index].pages), hidden))
         return drafts
 
     def copy_page(self, source: int, target: int) -> None:
@@ -142,17 +142,17 @@ class DraftModelRunner(ModelRunner):
         if step:
             self._run(step)
 
-    def _first_step(self, heads: list[SequenceChunk]) -> list[DeferredChunk]:
-        """Returns a draft's first step, whose last chunks end in the heads. A drafter with states drafts on copies."""
+    def _first_step(self, chunks: list[SequenceChunk]) -> list[DeferredChunk]:
+        """Returns a draft's first step, which ends with the given chunks. A drafter with states drafts on copies."""
         step = [
-            self._deferred(head, self._hidden_before(head), self._draw_like(head.draw or SamplerInput()))
-            for head in heads
+            self._deferred(chunk, self._hidden_before(chunk), self._draw_like(chunk.draw or SamplerInput()))
+            for chunk in chunks
         ]
         if not self._kv.drafter.has_state:
             return self._after_backlog(step)
         self._catch_up()
-        for spare, head in enumerate(heads, self._limits.states):
-            self._drafter.copy_state(head.state, spare, head.position)
+        for spare, chunk in enumerate(chunks, self._limits.states):
+            self._drafter.copy_state(chunk.state, spare, chunk.position)
         return [DeferredChunk(each.chunk._replace(state=spare)) for spare, each in enumerate(step, self._limits.states)]
 
     def _draw_like(self, draw: SamplerInput) -> SamplerInput:

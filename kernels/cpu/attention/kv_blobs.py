@@ -1,12 +1,27 @@
 """Copies one side of a group's heads between a page and a blob, and shifts f16 keys. Strides count 16-bit words."""
 
+from typing import NamedTuple
+
 from numba import types
 
 from warmslot.kernels.cpu.isa.emit import I8, I64, LANES, SHORTS, Emitter, Value
-from warmslot.kernels.cpu.isa.simd import MEMORY, at, helper, lanes_below, number, operation
+from warmslot.kernels.cpu.isa.simd import MEMORY, at, helper, number, operation
 from warmslot.kernels.cpu.kv_quant.kv_codes import read_codes, write_codes
-from warmslot.kernels.cpu.runtime.kernel import Floats, Ints, Kernel, Longs, Words
+from warmslot.kernels.cpu.runtime.kernel import Floats, Ints, Kernel, Longs, Words, Work
 from warmslot.kernels.paging import PAGE_TOKENS
+
+
+class Geometry(NamedTuple):
+    """Says where one side of a group's heads lies, in a page and in a blob."""
+
+    layers: int
+    heads: int
+    head_size: int
+    is_key: int
+    head_stride: int  # in a page
+    token_stride: int  # in a blob, like the next two
+    layer_stride: int
+    row_words: int
 
 
 @operation(types.none, MEMORY, MEMORY)
@@ -47,28 +62,15 @@ def _clear_byte(e: Emitter, address: Value) -> None:
 
 
 @Kernel
-def touch_pages(first: int, last: int, thread: int, address: Longs, page_bytes: int) -> None:
+def touch_pages(work: Work, address: Longs, page_bytes: int) -> None:
     """Touches a blob that is still zeros. Work units are the system's pages."""
-    for page in range(first, last):
+    for page in range(work.first, work.last):
         _clear_byte(address[0] + page * page_bytes)
 
 
 @Kernel
-def move_floats(
-    side: Words,
-    blob: Words,
-    offset: int,
-    count: int,
-    into_page: int,
-    head_stride: int,
-    token_stride: int,
-    layer_stride: int,
-    row_words: int,
-    layers: int,
-    heads: int,
-    head_size: int,
-    is_key: int,
-) -> None:
+def move_floats(side: Words, blob: Words, offset: int, count: int, into_page: int, geometry: Geometry) -> None:
+    layers, heads, head_size, is_key, head_stride, token_stride, layer_stride, row_words = geometry
     for index in range(layers * heads):
         inside = at(side, index * head_stride)
         outside = at(blob, index // heads * layer_stride + index % heads * row_words)
@@ -91,14 +93,7 @@ def move_codes(
     offset: int,
     count: int,
     into_page: int,
-    head_stride: int,
-    token_stride: int,
-    layer_stride: int,
-    row_words: int,
-    layers: int,
-    heads: int,
-    head_size: int,
-    is_key: int,
+    geometry: Geometry,
     bits: int,
     square: int,
     flip: int,
@@ -107,6 +102,7 @@ def move_codes(
     matrix: Floats,
 ) -> None:
     """A blob that this fills must start as zeros. A page's code is the blob's with the bits of `flip` flipped."""
+    layers, heads, head_size, is_key, head_stride, token_stride, layer_stride, row_words = geometry
     terms, lanes = (head_size, PAGE_TOKENS) if is_key else (PAGE_TOKENS, head_size)
     channel_step, token_step = (PAGE_TOKENS, 1) if is_key else (1, head_size)
     for index in range(layers * heads):
@@ -139,24 +135,15 @@ def move_codes(
 @operation(types.none, MEMORY, MEMORY, types.float32, types.float32, number, number)
 def _rotate_lanes(e: Emitter, low: Value, high: Value, cos: Value, sin: Value, first: Value, end: Value) -> None:
     b, cos, sin = e.b, e.splat(cos), e.splat(sin)
-    chosen = b.and_(b.not_(lanes_below(e, first)), lanes_below(e, end))
+    chosen = e.lanes_between(first, end)
     x, y = e.load_floats("f16", low), e.load_floats("f16", high)
     for pointer, lanes in (low, b.fsub(b.fmul(x, cos), b.fmul(y, sin))), (high, b.fadd(b.fmul(y, cos), b.fmul(x, sin))):
         e.store(b.select(chosen, e.to_f16(lanes), e.load(SHORTS, pointer)), pointer)
 
 
 @Kernel
-def rotate_keys(
-    page: Words,
-    head_stride: int,
-    angles: Floats,
-    layer_pairs: Ints,
-    layers: int,
-    heads: int,
-    head_size: int,
-    first: int,
-    end: int,
-) -> None:
+def rotate_keys(page: Words, angles: Floats, layer_pairs: Ints, first: int, end: int, geometry: Geometry) -> None:
+    layers, heads, head_size, _, head_stride, _, _, _ = geometry
     for index in range(layers * heads):
         pairs = layer_pairs[index // heads]
         for pair in range(pairs):

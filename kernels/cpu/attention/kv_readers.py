@@ -64,14 +64,14 @@ def reader(side: Side) -> Kernel:
     return _mix_groups(side.bits, side.square) if is_grouped(side.kind) else _mix_blocks(side.bits)
 
 
-def _float_product(kind: str, vectors: int, operands: Any, out_stride: int, adds: int, ahead: Words) -> None:
+def _float_product(kind: str, vectors: int, rows: int, operands: Any, output: Any) -> None:
     """Calls the tile of `tiles.py` for a type and a width that are known at compile time."""
 
 
 @overload(_float_product, prefer_literal=True, jit_options={"forceinline": True})
-def _choose_product(kind, vectors, operands, out_stride, adds, ahead):  # type: ignore[no-untyped-def]
+def _choose_product(kind, vectors, rows, operands, output):  # type: ignore[no-untyped-def]
     tile, step = float_tile(kind.literal_value, TILE_ROWS, vectors.literal_value), 2 * LANES * vectors.literal_value
-    return lambda kind, vectors, operands, out_stride, adds, ahead: tile(*operands, out_stride, adds, ahead, step)
+    return lambda kind, vectors, rows, operands, output: tile(rows, (*operands, *output, step))
 
 
 @cache
@@ -84,8 +84,8 @@ def _score_floats(kind: str) -> Kernel:
             keys = at(own, pages[page] * page_stride)
             ahead = first_values if start + PAGE_TOKENS >= end else at(own, pages[page + 1] * page_stride)
             for i in range(0, min(PAGE_TOKENS, end - start), TILE_COLUMNS):
-                operands = rows, queries, head_size, at(keys, i), PAGE_TOKENS, head_size, at(out, start + i)
-                _float_product(kind, TILE_VECTORS, operands, SPLIT_TOKENS, 0, at(ahead, i * head_size))
+                operands = queries, head_size, at(keys, i), PAGE_TOKENS, head_size, at(out, start + i)
+                _float_product(kind, TILE_VECTORS, rows, operands, (SPLIT_TOKENS, 0, at(ahead, i * head_size)))
 
     return Kernel(score)
 
@@ -101,11 +101,11 @@ def _mix_floats(kind: str) -> Kernel:
             ahead = at(other if start + PAGE_TOKENS >= end else own, pages[page + 1] * page_stride)
             a, terms = at(weights, start + skipped), min(PAGE_TOKENS, end - start) - skipped
             for i in range(0, wide_end, TILE_COLUMNS):
-                operands = rows, a, SPLIT_TOKENS, at(values, i), head_size, terms, at(out, i)
-                _float_product(kind, TILE_VECTORS, operands, size, adds, at(ahead, i * PAGE_TOKENS))
+                operands = a, SPLIT_TOKENS, at(values, i), head_size, terms, at(out, i)
+                _float_product(kind, TILE_VECTORS, rows, operands, (size, adds, at(ahead, i * PAGE_TOKENS)))
             for i in range(wide_end, head_size, LANES):
-                operands = rows, a, SPLIT_TOKENS, at(values, i), head_size, terms, at(out, i)
-                _float_product(kind, 1, operands, size, adds, at(ahead, i * PAGE_TOKENS))
+                operands = a, SPLIT_TOKENS, at(values, i), head_size, terms, at(out, i)
+                _float_product(kind, 1, rows, operands, (size, adds, at(ahead, i * PAGE_TOKENS)))
             adds = 1
 
     return Kernel(mix)

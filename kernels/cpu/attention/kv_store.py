@@ -24,7 +24,7 @@ from warmslot.kernels.cpu.isa.simd import (
     sum_lanes,
 )
 from warmslot.kernels.cpu.kv_quant.kv_codes import write_codes
-from warmslot.kernels.cpu.runtime.kernel import Floats, Heads, Ints, Kernel, Longs, Rows
+from warmslot.kernels.cpu.runtime.kernel import Floats, Heads, Ints, Kernel, Longs, Rows, Work
 from warmslot.kernels.kv_codec import MIN_STEP
 from warmslot.kernels.kv_format import BLOCK_CHANNELS
 from warmslot.kernels.paging import PAGE_TOKENS
@@ -40,10 +40,10 @@ def _hadamard_lanes(e: Emitter, x: Value) -> Value:
 
 
 @Kernel
-def hadamard(first: int, last: int, thread: int, x: Rows, width: int, size: int) -> None:
+def hadamard(work: Work, x: Rows, width: int, size: int) -> None:
     """Rotates each `size` of a row's first `width` columns, in place. Work units are rows."""
     scale = splat(1 / math.sqrt(size))
-    for row in range(first, last):
+    for row in range(work.first, work.last):
         own, gap = row_at(x, row), LANES
         for i in range(0, width, LANES):
             store(own, i, _hadamard_lanes(load(own, i)))
@@ -60,9 +60,7 @@ def hadamard(first: int, last: int, thread: int, x: Rows, width: int, size: int)
 
 @Kernel
 def store_floats(
-    first: int,
-    last: int,
-    thread: int,
+    work: Work,
     x: Rows,
     positions: Ints,
     row_pages: Ints,
@@ -73,7 +71,7 @@ def store_floats(
     is_bf16: int,
 ) -> None:
     """Work units are rows."""
-    for row in range(first, last):
+    for row in range(work.first, work.last):
         token = positions[row] % PAGE_TOKENS
         for head in range(heads):
             source, target = at(row_at(x, row), head * head_size), head_at(side, row_pages[row], head)
@@ -111,9 +109,7 @@ def _continues(positions: Ints, row_pages: Ints, row: int) -> bool:
 
 @Kernel
 def store_blocks(
-    first: int,
-    last: int,
-    thread: int,
+    work: Work,
     x: Rows,
     positions: Ints,
     row_pages: Ints,
@@ -124,11 +120,11 @@ def store_blocks(
     bits: int,
     scratch: Rows,
 ) -> None:
-    """Work units are (head, row). Up to 16 tokens partial words, so the first of those writes them all."""
-    rows, codes = row_count[0], row_at(scratch, thread)
+    """Work units are (head, row). Up to 16 tokens share their words, so the first of those writes them all."""
+    rows, codes = row_count[0], row_at(scratch, work.thread)
     matrix, code_words = at(codes, BLOCK_CHANNELS), PAGE_TOKENS * head_size * bits // 16
     terms, lanes = (head_size, PAGE_TOKENS) if is_key else (PAGE_TOKENS, head_size)
-    for unit in range(first, last):
+    for unit in range(work.first, work.last):
         head, row = divmod(unit, rows)
         if row and _continues(positions, row_pages, row):
             continue

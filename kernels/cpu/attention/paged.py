@@ -31,7 +31,7 @@ from warmslot.kernels.cpu.isa.simd import (
     sum_lanes,
 )
 from warmslot.kernels.cpu.rows import copy_floats, fill_floats
-from warmslot.kernels.cpu.runtime.kernel import Floats, Heads, Ints, Kernel, Longs, Rows
+from warmslot.kernels.cpu.runtime.kernel import Floats, Heads, Ints, Kernel, Longs, Rows, Work
 from warmslot.kernels.cpu.runtime.native import call_address
 
 PIECE_TOKENS = 16
@@ -52,10 +52,8 @@ def partial_floats(head_size: int) -> int:
 
 def scratch_floats(group: int, head_size: int) -> int:
     """Returns one thread's need: a tile's scores and partials, a piece's queries and totals, and a reader's own."""
-    size = partial_floats(head_size)
-    return (
-        TILE_ROWS * (SPLIT_TOKENS + size) + PIECE_TOKENS * group * (head_size + size) + reader_scratch_floats(head_size)
-    )
+    size, of_reader = partial_floats(head_size), reader_scratch_floats(head_size)
+    return TILE_ROWS * (SPLIT_TOKENS + size) + PIECE_TOKENS * group * (head_size + size) + of_reader
 
 
 @helper
@@ -119,15 +117,13 @@ def _multiply(in_pages: Value, in_tail: Value, tile: Value, a: Floats, out: Floa
             reader, own, other = in_pages if part == 1 else in_tail
             pages = at(page_table, piece[TABLES + part] + split * SPLIT_PAGES)
             source = head_at(own, 0, kv_head), head_at(other, 0, kv_head), own[1], pages, first, end
-            call_address(reader, (source, rows, head_size, a, out, adds, scratch))
+            call_address(reader, (*source, rows, head_size, a, out, adds, scratch))
             adds = 1
 
 
 @Kernel
 def attend(
-    first: int,
-    last: int,
-    thread: int,
+    work: Work,
     pieces: Ints,
     piece_count: Longs,
     positions: Ints,
@@ -153,13 +149,13 @@ def attend(
 ) -> None:
     """Work units are (KV head, piece). A unit's queries are numbered token by token, then head by head."""
     size = head_size + 2 * LANES
-    scores = row_at(scratch, thread)
+    scores = row_at(scratch, work.thread)
     partials = at(scores, TILE_ROWS * SPLIT_TOKENS)
     queries = at(partials, TILE_ROWS * size)
     totals = at(queries, PIECE_TOKENS * group * head_size)
     spare, scale = at(totals, PIECE_TOKENS * group * size), splat(LOG2_E / math.sqrt(head_size))
 
-    for unit in range(first, last):
+    for unit in range(work.first, work.last):
         kv_head, piece = unit // piece_count[0], at(pieces, unit % piece_count[0] * PIECE_FIELDS)
         row, count, only_split = piece[ROW], piece[COUNT] * group, piece[SPLIT]
         position = positions[row]
@@ -204,9 +200,7 @@ def attend(
 
 @Kernel
 def merge_kept_partials(
-    first: int,
-    last: int,
-    thread: int,
+    work: Work,
     last_partials: Ints,
     positions: Ints,
     heads: int,
@@ -218,8 +212,8 @@ def merge_kept_partials(
     out: Rows,
 ) -> None:
     """Work units are rows. A row of prefill has -1 for its last partial, and is skipped."""
-    size, total = head_size + 2 * LANES, row_at(scratch, thread)
-    for row in range(first, last):
+    size, total = head_size + 2 * LANES, row_at(scratch, work.thread)
+    for row in range(work.first, work.last):
         if last_partials[row] < 0:
             continue
         splits = positions[row] // SPLIT_TOKENS - _first_visible(positions[row], window) // SPLIT_TOKENS + 1

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warmslot.kernels.cpu.attention.kv_blobs import move_codes, move_floats, rotate_keys
+from warmslot.kernels.cpu.attention.kv_blobs import Geometry, move_codes, move_floats, rotate_keys
 from warmslot.kernels.cpu.attention.kv_layout import Side
 from warmslot.kernels.cpu.runtime.kernel import Argument, Kernel
 from warmslot.kernels.cpu.runtime.memory import reserve_bytes
@@ -31,7 +31,8 @@ class _Mover(NamedTuple):
     kernel: Kernel
     data: NDArray[np.uint16]  # (page, head, word)
     blob_offset: int
-    arguments: tuple[Argument, ...]
+    geometry: Geometry
+    codes: tuple[Argument, ...] = ()  # the further arguments of `move_codes`
 
 
 class Pool:
@@ -55,13 +56,9 @@ class Pool:
 
     def side(self, layer: int, side: int) -> LayerSide:
         group = self.kv.group_of(layer)
-        first_head, start = (
-            (layer - group.first_layer) * group.kv_heads,
-            side * PAGE_TOKENS * group.row_bytes[KEYS] // 2,
-        )
-        return LayerSide(
-            Side(group.format.types[side], group.head_size, side == KEYS), self._heads[group][:, first_head:, start:]
-        )
+        layout = Side(group.format.types[side], group.head_size, side == KEYS)
+        heads = self._heads[group][:, (layer - group.first_layer) * group.kv_heads :]
+        return LayerSide(layout, heads[..., side * PAGE_TOKENS * group.row_bytes[KEYS] // 2 :])
 
     def copy_page(self, source: int, target: int) -> None:
         self._pages[target] = self._pages[source]
@@ -90,30 +87,30 @@ class Pool:
         for side in KEYS, VALUES:
             self._move(page, side, rows.reshape(-1), offset, count, into_page=True)
         if shift and count:
-            for group in self.kv.groups:
-                self._shift_keys(group, page, range(offset, offset + count), shift)
+            for group, keys in zip(self.kv.groups, self._movers[KEYS], strict=True):
+                angles, pairs = self._angles(group, shift)
+                rotate_keys.as_function(keys.data[page], angles, pairs, offset, offset + count, *keys.geometry)()
 
     def _mover(self, group: KvGroup, side: int) -> _Mover:
         (layout, data), offset = self.side(group.first_layer, side), side * group.kv_heads * group.row_bytes[KEYS]
-        strides = _head_words(group), self.kv.token_bytes // 2, group.token_bytes // group.layers // 2, layout.row_words
-        arguments = *strides, group.layers, group.kv_heads, group.head_size, layout.is_key
+        strides = _head_words(group), self.kv.token_bytes // 2, group.token_bytes // group.layers // 2
+        geometry = Geometry(group.layers, group.kv_heads, group.head_size, layout.is_key, *strides, layout.row_words)
         if not is_quantised(layout.kind):
-            return _Mover(move_floats, data, group.offset + offset, arguments)
+            return _Mover(move_floats, data, group.offset + offset, geometry)
         matrix, flip = np.zeros(PAGE_TOKENS * group.head_size, np.float32), 0x80 * (layout.kind == "q8_0")
         codes = layout.bits, layout.square, flip, layout.code_places(), layout.factor_places(), matrix
-        return _Mover(move_codes, data, group.offset + offset, arguments + codes)
+        return _Mover(move_codes, data, group.offset + offset, geometry, codes)
 
     def _move(self, page: int, side: int, blob: NDArray[np.uint8], offset: int, count: int, into_page: bool) -> None:
-        for kernel, data, blob_offset, arguments in self._movers[side]:
-            kernel.as_function(data[page], blob[blob_offset:], offset, count, into_page, *arguments)()
+        for kernel, data, blob_offset, geometry, codes in self._movers[side]:
+            kernel.as_function(data[page], blob[blob_offset:], offset, count, into_page, *geometry, *codes)()
 
-    def _shift_keys(self, group: KvGroup, page: int, tokens: range, shift: int) -> None:
+    def _angles(self, group: KvGroup, shift: int) -> tuple[Vector, NDArray[np.int32]]:
+        """Returns for each layer the cosines and sines of a shift, and how many of them it uses."""
         frequencies, pairs = np.zeros((group.layers, group.head_size // 2)), np.zeros(group.layers, np.int32)
         for layer, own in enumerate(self._frequencies[group.layer_slice]):
             frequencies[layer, : len(own)], pairs[layer] = own, len(own)
-        angles = np.concatenate([np.cos(shift * frequencies), np.sin(shift * frequencies)], 1, dtype=np.float32)
-        keys, shape = self._heads[group][page], (group.layers, group.kv_heads, group.head_size)
-        rotate_keys.as_function(keys, _head_words(group), angles, pairs, *shape, tokens.start, tokens.stop)()
+        return np.concatenate([np.cos(shift * frequencies), np.sin(shift * frequencies)], 1, dtype=np.float32), pairs
 
 
 def _head_words(group: KvGroup) -> int:

@@ -4,7 +4,7 @@ A vector has 16 lanes on every CPU, and LLVM splits it over narrower registers. 
 on all of them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -54,18 +54,20 @@ class Emitter:
         signature = ir.FunctionType(result, [operand.type for operand in operands])
         return self.b.call(cgutils.get_or_insert_function(self.b.module, signature, name), operands)
 
-    def call_new_function(self, name: str, operands: Sequence[Value]) -> tuple["Emitter", Sequence[Value]]:
-        """Calls a new function, and returns an emitter for its body and its parameters.
+    def call_new_function(self, name: str, emit: Callable[..., None], arguments: Value) -> None:
+        """Calls a new function with the members of a tuple. `emit(emitter, parameters)` writes its body.
 
         LLVM may neither inline it nor unroll its loops: either would push sums out of the registers.
         """
+        operands = cgutils.unpack_tuple(self.b, arguments)
         signature = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
         function = ir.Function(self.b.module, signature, self.b.module.get_unique_name(name))
         function.linkage = "internal"
         function.attributes.add("noinline")
         function.attributes.add("optsize")
         self.b.call(function, operands)
-        return Emitter(ir.IRBuilder(function.append_basic_block())), function.args
+        emit(inner := Emitter(ir.IRBuilder(function.append_basic_block())), function.args)
+        inner.b.ret_void()
 
     def prefetch(self, pointer: Value, offset: Value = 0, is_near: bool = False, is_write: bool = False) -> None:
         """Prefetches into L1 if `is_near`, and otherwise into L2. The pointer need not be valid."""
@@ -92,6 +94,12 @@ class Emitter:
     def splat(self, scalar: Value, count: int = LANES) -> Value:
         empty = vector(scalar.type, count)(None)
         return self.shuffle(self.b.insert_element(empty, scalar, I32(0)), empty, [0] * count)
+
+    def lanes_below(self, end: Value) -> Value:
+        return self.b.icmp_signed("<", ir.Constant(INTS, list(range(LANES))), self.splat(self.b.trunc(end, I32)))
+
+    def lanes_between(self, first: Value, end: Value) -> Value:
+        return self.b.and_(self.b.not_(self.lanes_below(first)), self.lanes_below(end))
 
     def fma(self, a: Value, b: Value, c: Value) -> Value:
         """Returns a * b + c, which is always fused if the CPU can fuse, and never if it cannot."""

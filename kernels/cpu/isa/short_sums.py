@@ -124,10 +124,9 @@ def _group_dots(e: Emitter, kind: WeightType, group: int, weights: Weights, inpu
                 product = _multiply_pairs(e, columns, broadcast(x, 4 * quad, BYTES))
                 words[r] = _settled(e, e.b.add(words[r], product) if r in words else product)
         for r, x in enumerate(inputs):
-            is_grouped = rounding_for(kind).is_grouped
-            factors = (
-                broadcast(x, INPUT_MULTIPLIERS_AT + 4 * index, WORDS) if is_grouped else constant(WORDS, chain.factor)
-            )
+            factors = constant(WORDS, chain.factor)
+            if rounding_for(kind).is_grouped:
+                factors = broadcast(x, INPUT_MULTIPLIERS_AT + 4 * index, WORDS)
             widened = _multiply_pairs(e, words[r], factors)
             totals[r] = _settled(e, e.b.add(totals[r] if index else start(x), widened))
     return [e.b.bitcast(total, FLOATS) for total in totals.values()]

@@ -4,6 +4,7 @@ import inspect
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -60,6 +61,17 @@ def operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Value]],
     return decorate
 
 
+def row_tile(name: str, max_rows: int, emit: Callable[..., None]) -> Any:
+    """Returns an operation `(rows, operands)`. It calls the code that `emit(rows, emitter, operands)` has written."""
+
+    def tile(e: Emitter, rows: Value, operands: Value) -> None:
+        for count in range(1, max_rows + 1):
+            with e.b.if_then(e.b.icmp_signed("==", rows, I64(count))):
+                e.call_new_function(f"{name}_{count}", partial(emit, count), operands)
+
+    return operation(types.none, number, MEMORY)(tile)
+
+
 def _define_arithmetic(python_operator: Any, instruction: str) -> None:
     @type_callable(python_operator)
     def _type(_: Any) -> Any:
@@ -112,15 +124,11 @@ def prefetch(e: Emitter, memory: Value, index: Value) -> None:
     e.prefetch(e.b.gep(memory, [index]), is_near=True)
 
 
-def lanes_below(e: Emitter, count: Value) -> Value:
-    return e.b.icmp_signed("<", ir.Constant(INTS, list(range(LANES))), e.splat(e.b.trunc(count, I32)))
-
-
 @operation(types.none, MEMORY, number, lanes_type, number)
 def store_first(e: Emitter, floats: Value, index: Value, lanes: Value, count: Value) -> None:
     """Stores the first `count` lanes, and writes the other lanes' memory back as it was."""
     target = e.b.gep(floats, [index])
-    e.store(e.b.select(lanes_below(e, count), lanes, e.load(FLOATS, target)), target)
+    e.store(e.b.select(e.lanes_below(count), lanes, e.load(FLOATS, target)), target)
 
 
 @operation(lanes_type, MEMORY, number, types.boolean)
@@ -181,7 +189,7 @@ def square_root(e: Emitter, lanes: Value) -> Value:
 
 @operation(lanes_type, lanes_type, number, number, types.float32)
 def keep_between(e: Emitter, lanes: Value, first: Value, end: Value, fill: Value) -> Value:
-    return e.b.select(e.b.and_(e.b.not_(lanes_below(e, first)), lanes_below(e, end)), lanes, e.splat(fill))
+    return e.b.select(e.lanes_between(first, end), lanes, e.splat(fill))
 
 
 @operation(lanes_type, lanes_type, number, types.float32)

@@ -30,7 +30,7 @@ from warmslot.kernels.cpu.isa.emit import (
     vector,
 )
 from warmslot.kernels.cpu.isa.features import ISA, TUNING
-from warmslot.kernels.cpu.isa.simd import MEMORY, at, helper, lanes_below, lanes_type, load, number, operation, store
+from warmslot.kernels.cpu.isa.simd import MEMORY, at, helper, lanes_type, load, number, operation, row_tile, store
 from warmslot.kernels.cpu.runtime.kernel import Floats, Words
 
 CODE_ROWS, REGISTER_LANES = TUNING.code_tile
@@ -57,53 +57,39 @@ def _load_codes(e: Emitter, square: int, pointer: Value, offset: Value = 0, lane
     return e.b.zext(e.load(vector(ir.IntType(square), lanes), pointer, offset), vector(I32, lanes))
 
 
-def _fields(
-    e: Emitter, side: Value, bits: Value, square: Value, terms: Value, term: Value, lane: Value
-) -> Iterator[tuple[int, Value, Value, Value]]:
+def _fields(e: Emitter, place: Value) -> Iterator[tuple[int, Value, Value, Value]]:
     """Yields, in a branch for each square: its size, the words where 16 lanes' codes start and end, and the shift."""
-    b = e.b
+    b, (side, bits, square, terms, term, lane) = e.b, cgutils.unpack_tuple(e.b, place)
     for size in 16, 32:
         with b.if_then(b.icmp_signed("==", square, I64(size))):
             inside, bit = b.urem(lane, I64(size)), b.mul(term, bits)
-            start = e.at(
-                side, b.udiv(b.add(b.mul(b.sub(lane, inside), b.mul(terms, bits)), b.mul(inside, square)), I64(8))
-            )
-            ends = bit, b.add(bit, b.sub(bits, I64(1)))
+            first_bit = b.add(b.mul(b.sub(lane, inside), b.mul(terms, bits)), b.mul(inside, square))
+            start, ends = e.at(side, b.udiv(first_bit, I64(8))), (bit, b.add(bit, b.sub(bits, I64(1))))
             low, high = (e.at(start, b.mul(b.udiv(each, I64(size)), I64(size * size // 8))) for each in ends)
             yield size, low, high, e.splat(b.trunc(b.urem(bit, I64(size)), I32))
 
 
-def _mask(e: Emitter, bits: Value) -> Value:
+def _mask(e: Emitter, place: Value) -> Value:
+    _, bits, *_ = cgutils.unpack_tuple(e.b, place)
     return e.splat(e.b.sub(e.b.shl(I32(1), e.b.trunc(bits, I32)), I32(1)))
 
 
-@operation(lanes_type, MEMORY, *[number] * 5)
-def _get(e: Emitter, side: Value, bits: Value, square: Value, terms: Value, term: Value, lane: Value) -> Value:
+@operation(lanes_type, MEMORY)
+def _get(e: Emitter, place: Value) -> Value:
     b, result = e.b, cgutils.alloca_once(e.b, INTS)
-    for size, low, high, shift in _fields(e, side, bits, square, terms, term, lane):
+    for size, low, high, shift in _fields(e, place):
         rest = b.shl(b.shl(_load_codes(e, size, high), constant(INTS, 1)), b.sub(constant(INTS, size - 1), shift))
         b.store(b.or_(b.lshr(_load_codes(e, size, low), shift), rest), result)
-    return b.sitofp(b.and_(b.load(result), _mask(e, bits)), FLOATS)
+    return b.sitofp(b.and_(b.load(result), _mask(e, place)), FLOATS)
 
 
-@operation(types.none, MEMORY, *[number] * 5, lanes_type, number, number)
-def _put(
-    e: Emitter,
-    side: Value,
-    bits: Value,
-    square: Value,
-    terms: Value,
-    term: Value,
-    lane: Value,
-    codes: Value,
-    first: Value,
-    end: Value,
-) -> None:
+@operation(types.none, MEMORY, lanes_type, number, number)
+def _put(e: Emitter, place: Value, codes: Value, first: Value, end: Value) -> None:
     """Writes the words of the lanes outside `first` to `end` - 1 back as they were."""
     b = e.b
-    mask = b.select(b.and_(b.not_(lanes_below(e, first)), lanes_below(e, end)), _mask(e, bits), INTS(None))
+    mask = b.select(e.lanes_between(first, end), _mask(e, place), INTS(None))
     both = mask, b.and_(e.round(codes)[1], mask)
-    for size, low, high, shift in _fields(e, side, bits, square, terms, term, lane):
+    for size, low, high, shift in _fields(e, place):
         rest = [b.lshr(b.lshr(each, constant(INTS, 1)), b.sub(constant(INTS, size - 1), shift)) for each in both]
         for words, (cleared, added) in (low, [b.shl(each, shift) for each in both]), (high, rest):
             merged = b.or_(b.and_(_load_codes(e, size, words), b.not_(cleared)), added)
@@ -114,7 +100,7 @@ def _put(
 def read_codes(side: Words, bits: int, square: int, terms: int, lanes: int, matrix: Floats) -> None:
     for term in range(terms):
         for lane in range(0, lanes, LANES):
-            store(matrix, term * lanes + lane, _get(side, bits, square, terms, term, lane))
+            store(matrix, term * lanes + lane, _get((side, bits, square, terms, term, lane)))
 
 
 @helper
@@ -126,7 +112,7 @@ def write_codes(
     first, end = tokens if is_key else (0, lanes)
     for term in range(first_term, end_term):
         for lane in range(first - first % LANES, end, LANES):
-            _put(side, bits, square, terms, term, lane, load(matrix, term * stride + lane), first - lane, end - lane)
+            _put((side, bits, square, terms, term, lane), load(matrix, term * stride + lane), first - lane, end - lane)
 
 
 def code_product(
@@ -174,8 +160,8 @@ def _code_tile(bits: int, square: int, has_factors: bool) -> Any:
     period, floats = square // math.gcd(bits, square), vector(F32, REGISTER_LANES)
     period_bytes, lanes = period * bits * square // 8, range(0, square, REGISTER_LANES)
 
-    def emit(e: Emitter, rows: int, arguments: Any) -> None:
-        b, (a, biases, codes, terms, factors, out, out_stride, adds, ahead) = e.b, arguments
+    def emit(rows: int, e: Emitter, operands: Value) -> None:
+        b, (a, biases, codes, terms, factors, out, out_stride, adds, ahead) = e.b, operands
         starts = [e.splat(e.load(F32, biases, 4 * r), REGISTER_LANES) for r in range(rows)]
         sums = {(r, lane): cgutils.alloca_once_value(b, starts[r]) for lane in lanes for r in range(rows)}
         a_rows = [e.opaque(b.gep(a, [b.mul(terms, I64(r))])) for r in range(rows)]
@@ -209,12 +195,4 @@ def _code_tile(bits: int, square: int, has_factors: bool) -> Any:
                                 total = b.fmul(total, factor)
                             e.store(total, target, 4 * lane)
 
-    def tile(e: Emitter, rows: Value, arguments: Value) -> None:
-        for count in range(1, CODE_ROWS + 1):
-            with e.b.if_then(e.b.icmp_signed("==", rows, I64(count))):
-                operands = cgutils.unpack_tuple(e.b, arguments)
-                inner, parameters = e.call_new_function(f"codes_{bits}_{count}x{square}", operands)
-                emit(inner, count, parameters)
-                inner.b.ret_void()
-
-    return operation(types.none, number, MEMORY)(tile)
+    return row_tile(f"codes_{bits}_{square}", CODE_ROWS, emit)

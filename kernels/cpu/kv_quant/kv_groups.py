@@ -28,7 +28,7 @@ from warmslot.kernels.cpu.isa.simd import (
 )
 from warmslot.kernels.cpu.kv_quant.kv_codes import write_codes
 from warmslot.kernels.cpu.rows import copy_floats, fill_floats
-from warmslot.kernels.cpu.runtime.kernel import Floats, Heads, Ints, Kernel, Longs, Rows
+from warmslot.kernels.cpu.runtime.kernel import Floats, Heads, Ints, Kernel, Longs, Rows, Work
 from warmslot.kernels.kv_codec import BALANCING_ROUNDS, DEVIATION_RANGE, LOG_FACTOR_RANGE, MIN_DEVIATION, MIN_STEP
 from warmslot.kernels.kv_format import GROUP_TOKENS
 from warmslot.kernels.paging import PAGE_TOKENS
@@ -134,9 +134,7 @@ def _round_term(row: Floats, lanes: int, gains: Floats, top: int) -> tuple[float
 
 @Kernel
 def pack_groups(
-    first: int,
-    last: int,
-    thread: int,
+    work: Work,
     packs: Ints,
     pack_count: Longs,
     tail: Heads,
@@ -152,10 +150,10 @@ def pack_groups(
     """Work units are (head, pack)."""
     terms, lanes = (head_size, GROUP_TOKENS) if is_key else (GROUP_TOKENS, head_size)
     page_terms, page_lanes = (head_size, PAGE_TOKENS) if is_key else (PAGE_TOKENS, head_size)
-    tile, half_step = row_at(scratch, thread), PAGE_TOKENS * (1 if is_key else head_size)
+    tile, half_step = row_at(scratch, work.thread), PAGE_TOKENS * (1 if is_key else head_size)
     by_term, by_lane = at(tile, terms * lanes), at(tile, terms * (lanes + AXIS_VECTORS))
     gains, code_words = at(by_lane, BEST * lanes), PAGE_TOKENS * head_size * bits // 16
-    for unit in range(first, last):
+    for unit in range(work.first, work.last):
         head, pack = unit // pack_count[0], at(packs, unit % pack_count[0] * PACK_FIELDS)
         target, half = head_at(side, pack[PAGE], head), pack[HALF]
         for i in range(side_words):

@@ -8,7 +8,7 @@ from numba import types
 from warmslot.kernels.cpu.isa.emit import F32, I16, I32, LANES, Emitter, Value
 from warmslot.kernels.cpu.isa.simd import MEMORY, at, operation, row_at
 from warmslot.kernels.cpu.matmul.panels import PANEL_LAYOUTS, PANEL_ROWS, Panels
-from warmslot.kernels.cpu.runtime.kernel import Argument, BoundKernel, Bytes, Floats, Ints, Kernel, Rows
+from warmslot.kernels.cpu.runtime.kernel import Argument, BoundKernel, Bytes, Floats, Ints, Kernel, Rows, Work
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, WeightType
 
 
@@ -50,8 +50,8 @@ def _read_word(e: Emitter, pointer: Value) -> Value:
 def _embed_floats(kind: WeightType) -> Kernel:
     size, is_bf16 = BLOCK_BYTES[kind] // BLOCK, kind == "bf16"
 
-    def embed(first: int, last: int, thread: int, table: Bytes, columns: int, tokens: Ints, out: Rows) -> None:
-        for row in range(first, last):
+    def embed(work: Work, table: Bytes, columns: int, tokens: Ints, out: Rows) -> None:
+        for row in range(work.first, work.last):
             if tokens[row] < 0:
                 continue
             panel, lane = tokens[row] // PANEL_ROWS, tokens[row] % PANEL_ROWS
@@ -64,9 +64,7 @@ def _embed_floats(kind: WeightType) -> Kernel:
 
 @Kernel
 def _embed_codes(
-    first: int,
-    last: int,
-    thread: int,
+    work: Work,
     table: Bytes,
     blocks: int,
     block_bytes: int,
@@ -80,7 +78,7 @@ def _embed_codes(
 ) -> None:
     """`unpack.py` says where a quad of columns lies."""
     head_bytes, quads = 2 * PANEL_ROWS * groups * (1 + has_offsets), BLOCK // 4 // groups
-    for row in range(first, last):
+    for row in range(work.first, work.last):
         if tokens[row] < 0:
             continue
         panel, lane = tokens[row] // PANEL_ROWS, tokens[row] % PANEL_ROWS

@@ -7,12 +7,12 @@ from numba.extending import overload
 
 from warmslot.kernels.cpu.isa import short_sums
 from warmslot.kernels.cpu.isa.features import HAS_SHORT_SUMS, IS_ZEN, ISA, TUNING
-from warmslot.kernels.cpu.isa.simd import at
+from warmslot.kernels.cpu.isa.simd import at, row_at
 from warmslot.kernels.cpu.matmul import tiles
 from warmslot.kernels.cpu.matmul.panels import PANEL_ROWS, PANEL_VECTORS
 from warmslot.kernels.cpu.matmul.passes import PASS_ROWS, panel_product
 from warmslot.kernels.cpu.matmul.quantise import rounding_for
-from warmslot.kernels.cpu.runtime.kernel import Bytes, Floats, Kernel, Longs
+from warmslot.kernels.cpu.runtime.kernel import Bytes, Kernel, Longs, Rows, Work
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, WeightType
 
 STREAMS = TUNING.streams
@@ -48,22 +48,22 @@ def _most_streamed_rows(kind: WeightType) -> int:
     return BLOCK_BYTES[kind] // 4 if kind in QUANTISED else 1
 
 
-def _tile(kind: str, *arguments: Any) -> None:
+def _tile(kind: str, rows: int, operands: Any) -> None:
     """Calls the tile for a weight type that is known at compile time."""
 
 
 @overload(_tile, prefer_literal=True, jit_options={"forceinline": True})
-def _choose_tile(kind, *arguments):  # type: ignore[no-untyped-def]
+def _choose_tile(kind, rows, operands):  # type: ignore[no-untyped-def]
     name = kind.literal_value
     if name in QUANTISED:
         tile = tiles.quantised_tile(name, TUNING.quantised_rows)
     else:
         tile = tiles.float_tile(name, TUNING.float_rows, PANEL_VECTORS)
-    return lambda kind, *arguments: tile(*arguments)
+    return lambda kind, rows, operands: tile(rows, operands)
 
 
 def _stream(kind: str, *arguments: Any) -> None:
-    """Passes over panels `first` to `last - 1`, each of which reads at up to `streams` places."""
+    """Multiplies by the panels of a `Work` in passes, each of which reads at up to `streams` places."""
 
 
 @overload(_stream, prefer_literal=True, jit_options={"forceinline": True})
@@ -73,11 +73,11 @@ def _choose_stream(kind, *arguments):  # type: ignore[no-untyped-def]
     block_bytes = PANEL_ROWS * BLOCK_BYTES[name]
 
     def stream(kind, *arguments):  # type: ignore[no-untyped-def]
-        first, last, streams, rows, x, x_stride, weights, blocks, out, out_stride, adds = arguments
+        (first, last, _), streams, rows, x, x_stride, weights, blocks, out, out_stride, adds = arguments
         gap = (last - first + streams - 1) // streams
         for panel in range(first, first + gap):
             packed, target = at(weights, panel * blocks * block_bytes), at(out, panel * PANEL_ROWS)
-            product(rows, x, x_stride, packed, (last - panel + gap - 1) // gap, gap, blocks, target, out_stride, adds)
+            product((rows, x, x_stride, packed, (last - panel + gap - 1) // gap, gap, blocks, target, out_stride, adds))
 
     return stream
 
@@ -87,27 +87,15 @@ def _matmul_in_passes(kind: WeightType) -> Kernel:
     input_bytes = rounding_for(kind).block_bytes
 
     def matmul(
-        first: int,
-        last: int,
-        thread: int,
-        weights: Bytes,
-        columns: int,
-        x: Bytes,
-        x_stride: int,
-        row_count: Longs,
-        out: Floats,
-        out_stride: int,
-        residual: int,
+        work: Work, weights: Bytes, columns: int, x: Bytes, x_stride: int, row_count: Longs, out: Rows, residual: int
     ) -> None:
         rows, blocks = row_count[0], columns // BLOCK
         passes = (rows + PASS_ROWS - 1) // PASS_ROWS
         for index in range(passes):
             row, end = rows * index // passes, rows * (index + 1) // passes
             streams = max(1, min(STREAMS, PASS_ROWS // 2 // (end - row)))
-            inputs, target = at(x, row * input_bytes), at(out, row * out_stride)
-            _stream(
-                kind, first, last, streams, end - row, inputs, x_stride, weights, blocks, target, out_stride, residual
-            )
+            inputs, target = at(x, row * input_bytes), row_at(out, row)
+            _stream(kind, work, streams, end - row, inputs, x_stride, weights, blocks, target, out[1], residual)
 
     return Kernel(matmul)
 
@@ -121,21 +109,11 @@ def _matmul_in_tiles(kind: WeightType) -> Kernel:
     stream_distance = CODES_AHEAD_BYTES if kind in QUANTISED else STREAM_AHEAD_BYTES
 
     def matmul(
-        first: int,
-        last: int,
-        thread: int,
-        weights: Bytes,
-        columns: int,
-        x: Bytes,
-        x_stride: int,
-        row_count: Longs,
-        out: Floats,
-        out_stride: int,
-        residual: int,
+        work: Work, weights: Bytes, columns: int, x: Bytes, x_stride: int, row_count: Longs, out: Rows, residual: int
     ) -> None:
         rows, terms = row_count[0], columns // term_columns
         if STREAMS_FEW_ROWS and rows <= streamed_rows:
-            _stream(kind, first, last, STREAMS, rows, x, x_stride, weights, columns // BLOCK, out, out_stride, residual)
+            _stream(kind, work, STREAMS, rows, x, x_stride, weights, columns // BLOCK, out[0], out[1], residual)
             return
         panel_bytes, tile_count = terms * term_bytes, (rows + tile_rows - 1) // tile_rows
         # Several tiles take turns to prefetch the next panel, so that none of them stalls. A lone one reads a stream.
@@ -143,15 +121,13 @@ def _matmul_in_tiles(kind: WeightType) -> Kernel:
         if tile_count == 1:
             step, distance = stream_step, stream_distance
         height = (rows + tile_count - 1) // tile_count
-        for panel in range(first, last):
+        for panel in range(work.first, work.last):
             packed = at(weights, panel * panel_bytes)
             for index in range(tile_count):
                 row = index * height
-                target = at(out, row * out_stride + panel * PANEL_ROWS)
+                target = at(row_at(out, row), panel * PANEL_ROWS)
                 ahead = at(packed, distance + index * step * terms)
                 count, inputs = min(height, rows - row), at(x, row * x_stride)
-                _tile(
-                    kind, count, inputs, x_stride, packed, term_bytes, terms, target, out_stride, residual, ahead, step
-                )
+                _tile(kind, count, (inputs, x_stride, packed, term_bytes, terms, target, out[1], residual, ahead, step))
 
     return Kernel(matmul)

@@ -1,6 +1,5 @@
 """A *pass* multiplies some rows by several panels at once, block by block, and keeps its sums on the stack."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ from numba import types
 from numba.core import cgutils
 
 from warmslot.kernels.cpu.isa.emit import F32, FLOATS, I32, I64, LINE_BYTES, VECTOR_BYTES, Emitter, Value
-from warmslot.kernels.cpu.isa.simd import MEMORY, number, operation
+from warmslot.kernels.cpu.isa.simd import MEMORY, operation
 from warmslot.kernels.cpu.matmul.panels import PANEL_ROWS, PANEL_VECTORS
 from warmslot.kernels.weights import BLOCK_BYTES, WeightType
 
@@ -58,21 +57,9 @@ def _deliver(e: Emitter, sums: Value, out: Value, adds: Value) -> None:
 def panel_product(kind: WeightType, add_block: Callable[[Emitter, WeightType, Block], None]) -> Any:
     block_bytes = PANEL_ROWS * BLOCK_BYTES[kind]
 
-    def emit_product(
-        e: Emitter,
-        rows: Value,
-        x: Value,
-        x_stride: Value,
-        weights: Value,
-        panels: Value,
-        gap: Value,
-        blocks: Value,
-        out: Value,
-        out_stride: Value,
-        adds: Value,
-    ) -> None:
+    def emit(e: Emitter, operands: Value) -> None:
         """out = x @ weights.T, or out += if `adds`, for `panels` panels that lie `gap` panels apart."""
-        b = e.b
+        b, (rows, x, x_stride, weights, panels, gap, blocks, out, out_stride, adds) = e.b, operands
         sums = b.alloca(F32, PANEL_ROWS * PASS_ROWS)
         sums.align = LINE_BYTES
 
@@ -95,11 +82,8 @@ def panel_product(kind: WeightType, add_block: Callable[[Emitter, WeightType, Bl
         with cgutils.for_range(b, panels) as panel, cgutils.for_range(b, rows) as row:
             _deliver(e, *places(panel.index, row.index), adds)
 
-    def product(e: Emitter, *arguments: Value) -> None:
-        inner, parameters = e.call_new_function(f"panels_{kind}", arguments)
-        emit_product(inner, *parameters)
-        inner.b.ret_void()
+    @operation(types.none, MEMORY)
+    def product(e: Emitter, operands: Value) -> None:
+        e.call_new_function(f"panels_{kind}", emit, operands)
 
-    product.__signature__ = inspect.signature(emit_product)  # type: ignore[attr-defined]
-    parameters = number, MEMORY, number, MEMORY, number, number, number, MEMORY, number, number
-    return operation(types.none, *parameters)(product)
+    return product

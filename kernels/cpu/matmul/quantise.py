@@ -32,7 +32,7 @@ from warmslot.kernels.cpu.isa.emit import (
 from warmslot.kernels.cpu.isa.features import HAS_SHORT_SUMS
 from warmslot.kernels.cpu.isa.simd import MEMORY, at, is_given, operation, row_at
 from warmslot.kernels.cpu.matmul.panels import PANEL_LAYOUTS, zero_point
-from warmslot.kernels.cpu.runtime.kernel import Bytes, Ints, Kernel, Rows
+from warmslot.kernels.cpu.runtime.kernel import Bytes, Ints, Kernel, Rows, Work
 from warmslot.kernels.weights import BLOCK, WeightType
 
 INPUT_SCALE_AT, INPUT_CORRECTIONS_AT, INPUT_MULTIPLIERS_AT = BLOCK, BLOCK + 4, BLOCK + 8
@@ -147,19 +147,10 @@ def _quantise_blocks(e: Emitter, x: Value, count: Value, out: Value, block_step:
 
 @Kernel
 def quantise(
-    first: int,
-    last: int,
-    thread: int,
-    x: Rows,
-    sources: Ints,
-    blocks: int,
-    rounding: Ints,
-    out: Bytes,
-    row_step: int,
-    block_step: int,
+    work: Work, x: Rows, sources: Ints, blocks: int, rounding: Ints, out: Bytes, row_step: int, block_step: int
 ) -> None:
     """Work units are the rows of `out`. `sources` may say which row of `x` each is made from."""
-    for row in range(first, last):
+    for row in range(work.first, work.last):
         source = row_at(x, sources[row] if is_given(sources) else row)
         for block in range(0, blocks, AT_ONCE):
             target = at(out, row * row_step + block * block_step)

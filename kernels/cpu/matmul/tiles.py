@@ -4,17 +4,15 @@ Each output adds its terms one after another, in its own lane. So the shape of t
 varies with the batch and the CPU, cannot change its bits.
 """
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
-from numba import types
 from numba.core import cgutils
 
 from warmslot.kernels.cpu.isa.emit import F32, FLOATS, I64, LANES, LINE_BYTES, VECTOR_BYTES, Emitter, Value
 from warmslot.kernels.cpu.isa.features import HAS_SHORT_SUMS
 from warmslot.kernels.cpu.isa.integer_dot import group_dots
-from warmslot.kernels.cpu.isa.simd import MEMORY, number, operation
+from warmslot.kernels.cpu.isa.simd import row_tile
 from warmslot.kernels.cpu.matmul.panels import PANEL_LAYOUTS, PANEL_ROWS, PANEL_VECTORS
 from warmslot.kernels.cpu.matmul.passes import Block, prefetch_share, sums_of
 from warmslot.kernels.cpu.matmul.quantise import INPUT_CORRECTIONS_AT, INPUT_SCALE_AT, rounding_for
@@ -91,21 +89,9 @@ def _quantised_term(kind: WeightType) -> AddTerm:
 
 
 def _tile(name: str, add_term: AddTerm, max_rows: int, vectors: int, term_bytes: int, near_rows: int) -> Any:
-    def emit_tile(
-        e: Emitter,
-        rows: int,
-        a: Value,
-        a_stride: Value,
-        b: Value,
-        b_stride: Value,
-        terms: Value,
-        out: Value,
-        out_stride: Value,
-        adds: Value,
-        ahead: Value,
-        ahead_step: Value,
-    ) -> None:
+    def emit(rows: int, e: Emitter, operands: Value) -> None:
         """out = a @ b, or out += if `adds`. Each term prefetches the next `ahead_step` bytes from `ahead` on."""
+        a, a_stride, b, b_stride, terms, out, out_stride, adds, ahead, ahead_step = operands
         a_rows = [e.opaque(e.b.gep(a, [e.b.mul(a_stride, I64(r))])) for r in range(rows)]
         sums = {(r, v): cgutils.alloca_once_value(e.b, FLOATS(None)) for r in range(rows) for v in range(vectors)}
         is_near = rows <= near_rows
@@ -122,17 +108,7 @@ def _tile(name: str, add_term: AddTerm, max_rows: int, vectors: int, term_bytes:
         for (r, v), total in sums.items():
             e.store(e.b.load(total), out_rows[r], v * VECTOR_BYTES)
 
-    def tile(e: Emitter, rows: Value, *arguments: Value) -> None:
-        for count in range(1, max_rows + 1):
-            with e.b.if_then(e.b.icmp_signed("==", rows, I64(count))):
-                inner, parameters = e.call_new_function(f"tile_{name}_{count}x{vectors}", arguments)
-                emit_tile(inner, count, *parameters)
-                inner.b.ret_void()
-
-    tile.__signature__ = inspect.signature(emit_tile)  # type: ignore[attr-defined]
-    return operation(
-        types.none, number, MEMORY, number, MEMORY, number, number, MEMORY, number, number, MEMORY, number
-    )(tile)
+    return row_tile(f"tile_{name}_{vectors}", max_rows, emit)
 
 
 def _prefetch(e: Emitter, pointer: Value, count: Value, most: int, is_near: bool) -> None:

@@ -19,11 +19,9 @@ def expert_stacks(op: Experts) -> list[Stack]:
     return [(op.gate,), (op.up,), (op.down,)]
 
 
-def add_experts(plan: Plan, op: Experts, packed: dict[Stack, Panels], counters: Counters) -> None:
-    _Mixture(plan, op, counters).add(*(packed[stack] for stack in expert_stacks(op)))
+class ExpertPhases:
+    """Adds the phases of one `Experts` operation to a plan."""
 
-
-class _Mixture:
     def __init__(self, plan: Plan, op: Experts, counters: Counters) -> None:
         if op.out.width % PANEL_ROWS or not 0 < op.used <= op.scores.width:
             raise ValueError(f"cannot mix {op.used} of {op.scores.width} experts with {op.out.width} outputs each")
@@ -34,7 +32,8 @@ class _Mixture:
         self._choices, self._places, self._sorted_rows, self._sorted_experts = tables[1:].view(np.int32)
         self._groups = plan.scratch("groups", 1, 2 * (1 + op.scores.width * routing.GROUP_FIELDS)).view(np.int64)
 
-    def add(self, gate: Panels, up: Panels, down: Panels) -> None:
+    def add(self, packed: dict[Stack, Panels]) -> None:
+        gate, up, down = (packed[stack] for stack in expert_stacks(self._op))
         plan, op, width = self._plan, self._op, down.columns
         gate_bias, up_bias, down_bias = op.biases or (None, None, None)
         x, stride = plan.array(op.x), row_floats(max(2 * width, op.out.width))
@@ -132,7 +131,7 @@ class HostExperts:
         self._counters = {op: Counters(2 * index, 2 * index + 1) for index, op in enumerate(ops)}
         self._plan = Plan(np.zeros(2 * len(ops), np.int64), max_rows, max_rows, threads)
         for op, counters in self._counters.items():
-            add_experts(self._plan, op, packed, counters)
+            ExpertPhases(self._plan, op, counters).add(packed)
         self._workers = Workers(self._plan.phases, self._plan.counts, threads)
 
     def compute(self, op: Experts, x: NDArray[np.float32], scores: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -24,7 +24,7 @@ from warmslot.kernels.cpu.isa.simd import (
     sum_lanes,
 )
 from warmslot.kernels.cpu.matmul.panels import PANEL_ROWS
-from warmslot.kernels.cpu.runtime.kernel import Bytes, Floats, Ints, Kernel, Longs, Rows
+from warmslot.kernels.cpu.runtime.kernel import Bytes, Floats, Ints, Kernel, Longs, Rows, Work
 from warmslot.kernels.cpu.runtime.native import call_address
 
 GROUP_FIELDS = 3
@@ -32,18 +32,10 @@ GROUP_FIELDS = 3
 
 @Kernel
 def choose(
-    first: int,
-    last: int,
-    thread: int,
-    scores: Rows,
-    experts: int,
-    used: int,
-    renormalises: int,
-    choices: Ints,
-    routing_weights: Floats,
+    work: Work, scores: Rows, experts: int, used: int, renormalises: int, choices: Ints, routing_weights: Floats
 ) -> None:
     """Work units are rows. Whatever the scores, NaN included, a row's choices are distinct experts."""
-    for row in range(first, last):
+    for row in range(work.first, work.last):
         own, chosen, best = row_at(scores, row), at(choices, row * used), at(routing_weights, row * used)
         for expert in range(experts):
             place = min(expert, used)
@@ -68,9 +60,7 @@ def choose(
 
 @Kernel
 def sort_by_expert(
-    first: int,
-    last: int,
-    thread: int,
+    work: Work,
     row_count: Longs,
     experts: int,
     used: int,
@@ -104,9 +94,7 @@ def sort_by_expert(
 
 @Kernel
 def multiply(
-    first: int,
-    last: int,
-    thread: int,
+    work: Work,
     row_count: Longs,
     row_units: int,
     groups: Longs,
@@ -122,7 +110,7 @@ def multiply(
 ) -> None:
     """Work units, `row_units` for each row, are equal parts of the panels in use. An expert has `panels`."""
     units, in_use = row_count[0] * row_units, groups[0] * panels
-    start, end = in_use * first // units, in_use * last // units
+    start, end = in_use * work.first // units, in_use * work.last // units
     while start < end:
         group, panel = at(groups, 1 + start // panels * GROUP_FIELDS), start % panels
         count, own = min(panels - panel, end - start), at(weights, (group[0] * panels + panel) * panel_bytes)
@@ -133,9 +121,7 @@ def multiply(
 
 @Kernel
 def activate(
-    first: int,
-    last: int,
-    thread: int,
+    work: Work,
     x: Rows,
     width: int,
     sorted_experts: Ints,
@@ -145,7 +131,7 @@ def activate(
     alpha: Floats,
 ) -> None:
     """Work units are sorted choices. The result replaces the first half of the row, which held the gate."""
-    for row in range(first, last):
+    for row in range(work.first, work.last):
         own, bias = row_at(x, row), sorted_experts[row] * width
         for i in range(0, width, LANES):
             gate, up = load(own, i), load(own, width + i)
@@ -159,9 +145,7 @@ def activate(
 
 @Kernel
 def combine(
-    first: int,
-    last: int,
-    thread: int,
+    work: Work,
     results: Rows,
     used: int,
     choices: Ints,
@@ -172,7 +156,7 @@ def combine(
     out: Rows,
 ) -> None:
     """Work units are rows."""
-    for row in range(first, last):
+    for row in range(work.first, work.last):
         own = row_at(out, row)
         for choice in range(row * used, (row + 1) * used):
             weight, result = splat(routing_weights[choice]), row_at(results, places[choice])

@@ -32,7 +32,7 @@ from warmslot.kernels.cpu.isa.simd import (
     sum_lanes,
 )
 from warmslot.kernels.cpu.rows import copy_floats, fill_floats, normalise, silu
-from warmslot.kernels.cpu.runtime.kernel import Floats, Ints, Kernel, Longs, Rows
+from warmslot.kernels.cpu.runtime.kernel import Floats, Ints, Kernel, Longs, Rows, Work
 from warmslot.kernels.kv_spec import RecurrentShape
 
 
@@ -43,12 +43,12 @@ class Scan(NamedTuple):
     is_new: bool
     mixed_row: int  # the row in `mixed` of the first replayed token
     replayed: int
-    drafter: int  # the state beside which the drafts' inputs lie
+    draft_state: int  # the state beside which the drafts' inputs lie
     drafts: int  # how many of its last tokens are drafts
 
 
 SCAN_FIELDS = len(Scan._fields)
-ROW, COUNT, STATE, IS_NEW, MIXED_ROW, REPLAYED, DRAFTER, DRAFTS = range(SCAN_FIELDS)
+ROW, COUNT, STATE, IS_NEW, MIXED_ROW, REPLAYED, DRAFT_STATE, DRAFTS = range(SCAN_FIELDS)
 
 STRIP_VECTORS = TUNING.strip_vectors
 """The columns of S do not depend on each other, so a scan advances a strip of them that stays in L1."""
@@ -69,9 +69,7 @@ def scratch_floats(shape: RecurrentShape) -> int:
 
 @Kernel
 def convolve(
-    first: int,
-    last: int,
-    thread: int,
+    work: Work,
     scans: Ints,
     scan_count: Longs,
     x: Rows,
@@ -91,13 +89,13 @@ def convolve(
     channels, earlier = 2 * key_heads * key_size + value_heads * value_size, taps - 1
     rates_at = channels + value_heads * value_size
     width, x_stride = rates_at + 2 * value_heads, x[1]
-    for unit in range(first, last):
+    for unit in range(work.first, work.last):
         head, scan = unit // scan_count[0], at(scans, unit % scan_count[0] * SCAN_FIELDS)
         value_head, replayed = head - 2 * key_heads, scan[REPLAYED]
         size = key_size if value_head < 0 else value_size
         channel = 2 * key_heads * key_size + value_head * size
         inputs, history = at(row_at(x, scan[ROW]), channel), at(row_at(histories, scan[STATE]), channel)
-        kept, count = at(row_at(draft_inputs, scan[DRAFTER]), channel), replayed + scan[COUNT]
+        kept, count = at(row_at(draft_inputs, scan[DRAFT_STATE]), channel), replayed + scan[COUNT]
         sources = history, channels, earlier, kept, width, replayed, inputs, x_stride
         rate = rates_at + value_head - channel
         if scan[IS_NEW]:
@@ -150,9 +148,7 @@ def _strip_widths(e: Emitter, columns: Value) -> Iterator[range]:
 
 def _sum_rows(e: Emitter, rows: Value, targets: list[Value], terms: Callable[[Value], list[Value]]) -> None:
     """Stores in each target the sum of its pair's products over the rows, in order."""
-    sums = [cgutils.alloca_once(e.b, FLOATS) for _ in targets]
-    for total in sums:
-        e.b.store(FLOATS(None), total)
+    sums = [cgutils.alloca_once_value(e.b, FLOATS(None)) for _ in targets]
     with cgutils.for_range(e.b, rows) as row:
         for total, (left, right) in zip(sums, terms(row.index), strict=True):
             e.b.store(e.fma(left, right, e.b.load(total)), total)
@@ -205,9 +201,7 @@ def _update(
 
 @Kernel
 def recur(
-    first: int,
-    last: int,
-    thread: int,
+    work: Work,
     scans: Ints,
     scan_count: Longs,
     mixed: Rows,
@@ -224,8 +218,8 @@ def recur(
     out: Rows,
 ) -> None:
     width = LANES if value_size % (STRIP_VECTORS * LANES) else STRIP_VECTORS * LANES
-    recalled, cells = row_at(scratch, thread), key_size * value_size
-    for unit in range(first, last):
+    recalled, cells = row_at(scratch, work.thread), key_size * value_size
+    for unit in range(work.first, work.last):
         head, scan = unit // scan_count[0], at(scans, unit % scan_count[0] * SCAN_FIELDS)
         row, count, memory = scan[ROW], scan[COUNT], at(row_at(memories, scan[STATE]), head * cells)
         replayed, unwanted = scan[REPLAYED], at(recalled, (1 + key_size) * width)

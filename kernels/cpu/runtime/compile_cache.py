@@ -14,7 +14,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from copy import copy
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,10 @@ import llvmlite
 import numba
 import numpy as np
 from numba.core.ccallback import CFunc
-from numba.core.compiler import CompileResult
+from numba.core.compiler import Compiler, CompileResult
 from numba.core.registry import cpu_target
 from numba.core.serialize import dumps
+from numba.core.types.containers import BaseTuple
 
 from warmslot.kernels.cache_files import cache_home, read_checked, write_checked
 
@@ -46,7 +48,7 @@ def compile_kernel(function: Callable[..., None], signature: Any) -> CFunc:
     sources = _sources(function.__module__)
     name = f"{function.__name__}_{_digest(function, signature, sources)}"
     function.__qualname__ = name  # or two variants, compiled by different processes, could have the same symbol
-    kernel = CFunc(function, (signature.args, signature.return_type), {}, {"error_model": "numpy"})
+    kernel = CFunc(function, (signature.args, signature.return_type), {}, {"error_model": "numpy"}, _FlatCompiler)
     folder = _folder()
     if folder and _are_as_imported(sources):
         kernel._cache = entry = _Entry(folder / f"{name}.kernel")  # type: ignore[attr-defined]
@@ -55,6 +57,23 @@ def compile_kernel(function: Callable[..., None], signature: Any) -> CFunc:
     else:
         kernel.compile()
     return kernel
+
+
+class _FlatCompiler(Compiler):
+    """Gives the C function a parameter for each member of a tuple, as numba does for the function that it wraps.
+
+    Numba's wrapper would take an aggregate, and targets such as AArch64 do not always pass one like its members.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        context = self.state.targetctx  # this compiler's own copy
+        context.create_cfunc_wrapper = partial(self._wrap, context.create_cfunc_wrapper)
+
+    def _wrap(self, create_wrapper: Callable[..., None], library: Any, descriptor: Any, *rest: Any) -> None:
+        flat = copy(descriptor)
+        flat.argtypes = [word for kind in flat.argtypes for word in (kind if isinstance(kind, BaseTuple) else [kind])]
+        create_wrapper(library, flat, *rest)
 
 
 class _Entry:
@@ -134,7 +153,7 @@ def _sources(module: str) -> list[Path]:
 
 @cache
 def _imports(module: str) -> set[str]:
-    """Only the imports at the top of the file count, since a kernel can use no others."""
+    """Returns our modules that are imported at the top of the file, since a kernel can use no others."""
     names = set[str]()
     for node in ast.parse(_read(_file(module))).body:
         if isinstance(node, ast.Import):

@@ -1,15 +1,14 @@
 """Declares CPU kernels, and binds them to their arguments.
 
-A kernel is a C function `(first, last, thread, *arguments)` that does work units `first` to `last - 1`. Every argument
-is made of 64-bit integers and pointers, so one native loop can call any kernel from a table of numbers.
-A function that Python calls directly is compiled the same way, but has no work units.
+A kernel is a C function of 64-bit integers and pointers, so one native loop can call any kernel from a table of
+numbers. A parameter that is a tuple is passed as its members. The thread pool passes a `Work` as the first one.
 """
 
 import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Annotated, Any, TypeAlias, get_type_hints
+from typing import Annotated, Any, NamedTuple, TypeAlias, get_type_hints
 
 import numpy as np
 from numba import types
@@ -34,6 +33,14 @@ Argument: TypeAlias = "int | NDArray[Any] | Kernel | None"
 """An array or a kernel is passed by its address, and None as a null pointer."""
 
 
+class Work(NamedTuple):
+    """Tells a kernel to do work units `first` to `last - 1`, and which thread's scratch to use."""
+
+    first: int
+    last: int
+    thread: int
+
+
 @dataclass(frozen=True)
 class BoundKernel:
     kernel: "Kernel"
@@ -46,28 +53,25 @@ class BoundKernel:
 
 
 class Kernel:
-    """Decorates a function whose parameters are annotated with `int` or a type above. It compiles on first use."""
+    """Decorates a function whose parameters are annotated as `_numba_type` expects. It compiles on first use."""
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
         hints = get_type_hints(function, include_extras=True)
-        self._parameters = {
-            name: types.int64 if hint is int else hint.__metadata__[0]
-            for name, hint in hints.items()
-            if name != "return"
-        }
+        self._parameters = {name: _numba_type(hint) for name, hint in hints.items() if name != "return"}
 
     @cached_property
     def compiled(self) -> Any:
         return compile_kernel(self._function, types.void(*self._parameters.values()))
 
     def bind(self, **arguments: Argument) -> BoundKernel:
-        """Fixes all arguments but the first three, for a phase of the thread pool."""
+        """Fixes all arguments but the `Work`, for a phase of the thread pool."""
         flat: list[Argument] = []
-        for name, kind in list(self._parameters.items())[3:]:
+        for name, kind in list(self._parameters.items())[1:]:
             flat.append(value := arguments.pop(name))
             if isinstance(kind, types.Tuple):
                 assert isinstance(value, np.ndarray) and value.ndim == len(kind)
+                assert value.strides[-1] == value.itemsize or not value.size
                 flat += (stride // value.itemsize for stride in value.strides[:-1])
             else:
                 assert not isinstance(value, np.ndarray) or value.flags.c_contiguous
@@ -78,6 +82,13 @@ class Kernel:
         """Returns a function that calls the kernel without the GIL. The caller keeps the arrays alive."""
         function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))(self.compiled.address)
         return partial(function, *map(as_word, arguments))
+
+
+def _numba_type(hint: Any) -> Any:
+    """Takes `int`, one of the annotations above, or a NamedTuple of integers."""
+    if hasattr(hint, "_fields"):
+        return types.NamedUniTuple(types.int64, len(hint._fields), hint)
+    return types.int64 if hint is int else hint.__metadata__[0]
 
 
 def as_word(argument: Argument) -> int:

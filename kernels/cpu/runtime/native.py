@@ -39,7 +39,7 @@ def call_kernel(e: Emitter, address: Value, first: Value, last: Value, thread: V
 
 @operation(types.none, number, MEMORY)
 def call_address(e: Emitter, address: Value, arguments: Value) -> None:
-    """Calls a compiled `Kernel`. The tuple's types must be exactly those of the kernel's parameters."""
+    """Calls a compiled `Kernel`. The tuple is flat, and has exactly the types of the kernel's C parameters."""
     _call(e, address, cgutils.unpack_tuple(e.b, arguments))
 
 

@@ -8,7 +8,7 @@ from numba import carray
 from numpy.typing import NDArray
 
 from warmslot.kernels.cpu.isa.simd import at, row_at
-from warmslot.kernels.cpu.runtime.kernel import Floats, Ints, Kernel, Longs, Opaque, Rows
+from warmslot.kernels.cpu.runtime.kernel import Floats, Ints, Kernel, Longs, Opaque, Rows, Work
 from warmslot.kernels.cpu.runtime.memory import reserve_floats
 from warmslot.kernels.cpu.sampling.chain import apply_mask, apply_step, edit
 from warmslot.kernels.cpu.sampling.selection import (
@@ -23,14 +23,7 @@ from warmslot.kernels.cpu.sampling.selection import (
     token_at,
     weigh,
 )
-from warmslot.kernels.sampler_io import (
-    DRAW,
-    MIN_REPORTED_LOGPROB,
-    OUTPUT,
-    PARAMS,
-    PackedSamplerInputs,
-    Step,
-)
+from warmslot.kernels.sampler_io import DRAW, MIN_REPORTED_LOGPROB, OUTPUT, PARAMS, PackedSamplerInputs, Step
 
 
 class Sampler(PackedSamplerInputs):
@@ -59,9 +52,7 @@ class Sampler(PackedSamplerInputs):
 
 @Kernel
 def _sample_rows(
-    first: int,
-    last: int,
-    thread: int,
+    work: Work,
     logits: Rows,
     vocab_size: int,
     room: int,
@@ -77,11 +68,12 @@ def _sample_rows(
     top_tokens: Ints,
     top_logprobs: Opaque,
 ) -> None:
-    row = _scratch(vocab_size, room, thread, floats, ints, longs)
-    for unit in range(first, last):
-        params, draw = carray(all_params, last, PARAMS)[unit], carray(draws, last, DRAW)[unit]
-        output, raw = carray(outputs, last, OUTPUT)[unit], row_at(logits, unit)
-        top = (at(top_tokens, draw.top_start), carray(top_logprobs, last * vocab_size, np.float64)[draw.top_start :])
+    row = _scratch(vocab_size, room, work.thread, floats, ints, longs)
+    for unit in range(work.first, work.last):
+        params, draw = carray(all_params, work.last, PARAMS)[unit], carray(draws, work.last, DRAW)[unit]
+        output, raw = carray(outputs, work.last, OUTPUT)[unit], row_at(logits, unit)
+        logprobs = carray(top_logprobs, work.last * vocab_size, np.float64)
+        top = at(top_tokens, draw.top_start), logprobs[draw.top_start :]
         for token in range(vocab_size):
             row.logits[token] = limited(raw[token])
 

@@ -56,7 +56,7 @@ def index_of(rank: int) -> int:
 
 @routine
 def _rank(key: np.float32, index: int) -> int:
-    bits = int(np.float32(key + np.float32(0)).view(np.int32))  # adding zero draws -0 into 0
+    bits = int(np.float32(key + np.float32(0)).view(np.int32))  # adding zero turns -0 into 0
     return (bits ^ (bits >> 31 & 0x7FFFFFFF)) << _INDEX_BITS | _INDEX_MASK - index
 
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from warmslot.kernels import ops
 from warmslot.kernels.interface import EngineLimits, ModelRunner, SequenceChunk
+from warmslot.kernels.kv_codec import Floats
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.reference.runner import ReferenceRunner, as_floats
@@ -19,7 +20,6 @@ from warmslot.kernels.sampler_io import SamplerOutput
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, QUANTISED, Layout, Weight, WeightType
 
 Build = Callable[[Sequence[Op], KvShape, EngineLimits], ModelRunner]
-Floats = NDArray[np.float32]
 
 _NO_KV = KvShape.uniform(1, 1, 16)
 

@@ -13,10 +13,10 @@ from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.kv_spec import KvShape, RecurrentShape
 from warmslot.kernels.ops import Buffer, Op
-from warmslot.kernels.paging import PAGE_TOKENS, pages_for
+from warmslot.kernels.paging import pages_for
 from warmslot.kernels.reference.comparisons.backend import Backend, floats, random_weight, require_equal
 from warmslot.kernels.reference.comparisons.moe import Mixture, experts_op
-from warmslot.kernels.reference.comparisons.operations import Heads
+from warmslot.kernels.reference.comparisons.operations import Heads, read_pages
 from warmslot.kernels.reference.comparisons.states import delta_net_op
 from warmslot.kernels.sampler_io import SamplerInput, SamplerParams, Step
 from warmslot.kernels.weights import WeightType
@@ -83,11 +83,10 @@ def decoder_ops(shape: Shape) -> tuple[list[Op], KvShape, Buffer]:
             op_list.append(ops.SelectSampled(stream, stream := Buffer(hidden_size, sampled_only=True)))
         feed_forward(normed(stream), stream)
     logits = project(normed(stream), VOCAB_SIZE)
-    rings = int(heads.sliding)
-    kv = KvShape.uniform(
-        layers - recurrent.layers - rings, heads.keys, heads.size, rings, rings * heads.window, recurrent
-    )
-    return op_list, replace(kv, format=shape.format), logits
+    sliding = int(heads.sliding)
+    paged = layers - recurrent.layers - sliding
+    kv = KvShape.uniform(paged, heads.keys, heads.size, sliding, sliding * heads.window, recurrent, shape.format)
+    return op_list, kv, logits
 
 
 def _text(length: int, seed: int = 0) -> list[int]:
@@ -117,15 +116,11 @@ def is_exact(backend: Backend, shape: Shape, alone: Sequence[int], together: Seq
             done, others_done, steps = 0, 0, cycle(sizes)
             while done < len(text):
                 size, other = next(steps)
-                beside = (
-                    [SequenceChunk(_text(other, done), others_done, tables[2], SamplerInput(), 2 * kv.has_state)]
-                    if other
-                    else []
-                )
+                second = SequenceChunk(_text(other, done), others_done, tables[2], SamplerInput(), 2 * kv.has_state)
+                beside = [second] if other else []
                 tested.run([*beside, SequenceChunk(text[done : done + size], done, pages, SamplerInput(), state)])
                 done, others_done = done + size, others_done + other
-            counts = (min(PAGE_TOKENS, len(text) - first) for first in range(0, len(text), PAGE_TOKENS))
-            blobs = [tested.read_rows(page, count) for page, count in zip(pages, counts, strict=False)]
+            blobs = read_pages(tested, pages, len(text))
             if kv.has_state:
                 blobs.append(tested.read_state(state, len(text)))
             last_logits = tested.read(logits, len(beside) + 1)[-1]
@@ -143,9 +138,8 @@ def passes_tokens_on(backend: Backend, shape: Shape, steps: int) -> None:
     """Submitting ahead, as far as the backend allows, changes no draw. Two sequences swap rows at every step."""
     op_list, kv, logits = decoder_ops(shape)
     params, starts = SamplerParams((Step.TEMPERATURE,), temperature=1.0, top_logprobs=1), (3, 50)
-    with closing(
-        backend.build([*op_list, ops.Sample(logits)], kv, EngineLimits(2, 2, steps, 2, 2 * kv.has_state))
-    ) as tested:
+    limits = EngineLimits(2, 2, steps, 2, 2 * kv.has_state)
+    with closing(backend.build([*op_list, ops.Sample(logits)], kv, limits)) as tested:
 
         def batch(step: int, tokens: Sequence[int]) -> list[SequenceChunk]:
             """`tokens` are in the order of the step before."""

@@ -7,9 +7,10 @@ import numpy as np
 
 from warmslot.kernels import ops
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
-from warmslot.kernels.paging import PAGE_TOKENS, pages_for
+from warmslot.kernels.paging import pages_for
 from warmslot.kernels.reference.comparisons.backend import Backend, require_equal
 from warmslot.kernels.reference.comparisons.decoder import VOCAB_SIZE, Shape, decoder_ops
+from warmslot.kernels.reference.comparisons.operations import read_pages
 from warmslot.kernels.sampler_io import SamplerInput, SamplerOutput, SamplerParams
 
 _DRAW = SamplerInput(SamplerParams(top_logprobs=2))
@@ -50,6 +51,5 @@ def leave_no_trace(backend: Backend, shape: Shape, start: int, rounds: Sequence[
                 blobs = {tested.read_state(each, end) for each in (plain_state, state, copy)}
                 require_equal(len(blobs), 1, "the states with and without drafts")
             position = end
-        for first, pages in zip(range(0, length, PAGE_TOKENS), zip(plain, drafting, strict=True), strict=False):
-            blobs = {tested.read_rows(page, min(PAGE_TOKENS, length - first)) for page in pages}
-            require_equal(len(blobs), 1, "the pages with and without drafts")
+        blobs_alone, blobs_drafted = (read_pages(tested, pages, length) for pages in (plain, drafting))
+        require_equal(blobs_drafted, blobs_alone, "the pages with and without drafts")

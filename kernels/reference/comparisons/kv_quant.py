@@ -9,19 +9,13 @@ import numpy as np
 
 from warmslot.kernels import kv_codec, ops
 from warmslot.kernels.interface import EngineLimits, ModelRunner, SequenceChunk
+from warmslot.kernels.kv_codec import Floats
 from warmslot.kernels.kv_format import GROUP_TOKENS, KvFormat, is_grouped
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
-from warmslot.kernels.reference.comparisons.backend import (
-    Backend,
-    Floats,
-    RunnerPair,
-    floats,
-    require_close,
-    require_equal,
-)
-from warmslot.kernels.reference.comparisons.operations import F16_TOLERANCE, Heads, attention_ops
+from warmslot.kernels.reference.comparisons.backend import Backend, RunnerPair, floats, require_close, require_equal
+from warmslot.kernels.reference.comparisons.operations import F16_TOLERANCE, Heads, attention_ops, read_pages
 
 MOST_EXCESS_ERROR = 1.03
 """Bounds a packed group's error over the reference's. Balancing amplifies rounding, so their codes may differ."""
@@ -91,11 +85,8 @@ def _compare_page(pair: RunnerPair, kv: KvShape, pages: Sequence[int], index: in
 
 def attention(backend: Backend, heads: Heads, kv_format: KvFormat, start: int, sizes: Sequence[int]) -> None:
     """Continues a sequence from `start` in steps of these sizes. The reference takes over each packed page."""
-    rng, (op_list, kv, qkv, out), length = (
-        np.random.default_rng(0),
-        _quantised_ops(heads, kv_format),
-        start + sum(sizes),
-    )
+    rng, length = np.random.default_rng(0), start + sum(sizes)
+    op_list, kv, qkv, out = _quantised_ops(heads, kv_format)
     pages = rng.permutation(pages_for(length)).tolist()
     with backend.references(op_list, EngineLimits(max(sizes), 1, length, len(pages), int(kv.has_state)), kv) as pair:
         _fill(pair, kv, pages, start)
@@ -173,8 +164,7 @@ def is_exact(backend: Backend, heads: Heads, kv_format: KvFormat, start: int, *c
                 rows += list(tested.read(out, size))
             if not np.isfinite(rows).all():
                 raise AssertionError("attention's results are not finite")
-            counts = (min(PAGE_TOKENS, length - first) for first in range(0, length, PAGE_TOKENS))
-            blobs = [(kv, tested.read_rows(page, count)) for page, count in zip(pages, counts, strict=True)]
+            blobs = [(kv, blob) for blob in read_pages(tested, pages, length)]
             blobs += [(kv.tail_ring.pages, tested.read_state(0, length))] if kv.has_state else []
             written = (side[1].tobytes() for each in blobs for side in kv_codec.sides(*each))
             outcomes.add((np.array(rows).tobytes(), *written))

@@ -1,4 +1,4 @@
-"""Layers that differ in their KV heads or share KV, against the same backend running each layer alone."""
+"""Compares layers that differ in their KV heads, or share KV, with the same backend running each layer alone."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -12,7 +12,7 @@ from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.kv_spec import KvHeads, KvShape
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.reference.comparisons.backend import Backend, floats, require_equal
-from warmslot.kernels.reference.comparisons.operations import Heads, attention_ops
+from warmslot.kernels.reference.comparisons.operations import Heads, attention_ops, read_pages
 from warmslot.kernels.split import join_layers
 
 
@@ -31,7 +31,7 @@ def matches_single_layers(backend: Backend, layers: Sequence[Heads], kv_format: 
 def _compute(
     backend: Backend, layers: Sequence[tuple[int, Heads]], kv_format: KvFormat, steps: Sequence[int], is_shared: bool
 ) -> tuple[list[bytes], dict[str, tuple[int, bytes]]]:
-    """Returns each layer's results, and some blobs with their token counts. The sequence moves after every step.
+    """Returns each layer's results, and some blobs with their token counts. Each step ends with a save and restore.
 
     With `is_shared`, each layer has a second one at the end, which reads its KV with the same queries.
     """
@@ -60,10 +60,10 @@ def _compute(
                 tested.write(buffer, values[position : position + size])
             tested.run([SequenceChunk([0] * size, position, pages)])
             results = {out: earlier + tested.read(out, size).tobytes() for out, earlier in results.items()}
-            position, rows = position + size, []
-            for index in range(pages_for(position) if kv.paged else 0):
-                rows.append(tested.read_rows(pages[index], min(PAGE_TOKENS, position - index * PAGE_TOKENS)))
-                tested.write_rows(spare[index], 0, rows[-1])
+            position += size
+            rows = read_pages(tested, pages, position) if kv.paged else []
+            for index, blob in enumerate(rows):
+                tested.write_rows(spare[index], 0, blob)
                 tested.copy_page(spare[index], pages[index])
             if kv.has_state:
                 tested.write_state(1, position, state := tested.read_state(0, position))

@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from warmslot.kernels import ops
-from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.ops import Buffer
-from warmslot.kernels.paging import pages_for
 from warmslot.kernels.reference.comparisons.backend import Backend, floats, random_weight, require_equal
+from warmslot.kernels.reference.comparisons.operations import blank_batch, room_for
 from warmslot.kernels.weights import QUANTISED, WeightType
 
 
@@ -49,11 +48,9 @@ def experts(backend: Backend, shape: Mixture, token_counts: Sequence[int]) -> No
     is_coarse = shape.on_host or not backend.multiplies_f16
     is_rough = shape.kinds[2] in QUANTISED if is_coarse else "bf16" in shape.kinds
     last_rows = set()
-    with backend.references([experts_op(rng, shape, x, scores, out)], EngineLimits(most, 1, most, 1)) as pair:
+    with backend.references([experts_op(rng, shape, x, scores, out)], room_for(most)) as pair:
         for count in token_counts:
             inputs = {buffer: rows[-count:] for buffer, rows in values.items()}
-            pair.compare(
-                [SequenceChunk([0] * count, 0, [0] * pages_for(count))], inputs, out, 0.04 if is_rough else 8e-3
-            )
+            pair.compare(blank_batch(count), inputs, out, 0.04 if is_rough else 8e-3)
             last_rows.add(pair.tested.read(out, count)[-1].tobytes())
     require_equal(len(last_rows), 1, "a row's results in batches of several sizes")

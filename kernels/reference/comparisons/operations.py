@@ -9,17 +9,11 @@ import numpy as np
 import torch
 
 from warmslot.kernels import ops
-from warmslot.kernels.interface import EngineLimits, Inserted, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, Inserted, ModelRunner, SequenceChunk
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
-from warmslot.kernels.reference.comparisons.backend import (
-    Backend,
-    floats,
-    random_weight,
-    require_close,
-    require_equal,
-)
+from warmslot.kernels.reference.comparisons.backend import Backend, floats, random_weight, require_close, require_equal
 from warmslot.kernels.sampler_io import NO_EDITS, Edits, SamplerInput, SamplerParams, Step, mask_of
 from warmslot.kernels.weights import WeightType
 
@@ -47,17 +41,22 @@ class Heads(NamedTuple):
         return (self.queries + 2 * self.keys) * self.size
 
 
-def _rows(count: int, position: int = 0) -> list[SequenceChunk]:
+def blank_batch(count: int, position: int = 0) -> list[SequenceChunk]:
     return [SequenceChunk([0] * count, position, [0] * pages_for(position + count))]
 
 
-def _room_for(rows: int) -> EngineLimits:
+def room_for(rows: int) -> EngineLimits:
     return EngineLimits(rows, 1, rows, 1)
+
+
+def read_pages(runner: ModelRunner, pages: Sequence[int], tokens: int) -> list[bytes]:
+    """Returns the blobs of the pages that hold a sequence's first tokens."""
+    return [runner.read_rows(pages[i], min(PAGE_TOKENS, tokens - i * PAGE_TOKENS)) for i in range(pages_for(tokens))]
 
 
 def embed(backend: Backend, kind: WeightType, width: int) -> None:
     rng, out, tokens = np.random.default_rng(0), Buffer(width), [0, 7, 8, 29, 76]
-    with backend.references([ops.Embed(random_weight(rng, kind, 77, width), out)], _room_for(len(tokens))) as pair:
+    with backend.references([ops.Embed(random_weight(rng, kind, 77, width), out)], room_for(len(tokens))) as pair:
         pair.compare([SequenceChunk(tokens, 0, [0])], {}, out, 5e-4 * backend.multiplies_f16)
 
 
@@ -77,14 +76,14 @@ def inserted_rows(backend: Backend, kind: WeightType | None, width: int) -> None
 
 def rms_norm(backend: Backend, width: int) -> None:
     rng, x, out = np.random.default_rng(0), Buffer(width), Buffer(width)
-    with backend.references([ops.RmsNorm(x, floats(rng, width), 1e-5, out)], _room_for(4)) as pair:
-        pair.compare(_rows(4), {x: floats(rng, 4, width) * np.array([[0], [1e-3], [1], [1e4]], "f")}, out, 1e-5)
+    with backend.references([ops.RmsNorm(x, floats(rng, width), 1e-5, out)], room_for(4)) as pair:
+        pair.compare(blank_batch(4), {x: floats(rng, 4, width) * np.array([[0], [1e-3], [1], [1e4]], "f")}, out, 1e-5)
 
 
 def act_and_mul(backend: Backend, width: int) -> None:
     rng, x, out = np.random.default_rng(0), Buffer(2 * width), Buffer(width)
-    with backend.references([ops.ActAndMul(x, out)], _room_for(4)) as pair:
-        pair.compare(_rows(4), {x: floats(rng, 4, x.width) * np.array([[0], [1], [10], [200]], "f")}, out, 1e-5)
+    with backend.references([ops.ActAndMul(x, out)], room_for(4)) as pair:
+        pair.compare(blank_batch(4), {x: floats(rng, 4, x.width) * np.array([[0], [1], [10], [200]], "f")}, out, 1e-5)
 
 
 def general_ops(backend: Backend, width: int) -> None:
@@ -106,7 +105,7 @@ def general_ops(backend: Backend, width: int) -> None:
             pair.compare(batch, {x: values}, out, 1e-5)
         tested, together = pair.tested, pair.tested.read(outs[-1], 5)[-1].tobytes()
         tested.write(x, values[-1:])
-        tested.submit(_rows(1))
+        tested.submit(blank_batch(1))
         read_hidden = tested.fetch_states()
         tested.collect()
         alone = tested.read(outs[-1], 1).tobytes(), read_hidden().tobytes()
@@ -117,8 +116,8 @@ def sigmoid_gate(backend: Backend, width: int) -> None:
     rng, x, wide, narrow, out = np.random.default_rng(0), Buffer(width), Buffer(width), Buffer(1), Buffer(width)
     op_list = [ops.SigmoidGate(x, wide, out), ops.SigmoidGate(x, narrow, out, residual=True)]
     inputs = {each: floats(rng, 3, each.width) * np.array([[1], [10], [200]], "f") for each in (wide, narrow)}
-    with backend.references(op_list, _room_for(3)) as pair:
-        pair.compare(_rows(3), inputs | {x: floats(rng, 3, width), out: floats(rng, 3, width)}, out, 1e-5)
+    with backend.references(op_list, room_for(3)) as pair:
+        pair.compare(blank_batch(3), inputs | {x: floats(rng, 3, width), out: floats(rng, 3, width)}, out, 1e-5)
 
 
 def rope_axes(backend: Backend, width: int) -> None:
@@ -126,15 +125,15 @@ def rope_axes(backend: Backend, width: int) -> None:
     op_list = [ops.RopeAngles(rng.random(width // 2, np.float32), 1.0, out, tuple(i % 3 for i in range(width // 2)))]
     placed = SequenceChunk([0] * 3, 5, [0], coordinates=rng.integers(1000, size=(3, 3), dtype=np.int32))
     with backend.references(op_list, EngineLimits(6, 3, 64, 1)) as pair:
-        pair.compare([*_rows(2, 7), placed, *_rows(1, 60)], {}, out, 1e-5)
-        pair.compare(_rows(4, 9), {}, out, 1e-5)
+        pair.compare([*blank_batch(2, 7), placed, *blank_batch(1, 60)], {}, out, 1e-5)
+        pair.compare(blank_batch(4, 9), {}, out, 1e-5)
 
 
 def rope_angles(backend: Backend, head_size: int) -> None:
     rng, out = np.random.default_rng(0), Buffer(head_size)
     op_list = [ops.RopeAngles(rng.random(head_size // 2, np.float32), 1.2, out)]
     with backend.references(op_list, EngineLimits(4, 2, 1 << 18, 1)) as pair:
-        pair.compare(_rows(2) + _rows(1, (1 << 18) - 1), {}, out, 1e-5)
+        pair.compare(blank_batch(2) + blank_batch(1, (1 << 18) - 1), {}, out, 1e-5)
 
 
 def select_sampled(backend: Backend, width: int) -> None:
@@ -159,13 +158,13 @@ def matmul(
     rng, x, out = np.random.default_rng(0), Buffer(columns), Buffer(sum(rows for _, rows in parts))
     weights = tuple(random_weight(rng, kind, rows, columns) for kind, rows in parts)
     op = ops.Matmul(x, weights, out, floats(rng, out.width) if adds else None, residual=adds)
-    with backend.references([op], _room_for(max(token_counts))) as pair:
+    with backend.references([op], room_for(max(token_counts))) as pair:
         for count in token_counts:
             values = floats(rng, count, columns)
             if backend.multiplies_f16:  # so that bf16's coarse rounding cannot hide a fault
                 values = torch.tensor(values).bfloat16().float().numpy()
             inputs = {x: values, out: floats(rng, count, out.width)}
-            pair.compare(_rows(count), inputs, out, F16_TOLERANCE if backend.multiplies_f16 else 1e-4)
+            pair.compare(blank_batch(count), inputs, out, F16_TOLERANCE if backend.multiplies_f16 else 1e-4)
 
 
 def attention_ops(rng: np.random.Generator, heads: Heads) -> tuple[list[Op], KvShape, Buffer, Buffer]:

@@ -18,7 +18,7 @@ def delta_net_op(rng: np.random.Generator, shape: RecurrentShape, layer: int) ->
     """Returns a layer in which some heads forget at once, and some hardly at all."""
     heads, width = shape.value_heads, shape.value_heads * shape.value_size
     return ops.DeltaNet(
-        Buffer(shape.channels + width + 2 * heads),
+        Buffer(shape.input_floats),
         layer,
         floats(rng, shape.taps, shape.channels, deviation=0.5),
         -np.exp(floats(rng, heads)),
@@ -70,8 +70,7 @@ def moving_states(backend: Backend, heads: Heads, shape: RecurrentShape, positio
                 each.copy_state(2, 1, position)
             inputs = {qkv: floats(rng, 2, qkv.width), op.x: floats(rng, 2, op.x.width)}
             require_equal(pair.tested.read_state(1, position), blob, "a copied state and its source's blob")
-            pair.compare(
-                [SequenceChunk([0, 0], position, [0] * pages_for(context), state=1)], inputs, out, F16_TOLERANCE
-            )
+            chunk = SequenceChunk([0, 0], position, [0] * pages_for(context), state=1)
+            pair.compare([chunk], inputs, out, F16_TOLERANCE)
             require_close(pair.tested.read(op.out, 2), pair.reference.read(op.out, 2), 1e-3)
             require_equal(pair.tested.read_state(2, position), blob, "a state before and after its copy went on")

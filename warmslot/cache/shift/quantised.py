@@ -21,7 +21,6 @@ from warmslot.kernels.split import join_layers
 CACHED_FLOATS = 1 << 18
 """Packing makes many passes, so it takes about this many floats at a time."""
 
-
 Layers = list[Floats]
 """The keys or the values of some tokens: an array of (layer, head, token, channel) for each `KvGroup`."""
 
@@ -61,9 +60,8 @@ class Snapshot:
         self.kv, self.position = kv, position
         self._target = target_of(kv)
         self._ring = self._target.tail_ring
-        self._tail = np.frombuffer(tail, np.uint8).reshape(
-            self._ring.kept_tokens(position), self._ring.pages.token_bytes
-        )
+        shape = self._ring.kept_tokens(position), self._ring.pages.token_bytes
+        self._tail = np.frombuffer(tail, np.uint8).reshape(shape)
         self._pages: dict[int, Bytes] = {}
         self._last_group: dict[int, tuple[int, Layers]] = {}  # the KVarN group last decoded, by side
 
