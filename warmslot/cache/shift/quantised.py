@@ -203,7 +203,7 @@ class QuantisedKvShift:
                 sides(self._target, blob, group)[side][:] = 0
 
 
-def spliced(kv_format: KvFormat, stretches: Iterable[Stretch]) -> Iterator[tuple[list[Stretch], range]]:
+def chained(kv_format: KvFormat, stretches: Iterable[Stretch]) -> Iterator[tuple[list[Stretch], range]]:
     """Joins adjacent stretches, and yields each chain with the tokens that it can fill. The rest are computed."""
     chains: list[list[Stretch]] = []
     for stretch in stretches:

@@ -8,7 +8,7 @@ from warmslot.cache.checkpoints.store import Checkpoints
 from warmslot.cache.hashes import PageKey
 from warmslot.cache.paged.region import Region
 from warmslot.cache.shift.kv_shift import KvShift, Stretch, page_shifts, verified_stretches
-from warmslot.cache.shift.quantised import QuantisedKvShift, Rope, Snapshot, readable_tokens, rewind_point, spliced
+from warmslot.cache.shift.quantised import QuantisedKvShift, Rope, Snapshot, chained, readable_tokens, rewind_point
 from warmslot.engine.reuse.states import SequenceState
 from warmslot.engine.start import SequenceStart
 
@@ -86,7 +86,7 @@ class TailShifter(Shifter):
 
         keeps_slot = shared > max(found, old.exact_limit)
         position = shared if keeps_slot and shared == state_tokens else rewind_point(kv_format, shared)
-        skips_gap = any(spliced(kv_format, stretches)) and position - found >= start.request.cache_reuse
+        skips_gap = any(chained(kv_format, stretches)) and position - found >= start.request.cache_reuse
         rewinds = position != state_tokens or shared != position if keeps_slot else skips_gap
         if rewinds:
             stretches.insert(0, Stretch(position, position, shared - position))
@@ -128,7 +128,7 @@ class TailShifter(Shifter):
         self, source: Snapshot, stretches: list[Stretch], page_at: Callable[[int], bytes], paged_tokens: int
     ) -> Shifts:
         shifts = []
-        for chain, tokens in spliced(self._kv.format, stretches):
+        for chain, tokens in chained(self._kv.format, stretches):
             for first, _, count in chain:
                 source.fetch(range(first, first + count), page_at, paged_tokens)
             shifts.append(QuantisedKvShift(source, chain, self._rope, tokens))
