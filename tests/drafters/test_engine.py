@@ -55,7 +55,7 @@ def serving(settings):
 
 
 def cold(settings, *requests):
-    with serving(replace(undrafted(settings), slots=1, checkpoints=0, context_tokens=512, batch_tokens=512)) as rig:
+    with serving(undrafted(settings).updated(slots=1, checkpoints=0, context_tokens=512, batch_tokens=512)) as rig:
         return [rig.run(replace(each, cache_prompt=False))[0] for each in requests]
 
 
