@@ -10,7 +10,7 @@ MAX_INT32 = 2**31 - 1
 MAX_SEED = 2**63 - 1
 MAX_FLOAT = 1e30  # leaves float32 room for sums of such values
 
-_COUNT, _LENGTH = (0, MAX_INT32), (-1, MAX_INT32)  # a length of -1 means all
+_COUNT, _LENGTH = (0, MAX_INT32), (-1, MAX_INT32)  # a length of -1 means no limit
 _REAL, _UNSIGNED, _DIVISOR = (-MAX_FLOAT, MAX_FLOAT), (0, MAX_FLOAT), (1e-6, MAX_FLOAT)
 
 Finish = Literal["eos", "limit", "context", "halted"]

@@ -1,4 +1,4 @@
-"""OpenAI's chat completions, and the routes that show or count the prompt that they would use."""
+"""OpenAI's chat completions, and the route that shows the prompt that they would use."""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -116,8 +116,5 @@ DIALECT = Dialect(ChatBody, to_request, ChatCompletionsWriter)
 
 
 async def apply_template(app: AppState, ctx: RequestContext) -> None:
-    def render(body: ChatBody) -> str:
-        chat = to_request(app, ctx.tenant(body.cache_salt), body).render()
-        return chat.image_inputs.shown(chat.rendered.prompt)
-
-    await ctx.send_json({"prompt": await ctx.parse(ChatBody, render, may_block=True)})
+    shown = await DIALECT.parse(app, ctx, then=lambda chat: chat.image_inputs.shown(chat.render().rendered.prompt))
+    await ctx.send_json({"prompt": shown})

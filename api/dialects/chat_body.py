@@ -173,11 +173,11 @@ def _continues(body: ChatBody, turns: list[Turn], by_default: bool) -> Literal["
     if not (body.continue_final_message or (by_default and ends_with_one_reply)):
         return None
     part = continued_part(turns, "messages")
-    if body.continue_final_message == "reasoning_content" and turns[-1].content:
+    if body.continue_final_message != "reasoning_content":
+        return "content" if body.continue_final_message == "content" else part
+    if turns[-1].content:
         raise InvalidRequestError("invalid continue_final_message: the reasoning is over, as content follows it")
-    if body.continue_final_message == "reasoning_content":
-        return "reasoning"
-    return "content" if body.continue_final_message == "content" else part
+    return "reasoning"
 
 
 def _with_function_results(turns: list[Turn]) -> list[Turn]:
@@ -231,10 +231,8 @@ def _call(call: _ToolCall, field: str) -> Call:
         return Call(call.id or "", call.custom.name, {"input": call.custom.input or ""})
     if not call.function:
         raise InvalidRequestError(f"invalid {field}: it has no function")
-    arguments = call.function.arguments or {}
-    return Call(
-        call.id or "", call.function.name, decode_arguments(arguments) if isinstance(arguments, str) else arguments
-    )
+    given = call.function.arguments or {}
+    return Call(call.id or "", call.function.name, decode_arguments(given) if isinstance(given, str) else given)
 
 
 def _tool(tool: _Tool, field: str, notes: Notes) -> Tool | None:

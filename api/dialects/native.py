@@ -12,8 +12,6 @@ from warmslot.api.pipeline.request import GenerationRequest
 from warmslot.api.pipeline.response_writer import ResponseWriter
 from warmslot.api.pipeline.sampling import generation_settings
 
-_STOP_TYPES = {"eos": "eos", "word": "word"}
-
 
 class NativeBody(TextCompletionFields, kw_only=True):
     response_fields: Annotated[list[Annotated[str, Meta(max_length=128)]], Meta(max_length=128)] | None = None
@@ -34,14 +32,13 @@ class NativeWriter(ResponseWriter):
         self._with_new_line: set[int] = set()
 
     def chunks(self, event: Event) -> bytes:
-        choice = event.choice
         if "\n" in event.text:
-            self._with_new_line.add(choice.index)
+            self._with_new_line.add(event.choice.index)
         data = b"".join(sse(self._partial(event.emptied()) | {"prompt_progress": at}) for at in self.progress(event))
         if event.tokens:
             data += sse(self._partial(event))
         if event.finish:
-            data += sse(self._final(event.emptied(), choice.index in self._with_new_line))
+            data += sse(self._final(event.emptied(), event.choice.index in self._with_new_line))
         return data
 
     def whole(self) -> object:
@@ -84,7 +81,7 @@ class NativeWriter(ResponseWriter):
             "has_new_line": has_new_line,
             "truncated": event.finish == "context" or choice.latest.is_truncated,
             "approximate": choice.latest.is_approximate,
-            "stop_type": _STOP_TYPES.get(event.finish or "", "limit"),
+            "stop_type": event.finish if event.finish in ("eos", "word") else "limit",
             "stopping_word": choice.text.stop_string or "",
             "tokens_cached": self._held_tokens(choice),
             **choice.measures(),

@@ -39,8 +39,7 @@ class OpenAIWriter(ResponseWriter):
         return {"text": result.text}
 
     def whole(self) -> dict[str, Any]:
-        choices = [self._choice(result, self.whole_fields(result), result.finish) for result in self.results()]
-        return self._with_totals(choices)
+        return self._with_totals([self._choice(each, self.whole_fields(each), each.finish) for each in self.results()])
 
     def finish_reason(self, choice: Choice, finish: str | None) -> str | None:
         return _FINISH_REASONS.get(finish, "length")

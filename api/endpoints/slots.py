@@ -38,11 +38,12 @@ async def slot_action(app: AppState, ctx: RequestContext) -> None:
     if not app.settings.cache.slot_save_path:
         raise ApiError(501, "slot actions are off: start the server with --slot-save-path")
     request = ctx.http_request
-    slot_id = _slot_id(request.match_info["id"], app.runtime.slot_count)
+    if request.match_info["id"] not in map(str, range(app.runtime.slot_count)):
+        raise InvalidRequestError(f"Invalid slot ID: expected 0 to {app.runtime.slot_count - 1}")
     if (action := request.query.get("action")) not in ("save", "restore", "erase"):
         raise InvalidRequestError("Invalid action: expected ?action=save, restore or erase")
     body = await ctx.parse(_ActionBody, lambda body: body, absent=b"{}")
-    tenant = ctx.tenant(body.cache_salt)
+    slot_id, tenant = int(request.match_info["id"]), ctx.tenant(body.cache_salt)
     if action == "erase":
         answer = {"n_erased": await app.runtime.erase_slot(slot_id, tenant)}
     else:
@@ -59,12 +60,6 @@ async def _transfer(app: AppState, action: str, slot_id: int, tenant: bytes, fil
     timings = {f"{action}_ms": round((time.perf_counter() - started_at) * 1000, 3)}
     tokens_name, bytes_name = _COUNT_NAMES[action]
     return {"filename": filename, tokens_name: moved.tokens, bytes_name: moved.bytes, "timings": timings}
-
-
-def _slot_id(text: str, slot_count: int) -> int:
-    if text not in map(str, range(slot_count)):
-        raise InvalidRequestError(f"Invalid slot ID: expected 0 to {slot_count - 1}")
-    return int(text)
 
 
 def _slot(app: AppState, status: SlotStatus, *, is_own: bool) -> dict[str, Any]:

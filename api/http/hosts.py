@@ -55,15 +55,11 @@ def _address(text: str) -> IPv4Address | IPv6Address | None:
         return None
 
 
-def _is_loopback(text: str) -> bool:
-    address = _address(text)
-    return address is not None and (getattr(address, "ipv4_mapped", None) or address).is_loopback
-
-
 def _came_to_loopback(request: web.Request) -> bool:
     """Returns False for a Unix socket, which no browser can reach and which has a path in place of an address."""
     local = request.protocol.sockname
-    return isinstance(local, tuple) and _is_loopback(local[0])
+    address = _address(local[0]) if isinstance(local, tuple) else None
+    return address is not None and (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def _pinned_names() -> list[str]:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from functools import partial
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -54,8 +54,8 @@ class HttpServer:
 
         app = web.Application()
         for path, route in ROUTES.items():
-            app.router.add_route("*", path, self._endpoint(route))
-        app.router.add_route("*", "/{path:(?s:.*)}", self._endpoint(Route({})))
+            app.router.add_route("*", path, partial(self._handle, route))
+        app.router.add_route("*", "/{path:(?s:.*)}", partial(self._handle, Route({})))
         log.addFilter(_without_client_bytes)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=_CLOSE_TIMEOUT_S)
 
@@ -64,13 +64,8 @@ class HttpServer:
         server = cls(settings)
         await server._runner.setup()
         assert server._runner.server
-        server._acceptor = Acceptor(
-            server._listeners.sockets,
-            server._runner.server,
-            access_log=None,
-            logger=log,
-            keepalive_timeout=settings.http.timeout_s,
-        )
+        options = {"access_log": None, "logger": log, "keepalive_timeout": settings.http.timeout_s}
+        server._acceptor = Acceptor(server._listeners.sockets, server._runner.server, **options)
         return server
 
     def ready(self, settings: Settings, model: Model, limits: EngineLimits, runtime: Runtime) -> None:
@@ -101,15 +96,11 @@ class HttpServer:
         self._streams.clear()
         self._workers.close()
 
-    def _endpoint(self, route: Route) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
-        async def endpoint(request: web.Request) -> web.StreamResponse:
-            connection = Connection(request, self._settings.timeout_s)
-            ctx = RequestContext(connection, self._streams, self._workers)
-            with in_use(request):
-                await (self._serve_detachably if ctx.stream_id else self._serve)(ctx, route)
-            return connection.response
-
-        return endpoint
+    async def _handle(self, route: Route, request: web.Request) -> web.StreamResponse:
+        ctx = RequestContext(Connection(request, self._settings.timeout_s), self._streams, self._workers)
+        with in_use(request):
+            await (self._serve_detachably if ctx.stream_id else self._serve)(ctx, route)
+        return ctx.connection.response
 
     async def _serve_detachably(self, ctx: RequestContext, route: Route) -> None:
         """Serves the request in a task of its own, since aiohttp cancels this one when the connection is lost."""
@@ -161,8 +152,8 @@ class HttpServer:
             return
         if not route.is_public:
             ctx.api_key = accepted_key(request.headers, self._settings.api_keys)
-        handler = route.handlers.get(request.method.replace("HEAD", "GET"), _not_found)
-        if handler is _not_found and (allowed := ", ".join(route.handlers)):
+        handler = route.handlers.get(request.method.replace("HEAD", "GET"))
+        if not handler and (allowed := ", ".join(route.handlers)):
             raise ApiError(405, f"this route takes {allowed}, not {request.method}", {"Allow": allowed})
         if route is PAGE:
             await send_page_file(self._status_settings, ctx)
@@ -171,6 +162,8 @@ class HttpServer:
             raise ApiError(503, "Loading model")
         if self._is_closing:
             raise _shutting_down()
+        if not handler:
+            raise ApiError(404, f"no such route: {request.rel_url.raw_path[:100]!a}")
         async with ctx.interruptible():
             await handler(self._app, ctx)
 
@@ -186,10 +179,6 @@ def _log_request(level: int, ctx: RequestContext, outcome: str, elapsed_s: float
 
 def _shutting_down() -> ApiError:
     return ApiError(503, "the server is shutting down")
-
-
-async def _not_found(app: AppState, ctx: RequestContext) -> None:
-    raise ApiError(404, f"no such route: {ctx.http_request.rel_url.raw_path[:100]!a}")
 
 
 def _as_api_error(error: Exception) -> ApiError:

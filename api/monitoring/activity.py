@@ -10,9 +10,7 @@ HISTORY_S = 120
 
 class Activity:
     def __init__(self) -> None:
-        self.requests: deque[dict[str, Any]] = deque(
-            maxlen=MAX_REQUESTS
-        )  # newest first; an open request's row is updated in place
+        self.requests: deque[dict[str, Any]] = deque(maxlen=MAX_REQUESTS)  # newest first; open ones change in place
         self._seconds: deque[list[int]] = deque(maxlen=HISTORY_S + 1)  # [second, computed tokens, generated tokens]
 
     def count(self, computed_tokens: int, generated_tokens: int) -> None:

@@ -27,12 +27,13 @@ _COUNTERS = {  # each counter's name at llama-server, if it has one, and its mea
     "steps": ("n_decode", "Batched steps"),
     "stepped_slots": ("", "Slots in those steps, summed"),
 }
+_ZERO_TOTALS: dict[str, float] = dict.fromkeys([*_COUNTERS, "cached_tokens", "timed_tokens"], 0)
 
 
 class ReplicaMetrics:
     def __init__(self, metrics: "Metrics", number: int) -> None:
         # Plain numbers are cheap to change with every token. "timed_tokens" leaves out each choice's first token.
-        self.totals = _new_totals()
+        self.totals = _ZERO_TOTALS.copy()
         self._metrics, self._number = metrics, number
         self.ttft = metrics.ttft.labels(number)
         self._inter_token = metrics.inter_token.labels(number)
@@ -77,7 +78,7 @@ class Metrics:
         self.longest_tokens = 0
         self._registry = registry = CollectorRegistry()
         self._replicas: dict[int, ReplicaMetrics] = {}
-        self._scraped = _new_totals()
+        self._scraped = _ZERO_TOTALS
         self._collected: list[Metric] = []
 
         def histogram(name: str, meaning: str, buckets: Sequence[float]) -> Histogram:
@@ -164,10 +165,6 @@ def _gauges(cluster_stats: ClusterStats) -> list[Metric]:
             used.add_metric([replica, tier], held_bytes)
             limit.add_metric([replica, tier], float("inf") if limit_bytes is None else limit_bytes)
     return [up, busy, pages, used, limit]
-
-
-def _new_totals() -> dict[str, float]:
-    return dict.fromkeys([*_COUNTERS, "cached_tokens", "timed_tokens"], 0)
 
 
 def _ratio(amount: float, per: float) -> float:

@@ -39,12 +39,8 @@ async def overview(app: AppState, ctx: RequestContext) -> None:
         {"id": number, "slots": [_slot(slot, tenant) for slot in cluster_stats.slots[number]]} | _device(stats)
         for number, stats in enumerate(cluster_stats.stats)
     ]
-    live = {
-        "queued": cluster_stats.queued_requests,
-        "throughput": activity.throughput(),
-        "requests": list(activity.requests),
-    }
-    await ctx.send_json({"n_ctx": app.limits.context_tokens, "replicas": replicas} | live)
+    load = {"n_ctx": app.limits.context_tokens, "replicas": replicas, "queued": cluster_stats.queued_requests}
+    await ctx.send_json(load | {"throughput": activity.throughput(), "requests": list(activity.requests)})
 
 
 async def send_page_file(settings: StatusSettings, ctx: RequestContext) -> None:

@@ -17,13 +17,8 @@ class ChatChoice(Choice):
         super().__init__(index, request, chat.body.stop_strings, chat.app.model.tokenizer, echo="")
         self.reply_id = new_reply_id() if index else chat.id
         self.shown_tokens = frozenset(renderer.markup_tokens(conversation).values())
-        self.parser = ReplyParser(
-            renderer.tool_parser,
-            conversation,
-            chat.rendered.phase,
-            chat.thinking.format or chat.app.settings.chat.reasoning_format,
-            parses=renderer.parses_replies,
-        )
+        form, phase = chat.thinking.format or chat.app.settings.chat.reasoning_format, chat.rendered.phase
+        self.parser = ReplyParser(renderer.tool_parser, conversation, phase, form, parses=renderer.parses_replies)
         self._markup_spans: list[tuple[int, int]] = []  # where the reply's text comes from real control tokens
         self.reasoning_tokens = 0
         self._chat, self._is_named = chat, is_named

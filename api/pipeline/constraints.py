@@ -45,11 +45,6 @@ class Constraints:
             return _schema_rule(fields.json_schema)
         return _format_rule(form) if names else self._default_rule
 
-    def grammar(self, fields: GenerationFields) -> Grammar | None:
-        """Returns the grammar for a reply that has neither reasoning nor tool calls."""
-        rule = self.rule(fields)
-        return Grammar(f"start: {rule}") if rule else None
-
     async def check(self, grammar: Grammar) -> None:
         """Raises InvalidRequestError unless a request can run under the grammar."""
         if (chars := len(grammar.source)) > MAX_SOURCE_CHARS:

@@ -77,12 +77,8 @@ class Choice:
 
     def counts(self) -> dict[str, int]:
         """Returns the token counts for the trace."""
-        cached_tokens, generated_tokens = self.latest.cached_tokens, self.decoded_tokens
-        return {
-            "prompt_tokens": len(self.request.prompt),
-            "cached_tokens": cached_tokens,
-            "generated_tokens": generated_tokens,
-        }
+        prompt = {"prompt_tokens": len(self.request.prompt), "cached_tokens": self.latest.cached_tokens}
+        return prompt | {"generated_tokens": self.decoded_tokens}
 
     def measures(self) -> dict[str, Any]:
         """Returns `timings`, with the cache's fields beside it, since clients take it for a table of numbers."""

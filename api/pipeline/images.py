@@ -145,9 +145,8 @@ class ImageInputs:
         assert self._images
         indexes = [~token for token in tokens if token < 0]
         if dropped := set(range(len(loaded))).difference(indexes):
-            raise InvalidRequestError(
-                f"the chat template leaves out the image in {self._fields[self._urls[min(dropped)]]}"
-            )
+            field = self._fields[self._urls[min(dropped)]]
+            raise InvalidRequestError(f"the chat template leaves out the image in {field}")
         return len(tokens) + sum(self._images.count_tokens(loaded[index].markup) - 1 for index in indexes)
 
     def _fill(self, prompt: Prompt, loaded: list[Loaded], context_tokens: int) -> Prompt:

@@ -13,7 +13,7 @@ from warmslot.api.pipeline.prompts import Prompt, TextCompletionFields, split_pr
 from warmslot.api.pipeline.sampling import MAX_BIASES, given_options, given_sampling
 from warmslot.chat.replay import new_reply_id
 from warmslot.errors import InvalidRequestError
-from warmslot.requests import MAX_INT32, MAX_SEED, CacheOptions, ContextShift, EngineRequest, SamplingParams
+from warmslot.requests import MAX_INT32, MAX_SEED, CacheOptions, ContextShift, EngineRequest, Grammar, SamplingParams
 
 MAX_UNSTREAMED_SHIFTED_TOKENS = 2**20  # for one choice, which is held in memory and has no full context to end it
 _UNTIL_CONTEXT_IS_FULL = -2  # a value of -n
@@ -95,7 +95,8 @@ class GenerationRequest:
 
     def _tokenised_prompts(self) -> list[Prompt]:
         assert isinstance(self.body, TextCompletionFields)
-        grammar, prompts = self.app.constraints.grammar(self.body), []
+        rule = self.app.constraints.rule(self.body)
+        grammar, prompts = Grammar(f"start: {rule}") if rule else None, []
         for text in split_prompts(self.body.prompt):
             tokens, echo = self.app.encoder.prompt(text), ""
             if self.body.echo:

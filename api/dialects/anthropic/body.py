@@ -106,7 +106,7 @@ class MessagesBody(GenerationFields, kw_only=True):
             self.response_format = ResponseFormat("json_schema", json_schema=JsonSchemaFormat(schema=output.schema))
 
     def unsupported_features(self) -> dict[str, object]:
-        """Refuses these since a client would take a plain reply for a summary, or for an answer to unsent history."""
+        """If these were ignored, a client would take a plain reply for a summary or an answer to unsent history."""
         return super().unsupported_features() | {
             "compaction": self.compaction is not None,
             "continuing a thread (send the whole conversation)": (self.thread or {}).get("previous_message_id"),
@@ -172,11 +172,8 @@ class _History:
         if isinstance(message.content, str):
             return [Turn(message.role, message.content)]
         blocks = {f"{field}[{index}]": block for index, block in enumerate(message.content)}
-        turns = (
-            self._assistant_turns(blocks)
-            if message.role == "assistant"
-            else self._input_turns(message.role, blocks, is_settled)
-        )
+        is_reply = message.role == "assistant"
+        turns = self._assistant_turns(blocks) if is_reply else self._input_turns(message.role, blocks, is_settled)
         return list(turns) or [Turn(message.role)]
 
     def text(self, content: str | list[_Block] | dict[str, Any] | None, field: str, is_settled: bool = False) -> str:

@@ -48,17 +48,15 @@ class MessagesWriter(ChatWriter):
 
     @staticmethod
     def is_named(reasoning: str) -> bool:
-        """A thinking block's signature carries the id."""
+        """Says yes if there is reasoning, since a thinking block's signature carries the id."""
         return bool(reasoning)
 
     def chunks(self, event: Event) -> bytes:
         """Starts the message only at its first token, when the cached share of the prompt is known."""
         if not event.tokens and not event.finish:
             return b""
-        data = b""
-        if not self._has_started:
-            self._has_started = True
-            data = named_sse({"type": "message_start", "message": self._message(None)})
+        data = b"" if self._has_started else named_sse({"type": "message_start", "message": self._message(None)})
+        self._has_started = True
         data += b"".join(map(named_sse, self._events(event)))
         if event.finish:
             ending = {"delta": self._stop(event), "usage": self._usage()} | self.measures()

@@ -32,14 +32,8 @@ def page(response_id: str, given: list[dict[str, Any]], query: Mapping[str, str]
             raise InvalidRequestError("invalid after: no input item has this id")
         items = items[[item["id"] for item in items].index(asked.after) + 1 :]
     data = [_in_full(item) for item in items[: asked.limit]]
-    first_id, last_id = (data[0]["id"], data[-1]["id"]) if data else ("", "")
-    return {
-        "object": "list",
-        "data": data,
-        "first_id": first_id,
-        "last_id": last_id,
-        "has_more": len(items) > len(data),
-    }
+    ends = {"first_id": data[0]["id"] if data else "", "last_id": data[-1]["id"] if data else ""}
+    return {"object": "list", "data": data, **ends, "has_more": len(items) > len(data)}
 
 
 def _in_full(item: dict[str, Any]) -> dict[str, Any]:

@@ -87,6 +87,8 @@ def reply_carriers(items: Sequence[Item]) -> set[int]:
 
 
 class History:
+    """Translates items to turns, and adds the tools that they bring to the toolbox."""
+
     def __init__(self, toolbox: Toolbox, image_inputs: ImageInputs) -> None:
         self.ends_with_reply = False
         self._toolbox = toolbox
@@ -137,11 +139,9 @@ class History:
     def _result(self, item: Item, field: str) -> str:
         if item.kind == "tool_search_output":
             return described(self._toolbox.add(_tool_params(item, field), is_listed=False)) or "No tool was found."
+        if isinstance(item.output, dict) and item.kind == "computer_call_output":
+            return self._image_inputs.image(item.output.get("image_url"), "computer_screenshot", field, is_settled=True)
         if isinstance(item.output, dict):
-            if item.kind == "computer_call_output":
-                return self._image_inputs.image(
-                    item.output.get("image_url"), "computer_screenshot", field, is_settled=True
-                )
             return to_json(item.output)
         text = self._text(item.output, f"{field}.output", is_settled=True)
         return f"{item.status}\n{text}".strip() if item.kind == "apply_patch_call_output" and item.status else text

@@ -76,15 +76,12 @@ class StoredResponses:
         references = [item.id or "" for item in items if item.kind == "item_reference"]
         if len(set(references)) < len(references):
             raise InvalidRequestError("invalid input: it refers to one item twice")
-        outputs = self._outputs(references)
-        for reference in references:
-            if reference not in outputs and not reference.startswith("rs_"):
-                raise NotStoredError(404, "Item", reference)
-
-        def looked_up(reference: str) -> Item:
-            return msgspec.convert(outputs[reference], Item) if reference in outputs else Item("reasoning", reference)
-
-        return [looked_up(item.id or "") if item.kind == "item_reference" else item for item in items]
+        outputs, found = self._outputs(references), {}
+        for name in references:
+            if name not in outputs and not name.startswith("rs_"):
+                raise NotStoredError(404, "Item", name)
+            found[name] = msgspec.convert(outputs[name], Item) if name in outputs else Item("reasoning", name)
+        return [found[item.id or ""] if item.kind == "item_reference" else item for item in items]
 
     def _outputs(self, references: list[str]) -> dict[str, dict[str, Any]]:
         """Returns, by id, the output items of the stored responses that the references point into."""

@@ -31,10 +31,8 @@ class Cuts:
         shown = sorted(set(range(len(items))) - reply_carriers(items))
         allowed = [0, *(at for before, at in pairwise(shown) if _may_cut_between(items[before], items[at]))]
         steps = [at for before, at in pairwise(allowed) if offsets[at] // step_bytes > offsets[before] // step_bytes]
-        self.positions = [0, *steps]
-        self.positions += allowed[
-            bisect.bisect(allowed, self.positions[-1]) :
-        ]  # for when the last step alone is too long
+        after_last_step = allowed[bisect.bisect(allowed, max(steps, default=0)) :]  # in case that step is too long
+        self.positions = [0, *steps, *after_last_step]
 
     def dropped(self, position: int) -> frozenset[int]:
         """Returns the indexes of the items that a cut drops. Instructions stay, and so does the question at hand."""

@@ -31,6 +31,7 @@ def responses_error(error: ApiError) -> dict[str, Any]:
 
 class ResponsesWriter(ChatWriter):
     body: ResponsesBody
+    _has_started = False
 
     def __init__(self, request: ResponsesRequest) -> None:
         super().__init__(request)
@@ -42,7 +43,6 @@ class ResponsesWriter(ChatWriter):
         self._open: OutputItem | None = None
         self._unsent_tokens: list[Sampled] = []  # the tokens whose text is held back
         self._numbers = itertools.count()
-        self._has_started = False
         self._head = {
             "id": f"resp_{self.request.id}",
             "object": "response",
@@ -126,12 +126,8 @@ class ResponsesWriter(ChatWriter):
 
     def _attach_encrypted_reply(self) -> Events:
         """Hands the client what the server may not write to disk. Only a client that asks gets a further item."""
-        replies = self.app.replies
-        if (
-            self._input is not None
-            or not replies
-            or not (encrypted := replies.encrypt(self.request.tenant, self.request.id))
-        ):
+        replies = self.app.replies if self.body.store is False else None
+        if not replies or not (encrypted := replies.encrypt(self.request.tenant, self.request.id)):
             return
         carrier = EncryptedReply(self.request.id, len(self._output))
         if self._may_add_item and self.body.stream:  # the reasoning item's events have been sent by now
@@ -154,7 +150,7 @@ class ResponsesWriter(ChatWriter):
         return self.probabilities(tokens[start:])
 
     def _switch(self, item: OutputItem) -> Events:
-        yield from self._close("incomplete" if self._is_in_call() else "completed")
+        yield from self._close("completed" if isinstance(self._open, Reasoning | Message) else "incomplete")
         self._open = item
         self._output.append(item)
         yield from item.open()
@@ -163,9 +159,6 @@ class ResponsesWriter(ChatWriter):
         item, self._open = self._open, None
         if item:
             yield from item.close(status)
-
-    def _is_in_call(self) -> bool:
-        return not isinstance(self._open, Reasoning | Message | None)
 
     def _finished(self, event: Event) -> dict[str, Any]:
         choice = cast(ChatChoice, event.choice)
