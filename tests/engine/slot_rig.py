@@ -41,8 +41,8 @@ class InlineSlot:
         """Runs a request that has begun to its end, and returns its release."""
         self.rig.engine.acknowledge(request.id, 1 << 20)
         self.rig.settle()
-        reply = self.rig.tokens(request)
-        self.slot.end(release := Release(request.id, len(request.prompt) + max(0, len(reply) - 1), reply))
+        reply, is_shifted = self.rig.tokens(request), self.rig.outputs[request.id][-1].is_approximate
+        self.slot.end(release := Release(request.id, len(request.prompt) + max(0, len(reply) - 1), reply, is_shifted))
         return release
 
     def serve(self, request, **fields):

@@ -3,10 +3,12 @@
 import sys
 from collections import Counter
 from contextlib import closing, contextmanager
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 
-from tests.engine.rig import LOOKING_BACK, Rig, cold, make_request, prompt, stateful_rig
+from tests.engine.rig import LOOKING_BACK, ROOMY, Rig, cold, make_request, prompt, stateful_rig
 from tests.engine.slot_rig import InlineSlot
 from warmslot.cache.disk.store import DiskStore
 from warmslot.cache.hashes import FULL_PAGE, unpack
@@ -106,6 +108,29 @@ def test_shifted_kv_is_kept_for_the_next_turn_without_a_search(server):
     assert server.plan.region.action == "keep" and server.commands[0].start.shifts is None
 
 
+def test_a_turn_after_shifted_kv_takes_one_call_to_begin_with_a_disk_tier(disk_server):
+    disk_server.send(TEXT)
+    disk_server.send(EDITED, cache_reuse=32)
+    assert (disk_server.send([*EDITED, 7], cache_reuse=32).cached_tokens, disk_server.begins) == (251, 1)
+
+
+def test_a_restore_that_waits_for_room_prepares_and_searches_its_prompt_once(tmp_path):
+    rig = Rig(1, replace(ROOMY, pages=8), disk=DiskSettings(str(tmp_path), min_tokens=1))
+    with closing(DiskStore(tmp_path, 1 << 30)) as store:
+        server = Server(rig, store)
+        server.send(TEXT)
+        server.send(prompt(5, 500))
+        rig.begin(1, make_request(prompt(6, 330), 40))
+        rig.step(15)
+        with (
+            mock.patch.object(rig.engine, "prepare", wraps=rig.engine.prepare) as prepare,
+            mock.patch("warmslot.engine.start.common_stretches", return_value=()) as search,
+        ):
+            assert sources(server.send([*TEXT, 7], cache_reuse=32)) == {"disk": 320}
+    assert server.begins > 10 and prepare.call_count == 1
+    assert search.call_count <= 2  # once more when the restore has ended
+
+
 def test_restore_from_ram():
     server = Server(Rig(1, ram_bytes=None))
     server.send(TEXT)
@@ -174,7 +199,7 @@ def test_the_device_shifts_only_tokens_that_really_match(rig):
     request = make_request([*HEAD, *OTHER], cache_reuse=32)
     start = SequenceStart.of(request, rig.hashed(request.prompt), DiskSettings(), has_state=False)
     start = start._replace(kept_tokens=250, shifts=ShiftSearch(b"", 0, (Stretch(170, 100, 150),)))
-    assert rig.engine.begin_prepared(rig.new_lease(0), rig.engine.prepare(start)) == 100
+    assert rig.engine.begin_prepared(rig.new_lease(0), start, rig.engine.prepare(start)) == 100
     rig.settle()
     assert rig.result(request) == cold(request)
 

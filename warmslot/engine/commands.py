@@ -70,7 +70,7 @@ class Begin(Command[NeedsPages | StaleSearch | None]):
         self.lease, self.start, self.min_tokens = lease, start, min_tokens
 
     def bind(self, device: "DeviceCommands") -> Callable[[], NeedsPages | StaleSearch | None]:
-        return partial(device.begin, self, device.prepare(self.start))
+        return partial(device.begin, self, device.prepare(self))
 
 
 class Loaded(NamedTuple):
@@ -86,29 +86,34 @@ class DeviceCommands:
         self._report = report
         self._last_begun: dict[int, int] = {}  # request ids by slot id
         self._restoring: dict[Lease, HashedTokens] = {}  # the prefix that each lease was told to load
+        self._refused: dict[Lease, Future[PreparedRequest]] = {}  # kept for each lease's next `Begin`
         self._push_index: Callable[[IndexChanges], object] = lambda _: None
         self._index_due_at_s = 0.0
 
-    def prepare(self, start: SequenceStart) -> "Future[PreparedRequest]":
+    def prepare(self, command: Begin) -> "Future[PreparedRequest]":
         """Unlike the other methods, it runs off the step thread. An error is kept for `begin` to report."""
-        prepared: Future[PreparedRequest] = Future()
+        if prepared := self._refused.get(command.lease):
+            return prepared
+        prepared = Future()
         try:
-            prepared.set_result(self._engine.prepare(start))
+            prepared.set_result(self._engine.prepare(command.start))
         except Exception as error:
             prepared.set_exception(error)
         return prepared
 
     def begin(self, command: Begin, prepared: "Future[PreparedRequest]") -> NeedsPages | StaleSearch | None:
-        lease, request_id = command.lease, command.start.request.id
-        if not self._engine.is_new(lease):
+        lease, start, is_new = command.lease, command.start, self._engine.is_new
+        self._refused = {other: each for other, each in self._refused.items() if other != lease and is_new(other)}
+        if not is_new(lease):
             return None
-        if (command.min_tokens > 0 or command.start.shifts) and (refusal := self._refusal(command)):
+        if (command.min_tokens > 0 or start.shifts) and (refusal := self._refusal(command)):
+            self._refused[lease] = prepared
             return refusal
-        self._last_begun[lease.slot_id] = request_id
+        self._last_begun[lease.slot_id] = start.request.id
         try:
-            self._engine.begin_prepared(lease, prepared.result())
+            self._engine.begin_prepared(lease, start, prepared.result())
         except Exception as error:
-            self._fail([request_id], error)
+            self._fail([start.request.id], error)
             self.end(lease, 0)
         return None
 

@@ -91,11 +91,8 @@ class Engine:
 
     def prepare(self, start: SequenceStart) -> PreparedRequest:
         """Does the work on a request that grows with its prompt. It changes nothing in the engine."""
-        request, context_tokens = (
-            replace(start.request, prompt=unpack(start.prompt.packed)),
-            self._limits.context_tokens,
-        )
-        if not 0 < len(request.prompt) < context_tokens:
+        request = replace(start.request, prompt=unpack(start.prompt.packed))
+        if not 0 < len(request.prompt) < (context_tokens := self._limits.context_tokens):
             raise ValueError(f"a prompt of {len(request.prompt)} tokens does not suit a context of {context_tokens}")
         if not self._can_shift:
             request = replace(request, cache_reuse=0, context_shift=None)
@@ -104,31 +101,28 @@ class Engine:
         sampler = RequestSampler(request, self._vocab_size)
         if request.max_tokens and sampler.needs_last_token:
             sampler.draw(history)  # penalties and DRY index the whole history on their first draw
-        return PreparedRequest(
-            start._replace(request=request), Region(self.cache, start.prompt), sampler, images, history
-        )
+        return PreparedRequest(request, start.saves, Region(self.cache, start.prompt), sampler, images, history)
 
     def begin(self, lease: Lease, request: EngineRequest) -> int:
         """Prepares a request and begins it, for a caller that has no slot. No runs are shifted for cache reuse."""
         prompt = HashedTokens(self.identity.namespace(request.tenant)).extended(request.prompt)
         start = SequenceStart.of(request, prompt, self.saves.disk, bool(self.checkpoints))
-        return self.begin_prepared(lease, self.prepare(start))
+        return self.begin_prepared(lease, start, self.prepare(start))
 
-    def begin_prepared(self, lease: Lease, prepared: PreparedRequest) -> int:
+    def begin_prepared(self, lease: Lease, start: SequenceStart, prepared: PreparedRequest) -> int:
         """Opens a lease, which ends any older one, and begins a request under it. Returns the tokens found cached."""
         if not self.is_new(lease):
             raise StaleLeaseError(lease)
-        slot, request = self._slots[lease.slot_id], prepared.start.request
+        slot, request = self._slots[lease.slot_id], prepared.request
         self._close(slot, lease, None)
         slot.is_open = True
         grammar_state = self._grammar_state(request)
-        opened = self._open_region(slot, prepared)
+        opened = self._open_region(slot, prepared.region, start._replace(request=request))
         state = SequenceState()
         if self.checkpoints:
-            state = CheckpointedState(self.checkpoints, prepared.start, opened.region, lease.slot_id, slot.state_key)
-        seq = ActiveSequence(
-            prepared, lease.slot_id, opened, state, self._shifter, grammar_state, self._limits.context_tokens
-        )
+            state = CheckpointedState(self.checkpoints, start, opened.region, lease.slot_id, slot.state_key)
+        context_tokens = self._limits.context_tokens
+        seq = ActiveSequence(prepared, lease.slot_id, opened, state, self._shifter, grammar_state, context_tokens)
         link_prefix_sharers(seq, self._seqs.values(), opened.found_tokens)
         self._idle.remove(slot.region)
         slot.region, slot.seq = opened.region, seq
@@ -241,9 +235,9 @@ class Engine:
     def _regions(self) -> list[Region]:
         return [slot.region for slot in self._slots]
 
-    def _open_region(self, slot: DeviceSlot, prepared: PreparedRequest) -> OpenedRegion:
+    def _open_region(self, slot: DeviceSlot, new: Region, start: SequenceStart) -> OpenedRegion:
         """Gives up a slot's old region, or goes on with it. Shifted KV is kept only for a request that asks for it."""
-        old, new, start, request = slot.region, prepared.region, prepared.start, prepared.start.request
+        old, request = slot.region, start.request
         is_own = old.namespace == new.namespace
         kept_tokens = common_prefix_length(old.tokens[: start.kept_tokens], new.tokens) if is_own else 0
         if is_own and request.cache_prompt and request.cache_reuse:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.cache.checkpoints.keys import TRAIL_LEAD_TOKENS, TRAIL_STEP_TOKENS
+from warmslot.cache.messages import SaveSchedule
 from warmslot.cache.paged.region import Region
 from warmslot.cache.shift.kv_shift import Stretch, page_shifts
 from warmslot.engine.encoder_cache import RequestImages
@@ -19,12 +20,12 @@ from warmslot.engine.reuse.sources import SourceCounter
 from warmslot.engine.reuse.states import SequenceState
 from warmslot.engine.sampling.pooling import Pooler
 from warmslot.engine.sampling.sampler import RequestSampler
-from warmslot.engine.start import MAX_LEAD_TOKENS, SequenceStart
+from warmslot.engine.start import MAX_LEAD_TOKENS
 from warmslot.errors import WarmslotError
 from warmslot.kernels.interface import SequenceChunk
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.kernels.sampler_io import SamplerOutput
-from warmslot.requests import EngineOutput, Finish
+from warmslot.requests import EngineOutput, EngineRequest, Finish
 
 if TYPE_CHECKING:
     from warmslot.structured.grammar_state import GrammarState
@@ -33,7 +34,8 @@ if TYPE_CHECKING:
 class PreparedRequest(NamedTuple):
     """The parts of an active sequence that are built off the step thread. They serve one sequence."""
 
-    start: SequenceStart  # its request has the unpacked prompt
+    request: EngineRequest  # with the unpacked prompt
+    saves: SaveSchedule
     region: Region  # with the prompt's tokens and no pages
     sampler: RequestSampler
     images: RequestImages | None
@@ -59,7 +61,7 @@ class ActiveSequence:
         grammar_state: "GrammarState | None",
         context_tokens: int,
     ):
-        self.request = request = prepared.start.request
+        self.request = request = prepared.request
         self.region = region = opened.region
         self.slot_id, self.state, self.grammar_state, self.images = slot_id, state, grammar_state, prepared.images
         self.history = prepared.history  # with the dropped tokens, so that a context shift does not disturb sampling
@@ -72,7 +74,7 @@ class ActiveSequence:
         self.is_over = self.has_finished = False
         self.pooler = Pooler(request.pooling, len(request.prompt)) if request.pooling else None
         self.sources = SourceCounter(region.length, opened.kept_tokens)
-        self.saves = prepared.start.saves
+        self.saves = prepared.saves
         self._sampler, self._shifter, self._context_tokens = prepared.sampler, shifter, context_tokens
         self._prompt_tokens = len(request.prompt)
         self._limit = self._prompt_tokens + request.max_tokens if request.max_tokens > 0 else sys.maxsize

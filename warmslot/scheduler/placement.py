@@ -90,5 +90,6 @@ def plan_reuse(
         tokens = max(0, at_end, index.last_checkpoint(prompt.first(tokens)))
     if source and source.tokens > tokens:
         return ReusePlan(region, tokens, tier, source)
-    needs_disk = has_disk_tier and len(prompt) - tokens >= MIN_RESTORED_TOKENS
+    # Before a restore the device counts only exact tokens, so shifted KV cannot spare a request the look at the disk.
+    needs_disk = has_disk_tier and (held.is_shifted or len(prompt) - tokens >= MIN_RESTORED_TOKENS)
     return ReusePlan(region, tokens, tier, FromDisk() if needs_disk else None)

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from warmslot.cache.checkpoints.keys import CheckpointKey, parents_along
@@ -45,8 +46,10 @@ class Restore:
     plan: ReusePlan
     region_tokens: bytes | None  # the tokens to search for runs to shift; None unless the plan is to shift
     is_wanted: Callable[[], bool]
-    _has_begun: bool = False
-    _restored_tokens: int = 0
+
+    def __post_init__(self) -> None:
+        self._has_begun, self._restored_tokens = False, 0
+        self._with_shifts = lru_cache(1)(self.start.with_shifts)  # a request that must wait tries to begin many times
 
     async def run(self, source: SourceReplica | None, saves: TransferWorker) -> None:
         try:
@@ -84,7 +87,7 @@ class Restore:
         cached_tokens = max(self.plan.cached_tokens, self._restored_tokens, min_tokens)
         while not self._has_begun and self.is_wanted():
             held = self.region_tokens
-            start = self.start if held is None else self.start.with_shifts(held, cached_tokens)
+            start = self.start if held is None else self._with_shifts(held, cached_tokens)
             answer = await Begin(self.lease, start, min_tokens)
             if isinstance(answer, NeedsPages):
                 return answer
