@@ -114,14 +114,12 @@ class DeviceActor(Watched):
         engine = load_engine(weights, limits, settings, grammars, EncoderCache(weights, settings, channel.wake))
         self._loop = StepLoop(engine, channel)
         self._disk = settings.disk.folder, disk_bytes
-        cache_info = KvCacheInfo(
-            engine.identity, engine.cache.token_bytes, limits.context_tokens, disk_bytes=disk_bytes
-        )
+        info = KvCacheInfo(engine.identity, engine.cache.token_bytes, limits.context_tokens, disk_bytes=disk_bytes)
         if engine.checkpoints is None:
-            return cache_info
+            return info
         channel.gathered_tokens = TRAIL_LEAD_TOKENS // 2
         state_bytes = engine.checkpoints.settings.kv.largest_state_blob_bytes(limits.context_tokens)
-        return cache_info._replace(state_bytes=state_bytes, checkpoints=settings.cache.checkpoints)
+        return info._replace(state_bytes=state_bytes, checkpoints=settings.cache.checkpoints)
 
     @on_threads("steps")
     def run(self) -> None:
@@ -174,4 +172,4 @@ class DeviceActor(Watched):
 
     @on_threads("answers")
     def drain(self) -> None:
-        self._loop.drain()
+        self._loop.ask(Command(DeviceCommands.drain)).result().wait()

@@ -27,7 +27,7 @@ class SchedulerActor(Watched):
     def __init__(self, scheduler_epoch: int, slots: int, min_similarity: float, has_disk_tier: bool) -> None:
         slow_ray_timers()
         self._scheduler_epoch = scheduler_epoch
-        self._scheduler = Scheduler(slots, min_similarity, has_disk_tier=has_disk_tier)
+        self._scheduler = Scheduler(slots, min_similarity, has_disk_tier)
         self._slots: dict[int, ActorHandle[SlotActor]] = {}
         self._devices: dict[int, ActorHandle[DeviceActor]] = {}
         self._alarm_at_s: float | None = None

@@ -14,6 +14,7 @@ from warmslot.actors.transport.step_loop import Sender
 from warmslot.actors.transport.transfer_worker import DeviceLink, ReplicaLink, TransferThread
 from warmslot.cache.disk.store import DiskStore
 from warmslot.cache.messages import Save
+from warmslot.engine.leases import Lease
 from warmslot.scheduler.messages import Release, Work
 from warmslot.settings import DiskSettings
 from warmslot.slot.slot import Slot
@@ -33,7 +34,7 @@ class SlotActor(Watched):
     """A slot's methods never wait, so one request can end and the next begin between the same two steps."""
 
     def __init__(self, sender: Sender, device: "ActorHandle[DeviceActor]", settings: SlotSettings) -> None:
-        """The slot's id counts within its replica."""
+        """`sender.slot_id` counts within the slot's replica."""
         slow_ray_timers()
         self._link, self._disk = DeviceLink(device, sender), settings.disk
         self._scheduler_epoch = 0
@@ -45,8 +46,8 @@ class SlotActor(Watched):
 
     def open(self, cache_info: KvCacheInfo) -> None:
         """Finishes what the constructor cannot, so that the actor can start while the device loads."""
-        self._workers = [self._new_worker(name, cache_info) for name in ("requests", "saves")]
-        self._slot = Slot(*self._link.sender, cache_info, self._disk, self._link.send, *self._workers)
+        self._workers = requests, saves = [self._new_worker(name, cache_info) for name in ("requests", "saves")]
+        self._slot = Slot(Lease(*self._link.sender, 0), cache_info, self._disk, self._link.send, requests, saves)
 
     def follow(self, scheduler_epoch: int) -> None:
         """Each scheduler has a higher number than the last, whose commands may still be on their way."""

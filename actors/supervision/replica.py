@@ -36,7 +36,7 @@ Device = ActorHandle[DeviceActor]
 DEVICE_DIED = "the device actor died: it crashed or was killed, perhaps for lack of memory"
 SLOT_START_ATTEMPTS = 3
 ANSWER_TIMEOUT_S = 5
-MAX_PAUSE_S = 60
+MAX_BACKOFF_S = 60
 """The longest wait between starts that fail."""
 
 UNHEALTHY_SHARE = 0.25
@@ -92,9 +92,7 @@ class Replica:
         self.channel = FrontEnd(self._receive)
         self.node: dict[str, Any] = {}  # as Ray lists it; empty on a private Ray, and until it is placed
         self.is_placed = self.is_ready = False
-        self.trouble = (
-            f"it waits for a node with {resources} free" if resources else "it is starting"
-        )  # while it is not ready
+        self.trouble = f"it waits for a node with {resources} free" if resources else "it is starting"  # if not ready
         self.failed_starts = 0  # in a row
         self.down_s = self.lost_devices = 0
         self._owner, self._actors, self._resources, self._settings = owner, owner.actors, resources, owner.settings
@@ -132,9 +130,8 @@ class Replica:
         owner, resources = self._owner, self._resources
         gpus = resources.size if resources and resources.kind == "GPU" else 0
         # The device comes first, so that it loads as the others start.
-        self.device = self._actors.starter(
-            DeviceActor, owner.may_download, num_gpus=gpus, scheduling_strategy=self._strategy
-        )()
+        start = self._actors.starter(DeviceActor, owner.may_download, num_gpus=gpus, scheduling_strategy=self._strategy)
+        self.device = start()
         self._devices = [self.device]
         self._loading = self._actors.watch("the device actor", self.device, self._watch_loading)
         self.slots = [self._new_slot(slot_id, 0) for slot_id in range(self._settings.batch.slots)]
@@ -171,7 +168,7 @@ class Replica:
             if not self._owner.lose_replica(self, was_ready):
                 return
             await self._actors.kill(*self._devices, *self.slots)
-            await asyncio.sleep(min(2**self.failed_starts - 1, MAX_PAUSE_S))
+            await asyncio.sleep(min(2**self.failed_starts - 1, MAX_BACKOFF_S))
 
     def disconnect(self) -> None:
         """Stops listening to the device and watching the actors."""
@@ -279,9 +276,8 @@ class Replica:
 
     def _new_slot(self, slot_id: int, incarnation: int) -> ActorHandle[SlotActor]:
         settings = SlotSettings(self._settings.disk, self._settings.hardware.device_timeout_s, self._settings.verbose)
-        slot = self._actors.starter(SlotActor, scheduling_strategy=self._strategy)(
-            Sender(slot_id, incarnation), self.device, settings
-        )
+        start = self._actors.starter(SlotActor, scheduling_strategy=self._strategy)
+        slot = start(Sender(slot_id, incarnation), self.device, settings)
         name = f"the actor of slot {self._first_slot + slot_id}"
         self._heartbeats[slot_id] = self._actors.watch(name, slot, self._watch_slot)
         return slot

@@ -3,7 +3,6 @@
 Generation is exact, so a request that reads the prompt and the reply so far draws just what the lost one would have.
 """
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -49,29 +48,19 @@ class _Record:
         return (self.latest.read_tokens if self.latest else 0) + len(self.reply)
 
 
+@dataclass(eq=False)
 class RetryTracker:
     """Each attempt has an id of its own, so nothing that a lost one has sent can be taken for its successor's."""
 
-    def __init__(
-        self,
-        new_id: Callable[[], int],
-        to_queued: Callable[[EngineRequest], QueuedRequest],
-        resubmit: Callable[[list[QueuedRequest]], None],
-        deliver: Callable[[EngineOutput | RequestFailure], None],
-        channels: Callable[[], Iterable[DeviceChannel]],
-        context_tokens: int,
-    ) -> None:
-        self._new_id, self._to_queued, self._resubmit, self._deliver, self._channels = (
-            new_id,
-            to_queued,
-            resubmit,
-            deliver,
-            channels,
-        )
-        self._context_tokens = context_tokens
-        self._by_request: dict[int, _Record] = {}
-        self._live: dict[int, _Record] = {}  # by the id of an attempt from which more is expected
-        self._quarantine: OrderedDict[_Record, None] = OrderedDict()  # the first runs, and the rest wait
+    _new_id: Callable[[], int]
+    _to_queued: Callable[[EngineRequest], QueuedRequest]
+    _resubmit: Callable[[list[QueuedRequest]], None]
+    _deliver: Callable[[EngineOutput | RequestFailure], None]
+    _channels: Callable[[], Iterable[DeviceChannel]]
+    _context_tokens: int
+    _by_request: dict[int, _Record] = field(default_factory=dict)
+    _live: dict[int, _Record] = field(default_factory=dict)  # by the id of an attempt from which more is expected
+    _quarantine: dict[_Record, None] = field(default_factory=dict)  # the first runs, and the rest wait
 
     def open(self, queued_requests: Iterable[QueuedRequest]) -> None:
         for queued in queued_requests:
@@ -84,7 +73,9 @@ class RetryTracker:
         if (record := self._live.get(news.request_id)) is None:
             return
         if isinstance(news, RequestFailure):
-            self._fail(record, news)
+            del self._live[record.queued.id]
+            self._leave_quarantine(record)
+            self._deliver(news._replace(request_id=record.first.id))
             return
         record.channel = channel
         if record.losses:
@@ -149,11 +140,6 @@ class RetryTracker:
         reply = release.reply[record.queued.request.replied_tokens :]
         return Release(record.queued.id, release.keep_tokens, reply, release.is_shifted)
 
-    def _fail(self, record: _Record, loss: RequestFailure) -> None:
-        del self._live[record.queued.id]
-        self._leave_quarantine(record)
-        self._deliver(loss._replace(request_id=record.first.id))
-
     def _leave_quarantine(self, record: _Record) -> None:
         if record in self._quarantine:
             was_running = record is next(iter(self._quarantine))
@@ -179,16 +165,10 @@ class RetryTracker:
         request = replace(first.request, id=self._new_id(), slot_id=slot_id)
         if not reply or not record.latest:
             return first._replace(request=request)
-        return self._to_queued(
-            replace(
-                request,
-                prompt=unpack(first.prompt.packed) + reply,
-                max_tokens=request.max_tokens - len(reply) if request.max_tokens > 0 else request.max_tokens,
-                cache_reuse=0,
-                replied_tokens=len(reply),
-                sampler_state=record.latest.sampler_state,
-            )
-        )
+        prompt, sampler_state = unpack(first.prompt.packed) + reply, record.latest.sampler_state
+        max_tokens = request.max_tokens - len(reply) if request.max_tokens > 0 else request.max_tokens
+        request = replace(request, prompt=prompt, max_tokens=max_tokens, cache_reuse=0)
+        return self._to_queued(replace(request, replied_tokens=len(reply), sampler_state=sampler_state))
 
     def _as_if_unbroken(self, record: _Record, output: EngineOutput) -> EngineOutput:
         repeated_bytes = min(record.repeated_bytes, len(output.embedding))

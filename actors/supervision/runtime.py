@@ -105,7 +105,15 @@ class Runtime:
         """
         runtime = cls(choose_ray(settings))
         try:
-            await runtime._start(weights, limits, settings, vocabulary, model_path)
+            disk_bytes = await asyncio.to_thread(prepare_folder, settings.disk) if settings.disk.folder else 0
+            supervisor = await runtime._start_supervisor(settings, vocabulary)
+            if limits:
+                model = LoneModel(weights, settings.for_device(), limits, disk_bytes, model_path)
+                starting = supervisor.start_lone(model.device_config)
+            else:
+                starting = supervisor.start_many(weights, await runtime._ray.ask(runtime._ray.nodes))
+            await runtime._unless_lost(starting, StartupError)
+            runtime._open(supervisor, weights.spec.vocab_size)
         except BaseException:
             await runtime.close()
             raise
@@ -256,33 +264,25 @@ class Runtime:
             raise news.error()
         return news
 
-    async def _start(
-        self,
-        weights: ModelWeights,
-        limits: EngineLimits | None,
-        settings: Settings,
-        vocabulary: Vocabulary | None,
-        model_path: str,
-    ) -> None:
-        disk_bytes = await asyncio.to_thread(prepare_folder, settings.disk) if settings.disk.folder else 0
+    async def _start_supervisor(self, settings: Settings, vocabulary: Vocabulary | None) -> "Supervisor":
+        def new_supervisor() -> "Supervisor":
+            from warmslot.actors.supervision.supervisor import Supervisor
+
+            return Supervisor(self._ray, token_server, for_nodes(settings), vocabulary, self)
+
         await self._ray.start()
         self._watching_ray = asyncio.create_task(self._ray.lost())
         self._watching_ray.add_done_callback(lambda _: self.fail("a process of the local Ray died"))
         self._token_server = token_server = TokenSocketServer(self._ray.listen())
-        self.supervisor = supervisor = await self._ray.ask(
-            lambda: self._new_supervisor(token_server, settings, vocabulary)
-        )
-        self._stop_supervising = supervisor.stop_supervising
-        if limits:
-            model = LoneModel(weights, settings.for_device(), limits, disk_bytes, model_path)
-            starting = supervisor.start_lone(model.device_config)
-        else:
-            starting = supervisor.start_many(weights, await self._ray.ask(self._ray.nodes))
-        await self._unless_lost(starting, StartupError)
+        self.supervisor = await self._ray.ask(new_supervisor)
+        self._stop_supervising = self.supervisor.stop_supervising
+        return self.supervisor
 
+    def _open(self, supervisor: "Supervisor", vocab_size: int) -> None:
+        """Gets ready for requests, with the settings and limits that the first replica has loaded."""
         first = next(replica for replica in supervisor.replicas if replica.is_ready or replica.lost_devices)
         _, self.settings, self.limits, disk_bytes = first.device_config
-        self.cache_info, self._vocab_size = first.cache_info, weights.spec.vocab_size
+        self.cache_info, self._vocab_size = first.cache_info, vocab_size
         self._attempts = RetryTracker(
             self.new_request_id,
             lambda request: self._queued([request])[0],
@@ -291,7 +291,7 @@ class Runtime:
             lambda: (replica.channel for replica in supervisor.replicas),
             self.limits.context_tokens,
         )
-        if settings.disk.folder:
+        if supervisor.settings.disk.folder:
             self._saves_on_close = True
             tokens = disk_bytes // self.cache_info.token_bytes
             logger.info("the disk cache holds up to %d tokens (%d MiB)", tokens, disk_bytes >> 20)
@@ -313,13 +313,6 @@ class Runtime:
         await asyncio.wait([draining, self._watching_ray], timeout=DRAIN_TIMEOUT_S, return_when=asyncio.FIRST_COMPLETED)
         if draining.cancel() or draining.exception():
             logger.warning("stopping before everything is saved to the disk cache")
-
-    def _new_supervisor(
-        self, token_server: TokenSocketServer, settings: Settings, vocabulary: Vocabulary | None
-    ) -> "Supervisor":
-        from warmslot.actors.supervision.supervisor import Supervisor
-
-        return Supervisor(self._ray, token_server, for_nodes(settings), vocabulary, self)
 
     async def _unless_lost(self, call: Coroutine[Any, Any, T], error: type[WarmslotError] = GenerationError) -> T:
         """A Ray that has died or been closed answers no call, not even with an error."""

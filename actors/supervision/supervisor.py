@@ -220,15 +220,13 @@ class Supervisor:
     def lose_slot(self, slot_id: int, begun_request_id: int | None, cause: str) -> None:
         logger.warning("%s; starting another", cause)
         lost = remote_call(self.scheduler, SchedulerActor.lose_slot, slot_id, begun_request_id)
-        self.actors.supervise(self._report_lost(self._heartbeat, lost, cause, keeps_pins=True))
+        self._report_lost(lost, cause, keeps_pins=True)
 
     def lose_replica(self, replica: Replica, was_ready: bool) -> bool:
         """Returns whether the replica should start again."""
         if was_ready:
             lost = remote_call(self.scheduler, SchedulerActor.lose_replica, replica.number)
-            self.actors.supervise(
-                self._report_lost(self._heartbeat, lost, replica.trouble, keeps_pins=len(self.replicas) == 1)
-            )
+            self._report_lost(lost, replica.trouble, keeps_pins=len(self.replicas) == 1)
         have_all_failed = all(each.failed_starts >= MAX_FAILED_STARTS for each in self.replicas)
         if (have_all_failed and not self._cluster.ray_address) or not self._has_started:
             self._listener.fail(replica.trouble)
@@ -241,9 +239,7 @@ class Supervisor:
         for replica in replicas:
             self._add(replica)
         self.actors.supervise(self._keep_scheduler_alive())
-        expected = (
-            replicas if self.settings.cluster.is_lone else replicas[: max(1, self._resources.count_in(*self._nodes))]
-        )
+        expected = replicas if self._cluster.is_lone else replicas[: max(1, self._resources.count_in(*self._nodes))]
         deadline = asyncio.get_running_loop().time() + PLACING_PATIENCE_S
         while not all(replica.is_ready for replica in expected):
             await asyncio.sleep(0.01)
@@ -272,10 +268,8 @@ class Supervisor:
             await self._driver.ask(lambda: remove_placement_group(replica.group))  # noqa: B023
 
     async def _new_replica(self, number: int) -> Replica:
-        resources = self._resources
-        return Replica(
-            self, number, resources, await self._driver.ask(lambda: placement_group([{resources.kind: resources.size}]))
-        )
+        bundle: dict[str, float] = {self._resources.kind: self._resources.size}
+        return Replica(self, number, self._resources, await self._driver.ask(lambda: placement_group([bundle])))
 
     async def _ask_scheduler(self, method: Callable[[SchedulerActor], T]) -> T:
         if self._heartbeat.has_started and self.scheduler_trouble:
@@ -353,13 +347,14 @@ class Supervisor:
             self._listener.lose(None, cause)
             await asyncio.sleep(0.1)
 
-    async def _report_lost(
-        self, scheduler: Heartbeat, call: Awaitable[tuple[list[int], list[Placement]]], cause: str, keeps_pins: bool
-    ) -> None:
-        with suppress(*DEATHS):
-            lost_ids, placements = await scheduler.guard(call)
-            self._listener.lose(lost_ids, cause, keeps_pins)
-            _log(placements)
+    def _report_lost(self, call: Awaitable[tuple[list[int], list[Placement]]], cause: str, keeps_pins: bool) -> None:
+        async def report(scheduler: Heartbeat) -> None:
+            with suppress(*DEATHS):
+                lost_ids, placements = await scheduler.guard(call)
+                self._listener.lose(lost_ids, cause, keeps_pins)
+                _log(placements)
+
+        self.actors.supervise(report(self._heartbeat))
 
 
 def _parts(weights: ModelWeights) -> dict[str, object]:

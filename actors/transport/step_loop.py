@@ -1,6 +1,5 @@
 """The one thread that steps the engine."""
 
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -35,7 +34,6 @@ class StepLoop:
         self._engine, self._channel = engine, channel
         self._device = DeviceCommands(engine, channel.queue_news)
         self._commands: deque[Callable[[], object]] = deque()
-        self._drained: threading.Event | None = None
 
     def run(self) -> None:
         """Ends only with a ConnectionError, when the front end hangs up, or with a DeviceLostError."""
@@ -50,25 +48,13 @@ class StepLoop:
                 self._commands.popleft()()
             advanced = self._step()
             self._device.push_news(time.monotonic())
-            if self._drained and not self._engine.saves.unfinished:
-                self._drained.set()
 
     def tell(self, command: Command[Any], sender: Sender | None = None) -> None:
         run = command.bind(self._device)
         self._post(lambda: self._is_replaced(sender) or run())
 
     def ask(self, command: Command[T], sender: Sender | None = None) -> Future[T]:
-        return self._ask(command.bind(self._device), sender)
-
-    def drain(self) -> None:
-        """Halts every request, and returns when the slots have saved all that is worth it."""
-        self._ask(self._start_draining).result().wait()
-
-    def _post(self, run: Callable[[], object]) -> None:
-        self._commands.append(run)
-        self._channel.wake()
-
-    def _ask(self, question: Callable[[], T], sender: Sender | None = None) -> Future[T]:
+        question = command.bind(self._device)
         answer: Future[T] = Future()
 
         def run() -> None:
@@ -84,13 +70,12 @@ class StepLoop:
         self._post(run)
         return answer
 
+    def _post(self, run: Callable[[], object]) -> None:
+        self._commands.append(run)
+        self._channel.wake()
+
     def _is_replaced(self, sender: Sender | None) -> bool:
         return sender is not None and self._engine.is_reaped(*sender)
-
-    def _start_draining(self) -> threading.Event:
-        self._engine.drain()
-        self._drained = threading.Event()
-        return self._drained
 
     def _step(self) -> bool:
         try:

@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from warmslot.engine.commands import DeviceCommands
+from warmslot.engine.leases import Lease
 from warmslot.scheduler.messages import Release, make_queued_requests
 from warmslot.slot.slot import Slot
 from warmslot.slot.transfers import Export, KvCacheInfo, Sleep
@@ -19,7 +20,7 @@ class InlineSlot:
         self.device.add_slot(slot_id, self.saves.append)
         state_info = (engine.prefixes.kv.largest_state_blob_bytes(context_tokens), 32) if engine.checkpoints else ()
         self.cache_info = KvCacheInfo(engine.identity, engine.cache.token_bytes, context_tokens, *state_info)
-        self.slot = Slot(slot_id, incarnation, self.cache_info, engine.saves.disk, self.ask, self, self)
+        self.slot = Slot(Lease(slot_id, incarnation, 0), self.cache_info, engine.saves.disk, self.ask, self, self)
 
     def ask(self, command):
         self.commands.append(command)

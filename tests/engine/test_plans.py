@@ -122,6 +122,7 @@ def test_a_restore_that_waits_for_room_prepares_and_searches_its_prompt_once(tmp
         server.send(prompt(5, 500))
         rig.begin(1, make_request(prompt(6, 330), 40))
         rig.step(15)
+        server.scheduler.update_index(rig.engine.cache.take_index_changes())
         with (
             mock.patch.object(rig.engine, "prepare", wraps=rig.engine.prepare) as prepare,
             mock.patch("warmslot.engine.start.common_stretches", return_value=()) as search,

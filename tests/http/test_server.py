@@ -23,7 +23,7 @@ from warmslot.api.http.routes import ROUTES
 from warmslot.api.http.server import HttpServer
 from warmslot.api.pipeline.fields import MAX_CHOICES
 from warmslot.errors import StartupError
-from warmslot.scheduler.scheduler import MAX_QUEUED_REQUESTS
+from warmslot.scheduler.queue import Queue
 from warmslot.settings import Settings
 
 
@@ -87,7 +87,7 @@ def test_the_log_has_a_line_for_each_request_and_none_of_its_text(tiny):
 def test_a_full_queue_answers_429(smol):
     body = ENDLESS | {"n": MAX_CHOICES}
     with contextlib.ExitStack() as stack:
-        count = MAX_QUEUED_REQUESTS // MAX_CHOICES + 1
+        count = Queue.max_requests // MAX_CHOICES + 1
         connections = [stack.enter_context(post(smol, "/completion", body)) for _ in range(count)]
         (refused,), _, _ = select.select(connections, [], [], 120)
         answer = response(refused)

@@ -153,7 +153,7 @@ class Rig:
         """Asks between two steps."""
 
         def ask(device):
-            return device._loop._ask(lambda: question(device._loop._engine)).result()
+            return device._loop.ask(Command(lambda commands: question(commands._engine))).result()
 
         return await (replica or self.replica).device.__ray_call__.remote(ask)
 

@@ -12,7 +12,7 @@ from warmslot.engine.commands import Command, DeviceCommands
 from warmslot.engine.sequence import MAX_LEAD_TOKENS
 from warmslot.scheduler.placement import Placement
 from warmslot.scheduler.plan import ReusePlan
-from warmslot.scheduler.scheduler import MAX_QUEUED_REQUESTS
+from warmslot.scheduler.queue import Queue
 from warmslot.scheduler.status import QueueFullError, SlotStatus
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -162,7 +162,7 @@ async def test_the_device_steps_on_while_the_front_end_reads_nothing(rig):
 
 async def test_a_full_queue_refuses_and_a_long_one_can_be_cancelled(rig):
     shared = prompt(0)
-    async with rig.runtime.generate([rig.make_request(shared, ENDLESS) for _ in range(MAX_QUEUED_REQUESTS)]):
+    async with rig.runtime.generate([rig.make_request(shared, ENDLESS) for _ in range(Queue.max_requests)]):
         with pytest.raises(QueueFullError, match=r"^the queue is full"):
             await rig.run(*[rig.make_request(shared) for _ in range(SLOTS + 1)])
     await assert_cleared_and_usable(rig)

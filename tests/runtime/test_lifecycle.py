@@ -138,7 +138,7 @@ async def test_a_lone_device_is_replaced_after_a_fault_unless_its_model_has_chan
 
         actor._loop._engine._runner.compute = fail
 
-    monkeypatch.setattr("warmslot.actors.supervision.replica.MAX_PAUSE_S", 0)
+    monkeypatch.setattr("warmslot.actors.supervision.replica.MAX_BACKOFF_S", 0)
     rig = Rig(write_tiny_model(tmp_path), slots=1)
     async with asyncio.timeout(120), rig:
         async with rig.runtime.generate([request := rig.make_request(prompt(0), 300)]) as stream:
@@ -153,7 +153,7 @@ async def test_a_lone_device_is_replaced_after_a_fault_unless_its_model_has_chan
 async def test_a_deleted_folder_is_restored_for_each_successor_unless_its_name_is_taken(
     model_folder, others, monkeypatch
 ):
-    monkeypatch.setattr("warmslot.actors.supervision.replica.MAX_PAUSE_S", 0)
+    monkeypatch.setattr("warmslot.actors.supervision.replica.MAX_BACKOFF_S", 0)
     async with asyncio.timeout(120), Rig(model_folder, slots=1) as rig:
         folder, supervisor = folder_of(family() - others), rig.runtime.supervisor
         for target in (lambda: rig.replica.slots[0], lambda: supervisor.scheduler, lambda: rig.replica.device):

@@ -219,7 +219,8 @@ def test_of_two_slots_that_come_free_a_request_leaves_the_one_that_another_needs
 
 
 def test_a_full_queue_refuses_a_whole_request():
-    scheduler = new_scheduler(1, max_queued=3)
+    scheduler = new_scheduler(1)
+    scheduler.queue.max_requests = 3
     submit(scheduler, 0, 1, 2)
     with pytest.raises(QueueFullError, match="2 jobs wait, the request adds 2, and the limit is 3"):
         submit(scheduler, 3, 4)
@@ -228,7 +229,8 @@ def test_a_full_queue_refuses_a_whole_request():
 
 
 def test_the_queue_is_bounded_in_tokens_and_choices_count_once():
-    scheduler = new_scheduler(1, max_queued_tokens=25)
+    scheduler = new_scheduler(1)
+    scheduler.queue.max_tokens = 25
     submit(scheduler, 0, prompt=LONG)  # it would never fit, so an empty queue takes it
     submit(scheduler, 1, 2, 3)
     submit(scheduler, 4)
@@ -260,8 +262,7 @@ def test_a_lost_slot_takes_a_begun_request_or_a_slot_action_with_it_and_returns_
 def test_without_a_disk_a_slot_sends_one_command_to_begin_and_one_to_end_only_its_running_request():
     sent, worker_that_cannot_run = [], SimpleNamespace(store=None)
     slot = Slot(
-        3,
-        2,
+        Lease(3, 2, 0),
         KvCacheInfo(Identity(), 8, 256),
         DiskSettings(),
         sent.append,

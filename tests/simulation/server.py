@@ -8,6 +8,7 @@ from warmslot.actors.transport.step_loop import StepLoop
 from warmslot.cache.disk.store import DiskStore
 from warmslot.engine.commands import Command, DeviceCommands
 from warmslot.engine.engine import CacheConfig, Engine
+from warmslot.engine.leases import Lease
 from warmslot.engine.messages import RequestFailure
 from warmslot.engine.step_budget import StepBudget
 from warmslot.requests import EngineOutput
@@ -28,8 +29,7 @@ class SlotProcess:
         ]
         tell = server.device.loop.tell
         self.slot = Slot(
-            slot_id,
-            incarnation,
+            Lease(slot_id, incarnation, 0),
             server.cache_info,
             setup.disk,
             lambda command: self.commands.post(tell, command),
@@ -56,9 +56,8 @@ class Server:
         )
         self.engine = Engine(self.runner, limits, VOCAB_SIZE, StepBudget(1000, 1), settings, draft=setup.draft)
         self.runner.engine = self.engine
-        self.scheduler = Scheduler(
-            limits.sequences, setup.similarity, setup.max_queued, has_disk_tier=bool(setup.disk.folder)
-        )
+        self.scheduler = Scheduler(limits.sequences, setup.similarity, bool(setup.disk.folder))
+        self.scheduler.queue.max_requests = setup.max_queued
         self.to_scheduler, self.from_scheduler = Mailbox("front to scheduler"), Mailbox("scheduler to front")
         self.receipts, self.frames, self.index = Mailbox("receipts"), Mailbox("frames"), Mailbox("index")
         self.to_device, self.supervisor = Mailbox("front to device"), Tasks("supervisor")

@@ -18,6 +18,7 @@ from tests.simulation.server import Server
 from tests.simulation.setups import ROOMY_DISK_PAGES, choose_setup
 from tests.simulation.transport import Worker
 from warmslot.cache.hashes import HashedTokens, Identity, pack
+from warmslot.engine.commands import Command, DeviceCommands
 from warmslot.scheduler.messages import SlotAction
 from warmslot.scheduler.plan import MIN_RESTORED_TOKENS, FromDisk, RegionPlan, ReusePlan
 
@@ -215,7 +216,7 @@ class World:
 
     def _drain(self):
         loop, disk = self.server.device.loop, self.setup.disk
-        draining = loop._ask(loop._start_draining)  # `drain` itself would block
+        draining = loop.ask(Command(DeviceCommands.drain))
         self.server.device.act()
         leaves = [node.lineage() for node in self.server.engine.cache.tree]
         self._settle()

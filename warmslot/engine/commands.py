@@ -1,6 +1,7 @@
 """The commands that a device takes. Slot actors import this, so it stays light."""
 
 import logging
+import threading
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -89,6 +90,7 @@ class DeviceCommands:
         self._refused: dict[Lease, Future[PreparedRequest]] = {}  # kept for each lease's next `Begin`
         self._push_index: Callable[[IndexChanges], object] = lambda _: None
         self._index_due_at_s = 0.0
+        self._drained: threading.Event | None = None
 
     def prepare(self, command: Begin) -> "Future[PreparedRequest]":
         """Unlike the other methods, it runs off the step thread. An error is kept for `begin` to report."""
@@ -195,6 +197,12 @@ class DeviceCommands:
     def stats(self, namespace: bytes | None) -> "EngineStats":
         return self._engine.stats(namespace)
 
+    def drain(self) -> threading.Event:
+        """Halts every request. The event is set when the slots have saved all that is worth it."""
+        self._engine.drain()
+        self._drained = threading.Event()
+        return self._drained
+
     # What the step loop calls after a step.
 
     def push_news(self, now_s: float) -> None:
@@ -202,6 +210,8 @@ class DeviceCommands:
         for request_id, error in self._engine.take_failures():
             self._report(RequestFailure(request_id, str(error), isinstance(error, InvalidRequestError)))
         self._saves.hand_out()
+        if self._drained and not self._saves.unfinished:
+            self._drained.set()
         if now_s >= self._index_due_at_s:
             self._index_due_at_s = now_s + INDEX_INTERVAL_S
             if changes := self._engine.cache.take_index_changes():

@@ -81,10 +81,9 @@ class Engine:
         self.checkpoints = Checkpoints(cache, settings.checkpoints, copies, self._regions) if limits.states else None
         self.prefixes = PrefixCache(cache, self.checkpoints, settings.checkpoints.kv, self._regions, self._idle)
         self.saves = Saves(cache, settings.disk, self.checkpoints)
-        self._can_shift = bool(settings.rope or not self.checkpoints)
-        self._shifter = (
-            TailShifter(self.checkpoints, settings.rope) if self.checkpoints and settings.rope else Shifter()
-        )
+        rope = settings.rope
+        self._can_shift = bool(rope or not self.checkpoints)
+        self._shifter = TailShifter(self.checkpoints, rope) if self.checkpoints and rope else Shifter()
         self._overlap = StepOverlap(runner, self.pool, budget)
         is_drafting = draft.drafters and limits.draft_tokens
         self._speculator = Speculator(draft, limits, cache, budget.decoding, grammars) if is_drafting else None
@@ -175,7 +174,8 @@ class Engine:
         outputs: list[EngineOutput] = []
         try:
             while not outputs:
-                self._compute_masks()
+                if self._grammars:
+                    self._grammars.compute_masks([s.grammar_state for s in self._seqs.values() if s.grammar_state])
                 self._retire_failed()
                 starts = {seq: seq.region.length for seq in self._seqs.values()}
                 is_copying = self._submit_steps()
@@ -253,10 +253,6 @@ class Engine:
         if request.is_guided:
             raise ValueError("an engine that has no vocabulary cannot follow a grammar")
         return None
-
-    def _compute_masks(self) -> None:
-        if self._grammars:
-            self._grammars.compute_masks([seq.grammar_state for seq in self._seqs.values() if seq.grammar_state])
 
     def _retire_failed(self) -> None:
         for seq in list(self._seqs.values()):

@@ -28,13 +28,15 @@ class _Step(NamedTuple):
 
 
 class StepOverlap:
+    """Submits batches to the runner, and collects their results in the same order."""
+
     def __init__(self, runner: ModelRunner, pool: PagePool, budget: StepBudget) -> None:
         self._runner = runner
         self._pool = pool
         self._budget = budget
         self._in_flight: deque[_Step] = deque()
         self.submitted_steps = 0
-        self.stepped_sequences = 0  # the chunks sizes of those steps, summed
+        self.stepped_sequences = 0  # the batch sizes of those steps, summed
 
     @property
     def is_empty(self) -> bool:

@@ -8,9 +8,6 @@ from dataclasses import dataclass
 from warmslot.scheduler.messages import QueuedRequest, Work
 from warmslot.scheduler.status import QueueFullError
 
-MAX_QUEUED_REQUESTS = 8192
-MAX_QUEUED_TOKENS = 1 << 24
-
 Pin = int | None  # the slot that work must run in, if any
 
 
@@ -27,12 +24,11 @@ class _Submission:
 class Queue:
     """Submissions take turns in the order of their arrival, pinned or not. One with more work then goes to the back."""
 
-    def __init__(
-        self, slots: int, max_requests: int = MAX_QUEUED_REQUESTS, max_tokens: int = MAX_QUEUED_TOKENS
-    ) -> None:
+    max_requests = 8192
+    max_tokens = 1 << 24
+
+    def __init__(self, slots: int) -> None:
         self.slots = slots
-        self._max_requests = max_requests
-        self._max_tokens = max_tokens
         self._lines: defaultdict[Pin, OrderedDict[_Submission, None]] = defaultdict(OrderedDict)
         self._submissions: dict[int, _Submission] = {}  # by request id
         self._turns = itertools.count()
@@ -43,9 +39,9 @@ class Queue:
 
     def add(self, submission: Sequence[Work]) -> None:
         """An empty queue takes any number of tokens, or a large submission would be told to retry for ever."""
-        _require_room("jobs", len(self), len(submission), self._max_requests)
+        _require_room("jobs", len(self), len(submission), self.max_requests)
         if self._submissions:
-            _require_room("prompt tokens", self.tokens, _distinct_tokens(submission), self._max_tokens)
+            _require_room("prompt tokens", self.tokens, _distinct_tokens(submission), self.max_tokens)
         by_pin = defaultdict(list)
         for work in submission:
             by_pin[self._pin(work)].append(work)

@@ -9,7 +9,7 @@ from warmslot.scheduler.messages import QueuedRequest, Release, SlotAction, Work
 from warmslot.scheduler.placement import IdleSlot, Placement, Reason, choose_slot, plan_reuse
 from warmslot.scheduler.plan import FromReplica
 from warmslot.scheduler.prefix_index import PrefixIndex
-from warmslot.scheduler.queue import MAX_QUEUED_REQUESTS, MAX_QUEUED_TOKENS, Queue
+from warmslot.scheduler.queue import Queue
 from warmslot.scheduler.routing import ReplicaView, Route, Router
 from warmslot.scheduler.status import SlotStatus
 
@@ -36,18 +36,11 @@ class Scheduler:
     Slots are numbered through all replicas, each of which has `slots` of them.
     """
 
-    def __init__(
-        self,
-        slots: int,
-        min_similarity: float,
-        max_queued: int = MAX_QUEUED_REQUESTS,
-        max_queued_tokens: int = MAX_QUEUED_TOKENS,
-        has_disk_tier: bool = False,
-    ) -> None:
+    def __init__(self, slots: int, min_similarity: float, has_disk_tier: bool = False) -> None:
         self.replicas: list[ReplicaView] = []
         self.router = Router(slots)
         self._slots, self._min_similarity, self._has_disk_tier = slots, min_similarity, has_disk_tier
-        self._queue = Queue(slots, max_queued, max_queued_tokens)
+        self.queue = Queue(slots)
         self._waiters: dict[int, _Waiter] = {}  # by request id
         self._idle: set[int] = set()
         self._busy: dict[int, Work] = {}  # by slot id; a slot that is neither idle nor busy has no actor
@@ -59,7 +52,7 @@ class Scheduler:
 
     @property
     def queued_requests(self) -> int:
-        return len(self._queue) + len(self._waiters)
+        return len(self.queue) + len(self._waiters)
 
     @property
     def due_at_s(self) -> float | None:
@@ -78,7 +71,7 @@ class Scheduler:
         for slot_id in range(len(self._idle_slots), replicas * self._slots):
             self._idle_slots.append(IdleSlot())
             self._statuses.append(SlotStatus(slot_id, False, 0))
-        self._queue.slots = len(self._idle_slots)
+        self.queue.slots = len(self._idle_slots)
 
     def update_index(self, changes: IndexChanges, replica: int = 0) -> None:
         self.grow(replica + 1)
@@ -97,7 +90,7 @@ class Scheduler:
             return None
         if work.id == begun_request_id or isinstance(work, SlotAction) or work.dead_slots == MAX_RETRIES:
             return work.id
-        self._queue.put_back(work._replace(dead_slots=work.dead_slots + 1))
+        self.queue.put_back(work._replace(dead_slots=work.dead_slots + 1))
         return None
 
     def lose_replica(self, replica: int) -> list[int]:
@@ -106,17 +99,17 @@ class Scheduler:
         return [work.id for work in map(self._remove_slot, self._slots_of(replica)) if work]
 
     def submit(self, submission: Sequence[Work]) -> None:
-        self._queue.add(submission)
+        self.queue.add(submission)
 
     def resubmit(self, queued_requests: Sequence[QueuedRequest]) -> None:
         """Queues requests that were accepted before. They go first, whatever the queue's limits."""
         for queued in reversed(queued_requests):
-            self._queue.put_back(queued)
+            self.queue.put_back(queued)
 
     def release(self, release: Release) -> int | None:
         """Returns the slot that held the work, if one did. Releasing unknown work changes nothing."""
         if (slot_id := self._slot_ids.get(release.request_id)) is None:
-            self._queue.remove(release.request_id)
+            self.queue.remove(release.request_id)
             self._end_wait(release.request_id)
             return None
         if isinstance(work := self._vacate(slot_id), QueuedRequest):
@@ -133,8 +126,8 @@ class Scheduler:
                 placed.append(self._start_request(queued, *self._choose(queued, home), now_s))
             elif now_s >= until_s or not (home.busy or home.idle):
                 self._end_wait(queued.id)
-                self._queue.put_back(queued._replace(has_waited=True))
-        while self._idle and (taken := self._queue.take(self._idle)):
+                self.queue.put_back(queued._replace(has_waited=True))
+        while self._idle and (taken := self.queue.take(self._idle)):
             work, pin = taken
             if isinstance(work, SlotAction):
                 assert pin is not None
@@ -162,7 +155,7 @@ class Scheduler:
 
     def _unwanted(self, replica: ReplicaView) -> list[int]:
         """Returns a replica's idle slots that no pinned work waits for."""
-        return [slot_id for slot_id in replica.idle if not self._queue.is_waiting_for(slot_id)]
+        return [slot_id for slot_id in replica.idle if not self.queue.is_waiting_for(slot_id)]
 
     def _choose(self, queued: QueuedRequest, replica: ReplicaView) -> tuple[int, Reason]:
         idle = {slot_id: self._idle_slots[slot_id] for slot_id in self._unwanted(replica) or replica.idle}

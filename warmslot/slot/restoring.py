@@ -194,9 +194,8 @@ class Restore:
         for start in range(0, len(keys), batch_pages):
             batch, loaded = keys[start : start + batch_pages], Loaded(0)
             if blobs := self._read(batch, read):
-                loaded = await Load(
-                    DeviceCommands.load_pages, blobs, self.lease, namespace, batch[: len(blobs)], origin
-                )
+                found = batch[: len(blobs)]
+                loaded = await Load(DeviceCommands.load_pages, blobs, self.lease, namespace, found, origin)
             if loaded.pages < len(batch):
                 return loaded._replace(pages=start + loaded.pages)
         return Loaded(len(keys))
@@ -214,10 +213,8 @@ class Restore:
 
     def _note_restored(self, first_page: int, loaded: Loaded, source: str, started_at: float) -> None:
         self._restored_tokens = max(0, first_page + loaded.pages - 1) * PAGE_TOKENS  # the last page may match in part
-        milliseconds = (time.perf_counter() - started_at) * 1000
-        logger.debug(
-            "request %d: %d pages from %s in %.0f ms", self.start.request.id, loaded.pages, source, milliseconds
-        )
+        ms = (time.perf_counter() - started_at) * 1000
+        logger.debug("request %d: %d pages from %s in %.0f ms", self.start.request.id, loaded.pages, source, ms)
 
 
 def _copied(blob: bytes | memoryview, into: memoryview) -> int | None:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,28 +56,22 @@ class _Task:
     start: SequenceStart | None = None  # a request's tokens, page hashes, checkpoint boundaries and save schedule
 
 
+@dataclass(eq=False)
 class Slot:
     """Does one piece of work at a time, each under a newer lease. It starts empty, as the device clears a dead slot.
 
     No method waits. Slow work runs on a transfer worker, and saves have their own, so they delay no request.
     """
 
-    def __init__(
-        self,
-        slot_id: int,
-        incarnation: int,
-        cache_info: KvCacheInfo,
-        disk: DiskSettings,
-        send: Callable[[Command[Any]], None],
-        requests: TransferWorker,
-        saves: TransferWorker,
-    ) -> None:
-        self.record = SequenceRecord()
-        self._lease = Lease(slot_id, incarnation, 0)
-        self._cache_info, self._disk = cache_info, disk
-        self._send, self._requests, self._saves = send, requests, saves
-        self._task: _Task | None = None
-        self._restores = True
+    _lease: Lease  # the newest that it has given out
+    _cache_info: KvCacheInfo
+    _disk: DiskSettings
+    _send: Callable[[Command[Any]], None]
+    _requests: TransferWorker
+    _saves: TransferWorker
+    record: SequenceRecord = field(default_factory=SequenceRecord)
+    _task: _Task | None = None
+    _restores: bool = True
 
     @property
     def state(self) -> SlotState:
