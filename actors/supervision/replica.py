@@ -93,7 +93,7 @@ class Replica:
         self.node: dict[str, Any] = {}  # as Ray lists it; empty on a private Ray, and until it is placed
         self.is_placed = self.is_ready = False
         self.trouble = f"it waits for a node with {resources} free" if resources else "it is starting"  # if not ready
-        self.failed_starts = 0  # in a row
+        self.failed_starts = 0  # how many starts in a row have failed
         self.down_s = self.lost_devices = 0
         self._owner, self._actors, self._resources, self._settings = owner, owner.actors, resources, owner.settings
         self._first_slot = number * owner.settings.batch.slots

@@ -105,7 +105,8 @@ class Rig:
         engine, tokens = self.engine, self.hashed(request.prompt, request.tenant)
         start = SequenceStart.of(request, tokens, engine.saves.disk, bool(engine.checkpoints))
         if request.cache_reuse:
-            start = start.with_shifts(engine.region_tokens(slot_id, tokens.namespace), engine.prefixes.find(tokens))
+            held = engine.shiftable_tokens(slot_id, tokens.namespace)
+            start = start.with_shifts(held, engine.prefixes.find(tokens))
         found = engine.begin_prepared(self.new_lease(slot_id), start, engine.prepare(start))
         if reads:
             self.engine.acknowledge(request.id, 1 << 20)

@@ -114,7 +114,7 @@ def test_a_turn_after_shifted_kv_takes_one_call_to_begin_with_a_disk_tier(disk_s
     assert (disk_server.send([*EDITED, 7], cache_reuse=32).cached_tokens, disk_server.begins) == (251, 1)
 
 
-def test_a_restore_that_waits_for_room_prepares_and_searches_its_prompt_once(tmp_path):
+def test_a_restore_that_waits_for_room_does_not_prepare_or_search_its_prompt_at_each_try(tmp_path):
     rig = Rig(1, replace(ROOMY, pages=8), disk=DiskSettings(str(tmp_path), min_tokens=1))
     with closing(DiskStore(tmp_path, 1 << 30)) as store:
         server = Server(rig, store)
@@ -122,14 +122,13 @@ def test_a_restore_that_waits_for_room_prepares_and_searches_its_prompt_once(tmp
         server.send(prompt(5, 500))
         rig.begin(1, make_request(prompt(6, 330), 40))
         rig.step(15)
-        server.scheduler.update_index(rig.engine.cache.take_index_changes())
         with (
             mock.patch.object(rig.engine, "prepare", wraps=rig.engine.prepare) as prepare,
             mock.patch("warmslot.engine.start.common_stretches", return_value=()) as search,
         ):
             assert sources(server.send([*TEXT, 7], cache_reuse=32)) == {"disk": 320}
-    assert server.begins > 10 and prepare.call_count == 1
-    assert search.call_count <= 2  # once more when the restore has ended
+    assert server.begins > 30 and prepare.call_count == 1
+    assert search.call_count <= 4  # also after the restore, for the region's evicted pages, and in the cold run
 
 
 def test_restore_from_ram():
@@ -187,6 +186,18 @@ def test_a_search_that_skipped_tokens_which_are_not_cached_is_made_again(server)
     server.send(TEXT)
     last = server.send(EDITED, plan=ReusePlan(RegionPlan("shift", 100, 320), cached_tokens=240), cache_reuse=32)
     assert (last.cached_tokens, server.begins) == (250, 2)
+
+
+def test_the_runs_that_are_shifted_do_not_depend_on_how_stale_the_plan_is():
+    def shifted(is_stale):
+        server = Server(Rig(1))
+        server.rig.serve(make_request([*HEAD, *END[:60], 7], 1), 1)
+        server.send([*HEAD, 56, *END[60:], 57, *END[:80]])
+        plan = ReusePlan(RegionPlan("shift", 100, 272), 100 if is_stale else 160)
+        last = server.send([*HEAD, *END, 54], plan=plan, cache_reuse=32)
+        return server.commands[server.begins - 1].start.shifts.stretches, last.cached_tokens
+
+    assert shifted(is_stale=True) == shifted(is_stale=False) == ((Stretch(101, 160, 90),), 250)
 
 
 def test_runs_whose_pages_are_gone_are_computed(server):

@@ -34,7 +34,7 @@ class SaveSchedule(NamedTuple):
     """The lengths at which a running request is saved. Its slot sets them, and the device pins the pages at each."""
 
     cold_point: int = 0  # where the prompt is first saved; 0: nowhere
-    interval_tokens: int = 0  # between continued saves; 0: there are none
+    interval_tokens: int = 0  # the tokens between continued saves; 0: there are none
 
     @classmethod
     def of(cls, disk: DiskSettings, prompt_tokens: int, anchor_tokens: int) -> "SaveSchedule":

@@ -58,7 +58,7 @@ class NeedsPages(NamedTuple):
 
 
 class StaleSearch(NamedTuple):
-    """The search for runs to shift took something for granted that is not so. This is what the device has."""
+    """A search for runs to shift assumed other tokens than these, which the device has."""
 
     region_tokens: bytes
     cached_tokens: int
@@ -87,7 +87,7 @@ class DeviceCommands:
         self._report = report
         self._last_begun: dict[int, int] = {}  # request ids by slot id
         self._restoring: dict[Lease, HashedTokens] = {}  # the prefix that each lease was told to load
-        self._refused: dict[Lease, Future[PreparedRequest]] = {}  # kept for each lease's next `Begin`
+        self._refused: dict[Lease, Future[PreparedRequest]] = {}  # what was prepared for each refused `Begin`
         self._push_index: Callable[[IndexChanges], object] = lambda _: None
         self._index_due_at_s = 0.0
         self._drained: threading.Event | None = None
@@ -238,9 +238,8 @@ class DeviceCommands:
             return NeedsPages(first_page)
         if search is None:
             return None
-        region_tokens = engine.region_tokens(lease.slot_id, prompt.namespace)
-        is_sound = region_tokens == search.region_tokens and found >= search.skipped_tokens
-        return None if is_sound else StaleSearch(region_tokens, found)
+        region_tokens = engine.shiftable_tokens(lease.slot_id, prompt.namespace)
+        return None if search.holds_for(region_tokens, found) else StaleSearch(region_tokens, found)
 
     def _load(self, lease: Lease, load: Callable[[], bool]) -> Loaded:
         try:

@@ -91,7 +91,8 @@ class Engine:
     def prepare(self, start: SequenceStart) -> PreparedRequest:
         """Does the work on a request that grows with its prompt. It changes nothing in the engine."""
         request = replace(start.request, prompt=unpack(start.prompt.packed))
-        if not 0 < len(request.prompt) < (context_tokens := self._limits.context_tokens):
+        context_tokens = self._limits.context_tokens
+        if not 0 < len(request.prompt) < context_tokens:
             raise ValueError(f"a prompt of {len(request.prompt)} tokens does not suit a context of {context_tokens}")
         if not self._can_shift:
             request = replace(request, cache_reuse=0, context_shift=None)
@@ -201,10 +202,11 @@ class Engine:
     def regions(self) -> list[RegionStatus]:
         return [slot.status() for slot in self._slots]
 
-    def region_tokens(self, slot_id: int, namespace: bytes) -> bytes:
-        """Returns the packed tokens of a slot's region, which looks empty from another namespace."""
-        region = self._slots[slot_id].region
-        return region.tokens.tobytes() if region.namespace == namespace else b""
+    def shiftable_tokens(self, slot_id: int, namespace: bytes) -> bytes:
+        """Returns the packed tokens whose KV a slot's region can still read. From another namespace it looks empty."""
+        slot = self._slots[slot_id]
+        count = self._shifter.usable_tokens(slot.region, slot_id, slot.state_tokens)
+        return slot.region.tokens[:count].tobytes() if slot.region.namespace == namespace else b""
 
     def pages_of_older(self, request_id: int) -> set[int]:
         """Returns the pages of the requests that are older than this one and are advancing."""

@@ -15,11 +15,16 @@ MAX_LEAD_TOKENS = 128
 
 
 class ShiftSearch(NamedTuple):
-    """The runs of a region's tokens that a prompt has at other positions, with what the search took for granted."""
+    """The runs of a region's tokens that a prompt has at other positions, with what the search assumed."""
 
     region_tokens: bytes  # packed
     skipped_tokens: int  # the start of the prompt, which was expected to be cached; 0 if the region has all of that
     stretches: tuple[Stretch, ...]
+
+    def holds_for(self, region_tokens: bytes, cached_tokens: int) -> bool:
+        """Tells whether a search of what is really there would find the same runs. They determine the logprobs."""
+        starts_too_early = any(stretch.target < cached_tokens for stretch in self.stretches[:1])
+        return region_tokens == self.region_tokens and cached_tokens >= self.skipped_tokens and not starts_too_early
 
 
 class SequenceStart(NamedTuple):

@@ -28,6 +28,10 @@ class OpenedRegion(NamedTuple):
 class Shifter:
     """Plans the KV shifts of a model without state."""
 
+    def usable_tokens(self, old: Region, state: int, state_tokens: int) -> int:
+        """Returns how many of a region's tokens have KV that can be shifted."""
+        return max(old.length, old.cached().tokens)
+
     def open_region(
         self, old: Region, new: Region, start: SequenceStart, state: int, state_tokens: int
     ) -> OpenedRegion:
@@ -65,6 +69,10 @@ class TailShifter(Shifter):
     def __init__(self, checkpoints: Checkpoints, rope: Rope) -> None:
         self._checkpoints, self._rope = checkpoints, rope
         self._runner, self._kv = checkpoints.runner, checkpoints.settings.kv
+
+    def usable_tokens(self, old: Region, state: int, state_tokens: int) -> int:
+        tail_position, _ = self._newest_tail(old, state, state_tokens)
+        return readable_tokens(self._kv.format, super().usable_tokens(old, state, state_tokens), tail_position)
 
     def open_region(
         self, old: Region, new: Region, start: SequenceStart, state: int, state_tokens: int
