@@ -132,6 +132,7 @@ def test_a_damaged_gguf_header_raises_nothing_but_startup_errors(original, tmp_p
         ({"partial_rotary_factor": 0.5}, "part of each head"),
         ({"model_type": "mistral", "layer_types": ["full_attention", "linear_attention"]}, "'linear_attention'"),
         ({"model_type": "mistral", "layer_types": ["full_attention"]}, "1 layer_types for 2 layers"),
+        ({"model_type": "mistral", "layer_types": []}, "0 layer_types for 2 layers"),
         ({"hidden_size": "64"}, "hidden_size"),
         ({"head_dim": 24}, "head size is 24"),
         ({"vocab_size": 400}, "has shape (320, 64)"),

@@ -40,7 +40,7 @@ def build_rope(settings: Fields, head_size: int, context: int, sections: tuple[i
 
 def _interleaved_axes(settings: Fields, default: tuple[int, ...], pairs: int) -> tuple[int, ...]:
     """The frequencies follow time, height and width in turn. Once a section is used up, time takes its turns."""
-    sections = settings.items("mrope_section", int) or list(default)
+    sections = settings.items("mrope_section", int, default)
     if not settings.flag("mrope_interleaved", True) or len(sections) < 3 or any(sections[3:]) or min(sections) < 0:
         raise StartupError(f"RoPE must interleave three axes, and the sections {sections} do not")
     return tuple(pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(pairs))

@@ -1,6 +1,6 @@
 """Checked access to the values in a configuration."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from warmslot.errors import StartupError
@@ -44,10 +44,9 @@ class Fields:
     def text(self, key: str, default: str | None = None) -> str:
         return self._get(key, default, "a string", lambda v: type(v) is str)
 
-    def items(self, key: str, kind: type[T]) -> list[T]:
-        return self._get(
-            key, [], f"a list of {kind.__name__}", lambda v: type(v) is list and set(map(type, v)) <= {kind}
-        )
+    def items(self, key: str, kind: type[T], default: Iterable[T] = ()) -> list[T]:
+        expected = f"a list of {kind.__name__}"
+        return self._get(key, [*default], expected, lambda v: type(v) is list and set(map(type, v)) <= {kind})
 
     def section(self, key: str) -> dict[str, Any]:
         return Fields(self._get(key, {}, "an object", lambda v: type(v) is dict), self.origin).values

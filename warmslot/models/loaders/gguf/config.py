@@ -83,10 +83,9 @@ class GgufConfig(Fields):
         stored = self._header.section(prefix := f"{self._architecture}.rope.")
         if unknown := sorted(stored.keys() - {*known, *_OTHER_ROPE_KEYS, *own_keys}):
             raise StartupError(f"the RoPE setting {prefix}{unknown[0]} is not supported")
-        values = {"rope_type": "linear", **(defaults or {})} | {
-            known[key]: stored[key] for key in known if key in stored
-        }
-        values["factor"] = values.get("factor") or 1  # 0 is GGUF's way to say that there is no scaling
+        values = {"rope_type": "linear", **(defaults or {})} | {known[k]: stored[k] for k in known if k in stored}
+        if values.get("factor", 0) == 0:  # GGUF's way to say that there is no scaling
+            values["factor"] = 1
         values["rope_type"] = "default" if values["rope_type"] == "none" else values["rope_type"]
         values["partial_rotary_factor"] = self.size("rope.dimension_count", self.head_size) / max(self.head_size, 1)
         settings = Fields(values, f"{self.origin}.rope")
@@ -96,6 +95,5 @@ class GgufConfig(Fields):
             if tensor.shape != frequencies.shape or not all((divisors := tensor.read_vector()) > 0):
                 raise StartupError(f"tensor {tensor.name} must hold {len(frequencies)} positive numbers")
             frequencies /= divisors
-        return RopeSpec(
-            tuple(frequencies.tolist()), rope.gain * self.positive("rope.scaling.attn_factor", 1), rope.axes
-        )
+        gain = rope.gain * self.positive("rope.scaling.attn_factor", 1)
+        return RopeSpec(tuple(frequencies.tolist()), gain, rope.axes)

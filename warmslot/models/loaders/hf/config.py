@@ -64,6 +64,6 @@ class HfConfig(Fields):
         types = self.items("layer_types", str)
         if unknown := sorted(set(types) - {"full_attention", kind}):
             raise StartupError(f"the layer type {unknown[0]!r} is not supported (supported: full_attention, {kind})")
-        if types and len(types) != self.layer_count:
+        if "layer_types" in self.values and len(types) != self.layer_count:
             raise StartupError(f"{CONFIG_FILE} has {len(types)} layer_types for {self.layer_count} layers")
         return [each == kind for each in types]
