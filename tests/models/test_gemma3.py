@@ -11,12 +11,16 @@ import pytest
 import transformers
 from gguf import TokenType
 
+from tests.engine.rig import make_request, prompt
 from tests.families import real
 from tests.models.support import edit_json, load, refusal, with_layers
 from tests.models.test_families import edit_tensors, matches
 from tests.server import Server
 from tests.tiny_models import VOCAB_SIZE, write_gguf, write_tiny_model
+from tests.together.combinations import check, serving
+from warmslot.kernels.kv_format import KvFormat
 from warmslot.models.identity import stored_description, weights_digest
+from warmslot.settings import Settings
 
 CONTROL = ["<pad>", "<eos>", "<bos>", "<unk>", "<start_of_turn>", "<end_of_turn>"]
 WHITESPACE = ["\n", "\n\n", "▁▁", "▁▁▁▁"]
@@ -142,6 +146,41 @@ def test_the_vocabulary_and_the_chat_template_work_as_in_transformers(paths, sou
     assert model.tokenizer.stop_tokens == {CONTROL.index("<eos>"), CONTROL.index("<end_of_turn>")}
     expected = theirs.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
     assert model.encode_chat(model.template.render(MESSAGES)) == expected
+
+
+def test_turn_markers_that_a_gguf_file_calls_normal_are_control_tokens(paths, tmp_path):
+    metadata, proper = write_vocabulary(tmp_path), load(paths["gguf"])
+    metadata["tokenizer.ggml.token_type"][4:6] = [int(TokenType.NORMAL)] * 2
+    model = load(write_gguf(paths["folder"], tmp_path / "m.gguf", metadata=metadata))
+    assert model.tokenizer.stop_tokens == proper.tokenizer.stop_tokens
+    assert model.encode_chat(text := proper.template.render(MESSAGES)) == proper.encode_chat(text)
+
+
+@pytest.mark.parametrize("last", ["sliding_attention", "full_attention"])
+def test_cache_reuse_shifts_each_layer_by_its_own_rope(tmp_path, last):
+    """Only the last layer's attention has an effect, so its keys depend on no earlier token, and a shift is right."""
+    types = ["sliding_attention", "full_attention", last]
+    folder = write_tiny_model(tmp_path, "gemma3", num_hidden_layers=3, layer_types=types)
+    edit_tensors(folder, lambda found: [found[f"model.layers.{at}.self_attn.o_proj.weight"].fill(0) for at in (0, 1)])
+    head, middle, end = prompt(0, 70), prompt(1, 45), prompt(2, 100)
+    with serving(Settings.of(model=str(folder), swa_full=True, slots=1, device="cpu", threads=1)) as rig:
+        rig.serve(make_request(head + middle + end, 1))
+        outputs = [
+            rig.serve(make_request([*head, *end, 7], 1, **fields))
+            for fields in ({"cache_reuse": 32}, {"cache_prompt": False})
+        ]
+    assert [(each.cached_tokens, each.is_approximate) for each in outputs] == [(170, True), (0, False)]
+    shifted, cold = (dict(each.top) for each in outputs)
+    assert cold and shifted == pytest.approx(cold, abs=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("keys", "values", "tail", "tier"), [("q8_0", "q4_0", 0, "disk"), ("kvarn4", "kvarn4", 64, "ram")]
+)
+def test_warm_equals_cold_with_quantised_kv_a_tier_and_ngram_drafts(tmp_path, keys, values, tail, tier):
+    fixed = {"family": "gemma3", "kv_format": KvFormat.of(keys, values, tail), "tier": tier}
+    seen = check(0, ["f16"], tmp_path, drafters=("ngram-simple",), **fixed)
+    assert seen[f"hits, {tier}"] and seen["accepted"] and seen["rejected"]
 
 
 def test_a_server_resumes_a_chat_from_a_checkpoint_and_stops_at_the_end_of_a_turn(paths):

@@ -120,10 +120,10 @@ def run_together(rig, rng, requests, cancel_step):
     return ran[: len(requests)], ran[len(requests) :]
 
 
-def check(seed, kv_types, scratch):
-    """Answers with what it has exercised."""
+def check(seed, kv_types, scratch, **fixed):
+    """Returns what it has exercised. `fixed` replaces parts of the drawn combination."""
     rng = random.Random(seed)
-    combination = draw(rng, kv_types)
+    combination = draw(rng, kv_types)._replace(**fixed)
     settings = settings_for(combination, scratch, disk_folder := scratch / f"disk-{seed}")
     system = [*prompt(seed, combination.shared_tokens - 1), END_OF_TURN][: combination.shared_tokens]
     firsts = [turn(rng, system + prompt(rng.random(), rng.randint(400, 520) - len(system))) for _ in range(CHATS)]

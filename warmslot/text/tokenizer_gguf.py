@@ -76,6 +76,8 @@ _PRE_TOKENIZERS = {
 }
 _IS_CONTROL: dict[int, bool] = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}
 """The types of token that are matched whole, before the text is cut into words."""
+_TURN_MARKERS = ("<start_of_turn>", "<end_of_turn>")
+"""Gemma's control tokens, which llama.cpp's converter calls normal if tokenizer_config.json does not list them."""
 
 
 def tokenizer_from_gguf(vocabulary: GgufVocabulary) -> Tokenizer:
@@ -83,6 +85,7 @@ def tokenizer_from_gguf(vocabulary: GgufVocabulary) -> Tokenizer:
     types = vocabulary.token_type or [TokenType.NORMAL] * len(tokens)
     if len(types) != len(tokens):
         raise StartupError(f"the vocabulary has {len(tokens)} tokens and {len(types)} token types")
+    types = [TokenType.CONTROL if text in _TURN_MARKERS else kind for text, kind in zip(tokens, types, strict=True)]
     unused = int(TokenType.UNUSED)
     ids = {text: token for token, text in enumerate(tokens) if types[token] != unused}
     bos_id, eos_id = vocabulary.bos_token_id, vocabulary.eos_token_id
@@ -94,7 +97,7 @@ def tokenizer_from_gguf(vocabulary: GgufVocabulary) -> Tokenizer:
             encoder = _byte_level(ids, vocabulary.merges, pre)
             vocab_type, adds_bos = VocabType.BYTE_LEVEL, pre.adds_bos
         case "llama":
-            encoder = _sentencepiece(ids, vocabulary)
+            encoder = _sentencepiece(ids, types, vocabulary)
             vocab_type, adds_bos = VocabType.SENTENCEPIECE, True
             bos_id, eos_id = 1 if bos_id is None else bos_id, 2 if eos_id is None else eos_id
         case other:
@@ -121,13 +124,12 @@ def _byte_level(ids: dict[str, int], merges: list[str], pre: _PreTokenizer) -> t
     return encoder
 
 
-def _sentencepiece(ids: dict[str, int], vocabulary: GgufVocabulary) -> tokenizers.Tokenizer:
+def _sentencepiece(ids: dict[str, int], types: list[int], vocabulary: GgufVocabulary) -> tokenizers.Tokenizer:
     """Builds SentencePiece as BPE: each cut of a token is a merge, ranked by the token's score."""
     scores = vocabulary.scores
     if len(scores) != len(vocabulary.tokens):
         raise StartupError(f"the vocabulary has {len(vocabulary.tokens)} tokens and {len(scores)} scores")
-    kinds = zip(vocabulary.tokens, vocabulary.token_type, strict=False)
-    control = {text for text, kind in kinds if _IS_CONTROL.get(kind)}  # no text may merge into these
+    control = {text for text, token in ids.items() if _IS_CONTROL.get(types[token])}  # no text may merge into these
     merges = [
         (text[:cut], text[cut:])
         for text in sorted(ids, key=lambda text: (-scores[ids[text]], -len(text)))
