@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as TensorType
 
+from tests.models.support import stored_digest, weights_digest
 from warmslot.kernels.weights import Weight
 from warmslot.models import identity
 from warmslot.models.architecture import expected_tensors
 from warmslot.models.assembly import assemble
-from warmslot.models.identity import stored_digest, weights_digest
 from warmslot.models.loaders.tensors import StoredTensor
 from warmslot.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, RopeSpec
 
@@ -20,7 +20,7 @@ def write_tensors(path):
     tensors, rng = {}, np.random.default_rng(0)
     with path.open("wb") as file:
         for name, shape in ((name, info.shape) for name, info in expected_tensors(SPEC).items() if info.is_required):
-            tensors[name] = StoredTensor(name, str(path), file.tell(), TensorType.F16, shape)
+            tensors[name] = StoredTensor(name, TensorType.F16, shape, str(path), file.tell())
             file.write(rng.normal(size=shape).astype(np.float16).tobytes())
     return tensors
 

@@ -8,10 +8,10 @@ from tests.drafters.support import Sequence, drafted, read, running, step
 from tests.drafters.torch_head import TorchHead
 from tests.engine.rig import prompt
 from tests.models.reference import TOLERANCES, error_of
+from tests.models.support import weights_digest
 from tests.tiny_models import write_gguf
 from warmslot.kernels.interface import Inserted
 from warmslot.loading.model import open_model
-from warmslot.models.identity import weights_digest
 
 DEPTH = 3
 

@@ -6,6 +6,7 @@ import pytest
 
 from warmslot.errors import StartupError
 from warmslot.loading.model import open_model
+from warmslot.models.identity import Digests
 from warmslot.settings import Settings
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,6 +22,14 @@ def refusal(model="", **settings):
         load(model, **settings)
     assert str(caught.value).isprintable()
     return str(caught.value)
+
+
+def stored_digest(weights):
+    return Digests(weights).stored()
+
+
+def weights_digest(weights):
+    return Digests(weights).loaded()
 
 
 def edit_json(path, *, remove=(), **changes):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.models.support import contents_of, edit_json, load
+from tests.models.support import contents_of, edit_json, load, weights_digest
 from tests.tiny_models import write_gguf, write_tiny_model
 from warmslot.batch.provenance import describe
 from warmslot.cache.hashes import Identity
@@ -107,7 +107,7 @@ def test_the_same_files_load_to_the_same_bytes_and_find_their_pages(paths, case)
     weights, (digest, loaded) = weights_of(paths[case], quantize=CASES[case][2]), RELEASED[case]
     assert hashlib.sha256(repr(sorted(contents_of(weights).items())).encode()).hexdigest().startswith(loaded)
     is_converted_otherwise = bool(CASES[case][2]) and identity.version("gguf") != "0.19.0"
-    assert identity.weights_digest(weights).hex().startswith(digest) != is_converted_otherwise
+    assert weights_digest(weights).hex().startswith(digest) != is_converted_otherwise
 
 
 @pytest.mark.parametrize("is_upgraded", [False, True])
@@ -134,7 +134,7 @@ def test_another_conversion_of_the_same_tensors_is_the_same_model_with_other_pag
 
 def digests_of(path, **settings):
     made_by = describe(load(path, **settings), Settings.of(**settings))["chat"]
-    return identity.weights_digest(weights_of(path, **settings)).hex()[:16], made_by.recipe["config"]
+    return weights_digest(weights_of(path, **settings)).hex()[:16], made_by.recipe["config"]
 
 
 @pytest.mark.parametrize(("family", "weight_type"), LAYERED)

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 
 from tests.logits import any_draw
 from tests.models.reference import TOLERANCES, error_of, reference_logits
-from tests.models.support import contents_of, edit_json, load, refusal, with_layers
+from tests.models.support import contents_of, edit_json, load, refusal, weights_digest, with_layers
 from tests.tiny_models import FAMILIES, PLAIN_FAMILIES, VOCAB_SIZE, write_gguf, write_tiny_model
 from warmslot.kernels import ops
 from warmslot.kernels.cpu.runner import CpuRunner
@@ -24,7 +24,6 @@ from warmslot.kernels.interface import EngineLimits, Inserted, SequenceChunk
 from warmslot.kernels.paging import pages_for
 from warmslot.kernels.reference.runner import ReferenceRunner, as_floats, dequantise
 from warmslot.models.architecture import active_block_weights, build_ops, kv_shape
-from warmslot.models.identity import weights_digest
 from warmslot.models.loaders import tensors as reading
 
 LAYERED = [family for family in FAMILIES if family not in PLAIN_FAMILIES]

@@ -13,13 +13,13 @@ from gguf import TokenType
 
 from tests.engine.rig import make_request, prompt
 from tests.families import real
-from tests.models.support import edit_json, load, refusal, with_layers
+from tests.models.support import edit_json, load, refusal, weights_digest, with_layers
 from tests.models.test_families import edit_tensors, matches
 from tests.server import Server
 from tests.tiny_models import VOCAB_SIZE, write_gguf, write_tiny_model
 from tests.together.combinations import check, serving
 from warmslot.kernels.kv_format import KvFormat
-from warmslot.models.identity import stored_description, weights_digest
+from warmslot.models.identity import stored_description
 from warmslot.settings import Settings
 
 CONTROL = ["<pad>", "<eos>", "<bos>", "<unk>", "<start_of_turn>", "<end_of_turn>"]

@@ -11,7 +11,7 @@ from tests.engine.test_checkpoints_exact import real_rig
 from tests.engine.test_offload import first_steps, on_cpu
 from tests.kernels.parts import floats, random_weight
 from tests.models.reference import TOLERANCES, error_of
-from tests.models.support import values_of, with_layers
+from tests.models.support import values_of, weights_digest, with_layers
 from tests.models.test_families import DRAW, ENDS, TOKENS, logits_at_ends
 from warmslot.errors import StartupError
 from warmslot.kernels.interface import SequenceChunk
@@ -21,7 +21,6 @@ from warmslot.models.architecture import build_ops, expected_tensors, kv_shape
 from warmslot.models.assembly import check_spec
 from warmslot.models.families import families
 from warmslot.models.families.qwen3 import Qwen3
-from warmslot.models.identity import weights_digest
 from warmslot.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, ModelWeights, RopeSpec
 from warmslot.requests import SamplingParams
 

@@ -6,13 +6,12 @@ import transformers
 from gguf import GGMLQuantizationType as TensorType
 
 from tests.models.published import iq4_nl_tensors, qwen35_27b
-from tests.models.support import load
+from tests.models.support import load, weights_digest
 from tests.tiny_checkpoints import as_published
 from tests.tiny_models import write_tiny_model
 from warmslot.models.architecture import active_block_weights
 from warmslot.models.assembly import assemble
 from warmslot.models.families import families
-from warmslot.models.identity import weights_digest
 from warmslot.models.loaders.hf.tensors import unused_names
 from warmslot.models.loaders.tensors import StoredTensor
 from warmslot.models.reading import arranged_gguf, arranged_hf, read_config
@@ -60,14 +59,14 @@ def test_every_tensor_of_transformers_full_size_model_has_its_place(tmp_path, ze
         shapes = {name: tuple(tensor.shape) for name, tensor in kind.from_config(settings).state_dict().items()}
     _, spec = read_config(tmp_path)
     unused = unused_names(families()[spec.architecture].hf_skipped)
-    stored = [StoredTensor(n, zeros, 0, TensorType.BF16, shape) for n, shape in shapes.items() if not unused.match(n)]
+    stored = [StoredTensor(n, TensorType.BF16, shape, zeros, 0) for n, shape in shapes.items() if not unused.match(n)]
     weights = assemble(spec, arranged_hf(spec, stored), None)
     assert round(sum(matrix.rows * matrix.columns for matrix in weights.matrices.values()) / 1e9) == billions
 
 
 def test_the_27b_model_in_iq4_nl_takes_at_most_1_15_times_its_file(zeros):
     spec = qwen35_27b()
-    tensors = {name: StoredTensor(name, zeros, 0, *entry) for name, entry in iq4_nl_tensors(spec).items()}
+    tensors = {name: StoredTensor(name, *entry, zeros, 0) for name, entry in iq4_nl_tensors(spec).items()}
     weights, file_bytes = assemble(spec, arranged_gguf(spec, tensors), None), sum(t.nbytes for t in tensors.values())
     assert 26.5e9 < active_block_weights(weights) + 2 * spec.vocab_size * spec.hidden_size < 27.5e9
     # Loading holds one unpacked matrix beside the packed ones.

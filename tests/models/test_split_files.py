@@ -4,9 +4,8 @@ import os
 
 import pytest
 
-from tests.models.support import load, refusal
+from tests.models.support import load, refusal, weights_digest
 from tests.tiny_models import write_gguf, write_tiny_model
-from warmslot.models.identity import weights_digest
 
 
 @pytest.fixture

@@ -11,15 +11,14 @@ from gguf import GGMLQuantizationType as TensorType
 from tests.logits import logits_of
 from tests.models.blocks import F16_FACTORS, dequantised, random_rows, write_mixed
 from tests.models.reference import TOLERANCES, error_of
-from tests.models.support import contents_of, load, refusal
+from tests.models.support import contents_of, load, refusal, stored_digest, weights_digest
 from tests.tiny_models import VOCAB_SIZE, write_gguf, write_tiny_model
 from warmslot.errors import StartupError
 from warmslot.kernels.reference.runner import dequantise
 from warmslot.kernels.weights import Weight
-from warmslot.models.identity import stored_digest, weights_digest
 from warmslot.models.loaders import tensors as reading
 from warmslot.models.loaders.tensors import StoredTensor
-from warmslot.models.quant import UNPACKINGS, is_supported, layout_of
+from warmslot.models.quant import UNPACKINGS, is_supported, unpacking_of
 
 TWO_STEP_TYPES = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"]
 SCALED_GRID_TYPES = ["IQ3_S", "IQ3_XXS", "IQ1_S", "IQ1_M"]
@@ -30,7 +29,7 @@ ALL_EXPERTS = {"moe_intermediate_size": 256, "num_experts": 2}  # so that no rou
 
 def unpacked(path, name, rows, shape):
     path.write_bytes(rows.tobytes())
-    tensor, kind = StoredTensor("w", str(path), 0, TensorType[name], shape), layout_of(TensorType[name])
+    tensor, kind = StoredTensor("w", TensorType[name], shape, str(path), 0), unpacking_of(TensorType[name]).layout
     return Weight(kind, *shape, lambda: tensor.read_matrix(kind))
 
 

@@ -54,7 +54,7 @@ class MadeBy(msgspec.Struct):
 
 def describe(model: "Model", settings: Settings) -> dict[Kind, MadeBy]:
     """Says what makes each kind of result. It reads all the weights once."""
-    from warmslot.models.identity import stored_description, stored_digest
+    from warmslot.models.identity import Digests, stored_description
     from warmslot.requests import SamplingParams
 
     tokenizer, vision = model.tokenizer, model.weights.vision
@@ -62,7 +62,7 @@ def describe(model: "Model", settings: Settings) -> dict[Kind, MadeBy]:
     # The last bits of a computed float, such as a RoPE frequency, can differ from machine to machine.
     config = json.loads(msgspec.json.encode(config), parse_float=lambda text: f"{float(text):.3g}")
     common = {
-        "weights": stored_digest(model.weights).hex()[:_DIGEST_CHARS],
+        "weights": Digests(model.weights).stored().hex()[:_DIGEST_CHARS],
         "config": _digest(config),
         "tokenizer": _digest([list(tokenizer.pieces), tokenizer.encode("", add_special=True)]),
     }

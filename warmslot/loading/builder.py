@@ -79,11 +79,12 @@ def plan_limits(weights: ModelWeights, settings: DeviceSettings, memory: Memory 
     memory = memory or host_memory(settings, with_drafter(kv_shape(weights.spec), weights))
     offload = Offload.of(weights, settings)
     trained, page_bytes = weights.spec.trained_context, offload.pool_kv.page_bytes
-    pool_tokens = settings.batch.context_tokens or _fitted_tokens(weights, settings, memory)
+    holds_encoder = offload.is_last and (settings.hardware.device != "cuda" or settings.vision.vision_on_gpu)
+    weight_bytes = offload.device_weight_bytes + (weights.vision.nbytes if weights.vision and holds_encoder else 0)
+    pool_tokens = settings.batch.context_tokens or _fitted_tokens(weights, settings, memory, weight_bytes)
     limits = _limits_for(pool_tokens, weights, settings)
 
     kv_bytes, working_bytes = limits.pages * page_bytes, memory.working_bytes(limits)
-    weight_bytes = offload.device_weight_bytes + _encoder_bytes(weights, settings)
     if (needed_bytes := weight_bytes + kv_bytes + working_bytes) > memory.available_bytes:
         without_copies = replace(limits, states=min(limits.states, limits.sequences))
         copies_bytes = offload.pool_kv.states_bytes(limits) - offload.pool_kv.states_bytes(without_copies)
@@ -102,7 +103,7 @@ def plan_limits(weights: ModelWeights, settings: DeviceSettings, memory: Memory 
     return limits
 
 
-def _fitted_tokens(weights: ModelWeights, settings: DeviceSettings, memory: Memory) -> int:
+def _fitted_tokens(weights: ModelWeights, settings: DeviceSettings, memory: Memory, weight_bytes: int) -> int:
     """Sizes the pool when -c is not given. Nothing else needs a GPU's memory, so there it may fill every slot."""
     offload, batch = Offload.of(weights, settings), settings.batch
     trained, page_bytes = weights.spec.trained_context, offload.pool_kv.page_bytes
@@ -112,7 +113,7 @@ def _fitted_tokens(weights: ModelWeights, settings: DeviceSettings, memory: Memo
     def fitting(spare_bytes: int) -> int:
         return min(wanted, max(int(spare_bytes * FITTED_SHARE) // page_bytes * PAGE_TOKENS, least))
 
-    spare_bytes = memory.available_bytes - offload.device_weight_bytes - _encoder_bytes(weights, settings)
+    spare_bytes = memory.available_bytes - weight_bytes
     return fitting(spare_bytes - memory.working_bytes(_limits_for(fitting(spare_bytes), weights, settings)))
 
 
@@ -135,13 +136,6 @@ def _limits_for(pool_tokens: int, weights: ModelWeights, settings: DeviceSetting
 def _usable_drafters(draft: DraftSettings, weights: ModelWeights) -> DraftSettings:
     """Leaves out a draft model or MTP head that could not be opened."""
     return replace(draft, drafters=tuple(name for name in draft.drafters if weights.drafter or name == "ngram-simple"))
-
-
-def _encoder_bytes(weights: ModelWeights, settings: DeviceSettings) -> int:
-    """Returns the size of the vision encoder if it is on the same device as the pool, and otherwise 0."""
-    is_on_device = settings.hardware.device != "cuda" or settings.vision.vision_on_gpu
-    is_here = is_on_device and Offload.of(weights, settings).is_last
-    return weights.vision.nbytes if weights.vision and is_here else 0
 
 
 def _gigabytes(count: int) -> str:

@@ -55,14 +55,14 @@ def ram_tier_bytes(cache_ram_mb: int | None, spare_bytes: int) -> int | None:
 
 def _identify(weights: ModelWeights, kv: KvShape, runner: ModelRunner, settings: DeviceSettings) -> Identity:
     """Hashes the KV of two tokens too, in case a compiler or a library rounds differently under the same name."""
-    from warmslot.models.identity import Digests, weights_digest
+    from warmslot.models.identity import Digests
 
     for position, token in enumerate((1, weights.spec.vocab_size // 2)):
         runner.run([SequenceChunk([token], position, [0])])
     is_fast = settings.hardware.fast_prefill and settings.hardware.device == "cuda"
     description = f"{runner.numerics} kv={kv.format} fast_prefill={is_fast}".encode()
     if weights.drafter:  # it counts as numerics, so that a slot file still opens with another drafter or none
-        description += weights_digest(weights.drafter.without(weights))
+        description += Digests(weights.drafter.without(weights)).loaded()
     computed = runner.read_rows(0, 2) + (runner.read_state(0, 2) if kv.has_state else b"")
     digests, numerics = Digests(weights), hashlib.sha256(description + computed).digest()
     return Identity(digests.loaded(), numerics, digests.stored(), digests.in_old_slot_files())

@@ -7,7 +7,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from warmslot.errors import StartupError
 from warmslot.machine import is_simulated
@@ -30,12 +30,6 @@ class UnusableGpuError(StartupError):
 class NoGpuError(UnusableGpuError):
     def __init__(self, message: str = "no NVIDIA GPU was found") -> None:
         super().__init__(message)
-
-
-class _Card(NamedTuple):
-    name: str
-    architecture: int  # 90 for sm_90
-    cuda_major: int  # the newest CUDA version that its driver runs
 
 
 def load_driver() -> Any:
@@ -76,7 +70,7 @@ def driver_release() -> str:
 def open_gpu() -> "DeviceInfo":
     """Opens the first visible GPU. This imports torch and creates a CUDA context, so no front end calls it."""
     if not is_simulated():
-        _require_recent(_first_card())
+        _check_first_gpu()
     if not (find_spec("torch") and find_spec("numba_cuda")):
         raise UnusableGpuError("the GPU needs the cuda extra: run `make serve`, or `pip install '.[cuda]'`")
 
@@ -91,14 +85,7 @@ def open_gpu() -> "DeviceInfo":
     raise UnusableGpuError(f"the installed torch cannot use the GPU: install its build for CUDA {CUDA_MAJOR}")
 
 
-def _require_recent(card: _Card) -> None:
-    if card.architecture < OLDEST_ARCHITECTURE:
-        raise UnusableGpuError(f"the {card.name} is sm_{card.architecture}; the kernels need sm_80 or newer")
-    if card.cuda_major < CUDA_MAJOR:
-        raise UnusableGpuError(f"the NVIDIA driver runs CUDA {card.cuda_major}; the kernels need CUDA {CUDA_MAJOR}")
-
-
-def _first_card() -> _Card:
+def _check_first_gpu() -> None:
     """Asks the driver itself, so that nobody is told to install the extra for a GPU that is too old."""
     driver = load_driver()
     status = driver.cuInit(0) if driver else _CUDA_ERROR_NO_DEVICE
@@ -113,7 +100,10 @@ def _first_card() -> _Card:
         or driver.cuDeviceGetAttribute(ctypes.pointer(minor), _CAPABILITY_MINOR, handle)
     ):
         raise UnusableGpuError(f"the NVIDIA driver fails with CUDA error {status}; see what nvidia-smi says")
-    return _Card(name.value.decode(), 10 * major.value + minor.value, _cuda_version(driver) // 1000)
+    if (architecture := 10 * major.value + minor.value) < OLDEST_ARCHITECTURE:
+        raise UnusableGpuError(f"the {name.value.decode()} is sm_{architecture}; the kernels need sm_80 or newer")
+    if (cuda_major := _cuda_version(driver) // 1000) < CUDA_MAJOR:
+        raise UnusableGpuError(f"the NVIDIA driver runs CUDA {cuda_major}; the kernels need CUDA {CUDA_MAJOR}")
 
 
 def _cuda_version(driver: Any) -> int:

@@ -63,13 +63,11 @@ class Offload(NamedTuple):
     @classmethod
     def of(cls, weights: ModelWeights, settings: DeviceSettings) -> "Offload":
         """Treats all the stages in the settings as one device."""
-        stages = settings.assigned.stages
+        stages, hardware = settings.assigned.stages, settings.hardware
         layers = range(stages[0].layers.start, stages[-1].layers.stop) if stages else None
-        if settings.hardware.device != "cuda":
+        if hardware.device != "cuda":
             return cls(weights, 0, 0, layers)
-        return cls(
-            weights, host_layers(weights.spec, settings.hardware.gpu_layers), settings.hardware.cpu_moe_layers, layers
-        )
+        return cls(weights, host_layers(weights.spec, hardware.gpu_layers), hardware.cpu_moe_layers, layers)
 
     @property
     def device_layers(self) -> range:

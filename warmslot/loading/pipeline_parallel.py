@@ -55,18 +55,18 @@ class StageLink:
         options._devices = [ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         self._group: Any = ProcessGroupGloo(FileStore(f"{folder}/stages", stages), rank, stages, options)
         cast(Any, self._group).barrier().wait()  # after this, nobody needs the folder
-        self._rank, self._stages, self._width = rank, stages, width
+        self.rank, self._stages, self._width = rank, stages, width
         self._sent: deque[Any] = deque()
 
     def send(self, rows: Rows) -> None:
         """Never waits: no more steps are in flight than there are stages, so the oldest has arrived."""
         if len(self._sent) == self._stages:
             self._sent.popleft().wait()
-        self._sent.append(self._group.send([torch.from_numpy(rows)], self._rank + 1, 0))
+        self._sent.append(self._group.send([torch.from_numpy(rows)], self.rank + 1, 0))
 
     def receive(self, count: int) -> Rows:
         rows = torch.empty(count, self._width)
-        self._group.recv([rows], self._rank - 1, 0).wait()
+        self._group.recv([rows], self.rank - 1, 0).wait()
         return rows.numpy()
 
 
@@ -223,14 +223,15 @@ class PipelineParallelRunner(LayeredRunner):
             self._earlier = [_EarlierStage(stage.gpu) for stage in settings.assigned.stages[:-1]]
             for stage in self._earlier:
                 cleanup.callback(stage.close)
+            joins = [partial(StageLink, folder, rank, count, weights.spec.hidden_size) for rank in range(count)]
             for rank, stage in enumerate(self._earlier):
-                stage.tell("load", offloads[rank], limits, each[rank], folder, rank, count)
+                stage.tell("load", offloads[rank], limits, each[rank], joins[rank])
             self.last = build(offloads[-1].device_ops(), offloads[-1].device_kv, limits, each[-1], True)
             cleanup.callback(self.last.close)
             answers = [stage.loaded(settings.hardware.device_timeout_s) for stage in self._earlier]
             if error := next((answer for answer in answers if isinstance(answer, StartupError)), None):
                 raise error
-            self._last = _LastStage(self.last, StageLink(folder, count - 1, count, weights.spec.hidden_size))
+            self._last = _LastStage(self.last, joins[-1]())
             shutil.rmtree(folder, ignore_errors=True)  # it goes now, in case this process is killed
             self._cleanup = cleanup.pop_all()
         super().__init__(list(zip([*self._earlier, self._last], [own.device_kv for own in offloads], strict=True)))

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import cast
@@ -16,29 +17,22 @@ from warmslot.loading.offload import Offload
 from warmslot.loading.pipeline_parallel import StageLink
 from warmslot.settings import DeviceSettings
 
+Join = Callable[[], StageLink]
 
-def serve(
-    parent: Connection,
-    offload: Offload,
-    limits: EngineLimits,
-    settings: DeviceSettings,
-    folder: str,
-    rank: int,
-    stages: int,
-) -> None:
+
+def serve(parent: Connection, offload: Offload, limits: EngineLimits, settings: DeviceSettings, join: Join) -> None:
     try:
         runner = build_runner(ops := offload.device_ops(), offload.device_kv, limits, settings)
     except StartupError as error:
         parent.send(error)
         return
     parent.send(runner.numerics)
-    stream = cast(Embed, ops[0]).out
-    link = StageLink(folder, rank, stages, stream.width)
+    stream, link = cast(Embed, ops[0]).out, join()
     while True:
         method, arguments = parent.recv()
         if method == "step":
             (batch,) = arguments
-            runner.run(with_rows(batch, link.receive(row_count(batch))) if rank else batch)
+            runner.run(with_rows(batch, link.receive(row_count(batch))) if link.rank else batch)
             link.send(runner.read(stream, row_count(batch)))
         elif method == "ping":
             parent.send(b"")

@@ -9,7 +9,7 @@ from warmslot.errors import StartupError
 from warmslot.kernels.weights import BLOCK, QUANTISED, Weight, WeightType
 from warmslot.models.architecture import expected_tensors
 from warmslot.models.loaders.tensors import StoredWeight, Tensor
-from warmslot.models.quant import is_supported, is_widened, layout_of, unsupported
+from warmslot.models.quant import is_supported, unpacking_of, unsupported
 from warmslot.models.spec import AttentionSpec, LayerSpec, ModelSpec, ModelWeights, MoeSpec
 
 logger = logging.getLogger("warmslot.models")
@@ -78,7 +78,7 @@ def assemble(spec: ModelSpec, tensors: Tensors, quantize: WeightType | None) -> 
     if missing := [name for name, info in expected.items() if info.is_required and name not in tensors]:
         named = max(missing, key=lambda name: expected[name].is_matrix)
         raise StartupError(f"tensor {named} is missing ({len(missing)} in all)")
-    types = {name: layout_of(tensor.type) for name, tensor in matrices.items()}
+    types = {name: unpacking_of(tensor.type).layout for name, tensor in matrices.items()}
     if quantize:
         types |= _quantised_types(matrices, types, quantize)
     return ModelWeights(
@@ -91,7 +91,7 @@ def assemble(spec: ModelSpec, tensors: Tensors, quantize: WeightType | None) -> 
 def log_widening(weights: ModelWeights) -> None:
     """Logs the memory that is lost to types which load in a wider layout than the file's."""
     stored = [matrix for matrix in weights.matrices.values() if isinstance(matrix, StoredWeight)]
-    if not (widened := [matrix for matrix in stored if is_widened(matrix.tensor.type)]):
+    if not (widened := [matrix for matrix in stored if unpacking_of(matrix.tensor.type).is_widened]):
         return
     counts = Counter((matrix.tensor.type.name, matrix.type) for matrix in widened)
     in_file, in_memory = sum(m.tensor.nbytes for m in widened), sum(m.nbytes for m in widened)
@@ -112,8 +112,7 @@ def _weight(tensor: Tensor, kind: WeightType) -> Weight:
 
 def _check_types(matrices: Tensors) -> None:
     if others := Counter(tensor.type for tensor in matrices.values() if not is_supported(tensor.type)):
-        names = " and ".join(kind.name for kind, _ in others.most_common())
-        raise StartupError(unsupported(names))
+        raise StartupError(unsupported(" and ".join(kind.name for kind, _ in others.most_common())))
     for tensor in matrices.values():
         tensor.require_whole_blocks()
 

@@ -49,9 +49,8 @@ class Family(ABC):
                 queries, keys = mixer.heads * mixer.head_size, mixer.kv_heads * mixer.head_size
                 tensors.split(at, "attn_qkv", {"attn_q": queries, "attn_k": keys, "attn_v": keys})
             if isinstance(ffn := layer.ffn, MoeSpec):
-                tensors.split(
-                    at, "ffn_gate_up_exps", {"ffn_gate_exps": ffn.size, "ffn_up_exps": ffn.size}, 1, ffn.count
-                )
+                parts = {"ffn_gate_exps": ffn.size, "ffn_up_exps": ffn.size}
+                tensors.split(at, "ffn_gate_up_exps", parts, experts=ffn.count)
 
     def mixer(self, g: Graph, stream: Buffer) -> None:
         """Adds the first half of a block to the residual stream. It is not called for a layer without a mixer."""

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from typing import Any
 
-from xxhash import xxh3_128, xxh3_128_hexdigest
+from xxhash import xxh3_128_hexdigest
 
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.weights import Weight
@@ -26,7 +26,6 @@ from warmslot.models.spec import (
     RopeSpec,
 )
 
-_CHUNK_BYTES = 1 << 20  # a chunk is hashed while it is still in the CPU's cache
 _THREADS = 8
 _STORED_LAYOUT_NAMES = {"iq4_nl": "nl4", "mxfp4": "fp4"}
 """These layouts were first hashed under other names, which users' pages still depend on."""
@@ -121,22 +120,10 @@ class Digests:
         matrices = {}
         for name, weight in self._weights.matrices.items():
             layout, converter = conversions[name]
-            matrices[name] = [
-                _STORED_LAYOUT_NAMES.get(layout, layout),
-                weight.rows,
-                weight.columns,
-                *self._matrices[name],
-            ]
+            layout = _STORED_LAYOUT_NAMES.get(layout, layout)
+            matrices[name] = [layout, weight.rows, weight.columns, *self._matrices[name]]
             matrices[name] += [] if converter is None else [converter]
         return _sha256([stored_description(self._weights.spec), matrices, self._vectors])
-
-
-def stored_digest(weights: ModelWeights) -> bytes:
-    return Digests(weights).stored()
-
-
-def weights_digest(weights: ModelWeights) -> bytes:
-    return Digests(weights).loaded()
 
 
 def _sha256(description: list[Any]) -> bytes:
@@ -147,9 +134,7 @@ def _content(weight: Weight) -> list[str | int]:
     """Converting takes far longer than reading, so this hashes what the file holds."""
     if not isinstance(weight, StoredWeight):
         return [xxh3_128_hexdigest(weight.read().tobytes())]
-    tensor, digest = weight.tensor, xxh3_128()
-    for span in tensor.spans(_CHUNK_BYTES * weight.rows // tensor.nbytes):
-        digest.update(tensor.read_rows(*span).data)
+    tensor, digest = weight.tensor, weight.tensor.hashed()
     if tensor.factors:
         digest.update(repr(tensor.factors).encode())
     return [digest.hexdigest(), tensor.type.name, tensor.interleaved_heads]

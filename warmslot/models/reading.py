@@ -1,6 +1,5 @@
 """Reads a model from its files. This is where a file format's loader and a model's family meet."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ from warmslot.models.loaders.table import TensorTable
 from warmslot.models.loaders.tensors import StoredTensor, Tensor
 from warmslot.models.spec import ModelSpec, ModelWeights
 
-_NOT_OF_FIRST_HEAD = re.compile(r"(?!(?:model\.)?mtp\.).*|.*mtp\.layers\.[1-9].*")
+_OF_FIRST_HEAD = r"(?:model\.)?mtp\.(?!layers\.[1-9])"
 
 
 def read_model(path: Path, quantize: WeightType | None) -> Contents:
@@ -42,7 +41,7 @@ def read_folder(folder: Path, quantize: WeightType | None, stored: list[StoredTe
     """`stored` takes the place of the tensors in the folder's files, which may not be downloaded yet."""
     config, spec = read_config(folder)
     unused = unused_names(families()[spec.architecture].hf_skipped)
-    used = find_tensors(folder, unused) if stored is None else [t for t in stored if not unused.fullmatch(t.name)]
+    used = [t for t in (find_tensors(folder) if stored is None else stored) if not unused.fullmatch(t.name)]
     tensors = without_tied_output(folder, config, arranged_hf(spec, used))
     return folder_contents(folder, config, assemble(spec, tensors, quantize))
 
@@ -71,9 +70,8 @@ def _text_values(values: dict[str, Any], wrappers: Mapping[str, str]) -> dict[st
         return values
     if not isinstance(text := values.get("text_config"), dict):
         return values | {"model_type": text_type}
-    return (
-        {"model_type": text_type} | text | ({"tie_word_embeddings": True} if values.get("tie_word_embeddings") else {})
-    )
+    tied = {"tie_word_embeddings": True} if values.get("tie_word_embeddings") else {}
+    return {"model_type": text_type} | text | tied
 
 
 def read_head(path: Path, model: ModelWeights, quantize: WeightType | None) -> ModelWeights:
@@ -83,7 +81,7 @@ def read_head(path: Path, model: ModelWeights, quantize: WeightType | None) -> M
         raise StartupError(f"only {names} models have one, and this is a {model.spec.architecture} model")
     spec = head_spec(model.spec)
     if path.is_dir():
-        tensors = arranged_hf(spec, find_tensors(path, _NOT_OF_FIRST_HEAD))
+        tensors = arranged_hf(spec, find_tensors(path, _OF_FIRST_HEAD))
     else:
         tensors = arranged_gguf(spec, head_tensors(read_joined_header(path), len(model.spec.layers)))
     if not tensors:

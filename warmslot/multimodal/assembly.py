@@ -3,8 +3,6 @@
 import hashlib
 import math
 
-from xxhash import xxh3_128
-
 from warmslot.errors import StartupError
 from warmslot.models.image_layouts import GridLayout, TileLayout
 from warmslot.models.loaders.tensors import StoredTensor
@@ -16,7 +14,6 @@ from warmslot.text.tokenizer import Tokenizer
 
 _ARCHITECTURES = {SMOL: ("llama",), QWEN: ("qwen35", "qwen35moe")}
 _LAYOUTS: dict[str, type[TileLayout | GridLayout]] = {SMOL: TileLayout, QWEN: GridLayout}
-_CHUNK_VALUES = 1 << 20
 
 
 def could_read_images(model: ModelSpec, tokenizer: Tokenizer) -> bool:
@@ -105,12 +102,5 @@ def _digest(spec: EncoderSpec) -> bytes:
     """Hashes the tower and its weights. Stored pages depend on the exact text, so it must outlast any rename."""
     fields = ("family", "layers", "width", "heads", "patch", "merge", "eps", "mean", "deviation")
     tower = ", ".join(f"{name}={getattr(spec.tower, name)!r}" for name in fields)
-    tensors = [_describe(spec.tensors[name]) for name in _shapes(spec)]
+    tensors = [(spec.tensors[name].type.name, spec.tensors[name].hashed().hexdigest()) for name in _shapes(spec)]
     return hashlib.sha256(f"[Tower({tower}), {tensors!r}]".encode()).digest()
-
-
-def _describe(tensor: StoredTensor) -> tuple[str, str]:
-    digest = xxh3_128()
-    for span in tensor.spans(_CHUNK_VALUES // tensor.shape[-1]):
-        digest.update(tensor.read_rows(*span).data)
-    return tensor.type.name, digest.hexdigest()

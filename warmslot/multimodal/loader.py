@@ -1,6 +1,5 @@
 """Reads a vision encoder's hyperparameters and tensors from a Hugging Face folder or a projector's GGUF file."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -22,7 +21,7 @@ _FAMILIES = {"idefics3": SMOL, "smolvlm": SMOL, "qwen3_5": QWEN, "qwen3_5_moe": 
 _QWEN_EPS = 1e-6  # a projector's own value is wrong: the converter writes the text model's
 _QWEN_TOKENS = (8, 4096)  # llama-server's limits, for a file that has none
 
-_NOT_THE_ENCODER = re.compile(r"(?!(?:model\.)?(?:vision_model|visual|connector)\.).*")
+_OF_THE_ENCODER = r"(?:model\.)?(?:vision_model|visual|connector)\."
 _MERGER = {"visual.merger.norm": "v.post_ln", "visual.merger.linear_fc1": "mm.0", "visual.merger.linear_fc2": "mm.2"}
 """The GGUF names of the Qwen modules that the gguf library's table lacks."""
 
@@ -117,7 +116,7 @@ def read_folder(folder: Path) -> EncoderSpec:
         tower = VisionTower(family, *sizes, _QWEN_EPS, *colours)
         layout = _grid(tower, pre.min_pixels or limits.shortest_edge, pre.max_pixels or limits.longest_edge, **resample)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, tower.layers)
-    return EncoderSpec(tower, layout, {_gguf_name(t.name, names): t for t in find_tensors(folder, _NOT_THE_ENCODER)})
+    return EncoderSpec(tower, layout, {_gguf_name(t.name, names): t for t in find_tensors(folder, _OF_THE_ENCODER)})
 
 
 def _preprocessor_config(folder: Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Opens the draft model or the MTP head for speculative decoding."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -69,16 +70,13 @@ def _with_vocab_size(weights: ModelWeights, size: int) -> ModelWeights:
     matrices, vectors = dict(weights.matrices), dict(weights.vectors)
     for name in matrices.keys() & {"token_embd.weight", "output.weight"}:
         matrix = matrices[name]
-        matrices[name] = Weight(matrix.type, size, matrix.columns, partial(_read_resized, matrix, size))
+        matrices[name] = Weight(matrix.type, size, matrix.columns, partial(_resized, matrix.read, size))
     if "output.bias" in vectors:
-        vectors["output.bias"] = _resized(vectors["output.bias"], size)
+        vectors["output.bias"] = _resized(vectors["output.bias"].copy, size)
     return ModelWeights(replace(weights.spec, vocab_size=size), matrices, vectors)
 
 
-def _read_resized(matrix: Weight, size: int) -> NDArray[np.uint8]:
-    return _resized(matrix.read(), size)
-
-
-def _resized(rows: NDArray, size: int) -> NDArray:
+def _resized(read: Callable[[], NDArray], size: int) -> NDArray:
     """In every weight type, a row of zero bytes is a row of zeros."""
+    rows = read()
     return np.concatenate([rows[:size], np.zeros((max(0, size - len(rows)), *rows.shape[1:]), rows.dtype)])

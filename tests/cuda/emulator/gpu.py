@@ -64,7 +64,7 @@ class Gpu:
         self._cached_cubin, toolchain.cached_cubin = toolchain.cached_cubin, self._noting_cubin
         device.DEVICE, device.zeros = torch.device("cpu"), self._zeros
         device.pinned = lambda *shape, dtype: torch.full(shape, -1).to(dtype)
-        gpu._first_card = lambda: gpu._Card(H100.name, 90, gpu.CUDA_MAJOR)
+        gpu._check_first_gpu = lambda: None
         gpu._cuda_version = lambda _: 1000 * gpu.CUDA_MAJOR
         vars(driver).update({name: getattr(self, name) for name in dir(self) if name.startswith("cu")})
         vars(torch.cuda).update(

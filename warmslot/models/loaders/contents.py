@@ -1,15 +1,13 @@
 """Holds all that is read from a model's own files."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from warmslot.models.spec import ModelWeights
 from warmslot.requests import Pooling
 from warmslot.text.tokenizer import Tokenizer
 
 
-@dataclass(frozen=True)
-class Contents:
+class Contents(NamedTuple):
     weights: ModelWeights
     tokenizer: Tokenizer
     template_source: str | None

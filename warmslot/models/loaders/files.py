@@ -13,7 +13,6 @@ T = TypeVar("T")
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**30)]
 SmallCount = Annotated[int, msgspec.Meta(ge=1, le=4096)]
-Index = Annotated[int, msgspec.Meta(ge=0, le=2**30)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
 
 _MAX_MESSAGE_LENGTH = 1000

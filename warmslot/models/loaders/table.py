@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any
 
 from numpy.typing import NDArray
 
@@ -17,7 +16,7 @@ class TensorTable:
     """Holds a model's tensors under GGUF's names. A tensor that a method looks for may be absent."""
 
     def __init__(self, tensors: Mapping[str, Tensor], hidden_size: int) -> None:
-        self.tensors: dict[str, Any] = dict(tensors)
+        self.tensors = dict(tensors)
         self._hidden_size = hidden_size
 
     def rename(self, old: str, new: str) -> None:
@@ -35,7 +34,8 @@ class TensorTable:
         """Swaps the rows and columns in stacks of matrices that are not quantised."""
         for name in self._names_with(part):
             if len((tensor := self.tensors[name]).shape) == 3 and not isinstance(tensor, Mxfp4):
-                self.tensors[name] = Transposed.of(tensor)
+                count, rows, columns = tensor.shape
+                self.tensors[name] = Transposed(tensor.name, tensor.type, (count, columns, rows), tensor)
 
     def as_one_row(self, part: str) -> None:
         for name in self._names_with(part):

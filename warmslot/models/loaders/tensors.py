@@ -4,13 +4,14 @@ import math
 import os
 from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as TensorType
 from numpy.typing import NDArray
+from xxhash import xxh3_128
 
 from warmslot.errors import StartupError
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, Weight, WeightType
@@ -18,6 +19,7 @@ from warmslot.models.quant import unpacking_to
 from warmslot.models.quant.blocks import rounded
 
 _CHUNK_VALUES = 1 << 20  # this many are converted at a time, which is 4 MB as float32
+_HASHED_BYTES = 1 << 20
 _UNPACKING_THREADS = 4
 
 
@@ -26,14 +28,16 @@ def byte_count(values: int, kind: TensorType) -> int:
     return values // block_values * block_bytes
 
 
+@dataclass(frozen=True, eq=False)
 class Tensor(ABC):
     """Holds rows in a file's own type. All dimensions but the last count rows, so a vector is one row."""
 
     name: str  # the name in its file
     type: TensorType
     shape: tuple[int, ...]
-    interleaved_heads: int  # if not 0, each of this many heads stores the two rows of a RoPE pair side by side
-    factors: tuple[float, ...]  # if there are any, each multiplies an equal share of the rows
+    _: KW_ONLY
+    interleaved_heads: int = 0  # if not 0, each of this many heads stores the two rows of a RoPE pair side by side
+    factors: tuple[float, ...] = ()  # if there are any, each multiplies an equal share of the rows
 
     @abstractmethod
     def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]: ...
@@ -55,6 +59,13 @@ class Tensor(ABC):
         """Cuts the tensor into pieces of about so many rows."""
         step = max(1, rows // self.grain) * self.grain
         return [(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
+
+    def hashed(self) -> xxh3_128:
+        """Hashes the bytes that the file holds, in pieces that stay in the CPU's cache."""
+        digest = xxh3_128()
+        for span in self.spans(_HASHED_BYTES * self.rows // self.nbytes):
+            digest.update(self.read_rows(*span).data)
+        return digest
 
     def require_shape(self, shape: tuple[int, ...]) -> None:
         if self.shape != shape:
@@ -114,13 +125,8 @@ class Tensor(ABC):
 
 @dataclass(frozen=True)
 class StoredTensor(Tensor):
-    name: str
     path: str  # an absolute path
     offset: int
-    type: TensorType
-    shape: tuple[int, ...]
-    interleaved_heads: int = 0
-    factors: tuple[float, ...] = ()
 
     def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
         rows = np.empty((stop - start, byte_count(self.shape[-1], self.type)), np.uint8)

@@ -1,6 +1,6 @@
 """Presents tensors that a file holds in another arrangement: within a larger one, in several, or transposed."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from gguf import GGMLQuantizationType as TensorType
@@ -12,16 +12,7 @@ _LOW_NIBBLES = np.uint64(0x0F0F0F0F0F0F0F0F)
 
 
 @dataclass(frozen=True, eq=False)
-class View(Tensor):
-    name: str
-    type: TensorType
-    shape: tuple[int, ...]
-    interleaved_heads: int = field(default=0, kw_only=True)
-    factors: tuple[float, ...] = field(default=(), kw_only=True)
-
-
-@dataclass(frozen=True, eq=False)
-class Floats(View):
+class Floats(Tensor):
     """A small tensor that was worked out from a stored one."""
 
     values: NDArray[np.float32]
@@ -35,7 +26,7 @@ class Floats(View):
 
 
 @dataclass(frozen=True, eq=False)
-class Picked(View):
+class Picked(Tensor):
     """Selects the rows `taken` from every `period` rows of its source."""
 
     source: Tensor
@@ -59,7 +50,7 @@ class Picked(View):
 
 
 @dataclass(frozen=True, eq=False)
-class Stacked(View):
+class Stacked(Tensor):
     """Joins matrices of one type and shape, one after another."""
 
     parts: tuple[Tensor, ...]
@@ -73,15 +64,10 @@ class Stacked(View):
 
 
 @dataclass(frozen=True, eq=False)
-class Transposed(View):
+class Transposed(Tensor):
     """Swaps the rows and columns of each matrix in a stack of float matrices."""
 
     source: Tensor
-
-    @classmethod
-    def of(cls, source: Tensor) -> "Transposed":
-        count, rows, columns = source.shape
-        return cls(source.name, source.type, (count, columns, rows), source)
 
     @property
     def grain(self) -> int:
@@ -96,7 +82,7 @@ class Transposed(View):
 
 
 @dataclass(frozen=True, eq=False)
-class Mxfp4(View):
+class Mxfp4(Tensor):
     """Makes GGUF's blocks from a checkpoint's two tensors, in which a byte holds the codes of neighbouring columns."""
 
     codes: Tensor

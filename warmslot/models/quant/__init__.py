@@ -62,12 +62,8 @@ def is_supported(kind: TensorType) -> bool:
     return True
 
 
-def layout_of(kind: TensorType) -> WeightType:
-    return UNPACKINGS[kind].layout if kind in UNPACKINGS else "q8_0"
-
-
-def is_widened(kind: TensorType) -> bool:
-    return kind not in UNPACKINGS or UNPACKINGS[kind].is_widened
+def unpacking_of(kind: TensorType) -> Unpacking:
+    return UNPACKINGS.get(kind, Unpacking("q8_0", is_widened=True))
 
 
 def unpacking_to(layout: WeightType, kind: TensorType) -> Unpacking | None:

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
+import numpy as np
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFReader, GGUFValueType
+from numpy.typing import DTypeLike
 
 from warmslot.errors import StartupError
 from warmslot.models.loaders.files import refuse_placeholder
@@ -21,19 +23,7 @@ _MAX_DIMENSIONS = 4
 _MAX_ENTRIES = 2**16
 _NEWER_TYPES = {42: "Q2_0", 43: "F8_E4M3"}  # llama.cpp has these, and the gguf package does not
 _LENGTH = struct.Struct("<Q")
-_FORMATS: dict[int, str] = {
-    GGUFValueType.UINT8: "B",
-    GGUFValueType.INT8: "b",
-    GGUFValueType.UINT16: "H",
-    GGUFValueType.INT16: "h",
-    GGUFValueType.UINT32: "I",
-    GGUFValueType.INT32: "i",
-    GGUFValueType.UINT64: "Q",
-    GGUFValueType.INT64: "q",
-    GGUFValueType.FLOAT32: "f",
-    GGUFValueType.FLOAT64: "d",
-    GGUFValueType.BOOL: "?",
-}
+_NUMBER_TYPES: dict[Any, Any] = GGUFReader.gguf_scalar_to_np
 
 
 class CutHeaderError(StartupError):
@@ -74,11 +64,11 @@ class _Cursor:
     data: bytes | mmap.mmap
     position: int
 
-    def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
-        layout = struct.Struct(f"<{count}{code}")
-        values = layout.unpack_from(self.data, self.position)
-        self.position += layout.size
-        return values
+    def numbers(self, kind: DTypeLike, count: int = 1) -> list[Any]:
+        start, self.position = self.position, self.position + count * np.dtype(kind).itemsize
+        if self.position > len(self.data):
+            raise struct.error
+        return np.frombuffer(self.data[start : self.position], kind).tolist()
 
     def number(self, code: str) -> int:
         return self.numbers(code)[0]
@@ -97,9 +87,9 @@ class _Cursor:
     def values(self, kind: int, count: int = 1) -> list[Any]:
         if kind == GGUFValueType.STRING:
             return self.strings(count)
-        if kind not in _FORMATS:
+        if kind not in _NUMBER_TYPES:
             raise StartupError(f"it is damaged: the GGUF header has a value of unknown type {kind}")
-        return list(self.numbers(_FORMATS[kind], count))
+        return self.numbers(_NUMBER_TYPES[kind], count)
 
 
 def _parse(cursor: _Cursor, path: Path) -> GgufHeader:
@@ -115,7 +105,7 @@ def _parse(cursor: _Cursor, path: Path) -> GgufHeader:
         raise StartupError(f"it is damaged: general.alignment is {alignment!r}")
     start = cursor.position + -cursor.position % alignment
     tensors = {
-        name: StoredTensor(name, str(path), start + offset, kind, shape)
+        name: StoredTensor(name, kind, shape, str(path), start + offset)
         for name, (shape, kind, offset) in entries.items()
     }
     return GgufHeader(metadata, tensors)
@@ -132,7 +122,7 @@ def _read_tensor_entry(cursor: _Cursor) -> tuple[str, tuple[tuple[int, ...], GGM
     [name], dimensions = cursor.strings(), cursor.number("I")
     if dimensions > _MAX_DIMENSIONS:
         raise StartupError(f"it is damaged: tensor {name[:80]!r} has {dimensions} dimensions")
-    shape, kind, offset = cursor.numbers("Q", dimensions)[::-1], cursor.number("I"), cursor.number("Q")
+    shape, kind, offset = tuple(cursor.numbers("Q", dimensions)[::-1]), cursor.number("I"), cursor.number("Q")
     try:
         return name, (shape, GGMLQuantizationType(kind), offset)
     except ValueError as error:

@@ -48,15 +48,10 @@ class GgufModel:
 
     def contents(self, weights: ModelWeights) -> Contents:
         pooling_type = self.config.values.get("pooling_type")
-        return Contents(
-            weights,
-            tokenizer_from_gguf(self._vocabulary),
-            self._general.text("tokenizer.chat_template")
-            if "tokenizer.chat_template" in self._general.values
-            else None,
-            sampling_defaults(self._header.section("general.sampling."), "metadata under general.sampling"),
-            _POOLING_TYPES.get(pooling_type) if isinstance(pooling_type, int) else None,
-        )
+        pooling = _POOLING_TYPES.get(pooling_type) if isinstance(pooling_type, int) else None
+        template = self._general.text("tokenizer.chat_template", "") or None
+        defaults = sampling_defaults(self._header.section("general.sampling."), "metadata under general.sampling")
+        return Contents(weights, tokenizer_from_gguf(self._vocabulary), template, defaults, pooling)
 
 
 def head_tensors(header: GgufHeader, layer: int) -> dict[str, StoredTensor]:

@@ -30,17 +30,16 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(read_json(folder / SHARD_INDEX, _ShardIndex).weight_map.values()))]
 
 
-def find_tensors(folder: Path, unused: re.Pattern[str]) -> list[StoredTensor]:
-    return [
-        tensor for path in weight_files(folder) for tensor in _tensors_in(path) if not unused.fullmatch(tensor.name)
-    ]
+def find_tensors(folder: Path, pattern: str = "") -> list[StoredTensor]:
+    """Lists the tensors whose names start with a match of the regular expression."""
+    return [tensor for path in weight_files(folder) for tensor in _tensors_in(path) if re.match(pattern, tensor.name)]
 
 
 def described_tensor(name: str, path: str, kind: str, shape: tuple[int, ...]) -> StoredTensor:
     """Returns the tensor of a header's entry, still without its offset."""
     if kind not in _FLOAT_TYPES and not (kind == "U8" and name.endswith(_MXFP4_PARTS)):
         raise StartupError(f"{kind} tensors such as {name} are not supported (supported: {', '.join(_FLOAT_TYPES)})")
-    return StoredTensor(name, path, 0, TensorType.I8 if kind == "U8" else TensorType[kind], shape)
+    return StoredTensor(name, TensorType.I8 if kind == "U8" else TensorType[kind], shape, path, 0)
 
 
 def _tensors_in(path: Path) -> list[StoredTensor]:
