@@ -23,32 +23,32 @@ from warmslot.models.identity import stored_description
 from warmslot.settings import Settings
 
 CONTROL = ["<pad>", "<eos>", "<bos>", "<unk>", "<start_of_turn>", "<end_of_turn>"]
-WHITESPACE = ["\n", "\n\n", "▁▁", "▁▁▁▁"]
+ADDED = ["\n", "\n\n", "▁▁", "▁▁▁▁", "</s>"]
 MERGES = [("▁", "▁"), ("▁▁", "▁▁"), ("e", "r"), ("u", "s"), ("us", "er"), ("h", "e"), ("▁", "t"), ("▁t", "he")]
 TEXTS = ["the user", " Is  the\n\n    user the é?\n", "<start_of_turn>user\nthe<end_of_turn>\n"]
-MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Where is the    user?"}]
+MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Where is the    user</s>?"}]
 
 
 def write_vocabulary(folder):
     """Lays it out as the published ones are, and returns the keys that llama.cpp's converter makes of it.
 
-    Runs of whitespace are added tokens, and the token for images lies beyond the rows of the smaller models.
+    Runs of whitespace and HTML tags are added tokens, and the token for images lies beyond the smaller models' rows.
     """
-    tokens = [*CONTROL, *WHITESPACE, *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abcdefghijklmnopqrstuvwxyz"]
+    tokens = [*CONTROL, *ADDED, *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abcdefghijklmnopqrstuvwxyz"]
     tokens += [first + second for first, second in MERGES[2:]]
     tokens += [f"<unused{number}>" for number in range(VOCAB_SIZE - len(tokens))]
     ids = {text: token for token, text in enumerate(tokens)}
     tokenizer = transformers.GemmaTokenizer(ids, MERGES, mask_token=None, add_bos_token=True)
-    tokenizer.add_tokens([transformers.AddedToken(text, normalized=False) for text in WHITESPACE])
+    tokenizer.add_tokens([transformers.AddedToken(text, normalized=False) for text in ADDED])
     tokenizer.add_special_tokens({"extra_special_tokens": [*CONTROL[-2:], "<image_soft_token>"]})
     tokenizer.chat_template = real("gemma3")
     tokenizer.save_pretrained(folder)
-    kinds = dict.fromkeys(CONTROL, "CONTROL") | dict.fromkeys(WHITESPACE, "USER_DEFINED")
+    kinds = dict.fromkeys(CONTROL, "CONTROL") | dict.fromkeys(ADDED, "USER_DEFINED")
     return {
         "tokenizer.ggml.model": "llama",
         "tokenizer.ggml.pre": "default",
         "tokenizer.ggml.merges": None,
-        "tokenizer.ggml.tokens": [text.replace("▁", " ") if text in WHITESPACE else text for text in tokens],
+        "tokenizer.ggml.tokens": [text.replace("▁", " ") if text in ADDED else text for text in tokens],
         "tokenizer.ggml.token_type": [
             int(TokenType[kinds.get(text, "BYTE" if "<0x" in text else "NORMAL")]) for text in tokens
         ],

@@ -59,7 +59,9 @@ class Tokenizer:
         self._suffix = list(special.suffix) or ([self.eos_id] if special.add_eos and self.eos_id is not None else [])
         if any(token >= size for token in (*special.prefix, *special.suffix)):
             raise StartupError(f"the tokenizer's post-processor adds a token that is not among the model's {size}")
-        named_ends = [token for token, entry in added.items() if entry.content in _END_TOKENS]
+        has_html = encoder.token_to_id("<end_of_turn>") is not None  # in Gemma's vocabulary, </s> is an HTML tag
+        end_texts = set(_END_TOKENS) - {"</s>"} if has_html else _END_TOKENS
+        named_ends = [token for token, entry in added.items() if entry.content in end_texts]
         ends = map(self._if_valid, (special.eos_id, *special.end_ids, *named_ends))
         self._control = frozenset(token for token, entry in added.items() if entry.special) | frozenset(named_ends)
         self.control_tokens = {added[token].content: token for token in self._control}
