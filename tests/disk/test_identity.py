@@ -7,7 +7,6 @@ from gguf import GGMLQuantizationType as TensorType
 
 from tests.models.support import stored_digest, weights_digest
 from warmslot.kernels.weights import Weight
-from warmslot.models import identity
 from warmslot.models.architecture import expected_tensors
 from warmslot.models.assembly import assemble
 from warmslot.models.loaders.tensors import StoredTensor
@@ -38,7 +37,7 @@ def test_a_copy_elsewhere_has_the_same_digest(tensors, tmp_path, digest):
 
 @pytest.mark.parametrize("digest", [weights_digest, stored_digest])
 def test_the_first_and_last_bit_of_every_tensor_count(tensors, tmp_path, monkeypatch, digest):
-    monkeypatch.setattr(identity, "_CHUNK_BYTES", 200)
+    monkeypatch.setattr("warmslot.models.loaders.tensors._HASHED_BYTES", 200)
     sound = (tmp_path / "a").read_bytes()
     places = [at for tensor in tensors.values() for at in (tensor.offset, tensor.offset + tensor.nbytes - 1)]
     digests = {digest(assemble(SPEC, tensors, None))}

@@ -157,21 +157,23 @@ def test_turn_markers_that_a_gguf_file_calls_normal_are_control_tokens(paths, tm
 
 
 @pytest.mark.parametrize("last", ["sliding_attention", "full_attention"])
-def test_cache_reuse_shifts_each_layer_by_its_own_rope(tmp_path, last):
+@pytest.mark.parametrize(("kv_type", "kept"), [("f16", 270), ("q8_0", 270), ("kvarn8", 255)])
+def test_cache_reuse_shifts_each_layer_by_its_own_rope(tmp_path, last, kv_type, kept):
     """Only the last layer's attention has an effect, so its keys depend on no earlier token, and a shift is right."""
     types = ["sliding_attention", "full_attention", last]
-    folder = write_tiny_model(tmp_path, "gemma3", num_hidden_layers=3, layer_types=types)
+    folder = write_tiny_model(tmp_path, "gemma3", num_hidden_layers=3, layer_types=types, head_dim=64)
     edit_tensors(folder, lambda found: [found[f"model.layers.{at}.self_attn.o_proj.weight"].fill(0) for at in (0, 1)])
-    head, middle, end = prompt(0, 70), prompt(1, 45), prompt(2, 100)
-    with serving(Settings.of(model=str(folder), swa_full=True, slots=1, device="cpu", threads=1)) as rig:
+    head, middle, end = prompt(0, 70), prompt(1, 45), prompt(2, 200)
+    cache = {"swa_full": True, "kv_format": KvFormat.of(kv_type, kv_type, 0)}
+    with serving(Settings.of(model=str(folder), slots=1, device="cpu", threads=1, **cache)) as rig:
         rig.serve(make_request(head + middle + end, 1))
         outputs = [
             rig.serve(make_request([*head, *end, 7], 1, **fields))
             for fields in ({"cache_reuse": 32}, {"cache_prompt": False})
         ]
-    assert [(each.cached_tokens, each.is_approximate) for each in outputs] == [(170, True), (0, False)]
+    assert [(each.cached_tokens, each.is_approximate) for each in outputs] == [(kept, True), (0, False)]
     shifted, cold = (dict(each.top) for each in outputs)
-    assert cold and shifted == pytest.approx(cold, abs=5e-3)
+    assert cold and shifted == pytest.approx(cold, abs=5e-3 if kv_type == "f16" else 5e-2)
 
 
 @pytest.mark.parametrize(
