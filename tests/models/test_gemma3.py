@@ -181,7 +181,7 @@ def test_cache_reuse_shifts_each_layer_by_its_own_rope(tmp_path, last, kv_type, 
 )
 def test_warm_equals_cold_with_quantised_kv_a_tier_and_ngram_drafts(tmp_path, keys, values, tail, tier):
     fixed = {"family": "gemma3", "kv_format": KvFormat.of(keys, values, tail), "tier": tier}
-    seen = check(0, ["f16"], tmp_path, drafters=("ngram-simple",), **fixed)
+    seen = check(1, ["f16"], tmp_path, drafters=("ngram-simple",), **fixed)
     assert seen[f"hits, {tier}"] and seen["accepted"] and seen["rejected"]
 
 
