@@ -37,6 +37,8 @@ SYSTEM_CONFIG: dict[str, Any] = {
     "task_rpc_inlined_bytes_limit": 128 << 20,
     # Ray's records of calls grow by about 8 kB for each call, and by more for a large one.
     "task_events_report_interval_ms": 0,
+    # Each process would add its statistics to its log every minute, for as long as the server runs.
+    "event_stats": False,
     # The monitor would kill an actor because of another program's memory.
     "memory_monitor_refresh_ms": 0,
     # On one machine a death closes a socket. A process that is only slow, or stopped by Ctrl-Z, is not dead.

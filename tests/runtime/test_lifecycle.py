@@ -105,6 +105,8 @@ def assert_least_ray(processes):
     assert len(processes) == len(names) + 1  # the reaper
     home = folder_of(processes)
     assert (home / "ray_bootstrap_config.yaml").exists() and home.stat().st_mode & 0o077 == 0
+    logs = [(home / "ray/session_latest/logs" / name).read_bytes() for name in ("raylet.out", "gcs_server.out")]
+    assert not any(b"Event stats" in log for log in logs)  # they are written at the start, and again every minute
 
 
 @pytest.mark.parametrize(
