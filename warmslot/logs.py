@@ -1,4 +1,4 @@
-"""The format and the pace of a server's log, whichever process writes it."""
+"""Sets the format of a server's log in each of its processes, and limits how often a warning repeats."""
 
 import logging
 import time

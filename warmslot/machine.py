@@ -76,5 +76,5 @@ def _read(path: Path) -> str:
 
 
 def is_simulated() -> bool:
-    """Whether numba's simulator would run the kernels."""
+    """Returns whether numba's simulator would run the kernels."""
     return os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0")

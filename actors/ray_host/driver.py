@@ -62,7 +62,7 @@ class Driver(ABC):
 
     @abstractmethod
     async def lost(self) -> None:
-        """Returns if Ray itself has died."""
+        """Waits until Ray itself dies."""
 
     @abstractmethod
     def listen(self) -> socket.socket:
@@ -91,7 +91,7 @@ class Driver(ABC):
             with suppress(StartupError):
                 await within(CLOSE_TIMEOUT_S, asyncio.shield(leaving), "")
         finally:
-            await self._end_processes()  # this also frees a call that waits for a frozen one
+            await self._end_processes()  # this also frees a call that waits for a frozen process
             self._thread.shutdown(wait=False)
             Driver._in_use = False
         try:
@@ -100,7 +100,7 @@ class Driver(ABC):
             logger.warning("%s", error)
             threading.Timer(EXIT_DELAY_S, os._exit, [1]).start()
 
-    async def _end_processes(self) -> None:  # noqa: B027 - a cluster's are not ours
+    async def _end_processes(self) -> None:  # noqa: B027 - a joined cluster's processes are not ours
         """Ends Ray's own processes."""
 
 

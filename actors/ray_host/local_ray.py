@@ -85,7 +85,7 @@ class LocalRay(Driver):
         await self.in_thread(lambda: _connect(address))
 
     async def lost(self) -> None:
-        """Returns if one of Ray's own processes dies. Ray would take that for a slow network, and wait."""
+        """Waits until one of Ray's own processes dies. Ray would take that for a slow network, and wait."""
         assert self._head and self._head.stdout
         await self._head.stdout.read()
 
@@ -118,7 +118,14 @@ class LocalRay(Driver):
 
     async def _end_processes(self) -> None:
         if self._head:
-            await _end_head(self._head)
+            assert self._head.stdin
+            self._head.stdin.close()
+            try:
+                await asyncio.wait_for(self._head.wait(), HEAD_EXIT_TIMEOUT_S)
+            except TimeoutError:
+                with suppress(ProcessLookupError):
+                    os.killpg(self._head.pid, signal.SIGKILL)
+                await self._head.wait()
 
     def _open(self, path: Path, flags: int) -> int:
         self._descriptors.callback(os.close, descriptor := os.open(path, flags))
@@ -166,17 +173,13 @@ def _private_folder() -> Path:
 
 
 @cache
-def _token() -> str:
-    """Ray reads the token once in a process's life, so every Ray that the process starts gets the same."""
-    return secrets.token_hex(32)
-
-
 def _driver_variables() -> dict[str, str]:
+    """Ray reads the token once in a process's life, so every Ray that the process starts gets the same."""
     return {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # selects the loopback, on Linux too
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": _token(),
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the current folder
         "RAY_ENABLE_AUTO_CONNECT": "0",  # a call after closing must not start another Ray
         "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it would print a stack on SIGTERM
@@ -231,14 +234,3 @@ def _connect(address: str) -> None:
     # Ends the thread that prints Ray's own report of each dead actor.
     global_worker.threads_stopped.set()
     global_worker.gcs_error_subscriber.close()  # type: ignore[attr-defined]
-
-
-async def _end_head(head: asyncio.subprocess.Process) -> None:
-    assert head.stdin
-    head.stdin.close()
-    try:
-        await asyncio.wait_for(head.wait(), HEAD_EXIT_TIMEOUT_S)
-    except TimeoutError:
-        with suppress(ProcessLookupError):
-            os.killpg(head.pid, signal.SIGKILL)
-        await head.wait()

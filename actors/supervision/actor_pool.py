@@ -51,7 +51,7 @@ class ActorPool:
         return heartbeat
 
     def kill(self, *actors: "ActorHandle[Any]") -> Awaitable[object]:
-        """Nothing need wait for it: a replaced actor's commands are refused, however long its process lasts."""
+        """Kills the actors. Awaiting it is optional, since a replaced actor's commands are refused while it lingers."""
         return self.supervise(self.driver.ask(lambda: [ray.kill(actor) for actor in actors]))
 
     def supervise(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[None]:

@@ -35,7 +35,7 @@ class Frame(IntEnum):
 
 
 class DeviceEnd:
-    """The device's side. It never waits to write, as the limit on a request's lead caps the backlog."""
+    """The device's side. It never waits to write: the backlog is bounded, as a request stalls if its reader lags."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
@@ -50,7 +50,7 @@ class DeviceEnd:
         self._awaits_room = False
         self._send_at, self._requests = 0.0, 0
         self._unsent_tokens = 0  # no request has more tokens than this in the backlog
-        self.gathered_tokens = GATHERED_TOKENS  # the limit on that, so receipts come before a request's lead is spent
+        self.gathered_tokens = GATHERED_TOKENS  # caps `_unsent_tokens`, so receipts come before a request stalls
 
     def queue_outputs(self, outputs: list[EngineOutput]) -> None:
         self._backlog += self._packer.pack((Frame.OUTPUTS, outputs))

@@ -8,7 +8,7 @@ import pytest
 from tests.cli.conftest import API_KEY
 from warmslot.bench.command import bench
 from warmslot.bench.endpoint import BenchError, Endpoint, Stream
-from warmslot.bench.workloads import WORKLOADS, measure
+from warmslot.bench.workloads import WORKLOADS, timed_runs
 
 
 def test_every_workload_is_measured_on_a_real_server(server, capsys):
@@ -72,7 +72,7 @@ def test_a_server_that_skips_work_gets_no_figure(final, message):
         threading.Thread(target=shirker.serve_forever, args=(0.01,), daemon=True).start()
         try:
             with pytest.raises(BenchError, match=message):
-                measure(Endpoint(f"http://127.0.0.1:{shirker.server_port}"), WORKLOADS["prefill"], 1)
+                next(timed_runs(Endpoint(f"http://127.0.0.1:{shirker.server_port}"), WORKLOADS["prefill"], 1))
         finally:
             shirker.shutdown()
 

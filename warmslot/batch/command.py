@@ -47,9 +47,8 @@ def batch(source: Path, target: Path, settings: Settings) -> None:
         with source.open("rb") as file, closing(Results(target, lines := read_lines(file))) as results:
             _run(file, lines, results, settings)
     except OSError as error:
-        raise WarmslotError(
-            f"cannot use {error.filename or 'a file of the batch'}: {error.strerror or error}"
-        ) from error
+        name = error.filename or "a file of the batch"
+        raise WarmslotError(f"cannot use {name}: {error.strerror or error}") from error
     if not results.is_resumed:
         raise WarmslotError("stopped before any line was run")
     if left := len(lines) - len(results.done):

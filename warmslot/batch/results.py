@@ -122,18 +122,17 @@ class Results:
         """Appends the server's answer to a line. `body` is JSON without line breaks."""
         error = None if status == 200 else _error(line, "request_failed", msgspec.json.decode(body)["error"]["message"])
         response = _Response(status, f"req_v{FORMAT_VERSION}_{line.id}", msgspec.Raw(body))
-        self._write(line, response, error, self._made_by[line.kind])
+        self._write(line, response, error)
 
     def add_fault(self, line: Line) -> None:
-        self._write(line, None, _error(line, "invalid_line", line.fault), None)
+        self._write(line, None, _error(line, "invalid_line", line.fault))
 
     def close(self) -> None:
         with self._file:
             os.fsync(self._file.fileno())
 
-    def _write(
-        self, line: Line, response: _Response | None, error: dict[str, Any] | None, made_by: MadeBy | None
-    ) -> None:
+    def _write(self, line: Line, response: _Response | None, error: dict[str, Any] | None) -> None:
+        made_by = self._made_by[line.kind] if response else None
         result = _Result(f"batch_req_v{FORMAT_VERSION}_{line.id}", line.custom_id, response, error, made_by)
         self._file.write(msgspec.json.encode(result) + b"\n")
         self._file.flush()

@@ -6,11 +6,12 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from itertools import islice
 from statistics import median
 
 from warmslot.bench import agent
 from warmslot.bench.endpoint import Endpoint
-from warmslot.bench.workloads import REPLY_TOKENS, WORKLOADS, measure
+from warmslot.bench.workloads import REPLY_TOKENS, WORKLOADS, timed_runs
 
 AGENT = "agent"
 _JSON_VERSION = 1
@@ -60,7 +61,7 @@ def bench(arguments: Sequence[str]) -> None:
         workload = WORKLOADS[name]
         if slots and slots < workload.streams:
             print(f"note: the server has {slots} slots, so some of {workload.streams} streams wait", file=sys.stderr)
-        rates = measure(endpoint, workload, options.repeats, options.tokens)
+        rates = list(islice(timed_runs(endpoint, workload, options.tokens), options.repeats))
         results[name] = {"tokens_per_s": median(rates), "runs": rates}
         if not options.json:
             print(f"{workload.title:<36}{median(rates):>10.1f}{min(rates):>10.1f}{max(rates):>10.1f}", flush=True)

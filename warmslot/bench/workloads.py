@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count
 from typing import Any
 
 from warmslot.bench.endpoint import BenchError, Endpoint, Stream
@@ -65,10 +65,6 @@ class Requests:
             "cache_prompt": cached,
             "seed": seed,
         }
-
-
-def measure(endpoint: Endpoint, workload: Workload, repeats: int, reply_tokens: int = REPLY_TOKENS) -> list[float]:
-    return list(islice(timed_runs(endpoint, workload, reply_tokens), repeats))
 
 
 def timed_runs(endpoint: Endpoint, workload: Workload, reply_tokens: int) -> Iterator[float]:

@@ -29,11 +29,12 @@ def read_chunk(event: dict[str, Any]) -> Chunk:
     """Builds a chunk from one event of a streamed chat or text completion."""
     (choice,) = event["choices"]
     entries = choice["logprobs"]["content"] if choice["logprobs"] else ()
+    alternatives = (entry.get("top_logprobs") or entry.get("top_probs", ()) for entry in entries)
     return Chunk(
         text=choice.get("text") or choice.get("delta", {}).get("content") or "",
         tokens=tuple(choice.get("tokens", ())),
         logprobs=tuple(entry["logprob"] for entry in entries),
-        top_logprobs=tuple(_alternatives(entry) for entry in entries),
+        top_logprobs=tuple({top["id"]: top["logprob"] for top in tops} for tops in alternatives),
         index=choice["index"],
         finish_reason=choice["finish_reason"],
         usage=_usage(event["timings"]) if choice["finish_reason"] else None,
@@ -42,11 +43,5 @@ def read_chunk(event: dict[str, Any]) -> Chunk:
 
 
 def _usage(timings: dict[str, Any]) -> Usage:
-    cached = timings["cache_n"]
-    return Usage(
-        prompt_tokens=cached + timings["prompt_n"], cached_tokens=cached, completion_tokens=timings["predicted_n"]
-    )
-
-
-def _alternatives(entry: dict[str, Any]) -> dict[int, float]:
-    return {top["id"]: top["logprob"] for top in entry.get("top_logprobs") or entry.get("top_probs", ())}
+    cached, computed = timings["cache_n"], timings["prompt_n"]
+    return Usage(prompt_tokens=cached + computed, cached_tokens=cached, completion_tokens=timings["predicted_n"])

@@ -1,7 +1,7 @@
 """The flags that Warmslot acts on. `--help` and docs/reference/flags.md list them in this order."""
 
 from warmslot.flags import values
-from warmslot.flags.kinds import option
+from warmslot.flags.kinds import Option, option
 from warmslot.flags.sampling import SAMPLING, declared
 from warmslot.flags.values import choice, integer, number
 
@@ -11,7 +11,9 @@ MAX_SLOTS = 256
 HISTORY_KEY = "history_variables"
 """This is the only key that names no field. Its value is merged into the chat template's variables."""
 
-_MODEL = (
+SECTIONS: dict[str, tuple[Option, ...]] = {}
+
+SECTIONS["Model"] = (
     option("-m --model PATH $", "model", f"GGUF file, folder or hub name (default: {DEFAULT_MODEL})"),
     option("-hf -hfr --hf-repo REPO[:QUANT] $", "hf_repo", "Hugging Face repository to serve"),
     option("-hff --hf-file FILE $", "hf_file", "GGUF file in that repository"),
@@ -30,7 +32,7 @@ _MODEL = (
     ),
 )
 
-_CHAT = (
+SECTIONS["Chat"] = (
     option(
         "--jinja !--no-jinja $", "jinja", "run the chat template; if off, use the closest built-in one and refuse tools"
     ),
@@ -70,7 +72,7 @@ _CHAT = (
     ),
 )
 
-_IMAGES = (
+SECTIONS["Images"] = (
     option("-mm --mmproj FILE $", "mmproj", "GGUF file with the model's vision encoder", values.path),
     option(
         "--mmproj-auto !--no-mmproj !--no-mmproj-auto $", "uses_vision", "use the encoder that comes with the model"
@@ -85,7 +87,7 @@ _IMAGES = (
     option("--media-allow-private-urls $", "fetches_private_urls", "fetch URLs of private hosts too"),
 )
 
-_OUTPUT = (
+SECTIONS["Constraints and embeddings"] = (
     option("--grammar GBNF", "grammar", "grammar for the requests that bring no constraint", str),
     option("--grammar-file FILE", "grammar", "that grammar, from a file", values.text_file),
     option("-j --json-schema JSON", "json_schema", "JSON schema for those requests", values.json_object),
@@ -103,7 +105,7 @@ _OUTPUT = (
     option("--embd-normalize N", "embedding_norm", "p of an embedding's norm; -1 is none", integer(-1)),
 )
 
-_SERVER = (
+SECTIONS["Server"] = (
     option("--host LIST $", "hosts", "addresses or .sock paths to listen on (default: {})", values.hosts),
     option("--port PORT $", "port", "port to listen on; 0 takes a free one", integer(0, 65535)),
     option("--api-key KEYS $LLAMA_API_KEY $", "api_keys", "required keys, comma-separated", values.keys, repeats=True),
@@ -134,7 +136,7 @@ _SERVER = (
     option("--stop-on-eof", "stop_on_eof", "stop when standard input ends, as it does when a parent dies"),
 )
 
-_DEVICE = (
+SECTIONS["Device"] = (
     option(
         "-dev --device NAME $", "device", "auto, cpu (or none), cuda, or as CUDA0,CUDA1 (default: {})", values.device
     ),
@@ -156,7 +158,7 @@ _DEVICE = (
     option("--fast-prefill $", "fast_prefill", "read prompts with torch's kernels on a GPU; not exact"),
 )
 
-_CLUSTER = (
+SECTIONS["Cluster"] = (
     option("--ray-address HOST:PORT $", "ray_address", "serve on this Ray cluster, or auto", values.ray_address),
     option("--replicas N $", "replicas", "copies of the model, or auto for one a GPU", values.replicas),
     option("--token-port PORT $", "token_port", "port that devices call (default: any)", integer(0, 65535)),
@@ -176,7 +178,7 @@ _CLUSTER = (
     ),
 )
 
-_SLOTS = (
+SECTIONS["Slots and speed"] = (
     option(
         "-np --parallel N $N_PARALLEL", "slots", "slots (default: -1, which is {}, unified)", integer(-1, MAX_SLOTS)
     ),
@@ -207,7 +209,7 @@ _SLOTS = (
     ),
 )
 
-_CACHE = (
+SECTIONS["Cache"] = (
     declared("cache_prompt"),
     option(
         "-cram --cache-ram MIB $",
@@ -246,7 +248,7 @@ _CACHE = (
 
 _draft_kv_type = choice("f16", "bf16", "q8_0", "q4_0")
 
-_KV_FORMAT = (
+SECTIONS["KV types"] = (
     option("-ctk --cache-type-k TYPE $", "kv_format.keys", "f16, bf16, q8_0, q4_0 or kvarn2 to kvarn8 (default: {})"),
     option("-ctv --cache-type-v TYPE $", "kv_format.values", "type of the values, as in -ctk"),
     option(
@@ -258,7 +260,7 @@ _KV_FORMAT = (
     option("--kv-tail-type TYPE $", "kv_format.tail_type", "f16 or bf16 (default: bf16, f16 with KVarN)"),
 )
 
-_DRAFT = (
+SECTIONS["Speculation"] = (
     option(
         "--spec-type LIST $",
         "draft.drafters",
@@ -307,7 +309,7 @@ _DRAFT = (
 )
 
 # These flags have the names that ds4 gives them.
-_DISK = (
+SECTIONS["Disk cache"] = (
     option("--kv-disk-dir FOLDER $", "disk.folder", "keep pages on disk too, in this folder", values.future_folder),
     option("--kv-disk-space-mb MIB $", "disk.space_mb", "disk budget (default: from the free space)", integer(1)),
     option("--kv-cache-min-tokens N $", "disk.min_tokens", "save no shorter sequence"),
@@ -331,19 +333,6 @@ _DISK = (
     option("--kv-cache-images $", "disk.saves_images", "save past a conversation's first image too"),
 )
 
-SECTIONS = {
-    "Model": _MODEL,
-    "Chat": _CHAT,
-    "Images": _IMAGES,
-    "Constraints and embeddings": _OUTPUT,
-    "Server": _SERVER,
-    "Device": _DEVICE,
-    "Cluster": _CLUSTER,
-    "Slots and speed": _SLOTS,
-    "Cache": _CACHE,
-    "KV types": _KV_FORMAT,
-    "Speculation": _DRAFT,
-    "Disk cache": _DISK,
-    "Sampling": SAMPLING,
-}
+SECTIONS["Sampling"] = SAMPLING
+
 OPTIONS = tuple(each for section in SECTIONS.values() for each in section)

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,9 @@ def history_variables(text: str) -> dict[str, bool]:
     return {"preserve_thinking": keeps} | dict.fromkeys(dropping, not keeps)
 
 
-def _numeric(kind: Callable[[str], float], name: str, low: float | None, high: float) -> Callable[[str], float]:
+def number(low: float | None = None, high: float = _INT_MAX, kind: type[float] = float) -> Callable[[str], float]:
+    name = "an integer" if kind is int else "a number"
+
     def parse(text: str) -> float:
         try:
             value = kind(text)
@@ -48,12 +51,7 @@ def _numeric(kind: Callable[[str], float], name: str, low: float | None, high: f
     return parse
 
 
-def integer(low: int | None = None, high: int = _INT_MAX) -> Callable[[str], float]:
-    return _numeric(int, "an integer", low, high)
-
-
-def number(low: float | None = None, high: float = _INT_MAX) -> Callable[[str], float]:
-    return _numeric(float, "a number", low, high)
+integer = partial(number, kind=int)
 
 
 def choice(*choices: str) -> Callable[[str], str]:
@@ -161,18 +159,14 @@ def comma_list(text: str) -> tuple[str, ...]:
 
 
 def hosts(text: str) -> tuple[str, ...]:
-    names = [os.path.expanduser(re.sub(r"\A\[(.*)\]\Z", r"\1", name)) for name in comma_list(text)]  # noqa: PTH111
-    return tuple(dict.fromkeys(map(_not_url, names)))
+    names = [os.path.expanduser(re.sub(r"\A\[(.*)\]\Z", r"\1", name)) for name in host_names(text)]  # noqa: PTH111
+    return tuple(dict.fromkeys(names))
 
 
 def host_names(text: str) -> tuple[str, ...]:
-    return tuple(map(_not_url, comma_list(text)))
-
-
-def _not_url(host: str) -> str:
-    if "://" in host:
-        raise ValueError(f"expected a host, not the URL {host!r}")
-    return host
+    if urls := [name for name in comma_list(text) if "://" in name]:
+        raise ValueError(f"expected a host, not the URL {urls[0]!r}")
+    return comma_list(text)
 
 
 def json_object(text: str) -> dict[str, Any]:
