@@ -14,7 +14,6 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 import ray
-from ray.actor import ActorHandle
 
 from warmslot.actors.ray_host.timers import slow_ray_timers
 from warmslot.actors.supervision.liveness import Watched
@@ -124,12 +123,6 @@ class DeviceActor(Watched):
     @on_threads("steps")
     def run(self) -> None:
         self._loop.run()
-
-    def report_to(self, scheduler: "ActorHandle[Any]", replica: int) -> None:
-        self.tell(Command(DeviceCommands.report_to, lambda changes: scheduler.update_index.remote(changes, replica)))
-
-    def add_slot(self, slot_id: int, slot: "ActorHandle[Any]") -> None:
-        self.tell(Command(DeviceCommands.add_slot, slot_id, lambda save: slot.save.remote(save)))
 
     def tell(self, command: Command[Any], sender: Sender | None = None) -> None:
         self._loop.tell(command, sender)

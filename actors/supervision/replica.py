@@ -271,7 +271,8 @@ class Replica:
 
     def _open_slot(self, slot_id: int) -> None:
         slot = self.open_slots[self._first_slot + slot_id] = self.slots[slot_id]
-        remote_call(self.device, DeviceActor.add_slot, slot_id, slot)
+        command = Command(DeviceCommands.add_slot, slot_id, lambda save: remote_call(slot, SlotActor.save, save))
+        remote_call(self.device, DeviceActor.tell, command)
         self._owner.add_slot(self._first_slot + slot_id, slot)
 
     def _new_slot(self, slot_id: int, incarnation: int) -> ActorHandle[SlotActor]:

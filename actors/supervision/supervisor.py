@@ -25,6 +25,7 @@ from warmslot.actors.supervision.resources import ReplicaResources, Resources, c
 from warmslot.actors.supervision.retries import DeviceChannel
 from warmslot.actors.transport.remote import remote_call
 from warmslot.actors.transport.token_server import TokenSocketServer
+from warmslot.cache.messages import IndexChanges
 from warmslot.engine.commands import Command, DeviceCommands
 from warmslot.engine.messages import DeviceNews
 from warmslot.errors import GenerationError, NotEnoughMemoryError, StartupError, UnavailableError
@@ -291,7 +292,12 @@ class Supervisor:
         rate, info = self._cluster.move_rate_mb * 1e6, replica.cache_info
         link = Link(info.token_bytes / rate, info.state_bytes / rate) if rate else None
         remote_call(self.scheduler, SchedulerActor.add_device, replica.number, replica.device, link)
-        remote_call(replica.device, DeviceActor.report_to, self.scheduler, replica.number)
+        scheduler, number = self.scheduler, replica.number  # the function below is pickled, so it must not hold `self`
+
+        def push_index(changes: IndexChanges) -> None:
+            remote_call(scheduler, SchedulerActor.update_index, changes, number)
+
+        remote_call(replica.device, DeviceActor.tell, Command(DeviceCommands.report_to, push_index))
 
     async def _use_new_nodes(self) -> None:
         while True:
