@@ -40,6 +40,7 @@ def resumed(path, lines):
     return results
 
 
+@pytest.mark.slow
 def test_a_killed_batch_goes_on_with_no_result_lost_or_doubled(model, server, tmp_path):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     bodies = {f"é{n}": {"prompt": f"{n % 3} " * 100 + str(n), "seed": n, "top_k": 7} for n in range(60)}

@@ -31,6 +31,7 @@ def differing_kinds(old, new):
     return {kind for kind in old if old[kind].differences(new[kind])}
 
 
+@pytest.mark.slow
 def test_more_context_finishes_a_batch_and_another_model_is_refused(model, tmp_path):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     messages, endless = [{"role": "user", "content": "Hi"}], {"ignore_eos": True, "seed": 1, "max_tokens": 300}

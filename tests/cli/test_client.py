@@ -260,6 +260,7 @@ def is_alive(process):
         return False
 
 
+@pytest.mark.slow
 def test_a_started_server_dies_with_its_parent(model):
     command = [sys.executable, "-c", PARENT, model]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as parent:

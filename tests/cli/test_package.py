@@ -1,4 +1,4 @@
-"""What is shipped, and what may import what."""
+"""What is shipped, and what importing it loads."""
 
 import shutil
 import subprocess
@@ -39,6 +39,7 @@ def pip(*arguments):
     subprocess.run([sys.executable, "-m", "pip", "-q", *arguments, "--no-deps", "--no-index"], check=True)
 
 
+@pytest.mark.slow
 def test_a_wheel_serves_outside_the_checkout(model, tmp_path, monkeypatch):
     source, target = tmp_path / "source", tmp_path / "target"
     for folder in ("warmslot", "actors", "api", "kernels"):  # a copy, since building writes beside the source

@@ -19,6 +19,8 @@ from tests.tiny_models import write_tiny_model
 from warmslot.actors.ray_host.job import JOB_VARIABLE
 from warmslot.flags.parsing import parse_flags
 
+pytestmark = pytest.mark.slow
+
 LONG = {"prompt": [5, 6, 7], "n_predict": 2000, "ignore_eos": True, "seed": 1, "return_tokens": True}
 SLOWLY_READ = LONG | {"stream": True, "n_probs": 100}  # far more than the sockets hold, so it waits for its reader
 SMALL = "-np", 1, "-c", 4096, "-t", 1, "--cache-ram", 0

@@ -13,7 +13,7 @@ from tests.tiny_models import write_tiny_model
 from warmslot.errors import GenerationError, UnavailableError
 from warmslot.requests import SOURCES, Grammar, ReasoningBudget, SamplingParams
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")

@@ -19,6 +19,8 @@ from warmslot.actors.supervision.hosting import may_download
 from warmslot.flags.options import OPTIONS
 from warmslot.settings import DraftSettings, Settings
 
+pytestmark = pytest.mark.slow
+
 KEY, TOKEN, NODES_KEY = (secrets.token_hex(16) for _ in range(3))
 SMALL = "-np", 1, "-c", 256, "-t", 1, "--cache-ram", 0, "--device", "cpu"
 CACHE_HOME = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")  # so no kernel is compiled again

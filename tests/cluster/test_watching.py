@@ -12,6 +12,8 @@ from tests.http.wire import fresh_salt, post, response, wait_for_idle
 from tests.server import Server, wait_until
 from tests.tiny_models import write_tiny_model
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):

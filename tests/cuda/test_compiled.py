@@ -6,7 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from warmslot.kernels.cuda.runtime.compile_check import shipped_kernels
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 

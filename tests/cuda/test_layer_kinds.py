@@ -23,6 +23,8 @@ from warmslot.kernels.reference.comparisons.backend import floats, random_weight
 from warmslot.kernels.reference.comparisons.operations import F16_TOLERANCE, Heads, attention_ops
 from warmslot.kernels.sampler_io import SamplerInput
 
+pytestmark = pytest.mark.slow
+
 HIDDEN_SIZE, WINDOW, TEXT = 32, 2, [7, 30, 2, 11]
 
 

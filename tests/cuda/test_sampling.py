@@ -26,6 +26,8 @@ from warmslot.kernels.cuda.sampling.sampler import Sampler
 from warmslot.kernels.sampler_io import NO_EDITS, Edits, SamplerInput, SamplerParams, Step
 from warmslot.requests import MAX_TOP_LOGPROBS, SAMPLERS
 
+pytestmark = pytest.mark.slow
+
 REPEATS = 1 if SIMULATED else 10
 LARGE = 151936
 

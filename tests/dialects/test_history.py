@@ -9,6 +9,8 @@ from tests.families import EDIT_CALL, FAMILIES, READ, READ_CALL
 from tests.scripted import ScriptedServer
 from tests.server import wait_until
 
+pytestmark = pytest.mark.slow
+
 AGENTS = {"chat": ChatAgent, "responses": ResponsesAgent, "chained": ChainingAgent, "messages": MessagesAgent}
 TOOLS = [{"type": "function", "function": READ}]
 

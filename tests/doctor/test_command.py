@@ -11,6 +11,7 @@ from warmslot.errors import WarmslotError
 from warmslot.kernels.reference import comparisons
 
 
+@pytest.mark.slow
 def test_it_checks_a_whole_server(python):
     status, output = python("warmslot", "doctor", "--serve", "--device", "cpu")
     assert status == 0, output

@@ -17,6 +17,8 @@ from tests.logits import logits_of
 from warmslot.kernels.paging import pages_for
 from warmslot.models.architecture import kv_shape
 
+pytestmark = pytest.mark.slow
+
 
 def with_requirements(packages):
     found, waiting = set(), list(map(Requirement, packages))

@@ -24,6 +24,8 @@ from warmslot.loading.model import open_model
 from warmslot.requests import EngineRequest, SamplingParams
 from warmslot.settings import Settings
 
+pytestmark = pytest.mark.slow
+
 PROMPT, OTHER_PROMPT = [5, 80, 31, 200, 7], [9, 10]
 CHECKING = "comparing the kernels with their references"
 

@@ -21,6 +21,8 @@ from warmslot.loading.model import open_model
 from warmslot.loading.offload import Offload, split_layers
 from warmslot.settings import DraftSettings, PipelineStage, Settings
 
+pytestmark = pytest.mark.slow
+
 
 def split(folder, shares, **fields):
     fields = {"slots": 3, "batch_tokens": 48, "context_tokens": 768, "cache_ram_mb": 16, "threads": 1} | fields

@@ -15,6 +15,8 @@ from tests.server import Server
 from tests.tiny_models import write_tiny_model
 from warmslot.cache.checkpoints.keys import TRAIL_STEP_TOKENS as FEW
 
+pytestmark = pytest.mark.slow
+
 CHAT = "/v1/chat/completions"
 DISK_MIN_TOKENS = 400
 REPLY = {"n_predict": 45, "ignore_eos": True, "seed": 3, "return_tokens": True}

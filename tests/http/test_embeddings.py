@@ -107,6 +107,7 @@ def test_a_chat_model_gives_no_embeddings_unless_the_flags_ask(pinged):
         client.embeddings.create(model="all-MiniLM-L6-v2", input="a")
 
 
+@pytest.mark.slow
 def test_a_model_that_was_made_for_embeddings_needs_no_flag(tiny_model, tmp_path):
     folder, tokens = shutil.copytree(tiny_model, tmp_path / "model"), list(range(10, 50))
     (folder / "1_Pooling").mkdir()
@@ -116,6 +117,7 @@ def test_a_model_that_was_made_for_embeddings_needs_no_flag(tiny_model, tmp_path
     assert np.allclose(answer["embedding"], hidden_states(tiny_model, tokens)[-1], atol=0.02)
 
 
+@pytest.mark.slow
 def test_the_flags_for_pooling_and_a_grammar(tiny_model):
     tokens = list(range(10, 50))
     with Server("-m", tiny_model, "-np", 1, "-b", 16, "--pooling", "none", "--grammar", 'root ::= "ok"') as server:

@@ -128,6 +128,7 @@ def is_dropped(connection):
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="it sets another process's limit")
+@pytest.mark.slow
 def test_idle_connections_give_way_when_files_run_out(tiny_model):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with Server("-m", tiny_model, "-np", 2, "-t", 1, "--context-shift") as server, ExitStack() as stack:

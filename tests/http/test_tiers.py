@@ -1,5 +1,7 @@
 """With a pool that is too small: the RAM tier, preemption, and the disk."""
 
+import pytest
+
 from tests.http.wire import (
     CRAMPED_DISK_MIN_TOKENS,
     CRAMPED_KEYS,
@@ -11,6 +13,8 @@ from tests.http.wire import (
 )
 from warmslot.bench.session import together
 from warmslot.cache.prefix import common_prefix_length
+
+pytestmark = pytest.mark.slow
 
 CHAT = "/v1/chat/completions"
 TOPICS = ["bees", "volcanoes", "sailing", "chess", "bread", "comets"]

@@ -9,6 +9,8 @@ import pytest
 
 from warmslot.kernels.cpu.isa.features import FEATURES, IS_X86, IS_ZEN, ISA, choose_isa
 
+pytestmark = pytest.mark.slow
+
 AVX2 = {"avx", "avx2", "fma", "f16c"}
 AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 TARGETS = {

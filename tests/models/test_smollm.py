@@ -11,6 +11,8 @@ from tests.models.reference import TOLERANCES, error_of, reference_logits
 from tests.models.support import SMOLLM, load
 from tests.tiny_models import write_gguf
 
+pytestmark = pytest.mark.slow
+
 PROSE = (Path(__file__).parent / "prose.txt").read_text()
 
 

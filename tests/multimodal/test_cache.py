@@ -6,6 +6,8 @@ from tests.multimodal.support import noise, url_of
 from tests.multimodal.test_http import chat, drawn, message
 from tests.server import Server
 
+pytestmark = pytest.mark.slow
+
 A, B = noise(32, 32), noise(32, 32, 1)
 BEFORE, AFTER = "once upon a time " * 8, "the little story " * 8
 CONTEXT_TOKENS = 256

@@ -8,6 +8,8 @@ from PIL import Image, ImageDraw
 from tests.multimodal.support import CAT, base64_of, url_of
 from tests.server import Server, wait_until
 
+pytestmark = pytest.mark.slow
+
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "What is the colour and the shape of the object?"
 

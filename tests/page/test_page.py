@@ -3,11 +3,14 @@
 import re
 from pathlib import Path
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.http.wire import wait_for_idle
 from tests.page.browsing import REPLY
 from tests.server import wait_until
+
+pytestmark = pytest.mark.slow
 
 PHOTO = Path(__file__).parents[1] / "multimodal/cat.jpg"
 

@@ -14,7 +14,7 @@ from warmslot.actors.supervision import actor_pool
 from warmslot.errors import GenerationError, UnavailableError
 from warmslot.scheduler.messages import Release
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")

@@ -245,6 +245,7 @@ async def test_cancellations_at_any_moment_cost_the_others_nothing(rig):
     await asyncio.gather(*map(impatient, range(4)), *map(patient, requests))
 
 
+@pytest.mark.slow
 async def test_nothing_grows_over_many_requests(rig):
     async def measure_after(requests):
         for first in range(0, requests, 10):

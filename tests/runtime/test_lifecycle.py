@@ -26,6 +26,8 @@ from warmslot.errors import GenerationError, StartupError
 from warmslot.kernels.errors import DeviceLostError
 from warmslot.settings import DiskSettings
 
+pytestmark = pytest.mark.slow
+
 
 def family(process=None):
     return set((process or psutil.Process()).children(recursive=True))

@@ -37,6 +37,7 @@ MUST_HAPPEN = [
 ]
 
 
+@pytest.mark.slow
 def test_no_invariant_breaks_in_120_000_events():
     seen, seeds = Counter(), itertools.count()
     while seen["events"] < 120_000:

@@ -22,6 +22,8 @@ from warmslot.loading.model import open_model
 from warmslot.models.architecture import kv_shape
 from warmslot.speculative.building import with_drafter
 
+pytestmark = pytest.mark.slow
+
 UNDRAFTED = {"speculative.n_max": 0}
 SYSTEM = {"role": "system", "content": "0123456789" * (SYSTEM_TOKENS // 10)}  # the tiny vocabulary has a token for each
 
