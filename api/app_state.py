@@ -53,13 +53,7 @@ class AppState:
             SamplingParams(**model.sampling_defaults), check_sampling(settings.defaults.sampling)
         )
         self.constraints = Constraints(settings.defaults, model.tokenizer)
-        self.renderer = ChatRenderer(
-            model.template,
-            model.tokenizer.escaper,
-            settings.template.chat_template_kwargs,
-            jinja=settings.template.jinja,
-            parses_chat=settings.chat.parses_chat,
-        )
+        self.renderer = ChatRenderer(model.template, model.tokenizer.escaper, settings)
         self.replies = ReplyStore(model.template.source, settings.disk.folder) if settings.chat.replay_replies else None
         self.responses = TenantCache(STORED_RESPONSES_BYTES)
         self.trace = TraceFile(settings.status.trace_path)

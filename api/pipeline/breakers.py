@@ -1,7 +1,7 @@
 """Finds the token sequences that spell the DRY sampler's `dry_sequence_breakers`."""
 
 from collections.abc import Iterable
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 from warmslot.text.tokenizer import Tokenizer
 
@@ -17,17 +17,13 @@ class BreakerIndex:
         """Scans the vocabulary for each breaker that was not seen lately, so call this off the event loop."""
         return tuple(sorted({tokens for breaker in breakers if breaker for tokens in self._cached_spellings(breaker)}))
 
-    @cached_property
-    def _pieces(self) -> list[bytes]:
-        return [self._tokenizer.piece(token) for token in range(self._tokenizer.size)]
-
     def _spellings(self, breaker: str) -> list[tuple[int, ...]]:
         """Returns each token that contains the breaker, and each that ends with its start, followed by the rest."""
         whole = breaker.encode()
         tails = {breaker[:cut].encode(): self._tail(breaker[cut:]) for cut in range(1, len(breaker))}
         starts = tuple(tails)
         spellings: list[tuple[int, ...]] = []
-        for token, piece in enumerate(self._pieces):
+        for token, piece in enumerate(self._tokenizer.pieces):
             if whole in piece:
                 spellings.append((token,))
             elif piece.endswith(starts):

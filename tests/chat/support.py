@@ -4,6 +4,7 @@ from tests.families import CONTROL_TOKENS, EDIT, READ
 from warmslot.chat.parser import ReplyParser
 from warmslot.chat.renderer import ChatRenderer
 from warmslot.chat.turns import Call, Conversation, Tool, Turn, decode_arguments
+from warmslot.settings import Settings
 from warmslot.text.escaping import Escaper
 from warmslot.text.template import ChatTemplate
 
@@ -14,7 +15,7 @@ CONTROL_IDS = {text: 256 + index for index, text in enumerate(CONTROL_TOKENS)}  
 
 @cache
 def renderer(source):
-    return ChatRenderer(ChatTemplate(source, bos_token="<s>", eos_token="</s>"), Escaper(CONTROL_IDS), {})
+    return ChatRenderer(ChatTemplate(source, bos_token="<s>", eos_token="</s>"), Escaper(CONTROL_IDS), Settings())
 
 
 def render(family, turns, **options):

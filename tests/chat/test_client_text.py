@@ -14,6 +14,7 @@ from tests.families import CONTROL_TOKENS, FAMILIES, READ_CALL, TEXT_TOKENS, rea
 from warmslot.chat.renderer import ChatRenderer
 from warmslot.chat.turns import Call, Conversation, Tool, Turn
 from warmslot.errors import InvalidRequestError
+from warmslot.settings import Settings
 from warmslot.text.escaping import MARK, Escaper, unescaped
 from warmslot.text.template import ChatTemplate
 from warmslot.text.tokenizer import SpecialTokens, Tokenizer, VocabType
@@ -35,7 +36,7 @@ def tokenizer():
 @cache
 def renderer(source, knows_control=True):
     control_tokens = tokenizer().control_tokens if knows_control else {}
-    return ChatRenderer(ChatTemplate(source, bos_token="<s>", eos_token="</s>"), Escaper(control_tokens), {})
+    return ChatRenderer(ChatTemplate(source, bos_token="<s>", eos_token="</s>"), Escaper(control_tokens), Settings())
 
 
 def encoded(source, conversation):
@@ -158,7 +159,8 @@ def test_a_frozen_turn_is_escaped_once(family):
 
 def test_the_servers_own_variables_are_part_of_the_template():
     own = {"opening": "<s>"}
-    maker = ChatRenderer(ChatTemplate("{{ opening }}{{ messages[0].content }}"), tokenizer().escaper, own)
+    template = ChatTemplate("{{ opening }}{{ messages[0].content }}")
+    maker = ChatRenderer(template, tokenizer().escaper, Settings.of(chat_template_kwargs=own))
     prompts = (maker.render(Conversation([QUESTION], variables=given)).prompt for given in (own, {"opening": "<s>!"}))
     assert [control(tokenizer().encode_escaped(prompt)) for prompt in prompts] == [["<s>"], []]
 

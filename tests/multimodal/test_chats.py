@@ -21,7 +21,8 @@ SMOL = (TEMPLATES / "smolvlm.jinja").read_text()
 
 
 def pieces(template, *turns, **fields):
-    return template.split(ChatRenderer(template, Escaper({}), {}).render(Conversation(list(turns), **fields)).prompt)
+    renderer = ChatRenderer(template, Escaper({}), Settings())
+    return template.split(renderer.render(Conversation(list(turns), **fields)).prompt)
 
 
 @pytest.mark.parametrize("marker", ["", "<image>"])

@@ -16,6 +16,7 @@ from warmslot.chat.turns import Conversation, Turn
 from warmslot.chat.verbatim import call_span, insert_replies, placeholder
 from warmslot.errors import InvalidRequestError
 from warmslot.requests import Grammar, ReasoningBudget
+from warmslot.settings import Settings
 from warmslot.text.escaping import Escaper, unescaped
 from warmslot.text.template import ChatTemplate
 
@@ -31,25 +32,18 @@ class RenderedPrompt(NamedTuple):
 class ChatRenderer:
     """Renders conversations with one chat template, after it has escaped and normalised their turns."""
 
-    def __init__(
-        self,
-        template: ChatTemplate,
-        escaper: Escaper,
-        variables: dict[str, Any],
-        *,
-        jinja: bool = True,
-        parses_chat: bool = True,
-    ) -> None:
-        """Probes the template with the server's `variables`. `jinja` and `parses_chat` are the server's settings."""
+    def __init__(self, template: ChatTemplate, escaper: Escaper, settings: Settings) -> None:
+        """Probes the template with the variables of --chat-template-kwargs."""
+        variables = settings.template.chat_template_kwargs
         self.caps = detect_caps(template, variables)
         self.tool_parser = self.caps.tool_parser
-        self.parses_replies = jinja and parses_chat
+        self.parses_replies = settings.template.jinja and settings.chat.parses_chat
         self.escaper = escaper
         self._client_text = ClientTextEscaper(self.escaper, self.tool_parser, variables, self._knows_role)
         self._variables = variables
         self._quoted_words = set(re.findall(r"""(?<=['"])[\w-]+(?=['"])""", template.source))
         self._known_roles = dict.fromkeys(_ROLES, True)
-        self._jinja = jinja
+        self._jinja = settings.template.jinja
         self._template = template
 
     def markup_tokens(self, conversation: Conversation) -> dict[str, int]:
