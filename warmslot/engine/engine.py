@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from warmslot.cache.checkpoints.store import Checkpoints, CheckpointSettings
 from warmslot.cache.disk.saves import Saves
 from warmslot.cache.hashes import HashedTokens, Identity, unpack
+from warmslot.cache.paged.outline import outline
 from warmslot.cache.paged.region import Region
 from warmslot.cache.paged.tiers import PageCache
 from warmslot.cache.prefix import common_prefix_length
@@ -24,10 +25,11 @@ from warmslot.engine.sampling.sampler import RequestSampler
 from warmslot.engine.sequence import ActiveSequence, PreparedRequest
 from warmslot.engine.speculation.speculator import Speculator
 from warmslot.engine.start import SequenceStart
-from warmslot.engine.stats import EngineStats, take_stats
+from warmslot.engine.stats import EngineStats
 from warmslot.engine.step_budget import StepBudget
 from warmslot.errors import WarmslotError
 from warmslot.kernels.interface import EngineLimits, ModelRunner
+from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.requests import EngineOutput, EngineRequest
 from warmslot.settings import DiskSettings, DraftSettings
 
@@ -214,7 +216,18 @@ class Engine:
         return {page for seq in older for page in seq.region.pages}
 
     def stats(self, namespace: bytes | None) -> EngineStats:
-        return take_stats(self.cache, self.checkpoints, self._overlap, namespace)
+        """With a namespace, the stats also outline that tenant's cached prefixes."""
+        cache, pool, page_bytes = self.cache, self.pool, self.cache.token_bytes * PAGE_TOKENS
+        free, cached = pool.free_count + pool.held_count, cache.device_pages - cache.held_pages
+        held = pool.size - free - cached
+        tiers: dict[str, tuple[int, int | None]] = {"device": ((cached + held) * page_bytes, pool.size * page_bytes)}
+        if cache.ram_limit_bytes != 0:
+            tiers["ram"] = cache.ram_bytes, cache.ram_limit_bytes
+        if self.checkpoints:
+            tiers["checkpoints"] = self.checkpoints.ram_bytes, self.checkpoints.settings.ram_bytes
+        prefixes = None if namespace is None else outline(cache.tree, namespace)
+        steps, stepped_sequences = self._overlap.submitted_steps, self._overlap.stepped_sequences
+        return EngineStats(steps, stepped_sequences, free, cached, held, tiers, prefixes)
 
     def drain(self) -> None:
         """Halts every request, and makes all that is unsaved due."""
