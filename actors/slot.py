@@ -1,7 +1,6 @@
 """The actor that owns one KV region. There is one process for each, so its imports stay light."""
 
 import logging
-from typing import NamedTuple
 
 import ray
 from ray.actor import ActorHandle
@@ -24,24 +23,20 @@ FILE_TIMEOUT_FACTOR = 10
 """Slot actions wait this many times --device-timeout for the disk, as flushing a large file can take minutes."""
 
 
-class SlotSettings(NamedTuple):
-    disk: DiskSettings
-    disk_timeout_s: int  # 0: none
-    verbose: bool
-
-
 class SlotActor(Watched):
     """A slot's methods never wait, so one request can end and the next begin between the same two steps."""
 
-    def __init__(self, sender: Sender, device: "ActorHandle[DeviceActor]", settings: SlotSettings) -> None:
-        """`sender.slot_id` counts within the slot's replica."""
+    def __init__(
+        self, sender: Sender, device: "ActorHandle[DeviceActor]", disk: DiskSettings, disk_timeout_s: int, verbose: bool
+    ) -> None:
+        """`sender.slot_id` counts within the slot's replica. A `disk_timeout_s` of 0 means no timeout."""
         slow_ray_timers()
-        self._link, self._disk = DeviceLink(device, sender), settings.disk
+        self._link, self._disk = DeviceLink(device, sender), disk
         self._scheduler_epoch = 0
         self._workers: list[TransferThread] = []
-        self._disk_timeout_s, self._is_stalled = settings.disk_timeout_s, False
+        self._disk_timeout_s, self._is_stalled = disk_timeout_s, False
         logger = logging.getLogger("warmslot")
-        logger.setLevel(logging.DEBUG if settings.verbose else logging.INFO)
+        logger.setLevel(logging.DEBUG if verbose else logging.INFO)
         logger.addHandler(_ToDevice(device))
 
     def open(self, cache_info: KvCacheInfo) -> None:

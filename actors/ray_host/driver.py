@@ -46,6 +46,19 @@ async def within(timeout_s: int, work: Awaitable[T], cause: str) -> T:
         await asyncio.wait([task])
 
 
+async def unless_lost(call: Awaitable[T], loss: asyncio.Future[str], error: type[Exception]) -> T:
+    """Awaits the call. If `loss` gets a cause first, it cancels the call and raises `error` with that cause."""
+    task = asyncio.ensure_future(call)
+    either: list[asyncio.Future[Any]] = [task, loss]
+    try:
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
+            raise error(loss.result())
+        return task.result()
+    finally:
+        task.cancel()
+
+
 class Driver(ABC):
     """A connection to a private Ray or to the user's cluster. A process can have only one at a time."""
 

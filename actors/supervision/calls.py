@@ -47,12 +47,3 @@ async def answer(call: Awaitable[T], failure: type[WarmslotError], cause_of_deat
             missing = words.rpartition("ModuleNotFoundError: ")[2].partition("\n")[0]
             raise failure(f"an actor cannot import its code ({missing})") from error
         raise failure(cause_of_death) from error
-
-
-async def survives(call: Awaitable[object]) -> bool:
-    """Awaits an actor's call, and returns False if the actor has died."""
-    try:
-        await call
-    except DEATHS:
-        return False
-    return True

@@ -1,23 +1,17 @@
 """Chooses the Ray that a server runs on, and prepares what its devices need to find the model."""
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from warmslot.actors.ray_host.driver import TOKEN_VARIABLES, Driver, JoinedRay
 from warmslot.actors.ray_host.job import has_uploaded_folder
 from warmslot.actors.ray_host.local_ray import LocalRay
 from warmslot.actors.supervision.resources import choose_resources
 from warmslot.errors import StartupError
-from warmslot.kernels.interface import EngineLimits
 from warmslot.loading.gpu import load_driver, named_gpus
 from warmslot.machine import is_simulated, usable_cores
-from warmslot.models.spec import ModelWeights
-from warmslot.settings import DeviceSettings, Settings
-
-if TYPE_CHECKING:
-    from warmslot.actors.device import DeviceConfig
+from warmslot.settings import Settings
 
 TRANSFER_STORE_BYTES = 1 << 30
 """Large checkpoints pass between replicas through an object store of this size. It is a file, filled on demand."""
@@ -66,24 +60,8 @@ def hub_token(settings: Settings) -> str:
     return next(filter(None, (settings.source.hf_token, *map(os.environ.get, TOKEN_VARIABLES))), "")
 
 
-@dataclass
-class LoneModel:
-    """The model of a lone replica. A new device rereads it at the offsets first found, so its files must not change."""
-
-    weights: ModelWeights
-    settings: DeviceSettings
-    limits: EngineLimits
-    disk_bytes: int
-    path: str
-    _stamps: list[tuple[int, int]] | None = field(default=None, init=False)
-
-    def device_config(self) -> "DeviceConfig":
-        from warmslot.actors.device import DeviceConfig
-
-        path = Path(self.path)
-        files = [path] if path.is_file() else sorted(path.glob("*.safetensors")) if self.path else []
-        stamps = [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]
-        if self._stamps not in (None, stamps):
-            raise StartupError(f"{self.path} has changed since the server started")
-        self._stamps = stamps
-        return DeviceConfig(self.weights, self.settings, self.limits, self.disk_bytes)
+def file_stamps(model_path: str) -> list[tuple[int, int]]:
+    """Returns the size and modification time of each of a model's files."""
+    path = Path(model_path)
+    files = [path] if path.is_file() else sorted(path.glob("*.safetensors")) if model_path else []
+    return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]

@@ -7,13 +7,15 @@ that was suspended, therefore blames no actor for the time that has passed.
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 import ray
 from ray.exceptions import RayError
 
-from warmslot.actors.supervision.calls import ActorLostError, answer, survives
+from warmslot.actors.ray_host.driver import unless_lost
+from warmslot.actors.supervision.calls import DEATHS, ActorLostError, answer
 from warmslot.errors import WarmslotError
 
 T = TypeVar("T")
@@ -97,7 +99,8 @@ class Heartbeat:
     async def end(self) -> str:
         """Waits until the actor is dead or given up, and returns the cause."""
         if not self._loss.done():
-            await survives(self.guard(self._actor.watch.remote()))
+            with suppress(*DEATHS):
+                await self.guard(self._actor.watch.remote())
         self.stop()
         return self._loss.result()
 
@@ -109,15 +112,7 @@ class Heartbeat:
 
         Ray would fail a call to a frozen actor only once its process is gone, and that may be never.
         """
-        reply = asyncio.ensure_future(call)
-        try:
-            either: list[asyncio.Future[Any]] = [reply, self._loss]
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if not reply.done():
-                raise ActorLostError(self._loss.result())
-            result = reply.result()
-        finally:
-            reply.cancel()
+        result = await unless_lost(call, self._loss, ActorLostError)
         if not self.has_started:
             self._starts.count, self._starts.is_stalled = self._starts.count + 1, False
         self.has_started, self._silent_s = True, 0

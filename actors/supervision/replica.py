@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
@@ -12,7 +12,7 @@ from ray.util.placement_group import PlacementGroup, placement_group_table
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from warmslot.actors.device import DeviceActor, DeviceConfig
-from warmslot.actors.slot import SlotActor, SlotSettings
+from warmslot.actors.slot import SlotActor
 from warmslot.actors.supervision.actor_pool import ActorPool
 from warmslot.actors.supervision.calls import answer
 from warmslot.actors.supervision.liveness import Heartbeat
@@ -53,11 +53,21 @@ NODE_SETUP_TIMEOUT_S = 660
 """On a cluster, Ray gives a node ten minutes to install a job's packages before it starts the device."""
 
 
+class Listener(Protocol):
+    """What the supervisor and its replicas report to."""
+
+    def receive(self, news: DeviceNews, channel: DeviceChannel | None = None) -> None: ...
+    def lose(self, work_ids: Sequence[int] | None, cause: str, keeps_pins: bool = True) -> None: ...
+    def fail_overdue(self) -> None: ...
+    def fail(self, cause: str) -> None: ...
+
+
 class ReplicaOwner(Protocol):
     """What a replica needs of the supervisor."""
 
     settings: Settings
     actors: ActorPool
+    listener: Listener
     token_server: TokenSocketServer
     vocabulary: Vocabulary | None
     may_download: bool
@@ -69,7 +79,6 @@ class ReplicaOwner(Protocol):
     def lose_replica(self, replica: "Replica", was_ready: bool) -> bool: ...
     def add_slot(self, slot_id: int, slot: ActorHandle[SlotActor]) -> None: ...
     def lose_slot(self, slot_id: int, begun_request_id: int | None, cause: str) -> None: ...
-    def receive(self, news: DeviceNews, channel: DeviceChannel) -> None: ...
 
 
 class Replica:
@@ -276,9 +285,9 @@ class Replica:
         self._owner.add_slot(self._first_slot + slot_id, slot)
 
     def _new_slot(self, slot_id: int, incarnation: int) -> ActorHandle[SlotActor]:
-        settings = SlotSettings(self._settings.disk, self._settings.hardware.device_timeout_s, self._settings.verbose)
+        settings, sender = self._settings, Sender(slot_id, incarnation)
         start = self._actors.starter(SlotActor, scheduling_strategy=self._strategy)
-        slot = start(Sender(slot_id, incarnation), self.device, settings)
+        slot = start(sender, self.device, settings.disk, settings.hardware.device_timeout_s, settings.verbose)
         name = f"the actor of slot {self._first_slot + slot_id}"
         self._heartbeats[slot_id] = self._actors.watch(name, slot, self._watch_slot)
         return slot
@@ -286,7 +295,7 @@ class Replica:
     def _receive(self, news: DeviceNews) -> None:
         if self._first_slot and isinstance(news, EngineOutput):
             news = news._replace(slot_id=self._first_slot + news.slot_id)
-        self._owner.receive(news, self.channel)
+        self._owner.listener.receive(news, self.channel)
 
 
 async def _answer(call: Awaitable[T]) -> T:

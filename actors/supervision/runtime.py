@@ -10,8 +10,8 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppres
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
-from warmslot.actors.ray_host.driver import Driver
-from warmslot.actors.supervision.hosting import LoneModel, choose_ray, for_nodes
+from warmslot.actors.ray_host.driver import Driver, unless_lost
+from warmslot.actors.supervision.hosting import choose_ray, for_nodes
 from warmslot.actors.supervision.output_stream import OutputStream
 from warmslot.actors.supervision.retries import DeviceChannel, RetryTracker
 from warmslot.actors.transport.token_server import TokenSocketServer
@@ -108,8 +108,7 @@ class Runtime:
             disk_bytes = await asyncio.to_thread(prepare_folder, settings.disk) if settings.disk.folder else 0
             supervisor = await runtime._start_supervisor(settings, vocabulary)
             if limits:
-                model = LoneModel(weights, settings.for_device(), limits, disk_bytes, model_path)
-                starting = supervisor.start_lone(model.device_config)
+                starting = supervisor.start_lone(weights, settings.for_device(), limits, disk_bytes, model_path)
             else:
                 starting = supervisor.start_many(weights, await runtime._ray.ask(runtime._ray.nodes))
             await runtime._unless_lost(starting, StartupError)
@@ -316,15 +315,7 @@ class Runtime:
 
     async def _unless_lost(self, call: Coroutine[Any, Any, T], error: type[WarmslotError] = GenerationError) -> T:
         """A Ray that has died or been closed answers no call, not even with an error."""
-        task = asyncio.create_task(call)
-        either: list[asyncio.Future[Any]] = [task, self._failure]
-        try:
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if not task.done():
-                raise error(self._failure.result())
-            return task.result()
-        finally:
-            task.cancel()
+        return await unless_lost(call, self._failure, error)
 
     def _require_alive(self) -> None:
         if self._failure.done():

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import ray
 from ray.actor import ActorHandle
@@ -18,17 +18,17 @@ from warmslot.actors.scheduler import SchedulerActor
 from warmslot.actors.slot import SlotActor
 from warmslot.actors.supervision.actor_pool import ActorPool
 from warmslot.actors.supervision.calls import DEATHS
-from warmslot.actors.supervision.hosting import hub_token, may_download
+from warmslot.actors.supervision.hosting import file_stamps, hub_token, may_download
 from warmslot.actors.supervision.liveness import Heartbeat
-from warmslot.actors.supervision.replica import Replica
+from warmslot.actors.supervision.replica import Listener, Replica
 from warmslot.actors.supervision.resources import ReplicaResources, Resources, choose_resources
-from warmslot.actors.supervision.retries import DeviceChannel
 from warmslot.actors.transport.remote import remote_call
 from warmslot.actors.transport.token_server import TokenSocketServer
 from warmslot.cache.messages import IndexChanges
 from warmslot.engine.commands import Command, DeviceCommands
-from warmslot.engine.messages import DeviceNews
+from warmslot.engine.stats import EngineStats
 from warmslot.errors import GenerationError, NotEnoughMemoryError, StartupError, UnavailableError
+from warmslot.kernels.interface import EngineLimits
 from warmslot.models.spec import ModelWeights
 from warmslot.scheduler.messages import QueuedRequest, Release, Work
 from warmslot.scheduler.placement import Placement
@@ -37,9 +37,6 @@ from warmslot.scheduler.status import SlotStatus
 from warmslot.settings import DeviceSettings, Settings
 from warmslot.slot.transfers import KvCacheInfo
 from warmslot.structured.vocabulary import Vocabulary
-
-if TYPE_CHECKING:
-    from warmslot.engine.stats import EngineStats
 
 logger = logging.getLogger("warmslot.runtime")
 
@@ -57,15 +54,6 @@ NODES_INTERVAL_S = 5
 SCHEDULER_PULSE_INTERVAL_S = 1
 
 
-class Listener(Protocol):
-    """What the supervisor reports to."""
-
-    def receive(self, news: DeviceNews, channel: DeviceChannel | None = None) -> None: ...
-    def lose(self, work_ids: Sequence[int] | None, cause: str, keeps_pins: bool = True) -> None: ...
-    def fail_overdue(self) -> None: ...
-    def fail(self, cause: str) -> None: ...
-
-
 class Supervisor:
     """Starts the scheduler and the replicas, makes the replicas agree, and passes work to the scheduler."""
 
@@ -81,9 +69,9 @@ class Supervisor:
         self.token_server, self.settings, self.vocabulary = token_server, settings, vocabulary
         self.actors, self.may_download = ActorPool(driver, settings, listener.fail), may_download(settings)
         self.replicas: list[Replica] = []
-        self._driver, self._listener, self._cluster = driver, listener, settings.cluster
+        self._driver, self.listener, self._cluster = driver, listener, settings.cluster
         self._hf_token = hub_token(settings) if self.may_download else ""  # for the devices alone
-        self._lone_device_config: Callable[[], DeviceConfig] | None = None
+        self._lone_device_config: DeviceConfig | None = None
         self._context_tokens = 0  # the first replica's context, which the others must match; 0 until it is known
         self._cache_info: KvCacheInfo | None = None  # what the first replica to load has reported
         self._has_started = self._is_closing = False
@@ -97,10 +85,12 @@ class Supervisor:
             return ""
         return "the scheduler does not answer" if self._heartbeat.has_started else "the scheduler is being replaced"
 
-    async def start_lone(self, device_config: Callable[[], DeviceConfig]) -> None:
+    async def start_lone(
+        self, weights: ModelWeights, settings: DeviceSettings, limits: EngineLimits, disk_bytes: int, model_path: str
+    ) -> None:
         """Starts one replica on this machine, whose device has been chosen."""
-        self._lone_device_config = device_config
-        device_config()  # which notes the state of the model's files before anything is loaded
+        self._lone_device_config = DeviceConfig(weights, settings, limits, disk_bytes)
+        self._model_path, self._model_stamps = model_path, file_stamps(model_path)
         await self._start([Replica(self, 0)])
 
     async def start_many(self, weights: ModelWeights, nodes: Sequence[Resources]) -> None:
@@ -160,7 +150,7 @@ class Supervisor:
     async def queued_requests(self) -> int:
         return await self._ask_scheduler(SchedulerActor.queued_requests)
 
-    async def stats(self, namespace: bytes | None) -> list["EngineStats | None"]:
+    async def stats(self, namespace: bytes | None) -> list[EngineStats | None]:
         return await self._ask_devices(lambda device: remote_call(device, DeviceActor.stats, namespace))
 
     # What replicas ask and report.
@@ -168,7 +158,10 @@ class Supervisor:
     async def configure(self, replica: Replica) -> DeviceConfig:
         """Returns what a replica's device is to load. Unless it is the lone one, the device sizes its own engine."""
         if self._lone_device_config:
-            return self._lone_device_config()
+            # A new device rereads the model at the offsets first found, so its files must not change.
+            if file_stamps(self._model_path) != self._model_stamps:
+                raise StartupError(f"{self._model_path} has changed since the server started")
+            return self._lone_device_config
         admission = remote_call(replica.device, DeviceActor.admit, self.settings_on(replica.node), self._hf_token)
         return self.agreed(await replica.while_loading(admission), replica.node)
 
@@ -212,9 +205,6 @@ class Supervisor:
         if self._has_started:
             logger.info("%s", replica.named("the device is ready"))
 
-    def receive(self, news: DeviceNews, channel: DeviceChannel) -> None:
-        self._listener.receive(news, channel)
-
     def add_slot(self, slot_id: int, slot: ActorHandle[SlotActor]) -> None:
         self._place(remote_call(self.scheduler, SchedulerActor.add_slot, slot_id, slot))
 
@@ -230,7 +220,7 @@ class Supervisor:
             self._report_lost(lost, replica.trouble, keeps_pins=len(self.replicas) == 1)
         have_all_failed = all(each.failed_starts >= MAX_FAILED_STARTS for each in self.replicas)
         if (have_all_failed and not self._cluster.ray_address) or not self._has_started:
-            self._listener.fail(replica.trouble)
+            self.listener.fail(replica.trouble)
         elif not self._is_closing:
             logger.warning("%s; starting another", replica.trouble)
         return not self._is_closing
@@ -312,7 +302,7 @@ class Supervisor:
                 replica.down_s += not replica.is_ready
             timeout_s = self.settings.cluster.resume_timeout_s
             if any(not each.is_ready and each.down_s >= timeout_s for each in self.replicas):
-                self._listener.fail_overdue()
+                self.listener.fail_overdue()
 
     def _new_scheduler(self) -> ActorHandle[SchedulerActor]:
         """Starts it beside the front end, so that losing a worker's node does not take it along."""
@@ -350,14 +340,14 @@ class Supervisor:
                     self._connect_to_scheduler(replica)
                 for slot_id, slot in replica.open_slots.items():
                     self.add_slot(slot_id, slot)
-            self._listener.lose(None, cause)
+            self.listener.lose(None, cause)
             await asyncio.sleep(0.1)
 
     def _report_lost(self, call: Awaitable[tuple[list[int], list[Placement]]], cause: str, keeps_pins: bool) -> None:
         async def report(scheduler: Heartbeat) -> None:
             with suppress(*DEATHS):
                 lost_ids, placements = await scheduler.guard(call)
-                self._listener.lose(lost_ids, cause, keeps_pins)
+                self.listener.lose(lost_ids, cause, keeps_pins)
                 _log(placements)
 
         self.actors.supervise(report(self._heartbeat))

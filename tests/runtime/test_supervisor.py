@@ -7,7 +7,7 @@ import pytest
 from ray.exceptions import OutOfMemoryError
 
 from warmslot.actors.device import DeviceConfig
-from warmslot.actors.supervision.calls import survives
+from warmslot.actors.supervision.liveness import Heartbeat, Starts
 from warmslot.actors.supervision.resources import ReplicaResources
 from warmslot.actors.supervision.supervisor import Supervisor
 from warmslot.errors import StartupError
@@ -52,7 +52,8 @@ async def test_a_kill_by_rays_memory_monitor_is_a_death():
     async def killed():
         raise OutOfMemoryError("the node is low on memory")
 
-    assert not await survives(killed())
+    actor = SimpleNamespace(watch=SimpleNamespace(remote=killed))
+    assert await Heartbeat("the actor", actor, Starts()).end() == "the actor died"
 
 
 async def test_a_check_of_the_gpu_that_does_not_end_is_killed(monkeypatch):
