@@ -61,6 +61,10 @@ class SequenceChunk(NamedTuple):
     checks: Sequence[SamplerInput] = ()  # the draws that verify drafts: fewer than the tokens, none without `draw`
 
     @property
+    def end(self) -> int:
+        return self.position + len(self.tokens)
+
+    @property
     def draws(self) -> tuple[SamplerInput, ...]:
         """The draws of the chunk's last rows, in order."""
         return (*self.checks, self.draw) if self.draw else ()
@@ -70,7 +74,45 @@ KvBlob = bytes | memoryview
 """Serialised KV, alike on every backend: the rows of `kv_codec.py`, as [token][layer][key, value][head]."""
 
 
-class ModelRunner(ABC):
+class KvStore(ABC):
+    """Holds KV pages and sequences' states."""
+
+    @abstractmethod
+    def copy_page(self, source: int, target: int) -> None: ...
+
+    @abstractmethod
+    def read_rows(self, page: int, count: int) -> bytes:
+        """Returns the blob of the page's first tokens. A KVarN side is all zeros unless those fill the page."""
+
+    @abstractmethod
+    def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int = 0) -> None:
+        """Writes the blob's tokens from `offset` on, and keeps no reference to it.
+
+        The keys are rotated to lie `shift` positions later than they were computed for; 0 keeps every bit.
+        A format with a tail takes no shift.
+        """
+
+    def copy_state(self, source: int, target: int, position: int) -> None:
+        """Copies a state. Here and below, `position` is the number of tokens that the state has seen."""
+        raise NotImplementedError
+
+    def read_state(self, state: int, position: int) -> bytes:
+        """Returns the state's blob, which has the same format on every backend.
+
+        For each recurrent layer, in little-endian f32: the convolution's last inputs as [token][channel], oldest first,
+        and S as [value head][key channel][value channel]. Then, for each ring, the `KvBlob` of the tokens it keeps.
+        """
+        raise NotImplementedError
+
+    def write_state(self, state: int, position: int, blob: KvBlob) -> None:
+        """Replaces the state, and keeps no reference to the blob."""
+        raise NotImplementedError
+
+    def check(self) -> None:  # noqa: B027 - most stores have no other process
+        """Raises DeviceLostError if a process that it needs has died."""
+
+
+class ModelRunner(KvStore):
     """Runs a model's steps, and holds its KV pages and its sequences' states.
 
     Steps, and the calls that read or write pages and states, take effect in the order in which they are made.
@@ -121,46 +163,12 @@ class ModelRunner(ABC):
         return self.collect()
 
     @abstractmethod
-    def copy_page(self, source: int, target: int) -> None: ...
-
-    @abstractmethod
-    def read_rows(self, page: int, count: int) -> bytes:
-        """Returns the blob of the page's first tokens. A KVarN side is all zeros unless those fill the page."""
-
-    @abstractmethod
-    def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int = 0) -> None:
-        """Writes the blob's tokens from `offset` on, and keeps no reference to it.
-
-        The keys are rotated to lie `shift` positions later than they were computed for; 0 keeps every bit.
-        A format with a tail takes no shift.
-        """
-
-    def copy_state(self, source: int, target: int, position: int) -> None:
-        """Copies a state. Here and below, `position` is the number of tokens that the state has seen."""
-        raise NotImplementedError
-
-    def read_state(self, state: int, position: int) -> bytes:
-        """Returns the state's blob, which has the same format on every backend.
-
-        For each recurrent layer, in little-endian f32: the convolution's last inputs as [token][channel], oldest first,
-        and S as [value head][key channel][value channel]. Then, for each ring, the `KvBlob` of the tokens it keeps.
-        """
-        raise NotImplementedError
-
-    def write_state(self, state: int, position: int, blob: KvBlob) -> None:
-        """Replaces the state, and keeps no reference to the blob."""
-        raise NotImplementedError
-
-    @abstractmethod
     def read(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:
         """Returns a copy of the buffer's first rows, as the last step left them."""
 
     @abstractmethod
     def write(self, buffer: Buffer, values: NDArray[np.float32]) -> None:
         """Fills the buffer's first rows, to give an input that no operation writes or to check one operation."""
-
-    def check(self) -> None:  # noqa: B027 - most runners have no other process
-        """Raises DeviceLostError if a process that it needs has died."""
 
     @abstractmethod
     def close(self) -> None: ...

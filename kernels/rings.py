@@ -29,7 +29,7 @@ class Ring:
         """Gives the chunks private pages to write."""
         for chunk in batch:
             table, (first, offset) = self._tables[chunk.state], divmod(chunk.position, PAGE_TOKENS)
-            for index in range(first, pages_for(chunk.position + len(chunk.tokens))):
+            for index in range(first, pages_for(chunk.end)):
                 if (old := table.get(index)) is not None and self._references[old] == 1:
                     continue
                 table[index] = self._take()
@@ -41,9 +41,8 @@ class Ring:
     def end_step(self, batch: Sequence[SequenceChunk]) -> None:
         """Releases the pages that no later token can see. The step's tables must have been made already."""
         for state, chunk in {chunk.state: chunk for chunk in batch}.items():
-            end = chunk.position + len(chunk.tokens)
-            certain = end - len(chunk.checks)
-            kept = _indexes([*self._shape.kept(certain), range(certain, end)])
+            certain = chunk.end - len(chunk.checks)
+            kept = _indexes([*self._shape.kept(certain), range(certain, chunk.end)])
             table = self._tables[state]
             for index in table.keys() - kept:
                 self._release(table.pop(index))

@@ -2,28 +2,17 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warmslot.kernels.interface import Inserted, KvBlob, ModelRunner, SequenceChunk
-from warmslot.kernels.kv_spec import KvShape
+from warmslot.kernels.interface import Inserted, KvBlob, KvStore, ModelRunner, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape, RingShape
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.sampler_io import SamplerOutput
-
-
-class KvStore(Protocol):
-    """The calls of a `ModelRunner` that concern pages and states."""
-
-    def copy_page(self, source: int, target: int) -> None: ...
-    def read_rows(self, page: int, count: int) -> bytes: ...
-    def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int = 0) -> None: ...
-    def copy_state(self, source: int, target: int, position: int) -> None: ...
-    def read_state(self, state: int, position: int) -> bytes: ...
-    def write_state(self, state: int, position: int, blob: KvBlob) -> None: ...
-    def check(self) -> None: ...
 
 
 class SplitPart(NamedTuple):
@@ -31,34 +20,57 @@ class SplitPart(NamedTuple):
     kv: KvShape
 
 
-class LayeredRunner(ModelRunner):
-    """Joins runners that each have every page and state for their own layers. Its blobs are the whole model's."""
+class JoinedRunner(ModelRunner):
+    """Joins parts that each have every page and state for their own layers. A token's row is theirs in order."""
 
-    def __init__(self, parts: Sequence[tuple[KvStore, KvShape]]) -> None:
-        """The parts are in the order of their layers, and each has at least one paged layer."""
-        self._parts = parts
+    def __init__(self, parts: Sequence[tuple[KvStore, KvShape]], last: ModelRunner) -> None:
+        """`last` computes the model's last layer, and has the buffers and the hidden states that callers see."""
+        self._parts, self.last = parts, last
         self._stateful = [(store, kv) for store, kv in parts if kv.has_state]
-        self._ring_shapes = [kv.window_ring for _, kv in self._stateful], [kv.tail_ring for _, kv in self._stateful]
 
     def check(self) -> None:
-        for runner, _ in self._parts:
-            runner.check()
+        for store, _ in self._parts:
+            store.check()
+
+    def fetch_states(self) -> Callable[[], NDArray[np.float32]]:
+        return self.last.fetch_states()
+
+    def read(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:
+        return self.last.read(buffer, rows)
+
+    def write(self, buffer: Buffer, values: NDArray[np.float32]) -> None:
+        self.last.write(buffer, values)
 
     def copy_page(self, source: int, target: int) -> None:
-        for runner, _ in self._parts:
-            runner.copy_page(source, target)
+        for store, _ in self._for_pages():
+            store.copy_page(source, target)
 
     def read_rows(self, page: int, count: int) -> bytes:
-        return join_layers([runner.read_rows(page, count) for runner, _ in self._parts], count)
+        return join_layers([store.read_rows(page, count) for store, _ in self._for_pages()], count)
 
     def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int = 0) -> None:
         parts = split_layers(blob, [kv.token_bytes for _, kv in self._parts])
-        for (runner, _), part in zip(self._parts, parts, strict=True):
-            runner.write_rows(page, offset, part, shift)
+        for (store, _), part in zip(self._for_pages(), parts, strict=True):
+            store.write_rows(page, offset, part, shift)
 
     def copy_state(self, source: int, target: int, position: int) -> None:
-        for runner, _ in self._stateful:
-            runner.copy_state(source, target, position)
+        for store, _ in self._for_states():
+            store.copy_state(source, target, position)
+
+    def _for_pages(self) -> Sequence[tuple[KvStore, KvShape]]:
+        """Returns the parts. A runner that defers work does it here and in `_for_states`."""
+        return self._parts
+
+    def _for_states(self) -> Sequence[tuple[KvStore, KvShape]]:
+        return self._stateful
+
+
+class LayeredRunner(JoinedRunner):
+    """Joins the parts of one model, in the order of their layers. Each has a paged layer. Its blobs are the model's."""
+
+    @cached_property
+    def _ring_shapes(self) -> tuple[list[RingShape], list[RingShape]]:
+        return [kv.window_ring for _, kv in self._stateful], [kv.tail_ring for _, kv in self._stateful]
 
     def read_state(self, state: int, position: int) -> bytes:
         parts = [_sections(kv, runner.read_state(state, position), position) for runner, kv in self._stateful]
@@ -87,35 +99,26 @@ class SplitRunner(LayeredRunner):
 
     def __init__(self, first: SplitPart, stream: Buffer, second: SplitPart) -> None:
         """The first part leaves a row for each token in `stream`, and the second takes those as inserted rows."""
-        super().__init__([first, second])
-        self._first, self._stream, self._second = first.runner, stream, second.runner
+        super().__init__([first, second], second.runner)
+        self._first, self._stream = first.runner, stream
         layers = len(first.kv.paged), len(first.kv.sliding), first.kv.recurrent.layers
-        self.numerics = f"{self._first.numerics} for {layers} layers, then {self._second.numerics}"
+        self.numerics = f"{self._first.numerics} for {layers} layers, then {self.last.numerics}"
 
     def submit(self, batch: Sequence[SequenceChunk]) -> None:
         started_at = time.perf_counter()
         self._first.run([chunk._replace(draw=None) for chunk in batch])
         rows = self._first.read(self._stream, row_count(batch))
         self._first_step_s = time.perf_counter() - started_at
-        self._second.submit(with_rows(batch, rows))
-
-    def fetch_states(self) -> Callable[[], NDArray[np.float32]]:
-        return self._second.fetch_states()
+        self.last.submit(with_rows(batch, rows))
 
     def collect(self) -> list[SamplerOutput]:
-        outputs = self._second.collect()
-        self.last_step_s = self._first_step_s + self._second.last_step_s
+        outputs = self.last.collect()
+        self.last_step_s = self._first_step_s + self.last.last_step_s
         return outputs
-
-    def read(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:
-        return self._second.read(buffer, rows)
-
-    def write(self, buffer: Buffer, values: NDArray[np.float32]) -> None:
-        self._second.write(buffer, values)
 
     def close(self) -> None:
         self._first.close()
-        self._second.close()
+        self.last.close()
 
 
 def row_count(batch: Sequence[SequenceChunk]) -> int:

@@ -107,8 +107,8 @@ class CudaRunner(ModelRunner):
         read_outputs = sampler.fetch() if sampler else list
         rows = sum(len(chunk.tokens) for chunk in batch)
         self._submitted.append(_Submitted(start, end := device.Event(), read_outputs, step, rows))
-        for tokens, position, pages, *_ in batch:
-            lowering.pool.note_writes(pages[position // PAGE_TOKENS : pages_for(position + len(tokens))], end)
+        for chunk in batch:
+            lowering.pool.note_writes(chunk.pages[chunk.position // PAGE_TOKENS : pages_for(chunk.end)], end)
         lowering.states.note_writes((chunk.state for chunk in batch), end)
 
     @device.detect_device_loss()

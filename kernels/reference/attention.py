@@ -35,7 +35,7 @@ class Cache:
         return rows.tobytes()
 
     def store(self, op: ops.RopeStore, chunk: SequenceChunk, keys_and_values: Floats) -> None:
-        kv, positions = self._kv, range(chunk.position, chunk.position + len(chunk.tokens))
+        kv, positions = self._kv, range(chunk.position, chunk.end)
         ring = kv.window_ring if op.sliding else kv.tail_ring
         for side, kind in enumerate(kv.format.types):
             heads = self.rotated(op, side, keys_and_values[side])

@@ -50,7 +50,7 @@ def test_quick_several_states_replay_their_own_drafts():
                 batch, {op.x: floats(rng, sum(len(each.tokens) for each in batch), op.x.width)}, op.out, 1e-3
             )
             require_close(*(np.frombuffer(each.read_state(1, positions[1]), np.float32) for each in references), 1e-4)
-        with pytest.raises(ValueError, match="state 0 has no room for 4 drafts"):
+        with pytest.raises(ValueError, match="state 0 takes 3 drafts, not 4"):
             references.tested.run([SequenceChunk([0] * 5, 0, [0], SamplerInput(), checks=[SamplerInput()] * 4)])
 
 

@@ -89,9 +89,9 @@ def test_device_bytes_counts_the_states():
 def test_a_state_that_is_not_there_or_a_blob_of_the_wrong_size_is_refused():
     op_list, kv, _ = decoder.decoder_ops(HYBRID)
     with closing(CudaRunner(op_list, kv, EngineLimits(1, 1, 64, 1, 2))) as tested:
-        with pytest.raises(ValueError, match="state 2 is not among the 2"):
+        with pytest.raises(ValueError, match="no state 2: the runner was built for 2"):
             tested.run([SequenceChunk([0], 0, [0], state=2)])
-        with pytest.raises(ValueError, match=r"of 5 tokens has \d+ bytes, not 4"):
+        with pytest.raises(ValueError, match=r"after 5 tokens has \d+ bytes, not 4"):
             tested.write_state(0, 5, bytes(4))
 
 

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -29,8 +29,7 @@ from torch.distributed import FileStore, ProcessGroupGloo
 
 from warmslot.errors import StartupError
 from warmslot.kernels.errors import DeviceLostError
-from warmslot.kernels.interface import EngineLimits, KvBlob, ModelRunner, SequenceChunk
-from warmslot.kernels.ops import Buffer
+from warmslot.kernels.interface import EngineLimits, KvBlob, KvStore, ModelRunner, SequenceChunk
 from warmslot.kernels.sampler_io import SamplerInput, SamplerOutput
 from warmslot.kernels.split import LayeredRunner, row_count, with_rows
 from warmslot.loading.offload import Offload
@@ -70,7 +69,7 @@ class StageLink:
         return rows.numpy()
 
 
-class _Stage(ABC):
+class _Stage(KvStore):
     """Gives access to one stage's pages and states. Its calls queue behind its steps."""
 
     @abstractmethod
@@ -78,9 +77,6 @@ class _Stage(ABC):
 
     @abstractmethod
     def ask(self, method: str, *arguments: object) -> bytes: ...
-
-    def check(self) -> None:  # noqa: B027 - the last stage has no process of its own
-        pass
 
     def copy_page(self, source: int, target: int) -> None:
         self.tell("copy_page", source, target)
@@ -226,17 +222,18 @@ class PipelineParallelRunner(LayeredRunner):
             joins = [partial(StageLink, folder, rank, count, weights.spec.hidden_size) for rank in range(count)]
             for rank, stage in enumerate(self._earlier):
                 stage.tell("load", offloads[rank], limits, each[rank], joins[rank])
-            self.last = build(offloads[-1].device_ops(), offloads[-1].device_kv, limits, each[-1], True)
-            cleanup.callback(self.last.close)
+            last = build(offloads[-1].device_ops(), offloads[-1].device_kv, limits, each[-1], True)
+            cleanup.callback(last.close)
             answers = [stage.loaded(settings.hardware.device_timeout_s) for stage in self._earlier]
             if error := next((answer for answer in answers if isinstance(answer, StartupError)), None):
                 raise error
-            self._last = _LastStage(self.last, joins[-1]())
+            self._last = _LastStage(last, joins[-1]())
             shutil.rmtree(folder, ignore_errors=True)  # it goes now, in case this process is killed
             self._cleanup = cleanup.pop_all()
-        super().__init__(list(zip([*self._earlier, self._last], [own.device_kv for own in offloads], strict=True)))
-        self.numerics = ", then ".join(dict.fromkeys([*answers, self.last.numerics]))
-        self.has_short_sums = self.last.has_short_sums
+        parts = zip([*self._earlier, self._last], [own.device_kv for own in offloads], strict=True)
+        super().__init__(list(parts), last)
+        self.numerics = ", then ".join(dict.fromkeys([*answers, last.numerics]))
+        self.has_short_sums = last.has_short_sums
         self._steps: deque[_Step] = deque()
         self._ping_at = 0.0
         for layers, gpu in settings.assigned.stages:
@@ -270,12 +267,6 @@ class PipelineParallelRunner(LayeredRunner):
             raise step.result
         self.last_step_s = step.seconds * self.steps_in_flight
         return step.result or []
-
-    def read(self, buffer: Buffer, rows: int) -> Rows:
-        return self.last.read(buffer, rows)
-
-    def write(self, buffer: Buffer, values: Rows) -> None:
-        self.last.write(buffer, values)
 
     def close(self) -> None:
         self._cleanup.close()

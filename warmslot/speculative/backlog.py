@@ -24,16 +24,12 @@ class DeferredChunk(NamedTuple):
     hidden: NDArray[np.float32] | None = None  # for an MTP head: the hidden state before each token
     drafts: int = 0  # how many of its last tokens may yet be rejected
 
-    @property
-    def end(self) -> int:
-        return self.chunk.position + len(self.chunk.tokens)
-
     def leads_to(self, later: SequenceChunk) -> bool:
         """Tells whether the later chunk continues this one, in the same pages."""
         chunk = self.chunk
-        if later.state != chunk.state or not self.end - self.drafts <= later.position <= self.end:
+        if later.state != chunk.state or not chunk.end - self.drafts <= later.position <= chunk.end:
             return False
-        shared = pages_for(min(self.end, later.position + 1))
+        shared = pages_for(min(chunk.end, later.position + 1))
         is_alike = not (chunk.inserted or later.inserted) and type(chunk.coordinates) is type(later.coordinates)
         return is_alike and chunk.pages[:shared] == later.pages[:shared]
 

@@ -2,26 +2,25 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warmslot.kernels.drafted_kv import DraftedKv, row_parts, state_parts
-from warmslot.kernels.interface import EngineLimits, KvBlob, ModelRunner, SequenceChunk
+from warmslot.kernels.drafted_kv import DraftedKv, state_parts
+from warmslot.kernels.interface import EngineLimits, KvBlob, KvStore, ModelRunner, SequenceChunk
 from warmslot.kernels.kv_spec import KvShape
-from warmslot.kernels.ops import Buffer
 from warmslot.kernels.paging import pages_for
 from warmslot.kernels.sampler_io import SamplerInput, SamplerOutput, SamplerParams
-from warmslot.kernels.split import join_layers
+from warmslot.kernels.split import JoinedRunner
 from warmslot.speculative.backlog import DeferredChunk, is_due, merged
 
 Rows = NDArray[np.float32]
 
 
-class DraftModelRunner(ModelRunner):
+class DraftModelRunner(JoinedRunner):
     """Both models have every page and state under the same numbers, so the cache treats them as one."""
 
     steps_in_flight = 1
@@ -29,6 +28,7 @@ class DraftModelRunner(ModelRunner):
     def __init__(
         self, target: ModelRunner, drafter: ModelRunner, kv: DraftedKv, limits: EngineLimits, min_probability: float
     ) -> None:
+        super().__init__([(target, kv.target), (drafter, kv.drafter)], target)
         self._target, self._drafter, self._kv, self._limits = target, drafter, kv, limits
         self._min_logprob = math.log(min_probability) if min_probability > 0 else None
         self._backlog: list[DeferredChunk] = []
@@ -39,12 +39,6 @@ class DraftModelRunner(ModelRunner):
         self._started_at = time.perf_counter()
         self._defer([self._deferred(chunk._replace(inserted=None)) for chunk in batch])
         self._target.submit(batch)
-
-    def check(self) -> None:
-        self._target.check()
-
-    def fetch_states(self) -> Callable[[], Rows]:
-        return self._target.fetch_states()
 
     def collect(self) -> list[SamplerOutput]:
         outputs = self._target.collect()
@@ -67,23 +61,8 @@ class DraftModelRunner(ModelRunner):
                 drafts[index].append(drawn.token)
                 if len(drafts[index]) < lengths[index]:
                     live.append(index)
-                    step.append(DeferredChunk(_following(last, drawn.token, chunks[index].pages), hidden))
+                    step.append(DeferredChunk(_following(last.chunk, drawn.token, chunks[index].pages), hidden))
         return drafts
-
-    def copy_page(self, source: int, target: int) -> None:
-        for runner in self._for_pages():
-            runner.copy_page(source, target)
-
-    def read_rows(self, page: int, count: int) -> bytes:
-        return join_layers([runner.read_rows(page, count) for runner in self._for_pages()], count)
-
-    def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int = 0) -> None:
-        for runner, part in zip(self._for_pages(), row_parts(self._kv, blob), strict=True):
-            runner.write_rows(page, offset, part.blob, shift)
-
-    def copy_state(self, source: int, target: int, position: int) -> None:
-        for runner, _ in self._for_states():
-            runner.copy_state(source, target, position)
 
     def read_state(self, state: int, position: int) -> bytes:
         return b"".join([runner.read_state(state, position) for runner, _ in self._for_states()])
@@ -95,30 +74,23 @@ class DraftModelRunner(ModelRunner):
         for (runner, _), part in zip(self._for_states(), parts, strict=True):
             runner.write_state(state, position, part.blob)
 
-    def read(self, buffer: Buffer, rows: int) -> Rows:
-        return self._target.read(buffer, rows)
-
-    def write(self, buffer: Buffer, values: Rows) -> None:
-        self._target.write(buffer, values)
-
     def close(self) -> None:
         self._drafter.close()
         self._target.close()
 
-    def _for_pages(self) -> tuple[ModelRunner, ModelRunner]:
+    def _for_pages(self) -> Sequence[tuple[KvStore, KvShape]]:
         self._catch_up()
-        return self._target, self._drafter
+        return self._parts
 
-    def _for_states(self) -> list[tuple[ModelRunner, KvShape]]:
+    def _for_states(self) -> Sequence[tuple[KvStore, KvShape]]:
         if self._kv.drafter.has_state:
             self._catch_up()
-        both = (self._target, self._kv.target), (self._drafter, self._kv.drafter)
-        return [(runner, kv) for runner, kv in both if kv.has_state]
+        return self._stateful
 
     def _deferred(
         self, chunk: SequenceChunk, hidden: Rows | None = None, draw: SamplerInput | None = None
     ) -> DeferredChunk:
-        pages = list(chunk.pages[: pages_for(chunk.position + len(chunk.tokens))])
+        pages = list(chunk.pages[: pages_for(chunk.end)])
         own = chunk._replace(tokens=list(chunk.tokens), pages=pages, draw=draw, checks=())
         return DeferredChunk(own, hidden, len(chunk.checks))
 
@@ -145,7 +117,7 @@ class DraftModelRunner(ModelRunner):
     def _first_step(self, chunks: list[SequenceChunk]) -> list[DeferredChunk]:
         """Returns a draft's first step, which ends with the given chunks. A drafter with states drafts on copies."""
         step = [
-            self._deferred(chunk, self._hidden_before(chunk), self._draw_like(chunk.draw or SamplerInput()))
+            self._deferred(chunk, self._hidden_at(chunk.state, chunk.position), self._draw_like(chunk))
             for chunk in chunks
         ]
         if not self._kv.drafter.has_state:
@@ -155,14 +127,15 @@ class DraftModelRunner(ModelRunner):
             self._drafter.copy_state(chunk.state, spare, chunk.position)
         return [DeferredChunk(each.chunk._replace(state=spare)) for spare, each in enumerate(step, self._limits.states)]
 
-    def _draw_like(self, draw: SamplerInput) -> SamplerInput:
+    def _draw_like(self, chunk: SequenceChunk) -> SamplerInput:
         """Keeps the target's sampler and random number, with which similar distributions tend to give one token."""
+        draw = chunk.draw or SamplerInput()
         return draw._replace(params=_reporting(draw.params, self._min_logprob is not None))
 
     def _run(self, step: list[DeferredChunk]) -> list[SamplerOutput]:
         return self._drafter.run([each.chunk for each in step])
 
-    def _hidden_before(self, chunk: SequenceChunk) -> Rows | None:
+    def _hidden_at(self, state: int, position: int) -> Rows | None:
         return None
 
     def _carried(self, draws: int) -> Sequence[Rows | None]:
@@ -179,10 +152,9 @@ def _with_drafts(chunk: SequenceChunk, drafts: int) -> SequenceChunk:
     return chunk._replace(draw=SamplerInput(), checks=[SamplerInput()] * drafts) if drafts else chunk
 
 
-def _following(last: DeferredChunk, token: int, pages: Sequence[int]) -> SequenceChunk:
+def _following(last: SequenceChunk, token: int, pages: Sequence[int]) -> SequenceChunk:
     """Returns a draft's next chunk. It drops the mask, which holds for one token, and reuses the first penalties."""
-    draw, coordinates = last.chunk.draw, last.chunk.coordinates
-    assert draw
-    draw = draw._replace(position=draw.position + 1, mask=None)
-    coordinates = None if coordinates is None else coordinates[-1:] + 1
-    return SequenceChunk([token], last.end, pages, draw, last.chunk.state, coordinates=coordinates)
+    assert last.draw
+    draw = last.draw._replace(position=last.draw.position + 1, mask=None)
+    coordinates = None if last.coordinates is None else last.coordinates[-1:] + 1
+    return SequenceChunk([token], last.end, pages, draw, last.state, coordinates=coordinates)

@@ -1,19 +1,18 @@
 """Runs a model and its MTP head as one runner."""
 
-import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from warmslot.kernels.drafted_kv import HIDDEN_TYPE, DraftedKv, state_parts
-from warmslot.kernels.interface import EngineLimits, KvBlob, ModelRunner, SequenceChunk
+from warmslot.kernels.interface import BlockingRunner, EngineLimits, KvBlob, ModelRunner, SequenceChunk
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.sampler_io import SamplerOutput
 from warmslot.speculative.backlog import DeferredChunk
 from warmslot.speculative.draft_model import DraftModelRunner, Rows
 
 
-class MtpRunner(DraftModelRunner):
+class MtpRunner(BlockingRunner, DraftModelRunner):
     """The head's row at a position comes from that token and the target's hidden state after the one before.
 
     So a page depends on no later token, and the last hidden state is part of a sequence's state.
@@ -34,14 +33,13 @@ class MtpRunner(DraftModelRunner):
         self._hidden_buffer, self._carried_buffer = hidden, carried
         self._newest: dict[int, dict[int, Rows]] = {}  # by state, then by each position that it can go on from
 
-    def submit(self, batch: Sequence[SequenceChunk]) -> None:
+    def compute(self, batch: Sequence[SequenceChunk]) -> list[SamplerOutput]:
         """Runs the target's whole step, since the head needs its hidden states."""
-        started_at = time.perf_counter()
         self._target.submit(batch)
         try:
             read_hidden = self._target.fetch_states()
         finally:
-            self._outputs = self._target.collect()
+            outputs = self._target.collect()
         self._step_hidden, deferred, row = read_hidden(), [], 0
         for chunk in batch:
             count = len(chunk.tokens)
@@ -51,14 +49,11 @@ class MtpRunner(DraftModelRunner):
             self._newest[chunk.state] = {chunk.position + index: rows[[index]] for index in resumable}
             row += count
         self._defer(deferred)
-        self.last_step_s = time.perf_counter() - started_at
+        return outputs
 
     def fetch_states(self) -> Callable[[], Rows]:
         rows = self._step_hidden
         return lambda: rows
-
-    def collect(self) -> list[SamplerOutput]:
-        return self._outputs
 
     def copy_state(self, source: int, target: int, position: int) -> None:
         super().copy_state(source, target, position)
@@ -79,9 +74,6 @@ class MtpRunner(DraftModelRunner):
         if position not in self._newest.get(state, ()):
             raise ValueError(f"state {state} does not stand at token {position}")
         return self._newest[state][position]
-
-    def _hidden_before(self, chunk: SequenceChunk) -> Rows:
-        return self._hidden_at(chunk.state, chunk.position)
 
     def _run(self, step: list[DeferredChunk]) -> list[SamplerOutput]:
         self._drafter.write(self._hidden_buffer, np.concatenate([each.hidden for each in step]))

@@ -7,9 +7,9 @@ import numpy as np
 from warmslot.kernels.cpu.attention.kv_readers import SPLIT_PAGES, SPLIT_TOKENS
 from warmslot.kernels.cpu.attention.paged import PIECE_FIELDS, PIECE_TOKENS
 from warmslot.kernels.cpu.kv_quant.kv_groups import PACK_FIELDS
-from warmslot.kernels.cpu.recurrent.states import PooledRing
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
+from warmslot.kernels.states import PooledRing
 
 SPARE_ROWS = 16
 """How many rows may keep partials of a whole context, beyond one of each sequence."""
@@ -68,7 +68,7 @@ class PageInputs:
         assert self.tail
         packs: list[int] = []
         for chunk in batch:
-            for index in range(chunk.position // PAGE_TOKENS, (chunk.position + len(chunk.tokens)) // PAGE_TOKENS):
+            for index in range(chunk.position // PAGE_TOKENS, chunk.end // PAGE_TOKENS):
                 group, half = divmod(index - 1, 2)
                 sources = (self.tail.page(chunk.state, 2 * group + part) for part in range(2))
                 packs += chunk.pages[index], half if group > 0 else -1, *sources
@@ -86,7 +86,7 @@ class PageInputs:
         self, chunk: SequenceChunk, rows: slice, table: list[int], start: int
     ) -> Iterator[tuple[range, tuple[int, ...]]]:
         """Adds the tail's pages to the table. Yields tokens that have the same tail, and their pieces' last fields."""
-        position, end = chunk.position, chunk.position + len(chunk.tokens)
+        position, end = chunk.position, chunk.end
         if not (ring := self.tail):
             yield range(position, end), (0, start, 0, 0, 0, NEVER)
             return

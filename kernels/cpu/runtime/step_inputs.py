@@ -44,7 +44,7 @@ class StepInputs:
         sampled_rows: list[int] = []
         for chunk in batch:
             tokens += chunk.tokens
-            positions += range(chunk.position, chunk.position + len(chunk.tokens))
+            positions += range(chunk.position, chunk.end)
             sampled_rows += range(len(tokens) - len(chunk.draws), len(tokens))
             if self._kv.has_state:
                 self._states.check(chunk.state, len(chunk.checks))

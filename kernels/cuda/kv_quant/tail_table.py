@@ -68,11 +68,10 @@ class TailTable:
         packs: list[int] = []
         pages_at, firsts = FIRST_ROW + 2 * sum(len(each.tokens) for each in batch), pages_for(self._format.first_tokens)
         for chunk in batch:
-            end = chunk.position + len(chunk.tokens)
             oldest = self._format.tail_start(chunk.position) // PAGE_TOKENS
             places += (pages_at + len(pages), pages_at + len(pages) + firsts - oldest) * len(chunk.tokens)
-            pages += (self._ring.page(chunk.state, i) for i in (*range(firsts), *range(oldest, pages_for(end))))
-            for index in range(chunk.position // PAGE_TOKENS, end // PAGE_TOKENS) if firsts else ():
+            pages += (self._ring.page(chunk.state, i) for i in (*range(firsts), *range(oldest, pages_for(chunk.end))))
+            for index in range(chunk.position // PAGE_TOKENS, chunk.end // PAGE_TOKENS) if firsts else ():
                 group, half = divmod(index - 1, 2)
                 sources = (self._ring.page(chunk.state, 2 * group + i) if group > 0 else NO_GROUP for i in range(2))
                 packs += chunk.pages[index], half, *sources

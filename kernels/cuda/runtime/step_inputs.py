@@ -140,7 +140,7 @@ class StepInputs:
 
     def _visible_pages(self, chunk: SequenceChunk) -> tuple[int, Sequence[int]]:
         """Returns the first position that attention may need, and the pages from that position on."""
-        start, end = max(0, chunk.position - self._window + 1), pages_for(chunk.position + len(chunk.tokens))
+        start, end = max(0, chunk.position - self._window + 1), pages_for(chunk.end)
         if not self._ring:
             return 0, chunk.pages[:end]
         return start, [self._ring.page(chunk.state, index) for index in range(start // PAGE_TOKENS, end)]
@@ -165,7 +165,7 @@ class StepInputs:
 
 def load_coordinates(target: torch.Tensor, batch: Sequence[SequenceChunk]) -> None:
     """Uploads each row's RoPE coordinates. A token without any has its position on every axis."""
-    positions = [at for chunk in batch for at in range(chunk.position, chunk.position + len(chunk.tokens))]
+    positions = [at for chunk in batch for at in range(chunk.position, chunk.end)]
     coordinates, row = np.array(positions, np.int32)[:, None].repeat(AXES, 1), 0
     for chunk in batch:
         if chunk.coordinates is not None:

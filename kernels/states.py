@@ -1,0 +1,82 @@
+"""The part of holding the sequences' states that is alike on the CPU and on a GPU."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Generic, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmslot.kernels.interface import EngineLimits, KvBlob, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape, RingShape
+from warmslot.kernels.rings import Ring
+
+
+class PagePool(Protocol):
+    def copy_page(self, source: int, target: int) -> None: ...
+    def read_rows(self, page: int, offset: int, count: int) -> bytes: ...
+    def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int) -> None: ...
+
+
+P = TypeVar("P", bound=PagePool)
+
+
+class PooledRing(Ring, Generic[P]):
+    def __init__(self, shape: RingShape, limits: EngineLimits, make_pool: Callable[[KvShape, int], P]) -> None:
+        self.shape, self.pool = shape, make_pool(shape.pages, shape.pool_pages(limits))
+        super().__init__(shape, limits, self.pool.copy_page)
+
+
+class BaseStates(ABC, Generic[P]):
+    """Holds the rings, and notes where each state's drafts lie. A backend adds the recurrent layers' memory.
+
+    That memory holds no draft. The drafts' inputs lie beside it, and the accepted ones are replayed from there.
+    """
+
+    def __init__(self, kv: KvShape, limits: EngineLimits, count: int, make_pool: Callable[[KvShape, int], P]) -> None:
+        self._kv, self._limits, self._count = kv, limits, count
+        self.window, self.tail = (PooledRing(shape, limits, make_pool) for shape in (kv.window_ring, kv.tail_ring))
+        self.rings = [ring for ring in (self.window, self.tail) if ring.shape.pages.paged]
+        self._drafts: dict[int, range] = {}  # the positions of each state's drafts
+
+    def check(self, state: int, drafts: int = 0) -> None:
+        """Refuses a state or drafts that there is no room for, because a kernel would write past the end."""
+        if not 0 <= state < self._count:
+            raise ValueError(f"there is no state {state}: the runner was built for {self._count}")
+        if drafts > (most := self._limits.draft_tokens if state < self._limits.sequences else 0):
+            raise ValueError(f"state {state} takes {most} drafts, not {drafts}")
+
+    def advance(self, chunk: SequenceChunk) -> int:
+        """Notes the chunk's drafts, and returns how many of the state's earlier drafts the chunk accepts."""
+        accepted = self._accepted(chunk.state, chunk.position)
+        self._drafts[chunk.state] = range(chunk.end - len(chunk.checks), chunk.end)
+        return accepted
+
+    def write(self, state: int, position: int, blob: KvBlob) -> None:
+        self.check(state)
+        data, done = np.frombuffer(blob, np.uint8), self._kv.recurrent_bytes
+        if len(data) != (size := self._kv.state_blob_bytes(position)):
+            raise ValueError(f"a state after {position} tokens has {size} bytes, not {len(data)}")
+        self._drafts.pop(state, None)
+        for ring in self.rings:
+            ring.renew(state, position)
+            for page, offset, count in ring.pieces(state, position):
+                start, done = done, done + count * ring.shape.pages.token_bytes
+                ring.pool.write_rows(page, offset, data[start:done].data, 0)
+        self._write_recurrent(state, data[: self._kv.recurrent_bytes])
+
+    @abstractmethod
+    def _write_recurrent(self, state: int, data: NDArray[np.uint8]) -> None: ...
+
+    def _accepted(self, state: int, position: int) -> int:
+        drafts = self._drafts.get(state, range(0))
+        return len(range(drafts.start, min(position, drafts.stop)))
+
+    def _share_rings(self, source: int, target: int, position: int) -> None:
+        self.check(source)
+        self.check(target)
+        for ring in self.rings:
+            ring.share(source, target, position)
+
+    def _read_rings(self, state: int, position: int) -> list[bytes]:
+        return [ring.pool.read_rows(*piece) for ring in self.rings for piece in ring.pieces(state, position)]
