@@ -158,7 +158,7 @@ def test_32768_tokens_in_kvarn4_with_a_tail_take_at_most_34_percent_of_f16(head_
         tail, tail_pages = runner._lowering.states.tail, 0
         for start in range(0, tokens, 500):
             runner.run([SequenceChunk([0] * min(500, tokens - start), start, pages)])
-            tail_pages = max(tail_pages, tail.used_pages)
+            tail_pages = max(tail_pages, np.count_nonzero(tail._references))
         held_bytes = runner._lowering.pool._pages.nbytes + tail_pages * tail.pool._pages[0].nbytes
     assert tail_pages > (128 + 1024) // PAGE_TOKENS
     assert held_bytes <= 0.34 * tokens * 2 * head_size * 2
