@@ -212,6 +212,7 @@ async def test_start_raises_the_servers_own_error(tmp_path):
 
 
 @pytest.mark.parametrize("is_unix", [False, True])
+@pytest.mark.slow
 async def test_start_serves_until_the_block_ends(model, is_unix, request):
     others = set(psutil.Process().children(recursive=True))
     request.addfinalizer((folder := tempfile.TemporaryDirectory(dir="/tmp")).cleanup)  # a socket's path must be short

@@ -82,6 +82,7 @@ def mutated(body, chance):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_mutated_histories(server, family):
     server.use(family)
     chance = random.Random(family)

@@ -33,6 +33,7 @@ def ask(server, prompt, salt, **fields):
     return explained(server.json("/completion", {"prompt": prompt, "n_predict": 1} | salt | fields))
 
 
+@pytest.mark.slow
 def test_hits_name_their_source_and_misses_their_reason(cramped):
     prompt, salt = random_tokens("sources", 100), fresh_salt()
     assert ask(cramped, prompt, salt, id_slot=0) == ({}, "new", 0)

@@ -109,6 +109,7 @@ def templated(tiny_model):
         yield server
 
 
+@pytest.mark.slow
 def test_template_variables_come_from_the_request_and_then_the_flags(templated):
     body = {"messages": HELLO, "chat_template_kwargs": {"mood": "glad"}}
     assert templated.json("/apply-template", body) == {"prompt": "glad here user:Hello!;"}

@@ -6,6 +6,8 @@ from tests.http.wire import fresh_salt, stream
 from tests.server import Server
 from tests.tiny_models import write_tiny_model
 
+pytestmark = pytest.mark.slow
+
 LINE = "one, two, three. "
 REPEATING = {"grammar": f'root ::= ("{LINE}"){{20}} "four" [a-z]{{20}}', "temperature": 0}
 WITHOUT = {"speculative.n_max": 0}

@@ -307,6 +307,7 @@ async def test_a_slot_that_dies_while_it_writes_a_file_fails_the_save_and_keeps_
     assert (await rig.runtime.restore_slot(0, b"", path)).tokens == 97
 
 
+@pytest.mark.slow
 async def test_closing_saves_a_request_in_flight_despite_a_stuck_slot_and_the_next_server_hits(
     rig, monkeypatch, caplog
 ):
