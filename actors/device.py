@@ -31,7 +31,7 @@ from warmslot.slot.transfers import Export, KvCacheInfo, Load
 from warmslot.structured.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from warmslot.engine.stats import EngineStats
+    from warmslot.engine.messages import EngineStats
     from warmslot.kernels.interface import EngineLimits
     from warmslot.models.spec import ModelWeights
 

@@ -13,12 +13,11 @@ from warmslot.actors.slot import SlotActor
 from warmslot.actors.supervision.liveness import Watched
 from warmslot.actors.transport.remote import remote_call
 from warmslot.cache.messages import IndexChanges
-from warmslot.scheduler.messages import QueuedRequest, Release, Work
+from warmslot.scheduler.messages import QueuedRequest, Release, SlotStatus, Work
 from warmslot.scheduler.placement import Placement
 from warmslot.scheduler.plan import FromReplica
 from warmslot.scheduler.routing import Link
 from warmslot.scheduler.scheduler import Scheduler
-from warmslot.scheduler.status import SlotStatus
 
 
 class SchedulerActor(Watched):

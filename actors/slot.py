@@ -13,7 +13,7 @@ from warmslot.actors.transport.step_loop import Sender
 from warmslot.actors.transport.transfer_worker import DeviceLink, ReplicaLink, TransferThread
 from warmslot.cache.disk.store import DiskStore
 from warmslot.cache.messages import Save
-from warmslot.engine.leases import Lease
+from warmslot.engine.messages import Lease
 from warmslot.scheduler.messages import Release, Work
 from warmslot.settings import DiskSettings
 from warmslot.slot.slot import Slot

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.engine.engine import Engine
-from warmslot.engine.leases import Lease
+from warmslot.engine.messages import Lease
 from warmslot.kernels.interface import EngineLimits
 from warmslot.kernels.weights import BLOCK, LAYOUTS, Weight, WeightType
 from warmslot.loading.builder import load_engine

@@ -23,15 +23,23 @@ from warmslot.errors import GenerationError, InvalidRequestError, StartupError, 
 from warmslot.kernels.interface import EngineLimits
 from warmslot.models.spec import ModelWeights
 from warmslot.requests import EngineOutput, EngineRequest, SamplingParams
-from warmslot.scheduler.messages import ActionKind, QueuedRequest, Release, SlotAction, Work, make_queued_requests
-from warmslot.scheduler.status import SlotStatus, SlotTransfer
+from warmslot.scheduler.messages import (
+    ActionKind,
+    QueuedRequest,
+    Release,
+    SlotAction,
+    SlotStatus,
+    SlotTransfer,
+    Work,
+    make_queued_requests,
+)
 from warmslot.settings import DeviceSettings, Settings
 from warmslot.slot.transfers import KvCacheInfo
 from warmslot.structured.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from warmslot.actors.supervision.supervisor import Supervisor
-    from warmslot.engine.stats import EngineStats
+    from warmslot.engine.messages import EngineStats
 
 logger = logging.getLogger("warmslot.runtime")
 

@@ -26,14 +26,13 @@ from warmslot.actors.transport.remote import remote_call
 from warmslot.actors.transport.token_server import TokenSocketServer
 from warmslot.cache.messages import IndexChanges
 from warmslot.engine.commands import Command, DeviceCommands
-from warmslot.engine.stats import EngineStats
+from warmslot.engine.messages import EngineStats
 from warmslot.errors import GenerationError, NotEnoughMemoryError, StartupError, UnavailableError
 from warmslot.kernels.interface import EngineLimits
 from warmslot.models.spec import ModelWeights
-from warmslot.scheduler.messages import QueuedRequest, Release, Work
+from warmslot.scheduler.messages import QueuedRequest, Release, SlotStatus, Work
 from warmslot.scheduler.placement import Placement
 from warmslot.scheduler.routing import Link
-from warmslot.scheduler.status import SlotStatus
 from warmslot.settings import DeviceSettings, Settings
 from warmslot.slot.transfers import KvCacheInfo
 from warmslot.structured.vocabulary import Vocabulary

@@ -13,7 +13,7 @@ from warmslot.api.http.tenants import Salt
 from warmslot.api.pipeline.sampling import generation_settings
 from warmslot.cache.disk.slot_files import slot_file_path
 from warmslot.errors import InvalidRequestError
-from warmslot.scheduler.status import SlotStatus
+from warmslot.scheduler.messages import SlotStatus
 
 _COUNT_NAMES = {"save": ("n_saved", "n_written"), "restore": ("n_restored", "n_read")}  # tokens, then bytes
 

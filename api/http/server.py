@@ -25,7 +25,7 @@ from warmslot.api.resumable.streams import ResumableStreams
 from warmslot.errors import GenerationError, InvalidRequestError, StartupError, UnavailableError
 from warmslot.kernels.interface import EngineLimits
 from warmslot.loading.model import Model
-from warmslot.scheduler.status import QueueFullError
+from warmslot.scheduler.messages import QueueFullError
 from warmslot.settings import Settings
 
 log = logging.getLogger("warmslot.http")

@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, disable_cre
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from warmslot.actors.supervision.runtime import ClusterStats
-from warmslot.engine.stats import EngineStats
+from warmslot.engine.messages import EngineStats
 from warmslot.requests import SOURCES, EngineOutput
 
 _TTFT_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)

@@ -11,14 +11,13 @@ from warmslot.api.monitoring.explaining import cache_fields, excerpts
 from warmslot.api.pipeline.chats import ChatRequest
 from warmslot.api.pipeline.events import Choice, Event
 from warmslot.api.pipeline.request import GenerationRequest
-from warmslot.cache.hashes import TOKEN_BYTES, pack
+from warmslot.cache.hashes import TOKEN_BYTES, common_prefix_length, pack
 from warmslot.cache.misses import ClosestSequence, Outcome, find_miss
-from warmslot.cache.prefix import common_prefix_length
 from warmslot.chat.token_origin import TokenOrigin, find_token_origin
 from warmslot.engine.reuse.boundaries import MIN_GAP_TOKENS
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.requests import EngineOutput
-from warmslot.scheduler.status import QueueFullError
+from warmslot.scheduler.messages import QueueFullError
 
 REMEMBERED_CHOICES = 4
 """Only this many choices of a prompt are remembered. Each takes the prompt's room, at other chats' expense."""

@@ -9,8 +9,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from warmslot.api.app_state import AppState
 from warmslot.api.http.context import RequestContext
 from warmslot.api.http.errors import ApiError
-from warmslot.engine.stats import EngineStats
-from warmslot.scheduler.status import SlotStatus
+from warmslot.engine.messages import EngineStats
+from warmslot.scheduler.messages import SlotStatus
 from warmslot.settings import StatusSettings
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}

@@ -13,7 +13,7 @@ from warmslot.api.pipeline.images import ImageInputs
 from warmslot.api.pipeline.notes import Notes
 from warmslot.api.pipeline.prompts import Prompt
 from warmslot.api.pipeline.request import GenerationRequest
-from warmslot.cache.prefix import common_prefix_length
+from warmslot.cache.hashes import common_prefix_length
 from warmslot.chat.renderer import RenderedPrompt
 from warmslot.chat.turns import Conversation, Tool, Turn
 from warmslot.errors import InvalidRequestError

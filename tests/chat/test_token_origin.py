@@ -6,7 +6,7 @@ import pytest
 
 from tests.chat.support import TOOLS, calling, render
 from tests.scripted import write_chat_model
-from warmslot.cache.prefix import common_prefix_length
+from warmslot.cache.hashes import common_prefix_length
 from warmslot.chat.token_origin import find_token_origin
 from warmslot.chat.turns import Conversation, Tool, Turn
 from warmslot.loading.model import open_model

@@ -17,7 +17,7 @@ from tests.doctor.conftest import ROOT
 from tests.runtime.harness import Rig
 from tests.server import Server
 from warmslot.doctor import small_model
-from warmslot.engine.leases import Lease
+from warmslot.engine.messages import Lease
 from warmslot.loading.builder import load_engine, plan_limits
 from warmslot.loading.devices import choose_device
 from warmslot.loading.model import open_model

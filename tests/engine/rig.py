@@ -10,7 +10,7 @@ from tests.engine.programs import HASH_KV, ROW, VOCAB_SIZE, Deferred, PagedHash,
 from warmslot.cache.checkpoints.store import CheckpointSettings
 from warmslot.cache.hashes import HashedTokens
 from warmslot.engine.engine import CacheConfig, Engine
-from warmslot.engine.leases import Lease
+from warmslot.engine.messages import Lease
 from warmslot.engine.reuse.states import TRAIL_COPIES
 from warmslot.engine.start import SequenceStart
 from warmslot.engine.step_budget import DecodeCosts, StepBudget

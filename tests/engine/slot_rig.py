@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from warmslot.engine.commands import DeviceCommands
-from warmslot.engine.leases import Lease
+from warmslot.engine.messages import Lease
 from warmslot.scheduler.messages import Release, make_queued_requests
 from warmslot.slot.slot import Slot
 from warmslot.slot.transfers import Export, KvCacheInfo, Sleep

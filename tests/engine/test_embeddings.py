@@ -11,7 +11,7 @@ from tests.engine.rig import make_request, prompt
 from tests.engine.test_exactness import cold, real_rig
 from tests.models.reference import TOLERANCES, error_of
 from tests.tiny_models import write_gguf, write_tiny_model
-from warmslot.engine.leases import Lease
+from warmslot.engine.messages import Lease
 from warmslot.loading.builder import load_engine, plan_limits
 from warmslot.loading.model import open_model
 from warmslot.settings import Settings

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.engine.rig import cold, make_request, prompt
-from warmslot.engine.leases import Lease, StaleLeaseError
+from warmslot.engine.messages import Lease, StaleLeaseError
 from warmslot.requests import SamplingParams
 
 

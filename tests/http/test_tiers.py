@@ -12,7 +12,7 @@ from tests.http.wire import (
     sampled,
 )
 from warmslot.bench.session import together
-from warmslot.cache.prefix import common_prefix_length
+from warmslot.cache.hashes import common_prefix_length
 
 pytestmark = pytest.mark.slow
 

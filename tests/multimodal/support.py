@@ -14,7 +14,7 @@ from PIL import Image
 from warmslot.api.pipeline.images import ImageInputs, Images
 from warmslot.api.pipeline.prompts import Prompt
 from warmslot.engine.encoder_cache import EncoderCache
-from warmslot.engine.leases import Lease
+from warmslot.engine.messages import Lease
 from warmslot.kernels.reference.runner import ReferenceRunner
 from warmslot.loading import builder
 from warmslot.multimodal.numerics import encoder_digest

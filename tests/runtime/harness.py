@@ -11,7 +11,7 @@ import psutil
 
 from warmslot.actors.supervision.runtime import Runtime
 from warmslot.engine.commands import Command, DeviceCommands
-from warmslot.engine.leases import Lease
+from warmslot.engine.messages import Lease
 from warmslot.errors import GenerationError
 from warmslot.loading.builder import load_engine, plan_limits
 from warmslot.loading.model import open_model

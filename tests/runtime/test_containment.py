@@ -6,7 +6,7 @@ import pytest
 
 from tests.runtime.harness import drawn, eventually, process_of, prompt, suspended
 from warmslot.engine.commands import Begin, Command, DeviceCommands
-from warmslot.engine.leases import Lease
+from warmslot.engine.messages import Lease
 from warmslot.engine.sequence import MAX_LEAD_TOKENS
 from warmslot.engine.start import SequenceStart
 from warmslot.errors import GenerationError

@@ -10,10 +10,10 @@ import pytest
 from tests.runtime.harness import ENDLESS, SLOTS, drawn, eventually, process_of, prompt, suspended, take_tokens, tokens
 from warmslot.engine.commands import Command, DeviceCommands
 from warmslot.engine.sequence import MAX_LEAD_TOKENS
+from warmslot.scheduler.messages import QueueFullError, SlotStatus
 from warmslot.scheduler.placement import Placement
 from warmslot.scheduler.plan import ReusePlan
 from warmslot.scheduler.queue import Queue
-from warmslot.scheduler.status import QueueFullError, SlotStatus
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -6,17 +6,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from warmslot.cache.hashes import HashedTokens, Identity, pack, unpack
+from warmslot.cache.hashes import HashedTokens, Identity, common_prefix_length, pack, unpack
 from warmslot.cache.messages import IndexedCheckpoint
-from warmslot.cache.prefix import common_prefix_length
 from warmslot.engine.commands import DeviceCommands
-from warmslot.engine.leases import Lease
+from warmslot.engine.messages import Lease
 from warmslot.requests import EngineRequest, SamplingParams
-from warmslot.scheduler.messages import Release, SlotAction, make_queued_requests
+from warmslot.scheduler.messages import QueueFullError, Release, SlotAction, SlotStatus, make_queued_requests
 from warmslot.scheduler.placement import HALF_LIFE_RELEASES, Placement
 from warmslot.scheduler.plan import RegionPlan, ReusePlan
 from warmslot.scheduler.scheduler import Scheduler
-from warmslot.scheduler.status import QueueFullError, SlotStatus
 from warmslot.settings import DiskSettings
 from warmslot.slot.slot import Slot
 from warmslot.slot.transfers import KvCacheInfo

@@ -8,12 +8,11 @@ from warmslot.actors.transport.step_loop import StepLoop
 from warmslot.cache.disk.store import DiskStore
 from warmslot.engine.commands import Command, DeviceCommands
 from warmslot.engine.engine import CacheConfig, Engine
-from warmslot.engine.leases import Lease
-from warmslot.engine.messages import RequestFailure
+from warmslot.engine.messages import Lease, RequestFailure
 from warmslot.engine.step_budget import StepBudget
 from warmslot.requests import EngineOutput
+from warmslot.scheduler.messages import QueueFullError
 from warmslot.scheduler.scheduler import Scheduler
-from warmslot.scheduler.status import QueueFullError
 from warmslot.slot.slot import Slot
 from warmslot.slot.transfers import KvCacheInfo
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from warmslot.bench.endpoint import Endpoint
 from warmslot.bench.workloads import Requests, check_work
-from warmslot.cache.prefix import common_prefix_length
+from warmslot.cache.hashes import common_prefix_length
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -4,11 +4,10 @@ import hashlib
 import re
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from warmslot.cache.prefix import common_prefix_length
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.requests import FIRST_IMAGE_TOKEN
 
@@ -123,3 +122,15 @@ def shared_tokens(a: bytes, b: bytes) -> int:
 def before_images(packed: bytes) -> bytes:
     found = _IMAGE_BYTE.search(packed[TOKEN_BYTES - 1 :: TOKEN_BYTES])
     return packed[: found.start() * TOKEN_BYTES] if found else packed
+
+
+def common_prefix_length(a: Sequence[int], b: Sequence[int]) -> int:
+    """Both must be of one type. It bisects on slices, which compare far faster than a Python loop."""
+    equal, limit = 0, min(len(a), len(b))
+    while equal < limit:
+        middle = (equal + limit + 1) // 2
+        if a[equal:middle] == b[equal:middle]:
+            equal = middle
+        else:
+            limit = middle - 1
+    return equal

@@ -6,8 +6,7 @@ from collections import OrderedDict
 from datetime import date
 from typing import Literal, NamedTuple
 
-from warmslot.cache.hashes import TOKEN_BYTES
-from warmslot.cache.prefix import common_prefix_length
+from warmslot.cache.hashes import TOKEN_BYTES, common_prefix_length
 from warmslot.requests import EngineOutput, EngineRequest
 
 MAX_BYTES = 32 << 20

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, NamedTuple, ParamSp
 from warmslot.cache.checkpoints.keys import CheckpointKey
 from warmslot.cache.hashes import HashedTokens, PageKey
 from warmslot.cache.messages import IndexChanges, Origin, Save
-from warmslot.engine.leases import Lease, StaleLeaseError
-from warmslot.engine.messages import ActionResult, RequestFailure
+from warmslot.engine.messages import ActionResult, Lease, RequestFailure, StaleLeaseError
 from warmslot.engine.start import SequenceStart
 from warmslot.errors import InvalidRequestError
 from warmslot.kernels.errors import DeviceLostError
@@ -21,8 +20,8 @@ from warmslot.kernels.paging import PAGE_TOKENS
 if TYPE_CHECKING:
     from warmslot.engine.device_slot import RegionStatus
     from warmslot.engine.engine import Engine
+    from warmslot.engine.messages import EngineStats
     from warmslot.engine.sequence import PreparedRequest
-    from warmslot.engine.stats import EngineStats
     from warmslot.kernels.interface import KvBlob
 
 logger = logging.getLogger("warmslot.device")

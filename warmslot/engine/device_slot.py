@@ -6,7 +6,7 @@ from typing import NamedTuple
 from warmslot.cache.checkpoints.keys import CheckpointKey
 from warmslot.cache.disk.saves import Saves
 from warmslot.cache.paged.region import Region
-from warmslot.engine.leases import Lease
+from warmslot.engine.messages import Lease
 from warmslot.engine.sequence import ActiveSequence
 
 

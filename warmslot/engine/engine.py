@@ -6,17 +6,16 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from warmslot.cache.checkpoints.store import Checkpoints, CheckpointSettings
 from warmslot.cache.disk.saves import Saves
-from warmslot.cache.hashes import HashedTokens, Identity, unpack
+from warmslot.cache.hashes import HashedTokens, Identity, common_prefix_length, unpack
 from warmslot.cache.paged.outline import outline
 from warmslot.cache.paged.region import Region
 from warmslot.cache.paged.tiers import PageCache
-from warmslot.cache.prefix import common_prefix_length
 from warmslot.cache.prefix_cache import PrefixCache
 from warmslot.cache.shift.quantised import Rope
 from warmslot.engine.batch_scheduler import schedule_batch
 from warmslot.engine.device_slot import DeviceSlot, RegionStatus
 from warmslot.engine.encoder_cache import EncoderCache
-from warmslot.engine.leases import Lease, StaleLeaseError
+from warmslot.engine.messages import EngineStats, Lease, StaleLeaseError
 from warmslot.engine.overlap import ChunkResult, StepOverlap
 from warmslot.engine.reuse.prefix import link_prefix_sharers
 from warmslot.engine.reuse.shifting import OpenedRegion, Shifter, TailShifter
@@ -25,7 +24,6 @@ from warmslot.engine.sampling.sampler import RequestSampler
 from warmslot.engine.sequence import ActiveSequence, PreparedRequest
 from warmslot.engine.speculation.speculator import Speculator
 from warmslot.engine.start import SequenceStart
-from warmslot.engine.stats import EngineStats
 from warmslot.engine.step_budget import StepBudget
 from warmslot.errors import WarmslotError
 from warmslot.kernels.interface import EngineLimits, ModelRunner

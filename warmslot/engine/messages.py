@@ -1,9 +1,22 @@
-"""What a device tells the front end besides tokens. Slot actors import this, so it stays light."""
+"""What a device exchanges with other processes, besides tokens. Slot actors import this, so it stays light."""
 
 from typing import NamedTuple
 
+from warmslot.cache.paged.outline import Outline
 from warmslot.errors import GenerationError, InvalidRequestError, UnavailableError, WarmslotError
 from warmslot.requests import EngineOutput
+
+
+class Lease(NamedTuple):
+    """The right to command one KV region. Of two leases on one slot, the greater is the newer."""
+
+    slot_id: int
+    incarnation: int  # how many actors the slot has had before this one
+    counter: int  # one for each request and slot action
+
+
+class StaleLeaseError(Exception):
+    """The lease has ended, or a newer one has been seen. The command changed nothing."""
 
 
 class RequestFailure(NamedTuple):
@@ -28,3 +41,13 @@ class ActionResult(NamedTuple):
 
 
 DeviceNews = EngineOutput | RequestFailure | ActionResult
+
+
+class EngineStats(NamedTuple):
+    steps: int  # the steps since the device was started
+    stepped_sequences: int  # the batch sizes of those steps, summed
+    free_pages: int
+    cached_pages: int  # the pages in the pool that no slot holds
+    held_pages: int  # the pages that slots hold
+    tiers: dict[str, tuple[int, int | None]]  # the bytes that each holds and may hold; None for no limit
+    prefixes: Outline | None

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple, get_args
 from warmslot.actors.ray_host.job import job_defaults
 from warmslot.api.pipeline.sampling import check_sampling
 from warmslot.errors import InvalidRequestError, StartupError
-from warmslot.flags.foreign import IGNORED, REFUSED
+from warmslot.flags.foreign import IGNORED, REFUSED, stand_in
 from warmslot.flags.kinds import ENV_PREFIX, Flag, Ignored, Option, Refused
 from warmslot.flags.options import DEFAULT_MODEL, HISTORY_KEY, OPTIONS
 from warmslot.flags.sampling import SAMPLING
-from warmslot.flags.stand_ins import stand_in
 from warmslot.flags.values import FOREIGN_DRAFTERS, switch
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.settings import Drafter, Settings

@@ -1,22 +1,28 @@
 """Finds the vision encoder that goes with a model, or the reason why the model reads only text."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from warmslot.errors import StartupError
+from warmslot.models.hub.cache import RepoCache
+from warmslot.models.hub.client import HubClient
+from warmslot.models.hub.downloads import download
+from warmslot.models.hub.headers import gguf_header
 from warmslot.models.loaders.files import failing_as
+from warmslot.models.loaders.gguf.file_names import with_quant
 from warmslot.models.spec import ModelSpec
 from warmslot.models.vision import VisionModel
-from warmslot.multimodal.assembly import assemble, could_read_images
-from warmslot.multimodal.hub import fetch_projector
-from warmslot.multimodal.loader import has_encoder, read_folder, read_projector
+from warmslot.multimodal.assembly import assemble, check_encoder, could_read_images
+from warmslot.multimodal.loader import describe_projector, has_encoder, read_folder, read_projector
 from warmslot.settings import DeviceSettings
 from warmslot.text.tokenizer import Tokenizer
 
 log = logging.getLogger("warmslot.models")
+_PREFERRED_TYPES = ("BF16", "F16", "Q8_0", "F32")
 
 
 class VisionSupport(NamedTuple):
@@ -67,3 +73,27 @@ def _limited(vision: VisionModel, settings: DeviceSettings) -> VisionModel:
     if 0 < most < least:
         raise StartupError(f"--image-min-tokens, {least}, is more than --image-max-tokens, {most}")
     return replace(vision, layout=vision.layout.limited(least, most))
+
+
+def fetch_projector(model_path: Path, settings: DeviceSettings) -> Path | None:
+    """Returns the projector of the model's own commit, or None if it has none or the model is a local file."""
+    snapshot = next((folder for folder in model_path.parents if folder.parent.name == "snapshots"), None)
+    if not snapshot or (not settings.source.hf_repo and Path(settings.source.model).expanduser().exists()):
+        return None
+    if cached := _projector_in(path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()):
+        return snapshot / cached
+    repo, commit = (settings.source.hf_repo or settings.source.model).partition(":")[0], snapshot.name
+    hub, cache = HubClient(repo, settings), RepoCache(repo)
+    if (files := cache.listed(commit)) is None:
+        cache.keep_listing(listing := hub.listing(commit))
+        files = listing.files
+    if not (file := _projector_in(files)):
+        return None
+    check_encoder(describe_projector(gguf_header(hub, commit, file)))
+    return download(hub, cache, commit, file)
+
+
+def _projector_in(files: Iterable[str]) -> str | None:
+    projectors = sorted(file for file in files if file.endswith(".gguf") and "mmproj" in PurePosixPath(file).name)
+    preferred = (file for kind in _PREFERRED_TYPES for file in with_quant(projectors, kind))
+    return next(preferred, projectors[0] if projectors else None)

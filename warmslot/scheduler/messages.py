@@ -1,12 +1,13 @@
-"""How work enters the scheduler and leaves it."""
+"""What the scheduler exchanges with the front end and with the slots."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from warmslot.cache.hashes import HashedTokens, Identity
-from warmslot.requests import EngineRequest
+from warmslot.errors import WarmslotError
+from warmslot.requests import EngineRequest, SamplingParams
 from warmslot.scheduler.plan import ReusePlan
 
 ActionKind = Literal["save", "erase", "clear"]
@@ -72,3 +73,29 @@ class Release(NamedTuple):
 
     def kept(self, prompt: HashedTokens) -> HashedTokens:
         return prompt.extended(self.reply).first(self.keep_tokens)
+
+
+class QueueFullError(WarmslotError):
+    """The queue has no room for a submission, so none of its requests was queued."""
+
+
+@dataclass(frozen=True)
+class SlotStatus:
+    """An idle slot still describes its last request, unless it was cleared."""
+
+    id: int
+    is_processing: bool
+    cached_tokens: int
+    request_id: int | None = None
+    sampling: SamplingParams | None = None
+    max_tokens: int = -1
+    decoded_tokens: int = 0
+    tenant: bytes = b""
+    is_ready: bool = True  # the slot has an actor, and that actor has a device
+
+
+class SlotTransfer(NamedTuple):
+    """What went into a slot file, or came out of one."""
+
+    tokens: int
+    bytes: int

@@ -5,8 +5,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
-from warmslot.scheduler.messages import QueuedRequest, Work
-from warmslot.scheduler.status import QueueFullError
+from warmslot.scheduler.messages import QueuedRequest, QueueFullError, Work
 
 Pin = int | None  # the slot that work must run in, if any
 

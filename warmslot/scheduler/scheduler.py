@@ -5,13 +5,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from warmslot.cache.messages import IndexChanges
-from warmslot.scheduler.messages import QueuedRequest, Release, SlotAction, Work
+from warmslot.scheduler.messages import QueuedRequest, Release, SlotAction, SlotStatus, Work
 from warmslot.scheduler.placement import IdleSlot, Placement, Reason, choose_slot, plan_reuse
 from warmslot.scheduler.plan import FromReplica
 from warmslot.scheduler.prefix_index import PrefixIndex
 from warmslot.scheduler.queue import Queue
 from warmslot.scheduler.routing import ReplicaView, Route, Router
-from warmslot.scheduler.status import SlotStatus
 
 MAX_RETRIES = 2
 """How often a request that a dead slot never began is placed again. It may be what kills slots, or its restore may."""

@@ -7,8 +7,7 @@ from warmslot.cache.disk.slot_files import write_slot_file
 from warmslot.cache.hashes import TOKEN_BYTES, HashedTokens, before_images
 from warmslot.cache.messages import Save
 from warmslot.engine.commands import Command, DeviceCommands
-from warmslot.engine.leases import Lease
-from warmslot.engine.messages import ActionResult, RequestFailure
+from warmslot.engine.messages import ActionResult, Lease, RequestFailure
 from warmslot.errors import GenerationError, InvalidRequestError, WarmslotError
 from warmslot.kernels.paging import pages_for
 from warmslot.scheduler.messages import SlotAction

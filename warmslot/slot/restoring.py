@@ -14,8 +14,7 @@ from warmslot.cache.disk.store import DiskStore
 from warmslot.cache.hashes import TOKEN_BYTES, PageKey, chain
 from warmslot.cache.messages import Origin
 from warmslot.engine.commands import Begin, Command, DeviceCommands, Loaded, NeedsPages, StaleSearch
-from warmslot.engine.leases import Lease
-from warmslot.engine.messages import RequestFailure
+from warmslot.engine.messages import Lease, RequestFailure
 from warmslot.engine.start import SequenceStart
 from warmslot.errors import InvalidRequestError
 from warmslot.kernels.paging import PAGE_TOKENS

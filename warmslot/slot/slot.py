@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 from warmslot.cache.hashes import TOKEN_BYTES, HashedTokens
 from warmslot.cache.messages import Save
 from warmslot.engine.commands import Begin, Command, DeviceCommands
-from warmslot.engine.leases import Lease
-from warmslot.engine.messages import RequestFailure
+from warmslot.engine.messages import Lease, RequestFailure
 from warmslot.engine.start import MAX_LEAD_TOKENS, SequenceStart
 from warmslot.requests import ContextShift
 from warmslot.scheduler.messages import QueuedRequest, Release, SlotAction, Work

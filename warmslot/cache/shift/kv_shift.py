@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from warmslot.cache.hashes import PageKey
-from warmslot.cache.prefix import common_prefix_length
+from warmslot.cache.hashes import PageKey, common_prefix_length
 from warmslot.kernels.paging import PAGE_TOKENS
 
 MAX_STRETCHES = 2048

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from warmslot.cache.hashes import PageKey
+from warmslot.cache.hashes import PageKey, common_prefix_length
 from warmslot.cache.paged.prefix_tree import PageNode
 from warmslot.cache.paged.region import Region
 from warmslot.cache.paged.tiers import PageCache
-from warmslot.cache.prefix import common_prefix_length
 from warmslot.cache.shift.kv_shift import KvShift
 from warmslot.cache.shift.quantised import QuantisedKvShift
 from warmslot.engine.preemption import Admission
