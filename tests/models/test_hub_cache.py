@@ -104,7 +104,7 @@ def test_a_new_commit_and_another_type_leave_the_plain_name_alone(hub, quants, g
     hub.push(REPO, {})
     load(hf_repo=f"{REPO}:F16")
     assert load(hf_repo=REPO).path == updated != path
-    assert not scan_cache_dir().warnings
+    assert not scan_cache_dir(constants.HF_HUB_CACHE).warnings
 
 
 def test_a_cached_q8_0_does_not_stand_in_for_the_hubs_q4_k_m(hub, quants):
