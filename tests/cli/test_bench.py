@@ -10,6 +10,8 @@ from warmslot.bench.command import bench
 from warmslot.bench.endpoint import BenchError, Endpoint, Stream
 from warmslot.bench.workloads import WORKLOADS, timed_runs
 
+pytestmark = pytest.mark.slow
+
 
 def test_every_workload_is_measured_on_a_real_server(server, capsys):
     bench([server.url, "--api-key", API_KEY, "--json", "-r", "2", "-w", "prefill", "-w", "batch", "-n", "4"])

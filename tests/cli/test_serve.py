@@ -13,6 +13,8 @@ import pytest
 from tests.server import START_TIMEOUT_S, Server, wait_until
 from tests.tiny_models import write_tiny_model
 
+pytestmark = pytest.mark.slow
+
 
 def warmslot(*arguments):
     command = [sys.executable, "-m", "warmslot", *map(str, arguments)]
@@ -109,7 +111,6 @@ def test_ctrl_c_while_actors_are_created(model):
     assert not server.url
 
 
-@pytest.mark.slow
 def test_ctrl_c_while_kernels_compile(model, tmp_path):
     server = Server("-m", model, "-np", "1", env={"XDG_CACHE_HOME": str(tmp_path)})
     with stopped_cleanly(server, signal.SIGINT):

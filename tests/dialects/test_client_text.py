@@ -8,6 +8,8 @@ import pytest
 from tests.dialects.agents import ChainingAgent, ChatAgent, MessagesAgent, ResponsesAgent
 from tests.families import FAMILIES, READ, READ_CALL
 
+pytestmark = pytest.mark.slow
+
 AGENTS = {"chat": ChatAgent, "responses": ResponsesAgent, "chained": ChainingAgent, "messages": MessagesAgent}
 CHAT = "/v1/chat/completions"
 TOOLS = [{"type": "function", "function": READ}]

@@ -15,6 +15,8 @@ from tests.dialects.test_chat import streamed
 from tests.families import READ, READ_CALL
 from warmslot.api.dialects.translation import file_text
 
+pytestmark = pytest.mark.slow
+
 USER = {"role": "user", "content": "Fix it."}
 ROUTES = {
     "/v1/completions": (completion_create_params.CompletionCreateParamsBase, openai.types.Completion),

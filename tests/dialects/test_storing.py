@@ -15,6 +15,8 @@ from tests.dialects.test_responses import ASK, FUNCTION, prompt_of
 from tests.families import EDIT_CALL, READ, READ_CALL
 from tests.server import wait_until
 
+pytestmark = pytest.mark.slow
+
 FILE = "warmslot-replies-v1.sqlite"
 QUESTION, MORE = {"role": "user", "content": "Fix it."}, {"role": "user", "content": "More."}
 SEALED = {"store": False, "include": ["reasoning.encrypted_content"]}

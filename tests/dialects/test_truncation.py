@@ -6,6 +6,8 @@ import pytest
 from tests.dialects.conftest import CONTEXT_TOKENS
 from tests.dialects.test_responses import FUNCTION, prompt_of
 
+pytestmark = pytest.mark.slow
+
 AUTO = {"truncation": "auto", "instructions": "Be brief."}
 FILLER = " word" * (CONTEXT_TOKENS // 40)
 

@@ -23,6 +23,8 @@ from warmslot.models.architecture import kv_shape
 from warmslot.settings import DiskSettings
 from warmslot.speculative.building import with_drafter
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def drafting_whatever_the_clock_says():

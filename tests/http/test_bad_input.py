@@ -9,6 +9,8 @@ from warmslot.api.pipeline.sampling import check_sampling
 from warmslot.errors import InvalidRequestError
 from warmslot.requests import MAX_FLOAT, MAX_INT32, MAX_SEED
 
+pytestmark = pytest.mark.slow
+
 CHAT = "/v1/chat/completions"
 VALID = {"prompt": "Hi", "messages": HELLO, "n_predict": 1}
 TOOL = {"type": "function", "function": {"name": "f"}}

@@ -17,6 +17,8 @@ from tests.http.wire import (
 )
 from tests.server import wait_until
 
+pytestmark = pytest.mark.slow
+
 PROBE = {"prompt": "Once upon a time there was", "seed": 5, "n_predict": 4}
 streamed_or_not = pytest.mark.parametrize("streamed", [True, False])
 

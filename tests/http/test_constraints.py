@@ -16,6 +16,8 @@ from warmslot.requests import Grammar
 from warmslot.settings import RequestDefaults, Settings
 from warmslot.structured.rules import grammar_rule, json_rule
 
+pytestmark = pytest.mark.slow
+
 PROMPT = "Ada is 36 and likes chess. As JSON:"
 PERSON = {
     "type": "object",

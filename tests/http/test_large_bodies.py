@@ -24,6 +24,8 @@ from warmslot.api.http.workers import Workers
 from warmslot.errors import InvalidRequestError
 from warmslot.text import json_reader
 
+pytestmark = pytest.mark.slow
+
 PADDING = b" " * json_reader.SMALL_BYTES
 
 

@@ -20,6 +20,8 @@ from tests.http.wire import (
 )
 from tests.server import wait_until
 
+pytestmark = pytest.mark.slow
+
 SYSTEM = "You are a patient teacher who answers in plain words."
 
 
@@ -33,7 +35,6 @@ def ask(server, prompt, salt, **fields):
     return explained(server.json("/completion", {"prompt": prompt, "n_predict": 1} | salt | fields))
 
 
-@pytest.mark.slow
 def test_hits_name_their_source_and_misses_their_reason(cramped):
     prompt, salt = random_tokens("sources", 100), fresh_salt()
     assert ask(cramped, prompt, salt, id_slot=0) == ({}, "new", 0)

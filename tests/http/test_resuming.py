@@ -24,6 +24,8 @@ from tests.http.wire import (
 )
 from tests.server import wait_until
 
+pytestmark = pytest.mark.slow
+
 SHORT = {"prompt": "a", "messages": HELLO, "seed": 3, "n_predict": 300, "ignore_eos": True}
 
 

@@ -7,6 +7,8 @@ import pytest
 from tests.http.wire import fresh_salt, post, random_tokens, response, sampled, stream, wait_for_idle
 from warmslot.bench.session import together
 
+pytestmark = pytest.mark.slow
+
 SYSTEM_PROMPT = random_tokens("system", 1200)
 QUESTION = {"prompt": SYSTEM_PROMPT + random_tokens("question", 20), "seed": 1, "n_predict": 6, "ignore_eos": True}
 

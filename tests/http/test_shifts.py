@@ -15,6 +15,8 @@ from tests.http.wire import (
     wait_for_idle,
 )
 
+pytestmark = pytest.mark.slow
+
 OPENING = "Notes from the harbour office, kept by the clerk on duty.\n"
 ASIDE = "It rained all morning, and nobody came to the window until the ferry had left for the islands.\n" * 2
 NOTE = (

@@ -15,6 +15,8 @@ from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.requests import ContextShift
 
+pytestmark = pytest.mark.slow
+
 FINE = [
     case("one layer", "q8_0", "bf16"),
     case("one layer", "q8_0", tail_tokens=64, tail_type="f16"),

@@ -9,6 +9,8 @@ import pytest
 from tests.multimodal.support import base64_of, file_of, noise, url_of
 from tests.server import Server
 
+pytestmark = pytest.mark.slow
+
 A, B = noise(64, 48), noise(32, 32, 1)
 TOKENS = {"A": 48, "B": 16}
 MARKER = "<|vision_start|><|image_pad|><|vision_end|>"

@@ -13,7 +13,7 @@ from warmslot.errors import GenerationError
 from warmslot.requests import EngineRequest, SamplingParams
 from warmslot.scheduler.messages import make_queued_requests
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.slow]
 
 
 async def lease_of(slot):

@@ -19,7 +19,7 @@ from warmslot.cache.hashes import Identity, pack
 from warmslot.errors import GenerationError, InvalidRequestError
 from warmslot.requests import ContextShift
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.slow]
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -307,7 +307,6 @@ async def test_a_slot_that_dies_while_it_writes_a_file_fails_the_save_and_keeps_
     assert (await rig.runtime.restore_slot(0, b"", path)).tokens == 97
 
 
-@pytest.mark.slow
 async def test_closing_saves_a_request_in_flight_despite_a_stuck_slot_and_the_next_server_hits(
     rig, monkeypatch, caplog
 ):

@@ -9,7 +9,7 @@ import pytest
 from tests.runtime.harness import prompt
 from warmslot.engine.commands import INDEX_INTERVAL_S
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.slow]
 
 
 def start_counting(_=None):
