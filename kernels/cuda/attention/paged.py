@@ -125,6 +125,23 @@ def sliced(heads: HeadClass, kind: int) -> HeadClass:
     return heads._replace(value_size=min(heads.size, 128)) if kind == DECODE else heads
 
 
+def item_reader(kind: int) -> Any:
+    """Makes the function that reads a work item, with its queries' first and last position and the keys they see."""
+    item_queries, is_prefill = ITEM_QUERIES[kind], kind == PREFILL
+
+    @device_function
+    def read_item(work: Any, at: Any, queries: Any, keys: Any) -> Any:
+        row, position, table = p.load_int(work, at), p.load_int(work, at + 1), p.load_int(work, at + 2)
+        first, count, split = p.load_int(work, at + 3), p.load_int(work, at + 4), p.load_int(work, at + 5)
+        earliest = position + p.quotient(first, queries.group)
+        latest = position + p.quotient(min(first + item_queries, count) - 1, queries.group)
+        low = max(earliest - keys.window + 1, split * SPLIT_TOKENS)
+        end = latest + 1 if is_prefill else min(latest + 1, (split + 1) * SPLIT_TOKENS)
+        return row, position, table, first, count, earliest, latest, low, end
+
+    return read_item
+
+
 def finisher(heads: HeadClass, kind: int) -> Any:
     """Makes the function that writes a warp's results: the output in prefill, and partials in decode."""
     results, is_prefill = heads.value_size // 8, kind == PREFILL
@@ -156,17 +173,12 @@ def finisher(heads: HeadClass, kind: int) -> Any:
 def _kernel(heads: HeadClass, kind: int) -> Kernel:
     item_queries, tile_keys, buffer_bytes = ITEM_QUERIES[kind], heads.tile_keys, heads.buffer_bytes
     steps, results, is_prefill = heads.size // 16, heads.value_size // 8, kind == PREFILL
-    query_words, finish = 4 * steps, finisher(heads, kind)
+    query_words, read_item, finish = 4 * steps, item_reader(kind), finisher(heads, kind)
     copy_tile, attend_tile = tile_functions(heads, 2 * item_queries)
 
     @device_function
     def attend_item(work: Any, at: Any, shared: Any, queries: Any, keys: Any, partials: Any, out: Any) -> None:
-        row, position, table = p.load_int(work, at), p.load_int(work, at + 1), p.load_int(work, at + 2)
-        first, count, split = p.load_int(work, at + 3), p.load_int(work, at + 4), p.load_int(work, at + 5)
-        earliest = position + p.quotient(first, queries.group)
-        latest = position + p.quotient(min(first + item_queries, count) - 1, queries.group)
-        low = max(earliest - keys.window + 1, split * SPLIT_TOKENS)
-        end = latest + 1 if is_prefill else min(latest + 1, (split + 1) * SPLIT_TOKENS)
+        row, position, table, first, count, earliest, latest, low, end = read_item(work, at, queries, keys)
         if low >= end:
             return
         start, last_page = low & -tile_keys, table + (end - 1) // PAGE_TOKENS

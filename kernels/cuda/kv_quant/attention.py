@@ -14,6 +14,7 @@ from warmslot.kernels.cuda.attention.paged import (
     Partials,
     Queries,
     finisher,
+    item_reader,
     load_queries,
     merge_split,
     sliced,
@@ -62,9 +63,9 @@ def variant(
     whole: HeadClass, kind: int, key_type: KvType, value_type: KvType, tail_type: FloatType | None
 ) -> AttentionKernel:
     heads = whole._replace(value_size=PREFILL_VALUE_SIZE) if kind == PREFILL else sliced(whole, kind)
-    item_queries, tile_keys, threads = ITEM_QUERIES[kind], heads.tile_keys, 2 * ITEM_QUERIES[kind]
+    tile_keys, threads = heads.tile_keys, 2 * ITEM_QUERIES[kind]
     steps, results = heads.size // 16, heads.value_size // 8
-    is_prefill, has_tail = kind == PREFILL, tail_type is not None
+    is_prefill, has_tail, read_item = kind == PREFILL, tail_type is not None, item_reader(kind)
     query_words, finish, (copy_tile, attend_tile) = 4 * steps, finisher(heads, kind), tile_functions(heads, threads)
     key_bytes, prefetch_keys, fetch_keys, unpack_keys = reader(key_type, heads, True, threads)
     value_bytes, prefetch_values, fetch_values, unpack_values = reader(value_type, heads, False, threads)
@@ -102,12 +103,7 @@ def variant(
     def attend_item(
         work: Any, at: Any, tile: Any, queries: Any, keys: Any, cache: Any, tail: Any, partials: Any, out: Any
     ) -> None:
-        row, position, table = p.load_int(work, at), p.load_int(work, at + 1), p.load_int(work, at + 2)
-        first, count, split = p.load_int(work, at + 3), p.load_int(work, at + 4), p.load_int(work, at + 5)
-        earliest = position + p.quotient(first, queries.group)
-        latest = position + p.quotient(min(first + item_queries, count) - 1, queries.group)
-        low = max(earliest - keys.window + 1, split * SPLIT_TOKENS)
-        end = latest + 1 if is_prefill else min(latest + 1, (split + 1) * SPLIT_TOKENS)
+        row, position, table, first, count, earliest, latest, low, end = read_item(work, at, queries, keys)
         if low >= end:
             return
         start, paged_end, exact_start = low & -tile_keys, end, end
