@@ -74,6 +74,12 @@ class HashedTokens:
     def page_hashes(self) -> list[bytes]:
         return [self.hashes[start : start + HASH_BYTES] for start in range(0, len(self.hashes), HASH_BYTES)]
 
+    def page_keys(self, first_page: int) -> list[PageKey]:
+        """Returns the keys of the full pages from `first_page` on, without hashing again."""
+        pages = range(first_page, self.full_pages)
+        tokens = {page: self.packed[page * FULL_PAGE : (page + 1) * FULL_PAGE] for page in pages}
+        return [PageKey(self.page_hash(page), self.page_hash(page - 1), tokens[page]) for page in pages]
+
     def first(self, tokens: int) -> "HashedTokens":
         hashes = self.hashes[: tokens // PAGE_TOKENS * HASH_BYTES]
         return HashedTokens(self.namespace, self.packed[: tokens * TOKEN_BYTES], hashes)

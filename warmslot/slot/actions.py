@@ -54,7 +54,7 @@ class ActionRunner:
         failure = None
         try:
             self._require_wanted()
-            contents = self._pages(save) if save else (), self._checkpoints(save) if info.state_bytes else ()
+            contents = self._pages(save) if save else (), self._checkpoints(save) if save and info.state_bytes else ()
             size = write_slot_file(action.path, info.identity, packed, info.token_bytes, *contents)
         except Exception as error:  # a `finally` that awaits would break closing the coroutine
             failure = error
@@ -74,9 +74,9 @@ class ActionRunner:
             if len(blobs) < len(batch):
                 return
 
-    def _checkpoints(self, save: Save | None) -> Iterator[tuple[int, list[bytes | memoryview]]]:
-        for position in save.checkpoints if save else ():
-            if save and (parts := self.worker.ask(Export(DeviceCommands.export_checkpoint, save.id, position))):
+    def _checkpoints(self, save: Save) -> Iterator[tuple[int, list[bytes | memoryview]]]:
+        for position in save.checkpoints:
+            if parts := self.worker.ask(Export(DeviceCommands.export_checkpoint, save.id, position)):
                 yield position, list(parts)
             self._require_wanted()
 

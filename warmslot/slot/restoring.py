@@ -106,7 +106,7 @@ class Restore:
         if tokens < MIN_RESTORED_TOKENS or (first_page := await self._first_page_to_load(tokens)) is None:
             return
         prompt, started_at = self.start.prompt.first(tokens), time.perf_counter()
-        keys = list(chain(prompt.namespace, prompt.packed))[first_page : prompt.full_pages]
+        keys = prompt.page_keys(first_page)
         unasked, blobs = deque(key.hash for key in keys), deque[bytes]()
 
         def read(_: PageKey, into: memoryview) -> int | None:
