@@ -18,7 +18,7 @@ from warmslot.actors.transport.token_server import TokenSocketServer
 from warmslot.cache.disk.slot_files import SlotFile
 from warmslot.cache.disk.store import prepare_folder
 from warmslot.cache.hashes import unpack
-from warmslot.engine.messages import ActionResult, DeviceNews, RequestFailure
+from warmslot.engine.messages import ActionResult, DeviceNews, EngineStats, RequestFailure
 from warmslot.errors import GenerationError, InvalidRequestError, StartupError, UnavailableError, WarmslotError
 from warmslot.kernels.interface import EngineLimits
 from warmslot.models.spec import ModelWeights
@@ -39,7 +39,6 @@ from warmslot.structured.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from warmslot.actors.supervision.supervisor import Supervisor
-    from warmslot.engine.messages import EngineStats
 
 logger = logging.getLogger("warmslot.runtime")
 
@@ -74,7 +73,7 @@ class Health(NamedTuple):
 
 class ClusterStats(NamedTuple):
     slots: list[list[SlotStatus]]  # by replica
-    stats: list["EngineStats | None"]  # None for a device that does not answer
+    stats: list[EngineStats | None]  # None for a device that does not answer
     queued_requests: int
 
 
@@ -160,7 +159,7 @@ class Runtime:
         return await self._unless_lost(self.supervisor.statuses())
 
     async def cluster_stats(self, tenant: bytes | None = None) -> ClusterStats:
-        """With a tenant, the stats also outline that tenant's cached prefixes."""
+        """Gathers the stats of every replica and slot. Given a tenant, it also outlines their cached prefixes."""
         namespace = None if tenant is None else self.cache_info.identity.namespace(tenant)
         supervisor, size = self.supervisor, self.limits.sequences
         found, slots, queued = await self._unless_lost(supervisor.stats(namespace)), list[SlotStatus](), 0

@@ -14,7 +14,7 @@ from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.weights import BLOCK
 
 LEAST_ROWS = 256
-"""With fewer rows, unpacking the weights costs more than torch's matmul saves."""
+"""The fewest rows for which torch's matmul saves more time than unpacking the weights costs."""
 
 UNPACKED_BYTES = 256 << 20
 """A larger matrix is unpacked and multiplied in slices."""

@@ -40,7 +40,7 @@ class ReplyParser:
         *,
         parses: bool = True,
     ) -> None:
-        """With `parses` off, the whole reply is content."""
+        """Prepares to read one reply. If `parses` is false, reasoning and tool calls are left in its content."""
         self.reader = Reader()
         self.parts = ReplyParts(parallel_calls=conversation.parallel_calls)
         self.tools = {tool.name: tool for tool in conversation.tools if conversation.tool_choice != "none"}

@@ -12,7 +12,7 @@ VOCAB_SIZE = 256
 
 
 def write_small_model(folder: Path, is_toy: bool = False) -> Path:
-    """With `is_toy`, the model is small enough for the simulator. Two query heads share each KV head."""
+    """Writes a random Llama with two query heads for each KV head. `is_toy` makes it fit the CUDA simulator."""
     layers, hidden_size, head_size = (1, 64, 32) if is_toy else (4, 512, 128)
     config = {
         "model_type": "llama",

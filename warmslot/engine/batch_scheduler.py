@@ -11,7 +11,7 @@ from warmslot.engine.sequence import ActiveSequence
 from warmslot.engine.step_budget import StepBudget
 
 MAX_PASSED_OVER_STEPS = 3
-"""After that many steps of shorter prompts alone, the oldest prompt leads one."""
+"""The most steps in a row for which shorter prompts may keep the oldest prompt from being computed."""
 
 
 @dataclass

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, NamedTuple, ParamSp
 from warmslot.cache.checkpoints.keys import CheckpointKey
 from warmslot.cache.hashes import HashedTokens, PageKey
 from warmslot.cache.messages import IndexChanges, Origin, Save
-from warmslot.engine.messages import ActionResult, Lease, RequestFailure, StaleLeaseError
+from warmslot.engine.messages import ActionResult, EngineStats, Lease, RequestFailure, StaleLeaseError
 from warmslot.engine.start import SequenceStart
 from warmslot.errors import InvalidRequestError
 from warmslot.kernels.errors import DeviceLostError
@@ -20,7 +20,6 @@ from warmslot.kernels.paging import PAGE_TOKENS
 if TYPE_CHECKING:
     from warmslot.engine.device_slot import RegionStatus
     from warmslot.engine.engine import Engine
-    from warmslot.engine.messages import EngineStats
     from warmslot.engine.sequence import PreparedRequest
     from warmslot.kernels.interface import KvBlob
 
@@ -193,7 +192,7 @@ class DeviceCommands:
     def regions(self) -> list["RegionStatus"]:
         return self._engine.regions()
 
-    def stats(self, namespace: bytes | None) -> "EngineStats":
+    def stats(self, namespace: bytes | None) -> EngineStats:
         return self._engine.stats(namespace)
 
     def drain(self) -> threading.Event:

@@ -214,7 +214,7 @@ class Engine:
         return {page for seq in older for page in seq.region.pages}
 
     def stats(self, namespace: bytes | None) -> EngineStats:
-        """With a namespace, the stats also outline that tenant's cached prefixes."""
+        """Reports the steps, pages and tiers. Given a tenant's namespace, it also outlines their cached prefixes."""
         cache, pool, page_bytes = self.cache, self.pool, self.cache.token_bytes * PAGE_TOKENS
         free, cached = pool.free_count + pool.held_count, cache.device_pages - cache.held_pages
         held = pool.size - free - cached

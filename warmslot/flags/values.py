@@ -107,7 +107,7 @@ def all_or_none(text: str) -> int:
 
 
 def tail_tokens(text: str) -> float:
-    """In `full=N,swa=M` only N counts, since sliding-window layers are always exact."""
+    """Parses the length of the exact tail. In `full=N,swa=M` only N counts, as window layers are always exact."""
     counts = {"full": 0.0}
     for part in text.lower().split(","):
         layers, _, count = part.strip().rpartition("=")

@@ -154,5 +154,5 @@ def _read_floats(fragment: Any, lane: Any) -> Any:
 
 
 READ_FRAGMENT = {"f16": _read_floats, "bf16": _read_floats, "q8_0": _quantised(Q8_0)}
-"""For each type, reads a fragment from shared memory as the first operands of the two mma that cover it."""
+"""Maps each weight type to the function that loads a fragment from shared memory as the operands of two mma."""
 READ_FRAGMENT |= {kind: _quantised(layout) for kind, layout in LAYOUTS.items()}

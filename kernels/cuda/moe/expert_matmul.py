@@ -21,7 +21,7 @@ SMALL_TILE, LARGE_TILE = 8, 64
 """The pairs in each of the two tiles."""
 
 MOST_SMALL_TILE_PAIRS = 6
-"""With more pairs than this for the average expert, the large tile is used, as it reads the weights less often."""
+"""The most tokens per expert, on average, for the small tile. The large one reads the weights less often."""
 
 
 class Groups(NamedTuple):

@@ -17,8 +17,9 @@ _DRAW = SamplerInput(SamplerParams(top_logprobs=2))
 
 
 def leave_no_trace(backend: Backend, shape: Shape, start: int, rounds: Sequence[tuple[int, int]]) -> None:
-    """After `start` tokens, each round has one certain token and then the given numbers of right and wrong drafts.
+    """Checks that rejected drafts change nothing.
 
+    After `start` tokens, each round has one certain token and then the given numbers of right and wrong drafts.
     Draws, pages and states must be those of the text alone. After each round the state is read past its last draft,
     and then copied from where the right ones end.
     """

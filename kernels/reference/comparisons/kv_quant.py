@@ -149,7 +149,7 @@ def moving_pages(backend: Backend, heads: Heads, kv_format: KvFormat) -> None:
 
 
 def is_exact(backend: Backend, heads: Heads, kv_format: KvFormat, start: int, *chunkings: Sequence[int]) -> None:
-    """From `start` on, results, pages and tail are the same bits however the tokens are cut into steps."""
+    """Checks that each way of cutting the tokens after `start` into steps gives the same results, pages and tail."""
     rng, (op_list, kv, qkv, out) = np.random.default_rng(0), _quantised_ops(heads, kv_format, rotates=True)
     values, outcomes = _uneven(rng, sum(chunkings[0]), qkv.width), set()
     length = start + len(values)

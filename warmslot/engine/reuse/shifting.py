@@ -77,7 +77,10 @@ class TailShifter(Shifter):
     def open_region(
         self, old: Region, new: Region, start: SequenceStart, state: int, state_tokens: int
     ) -> OpenedRegion:
-        """With nothing to shift, an exact region stays exact, however much that leaves to compute."""
+        """Opens a request's region with the runs of the old one that can be shifted into place.
+
+        With nothing to shift, an exact region stays exact, however much that leaves to compute.
+        """
         cache, kv_format, exact = old.cache, self._kv.format, old.cached()
         cache.touch(exact.nodes)
         paged_tokens = max(old.length, exact.tokens)
