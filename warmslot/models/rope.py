@@ -10,13 +10,16 @@ from warmslot.models.loaders.fields import Fields
 from warmslot.models.spec import RopeSpec
 
 
-def build_rope(settings: Fields, head_size: int, context: int, sections: tuple[int, ...] = ()) -> tuple[RopeSpec, int]:
+def build_rope(
+    settings: Fields, head_size: int, context: int, sections: tuple[int, ...] = (), allows_partial: bool = False
+) -> tuple[RopeSpec, int]:
     """Also returns the context that the model reaches with this scaling.
 
-    `sections` is the default for a model whose RoPE has three axes. Only such a model may rotate just a part of a head.
+    `sections` is the default for a model whose RoPE has three axes. Such a model may rotate just a part of a head,
+    and any other only if its family `allows_partial`.
     """
     part = settings.number("partial_rotary_factor", 1)
-    if part != 1 and not (sections and 0 < part < 1):
+    if part != 1 and not ((sections or allows_partial) and 0 < part < 1):
         raise StartupError(f"RoPE on part of each head ({part:g} of it) is not supported")
     size, base = round(head_size * part), settings.number("rope_theta", 10000, above=1)
     frequencies, gain = base ** (-np.arange(0, size, 2) / size), 1.0

@@ -76,7 +76,11 @@ class GgufConfig(Fields):
         return flags[: self.layer_count]
 
     def rope(
-        self, defaults: Mapping[str, Any] | None = None, sections: tuple[int, ...] = (), own_keys: Iterable[str] = ()
+        self,
+        defaults: Mapping[str, Any] | None = None,
+        sections: tuple[int, ...] = (),
+        own_keys: Iterable[str] = (),
+        allows_partial: bool = False,
     ) -> RopeSpec:
         """`defaults` has config.json's names. An unknown key under "rope." is refused unless it is in `own_keys`."""
         known = _ROPE_KEYS | ({"dimension_sections": "mrope_section"} if sections else {})
@@ -89,7 +93,9 @@ class GgufConfig(Fields):
         values["rope_type"] = "default" if values["rope_type"] == "none" else values["rope_type"]
         values["partial_rotary_factor"] = self.size("rope.dimension_count", self.head_size) / max(self.head_size, 1)
         settings = Fields(values, f"{self.origin}.rope")
-        rope, self._context = build_rope(settings, self.head_size, self.size("context_length"), sections)
+        rope, self._context = build_rope(
+            settings, self.head_size, self.size("context_length"), sections, allows_partial
+        )
         frequencies = np.array(rope.frequencies)
         if tensor := self._header.tensors.get(ROPE_DIVISORS):
             if tensor.shape != frequencies.shape or not all((divisors := tensor.read_vector()) > 0):
