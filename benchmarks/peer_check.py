@@ -39,12 +39,14 @@ _WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}  # K-quan
 _DELTA = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}  # two key heads for four value heads
 # llama.cpp rounds YaRN's ramp to whole frequencies, whatever the file says. GPT-OSS itself does not.
 _TRUNCATED_YARN = TINY_FAMILIES["gpt_oss"]["rope_parameters"] | {"truncate": True}
-FAMILIES: dict[str, dict[str, Any]] = {
+IN_EVERY_TYPE: dict[str, dict[str, Any]] = {
     "qwen3_5": _WIDE | _DELTA | {"tied": True},
     "qwen3_5_moe": _WIDE | _DELTA | {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256},
     "qwen3_moe": _WIDE | {"moe_intermediate_size": 256},
     "gpt_oss": _WIDE | {"rope_parameters": _TRUNCATED_YARN},
 }
+"""These families also go through split files and every weight type, with changes to their tiny configurations."""
+
 FUSIONS = dict.fromkeys(("qwen3_5", "qwen3_5_moe"), ("--fuse-qkv", "--fuse-gate-up-exps"))  # the converter's own
 PURE_TYPES = ("F16", "BF16", "Q8_0", "Q6_K", "Q5_K", "Q5_1", "Q5_0", "Q4_K", "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS")
 PURE_TYPES += ("Q3_K", "Q2_K")
@@ -104,7 +106,7 @@ def comparisons(family: str, source: Path, binaries: Path, scratch: Path) -> Ite
         ours = Answers(computed(stored), computed(unpacked))
         return Comparison(case, ours, theirs, weight_error(stored, unpacked), types)
 
-    folder = as_published(write_tiny_model(scratch / "model", family, **FAMILIES[family]))
+    folder = as_published(write_tiny_model(scratch / "model", family, **IN_EVERY_TYPE.get(family, {})))
     original = convert(source, folder, scratch / "f32.gguf", "--outtype", "f32", is_tiny=True)
     yield (converted := against_peer("converted", original))
     weights = weights_of(folder)
@@ -112,6 +114,10 @@ def comparisons(family: str, source: Path, binaries: Path, scratch: Path) -> Ite
     yield converted._replace(
         case="safetensors", ours=Answers(computed(weights), computed(replace(weights, matrices=floats)))
     )
+
+    if family not in IN_EVERY_TYPE:
+        yield against_peer("Q8_0", quantise(llama_quantize, original, scratch / "q.gguf", "Q8_0"))
+        return
 
     fusions = FUSIONS.get(family, ())
     options = "--outtype", "f32", "--split-max-tensors", "16", "--no-tensor-first-split", *fusions
@@ -181,9 +187,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path, help="llama.cpp's source tree")
     parser.add_argument("binaries", type=Path, help="the folder with llama-server and llama-quantize")
-    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
+    parser.add_argument("--families", nargs="+", choices=TINY_FAMILIES, default=list(TINY_FAMILIES))
     arguments = parser.parse_args()
-    results = [check_vocabulary(arguments.source, name) for name in VOCABULARIES]
+    is_whole = arguments.families == list(TINY_FAMILIES)
+    results = [check_vocabulary(arguments.source, name) for name in VOCABULARIES if is_whole]
     unseen = {kind.name for kind, unpacking in UNPACKINGS.items() if not unpacking.is_widened}
     for family in arguments.families:
         with tempfile.TemporaryDirectory() as scratch:
@@ -191,7 +198,7 @@ def main() -> None:
                 results.append(judge(family, comparison))
                 unseen -= comparison.types
     print(f"{sum(results)} of {len(results)} passed; types in no file: {', '.join(sorted(unseen)) or 'none'}")
-    sys.exit(not all(results) or (bool(unseen) and set(arguments.families) == FAMILIES.keys()))
+    sys.exit(not all(results) or (bool(unseen) and set(arguments.families) >= IN_EVERY_TYPE.keys()))
 
 
 if __name__ == "__main__":

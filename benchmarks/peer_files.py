@@ -6,12 +6,18 @@ from pathlib import Path
 
 from warmslot.bench.endpoint import BenchError
 
-# The converter knows a vocabulary by a hash of its output, so it must be told how that of the tiny models cuts words.
+# The converter expects each family's own vocabulary, and all tiny models have the same byte-level one.
 _WITH_TINY_VOCABULARY = """
 import sys
 sys.path.insert(0, sys.argv.pop(1))
 import convert_hf_to_gguf, conversion.base
-conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "smollm"
+model = conversion.base.TextModel
+model.get_vocab_base_pre = lambda self, tokenizer: "smollm"
+prepare_metadata = model.prepare_metadata
+def prepare_tiny_metadata(self, vocab_only):
+    self.set_vocab = self._set_vocab_gpt2
+    prepare_metadata(self, vocab_only)
+model.prepare_metadata = prepare_tiny_metadata
 convert_hf_to_gguf.main()
 """
 
