@@ -72,6 +72,8 @@ class Graph:
         own = self.matrix("output.weight", logits.width, x.width, is_required=False)
         matrix = own if own.rows else self._embeddings()
         self.ops.append(ops.Matmul(x, (matrix,), logits, self._bias("output", logits.width)))
+        if self.spec.logit_scale != 1:
+            self.ops.append(ops.Scale(logits, self.spec.logit_scale, logits))
         if self.spec.logit_cap:
             self.ops.append(ops.SoftCap(logits, self.spec.logit_cap, logits))
         self.ops.append(ops.Sample(logits))

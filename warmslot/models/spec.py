@@ -26,6 +26,10 @@ class RopeSpec:
     axes: tuple[int, ...] = ()  # for each frequency, the coordinate of an image's token that it follows
 
 
+NO_ROPE = RopeSpec((0.0,) * 8)
+"""The RoPE of a layer without positions. It turns the fewest channels that the kernels take, by an angle of 0."""
+
+
 @dataclass(frozen=True)
 class AttentionSpec:
     heads: int
@@ -100,6 +104,7 @@ class ModelSpec:
     trained_context: int
     norm_eps: float
     embedding_scale: float = 1.0
+    logit_scale: float = 1.0  # multiplies the logits, before any cap
     logit_cap: float = 0.0  # unless it is 0, logits become cap * tanh(logit / cap)
     kv_format: KvFormat = KvFormat()
     is_mtp_head: bool = False  # beside each token, it reads another model's hidden state after the token before
