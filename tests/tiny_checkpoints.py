@@ -11,6 +11,8 @@ def as_published(folder):
     config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
     if config["model_type"].startswith("qwen3_5"):
         config, tensors = _as_qwen35(config, tensors)
+    elif config["model_type"] == "qwen3_next":
+        tensors |= _head_tensors(config, tensors)
     elif config["model_type"] == "gpt_oss":
         config["quantization_config"] = {"quant_method": "mxfp4"}
         _pack_experts(tensors)
@@ -19,13 +21,18 @@ def as_published(folder):
     return folder
 
 
-def _as_qwen35(config, tensors):
-    """The text half of a vision model, with fused experts, and with an MTP block whose experts are not fused."""
+def _head_tensors(config, tensors):
     hidden, block = config["hidden_size"], f"model.layers.{config['layer_types'].index('full_attention')}."
     draft = {name.replace(block, "mtp.layers.0."): values for name, values in tensors.items() if name.startswith(block)}
     draft["mtp.fc.weight"] = np.random.default_rng(0).standard_normal((hidden, 2 * hidden), np.float32)
     for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
         draft[f"mtp.{norm}.weight"] = np.zeros(hidden, np.float32)
+    return draft
+
+
+def _as_qwen35(config, tensors):
+    """The text half of a vision model, with fused experts, and with an MTP block whose experts are not fused."""
+    draft = _head_tensors(config, tensors)
     for stem in {match[0] for name in tensors if (match := re.match(r".+\.experts", name))}:
         gate, up, down = (
             np.stack([tensors.pop(f"{stem}.{expert}.{part}_proj.weight") for expert in range(config["num_experts"])])

@@ -10,6 +10,7 @@ ARCHITECTURES = {
     "qwen3_moe": "qwen3moe",
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",
+    "qwen3_next": "qwen3next",
     "gpt_oss": "gpt-oss",
     "gemma3_text": "gemma3",
 }
@@ -59,7 +60,8 @@ def family_keys(config):
             "expert_feed_forward_length": getattr(config, "moe_intermediate_size", config.intermediate_size),
             "expert_shared_feed_forward_length": getattr(config, "shared_expert_intermediate_size", None),
         }
-    if config.model_type.startswith("qwen3_5"):
+    if config.model_type.startswith(("qwen3_5", "qwen3_next")):
+        sections = config.rope_parameters.get("mrope_section")
         keys |= {
             "ssm.conv_kernel": config.linear_conv_kernel_dim,
             "ssm.state_size": config.linear_key_head_dim,
@@ -71,7 +73,7 @@ def family_keys(config):
             "nextn_predict_layers": head_blocks(config) or None,
             "full_attention_interval": 4,
             "rope.dimension_count": int(config.head_dim * config.rope_parameters["partial_rotary_factor"]),
-            "rope.dimension_sections": [*config.rope_parameters["mrope_section"], 0],
+            "rope.dimension_sections": sections and [*sections, 0],
         }
     if config.model_type == "gemma3_text":
         keys |= {
@@ -91,7 +93,9 @@ def family_tensors(config, tensors):
             converted[match[1] + match[2]] = np.stack(stack)
         elif config.model_type == "gpt_oss":
             converted |= _of_gpt_oss(name, values)
-        elif config.model_type.startswith("qwen3_5"):
+        elif "in_proj_qkvz" in name:
+            converted |= _split_qkvz(config, name.split(".")[2], values)
+        elif config.model_type.startswith(("qwen3_5", "qwen3_next")):
             converted[name.replace("dt_bias", "dt_proj.bias")] = _of_qwen35(config, name, values)
         else:
             converted[name] = values + 1 if config.model_type == "gemma3_text" and "norm" in name else values
@@ -107,12 +111,21 @@ def _of_gpt_oss(name, values):
     return {name.replace("gate_up", "gate"): values[:, ::2], name.replace("gate_up", "up"): values[:, 1::2]}
 
 
+def _split_qkvz(config, layer, values):
+    by_key_head, size = values.reshape(config.linear_num_key_heads, -1, config.hidden_size), config.linear_key_head_dim
+    parts = np.split(by_key_head, [size, 2 * size, by_key_head.shape[1] // 2 + size], 1)
+    *qkv, gate = (part.reshape(-1, config.hidden_size) for part in parts)
+    return {f"blk.{layer}.attn_qkv.weight": np.concatenate(qkv), f"blk.{layer}.attn_gate.weight": gate}
+
+
 def _of_qwen35(config, name, values):
     if "linear_attn" not in name:
         return values + 1 if "norm" in name else values
     if "norm" in name:
         return values
     values = -np.exp(values) if "A_log" in name else values.squeeze()
+    if config.model_type == "qwen3_next":
+        return values
     # The value heads go from [key head][its value head] to [its value head][key head].
     key_heads, heads = config.linear_num_key_heads, config.linear_num_value_heads
     axis = int("out_proj" in name)

@@ -41,6 +41,13 @@ _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size":
 FAMILIES = PLAIN_FAMILIES | {
     "qwen3_5": {"model_type": "qwen3_5_text", **_HYBRID},
     "qwen3_5_moe": {"model_type": "qwen3_5_moe_text", **_HYBRID, **_EXPERTS, "shared_expert_intermediate_size": 64},
+    "qwen3_next": {
+        "model_type": "qwen3_next",
+        **_HYBRID,
+        **_EXPERTS,
+        "shared_expert_intermediate_size": 64,
+        "rope_parameters": {"rope_theta": 10000.0, "partial_rotary_factor": 0.25},
+    },
     "qwen3_moe": {"model_type": "qwen3_moe", "head_dim": 32, **_EXPERTS, "norm_topk_prob": True},
     "gpt_oss": {
         "model_type": "gpt_oss",
@@ -113,7 +120,7 @@ def write_tiny_model(
             parameter.data = noise / parameter.shape[1 if family == "gpt_oss" else -1] ** 0.5
         elif name.endswith("A_log"):  # from heads that forget within a few tokens to heads that take hundreds
             parameter.data = torch.linspace(-5, -1, len(noise)) + 0.3 * noise
-        elif family.startswith(("qwen3_5", "gemma3")) and "linear_attn" not in name:  # these norms add 1
+        elif family.startswith(("qwen3_5", "qwen3_next", "gemma3")) and "linear_attn" not in name:  # these norms add 1
             parameter.data = 0.3 * noise
         else:
             parameter.data = 0.3 * noise + ("norm" in name)

@@ -24,6 +24,7 @@ from warmslot.settings import Settings
 BASE = llama(2, 32, 32, 1, 1, 32, 32)
 HYBRID = as_hybrid(BASE, 2, 1, 1, 32)
 HYBRID_MOE = with_experts(HYBRID, MoeSpec(3, 2, 32, shared_size=32), "qwen35moe")
+NEXT = replace(HYBRID_MOE, architecture="qwen3next").with_attention(rope=RopeSpec((0.5,) * 8))
 SLIDING = replace(BASE.attention[0], keeps_window_only=True)
 GPT_OSS = replace(
     BASE, architecture="gpt-oss", layers=tuple(attention_layers(SLIDING, MoeSpec(3, 1, 32, limit=7.0), (2, 0)))
@@ -32,7 +33,7 @@ LOCAL = LayerSpec(replace(SLIDING, window=2, rope=RopeSpec((0.5,) * 16)), MlpSpe
 GEMMA3 = replace(BASE, architecture="gemma3", layers=(LOCAL, BASE.layers[0]), embedding_scale=32**0.5, logit_cap=2.0)
 
 
-@pytest.mark.parametrize("spec", [HYBRID_MOE, GPT_OSS, GEMMA3], ids=lambda spec: spec.architecture)
+@pytest.mark.parametrize("spec", [HYBRID_MOE, NEXT, GPT_OSS, GEMMA3], ids=lambda spec: spec.architecture)
 def test_hidden_states_match_the_reference(spec):
     ops, kv, found = build_ops(random_weights(spec, "bf16"), hidden_states=True), kv_shape(spec), []
     for runner in CudaRunner(ops, kv, EngineLimits(3, 1, 64, 1, 1)), ReferenceRunner(ops, kv):

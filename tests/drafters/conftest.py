@@ -15,11 +15,11 @@ def one_thread():
 
 @pytest.fixture(scope="package")
 def folder_of(tmp_path_factory):
-    """No test may change them. Those of Qwen3.5 have an MTP head."""
+    """No test may change them. Those of Qwen3.5 and Qwen3-Next have an MTP head."""
 
     @cache
     def write(family, **config):
         folder = write_tiny_model(tmp_path_factory.mktemp(family), family, **config)
-        return add_head(folder) if family.startswith("qwen3_5") else folder
+        return add_head(folder) if family.startswith(("qwen3_5", "qwen3_next")) else folder
 
     return write

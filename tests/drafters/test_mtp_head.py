@@ -42,7 +42,7 @@ def expected_logits(head, tokens, draft, image=None, coordinates=None):
     return np.stack(logits)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "qwen3_next"])
 def test_logits_match_torch_from_safetensors_and_gguf(folder_of, tmp_path, family):
     folder = folder_of(family)
     head = TorchHead(folder, tmp_path)

@@ -303,7 +303,7 @@ def test_keys_that_published_files_lack_have_the_published_models_values(tmp_pat
         ("qwen3_5", {"rope_parameters": {"mrope_interleaved": False}}, "must interleave three axes"),
         ("qwen3_5", {"rope_parameters": {"mrope_section": []}}, "must interleave three axes"),
         ("qwen3_5", {"rope_parameters": {"partial_rotary_factor": 0.125}}, "rotated part of a head is 8"),
-        ("qwen3_5", {"model_type": "qwen3_next"}, "'qwen3_next' is not supported"),
+        ("qwen3_5", {"model_type": "qwen2_moe"}, "'qwen2_moe' is not supported"),
         ("gpt_oss", {"intermediate_size": 64}, "but the configuration implies"),
     ],
 )

@@ -9,6 +9,13 @@ from warmslot.models.loaders.hf.config import HfConfig
 from warmslot.models.spec import LayerSpec, ModelSpec, attention_layers
 
 
+def refuse_dense_layers(config: HfConfig) -> None:
+    if config.items("mlp_only_layers", int) or config.index("decoder_sparse_step", 1) != 1:
+        raise StartupError(
+            "dense layers among those with experts (mlp_only_layers, decoder_sparse_step) are not supported"
+        )
+
+
 class Qwen3(Qwen2):
     architecture = "qwen3"
     hf_defaults = {"qwen3": {**Qwen2.hf_defaults["qwen2"], "head_dim": 128}}
@@ -22,10 +29,7 @@ class Qwen3Moe(Qwen3):
     hf_defaults = {"qwen3_moe": Qwen2.hf_defaults["qwen2"]}
 
     def from_hf(self, config: HfConfig) -> ModelSpec:
-        if config.items("mlp_only_layers", int) or config.index("decoder_sparse_step", 1) != 1:
-            raise StartupError(
-                "dense layers among those with experts (mlp_only_layers, decoder_sparse_step) are not supported"
-            )
+        refuse_dense_layers(config)
         config.require_activation()
         experts = config.experts(renormalises=config.flag("norm_topk_prob"))
         return config.spec(attention_layers(config.attention(), experts, switched_windows(config, first=0)))

@@ -1,6 +1,6 @@
 """Qwen3.5 and its successors, dense or with experts: gated delta-net layers between layers of gated attention."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from warmslot.models.loaders.table import TensorTable
 
 _DEFAULTS = {"max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25}
-_ROPE_SECTIONS = (11, 11, 10)
 
 
 class Qwen35(Family):
@@ -39,6 +38,8 @@ class Qwen35(Family):
         "pre_fc_norm_hidden": "blk.0.nextn.hnorm",
     }
     has_mtp_head = True
+    rope_sections: ClassVar[tuple[int, ...]] = (11, 11, 10)
+    is_tiled_in_gguf: ClassVar[bool] = True
 
     def from_hf(self, config: HfConfig) -> ModelSpec:
         delta_net = DeltaNetSpec(
@@ -51,7 +52,8 @@ class Qwen35(Family):
         are_recurrent = config.layers_of_type("linear_attention") or all_but_every(
             config.count("full_attention_interval", 4), config.layer_count
         )
-        attention, ffn = config.attention(config.rope(sections=_ROPE_SECTIONS)), self.hf_ffn(config)
+        rope = config.rope(sections=self.rope_sections, allows_partial=True)
+        attention, ffn = config.attention(rope), self.hf_ffn(config)
         return config.spec(LayerSpec(delta_net if is_recurrent else attention, ffn) for is_recurrent in are_recurrent)
 
     def from_gguf(self, config: GgufConfig) -> ModelSpec:
@@ -61,10 +63,11 @@ class Qwen35(Family):
             value_heads=(heads := config.count("ssm.time_step_rank")),
             value_size=config.size("ssm.inner_size") // heads,
             taps=config.count("ssm.conv_kernel"),
-            is_tiled=True,
+            is_tiled=self.is_tiled_in_gguf,
         )
         are_recurrent = config.pattern("attention.recurrent_layers", config.count("full_attention_interval", 4))
-        attention, ffn = config.attention(config.rope(sections=_ROPE_SECTIONS)), self.gguf_ffn(config)
+        rope = config.rope(sections=self.rope_sections, allows_partial=True)
+        attention, ffn = config.attention(rope), self.gguf_ffn(config)
         return config.spec(LayerSpec(delta_net if is_recurrent else attention, ffn) for is_recurrent in are_recurrent)
 
     def hf_ffn(self, config: HfConfig) -> MlpSpec | MoeSpec:

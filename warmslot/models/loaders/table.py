@@ -1,7 +1,7 @@
 """The rearrangements that a family can ask for in a file's tensors. None of them reads a matrix."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from itertools import accumulate
 
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from warmslot.errors import StartupError
 from warmslot.models.loaders.tensors import Tensor
-from warmslot.models.loaders.views import Floats, Mxfp4, Picked, Transposed
+from warmslot.models.loaders.views import Floats, Mxfp4, Picked, Stacked, Transposed
 
 
 class TensorTable:
@@ -55,9 +55,21 @@ class TensorTable:
                 continue
             whole.require_shape((*stack, turns * period, *columns))
             for (part, rows), end in zip(parts.items(), accumulate(parts.values()), strict=True):
-                if (name := f"blk.{layer}.{part}.{suffix}") in self.tensors:
-                    raise StartupError(f"tensor {name} is stored twice: on its own, and in {whole.name}")
-                self.tensors[name] = (Picked.of if columns else _picked_values)(whole, period, range(end - rows, end))
+                picked = (Picked.of if columns else _picked_values)(whole, period, range(end - rows, end))
+                self._add(f"blk.{layer}.{part}.{suffix}", picked)
+
+    def join(self, layer: int, parts: Iterable[str], joined: str) -> None:
+        """Makes one matrix of some that `split` has taken from the same tensor."""
+        found = [self.tensors.pop(f"blk.{layer}.{part}.weight", None) for part in parts]
+        if picked := tuple(each for each in found if each):
+            first, rows = picked[0], sum(each.rows for each in picked)
+            whole = Stacked(first.name, first.type, (rows, first.shape[-1]), picked, factors=first.factors)
+            self._add(f"blk.{layer}.{joined}.weight", whole)
+
+    def _add(self, name: str, view: Tensor) -> None:
+        if name in self.tensors:
+            raise StartupError(f"tensor {name} is stored twice: on its own, and in {view.name}")
+        self.tensors[name] = view
 
     def _names_with(self, part: str) -> list[str]:
         return [name for name in self.tensors if part in name]

@@ -1,6 +1,9 @@
 """Presents tensors that a file holds in another arrangement: within a larger one, in several, or transposed."""
 
+from bisect import bisect, bisect_left
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 from gguf import GGMLQuantizationType as TensorType
@@ -51,16 +54,18 @@ class Picked(Tensor):
 
 @dataclass(frozen=True, eq=False)
 class Stacked(Tensor):
-    """Joins matrices of one type and shape, one after another."""
+    """Joins matrices of one type and width, one after another."""
 
     parts: tuple[Tensor, ...]
 
+    @cached_property
+    def _firsts(self) -> list[int]:
+        return [0, *accumulate(part.rows for part in self.parts)]
+
     def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
-        size = self.parts[0].rows
-        firsts = range(start - start % size, stop, size)
-        return np.concatenate(
-            [self.parts[at // size].read_rows(max(start - at, 0), min(stop - at, size)) for at in firsts]
-        )
+        firsts = self._firsts
+        touched = ((self.parts[at], firsts[at]) for at in range(bisect(firsts, start) - 1, bisect_left(firsts, stop)))
+        return np.concatenate([part.read_rows(max(start - at, 0), min(stop - at, part.rows)) for part, at in touched])
 
 
 @dataclass(frozen=True, eq=False)
