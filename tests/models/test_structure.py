@@ -13,10 +13,9 @@ from warmslot.models import families as package
 from warmslot.models.families import families
 
 ROOT = Path(warmslot.__file__).parent
+OF_FAMILIES = ("models/families/", "multimodal/encoders/", "chat/tool_parsers/")
 ALLOWED = {
     "models/quant/old_conversions.py",  # it records what an earlier release did
-    "multimodal/assembly.py",  # it pairs vision encoders with text models
-    "multimodal/loader.py",
     "doctor/small_model.py",  # it writes a model
     "text/built_in_templates.py",  # chat templates, tool formats and vocabularies have names of their own
     "text/tokenizer_gguf.py",
@@ -72,7 +71,7 @@ def test_no_other_code_holds_a_familys_name_as_a_string():
         ):
             found.add(path.relative_to(ROOT).as_posix())
     assert "models/families/llama.py" in found
-    assert not {name for name in found if not name.startswith(("models/families/", "chat/tool_parsers/"))} - ALLOWED
+    assert not {name for name in found if not name.startswith(OF_FAMILIES)} - ALLOWED
 
 
 def test_a_new_file_is_found_without_a_list(tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ _SPARE_BYTES = 256 << 20  # for a block's weights in f32, the pieces in work, an
 class VisionTower:
     """A vision transformer, and a projector that makes one row of each square of patches."""
 
-    family: str  # GGUF's name for the projector: "idefics3" or "qwen3vl_merger"
+    family: str  # GGUF's name for the projector
     layers: int
     width: int
     heads: int
