@@ -5,17 +5,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warmslot.kernels.cuda.attention.tiles import Keys
-from warmslot.kernels.cuda.matmul.activations import ONE, ZERO, Source, add_products, fetch, finite_f16, products, times
+from warmslot.kernels.cuda.attention.tiles import HEAD_CLASSES, Keys
+from warmslot.kernels.cuda.matmul.activations import (
+    ONE,
+    ZERO,
+    ZEROS,
+    Source,
+    add_products,
+    fetch,
+    finite_f16,
+    products,
+    times,
+)
 from warmslot.kernels.cuda.rows import HEADS_PER_BLOCK, THREADS, add_squares, norm_factor, warp_sum
 from warmslot.kernels.cuda.runtime import primitives as p
-from warmslot.kernels.cuda.runtime.compiler import device_function
+from warmslot.kernels.cuda.runtime.compiler import device_function, registers
 from warmslot.kernels.cuda.runtime.kernel import Floats, Ints, kernel
 from warmslot.kernels.cuda.runtime.step_inputs import PAGE, POSITION, ROW_FIELDS
 from warmslot.kernels.paging import PAGE_TOKENS
 
 _TURNS_PER_RADIAN, _TURN = np.float32(1 / math.tau), np.float32(math.tau)
 _TURN_REST = np.float32(math.tau - float(_TURN))
+_PART_PAIRS = 128  # a warp takes a head in parts of four pairs of channels for each lane
+_PARTS = HEAD_CLASSES[-1].size // 2 // _PART_PAIRS
 
 
 class Positions(NamedTuple):
@@ -50,12 +62,16 @@ class HeadNorms(NamedTuple):
 
 
 @device_function
-def _normed(low: Any, high: Any, weight: Any, pairs: Any, channels: Any, live: Any, eps: Any) -> Any:
-    factor = norm_factor(warp_sum(add_squares(add_squares(ZERO, low), high)), 2 * pairs, eps)
-    return (
-        products(times(low, factor), p.load_4_floats(weight, channels[0], live)),
-        products(times(high, factor), p.load_4_floats(weight, channels[1], live)),
-    )
+def _channels(part: Any, pairs: Any, rotated: Any) -> Any:
+    """Returns the first of the lane's four pairs in this part of a head, and the two channels of that pair."""
+    pair = _PART_PAIRS * part + 4 * (p.thread_index() & 31)
+    return pair, (pair + (pair >= rotated) * rotated, pair + pairs - (pair < rotated) * (pairs - rotated))
+
+
+@device_function
+def _cos_and_sin(angles: Any, at: Any, rotated: Any, turns: Any) -> Any:
+    (a, b, c, d), sin = p.load_4_floats(angles, at, turns), p.load_4_floats(angles, at + rotated, turns)
+    return (p.choose(turns, a, ONE), p.choose(turns, b, ONE), p.choose(turns, c, ONE), p.choose(turns, d, ONE)), sin
 
 
 @device_function
@@ -81,26 +97,35 @@ def rope_store(
     queries. The first `rotated` pairs of channels are rotated, and the rest are paired up too, with an angle of zero.
     """
     p.follow_previous_kernel()
-    (row, part, _), (layer_kv, page_stride, kv_heads, head_size, _) = p.block_index(), keys
-    pairs, head, pair = head_size >> 1, part * HEADS_PER_BLOCK + p.warp_index(), 4 * (p.thread_index() & 31)
+    (row, block, _), (layer_kv, page_stride, kv_heads, head_size, _) = p.block_index(), keys
+    pairs, head = head_size >> 1, block * HEADS_PER_BLOCK + p.warp_index()
     if head >= heads + 2 * kv_heads:
         return
-    live, turns, is_query, is_value = pair < pairs, pair < rotated, head < heads, head >= heads + kv_heads
-    channels, column = (pair + (pair >= rotated) * rotated, pair + pairs - turns * (pairs - rotated)), head * 2 * pairs
+    is_query, is_value, column = head < heads, head >= heads + kv_heads, head * head_size
     page, position = p.load_int(rows, row * ROW_FIELDS + PAGE), p.load_int(rows, row * ROW_FIELDS + POSITION)
-    a, b, c, d = p.load_4_floats(angles, row * angles_stride + pair, turns)
-    sin = p.load_4_floats(angles, row * angles_stride + rotated + pair, turns)
-    low, high = fetch(x, row, column + channels[0], live), fetch(x, row, column + channels[1], live)
-    cos = p.choose(turns, a, ONE), p.choose(turns, b, ONE), p.choose(turns, c, ONE), p.choose(turns, d, ONE)
-    if not is_value:
-        if norms.has_query if is_query else norms.has_key:
-            low, high = _normed(low, high, norms.query if is_query else norms.key, pairs, channels, live, norms.eps)
-        turned = add_products(products(high, times(sin, -ONE)), low, cos)
-        low, high = turned, add_products(products(low, sin), high, cos)
-    if is_query or not page_stride:
-        p.store_4_floats(qkv, row * x.stride + column + channels[0], low, live)
-        p.store_4_floats(qkv, row * x.stride + column + channels[1], high, live)
-    elif page >= 0:
-        at = page * page_stride + ((head - heads) * PAGE_TOKENS + position % PAGE_TOKENS) * 2 * pairs
-        _store_f16(layer_kv, at + channels[0], low, live)
-        _store_f16(layer_kv, at + channels[1], high, live)
+    loaded, squares = registers(_PARTS, (ZEROS, ZEROS, ZEROS, ZEROS)), ZERO
+    for part in range(_PARTS):
+        if _PART_PAIRS * part < pairs:
+            pair, channels = _channels(part, pairs, rotated)
+            cos, sin = _cos_and_sin(angles, row * angles_stride + pair, rotated, pair < rotated)
+            low = fetch(x, row, column + channels[0], pair < pairs)
+            high = fetch(x, row, column + channels[1], pair < pairs)
+            loaded[part], squares = (low, high, cos, sin), add_squares(add_squares(squares, low), high)
+    factor = norm_factor(warp_sum(squares), head_size, norms.eps)
+    for part in range(_PARTS):
+        if _PART_PAIRS * part < pairs:
+            (pair, channels), (low, high, cos, sin) = _channels(part, pairs, rotated), loaded[part]
+            live, weight = pair < pairs, norms.query if is_query else norms.key
+            if not is_value:
+                if norms.has_query if is_query else norms.has_key:
+                    low = products(times(low, factor), p.load_4_floats(weight, channels[0], live))
+                    high = products(times(high, factor), p.load_4_floats(weight, channels[1], live))
+                turned = add_products(products(high, times(sin, -ONE)), low, cos)
+                low, high = turned, add_products(products(low, sin), high, cos)
+            if is_query or not page_stride:
+                p.store_4_floats(qkv, row * x.stride + column + channels[0], low, live)
+                p.store_4_floats(qkv, row * x.stride + column + channels[1], high, live)
+            elif page >= 0:
+                at = page * page_stride + ((head - heads) * PAGE_TOKENS + position % PAGE_TOKENS) * head_size
+                _store_f16(layer_kv, at + channels[0], low, live)
+                _store_f16(layer_kv, at + channels[1], high, live)
