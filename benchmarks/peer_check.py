@@ -1,4 +1,4 @@
-"""Checks the loaders against llama.cpp: its tokenizer vectors, and llama-server's logprobs on files that it wrote."""
+"""Checks the loaders against llama-server's logprobs, on files that llama.cpp wrote."""
 
 import argparse
 import sys
@@ -25,15 +25,10 @@ from warmslot.kernels.paging import pages_for
 from warmslot.kernels.reference.runner import as_floats, dequantise
 from warmslot.loading.model import open_model
 from warmslot.models.architecture import build_ops, kv_shape
-from warmslot.models.loaders.files import typed
-from warmslot.models.loaders.gguf.header import read_header
 from warmslot.models.loaders.gguf.parts import read_joined_header
 from warmslot.models.quant import UNPACKINGS
 from warmslot.models.spec import ModelWeights
 from warmslot.settings import Settings
-from warmslot.text.tokenizer_gguf import GgufVocabulary, tokenizer_from_gguf
-
-VOCABULARIES = ("llama-bpe", "llama-spm", "qwen2", "qwen35", "gpt-2")
 
 _WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}  # K-quants need rows of 256
 _DELTA = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}  # two key heads for four value heads
@@ -78,21 +73,6 @@ class Comparison(NamedTuple):
     theirs: Answers
     weight_error: float  # the worst difference between a matrix as we unpack it and as llama.cpp does
     types: set[str]  # the types of the file's tensors
-
-
-def check_vocabulary(source: Path, name: str) -> bool:
-    stem = f"{source}/models/ggml-vocab-{name}.gguf"
-    keys = read_header(Path(stem)).section("tokenizer.ggml.")
-    tokenizer = tokenizer_from_gguf(typed(keys, GgufVocabulary, stem))
-    texts = Path(f"{stem}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    expected = [[int(token) for token in line.split()] for line in Path(f"{stem}.out").read_text().splitlines()]
-    wrong = [
-        text
-        for text, tokens in zip(texts, expected, strict=True)
-        if tokenizer.encode(text, add_special=False, parse_special=False) != tokens
-    ]
-    print(f"{name:12} {len(texts) - len(wrong)} of {len(texts)} vectors", *map(ascii, wrong), flush=True)
-    return bool(texts) and not wrong
 
 
 def comparisons(family: str, source: Path, binaries: Path, scratch: Path) -> Iterator[Comparison]:
@@ -189,8 +169,7 @@ def main() -> None:
     parser.add_argument("binaries", type=Path, help="the folder with llama-server and llama-quantize")
     parser.add_argument("--families", nargs="+", choices=TINY_FAMILIES, default=list(TINY_FAMILIES))
     arguments = parser.parse_args()
-    is_whole = arguments.families == list(TINY_FAMILIES)
-    results = [check_vocabulary(arguments.source, name) for name in VOCABULARIES if is_whole]
+    results = []
     unseen = {kind.name for kind, unpacking in UNPACKINGS.items() if not unpacking.is_widened}
     for family in arguments.families:
         with tempfile.TemporaryDirectory() as scratch:

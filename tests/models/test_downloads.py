@@ -46,7 +46,7 @@ def partial_files():
         (UNSUPPORTED_OUTPUT | {"metadata": LONG_HEADER}, "Q8_1 weights are not supported"),
         (UNSUPPORTED_OUTPUT | {"tensors_per_part": 8}, "Q8_1 weights are not supported"),
         ({"metadata": {"general.architecture": "rwkv7"}}, "'rwkv7' is not supported"),
-        ({"metadata": {"tokenizer.ggml.pre": "falcon"}}, "'falcon'"),
+        ({"metadata": {"tokenizer.ggml.pre": "soprano"}}, "'soprano'"),
         ({"edit": lambda tensors: tensors.pop("blk.1.ffn_norm.weight")}, "ffn_norm.weight is missing"),
     ],
 )

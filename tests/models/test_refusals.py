@@ -42,7 +42,7 @@ def with_blocks(name, *shape):
         ({"llama.feed_forward_length": 100}, "feed-forward size is 100"),
         ({"llama.feed_forward_length": 128}, "but the configuration implies"),
         ({"tokenizer.ggml.model": "bert"}, "'bert'"),
-        ({"tokenizer.ggml.pre": "falcon"}, "'falcon'"),
+        ({"tokenizer.ggml.pre": "soprano"}, "'soprano'"),
         ({"tokenizer.ggml.tokens": None}, "tokens"),
         ({"tokenizer.ggml.token_type": [1]}, "1 token types"),
         ({"tokenizer.ggml.merges": ["no such"]}, "vocabulary is damaged"),

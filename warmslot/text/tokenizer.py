@@ -15,19 +15,22 @@ from warmslot.text.windows import encode_in_windows
 SPACE_MARK = "\u2581"
 """SentencePiece's spelling of a space."""
 
-_END_TOKENS = (
+END_TOKENS = (
     *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<EOT>", "<|call|>", "<|return|>"),
-    "<end_of_utterance>",
+    *("<end_of_utterance>", "<turn|>", "<|tool_response>"),
     *("<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),  # a code model leaving the file
 )
 """Added tokens that end a generation even where the model's files do not say so."""
+
+SHOWN_TOKENS = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>')
+"""Gemma 4's markup. These are control tokens, yet a plain completion shows them, so that its client can parse it."""
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class VocabType(IntEnum):
-    """The kinds of vocabulary, numbered as llama-server reports them."""
+    """The ways to spell tokens, numbered as llama-server reports the kinds of vocabulary that use them."""
 
     SENTENCEPIECE = 1
     BYTE_LEVEL = 2
@@ -42,6 +45,7 @@ class SpecialTokens:
     end_ids: Sequence[int | None]  # other tokens that end a generation
     prefix: Sequence[int] = ()  # what a post-processor puts before a text; it takes the place of `add_bos`
     suffix: Sequence[int] = ()  # what it puts after a text; it takes the place of `add_eos`
+    suppressed: Sequence[int] = ()  # tokens that the model must never sample
 
 
 class Tokenizer:
@@ -59,12 +63,14 @@ class Tokenizer:
         self._suffix = list(special.suffix) or ([self.eos_id] if special.add_eos and self.eos_id is not None else [])
         if any(token >= size for token in (*special.prefix, *special.suffix)):
             raise StartupError(f"the tokenizer's post-processor adds a token that is not among the model's {size}")
-        has_html = encoder.token_to_id("<end_of_turn>") is not None  # in Gemma's vocabulary, </s> is an HTML tag
-        end_texts = set(_END_TOKENS) - {"</s>"} if has_html else _END_TOKENS
+        is_gemma = any(encoder.token_to_id(end) is not None for end in ("<end_of_turn>", "<turn|>"))
+        end_texts = set(END_TOKENS) - {"</s>"} if is_gemma else END_TOKENS  # there, </s> is an HTML tag
         named_ends = [token for token, entry in added.items() if entry.content in end_texts]
         ends = map(self._if_valid, (special.eos_id, *special.end_ids, *named_ends))
         self._control = frozenset(token for token, entry in added.items() if entry.special) | frozenset(named_ends)
         self.control_tokens = {added[token].content: token for token in self._control}
+        self._hidden = frozenset(token for text, token in self.control_tokens.items() if text not in SHOWN_TOKENS)
+        self.suppressed = sorted({token for token in special.suppressed if 0 <= token < size})
         # In Harmony's vocabulary, <|end|> ends one message of a reply.
         goes_on = self.control_tokens.get("<|end|>") if "<|call|>" in self.control_tokens else None
         self.stop_tokens = frozenset(token for token in ends if token is not None and token != goes_on)
@@ -94,8 +100,8 @@ class Tokenizer:
         return encode_in_windows(self._unescaping_encoder, text)
 
     def piece(self, token: int, *, special: bool = True) -> bytes:
-        """Returns the token's bytes, which may be part of a character. A control token has none unless `special`."""
-        return self.pieces[token] if special or token not in self._control else b""
+        """Returns the token's bytes, which may be part of a character. Most control tokens need `special` for any."""
+        return self.pieces[token] if special or token not in self._hidden else b""
 
     def pieces_of(self, prompt: Iterable[int], image: bytes = b"") -> list[bytes]:
         """Returns each token's bytes, and `image` for each id that stands for a part of an image."""

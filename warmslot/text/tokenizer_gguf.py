@@ -1,6 +1,6 @@
 """Builds a tokenizer from the vocabulary inside a GGUF file."""
 
-from dataclasses import dataclass
+from typing import Literal
 
 import msgspec
 import tokenizers
@@ -9,7 +9,8 @@ from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 from tokenizers.models import BPE
 
 from warmslot.errors import StartupError
-from warmslot.text.tokenizer import SPACE_MARK, SpecialTokens, Tokenizer, VocabType
+from warmslot.text.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from warmslot.text.tokenizer import END_TOKENS, SHOWN_TOKENS, SPACE_MARK, SpecialTokens, Tokenizer, VocabType
 
 
 class GgufVocabulary(msgspec.Struct):
@@ -17,7 +18,7 @@ class GgufVocabulary(msgspec.Struct):
 
     model: str
     tokens: list[str]
-    pre: str = "default"
+    pre: str = ""
     token_type: list[int] = []
     scores: list[float] = []
     merges: list[str] = []
@@ -27,57 +28,20 @@ class GgufVocabulary(msgspec.Struct):
     eom_token_id: int | None = None
     add_bos_token: bool | None = None
     add_eos_token: bool = False
-    add_space_prefix: bool = True
-
-
-@dataclass(frozen=True)
-class _PreTokenizer:
-    """The pre-tokenizer of a family of byte-level vocabularies, which cuts text into words. GGUF stores its name."""
-
-    patterns: tuple[str, ...]  # applied in turn
-    whole_words: bool = False  # a word that is in the vocabulary is one token, whatever the merges would make of it
-    adds_bos: bool = False
-
-
-_CONTRACTION = r"'s|'t|'re|'ve|'m|'ll|'d"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
-_SPACES = r"\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_GPT2_WORDS = rf"{_CONTRACTION}| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|{_SPACES}"
-
-
-def _llama3_words(digits: int) -> str:
-    return rf"(?i:{_CONTRACTION})|{_LEAD}\p{{L}}+|\p{{N}}{{1,{digits}}}|{_SYMBOLS}[\r\n]*|\s*[\r\n]+|{_SPACES}"
-
-
-def _cased_words(digits: int, ending: str = "") -> str:
-    words = rf"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return rf"{words}|\p{{N}}{{1,{digits}}}|{_SYMBOLS}[\r\n/]*|\s*[\r\n]+|{_SPACES}"
-
-
-_QWEN35_WORDS = (  # Qwen2's, but combining marks count as letters
-    rf"(?i:{_CONTRACTION})|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|{_SPACES}"
-)
-
-_PRE_TOKENIZERS = {
-    name: pre
-    for names, pre in (
-        (("gpt-2", "phi-2"), _PreTokenizer((_GPT2_WORDS,))),
-        (("smollm",), _PreTokenizer((r"\p{N}", _GPT2_WORDS))),
-        (("qwen2", "deepseek-r1-qwen", "megrez"), _PreTokenizer((_llama3_words(1),))),
-        (("smaug-bpe",), _PreTokenizer((_llama3_words(3),))),
-        (("llama-bpe", "llama3", "llama-v3", "falcon3"), _PreTokenizer((_llama3_words(3),), True, True)),
-        (("tekken", "pixtral"), _PreTokenizer((_cased_words(1),), True, True)),
-        (("qwen35",), _PreTokenizer((_QWEN35_WORDS,))),
-        (("gpt-4o",), _PreTokenizer((_cased_words(3, f"(?i:{_CONTRACTION})?"),))),
+    add_space_prefix: bool = True  # of SentencePiece
+    prepend_scheme: Literal["never", "first", "always"] = msgspec.field(  # the same of BPE
+        default="never", name="metaspace.prepend_scheme"
     )
-    for name in names
-}
+    suppress_tokens: list[int] = []
+
+
 _IS_CONTROL: dict[int, bool] = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}
 """The types of token that are matched whole, before the text is cut into words."""
-_TURN_MARKERS = ("<start_of_turn>", "<end_of_turn>")
-"""Gemma's control tokens, which llama.cpp's converter calls normal if tokenizer_config.json does not list them."""
+_ALWAYS_CONTROL = {"<start_of_turn>", "<|turn>", *END_TOKENS, *SHOWN_TOKENS} - {"</s>"}
+"""Control tokens that llama.cpp's converter may give another type, as it does if tokenizer_config.json omits them."""
+_OF_PHI3 = {"<|end|>", "<|placeholder1|>"}  # only its vocabulary has both
+_KEEPING_SPACE = ("<unk>", "<s>", "<|endoftext|>")
+"""Phi-3's other added tokens swallow the whitespace that follows them, which GGUF does not record."""
 
 
 def tokenizer_from_gguf(vocabulary: GgufVocabulary) -> Tokenizer:
@@ -85,42 +49,66 @@ def tokenizer_from_gguf(vocabulary: GgufVocabulary) -> Tokenizer:
     types = vocabulary.token_type or [TokenType.NORMAL] * len(tokens)
     if len(types) != len(tokens):
         raise StartupError(f"the vocabulary has {len(tokens)} tokens and {len(types)} token types")
-    types = [TokenType.CONTROL if text in _TURN_MARKERS else kind for text, kind in zip(tokens, types, strict=True)]
+    types = [TokenType.CONTROL if text in _ALWAYS_CONTROL else kind for text, kind in zip(tokens, types, strict=True)]
     unused = int(TokenType.UNUSED)
     ids = {text: token for token, text in enumerate(tokens) if types[token] != unused}
     bos_id, eos_id = vocabulary.bos_token_id, vocabulary.eos_token_id
     match vocabulary.model:
-        case "gpt2":
-            if not (pre := _PRE_TOKENIZERS.get(vocabulary.pre)):
-                supported = ", ".join(_PRE_TOKENIZERS)
-                raise StartupError(f"the pre-tokenizer {vocabulary.pre!r} is not supported (supported: {supported})")
-            encoder = _byte_level(ids, vocabulary.merges, pre)
-            vocab_type, adds_bos = VocabType.BYTE_LEVEL, pre.adds_bos
+        case "gpt2" | "gemma4":
+            pre = _pre_tokenizer("gemma4" if vocabulary.model == "gemma4" else vocabulary.pre)
+            encoder, adds_bos = _bpe(ids, vocabulary, pre), pre.adds_bos
+            vocab_type = VocabType.BYTE_LEVEL if pre.is_byte_level else VocabType.SENTENCEPIECE
         case "llama":
             encoder = _sentencepiece(ids, types, vocabulary)
             vocab_type, adds_bos = VocabType.SENTENCEPIECE, True
             bos_id, eos_id = 1 if bos_id is None else bos_id, 2 if eos_id is None else eos_id
         case other:
-            raise StartupError(f"the tokenizer model {other!r} is not supported (supported: gpt2, llama)")
-    whole = [(text, _IS_CONTROL[kind]) for text, kind in zip(tokens, types, strict=True) if kind in _IS_CONTROL]
-    encoder.add_tokens([AddedToken(text, special=is_control, normalized=False) for text, is_control in whole])
+            raise StartupError(f"the tokenizer model {other!r} is not supported (supported: gpt2, llama, gemma4)")
+    encoder.add_tokens(_added_tokens(tokens, types))
     add_bos = adds_bos if vocabulary.add_bos_token is None else vocabulary.add_bos_token
+    add_bos |= vocabulary.model == "gemma4"  # it needs BOS, and its first files said otherwise
     end_ids = (vocabulary.eot_token_id, vocabulary.eom_token_id)
-    special = SpecialTokens(bos_id, eos_id, add_bos, vocabulary.add_eos_token, end_ids)
+    special = SpecialTokens(
+        bos_id, eos_id, add_bos, vocabulary.add_eos_token, end_ids, suppressed=vocabulary.suppress_tokens
+    )
     return Tokenizer(encoder, vocab_type, len(tokens), special)
 
 
-def _byte_level(ids: dict[str, int], merges: list[str], pre: _PreTokenizer) -> tokenizers.Tokenizer:
-    if not merges:
+def _added_tokens(tokens: list[str], types: list[int]) -> list[AddedToken]:
+    whole = {text: _IS_CONTROL[kind] for text, kind in zip(tokens, types, strict=True) if kind in _IS_CONTROL}
+    strips = whole.keys() >= _OF_PHI3
+    return [
+        AddedToken(text, special=is_control, normalized=False, rstrip=strips and text not in _KEEPING_SPACE)
+        for text, is_control in whole.items()
+    ]
+
+
+def _pre_tokenizer(name: str) -> PreTokenizer:
+    if not name:
+        raise StartupError(
+            "it names no pre-tokenizer, so it was converted before May 2024. Convert it again, or name one, "
+            "as in --override-kv tokenizer.ggml.pre=str:llama-bpe"
+        )
+    if name not in PRE_TOKENIZERS:
+        raise StartupError(f"the pre-tokenizer {name!r} is not supported")
+    return PRE_TOKENIZERS[name]
+
+
+def _bpe(ids: dict[str, int], vocabulary: GgufVocabulary, pre: PreTokenizer) -> tokenizers.Tokenizer:
+    if not vocabulary.merges:
         raise StartupError("the vocabulary has no merges")
-    pairs = [merge.partition(" ")[::2] for merge in merges]
+    pairs = [merge.partition(" ")[::2] for merge in vocabulary.merges]
     try:
-        encoder = tokenizers.Tokenizer(BPE(ids, pairs, ignore_merges=pre.whole_words))
+        model = BPE(ids, pairs, ignore_merges=pre.whole_words, byte_fallback=not pre.is_byte_level)
     except Exception as error:  # the library raises nothing narrower
         raise StartupError(f"the vocabulary is damaged: {error}") from error
+    encoder = tokenizers.Tokenizer(model)
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre.patterns]
-    spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    encoder.pre_tokenizer = pre_tokenizers.Sequence([*splits, spelling])
+    if pre.is_byte_level:
+        steps = [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    else:
+        steps = [pre_tokenizers.Metaspace(SPACE_MARK, vocabulary.prepend_scheme, split=False), *splits]
+    encoder.pre_tokenizer = pre_tokenizers.Sequence(steps)
     return encoder
 
 

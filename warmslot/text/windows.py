@@ -17,6 +17,7 @@ OVERLAP_CHARS = 2**10
 _TRIED_CUTS = 16
 _LEADS = ("", "\n", "0")  # a lead before a window absorbs the space that SentencePiece adds to the start of a text
 _LINE_BREAK_AHEAD = re.compile(r"[^\S\r\n]*+[\r\n]")
+_DIGITS = re.compile(r"\d++")
 
 
 def encode_in_windows(encoder: tokenizers.Tokenizer, text: str) -> list[int]:
@@ -31,7 +32,7 @@ def encode_in_windows(encoder: tokenizers.Tokenizer, text: str) -> list[int]:
         window = lead + text[start:end]
         if end >= len(text):
             ids, start = _ids(encoder, window), end
-        elif cut := _cut(encoder, window + "\n" * _is_in_blank_line(text, end)):
+        elif cut := _cut(encoder, window + _stand_in(text, end)):
             ids, chars, next_lead = cut
             start, size, lead = start + chars - len(lead), WINDOW_CHARS, next_lead
         else:
@@ -64,9 +65,13 @@ def _likely_cuts(encoder: tokenizers.Tokenizer, window: str) -> Iterator[int]:
     yield from nlargest(_TRIED_CUTS, {at for span in offsets for at in span if at <= last})
 
 
-def _is_in_blank_line(text: str, at: int) -> bool:
-    """Returns whether only whitespace leads from here to a line break. Many vocabularies make one word of that."""
-    return text[at - 1].isspace() and bool(_LINE_BREAK_AHEAD.match(text, at))
+def _stand_in(text: str, at: int) -> str:
+    """Returns a short text that shapes the words before this offset as all the rest of the text does."""
+    if text[at - 1].isspace() and _LINE_BREAK_AHEAD.match(text, at):
+        return "\n"  # many vocabularies make one word of the whitespace up to a line break
+    if text[at - 1].isdecimal() and (digits := _DIGITS.match(text, at)):
+        return "0" * ((digits.end() - at) % 3)  # some cut a number into threes from its end
+    return ""
 
 
 def _ids(encoder: tokenizers.Tokenizer, text: str) -> list[int]:
