@@ -70,6 +70,15 @@ class SequenceChunk(NamedTuple):
         return (*self.checks, self.draw) if self.draw else ()
 
 
+def sampled_chunks(batch: Sequence[SequenceChunk]) -> list[SequenceChunk]:
+    """Cuts a batch down to the tokens that have a draw, which are the rows of a `sampled_only` buffer."""
+    return [
+        SequenceChunk(each.tokens[-count:], each.end - count, each.pages, each.draw, each.state, checks=each.checks)
+        for each in batch
+        if (count := len(each.draws))
+    ]
+
+
 KvBlob = bytes | memoryview
 """Serialised KV, alike on every backend: the rows of `kv_codec.py`, as [token][layer][key, value][head]."""
 

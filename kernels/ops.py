@@ -34,13 +34,19 @@ class Op:
 
 
 class Embed(Op):
-    """Looks up each token's embedding, unless its chunk inserts a row for it. With no table, all rows are inserted."""
+    """Looks up each token's embedding, unless its chunk inserts a row for it. With no table, all rows are inserted.
+
+    A table with a `stand_in` takes no inserted rows, and looks that token up in their places.
+    """
 
     table: Weight | None
     out: Buffer
+    stand_in: int | None = None
 
 
 class RmsNorm(Op):
+    """Normalises each row, or each equal part of it if the weight is shorter than a row."""
+
     x: Buffer
     weight: Vector
     eps: float
@@ -58,11 +64,26 @@ class Matmul(Op):
 
 
 class ActAndMul(Op):
-    """out = activation(first half of x) * second half of x. `gelu_tanh` is GELU in its tanh approximation."""
+    """out = activation(first half of x) * second half of x. `gelu_tanh` is GELU in its tanh approximation.
+
+    With `up`, out = activation(x) * the columns of `up` from `up_start` on.
+    """
 
     x: Buffer
     out: Buffer
     activation: Activation = "silu"
+    up: Buffer | None = None
+    up_start: int = 0
+
+
+class CopyColumns(Op):
+    """Copies `width` columns of `x`, from `first` on, to those of `out` from `to` on. 32 divides all three."""
+
+    x: Buffer
+    first: int
+    out: Buffer
+    to: int
+    width: int
 
 
 class Add(Op):
@@ -103,7 +124,7 @@ class Experts(Op):
     Of equal scores the lower index wins. Weights are a softmax of the chosen scores, or of all unless `renormalises`.
     Expert e has the e-th equal part of each matrix's rows and of each bias, and computes down(act(gate x, up x)):
 
-        act(g, u) = silu(g) * u                                                     without a limit
+        act(g, u) = activation(g) * u                                               without a limit
         act(g, u) = g' * sigmoid(alpha * g') * (u' + 1), g' = min(g, limit), u' = u clamped to +-limit
     """
 
@@ -119,6 +140,9 @@ class Experts(Op):
     limit: float = 0.0
     alpha: float = 1.0
     on_host: bool = False  # a GPU's runner leaves these weights and their arithmetic to the CPU
+    activation: Activation = "silu"
+    scales: Vector | None = None  # a further factor in each expert's weight
+    residual: bool = True  # if not, the sum replaces what `out` held
 
 
 class DeltaNet(Op):
@@ -166,7 +190,8 @@ class RopeStore(Op):
     the pages that it completes.
 
     A layer that shares an earlier layer's KV names that layer and sets `queries_only`. Its rows then hold only query
-    heads, which are prepared in the same way, and nothing is stored.
+    heads, which are prepared in the same way, and nothing is stored. The buffers of such a layer, here and in
+    `Attention`, may be `sampled_only`.
     """
 
     qkv: Buffer
@@ -178,6 +203,7 @@ class RopeStore(Op):
     eps: float = 0.0
     sliding: bool = False  # `layer` indexes `KvShape.sliding` and not `KvShape.paged`
     queries_only: bool = False
+    norms_values: bool = False  # each value head gets an RMS norm without a weight
 
 
 class Attention(Op):

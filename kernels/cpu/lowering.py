@@ -51,10 +51,7 @@ class Lowering:
         self._packed, self._kv, self._limits, self._threads = packed, kv, limits, threads
         self.pool, self.states = Pool(kv, limits.pages, ops.key_frequencies(op_list, len(kv.paged))), States(kv, limits)
         self.inputs = inputs = StepInputs(limits, kv, self.states)
-        self.plan = plan = Plan(inputs.counts, limits.batch_tokens, limits.draws, threads)
-        self._paged = AttentionLayers(plan, inputs.positions, inputs.paged, Count.PIECES, self.pool)
-        window_pool = self.states.window.pool
-        self._sliding = AttentionLayers(plan, inputs.positions, inputs.window, Count.WINDOW_PIECES, window_pool)
+        self.plan = Plan(inputs.counts, limits.batch_tokens, limits.draws, threads)
         touch = touch_pages.bind(address=self.inputs.blob_address, page_bytes=PAGESIZE)
         self.plan.phases.append(Phase(Count.BLOB_PAGES, 1, threads, [touch]))
         self.sampler: Sampler | None = None
@@ -75,19 +72,28 @@ class Lowering:
     def _row_to_row(self, kernel: Kernel, x: ops.Buffer, out: ops.Buffer, **arguments: Argument) -> None:
         self._by_rows(out, kernel.bind(x=self.plan.array(x), width=out.width, out=self.plan.array(out), **arguments))
 
+    def _layers(self, op: ops.RopeStore | ops.Attention) -> AttentionLayers:
+        self.inputs.attends_sampled |= op.qkv.sampled_only
+        inputs = self.inputs.of_sampled if op.qkv.sampled_only else self.inputs.of_all
+        pool = self.states.window.pool if op.sliding else self.pool
+        return AttentionLayers(self.plan, inputs, self._counters(op.qkv).rows, op.sliding, pool)
+
     @singledispatchmethod
     def _lower(self, op: ops.Op) -> None:
         raise TypeError(f"no CPU kernel for {type(op).__name__}")
 
     @_lower.register
     def _embed(self, op: ops.Embed) -> None:
-        self.inputs.embeddings.append(out := self.plan.array(op.out))
+        out, stand_in = self.plan.array(op.out), -1 if op.stand_in is None else op.stand_in
+        if op.stand_in is None:
+            self.inputs.embeddings.append(out)
         if op.table:
-            self._by_rows(op.out, embed_kernel(self._packed[op.table,], tokens=self.inputs.tokens, out=out))
+            kernel = embed_kernel(self._packed[op.table,], tokens=self.inputs.tokens, stand_in=stand_in, out=out)
+            self._by_rows(op.out, kernel)
 
     @_lower.register
     def _rms_norm(self, op: ops.RmsNorm) -> None:
-        self._row_to_row(rows.rms_norm, op.x, op.out, weight=op.weight, eps=floats(op.eps))
+        self._row_to_row(rows.rms_norm, op.x, op.out, weight=op.weight, size=len(op.weight), eps=floats(op.eps))
 
     @_lower.register
     def _matmul(self, op: ops.Matmul) -> None:
@@ -120,7 +126,13 @@ class Lowering:
 
     @_lower.register
     def _act_and_mul(self, op: ops.ActAndMul) -> None:
-        self._row_to_row(rows.act_and_mul, op.x, op.out, is_gelu=op.activation == "gelu_tanh")
+        ups = self.plan.array(op.up or op.x)[:, op.up_start if op.up else op.out.width :]
+        self._row_to_row(rows.act_and_mul, op.x, op.out, ups=ups, is_gelu=op.activation == "gelu_tanh")
+
+    @_lower.register
+    def _copy_columns(self, op: ops.CopyColumns) -> None:
+        x, out = self.plan.array(op.x)[:, op.first :], self.plan.array(op.out)[:, op.to :]
+        self._by_rows(op.out, rows.scale.bind(x=x, width=op.width, factor=floats(1), out=out))
 
     @_lower.register
     def _add(self, op: ops.Add) -> None:
@@ -185,7 +197,7 @@ class Lowering:
     def _rope_angles(self, op: ops.RopeAngles) -> None:
         self.inputs.has_axes |= bool(op.axes)
         kernel = rows.rope_angles.bind(
-            positions=self.inputs.coordinates if op.axes else self.inputs.positions,
+            positions=self.inputs.coordinates if op.axes else self.inputs.of_all.positions,
             axes=np.array(op.axes, np.int32) if op.axes else None,
             rates=op.frequencies,
             pairs=len(op.frequencies),
@@ -196,11 +208,11 @@ class Lowering:
 
     @_lower.register
     def _rope_store(self, op: ops.RopeStore) -> None:
-        (self._sliding if op.sliding else self._paged).rope_and_store(op)
+        self._layers(op).rope_and_store(op)
 
     @_lower.register
     def _attention(self, op: ops.Attention) -> None:
-        (self._sliding if op.sliding else self._paged).attend(op)
+        self._layers(op).attend(op)
 
     @_lower.register
     def _select_sampled(self, op: ops.SelectSampled) -> None:

@@ -29,7 +29,7 @@ def silu(x: Value) -> Value:
 
 
 @helper
-def _gelu_tanh(x: Value) -> Value:
+def gelu_tanh(x: Value) -> Value:
     """Uses (1 + tanh(u)) / 2 = sigmoid(2 u), where u = sqrt(2 / pi) * (x + 0.044715 x^3)."""
     return x / (splat(1) + exp(x * fma(x * x, splat(0.044715), splat(1)) * splat(-math.sqrt(8 / math.pi))))
 
@@ -57,9 +57,11 @@ def fill_floats(target: Floats, count: int, value: float) -> None:
 
 
 @Kernel
-def rms_norm(work: Work, x: Rows, weight: Floats, width: int, eps: Floats, out: Rows) -> None:
+def rms_norm(work: Work, x: Rows, weight: Floats, size: int, width: int, eps: Floats, out: Rows) -> None:
+    """Normalises each `size` of a row's first `width` columns."""
     for row in range(work.first, work.last):
-        normalise(row_at(x, row), weight, width, eps[0], row_at(out, row))
+        for first in range(0, width, size):
+            normalise(at(row_at(x, row), first), weight, size, eps[0], at(row_at(out, row), first))
 
 
 @Kernel
@@ -70,11 +72,11 @@ def add_bias(work: Work, x: Rows, bias: Floats, width: int) -> None:
 
 
 @Kernel
-def act_and_mul(work: Work, x: Rows, width: int, is_gelu: int, out: Rows) -> None:
+def act_and_mul(work: Work, x: Rows, ups: Rows, width: int, is_gelu: int, out: Rows) -> None:
     for row in range(work.first, work.last):
         for i in range(0, width, LANES):
-            gate, up = load(row_at(x, row), i), load(row_at(x, row), width + i)
-            store(row_at(out, row), i, (_gelu_tanh(gate) if is_gelu else silu(gate)) * up)
+            gate, up = load(row_at(x, row), i), load(row_at(ups, row), i)
+            store(row_at(out, row), i, (gelu_tanh(gate) if is_gelu else silu(gate)) * up)
 
 
 @Kernel

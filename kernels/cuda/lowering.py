@@ -7,7 +7,7 @@ therefore ten launches, and the buffer between two fused operations is never fil
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial, singledispatchmethod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,7 +32,7 @@ from warmslot.kernels.cuda.runtime.kernel import Kernel
 from warmslot.kernels.cuda.runtime.step_inputs import DECODE, PREFILL, Step, StepInputs
 from warmslot.kernels.cuda.runtime.storage import Storage, stride_of
 from warmslot.kernels.cuda.sampling import sampler as sampling
-from warmslot.kernels.interface import EngineLimits, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, SequenceChunk, sampled_chunks
 from warmslot.kernels.kv_format import KvFormat, is_quantised
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Buffer, Op
@@ -42,6 +42,14 @@ if TYPE_CHECKING:
 
 Launch = Callable[[Step, int], None]
 """Launches an operation's kernels, given the step and the number of rows that its buffer has in that step."""
+
+
+class _TableKey(NamedTuple):
+    """Attention layers that agree in these share their tables."""
+
+    sampled_only: bool
+    sliding: bool
+    group: int
 
 
 class Lowering:
@@ -64,7 +72,8 @@ class Lowering:
         # The largest group has the most work items, so its `Step` bounds the launches of every layer.
         group = max((self._group(op) for op in op_list if isinstance(op, ops.Attention)), default=1)
         self.inputs = StepInputs(limits, group, allocate)
-        self.tables = {(False, group): self.inputs}  # by whether a layer is sliding, and by its group
+        self.tables = {_TableKey(False, False, group): self.inputs}
+        self._tails: dict[bool, TailTable] = {}  # by whether they are for the sampled rows only
         self._loaders: list[Callable[[Sequence[SequenceChunk]], object]] = []
         self.sampler: sampling.Sampler | None = None
         self.moe_ops: list[ops.Experts] = []
@@ -87,8 +96,17 @@ class Lowering:
         self.states.begin_step(batch)
         for load in self._loaders:
             load(batch)
+        if any(key.sampled_only for key in self.tables):
+            step = self._load_sampled(sampled_chunks(batch), step)
         self.states.end_step(batch)
         return step
+
+    def _load_sampled(self, chunks: Sequence[SequenceChunk], step: Step) -> Step:
+        """Loads the tables of the layers that attend only at the sampled rows."""
+        if (tail := self._tails.get(True)) and tail.tail.tokens:
+            tail.load(chunks)
+        steps = {key.group: own.load(chunks, step.sampled_rows) for key, own in self.tables.items() if key.sampled_only}
+        return step._replace(of_sampled=steps[max(steps)]) if step.prefill_items else step
 
     def launch(self, step: Step) -> None:
         for buffer, launch in self.launches:
@@ -158,19 +176,24 @@ class Lowering:
     def _cache(self, op: ops.RopeStore | ops.Attention) -> tuple[Pool, StepInputs, QuantisedLayer | None]:
         """Returns the layer's pool, the tables that index it, and its `QuantisedLayer` unless it is in plain f16."""
         pool, ring = (self.states.window.pool, self.states.window) if op.sliding else (self.pool, None)
-        if (key := (op.sliding, self._group(op))) not in self.tables:
-            self.tables[key] = StepInputs(self._limits, self._group(op), self._allocate, ring, self._kv.window)
-            self._loaders.append(self.tables[key].load)
+        if (key := _TableKey(op.qkv.sampled_only, op.sliding, self._group(op))) not in self.tables:
+            self.tables[key] = StepInputs(self._limits, key.group, self._allocate, ring, self._kv.window)
+            if not key.sampled_only:
+                self._loaders.append(self.tables[key].load)
         if not isinstance(pool, QuantisedPool):
             return pool, self.tables[key], None
-        return pool, self.tables[key], QuantisedLayer(pool, op.layer, self._tail, self.states.tail.pool)
+        return (
+            pool,
+            self.tables[key],
+            QuantisedLayer(pool, op.layer, self._tail(key.sampled_only), self.states.tail.pool),
+        )
 
-    @cached_property
-    def _tail(self) -> Tail:
-        table = TailTable(self._kv, self._limits, self.states.tail, self._allocate)
-        if table.tail.tokens:
-            self._loaders.append(table.load)
-        return table.tail
+    def _tail(self, sampled_only: bool) -> Tail:
+        if sampled_only not in self._tails:
+            self._tails[sampled_only] = table = TailTable(self._kv, self._limits, self.states.tail, self._allocate)
+            if table.tail.tokens and not sampled_only:
+                self._loaders.append(table.load)
+        return self._tails[sampled_only].tail
 
     @cached_property
     def _coordinates(self) -> torch.Tensor:
@@ -185,25 +208,39 @@ class Lowering:
     @_add.register
     def _embed(self, op: ops.Embed, later: Sequence[Op]) -> None:
         out = self._target(op.out, F32).data
-        self._loaders.append(partial(step_inputs.load_inserted, out[:, : op.out.width]))
+        if op.stand_in is None:
+            self._loaders.append(partial(step_inputs.load_inserted, out[:, : op.out.width]))
         if not op.table:
             return
         table = self.storage.packed((op.table,))
         where = {"weights": table.data, "blocks": table.blocks, "out": out, "stride": out.shape[1]}
         where |= {"rows": self.inputs.rows, "drawn": lambda step, count: self.sampler and self.sampler.tokens}
+        where["stand_in"] = step_inputs.INSERTED if op.stand_in is None else op.stand_in
         self._emit_kernel(op.out, unpacking.EMBED[table.type], unpacking.warps_for(table), **where)
 
     @_add.register
     def _rms_norm(self, op: ops.RmsNorm, later: Sequence[Op]) -> None:
         x, stream, weight = self._source(op.x), self.storage.rows(op.x), self.storage.vector(op.weight)
-        threads = rows.threads_for(op.x.width, rows.NORM_THREADS)  # this orders the sum, so it must ignore the batch
+        size = len(op.weight)
+        threads = rows.threads_for(size, rows.NORM_THREADS)  # this orders the sum, so it must ignore the batch
         where = {"x": x, "stream": stream, "out": self._output(op.out, later)}
-        self._emit_kernel(op.x, rows.rms_norm, 1, threads, width=op.x.width, weight=weight, eps=op.eps, **where)
+        self._emit_kernel(
+            op.x, rows.rms_norm, op.x.width // size, threads, width=size, weight=weight, eps=op.eps, **where
+        )
 
     @_add.register
     def _act_and_mul(self, op: ops.ActAndMul, later: Sequence[Op]) -> None:
         x, is_gelu = self._source(op.x), {"silu": 0, "gelu_tanh": 1}[op.activation]
-        self._elementwise(op.out, rows.act_and_mul, x=x, is_gelu=is_gelu, out=self._output(op.out, later))
+        ups, up_start = (self._source(op.up), op.up_start) if op.up else (x, op.out.width)
+        where = {"x": x, "ups": ups, "up_start": up_start, "out": self._output(op.out, later)}
+        self._elementwise(op.out, rows.act_and_mul, is_gelu=is_gelu, **where)
+
+    @_add.register
+    def _copy_columns(self, op: ops.CopyColumns, later: Sequence[Op]) -> None:
+        x, out = Source(self.storage.rows(op.x).flatten()[op.first :], stride_of(op.x)), self._target(op.out, F32)
+        (_, parts), threads = rows.by_parts(1, op.width)
+        where = {"x": x, "out": out._replace(data=out.data.flatten()[op.to :]), "chosen": None, "chooses": 0}
+        self._emit_kernel(op.out, rows.copy_rows, parts, threads, width=op.width, **where)
 
     @_add.register
     def _soft_cap(self, op: ops.SoftCap, later: Sequence[Op]) -> None:
@@ -231,7 +268,8 @@ class Lowering:
 
         def launch(step: Step, count: int) -> None:
             assert self.host
-            out[:count].add_(device.to_device(self.host.compute(op, *device.to_host(x[:count], scores[:count]))))
+            sums = device.to_device(self.host.compute(op, *device.to_host(x[:count], scores[:count])))
+            (out[:count].add_ if op.residual else out[:count].copy_)(sums)
 
         self._emit(op.x, launch)
 
@@ -308,7 +346,8 @@ class Lowering:
             raise ValueError(f"the GPU kernels rotate a multiple of 8 channels of a head, not {width}")
         x, qkv, angles = self._source(op.qkv), self.storage.rows(op.qkv), self.storage.rows(op.angles)
         query_norm, key_norm = (None if v is None else self.storage.vector(v) for v in (op.query_norm, op.key_norm))
-        norms = rope.HeadNorms(query_norm, int(query_norm is not None), key_norm, int(key_norm is not None), op.eps)
+        has_query, has_key = int(query_norm is not None), int(key_norm is not None)
+        norms = rope.HeadNorms(query_norm, has_query, key_norm, has_key, int(op.norms_values), op.eps)
         keys = pool.keys(op.layer)
         if op.queries_only:
             keys = keys._replace(kv_heads=0)
@@ -340,6 +379,7 @@ class Lowering:
             self.kernels.add(undo_hadamard)
 
         def launch(step: Step, count: int) -> None:
+            step = (op.qkv.sampled_only and step.of_sampled) or step
             sums, weights = storage.scratch["partial sums"], storage.scratch["partial weights"]
             partials = paged.Partials(sums, weights, sinks, int(sinks is not None))
             attended = Target(storage.scratch["partials"], out.stride, F32) if rotated else out

@@ -62,17 +62,17 @@ def silu(four: Any) -> Any:
 
 
 @device_function
-def _gelu(value: Any) -> Any:
+def gelu(value: Any) -> Any:
     """Uses 1 + tanh(y) = 2 sigmoid(2 y), which stays finite even if the cube overflows."""
     return p.mul(value, sigmoid(p.mul(value, p.fma(p.mul(value, _GELU_CUBIC), value, _GELU_LINEAR))))
 
 
 @kernel(THREADS, lockstep=True)
-def act_and_mul(x: Source, width: int, is_gelu: int, out: Target) -> None:
+def act_and_mul(x: Source, ups: Source, up_start: int, width: int, is_gelu: int, out: Target) -> None:
     p.follow_previous_kernel()
     row, column, live = place(width)
-    (a, b, c, d), up = fetch(x, row, column, live), fetch(x, row, width + column, live)
-    activated = (_gelu(a), _gelu(b), _gelu(c), _gelu(d)) if is_gelu else silu((a, b, c, d))
+    (a, b, c, d), up = fetch(x, row, column, live), fetch(ups, row, up_start + column, live)
+    activated = (gelu(a), gelu(b), gelu(c), gelu(d)) if is_gelu else silu((a, b, c, d))
     put_4(out, row, column, products(activated, up), live)
 
 
@@ -123,14 +123,14 @@ def norm_factor(squares: Any, count: Any, eps: Any) -> Any:
 
 @kernel(NORM_THREADS, lockstep=True, shared_bytes=NORM_THREADS // 32 * 4)
 def rms_norm(x: Source, width: int, stream: Floats, weight: Floats, eps: float, out: Target) -> None:
-    """Normalises each row of `x`, and also stores the row itself, with its residual added, in `stream`."""
+    """A block normalises `width` columns of `x`, and also stores them, with their residual added, in `stream`."""
     p.follow_previous_kernel()
     row, lane, totals = p.block_index()[0], p.thread_index() & 31, shared_start()
-    squares, first = ZERO, 0
+    squares, first, start = ZERO, 0, p.block_index()[1] * width
     while first < width:
         column = first + 4 * p.thread_index()
-        four = fetch(x, row, column, column < width)
-        p.store_4_floats(stream, row * x.stride + column, four, column < width)
+        four = fetch(x, row, start + column, column < width)
+        p.store_4_floats(stream, row * x.stride + start + column, four, column < width)
         squares, first = add_squares(squares, four), first + 4 * p.block_size()
     p.share_float(totals + 4 * p.warp_index(), warp_sum(squares), lane == 0)
     p.sync_block()
@@ -139,5 +139,5 @@ def rms_norm(x: Source, width: int, stream: Floats, weight: Floats, eps: float, 
     while first < width:
         column = first + 4 * p.thread_index()
         live, first = column < width, first + 4 * p.block_size()
-        four, weights = p.load_4_floats(stream, row * x.stride + column, live), p.load_4_floats(weight, column, live)
-        put_4(out, row, column, products(times(four, factor), weights), live)
+        four = p.load_4_floats(stream, row * x.stride + start + column, live)
+        put_4(out, row, start + column, products(times(four, factor), p.load_4_floats(weight, column, live)), live)

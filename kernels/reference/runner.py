@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
-from functools import singledispatchmethod
+from functools import partial, singledispatchmethod
 
 import numpy as np
 import torch
@@ -21,6 +21,11 @@ from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, QUANTISED, Lay
 
 NUMERICS_VERSION = 1
 """Raise it with any change that can alter a bit of KV, since it goes into the hashes of stored pages."""
+
+_ACTIVATIONS: dict[ops.Activation, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": silu,
+    "gelu_tanh": partial(gelu, approximate="tanh"),
+}
 
 
 def as_floats(weight: Weight) -> Weight:
@@ -143,6 +148,10 @@ class ReferenceRunner(BlockingRunner):
     def _by_chunk(self, rows: torch.Tensor) -> Iterable[tuple[SequenceChunk, torch.Tensor]]:
         return zip(self._batch, rows.split([len(chunk.tokens) for chunk in self._batch]), strict=True)
 
+    def _sampled_rows(self) -> list[int]:
+        ends = np.cumsum([len(chunk.tokens) for chunk in self._batch])
+        return [row for end, each in zip(ends, self._batch, strict=True) for row in range(end - len(each.draws), end)]
+
     def _heads(self, op: ops.RopeStore | ops.Attention) -> torch.Tensor:
         return self._values[op.qkv].unflatten(1, (-1, self._kv.heads(op.layer, op.sliding).head_size))
 
@@ -158,13 +167,16 @@ class ReferenceRunner(BlockingRunner):
         tokens = [token for chunk in self._batch for token in chunk.tokens]
         out = dequantise(op.table)[tokens] if op.table else torch.zeros(len(tokens), op.out.width)
         for chunk, own in self._by_chunk(out):
-            if chunk.inserted:
+            if chunk.inserted and op.table and op.stand_in is not None:
+                own[chunk.inserted.indexes.tolist()] = dequantise(op.table)[op.stand_in]
+            elif chunk.inserted:
                 own[chunk.inserted.indexes.tolist()] = torch.tensor(chunk.inserted.rows)
         self._values[op.out] = out
 
     @_apply.register
     def _rms_norm(self, op: ops.RmsNorm) -> None:
-        self._values[op.out] = rms_norm(self._values[op.x], op.weight, op.eps)
+        parts = self._values[op.x].unflatten(1, (-1, len(op.weight)))
+        self._values[op.out] = rms_norm(parts, op.weight, op.eps).flatten(1)
 
     @_apply.register
     def _matmul(self, op: ops.Matmul) -> None:
@@ -176,8 +188,16 @@ class ReferenceRunner(BlockingRunner):
 
     @_apply.register
     def _act_and_mul(self, op: ops.ActAndMul) -> None:
-        gate, up = self._values[op.x].chunk(2, 1)
-        self._values[op.out] = (silu(gate) if op.activation == "silu" else gelu(gate, approximate="tanh")) * up
+        x, width = self._values[op.x], op.out.width
+        up = self._values[op.up][:, op.up_start :] if op.up else x[:, width:]
+        self._values[op.out] = _ACTIVATIONS[op.activation](x[:, :width]) * up[:, :width]
+
+    @_apply.register
+    def _copy_columns(self, op: ops.CopyColumns) -> None:
+        x, out = self._values[op.x], self._values.get(op.out)
+        out = out.clone() if out is not None and len(out) == len(x) else torch.zeros(len(x), op.out.width)
+        out[:, op.to : op.to + op.width] = x[:, op.first : op.first + op.width]
+        self._values[op.out] = out
 
     @_apply.register
     def _add(self, op: ops.Add) -> None:
@@ -203,6 +223,8 @@ class ReferenceRunner(BlockingRunner):
         routing_weights = (
             scores.gather(1, chosen).softmax(1) if op.renormalises else scores.softmax(1).gather(1, chosen)
         )
+        if op.scales is not None:
+            routing_weights = routing_weights * torch.tensor(op.scales)[chosen]
         weights = (op.gate, op.up, op.down)
         matrices = [dequantise(weight).unflatten(0, (count, -1)) for weight in weights]
 
@@ -210,12 +232,13 @@ class ReferenceRunner(BlockingRunner):
             out = torch.einsum("roc,rc->ro", matrices[part][experts], self._input_of(weights[part], x))
             return out + torch.tensor(op.biases[part]).view(count, -1)[experts] if op.biases else out
 
-        out = self._values[op.out].clone()
+        out = self._values[op.out].clone() if op.residual else torch.zeros(len(x), op.out.width)
         for experts, weight in zip(chosen.T, routing_weights.T, strict=True):
             gate, up = apply(0, experts, x), apply(1, experts, x)
             if op.limit:
                 gate, up = gate.clamp(max=op.limit), up.clamp(-op.limit, op.limit) + 1
-            out += weight[:, None] * apply(2, experts, gate * (op.alpha * gate).sigmoid() * up)
+            gate = gate * (op.alpha * gate).sigmoid() if op.activation == "silu" else _ACTIVATIONS[op.activation](gate)
+            out += weight[:, None] * apply(2, experts, gate * up)
         self._values[op.out] = out
 
     @_apply.register
@@ -246,25 +269,29 @@ class ReferenceRunner(BlockingRunner):
     @_apply.register
     def _rope_store(self, op: ops.RopeStore) -> None:
         heads, angles = self._heads(op), self._values[op.angles]
+        if not len(heads):
+            return
         queries = rotate(rms_norm(heads[:, : op.heads], op.query_norm, op.eps), angles)
         heads[:, : op.heads] = torch.tensor(self._cache.rotated(op, kv_codec.KEYS, queries.numpy()))
         if op.queries_only:
             return
         keys, values = heads[:, op.heads :].chunk(2, 1)
         keys = rotate(rms_norm(keys, op.key_norm, op.eps), angles)
+        if op.norms_values:
+            values = rms_norm(values, np.ones(1, np.float32), op.eps)
         for chunk, own in self._by_chunk(torch.stack([keys, values], 1)):
             self._cache.store(op, chunk, own.numpy().transpose(1, 2, 0, 3))
 
     @_apply.register
     def _attention(self, op: ops.Attention) -> None:
-        queries = self._heads(op)[:, : op.heads]
-        self._values[op.out] = torch.cat([self._cache.attend(op, *each) for each in self._by_chunk(queries)])
+        own, count = self._heads(op)[:, : op.heads], sum(len(chunk.tokens) for chunk in self._batch)
+        queries, rows = torch.zeros(count, *own.shape[1:]), self._sampled_rows() if op.qkv.sampled_only else slice(None)
+        queries[rows] = own
+        self._values[op.out] = torch.cat([self._cache.attend(op, *each) for each in self._by_chunk(queries)])[rows]
 
     @_apply.register
     def _select_sampled(self, op: ops.SelectSampled) -> None:
-        ends = np.cumsum([len(chunk.tokens) for chunk in self._batch])
-        rows = [row for end, each in zip(ends, self._batch, strict=True) for row in range(end - len(each.draws), end)]
-        self._values[op.out] = self._values[op.x][rows]
+        self._values[op.out] = self._values[op.x][self._sampled_rows()]
 
     @_apply.register
     def _sample(self, op: ops.Sample) -> None:

@@ -8,12 +8,11 @@ from warmslot.kernels import ops
 from warmslot.kernels.cpu import rows
 from warmslot.kernels.cpu.attention import kv_store, paged
 from warmslot.kernels.cpu.attention.kv_readers import reader
-from warmslot.kernels.cpu.attention.page_inputs import PageInputs
 from warmslot.kernels.cpu.attention.pool import Pool
 from warmslot.kernels.cpu.kv_quant import kv_groups
 from warmslot.kernels.cpu.runtime.kernel import Argument
 from warmslot.kernels.cpu.runtime.plan import Plan, floats
-from warmslot.kernels.cpu.runtime.step_inputs import Count
+from warmslot.kernels.cpu.runtime.step_inputs import Count, RowInputs
 from warmslot.kernels.cpu.runtime.thread_pool import Phase
 from warmslot.kernels.kv_codec import KEYS, VALUES, Floats, hadamard_size
 from warmslot.kernels.kv_format import is_grouped, is_quantised
@@ -23,20 +22,24 @@ TASKS_PER_THREAD = 16
 
 
 class AttentionLayers:
-    """Serves the layers of one pool: the paged ones, or those of the sliding-window cache."""
+    """Serves one set of rows in the layers of one pool: the paged ones, or those of the sliding-window cache."""
 
-    def __init__(self, plan: Plan, positions: Argument, inputs: PageInputs, piece_counter: int, pool: Pool) -> None:
-        self._plan, self._positions, self._inputs, self._counter = plan, positions, inputs, piece_counter
-        self._pool, self._tail = pool, inputs.tail.pool if inputs.tail else None
+    def __init__(self, plan: Plan, inputs: RowInputs, row_counter: int, sliding: bool, pool: Pool) -> None:
+        self._plan, self._positions, self._inputs = plan, inputs.positions, inputs.window if sliding else inputs.paged
+        self._rows, self._counter = row_counter, row_counter + (Count.WINDOW_PIECES if sliding else Count.PIECES)
+        self._pool, self._tail = pool, self._inputs.tail.pool if self._inputs.tail else None
 
     def rope_and_store(self, op: ops.RopeStore) -> None:
         plan, (kv_heads, head_size) = self._plan, self._pool.kv.paged[op.layer]
         queries, keys, values = np.hsplit(plan.array(op.qkv), [op.heads * head_size, (op.heads + kv_heads) * head_size])
         rope = partial(rows.rope.bind, angles=plan.array(op.angles), pairs=op.angles.width // 2, eps=floats(op.eps))
-        plan.by_rows(Count.TOKENS, rope(x=queries, heads=op.heads, head_size=head_size, norm=op.query_norm))
+        plan.by_rows(self._rows, rope(x=queries, heads=op.heads, head_size=head_size, norm=op.query_norm))
         self._hadamard(op.layer, KEYS, queries, op.heads)
         if not op.queries_only:
-            plan.by_rows(Count.TOKENS, rope(x=keys, heads=kv_heads, head_size=head_size, norm=op.key_norm))
+            plan.by_rows(self._rows, rope(x=keys, heads=kv_heads, head_size=head_size, norm=op.key_norm))
+            if op.norms_values:
+                norm = partial(rows.rms_norm.bind, weight=np.ones(head_size, np.float32), eps=floats(op.eps))
+                plan.by_rows(self._rows, norm(x=values, size=head_size, width=kv_heads * head_size, out=values))
             self._hadamard(op.layer, KEYS, keys, kv_heads)
             self._hadamard(op.layer, VALUES, values, kv_heads)
             self._store(op.layer, keys, values)
@@ -74,7 +77,7 @@ class AttentionLayers:
             **common,
         )
         plan.phases.append(Phase(self._counter, kv_heads, plan.threads * TASKS_PER_THREAD, [kernel]))
-        plan.by_rows(Count.TOKENS, paged.merge_kept_partials.bind(**common))
+        plan.by_rows(self._rows, paged.merge_kept_partials.bind(**common))
         self._hadamard(op.layer, VALUES, plan.array(op.out), op.heads)
 
     def _store(self, layer: int, *keys_and_values: Floats) -> None:
@@ -111,4 +114,4 @@ class AttentionLayers:
         """Rotates the first heads of each row, if the layer stores that side quantised."""
         if is_quantised(self._pool.kv.format.types[side]):
             size = self._pool.kv.paged[layer].head_size
-            self._plan.by_rows(Count.TOKENS, kv_store.hadamard.bind(x=x, width=heads * size, size=hadamard_size(size)))
+            self._plan.by_rows(self._rows, kv_store.hadamard.bind(x=x, width=heads * size, size=hadamard_size(size)))

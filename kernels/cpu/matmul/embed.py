@@ -13,7 +13,7 @@ from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, WeightType
 
 
 def embed_kernel(table: Panels, **arguments: Argument) -> BoundKernel:
-    """Work units are rows. The rows of negative tokens stay as they are."""
+    """Work units are rows. A negative token looks up `stand_in`. If that is negative too, its row stays as it is."""
     if table.type not in QUANTISED:
         return _embed_floats(table.type).bind(table=table.data, columns=table.columns, **arguments)
     layout = PANEL_LAYOUTS[table.type]
@@ -50,11 +50,11 @@ def _read_word(e: Emitter, pointer: Value) -> Value:
 def _embed_floats(kind: WeightType) -> Kernel:
     size, is_bf16 = BLOCK_BYTES[kind] // BLOCK, kind == "bf16"
 
-    def embed(work: Work, table: Bytes, columns: int, tokens: Ints, out: Rows) -> None:
+    def embed(work: Work, table: Bytes, columns: int, tokens: Ints, stand_in: int, out: Rows) -> None:
         for row in range(work.first, work.last):
-            if tokens[row] < 0:
+            panel, lane = divmod(stand_in if tokens[row] < 0 else tokens[row], PANEL_ROWS)
+            if panel < 0:
                 continue
-            panel, lane = tokens[row] // PANEL_ROWS, tokens[row] % PANEL_ROWS
             for column in range(columns):
                 value = at(table, size * ((panel * columns + column) * PANEL_ROWS + lane))
                 row_at(out, row)[column] = _read_float(value) if size == 4 else _read_16_bits(value, is_bf16)
@@ -74,14 +74,15 @@ def _embed_codes(
     has_offsets: int,
     levels: Floats,
     tokens: Ints,
+    stand_in: int,
     out: Rows,
 ) -> None:
     """`unpack.py` says where a quad of columns lies."""
     head_bytes, quads = 2 * PANEL_ROWS * groups * (1 + has_offsets), BLOCK // 4 // groups
     for row in range(work.first, work.last):
-        if tokens[row] < 0:
+        panel, lane = divmod(stand_in if tokens[row] < 0 else tokens[row], PANEL_ROWS)
+        if panel < 0:
             continue
-        panel, lane = tokens[row] // PANEL_ROWS, tokens[row] % PANEL_ROWS
         for index in range(blocks):
             block, target = at(table, (panel * blocks + index) * block_bytes), at(row_at(out, row), index * BLOCK)
             for group in range(groups):

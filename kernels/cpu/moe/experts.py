@@ -57,6 +57,7 @@ class ExpertPhases:
             up_bias=up_bias,
             limit=floats(op.limit),
             alpha=floats(op.alpha),
+            is_gelu=op.activation == "gelu_tanh",
         )
         for_down = matmul_input(plan, "for downs", both, down)
         plan.phases.append(Phase(self._counters.rows, op.used, plan.threads, [activate, *for_down.kernels]))
@@ -70,6 +71,7 @@ class ExpertPhases:
             routing_weights=self._routing_weights,
             bias=down_bias,
             width=op.out.width,
+            residual=op.residual,
             out=plan.array(op.out),
         )
         plan.by_rows(self._counters.rows, combine)
@@ -81,6 +83,7 @@ class ExpertPhases:
             experts=experts,
             used=op.used,
             renormalises=op.renormalises,
+            scales=op.scales,
             choices=self._choices,
             routing_weights=self._routing_weights,
         )

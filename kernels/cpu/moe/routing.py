@@ -24,6 +24,7 @@ from warmslot.kernels.cpu.isa.simd import (
     sum_lanes,
 )
 from warmslot.kernels.cpu.matmul.panels import PANEL_ROWS
+from warmslot.kernels.cpu.rows import fill_floats, gelu_tanh
 from warmslot.kernels.cpu.runtime.kernel import Bytes, Floats, Ints, Kernel, Longs, Rows, Work
 from warmslot.kernels.cpu.runtime.native import call_address
 
@@ -32,7 +33,14 @@ GROUP_FIELDS = 3
 
 @Kernel
 def choose(
-    work: Work, scores: Rows, experts: int, used: int, renormalises: int, choices: Ints, routing_weights: Floats
+    work: Work,
+    scores: Rows,
+    experts: int,
+    used: int,
+    renormalises: int,
+    scales: Floats,
+    choices: Ints,
+    routing_weights: Floats,
 ) -> None:
     """Work units are rows. Whatever the scores, NaN included, a row's choices are distinct experts."""
     for row in range(work.first, work.last):
@@ -56,6 +64,8 @@ def choose(
             total = sum_lanes(totals)
         for place in range(used):
             best[place] /= total
+            if is_given(scales):
+                best[place] *= scales[chosen[place]]
 
 
 @Kernel
@@ -129,6 +139,7 @@ def activate(
     up_bias: Floats,
     limit: Floats,
     alpha: Floats,
+    is_gelu: int,
 ) -> None:
     """Work units are sorted choices. The result replaces the first half of the row, which held the gate."""
     for row in range(work.first, work.last):
@@ -140,7 +151,7 @@ def activate(
             if limit[0]:
                 gate = minimum(splat(limit[0]), gate)
                 up = maximum(splat(-limit[0]), minimum(splat(limit[0]), up)) + splat(1)
-            store(own, i, gate / (splat(1) + exp(gate * splat(-alpha[0]))) * up)
+            store(own, i, (gelu_tanh(gate) if is_gelu else gate / (splat(1) + exp(gate * splat(-alpha[0])))) * up)
 
 
 @Kernel
@@ -153,11 +164,14 @@ def combine(
     routing_weights: Floats,
     bias: Floats,
     width: int,
+    residual: int,
     out: Rows,
 ) -> None:
     """Work units are rows."""
     for row in range(work.first, work.last):
         own = row_at(out, row)
+        if not residual:
+            fill_floats(own, width, 0)
         for choice in range(row * used, (row + 1) * used):
             weight, result = splat(routing_weights[choice]), row_at(results, places[choice])
             own_bias = choices[choice] * width

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from warmslot.kernels.cpu.attention.page_inputs import PageInputs
 from warmslot.kernels.cpu.recurrent.delta_net import SCAN_FIELDS, Scan
 from warmslot.kernels.cpu.recurrent.states import States
-from warmslot.kernels.interface import EngineLimits, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, SequenceChunk, sampled_chunks
 from warmslot.kernels.kv_spec import KvShape
 
 INSERTED = -1
@@ -18,10 +18,31 @@ INSERTED = -1
 
 
 class Count(IntEnum):
-    """Indexes `StepInputs.counts`, which says how many work units each kind of phase has in this step."""
+    """Indexes `StepInputs.counts`, which says how many work units each kind of phase has in this step.
 
-    TOKENS, ANY_TOKENS, SAMPLED, ANY_SAMPLED, HIDDEN, ANY_HIDDEN, PIECES, WINDOW_PIECES, PACKS, SCANS = range(10)
-    BLOB_PAGES = 10  # the system's pages of a blob that is about to be filled
+    Each set of rows has four counts in the same order.
+    """
+
+    TOKENS, ANY_TOKENS, PIECES, WINDOW_PIECES = range(4)
+    SAMPLED, ANY_SAMPLED, SAMPLED_PIECES, SAMPLED_WINDOW_PIECES = range(4, 8)
+    HIDDEN, ANY_HIDDEN, HIDDEN_PIECES, HIDDEN_WINDOW_PIECES = range(8, 12)
+    PACKS, SCANS = 12, 13
+    BLOB_PAGES = 14  # the system's pages of a blob that is about to be filled
+
+
+class RowInputs:
+    """Holds what attention needs to know about a set of rows: all of a step's, or the sampled ones."""
+
+    def __init__(self, limits: EngineLimits, kv: KvShape, states: States) -> None:
+        self._kv, self.positions = kv, np.zeros(limits.batch_tokens, np.int32)
+        self.paged = PageInputs(limits, tail=states.tail if kv.format.tail_tokens else None)
+        self.window = PageInputs(limits, window=states.window)
+
+    def load(self, batch: Sequence[SequenceChunk]) -> tuple[int, int]:
+        """Returns the numbers of pieces in the paged layers and in the sliding ones."""
+        positions = [at for chunk in batch for at in range(chunk.position, chunk.end)]
+        self.positions[: len(positions)] = positions
+        return self.paged.load(batch) if self._kv.paged else 0, self.window.load(batch) if self._kv.sliding else 0
 
 
 class StepInputs:
@@ -29,40 +50,38 @@ class StepInputs:
         self._kv, self._states = kv, states
         self.counts = np.zeros(len(Count), np.int64)
         self.blob_address = np.zeros(1, np.int64)
-        self.tokens, self.positions = np.zeros((2, limits.batch_tokens), np.int32)
+        self.tokens = np.zeros(limits.batch_tokens, np.int32)
         self.coordinates = np.zeros((limits.batch_tokens, 3), np.int32)
         self.sampled_rows = np.zeros(limits.draws, np.int32)
         self.scans = np.zeros((limits.sequences, SCAN_FIELDS), np.int32)
-        self.paged = PageInputs(limits, tail=states.tail if kv.format.tail_tokens else None)
-        self.window = PageInputs(limits, window=states.window)
-        self.has_axes = False
+        self.of_all, self.of_sampled = RowInputs(limits, kv, states), RowInputs(limits, kv, states)
+        self.has_axes = self.attends_sampled = False
         self.embeddings: list[NDArray[np.float32]] = []  # the outputs of `Embed`
 
     def load(self, batch: Sequence[SequenceChunk]) -> None:
         tokens: list[int] = []
-        positions: list[int] = []
         sampled_rows: list[int] = []
         for chunk in batch:
             tokens += chunk.tokens
-            positions += range(chunk.position, chunk.end)
             sampled_rows += range(len(tokens) - len(chunk.draws), len(tokens))
             if self._kv.has_state:
                 self._states.check(chunk.state, len(chunk.checks))
-        self.tokens[: len(tokens)], self.positions[: len(tokens)] = tokens, positions
+        self.tokens[: len(tokens)] = tokens
         self.sampled_rows[: len(sampled_rows)] = sampled_rows
-        self._load_inserted(batch, len(tokens))
         for ring in self._states.rings:
             ring.begin_step(batch)
         self.counts[:] = (
-            *(len(tokens), bool(tokens), len(sampled_rows), bool(sampled_rows), 0, 0),
-            self.paged.load(batch) if self._kv.paged else 0,
-            self.window.load(batch) if self._kv.sliding else 0,
-            self.paged.load_packs(batch) if self._kv.paged and self._kv.format.has_groups else 0,
+            *(len(tokens), bool(tokens), *self.of_all.load(batch)),
+            *(len(sampled_rows), bool(sampled_rows)),
+            *(self.of_sampled.load(sampled_chunks(batch)) if self.attends_sampled else (0, 0)),
+            *(0, 0, 0, 0),
+            self.of_all.paged.load_packs(batch) if self._kv.paged and self._kv.format.has_groups else 0,
             self._load_scans(batch) if self._kv.recurrent.layers else 0,
             0,
         )
         for ring in self._states.rings:
             ring.end_step(batch)
+        self._load_inserted(batch, len(tokens))
 
     def load_replay(self, target: int, source: int, count: int) -> None:
         """Loads a step in which only the recurrent layers work, to replay the source's accepted drafts."""
@@ -77,14 +96,14 @@ class StepInputs:
 
     def load_hidden(self) -> int:
         """Loads a step that only computes the last batch's hidden states. Returns their number."""
-        rows = int(self.counts[Count.TOKENS])
+        of_all = self.counts[Count.TOKENS : Count.SAMPLED].copy()
         self.counts[:] = 0
-        self.counts[[Count.HIDDEN, Count.ANY_HIDDEN]] = rows, 1
-        return rows
+        self.counts[Count.HIDDEN : Count.PACKS] = of_all
+        return int(of_all[0])
 
     def _load_inserted(self, batch: Sequence[SequenceChunk], rows: int) -> None:
         if self.has_axes:
-            self.coordinates[:rows] = self.positions[:rows, None]
+            self.coordinates[:rows] = self.of_all.positions[:rows, None]
         row = 0
         for chunk in batch:
             if chunk.coordinates is not None:

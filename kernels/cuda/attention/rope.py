@@ -58,6 +58,7 @@ class HeadNorms(NamedTuple):
     has_query: int
     key: Floats
     has_key: int
+    has_value: int  # that norm has no weight
     eps: float
 
 
@@ -116,6 +117,8 @@ def rope_store(
         if _PART_PAIRS * part < pairs:
             (pair, channels), (low, high, cos, sin) = _channels(part, pairs, rotated), loaded[part]
             live, weight = pair < pairs, norms.query if is_query else norms.key
+            if is_value and norms.has_value:
+                low, high = times(low, factor), times(high, factor)
             if not is_value:
                 if norms.has_query if is_query else norms.has_key:
                     low = products(times(low, factor), p.load_4_floats(weight, channels[0], live))

@@ -29,10 +29,12 @@ def _kernels(kind: WeightType) -> tuple[Kernel, Kernel]:
         return fragments
 
     @kernel(32, lockstep=True, variant=kind, shared_bytes=room)
-    def embed(weights: Bytes, blocks: int, rows: Ints, drawn: Ints, out: Floats, stride: int) -> None:
+    def embed(weights: Bytes, blocks: int, rows: Ints, drawn: Ints, stand_in: int, out: Floats, stride: int) -> None:
         p.follow_previous_kernel()
         (row, part, _), lane = p.block_index(), p.thread_index()
         token, first = p.load_int(rows, row * ROW_FIELDS + TOKEN), part * WARP_BLOCKS
+        if token == INSERTED:
+            token = stand_in
         if token == INSERTED:
             return
         if token < 0:

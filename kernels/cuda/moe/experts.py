@@ -26,7 +26,7 @@ from warmslot.kernels.cuda.matmul.gemm import Operands
 from warmslot.kernels.cuda.matmul.packing import TILE_ROWS, input_form, stacks
 from warmslot.kernels.cuda.moe import expert_matmul
 from warmslot.kernels.cuda.moe.expert_matmul import SMALL_TILE, Groups, most_tiles, tile_pairs_for
-from warmslot.kernels.cuda.rows import THREADS, by_parts, place, sigmoid, warp_sum
+from warmslot.kernels.cuda.rows import THREADS, by_parts, gelu, place, sigmoid, warp_sum
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers, shared_start
 from warmslot.kernels.cuda.runtime.kernel import Floats, Ints, kernel
@@ -59,7 +59,7 @@ def _rank(score: Any, expert: Any, scores: Any, experts: Any) -> Any:
 
 
 @kernel(MAX_EXPERTS, lockstep=True)
-def route(scores: Source, summed: int, routes: Routes, groups: Groups) -> None:
+def route(scores: Source, summed: int, scales: Floats, has_scales: int, routes: Routes, groups: Groups) -> None:
     """A thread has one expert of one row. The softmax is over the `summed` best. Even NaN gets a rank of its own."""
     p.follow_previous_kernel()
     row, expert, unranked = p.block_index()[0], p.thread_index(), shared_start()
@@ -78,6 +78,7 @@ def route(scores: Source, summed: int, routes: Routes, groups: Groups) -> None:
         other, first = first + (expert & 31), first + 32
         mass = mass + p.choose(other < summed, p.exp2(p.mul(p.shared_float(ranked + 4 * other) - peak, LOG2_E)), ZERO)
     weight = p.mul(p.exp2(p.mul(score - peak, LOG2_E)), p.reciprocal(warp_sum(mass)))
+    weight = p.mul(weight, p.choose(has_scales, p.load_float(scales, expert, live & (has_scales != 0)), ONE))
 
     pair, is_chosen = row * routes.used + rank, rank < routes.used
     p.store_word(routes.experts, pair, expert, is_chosen)
@@ -100,12 +101,13 @@ class Activation(NamedTuple):
     alpha: float
     limit: float
     lift: float  # added to `up` after clamping
+    is_gelu: int
 
 
 @device_function
 def _activated(gate: Any, up: Any, how: Any) -> Any:
     gate, up = p.minimum(gate, how.limit), p.minimum(p.maximum(up, -how.limit), how.limit) + how.lift
-    return p.mul(p.mul(gate, sigmoid(p.mul(gate, how.alpha))), up)
+    return p.mul(gelu(gate) if how.is_gelu else p.mul(gate, sigmoid(p.mul(gate, how.alpha))), up)
 
 
 @kernel(THREADS, lockstep=True)
@@ -124,9 +126,9 @@ def activate(products: Floats, width: int, routes: Routes, biases: Biases, how: 
 
 @kernel(THREADS, lockstep=True)
 def add_experts(
-    products: Floats, width: int, routes: Routes, biases: Biases, groups: Groups, out: Floats, stride: int
+    products: Floats, width: int, routes: Routes, biases: Biases, groups: Groups, out: Floats, stride: int, adds: int
 ) -> None:
-    """Adds each row's weighted results to `out`, and empties the groups for the next operation."""
+    """Sums each row's weighted results, onto `out` if it `adds`, and empties the groups for the next operation."""
     p.follow_previous_kernel()
     row, column, live = place(width)
     if row >= p.load_int(routes.real_rows, 0):
@@ -136,7 +138,8 @@ def add_experts(
         p.store_word(groups.counts, first + p.thread_index(), 0, first + p.thread_index() <= groups.experts)
         first += p.block_size()
 
-    total, pair, end = p.load_4_floats(out, row * stride + column, live), row * routes.used, (row + 1) * routes.used
+    total = p.load_4_floats(out, row * stride + column, live & (adds != 0))
+    pair, end = row * routes.used, (row + 1) * routes.used
     results, weights = registers(SUM_BATCH, ZEROS), registers(SUM_BATCH, ZERO)
     experts = registers(SUM_BATCH, np.uint32(0))
     while pair < end:
@@ -167,7 +170,9 @@ class MoeLayer:
         if op.biases:
             gate, up, down = map(storage.vector, op.biases)
             self._biases = Biases(gate, up, down, 1)
-        self._activation = Activation(op.alpha, op.limit or math.inf, float(bool(op.limit)))
+        is_gelu = int(op.activation == "gelu_tanh")
+        self._activation = Activation(op.alpha, op.limit or math.inf, float(bool(op.limit)), is_gelu)
+        self._scales = None if op.scales is None else storage.vector(op.scales)
         self.input_forms = {input_form(part.type) for part in self._ups}
 
         self._room = storage.most_rows(op.x)
@@ -196,7 +201,8 @@ class MoeLayer:
         tables = scratch["group counts"], scratch["group tiles"], scratch["group members"]
         groups = Groups(*tables, self._room, experts, tile_pairs_for(pairs, experts))
         threads, summed = -(-experts // 32) * 32, op.used if op.renormalises else experts
-        route.launch((count,), threads, 8 * threads, scores=scores, summed=summed, routes=routes, groups=groups)
+        weighing: dict[str, Any] = {"summed": summed, "scales": self._scales, "has_scales": int(op.scales is not None)}
+        route.launch((count,), threads, 8 * threads, scores=scores, routes=routes, groups=groups, **weighing)
 
         for index, part in enumerate(self._ups):
             x, out = inputs[input_form(part.type)], products[index * width :]
@@ -209,4 +215,4 @@ class MoeLayer:
         operands = Operands(op.out.width, down.blocks, activated.data, width, pairs, products, op.out.width)
         expert_matmul.multiply(down, operands, groups, 1)
         shared |= {"width": op.out.width, "groups": groups, "out": self._out, "stride": stride_of(op.out)}
-        add_experts.launch(*by_parts(count, op.out.width), **shared)
+        add_experts.launch(*by_parts(count, op.out.width), adds=int(op.residual), **shared)

@@ -53,6 +53,7 @@ class Step(NamedTuple):
     decode_items: int
     prefill_items: int = 0
     prefill_chunks: tuple[ChunkPlace, ...] = ()
+    of_sampled: "Step | None" = None  # for attention at the sampled rows, unless this step's own counts bound that
 
 
 def _splits_for(tokens: int) -> int:
@@ -96,7 +97,7 @@ class StepInputs:
         """Makes every row padding, so that any graph can run and change no page."""
         self._upload([], len(self.rows) // ROW_FIELDS, [], [0, 0, 0])
 
-    def load(self, batch: Sequence[SequenceChunk]) -> Step:
+    def load(self, batch: Sequence[SequenceChunk], least_rows: int = 0) -> Step:
         """Queues one copy. A batch that one of `graph_steps` can serve is padded to the smallest such."""
         rows: list[tuple[int, int, int, int]] = []
         sampled_rows: list[int] = []
@@ -135,7 +136,7 @@ class StepInputs:
         work[:3] = decode, prefill, len(work)
         if not prefill:
             step = next((graph for graph in self.graph_steps if graph.rows >= len(rows)), step)
-        self._upload(rows, step.rows, sampled_rows, work + items[DECODE] + items[PREFILL])
+        self._upload(rows, max(step.rows, least_rows), sampled_rows, work + items[DECODE] + items[PREFILL])
         return step
 
     def _visible_pages(self, chunk: SequenceChunk) -> tuple[int, Sequence[int]]:

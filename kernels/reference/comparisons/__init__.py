@@ -7,7 +7,16 @@ from typing import Any, Literal, get_args
 from warmslot.kernels import ops
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.kv_spec import RecurrentShape
-from warmslot.kernels.reference.comparisons import decoder, drafts, kv_quant, mixed_kv, moe, operations, states
+from warmslot.kernels.reference.comparisons import (
+    decoder,
+    drafts,
+    kv_quant,
+    mixed_kv,
+    moe,
+    operations,
+    states,
+    wide_rows,
+)
 from warmslot.kernels.reference.comparisons.backend import Backend, Build
 from warmslot.kernels.reference.comparisons.decoder import Shape
 from warmslot.kernels.reference.comparisons.moe import Mixture
@@ -62,6 +71,8 @@ def features_of(op_list: Sequence[ops.Op]) -> set[str]:
                 features.update(weight.type for weight in weights)
             case ops.Embed(table=table) if table:
                 features.add(table.type)
+            case ops.CopyColumns() | ops.ActAndMul(up=ops.Buffer()):
+                features.add("layer inputs")
             case ops.Experts(on_host=False):
                 features.update(f"experts in {weight.type}" for weight in (op.gate, op.up, op.down))
             case ops.DeltaNet() | ops.Attention(sliding=True):
@@ -112,9 +123,14 @@ def _general(size: Size) -> Iterator[tuple]:
     yield "GELU, scale, add and soft cap", operations.general_ops, 96 if size == "tiny" else 4128
 
 
+def _layer_inputs(size: Size) -> Iterator[tuple]:
+    yield "norms, gates and copies of parts of a row", wide_rows.parts_of_rows, 32 if size == "tiny" else 1056
+    yield "a stand-in for inserted rows", wide_rows.stand_in, "f16" if size == "tiny" else "q8_0"
+
+
 MIXED_FORMATS = KvFormat(), KvFormat.of("q8_0", "q8_0"), KvFormat.of("kvarn4", "kvarn4")
 MIXED_LAYERS = (
-    Heads(4, 2, 64, is_normed=True),
+    Heads(4, 2, 64, is_normed=True, norms_values=True),
     Heads(6, 3, 32, 70, sliding=True),
     Heads(4, 2, 64, 90, rotated=32),
     Heads(4, 1, 128, has_sinks=True),
@@ -127,7 +143,10 @@ def _mixed_kv(size: Size) -> Iterator[tuple]:
     if size == "tiny":
         layers = Heads(2, 1, 16), Heads(1, 1, 32, 2, sliding=True), Heads(2, 2, 32, rotated=16)
         yield "mixed and shared KV", mixed_kv.matches_single_layers, layers, KvFormat(), [3, 1]
+        yield "attention with a norm on the values", operations.attention, Heads(1, 1, 16, norms_values=True), [(2,)]
         return
+    normed = Heads(4, 2, 256, is_normed=True, norms_values=True)
+    yield "attention with a norm on the values", operations.attention, normed, [(70, 1), (1, 3)]
     for each in MIXED_FORMATS:
         yield f"mixed and shared KV in {each}", mixed_kv.matches_single_layers, MIXED_LAYERS, each, [70, 1, 330, 2, 1]
 
@@ -157,9 +176,11 @@ def _experts(kind: WeightType, size: Size) -> Iterator[tuple]:
     if size == "tiny":
         if kind == "q4_0":  # the types differ only in what the matmul's comparison covers
             yield "experts", moe.experts, Mixture((kind, kind, kind), 2, 1, 32, 32), [1]
+            yield "experts with GELU", moe.experts, Mixture((kind, kind, kind), 2, 1, 32, 32, is_gelu=True), [1]
         return
     shape = Mixture((kind, kind, kind), 5, 2, 288, 160, is_clamped=kind == "mxfp4")
     yield str(shape), moe.experts, shape, [1, 13, 150]
+    yield str(shape := shape._replace(is_clamped=False, is_gelu=True)), moe.experts, shape, [1, 13]
     for shape in _LARGE_MIXTURES * (size == "full"):
         if shape.kinds[0] == kind:
             yield str(shape), moe.experts, shape, [1, 3, 12 if shape.hidden_size > 1024 else 200]
@@ -213,6 +234,7 @@ _SOME_FORMATS = "256 kvarn4 kvarn4 f16", "64 q4_0 kvarn7 bf16", "128 q8_0 q8_0",
 FEATURES: dict[str, Callable[[Size], Iterator[tuple]]] = {
     "core": _core,
     "general": _general,
+    "layer inputs": _layer_inputs,
     "mixed kv": _mixed_kv,
     **{kind: partial(_weights, kind) for kind in _KINDS},
     **{f"experts in {kind}": partial(_experts, kind) for kind in _KINDS},

@@ -13,6 +13,7 @@ from warmslot.kernels.kv_spec import KvHeads, KvShape
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.reference.comparisons.backend import Backend, floats, require_equal
 from warmslot.kernels.reference.comparisons.operations import Heads, attention_ops, read_pages
+from warmslot.kernels.sampler_io import SamplerInput
 from warmslot.kernels.split import join_layers
 
 
@@ -33,10 +34,12 @@ def _compute(
 ) -> tuple[list[bytes], dict[str, tuple[int, bytes]]]:
     """Returns each layer's results, and some blobs with their token counts. Each step ends with a save and restore.
 
-    With `is_shared`, each layer has a second one at the end, which reads its KV with the same queries.
+    With `is_shared`, each layer has a second one at the end, which reads its KV with the same queries, and a third
+    that does so only for the step's last row, which is sampled.
     """
     kv, length = KvShape(format=kv_format), sum(steps)
     op_list, sharing, inputs = list[ops.Op](), list[ops.Op](), {}
+    of_sampled, sampled_outs = list[ops.Op](), {}
     for seed, heads in layers:
         (angles, store, attend), _, qkv, out = attention_ops(rng := np.random.default_rng(seed), heads)
         assert isinstance(store, ops.RopeStore) and isinstance(attend, ops.Attention)
@@ -51,14 +54,22 @@ def _compute(
             inputs[queries := ops.Buffer(out.width)] = inputs[qkv][:, : out.width]
             sharing.append(replace(store, layer=layer, qkv=queries, queries_only=True))
             sharing.append(replace(attend, layer=layer, qkv=queries, out=ops.Buffer(out.width)))
+            widths = out.width, store.angles.width, out.width
+            own_queries, own_angles, sampled_outs[out] = (ops.Buffer(width, sampled_only=True) for width in widths)
+            op_list += ops.SelectSampled(queries, own_queries), ops.SelectSampled(store.angles, own_angles)
+            of_sampled.append(replace(store, layer=layer, qkv=own_queries, angles=own_angles, queries_only=True))
+            of_sampled.append(replace(attend, layer=layer, qkv=own_queries, out=sampled_outs[out]))
     results = {op.out: b"" for op in op_list + sharing if isinstance(op, ops.Attention)}
     count, position = pages_for(length), 0
     pages, spare, limits = range(count), range(count, 2 * count), EngineLimits(max(steps), 1, length, 2 * count, 2)
-    with closing(backend.build(op_list + sharing, kv, limits)) as tested:
+    with closing(backend.build(op_list + sharing + of_sampled, kv, limits)) as tested:
         for size in steps:
             for buffer, values in inputs.items():
                 tested.write(buffer, values[position : position + size])
-            tested.run([SequenceChunk([0] * size, position, pages)])
+            tested.run([SequenceChunk([0] * size, position, pages, SamplerInput())])
+            for out, sampled in sampled_outs.items():
+                last_rows = tested.read(sampled, 1).tobytes(), tested.read(out, size)[-1].tobytes()
+                require_equal(*last_rows, "a row's results among the sampled rows and among all")
             results = {out: earlier + tested.read(out, size).tobytes() for out, earlier in results.items()}
             position += size
             rows = read_pages(tested, pages, position) if kv.paged else []

@@ -22,11 +22,12 @@ class Mixture(NamedTuple):
     is_clamped: bool = False  # clamped experts also have biases, as in GPT-OSS
     renormalises: bool = True
     on_host: bool = False
+    is_gelu: bool = False  # such experts also have scales and no residual, as in Gemma 4
 
     def __str__(self) -> str:
         kinds = " and ".join(dict.fromkeys(self.kinds))
         name = f"{self.used} of {self.experts} experts of {self.hidden_size} x {self.ffn_size} in {kinds}"
-        return name + ", clamped" * self.is_clamped + ", on the host" * self.on_host
+        return name + ", clamped" * self.is_clamped + ", with GELU" * self.is_gelu + ", on the host" * self.on_host
 
 
 def experts_op(rng: np.random.Generator, shape: Mixture, x: Buffer, scores: Buffer, out: Buffer) -> ops.Experts:
@@ -34,6 +35,8 @@ def experts_op(rng: np.random.Generator, shape: Mixture, x: Buffer, scores: Buff
     gate, up, down = (random_weight(rng, k, shape.experts * r, c) for k, (r, c) in zip(shape.kinds, sizes, strict=True))
     biases = floats(rng, gate.rows), floats(rng, up.rows), floats(rng, down.rows)
     op = ops.Experts(x, scores, shape.used, gate, up, down, out, renormalises=shape.renormalises, on_host=shape.on_host)
+    if shape.is_gelu:
+        op = replace(op, activation="gelu_tanh", scales=floats(rng, shape.experts, mean=1) / 2, residual=False)
     return replace(op, biases=biases, limit=1.5, alpha=1.702) if shape.is_clamped else op
 
 

@@ -30,6 +30,7 @@ class Heads(NamedTuple):
     sliding: bool = False
     has_sinks: bool = False
     rotated: int = 0  # how many channels RoPE rotates; 0 for all
+    norms_values: bool = False
 
     def __str__(self) -> str:
         name = f"{self.queries} on {self.keys} heads of {self.size}" + f", window {self.window}" * bool(self.window)
@@ -173,7 +174,8 @@ def attention_ops(rng: np.random.Generator, heads: Heads) -> tuple[list[Op], KvS
     query_norm, key_norm = (floats(rng, heads.size, mean=1, deviation=0.25) if heads.is_normed else None for _ in "qk")
     sinks = floats(rng, heads.queries, mean=1, deviation=2) if heads.has_sinks else None
     op_list: list[Op] = [ops.RopeAngles(rng.random(angles.width // 2, np.float32), 1.1, angles)]
-    op_list += [ops.RopeStore(qkv, angles, 1, heads.queries, query_norm, key_norm, 1e-6, heads.sliding)]
+    store = ops.RopeStore(qkv, angles, 1, heads.queries, query_norm, key_norm, 1e-6, heads.sliding)
+    op_list += [replace(store, norms_values=heads.norms_values)]
     op_list += [ops.Attention(qkv, 1, heads.queries, out, heads.window, heads.sliding, sinks)]
     ring = (2, heads.window) if heads.sliding else (0, 0)
     return op_list, KvShape.uniform(2, heads.keys, heads.size, *ring), qkv, out
