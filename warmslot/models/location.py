@@ -16,13 +16,12 @@ _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json")
 
 
 def locate(settings: DeviceSettings, *, is_whole_model: bool = True) -> tuple[str, Path]:
-    """Returns the model's name and its absolute path. Files that may hold only an MTP head are checked less."""
+    """Returns the model's name and its absolute path. Without `is_whole_model`, it looks for an MTP head."""
     if (source := settings.source).hf_repo:
         return source.hf_repo, _from_hub(source.hf_repo, settings, is_whole_model, prefer_gguf=True)
     if not source.model:
         raise StartupError("no model was given; pass -m or -hf")
-    path = Path(os.path.abspath(os.path.expanduser(source.model)))  # noqa: PTH100, PTH111 - keeps links; never raises
-    if path.exists():
+    if (path := _absolute(source.model)).exists():
         if source.hf_file:
             raise StartupError("--hf-file picks a file from a hub repository, and this is a local path")
         found = _in_folder(path) if path.is_dir() else _file_or_its_folder(path)
@@ -35,6 +34,21 @@ def locate(settings: DeviceSettings, *, is_whole_model: bool = True) -> tuple[st
         return source.model, _from_hub(source.model, settings, is_whole_model, prefer_gguf=False)
     except StartupError as error:
         raise StartupError(f"it is no local file or folder, and as a hub name: {error}") from error
+
+
+def locate_head(model_path: Path, settings: DeviceSettings) -> Path | None:
+    """Fetches the separate MTP head of the repository that `locate` took a model from. A local model has none."""
+    source = settings.source
+    snapshot = next((each for each in (model_path, *model_path.parents) if each.parent.name == "snapshots"), None)
+    if not snapshot or (not source.hf_repo and _absolute(source.model).exists()):
+        return None
+    repo, _, quant = (source.hf_repo or source.model).partition(":")
+    choice = "/".join(model_path.relative_to(snapshot).parts)
+    return fetch(HubRequest(repo, quant, "", prefer_gguf=True, is_whole_model=False, head_of=choice), settings)
+
+
+def _absolute(name: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(name)))  # noqa: PTH100, PTH111 - keeps links; never raises
 
 
 def _from_hub(name: str, settings: DeviceSettings, is_whole_model: bool, *, prefer_gguf: bool) -> Path:

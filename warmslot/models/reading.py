@@ -25,6 +25,10 @@ from warmslot.models.spec import ModelSpec, ModelWeights
 _OF_FIRST_HEAD = r"(?:model\.)?mtp\.(?!layers\.[1-9])"
 
 
+class NoHeadError(StartupError):
+    """A model's files hold no MTP head, although its family has one."""
+
+
 def read_model(path: Path, quantize: WeightType | None) -> Contents:
     contents = read_folder(path, quantize) if path.is_dir() else read_gguf(read_joined_header(path), quantize)
     log_widening(contents.weights)
@@ -33,8 +37,15 @@ def read_model(path: Path, quantize: WeightType | None) -> Contents:
 
 def read_gguf(header: GgufHeader, quantize: WeightType | None) -> Contents:
     file = GgufModel(header, families())
+    if holds_only_a_head(header):
+        raise StartupError("it holds only an MTP head, which goes with -md and --spec-type draft-mtp")
     check_spec(spec := families()[file.architecture].from_gguf(file.config))
     return file.contents(assemble(spec, arranged_gguf(spec, file.tensors()), quantize))
+
+
+def holds_only_a_head(header: GgufHeader) -> bool:
+    names = header.tensors
+    return any("nextn." in name for name in names) and not any(name.startswith("blk.0.") for name in names)
 
 
 def read_folder(folder: Path, quantize: WeightType | None, stored: list[StoredTensor] | None = None) -> Contents:
@@ -85,7 +96,7 @@ def read_head(path: Path, model: ModelWeights, quantize: WeightType | None) -> M
     else:
         tensors = arranged_gguf(spec, head_tensors(read_joined_header(path), len(model.spec.layers)))
     if not tensors:
-        raise StartupError(f"{path.name} holds none")
+        raise NoHeadError(f"{path.name} holds none")
     log_widening(head := assemble(spec, tensors, quantize))
     return completed_head(head, model)
 

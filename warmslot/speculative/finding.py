@@ -13,8 +13,8 @@ from warmslot.errors import StartupError
 from warmslot.kernels.weights import Weight
 from warmslot.models.architecture import with_kv_format
 from warmslot.models.loaders.files import failing_as
-from warmslot.models.location import locate
-from warmslot.models.reading import read_head, read_model
+from warmslot.models.location import locate, locate_head
+from warmslot.models.reading import NoHeadError, read_head, read_model
 from warmslot.models.spec import ModelWeights
 from warmslot.settings import DeviceSettings
 from warmslot.text.tokenizer import Tokenizer
@@ -41,7 +41,8 @@ def find_drafter(
                 _, path = locate(own, is_whole_model=not is_head)
                 quantize = quantize if path.is_dir() else None
             if is_head:
-                return with_kv_format(read_head(path, target, quantize), draft.kv_format)
+                head = read_head(path, target, quantize) if named else _own_head(path, target, settings)
+                return with_kv_format(head, draft.kv_format)
             contents = read_model(path, quantize)
             _check_vocabulary(contents.tokenizer, tokenizer)
             weights = _with_vocab_size(contents.weights, target.spec.vocab_size)
@@ -49,6 +50,20 @@ def find_drafter(
     except StartupError as error:
         log.warning("going on without the drafter: %s", error)
         return None
+
+
+def _own_head(path: Path, target: ModelWeights, settings: DeviceSettings) -> ModelWeights:
+    """Reads the head in the model's own files, or else the one that its repository has in a separate file."""
+    try:
+        return read_head(path, target, settings.source.quantize)
+    except NoHeadError as absence:
+        try:
+            separate = locate_head(path, settings)
+        except StartupError as error:
+            raise StartupError(f"{absence}, and no separate one was found: {error}") from error
+        if not separate:
+            raise
+    return read_head(separate, target, None)
 
 
 def _check_vocabulary(own: Tokenizer, target: Tokenizer) -> None:

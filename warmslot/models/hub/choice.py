@@ -1,10 +1,18 @@
 """Chooses which of a repository's files a name such as `owner/repo:Q4_K_M` means."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 
 from warmslot.errors import StartupError
-from warmslot.models.loaders.gguf.file_names import UNKNOWN_RANK, models_among, parts_of, rank_of, with_quant
+from warmslot.models.loaders.gguf.file_names import (
+    UNKNOWN_RANK,
+    head_beside,
+    models_among,
+    parts_of,
+    rank_of,
+    with_quant,
+)
 from warmslot.models.loaders.hf.config import CONFIG_FILE
 from warmslot.models.loaders.hf.reader import TOKENIZER_FILE
 from warmslot.models.loaders.hf.safetensors_files import SHARD_INDEX, SINGLE_FILE
@@ -21,7 +29,8 @@ class HubRequest:
     quant: str
     file: str
     prefer_gguf: bool  # decides when the repository has both GGUF and safetensors
-    is_whole_model: bool = True  # a repository for drafting may hold only an MTP head
+    is_whole_model: bool = True  # if not, an MTP head is wanted: in a file of its own, or else within a model
+    head_of: str | None = None  # the choice whose separate MTP head is wanted, and no model
 
     def rank(self, choice: str) -> tuple[int, int]:
         """Orders the choices for a name without a type or a file. The lowest is the best."""
@@ -31,7 +40,20 @@ class HubRequest:
 
 
 def choose(request: HubRequest, files: Collection[str]) -> str:
-    """Returns FOLDER, or the first part of a GGUF model all of whose parts are among the files."""
+    """Returns FOLDER, or the first part of a GGUF model or MTP head all of whose parts are among the files."""
+    if request.is_whole_model:
+        return _choose_model(request, files)
+    if (model := request.head_of) is None:
+        with suppress(StartupError):  # the repository may hold only heads
+            model = _choose_model(request, files)
+    if head := head_beside(model or FOLDER, files, request.quant):
+        return head
+    if request.head_of is not None:
+        raise StartupError("the repository has no mtp-*.gguf file beside it")
+    return _choose_model(request, files)
+
+
+def _choose_model(request: HubRequest, files: Collection[str]) -> str:
     ggufs = models_among(files)
     offer = f"its GGUF files are {', '.join(ggufs)}" if ggufs else "it has no GGUF files"
     if request.file:

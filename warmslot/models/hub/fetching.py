@@ -86,7 +86,8 @@ def _all_cached(request: HubRequest, cache: RepoCache) -> Iterator[_Cached]:
 def _is_settled(request: HubRequest, snapshot: Snapshot, choice: str) -> bool:
     if not snapshot.was_main:
         return False
-    if request.file or request.quant or (request.prefer_gguf and choice != FOLDER and rank_of(choice) == 0):
+    is_best = request.file or request.quant or (request.prefer_gguf and choice != FOLDER and rank_of(choice) == 0)
+    if is_best and request.is_whole_model:  # the best head may have another type than the name
         return True
     if snapshot.listed is None or choose(request, snapshot.listed) != choice:
         return False

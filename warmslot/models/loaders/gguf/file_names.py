@@ -1,7 +1,7 @@
 """Interprets the names of GGUF files by llama-server's conventions."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import PurePosixPath
 
 _UNNAMED = ""  # stands for a name that shows no type
@@ -15,8 +15,10 @@ _PREFERRED_QUANTS = (
 """This is the order of choice when a hub repository offers several types. The first two are llama-server's."""
 UNKNOWN_RANK = len(_PREFERRED_QUANTS)
 
-_COMPANIONS = ("mmproj", "imatrix", "mtp-", "eagle3-", "dflash-", "dspark-")
+_HEAD = "mtp-"
+_COMPANIONS = ("mmproj", "imatrix", _HEAD, "eagle3-", "dflash-", "dspark-")
 _PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.DOTALL)
+_BITS = re.compile(r"[-.][a-z_]*(\d{1,9})\w*\Z", re.IGNORECASE | re.ASCII)
 _QUANT = re.compile(r"(?<![a-z0-9])(?:[it]?q\d(?:_[a-z0-9]+)+|[a-z]{2}fp4\w*)(?=[.-])", re.IGNORECASE)
 
 
@@ -28,6 +30,34 @@ def is_model_gguf(path: str) -> bool:
 def models_among(paths: Iterable[str]) -> list[str]:
     """Returns one path for each model. For a split model it is the first part, even if that is not among them."""
     return list(dict.fromkeys(parts_of(path)[0] for path in paths if is_model_gguf(path)))
+
+
+def head_beside(model: str, paths: Collection[str], quant: str = "") -> str | None:
+    """Chooses the first part of a separate MTP head, in the model's folder or in one above it.
+
+    The nearest folder wins, then a file of the type `quant`, and then the nearest number of bits. Without a
+    `model`, any folder will do.
+    """
+    folders = list(PurePosixPath(model).parents) or sorted({PurePosixPath(path).parent for path in paths})
+    bits = _bits(f"-{quant}" if quant else model)
+
+    def rank(path: str) -> tuple[int, bool, int]:
+        is_named = bool(quant) and f"-{quant}.".upper() in path.upper()
+        return folders.index(PurePosixPath(path).parent), not is_named, abs(_bits(path) - bits)
+
+    heads = (parts_of(path) for path in paths if _is_head_gguf(path) and PurePosixPath(path).parent in folders)
+    return min((parts[0] for parts in heads if all(part in paths for part in parts)), key=rank, default=None)
+
+
+def _is_head_gguf(path: str) -> bool:
+    name = PurePosixPath(path).name
+    return name.endswith(".gguf") and not name.startswith(".") and _HEAD in name
+
+
+def _bits(path: str) -> int:
+    """Returns the first number in the last word of a file's name, such as the 4 of Q4_K_M, or else 0."""
+    stem = part["stem"] if (part := _PART.fullmatch(path)) else path.removesuffix(".gguf")
+    return int(match[1]) if (match := _BITS.search(stem)) else 0
 
 
 def parts_of(path: str) -> list[str]:
