@@ -26,6 +26,7 @@ class EngineLimits:
     pages: int
     states: int = 0  # one for each running sequence, and then the copies; 0 if the model has no state
     draft_tokens: int = 0  # the most in one chunk, up to MAX_STEP_DRAFTS
+    image_room: int = 0  # the part of `batch_tokens` that is there only for an image that must be computed in one step
 
     @property
     def draws(self) -> int:
@@ -59,6 +60,7 @@ class SequenceChunk(NamedTuple):
     inserted: Inserted | None = None
     coordinates: NDArray[np.int32] | None = None  # (tokens, 3), for RoPE with axes
     checks: Sequence[SamplerInput] = ()  # the draws that verify drafts: fewer than the tokens, none without `draw`
+    two_way_end: int = 0  # if it starts in an image whose tokens see each other: that image's end, which it must reach
 
     @property
     def end(self) -> int:

@@ -216,6 +216,7 @@ class Attention(Op):
     window: int = 0  # how many positions a token sees, itself included; 0 for all
     sliding: bool = False  # as in RopeStore; `window` is then the KV shape's
     sinks: Vector | None = None  # for each head, a score that takes part in the softmax and has no value
+    is_two_way: bool = False  # a token also sees the later ones before its chunk's `two_way_end`, however far they lie
 
 
 class SelectSampled(Op):

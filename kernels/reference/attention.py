@@ -55,7 +55,10 @@ class Cache:
         kv, positions = self._kv, np.arange(chunk.position, chunk.position + len(queries))
         kv_heads, head_size = kv.heads(op.layer, op.sliding)
         ring, end = kv.window_ring if op.sliding else kv.tail_ring, positions[-1] + 1
+        lasts = np.maximum(positions, chunk.two_way_end * op.is_two_way - 1)
         starts = np.array([[0 if op.sliding else kv.format.tail_start(int(at))] for at in positions])
+        if not ring.pages.paged:
+            starts = lasts[:, None] + 1
         first_tokens = 0 if op.sliding else kv.format.first_tokens
         paged = np.arange(starts.max() if starts.max() > first_tokens else 0)
         held = (*ring.kept(chunk.position), positions) if ring.pages.paged else ()
@@ -63,7 +66,7 @@ class Cache:
         distance = positions[:, None] - np.concatenate([paged, exact])
         in_pages, in_ring = (paged >= first_tokens) & (paged < starts), (exact < first_tokens) | (exact >= starts)
         is_seen = np.concatenate([in_pages, in_ring], 1)
-        is_seen &= (distance >= 0) & (distance < (op.window or end))
+        is_seen &= (distance >= (positions - lasts)[:, None]) & (distance < (op.window or end))
 
         def heads(side: int) -> torch.Tensor:
             parts = [self._in_pages(chunk, len(paged), op.layer, side)] if len(paged) else []

@@ -66,6 +66,7 @@ class AttentionLayers:
             page_table=inputs.page_table,
             qkv=plan.array(op.qkv),
             group=op.heads // kv_heads,
+            is_two_way=op.is_two_way,
             score=reader(keys.layout),
             mix=reader(values.layout),
             keys=keys.data,

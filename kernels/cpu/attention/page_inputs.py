@@ -43,7 +43,7 @@ class PageInputs:
             splits = range(first_split, positions[-1] // SPLIT_TOKENS + 1)
             table += pages
             self.row_pages[rows] = [table[start + at // PAGE_TOKENS] for at in positions]
-            is_short = length <= PIECE_TOKENS or bool(chunk.checks)
+            is_short = (length <= PIECE_TOKENS or bool(chunk.checks)) and not chunk.two_way_end
             if length == 1 or (is_short and len(splits) > 1 and (length - 1) * len(splits) <= spare):
                 own_splits = (at // SPLIT_TOKENS - first_split for at in positions)
                 self.last_partials[rows] = [partials + i * len(splits) + split for i, split in enumerate(own_splits)]
@@ -51,7 +51,7 @@ class PageInputs:
             else:
                 self.last_partials[rows], splits = -1, range(-1, 0)
             parts = [
-                (row + at - positions.start, min(PIECE_TOKENS, alike.stop - at), *fields)
+                (row + at - positions.start, min(PIECE_TOKENS, alike.stop - at), *fields, chunk.two_way_end)
                 for alike, fields in self._tail_ranges(chunk, rows, table, start)
                 for at in alike[::PIECE_TOKENS]
             ]
@@ -85,7 +85,7 @@ class PageInputs:
     def _tail_ranges(
         self, chunk: SequenceChunk, rows: slice, table: list[int], start: int
     ) -> Iterator[tuple[range, tuple[int, ...]]]:
-        """Adds the tail's pages to the table. Yields tokens that have the same tail, and their pieces' last fields."""
+        """Adds the tail's pages to the table. Yields tokens that have the same tail, and their pieces' parts."""
         position, end = chunk.position, chunk.end
         if not (ring := self.tail):
             yield range(position, end), (0, start, 0, 0, 0, NEVER)

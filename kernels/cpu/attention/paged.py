@@ -35,12 +35,13 @@ from warmslot.kernels.cpu.runtime.kernel import Floats, Heads, Ints, Kernel, Lon
 from warmslot.kernels.cpu.runtime.native import call_address
 
 PIECE_TOKENS = 16
-PIECE_FIELDS = 9
-SPLIT, ROW, COUNT, TABLES, STARTS = 0, 1, 2, 3, 6
+PIECE_FIELDS = 10
+SPLIT, ROW, COUNT, TABLES, STARTS, TWO_WAY_END = 0, 1, 2, 3, 6, 9
 """A piece of work has its split, its first row and its number of rows. Its sequence has three parts, which lie in the
 tail, the pages and the tail again. The piece says where each part's page table starts, and then each one's first token.
 
-A prefill piece covers every split, and has -1 there. The others leave their partials in `kept_partials`.
+A prefill piece covers every split, and has -1 there. The others leave their partials in `kept_partials`, and have no
+two-way attention.
 """
 
 NO_SCORE = -1e30
@@ -142,6 +143,7 @@ def attend(
     group: int,
     head_size: int,
     window: int,
+    is_two_way: int,
     sinks: Floats,
     scratch: Rows,
     kept_partials: Floats,
@@ -158,7 +160,7 @@ def attend(
     for unit in range(work.first, work.last):
         kv_head, piece = unit // piece_count[0], at(pieces, unit % piece_count[0] * PIECE_FIELDS)
         row, count, only_split = piece[ROW], piece[COUNT] * group, piece[SPLIT]
-        position = positions[row]
+        position, least_end = positions[row], piece[TWO_WAY_END] * is_two_way
         for query in range(count):
             source = at(row_at(qkv, row + query // group), (kv_head * group + query % group) * head_size)
             for i in range(0, head_size, LANES):
@@ -166,12 +168,12 @@ def attend(
             _begin(at(totals, query * size), head_size, sinks, kv_head * group + query % group)
 
         first_split = max(only_split, _first_visible(position, window) // SPLIT_TOKENS)
-        last_split = only_split if only_split >= 0 else (position + piece[COUNT] - 1) // SPLIT_TOKENS
+        last_split = only_split if only_split >= 0 else (max(position + piece[COUNT], least_end) - 1) // SPLIT_TOKENS
         for split in range(first_split, last_split + 1):
             start = split * SPLIT_TOKENS
             for query in range(0, count, TILE_ROWS):
                 rows = min(TILE_ROWS, count - query)
-                length = min(SPLIT_TOKENS, position + (query + rows - 1) // group + 1 - start)
+                length = min(SPLIT_TOKENS, max(position + (query + rows - 1) // group + 1, least_end) - start)
                 begin = max(0, _first_visible(position + query // group, window) - start)
                 if length <= begin:
                     continue
@@ -181,7 +183,7 @@ def attend(
                 for r in range(rows):
                     own = position + (query + r) // group
                     seen, sums = _first_visible(own, window) - start, at(partials, r * size + head_size)
-                    _weigh(at(scores, r * SPLIT_TOKENS), seen, own + 1 - start, begin, length, sums)
+                    _weigh(at(scores, r * SPLIT_TOKENS), seen, max(own + 1, least_end) - start, begin, length, sums)
                 _multiply((mix, values, keys), (mix_tail, tail_values, tail_keys), tile, scores, partials)
                 for r in range(rows):
                     own_row, partial = row + (query + r) // group, at(partials, r * size)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from warmslot.kernels.cpu.runtime.compile_cache import compile_kernel
 
-MAX_ARGUMENTS = 33
+MAX_ARGUMENTS = 34
 
 Floats = Annotated[Any, types.CPointer(types.float32)]
 Words = Annotated[Any, types.CPointer(types.uint16)]
