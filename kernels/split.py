@@ -66,7 +66,7 @@ class JoinedRunner(ModelRunner):
 
 
 class LayeredRunner(JoinedRunner):
-    """Joins the parts of one model, in the order of their layers. Each has a paged layer. Its blobs are the model's."""
+    """Joins the parts of one model, in the order of their layers. Its blobs are the model's."""
 
     @cached_property
     def _ring_shapes(self) -> tuple[list[RingShape], list[RingShape]]:

@@ -30,6 +30,7 @@ GPT_OSS = replace(
     BASE, architecture="gpt-oss", layers=tuple(attention_layers(SLIDING, MoeSpec(3, 1, 32, limit=7.0), (2, 0)))
 )
 LOCAL = LayerSpec(replace(SLIDING, window=2, rope=RopeSpec((0.5,) * 16)), MlpSpec(32))
+ALL_LOCAL = replace(BASE, layers=(LOCAL, LOCAL))
 GEMMA3 = replace(BASE, architecture="gemma3", layers=(LOCAL, BASE.layers[0]), embedding_scale=32**0.5, logit_cap=2.0)
 
 
@@ -55,7 +56,7 @@ def test_gemma3s_logits_match_the_reference_as_its_window_slides():
     assert np.abs(np.subtract(found[:2], found[2:])).max() < 0.05 * np.std(found[2:])
 
 
-@pytest.mark.parametrize("spec", [HYBRID, GEMMA3], ids=lambda spec: spec.architecture)
+@pytest.mark.parametrize("spec", [HYBRID, ALL_LOCAL, GEMMA3], ids=lambda spec: spec.architecture)
 def test_the_next_turn_resumes_from_a_checkpoint_and_equals_a_cold_one(spec):
     with driving(random_weights(spec, "bf16"), EngineLimits(4, 1, 8, 3, 4)) as driver:
 
@@ -84,7 +85,7 @@ def test_a_model_compiles_and_checks_only_its_own_kernels_and_fuses_its_partials
     assert features_of(ops) == {"core", "iq4_nl", "experts in iq4_nl", "states"}
 
 
-@pytest.mark.parametrize("spec", [BASE, with_experts(BASE, MoeSpec(3, 2, 32)), GEMMA3])
+@pytest.mark.parametrize("spec", [BASE, with_experts(BASE, MoeSpec(3, 2, 32)), ALL_LOCAL, GEMMA3])
 def test_two_stages_give_the_bits_of_the_whole(spec):
     weights, limits = random_weights(spec, "bf16"), EngineLimits(3, 1, 64, 1, int(kv_shape(spec).has_state))
     batch = [SequenceChunk([7, 30], 0, [0])]

@@ -38,7 +38,7 @@ def first_steps(runner):
     return runner.collect(), read_states().tobytes(), runner.read_rows(0, 40)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe", "gpt_oss", "gemma3"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3_5_moe", "gpt_oss", "gemma3"])
 def test_a_split_model_equals_the_whole_and_takes_its_blobs(weights_of, family):
     weights = weights_of(family)
     offload = Offload(weights, len(weights.spec.layers) // 2, 0)

@@ -81,7 +81,8 @@ def write_case(folder, family, weight_type):
 
 
 def weights_of(path, **settings):
-    weights = load(path, **settings).weights
+    """Under these settings, only a family that asks for the window cache gets it."""
+    weights = load(path, **{"context_tokens": 256} | settings).weights
     [rope] = {attention.rope for attention in weights.spec.attention.values()}
     frequencies = tuple(round(value, 9) for value in rope.frequencies)  # pow() differs between CPUs
     return replace(weights, spec=weights.spec.with_attention(rope=replace(rope, frequencies=frequencies)))
@@ -119,6 +120,13 @@ def test_slot_files_of_every_version_know_their_model_and_no_other(paths, monkey
     assert server.stored.hex()[:16] == STORED[case]
     old_digests = {digest.hex()[:16] for digest in server.old_weights}
     assert [name for name, (digest, _) in RELEASED.items() if digest in old_digests] == [case]
+
+
+def test_old_slot_files_know_a_model_whose_window_layers_are_no_longer_whole(paths):
+    server = identity_of(paths[case := "mistral folder, quantised"], context_tokens=2048)
+    assert server.weights != identity_of(paths[case]).weights
+    assert server.stored.hex().startswith(STORED[case])
+    assert RELEASED[case][0] in {digest.hex()[:16] for digest in server.old_weights}
 
 
 def test_another_conversion_of_the_same_tensors_is_the_same_model_with_other_pages(tmp_path, monkeypatch):

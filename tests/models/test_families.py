@@ -121,7 +121,7 @@ def test_window_layers_keep_only_their_window_unless_swa_full(folder_of):
     folder = folder_of("gpt_oss")
     rings, full = load(folder).weights, load(folder, swa_full=True).weights
     shapes = [kv_shape(weights.spec) for weights in (rings, full, load(folder_of("mistral")).weights)]
-    assert [(len(kv.paged), len(kv.sliding), kv.window) for kv in shapes] == [(2, 2, 24), (4, 0, 0), (2, 0, 0)]
+    assert [(len(kv.paged), len(kv.sliding), kv.window) for kv in shapes] == [(2, 2, 24), (4, 0, 0), (1, 2, 24)]
     assert matches(full, folder)
     assert weights_digest(rings) != weights_digest(full)
 
@@ -298,7 +298,7 @@ def test_keys_that_published_files_lack_have_the_published_models_values(tmp_pat
         ("qwen3_5", {"linear_num_key_heads": 3}, "number of value heads is 4"),
         ("qwen3_5", {"linear_conv_kernel_dim": 5}, "conv1d.weight has shape"),
         ("qwen3_5", {"num_attention_heads": 2}, "q_proj.weight has shape (512, 64)"),
-        ("qwen3_5", {"layer_types": ["linear_attention"] * 4}, "without a layer of full attention"),
+        ("qwen3_5", {"layer_types": ["linear_attention"] * 4}, "without a layer of attention"),
         ("qwen3_5", {"layer_types": ["sliding_attention"] * 4}, "'sliding_attention' is not supported"),
         ("qwen3_5", {"rope_parameters": {"mrope_interleaved": False}}, "must interleave three axes"),
         ("qwen3_5", {"rope_parameters": {"mrope_section": []}}, "must interleave three axes"),

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from warmslot.engine.encoder_cache import EncoderCache
 from warmslot.engine.engine import Engine
-from warmslot.engine.reuse.states import TRAIL_COPIES
 from warmslot.engine.speculation.draft_lengths import draft_limits
 from warmslot.engine.step_budget import StepBudget
 from warmslot.errors import NotEnoughMemoryError
@@ -20,6 +19,7 @@ from warmslot.kernels.ops import Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.loading.cache_setup import cache_settings
 from warmslot.loading.offload import Offload
+from warmslot.loading.window_cache import state_count
 from warmslot.machine import available_memory_bytes, usable_cores
 from warmslot.models.architecture import active_block_weights, kv_shape
 from warmslot.models.spec import ModelWeights
@@ -110,6 +110,9 @@ def _fitted_tokens(weights: ModelWeights, settings: DeviceSettings, memory: Memo
     wanted = trained * (1 if batch.kv_unified and settings.hardware.device != "cuda" else batch.slots)
     least = max(MIN_FITTED_TOKENS, settings.assigned.least_context_tokens * (1 if batch.kv_unified else batch.slots))
 
+    if not page_bytes:  # a stage with only window layers
+        return wanted
+
     def fitting(spare_bytes: int) -> int:
         return min(wanted, max(int(spare_bytes * FITTED_SHARE) // page_bytes * PAGE_TOKENS, least))
 
@@ -128,7 +131,7 @@ def _limits_for(pool_tokens: int, weights: ModelWeights, settings: DeviceSetting
         pages = batch.slots * pages_for(context_tokens)
     suited_tokens = GPU_BATCH_TOKENS if settings.hardware.device == "cuda" else CPU_BATCH_TOKENS
     batch_tokens = min(batch.batch_tokens, batch.ubatch_tokens or suited_tokens)
-    states = batch.slots * (1 + TRAIL_COPIES * bool(settings.cache.checkpoints)) if kv.has_state else 0
+    states = state_count(settings) if kv.has_state else 0
     draft_tokens = max(draft_limits(_usable_drafters(settings.draft, weights)))
     return EngineLimits(max(batch_tokens, batch.slots), batch.slots, context_tokens, pages, states, draft_tokens)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from warmslot.chat.content import PartsTemplate
+from warmslot.loading.window_cache import with_window_cache
 from warmslot.models.architecture import with_kv_format
 from warmslot.models.loaders.files import failing_as
 from warmslot.models.location import locate
@@ -66,6 +67,7 @@ def open_model(settings: DeviceSettings) -> Model:
         marker = vision.layout.marker if vision else ""
         template = PartsTemplate(source, marker, settings.template.chat_template_kwargs, bos_token=bos, eos_token=eos)
         template.check(settings.template.chat_template_kwargs)
-    weights = with_kv_format(contents.weights, settings.cache.kv_format, settings.cache.swa_full)
+    weights = with_window_cache(contents.weights, settings)
+    weights = with_kv_format(weights, settings.cache.kv_format, settings.cache.swa_full)
     weights = replace(weights, vision=vision, drafter=find_drafter(path, weights, tokenizer, settings))
     return Model(name, str(path), weights, tokenizer, template, contents.sampling_defaults, contents.pooling, why_not)

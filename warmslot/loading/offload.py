@@ -44,9 +44,9 @@ def split_layers(spec: ModelSpec, first: int, shares: Sequence[float]) -> list[r
 
 
 def _paged_parts(spec: ModelSpec, first: int) -> list[range]:
-    """Lists the smallest ranges of layers that have paged KV and can lie on a device of their own."""
+    """Lists the smallest ranges of layers that can lie on a device of their own, and have paged KV if any has."""
     parts = (range(start, stop) for start, stop in pairwise(spec.split_points()) if start >= first)
-    return [part for part in parts if spec.layers_with("full", part)]
+    return [part for part in parts if spec.layers_with("full", part) or not spec.layers_with("full")]
 
 
 class Offload(NamedTuple):

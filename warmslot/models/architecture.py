@@ -17,11 +17,17 @@ from warmslot.models.families import families
 from warmslot.models.graph import Graph, TensorInfo
 from warmslot.models.spec import DeltaNetSpec, ModelSpec, ModelWeights, MoeSpec
 
+_BLANK_LAYER = KvHeads(1, 16)
+"""The pages of a model without a `full` layer hold these zeros. The cache still finds prefixes and checkpoints by
+their pages, and its budgets bound their number."""
+
 
 def kv_shape(spec: ModelSpec, layers: range | None = None) -> KvShape:
     attention = spec.attention
     full, sliding = ([attention[at] for at in spec.layers_with(kv, layers)] for kv in ("full", "sliding"))
     paged, in_window = (tuple(KvHeads(each.kv_heads, each.head_size) for each in kind) for kind in (full, sliding))
+    if not spec.layers_with("full") and (layers is None or layers.stop == len(spec.layers)):
+        paged = (_BLANK_LAYER,)
     mixers = [spec.layers[at].mixer for at in spec.layers_with("recurrent", layers)]
     recurrent = next((each.shape(len(mixers)) for each in mixers if isinstance(each, DeltaNetSpec)), RecurrentShape())
     return KvShape(paged, in_window, sliding[0].window if sliding else 0, recurrent, spec.kv_format)
@@ -30,6 +36,7 @@ def kv_shape(spec: ModelSpec, layers: range | None = None) -> KvShape:
 def with_kv_format(weights: ModelWeights, kv_format: KvFormat, swa_full: bool = False) -> ModelWeights:
     """Raises StartupError if the heads do not suit the format. `swa_full` keeps window layers whole, in pages."""
     spec = weights.spec.with_attention(keeps_window_only=False) if swa_full else weights.spec
+    kv_format = kv_format if spec.layers_with("full") else KvFormat()
     for kind, size in ((kind, heads.head_size) for kind in kv_format.types for heads in kv_shape(spec).paged):
         if is_grouped(kind) and size < MIN_GROUPED_HEAD_SIZE:
             raise StartupError(f"a KV cache in {kind} needs heads of {MIN_GROUPED_HEAD_SIZE} or more, not of {size}")

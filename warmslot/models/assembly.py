@@ -26,9 +26,8 @@ def check_spec(spec: ModelSpec) -> None:
     for name, size, multiple in [("hidden size", spec.hidden_size, BLOCK), *sizes]:
         if size % multiple or not size:
             raise StartupError(f"the {name} is {size}, and only multiples of {multiple} are supported")
-    if not spec.layers_with("full"):
-        raise StartupError("models without a layer of full attention are not supported")
-    attention = spec.attention
+    if not (attention := spec.attention):
+        raise StartupError("models without a layer of attention are not supported")
     if len({attention[at].window for at in spec.layers_with("sliding")}) > 1:
         raise StartupError("sliding windows of different lengths are not supported")
     if len({spec.layers[at].mixer for at in spec.layers_with("recurrent")}) > 1:

@@ -107,23 +107,26 @@ class Digests:
 
     def loaded(self) -> bytes:
         """Also covers the spec, each matrix's layout and the code that converts to it."""
-        return self._loaded_as({name: (w.type, _converter(w)) for name, w in self._weights.matrices.items()})
+        conversions = {name: (w.type, _converter(w)) for name, w in self._weights.matrices.items()}
+        return self._loaded_as(conversions, self._weights.spec)
 
     def in_old_slot_files(self) -> frozenset[bytes]:
         """Slot files of versions 1 and 2 have only the loaded digest. These are its values for each --quantize."""
         if not all(isinstance(weight, StoredWeight) for weight in self._weights.matrices.values()):
             return frozenset()
         types = {name: str(content[1]) for name, content in self._matrices.items()}
-        return frozenset(map(self._loaded_as, old_conversions(self._weights.spec.architecture, types, version("gguf"))))
+        conversions = old_conversions((spec := self._weights.spec).architecture, types, version("gguf"))
+        specs = {spec, spec.with_attention(keeps_window_only=False)}  # its window layers may have been whole
+        return frozenset(self._loaded_as(each, own) for each in conversions for own in specs)
 
-    def _loaded_as(self, conversions: Mapping[str, tuple[str, str | None]]) -> bytes:
+    def _loaded_as(self, conversions: Mapping[str, tuple[str, str | None]], spec: ModelSpec) -> bytes:
         matrices = {}
         for name, weight in self._weights.matrices.items():
             layout, converter = conversions[name]
             layout = _STORED_LAYOUT_NAMES.get(layout, layout)
             matrices[name] = [layout, weight.rows, weight.columns, *self._matrices[name]]
             matrices[name] += [] if converter is None else [converter]
-        return _sha256([stored_description(self._weights.spec), matrices, self._vectors])
+        return _sha256([stored_description(spec), matrices, self._vectors])
 
 
 def _sha256(description: list[Any]) -> bytes:
