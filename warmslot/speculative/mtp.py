@@ -9,7 +9,8 @@ from warmslot.kernels.interface import BlockingRunner, EngineLimits, KvBlob, Mod
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.sampler_io import SamplerOutput
 from warmslot.speculative.backlog import DeferredChunk
-from warmslot.speculative.draft_model import DraftModelRunner, Rows
+from warmslot.speculative.draft_model import DraftModelRunner
+from warmslot.speculative.drafting import Rows
 
 
 class MtpRunner(BlockingRunner, DraftModelRunner):
