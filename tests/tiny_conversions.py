@@ -1,6 +1,7 @@
 """What llama.cpp's converter writes for hybrid and expert models, beyond what it writes for every model."""
 
 import re
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -13,6 +14,8 @@ ARCHITECTURES = {
     "qwen3_next": "qwen3next",
     "gpt_oss": "gpt-oss",
     "gemma3_text": "gemma3",
+    "gemma4_text": "gemma4",
+    "gemma4_unified_text": "gemma4",
 }
 """Where GGUF's name is not the model_type."""
 
@@ -75,7 +78,9 @@ def family_keys(config):
             "rope.dimension_count": int(config.head_dim * config.rope_parameters["partial_rotary_factor"]),
             "rope.dimension_sections": sections and [*sections, 0],
         }
-    if config.model_type == "gemma3_text":
+    if config.model_type.startswith("gemma4"):
+        keys |= _gemma4_keys(config)
+    if config.model_type.startswith(("gemma3", "gemma4")):
         keys |= {
             "attention.sliding_window_pattern": [kind == "sliding_attention" for kind in config.layer_types],
             "rope.freq_base_swa": float(config.rope_parameters["sliding_attention"]["rope_theta"]),
@@ -84,8 +89,46 @@ def family_keys(config):
     return keys
 
 
+def gemma4_settings(config):
+    """transformers refuses to give the sizes that differ by layer. Here they are those of the last, a global one."""
+    layers = [config.per_layer_config[at] for at in range(config.num_hidden_layers)]
+    own = {"head_dim": layers[-1].head_dim, "num_key_value_heads": layers[-1].num_key_value_heads, "layers": layers}
+    return SimpleNamespace(**config.to_dict() | own)
+
+
+def _gemma4_keys(config):
+    local = config.layers[config.layer_types.index("sliding_attention")]
+    first_shared, size = config.num_hidden_layers - config.num_kv_shared_layers, config.intermediate_size
+    sizes = [size] * first_shared + [2 * size] * config.num_kv_shared_layers
+    return {
+        "feed_forward_length": sizes if config.use_double_wide_mlp else size,
+        "attention.head_count_kv": [layer.num_key_value_heads for layer in config.layers],
+        "attention.shared_kv_layers": config.num_kv_shared_layers,
+        "embedding_length_per_layer_input": getattr(config, "hidden_size_per_layer_input", 0),
+        "rope.dimension_count": config.head_dim,
+        **dict.fromkeys(("attention.key_length_swa", "rope.dimension_count_swa"), local.head_dim),
+        "expert_count": getattr(config, "num_experts", None),
+        "expert_used_count": getattr(config, "top_k_experts", None),
+        "expert_feed_forward_length": getattr(config, "moe_intermediate_size", None),
+    }
+
+
+def _of_gemma4(config, tensors):
+    rotated = config.head_dim * config.rope_parameters["full_attention"]["partial_rotary_factor"] // 2
+    converted = {"rope_freqs.weight": np.where(np.arange(config.head_dim // 2) < rotated, 1, 1e30).astype(np.float32)}
+    for name, values in tensors.items():
+        name = re.sub(r"(layer_scalar|experts\.\w+)$", r"\1.weight", name)
+        name = re.sub(r"model\.layers\.(\d+)\.router\.scale", r"blk.\1.ffn_gate_inp.scale", name)
+        converted[re.sub(r"model\.layers\.(\d+)\.router\.per_expert_scale", r"blk.\1.ffn_down_exps.scale", name)] = (
+            values
+        )
+    return converted
+
+
 def family_tensors(config, tensors):
     """Still under transformers' names, of the kind that GGUF's table of names knows."""
+    if config.model_type.startswith("gemma4"):
+        return _of_gemma4(config, tensors)
     converted = {}
     for name, values in tensors.items():
         if match := re.fullmatch(r"(.+\.experts)\.\d+(\..+)", name):

@@ -8,7 +8,15 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, pre_tokenizers
 
-from tests.tiny_conversions import ARCHITECTURES, family_keys, family_tensors, head_blocks, quantised, text_tensors
+from tests.tiny_conversions import (
+    ARCHITECTURES,
+    family_keys,
+    family_tensors,
+    gemma4_settings,
+    head_blocks,
+    quantised,
+    text_tensors,
+)
 
 PLAIN_FAMILIES = {
     "llama": {"model_type": "llama"},
@@ -38,6 +46,20 @@ _HYBRID = {
     "linear_value_head_dim": 32,
 }
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_GEMMA4 = {
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "sliding_window": 24,
+    "final_logit_softcapping": 3.0,
+    "hidden_size_per_layer_input": 0,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "proportional", "rope_theta": 50000.0, "partial_rotary_factor": 0.25},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+    },
+}
 FAMILIES = PLAIN_FAMILIES | {
     "qwen3_5": {"model_type": "qwen3_5_text", **_HYBRID},
     "qwen3_5_moe": {"model_type": "qwen3_5_moe_text", **_HYBRID, **_EXPERTS, "shared_expert_intermediate_size": 64},
@@ -63,6 +85,24 @@ FAMILIES = PLAIN_FAMILIES | {
             "truncate": False,
             "original_max_position_embeddings": 512,
         },
+    },
+    "gemma4": _GEMMA4
+    | {  # as E2B
+        "num_hidden_layers": 6,
+        "layer_types": ["sliding_attention", "full_attention"] * 3,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 32,
+        "vocab_size_per_layer_input": 320,
+    },
+    "gemma4_moe": _GEMMA4
+    | {  # as 26B-A4B
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+        "num_experts": 6,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
     },
     "gemma3": {
         "model_type": "gemma3_text",
@@ -122,8 +162,13 @@ def write_tiny_model(
             parameter.data = torch.linspace(-5, -1, len(noise)) + 0.3 * noise
         elif family.startswith(("qwen3_5", "qwen3_next", "gemma3")) and "linear_attn" not in name:  # these norms add 1
             parameter.data = 0.3 * noise
+        elif family.startswith("gemma4") and "q_norm" in name:  # nothing else scales its attention's scores
+            parameter.data = (0.3 * noise + 1) / len(noise) ** 0.5
         else:
-            parameter.data = 0.3 * noise + ("norm" in name)
+            parameter.data = 0.3 * noise + ("norm" in name or name.endswith(("router.scale", "expert_scale")))
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.2, generator=generator)
     transformers.logging.disable_progress_bar()
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size="60KB" if sharded else "1GB")
     _write_tokenizer(folder)
@@ -160,6 +205,8 @@ def write_gguf(
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(folder).get_text_config()
+    if config.model_type.startswith("gemma4"):
+        config = gemma4_settings(config)
     architecture = ARCHITECTURES.get(config.model_type, config.model_type)
     keys = {f"{architecture}.{key}": value for key, value in _size_keys(config).items()}
     keys |= _tokenizer_keys(folder, config.vocab_size) | (metadata or {})

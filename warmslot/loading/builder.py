@@ -21,7 +21,7 @@ from warmslot.loading.cache_setup import cache_settings
 from warmslot.loading.offload import Offload
 from warmslot.loading.window_cache import state_count
 from warmslot.machine import available_memory_bytes, usable_cores
-from warmslot.models.architecture import active_block_weights, kv_shape
+from warmslot.models.architecture import active_block_weights, kv_shape, prefill_layers
 from warmslot.models.spec import ModelWeights
 from warmslot.settings import DeviceSettings, DraftSettings
 from warmslot.speculative.building import drafter_ops, drafting_runner, with_drafter
@@ -154,8 +154,8 @@ def load_engine(
 ) -> Engine:
     """Loads the weights onto the settings' device, and builds an engine around them."""
     spec, kv = weights.spec, with_drafter(kv_shape(weights.spec), weights)
-    paged = spec.layers_with("full")
-    readers = [each for at, each in spec.attention.items() if at in paged or each.kv_source in paged]
+    paged, layers = spec.layers_with("full"), prefill_layers(spec)
+    readers = [each for at, each in spec.attention.items() if at in layers and {at, each.kv_source} & {*paged}]
     budget = StepBudget(active_block_weights(weights), sum(2 * each.heads * each.head_size for each in readers))
     runner = load_runner(weights, limits, settings)
     caching = cache_settings(weights, runner, limits, settings)

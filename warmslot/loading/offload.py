@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from warmslot.errors import StartupError
 from warmslot.kernels.interface import ModelRunner
 from warmslot.kernels.kv_spec import KvShape
-from warmslot.kernels.ops import Embed, Op
+from warmslot.kernels.ops import Op
 from warmslot.kernels.split import SplitPart, SplitRunner
-from warmslot.models.architecture import build_ops, kv_shape, layer_of
+from warmslot.models.architecture import build_ops, kv_shape, layer_of, passed_rows
 from warmslot.models.spec import ModelSpec, ModelWeights
 from warmslot.settings import DeviceSettings
 from warmslot.speculative.building import with_drafter
@@ -47,6 +47,10 @@ def _paged_parts(spec: ModelSpec, first: int) -> list[range]:
     """Lists the smallest ranges of layers that can lie on a device of their own, and have paged KV if any has."""
     parts = (range(start, stop) for start, stop in pairwise(spec.split_points()) if start >= first)
     return [part for part in parts if spec.layers_with("full", part) or not spec.layers_with("full")]
+
+
+def _is_before_the_blocks(matrix_name: str) -> bool:
+    return layer_of(matrix_name) is None and matrix_name != "output.weight"
 
 
 class Offload(NamedTuple):
@@ -100,7 +104,7 @@ class Offload(NamedTuple):
         matrices, drafter, layers = self.weights.matrices, self.weights.drafter, self.device_layers
         own = {name for name in matrices if layer_of(name) in layers and not self._is_on_host(name)}
         if not layers.start:
-            own.add("token_embd.weight")
+            own |= set(filter(_is_before_the_blocks, matrices))
         if self.is_last:
             own.add("output.weight" if "output.weight" in matrices else "token_embd.weight")
         drafter_bytes = drafter.without(self.weights).nbytes if drafter and self.is_last else 0
@@ -117,9 +121,9 @@ class Offload(NamedTuple):
             return device
         ops = build_ops(self.weights, layers=range(self.host_layers))
         host = SplitPart(on_host(ops, self.host_kv), self.host_kv)
-        return SplitRunner(host, cast(Embed, ops[0]).out, SplitPart(device, self.device_kv))
+        return SplitRunner(host, passed_rows(ops), SplitPart(device, self.device_kv))
 
     def _is_on_host(self, name: str) -> bool:
         if (layer := layer_of(name)) is None:
-            return bool(self.host_layers) and name == "token_embd.weight"
+            return bool(self.host_layers) and _is_before_the_blocks(name)
         return layer < self.host_layers or (layer < self.host_expert_layers and "_exps." in name)

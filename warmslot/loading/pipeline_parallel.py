@@ -219,7 +219,7 @@ class PipelineParallelRunner(LayeredRunner):
             self._earlier = [_EarlierStage(stage.gpu) for stage in settings.assigned.stages[:-1]]
             for stage in self._earlier:
                 cleanup.callback(stage.close)
-            joins = [partial(StageLink, folder, rank, count, weights.spec.hidden_size) for rank in range(count)]
+            joins = [partial(StageLink, folder, rank, count, weights.spec.passed_width) for rank in range(count)]
             for rank, stage in enumerate(self._earlier):
                 stage.tell("load", offloads[rank], limits, each[rank], joins[rank])
             last = build(offloads[-1].device_ops(), offloads[-1].device_kv, limits, each[-1], True)

@@ -6,15 +6,14 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import cast
 
 from warmslot.errors import StartupError
 from warmslot.kernels.interface import EngineLimits
-from warmslot.kernels.ops import Embed
 from warmslot.kernels.split import row_count, with_rows
 from warmslot.loading.builder import build_runner
 from warmslot.loading.offload import Offload
 from warmslot.loading.pipeline_parallel import StageLink
+from warmslot.models.architecture import passed_rows
 from warmslot.settings import DeviceSettings
 
 Join = Callable[[], StageLink]
@@ -27,7 +26,7 @@ def serve(parent: Connection, offload: Offload, limits: EngineLimits, settings: 
         parent.send(error)
         return
     parent.send(runner.numerics)
-    stream, link = cast(Embed, ops[0]).out, join()
+    stream, link = passed_rows(ops), join()
     while True:
         method, arguments = parent.recv()
         if method == "step":

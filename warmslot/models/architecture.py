@@ -1,8 +1,9 @@
 """Turns a model's spec into what a backend needs: the shape of its KV, and the list of its operations."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,11 +46,16 @@ def with_kv_format(weights: ModelWeights, kv_format: KvFormat, swa_full: bool = 
     return replace(weights, spec=replace(spec, kv_format=kv_format))
 
 
+def prefill_layers(spec: ModelSpec) -> range:
+    """Returns the layers that every token goes through. The later ones keep nothing, and get only the sampled rows."""
+    return range(1 + max(at for at, layer in enumerate(spec.layers) if layer.kv not in ("shared", "none")))
+
+
 def active_block_weights(weights: ModelWeights) -> int:
-    """Counts the weights in the blocks that one token is multiplied by."""
-    total = 0
+    """Counts the weights in the blocks that one token of a prompt is multiplied by."""
+    total, layers = 0, prefill_layers(weights.spec)
     for name, matrix in weights.matrices.items():
-        if (layer := layer_of(name)) is not None:
+        if (layer := layer_of(name)) is not None and layer in layers:
             ffn = weights.spec.layers[layer].ffn
             rows = matrix.rows // ffn.count * ffn.used if isinstance(ffn, MoeSpec) and "_exps." in name else matrix.rows
             total += rows * matrix.columns
@@ -74,7 +80,7 @@ def build_ops(
     """Returns the model's operations. The last one samples, unless one for the hidden states follows it.
 
     `layers` selects a part of the model. A part that starts after layer 0 takes its rows as inserted ones, and one that
-    stops early leaves them in its first operation's buffer. `host_expert_layers` counts from the model's layer 0.
+    stops early leaves them in `passed_rows`. `host_expert_layers` counts from the model's layer 0.
     """
     spec = weights.spec
     layers = range(len(spec.layers)) if layers is None else layers
@@ -84,34 +90,51 @@ def build_ops(
     return g.ops
 
 
+def passed_rows(op_list: Sequence[Op]) -> Buffer:
+    """Returns the buffer in which a part of a model that stops early leaves the rows for the next."""
+    return cast(Buffer, vars(op_list[-1])["out"])
+
+
 def _build_decoder(g: Graph, hidden_states: bool = False) -> None:
-    last = _build_blocks(g, stream := g.embed())
+    stream = g.embed()
+    if g.spec.layer_input_size and not g.layers.start:
+        g.layer_inputs = families()[g.spec.architecture].layer_inputs(g, stream)
+    last = _build_blocks(g, stream)
     if g.layers.stop < len(g.spec.layers):
+        g.pass_on(stream)
         return
     g.sample(g.norm("output_norm", last))
-    if hidden_states:  # they need the last FFN again, this time for every row
-        step, g.ops, g.index = g.ops, [], g.layers[-1]
-        if g.layer.ffn:
-            families()[g.spec.architecture].ffn(g, stream)
-        g.index = None
+    if hidden_states:  # they need the last halves of blocks again, this time for every row
+        step, g.ops = g.ops, []
+        _build_halves(g, _halves(g)[1], stream)
         out = g.norm("output_norm", stream, Buffer(stream.width))
         g.ops = [*step, ops.HiddenStates(stream, tuple(g.ops), out)]
 
 
 def _build_blocks(g: Graph, stream: Buffer) -> Buffer:
     """Returns the residual stream after the graph's layers."""
-    family = families()[g.spec.architecture]
+    for_all, for_sampled = _halves(g)
     g.rope_angles()
-    for index in g.layers:
-        g.index = index
-        if g.layer.mixer:
-            family.mixer(g, stream)
-        if index == len(g.spec.layers) - 1:  # no KV is written after this, so only embeddings need the other rows
-            g.ops.append(ops.SelectSampled(stream, stream := Buffer(stream.width, sampled_only=True)))
-        if g.layer.ffn:
-            family.ffn(g, stream)
-    g.index = None
+    _build_halves(g, for_all, stream)
+    if g.layers.stop == len(g.spec.layers):
+        _build_halves(g, for_sampled, stream := g.sampled(stream))
     return stream
+
+
+def _halves(g: Graph) -> tuple[range, range]:
+    """Numbers the mixers and FFNs in turn. Returns those that every row needs, and those after the last KV write."""
+    first, end = 2 * g.layers.start, 2 * g.layers.stop
+    cut = max(first, 2 * prefill_layers(g.spec).stop - 1) if g.layers.stop == len(g.spec.layers) else end
+    return range(first, cut), range(cut, end)
+
+
+def _build_halves(g: Graph, halves: range, stream: Buffer) -> None:
+    family = families()[g.spec.architecture]
+    for half in halves:
+        g.index, is_ffn = divmod(half, 2)
+        if g.layer.ffn if is_ffn else g.layer.mixer:
+            (family.ffn if is_ffn else family.mixer)(g, stream)
+    g.index = None
 
 
 def head_spec(model: ModelSpec) -> ModelSpec:

@@ -23,6 +23,8 @@ _SENSITIVE = ("ffn_gate_inp", "ssm_alpha", "ssm_beta")
 def check_spec(spec: ModelSpec) -> None:
     """Refuses sizes, and combinations of layers, that the kernels cannot run."""
     sizes = [size for layer in dict.fromkeys(spec.layers) for size in _sizes(layer)]
+    if spec.layer_input_size:
+        sizes.append(("size of a layer's input", spec.layer_input_size, BLOCK))
     for name, size, multiple in [("hidden size", spec.hidden_size, BLOCK), *sizes]:
         if size % multiple or not size:
             raise StartupError(f"the {name} is {size}, and only multiples of {multiple} are supported")

@@ -52,11 +52,15 @@ class Family(ABC):
                 parts = {"ffn_gate_exps": ffn.size, "ffn_up_exps": ffn.size}
                 tensors.split(at, "ffn_gate_up_exps", parts, experts=ffn.count)
 
+    def layer_inputs(self, g: Graph, stream: Buffer) -> Buffer:
+        """Returns the inputs of all layers side by side, given the embeddings, if the spec has a `layer_input_size`."""
+        raise NotImplementedError
+
     def mixer(self, g: Graph, stream: Buffer) -> None:
         """Adds the first half of a block to the residual stream. It is not called for a layer without a mixer."""
         g.project("attn_output", g.attention(g.norm("attn_norm", stream)), add_to=stream)
 
     def ffn(self, g: Graph, stream: Buffer) -> None:
-        """Adds the second half. It must treat each row on its own, since the last layer gets only the sampled rows."""
+        """Adds the second half. It must treat each row on its own, since the last layers get only the sampled rows."""
         feed_forward = g.experts if isinstance(g.layer.ffn, MoeSpec) else g.mlp
         feed_forward(g.norm("ffn_norm", stream), stream)

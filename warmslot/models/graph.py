@@ -31,6 +31,8 @@ class Graph:
         self.ops: list[Op] = []
         self.tensors: dict[str, TensorInfo] = {}
         self.index: int | None = None  # the layer that is being built, or None outside the blocks
+        self.layer_inputs: Buffer | None = None  # those of all layers side by side, if the model has any
+        self._sampled: dict[Buffer, Buffer] = {}
         self._weights, self._host_expert_layers = weights, host_expert_layers
         self._buffers: dict[tuple[str, int, bool], Buffer] = {}
         self._angles = {each.rope: Buffer(2 * len(each.rope.frequencies)) for each in spec.attention.values()}
@@ -56,10 +58,40 @@ class Graph:
     def embed(self) -> Buffer:
         """Starts the residual stream. A part of a model that starts after layer 0 gets its rows as inserted ones."""
         table, stream = self._embeddings(), Buffer(self.spec.hidden_size)
-        self.ops.append(ops.Embed(None if self.layers.start else table, stream))
+        if self.layers.start and self.spec.layer_input_size:
+            passed, width = Buffer(self.spec.passed_width), stream.width
+            self.layer_inputs = inputs = Buffer(passed.width - width)
+            self.ops += ops.Embed(None, passed), ops.CopyColumns(passed, 0, stream, 0, width)
+            self.ops.append(ops.CopyColumns(passed, width, inputs, 0, inputs.width))
+        else:
+            self.ops.append(ops.Embed(None if self.layers.start else table, stream))
         if self.spec.embedding_scale != 1 and not self.layers.start:
             self.ops.append(ops.Scale(stream, self.spec.embedding_scale, stream))
         return stream
+
+    def pass_on(self, stream: Buffer) -> None:
+        """Ends a part of a model, so that its last operation's `out` holds the rows for the next part."""
+        if inputs := self.layer_inputs:
+            passed = Buffer(self.spec.passed_width)
+            self.ops.append(ops.CopyColumns(stream, 0, passed, 0, stream.width))
+            self.ops.append(ops.CopyColumns(inputs, 0, passed, stream.width, inputs.width))
+
+    def look_up(self, name: str, width: int) -> Buffer:
+        """Returns each token's row of a further table of embeddings."""
+        table, out = self.matrix(f"{name}.weight", self.spec.vocab_size, width), Buffer(width)
+        self.ops.append(ops.Embed(table, out, self.spec.image_stand_in))
+        return out
+
+    def sampled(self, x: Buffer) -> Buffer:
+        """Returns the rows that have a draw, as they were when they were first asked for."""
+        if x not in self._sampled:
+            self._sampled[x] = Buffer(x.width, sampled_only=True)
+            self.ops.append(ops.SelectSampled(x, self._sampled[x]))
+        return self._sampled[x]
+
+    def buffer(self, name: str, like: Buffer) -> Buffer:
+        """Returns a buffer that all layers share, for a result that must outlast the next one of its kind."""
+        return self._buffer(name, like.width, like)
 
     def rope_angles(self) -> None:
         """Computes the angles of each kind of RoPE in the model, once for all the layers that use it."""
@@ -78,10 +110,14 @@ class Graph:
             self.ops.append(ops.SoftCap(logits, self.spec.logit_cap, logits))
         self.ops.append(ops.Sample(logits))
 
-    def norm(self, name: str, x: Buffer, out: Buffer | None = None) -> Buffer:
-        out = out or self._buffer("norm", x.width, x)
-        self.ops.append(ops.RmsNorm(x, self.vector(f"{name}.weight", x.width), self.spec.norm_eps, out))
+    def norm(self, name: str, x: Buffer, out: Buffer | None = None, *, size: int = 0, gain: float = 1) -> Buffer:
+        """Normalises each row, or each `size` columns of it. `gain` multiplies the weight."""
+        out, weight = out or self._buffer("norm", x.width, x), self.vector(f"{name}.weight", size or x.width)
+        self.ops.append(ops.RmsNorm(x, weight * np.float32(gain), self.spec.norm_eps, out))
         return out
+
+    def scale(self, x: Buffer, factor: float) -> None:
+        self.ops.append(ops.Scale(x, factor, x))
 
     def add(self, x: Buffer, to: Buffer) -> None:
         self.ops.append(ops.Add(x, to))
@@ -109,8 +145,22 @@ class Graph:
         self.ops.append(ops.SigmoidGate(x, gate, out, residual=add_to is not None))
         return out
 
+    def gated_input(self, name: str, x: Buffer, activation: ops.Activation) -> Buffer:
+        """Returns the layer's own input, times the activation of a projection of `x`."""
+        assert self.layer_inputs and self.index is not None
+        size, inputs = self.spec.layer_input_size, self._at_rows_of(x, self.layer_inputs)
+        gate, out = self.linear({name: size}, x), self._buffer("gated input", size, x)
+        self.ops.append(ops.ActAndMul(gate, out, activation, inputs, self.index * size))
+        return out
+
     def attention(
-        self, x: Buffer, *, head_norms: bool = False, needs_bias: bool = False, sinks: bool = False
+        self,
+        x: Buffer,
+        *,
+        head_norms: bool = False,
+        norms_values: bool = False,
+        needs_bias: bool = False,
+        sinks: bool = False,
     ) -> Buffer:
         """Returns the heads' results, before the output projection."""
         own = self.layer.mixer
@@ -119,12 +169,14 @@ class Graph:
         index, is_sliding = self._kv_indexes[source], self.spec.layers[source].kv == "sliding"
         size, heads, is_shared = own.head_size, own.heads, source != self.index
         keys = {} if is_shared else dict.fromkeys(("attn_k", "attn_v"), own.kv_heads * size)
+        angles = self._at_rows_of(x, self._angles[own.rope])
         qkv = self.linear({"attn_q": heads * size} | keys, x, needs_bias=needs_bias)
         query_norm = self.vector("attn_q_norm.weight", size) * np.float32(own.query_scale) if head_norms else None
         key_norm = self.vector("attn_k_norm.weight", size) if head_norms and not is_shared else None
         scores = self.vector("attn_sinks.weight", heads) if sinks else None
-        angles, eps, out = self._angles[own.rope], self.spec.norm_eps, self._buffer("attention", heads * size, x)
-        self.ops.append(ops.RopeStore(qkv, angles, index, heads, query_norm, key_norm, eps, is_sliding, is_shared))
+        eps, out = self.spec.norm_eps, self._buffer("attention", heads * size, x)
+        options = is_sliding, is_shared, norms_values and not is_shared
+        self.ops.append(ops.RopeStore(qkv, angles, index, heads, query_norm, key_norm, eps, *options))
         self.ops.append(ops.Attention(qkv, index, heads, out, own.window, is_sliding, scores))
         return out
 
@@ -159,11 +211,20 @@ class Graph:
         self.ops.append(ops.ActAndMul(both, gated, activation))
         return self.project(f"ffn_down{suffix}", gated, add_to)
 
-    def experts(self, x: Buffer, add_to: Buffer, *, needs_bias: bool = False) -> None:
-        """Routes each token to some of the layer's experts, and adds their weighted results."""
+    def experts(
+        self,
+        x: Buffer,
+        add_to: Buffer | None = None,
+        *,
+        needs_bias: bool = False,
+        routed_by: Buffer | None = None,
+        activation: ops.Activation = "silu",
+        has_scales: bool = False,
+    ) -> Buffer:
+        """Routes each token to some of the layer's experts, by `x` or `routed_by`, and sums their weighted results."""
         own = self.layer.ffn
         assert isinstance(own, MoeSpec) and self.index is not None
-        scores = self.linear({"ffn_gate_inp": own.count}, x, needs_bias=needs_bias)
+        scores = self.linear({"ffn_gate_inp": own.count}, routed_by or x, needs_bias=needs_bias)
         shapes = {"gate": (own.size, x.width), "up": (own.size, x.width), "down": (x.width, own.size)}
         gate, up, down = (self.matrix(f"ffn_{part}_exps.weight", own.count, *shapes[part]) for part in shapes)
         biases = None
@@ -171,7 +232,15 @@ class Graph:
             each = [self.vector(f"ffn_{part}_exps.bias", own.count, shapes[part][0]).ravel() for part in shapes]
             biases = each[0], each[1], each[2]
         options = own.renormalises, own.limit, own.alpha, self.index < self._host_expert_layers
-        self.ops.append(ops.Experts(x, scores, own.used, gate, up, down, add_to, biases, *options))
+        scales = self.vector("ffn_expert_scales.weight", own.count) if has_scales else None
+        out, adds = add_to or self.buffer("experts", x), add_to is not None
+        self.ops.append(
+            ops.Experts(x, scores, own.used, gate, up, down, out, biases, *options, activation, scales, adds)
+        )
+        return out
+
+    def _at_rows_of(self, like: Buffer, x: Buffer) -> Buffer:
+        return self.sampled(x) if like.sampled_only else x
 
     def _embeddings(self) -> Weight:
         return self.matrix("token_embd.weight", self.spec.vocab_size, self.spec.hidden_size)

@@ -40,6 +40,7 @@ class AttentionSpec:
     keeps_window_only: bool = False  # with a window, the layer uses the sliding-window cache instead of pages
     kv_source: int | None = None  # an earlier layer whose keys and values it reads, computing none of its own
     query_scale: float = 1.0  # multiplies the usual 1 / sqrt(head_size); it needs a norm on the query heads
+    values_from_keys: bool = False  # the file has one projection for both
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,8 @@ class ModelSpec:
     logit_cap: float = 0.0  # unless it is 0, logits become cap * tanh(logit / cap)
     kv_format: KvFormat = KvFormat()
     is_mtp_head: bool = False  # beside each token, it reads another model's hidden state after the token before
+    layer_input_size: int = 0  # the width of an input that each layer gets for each token, beside the residual stream
+    image_stand_in: int = 0  # the token that an image's rows look up in the table of those inputs
 
     @property
     def attention(self) -> dict[int, AttentionSpec]:
@@ -118,6 +121,11 @@ class ModelSpec:
     def experts(self) -> MoeSpec | None:
         """Returns the experts of the first layer that has any."""
         return next((layer.ffn for layer in self.layers if isinstance(layer.ffn, MoeSpec)), None)
+
+    @property
+    def passed_width(self) -> int:
+        """The width of the rows that one device passes to the next: the residual stream, then every layer's input."""
+        return self.hidden_size + len(self.layers) * self.layer_input_size
 
     def layers_with(self, kv: KvKind, among: range | None = None) -> list[int]:
         return [at for at, layer in enumerate(self.layers) if layer.kv == kv and (among is None or at in among)]

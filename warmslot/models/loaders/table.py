@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from itertools import accumulate
 
+from gguf import GGMLQuantizationType as TensorType
 from numpy.typing import NDArray
 
 from warmslot.errors import StartupError
@@ -24,6 +25,17 @@ class TensorTable:
         for name in self._names_with(old):
             if name.replace(old, new) not in self.tensors:
                 self.tensors[name.replace(old, new)] = self.tensors.pop(name)
+
+    def repeat(self, old: str, new: str) -> None:
+        """Gives tensors a second name, in which a part of the first is replaced."""
+        self.tensors |= {name.replace(old, new): self.tensors[name] for name in self._names_with(old)}
+
+    def drop(self, pattern: str) -> None:
+        """Leaves out each tensor whose name the regular expression is found in."""
+        self.tensors = {name: tensor for name, tensor in self.tensors.items() if not re.search(pattern, name)}
+
+    def add_values(self, name: str, values: NDArray) -> None:
+        self._add(name, Floats(name, TensorType.F32, values.shape, values))
 
     def convert(self, pattern: str, function: Callable[[NDArray], NDArray]) -> None:
         """Applies a function to the values of each small tensor whose name the regular expression is found in."""

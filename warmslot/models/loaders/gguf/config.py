@@ -67,6 +67,17 @@ class GgufConfig(Fields):
         count, used = self.count("expert_count"), self.count("expert_used_count")
         return MoeSpec(count, used, self.size("expert_feed_forward_length"), **fields)
 
+    def has_tensor(self, name: str) -> bool:
+        return name in self._header.tensors
+
+    def sizes_by_layer(self, key: str) -> list[int]:
+        """The key has a size for each layer, or one for all."""
+        if not isinstance(self.values.get(key), list):
+            return [self.size(key)] * self.layer_count
+        if len(sizes := self.items(key, int)) < self.layer_count or min(sizes) < 1:
+            raise StartupError(f"{self.origin}: {key} must hold a positive size for each of {self.layer_count} layers")
+        return sizes[: self.layer_count]
+
     def pattern(self, key: str, period: int) -> list[bool]:
         """Says which layers lack full attention. The key has a flag for each, or the period of those that have it."""
         if not isinstance(self.values.get(key), list):

@@ -40,12 +40,16 @@ class HfConfig(Fields):
         return MoeSpec(count, self.count("num_experts_per_tok"), self.size(size_key), **fields)
 
     def rope(
-        self, settings: Mapping[str, Any] | None = None, sections: tuple[int, ...] = (), allows_partial: bool = False
+        self,
+        settings: Mapping[str, Any] | None = None,
+        sections: tuple[int, ...] = (),
+        allows_partial: bool = False,
+        head_size: int = 0,
     ) -> RopeSpec:
         settings = self.rope_settings() if settings is None else settings
         fields = Fields({"rope_type": settings.get("type"), **settings}, f"{CONFIG_FILE}, RoPE settings")
         rope, context = build_rope(
-            fields, self.head_size, self.size("max_position_embeddings"), sections, allows_partial
+            fields, head_size or self.head_size, self.size("max_position_embeddings"), sections, allows_partial
         )
         self._context = max(self._context, context)
         return rope
