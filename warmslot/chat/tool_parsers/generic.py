@@ -8,15 +8,25 @@ from warmslot.chat.tool_parsers.hermes import HermesParser
 from warmslot.chat.turns import Tool, Turn, merged
 from warmslot.text.template import to_json
 
-_INSTRUCTIONS = """You can use these tools, each given as a line of JSON:
+# Small models imitate whatever they are shown, so the example is a real call, and it has no result to copy. They also
+# call again if the words after a result mention calls. `python -m benchmarks.tool_loops` measures a change of wording.
+_INSTRUCTIONS = """You can call these tools, each given as a line of JSON:
 
+<tools>
 {tools}
+</tools>
 
-To use one, write exactly this, once for each call, and then wait for the results:
-<tool_call>
-{{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
-</tool_call>
-If you need no tool, just answer."""
+When a tool can help, call it and do not guess. The next message then has its result. Use that result, and do not \
+repeat the call. If no tool fits, just answer.
+
+Write each call exactly as in this example, which uses another tool:
+User: How tall is the Eiffel Tower?
+Assistant: <tool_call>
+{{"name": "get_height", "arguments": {{"building": "Eiffel Tower"}}}}
+</tool_call>"""
+_AFTER_RESULTS = (
+    "If the task needs more steps, take the next one. Otherwise, use this result to answer my question in plain words."
+)
 
 
 class GenericParser(HermesParser):
@@ -34,16 +44,24 @@ class GenericParser(HermesParser):
         return [listing, *plain]
 
     def _plain_turns(self, turns: Sequence[Turn]) -> Iterator[Turn]:
+        names: dict[str, str] = {}  # of the tools that the calls so far have used, by the calls' ids
         for are_results, group in groupby(turns, lambda turn: turn.role == "tool"):
             if are_results:
-                yield Turn("user", "\n".join(result_text(turn) for turn in group))
-            else:
-                yield from map(self._with_calls_as_text, group)
+                results = [_introduced(result, names.get(result.call_id, result.name)) for result in group]
+                yield Turn("user", "\n".join([*results, _AFTER_RESULTS]))
+                continue
+            for turn in group:
+                names |= {call.id: call.name for call in turn.calls}
+                yield self._with_calls_as_text(turn)
 
     def _with_calls_as_text(self, turn: Turn) -> Turn:
         objects = [to_json({"name": call.name, "arguments": call.argument_object}) for call in turn.calls]
-        texts = [turn.content, *(f"{self.opening}\n{call}\n{self.closing}" for call in objects)]
+        texts = [turn.content, *(f"<tool_call>\n{call}\n</tool_call>" for call in objects)]
         return replace(turn, content="\n".join(filter(None, texts)), calls=())
+
+
+def _introduced(result: Turn, tool_name: str) -> str:
+    return f"{f'The tool {tool_name}' if tool_name else 'A tool'} returned this result:\n{result_text(result)}"
 
 
 def result_text(result: Turn) -> str:
