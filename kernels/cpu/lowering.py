@@ -14,7 +14,7 @@ from warmslot.kernels.cpu.attention.layers import AttentionLayers
 from warmslot.kernels.cpu.attention.pool import Pool
 from warmslot.kernels.cpu.matmul.embed import embed_kernel
 from warmslot.kernels.cpu.matmul.gemm import matmul_kernel, task_count
-from warmslot.kernels.cpu.matmul.inputs import input_form, matmul_input
+from warmslot.kernels.cpu.matmul.inputs import can_share_input, matmul_input
 from warmslot.kernels.cpu.matmul.panels import Panels, Stack
 from warmslot.kernels.cpu.moe.experts import ExpertPhases, expert_stacks
 from warmslot.kernels.cpu.recurrent import delta_net
@@ -35,7 +35,8 @@ def weight_stacks(op: ops.Op) -> Iterator[Stack]:
     if isinstance(op, ops.Embed) and op.table:
         yield (op.table,)
     elif isinstance(op, ops.Matmul):
-        yield from (tuple(stack) for _, stack in groupby(op.weights, lambda weight: weight.type))
+        runs = groupby(op.weights, lambda weight: weight if weight.read_order else weight.type)
+        yield from (tuple(stack) for _, stack in runs)
     elif isinstance(op, ops.Experts):
         yield from expert_stacks(op)
     elif isinstance(op, ops.HiddenStates):
@@ -97,16 +98,17 @@ class Lowering:
 
     @_lower.register
     def _matmul(self, op: ops.Matmul) -> None:
-        out, column, form = self.plan.array(op.out), 0, None
+        out, column, before = self.plan.array(op.out), 0, None
         counter, any_rows = self._counters(op.x)
         for stack in weight_stacks(op):
             panels = self._packed[stack]
-            if not column or form != input_form(panels):
-                x, form = matmul_input(self.plan, "quantised", self.plan.array(op.x), panels), input_form(panels)
+            if not before or not can_share_input(before, panels):
+                x, before = matmul_input(self.plan, "quantised", self.plan.array(op.x), panels), panels
                 for kernel in x.kernels:
                     self._by_rows(op.x, kernel)
             kernel = matmul_kernel(panels.type).bind(
                 weights=panels.data,
+                factors=panels.factors,
                 columns=panels.columns,
                 x=x.data,
                 x_stride=x.data.strides[0],

@@ -48,6 +48,8 @@ def multiply(packed: Packed, x: torch.Tensor, out: torch.Tensor, scratch: torch.
         first, end = tile * TILE_ROWS, min((tile + step) * TILE_ROWS, packed.rows)
         weights = scratch[: (end - first) * columns].view(dtype).view(-1, columns)
         device.multiply(x.view(dtype), weights.T, out[:, first:end])
+    if packed.factors is not None:
+        out[:, : packed.rows] *= packed.factors
 
 
 def attend(

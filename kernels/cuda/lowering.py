@@ -20,7 +20,7 @@ from warmslot.kernels.cuda.kv_quant.layers import QuantisedLayer
 from warmslot.kernels.cuda.kv_quant.pool import QuantisedPool
 from warmslot.kernels.cuda.kv_quant.store import undo_hadamard
 from warmslot.kernels.cuda.kv_quant.tail_table import Tail, TailTable
-from warmslot.kernels.cuda.matmul import gemm, unpacking
+from warmslot.kernels.cuda.matmul import gemm, ordering, unpacking
 from warmslot.kernels.cuda.matmul.activations import F32, INPUT_SCALE, Source, Target
 from warmslot.kernels.cuda.matmul.packing import Packed, Stack, input_form, stacks
 from warmslot.kernels.cuda.moe import experts
@@ -214,6 +214,7 @@ class Lowering:
             return
         table = self.storage.packed((op.table,))
         where = {"weights": table.data, "blocks": table.blocks, "out": out, "stride": out.shape[1]}
+        where |= {"factors": table.factors, "has_factors": int(table.factors is not None)}
         where |= {"rows": self.inputs.rows, "drawn": lambda step, count: self.sampler and self.sampler.tokens}
         where["stand_in"] = step_inputs.INSERTED if op.stand_in is None else op.stand_in
         self._emit_kernel(op.out, unpacking.EMBED[table.type], unpacking.warps_for(table), **where)
@@ -305,11 +306,16 @@ class Lowering:
             if self._is_fast and storage.most_rows(op.out) >= fast_prefill.LEAST_ROWS:
                 storage.reserve("torch", fast_prefill.unpacked_elements(part) // 2)
                 self.kernels.add(unpacking.UNPACK[part.type])
+            if part.order is not None:
+                storage.reserve(ordering.SCRATCH, storage.most_rows(op.out) * op.x.width // 2)
+                self.kernels.add(ordering.order_columns)
 
         def launch(step: Step, count: int) -> None:
             partials, first, splits = storage.scratch["partials"], 0, gemm.splits_of(op.out.width, op.x.width, count)
             for part in parts:
                 x = inputs[input_form(part.type)]
+                if part.order is not None:
+                    x = ordering.in_order(x, count, part.order, storage.scratch[ordering.SCRATCH])
                 if self._uses_torch(step, count):
                     out = partials[: count * stride].view(count, stride)[:, first:]
                     fast_prefill.multiply(part, x[:count], out, storage.scratch["torch"].view(torch.int16))

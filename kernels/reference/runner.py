@@ -17,7 +17,7 @@ from warmslot.kernels.reference.attention import Cache
 from warmslot.kernels.reference.sampling import sample
 from warmslot.kernels.reference.state import State, delta_rule
 from warmslot.kernels.sampler_io import SamplerOutput
-from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, QUANTISED, Layout, Weight
+from warmslot.kernels.weights import BLOCK, INTEGER_TYPES, LAYOUTS, QUANTISED, Layout, Weight, WeightType
 
 NUMERICS_VERSION = 1
 """Raise it with any change that can alter a bit of KV, since it goes into the hashes of stored pages."""
@@ -33,16 +33,27 @@ def as_floats(weight: Weight) -> Weight:
 
 
 def dequantise(weight: Weight) -> torch.Tensor:
-    data = torch.tensor(weight.read())
-    if weight.type not in QUANTISED:
-        return data.view({"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}[weight.type]).float()
-    blocks = data.unflatten(1, (-1, BLOCK_BYTES[weight.type]))
-    layout = LAYOUTS.get(weight.type, Layout(()))
-    head = blocks[..., : layout.head_bytes].contiguous().view(torch.float16).float()[..., None]
-    stored = blocks[..., layout.head_bytes :]
-    levels = _levels(stored.long(), layout) if layout.planes else stored.view(torch.int8)
-    values = head[..., : layout.groups, :] * levels.unflatten(-1, (layout.groups, -1))
-    return (values + head[..., layout.groups :, :] if layout.has_offsets else values).flatten(1)
+    """Returns the matrix with its columns in the order of the input's."""
+    rows, factors = weight.read_apart()
+    values = _values(weight.type, np.ascontiguousarray(rows)) * torch.tensor(factors)[:, None]
+    if weight.read_order:
+        order = torch.tensor(weight.read_order()).argsort(1)
+        values = values.gather(1, order.repeat_interleave(weight.rows // len(order), 0))
+    return values
+
+
+def _values(kind: WeightType, rows: NDArray[np.uint8]) -> torch.Tensor:
+    if kind not in QUANTISED:
+        dtype = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}[kind]
+        return torch.tensor(rows).view(dtype).float()
+    layout = LAYOUTS.get(kind, Layout((8,)))
+    blocks = rows.view(layout.record)
+    scales, offsets, stored = (torch.tensor(blocks[name].copy()) for name in ("scales", "offsets", "codes"))
+    levels = stored.view(torch.int8) if kind == "q8_0" else _levels(stored.long(), layout)
+    levels, scales, offsets = levels.unflatten(-1, (layout.groups, -1)), scales.float()[..., None], offsets[..., None]
+    if layout.has_zero_points:
+        return (scales * (levels - offsets)).flatten(1)
+    return (scales * levels + offsets if layout.has_offsets else scales * levels).flatten(1)
 
 
 def _levels(stored: torch.Tensor, layout: Layout) -> torch.Tensor:
@@ -50,7 +61,7 @@ def _levels(stored: torch.Tensor, layout: Layout) -> torch.Tensor:
     for bits, plane in zip(layout.planes, stored.split([4 * bits for bits in layout.planes], -1), strict=True):
         codes |= torch.cat([plane >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1) << low_bits
         low_bits += bits
-    return torch.tensor(layout.table)[codes] if layout.table else codes - layout.zero
+    return torch.tensor(layout.levels)[codes]
 
 
 def round_to_int8_blocks(x: torch.Tensor) -> torch.Tensor:
@@ -88,9 +99,9 @@ class ReferenceRunner(BlockingRunner):
     def __init__(self, op_list: Sequence[ops.Op], kv: KvShape, *, has_short_sums: bool = False) -> None:
         isa, sums = torch.backends.cpu.get_cpu_capability().lower(), "short" if has_short_sums else "long"
         self.numerics = f"reference/{isa}/{sums}/{NUMERICS_VERSION}"
-        self._roundings = dict.fromkeys(QUANTISED, round_to_int8_blocks)
+        self._roundings = dict.fromkeys(INTEGER_TYPES, round_to_int8_blocks)
         if has_short_sums:
-            self._roundings["q8_0"] = round_to_int8_groups
+            self._roundings["q8_0"] = self._roundings["q8_z"] = round_to_int8_groups
         self._ops, self._kv = op_list, kv
         self._states: dict[int, State] = defaultdict(lambda: State(kv))
         self._cache = Cache(kv, self._states)
@@ -155,8 +166,14 @@ class ReferenceRunner(BlockingRunner):
     def _heads(self, op: ops.RopeStore | ops.Attention) -> torch.Tensor:
         return self._values[op.qkv].unflatten(1, (-1, self._kv.heads(op.layer, op.sliding).head_size))
 
-    def _input_of(self, weight: Weight, x: torch.Tensor) -> torch.Tensor:
-        return self._roundings[weight.type](x) if weight.type in QUANTISED else x
+    def _input_of(self, weight: Weight, x: torch.Tensor, experts: torch.Tensor | int = 0) -> torch.Tensor:
+        """Rounds the input in the blocks that the weight's order of columns makes."""
+        if not (rounded := self._roundings.get(weight.type)):
+            return x
+        if not weight.read_order:
+            return rounded(x)
+        order = torch.tensor(weight.read_order()).long()[experts].expand_as(x)
+        return torch.empty_like(x).scatter(1, order, rounded(x.gather(1, order)))
 
     @singledispatchmethod
     def _apply(self, op: ops.Op) -> None:
@@ -229,7 +246,7 @@ class ReferenceRunner(BlockingRunner):
         matrices = [dequantise(weight).unflatten(0, (count, -1)) for weight in weights]
 
         def apply(part: int, experts: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-            out = torch.einsum("roc,rc->ro", matrices[part][experts], self._input_of(weights[part], x))
+            out = torch.einsum("roc,rc->ro", matrices[part][experts], self._input_of(weights[part], x, experts))
             return out + torch.tensor(op.biases[part]).view(count, -1)[experts] if op.biases else out
 
         out = self._values[op.out].clone() if op.residual else torch.zeros(len(x), op.out.width)

@@ -27,9 +27,14 @@ def random_weight(rng, kind, rows, columns):
 def _random_codes(rng, kind, rows, columns):
     layout = LAYOUTS[kind]
     blocks = rng.integers(256, size=(rows, columns // BLOCK, layout.block_bytes), dtype=np.uint8)
-    heads = floats(rng, *blocks.shape[:2], layout.head_bytes // 2) / np.sqrt(columns)
-    heads[..., : layout.groups] /= max(layout.table, default=2 ** sum(layout.planes)) / 2
-    blocks[..., : layout.head_bytes] = heads.astype(np.float16).view(np.uint8)
+    fields = blocks.view(layout.record)[..., 0]
+    heads = floats(rng, *blocks.shape[:2], layout.groups * (1 + layout.has_offsets)) / np.sqrt(columns)
+    largest = 2 if layout.is_float else max(layout.table, default=2 ** sum(layout.planes))
+    fields["scales"] = heads[..., : layout.groups] / (largest / 2)
+    if layout.has_zero_points:
+        fields["offsets"] %= np.uint16(largest)
+    else:
+        fields["offsets"] = heads[..., layout.groups :]
     return Weight(kind, rows, columns, lambda: blocks.reshape(rows, -1))
 
 

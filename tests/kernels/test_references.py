@@ -105,7 +105,8 @@ def test_no_code_of_a_layout_saturates(kind):
     """Each row of the weights repeats one byte."""
     layout = LAYOUTS[kind]
     data = np.repeat(np.arange(256, dtype=np.uint8)[:, None], layout.block_bytes, 1)
-    data[:, : layout.head_bytes].view(np.float16)[:] = 2**-8
+    data.view(layout.record)["scales"] = 2**-8
+    data.view(layout.record)["offsets"] = 1 if layout.has_zero_points else 2**-8
     x, out = Buffer(32), Buffer(256)
     with references([ops.Matmul(x, (Weight(kind, 256, 32, lambda: data),), out)]) as compare:
         compare(rows_of(3), {x: np.repeat(np.float32([[1], [-1], [0]]), 32, 1)}, out)

@@ -41,7 +41,15 @@ from warmslot.kernels.cpu.matmul.quantise import (
     INPUT_SCALE_AT,
     rounding_for,
 )
-from warmslot.kernels.cpu.matmul.unpack import BYTES, QUADS, group_quads, load_head, unpack, unsigned_table
+from warmslot.kernels.cpu.matmul.unpack import (
+    BYTES,
+    QUADS,
+    group_quads,
+    load_offsets,
+    load_scales,
+    unpack,
+    unsigned_table,
+)
 from warmslot.kernels.weights import WeightType
 
 TILE_HEIGHTS = (4, 2, 1)
@@ -75,7 +83,7 @@ def _digits(kind: WeightType) -> dict[int, Table]:
 
 
 def _chains(kind: WeightType, group: int) -> list[_Chain]:
-    if kind == "q8_0":
+    if rounding_for(kind).is_grouped:
         return [_Chain(range(first, QUADS, 2)) for first in range(2)]
     layout, chains = PANEL_LAYOUTS[kind], []
     quads = group_quads(layout, group)
@@ -133,8 +141,8 @@ def _group_dots(e: Emitter, kind: WeightType, group: int, weights: Weights, inpu
 
 
 def _scaling(e: Emitter, kind: WeightType, group: int, block: Value, v: int) -> Scaling:
-    layout, scale = PANEL_LAYOUTS[kind], load_head(e, block, group, v)
-    offset = load_head(e, block, layout.groups + group, v) if layout.has_offsets else None
+    layout, scale = PANEL_LAYOUTS[kind], load_scales(e, block, group, v)
+    offset = load_offsets(e, layout, block, group, v) if layout.has_offsets else None
     return scale, e.b.fmul(scale, constant(FLOATS, -ROUNDER)), offset  # exact, as a scale has 11 bits
 
 

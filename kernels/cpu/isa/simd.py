@@ -91,6 +91,12 @@ def at(e: Emitter, pointer: Value, index: Value) -> Value:
     return e.b.gep(pointer, [index])
 
 
+@operation(MEMORY, MEMORY, number)
+def optional_at(e: Emitter, pointer: Value, index: Value) -> Value:
+    """Is like `at`, but leaves a null pointer null."""
+    return e.b.select(e.b.icmp_unsigned("!=", pointer, pointer.type(None)), e.b.gep(pointer, [index]), pointer)
+
+
 @helper
 def row_at(rows: Value, row: int) -> Value:
     """Returns the start of a row of `kernel.Rows`."""

@@ -6,7 +6,7 @@ import numpy as np
 from numba import types
 
 from warmslot.kernels.cpu.isa.emit import F32, I16, I32, LANES, Emitter, Value
-from warmslot.kernels.cpu.isa.simd import MEMORY, at, operation, row_at
+from warmslot.kernels.cpu.isa.simd import MEMORY, at, is_given, operation, row_at
 from warmslot.kernels.cpu.matmul.panels import PANEL_LAYOUTS, PANEL_ROWS, Panels
 from warmslot.kernels.cpu.runtime.kernel import Argument, BoundKernel, Bytes, Floats, Ints, Kernel, Rows, Work
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, WeightType
@@ -19,13 +19,15 @@ def embed_kernel(table: Panels, **arguments: Argument) -> BoundKernel:
     layout = PANEL_LAYOUTS[table.type]
     return _embed_codes.bind(
         table=table.data,
+        factors=table.factors,
         blocks=table.columns // BLOCK,
         block_bytes=PANEL_ROWS * layout.block_bytes,
         planes=np.array(layout.planes, np.int32),
         plane_count=len(layout.planes),
         groups=layout.groups,
-        has_offsets=layout.has_offsets,
-        levels=np.array(layout.table or range(-layout.zero, 256 - layout.zero), np.float32),
+        offset_bytes=layout.offset_bytes,
+        is_float=layout.is_float,
+        levels=layout.levels,
         **arguments,
     )
 
@@ -66,29 +68,36 @@ def _embed_floats(kind: WeightType) -> Kernel:
 def _embed_codes(
     work: Work,
     table: Bytes,
+    factors: Floats,
     blocks: int,
     block_bytes: int,
     planes: Ints,
     plane_count: int,
     groups: int,
-    has_offsets: int,
+    offset_bytes: int,
+    is_float: int,
     levels: Floats,
     tokens: Ints,
     stand_in: int,
     out: Rows,
 ) -> None:
     """`unpack.py` says where a quad of columns lies."""
-    head_bytes, quads = 2 * PANEL_ROWS * groups * (1 + has_offsets), BLOCK // 4 // groups
+    head_bytes, quads = PANEL_ROWS * groups * (2 + offset_bytes), BLOCK // 4 // groups
     for row in range(work.first, work.last):
         panel, lane = divmod(stand_in if tokens[row] < 0 else tokens[row], PANEL_ROWS)
         if panel < 0:
             continue
         for index in range(blocks):
             block, target = at(table, (panel * blocks + index) * block_bytes), at(row_at(out, row), index * BLOCK)
+            if is_float:
+                for i in range(BLOCK):
+                    target[i] = _read_float(at(block, 4 * lane)) * levels[block[(4 + i) * PANEL_ROWS + lane]]
+                continue
             for group in range(groups):
-                head = at(block, 2 * (group * PANEL_ROWS + lane))
-                scale = _read_16_bits(head, False)
-                offset = _read_16_bits(at(head, 2 * groups * PANEL_ROWS), False) if has_offsets else np.float32(-0.0)
+                scale, offset = _read_16_bits(at(block, 2 * (group * PANEL_ROWS + lane)), False), np.float32(-0.0)
+                if offset_bytes:
+                    field = at(block, 2 * groups * PANEL_ROWS + offset_bytes * (group * PANEL_ROWS + lane))
+                    offset = _read_16_bits(field, False) if offset_bytes == 2 else -scale * np.float32(field[0])
                 for quad in range(group * quads, (group + 1) * quads):
                     codes = low_bits = 0
                     for plane in range(plane_count):
@@ -99,3 +108,6 @@ def _embed_codes(
                         low_bits += bits
                     for i in range(4):
                         target[4 * quad + i] = scale * levels[(codes >> (8 * i)) & 255] + offset
+        if is_given(factors):
+            for column in range(blocks * BLOCK):
+                row_at(out, row)[column] *= factors[panel * PANEL_ROWS + lane]

@@ -7,13 +7,13 @@ from numba.extending import overload
 
 from warmslot.kernels.cpu.isa import short_sums
 from warmslot.kernels.cpu.isa.features import HAS_SHORT_SUMS, IS_ZEN, ISA, TUNING
-from warmslot.kernels.cpu.isa.simd import at, row_at
-from warmslot.kernels.cpu.matmul import tiles
+from warmslot.kernels.cpu.isa.simd import at, optional_at, row_at
+from warmslot.kernels.cpu.matmul import fp8, tiles
 from warmslot.kernels.cpu.matmul.panels import PANEL_ROWS, PANEL_VECTORS
 from warmslot.kernels.cpu.matmul.passes import PASS_ROWS, panel_product
 from warmslot.kernels.cpu.matmul.quantise import rounding_for
-from warmslot.kernels.cpu.runtime.kernel import Bytes, Kernel, Longs, Rows, Work
-from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, WeightType
+from warmslot.kernels.cpu.runtime.kernel import Bytes, Floats, Kernel, Longs, Rows, Work
+from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, INTEGER_TYPES, QUANTISED, WeightType
 
 STREAMS = TUNING.streams
 STREAM_AHEAD_BYTES = 4096
@@ -35,12 +35,12 @@ def task_count(weight_bytes: int, threads: int) -> int:
 
 @cache
 def matmul_kernel(kind: WeightType) -> Kernel:
-    """Work units are panels. `x` is the output of `quantise` for the quantised types, and float32 otherwise."""
-    return _matmul_in_passes(kind) if _has_short_sums(kind) else _matmul_in_tiles(kind)
+    """Work units are panels. `x` is the output of `quantise` for the integer types, and float32 otherwise."""
+    return _matmul_in_passes(kind) if _has_short_sums(kind) or kind == "fp8" else _matmul_in_tiles(kind)
 
 
 def _has_short_sums(kind: WeightType) -> bool:
-    return kind in QUANTISED and HAS_SHORT_SUMS
+    return kind in INTEGER_TYPES and HAS_SHORT_SUMS
 
 
 def _most_streamed_rows(kind: WeightType) -> int:
@@ -69,33 +69,45 @@ def _stream(kind: str, *arguments: Any) -> None:
 @overload(_stream, prefer_literal=True, jit_options={"forceinline": True})
 def _choose_stream(kind, *arguments):  # type: ignore[no-untyped-def]
     name = kind.literal_value
-    product = panel_product(name, short_sums.add_block if _has_short_sums(name) else tiles.add_block)
+    add_block = fp8.add_block if name == "fp8" else short_sums.add_block if _has_short_sums(name) else tiles.add_block
+    product = panel_product(name, add_block)
     block_bytes = PANEL_ROWS * BLOCK_BYTES[name]
 
     def stream(kind, *arguments):  # type: ignore[no-untyped-def]
-        (first, last, _), streams, rows, x, x_stride, weights, blocks, out, out_stride, adds = arguments
+        (first, last, _), streams, rows, x, x_stride, weights, factors, blocks, out, out_stride, adds = arguments
         gap = (last - first + streams - 1) // streams
         for panel in range(first, first + gap):
             packed, target = at(weights, panel * blocks * block_bytes), at(out, panel * PANEL_ROWS)
-            product((rows, x, x_stride, packed, (last - panel + gap - 1) // gap, gap, blocks, target, out_stride, adds))
+            own_factors, panels = optional_at(factors, panel * PANEL_ROWS), (last - panel + gap - 1) // gap
+            product((rows, x, x_stride, packed, own_factors, panels, gap, blocks, target, out_stride, adds))
 
     return stream
 
 
 def _matmul_in_passes(kind: WeightType) -> Kernel:
-    """Returns a kernel whose input lies block by block, with `x_stride` from one block to the next."""
-    input_bytes = rounding_for(kind).block_bytes
+    """`x_stride` leads from one block of a rounded input to the next, or from one row of floats to the next."""
+    is_rounded, input_bytes = kind in INTEGER_TYPES, rounding_for(kind).block_bytes
 
     def matmul(
-        work: Work, weights: Bytes, columns: int, x: Bytes, x_stride: int, row_count: Longs, out: Rows, residual: int
+        work: Work,
+        weights: Bytes,
+        factors: Floats,
+        columns: int,
+        x: Bytes,
+        x_stride: int,
+        row_count: Longs,
+        out: Rows,
+        residual: int,
     ) -> None:
         rows, blocks = row_count[0], columns // BLOCK
         passes = (rows + PASS_ROWS - 1) // PASS_ROWS
         for index in range(passes):
             row, end = rows * index // passes, rows * (index + 1) // passes
             streams = max(1, min(STREAMS, PASS_ROWS // 2 // (end - row)))
-            inputs, target = at(x, row * input_bytes), row_at(out, row)
-            _stream(kind, work, streams, end - row, inputs, x_stride, weights, blocks, target, out[1], residual)
+            inputs, target = at(x, row * (input_bytes if is_rounded else x_stride)), row_at(out, row)
+            _stream(
+                kind, work, streams, end - row, inputs, x_stride, weights, factors, blocks, target, out[1], residual
+            )
 
     return Kernel(matmul)
 
@@ -109,11 +121,21 @@ def _matmul_in_tiles(kind: WeightType) -> Kernel:
     stream_distance = CODES_AHEAD_BYTES if kind in QUANTISED else STREAM_AHEAD_BYTES
 
     def matmul(
-        work: Work, weights: Bytes, columns: int, x: Bytes, x_stride: int, row_count: Longs, out: Rows, residual: int
+        work: Work,
+        weights: Bytes,
+        factors: Floats,
+        columns: int,
+        x: Bytes,
+        x_stride: int,
+        row_count: Longs,
+        out: Rows,
+        residual: int,
     ) -> None:
         rows, terms = row_count[0], columns // term_columns
         if STREAMS_FEW_ROWS and rows <= streamed_rows:
-            _stream(kind, work, STREAMS, rows, x, x_stride, weights, columns // BLOCK, out[0], out[1], residual)
+            _stream(
+                kind, work, STREAMS, rows, x, x_stride, weights, factors, columns // BLOCK, out[0], out[1], residual
+            )
             return
         panel_bytes, tile_count = terms * term_bytes, (rows + tile_rows - 1) // tile_rows
         # Several tiles take turns to prefetch the next panel, so that none of them stalls. A lone one reads a stream.
@@ -122,12 +144,13 @@ def _matmul_in_tiles(kind: WeightType) -> Kernel:
             step, distance = stream_step, stream_distance
         height = (rows + tile_count - 1) // tile_count
         for panel in range(work.first, work.last):
-            packed = at(weights, panel * panel_bytes)
+            packed, own_factors = at(weights, panel * panel_bytes), optional_at(factors, panel * PANEL_ROWS)
             for index in range(tile_count):
                 row = index * height
                 target = at(row_at(out, row), panel * PANEL_ROWS)
                 ahead = at(packed, distance + index * step * terms)
                 count, inputs = min(height, rows - row), at(x, row * x_stride)
-                _tile(kind, count, (inputs, x_stride, packed, term_bytes, terms, target, out[1], residual, ahead, step))
+                operands = inputs, x_stride, packed, term_bytes, terms, target, out[1], residual, ahead, step
+                _tile(kind, count, (*operands, own_factors))
 
     return Kernel(matmul)

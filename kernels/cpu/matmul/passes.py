@@ -45,6 +45,16 @@ def _prefetch(e: Emitter, start: Value, count: int) -> None:
         e.prefetch(start, AHEAD_BYTES + offset, is_near=True)
 
 
+def if_given(e: Emitter, pointer: Value) -> Any:
+    """Returns the context of a branch that is taken unless the pointer is null."""
+    return e.b.if_then(e.b.icmp_unsigned("!=", pointer, pointer.type(None)))
+
+
+def _apply_factors(e: Emitter, sums: Value, factors: Value) -> None:
+    for offset in range(0, SUMS_BYTES, VECTOR_BYTES):
+        e.store(e.b.fmul(e.load(FLOATS, sums, offset), e.load(FLOATS, factors, offset)), sums, offset)
+
+
 def _deliver(e: Emitter, sums: Value, out: Value, adds: Value) -> None:
     with e.b.if_else(e.b.icmp_signed("!=", adds, I64(0))) as branches:
         for is_adding, branch in zip((True, False), branches, strict=True):
@@ -58,8 +68,11 @@ def panel_product(kind: WeightType, add_block: Callable[[Emitter, WeightType, Bl
     block_bytes = PANEL_ROWS * BLOCK_BYTES[kind]
 
     def emit(e: Emitter, operands: Value) -> None:
-        """out = x @ weights.T, or out += if `adds`, for `panels` panels that lie `gap` panels apart."""
-        b, (rows, x, x_stride, weights, panels, gap, blocks, out, out_stride, adds) = e.b, operands
+        """out = x @ weights.T, or out += if `adds`, for `panels` panels that lie `gap` panels apart.
+
+        `factors` has those of the weights' rows, or is null.
+        """
+        b, (rows, x, x_stride, weights, factors, panels, gap, blocks, out, out_stride, adds) = e.b, operands
         sums = b.alloca(F32, PANEL_ROWS * PASS_ROWS)
         sums.align = LINE_BYTES
 
@@ -80,7 +93,10 @@ def panel_product(kind: WeightType, add_block: Callable[[Emitter, WeightType, Bl
                 _prefetch(e, codes, block_bytes)
             add_block(e, kind, Block(codes, block.index, rows, x, x_stride, own, step))
         with cgutils.for_range(b, panels) as panel, cgutils.for_range(b, rows) as row:
-            _deliver(e, *places(panel.index, row.index), adds)
+            own, target = places(panel.index, row.index)
+            with if_given(e, factors):
+                _apply_factors(e, own, b.gep(factors, [b.mul(panel.index, b.mul(gap, I64(PANEL_ROWS)))]))
+            _deliver(e, own, target, adds)
 
     @operation(types.none, MEMORY)
     def product(e: Emitter, operands: Value) -> None:

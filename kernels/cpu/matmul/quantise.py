@@ -3,7 +3,7 @@
 A correction is an int32 that takes the weights' zero point out of the sum again. For weights with offsets it is the
 float32 sum of the values, which multiplies the offset. If the weights scale each half of a block, each half has one.
 
-Where sums are 16 bits wide, a block for Q8_0 weights is rounded in four groups of 8 columns, as (4, group, 2). A
+Where sums are 16 bits wide, a block for 8-bit weights is rounded in four groups of 8 columns, as (4, group, 2). A
 group's positive values add up to at most 128, and so do its negative ones, so its products with bytes cannot overflow.
 That alone would be coarser than rounding to 127. But each group also has its own int16 multiple of the block's scale,
 which widening a sum applies for free, so one large value coarsens 8 columns instead of 32.
@@ -33,7 +33,7 @@ from warmslot.kernels.cpu.isa.features import HAS_SHORT_SUMS
 from warmslot.kernels.cpu.isa.simd import MEMORY, at, is_given, operation, row_at
 from warmslot.kernels.cpu.matmul.panels import PANEL_LAYOUTS, zero_point
 from warmslot.kernels.cpu.runtime.kernel import Bytes, Ints, Kernel, Rows, Work
-from warmslot.kernels.weights import BLOCK, WeightType
+from warmslot.kernels.weights import BLOCK, INTEGER_TYPES, WeightType
 
 INPUT_SCALE_AT, INPUT_CORRECTIONS_AT, INPUT_MULTIPLIERS_AT = BLOCK, BLOCK + 4, BLOCK + 8
 
@@ -65,7 +65,7 @@ class Rounding(NamedTuple):
 def rounding_for(kind: WeightType) -> Rounding:
     layout = PANEL_LAYOUTS[kind]
     assert layout.groups <= 2 and not (layout.has_offsets and zero_point(kind))
-    return Rounding(HAS_SHORT_SUMS and kind == "q8_0", layout.groups, zero_point(kind), layout.has_offsets)
+    return Rounding(HAS_SHORT_SUMS and layout.planes == (8,), layout.groups, zero_point(kind), layout.has_offsets)
 
 
 def _over_groups(e: Emitter, blocks: Blocks, combine: Combine) -> Value:
@@ -140,7 +140,7 @@ def _quantise_blocks(e: Emitter, x: Value, count: Value, out: Value, block_step:
     sources = [b.gep(x, [b.mul(index, I64(BLOCK))]) for index in indices]
     targets = [e.at(out, b.mul(index, block_step)) for index in indices]
     fields = [e.load(I32, rounding, 4 * index) for index in range(len(Rounding._fields))]
-    for form in sorted({rounding_for(kind)[:2] for kind in PANEL_LAYOUTS}):
+    for form in sorted({rounding_for(kind)[:2] for kind in INTEGER_TYPES}):
         with b.if_then(b.and_(*(b.icmp_signed("==", fields[i], I32(int(form[i]))) for i in (0, 1)))):
             _round_blocks(e, Rounding(*form, *fields[2:]), sources, targets)
 

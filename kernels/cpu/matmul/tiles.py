@@ -14,9 +14,9 @@ from warmslot.kernels.cpu.isa.features import HAS_SHORT_SUMS
 from warmslot.kernels.cpu.isa.integer_dot import group_dots
 from warmslot.kernels.cpu.isa.simd import row_tile
 from warmslot.kernels.cpu.matmul.panels import PANEL_LAYOUTS, PANEL_ROWS, PANEL_VECTORS
-from warmslot.kernels.cpu.matmul.passes import Block, prefetch_share, sums_of
+from warmslot.kernels.cpu.matmul.passes import Block, if_given, prefetch_share, sums_of
 from warmslot.kernels.cpu.matmul.quantise import INPUT_CORRECTIONS_AT, INPUT_SCALE_AT, rounding_for
-from warmslot.kernels.cpu.matmul.unpack import load_head
+from warmslot.kernels.cpu.matmul.unpack import load_offsets, load_scales
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, WeightType
 
 NEAR_PREFETCH_ROWS = 3 if HAS_SHORT_SUMS else 0
@@ -73,14 +73,14 @@ def _quantised_term(kind: WeightType) -> AddTerm:
         inputs = [e.at(row, e.b.mul(k, I64(rounding_for(kind).block_bytes))) for row in a_rows]
         for group in range(layout.groups):
             dots = group_dots(e, kind, group, inputs, b)
-            right = [load_head(e, b, group, v) for v in range(PANEL_VECTORS)]
+            right = [load_scales(e, b, group, v) for v in range(PANEL_VECTORS)]
             left = [e.splat(e.load(F32, block, INPUT_SCALE_AT)) for block in inputs]
             sums = {
                 (r, v): e.fma(e.b.sitofp(dots[r, v], FLOATS), e.b.fmul(left[r], right[v]), total)
                 for (r, v), total in sums.items()
             }
             if layout.has_offsets:
-                right = [load_head(e, b, layout.groups + group, v) for v in range(PANEL_VECTORS)]
+                right = [load_offsets(e, layout, b, group, v) for v in range(PANEL_VECTORS)]
                 left = [e.splat(e.load(F32, block, INPUT_CORRECTIONS_AT + 4 * group)) for block in inputs]
                 sums = {(r, v): e.fma(left[r], right[v], total) for (r, v), total in sums.items()}
         return sums
@@ -90,8 +90,11 @@ def _quantised_term(kind: WeightType) -> AddTerm:
 
 def _tile(name: str, add_term: AddTerm, max_rows: int, vectors: int, term_bytes: int, near_rows: int) -> Any:
     def emit(rows: int, e: Emitter, operands: Value) -> None:
-        """out = a @ b, or out += if `adds`. Each term prefetches the next `ahead_step` bytes from `ahead` on."""
-        a, a_stride, b, b_stride, terms, out, out_stride, adds, ahead, ahead_step = operands
+        """out = a @ b, or out += if `adds`. Each term prefetches the next `ahead_step` bytes from `ahead` on.
+
+        One more operand may follow: a pointer to the factors of the product's columns, which may be null.
+        """
+        a, a_stride, b, b_stride, terms, out, out_stride, adds, ahead, ahead_step, *factors = operands
         a_rows = [e.opaque(e.b.gep(a, [e.b.mul(a_stride, I64(r))])) for r in range(rows)]
         sums = {(r, v): cgutils.alloca_once_value(e.b, FLOATS(None)) for r in range(rows) for v in range(vectors)}
         is_near = rows <= near_rows
@@ -101,6 +104,10 @@ def _tile(name: str, add_term: AddTerm, max_rows: int, vectors: int, term_bytes:
             before = {cell: e.b.load(total) for cell, total in sums.items()}
             for cell, value in add_term(e, a_rows, loop.index, term, before).items():
                 e.b.store(value, sums[cell])
+        if factors:
+            with if_given(e, factors[0]):
+                for (_, v), total in sums.items():
+                    e.b.store(e.b.fmul(e.b.load(total), e.load(FLOATS, factors[0], v * VECTOR_BYTES)), total)
         out_rows = [e.b.gep(out, [e.b.mul(out_stride, I64(r))]) for r in range(rows)]
         with e.b.if_then(e.b.icmp_signed("!=", adds, I64(0))):
             for (r, v), total in sums.items():

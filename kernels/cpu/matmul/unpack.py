@@ -5,7 +5,19 @@ from collections.abc import Sequence
 from llvmlite import ir
 from numba.core import cgutils
 
-from warmslot.kernels.cpu.isa.emit import I8, I32, I64, INTS, LANES, LINE_BYTES, Emitter, Value, constant, vector
+from warmslot.kernels.cpu.isa.emit import (
+    FLOATS,
+    I8,
+    I32,
+    I64,
+    INTS,
+    LANES,
+    LINE_BYTES,
+    Emitter,
+    Value,
+    constant,
+    vector,
+)
 from warmslot.kernels.cpu.isa.features import ISA
 from warmslot.kernels.cpu.matmul.panels import PANEL_LAYOUTS, PANEL_ROWS, zero_point
 from warmslot.kernels.weights import BLOCK, Layout, WeightType
@@ -24,9 +36,18 @@ def group_quads(layout: Layout, group: int) -> range:
     return range(QUADS * group // layout.groups, QUADS * (group + 1) // layout.groups)
 
 
-def load_head(e: Emitter, block: Value, index: int, v: int) -> Value:
-    """Loads for 16 rows of a panel the scale of group `index`, or an offset if `index` is past the groups."""
-    return e.load_floats("f16", block, 2 * (index * PANEL_ROWS + v * LANES))
+def load_scales(e: Emitter, block: Value, group: int, v: int) -> Value:
+    """Loads a group's f16 scales for 16 rows of a panel."""
+    return e.load_floats("f16", block, 2 * (group * PANEL_ROWS + v * LANES))
+
+
+def load_offsets(e: Emitter, layout: Layout, block: Value, group: int, v: int) -> Value:
+    """Loads the offsets that go with `load_scales`. A scale times a zero point is exact in float32."""
+    start = 2 * layout.groups * PANEL_ROWS + layout.offset_bytes * (group * PANEL_ROWS + v * LANES)
+    if not layout.has_zero_points:
+        return e.load_floats("f16", block, start)
+    zero_points = e.b.zext(e.load(vector(I8), block, start), INTS)
+    return e.b.fmul(load_scales(e, block, group, v), e.b.sitofp(e.b.neg(zero_points), FLOATS))
 
 
 def unpack(e: Emitter, layout: Layout, table: Sequence[int], block: Value, quad: int, v: int) -> Value:

@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.kernels.cpu.matmul.gemm import matmul_kernel, task_count
-from warmslot.kernels.cpu.matmul.inputs import MatmulInput, input_form, matmul_input
+from warmslot.kernels.cpu.matmul.inputs import MatmulInput, can_share_input, matmul_input
 from warmslot.kernels.cpu.matmul.panels import PANEL_ROWS, Panels, Stack, pack_all
 from warmslot.kernels.cpu.moe import routing
 from warmslot.kernels.cpu.runtime.plan import Counters, Plan, floats, row_floats
 from warmslot.kernels.cpu.runtime.thread_pool import Phase, Workers
 from warmslot.kernels.ops import Experts
-from warmslot.kernels.weights import QUANTISED
+from warmslot.kernels.weights import INTEGER_TYPES
 
 
 def expert_stacks(op: Experts) -> list[Stack]:
@@ -39,13 +39,14 @@ class ExpertPhases:
         x, stride = plan.array(op.x), row_floats(max(2 * width, op.out.width))
         both = plan.scratch("gate and up of experts", self._choice_count, stride)
         # Once the activations are rounded, their rows are free for the results.
-        results = both if down.type in QUANTISED else plan.scratch("results of experts", self._choice_count, stride)
+        is_rounded = down.type in INTEGER_TYPES
+        results = both if is_rounded else plan.scratch("results of experts", self._choice_count, stride)
         self._route()
 
-        for_gate = for_up = matmul_input(plan, "for gates", x, gate, self._sorted_rows)
+        for_gate = for_up = matmul_input(plan, "for gates", x, gate, self._sorted_rows, self._sorted_experts)
         plan.phases.append(Phase(self._counters.rows, op.used, plan.threads, [*for_gate.kernels]))
-        if input_form(up) != input_form(gate):
-            for_up = matmul_input(plan, "for ups", x, up, self._sorted_rows)
+        if not can_share_input(up, gate):
+            for_up = matmul_input(plan, "for ups", x, up, self._sorted_rows, self._sorted_experts)
             plan.phases[-1].kernels += for_up.kernels
         self._multiply([(gate, for_gate, both), (up, for_up, both[:, width:])])
 
@@ -59,7 +60,7 @@ class ExpertPhases:
             alpha=floats(op.alpha),
             is_gelu=op.activation == "gelu_tanh",
         )
-        for_down = matmul_input(plan, "for downs", both, down)
+        for_down = matmul_input(plan, "for downs", both, down, experts=self._sorted_experts)
         plan.phases.append(Phase(self._counters.rows, op.used, plan.threads, [activate, *for_down.kernels]))
         self._multiply([(down, for_down, results)])
 
@@ -113,6 +114,7 @@ class ExpertPhases:
                 groups=self._groups,
                 matmul=matmul_kernel(weights.type),
                 weights=weights.data,
+                factors=weights.factors,
                 panels=len(weights.data) // experts,
                 panel_bytes=weights.data.shape[1],
                 columns=weights.columns,

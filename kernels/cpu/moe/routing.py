@@ -18,6 +18,7 @@ from warmslot.kernels.cpu.isa.simd import (
     load,
     maximum,
     minimum,
+    optional_at,
     row_at,
     splat,
     store,
@@ -110,6 +111,7 @@ def multiply(
     groups: Longs,
     matmul: int,
     weights: Bytes,
+    factors: Floats,
     panels: int,
     panel_bytes: int,
     columns: int,
@@ -123,9 +125,11 @@ def multiply(
     start, end = in_use * work.first // units, in_use * work.last // units
     while start < end:
         group, panel = at(groups, 1 + start // panels * GROUP_FIELDS), start % panels
-        count, own = min(panels - panel, end - start), at(weights, (group[0] * panels + panel) * panel_bytes)
+        count, first = min(panels - panel, end - start), group[0] * panels + panel
+        own, own_factors = at(weights, first * panel_bytes), optional_at(factors, first * PANEL_ROWS)
         inputs, target = at(x, group[1] * row_step), at(row_at(out, group[1]), panel * PANEL_ROWS)
-        call_address(matmul, (0, count, 0, own, columns, inputs, x_stride, at(group, 2), target, out[1], 0))
+        arguments = 0, count, 0, own, own_factors, columns, inputs, x_stride, at(group, 2), target, out[1], 0
+        call_address(matmul, arguments)
         start += count
 
 

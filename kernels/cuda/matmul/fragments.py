@@ -34,22 +34,36 @@ def _twice(value: float) -> int:
 
 
 # A small integer in the low bits of 1024.0 is that much more, so it becomes an f16 with no conversion.
-_PLUS_1024, _ONES, _MINUS_1152 = _twice(1024), _twice(1), _twice(-1024 - 128)
+_PLUS_1024, _MINUS_1024, _ONES, _MINUS_1152 = _twice(1024), _twice(-1024), _twice(1), _twice(-1024 - 128)
 _NO_OFFSETS = (np.uint32(_twice(-0.0)),) * 2
 
 
 @device_function
-def _from_bytes(levels: Any, first: Any, four: Any) -> None:
-    """Converts four bytes, each 128 more than its level, to f16."""
+def _from_bytes(levels: Any, first: Any, four: Any, bias: Any) -> None:
+    """Converts four bytes to f16, and adds 1024 and `bias` to each."""
     for h in range(2):
-        levels[first + h] = p.fma_f16x2(p.pick_bytes(four, _PLUS_1024, 0x5150 + 0x0202 * h), _ONES, _MINUS_1152)
+        levels[first + h] = p.fma_f16x2(p.pick_bytes(four, _PLUS_1024, 0x5150 + 0x0202 * h), _ONES, bias)
+
+
+def _byte_levels(layout: Layout) -> Any:
+    bias = _twice(-1024 - layout.zero)
+
+    @device_function
+    def read(levels: Any, fragment: Any, lane: Any) -> None:
+        words = p.shared_4_words(fragment + 16 * lane)
+        for i in range(4):
+            _from_bytes(levels, 2 * i, words[i], bias)
+
+    return read
 
 
 @device_function
-def _byte_levels(levels: Any, fragment: Any, lane: Any) -> None:
+def _fp8_levels(levels: Any, fragment: Any, lane: Any) -> None:
+    """Puts each byte at the top of an f16, and moves all its bits but the sign down by one."""
     words = p.shared_4_words(fragment + 16 * lane)
-    for i in range(4):
-        _from_bytes(levels, 2 * i, words[i])
+    for i in range(8):
+        both = p.pick_bytes(words[i >> 1], 0, 0x1404 + 0x2020 * (i & 1))
+        levels[i] = p.and_or(both, 0x80008000, p.and_or(both >> 1, 0x3F803F80, 0))
 
 
 def _table_levels(layout: Layout) -> Any:
@@ -64,7 +78,7 @@ def _table_levels(layout: Layout) -> Any:
             entries, picks = p.and_or(words[s], 0x77777777, 0), p.and_or(words[s] >> 1, 0x44444444, 0x32103210)
             for i in range(2):
                 low, high = p.pick_bytes(a, b, entries >> 16 * i), p.pick_bytes(c, d, entries >> 16 * i)
-                _from_bytes(levels, 4 * s + 2 * i, p.pick_bytes(low, high, picks >> 16 * i))
+                _from_bytes(levels, 4 * s + 2 * i, p.pick_bytes(low, high, picks >> 16 * i), _MINUS_1152)
 
     return read
 
@@ -123,22 +137,43 @@ def _field(address: Any, lane: Any) -> Any:
     return p.pick_bytes(both, both, 0x1010), p.pick_bytes(both, both, 0x3232)
 
 
+@device_function
+def _float_field(address: Any, lane: Any) -> Any:
+    """Is like `_field`, for scales that are stored as float32."""
+    first, second = p.shared_2_words(address + 2 * (lane & 28))
+    upper, lower = p.bits_float(first), p.bits_float(second)
+    return p.pack_f16(upper, upper), p.pack_f16(lower, lower)
+
+
+@device_function
+def _subtract_zero_points(levels: Any, address: Any, lane: Any) -> None:
+    four = p.shared_word(address + (lane >> 1 & 12))
+    for h in range(2):
+        lowered = p.pick_bytes(four, _MINUS_1024, 0x5050 + 0x0101 * ((lane >> 1 & 2) + h))  # -1024 - the zero point
+        negated = p.fma_f16x2(lowered, _ONES, _PLUS_1024)
+        for i in range(4):
+            levels[2 * i + h] = p.fma_f16x2(levels[2 * i + h], _ONES, negated)
+
+
 def _quantised(layout: Layout) -> Any:
-    """Levels are exact in f16, so a weight is rounded once."""
-    read_levels = _byte_levels if layout is Q8_0 else (_table_levels if layout.table else _code_levels)(layout)
-    is_halved, has_offsets = layout.groups == 2, layout.has_offsets
+    """Levels are exact in f16, so a weight is rounded once. FP8's scale is rounded to f16 before that."""
+    levels_of = _byte_levels if layout.planes == (8,) else _table_levels if layout.table else _code_levels
+    read_levels, read_scales = (_fp8_levels, _float_field) if layout.is_float else (levels_of(layout), _field)
+    is_halved, has_offsets, has_zero_points = layout.groups == 2, layout.offset_bytes == 2, layout.has_zero_points
     scales_at = sum(layout.planes) * _PLANE_BYTES
     offsets_at = scales_at + layout.groups * _FIELD_BYTES
-    assert layout.groups <= 2
+    assert layout.groups <= (1 if has_zero_points or layout.is_float else 2)
 
     @device_function
     def read(fragment: Any, lane: Any) -> Any:
         words = registers(8, np.uint32(0))
         read_levels(words, fragment, lane)
+        if has_zero_points:
+            _subtract_zero_points(words, fragment + offsets_at, lane)
         scales, offsets = _NO_OFFSETS, _NO_OFFSETS
         for s in range(2):
             if s == 0 or is_halved:
-                scales = _field(fragment + scales_at + s * _FIELD_BYTES, lane)
+                scales = read_scales(fragment + scales_at + s * _FIELD_BYTES, lane)
                 if has_offsets:
                     offsets = _field(fragment + offsets_at + s * _FIELD_BYTES, lane)
             for i in range(4):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from warmslot.kernels.cuda.matmul.activations import MAX_SPLITS, ZEROS
+from warmslot.kernels.cuda.matmul.activations import MAX_SPLITS, ONE, ZEROS
 from warmslot.kernels.cuda.matmul.fragments import READ_FRAGMENT, copy_fragments, shared_tile_bytes
 from warmslot.kernels.cuda.matmul.packing import FRAGMENT_BYTES, PACKED_TYPES, TILE_ROWS, Packed
 from warmslot.kernels.cuda.runtime import device
@@ -56,7 +56,8 @@ def _tiles(kind: WeightType) -> tuple[Tile, Tile, Tile]:
         tile = Tile(4, 1, 1, warp_tokens, depth, 4)
         return tile._replace(buffers=min(4, (56 << 10) // tile.buffer_bytes(kind)))
 
-    return small(1, 8 if kind in LAYOUTS else 4), small(4, 4 if kind in QUANTISED else 2), Tile(4, 2, 4, 8, 2, 3)
+    is_narrow = kind in LAYOUTS and sum(LAYOUTS[kind].planes) < 8
+    return small(1, 8 if is_narrow else 4), small(4, 4 if kind in QUANTISED else 2), Tile(4, 2, 4, 8, 2, 3)
 
 
 TILES = {kind: _tiles(kind) for kind in PACKED_TYPES}
@@ -87,6 +88,18 @@ class Operands(NamedTuple):
     tokens: int
     out: Floats
     out_stride: int
+    factors: Floats
+    has_factors: int
+
+    @classmethod
+    def of(cls, packed: Packed, rows: int, x: Any, x_stride: int, tokens: int, out: Any, out_stride: int) -> "Operands":
+        has_factors = int(packed.factors is not None)
+        return cls(rows, packed.blocks, x, x_stride, tokens, out, out_stride, packed.factors, has_factors)
+
+
+@device_function
+def factor_of(factors: Any, has_factors: Any, row: Any, live: Any) -> Any:
+    return p.choose(has_factors != 0, p.load_float(factors, row, live & (has_factors != 0)), ONE)
 
 
 def weight_copier(kind: WeightType, tile: Tile) -> Any:
@@ -161,11 +174,13 @@ def _flusher(tile: Tile) -> Any:
         row = (row_block * tiles + warp % row_warps * warp_rows) * TILE_ROWS + (lane >> 2)
         token = token_block * tokens + warp // row_warps * warp_tokens * 8 + 2 * (lane & 3)
         rows_left, tokens_left = np.int32(operands.rows - row), np.int32(operands.tokens - token)
-        at = p.opaque(partial + token * operands.out_stride + row)
+        at, factors = p.opaque(partial + token * operands.out_stride + row), registers(2 * warp_rows, ONE)
+        for i in range(2 * warp_rows):
+            factors[i] = factor_of(operands.factors, operands.has_factors, p.opaque(row) + 8 * i, 8 * i < rows_left)
         for j in range(warp_tokens):
             for odd in range(2):
                 for i in range(2 * warp_rows):
-                    value = sums[(i >> 1) * warp_tokens + j][2 * (i & 1) + odd]
+                    value = p.mul(sums[(i >> 1) * warp_tokens + j][2 * (i & 1) + odd], factors[i])
                     live = (8 * i < rows_left) & (8 * j + odd < tokens_left)
                     p.store_float(operands.out, at + 8 * i, value, live & (not adds))
                     p.add_to(operands.out, at + 8 * i, value, live & adds)
@@ -238,7 +253,7 @@ def multiply(packed: Packed, x: torch.Tensor, tokens: int, splits: Splits, out: 
         (-(-tokens // tile.tokens), -(-len(packed.data) // tile.tiles), splits.partials),
         shared_bytes=buffers * buffer_bytes,
         weights=packed.data,
-        operands=Operands(packed.rows, packed.blocks, x, x.shape[1], tokens, out, out_stride),
+        operands=Operands.of(packed, packed.rows, x, x.shape[1], tokens, out, out_stride),
         split=splits.blocks,
         block_range=splits.blocks if splits.partials > 1 else packed.blocks,
         partial_stride=tokens * out_stride,

@@ -40,6 +40,8 @@ class Packed(NamedTuple):
     type: WeightType
     rows: int
     data: torch.Tensor  # (tiles, blocks, fragment bytes)
+    factors: torch.Tensor | None  # one for each row
+    order: torch.Tensor | None  # see `Weight.read_order`
 
     @property
     def blocks(self) -> int:
@@ -47,10 +49,14 @@ class Packed(NamedTuple):
 
 
 def stacks(weights: Sequence[Weight]) -> list[Stack]:
-    """Groups neighbouring weights of one type to be multiplied as one, if all but the last fill their tiles."""
+    """Groups neighbouring weights of one type to be multiplied as one, if all but the last fill their tiles.
+
+    A weight with an order of columns stays alone.
+    """
     found: list[Stack] = []
     for weight in weights:
-        if found and packed_type(last := found[-1][-1]) == packed_type(weight) and not last.rows % TILE_ROWS:
+        is_alike = found and packed_type(last := found[-1][-1]) == packed_type(weight)
+        if is_alike and not last.rows % TILE_ROWS and not last.read_order and not weight.read_order:
             found[-1] += (weight,)
         else:
             found.append((weight,))
@@ -62,10 +68,15 @@ def packed_shape(stack: Stack) -> tuple[int, int, int]:
     return tiles, stack[0].columns // BLOCK, FRAGMENT_BYTES[packed_type(stack[0])]
 
 
-def pack(stack: Stack, fragments: torch.Tensor) -> Iterator[int]:
-    """Fills `fragments` and yields the size of each upload. The host holds one matrix, and the device reorders it."""
+def pack(stack: Stack, packed: Packed) -> Iterator[int]:
+    """Fills `packed` and yields the size of each upload. The host holds one matrix, and the device reorders it."""
+    fragments, filled = packed.data, 0
     for weight in stack:
-        data, step = weight.read(), max(1, UPLOAD_BYTES // weight.row_bytes // TILE_ROWS) * TILE_ROWS
+        (data, factors), step = weight.read_apart(), max(1, UPLOAD_BYTES // weight.row_bytes // TILE_ROWS) * TILE_ROWS
+        if packed.factors is not None:
+            packed.factors[filled : (filled := filled + weight.rows)] = torch.tensor(factors)
+        if packed.order is not None and weight.read_order:
+            packed.order[:] = torch.tensor(weight.read_order())
         for first in range(0, weight.rows, step):
             rows = torch.tensor(data[first : first + step], device=fragments.device)
             tiles = _as_fragments(weight.type, torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % TILE_ROWS)))
@@ -82,16 +93,17 @@ def _as_fragments(kind: WeightType, rows: torch.Tensor) -> torch.Tensor:
     if kind in ("f16", "bf16"):
         return _reordered(blocks, "TBsgtche")
     layout = LAYOUTS.get(kind, Q8_0)
-    head = blocks[..., : layout.head_bytes].unflatten(-1, (-1, 2)).permute(0, 3, 4, 2, 1, 5).flatten(2)
-    stored = blocks[..., layout.head_bytes :]
-    if layout is Q8_0:
-        return torch.cat([_reordered(stored ^ 0x80, _BYTE_ORDER), head], 2)
+    scales, offsets, stored = blocks.tensor_split([layout.groups * layout.scale_bytes, layout.head_bytes], -1)
+    head = [each.unflatten(-1, (layout.groups, -1)) for each in (scales, offsets) if each.numel()]
+    head = [each.permute(0, 3, 4, 2, 1, 5).flatten(2) for each in head]
+    if layout.planes == (8,):
+        return torch.cat([_reordered(stored ^ 0x80 if layout is Q8_0 else stored, _BYTE_ORDER), *head], 2)
     planes = []
     for bits, plane in zip(layout.planes, stored.split([4 * bits for bits in layout.planes], -1), strict=True):
         fields = torch.cat([plane >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1)
         fields = _reordered(fields, _BYTE_ORDER if layout.table else _FIELD_ORDERS[bits]).unflatten(2, (-1, 8 // bits))
         planes.append(reduce(torch.bitwise_or, (field << bits * k for k, field in enumerate(fields.unbind(3)))))
-    return torch.cat([*planes, head], 2)
+    return torch.cat([*planes, *head], 2)
 
 
 def _reordered(blocks: torch.Tensor, order: str) -> torch.Tensor:

@@ -4,6 +4,7 @@ from typing import Any
 
 from warmslot.kernels.cuda.matmul.activations import unpack_bf16
 from warmslot.kernels.cuda.matmul.fragments import READ_FRAGMENT, copy_fragments, shared_tile_bytes
+from warmslot.kernels.cuda.matmul.gemm import factor_of
 from warmslot.kernels.cuda.matmul.packing import FRAGMENT_BYTES, PACKED_TYPES, TILE_ROWS, Packed
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, shared_start
@@ -29,7 +30,17 @@ def _kernels(kind: WeightType) -> tuple[Kernel, Kernel]:
         return fragments
 
     @kernel(32, lockstep=True, variant=kind, shared_bytes=room)
-    def embed(weights: Bytes, blocks: int, rows: Ints, drawn: Ints, stand_in: int, out: Floats, stride: int) -> None:
+    def embed(
+        weights: Bytes,
+        factors: Floats,
+        has_factors: int,
+        blocks: int,
+        rows: Ints,
+        drawn: Ints,
+        stand_in: int,
+        out: Floats,
+        stride: int,
+    ) -> None:
         p.follow_previous_kernel()
         (row, part, _), lane = p.block_index(), p.thread_index()
         token, first = p.load_int(rows, row * ROW_FIELDS + TOKEN), part * WARP_BLOCKS
@@ -40,16 +51,18 @@ def _kernels(kind: WeightType) -> tuple[Kernel, Kernel]:
         if token < 0:
             token = p.load_int(drawn, ~token)
         fragments = load_tile(weights, blocks, token >> 4, first, lane)
+        factor = factor_of(factors, has_factors, token, True)
         for block in range(WARP_BLOCKS):
             left, right = read_fragment(fragments + block * fragment_bytes, lane)
             words = (left[1], left[3], right[1], right[3]) if token & 8 else (left[0], left[2], right[0], right[2])
             at = row * stride + (first + block) * BLOCK + 2 * (lane & 3)
             for i in range(4):
-                p.store_2_floats(out, at + 8 * i, widen(words[i]), (lane >> 2 == token & 7) & (first + block < blocks))
+                (a, b), live = widen(words[i]), (lane >> 2 == token & 7) & (first + block < blocks)
+                p.store_2_floats(out, at + 8 * i, (p.mul(a, factor), p.mul(b, factor)), live)
 
     @kernel(32, lockstep=True, variant=kind, shared_bytes=room)
     def unpack(weights: Bytes, blocks: int, out: Words) -> None:
-        """Unpacks tiles into rows of bf16 if that is their type, and otherwise of f16."""
+        """Unpacks tiles into rows of bf16 if that is their type, and otherwise of f16. It leaves out any factors."""
         p.follow_previous_kernel()
         (part, tile, _), lane = p.block_index(), p.thread_index()
         first, stride = part * WARP_BLOCKS, blocks * (BLOCK // 2)

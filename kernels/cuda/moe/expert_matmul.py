@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warmslot.kernels.cuda.matmul.activations import ZEROS
+from warmslot.kernels.cuda.matmul.activations import ONE, ZEROS
 from warmslot.kernels.cuda.matmul.fragments import shared_tile_bytes
-from warmslot.kernels.cuda.matmul.gemm import TILES, Operands, Tile, buffer_multiplier, weight_copier
+from warmslot.kernels.cuda.matmul.gemm import TILES, Operands, Tile, buffer_multiplier, factor_of, weight_copier
 from warmslot.kernels.cuda.matmul.packing import FRAGMENT_BYTES, PACKED_TYPES, TILE_ROWS, Packed
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers, shared_start
@@ -67,14 +67,18 @@ def _kernel(kind: WeightType, tile: Tile) -> Kernel:
             p.copy_async(address, operands.x, at, (own < count) & (column < operands.blocks * BLOCK))
 
     @device_function
-    def flush(sums: Any, operands: Any, pairs: Any, count: Any) -> None:
+    def flush(sums: Any, operands: Any, pairs: Any, count: Any, first_row: Any) -> None:
         (_, row_block, part), lane = p.block_index(), p.thread_index() & 31
         row = (row_block * tiles + p.warp_index() * warp_rows) * TILE_ROWS + (lane >> 2)
+        factors = registers(2 * warp_rows, ONE)
+        for i in range(2 * warp_rows):
+            own = row + 8 * i
+            factors[i] = factor_of(operands.factors, operands.has_factors, first_row + own, own < operands.rows)
         for j in range(lane_pairs):
             at = np.int64(pairs[j]) * operands.out_stride + part * operands.rows + row
             is_there = 8 * (j >> 1) + 2 * (lane & 3) + (j & 1) < count
             for i in range(2 * warp_rows):
-                value = sums[(i >> 1) * warp_tokens + (j >> 1)][2 * (i & 1) + (j & 1)]
+                value = p.mul(sums[(i >> 1) * warp_tokens + (j >> 1)][2 * (i & 1) + (j & 1)], factors[i])
                 p.store_float(operands.out, at + 8 * i, value, is_there & (row + 8 * i < operands.rows))
 
     @kernel(row_warps * 32, lockstep=True, variant=f"{kind} {tile.tokens}", shared_bytes=buffers * buffer_bytes)
@@ -114,7 +118,7 @@ def _kernel(kind: WeightType, tile: Tile) -> Kernel:
             p.commit_copies()
             multiply(sums, shared + full * buffer_bytes)
             block, empty, full = block + depth, full, full + 1 if full + 1 < buffers else 0
-        flush(sums, operands, pairs, count)
+        flush(sums, operands, pairs, count, (part * groups.experts + expert) * operands.rows)
 
     return expert_matmul
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from warmslot.kernels.cuda.matmul import ordering
 from warmslot.kernels.cuda.matmul.activations import (
     INPUT_SCALE,
     LOG2_E,
@@ -23,13 +24,13 @@ from warmslot.kernels.cuda.matmul.activations import (
     put_4,
 )
 from warmslot.kernels.cuda.matmul.gemm import Operands
-from warmslot.kernels.cuda.matmul.packing import TILE_ROWS, input_form, stacks
+from warmslot.kernels.cuda.matmul.packing import TILE_ROWS, Packed, input_form, stacks
 from warmslot.kernels.cuda.moe import expert_matmul
 from warmslot.kernels.cuda.moe.expert_matmul import SMALL_TILE, Groups, most_tiles, tile_pairs_for
 from warmslot.kernels.cuda.rows import THREADS, by_parts, gelu, place, sigmoid, warp_sum
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers, shared_start
-from warmslot.kernels.cuda.runtime.kernel import Floats, Ints, kernel
+from warmslot.kernels.cuda.runtime.kernel import Floats, Ints, Words, kernel
 from warmslot.kernels.cuda.runtime.storage import Storage, stride_of
 from warmslot.kernels.ops import Experts
 
@@ -88,6 +89,19 @@ def route(scores: Source, summed: int, scales: Floats, has_scales: int, routes: 
     opens_tile = is_chosen & (index & (groups.tile_pairs - 1) == 0)
     number = np.int64(p.count_up(groups.counts, 0, opens_tile))
     p.store_2_words(groups.tiles, 2 * number, (expert, index), opens_tile)
+
+
+@kernel(THREADS, lockstep=True)
+def order_for_experts(
+    x: Words, x_stride: int, row_pairs: int, routes: Routes, orders: Words, width: int, out: Words
+) -> None:
+    """Gives each pair a row of `out`, in its expert's order of columns. `row_pairs` pairs share a row of `x`."""
+    p.follow_previous_kernel()
+    pair = p.block_index()[0]
+    if pair >= p.load_int(routes.real_rows, 0) * routes.used:
+        return
+    expert = p.load_int(routes.experts, pair)
+    ordering.put_in_order(x, p.quotient(pair, row_pairs) * x_stride, orders, expert, width, out)
 
 
 class Biases(NamedTuple):
@@ -165,7 +179,7 @@ class MoeLayer:
         if op.out.width % TILE_ROWS:
             raise ValueError(f"on a GPU an expert must have a multiple of {TILE_ROWS} outputs, not {op.out.width}")
         self._op, self._storage, self._real_rows, self._out = op, storage, real_rows, storage.rows(op.out)
-        self._ups, self._down = list(map(storage.packed, stacks((op.gate, op.up)))), storage.packed((op.down,))
+        *self._ups, self._down = (storage.packed(each, experts) for each in (*stacks((op.gate, op.up)), (op.down,)))
         self._biases = Biases()
         if op.biases:
             gate, up, down = map(storage.vector, op.biases)
@@ -185,6 +199,9 @@ class MoeLayer:
         tiles = {tile_pairs_for(count, experts) for count in (op.used, pairs)}
         matmuls = [expert_matmul.KERNELS[part.type, tile] for part in (*self._ups, self._down) for tile in tiles]
         self.kernels = [route, activate, add_experts, *matmuls]
+        if any(part.order is not None for part in (*self._ups, self._down)):
+            storage.reserve(ordering.SCRATCH, pairs * max(op.x.width, width) // 2)
+            self.kernels.append(order_for_experts)
 
     def launch(self, count: int, inputs: Mapping[int, torch.Tensor], scores: Source) -> None:
         """`inputs` has the rows of x in each of `input_forms`."""
@@ -206,13 +223,21 @@ class MoeLayer:
 
         for index, part in enumerate(self._ups):
             x, out = inputs[input_form(part.type)], products[index * width :]
-            operands = Operands(width, part.blocks, x, stride_of(op.x), pairs, out, 2 * width)
-            expert_matmul.multiply(part, operands, groups, op.used)
+            operands = Operands.of(part, width, x, stride_of(op.x), pairs, out, 2 * width)
+            self._multiply(part, operands, routes, groups, op.used)
         shared: dict[str, Any] = {"products": products, "routes": routes, "biases": self._biases}
         activated = Target(scratch["activated"], width, input_form(down.type))
         activate.launch(*by_parts(pairs, width), width=width, how=self._activation, out=activated, **shared)
 
-        operands = Operands(op.out.width, down.blocks, activated.data, width, pairs, products, op.out.width)
-        expert_matmul.multiply(down, operands, groups, 1)
+        operands = Operands.of(down, op.out.width, activated.data, width, pairs, products, op.out.width)
+        self._multiply(down, operands, routes, groups, 1)
         shared |= {"width": op.out.width, "groups": groups, "out": self._out, "stride": stride_of(op.out)}
         add_experts.launch(*by_parts(count, op.out.width), adds=int(op.residual), **shared)
+
+    def _multiply(self, part: Packed, operands: Operands, routes: Routes, groups: Groups, row_pairs: int) -> None:
+        if part.order is not None:
+            width, out = part.order.shape[1], self._storage.scratch[ordering.SCRATCH]
+            where = {"x": operands.x, "x_stride": operands.x_stride, "orders": part.order, "width": width, "out": out}
+            order_for_experts.launch(*by_parts(operands.tokens, width), row_pairs=row_pairs, routes=routes, **where)
+            operands, row_pairs = operands._replace(x=out, x_stride=width), 1
+        expert_matmul.multiply(part, operands, groups, row_pairs)

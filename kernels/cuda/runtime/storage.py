@@ -54,11 +54,13 @@ class Storage:
             self._rows[buffer, form] = self._allocate(self.most_rows(buffer), stride_of(buffer), dtype=dtype)
         return self._rows[buffer, form]
 
-    def packed(self, stack: Stack) -> Packed:
+    def packed(self, stack: Stack, experts: int = 1) -> Packed:
         """Returns the stack's memory on the device. Tied weights are held once."""
         if stack not in self.weights:
-            data = self._allocate(*packed_shape(stack), dtype=torch.uint8)
-            self.weights[stack] = Packed(packed_type(stack[0]), sum(weight.rows for weight in stack), data)
+            data, rows = self._allocate(*packed_shape(stack), dtype=torch.uint8), sum(weight.rows for weight in stack)
+            factors = self._allocate(rows, dtype=torch.float32) if any(weight.has_factors for weight in stack) else None
+            order = self._allocate(experts, stack[0].columns, dtype=torch.int32) if stack[0].read_order else None
+            self.weights[stack] = Packed(packed_type(stack[0]), rows, data, factors, order)
             self._own_stacks.append(stack)
         return self.weights[stack]
 
@@ -79,5 +81,5 @@ class Storage:
         total = sum(self.weights[stack].data.nbytes for stack in self._own_stacks)
         with tqdm(None, "Loading weights", total, disable=not show_progress, delay=1, unit="B", unit_scale=True) as bar:
             for stack in self._own_stacks:
-                for count in pack(stack, self.weights[stack].data):
+                for count in pack(stack, self.weights[stack]):
                     bar.update(count)

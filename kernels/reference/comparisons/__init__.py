@@ -8,6 +8,7 @@ from warmslot.kernels import ops
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.kv_spec import RecurrentShape
 from warmslot.kernels.reference.comparisons import (
+    act_order,
     decoder,
     drafts,
     kv_quant,
@@ -66,6 +67,9 @@ def features_of(op_list: Sequence[ops.Op]) -> set[str]:
     is_mixed = len({(op.heads, op.qkv.width, op.angles.width, op.queries_only) for op in stores}) > 1
     features = {"core", "mixed kv"} if is_mixed else {"core"}
     for op in op_list:
+        matrices = op.weights if isinstance(op, ops.Matmul) else (op.down,) if isinstance(op, ops.Experts) else ()
+        if any(weight.read_order for weight in matrices):
+            features.add("act order")
         match op:
             case ops.Matmul(weights=weights):
                 features.update(weight.type for weight in weights)
@@ -186,6 +190,13 @@ def _experts(kind: WeightType, size: Size) -> Iterator[tuple]:
             yield str(shape), moe.experts, shape, [1, 3, 12 if shape.hidden_size > 1024 else 200]
 
 
+def _act_order(size: Size) -> Iterator[tuple]:
+    if size != "tiny":
+        yield "matmul in act-order", act_order.matmul, "q4_0", 1056, [1, 9, 70]
+        shape = Mixture(("q4_0", "q4_0", "q4_0"), 5, 2, 288, 160, has_act_order=True)
+        yield str(shape), moe.experts, shape, [1, 13, 150]
+
+
 def _states(size: Size) -> Iterator[tuple]:
     if size == "tiny":
         yield "states", states.moving_states, Heads(2, 1, 16, 5, sliding=True), _TINY_NET, [66]
@@ -238,6 +249,7 @@ FEATURES: dict[str, Callable[[Size], Iterator[tuple]]] = {
     "mixed kv": _mixed_kv,
     **{kind: partial(_weights, kind) for kind in _KINDS},
     **{f"experts in {kind}": partial(_experts, kind) for kind in _KINDS},
+    "act order": _act_order,
     "states": _states,
     "drafts": _drafts,
     **{f"kv {each}": _kv_checks(f"kv {each}") for each in _SOME_FORMATS},

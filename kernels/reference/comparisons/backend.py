@@ -22,6 +22,7 @@ from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, QUANTISED, Lay
 Build = Callable[[Sequence[Op], KvShape, EngineLimits], ModelRunner]
 
 _NO_KV = KvShape.uniform(1, 1, 16)
+_WITH_FACTORS = ("q8_z", "nvfp4", "fp8")  # the types that usually have them
 
 
 def floats(rng: np.random.Generator, *shape: int, mean: float = 0, deviation: float = 1) -> Floats:
@@ -33,15 +34,22 @@ def random_weight(rng: np.random.Generator, kind: WeightType, rows: int, columns
     if kind in QUANTISED:
         data = rng.integers(256, size=(rows, columns // BLOCK, BLOCK_BYTES[kind]), dtype=np.uint8)
         layout = LAYOUTS.get(kind, Layout((8,), zero=128))
-        levels = np.array(layout.table or np.arange(1 << sum(layout.planes)) - layout.zero)
-        head = floats(rng, *data.shape[:2], layout.groups) * columns**-0.5 / levels.std()
+        blocks, levels = data.view(layout.record)[..., 0], layout.levels
+        blocks["scales"] = scales = floats(rng, *data.shape[:2], layout.groups) * columns**-0.5 / levels.std()
         if layout.has_offsets:
-            head = np.concatenate([head, -head * levels.mean() * floats(rng, *head.shape, mean=1, deviation=0.2)], -1)
-        data[..., : layout.head_bytes] = head.astype(np.float16).view(np.uint8)
+            middles = levels.mean() * floats(rng, *scales.shape, mean=1, deviation=0.2)
+            blocks["offsets"] = middles.clip(0, levels.max()) if layout.has_zero_points else -scales * middles
     else:
         dtype = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}[kind]
         data = torch.tensor(floats(rng, rows, columns) * columns**-0.5).to(dtype).view(torch.uint8).numpy()
-    return Weight(kind, rows, columns, lambda: data.reshape(rows, -1))
+    weight = Weight(kind, rows, columns, lambda: data.reshape(rows, -1))
+    return with_factors(rng, weight) if kind in _WITH_FACTORS else weight
+
+
+def with_factors(rng: np.random.Generator, weight: Weight) -> Weight:
+    factors = rng.uniform(0.25, 1.25, (weight.rows, 1)).astype(np.float32)
+    rows = np.concatenate([weight.read(), factors.view(np.uint8)], 1)
+    return replace(weight, read=lambda: rows, has_factors=True)
 
 
 def require_close(found: NDArray[np.floating], expected: NDArray[np.floating], tolerance: float) -> None:

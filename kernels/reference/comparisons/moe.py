@@ -8,9 +8,10 @@ import numpy as np
 
 from warmslot.kernels import ops
 from warmslot.kernels.ops import Buffer
+from warmslot.kernels.reference.comparisons.act_order import in_act_order
 from warmslot.kernels.reference.comparisons.backend import Backend, floats, random_weight, require_equal
 from warmslot.kernels.reference.comparisons.operations import blank_batch, room_for
-from warmslot.kernels.weights import QUANTISED, WeightType
+from warmslot.kernels.weights import INTEGER_TYPES, WeightType
 
 
 class Mixture(NamedTuple):
@@ -22,17 +23,21 @@ class Mixture(NamedTuple):
     is_clamped: bool = False  # clamped experts also have biases, as in GPT-OSS
     renormalises: bool = True
     on_host: bool = False
+    has_act_order: bool = False
     is_gelu: bool = False  # such experts also have scales and no residual, as in Gemma 4
 
     def __str__(self) -> str:
         kinds = " and ".join(dict.fromkeys(self.kinds))
         name = f"{self.used} of {self.experts} experts of {self.hidden_size} x {self.ffn_size} in {kinds}"
+        name += ", in act-order" * self.has_act_order
         return name + ", clamped" * self.is_clamped + ", with GELU" * self.is_gelu + ", on the host" * self.on_host
 
 
 def experts_op(rng: np.random.Generator, shape: Mixture, x: Buffer, scores: Buffer, out: Buffer) -> ops.Experts:
     sizes = [(shape.ffn_size, x.width), (shape.ffn_size, x.width), (out.width, shape.ffn_size)]
     gate, up, down = (random_weight(rng, k, shape.experts * r, c) for k, (r, c) in zip(shape.kinds, sizes, strict=True))
+    if shape.has_act_order:
+        gate, up, down = (in_act_order(rng, weight, shape.experts) for weight in (gate, up, down))
     biases = floats(rng, gate.rows), floats(rng, up.rows), floats(rng, down.rows)
     op = ops.Experts(x, scores, shape.used, gate, up, down, out, renormalises=shape.renormalises, on_host=shape.on_host)
     if shape.is_gelu:
@@ -49,7 +54,7 @@ def experts(backend: Backend, shape: Mixture, token_counts: Sequence[int]) -> No
     values[scores][:, -1] += 3
     # A last bit can move an activation to the next of its 8-bit levels.
     is_coarse = shape.on_host or not backend.multiplies_f16
-    is_rough = shape.kinds[2] in QUANTISED if is_coarse else "bf16" in shape.kinds
+    is_rough = shape.kinds[2] in INTEGER_TYPES if is_coarse else "bf16" in shape.kinds
     last_rows = set()
     with backend.references([experts_op(rng, shape, x, scores, out)], room_for(most)) as pair:
         for count in token_counts:
