@@ -111,6 +111,7 @@ class DeviceActor(Watched):
         # Building the grammars' tokenizer holds the GIL, so doing it for the first grammar would stall running streams.
         grammars = GrammarManager(vocabulary, limits.sequences, channel.wake) if vocabulary else None
         engine = load_engine(weights, limits, settings, grammars, EncoderCache(weights, settings, channel.wake))
+        engine.report_long_steps_to(channel.announce_long_step)
         self._loop = StepLoop(engine, channel)
         self._disk = settings.disk.folder, disk_bytes
         info = KvCacheInfo(engine.identity, engine.cache.token_bytes, limits.context_tokens, disk_bytes=disk_bytes)

@@ -126,7 +126,7 @@ class Replica:
     @property
     def _device_answers(self) -> bool:
         patience_s = self._settings.hardware.device_timeout_s * UNHEALTHY_SHARE
-        return self.is_ready and not 0 < patience_s < self.channel.unanswered_pings - 1
+        return self.is_ready and not 0 < patience_s < self.channel.overdue_pings - 1
 
     def named(self, message: str) -> str:
         if self._settings.cluster.is_lone:
@@ -247,7 +247,7 @@ class Replica:
     async def _watch_pulse(self) -> None:
         """Watches the device. It counts pings and not seconds, as this process may be the one that was stopped."""
         if timeout_s := self._settings.hardware.device_timeout_s:
-            while self.channel.unanswered_pings <= timeout_s:
+            while self.channel.overdue_pings <= timeout_s:
                 await asyncio.sleep(1)
                 self.channel.ping()
             raise GenerationError(f"the device is frozen: it has not answered for {timeout_s} s (--device-timeout)")

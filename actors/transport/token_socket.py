@@ -21,6 +21,9 @@ and more for each stream. A request's progress, first token and end are sent at 
 
 GATHERED_TOKENS = 32
 
+SLOWEST_TOKEN_S = 1
+"""A device that takes longer than this for each token of a long step counts as frozen."""
+
 Receipt = tuple[int, int | None, int]
 """A request's id, the tokens that its reader has taken (None halts it), and how many of those it holds back."""
 
@@ -32,6 +35,7 @@ class Frame(IntEnum):
     PONG = 3  # to the front end: the answer to a ping, with no payload
     RECEIPTS = 4  # to the device: a list of Receipts
     PING = 5  # to the device: asks the step loop for a sign of life, with no payload
+    BUSY = 6  # to the front end: for how many more seconds than usual the step loop may be silent, from now on
 
 
 class DeviceEnd:
@@ -62,6 +66,12 @@ class DeviceEnd:
     def queue_news(self, news: RequestFailure | ActionResult) -> None:
         self._backlog += self._packer.pack((Frame.FAILURE if isinstance(news, RequestFailure) else Frame.RESULT, news))
         self._send_at = 0.0
+
+    def announce_long_step(self, tokens: int) -> None:
+        """Says at once that the step loop waits for so many tokens that cannot be spread over steps, or 0 for none."""
+        self._backlog += self._packer.pack((Frame.BUSY, tokens * SLOWEST_TOKEN_S))
+        with suppress(ConnectionError):  # the next `exchange` raises it
+            self._flush()
 
     def wake(self) -> None:
         """Ends the wait in `exchange`, from any thread."""
@@ -111,8 +121,13 @@ class FrontEnd(asyncio.BufferedProtocol):
         self._buffer = memoryview(bytearray(READ_BYTES))
         self._unpacker = msgpack.Unpacker(use_list=False)
         self._transport: asyncio.Transport | None = None
-        self.unanswered_pings = 0
+        self.unanswered_pings = self._excused_pings = 0
         self._has_heard = False
+
+    @property
+    def overdue_pings(self) -> int:
+        """The unanswered pings, one a second, that no long step explains."""
+        return self.unanswered_pings - self._excused_pings
 
     def ping(self) -> None:
         """Sends a ping, unless the device has sent something since the last call."""
@@ -148,6 +163,8 @@ class FrontEnd(asyncio.BufferedProtocol):
                 self._deliver(RequestFailure._make(payload))
             elif kind == Frame.RESULT:
                 self._deliver(ActionResult._make(payload))
+            elif kind == Frame.BUSY:
+                self._excused_pings = payload
 
     def _send(self, kind: Frame, payload: list[Receipt] | None) -> None:
         if self._transport and not self._transport.is_closing():

@@ -20,6 +20,9 @@ class RequestImages:
     def ready_tokens(self, position):
         return 1 << 20 if self.is_encoded else START - position
 
+    def two_way_end(self, position):
+        return 0
+
     def insert_into(self, chunk):
         return chunk._replace(
             tokens=[token - FIRST_IMAGE_TOKEN * (token >= FIRST_IMAGE_TOKEN) for token in chunk.tokens]

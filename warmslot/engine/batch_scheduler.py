@@ -94,7 +94,11 @@ def _add_prefill(batch: ScheduledBatch, prompts: dict[ActiveSequence, int], budg
     overdue = oldest if oldest.passed_over_steps >= MAX_PASSED_OVER_STEPS else None
     for seq in sorted(prompts, key=lambda seq: 0 if seq is overdue else prompts[seq]):
         length = min(seq.computable_tokens, room, budget.affordable_tokens(seq.position, batch.prefill_work))
-        if not length:
+        if length < (least := seq.two_way_tokens):
+            if batch.prefill_work:
+                continue
+            length = least  # it takes longer than a step should, and may need the limits' `image_room`
+        if length <= 0:
             break
         batch.lengths[seq] = length
         batch.prefill_work += length * budget.token_work(seq.position)

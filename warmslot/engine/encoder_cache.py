@@ -51,7 +51,7 @@ class EncoderCache:
 
     def __init__(self, weights: ModelWeights, settings: DeviceSettings, wake: Callable[[], None]) -> None:
         """`wake` is called, from any thread, when an image is ready or has failed."""
-        self.vision, self.wake = weights.vision, wake
+        self.vision, self.wake, self._embedding_scale = weights.vision, wake, weights.spec.embedding_scale
         self._encodings: OrderedDict[tuple[bytes, bytes], _Encoding] = OrderedDict()  # least recently read first
         self._worker = ThreadPoolExecutor(1, "warmslot-images")
         if self.vision:
@@ -97,6 +97,7 @@ class EncoderCache:
         started_at = time.perf_counter()
         try:
             rows = self._encoder.encode(self._views(data, self.vision.layout), lambda: encoding.readers > 0)
+            rows /= self._embedding_scale  # the model multiplies every row by it, though it is meant only for text
             if not np.isfinite(rows).all():
                 raise GenerationError("its rows are not finite, so the encoder's weights may be damaged")
             log.info("encoded an image into %d tokens in %.2f s", len(rows), time.perf_counter() - started_at)
@@ -122,6 +123,7 @@ class RequestImages:
         self._positions = ids.embedding_positions(prompt)
         self._spans = [self._span(image) for image in request.images]
         self._coordinates = ids.coordinates(prompt) if vision.layout.has_axes else None
+        self._is_two_way = bool(vision.two_way_tokens)
         self._reading: tuple[_Span, _Encoding] | None = None
 
     @property
@@ -139,6 +141,16 @@ class RequestImages:
             self.close()
         return self._spans[index].start - position if index < len(self._spans) else FIRST_IMAGE_TOKEN
 
+    def two_way_end(self, position: int) -> int:
+        """Returns the end of the image at `position` if its tokens see each other, or else 0.
+
+        A chunk must reach that end. It may well start inside the image, as after a cache hit: the KV before it was
+        computed with the whole image too, which is what the ids in its pages' hashes stand for.
+        """
+        index = bisect_right(self._spans, position, key=lambda span: span.end)
+        is_inside = index < len(self._spans) and self._spans[index].start <= position
+        return self._spans[index].end if is_inside and self._is_two_way else 0
+
     def insert_into(self, chunk: SequenceChunk) -> SequenceChunk:
         """Returns the chunk with real tokens for its image ids, the images' embeddings and the M-RoPE positions."""
         start, end = chunk.position, chunk.position + len(chunk.tokens)
@@ -150,7 +162,9 @@ class RequestImages:
                 span, encoding = self._reading
                 assert encoding.rows is not None
                 first = int(np.searchsorted(self._positions, start)) - span.earlier_rows
-                chunk = chunk._replace(inserted=Inserted(indexes, encoding.rows[first : first + len(indexes)]))
+                inserted = Inserted(indexes, encoding.rows[first : first + len(indexes)])
+                chunk = chunk._replace(inserted=inserted, two_way_end=self.two_way_end(start))
+                assert chunk.two_way_end <= end
         if self._reading and end >= self._reading[0].end:
             self.close()
         if self._coordinates is not None and end > self._spans[0].start:

@@ -1,6 +1,7 @@
 """Continuous batching: runs batched steps for all the regions of one device."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -190,6 +191,10 @@ class Engine:
             raise
         return outputs
 
+    def report_long_steps_to(self, listener: Callable[[int], None]) -> None:
+        """A step cannot end inside a two-way image. The listener learns how many such tokens are in flight."""
+        self._overlap.on_two_way_tokens = listener
+
     def check(self) -> None:
         """Raises DeviceLostError if a part of the device has gone while it was idle."""
         self._runner.check()
@@ -281,7 +286,8 @@ class Engine:
                 break
             if self.checkpoints:
                 self.checkpoints.start_step()
-            batch = schedule_batch(seqs, self._idle, self.cache, self._budget, self._limits.batch_tokens)
+            step_tokens = self._limits.batch_tokens - self._limits.image_room
+            batch = schedule_batch(seqs, self._idle, self.cache, self._budget, step_tokens)
             if speculator and batch.lengths:
                 speculator.add_drafts(batch, overlap.is_overlapped)
             if not batch.lengths:

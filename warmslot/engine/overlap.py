@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +35,8 @@ class StepOverlap:
         self._pool = pool
         self._budget = budget
         self._in_flight: deque[_Step] = deque()
+        self._two_way_tokens = 0
+        self.on_two_way_tokens: Callable[[int], None] = lambda count: None
         self.submitted_steps = 0
         self.stepped_sequences = 0  # the batch sizes of those steps, summed
 
@@ -62,6 +64,7 @@ class StepOverlap:
             seq.region.last_step = self.submitted_steps
             chunks.append(chunk := seq.advance(length, draws, batch.drafts.get(seq, [])))
             draws += len(chunk.draws)
+        self._report_two_way_tokens(chunks)
         self._runner.submit(chunks)
         self._in_flight.append(step := _Step(self.submitted_steps, batch, chunks, None))
         # The rest comes only now, so that the step is collected even if it raises.
@@ -74,6 +77,7 @@ class StepOverlap:
         """Waits for the oldest step."""
         step = self._in_flight.popleft()
         drawn = iter(self._runner.collect())
+        self._report_two_way_tokens([])
         self._pool.finish_step(step.number)
         if step.batch.prefill_work:
             self._budget.observe(step.batch.prefill_work, self._runner.last_step_s)
@@ -93,3 +97,11 @@ class StepOverlap:
             with suppress(Exception):  # it may have been built on the step that failed
                 self._runner.collect()
         self._pool.finish_step(self.submitted_steps)
+        self._report_two_way_tokens([])
+
+    def _report_two_way_tokens(self, submitting: list[SequenceChunk]) -> None:
+        chunks = chain(submitting, *(step.chunks for step in self._in_flight))
+        count = sum(chunk.two_way_end - chunk.position for chunk in chunks if chunk.two_way_end)
+        if count != self._two_way_tokens:
+            self._two_way_tokens = count
+            self.on_two_way_tokens(count)

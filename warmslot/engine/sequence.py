@@ -120,6 +120,11 @@ class ActiveSequence:
         return min(tokens, self.images.ready_tokens(self.position)) if self.images and tokens else tokens
 
     @property
+    def two_way_tokens(self) -> int:
+        """How many pending tokens see each other. Its next chunk must take them all, even past a boundary."""
+        return max(0, self.images.two_way_end(self.position) - self.position) if self.images else 0
+
+    @property
     def exact_horizon(self) -> int:
         """Up to here its KV is, or will be, that of any other request with the same tokens."""
         return min(self.region.exact_limit, self.shifts[0].position if self.shifts else sys.maxsize)

@@ -36,11 +36,11 @@ class TileLayout:
     opening: ClassVar = "<fake_token_around_image>"
     pad: ClassVar = "<image>"
     marker: ClassVar = pad  # what a template writes for an image
+    gap: ClassVar = ""  # what the processor adds to the texts on both sides of an image
     has_axes: ClassVar = False
 
     def limited(self, min_tokens: int, max_tokens: int) -> "TileLayout":
-        if 0 < max_tokens < self.tile_tokens**2:
-            raise StartupError(f"--image-max-tokens is {max_tokens}, and an image takes at least {self.tile_tokens**2}")
+        _require_room(max_tokens, self.tile_tokens**2)
         return replace(self, min_tokens=min_tokens, max_tokens=max_tokens)
 
     @property
@@ -77,6 +77,11 @@ class TileLayout:
         return [fitted, Size(*(max(1, math.ceil(side / self.tile)) * self.tile for side in covering))]
 
 
+def _require_room(max_tokens: int, least: int) -> None:
+    if 0 < max_tokens < least:
+        raise StartupError(f"--image-max-tokens is {max_tokens}, and an image takes at least {least}")
+
+
 def _with_longer_side(size: Size, side: int) -> Size:
     ratio = size.width / size.height
     return Size(side, int(side / ratio)) if size.width >= size.height else Size(int(side * ratio), side)
@@ -94,6 +99,7 @@ class GridLayout:
     opening: ClassVar = "<|vision_start|>"
     pad: ClassVar = "<|image_pad|>"
     marker: ClassVar = "<|vision_start|><|image_pad|><|vision_end|>"
+    gap: ClassVar = ""
     has_axes: ClassVar = True  # the text model gives its tokens M-RoPE positions
 
     def limited(self, min_tokens: int, max_tokens: int) -> "GridLayout":
@@ -121,4 +127,63 @@ class GridLayout:
         return [Size(scaled.width // self.cell, scaled.height // self.cell), "<|vision_end|>"]
 
 
-Layout = TileLayout | GridLayout
+@dataclass(frozen=True)
+class SquareLayout:
+    """Gemma 3's layout: the whole image, squeezed into one square."""
+
+    side: int  # in pixels
+    side_tokens: int
+    resample: int = 2  # Pillow's bilinear filter
+
+    opening: ClassVar = "<start_of_image>"
+    pad: ClassVar = "<pad>"  # many GGUF files lack <image_soft_token>
+    marker: ClassVar = opening
+    gap: ClassVar = "\n\n"
+    has_axes: ClassVar = False
+
+    def limited(self, min_tokens: int, max_tokens: int) -> "SquareLayout":
+        _require_room(max_tokens, self.most_tokens)
+        return self
+
+    @property
+    def most_tokens(self) -> int:
+        return self.side_tokens**2
+
+    def sizes(self, size: Size) -> list[Size]:
+        return [Size(self.side, self.side)]
+
+    def markup(self, scaled: Size) -> Markup:
+        return [Size(self.side_tokens, self.side_tokens), "<end_of_image>"]
+
+
+@dataclass(frozen=True)
+class BudgetLayout:
+    """Gemma 4's layout: the whole image, scaled up or down to nearly a budget of tokens, with a token for each cell."""
+
+    cell: int  # a cell's side in pixels
+    most_tokens: int
+    longest_side: int  # the encoder has positions for so many cells in a line, which is how a thin image's all lie
+    resample: int = 3  # Pillow's bicubic filter
+
+    opening: ClassVar = "<|image>"
+    pad: ClassVar = "<pad>"
+    marker: ClassVar = "<|image|>"
+    gap: ClassVar = ""
+    has_axes: ClassVar = False
+
+    def limited(self, min_tokens: int, max_tokens: int) -> "BudgetLayout":
+        """The maximum is the budget. Rounding sides down costs up to about half of it, so a minimum is doubled."""
+        return replace(self, most_tokens=min(max_tokens or max(self.most_tokens, 2 * min_tokens), self.longest_side))
+
+    def sizes(self, size: Size) -> list[Size]:
+        factor = math.sqrt(self.most_tokens * self.cell**2 / size.area)
+        cells = [math.floor(factor * side / self.cell) for side in size]
+        if not min(cells):
+            cells = [min(side // min(size), self.most_tokens) for side in size]
+        return [Size(*(side * self.cell for side in cells))]
+
+    def markup(self, scaled: Size) -> Markup:
+        return [Size(scaled.width // self.cell, scaled.height // self.cell), "<image|>"]
+
+
+Layout = TileLayout | GridLayout | SquareLayout | BudgetLayout

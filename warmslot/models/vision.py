@@ -3,15 +3,18 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from warmslot.models.image_layouts import Layout
 
 if TYPE_CHECKING:  # the engine runs without gguf
-    from warmslot.models.loaders.tensors import StoredTensor
+    from warmslot.models.loaders.tensors import Tensor
 
 _ROWS_A_PATCH = 6  # f32 rows of the tower's width: the residual, Q, K and V, and the positions while they are scaled
 _SPARE_BYTES = 256 << 20  # for a block's weights in f32, the pieces in work, and the libraries
+
+TwoWay = Literal["none", "window", "all"]
+"""Names the layers of the text model in which the tokens of an image see its later tokens too."""
 
 
 @dataclass(frozen=True)
@@ -27,16 +30,26 @@ class VisionTower:
     eps: float
     mean: tuple[float, float, float]
     deviation: tuple[float, float, float]
+    two_way: TwoWay = "none"
 
 
 @dataclass(frozen=True)
 class VisionModel:
     tower: VisionTower
     layout: Layout
-    tensors: Mapping[str, "StoredTensor"]  # under GGUF's names
+    tensors: Mapping[str, "Tensor"]  # under GGUF's names
     opening_token: int
     pad_token: int
     digest: bytes  # it covers the tower and its weights
+
+    def is_two_way(self, window: int) -> bool:
+        """Says whether a layer of the text model that has this window, or 0 for none, sees a whole image."""
+        return self.tower.two_way == "all" or (self.tower.two_way == "window" and window > 0)
+
+    @property
+    def two_way_tokens(self) -> int:
+        """The most tokens that one step must take together, because they see each other."""
+        return 0 if self.tower.two_way == "none" else self.layout.most_tokens
 
     @property
     def nbytes(self) -> int:

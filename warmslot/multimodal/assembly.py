@@ -1,5 +1,6 @@
 """Checks that an encoder is whole and fits its text model."""
 
+import dataclasses
 import hashlib
 
 from warmslot.errors import StartupError
@@ -55,8 +56,8 @@ def _misfit(family: EncoderFamily, model: ModelSpec, tokenizer: Tokenizer) -> st
 
 
 def _digest(spec: EncoderSpec) -> bytes:
-    """Hashes the tower and its weights. Stored pages depend on the exact text, so it must outlast any rename."""
-    fields = ("family", "layers", "width", "heads", "patch", "merge", "eps", "mean", "deviation")
+    """Hashes the tower and its weights. Stored pages depend on the exact text, so no field may be renamed."""
+    fields = [each.name for each in dataclasses.fields(spec.tower) if getattr(spec.tower, each.name) != each.default]
     tower = ", ".join(f"{name}={getattr(spec.tower, name)!r}" for name in fields)
     tensors = [(spec.tensors[name].type.name, spec.tensors[name].hashed().hexdigest()) for name in _shapes(spec)]
     return hashlib.sha256(f"[Tower({tower}), {tensors!r}]".encode()).digest()

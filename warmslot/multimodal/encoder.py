@@ -15,7 +15,7 @@ from gguf import GGMLQuantizationType as TensorType
 from numpy.typing import NDArray
 from torch import Tensor
 
-from warmslot.models.loaders.tensors import StoredTensor
+from warmslot.models.loaders.tensors import Tensor as FileTensor
 from warmslot.models.vision import VisionModel
 from warmslot.multimodal.encoder_pass import EncoderPass, Weights
 from warmslot.multimodal.encoders import encoder_families
@@ -71,7 +71,7 @@ class VisionEncoder:
         return self._family.encode(run).flatten(0, 1).numpy()
 
 
-def _read(tensor: StoredTensor) -> Tensor:
+def _read(tensor: FileTensor) -> Tensor:
     stored = tensor.read_rows(0, tensor.rows)
     if tensor.type in _DTYPES:  # copied into torch's aligned memory, since alignment can change the order of a sum
         return torch.from_numpy(stored).view(_DTYPES[tensor.type]).view(tensor.shape).clone()

@@ -7,13 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
 
+import gguf
 import msgspec
 from msgspec import field
 
 from warmslot.errors import StartupError
 from warmslot.models.image_layouts import Layout
 from warmslot.models.loaders.files import Count, Positive, SmallCount
-from warmslot.models.loaders.tensors import StoredTensor
+from warmslot.models.loaders.tensors import Tensor as FileTensor
 from warmslot.models.vision import VisionTower
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ Colours = tuple[float, float, float]
 Deviations = tuple[Positive, Positive, Positive]
 Resample = Annotated[int, msgspec.Meta(ge=0, le=5)]  # one of Pillow's filters
 Shapes = dict[str, tuple[int, ...]]
-Tensors = dict[str, StoredTensor]
+Tensors = dict[str, FileTensor]
 
 
 class EncoderSpec(NamedTuple):
@@ -49,6 +50,15 @@ class EncoderFamily(ABC):
     @abstractmethod
     def from_hf(self, config: dict[str, Any], preprocessor: dict[str, Any]) -> tuple[VisionTower, Layout]:
         """Reads a folder's whole config.json, and the settings of its image processor."""
+
+    def arrange_hf(self, tower: VisionTower, tensors: Tensors) -> Tensors:
+        """Gives a folder's tensors GGUF's names and layouts. An unknown name stays as it is, and is refused later."""
+        table, arranged = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, tower.layers), {}
+        for name, tensor in tensors.items():
+            module, _, part = name.removeprefix("model.").rpartition(".")
+            renamed = self.hf_names.get(module) or table.get_name(module) or table.get_name(f"model.{module}")
+            arranged[f"{renamed}.{part}" if renamed else name] = tensor
+        return arranged
 
     @abstractmethod
     def from_gguf(self, keys: Mapping[str, Any], tensors: Tensors) -> EncoderSpec:
@@ -106,7 +116,7 @@ class ProjectorKeys(msgspec.Struct):
         return VisionTower(projector, *sizes, self.eps, self.image_mean, self.image_std)
 
 
-def required(tensors: Tensors, name: str) -> StoredTensor:
+def required(tensors: Tensors, name: str) -> FileTensor:
     if name not in tensors:
         raise StartupError(f"tensor {name} is missing")
     return tensors[name]

@@ -116,9 +116,13 @@ class EncoderPass:
         self._in_pieces(work, squares.shape[1])
         return out
 
-    def layer_norm(self, weights: Weights, name: str, x: Tensor) -> Tensor:
+    def layer_norm(self, weights: Weights, name: str, x: Tensor, eps: float | None = None) -> Tensor:
         weight, bias = weights[f"{name}.weight"].float(), weights[f"{name}.bias"].float()
-        return functional.layer_norm(x, weight.shape, weight, bias, self.tower.eps).to(self.dtype)
+        return functional.layer_norm(x, weight.shape, weight, bias, eps or self.tower.eps).to(self.dtype)
+
+    def rms_norm(self, x: Tensor, weight: Tensor | None = None) -> Tensor:
+        factors = None if weight is None else weight.float()
+        return functional.rms_norm(x.float(), x.shape[-1:], factors, self.tower.eps).to(self.dtype)
 
     @staticmethod
     def linear(weights: Weights, name: str, x: Tensor) -> Tensor:

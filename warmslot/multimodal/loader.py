@@ -3,13 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-import gguf
-
 from warmslot.errors import StartupError
 from warmslot.models.loaders.files import read_optional_json
 from warmslot.models.loaders.gguf.header import GgufHeader, read_header
 from warmslot.models.loaders.hf.safetensors_files import find_tensors
-from warmslot.multimodal.encoder_family import EncoderFamily, EncoderSpec
+from warmslot.multimodal.encoder_family import EncoderSpec
 from warmslot.multimodal.encoders import encoder_families
 
 
@@ -23,8 +21,7 @@ def read_folder(folder: Path) -> EncoderSpec:
     if not (family := families.get(str(config.get("model_type")))):
         raise StartupError(f"that of {config.get('model_type')!r} is not supported (supported: {', '.join(families)})")
     tower, layout = family.from_hf(config, _preprocessor_config(folder))
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, tower.layers)
-    tensors = {_gguf_name(tensor.name, family, names): tensor for tensor in find_tensors(folder, family.hf_tensors)}
+    tensors = family.arrange_hf(tower, {tensor.name: tensor for tensor in find_tensors(folder, family.hf_tensors)})
     return EncoderSpec(tower, layout, tensors)
 
 
@@ -33,13 +30,6 @@ def _preprocessor_config(folder: Path) -> dict[str, Any]:
     if not (found := nested if isinstance(nested, dict) else read_optional_json(folder / "preprocessor_config.json")):
         raise StartupError("preprocessor_config.json is missing")
     return found
-
-
-def _gguf_name(name: str, family: EncoderFamily, names: gguf.TensorNameMap) -> str:
-    """Returns GGUF's name for a tensor. An unknown name stays as it is, and is refused later."""
-    module, _, part = name.removeprefix("model.").rpartition(".")
-    renamed = family.hf_names.get(module) or names.get_name(module) or names.get_name(f"model.{module}")
-    return f"{renamed}.{part}" if renamed else name
 
 
 def read_projector(path: Path) -> EncoderSpec:
@@ -53,4 +43,4 @@ def describe_projector(header: GgufHeader) -> EncoderSpec:
     if not (family := encoder_families().get(str(kind))):
         supported = ", ".join(encoder_families())
         raise StartupError(f"projectors of the type {kind!r} are not supported (supported: {supported})")
-    return family.from_gguf(header.section("clip.vision."), header.tensors)
+    return family.from_gguf(header.section("clip.vision."), dict(header.tensors))

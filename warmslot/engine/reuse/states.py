@@ -154,7 +154,7 @@ class CheckpointedState(SequenceState):
             self._explain()
         self.position = end = start + length
         if self._due and self._spare is not None:
-            is_at_boundary = boundary is not None and boundary.position == end
+            is_at_boundary = boundary is not None and boundary.position <= end
             is_in_reply = end >= self._prompt_tokens
             is_lasting = is_at_boundary or (is_in_reply and self._boundaries.passes_interval(self._last_lasting, end))
             self._checkpoints.runner.copy_state(self.number, self._spare, end)
@@ -222,7 +222,8 @@ class CheckpointedState(SequenceState):
         return self._boundaries.next(self._last_lasting, self.position) if self.takes_copies else None
 
     def _copy_at(self, end: int) -> CheckpointBoundary | None:
-        if (boundary := self._next_boundary()) and boundary.position == end:
+        """A boundary inside a two-way image gets its copy at the image's end, since no chunk can end at it."""
+        if (boundary := self._next_boundary()) and boundary.position <= end:
             return boundary
         # With two steps in flight, a cancellation finds the state ahead of the KV that is kept.
         leaves_trail = end >= self._prompt_tokens or self._checkpoints.runner.steps_in_flight > 1

@@ -87,6 +87,21 @@ class Transposed(Tensor):
 
 
 @dataclass(frozen=True, eq=False)
+class ColoursFirst(Tensor):
+    """Reorders rows of floats that go pixel by pixel, with three colours each, so that they go colour by colour."""
+
+    source: Tensor
+
+    @classmethod
+    def of(cls, source: Tensor) -> "ColoursFirst":
+        return cls(source.name, source.type, source.shape, source)
+
+    def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        pixels = self.source.read_rows(start, stop).reshape(stop - start, -1, 3, byte_count(1, self.type))
+        return np.ascontiguousarray(pixels.swapaxes(1, 2)).reshape(stop - start, -1)
+
+
+@dataclass(frozen=True, eq=False)
 class Mxfp4(Tensor):
     """Makes GGUF's blocks from a checkpoint's two tensors, in which a byte holds the codes of neighbouring columns."""
 
