@@ -24,6 +24,21 @@ class SourceSettings:
 
 
 @dataclass(frozen=True)
+class OverrideSettings:
+    """Each field has its flag's name, and None leaves the model's own value."""
+
+    rope_scaling: Literal["none", "linear", "yarn"] | None = None
+    rope_scale: float | None = None
+    rope_freq_base: float | None = None
+    yarn_orig_ctx: int | None = None
+    yarn_ext_factor: float | None = None
+    yarn_attn_factor: float | None = None
+    yarn_beta_slow: float | None = None
+    yarn_beta_fast: float | None = None
+    override_kv: tuple[tuple[str, bool | int | float | str], ...] = ()  # GGUF's keys, with their values
+
+
+@dataclass(frozen=True)
 class TemplateSettings:
     chat_template: str | None = None  # Jinja source, in place of the model's
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -196,6 +211,7 @@ class DeviceSettings:
     """The groups that a device actor gets. They say which model to open and how to build its engine."""
 
     source: SourceSettings = SourceSettings()
+    overrides: OverrideSettings = OverrideSettings()
     template: TemplateSettings = TemplateSettings()
     vision: VisionSettings = VisionSettings()
     hardware: HardwareSettings = HardwareSettings()

@@ -231,7 +231,6 @@ def test_each_ignored_flag_gives_one_line_and_changes_nothing():
     "line",
     [
         "--lora a.gguf",
-        "--rope-scale 2",
         "--mmproj-url p.gguf",
         "--ssl-key-file k.pem",
         "--api-prefix /llm",
@@ -290,7 +289,7 @@ def test_the_speculation_flags_choose_the_drafters(line, expected, note):
 
 
 def test_neutral_values_pass():
-    line = "-ctk f16 -ctv F16 --no-agent --rope-scale 1.0 --reasoning-budget -1"
+    line = "-ctk f16 -ctv F16 --no-agent --rope-freq-scale 0 --yarn-beta-fast -1.0 --reasoning-budget -1"
     assert parse_flags(line.split(), {"LLAMA_ARG_RERANKING": "false"}) == parse_flags([], {})
 
 

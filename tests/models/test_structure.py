@@ -18,6 +18,7 @@ ALLOWED = {
     "models/quant/old_conversions.py",  # it records what an earlier release did
     "doctor/small_model.py",  # it writes a model
     "text/built_in_templates.py",  # chat templates, tool formats and vocabularies have names of their own
+    "text/pre_tokenizers.py",
     "text/tokenizer_gguf.py",
 }
 

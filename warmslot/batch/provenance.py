@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
-from warmslot.settings import Settings
+from warmslot.settings import OverrideSettings, Settings
 from warmslot.version import VERSION
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 Kind = Literal["chat", "completion", "embedding"]
 
-_ANY = {"quantize", "kv_format", "fast_prefill"}
+_ANY = {"quantize", "kv_format", "fast_prefill", *vars(OverrideSettings())}
 _GENERATION = {"max_tokens", "grammar", "json_schema", "cache_reuse", "context_shift", "keep_tokens"}
 _CHAT = {
     *("chat_template_kwargs", "jinja", "parses_chat", "prefill_assistant", "image_min_tokens", "image_max_tokens"),

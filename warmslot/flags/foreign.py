@@ -70,11 +70,6 @@ _REFUSED = {
         --lora FILE; --lora-scaled LIST; --control-vector FILE; --control-vector-scaled LIST;
         --control-vector-layer-range START END
     """,
-    "overrides of a model's RoPE or metadata": """
-        --rope-scaling TYPE $ROPE_SCALING_TYPE; --rope-scale X $ =1; --rope-freq-base X $ =0;
-        --rope-freq-scale X $ =0 =1; --yarn-orig-ctx N $ =0; --yarn-ext-factor X $ =-1; --yarn-attn-factor X $ =-1;
-        --yarn-beta-slow X $ =-1; --yarn-beta-fast X $ =-1; --override-kv LIST
-    """,
     "slot limits apart from -c and -np": "--kv-unified-per-slot N $",
     "encoders from a URL": "-mmu --mmproj-url URL $",
     "reranking": "--rerank --reranking $RERANKING =off",

@@ -32,6 +32,37 @@ SECTIONS["Model"] = (
     ),
 )
 
+SECTIONS["RoPE and metadata"] = (
+    option("--rope-scaling TYPE $ROPE_SCALING_TYPE", "rope_scaling", "none, linear or yarn (default: the model's)"),
+    option("--rope-scale X $", "rope_scale", "stretch the context by this factor", number(1e-6, 10**6)),
+    option("--rope-freq-scale X $", "rope_scale", "stretch it by 1/X; 0 keeps the model's", values.inverse_scale),
+    option("--rope-freq-base X $", "rope_freq_base", "base of the frequencies; 0 keeps the model's", values.rope_base),
+    option(
+        "--yarn-orig-ctx N $",
+        "yarn_orig_ctx",
+        "context that YaRN stretches; 0 keeps the model's",
+        values.unless(0, integer(1, 1 << 30)),
+    ),
+    option(
+        "--yarn-ext-factor X $",
+        "yarn_ext_factor",
+        "how far fast frequencies stay unscaled, from 0 to 1 (default: -1, which is 1 under YaRN)",
+        values.unless(-1, number(0, 1)),
+    ),
+    option("--yarn-attn-factor X $", "yarn_attn_factor", "factor on cos and sin, except under YaRN", values.yarn_value),
+    option(
+        "--yarn-beta-slow X $", "yarn_beta_slow", "turns below which a frequency is fully scaled", values.yarn_value
+    ),
+    option("--yarn-beta-fast X $", "yarn_beta_fast", "turns above which it is not scaled", values.yarn_value),
+    option(
+        "--override-kv KEY=TYPE:VALUE",
+        "override_kv",
+        "replace GGUF metadata, comma-separated; TYPE is int, float, bool or str",
+        values.metadata,
+        repeats=True,
+    ),
+)
+
 SECTIONS["Chat"] = (
     option(
         "--jinja !--no-jinja $", "jinja", "run the chat template; if off, use the closest built-in one and refuse tools"

@@ -1,5 +1,6 @@
 """Parsers of the flags' values. Each raises ValueError with a message that follows the flag's name."""
 
+import csv
 import json
 import os
 import re
@@ -54,6 +55,20 @@ def number(low: float | None = None, high: float = _INT_MAX, kind: type[float] =
 integer = partial(number, kind=int)
 
 
+def unless(neutral: int, parse: Callable[[str], float]) -> Callable[[str], float | None]:
+    """Gives None for the number by which llama-server's flag leaves the model's own value."""
+    return lambda text: None if number()(text) == neutral else parse(text)
+
+
+rope_base = unless(0, number(2, 10**15))
+yarn_value = unless(-1, number(1e-6, 10**6))
+
+
+def inverse_scale(text: str) -> float | None:
+    scale = unless(0, number(1e-6, 10**6))(text)
+    return scale and 1 / scale
+
+
 def choice(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text.lower() not in choices:
@@ -61,6 +76,26 @@ def choice(*choices: str) -> Callable[[str], str]:
         return text.lower()
 
     return parse
+
+
+def metadata(text: str) -> tuple[tuple[str, Any], ...]:
+    """Parses KEY=TYPE:VALUE items. As in CSV, one that holds a comma is in double quotes."""
+    try:
+        [items] = csv.reader([filled(text).strip()], skipinitialspace=True)
+    except csv.Error:
+        raise ValueError(f"expected one line of comma-separated items, got {text!r}") from None
+    return tuple(map(_metadata_item, items))
+
+
+def _metadata_item(item: str) -> tuple[str, Any]:
+    parsers: dict[str, Callable[[str], Any]] = {"bool": switch, "str": str}
+    parsers |= {"int": integer(-(2**63), 2**63 - 1), "float": number(-1e38, 1e38)}
+    if not (match := re.fullmatch(rf"([^=\s]+)=({'|'.join(parsers)}):(.*)", item, re.DOTALL)):
+        raise ValueError(f"expected KEY=TYPE:VALUE with the type int, float, bool or str, got {item!r}")
+    try:
+        return match[1], parsers[match[2]](match[3])
+    except ValueError as error:
+        raise ValueError(f"{match[1]}: {error}") from None
 
 
 def device(text: str) -> tuple[str, tuple[int, ...]]:

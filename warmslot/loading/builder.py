@@ -99,7 +99,8 @@ def plan_limits(weights: ModelWeights, settings: DeviceSettings, memory: Memory 
     if not settings.batch.context_tokens and pool_tokens < whole:
         log.warning("the context is cut from %d to %d tokens to fit in %s; -c sets it", whole, pool_tokens, memory.name)
     elif settings.batch.context_tokens > whole:
-        log.warning("a slot's context is capped at the %d tokens that the model was trained on", trained)
+        hint = f"--rope-scale or --override-kv {weights.spec.architecture}.context_length=int:N raises that"
+        log.warning("a slot's context is capped at the %d tokens that the model was trained on; %s", trained, hint)
     return limits
 
 

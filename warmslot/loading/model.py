@@ -1,13 +1,16 @@
 """Opens a model with its tokenizer, chat template, vision encoder and drafter, without reading a matrix."""
 
+import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
 from warmslot.chat.content import PartsTemplate
+from warmslot.loading.unused_overrides import unused_overrides
 from warmslot.loading.window_cache import with_window_cache
 from warmslot.models.architecture import with_kv_format
 from warmslot.models.loaders.files import failing_as
 from warmslot.models.location import locate
+from warmslot.models.overrides import Overrides
 from warmslot.models.reading import read_model
 from warmslot.models.spec import ModelWeights
 from warmslot.multimodal.finding import find_vision
@@ -16,6 +19,8 @@ from warmslot.settings import DeviceSettings, Settings
 from warmslot.speculative.finding import find_drafter
 from warmslot.text.built_in_templates import check_given_template, template_source
 from warmslot.text.tokenizer import Tokenizer
+
+log = logging.getLogger("warmslot.models")
 
 
 @dataclass(frozen=True)
@@ -55,9 +60,12 @@ class Model:
 def open_model(settings: DeviceSettings) -> Model:
     """Blocks while the model downloads. Every failure is a StartupError."""
     check_given_template(settings.template.chat_template)
-    with failing_as(f"cannot load {settings.source.hf_repo or settings.source.model}"):
+    overrides, named = Overrides.of(settings), settings.source.hf_repo or settings.source.model
+    with failing_as(f"cannot load {named}" + " with --override-kv" * bool(overrides.override_kv)):
         name, path = locate(settings)
-        contents = read_model(path, settings.source.quantize)
+        contents = read_model(path, settings.source.quantize, overrides)
+        for flag in unused_overrides(path, overrides):
+            log.warning("ignoring %s: it changes nothing in this %s model", flag, contents.weights.spec.architecture)
     tokenizer = contents.tokenizer
     vision, why_not = find_vision(path, contents.weights.spec, tokenizer, settings)
     bos, eos = ("" if token is None else tokenizer.decode([token]) for token in (tokenizer.bos_id, tokenizer.eos_id))

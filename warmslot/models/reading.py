@@ -20,6 +20,7 @@ from warmslot.models.loaders.hf.safetensors_files import find_tensors
 from warmslot.models.loaders.hf.tensors import unused_names, with_gguf_names
 from warmslot.models.loaders.table import TensorTable
 from warmslot.models.loaders.tensors import StoredTensor, Tensor
+from warmslot.models.overrides import NO_OVERRIDES, TOKENIZER_KEYS, Overrides
 from warmslot.models.spec import ModelSpec, ModelWeights
 
 _OF_FIRST_HEAD = r"(?:model\.)?mtp\.(?!layers\.[1-9])"
@@ -29,14 +30,20 @@ class NoHeadError(StartupError):
     """A model's files hold no MTP head, although its family has one."""
 
 
-def read_model(path: Path, quantize: WeightType | None) -> Contents:
-    contents = read_folder(path, quantize) if path.is_dir() else read_gguf(read_joined_header(path), quantize)
+def read_model(path: Path, quantize: WeightType | None, overrides: Overrides = NO_OVERRIDES) -> Contents:
+    if path.is_dir():
+        contents = read_folder(path, quantize, overrides=overrides)
+    else:
+        contents = read_gguf(read_joined_header(path), quantize, overrides)
+    for key, token in overrides.metadata(TOKENIZER_KEYS).items():
+        if key.endswith("_token_id") and not (type(token) is int and 0 <= token < contents.tokenizer.size):
+            raise StartupError(f"{TOKENIZER_KEYS}{key} must be an int from 0 to {contents.tokenizer.size - 1}")
     log_widening(contents.weights)
     return contents
 
 
-def read_gguf(header: GgufHeader, quantize: WeightType | None) -> Contents:
-    file = GgufModel(header, families())
+def read_gguf(header: GgufHeader, quantize: WeightType | None, overrides: Overrides = NO_OVERRIDES) -> Contents:
+    file = GgufModel(header, families(), overrides)
     if holds_only_a_head(header):
         raise StartupError("it holds only an MTP head, which goes with -md and --spec-type draft-mtp")
     check_spec(spec := families()[file.architecture].from_gguf(file.config))
@@ -48,16 +55,21 @@ def holds_only_a_head(header: GgufHeader) -> bool:
     return any("nextn." in name for name in names) and not any(name.startswith("blk.0.") for name in names)
 
 
-def read_folder(folder: Path, quantize: WeightType | None, stored: list[StoredTensor] | None = None) -> Contents:
+def read_folder(
+    folder: Path,
+    quantize: WeightType | None,
+    stored: list[StoredTensor] | None = None,
+    overrides: Overrides = NO_OVERRIDES,
+) -> Contents:
     """`stored` takes the place of the tensors in the folder's files, which may not be downloaded yet."""
-    config, spec = read_config(folder)
+    config, spec = read_config(folder, overrides)
     unused = unused_names(families()[spec.architecture].hf_skipped)
     used = [t for t in (find_tensors(folder) if stored is None else stored) if not unused.fullmatch(t.name)]
     tensors = without_tied_output(folder, config, arranged_hf(spec, used))
     return folder_contents(folder, config, assemble(spec, tensors, quantize))
 
 
-def read_config(folder: Path) -> tuple[HfConfig, ModelSpec]:
+def read_config(folder: Path, overrides: Overrides = NO_OVERRIDES) -> tuple[HfConfig, ModelSpec]:
     """Reads only config.json, and refuses a model that cannot be served."""
     outer = read_json(folder / CONFIG_FILE, dict[str, Any])
     by_type = {name: family for family in families().values() for name in family.hf_defaults}
@@ -70,7 +82,7 @@ def read_config(folder: Path) -> tuple[HfConfig, ModelSpec]:
     method = scheme.get("quant_method", "an unnamed method") if isinstance(scheme, dict) else scheme
     if scheme and method not in family.hf_quant_methods:
         raise StartupError(f"weights quantised with {method} are not supported; use the original with --quantize")
-    config = HfConfig({**family.hf_defaults[model_type], **values}, family.architecture)
+    config = HfConfig({**family.hf_defaults[model_type], **values}, family.architecture, overrides)
     check_spec(spec := family.from_hf(config))
     return config, spec
 

@@ -1,23 +1,67 @@
 """Computes RoPE's frequencies under each kind of scaling. The settings have the names that config.json uses."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.errors import StartupError
 from warmslot.models.loaders.fields import Fields
+from warmslot.models.overrides import NO_OVERRIDES, Overrides
 from warmslot.models.spec import RopeSpec
+
+_REPLACEABLE = ("default", "linear", "yarn")
+"""The flags replace these kinds of scaling. They apply on top of any other, which GGUF holds as a tensor."""
 
 
 def build_rope(
-    settings: Fields, head_size: int, context: int, sections: tuple[int, ...] = (), allows_partial: bool = False
+    settings: Fields,
+    head_size: int,
+    context: int,
+    sections: tuple[int, ...] = (),
+    allows_partial: bool = False,
+    overrides: Overrides = NO_OVERRIDES,
 ) -> tuple[RopeSpec, int]:
     """Also returns the context that the model reaches with this scaling.
 
     `sections` is the default for a model whose RoPE has three axes. Such a model may rotate just a part of a head,
     and any other only if its family `allows_partial`.
     """
+    if not overrides.changes_rope:
+        return _scaled(settings, head_size, context, sections, allows_partial)
+    if settings.text("rope_type", "default") in _REPLACEABLE:
+        flagged, gain, reach = _with_flags(settings, context, overrides)
+        rope, context = _scaled(flagged, head_size, context, sections, allows_partial)
+        return replace(rope, gain=rope.gain * gain), max(context, reach)
+    rope, context = _scaled(settings, head_size, context, sections, allows_partial)
+    plain, size = Fields({"rope_theta": settings.values.get("rope_theta")}, settings.origin), 2 * len(rope.frequencies)
+    (before, _), (after, context) = (build_rope(plain, size, context, overrides=by) for by in (NO_OVERRIDES, overrides))
+    frequencies = np.divide(after.frequencies, before.frequencies) * rope.frequencies
+    return RopeSpec(tuple(frequencies.tolist()), rope.gain * after.gain, rope.axes), context
+
+
+def _with_flags(settings: Fields, context: int, flags: Overrides) -> tuple[Fields, float, int]:
+    """Returns the settings that llama.cpp makes of the flags, a further gain, and the context that they ask for."""
+    own_kind, original = settings.text("rope_type", "default"), "original_max_position_embeddings"
+    own_factor = 1 if own_kind == "default" else settings.positive("factor", context / settings.size(original, context))
+    kind = flags.rope_scaling or own_kind
+    factor = 1 if kind == "none" else flags.rope_scale or own_factor
+    mix = float(kind == "yarn") if flags.yarn_ext_factor is None else flags.yarn_ext_factor
+    given = {"rope_theta": flags.rope_freq_base, original: flags.yarn_orig_ctx}
+    given |= {"beta_fast": flags.yarn_beta_fast, "beta_slow": flags.yarn_beta_slow}
+    values = settings.values | Fields(given, "the flags").values
+    values |= {"rope_type": "yarn" if mix else "linear", "factor": factor, "extrapolation_factor": mix}
+    if factor != own_factor:
+        values["attention_factor"] = None  # the file's belongs to the file's factor
+    flagged = Fields(values, settings.origin)
+    unstretched = flagged.size(original, context) if kind == "yarn" else context / own_factor
+    return flagged, 1 if mix else flags.yarn_attn_factor or 1, round(unstretched * factor)
+
+
+def _scaled(
+    settings: Fields, head_size: int, context: int, sections: tuple[int, ...], allows_partial: bool
+) -> tuple[RopeSpec, int]:
     part = settings.number("partial_rotary_factor", 1)
     if part != 1 and not ((sections or allows_partial) and 0 < part < 1):
         raise StartupError(f"RoPE on part of each head ({part:g} of it) is not supported")
@@ -33,6 +77,7 @@ def build_rope(
             slowed = 1 - _ramp(turns, settings.positive("low_freq_factor", 1), settings.positive("high_freq_factor", 4))
         elif kind == "yarn":
             slowed = _ramp(np.arange(len(frequencies), dtype=np.float64), *_yarn_pairs(settings, base, size, original))
+            slowed += (1 - slowed) * (1 - settings.positive("extrapolation_factor", 1))
             gain, context = _yarn_gain(settings, factor), max(context, round(original * factor))
         else:
             raise StartupError(f"RoPE scaling {kind!r} is not supported (supported: linear, llama3, yarn)")

@@ -4,6 +4,15 @@ Each pattern matches what the one in the family's tokenizer.json does, in time t
 """
 
 from dataclasses import dataclass, replace
+from typing import Literal
+
+import tokenizers
+from tokenizers import Regex, pre_tokenizers
+
+from warmslot.errors import StartupError
+from warmslot.text.tokenizer import SPACE_MARK
+
+PrependScheme = Literal["never", "first", "always"]
 
 
 @dataclass(frozen=True)
@@ -12,6 +21,16 @@ class PreTokenizer:
     whole_words: bool = False  # a word that is in the vocabulary is one token, whatever the merges would make of it
     adds_bos: bool = False
     is_byte_level: bool = True  # otherwise tokens are spelled as in SentencePiece, with its fallback on bytes
+
+    def install(self, encoder: tokenizers.Tokenizer, prepend_scheme: PrependScheme = "never") -> None:
+        """`prepend_scheme` says where a vocabulary that is not byte-level puts a space before a text."""
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
+        if self.is_byte_level:
+            steps = [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+        else:
+            steps = [pre_tokenizers.Metaspace(SPACE_MARK, prepend_scheme, split=False), *splits]
+        encoder.pre_tokenizer = pre_tokenizers.Sequence(steps)
+        encoder.model.ignore_merges = self.whole_words
 
 
 _CONTRACTION = r"'s|'t|'re|'ve|'m|'ll|'d"
@@ -133,3 +152,14 @@ _BY_NAMES = {
 }
 
 PRE_TOKENIZERS = {name: pre for names, pre in _BY_NAMES.items() for name in names.split()}
+
+
+def pre_tokenizer_named(name: str) -> PreTokenizer:
+    if not name:
+        raise StartupError(
+            "it names no pre-tokenizer, as files from before May 2024 do not. Convert it again, or name one, "
+            "as in --override-kv tokenizer.ggml.pre=str:llama-bpe"
+        )
+    if name not in PRE_TOKENIZERS:
+        raise StartupError(f"the pre-tokenizer {name!r} is not supported")
+    return PRE_TOKENIZERS[name]

@@ -1,15 +1,13 @@
 """Builds a tokenizer from the vocabulary inside a GGUF file."""
 
-from typing import Literal
-
 import msgspec
 import tokenizers
 from gguf import TokenType
-from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
+from tokenizers import AddedToken, normalizers
 from tokenizers.models import BPE
 
 from warmslot.errors import StartupError
-from warmslot.text.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from warmslot.text.pre_tokenizers import PrependScheme, PreTokenizer, pre_tokenizer_named
 from warmslot.text.tokenizer import END_TOKENS, SHOWN_TOKENS, SPACE_MARK, SpecialTokens, Tokenizer, VocabType
 
 
@@ -29,10 +27,17 @@ class GgufVocabulary(msgspec.Struct):
     add_bos_token: bool | None = None
     add_eos_token: bool = False
     add_space_prefix: bool = True  # of SentencePiece
-    prepend_scheme: Literal["never", "first", "always"] = msgspec.field(  # the same of BPE
-        default="never", name="metaspace.prepend_scheme"
-    )
+    prepend_scheme: PrependScheme = msgspec.field(default="never", name="metaspace.prepend_scheme")  # of BPE
     suppress_tokens: list[int] = []
+
+    def __post_init__(self) -> None:
+        """Resets the keys that the tokenizer model does not use, so that equal tokenizers have equal keys."""
+        if self.model == "gemma4":
+            self.pre, self.add_bos_token = "gemma4", True  # it needs BOS, although its first files said otherwise
+        if self.model == "llama":
+            self.pre, self.prepend_scheme = "", "never"
+        else:
+            self.add_space_prefix = True
 
 
 _IS_CONTROL: dict[int, bool] = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}
@@ -55,7 +60,7 @@ def tokenizer_from_gguf(vocabulary: GgufVocabulary) -> Tokenizer:
     bos_id, eos_id = vocabulary.bos_token_id, vocabulary.eos_token_id
     match vocabulary.model:
         case "gpt2" | "gemma4":
-            pre = _pre_tokenizer("gemma4" if vocabulary.model == "gemma4" else vocabulary.pre)
+            pre = pre_tokenizer_named(vocabulary.pre)
             encoder, adds_bos = _bpe(ids, vocabulary, pre), pre.adds_bos
             vocab_type = VocabType.BYTE_LEVEL if pre.is_byte_level else VocabType.SENTENCEPIECE
         case "llama":
@@ -66,7 +71,6 @@ def tokenizer_from_gguf(vocabulary: GgufVocabulary) -> Tokenizer:
             raise StartupError(f"the tokenizer model {other!r} is not supported (supported: gpt2, llama, gemma4)")
     encoder.add_tokens(_added_tokens(tokens, types))
     add_bos = adds_bos if vocabulary.add_bos_token is None else vocabulary.add_bos_token
-    add_bos |= vocabulary.model == "gemma4"  # it needs BOS, and its first files said otherwise
     end_ids = (vocabulary.eot_token_id, vocabulary.eom_token_id)
     special = SpecialTokens(
         bos_id, eos_id, add_bos, vocabulary.add_eos_token, end_ids, suppressed=vocabulary.suppress_tokens
@@ -83,32 +87,16 @@ def _added_tokens(tokens: list[str], types: list[int]) -> list[AddedToken]:
     ]
 
 
-def _pre_tokenizer(name: str) -> PreTokenizer:
-    if not name:
-        raise StartupError(
-            "it names no pre-tokenizer, so it was converted before May 2024. Convert it again, or name one, "
-            "as in --override-kv tokenizer.ggml.pre=str:llama-bpe"
-        )
-    if name not in PRE_TOKENIZERS:
-        raise StartupError(f"the pre-tokenizer {name!r} is not supported")
-    return PRE_TOKENIZERS[name]
-
-
 def _bpe(ids: dict[str, int], vocabulary: GgufVocabulary, pre: PreTokenizer) -> tokenizers.Tokenizer:
     if not vocabulary.merges:
         raise StartupError("the vocabulary has no merges")
     pairs = [merge.partition(" ")[::2] for merge in vocabulary.merges]
     try:
-        model = BPE(ids, pairs, ignore_merges=pre.whole_words, byte_fallback=not pre.is_byte_level)
+        model = BPE(ids, pairs, byte_fallback=not pre.is_byte_level)
     except Exception as error:  # the library raises nothing narrower
         raise StartupError(f"the vocabulary is damaged: {error}") from error
     encoder = tokenizers.Tokenizer(model)
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre.patterns]
-    if pre.is_byte_level:
-        steps = [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
-    else:
-        steps = [pre_tokenizers.Metaspace(SPACE_MARK, vocabulary.prepend_scheme, split=False), *splits]
-    encoder.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    pre.install(encoder, vocabulary.prepend_scheme)
     return encoder
 
 

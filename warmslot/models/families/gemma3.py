@@ -62,7 +62,7 @@ class Gemma3(Family):
         return _spec(
             config,
             windows=[config.index("sliding_window", 0) * is_local for is_local in are_local],
-            local_rope=config.rope(local | by_type.section("sliding_attention")),
+            local_rope=config.rope(local | by_type.section("sliding_attention"), of_windows=True),
             global_rope=config.rope(full | by_type.section("full_attention") | config.section("rope_scaling")),
             query_scalar=config.positive("query_pre_attn_scalar"),
             ffn_size=config.size("intermediate_size"),
@@ -72,11 +72,11 @@ class Gemma3(Family):
         """GGUF has no key for query_pre_attn_scalar. As in llama.cpp, it is the head size except in the 27B model."""
         window = config.index("attention.sliding_window", 0)
         local = Fields({"rope_theta": config.values.get("rope.freq_base_swa", _LOCAL_BASE)}, config.origin)
-        is_27b = config.layer_count == _LAYERS_OF_27B
+        is_27b, flags = config.layer_count == _LAYERS_OF_27B, config.overrides.for_windows()
         return _spec(
             config,
             windows=[window * is_local for is_local in config.pattern("attention.sliding_window_pattern", _PERIOD)],
-            local_rope=build_rope(local, config.head_size, config.size("context_length"))[0],
+            local_rope=build_rope(local, config.head_size, config.size("context_length"), overrides=flags)[0],
             global_rope=config.rope(own_keys=["freq_base_swa"]),
             query_scalar=max(1, config.hidden_size // config.heads if is_27b else config.head_size),
             ffn_size=config.size("feed_forward_length"),

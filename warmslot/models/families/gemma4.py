@@ -95,7 +95,8 @@ class Gemma4(Family):
             "rope_theta": config.values.get("rope.freq_base_swa", _LOCAL_BASE),
             "partial_rotary_factor": config.size("rope.dimension_count_swa", local_size) / local_size,
         }
-        local_rope = build_rope(Fields(settings, config.origin), local_size, config.size("context_length"))[0]
+        context, flags = config.size("context_length"), config.overrides.for_windows()
+        local_rope = build_rope(Fields(settings, config.origin), local_size, context, overrides=flags)[0]
         rope = config.rope(own_keys=["freq_base_swa", "dimension_count_swa"])
         rope = replace(rope, frequencies=tuple(each * (each > _UNROTATED) for each in rope.frequencies))
         are_local, mixers = config.pattern("attention.sliding_window_pattern", _PERIOD), []
@@ -197,7 +198,8 @@ def _hf_rope(config: HfConfig, ropes: Fields, layer_type: str, head_size: int) -
     if settings.get("rope_type") == "proportional":
         part = Fields(settings, ropes.origin).positive("partial_rotary_factor", 1)
         settings = {"factor": 1} | settings | {"rope_type": "linear", "partial_rotary_factor": 1}
-    rope, pairs = config.rope(settings, head_size=head_size), int(part * head_size // 2)
+    rope = config.rope(settings, head_size=head_size, of_windows=layer_type == "sliding_attention")
+    pairs = int(part * head_size // 2)
     return replace(rope, frequencies=tuple(each * (pair < pairs) for pair, each in enumerate(rope.frequencies)))
 
 

@@ -1,6 +1,6 @@
 """GPT-OSS: attention with sinks and a window in every other layer, and experts with a clamped activation."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from warmslot.kernels.ops import Buffer
 from warmslot.models.family import Family
@@ -8,7 +8,7 @@ from warmslot.models.graph import Graph
 from warmslot.models.loaders.fields import all_but_every
 from warmslot.models.loaders.gguf.config import GgufConfig
 from warmslot.models.loaders.hf.config import HfConfig
-from warmslot.models.spec import ModelSpec, MoeSpec, attention_layers
+from warmslot.models.spec import LayerSpec, ModelSpec, MoeSpec
 
 if TYPE_CHECKING:
     from warmslot.models.loaders.table import TensorTable
@@ -26,17 +26,17 @@ class GptOss(Family):
     hf_quant_methods = ("mxfp4",)
 
     def from_hf(self, config: HfConfig) -> ModelSpec:
-        rope = config.rope({"rope_theta": 150000.0} | config.rope_settings(default=_YARN))
+        rope = {"rope_theta": 150000.0} | config.rope_settings(default=_YARN)
         limit, alpha = config.positive("swiglu_limit", _LIMIT), config.positive("swiglu_alpha", _ALPHA)
         experts = config.experts("intermediate_size", limit=limit, alpha=alpha)
         windows = config.windows(config.index("sliding_window", 0), all_but_every(2, config.layer_count))
-        return config.spec(attention_layers(config.attention(rope, keeps_window_only=True), experts, windows))
+        return _spec(config, rope, experts, windows)
 
     def from_gguf(self, config: GgufConfig) -> ModelSpec:
-        rope = config.rope({"truncate": False})  # the published files are older than that key
+        rope = {"truncate": False}  # the published files are older than that key
         window, experts = config.size("attention.sliding_window"), config.experts(limit=_LIMIT, alpha=_ALPHA)
         windows = [window * has_window for has_window in config.pattern("attention.sliding_window_pattern", 2)]
-        return config.spec(attention_layers(config.attention(rope, keeps_window_only=True), experts, windows))
+        return _spec(config, rope, experts, windows)
 
     def arrange_hf(self, spec: ModelSpec, tensors: "TensorTable") -> None:
         tensors.transpose_floats("_exps.weight")
@@ -58,3 +58,10 @@ class GptOss(Family):
 
     def ffn(self, g: Graph, stream: Buffer) -> None:
         g.experts(g.norm("ffn_norm", stream), add_to=stream, needs_bias=True)
+
+
+def _spec(config: HfConfig | GgufConfig, rope: dict[str, Any], experts: MoeSpec, windows: list[int]) -> ModelSpec:
+    """Both kinds of layer have one RoPE, until a flag changes it."""
+    full, local = config.rope(rope), config.rope(rope, of_windows=True)
+    mixers = (config.attention(local if size else full, window=size, keeps_window_only=True) for size in windows)
+    return config.spec(LayerSpec(mixer, experts) for mixer in mixers)

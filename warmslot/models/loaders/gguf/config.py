@@ -7,6 +7,7 @@ import numpy as np
 
 from warmslot.errors import StartupError
 from warmslot.models.loaders.fields import Fields, all_but_every
+from warmslot.models.overrides import NO_OVERRIDES, Overrides
 from warmslot.models.rope import build_rope
 from warmslot.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec, RopeSpec
 
@@ -31,9 +32,12 @@ _OTHER_ROPE_KEYS = ("dimension_count", "scaling.attn_factor", "scaling.finetuned
 class GgufConfig(Fields):
     """Holds the keys under the architecture's name. A method's further keywords are fields of its result."""
 
-    def __init__(self, header: "GgufHeader", architecture: str, vocab_size: int) -> None:
+    def __init__(
+        self, header: "GgufHeader", architecture: str, vocab_size: int, overrides: Overrides = NO_OVERRIDES
+    ) -> None:
         super().__init__(header.section(f"{architecture}."), f"the metadata under {architecture}")
         self._header, self._architecture, self._vocab_size = header, architecture, vocab_size
+        self.overrides = overrides
         self.block_count, draft_heads = self.count("block_count"), self.index("nextn_predict_layers", 0)
         self.layer_count, self.hidden_size = self.block_count - draft_heads, self.size("embedding_length")
         self.heads = self.count("attention.head_count")
@@ -92,8 +96,12 @@ class GgufConfig(Fields):
         sections: tuple[int, ...] = (),
         own_keys: Iterable[str] = (),
         allows_partial: bool = False,
+        of_windows: bool = False,
     ) -> RopeSpec:
-        """`defaults` has config.json's names. An unknown key under "rope." is refused unless it is in `own_keys`."""
+        """`defaults` has config.json's names. An unknown key under "rope." is refused unless it is in `own_keys`.
+
+        `of_windows` marks a RoPE that only window layers use, which most flags leave alone.
+        """
         known = _ROPE_KEYS | ({"dimension_sections": "mrope_section"} if sections else {})
         stored = self._header.section(prefix := f"{self._architecture}.rope.")
         if unknown := sorted(stored.keys() - {*known, *_OTHER_ROPE_KEYS, *own_keys}):
@@ -104,9 +112,11 @@ class GgufConfig(Fields):
         values["rope_type"] = "default" if values["rope_type"] == "none" else values["rope_type"]
         values["partial_rotary_factor"] = self.size("rope.dimension_count", self.head_size) / max(self.head_size, 1)
         settings = Fields(values, f"{self.origin}.rope")
-        rope, self._context = build_rope(
-            settings, self.head_size, self.size("context_length"), sections, allows_partial
+        flags = self.overrides.for_windows() if of_windows else self.overrides
+        rope, context = build_rope(
+            settings, self.head_size, self.size("context_length"), sections, allows_partial, flags
         )
+        self._context = self._context if of_windows else context
         frequencies = np.array(rope.frequencies)
         if tensor := self._header.tensors.get(ROPE_DIVISORS):
             if tensor.shape != frequencies.shape or not all((divisors := tensor.read_vector()) > 0):

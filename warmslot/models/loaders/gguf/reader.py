@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 from gguf import GGML_QUANT_SIZES
 
@@ -13,6 +14,7 @@ from warmslot.models.loaders.files import typed
 from warmslot.models.loaders.gguf.config import ROPE_DIVISORS, GgufConfig
 from warmslot.models.loaders.gguf.header import GgufHeader
 from warmslot.models.loaders.tensors import StoredTensor
+from warmslot.models.overrides import NO_OVERRIDES, TOKENIZER_KEYS, Overrides
 from warmslot.models.sampling_defaults import sampling_defaults
 from warmslot.models.spec import ModelWeights
 from warmslot.requests import Pooling
@@ -29,7 +31,8 @@ _OUTSIDE_THE_HEADS_BLOCK = {
 class GgufModel:
     """A header that has been checked to hold a model of one of the supported architectures."""
 
-    def __init__(self, header: GgufHeader, supported: Collection[str]) -> None:
+    def __init__(self, header: GgufHeader, supported: Collection[str], overrides: Overrides = NO_OVERRIDES) -> None:
+        header = _overridden(header, overrides.metadata())
         self._header, self._general = header, Fields(header.metadata, "the metadata")
         if (kind := self._general.text("general.type", "model")) != "model":
             raise StartupError(f"it holds no model: its general.type is {kind!r}")
@@ -38,8 +41,8 @@ class GgufModel:
             raise StartupError(f"the architecture {name!r} is not supported (supported: {', '.join(supported)})")
         if "prism.hadamard.version" in header.metadata:  # no name, type or shape of a tensor shows it
             raise StartupError("weights folded with a Hadamard transform (prism.hadamard) are not supported")
-        self._vocabulary = typed(header.section("tokenizer.ggml."), GgufVocabulary, "metadata under tokenizer.ggml")
-        self.config = GgufConfig(header, name, len(self._vocabulary.tokens))
+        self.vocabulary = typed(header.section(TOKENIZER_KEYS), GgufVocabulary, "metadata under tokenizer.ggml")
+        self.config = GgufConfig(header, name, len(self.vocabulary.tokens), overrides)
 
     def tensors(self) -> dict[str, StoredTensor]:
         """Leaves out any MTP heads, which follow the model's own blocks."""
@@ -47,11 +50,25 @@ class GgufModel:
         return _with_factors({name: t for name, t in self._header.tensors.items() if not name.startswith(unused)})
 
     def contents(self, weights: ModelWeights) -> Contents:
+        return Contents(weights, tokenizer_from_gguf(self.vocabulary), *self.serving_defaults())
+
+    def serving_defaults(self) -> tuple[str | None, dict[str, Any], Pooling | None]:
+        """Returns the chat template, the sampling and the pooling."""
         pooling_type = self.config.values.get("pooling_type")
         pooling = _POOLING_TYPES.get(pooling_type) if isinstance(pooling_type, int) else None
         template = self._general.text("tokenizer.chat_template", "") or None
         defaults = sampling_defaults(self._header.section("general.sampling."), "metadata under general.sampling")
-        return Contents(weights, tokenizer_from_gguf(self._vocabulary), template, defaults, pooling)
+        return template, defaults, pooling
+
+
+def _overridden(header: GgufHeader, given: Mapping[str, Any]) -> GgufHeader:
+    for key, value in given.items():
+        own = type(header.metadata.get(key, value))
+        if own is list:
+            raise StartupError(f"{key} is a list in this file, so it cannot be set")
+        if own is not type(value) and (own, type(value)) != (float, int):
+            raise StartupError(f"{key} has the type {own.__name__}, and not {type(value).__name__}")
+    return replace(header, metadata={**header.metadata, **given})
 
 
 def head_tensors(header: GgufHeader, layer: int) -> dict[str, StoredTensor]:

@@ -5,17 +5,34 @@ from typing import Any
 
 from warmslot.errors import StartupError
 from warmslot.models.loaders.fields import Fields
+from warmslot.models.overrides import NO_OVERRIDES, Overrides
 from warmslot.models.rope import build_rope
 from warmslot.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec, RopeSpec
 
 CONFIG_FILE = "config.json"
+_BY_GGUF_KEY = {  # what --override-kv may change in a folder
+    "context_length": ("max_position_embeddings",),
+    "expert_used_count": ("num_experts_per_tok", "top_k_experts"),
+    "expert_weights_norm": ("norm_topk_prob",),
+    "attention.sliding_window": ("sliding_window",),
+    "attention.layer_norm_rms_epsilon": ("rms_norm_eps",),
+    "final_logit_softcapping": ("final_logit_softcapping",),
+    "attn_logit_softcapping": ("attn_logit_softcapping",),
+}
 
 
 class HfConfig(Fields):
     """Holds the keys of the text model. A method's further keywords are fields of its result."""
 
-    def __init__(self, values: Mapping[str, Any], architecture: str) -> None:
-        super().__init__(values, CONFIG_FILE)
+    def __init__(self, values: Mapping[str, Any], architecture: str, overrides: Overrides = NO_OVERRIDES) -> None:
+        given = overrides.metadata(f"{architecture}.")
+        if unknown := sorted(given.keys() - _BY_GGUF_KEY.keys()):
+            raise StartupError(
+                f"{architecture}.{unknown[0]} cannot be set for a folder (possible: {', '.join(_BY_GGUF_KEY)}); "
+                f"use the --rope flags, or edit {CONFIG_FILE}"
+            )
+        super().__init__({**values, **{name: given[key] for key in given for name in _BY_GGUF_KEY[key]}}, CONFIG_FILE)
+        self.overrides = overrides
         self._architecture, self.model_type = architecture, self.text("model_type")
         self.layer_count, self.hidden_size = self.count("num_hidden_layers"), self.size("hidden_size")
         self.heads = self.count("num_attention_heads")
@@ -45,13 +62,16 @@ class HfConfig(Fields):
         sections: tuple[int, ...] = (),
         allows_partial: bool = False,
         head_size: int = 0,
+        of_windows: bool = False,
     ) -> RopeSpec:
+        """`of_windows` marks a RoPE that only window layers use, which most flags leave alone."""
         settings = self.rope_settings() if settings is None else settings
         fields = Fields({"rope_type": settings.get("type"), **settings}, f"{CONFIG_FILE}, RoPE settings")
+        flags = self.overrides.for_windows() if of_windows else self.overrides
         rope, context = build_rope(
-            fields, head_size or self.head_size, self.size("max_position_embeddings"), sections, allows_partial
+            fields, head_size or self.head_size, self.size("max_position_embeddings"), sections, allows_partial, flags
         )
-        self._context = max(self._context, context)
+        self._context = self._context if of_windows else max(self._context, context)
         return rope
 
     def rope_settings(self, default: Mapping[str, Any] | None = None) -> dict[str, Any]:

@@ -10,12 +10,12 @@ from warmslot.models.loaders.contents import Contents
 from warmslot.models.loaders.files import read_optional_json, read_text, typed
 from warmslot.models.loaders.hf.config import CONFIG_FILE, HfConfig
 from warmslot.models.loaders.hf.safetensors_files import SHARD_INDEX
+from warmslot.models.loaders.hf.tokenizer import folder_tokenizer
 from warmslot.models.loaders.tensors import Tensor
 from warmslot.models.sampling_defaults import sampling_defaults
 from warmslot.models.spec import ModelWeights
 from warmslot.requests import Pooling
-from warmslot.text.tokenizer import SpecialTokens, Tokenizer
-from warmslot.text.tokenizer_json import parse_tokenizer_json, wrapping_ids
+from warmslot.text.tokenizer import SpecialTokens
 
 TOKENIZER_FILE = "tokenizer.json"
 POOLING_FILE = "1_Pooling/config.json"  # sentence-transformers writes it
@@ -67,15 +67,25 @@ class _TokenizerConfig(msgspec.Struct):
 class _TokenIds(msgspec.Struct):
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
+    suppress_tokens: list[int] | None = None
 
 
 def folder_contents(folder: Path, config: HfConfig, weights: ModelWeights) -> Contents:
     generation = read_optional_json(folder / _GENERATION_CONFIG)
     text_settings = read_optional_json(folder / _SPECIAL_TOKENS) | read_optional_json(folder / _TOKENIZER_CONFIG)
     text, ids = typed(text_settings, _TokenizerConfig, _TOKENIZER_CONFIG), typed(config.values, _TokenIds, CONFIG_FILE)
-    more_ids = typed({"eos_token_id": generation.get("eos_token_id")}, _TokenIds, _GENERATION_CONFIG)
+    more_ids = typed(generation | {"bos_token_id": None}, _TokenIds, _GENERATION_CONFIG)
     end_ids = [*_as_list(ids.eos_token_id), *_as_list(more_ids.eos_token_id)]
-    tokenizer = _tokenizer(folder, text, weights.spec.vocab_size, ids.bos_token_id, end_ids)
+    bos, eos = (each.content if isinstance(each, _Token) else each for each in (text.bos_token, text.eos_token))
+    stated = SpecialTokens(
+        ids.bos_token_id,
+        None,
+        bool(text.add_bos_token),
+        bool(text.add_eos_token),
+        end_ids,
+        suppressed=more_ids.suppress_tokens or (),
+    )
+    tokenizer = folder_tokenizer(folder / TOKENIZER_FILE, weights.spec.vocab_size, bos, eos, stated, config.overrides)
     defaults = sampling_defaults(generation, _GENERATION_CONFIG)
     return Contents(weights, tokenizer, _template_source(folder, text), defaults, _pooling(folder))
 
@@ -107,26 +117,6 @@ def _is_copy(a: Tensor, b: Tensor) -> bool:
         return False
     rows = min(a.shape[0], 16)
     return np.array_equal(a.read_rows(0, rows), b.read_rows(0, rows))
-
-
-def _tokenizer(folder: Path, text: _TokenizerConfig, size: int, bos_id: int | None, end_ids: list[int]) -> Tokenizer:
-    encoder, vocab_type = parse_tokenizer_json(read_text(folder / TOKENIZER_FILE), size)
-    prefix, suffix = wrapping_ids(encoder)  # as in transformers, these override add_bos_token and add_eos_token
-
-    def token_id(token: str | _Token | None, *fallbacks: int | None) -> int | None:
-        named = encoder.token_to_id(token.content if isinstance(token, _Token) else token) if token else None
-        return next((found for found in (named, *fallbacks) if found is not None), None)
-
-    special = SpecialTokens(
-        bos_id=token_id(text.bos_token, *prefix, bos_id),
-        eos_id=token_id(text.eos_token, *suffix[-1:], *end_ids),
-        add_bos=bool(text.add_bos_token),
-        add_eos=bool(text.add_eos_token),
-        end_ids=end_ids,
-        prefix=prefix,
-        suffix=suffix,
-    )
-    return Tokenizer(encoder, vocab_type, size, special)
 
 
 def _as_list(ids: int | list[int] | None) -> list[int]:
