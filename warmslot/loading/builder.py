@@ -131,10 +131,12 @@ def _limits_for(pool_tokens: int, weights: ModelWeights, settings: DeviceSetting
         context_tokens = min(share, trained)
         pages = batch.slots * pages_for(context_tokens)
     suited_tokens = GPU_BATCH_TOKENS if settings.hardware.device == "cuda" else CPU_BATCH_TOKENS
-    batch_tokens = min(batch.batch_tokens, batch.ubatch_tokens or suited_tokens)
+    step_tokens = max(min(batch.batch_tokens, batch.ubatch_tokens or suited_tokens), batch.slots)
+    image_tokens = min(weights.vision.two_way_tokens, context_tokens) if weights.vision else 0
+    image_room = max(0, image_tokens + batch.slots - 1 - step_tokens)  # the other slots may decode in an image's step
     states = state_count(settings) if kv.has_state else 0
     draft_tokens = max(draft_limits(_usable_drafters(settings.draft, weights)))
-    return EngineLimits(max(batch_tokens, batch.slots), batch.slots, context_tokens, pages, states, draft_tokens)
+    return EngineLimits(step_tokens + image_room, batch.slots, context_tokens, pages, states, draft_tokens, image_room)
 
 
 def _usable_drafters(draft: DraftSettings, weights: ModelWeights) -> DraftSettings:

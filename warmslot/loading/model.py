@@ -51,8 +51,13 @@ class Model:
         In the result, ~n stands for the n-th image.
         """
         tokens: list[int] = []
-        for piece in self.template.split(prompt) if self.weights.vision else [prompt]:
-            tokens += [~piece] if isinstance(piece, int) else self.tokenizer.encode_escaped(piece)
+        vision = self.weights.vision
+        pieces, gap = (self.template.split(prompt), vision.layout.gap) if vision else ([prompt], "")
+        for at, piece in enumerate(pieces):
+            if isinstance(piece, int):
+                tokens.append(~piece)
+            else:  # a gap may form one token with the text beside it
+                tokens += self.tokenizer.encode_escaped(gap * (at > 0) + piece + gap * (at < len(pieces) - 1))
         prefix = self.tokenizer.prefix
         return tokens if tokens[: len(prefix)] == prefix else prefix + tokens
 

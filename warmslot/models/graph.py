@@ -177,7 +177,8 @@ class Graph:
         eps, out = self.spec.norm_eps, self._buffer("attention", heads * size, x)
         options = is_sliding, is_shared, norms_values and not is_shared
         self.ops.append(ops.RopeStore(qkv, angles, index, heads, query_norm, key_norm, eps, *options))
-        self.ops.append(ops.Attention(qkv, index, heads, out, own.window, is_sliding, scores))
+        is_two_way = bool(self._weights and self._weights.vision and self._weights.vision.is_two_way(own.window))
+        self.ops.append(ops.Attention(qkv, index, heads, out, own.window, is_sliding, scores, is_two_way))
         return out
 
     def delta_net(self, x: Buffer) -> Buffer:

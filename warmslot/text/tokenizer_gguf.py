@@ -40,9 +40,10 @@ class GgufVocabulary(msgspec.Struct):
             self.add_space_prefix = True
 
 
+_AROUND_IMAGES = ("<start_of_image>", "<end_of_image>", "<|image>", "<image|>")
 _IS_CONTROL: dict[int, bool] = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}
 """The types of token that are matched whole, before the text is cut into words."""
-_ALWAYS_CONTROL = {"<start_of_turn>", "<|turn>", *END_TOKENS, *SHOWN_TOKENS} - {"</s>"}
+_ALWAYS_CONTROL = {"<start_of_turn>", "<|turn>", *_AROUND_IMAGES, *END_TOKENS, *SHOWN_TOKENS} - {"</s>"}
 """Control tokens that llama.cpp's converter may give another type, as it does if tokenizer_config.json omits them."""
 _OF_PHI3 = {"<|end|>", "<|placeholder1|>"}  # only its vocabulary has both
 _KEEPING_SPACE = ("<unk>", "<s>", "<|endoftext|>")
