@@ -1,6 +1,6 @@
 """The shape of a model's KV cache and of its sequences' states, and the sizes that follow from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
@@ -85,6 +85,7 @@ class KvShape:
     window: int = 0  # how many positions a token sees in the sliding-window cache, itself included
     recurrent: RecurrentShape = RecurrentShape()
     format: KvFormat = KvFormat()  # how the paged layers are stored
+    is_borrowed: bool = False  # the pages and states are those of another runner, and are only read
 
     @staticmethod
     def uniform(
@@ -99,6 +100,15 @@ class KvShape:
         """Returns a shape in which all layers have the same heads. `layers` counts the paged ones."""
         heads = (KvHeads(kv_heads, head_size),)
         return KvShape(heads * layers, heads * sliding_layers, window, recurrent, format)
+
+    def borrowed(self) -> "KvShape":
+        """Returns the shape for a runner that attends to this KV from a token which is not in it.
+
+        That token goes in a chunk one position early, so that the last one it sees is the last one stored. The window
+        and the tail are therefore one token shorter, and start where they would for its true position.
+        """
+        shorter = replace(self.format, tail_tokens=max(0, self.format.tail_tokens - 1))
+        return replace(self, window=max(0, self.window - 1), format=shorter, is_borrowed=True)
 
     def heads(self, layer: int, sliding: bool = False) -> KvHeads:
         return (self.sliding if sliding else self.paged)[layer]

@@ -16,6 +16,9 @@ from warmslot.kernels.weights import Weight
 Vector = NDArray[np.float32]
 Activation = Literal["silu", "gelu_tanh"]
 
+UNCHOSEN_LOGIT = -1e4
+"""The logit of a token that `ClusteredLogits` leaves out. It is finite, since a grammar may allow only such tokens."""
+
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
@@ -226,8 +229,23 @@ class SelectSampled(Op):
     out: Buffer
 
 
+class ClusteredLogits(Op):
+    """Multiplies `x` by the `used` clusters of the weight's rows that have a row's highest `scores`.
+
+    Cluster c has the c-th equal part of the rows, a multiple of 32. Of equal scores the lower index wins.
+    """
+
+    x: Buffer
+    scores: Buffer  # a column for each cluster
+    used: int
+    weight: Weight
+    tokens: NDArray[np.int32]  # the column of `out` that each row of the weight gives
+    out: Buffer
+
+
 class Sample(Op):
     logits: Buffer
+    hidden: Buffer | None = None  # the rows that the logits came from, if they must be kept for `ModelRunner.read`
 
 
 class HiddenStates(Op):

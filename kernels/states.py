@@ -1,7 +1,7 @@
 """The part of holding the sequences' states that is alike on the CPU and on a GPU."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
@@ -27,15 +27,39 @@ class PooledRing(Ring, Generic[P]):
         super().__init__(shape, limits, self.pool.copy_page)
 
 
+class BorrowedRing(PooledRing[P]):
+    """Reads the ring of another runner, which alone gives out its pages."""
+
+    def __init__(self, shape: RingShape, owner: PooledRing[P]) -> None:
+        self.shape, self.pool, self._tables = shape, owner.pool, owner._tables
+
+    def begin_step(self, batch: Sequence[SequenceChunk]) -> None: ...
+
+    def end_step(self, batch: Sequence[SequenceChunk]) -> None: ...
+
+
 class BaseStates(ABC, Generic[P]):
     """Holds the rings, and notes where each state's drafts lie. A backend adds the recurrent layers' memory.
 
     That memory holds no draft. The drafts' inputs lie beside it, and the accepted ones are replayed from there.
     """
 
-    def __init__(self, kv: KvShape, limits: EngineLimits, count: int, make_pool: Callable[[KvShape, int], P]) -> None:
+    def __init__(
+        self,
+        kv: KvShape,
+        limits: EngineLimits,
+        count: int,
+        make_pool: Callable[[KvShape, int], P],
+        owner: "BaseStates[P] | None",
+    ) -> None:
+        """`owner` has the rings if the KV is borrowed."""
         self._kv, self._limits, self._count = kv, limits, count
-        self.window, self.tail = (PooledRing(shape, limits, make_pool) for shape in (kv.window_ring, kv.tail_ring))
+        self.window: PooledRing[P]
+        self.tail: PooledRing[P]
+        if owner:
+            self.window, self.tail = BorrowedRing(kv.window_ring, owner.window), BorrowedRing(kv.tail_ring, owner.tail)
+        else:
+            self.window, self.tail = (PooledRing(shape, limits, make_pool) for shape in (kv.window_ring, kv.tail_ring))
         self.rings = [ring for ring in (self.window, self.tail) if ring.shape.pages.paged]
         self._drafts: dict[int, range] = {}  # the positions of each state's drafts
 

@@ -16,6 +16,7 @@ from warmslot.kernels.cpu.matmul.embed import embed_kernel
 from warmslot.kernels.cpu.matmul.gemm import matmul_kernel, task_count
 from warmslot.kernels.cpu.matmul.inputs import can_share_input, matmul_input
 from warmslot.kernels.cpu.matmul.panels import Panels, Stack
+from warmslot.kernels.cpu.moe.clusters import ClusterPhases
 from warmslot.kernels.cpu.moe.experts import ExpertPhases, expert_stacks
 from warmslot.kernels.cpu.recurrent import delta_net
 from warmslot.kernels.cpu.recurrent.states import States
@@ -39,6 +40,8 @@ def weight_stacks(op: ops.Op) -> Iterator[Stack]:
         yield from (tuple(stack) for _, stack in runs)
     elif isinstance(op, ops.Experts):
         yield from expert_stacks(op)
+    elif isinstance(op, ops.ClusteredLogits):
+        yield (op.weight,)
     elif isinstance(op, ops.HiddenStates):
         yield from (stack for part in op.ops for stack in weight_stacks(part))
 
@@ -47,10 +50,18 @@ class Lowering:
     """Collects the phases of `plan`, one operation at a time."""
 
     def __init__(
-        self, op_list: Sequence[ops.Op], packed: dict[Stack, Panels], kv: KvShape, limits: EngineLimits, threads: int
+        self,
+        op_list: Sequence[ops.Op],
+        packed: dict[Stack, Panels],
+        kv: KvShape,
+        limits: EngineLimits,
+        threads: int,
+        owner: "Lowering | None" = None,
     ) -> None:
+        """`owner` has the pages and the states if the KV is borrowed."""
         self._packed, self._kv, self._limits, self._threads = packed, kv, limits, threads
-        self.pool, self.states = Pool(kv, limits.pages, ops.key_frequencies(op_list, len(kv.paged))), States(kv, limits)
+        self.pool: Pool = owner.pool if owner else Pool(kv, limits.pages, ops.key_frequencies(op_list, len(kv.paged)))
+        self.states: States = States(kv, limits, owner.states if owner else None)
         self.inputs = inputs = StepInputs(limits, kv, self.states)
         self.plan = Plan(inputs.counts, limits.batch_tokens, limits.draws, threads)
         touch = touch_pages.bind(address=self.inputs.blob_address, page_bytes=PAGESIZE)
@@ -219,6 +230,10 @@ class Lowering:
     @_lower.register
     def _select_sampled(self, op: ops.SelectSampled) -> None:
         self._row_to_row(rows.select_rows, op.x, op.out, sources=self.inputs.sampled_rows)
+
+    @_lower.register
+    def _clustered_logits(self, op: ops.ClusteredLogits) -> None:
+        ClusterPhases(self.plan, op, self._counters(op.x)).add(self._packed[op.weight,])
 
     @_lower.register
     def _sample(self, op: ops.Sample) -> None:

@@ -36,11 +36,13 @@ class CpuRunner(BlockingRunner):
         show_progress: bool = False,
         beside: "CpuRunner | None" = None,
     ) -> None:
-        """Weights that the runner `beside` has already packed are shared with it."""
+        """Weights that the runner `beside` has already packed are shared with it, and so is borrowed KV."""
         shared: dict[Stack, Panels] = beside._packed if beside else {}
         stacks = (stack for op in ops for stack in weight_stacks(op) if stack not in shared)
         self._packed: dict[Stack, Panels] = shared | pack_all(stacks, show_progress)
-        self._lowering = lowering = Lowering(ops, self._packed, kv, limits, threads)
+        owner = beside._lowering if beside and kv.is_borrowed else None
+        self._lowering: Lowering = Lowering(ops, self._packed, kv, limits, threads, owner)
+        lowering = self._lowering
         phases = lowering.plan.phases
         used = [kernel for phase in phases for bound in phase.kernels for kernel in bound.needed]
         pools = [lowering.pool, *(ring.pool for ring in lowering.states.rings)]

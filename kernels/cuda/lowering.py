@@ -23,7 +23,7 @@ from warmslot.kernels.cuda.kv_quant.tail_table import Tail, TailTable
 from warmslot.kernels.cuda.matmul import gemm, ordering, unpacking
 from warmslot.kernels.cuda.matmul.activations import F32, INPUT_SCALE, Source, Target
 from warmslot.kernels.cuda.matmul.packing import Packed, Stack, input_form, stacks
-from warmslot.kernels.cuda.moe import experts
+from warmslot.kernels.cuda.moe import clusters, experts
 from warmslot.kernels.cuda.recurrent import delta_net
 from warmslot.kernels.cuda.recurrent.states import States
 from warmslot.kernels.cuda.runtime import device, step_inputs, switches
@@ -63,12 +63,15 @@ class Lowering:
         is_fast: bool,
         allocate: device.Allocate,
         borrowed: Mapping[Stack, Packed],
+        owner: "Lowering | None" = None,
     ) -> None:
+        """`owner` has the pages and the states if the KV is borrowed."""
         self._kv, self._limits, self._is_fast, self._allocate = kv, limits, is_fast, allocate
         self.storage = Storage(limits, allocate, borrowed)
         frequencies = ops.key_frequencies(op_list, len(kv.paged))
-        self.pool = (Pool if kv.format == KvFormat() else QuantisedPool)(kv, limits.pages, allocate, frequencies)
-        self.states = States(kv, limits, allocate)
+        make_pool = Pool if kv.format == KvFormat() else QuantisedPool
+        self.pool: Pool = owner.pool if owner else make_pool(kv, limits.pages, allocate, frequencies)
+        self.states: States = States(kv, limits, allocate, owner.states if owner else None)
         # The largest group has the most work items, so its `Step` bounds the launches of every layer.
         group = max((self._group(op) for op in op_list if isinstance(op, ops.Attention)), default=1)
         self.inputs = StepInputs(limits, group, allocate)
@@ -404,6 +407,16 @@ class Lowering:
                 rotated.undo_hadamard(count, attended.data, op.heads, out)
 
         self._emit(op.qkv, launch, paged.merge_partials, decode.kernel, prefill.kernel)
+
+    @_add.register
+    def _clustered_logits(self, op: ops.ClusteredLogits, later: Sequence[Op]) -> None:
+        storage, count, products = self.storage, op.scores.width, Buffer(op.out.width, op.out.sampled_only)
+        self._add(ops.Matmul(op.x, (op.weight,), products), [])
+        where = {"scores": storage.rows(op.scores), "products": storage.rows(products), "out": storage.rows(op.out)}
+        where["tokens"] = storage.vector(op.tokens.astype(np.float32))
+        sizes = {"clusters": count, "used": float(op.used), "size": op.out.width // count}
+        strides = {"scores_stride": stride_of(op.scores), "stride": stride_of(op.out)}
+        self._emit_kernel(op.out, clusters.keep_clusters, count, **where, **sizes, **strides)
 
     @_add.register
     def _sample(self, op: ops.Sample, later: Sequence[Op]) -> None:

@@ -42,9 +42,10 @@ def device_bytes(
 
     other = Storage(limits, allocate, {})
     borrowed = {stack: other.packed(stack) for stack in stacks_of(beside)}
+    owner = Lowering([], kv, limits, False, allocate, {}) if kv.is_borrowed else None
     sizes.clear()
-    Lowering(ops, kv, limits, fast_prefill, allocate, borrowed)
-    return sum(sizes) - limits.pages * kv.page_bytes
+    Lowering(ops, kv, limits, fast_prefill, allocate, borrowed, owner)
+    return sum(sizes) - (0 if owner else limits.pages * kv.page_bytes)
 
 
 class _Submitted(NamedTuple):
@@ -70,11 +71,12 @@ class CudaRunner(ModelRunner):
         host_threads: int = 1,
         beside: "CudaRunner | None" = None,
     ) -> None:
-        """`host_threads` compute the experts that are `on_host`. Weights that `beside` has already are shared."""
+        """`host_threads` compute the experts that are `on_host`. `beside` shares its weights and any borrowed KV."""
         hardware = "simulator" if SIMULATED else f"sm_{device.architecture()}"
         self.numerics = f"cuda/{hardware}/{NUMERICS_VERSION}" + "/fast-prefill" * fast_prefill
         borrowed = beside._lowering.storage.weights if beside else {}
-        self._lowering: Lowering = Lowering(ops, kv, limits, fast_prefill, device.zeros, borrowed)
+        owner = beside._lowering if beside and kv.is_borrowed else None
+        self._lowering: Lowering = Lowering(ops, kv, limits, fast_prefill, device.zeros, borrowed, owner)
         lowering = self._lowering
         lowering.storage.upload(show_progress)
         kernels = sorted(lowering.kernels, key=attrgetter("name"))

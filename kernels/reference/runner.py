@@ -311,6 +311,13 @@ class ReferenceRunner(BlockingRunner):
         self._values[op.out] = self._values[op.x][self._sampled_rows()]
 
     @_apply.register
+    def _clustered_logits(self, op: ops.ClusteredLogits) -> None:
+        products = self._input_of(op.weight, self._values[op.x]) @ dequantise(op.weight).T
+        ranks = self._values[op.scores].argsort(dim=1, descending=True, stable=True).argsort(1)
+        is_chosen = (ranks < op.used).repeat_interleave(op.out.width // op.scores.width, 1)
+        self._values[op.out] = products.where(is_chosen, ops.UNCHOSEN_LOGIT)[:, torch.tensor(op.tokens).argsort()]
+
+    @_apply.register
     def _sample(self, op: ops.Sample) -> None:
         draws = [draw for chunk in self._batch for draw in chunk.draws]
         self._outputs = [sample(logits, draw) for logits, draw in zip(self._values[op.logits], draws, strict=True)]

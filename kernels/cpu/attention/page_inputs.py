@@ -97,5 +97,5 @@ class PageInputs:
         table += (ring.page(chunk.state, index) for index in range(oldest, pages_for(end)))
         self.tail_row_pages[rows] = [ring.page(chunk.state, at // PAGE_TOKENS) for at in range(position, end)]
         for at in range(position - position % form.grain, end, form.grain):
-            fields = first_start, start, tail_start, 0, form.first_tokens, form.tail_start(at)
+            fields = first_start, start, tail_start, 0, form.first_tokens, form.tail_start(max(at, position))
             yield range(max(at, position), min(at + form.grain, end)), fields

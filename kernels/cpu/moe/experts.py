@@ -1,6 +1,7 @@
 """Builds the phases of a mixture of experts, within a CPU's step or on their own for a GPU's."""
 
 from collections.abc import Sequence
+from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,80 +12,38 @@ from warmslot.kernels.cpu.matmul.panels import PANEL_ROWS, Panels, Stack, pack_a
 from warmslot.kernels.cpu.moe import routing
 from warmslot.kernels.cpu.runtime.plan import Counters, Plan, floats, row_floats
 from warmslot.kernels.cpu.runtime.thread_pool import Phase, Workers
-from warmslot.kernels.ops import Experts
+from warmslot.kernels.ops import ClusteredLogits, Experts, Vector
 from warmslot.kernels.weights import INTEGER_TYPES
+
+Routed = TypeVar("Routed", Experts, ClusteredLogits)
 
 
 def expert_stacks(op: Experts) -> list[Stack]:
     return [(op.gate,), (op.up,), (op.down,)]
 
 
-class ExpertPhases:
-    """Adds the phases of one `Experts` operation to a plan."""
+class RoutedPhases(Generic[Routed]):
+    """Adds the phases that choose each row's experts, and that multiply by only those experts' weights."""
 
-    def __init__(self, plan: Plan, op: Experts, counters: Counters) -> None:
+    def __init__(self, plan: Plan, op: Routed, counters: Counters) -> None:
         if op.out.width % PANEL_ROWS or not 0 < op.used <= op.scores.width:
             raise ValueError(f"cannot mix {op.used} of {op.scores.width} experts with {op.out.width} outputs each")
-        self._plan, self._op, self._counters = plan, op, counters
+        self._plan, self._counters = plan, counters
+        self._op: Routed = op
         self._choice_count = len(plan.array(op.x)) * op.used
         tables = plan.scratch("places", 5, self._choice_count)
         self._routing_weights = tables[0]
         self._choices, self._places, self._sorted_rows, self._sorted_experts = tables[1:].view(np.int32)
         self._groups = plan.scratch("groups", 1, 2 * (1 + op.scores.width * routing.GROUP_FIELDS)).view(np.int64)
 
-    def add(self, packed: dict[Stack, Panels]) -> None:
-        gate, up, down = (packed[stack] for stack in expert_stacks(self._op))
-        plan, op, width = self._plan, self._op, down.columns
-        gate_bias, up_bias, down_bias = op.biases or (None, None, None)
-        x, stride = plan.array(op.x), row_floats(max(2 * width, op.out.width))
-        both = plan.scratch("gate and up of experts", self._choice_count, stride)
-        # Once the activations are rounded, their rows are free for the results.
-        is_rounded = down.type in INTEGER_TYPES
-        results = both if is_rounded else plan.scratch("results of experts", self._choice_count, stride)
-        self._route()
-
-        for_gate = for_up = matmul_input(plan, "for gates", x, gate, self._sorted_rows, self._sorted_experts)
-        plan.phases.append(Phase(self._counters.rows, op.used, plan.threads, [*for_gate.kernels]))
-        if not can_share_input(up, gate):
-            for_up = matmul_input(plan, "for ups", x, up, self._sorted_rows, self._sorted_experts)
-            plan.phases[-1].kernels += for_up.kernels
-        self._multiply([(gate, for_gate, both), (up, for_up, both[:, width:])])
-
-        activate = routing.activate.bind(
-            x=both,
-            width=width,
-            sorted_experts=self._sorted_experts,
-            gate_bias=gate_bias,
-            up_bias=up_bias,
-            limit=floats(op.limit),
-            alpha=floats(op.alpha),
-            is_gelu=op.activation == "gelu_tanh",
-        )
-        for_down = matmul_input(plan, "for downs", both, down, experts=self._sorted_experts)
-        plan.phases.append(Phase(self._counters.rows, op.used, plan.threads, [activate, *for_down.kernels]))
-        self._multiply([(down, for_down, results)])
-
-        combine = routing.combine.bind(
-            results=results,
-            used=op.used,
-            choices=self._choices,
-            places=self._places,
-            routing_weights=self._routing_weights,
-            bias=down_bias,
-            width=op.out.width,
-            residual=op.residual,
-            out=plan.array(op.out),
-        )
-        plan.by_rows(self._counters.rows, combine)
-
-    def _route(self) -> None:
+    def _route(self, renormalises: bool = True, scales: Vector | None = None) -> None:
         plan, op, experts = self._plan, self._op, self._op.scores.width
         choose = routing.choose.bind(
             scores=plan.array(op.scores),
             experts=experts,
             used=op.used,
-            renormalises=op.renormalises,
-            scales=op.scales,
+            renormalises=renormalises,
+            scales=scales,
             choices=self._choices,
             routing_weights=self._routing_weights,
         )
@@ -126,6 +85,55 @@ class ExpertPhases:
             for weights, x, out in products
         ]
         plan.phases.append(Phase(self._counters.rows, row_units, task_count(all_bytes, plan.threads), kernels))
+
+
+class ExpertPhases(RoutedPhases[Experts]):
+    """Adds the phases of one `Experts` operation to a plan."""
+
+    def add(self, packed: dict[Stack, Panels]) -> None:
+        gate, up, down = (packed[stack] for stack in expert_stacks(self._op))
+        plan, op, width = self._plan, self._op, down.columns
+        gate_bias, up_bias, down_bias = op.biases or (None, None, None)
+        x, stride = plan.array(op.x), row_floats(max(2 * width, op.out.width))
+        both = plan.scratch("gate and up of experts", self._choice_count, stride)
+        # Once the activations are rounded, their rows are free for the results.
+        is_rounded = down.type in INTEGER_TYPES
+        results = both if is_rounded else plan.scratch("results of experts", self._choice_count, stride)
+        self._route(op.renormalises, op.scales)
+
+        for_gate = for_up = matmul_input(plan, "for gates", x, gate, self._sorted_rows, self._sorted_experts)
+        plan.phases.append(Phase(self._counters.rows, op.used, plan.threads, [*for_gate.kernels]))
+        if not can_share_input(up, gate):
+            for_up = matmul_input(plan, "for ups", x, up, self._sorted_rows, self._sorted_experts)
+            plan.phases[-1].kernels += for_up.kernels
+        self._multiply([(gate, for_gate, both), (up, for_up, both[:, width:])])
+
+        activate = routing.activate.bind(
+            x=both,
+            width=width,
+            sorted_experts=self._sorted_experts,
+            gate_bias=gate_bias,
+            up_bias=up_bias,
+            limit=floats(op.limit),
+            alpha=floats(op.alpha),
+            is_gelu=op.activation == "gelu_tanh",
+        )
+        for_down = matmul_input(plan, "for downs", both, down, experts=self._sorted_experts)
+        plan.phases.append(Phase(self._counters.rows, op.used, plan.threads, [activate, *for_down.kernels]))
+        self._multiply([(down, for_down, results)])
+
+        combine = routing.combine.bind(
+            results=results,
+            used=op.used,
+            choices=self._choices,
+            places=self._places,
+            routing_weights=self._routing_weights,
+            bias=down_bias,
+            width=op.out.width,
+            residual=op.residual,
+            out=plan.array(op.out),
+        )
+        plan.by_rows(self._counters.rows, combine)
 
 
 class HostExperts:

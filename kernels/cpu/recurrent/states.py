@@ -16,8 +16,8 @@ Replay = Callable[[int, int, int], None]
 
 
 class States(BaseStates[Pool]):
-    def __init__(self, kv: KvShape, limits: EngineLimits) -> None:
-        super().__init__(kv, limits, max(1, limits.states), Pool)
+    def __init__(self, kv: KvShape, limits: EngineLimits, owner: "States | None" = None) -> None:
+        super().__init__(kv, limits, max(1, limits.states), Pool, owner)
         shape, self._spare = kv.recurrent, self._count
         self.recurrent = _floats(self._count + 1, shape.layers, shape.layer_floats)
         self.draft_inputs = _floats(shape.layers, limits.sequences, limits.draft_tokens * shape.input_floats)

@@ -19,9 +19,11 @@ from warmslot.kernels.states import BaseStates
 class States(BaseStates[Pool]):
     """The rings' pools only copy their pages, so bf16 passes for f16 in them."""
 
-    def __init__(self, kv: KvShape, limits: EngineLimits, allocate: device.Allocate) -> None:
+    def __init__(
+        self, kv: KvShape, limits: EngineLimits, allocate: device.Allocate, owner: "States | None" = None
+    ) -> None:
         self._memory = RecurrentMemory(kv, limits, allocate)
-        super().__init__(kv, limits, limits.states, lambda shape, pages: Pool(shape, pages, allocate))
+        super().__init__(kv, limits, limits.states, lambda shape, pages: Pool(shape, pages, allocate), owner)
         self._layers: list[Recurrence] = []
         self._written_at: dict[int, device.Event] = {}
 

@@ -9,7 +9,7 @@ from warmslot.kernels.cuda.matmul.activations import F32
 from warmslot.kernels.cuda.matmul.packing import Packed, Stack, pack, packed_shape, packed_type, stacks
 from warmslot.kernels.cuda.runtime.device import Allocate
 from warmslot.kernels.interface import EngineLimits
-from warmslot.kernels.ops import Buffer, Embed, Experts, HiddenStates, Matmul, Op, Vector
+from warmslot.kernels.ops import Buffer, ClusteredLogits, Embed, Experts, HiddenStates, Matmul, Op, Vector
 from warmslot.kernels.weights import BLOCK
 
 
@@ -31,6 +31,8 @@ def stacks_of(op_list: Sequence[Op]) -> Iterator[Stack]:
                 yield from stacks(op.weights)
             case Experts(on_host=False):
                 yield from [*stacks((op.gate, op.up)), (op.down,)]
+            case ClusteredLogits():
+                yield (op.weight,)
             case HiddenStates():
                 yield from stacks_of(op.ops)
 

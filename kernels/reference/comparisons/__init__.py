@@ -9,6 +9,7 @@ from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.kv_spec import RecurrentShape
 from warmslot.kernels.reference.comparisons import (
     act_order,
+    assistant,
     decoder,
     drafts,
     kv_quant,
@@ -77,6 +78,8 @@ def features_of(op_list: Sequence[ops.Op]) -> set[str]:
                 features.add(table.type)
             case ops.CopyColumns() | ops.ActAndMul(up=ops.Buffer()):
                 features.add("layer inputs")
+            case ops.ClusteredLogits():
+                features |= {"clusters", op.weight.type}
             case ops.Experts(on_host=False):
                 features.update(f"experts in {weight.type}" for weight in (op.gate, op.up, op.down))
             case ops.DeltaNet() | ops.Attention(sliding=True):
@@ -221,6 +224,22 @@ def _drafts(size: Size) -> Iterator[tuple]:
     yield "drafts, with recurrent and sliding-window layers", drafts.leave_no_trace, shape, 250, _DRAFT_ROUNDS
 
 
+def _borrowed_kv(size: Size) -> Iterator[tuple]:
+    if size == "tiny":
+        yield "borrowed KV", assistant.borrowed_kv, KvFormat(), 2, [3]
+        return
+    for each in KvFormat(), KvFormat.of("q4_0", "q4_0", 64), KvFormat.of("kvarn4", "kvarn4"):
+        yield f"borrowed KV in {each}", assistant.borrowed_kv, each, 65, [1, 63, 1, 62, 1, 127, 1, 1, 126, 1, 1]
+
+
+def _clusters(size: Size) -> Iterator[tuple]:
+    if size == "tiny":
+        yield "logits by clusters", assistant.clustered_logits, "f16", 2, 32, [1]
+        return
+    for kind in "f16", "q8_0":
+        yield f"logits by clusters, {kind}", assistant.clustered_logits, kind, 70, 96, [1, 5]
+
+
 def _quantised_kv(kv_format: KvFormat, head_size: int, size: Size) -> Iterator[tuple]:
     name, heads = f"{kv_format}, heads of {head_size}", Heads(6, 2, head_size)
     yield f"moving pages of {name}", kv_quant.moving_pages, heads._replace(rotated=head_size // 8 * 8), kv_format
@@ -252,6 +271,8 @@ FEATURES: dict[str, Callable[[Size], Iterator[tuple]]] = {
     "act order": _act_order,
     "states": _states,
     "drafts": _drafts,
+    "borrowed kv": _borrowed_kv,
+    "clusters": _clusters,
     **{f"kv {each}": _kv_checks(f"kv {each}") for each in _SOME_FORMATS},
 }
 """Groups of comparisons, so that a server need not compile the kernels of other models to check its own."""

@@ -112,4 +112,6 @@ def _in_floats(op: Op) -> Op:
 
     if isinstance(op, ops.Experts) and not op.on_host:
         return replace(op, gate=widened(op.gate), up=widened(op.up), down=widened(op.down))
+    if isinstance(op, ops.ClusteredLogits):
+        return replace(op, weight=widened(op.weight))
     return replace(op, weights=tuple(map(widened, op.weights))) if isinstance(op, ops.Matmul) else op
