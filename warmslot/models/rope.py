@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,12 +30,12 @@ def build_rope(
     and any other only if its family `allows_partial`.
     """
     if not overrides.changes_rope:
-        return _scaled(settings, head_size, context, sections, allows_partial)
+        return _scaled(settings, head_size, context, sections, allows_partial, overrides.context)
     if settings.text("rope_type", "default") in _REPLACEABLE:
         flagged, gain, reach = _with_flags(settings, context, overrides)
         rope, context = _scaled(flagged, head_size, context, sections, allows_partial)
         return replace(rope, gain=rope.gain * gain), max(context, reach)
-    rope, context = _scaled(settings, head_size, context, sections, allows_partial)
+    rope, context = _scaled(settings, head_size, context, sections, allows_partial, overrides.context)
     plain, size = Fields({"rope_theta": settings.values.get("rope_theta")}, settings.origin), 2 * len(rope.frequencies)
     (before, _), (after, context) = (build_rope(plain, size, context, overrides=by) for by in (NO_OVERRIDES, overrides))
     frequencies = np.divide(after.frequencies, before.frequencies) * rope.frequencies
@@ -60,14 +61,17 @@ def _with_flags(settings: Fields, context: int, flags: Overrides) -> tuple[Field
 
 
 def _scaled(
-    settings: Fields, head_size: int, context: int, sections: tuple[int, ...], allows_partial: bool
+    settings: Fields, head_size: int, context: int, sections: tuple[int, ...], allows_partial: bool, served: int = 0
 ) -> tuple[RopeSpec, int]:
     part = settings.number("partial_rotary_factor", 1)
     if part != 1 and not ((sections or allows_partial) and 0 < part < 1):
         raise StartupError(f"RoPE on part of each head ({part:g} of it) is not supported")
     size, base = round(head_size * part), settings.number("rope_theta", 10000, above=1)
     frequencies, gain = base ** (-np.arange(0, size, 2) / size), 1.0
-    if (kind := settings.text("rope_type", "default")) != "default":
+    if (kind := settings.text("rope_type", "default")) == "longrope":
+        divisors, gain = _longrope(settings, len(frequencies), context, served)
+        frequencies = frequencies / divisors
+    elif kind != "default":
         original = settings.size("original_max_position_embeddings", context)
         factor = settings.positive("factor", context / original)
         if kind == "linear":
@@ -80,10 +84,31 @@ def _scaled(
             slowed += (1 - slowed) * (1 - settings.positive("extrapolation_factor", 1))
             gain, context = _yarn_gain(settings, factor), max(context, round(original * factor))
         else:
-            raise StartupError(f"RoPE scaling {kind!r} is not supported (supported: linear, llama3, yarn)")
+            raise StartupError(f"RoPE scaling {kind!r} is not supported (supported: linear, llama3, longrope, yarn)")
         frequencies = frequencies * (1 - slowed + slowed / factor)
     axes = _interleaved_axes(settings, sections, len(frequencies)) if sections else ()
     return RopeSpec(tuple(frequencies.tolist()), gain, axes), context
+
+
+def longrope_factors(settings: Fields, context: int, served: int) -> Literal["short", "long"]:
+    """Chooses LongRoPE's factors by the context that a sequence is `served` with, or by the model's if that is 0.
+
+    transformers chooses by each batch's length. A token's KV would then depend on the tokens after it.
+    """
+    return "long" if min(served or context, context) > settings.size("original_max_position_embeddings") else "short"
+
+
+def _longrope(settings: Fields, pairs: int, context: int, served: int) -> tuple[list[float], float]:
+    """Returns a divisor for each frequency, and the gain, which is the same with either set of factors."""
+    if not {"short_factor", "long_factor"} <= settings.values.keys():
+        raise StartupError(f"RoPE scaling 'longrope' needs short and long factors, and {settings.origin} lacks them")
+    divisors = settings.values[key := f"{longrope_factors(settings, context, served)}_factor"]
+    if type(divisors) is not list or len(divisors) != pairs:
+        raise StartupError(f"{settings.origin}: {key} must be a list of {pairs} numbers")
+    original = settings.number("original_max_position_embeddings", above=1)
+    gain = math.sqrt(1 + math.log(max(settings.positive("factor", context / original), 1), original))
+    checked = [Fields({key: each}, settings.origin).positive(key) for each in divisors]
+    return checked, settings.positive("attention_factor", gain)
 
 
 def _interleaved_axes(settings: Fields, default: tuple[int, ...], pairs: int) -> tuple[int, ...]:

@@ -4,17 +4,19 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warmslot.errors import StartupError
 from warmslot.models.loaders.fields import Fields, all_but_every
 from warmslot.models.overrides import NO_OVERRIDES, Overrides
-from warmslot.models.rope import build_rope
+from warmslot.models.rope import build_rope, longrope_factors
 from warmslot.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec, RopeSpec
 
 if TYPE_CHECKING:  # the GPU's checks import the families without the gguf package
     from warmslot.models.loaders.gguf.header import GgufHeader
 
 ROPE_DIVISORS = "rope_freqs.weight"  # a scaling that the converter has worked out for each frequency
+LONGROPE_DIVISORS = {"short": "rope_factors_short.weight", "long": "rope_factors_long.weight"}
 _ROPE_KEYS = {
     "freq_base": "rope_theta",
     "scale_linear": "factor",
@@ -109,7 +111,9 @@ class GgufConfig(Fields):
         values = {"rope_type": "linear", **(defaults or {})} | {known[k]: stored[k] for k in known if k in stored}
         if values.get("factor", 0) == 0:  # GGUF's way to say that there is no scaling
             values["factor"] = 1
-        values["rope_type"] = "default" if values["rope_type"] == "none" else values["rope_type"]
+        has_longrope = not self._header.tensors.keys().isdisjoint(LONGROPE_DIVISORS.values())
+        if values["rope_type"] == "none" or (has_longrope and values["rope_type"] == "longrope"):
+            values["rope_type"] = "default"
         values["partial_rotary_factor"] = self.size("rope.dimension_count", self.head_size) / max(self.head_size, 1)
         settings = Fields(values, f"{self.origin}.rope")
         flags = self.overrides.for_windows() if of_windows else self.overrides
@@ -118,9 +122,16 @@ class GgufConfig(Fields):
         )
         self._context = self._context if of_windows else context
         frequencies = np.array(rope.frequencies)
-        if tensor := self._header.tensors.get(ROPE_DIVISORS):
-            if tensor.shape != frequencies.shape or not all((divisors := tensor.read_vector()) > 0):
-                raise StartupError(f"tensor {tensor.name} must hold {len(frequencies)} positive numbers")
-            frequencies /= divisors
+        if ROPE_DIVISORS in self._header.tensors:
+            frequencies /= self._divisors(ROPE_DIVISORS, len(frequencies))
+        elif has_longrope:
+            chosen = longrope_factors(settings, self.size("context_length"), self.overrides.context)
+            frequencies /= self._divisors(LONGROPE_DIVISORS[chosen], len(frequencies))
         gain = rope.gain * self.positive("rope.scaling.attn_factor", 1)
         return RopeSpec(tuple(frequencies.tolist()), gain, rope.axes)
+
+    def _divisors(self, name: str, count: int) -> NDArray[np.float32]:
+        tensor = self._header.tensors.get(name)
+        if not tensor or tensor.shape != (count,) or not all((divisors := tensor.read_vector()) > 0):
+            raise StartupError(f"tensor {name} must hold {count} positive numbers")
+        return divisors

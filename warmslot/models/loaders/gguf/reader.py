@@ -11,7 +11,7 @@ from warmslot.errors import StartupError
 from warmslot.models.loaders.contents import Contents
 from warmslot.models.loaders.fields import Fields
 from warmslot.models.loaders.files import typed
-from warmslot.models.loaders.gguf.config import ROPE_DIVISORS, GgufConfig
+from warmslot.models.loaders.gguf.config import LONGROPE_DIVISORS, ROPE_DIVISORS, GgufConfig
 from warmslot.models.loaders.gguf.header import GgufHeader
 from warmslot.models.loaders.tensors import StoredTensor
 from warmslot.models.overrides import NO_OVERRIDES, TOKENIZER_KEYS, Overrides
@@ -46,7 +46,8 @@ class GgufModel:
 
     def tensors(self) -> dict[str, StoredTensor]:
         """Leaves out any MTP heads, which follow the model's own blocks."""
-        unused = ROPE_DIVISORS, *(f"blk.{at}." for at in range(self.config.layer_count, self.config.block_count))
+        heads = (f"blk.{at}." for at in range(self.config.layer_count, self.config.block_count))
+        unused = ROPE_DIVISORS, *LONGROPE_DIVISORS.values(), *heads
         return _with_factors({name: t for name, t in self._header.tensors.items() if not name.startswith(unused)})
 
     def contents(self, weights: ModelWeights) -> Contents:
