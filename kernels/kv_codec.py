@@ -36,8 +36,8 @@ LARGEST_F16 = 65504.0
 
 
 def hadamard_size(head_size: int) -> int:
-    """Returns how many channels are rotated together: the largest power of two that divides the head size."""
-    return head_size & -head_size
+    """Returns how many channels are rotated together: the largest power of two, up to 256, that divides a head."""
+    return min(head_size & -head_size, 256)
 
 
 def hadamard(heads: Floats) -> Floats:

@@ -25,7 +25,8 @@ def pairs(kinds, sizes):
 
 @pytest.mark.parametrize("is_prefill", [False, True])
 @pytest.mark.parametrize(
-    ("size", "keys", "values"), pairs(KINDS, [64, 96, 128, 160, 256]) + pairs(GROUPED, [72]) + pairs(KINDS[:4], [32])
+    ("size", "keys", "values"),
+    pairs(KINDS, [64, 96, 128, 160, 256, 512]) + pairs(GROUPED, [72]) + pairs(KINDS[:4], [32]),
 )
 def test_attention(size, keys, values, is_prefill, monkeypatch):
     if is_prefill:
@@ -35,6 +36,6 @@ def test_attention(size, keys, values, is_prefill, monkeypatch):
     kv_quant.moving_pages(CUDA, Heads(2, 2, size), kv_format)
 
 
-@pytest.mark.parametrize(("size", "keys", "values"), pairs(GROUPED, [64, 72, 128, 160, 256]))
+@pytest.mark.parametrize(("size", "keys", "values"), pairs(GROUPED, [64, 72, 128, 160, 256, 512]))
 def test_packing(size, keys, values):
     kv_quant.packing(CUDA, Heads(2, 2, size), KvFormat.of(keys, values, tail_type="bf16" if size % 3 else "f16"))

@@ -27,6 +27,7 @@ from warmslot.settings import DraftSettings, Settings
         (Heads(1, 1, 96, 40, has_sinks=True), KvFormat.of("q4_0", "bf16", 64), 126, [3]),
         (Heads(1, 1, 64), KvFormat.of("kvarn4", "kvarn3"), 384, [1]),
         (Heads(1, 1, 144, 130), KvFormat.of("kvarn6", "kvarn2"), 384, [1]),
+        (Heads(1, 1, 512), KvFormat.of("q8_0", "q4_0"), 0, [2]),
     ],
     ids=str,
 )

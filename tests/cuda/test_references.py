@@ -92,6 +92,7 @@ def test_an_outlier_past_the_range_of_f16_is_multiplied(kind):
         (Heads(18, 1, 32, window=1), [(2,), (1,)]),
         (Heads(1, 1, 144), [(34,), (1,)]),
         (Heads(2, 1, 256, is_normed=True, rotated=64), [(2,), (1,)]),
+        (Heads(9, 1, 512, is_normed=True), [(2,)]),
     ],
     ids=str,
 )
@@ -113,5 +114,5 @@ def test_quick_pages_on_both_sides_of_a_32_bit_limit(elements):
 
 
 def test_heads_that_are_too_large_are_refused():
-    with pytest.raises(ValueError, match="heads of at most 256 values, not 272"):
-        operations.attention(CUDA, Heads(1, 1, 272), [(1,)])
+    with pytest.raises(ValueError, match="heads of at most 512 values, not 528"):
+        operations.attention(CUDA, Heads(1, 1, 528), [(1,)])

@@ -95,8 +95,8 @@ def test_a_gpu_that_cannot_take_the_model_or_be_opened_is_unusable_in_one_line(m
         raise RuntimeError("CUDA error: out of memory\nand much advice")
 
     monkeypatch.setattr(gpu, "is_simulated", lambda: True)  # so that no driver is asked
-    weights, settings = random_weights(llama(1, 32, 32, 1, 1, 288, 32), "bf16"), Settings.of(device="cuda")
-    with pytest.raises(gpu.UnusableGpuError, match="heads of at most 256 values, not 288"):
+    weights, settings = random_weights(llama(1, 32, 32, 1, 1, 544, 32), "bf16"), Settings.of(device="cuda")
+    with pytest.raises(gpu.UnusableGpuError, match="heads of at most 512 values, not 544"):
         preflight(weights, settings)
     monkeypatch.setattr(device, "describe", fail)
     with pytest.raises(gpu.UnusableGpuError, match=r"cannot be opened \(CUDA error: out of memory\)"):

@@ -19,6 +19,7 @@ from warmslot.kernels.cuda.attention.tiles import (
     HeadClass,
     Keys,
     quad_sum,
+    query_word,
     tile_functions,
 )
 from warmslot.kernels.cuda.matmul.activations import (
@@ -28,7 +29,6 @@ from warmslot.kernels.cuda.matmul.activations import (
     ZEROS,
     Target,
     add_times,
-    finite_f16,
     put_2,
     put_4,
     times,
@@ -111,18 +111,33 @@ def _query_place(query: Any, queries: Any) -> Any:
 
 
 @device_function
-def load_queries(words: Any, steps: Any, queries: Any, head_size: Any, row: Any, upper: Any, count: Any) -> None:
+def _locate_query(query: Any, queries: Any, head_size: Any, row: Any, count: Any) -> Any:
+    token, head = _query_place(query, queries)
+    at = (row + token) * queries.stride + head * head_size + 2 * (p.thread_index() & 3)
+    return queries.data, at, head_size * (query < count), queries.scale
+
+
+@device_function
+def load_queries(words: Any, steps: Any, queries: Any, head_size: Any, row: Any, upper: Any, count: Any) -> Any:
+    """Loads the first channels of the lane's two queries, and returns them with the places of both queries."""
+    both = (
+        _locate_query(upper, queries, head_size, row, count),
+        _locate_query(upper + 8, queries, head_size, row, count),
+    )
     for lower in range(2):
-        token, head = _query_place(upper + 8 * lower, queries)
-        at = (row + token) * queries.stride + head * head_size + 2 * (p.thread_index() & 3)
         for i in range(2 * steps):
-            a, b = p.load_2_floats(queries.data, at + 8 * i, (upper + 8 * lower < count) & (8 * i < head_size))
-            words[2 * i + lower] = finite_f16(p.mul(a, queries.scale), p.mul(b, queries.scale))
+            words[2 * i + lower] = query_word(both[lower], 8 * i)
+    return words, both
 
 
 def sliced(heads: HeadClass, kind: int) -> HeadClass:
     """Gives the decode kernel longer slices of each value. It keeps no totals, so it has the registers for them."""
     return heads._replace(value_size=min(heads.size, 128)) if kind == DECODE else heads
+
+
+def block_threads(heads: HeadClass, kind: int) -> int:
+    """Counts a warp for each 16 queries. A thread copies 8 channels, so a wide head adds a warp that only copies."""
+    return max(2 * ITEM_QUERIES[kind], heads.size // 8)
 
 
 def item_reader(kind: int) -> Any:
@@ -134,7 +149,8 @@ def item_reader(kind: int) -> Any:
         row, position, table = p.load_int(work, at), p.load_int(work, at + 1), p.load_int(work, at + 2)
         first, count, split = p.load_int(work, at + 3), p.load_int(work, at + 4), p.load_int(work, at + 5)
         earliest = position + p.quotient(first, queries.group)
-        latest = position + p.quotient(min(first + item_queries, count) - 1, queries.group)
+        count = min(first + item_queries, count)
+        latest = position + p.quotient(count - 1, queries.group)
         low = max(earliest - keys.window + 1, split * SPLIT_TOKENS)
         end = latest + 1 if is_prefill else min(latest + 1, (split + 1) * SPLIT_TOKENS)
         return row, position, table, first, count, earliest, latest, low, end
@@ -171,10 +187,10 @@ def finisher(heads: HeadClass, kind: int) -> Any:
 
 
 def _kernel(heads: HeadClass, kind: int) -> Kernel:
-    item_queries, tile_keys, buffer_bytes = ITEM_QUERIES[kind], heads.tile_keys, heads.buffer_bytes
-    steps, results, is_prefill = heads.size // 16, heads.value_size // 8, kind == PREFILL
+    threads, tile_keys, buffer_bytes = block_threads(heads, kind), heads.tile_keys, heads.buffer_bytes
+    steps, results, is_prefill = heads.held_steps, heads.value_size // 8, kind == PREFILL
     query_words, read_item, finish = 4 * steps, item_reader(kind), finisher(heads, kind)
-    copy_tile, attend_tile = tile_functions(heads, 2 * item_queries)
+    copy_tile, attend_tile = tile_functions(heads, threads)
 
     @device_function
     def attend_item(work: Any, at: Any, shared: Any, queries: Any, keys: Any, partials: Any, out: Any) -> None:
@@ -186,7 +202,7 @@ def _kernel(heads: HeadClass, kind: int) -> Kernel:
         next_page = p.load_int(work, min(table + (start + tile_keys) // PAGE_TOKENS, last_page))
 
         upper, words = first + p.warp_index() * 16 + (p.thread_index() >> 2 & 7), registers(query_words, np.uint32(0))
-        load_queries(words, steps, queries, keys.head_size, row, upper, count)
+        own = load_queries(words, steps, queries, keys.head_size, row, upper, count)
         positions = position + p.quotient(upper, queries.group), position + p.quotient(upper + 8, queries.group)
         is_busy, buffer = first + p.warp_index() * 16 < count, 0
         sums, totals = registers(results, ZEROS), registers(results, ZEROS)
@@ -201,7 +217,7 @@ def _kernel(heads: HeadClass, kind: int) -> Kernel:
             if is_busy:
                 needs_mask = following > earliest + 1 or start <= latest - keys.window
                 ages = positions[0] - start, positions[1] - start
-                stats = attend_tile(sums, stats, words, shared + buffer, needs_mask, ages, keys.window)
+                stats = attend_tile(sums, stats, own, shared + buffer, needs_mask, ages, keys)
                 if is_prefill:
                     # Before sm_90, shuffles behind the next branch become calls, around which registers spill.
                     so_far = stats[0], quad_sum(stats[1]), stats[2], quad_sum(stats[3])
@@ -215,7 +231,7 @@ def _kernel(heads: HeadClass, kind: int) -> Kernel:
 
     name = f"{heads.size} {'prefill' if is_prefill else 'decode'}"
 
-    @kernel(2 * item_queries, lockstep=True, variant=name, shared_bytes=2 * buffer_bytes)
+    @kernel(threads, lockstep=True, variant=name, shared_bytes=2 * buffer_bytes)
     def attend(work: Ints, workers: int, queries: Queries, keys: Keys, partials: Partials, out: Target) -> None:
         """The grid is KV heads, workers that share the work items, and slices of a value."""
         p.follow_previous_kernel()
@@ -231,7 +247,7 @@ def _kernel(heads: HeadClass, kind: int) -> Kernel:
 KERNELS = {(heads, kind): _kernel(sliced(heads, kind), kind) for heads in HEAD_CLASSES for kind in (DECODE, PREFILL)}
 
 
-@kernel(64, lockstep=True)
+@kernel(HEAD_CLASSES[-1].size // 4, lockstep=True)
 def merge_partials(rows: Ints, partials: Partials, heads: int, head_size: int, window: int, out: Target) -> None:
     p.follow_previous_kernel()
     (row, head, _), column = p.block_index(), 4 * p.thread_index()

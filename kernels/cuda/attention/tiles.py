@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warmslot.kernels.cuda.matmul.activations import ZERO, ZEROS, products
+from warmslot.kernels.cuda.matmul.activations import ZERO, ZEROS, finite_f16, products
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers
 from warmslot.kernels.cuda.runtime.kernel import Shorts
@@ -28,8 +28,13 @@ class HeadClass(NamedTuple):
     def buffer_bytes(self) -> int:
         return self.tile_keys * 2 * (self.size + self.value_size + ROW_PADDING_BYTES)
 
+    @property
+    def held_steps(self) -> int:
+        """Counts the runs of 16 query channels that stay in registers. The rest are read again for each tile."""
+        return (self.size if self.size <= 256 else 128) // 16
 
-HEAD_CLASSES = HeadClass(64, 64, 64), HeadClass(128, 128, 64), HeadClass(256, 64, 32)
+
+HEAD_CLASSES = HeadClass(64, 64, 64), HeadClass(128, 128, 64), HeadClass(256, 64, 32), HeadClass(512, 64, 32)
 
 
 class Keys(NamedTuple):
@@ -52,6 +57,14 @@ def quad_sum(value: Any) -> Any:
 def _quad_maximum(value: Any) -> Any:
     value = p.maximum(value, p.shuffle_xor(value, 1))
     return p.maximum(value, p.shuffle_xor(value, 2))
+
+
+@device_function
+def query_word(query: Any, channel: Any) -> Any:
+    """Reads the lane's two scaled values from eight channels of a query, as f16."""
+    data, at, size, scale = query
+    a, b = p.load_2_floats(data, at + channel, channel < size)
+    return finite_f16(p.mul(a, scale), p.mul(b, scale))
 
 
 @device_function
@@ -112,7 +125,7 @@ def tile_functions(heads: HeadClass, threads: int) -> tuple[Any, Any]:
     size, value_size, tile_keys = heads
     key_bytes, value_bytes = 2 * size + ROW_PADDING_BYTES, 2 * value_size + ROW_PADDING_BYTES
     copy_keys, copy_values = row_copier(size, tile_keys, threads), row_copier(value_size, tile_keys, threads)
-    score_count, results = tile_keys // 8, value_size // 8
+    score_count, results, held_steps = tile_keys // 8, value_size // 8, heads.held_steps
 
     @device_function
     def copy_tile(buffer: Any, keys: Any, page: Any, start: Any, low: Any, end: Any) -> None:
@@ -125,17 +138,29 @@ def tile_functions(heads: HeadClass, threads: int) -> tuple[Any, Any]:
         p.commit_copies()
 
     @device_function
-    def attend_tile(sums: Any, stats: Any, queries: Any, buffer: Any, needs_mask: Any, ages: Any, window: Any) -> Any:
+    def add_scores(scores: Any, query: Any, rows: Any, step: Any) -> None:
+        for i in range(0, score_count, 2):
+            a, b, c, d = p.load_matrices(rows + 8 * i * key_bytes + 32 * step)
+            scores[i], scores[i + 1] = p.mma_f16(query, (a, b), scores[i]), p.mma_f16(query, (c, d), scores[i + 1])
+
+    @device_function
+    def attend_tile(sums: Any, stats: Any, queries: Any, buffer: Any, needs_mask: Any, ages: Any, keys: Any) -> Any:
         """`ages` says how far the tile's first key lies before each of the lane's two queries."""
-        lane, scores = p.thread_index() & 31, registers(score_count, ZEROS)
+        lane, scores, (held, (upper, lower)) = p.thread_index() & 31, registers(score_count, ZEROS), queries
         rows = buffer + ((lane >> 4) * 8 + (lane & 7)) * key_bytes + (lane & 8) * 2
-        for step in range(size // 16):
-            query = queries[4 * step], queries[4 * step + 1], queries[4 * step + 2], queries[4 * step + 3]
-            for i in range(0, score_count, 2):
-                a, b, c, d = p.load_matrices(rows + 8 * i * key_bytes + 32 * step)
-                scores[i], scores[i + 1] = p.mma_f16(query, (a, b), scores[i]), p.mma_f16(query, (c, d), scores[i + 1])
+        for step in range(held_steps):
+            add_scores(scores, (held[4 * step], held[4 * step + 1], held[4 * step + 2], held[4 * step + 3]), rows, step)
+        if 16 * held_steps < size:
+            first = held_steps
+            while 16 * first < keys.head_size:  # with a constant bound, it is unrolled and registers spill
+                for i in range(2):
+                    at = 16 * (first + i)
+                    low = query_word(upper, at), query_word(lower, at)
+                    query = low[0], low[1], query_word(upper, at + 8), query_word(lower, at + 8)
+                    add_scores(scores, query, rows, first + i)
+                first += 2
         if needs_mask:
-            _mask(scores, score_count, ages, window)
+            _mask(scores, score_count, ages, keys.window)
         stats = _weigh(scores, score_count, sums, results, stats)
 
         rows = buffer + tile_keys * key_bytes + (lane & 15) * value_bytes + (lane & 16)

@@ -13,6 +13,7 @@ from warmslot.kernels.cuda.attention.paged import (
     AttentionKernel,
     Partials,
     Queries,
+    block_threads,
     finisher,
     item_reader,
     load_queries,
@@ -35,7 +36,7 @@ from warmslot.kernels.cuda.matmul.activations import ZEROS, Target
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers, shared_start
 from warmslot.kernels.cuda.runtime.kernel import Ints, kernel
-from warmslot.kernels.cuda.runtime.step_inputs import DECODE, ITEM_FIELDS, ITEM_QUERIES, PREFILL, SPLIT_TOKENS
+from warmslot.kernels.cuda.runtime.step_inputs import DECODE, ITEM_FIELDS, PREFILL, SPLIT_TOKENS
 from warmslot.kernels.kv_format import FloatType, KvType
 from warmslot.kernels.paging import PAGE_TOKENS
 
@@ -63,8 +64,8 @@ def variant(
     whole: HeadClass, kind: int, key_type: KvType, value_type: KvType, tail_type: FloatType | None
 ) -> AttentionKernel:
     heads = whole._replace(value_size=PREFILL_VALUE_SIZE) if kind == PREFILL else sliced(whole, kind)
-    tile_keys, threads = heads.tile_keys, 2 * ITEM_QUERIES[kind]
-    steps, results = heads.size // 16, heads.value_size // 8
+    tile_keys, threads = heads.tile_keys, block_threads(heads, kind)
+    steps, results = heads.held_steps, heads.value_size // 8
     is_prefill, has_tail, read_item = kind == PREFILL, tail_type is not None, item_reader(kind)
     query_words, finish, (copy_tile, attend_tile) = 4 * steps, finisher(heads, kind), tile_functions(heads, threads)
     key_bytes, prefetch_keys, fetch_keys, unpack_keys = reader(key_type, heads, True, threads)
@@ -115,7 +116,7 @@ def variant(
             prefetch(tile, cache, listed, ahead)
 
         upper, words = first + p.warp_index() * 16 + (p.thread_index() >> 2 & 7), registers(query_words, np.uint32(0))
-        load_queries(words, steps, queries, keys.head_size, row, upper, count)
+        own = load_queries(words, steps, queries, keys.head_size, row, upper, count)
         positions = position + p.quotient(upper, queries.group), position + p.quotient(upper + 8, queries.group)
         is_busy, is_paged = first + p.warp_index() * 16 < count, tail.first_tokens <= start < paged_end
         sums, totals = registers(results, ZEROS), registers(results, ZEROS)
@@ -140,7 +141,7 @@ def variant(
                 if has_tail:
                     needs_mask = needs_mask or exact_start <= start < paged_end
                     ages = _age(tail, positions[0], start, is_paged), _age(tail, positions[1], start, is_paged)
-                stats = attend_tile(sums, stats, words, tile, needs_mask, ages, keys.window)
+                stats = attend_tile(sums, stats, own, tile, needs_mask, ages, keys)
                 if is_prefill:
                     so_far = stats[0], quad_sum(stats[1]), stats[2], quad_sum(stats[3])
                     if (following & (SPLIT_TOKENS - 1) == 0 or following >= end) and not comes_again:

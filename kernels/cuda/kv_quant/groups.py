@@ -1,7 +1,8 @@
 """KVarN: a block balances one head of one group from the tail, and writes the half of it that belongs in one page.
 
-The group lies in shared memory as f16. In the terms of `kv_codec.balance`, a thread has one row and one column of it:
-for keys a row is a channel and a column a token, and for values the other way round.
+The group is copied to shared memory as f16, unless its heads are too wide for that on most GPUs. In the terms of
+`kv_codec.balance`, a thread has one row and one column of it: for keys a row is a channel and a column a token, and for
+values the other way round.
 """
 
 import math
@@ -30,7 +31,8 @@ from warmslot.kernels.cuda.runtime.kernel import kernel
 from warmslot.kernels.kv_format import GROUP_TOKENS
 from warmslot.kernels.paging import PAGE_TOKENS
 
-MAX_THREADS = 256
+MAX_THREADS = 512
+MAX_SHARED_HEAD_SIZE = 256
 _VECTOR_BYTES = 4 * MAX_THREADS
 COLUMN_INVERSES, ROW_INVERSES, BIASES, GAINS, STEPS, LOWS, EXTREMES, TILE = range(0, 8 * _VECTOR_BYTES, _VECTOR_BYTES)
 """The offsets of the vectors and of the group in shared memory."""
@@ -50,8 +52,21 @@ class _Lines(NamedTuple):
     inverses: Any  # the address of the inverses of the lines' factors
 
 
+class _Group(NamedTuple):
+    """Locates a group's elements, which are addressed by their offsets in bytes."""
+
+    shared: Any  # the start of shared memory
+    is_copied: Any
+    exact: Any  # the tail's memory, with the places of the group's two pages in it
+    pages: Any
+    page_bytes: Any
+    is_bf16: Any
+
+
 def threads_and_shared_bytes(head_size: int) -> tuple[int, int]:
-    threads = GROUP_TOKENS if head_size <= GROUP_TOKENS else MAX_THREADS
+    if head_size > MAX_SHARED_HEAD_SIZE:
+        return MAX_THREADS, TILE
+    threads = GROUP_TOKENS if head_size <= GROUP_TOKENS else MAX_SHARED_HEAD_SIZE
     return threads, TILE + GROUP_TOKENS * (2 * head_size + _TOKEN_PADDING_BYTES)
 
 
@@ -68,24 +83,29 @@ def _load_page(tile: Any, exact: Any, at: Any, is_bf16: Any) -> None:
 
 
 @device_function
-def _element(address: Any) -> Any:
-    return p.unpack_f16(short_twice(address))[0]
+def _element(group: Any, offset: Any) -> Any:
+    if group.is_copied:
+        return p.unpack_f16(short_twice(group.shared + TILE + offset))[0]
+    at = group.pages[0] + (offset >= group.page_bytes) * (group.pages[1] - group.pages[0] - (group.page_bytes >> 1))
+    word = p.load_word(group.exact, at + (offset >> 1 & -2), True)
+    first, second = p.unpack_f16(bf16_to_f16(word) if group.is_bf16 else word)
+    return p.choose(offset & 2, second, first)
 
 
 @device_function
-def _own_line(tile: Any, lines: Any) -> Any:
-    return tile + (p.thread_index() < lines.number) * p.thread_index() * lines.stride
+def _own_line(lines: Any) -> Any:
+    return (p.thread_index() < lines.number) * p.thread_index() * lines.stride
 
 
 @device_function
-def _deviation(tile: Any, lines: Any, across: Any) -> Any:
+def _deviation(group: Any, lines: Any, across: Any) -> Any:
     """Returns the deviation of the thread's line, scaled only by the lines across it. Sums centre on its start."""
-    address, first, total, squares = _own_line(tile, lines), 0, ZERO, ZERO
-    origin = p.mul(_element(address), p.shared_float(across.inverses))
+    address, first, total, squares = _own_line(lines), 0, ZERO, ZERO
+    origin = p.mul(_element(group, address), p.shared_float(across.inverses))
     while first < across.number and 32 * p.warp_index() < lines.number:
         inverses = p.shared_4_floats(across.inverses + 4 * first)
         for i in range(4):
-            offset = p.fma(_element(address + i * across.stride), inverses[i], -origin)
+            offset = p.fma(_element(group, address + i * across.stride), inverses[i], -origin)
             total, squares = total + offset, p.fma(offset, offset, squares)
         first, address = first + 4, address + 4 * across.stride
     count = np.float32(across.number)
@@ -126,15 +146,16 @@ def _adjusted(log: Any, deviation: Any) -> Any:
 
 
 @device_function
-def _balance(shared: Any, rows: Any, columns: Any) -> Any:
+def _balance(group: Any, rows: Any, columns: Any) -> Any:
     """Returns log2 of the factors of the thread's row and column. Two passes both run a round and score it."""
     row_log, column_log, best_row, best_column, least, rounds = ZERO, ZERO, ZERO, ZERO, -MASKED, p.opaque(0)
+    shared = group.shared
     _share_inverse(columns, ZERO)
     while rounds <= _ROUNDS:
-        of_row = _deviation(shared + TILE, rows, columns)
+        of_row = _deviation(group, rows, columns)
         row_log = p.choose(rounds, _adjusted(row_log, of_row), ZERO)
         _share_inverse(rows, row_log)
-        of_column = _deviation(shared + TILE, columns, rows)
+        of_column = _deviation(group, columns, rows)
         _share_extremes(shared + EXTREMES, p.mul(of_column, p.exp2(-column_log)), columns)
         _share_extremes(shared + EXTREMES + 8, p.mul(of_row, p.exp2(-row_log)), rows)
         following = _adjusted(column_log, of_column)
@@ -147,12 +168,13 @@ def _balance(shared: Any, rows: Any, columns: Any) -> Any:
 
 
 @device_function
-def _share_factors(shared: Any, rows: Any, columns: Any, logs: Any, top: Any) -> None:
+def _share_factors(group: Any, rows: Any, columns: Any, logs: Any, top: Any) -> None:
     """Stores the page's factors, padded with zeros, and those for a code: element * both inverses + bias."""
     _share_inverse(columns, logs[1])
-    address, column, low, high = _own_line(shared + TILE, rows), 0, -MASKED, MASKED
+    shared, address, column, low, high = group.shared, _own_line(rows), 0, -MASKED, MASKED
     while column < columns.number:
-        value = p.mul(_element(address + column * columns.stride), p.shared_float(columns.inverses + 4 * column))
+        value = _element(group, address + column * columns.stride)
+        value = p.mul(value, p.shared_float(columns.inverses + 4 * column))
         low, high, column = p.minimum(low, value), p.maximum(high, value), column + 1
     step = p.maximum(p.mul(high - low, p.reciprocal(top)), p.mul(_MIN_STEP, p.exp2(logs[0])))
     own, is_row, inverse = shared + 4 * p.thread_index(), p.thread_index() < rows.number, p.reciprocal(step)
@@ -165,26 +187,26 @@ def _share_factors(shared: Any, rows: Any, columns: Any, logs: Any, top: Any) ->
 
 
 @device_function
-def _code(shared: Any, index: Any, head_size: Any, is_value: Any, top: Any) -> Any:
+def _code(group: Any, index: Any, head_size: Any, is_value: Any, top: Any) -> Any:
     """Returns the code of one element. `index` counts the group's elements token by token."""
-    token = p.quotient(index, head_size)
+    shared, token = group.shared, p.quotient(index, head_size)
     channel = index - token * head_size
     row, column = (token, channel) if is_value else (channel, token)
-    value = _element(shared + TILE + 2 * index + _TOKEN_PADDING_BYTES * token)
+    value = _element(group, 2 * index + _TOKEN_PADDING_BYTES * group.is_copied * token)
     value = p.mul(value, p.shared_float(shared + COLUMN_INVERSES + 4 * column))
     level = p.fma(value, p.shared_float(shared + ROW_INVERSES + 4 * row), p.shared_float(shared + BIASES + 4 * row))
     return np.int64(p.minimum(p.maximum(p.nearest(level), ZERO), top))
 
 
 @device_function
-def _store_codes(shared: Any, pages: Any, at: Any, side: Any, half: Any, is_value: Any, top: Any) -> None:
+def _store_codes(group: Any, pages: Any, at: Any, side: Any, half: Any, is_value: Any, top: Any) -> None:
     """A thread makes eight codes at a time, which fill whole bytes."""
     octets, first = PAGE_TOKENS * pages.head_size >> 3, 0
     while first < octets:
         octet, first, codes = first + p.thread_index(), first + p.block_size(), 0
         live = octet < octets
         for i in range(8):
-            code = _code(shared, 8 * (half * octets + live * octet) + i, pages.head_size, is_value, top)
+            code = _code(group, 8 * (half * octets + live * octet) + i, pages.head_size, is_value, top)
             codes = codes | code << i * side.bits
         byte = 0
         while byte < side.bits:
@@ -217,19 +239,22 @@ def pack_groups(pages: Pages, keys: Side, values: Side, tail: Tail, exact: Keys)
             p.store_2_shorts(pages.layer_kv, at + own, 0, own < side.head_stride)
         return
 
-    token_bytes, half = 2 * size + _TOKEN_PADDING_BYTES, p.load_int(tail.table, pack + HALF)
-    for i in range(2):
-        source = p.load_int(tail.table, pack + SOURCES + i) * exact.page_stride
-        source += (is_value * pages.kv_heads + head) * PAGE_TOKENS * size
-        _load_page(shared + TILE + i * PAGE_TOKENS * token_bytes, exact, source, tail.is_bf16)
+    is_copied, in_page = size <= MAX_SHARED_HEAD_SIZE, (is_value * pages.kv_heads + head) * PAGE_TOKENS * size
+    token_bytes, half = 2 * size + _TOKEN_PADDING_BYTES * is_copied, p.load_int(tail.table, pack + HALF)
+    first_page, second_page = p.load_int(tail.table, pack + SOURCES), p.load_int(tail.table, pack + SOURCES + 1)
+    sources = first_page * exact.page_stride + in_page, second_page * exact.page_stride + in_page
+    group = _Group(shared, is_copied, exact.layer_kv, sources, PAGE_TOKENS * token_bytes, tail.is_bf16)
+    if is_copied:
+        _load_page(shared + TILE, exact, sources[0], tail.is_bf16)
+        _load_page(shared + TILE + group.page_bytes, exact, sources[1], tail.is_bf16)
     tokens, channels = (p.opaque(GROUP_TOKENS), token_bytes), (size, p.opaque(2))
     down, across = (tokens, channels) if is_value else (channels, tokens)
     rows = _Lines(down[0], down[1], shared + ROW_INVERSES)
     columns = _Lines(across[0], across[1], shared + COLUMN_INVERSES)
     top = np.float32((1 << side.bits) - 1)
-    _share_factors(shared, rows, columns, _balance(shared, rows, columns), top)
+    _share_factors(group, rows, columns, _balance(group, rows, columns), top)
 
-    _store_codes(shared, pages, at, side, half, is_value, top)
+    _store_codes(group, pages, at, side, half, is_value, top)
     own, factor_pairs = shared + 4 * PAGE_TOKENS * half, side.head_stride - side.factors_at >> 1
     if is_value:
         _store_pairs(pages, at + side.scales_at, PAGE_TOKENS, own + STEPS, own + LOWS, 4)

@@ -11,10 +11,9 @@ from warmslot.kernels.cuda.attention.tiles import Keys
 from warmslot.kernels.cuda.kv_quant import attention as quantised_attention
 from warmslot.kernels.cuda.kv_quant.groups import pack_groups, threads_and_shared_bytes
 from warmslot.kernels.cuda.kv_quant.pool import Pages, side_of
-from warmslot.kernels.cuda.kv_quant.store import Hadamard, store_quantised, undo_hadamard
+from warmslot.kernels.cuda.kv_quant.store import Hadamard, grid_of, store_quantised, undo_hadamard
 from warmslot.kernels.cuda.kv_quant.tail_table import Tail, most_packs
 from warmslot.kernels.cuda.matmul.activations import Target
-from warmslot.kernels.cuda.rows import by_heads
 from warmslot.kernels.cuda.runtime.step_inputs import Step
 
 
@@ -41,7 +40,8 @@ class QuantisedLayer:
         source: dict[str, Any] = {"qkv": qkv, "stride": qkv.shape[1], "heads": heads, "rows": rows}
 
         def store(step: Step, count: int) -> None:
-            store_quantised.launch(by_heads(count, heads + 2 * kv_heads), hadamard=self._hadamard, **source, **where)
+            grid = grid_of(count, heads + 2 * kv_heads, pages.head_size)
+            store_quantised.launch(grid, hadamard=self._hadamard, **source, **where)
             if self._format.has_groups and kv_heads:
                 grid = most_packs(count, step.chunks), kv_heads, 2
                 pack_groups.launch(grid, *threads_and_shared_bytes(pages.head_size), **where)
@@ -56,5 +56,5 @@ class QuantisedLayer:
         return variant._replace(more=more)
 
     def undo_hadamard(self, count: int, attended: torch.Tensor, heads: int, out: Target) -> None:
-        grid, size = by_heads(count, heads), self._pages.head_size
+        grid, size = grid_of(count, heads, self._pages.head_size), self._pages.head_size
         undo_hadamard.launch(grid, attended=attended, heads=heads, head_size=size, hadamard=self._hadamard, out=out)

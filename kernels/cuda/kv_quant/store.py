@@ -1,4 +1,7 @@
-"""Applies the Hadamard rotation, and stores KV in a float or block type. A warp has a head, and a lane 8 channels."""
+"""Applies the Hadamard rotation, and stores KV in a float or block type.
+
+A lane has 8 channels, and a warp has a head, or one half of a head that is wider than that.
+"""
 
 from typing import Any, NamedTuple
 
@@ -9,13 +12,14 @@ from warmslot.kernels.cuda.attention.tiles import Keys, quad_sum
 from warmslot.kernels.cuda.kv_quant.pool import BF16_ROWS, BLOCKS, GROUPS, Pages, Side
 from warmslot.kernels.cuda.kv_quant.tail_table import Tail, tail_page
 from warmslot.kernels.cuda.matmul.activations import LARGEST_F16, ONE, ZERO, Target, finite, finite_f16, put_4
-from warmslot.kernels.cuda.rows import HEADS_PER_BLOCK
+from warmslot.kernels.cuda.rows import HEADS_PER_BLOCK, by_heads
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers
 from warmslot.kernels.cuda.runtime.kernel import Floats, Ints, kernel
 from warmslot.kernels.cuda.runtime.step_inputs import PAGE, POSITION, ROW_FIELDS
 from warmslot.kernels.paging import PAGE_TOKENS
 
+WARP_CHANNELS = 256
 _MIN_PEAK = np.float32(kv_codec.MIN_STEP)
 _LOW_BYTE = np.float32(3 << 22)  # added to a small integer, leaves that in the lowest byte
 _SIXTEEN, _BOTH_EIGHTS = np.float32(16), np.float32(0x88)
@@ -28,6 +32,17 @@ class Hadamard(NamedTuple):
     @classmethod
     def of(cls, head_size: int) -> "Hadamard":
         return cls(size := kv_codec.hadamard_size(head_size), size**-0.5)
+
+
+def grid_of(count: int, heads: int, head_size: int) -> tuple[int, ...]:
+    return *by_heads(count, heads), -(-head_size // WARP_CHANNELS)
+
+
+@device_function
+def _place() -> Any:
+    """Returns the lane's row, head and first channel."""
+    row, block, half = p.block_index()
+    return row, block * HEADS_PER_BLOCK + p.warp_index(), WARP_CHANNELS * half + 8 * (p.thread_index() & 31)
 
 
 @device_function
@@ -90,7 +105,7 @@ def _four_bytes(levels: Any, first: Any) -> Any:
 
 
 @device_function
-def _store_blocks(pages: Any, side: Any, head_at: Any, token: Any, values: Any, live: Any) -> None:
+def _store_blocks(pages: Any, side: Any, head_at: Any, token: Any, channel: Any, values: Any) -> None:
     """Quantises a head to q8_0 or q4_0 and stores it. It overwrites `values`."""
     lane, reach, fit, squares = p.thread_index() & 31, np.float32(1 << side.bits - 1), ZERO, ZERO
     for i in range(8):
@@ -102,7 +117,7 @@ def _store_blocks(pages: Any, side: Any, head_at: Any, token: Any, values: Any, 
         fit, squares, values[i] = p.fma(values[i], level, fit), p.fma(level, level, squares), level
     scale, most = p.divide(quad_sum(fit), p.maximum(quad_sum(squares), ONE)), p.divide(LARGEST_F16, reach)
     scale = p.pack_f16(p.minimum(p.maximum(scale, -most), most), ZERO)  # so that every level is finite in f16
-    block = token * (pages.head_size >> 5) + (lane >> 2)
+    block, live = token * (pages.head_size >> 5) + (channel >> 5), channel < pages.head_size
     p.store_short(pages.layer_kv, head_at + side.scales_at + block, scale, live & (lane & 3 == 0))
     if side.bits == 4:
         for i in range(8):
@@ -126,8 +141,8 @@ def store_quantised(
 ) -> None:
     """Stores the keys and values that RoPE has left in `qkv`. Queries get the keys' Hadamard rotation in place."""
     p.follow_previous_kernel()
-    (row, part, _), channel = p.block_index(), 8 * (p.thread_index() & 31)
-    head, live = part * HEADS_PER_BLOCK + p.warp_index(), channel < pages.head_size
+    row, head, channel = _place()
+    live = channel < pages.head_size
     page, position = p.load_int(rows, row * ROW_FIELDS + PAGE), p.load_int(rows, row * ROW_FIELDS + POSITION)
     if head >= heads + 2 * pages.kv_heads or page < 0:
         return
@@ -149,7 +164,7 @@ def store_quantised(
         _store_floats(exact.layer_kv, at + channel, own, tail.is_bf16, live)
     at = page * pages.page_stride + side.start + (head - heads - is_value * pages.kv_heads) * side.head_stride
     if side.scheme == BLOCKS:
-        _store_blocks(pages, side, at, token, own, live)
+        _store_blocks(pages, side, at, token, channel, own)
     elif side.scheme != GROUPS:
         _store_floats(pages.layer_kv, at + token * pages.head_size + channel, own, side.scheme == BF16_ROWS, live)
 
@@ -158,8 +173,7 @@ def store_quantised(
 def undo_hadamard(attended: Floats, heads: int, head_size: int, hadamard: Hadamard, out: Target) -> None:
     """Rotates attention's results again, which undoes the Hadamard rotation of the values."""
     p.follow_previous_kernel()
-    (row, part, _), channel, own = p.block_index(), 8 * (p.thread_index() & 31), registers(8, ZERO)
-    head = part * HEADS_PER_BLOCK + p.warp_index()
+    (row, head, channel), own = _place(), registers(8, ZERO)
     column, live = head * head_size + channel, (channel < head_size) & (head < heads)
     _load_head(own, attended, row * out.stride + column, live)
     _rotate(own, hadamard)
