@@ -1,6 +1,7 @@
 """The one typed request that every dialect is parsed into, and the engine's requests that it becomes."""
 
 import asyncio
+import math
 import secrets
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -64,13 +65,14 @@ class GenerationRequest:
         uses_dry = sampling.dry_multiplier and sampling.dry_penalty_last_n and "dry" in sampling.samplers
         breakers = await asyncio.to_thread(app.breakers.sequences, sampling.dry_sequence_breakers) if uses_dry else ()
         seed = sampling.seed if sampling.seed >= 0 else secrets.randbits(31)
+        biases = (*sampling.logit_bias, *((token, -math.inf) for token in tokenizer.suppressed))
         max_tokens, shifts_context = self._length()
         reuses_chunks = cache.cache_reuse > 0 and app.grants_shift() and cache.cache_prompt
         return [
             EngineRequest(
                 id=app.runtime.new_request_id(),
                 prompt=prompt.tokens,
-                sampling=replace(sampling, seed=(seed + choice) & MAX_SEED),
+                sampling=replace(sampling, seed=(seed + choice) & MAX_SEED, logit_bias=biases),
                 max_tokens=max_tokens,
                 stop_tokens=tokenizer.stop_tokens,
                 dry_breakers=breakers,

@@ -2,6 +2,8 @@
 
 import gc
 import itertools
+import math
+import shutil
 import weakref
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, MagicMock
@@ -9,6 +11,7 @@ from unittest.mock import AsyncMock, MagicMock
 import msgspec
 import pytest
 
+from tests.tiny_models import write_gguf
 from warmslot.api.app_state import AppState
 from warmslot.api.dialects.chat import ChatCompletionsWriter
 from warmslot.api.dialects.chat_body import ChatBody, to_request
@@ -122,3 +125,14 @@ def test_no_two_pairs_of_key_and_salt_are_one_tenant():
 def test_only_an_accepted_key_names_the_tenant():
     assert accepted_key({"Authorization": "Bearer wrong", "X-Api-Key": "b"}, ["a", "b"]) == "b"
     assert accepted_key({"Authorization": "Bearer a"}, []) == ""
+
+
+@pytest.mark.parametrize("source", ["folder", "gguf"])
+async def test_tokens_that_the_models_files_suppress_are_banned_whatever_the_bias(tiny_model, tmp_path, source):
+    if source == "gguf":
+        model = write_gguf(tiny_model, tmp_path / "m.gguf", metadata={"tokenizer.ggml.suppress_tokens": [7, 9999]})
+    else:
+        model = shutil.copytree(tiny_model, tmp_path / "model")
+        (model / "generation_config.json").write_text('{"suppress_tokens": [7, 9999]}')
+    (request,) = await writer_for(model, {"logit_bias": {"7": 100}}).request.engine_requests()
+    assert request.sampling.logit_bias == ((7, 100), (7, -math.inf))

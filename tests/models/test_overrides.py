@@ -10,6 +10,7 @@ from tests.logits import logits_of
 from tests.models.reference import TOLERANCES, error_of, reference_logits
 from tests.models.support import edit_json, stored_digest, weights_digest
 from tests.tiny_models import FAMILIES, VOCAB_SIZE, write_gguf, write_tiny_model
+from tests.tiny_mtp import add_head
 from warmslot.batch.provenance import describe
 from warmslot.errors import StartupError
 from warmslot.flags.parsing import parse_flags
@@ -191,3 +192,12 @@ def test_a_batch_does_not_go_on_under_other_overrides(files, line):
 def test_scaling_changes_which_kv_a_model_computes_and_not_which_model_it_is(files):
     plain, scaled = (launched(files("llama")["gguf"], line).weights for line in ("", YARN_FLAGS))
     assert stored_digest(plain) == stored_digest(scaled) and weights_digest(plain) != weights_digest(scaled)
+
+
+def test_a_draft_model_and_an_mtp_head_follow_the_flags(files, tmp_path):
+    path = files("llama")["gguf"]
+    headed = add_head(write_tiny_model(tmp_path, "qwen3_5"))
+    for model, drafting in (path, f"-md {path}"), (headed, "--spec-type draft-mtp"):
+        plain, scaled = (launched(model, f"{drafting} {line}").weights for line in ("", YARN_FLAGS))
+        [own], [drafters] = ({each.rope for each in w.spec.attention.values()} for w in (scaled, scaled.drafter))
+        assert drafters == own != plain.drafter.spec.attention[0].rope

@@ -16,6 +16,7 @@ ROOT = Path(warmslot.__file__).parent
 OF_FAMILIES = ("models/families/", "multimodal/encoders/", "chat/tool_parsers/")
 ALLOWED = {
     "models/quant/old_conversions.py",  # it records what an earlier release did
+    "models/ollama.py",  # it knows the files of another program
     "doctor/small_model.py",  # it writes a model
     "text/built_in_templates.py",  # chat templates, tool formats and vocabularies have names of their own
     "text/pre_tokenizers.py",

@@ -10,6 +10,7 @@ from warmslot.loading.window_cache import with_window_cache
 from warmslot.models.architecture import with_kv_format
 from warmslot.models.loaders.files import failing_as
 from warmslot.models.location import locate
+from warmslot.models.ollama import refuse_blob_without_template
 from warmslot.models.overrides import Overrides
 from warmslot.models.reading import read_model
 from warmslot.models.spec import ModelWeights
@@ -69,6 +70,8 @@ def open_model(settings: DeviceSettings) -> Model:
     with failing_as(f"cannot load {named}" + " with --override-kv" * bool(overrides.override_kv)):
         name, path = locate(settings)
         contents = read_model(path, settings.source.quantize, overrides)
+        if not (contents.template_source or settings.template.chat_template or contents.pooling):
+            refuse_blob_without_template(path)
         for flag in unused_overrides(path, overrides):
             log.warning("ignoring %s: it changes nothing in this %s model", flag, contents.weights.spec.architecture)
     tokenizer = contents.tokenizer

@@ -20,6 +20,7 @@ from warmslot.models.loaders.hf.safetensors_files import find_tensors
 from warmslot.models.loaders.hf.tensors import unused_names, with_gguf_names
 from warmslot.models.loaders.table import TensorTable
 from warmslot.models.loaders.tensors import StoredTensor, Tensor
+from warmslot.models.ollama import explaining_ollama, refuse_ollama_layout
 from warmslot.models.overrides import NO_OVERRIDES, TOKENIZER_KEYS, Overrides
 from warmslot.models.spec import ModelSpec, ModelWeights
 
@@ -34,7 +35,8 @@ def read_model(path: Path, quantize: WeightType | None, overrides: Overrides = N
     if path.is_dir():
         contents = read_folder(path, quantize, overrides=overrides)
     else:
-        contents = read_gguf(read_joined_header(path), quantize, overrides)
+        with explaining_ollama(path):
+            contents = read_gguf(read_joined_header(path), quantize, overrides)
     for key, token in overrides.metadata(TOKENIZER_KEYS).items():
         if key.endswith("_token_id") and not (type(token) is int and 0 <= token < contents.tokenizer.size):
             raise StartupError(f"{TOKENIZER_KEYS}{key} must be an int from 0 to {contents.tokenizer.size - 1}")
@@ -43,6 +45,7 @@ def read_model(path: Path, quantize: WeightType | None, overrides: Overrides = N
 
 
 def read_gguf(header: GgufHeader, quantize: WeightType | None, overrides: Overrides = NO_OVERRIDES) -> Contents:
+    refuse_ollama_layout(header)
     file = GgufModel(header, families(), overrides)
     if holds_only_a_head(header):
         raise StartupError("it holds only an MTP head, which goes with -md and --spec-type draft-mtp")

@@ -14,6 +14,7 @@ from warmslot.kernels.weights import Weight
 from warmslot.models.architecture import with_kv_format
 from warmslot.models.loaders.files import failing_as
 from warmslot.models.location import locate, locate_head
+from warmslot.models.overrides import Overrides
 from warmslot.models.reading import NoHeadError, read_head, read_model
 from warmslot.models.spec import ModelWeights
 from warmslot.settings import DeviceSettings
@@ -43,7 +44,7 @@ def find_drafter(
             if is_head:
                 head = read_head(path, target, quantize) if named else _own_head(path, target, settings)
                 return with_kv_format(head, draft.kv_format)
-            contents = read_model(path, quantize)
+            contents = read_model(path, quantize, Overrides.of(settings))
             _check_vocabulary(contents.tokenizer, tokenizer)
             weights = _with_vocab_size(contents.weights, target.spec.vocab_size)
             return with_kv_format(weights, draft.kv_format, settings.cache.swa_full)

@@ -157,7 +157,7 @@ PRE_TOKENIZERS = {name: pre for names, pre in _BY_NAMES.items() for name in name
 def pre_tokenizer_named(name: str) -> PreTokenizer:
     if not name:
         raise StartupError(
-            "it names no pre-tokenizer, as files from before May 2024 do not. Convert it again, or name one, "
+            "it names no pre-tokenizer; convert it again, or name the right one, "
             "as in --override-kv tokenizer.ggml.pre=str:llama-bpe"
         )
     if name not in PRE_TOKENIZERS:

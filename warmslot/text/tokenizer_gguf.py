@@ -22,6 +22,7 @@ class GgufVocabulary(msgspec.Struct):
     merges: list[str] = []
     bos_token_id: int | None = None
     eos_token_id: int | None = None
+    eos_token_ids: list[int] = []  # Ollama writes this
     eot_token_id: int | None = None
     eom_token_id: int | None = None
     add_bos_token: bool | None = None
@@ -72,7 +73,7 @@ def tokenizer_from_gguf(vocabulary: GgufVocabulary) -> Tokenizer:
             raise StartupError(f"the tokenizer model {other!r} is not supported (supported: gpt2, llama, gemma4)")
     encoder.add_tokens(_added_tokens(tokens, types))
     add_bos = adds_bos if vocabulary.add_bos_token is None else vocabulary.add_bos_token
-    end_ids = (vocabulary.eot_token_id, vocabulary.eom_token_id)
+    end_ids = (vocabulary.eot_token_id, vocabulary.eom_token_id, *vocabulary.eos_token_ids)
     special = SpecialTokens(
         bos_id, eos_id, add_bos, vocabulary.add_eos_token, end_ids, suppressed=vocabulary.suppress_tokens
     )

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from warmslot.errors import StartupError
-from warmslot.kernels.weights import WeightType
 from warmslot.models.hub import headers
 from warmslot.models.hub.cache import RepoCache, Snapshot
 from warmslot.models.hub.choice import FOLDER, HubRequest, choose
@@ -17,6 +16,7 @@ from warmslot.models.loaders.gguf.file_names import parts_of, rank_of
 from warmslot.models.loaders.hf.config import CONFIG_FILE
 from warmslot.models.loaders.hf.reader import SMALL_FILES
 from warmslot.models.loaders.hf.safetensors_files import SHARD_INDEX, SINGLE_FILE, weight_files
+from warmslot.models.overrides import Overrides
 from warmslot.models.reading import read_config, read_folder, read_gguf
 from warmslot.settings import DeviceSettings
 
@@ -53,9 +53,9 @@ def fetch(request: HubRequest, settings: DeviceSettings) -> Path:
     choice = choose(request, listing.files)
     cache.keep_listing(listing)
     if choice == FOLDER:
-        path = _download_folder(request, hub, cache, listing, settings.source.quantize)
+        path = _download_folder(request, hub, cache, listing, settings)
     else:
-        path = _download_gguf(request, hub, cache, listing.commit, choice, settings.source.quantize)
+        path = _download_gguf(request, hub, cache, listing.commit, choice, settings)
     if is_newest:
         cache.set_main(listing.commit)
     return path
@@ -137,29 +137,30 @@ def _without_hub(versions: list[_Cached], cache: RepoCache, error: StartupError)
 
 
 def _download_gguf(
-    request: HubRequest, hub: HubClient, cache: RepoCache, commit: str, file: str, quantize: WeightType | None
+    request: HubRequest, hub: HubClient, cache: RepoCache, commit: str, file: str, settings: DeviceSettings
 ) -> Path:
     parts, folder = parts_of(file), cache.snapshot_folder(commit)
     if not all((folder / part).exists() for part in parts):
         header = headers.gguf_header(hub, commit, file)
         if request.is_whole_model:
-            read_gguf(header, quantize)
+            read_gguf(header, settings.source.quantize, Overrides.of(settings))
     first, *_ = [download(hub, cache, commit, part) for part in parts]
     return first
 
 
 def _download_folder(
-    request: HubRequest, hub: HubClient, cache: RepoCache, listing: Listing, quantize: WeightType | None
+    request: HubRequest, hub: HubClient, cache: RepoCache, listing: Listing, settings: DeviceSettings
 ) -> Path:
-    commit, files = listing
+    (commit, files), overrides = listing, Overrides.of(settings)
     folder = download(hub, cache, commit, CONFIG_FILE).parent
-    read_config(folder)  # refuses an unsupported family before even its tokenizer is fetched
+    read_config(folder, overrides)  # refuses an unsupported family before even its tokenizer is fetched
     for file in SMALL_FILES:
         if file in files:
             download(hub, cache, commit, file)
     weights = [SINGLE_FILE] if SINGLE_FILE in files else [path.name for path in weight_files(folder)]
     if request.is_whole_model and not all((folder / file).exists() for file in weights):
-        read_folder(folder, quantize, [t for file in weights for t in headers.safetensors_header(hub, commit, file)])
+        stored = [t for file in weights for t in headers.safetensors_header(hub, commit, file)]
+        read_folder(folder, settings.source.quantize, stored, overrides)
     for file in weights:
         download(hub, cache, commit, file)
     return folder

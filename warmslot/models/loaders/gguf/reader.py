@@ -20,6 +20,7 @@ from warmslot.models.spec import ModelWeights
 from warmslot.requests import Pooling
 from warmslot.text.tokenizer_gguf import GgufVocabulary, tokenizer_from_gguf
 
+_PRE_TOKENIZER = f"{TOKENIZER_KEYS}pre"
 _POOLING_TYPES: dict[int, Pooling] = {1: "mean", 2: "cls", 3: "last"}  # a model without pooling has 0
 _OUTSIDE_THE_HEADS_BLOCK = {
     "nextn.embed_tokens.weight": "token_embd.weight",
@@ -69,7 +70,9 @@ def _overridden(header: GgufHeader, given: Mapping[str, Any]) -> GgufHeader:
             raise StartupError(f"{key} is a list in this file, so it cannot be set")
         if own is not type(value) and (own, type(value)) != (float, int):
             raise StartupError(f"{key} has the type {own.__name__}, and not {type(value).__name__}")
-    return replace(header, metadata={**header.metadata, **given})
+    # Converters write "default" for a pre-tokenizer that they do not know, so it counts only if the user asks for it.
+    unnamed = {_PRE_TOKENIZER: ""} if header.metadata.get(_PRE_TOKENIZER) == "default" else {}
+    return replace(header, metadata={**header.metadata, **unnamed, **given})
 
 
 def head_tensors(header: GgufHeader, layer: int) -> dict[str, StoredTensor]:
