@@ -47,6 +47,13 @@ class Embed(Op):
     stand_in: int | None = None
 
 
+class InsertedColumns(Op):
+    """out = the inserted rows' columns from `first` on, and zeros for other tokens. `Embed` takes the first columns."""
+
+    first: int
+    out: Buffer
+
+
 class RmsNorm(Op):
     """Normalises each row, or each equal part of it if the weight is shorter than a row."""
 
@@ -183,6 +190,23 @@ class RopeAngles(Op):
     axes: tuple[int, ...] = ()
 
 
+@dataclass(frozen=True)
+class QueryScale:
+    """Multiplies the queries at a position by `factor * (1 + growth * log(1 + position // period))`."""
+
+    factor: float = 1.0
+    growth: float = 0.0
+    period: int = 1 << 30
+
+    def table(self, context_tokens: int) -> Vector:
+        """Returns the scale in each period of the context, so that every backend uses the same values."""
+        periods = np.arange(context_tokens // self.period + 1)
+        return (self.factor * (1 + self.growth * np.log1p(periods))).astype(np.float32)
+
+
+UNSCALED = QueryScale()
+
+
 class RopeStore(Op):
     """Norms each query and key head if weights are given, rotates them, and writes K and V to the token's page.
 
@@ -207,6 +231,7 @@ class RopeStore(Op):
     sliding: bool = False  # `layer` indexes `KvShape.sliding` and not `KvShape.paged`
     queries_only: bool = False
     norms_values: bool = False  # each value head gets an RMS norm without a weight
+    query_scale: QueryScale = UNSCALED  # it leaves the keys alone, so shifted ones need no other scale
 
 
 class Attention(Op):

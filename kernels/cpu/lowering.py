@@ -98,10 +98,14 @@ class Lowering:
     def _embed(self, op: ops.Embed) -> None:
         out, stand_in = self.plan.array(op.out), -1 if op.stand_in is None else op.stand_in
         if op.stand_in is None:
-            self.inputs.embeddings.append(out)
+            self.inputs.inserted.append((0, out[:, : op.out.width]))
         if op.table:
             kernel = embed_kernel(self._packed[op.table,], tokens=self.inputs.tokens, stand_in=stand_in, out=out)
             self._by_rows(op.out, kernel)
+
+    @_lower.register
+    def _inserted_columns(self, op: ops.InsertedColumns) -> None:
+        self.inputs.inserted.append((op.first, self.plan.array(op.out)[:, : op.out.width]))
 
     @_lower.register
     def _rms_norm(self, op: ops.RmsNorm) -> None:

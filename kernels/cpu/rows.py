@@ -94,6 +94,14 @@ def scale(work: Work, x: Rows, width: int, factor: Floats, out: Rows) -> None:
 
 
 @Kernel
+def scale_by_position(work: Work, x: Rows, width: int, positions: Ints, scales: Floats, period: int) -> None:
+    for row in range(work.first, work.last):
+        factor = splat(scales[positions[row] // period])
+        for i in range(0, width, LANES):
+            store(row_at(x, row), i, load(row_at(x, row), i) * factor)
+
+
+@Kernel
 def soft_cap(work: Work, x: Rows, width: int, cap: Floats, out: Rows) -> None:
     for row in range(work.first, work.last):
         for i in range(0, width, LANES):

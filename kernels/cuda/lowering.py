@@ -223,6 +223,11 @@ class Lowering:
         self._emit_kernel(op.out, unpacking.EMBED[table.type], unpacking.warps_for(table), **where)
 
     @_add.register
+    def _inserted_columns(self, op: ops.InsertedColumns, later: Sequence[Op]) -> None:
+        out = self._target(op.out, F32).data[:, : op.out.width]
+        self._loaders.append(step_inputs.FurtherColumns(out, op.first).load)
+
+    @_add.register
     def _rms_norm(self, op: ops.RmsNorm, later: Sequence[Op]) -> None:
         x, stream, weight = self._source(op.x), self.storage.rows(op.x), self.storage.vector(op.weight)
         size = len(op.weight)
@@ -364,7 +369,10 @@ class Lowering:
             keys = keys._replace(page_stride=0)
         _, parts = rows.by_heads(1, op.heads + 2 * keys.kv_heads)
         where = {"x": x, "qkv": qkv, "angles": angles, "angles_stride": angles.shape[1], "rows": inputs.rows}
-        where |= {"keys": keys, "norms": norms}
+        where |= {"keys": keys, "norms": norms, "scales": rope.QueryScales(None, 0)}
+        if (scale := op.query_scale) != ops.UNSCALED:
+            table = self.storage.vector(scale.table(self._limits.context_tokens))
+            where["scales"] = rope.QueryScales(table, scale.period)
         self._emit_kernel(op.qkv, rope.rope_store, parts, heads=op.heads, rotated=width // 2, **where)
         if quantised:
             self._emit(op.qkv, quantised.storer(qkv, op.heads, keys.kv_heads, inputs.rows), *quantised.store_kernels)

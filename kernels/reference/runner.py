@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch.nn.functional import gelu, silu
 
 from warmslot.kernels import kv_codec, ops
-from warmslot.kernels.interface import BlockingRunner, KvBlob, SequenceChunk
+from warmslot.kernels.interface import BlockingRunner, KvBlob, SequenceChunk, sampled_chunks
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.reference.attention import Cache
 from warmslot.kernels.reference.sampling import sample
@@ -187,8 +187,16 @@ class ReferenceRunner(BlockingRunner):
             if chunk.inserted and op.table and op.stand_in is not None:
                 own[chunk.inserted.indexes.tolist()] = dequantise(op.table)[op.stand_in]
             elif chunk.inserted:
-                own[chunk.inserted.indexes.tolist()] = torch.tensor(chunk.inserted.rows)
+                own[chunk.inserted.indexes.tolist()] = torch.tensor(chunk.inserted.rows[:, : op.out.width])
         self._values[op.out] = out
+
+    @_apply.register
+    def _inserted_columns(self, op: ops.InsertedColumns) -> None:
+        self._values[op.out] = out = torch.zeros(sum(len(chunk.tokens) for chunk in self._batch), op.out.width)
+        for chunk, own in self._by_chunk(out):
+            if chunk.inserted:
+                indexes, rows = chunk.inserted
+                own[indexes.tolist()] = torch.tensor(rows[:, op.first : op.first + op.out.width])
 
     @_apply.register
     def _rms_norm(self, op: ops.RmsNorm) -> None:
@@ -289,6 +297,9 @@ class ReferenceRunner(BlockingRunner):
         if not len(heads):
             return
         queries = rotate(rms_norm(heads[:, : op.heads], op.query_norm, op.eps), angles)
+        chunks = sampled_chunks(self._batch) if op.qkv.sampled_only else self._batch
+        positions, scale = torch.cat([torch.arange(each.position, each.end) for each in chunks]), op.query_scale
+        queries *= (scale.factor * (1 + scale.growth * (positions // scale.period).log1p()))[:, None, None]
         heads[:, : op.heads] = torch.tensor(self._cache.rotated(op, kv_codec.KEYS, queries.numpy()))
         if op.queries_only:
             return

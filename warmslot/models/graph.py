@@ -1,6 +1,7 @@
 """The builder in which a family writes its blocks. It emits operations, and notes each tensor that they need."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -75,6 +76,12 @@ class Graph:
             passed = Buffer(self.spec.passed_width)
             self.ops.append(ops.CopyColumns(stream, 0, passed, 0, stream.width))
             self.ops.append(ops.CopyColumns(inputs, 0, passed, stream.width, inputs.width))
+
+    def inserted_part(self, index: int) -> Buffer:
+        """Returns a further part of the inserted rows, which is as wide as the stream. Other tokens have zeros."""
+        out = Buffer(self.spec.hidden_size)
+        self.ops.append(ops.InsertedColumns(index * out.width, out))
+        return out
 
     def look_up(self, name: str, width: int) -> Buffer:
         """Returns each token's row of a further table of embeddings."""
@@ -164,7 +171,7 @@ class Graph:
     ) -> Buffer:
         """Returns the heads' results, before the output projection."""
         own = self.layer.mixer
-        assert isinstance(own, AttentionSpec) and self.index is not None and (head_norms or own.query_scale == 1)
+        assert isinstance(own, AttentionSpec) and self.index is not None
         source = self.index if own.kv_source is None else own.kv_source
         index, is_sliding = self._kv_indexes[source], self.spec.layers[source].kv == "sliding"
         size, heads, is_shared = own.head_size, own.heads, source != self.index
@@ -176,7 +183,8 @@ class Graph:
         scores = self.vector("attn_sinks.weight", heads) if sinks else None
         eps, out = self.spec.norm_eps, self._buffer("attention", heads * size, x)
         options = is_sliding, is_shared, norms_values and not is_shared
-        self.ops.append(ops.RopeStore(qkv, angles, index, heads, query_norm, key_norm, eps, *options))
+        scale = own.temperature if head_norms else replace(own.temperature, factor=own.query_scale)
+        self.ops.append(ops.RopeStore(qkv, angles, index, heads, query_norm, key_norm, eps, *options, scale))
         is_two_way = bool(self._weights and self._weights.vision and self._weights.vision.is_two_way(own.window))
         self.ops.append(ops.Attention(qkv, index, heads, out, own.window, is_sliding, scores, is_two_way))
         return out

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.kv_spec import RecurrentShape
+from warmslot.kernels.ops import UNSCALED, QueryScale
 from warmslot.kernels.weights import Weight
 from warmslot.models.vision import VisionModel
 
@@ -39,7 +40,8 @@ class AttentionSpec:
     window: int = 0  # how many positions a token sees, itself included; 0 for all
     keeps_window_only: bool = False  # with a window, the layer uses the sliding-window cache instead of pages
     kv_source: int | None = None  # an earlier layer whose keys and values it reads, computing none of its own
-    query_scale: float = 1.0  # multiplies the usual 1 / sqrt(head_size); it needs a norm on the query heads
+    query_scale: float = 1.0  # multiplies the usual 1 / sqrt(head_size)
+    temperature: QueryScale = UNSCALED  # a further scale of the queries, which grows with their position
     values_from_keys: bool = False  # the file has one projection for both
 
 
@@ -111,6 +113,7 @@ class ModelSpec:
     is_mtp_head: bool = False  # beside each token, it reads another model's hidden state after the token before
     layer_input_size: int = 0  # the width of an input that each layer gets for each token, beside the residual stream
     image_stand_in: int = 0  # the token that an image's rows look up in the table of those inputs
+    deepstack_layers: int = 0  # the first layers, after each of which an image's rows add further features
 
     @property
     def attention(self) -> dict[int, AttentionSpec]:
@@ -131,9 +134,10 @@ class ModelSpec:
         return [at for at, layer in enumerate(self.layers) if layer.kv == kv and (among is None or at in among)]
 
     def split_points(self) -> list[int]:
-        """Lists where a device's layers may start or stop, so that none is parted from the KV that it shares."""
+        """Lists where a device's layers may start or stop, so that none is parted from KV or features it reads."""
         sources = {at: each.kv_source for at, each in self.attention.items() if each.kv_source is not None}
-        return [cut for cut in range(len(self.layers) + 1) if not any(sources[at] < cut <= at for at in sources)]
+        cuts = (cut for cut in range(len(self.layers) + 1) if not 0 < cut < self.deepstack_layers)
+        return [cut for cut in cuts if not any(sources[at] < cut <= at for at in sources)]
 
     def with_attention(self, **changes: Any) -> "ModelSpec":
         """Returns a copy in which every attention layer has these fields changed."""

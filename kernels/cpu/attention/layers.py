@@ -34,6 +34,9 @@ class AttentionLayers:
         queries, keys, values = np.hsplit(plan.array(op.qkv), [op.heads * head_size, (op.heads + kv_heads) * head_size])
         rope = partial(rows.rope.bind, angles=plan.array(op.angles), pairs=op.angles.width // 2, eps=floats(op.eps))
         plan.by_rows(self._rows, rope(x=queries, heads=op.heads, head_size=head_size, norm=op.query_norm))
+        if (scale := op.query_scale) != ops.UNSCALED:
+            scaled = partial(rows.scale_by_position.bind, x=queries, width=queries.shape[1], positions=self._positions)
+            plan.by_rows(self._rows, scaled(scales=scale.table(self._inputs.context_tokens), period=scale.period))
         self._hadamard(op.layer, KEYS, queries, op.heads)
         if not op.queries_only:
             plan.by_rows(self._rows, rope(x=keys, heads=kv_heads, head_size=head_size, norm=op.key_norm))

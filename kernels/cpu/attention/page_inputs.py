@@ -23,6 +23,7 @@ class PageInputs:
 
     def __init__(self, limits: EngineLimits, window: PooledRing | None = None, tail: PooledRing | None = None) -> None:
         self.window, self.tail, self._splits = window, tail, -(-limits.context_tokens // SPLIT_TOKENS)
+        self.context_tokens = limits.context_tokens
         self.max_partials = (limits.sequences + SPARE_ROWS) * self._splits
         self.row_pages, self.tail_row_pages, self.last_partials = np.zeros((3, limits.batch_tokens), np.int32)
         entries = limits.sequences * pages_for(limits.context_tokens) * (2 if tail else 1)

@@ -56,7 +56,7 @@ class StepInputs:
         self.scans = np.zeros((limits.sequences, SCAN_FIELDS), np.int32)
         self.of_all, self.of_sampled = RowInputs(limits, kv, states), RowInputs(limits, kv, states)
         self.has_axes = self.attends_sampled = False
-        self.embeddings: list[NDArray[np.float32]] = []  # the outputs of `Embed`
+        self.inserted: list[tuple[int, NDArray[np.float32]]] = []  # where the inserted rows go, from each column on
 
     def load(self, batch: Sequence[SequenceChunk]) -> None:
         tokens: list[int] = []
@@ -104,6 +104,9 @@ class StepInputs:
     def _load_inserted(self, batch: Sequence[SequenceChunk], rows: int) -> None:
         if self.has_axes:
             self.coordinates[:rows] = self.of_all.positions[:rows, None]
+        for first, out in self.inserted:
+            if first:
+                out[:rows] = 0
         row = 0
         for chunk in batch:
             if chunk.coordinates is not None:
@@ -111,8 +114,8 @@ class StepInputs:
             if chunk.inserted:
                 places = row + chunk.inserted.indexes
                 self.tokens[places] = INSERTED
-                for out in self.embeddings:
-                    out[places, : chunk.inserted.rows.shape[1]] = chunk.inserted.rows
+                for first, out in self.inserted:
+                    out[places] = chunk.inserted.rows[:, first : first + out.shape[1]]
             row += len(chunk.tokens)
 
     def _load_scans(self, batch: Sequence[SequenceChunk]) -> int:

@@ -62,6 +62,11 @@ class HeadNorms(NamedTuple):
     eps: float
 
 
+class QueryScales(NamedTuple):
+    table: Floats  # a scale for each period of positions
+    period: int  # 0: there is no table
+
+
 @device_function
 def _channels(part: Any, pairs: Any, rotated: Any) -> Any:
     """Returns the first of the lane's four pairs in this part of a head, and the two channels of that pair."""
@@ -89,6 +94,7 @@ def rope_store(
     heads: int,
     rotated: int,
     norms: HeadNorms,
+    scales: QueryScales,
     rows: Ints,
     keys: Keys,
 ) -> None:
@@ -125,6 +131,9 @@ def rope_store(
                     high = products(times(high, factor), p.load_4_floats(weight, channels[1], live))
                 turned = add_products(products(high, times(sin, -ONE)), low, cos)
                 low, high = turned, add_products(products(low, sin), high, cos)
+            if is_query and scales.period:
+                scale = p.load_float(scales.table, p.quotient(position, scales.period), live)
+                low, high = times(low, scale), times(high, scale)
             if is_query or not page_stride:
                 p.store_4_floats(qkv, row * x.stride + column + channels[0], low, live)
                 p.store_4_floats(qkv, row * x.stride + column + channels[1], high, live)

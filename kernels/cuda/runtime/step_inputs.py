@@ -175,12 +175,25 @@ def load_coordinates(target: torch.Tensor, batch: Sequence[SequenceChunk]) -> No
     device.upload(target, coordinates)
 
 
-def load_inserted(target: torch.Tensor, batch: Sequence[SequenceChunk]) -> None:
+class FurtherColumns:
+    """Fills the output of `InsertedColumns`. It is cleared only after a step that inserted rows."""
+
+    def __init__(self, target: torch.Tensor, first: int) -> None:
+        self._target, self._first, self._is_clear = target, first, True
+
+    def load(self, batch: Sequence[SequenceChunk]) -> None:
+        if not self._is_clear:
+            self._target.zero_()
+        self._is_clear = not any(chunk.inserted for chunk in batch)
+        load_inserted(self._target, batch, self._first)
+
+
+def load_inserted(target: torch.Tensor, batch: Sequence[SequenceChunk], first: int = 0) -> None:
     """Uploads inserted rows straight to their places among the embeddings, with one copy for consecutive rows."""
     parts, row = [], 0
     for chunk in batch:
         if chunk.inserted and len(chunk.inserted.indexes):
-            parts.append((row + chunk.inserted.indexes, chunk.inserted.rows))
+            parts.append((row + chunk.inserted.indexes, chunk.inserted.rows[:, first : first + target.shape[1]]))
         row += len(chunk.tokens)
     if parts:
         rows, values = map(np.concatenate, zip(*parts, strict=True))

@@ -98,6 +98,7 @@ def _core(size: Size) -> Iterator[tuple]:
         yield "sigmoid gate", operations.sigmoid_gate, 96
         yield "rope angles", operations.rope_angles, 48
         yield "attention", operations.attention, Heads(2, 1, 16, is_normed=True), [(3,), (1,)]
+        yield "query scales", operations.query_scales, Heads(2, 1, 16)
         yield "sampling", operations.sampling, 40
         yield "moving pages", operations.moving_pages, Heads(2, 1, 16)
         return
@@ -108,6 +109,8 @@ def _core(size: Size) -> Iterator[tuple]:
         yield f"sigmoid gate of {width}", operations.sigmoid_gate, width
     yield "rope angles", operations.rope_angles, 96
     yield "rope angles on three axes", operations.rope_axes, 64
+    yield "query scales", operations.query_scales, Heads(4, 2, 128, rotated=64)
+    yield "further columns of inserted rows", operations.inserted_columns, 160
     yield "inserted rows", operations.inserted_rows, "f16", 160
     yield "inserted rows without a table", operations.inserted_rows, None, 160
     yield "selecting sampled rows", operations.select_sampled, 1056

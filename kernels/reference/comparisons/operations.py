@@ -75,6 +75,19 @@ def inserted_rows(backend: Backend, kind: WeightType | None, width: int) -> None
             pair.compare(batch, {}, out, 5e-4 * backend.multiplies_f16)
 
 
+def inserted_columns(backend: Backend, width: int) -> None:
+    """Rows that are wider than the embeddings fill further buffers, and leave nothing there for later steps."""
+    rng, outs = np.random.default_rng(0), [Buffer(width) for _ in range(3)]
+    op_list: list[Op] = [ops.Embed(random_weight(rng, "f16", 77, width), outs[0])]
+    op_list += [ops.InsertedColumns(at * width, outs[at]) for at in (1, 2)]
+    with backend.references(op_list, EngineLimits(6, 2, 4, 1)) as pair:
+        for indexes in [0, 2, 3], [1], [], []:
+            inserted = Inserted(np.array(indexes, np.int32), floats(rng, len(indexes), 3 * width)) if indexes else None
+            pair.run([*blank_batch(2), SequenceChunk([5] * 4, 0, [0], inserted=inserted)], {})
+            for out in outs:
+                require_close(*(each.read(out, 6) for each in pair), tolerance=5e-4 * backend.multiplies_f16)
+
+
 def rms_norm(backend: Backend, width: int) -> None:
     rng, x, out = np.random.default_rng(0), Buffer(width), Buffer(width)
     with backend.references([ops.RmsNorm(x, floats(rng, width), 1e-5, out)], room_for(4)) as pair:
@@ -205,6 +218,17 @@ def attention(backend: Backend, heads: Heads, steps: Sequence[Sequence[int]], fi
             ]
             pair.compare(batch, {qkv: floats(rng, sum(step), qkv.width)}, out, F16_TOLERANCE)
             lengths = [length + count for length, count in zip(lengths, step, strict=True)]
+
+
+def query_scales(backend: Backend, heads: Heads) -> None:
+    """The queries are scaled by their position up to the context's end, and the keys are not."""
+    rng, scale = np.random.default_rng(0), ops.QueryScale(0.5, 0.7, 3)
+    op_list, kv, qkv, out = attention_ops(rng, heads)
+    op_list = [replace(op, query_scale=scale) if isinstance(op, ops.RopeStore) else op for op in op_list]
+    with backend.references(op_list, EngineLimits(7, 2, 7, 2), kv) as pair:
+        for batch in blank_batch(4), [*blank_batch(3, 4), SequenceChunk([0] * 4, 0, [1])]:
+            rows = sum(len(chunk.tokens) for chunk in batch)
+            pair.compare(batch, {qkv: floats(rng, rows, qkv.width)}, out, F16_TOLERANCE)
 
 
 def moving_pages(backend: Backend, heads: Heads, first_page: int = 0) -> None:
