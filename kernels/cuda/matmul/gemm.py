@@ -167,6 +167,7 @@ def buffer_multiplier(kind: WeightType, tile: Tile) -> Any:
 
 def _flusher(tile: Tile) -> Any:
     (row_warps, _, warp_rows, warp_tokens, _, _), tiles, tokens = tile, tile.tiles, tile.tokens
+    lane_rows = 2 * warp_rows
 
     @device_function
     def flush(sums: Any, operands: Any, partial: Any, adds: Any) -> None:
@@ -174,12 +175,12 @@ def _flusher(tile: Tile) -> Any:
         row = (row_block * tiles + warp % row_warps * warp_rows) * TILE_ROWS + (lane >> 2)
         token = token_block * tokens + warp // row_warps * warp_tokens * 8 + 2 * (lane & 3)
         rows_left, tokens_left = np.int32(operands.rows - row), np.int32(operands.tokens - token)
-        at, factors = p.opaque(partial + token * operands.out_stride + row), registers(2 * warp_rows, ONE)
-        for i in range(2 * warp_rows):
+        at, factors = p.opaque(partial + token * operands.out_stride + row), registers(lane_rows, ONE)
+        for i in range(lane_rows):
             factors[i] = factor_of(operands.factors, operands.has_factors, p.opaque(row) + 8 * i, 8 * i < rows_left)
         for j in range(warp_tokens):
             for odd in range(2):
-                for i in range(2 * warp_rows):
+                for i in range(lane_rows):
                     value = p.mul(sums[(i >> 1) * warp_tokens + j][2 * (i & 1) + odd], factors[i])
                     live = (8 * i < rows_left) & (8 * j + odd < tokens_left)
                     p.store_float(operands.out, at + 8 * i, value, live & (not adds))

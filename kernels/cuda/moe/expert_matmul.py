@@ -52,7 +52,7 @@ def _kernel(kind: WeightType, tile: Tile) -> Kernel:
     row_warps, _, warp_rows, warp_tokens, depth, buffers = tile
     tiles, buffer_bytes, fragment_bytes = tile.tiles, tile.buffer_bytes(kind), FRAGMENT_BYTES[kind]
     inputs_at, chunks, await_oldest = tiles * shared_tile_bytes(kind, depth), depth * 4, p.copy_waiter(buffers - 2)
-    round_pairs = row_warps * 32 // chunks
+    round_pairs, lane_rows = row_warps * 32 // chunks, 2 * warp_rows
     rounds, results, lane_pairs = tile.tokens // round_pairs, warp_rows * warp_tokens, 2 * warp_tokens
 
     @device_function
@@ -70,14 +70,14 @@ def _kernel(kind: WeightType, tile: Tile) -> Kernel:
     def flush(sums: Any, operands: Any, pairs: Any, count: Any, first_row: Any) -> None:
         (_, row_block, part), lane = p.block_index(), p.thread_index() & 31
         row = (row_block * tiles + p.warp_index() * warp_rows) * TILE_ROWS + (lane >> 2)
-        factors = registers(2 * warp_rows, ONE)
-        for i in range(2 * warp_rows):
+        factors = registers(lane_rows, ONE)
+        for i in range(lane_rows):
             own = row + 8 * i
             factors[i] = factor_of(operands.factors, operands.has_factors, first_row + own, own < operands.rows)
         for j in range(lane_pairs):
             at = np.int64(pairs[j]) * operands.out_stride + part * operands.rows + row
             is_there = 8 * (j >> 1) + 2 * (lane & 3) + (j & 1) < count
-            for i in range(2 * warp_rows):
+            for i in range(lane_rows):
                 value = p.mul(sums[(i >> 1) * warp_tokens + (j >> 1)][2 * (i & 1) + (j & 1)], factors[i])
                 p.store_float(operands.out, at + 8 * i, value, is_there & (row + 8 * i < operands.rows))
 
