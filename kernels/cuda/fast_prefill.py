@@ -16,6 +16,8 @@ from warmslot.kernels.weights import BLOCK
 LEAST_ROWS = 256
 """The fewest rows for which torch's matmul saves more time than unpacking the weights costs."""
 
+MAX_HEAD_SIZE = 256  # the most that torch's flash attention takes
+
 UNPACKED_BYTES = 256 << 20
 """A larger matrix is unpacked and multiplied in slices."""
 

@@ -389,7 +389,8 @@ class Lowering:
         sinks = None if op.sinks is None else storage.vector(op.sinks)
         storage.reserve("partial sums", inputs.max_partials * op.heads * keys.head_size)
         storage.reserve("partial weights", inputs.max_partials * op.heads * 2)
-        if suits_torch := self._is_fast and not op.sliding and sinks is None and not quantised:
+        is_plain = not op.sliding and sinks is None and not quantised
+        if suits_torch := self._is_fast and is_plain and keys.head_size <= fast_prefill.MAX_HEAD_SIZE:
             storage.reserve("torch", fast_prefill.gathered_elements(self._kv.heads(op.layer), self._limits) // 2)
         if rotated := quantised if is_quantised(self._kv.format.values) else None:
             storage.reserve("partials", storage.most_rows(op.out) * out.stride)
