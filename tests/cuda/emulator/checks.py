@@ -13,7 +13,7 @@ from warmslot.kernels.cuda.runtime.kernel import DECLARED, Floats, kernel
 from warmslot.kernels.cuda.runtime.primitives import thread_index
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.kv_spec import RecurrentShape
-from warmslot.kernels.reference.comparisons import decoder, drafts, kv_quant, mixed_kv, moe, operations
+from warmslot.kernels.reference.comparisons import assistant, decoder, drafts, kv_quant, mixed_kv, moe, operations
 from warmslot.kernels.reference.comparisons.decoder import Shape
 from warmslot.kernels.reference.comparisons.moe import Mixture
 from warmslot.kernels.reference.comparisons.operations import Heads
@@ -63,6 +63,11 @@ def test_general_operations():
 def test_layers_with_their_own_heads_and_shared_kv():
     layers = Heads(2, 1, 64), Heads(3, 1, 16, 40, sliding=True), Heads(2, 2, 64, rotated=16)
     mixed_kv.matches_single_layers(CUDA, layers, QUANTISED, [66, 1])
+
+
+def test_what_an_assistant_needs():
+    assistant.clustered_logits(CUDA, "q4_0", 35, 64, [2])
+    assistant.borrowed_kv(CUDA, QUANTISED, 3, [3])
 
 
 def test_experts_in_both_tiles():
