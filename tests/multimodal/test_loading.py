@@ -85,7 +85,7 @@ def resized(name, shape):
     ("source", "changes", "message"),
     [
         ("smol", {}, "its type, idefics3, does not fit a model of the architecture qwen35"),
-        ("qwen", {"metadata": {"clip.projector_type": "gemma3"}}, "type 'gemma3' are not supported"),
+        ("qwen", {"metadata": {"clip.projector_type": "llama4"}}, "type 'llama4' are not supported"),
         ("qwen", {"metadata": {"clip.vision.is_deepstack_layers": [False, True]}}, "DeepStack"),
         ("qwen", {"metadata": {"clip.vision.attention.head_count": 3}}, "does not suit 3 heads"),
         ("qwen", {"metadata": {"clip.vision.image_std": [0.0] * 3}}, "image_std"),
@@ -160,7 +160,7 @@ def seeing_gguf(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"metadata": {"clip.projector_type": "gemma3"}}, "type 'gemma3' are not supported"),
+        ({"metadata": {"clip.projector_type": "llama4"}}, "type 'llama4' are not supported"),
         ({"edit": resized("v.pre_ln.weight", (32,))}, "unknown tensor v.pre_ln.weight"),
     ],
 )

@@ -32,12 +32,14 @@ class PartsTemplate(ChatTemplate):
         self._marker, self._secret = marker, secrets.token_hex(16)
         self._placeholders = re.compile(rf"({self._secret}p\d+p)")
         self._images = re.compile(rf"{re.escape(marker)}{self._secret}p(\d+)p")
+        self._padded = re.compile(rf"({re.escape(marker)})(\n+)({self._secret}p\d+p)")
         self._reshapes = False  # the probes must reach the template as they are
         text, variables = {"type": "text", "text": _PROBE}, {"tools": []} | (variables or {})
         takes_strings = _PROBE in self._probe_content("user", _PROBE, variables)
         self._needs_parts = not takes_strings and _PROBE in self._probe_content("user", [text], variables)
         shown = {role: self._probe_content(role, [{"type": "image"}, text], variables) for role in _BEFORE if marker}
-        self._roles_with_images = {role for role, prompt in shown.items() if marker + _PROBE in prompt}
+        before_text = re.compile(rf"{re.escape(marker)}\n*{_PROBE}")
+        self._roles_with_images = {role for role, prompt in shown.items() if before_text.search(prompt)}
         self.reply_gap = self._find_gap(variables) if marker or self._needs_parts else ""
         self._reshapes = bool(marker) or self._needs_parts
 
@@ -49,6 +51,8 @@ class PartsTemplate(ChatTemplate):
 
     def split(self, prompt: str) -> list[str | int]:
         """Splits a rendered prompt into its texts and, between them, the indexes of its images."""
+        if self._marker:  # some templates write line breaks after the marker
+            prompt = self._padded.sub(r"\1\3\2", prompt)
         pieces = self._images.split(prompt)
         if any(self._secret in text for text in pieces[::2]):
             raise InvalidRequestError("the chat template cannot show an image where these messages have one")
