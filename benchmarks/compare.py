@@ -28,6 +28,7 @@ from warmslot.settings import Settings
 
 Q8_0_TARGETS = {"decode": 1.2, "prefill": 3.0, "batch": 3.0, "depth": 1.5}
 HYBRID_AND_EXPERT_TARGETS = {"prefill": 1.5}
+GEMMA4_TARGETS = {"decode": 1.1, "prefill": 1.5}
 OUR_FLAGS = {"decode": "", "prefill": "", "batch": "-np 16", "depth": ""}
 PEER_ALWAYS = "-np 1 --cache-ram 0"  # it would otherwise copy slots to RAM between requests; later flags win
 _ATTENTION = ("-fa on", "-fa off")
@@ -119,8 +120,9 @@ def _compare(model: str, name: str, options: argparse.Namespace) -> Comparison:
 
 
 def _step_bytes(weights: ModelWeights) -> int:
-    """A step reads only the experts in use, and one row of the embedding unless that is the output matrix too."""
-    unread = weights.matrices["token_embd.weight"].nbytes if "output.weight" in weights.matrices else 0
+    """A step reads only the experts in use, and one row of each table of embeddings that is not the output matrix."""
+    output = "output.weight" if "output.weight" in weights.matrices else "token_embd.weight"
+    unread = sum(matrix.nbytes for name, matrix in weights.matrices.items() if "token_embd" in name and name != output)
     if experts := weights.spec.experts:
         expert_bytes = sum(matrix.nbytes for name, matrix in weights.matrices.items() if "_exps." in name)
         unread += expert_bytes * (experts.count - experts.used) // experts.count
@@ -129,6 +131,8 @@ def _step_bytes(weights: ModelWeights) -> int:
 
 def _targets(weights: ModelWeights) -> dict[str, float]:
     """Returns the ratios to reach. For any other workload the ratio is 1."""
+    if weights.spec.architecture == "gemma4":
+        return GEMMA4_TARGETS
     if weights.spec.layers_with("recurrent") or weights.spec.experts:
         return HYBRID_AND_EXPERT_TARGETS
     return Q8_0_TARGETS if weights.matrices["blk.0.attn_q.weight"].type == "q8_0" else {}

@@ -21,7 +21,9 @@ WINDOW = 24
 PROMPT_TOKENS, REPLY_TOKENS = 215, 60
 
 
-@pytest.fixture(scope="module", params=["mistral", "qwen3_5", "qwen3_next", "gpt_oss", "gemma3"])
+@pytest.fixture(
+    scope="module", params=["mistral", "qwen3_5", "qwen3_next", "gpt_oss", "gemma3", "gemma4", "gemma4_moe"]
+)
 def weights(request, tmp_path_factory):
     folder = write_tiny_model(tmp_path_factory.mktemp(request.param), request.param)
     weights = open_model(Settings.of(model=str(folder))).weights

@@ -38,10 +38,10 @@ def first_steps(runner):
     return runner.collect(), read_states().tobytes(), runner.read_rows(0, 40)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3_5_moe", "gpt_oss", "gemma3"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3_5_moe", "gpt_oss", "gemma3", "gemma4"])
 def test_a_split_model_equals_the_whole_and_takes_its_blobs(weights_of, family):
     weights = weights_of(family)
-    offload = Offload(weights, len(weights.spec.layers) // 2, 0)
+    offload = Offload(weights, min(2, len(weights.spec.layers) // 2), 0)
     with on_cpu(Offload(weights, 0, 0)) as whole, on_cpu(offload) as split:
         assert first_steps(split) == first_steps(whole)
         assert split.numerics != whole.numerics

@@ -43,11 +43,12 @@ def embedded(rig):
         ("llama", (2, 1, 1), "f16", "ngram-simple"),
         ("qwen3_5", (1, 1), "kvarn4", "draft-mtp"),
         ("gpt_oss", (1, 1), "f16", "ngram-simple"),
+        ("gemma4", (1, 1), "q8_0", "ngram-simple"),
     ],
 )
 def test_chats_in_a_small_pool_equal_the_unsplit_models(tmp_path, family, shares, kv, drafter):
     layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
-    sizes = layers if family == "gpt_oss" else {"num_hidden_layers": 4}
+    sizes = {"gpt_oss": layers, "gemma4": {}}.get(family, {"num_hidden_layers": 4})
     folder = write_tiny_model(tmp_path, family, head_dim=64, context=1024, **sizes)
     if drafter == "draft-mtp":
         add_head(folder)

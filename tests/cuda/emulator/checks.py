@@ -13,7 +13,16 @@ from warmslot.kernels.cuda.runtime.kernel import DECLARED, Floats, kernel
 from warmslot.kernels.cuda.runtime.primitives import thread_index
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.kv_spec import RecurrentShape
-from warmslot.kernels.reference.comparisons import assistant, decoder, drafts, kv_quant, mixed_kv, moe, operations
+from warmslot.kernels.reference.comparisons import (
+    assistant,
+    decoder,
+    drafts,
+    kv_quant,
+    mixed_kv,
+    moe,
+    operations,
+    wide_rows,
+)
 from warmslot.kernels.reference.comparisons.decoder import Shape
 from warmslot.kernels.reference.comparisons.moe import Mixture
 from warmslot.kernels.reference.comparisons.operations import Heads
@@ -58,6 +67,9 @@ def test_a_group_that_a_wrong_draft_completed_is_packed_again():
 
 def test_general_operations():
     operations.general_ops(CUDA, 160)
+    operations.attention(CUDA, Heads(2, 1, 64, is_normed=True, norms_values=True), [(2,)])
+    wide_rows.parts_of_rows(CUDA, 160)
+    wide_rows.stand_in(CUDA, "q4_0")
 
 
 def test_layers_with_their_own_heads_and_shared_kv():
@@ -72,6 +84,7 @@ def test_what_an_assistant_needs():
 
 def test_experts_in_both_tiles():
     moe.experts(CUDA, Mixture(("q4_0", "q4_0", "q4_0"), 3, 2, 32, 32), [2, 70])
+    moe.experts(CUDA, Mixture(("q4_0", "q4_0", "q4_0"), 3, 2, 32, 32, is_gelu=True), [2])
 
 
 @pytest.mark.parametrize("kind", ["q5_1", "iq4_nl", "q3_h"])
