@@ -80,9 +80,8 @@ class Gemma4(Family):
         size, is_doubled = config.size("intermediate_size"), config.flag("use_double_wide_mlp")
         experts = None
         if config.flag("enable_moe_block"):
-            experts = MoeSpec(
-                *map(config.count, ("num_experts", "top_k_experts")), config.size("moe_intermediate_size")
-            )
+            counts = config.count("num_experts"), config.count("top_k_experts")
+            experts = MoeSpec(*counts, config.size("moe_intermediate_size"))
         if (pad_token := config.index("pad_token_id", 0)) >= config.size("vocab_size"):
             raise StartupError(f"{config.origin}: pad_token_id {pad_token} is outside the vocabulary")
         sizes = [size * (2 if is_doubled and at >= count - shared else 1) for at in range(count)]
@@ -105,13 +104,12 @@ class Gemma4(Family):
                 mixers.append(AttentionSpec(config.heads, kv_heads, local_size, local_rope, window))
             else:
                 lacks_values = not any(config.has_tensor(f"blk.{at}.attn_{part}.weight") for part in ("v", "qkv"))
-                mixers.append(
-                    AttentionSpec(config.heads, kv_heads, config.head_size, rope, values_from_keys=lacks_values)
-                )
+                mixer = AttentionSpec(config.heads, kv_heads, config.head_size, rope)
+                mixers.append(replace(mixer, values_from_keys=lacks_values))
         shared, sizes = config.index("attention.shared_kv_layers", 0), config.sizes_by_layer("feed_forward_length")
         experts = None
         if config.index("expert_count", 0):
-            counts = map(config.count, ("expert_count", "expert_used_count"))
+            counts = config.count("expert_count"), config.count("expert_used_count")
             experts = MoeSpec(*counts, config.size("expert_feed_forward_length"))
         layers = _layers(mixers, shared, sizes, experts)
         return _spec(config, layers, config.index("embedding_length_per_layer_input", 0))
@@ -170,9 +168,8 @@ def _hf_mixers(config: HfConfig) -> list[AttentionSpec]:
     of_global = {"head_dim": config.values.get("global_head_dim")}
     if values_from_keys:
         of_global["num_key_value_heads"] = config.values.get("num_global_key_value_heads")
-    listed = Fields(
-        {at.lstrip("0") or "0": own for at, own in config.section("per_layer_config").items()}, config.origin
-    )
+    unpadded = {at.lstrip("0") or "0": own for at, own in config.section("per_layer_config").items()}
+    listed = Fields(unpadded, f"{config.origin}, per_layer_config")
     ropes, mixers = Fields(config.section("rope_parameters") or _ROPES, f"{config.origin}, rope_parameters"), []
     for at, is_local in enumerate(are_local):
         is_listed = is_local or "per_layer_config" in config.values
@@ -181,12 +178,8 @@ def _hf_mixers(config: HfConfig) -> list[AttentionSpec]:
             raise StartupError(f"{unknown[0]} in per_layer_config is not supported")
         size, kv_heads = (own.count(key, config.count(key)) for key in ("head_dim", "num_key_value_heads"))
         rope = _hf_rope(config, ropes, "sliding_attention" if is_local else "full_attention", size)
-        window = config.size("sliding_window") if is_local else 0
-        mixers.append(
-            AttentionSpec(
-                config.heads, kv_heads, size, rope, window, values_from_keys=values_from_keys and not is_local
-            )
-        )
+        mixer = AttentionSpec(config.heads, kv_heads, size, rope, config.size("sliding_window") if is_local else 0)
+        mixers.append(replace(mixer, values_from_keys=values_from_keys and not is_local))
     return mixers
 
 
