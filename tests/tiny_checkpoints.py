@@ -13,12 +13,23 @@ def as_published(folder):
         config, tensors = _as_qwen35(config, tensors)
     elif config["model_type"] == "qwen3_next":
         tensors |= _head_tensors(config, tensors)
+    elif config["model_type"] == "ministral3":
+        config, tensors = as_mistral3(config, tensors)
     elif config["model_type"] == "gpt_oss":
         config["quantization_config"] = {"quant_method": "mxfp4"}
         _pack_experts(tensors)
     (folder / "config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "model.safetensors")
     return folder
+
+
+def as_mistral3(config, tensors):
+    """The text half of a vision model, with one tensor of each module of the other half."""
+    del config["architectures"]
+    outer = {"architectures": ["Mistral3ForConditionalGeneration"], "model_type": "mistral3", "text_config": config}
+    others = "vision_tower.ln_pre.weight", "multi_modal_projector.norm.weight"
+    text = {f"language_model.{name}": values for name, values in tensors.items()}
+    return outer, text | {name: np.ones(32, np.float32) for name in others}
 
 
 def _head_tensors(config, tensors):

@@ -8,6 +8,10 @@ import numpy as np
 
 ARCHITECTURES = {
     "mistral": "llama",
+    "mixtral": "llama",
+    "ministral3": "mistral3",
+    "qwen3_vl_text": "qwen3vl",
+    "qwen3_vl_moe_text": "qwen3vlmoe",
     "qwen3_moe": "qwen3moe",
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",
@@ -78,6 +82,13 @@ def family_keys(config):
             "rope.dimension_count": int(config.head_dim * config.rope_parameters["partial_rotary_factor"]),
             "rope.dimension_sections": sections and [*sections, 0],
         }
+    if config.model_type == "mixtral":
+        del keys["expert_feed_forward_length"]
+    if config.model_type == "ministral3":
+        keys["rope.scaling.yarn_log_multiplier"] = config.rope_parameters["mscale_all_dim"]
+        keys["attention.temperature_scale"] = config.rope_parameters["llama_4_scaling_beta"]
+    if config.model_type.startswith("qwen3_vl"):
+        keys["rope.dimension_sections"] = [*config.rope_parameters["mrope_section"], 0]
     if config.model_type.startswith("gemma4"):
         keys |= _gemma4_keys(config)
     if config.model_type.startswith(("gemma3", "gemma4")):

@@ -70,6 +70,20 @@ FAMILIES = PLAIN_FAMILIES | {
         "shared_expert_intermediate_size": 64,
         "rope_parameters": {"rope_theta": 10000.0, "partial_rotary_factor": 0.25},
     },
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 6, "num_experts_per_tok": 2},
+    "ministral3": {
+        "model_type": "ministral3",
+        "head_dim": 32,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 5000.0,
+            "factor": 64.0,
+            "original_max_position_embeddings": 32,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "llama_4_scaling_beta": 0.5,
+        },
+    },
     "qwen3_moe": {"model_type": "qwen3_moe", "head_dim": 32, **_EXPERTS, "norm_topk_prob": True},
     "gpt_oss": {
         "model_type": "gpt_oss",
@@ -289,7 +303,7 @@ def _tensors(folder, config, architecture):
     files = map(load_file, sorted(folder.glob("*.safetensors")))
     stored = {name: tensor.float().numpy() for file in files for name, tensor in file.items()}
     for name, values in family_tensors(config, text_tensors(config, stored)).items():
-        if architecture == "llama" and (".q_proj." in name or ".k_proj." in name):
+        if architecture in ("llama", "mistral3") and (".q_proj." in name or ".k_proj." in name):
             # Row i of each head's first half is followed by row i of its second half.
             within_head = np.arange(head_size) // 2 + np.arange(head_size) % 2 * (head_size // 2)
             values = values[(np.arange(0, len(values), head_size)[:, None] + within_head).ravel()]

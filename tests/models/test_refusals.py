@@ -26,7 +26,7 @@ def with_blocks(name, *shape):
         ({"general.type": "adapter"}, "'adapter'"),
         ({"prism.hadamard.version": 1}, "Hadamard"),
         ({"split.count": 3}, "split GGUF"),
-        ({"llama.expert_count": 8}, "mixture-of-experts"),
+        ({"llama.expert_count": 8}, "has no expert_used_count"),
         ({"llama.hidden_activation": "gelu"}, "'gelu'"),
         ({"llama.attention.causal": False}, "non-causal"),
         ({"llama.rope.scaling.type": "longrope"}, "'longrope'"),
@@ -122,7 +122,7 @@ def test_a_damaged_gguf_header_raises_nothing_but_startup_errors(original, tmp_p
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "mixtral"}, "'mixtral' is not supported"),
+        ({"model_type": "mistral4"}, "'mistral4' is not supported"),
         ({"model_type": "qwen2"}, "attn_q.bias is missing"),
         ({"model_type": "qwen3"}, "attn_q_norm.weight is missing"),
         ({"hidden_act": "gelu"}, "'gelu'"),

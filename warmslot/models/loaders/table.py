@@ -1,6 +1,7 @@
 """The rearrangements that a family can ask for in a file's tensors. None of them reads a matrix."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from itertools import accumulate
@@ -11,6 +12,8 @@ from numpy.typing import NDArray
 from warmslot.errors import StartupError
 from warmslot.models.loaders.tensors import Tensor
 from warmslot.models.loaders.views import Floats, Mxfp4, Picked, Stacked, Transposed
+
+_ONE_EXPERT = re.compile(r"(blk\.\d+\.ffn_(?:gate|up|down))\.(\d{1,9})\.weight")
 
 
 class TensorTable:
@@ -41,6 +44,14 @@ class TensorTable:
         """Applies a function to the values of each small tensor whose name the regular expression is found in."""
         for name in filter(re.compile(pattern).search, self.tensors):
             self.tensors[name] = Floats.of(self.tensors[name], function(self.tensors[name].read_vector()))
+
+    def stack_experts(self) -> None:
+        """Joins the experts of an early GGUF file, which has a tensor such as blk.0.ffn_up.7.weight for each."""
+        stacks: dict[str, list[tuple[int, Tensor]]] = defaultdict(list)
+        for match in filter(None, map(_ONE_EXPERT.fullmatch, list(self.tensors))):
+            stacks[f"{match[1]}_exps.weight"].append((int(match[2]), self.tensors.pop(match[0])))
+        for name, numbered in stacks.items():
+            self._add(name, Stacked.of_experts(name, numbered))
 
     def transpose_floats(self, part: str) -> None:
         """Swaps the rows and columns in stacks of matrices that are not quantised."""

@@ -9,6 +9,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as TensorType
 from numpy.typing import NDArray
 
+from warmslot.errors import StartupError
 from warmslot.models.loaders.tensors import Tensor, byte_count
 
 _LOW_NIBBLES = np.uint64(0x0F0F0F0F0F0F0F0F)
@@ -57,6 +58,17 @@ class Stacked(Tensor):
     """Joins matrices of one type and width, one after another."""
 
     parts: tuple[Tensor, ...]
+
+    @classmethod
+    def of_experts(cls, name: str, numbered: list[tuple[int, Tensor]]) -> "Stacked":
+        """Stacks the experts' matrices, each of which comes with its number."""
+        numbers, parts = zip(*sorted(numbered, key=lambda entry: entry[0]), strict=True)
+        for expected, (number, part) in enumerate(zip(numbers, parts, strict=True)):
+            if number != expected:
+                raise StartupError(f"expert {expected} of {name} is missing, or an expert is stored twice")
+            if (part.type, part.shape) != (parts[0].type, parts[0].shape) or len(part.shape) != 2:
+                raise StartupError(f"tensor {part.name} is not a matrix of the other experts' type and shape")
+        return cls(name, parts[0].type, (len(parts), *parts[0].shape), parts)
 
     @cached_property
     def _firsts(self) -> list[int]:

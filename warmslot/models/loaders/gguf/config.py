@@ -68,10 +68,10 @@ class GgufConfig(Fields):
         self.require_activation("hidden_activation")
         return MlpSpec(self.size("feed_forward_length"))
 
-    def experts(self, **fields: Any) -> MoeSpec:
+    def experts(self, size_key: str = "expert_feed_forward_length", **fields: Any) -> MoeSpec:
         self.require_activation("hidden_activation")
         count, used = self.count("expert_count"), self.count("expert_used_count")
-        return MoeSpec(count, used, self.size("expert_feed_forward_length"), **fields)
+        return MoeSpec(count, used, self.size(size_key), **fields)
 
     def has_tensor(self, name: str) -> bool:
         return name in self._header.tensors

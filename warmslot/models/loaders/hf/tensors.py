@@ -63,13 +63,7 @@ def _with_stacked_experts(stored: Iterable[StoredTensor]) -> Iterable[tuple[str,
         else:
             yield tensor.name, tensor
     for name, numbered in stacks.items():
-        numbers, parts = zip(*sorted(numbered, key=lambda entry: entry[0]), strict=True)
-        for expected, (number, part) in enumerate(zip(numbers, parts, strict=True)):
-            if number != expected:
-                raise StartupError(f"expert {expected} of {name} is missing, or an expert is stored twice")
-            if (part.type, part.shape) != (parts[0].type, parts[0].shape) or len(part.shape) != 2:
-                raise StartupError(f"tensor {part.name} is not a matrix of the other experts' type and shape")
-        yield name, Stacked(name, parts[0].type, (len(parts), *parts[0].shape), parts)
+        yield name, Stacked.of_experts(name, numbered)
 
 
 def _join_mxfp4(tensors: dict[str, Tensor]) -> None:
