@@ -24,10 +24,11 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from benchmarks.peer_files import convert
 from benchmarks.servers import WARMSLOT, running
-from tests.multimodal.models import CELL, write_vision_model
+from tests.multimodal.models import CELL, QWEN3_VL, write_vision_model
 from tests.multimodal.support import CAT
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+MODELS = ("qwen", *QWEN3_VL, "smolvlm")
 MOST_ERROR = {("f16", "f16"): 0.1, ("f16", "q8_0"): 0.25, ("q8_0", "q8_0"): 0.5}
 """These limits go by the types of the model and projector. Each is a share of the difference that other images make."""
 
@@ -42,7 +43,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("source", type=Path, help="llama.cpp's source tree")
     parser.add_argument("--peer", help="the path of llama-server")
-    parser.add_argument("--models", nargs="+", choices=("qwen", "smolvlm"), default=("qwen", "smolvlm"))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     options = parser.parse_args()
     print("| Model | Text, projector | Against | Prompt tokens | Same top token | Logprob error | Of other images | |")
     print("|---|---|---|---:|---:|---:|---:|---|")
@@ -56,7 +57,7 @@ def main() -> int:
 def _check(name: str, scratch: Path, options: argparse.Namespace) -> Iterator[bool]:
     """The images have sizes that need no scaling, in which the servers differ."""
     cat = Image.open(CAT)
-    if is_tiny := name == "qwen":
+    if is_tiny := name != "smolvlm":
         folder = write_vision_model(scratch / name, name)
         images = [cat.resize((12 * CELL, 8 * CELL)), cat.resize((3 * CELL, 5 * CELL))]
     else:
@@ -67,7 +68,9 @@ def _check(name: str, scratch: Path, options: argparse.Namespace) -> Iterator[bo
     scale = _compare(original, control)[1]
     for kind in ("f16", "q8_0"):
         flags = ["--outtype", kind]
-        convert(options.source, folder, scratch / f"{kind}.gguf", *flags, *["--no-mtp"] * is_tiny, is_tiny=is_tiny)
+        convert(
+            options.source, folder, scratch / f"{kind}.gguf", *flags, *["--no-mtp"] * (name == "qwen"), is_tiny=is_tiny
+        )
         convert(options.source, folder, scratch / f"mmproj-{kind}.gguf", *flags, "--mmproj")
     for (text, projector), most in MOST_ERROR.items():
         files = ["-m", str(scratch / f"{text}.gguf"), "--mmproj", str(scratch / f"mmproj-{projector}.gguf")]

@@ -18,12 +18,16 @@ MARKERS = {
     ],
     "qwen": ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"],
 }
-_TEMPLATES = {"smol": "smolvlm.jinja", "qwen": "qwen3_5_nothink.jinja"}
+QWEN3_VL = "qwen3vl", "qwen3vlmoe"
+DEEPSTACK_BLOCKS = [1, 2]  # of four
+MARKERS |= dict.fromkeys(QWEN3_VL, MARKERS["qwen"])
+_TEMPLATES = {"smol": "smolvlm.jinja", "qwen": "qwen3_5_nothink.jinja"} | dict.fromkeys(QWEN3_VL, "qwen3_vl.jinja")
 _COLOURS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.5, 0.4]}
 _PREPROCESSORS = {
     "smol": {"size": {"longest_edge": 3 * TILE}, "max_image_size": {"longest_edge": TILE}},
     "qwen": {"size": {"shortest_edge": 4 * CELL**2, "longest_edge": 300 * CELL**2}, "patch_size": 4, "merge_size": 2},
 }
+_PREPROCESSORS |= dict.fromkeys(QWEN3_VL, _PREPROCESSORS["qwen"])
 
 
 def write_vision_model(folder, family, seed=0):
@@ -40,16 +44,26 @@ def write_vision_model(folder, family, seed=0):
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         if parameter.ndim > 1:
-            parameter.data = noise / (1 if "pos" in name else parameter[0].numel() ** 0.5)
+            columns = parameter.shape[-1] if "experts" in name else parameter[0].numel()
+            parameter.data = noise / (1 if "pos" in name else columns**0.5)
         elif name.endswith("A_log"):
             parameter.data = torch.linspace(-5, -1, len(noise))
         else:
-            adds_one = "language_model" in name and "linear_attn" not in name
+            adds_one = family == "qwen" and "language_model" in name and "linear_attn" not in name
             parameter.data = 0.3 * noise + ("norm" in name and name.endswith("weight") and not adds_one)
     model.save_pretrained(folder)
+    if family == "qwen3vlmoe":
+        transpose_experts(folder)  # as they are published
     (folder / "preprocessor_config.json").write_text(json.dumps(_PREPROCESSORS[family] | _COLOURS))
     (folder / "chat_template.jinja").write_text((TEMPLATES / _TEMPLATES[family]).read_text())
     return folder
+
+
+def transpose_experts(folder):
+    from safetensors.numpy import load_file, save_file
+
+    tensors = load_file(path := folder / "model.safetensors")
+    save_file(tensors | {name: each.mT.copy() for name, each in tensors.items() if ".experts." in name}, path)
 
 
 def _config(family, token_id):
@@ -67,9 +81,18 @@ def _config(family, token_id):
             image_token_id=token_id("<image>"),
             pad_token_id=0,
         )
-    return transformers.Qwen3_5Config(
-        text_config=json.loads(json.dumps(text | FAMILIES["qwen3_5"])),
-        vision_config=tower | {"depth": 2, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 36},
+    tower |= {"depth": 2, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 36}
+    kind, own = transformers.Qwen3_5Config, FAMILIES["qwen3_5"]
+    if family in QWEN3_VL:
+        tower |= {"depth": 4, "deepstack_visual_indexes": DEEPSTACK_BLOCKS}
+        rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
+        kind, own = transformers.Qwen3VLConfig, {"num_hidden_layers": 3, "head_dim": 32, "rope_parameters": rope}
+    if family == "qwen3vlmoe":
+        kind = transformers.Qwen3VLMoeConfig
+        own |= {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "tie_word_embeddings": False}
+    return kind(
+        text_config=json.loads(json.dumps(text | own)),
+        vision_config=tower,
         vision_start_token_id=token_id("<|vision_start|>"),
         image_token_id=token_id("<|image_pad|>"),
         vision_end_token_id=token_id("<|vision_end|>"),
@@ -84,12 +107,17 @@ def write_projector(folder, path, weight_type="f32", *, metadata=None, edit=None
     config = json.loads((folder / "config.json").read_text())
     tower, is_smol = config["vision_config"], config["model_type"] == "idefics3"
     keys = {"projection_dim": 64, "patch_size": tower["patch_size"], "embedding_length": tower["hidden_size"]}
-    keys |= {"feed_forward_length": tower["intermediate_size"], "block_count": 2, "attention.head_count": 2}
+    blocks, taken = tower.get("depth", 2), tower.get("deepstack_visual_indexes", [])
+    keys |= {"feed_forward_length": tower["intermediate_size"], "block_count": blocks, "attention.head_count": 2}
     keys |= _COLOURS | {"attention.layer_norm_epsilon": 1e-6}
     if is_smol:
         keys |= {"image_size": TILE, "projector.scale_factor": 4, "preproc_image_size": 3 * TILE}
     else:
-        keys |= {"image_size": 24, "spatial_merge_size": 2, "is_deepstack_layers": [False, False]}
+        keys |= {
+            "image_size": 24,
+            "spatial_merge_size": 2,
+            "is_deepstack_layers": [at in taken for at in range(blocks)],
+        }
     keys = {f"clip.vision.{key}": value for key, value in keys.items()}
     keys |= {"general.type": "mmproj", "clip.has_vision_encoder": True, "clip.use_gelu": True}
     keys |= {"clip.projector_type": "idefics3" if is_smol else "qwen3vl_merger"} | (metadata or {})
@@ -113,11 +141,14 @@ def write_projector(folder, path, weight_type="f32", *, metadata=None, edit=None
 
 
 def _projector_tensors(stored):
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 2)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 4)
     merger = {"visual.merger.norm": "v.post_ln", "visual.merger.linear_fc1": "mm.0", "visual.merger.linear_fc2": "mm.2"}
     for name, values in stored.items():
         module, _, part = name.replace("model.visual.", "visual.").rpartition(".")
         if values.ndim == 5:
             yield from (("v.patch_embd.weight", values[:, :, 0]), ("v.patch_embd.weight.1", values[:, :, 1]))
+        elif "deepstack" in name:
+            *_, index, own = module.split(".")
+            yield f"v.deepstack.{DEEPSTACK_BLOCKS[int(index)]}.{own.removeprefix('linear_')}.{part}", values
         elif new_name := merger.get(module) or names.get_name(module):
             yield f"{new_name}.{part}", values

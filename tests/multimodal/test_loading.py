@@ -86,7 +86,7 @@ def resized(name, shape):
     [
         ("smol", {}, "its type, idefics3, does not fit a model of the architecture qwen35"),
         ("qwen", {"metadata": {"clip.projector_type": "llama4"}}, "type 'llama4' are not supported"),
-        ("qwen", {"metadata": {"clip.vision.is_deepstack_layers": [False, True]}}, "DeepStack"),
+        ("qwen", {"metadata": {"clip.vision.is_deepstack_layers": [False, True]}}, "it has 1 DeepStack layers"),
         ("qwen", {"metadata": {"clip.vision.attention.head_count": 3}}, "does not suit 3 heads"),
         ("qwen", {"metadata": {"clip.vision.image_std": [0.0] * 3}}, "image_std"),
         ("qwen", {"edit": resized("mm.2.weight", (96, 128))}, "a model of width 96, and this one has 64"),

@@ -41,22 +41,26 @@ def inputs_of(folder, family, parts):
 
 @pytest.mark.parametrize("ubatch_tokens", [512, 7])
 def test_logits_of_a_reply_to_images(folders, model, family, ubatch_tokens):
+    assert error_of_reply(folders[family], model, family, ubatch_tokens) < TOLERANCES["f32"]
+
+
+def error_of_reply(folder, model, family, ubatch_tokens, on_reference=True):
     parts = [noise(90, 50), "hello there", noise(20, 45, 1), noise(150, 140, 2), "the story"]
-    inputs = inputs_of(folders[family], family, parts)
-    with Rig(model, ubatch_tokens=ubatch_tokens) as rig:
+    inputs = inputs_of(folder, family, parts)
+    with Rig(model, on_reference, ubatch_tokens=ubatch_tokens) as rig:
         request = request_of(prompt_of(model, *parts), 5, top_logprobs=VOCAB_SIZE)
         assert rig.encoder_cache.images_for(request).plain_prompt == inputs["input_ids"][0].tolist()
         drawn = rig.run(request)
     logprobs = np.array([[logprob for _, logprob in sorted(top)] for _, _, top in drawn])
 
-    reference = transformers.AutoModelForImageTextToText.from_pretrained(folders[family], dtype=torch.float32)
+    reference = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     tokens = torch.cat([inputs["input_ids"], torch.tensor([[token for token, _, _ in drawn[:-1]]])], 1)
     inputs |= {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-    if family == "qwen":
+    if family.startswith("qwen"):
         inputs["mm_token_type_ids"] = (tokens == reference.config.image_token_id).int()
     with torch.no_grad():
         expected = reference(**inputs).logits[0, -len(drawn) :].log_softmax(1).numpy()
-    assert error_of(logprobs, expected) < TOLERANCES["f32"]
+    return error_of(logprobs, expected)
 
 
 def odd_files():

@@ -91,13 +91,13 @@ def read_config(folder: Path, overrides: Overrides = NO_OVERRIDES) -> tuple[HfCo
 
 
 def _text_values(values: dict[str, Any], wrappers: Mapping[str, str]) -> dict[str, Any]:
-    """Returns the keys of the text model, which a vision model has under text_config."""
+    """Returns the keys of the text model, which a vision model has under text_config, and its vision_config."""
     if not (text_type := wrappers.get(str(values.get("model_type")))):
         return values
     if not isinstance(text := values.get("text_config"), dict):
         return values | {"model_type": text_type}
     tied = {"tie_word_embeddings": True} if values.get("tie_word_embeddings") else {}
-    return {"model_type": text_type} | text | tied
+    return {"model_type": text_type, "vision_config": values.get("vision_config")} | text | tied
 
 
 def read_head(path: Path, model: ModelWeights, quantize: WeightType | None) -> ModelWeights:

@@ -31,6 +31,7 @@ class VisionTower:
     mean: tuple[float, float, float]
     deviation: tuple[float, float, float]
     two_way: TwoWay = "none"
+    deepstack: tuple[int, ...] = ()  # the blocks after which further features are taken, which lengthen each row
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,8 @@ def assemble(spec: EncoderSpec, model: ModelSpec, tokenizer: Tokenizer) -> Visio
         raise StartupError(misfit)
     if (width := family.out_width(tensors)) != model.hidden_size:
         raise StartupError(f"it is for a model of width {width}, and this one has {model.hidden_size}")
+    if (count := len(tower.deepstack)) != model.deepstack_layers:
+        raise StartupError(f"it has {count} DeepStack layers, and this model has {model.deepstack_layers}")
     check_encoder(spec)
     opening, pad = (tokenizer.encode(text, add_special=False)[0] for text in (layout.opening, layout.pad))
     return VisionModel(tower, layout, tensors, opening, pad, _digest(spec))

@@ -125,6 +125,10 @@ class EncoderPass:
         return functional.rms_norm(x.float(), x.shape[-1:], factors, self.tower.eps).to(self.dtype)
 
     @staticmethod
+    def side_by_side(parts: list[Tensor]) -> Tensor:
+        return torch.cat(parts, -1)
+
+    @staticmethod
     def linear(weights: Weights, name: str, x: Tensor) -> Tensor:
         return functional.linear(x, weights[f"{name}.weight"], weights.get(f"{name}.bias"))
 

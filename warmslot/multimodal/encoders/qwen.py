@@ -1,13 +1,18 @@
-"""Qwen3.5's encoder: a transformer with 2D RoPE on the whole image, and two layers that merge each square."""
+"""The encoder of Qwen3-VL and Qwen3.5: a transformer with 2D RoPE on the whole image, and a merger for each square.
+
+Qwen3-VL has further mergers after some blocks, for DeepStack. Here they are numbered from 0, as in a folder.
+"""
 
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import msgspec
 
 from warmslot.errors import StartupError
+from warmslot.models.families.qwen3vl import DEEPSTACK_BLOCKS
 from warmslot.models.image_layouts import GridLayout, Layout
 from warmslot.models.loaders.files import Count, SmallCount, typed
 from warmslot.models.vision import VisionTower
@@ -42,6 +47,7 @@ class _Config(msgspec.Struct):
     patch_size: SmallCount = 16
     spatial_merge_size: SmallCount = 2
     hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
+    deepstack_visual_indexes: tuple[int, ...] = DEEPSTACK_BLOCKS
 
 
 class _Preprocessor(Preprocessor):
@@ -58,8 +64,8 @@ class _Keys(ProjectorKeys):
 
 class Qwen(EncoderFamily):
     projector = "qwen3vl_merger"
-    model_types = ("qwen3_5", "qwen3_5_moe")
-    architectures = ("qwen35", "qwen35moe")
+    model_types = ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")
+    architectures = ("qwen35", "qwen35moe", "qwen3vl", "qwen3vlmoe")
     layout = GridLayout
     hf_tensors = r"(?:model\.)?visual\."
     hf_names: ClassVar = {
@@ -72,16 +78,18 @@ class Qwen(EncoderFamily):
         pre = typed(preprocessor, _Preprocessor, "preprocessor_config.json")
         own = typed(config["vision_config"], _Config, "config")
         sizes = own.depth, own.hidden_size, own.num_heads, own.patch_size, own.spatial_merge_size
-        tower = VisionTower(self.projector, *sizes, _EPS, pre.image_mean, pre.image_std)
+        deepstack = own.deepstack_visual_indexes if config["model_type"].startswith("qwen3_vl") else ()
+        tower = VisionTower(self.projector, *sizes, _EPS, pre.image_mean, pre.image_std, deepstack=deepstack)
         areas = pre.size or Limits()  # in spite of their names
         least, most = pre.min_pixels or areas.shortest_edge, pre.max_pixels or areas.longest_edge
         return tower, _grid(tower, least, most, **pre.layout_options)
 
     def from_gguf(self, keys: Mapping[str, Any], tensors: Tensors) -> EncoderSpec:
         own = typed(keys, _Keys, "metadata under clip.vision")
-        if any(own.is_deepstack_layers):
-            raise StartupError("projectors with DeepStack layers, as Qwen3-VL has, are not supported")
-        tower = replace(own.tower(self.projector, own.spatial_merge_size), eps=_EPS)
+        deepstack = tuple(layer for layer, is_taken in enumerate(own.is_deepstack_layers) if is_taken)
+        tower = replace(own.tower(self.projector, own.spatial_merge_size), eps=_EPS, deepstack=deepstack)
+        for index, layer in enumerate(deepstack):
+            tensors = {n.replace(f"v.deepstack.{layer}.", f"v.deepstack.{index}."): t for n, t in tensors.items()}
         return EncoderSpec(tower, _grid(tower, own.image_min_pixels, own.image_max_pixels), tensors)
 
     def out_width(self, tensors: Tensors) -> int:
@@ -92,6 +100,10 @@ class Qwen(EncoderFamily):
         width, patch, merged = tower.width, tower.patch, tower.width * tower.merge**2
         modules: Shapes = {"v.patch_embd": (width, 3, patch, patch), "v.post_ln": (width,)}
         modules |= {"mm.0": (merged, merged), "mm.2": (self.out_width(tensors), merged)}
+        if len(set(tower.deepstack) & set(range(tower.layers))) != len(tower.deepstack):
+            raise StartupError(f"DeepStack's blocks {tower.deepstack} must be different ones of its {tower.layers}")
+        merger = {"norm": (merged,), "fc1": modules["mm.0"], "fc2": modules["mm.2"]}
+        modules |= {f"v.deepstack.{at}.{name}": merger[name] for at in range(len(tower.deepstack)) for name in merger}
         shapes: Shapes = {}
         if len(required(tensors, "v.patch_embd.weight").shape) == 5:  # it holds two frames, which GGUF stores apart
             modules["v.patch_embd"] = (width, 3, 2, patch, patch)
@@ -109,15 +121,23 @@ class Qwen(EncoderFamily):
     def encode(self, run: "EncoderPass") -> "Tensor":
         x = run.embedded(run.scaled_positions())
         angles = run.angles(_ROPE_BASE).flatten(1)  # half of a head's pairs turn with the line, half with the column
+        width, deepstack, features = len(run.weights["mm.2.weight"]), run.tower.deepstack, []
+
+        def project(weights: "Weights", first: str, second: str, merged: "Tensor") -> "Tensor":
+            return run.linear(weights, second, run.gelu(run.linear(weights, first, merged), approximate="none"))
+
+        def feature(merger: "Weights", squares: "Tensor") -> "Tensor":
+            return project(merger, "fc1", "fc2", run.layer_norm(merger, "norm", squares.flatten(1)))
+
+        def embedding(merger: "Weights", squares: "Tensor") -> "Tensor":
+            return project(merger, "0", "2", run.layer_norm(run.weights, "v.post_ln", squares).flatten(1))
+
         for layer in range(run.tower.layers):
             run.block(layer, x, angles)
-        projector = run.section("mm.")
-
-        def project(squares: "Tensor") -> "Tensor":
-            merged = run.layer_norm(run.weights, "v.post_ln", squares).flatten(1)
-            return run.linear(projector, "2", run.gelu(run.linear(projector, "0", merged), approximate="none"))
-
-        return run.for_each_token(x, project, len(projector["2.weight"]))
+            if layer in deepstack:
+                merger = run.section(f"v.deepstack.{deepstack.index(layer)}.")
+                features.append(run.for_each_token(x, partial(feature, merger), width))
+        return run.side_by_side([run.for_each_token(x, partial(embedding, run.section("mm.")), width), *features])
 
 
 def _grid(tower: VisionTower, min_pixels: int | None, max_pixels: int | None, **options: int) -> GridLayout:
