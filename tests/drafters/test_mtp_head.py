@@ -7,7 +7,7 @@ import torch
 from tests.drafters.support import Sequence, drafted, read, running, step
 from tests.drafters.torch_head import TorchHead
 from tests.engine.rig import prompt
-from tests.models.reference import TOLERANCES, error_of
+from tests.models.reference import TOLERANCES, Quantised, error_of
 from tests.models.support import weights_digest
 from tests.tiny_models import write_gguf
 from warmslot.kernels.interface import Inserted
@@ -70,14 +70,14 @@ def test_it_reads_an_images_rows_and_coordinates(folder_of, tmp_path):
     assert error_of(logits, expected) < TOLERANCES["f32"]
 
 
-@pytest.mark.parametrize(("quantize", "most"), [(None, 0.03), ("q8_0", 2 * TOLERANCES["q8_0"])])
+@pytest.mark.parametrize(("quantize", "most"), [(None, 0.03), ("q8_0", TOLERANCES["q8_0"])])
 def test_quantised_kv_and_weights_stay_close(folder_of, tmp_path, quantize, most):
-    """The oracle's weights are not rounded, so their error adds to that of the activations."""
     folder = folder_of("qwen3_5")
     with running(drafted(folder, draft_kv="q8_0", quantize=quantize)) as runner:
         sequence = read(runner, Sequence(prompt(0, 70), [0, 1]))
         draft, logits = draft_with_logits(runner, sequence.chunk())
-    assert error_of(logits, expected_logits(TorchHead(folder, tmp_path), sequence.tokens, draft)) < most
+    with Quantised(head := TorchHead(folder, tmp_path), quantize):
+        assert error_of(logits, expected_logits(head, sequence.tokens, draft)) < most
 
 
 def test_a_head_in_a_file_of_its_own_is_the_same_head(folder_of, tmp_path):

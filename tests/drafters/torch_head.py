@@ -5,6 +5,7 @@ import json
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from torch.nn.functional import linear
 
 _OWN = ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
 
@@ -39,7 +40,7 @@ class TorchHead(torch.nn.Module):
             )
 
         joined = torch.cat([norm(embeddings, "pre_fc_norm_embedding"), norm(hidden, "pre_fc_norm_hidden")], -1)
-        states = self.block(inputs_embeds=joined @ self.own["fc"].T, position_ids=coordinates, use_cache=False)
+        states = self.block(inputs_embeds=linear(joined, self.own["fc"]), position_ids=coordinates, use_cache=False)
         return states.last_hidden_state
 
     def embed(self, tokens):

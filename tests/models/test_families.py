@@ -22,7 +22,7 @@ from warmslot.kernels import ops
 from warmslot.kernels.cpu.runner import CpuRunner
 from warmslot.kernels.interface import EngineLimits, Inserted, SequenceChunk
 from warmslot.kernels.paging import pages_for
-from warmslot.kernels.reference.runner import ReferenceRunner, as_floats, dequantise
+from warmslot.kernels.reference.runner import ReferenceRunner, dequantise
 from warmslot.models.architecture import active_block_weights, build_ops, kv_shape
 from warmslot.models.loaders import tensors as reading
 
@@ -173,15 +173,9 @@ def test_quantising_spares_routers_and_decay_rates(folder_of):
     weights = load(folder_of("qwen3_5_moe"), quantize="q8_0").weights
     spared = {name.split(".")[-2] for name, matrix in weights.matrices.items() if matrix.type != "q8_0"}
     assert spared == {"ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_alpha", "ssm_beta"}
-    expected = expected_of(folder_of("qwen3_5_moe"))
-
-    def median_error(weights):  # rounding makes some tokens choose other experts
-        found = logits_at_ends(weights)
-        return np.median([error_of(found[at : at + 1], expected[at : at + 1]) for at in range(len(ENDS))])
-
-    floats = {name: as_floats(matrix) for name, matrix in weights.matrices.items()}
-    assert median_error(replace(weights, matrices=floats)) < TOLERANCES["q8_0"]
-    assert median_error(weights) < 2 * TOLERANCES["q8_0"]  # the kernels round the activations too
+    found, expected = logits_at_ends(weights), reference_logits(folder_of("qwen3_5_moe"), TOKENS, "q8_0")
+    errors = [error_of(found[at : at + 1], expected[end - 1 : end]) for at, end in enumerate(ENDS)]
+    assert np.median(errors) < TOLERANCES["q8_0"]  # a tipped rounding can make a token choose other experts
 
 
 def test_experts_load_alike_fused_or_one_by_one(folder_of, copy_of):
