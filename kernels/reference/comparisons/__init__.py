@@ -71,6 +71,8 @@ def features_of(op_list: Sequence[ops.Op]) -> set[str]:
         matrices = op.weights if isinstance(op, ops.Matmul) else (op.down,) if isinstance(op, ops.Experts) else ()
         if any(weight.read_order for weight in matrices):
             features.add("act order")
+        if isinstance(op, ops.Attention) and op.out.width > 256 * op.heads:
+            features.add("wide heads")
         match op:
             case ops.Matmul(weights=weights):
                 features.update(weight.type for weight in weights)
@@ -127,6 +129,11 @@ def _core(size: Size) -> Iterator[tuple]:
     yield "a whole decoder", decoder.matches_reference, Shape("f16", Heads(4, 2, 64, 50), 128, 320), 90
     yield "exactness in any batch", decoder.is_exact, Shape("f16", Heads(8, 2, 128), 1024, 1056), _ALONE, _TOGETHER
     yield "steps in flight", decoder.passes_tokens_on, Shape("f16", Heads(4, 2, 64), 128, 320), 8
+
+
+def _wide_heads(size: Size) -> Iterator[tuple]:
+    heads, steps = Heads(8, 1, 512, is_normed=True), [(1,)] if size == "tiny" else _MIXED_STEPS
+    yield f"attention, {heads}", operations.attention, heads, steps
 
 
 def _general(size: Size) -> Iterator[tuple]:
@@ -262,10 +269,11 @@ def _quantised_kv(kv_format: KvFormat, head_size: int, size: Size) -> Iterator[t
         yield f"a window with sinks over {name}", kv_quant.attention, windowed, kv_format, 1000, [1, 100, 1]
 
 
-_SOME_FORMATS = "256 kvarn4 kvarn4 f16", "64 q4_0 kvarn7 bf16", "128 q8_0 q8_0", "96 bf16 q4_0"
+_SOME_FORMATS = "256 kvarn4 kvarn4 f16", "512 q8_0 kvarn4 f16", "64 q4_0 kvarn7 bf16", "128 q8_0 q8_0", "96 bf16 q4_0"
 
 FEATURES: dict[str, Callable[[Size], Iterator[tuple]]] = {
     "core": _core,
+    "wide heads": _wide_heads,
     "general": _general,
     "layer inputs": _layer_inputs,
     "mixed kv": _mixed_kv,
