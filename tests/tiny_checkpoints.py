@@ -15,6 +15,8 @@ def as_published(folder):
         tensors |= _head_tensors(config, tensors)
     elif config["model_type"] == "ministral3":
         config, tensors = as_mistral3(config, tensors)
+    elif config["model_type"] == "granitemoehybrid":
+        config["layer_types"] = [kind.removeprefix("full_") for kind in config["layer_types"]]
     elif config["model_type"] == "gpt_oss":
         config["quantization_config"] = {"quant_method": "mxfp4"}
         _pack_experts(tensors)

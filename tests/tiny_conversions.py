@@ -1,5 +1,6 @@
 """What llama.cpp's converter writes for hybrid and expert models, beyond what it writes for every model."""
 
+import math
 import re
 from types import SimpleNamespace
 
@@ -17,11 +18,16 @@ ARCHITECTURES = {
     "qwen3_5_moe_text": "qwen35moe",
     "qwen3_next": "qwen3next",
     "gpt_oss": "gpt-oss",
+    "granitemoeshared": "granitemoe",
+    "granitemoehybrid": "granite",
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
     "gemma4_unified_text": "gemma4",
 }
 """Where GGUF's name is not the model_type."""
+
+INTERLEAVING = ("llama", "mistral3", "granite", "granitemoe", "smollm3")
+"""These architectures have the two rows of a RoPE pair side by side."""
 
 _HEAD_NAMES = {
     "fc": "eh_proj",
@@ -59,6 +65,10 @@ def text_tensors(config, tensors):
 
 
 def family_keys(config):
+    if config.model_type.startswith("granite"):
+        return _granite_keys(config)
+    if config.model_type == "phi3":
+        return _phi3_keys(config)
     keys = {}
     if hasattr(config, "num_experts_per_tok"):
         keys |= {
@@ -136,8 +146,54 @@ def _of_gemma4(config, tensors):
     return converted
 
 
+def _granite_keys(config):
+    keys = {
+        "attention.scale": config.attention_multiplier,
+        "embedding_scale": config.embedding_multiplier,
+        "residual_scale": config.residual_multiplier,
+        "logit_scale": config.logits_scaling,
+        "expert_count": getattr(config, "num_local_experts", None),
+        "expert_used_count": getattr(config, "num_experts_per_tok", None),
+        "expert_shared_feed_forward_length": getattr(config, "shared_intermediate_size", None),
+    }
+    if config.model_type == "granitemoehybrid":
+        keys["attention.head_count_kv"] = [config.num_key_value_heads] * config.num_hidden_layers
+        keys["rope.scaling.finetuned"] = config.position_embedding_type == "rope"
+    return keys
+
+
+def _of_granite(config, tensors):
+    converted = {}
+    for name, values in tensors.items():
+        if match := re.fullmatch(r"model\.layers\.(\d+)\.(\w+)\.(in|out)put_linear\.weight", name):
+            suffix = "_exps" if match[2] == "block_sparse_moe" else "_shexp" * bool(config.num_local_experts)
+            parts = ("gate", "up") if match[3] == "in" else ("down",)
+            for part, rows in zip(parts, np.split(values, len(parts), axis=-2), strict=True):
+                converted[f"blk.{match[1]}.ffn_{part}{suffix}.weight"] = rows
+        else:
+            converted[name] = values
+    return converted
+
+
+def _phi3_keys(config):
+    rope, original = config.rope_parameters, config.original_max_position_embeddings
+    gain = math.sqrt(1 + math.log(config.max_position_embeddings / original) / math.log(original))
+    return {
+        "attention.sliding_window": config.sliding_window or 0,
+        "rope.dimension_count": int(rope["partial_rotary_factor"] * config.hidden_size) // config.num_attention_heads,
+        "rope.scaling.original_context_length": original,
+        "rope.scaling.attn_factor": gain if "long_factor" in rope else None,
+    }
+
+
 def family_tensors(config, tensors):
     """Still under transformers' names, of the kind that GGUF's table of names knows."""
+    if config.model_type.startswith("granite"):
+        return _of_granite(config, tensors)
+    if "long_factor" in (rope := config.rope_parameters):
+        return tensors | {
+            f"rope_factors_{kind}.weight": np.float32(rope[f"{kind}_factor"]) for kind in ("short", "long")
+        }
     if config.model_type.startswith("gemma4"):
         return _of_gemma4(config, tensors)
     converted = {}

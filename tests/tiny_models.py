@@ -10,6 +10,7 @@ from tokenizers import decoders, pre_tokenizers
 
 from tests.tiny_conversions import (
     ARCHITECTURES,
+    INTERLEAVING,
     family_keys,
     family_tensors,
     gemma4_settings,
@@ -60,7 +61,41 @@ _GEMMA4 = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
     },
 }
+_GRANITE = {"embedding_multiplier": 6.0, "residual_multiplier": 0.6, "attention_multiplier": 0.4, "logits_scaling": 3.0}
 FAMILIES = PLAIN_FAMILIES | {
+    "granite": {"model_type": "granite", **_GRANITE, "attention_bias": True, "mlp_bias": True},
+    "granite_moe": {
+        "model_type": "granitemoeshared",
+        **_GRANITE,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "shared_intermediate_size": 64,
+    },
+    "granite4": {
+        "model_type": "granitemoehybrid",
+        **_GRANITE,
+        "num_hidden_layers": 2,
+        "layer_types": ["attention"] * 2,
+        "position_embedding_type": "rope",
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "shared_intermediate_size": 96,
+    },
+    "phi3": {  # as Phi-4-mini
+        "model_type": "phi3",
+        "hidden_size": 256,
+        "num_attention_heads": 4,
+        "pad_token_id": 0,
+        "original_max_position_embeddings": 64,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 10000.0,
+            "partial_rotary_factor": 0.75,
+            "short_factor": [1 + pair / 50 for pair in range(24)],
+            "long_factor": [1.15**pair for pair in range(24)],
+        },
+    },
+    "smollm3": {"model_type": "smollm3", "num_hidden_layers": 5, "pad_token_id": 0},
     "qwen3_5": {"model_type": "qwen3_5_text", **_HYBRID},
     "qwen3_5_moe": {"model_type": "qwen3_5_moe_text", **_HYBRID, **_EXPERTS, "shared_expert_intermediate_size": 64},
     "qwen3_next": {
@@ -303,7 +338,7 @@ def _tensors(folder, config, architecture):
     files = map(load_file, sorted(folder.glob("*.safetensors")))
     stored = {name: tensor.float().numpy() for file in files for name, tensor in file.items()}
     for name, values in family_tensors(config, text_tensors(config, stored)).items():
-        if architecture in ("llama", "mistral3") and (".q_proj." in name or ".k_proj." in name):
+        if architecture in INTERLEAVING and (".q_proj." in name or ".k_proj." in name):
             # Row i of each head's first half is followed by row i of its second half.
             within_head = np.arange(head_size) // 2 + np.arange(head_size) % 2 * (head_size // 2)
             values = values[(np.arange(0, len(values), head_size)[:, None] + within_head).ravel()]
