@@ -41,9 +41,10 @@ def test_a_restart_under_yarn(tmp_path):
         assert server.call("/completion", {"prompt": TOKENS})[0] == 400
         plain, _ = answer(server, 2500)
         server.json("/slots/0?action=save", {"filename": "plain"})
-    assert any(path.is_file() and path.stat().st_size > 10**5 for path in (tmp_path / "disk").rglob("*"))
+    assert sum(path.stat().st_size for path in (tmp_path / "disk").rglob("*") if path.is_file()) > 2000 * 256
 
     with Server(*flags, *LINE) as server:
+        assert answer(server, 2100)[1] == 0
         server.json("/slots/0?action=restore", {"filename": "plain"})
         restored, _ = answer(server, 2500)
         assert restored == answer(server, 2500, cache_prompt=False)[0] != plain

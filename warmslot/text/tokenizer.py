@@ -146,6 +146,11 @@ def _pieces(encoder: tokenizers.Tokenizer, vocab_type: VocabType, size: int) -> 
 # Byte-level BPE spells a visible Latin-1 byte as itself, and the other bytes as U+0100 onwards.
 _INVISIBLE_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _BYTE_OF_CHARACTER = [*range(0x100), *_INVISIBLE_BYTES]
+_CHARACTER_OF_BYTE = {byte: character for character, byte in enumerate(_BYTE_OF_CHARACTER)}
+
+
+def byte_level_spelling(piece: bytes) -> str:
+    return piece.decode("latin-1").translate(_CHARACTER_OF_BYTE)
 
 
 def _byte_level_piece(spelling: str) -> bytes:

@@ -14,8 +14,8 @@ from warmslot.models.loaders.gguf.file_names import (
     with_quant,
 )
 from warmslot.models.loaders.hf.config import CONFIG_FILE
-from warmslot.models.loaders.hf.reader import TOKENIZER_FILE
 from warmslot.models.loaders.hf.safetensors_files import SHARD_INDEX, SINGLE_FILE
+from warmslot.models.loaders.hf.tokenizer import TOKENIZER_FILE, vocabulary_file
 
 FOLDER = ""
 """The choice of the repository's safetensors, in place of a GGUF file's name."""
@@ -67,7 +67,8 @@ def _choose_model(request: HubRequest, files: Collection[str]) -> str:
             raise StartupError(f"the repository has no {request.quant} file; {offer}")
         return _if_complete(matches[0], files)
     choices = [file for file in ggufs if set(parts_of(file)) <= set(files)]
-    if (SINGLE_FILE in files or SHARD_INDEX in files) and {CONFIG_FILE, TOKENIZER_FILE} <= set(files):
+    vocabulary = vocabulary_file(files.__contains__)
+    if (SINGLE_FILE in files or SHARD_INDEX in files) and {CONFIG_FILE, vocabulary} <= set(files):
         choices.append(FOLDER)
     if not choices:
         raise StartupError(

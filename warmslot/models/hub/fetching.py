@@ -14,7 +14,7 @@ from warmslot.models.hub.client import HubClient, Listing, NotOnHubError
 from warmslot.models.hub.downloads import download, remove_orphans
 from warmslot.models.loaders.gguf.file_names import parts_of, rank_of
 from warmslot.models.loaders.hf.config import CONFIG_FILE
-from warmslot.models.loaders.hf.reader import SMALL_FILES
+from warmslot.models.loaders.hf.reader import small_files
 from warmslot.models.loaders.hf.safetensors_files import SHARD_INDEX, SINGLE_FILE, weight_files
 from warmslot.models.overrides import Overrides
 from warmslot.models.reading import read_config, read_folder, read_gguf
@@ -96,7 +96,8 @@ def _is_settled(request: HubRequest, snapshot: Snapshot, choice: str) -> bool:
 
 def _lacking(snapshot: Snapshot) -> list[str]:
     """Returns the files beside the weights that Warmslot would read, if the snapshot had them."""
-    return [file for file in SMALL_FILES if file not in snapshot.files and file != SHARD_INDEX]
+    wanted = small_files(snapshot.listed or snapshot.files)
+    return [file for file in wanted if file not in snapshot.files and file != SHARD_INDEX]
 
 
 def _listing_to_use(request: HubRequest, hub: HubClient, cached: _Cached | None) -> tuple[Listing, bool]:
@@ -154,7 +155,7 @@ def _download_folder(
     (commit, files), overrides = listing, Overrides.of(settings)
     folder = download(hub, cache, commit, CONFIG_FILE).parent
     read_config(folder, overrides)  # refuses an unsupported family before even its tokenizer is fetched
-    for file in SMALL_FILES:
+    for file in small_files(files):
         if file in files:
             download(hub, cache, commit, file)
     weights = [SINGLE_FILE] if SINGLE_FILE in files else [path.name for path in weight_files(folder)]

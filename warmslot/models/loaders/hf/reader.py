@@ -1,5 +1,6 @@
 """Reads what a folder in Hugging Face's layout holds beside the weights: tokenizer, template and defaults."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import msgspec
@@ -7,17 +8,17 @@ import numpy as np
 
 from warmslot.errors import StartupError
 from warmslot.models.loaders.contents import Contents
-from warmslot.models.loaders.files import read_optional_json, read_text, typed
+from warmslot.models.loaders.files import read_json, read_optional_json, read_text, typed
 from warmslot.models.loaders.hf.config import CONFIG_FILE, HfConfig
 from warmslot.models.loaders.hf.safetensors_files import SHARD_INDEX
-from warmslot.models.loaders.hf.tokenizer import folder_tokenizer
+from warmslot.models.loaders.hf.tokenizer import TEKKEN_FILE, folder_tokenizer, vocabulary_file
 from warmslot.models.loaders.tensors import Tensor
 from warmslot.models.sampling_defaults import sampling_defaults
 from warmslot.models.spec import ModelWeights
 from warmslot.requests import Pooling
 from warmslot.text.tokenizer import SpecialTokens
+from warmslot.text.tokenizer_tekken import TekkenHead
 
-TOKENIZER_FILE = "tokenizer.json"
 POOLING_FILE = "1_Pooling/config.json"  # sentence-transformers writes it
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _SPECIAL_TOKENS = "special_tokens_map.json"
@@ -26,19 +27,17 @@ _TEMPLATE_FILE = "chat_template.jinja"
 _PROCESSOR_TEMPLATE = "chat_template.json"
 _IMAGE_FILES = ("preprocessor_config.json", "processor_config.json")  # the vision encoder's loader reads these
 
-SMALL_FILES = (
+_SMALL_FILES = (
     CONFIG_FILE,
     _GENERATION_CONFIG,
     _TOKENIZER_CONFIG,
     _SPECIAL_TOKENS,
     _TEMPLATE_FILE,
-    TOKENIZER_FILE,
     SHARD_INDEX,
     POOLING_FILE,
     _PROCESSOR_TEMPLATE,
     *_IMAGE_FILES,
 )
-"""These are all the files that are read from a folder besides the weights."""
 
 _POOLING_MODES: dict[Pooling, tuple[str, str]] = {  # each mode's name, and the name of its switch in older files
     "mean": ("mean", "mean_tokens"),
@@ -70,6 +69,11 @@ class _TokenIds(msgspec.Struct):
     suppress_tokens: list[int] | None = None
 
 
+def small_files(present: Collection[str]) -> list[str]:
+    """Lists all the files that would be read, besides the weights, from a folder that has these."""
+    return [*_SMALL_FILES, vocabulary_file(present.__contains__)]
+
+
 def folder_contents(folder: Path, config: HfConfig, weights: ModelWeights) -> Contents:
     generation = read_optional_json(folder / _GENERATION_CONFIG)
     text_settings = read_optional_json(folder / _SPECIAL_TOKENS) | read_optional_json(folder / _TOKENIZER_CONFIG)
@@ -85,9 +89,12 @@ def folder_contents(folder: Path, config: HfConfig, weights: ModelWeights) -> Co
         end_ids,
         suppressed=more_ids.suppress_tokens or (),
     )
-    tokenizer = folder_tokenizer(folder / TOKENIZER_FILE, weights.spec.vocab_size, bos, eos, stated, config.overrides)
+    vocabulary = folder / vocabulary_file(lambda name: (folder / name).exists())
+    tokenizer = folder_tokenizer(vocabulary, weights.spec.vocab_size, bos, eos, stated, config.overrides)
     defaults = sampling_defaults(generation, _GENERATION_CONFIG)
-    return Contents(weights, tokenizer, _template_source(folder, text), defaults, _pooling(folder))
+    if not (template := _template_source(folder, text)) and vocabulary.name == TEKKEN_FILE:
+        template = read_json(vocabulary, TekkenHead).template
+    return Contents(weights, tokenizer, template, defaults, _pooling(folder))
 
 
 def without_tied_output(folder: Path, config: HfConfig, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,16 +1,25 @@
-"""Builds a folder's tokenizer from tokenizer.json, the special tokens of its other files, and --override-kv."""
+"""Builds a folder's tokenizer from its vocabulary, the special tokens of its other files, and --override-kv."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
 from warmslot.errors import StartupError
-from warmslot.models.loaders.files import read_text, typed
+from warmslot.models.loaders.files import read_json, read_text, typed
 from warmslot.models.overrides import TOKENIZER_KEYS, Overrides
 from warmslot.text.pre_tokenizers import pre_tokenizer_named
 from warmslot.text.tokenizer import SpecialTokens, Tokenizer, VocabType
 from warmslot.text.tokenizer_json import parse_tokenizer_json, wrapping_ids
+from warmslot.text.tokenizer_tekken import Tekken, tekken_encoder
+
+TOKENIZER_FILE = "tokenizer.json"
+TEKKEN_FILE = "tekken.json"
+
+
+def vocabulary_file(has_file: Callable[[str], bool]) -> str:
+    return TEKKEN_FILE if has_file(TEKKEN_FILE) and not has_file(TOKENIZER_FILE) else TOKENIZER_FILE
 
 
 class TokenizerOverrides(msgspec.Struct):
@@ -33,7 +42,10 @@ def folder_tokenizer(
     path: Path, size: int, bos: str | None, eos: str | None, stated: SpecialTokens, overrides: Overrides
 ) -> Tokenizer:
     """The spellings `bos` and `eos` count first, then the file's post-processor, and then the ids in `stated`."""
-    encoder, vocab_type = parse_tokenizer_json(read_text(path), size)
+    if path.name == TEKKEN_FILE:
+        encoder, vocab_type = tekken_encoder(read_json(path, Tekken)), VocabType.BYTE_LEVEL
+    else:
+        encoder, vocab_type = parse_tokenizer_json(read_text(path), size)
     prefix, suffix = wrapping_ids(encoder)  # as in transformers, these override add_bos_token and add_eos_token
 
     def token_id(spelling: str | None, *fallbacks: int | None) -> int | None:
