@@ -383,7 +383,7 @@ class Lowering:
         qkv, out = storage.rows(op.qkv), self._output(op.out, later)
         window = self._kv.window if op.sliding else op.window
         keys = quantised.tail_keys(window) if quantised else pool.keys(op.layer, window)
-        queries = paged.queries_of(qkv, self._group(op), keys.head_size)
+        queries = paged.queries_of(qkv, self._group(op), keys.head_size, op.is_two_way)
         kernel_of = quantised.attention_kernel if quantised else partial(paged.f16_kernel, keys.head_size)
         decode, prefill = kernel_of(DECODE), kernel_of(PREFILL)
         sinks = None if op.sinks is None else storage.vector(op.sinks)
@@ -406,7 +406,8 @@ class Lowering:
                 decode.launch(step.decode_items, keys, **where)
                 paged.merge(count, inputs.rows, partials, op.heads, keys, attended)
             sees_all = all(chunk.position + chunk.length <= keys.window for chunk in step.prefill_chunks)
-            if suits_torch and self._uses_torch(step, count) and sees_all:
+            is_causal = not (op.is_two_way and any(chunk.two_way_end for chunk in step.prefill_chunks))
+            if suits_torch and self._uses_torch(step, count) and sees_all and is_causal:
                 for chunk in step.prefill_chunks:
                     scratch = storage.scratch["torch"]
                     fast_prefill.attend(chunk, inputs.work, qkv, op.heads, pool, op.layer, out, scratch)

@@ -20,6 +20,7 @@ from warmslot.kernels.cuda.attention.tiles import (
     Keys,
     quad_sum,
     query_word,
+    sight,
     tile_functions,
 )
 from warmslot.kernels.cuda.matmul.activations import (
@@ -59,6 +60,7 @@ class Queries(NamedTuple):
     stride: int
     group: int
     scale: float  # the softmax scale, for exponentials of base 2
+    is_two_way: int
 
 
 class Partials(NamedTuple):
@@ -152,8 +154,9 @@ def item_reader(kind: int) -> Any:
         count = min(first + item_queries, count)
         latest = position + p.quotient(count - 1, queries.group)
         low = max(earliest - keys.window + 1, split * SPLIT_TOKENS)
-        end = latest + 1 if is_prefill else min(latest + 1, (split + 1) * SPLIT_TOKENS)
-        return row, position, table, first, count, earliest, latest, low, end
+        least_end = p.load_int(work, at + 6) * queries.is_two_way if is_prefill else 0
+        end = max(latest + 1, least_end) if is_prefill else min(latest + 1, (split + 1) * SPLIT_TOKENS)
+        return row, position, table, first, count, earliest, latest, low, end, least_end
 
     return read_item
 
@@ -194,7 +197,7 @@ def _kernel(heads: HeadClass, kind: int) -> Kernel:
 
     @device_function
     def attend_item(work: Any, at: Any, shared: Any, queries: Any, keys: Any, partials: Any, out: Any) -> None:
-        row, position, table, first, count, earliest, latest, low, end = read_item(work, at, queries, keys)
+        row, position, table, first, count, earliest, latest, low, end, least_end = read_item(work, at, queries, keys)
         if low >= end:
             return
         start, last_page = low & -tile_keys, table + (end - 1) // PAGE_TOKENS
@@ -216,8 +219,11 @@ def _kernel(heads: HeadClass, kind: int) -> Kernel:
                 next_page = p.load_int(work, min(table + (following + tile_keys) // PAGE_TOKENS, last_page))
             if is_busy:
                 needs_mask = following > earliest + 1 or start <= latest - keys.window
-                ages = positions[0] - start, positions[1] - start
-                stats = attend_tile(sums, stats, own, shared + buffer, needs_mask, ages, keys)
+                sights = (
+                    sight(positions[0], least_end, start, keys.window),
+                    sight(positions[1], least_end, start, keys.window),
+                )
+                stats = attend_tile(sums, stats, own, shared + buffer, needs_mask, sights, keys)
                 if is_prefill:
                     # Before sm_90, shuffles behind the next branch become calls, around which registers spill.
                     so_far = stats[0], quad_sum(stats[1]), stats[2], quad_sum(stats[3])
@@ -277,8 +283,8 @@ def head_class(head_size: int) -> HeadClass:
     raise ValueError(f"the GPU kernels take heads of at most {HEAD_CLASSES[-1].size} values, not {head_size}")
 
 
-def queries_of(qkv: torch.Tensor, group: int, head_size: int) -> Queries:
-    return Queries(qkv, qkv.shape[1], group, math.log2(math.e) / math.sqrt(head_size))
+def queries_of(qkv: torch.Tensor, group: int, head_size: int, is_two_way: bool) -> Queries:
+    return Queries(qkv, qkv.shape[1], group, math.log2(math.e) / math.sqrt(head_size), int(is_two_way))
 
 
 class AttentionKernel(NamedTuple):

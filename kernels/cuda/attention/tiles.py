@@ -73,15 +73,23 @@ def _if_visible(score: Any, age: Any, window: Any) -> Any:
 
 
 @device_function
-def _mask(scores: Any, count: Any, ages: Any, window: Any) -> None:
-    own = 2 * (p.thread_index() & 3)
+def sight(position: Any, least_end: Any, start: Any, window: Any) -> Any:
+    """Returns how far a tile's first key lies before the last key that a query sees, and how many keys it sees."""
+    to_last = np.int32(least_end - 1 - position)  # in 64 bits, registers spill
+    ahead = np.int32(to_last * (to_last > 0))
+    return np.int32(position - start + ahead), np.uint32(window + ahead)
+
+
+@device_function
+def _mask(scores: Any, count: Any, sights: Any) -> None:
+    own, ((upper_age, upper_window), (lower_age, lower_window)) = 2 * (p.thread_index() & 3), sights
     for i in range(count):
-        (a, b, c, d), upper, lower = scores[i], ages[0] - own - 8 * i, ages[1] - own - 8 * i
+        (a, b, c, d), upper, lower = scores[i], upper_age - own - 8 * i, lower_age - own - 8 * i
         scores[i] = (
-            _if_visible(a, upper, window),
-            _if_visible(b, upper - 1, window),
-            _if_visible(c, lower, window),
-            _if_visible(d, lower - 1, window),
+            _if_visible(a, upper, upper_window),
+            _if_visible(b, upper - 1, upper_window),
+            _if_visible(c, lower, lower_window),
+            _if_visible(d, lower - 1, lower_window),
         )
 
 
@@ -144,8 +152,8 @@ def tile_functions(heads: HeadClass, threads: int) -> tuple[Any, Any]:
             scores[i], scores[i + 1] = p.mma_f16(query, (a, b), scores[i]), p.mma_f16(query, (c, d), scores[i + 1])
 
     @device_function
-    def attend_tile(sums: Any, stats: Any, queries: Any, buffer: Any, needs_mask: Any, ages: Any, keys: Any) -> Any:
-        """`ages` says how far the tile's first key lies before each of the lane's two queries."""
+    def attend_tile(sums: Any, stats: Any, queries: Any, buffer: Any, needs_mask: Any, sights: Any, keys: Any) -> Any:
+        """`sights` has the `sight` of each of the lane's two queries."""
         lane, scores, (held, (upper, lower)) = p.thread_index() & 31, registers(score_count, ZEROS), queries
         rows = buffer + ((lane >> 4) * 8 + (lane & 7)) * key_bytes + (lane & 8) * 2
         for step in range(held_steps):
@@ -160,7 +168,7 @@ def tile_functions(heads: HeadClass, threads: int) -> tuple[Any, Any]:
                     add_scores(scores, query, rows, first + i)
                 first += 2
         if needs_mask:
-            _mask(scores, score_count, ages, keys.window)
+            _mask(scores, score_count, sights)
         stats = _weigh(scores, score_count, sums, results, stats)
 
         rows = buffer + tile_keys * key_bytes + (lane & 15) * value_bytes + (lane & 16)

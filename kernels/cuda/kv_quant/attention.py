@@ -27,6 +27,7 @@ from warmslot.kernels.cuda.attention.tiles import (
     HeadClass,
     Keys,
     quad_sum,
+    sight,
     tile_functions,
 )
 from warmslot.kernels.cuda.kv_quant.pool import Pages, Side
@@ -53,10 +54,10 @@ def _listed(work: Any, table: Any, start: Any, end: Any) -> Any:
 
 
 @device_function
-def _age(tail: Any, position: Any, start: Any, is_paged: Any) -> Any:
-    """Returns how far the tile lies before the query, or -1 if the query sees it in the other visit."""
+def _in_visit(seen: Any, tail: Any, position: Any, start: Any, is_paged: Any) -> Any:
+    """Narrows a query's `sight` to no keys if it sees the tile in the other visit."""
     sees_page = (start >= tail.first_tokens) & (start < position - tail.tokens & -tail.grain)
-    return (position - start + 1) * (sees_page == is_paged) - 1
+    return seen[0], seen[1] * (sees_page == is_paged)
 
 
 @cache
@@ -104,14 +105,15 @@ def variant(
     def attend_item(
         work: Any, at: Any, tile: Any, queries: Any, keys: Any, cache: Any, tail: Any, partials: Any, out: Any
     ) -> None:
-        row, position, table, first, count, earliest, latest, low, end = read_item(work, at, queries, keys)
+        row, position, table, first, count, earliest, latest, low, end, least_end = read_item(work, at, queries, keys)
         if low >= end:
             return
         start, paged_end, exact_start = low & -tile_keys, end, end
         if has_tail:
             paged_end, exact_start = min(end, tail_start(tail, latest)), tail_start(tail, earliest)
         ahead = max(start, tail.first_tokens)
-        listed = _listed(work, table, ahead, latest + 1)
+        listed_end = end if is_prefill else latest + 1
+        listed = _listed(work, table, ahead, listed_end)
         if ahead < paged_end:
             prefetch(tile, cache, listed, ahead)
 
@@ -125,7 +127,7 @@ def variant(
             following = start + tile_keys
             p.sync_block()
             if is_paged or not has_tail:
-                listed = _listed(work, table, following, latest + 1)
+                listed = _listed(work, table, following, listed_end)
                 load_paged(tile, cache, page, (start, low, end))
                 p.sync_block()
                 if following < paged_end:
@@ -137,11 +139,17 @@ def variant(
             comes_again = has_tail and is_paged and start >= exact_start
             if is_busy:
                 needs_mask = following > earliest + 1 or start <= latest - keys.window
-                ages = positions[0] - start, positions[1] - start
+                sights = (
+                    sight(positions[0], least_end, start, keys.window),
+                    sight(positions[1], least_end, start, keys.window),
+                )
                 if has_tail:
                     needs_mask = needs_mask or exact_start <= start < paged_end
-                    ages = _age(tail, positions[0], start, is_paged), _age(tail, positions[1], start, is_paged)
-                stats = attend_tile(sums, stats, own, tile, needs_mask, ages, keys)
+                    sights = (
+                        _in_visit(sights[0], tail, positions[0], start, is_paged),
+                        _in_visit(sights[1], tail, positions[1], start, is_paged),
+                    )
+                stats = attend_tile(sums, stats, own, tile, needs_mask, sights, keys)
                 if is_prefill:
                     so_far = stats[0], quad_sum(stats[1]), stats[2], quad_sum(stats[3])
                     if (following & (SPLIT_TOKENS - 1) == 0 or following >= end) and not comes_again:

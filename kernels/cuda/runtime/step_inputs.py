@@ -17,7 +17,8 @@ SPLIT_TOKENS = 256
 DECODE, PREFILL = range(2)
 ITEM_QUERIES = 16, 128
 """The queries in a *work item*, which one block computes. A decode item has one split and leaves split-KV partials for
-`merge_partials`. A prefill item has all splits and merges them itself."""
+`merge_partials`. A prefill item has all splits and merges them itself. In place of its partials' index it has its
+chunk's `two_way_end`, so a chunk with two-way attention always gets prefill items."""
 
 MAX_DECODE_TOKENS = 64
 SPARE_PARTIALS = 8192
@@ -42,6 +43,7 @@ class ChunkPlace(NamedTuple):
     position: int
     length: int
     table: int  # where in `work` its sequence's first page is listed, or would be
+    two_way_end: int
 
 
 class Step(NamedTuple):
@@ -107,10 +109,10 @@ class StepInputs:
             tokens, position, *_ = chunk
             start, pages = self._visible_pages(chunk)
             skipped, end_split = start // PAGE_TOKENS, _splits_for(position + len(tokens))
-            place = ChunkPlace(len(rows), position, len(tokens), len(work) - skipped)
+            place = ChunkPlace(len(rows), position, len(tokens), len(work) - skipped, chunk.two_way_end)
             work += pages
             extra = (len(tokens) - 1) * end_split  # the same with a window, so that one Step serves all layers
-            if len(tokens) - len(chunk.checks) <= MAX_DECODE_TOKENS and extra <= spare:
+            if len(tokens) - len(chunk.checks) <= MAX_DECODE_TOKENS and extra <= spare and not chunk.two_way_end:
                 splits = range(start // SPLIT_TOKENS, end_split)
                 self._add_items(items, DECODE, place, splits, partials)
                 last_partials = [
@@ -119,7 +121,7 @@ class StepInputs:
                 ]
                 partials, spare = partials + len(tokens) * len(splits), spare - extra
             else:
-                self._add_items(items, PREFILL, place, [0], -1)
+                self._add_items(items, PREFILL, place, [0], chunk.two_way_end)
                 last_partials = [-1] * len(tokens)
                 prefill_chunks.append(place)
             if chunk.inserted:

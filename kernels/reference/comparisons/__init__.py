@@ -17,6 +17,7 @@ from warmslot.kernels.reference.comparisons import (
     moe,
     operations,
     states,
+    two_way,
     wide_rows,
 )
 from warmslot.kernels.reference.comparisons.backend import Backend, Build
@@ -67,6 +68,8 @@ def features_of(op_list: Sequence[ops.Op]) -> set[str]:
     stores = [op for op in op_list if isinstance(op, ops.RopeStore)]
     is_mixed = len({(op.heads, op.qkv.width, op.angles.width, op.queries_only) for op in stores}) > 1
     features = {"core", "mixed kv"} if is_mixed else {"core"}
+    if any(isinstance(op, ops.Attention) and op.is_two_way for op in op_list):
+        features.add("two-way attention")
     for op in op_list:
         matrices = op.weights if isinstance(op, ops.Matmul) else (op.down,) if isinstance(op, ops.Experts) else ()
         if any(weight.read_order for weight in matrices):
@@ -225,6 +228,14 @@ def _states(size: Size) -> Iterator[tuple]:
     yield "exactness in any batch, with states and experts", decoder.is_exact, shape, _ALONE, _TOGETHER
 
 
+def _two_way(size: Size) -> Iterator[tuple]:
+    if size == "tiny":
+        yield "two-way attention", two_way.attention, Heads(1, 1, 16), KvFormat(), 1, 4
+        return
+    for heads in Heads(4, 2, 128), Heads(2, 1, 256, 100, sliding=True):
+        yield f"two-way attention, {heads}", two_way.attention, heads, KvFormat(), 460, 630
+
+
 def _drafts(size: Size) -> Iterator[tuple]:
     if size == "tiny":
         shape = Shape("f16", Heads(2, 1, 16), 32, 32, 1, RecurrentShape(1, 1, 16, 1, 32, 2))
@@ -267,6 +278,7 @@ def _quantised_kv(kv_format: KvFormat, head_size: int, size: Size) -> Iterator[t
         yield f"drafts over {name}", drafts.leave_no_trace, shape, 378, _DRAFT_ROUNDS
     if size == "full":
         yield f"a window with sinks over {name}", kv_quant.attention, windowed, kv_format, 1000, [1, 100, 1]
+        yield f"two-way attention over {name}", two_way.attention, heads, kv_format, 460, 630
 
 
 _SOME_FORMATS = "256 kvarn4 kvarn4 f16", "512 q8_0 kvarn4 f16", "64 q4_0 kvarn7 bf16", "128 q8_0 q8_0", "96 bf16 q4_0"
@@ -282,6 +294,7 @@ FEATURES: dict[str, Callable[[Size], Iterator[tuple]]] = {
     "act order": _act_order,
     "states": _states,
     "drafts": _drafts,
+    "two-way attention": _two_way,
     "borrowed kv": _borrowed_kv,
     "clusters": _clusters,
     **{f"kv {each}": _kv_checks(f"kv {each}") for each in _SOME_FORMATS},

@@ -18,7 +18,7 @@ _TEXT_TOKENS = 3  # after the image
 def attention(backend: Backend, heads: Heads, kv_format: KvFormat, start: int, end: int) -> None:
     """The tokens from `start` to `end` are an image. A second operation on the same KV must stay causal.
 
-    The reference takes over the KV before the image. No token may read a KVarN group that is packed after that.
+    The KV before the image is the reference's. No token may read a KVarN group that is packed after that.
     """
     rng, length = np.random.default_rng(0), end + _TEXT_TOKENS
     (angles, store, attend), kv, qkv, causal = attention_ops(rng, heads)
@@ -40,11 +40,12 @@ def attention(backend: Backend, heads: Heads, kv_format: KvFormat, start: int, e
             pair.tested.run(batch)
             return pair.tested.read(out, len(rows))[-len(batch[-1].tokens) :]
 
-        results(chunk(0, start))
-        for page, blob in zip(pages, read_pages(pair.tested, pages, start), strict=False):
-            pair.reference.write_rows(page, 0, blob)
+        pair.reference.write(qkv, values[:start])
+        pair.reference.run([chunk(0, start)])
+        for page, blob in zip(pages, read_pages(pair.reference, pages, start), strict=False):
+            pair.tested.write_rows(page, 0, blob)
         if kv.has_state:
-            pair.reference.write_state(0, start, state := pair.tested.read_state(0, start))
+            pair.tested.write_state(0, start, state := pair.reference.read_state(0, start))
         pair.run([chunk(start, length)], {qkv: values[start:]})
         for buffer in causal, out:
             whole, expected = (each.read(buffer, length - start) for each in pair)

@@ -21,6 +21,7 @@ from warmslot.kernels.reference.comparisons import (
     mixed_kv,
     moe,
     operations,
+    two_way,
     wide_rows,
 )
 from warmslot.kernels.reference.comparisons.decoder import Shape
@@ -59,6 +60,11 @@ def test_quantised_kv():
 
 def test_quantised_kv_is_exact():
     kv_quant.is_exact(CUDA, Heads(1, 1, 64), QUANTISED, 382, [65], [1, 3, 61])
+
+
+def test_two_way_attention():
+    two_way.attention(CUDA, Heads(2, 1, 48, 5, sliding=True), KvFormat(), 60, 68)
+    two_way.attention(CUDA, Heads(1, 1, 64), QUANTISED, 380, 388)
 
 
 def test_a_group_that_a_wrong_draft_completed_is_packed_again():
