@@ -1,5 +1,7 @@
 """Reads a model's small files, with errors that name the file and the field."""
 
+import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +18,7 @@ SmallCount = Annotated[int, msgspec.Meta(ge=1, le=4096)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
 
 _MAX_MESSAGE_LENGTH = 1000
+_BARE_INFINITY = re.compile(r"Infinity\s*[,\]}]")  # Python writes it into JSON, as in the limits of a Mamba layer
 
 
 @contextmanager
@@ -51,9 +54,12 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path, shape: type[T]) -> T:
+    text = read_text(path)
     try:
-        return msgspec.json.decode(read_text(path), type=shape)
-    except (msgspec.DecodeError, RecursionError) as error:
+        if _BARE_INFINITY.search(text):
+            return msgspec.convert(json.loads(text), shape)
+        return msgspec.json.decode(text, type=shape)
+    except (ValueError, RecursionError) as error:
         raise StartupError(f"{path.name}: {error}") from error
 
 
