@@ -171,7 +171,7 @@ def _of_granite(config, tensors):
             for part, rows in zip(parts, np.split(values, len(parts), axis=-2), strict=True):
                 converted[f"blk.{match[1]}.ffn_{part}{suffix}.weight"] = rows
         else:
-            converted[name] = values
+            converted[re.sub(r"model\.layers(\.\d+\.).+\.router\.layer", r"blk\1ffn_gate_inp", name)] = values
     return converted
 
 
