@@ -41,7 +41,7 @@ def experts_op(rng: np.random.Generator, shape: Mixture, x: Buffer, scores: Buff
     biases = floats(rng, gate.rows), floats(rng, up.rows), floats(rng, down.rows)
     op = ops.Experts(x, scores, shape.used, gate, up, down, out, renormalises=shape.renormalises, on_host=shape.on_host)
     if shape.is_gelu:
-        op = replace(op, activation="gelu_tanh", scales=floats(rng, shape.experts, mean=1) / 2, residual=False)
+        op = replace(op, activation="gelu_tanh", scales=floats(rng, shape.experts, deviation=0.5), residual=False)
     return replace(op, biases=biases, limit=1.5, alpha=1.702) if shape.is_clamped else op
 
 
