@@ -243,13 +243,21 @@ def _write_tokenizer(folder):
 
 
 def write_gguf(
-    folder: Path, path: Path, weight_type="f16", *, metadata=None, tensor_types=None, edit=None, tensors_per_part=0
+    folder: Path,
+    path: Path,
+    weight_type="f16",
+    *,
+    metadata=None,
+    tensor_types=None,
+    edit=None,
+    tensors_per_part=0,
+    named_as=None,
 ) -> Path:
     """Converts a folder written above, SmolLM2's, or the text half of a Qwen3.5 vision model.
 
     `metadata` replaces keys (None removes one), `tensor_types` gives single tensors another type, and `edit` may
     change the dictionary of tensors. An array of bytes is written as it is, as blocks of its type. With
-    `tensors_per_part`, the files are named after `path`, as parts are.
+    `tensors_per_part`, the files are named after `path`, as parts are. `named_as` replaces the architecture's name.
     """
     import transformers
 
@@ -257,9 +265,11 @@ def write_gguf(
     if config.model_type.startswith("gemma4"):
         config = gemma4_settings(config)
     architecture = ARCHITECTURES.get(config.model_type, config.model_type)
-    keys = {f"{architecture}.{key}": value for key, value in _size_keys(config).items()}
+    keys = {f"{named_as or architecture}.{key}": value for key, value in _size_keys(config).items()}
     keys |= _tokenizer_keys(folder, config.vocab_size) | (metadata or {})
-    writer = gguf.GGUFWriter(path, keys.pop("general.architecture", architecture), split_max_tensors=tensors_per_part)
+    writer = gguf.GGUFWriter(
+        path, keys.pop("general.architecture", named_as or architecture), split_max_tensors=tensors_per_part
+    )
     for key, value in keys.items():
         if type(value) is int and value >= 0:
             writer.add_uint32(key, value)

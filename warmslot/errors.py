@@ -16,6 +16,10 @@ class NotEnoughMemoryError(StartupError):
     """The model does not fit in memory, though it might if it were split over more devices."""
 
 
+class OnlyDraftsError(StartupError):
+    """What was opened as a model can only draft for another one."""
+
+
 class InvalidRequestError(WarmslotError):
     """The request is at fault. The message names the field or the sizes."""
 

@@ -119,7 +119,7 @@ class Engine:
         slot.is_open = True
         grammar_state = self._grammar_state(request)
         opened = self._open_region(slot, prepared.region, start._replace(request=request))
-        state = SequenceState()
+        state = SequenceState(lease.slot_id)
         if self.checkpoints:
             state = CheckpointedState(self.checkpoints, start, opened.region, lease.slot_id, slot.state_key)
         context_tokens = self._limits.context_tokens

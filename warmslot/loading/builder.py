@@ -12,7 +12,6 @@ from warmslot.engine.engine import Engine
 from warmslot.engine.speculation.draft_lengths import draft_limits
 from warmslot.engine.step_budget import StepBudget
 from warmslot.errors import NotEnoughMemoryError
-from warmslot.kernels.drafted_kv import drafter_limits
 from warmslot.kernels.interface import EngineLimits, ModelRunner
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Op
@@ -23,8 +22,15 @@ from warmslot.loading.window_cache import state_count
 from warmslot.machine import available_memory_bytes, usable_cores
 from warmslot.models.architecture import active_block_weights, kv_shape, prefill_layers
 from warmslot.models.spec import ModelWeights
-from warmslot.settings import DeviceSettings, DraftSettings
-from warmslot.speculative.building import drafter_ops, drafting_runner, with_drafter
+from warmslot.settings import DeviceSettings, Drafter, DraftSettings
+from warmslot.speculative.building import (
+    LastPart,
+    assisted_runner,
+    drafter_ops,
+    drafter_sizes,
+    drafting_runner,
+    with_drafter,
+)
 
 if TYPE_CHECKING:
     from warmslot.structured.manager import GrammarManager
@@ -67,8 +73,8 @@ def gpu_memory(weights: ModelWeights, settings: DeviceSettings, free_bytes: int)
         ops, is_fast = offload.device_ops(), settings.hardware.fast_prefill
         runner_bytes = device_bytes(ops, offload.device_kv, limits, is_fast)
         if (drafter := weights.drafter) and offload.is_last:
-            kv = kv_shape(drafter.spec)
-            runner_bytes += device_bytes(drafter_ops(drafter), kv, drafter_limits(kv, limits), is_fast, ops)
+            sizes = drafter_sizes(drafter, limits, offload.device_layers)
+            runner_bytes += device_bytes(drafter_ops(drafter, offload.device_layers), *sizes, is_fast, ops)
         return runner_bytes - offload.device_weight_bytes + GPU_RESERVE_BYTES
 
     return Memory("GPU memory", free_bytes, working_bytes, "the buffers of a step")
@@ -140,8 +146,11 @@ def _limits_for(pool_tokens: int, weights: ModelWeights, settings: DeviceSetting
 
 
 def _usable_drafters(draft: DraftSettings, weights: ModelWeights) -> DraftSettings:
-    """Leaves out a draft model or MTP head that could not be opened."""
-    return replace(draft, drafters=tuple(name for name in draft.drafters if weights.drafter or name == "ngram-simple"))
+    """Names the model that drafts by what its files turned out to hold, and leaves it out if they did not open."""
+    names: list[Drafter] = [name for name in draft.drafters if name == "ngram-simple"]
+    if (drafter := weights.drafter) and len(names) < len(draft.drafters):
+        names.append("draft-mtp" if drafter.spec.is_mtp_head or drafter.spec.assistant else "draft-simple")
+    return replace(draft, drafters=tuple(names))
 
 
 def _gigabytes(count: int) -> str:
@@ -177,17 +186,23 @@ def load_engine(
 def load_runner(weights: ModelWeights, limits: EngineLimits, settings: DeviceSettings) -> ModelRunner:
     """Builds one runner for the whole model and its drafter, however many devices they lie on."""
     offload, build = Offload.of(weights, settings), partial(build_runner, settings=settings, show_progress=True)
+    if weights.drafter and weights.has_assistant:  # refuses a split before any weight is loaded
+        drafter_ops(
+            weights.drafter, stages[-1].layers if (stages := settings.assigned.stages) else offload.device_layers
+        )
     if len(settings.assigned.stages) > 1:
         from warmslot.loading.pipeline_parallel import PipelineParallelRunner  # it needs torch
 
         device: ModelRunner = (pipeline := PipelineParallelRunner(weights, limits, settings, build_runner))
-        last = pipeline.last
+        last, part = pipeline.last, pipeline.last_part
     else:
-        device = last = build(offload.device_ops(), offload.device_kv, limits)
+        part = LastPart(offload.device_layers, offload.device_ops())
+        device = last = build(part.ops, offload.device_kv, limits)
     target = offload.runner(partial(build, limits=limits, settings=settings.updated(device="cpu")), device)
     if not weights.drafter:
         return target
-    return drafting_runner(target, weights, limits, partial(build, beside=last), settings.draft.min_probability)
+    options = weights, limits, partial(build, beside=last), settings.draft.min_probability
+    return assisted_runner(target, part, *options) if weights.has_assistant else drafting_runner(target, *options)
 
 
 def build_runner(
@@ -200,7 +215,7 @@ def build_runner(
 ) -> ModelRunner:
     """Imports a backend only here, since the front end needs neither and a CPU server needs no torch.
 
-    `beside` is a runner of the same backend, whose weights it shares.
+    `beside` is a runner of the same backend, whose weights it shares, and whose KV it may borrow.
     """
     threads = settings.hardware.threads or usable_cores()
     if settings.hardware.device == "cuda":

@@ -9,6 +9,7 @@ from warmslot.cache.checkpoints.store import CheckpointSettings
 from warmslot.cache.hashes import Identity
 from warmslot.cache.shift.quantised import Rope
 from warmslot.engine.engine import CacheConfig
+from warmslot.kernels.drafted_kv import DraftedKv
 from warmslot.kernels.interface import EngineLimits, ModelRunner, SequenceChunk
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.machine import available_memory_bytes
@@ -61,7 +62,7 @@ def _identify(weights: ModelWeights, kv: KvShape, runner: ModelRunner, settings:
         runner.run([SequenceChunk([token], position, [0])])
     is_fast = settings.hardware.fast_prefill and settings.hardware.device == "cuda"
     description = f"{runner.numerics} kv={kv.format} fast_prefill={is_fast}".encode()
-    if weights.drafter:  # it counts as numerics, so that a slot file still opens with another drafter or none
+    if isinstance(kv, DraftedKv) and weights.drafter:  # as numerics, so a slot file opens with another drafter or none
         description += Digests(weights.drafter.without(weights)).loaded()
     computed = runner.read_rows(0, 2) + (runner.read_state(0, 2) if kv.has_state else b"")
     digests, numerics = Digests(weights), hashlib.sha256(description + computed).digest()

@@ -36,6 +36,7 @@ from warmslot.loading.offload import Offload
 from warmslot.machine import usable_cores
 from warmslot.models.spec import ModelWeights
 from warmslot.settings import DeviceSettings
+from warmslot.speculative.building import LastPart
 
 log = logging.getLogger("warmslot.engine")
 
@@ -175,6 +176,10 @@ class _LastStage(_Stage):
         while step.result is None:
             self._queue.popleft()()
 
+    def catch_up(self) -> None:
+        while self._queue:
+            self._queue.popleft()()
+
     def tell(self, method: str, *arguments: object) -> None:
         call = partial(getattr(self._runner, method), *arguments)
         if self._queue:
@@ -183,8 +188,7 @@ class _LastStage(_Stage):
             call()
 
     def ask(self, method: str, *arguments: object) -> bytes:
-        while self._queue:
-            self._queue.popleft()()
+        self.catch_up()
         return getattr(self._runner, method)(*arguments)
 
     def _run(self, step: _Step) -> None:
@@ -222,7 +226,8 @@ class PipelineParallelRunner(LayeredRunner):
             joins = [partial(StageLink, folder, rank, count, weights.spec.passed_width) for rank in range(count)]
             for rank, stage in enumerate(self._earlier):
                 stage.tell("load", offloads[rank], limits, each[rank], joins[rank])
-            last = build(offloads[-1].device_ops(), offloads[-1].device_kv, limits, each[-1], True)
+            self.last_part = LastPart(offloads[-1].device_layers, offloads[-1].device_ops())
+            last = build(self.last_part.ops, offloads[-1].device_kv, limits, each[-1], True)
             cleanup.callback(last.close)
             answers = [stage.loaded(settings.hardware.device_timeout_s) for stage in self._earlier]
             if error := next((answer for answer in answers if isinstance(answer, StartupError)), None):
@@ -263,6 +268,8 @@ class PipelineParallelRunner(LayeredRunner):
 
     def collect(self) -> list[SamplerOutput]:
         self._last.finish(step := self._steps.popleft())
+        if not self._steps:  # an assistant reads the last stage's KV without passing through its queue
+            self._last.catch_up()
         if isinstance(step.result, Exception):
             raise step.result
         self.last_step_s = step.seconds * self.steps_in_flight

@@ -16,7 +16,7 @@ from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.weights import Weight
 from warmslot.models.families import families
 from warmslot.models.graph import Graph, TensorInfo
-from warmslot.models.spec import DeltaNetSpec, ModelSpec, ModelWeights, MoeSpec
+from warmslot.models.spec import AssistantSpec, DeltaNetSpec, ModelSpec, ModelWeights, MoeSpec
 
 _BLANK_LAYER = KvHeads(1, 16)
 """The pages of a model without a `full` layer hold these zeros. The cache still finds prefixes and checkpoints by
@@ -68,6 +68,9 @@ def layer_of(tensor_name: str) -> int | None:
 
 def expected_tensors(spec: ModelSpec) -> dict[str, TensorInfo]:
     """Finds the tensors that a model must or may have, by building its operations without any."""
+    if spec.assistant:
+        _build_assistant(g := _assistant_graph(spec, None), spec.assistant)
+        return g.tensors
     g = Graph(spec, None, range(len(spec.layers)))
     (_build_head if spec.is_mtp_head else _build_decoder)(g)
     from_model = [name for name in g.tensors if spec.is_mtp_head and layer_of(name) is None]  # see `completed_head`
@@ -86,7 +89,7 @@ def build_ops(
     layers = range(len(spec.layers)) if layers is None else layers
     if not layers or layers.step != 1 or not {layers.start, layers.stop} <= set(spec.split_points()):
         raise ValueError(f"{layers} is no stretch of the model's {len(spec.layers)} layers that can run on its own")
-    _build_decoder(g := Graph(spec, weights, layers, host_expert_layers), hidden_states)
+    _build_decoder(g := Graph(spec, weights, layers, host_expert_layers), hidden_states, weights.has_assistant)
     return g.ops
 
 
@@ -95,7 +98,7 @@ def passed_rows(op_list: Sequence[Op]) -> Buffer:
     return cast(Buffer, vars(op_list[-1])["out"])
 
 
-def _build_decoder(g: Graph, hidden_states: bool = False) -> None:
+def _build_decoder(g: Graph, hidden_states: bool = False, has_assistant: bool = False) -> None:
     stream = g.embed()
     if g.spec.layer_input_size and not g.layers.start:
         g.layer_inputs = families()[g.spec.architecture].layer_inputs(g, stream)
@@ -103,7 +106,9 @@ def _build_decoder(g: Graph, hidden_states: bool = False) -> None:
     if g.layers.stop < len(g.spec.layers):
         g.pass_on(stream)
         return
-    g.sample(g.norm("output_norm", last))
+    g.sample(normed := g.norm("output_norm", last))
+    if has_assistant:
+        g.ops[-1] = replace(cast(ops.Sample, g.ops[-1]), hidden=normed)
     if hidden_states:  # they need the last halves of blocks again, this time for every row
         step, g.ops = g.ops, []
         _build_halves(g, _halves(g)[1], stream)
@@ -177,3 +182,42 @@ def _build_head(g: Graph) -> HeadOps:
 
 def _half_of_columns(weight: Weight, half: int) -> NDArray[np.uint8]:
     return np.ascontiguousarray(np.hsplit(weight.read(), 2)[half])
+
+
+def assistant_ops(assistant: ModelWeights, kv_layers: range | None = None) -> HeadOps:
+    """`kv_layers` are the target's layers on the assistant's device. Raises StartupError if it needs another's KV."""
+    assert assistant.spec.assistant
+    sources = sorted({each.kv_source or 0 for each in assistant.spec.attention.values()})
+    if kv_layers and sources[0] not in kv_layers:
+        raise StartupError(
+            f"the assistant reads the KV of layer {sources[0]}, and the last device starts at layer {kv_layers.start}; "
+            "give that device more layers with -ngl or -ts"
+        )
+    return _build_assistant(_assistant_graph(assistant.spec, assistant, kv_layers), assistant.spec.assistant)
+
+
+def _assistant_graph(spec: ModelSpec, weights: ModelWeights | None, kv_layers: range | None = None) -> Graph:
+    assert spec.assistant
+    return Graph(
+        spec, weights, range(len(spec.layers)), kv_layers=kv_layers or range(len(spec.assistant.target.layers))
+    )
+
+
+def _build_assistant(g: Graph, own: AssistantSpec) -> HeadOps:
+    """An assistant's stream starts as a projection of its target's embedding and hidden state. Every row has a draw."""
+    width = own.target.hidden_size
+    embedded, hidden, joined, stream = Buffer(width), Buffer(width), Buffer(2 * width), Buffer(g.spec.hidden_size)
+    table = g.matrix("target_embd.weight", g.spec.vocab_size, width, is_required=False)  # no file of its own has it
+    g.ops.append(ops.Embed(table, embedded))
+    g.scale(embedded, own.target.embedding_scale)
+    g.ops += ops.CopyColumns(embedded, 0, joined, 0, width), ops.CopyColumns(hidden, 0, joined, width, width)
+    g.rope_angles()
+    g.ops.append(ops.Matmul(joined, (g.matrix("nextn.pre_projection.weight", stream.width, joined.width),), stream))
+    _build_halves(g, range(2 * len(g.layers)), stream)
+    normed = g.norm("output_norm", g.sampled(stream))
+    carried = g.linear({"nextn.post_projection": width}, normed)
+    if own.clusters:
+        g.sample_by_clusters(normed, own.clusters, own.used_clusters)
+    else:
+        g.sample(normed)
+    return HeadOps(g.ops, hidden, carried)

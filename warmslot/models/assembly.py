@@ -16,8 +16,8 @@ logger = logging.getLogger("warmslot.models")
 
 Tensors = Mapping[str, Tensor]  # under GGUF's names
 
-_SENSITIVE = ("ffn_gate_inp", "ssm_alpha", "ssm_beta")
-"""--quantize leaves these small matrices alone, because they choose the experts and how fast a state forgets."""
+_SENSITIVE = ("ffn_gate_inp", "ssm_alpha", "ssm_beta", "centroids")
+"""--quantize leaves these small matrices alone, because they choose experts, clusters and how fast a state forgets."""
 
 
 def check_spec(spec: ModelSpec) -> None:
@@ -34,7 +34,7 @@ def check_spec(spec: ModelSpec) -> None:
         raise StartupError("sliding windows of different lengths are not supported")
     if len({spec.layers[at].mixer for at in spec.layers_with("recurrent")}) > 1:
         raise StartupError("recurrent layers of different sizes are not supported")
-    for at in spec.layers_with("shared"):
+    for at in () if spec.assistant else spec.layers_with("shared"):
         own = attention[at]
         alike = [each for each, other in attention.items() if other.kv_source is None and _kv_of(other) == _kv_of(own)]
         if own.kv_source not in alike or own.kv_source > at:

@@ -27,6 +27,7 @@ class Family(ABC):
     hf_skipped: ClassVar[tuple[str, ...]] = ()  # further top-level modules that are no part of the text model
     hf_quant_methods: ClassVar[tuple[str, ...]] = ()
     has_mtp_head: ClassVar[bool] = False
+    assistants: ClassVar[tuple[str, ...]] = ()  # the GGUF architecture and the model_types of its assistants
 
     @abstractmethod
     def from_hf(self, config: HfConfig) -> ModelSpec: ...

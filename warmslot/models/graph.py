@@ -27,7 +27,15 @@ class Graph:
     lasts only until its method is called again; those of `linear` last until it is called with the same tensor.
     """
 
-    def __init__(self, spec: ModelSpec, weights: ModelWeights | None, layers: range, host_expert_layers: int = 0):
+    def __init__(
+        self,
+        spec: ModelSpec,
+        weights: ModelWeights | None,
+        layers: range,
+        host_expert_layers: int = 0,
+        kv_layers: range | None = None,
+    ):
+        """`kv_layers` is for an assistant: those of its target's layers whose KV lies on its device."""
         self.spec, self.layers = spec, layers
         self.ops: list[Op] = []
         self.tensors: dict[str, TensorInfo] = {}
@@ -37,7 +45,8 @@ class Graph:
         self._weights, self._host_expert_layers = weights, host_expert_layers
         self._buffers: dict[tuple[str, int, bool], Buffer] = {}
         self._angles = {each.rope: Buffer(2 * len(each.rope.frequencies)) for each in spec.attention.values()}
-        of_one_kind = (spec.layers_with(kv, layers) for kv in ("full", "sliding", "recurrent"))
+        self._kv_owner = spec.assistant.target if spec.assistant else spec
+        of_one_kind = (self._kv_owner.layers_with(kv, kv_layers or layers) for kv in ("full", "sliding", "recurrent"))
         self._kv_indexes: dict[int | None, int] = {at: index for each in of_one_kind for index, at in enumerate(each)}
 
     @property
@@ -108,14 +117,20 @@ class Graph:
     def sample(self, x: Buffer) -> None:
         """Computes logits with the output matrix, or with the embeddings if the two are tied, and samples from them."""
         logits = Buffer(self.spec.vocab_size, sampled_only=True)
-        own = self.matrix("output.weight", logits.width, x.width, is_required=False)
-        matrix = own if own.rows else self._embeddings()
-        self.ops.append(ops.Matmul(x, (matrix,), logits, self._bias("output", logits.width)))
+        self.ops.append(ops.Matmul(x, (self._output_matrix(),), logits, self._bias("output", logits.width)))
         if self.spec.logit_scale != 1:
             self.ops.append(ops.Scale(logits, self.spec.logit_scale, logits))
         if self.spec.logit_cap:
             self.ops.append(ops.SoftCap(logits, self.spec.logit_cap, logits))
         self.ops.append(ops.Sample(logits))
+
+    def sample_by_clusters(self, x: Buffer, clusters: int, used: int) -> None:
+        """Like `sample`, but with logits for only the `used` clusters of tokens whose centroids score highest."""
+        logits, matrix = Buffer(self.spec.vocab_size, sampled_only=True), self._output_matrix()
+        scores = self.linear({"masked_embd_centroids": clusters}, x)
+        tokens = self.vector("masked_embd_ordering.weight", logits.width).astype(np.int32)
+        ordered = replace(matrix, read=lambda: matrix.read()[tokens])
+        self.ops += ops.ClusteredLogits(x, scores, used, ordered, tokens, logits), ops.Sample(logits)
 
     def norm(self, name: str, x: Buffer, out: Buffer | None = None, *, size: int = 0, gain: float = 1) -> Buffer:
         """Normalises each row, or each `size` columns of it. `gain` multiplies the weight."""
@@ -173,8 +188,8 @@ class Graph:
         own = self.layer.mixer
         assert isinstance(own, AttentionSpec) and self.index is not None
         source = self.index if own.kv_source is None else own.kv_source
-        index, is_sliding = self._kv_indexes[source], self.spec.layers[source].kv == "sliding"
-        size, heads, is_shared = own.head_size, own.heads, source != self.index
+        index, is_sliding = self._kv_indexes[source], self._kv_owner.layers[source].kv == "sliding"
+        size, heads, is_shared = own.head_size, own.heads, own.kv_source is not None
         keys = {} if is_shared else dict.fromkeys(("attn_k", "attn_v"), own.kv_heads * size)
         angles = self._at_rows_of(x, self._angles[own.rope])
         qkv = self.linear({"attn_q": heads * size} | keys, x, needs_bias=needs_bias)
@@ -250,6 +265,10 @@ class Graph:
 
     def _at_rows_of(self, like: Buffer, x: Buffer) -> Buffer:
         return self.sampled(x) if like.sampled_only else x
+
+    def _output_matrix(self) -> Weight:
+        own = self.matrix("output.weight", self.spec.vocab_size, self.spec.hidden_size, is_required=False)
+        return own if own.rows else self._embeddings()
 
     def _embeddings(self) -> Weight:
         return self.matrix("token_embd.weight", self.spec.vocab_size, self.spec.hidden_size)

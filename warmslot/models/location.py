@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from warmslot.errors import StartupError
+from warmslot.errors import OnlyDraftsError, StartupError
 from warmslot.models.hub.choice import HubRequest
 from warmslot.models.hub.fetching import fetch
 from warmslot.models.loaders.gguf.file_names import models_among
@@ -32,6 +32,8 @@ def locate(settings: DeviceSettings, *, is_whole_model: bool = True) -> tuple[st
         raise StartupError(f"no such file or folder in {path.parent} (for a hub repository of this name, use -hf)")
     try:
         return source.model, _from_hub(source.model, settings, is_whole_model, prefer_gguf=False)
+    except OnlyDraftsError:
+        raise
     except StartupError as error:
         raise StartupError(f"it is no local file or folder, and as a hub name: {error}") from error
 

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from warmslot.errors import StartupError
+from warmslot.errors import OnlyDraftsError, StartupError
 from warmslot.kernels.weights import WeightType
 from warmslot.models.architecture import completed_head, head_spec
 from warmslot.models.assembly import assemble, check_spec, log_widening
 from warmslot.models.families import families
+from warmslot.models.family import Family
 from warmslot.models.loaders.contents import Contents
 from warmslot.models.loaders.files import read_json
 from warmslot.models.loaders.gguf.header import GgufHeader
@@ -46,11 +47,24 @@ def read_model(path: Path, quantize: WeightType | None, overrides: Overrides = N
 
 def read_gguf(header: GgufHeader, quantize: WeightType | None, overrides: Overrides = NO_OVERRIDES) -> Contents:
     refuse_ollama_layout(header)
+    _refuse_assistant(header.metadata.get("general.architecture"))
     file = GgufModel(header, families(), overrides)
     if holds_only_a_head(header):
-        raise StartupError("it holds only an MTP head, which goes with -md and --spec-type draft-mtp")
+        raise OnlyDraftsError("it holds only an MTP head, which drafts for a model: pass it with -md")
     check_spec(spec := families()[file.architecture].from_gguf(file.config))
     return file.contents(assemble(spec, arranged_gguf(spec, file.tensors()), quantize))
+
+
+def assisted_family(kind: object) -> Family | None:
+    """Returns the family that a GGUF architecture or a model_type drafts for, if it is that of an assistant."""
+    return next((family for family in families().values() if kind in family.assistants), None)
+
+
+def _refuse_assistant(kind: object) -> None:
+    if family := assisted_family(kind):
+        raise OnlyDraftsError(
+            f"it holds an assistant, which drafts for a {family.architecture} model: pass it with -md"
+        )
 
 
 def holds_only_a_head(header: GgufHeader) -> bool:
@@ -75,6 +89,7 @@ def read_folder(
 def read_config(folder: Path, overrides: Overrides = NO_OVERRIDES) -> tuple[HfConfig, ModelSpec]:
     """Reads only config.json, and refuses a model that cannot be served."""
     outer = read_json(folder / CONFIG_FILE, dict[str, Any])
+    _refuse_assistant(outer.get("model_type"))
     by_type = {name: family for family in families().values() for name in family.hf_defaults}
     wrappers = {name: inner for family in families().values() for name, inner in family.hf_wrappers.items()}
     values = _text_values(outer, wrappers)
@@ -102,8 +117,10 @@ def _text_values(values: dict[str, Any], wrappers: Mapping[str, str]) -> dict[st
 
 def read_head(path: Path, model: ModelWeights, quantize: WeightType | None) -> ModelWeights:
     """Reads the model's MTP head from the model's own file or folder, or from one that holds only the head."""
-    if not families()[model.spec.architecture].has_mtp_head:
-        names = " and ".join(name for name, family in families().items() if family.has_mtp_head)
+    if (own := families()[model.spec.architecture]).assistants:
+        raise NoHeadError(f"{path.name} is not its assistant, which -md names")
+    if not own.has_mtp_head:
+        names = ", ".join(name for name, family in families().items() if family.has_mtp_head or family.assistants)
         raise StartupError(f"only {names} models have one, and this is a {model.spec.architecture} model")
     spec = head_spec(model.spec)
     if path.is_dir():

@@ -99,6 +99,15 @@ def attention_layers(attention: AttentionSpec, ffn: MlpSpec | MoeSpec, windows: 
 
 
 @dataclass(frozen=True)
+class AssistantSpec:
+    """What an assistant has beyond its layers, each of whose `kv_source` is a layer of the target."""
+
+    target: "ModelSpec"
+    clusters: int = 0  # unless it is 0, the vocabulary has this many equal parts, each with a centroid
+    used_clusters: int = 0  # only the tokens of this many, whose centroids score highest, get logits
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     architecture: str  # GGUF's name for the family
     layers: tuple[LayerSpec, ...]
@@ -114,6 +123,7 @@ class ModelSpec:
     layer_input_size: int = 0  # the width of an input that each layer gets for each token, beside the residual stream
     image_stand_in: int = 0  # the token that an image's rows look up in the table of those inputs
     deepstack_layers: int = 0  # the first layers, after each of which an image's rows add further features
+    assistant: AssistantSpec | None = None  # it only drafts, from another model's KV and hidden state
 
     @property
     def attention(self) -> dict[int, AttentionSpec]:
@@ -161,6 +171,10 @@ class ModelWeights:
     @property
     def nbytes(self) -> int:
         return sum(m.nbytes for m in self.matrices.values()) + sum(v.nbytes for v in self.vectors.values())
+
+    @property
+    def has_assistant(self) -> bool:
+        return bool(self.drafter and self.drafter.spec.assistant)
 
     def without(self, other: "ModelWeights") -> "ModelWeights":
         """Leaves out the matrices that it shares with the other."""

@@ -1,7 +1,8 @@
-"""Opens the draft model or the MTP head for speculative decoding."""
+"""Opens the draft model, the MTP head or the assistant for speculative decoding."""
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,9 +10,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from warmslot.errors import StartupError
+from warmslot.errors import OnlyDraftsError, StartupError
 from warmslot.kernels.weights import Weight
 from warmslot.models.architecture import with_kv_format
+from warmslot.models.assistant import read_assistant
 from warmslot.models.loaders.files import failing_as
 from warmslot.models.location import locate, locate_head
 from warmslot.models.overrides import Overrides
@@ -30,33 +32,48 @@ def find_drafter(
     path: Path, target: ModelWeights, tokenizer: Tokenizer, settings: DeviceSettings
 ) -> ModelWeights | None:
     """Leaves out a drafter that cannot be used, with a warning, since that costs only speed."""
-    draft, is_head = settings.draft, "draft-mtp" in settings.draft.drafters
-    if not is_head and "draft-simple" not in draft.drafters:
+    draft = settings.draft
+    if "draft-mtp" not in draft.drafters and "draft-simple" not in draft.drafters:
         return None
     named = draft.hf_repo or draft.model
     try:
         with failing_as(f"cannot draft with {named or 'an MTP head'}"):
-            quantize = settings.source.quantize
-            if named or not is_head:
-                own = settings.updated(model=draft.model, hf_repo=draft.hf_repo, hf_file="", quantize=None)
-                _, path = locate(own, is_whole_model=not is_head)
-                quantize = quantize if path.is_dir() else None
-            if is_head:
-                head = read_head(path, target, quantize) if named else _own_head(path, target, settings)
-                return with_kv_format(head, draft.kv_format)
-            contents = read_model(path, quantize, Overrides.of(settings))
-            _check_vocabulary(contents.tokenizer, tokenizer)
-            weights = _with_vocab_size(contents.weights, target.spec.vocab_size)
-            return with_kv_format(weights, draft.kv_format, settings.cache.swa_full)
+            if "draft-mtp" not in draft.drafters:
+                with suppress(OnlyDraftsError):  # it is a head or an assistant after all
+                    return _draft_model(target, tokenizer, settings)
+            if not named:
+                return _own_head(path, target, settings)
+            return _head(_locate(settings, is_whole_model=False), target, settings)
     except StartupError as error:
         log.warning("going on without the drafter: %s", error)
         return None
 
 
+def _locate(settings: DeviceSettings, is_whole_model: bool) -> Path:
+    own = settings.updated(model=settings.draft.model, hf_repo=settings.draft.hf_repo, hf_file="", quantize=None)
+    return locate(own, is_whole_model=is_whole_model)[1]
+
+
+def _draft_model(target: ModelWeights, tokenizer: Tokenizer, settings: DeviceSettings) -> ModelWeights:
+    path = _locate(settings, is_whole_model=True)
+    contents = read_model(path, settings.source.quantize if path.is_dir() else None, Overrides.of(settings))
+    _check_vocabulary(contents.tokenizer, tokenizer)
+    weights = _with_vocab_size(contents.weights, target.spec.vocab_size)
+    return with_kv_format(weights, settings.draft.kv_format, settings.cache.swa_full)
+
+
+def _head(path: Path, target: ModelWeights, settings: DeviceSettings) -> ModelWeights:
+    """Reads an MTP head or an assistant that lies apart from the model. --quantize leaves such a GGUF file alone."""
+    quantize = settings.source.quantize if path.is_dir() else None
+    if assistant := read_assistant(path, target, quantize):
+        return assistant
+    return with_kv_format(read_head(path, target, quantize), settings.draft.kv_format)
+
+
 def _own_head(path: Path, target: ModelWeights, settings: DeviceSettings) -> ModelWeights:
     """Reads the head in the model's own files, or else the one that its repository has in a separate file."""
     try:
-        return read_head(path, target, settings.source.quantize)
+        return with_kv_format(read_head(path, target, settings.source.quantize), settings.draft.kv_format)
     except NoHeadError as absence:
         try:
             separate = locate_head(path, settings)
@@ -64,7 +81,7 @@ def _own_head(path: Path, target: ModelWeights, settings: DeviceSettings) -> Mod
             raise StartupError(f"{absence}, and no separate one was found: {error}") from error
         if not separate:
             raise
-    return read_head(separate, target, None)
+    return _head(separate, target, settings)
 
 
 def _check_vocabulary(own: Tokenizer, target: Tokenizer) -> None:

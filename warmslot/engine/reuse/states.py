@@ -31,13 +31,15 @@ class SequenceState:
     """What the step loop asks of a state. This class serves a model without one, which resumes at any token."""
 
     exists = False
-    number = 0  # among the runner's states
     position = 0  # how many tokens it has seen, with those in flight
     is_stranded = False  # it must go back to a checkpoint that its region can reach
     takes_copies = False
     rollback_limit = sys.maxsize  # a stop string may have begun after this position
     final_key: CheckpointKey | None = None  # where it stands once closed, if no checkpoint was taken there
     recompute_reason = ""
+
+    def __init__(self, number: int) -> None:
+        self.number = number  # among the runner's states; without any, it still tells the running sequences apart
 
     @property
     def is_only_copy(self) -> bool:
@@ -88,7 +90,8 @@ class CheckpointedState(SequenceState):
         self, checkpoints: Checkpoints, start: SequenceStart, region: Region, number: int, left_at: CheckpointKey | None
     ) -> None:
         """`left_at` is where the slot's last sequence left the state."""
-        self.number, self.is_stranded = number, True
+        super().__init__(number)
+        self.is_stranded = True
         self.takes_copies = bool(checkpoints.settings.per_sequence and not start.request.pooling)
         self._checkpoints, self._region, self._prompt_tokens = checkpoints, region, len(start.prompt)
         self._boundaries = CheckpointBoundaries(start.checkpoints, len(start.prompt), checkpoints.settings.step_tokens)

@@ -71,6 +71,7 @@ class Gemma4(Family):
         **{f"experts.{part}_proj": f"ffn_{part}_exps" for part in ("gate_up", "gate", "up", "down")},
     }
     hf_skipped = ("vision_tower", "vision_embedder", "embed_vision", "audio_tower", "embed_audio")
+    assistants = ("gemma4-assistant", "gemma4_assistant", "gemma4_unified_assistant")
 
     def from_hf(self, config: HfConfig) -> ModelSpec:
         config.require_activation("hidden_activation", ("gelu_pytorch_tanh",))

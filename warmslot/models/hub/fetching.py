@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from warmslot.errors import StartupError
+from warmslot.errors import OnlyDraftsError, StartupError
 from warmslot.models.hub import headers
 from warmslot.models.hub.cache import RepoCache, Snapshot
 from warmslot.models.hub.choice import FOLDER, HubRequest, choose
@@ -154,7 +154,8 @@ def _download_folder(
 ) -> Path:
     (commit, files), overrides = listing, Overrides.of(settings)
     folder = download(hub, cache, commit, CONFIG_FILE).parent
-    read_config(folder, overrides)  # refuses an unsupported family before even its tokenizer is fetched
+    with suppress(*() if request.is_whole_model else [OnlyDraftsError]):
+        read_config(folder, overrides)  # refuses an unsupported family before even its tokenizer is fetched
     for file in small_files(files):
         if file in files:
             download(hub, cache, commit, file)

@@ -37,7 +37,8 @@ def find_tensors(folder: Path, pattern: str = "") -> list[StoredTensor]:
 
 def described_tensor(name: str, path: str, kind: str, shape: tuple[int, ...]) -> StoredTensor:
     """Returns the tensor of a header's entry, still without its offset."""
-    if kind not in _FLOAT_TYPES and not (kind == "U8" and name.endswith(_MXFP4_PARTS)):
+    is_list_of_tokens = kind in ("I32", "I64") and name.endswith(".token_ordering")
+    if kind not in _FLOAT_TYPES and not (kind == "U8" and name.endswith(_MXFP4_PARTS)) and not is_list_of_tokens:
         raise StartupError(f"{kind} tensors such as {name} are not supported (supported: {', '.join(_FLOAT_TYPES)})")
     return StoredTensor(name, TensorType.I8 if kind == "U8" else TensorType[kind], shape, path, 0)
 
