@@ -28,7 +28,7 @@ from tests.multimodal.models import CELL, QWEN3_VL, write_vision_model
 from tests.multimodal.support import CAT
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-MODELS = ("qwen", *QWEN3_VL, "smolvlm")
+MODELS = ("qwen", *QWEN3_VL, "pixtral", "smolvlm")
 MOST_ERROR = {("f16", "f16"): 0.1, ("f16", "q8_0"): 0.25, ("q8_0", "q8_0"): 0.5}
 """These limits go by the types of the model and projector. Each is a share of the difference that other images make."""
 

@@ -49,6 +49,7 @@ class Images:
         from warmslot.multimodal import pixels
 
         self.encode = lru_cache(256)(partial(model.tokenizer.encode, add_special=False))  # tokenises image markup
+        self.has_opening = vision.opening_token is not None
         self._settings, self._layout, self._pixels = settings, vision.layout, pixels
         self._encoder_digest = encoder_digest
         self._seen = TenantCache(SEEN_BYTES)
@@ -65,7 +66,8 @@ class Images:
         return Loaded(digest, self._layout.markup(info.scaled), info.data(file))
 
     def count_tokens(self, markup: Markup) -> int:
-        return 1 + sum(piece.area if isinstance(piece, Size) else len(self.encode(piece)) for piece in markup)
+        counts = (piece.area if isinstance(piece, Size) else len(self.encode(piece)) for piece in markup)
+        return self.has_opening + sum(counts)
 
     def _recall(self, tenant: bytes, file: bytes) -> "tuple[str, ImageInfo | None]":
         kept = self._seen.get(tenant, key := hashlib.sha256(file).hexdigest())
@@ -159,8 +161,11 @@ class ImageInputs:
             if token >= 0:
                 tokens.append(token)
                 continue
+            if not (tokens or self._images.has_opening):
+                raise InvalidRequestError("the chat template starts with an image, and this model needs a token first")
+            before = None if self._images.has_opening else tokens.pop()
             (digest, markup, data), start = loaded[~token], len(tokens)
-            tokens += image_ids(digest, markup, self._images.encode)
+            tokens += image_ids(digest, markup, self._images.encode, before)
             images.append(ImageInput(digest, start, len(tokens), data))
-            anchor_tokens += (len(tokens) - start - 1) * (at < prompt.anchor_tokens)
+            anchor_tokens += (self._images.count_tokens(markup) - 1) * (at < prompt.anchor_tokens)
         return replace(prompt, tokens=tokens, images=tuple(images), anchor_tokens=anchor_tokens)

@@ -1,6 +1,7 @@
 """Tiny vision models with seeded random weights, as Hugging Face folders, and their projectors as GGUF files."""
 
 import json
+import re
 
 import gguf
 import numpy as np
@@ -17,20 +18,23 @@ MARKERS = {
         *(f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)),
     ],
     "qwen": ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"],
+    "pixtral": ["[IMG]", "[IMG_BREAK]", "[IMG_END]", "[INST]", "[/INST]"],
 }
 QWEN3_VL = "qwen3vl", "qwen3vlmoe"
 DEEPSTACK_BLOCKS = [1, 2]  # of four
 MARKERS |= dict.fromkeys(QWEN3_VL, MARKERS["qwen"])
 _TEMPLATES = {"smol": "smolvlm.jinja", "qwen": "qwen3_5_nothink.jinja"} | dict.fromkeys(QWEN3_VL, "qwen3_vl.jinja")
+_TEMPLATES["pixtral"] = "mistral_medium_3_5.jinja"
 _COLOURS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.5, 0.4]}
 _PREPROCESSORS = {
     "smol": {"size": {"longest_edge": 3 * TILE}, "max_image_size": {"longest_edge": TILE}},
     "qwen": {"size": {"shortest_edge": 4 * CELL**2, "longest_edge": 300 * CELL**2}, "patch_size": 4, "merge_size": 2},
+    "pixtral": {"size": {"longest_edge": 12 * CELL}, "patch_size": 4},
 }
 _PREPROCESSORS |= dict.fromkeys(QWEN3_VL, _PREPROCESSORS["qwen"])
 
 
-def write_vision_model(folder, family, seed=0):
+def write_vision_model(folder, family, seed=0, edit_config=None):
     import torch
     import transformers
 
@@ -39,7 +43,10 @@ def write_vision_model(folder, family, seed=0):
     tokenizer.add_special_tokens(MARKERS[family])
     tokenizer.add_tokens(TEXT_TOKENS)
     tokenizer.save(str(folder / "tokenizer.json"))
-    model = transformers.AutoModelForImageTextToText.from_config(_config(family, tokenizer.token_to_id))
+    config = _config(family, tokenizer.token_to_id)
+    if edit_config:
+        edit_config(config)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
@@ -49,13 +56,15 @@ def write_vision_model(folder, family, seed=0):
         elif name.endswith("A_log"):
             parameter.data = torch.linspace(-5, -1, len(noise))
         else:
+            is_norm = "norm" in name or "ln_pre" in name
             adds_one = family == "qwen" and "language_model" in name and "linear_attn" not in name
-            parameter.data = 0.3 * noise + ("norm" in name and name.endswith("weight") and not adds_one)
+            parameter.data = 0.3 * noise + (is_norm and name.endswith("weight") and not adds_one)
     model.save_pretrained(folder)
     if family == "qwen3vlmoe":
         transpose_experts(folder)  # as they are published
     (folder / "preprocessor_config.json").write_text(json.dumps(_PREPROCESSORS[family] | _COLOURS))
-    (folder / "chat_template.jinja").write_text((TEMPLATES / _TEMPLATES[family]).read_text())
+    template = (TEMPLATES / _TEMPLATES[family]).read_text()
+    (folder / "chat_template.jinja").write_text(re.sub("{today}|{yesterday}", "", template))  # only we fill these
     return folder
 
 
@@ -80,6 +89,14 @@ def _config(family, token_id):
             scale_factor=4,
             image_token_id=token_id("<image>"),
             pad_token_id=0,
+        )
+    if family == "pixtral":
+        tower |= {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 12 * CELL, "hidden_act": "silu"}
+        return transformers.Mistral3Config(
+            text_config=json.loads(json.dumps(text | FAMILIES["ministral3"] | {"max_position_embeddings": 2048})),
+            vision_config=tower | {"model_type": "pixtral"},
+            image_token_index=token_id("[IMG]"),
+            tie_word_embeddings=False,
         )
     tower |= {"depth": 2, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 36}
     kind, own = transformers.Qwen3_5Config, FAMILIES["qwen3_5"]

@@ -10,17 +10,20 @@ import torch
 import transformers
 from PIL import Image, ImageOps
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.pixtral.image_processing_pil_pixtral import PixtralImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
 
 from tests.models.reference import TOLERANCES, error_of
-from tests.multimodal.models import TILE, VOCAB_SIZE
+from tests.multimodal.models import CELL, TILE, VOCAB_SIZE
 from tests.multimodal.support import Rig, file_of, noise, prompt_of, request_of
 from warmslot.models.image_layouts import GridLayout, Size, TileLayout
 from warmslot.multimodal import pixels
 
 
 def image_processor(folder, family):
-    kind = Idefics3ImageProcessorPil if family == "smol" else Qwen2VLImageProcessorPil
+    kind = {"smol": Idefics3ImageProcessorPil, "pixtral": PixtralImageProcessorPil}.get(
+        family, Qwen2VLImageProcessorPil
+    )
     return kind(**json.loads((folder / "preprocessor_config.json").read_text()))
 
 
@@ -29,14 +32,22 @@ def inputs_of(folder, family, parts):
     content = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]
     chat, images = [{"role": "user", "content": content}], [part for part in parts if not isinstance(part, str)]
     text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    if family == "pixtral":
+        inputs = dict(image_processor(folder, family)(images, patch_size=CELL, return_tensors="pt"))
+        grids = ["[IMG_BREAK]".join(["[IMG]" * (w // CELL)] * (h // CELL)) for h, w in inputs["image_sizes"].tolist()]
+        return inputs | _filled(tokenizer, text, "[IMG]", [f"{grid}[IMG_END]" for grid in grids])
     if family == "smol":
         processor = transformers.Idefics3Processor(image_processor(folder, family), tokenizer, image_seq_len=4)
         return dict(processor(images=images, text=text, return_tensors="pt"))
     inputs = dict(image_processor(folder, family)(images, return_tensors="pt"))  # the whole one needs torchvision
-    first, *others = text.split("<|image_pad|>")
     counts = (inputs["image_grid_thw"].prod(1) // 4).tolist()
-    text = first + "".join("<|image_pad|>" * count + other for count, other in zip(counts, others, strict=True))
-    return inputs | {"input_ids": torch.tensor([tokenizer.encode(text)])}
+    return inputs | _filled(tokenizer, text, "<|image_pad|>", ["<|image_pad|>" * count for count in counts])
+
+
+def _filled(tokenizer, text, marker, images):
+    first, *others = text.split(marker)
+    text = first + "".join(image + other for image, other in zip(images, others, strict=True))
+    return {"input_ids": torch.tensor([tokenizer.encode(text)])}
 
 
 @pytest.mark.parametrize("ubatch_tokens", [512, 7])

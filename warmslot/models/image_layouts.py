@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 from warmslot.errors import StartupError
 
@@ -102,7 +102,7 @@ class GridLayout:
     gap: ClassVar = ""
     has_axes: ClassVar = True  # the text model gives its tokens M-RoPE positions
 
-    def limited(self, min_tokens: int, max_tokens: int) -> "GridLayout":
+    def limited(self, min_tokens: int, max_tokens: int) -> Self:
         least = min_tokens * self.cell**2 or self.min_pixels
         most = max_tokens * self.cell**2 or max(least, self.max_pixels)
         return replace(self, min_pixels=min(least, most), max_pixels=most)
@@ -125,6 +125,27 @@ class GridLayout:
 
     def markup(self, scaled: Size) -> Markup:
         return [Size(scaled.width // self.cell, scaled.height // self.cell), "<|vision_end|>"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowLayout(GridLayout):
+    """Pixtral's layout: a grid whose longer side is bounded, with a marker after each row and none before the first."""
+
+    longest_edge: int  # in pixels
+
+    opening: ClassVar = ""
+    pad: ClassVar = "[IMG]"
+    marker: ClassVar = pad
+    has_axes: ClassVar = False
+
+    def sizes(self, size: Size) -> list[Size]:
+        excess = max(1, max(size) / self.longest_edge)
+        scaled = Size(*(math.ceil(max(1, int(side / excess)) / self.cell) * self.cell for side in size))
+        return [scaled] if self.min_pixels <= scaled.area <= self.max_pixels else super().sizes(scaled)
+
+    def markup(self, scaled: Size) -> Markup:
+        row: Markup = [Size(scaled.width // self.cell, 1), "[IMG_BREAK]"]
+        return [*(row * (scaled.height // self.cell))[:-1], "[IMG_END]"]
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ class VisionTower:
     mean: tuple[float, float, float]
     deviation: tuple[float, float, float]
     two_way: TwoWay = "none"
+    has_silu: bool = False  # its blocks' MLP has SiLU in place of GELU
     deepstack: tuple[int, ...] = ()  # the blocks after which further features are taken, which lengthen each row
 
 
@@ -39,7 +40,7 @@ class VisionModel:
     tower: VisionTower
     layout: Layout
     tensors: Mapping[str, "Tensor"]  # under GGUF's names
-    opening_token: int
+    opening_token: int | None  # None: its images have no opening marker
     pad_token: int
     digest: bytes  # it covers the tower and its weights
 

@@ -9,6 +9,7 @@ from warmslot.models.spec import ModelSpec
 from warmslot.models.vision import VisionModel
 from warmslot.multimodal.encoder_family import EncoderFamily, EncoderSpec, Shapes, required
 from warmslot.multimodal.encoders import encoder_families
+from warmslot.multimodal.ids import MAX_VOCAB_WITHOUT_OPENING
 from warmslot.text.tokenizer import Tokenizer
 
 
@@ -27,7 +28,8 @@ def assemble(spec: EncoderSpec, model: ModelSpec, tokenizer: Tokenizer) -> Visio
     if (count := len(tower.deepstack)) != model.deepstack_layers:
         raise StartupError(f"it has {count} DeepStack layers, and this model has {model.deepstack_layers}")
     check_encoder(spec)
-    opening, pad = (tokenizer.encode(text, add_special=False)[0] for text in (layout.opening, layout.pad))
+    opening = tokenizer.encode(layout.opening, add_special=False)[0] if layout.opening else None
+    pad = tokenizer.encode(layout.pad, add_special=False)[0]
     return VisionModel(tower, layout, tensors, opening, pad, _digest(spec))
 
 
@@ -51,7 +53,9 @@ def _shapes(spec: EncoderSpec) -> Shapes:
 def _misfit(family: EncoderFamily, model: ModelSpec, tokenizer: Tokenizer) -> str | None:
     if model.architecture not in family.architectures:
         return f"its type, {family.projector}, does not fit a model of the architecture {model.architecture}"
-    for text in (family.layout.opening, family.layout.pad):
+    if not family.layout.opening and model.vocab_size > MAX_VOCAB_WITHOUT_OPENING:
+        return f"its type, {family.projector}, needs a vocabulary of at most {MAX_VOCAB_WITHOUT_OPENING} tokens"
+    for text in filter(None, (family.layout.opening, family.layout.pad)):
         if len(tokenizer.encode(text, add_special=False)) != 1:
             return f"its type, {family.projector}, needs the token {text}, which the model lacks"
     return None

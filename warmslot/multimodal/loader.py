@@ -43,4 +43,5 @@ def describe_projector(header: GgufHeader) -> EncoderSpec:
     if not (family := encoder_families().get(str(kind))):
         supported = ", ".join(encoder_families())
         raise StartupError(f"projectors of the type {kind!r} are not supported (supported: {supported})")
-    return family.from_gguf(header.section("clip.vision."), dict(header.tensors))
+    activation = {"use_gelu": header.metadata.get("clip.use_gelu", False)}
+    return family.from_gguf(activation | header.section("clip.vision."), dict(header.tensors))
