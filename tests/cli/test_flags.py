@@ -25,7 +25,7 @@ def settings(line="", **environment):
 
 
 def test_no_flags_serve_the_default_model_on_8080():
-    assert parse_flags([], {}) == (Settings.of(model="HuggingFaceTB/SmolLM2-360M-Instruct"), [])
+    assert parse_flags([], {}) == (Settings.of(model="ibm-granite/granite-4.0-350m"), [])
     assert (settings().http.hosts, settings().http.port) == (("127.0.0.1",), 8080)
 
 

@@ -5,7 +5,7 @@ from warmslot.flags.kinds import Option, option
 from warmslot.flags.sampling import SAMPLING, declared
 from warmslot.flags.values import choice, integer, number
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 MAX_SLOTS = 256
 
 HISTORY_KEY = "history_variables"
