@@ -126,7 +126,7 @@ def test_a_damaged_gguf_header_raises_nothing_but_startup_errors(original, tmp_p
         ({"model_type": "qwen2"}, "attn_q.bias is missing"),
         ({"model_type": "qwen3"}, "attn_q_norm.weight is missing"),
         ({"hidden_act": "gelu"}, "'gelu'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic'"),
         ({"rope_parameters": {"full_attention": {}}}, "each type of layer"),
         ({"partial_rotary_factor": 0.5}, "part of each head"),

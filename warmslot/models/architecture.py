@@ -172,7 +172,7 @@ def _build_head(g: Graph) -> HeadOps:
     embedded, hidden, normed, stream = g.embed(), Buffer(width), Buffer(width), Buffer(width)
     joint = g.matrix("blk.0.nextn.eh_proj.weight", width, 2 * width)
     for half, (x, name) in enumerate([(embedded, "enorm"), (hidden, "hnorm")]):
-        weight = Weight(joint.type, width, width, partial(_half_of_columns, joint, half))
+        weight = Weight(joint.type, width, width, partial(_half_of_columns, joint, half), has_factors=joint.has_factors)
         g.ops.append(ops.Matmul(g.norm(f"blk.0.nextn.{name}", x, normed), (weight,), stream, residual=bool(half)))
     normed = g.norm("output_norm", last := _build_blocks(g, stream))
     carried = g.norm("output_norm", last, Buffer(width, sampled_only=True))  # a GPU keeps `normed` only in 16 bits
@@ -181,7 +181,8 @@ def _build_head(g: Graph) -> HeadOps:
 
 
 def _half_of_columns(weight: Weight, half: int) -> NDArray[np.uint8]:
-    return np.ascontiguousarray(np.hsplit(weight.read(), 2)[half])
+    blocks, factors = np.hsplit(weight.read(), [weight.blocks_bytes])
+    return np.concatenate([np.hsplit(blocks, 2)[half], factors], axis=1)
 
 
 def assistant_ops(assistant: ModelWeights, kv_layers: range | None = None) -> HeadOps:

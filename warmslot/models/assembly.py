@@ -3,13 +3,12 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from functools import partial
 
 from warmslot.errors import StartupError
-from warmslot.kernels.weights import BLOCK, QUANTISED, Weight, WeightType
+from warmslot.kernels.weights import BLOCK, QUANTISED, WeightType
 from warmslot.models.architecture import expected_tensors
 from warmslot.models.loaders.tensors import StoredWeight, Tensor
-from warmslot.models.quant import is_supported, unpacking_of, unsupported
+from warmslot.models.quant import Scheme, is_supported, unpacking_of, unsupported
 from warmslot.models.spec import AttentionSpec, LayerSpec, ModelSpec, ModelWeights, MoeSpec
 
 logger = logging.getLogger("warmslot.models")
@@ -18,6 +17,8 @@ Tensors = Mapping[str, Tensor]  # under GGUF's names
 
 _SENSITIVE = ("ffn_gate_inp", "ssm_alpha", "ssm_beta", "centroids")
 """--quantize leaves these small matrices alone, because they choose experts, clusters and how fast a state forgets."""
+
+_IN_PLAIN_ORDER = ("token_embd", "eh_proj")  # one is looked up, and the other is multiplied in halves
 
 
 def check_spec(spec: ModelSpec) -> None:
@@ -84,7 +85,7 @@ def assemble(spec: ModelSpec, tensors: Tensors, quantize: WeightType | None) -> 
         types |= _quantised_types(matrices, types, quantize)
     return ModelWeights(
         spec,
-        {name: _weight(tensor, types[name]) for name, tensor in matrices.items()},
+        {name: StoredWeight.of(tensor, types[name]) for name, tensor in matrices.items()},
         {name: tensor.read_vector() for name, tensor in tensors.items() if name not in matrices},
     )
 
@@ -107,15 +108,13 @@ def _size(count: int) -> str:
     return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.2f} MB"
 
 
-def _weight(tensor: Tensor, kind: WeightType) -> Weight:
-    return StoredWeight(kind, tensor.rows, tensor.shape[-1], partial(tensor.read_matrix, kind), tensor)
-
-
 def _check_types(matrices: Tensors) -> None:
     if others := Counter(tensor.type for tensor in matrices.values() if not is_supported(tensor.type)):
         raise StartupError(unsupported(" and ".join(kind.name for kind, _ in others.most_common())))
-    for tensor in matrices.values():
+    for name, tensor in matrices.items():
         tensor.require_whole_blocks()
+        if isinstance(tensor.type, Scheme) and tensor.type.has_order and any(s in name for s in _IN_PLAIN_ORDER):
+            raise StartupError(f"tensor {tensor.name} is in act-order, which is not supported for that matrix")
 
 
 def _quantised_types(matrices: Tensors, stored: dict[str, WeightType], quantize: WeightType) -> dict[str, WeightType]:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGMLQuantizationType as TensorType
 
 from warmslot.errors import StartupError
 from warmslot.kernels.weights import BLOCK, WeightType
@@ -21,6 +20,8 @@ from warmslot.models.loaders.gguf.config import GgufConfig
 from warmslot.models.loaders.gguf.parts import read_joined_header
 from warmslot.models.loaders.gguf.reader import GgufModel
 from warmslot.models.loaders.hf.config import CONFIG_FILE, HfConfig
+from warmslot.models.loaders.hf.quantised.config import read_quantisation
+from warmslot.models.loaders.hf.quantised.joining import with_joined_matrices
 from warmslot.models.loaders.hf.reader import without_tied_output
 from warmslot.models.loaders.hf.safetensors_files import find_tensors
 from warmslot.models.loaders.hf.tensors import with_gguf_names
@@ -72,7 +73,8 @@ def _from_folder(folder: Path, target: ModelSpec) -> tuple[ModelSpec, Mapping[st
         own = AssistantSpec(target, outer.count("num_centroids", 2048), outer.count("centroid_intermediate_top_k", 32))
     sizes = [config.size("intermediate_size")] * config.layer_count
     spec = _spec(config, own, outer.size("backbone_hidden_size"), are_local, sizes)
-    tensors = with_gguf_names(find_tensors(folder), {**family.hf_names, **_HF_NAMES})
+    stored = with_joined_matrices(find_tensors(folder), read_quantisation(folder))
+    tensors = with_gguf_names(stored, {**family.hf_names, **_HF_NAMES})
     if own.clusters and _ORDERING in tensors:
         tensors[_ORDERING] = _checked_ordering(tensors[_ORDERING], target.vocab_size)
     return spec, without_tied_output(folder, config, tensors)
@@ -118,7 +120,7 @@ def _spec(
 def _checked_ordering(tensor: Tensor, vocab_size: int) -> Tensor:
     """Returns the tokens as floats, which every vector is. Those hold any token exactly."""
     tensor.require_shape((vocab_size,))
-    dtype = {TensorType.I64: "<i8", TensorType.I32: "<i4"}.get(tensor.type)
+    dtype = {"I64": "<i8", "I32": "<i4"}.get(tensor.type.name)
     tokens = tensor.read_rows(0, 1).view(dtype)[0] if dtype else tensor.read_vector()
     if not np.array_equal(np.sort(tokens), np.arange(vocab_size)):
         raise StartupError(f"tensor {tensor.name} must hold each token once")

@@ -148,4 +148,4 @@ def _converter(weight: Weight) -> str | None:
         return None
     if not (own := quant.unpacking_to(weight.type, weight.tensor.type)):
         return version("gguf")
-    return f"unpacking {quant.VERSION}" if own.unpack else ""
+    return f"unpacking {quant.VERSION}" if own.unpack or isinstance(weight.tensor.type, quant.Scheme) else ""

@@ -1,6 +1,6 @@
 """Reads a model from its files. This is where a file format's loader and a model's family meet."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from warmslot.models.loaders.gguf.header import GgufHeader
 from warmslot.models.loaders.gguf.parts import read_joined_header
 from warmslot.models.loaders.gguf.reader import GgufModel, head_tensors
 from warmslot.models.loaders.hf.config import CONFIG_FILE, HfConfig
+from warmslot.models.loaders.hf.quantised.config import read_quantisation
+from warmslot.models.loaders.hf.quantised.joining import with_joined_matrices
 from warmslot.models.loaders.hf.reader import folder_contents, without_tied_output
 from warmslot.models.loaders.hf.safetensors_files import find_tensors
 from warmslot.models.loaders.hf.tensors import unused_names, with_gguf_names
@@ -82,12 +84,12 @@ def read_folder(
     config, spec = read_config(folder, overrides)
     unused = unused_names(families()[spec.architecture].hf_skipped)
     used = [t for t in (find_tensors(folder) if stored is None else stored) if not unused.fullmatch(t.name)]
-    tensors = without_tied_output(folder, config, arranged_hf(spec, used))
+    tensors = without_tied_output(folder, config, arranged_hf(spec, _joined(folder, spec, used)))
     return folder_contents(folder, config, assemble(spec, tensors, quantize))
 
 
 def read_config(folder: Path, overrides: Overrides = NO_OVERRIDES) -> tuple[HfConfig, ModelSpec]:
-    """Reads only config.json, and refuses a model that cannot be served."""
+    """Reads only the configuration, and refuses a model that cannot be served."""
     outer = read_json(folder / CONFIG_FILE, dict[str, Any])
     _refuse_assistant(outer.get("model_type"))
     by_type = {name: family for family in families().values() for name in family.hf_defaults}
@@ -96,10 +98,7 @@ def read_config(folder: Path, overrides: Overrides = NO_OVERRIDES) -> tuple[HfCo
     if not isinstance(model_type := values.get("model_type"), str) or not (family := by_type.get(model_type)):
         supported = ", ".join(sorted(name for name in (*by_type, *wrappers) if not name.endswith("_text")))
         raise StartupError(f"the model_type {model_type!r} is not supported (supported: {supported})")
-    scheme = outer.get("quantization_config")
-    method = scheme.get("quant_method", "an unnamed method") if isinstance(scheme, dict) else scheme
-    if scheme and method not in family.hf_quant_methods:
-        raise StartupError(f"weights quantised with {method} are not supported; use the original with --quantize")
+    read_quantisation(folder, family.hf_quant_methods)
     config = HfConfig({**family.hf_defaults[model_type], **values}, family.architecture, overrides)
     check_spec(spec := family.from_hf(config))
     return config, spec
@@ -124,7 +123,7 @@ def read_head(path: Path, model: ModelWeights, quantize: WeightType | None) -> M
         raise StartupError(f"only {names} models have one, and this is a {model.spec.architecture} model")
     spec = head_spec(model.spec)
     if path.is_dir():
-        tensors = arranged_hf(spec, find_tensors(path, _OF_FIRST_HEAD))
+        tensors = arranged_hf(spec, _joined(path, spec, find_tensors(path, _OF_FIRST_HEAD)))
     else:
         tensors = arranged_gguf(spec, head_tensors(read_joined_header(path), len(model.spec.layers)))
     if not tensors:
@@ -133,7 +132,11 @@ def read_head(path: Path, model: ModelWeights, quantize: WeightType | None) -> M
     return completed_head(head, model)
 
 
-def arranged_hf(spec: ModelSpec, stored: list[StoredTensor]) -> dict[str, Tensor]:
+def _joined(folder: Path, spec: ModelSpec, stored: Iterable[StoredTensor]) -> list[Tensor]:
+    return with_joined_matrices(stored, read_quantisation(folder, families()[spec.architecture].hf_quant_methods))
+
+
+def arranged_hf(spec: ModelSpec, stored: Iterable[Tensor]) -> dict[str, Tensor]:
     family = families()[spec.architecture]
     family.arrange_hf(spec, table := TensorTable(with_gguf_names(stored, family.hf_names), spec.hidden_size))
     return table.tensors

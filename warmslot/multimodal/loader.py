@@ -6,7 +6,7 @@ from typing import Any
 from warmslot.errors import StartupError
 from warmslot.models.loaders.files import read_optional_json
 from warmslot.models.loaders.gguf.header import GgufHeader, read_header
-from warmslot.models.loaders.hf.safetensors_files import find_tensors
+from warmslot.models.loaders.hf.safetensors_files import FLOAT_DTYPES, find_tensors
 from warmslot.multimodal.encoder_family import EncoderSpec
 from warmslot.multimodal.encoders import encoder_families
 
@@ -21,7 +21,10 @@ def read_folder(folder: Path) -> EncoderSpec:
     if not (family := families.get(str(config.get("model_type")))):
         raise StartupError(f"that of {config.get('model_type')!r} is not supported (supported: {', '.join(families)})")
     tower, layout = family.from_hf(config, _preprocessor_config(folder))
-    tensors = family.arrange_hf(tower, {tensor.name: tensor for tensor in find_tensors(folder, family.hf_tensors)})
+    stored = find_tensors(folder, family.hf_tensors)
+    if codes := next((tensor for tensor in stored if tensor.dtype not in FLOAT_DTYPES), None):
+        raise StartupError(f"a quantised encoder is not supported, and {codes.name} is {codes.dtype}; use --mmproj")
+    tensors = family.arrange_hf(tower, {tensor.name: tensor for tensor in stored})
     return EncoderSpec(tower, layout, tensors)
 
 

@@ -103,7 +103,14 @@ def _with_vocab_size(weights: ModelWeights, size: int) -> ModelWeights:
     matrices, vectors = dict(weights.matrices), dict(weights.vectors)
     for name in matrices.keys() & {"token_embd.weight", "output.weight"}:
         matrix = matrices[name]
-        matrices[name] = Weight(matrix.type, size, matrix.columns, partial(_resized, matrix.read, size))
+        matrices[name] = Weight(
+            matrix.type,
+            size,
+            matrix.columns,
+            partial(_resized, matrix.read, size),
+            has_factors=matrix.has_factors,
+            read_order=matrix.read_order,
+        )
     if "output.bias" in vectors:
         vectors["output.bias"] = _resized(vectors["output.bias"].copy, size)
     return ModelWeights(replace(weights.spec, vocab_size=size), matrices, vectors)

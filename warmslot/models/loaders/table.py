@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType as TensorType
 from numpy.typing import NDArray
 
 from warmslot.errors import StartupError
+from warmslot.models.loaders.hf.quantised.matrix import QuantisedMatrix
 from warmslot.models.loaders.tensors import Tensor
 from warmslot.models.loaders.views import Floats, Mxfp4, Picked, Stacked, Transposed
 
@@ -54,11 +55,12 @@ class TensorTable:
             self._add(name, Stacked.of_experts(name, numbered))
 
     def transpose_floats(self, part: str) -> None:
-        """Swaps the rows and columns in stacks of matrices that are not quantised."""
+        """Swaps the rows and columns in stacks of floats, and of their FP8 or INT8 forms."""
         for name in self._names_with(part):
-            if len((tensor := self.tensors[name]).shape) == 3 and not isinstance(tensor, Mxfp4):
-                count, rows, columns = tensor.shape
-                self.tensors[name] = Transposed(tensor.name, tensor.type, (count, columns, rows), tensor)
+            if len((tensor := self.tensors[name]).shape) == 3 and not isinstance(tensor, Mxfp4 | Stacked):
+                self.tensors[name] = (
+                    tensor.transposed() if isinstance(tensor, QuantisedMatrix) else Transposed.of(tensor)
+                )
 
     def as_one_row(self, part: str) -> None:
         for name in self._names_with(part):

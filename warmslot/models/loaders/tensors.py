@@ -1,10 +1,12 @@
 """Reads a tensor from its place in a file. The device process imports this module to load weights."""
 
 import math
+import mmap
 import os
 from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -15,7 +17,7 @@ from xxhash import xxh3_128
 
 from warmslot.errors import StartupError
 from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, Weight, WeightType
-from warmslot.models.quant import unpacking_to
+from warmslot.models.quant import Scheme, unpacking_to
 from warmslot.models.quant.blocks import rounded
 
 _CHUNK_VALUES = 1 << 20  # this many are converted at a time, which is 4 MB as float32
@@ -23,7 +25,10 @@ _HASHED_BYTES = 1 << 20
 _UNPACKING_THREADS = 4
 
 
-def byte_count(values: int, kind: TensorType) -> int:
+def byte_count(values: int, kind: TensorType | Scheme) -> int:
+    """For a scheme, this counts the bytes of one row in its layout."""
+    if isinstance(kind, Scheme):
+        return kind.row_bytes(values)
     block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     return values // block_values * block_bytes
 
@@ -33,7 +38,7 @@ class Tensor(ABC):
     """Holds rows in a file's own type. All dimensions but the last count rows, so a vector is one row."""
 
     name: str  # the name in its file
-    type: TensorType
+    type: TensorType | Scheme
     shape: tuple[int, ...]
     _: KW_ONLY
     interleaved_heads: int = 0  # if not 0, each of this many heads stores the two rows of a RoPE pair side by side
@@ -48,7 +53,14 @@ class Tensor(ABC):
 
     @property
     def nbytes(self) -> int:
+        if isinstance(self.type, Scheme):
+            return self.rows * self.type.row_bytes(self.shape[-1])
         return byte_count(math.prod(self.shape), self.type)
+
+    @property
+    def sources(self) -> tuple["Tensor", ...]:
+        """The tensors that one of a `Scheme` is made from."""
+        return ()
 
     @property
     def grain(self) -> int:
@@ -62,6 +74,8 @@ class Tensor(ABC):
 
     def hashed(self) -> xxh3_128:
         """Hashes the bytes that the file holds, in pieces that stay in the CPU's cache."""
+        if isinstance(self.type, Scheme):
+            return xxh3_128(repr([tuple(self.type), *(source.hashed().digest() for source in self.sources)]).encode())
         digest = xxh3_128()
         for span in self.spans(_HASHED_BYTES * self.rows // self.nbytes):
             digest.update(self.read_rows(*span).data)
@@ -72,13 +86,20 @@ class Tensor(ABC):
             raise StartupError(f"tensor {self.name} has shape {self.shape}, but the configuration implies {shape}")
 
     def require_whole_blocks(self) -> None:
-        if self.shape[-1] % (block := gguf.GGML_QUANT_SIZES[self.type][0]):
+        if isinstance(self.type, Scheme):
+            for source in self.sources:
+                source.require_whole_blocks()
+        elif self.shape[-1] % (block := gguf.GGML_QUANT_SIZES[self.type][0]):
             raise StartupError(
                 f"tensor {self.name} has rows of {self.shape[-1]}, and {self.type.name} has blocks of {block}"
             )
 
+    def read_order(self) -> NDArray[np.int32]:
+        """Returns `Weight.read_order` of a matrix whose scheme has one. A source of several rows' parts counts once."""
+        return np.concatenate([source.read_order() for source in self.sources])[: math.prod(self.shape[:-2])]
+
     def read_vector(self) -> NDArray[np.float32]:
-        if self.type not in (TensorType.F32, TensorType.F16, TensorType.BF16):
+        if isinstance(self.type, Scheme) or self.type not in (TensorType.F32, TensorType.F16, TensorType.BF16):
             raise StartupError(f"tensor {self.name} is {self.type.name}, and vectors must be F32, F16 or BF16")
         if not self.shape or not self.nbytes:
             raise StartupError(f"tensor {self.name} has shape {self.shape}, which is not that of a vector")
@@ -89,17 +110,22 @@ class Tensor(ABC):
         own = unpacking_to(kind, self.type)
         if own and not own.unpack and not self.factors and isinstance(self, StoredTensor):
             return self._in_rope_order(self.read_rows(0, self.rows))
-        matrix = np.empty((self.rows, self.shape[-1] // BLOCK * BLOCK_BYTES[kind]), np.uint8)
+        stored_type, columns = self.type, self.shape[-1]
+        size = (
+            stored_type.row_bytes(columns) if isinstance(stored_type, Scheme) else columns // BLOCK * BLOCK_BYTES[kind]
+        )
+        matrix = np.empty((self.rows, size), np.uint8)
 
         @np.errstate(over="ignore", invalid="ignore")  # the scales are checked when they are rounded
         def fill(span: tuple[int, int]) -> None:
             stored, out = self.read_rows(*span), matrix[slice(*span)]
-            if not own:
-                out[:] = gguf.quantize(gguf.dequantize(stored, self.type), TensorType[kind.upper()])
-            elif own.unpack:
-                own.unpack(stored.reshape(-1, gguf.GGML_QUANT_SIZES[self.type][1]), out.reshape(-1, BLOCK_BYTES[kind]))
-            else:
+            if isinstance(stored_type, Scheme) or (own and not own.unpack):
                 out[:] = stored
+            elif own and own.unpack:
+                blocks = stored.reshape(-1, gguf.GGML_QUANT_SIZES[stored_type][1])
+                own.unpack(blocks, out.reshape(-1, BLOCK_BYTES[kind]))
+            else:
+                out[:] = gguf.quantize(gguf.dequantize(stored, stored_type), TensorType[kind.upper()])
             if self.factors:
                 self._apply_factors(out, span, kind)
 
@@ -125,8 +151,10 @@ class Tensor(ABC):
 
 @dataclass(frozen=True)
 class StoredTensor(Tensor):
+    type: TensorType
     path: str  # an absolute path
     offset: int
+    dtype: str = ""  # the type in a safetensors file. Unless that is one of GGUF's floats, `type` only gives its size
 
     def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
         rows = np.empty((stop - start, byte_count(self.shape[-1], self.type)), np.uint8)
@@ -140,7 +168,32 @@ class StoredTensor(Tensor):
             raise StartupError(f"{self.path} is truncated: it ends inside {self.name}")
         return rows
 
+    def read_columns(self, start: int, stop: int) -> NDArray[np.unsignedinteger]:
+        """Returns a part of each row, as unsigned integers of the values' size."""
+        try:
+            with Path(self.path).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                if len(content) < self.offset + self.nbytes:
+                    raise StartupError(f"{self.path} is truncated: it ends inside {self.name}")
+                shape, dtype = (self.rows, self.shape[-1]), f"u{byte_count(1, self.type)}"
+                return np.ndarray(shape, dtype, content, self.offset)[:, start:stop].copy()
+        except (OSError, ValueError) as error:  # ValueError: an empty file
+            raise StartupError(f"cannot read {self.name} from {self.path}: {error}") from error
+
 
 @dataclass(frozen=True, eq=False)
 class StoredWeight(Weight):
     tensor: Tensor  # the source that `read` reads and may convert
+
+    @classmethod
+    def of(cls, tensor: Tensor, kind: WeightType) -> "StoredWeight":
+        weight = cls(kind, tensor.rows, tensor.shape[-1], partial(tensor.read_matrix, kind), tensor)
+        if not isinstance(scheme := tensor.type, Scheme):
+            return weight
+        return replace(
+            weight, has_factors=scheme.has_factors, read_order=tensor.read_order if scheme.has_order else None
+        )
+
+    @property
+    def nbytes(self) -> int:
+        """Counts each expert's order of columns too."""
+        return super().nbytes + (4 * self.columns * math.prod(self.tensor.shape[:-2]) if self.read_order else 0)

@@ -44,6 +44,10 @@ class Picked(Tensor):
         return cls(source.name, source.type, shape, source, period, taken, factors=source.factors)
 
     @property
+    def sources(self) -> tuple[Tensor, ...]:
+        return (self.source,)
+
+    @property
     def grain(self) -> int:
         return max(1, self.source.grain * len(self.taken) // self.period)
 
@@ -70,6 +74,10 @@ class Stacked(Tensor):
                 raise StartupError(f"tensor {part.name} is not a matrix of the other experts' type and shape")
         return cls(name, parts[0].type, (len(parts), *parts[0].shape), parts)
 
+    @property
+    def sources(self) -> tuple[Tensor, ...]:
+        return self.parts
+
     @cached_property
     def _firsts(self) -> list[int]:
         return [0, *accumulate(part.rows for part in self.parts)]
@@ -82,9 +90,14 @@ class Stacked(Tensor):
 
 @dataclass(frozen=True, eq=False)
 class Transposed(Tensor):
-    """Swaps the rows and columns of each matrix in a stack of float matrices."""
+    """Swaps the rows and columns of each matrix in a stack of matrices whose values are whole bytes."""
 
     source: Tensor
+
+    @classmethod
+    def of(cls, source: Tensor) -> "Transposed":
+        count, rows, columns = source.shape
+        return cls(source.name, source.type, (count, columns, rows), source)
 
     @property
     def grain(self) -> int:

@@ -7,12 +7,25 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as TensorType
 
-from warmslot.kernels.weights import WeightType
+from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, FACTOR_BYTES, WeightType
 from warmslot.models.quant import native, widened
 from warmslot.models.quant.blocks import Bytes
 
 VERSION = 1
 """Raise it with any change to the bytes that come out, since it enters the hashes of stored pages."""
+
+
+class Scheme(NamedTuple):
+    """The type of a matrix in quantised safetensors. Such a tensor gives its rows in a layout already."""
+
+    name: str
+    layout: WeightType
+    has_factors: bool
+    has_order: bool
+    details: str  # whatever else the meaning of the stored bytes depends on
+
+    def row_bytes(self, columns: int) -> int:
+        return columns // BLOCK * BLOCK_BYTES[self.layout] + FACTOR_BYTES * self.has_factors
 
 
 class Unpacking(NamedTuple):
@@ -51,9 +64,9 @@ UNPACKINGS: dict[TensorType, Unpacking] = {
 }
 
 
-def is_supported(kind: TensorType) -> bool:
+def is_supported(kind: TensorType | Scheme) -> bool:
     """A later gguf package may read types that have no entry above. Those load through it, as Q8_0."""
-    if kind in UNPACKINGS:
+    if isinstance(kind, Scheme) or kind in UNPACKINGS:
         return True
     try:
         gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
@@ -62,13 +75,16 @@ def is_supported(kind: TensorType) -> bool:
     return True
 
 
-def unpacking_of(kind: TensorType) -> Unpacking:
+def unpacking_of(kind: TensorType | Scheme) -> Unpacking:
+    if isinstance(kind, Scheme):
+        return Unpacking(kind.layout)
     return UNPACKINGS.get(kind, Unpacking("q8_0", is_widened=True))
 
 
-def unpacking_to(layout: WeightType, kind: TensorType) -> Unpacking | None:
+def unpacking_to(layout: WeightType, kind: TensorType | Scheme) -> Unpacking | None:
     """Returns None if the gguf package has to quantise the type to that layout."""
-    return UNPACKINGS[kind] if kind in UNPACKINGS and UNPACKINGS[kind].layout == layout else None
+    own = unpacking_of(kind) if isinstance(kind, Scheme) or kind in UNPACKINGS else None
+    return own if own and own.layout == layout else None
 
 
 def unsupported(type_name: str) -> str:

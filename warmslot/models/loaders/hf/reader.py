@@ -10,9 +10,11 @@ from warmslot.errors import StartupError
 from warmslot.models.loaders.contents import Contents
 from warmslot.models.loaders.files import read_json, read_optional_json, read_text, typed
 from warmslot.models.loaders.hf.config import CONFIG_FILE, HfConfig
+from warmslot.models.loaders.hf.quantised.config import QUANTISER_FILES
 from warmslot.models.loaders.hf.safetensors_files import SHARD_INDEX
 from warmslot.models.loaders.hf.tokenizer import TEKKEN_FILE, folder_tokenizer, vocabulary_file
 from warmslot.models.loaders.tensors import Tensor
+from warmslot.models.quant import Scheme
 from warmslot.models.sampling_defaults import sampling_defaults
 from warmslot.models.spec import ModelWeights
 from warmslot.requests import Pooling
@@ -37,6 +39,7 @@ _SMALL_FILES = (
     POOLING_FILE,
     _PROCESSOR_TEMPLATE,
     *_IMAGE_FILES,
+    *QUANTISER_FILES,
 )
 
 _POOLING_MODES: dict[Pooling, tuple[str, str]] = {  # each mode's name, and the name of its switch in older files
@@ -120,7 +123,7 @@ def _is_copy(a: Tensor, b: Tensor) -> bool:
 
     Training an output matrix changes all of its rows, so the first few tell.
     """
-    if a.shape != b.shape or len(a.shape) != 2:
+    if a.shape != b.shape or len(a.shape) != 2 or isinstance(a.type, Scheme) or isinstance(b.type, Scheme):
         return False
     rows = min(a.shape[0], 16)
     return np.array_equal(a.read_rows(0, rows), b.read_rows(0, rows))

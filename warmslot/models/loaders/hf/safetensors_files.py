@@ -1,6 +1,7 @@
 """Finds the tensors in a folder of safetensors files."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,8 +16,8 @@ from warmslot.models.loaders.tensors import StoredTensor
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 
-_FLOAT_TYPES = ("BF16", "F16", "F32")
-_MXFP4_PARTS = ("_blocks", "_scales")  # the endings of the only tensors that may be bytes
+FLOAT_DTYPES = ("BF16", "F16", "F32")
+_MXFP4_PARTS = ("_blocks", "_scales")  # the endings of the tensors that `with_gguf_names` joins
 
 
 class _ShardIndex(msgspec.Struct):
@@ -37,10 +38,26 @@ def find_tensors(folder: Path, pattern: str = "") -> list[StoredTensor]:
 
 def described_tensor(name: str, path: str, kind: str, shape: tuple[int, ...]) -> StoredTensor:
     """Returns the tensor of a header's entry, still without its offset."""
-    is_list_of_tokens = kind in ("I32", "I64") and name.endswith(".token_ordering")
-    if kind not in _FLOAT_TYPES and not (kind == "U8" and name.endswith(_MXFP4_PARTS)) and not is_list_of_tokens:
-        raise StartupError(f"{kind} tensors such as {name} are not supported (supported: {', '.join(_FLOAT_TYPES)})")
-    return StoredTensor(name, TensorType.I8 if kind == "U8" else TensorType[kind], shape, path, 0)
+    if kind in FLOAT_DTYPES:
+        return StoredTensor(name, TensorType[kind], shape, path, 0, kind)
+    if not (bits := re.match(r"[FIU](8|16|32|64)(_|$)", kind)):
+        raise _unsupported(name, kind)
+    return StoredTensor(name, TensorType[f"I{bits[1]}"], shape, path, 0, kind)
+
+
+def require_plain(tensors: Iterable[StoredTensor]) -> Iterable[StoredTensor]:
+    """Refuses tensors that would mean something only as a part of a quantised module."""
+    for tensor in tensors:
+        is_list_of_tokens = tensor.dtype in ("I32", "I64") and tensor.name.endswith(".token_ordering")
+        is_mxfp4 = tensor.dtype == "U8" and tensor.name.endswith(_MXFP4_PARTS)
+        if tensor.dtype not in FLOAT_DTYPES and not is_list_of_tokens and not is_mxfp4:
+            raise _unsupported(tensor.name, tensor.dtype)
+        yield tensor
+
+
+def _unsupported(name: str, kind: str) -> StartupError:
+    supported = f"{', '.join(FLOAT_DTYPES)}, and the types that a quantization_config calls for"
+    return StartupError(f"{kind} tensors such as {name} are not supported (supported: {supported})")
 
 
 def _tensors_in(path: Path) -> list[StoredTensor]:

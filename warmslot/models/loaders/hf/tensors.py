@@ -40,7 +40,7 @@ def unused_names(modules: Iterable[str] = ()) -> re.Pattern[str]:
     return re.compile(rf"(?:model\.)?(?:{names})\..*|.*rotary_emb\.inv_freq")
 
 
-def with_gguf_names(stored: Iterable[StoredTensor], own_names: Mapping[str, str]) -> dict[str, Tensor]:
+def with_gguf_names(stored: Iterable[Tensor], own_names: Mapping[str, str]) -> dict[str, Tensor]:
     """An unknown name stays as it is, and is refused later."""
     tensors: dict[str, Tensor] = {}
     modules = {**_GGUF_NAMES, **own_names}
@@ -55,7 +55,7 @@ def with_gguf_names(stored: Iterable[StoredTensor], own_names: Mapping[str, str]
     return tensors
 
 
-def _with_stacked_experts(stored: Iterable[StoredTensor]) -> Iterable[tuple[str, Tensor]]:
+def _with_stacked_experts(stored: Iterable[Tensor]) -> Iterable[tuple[str, Tensor]]:
     stacks: dict[str, list[tuple[int, Tensor]]] = defaultdict(list)
     for tensor in stored:
         if match := _ONE_EXPERT.fullmatch(tensor.name):

@@ -1,0 +1,1 @@
+"""Reads quantised safetensors: compressed-tensors, AWQ, GPTQ, FP8 and ModelOpt."""

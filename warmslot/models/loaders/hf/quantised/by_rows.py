@@ -1,0 +1,73 @@
+"""Reads the formats that store a matrix row by row: compressed-tensors, FP8 and ModelOpt's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from warmslot.models.loaders.hf.quantised.matrix import Floats, QuantisedMatrix, as_floats, unpacked
+from warmslot.models.loaders.tensors import StoredTensor, Tensor
+from warmslot.models.loaders.views import Transposed
+from warmslot.models.quant.blocks import Bytes
+
+
+@dataclass(frozen=True, eq=False)
+class ByRows(QuantisedMatrix):
+    """`scales` has the shape (experts or 1, blocks of rows, groups). Zero points have that too, or are packed."""
+
+    bits: int
+    is_signed: bool  # the codes are int8, and not packed with an offset
+    block_rows: int  # the rows that share a scale
+    packs_zero_points: bool  # each word has those of several rows
+
+    def transposed(self) -> QuantisedMatrix:
+        if self.codes.shape != self.shape or self.zero_points or self.groups:
+            return super().transposed()
+        codes, scales = Transposed.of(self.codes), Transposed.of(self.scales)
+        sizes = {"group_size": self.block_rows, "block_rows": self.group_size}
+        return replace(self, shape=codes.shape, codes=codes, scales=scales, **sizes)  # type: ignore[arg-type]
+
+    @property
+    def grain(self) -> int:
+        return self.codes.grain
+
+    def _codes(self, start: int, stop: int) -> Callable[[slice], Bytes]:
+        stored = self.codes.read_rows(start, stop)
+        return lambda rows: stored[rows] ^ 0x80 if self.is_signed else unpacked(stored[rows], self.bits)
+
+    def _scales(self, start: int, stop: int) -> Floats:
+        return as_floats(self._of_rows(self.scales, self.block_rows, start, stop), self.scales_dtype)
+
+    def _zero_points(self, start: int, stop: int) -> Bytes:
+        assert self.zero_points
+        if not self.packs_zero_points:
+            return self._of_rows(self.zero_points, self.block_rows, start, stop) + np.uint8(1 << self.bits - 1)
+        words = self._of_rows(self.zero_points, 32 // self.bits, start, stop).view(np.uint32)
+        shifts = np.arange(start, stop, dtype=np.uint32) % self.shape[-2] * self.bits % 32
+        return (words >> shifts[:, None] & (1 << self.bits) - 1).astype(np.uint8)
+
+    def _of_rows(self, tensor: Tensor, block_rows: int, start: int, stop: int) -> Bytes:
+        """Gives each of these rows of the matrix the row of the tensor that belongs to its block."""
+        experts, rows = np.divmod(np.arange(start, stop), self.shape[-2])
+        own = experts % tensor.shape[0] * tensor.shape[1] + rows // block_rows
+        return tensor.read_rows(int(own.min()), int(own.max()) + 1)[own - own.min()]
+
+
+@dataclass(frozen=True, eq=False)
+class Nvfp4(ByRows):
+    """A second scale applies to the whole matrix. ModelOpt multiplies by it, and compressed-tensors divides."""
+
+    global_scale: StoredTensor  # (experts or 1, 1, 1)
+    divides: bool
+
+    @property
+    def sources(self) -> tuple[Tensor, ...]:
+        return (*super().sources, self.global_scale)
+
+    @np.errstate(divide="ignore", over="ignore")
+    def _scales_and_factors(self, scales: Floats, start: int, stop: int) -> tuple[Floats, Floats]:
+        """The blocks' scales are FP8, so they fit f16 as they are. They are halved, as the levels are doubled."""
+        stored = as_floats(self._of_rows(self.global_scale, self.shape[-2], start, stop), self.global_scale.dtype)
+        if not np.isfinite(factors := 1 / stored if self.divides else stored).all():
+            raise self._damaged("its global scale is no number")
+        return scales / 2, factors
