@@ -21,7 +21,7 @@ from tests.together.combinations import check
 from warmslot.kernels import ops
 from warmslot.kernels.interface import Inserted, SequenceChunk
 from warmslot.kernels.kv_format import KvFormat
-from warmslot.kernels.reference.runner import as_floats, dequantise
+from warmslot.kernels.reference.runner import as_floats
 from warmslot.models.architecture import build_ops, kv_shape
 
 LAYER_INPUTS = {"hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": 320}
@@ -116,13 +116,15 @@ def test_quantising_takes_the_table_and_spares_the_router(folder_of):
     assert load(folder_of("gemma4_moe"), quantize="q4_0").weights.matrices["blk.0.ffn_gate_inp.weight"].type == "f32"
 
 
-def test_quantised_experts_get_their_scales_once(folder_of, tmp_path):
-    def scaled_experts(weight_type):
-        weights = load(write_gguf(folder_of("gemma4_moe"), tmp_path / "m.gguf", weight_type)).weights
-        down, scales = weights.matrices["blk.1.ffn_down_exps.weight"], weights.vectors["blk.1.ffn_expert_scales.weight"]
-        return dequantise(down).numpy().reshape(len(scales), -1) * scales[:, None]
-
-    assert error_of(scaled_experts("q8_0"), scaled_experts("f32")) < 0.01
+def test_quantised_experts_keep_their_values_and_their_scales(folder_of, tmp_path):
+    folder = folder_of("gemma4_moe")
+    found, expected = (
+        load(write_gguf(folder, tmp_path / "m.gguf", "q8_0")).weights,
+        load(folder, quantize="q8_0").weights,
+    )
+    down, scales = "blk.1.ffn_down_exps.weight", "blk.1.ffn_expert_scales.weight"
+    assert np.array_equal(found.matrices[down].read(), expected.matrices[down].read())
+    assert np.array_equal(found.vectors[scales], expected.vectors[scales])
 
 
 @pytest.mark.parametrize(

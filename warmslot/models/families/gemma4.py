@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from warmslot.errors import StartupError
 from warmslot.kernels.ops import Buffer
 from warmslot.models.families.gemma3 import Gemma3
@@ -116,12 +114,10 @@ class Gemma4(Family):
         return _spec(config, layers, config.index("embedding_length_per_layer_input", 0))
 
     def arrange_gguf(self, spec: ModelSpec, tensors: "TensorTable") -> None:
-        """The loader has already multiplied quantised experts by their scales."""
+        """If the experts are quantised, the loader has taken their scales for the factors of NVFP4."""
         tensors.rename("ffn_gate_inp.scale", "ffn_gate_inp_norm.weight")
         tensors.rename("ffn_down_exps.scale", "ffn_expert_scales.weight")
-        for at in range(len(spec.layers)):
-            if (down := tensors.tensors.get(f"blk.{at}.ffn_down_exps.weight")) and down.factors:
-                tensors.add_values(f"blk.{at}.ffn_expert_scales.weight", np.ones(down.shape[0], np.float32))
+        tensors.take_factors("ffn_down_exps", "ffn_expert_scales")
         super().arrange_gguf(spec, tensors)
 
     def split_fused(self, spec: ModelSpec, tensors: "TensorTable") -> None:

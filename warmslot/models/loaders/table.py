@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from itertools import accumulate
 
-from gguf import GGMLQuantizationType as TensorType
+import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.errors import StartupError
@@ -38,8 +38,12 @@ class TensorTable:
         """Leaves out each tensor whose name the regular expression is found in."""
         self.tensors = {name: tensor for name, tensor in self.tensors.items() if not re.search(pattern, name)}
 
-    def add_values(self, name: str, values: NDArray) -> None:
-        self._add(name, Floats(name, TensorType.F32, values.shape, values))
+    def take_factors(self, part: str, vector: str) -> None:
+        """Moves the factors of each stack of experts to a vector, in whose name `vector` replaces `part`."""
+        for name in self._names_with(part):
+            if (stack := self.tensors[name]).factors:
+                self._add(name.replace(part, vector), Floats.of(stack, np.resize(stack.factors, stack.shape[0])))
+                self.tensors[name] = replace(stack, factors=())
 
     def convert(self, pattern: str, function: Callable[[NDArray], NDArray]) -> None:
         """Applies a function to the values of each small tensor whose name the regular expression is found in."""
