@@ -91,7 +91,7 @@ def _config(family, token_id):
             pad_token_id=0,
         )
     if family == "pixtral":
-        tower |= {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 12 * CELL, "hidden_act": "silu"}
+        tower |= {"num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 12 * CELL, "hidden_act": "silu"}
         return transformers.Mistral3Config(
             text_config=json.loads(json.dumps(text | FAMILIES["ministral3"] | {"max_position_embeddings": 2048})),
             vision_config=tower | {"model_type": "pixtral"},

@@ -28,7 +28,7 @@ def write_projector(folder, path):
     writer, colours = gguf.GGUFWriter(path, "clip"), json.loads((folder / "preprocessor_config.json").read_text())
     writer.add_clip_projector_type("pixtral")
     writer.add_vision_use_silu(True)
-    sizes = {"image_size": 12 * CELL, "patch_size": 4, "embedding_length": 32, "block_count": 2}
+    sizes = {"image_size": 12 * CELL, "patch_size": 4, "embedding_length": 32, "block_count": 3}
     for key, size in (sizes | {"attention.head_count": 2, "spatial_merge_size": 2}).items():
         writer.add_uint32(f"clip.vision.{key}", size)
     writer.add_vision_attention_layernorm_eps(1e-5)

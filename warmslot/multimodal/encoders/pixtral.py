@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
@@ -65,7 +65,6 @@ class Pixtral(EncoderFamily):
     architectures = ("llama", "mistral3")
     layout = RowLayout
     hf_tensors = r"(?:model\.)?(?:vision_tower|multi_modal_projector)\."
-    hf_names: ClassVar = {"multi_modal_projector.linear_1": "mm.1", "multi_modal_projector.linear_2": "mm.2"}
 
     def from_hf(self, config: dict[str, Any], preprocessor: dict[str, Any]) -> tuple[VisionTower, Layout]:
         pre, outer = typed(preprocessor, Preprocessor, "preprocessor_config.json"), typed(config, _Config, "config")
