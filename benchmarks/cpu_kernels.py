@@ -22,7 +22,11 @@ _rng = np.random.default_rng(0)
 
 def _weight(kind: WeightType, rows: int, columns: int) -> Weight:
     blocks = _rng.integers(256, size=(columns // BLOCK, BLOCK_BYTES[kind]), dtype=np.uint8)
-    blocks[:, : LAYOUTS[kind].head_bytes if kind in LAYOUTS else 2].view(np.float16)[:] = 1e-3
+    if kind in LAYOUTS:
+        fields = blocks.view(LAYOUTS[kind].record)
+        fields["scales"] = fields["offsets"] = 1e-3
+    else:
+        blocks[:, :2].view(np.float16)[:] = 1e-3
     return Weight(kind, rows, columns, lambda: np.broadcast_to(blocks.reshape(-1), (rows, blocks.size)))
 
 

@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from safetensors.torch import load_file, save_file
 
-FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+FP4 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
 FP8 = torch.float8_e4m3fn
 PROJECTIONS = r"layers\..*(proj(_qkvz?|_z)?|\.w[123])\.weight$"
 
@@ -96,8 +96,9 @@ def fp8(matrix, rows=0, columns=0, dtype=torch.float32, name="weight_scale", sha
 
 
 def fp4_bytes(scaled):
-    codes = (scaled[..., None] - FP4).abs().argmin(-1)
-    return (codes[:, ::2] | codes[:, 1::2] << 4).to(torch.uint8), FP4[codes]
+    levels = torch.tensor(FP4)
+    codes = (scaled[..., None] - levels).abs().argmin(-1)
+    return (codes[:, ::2] | codes[:, 1::2] << 4).to(torch.uint8), levels[codes]
 
 
 def nvfp4(matrix, divides=False):

@@ -20,6 +20,7 @@ TARGETS = {
     "portable": ("generic", set(), None),
 }
 SUITE = [f"tests/kernels/test_{name}.py" for name in ("references", "pages", "exactness", "states", "experts")]
+SUITE += ["tests/kernels/test_safetensors_layouts.py"]
 SKIPPED = ["1thread", "5thread", "mxfp4", "q3_h"]  # those two layouts have no trait that another lacks
 ALIKE = {"avx512": ["test_states.py", "test_experts.py"], "portable": ["test_experts.py"]}
 """What has the same code there as on a path that does run it."""
@@ -36,8 +37,9 @@ import sys
 from warmslot.kernels.cpu.matmul.gemm import matmul_kernel
 from warmslot.kernels.cpu.matmul.quantise import quantise
 assert quantise.compiled.address
-for kind in "q8_0", "q4_0", "iq4_nl", "q2_h":
+for kind in "q8_0", "q4_0", "iq4_nl", "q2_h", "q8_z":
     assert sys.argv[1] in matmul_kernel(kind).compiled.inspect_llvm(), kind
+assert matmul_kernel("fp8").compiled.address
 """
 
 

@@ -20,6 +20,7 @@ from tests.logits import any_draw
 from tests.models.reference import TOLERANCES, error_of
 from tests.models.support import edit_json, load, stored_digest, weights_digest
 from tests.models.test_families import expected_of, logits_at_ends
+from tests.tiny_assistant import write_assistant
 from tests.tiny_checkpoints import as_published
 from tests.tiny_models import FAMILIES, VOCAB_SIZE, write_tiny_model
 from tests.tiny_quantised import FORMATS, PROJECTIONS, write_quantised
@@ -29,6 +30,7 @@ from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.reference.runner import ReferenceRunner, dequantise
 from warmslot.kernels.weights import QUANTISED
 from warmslot.models.architecture import build_ops, head_ops, kv_shape
+from warmslot.models.assistant import read_assistant
 from warmslot.models.loaders import tensors as reading
 from warmslot.models.loaders.hf.quantised import by_columns, matrix
 from warmslot.models.loaders.hf.quantised.config import read_quantisation
@@ -133,6 +135,13 @@ def test_an_mtp_head_whose_joint_projection_is_quantised_too(tmp_path):
     halves = [[op.weights[0] for op in head_ops(head).ops if isinstance(op, ops.Matmul)][:2] for head in heads]
     for half, expected in zip(*halves, strict=True):
         assert half.has_factors and torch.equal(dequantise(half), dequantise(expected))
+
+
+def test_a_separate_drafter(folder_of, tmp_path):
+    clusters = {"use_ordered_embeddings": True, "num_centroids": 10, "centroid_intermediate_top_k": 3}
+    original = write_assistant(tmp_path / "original", target := folder_of("gemma4"), **clusters)
+    folders = write_quantised(original, tmp_path, *FORMATS["fp8, channels"])
+    require_same_values(*(read_assistant(folder, load(target).weights, None) for folder in folders))
 
 
 def test_config_groups_of_several_kinds(original, tmp_path):

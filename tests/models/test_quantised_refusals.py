@@ -10,6 +10,7 @@ from tests import tiny_quantised as formats
 from tests.models.support import edit_json, load, refusal
 from tests.models.test_location import REPO, files_of, hub  # noqa: F401 - a fixture
 from tests.models.test_quantised import edit_tensors, require_same_values
+from tests.multimodal.models import write_vision_model
 from tests.tiny_models import write_tiny_model
 from tests.tiny_quantised import FORMATS, compressed, gptq_config, modelopt, write_quantised
 from warmslot.errors import StartupError
@@ -102,6 +103,13 @@ def test_by_the_headers(hub, wide, tmp_path, name, options, edit, cause):
 
 def test_quantised_tensors_without_a_configuration(original, tmp_path):
     assert "I32 tensors such as" in refusal(write_quantised(original, tmp_path, formats.awq, None)[0])
+
+
+def test_a_quantised_vision_encoder_leaves_the_text_model(tmp_path, caplog):
+    original, text_only = write_vision_model(tmp_path / "original", "smol"), rf"text_model.*{formats.PROJECTIONS}"
+    assert load(write_quantised(original, tmp_path / "text", *FORMATS["fbgemm"], text_only)[0]).weights.vision
+    assert not load(write_quantised(original, tmp_path / "both", *FORMATS["fbgemm"])[0]).weights.vision
+    assert "serving text only" in caplog.text and "a quantised encoder is not supported" in caplog.text
 
 
 def test_embeddings_in_act_order(original, tmp_path):

@@ -72,6 +72,7 @@ class VisionEncoder:
 
 
 def _read(tensor: FileTensor) -> Tensor:
+    assert isinstance(tensor.type, TensorType)  # the loader refuses quantised safetensors
     stored = tensor.read_rows(0, tensor.rows)
     if tensor.type in _DTYPES:  # copied into torch's aligned memory, since alignment can change the order of a sum
         return torch.from_numpy(stored).view(_DTYPES[tensor.type]).view(tensor.shape).clone()

@@ -14,6 +14,7 @@ from warmslot.kernels.cuda.runtime.primitives import thread_index
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.kv_spec import RecurrentShape
 from warmslot.kernels.reference.comparisons import (
+    act_order,
     assistant,
     decoder,
     drafts,
@@ -40,6 +41,16 @@ def few_graphs(monkeypatch):
 
 def test_a_decoder_matches_its_reference():
     decoder.matches_reference(CUDA, SHAPE, 66)
+
+
+@pytest.mark.parametrize("kind", ["q8_z", "q4_z", "nvfp4", "fp8"])
+def test_the_layouts_of_quantised_safetensors(kind):
+    operations.matmul(CUDA, [(kind, 19)], 64, [2])
+
+
+def test_act_order_and_row_factors():
+    act_order.matmul(CUDA, "q4_0", 64, [2])
+    moe.experts(CUDA, Mixture(("q4_0", "q4_0", "q4_0"), 3, 2, 64, 32, has_act_order=True), [2])
 
 
 def test_a_decoder_is_exact():

@@ -56,7 +56,7 @@ class Gptq(QuantisedMatrix):
         if self.convention == "words less 1":
             words += np.uint32(0xFFFFFFFF // largest)
         fields = self._fields(words, start, stop)
-        return fields + 1 & largest if self.convention == "fields less 1" else fields
+        return fields + np.uint8(1) & np.uint8(largest) if self.convention == "fields less 1" else fields
 
     def _words(self, tensor: StoredTensor, start: int, stop: int) -> NDArray[np.uint32]:
         """Reads the words that hold these rows, from a tensor that packs neighbouring rows."""

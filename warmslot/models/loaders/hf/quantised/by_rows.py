@@ -24,8 +24,8 @@ class ByRows(QuantisedMatrix):
         if self.codes.shape != self.shape or self.zero_points or self.groups:
             return super().transposed()
         codes, scales = Transposed.of(self.codes), Transposed.of(self.scales)
-        sizes = {"group_size": self.block_rows, "block_rows": self.group_size}
-        return replace(self, shape=codes.shape, codes=codes, scales=scales, **sizes)  # type: ignore[arg-type]
+        swapped = replace(self, group_size=self.block_rows, block_rows=self.group_size)
+        return replace(swapped, shape=codes.shape, codes=codes, scales=scales)
 
     @property
     def grain(self) -> int:
@@ -33,7 +33,7 @@ class ByRows(QuantisedMatrix):
 
     def _codes(self, start: int, stop: int) -> Callable[[slice], Bytes]:
         stored = self.codes.read_rows(start, stop)
-        return lambda rows: stored[rows] ^ 0x80 if self.is_signed else unpacked(stored[rows], self.bits)
+        return lambda rows: stored[rows] ^ np.uint8(0x80) if self.is_signed else unpacked(stored[rows], self.bits)
 
     def _scales(self, start: int, stop: int) -> Floats:
         return as_floats(self._of_rows(self.scales, self.block_rows, start, stop), self.scales_dtype)
@@ -68,6 +68,6 @@ class Nvfp4(ByRows):
     def _scales_and_factors(self, scales: Floats, start: int, stop: int) -> tuple[Floats, Floats]:
         """The blocks' scales are FP8, so they fit f16 as they are. They are halved, as the levels are doubled."""
         stored = as_floats(self._of_rows(self.global_scale, self.shape[-2], start, stop), self.global_scale.dtype)
-        if not np.isfinite(factors := 1 / stored if self.divides else stored).all():
+        if not np.isfinite(factors := np.reciprocal(stored) if self.divides else stored).all():
             raise self._damaged("its global scale is no number")
-        return scales / 2, factors
+        return scales * np.float32(0.5), factors

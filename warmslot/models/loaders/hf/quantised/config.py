@@ -19,11 +19,26 @@ QUANTISER_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "
 ZeroPoints = Literal["plain", "fields less 1", "words less 1"]
 """GPTQ's first format stores each zero point less 1. Some writers subtract from a whole word, so that a 0 borrows."""
 
-_GPTQMODEL_SUBTRACTS_BY_FIELD = (7, 4)
-_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
-_FORMATS += ("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized")
-_MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8", "NVFP4", "W4A16_NVFP4")
-_MODELOPT_ALGORITHMS += ("W4A8_NVFP4_FP8", "W8A16")
+_LAST_GPTQMODEL_THAT_BORROWS = (7, 7)
+_FORMATS = (
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
+)
+_MODELOPT_ALGORITHMS = (
+    "FP8",
+    "FP8_PER_CHANNEL_PER_TOKEN",
+    "FP8_PB_WO",
+    "MXFP8",
+    "NVFP4",
+    "W4A16_NVFP4",
+    "W4A8_NVFP4_FP8",
+    "W8A16",
+)
 _ROTATION_KEYS = ("rotation", "rotation_config", "hadamard_config", "spinquant_config")
 
 
@@ -109,7 +124,7 @@ def _gptq(fields: Fields) -> Quantisation:
     usual = "marlin" if fields.flag("is_marlin_format") else fields.text("format", "gptq")
     _require("GPTQ in the format", name := fields.text("checkpoint_format", usual).lower(), ("gptq", "gptq_v2"))
     writer = re.search(r"gptqmodel:(\d{1,9})\.(\d{1,9})", str(fields.values.get("meta")))
-    borrows = writer and (int(writer[1]), int(writer[2])) < _GPTQMODEL_SUBTRACTS_BY_FIELD
+    borrows = writer and (int(writer[1]), int(writer[2])) <= _LAST_GPTQMODEL_THAT_BORROWS
     zero_points: ZeroPoints = "plain" if name == "gptq_v2" else "words less 1" if borrows else "fields less 1"
     return _gptq_like("GPTQ", fields, _sections(fields, "dynamic"), zero_points)
 

@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import replace
-from typing import Any
 
 from warmslot.errors import StartupError
 from warmslot.kernels.weights import WeightType
@@ -94,36 +93,52 @@ class _Module:
         bits = self._packed_bits(scales) if codes.dtype == "I32" else 4 if codes.dtype == "U8" else 8
         shape = (*codes.shape[:-1], codes.shape[-1] * (32 if codes.dtype == "I32" else 8) // bits)
         self._take("weight_shape")  # the model's configuration says that too
-        zero_points, groups = self._take("weight_zero_point"), self._groups("weight_g_idx", shape[-1])
-        if codes.dtype in ("U8", "F8_E4M3") or False not in self._quantisation.symmetries:
-            zero_points = None  # older files hold zeros there
-        elif True not in self._quantisation.symmetries and not zero_points:
-            raise StartupError(f"tensor {self._stem}.weight_zero_point is missing")
-        if groups and len(shape) == 3:
+        if (groups := self._groups("weight_g_idx", shape[-1])) and len(shape) == 3:
             raise StartupError(f"tensor {codes.name} is a stack of experts in act-order, which is not supported")
-        name, layout = self._kind_by_rows(bits, scales, bool(zero_points))
         scales = _by_blocks(scales, shape)
         block_rows = _block_side(shape[-2], scales, 1, self._quantisation.block_rows)
         size = _block_side(shape[-1], scales, 2, self._quantisation.group_sizes)
-        is_packed = zero_points is not None and zero_points.dtype == "I32"
-        if zero_points:
-            zero_points = _by_blocks(_checked(zero_points, ["I8", "I32"]), shape)
-            rows = -(-shape[-2] * bits // 32) if is_packed else scales.shape[1]
-            zero_points.require_shape((scales.shape[0], rows, scales.shape[2]))
-
+        zero_points = self._zero_points_by_rows(shape, scales, bits)
+        name, layout = self._kind_by_rows(bits, scales, bool(zero_points))
         details = f"{codes.dtype} {scales.dtype} {block_rows} {size}"
-        scheme = Scheme(name, layout, scales.dtype != "F16" or layout == "fp8", bool(groups), details)
-        fields: tuple[Any, ...] = shape, codes, scales, scales.dtype, size, zero_points, groups
-        fields += bits, codes.dtype == "I8", block_rows, is_packed
-        if layout != "nvfp4":
-            return ByRows(self._name, scheme, *fields)
-        global_scale = _by_blocks(
-            _checked(self._required("weight_scale_2", "weight_global_scale"), FLOAT_DTYPES), shape
+        matrix = ByRows(
+            self._name,
+            Scheme(name, layout, scales.dtype != "F16" or layout == "fp8", bool(groups), details),
+            shape,
+            codes,
+            scales,
+            scales.dtype,
+            size,
+            zero_points,
+            groups,
+            bits,
+            is_signed=codes.dtype == "I8",
+            block_rows=block_rows,
+            packs_zero_points=zero_points is not None and zero_points.dtype == "I32",
         )
-        global_scale.require_shape((global_scale.shape[0], 1, 1))
-        divides = global_scale.name.endswith("global_scale")
-        scheme = scheme._replace(details=f"{details} {'divided' if divides else 'multiplied'}")
-        return Nvfp4(self._name, scheme, *fields, global_scale, divides)  # type: ignore[call-arg]
+        return self._with_global_scale(matrix) if layout == "nvfp4" else matrix
+
+    def _zero_points_by_rows(self, shape: tuple[int, ...], scales: StoredTensor, bits: int) -> StoredTensor | None:
+        symmetries, stored = self._quantisation.symmetries, self._take("weight_zero_point")
+        if self._codes.dtype in ("U8", "F8_E4M3") or False not in symmetries:
+            return None  # older files hold zeros there
+        if not stored:
+            if True not in symmetries:
+                raise StartupError(f"tensor {self._stem}.weight_zero_point is missing")
+            return None
+        zero_points = _by_blocks(_checked(stored, ["I8", "I32"]), shape)
+        rows = -(-shape[-2] * bits // 32) if stored.dtype == "I32" else scales.shape[1]
+        zero_points.require_shape((scales.shape[0], rows, scales.shape[2]))
+        return zero_points
+
+    def _with_global_scale(self, matrix: ByRows) -> Nvfp4:
+        scale = _by_blocks(
+            _checked(self._required("weight_scale_2", "weight_global_scale"), FLOAT_DTYPES), matrix.shape
+        )
+        scale.require_shape((scale.shape[0], 1, 1))
+        divides = scale.name.endswith("global_scale")
+        scheme = matrix.type._replace(details=f"{matrix.type.details} {'divided' if divides else 'multiplied'}")
+        return Nvfp4(**vars(replace(matrix, type=scheme)), global_scale=scale, divides=divides)
 
     def _kind_by_rows(self, bits: int, scales: StoredTensor, has_zero_points: bool) -> tuple[str, WeightType]:
         """Returns the name of the codes' type, and their layout."""

@@ -126,7 +126,7 @@ class QuantisedMatrix(Tensor):
                 words = codes.view(np.uint64).ravel()
                 codes = (words[:-2] | words[2:] << 4).view("V16")[::2]
             elif self.type.layout == "q8_0":
-                codes = codes ^ 0x80
+                codes = codes ^ np.uint8(0x80)
             elif self._layout.is_float and (codes & 0x7F).max() == 0x7F:
                 raise self._damaged("it has a weight that is no number")
             out[first : first + step] = codes.view(out.dtype).reshape(-1, out.shape[1])
