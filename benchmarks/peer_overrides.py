@@ -11,16 +11,15 @@ import torch
 import transformers
 
 from benchmarks.peer_check import IN_EVERY_TYPE, MAX_MEDIAN_ERROR, Logprobs, computed, served
-from benchmarks.peer_files import convert
 from benchmarks.servers import WARMSLOT, running
 from tests.models.support import SMOLLM, load
-from tests.tiny_checkpoints import as_published
 from tests.tiny_models import FAMILIES, write_gguf, write_tiny_model
 from warmslot.flags.parsing import parse_flags
 from warmslot.loading.model import open_model
 
+CHANGES = IN_EVERY_TYPE | {"mistral": {"sliding_window": None}}  # llama.cpp ignores Mistral's window
 YARN = "--rope-scaling yarn --rope-scale 3 --yarn-orig-ctx 256"
-EVERYWHERE = (YARN, "--rope-freq-scale 0.5 --rope-freq-base 700")
+EVERYWHERE = (YARN, "--rope-freq-scale 0.2 --rope-freq-base 700")
 FURTHER = {
     "llama": (
         *(f"{YARN} --yarn-beta-fast 8 --yarn-beta-slow 2", f"{YARN} --yarn-ext-factor 0.5"),
@@ -40,10 +39,10 @@ LONG_ENDS = (2000, 8000, 9000, 10000, 10239)
 MAX_LOGPROB_GAP = 0.05  # among the ten likeliest tokens
 
 
-def check_family(family: str, source: Path, llama_server: Path, scratch: Path) -> Iterator[bool]:
+def check_family(family: str, llama_server: Path, scratch: Path) -> Iterator[bool]:
     """Also prints how far each line moves llama-server's logprobs, which a check that ignored it would show."""
-    folder = as_published(write_tiny_model(scratch / "model", family, **IN_EVERY_TYPE.get(family, {})))
-    file = convert(source, folder, scratch / "f32.gguf", "--outtype", "f32", is_tiny=True)
+    folder = write_tiny_model(scratch / "model", family, **CHANGES.get(family, {}))
+    file = write_gguf(folder, scratch / "f32.gguf", "f32")
     plain = _computed(file, "")
     for line in (*EVERYWHERE, *FURTHER.get(family, ())):
         theirs = served([str(llama_server), "--flash-attn", "off", *line.split()], file)
@@ -87,7 +86,6 @@ def check_long_context(llama_server: Path, scratch: Path) -> Iterator[bool]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("source", type=Path, help="llama.cpp's source tree")
     parser.add_argument("llama_server", type=Path)
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
     parser.add_argument("--long", action="store_true", help="check SmolLM2 at 10,240 tokens instead")
@@ -96,7 +94,7 @@ def main() -> None:
         if arguments.long:
             results += check_long_context(arguments.llama_server, Path(scratch))
         for family in () if arguments.long else arguments.families:
-            results += check_family(family, arguments.source, arguments.llama_server, Path(scratch, family))
+            results += check_family(family, arguments.llama_server, Path(scratch, family))
     print(f"{sum(results)} of {len(results)} passed")
     sys.exit(not all(results))
 

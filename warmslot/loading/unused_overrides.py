@@ -27,17 +27,19 @@ def unused_overrides(path: Path, overrides: Overrides) -> list[str]:
 
 
 def _variants(overrides: Overrides) -> Iterator[tuple[str, Overrides]]:
-    """Yields a copy for each override, in which it has another value or, if it is a string, none."""
+    """Yields a copy for each override, in which it has another value."""
     for name in (field.name for field in fields(OverrideSettings) if field.name != "override_kv"):
         if (value := getattr(overrides, name)) not in (None, "none"):
             yield f"--{name.replace('_', '-')}", replace(overrides, **{name: _another(value)})
     for key, value in (metadata := overrides.metadata()).items():
-        pairs = (pair for pair in (metadata | {key: _another(value)}).items() if pair[1] is not None)
+        pairs = (metadata | {key: _another(value)}).items()
         yield f"--override-kv {key}", replace(overrides, override_kv=tuple(pairs))
 
 
 def _another(value: Any) -> Any:
-    return None if isinstance(value, str) else not value if isinstance(value, bool) else 4 * value + 1
+    if isinstance(value, str):
+        return "linear" if value == "yarn" else "yarn"  # for any other key, one string is as good as another
+    return not value if isinstance(value, bool) else 4 * value + 1
 
 
 def _gives(read: Callable[[Overrides], object], overrides: Overrides, expected: object) -> bool:
