@@ -24,15 +24,16 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from benchmarks.peer_files import convert
 from benchmarks.servers import WARMSLOT, running
+from tests.multimodal import gemma_models
 from tests.multimodal.models import CELL, QWEN3_VL, write_vision_model
 from tests.multimodal.support import CAT
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-MODELS = ("qwen", *QWEN3_VL, "pixtral", "smolvlm")
+MODELS = ("qwen", *QWEN3_VL, "pixtral", *gemma_models.FORMS, "smolvlm")
 MOST_ERROR = {("f16", "f16"): 0.1, ("f16", "q8_0"): 0.25, ("q8_0", "q8_0"): 0.5}
 """These limits go by the types of the model and projector. Each is a share of the difference that other images make."""
 
-QUESTION = "What is in the picture?"
+QUESTION, REQUEST = "What is in the picture?", "Be brief."
 REPLY = "In this picture a cat with green eyes looks at us."
 
 Answer = list[dict[str, Any]]  # a completion of one token after each word
@@ -56,8 +57,14 @@ def main() -> int:
 
 def _check(name: str, scratch: Path, options: argparse.Namespace) -> Iterator[bool]:
     """The images have sizes that need no scaling, in which the servers differ."""
-    cat = Image.open(CAT)
-    if is_tiny := name != "smolvlm":
+    cat, is_tiny, limits = Image.open(CAT), name != "smolvlm", list[str]()
+    if name == "gemma3":
+        folder, images = gemma_models.write_gemma(scratch / name, name), [cat.resize((gemma_models.SIDE,) * 2)]
+    elif name in gemma_models.FORMS:  # from GGUF, only the widths of E2B and E4B go without two-way attention
+        folder = gemma_models.write_gemma(scratch / name, name, use_bidirectional_attention="vision")
+        images = [cat.resize((across * gemma_models.CELL, 70 // across * gemma_models.CELL)) for across in (10, 5)]
+        limits = ["--image-max-tokens", "70"]
+    elif is_tiny:
         folder = write_vision_model(scratch / name, name)
         images = [cat.resize((12 * CELL, 8 * CELL)), cat.resize((3 * CELL, 5 * CELL))]
     else:
@@ -66,18 +73,18 @@ def _check(name: str, scratch: Path, options: argparse.Namespace) -> Iterator[bo
     turned = [image.rotate(180) for image in images]
     original, control = _ask([*WARMSLOT, "-m", str(folder)], images, turned)
     scale = _compare(original, control)[1]
-    for kind in ("f16", "q8_0"):
+    for kind in {kind for pair in MOST_ERROR for kind in pair}:
         flags = ["--outtype", kind]
         convert(
             options.source, folder, scratch / f"{kind}.gguf", *flags, *["--no-mtp"] * (name == "qwen"), is_tiny=is_tiny
         )
         convert(options.source, folder, scratch / f"mmproj-{kind}.gguf", *flags, "--mmproj")
     for (text, projector), most in MOST_ERROR.items():
-        files = ["-m", str(scratch / f"{text}.gguf"), "--mmproj", str(scratch / f"mmproj-{projector}.gguf")]
+        files = ["-m", str(scratch / f"{text}.gguf"), "--mmproj", str(scratch / f"mmproj-{projector}.gguf"), *limits]
         (ours,) = _ask([*WARMSLOT, *files], images)
         pairs = {"safetensors": (ours, original)}
         if options.peer and is_tiny:
-            pairs["llama-server"] = ours, _ask([options.peer, *files], images)[0]
+            pairs["llama-server"] = ours, _ask([options.peer, *files], images, gap="\n\n" * (name == "gemma3"))[0]
         elif text == projector == "f16" and not is_tiny:
             yield from _against_transformers(folder, images, files, ours, options.peer, most * scale)
         for against, (ours, other) in pairs.items():
@@ -96,7 +103,8 @@ def _against_transformers(
     """Compares with transformers, since on SmolVLM llama-server strays from it and cannot be the reference."""
     processor = AutoProcessor.from_pretrained(folder)
     model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-    chat = [{"role": "user", "content": [{"type": "text", "text": QUESTION}, {"type": "image"}]}]
+    before, after = ({"type": "text", "text": text} for text in (QUESTION, REQUEST))
+    chat = [{"role": "user", "content": [before, {"type": "image"}, after]}]
     prompt = f"{processor.apply_chat_template(chat, add_generation_prompt=True)} {REPLY.rpartition(' ')[0]}"
     with torch.no_grad():
         logprobs = model(**processor(text=prompt, images=images, return_tensors="pt")).logits[0].log_softmax(-1)
@@ -114,12 +122,13 @@ def _against_transformers(
     yield is_good
 
 
-def _ask(command: Sequence[str], *questions: RequestImages) -> list[Answer]:
+def _ask(command: Sequence[str], *questions: RequestImages, gap: str = "") -> list[Answer]:
+    """`gap` goes around the images, where Gemma 3's processor has blank lines and llama-server has none."""
     fields: dict[str, Any] = {"temperature": 0, "max_tokens": 1, "logprobs": True, "top_logprobs": 10}
     fields["logit_bias"] = [["a", 100]]  # llama-server reports no logprobs for a token that is half a character
-    text = {"type": "text", "text": QUESTION}
+    before, after = ({"type": "text", "text": text} for text in (QUESTION + gap, gap + REQUEST))
     # Text comes first: SmolVLM's template drops a space before a leading image, which llama-server shows it as text.
-    chats = [[{"role": "user", "content": [text, *map(_part, images)]}] for images in questions]
+    chats = [[{"role": "user", "content": [before, *map(_part, images), after]}] for images in questions]
     words = REPLY.split()
     replies = [{"role": "assistant", "content": " ".join(words[: count + 1])} for count in range(len(words) - 1)]
     with running([*command, "-c", "2048", "-np", "1", "-ngl", "0"]) as server:

@@ -76,7 +76,8 @@ def _config(form, changes, image_token):
             text_config=text, vision_config=tower, audio_config={}, image_token_id=image_token
         )
     is_small = form == "gemma4"
-    text |= {"vocab_size_per_layer_input": VOCAB_SIZE, "use_bidirectional_attention": None if is_small else "vision"}
+    text["vocab_size_per_layer_input"] = VOCAB_SIZE
+    text.setdefault("use_bidirectional_attention", None if is_small else "vision")
     tower |= {"patch_size": 2, "num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 900}
     tower |= {"use_clipped_linears": is_small, "standardize": not is_small}
     return transformers.Gemma4Config(text_config=text, vision_config=tower, image_token_id=image_token)
