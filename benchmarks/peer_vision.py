@@ -27,6 +27,7 @@ from benchmarks.servers import WARMSLOT, running
 from tests.multimodal import gemma_models
 from tests.multimodal.models import CELL, QWEN3_VL, write_vision_model
 from tests.multimodal.support import CAT
+from tests.tiny_models import CHAT_TEMPLATE
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MODELS = ("qwen", *QWEN3_VL, "pixtral", *gemma_models.FORMS, "smolvlm")
@@ -58,11 +59,14 @@ def main() -> int:
 def _check(name: str, scratch: Path, options: argparse.Namespace) -> Iterator[bool]:
     """The images have sizes that need no scaling, in which the servers differ."""
     cat, is_tiny, limits = Image.open(CAT), name != "smolvlm", list[str]()
-    if name == "gemma3":
-        folder, images = gemma_models.write_gemma(scratch / name, name), [cat.resize((gemma_models.SIDE,) * 2)]
+    if name == "gemma3":  # its GGUF file does not say which layers have a window
+        folder = gemma_models.write_gemma(scratch / name, name, num_hidden_layers=6, layer_types=None)
+        gemma_models.with_published_names(folder)
+        images = [cat.resize((gemma_models.SIDE,) * 2)]
     elif name in gemma_models.FORMS:  # from GGUF, only the widths of E2B and E4B go without two-way attention
         folder = gemma_models.write_gemma(scratch / name, name, use_bidirectional_attention="vision")
         images = [cat.resize((across * gemma_models.CELL, 70 // across * gemma_models.CELL)) for across in (10, 5)]
+        (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)  # with its own, the servers open a reply differently
         limits = ["--image-max-tokens", "70"]
     elif is_tiny:
         folder = write_vision_model(scratch / name, name)
@@ -71,14 +75,14 @@ def _check(name: str, scratch: Path, options: argparse.Namespace) -> Iterator[bo
         folder = Path(snapshot_download(SMOLVLM, ignore_patterns=["onnx/*"]))
         images = [ImageOps.pad(cat, (2048, 512), color="white", centering=(0, 0))]
     turned = [image.rotate(180) for image in images]
-    original, control = _ask([*WARMSLOT, "-m", str(folder)], images, turned)
-    scale = _compare(original, control)[1]
     for kind in {kind for pair in MOST_ERROR for kind in pair}:
         flags = ["--outtype", kind]
         convert(
             options.source, folder, scratch / f"{kind}.gguf", *flags, *["--no-mtp"] * (name == "qwen"), is_tiny=is_tiny
         )
         convert(options.source, folder, scratch / f"mmproj-{kind}.gguf", *flags, "--mmproj")
+    original, control = _ask([*WARMSLOT, "-m", str(folder)], images, turned)
+    scale = _compare(original, control)[1]
     for (text, projector), most in MOST_ERROR.items():
         files = ["-m", str(scratch / f"{text}.gguf"), "--mmproj", str(scratch / f"mmproj-{projector}.gguf"), *limits]
         (ours,) = _ask([*WARMSLOT, *files], images)

@@ -36,7 +36,12 @@ def write_gemma(folder, form, **text):
     tokenizer, family = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")), form[:6]
     tokenizer.add_special_tokens(["<pad>", *_MARKERS[family]])
     tokenizer.add_tokens(["\n\n", "\n\n\n"])
+    tokenizer.add_tokens([f"<unused{number}>" for number in range(VOCAB_SIZE - tokenizer.get_vocab_size())])
     tokenizer.save(str(folder / "tokenizer.json"))
+    settings = json.loads((folder / "tokenizer_config.json").read_text()) | {
+        "tokenizer_class": "PreTrainedTokenizerFast"
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     config = _config(form, text, tokenizer.token_to_id(_MARKERS[family][1]))
     model, generator = transformers.AutoModelForImageTextToText.from_config(config), torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
@@ -81,6 +86,17 @@ def _config(form, changes, image_token):
     tower |= {"patch_size": 2, "num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 900}
     tower |= {"use_clipped_linears": is_small, "standardize": not is_small}
     return transformers.Gemma4Config(text_config=text, vision_config=tower, image_token_id=image_token)
+
+
+def with_published_names(folder):
+    """transformers no longer saves Gemma 3's encoder under `vision_model`, which llama.cpp's converter needs."""
+    from safetensors.numpy import load_file, save_file
+
+    stored = load_file(path := folder / "model.safetensors")
+    save_file(
+        {name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in stored.items()}, path
+    )
+    return folder
 
 
 def write_text_half(folder, path):
