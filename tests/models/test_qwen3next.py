@@ -1,6 +1,7 @@
 """What is particular to Qwen3-Next: its fused projections, and the files that it is published in."""
 
 import json
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -9,9 +10,15 @@ import transformers
 from gguf import GGMLQuantizationType as TensorType
 from safetensors.numpy import load_file
 
+import tests.cuda.conftest  # noqa: F401 - it chooses between the GPU and the simulator
+from tests.logits import any_draw
+from tests.models.reference import error_of, reference_logits
 from tests.models.support import contents_of, edit_json, load, refusal
 from tests.models.test_families import matches
-from tests.tiny_models import write_gguf, write_tiny_model
+from tests.tiny_models import VOCAB_SIZE, write_gguf, write_tiny_model
+from warmslot.kernels.cuda.runner import CudaRunner
+from warmslot.kernels.interface import EngineLimits, SequenceChunk
+from warmslot.models.architecture import build_ops, kv_shape
 from warmslot.models.assembly import assemble
 from warmslot.models.loaders.tensors import StoredTensor
 from warmslot.models.reading import arranged_gguf, arranged_hf, read_config
@@ -87,6 +94,18 @@ def test_both_arrangements_of_a_gguf_file_load_alike(tiny, tmp_path, weight_type
     current = load(write_gguf(tiny, tmp_path / "current.gguf", weight_type)).weights
     assert (older.spec, contents_of(older)) == (current.spec, contents_of(current))
     assert weight_type != "f32" or matches(older, tiny)
+
+
+@pytest.mark.slow
+def test_the_cuda_kernels_match_transformers(tmp_path):
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "num_attention_heads": 2}
+    folder, tokens, logits = write_tiny_model(tmp_path, "qwen3_next", **layers), [7, 300, 2, 41], []
+    *ops, sample = build_ops(weights := load(folder).weights)
+    with closing(CudaRunner(ops, kv_shape(weights.spec), EngineLimits(3, 1, 64, 1, 1))) as runner:
+        for start, end in (0, 3), (3, 4):
+            runner.run([SequenceChunk(tokens[start:end], start, [0], any_draw(VOCAB_SIZE))])
+            logits.append(runner.read(sample.logits, 1))
+    assert error_of(np.concatenate(logits), reference_logits(folder, tokens)[2:]) < 0.03
 
 
 def test_a_file_with_both_arrangements_is_refused(tiny, tmp_path):

@@ -300,7 +300,9 @@ SECTIONS["Speculation"] = (
         repeats=True,
     ),
     option("--spec-default", "draft.drafters", "the same as ngram-simple", values.default_drafters, repeats=True),
-    option("-md --spec-draft-model --model-draft FILE $", "draft.model", "smaller model that drafts, as in -m"),
+    option(
+        "-md --spec-draft-model --model-draft FILE $", "draft.model", "drafting model, MTP head or assistant, as in -m"
+    ),
     option(
         "-hfd -hfrd --spec-draft-hf --hf-repo-draft REPO $SPEC_DRAFT_HF_REPO", "draft.hf_repo", "draft model, as in -hf"
     ),
