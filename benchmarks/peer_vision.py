@@ -10,6 +10,7 @@ All servers are made to continue the same reply, word by word.
 import argparse
 import base64
 import io
+import shutil
 import statistics
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from PIL import Image, ImageOps
+from safetensors.numpy import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from benchmarks.peer_files import convert
@@ -75,12 +77,13 @@ def _check(name: str, scratch: Path, options: argparse.Namespace) -> Iterator[bo
         folder = Path(snapshot_download(SMOLVLM, ignore_patterns=["onnx/*"]))
         images = [ImageOps.pad(cat, (2048, 512), color="white", centering=(0, 0))]
     turned = [image.rotate(180) for image in images]
+    for_projector = _with_embeddings_in_sight(folder, scratch / "copy") if name == "pixtral" else folder
     for kind in {kind for pair in MOST_ERROR for kind in pair}:
         flags = ["--outtype", kind]
         convert(
             options.source, folder, scratch / f"{kind}.gguf", *flags, *["--no-mtp"] * (name == "qwen"), is_tiny=is_tiny
         )
-        convert(options.source, folder, scratch / f"mmproj-{kind}.gguf", *flags, "--mmproj")
+        convert(options.source, for_projector, scratch / f"mmproj-{kind}.gguf", *flags, "--mmproj")
     original, control = _ask([*WARMSLOT, "-m", str(folder)], images, turned)
     scale = _compare(original, control)[1]
     for (text, projector), most in MOST_ERROR.items():
@@ -99,6 +102,14 @@ def _check(name: str, scratch: Path, options: argparse.Namespace) -> Iterator[bo
             cells += [f"{error:.4f}", f"{scale:.4f}", "ok" if is_good else "FAILED"]
             print("|", " | ".join(cells), "|", flush=True)
             yield is_good
+
+
+def _with_embeddings_in_sight(folder: Path, copy: Path) -> Path:
+    """The converter skips names with "language_model", and so the [IMG_BREAK] embedding that llama-server needs."""
+    tensors = load_file(path := shutil.copytree(folder, copy) / "model.safetensors")
+    tensors["model.embed_tokens.weight"] = tensors.pop("language_model.model.embed_tokens.weight")
+    save_file(tensors, path)
+    return copy
 
 
 def _against_transformers(

@@ -43,6 +43,7 @@ def embedded(rig):
         ("llama", (2, 1, 1), "f16", "ngram-simple"),
         ("qwen3_5", (1, 1), "kvarn4", "draft-mtp"),
         ("gpt_oss", (1, 1), "f16", "ngram-simple"),
+        ("mistral", (1, 1), "f16", "ngram-simple"),
         ("gemma4", (1, 1), "q8_0", "ngram-simple"),
     ],
 )

@@ -13,7 +13,9 @@ from tests.models.reference import TOLERANCES
 from tests.models.support import load
 from tests.multimodal.models import CELL, write_vision_model
 from tests.multimodal.support import Rig, noise, prompt_of, request_of
+from tests.multimodal.test_http import chat, drawn, message
 from tests.multimodal.test_transformers import error_of_reply
+from tests.server import Server
 from warmslot.models.image_layouts import RowLayout, Size
 from warmslot.multimodal import ids
 
@@ -78,6 +80,25 @@ def test_warm_replies_equal_cold_ones_and_another_image_reuses_none_of_its_kv(fo
         assert [rig.run(each) for each in requests] == cold
         [image] = first.images
         assert list(map(rig.cached_tokens, requests)) == [0, image.end, image.start]
+
+
+@pytest.mark.slow
+def test_a_chat_over_http_on_a_model_whose_layers_all_hold_only_their_window(tmp_path):
+    def edit(config):
+        config.text_config.sliding_window = 24
+
+    folder, system = write_vision_model(tmp_path / "m", "pixtral", edit_config=edit), message("hello", role="system")
+    with Server("-m", folder, "-t", 1, "-np", 1, "--slot-save-path", tmp_path) as server:
+        first = [system, message(noise(40, 24), noise(16, 16, 1), "the story " * 20)]
+        answer = chat(server, *first)
+        assert server.json("/props")["modalities"]["vision"]
+        second = [*first, {"role": "assistant", "content": "world"}, message("and", noise(24, 24, 2))]
+        warm, cold = chat(server, *second), chat(server, *second, cache_prompt=False)
+        assert drawn(warm) == drawn(cold)
+        assert warm["timings"]["cache_n"] >= answer["usage"]["prompt_tokens"] - 8
+        assert server.json("/slots/0?action=save", {"filename": "chat"})["n_saved"] > 0
+        assert server.json("/slots/0?action=restore", {"filename": "chat"})["n_restored"] > 0
+    assert any("checkpoints of" in line for line in server.log)
 
 
 @pytest.mark.parametrize("before", [0, 13, ids.MAX_VOCAB_WITHOUT_OPENING - 1])

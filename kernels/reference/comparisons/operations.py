@@ -85,7 +85,7 @@ def inserted_columns(backend: Backend, width: int) -> None:
             inserted = Inserted(np.array(indexes, np.int32), floats(rng, len(indexes), 3 * width)) if indexes else None
             pair.run([*blank_batch(2), SequenceChunk([5] * 4, 0, [0], inserted=inserted)], {})
             for out in outs:
-                require_close(*(each.read(out, 6) for each in pair), tolerance=5e-4 * backend.multiplies_f16)
+                require_close(pair.tested.read(out, 6), pair.reference.read(out, 6), 5e-4 * backend.multiplies_f16)
 
 
 def rms_norm(backend: Backend, width: int) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -67,7 +67,7 @@ def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path, dict[str, Any]) if path.exists() else {}
 
 
-def typed(values: dict[str, Any], shape: type[T], origin: str) -> T:
+def typed(values: Mapping[str, Any], shape: type[T], origin: str) -> T:
     try:
         return msgspec.convert(values, shape)
     except msgspec.ValidationError as error:
