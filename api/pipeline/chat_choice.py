@@ -55,16 +55,18 @@ class ChatChoice(Choice):
         content, reasoning = start.content + parts.content.text, start.reasoning + parts.reasoning.text
         if chat.app.replies and chat.app.renderer.parses_replies and (calls or self._is_named(reasoning)):
             is_whole = finish in ("eos", "call")  # otherwise it may have left markup open
-            generated = chat.rendered.reply_prefix + self._escaped(self.parser.generated) if is_whole else None
+            generated = chat.rendered.reply_prefix + self._escaped_reply() if is_whole else None
             images_allow_it = not self.request.images or chat.app.settings.disk.saves_images
             on_disk = chat.body.store is not False and images_allow_it
             reply = StoredReply(generated, content, reasoning, calls)
             chat.app.replies.put(chat.tenant, self.reply_id, reply, on_disk=on_disk)
 
-    def _escaped(self, generated: str) -> str:
+    def _escaped_reply(self) -> str:
         """Escapes control tokens that the model only spelled, as when it quotes a file, so that they stay text."""
-        escape, pieces, done = self._chat.app.renderer.escaper.text, [], 0
+        renderer, pieces, done = self._chat.app.renderer, [], 0
+        added = renderer.tool_parser.list_closing if self.parser.is_halted else ""  # by the parser, as markup
+        escape, generated = renderer.escaper.text, self.parser.generated.removesuffix(added)
         for start, end in self._markup_spans:
             pieces += [escape(generated[done:start]), generated[start:end]]
             done = end
-        return "".join([*pieces, escape(generated[done:])])
+        return "".join([*pieces, escape(generated[done:]), added])

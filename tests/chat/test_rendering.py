@@ -16,8 +16,8 @@ def test_the_format_is_found_in_the_template(family):
     assert renderer(family.template).tool_parser.name == family.tool_parser
 
 
-@pytest.mark.parametrize("name", ["glm4moe", "deepseekv3", "gemma3", "phi4", "llama3"])
-def test_other_formats_and_none_get_the_generic_one(name):
+@pytest.mark.parametrize("name", ["gemma3", "phi4", "llama3", "mistral_v2"])
+def test_a_template_without_calls_gets_the_generic_format(name):
     assert renderer(real(name)).tool_parser.name == "generic"
 
 

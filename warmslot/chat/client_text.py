@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from warmslot.chat.tool_parsers.base import ReasoningTags, ToolParser
+from warmslot.chat.parser import ReasoningTags
+from warmslot.chat.tool_parsers.base import ToolParser
 from warmslot.chat.turns import Call, Tool, Turn
 from warmslot.errors import InvalidRequestError
 from warmslot.text.escaping import Escaper

@@ -12,8 +12,10 @@ from warmslot.chat.normalise import normalise_turns
 from warmslot.chat.parser import ReasoningPhase
 from warmslot.chat.template_caps import EFFORTS, detect_caps
 from warmslot.chat.tool_parsers.base import GrammarSpec
+from warmslot.chat.tool_parsers.known_formats import is_in_generic_format
+from warmslot.chat.tool_parsers.message_form import simplified
 from warmslot.chat.turns import Conversation, Turn
-from warmslot.chat.verbatim import call_span, insert_replies, placeholder
+from warmslot.chat.verbatim import insert_replies, own_rendering, placeholder, reply_start
 from warmslot.errors import InvalidRequestError
 from warmslot.requests import Grammar, ReasoningBudget
 from warmslot.settings import Settings
@@ -25,7 +27,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 class RenderedPrompt(NamedTuple):
     prompt: str  # escaped, for `Tokenizer.encode_escaped`
-    reply_prefix: str  # the end of `prompt` that is part of the reply, after `TemplateCaps.reply_opening`
+    reply_prefix: str  # the end of `prompt` that is part of the reply, after one of `TemplateCaps.reply_openings`
     phase: ReasoningPhase
 
 
@@ -45,12 +47,11 @@ class ChatRenderer:
         self._known_roles = dict.fromkeys(_ROLES, True)
         self._jinja = settings.template.jinja
         self._template = template
+        self._markup_tokens = [self._control_tokens_in_markup(with_calls) for with_calls in (False, True)]
 
     def markup_tokens(self, conversation: Conversation) -> dict[str, int]:
         """Returns the control tokens that must stay in the reply's text, since its parser looks for them."""
-        with_calls = bool(conversation.tools) and conversation.tool_choice != "none"
-        markers = self.tool_parser.markers(with_calls=with_calls) if self.parses_replies else ()
-        return {text: self.escaper.control_tokens[text] for text in markers if text in self.escaper.control_tokens}
+        return self._markup_tokens[bool(conversation.tools) and conversation.tool_choice != "none"]
 
     def render(self, conversation: Conversation) -> RenderedPrompt:
         if not self._jinja and (conversation.tools or conversation.tool_choice != "auto"):
@@ -61,8 +62,9 @@ class ChatRenderer:
         prompt = self._history(replace(conversation, turns=turns, opens_reply=opens_reply))
         if not opens_reply:
             return RenderedPrompt(prompt, "", "answering")
-        opening, phase = self.caps.reply_opening, self._phase(prompt)
-        reply_prefix = prompt.rpartition(opening)[2] if opening and opening in prompt else ""
+        start = reply_start(prompt, self.caps.reply_openings, len(prompt), reach=len(prompt))
+        reply_prefix = prompt[start:] if start >= 0 else ""
+        phase = self._phase(reply_prefix if start >= 0 else prompt)
         if not conversation.continues:
             return RenderedPrompt(prompt, reply_prefix, phase)
         last = self._client_text.prefill(conversation.turns[-1], is_thinking=phase == "thinking")
@@ -78,17 +80,18 @@ class ChatRenderer:
         if not turn.calls or not self.tool_parser.is_native or (len(turn.calls) > 1 and not self.caps.parallel_calls):
             return turn
         escaped, variables = self._client_text.turn(turn), self._client_text.variables(variables)
-        nonce, result = secrets.token_hex(8), Turn("tool", "Done.", call_id=escaped.calls[-1].id)
-        replies = placeholder(escaped, nonce), escaped
-        chats = (normalise_turns([Turn("user", "Go."), reply, result], [], self.caps) for reply in replies)
+        early = escaped.content if self.caps.has_late_content else ""  # the model wrote it before its calls
+
+        def render(turns: list[Turn]) -> str:
+            return self._fill_template(Conversation(normalise_turns(turns, [], self.caps), variables=variables))
+
         try:
-            stub, whole = (self._fill_template(Conversation(turns, variables=variables)) for turns in chats)
+            reply = replace(escaped, content="") if early else escaped
+            text = own_rendering(reply, render, self.caps.reply_openings, self.tool_parser)
         except InvalidRequestError:
             return turn
-        span = call_span(stub, stub.find(nonce), self.caps.reply_opening, self.tool_parser)
-        if not span or not whole.startswith(stub[: span[0]]) or not whole.endswith(stub[span[1] :]):
-            return turn
-        return replace(turn, generated=whole[span[0] : len(whole) - len(stub) + span[1]])
+        opening = self.tool_parser.opening
+        return turn if text is None else replace(turn, generated=text.replace(opening, early + opening, 1))
 
     def with_other_question(self, conversation: Conversation) -> str | None:
         """Renders the chat up to its first question, with that question changed. Returns None if there is none."""
@@ -126,7 +129,8 @@ class ChatRenderer:
         tools = conversation.callable_tools
         restricts_tools = len(tools) < len(conversation.tools) or any(tool.is_strict for tool in tools)
         needs_call = conversation.tool_choice == "required"
-        constrains_calls = restricts_tools or needs_call or (bool(tools) and not self.tool_parser.is_native)
+        is_untaught = not self.tool_parser.is_native or self.tool_parser.form.tool_place == "system_text"
+        constrains_calls = restricts_tools or needs_call or (bool(tools) and is_untaught)
         if not (answer or constrains_calls or (has_budget and not self.tool_parser.reasons_once)):
             return None
         lark = Lark(self.markup_tokens(replace(conversation, tool_choice="auto")))
@@ -135,21 +139,49 @@ class ChatRenderer:
         prefix = self.escaper.text(self._visible(conversation.turns[-1].content)) if resumes_answer else ""
         return Grammar(lark.source(self.tool_parser.grammar(lark, spec)), prefix)
 
+    def _control_tokens_in_markup(self, with_calls: bool) -> dict[str, int]:
+        markup = "\0".join(self.tool_parser.markers(with_calls=with_calls)) if self.parses_replies else ""
+        return {text: token for text, token in self.escaper.control_tokens.items() if text and text in markup}
+
     def _history(self, conversation: Conversation) -> str:
         """Renders the turns, with each replayed reply as it was generated unless the template does not allow that."""
+        turns: list[Turn] = []
+        for turn in conversation.turns:
+            if self.tool_parser.name not in ("generic", "hermes") and is_in_generic_format(turn):
+                turn = replace(turn, generated=None)  # it would teach the model a format that is no longer read
+            if self.caps.has_late_content and turn.content and turn.generated is None:
+                turn = self.freeze_turn(turn, conversation.variables)
+            turns.append(turn)
+        prompt = self._with_replies(replace(conversation, turns=turns))
+        if prompt is None:
+            prompt = self._with_replies(replace(conversation, turns=[replace(t, generated=None) for t in turns]))
+        return prompt or ""
+
+    def _with_replies(self, conversation: Conversation) -> str | None:
+        """Renders the turns, or returns None if the place of a replayed reply cannot be found."""
         escape, secret = self._client_text, secrets.token_hex(8)
         tools = [escape.tool(tool) for tool in conversation.tools if tool.is_listed]
         escaped = [escape.turn(turn) for turn in conversation.turns]
         normalised = normalise_turns(escaped, tools, self.caps) if self._jinja else escaped
+        for index in range(1, len(normalised)):
+            if normalised[index - 1].role in self.caps.unopened_after:
+                normalised[index] = replace(normalised[index], generated=None)
         nonces = {index: f"{secret}x{index}x" for index, turn in enumerate(normalised) if turn.generated is not None}
-        stubs = [placeholder(turn, nonces[index]) if index in nonces else turn for index, turn in enumerate(normalised)]
+        stubs = [
+            placeholder(turn, nonces[index], parallel_calls=self.caps.parallel_calls) if index in nonces else turn
+            for index, turn in enumerate(normalised)
+        ]
         variables = escape.variables(conversation.variables)
-        prompt = self._fill_template(replace(conversation, turns=stubs, tools=tools, variables=variables))
-        replies = [(nonce, normalised[index]) for index, nonce in nonces.items()]
-        replayed = insert_replies(prompt, replies, self.caps.reply_opening, self.tool_parser)
-        if replayed is None or secret in replayed:
-            return self._history(replace(conversation, turns=[replace(t, generated=None) for t in conversation.turns]))
-        return replayed
+        chat = replace(conversation, turns=stubs, tools=tools, variables=variables)
+        try:
+            prompt = self._fill_template(chat)
+        except InvalidRequestError as error:
+            if not tools or isinstance(error.__cause__, TimeoutError):
+                raise
+            prompt = self._fill_template(replace(chat, tools=[simplified(tool) for tool in tools]))
+        replies = [(nonce, stubs[index], normalised[index].generated or "") for index, nonce in nonces.items()]
+        replayed = insert_replies(prompt, replies, self.caps.reply_openings, self.tool_parser)
+        return None if replayed is None or secret in replayed else replayed
 
     def _knows_role(self, role: str) -> bool:
         """Returns whether the role is a usual one, or one that the template tests for and does not just write out."""
@@ -165,16 +197,14 @@ class ChatRenderer:
 
     def _fill_template(self, chat: Conversation) -> str:
         """Runs the template on a conversation as it stands, without escaping or normalising it."""
-        variables = self.caps.defaults | chat.variables
-        if chat.tools and self.tool_parser.is_native:
-            variables["tools"] = [self.tool_parser.tool(tool) for tool in chat.tools]
-        messages = [self.tool_parser.message(turn) for turn in chat.turns]
+        messages, tools = self.tool_parser.form.inputs(chat.turns, chat.tools if self.tool_parser.is_native else [])
+        variables = self.caps.defaults | chat.variables | tools
         return self._template.render(
             messages, add_generation_prompt=chat.opens_reply, variables=variables, day=chat.day
         )
 
     def _phase(self, prompt: str) -> ReasoningPhase:
-        tags, ending = self.tool_parser.reasoning_tags, prompt[-64:].rstrip()
+        tags, ending = self.tool_parser.reasoning_tags, prompt[-128:].rstrip()
         if not tags or ending.endswith(tags.closing):
             return "answering"
         return "thinking" if ending.endswith(tags.opening) else "undecided"

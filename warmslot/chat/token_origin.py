@@ -62,7 +62,8 @@ def _tools_offset(conversation: Conversation, text: bytes) -> int:
     if not (tool := next((tool for tool in conversation.tools if tool.is_listed), None)):
         return -1
     quoted = to_json(tool.name)
-    forms = (f'"name": {quoted}', f"<name>{tool.name}<", f"type {tool.name} = ", f'"name":{quoted}', quoted)
+    plain = (f"<name>{tool.name}<", f"type {tool.name} = ", f"declaration:{tool.name}{{")
+    forms = (f'"name": {quoted}', *plain, f'"name":{quoted}', quoted)
     return next((at for form in forms if (at := text.find(form.encode())) >= 0), -1)
 
 

@@ -27,6 +27,9 @@ CHATML = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 
+NO_TOOLS: dict[str, Any] = {"tools": [], "functions": "[]"}
+"""The variables for a template that cannot do without a list of tools."""
+
 _DATE_VARIABLES = {"date_string": "%d %b %Y", "datetime": "%b %d %Y", "current_date": "%Y-%m-%d"}
 _DATE_BLANKS = re.compile(r"(?<!\{)\{(today|yesterday)\}")  # Mistral's system prompts leave these to the server
 
@@ -80,7 +83,7 @@ class ChatTemplate:
     def check(self, variables: dict[str, Any]) -> None:
         """Raises StartupError if the simplest conversation crashes the template. It may reject it on purpose."""
         try:
-            self.render([{"role": "user", "content": "Hello"}], variables={"tools": []} | variables)
+            self.render([{"role": "user", "content": "Hello"}], variables=NO_TOOLS | variables)
         except InvalidRequestError as error:
             if not isinstance(error.__cause__, _RefusalError):
                 hint = "; --chat-template-kwargs sets variables" * isinstance(error.__cause__, jinja2.UndefinedError)
@@ -130,6 +133,7 @@ def to_json(
     sort_keys: bool = False,
 ) -> str:
     """Stands in for Jinja's `tojson`, which escapes HTML and sorts keys, unlike what models were trained on."""
+    value = list(value) if isinstance(value, Iterator) else value  # as from the `map` filter
     encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
     return encoder.encode(value) if isinstance(value, str) else "".join(encoder.iterencode(value))  # yields the GIL
 

@@ -1,1 +1,1 @@
-"""One module for each syntax in which models write tool calls, with its parser and its grammar."""
+"""Reads a reply's reasoning and tool calls, and writes grammars for them, in the markup of the model's template."""

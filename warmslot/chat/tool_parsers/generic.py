@@ -4,7 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from warmslot.chat.tool_parsers.hermes import HermesParser
+from warmslot.chat.tool_parsers.derived import DerivedParser
+from warmslot.chat.tool_parsers.known_formats import HERMES
+from warmslot.chat.tool_parsers.markup import ReplyMarkup
+from warmslot.chat.tool_parsers.message_form import MessageForm
 from warmslot.chat.turns import Tool, Turn, merged
 from warmslot.text.template import to_json
 
@@ -29,9 +32,11 @@ _AFTER_RESULTS = (
 )
 
 
-class GenericParser(HermesParser):
-    name = "generic"
+class GenericParser(DerivedParser):
     is_native = False
+
+    def __init__(self, form: MessageForm, markup: ReplyMarkup) -> None:
+        super().__init__(form, markup, replace(HERMES, name="generic"))
 
     def spelled_out(self, turns: Sequence[Turn], tools: Sequence[Tool]) -> list[Turn]:
         """Returns the turns with the tools, the calls and their results written as ordinary text."""
