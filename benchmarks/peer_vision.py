@@ -67,7 +67,8 @@ def _check(name: str, scratch: Path, options: argparse.Namespace) -> Iterator[bo
         images = [cat.resize((gemma_models.SIDE,) * 2)]
     elif name in gemma_models.FORMS:  # from GGUF, only the widths of E2B and E4B go without two-way attention
         folder = gemma_models.write_gemma(scratch / name, name, use_bidirectional_attention="vision")
-        images = [cat.resize((across * gemma_models.CELL, 70 // across * gemma_models.CELL)) for across in (10, 5)]
+        tall = cat.resize((5 * gemma_models.CELL, 14 * gemma_models.CELL))
+        images = [tall, ImageOps.invert(tall)]  # llama-server garbles one that has as many tokens and another shape
         (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)  # with its own, the servers open a reply differently
         limits = ["--image-max-tokens", "70"]
     elif is_tiny:
