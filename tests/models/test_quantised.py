@@ -33,7 +33,6 @@ from warmslot.models.architecture import build_ops, head_ops, kv_shape
 from warmslot.models.assistant import read_assistant
 from warmslot.models.loaders import tensors as reading
 from warmslot.models.loaders.hf.quantised import by_columns, matrix
-from warmslot.models.loaders.hf.quantised.config import read_quantisation
 from warmslot.models.loaders.hf.quantised.joining import with_joined_matrices
 from warmslot.models.loaders.hf.safetensors_files import find_tensors
 from warmslot.models.loaders.tensors import StoredWeight
@@ -77,7 +76,7 @@ def lone_matrix(folder, name, values):
     parts, expected = pack(values)
     save_file({f"m.{part}": tensor.contiguous() for part, tensor in parts.items()}, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps({"quantization_config": config}))
-    [tensor] = with_joined_matrices(find_tensors(folder), read_quantisation(folder))
+    [tensor] = with_joined_matrices(folder, find_tensors(folder))
     tensor.require_whole_blocks()
     return StoredWeight.of(tensor, tensor.type.layout), expected
 

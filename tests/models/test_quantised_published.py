@@ -15,7 +15,6 @@ import transformers
 from tests import tiny_quantised as formats
 from tests.models.test_published import zeros  # noqa: F401 - a fixture
 from warmslot.models.assembly import assemble
-from warmslot.models.loaders.hf.quantised.config import read_quantisation
 from warmslot.models.loaders.hf.quantised.joining import with_joined_matrices
 from warmslot.models.loaders.hf.safetensors_files import described_tensor
 from warmslot.models.reading import arranged_hf, read_config
@@ -114,7 +113,7 @@ def shapes_of(model_type, **sizes):
 
 def weights_of(folder, stored):
     _, spec = read_config(folder)
-    return assemble(spec, arranged_hf(spec, with_joined_matrices(stored, read_quantisation(folder))), None)
+    return assemble(spec, arranged_hf(spec, with_joined_matrices(folder, stored)), None)
 
 
 def test_the_tensors_of_a_published_awq_layer(tmp_path, zeros):

@@ -54,10 +54,13 @@ def test_by_the_configuration(hub, folder, config, cause):
     assert cause in refusal(REPO) and hub.downloads == ["config.json"]
 
 
-def test_by_the_quantisers_own_file(hub, folder):
-    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4_AWQ"}}))
-    hub.repos[REPO] = files_of(folder)
+def test_by_the_quantisers_own_file_unless_the_weights_are_floats(hub, original, tmp_path):
+    quantised, floats = write_quantised(original, tmp_path, formats.nvfp4, None)
+    for folder in quantised, floats:
+        (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4_AWQ"}}))
+    hub.repos[REPO] = files_of(quantised)
     assert "NVFP4_AWQ" in refusal(REPO) and "model.safetensors" not in hub.downloads
+    assert load(floats).weights.matrices["blk.0.attn_q.weight"].type == "f32"
 
 
 @pytest.fixture(scope="module")

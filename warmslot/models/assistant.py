@@ -20,7 +20,6 @@ from warmslot.models.loaders.gguf.config import GgufConfig
 from warmslot.models.loaders.gguf.parts import read_joined_header
 from warmslot.models.loaders.gguf.reader import GgufModel
 from warmslot.models.loaders.hf.config import CONFIG_FILE, HfConfig
-from warmslot.models.loaders.hf.quantised.config import read_quantisation
 from warmslot.models.loaders.hf.quantised.joining import with_joined_matrices
 from warmslot.models.loaders.hf.reader import without_tied_output
 from warmslot.models.loaders.hf.safetensors_files import find_tensors
@@ -73,8 +72,7 @@ def _from_folder(folder: Path, target: ModelSpec) -> tuple[ModelSpec, Mapping[st
         own = AssistantSpec(target, outer.count("num_centroids", 2048), outer.count("centroid_intermediate_top_k", 32))
     sizes = [config.size("intermediate_size")] * config.layer_count
     spec = _spec(config, own, outer.size("backbone_hidden_size"), are_local, sizes)
-    stored = with_joined_matrices(find_tensors(folder), read_quantisation(folder))
-    tensors = with_gguf_names(stored, {**family.hf_names, **_HF_NAMES})
+    tensors = with_gguf_names(with_joined_matrices(folder, find_tensors(folder)), {**family.hf_names, **_HF_NAMES})
     if own.clusters and _ORDERING in tensors:
         tensors[_ORDERING] = _checked_ordering(tensors[_ORDERING], target.vocab_size)
     return spec, without_tied_output(folder, config, tensors)

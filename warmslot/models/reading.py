@@ -89,7 +89,7 @@ def read_folder(
 
 
 def read_config(folder: Path, overrides: Overrides = NO_OVERRIDES) -> tuple[HfConfig, ModelSpec]:
-    """Reads only the configuration, and refuses a model that cannot be served."""
+    """Reads only config.json, and refuses a model that cannot be served."""
     outer = read_json(folder / CONFIG_FILE, dict[str, Any])
     _refuse_assistant(outer.get("model_type"))
     by_type = {name: family for family in families().values() for name in family.hf_defaults}
@@ -98,7 +98,7 @@ def read_config(folder: Path, overrides: Overrides = NO_OVERRIDES) -> tuple[HfCo
     if not isinstance(model_type := values.get("model_type"), str) or not (family := by_type.get(model_type)):
         supported = ", ".join(sorted(name for name in (*by_type, *wrappers) if not name.endswith("_text")))
         raise StartupError(f"the model_type {model_type!r} is not supported (supported: {supported})")
-    read_quantisation(folder, family.hf_quant_methods)
+    read_quantisation(folder, family.hf_quant_methods, files={})
     config = HfConfig({**family.hf_defaults[model_type], **values}, family.architecture, overrides)
     check_spec(spec := family.from_hf(config))
     return config, spec
@@ -132,8 +132,8 @@ def read_head(path: Path, model: ModelWeights, quantize: WeightType | None) -> M
     return completed_head(head, model)
 
 
-def _joined(folder: Path, spec: ModelSpec, stored: Iterable[StoredTensor]) -> list[Tensor]:
-    return with_joined_matrices(stored, read_quantisation(folder, families()[spec.architecture].hf_quant_methods))
+def _joined(folder: Path, spec: ModelSpec, stored: list[StoredTensor]) -> list[Tensor]:
+    return with_joined_matrices(folder, stored, families()[spec.architecture].hf_quant_methods)
 
 
 def arranged_hf(spec: ModelSpec, stored: Iterable[Tensor]) -> dict[str, Tensor]:

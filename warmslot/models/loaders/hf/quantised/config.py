@@ -71,13 +71,18 @@ class Quantisation(NamedTuple):
     integer_groups: tuple[IntegerGroup, ...] = ()
 
 
-def read_quantisation(folder: Path, own_methods: Collection[str] = ()) -> Quantisation | None:
-    """Returns None for a checkpoint that is not quantised, or only with a method that its family reads itself."""
+def read_quantisation(
+    folder: Path, own_methods: Collection[str] = (), files: Mapping[str, str] = QUANTISER_FILES
+) -> Quantisation | None:
+    """Returns None for a checkpoint that is not quantised, or only with a method that its family reads itself.
+
+    `files` are read if config.json names no method.
+    """
     config = Fields(read_optional_json(folder / CONFIG_FILE), CONFIG_FILE)
     values = config.section("quantization_config") or config.section("compression_config")
     values, origin = values or Fields(config.section("text_config"), CONFIG_FILE).section("quantization_config"), ""
     method = values.get("quant_method")
-    for file, usual_method in QUANTISER_FILES.items():
+    for file, usual_method in files.items():
         if not method and (own := read_optional_json(folder / file)):
             values, origin, method = own, file, own.get("quant_method") or usual_method
     if not values or (isinstance(method, str) and method in own_methods):

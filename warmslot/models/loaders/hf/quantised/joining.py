@@ -4,12 +4,13 @@ import math
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from pathlib import Path
 
 from warmslot.errors import StartupError
 from warmslot.kernels.weights import WeightType
 from warmslot.models.loaders.hf.quantised.by_columns import Awq, Gptq
 from warmslot.models.loaders.hf.quantised.by_rows import ByRows, Nvfp4
-from warmslot.models.loaders.hf.quantised.config import Quantisation
+from warmslot.models.loaders.hf.quantised.config import Quantisation, read_quantisation
 from warmslot.models.loaders.hf.safetensors_files import FLOAT_DTYPES, require_plain
 from warmslot.models.loaders.tensors import StoredTensor, Tensor
 from warmslot.models.quant import Scheme
@@ -24,9 +25,13 @@ _EXPONENT_DTYPES = ("U8", "F8_E8M0")
 _ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
-def with_joined_matrices(stored: Iterable[StoredTensor], quantisation: Quantisation | None) -> list[Tensor]:
+def with_joined_matrices(
+    folder: Path, stored: Collection[StoredTensor], own_methods: Collection[str] = ()
+) -> list[Tensor]:
     """Makes each quantised module's tensors one, under the name that its float weight would have."""
-    left, joined = {}, []
+    if all(tensor.dtype in FLOAT_DTYPES and not _OF_ACTIVATIONS.search(tensor.name) for tensor in stored):
+        return [*stored]  # a quantiser's file may be left over beside them
+    quantisation, left, joined = read_quantisation(folder, own_methods), {}, []
     for tensor in stored:
         if tensor.name in left:
             raise StartupError(f"tensor {tensor.name} is stored twice")
