@@ -74,6 +74,8 @@ def _check(name: str, scratch: Path, options: argparse.Namespace) -> Iterator[bo
     elif is_tiny:
         folder = write_vision_model(scratch / name, name)
         images = [cat.resize((12 * CELL, 8 * CELL)), cat.resize((3 * CELL, 5 * CELL))]
+        if name == "pixtral":  # as with Gemma 4
+            (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
     else:
         folder = Path(snapshot_download(SMOLVLM, ignore_patterns=["onnx/*"]))
         images = [ImageOps.pad(cat, (2048, 512), color="white", centering=(0, 0))]
