@@ -38,13 +38,18 @@ def locate(settings: DeviceSettings, *, is_whole_model: bool = True) -> tuple[st
         raise StartupError(f"it is no local file or folder, and as a hub name: {error}") from error
 
 
+def hub_snapshot(model_path: Path, settings: DeviceSettings) -> Path | None:
+    """Returns the folder of the commit that `locate` took a model from, or None if the user named a local path."""
+    if not settings.source.hf_repo and _absolute(settings.source.model).exists():
+        return None
+    return next((each for each in (model_path, *model_path.parents) if each.parent.name == "snapshots"), None)
+
+
 def locate_head(model_path: Path, settings: DeviceSettings) -> Path | None:
     """Fetches the separate MTP head of the repository that `locate` took a model from. A local model has none."""
-    source = settings.source
-    snapshot = next((each for each in (model_path, *model_path.parents) if each.parent.name == "snapshots"), None)
-    if not snapshot or (not source.hf_repo and _absolute(source.model).exists()):
+    if not (snapshot := hub_snapshot(model_path, settings)):
         return None
-    repo, _, quant = (source.hf_repo or source.model).partition(":")
+    repo, _, quant = (settings.source.hf_repo or settings.source.model).partition(":")
     choice = "/".join(model_path.relative_to(snapshot).parts)
     return fetch(HubRequest(repo, quant, "", prefer_gguf=True, is_whole_model=False, head_of=choice), settings)
 

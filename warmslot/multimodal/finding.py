@@ -14,6 +14,7 @@ from warmslot.models.hub.downloads import download
 from warmslot.models.hub.headers import gguf_header
 from warmslot.models.loaders.files import failing_as
 from warmslot.models.loaders.gguf.file_names import with_quant
+from warmslot.models.location import hub_snapshot
 from warmslot.models.spec import ModelSpec
 from warmslot.models.vision import VisionModel
 from warmslot.multimodal.assembly import assemble, check_encoder, could_read_images
@@ -77,8 +78,7 @@ def _limited(vision: VisionModel, settings: DeviceSettings) -> VisionModel:
 
 def fetch_projector(model_path: Path, settings: DeviceSettings) -> Path | None:
     """Returns the projector of the model's own commit, or None if it has none or the model is a local file."""
-    snapshot = next((folder for folder in model_path.parents if folder.parent.name == "snapshots"), None)
-    if not snapshot or (not settings.source.hf_repo and Path(settings.source.model).expanduser().exists()):
+    if not (snapshot := hub_snapshot(model_path, settings)):
         return None
     if cached := _projector_in(path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()):
         return snapshot / cached
