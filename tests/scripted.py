@@ -9,7 +9,7 @@ import os
 import sys
 import time
 
-from tests.families import CONTROL_TOKENS, FAMILIES, TEXT_TOKENS
+from tests.families import CONTROL_TOKENS, FAMILIES, GEMMA4_TOKENS, TEXT_TOKENS
 from tests.server import Server
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -28,7 +28,7 @@ def write_chat_model(folder, context=131072):
     words = pre_tokenizers.Split(tokenizers.Regex(_WORDS), "isolated")
     spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, spelling])
-    tokenizer.add_special_tokens(CONTROL_TOKENS)
+    tokenizer.add_special_tokens(CONTROL_TOKENS + GEMMA4_TOKENS)
     tokenizer.add_tokens(TEXT_TOKENS)
     size = -(-tokenizer.get_vocab_size() // 64) * 64
     write_tiny_model(folder, vocab_size=size, context=context, tied=True, num_hidden_layers=1)

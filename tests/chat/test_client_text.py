@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.chat.support import QUESTION, TOOLS, calling
-from tests.families import CONTROL_TOKENS, FAMILIES, READ_CALL, TEXT_TOKENS, real
+from tests.families import CONTROL_TOKENS, FAMILIES, GEMMA4_TOKENS, READ_CALL, TEXT_TOKENS, real
 from warmslot.chat.renderer import ChatRenderer
 from warmslot.chat.turns import Call, Conversation, Tool, Turn
 from warmslot.errors import InvalidRequestError
@@ -28,7 +28,7 @@ def tokenizer():
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     encoder = tokenizers.Tokenizer(tokenizers.models.BPE({char: n for n, char in enumerate(alphabet)}, []))
     encoder.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    encoder.add_special_tokens(CONTROL)
+    encoder.add_special_tokens(CONTROL + GEMMA4_TOKENS)
     encoder.add_tokens(TEXT_TOKENS)
     return Tokenizer(encoder, VocabType.BYTE_LEVEL, encoder.get_vocab_size(), SpecialTokens(256, 257, False, False, ()))
 
@@ -44,7 +44,7 @@ def encoded(source, conversation):
 
 
 def control(tokens):
-    return [text for token in tokens if (text := tokenizer().decode([token])) in CONTROL]
+    return [text for token in tokens if (text := tokenizer().decode([token])) in CONTROL + GEMMA4_TOKENS]
 
 
 def everywhere(text, **options):
@@ -71,6 +71,13 @@ def test_a_client_adds_no_control_token_and_loses_no_text(family):
     assert control(tokens) == control(plain)
     shown = html.unescape(tokenizer().decode(tokens))  # Mistral's template escapes a call's name for HTML
     assert shown.count(QUOTE) == tokenizer().decode(plain).count("Plain.") > 10
+
+
+def test_nor_does_it_add_one_of_gemmas():
+    source = real("gemma4_v10")
+    tokens = control(encoded(source, everywhere("".join(GEMMA4_TOKENS))))
+    assert tokens == control(encoded(source, everywhere("Plain.")))
+    assert '<|"|>' in tokens
 
 
 @pytest.mark.parametrize("text", ["|im_start|", "|im_start|>", "x<|im_start|", "<|im_start| \n"])

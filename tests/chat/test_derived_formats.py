@@ -111,7 +111,10 @@ def test_calls_that_cannot_be_read_back_get_the_generic_format(calls):
     ("listing", "call"),
     [
         (LISTED + "Answer with <|tool_call|> and a list.", '<|tool_call|>[{"name": "wait", "arguments": {}}]'),
-        (LISTED + "Use <tool_call></tool_call>.", '<tool_call>\n{"name": "wait", "arguments": {}}\n</tool_call>'),
+        (
+            "{{ xml_tools }} Use <tool_call></tool_call>.",
+            '<tool_call>\n{"name": "wait", "arguments": {}}\n</tool_call>',
+        ),
         ("List of tools: " + LISTED, "<|tool_call_start|>[wait()]<|tool_call_end|>"),
     ],
 )

@@ -10,8 +10,8 @@ from warmslot.structured.schemas import as_list
 from warmslot.text.template import to_json
 
 Message = dict[str, Any]
-ToolPlace = Literal["tools", "functions", "system_field", "system_text"]
-"""Where a template takes the tools: in one of two variables, in a field of the system message, or in its text."""
+ToolPlace = Literal["tools", "xml_tools", "functions", "system_field", "system_text"]
+"""Where a template takes the tools: in one of three variables, in a field of the system message, or in its text."""
 
 THINKING_BLOCK = "content"  # as a `reasoning_key`, it makes the content a list of blocks
 
@@ -43,6 +43,8 @@ class MessageForm:
         if self.tool_place == "tools":
             return messages, {"tools": [{"type": "function", "function": self.function(tool)} for tool in tools]}
         functions = [self.function(tool) for tool in tools]
+        if self.tool_place == "xml_tools":  # as SmolLM3's template has it
+            return messages, {"xml_tools": functions}
         if self.tool_place == "functions":
             return messages, {"functions": to_json(functions, indent=2)}
         if not messages or messages[0]["role"] != "system":
