@@ -45,7 +45,7 @@ def plan(line, gigabytes=1000, working_bytes=lambda limits: GB, weights=WEIGHTS)
     ],
 )
 def test_flags_size_the_batch_the_slots_and_the_pool(line, expected, caplog):
-    assert astuple(plan(line)) == (*expected, 0, 0)
+    assert astuple(plan(line)) == (*expected, 0, 0, 0)
     assert not caplog.messages
 
 
@@ -53,7 +53,8 @@ def test_flags_size_the_batch_the_slots_and_the_pool(line, expected, caplog):
 def test_a_slot_never_exceeds_the_trained_context(line, pages, caplog):
     limits = plan(line)
     assert (limits.context_tokens, limits.pages) == (32_768, pages)
-    assert caplog.messages == ["a slot's context is capped at the 32768 tokens that the model was trained on"]
+    [message] = caplog.messages
+    assert message.startswith("a slot's context is capped at the 32768 tokens that the model was trained on; --rope")
 
 
 @pytest.mark.parametrize("line", ["", "-np 4", "--device cuda"])
@@ -97,14 +98,18 @@ def test_states_and_their_copies_count(monkeypatch):
     hybrid = replace(WEIGHTS, spec=replace(WEIGHTS.spec, layers=(recurrent, recurrent, recurrent, LAYER) * 16))
     monkeypatch.setattr(builder, "available_memory_bytes", lambda: 19 * GB)
     assert plan_limits(hybrid, parse_flags(["-c", "4096", "--ctx-checkpoints", "0"], {})[0]).states == 4
-    with pytest.raises(StartupError, match=r"^not enough memory: 20.4 GB .* the processes and states of 4 slots"):
+    for gigabytes, states in (21, 20), (20, 16), (19.5, 12), (19, 8):
+        monkeypatch.setattr(builder, "available_memory_bytes", lambda gigabytes=gigabytes: int(gigabytes * GB))
+        assert plan_limits(hybrid, parse_flags(["-c", "4096"], {})[0]).states == states
+    monkeypatch.setattr(builder, "available_memory_bytes", lambda: 18 * GB)
+    with pytest.raises(StartupError, match=r"^not enough memory: 18.5 GB .* the processes and states of 4 slots"):
         plan_limits(hybrid, parse_flags(["-c", "4096"], {})[0])
-    with pytest.raises(StartupError, match=r"--ctx-checkpoints 0 would free 2.5 GB$"):
+    with pytest.raises(StartupError, match=r"--ctx-checkpoints 0 would free 0.6 GB$"):
         plan_limits(hybrid, parse_flags(["-c", "4096"], {})[0])
 
 
 def test_a_vision_encoder_counts_where_it_runs():
-    seeing = replace(WEIGHTS, vision=SimpleNamespace(nbytes=2 * GB))
+    seeing = replace(WEIGHTS, vision=SimpleNamespace(nbytes=2 * GB, two_way_tokens=0))
     assert plan("-c 4096 --device cuda --no-mmproj-offload", 18, weights=seeing).pages == 64
     with pytest.raises(StartupError, match=r"18.0 GB of weights"):
         plan("-c 4096 --device cuda", 18, weights=seeing)

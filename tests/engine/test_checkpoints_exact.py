@@ -32,8 +32,10 @@ def weights(request, tmp_path_factory):
 
 
 @contextmanager
-def real_rig(weights, steps_in_flight, per_sequence=32, ram_bytes=0, vocabulary=None, **limits):
+def real_rig(weights, steps_in_flight, per_sequence=32, ram_bytes=0, vocabulary=None, copies=0, **limits):
     capacity, kv = with_states(replace(ROOMY, **limits)), kv_shape(weights.spec)
+    if copies:
+        capacity = replace(capacity, states=capacity.sequences * (1 + copies))
     runner = CpuRunner(build_ops(weights, hidden_states=True), kv, capacity, threads=1)
     cache = {"ram_bytes": ram_bytes, "checkpoints": CheckpointSettings(kv, per_sequence, STEP_TOKENS, 1 << 30)}
     rig = Rig(steps_in_flight, capacity, runner, weights.spec.vocab_size, kv.token_bytes, vocabulary, **cache)
@@ -84,6 +86,18 @@ def test_sharing_and_pausing(weights, cold, steps_in_flight, ram_bytes):
     with real_rig(weights, steps_in_flight, ram_bytes=ram_bytes, context_tokens=256, pages=4) as rig:
         assert rig.run(*requests) == [cold(each)[0] for each in requests]
         assert max(rig.outputs[each.id][-1].cached_tokens for each in requests) == 70
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_with_few_copies_every_chat_resumes_near_its_end(weights, cold, steps_in_flight, copies):
+    firsts = [make_request(prompt(seed, 60 + seed), 20 + seed) for seed in range(3)]
+    with real_rig(weights, steps_in_flight, copies=copies, sequences=3) as rig:
+        assert rig.run(*firsts) == [cold(each)[0] for each in firsts]
+        for first in firsts:
+            again, following = make_request(first.prompt, 3), make_request([*first.prompt, *rig.tokens(first), 7], 3)
+            assert rig.serve(following).cached_tokens >= len(following.prompt) - 10
+            assert rig.serve(again).cached_tokens == len(first.prompt) - 1
+            assert [rig.result(each) for each in (following, again)] == [cold(each)[0] for each in (following, again)]
 
 
 def test_an_embedding_and_a_grammar_beside_a_chat(weights, cold, steps_in_flight):

@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -81,14 +82,26 @@ def gpu_memory(weights: ModelWeights, settings: DeviceSettings, free_bytes: int)
 
 
 def plan_limits(weights: ModelWeights, settings: DeviceSettings, memory: Memory | None = None) -> EngineLimits:
-    """Sizes the KV pool and the batch for the given memory, or else the host's. Raises if they do not fit."""
-    memory = memory or host_memory(settings, with_drafter(kv_shape(weights.spec), weights))
+    """Sizes the KV pool and the batch for the given memory, or else the host's. Raises if they do not fit.
+
+    Where states are large, each slot gets as many copies of its state as fit, down to one.
+    """
+    kv = with_drafter(kv_shape(weights.spec), weights)
+    memory, states = memory or host_memory(settings, kv), state_count(settings) if kv.has_state else 0
+    while states > 2 * settings.batch.slots:
+        with suppress(NotEnoughMemoryError):
+            return _plan_with(states, weights, settings, memory)
+        states -= settings.batch.slots
+    return _plan_with(states, weights, settings, memory)
+
+
+def _plan_with(states: int, weights: ModelWeights, settings: DeviceSettings, memory: Memory) -> EngineLimits:
     offload = Offload.of(weights, settings)
     trained, page_bytes = weights.spec.trained_context, offload.pool_kv.page_bytes
     holds_encoder = offload.is_last and (settings.hardware.device != "cuda" or settings.vision.vision_on_gpu)
     weight_bytes = offload.device_weight_bytes + (weights.vision.nbytes if weights.vision and holds_encoder else 0)
-    pool_tokens = settings.batch.context_tokens or _fitted_tokens(weights, settings, memory, weight_bytes)
-    limits = _limits_for(pool_tokens, weights, settings)
+    pool_tokens = settings.batch.context_tokens or _fitted_tokens(states, weights, settings, memory, weight_bytes)
+    limits = _limits_for(pool_tokens, states, weights, settings)
 
     kv_bytes, working_bytes = limits.pages * page_bytes, memory.working_bytes(limits)
     if (needed_bytes := weight_bytes + kv_bytes + working_bytes) > memory.available_bytes:
@@ -110,7 +123,9 @@ def plan_limits(weights: ModelWeights, settings: DeviceSettings, memory: Memory 
     return limits
 
 
-def _fitted_tokens(weights: ModelWeights, settings: DeviceSettings, memory: Memory, weight_bytes: int) -> int:
+def _fitted_tokens(
+    states: int, weights: ModelWeights, settings: DeviceSettings, memory: Memory, weight_bytes: int
+) -> int:
     """Sizes the pool when -c is not given. Nothing else needs a GPU's memory, so there it may fill every slot."""
     offload, batch = Offload.of(weights, settings), settings.batch
     trained, page_bytes = weights.spec.trained_context, offload.pool_kv.page_bytes
@@ -124,11 +139,11 @@ def _fitted_tokens(weights: ModelWeights, settings: DeviceSettings, memory: Memo
         return min(wanted, max(int(spare_bytes * FITTED_SHARE) // page_bytes * PAGE_TOKENS, least))
 
     spare_bytes = memory.available_bytes - weight_bytes
-    return fitting(spare_bytes - memory.working_bytes(_limits_for(fitting(spare_bytes), weights, settings)))
+    return fitting(spare_bytes - memory.working_bytes(_limits_for(fitting(spare_bytes), states, weights, settings)))
 
 
-def _limits_for(pool_tokens: int, weights: ModelWeights, settings: DeviceSettings) -> EngineLimits:
-    batch, trained, kv = settings.batch, weights.spec.trained_context, with_drafter(kv_shape(weights.spec), weights)
+def _limits_for(pool_tokens: int, states: int, weights: ModelWeights, settings: DeviceSettings) -> EngineLimits:
+    batch, trained = settings.batch, weights.spec.trained_context
     if batch.kv_unified:
         context_tokens = min(pool_tokens, trained)
         pages = min(pages_for(pool_tokens), batch.slots * pages_for(context_tokens))
@@ -140,7 +155,6 @@ def _limits_for(pool_tokens: int, weights: ModelWeights, settings: DeviceSetting
     step_tokens = max(min(batch.batch_tokens, batch.ubatch_tokens or suited_tokens), batch.slots)
     image_tokens = min(weights.vision.two_way_tokens, context_tokens) if weights.vision else 0
     image_room = max(0, image_tokens + batch.slots - 1 - step_tokens)  # the other slots may decode in an image's step
-    states = state_count(settings) if kv.has_state else 0
     draft_tokens = max(draft_limits(_usable_drafters(settings.draft, weights)))
     return EngineLimits(step_tokens + image_room, batch.slots, context_tokens, pages, states, draft_tokens, image_room)
 

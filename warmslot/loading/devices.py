@@ -6,6 +6,7 @@ import os
 import pickle
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 
 from warmslot.errors import NotEnoughMemoryError, StartupError
@@ -81,7 +82,8 @@ async def _plan_stages(
     each_limits = [await _preflight(weights, settings.updated(stages=(stage,))) for stage in stages]
     # Every later process inherits the variable. The device actor runs the last stage itself.
     os.environ["CUDA_VISIBLE_DEVICES"] = stages[-1].gpu
-    return settings.updated(stages=stages), min(each_limits, key=lambda limits: limits.pages)
+    tightest = min(each_limits, key=lambda limits: limits.pages)
+    return settings.updated(stages=stages), replace(tightest, states=min(limits.states for limits in each_limits))
 
 
 def _cpu_stages(weights: ModelWeights, settings: DeviceSettings) -> tuple[PipelineStage, ...]:

@@ -25,5 +25,5 @@ def with_window_cache(weights: ModelWeights, settings: DeviceSettings) -> ModelW
 
 
 def state_count(settings: DeviceSettings) -> int:
-    """Counts the states that a device holds for a model that has any: each slot's own, and its copies."""
+    """Counts the states that a device holds where memory allows: each slot's own, and its copies."""
     return settings.batch.slots * (1 + TRAIL_COPIES * bool(settings.cache.checkpoints))

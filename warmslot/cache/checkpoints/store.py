@@ -69,6 +69,8 @@ class Checkpoints:
     def __init__(
         self, cache: PageCache, settings: CheckpointSettings, states: range, regions: Callable[[], list[Region]]
     ) -> None:
+        """`states` are the numbers of the copies. Those below them are the slots' own."""
+        self.copies_per_slot = len(states) // states.start
         self.runner = cache.runner
         self.settings = settings
         self.ram_bytes = 0

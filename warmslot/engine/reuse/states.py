@@ -141,9 +141,10 @@ class CheckpointedState(SequenceState):
     def prepare(self, length: int, may_wait: bool = True) -> bool:
         self._due = self._copy_at(self.position + length)
         if self._due and self._spare is None:
-            if len(self._in_flight) >= TRAIL_COPIES:  # with more pipeline stages than copies
+            most = min(TRAIL_COPIES, self._checkpoints.copies_per_slot)
+            if len(self._in_flight) >= most:  # with more pipeline stages than copies
                 return False
-            while len(self._trail) + len(self._in_flight) >= TRAIL_COPIES:
+            while len(self._trail) + len(self._in_flight) >= most:
                 self._shorten_trail()
             if may_wait and not self._checkpoints.can_take_state:
                 return False
