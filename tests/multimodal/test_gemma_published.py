@@ -4,10 +4,9 @@ import json
 from types import SimpleNamespace
 
 import pytest
-from gguf import GGMLQuantizationType as TensorType
 
 from warmslot.models.image_layouts import BudgetLayout, SquareLayout
-from warmslot.models.loaders.tensors import StoredTensor
+from warmslot.models.loaders.hf.safetensors_files import described_tensor
 from warmslot.multimodal import loader
 from warmslot.multimodal.assembly import check_encoder
 from warmslot.multimodal.encoders import encoder_families
@@ -80,7 +79,7 @@ PROCESSOR |= {"max_soft_tokens": 280, "patch_size": 16, "pooling_kernel_size": 3
 def stored(tmp_path):
     """Enough zeros for any vector, and no matrix is read."""
     (zeros := tmp_path / "zeros").write_bytes(bytes(1 << 16))
-    return lambda shapes: {name: StoredTensor(name, TensorType.BF16, s, str(zeros), 0) for name, s in shapes.items()}
+    return lambda shapes: {name: described_tensor(name, str(zeros), "BF16", s) for name, s in shapes.items()}
 
 
 @pytest.mark.parametrize(

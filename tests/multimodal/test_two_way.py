@@ -1,12 +1,15 @@
 """An image whose tokens see each other is computed in one step, and nothing else changes a reply to it."""
 
+import shutil
 from functools import cache
 from types import SimpleNamespace
 
 import pytest
+import transformers
 
 from tests.multimodal.gemma_models import write_gemma
 from tests.multimodal.support import Rig, noise, prompt_of, request_of
+from tests.tiny_assistant import write_assistant
 from warmslot.api.pipeline.prompts import Prompt
 from warmslot.engine.sequence import ActiveSequence
 from warmslot.engine.start import MAX_LEAD_TOKENS
@@ -112,8 +115,13 @@ def test_preemption_takes_pages_from_inside_an_image(case):
     assert bool(starts - {rows.start for rows in rows_of(case.prompt)}) == (rig.engine.checkpoints is None)
 
 
-def test_drafts(case):
+def test_drafts(case, tmp_path):
+    """Gemma 3 drafts for itself, and Gemma 4 has an assistant, which reads the images' KV."""
     draft = DraftSettings(("draft-simple",), case.model.path, max_tokens=3)
+    if case.model.weights.spec.architecture == "gemma4":
+        text = shutil.copytree(case.model.path, tmp_path / "text")
+        transformers.AutoConfig.from_pretrained(text).text_config.save_pretrained(text)
+        draft = DraftSettings(("draft-mtp",), str(write_assistant(tmp_path / "assistant", text)), max_tokens=3)
     model = open_model(Settings.of(model=case.model.path, draft=draft, **case.settings))
     with Rig(model, on_reference=False, ubatch_tokens=16, draft=draft) as rig:
         first, second = (rig.begin(request_of(case.prompt, 12), slot) for slot in range(2))
