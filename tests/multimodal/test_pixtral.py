@@ -2,19 +2,24 @@
 
 import json
 import random
+import shutil
 
 import gguf
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
-from transformers.models.pixtral.image_processing_pil_pixtral import get_resize_output_image_size
+from transformers.models.pixtral.image_processing_pil_pixtral import (
+    PixtralImageProcessorPil,
+    get_resize_output_image_size,
+)
 
 from tests.models.reference import TOLERANCES
 from tests.models.support import load
+from tests.models.test_tekken import with_tekken
 from tests.multimodal.models import CELL, write_vision_model
 from tests.multimodal.support import Rig, noise, prompt_of, request_of
 from tests.multimodal.test_http import chat, drawn, message
-from tests.multimodal.test_transformers import error_of_reply
+from tests.multimodal.test_transformers import error_of_reply, inputs_of
 from tests.server import Server
 from warmslot.models.image_layouts import RowLayout, Size
 from warmslot.multimodal import ids
@@ -66,6 +71,29 @@ def test_mistral_small_with_gelu_and_a_projector_with_biases(tmp_path):
     model = load(folder := write_vision_model(tmp_path, "pixtral", edit_config=edit))
     assert model.weights.spec.architecture == "llama"
     assert error_of_reply(folder, model, "pixtral", 512) < TOLERANCES["f32"]
+
+
+def test_a_folder_as_mistral_small_3_2_is_published(folder, tmp_path):
+    """It has tekken.json, and neither a template nor the settings of an image processor."""
+    with_tekken(own := shutil.copytree(folder, tmp_path / "copy"))
+    for name in "preprocessor_config.json", "chat_template.jinja":
+        (own / name).unlink()
+    vision = (model := load(own)).weights.vision
+    assert [*vision.tower.mean, *vision.tower.deviation] == [
+        *PixtralImageProcessorPil.image_mean,
+        *PixtralImageProcessorPil.image_std,
+    ]
+    assert vision.layout == load(folder).weights.vision.layout
+    tokens = ids.plain(np.array(prompt_of(model, noise(2 * CELL, 2 * CELL), "a").tokens), None, vision.pad_token)
+    assert model.tokenizer.decode(tokens) == "<s>[INST][IMG][IMG][IMG_BREAK][IMG][IMG][IMG_END]a[/INST]"
+
+
+@pytest.mark.parametrize("kinds", ["ti", "it", "i", "tit", "iti", "tii"])
+def test_the_template_puts_one_image_before_one_text_and_leaves_other_orders(folder, kinds):
+    parts = ["hello" if kind == "t" else noise(20, 20, at) for at, kind in enumerate(kinds)]
+    tokens = np.array(prompt_of(model := load(folder), *parts).tokens)
+    expected = inputs_of(folder, "pixtral", parts)["input_ids"][0].tolist()
+    assert ids.plain(tokens, None, model.weights.vision.pad_token) == expected
 
 
 def test_warm_replies_equal_cold_ones_and_another_image_reuses_none_of_its_kv(folder):

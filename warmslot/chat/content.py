@@ -37,9 +37,12 @@ class PartsTemplate(ChatTemplate):
         text, variables = {"type": "text", "text": _PROBE}, {"tools": []} | (variables or {})
         takes_strings = _PROBE in self._probe_content("user", _PROBE, variables)
         self._needs_parts = not takes_strings and _PROBE in self._probe_content("user", [text], variables)
-        shown = {role: self._probe_content(role, [{"type": "image"}, text], variables) for role in _BEFORE if marker}
+        image = {"type": "image"}
+        shown = {role: self._probe_content(role, [image, text], variables) for role in _BEFORE if marker}
         before_text = re.compile(rf"{re.escape(marker)}\n*{_PROBE}")
         self._roles_with_images = {role for role, prompt in shown.items() if before_text.search(prompt)}
+        text_first = self._probe_content("user", [text, image], variables) if marker else ""
+        self._puts_image_first = bool(before_text.search(text_first))  # Mistral's do, given one text and one image
         self.reply_gap = self._find_gap(variables) if marker or self._needs_parts else ""
         self._reshapes = bool(marker) or self._needs_parts
 
@@ -77,8 +80,10 @@ class PartsTemplate(ChatTemplate):
         if message["role"] == "assistant":
             text = text.removeprefix(self.reply_gap)
         if self._secret in text and message["role"] in self._roles_with_images:
-            parts = []
-            for at, piece in enumerate(self._placeholders.split(text)):
+            parts, pieces = [], self._placeholders.split(text)
+            if self._puts_image_first and message["role"] == "user" and pieces[2:] == [""]:
+                pieces.reverse()  # the template would, but the placeholder's own part hides that there are only two
+            for at, piece in enumerate(pieces):
                 parts += [{"type": "image"}] * (at % 2) + [{"type": "text", "text": piece}] * bool(piece)
             return message | {"content": parts}
         text = self._placeholders.sub(lambda placeholder: self._marker + placeholder[0], text)

@@ -51,6 +51,10 @@ class EncoderFamily(ABC):
     def from_hf(self, config: dict[str, Any], preprocessor: dict[str, Any]) -> tuple[VisionTower, Layout]:
         """Reads a folder's whole config.json, and the settings of its image processor."""
 
+    def default_preprocessor(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Returns the settings of the image processor for a folder that has none, given its config.json."""
+        raise StartupError("preprocessor_config.json is missing")
+
     def arrange_hf(self, tower: VisionTower, tensors: Tensors) -> Tensors:
         """Gives a folder's tensors GGUF's names and layouts. An unknown name stays as it is, and is refused later."""
         table, arranged = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, tower.layers), {}

@@ -20,7 +20,7 @@ def read_folder(folder: Path) -> EncoderSpec:
     families = {model_type: family for family in encoder_families().values() for model_type in family.model_types}
     if not (family := families.get(str(config.get("model_type")))):
         raise StartupError(f"that of {config.get('model_type')!r} is not supported (supported: {', '.join(families)})")
-    tower, layout = family.from_hf(config, _preprocessor_config(folder))
+    tower, layout = family.from_hf(config, _preprocessor_config(folder) or family.default_preprocessor(config))
     stored = find_tensors(folder, family.hf_tensors)
     if codes := next((tensor for tensor in stored if tensor.dtype not in FLOAT_DTYPES), None):
         raise StartupError(f"a quantised encoder is not supported, and {codes.name} is {codes.dtype}; use --mmproj")
@@ -30,9 +30,7 @@ def read_folder(folder: Path) -> EncoderSpec:
 
 def _preprocessor_config(folder: Path) -> dict[str, Any]:
     nested = read_optional_json(folder / "processor_config.json").get("image_processor")
-    if not (found := nested if isinstance(nested, dict) else read_optional_json(folder / "preprocessor_config.json")):
-        raise StartupError("preprocessor_config.json is missing")
-    return found
+    return nested if isinstance(nested, dict) else read_optional_json(folder / "preprocessor_config.json")
 
 
 def read_projector(path: Path) -> EncoderSpec:

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 _EPS, _ROPE_BASE = 1e-5, 10000.0
 _LONGEST_EDGE = 1024  # transformers' default
+_COLOURS = {"image_mean": (0.48145466, 0.4578275, 0.40821073), "image_std": (0.26862954, 0.26130258, 0.27577711)}
 _BREAK_EMBEDDING = "v.token_embd.img_break"  # llama.cpp's copy of an embedding that the text model has
 
 
@@ -42,6 +43,7 @@ class _Tower(_Rope):
     num_hidden_layers: SmallCount = 24
     num_attention_heads: SmallCount = 16
     patch_size: SmallCount = 16
+    image_size: Count = _LONGEST_EDGE
     hidden_act: Literal["silu", "gelu"] = "gelu"
     rope_parameters: _Rope | None = None
 
@@ -75,6 +77,10 @@ class Pixtral(EncoderFamily):
         tower = VisionTower(self.projector, *sizes, outer.spatial_merge_size, _EPS, pre.image_mean, pre.image_std)
         edge = (pre.size or Limits()).longest_edge or _LONGEST_EDGE
         return replace(tower, has_silu=own.hidden_act == "silu"), _rows(tower, edge, **pre.layout_options)
+
+    def default_preprocessor(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Mistral Small 3.2 is published without these settings. All of Mistral's encoders have CLIP's colours."""
+        return _COLOURS | {"size": {"longest_edge": typed(config, _Config, "config").vision_config.image_size}}
 
     def from_gguf(self, keys: Mapping[str, Any], tensors: Tensors) -> EncoderSpec:
         own = typed(keys, _Keys, "metadata under clip.vision")
