@@ -80,6 +80,7 @@ class BatchSettings:
 class CacheSettings:
     kv_format: KvFormat = KvFormat()
     swa_full: bool = False  # sliding-window layers keep every token, in pages
+    shifts_kv: bool = False  # --cache-reuse or --context-shift is on, and only layers in pages can be shifted
     cache_ram_mb: int | None = None  # None: derived from the free memory; 0: no RAM tier; -1: no limit
     cache_idle_slots: bool = True  # if not, an idle slot's pages are the last to leave the device
     checkpoints: int = 32  # the most that one sequence keeps

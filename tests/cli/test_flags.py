@@ -92,7 +92,7 @@ def test_each_option_names_one_field_and_each_field_has_an_option():
     options = {name: value for name, value in Settings().options().items() if name not in Settings().groups()}
     fields = [leaf for name, value in options.items() for leaf in leaves(value, name)]
     without_flags = {*vars(Assignment()), "draft.kv_format.tail_tokens", "draft.kv_format.tail_type"}
-    derived = {"gpus", "sampling"}
+    derived = {"gpus", "sampling", "shifts_kv"}
     keys = {option.key for option in OPTIONS if option not in SAMPLING}
     assert sorted(keys - {HISTORY_KEY} | without_flags | derived) == sorted(fields)
     assert {option.key for option in SAMPLING} <= vars(SamplingParams()).keys()

@@ -12,11 +12,14 @@ from tests.kv_quant.test_files import save
 from tests.models.support import load
 from tests.tiny_models import write_tiny_model
 from tests.together import combinations
+from warmslot.cache.blobs import can_shift
 from warmslot.cache.checkpoints.keys import TRAIL_STEP_TOKENS
 from warmslot.cache.disk.slot_files import SlotFile
 from warmslot.cache.disk.store import DiskStore
+from warmslot.flags.parsing import parse_flags
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.loading import builder
+from warmslot.loading.model import open_model
 from warmslot.loading.offload import host_layers, split_layers
 from warmslot.models.architecture import kv_shape
 from warmslot.settings import DiskSettings, PipelineStage, Settings
@@ -79,6 +82,15 @@ def test_the_window_cache_gives_the_bits_of_whole_layers_and_resumes_a_chat(fold
 )
 def test_the_window_cache_is_used_where_it_saves_memory(folder_of, fields, is_used):
     assert bool(kv_shape(load(folder_of("mistral"), **fields).weights.spec).sliding) == is_used
+
+
+@pytest.mark.parametrize(
+    ("flags", "shifts"), [("--context-shift", True), ("--cache-reuse 16", True), ("--no-context-shift", False)]
+)
+def test_a_launch_line_that_asks_for_shifts_keeps_whole_layers(folder_of, flags, shifts):
+    settings, _ = parse_flags(["-m", str(folder_of("mistral")), "-np", "1", *flags.split()], {})
+    for own in settings, settings.for_device():
+        assert can_shift(kv_shape(open_model(own).weights.spec)) == shifts
 
 
 def test_a_long_context_takes_little_more_than_its_windows(tmp_path):

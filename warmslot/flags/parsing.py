@@ -88,6 +88,7 @@ def _resolved(given: dict[str, Any]) -> dict[str, Any]:
         "device": "cpu" if given.get("gpu_layers") == 0 else device,
         "gpus": gpus,
         "gpu_layers": max(given.get("gpu_layers", 0), 0),
+        "shifts_kv": bool(given.get("cache_reuse") or given.get("context_shift")),
         "kv_format": KvFormat.of(kv.pop("keys", KvFormat.keys), kv.pop("values", KvFormat.values), **kv),
     }
 

@@ -11,11 +11,13 @@ from warmslot.settings import DeviceSettings
 def with_window_cache(weights: ModelWeights, settings: DeviceSettings) -> ModelWeights:
     """Lets window layers hold only their window, if the windows of all states have fewer tokens than the pool.
 
-    That cache has one window, and only f16. It changes no result, so quantised layers stay in pages.
+    That cache has one window and only f16, and cannot be shifted. So that it changes no result, layers that are
+    quantised or shifted stay in pages.
     """
     spec, batch, cache = weights.spec, settings.batch, settings.cache
     windows = {each.window for each in spec.attention.values() if each.window}
-    if len(windows) != 1 or spec.layers_with("sliding") or cache.swa_full or cache.kv_format != KvFormat():
+    needs_pages = cache.swa_full or cache.shifts_kv or cache.kv_format != KvFormat()
+    if len(windows) != 1 or spec.layers_with("sliding") or needs_pages:
         return weights
     most_tokens = batch.slots * spec.trained_context
     pool_tokens = min(batch.context_tokens, most_tokens) or (spec.trained_context if batch.kv_unified else most_tokens)
