@@ -90,6 +90,12 @@ def test_smollm3_with_other_layers_without_rope_and_a_window_in_those(tmp_path):
     assert "2 no_rope_layers for 5 layers" in refusal(folder)
 
 
+def test_smollm3s_gguf_file_may_list_its_layers_with_rope(tmp_path):
+    folder = write_tiny_model(tmp_path / "model", "smollm3", no_rope_layers=[0, 1, 1, 0, 1])
+    keys = {"smollm3.attention.rope_pattern": [False, True, True, False, True]}
+    assert matches(load(write_gguf(folder, tmp_path / "m.gguf", "f32", metadata=keys)).weights, folder)
+
+
 def test_the_context_chooses_longropes_factors_and_the_digest_follows(folder_of, tmp_path):
     """transformers takes the short factors for up to 64 tokens, and the long ones for more."""
     folder = folder_of("phi3")

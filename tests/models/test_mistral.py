@@ -66,9 +66,19 @@ def test_a_repository_as_it_is_published(folder_of, tmp_path, family):
     assert weights_digest(load(folder).weights) == weights_digest(load(folder_of(family)).weights)
 
 
-def test_the_encoders_that_are_built_on_ministral_are_refused(folder_of, tmp_path):
-    edit_json((folder := shutil.copytree(folder_of("ministral3"), tmp_path / "copy")) / "config.json", is_causal=False)
+@pytest.mark.parametrize("family", ["ministral3", "mistral", "qwen2"])
+def test_an_encoder_that_is_built_on_a_decoder_is_refused(folder_of, tmp_path, family):
+    edit_json((folder := shutil.copytree(folder_of(family), tmp_path / "copy")) / "config.json", is_causal=False)
     assert "non-causal attention" in refusal(folder)
+
+
+@pytest.mark.parametrize(("stated", "base"), [({"rope_theta": 300.0}, 300), ({}, 1e6)])
+def test_a_familys_rope_base_counts_only_if_the_file_states_none(folder_of, tmp_path, stated, base):
+    """Model cards say to add rope_scaling, which then lies beside the rope_parameters of transformers 5."""
+    config = shutil.copytree(folder_of("mixtral"), tmp_path / "copy") / "config.json"
+    edit_json(config, rope_parameters=stated, rope_scaling={"rope_type": "linear", "factor": 2.0})
+    frequencies = load(config.parent).weights.spec.attention[0].rope.frequencies
+    assert np.allclose(frequencies, base ** -np.linspace(0, 1, len(frequencies), endpoint=False) / 2, atol=0)
 
 
 def one_tensor_an_expert(tensors):

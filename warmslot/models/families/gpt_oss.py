@@ -14,19 +14,18 @@ if TYPE_CHECKING:
     from warmslot.models.loaders.table import TensorTable
 
 _LIMIT, _ALPHA = 7.0, 1.702  # the published models' values; GGUF has no keys for them, and llama.cpp assumes these
+_DEFAULTS = {"max_position_embeddings": 131072, "head_dim": 64, "sliding_window": 128, "rms_norm_eps": 1e-5}
 _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 
 
 class GptOss(Family):
     architecture = "gpt-oss"
-    hf_defaults = {
-        "gpt_oss": {"max_position_embeddings": 131072, "head_dim": 64, "sliding_window": 128, "rms_norm_eps": 1e-5}
-    }
+    hf_defaults = {"gpt_oss": _DEFAULTS | {"default_theta": 150000.0}}
     hf_names = {"self_attn.sinks": "attn_sinks", "mlp.router": "ffn_gate_inp"}
     hf_quant_methods = ("mxfp4",)
 
     def from_hf(self, config: HfConfig) -> ModelSpec:
-        rope = {"rope_theta": 150000.0} | config.rope_settings(default=_YARN)
+        rope = config.rope_settings(default=_YARN)
         limit, alpha = config.positive("swiglu_limit", _LIMIT), config.positive("swiglu_alpha", _ALPHA)
         experts = config.experts("intermediate_size", limit=limit, alpha=alpha)
         windows = config.windows(config.index("sliding_window", 0), all_but_every(2, config.layer_count))

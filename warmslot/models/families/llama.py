@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from warmslot.models.loaders.table import TensorTable
 
 _MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
+_MIXTRAL = {"default_theta": 1e6, "rms_norm_eps": 1e-5, "num_local_experts": 8, "num_experts_per_tok": 2}
 _MSCALE_KEY = "scaling.yarn_log_multiplier"  # config.json's mscale_all_dim, for an mscale of 1
 
 
@@ -19,8 +20,7 @@ class Llama(Family):
     hf_defaults = {
         "llama": {"max_position_embeddings": 2048},
         "mistral": _MISTRAL | {"sliding_window": 4096},
-        "mixtral": _MISTRAL
-        | {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_local_experts": 8, "num_experts_per_tok": 2},
+        "mixtral": _MISTRAL | _MIXTRAL,
     }
     hf_wrappers = {"idefics3": "llama", "smolvlm": "llama", "mistral3": "mistral"}
     hf_names = {

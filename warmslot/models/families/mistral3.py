@@ -1,6 +1,5 @@
 """Ministral 3, Devstral 2 and their kin: Llama's blocks, with an attention temperature that grows with position."""
 
-from warmslot.errors import StartupError
 from warmslot.kernels.ops import UNSCALED, QueryScale
 from warmslot.models.families.llama import Llama
 from warmslot.models.loaders.fields import Fields
@@ -24,8 +23,6 @@ class Mistral3(Llama):
     }
 
     def from_hf(self, config: HfConfig) -> ModelSpec:
-        if not config.flag("is_causal", True):
-            raise StartupError("models with non-causal attention are not supported")
         settings = Fields(config.rope_settings(default=_YARN), f"{config.origin}, RoPE settings")
         period = settings.size("original_max_position_embeddings", config.size("max_position_embeddings"))
         temperature = _temperature(settings.number("llama_4_scaling_beta", 0), period)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 DEEPSTACK_BLOCKS = (8, 16, 24)  # the encoder's blocks whose features are taken, unless the configuration names others
 _SECTIONS = (24, 20, 20)
-_DEFAULTS = {"max_position_embeddings": 128000, "rope_theta": 500000.0}
+_DEFAULTS = {"max_position_embeddings": 128000, "default_theta": 500000.0}
 
 
 class Qwen3Vl(Qwen3):

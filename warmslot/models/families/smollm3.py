@@ -7,14 +7,15 @@ from warmslot.models.families.llama import Llama
 from warmslot.models.loaders.fields import all_but_every
 from warmslot.models.loaders.gguf.config import GgufConfig
 from warmslot.models.loaders.hf.config import HfConfig
-from warmslot.models.spec import NO_ROPE, AttentionSpec, LayerSpec, ModelSpec
+from warmslot.models.spec import NO_ROPE, LayerSpec, ModelSpec
 
-_PERIOD = 4  # GGUF has no key for it, and llama.cpp assumes this one
+_PERIOD = 4  # of the layers without RoPE, in a file that does not list them
+_DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 4, "tie_word_embeddings": True}
 
 
 class SmolLm3(Llama):
     architecture = "smollm3"
-    hf_defaults = {"smollm3": {"max_position_embeddings": 32768, "num_key_value_heads": 4, "tie_word_embeddings": True}}
+    hf_defaults = {"smollm3": _DEFAULTS | {"default_theta": 2e6}}
     hf_wrappers = {}
 
     def from_hf(self, config: HfConfig) -> ModelSpec:
@@ -26,16 +27,14 @@ class SmolLm3(Llama):
             raise StartupError(f"{config.origin} has {len(have_rope)} no_rope_layers for {count} layers")
         window = config.index("sliding_window", 0) if config.flag("use_sliding_window") else 0
         windows = config.windows(window, [not has_rope for has_rope in have_rope])
-        attention = config.attention(config.rope({"rope_theta": 2e6} | config.rope_settings()))
-        return _spec(config, attention, have_rope, windows)
+        return _spec(config, have_rope, windows)
 
     def from_gguf(self, config: GgufConfig) -> ModelSpec:
-        return _spec(config, config.attention(), all_but_every(_PERIOD, config.layer_count), [0] * config.layer_count)
+        return _spec(config, config.pattern("attention.rope_pattern", _PERIOD), [0] * config.layer_count)
 
 
-def _spec(
-    config: HfConfig | GgufConfig, attention: AttentionSpec, have_rope: list[bool], windows: list[int]
-) -> ModelSpec:
+def _spec(config: HfConfig | GgufConfig, have_rope: list[bool], windows: list[int]) -> ModelSpec:
+    attention = config.attention()
     mixers = (
         replace(attention, rope=attention.rope if has_rope else NO_ROPE, window=window)
         for has_rope, window in zip(have_rope, windows, strict=True)

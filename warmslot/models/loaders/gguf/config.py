@@ -85,7 +85,7 @@ class GgufConfig(Fields):
         return sizes[: self.layer_count]
 
     def pattern(self, key: str, period: int) -> list[bool]:
-        """Says which layers lack full attention. The key has a flag for each, or the period of those that have it."""
+        """Returns a flag for each layer. The key has those flags, or the period of the layers whose flag is False."""
         if not isinstance(self.values.get(key), list):
             return all_but_every(self.count(key, period), self.layer_count)
         if len(flags := self.items(key, bool)) < self.layer_count:

@@ -38,6 +38,8 @@ class HfConfig(Fields):
         self.heads = self.count("num_attention_heads")
         self.head_size = self.count("head_dim", self.hidden_size // self.heads)
         self._context = self.size("max_position_embeddings")  # `rope` extends it under YaRN
+        if not self.flag("is_causal", True):
+            raise StartupError("models with non-causal attention are not supported")
 
     def spec(self, layers: Iterable[LayerSpec], **fields: Any) -> ModelSpec:
         each, vocab_size, eps = tuple(layers), self.size("vocab_size"), self.positive("rms_norm_eps", 1e-6)
@@ -75,13 +77,17 @@ class HfConfig(Fields):
         return rope
 
     def rope_settings(self, default: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """Gathers the settings of a model with one RoPE from the places where each version of transformers has them."""
+        """Gathers the settings of a model with one RoPE from the places where each version of transformers has them.
+
+        A family's `hf_defaults` may have a default_theta, which is the base of a file that states none.
+        """
         parameters = self.section("rope_parameters")
         nested = self.section("rope_scaling") or parameters or default or {}
         if any(isinstance(value, dict) for value in nested.values()):
             raise StartupError("RoPE settings for each type of layer are not supported")
         outer = {key: self.values[key] for key in ("rope_theta", "partial_rotary_factor") if key in self.values}
-        return {key: value for key, value in parameters.items() if key == "rope_theta"} | outer | dict(nested)
+        theta = parameters.get("rope_theta", self.values.get("default_theta"))
+        return ({} if theta is None else {"rope_theta": theta}) | outer | dict(nested)
 
     def windows(self, window: int, default: list[bool]) -> list[int]:
         """Returns each layer's window. `default` says which layers have it if the file has no layer_types."""
