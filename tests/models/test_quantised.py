@@ -3,6 +3,7 @@
 import json
 import pickle
 import re
+import shutil
 import tracemalloc
 from contextlib import closing
 from dataclasses import replace
@@ -18,7 +19,7 @@ from tests.engine.rig import make_request, prompt
 from tests.engine.test_checkpoints_exact import real_rig
 from tests.logits import any_draw
 from tests.models.reference import TOLERANCES, error_of
-from tests.models.support import edit_json, load, stored_digest, weights_digest
+from tests.models.support import contents_of, edit_json, load, stored_digest, weights_digest
 from tests.models.test_families import expected_of, logits_at_ends
 from tests.tiny_assistant import write_assistant
 from tests.tiny_checkpoints import as_published
@@ -110,12 +111,51 @@ def test_every_family_keeps_every_value(folder_of, tmp_path, family):
     require_same_values(*(load(folder).weights for folder in folders))
 
 
-@pytest.mark.parametrize("name", ["fp8, blocks", "fp8, tensors", "modelopt nvfp4", "int8, tensors, zero points"])
+@pytest.mark.parametrize(
+    "name",
+    ["fp8, blocks", "fp8, tensors", "modelopt nvfp4", "int8, tensors, zero points", "packed, zero points", "nvfp4"],
+)
 def test_experts_that_are_stacked_and_fused_in_the_file(tmp_path, small_pieces, name):
     published = as_published(write_tiny_model(tmp_path / "original", "qwen3_5_moe"))
     folders = write_quantised(published, tmp_path, *FORMATS[name], STACKS)
     require_same_values(quantised := load(folders[0]).weights, load(folders[1]).weights)
     assert quantised.matrices["blk.0.ffn_up_exps.weight"].type in QUANTISED
+
+
+def test_stacked_experts_with_a_global_scale_for_gate_and_one_for_up(folder_of, tmp_path, small_pieces):
+    def by_halves(values):
+        parts, expected = zip(*map(formats.nvfp4, values.chunk(2)), strict=True)
+        joined = {part: torch.cat([torch.atleast_1d(half[part]) for half in parts]) for part in parts[0]}
+        return joined, torch.cat(expected)
+
+    packs = {"gate_up_proj": by_halves, "": formats.nvfp4}
+    folders = write_quantised(folder_of("gemma4_moe"), tmp_path, packs, formats.modelopt("NVFP4"), STACKS)
+    assert any(t.name.endswith("gate_up_proj_scale_2") and t.shape[1:] == (2,) for t in find_tensors(folders[0]))
+    require_same_values(*(load(folder).weights for folder in folders))
+
+
+def test_gemma4s_experts_in_packed_stacks(folder_of, tmp_path):
+    """cyankiwi/gemma-4-26B-A4B-it-AWQ-4bit has gate_up_proj_packed and gate_up_proj_scale."""
+    folders = write_quantised(folder_of("gemma4_moe"), tmp_path, *FORMATS["packed"], STACKS)
+    assert any(tensor.name.endswith(".experts.gate_up_proj_packed") for tensor in find_tensors(folders[0]))
+    require_same_values(*(load(folder).weights for folder in folders))
+
+
+@pytest.mark.parametrize("module", ["experts", "moe.experts"])
+def test_gemma4s_experts_one_by_one(folder_of, tmp_path, module):
+    """The NVFP4 checkpoints of RedHatAI have the first name, and those of bg-digitalservices the second."""
+
+    def take_apart(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            layer, _, projection = name.partition(".experts.")
+            parts = ["gate", "up"] if projection == "gate_up_proj" else ["down"]
+            for part, stack in zip(parts, tensors.pop(name).chunk(len(parts), 1), strict=True):
+                tensors |= {f"{layer}.{module}.{at}.{part}_proj.weight": each.clone() for at, each in enumerate(stack)}
+
+    edit_tensors(original := shutil.copytree(folder_of("gemma4_moe"), tmp_path / "original"), take_apart)
+    folders = write_quantised(original, tmp_path, *FORMATS["modelopt nvfp4"])
+    require_same_values(*(load(folder).weights for folder in folders))
+    assert contents_of(load(original).weights) == contents_of(load(folder_of("gemma4_moe")).weights)
 
 
 def test_stacked_experts_that_are_transposed(folder_of, tmp_path, small_pieces):

@@ -66,7 +66,11 @@ class Gemma4(Family):
         "router.proj": "ffn_gate_inp",
         "router.scale": "ffn_gate_inp_norm",
         "router.per_expert_scale": "ffn_expert_scales",
-        **{f"experts.{part}_proj": f"ffn_{part}_exps" for part in ("gate_up", "gate", "up", "down")},
+        **{
+            f"{module}.{part}_proj": f"ffn_{part}_exps"
+            for module in ("experts", "moe.experts")  # some quantised checkpoints have vLLM's name
+            for part in ("gate_up", "gate", "up", "down")
+        },
     }
     hf_skipped = ("vision_tower", "vision_embedder", "embed_vision", "audio_tower", "embed_audio")
     assistants = ("gemma4-assistant", "gemma4_assistant", "gemma4_unified_assistant")

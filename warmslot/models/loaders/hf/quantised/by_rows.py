@@ -57,7 +57,7 @@ class ByRows(QuantisedMatrix):
 class Nvfp4(ByRows):
     """A second scale applies to the whole matrix. ModelOpt multiplies by it, and compressed-tensors divides."""
 
-    global_scale: StoredTensor  # (experts or 1, 1, 1)
+    global_scale: StoredTensor  # (experts or 1, equal parts of the rows, 1)
     divides: bool
 
     @property
@@ -67,7 +67,8 @@ class Nvfp4(ByRows):
     @np.errstate(divide="ignore", over="ignore")
     def _scales_and_factors(self, scales: Floats, start: int, stop: int) -> tuple[Floats, Floats]:
         """The blocks' scales are FP8, so they fit f16 as they are. They are halved, as the levels are doubled."""
-        stored = as_floats(self._of_rows(self.global_scale, self.shape[-2], start, stop), self.global_scale.dtype)
+        part_rows = self.shape[-2] // self.global_scale.shape[1]
+        stored = as_floats(self._of_rows(self.global_scale, part_rows, start, stop), self.global_scale.dtype)
         if not np.isfinite(factors := np.reciprocal(stored) if self.divides else stored).all():
             raise self._damaged("its global scale is no number")
         return scales * np.float32(0.5), factors

@@ -49,9 +49,10 @@ class _Module:
 
     def __init__(self, codes: StoredTensor, left: dict[str, StoredTensor], quantisation: Quantisation) -> None:
         self._codes, self._left, self._quantisation = codes, left, quantisation
-        self._stem = re.sub(r"\.(?:weight|weight_packed|qweight)$", "", codes.name)
-        self._is_parameter = self._stem == codes.name  # a stack of experts is no module, but a parameter of one
-        self._name = codes.name if self._is_parameter else f"{self._stem}.weight"
+        module = re.fullmatch(r"(.+)\.(?:weight|weight_packed|qweight)", codes.name)
+        self._is_parameter = not module  # a stack of experts is no module, but a parameter of one
+        self._stem = module[1] if module else codes.name.removesuffix("_packed")
+        self._name = f"{self._stem}.weight" if module else self._stem
 
     def matrix(self) -> Tensor | None:
         """Returns None if the tensor holds no codes."""
@@ -137,10 +138,12 @@ class _Module:
         return zero_points
 
     def _with_global_scale(self, matrix: ByRows) -> Nvfp4:
-        scale = _by_blocks(
-            _checked(self._required("weight_scale_2", "weight_global_scale"), FLOAT_DTYPES), matrix.shape
-        )
-        scale.require_shape((scale.shape[0], 1, 1))
+        scale = _checked(self._required("weight_scale_2", "weight_global_scale"), FLOAT_DTYPES)
+        if self._stem.endswith("gate_up_proj") and len(matrix.shape) == 3 and scale.shape == (matrix.shape[0], 2):
+            scale = replace(scale, shape=(*scale.shape, 1))  # each expert's gate and up have one each
+        else:
+            scale = _by_blocks(scale, matrix.shape)
+            scale.require_shape((scale.shape[0], 1, 1))
         divides = scale.name.endswith("global_scale")
         scheme = matrix.type._replace(details=f"{matrix.type.details} {'divided' if divides else 'multiplied'}")
         return Nvfp4(**vars(replace(matrix, type=scheme)), global_scale=scale, divides=divides)
