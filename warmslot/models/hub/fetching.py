@@ -15,7 +15,7 @@ from warmslot.models.hub.downloads import download, remove_orphans
 from warmslot.models.loaders.gguf.file_names import parts_of, rank_of
 from warmslot.models.loaders.hf.config import CONFIG_FILE
 from warmslot.models.loaders.hf.reader import small_files
-from warmslot.models.loaders.hf.safetensors_files import SHARD_INDEX, SINGLE_FILE, weight_files
+from warmslot.models.loaders.hf.safetensors_files import SHARD_INDEX, SINGLE_FILE, weight_files, weight_names
 from warmslot.models.overrides import Overrides
 from warmslot.models.reading import read_config, read_folder, read_gguf
 from warmslot.settings import DeviceSettings
@@ -159,7 +159,8 @@ def _download_folder(
     for file in small_files(files):
         if file in files:
             download(hub, cache, commit, file)
-    weights = [SINGLE_FILE] if SINGLE_FILE in files else [path.name for path in weight_files(folder)]
+    # The single file comes last, since a snapshot that has it counts as complete.
+    weights = sorted(weight_names(folder, files.__contains__), key=lambda file: file == SINGLE_FILE)
     if request.is_whole_model and not all((folder / file).exists() for file in weights):
         stored = [t for file in weights for t in headers.safetensors_header(hub, commit, file)]
         read_folder(folder, settings.source.quantize, stored, overrides)

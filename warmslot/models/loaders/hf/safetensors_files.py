@@ -1,7 +1,8 @@
 """Finds the tensors in a folder of safetensors files."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +19,7 @@ SHARD_INDEX = "model.safetensors.index.json"
 
 FLOAT_DTYPES = ("BF16", "F16", "F32")
 _MXFP4_PARTS = ("_blocks", "_scales")  # the endings of the tensors that `with_gguf_names` joins
+_MISPLACED_ENCODER = re.compile(r"^model\.language_model\.(?=visual\.)")  # as transformers 5.4 and 5.5 save Qwen's
 
 
 class _ShardIndex(msgspec.Struct):
@@ -26,9 +28,24 @@ class _ShardIndex(msgspec.Struct):
 
 def weight_files(folder: Path) -> list[Path]:
     """Lists the files that the weights should be in, whether or not they exist."""
-    if (folder / SINGLE_FILE).exists() or not (folder / SHARD_INDEX).exists():
-        return [folder / SINGLE_FILE]
-    return [folder / name for name in sorted(set(read_json(folder / SHARD_INDEX, _ShardIndex).weight_map.values()))]
+    return [folder / name for name in weight_names(folder, lambda name: (folder / name).exists())]
+
+
+def weight_names(folder: Path, has_file: Callable[[str], bool]) -> list[str]:
+    """Quantisers put an MTP head or a vision encoder beside the single file, and list all of them in the index.
+
+    Any other index beside that file is left over from shards.
+    """
+    if not has_file(SINGLE_FILE):
+        return _indexed(folder) if has_file(SHARD_INDEX) else [SINGLE_FILE]
+    with suppress(StartupError):
+        if has_file(SHARD_INDEX) and SINGLE_FILE in (names := _indexed(folder)):
+            return list(filter(has_file, names))
+    return [SINGLE_FILE]
+
+
+def _indexed(folder: Path) -> list[str]:
+    return sorted(set(read_json(folder / SHARD_INDEX, _ShardIndex).weight_map.values()))
 
 
 def find_tensors(folder: Path, pattern: str = "") -> list[StoredTensor]:
@@ -38,6 +55,7 @@ def find_tensors(folder: Path, pattern: str = "") -> list[StoredTensor]:
 
 def described_tensor(name: str, path: str, kind: str, shape: tuple[int, ...]) -> StoredTensor:
     """Returns the tensor of a header's entry, still without its offset."""
+    name = _MISPLACED_ENCODER.sub("model.", name)
     if kind in FLOAT_DTYPES:
         return StoredTensor(name, TensorType[kind], shape, path, 0, kind)
     if not (bits := re.match(r"[FIU](8|16|32|64)(_|$)", kind)):
