@@ -6,9 +6,13 @@ import numpy as np
 import pytest
 
 from tests.models.support import load, refusal, weights_digest
+from tests.server import Server
 from tests.tiny_models import write_gguf, write_tiny_model
+from warmslot.errors import InvalidRequestError
+from warmslot.text.tokenizer_gguf import GgufVocabulary, tokenizer_from_gguf
 
 DIGEST = "0123456789abcdef" * 4
+HELLO = [{"role": "user", "content": "Hello"}]
 
 
 @pytest.fixture
@@ -38,7 +42,8 @@ def test_a_blob_in_llama_cpps_layout_loads(original, blob, tmp_path):
         ("qwen35", {"qwen35.ssm.v_head_reordered": True}, "", "key qwen35.ssm.v_head"),
         ("qwen35moe", {}, "mtp.norm.weight", "tensor mtp.norm"),
         ("qwen3next", {}, "blk.0.ssm_dt", "tensor blk.0.ssm_dt"),
-        ("qwen3vl", {"qwen3vl.vision.block_count": 27}, "", "key qwen3vl.vision"),
+        ("qwen3vl", {"qwen3vl.vision.block_count": 27}, "v.blk.0.attn_q.weight", "tensor v.blk"),
+        ("qwen3moe", {"qwen3moe.norm_top_k_prob": False}, "", "key qwen3moe.norm_top_k_prob"),
         ("mistral3", {"mistral3.rope.scaling_beta": 0.1}, "", "key mistral3.rope.scaling_beta"),
     ],
 )
@@ -57,17 +62,65 @@ def test_a_gemma3_whose_rope_scale_is_left_to_ollamas_engine_is_refused(tmp_path
     assert "Ollama's own layout" in refusal(write_gguf(folder, blob, metadata=marked))
 
 
+def test_googles_own_gemma3_files_load_although_they_have_ollamas_keys(tmp_path):
+    """The keys are those of gemma-3-27b-it-q4_0.gguf, which is the QAT model."""
+    keys = {"gemma3.mm.tokens_per_image": 256, "gemma3.vision.block_count": 27, "gemma3.vision.patch_size": 14}
+    flags = {"tokenizer.ggml.add_padding_token": False, "tokenizer.ggml.add_unknown_token": False}
+    folder, path = write_tiny_model(tmp_path / "gemma3", "gemma3"), tmp_path / "m.gguf"
+    expected = weights_digest(load(write_gguf(folder, path)).weights)
+    assert weights_digest(load(write_gguf(folder, path, metadata=keys | flags)).weights) == expected
+
+    small = write_tiny_model(tmp_path / "270m", "gemma3", num_hidden_layers=18, layer_types=None)
+    assert load(write_gguf(small, path, metadata=flags | {"gemma3.rope.scaling.factor": None}))
+
+
+@pytest.mark.parametrize(("marker", "ids"), [("<start_of_turn>", [3, 5]), ("<other>", [3, 4, 5])])
+def test_gemma_gets_no_space_prefix_although_those_files_lack_the_key(marker, ids):
+    tokens = ["<unk>", "<s>", "</s>", marker, "\u2581", "a"]
+    vocabulary = GgufVocabulary("llama", tokens, token_type=[2, 3, 3, 3, 1, 1], scores=[0.0] * 6)
+    assert tokenizer_from_gguf(vocabulary).encode(f"{marker}a", add_special=False) == ids
+
+
+def test_a_key_of_ollamas_that_changes_nothing(tmp_path, blob):
+    folder = write_tiny_model(tmp_path / "moe", "qwen3_moe")
+    model = load(write_gguf(folder, blob, metadata={"qwen3moe.norm_top_k_prob": True}))
+    assert model.weights.spec.experts.renormalises
+
+
 def test_the_pre_tokenizer_that_ollama_writes_for_an_unknown_one_is_not_trusted(original, blob):
     message = refusal(write_gguf(original, blob, metadata={"tokenizer.ggml.pre": "default"}))
     assert "names no pre-tokenizer" in message and "Ollama blob" in message
     assert load(blob, override_kv=(("tokenizer.ggml.pre", "default"),))
 
 
-def test_a_blob_without_a_template_needs_one_unless_it_embeds(original, blob, tmp_path):
-    (link := tmp_path / "named.gguf").symlink_to(write_gguf(original, blob, metadata={"tokenizer.chat_template": None}))
-    assert all("Ollama's layout the chat template" in refusal(path) for path in (blob, link))
-    assert load(blob, chat_template="llama3")
-    assert load(write_gguf(original, blob, metadata={"tokenizer.chat_template": None, "llama.pooling_type": 1}))
+@pytest.fixture
+def without_chatml(original, blob):
+    """A blob with no template, and no token that opens a turn of ChatML."""
+    path = write_gguf(original, blob, metadata={"tokenizer.chat_template": None})
+    path.write_bytes(path.read_bytes().replace(b"<|im_start|>", b"<|my_start|>"))
+    return path
+
+
+def test_a_blob_without_a_template_gets_chatml_if_it_has_those_tokens(original, blob):
+    model = load(write_gguf(original, blob, metadata={"tokenizer.chat_template": None}))
+    assert model.template.render(HELLO).startswith("<|im_start|>user")
+
+
+def test_any_other_needs_a_template_for_chats(without_chatml, tmp_path, caplog):
+    assert "Hello" in load(without_chatml, chat_template="llama3").template.render(HELLO) and not caplog.text
+    (link := tmp_path / "named.gguf").symlink_to(without_chatml)
+    for model in load(without_chatml), load(link, jinja=False):
+        with pytest.raises(InvalidRequestError, match=r"Ollama blob.*--chat-template"):
+            model.template.render(HELLO)
+    assert "serving no chats" in caplog.text
+
+
+@pytest.mark.slow
+def test_it_serves_completions_without_one(without_chatml):
+    with Server("-m", without_chatml, "-t", 1, "--device", "cpu") as server:
+        assert server.json("/completion", {"prompt": "a", "n_predict": 2, "ignore_eos": True})["tokens_predicted"] == 2
+        status, reply = server.call("/v1/chat/completions", {"messages": HELLO})
+    assert status == 400 and "Ollama blob" in reply["error"]["message"]
 
 
 @pytest.mark.parametrize("text", ["{{ .System }} {{ .Prompt }}", '{"stop": ["<end_of_turn>"]}', ""])

@@ -10,7 +10,7 @@ from warmslot.loading.window_cache import with_window_cache
 from warmslot.models.architecture import with_kv_format
 from warmslot.models.loaders.files import failing_as
 from warmslot.models.location import locate
-from warmslot.models.ollama import refuse_blob_without_template
+from warmslot.models.ollama import NO_TEMPLATE, REFUSING_TEMPLATE, needs_own_template
 from warmslot.models.overrides import Overrides
 from warmslot.models.reading import read_model
 from warmslot.models.spec import ModelWeights
@@ -70,14 +70,16 @@ def open_model(settings: DeviceSettings) -> Model:
     with failing_as(f"cannot load {named}" + " with --override-kv" * bool(overrides.override_kv)):
         name, path = locate(settings)
         contents = read_model(path, settings.source.quantize, overrides)
-        if not (contents.template_source or settings.template.chat_template or contents.pooling):
-            refuse_blob_without_template(path)
         for flag in unused_overrides(path, overrides):
             log.warning("ignoring %s: it changes nothing in this %s model", flag, contents.weights.spec.architecture)
     tokenizer = contents.tokenizer
     vision, why_not = find_vision(path, contents.weights.spec, tokenizer, settings)
     bos, eos = ("" if token is None else tokenizer.decode([token]) for token in (tokenizer.bos_id, tokenizer.eos_id))
     source = template_source(settings.template.chat_template, contents.template_source, jinja=settings.template.jinja)
+    has_template = settings.template.chat_template or contents.template_source
+    if not (has_template or contents.pooling) and needs_own_template(path, tokenizer):
+        log.warning("serving no chats: %s", NO_TEMPLATE)
+        source = REFUSING_TEMPLATE
     culprit = "the given chat template" if settings.template.chat_template else f"the chat template of {name}"
     with failing_as(f"{culprit} is broken"):
         marker = vision.layout.marker if vision else ""

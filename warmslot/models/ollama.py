@@ -11,15 +11,24 @@ from pathlib import Path
 
 from warmslot.errors import StartupError
 from warmslot.models.loaders.gguf.header import GgufHeader
+from warmslot.text.tokenizer import Tokenizer
 
 _INSTEAD = "use a GGUF file made for llama.cpp, as with -hf ggml-org/MODEL-GGUF, or the model's safetensors"
 _OWN_TENSORS = re.compile(r"(v|a|mm|mtp|model\.vision_tower)\..*|blk\.\d+\.ssm_dt")
 _OWN_KEYS = re.compile(
-    r"(vision|audio|mm)\..*|ssm\.v_head_reordered|norm_top_k_prob"
-    r"|rope\.((local|global)\..*|mrope_\w+|scaling_beta|scaling\.(beta_fast|mscale_all_dim))"
+    r"ssm\.v_head_reordered|rope\.((local|global)\..*|mrope_\w+|scaling_beta|scaling\.(beta_fast|mscale_all_dim))"
 )
+"""Ollama's keys for vision and audio are not among these, since Google's own Gemma 3 files for llama.cpp have them."""
+
+_UNSCALED_GEMMA3_LAYERS = (18, 26)  # of 270M and 1B, which have no RoPE scale to leave out
 _MODEL_LAYER = re.compile(rb'"application/vnd\.ollama\.image\.model"\s*,\s*"digest"\s*:\s*"sha256:([0-9a-f]{64})"')
 _MANIFEST_BYTES = 1 << 16
+
+NO_TEMPLATE = (
+    "this is an Ollama blob, and in that layout the chat template is a separate blob, written for Go and not Jinja; "
+    "start the server with --chat-template or --chat-template-file"
+)
+REFUSING_TEMPLATE = f"{{{{ raise_exception({NO_TEMPLATE!r}) }}}}"
 
 
 class OllamaError(StartupError):
@@ -45,9 +54,12 @@ def _signs(header: GgufHeader) -> Iterator[str]:
     yield from (f"the tensor {name}" for name in header.tensors if _OWN_TENSORS.fullmatch(name))
     keys = header.section(f"{architecture}.")
     yield from (f"the key {architecture}.{key}" for key in keys if _OWN_KEYS.fullmatch(key))
-    if architecture == "gemma3":  # these keys are harmless elsewhere, but here they come with a missing RoPE scale
-        flags = "tokenizer.ggml.add_padding_token", "tokenizer.ggml.add_unknown_token"
-        yield from (f"the key {key}" for key in flags if key in metadata)
+    if keys.get("norm_top_k_prob") is False:  # llama.cpp's layout has no such key, and always normalises
+        yield f"the key {architecture}.norm_top_k_prob"
+    if architecture == "gemma3" and "rope.scaling.factor" not in keys:
+        has_ollamas_keys = "tokenizer.ggml.add_padding_token" in metadata or "mm.tokens_per_image" in keys
+        if has_ollamas_keys and keys.get("block_count") not in _UNSCALED_GEMMA3_LAYERS:
+            yield "a Gemma 3 without its RoPE scale"
     if architecture == "gemma4" and metadata.get("tokenizer.ggml.model") == "llama":
         yield "a BPE vocabulary that is marked as SentencePiece"
 
@@ -78,10 +90,6 @@ def explaining_ollama(path: Path) -> Iterator[None]:
         ) from error
 
 
-def refuse_blob_without_template(path: Path) -> None:
-    """Other files without a template get ChatML, but a blob's model does have a template of its own."""
-    if is_blob(path):
-        raise OllamaError(
-            "in Ollama's layout the chat template is a separate blob, written for Go and not Jinja; "
-            f"add --chat-template or --chat-template-file, or {_INSTEAD}"
-        )
+def needs_own_template(path: Path, tokenizer: Tokenizer) -> bool:
+    """Other files without a template get ChatML. A blob's model has one elsewhere, so ChatML must at least fit it."""
+    return is_blob(path) and b"<|im_start|>" not in tokenizer.pieces

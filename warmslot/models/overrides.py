@@ -15,7 +15,8 @@ class Overrides(OverrideSettings):
     @classmethod
     def of(cls, settings: DeviceSettings) -> Self:
         batch = settings.batch
-        return cls(**vars(settings.overrides), context=-(-batch.context_tokens // (batch.kv_unified or batch.slots)))
+        sharing_slots = 1 if batch.kv_unified else batch.slots
+        return cls(**vars(settings.overrides), context=-(-batch.context_tokens // sharing_slots))
 
     @property
     def changes_rope(self) -> bool:

@@ -27,7 +27,7 @@ class GgufVocabulary(msgspec.Struct):
     eom_token_id: int | None = None
     add_bos_token: bool | None = None
     add_eos_token: bool = False
-    add_space_prefix: bool = True  # of SentencePiece
+    add_space_prefix: bool | None = None  # of SentencePiece
     prepend_scheme: PrependScheme = msgspec.field(default="never", name="metaspace.prepend_scheme")  # of BPE
     suppress_tokens: list[int] = []
 
@@ -37,6 +37,8 @@ class GgufVocabulary(msgspec.Struct):
             self.pre, self.add_bos_token = "gemma4", True  # it needs BOS, although its first files said otherwise
         if self.model == "llama":
             self.pre, self.prepend_scheme = "", "never"
+            if self.add_space_prefix is None:  # Gemma adds none, which Google's own files do not say
+                self.add_space_prefix = "<start_of_turn>" not in self.tokens
         else:
             self.add_space_prefix = True
 
