@@ -1,5 +1,6 @@
 """How the flags and the memory size an engine."""
 
+from contextlib import nullcontext
 from dataclasses import astuple, replace
 from types import SimpleNamespace
 
@@ -10,6 +11,8 @@ from warmslot.flags.parsing import parse_flags
 from warmslot.kernels.weights import Weight
 from warmslot.loading import builder
 from warmslot.loading.builder import Memory, plan_limits
+from warmslot.loading.devices import _fitted_to_host
+from warmslot.loading.offload import Offload
 from warmslot.models.spec import AttentionSpec, DeltaNetSpec, LayerSpec, MlpSpec, ModelSpec, ModelWeights, RopeSpec
 
 GB = 10**9
@@ -106,6 +109,42 @@ def test_states_and_their_copies_count(monkeypatch):
         plan_limits(hybrid, parse_flags(["-c", "4096"], {})[0])
     with pytest.raises(StartupError, match=r"--ctx-checkpoints 0 would free 0.6 GB$"):
         plan_limits(hybrid, parse_flags(["-c", "4096"], {})[0])
+
+
+def with_large_windows():
+    """The KV of Gemma 4 31B, whose window takes 840 MB."""
+    local = replace(LAYER, mixer=AttentionSpec(32, 16, 256, RopeSpec(()), 1024, keeps_window_only=True))
+    layers = (local,) * 5 + (replace(LAYER, mixer=AttentionSpec(32, 4, 512, RopeSpec(()))),)
+    return replace(WEIGHTS, spec=replace(WEIGHTS.spec, layers=layers * 10, trained_context=262_144))
+
+
+def plan_on_host(line, gigabytes, monkeypatch):
+    monkeypatch.setattr(builder, "available_memory_bytes", lambda: int(gigabytes * GB))
+    return plan_limits(with_large_windows(), parse_flags(line.split(), {})[0])
+
+
+def test_copies_of_large_states_do_not_crowd_out_the_context(monkeypatch):
+    plans = [plan_on_host("", gigabytes, monkeypatch) for gigabytes in range(29, 70)]
+    assert min(each.context_tokens for each in plans) > 32_768
+    assert [each.states for each in plans] == sorted(each.states for each in plans)
+    assert (plans[0].states, plans[-1].states, plans[-1].context_tokens) == (8, 20, 262_144)
+    assert plan_on_host("-c 4096", 37, monkeypatch).states == 20
+
+
+def test_a_refusal_names_swa_full_where_whole_layers_take_less_than_the_windows(monkeypatch):
+    with pytest.raises(StartupError, match=r"; --swa-full would free 4.6 GB; --ctx-checkpoints 0 would free 3.6 GB$"):
+        plan_on_host("-c 4096", 24, monkeypatch)
+    with pytest.raises(StartupError, match=r"quantise the model; --ctx-checkpoints 0 would"):
+        plan_on_host("-c 32768", 24, monkeypatch)
+
+
+@pytest.mark.parametrize(("gigabytes", "states"), [(30, 20), (25, 12), (23, 8), (20, None)])
+def test_the_cpus_share_of_a_model_gets_only_the_copies_that_fit_there(monkeypatch, gigabytes, states):
+    weights, settings = with_large_windows(), parse_flags(["-c", "4096", "--device", "cuda", "-ngl", "24"], {})[0]
+    on_gpu = plan_limits(weights, settings, Memory("GPU memory", 80 * GB, lambda limits: GB, "the buffers"))
+    monkeypatch.setattr(builder, "available_memory_bytes", lambda: gigabytes * GB)
+    with nullcontext() if states else pytest.raises(StartupError, match="not enough memory for the CPU's share"):
+        assert _fitted_to_host(Offload.of(weights, settings), on_gpu, settings) == replace(on_gpu, states=states)
 
 
 def test_a_vision_encoder_counts_where_it_runs():

@@ -3,7 +3,6 @@
 import logging
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -81,46 +80,83 @@ def gpu_memory(weights: ModelWeights, settings: DeviceSettings, free_bytes: int)
     return Memory("GPU memory", free_bytes, working_bytes, "the buffers of a step")
 
 
+class _Plan(NamedTuple):
+    """An engine's limits, and the memory that they take."""
+
+    limits: EngineLimits
+    pool_tokens: int  # as -c gives them
+    weight_bytes: int
+    kv_bytes: int
+    working_bytes: int
+
+    @property
+    def needed_bytes(self) -> int:
+        return self.weight_bytes + self.kv_bytes + self.working_bytes
+
+
 def plan_limits(weights: ModelWeights, settings: DeviceSettings, memory: Memory | None = None) -> EngineLimits:
     """Sizes the KV pool and the batch for the given memory, or else the host's. Raises if they do not fit.
 
-    Where states are large, each slot gets as many copies of its state as fit, down to one.
+    Where states are large, each slot gets fewer copies of its state, down to one. The copies after the first must fit,
+    and must not take more memory than a pool that had to be cut.
     """
-    kv = with_drafter(kv_shape(weights.spec), weights)
-    memory, states = memory or host_memory(settings, kv), state_count(settings) if kv.has_state else 0
-    while states > 2 * settings.batch.slots:
-        with suppress(NotEnoughMemoryError):
-            return _plan_with(states, weights, settings, memory)
-        states -= settings.batch.slots
-    return _plan_with(states, weights, settings, memory)
+    kv, batch, trained = Offload.of(weights, settings).pool_kv, settings.batch, weights.spec.trained_context
+    of_model = with_drafter(kv_shape(weights.spec), weights)
+    memory, whole = memory or host_memory(settings, of_model), trained * (1 if batch.kv_unified else batch.slots)
+    for states in state_choices(state_count(settings) if of_model.has_state else 0, batch.slots):
+        plan = _plan_with(states, weights, settings, memory)
+        is_cut = not batch.context_tokens and plan.pool_tokens < whole
+        crowds_out_pool = is_cut and _copies_bytes(kv, plan.limits, beyond=1) > plan.kv_bytes
+        if plan.needed_bytes <= memory.available_bytes and not crowds_out_pool:
+            break
+    else:
+        raise NotEnoughMemoryError(_shortage(plan, kv, memory, settings))
+    if is_cut:
+        message = "the context is cut from %d to %d tokens to fit in %s; -c sets it"
+        log.warning(message, whole, plan.pool_tokens, memory.name)
+    elif batch.context_tokens > whole:
+        hint = f"--rope-scale or --override-kv {weights.spec.architecture}.context_length=int:N raises that"
+        log.warning("a slot's context is capped at the %d tokens that the model was trained on; %s", trained, hint)
+    return plan.limits
 
 
-def _plan_with(states: int, weights: ModelWeights, settings: DeviceSettings, memory: Memory) -> EngineLimits:
+def state_choices(most: int, slots: int) -> list[int]:
+    """Lists the numbers of states to try. Each has one copy a slot less than the one before, and the last has one."""
+    return [most, *range(most - slots, slots, -slots)]
+
+
+def _plan_with(states: int, weights: ModelWeights, settings: DeviceSettings, memory: Memory) -> _Plan:
     offload = Offload.of(weights, settings)
-    trained, page_bytes = weights.spec.trained_context, offload.pool_kv.page_bytes
     holds_encoder = offload.is_last and (settings.hardware.device != "cuda" or settings.vision.vision_on_gpu)
     weight_bytes = offload.device_weight_bytes + (weights.vision.nbytes if weights.vision and holds_encoder else 0)
     pool_tokens = settings.batch.context_tokens or _fitted_tokens(states, weights, settings, memory, weight_bytes)
     limits = _limits_for(pool_tokens, states, weights, settings)
+    return _Plan(
+        limits, pool_tokens, weight_bytes, limits.pages * offload.pool_kv.page_bytes, memory.working_bytes(limits)
+    )
 
-    kv_bytes, working_bytes = limits.pages * page_bytes, memory.working_bytes(limits)
-    if (needed_bytes := weight_bytes + kv_bytes + working_bytes) > memory.available_bytes:
-        without_copies = replace(limits, states=min(limits.states, limits.sequences))
-        copies_bytes = offload.pool_kv.states_bytes(limits) - offload.pool_kv.states_bytes(without_copies)
-        raise NotEnoughMemoryError(
-            f"not enough {memory.name}: {_gigabytes(needed_bytes)} needed ({_gigabytes(weight_bytes)} of weights, "
-            f"{_gigabytes(kv_bytes)} of KV for {limits.pages * PAGE_TOKENS} tokens, and {memory.working_name}), "
-            f"{_gigabytes(memory.available_bytes)} available; lower -c or -np, or quantise the model"
-            + ", or keep part of it on the CPU with -ngl or --n-cpu-moe" * (settings.hardware.device == "cuda")
-            + f"; --ctx-checkpoints 0 would free {_gigabytes(copies_bytes)}" * (copies_bytes > 0)
-        )
-    whole = trained * (1 if settings.batch.kv_unified else settings.batch.slots)
-    if not settings.batch.context_tokens and pool_tokens < whole:
-        log.warning("the context is cut from %d to %d tokens to fit in %s; -c sets it", whole, pool_tokens, memory.name)
-    elif settings.batch.context_tokens > whole:
-        hint = f"--rope-scale or --override-kv {weights.spec.architecture}.context_length=int:N raises that"
-        log.warning("a slot's context is capped at the %d tokens that the model was trained on; %s", trained, hint)
-    return limits
+
+def _copies_bytes(kv: KvShape, limits: EngineLimits, beyond: int = 0) -> int:
+    """Returns the memory that the states' copies take, apart from the first `beyond` of each slot."""
+    fewer = replace(limits, states=min(limits.states, (1 + beyond) * limits.sequences))
+    return kv.states_bytes(limits) - kv.states_bytes(fewer)
+
+
+def _shortage(plan: _Plan, kv: KvShape, memory: Memory, settings: DeviceSettings) -> str:
+    """Says what does not fit, and which flags would help."""
+    limits, ring = plan.limits, kv.window_ring
+    freed = {
+        "--swa-full": (ring.pool_pages(limits) - limits.pages) * ring.pages.page_bytes,
+        "--ctx-checkpoints 0": _copies_bytes(kv, limits),
+    }
+    return (
+        f"not enough {memory.name}: {_gigabytes(plan.needed_bytes)} needed ({_gigabytes(plan.weight_bytes)} of "
+        f"weights, {_gigabytes(plan.kv_bytes)} of KV for {limits.pages * PAGE_TOKENS} tokens, and "
+        f"{memory.working_name}), {_gigabytes(memory.available_bytes)} available; "
+        "lower -c or -np, or quantise the model"
+        + ", or keep part of it on the CPU with -ngl or --n-cpu-moe" * (settings.hardware.device == "cuda")
+        + "".join(f"; {flag} would free {_gigabytes(count)}" for flag, count in freed.items() if count > 0)
+    )
 
 
 def _fitted_tokens(

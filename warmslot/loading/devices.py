@@ -11,7 +11,7 @@ from importlib.util import find_spec
 
 from warmslot.errors import NotEnoughMemoryError, StartupError
 from warmslot.kernels.interface import EngineLimits
-from warmslot.loading.builder import host_memory, plan_limits
+from warmslot.loading.builder import host_memory, plan_limits, state_choices
 from warmslot.loading.gpu import NoGpuError, UnusableGpuError, load_driver, named_gpus
 from warmslot.loading.offload import Offload, host_layers, split_layers
 from warmslot.machine import is_simulated
@@ -55,7 +55,7 @@ async def _on_gpu(weights: ModelWeights, settings: DeviceSettings) -> tuple[Devi
             raise
         log.info("the model is too large for one GPU, so it is split over %d", len(gpus))
         settings, limits = await _plan_stages(weights, settings, dict.fromkeys(gpus, 1.0))
-    _check_host_share(Offload.of(weights, settings), limits, settings)
+    limits = _fitted_to_host(Offload.of(weights, settings), limits, settings)
     if settings.hardware.fast_prefill:
         log.warning("--fast-prefill is not exact: a reply may depend on the cache and on other requests")
     return settings, limits
@@ -96,17 +96,21 @@ def _cpu_stages(weights: ModelWeights, settings: DeviceSettings) -> tuple[Pipeli
     return ()
 
 
-def _check_host_share(offload: Offload, limits: EngineLimits, settings: DeviceSettings) -> None:
+def _fitted_to_host(offload: Offload, limits: EngineLimits, settings: DeviceSettings) -> EngineLimits:
+    """Checks the memory for the CPU's share of the model, and leaves out the copies of states that do not fit there."""
     if not (weight_bytes := offload.host_weight_bytes):
-        return
+        return limits
     kv, memory = offload.host_kv, host_memory(settings)
-    cache_bytes = limits.pages * kv.page_bytes + kv.states_bytes(limits)
-    if (needed_bytes := weight_bytes + cache_bytes + memory.working_bytes(limits)) > memory.available_bytes:
-        raise StartupError(
-            f"not enough memory for the CPU's share of the model: {needed_bytes / 1e9:.1f} GB needed, "
-            f"{memory.available_bytes / 1e9:.1f} GB available; raise -ngl, or lower --n-cpu-moe or -c"
-        )
-    log.info("the CPU keeps %.1f GB of weights, with %d whole layers", weight_bytes / 1e9, offload.host_layers)
+    for states in state_choices(limits.states, limits.sequences):
+        limits = replace(limits, states=states)
+        cache_bytes = limits.pages * kv.page_bytes + kv.states_bytes(limits)
+        if (needed_bytes := weight_bytes + cache_bytes + memory.working_bytes(limits)) <= memory.available_bytes:
+            log.info("the CPU keeps %.1f GB of weights, with %d whole layers", weight_bytes / 1e9, offload.host_layers)
+            return limits
+    raise StartupError(
+        f"not enough memory for the CPU's share of the model: {needed_bytes / 1e9:.1f} GB needed, "
+        f"{memory.available_bytes / 1e9:.1f} GB available; raise -ngl, or lower --n-cpu-moe or -c"
+    )
 
 
 async def _preflight(weights: ModelWeights, settings: DeviceSettings) -> EngineLimits:
