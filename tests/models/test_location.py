@@ -92,6 +92,10 @@ def test_a_mistyped_path_never_reaches_the_hub(hub, folder, typed):
         (["m-BF16.gguf", "m-F16.gguf"], ":f16", "m-F16.gguf"),
         (["m-Q4_0_4_4.gguf", "z-Q4_0.gguf"], ":Q4_0", "z-Q4_0.gguf"),
         (["Q4_0/m-Q4_0.gguf", "m-Q8_0.gguf"], ":Q4_0", "Q4_0/m-Q4_0.gguf"),
+        (["gemma-4-E2B-it-mmproj.gguf", "gemma-4-E2B_q4_0-it.gguf"], ":Q4_0", "gemma-4-E2B_q4_0-it.gguf"),
+        (["m-bf16_q8_0.gguf", "m-q8_0.gguf"], ":Q8_0", "m-q8_0.gguf"),
+        (["MTP/m-Q8_0-MTP.gguf", "m-UD-Q4_K_XL.gguf", "mtp-m.gguf"], "", "m-UD-Q4_K_XL.gguf"),
+        (["MTP/m-Q8_0-MTP.gguf", "m-Q8_0.gguf"], ":Q8_0", "m-Q8_0.gguf"),
     ],
 )
 def test_choosing_a_gguf_file(hub, gguf_bytes, files, quant, chosen):

@@ -17,6 +17,8 @@ UNKNOWN_RANK = len(_PREFERRED_QUANTS)
 
 _HEAD = "mtp-"
 _COMPANIONS = ("mmproj", "imatrix", _HEAD, "eagle3-", "dflash-", "dspark-")
+_HEAD_IN_FOLDER = re.compile(r"(?:^|/)MTP/[^/]*-MTP\.gguf\Z")
+"""Such a file is usually a separate head. It might be a whole model, so it is chosen last rather than never."""
 _PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.DOTALL)
 _BITS = re.compile(r"[-.][a-z_]*(\d{1,9})\w*\Z", re.IGNORECASE | re.ASCII)
 _QUANT = re.compile(r"(?<![a-z0-9])(?:[it]?q\d(?:_[a-z0-9]+)+|[a-z]{2}fp4\w*)(?=[.-])", re.IGNORECASE)
@@ -68,12 +70,18 @@ def parts_of(path: str) -> list[str]:
 
 
 def with_quant(paths: Iterable[str], quant: str) -> list[str]:
-    """Finds the files that have `quant` as a whole word, so that F16 does not find BF16. Unsplit ones come first."""
-    word = re.compile(rf"(?:^|[-./]){re.escape(quant)}[.-]", re.IGNORECASE)
-    return sorted(filter(word.search, paths), key=lambda path: len(parts_of(path)) > 1)
+    """Finds the files that have `quant` as a whole word, so that F16 does not find BF16. Unsplit ones come first.
+
+    An underscore starts a word only after the model's size, as in Google's gemma-4-E2B_q4_0-it.gguf.
+    """
+    word = re.compile(rf"(?:^|[-./]|\db_){re.escape(quant)}[.-]", re.IGNORECASE)
+    found = filter(word.search, paths)
+    return sorted(found, key=lambda path: (bool(_HEAD_IN_FOLDER.search(path)), len(parts_of(path)) > 1))
 
 
 def rank_of(path: str) -> int:
     """Returns the file's place in the order of choice. A name is only a hint: the header tells the types."""
+    if _HEAD_IN_FOLDER.search(path):
+        return UNKNOWN_RANK + 1
     named = (rank for rank, quant in enumerate(_PREFERRED_QUANTS) if quant and with_quant([path], quant))
     return next(named, UNKNOWN_RANK if _QUANT.search(PurePosixPath(path).name) else _PREFERRED_QUANTS.index(_UNNAMED))
