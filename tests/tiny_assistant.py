@@ -10,11 +10,11 @@ _OF_TARGET = ("vocab_size", "max_position_embeddings", "sliding_window", "rope_p
 
 
 def write_assistant(folder: Path, target: Path, *, seed=1, text=None, **config) -> Path:
-    """For a folder of `write_tiny_model`. Keywords go into the configuration, and `text` into its text_config."""
+    """For a tiny Gemma 4's folder. Keywords go into the configuration, and `text` into its text_config."""
     import torch
     import transformers
 
-    theirs = transformers.AutoConfig.from_pretrained(target)
+    theirs = transformers.AutoConfig.from_pretrained(target).get_text_config()
     local, full = (theirs.per_layer_config[at] for at in (0, theirs.num_hidden_layers - 1))
     own = {key: value for key, value in theirs.to_dict().items() if key in _OF_TARGET} | {
         "hidden_size": 32,

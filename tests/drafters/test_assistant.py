@@ -1,5 +1,6 @@
 """Gemma 4's assistant: its drafts against transformers' own, its files, and what is said of one that does not suit."""
 
+import json
 import pickle
 import shutil
 from functools import cache
@@ -114,11 +115,19 @@ def test_it_drafts_what_transformers_generate_drafts(pair_of):
     assert draft == [int(each.argmax()) for each in logits[:4]]
 
 
-def test_its_rope_follows_the_flags_as_the_targets_does(pair_of):
-    weights = open_model(assisted(*pair_of("plain"), rope_scaling="linear", rope_scale=2.0)).weights
-    plain = open_model(assisted(*pair_of("plain"))).weights
-    found, of_target, unscaled = (each.spec.layers[-1].mixer.rope for each in (weights.drafter, weights, plain.drafter))
-    assert found.frequencies == of_target.frequencies != unscaled.frequencies
+def test_under_the_rope_flags_it_drafts_as_if_both_files_had_those_settings(pair_of, tmp_path):
+    target = shutil.copytree(pair_of("plain")[0], tmp_path / "target")
+    ropes = json.loads((target / "config.json").read_text())["rope_parameters"]
+    ropes["full_attention"] |= {"factor": 2.0, "rope_theta": 50.0}
+    edit_json(target / "config.json", rope_parameters=ropes)
+    assistant = write_assistant(tmp_path / "assistant", target, **VARIANTS["plain"][1])
+
+    def error_under(**flags):
+        with running(assisted(*pair_of("plain"), **flags)) as runner:
+            return error_of_drafts(runner, read(runner, Sequence(prompt(0, 70), [0, 1])), target, assistant)
+
+    assert error_under(rope_scaling="linear", rope_scale=2.0, rope_freq_base=50.0) < TOLERANCES["f32"]
+    assert error_under() > 10 * TOLERANCES["f32"]
 
 
 @pytest.mark.parametrize(

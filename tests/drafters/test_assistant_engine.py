@@ -12,11 +12,15 @@ from tests.drafters.test_engine import cold, counts, drafting_whatever_the_clock
 from tests.engine.rig import make_request, prompt
 from tests.engine.slot_rig import InlineSlot
 from tests.engine.test_embeddings import embedding, embedding_request
+from tests.kv_quant.test_files import save
+from tests.multimodal import support as vision
+from tests.multimodal.gemma_models import write_gemma
 from tests.tiny_assistant import write_assistant
 from tests.together.combinations import follow_up, run_together, turn
 from warmslot.cache.disk.store import DiskStore
 from warmslot.errors import StartupError
 from warmslot.kernels.kv_format import KvFormat
+from warmslot.loading.model import open_model
 from warmslot.requests import SamplingParams
 from warmslot.settings import DiskSettings, PipelineStage
 
@@ -98,6 +102,41 @@ def test_the_disk_serves_a_server_with_the_assistant_what_one_without_it_stored(
     first = served(settings, tmp_path / "empty")
     assert (plain[0], warm[0], first[0]) == (0, 109, 0)
     assert warm[1:] == first[1:] and first[2][0] > 3 and plain[1] == first[1]
+
+
+@pytest.mark.parametrize("saves_with_assistant", [False, True])
+def test_a_slot_file_serves_a_server_with_the_assistant_and_one_without(settings_of, tmp_path, saves_with_assistant):
+    assisted = settings_of(slots=1, slot_save_path=str(tmp_path))
+    saving, restoring = (assisted, undrafted(assisted))[:: 1 if saves_with_assistant else -1]
+    with serving(saving) as rig:
+        (slot := InlineSlot(rig)).serve(first := make_request(prompt(0, 110), 30, HOT))
+        save(slot, path := tmp_path / "chat")
+        saved = first.prompt + rig.tokens(first)[:-1]
+    with serving(restoring) as rig:
+        (slot := InlineSlot(rig)).serve(make_request(saved, 0), slot_file=path)
+        assert slot.serve(following := make_request([*saved, 70], 30, HOT)) == len(saved)
+    assert [rig.result(following)] == cold(assisted, following)
+    assert (counts(rig, following)[0] > 3) != saves_with_assistant
+
+
+@pytest.mark.parametrize("form", ["gemma4", "gemma4_moe"])
+def test_it_drafts_after_images_and_while_another_sequence_reads_them(tmp_path, form):
+    target = write_gemma(tmp_path / "target", form)
+    settings = drafted(target, write_assistant(tmp_path / "assistant", target), kind="draft-mtp")
+    model, image = open_model(settings), vision.noise(64, 48)
+    prompts = [vision.prompt_of(model, *parts) for parts in (("hello", image), (image, "and", image.rotate(180)))]
+    requests = [replace(vision.request_of(each, 40), sampling=HOT) for each in prompts]
+
+    def replies(rig, requests):
+        for slot, request in enumerate(requests):
+            rig.engine.acknowledge(rig.begin(request, slot).id, request.max_tokens)
+        return list(map(rig.finish, requests))
+
+    with vision.Rig(open_model(undrafted(settings)), on_reference=False) as plain:
+        expected = [reply for each in requests for reply in replies(plain, [replace(each, cache_prompt=False)])]
+    with vision.Rig(model, on_reference=False, ubatch_tokens=16, draft=settings.draft) as rig:
+        assert replies(rig, requests) == expected
+    assert all(3 < accepted < count for accepted, count in (counts(rig, each) for each in requests))
 
 
 def test_an_embedding_in_the_same_steps_changes_neither_itself_nor_a_draft(settings_of):

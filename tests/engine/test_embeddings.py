@@ -43,8 +43,9 @@ def embedded(settings, tokens, poolings):
             yield np.frombuffer(data, "<f4").reshape(-1, model.weights.spec.hidden_size)
 
 
-@pytest.mark.parametrize(("family", "layers"), [("llama", 1), ("qwen3", 2)])
+@pytest.mark.parametrize(("family", "layers"), [("llama", 1), ("qwen3", 2), ("gemma4", 6)])
 def test_they_are_transformers_last_hidden_states(tmp_path, family, layers):
+    """Gemma 4's last layers run again after each step, on a window that is shorter than the step."""
     folder, tokens = write_tiny_model(tmp_path, family, num_hidden_layers=layers), prompt(0, 90)
     with torch.no_grad():
         states = transformers.AutoModel.from_pretrained(folder)(torch.tensor([tokens])).last_hidden_state[0].numpy()
