@@ -19,7 +19,7 @@ SHARD_INDEX = "model.safetensors.index.json"
 
 FLOAT_DTYPES = ("BF16", "F16", "F32")
 _MXFP4_PARTS = ("_blocks", "_scales")  # the endings of the tensors that `with_gguf_names` joins
-_MISPLACED_ENCODER = re.compile(r"^model\.language_model\.(?=visual\.)")  # as transformers 5.4 and 5.5 save Qwen's
+_MISPLACED_ENCODER = re.compile(r"^model\.language_model\.(?=visual\.)")  # as transformers 5.4 and 5.5 save it
 
 
 class _ShardIndex(msgspec.Struct):
