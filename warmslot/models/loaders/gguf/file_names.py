@@ -72,7 +72,7 @@ def parts_of(path: str) -> list[str]:
 def with_quant(paths: Iterable[str], quant: str) -> list[str]:
     """Finds the files that have `quant` as a whole word, so that F16 does not find BF16. Unsplit ones come first.
 
-    An underscore starts a word only after the model's size, as in Google's gemma-4-E2B_q4_0-it.gguf.
+    An underscore starts a word only after the model's size, as in name-E2B_q4_0-it.gguf.
     """
     word = re.compile(rf"(?:^|[-./]|\db_){re.escape(quant)}[.-]", re.IGNORECASE)
     found = filter(word.search, paths)
