@@ -118,7 +118,10 @@ class Gemma4(Family):
         return _spec(config, layers, config.index("embedding_length_per_layer_input", 0))
 
     def arrange_gguf(self, spec: ModelSpec, tensors: "TensorTable") -> None:
-        """If the experts are quantised, the loader has taken their scales for the factors of NVFP4."""
+        """GGUF stores the router's norm and the experts' scales as NAME.scale, which is also its name for NVFP4's.
+
+        So the loader has attached the scales of quantised experts to their matrix, and they are taken back here.
+        """
         tensors.rename("ffn_gate_inp.scale", "ffn_gate_inp_norm.weight")
         tensors.rename("ffn_down_exps.scale", "ffn_expert_scales.weight")
         tensors.take_factors("ffn_down_exps", "ffn_expert_scales")
@@ -158,7 +161,8 @@ class Gemma4(Family):
         g.add(g.norm("post_ffw_norm", result), to=stream)
         if g.spec.layer_input_size:
             g.add(g.norm("post_norm", g.project("proj", g.gated_input("inp_gate", stream, "gelu_tanh"))), to=stream)
-        g.scale(stream, float(g.vector("layer_output_scale.weight", 1).prod()))
+        scale = g.vector("layer_output_scale.weight", 1)  # it is empty in a graph without weights
+        g.scale(stream, float(scale.prod()))
 
 
 def _hf_mixers(config: HfConfig) -> list[AttentionSpec]:
