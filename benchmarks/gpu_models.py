@@ -15,7 +15,8 @@ from warmslot.engine.messages import Lease
 from warmslot.kernels.interface import EngineLimits
 from warmslot.kernels.weights import BLOCK, LAYOUTS, Weight, WeightType
 from warmslot.loading.builder import load_engine
-from warmslot.models.architecture import completed_head, expected_tensors, head_spec
+from warmslot.models.architecture import expected_tensors
+from warmslot.models.drafter_graphs import completed_head, head_spec
 from warmslot.models.spec import (
     AttentionSpec,
     DeltaNetSpec,

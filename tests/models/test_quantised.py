@@ -30,8 +30,9 @@ from warmslot.kernels.cuda.runner import CudaRunner
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.reference.runner import ReferenceRunner, dequantise
 from warmslot.kernels.weights import QUANTISED
-from warmslot.models.architecture import build_ops, head_ops, kv_shape
+from warmslot.models.architecture import build_ops, kv_shape
 from warmslot.models.assistant import read_assistant
+from warmslot.models.drafter_graphs import head_ops
 from warmslot.models.loaders import tensors as reading
 from warmslot.models.loaders.hf.quantised import by_columns, matrix
 from warmslot.models.loaders.hf.quantised.joining import with_joined_matrices

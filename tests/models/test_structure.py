@@ -45,7 +45,8 @@ def test_a_loader_neither_imports_a_family_nor_names_one(path):
     source = path.read_text()
     assert not mentions(source)
     imported = {node.module for node in ast.walk(ast.parse(source)) if isinstance(node, ast.ImportFrom)}
-    assert not imported & {f"warmslot.models.{name}" for name in ("architecture", "assembly", "graph", "reading")}
+    above = "architecture", "assembly", "decoder", "drafter_graphs", "graph", "reading"
+    assert not imported & {f"warmslot.models.{name}" for name in above}
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,8 @@ from warmslot.loading.cache_setup import cache_settings
 from warmslot.loading.offload import Offload
 from warmslot.loading.window_cache import state_count
 from warmslot.machine import available_memory_bytes, usable_cores
-from warmslot.models.architecture import active_block_weights, kv_shape, prefill_layers
+from warmslot.models.architecture import active_block_weights, kv_shape
+from warmslot.models.decoder import prefill_layers
 from warmslot.models.spec import ModelWeights
 from warmslot.settings import DeviceSettings, Drafter, DraftSettings
 from warmslot.speculative.building import (

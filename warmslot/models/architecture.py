@@ -2,21 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple, cast
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import cast
 
 from warmslot.errors import StartupError
-from warmslot.kernels import ops
 from warmslot.kernels.kv_format import BLOCK_CHANNELS, MIN_GROUPED_HEAD_SIZE, KvFormat, is_grouped, is_quantised
 from warmslot.kernels.kv_spec import KvHeads, KvShape, RecurrentShape
 from warmslot.kernels.ops import Buffer, Op
-from warmslot.kernels.weights import Weight
-from warmslot.models.families import families
+from warmslot.models.decoder import build_decoder, prefill_layers
+from warmslot.models.drafter_graphs import expected_in_assistant, expected_in_head
 from warmslot.models.graph import Graph, TensorInfo
-from warmslot.models.spec import AssistantSpec, DeltaNetSpec, ModelSpec, ModelWeights, MoeSpec
+from warmslot.models.spec import DeltaNetSpec, ModelSpec, ModelWeights, MoeSpec
 
 _BLANK_LAYER = KvHeads(1, 16)
 """The pages of a model without a `full` layer hold these zeros. The cache still finds prefixes and checkpoints by
@@ -46,11 +41,6 @@ def with_kv_format(weights: ModelWeights, kv_format: KvFormat, swa_full: bool = 
     return replace(weights, spec=replace(spec, kv_format=kv_format))
 
 
-def prefill_layers(spec: ModelSpec) -> range:
-    """Returns the layers that every token goes through. The later ones keep nothing, and get only the sampled rows."""
-    return range(1 + max(at for at, layer in enumerate(spec.layers) if layer.kv not in ("shared", "none")))
-
-
 def active_block_weights(weights: ModelWeights) -> int:
     """Counts the weights in the blocks that one token of a prompt is multiplied by."""
     total, layers = 0, prefill_layers(weights.spec)
@@ -69,12 +59,11 @@ def layer_of(tensor_name: str) -> int | None:
 def expected_tensors(spec: ModelSpec) -> dict[str, TensorInfo]:
     """Finds the tensors that a model must or may have, by building its operations without any."""
     if spec.assistant:
-        _build_assistant(g := _assistant_graph(spec, None), spec.assistant)
-        return g.tensors
-    g = Graph(spec, None, range(len(spec.layers)))
-    (_build_head if spec.is_mtp_head else _build_decoder)(g)
-    from_model = [name for name in g.tensors if spec.is_mtp_head and layer_of(name) is None]  # see `completed_head`
-    return g.tensors | {name: g.tensors[name]._replace(is_required=False) for name in from_model}
+        return expected_in_assistant(spec)
+    if spec.is_mtp_head:
+        return expected_in_head(spec)
+    build_decoder(g := Graph(spec, None, range(len(spec.layers))))
+    return g.tensors
 
 
 def build_ops(
@@ -89,136 +78,10 @@ def build_ops(
     layers = range(len(spec.layers)) if layers is None else layers
     if not layers or layers.step != 1 or not {layers.start, layers.stop} <= set(spec.split_points()):
         raise ValueError(f"{layers} is no stretch of the model's {len(spec.layers)} layers that can run on its own")
-    _build_decoder(g := Graph(spec, weights, layers, host_expert_layers), hidden_states, weights.has_assistant)
+    build_decoder(g := Graph(spec, weights, layers, host_expert_layers), hidden_states, weights.has_assistant)
     return g.ops
 
 
 def passed_rows(op_list: Sequence[Op]) -> Buffer:
     """Returns the buffer in which a part of a model that stops early leaves the rows for the next."""
     return cast(Buffer, vars(op_list[-1])["out"])
-
-
-def _build_decoder(g: Graph, hidden_states: bool = False, has_assistant: bool = False) -> None:
-    stream = g.embed()
-    if g.spec.layer_input_size and not g.layers.start:
-        g.layer_inputs = families()[g.spec.architecture].layer_inputs(g, stream)
-    last = _build_blocks(g, stream)
-    if g.layers.stop < len(g.spec.layers):
-        g.pass_on(stream)
-        return
-    g.sample(normed := g.norm("output_norm", last))
-    if has_assistant:
-        g.ops[-1] = replace(cast(ops.Sample, g.ops[-1]), hidden=normed)
-    if hidden_states:  # they need the last halves of blocks again, this time for every row
-        step, g.ops = g.ops, []
-        _build_halves(g, _halves(g)[1], stream)
-        out = g.norm("output_norm", stream, Buffer(stream.width))
-        g.ops = [*step, ops.HiddenStates(stream, tuple(g.ops), out)]
-
-
-def _build_blocks(g: Graph, stream: Buffer) -> Buffer:
-    """Returns the residual stream after the graph's layers."""
-    for_all, for_sampled = _halves(g)
-    g.rope_angles()
-    _build_halves(g, for_all, stream)
-    if g.layers.stop == len(g.spec.layers):
-        _build_halves(g, for_sampled, stream := g.sampled(stream))
-    return stream
-
-
-def _halves(g: Graph) -> tuple[range, range]:
-    """Numbers the mixers and FFNs in turn. Returns those that every row needs, and those after the last KV write."""
-    first, end = 2 * g.layers.start, 2 * g.layers.stop
-    cut = max(first, 2 * prefill_layers(g.spec).stop - 1) if g.layers.stop == len(g.spec.layers) else end
-    return range(first, cut), range(cut, end)
-
-
-def _build_halves(g: Graph, halves: range, stream: Buffer) -> None:
-    family = families()[g.spec.architecture]
-    for half in halves:
-        g.index, is_ffn = divmod(half, 2)
-        if g.layer.ffn if is_ffn else g.layer.mixer:
-            (family.ffn if is_ffn else family.mixer)(g, stream)
-    g.index = None
-
-
-def head_spec(model: ModelSpec) -> ModelSpec:
-    """Describes the model's MTP head, which is one block like the model's last with full attention."""
-    block = model.layers[model.layers_with("full")[-1]]
-    return replace(model, layers=(block,), kv_format=KvFormat(), is_mtp_head=True)
-
-
-def completed_head(head: ModelWeights, model: ModelWeights) -> ModelWeights:
-    """Gives an MTP head the model's embeddings, last norm and output matrix, unless it has its own."""
-    embeddings = model.matrices["token_embd.weight"]
-    matrices = {"token_embd.weight": embeddings, "output.weight": model.matrices.get("output.weight", embeddings)}
-    vectors = {name: vector for name, vector in model.vectors.items() if layer_of(name) is None}
-    return ModelWeights(head.spec, {**matrices, **head.matrices}, {**vectors, **head.vectors})
-
-
-class HeadOps(NamedTuple):
-    ops: list[Op]
-    hidden: Buffer  # an input that holds, for each token, the hidden state after the token before
-    carried: Buffer  # the head's own hidden state at each draw
-
-
-def head_ops(head: ModelWeights) -> HeadOps:
-    return _build_head(Graph(head.spec, head, range(1)))
-
-
-def _build_head(g: Graph) -> HeadOps:
-    """An MTP head is a model of one block, whose stream starts as a projection of an embedding and a hidden state."""
-    width = g.spec.hidden_size
-    embedded, hidden, normed, stream = g.embed(), Buffer(width), Buffer(width), Buffer(width)
-    joint = g.matrix("blk.0.nextn.eh_proj.weight", width, 2 * width)
-    for half, (x, name) in enumerate([(embedded, "enorm"), (hidden, "hnorm")]):
-        weight = Weight(joint.type, width, width, partial(_half_of_columns, joint, half), has_factors=joint.has_factors)
-        g.ops.append(ops.Matmul(g.norm(f"blk.0.nextn.{name}", x, normed), (weight,), stream, residual=bool(half)))
-    normed = g.norm("output_norm", last := _build_blocks(g, stream))
-    carried = g.norm("output_norm", last, Buffer(width, sampled_only=True))  # a GPU keeps `normed` only in 16 bits
-    g.sample(normed)
-    return HeadOps(g.ops, hidden, carried)
-
-
-def _half_of_columns(weight: Weight, half: int) -> NDArray[np.uint8]:
-    blocks, factors = np.hsplit(weight.read(), [weight.blocks_bytes])
-    return np.concatenate([np.hsplit(blocks, 2)[half], factors], axis=1)
-
-
-def assistant_ops(assistant: ModelWeights, kv_layers: range | None = None) -> HeadOps:
-    """`kv_layers` are the target's layers on the assistant's device. Raises StartupError if it needs another's KV."""
-    assert assistant.spec.assistant
-    sources = sorted({each.kv_source or 0 for each in assistant.spec.attention.values()})
-    if kv_layers and sources[0] not in kv_layers:
-        raise StartupError(
-            f"the assistant reads the KV of layer {sources[0]}, and the last device starts at layer {kv_layers.start}; "
-            "give that device more layers with -ngl or -ts"
-        )
-    return _build_assistant(_assistant_graph(assistant.spec, assistant, kv_layers), assistant.spec.assistant)
-
-
-def _assistant_graph(spec: ModelSpec, weights: ModelWeights | None, kv_layers: range | None = None) -> Graph:
-    assert spec.assistant
-    return Graph(
-        spec, weights, range(len(spec.layers)), kv_layers=kv_layers or range(len(spec.assistant.target.layers))
-    )
-
-
-def _build_assistant(g: Graph, own: AssistantSpec) -> HeadOps:
-    """An assistant's stream starts as a projection of its target's embedding and hidden state. Every row has a draw."""
-    width = own.target.hidden_size
-    embedded, hidden, joined, stream = Buffer(width), Buffer(width), Buffer(2 * width), Buffer(g.spec.hidden_size)
-    table = g.matrix("target_embd.weight", g.spec.vocab_size, width, is_required=False)  # no file of its own has it
-    g.ops.append(ops.Embed(table, embedded))
-    g.scale(embedded, own.target.embedding_scale)
-    g.ops += ops.CopyColumns(embedded, 0, joined, 0, width), ops.CopyColumns(hidden, 0, joined, width, width)
-    g.rope_angles()
-    g.ops.append(ops.Matmul(joined, (g.matrix("nextn.pre_projection.weight", stream.width, joined.width),), stream))
-    _build_halves(g, range(2 * len(g.layers)), stream)
-    normed = g.norm("output_norm", g.sampled(stream))
-    carried = g.linear({"nextn.post_projection": width}, normed)
-    if own.clusters:
-        g.sample_by_clusters(normed, own.clusters, own.used_clusters)
-    else:
-        g.sample(normed)
-    return HeadOps(g.ops, hidden, carried)

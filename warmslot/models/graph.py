@@ -197,9 +197,10 @@ class Graph:
         key_norm = self.vector("attn_k_norm.weight", size) if head_norms and not is_shared else None
         scores = self.vector("attn_sinks.weight", heads) if sinks else None
         eps, out = self.spec.norm_eps, self._buffer("attention", heads * size, x)
-        options = is_sliding, is_shared, norms_values and not is_shared
+        # The constant scale costs nothing in the query's norm, if there is one.
         scale = own.temperature if head_norms else replace(own.temperature, factor=own.query_scale)
-        self.ops.append(ops.RopeStore(qkv, angles, index, heads, query_norm, key_norm, eps, *options, scale))
+        store = ops.RopeStore(qkv, angles, index, heads, query_norm, key_norm, eps, is_sliding, query_scale=scale)
+        self.ops.append(replace(store, queries_only=is_shared, norms_values=norms_values and not is_shared))
         is_two_way = bool(self._weights and self._weights.vision and self._weights.vision.is_two_way(own.window))
         self.ops.append(ops.Attention(qkv, index, heads, out, own.window, is_sliding, scores, is_two_way))
         return out
@@ -255,12 +256,10 @@ class Graph:
         if needs_bias:
             each = [self.vector(f"ffn_{part}_exps.bias", own.count, shapes[part][0]).ravel() for part in shapes]
             biases = each[0], each[1], each[2]
-        options = own.renormalises, own.limit, own.alpha, self.index < self._host_expert_layers
         scales = self.vector("ffn_expert_scales.weight", own.count) if has_scales else None
-        out, adds = add_to or self.buffer("experts", x), add_to is not None
-        self.ops.append(
-            ops.Experts(x, scores, own.used, gate, up, down, out, biases, *options, activation, scales, adds)
-        )
+        out, on_host = add_to or self.buffer("experts", x), self.index < self._host_expert_layers
+        op = ops.Experts(x, scores, own.used, gate, up, down, out, biases, own.renormalises, own.limit, own.alpha)
+        self.ops.append(replace(op, on_host=on_host, activation=activation, scales=scales, residual=add_to is not None))
         return out
 
     def _at_rows_of(self, like: Buffer, x: Buffer) -> Buffer:

@@ -6,8 +6,8 @@ from typing import Any
 
 from warmslot.errors import OnlyDraftsError, StartupError
 from warmslot.kernels.weights import WeightType
-from warmslot.models.architecture import completed_head, head_spec
 from warmslot.models.assembly import assemble, check_spec, log_widening
+from warmslot.models.drafter_graphs import completed_head, head_spec
 from warmslot.models.families import families
 from warmslot.models.family import Family
 from warmslot.models.loaders.contents import Contents

@@ -8,7 +8,8 @@ from warmslot.kernels.drafted_kv import DraftedKv, drafter_limits
 from warmslot.kernels.interface import EngineLimits, ModelRunner
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Op, Sample
-from warmslot.models.architecture import assistant_ops, build_ops, head_ops, kv_shape
+from warmslot.models.architecture import build_ops, kv_shape
+from warmslot.models.drafter_graphs import assistant_ops, head_ops
 from warmslot.models.spec import ModelWeights
 from warmslot.speculative.assistant import AssistantRunner
 from warmslot.speculative.draft_model import DraftModelRunner

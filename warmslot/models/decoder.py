@@ -1,0 +1,61 @@
+"""Puts a family's blocks in order, between the embeddings and the sampling, in a `Graph`."""
+
+from dataclasses import replace
+from typing import cast
+
+from warmslot.kernels import ops
+from warmslot.kernels.ops import Buffer
+from warmslot.models.families import families
+from warmslot.models.graph import Graph
+from warmslot.models.spec import ModelSpec
+
+
+def prefill_layers(spec: ModelSpec) -> range:
+    """Returns the layers that every token goes through. The later ones keep nothing, and get only the sampled rows."""
+    return range(1 + max(at for at, layer in enumerate(spec.layers) if layer.kv not in ("shared", "none")))
+
+
+def build_decoder(g: Graph, hidden_states: bool = False, has_assistant: bool = False) -> None:
+    """`hidden_states` adds the operation that embeddings need. An assistant needs only the sampled rows' states."""
+    stream = g.embed()
+    if g.spec.layer_input_size and not g.layers.start:
+        g.layer_inputs = families()[g.spec.architecture].layer_inputs(g, stream)
+    last = build_blocks(g, stream)
+    if g.layers.stop < len(g.spec.layers):
+        g.pass_on(stream)
+        return
+    g.sample(normed := g.norm("output_norm", last))
+    if has_assistant:
+        g.ops[-1] = replace(cast(ops.Sample, g.ops[-1]), hidden=normed)
+    if hidden_states:  # they need the last halves of blocks again, this time for every row
+        step, g.ops = g.ops, []
+        build_halves(g, _halves(g)[1], stream)
+        out = g.norm("output_norm", stream, Buffer(stream.width))
+        g.ops = [*step, ops.HiddenStates(stream, tuple(g.ops), out)]
+
+
+def build_blocks(g: Graph, stream: Buffer) -> Buffer:
+    """Returns the residual stream after the graph's layers."""
+    for_all, for_sampled = _halves(g)
+    g.rope_angles()
+    build_halves(g, for_all, stream)
+    if g.layers.stop == len(g.spec.layers):
+        build_halves(g, for_sampled, stream := g.sampled(stream))
+    return stream
+
+
+def _halves(g: Graph) -> tuple[range, range]:
+    """Returns the halves of blocks that every row needs, and those after the last KV write."""
+    first, end = 2 * g.layers.start, 2 * g.layers.stop
+    cut = max(first, 2 * prefill_layers(g.spec).stop - 1) if g.layers.stop == len(g.spec.layers) else end
+    return range(first, cut), range(cut, end)
+
+
+def build_halves(g: Graph, halves: range, stream: Buffer) -> None:
+    """Half 2n is the mixer of layer n, and half 2n + 1 is its FFN."""
+    family = families()[g.spec.architecture]
+    for half in halves:
+        g.index, is_ffn = divmod(half, 2)
+        if g.layer.ffn if is_ffn else g.layer.mixer:
+            (family.ffn if is_ffn else family.mixer)(g, stream)
+    g.index = None
