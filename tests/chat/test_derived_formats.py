@@ -11,7 +11,11 @@ import pytest
 from benchmarks.peer_templates import Trial, check_template
 from benchmarks.template_replies import CALLS, QUESTION, TOOLS, make_renderer, results, thinking_writer
 from tests.families import real
+from warmslot.chat import reader
 from warmslot.chat.parser import ReplyParser
+from warmslot.chat.parts import TextPart
+from warmslot.chat.replay import ReplyStore
+from warmslot.chat.tool_parsers.json_calls import JsonArguments
 from warmslot.chat.turns import Call, Conversation, Tool, Turn, decode_arguments
 from warmslot.errors import InvalidRequestError
 from warmslot.structured.matcher import GrammarMatcher
@@ -87,6 +91,22 @@ def test_those_checks_can_fail():
     assert check_template(real("lfm2_2_5")).failed == ["parse", "grammar"]  # it escapes nothing in a string
     moving = small(each("<do>{{ c | tojson }}</do>"), LISTED + "{{ messages | length }}")
     assert "replay" in check_template(moving).failed
+
+
+@pytest.mark.parametrize(
+    ("check", "owner", "name", "damaged"),
+    [
+        ("parse", TextPart, "meet_markup", lambda part: part.add_verbatim("?")),
+        ("stream", reader, "partial_match_start", lambda text, markers: len(text)),
+        ("grammar", JsonArguments, "grammar", lambda syntax, lark, tool: lark.rule('%json {"type": "object"}')),
+        ("replay", ReplyStore, "put", lambda *_: None),
+    ],
+)
+def test_each_check_notices_a_fault_of_the_server(monkeypatch, check, owner, name, damaged):
+    own, reply = trial("inkling"), Turn("assistant", "", "Hm.", CALLS)
+    assert own.failures(reply) == []
+    monkeypatch.setattr(owner, name, damaged)
+    assert check in own.failures(reply)
 
 
 @pytest.mark.parametrize(
@@ -224,6 +244,23 @@ def test_whatever_the_grammar_allows_fits_the_schema(name):
         jsonschema.validate(arguments, {"type": "object"} | HARD_SCHEMA)
         keys |= arguments.keys()
     assert keys == HARD_SCHEMA["properties"].keys()
+
+
+@pytest.mark.parametrize(
+    ("name", "schema", "value"),
+    [
+        ("gemma4", {"type": "object", "additionalProperties": {"type": "string"}}, {"Which (of 2), then?": "a"}),
+        ("gemma4", {"type": "string", "pattern": r"^[\w-.]+$"}, "a.b"),
+        ("qwen3_coder_v2", {"type": "string", "pattern": r"^[\w-.]+$"}, "a.b"),
+        ("qwen3_coder_v2", {"type": ["string", "null"], "pattern": r"^\d+$"}, None),
+    ],
+)
+def test_the_grammar_allows_a_value_that_fits_the_schema(name, schema, value):
+    own, tools = trial(name), [Tool({"name": "edit", "parameters": {"properties": {"a": schema}}}, is_strict=True)]
+    grammar = own.renderer.grammar(Conversation([QUESTION], tools, "required"), own.phase, None, False)
+    text = written(name, ("edit", {"a": value}))
+    assert GrammarMatcher(own.tokenizer, grammar._replace(prefix=text)).mask(own.stop_mask).any()
+    assert parsed(name, [text], tools)[2] == [("edit", {"a": value})]
 
 
 def test_a_strict_schema_that_gemmas_syntax_cannot_enforce_is_refused():

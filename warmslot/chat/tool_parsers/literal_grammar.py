@@ -20,6 +20,7 @@ _UNSUPPORTED = {
     *("dependentRequired", "dependentSchemas"),
 }
 _ESCAPE = r"""\\(["'\\\/bfnrt]|x[0-9a-f]{2}|u([0-9a-cA-Ce-fE-F][0-9a-fA-F]|[dD][0-7])[0-9a-fA-F]{2}|U000[0-9a-f]{5})"""
+_BARE_KEY = r"""/[^\s:=<{}"',)\]]([^\n:=<{}]*[^\s:=<{}])?/"""  # whatever the reader takes for one key
 _PLAIN_PATTERN = re.compile(r"\^(?:[\w .,:@#+*?-]|\\[dws.+-]|\[\^?(?:[\w .,:@#+-]|\\[dws.-])+\]|\{\d+(?:,\d*)?\})*\$")
 
 
@@ -144,7 +145,7 @@ class LiteralGrammar:
         return f"{quoted(brackets[0])} {lark.sequence(items, self._comma)} {quoted(brackets[1])}"
 
     def _other_properties(self, listed: list[str], is_bare: bool, value: str) -> str:
-        key = r"/[\w$@.\/-]([\w$@.\/ -]*[\w$@.\/-])?/" if is_bare else self._string({})
+        key = _BARE_KEY if is_bare else self._string({})
         names = listed if is_bare else [form for name in listed for form in (repr(name), _json(name))]
         key = self._lark.terminal(f"{key} & ~{self._lark.one_of(names)}") if names else key
         pair = self._lark.rule(f"{key} {value}")
@@ -156,11 +157,19 @@ def unquoted_text(lark: Lark, schema: Schema, closing: str) -> str:
     limits, (low, high) = [], _bounds(schema, "minLength", "maxLength")
     if low or high is not None:
         limits.append(f"/(?s:.{{{low},{'' if high is None else high}}})/")
-    if isinstance(pattern := schema.get("pattern"), str) and _PLAIN_PATTERN.fullmatch(pattern):
+    if isinstance(pattern := schema.get("pattern"), str) and _is_plain(pattern):
         limits.append(f"/{pattern[1:-1]}/")
     if not limits:
         return lark.text_through(closing)
     return lark.text_through(closing, lark.terminal(" & ".join([*limits, lark.text_without(closing.strip())])))
+
+
+def _is_plain(pattern: str) -> bool:
+    """Returns whether llguidance reads the pattern as JSON Schema does. It refuses a class such as `[\\w-.]`."""
+    try:
+        return bool(_PLAIN_PATTERN.fullmatch(pattern) and "--" not in pattern and re.compile(pattern))
+    except (re.error, OverflowError):
+        return False
 
 
 def _bounds(schema: Schema, low_key: str, high_key: str) -> tuple[int, int | None]:

@@ -125,7 +125,8 @@ class TaggedArguments:
         if listed and ("string" in types):
             text = f"{lark.one_of(listed)} {lark.markup(self.value_closing)}"
         elif "string" in types or not types:
-            schemas = [] if self.escapes[0] else alternatives(part, tool.parameters)
+            is_only_text = types == {"string"} and not self.escapes[0]  # a string's limits would bar the other types
+            schemas = alternatives(part, tool.parameters) if is_only_text else []
             text = unquoted_text(lark, schemas[0] if len(schemas) == 1 else {}, self.value_closing)
         if types != {"string"} and (not text or TYPE in self.value_opening or (listed and "null" in types)):
             other = f"{self._literal(lark, tool, part, types)} {lark.markup(self.value_closing)}"
