@@ -199,6 +199,8 @@ class ChatRenderer:
         """Runs the template on a conversation as it stands, without escaping or normalising it."""
         messages, tools = self.tool_parser.form.inputs(chat.turns, chat.tools if self.tool_parser.is_native else [])
         variables = self.caps.defaults | chat.variables | tools
+        if "enable_thinking" in variables:
+            variables.setdefault(self.caps.thinking_variable, variables["enable_thinking"])
         return self._template.render(
             messages, add_generation_prompt=chat.opens_reply, variables=variables, day=chat.day
         )

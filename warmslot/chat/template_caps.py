@@ -18,7 +18,8 @@ EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 @dataclass(frozen=True)
 class TemplateCaps:
     tool_parser: ToolParser
-    defaults: dict[str, Any]  # the variables that the template cannot render without
+    defaults: dict[str, Any]  # the variables that the template gets unless a flag or a request sets them
+    thinking_variable: str  # the template's own name for `enable_thinking`
     reply_openings: tuple[str, ...]  # every assistant turn starts with one of these, as does a new reply
     unopened_after: frozenset[str]  # the roles after which a past reply lacks its opening, so it cannot be replayed
     has_late_content: bool  # the content beside calls comes only after their results
@@ -42,6 +43,8 @@ def detect_caps(template: ChatTemplate, variables: dict[str, Any]) -> TemplateCa
     prober = Prober(template, MessageForm(), defaults | variables)
     tool_parser = find_tool_parser(prober)
     prober = prober._replace(form=tool_parser.form)
+    if tool_parser.name == "gemma4":  # it reasons by default in llama-server, though its template would not
+        defaults["enable_thinking"] = True
     shows = partial(_shows, prober)
     developer = "developer" in template.source and shows("developer user")
     later = ["system", "developer"] if developer else ["system"]
@@ -49,6 +52,7 @@ def detect_caps(template: ChatTemplate, variables: dict[str, Any]) -> TemplateCa
     return TemplateCaps(
         tool_parser=tool_parser,
         defaults=defaults,
+        thinking_variable=_thinking_variable(prober),
         reply_openings=openings,
         unopened_after=_unopened_after(prober, openings, tool_parser.is_native),
         has_late_content=CONTENT in prober.after_question(*calling(content=CONTENT)).partition(RESULT)[2],
@@ -63,6 +67,13 @@ def detect_caps(template: ChatTemplate, variables: dict[str, Any]) -> TemplateCa
         long_call_ids=shows("user call tool", "call_with_a_long_id"),
         stray_results=shows("user tool"),
     )
+
+
+def _thinking_variable(prober: Prober) -> str:
+    for name in ("enable_thinking", "thinking"):
+        if prober.render([QUESTION], **{name: True}) != prober.render([QUESTION], **{name: False}):
+            return name
+    return "enable_thinking"
 
 
 def _unopened_after(prober: Prober, openings: tuple[str, ...], writes_calls: bool) -> frozenset[str]:

@@ -20,7 +20,7 @@ from warmslot.chat.probing.prober import (
 )
 from warmslot.chat.probing.reply_markup import ReplyFrame, find_endings
 from warmslot.chat.tool_parsers.json_calls import JSON, CallObject
-from warmslot.chat.tool_parsers.known_formats import with_habits
+from warmslot.chat.tool_parsers.known_formats import with_call_habits, with_reply_habits
 from warmslot.chat.tool_parsers.literals import GEMMA_ARGUMENTS, PYTHON_ARGUMENTS
 from warmslot.chat.tool_parsers.markup import ArgumentSyntax, CallMarkup, ReplyMarkup
 from warmslot.chat.tool_parsers.patterns import (
@@ -85,7 +85,8 @@ def find_call_markup(prober: Prober, frame: ReplyFrame) -> tuple[ReplyMarkup, Ca
         call_id="/[a-zA-Z0-9_-]{1,64}/" if has_long_ids else calls.call_id,
     )
     answer_closing = (endings.answer + endings.last_words).rstrip()
-    return replace(frame.markup, answer_closing=answer_closing, preamble_opening=preamble_opening), with_habits(calls)
+    markup = replace(frame.markup, answer_closing=answer_closing, preamble_opening=preamble_opening)
+    return with_reply_habits(markup, prober.template.source), with_call_habits(calls)
 
 
 def _reply(prober: Prober, frame: ReplyFrame, count: int, content: str = "") -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from warmslot.chat.lark import Lark
-from warmslot.chat.parser import ReasoningPhase, ReplyParser
+from warmslot.chat.parser import ReasoningPhase, ReasoningTags, ReplyParser
 from warmslot.chat.reader import Waiting
 from warmslot.chat.tool_parsers.base import GrammarSpec, ToolParser
 from warmslot.chat.tool_parsers.derived_grammar import ReplyGrammar
@@ -51,12 +51,14 @@ class DerivedParser(ToolParser):
         separators = dict.fromkeys([calls.separator or "", "", ";", ","])
         heads = (calls.head, *calls.other_heads)
         self._next_leads = [_Lead(each, head, first.is_sure) for each in separators for head in heads]
-        self._answer_end = first_marker(markup.answer_closing)
+        tags = markup.reasoning
+        self._stray_tags = (first_marker(tags.opening), tags.closing) if tags and markup.reopens_reasoning else ()
 
         self.name = calls.name or calls.arguments.name
         self.reasoning_tags, self.shown_tags = markup.reasoning, markup.reasoning or THINK
         self.answer_opening, self.list_closing = markup.answer_opening, calls.closing
         self.call_in_reasoning = SLOT.split(calls.opening + calls.head)[0].lstrip() * calls.ends_reasoning
+        self.reasons_once = not markup.reopens_reasoning
         self.stub_endings = calls.stub_endings
         call_start = first_marker(markup.no_reasoning + calls.opening + calls.head)
         self.stub_openings = markup.no_reasoning + markup.answer_opening, call_start
@@ -66,13 +68,14 @@ class DerivedParser(ToolParser):
         always = (*(markup.reasoning or ())[:2], markup.no_reasoning, markup.answer_opening, markup.answer_closing)
         leads = (lead.opening + lead.head for lead in (self._first_lead, *self._leads))
         ends = (calls.tail, calls.separator or "", calls.closing, calls.last_words)
-        return always + (markup.preamble_opening, *leads, *calls.arguments.markers, *ends) * with_calls
+        around_calls = (markup.preamble_opening, *leads, *calls.arguments.markers, *ends)
+        return always + markup.reasoned_answer_tags + around_calls * with_calls
 
     def grammar(self, lark: Lark, spec: GrammarSpec) -> str:
         return ReplyGrammar(lark, spec, self._markup, self._calls, self.opening).reply()
 
     def read(self, reply: ReplyParser, phase: ReasoningPhase) -> Waiting[None]:
-        reader, tags = reply.reader, self.reasoning_tags
+        reader, tags, closing = reply.reader, self.reasoning_tags, self._markup.answer_closing
         if tags and phase == "undecided":
             if (yield from reader.accept_after_space(tags.opening)):
                 phase = "thinking"
@@ -81,19 +84,41 @@ class DerivedParser(ToolParser):
             else:
                 yield from self._skip_opening(reply, self._markup.no_reasoning)
         if tags and phase == "thinking":
-            call = self.call_in_reasoning if reply.tools else ""
-            yield from reply.read_reasoning((tags.closing,), reader.taken() or None, call)
+            yield from self._read_reasoning(reply, tags, reader.taken() or None)
+            if (yield from self._skip_opening(reply, self._markup.reasoned_answer_tags[0])):
+                closing = self._markup.reasoned_answer_tags[1]
         if (reply.tools and self._first_lead.marker != self.opening) or not self.opening:
             yield from self._read_calls_at_start(reply)
+        yield from self._read_unmarked_calls(reply)
         yield from self._skip_opening(reply, self._markup.answer_opening, self._markup.preamble_opening)
-        yield from self._read_content(reply)
+        yield from self._read_content(reply, closing)
 
-    def _skip_opening(self, reply: ReplyParser, *openings: str) -> Waiting[None]:
+    def _read_reasoning(self, reply: ReplyParser, tags: ReasoningTags, opened_by: str | None) -> Waiting[None]:
+        yield from reply.read_reasoning((tags.closing,), opened_by, self.call_in_reasoning if reply.tools else "")
+
+    def _read_stray_tag(self, reply: ReplyParser) -> Waiting[None]:
+        """Reads further reasoning if its opening comes next. Otherwise, it drops the tag that does."""
+        if (tags := self.reasoning_tags) and (yield from reply.reader.accept(tags.opening)):
+            yield from self._read_reasoning(reply, tags, tags.opening)
+        else:
+            yield from reply.reader.accept(*self._stray_tags)
+            reply.parts.content.meet_markup()
+
+    def _skip_opening(self, reply: ReplyParser, *openings: str) -> Waiting[bool]:
+        """Takes one of the openings if it comes next, and returns whether it did."""
         markers = {opening.lstrip() for opening in openings} - {""}
         if markers and (yield from reply.reader.accept_after_space(*markers)):
             reply.parts.content.meet_markup()
-        else:
-            reply.drops_cut_markup(*markers)
+            return True
+        reply.drops_cut_markup(*markers)
+        return False
+
+    def _read_unmarked_calls(self, reply: ReplyParser) -> Waiting[None]:
+        reader, lead = reply.reader, _Lead(self._calls.unmarked_opening, self._calls.head, is_sure=False)
+        if reply.tools and lead.opening and (yield from sees(reader, lead.opening + lead.head)):
+            cursor = reader.cursor()
+            if not (yield from self._read_calls(reply, lead)):
+                reader.put_back(cursor)
 
     def _read_calls_at_start(self, reply: ReplyParser) -> Waiting[None]:
         """Reads calls that open the answer without the marker that they have after content, or with none at all."""
@@ -115,11 +140,11 @@ class DerivedParser(ToolParser):
         starts = (before + name for name in reply.tools)
         return len(text) > 1 and any(start.startswith(text) or text.startswith(start) for start in starts)
 
-    def _read_content(self, reply: ReplyParser) -> Waiting[None]:
+    def _read_content(self, reply: ReplyParser, closing: str) -> Waiting[None]:
         """Reads content and calls. A marker that leads to no call is content, unless the reply was cut off there."""
         reader, content = reply.reader, reply.parts.content
-        leads = self._leads if reply.tools else []
-        markers = list({lead.marker for lead in leads} | {self._answer_end} - {""})
+        leads, answer_end = self._leads if reply.tools else [], first_marker(closing)
+        markers = list({lead.marker for lead in leads} | {answer_end, *self._stray_tags} - {""})
         while marker := (yield from reply.until(markers, content.add if markers else content.add_unheld)):
             cursor, reader.ran_out = reader.cursor() - 1, False
             for lead in (lead for lead in leads if lead.marker == marker):
@@ -128,9 +153,11 @@ class DerivedParser(ToolParser):
                     break
             else:
                 reader.put_back(cursor)
-                if marker == self._answer_end:
-                    yield from skip_pattern(reader, self._markup.answer_closing)
+                if marker == answer_end:
+                    yield from skip_pattern(reader, closing)
                     content.meet_markup()
+                elif marker in self._stray_tags:
+                    yield from self._read_stray_tag(reply)
                 elif not (reader.is_cut and reader.ran_out):
                     content.add(reader.take(len(marker)))
             if reader.is_cut and reader.ran_out:
@@ -190,6 +217,7 @@ def _marker_in_text(lead: str) -> str:
 def _other_leads(calls: CallMarkup) -> Iterator[_Lead]:
     """Yields the leads of the models' habits, and of a call that lacks its outer tag, as Qwen3-Coder's often do."""
     yield from (_Lead(calls.opening, head, True) for head in calls.other_heads)
+    yield from (_Lead(opening, calls.head, False) for opening in calls.other_openings)
     if calls.optional_opening:
         yield _Lead(calls.optional_opening + calls.opening, calls.head, False)
     inner = calls.head if calls.opening.strip() else "".join(words(calls.head.lstrip())[1:])

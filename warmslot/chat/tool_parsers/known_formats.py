@@ -6,16 +6,20 @@ from typing import NamedTuple
 
 from warmslot.chat.parser import ReasoningTags
 from warmslot.chat.tool_parsers.json_calls import JSON
-from warmslot.chat.tool_parsers.markup import THINK, CallMarkup
+from warmslot.chat.tool_parsers.markup import THINK, CallMarkup, ReplyMarkup
 from warmslot.chat.tool_parsers.patterns import CALL_ID, NAME
 from warmslot.chat.turns import Call, Turn
 from warmslot.text.template import to_json
+
+_GEMMA_THOUGHT = ReasoningTags("<|channel>thought", "<channel|>", "<|channel>thought\n", "\n<channel|>")
+_THOUGHTS, _RESPONSE = "Here is my thought process:", "Here is my response:"  # Granite 3.2 has words for tags
 
 REASONING_TAGS = (
     THINK,
     ReasoningTags("[THINK]", "[/THINK]", "[THINK]", "[/THINK]"),
     ReasoningTags("<seed:think>", "</seed:think>", "<seed:think>", "</seed:think>"),
-    ReasoningTags("<|channel>thought", "<channel|>", "<|channel>thought\n", "\n<channel|>"),
+    _GEMMA_THOUGHT,
+    ReasoningTags(_THOUGHTS, _RESPONSE, f"{_THOUGHTS}\n", f"\n\n{_RESPONSE}\n"),
 )
 """A template that writes no past reasoning may still mention one of these."""
 
@@ -70,13 +74,26 @@ def is_in_generic_format(turn: Turn) -> bool:
     return text.endswith(HERMES.tail) and HERMES.head.partition(NAME)[0] in text
 
 
-def with_habits(calls: CallMarkup) -> CallMarkup:
+def with_reply_habits(markup: ReplyMarkup, template_source: str) -> ReplyMarkup:
+    """Allows the markup that some models write around their content although their templates never do."""
+    if markup.reasoning and markup.reasoning.closing == _GEMMA_THOUGHT.closing:
+        return replace(markup, reopens_reasoning=True)
+    if "<response></response>" in template_source:  # Granite 3.3's system message asks for them
+        return replace(markup, reasoned_answer_tags=("<response>", "</response>"))
+    return markup
+
+
+def with_call_habits(calls: CallMarkup) -> CallMarkup:
     """Gives a well-known format its name, and allows what its models write although their templates never do."""
     lead = "".join((calls.opening + calls.head).split())
     if lead.startswith('<tool_call>{"name"'):
         return replace(calls, name="hermes")
     if lead.startswith("<tool_call><function="):
         return replace(calls, name="qwen-xml", ends_reasoning=True)
+    if lead.startswith("<|tool_call>call:"):  # Gemma 4
+        return replace(calls, ends_reasoning=True)
+    if lead.startswith('<|tool_call|>[{"name"'):  # Granite 3 and Phi-4-mini
+        return replace(calls, other_openings=("<tool_call>[", "<|tool_call|>"), unmarked_opening="[")
     if lead in _MISTRAL_HEADS:
         others = tuple(head for head in _MISTRAL_HEADS if head != lead)
         return replace(calls, name="mistral", ends_reasoning=True, other_heads=others)

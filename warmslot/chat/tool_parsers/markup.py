@@ -21,6 +21,10 @@ class ReplyMarkup:
     answer_closing: str = ""
     preamble_opening: str = ""  # opens content that calls follow
 
+    # No template shows these habits of its models.
+    reopens_reasoning: bool = False  # the reasoning's tags may come again, anywhere in the content
+    reasoned_answer_tags: tuple[str, str] = ("", "")  # around an answer that follows reasoning
+
 
 class ArgumentSyntax(Protocol):
     """One way of writing a call's arguments."""
@@ -60,5 +64,7 @@ class CallMarkup:
     # No template shows these habits of its models.
     name: str = ""  # the format's name, if it has one of its own
     other_heads: tuple[str, ...] = ()
+    other_openings: tuple[str, ...] = ()
+    unmarked_opening: str = ""  # it opens calls only at the answer's start, and before a head that names a tool
     optional_opening: str = ""
     ends_reasoning: bool = False  # a call may begin without the reasoning's closing
