@@ -12,8 +12,8 @@ from tests.families import real
 from tests.scripted import SMOL
 from warmslot.text import windows
 from warmslot.text.escaping import Escaper
+from warmslot.text.pre_tokenizers import PRE_TOKENIZERS
 from warmslot.text.tokenizer import SpecialTokens, Tokenizer, VocabType
-from warmslot.text.tokenizer_gguf import _PRE_TOKENIZERS
 
 PROSE = real("mistral_medium_3_5")  # a long system prompt in English, and some code
 RUNS = [*"a7 \n-é中🙂A", "e\u0301", "ab", " \n", "\r\n", "<|im_end|>", "I'll ", "12 "]
@@ -37,7 +37,7 @@ def encoder_of(kind):
         return sentencepiece(kind)
     encoder = tokenizers.Tokenizer.from_file(hf_hub_download(SMOL, "tokenizer.json"))
     if kind != "own":
-        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _PRE_TOKENIZERS[kind].patterns]
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in PRE_TOKENIZERS[kind].patterns]
         encoder.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(False, use_regex=False)])
         encoder.normalizer = normalizers.NFC()
     return encoder
