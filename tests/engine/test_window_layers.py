@@ -72,8 +72,8 @@ def test_the_window_cache_gives_the_bits_of_whole_layers_and_resumes_a_chat(fold
     [
         ({"context_tokens": 481}, True),  # four slots have 20 states
         ({"context_tokens": 480}, False),
-        ({"context_tokens": 97, "checkpoints": 0}, True),
-        ({"context_tokens": 24, "checkpoints": 0, "slots": 1}, False),
+        ({"checkpoints": 0}, False),
+        ({"context_tokens": 121, "slots": 1}, True),
         ({"slots": 18}, False),
         ({"slots": 18, "kv_unified": False}, True),
         ({"swa_full": True}, False),

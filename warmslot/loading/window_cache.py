@@ -11,12 +11,12 @@ from warmslot.settings import DeviceSettings
 def with_window_cache(weights: ModelWeights, settings: DeviceSettings) -> ModelWeights:
     """Lets window layers hold only their window, if the windows of all states have fewer tokens than the pool.
 
-    That cache has one window and only f16, and cannot be shifted. So that it changes no result, layers that are
-    quantised or shifted stay in pages.
+    That cache has one window and only f16, cannot be shifted, and resumes only from checkpoints. So layers stay in
+    pages if they are quantised or shifted, or if checkpoints are off.
     """
     spec, batch, cache = weights.spec, settings.batch, settings.cache
     windows = {each.window for each in spec.attention.values() if each.window}
-    needs_pages = cache.swa_full or cache.shifts_kv or cache.kv_format != KvFormat()
+    needs_pages = cache.swa_full or cache.shifts_kv or cache.kv_format != KvFormat() or not cache.checkpoints
     if len(windows) != 1 or spec.layers_with("sliding") or needs_pages:
         return weights
     most_tokens = batch.slots * spec.trained_context
