@@ -49,6 +49,40 @@ def test_a_render_that_takes_too_long_is_refused(monkeypatch):
         endless.render([])
 
 
+def test_a_template_may_change_its_own_lists_and_its_copies():
+    template = ChatTemplate(
+        "{% set ns = namespace(seen=[]) %}{% set rest = messages[:] %}{% set _ = ns.seen.append(rest.pop().content) %}"
+        "{% set _ = ns.seen.extend(ns.seen | map('upper')) %}{{ ns.seen }} {{ rest }} {{ messages | length }}"
+    )
+    assert [template.render(HELLO) for _ in range(2)] == ["['hi', 'HI'] [] 1"] * 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "messages.pop()",
+        "messages['pop']()",
+        "(messages | attr('pop'))()",
+        "messages[:][0].parts.append(1)",
+        "messages[0].update(role='system')",
+        "own.lists[0].extend([1])",
+        "(own.values() | first).pop()",
+    ],
+)
+def test_a_template_cannot_change_what_it_is_given(change):
+    messages, variables = [{"parts": []}], {"own": {"lists": [[]]}}
+    with pytest.raises(InvalidRequestError, match="unsafe"):
+        ChatTemplate(f"{{{{ {change} }}}}").render(messages, variables=variables)
+    assert (messages, variables) == ([{"parts": []}], {"own": {"lists": [[]]}})
+
+
+@pytest.mark.parametrize("growth", ["append(1)", "extend(items)", "insert(items | length, 1)"])
+def test_a_loop_that_grows_its_own_list_is_refused(growth):
+    endless = f"{{% set items = [1] * 99990 %}}{{% for _ in items %}}{{% set _ = items.{growth} %}}{{% endfor %}}"
+    with pytest.raises(InvalidRequestError, match="grows to over 100000 items"):
+        ChatTemplate(endless).render([])
+
+
 def test_where_the_template_comes_from(folder, tmp_path):
     def rendered(path=folder, **settings):
         return load(path, **settings).template.render(HELLO)

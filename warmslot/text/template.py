@@ -13,10 +13,10 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from warmslot.errors import InvalidRequestError, StartupError
 from warmslot.text.escaping import unescaped
+from warmslot.text.template_sandbox import TemplateSandbox, read_only
 
 MAX_RENDER_S = 20  # CPU time
 
@@ -67,7 +67,7 @@ class ChatTemplate:
         template = _with_blanks_filled(self.source, now.date()) if self._has_blanks else self._template
         conversation = {"messages": messages, "add_generation_prompt": add_generation_prompt}
         try:
-            return _in_time(template.generate(defaults | (variables or {}) | conversation))
+            return _in_time(template.generate(read_only(defaults | (variables or {}) | conversation)))
         except _RefusalError as error:
             raise InvalidRequestError(f"the chat template rejects these messages: {unescaped(str(error))}") from error
         except Exception as error:  # a template can fail in any way on data that it does not expect
@@ -116,10 +116,8 @@ class _GenerationTag(Extension):
         return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
-def _environment() -> ImmutableSandboxedEnvironment:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-    )
+def _environment() -> TemplateSandbox:
+    environment = TemplateSandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
     environment.filters["tojson"] = to_json
     environment.globals["raise_exception"] = _refuse
     return environment
