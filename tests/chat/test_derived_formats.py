@@ -39,7 +39,14 @@ def each(call, separator=""):
 
 ARGUMENTS = "{% for k, v in c.arguments.items() %}ARGUMENT{% endfor %}"
 CDATA = "{{ '<![CDATA[' ~ v ~ ']]>' if v is string and '<' in v else v }}"
+QUEUED = each("{% set _ = names.append(c.name) %}<do>{{ c | tojson }}</do>")
+QUEUED += "{% endif %}{% if m.role == 'tool' and names %} from {{ names.pop(0) }}"
+UNESCAPED = '{{ k }}={{ v | tojson if v is not string else Q ~ v ~ Q }}{{ ", " if not loop.last }}'
+UNESCAPED = "<go>[" + each("{{ c.name }}(" + ARGUMENTS.replace("ARGUMENT", UNESCAPED) + ")", ", ") + "]</go>"
 TEMPLATES = {
+    "queued": (small(QUEUED, LISTED + "{% set names = [] %}"), "json"),
+    "bare-single-quotes": (small(UNESCAPED.replace("Q", repr("'"))), "python"),
+    "bare-double-quotes": (small(UNESCAPED.replace("Q", repr('"'))), "python"),
     "name-as-key": (small("<go>[" + each("{{ {c.name: c.arguments} | tojson }}", ", ") + "]</go>"), "json"),
     "name-last": (small(each('<do>{"args": {{ c.arguments | tojson }}, "tool": "{{ c.name }}"}</do>')), "json"),
     "numbered": (small(each("<|c|>f.{{ c.name }}:{{ loop.index0 }}<|a|>{{ c.arguments | tojson }}<|e|>")), "json"),
@@ -88,7 +95,8 @@ def test_the_templates_own_reply_parses_streams_is_forced_and_replays(name):
 
 
 def test_those_checks_can_fail():
-    assert check_template(real("lfm2_2_5")).failed == ["parse", "grammar"]  # it escapes nothing in a string
+    altering = small(each("<do>{{ c | tojson | replace('&', 'and') }}</do>"))
+    assert check_template(altering).failed == ["parse"]
     moving = small(each("<do>{{ c | tojson }}</do>"), LISTED + "{{ messages | length }}")
     assert "replay" in check_template(moving).failed
 
@@ -179,6 +187,13 @@ def test_a_schema_on_which_the_template_fails_is_simplified():
 )
 def test_what_models_also_write(name, text, arguments):
     assert parsed(name, [text]) == parsed(name, text) == ("", "", [("wait", arguments)])
+
+
+def test_a_template_that_escapes_nothing_writes_strings_as_its_makers_later_one_does():
+    reply = Turn("assistant", calls=(Call("a", "edit", {"text": "a', code='\\n\r\n\t\"", "count": 2}),))
+    for name in ("lfm2_2_5", "lfm2_2_5_v4"):
+        prompt = thinking_writer(make_renderer(real(name), {})).prompt(reply, *results(reply))
+        assert "[edit(text='a\\', code=\\'\\\\n\\r\\n\t\"', count=2)]" in prompt
 
 
 def test_a_type_mark_overrules_the_schema():

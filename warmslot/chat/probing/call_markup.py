@@ -44,6 +44,7 @@ _WRITTEN: dict[ArgumentSyntax, str] = {  # how each syntax of its own writes the
 }
 _TAGGED = re.compile(rf"{_KEY}(.+?){_VALUE}(.+?){_LAST_KEY}\1{_LAST_VALUE}", re.DOTALL)
 _AWKWARD_TEXT = "Probe<\n&x"
+_NEEDS_ESCAPES = "Probe\\'\"\r\nx"
 
 
 def find_call_markup(prober: Prober, frame: ReplyFrame) -> tuple[ReplyMarkup, CallMarkup] | None:
@@ -87,6 +88,12 @@ def find_call_markup(prober: Prober, frame: ReplyFrame) -> tuple[ReplyMarkup, Ca
     answer_closing = (endings.answer + endings.last_words).rstrip()
     markup = replace(frame.markup, answer_closing=answer_closing, preamble_opening=preamble_opening)
     return with_reply_habits(markup, prober.template.source), with_call_habits(calls)
+
+
+def find_bare_quote(prober: Prober, calls: CallMarkup) -> str:
+    """Returns the quote of a template that writes Python's strings without escaping them, or else ""."""
+    text = prober.after_question(*calling(1, {_KEY: _NEEDS_ESCAPES})) if calls.arguments is PYTHON_ARGUMENTS else ""
+    return next((quote for quote in "'\"" if f"{_KEY}={quote}{_NEEDS_ESCAPES}{quote}" in text), "")
 
 
 def _reply(prober: Prober, frame: ReplyFrame, count: int, content: str = "") -> str:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import get_args
 
 from warmslot.chat.parser import ReplyParser
-from warmslot.chat.probing.call_markup import find_call_markup
+from warmslot.chat.probing.call_markup import find_bare_quote, find_call_markup
 from warmslot.chat.probing.prober import (
     CONTENT,
     DESCRIPTION,
@@ -66,7 +66,8 @@ def _candidates(prober: Prober) -> Iterator[ToolParser]:
         if all(NAMES[0] in text and "None" not in text for text in texts):  # that word would be the null content
             shaped = with_reasoning_key(shaped)
             if found := find_call_markup(shaped, find_frame(shaped)):
-                yield DerivedParser(shaped.form, *found)
+                markup, calls = found
+                yield DerivedParser(replace(shaped.form, bare_quote=find_bare_quote(shaped, calls)), markup, calls)
 
 
 def _reads_own_calls(prober: Prober, tool_parser: ToolParser) -> bool:

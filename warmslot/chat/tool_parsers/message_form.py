@@ -32,6 +32,7 @@ class MessageForm:
     tool_place: ToolPlace = "tools"
     example_call: str = ""  # shown with the tools in the system message's text
     arguments_as_text: bool = False
+    bare_quote: str = ""  # the template puts a string argument between two of these as Python's, but escapes nothing
     null_content: bool = False  # the template writes calls only if the content is null
     write_calls: Callable[[Sequence[Call]], str] | None = None  # for a template that expects them in the content
 
@@ -81,6 +82,11 @@ class MessageForm:
 
     def _called(self, call: Call) -> dict[str, Any]:
         arguments = call.argument_object
+        if quote := self.bare_quote:
+            escapes = str.maketrans({"\\": "\\\\", quote: f"\\{quote}", "\n": "\\n", "\r": "\\r"})
+            arguments = {
+                key: value.translate(escapes) if isinstance(value, str) else value for key, value in arguments.items()
+            }
         return {"name": call.name, "arguments": to_json(arguments) if self.arguments_as_text else arguments}
 
 
