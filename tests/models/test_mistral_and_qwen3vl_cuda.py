@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+import tests.cuda.conftest  # noqa: F401 - it chooses between the GPU and the simulator
 from tests.models.reference import error_of, reference_logits
 from tests.models.support import load
 from tests.multimodal.models import QWEN3_VL, write_vision_model
