@@ -42,6 +42,7 @@ IN_EVERY_TYPE: dict[str, dict[str, Any]] = {
 }
 """These families also go through split files and every weight type, with changes to their tiny configurations."""
 
+CHANGES = IN_EVERY_TYPE | {"mistral": {"sliding_window": None}}  # the converter leaves that window out
 FUSIONS = dict.fromkeys(("qwen3_5", "qwen3_5_moe"), ("--fuse-qkv", "--fuse-gate-up-exps"))  # the converter's own
 PURE_TYPES = ("F16", "BF16", "Q8_0", "Q6_K", "Q5_K", "Q5_1", "Q5_0", "Q4_K", "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS")
 PURE_TYPES += ("Q3_K", "Q2_K")
@@ -86,7 +87,7 @@ def comparisons(family: str, source: Path, binaries: Path, scratch: Path) -> Ite
         ours = Answers(computed(stored), computed(unpacked))
         return Comparison(case, ours, theirs, weight_error(stored, unpacked), types)
 
-    folder = as_published(write_tiny_model(scratch / "model", family, **IN_EVERY_TYPE.get(family, {})))
+    folder = as_published(write_tiny_model(scratch / "model", family, **CHANGES.get(family, {})))
     original = convert(source, folder, scratch / "f32.gguf", "--outtype", "f32", is_tiny=True)
     yield (converted := against_peer("converted", original))
     weights = weights_of(folder)
