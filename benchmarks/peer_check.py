@@ -42,7 +42,10 @@ IN_EVERY_TYPE: dict[str, dict[str, Any]] = {
 }
 """These families also go through split files and every weight type, with changes to their tiny configurations."""
 
-CHANGES = IN_EVERY_TYPE | {"mistral": {"sliding_window": None}}  # the converter leaves that window out
+CHANGES = IN_EVERY_TYPE | {
+    "mistral": {"sliding_window": None},  # the converter leaves that window out
+    "gemma3": {"num_hidden_layers": 6, "layer_types": None},  # llama.cpp takes every sixth layer to have no window
+}
 FUSIONS = dict.fromkeys(("qwen3_5", "qwen3_5_moe"), ("--fuse-qkv", "--fuse-gate-up-exps"))  # the converter's own
 PURE_TYPES = ("F16", "BF16", "Q8_0", "Q6_K", "Q5_K", "Q5_1", "Q5_0", "Q4_K", "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS")
 PURE_TYPES += ("Q3_K", "Q2_K")

@@ -17,6 +17,9 @@ def as_published(folder):
         config, tensors = as_mistral3(config, tensors)
     elif config["model_type"] == "granitemoehybrid":
         config["layer_types"] = [kind.removeprefix("full_") for kind in config["layer_types"]]
+    elif config["model_type"] == "gemma3_text":  # transformers would take Gemma's tokenizer, which adds tokens
+        settings = json.loads((path := folder / "tokenizer_config.json").read_text())
+        path.write_text(json.dumps(settings | {"tokenizer_class": "PreTrainedTokenizerFast"}))
     elif config["model_type"] == "gpt_oss":
         config["quantization_config"] = {"quant_method": "mxfp4"}
         _pack_experts(tensors)
