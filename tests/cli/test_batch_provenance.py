@@ -135,6 +135,7 @@ def test_every_setting_is_known_to_change_results_or_not():
         token_port move_rate_mb device_timeout_s resume_timeout_s drain_timeout_s slots kv_unified context_tokens
         batch_tokens ubatch_tokens threads slot_prompt_similarity cache_prompt cache_ram_mb cache_idle_slots
         checkpoints checkpoint_step_tokens checkpoint_ram_mb swa_full disk slot_save_path draft verbose stop_on_eof
+        shifts_kv
     """
     known = set(f"{by_content} {neutral}".split()).union(*DECIDING_SETTINGS.values())
     groups = Settings().groups()

@@ -8,6 +8,7 @@ from warmslot.chat.probing.prober import CONTENT, NAMES, QUESTION, RESULT, Probe
 from warmslot.chat.probing.reply_markup import find_reply_openings
 from warmslot.chat.probing.tool_format import find_tool_parser
 from warmslot.chat.tool_parsers.base import ToolParser
+from warmslot.chat.tool_parsers.known_formats import reasons_by_default
 from warmslot.chat.tool_parsers.message_form import MessageForm
 from warmslot.chat.turns import Call, Turn
 from warmslot.text.template import NO_TOOLS, ChatTemplate
@@ -43,7 +44,7 @@ def detect_caps(template: ChatTemplate, variables: dict[str, Any]) -> TemplateCa
     prober = Prober(template, MessageForm(), defaults | variables)
     tool_parser = find_tool_parser(prober)
     prober = prober._replace(form=tool_parser.form)
-    if tool_parser.name == "gemma4":  # it reasons by default in llama-server, though its template would not
+    if reasons_by_default(tool_parser.name):
         defaults["enable_thinking"] = True
     shows = partial(_shows, prober)
     developer = "developer" in template.source and shows("developer user")

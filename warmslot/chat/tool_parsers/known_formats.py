@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from warmslot.chat.parser import ReasoningTags
 from warmslot.chat.tool_parsers.json_calls import JSON
+from warmslot.chat.tool_parsers.literals import GEMMA_ARGUMENTS
 from warmslot.chat.tool_parsers.markup import THINK, CallMarkup, ReplyMarkup
 from warmslot.chat.tool_parsers.patterns import CALL_ID, NAME
 from warmslot.chat.turns import Call, Turn
@@ -72,6 +73,11 @@ def is_in_generic_format(turn: Turn) -> bool:
     """Returns whether a stored reply has calls in the generic format, as from before its template's was derived."""
     text = (turn.generated or "").rstrip() if turn.calls else ""
     return text.endswith(HERMES.tail) and HERMES.head.partition(NAME)[0] in text
+
+
+def reasons_by_default(format_name: str) -> bool:
+    """Returns whether llama-server turns reasoning on for this format, although its template would not."""
+    return format_name == GEMMA_ARGUMENTS.name
 
 
 def with_reply_habits(markup: ReplyMarkup, template_source: str) -> ReplyMarkup:
