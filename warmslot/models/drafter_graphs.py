@@ -38,7 +38,7 @@ def completed_head(head: ModelWeights, model: ModelWeights) -> ModelWeights:
 
 
 def expected_in_head(spec: ModelSpec) -> dict[str, TensorInfo]:
-    """Those outside the head's block are optional, since `completed_head` takes them from the model."""
+    """Lists an MTP head's tensors. Those outside its block are optional, since the model can supply them."""
     _build_head(g := Graph(spec, None, range(1)))
     return {n: info if n.startswith("blk.") else info._replace(is_required=False) for n, info in g.tensors.items()}
 

@@ -27,7 +27,7 @@ class Overrides(OverrideSettings):
         return {key.removeprefix(prefix): value for key, value in self.override_kv if key.startswith(prefix)}
 
     def for_windows(self) -> Self:
-        """As in llama.cpp, window layers with a RoPE of their own keep its base and its scale."""
+        """Returns the overrides for window layers with their own RoPE. As in llama.cpp, its base and scale stay."""
         scaling = "linear" if self.rope_scaling == "none" else self.rope_scaling
         return replace(self, rope_scaling=scaling, rope_scale=None, rope_freq_base=None)
 

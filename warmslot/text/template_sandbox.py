@@ -22,7 +22,7 @@ def read_only(value: Any) -> Any:
 
 
 class TemplateSandbox(ImmutableSandboxedEnvironment):
-    """Its templates must get their variables through `read_only`."""
+    """Lets a template change any plain list, so its variables must pass through `read_only` first."""
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         return (type(obj) is list and attr in _LIST_METHODS) or super().is_safe_attribute(obj, attr, value)

@@ -33,7 +33,7 @@ def clustered_logits(backend: Backend, kind: WeightType, clusters: int, size: in
 
 
 def borrowed_kv(backend: Backend, kv_format: KvFormat, window: int, steps: Sequence[int]) -> None:
-    """After each step, a borrower must see what the owner's next token sees, apart from that token itself.
+    """Checks that a runner which reads another's KV sees what the other's next token sees, apart from that token.
 
     That token's key points away from its query, which leaves it no weight. Each state has been saved and restored.
     """

@@ -29,7 +29,7 @@ class Phi3(Family):
         return _spec(config, config.rope(allows_partial=True), config.index("attention.sliding_window", 0))
 
     def split_fused(self, spec: ModelSpec, tensors: "TensorTable") -> None:
-        """In both formats, the up projection starts with the rows of the gate."""
+        """Also splits the up projection, which starts with the rows of the gate in both file formats."""
         for at, layer in enumerate(spec.layers):
             if layer.ffn:
                 tensors.split(at, "ffn_up", {"ffn_gate": layer.ffn.size, "ffn_up": layer.ffn.size})

@@ -26,7 +26,7 @@ _UNPACKING_THREADS = 4
 
 
 def byte_count(values: int, kind: TensorType | Scheme) -> int:
-    """For a scheme, this counts the bytes of one row in its layout."""
+    """Counts the bytes that this many values take. Under a quantisation scheme, they must be one whole row."""
     if isinstance(kind, Scheme):
         return kind.row_bytes(values)
     block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
