@@ -114,6 +114,9 @@ class DeviceActor(Watched):
         engine.report_long_steps_to(channel.announce_long_step)
         self._loop = StepLoop(engine, channel)
         self._disk = settings.disk.folder, disk_bytes
+        if folder := settings.disk.folder:
+            with closing(DiskStore(folder, disk_bytes, numerics=engine.identity.runner_numerics)) as store:
+                store.mark_outdated(engine.identity.namespace(b""))
         info = KvCacheInfo(engine.identity, engine.cache.token_bytes, limits.context_tokens, disk_bytes=disk_bytes)
         if engine.checkpoints is None:
             return info

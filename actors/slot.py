@@ -81,7 +81,8 @@ class SlotActor(Watched):
         return bool(self._workers) and 0 < timeout_s < self._workers[0].stalled_s
 
     def _new_worker(self, name: str, cache_info: KvCacheInfo) -> TransferThread:
-        store = DiskStore(self._disk.folder, cache_info.disk_bytes) if self._disk.folder else None
+        folder, numerics = self._disk.folder, cache_info.identity.runner_numerics
+        store = DiskStore(folder, cache_info.disk_bytes, numerics=numerics) if folder else None
         return TransferThread(name, self._link, store, cache_info.page_bytes + cache_info.state_bytes)
 
 

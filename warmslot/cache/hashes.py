@@ -22,13 +22,14 @@ _IMAGE_BYTE = re.compile(b"[%c-\x7f]" % (FIRST_IMAGE_TOKEN >> 24))  # matches th
 class Identity:
     """Everything that determines a page's bytes, beside its tenant and the tokens up to its end.
 
-    The last two fields only tell whether a slot file is of this model. They count in no hash and in no comparison.
+    Only the first two fields count in hashes and comparisons. The next two tell whether a slot file is of this model.
     """
 
     weights: bytes = b""  # a digest of the loaded weights; empty on a server whose pages never leave its one device
     numerics: bytes = b""  # a digest of the arithmetic and the KV type
     stored: bytes = field(default=b"", compare=False)  # a digest of the tensors as the model's files hold them
     old_weights: frozenset[bytes] = field(default=frozenset(), compare=False)  # `weights` in files that lack `stored`
+    runner_numerics: str = field(default="", compare=False)  # tells the disk tier which pages an upgrade has outdated
 
     def namespace(self, tenant: bytes) -> bytes:
         """Returns a tenant's cache namespace: the hash that stands as the parent of all its first pages."""

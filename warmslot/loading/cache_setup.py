@@ -66,4 +66,4 @@ def _identify(weights: ModelWeights, kv: KvShape, runner: ModelRunner, settings:
         description += Digests(weights.drafter.without(weights)).loaded()
     computed = runner.read_rows(0, 2) + (runner.read_state(0, 2) if kv.has_state else b"")
     digests, numerics = Digests(weights), hashlib.sha256(description + computed).digest()
-    return Identity(digests.loaded(), numerics, digests.stored(), digests.in_old_slot_files())
+    return Identity(digests.loaded(), numerics, digests.stored(), digests.in_old_slot_files(), runner.numerics)

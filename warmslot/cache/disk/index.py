@@ -2,6 +2,9 @@
 
 The score is a base-2 logarithm on a clock that counts half-lives. So the order of two pages changes only when one of
 them is used, and an SQL index can keep it. The column `name` holds the page hash.
+
+A second table has the numerics of each namespace. It has a version of its own, so that releases which do not know it
+can go on sharing the index.
 """
 
 import math
@@ -15,6 +18,7 @@ from typing import NamedTuple
 
 from warmslot.cache.checkpoints.keys import CheckpointKey, is_checkpoint
 from warmslot.cache.disk.file_format import HEADER_BYTES
+from warmslot.cache.disk.numerics import UNRECORDED, is_outdated
 from warmslot.cache.hashes import TOKEN_BYTES, PageKey, page_key
 from warmslot.kernels.paging import PAGE_TOKENS
 
@@ -29,6 +33,7 @@ _ATTENTION_TOKENS = 32768  # about where a token's attention costs as much as th
 _BUSY_TIMEOUT_S = 2
 _HASHES_PER_QUERY = 500
 _LARGE_CACHE_KIB = 128 << 10
+_OUTDATED_PENALTY = 1 << 30  # taken off the heat of an outdated page, which puts it below every other
 
 _SCHEMA = """
 PRAGMA auto_vacuum = FULL;
@@ -53,6 +58,14 @@ CREATE TRIGGER removed AFTER DELETE ON pages BEGIN
 END;
 COMMIT;
 """
+_NAMESPACES_SCHEMA = (
+    "CREATE TABLE namespaces_v1 (name BLOB PRIMARY KEY, numerics TEXT, is_outdated INT) WITHOUT ROWID",
+    """CREATE TRIGGER emptied AFTER DELETE ON pages WHEN old.depth = 0 BEGIN
+        DELETE FROM namespaces_v1 WHERE name = old.parent
+            AND NOT EXISTS (SELECT 1 FROM pages WHERE parent = old.parent);
+    END""",
+)
+_SUBTREE = "WITH RECURSIVE tree(name) AS (SELECT ? UNION SELECT pages.name FROM pages, tree WHERE parent = tree.name)"
 
 
 class PageEntry(NamedTuple):
@@ -117,6 +130,7 @@ class PageIndex:
 
     def create(self) -> None:
         self._db.executescript(_SCHEMA)
+        self._migrate()  # while it is empty, because a rebuilt index cannot tell which pages are old
 
     def mark_complete(self) -> None:
         self._db.execute(f"PRAGMA user_version = {_VERSION}")
@@ -194,10 +208,7 @@ class PageIndex:
 
     def subtree(self, page_hash: bytes) -> list[bytes]:
         """Returns the hashes of the page and of all its descendants, children before their parents."""
-        query = """
-            WITH RECURSIVE tree(name) AS (SELECT ? UNION SELECT pages.name FROM pages, tree WHERE parent = tree.name)
-            SELECT name FROM tree"""
-        return [row[0] for row in self._db.execute(query, (page_hash,))][::-1]
+        return [row[0] for row in self._db.execute(f"{_SUBTREE} SELECT name FROM tree", (page_hash,))][::-1]
 
     def add(self, entry: PageEntry) -> None:
         self._db.execute("INSERT INTO pages VALUES (?, ?, ?, ?, ?, ?, ?, ?)", entry)
@@ -209,6 +220,25 @@ class PageIndex:
         rows = ((clock, page_hash) for page_hash in hashes)
         self._db.executemany("UPDATE pages SET heat = after_hit(heat, ?) WHERE name = ?", rows)
 
+    def claim(self, namespace: bytes, numerics: str) -> None:
+        """Records the numerics of a namespace that has pages. A server uses them, so they are not outdated."""
+        self._migrate()
+        query = "SELECT numerics, is_outdated FROM namespaces_v1 WHERE name = ?"
+        row = self._db.execute(query, (namespace,)).fetchone()
+        if row != (numerics, False) and self._select("WHERE parent = ? LIMIT 1", namespace):
+            self._db.execute("REPLACE INTO namespaces_v1 VALUES (?, ?, FALSE)", (namespace, numerics))
+            if row and row[1]:
+                self._set_outdated(namespace, False)
+
+    def mark_outdated(self, numerics: str) -> None:
+        """Lowers the scores of the pages that earlier versions of these numerics computed, below all others."""
+        self._migrate()
+        rows = self._db.execute("SELECT name, numerics FROM namespaces_v1 WHERE NOT is_outdated").fetchall()
+        for namespace, saved in rows:
+            if is_outdated(saved, numerics):
+                self._db.execute("UPDATE namespaces_v1 SET is_outdated = TRUE WHERE name = ?", (namespace,))
+                self._set_outdated(namespace, True)
+
     def advance_clock(self, time_s: float, half_lives: float = 0) -> float:
         """Advances the clock by the time that has passed and by `half_lives` more. It never runs backwards."""
         clock, last_s = self._db.execute("SELECT clock, coalesce(time_s, ?) FROM totals", (time_s,)).fetchone()
@@ -218,6 +248,20 @@ class PageIndex:
 
     def close(self) -> None:
         self._db.close()
+
+    def _migrate(self) -> None:
+        """Adds the table of namespaces if the index lacks it. Only writers call this, so a full disk can be read."""
+        if not self._db.execute("SELECT 1 FROM sqlite_master WHERE name = 'namespaces_v1'").fetchone():
+            for statement in _NAMESPACES_SCHEMA:
+                self._db.execute(statement)
+            roots = "SELECT DISTINCT parent, ?, FALSE FROM pages WHERE depth = 0"
+            self._db.execute(f"INSERT INTO namespaces_v1 {roots}", (UNRECORDED,))
+
+    def _set_outdated(self, namespace: bytes, penalised: bool) -> None:
+        """Gives the namespace's pages the penalty, or takes it back. A page that has been hit has lost it already."""
+        update = f"{_SUBTREE} UPDATE pages SET heat = heat + ? WHERE name IN tree AND (heat < ?) != ?"
+        change = -_OUTDATED_PENALTY if penalised else _OUTDATED_PENALTY
+        self._db.execute(update, (namespace, change, -_OUTDATED_PENALTY / 2, penalised))
 
     def _select(self, clause: str, *values: object) -> list[PageEntry]:
         return list(map(PageEntry._make, self._db.execute(f"SELECT * FROM pages {clause}", values)))

@@ -89,13 +89,27 @@ def _with_index(folder: CacheFolder, action: Callable[[PageIndex], T]) -> T:
 class DiskStore:
     """Stores pages and checkpoints. Calls block, come from one thread at a time, and never raise for a disk fault."""
 
-    def __init__(self, folder: str | Path, budget_bytes: int, now_s: Callable[[], float] = time.time) -> None:
+    def __init__(
+        self, folder: str | Path, budget_bytes: int, now_s: Callable[[], float] = time.time, *, numerics: str = ""
+    ) -> None:
+        """`numerics` is the runner's. It is recorded for each namespace that this store writes to or has a hit in."""
         self._folder = CacheFolder(folder, now_s)
+        self._numerics = numerics
         self._room_bytes = budget_bytes - BASE_BYTES
         self._now_s = now_s
         self._throttle = Throttle()
         # The pages that saves in progress continue from. An evicted parent would otherwise look like a root.
         self._frontiers: deque[bytes] = deque(maxlen=256)
+
+    def mark_outdated(self, own_root: bytes) -> None:
+        """Has the pages of earlier versions of this store's numerics evicted first. A server calls it as it starts."""
+
+        def mark(index: PageIndex) -> None:
+            with index.large_cache(), index.transaction():
+                index.claim(own_root, self._numerics)
+                index.mark_outdated(self._numerics)
+
+        self._attempt(mark, None)
 
     def find(self, root: bytes, packed: bytes) -> StoredPrefix:
         """Returns the longest stored prefix of the sequence, exact to the token."""
@@ -149,10 +163,11 @@ class DiskStore:
         self._attempt(revalue, None)
 
     def touch(self, keys: Sequence[PageKey]) -> None:
-        """Records a hit on each of the pages that is stored."""
+        """Records a hit on each of a sequence's first pages that is stored."""
 
         def record(index: PageIndex) -> None:
             with index.transaction():
+                index.claim(keys[0].parent, self._numerics)
                 hashes = [key.hash for key in keys[:-1]]
                 if last := _covering(index, keys[-1]):
                     hashes.append(last.hash)
@@ -265,6 +280,8 @@ class DiskStore:
             self._folder.remove(index, sibling.hash)
             entry = entry._replace(heat=max(entry.heat, sibling.heat))
         index.add(entry)
+        if not parent:
+            index.claim(key.parent, self._numerics)
         # Writing a whole budget ages the rest by a half-life, so once-popular pages give way under any load.
         index.advance_clock(self._now_s(), entry.size / self._room_bytes)
         return entry
