@@ -9,7 +9,7 @@ GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/n
 # Many containers set it, and then each of a server's processes compiles every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve doctor bench test test-slow lint gpu-check agent-check
+.PHONY: serve doctor bench test test-slow test-arm lint gpu-check agent-check
 
 # The vision extra has torch, so it waits until a model needs it.
 serve: .venv/.installed$(if $(GPU),-cuda)
@@ -27,6 +27,10 @@ test: .venv/.installed-dev
 
 test-slow: .venv/.installed-dev
 	$(PYTEST) -m slow $(ARGS)
+
+# The files are named so that the other targets do not collect them.
+test-arm: .venv/.installed-dev
+	$(BIN)/python -m pytest tests/arm -o 'python_files=check_*.py' $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check
