@@ -43,6 +43,7 @@ class DeviceEnd:
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
+        connection.setblocking(False)  # macOS ignores MSG_DONTWAIT when it sends
         self._backlog = bytearray()
         self._packer = msgpack.Packer(unicode_errors="backslashreplace")
         self._unpacker = msgpack.Unpacker(use_list=False)
@@ -94,7 +95,7 @@ class DeviceEnd:
 
     def _flush(self) -> None:
         with suppress(BlockingIOError):
-            del self._backlog[: self._socket.send(self._backlog, socket.MSG_DONTWAIT)]
+            del self._backlog[: self._socket.send(self._backlog)]
         if self._awaits_room != bool(self._backlog):
             self._awaits_room = not self._awaits_room
             self._poll.modify(self._socket, select.POLLIN | (select.POLLOUT if self._awaits_room else 0))

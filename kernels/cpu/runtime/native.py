@@ -29,6 +29,8 @@ def replace_shared(e: Emitter, words: Value, index: Value, old: Value, new: Valu
 def relax(e: Emitter) -> None:
     if IS_X86:
         e.call("llvm.x86.sse2.pause", ir.VoidType())
+    elif e.b.module.triple.startswith(("aarch64", "arm64")):  # its `yield` takes no time on most cores
+        e.call("llvm.aarch64.isb", ir.VoidType(), I32(15))
 
 
 @operation(types.none, number, number, number, number, MEMORY)
