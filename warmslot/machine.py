@@ -8,22 +8,23 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
+from warmslot.kernels.cpu.runtime.cores import allowed_cores, useful_count
+
 PROC = Path("/proc/self")
 
 
 def usable_cores() -> int:
     """Counts physical cores, since a core's second thread adds nothing to kernels that already fill it.
 
-    A quota is rounded down: threads that exceed it are all throttled until its next period.
+    Efficiency cores count only where they would gain. A quota is rounded down: threads that exceed it are all throttled
+    until its next period.
     """
-    cores = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        cores.append(len(os.sched_getaffinity(0)))
+    cores = allowed_cores()
     for group in _cgroups("cpu"):
         match _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us"):
             case [quota, period] if quota.isdigit():  # no limit is "max" in v2, and -1 in v1
-                cores.append(max(1, int(quota) // int(period)))
-    return min(cores)
+                cores = cores[: max(1, int(quota) // int(period))]
+    return useful_count(cores)
 
 
 def available_memory_bytes() -> int:

@@ -63,7 +63,7 @@ class HardwareSettings:
     fast_prefill: bool = False
     splits_layers: bool | None = None  # pipeline parallelism; None: only if one GPU is too small
     tensor_split: tuple[float, ...] = ()  # each device's share of the layers
-    threads: int = 0  # 0: one for each physical core
+    threads: int = 0  # 0: one for each physical core that is fast enough to gain
     device_timeout_s: int = 60  # 0: no timeout
 
 

@@ -16,6 +16,8 @@ UNIT = r"/system.slice/llm\x2dserver.service"
 def limits(tmp_path, monkeypatch):
     """Takes the process's groups, the mounts as (top group, folder, v1's controllers), and the files' contents."""
     monkeypatch.setattr(machine, "PROC", tmp_path)
+    monkeypatch.setattr("warmslot.kernels.cpu.runtime.cores.DEVICES", tmp_path)
+    monkeypatch.setattr("warmslot.kernels.cpu.runtime.darwin.sysctl", lambda name: b"")
     monkeypatch.setattr("psutil.cpu_count", lambda logical: HOST_CORES)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(2 * HOST_CORES), raising=False)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=HOST_BYTES))

@@ -231,7 +231,7 @@ SECTIONS["Slots and speed"] = (
         "the same; the smaller one counts (default: 512, or 2048 on a GPU)",
         integer(1),
     ),
-    option("-t --threads N $", "threads", "compute threads (default: -1, one a physical core)", values.threads),
+    option("-t --threads N $", "threads", "compute threads (default: -1, one a fast physical core)", values.threads),
     option(
         "-sps --slot-prompt-similarity SHARE",
         "slot_prompt_similarity",

@@ -6,6 +6,7 @@ from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
+from warmslot.kernels.cpu.runtime.darwin import sysctl
 from warmslot.machine import is_simulated
 from warmslot.models.vision import VisionModel
 from warmslot.settings import DeviceSettings
@@ -30,4 +31,4 @@ def _processor() -> str:
     with suppress(OSError):
         lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
         return " ".join(line for line in lines if line.startswith(("model name", "flags", "CPU part", "Features")))
-    return platform.processor()
+    return sysctl("machdep.cpu.brand_string").decode() or platform.processor()  # that is "arm" on any Apple chip

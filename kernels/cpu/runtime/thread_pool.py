@@ -4,17 +4,23 @@ A step is a list of phases, each cut into tasks, and all its tasks are numbered 
 number, waits until the earlier phases are complete, and does that task. Nothing waits for a particular thread, so one
 that is late or shares its core simply takes fewer tasks. Between steps the helper threads sleep, and leave their cores
 to the front end.
+
+The counters are sequentially consistent atomics, and all else is handed over through them, so a weakly ordered CPU
+needs no other barrier. OFFERED publishes a step's table and inputs, and DONE publishes a task's results.
 """
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.kernels.cpu.isa.simd import at, helper
+from warmslot.kernels.cpu.runtime.cores import allowed_cpus, place
+from warmslot.kernels.cpu.runtime.darwin import prefer_performance_cores
 from warmslot.kernels.cpu.runtime.kernel import MAX_ARGUMENTS, BoundKernel, Kernel, Longs, as_word
 from warmslot.kernels.cpu.runtime.memory import reserve_bytes
 from warmslot.kernels.cpu.runtime.native import (
@@ -42,6 +48,9 @@ SPINS_BEFORE_YIELD, SPINS_BEFORE_SLEEP = 1000, 2000
 FEW_THREADS = 4
 """Up to this many threads, if no CPU is spare, wait for a phase before they take a task of it, so that one that loses
 its core meanwhile holds nobody up. More threads would all contend for the counter as each phase starts."""
+
+UNEVEN_SPLIT = 4
+"""On cores of different speeds, tasks are this many times smaller, so that fast cores do not wait for a slow one's."""
 
 
 @dataclass
@@ -121,13 +130,18 @@ class Workers:
     """The threads that run the phases. The caller of `run` is thread 0."""
 
     def __init__(self, phases: Sequence[Phase], counts: NDArray[np.int64], threads: int) -> None:
+        placement = place(threads)
         self._phases = phases  # they own the arrays that the tables point into
-        self._tables = shared, phase_table, kernel_table = reserve_bytes(8 * SPARE + threads), *_tabulate(phases)
+        tables = _tabulate(phases, UNEVEN_SPLIT if placement.is_uneven else 1)
+        self._tables = shared, phase_table, kernel_table = reserve_bytes(8 * SPARE + threads), *tables
+        self._allowed_cpus, self._cpus = allowed_cpus(), placement.cpus or [[]] * threads
+        shared[: 8 * SPARE].view(np.int64)[WAITS_FIRST] = len(self._cpus[0]) == 1 and threads <= FEW_THREADS
         self._wakeup_out, self._wakeup_in = os.pipe()
         self._step = _lead.as_function(shared, phase_table, kernel_table, len(phases), counts, self._wakeup_in)
         self._helpers = [
             threading.Thread(
-                target=_follow.as_function(thread, shared, phase_table, kernel_table, self._wakeup_out),
+                target=self._help,
+                args=(thread, _follow.as_function(thread, shared, phase_table, kernel_table, self._wakeup_out)),
                 name=f"warmslot-kernels-{thread}",
                 daemon=True,
             )
@@ -135,21 +149,17 @@ class Workers:
         ]
         for thread in self._helpers:
             thread.start()
-        # With no CPU to spare, Linux tends to wake a helper on its leader's, and leaves the two there for milliseconds.
-        self._cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-        self._pins = len(self._cpus) == threads > 1
-        shared[: 8 * SPARE].view(np.int64)[WAITS_FIRST] = self._pins and threads <= FEW_THREADS
-        if self._pins:
-            for cpu, thread in zip(self._cpus[1:], self._helpers, strict=True):
-                os.sched_setaffinity(thread.native_id or 0, [cpu])
 
     def run(self) -> None:
         """Runs one step. The caller is pinned only meanwhile, or threads and processes that it starts would be too."""
-        if self._pins:
-            os.sched_setaffinity(0, self._cpus[:1])
+        _move_to(self._cpus[0])
         self._step()
-        if self._pins:
-            os.sched_setaffinity(0, self._cpus)
+        if self._cpus[0]:
+            _move_to(self._allowed_cpus)
+
+    def _help(self, thread: int, follow: Callable[[], None]) -> None:
+        _move_to(self._cpus[thread])
+        follow()
 
     def close(self) -> None:
         os.close(self._wakeup_in)
@@ -158,12 +168,20 @@ class Workers:
         os.close(self._wakeup_out)
 
 
-def _tabulate(phases: Sequence[Phase]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def _move_to(cpus: list[int]) -> None:
+    """Places the calling thread. With no CPUs given, the system chooses."""
+    prefer_performance_cores()
+    if cpus and hasattr(os, "sched_setaffinity"):
+        with suppress(OSError):  # a container's CPUs can change while it runs
+            os.sched_setaffinity(0, cpus)
+
+
+def _tabulate(phases: Sequence[Phase], split: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     phase_table = np.zeros((len(phases), PHASE_WORDS), np.int64)
     kernels: list[BoundKernel] = []
     for row, phase in zip(phase_table, phases, strict=True):
         row[[FIRST_KERNEL, END_KERNEL]] = len(kernels), len(kernels) + len(phase.kernels)
-        row[[COUNTER, FACTOR, MAX_TASKS]] = phase.counter, phase.factor, phase.max_tasks
+        row[[COUNTER, FACTOR, MAX_TASKS]] = phase.counter, phase.factor, phase.max_tasks * split
         kernels += phase.kernels
     kernel_table = np.zeros((len(kernels), KERNEL_WORDS), np.int64)
     for row, bound in zip(kernel_table, kernels, strict=True):
