@@ -17,12 +17,18 @@ import psutil
 START_TIMEOUT_S = 600  # a first start compiles the kernels, and may download a model
 
 
+def poll_pause_s(waited_s):
+    """A long wait polls less often, since each poll takes CPU time from whatever it waits for."""
+    return min(0.005 + waited_s / 20, 0.05)
+
+
 def wait_until(condition, timeout_s=60):
     """Polls until `condition()` is true, and returns its value."""
-    deadline = time.monotonic() + timeout_s
+    started_at = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {timeout_s} s"
-        time.sleep(0.01)
+        waited_s = time.monotonic() - started_at
+        assert waited_s < timeout_s, f"still false after {timeout_s} s"
+        time.sleep(poll_pause_s(waited_s))
     return value
 
 

@@ -14,7 +14,6 @@ import pytest
 import safetensors.numpy
 
 from tests.doctor.conftest import ROOT
-from tests.runtime.harness import Rig
 from tests.server import Server
 from warmslot.doctor import small_model
 from warmslot.engine.messages import Lease
@@ -95,7 +94,7 @@ def test_the_first_start_checks_the_kernels_and_the_next_does_not(server, toy_mo
 
 
 def test_kernels_that_have_changed_and_are_wrong_are_refused(server, toy_model, simulated, python, tmp_path):
-    shutil.copytree(ROOT / "warmslot", tmp_path / "warmslot", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(ROOT / "warmslot", tmp_path / "warmslot")
     with (tmp_path / "warmslot/kernels/cuda/runtime/primitives.py").open("a") as primitives:
         primitives.write("\ndef shuffle_xor(value, mask):\n    return value\n")
     flags = "-m", toy_model, "--device", "cuda", "--port", "0"
@@ -103,13 +102,6 @@ def test_kernels_that_have_changed_and_are_wrong_are_refused(server, toy_model, 
     assert status == 1 and "listening" not in output
     assert output.splitlines()[-1].startswith("warmslot: error: refusing to serve wrong numbers"), output
     assert len(list(Path(simulated["XDG_CACHE_HOME"]).glob("warmslot/checked/*"))) == 1
-
-
-async def test_ray_shows_the_device_actor_the_chosen_gpu(toy_model, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
-    async with Rig(toy_model, slots=1) as rig:
-        seen = await rig.replica.device.__ray_call__.remote(lambda _: os.getenv("CUDA_VISIBLE_DEVICES"))
-    assert seen == "3"
 
 
 def test_each_replica_and_stage_gets_a_gpu_of_its_own(server, simulated, tmp_path):

@@ -4,11 +4,13 @@ import asyncio
 import itertools
 import os
 import random
+import time
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import psutil
 
+from tests.server import poll_pause_s
 from warmslot.actors.supervision.runtime import Runtime
 from warmslot.engine.commands import Command, DeviceCommands
 from warmslot.engine.messages import Lease
@@ -46,11 +48,12 @@ async def take_tokens(stream, count):
 
 async def eventually(ask, condition, timeout_s=60):
     """Polls until the answer of `ask` meets the condition, and returns it."""
+    started_at = time.monotonic()
     async with asyncio.timeout(timeout_s):
         while True:
             if condition(answer := await ask()):
                 return answer
-            await asyncio.sleep(0.005)
+            await asyncio.sleep(poll_pause_s(time.monotonic() - started_at))
 
 
 async def process_of(actor):

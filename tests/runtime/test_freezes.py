@@ -5,6 +5,7 @@ import os
 import threading
 import time
 
+import psutil
 import pytest
 import pytest_asyncio
 
@@ -150,3 +151,15 @@ async def test_a_slot_file_that_cannot_be_opened_in_time_is_refused(rig, tmp_pat
     with pytest.raises(UnavailableError, match="the disk has not answered for 1 s"):
         await rig.runtime.restore_slot(0, b"", tmp_path / "slot")
     gate.set()
+
+
+async def test_a_dead_device_takes_its_frozen_child_along_and_the_server_goes_on(rig):
+    def start_a_stage(_):
+        import subprocess
+
+        return subprocess.Popen(["sleep", "300"]).pid
+
+    (stage := psutil.Process(await rig.replica.device.__ray_call__.remote(start_a_stage))).suspend()
+    (await process_of(rig.replica.device)).kill()
+    await gone(stage)
+    assert drawn(await rig.run(request := rig.make_request(prompt(0)))) == rig.cold(request)

@@ -66,6 +66,7 @@ def others(monkeypatch):
 async def test_ray_is_private_and_leaves_the_process_as_it_was(model_folder, others, monkeypatch, tmp_path):
     (tmp_path / "numba.py").write_text("raise SystemExit('the current folder was searched')")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
     monkeypatch.setattr("tempfile.tempdir", str(long_folder := tmp_path / ("long" * 30)))
     long_folder.mkdir()
     handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
@@ -81,9 +82,12 @@ async def test_ray_is_private_and_leaves_the_process_as_it_was(model_folder, oth
             assert os.getsid(0) not in {os.getsid(process.pid) for process in ours}  # so Ctrl-C reaches none of them
             device = await process_of(rig.replica.device)
             assert device.nice() == psutil.Process().nice()
-            assert [next_wake_up_s(each) > 0.1 for each in ours if each.name().startswith("ray::")] == [True] * 3
+            actors = [each for each in ours if each.name().startswith("ray::")]
+            wake_ups_s = await asyncio.gather(*(asyncio.to_thread(next_wake_up_s, actor) for actor in actors))
+            assert [wake_up_s > 0.1 for wake_up_s in wake_ups_s] == [True] * 3
             cache = await rig.replica.device.__ray_call__.remote(lambda _: os.environ["XDG_CACHE_HOME"])
             assert cache == (os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"))
+            assert await rig.replica.device.__ray_call__.remote(lambda _: os.getenv("CUDA_VISIBLE_DEVICES")) == "3"
             assert (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)) == handlers
             with pytest.raises(StartupError, match="already connected"):
                 await Runtime.start(rig.weights, rig.limits, rig.settings)
@@ -222,19 +226,6 @@ async def test_a_load_is_given_up_only_if_it_does_not_advance(model_folder, othe
         async with asyncio.timeout(120):
             await Runtime.start(replace(rig.weights, matrices=matrices), rig.limits, rig.settings)
     assert reached.exists()
-
-
-async def test_a_dead_device_takes_its_frozen_child_along_and_the_server_goes_on(model_folder, others):
-    def start_a_stage(_):
-        import subprocess
-
-        return subprocess.Popen(["sleep", "300"]).pid
-
-    async with asyncio.timeout(120), Rig(model_folder, slots=1) as rig:
-        (stage := psutil.Process(await rig.replica.device.__ray_call__.remote(start_a_stage))).suspend()
-        (await process_of(rig.replica.device)).kill()
-        await eventually(lambda: asyncio.to_thread(stage.is_running), lambda runs: not runs)
-        assert drawn(await rig.run(request := rig.make_request(prompt(0)))) == rig.cold(request)
 
 
 @pytest.mark.parametrize("processes_started", [1, 6])
