@@ -5,9 +5,11 @@ It runs as `python -m tests.scripted serve ...`, with more routes: /script, /fla
 """
 
 import dataclasses
+import json
 import os
 import sys
 import time
+from pathlib import Path
 
 from tests.families import CONTROL_TOKENS, FAMILIES, GEMMA4_TOKENS, TEXT_TOKENS
 from tests.server import Server
@@ -16,15 +18,23 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _WORDS = r" ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s*[\r\n]+|\s+(?!\S)|\s+"  # line breaks stay together, as in Llama 3
 
 
-def write_chat_model(folder, context=131072):
-    """Tiny and random, with SmolLM2's vocabulary and the markup of every family."""
+def write_chat_model(folder, context=131072, kept_tokens=4096):
+    """Tiny and random, with the start of SmolLM2's vocabulary and the markup of every family.
+
+    A scripted token costs a grammar's pass over the vocabulary. With `kept_tokens` of None, the vocabulary is whole.
+    """
     import tokenizers
     from huggingface_hub import hf_hub_download
     from tokenizers import pre_tokenizers
 
     from tests.tiny_models import write_tiny_model
 
-    tokenizer = tokenizers.Tokenizer.from_file(hf_hub_download(SMOL, "tokenizer.json"))
+    described = json.loads(Path(hf_hub_download(SMOL, "tokenizer.json")).read_bytes())
+    if kept_tokens:
+        bpe = described["model"]
+        kept = bpe["vocab"] = {text: token for text, token in bpe["vocab"].items() if token < kept_tokens}
+        bpe["merges"] = [merge for merge in bpe["merges"] if merge.replace(" ", "") in kept]
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(described))
     words = pre_tokenizers.Split(tokenizers.Regex(_WORDS), "isolated")
     spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, spelling])

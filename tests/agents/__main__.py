@@ -44,7 +44,7 @@ def prepare_and_isolate(clients):
     for name in clients:
         CLIENTS[name].install()
     with tempfile.TemporaryDirectory(prefix="agents-") as folder:
-        write_chat_model(Path(folder) / "model", CONTEXT_TOKENS)
+        write_chat_model(Path(folder) / "model", CONTEXT_TOKENS, kept_tokens=None)
         return subprocess.run([*command, "--prepared", folder], check=False).returncode
 
 

@@ -25,7 +25,8 @@ TURNS = [replace(turn, origin=f"messages[{index}]") for index, turn in enumerate
 
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
-    return open_model(Settings.of(model=str(write_chat_model(tmp_path_factory.mktemp("model"))))).tokenizer
+    folder = write_chat_model(tmp_path_factory.mktemp("model"), kept_tokens=None)
+    return open_model(Settings.of(model=str(folder))).tokenizer
 
 
 def origin_of_change(family, tokenizer, turns=TURNS, tools=TOOLS):

@@ -1,3 +1,5 @@
+import ssl
+
 import anthropic
 import openai
 import pytest
@@ -5,6 +7,7 @@ import pytest
 from tests.scripted import ScriptedServer, write_chat_model
 
 CONTEXT_TOKENS = 16384
+CLIENT_OPTIONS = {"api_key": "unused", "max_retries": 0, "_strict_response_validation": True}
 
 
 @pytest.fixture(scope="package")
@@ -26,16 +29,22 @@ def server(scripted):
     assert not [line for line in scripted.log[scripted.log_start :] if "Traceback" in line]
 
 
+@pytest.fixture(scope="package")
+def certificates():
+    """Each client would otherwise read the system's certificates again, which takes longer than most tests."""
+    return ssl.create_default_context()
+
+
 @pytest.fixture
-def gpt(server):
+def gpt(server, certificates):
     """It refuses an answer that its types do not describe."""
-    url = f"{server.url}/v1"
-    with openai.OpenAI(base_url=url, api_key="unused", max_retries=0, _strict_response_validation=True) as client:
+    http_client = openai.DefaultHttpxClient(verify=certificates)
+    with openai.OpenAI(base_url=f"{server.url}/v1", http_client=http_client, **CLIENT_OPTIONS) as client:
         yield client
 
 
 @pytest.fixture
-def claude(server):
-    options = {"api_key": "unused", "max_retries": 0, "timeout": 120, "_strict_response_validation": True}
-    with anthropic.Anthropic(base_url=server.url, **options) as client:
+def claude(server, certificates):
+    http_client = anthropic.DefaultHttpxClient(verify=certificates)
+    with anthropic.Anthropic(base_url=server.url, http_client=http_client, timeout=120, **CLIENT_OPTIONS) as client:
         yield client

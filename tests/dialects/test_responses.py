@@ -89,11 +89,11 @@ def test_a_skipped_last_item_does_not_make_a_continuation(server):
 
 def test_a_messages_logprobs_are_those_of_its_text_streamed_or_not(server, gpt):
     for _ in range(2):
-        server.say("Hello there", [READ_CALL])
+        server.say("It is", [READ_CALL])
     whole = gpt.responses.create(**ASK, tools=[FUNCTION], top_logprobs=1)
     *_, last = gpt.responses.create(**ASK, tools=[FUNCTION], top_logprobs=1, stream=True)
     logprobs = whole.output[1].content[0].logprobs
-    assert [entry.token for entry in logprobs] == ["Hello", " there"]
+    assert [entry.token for entry in logprobs] == ["It", " is"]
     assert last.response.output[1].content[0].logprobs == logprobs
 
 
