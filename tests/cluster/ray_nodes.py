@@ -73,7 +73,8 @@ class Node:
 
 
 class Cluster:
-    def __init__(self, **variables):
+    def __init__(self, takes_jobs=True, **variables):
+        """Jobs need the dashboard, which takes longer to start than the rest of Ray."""
         self.folder, self.nodes = Path(tempfile.mkdtemp(dir="/tmp")), []
         port, dashboard_port = free_port(), free_port()
         self.address, self.jobs_url = f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard_port}"
@@ -93,10 +94,11 @@ class Cluster:
         flags += f"--ray-client-server-port={free_port()}", f"--system-config={quick}"
         flags += *(f"--{name}={free_port()}" for name in NODE_PORTS), "--min-worker-port=0", "--max-worker-port=0"
         flags += "--num-cpus=0", "--num-gpus=0", '--resources={"TPU": 0}', f"--object-store-memory={STORE_BYTES}"
-        self.head = self._start(BIN / "ray", "start", "--block", "--disable-usage-stats", *flags)
+        flags += () if takes_jobs else ("--include-dashboard=false", "--include-log-monitor=false")
+        self.head = self._start(BIN / "ray", "start", "--block", "--disable-usage-stats", "--no-monitor", *flags)
 
-    def add_node(self, gpus):
-        return self._start(sys.executable, __file__, self.address, str(gpus))
+    def add_node(self, gpus, forwards_logs=False):
+        return self._start(sys.executable, __file__, self.address, str(gpus), str(int(forwards_logs)))
 
     def ray(self, *arguments, **variables):
         environment = os.environ | self.variables | {"HOME": str(self.head.home)} | variables
@@ -117,12 +119,13 @@ class Cluster:
         return node
 
 
-def run_worker(address, gpus):
+def run_worker(address, gpus, forwards_logs):
     from ray._private import node, parameter
 
     options = {"num_cpus": 2, "num_gpus": int(gpus), "resources": {"TPU": 0}, "object_store_memory": STORE_BYTES}
     options |= {"node_manager_port": 0, "dashboard_agent_listen_port": 0, "min_worker_port": 0, "max_worker_port": 0}
     options["runtime_env_dir_name"] = f"runtime_resources_{os.getpid()}"  # or nodes would unpack over each other
+    options["include_log_monitor"] = forwards_logs == "1"
     worker = node.Node(parameter.RayParams(gcs_address=address, node_ip_address="127.0.0.1", **options))
     print("Ray runtime started as", worker.node_id, flush=True)
     signal.pause()

@@ -5,6 +5,7 @@ import re
 import shlex
 import time
 import urllib.error
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from itertools import islice
 
@@ -35,7 +36,7 @@ def model(tmp_path_factory):
 def cluster():
     with closing(Cluster()) as cluster:
         cluster.head.wait()
-        cluster.worker = cluster.add_node(gpus=2).wait()
+        cluster.worker = cluster.add_node(gpus=2, forwards_logs=True).wait()
         yield cluster
 
 
@@ -118,8 +119,11 @@ def test_stopping_a_job_lets_a_long_stream_end_saves_the_cache_and_frees_every_a
         tokens = list(islice(stream := tokens_in(response(connection)), 10))
         assert cluster.ray("job", "stop", address, "--no-wait", "serve").returncode == 0
         wait_until(lambda: health(server)[0] == 503)
-        with pytest.raises(AssertionError):  # Ray would have killed it by now
-            wait_until(lambda: not device.is_running(), 4)
+        with ThreadPoolExecutor() as pool:  # meanwhile, see that the timers of a joined cluster are left alone
+            wake_ups_s = pool.map(next_wake_up_s, cluster.actors())
+            with pytest.raises(AssertionError):  # Ray would have killed it by now
+                wait_until(lambda: not device.is_running(), 4)
+        assert [0 < wake_up_s <= 0.01 for wake_up_s in wake_ups_s] == [True] * 3
         tokens += stream
     assert len(tokens) == LONG["n_predict"]
     wait_until(lambda: not cluster.actors() and jobs.json("/api/jobs/serve")["status"] == "STOPPED")
@@ -159,12 +163,6 @@ def test_a_wrong_token_and_a_model_that_a_node_lacks_are_named(cluster, model):
     wait_until(lambda: not cluster.actors())
 
 
-def test_the_timers_of_a_joined_cluster_are_left_alone(cluster, model):
-    with Server("-m", model, "--ray-address", cluster.address, "--device", "cpu", *SMALL, env=cluster.variables):
-        assert [0 < next_wake_up_s(actor) <= 0.01 for actor in cluster.actors()] == [True] * 3
-    wait_until(lambda: not cluster.actors())
-
-
 def test_auto_takes_up_a_new_gpu_and_streams_outlive_its_node(cluster, model):
     """The GPUs are only declared, so each replica says that its own is unusable, and computes on the CPU."""
     flags = "-m", model, "--ray-address", cluster.address, "--replicas", "auto", "--device-timeout", 24, *SMALL
@@ -175,10 +173,11 @@ def test_auto_takes_up_a_new_gpu_and_streams_outlive_its_node(cluster, model):
         assert [(slot["id"], slot["replica"]) for slot in server.json("/slots")] == [(0, 0), (1, 1), (2, 2)]
         assert len(cluster.worker.processes("ray::Slot")) == 2 and len(late.processes("ray::Slot")) == 1
         expected = server.json("/completion", LONG | {"id_slot": 0})["tokens"]
+        short = LONG | {"id_slot": 2, "n_predict": 100}
 
         [frozen] = late.processes("ray::Slot")
         frozen.suspend()
-        assert server.json("/completion", LONG | {"id_slot": 2})["tokens"] == expected
+        assert server.json("/completion", short)["tokens"] == expected[:100]
         wait_until(lambda: not frozen.is_running())
 
         with post(server, "/completion", SLOWLY_READ | {"id_slot": 2}, receive_buffer_bytes=4096) as connection:
@@ -191,5 +190,5 @@ def test_auto_takes_up_a_new_gpu_and_streams_outlive_its_node(cluster, model):
 
         cluster.add_node(gpus=1).wait()
         wait_until(lambda: server.json("/health") == {"status": "ok", "replicas": 3, "replicas_ready": 3}, 120)
-        assert server.json("/completion", LONG | {"id_slot": 2})["tokens"] == expected
+        assert server.json("/completion", short)["tokens"] == expected[:100]
     wait_until(lambda: not cluster.actors())

@@ -82,7 +82,7 @@ def test_on_a_cluster_only_the_device_gets_the_token_and_downloads_a_gated_model
             search()
 
     monkeypatch.setattr(hub, "on_download", on_download)
-    with closing(Cluster(HF_ENDPOINT=hub.url, LLAMA_API_KEY=NODES_KEY)) as cluster:
+    with closing(Cluster(takes_jobs=False, HF_ENDPOINT=hub.url, LLAMA_API_KEY=NODES_KEY)) as cluster:
         cluster.head.wait()
         worker = cluster.add_node(gpus=0).wait()
         flags = "-hf", "owner/gated", "--api-key", KEY, "--ray-address", cluster.address, *SMALL
