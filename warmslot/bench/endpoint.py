@@ -21,6 +21,7 @@ from warmslot.errors import WarmslotError
 
 _TIMEOUT_S = 1800  # the longest silence: a large model on a CPU takes minutes over a long prompt
 _TOKEN_COUNT = re.compile(rb'"tokens_predicted":\s*(\d+)\D')
+_PARTIAL_EVENT = re.compile(rb'"stop":\s*false[^\n]*\n\n')
 _CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
 
 
@@ -43,8 +44,14 @@ class Stream:
     def receive(self, data: bytes) -> None:
         self.last_s = time.perf_counter()
         self.received += data
-        if not self.first_s and (counts := _TOKEN_COUNT.findall(self.received)):
-            self.first_s, self.first_tokens = self.last_s, int(counts[-1])
+        if not self.first_s and (count := _tokens_in(self.received)):
+            self.first_s, self.first_tokens = self.last_s, count
+
+
+def _tokens_in(received: bytearray) -> int:
+    """ik_llama.cpp puts a count only in its last event, so until then each event counts as one token."""
+    counts = _TOKEN_COUNT.findall(received)
+    return int(counts[-1]) if counts else len(_PARTIAL_EVENT.findall(received))
 
 
 class Endpoint:

@@ -89,8 +89,15 @@ def timed_runs(endpoint: Endpoint, workload: Workload, reply_tokens: int) -> Ite
 
 def check_work(body: dict[str, Any], timings: dict[str, Any]) -> None:
     """Raises unless the server did all the work. Without `cache_prompt`, none of the prompt may come from a cache."""
-    read = timings.get("prompt_n", 0) + (timings.get("cache_n", 0) if body["cache_prompt"] else 0)
+    read = timings.get("prompt_n", 0) + (_cached_tokens(timings) if body["cache_prompt"] else 0)
     if read != len(body["prompt"]):
         raise BenchError(f"the server computed {read} of a prompt's {len(body['prompt'])} tokens")
     if timings.get("predicted_n") != body["n_predict"]:
         raise BenchError(f"the server generated {timings.get('predicted_n')} tokens, not {body['n_predict']}")
+
+
+def _cached_tokens(timings: dict[str, Any]) -> int:
+    """ik_llama.cpp has no `cache_n`. Its `n_past` counts the prompt and all of the reply but the last token."""
+    if "cache_n" not in timings and "n_past" in timings:
+        return timings["n_past"] - timings["prompt_n"] - (timings["predicted_n"] - 1)
+    return timings.get("cache_n", 0)
