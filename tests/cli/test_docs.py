@@ -82,5 +82,5 @@ def test_the_checks_notice_what_is_broken(tmp_path):
     page = tmp_path / "a.md"
     page.write_text("# The `-c` flag\n[a](#the--c-flag) [b](a.md#gone) [c](b.md) `[d](code)`\n```\n# gone\n```\n")
     assert broken_links(page) == [("a.md", "gone"), ("b.md", "")]
-    text = "See tests/cli/. `api/gone.py`, ~/.cache/warmslot/x, python -m benchmarks.plot, python -m tests.gone"
+    text = "See tests/cli/. `api/gone.py`, ~/.cache/warmslot/x, python -m benchmarks.report, python -m tests.gone"
     assert missing_sources(text) == ["api/gone.py", "tests/gone"]

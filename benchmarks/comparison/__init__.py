@@ -1,0 +1,1 @@
+"""The parts of the commands that compare Warmslot's CPU engine with llama.cpp and ik_llama.cpp."""
