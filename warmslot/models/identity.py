@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from typing import Any
 
@@ -13,6 +12,7 @@ from xxhash import xxh3_128_hexdigest
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.weights import Weight
 from warmslot.models import quant
+from warmslot.models.loaders.hash_cache import tensor_hashes
 from warmslot.models.loaders.tensors import StoredWeight
 from warmslot.models.quant.old_conversions import old_conversions
 from warmslot.models.spec import (
@@ -26,7 +26,6 @@ from warmslot.models.spec import (
     RopeSpec,
 )
 
-_THREADS = 8
 _STORED_LAYOUT_NAMES = {"iq4_nl": "nl4", "mxfp4": "fp4"}
 """These layouts were first hashed under other names, which users' pages still depend on."""
 _MODEL_KEYS = ("architecture", "hidden_size", "vocab_size", "trained_context", "norm_eps", "is_mtp_head")
@@ -91,12 +90,11 @@ def _picked(value: object, names: tuple[str, ...]) -> dict[str, Any]:
 
 
 class Digests:
-    """Reads and hashes every tensor once. No digest covers a drafter, or a file's name or time."""
+    """Hashes every tensor, unless an earlier start has. No digest covers a drafter, or a file's name or time."""
 
     def __init__(self, weights: ModelWeights) -> None:
         self._weights = weights
-        with ThreadPoolExecutor(_THREADS) as pool:
-            self._matrices = dict(zip(weights.matrices, pool.map(_content, weights.matrices.values()), strict=True))
+        self._matrices = _contents(weights.matrices)
         self._vectors = {name: xxh3_128_hexdigest(vector.tobytes()) for name, vector in weights.vectors.items()}
 
     def stored(self) -> bytes:
@@ -133,14 +131,15 @@ def _sha256(description: list[Any]) -> bytes:
     return hashlib.sha256(json.dumps(description, sort_keys=True).encode()).digest()
 
 
-def _content(weight: Weight) -> list[str | int]:
-    """Converting takes far longer than reading, so this hashes what the file holds."""
-    if not isinstance(weight, StoredWeight):
-        return [xxh3_128_hexdigest(weight.read().tobytes())]
-    tensor, digest = weight.tensor, weight.tensor.hashed()
-    if tensor.factors:
-        digest.update(repr(tensor.factors).encode())
-    return [digest.hexdigest(), tensor.type.name, tensor.interleaved_heads]
+def _contents(matrices: Mapping[str, Weight]) -> dict[str, list[str | int]]:
+    """Converting takes far longer than reading, so this hashes what the files hold."""
+    tensors = {name: weight.tensor for name, weight in matrices.items() if isinstance(weight, StoredWeight)}
+    contents: dict[str, list[str | int]] = {
+        name: [xxh3_128_hexdigest(weight.read().tobytes())] for name, weight in matrices.items() if name not in tensors
+    }
+    for (name, tensor), digest in zip(tensors.items(), tensor_hashes(list(tensors.values())), strict=True):
+        contents[name] = [digest, tensor.type.name, tensor.interleaved_heads]
+    return contents
 
 
 def _converter(weight: Weight) -> str | None:

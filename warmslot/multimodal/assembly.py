@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 
 from warmslot.errors import StartupError
+from warmslot.models.loaders.hash_cache import tensor_hashes
 from warmslot.models.quant import is_supported, unsupported
 from warmslot.models.spec import ModelSpec
 from warmslot.models.vision import VisionModel
@@ -65,5 +66,6 @@ def _digest(spec: EncoderSpec) -> bytes:
     """Hashes the tower and its weights. Stored pages depend on the exact text, so no field may be renamed."""
     fields = [each.name for each in dataclasses.fields(spec.tower) if getattr(spec.tower, each.name) != each.default]
     tower = ", ".join(f"{name}={getattr(spec.tower, name)!r}" for name in fields)
-    tensors = [(spec.tensors[name].type.name, spec.tensors[name].hashed().hexdigest()) for name in _shapes(spec)]
+    stored = [spec.tensors[name] for name in _shapes(spec)]
+    tensors = [(tensor.type.name, digest) for tensor, digest in zip(stored, tensor_hashes(stored), strict=True)]
     return hashlib.sha256(f"[Tower({tower}), {tensors!r}]".encode()).digest()
