@@ -6,7 +6,6 @@ from pathlib import Path
 
 from warmslot.errors import OnlyDraftsError, StartupError
 from warmslot.models.hub.choice import HubRequest
-from warmslot.models.hub.fetching import fetch
 from warmslot.models.loaders.gguf.file_names import models_among
 from warmslot.models.loaders.hf.safetensors_files import weight_files
 from warmslot.settings import DeviceSettings
@@ -51,7 +50,7 @@ def locate_head(model_path: Path, settings: DeviceSettings) -> Path | None:
         return None
     repo, _, quant = (settings.source.hf_repo or settings.source.model).partition(":")
     choice = "/".join(model_path.relative_to(snapshot).parts)
-    return fetch(HubRequest(repo, quant, "", prefer_gguf=True, is_whole_model=False, head_of=choice), settings)
+    return _fetch(HubRequest(repo, quant, "", prefer_gguf=True, is_whole_model=False, head_of=choice), settings)
 
 
 def _absolute(name: str) -> Path:
@@ -62,6 +61,12 @@ def _from_hub(name: str, settings: DeviceSettings, is_whole_model: bool, *, pref
     if not (match := _HUB_NAME.fullmatch(name)):
         raise StartupError("a hub name has the form owner/repository[:quant]")
     request = HubRequest(match["repo"], match["quant"] or "", settings.source.hf_file, prefer_gguf, is_whole_model)
+    return _fetch(request, settings)
+
+
+def _fetch(request: HubRequest, settings: DeviceSettings) -> Path:
+    from warmslot.models.hub.fetching import fetch  # slow to import, and a local file does without it
+
     return fetch(request, settings)
 
 

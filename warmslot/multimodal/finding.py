@@ -8,10 +8,6 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from warmslot.errors import StartupError
-from warmslot.models.hub.cache import RepoCache
-from warmslot.models.hub.client import HubClient
-from warmslot.models.hub.downloads import download
-from warmslot.models.hub.headers import gguf_header
 from warmslot.models.loaders.files import failing_as
 from warmslot.models.loaders.gguf.file_names import with_quant
 from warmslot.models.location import hub_snapshot
@@ -82,6 +78,12 @@ def fetch_projector(model_path: Path, settings: DeviceSettings) -> Path | None:
         return None
     if cached := _projector_in(path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()):
         return snapshot / cached
+    # These are slow to import, and a local file does without them.
+    from warmslot.models.hub.cache import RepoCache
+    from warmslot.models.hub.client import HubClient
+    from warmslot.models.hub.downloads import download
+    from warmslot.models.hub.headers import gguf_header
+
     repo, commit = (settings.source.hf_repo or settings.source.model).partition(":")[0], snapshot.name
     hub, cache = HubClient(repo, settings), RepoCache(repo)
     if (files := cache.listed(commit)) is None:
