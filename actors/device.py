@@ -10,7 +10,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 import ray
@@ -24,7 +24,9 @@ from warmslot.actors.transport.token_server import Credentials
 from warmslot.actors.transport.token_socket import DeviceEnd
 from warmslot.cache.checkpoints.keys import TRAIL_LEAD_TOKENS
 from warmslot.cache.disk.store import DiskStore, prepare_folder
+from warmslot.collector import release_garbage
 from warmslot.engine.commands import Command, DeviceCommands, Loaded
+from warmslot.loading.early import EarlyLoad
 from warmslot.logs import Throttle, start_logging
 from warmslot.settings import DeviceSettings
 from warmslot.slot.transfers import Export, KvCacheInfo, Load
@@ -32,7 +34,7 @@ from warmslot.structured.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from warmslot.engine.messages import EngineStats
-    from warmslot.kernels.interface import EngineLimits
+    from warmslot.kernels.interface import EngineLimits, ModelRunner
     from warmslot.models.spec import ModelWeights
 
 T = TypeVar("T")
@@ -65,9 +67,10 @@ class DeviceActor(Watched):
     def pulse(self) -> None:
         """During a load it answers only once the loading thread has run, so a load that hangs counts as frozen."""
         if (clock := self._load_clock) is not None:
-            used_s = time.clock_gettime(clock)
-            while self._load_clock is not None and time.clock_gettime(clock) == used_s:
-                time.sleep(0.1)
+            with suppress(OSError):  # the thread of an early load has ended
+                used_s = time.clock_gettime(clock)
+                while self._load_clock == clock and time.clock_gettime(clock) == used_s:
+                    time.sleep(0.1)
 
     @on_threads("steps")
     def connect(self, credentials: Credentials, verbose: bool) -> None:
@@ -110,8 +113,10 @@ class DeviceActor(Watched):
         (weights, settings, limits, disk_bytes), channel = device_config, self._channel
         # Building the grammars' tokenizer holds the GIL, so doing it for the first grammar would stall running streams.
         grammars = GrammarManager(vocabulary, limits.sequences, channel.wake) if vocabulary else None
-        engine = load_engine(weights, limits, settings, grammars, EncoderCache(weights, settings, channel.wake))
+        encoder_cache = EncoderCache(weights, settings, channel.wake)
+        engine = load_engine(weights, limits, settings, grammars, encoder_cache, self._early_runner())
         engine.report_long_steps_to(channel.announce_long_step)
+        release_garbage()
         self._loop = StepLoop(engine, channel)
         self._disk = settings.disk.folder, disk_bytes
         if folder := settings.disk.folder:
@@ -123,6 +128,15 @@ class DeviceActor(Watched):
         channel.gathered_tokens = TRAIL_LEAD_TOKENS // 2
         state_bytes = engine.checkpoints.settings.kv.largest_state_blob_bytes(limits.context_tokens)
         return info._replace(state_bytes=state_bytes, checkpoints=settings.cache.checkpoints)
+
+    def _early_runner(self) -> "ModelRunner | None":
+        """Waits for the runner that this process began to build before it was an actor, if it did."""
+        if not (early := EarlyLoad.claim()):
+            return None
+        own_clock, self._load_clock = self._load_clock, early.clock
+        runner = early.runner.result()
+        self._load_clock = own_clock
+        return runner
 
     @on_threads("steps")
     def run(self) -> None:

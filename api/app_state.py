@@ -38,7 +38,9 @@ STORED_RESPONSES_BYTES = 256 << 20
 class AppState:
     """The server builds one when the model has loaded, and passes it to every handler."""
 
-    def __init__(self, settings: Settings, model: Model, limits: EngineLimits, runtime: Runtime) -> None:
+    def __init__(
+        self, settings: Settings, model: Model, limits: EngineLimits, runtime: Runtime, trace: TraceFile | None = None
+    ) -> None:
         self.settings = settings
         self.model = model
         self.limits = limits
@@ -56,7 +58,7 @@ class AppState:
         self.renderer = ChatRenderer(model.template, model.tokenizer.escaper, settings)
         self.replies = ReplyStore(model.template.source, settings.disk.folder) if settings.chat.replay_replies else None
         self.responses = TenantCache(STORED_RESPONSES_BYTES)
-        self.trace = TraceFile(settings.status.trace_path)
+        self.trace = trace or TraceFile("")
         self.sequences, self.metrics = RecentSequences(), Metrics()
         self.activity_of = lru_cache(MAX_ACTIVE_TENANTS)(lambda tenant: Activity())
         self.breakers = BreakerIndex(model.tokenizer)

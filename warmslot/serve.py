@@ -14,6 +14,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from warmslot.actors.ray_host.job import STOP_VARIABLE, is_ray_job
+from warmslot.collector import rare_collections
 from warmslot.errors import WarmslotError
 from warmslot.settings import Settings
 
@@ -43,17 +44,18 @@ async def _serve_until_stopped(settings: Settings, use: Use, is_needed: IsNeeded
         threading.Thread(target=_terminate_on_eof, daemon=True).start()
 
     async def run() -> None:
-        from warmslot.api.http.server import HttpServer
+        with rare_collections():
+            from warmslot.api.http.server import HttpServer
 
-        backend = await cleanup.enter_async_context(AsyncExitStack())  # closes after the server that uses it
-        server = await HttpServer.bind(settings)
-        cleanup.push_async_callback(server.close)
-        model = await _open_model(settings, server, stop_status=0 if use is _listen else 1)
-        if is_needed and not await is_needed(model):
-            return
-        if is_ray_job() and settings.cluster.ray_address and use is _listen and not settings.http.drain_timeout_s:
-            log.warning("`ray job stop` will cut requests and saves short: set %s to 150 or more", STOP_VARIABLE)
-        runtime = await _start(settings, model, server, backend)
+            backend = await cleanup.enter_async_context(AsyncExitStack())  # closes after the server that uses it
+            server = await HttpServer.bind(settings)
+            cleanup.push_async_callback(server.close)
+            model = await _open_model(settings, server, stop_status=0 if use is _listen else 1)
+            if is_needed and not await is_needed(model):
+                return
+            if is_ray_job() and settings.cluster.ray_address and use is _listen and not settings.http.drain_timeout_s:
+                log.warning("`ray job stop` will cut requests and saves short: set %s to 150 or more", STOP_VARIABLE)
+            runtime = await _start(settings, model, server, backend)
         servers.append(server)
         await _first_of(use(server, runtime), _raise_failure(runtime))
 
@@ -122,6 +124,7 @@ async def _start(settings: Settings, model: "Model", server: "HttpServer", backe
     from warmslot.loading.devices import choose_device
     from warmslot.structured.vocabulary import Vocabulary
 
+    server.prepare(settings, model)
     vocabulary = Vocabulary.of(model.tokenizer)
     await asyncio.to_thread(check_flags, settings.defaults, vocabulary)
     limits = None
@@ -131,7 +134,7 @@ async def _start(settings: Settings, model: "Model", server: "HttpServer", backe
 
     from warmslot.actors.supervision.runtime import Runtime
 
-    runtime = await Runtime.start(model.weights, limits, settings, vocabulary, model.path)
+    runtime = await Runtime.start(model.weights, limits, settings, vocabulary, model.path, loads_early=True)
     backend.push_async_callback(runtime.close)
     server.ready(replace(settings, hardware=runtime.settings.hardware), model, runtime.limits, runtime)
     return runtime

@@ -70,6 +70,9 @@ class Driver(ABC):
         Driver._in_use = True
         self._thread = ThreadPoolExecutor(1, "ray-driver")
 
+    def begin_early(self, work: Callable[[], None]) -> None:  # noqa: B027 - a joined cluster starts its own workers
+        """Asks, before `start`, that the first actor's process call `work` while Ray starts. A Ray may decline."""
+
     @abstractmethod
     async def start(self) -> None: ...
 
@@ -115,6 +118,13 @@ class Driver(ABC):
 
     async def _end_processes(self) -> None:  # noqa: B027 - a joined cluster's processes are not ours
         """Ends Ray's own processes."""
+
+
+def skip_foreign_serializers() -> None:
+    """Ray would import pydantic, starlette and pyarrow into each process, to send types that we never send."""
+    from ray.util import serialization_addons
+
+    serialization_addons.apply = lambda serialization_context: None
 
 
 def _leave_ray() -> None:

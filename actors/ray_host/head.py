@@ -7,21 +7,26 @@ our actors. Leaving them out takes Ray's private API, so the project pins Ray's 
 import ctypes
 import os
 import sys
+import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ray import _raylet
-from ray._private import services
+from ray._private import services, utils
 from ray._private.node import Node
 from ray._private.parameter import RayParams
+
+from warmslot.actors.ray_host import fork_client, fork_server
 
 WEEK_MS = 7 * 24 * 3_600_000
 OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray accepts; it stays untouched
 NO_PORT = -1
 AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port", "runtime_env_agent_port")
 PR_SET_CHILD_SUBREAPER = 36
+POLL_S = 0.01
+POLLS = 500
 
 SYSTEM_CONFIG: dict[str, Any] = {
     # Ray's default of 15 would put the kernels behind every other process.
@@ -58,9 +63,14 @@ class BareNode(Node):
 
     def start_raylet(self, *arguments: Any, **options: Any) -> None:
         services._build_python_executable_command_memory_profileable = _idle_agent  # type: ignore[assignment]
+        utils.get_dashboard_dependency_error = ImportError  # Ray would import the agents' libraries to find out
         for name in AGENT_PORTS:  # the raylet waits until its agents have written these
             _raylet.persist_port(self.get_session_dir_path(), self.node_id, name, NO_PORT)  # type: ignore[attr-defined]
         super().start_raylet(*arguments, **options)
+        for _ in range(POLLS):  # Ray's own wait for the raylet looks only once a second
+            if self.get_gcs_client().get_all_node_info():
+                break
+            time.sleep(POLL_S)
 
 
 def _idle_agent(*_: Any) -> list[str]:
@@ -87,13 +97,18 @@ def start_node(folder: Path, cpus: int, gpus: int, store_bytes: int) -> Node:
         no_monitor=True,
         _system_config=dict(SYSTEM_CONFIG),
     )
+    if sys.platform == "linux":  # the raylet runs Python with these two arguments, and then a worker's own
+        parameters.update(setup_worker_path="-IS", worker_path=fork_client.__file__)
     # On Linux this has the kernel end Ray, even if our own reaper is killed outright.
     return BareNode(parameters, head=True, shutdown_at_exit=False, spawn_reaper=sys.platform == "linux")
 
 
-def main(folder: Path, *resources: int) -> None:
+def main(folder: Path, stderr: int, *resources: int) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so the reaper can wait for orphaned actors
+        fork_server.start(folder, stderr)
+    else:  # macOS's libraries are not safe in a fork
+        os.close(stderr)
     try:
         address = start_node(folder / "ray", *resources).gcs_address
     except Exception:

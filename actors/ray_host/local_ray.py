@@ -4,6 +4,7 @@ import asyncio
 import fcntl
 import logging
 import os
+import pickle
 import secrets
 import shutil
 import signal
@@ -12,15 +13,24 @@ import socket
 import stat
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from warmslot.actors.ray_host.driver import KEY_VARIABLES, START_TIMEOUT_S, TOKEN_VARIABLES, Driver, within
+from warmslot.actors.ray_host.driver import (
+    KEY_VARIABLES,
+    START_TIMEOUT_S,
+    TOKEN_VARIABLES,
+    Driver,
+    skip_foreign_serializers,
+    within,
+)
+from warmslot.actors.ray_host.fork_client import EARLY_WORK_FILE, SOCKET_FILE
 from warmslot.actors.ray_host.timers import OWN_RAY_VARIABLE
 from warmslot.actors.supervision.resources import Resources
+from warmslot.actors.transport.token_server import STDERR
 from warmslot.errors import StartupError
 
 logger = logging.getLogger("warmslot.runtime")
@@ -57,24 +67,34 @@ class LocalRay(Driver):
         self._descriptors = ExitStack()
         self._sockets: dict[Path, str] = {}  # each socket's second path, which works after the first is deleted
 
+    def begin_early(self, work: Callable[[], None]) -> None:
+        if sys.platform == "linux":
+            with suppress(OSError):  # if the folder is full, Ray's own start reports it
+                (partial := self.folder / f"{EARLY_WORK_FILE}.part").write_bytes(pickle.dumps(work))
+                partial.replace(self.folder / EARLY_WORK_FILE)
+
     async def start(self) -> None:
         await within(START_TIMEOUT_S, self._start(), "Ray did not start")
         self._logs = (self.folder / "ray/session_latest/logs").resolve()
         self._hold_socket(self.folder / "ray/raylet")
         self._hold_socket(self.folder / "ray/store")
+        if sys.platform == "linux":
+            self._hold_socket(self.folder / SOCKET_FILE)
         self._lock_folder()
 
     async def _start(self) -> None:
         shown = {"CUDA_VISIBLE_DEVICES": ",".join(self._gpus)} if self._gpus else {}
         log = self.folder / "head.log"
-        with log.open("wb") as stderr:
+        with log.open("wb") as stderr, os.fdopen(os.dup(STDERR), "wb") as own_stderr:
+            arguments = str(self.folder), str(own_stderr.fileno()), *self._resources
             self._head = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "warmslot.actors.ray_host.head", str(self.folder), *self._resources),
+                *(sys.executable, "-P", "-m", "warmslot.actors.ray_host.head", *arguments),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=stderr,
                 env=_head_environment(self.folder) | shown,
                 start_new_session=True,
+                pass_fds=[own_stderr.fileno()],
             )
         await self.in_thread(_import_ray)
         assert self._head.stdout
@@ -217,6 +237,7 @@ def _import_ray() -> None:
 
     sys.excepthook = hook
     ray_constants.ENABLE_RAY_CLUSTER = False  # in case Ray was imported before its variable was set
+    skip_foreign_serializers()
 
 
 def _connect(address: str) -> None:

@@ -138,12 +138,10 @@ class Replica:
         """Starts the actors, connects the device, and settles what it will load."""
         owner, resources = self._owner, self._resources
         gpus = resources.size if resources and resources.kind == "GPU" else 0
-        # The device comes first, so that it loads as the others start.
         start = self._actors.starter(DeviceActor, owner.may_download, num_gpus=gpus, scheduling_strategy=self._strategy)
         self.device = start()
         self._devices = [self.device]
         self._loading = self._actors.watch("the device actor", self.device, self._watch_loading)
-        self.slots = [self._new_slot(slot_id, 0) for slot_id in range(self._settings.batch.slots)]
         if self._settings.cluster.ray_address:
             node_id = await self.while_loading(remote_call(self.device, DeviceActor.node_id))
             self.node = next(node for node in await self._actors.driver.ask(ray.nodes) if node["NodeID"] == node_id)
@@ -153,6 +151,8 @@ class Replica:
             await self.while_loading(remote_call(self.device, DeviceActor.connect, credentials, self._settings.verbose))
         finally:
             revoke()
+        # No other actor may start before the device has, or it could get the process that has begun to load.
+        self.slots = [self._new_slot(slot_id, 0) for slot_id in range(self._settings.batch.slots)]
         self.device_config = await owner.configure(self)
         self._is_admitted = True
 

@@ -21,6 +21,7 @@ from warmslot.cache.hashes import unpack
 from warmslot.engine.messages import ActionResult, DeviceNews, EngineStats, RequestFailure
 from warmslot.errors import GenerationError, InvalidRequestError, StartupError, UnavailableError, WarmslotError
 from warmslot.kernels.interface import EngineLimits
+from warmslot.loading.early import EarlyLoad
 from warmslot.models.spec import ModelWeights
 from warmslot.requests import EngineOutput, EngineRequest, SamplingParams
 from warmslot.scheduler.messages import (
@@ -104,15 +105,18 @@ class Runtime:
         settings: Settings,
         vocabulary: Vocabulary | None = None,
         model_path: str = "",
+        loads_early: bool = False,
     ) -> Self:
         """Starts or joins a Ray, and returns when the actors are ready. Otherwise it leaves nothing behind.
 
         A lone replica needs its limits, and others find their own. Requests with a grammar or a budget for reasoning
-        need the vocabulary.
+        need the vocabulary. With `loads_early`, a lone replica on the CPU loads while Ray starts.
         """
         runtime = cls(choose_ray(settings))
         try:
             disk_bytes = await asyncio.to_thread(prepare_folder, settings.disk) if settings.disk.folder else 0
+            if loads_early and limits and EarlyLoad.suits(settings):
+                runtime._ray.begin_early(EarlyLoad(weights, limits, settings.for_device(), settings.verbose).start)
             supervisor = await runtime._start_supervisor(settings, vocabulary)
             if limits:
                 starting = supervisor.start_lone(weights, settings.for_device(), limits, disk_bytes, model_path)

@@ -56,6 +56,8 @@ SCHEDULER_PULSE_INTERVAL_S = 1
 class Supervisor:
     """Starts the scheduler and the replicas, makes the replicas agree, and passes work to the scheduler."""
 
+    scheduler: ActorHandle[SchedulerActor]  # started after the first device
+
     def __init__(
         self,
         driver: Driver,
@@ -64,7 +66,6 @@ class Supervisor:
         vocabulary: Vocabulary | None,
         listener: Listener,
     ) -> None:
-        """Blocks until Ray has registered the scheduler."""
         self.token_server, self.settings, self.vocabulary = token_server, settings, vocabulary
         self.actors, self.may_download = ActorPool(driver, settings, listener.fail), may_download(settings)
         self.replicas: list[Replica] = []
@@ -76,7 +77,6 @@ class Supervisor:
         self._has_started = self._is_closing = False
         self._scheduler_epoch = 0
         self._share_bytes: dict[str, int] = {}  # each replica's part of a node's memory, by the node's id
-        self.scheduler = self._new_scheduler()
 
     @property
     def scheduler_trouble(self) -> str:
@@ -90,7 +90,8 @@ class Supervisor:
         """Starts one replica on this machine, whose device has been chosen."""
         self._lone_device_config = DeviceConfig(weights, settings, limits, disk_bytes)
         self._model_path, self._model_stamps = model_path, file_stamps(model_path)
-        await self._start([Replica(self, 0)])
+        await (replica := Replica(self, 0)).admit()
+        await self._start([replica])
 
     async def start_many(self, weights: ModelWeights, nodes: Sequence[Resources]) -> None:
         """Starts replicas that size their own engines. `weights` are as the front end has found them."""
@@ -225,6 +226,7 @@ class Supervisor:
         return not self._is_closing
 
     async def _start(self, replicas: list[Replica]) -> None:
+        self.scheduler = await self._driver.ask(self._new_scheduler)
         self._watch_scheduler()
         for replica in replicas:
             self._add(replica)

@@ -21,6 +21,9 @@ from warmslot.api.http.routes import PAGE, ROUTES, Route
 from warmslot.api.http.tenants import accepted_key
 from warmslot.api.http.workers import Workers, favour_the_event_loop
 from warmslot.api.monitoring.routes import send_page_file
+from warmslot.api.monitoring.trace_file import TraceFile
+from warmslot.api.pipeline.prompts import PromptEncoder
+from warmslot.api.pipeline.sampling import check_sampling
 from warmslot.api.resumable.streams import ResumableStreams
 from warmslot.errors import GenerationError, InvalidRequestError, StartupError, UnavailableError
 from warmslot.kernels.interface import EngineLimits
@@ -37,6 +40,7 @@ class HttpServer:
     """Answers 503 from `bind` until `ready`."""
 
     _acceptor: Acceptor
+    _trace: TraceFile
 
     def __init__(self, settings: Settings) -> None:
         self._listeners = Listeners(settings.http.hosts, settings.http.port)
@@ -68,12 +72,18 @@ class HttpServer:
         server._acceptor = Acceptor(server._listeners.sockets, server._runner.server, **options)
         return server
 
+    def prepare(self, settings: Settings, model: Model) -> None:
+        """Checks the flags that `ready` will use, so that a wrong one is reported before any actor starts."""
+        self._trace = TraceFile(settings.status.trace_path)
+        try:
+            biases = check_sampling(settings.defaults.sampling).get("logit_bias", ())
+            PromptEncoder(model, model.weights.spec.trained_context).token_biases(biases)
+        except InvalidRequestError as error:
+            raise StartupError(str(error)) from None
+
     def ready(self, settings: Settings, model: Model, limits: EngineLimits, runtime: Runtime) -> None:
         """Starts to serve the model. `settings` are those of `bind`, with the device chosen."""
-        try:
-            self._app = AppState(settings, model, limits, runtime)
-        except InvalidRequestError as error:  # the flags' default sampling settings are invalid
-            raise StartupError(str(error)) from None
+        self._app = AppState(settings, model, limits, runtime, self._trace)
         favour_the_event_loop()
 
     async def drain(self) -> None:

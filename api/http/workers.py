@@ -8,6 +8,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from warmslot.collector import release_garbage
+
 _INLINE_BYTES = 2**12  # parsed and tokenised in about a millisecond
 _HUGE_BYTES = 2**20
 _SWITCH_INTERVAL_S = 0.0005
@@ -32,7 +34,7 @@ class Workers:
 
 def favour_the_event_loop() -> None:
     """Tunes the whole process, once it has loaded what it will keep."""
-    gc.collect()
+    release_garbage()
     gc.freeze()  # a full collection stops every thread, and need not walk the modules and the vocabulary
     sys.setswitchinterval(_SWITCH_INTERVAL_S)  # beside a busy thread, the loop waits this long after each system call
 

@@ -104,7 +104,7 @@ def test_ctrl_c_while_actors_are_created(model):
     def has_an_actor():
         family = psutil.Process(server.process.pid).children(recursive=True)
         with suppress(psutil.NoSuchProcess):
-            return any(word.endswith("default_worker.py") for child in family for word in child.cmdline()[1:3])
+            return any(child.name().startswith("ray::") for child in family)
 
     with stopped_cleanly(server, signal.SIGINT):
         wait_until(has_an_actor)

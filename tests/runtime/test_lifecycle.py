@@ -108,7 +108,7 @@ def assert_only_on_loopback(processes):
 def assert_least_ray(processes):
     names = sorted(process.name().partition(".")[0] for process in processes if "python" not in process.name())
     assert names == ["gcs_server", "ray::DeviceActor", "ray::SchedulerActor", "ray::SlotActor", "raylet", "sh", "sh"]
-    assert len(processes) == len(names) + 1  # the reaper
+    assert len(processes) == len(names) + 2  # the reaper and the fork server
     home = folder_of(processes)
     assert (home / "ray_bootstrap_config.yaml").exists() and home.stat().st_mode & 0o077 == 0
     logs = [(home / "ray/session_latest/logs" / name).read_bytes() for name in ("raylet.out", "gcs_server.out")]

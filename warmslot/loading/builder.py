@@ -214,13 +214,14 @@ def load_engine(
     settings: DeviceSettings,
     grammars: "GrammarManager | None" = None,
     encoder_cache: EncoderCache | None = None,
+    runner: ModelRunner | None = None,
 ) -> Engine:
-    """Loads the weights onto the settings' device, and builds an engine around them."""
+    """Loads the weights onto the settings' device, unless a `runner` has them, and builds an engine around them."""
     spec, kv = weights.spec, with_drafter(kv_shape(weights.spec), weights)
     paged, layers = spec.layers_with("full"), prefill_layers(spec)
     readers = [each for at, each in spec.attention.items() if at in layers and {at, each.kv_source} & {*paged}]
     budget = StepBudget(active_block_weights(weights), sum(2 * each.heads * each.head_size for each in readers))
-    runner = load_runner(weights, limits, settings)
+    runner = runner or load_runner(weights, limits, settings)
     caching = cache_settings(weights, runner, limits, settings)
     draft = _usable_drafters(settings.draft, weights)
     engine = Engine(runner, limits, spec.vocab_size, budget, caching, grammars, encoder_cache, draft)

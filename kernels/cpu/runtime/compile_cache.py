@@ -25,6 +25,7 @@ import numpy as np
 from numba.core.ccallback import CFunc
 from numba.core.compiler import Compiler, CompileResult
 from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 from numba.core.types.containers import BaseTuple
 
@@ -90,7 +91,7 @@ class _Entry:
         if payload is None:
             logger.debug("%s is damaged, so its kernel is compiled again", self._path)
             return None
-        context.refresh()
+        rtsys.initialize(context)  # `context.refresh()` would also import all that compiling needs, in about 0.2 s
         return CompileResult._rebuild(context, *pickle.loads(payload))
 
     def save_overload(self, signature: Any, result: CompileResult) -> None:
