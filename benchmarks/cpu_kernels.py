@@ -13,7 +13,8 @@ from warmslot.kernels.cpu.isa.features import ISA
 from warmslot.kernels.cpu.runner import CpuRunner
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_spec import KvShape, RecurrentShape
-from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, QUANTISED, Weight, WeightType
+from warmslot.kernels.layouts import BLOCK, LAYOUTS, WeightType
+from warmslot.kernels.weights import BLOCK_BYTES, Weight
 
 _PREFILL_ROWS, _BATCH_ROWS, _PASSES = 128, 4, 5
 _HIDDEN, _NO_STATE = 2048, KvShape.uniform(1, 1, 16)
@@ -85,7 +86,7 @@ def _delta_net(threads: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     add_threads_flag(parser)
-    parser.add_argument("kernels", nargs="*", default=[*QUANTISED, "experts", "delta-net"], help="(default: all)")
+    parser.add_argument("kernels", nargs="*", default=[*LAYOUTS, "experts", "delta-net"], help="(default: all)")
     arguments = parser.parse_args()
     print(f"| {ISA} | 1 row, GB/s | {_BATCH_ROWS} rows, G products/s | {_PREFILL_ROWS} rows, G products/s |")
     print("|---|---|---|---|")

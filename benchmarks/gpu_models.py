@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from warmslot.engine.engine import Engine
 from warmslot.engine.messages import Lease
 from warmslot.kernels.interface import EngineLimits
-from warmslot.kernels.weights import BLOCK, LAYOUTS, Weight, WeightType
+from warmslot.kernels.layouts import BLOCK, LAYOUTS, WeightType
+from warmslot.kernels.weights import Weight
 from warmslot.loading.builder import load_engine
 from warmslot.models.architecture import expected_tensors
 from warmslot.models.drafter_graphs import completed_head, head_spec

@@ -19,9 +19,9 @@ from warmslot.kernels.cuda.runtime.device import DEVICE
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.kv_spec import KvShape
+from warmslot.kernels.layouts import WeightType
 from warmslot.kernels.paging import pages_for
 from warmslot.kernels.sampler_io import SamplerInput
-from warmslot.kernels.weights import WeightType
 from warmslot.loading.builder import GPU_BATCH_TOKENS
 from warmslot.loading.gpu import driver_release, open_gpu
 from warmslot.models.architecture import build_ops, kv_shape

@@ -22,7 +22,7 @@ from tests.tiny_models import VOCAB_SIZE, write_tiny_model
 from warmslot.kernels.cpu.runner import CpuRunner
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.paging import pages_for
-from warmslot.kernels.reference.runner import as_floats, dequantise
+from warmslot.kernels.reference.weights import as_floats, dequantise
 from warmslot.loading.model import open_model
 from warmslot.models.architecture import build_ops, kv_shape
 from warmslot.models.loaders.gguf.parts import read_joined_header

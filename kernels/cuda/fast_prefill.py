@@ -10,8 +10,8 @@ from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.cuda.runtime.step_inputs import ChunkPlace
 from warmslot.kernels.interface import EngineLimits
 from warmslot.kernels.kv_spec import KvHeads
+from warmslot.kernels.layouts import BLOCK
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
-from warmslot.kernels.weights import BLOCK
 
 LEAST_ROWS = 256
 """The fewest rows for which torch's matmul saves more time than unpacking the weights costs."""

@@ -13,11 +13,13 @@ from torch.nn.functional import gelu, silu
 from warmslot.kernels import kv_codec, ops
 from warmslot.kernels.interface import BlockingRunner, KvBlob, SequenceChunk, sampled_chunks
 from warmslot.kernels.kv_spec import KvShape
+from warmslot.kernels.layouts import BLOCK, INTEGER_TYPES
 from warmslot.kernels.reference.attention import Cache
 from warmslot.kernels.reference.sampling import sample
 from warmslot.kernels.reference.state import State, delta_rule
+from warmslot.kernels.reference.weights import dequantise
 from warmslot.kernels.sampler_io import SamplerOutput
-from warmslot.kernels.weights import BLOCK, INTEGER_TYPES, LAYOUTS, QUANTISED, Layout, Weight, WeightType
+from warmslot.kernels.weights import Weight
 
 NUMERICS_VERSION = 1
 """Raise it with any change that can alter a bit of KV, since it goes into the hashes of stored pages."""
@@ -26,42 +28,6 @@ _ACTIVATIONS: dict[ops.Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": silu,
     "gelu_tanh": partial(gelu, approximate="tanh"),
 }
-
-
-def as_floats(weight: Weight) -> Weight:
-    return Weight("f32", weight.rows, weight.columns, lambda: dequantise(weight).numpy().view(np.uint8))
-
-
-def dequantise(weight: Weight) -> torch.Tensor:
-    """Returns the matrix with its columns in the order of the input's."""
-    rows, factors = weight.read_apart()
-    values = _values(weight.type, np.ascontiguousarray(rows)) * torch.tensor(factors)[:, None]
-    if weight.read_order:
-        order = torch.tensor(weight.read_order()).argsort(1)
-        values = values.gather(1, order.repeat_interleave(weight.rows // len(order), 0))
-    return values
-
-
-def _values(kind: WeightType, rows: NDArray[np.uint8]) -> torch.Tensor:
-    if kind not in QUANTISED:
-        dtype = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}[kind]
-        return torch.tensor(rows).view(dtype).float()
-    layout = LAYOUTS.get(kind, Layout((8,)))
-    blocks = rows.view(layout.record)
-    scales, offsets, stored = (torch.tensor(blocks[name].copy()) for name in ("scales", "offsets", "codes"))
-    levels = stored.view(torch.int8) if kind == "q8_0" else _levels(stored.long(), layout)
-    levels, scales, offsets = levels.unflatten(-1, (layout.groups, -1)), scales.float()[..., None], offsets[..., None]
-    if layout.has_zero_points:
-        return (scales * (levels - offsets)).flatten(1)
-    return (scales * levels + offsets if layout.has_offsets else scales * levels).flatten(1)
-
-
-def _levels(stored: torch.Tensor, layout: Layout) -> torch.Tensor:
-    codes, low_bits = torch.zeros(*stored.shape[:-1], BLOCK, dtype=torch.long), 0
-    for bits, plane in zip(layout.planes, stored.split([4 * bits for bits in layout.planes], -1), strict=True):
-        codes |= torch.cat([plane >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1) << low_bits
-        low_bits += bits
-    return torch.tensor(layout.levels)[codes]
 
 
 def round_to_int8_blocks(x: torch.Tensor) -> torch.Tensor:

@@ -1,8 +1,8 @@
 from functools import partial
 
 from warmslot.kernels.cuda.runner import CudaRunner
+from warmslot.kernels.layouts import LAYOUTS
 from warmslot.kernels.reference.comparisons.backend import Backend
-from warmslot.kernels.weights import LAYOUTS
 
 CUDA = Backend(CudaRunner, "cuda")
 FAST = Backend(partial(CudaRunner, fast_prefill=True), "cuda")

@@ -3,7 +3,8 @@
 import gguf
 import numpy as np
 
-from warmslot.kernels.weights import BLOCK, LAYOUTS, Weight
+from warmslot.kernels.layouts import BLOCK, LAYOUTS
+from warmslot.kernels.weights import Weight
 from warmslot.models.spec import AttentionSpec, MlpSpec, ModelSpec, ModelWeights, RopeSpec, attention_layers
 
 TYPES = ["f32", "f16", "bf16", "q8_0", "q4_0"]

@@ -14,12 +14,14 @@ from warmslot.kernels import ops
 from warmslot.kernels.cpu.runner import CpuRunner
 from warmslot.kernels.interface import EngineLimits, Inserted, SequenceChunk
 from warmslot.kernels.kv_spec import KvShape
+from warmslot.kernels.layouts import LAYOUTS
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.reference.comparisons import features_of
 from warmslot.kernels.reference.comparisons.backend import Backend
 from warmslot.kernels.reference.comparisons.operations import general_ops
-from warmslot.kernels.reference.runner import ReferenceRunner, dequantise, round_to_int8_blocks, round_to_int8_groups
-from warmslot.kernels.weights import LAYOUTS, Weight
+from warmslot.kernels.reference.runner import ReferenceRunner, round_to_int8_blocks, round_to_int8_groups
+from warmslot.kernels.reference.weights import dequantise
+from warmslot.kernels.weights import Weight
 
 ANY_KV = KvShape.uniform(1, 1, 16)
 LIMITS = EngineLimits(batch_tokens=700, sequences=4, context_tokens=1024, pages=40)

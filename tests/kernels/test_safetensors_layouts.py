@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from warmslot.kernels.cpu.runner import CpuRunner
+from warmslot.kernels.layouts import LAYOUTS
 from warmslot.kernels.reference.comparisons import act_order, moe, operations
 from warmslot.kernels.reference.comparisons.backend import Backend
-from warmslot.kernels.weights import LAYOUTS
 
 CPU = Backend(partial(CpuRunner, threads=2), "cpu")
 

@@ -22,7 +22,8 @@ from warmslot.kernels import ops
 from warmslot.kernels.cpu.runner import CpuRunner
 from warmslot.kernels.interface import EngineLimits, Inserted, SequenceChunk
 from warmslot.kernels.paging import pages_for
-from warmslot.kernels.reference.runner import ReferenceRunner, dequantise
+from warmslot.kernels.reference.runner import ReferenceRunner
+from warmslot.kernels.reference.weights import dequantise
 from warmslot.models.architecture import active_block_weights, build_ops, kv_shape
 from warmslot.models.loaders import tensors as reading
 

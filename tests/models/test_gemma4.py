@@ -21,7 +21,7 @@ from tests.together.combinations import check
 from warmslot.kernels import ops
 from warmslot.kernels.interface import Inserted, SequenceChunk
 from warmslot.kernels.kv_format import KvFormat
-from warmslot.kernels.reference.runner import as_floats
+from warmslot.kernels.reference.weights import as_floats
 from warmslot.models.architecture import build_ops, kv_shape
 
 LAYER_INPUTS = {"hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": 320}

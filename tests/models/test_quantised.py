@@ -28,8 +28,9 @@ from tests.tiny_quantised import FORMATS, PROJECTIONS, write_quantised
 from warmslot.kernels import ops
 from warmslot.kernels.cuda.runner import CudaRunner
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
-from warmslot.kernels.reference.runner import ReferenceRunner, dequantise
-from warmslot.kernels.weights import QUANTISED
+from warmslot.kernels.layouts import LAYOUTS
+from warmslot.kernels.reference.runner import ReferenceRunner
+from warmslot.kernels.reference.weights import dequantise
 from warmslot.models.architecture import build_ops, kv_shape
 from warmslot.models.assistant import read_assistant
 from warmslot.models.drafter_graphs import head_ops
@@ -62,7 +63,7 @@ def small_pieces(monkeypatch):
 
 def require_same_values(quantised, floats):
     assert quantised.matrices.keys() == floats.matrices.keys()
-    assert sum(weight.type in QUANTISED for weight in quantised.matrices.values()) >= 5
+    assert sum(weight.type in LAYOUTS for weight in quantised.matrices.values()) >= 5
     for name, weight in pickle.loads(pickle.dumps(quantised)).matrices.items():
         assert torch.equal(dequantise(weight), dequantise(floats.matrices[name])), name
 
@@ -120,7 +121,7 @@ def test_experts_that_are_stacked_and_fused_in_the_file(tmp_path, small_pieces, 
     published = as_published(write_tiny_model(tmp_path / "original", "qwen3_5_moe"))
     folders = write_quantised(published, tmp_path, *FORMATS[name], STACKS)
     require_same_values(quantised := load(folders[0]).weights, load(folders[1]).weights)
-    assert quantised.matrices["blk.0.ffn_up_exps.weight"].type in QUANTISED
+    assert quantised.matrices["blk.0.ffn_up_exps.weight"].type in LAYOUTS
 
 
 def test_stacked_experts_with_a_global_scale_for_gate_and_one_for_up(folder_of, tmp_path, small_pieces):

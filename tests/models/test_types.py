@@ -14,7 +14,7 @@ from tests.models.reference import TOLERANCES, error_of
 from tests.models.support import contents_of, load, refusal, stored_digest, weights_digest
 from tests.tiny_models import VOCAB_SIZE, write_gguf, write_tiny_model
 from warmslot.errors import StartupError
-from warmslot.kernels.reference.runner import dequantise
+from warmslot.kernels.reference.weights import dequantise
 from warmslot.kernels.weights import Weight
 from warmslot.models.loaders import tensors as reading
 from warmslot.models.loaders.tensors import StoredTensor

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from warmslot.errors import StartupError
-from warmslot.kernels.weights import BLOCK, QUANTISED, WeightType
+from warmslot.kernels.layouts import BLOCK, LAYOUTS, WeightType
 from warmslot.models.architecture import expected_tensors
 from warmslot.models.loaders.tensors import StoredWeight, Tensor
 from warmslot.models.quant import Scheme, is_supported, unpacking_of, unsupported
@@ -123,10 +123,10 @@ def _quantised_types(matrices: Tensors, stored: dict[str, WeightType], quantize:
         name: kind for name, kind in stored.items() if kind != "mxfp4" and not any(s in name for s in _SENSITIVE)
     }
     main_type = max(counts, key=counts.__getitem__) if (counts := Counter(eligible.values())) else quantize
-    if main_type in QUANTISED and main_type != quantize:
+    if main_type in LAYOUTS and main_type != quantize:
         found = next(matrices[name].type.name for name, kind in eligible.items() if kind == main_type)
         raise StartupError(f"--quantize {quantize} needs F32, F16 or BF16 weights, and these are {found}")
     wanted = dict.fromkeys(eligible, quantize)
     # The output matrix keeps 8 bits, because its rounding errors reach the logits undamped.
     wanted["output.weight" if "output.weight" in stored else "token_embd.weight"] = "q8_0"
-    return {name: kind for name, kind in wanted.items() if name in stored and stored[name] not in QUANTISED}
+    return {name: kind for name, kind in wanted.items() if name in stored and stored[name] not in LAYOUTS}

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from warmslot.errors import StartupError
-from warmslot.kernels.weights import BLOCK, WeightType
+from warmslot.kernels.layouts import BLOCK, WeightType
 from warmslot.models.assembly import assemble, check_spec, log_widening
 from warmslot.models.families import families
 from warmslot.models.loaders.fields import Fields

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from warmslot.errors import OnlyDraftsError, StartupError
-from warmslot.kernels.weights import WeightType
+from warmslot.kernels.layouts import WeightType
 from warmslot.models.assembly import assemble, check_spec, log_widening
 from warmslot.models.drafter_graphs import completed_head, head_spec
 from warmslot.models.families import families

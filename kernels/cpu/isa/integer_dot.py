@@ -5,7 +5,7 @@ from warmslot.kernels.cpu.isa.features import ISA
 from warmslot.kernels.cpu.matmul.panels import PANEL_LAYOUTS, PANEL_VECTORS
 from warmslot.kernels.cpu.matmul.quantise import INPUT_CORRECTIONS_AT
 from warmslot.kernels.cpu.matmul.unpack import BYTES, group_quads, unpack, unsigned_table
-from warmslot.kernels.weights import WeightType
+from warmslot.kernels.layouts import WeightType
 
 
 def group_dots(

@@ -50,7 +50,7 @@ from warmslot.kernels.cpu.matmul.unpack import (
     unpack,
     unsigned_table,
 )
-from warmslot.kernels.weights import WeightType
+from warmslot.kernels.layouts import WeightType
 
 TILE_HEIGHTS = (4, 2, 1)
 WORDS = vector(I16, 2 * LANES)

@@ -9,7 +9,8 @@ from warmslot.kernels.cpu.isa.emit import F32, I16, I32, LANES, Emitter, Value
 from warmslot.kernels.cpu.isa.simd import MEMORY, at, is_given, operation, row_at
 from warmslot.kernels.cpu.matmul.panels import PANEL_LAYOUTS, PANEL_ROWS, Panels
 from warmslot.kernels.cpu.runtime.kernel import Argument, BoundKernel, Bytes, Floats, Ints, Kernel, Rows, Work
-from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, WeightType
+from warmslot.kernels.layouts import BLOCK, WeightType
+from warmslot.kernels.weights import BLOCK_BYTES, QUANTISED
 
 
 def embed_kernel(table: Panels, **arguments: Argument) -> BoundKernel:

@@ -25,7 +25,7 @@ from warmslot.kernels.cpu.isa.emit import (
 from warmslot.kernels.cpu.isa.features import TUNING
 from warmslot.kernels.cpu.matmul.panels import PANEL_ROWS, PANEL_VECTORS
 from warmslot.kernels.cpu.matmul.passes import SUMS_BYTES, Block, prefetch_share, sums_of
-from warmslot.kernels.weights import BLOCK, WeightType
+from warmslot.kernels.layouts import BLOCK, WeightType
 
 FEW_ROWS = min(2, TUNING.float_rows)
 TILE_HEIGHTS = [height for height in sorted({TUNING.float_rows, 4, 2, 1}, reverse=True) if height <= TUNING.float_rows]

@@ -13,7 +13,8 @@ from warmslot.kernels.cpu.matmul.panels import PANEL_ROWS, PANEL_VECTORS
 from warmslot.kernels.cpu.matmul.passes import PASS_ROWS, panel_product
 from warmslot.kernels.cpu.matmul.quantise import rounding_for
 from warmslot.kernels.cpu.runtime.kernel import Bytes, Floats, Kernel, Longs, Rows, Work
-from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, INTEGER_TYPES, QUANTISED, WeightType
+from warmslot.kernels.layouts import BLOCK, INTEGER_TYPES, WeightType
+from warmslot.kernels.weights import BLOCK_BYTES, QUANTISED
 
 STREAMS = TUNING.streams
 STREAM_AHEAD_BYTES = 4096

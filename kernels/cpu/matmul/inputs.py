@@ -12,7 +12,7 @@ from warmslot.kernels.cpu.matmul.quantise import Rounding, quantise, rounding_fo
 from warmslot.kernels.cpu.rows import select_rows
 from warmslot.kernels.cpu.runtime.kernel import BoundKernel, Ints, Kernel, Rows, Work
 from warmslot.kernels.cpu.runtime.plan import Plan, row_floats
-from warmslot.kernels.weights import BLOCK, INTEGER_TYPES
+from warmslot.kernels.layouts import BLOCK, INTEGER_TYPES
 
 
 class MatmulInput(NamedTuple):

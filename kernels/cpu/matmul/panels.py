@@ -19,7 +19,8 @@ from tqdm import tqdm
 
 from warmslot.kernels.cpu.isa.emit import LANES
 from warmslot.kernels.cpu.runtime.memory import reserve_bytes
-from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, QUANTISED, Layout, Weight, WeightType
+from warmslot.kernels.layouts import BLOCK, LAYOUTS, Layout, WeightType
+from warmslot.kernels.weights import BLOCK_BYTES, QUANTISED, Weight
 
 PANEL_ROWS = 32
 PANEL_VECTORS = PANEL_ROWS // LANES

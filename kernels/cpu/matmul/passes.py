@@ -9,7 +9,8 @@ from numba.core import cgutils
 from warmslot.kernels.cpu.isa.emit import F32, FLOATS, I32, I64, LINE_BYTES, VECTOR_BYTES, Emitter, Value
 from warmslot.kernels.cpu.isa.simd import MEMORY, operation
 from warmslot.kernels.cpu.matmul.panels import PANEL_ROWS, PANEL_VECTORS
-from warmslot.kernels.weights import BLOCK_BYTES, WeightType
+from warmslot.kernels.layouts import WeightType
+from warmslot.kernels.weights import BLOCK_BYTES
 
 PASS_ROWS = 128
 """The most rows times panels of one call. Their float sums must stay in the first-level cache."""

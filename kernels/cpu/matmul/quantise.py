@@ -33,7 +33,7 @@ from warmslot.kernels.cpu.isa.features import HAS_SHORT_SUMS
 from warmslot.kernels.cpu.isa.simd import MEMORY, at, is_given, operation, row_at
 from warmslot.kernels.cpu.matmul.panels import PANEL_LAYOUTS, zero_point
 from warmslot.kernels.cpu.runtime.kernel import Bytes, Ints, Kernel, Rows, Work
-from warmslot.kernels.weights import BLOCK, INTEGER_TYPES, WeightType
+from warmslot.kernels.layouts import BLOCK, INTEGER_TYPES, WeightType
 
 INPUT_SCALE_AT, INPUT_CORRECTIONS_AT, INPUT_MULTIPLIERS_AT = BLOCK, BLOCK + 4, BLOCK + 8
 

@@ -17,7 +17,8 @@ from warmslot.kernels.cpu.matmul.panels import PANEL_LAYOUTS, PANEL_ROWS, PANEL_
 from warmslot.kernels.cpu.matmul.passes import Block, if_given, prefetch_share, sums_of
 from warmslot.kernels.cpu.matmul.quantise import INPUT_CORRECTIONS_AT, INPUT_SCALE_AT, rounding_for
 from warmslot.kernels.cpu.matmul.unpack import load_offsets, load_scales
-from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, QUANTISED, WeightType
+from warmslot.kernels.layouts import BLOCK, WeightType
+from warmslot.kernels.weights import BLOCK_BYTES, QUANTISED
 
 NEAR_PREFETCH_ROWS = 3 if HAS_SHORT_SUMS else 0
 """A tile of up to this many rows waits for memory and soon reaches what it prefetches, so it prefetches into L1."""

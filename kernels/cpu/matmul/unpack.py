@@ -20,7 +20,7 @@ from warmslot.kernels.cpu.isa.emit import (
 )
 from warmslot.kernels.cpu.isa.features import ISA
 from warmslot.kernels.cpu.matmul.panels import PANEL_LAYOUTS, PANEL_ROWS, zero_point
-from warmslot.kernels.weights import BLOCK, Layout, WeightType
+from warmslot.kernels.layouts import BLOCK, Layout, WeightType
 
 QUADS = BLOCK // 4
 BYTES = vector(I8, 4 * LANES)

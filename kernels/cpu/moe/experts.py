@@ -12,8 +12,8 @@ from warmslot.kernels.cpu.matmul.panels import PANEL_ROWS, Panels, Stack, pack_a
 from warmslot.kernels.cpu.moe import routing
 from warmslot.kernels.cpu.runtime.plan import Counters, Plan, floats, row_floats
 from warmslot.kernels.cpu.runtime.thread_pool import Phase, Workers
+from warmslot.kernels.layouts import INTEGER_TYPES
 from warmslot.kernels.ops import ClusteredLogits, Experts, Vector
-from warmslot.kernels.weights import INTEGER_TYPES
 
 Routed = TypeVar("Routed", Experts, ClusteredLogits)
 

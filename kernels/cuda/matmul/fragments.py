@@ -10,7 +10,7 @@ import numpy as np
 from warmslot.kernels.cuda.matmul.packing import FRAGMENT_BYTES, Q8_0, TILE_ROWS
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers
-from warmslot.kernels.weights import BLOCK, LAYOUTS, Layout, WeightType
+from warmslot.kernels.layouts import BLOCK, LAYOUTS, Layout, WeightType
 
 WARP_COPY_BYTES = 32 * 16
 _PLANE_BYTES = TILE_ROWS * BLOCK // 8  # the bytes that each bit of a code takes in a fragment

@@ -17,7 +17,8 @@ from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers, shared_start
 from warmslot.kernels.cuda.runtime.kernel import Bytes, Floats, Kernel, Shorts, kernel
-from warmslot.kernels.weights import BLOCK, LAYOUTS, QUANTISED, WeightType
+from warmslot.kernels.layouts import BLOCK, LAYOUTS, WeightType
+from warmslot.kernels.weights import QUANTISED
 
 SPLIT_GRAIN_BLOCKS = 8  # a multiple of every tile's depth
 BUSY_ROWS = 32768

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import torch
 
 from warmslot.kernels.cuda.matmul.activations import BF16, F16, saturated_f16
-from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, QUANTISED, Layout, Weight, WeightType
+from warmslot.kernels.layouts import BLOCK, LAYOUTS, Layout, WeightType
+from warmslot.kernels.weights import BLOCK_BYTES, QUANTISED, Weight
 
 TILE_ROWS = 16
 PACKED_TYPES: tuple[WeightType, ...] = ("f16", "bf16", *QUANTISED)

@@ -10,7 +10,7 @@ from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, shared_start
 from warmslot.kernels.cuda.runtime.kernel import Bytes, Floats, Ints, Kernel, Words, kernel
 from warmslot.kernels.cuda.runtime.step_inputs import INSERTED, ROW_FIELDS, TOKEN
-from warmslot.kernels.weights import BLOCK, WeightType
+from warmslot.kernels.layouts import BLOCK, WeightType
 
 WARP_BLOCKS = 4
 

@@ -15,7 +15,7 @@ from warmslot.kernels.cuda.matmul.packing import FRAGMENT_BYTES, PACKED_TYPES, T
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers, shared_start
 from warmslot.kernels.cuda.runtime.kernel import Bytes, Ints, Kernel, kernel
-from warmslot.kernels.weights import BLOCK, WeightType
+from warmslot.kernels.layouts import BLOCK, WeightType
 
 SMALL_TILE, LARGE_TILE = 8, 64
 """The pairs in each of the two tiles."""

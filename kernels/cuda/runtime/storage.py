@@ -9,8 +9,8 @@ from warmslot.kernels.cuda.matmul.activations import F32
 from warmslot.kernels.cuda.matmul.packing import Packed, Stack, pack, packed_shape, packed_type, stacks
 from warmslot.kernels.cuda.runtime.device import Allocate
 from warmslot.kernels.interface import EngineLimits
+from warmslot.kernels.layouts import BLOCK
 from warmslot.kernels.ops import Buffer, ClusteredLogits, Embed, Experts, HiddenStates, Matmul, Op, Vector
-from warmslot.kernels.weights import BLOCK
 
 
 def _padded(width: int) -> int:

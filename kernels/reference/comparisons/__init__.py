@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 from warmslot.kernels import ops
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.kv_spec import RecurrentShape
+from warmslot.kernels.layouts import WeightType
 from warmslot.kernels.reference.comparisons import (
     act_order,
     assistant,
@@ -24,7 +25,6 @@ from warmslot.kernels.reference.comparisons.backend import Backend, Build
 from warmslot.kernels.reference.comparisons.decoder import Shape
 from warmslot.kernels.reference.comparisons.moe import Mixture
 from warmslot.kernels.reference.comparisons.operations import Heads
-from warmslot.kernels.weights import WeightType
 
 Size = Literal["tiny", "quick", "full"]
 """`tiny` suits the simulator. `quick` launches every kernel that an exact server can, and `full` adds larger shapes."""

@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from warmslot.kernels import ops
+from warmslot.kernels.layouts import WeightType
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.reference.comparisons.backend import Backend, floats, random_weight, with_factors
 from warmslot.kernels.reference.comparisons.operations import F16_TOLERANCE, blank_batch, room_for
-from warmslot.kernels.weights import Weight, WeightType
+from warmslot.kernels.weights import Weight
 
 
 def in_act_order(rng: np.random.Generator, weight: Weight, experts: int = 1) -> Weight:

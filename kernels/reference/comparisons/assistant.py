@@ -10,11 +10,11 @@ from warmslot.kernels import ops
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.kv_spec import KvHeads, KvShape
+from warmslot.kernels.layouts import WeightType
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.paging import pages_for
 from warmslot.kernels.reference.comparisons.backend import Backend, floats, random_weight, require_close, require_equal
 from warmslot.kernels.reference.comparisons.operations import blank_batch, read_pages, room_for
-from warmslot.kernels.weights import WeightType
 
 _HEAD_SIZE = 64
 

@@ -14,10 +14,12 @@ from warmslot.kernels import ops
 from warmslot.kernels.interface import EngineLimits, ModelRunner, SequenceChunk
 from warmslot.kernels.kv_codec import Floats
 from warmslot.kernels.kv_spec import KvShape
+from warmslot.kernels.layouts import LAYOUTS, Layout, ScaleType, WeightType
 from warmslot.kernels.ops import Buffer, Op
-from warmslot.kernels.reference.runner import ReferenceRunner, as_floats
+from warmslot.kernels.reference.runner import ReferenceRunner
+from warmslot.kernels.reference.weights import FLOAT_DTYPES, as_floats
 from warmslot.kernels.sampler_io import SamplerOutput
-from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, QUANTISED, Layout, Weight, WeightType
+from warmslot.kernels.weights import Weight
 
 Build = Callable[[Sequence[Op], KvShape, EngineLimits], ModelRunner]
 
@@ -31,19 +33,44 @@ def floats(rng: np.random.Generator, *shape: int, mean: float = 0, deviation: fl
 
 def random_weight(rng: np.random.Generator, kind: WeightType, rows: int, columns: int) -> Weight:
     """Returns a weight that keeps products near 1. Quantised types use every code, and scales of both signs."""
-    if kind in QUANTISED:
-        data = rng.integers(256, size=(rows, columns // BLOCK, BLOCK_BYTES[kind]), dtype=np.uint8)
-        layout = LAYOUTS.get(kind, Layout((8,), zero=128))
-        blocks, levels = data.view(layout.record)[..., 0], layout.levels
-        blocks["scales"] = scales = floats(rng, *data.shape[:2], layout.groups) * columns**-0.5 / levels.std()
-        if layout.has_offsets:
-            middles = levels.mean() * floats(rng, *scales.shape, mean=1, deviation=0.2)
-            blocks["offsets"] = middles.clip(0, levels.max()) if layout.has_zero_points else -scales * middles
+    codebook = None
+    if layout := LAYOUTS.get(kind):
+        data, codebook = _random_blocks(rng, layout, rows, columns), random_codebook(layout)
     else:
-        dtype = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}[kind]
-        data = torch.tensor(floats(rng, rows, columns) * columns**-0.5).to(dtype).view(torch.uint8).numpy()
-    weight = Weight(kind, rows, columns, lambda: data.reshape(rows, -1))
+        data = torch.tensor(floats(rng, rows, columns) * columns**-0.5).to(FLOAT_DTYPES[kind]).view(torch.uint8).numpy()
+    weight = Weight(kind, rows, columns, lambda: data.reshape(rows, -1), codebook=codebook)
     return with_factors(rng, weight) if kind in _WITH_FACTORS else weight
+
+
+def random_codebook(layout: Layout) -> NDArray[np.uint8] | None:
+    """Returns a stand-in for the type's codebook, which is the same at every call."""
+    if not layout.codebook_shape:
+        return None
+    return np.random.default_rng(0).choice(np.flatnonzero(layout.table[:8]), layout.codebook_shape).astype(np.uint8)
+
+
+def _random_blocks(rng: np.random.Generator, layout: Layout, rows: int, columns: int) -> NDArray[np.uint8]:
+    blocks = rng.integers(256, size=(rows, columns // layout.columns, layout.block_bytes), dtype=np.uint8)
+    levels, sub_scales = layout.levels, layout.sub_scales.values(blocks) if layout.sub_scales else np.ones(1)
+    spread = levels.mean() if layout.sub_offsets else (levels[levels != 0] if layout.entries else levels).std()
+    typical = layout.unit * spread * np.sqrt(np.square(sub_scales).mean())
+    scales = floats(rng, *blocks.shape[:2], layout.scales.count) * np.float32(columns**-0.5 / typical)
+    layout.scales.write(blocks, _stored_scales(layout.scale_type, scales))
+    middles = levels.mean() * floats(rng, *scales.shape, mean=1, deviation=0.2)
+    if layout.zero_points:
+        layout.zero_points.write(blocks, middles.clip(0, levels.max()).astype(np.uint8))
+    if layout.offsets:
+        layout.offsets.write(blocks, _stored_scales("f16", scales * middles * (1 if layout.sub_offsets else -1)))
+    return blocks
+
+
+def _stored_scales(kind: ScaleType, scales: Floats) -> NDArray[np.unsignedinteger]:
+    """Rounds scales to a type. Those of one byte lose their sign."""
+    if kind == "e8m0":
+        return (scales.view(np.uint32) >> 23).astype(np.uint8)
+    if kind == "ue4m3":
+        return ((np.abs(scales) / 256).astype(np.float16).view(np.uint16) + 0x40 >> 7).astype(np.uint8)
+    return scales.astype(np.float16).view(np.uint16) if kind == "f16" else scales.view(np.uint32)
 
 
 def with_factors(rng: np.random.Generator, weight: Weight) -> Weight:

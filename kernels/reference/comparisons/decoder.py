@@ -12,6 +12,7 @@ from warmslot.kernels import ops
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.kv_spec import KvShape, RecurrentShape
+from warmslot.kernels.layouts import WeightType
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.paging import pages_for
 from warmslot.kernels.reference.comparisons.backend import Backend, floats, random_weight, require_equal
@@ -19,7 +20,6 @@ from warmslot.kernels.reference.comparisons.moe import Mixture, experts_op
 from warmslot.kernels.reference.comparisons.operations import Heads, read_pages
 from warmslot.kernels.reference.comparisons.states import delta_net_op
 from warmslot.kernels.sampler_io import SamplerInput, SamplerParams, Step
-from warmslot.kernels.weights import WeightType
 
 VOCAB_SIZE = 77
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from warmslot.kernels import ops
+from warmslot.kernels.layouts import INTEGER_TYPES, WeightType
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.reference.comparisons.act_order import in_act_order
 from warmslot.kernels.reference.comparisons.backend import Backend, floats, random_weight, require_equal
 from warmslot.kernels.reference.comparisons.operations import blank_batch, room_for
-from warmslot.kernels.weights import INTEGER_TYPES, WeightType
 
 
 class Mixture(NamedTuple):

@@ -11,11 +11,11 @@ import torch
 from warmslot.kernels import ops
 from warmslot.kernels.interface import EngineLimits, Inserted, ModelRunner, SequenceChunk
 from warmslot.kernels.kv_spec import KvShape
+from warmslot.kernels.layouts import WeightType
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.reference.comparisons.backend import Backend, floats, random_weight, require_close, require_equal
 from warmslot.kernels.sampler_io import NO_EDITS, Edits, SamplerInput, SamplerParams, Step, mask_of
-from warmslot.kernels.weights import WeightType
 
 F16_TOLERANCE = 4e-3
 """The tolerance wherever a value passes through f16."""

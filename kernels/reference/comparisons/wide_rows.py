@@ -4,10 +4,10 @@ import numpy as np
 
 from warmslot.kernels import ops
 from warmslot.kernels.interface import Inserted, SequenceChunk
+from warmslot.kernels.layouts import WeightType
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.reference.comparisons.backend import Backend, floats, random_weight
 from warmslot.kernels.reference.comparisons.operations import blank_batch, room_for
-from warmslot.kernels.weights import WeightType
 
 
 def parts_of_rows(backend: Backend, size: int) -> None:

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128
 
 from warmslot.errors import StartupError
-from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, LAYOUTS, Weight, WeightType
+from warmslot.kernels.layouts import BLOCK, LAYOUTS, WeightType
+from warmslot.kernels.weights import BLOCK_BYTES, Weight
 from warmslot.models.quant import Scheme, unpacking_to
 from warmslot.models.quant.blocks import rounded
 

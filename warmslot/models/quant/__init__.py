@@ -7,7 +7,8 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as TensorType
 
-from warmslot.kernels.weights import BLOCK, BLOCK_BYTES, FACTOR_BYTES, WeightType
+from warmslot.kernels.layouts import BLOCK, WeightType
+from warmslot.kernels.weights import BLOCK_BYTES, FACTOR_BYTES
 from warmslot.models.quant import native, widened
 from warmslot.models.quant.blocks import Bytes
 

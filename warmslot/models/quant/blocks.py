@@ -8,7 +8,7 @@ blocks), with a column's code in each byte.
 import numpy as np
 from numpy.typing import NDArray
 
-from warmslot.kernels.weights import LAYOUTS, WeightType
+from warmslot.kernels.layouts import LAYOUTS, WeightType
 
 Bytes = NDArray[np.uint8]
 Words = NDArray[np.uint32]

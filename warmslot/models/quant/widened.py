@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from warmslot.kernels.weights import LAYOUTS
+from warmslot.kernels.layouts import LAYOUTS
 from warmslot.models.quant.blocks import (
     Bytes,
     Words,

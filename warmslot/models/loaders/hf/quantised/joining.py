@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from warmslot.errors import StartupError
-from warmslot.kernels.weights import WeightType
+from warmslot.kernels.layouts import WeightType
 from warmslot.models.loaders.hf.quantised.by_columns import Awq, Gptq
 from warmslot.models.loaders.hf.quantised.by_rows import ByRows, Nvfp4
 from warmslot.models.loaders.hf.quantised.config import Quantisation, read_quantisation

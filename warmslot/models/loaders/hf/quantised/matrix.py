@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.errors import StartupError
-from warmslot.kernels.weights import BLOCK, LAYOUTS, Layout, WeightType
+from warmslot.kernels.layouts import BLOCK, LAYOUTS, Layout, WeightType
 from warmslot.models.loaders.tensors import StoredTensor, Tensor
 from warmslot.models.quant import Scheme
 from warmslot.models.quant.blocks import Bytes
